@@ -1,0 +1,66 @@
+// The contract between the bindings, which check everything, and the kernels, which check nothing.
+#pragma once
+
+#include <cstdint>
+
+#include "dtype_bridge/data_type.h"
+
+namespace dtype_bridge {
+
+// How scales come about.
+enum class Rule { None, Given, Up, Floor, Even, Nearest, Search };
+
+// Values of shape [batch, rows, columns] beside their codes, all contiguous. Each row of codes is
+// padded to whole packs. Scales and zero points form a grid with one cell for each block.
+struct Job {
+  DataType wide;  // FLOAT64, FLOAT32, FLOAT16 or BFLOAT16
+  Format element;
+  Format scale_format;
+  int bits;  // That a code takes in `data`.
+  int64_t batch, rows, columns, block_rows, block_columns;
+  int64_t row_bytes, grid_rows, grid_columns;
+  Rule rule;
+  bool saturate;
+  float global_scale;
+  char* values;
+  uint8_t* data;
+  uint8_t* scales;
+  uint8_t* zero_points;  // May be null.
+};
+
+// The most blocks in a tile, and the columns that are worked on at once: both stay in L1.
+inline constexpr int64_t kTileBlocks = 256;
+inline constexpr int64_t kPiece = 2048;
+
+// A rectangle of one batch entry. Where scales are to be found, it is made of whole blocks.
+struct Tile {
+  int64_t first_row, rows;  // Rows count on through the batch.
+  int64_t first_column, columns;
+  int64_t cell;  // Of the block that holds its first value.
+};
+
+// The least and greatest of zero and some values. NaN if one of them is not finite.
+struct Range {
+  float low, high;
+};
+
+// For 4-bit codes under 8-bit scales: the low and high bytes of every 16-bit result.
+struct NibbleTable {
+  uint8_t bytes[256][2][16];
+};
+
+struct Kernels {
+  void (*quantize)(const Job&, const Tile&);
+  void (*dequantize)(const Job&, const Tile&, const NibbleTable*);
+  // Fills the table and returns true, if this instruction set and job gain by it.
+  bool (*tabulate)(const Job&, NibbleTable*);
+  Range (*range)(const Job&, int64_t first, int64_t count);
+  float (*largest_finite)(const Job&, int64_t first, int64_t count);
+  void (*store_scale)(const Job&, int64_t cell, Range);
+  void (*pack)(const uint8_t* codes, int64_t count, int bits, uint8_t* data);
+  void (*unpack)(const uint8_t* data, int64_t count, int bits, uint8_t* codes);
+};
+
+extern const Kernels portable_kernels, avx2_kernels;
+
+}  // namespace dtype_bridge

@@ -1,0 +1,216 @@
+// The Python bindings. They trust no length, stride or type that they are given.
+#include <pybind11/native_enum.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <cstring>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "schedule.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace dtype_bridge {
+namespace {
+
+// Raised with _INTERFACE in dtype_bridge/dtypes/native.py whenever a signature changes.
+constexpr int kInterface = 1;
+
+using Optional = std::optional<py::array>;
+using Types = std::array<int, 3>;  // The numbers of the wide, element and scale formats.
+using Shape = std::array<int64_t, 3>;
+using Block = std::array<int64_t, 2>;
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw py::value_error(rule);
+}
+
+bool has_avx2() {
+#ifdef HAVE_AVX2
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+#else
+  return false;
+#endif
+}
+
+std::vector<std::string> instruction_sets() {
+  if (has_avx2()) return {"avx2", "portable"};
+  return {"portable"};
+}
+
+const Kernels& kernels_for(const std::string& name) {
+#ifdef HAVE_AVX2
+  if (name == "avx2" && has_avx2()) return avx2_kernels;
+#endif
+  require(name == "portable", "this processor lacks that instruction set");
+  return portable_kernels;
+}
+
+int64_t product(std::initializer_list<int64_t> sizes) {
+  int64_t total = 1;
+  for (const int64_t size : sizes) {
+    require(size >= 0 && size < int64_t{1} << 56, "a size is negative or too large");
+    require(!__builtin_mul_overflow(total, size, &total), "the shape is too large");
+  }
+  return total;
+}
+
+uint8_t* bytes_of(const py::array& array, int64_t size, bool written, const std::string& name) {
+  if (!(array.flags() & py::array::c_style)) throw py::value_error(name + " is not contiguous");
+  if (array.dtype().kind() == 'O' || array.dtype().kind() == 'V') {
+    throw py::value_error(name + " does not hold numbers");
+  }
+  if (array.nbytes() != size) {
+    throw py::value_error(name + " has " + std::to_string(array.nbytes()) + " bytes, not " +
+                          std::to_string(size));
+  }
+  if (written && !array.writeable()) throw py::value_error(name + " is read-only");
+  return static_cast<uint8_t*>(const_cast<void*>(array.data()));
+}
+
+const Format& format_of(int number) {
+  require(number >= 1 && number <= int(std::size(kFormats)), "no format has this number");
+  return kFormats[number - 1];
+}
+
+int64_t row_bytes(int64_t columns, int bits) {
+  require(bits >= 1 && bits <= 8, "a code has 1 to 8 bits");
+  const int64_t pack = 8 / (bits & -bits);
+  return ceil_div(product({columns}), pack) * pack * bits / 8;
+}
+
+Job make_job(const py::array& values, const py::array& data, const Optional& scale,
+             const Optional& zero_point, const Optional& global_scale, Types types, Shape shape,
+             Block block, int bits, Rule rule, bool quantizing) {
+  Job job = {};
+  const Format& wide = format_of(types[0]);
+  job.wide = wide.type;
+  job.element = format_of(types[1]);
+  job.scale_format = format_of(types[2]);
+  const bool wide_scale = job.scale_format.type == DataType::FLOAT32;
+  require(wide.kind == Kind::Float && wide.bits >= 16 && wide.type != DataType::TFLOAT32,
+          "values are float64, float32, float16 or bfloat16");
+  require(job.element.bits <= 8 && job.element.kind != Kind::Bool, "elements have 8 bits or fewer");
+  require(wide_scale || (job.scale_format.bits == 8 && job.scale_format.has_nan()),
+          "scales are float32 or 8-bit floats");
+  require(bits == 8 || bits == job.element.bits, "a code takes a byte or its own bits");
+  require(block[0] > 0 && block[1] > 0, "a block is not empty");
+  require(scale.has_value() == (rule != Rule::None), "scales and a scale rule go together");
+  require(!zero_point || (scale && wide_scale && !job.element.is_float()),
+          "zero points go with integers and float32 scales");
+  require(!(wide_scale && (global_scale || rule == Rule::Search)),
+          "a global scale or a search needs 8-bit scales");
+  require(scale || wide_scale, "with no scales, their type is float32");
+
+  job.batch = shape[0], job.rows = shape[1], job.columns = shape[2];
+  const int64_t size = product({job.batch, job.rows, job.columns});
+  require(size > 0, "the tensor is empty");
+  job.block_rows = std::min(block[0], job.rows), job.block_columns = std::min(block[1], job.columns);
+  job.grid_rows = ceil_div(job.rows, block[0]), job.grid_columns = ceil_div(job.columns, block[1]);
+  const int64_t cells = job.batch * job.grid_rows * job.grid_columns;
+  require(scale || cells == 1, "with no scales, the tensor is one block");
+  job.bits = bits;
+  job.row_bytes = row_bytes(job.columns, bits);
+  job.rule = rule;
+  job.saturate = true;
+  job.global_scale = 1;
+
+  const bool finding = rule != Rule::Given;
+  job.values = reinterpret_cast<char*>(
+      bytes_of(values, product({size, wide.bits / 8}), !quantizing, "values"));
+  job.data = bytes_of(data, product({job.batch, job.rows, job.row_bytes}), quantizing, "data");
+  if (scale) job.scales = bytes_of(*scale, cells * (job.scale_format.bits / 8), finding, "scale");
+  if (zero_point) job.zero_points = bytes_of(*zero_point, cells, finding, "zero_point");
+  if (global_scale) {
+    std::memcpy(&job.global_scale, bytes_of(*global_scale, 4, false, "global_scale"), 4);
+  }
+  return job;
+}
+
+void quantize(const py::array& values, const py::array& data, const Optional& scale,
+              const Optional& zero_point, const Optional& global_scale, Types types, Shape shape,
+              Block block, int bits, const std::string& rule, bool find_global, bool saturate,
+              int threads, const std::string& instruction_set) {
+  static const std::map<std::string, Rule> kRules = {
+      {"none", Rule::None}, {"given", Rule::Given},     {"up", Rule::Up},
+      {"even", Rule::Even}, {"nearest", Rule::Nearest}, {"floor", Rule::Floor},
+      {"search", Rule::Search}};
+  require(kRules.count(rule), "unknown scale rule");
+  require(global_scale || !find_global, "there is nowhere to put the global scale");
+  const Kernels& kernels = kernels_for(instruction_set);
+  Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
+                     kRules.at(rule), true);
+  job.saturate = saturate;
+  uint8_t* const global = find_global ? bytes_of(*global_scale, 4, true, "global_scale") : nullptr;
+  const py::gil_scoped_release released;
+  if (global) {
+    job.global_scale = find_global_scale(kernels, job, threads);
+    std::memcpy(global, &job.global_scale, 4);
+  }
+  run_quantize(kernels, job, threads);
+}
+
+void dequantize(const py::array& values, const py::array& data, const Optional& scale,
+                const Optional& zero_point, const Optional& global_scale, Types types, Shape shape,
+                Block block, int bits, int threads, const std::string& instruction_set) {
+  const Kernels& kernels = kernels_for(instruction_set);
+  const Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
+                           scale ? Rule::Given : Rule::None, false);
+  const py::gil_scoped_release released;
+  run_dequantize(kernels, job, threads);
+}
+
+void repack(const py::array& codes, const py::array& data, int64_t rows, int64_t columns, int bits,
+            bool unpack, int threads, const std::string& instruction_set) {
+  const Kernels& kernels = kernels_for(instruction_set);
+  const int64_t size = product({rows, columns}), stride = row_bytes(columns, bits);
+  require(stride * 8 == columns * bits, "a row of codes does not fill whole bytes");
+  uint8_t* const loose = bytes_of(codes, size, unpack, "codes");
+  uint8_t* const packed = bytes_of(data, product({rows, stride}), !unpack, "data");
+  const py::gil_scoped_release released;
+  parallel_for(ceil_div(size, kShare), size, threads, [&](int64_t i) {
+    const int64_t first = i * kShare, count = std::min(kShare, size - first);
+    if (unpack) return kernels.unpack(packed + first / 8 * bits, count, bits, loose + first);
+    kernels.pack(loose + first, count, bits, packed + first / 8 * bits);
+  });
+}
+
+py::list formats() {
+  static constexpr const char* kKinds[] = {"bool", "int", "float", "complex"};
+  py::list rows;
+  for (const Format& f : kFormats) {
+    rows.append(py::dict(
+        "data_type"_a = f.type, "kind"_a = kKinds[int(f.kind)], "bits"_a = f.bits,
+        "is_signed"_a = f.is_signed, "exponent_bits"_a = f.exponent_bits,
+        "mantissa_bits"_a = f.mantissa_bits, "bias"_a = f.bias, "max"_a = f.max(),
+        "min"_a = f.min(), "smallest_normal"_a = f.smallest_normal(),
+        "smallest_subnormal"_a = f.smallest_subnormal(), "eps"_a = f.eps(),
+        "has_nan"_a = f.has_nan(), "has_infinity"_a = f.has_infinity(), "has_zero"_a = f.has_zero(),
+        "has_negative_zero"_a = f.is_float() && f.is_signed && f.specials != Specials::SignNan,
+        "codes"_a = py::dict("cudnn"_a = f.cudnn, "cuda"_a = f.cuda, "dlpack"_a = f.dlpack)));
+  }
+  return rows;
+}
+
+}  // namespace
+}  // namespace dtype_bridge
+
+PYBIND11_MODULE(_C, m) {
+  using namespace dtype_bridge;
+  py::native_enum<DataType> members(m, "DataType", "enum.Enum", "One member for each format.");
+  for (const Format& format : kFormats) members.value(format.name, format.type);
+  members.finalize();
+
+  m.attr("INTERFACE") = kInterface;
+  m.def("formats", formats);
+  m.def("instruction_sets", instruction_sets);
+  m.def("quantize", quantize);
+  m.def("dequantize", dequantize);
+  m.def("repack", repack);
+}

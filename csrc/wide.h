@@ -1,0 +1,68 @@
+// Loads and stores of the wide float types, all seen as float32.
+#pragma once
+
+#include "dtype_bridge/data_type.h"
+#include "lanes.h"
+
+namespace dtype_bridge {
+namespace {
+
+struct Float32 {
+  static constexpr int kSize = 4;
+  static INLINE Floats load(const char* p) { return read<Floats>(p); }
+  static INLINE void store(char* p, Floats x) { write(p, x); }
+};
+
+struct Float16 {
+  static constexpr int kSize = 2;
+  static INLINE Floats load(const char* p) { return load_halves(p); }
+  static INLINE void store(char* p, Floats x) { store_halves(p, x); }
+};
+
+struct BFloat16 {
+  static constexpr int kSize = 2;
+  static INLINE Floats load(const char* p) { return Floats(Uints(load_shorts(p)) << 16); }
+  // A NaN must have no low bits set, or rounding could carry into its sign.
+  static INLINE void store(char* p, Floats x) {
+    const Uints bits = Uints(x);
+    store_shorts(p, Ints((bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
+  }
+};
+
+struct Float64 {
+  static constexpr int kSize = 8;
+  // Rounds to odd: a later, coarser rounding then gives what it would have given from float64.
+  static INLINE Floats load(const char* p) {
+    Ints bits;
+    for (int i = 0; i < 8; ++i) {
+      const double exact = read<double>(p + 8 * i);
+      const float near = float(exact);
+      const bool away = __builtin_fabs(near) > __builtin_fabs(exact);
+      bits[i] = (as<int32_t>(near) - away) | (near < exact || near > exact);
+    }
+    return Floats(bits);
+  }
+  static INLINE void store(char* p, Floats x) {
+    for (int i = 0; i < 8; ++i) write(p + 8 * i, double(x[i]));
+  }
+};
+
+// Loads up to eight values, and zeros after them.
+template <class Wide>
+INLINE Floats load_some(const char* p, int64_t count) {
+  if (__builtin_expect(count >= 8, 1)) return Wide::load(p);
+  char padded[8 * Wide::kSize] = {};
+  std::memcpy(padded, p, count * Wide::kSize);
+  return Wide::load(padded);
+}
+
+template <class Function>
+INLINE auto with_wide(DataType type, Function function) {
+  if (type == DataType::BFLOAT16) return function(BFloat16{});
+  if (type == DataType::FLOAT16) return function(Float16{});
+  if (type == DataType::FLOAT32) return function(Float32{});
+  return function(Float64{});
+}
+
+}  // namespace
+}  // namespace dtype_bridge
