@@ -1,0 +1,97 @@
+import enum
+from typing import Any
+
+from numpy.typing import NDArray
+
+INTERFACE: int
+
+class DataType(enum.Enum):
+    FLOAT64 = 1
+    FLOAT32 = 2
+    TFLOAT32 = 3
+    FLOAT16 = 4
+    BFLOAT16 = 5
+    FLOAT8_E4M3FN = 6
+    FLOAT8_E5M2 = 7
+    FLOAT8_E4M3FNUZ = 8
+    FLOAT8_E5M2FNUZ = 9
+    FLOAT8_E4M3 = 10
+    FLOAT8_E4M3B11FNUZ = 11
+    FLOAT8_E3M4 = 12
+    FLOAT8_E8M0FNU = 13
+    FLOAT8_E5M3FNU = 14
+    FLOAT8_E4M3FNU = 15
+    FLOAT6_E2M3FN = 16
+    FLOAT6_E3M2FN = 17
+    FLOAT4_E2M1FN = 18
+    BOOL = 19
+    INT128 = 20
+    INT64 = 21
+    INT32 = 22
+    INT16 = 23
+    INT8 = 24
+    INT7 = 25
+    INT6 = 26
+    INT5 = 27
+    INT4 = 28
+    INT3 = 29
+    INT2 = 30
+    INT1 = 31
+    UINT128 = 32
+    UINT64 = 33
+    UINT32 = 34
+    UINT16 = 35
+    UINT8 = 36
+    UINT7 = 37
+    UINT6 = 38
+    UINT5 = 39
+    UINT4 = 40
+    UINT3 = 41
+    UINT2 = 42
+    UINT1 = 43
+    COMPLEX128 = 44
+    COMPLEX64 = 45
+    COMPLEX32 = 46
+    BCOMPLEX32 = 47
+
+def formats() -> list[dict[str, Any]]: ...
+def instruction_sets() -> list[str]: ...
+def quantize(
+    values: NDArray[Any],
+    data: NDArray[Any],
+    scale: NDArray[Any] | None,
+    zero_point: NDArray[Any] | None,
+    global_scale: NDArray[Any] | None,
+    types: tuple[int, int, int],
+    shape: tuple[int, int, int],
+    block: tuple[int, int],
+    bits: int,
+    rule: str,
+    find_global: bool,
+    saturate: bool,
+    threads: int,
+    instruction_set: str,
+) -> None: ...
+def dequantize(
+    values: NDArray[Any],
+    data: NDArray[Any],
+    scale: NDArray[Any] | None,
+    zero_point: NDArray[Any] | None,
+    global_scale: NDArray[Any] | None,
+    types: tuple[int, int, int],
+    shape: tuple[int, int, int],
+    block: tuple[int, int],
+    bits: int,
+    threads: int,
+    instruction_set: str,
+) -> None: ...
+def repack(
+    codes: NDArray[Any],
+    data: NDArray[Any],
+    rows: int,
+    columns: int,
+    bits: int,
+    unpack: bool,
+    threads: int,
+    instruction_set: str,
+) -> None: ...

@@ -1,0 +1,81 @@
+"""Exact dtype mapping, FP8/FP4 quantization and cuDNN graphs for torch tensors."""
+
+import importlib as _importlib
+import os as _os
+import sys as _sys
+import typing as _typing
+
+# Started from the checkout, Python finds these sources first, and the extension is not among them.
+for _entry in _sys.path:
+    _folder = _os.path.abspath(_os.path.join(_entry, __name__))
+    if _folder not in __path__ and _os.path.isdir(_os.path.join(_folder, "include")):
+        __path__.append(_folder)
+
+from dtype_bridge.dtypes.errors import (  # noqa: E402
+    DTypeBridgeError,
+    MissingLibraryError,
+    NoEquivalentError,
+    UnknownTypeError,
+    UnsupportedGraphError,
+)
+from dtype_bridge.dtypes.formats import DataType  # noqa: E402
+from dtype_bridge.dtypes.native import get_include  # noqa: E402
+from dtype_bridge.dtypes.registry import (  # noqa: E402
+    data_type,
+    info,
+    is_available,
+    library_type,
+    register_library,
+)
+
+if _typing.TYPE_CHECKING:
+    from dtype_bridge.graphs.api import (
+        conv,
+        conv_graph,
+        conv_transpose,
+        linear,
+        matmul,
+        matmul_graph,
+    )
+    from dtype_bridge.graphs.graph import EmulationWarning, Graph, Support
+    from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
+    from dtype_bridge.tensors.quantization import quantize
+    from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
+    from dtype_bridge.tensors.schemes import Scheme
+    from dtype_bridge.tensors.spec import TensorSpec, cudnn_tensor, describe
+    from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
+
+__version__ = "0.1.0"
+__all__ = [
+    "DTypeBridgeError", "DataType", "EmulationWarning", "Graph", "MissingLibraryError",
+    "NoEquivalentError", "QuantizedTensor", "Scheme", "Support", "TensorSpec", "UnknownTypeError",
+    "UnsupportedGraphError", "cast", "conv", "conv_graph", "conv_transpose", "cudnn_tensor",
+    "data_type", "decode", "dequantize", "describe", "encode", "get_include", "info",
+    "is_available", "library_type", "linear", "matmul", "matmul_graph", "pack", "quantize",
+    "register_library", "swizzle_scales", "unpack", "unswizzle_scales",
+]  # fmt: skip
+
+# These need torch, so they load on first use.
+_LAZY = {
+    "tensors.casts": "cast decode encode pack unpack",
+    "tensors.quantization": "quantize",
+    "tensors.quantized": "QuantizedTensor dequantize",
+    "tensors.schemes": "Scheme",
+    "tensors.spec": "TensorSpec cudnn_tensor describe",
+    "tensors.swizzle": "swizzle_scales unswizzle_scales",
+    "graphs.api": "conv conv_graph conv_transpose linear matmul matmul_graph",
+    "graphs.graph": "EmulationWarning Graph Support",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LAZY.items():
+            if name in names.split():
+                globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

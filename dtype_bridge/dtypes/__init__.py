@@ -1,0 +1,1 @@
+"""What a type is, and what each library calls it. Imports no library until asked."""

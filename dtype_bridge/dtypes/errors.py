@@ -1,0 +1,34 @@
+"""The errors that dtype_bridge raises."""
+
+
+class DTypeBridgeError(Exception):
+    """The base of every error of this package."""
+
+
+class UnknownTypeError(DTypeBridgeError, ValueError):
+    """The object or name is not a type, scheme or library that we know."""
+
+
+class NoEquivalentError(DTypeBridgeError, ValueError):
+    """The library has no type that is exactly this one."""
+
+
+class MissingLibraryError(DTypeBridgeError, ImportError):
+    """A library that the call needs is absent or does not load."""
+
+
+class UnsupportedGraphError(DTypeBridgeError):
+    """cuDNN cannot run the graph as asked."""
+
+
+class ArgumentError(DTypeBridgeError, ValueError):
+    """An argument breaks a rule, which the message names."""
+
+
+def suggest(name: str, known: list[str]) -> str:
+    """A sentence that offers the known names nearest to `name`, or all of them."""
+    import difflib  # Slow to import, and only errors need it.
+
+    if nearest := difflib.get_close_matches(name, known, cutoff=0.5):
+        return f"Did you mean {' or '.join(map(repr, nearest))}?"
+    return f"Known names include {', '.join(known[:12])}."

@@ -1,0 +1,167 @@
+"""The libraries: how each one's types are made from their names, and how they are recognised."""
+
+import enum
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from dtype_bridge.dtypes import names
+from dtype_bridge.dtypes.errors import MissingLibraryError
+from dtype_bridge.dtypes.formats import CODES, FORMATS
+
+Table = dict[str, Any]  # format name -> the library's type
+
+
+@dataclass(frozen=True)
+class Library:
+    title: str
+    build: Callable[[], Table]  # Imports what it needs, and leaves out what is not installed.
+    names: Mapping[str, str] = field(default_factory=dict)
+    module: str | None = None
+    package: str | None = None  # What pip calls it.
+
+
+def require(module: str, package: str | None) -> ModuleType:
+    """Imports a library, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # A broken install raises anything, most often OSError.
+        raise MissingLibraryError(
+            f"{module} could not be imported ({error}). "
+            f"Install it with `pip install {package or module}`.",
+            name=module,
+        ) from error
+
+
+def _attributes(rows: Mapping[str, str], *owners: object) -> Table:
+    return {
+        name: getattr(owner, theirs)
+        for name, theirs in rows.items()
+        for owner in owners
+        if hasattr(owner, theirs)
+    }
+
+
+def _imported(
+    title: str, module: str, package: str, rows: Mapping[str, str], read: Callable[[Any], Table]
+) -> Library:
+    def build() -> Table:
+        loaded = require(module, package)
+        try:
+            if table := read(loaded):
+                return table
+            raise AttributeError(f"{loaded} has none of {title}'s types")
+        except AttributeError as error:  # Another package of the same name, or half an install.
+            raise MissingLibraryError(
+                f"{module} is not a working {title} ({error}). "
+                f"Install it with `pip install {package}`.",
+                name=module,
+            ) from error
+
+    return Library(title, build, rows, module, package)
+
+
+def _numpy_types(ml_dtypes: ModuleType) -> Table:
+    numpy = require("numpy", "numpy")
+    scalars = _attributes(names.NUMPY | {"bool": "bool_"}, ml_dtypes, numpy)
+    return {name: numpy.dtype(scalar) for name, scalar in scalars.items()}
+
+
+def _triton_types(triton: ModuleType) -> Table:
+    found = {t.name: t for t in vars(triton.language).values() if type(t) is triton.language.dtype}
+    return {name: found[theirs] for name, theirs in names.TRITON.items() if theirs in found}
+
+
+class Code(enum.IntEnum):
+    """A C enumerator: an int that knows its name, and so needs no `source` on the way back."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type[int], tuple[int]]:
+        return int, (self.value,)
+
+
+def _enumerated(title: str, enum_name: str, rows: Mapping[str, tuple[str, int]]) -> Library:
+    def build() -> Table:
+        members: Any = Code(enum_name, list(rows.values()))  # type: ignore[call-arg, arg-type]
+        return {name: members[theirs] for name, (theirs, _) in rows.items()}
+
+    return Library(title, build, {name: theirs for name, (theirs, _) in rows.items()})
+
+
+def _with_codes(rows: Mapping[str, str], column: str) -> dict[str, tuple[str, int]]:
+    return {name: (theirs, CODES[name][column]) for name, theirs in rows.items()}
+
+
+class DLDataType(NamedTuple):
+    """DLPack's description of a type."""
+
+    code: int
+    bits: int
+    lanes: int = 1
+
+
+def _dlpack_types() -> Table:
+    return {
+        name: DLDataType(codes["dlpack"], FORMATS[name].bits)
+        for name, codes in CODES.items()
+        if codes["dlpack"] >= 0
+    }
+
+
+# fmt: off
+LIBRARIES = {
+    "cudnn": _imported("cuDNN", "cudnn", "nvidia-cudnn-frontend", names.CUDNN,
+                       lambda cudnn: _attributes(names.CUDNN, cudnn.data_type)),
+    "cutlass": _imported("CUTLASS", "cutlass", "nvidia-cutlass-dsl", names.CUTLASS,
+                         lambda cutlass: _attributes(names.CUTLASS, cutlass)),
+    "torch": _imported("torch", "torch", "torch", names.TORCH,
+                       lambda torch: _attributes(names.TORCH, torch)),
+    "numpy": _imported("NumPy", "ml_dtypes", "ml_dtypes", names.NUMPY, _numpy_types),
+    "triton": _imported("Triton", "triton", "triton", names.TRITON, _triton_types),
+    "dlpack": Library("DLPack", _dlpack_types),
+    "onnx": _enumerated("ONNX", "TensorProto", names.ONNX),
+    "safetensors": Library("safetensors", names.SAFETENSORS.copy, names.SAFETENSORS),
+    "cuda": _enumerated("CUDA", "cudaDataType_t", _with_codes(names.CUDA, "cuda")),
+    "cudnn_c": _enumerated("cuDNN's C API", "cudnnDataType_t", _with_codes(names.CUDNN_C, "cudnn")),
+    "cutlass_cpp": Library("CUTLASS C++", names.CUTLASS_CPP.copy, names.CUTLASS_CPP),
+}
+# fmt: on
+
+
+def _numpy_scalar_name(scalar: type) -> str:
+    return _numpy_name(sys.modules["numpy"].dtype(scalar))
+
+
+def _numpy_name(dtype: Any) -> str:
+    return str(dtype.name if dtype.isnative else dtype.str)
+
+
+# (module, class of its types, library, the name of one of them)
+_CLASSES: tuple[tuple[str, str, str, Callable[[Any], str]], ...] = (
+    ("torch", "dtype", "torch", str),
+    ("numpy", "dtype", "numpy", _numpy_name),
+    ("cudnn", "data_type", "cudnn", lambda member: member.name),
+    ("triton.language", "dtype", "triton", str),
+    ("cuda.bindings.runtime", "cudaDataType", "cuda", lambda member: member.name),
+    ("cuda.bindings.runtime", "cudaDataType_t", "cuda", lambda member: member.name),
+)
+# The same, for libraries whose types are subclasses rather than instances.
+_BASES: tuple[tuple[str, str, str, Callable[[Any], str]], ...] = (
+    ("cutlass", "Numeric", "cutlass", lambda numeric: numeric.__name__),
+    ("numpy", "generic", "numpy", _numpy_scalar_name),
+)
+
+
+def spelling(thing: object) -> tuple[str, str] | None:
+    """The library that a type object is from, and its name there. Imports nothing."""
+    belongs: Any = issubclass if isinstance(thing, type) else isinstance
+    for module, attribute, library, name in _BASES if isinstance(thing, type) else _CLASSES:
+        kind = getattr(sys.modules.get(module), attribute, None)
+        if kind is not None and belongs(thing, kind):
+            try:
+                return library, name(thing)
+            except TypeError:  # An abstract class, such as numpy.floating.
+                return None
+    return None

@@ -1,0 +1,29 @@
+"""Loads the extension, and finds the header that is installed beside it."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from dtype_bridge.dtypes.errors import MissingLibraryError
+
+__all__ = ["extension", "get_include"]
+
+# Raised with kInterface in csrc/module.cpp. A checkout can meet the binary of an older install.
+_INTERFACE = 1
+_REBUILD = "Build it with `pip install .` in the checkout."
+
+if TYPE_CHECKING:
+    import dtype_bridge._C as extension
+else:
+    try:
+        extension = importlib.import_module("dtype_bridge._C")
+    except ImportError as error:
+        raise MissingLibraryError(f"dtype_bridge's extension does not load. {_REBUILD}") from error
+
+if extension.INTERFACE != _INTERFACE:
+    raise MissingLibraryError(f"{extension.__file__} is from another version. {_REBUILD}")
+
+
+def get_include() -> str:
+    """The folder to pass to a C++ compiler for `#include <dtype_bridge/data_type.h>`."""
+    return os.path.join(os.path.dirname(extension.__file__), "include")

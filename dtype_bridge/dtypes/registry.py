@@ -1,0 +1,280 @@
+"""Any library's type in, any library's type out, with `DataType` as the hub."""
+
+import numbers
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dtype_bridge.dtypes.errors import (
+    ArgumentError,
+    MissingLibraryError,
+    NoEquivalentError,
+    UnknownTypeError,
+    suggest,
+)
+from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
+from dtype_bridge.dtypes.libraries import LIBRARIES, Code, Library, Table, require, spelling
+from dtype_bridge.dtypes.names import ALIASES
+
+_RAISE: Any = object()
+_PREFIXES = ("torch.", "numpy.", "np.", "ml_dtypes.", "jnp.", "cutlass.", "cutlass::", "tl.")
+_PREFIXES += ("triton.language.", "cudnn.", "data_type.", "db.", "datatype.")
+
+_tables: dict[str, Table] = {}
+_locks = {name: threading.RLock() for name in LIBRARIES}
+_registered: tuple[str, ...] = ()
+_registering = threading.Lock()
+
+# library -> id(type object) -> answer. Identity is the fastest key, and the only safe one: to ==,
+# the codes of different libraries are all just ints. `_kept` stops the ids from being reused.
+_answers: dict[str, dict[int, Any]] = {name: {} for name in LIBRARIES}
+_kept: dict[int, object] = {}
+_MOST_KEPT = 1024
+
+
+def clean(name: str) -> str:
+    """A name without its case, outer spaces and library prefix."""
+    name = name.strip().lower()
+    for prefix in _PREFIXES:
+        name = name.removeprefix(prefix)
+    return name
+
+
+_NAMES_IN = {
+    key: {clean(theirs): name for name, theirs in library.names.items()}
+    for key, library in LIBRARIES.items()
+}
+# Our own names come last and so win: "int1" is a one-bit integer, though Triton's is a bool.
+_NAMES = (
+    {theirs: name for rows in _NAMES_IN.values() for theirs, name in rows.items()}
+    | {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
+    | {name: name for name in FORMATS}
+)
+
+
+def named(name: str, library: str = "") -> Format | None:
+    """The format of this name, as `library` reads it."""
+    key = clean(name)
+    found = _NAMES_IN.get(library, _NAMES).get(key) or _NAMES.get(key)
+    return None if found is None else FORMATS[found]
+
+
+def _library_key(library: str) -> str:
+    key = library.strip().lower() if isinstance(library, str) else repr(library)
+    if key not in LIBRARIES:
+        raise UnknownTypeError(f"Unknown library {library!r}. {suggest(key, list(LIBRARIES))}")
+    return key
+
+
+def table(library: str) -> Table:
+    """The library's types by format name, built on first use and published whole."""
+    if library not in _tables:
+        with _locks[library]:
+            if library not in _tables:
+                _tables[library] = LIBRARIES[library].build()
+    return _tables[library]
+
+
+def _search(thing: object, library: str) -> Format | None:
+    for name, theirs in table(library).items():
+        related = isinstance(theirs, type(thing)) or isinstance(thing, type(theirs))
+        if theirs is thing or (related and theirs == thing):
+            return FORMATS[name]
+    return None
+
+
+def _search_registered(thing: object) -> Format | None:
+    for library in _registered:
+        module = LIBRARIES[library].module
+        if (module is None or sys.modules.get(module)) and (found := _search(thing, library)):
+            return found
+    return None
+
+
+def _from_name(name: str, source: str) -> Format:
+    found = _search(name, source) if source in _registered else None
+    if found := found or named(name, source) or _search_registered(name):
+        return found
+    raise UnknownTypeError(f"Unknown type {name!r}. {suggest(clean(name), [*FORMATS, *_NAMES])}")
+
+
+def _from_code(code: int, source: str) -> Format:
+    if not source:
+        raise UnknownTypeError(
+            f"The code {code} means different types in different libraries. "
+            "Say whose it is: source='onnx', 'cuda' or 'cudnn_c'."
+        )
+    if found := _search(code, source):
+        return found
+    if not any(isinstance(theirs, int) for theirs in table(source).values()):
+        raise UnknownTypeError(
+            f"{LIBRARIES[source].title} has no stable integer codes, so {code} cannot be read. "
+            "Pass the type itself, or a code with source='onnx', 'cuda' or 'cudnn_c'."
+        )
+    raise UnknownTypeError(f"{LIBRARIES[source].title}'s code {code} is no format that we know.")
+
+
+def _from_dlpack(triple: tuple[Any, ...]) -> Format:
+    found = _search(triple[:2] + (1,), "dlpack")
+    # torch exports packed FP4 as two lanes.
+    if found and (triple[2] == 1 or found.bits * triple[2] == 8):
+        return found
+    raise UnknownTypeError(f"DLPack's (code, bits, lanes) = {triple} is no format that we know.")
+
+
+def _resolve(thing: Any, source: str) -> Format:
+    if isinstance(thing, Format):
+        return thing
+    if isinstance(thing, DataType):
+        return FORMATS[thing.name.lower()]
+    if isinstance(thing, str):
+        return _from_name(thing, source)
+    if isinstance(thing, Code):
+        return _from_name(thing.name, "")
+    if spelled := spelling(thing):
+        library, name = spelled
+        if found := named(name, library):
+            return found
+        raise UnknownTypeError(
+            f"{LIBRARIES[library].title}'s {name} is not a number format that we can name exactly."
+        )
+    if type(thing) is int or (source and isinstance(thing, numbers.Integral)):
+        return _from_code(int(thing), source)
+    if isinstance(thing, tuple) and len(thing) == 3 and all(isinstance(n, int) for n in thing):
+        return _from_dlpack(tuple(thing))
+    if found := _search_registered(thing):
+        return found
+    # A QuantizedTensor, a CuTe tensor, or an array of any library.
+    for attribute in ("element_type", "dtype"):
+        inner = getattr(thing, attribute, None)
+        if isinstance(inner, DataType | str) or spelling(inner):
+            return _resolve(inner, source)
+    raise UnknownTypeError(
+        f"{thing!r:.80} is not a type. Pass a library's dtype, a tensor, or a name such as 'bf16'."
+    )
+
+
+def info(
+    dtype: object, *, source: str | None = None, interpret_uint8_as_fp4x2: bool = False
+) -> Format:
+    """The facts of a format, given any library's type, a name, or a tensor."""
+    found = _resolve(dtype, "" if source is None else _library_key(source))
+    return FORMATS["float4_e2m1fn"] if interpret_uint8_as_fp4x2 and found.name == "uint8" else found
+
+
+def data_type(
+    dtype: object, *, source: str | None = None, interpret_uint8_as_fp4x2: bool = False
+) -> DataType:
+    """The `DataType` of any library's type, a name, or a tensor. An int code needs `source`."""
+    return info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2).data_type
+
+
+def _no_equivalent(record: Format, key: str) -> str:
+    library = LIBRARIES[key]
+    if record.name in library.names:
+        version = getattr(sys.modules.get(library.module or ""), "__version__", "(no version)")
+        return (
+            f"{library.module} {version} has no {library.names[record.name]}, which later versions "
+            f"have: `pip install --upgrade {library.package}`."
+        )
+    message = f"{library.title} has no {record.name}."
+    for name, theirs in library.names.items():
+        other = FORMATS[name]
+        fields = [(f.kind, f.bits, f.exponent_bits, f.mantissa_bits) for f in (record, other)]
+        if record.kind == "float" and fields[0] == fields[1]:
+            difference = "another bias" if other.bias != record.bias else "other special values"
+            return (
+                f"{message} Its {theirs} is {name}, which has {difference}: "
+                f'convert the values with cast(x, "{name}").'
+            )
+    return message
+
+
+def _is_padded_tensor(thing: object, record: Format) -> bool:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    return record.kind == "int" and record.bits < 8 and isinstance(thing, tensor)
+
+
+def library_type(
+    dtype: object,
+    library: str = "cudnn",
+    *,
+    source: str | None = None,
+    default: Any = _RAISE,
+    interpret_uint8_as_fp4x2: bool = False,
+) -> Any:
+    """The type in `library` that is exactly `dtype`: any library's type, a name, or a tensor.
+
+    Where there is none, returns `default` if one is given, and raises NoEquivalentError if not.
+    """
+    if not interpret_uint8_as_fp4x2:
+        try:
+            return _answers[library][id(dtype)]
+        except (KeyError, TypeError):
+            pass
+    key = _library_key(library)
+    record = info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
+    types = table(key)
+    padded = key.startswith("cu") and _is_padded_tensor(dtype, record)
+    if padded or record.name not in types:
+        if default is not _RAISE:
+            return default
+        raise NoEquivalentError(padded_message(record) if padded else _no_equivalent(record, key))
+    constant = isinstance(dtype, DataType) or spelling(dtype)
+    if constant and not interpret_uint8_as_fp4x2 and len(_kept) < _MOST_KEPT:
+        _kept[id(dtype)] = dtype
+        _answers[key][id(dtype)] = types[record.name]
+    return types[record.name]
+
+
+def padded_message(record: Format) -> str:
+    return (
+        f"A torch.{record.name} tensor takes a byte for each value, where cuDNN, CUDA and CUTLASS "
+        f'pack them. Pack it with pack(encode(x, "{record.name}"), {record.bits}), or quantize.'
+    )
+
+
+def is_available(library: str) -> bool:
+    """Whether `library_type` can convert to this library here. Imports it to find out."""
+    try:
+        table(_library_key(library))
+    except MissingLibraryError:
+        return False
+    return True
+
+
+def register_library(
+    name: str,
+    types: Mapping[Any, Any] | Callable[..., Mapping[Any, Any]],
+    *,
+    module: str | None = None,
+    package: str | None = None,
+) -> None:
+    """Adds a library, in both directions.
+
+    `types` maps formats, in any spelling, to the library's types. To stay lazy, name a `module`
+    and pass a function of that module which returns the mapping; it is called on first use.
+    `package` is the name to show in the install command.
+    """
+    global _registered
+    if not isinstance(name, str) or not name.strip():
+        raise ArgumentError(f"A library's name is a non-empty string, but got {name!r}.")
+
+    def build() -> Table:
+        loaded = () if module is None else (require(module, package),)
+        rows = types(*loaded) if callable(types) else types
+        if not isinstance(rows, Mapping):
+            raise ArgumentError(f"The types of {name} must be a mapping, but got {rows!r:.80}.")
+        return {info(ours).name: theirs for ours, theirs in rows.items()}
+
+    key = name.strip().lower()
+    ready = build() if module is None else None  # Fails before anything is registered.
+    with _registering:
+        if key in LIBRARIES:
+            raise ArgumentError(f"A library named {key!r} is already registered.")
+        _locks[key], _answers[key] = threading.RLock(), {}
+        if ready is not None:
+            _tables[key] = ready
+        LIBRARIES[key] = Library(name.strip(), build, module=module, package=package)
+        _registered += (key,)
