@@ -109,9 +109,7 @@ struct Codec {
     return Floats(size) + magic - magic;
   }
 
-  INLINE Floats decode_integer(Ints code) const {
-    return to_floats(((code & mask) ^ sign) - sign);
-  }
+  INLINE Floats decode_integer(Ints code) const { return to_floats(((code & mask) ^ sign) - sign); }
 
   // Right for the finite codes of a float format that has a zero.
   INLINE Floats decode_finite(Ints code) const {

@@ -72,7 +72,8 @@ auto choose_encoder(const Job& job) {
                     : encode_run<Wide, false, Apply::Nothing>;
   }
   if (job.scale_format.bits == 32) {
-    return is_float ? encode_run<Wide, true, Apply::Divide> : encode_run<Wide, false, Apply::Divide>;
+    return is_float ? encode_run<Wide, true, Apply::Divide>
+                    : encode_run<Wide, false, Apply::Divide>;
   }
   return is_float ? encode_run<Wide, true, Apply::Multiply>
                   : encode_run<Wide, false, Apply::Multiply>;
@@ -279,7 +280,8 @@ void dequantize(const Job& job, const Tile& tile, const NibbleTable* table) {
 
 Range range(const Job& job, int64_t first, int64_t count) {
   return with_wide(job.wide, [&](auto wide) {
-    return range_of<decltype(wide)>(job.values + first * wide.kSize, count, job.zero_points, {0, 0});
+    return range_of<decltype(wide)>(job.values + first * wide.kSize, count, job.zero_points,
+                                    {0, 0});
   });
 }
 

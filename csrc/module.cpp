@@ -111,7 +111,8 @@ Job make_job(const py::array& values, const py::array& data, const Optional& sca
   job.batch = shape[0], job.rows = shape[1], job.columns = shape[2];
   const int64_t size = product({job.batch, job.rows, job.columns});
   require(size > 0, "the tensor is empty");
-  job.block_rows = std::min(block[0], job.rows), job.block_columns = std::min(block[1], job.columns);
+  job.block_rows = std::min(block[0], job.rows),
+  job.block_columns = std::min(block[1], job.columns);
   job.grid_rows = ceil_div(job.rows, block[0]), job.grid_columns = ceil_div(job.columns, block[1]);
   const int64_t cells = job.batch * job.grid_rows * job.grid_columns;
   require(scale || cells == 1, "with no scales, the tensor is one block");
@@ -138,8 +139,8 @@ void quantize(const py::array& values, const py::array& data, const Optional& sc
               Block block, int bits, const std::string& rule, bool find_global, bool saturate,
               int threads, const std::string& instruction_set) {
   static const std::map<std::string, Rule> kRules = {
-      {"none", Rule::None}, {"given", Rule::Given},     {"up", Rule::Up},
-      {"even", Rule::Even}, {"nearest", Rule::Nearest}, {"floor", Rule::Floor},
+      {"none", Rule::None},    {"given", Rule::Given},     {"up", Rule::Up},
+      {"even", Rule::Even},    {"nearest", Rule::Nearest}, {"floor", Rule::Floor},
       {"search", Rule::Search}};
   require(kRules.count(rule), "unknown scale rule");
   require(global_scale || !find_global, "there is nowhere to put the global scale");

@@ -115,8 +115,8 @@ class Scaler {
     const int32_t usual = job_.scales[cell];
     if (usual == narrow.nan_code) return;
     const Ints steps = narrow.has_zero ? Ints{-2, -1, 1, 2, 3, 4, 5, 6} : splat(-1);
-    const Ints tried = least(greatest(usual + steps, splat(int32_t(narrow.has_zero))),
-                             splat(narrow.max_code));
+    const Ints tried =
+        least(greatest(usual + steps, splat(int32_t(narrow.has_zero))), splat(narrow.max_code));
     const Floats scales = narrow.decode(tried), factors = factor(scales);
     const auto error = [&](float scale, float by) {
       Doubles sum = {};

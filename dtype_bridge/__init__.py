@@ -79,3 +79,8 @@ if not _typing.TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+# `torch.load` takes only the classes that were declared to it, and this import declares ours.
+if hasattr(_sys.modules.get("torch"), "serialization"):
+    _importlib.import_module("dtype_bridge.tensors.quantized")

@@ -144,7 +144,8 @@ struct Format {
 
 inline constexpr Format kFormats[] = {
 #define DTYPE_BRIDGE_ROW(name, number, kind, bits, sign, exponent, mantissa, bias, specials, ...) \
-  {DataType::name, #name, Kind::kind, bits, sign, exponent, mantissa, bias, Specials::specials, __VA_ARGS__},
+  {DataType::name, #name, Kind::kind,         bits,       sign, exponent,                         \
+   mantissa,       bias,  Specials::specials, __VA_ARGS__},
     DTYPE_BRIDGE_FORMATS(DTYPE_BRIDGE_ROW)
 #undef DTYPE_BRIDGE_ROW
 };

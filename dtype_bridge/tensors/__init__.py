@@ -1,0 +1,1 @@
+"""Casts, packing, schemes and quantized tensors."""

@@ -1,0 +1,135 @@
+"""Scaling schemes: what is stored for each value, and which values share a scale."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dtype_bridge.dtypes.errors import ArgumentError, UnknownTypeError, suggest
+from dtype_bridge.dtypes.formats import FORMATS, DataType
+from dtype_bridge.dtypes.registry import named
+from dtype_bridge.tensors.storage import format_of, is_narrow
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """value = (code - zero_point) x scale x global_scale.
+
+    `block` is the shape that shares a scale: `()` for the whole tensor, `32` for 32 values along
+    the axis, `-1` for all of them, `(128, 128)` for a tile. Types are given in any spelling.
+    """
+
+    element: DataType
+    block: tuple[int, ...]
+    scale: DataType
+    global_scale: bool
+    zero_point: bool
+
+    def __init__(
+        self,
+        element: object,
+        block: int | Sequence[int] | None = (),
+        scale: object = "float32",
+        global_scale: bool = False,
+        zero_point: bool = False,
+    ) -> None:
+        values, scales = format_of(element), format_of(scale)
+        sizes = () if block is None else tuple(block) if isinstance(block, Sequence) else (block,)
+        if len(sizes) > 2 or not all(type(n) is int and (0 < n < 2**48 or n == -1) for n in sizes):
+            raise ArgumentError(f"A block is up to two sizes, each positive or -1, not {block!r}.")
+        if not is_narrow(values) or values.is_scale or values.max < 1:
+            raise ArgumentError(
+                f"Elements are signed floats or integers of 8 bits or fewer that can hold 1, and "
+                f"{values.name} is not. To change a dtype with no scale, use cast()."
+            )
+        wide = scales.name == "float32"
+        if not wide and not (scales.kind == "float" and scales.bits == 8):
+            raise ArgumentError(f"Scales are float32 or 8-bit floats, not {scales.name}.")
+        if global_scale and (wide or not scales.has_zero):
+            raise ArgumentError(f"{scales.name} scales span float32 and take no global scale.")
+        if zero_point and not (values.kind == "int" and wide):
+            raise ArgumentError("A zero point goes with integer elements and float32 scales.")
+        if not (values.is_signed or zero_point):
+            raise ArgumentError(f"{values.name} holds no negative value. Pass zero_point=True.")
+        object.__setattr__(self, "element", values.data_type)
+        object.__setattr__(self, "block", sizes[1:] if sizes[:-1] == (1,) else sizes)
+        object.__setattr__(self, "scale", scales.data_type)
+        object.__setattr__(self, "global_scale", bool(global_scale))
+        object.__setattr__(self, "zero_point", bool(zero_point))
+
+    @property
+    def name(self) -> str | None:
+        """The name of the preset that this equals, if there is one."""
+        return _NAMES.get(self)
+
+    def __str__(self) -> str:
+        return self.name or repr(self)
+
+    def __repr__(self) -> str:
+        fields = to_fields(self)
+        element = fields.pop("element")
+        shown = "".join(f", {key}={value!r}" for key, value in fields.items() if value)
+        return f"Scheme({element!r}{shown})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scheme, tuple(to_fields(self).values())
+
+
+Scheme.__module__ = "dtype_bridge"  # The name that pickles hold.
+
+
+def to_fields(scheme: Scheme) -> dict[str, Any]:
+    """The scheme in plain values, for storing. `Scheme(**fields)` reads them."""
+    return {
+        "element": format_of(scheme.element).name,
+        "block": scheme.block,
+        "scale": format_of(scheme.scale).name,
+        "global_scale": scheme.global_scale,
+        "zero_point": scheme.zero_point,
+    }
+
+
+PRESETS = {
+    "fp8": Scheme("e4m3"),
+    "fp8_row": Scheme("e4m3", -1),
+    "fp8_block": Scheme("e4m3", (128, 128)),
+    "int8": Scheme("int8"),
+    "int8_row": Scheme("int8", -1),
+    "uint8": Scheme("uint8", zero_point=True),
+    "int4_group": Scheme("int4", 128),
+    "mxfp8": Scheme("e4m3", 32, "e8m0"),
+    "mxfp6": Scheme("e2m3", 32, "e8m0"),
+    "mxfp4": Scheme("e2m1", 32, "e8m0"),
+    "nvfp4": Scheme("e2m1", 16, "e4m3", global_scale=True),
+}
+_NAMES = {scheme: name for name, scheme in PRESETS.items()}
+
+
+def as_scheme(scheme: object) -> Scheme:
+    """A scheme from itself, a preset's name, or a narrow dtype, which gets one scale."""
+    if isinstance(scheme, Scheme):
+        return scheme
+    if isinstance(scheme, str):
+        key = scheme.strip().lower().replace("-", "_")
+        if key in PRESETS:
+            return PRESETS[key]
+        if named(scheme) is None:
+            raise UnknownTypeError(
+                f"Unknown scheme {scheme!r}. {suggest(key, [*PRESETS, *FORMATS])}"
+            )
+    record = format_of(scheme)
+    return Scheme(record.name, zero_point=record.kind == "int" and not record.is_signed)
+
+
+def scale_rule_for(scheme: Scheme, rule: str | None) -> str:
+    """The rule to use, checked against those that the scheme's scale type has."""
+    record = format_of(scheme.scale)
+    rules = ["up", "floor", "even", "search"]
+    if record.has_zero:
+        rules = ["nearest"] if record.name == "float32" else ["nearest", "search"]
+    key = rules[0] if rule is None else str(rule).strip().lower()
+    if key not in rules:
+        raise ArgumentError(
+            f"{scheme} has {record.name} scales, whose scale_rule is "
+            f"{' or '.join(map(repr, rules))}, not {rule!r}."
+        )
+    return key

@@ -1,0 +1,93 @@
+"""How torch holds each format: its dtype, its packing, and the order of its axes in memory."""
+
+from collections.abc import Sequence
+
+import torch
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
+from dtype_bridge.dtypes.registry import info, named, table
+
+TORCH_DTYPES: dict[str, torch.dtype] = table("torch")
+WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FP4_PAIRS = torch.float4_e2m1fn_x2
+
+_FORMATS = {dtype: FORMATS[name] for name, dtype in TORCH_DTYPES.items()}
+_RECORDS = {record.data_type: record for record in FORMATS.values()}
+
+
+def format_of(dtype: object) -> Format:
+    """`info`, by way of lookups that torch.compile can follow."""
+    if isinstance(dtype, DataType):
+        return _RECORDS[dtype]
+    if isinstance(dtype, torch.dtype) and dtype in _FORMATS:
+        return _FORMATS[dtype]
+    found = named(dtype) if isinstance(dtype, str) else None
+    return info(dtype) if found is None else found
+
+
+def is_narrow(record: Format) -> bool:
+    return record.bits <= 8 and record.kind != "bool"
+
+
+def holder(record: Format) -> torch.dtype:
+    """The dtype of a tensor of packed codes: the format's own if torch has it, else uint8."""
+    padded = record.kind == "int" and record.bits < 8
+    return torch.uint8 if padded else TORCH_DTYPES.get(record.name, torch.uint8)
+
+
+def wide_float(dtype: object, role: str) -> torch.dtype:
+    found = TORCH_DTYPES.get(format_of(dtype).name)
+    if found is None or found not in WIDE_FLOATS:
+        raise ArgumentError(
+            f"{role} must be float16, bfloat16, float32 or float64, but is {format_of(dtype).name}."
+        )
+    return found
+
+
+def check_tensor(tensor: object, role: str) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise ArgumentError(f"{role} must be a torch.Tensor, but is a {type(tensor).__name__}.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ArgumentError(f"{role} is sparse or nested. Only dense tensors are supported.")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def pack_size(bits: int) -> int:
+    """The fewest codes that fill whole bytes."""
+    return 8 // (bits & -bits)
+
+
+def packed_bytes(count: int, bits: int) -> int:
+    return ceil_div(count, pack_size(bits)) * (pack_size(bits) * bits // 8)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The permutation that makes a tensor contiguous with no copy, if any; else the identity."""
+    identity = list(range(tensor.dim()))
+    if tensor.is_contiguous():
+        return identity
+    order: list[int] = []
+    for axis in identity:  # torch.compile cannot sort symbolic strides.
+        outer = [other for other in order if tensor.stride(other) >= tensor.stride(axis)]
+        order.insert(len(outer), axis)
+    return order if tensor.permute(order).is_contiguous() else identity
+
+
+def paired_axis(tensor: torch.Tensor) -> int:
+    """The axis along which a tensor of FP4 pairs holds them: the one with unit stride."""
+    unit = [axis for axis in range(tensor.dim()) if tensor.stride(axis) == 1]
+    if not unit:
+        raise ArgumentError(
+            f"FP4 pairs lie along the axis with unit stride, and a tensor with shape "
+            f"{tuple(tensor.shape)} and strides {tensor.stride()} has none. Slice it in steps of 1."
+        )
+    # Two axes share the unit stride only if the inner one holds a single pair.
+    return ([axis for axis in unit if tensor.shape[axis] <= 1] or unit)[-1]

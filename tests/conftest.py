@@ -1,0 +1,49 @@
+import ctypes
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from dtype_bridge.dtypes.native import extension
+from dtype_bridge.tensors import cpu
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 150)),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("driver"):
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            pytest.skip("needs libcuda, which `make driver` fetches from conda-forge (cuda-compat)")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI a skip is a failure, unless it is for want of a GPU or of data from outside."""
+    report = yield
+    excused = item.get_closest_marker("gpu") or item.get_closest_marker("outside_data")
+    if report.skipped and os.environ.get("CI") and not excused:
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=extension.instruction_sets())
+def instruction_set(request, monkeypatch):
+    monkeypatch.setattr(cpu, "instruction_set", request.param)

@@ -1,0 +1,96 @@
+"""The native kernels against the reference, and the checks at their boundary."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import SCHEMES, WIDE, assert_same_quantized, assert_same_values, raw, threads, using
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import quantize_calls
+
+import dtype_bridge as db
+from dtype_bridge.dtypes.native import extension
+from dtype_bridge.tensors import reference
+
+
+def check(x, scheme, options, dtype):
+    q = db.quantize(x, scheme, **options)
+    values = q.dequantize(dtype)
+    with using(reference):
+        assert_same_quantized(q, db.quantize(x, scheme, **options))
+        assert_same_values(values, q.dequantize(dtype))
+
+
+@settings(max_examples=4 * settings().max_examples)
+@given(quantize_calls(), st.sampled_from(WIDE))
+def test_quantizing_equals_the_reference(instruction_set, call, dtype):
+    check(*call, dtype)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(("shape", "count"), [((3, 129, 2048), 3), ((5, 110_001), 2)])
+def test_large_tensors_on_several_threads_equal_the_reference(scheme, shape, count):
+    x = torch.randn(shape, dtype=torch.bfloat16)
+    with threads(count):
+        check(x, scheme, {}, torch.bfloat16)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("dtype", WIDE)
+def test_any_bytes_decode_as_in_the_reference(instruction_set, scheme, dtype):
+    q = db.quantize(torch.randn(130, 384), scheme)
+    for tensor in (q.data, q.scale, q.zero_point):
+        if tensor is not None:
+            raw(tensor).view(-1).view(torch.uint8).random_()
+    values = q.dequantize(dtype)
+    with using(reference):
+        assert_same_values(values, q.dequantize(dtype))
+
+
+def arguments(**changes):
+    numbers = [db.data_type(name).value for name in ("fp32", "fp4", "e4m3")]
+    good = {
+        "values": np.ones((2, 32), np.float32), "data": np.zeros((2, 16), np.uint8),
+        "scale": np.zeros(4, np.uint8), "zero_point": None, "global_scale": np.ones(1, np.float32),
+        "types": numbers, "shape": (1, 2, 32), "block": (1, 16), "bits": 4, "rule": "nearest",
+        "find_global": True, "saturate": True, "threads": 1, "instruction_set": "portable",
+    }  # fmt: skip
+    return (good | changes).values()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"values": np.ones(63, np.float32)}, "values has 252 bytes"),
+        ({"values": np.ones(128, np.float32)[::2]}, "not contiguous"),
+        ({"values": np.empty(32, object)}, "does not hold numbers"),
+        ({"data": np.zeros(31, np.uint8)}, "data has 31 bytes"),
+        ({"data": np.frombuffer(bytes(32), np.uint8)}, "read-only"),
+        ({"scale": np.zeros(3, np.uint8)}, "scale has 3 bytes"),
+        ({"scale": None}, "go together"),
+        ({"zero_point": np.zeros(4, np.uint8)}, "zero points"),
+        ({"global_scale": np.zeros(1, np.uint8)}, "global_scale has 1 bytes"),
+        ({"global_scale": None}, "nowhere"),
+        ({"types": (2, 99, 6)}, "no format"),
+        ({"types": (6, 18, 6)}, "values are"),
+        ({"types": (2, 2, 6)}, "8 bits or fewer"),
+        ({"shape": (2**40, 2**40, 32)}, "too large"),
+        ({"shape": (-1, -2, 32)}, "negative"),
+        ({"block": (1, 0)}, "not empty"),
+        ({"bits": 3}, "its own bits"),
+        ({"rule": "sideways"}, "unknown scale rule"),
+        ({"instruction_set": "neon"}, "lacks"),
+    ],
+)
+def test_the_bindings_check_what_they_are_given(changes, message):
+    extension.quantize(*arguments())
+    with pytest.raises(ValueError, match=message):
+        extension.quantize(*arguments(**changes))
+
+
+def test_repacking_checks_its_lengths():
+    codes, data = np.zeros(8, np.uint8), np.zeros(3, np.uint8)
+    with pytest.raises(ValueError, match="data has 3 bytes, not 4"):
+        extension.repack(codes, data, 1, 8, 4, False, 1, "portable")
+    with pytest.raises(ValueError, match="whole bytes"):
+        extension.repack(codes, data, 1, 7, 4, False, 1, "portable")

@@ -1,0 +1,166 @@
+import copy
+import dataclasses
+import io
+import pickle
+
+import pytest
+import torch
+from helpers import ROOT, SCHEMES, assert_same_quantized, assert_same_values, python, raw
+from torch.utils._pytree import tree_leaves, tree_map
+
+import dtype_bridge as db
+from dtype_bridge.tensors.schemes import PRESETS
+
+every_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+
+
+def saved_and_loaded(q):
+    file = io.BytesIO()
+    torch.save({"weight": q}, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)["weight"]
+
+
+@every_scheme
+@pytest.mark.parametrize(
+    "trip",
+    [
+        copy.deepcopy,
+        lambda q: pickle.loads(pickle.dumps(q)),
+        saved_and_loaded,
+        lambda q: tree_map(torch.detach, q),
+        lambda q: q.to("cpu"),
+        lambda q: q.mT.mT,
+        dataclasses.replace,
+    ],
+)
+def test_it_survives(scheme, trip):
+    swizzle = scheme.block == (32,) and db.info(scheme.scale).bits == 8
+    q = db.quantize(torch.randn(3, 5, 41, dtype=torch.float16), scheme, swizzle=swizzle).mT
+    assert_same_quantized(trip(q), q)
+
+
+def test_format_1_still_loads_in_a_new_process():
+    code = f"""
+        import torch, dtype_bridge
+        for q in torch.load({str(ROOT / "tests/samples/quantized-v1.pt")!r}).values():
+            print(q.scheme, q.dequantize().tolist())
+    """
+    names = ("nvfp4", "mxfp6", "uint8")
+    values = ([[6.0], [-3.0], [0.5]], [6.0, -3.0, 0.5], [-5.0, 250.0])
+    assert python(code).splitlines() == [f"{n} {v}" for n, v in zip(names, values, strict=True)]
+
+
+def test_a_later_format_is_refused():
+    q = db.quantize(torch.ones(2), "fp8")
+    with pytest.raises(db.DTypeBridgeError, match="format 2"):
+        copy.copy(q).__setstate__(q.__getstate__() | {"version": 2})
+
+
+def test_facts_and_repr():
+    q = db.quantize(torch.ones(4, 64, dtype=torch.bfloat16), "nvfp4")
+    assert q.nbytes == 4 * 32 + 4 * 4 + 4
+    assert (q.data.dtype, q.scale.dtype) == (torch.float4_e2m1fn_x2, torch.float8_e4m3fn)
+    assert db.library_type(q, "torch") == torch.float4_e2m1fn_x2
+    assert len(tree_leaves(q)) == 3
+    assert repr(q.mT.to("meta")) == (
+        "QuantizedTensor(nvfp4, shape=(64, 4), axis=0, dtype=torch.bfloat16, device='meta')"
+    )
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        q.scale = None
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_swizzled_transpose_holds_the_same_values(axis):
+    q = db.quantize(torch.randn(40, 33, 35), "mxfp4", axis, swizzle=True)
+    assert torch.equal(q.mT.dequantize(), q.dequantize().mT)
+
+
+def test_ones_own_bytes_can_be_wrapped():
+    data = torch.tensor([[0x72] * 16], dtype=torch.uint8)
+    q = db.QuantizedTensor(data, torch.tensor([128], dtype=torch.uint8), "mxfp4")
+    assert q.dequantize().tolist() == [[2, 12] * 16]
+    codes = torch.tensor([[1, 2], [3, 4]], dtype=torch.int8)
+    rows = db.QuantizedTensor(codes, torch.tensor([1, 10], dtype=torch.bfloat16), "int8_row")
+    assert rows.dequantize().tolist() == [[1, 2], [30, 40]]
+    affine = db.QuantizedTensor(codes.to(torch.uint8), 0.5, "uint8", zero_point=2)
+    assert db.dequantize(affine).tolist() == [[-0.5, 0], [0.5, 1]]
+
+
+DATA, SCALE = torch.zeros(4, 32, dtype=torch.uint8), torch.zeros(4, 2, dtype=torch.uint8)
+PAIRS = DATA.view(torch.float4_e2m1fn_x2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: db.QuantizedTensor(DATA, SCALE, "mxfp8"), r"shape \(4, 1\), not \(4, 2\)"),
+        (lambda: db.QuantizedTensor(DATA, SCALE.mT, "mxfp4"), r"not \(2, 4\)"),
+        (lambda: db.QuantizedTensor(DATA, torch.ones(1, 4), "fp8_row"), r"not \(1, 4\)"),
+        (lambda: db.QuantizedTensor(DATA, SCALE, "mxfp4", swizzled=True), r"\(512,\)"),
+        (
+            lambda: db.QuantizedTensor(DATA, SCALE, "mxfp4", shape=(4, 60)),
+            r"data has shape \(4, 30",
+        ),
+        (lambda: db.QuantizedTensor(DATA, SCALE.float(), "mxfp4"), "or uint8, not torch.float32"),
+        (lambda: db.QuantizedTensor(DATA.view(torch.float8_e5m2), 1, "fp8"), "float8_e4m3fn"),
+        (lambda: db.QuantizedTensor(DATA, SCALE.to("meta"), "mxfp4"), "is on meta"),
+        (lambda: db.QuantizedTensor(DATA, SCALE, "nvfp4"), "needs a global_scale"),
+        (lambda: db.QuantizedTensor(PAIRS.mT, 1, "fp4"), "lie along axis 0"),
+        (lambda: db.QuantizedTensor(DATA, 1, "fp8").to(torch.float16), "dequantize"),
+        (lambda: db.QuantizedTensor(DATA, 1, "fp8").dequantize("int8"), "dtype must be"),
+        (lambda: db.QuantizedTensor(DATA, 1, "int8").to_fnuz(), "e4m3fn elements"),
+    ],
+)
+def test_bad_input_names_its_cause(call, message):
+    with pytest.raises(db.DTypeBridgeError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    ["fp8", "fp8_row", "mxfp8", db.Scheme("fp8", 32, "fp8"), db.Scheme("fp8", 32, "fp8", True)],
+)
+def test_every_code_reaches_fnuz_without_loss(scheme):
+    q = db.quantize(torch.randn(2, 256), scheme, swizzle=scheme == "mxfp8")
+    raw(q.data)[:] = torch.arange(256)
+    converted = q.to_fnuz()
+    assert converted.data.dtype == torch.float8_e4m3fnuz
+    assert_same_values(converted.dequantize() + 0.0, q.dequantize() + 0.0)
+
+
+@pytest.mark.parametrize("scheme", PRESETS)
+def test_it_passes_through_torch_compile(scheme):
+    def step(x, weight):
+        q = db.quantize(x * 2, scheme, swizzle=scheme == "mxfp4")
+        return q.mT, db.dequantize(q) + weight.dequantize()
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for rows in (4, 6, 7):  # The second size makes the shapes symbolic.
+        x = torch.randn(rows, 10 * rows)
+        weight = db.quantize(torch.randn_like(x), scheme)
+        (q, y), (expected_q, expected_y) = compiled(x, weight), step(x, weight)
+        assert_same_quantized(q, expected_q)
+        assert torch.equal(y, expected_y)
+
+
+def test_everything_compiles_with_inductor_on_first_use():
+    code = """
+        import torch, dtype_bridge as db
+
+        def step(x):
+            codes = db.unpack(db.pack(db.encode(x, "e2m3"), 6), 6)
+            q = db.quantize(x, db.Scheme("fp4", 32, "e8m0"))
+            own = db.QuantizedTensor(q.data, db.swizzle_scales(q.scale), "mxfp4", swizzled=True)
+            return torch.stack([
+                db.decode(codes, "e2m3"),
+                db.cast(db.cast(x, torch.float4_e2m1fn_x2), torch.float32),
+                db.quantize(x, "nvfp4", scale_rule="search").dequantize(),
+                db.quantize(x, "fp8", scale=0.01).dequantize(),
+                own.dequantize(),
+            ])
+
+        x = torch.randn(8, 64)
+        print(torch.equal(torch.compile(step, fullgraph=True)(x), step(x)))
+    """
+    assert python(code) == "True"
