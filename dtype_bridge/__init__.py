@@ -37,7 +37,8 @@ if _typing.TYPE_CHECKING:
         matmul,
         matmul_graph,
     )
-    from dtype_bridge.graphs.graph import EmulationWarning, Graph, Support
+    from dtype_bridge.graphs.graph import Graph, Support
+    from dtype_bridge.graphs.runner import EmulationWarning
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
     from dtype_bridge.tensors.quantization import quantize
     from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
@@ -64,7 +65,8 @@ _LAZY = {
     "tensors.spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
     "graphs.api": "conv conv_graph conv_transpose linear matmul matmul_graph",
-    "graphs.graph": "EmulationWarning Graph Support",
+    "graphs.graph": "Graph Support",
+    "graphs.runner": "EmulationWarning",
 }
 
 if not _typing.TYPE_CHECKING:

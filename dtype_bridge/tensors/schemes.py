@@ -61,6 +61,9 @@ class Scheme:
         """The name of the preset that this equals, if there is one."""
         return _NAMES.get(self)
 
+    def __hash__(self) -> int:
+        return hash(self.block)  # Part of every plan's key, and enums are slow to hash.
+
     def __str__(self) -> str:
         return self.name or repr(self)
 

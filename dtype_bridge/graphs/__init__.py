@@ -1,0 +1,1 @@
+"""Matmul and convolution: described once, then lowered to cuDNN, checked or run."""
