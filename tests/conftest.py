@@ -42,6 +42,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.fixture(params=extension.instruction_sets())

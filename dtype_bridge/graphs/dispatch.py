@@ -22,9 +22,10 @@ from dtype_bridge.tensors.storage import TORCH_DTYPES, format_of
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _flatten(options: Options, operands: Operands) -> tuple[str, list[Any], list[int]]:
+def _flatten(options: Options, operands: Operands) -> tuple[Any, ...]:
     """An operator takes tensors, sizes and strings. Each of a and b takes four of the tensors."""
-    tensors, sizes, facts = [], [], []
+    tensors, facts = [], []
+    sizes = [0]  # Autograd would take an empty list for one of tensors.
     for x in (operands.a, operands.b):
         if isinstance(x, QuantizedTensor):
             tensors += tensors_of(x)
@@ -34,7 +35,7 @@ def _flatten(options: Options, operands: Operands) -> tuple[str, list[Any], list
         else:
             tensors += [x, None, None, None]
             facts.append(())  # type: ignore[arg-type]
-    return str((tuple(options), *facts)), [*tensors, operands.bias, operands.out_scale], sizes
+    return str((tuple(options), *facts)), sizes, *tensors, operands.bias, operands.out_scale
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,9 +44,9 @@ def _parse(spec: str) -> tuple[Options, list[Any]]:
     return Options(*options), [fact and (Scheme(*fact[0]), *fact[1:]) for fact in facts]
 
 
-def _unflatten(spec: str, tensors: Sequence[Any], sizes: list[int]) -> tuple[Options, Operands]:
+def _unflatten(spec: str, sizes: list[int], tensors: Sequence[Any]) -> tuple[Options, Operands]:
     options, facts = _parse(spec)
-    pair = []
+    pair, sizes = [], sizes[1:]
     for own, fact in zip((tensors[:4], tensors[4:8]), facts, strict=True):
         if fact:
             scheme, rank, axis, dtype, swizzled = fact
@@ -56,19 +57,19 @@ def _unflatten(spec: str, tensors: Sequence[Any], sizes: list[int]) -> tuple[Opt
     return options, Operands(pair[0], pair[1], *tensors[8:])
 
 
-def _run(spec: str, tensors: Sequence[Any], sizes: list[int]) -> list[Tensor]:
-    options, operands = _unflatten(spec, tensors, sizes)
+def _run(spec: str, sizes: list[int], *tensors: Any) -> list[Tensor]:
+    options, operands = _unflatten(spec, sizes, tensors)
     return runner_for(options, operands).run(operands)[: 1 + options.amax]
 
 
-def _fake(spec: str, tensors: Sequence[Any], sizes: list[int]) -> list[Tensor]:
-    options, operands = _unflatten(spec, tensors, sizes)
+def _fake(spec: str, sizes: list[int], *tensors: Any) -> list[Tensor]:
+    options, operands = _unflatten(spec, sizes, tensors)
     y = output_of(options, operands).empty(operands.a.device)
     return [y, y.new_empty((), dtype=torch.float32)][: 1 + options.amax]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.spec, tensors, ctx.sizes = inputs
+    ctx.spec, ctx.sizes, *tensors = inputs
     if output[0].dtype in FP8_OUTPUTS:
         raise ArgumentError(
             "No gradient flows through an FP8 output, and an operand requires one. "
@@ -80,14 +81,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     tensors, places = ctx.saved_tensors, (0, 4, 8)
-    options, operands = _unflatten(ctx.spec, tensors, ctx.sizes)
+    options, operands = _unflatten(ctx.spec, ctx.sizes, tensors)
     wanted = [tensors[n] is not None and tensors[n].requires_grad for n in places]
     with torch.autocast(grads[0].device.type, enabled=False):
         found = dict(zip(places, eager.gradients(options, operands, grads[0], wanted), strict=True))
-    return None, [found.get(n) for n in range(len(tensors))], None
+    return None, None, *[found.get(n) for n in range(len(tensors))]
 
 
-_operator = define("product(str spec, Tensor?[] tensors, SymInt[] sizes) -> Tensor[]", _run, _fake)
+_TENSORS = ", ".join(f"Tensor? t{n}" for n in range(10))
+_operator = define(f"product(str spec, SymInt[] sizes, {_TENSORS}) -> Tensor[]", _run, _fake)
 torch.library.register_autograd("dtype_bridge::product", _backward, setup_context=_save)
 
 

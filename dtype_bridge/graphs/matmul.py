@@ -68,9 +68,7 @@ class _Matmul:
     def _broadcast(self, name: str, source: Staged, is_b: bool = False) -> str:
         """A contiguous [batch, M or 1, N or 1]. That of b comes as [batch, N, 1]."""
         port = matrix_port(name, format_of(source.sample.dtype).name, source.sample)
-        port = transposed(port) if is_b != self.flipped else port
-        if 1 in port.shape[1:]:
-            port = port._replace(strides=dense_strides(port.shape, range(3)))
+        port = _vector_layout(transposed(port) if is_b != self.flipped else port)
         return self.graph.input(port, source.aligned())
 
     def _operand(self, side: Side, data: Staged, dtype: str = "", spread: bool = True) -> str:
@@ -106,7 +104,7 @@ class _Matmul:
             value = self.graph.node("add", value, self._broadcast("bias", bias))
         dtype = format_of(self.graph.output.dtype).name
         port = Port("out", dtype, self.product, dense_strides(self.product, range(3)))
-        port = transposed(port) if self.flipped else port
+        port = _vector_layout(transposed(port) if self.flipped else port)
         self.graph.conclude(self.options, value, port, self.out_scale)
         return self.graph
 
@@ -195,6 +193,12 @@ class _Matmul:
                 outer.append(side)
         self.sides = outer
         return self._conclude(self._scaled(self._multiply(values[0], values[1], name), False))
+
+
+def _vector_layout(port: Port) -> Port:
+    """A contiguous row or column is declared row-major, which cuDNN's epilogues expect."""
+    is_vector = 1 in port.shape[1:]
+    return port._replace(strides=dense_strides(port.shape, range(3))) if is_vector else port
 
 
 def _sides(options: Options, a: Staged, b: Staged) -> list[Side]:

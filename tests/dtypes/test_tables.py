@@ -75,7 +75,7 @@ def test_cutlass_types_have_our_widths_and_fields():
     for name, numeric in table("cutlass").items():
         record = db.info(name)
         assert numeric.width == (1 if name == "bool" else record.bits)
-        if record.kind == "float" and record.bits <= 8:
+        if hasattr(numeric, "_exponent_width"):
             fields = numeric.exponent_width, numeric.mantissa_width
             assert fields == (record.exponent_bits, record.mantissa_bits)
         elif record.kind == "int":
