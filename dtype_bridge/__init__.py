@@ -39,7 +39,9 @@ if _typing.TYPE_CHECKING:
     )
     from dtype_bridge.graphs.graph import Graph, Support
     from dtype_bridge.graphs.runner import EmulationWarning
+    from dtype_bridge.tensors.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
+    from dtype_bridge.tensors.cute import cute_tensor
     from dtype_bridge.tensors.quantization import quantize
     from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
     from dtype_bridge.tensors.schemes import Scheme
@@ -51,13 +53,16 @@ __all__ = [
     "DTypeBridgeError", "DataType", "EmulationWarning", "Graph", "MissingLibraryError",
     "NoEquivalentError", "QuantizedTensor", "Scheme", "Support", "TensorSpec", "UnknownTypeError",
     "UnsupportedGraphError", "cast", "conv", "conv_graph", "conv_transpose", "cudnn_tensor",
-    "data_type", "decode", "dequantize", "describe", "encode", "get_include", "info",
-    "is_available", "library_type", "linear", "matmul", "matmul_graph", "pack", "quantize",
-    "register_library", "swizzle_scales", "unpack", "unswizzle_scales",
+    "cute_tensor", "data_type", "decode", "dequantize", "describe", "encode", "from_numpy",
+    "get_include", "info", "is_available", "library_type", "linear", "matmul", "matmul_graph",
+    "pack", "quantize", "register_library", "swizzle_scales", "to_numpy", "unpack",
+    "unswizzle_scales",
 ]  # fmt: skip
 
 # These need torch, so they load on first use.
 _LAZY = {
+    "tensors.arrays": "from_numpy to_numpy",
+    "tensors.cute": "cute_tensor",
     "tensors.casts": "cast decode encode pack unpack",
     "tensors.quantization": "quantize",
     "tensors.quantized": "QuantizedTensor dequantize",

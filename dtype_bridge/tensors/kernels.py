@@ -1,11 +1,14 @@
 """Sends a job to its device's kernels, through operators that every torch tracer can record."""
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dtype_bridge.dtypes.registry import is_available
 from dtype_bridge.tensors import cpu, reference
 from dtype_bridge.tensors.job import Buffers, Job
 
@@ -24,8 +27,15 @@ def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) 
     return getattr(torch.ops.dtype_bridge, name).default
 
 
+@functools.cache
+def _cuda_backend() -> Any:
+    if not is_available("triton"):
+        return reference
+    return importlib.import_module("dtype_bridge.tensors.gpu")
+
+
 def _backend(tensor: Tensor) -> Any:
-    return cpu if tensor.is_cpu else reference
+    return cpu if tensor.is_cpu else _cuda_backend() if tensor.is_cuda else reference
 
 
 def _on_buffers(name: str, tensors: str) -> Any:

@@ -1,0 +1,52 @@
+"""Tensors to and from NumPy arrays, bit for bit."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.dtypes.registry import info, library_type
+from dtype_bridge.tensors.casts import pack, unpack
+from dtype_bridge.tensors.storage import FP4_PAIRS, check_tensor, paired_axis
+
+# Types that torch and NumPy share, by size in bytes.
+_CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    """The array with the same bits, in ml_dtypes' types where NumPy has none.
+
+    It shares memory, unless FP4 has to be unpacked or the tensor is not on the CPU.
+    """
+    check_tensor(tensor, "tensor")
+    if tensor.is_meta:
+        raise ArgumentError("A meta tensor has no values to put in an array.")
+    dtype, tensor = library_type(tensor.dtype, "numpy"), tensor.detach()
+    carrier = tensor.resolve_conj().resolve_neg().view(getattr(torch, _CARRIERS[dtype.itemsize]))
+    if tensor.dtype == FP4_PAIRS:
+        axis = paired_axis(tensor)
+        carrier = unpack(carrier.movedim(axis, -1), 4).movedim(-1, axis)
+    return carrier.cpu().numpy().view(dtype)
+
+
+def from_numpy(array: Any) -> Tensor:
+    """The tensor with the same bits as a NumPy or JAX array.
+
+    It shares memory, unless FP4 has to be packed, or the array is read-only or has strides that
+    torch cannot express.
+    """
+    numpy = require("numpy", "numpy")
+    if not hasattr(array, "__array__") or isinstance(array, Tensor | numpy.ma.MaskedArray):
+        raise ArgumentError(f"from_numpy takes a plain array, not a {type(array).__name__}.")
+    array = numpy.asarray(array)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
+    dtype = library_type(info(array.dtype), "torch")
+    if not (array.flags.writeable and array.flags.aligned) or any(
+        stride < 0 or stride % array.itemsize for stride in array.strides
+    ):
+        array = array.copy()
+    carrier = torch.from_numpy(array.view(_CARRIERS[array.itemsize]))
+    return (pack(carrier, 4) if dtype == FP4_PAIRS else carrier).view(dtype)

@@ -1,0 +1,148 @@
+"""The element codec in Triton. See csrc/codec.h.
+
+It uses integer bit work and float32 alone, so it is the same on every card and in the interpreter.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.tensors.codec import float_bits, max_code, nan_code
+
+INFINITY = tl.constexpr(0x7F800000)
+LARGEST = tl.constexpr(0x7F7FFFFF)
+NAN = tl.constexpr(0x7FC00000)
+ROUNDER = tl.constexpr(12582912.0)  # Added to a small float, it leaves the nearest integer.
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A format's constants. Floats that may be subnormal are given as their bits."""
+
+    is_float: bool
+    bits: int
+    sign: int
+    low: float
+    high: float
+    shift: int = 0
+    has_zero: bool = True
+    zero_sign: int = 0
+    lowest_normal: int = 0
+    ceiling: int = 0  # Above every value that does not overflow.
+    rebias: int = 0
+    magnitudes: int = 0
+    max_code: int = 0
+    overflow_code: int = 0
+    infinity_code: int = -1
+    nan_code: int = 0
+    has_nan: bool = False
+    top_exponent: int = 0
+
+
+def codec_of(record: Format, saturate: bool = True) -> Codec:
+    sign = record.is_signed << (record.bits - 1)
+    common = record.bits, sign, float(record.min), float(record.max)
+    top = (float_bits(record.max) >> 23) - 127
+    if record.kind == "int":
+        return Codec(False, *common, shift=23, top_exponent=top)
+    return Codec(
+        True,
+        *common,
+        shift=23 - record.mantissa_bits,
+        has_zero=record.has_zero,
+        zero_sign=sign * record.has_negative_zero,
+        lowest_normal=float_bits(record.smallest_normal),
+        ceiling=float_bits(record.max) + (1 << 23),
+        rebias=(127 - record.bias) << 23,
+        magnitudes=(1 << (record.exponent_bits + record.mantissa_bits)) - 1,
+        max_code=max_code(record),
+        overflow_code=max_code(record) + (record.has_nan and not saturate),
+        infinity_code=max_code(record) + 1 if record.has_infinity else -1,
+        nan_code=nan_code(record),
+        has_nan=record.has_nan,
+        top_exponent=top,
+    )
+
+
+@triton.jit
+def as_float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def magnitude(x):
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def load_wide(pointers, mask):
+    """As float32. bfloat16 comes as int16, and float64 is rounded to odd."""
+    x = tl.load(pointers, mask, other=0)
+    if x.dtype == tl.int16:
+        result = as_float(x.to(tl.int32) << 16)
+    elif x.dtype == tl.float64:
+        near = x.to(tl.float32)
+        back = near.to(tl.float64)
+        bits = near.to(tl.int32, bitcast=True) - (tl.abs(back) > tl.abs(x)).to(tl.int32)
+        result = as_float(bits | ((back < x) | (back > x)).to(tl.int32))
+    else:
+        result = x.to(tl.float32)
+    return result
+
+
+@triton.jit
+def store_wide(pointers, x, mask):
+    if pointers.dtype.element_ty == tl.int16:
+        bits = tl.where(magnitude(x) > INFINITY, NAN, x.to(tl.int32, bitcast=True))
+        tl.store(pointers, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16), mask)
+    else:
+        tl.store(pointers, x.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def encode(x, zero_point, codec: tl.constexpr):
+    size = magnitude(x)
+    if codec.is_float:
+        if codec.has_zero:
+            inside = tl.minimum(size, codec.ceiling)
+            exponent = tl.maximum(inside & INFINITY, codec.lowest_normal)
+            magic = exponent + (codec.shift << 23)
+            steps = (as_float(inside) + as_float(magic)).to(tl.int32, bitcast=True) - magic
+            code = steps + ((exponent - codec.lowest_normal) >> codec.shift)
+        else:
+            above = (tl.minimum(size, INFINITY) + 0x7FFFFF) >> 23
+            code = tl.where(size > codec.lowest_normal, above, 0)
+        code = tl.minimum(code, codec.overflow_code)
+        negative = x.to(tl.int32, bitcast=True) >> 31
+        code |= negative & tl.where(code == 0, codec.zero_sign, codec.sign)
+        code = tl.where(size > INFINITY, codec.nan_code, code)
+    else:
+        number = tl.where(size > INFINITY, 0.0, x)
+        within = tl.minimum(tl.maximum(number, codec.low - zero_point), codec.high - zero_point)
+        nearest = (within + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
+        code = (nearest + zero_point.to(tl.int32)) & ((1 << codec.bits) - 1)
+    return code
+
+
+@triton.jit
+def decode(code, codec: tl.constexpr):
+    if codec.is_float:
+        size = code & codec.magnitudes
+        bits = (size << codec.shift) + codec.rebias
+        if codec.has_zero:
+            normal = as_float(bits)
+            lowest = as_float(tl.full((), codec.lowest_normal, tl.int32))
+            bits = magnitude(tl.minimum(normal, normal + normal - lowest))
+        else:
+            bits = tl.maximum(bits, codec.lowest_normal)
+        bits = tl.where(size == codec.infinity_code, INFINITY, bits)
+        bits |= (code & codec.sign) << (32 - codec.bits)
+        if codec.has_nan:
+            is_nan = (size > codec.max_code) & (size != codec.infinity_code)
+            bits = tl.where(is_nan | (code == codec.nan_code), NAN, bits)
+        result = as_float(bits)
+    else:
+        result = (((code & ((1 << codec.bits) - 1)) ^ codec.sign) - codec.sign).to(tl.float32)
+    return result
