@@ -153,8 +153,10 @@ def _narrow_scale(x, largest, second, r: tl.constexpr):
     else:
         code = encode(ratio, ratio, r.scale)
     if r.rule == "search":
+        first: tl.constexpr = -1 - r.scale.has_zero
+        stop: tl.constexpr = 7 * r.scale.has_zero
         usual, least = code, _error(x, code, second, r)
-        for step in tl.static_range(-1 - r.scale.has_zero, 7 * r.scale.has_zero):
+        for step in tl.static_range(first, stop):
             if step != 0:
                 tried = tl.minimum(tl.maximum(usual + step, 0 + r.scale.has_zero), r.scale.max_code)
                 found = _error(x, tried, second, r)
@@ -213,7 +215,7 @@ def quantize(
             fields = fields.to(tl.int64)
         codes = tl.sum(fields << (tl.arange(0, r.pack) * r.bits)[None, None, :], 2)
     offsets, mask = _spread(row, column, left, columns, row_bytes, r.pack, r.pack_bytes, r)
-    for byte in tl.static_range(r.pack_bytes):
+    for byte in tl.static_range(tl.constexpr(r.pack_bytes)):
         tl.store(data + offsets + byte, (codes >> (8 * byte)).to(tl.uint8), mask)
 
 
@@ -225,7 +227,7 @@ def dequantize(
     row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
     offsets, mask = _spread(row, column, left, columns, row_bytes, r.pack, r.pack_bytes, r)
     words = tl.zeros(offsets.shape, tl.int64 if r.pack_bytes > 3 else tl.int32)
-    for byte in tl.static_range(r.pack_bytes):
+    for byte in tl.static_range(tl.constexpr(r.pack_bytes)):
         words |= tl.load(data + offsets + byte, mask, other=0).to(words.dtype) << (8 * byte)
     fields = words[:, :, None] >> (tl.arange(0, r.pack) * r.bits)[None, None, :]
     codes = tl.reshape(fields & ((1 << r.element.bits) - 1), (r.pieces, r.size)).to(tl.int32)

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/include/*/*.h)
+
+# Without a GPU driver, cuDNN compiles kernels with the libcuda that `make driver` fetches.
+export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(CURDIR)/.driver/cuda-compat
+
+.PHONY: demo test lint driver
+
+demo: .venv/built
+	$(BIN)/python examples/demo.py
+
+test: .venv/built .venv/developed
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+lint: .venv/built .venv/developed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/stubtest dtype_bridge._C --allowlist .ci/stubtest-allowlist
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+
+driver:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.driver --channel conda-forge cuda-compat
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/built: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(PIP) scikit-build-core pybind11
+	$(PIP) --no-build-isolation --editable .
+	touch $@
+
+# The last two are wanted for their C++ headers alone, and their dependencies clash with the DSL's.
+.venv/developed: pyproject.toml | .venv/built
+	$(PIP) --no-build-isolation --editable '.[dev]'
+	$(PIP) --no-deps nvidia-cutlass==4.2.0.0 nvidia-cuda-cccl
+	touch $@
