@@ -77,6 +77,8 @@ _LAZY = {
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("models", "checkpoints"):
+            return _importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
             if name in names.split():
                 globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)

@@ -43,7 +43,9 @@ def cute_tensor(
     alias = torch._C._construct_storage_from_data_pointer(
         data.data_ptr(), data.device, span * data.dtype.itemsize
     )
-    integers = data.new_empty(0, dtype=_CARRIERS[data.dtype.itemsize]).set_(alias, 0, shape, strides)
+    integers = data.new_empty(0, dtype=_CARRIERS[data.dtype.itemsize]).set_(
+        alias, 0, shape, strides
+    )
     result = runtime.from_dlpack(integers, assumed_align=align)
     result.element_type = element
     result._dtype_bridge_owner = data  # The alias does not keep the memory alive.

@@ -76,7 +76,9 @@ def _locate(batch, rows, columns, block_rows, block_columns, r: tl.constexpr):
 
 
 @triton.jit
-def _spread(row, column, left, columns, stride, step: tl.constexpr, unit: tl.constexpr, r: tl.constexpr):
+def _spread(
+    row, column, left, columns, stride, step: tl.constexpr, unit: tl.constexpr, r: tl.constexpr
+):
     """The offset and mask of every `step`-th value of each piece, where those take `unit` items."""
     index = tl.arange(0, r.size // step)[None, :]
     down, along = index // (r.span // step), index % (r.span // step)
@@ -204,11 +206,15 @@ def quantize(
                 tl.store(scales + cell, code.to(tl.uint8), writes)
                 scale = decode(code, r.scale)
             if zero_points is not None:
-                zero = encode(_divide(as_float(below), scale), zero_point + r.element.low, r.element)
+                zero = encode(
+                    _divide(as_float(below), scale), zero_point + r.element.low, r.element
+                )
                 tl.store(zero_points + cell, zero.to(tl.uint8), writes)
                 zero_point = decode(zero, r.element)
         scaled = _divide(x, scale) if r.scale is None else _scale_down(x, scale, second)
-        codes = tl.where(magnitude(scale * second) > INFINITY, 0, encode(scaled, zero_point, r.element))
+        codes = tl.where(
+            magnitude(scale * second) > INFINITY, 0, encode(scaled, zero_point, r.element)
+        )
     if r.pack > 1:
         fields = tl.reshape(tl.where(mask, codes, 0), (r.pieces, r.size // r.pack, r.pack))
         if r.pack_bytes > 3:

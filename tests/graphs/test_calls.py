@@ -46,7 +46,9 @@ def test_gradients_pass_a_quantized_weight_and_reach_the_bias(device):
 
 
 def test_second_gradients_are_right():
-    operands = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(2, 3), (4, 3), 4]]
+    operands = [
+        torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(2, 3), (4, 3), 4]
+    ]
     assert torch.autograd.gradgradcheck(lambda *xs: db.linear(*xs, "gelu"), operands)
 
 
@@ -54,7 +56,10 @@ def test_no_gradient_is_dropped_silently():
     x = torch.ones(4, 4, requires_grad=True)
     with pytest.raises(db.DTypeBridgeError, match="FP8 output"):
         db.matmul(x, x, out_dtype="fp8")
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(db.DTypeBridgeError, match="Forward"):
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(db.DTypeBridgeError, match="Forward"),
+    ):
         db.matmul(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), x.detach())
 
 
@@ -118,7 +123,9 @@ def test_calls_trace_whole_under_torch_compile(device):
 
 
 def runner_of(a, b):
-    return runner.runner_for(options_of("matmul", None, None, False, False), operands_of(a, b, None, None))
+    return runner.runner_for(
+        options_of("matmul", None, None, False, False), operands_of(a, b, None, None)
+    )
 
 
 def test_the_cache_tells_apart_what_a_plan_depends_on():

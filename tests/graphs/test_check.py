@@ -83,7 +83,11 @@ def test_float32_takes_tf32_only_where_torch_allows_it():
 @pytest.mark.parametrize(
     ("graph", "gpu", "status"),
     [
-        (lambda: layer("fp8_row", "e5m2", out_dtype=E4M3, out_scale=1, return_amax=True), "h100", "native"),
+        (
+            lambda: layer("fp8_row", "e5m2", out_dtype=E4M3, out_scale=1, return_amax=True),
+            "h100",
+            "native",
+        ),
         (lambda: layer(db.Scheme("fp8", 128), "fp8_block"), "h100", "unknown"),
         (lambda: layer("mxfp8", "mxfp4"), "b200", "emulated"),
         (lambda: layer("fp8", "fp8", rows=0), "h100", "native"),
@@ -91,8 +95,20 @@ def test_float32_takes_tf32_only_where_torch_allows_it():
         (lambda: db.matmul_graph(meta("fp8", 64, 64), meta("fp8", 3, 64, 64)), "h100", "native"),
         (lambda: db.conv_graph(meta("fp8", 2, 32, 9), meta("fp8", 32, 32, 3)), "h100", "native"),
         (lambda: db.conv_graph(meta("fp8", 2, 32, 9), meta("fp8", 32, 32, 3)), "a100", "emulated"),
-        (lambda: db.conv_graph(meta("int8", 2, 32, 9, 9), meta("int8", 32, 32, 3, 3), transposed=True), "h100", "native"),
-        (lambda: db.conv_graph(meta(BF16, 2, 8, 9, 9), meta(BF16, 8, 8, 2, 2), padding="same", activation="gelu"), "b200", "native"),
+        (
+            lambda: db.conv_graph(
+                meta("int8", 2, 32, 9, 9), meta("int8", 32, 32, 3, 3), transposed=True
+            ),
+            "h100",
+            "native",
+        ),
+        (
+            lambda: db.conv_graph(
+                meta(BF16, 2, 8, 9, 9), meta(BF16, 8, 8, 2, 2), padding="same", activation="gelu"
+            ),
+            "b200",
+            "native",
+        ),
     ],
 )
 def test_verdicts(graph, gpu, status):
@@ -105,7 +121,11 @@ def test_a_card_may_be_an_export_or_a_name_as_typed():
 
     exported = cudnn.create_device_properties(find_gpu("b200").properties).serialize()
     graph = layer("mxfp4", "mxfp4")
-    assert graph.check(exported) == graph.check(" NVIDIA B200") == ("native", 9, graph.check("b200").reason)
+    assert (
+        graph.check(exported)
+        == graph.check(" NVIDIA B200")
+        == ("native", 9, graph.check("b200").reason)
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,7 +134,10 @@ def test_a_card_may_be_an_export_or_a_name_as_typed():
         ("h1000", "Did you mean 'h100'"),
         ("{oops", "not JSON"),
         (3, "one of"),
-        (json.loads(find_gpu("h100").properties) | {"multiProcessorCount": 0}, "multiProcessorCount"),
+        (
+            json.loads(find_gpu("h100").properties) | {"multiProcessorCount": 0},
+            "multiProcessorCount",
+        ),
     ],
 )
 def test_a_bad_card_is_named(gpu, message):

@@ -86,7 +86,9 @@ def swap_strides(graph):
 
 def halve_k(graph):
     for spec in graph["tensors"]:
-        spec["dim"] = [64 if size == 128 and "scale" != spec["name"][2:] else size for size in spec["dim"]]
+        spec["dim"] = [
+            64 if size == 128 and "scale" != spec["name"][2:] else size for size in spec["dim"]
+        ]
 
 
 def drop_scale(graph):

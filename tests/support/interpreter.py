@@ -111,4 +111,6 @@ def interpret(graph, buffers):
         if not spec["is_virtual"]:
             room, places = memory(buffers[uid], spec), offsets(spec)
             assert len(np.unique(places)) == places.size, "the output overlaps itself"
-            room[places] = np.maximum(room[places], stored) if node["tag"] == "REDUCTION" else stored
+            room[places] = (
+                np.maximum(room[places], stored) if node["tag"] == "REDUCTION" else stored
+            )

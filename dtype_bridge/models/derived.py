@@ -1,0 +1,34 @@
+"""Gives a module a subclass of its own class, so that it keeps its identity, hooks and methods."""
+
+import functools
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class Derived(nn.Module):
+    """The base of the roles that a module can be given."""
+
+    prefix: ClassVar[str] = ""  # Of the subclass's name.
+    origin: ClassVar[tuple[Any, ...]]  # The arguments of `derived`.
+
+    @classmethod
+    def members(cls, base: type[nn.Module], *details: Any) -> dict[str, Any]:
+        return {}
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, self.origin, self.__getstate__()
+
+
+@functools.cache
+def derived(role: type[Derived], base: type[nn.Module], *details: Any) -> Any:
+    members = {"origin": (role, base, *details), "__module__": base.__module__}
+    return type(role.prefix + base.__name__, (role, base), members | role.members(base, *details))
+
+
+def _blank(*origin: Any) -> Any:
+    return object.__new__(derived(*origin))
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return module.origin[1] if isinstance(module, Derived) else type(module)  # type: ignore[no-any-return]

@@ -1,0 +1,139 @@
+"""The lines of a plan: one for each weight, and one for each functional operator."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dtype_bridge.dtypes.errors import DTypeBridgeError
+from dtype_bridge.dtypes.registry import named
+from dtype_bridge.models.kinds import Kind
+from dtype_bridge.tensors.layout import layout_of, normalize_axis
+from dtype_bridge.tensors.schemes import Scheme, as_scheme
+from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float
+
+
+Target = Scheme | torch.dtype
+Range = tuple[float, float]
+
+
+def as_target(target: Any) -> Target:
+    """A scheme, or a plain floating dtype."""
+    if isinstance(target, Scheme) or (isinstance(target, str) and named(target) is None):
+        return as_scheme(target)
+    if is_narrow(format_of(target)):
+        return as_scheme(target)
+    return wide_float(target, "A plain dtype")
+
+
+def target_name(target: Target) -> str:
+    return str(target) if isinstance(target, Scheme) else format_of(target).name
+
+
+def can_be_static(scheme: Scheme | None) -> bool:
+    """Whether the scheme has a scale for the whole tensor, which calibration can fix."""
+    return scheme is not None and (scheme.global_scale or not scheme.block)
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Puts the place in front of any of our errors."""
+    try:
+        yield
+    except DTypeBridgeError as error:
+        raise type(error)(f"{place}: {error}") from error
+
+
+def shown(name: str) -> str:
+    return name or "(the model)"
+
+
+def _scale_bytes(scheme: Scheme, count: int) -> int:
+    return count * (format_of(scheme.scale).bits // 8 + scheme.zero_point) + 4 * scheme.global_scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerPlan:
+    """What becomes of one weight."""
+
+    scheme: Target | None = None  # None leaves the layer as it is.
+    activations: Scheme | None = None
+    compute: torch.dtype | None = None
+    scale_rule: str | None = None
+    group: str | None = None  # The layers of a group share their tensor-level scale.
+    reason: str = ""
+
+    # What calibration found. An empty range means that it never reached the layer.
+    input_range: Range | tuple[()] | None = None
+    norm: str | None = None  # The batch norm that is folded in.
+    relu: str | None = None  # The relu that is fused in.
+    sqnr: float | None = None
+
+    # What the layer is.
+    module: str
+    weight: str
+    type: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    out_axes: tuple[int, ...]
+    in_axis: int
+    tied_to: str | None = None  # The first layer that holds the same weight.
+    bias_values: int = 0
+    bias_bytes: int = 0
+    held_bytes: int = 0  # Before conversion.
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.scheme, Scheme)
+
+    @property
+    def is_static(self) -> bool:
+        return can_be_static(self.activations) and self.input_range is not None
+
+    @property
+    def is_fused(self) -> bool:
+        return self.is_quantized and (self.norm is not None or self.relu is not None)
+
+    def axis(self, scheme: Scheme) -> Any:
+        return Kind(self.out_axes, self.in_axis).axis(scheme, len(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        """What the layer holds once converted. A tied weight counts for the first of its layers."""
+        scheme, owned = self.scheme, self.tied_to is None
+        if scheme is None:
+            return self.held_bytes
+        fixed = self.activations if self.is_static and self.input_range else None
+        total = 0 if fixed is None else 4 if fixed.global_scale else _scale_bytes(fixed, 1)
+        if not isinstance(scheme, Scheme):
+            return total + (math.prod(self.shape) * owned + self.bias_values) * scheme.itemsize
+        axis = normalize_axis(self.axis(scheme), len(self.shape), scheme)
+        layout = layout_of(self.shape, scheme, axis)
+        weight = math.prod(layout.data) + _scale_bytes(scheme, math.prod(layout.grid))
+        folded = 0 if self.norm is None else 8 * self.shape[self.out_axes[0]]
+        return total + weight * owned + self.bias_bytes + folded
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatorPlan:
+    """What becomes of one functional call, such as `block:add#0`, the block's first add."""
+
+    activations: Scheme | None = None  # None leaves the operator as it is.
+    scheme: Scheme | None = None  # For its weight, if it takes one.
+    reason: str = ""
+    input_ranges: tuple[Range, ...] = ()
+    relu: str | None = None
+    sqnr: float | None = None
+
+
+def operator_name(module: str, kind: str, index: int) -> str:
+    return f"{module}:{kind}#{index}"
+
+
+def operator_place(name: str) -> tuple[str, str]:
+    """The module that calls an operator, and its kind."""
+    module, _, call = name.rpartition(":")
+    return module, call.partition("#")[0]

@@ -1,0 +1,248 @@
+"""Hugging Face quantization configs, each read by its own rules."""
+
+import fnmatch
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.entries import naming
+from dtype_bridge.models.files import as_path, read_json
+from dtype_bridge.models.patterns import lineage, regex
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
+
+Choice = dict[str, Any]
+_IGNORED: Choice = {"reason": "skipped by the config"}
+_NO_TARGET: Choice = {"reason": "not a target of the config"}
+SIDECAR = "hf_quant_config.json"
+
+
+class Recipe(NamedTuple):
+    method: str
+    # From a module's name and the names of its classes to its scheme and activations.
+    choose: Callable[[str, Sequence[str]], Choice]
+    notes: tuple[str, ...] = ()
+
+
+def _get(block: Any, kind: Any, *keys: str) -> Any:
+    """The first of these keys that is set."""
+    if not isinstance(block, Mapping):
+        raise ArgumentError(f"An object with {keys[0]!r} was expected, not {block!r:.80}.")
+    value = next((block[key] for key in keys if block.get(key) is not None), None)
+    if value is not None and not isinstance(value, kind):
+        raise ArgumentError(f"{keys[0]} cannot be {value!r:.80}.")
+    return value
+
+
+def _word(block: Any, *keys: str) -> str:
+    value = _get(block, str, *keys) or ""
+    return str(getattr(value, "value", value)).strip().lower().removeprefix("torch.")
+
+
+def _names(block: Any, *keys: str) -> list[str]:
+    names = _get(block, list | tuple | str, *keys) or []
+    names = [names] if isinstance(names, str) else names
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"{keys[0]} must list strings, not {names!r:.80}.")
+    return [name.strip() for name in names if name.strip()]
+
+
+def _transformers_skips(block: Any) -> Callable[[str], bool]:
+    """An entry is a regex from the start to a dot, or else a plain suffix."""
+    keys = "modules_to_not_convert", "ignored_layers"
+    entries = ["lm_head"] if _get(block, object, *keys) is None else _names(block, *keys)
+    # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
+    sources = [fnmatch.translate(e) if e.startswith("*") else e for e in entries]
+    found = regex("|".join(rf"(?:{source})(?:\.|$)" for source in sources) or "(?!)", keys[0])
+    return lambda name: bool(found.match(name)) or name.endswith(tuple(entries))
+
+
+def _fp8(block: Any) -> Recipe:
+    element = _word(block, "fmt") or "e4m3"
+    if _word(block, "expert_dtype") not in ("", "fp8"):
+        raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
+    mx = _word(block, "quant_method") == "mxfp8"
+    size = _get(block, list | tuple, "weight_block_size") or ((1, 32) if mx else ())
+    scales = {"": "e8m0" if mx else "float32", "float": "float32", "ue8m0": "e8m0"}
+    scale = scales.get(_word(block, "scale_fmt"), _word(block, "scale_fmt"))
+    static = _word(block, "activation_scheme") == "static"
+    inputs = Scheme(element) if static else Scheme(element, size[-1:], scale)
+    choice = {"scheme": Scheme(element, size, scale), "activations": inputs}
+    skips = _transformers_skips(block)
+    return Recipe(
+        "fp8",
+        lambda name, classes: (
+            _IGNORED if skips(name) else choice if "Linear" in classes else _NO_TARGET
+        ),
+    )
+
+
+def _mxfp4(block: Any) -> Recipe:
+    skips, choice = _transformers_skips(block), {"scheme": PRESETS["mxfp4"]}
+    return Recipe(
+        "mxfp4",
+        lambda name, classes: (
+            _IGNORED if skips(name) else choice if name.endswith("experts") else _NO_TARGET
+        ),
+    )
+
+
+def _compressed_scheme(arguments: Any, packing: str) -> Scheme:
+    kind, bits = _word(arguments, "type") or "int", _get(arguments, int, "num_bits") or 8
+    size, affine = _get(arguments, int, "group_size"), arguments.get("symmetric") is False
+    strategy = _word(arguments, "strategy") or ("tensor" if not size else "group")
+    tile = _get(arguments, list | tuple | str, "block_structure")
+    if isinstance(tile, str):
+        tile = [int(n) if n.strip().isdecimal() else n for n in tile.split("x")]
+    blocks = {
+        "tensor": (),
+        "channel": -1,
+        "token": -1,
+        "group": size,
+        "tensor_group": size,
+        "block": tile,
+    }
+    element = {("float", 8): "e4m3", ("float", 4): "e2m1"}.get((kind, bits), f"{kind}{bits}")
+    if blocks.get(strategy) is None or (kind, bits > 8) not in (("int", False), ("float", False)):
+        raise ArgumentError(f"{bits}-bit {kind} values by strategy {strategy!r} are not supported.")
+    if arguments.get("actorder") in (True, "group", "dynamic"):
+        raise ArgumentError("actorder='group', which reorders the columns, is not supported.")
+    if strategy == "tensor_group":
+        return Scheme(element, size, "e4m3", global_scale=True)
+    mx = packing.startswith("mxfp") or str(arguments.get("scale_dtype")).endswith("uint8")
+    return Scheme(element, blocks[strategy], "e8m0" if mx else "float32", zero_point=affine)
+
+
+def _compressed_matcher(entries: list[str]) -> Callable[[str, Sequence[str]], int]:
+    """How closely: 3 by its whole name, 2 by a regex from the start, 1 by class, 0 not at all."""
+    exact = set(entries)
+    regexes = [regex(entry[3:], entry) for entry in entries if entry.startswith("re:")]
+    return lambda name, classes: (
+        3
+        if name in exact
+        else 2
+        if any(r.match(name) for r in regexes)
+        else not exact.isdisjoint(classes)
+    )
+
+
+def _compressed_tensors(block: Any) -> Recipe:
+    sparse = _get(block, Mapping, "sparsity_config") or {}
+    if _word(sparse, "format") not in ("", "dense"):
+        raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
+    if _get(block, Mapping, "transform_config"):
+        raise ArgumentError("transform_config, which rotates the weights, is not supported.")
+    groups = []
+    for title, group in (_get(block, Mapping, "config_groups") or {}).items():
+        with naming(title):
+            packing = _word(group, "format") or _word(block, "format")
+            if "marlin" in packing:
+                raise ArgumentError(f"The format {packing!r} is not supported.")
+            choice = {
+                ours: _compressed_scheme(group[theirs], packing) if group.get(theirs) else None
+                for ours, theirs in (("scheme", "weights"), ("activations", "input_activations"))
+            }
+            groups.append((_compressed_matcher(_names(group, "targets")), choice))
+    ignores = _compressed_matcher(_names(block, "ignore"))
+
+    def choose(name: str, classes: Sequence[str]) -> Choice:
+        if ignores(name, classes):
+            return _IGNORED
+        ranked = [(matcher(name, classes), choice) for matcher, choice in groups]
+        return max([(0, _NO_TARGET), *ranked], key=lambda pair: pair[0])[1]
+
+    return Recipe("compressed-tensors", choose)
+
+
+_MODELOPT = {  # weights, activations
+    "fp8": ("fp8", "fp8"),
+    "fp8_per_channel_per_token": ("fp8_row", "fp8_row"),
+    "fp8_pb_wo": ("fp8_block", None),
+    "mxfp8": ("mxfp8", "mxfp8"),
+    "nvfp4": ("nvfp4", "nvfp4"),
+    "w4a16_nvfp4": ("nvfp4", None),
+}
+
+
+def _modelopt_choice(block: Any) -> Choice:
+    algorithm, size = _word(block, "quant_algo"), _get(block, int, "group_size") or 16
+    if algorithm not in _MODELOPT:
+        raise ArgumentError(f"modelopt's quant_algo {block.get('quant_algo')!r} is not supported.")
+    known = PRESETS | {"nvfp4": Scheme("e2m1", size, "e4m3", global_scale=True)}
+    weights, inputs = _MODELOPT[algorithm]
+    return {"scheme": known[weights], "activations": inputs and known[inputs]}
+
+
+def _modelopt(block: Any) -> Recipe:
+    mixed = _word(block, "quant_algo") == "mixed_precision"
+    default = _NO_TARGET if mixed else _modelopt_choice(block)
+    listed = _get(block, Mapping, "quantized_layers") or {}
+    own = {name: _modelopt_choice(layer) for name, layer in listed.items()}
+    # A trailing star means the module and all below it. An entry without one matches as a substring.
+    entries = [
+        entry.removesuffix("*").removesuffix(".") + "*" * entry.endswith("*")
+        for entry in _names(block, "ignore", "exclude_modules")
+    ]
+    parts = [entry for entry in entries if not entry.endswith("*")]
+    globs = regex(
+        "|".join(fnmatch.translate(e.removesuffix("*") or "*") for e in entries) or "(?!)", "ignore"
+    )
+
+    def choose(name: str, classes: Sequence[str]) -> Choice:
+        above = lineage(name)[::-1]
+        if any(part in name for part in parts) or any(map(globs.match, above)):
+            return _IGNORED
+        found = next((own[parent] for parent in above if parent in own), default)
+        return found if "Linear" in classes else _NO_TARGET
+
+    return Recipe("modelopt", choose)
+
+
+_METHODS = {
+    "fp8": _fp8,
+    "mxfp8": _fp8,
+    "mxfp4": _mxfp4,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+}
+
+
+def find_block(config: Any) -> Any:
+    """The quantization block of a folder, file, dict or transformers object, or None."""
+    if isinstance(config, str | os.PathLike):
+        path = as_path(config)
+        if not path.is_dir():
+            return find_block(read_json(path))
+        files = [file for name in ("config.json", SIDECAR) if (file := path / name).exists()]
+        return next(filter(None, map(find_block, files)), None)
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise ArgumentError(
+            f"A config is a path, a dict or a transformers object, not {config!r:.80}."
+        )
+    for holder in (config, _get(config, Mapping, "text_config") or {}):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if (block := holder.get(key)) and not isinstance(block, str):
+                block = block.to_dict() if hasattr(block, "to_dict") else block
+                return _get(block, Mapping, "quantization") or block
+    return config if config.keys() & {"quant_method", "quant_algo", "config_groups"} else None
+
+
+def read_recipe(config: Any) -> Recipe:
+    block = find_block(config)
+    if block is None:
+        raise ArgumentError("The config has no quantization_config.")
+    guess = (
+        "modelopt" if "quant_algo" in block else "compressed-tensors" * ("config_groups" in block)
+    )
+    method = (_word(block, "quant_method") or guess).replace("_", "-")
+    method = "modelopt" if method.startswith("modelopt") else method
+    if method not in _METHODS:
+        raise ArgumentError(
+            f"quant_method {block.get('quant_method')!r} is not supported. "
+            f"These are: {', '.join(_METHODS)}."
+        )
+    with naming(f"The {method} config"):
+        recipe = _METHODS[method](block)
+    cached = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
+    return recipe._replace(notes=("The config's KV cache scheme is not applied.",) * bool(cached))

@@ -1,0 +1,115 @@
+"""The kinds of layer: where each keeps its weight, and which operator it runs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs import api
+from dtype_bridge.tensors.layout import Axis
+from dtype_bridge.tensors.schemes import Scheme
+
+# From a layer and its arguments to the input as the operator takes it, and that operator.
+Bind = Callable[..., tuple[Tensor, Callable[..., Tensor]]]
+
+
+class Kind(NamedTuple):
+    out_axes: tuple[int, ...]
+    in_axis: int
+    bind: Bind | None = None
+    weights: tuple[str, ...] = ("weight",)
+
+    def axis(self, scheme: Scheme, rank: int) -> Axis:
+        """Blocks run along the input channels, and a row is all that one output reads."""
+        outputs = [axis % rank for axis in self.out_axes]
+        if scheme.block == (-1,):
+            return tuple([axis for axis in range(rank) if axis not in outputs])
+        return (outputs[-1], self.in_axis) if len(scheme.block) == 2 else self.in_axis
+
+
+def _linear(layer: Any, x: Tensor) -> Any:
+    return x, api.linear
+
+
+def _matmul(layer: Any, x: Tensor) -> Any:
+    return x, api.matmul
+
+
+def _conv(layer: Any, x: Tensor) -> Any:
+    padding = layer.padding
+    if layer.padding_mode != "zeros":
+        x = functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode)
+        padding = 0
+    return x, functools.partial(
+        api.conv, stride=layer.stride, padding=padding, dilation=layer.dilation, groups=layer.groups
+    )
+
+
+def _conv_transpose(layer: Any, x: Tensor, output_size: list[int] | None = None) -> Any:
+    geometry = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
+    return x, functools.partial(
+        api.conv_transpose, stride=layer.stride, padding=layer.padding, groups=layer.groups,
+        output_padding=layer._output_padding(x, output_size, *geometry), dilation=layer.dilation,
+    )  # fmt: skip
+
+
+LINEAR = Kind((0,), 1, _linear)
+CONV = Kind((0,), 1, _conv)
+CONV_TRANSPOSE = Kind((1,), 0, _conv_transpose)
+EMBEDDING = Kind((0,), 1)
+
+# Another library's class goes by its name, so that the library need not be imported.
+_KINDS: dict[type | str, Kind] = {
+    nn.Linear: LINEAR,
+    nn.Embedding: EMBEDDING,
+    **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], CONV),
+    **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], CONV_TRANSPOSE),
+    "transformers.pytorch_utils.Conv1D": Kind((1,), 0, _matmul),
+    "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts": Kind(
+        (0, 2), 1, weights=("gate_up_proj", "down_proj")
+    ),
+}
+
+
+def _listed(cls: type) -> Kind | None:
+    return _KINDS.get(cls) or _KINDS.get(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def kind_of(cls: type) -> Kind | None:
+    return next(filter(None, map(_listed, cls.__mro__)), None)
+
+
+def is_stock(cls: type) -> bool:
+    """Whether we know what the class computes, so that our operator may stand in for it."""
+    base = next(filter(_listed, cls.__mro__), None)
+    kind = kind_of(cls)
+    return (kind is EMBEDDING or bool(kind and kind.bind)) and all(
+        getattr(cls, name, None) is getattr(base, name, None)
+        for name in ("forward", "_conv_forward")
+    )
+
+
+def register_layer(
+    cls: type[nn.Module],
+    weight: str | Sequence[str] = "weight",
+    *,
+    out_axis: int | Sequence[int] = 0,
+    in_axis: int = -1,
+) -> None:
+    """Lets `plan` and `convert` store this class's weight, or weights, narrow.
+
+    The class's own forward runs, and gets the decoded values when it reads the weight. Blocks run
+    along `in_axis`. A `_row` scheme has one scale for each index of `out_axis`.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise ArgumentError(f"register_layer takes a subclass of nn.Module, not {cls!r}.")
+    weights = tuple(weight) if isinstance(weight, list | tuple) else (weight,)
+    outputs = tuple(out_axis) if isinstance(out_axis, Sequence) else (out_axis,)
+    if not weights or not all(isinstance(name, str) and name.isidentifier() for name in weights):
+        raise ArgumentError(f"weight names one parameter or several, not {weight!r}.")
+    if not outputs or any(type(n) is not int for n in (*outputs, in_axis)) or in_axis in outputs:
+        raise ArgumentError(f"out_axis={out_axis!r} and in_axis={in_axis!r} must be distinct axes.")
+    _KINDS[cls] = Kind(outputs, in_axis, None, weights)  # type: ignore[arg-type]

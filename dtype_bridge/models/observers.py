@@ -1,0 +1,51 @@
+"""The statistics of an input, in forms that add up across batches and ranks."""
+
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.models.entries import Range
+
+
+class Observer:
+    """The extremes and, for a percentile, a histogram over the top 16 bits of each float32."""
+
+    def __init__(self, percentile: float | None) -> None:
+        self.percentile = percentile
+        self.low, self.high = math.inf, -math.inf
+        self.counts: Counter[int] = Counter()
+
+    def observe(self, x: Tensor) -> None:
+        if x.numel() == 0:
+            return
+        low, high = map(float, torch.aminmax(x))
+        low, high = (-math.inf, math.inf) if math.isnan(low) else (low, high)
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        if self.percentile is not None:
+            counts = torch.bincount((x.float().reshape(-1).view(torch.int32) >> 16) & 0xFFFF)
+            bins = counts.nonzero()[:, 0]
+            self.counts.update(dict(zip(bins.tolist(), counts[bins].tolist(), strict=True)))
+
+    def merge(self, other: "Observer") -> None:
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.counts.update(other.counts)
+
+    @property
+    def is_finite(self) -> bool:
+        return max(-self.low, self.high) <= torch.finfo(torch.float32).max
+
+    def range(self) -> Range:
+        """A percentile clips each tail, at the outer edge of a bin 0.8% wide."""
+        if self.low > self.high:
+            return 0.0, 0.0
+        if self.percentile is None:
+            return self.low, self.high
+        bins = torch.tensor(list(self.counts), device="cpu")
+        edges, order = ((bins << 16) | 0xFFFF).int().view(torch.float32).sort()
+        below = torch.tensor(list(self.counts.values()), device="cpu")[order].cumsum(0)
+        total = int(below[-1])
+        tail = math.floor(total * (100 - self.percentile) / 100)
+        low, high = [float(edges[int((below <= n).sum())]) for n in (tail, total - tail - 1)]
+        return min(max(low, self.low), self.high), max(min(high, self.high), self.low)

@@ -1,0 +1,131 @@
+"""The functional operators: which are quantized, which pass a type through, and their spellings."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.graphs import api
+from dtype_bridge.models.activations import autocast_dtype, decoded, input_axis, narrowed
+from dtype_bridge.models.entries import OperatorPlan
+from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
+from dtype_bridge.tensors.storage import WIDE_FLOATS
+
+
+class Operator(NamedTuple):
+    kind: str
+    spellings: str  # Names in torch, torch.Tensor and torch.nn.functional.
+    # Which inputs must already be 8-bit data for it to be worth quantizing: "none", "any" or "all".
+    # An operator with no such rule only passes its input's type through.
+    needs: str | None = None
+    operands: tuple[str, ...] = ()  # The names of its leading arguments.
+    weight: Kind | None = None  # How the second of those is quantized, if it is a weight.
+    graph: Callable[..., Tensor] | None = None  # Without one, it runs on decoded values.
+
+
+_WEIGHTED, _PAIR = ("input", "weight"), ("input", "other")
+# fmt: off
+TABLE = (
+    Operator("linear", "linear", "none", _WEIGHTED, LINEAR, api.linear),
+    Operator("conv", "conv1d conv2d conv3d", "none", _WEIGHTED, CONV, api.conv),
+    Operator("conv_transpose", "conv_transpose1d conv_transpose2d conv_transpose3d", "none",
+             _WEIGHTED, CONV_TRANSPOSE, api.conv_transpose),
+    Operator("embedding_bag", "embedding_bag", "none", _WEIGHTED, LINEAR),
+    Operator("matmul", "matmul __matmul__", "any", _PAIR, None, api.matmul),
+    Operator("bmm", "bmm", "any", ("input", "mat2"), None, api.matmul),
+    Operator("add", "add add_ __add__ __iadd__", "all", _PAIR),
+    Operator("mul", "mul mul_ multiply multiply_ __mul__ __imul__", "all", _PAIR),
+    Operator("cat", "cat concat concatenate", "all", ("tensors",)),
+    Operator("relu", "relu relu_"),
+    Operator("batch_norm", "batch_norm"),
+    Operator("clamp", "relu6 hardtanh hardtanh_"),
+    Operator("pool", " ".join(f"{adaptive}{how}_pool{rank}d" for adaptive in ("", "adaptive_")
+                              for how in ("max", "avg") for rank in "123") + " mean"),
+    Operator("dropout", "dropout dropout1d dropout2d dropout3d"),
+    Operator("shape", "flatten unflatten view reshape permute transpose t squeeze unsqueeze "
+                      "expand contiguous clone detach split chunk unbind __getitem__ T mT"),
+)
+# fmt: on
+
+
+def _functions(name: str) -> list[Any]:
+    # torch.embedding_bag takes other arguments than the functional one.
+    owners = [functional] if name == "embedding_bag" else [torch, Tensor, functional]
+    found = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+    return [function if callable(function) else function.__get__ for function in found]
+
+
+OPERATORS = {f: row for row in TABLE for name in row.spellings.split() for f in _functions(name)}
+_IN_PLACE = {
+    function
+    for name in ("add_", "__iadd__", "mul_", "multiply_", "__imul__")
+    for function in _functions(name)
+}
+
+
+class Call(NamedTuple):
+    """A call that can be quantized."""
+
+    operator: Operator
+    function: Callable[..., Any]
+    operands: list[Any]
+    args: tuple[Any, ...]  # Those after the operands.
+    kwargs: dict[str, Any]
+
+    def inputs(self) -> list[list[Tensor]]:
+        """The activations, in lists that share one scale."""
+        if self.operator.kind == "cat":
+            return [list(self.operands[0])]
+        if self.operator.weight is None:
+            return [[x] for x in self.operands]
+        return [[self.operands[0]]] if self.operator.graph else []
+
+
+def _is_data(x: Any) -> bool:
+    if not isinstance(x, Tensor):
+        return False
+    return x.dtype in WIDE_FLOATS and x.dim() > 0 and x.layout == torch.strided and not x.is_nested
+
+
+def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    """None for other functions, and for arithmetic on integers or with a scalar."""
+    operator = OPERATORS.get(function)
+    if operator is None or operator.needs is None or kwargs.get("out") is not None:
+        return None
+    names = operator.operands
+    operands = [*args[: len(names)], *[kwargs.get(name) for name in names[len(args) :]]]
+    others = {key: value for key, value in kwargs.items() if key not in names}
+    call = Call(operator, function, operands, args[len(names) :], others)
+    tensors = [x for shared in call.inputs() for x in shared]
+    if operator.weight is not None:
+        tensors.append(operands[1])
+        if _is_data(operands[1]) and operands[1].dim() < 2:
+            return None
+    return call if all([_is_data(x) for x in tensors]) else None  # noqa: C419
+
+
+def run_quantized(call: Call, entry: OperatorPlan, scales: Any, write: bool = True) -> Tensor:
+    """`scales` has `quantize`'s arguments for each input. Only `write` lets it work in place."""
+    operator, scheme, operands = call.operator, entry.activations, list(call.operands)
+    assert scheme is not None
+    dtype = autocast_dtype(operands[0]) if operator.graph else None
+    if dtype is not None:
+        operands = [x.to(dtype) for x in operands]
+    spatial = operands[1].dim() - 2 if operator.weight else 0
+    axis = input_axis(scheme, spatial)
+    if operator.kind == "cat":
+        operands = [[decoded(narrowed(x, scheme, axis, scales[0])) for x in operands[0]]]
+    else:
+        for index, fixed in enumerate(scales):
+            operands[index] = narrowed(operands[index], scheme, axis, fixed)
+    if operator.weight is not None and entry.scheme is not None:
+        w = operands[1]
+        operands[1] = narrowed(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()), {})
+    if operator.graph is not None:
+        relu = "relu" if entry.relu else None
+        return operator.graph(*operands, *call.args, **call.kwargs, activation=relu)
+    y: Tensor = call.function(*[decoded(x) for x in operands], *call.args, **call.kwargs)
+    y = y.relu() if entry.relu else y
+    return call.operands[0].copy_(y) if write and call.function in _IN_PLACE else y  # type: ignore[no-any-return]

@@ -1,0 +1,63 @@
+"""How `skip`, `overrides` and `groups` pick modules: by name, glob, regex or class."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from dtype_bridge.dtypes.errors import ArgumentError
+
+
+def regex(source: str, entry: str) -> re.Pattern[str]:
+    try:
+        return re.compile(source)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ArgumentError(f"{entry!r} is not a valid pattern: {error}.") from error
+
+
+def lineage(name: str) -> list[str]:
+    """The root's name, "", then each module's on the way down to this one."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def joined(module: str, child: str) -> str:
+    return f"{module}.{child}" if module else child
+
+
+class Pattern:
+    """Matches a module itself. That it covers the children too is for the caller to see to."""
+
+    def __init__(self, given: object) -> None:
+        self.given = given
+        self.matched = False
+        if isinstance(given, type):
+            return
+        if isinstance(given, re.Pattern):
+            self._regex = given
+            return
+        if not isinstance(given, str) or not given.strip():
+            raise ArgumentError(f"A pattern is a name, a glob, 're:...' or a class, not {given!r}.")
+        text = given.strip()
+        if text.startswith("re:"):
+            self._regex = regex(text[3:], text)
+        else:
+            glob = fnmatch.translate(text.strip(".").removesuffix(".weight"))
+            self._regex = regex(rf"(?:^|\.){glob}", text)
+
+    def matches(self, name: str, module: object = None) -> bool:
+        if isinstance(self.given, type):
+            found = isinstance(module, self.given)
+        else:
+            found = bool(name and self._regex.search(name))
+        self.matched |= found
+        return found
+
+    def __str__(self) -> str:
+        return self.given.__name__ if isinstance(self.given, type) else repr(self.given)
+
+
+def patterns(given: Any) -> list[Pattern]:
+    """From one pattern or several."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | type)
+    return [Pattern(one) for one in (given if several else [] if given is None else [given])]

@@ -1,0 +1,135 @@
+"""Plan: what becomes of each layer of a model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models import choices, hf_config, plan_file, plan_table
+from dtype_bridge.models.derived import original_class
+from dtype_bridge.models.entries import LayerPlan, OperatorPlan, Target, operator_place, shown
+from dtype_bridge.models.files import PathLike, as_path, read_json, write_whole
+from dtype_bridge.models.patterns import lineage, patterns
+from dtype_bridge.models.survey import Survey
+from dtype_bridge.tensors.schemes import Scheme
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Plan:
+    """Made by `plan`, `Plan.from_hf_config`, `Plan.load` and `calibrate`."""
+
+    layers: dict[str, LayerPlan]
+    operators: dict[str, OperatorPlan] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    # What `calibrate` gives to functional operators, and the modules in which it leaves them.
+    scheme: Target | None = None
+    activations: Scheme | None = None
+    skipped: tuple[str, ...] = ()
+    paths: dict[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
+    other_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        """Layers that share a weight or a scale must agree on it."""
+        first: dict[tuple[str, str | None], str] = {}
+        for name, entry in self.layers.items():
+            if entry.tied_to is not None and entry.tied_to not in self.layers:
+                raise ArgumentError(f"{name} is tied to {entry.tied_to}, which is not in the plan.")
+            shared = [("weight", name if entry.tied_to is None else entry.tied_to)]
+            shared += [("scale", entry.group)] * (entry.is_quantized and entry.group is not None)
+            for key in shared:
+                other = self.layers[first.setdefault(key, name)]
+                if (other.scheme, other.scale_rule) != (entry.scheme, entry.scale_rule):
+                    raise ArgumentError(
+                        f"{name} shares its {key[0]} with {shown(first[key])}, so they need the "
+                        f"same scheme and scale_rule, not {entry.scheme} and {other.scheme}."
+                    )
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all the parameters and buffers that the converted model holds."""
+        return self.other_bytes + sum(entry.nbytes for entry in self.layers.values())
+
+    def without(self, *skip: str) -> "Plan":
+        """The same plan and calibration, but with these layers and operators left alone."""
+        tried = patterns(skip)
+
+        def hit(*names: str) -> bool:
+            return any([pattern.matches(name) for pattern in tried for name in names])  # noqa: C419
+
+        left = {e.tied_to or name for name, e in self.layers.items() if hit(*lineage(name))}
+        layers = {
+            name: replace(e, scheme=None, scale_rule=None, reason=e.reason or choices.SKIPPED)
+            for name, e in self.layers.items()
+            if (e.tied_to or name) in left
+        }
+        operators = {
+            name: replace(entry, activations=None, reason=choices.SKIPPED)
+            for name, entry in self.operators.items()
+            if hit(name, *lineage(operator_place(name)[0]))
+        }
+        for pattern in tried:
+            if not pattern.matched:
+                raise ArgumentError(f"{pattern} matches no name in the plan.")
+        return replace(self, layers=self.layers | layers, operators=self.operators | operators)
+
+    def save(self, path: PathLike) -> None:
+        """Writes JSON that a person can edit."""
+        write_whole(as_path(path), plan_file.to_text(vars(self)))
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Plan":
+        return cls(**plan_file.from_json(read_json(as_path(path)), str(path)))
+
+    @classmethod
+    def from_hf_config(cls, config: Any, model: nn.Module) -> "Plan":
+        """From an fp8, compressed-tensors, modelopt or mxfp4 quantization config.
+
+        `config` is a file, a checkpoint's folder, a dict or a transformers object.
+        """
+        recipe, survey = hf_config.read_recipe(config), Survey(model)
+        found = {}
+        for name, entry in survey.layers.items():
+            classes = [c.__name__ for c in original_class(survey.modules[entry.module]).__mro__]
+            found[name] = recipe.choose(entry.module, classes)
+        notes = choices.report(survey, [], []) + recipe.notes
+        layers = choices.decide(survey, found)
+        return cls(layers=layers, notes=notes, other_bytes=survey.other_bytes)
+
+    def __repr__(self) -> str:
+        return plan_table.table(self.layers, self.operators, self.other_bytes, self.notes)
+
+
+def plan(
+    model: nn.Module,
+    scheme: object,
+    skip: Iterable[str | type] | str | type | None = (),
+    overrides: Mapping[Any, Any] | None = None,
+    activations: object = None,
+    compute: object = None,
+    scale_rule: str | None = None,
+    *,
+    embeddings: bool = False,
+    groups: Iterable[Sequence[str]] = (),
+) -> Plan:
+    """Decides each layer's scheme, or why it is left alone. A meta-device model is enough.
+
+    `scheme` is a scheme or a plain dtype. `overrides` maps a pattern to another, to None, or to a
+    dict of this function's `scheme`, `activations`, `compute` and `scale_rule`; the last match
+    wins, and `skip` wins over all. The layers of each of `groups` share a tensor-level scale.
+    """
+    survey = Survey(model)
+    default = choices.choice_of(
+        {"scheme": scheme, "activations": activations, "compute": compute, "scale_rule": scale_rule}
+    )
+    found, skipped, tried = choices.choose(survey, default, skip, overrides or {}, embeddings)
+    layers, members = choices.grouped(survey, choices.decide(survey, found), groups)
+    return Plan(
+        layers=layers,
+        notes=choices.report(survey, tried + members, skipped),
+        scheme=default["scheme"],
+        activations=default["activations"],
+        skipped=tuple(skipped),
+        other_bytes=survey.other_bytes,
+    )

@@ -1,0 +1,139 @@
+"""Runs a calibrated module: quantizes its functional calls, and holds it to the paths seen."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from dtype_bridge.dtypes.errors import DTypeBridgeError
+from dtype_bridge.models.derived import Derived
+from dtype_bridge.models.entries import OperatorPlan, operator_name, shown
+from dtype_bridge.models.operators import OPERATORS, as_call, run_quantized
+
+# A step is a child's name, or an operator's kind followed by "()".
+Path = tuple[str, ...]
+
+
+class PathError(DTypeBridgeError, RuntimeError):
+    """A run took a path through the quantized operators that calibration did not see."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """What one module's forward is expected to do."""
+
+    module: str
+    paths: tuple[Path, ...]
+    steps: Path  # The steps that count. Any others may come and go.
+    operators: dict[str, tuple[OperatorPlan, list[dict[str, float]]]]  # With their scales.
+    rectifying: Path  # The children whose output is through a relu already.
+
+
+class _Replay(TorchFunctionMode):
+    """One call of one module. All that changes during it lives here, so threads share nothing."""
+
+    def __init__(self, script: Script) -> None:
+        super().__init__()
+        self.script = script
+        self.paths = list(script.paths)
+        self.taken: list[str] = []
+        self.depth = 0  # Of the calls of children.
+        self.rectified: Tensor | None = None
+
+    def step(self, name: str | None) -> None:
+        """None is the return."""
+        if name is not None and name not in self.script.steps:
+            return
+        at = len(self.taken)
+        ahead = [path[at] if at < len(path) else None for path in self.paths]
+        if name not in ahead:
+            expected = " or ".join(sorted({step or "the return" for step in ahead}))
+            after = f"after {self.taken[-1]} (step {at})" if at else "at its start"
+            raise PathError(
+                f"{shown(self.script.module)} took another path than in calibration: {after}, "
+                f"{expected} was expected, but {name or 'the return'} came. Calibrate on batches "
+                "that take this path too, or leave the module out with plan.without(...)."
+            )
+        self.paths = [path for path, step in zip(self.paths, ahead, strict=True) if step == name]
+        self.taken.append(name or "")
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        operator = OPERATORS.get(func)
+        if operator is not None and operator.kind == "relu":
+            if not self.depth:
+                self.step("relu()")
+            if args and args[0] is self.rectified:
+                self.rectified = None
+                return args[0]
+        elif operator is not None and not self.depth:
+            step, call = f"{operator.kind}()", as_call(func, args, kwargs)
+            if call is not None and step in self.script.steps:
+                name = operator_name(self.script.module, operator.kind, self.taken.count(step))
+                self.step(step)
+                if name in self.script.operators:
+                    entry, scales = self.script.operators[name]
+                    y = run_quantized(call, entry, scales)
+                    self.rectified = y if entry.relu else self.rectified
+                    return y
+        return func(*args, **kwargs)
+
+
+def _innermost() -> _Replay | None:
+    found = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, _Replay)]
+    return found[-1] if found else None
+
+
+class Step:
+    """The hooks that tell a replay where a child's call begins and ends."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        if (replay := _innermost()) is not None:
+            replay.depth += 1
+            if replay.depth == 1:
+                replay.step(self.name)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if (replay := _innermost()) is not None:
+            replay.depth -= 1
+            if not replay.depth and self.name in replay.script.rectifying:
+                replay.rectified = output
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.enter)
+        module.register_forward_hook(self.leave, always_call=True)
+
+    @staticmethod
+    def detach(module: nn.Module) -> None:
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if isinstance(getattr(hook, "__self__", None), Step):
+                    del hooks[key]
+                    module._forward_hooks_always_called.pop(key, None)
+
+
+class Scripted(Derived):
+    """A module whose own forward runs under a replay."""
+
+    _script: Script
+
+    @classmethod
+    def members(cls, base: type[nn.Module], *details: Any) -> dict[str, Callable[..., Any]]:
+        # Callers such as transformers' generate read the signature.
+        @functools.wraps(base.forward)
+        def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
+            replay = _Replay(self._script)
+            with replay:
+                output = base.forward(self, *args, **kwargs)
+            replay.step(None)
+            return output
+
+        return {"forward": forward}
