@@ -24,7 +24,7 @@ def run(*arguments, **variables):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("cudnn_fp4_graph", "FP4_E2M1 [1, 256, 128] [32768, 1, 256]\noutput [1, 128, 128]"),
+        ("cudnn_fp4_graph", "FP4_E2M1 [1, 256, 128] [32768, 1, 256]\noutput data_type.BFLOAT16"),
         ("cute_kernel", "compiled for Float4E2M1FN (32, 32)"),
         ("triton_mxfp8", "read fp8e4nv"),
         ("register_library", "<class 'ctypes.c_float'> torch.int8"),
@@ -54,7 +54,7 @@ def blocks(page):
 
 
 @pytest.mark.driver
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_docs_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}

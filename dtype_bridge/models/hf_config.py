@@ -178,21 +178,17 @@ def _modelopt(block: Any) -> Recipe:
     default = _NO_TARGET if mixed else _modelopt_choice(block)
     listed = _get(block, Mapping, "quantized_layers") or {}
     own = {name: _modelopt_choice(layer) for name, layer in listed.items()}
-    # A trailing star means the module and all below it. An entry without one matches as a substring.
-    entries = [
-        entry.removesuffix("*").removesuffix(".") + "*" * entry.endswith("*")
-        for entry in _names(block, "ignore", "exclude_modules")
-    ]
+    # An entry is a substring or a glob, but a trailing star means a module and all below it.
+    entries = _names(block, "ignore", "exclude_modules")
     parts = [entry for entry in entries if not entry.endswith("*")]
-    globs = regex(
-        "|".join(fnmatch.translate(e.removesuffix("*") or "*") for e in entries) or "(?!)", "ignore"
-    )
+    stems = [entry[:-1].removesuffix(".") or "*" for entry in entries if entry.endswith("*")]
+    sources = map(fnmatch.translate, [*parts, *stems, *[f"{stem}.*" for stem in stems]])
+    globs = regex("|".join(sources) or "(?!)", "ignore")
 
     def choose(name: str, classes: Sequence[str]) -> Choice:
-        above = lineage(name)[::-1]
-        if any(part in name for part in parts) or any(map(globs.match, above)):
+        if any(part in name for part in parts) or globs.match(name):
             return _IGNORED
-        found = next((own[parent] for parent in above if parent in own), default)
+        found = next((own[parent] for parent in lineage(name)[::-1] if parent in own), default)
         return found if "Linear" in classes else _NO_TARGET
 
     return Recipe("modelopt", choose)

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT
+from networks import llama
+from torch import nn
+
+import dtype_bridge as db
+from dtype_bridge import models
+
+CONFIGS = ROOT.parent / "shared/data/hf-configs"
+
+
+def with_linears(*names):
+    root = nn.Module()
+    for name in names:
+        parent, (*path, leaf) = root, name.split(".")
+        for part in path:
+            if part not in parent._modules:
+                parent.add_module(part, nn.Module())
+            parent = parent._modules[part]
+        parent.add_module(leaf, nn.Linear(32, 32, device="meta"))
+    return root
+
+
+def scheme_of(config, name):
+    return models.Plan.from_hf_config(config, with_linears(name)).layers[name].scheme
+
+
+def compressed(weights=None, **more):
+    group = {"targets": ["Linear"], "weights": weights or {"num_bits": 8, "type": "float"}}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}} | more
+
+
+# As the loaders of transformers, compressed-tensors and vLLM decide.
+@pytest.mark.parametrize(
+    ("entry", "name", "fp8", "compressed_tensors", "modelopt"),
+    [
+        ("model.layers.1", "model.layers.10.mlp.up_proj", False, False, True),
+        ("model.layers.1", "model.layers.1.mlp.up_proj", True, False, True),
+        ("model.layers.1*", "model.layers.10.mlp.up_proj", False, False, False),
+        ("gate", "mlp.gate_proj", False, False, True),
+        ("gate", "mlp.shared_expert_gate", True, False, True),
+        ("model.layers.*.self_attn", "model.layers.2.self_attn.q_proj", True, False, False),
+        ("re:.*self_attn.*", "model.self_attn.q_proj", False, True, False),
+        ("*.attn.*", "layers.0.attn.wq", True, False, True),
+        ("Linear", "head", False, True, False),
+    ],
+)
+def test_each_method_skips_by_its_own_rules(entry, name, fp8, compressed_tensors, modelopt):
+    configs = [
+        {"quant_method": "fp8", "modules_to_not_convert": [entry]},
+        compressed(ignore=[entry]),
+        {"quant_algo": "FP8", "exclude_modules": [entry]},
+    ]
+    assert [scheme_of(c, name) is None for c in configs] == [fp8, compressed_tensors, modelopt]
+
+
+@pytest.mark.outside_data
+@pytest.mark.parametrize(
+    ("file", "scheme", "converted", "left"),
+    [
+        ("ct_float_llama4", "fp8_row", "model.layers.0.mlp.up_proj", None),
+        ("ct_int4_kimi_k2_5", db.Scheme("int4", 32), "m.mlp.experts.0.up_proj", "m.mlp.up_proj"),
+        ("ct_nvfp4_qwen3_5_moe", "nvfp4", "m.q_proj", "model.visual.blocks.0.attn.qkv"),
+        ("fp8_deepseek_v3_2", db.Scheme("e4m3", (128, 128), "e8m0"), "m.q_proj", "lm_head"),
+        ("fp8_qwen3_30b_a3b", "fp8_block", "model.layers.0.mlp.gate_proj", "model.layers.0.mlp.gate"),
+        ("modelopt_nvfp4_glm_5_1", "nvfp4", "model.layers.10.mlp.experts.0.w", "model.layers.1.w"),
+        ("modelopt_sidecar_qwen3_235b.hf_quant_config", "nvfp4", "m.q_proj", "lm_head"),
+        ("mxfp4_gpt_oss_20b", "mxfp4", "model.layers.0.mlp.experts", "model.layers.0.self_attn.q"),
+    ],
+)  # fmt: skip
+def test_real_configs(file, scheme, converted, left):
+    path = CONFIGS / f"{file}.json"
+    if not path.exists():
+        pytest.skip("needs the collected Hugging Face configs, which are kept outside")
+    for config in (path, str(path), json.loads(path.read_text())):
+        assert str(scheme_of(config, converted)) == str(scheme)
+        assert left is None or scheme_of(config, left) is None
+
+
+def test_transformers_objects_and_folders_are_read(tmp_path):
+    model = llama(tied=False)
+    model.config.quantization_config = transformers.FineGrainedFP8Config()
+    model.config.save_pretrained(tmp_path)
+    for config in (model.config, model.config.quantization_config, tmp_path):
+        plan = models.Plan.from_hf_config(config, model)
+        entry = plan.layers["model.layers.0.mlp.up_proj"]
+        assert (entry.scheme.name, entry.activations) == ("fp8_block", db.Scheme("e4m3", 128))
+        assert plan.layers["lm_head"].scheme is None
+    assert models.convert(model, plan)(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
+        ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
+        ({"quant_method": "fp8", "weight_block_size": 128}, "weight_block_size cannot be 128"),
+        (compressed({"num_bits": 4, "group_size": 8, "actorder": "group"}), "actorder"),
+        (compressed({"strategy": "attn_head"}), "attn_head"),
+        (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
+        (compressed(transform_config={"config_groups": {}}), "transform_config"),
+        ({"model_type": "llama"}, "no quantization_config"),
+        ("absent.json", "no file absent.json"),
+    ],
+)
+def test_what_we_cannot_represent_is_refused_by_name(config, message):
+    with pytest.raises(db.DTypeBridgeError, match=message):
+        scheme_of(config, "fc")
