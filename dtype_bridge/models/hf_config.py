@@ -15,6 +15,7 @@ Choice = dict[str, Any]
 _IGNORED: Choice = {"reason": "skipped by the config"}
 _NO_TARGET: Choice = {"reason": "not a target of the config"}
 SIDECAR = "hf_quant_config.json"
+_BLOCKS = "quantization_config", "compression_config", "quantization"
 
 
 class Recipe(NamedTuple):
@@ -217,11 +218,17 @@ def find_block(config: Any) -> Any:
             f"A config is a path, a dict or a transformers object, not {config!r:.80}."
         )
     for holder in (config, _get(config, Mapping, "text_config") or {}):
-        for key in ("quantization_config", "compression_config", "quantization"):
+        for key in _BLOCKS:
             if (block := holder.get(key)) and not isinstance(block, str):
                 block = block.to_dict() if hasattr(block, "to_dict") else block
                 return _get(block, Mapping, "quantization") or block
     return config if config.keys() & {"quant_method", "quant_algo", "config_groups"} else None
+
+
+def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in config.items() if key not in _BLOCKS}
+    nested = rest.get("text_config")
+    return rest | {"text_config": without_block(nested)} if isinstance(nested, Mapping) else rest
 
 
 def read_recipe(config: Any) -> Recipe:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int | None) -> Iterator[Callable[[], None]]:
+def progress(title: str, total: int | None, wanted: bool = True) -> Iterator[Callable[[], None]]:
     """Gives the function to call after each step."""
-    if not (sys.stderr and sys.stderr.isatty()) and "ipykernel" not in sys.modules:
+    if not (wanted and ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules)):
         yield lambda: None
         return
     from rich.console import Console

@@ -33,7 +33,10 @@ def test_a_residual_network_is_folded_fused_and_accurate(scheme, least, tmp_path
     fused = {name: (e.norm, e.relu) for name, e in plan.layers.items()}
     assert fused["0"] == ("1", "2") and fused["8"] == (None, None)
     assert fused["4.conv1"] == ("4.bn1", "4.relu") and fused["4.conv2"] == ("4.bn2", None)
-    assert {n: e.relu for n, e in plan.operators.items()} == {"4:add#0": "relu()", "5:add#0": "relu()"}
+    assert {n: e.relu for n, e in plan.operators.items()} == {
+        "4:add#0": "relu()",
+        "5:add#0": "relu()",
+    }
     assert str(plan).count(" dB") == 8
     plan.save(tmp_path / "plan.json")
     assert models.Plan.load(tmp_path / "plan.json") == plan
@@ -97,7 +100,12 @@ def test_nested_arguments_are_reached():
     ("function", "w", "x", "axes"),
     [
         (functional.linear, (4, 8), (3, 8), 1),
-        (lambda x, w: functional.conv2d(x, w, None, 2, padding=1), (4, 3, 3, 3), (2, 3, 6, 6), (1, 2, 3)),
+        (
+            lambda x, w: functional.conv2d(x, w, None, 2, padding=1),
+            (4, 3, 3, 3),
+            (2, 3, 6, 6),
+            (1, 2, 3),
+        ),
         (lambda x, w: functional.conv_transpose1d(x, weight=w), (3, 4, 2), (2, 3, 6), (0, 2)),
         (lambda x, w: functional.embedding_bag(torch.tensor([[0, 3]]), w), (4, 8), (1,), 1),
     ],
@@ -160,13 +168,21 @@ def test_another_path_names_the_place_and_what_was_expected():
     with pytest.raises(models.PathError, match="block.other"):
         one.block(x, "other")
     expected = model.block(x, "mul")
-    assert sqnr(expected, models.convert(copy.deepcopy(model), plan.without("block:add#0")).block(x, "mul")) > 30
+    assert (
+        sqnr(
+            expected,
+            models.convert(copy.deepcopy(model), plan.without("block:add#0")).block(x, "mul"),
+        )
+        > 30
+    )
     both = models.convert(model, calibrated(model, [(x, "add"), (x, "mul")], run=run))
     assert sqnr(expected, both.block(x, "mul")) > 30
 
 
 def test_a_fused_relu_that_a_later_run_omits_is_caught():
-    model = Function(lambda self, x, on: self.fc(x).relu() if on else self.fc(x), fc=nn.Linear(4, 4))
+    model = Function(
+        lambda self, x, on: self.fc(x).relu() if on else self.fc(x), fc=nn.Linear(4, 4)
+    )
     x = torch.randn(3, 4)
     models.convert(model, calibrated(model, [(x, True)]))
     with pytest.raises(models.PathError, match=r"relu\(\) was expected, but the return came"):

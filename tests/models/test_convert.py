@@ -147,7 +147,10 @@ def test_a_state_dict_of_another_scheme_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
-@pytest.mark.parametrize("options", [{"plan": "int8_row"}, {"plan": "bf16"}, {"plan": "int8_row", "activations": "int8_row"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"plan": "int8_row"}, {"plan": "bf16"}, {"plan": "int8_row", "activations": "int8_row"}],
+)
 def test_torchs_transformer_works_with_its_fast_paths(options):
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 32)
@@ -169,14 +172,18 @@ def test_generate_and_ties_survive():
     assert torch.equal(tokens, model.generate(prompt, max_new_tokens=5, do_sample=False))
 
 
-@pytest.mark.parametrize(("scheme", "field", "top"), [("fp8", "scale", 448), ("nvfp4", "global_scale", 6 * 448)])
+@pytest.mark.parametrize(
+    ("scheme", "field", "top"), [("fp8", "scale", 448), ("nvfp4", "global_scale", 6 * 448)]
+)
 def test_a_group_shares_its_tensor_level_scale(scheme, field, top):
     model, names = llama(), ["q_proj", "k_proj", "v_proj"]
     trios = [[getattr(block.self_attn, name) for name in names] for block in model.model.layers]
     largest = [max(layer.weight.abs().max() for layer in trio) for trio in trios]
     models.convert(model, scheme, groups=[names])
     for trio, amax in zip(trios, largest, strict=True):
-        assert {getattr(m.stored_weight.quantized(), field).item() for m in trio} == {(amax / top).item()}
+        assert {getattr(m.stored_weight.quantized(), field).item() for m in trio} == {
+            (amax / top).item()
+        }
 
 
 def test_converting_again_changes_the_scheme_and_restore_undoes_it():

@@ -1,0 +1,3 @@
+from dtype_bridge.cli.app import main
+
+main()
