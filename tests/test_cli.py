@@ -46,7 +46,7 @@ def test_check_gates_on_the_verdict(run):
 
 
 def test_convert_and_inspect(run, tmp_path):
-    source, out = tmp_path / "[red]a b", tmp_path / "[/b]"[2:]
+    source, out = tmp_path / "[red]a b", tmp_path / "[b]"
     checkpoints.save(mlp(), source)
     assert str(out) in run("convert", source, out, "--to", "mxfp4", "--skip", "3")
     report = json.loads(run("inspect", out, "--json"))

@@ -152,7 +152,7 @@ def assemble(
         data = as_bytes(data).flatten(-2)
     shape = (*data.shape[:-1], data.shape[-1] * (2 if element == "e2m1" else 1))
     if sizes is not None:
-        shape = tuple(map(int, sizes.reshape(-1)[:64].long()))
+        shape = tuple(map(int, sizes.reshape(-1).long()))
         bits = _word_bits(shape, data, claimed)
         element, data = f"int{bits}", _from_words(data, bits, shape[-1]).contiguous()
         if zero_point is not None and zero_point.dtype == torch.int32 and zero_point.dim() > 1:

@@ -111,7 +111,9 @@ class Checkpoint(Mapping[str, Tensor | QuantizedTensor]):
                 return
 
     def _placeholder(self, name: str) -> Tensor:
-        is_shape = name.endswith("weight_shape") and self._shards.headers[name].nbytes <= 512
+        is_shape = name.endswith("weight_shape")
+        if is_shape and self._shards.headers[name].nbytes > 512:
+            raise CheckpointError(f"{name} is too long to be a shape.")
         return self._shards.read(name) if is_shape else self._shards.placeholder(name)
 
     def _get(self, name: str, read: Callable[[str], Tensor]) -> Tensor | QuantizedTensor:

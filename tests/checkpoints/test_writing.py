@@ -20,6 +20,7 @@ from dtype_bridge import checkpoints, models
 
 UP = "model.layers.1.mlp.up_proj"
 TOKENS = torch.tensor([[1, 5, 9, 2]])
+pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 AFFINE = db.Scheme("int4", 32, zero_point=True)
 
 
@@ -53,7 +54,7 @@ def source(tmp_path):
 )  # fmt: skip
 def test_transformers_and_we_load_what_we_save(tmp_path, scheme, activations):
     model = llama(hidden_size=192 if scheme == "fp8_block" else 128).bfloat16()
-    plan = models.plan(model, scheme, ["layers.0.mlp"], {"o_proj": "fp8"}, activations)
+    plan = models.plan(model, scheme, ["layers.0.mlp"], activations=activations)
     models.convert(model, models.calibrate(model, plan, [TOKENS], operators=False))
     checkpoints.save(model, tmp_path / "saved", shard_bytes=100_000)
     theirs = by_transformers(tmp_path / "saved")
@@ -72,6 +73,15 @@ def test_transformers_and_we_load_what_we_save(tmp_path, scheme, activations):
     assert torch.equal(ours(TOKENS).logits, model(TOKENS).logits)
     assert ours.lm_head.weight is ours.model.embed_tokens.weight
     assert held_bytes(ours) == pytest.approx(held_bytes(model), rel=0.001)
+
+
+def test_transformers_loads_a_mix_of_schemes(tmp_path):
+    model = llama().bfloat16()
+    models.convert(model, "nvfp4", overrides={"o_proj": "fp8_row", "mlp": "int4_group"})
+    checkpoints.save(model, tmp_path)
+    # Not with dequantize=True, under which transformers takes every layer for the first group's.
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert sqnr(model(TOKENS).logits, theirs(TOKENS).logits) > 35
 
 
 def by_compressed_tensors(model, preset, folder):
