@@ -31,19 +31,22 @@ _NOT_LINEAR = re.compile(
     r"(?:^|\.)(?:\w*embed\w*|\w*_emb|emb|wte|wpe|shared|\w*_bias|lm_head|head|gate|router)$"
 )
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
-_OTHER_WEIGHTS = ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel"  # fmt: skip
+_OTHER_WEIGHTS = (
+    ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot",
+    ".tflite", ".mlmodel",
+)  # fmt: skip
 _COMPANIONS = re.compile(r"token|vocab|merges|template|spiece|_config\.json")
 
 
 def _outline(source: Checkpoint) -> nn.Module:
-    """A meta model with the checkpoint's matrices, so that `models.plan` decides as it always does."""
+    """A meta model with the checkpoint's matrices, for `models.plan` to decide on."""
     root, is_quantized = nn.Module(), bool(source._quantized)
     for name in source:
         found, (path, _, leaf) = source.describe(name), name.rpartition(".")
         if leaf == "weight" and found.ndim == 2 and found.dtype in WIDE_FLOATS:
             layer: nn.Module = nn.Module()
             usual = name in source._quantized if is_quantized else not _NOT_LINEAR.search(path)
-            layer.__class__ = nn.Linear if usual else nn.Embedding  # type: ignore[assignment]
+            layer.__class__ = nn.Linear if usual else nn.Embedding
             layer.weight = nn.Parameter(torch.empty(found.shape, dtype=found.dtype, device="meta"))
         else:
             layer = nn.Module()

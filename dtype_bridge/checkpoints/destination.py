@@ -45,7 +45,7 @@ def flush(file: Path) -> None:
 
 @contextlib.contextmanager
 def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Gives a draft beside the folder, and renames it at the end. It clears a killed run's draft."""
+    """Gives a draft beside the folder, and renames it at the end. Clears a killed run's draft."""
     folder = folder.resolve()
     _check_free(folder, overwrite)
     room = folder.with_name(f".{folder.name}.partial")

@@ -50,7 +50,7 @@ MXFP4 = Layout("weight_packed", _FP4, "weight_scale")
 LAYOUTS = (
     BYTES, WORDS, NVFP4, MXFP4,
     Layout("weight", _FP4, "weight_scale", "weight_scale_2"),  # modelopt
-    Layout("weight", _FP8, "weight_scale_inv"),  # Hugging Face fp8. It multiplies, despite its name.
+    Layout("weight", _FP8, "weight_scale_inv"),  # Hugging Face fp8. It too multiplies.
     Layout("weight", _FP8, "scale"),
     Layout("_blocks", _FP4, "_scales", blocked=True),  # gpt-oss
 )  # fmt: skip
@@ -92,7 +92,7 @@ def _block(
 ) -> tuple[int, ...]:
     """A grid fits several block sizes where the weight is ragged, so the config is asked first."""
     lone = scale.numel() == 1 or tuple(scale.shape) == shape[:-1]
-    grid = (scale.numel() > 1 and shape[-2] or 1, 1) if lone else tuple(scale.shape[-2:])
+    grid = ((scale.numel() > 1 and shape[-2]) or 1, 1) if lone else tuple(scale.shape[-2:])
     if len(grid) == 2:
         if claimed is not None and _fits(claimed.block, shape[-2:], grid):
             return claimed.block

@@ -64,7 +64,7 @@ def _sources(places: list[_Place], checkpoint: Checkpoint, prefix: str) -> dict[
 
 
 def _rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
-    """The meta buffers that no checkpoint holds, such as rotary tables, as transformers makes them."""
+    """Meta buffers that no checkpoint holds, such as rotary tables, as transformers makes them."""
     module = survey.modules[path]
     unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
     blank = {name: t for name, t in unsaved.items() if t is not None and t.is_meta}

@@ -68,7 +68,8 @@ class Checkpoint(Mapping[str, Tensor | QuantizedTensor]):
             raise CheckpointError(
                 f"{NOTES} has version {ours.get('version')!r}. Upgrade dtype_bridge."
             )
-        self._exact = ours["global_scales"] if isinstance(ours.get("global_scales"), dict) else {}
+        noted = ours.get("global_scales")
+        self._exact = noted if isinstance(noted, dict) else {}
         record = named(str(self.config.get("dtype") or self.config.get("torch_dtype")))
         dtype = TORCH_DTYPES.get(record.name) if record else None
         self._dtype = dtype if dtype is not None and dtype in WIDE_FLOATS else torch.bfloat16
@@ -163,7 +164,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedTensor]):
         self._shards.close()
 
     def __repr__(self) -> str:
-        return f"Checkpoint({str(self._path)!r}, {len(self)} tensors, {len(self._quantized)} quantized)"
+        return f"Checkpoint({str(self._path)!r}, {len(self)} tensors)"
 
 
 def open(path: PathLike) -> Checkpoint:

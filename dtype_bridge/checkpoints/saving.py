@@ -20,7 +20,7 @@ from dtype_bridge.models.survey import check_model
 
 def _group(layer: Any) -> Group:
     entry = layer.planned
-    if not isinstance(layer, nn.Linear):
+    if not issubclass(type(layer), nn.Linear):
         raise CheckpointError(f"compressed-tensors holds Linear layers, not a {entry.type}.")
     if not entry.is_quantized:
         raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")

@@ -50,7 +50,8 @@ def _shards(items: Sequence[Item], limit: int) -> list[list[Item]]:
 
 def _write_shard(file: Path, items: list[Item], advance: Callable[[], None]) -> dict[str, Any]:
     """Returns each tensor's file and bytes, and the global scales that need a note."""
-    tensors, exact = {}, {}
+    tensors: dict[str, Tensor] = {}
+    exact = {}
     for item in items:
         made = item.make()
         if isinstance(made, QuantizedTensor):
@@ -74,13 +75,13 @@ def _write_shard(file: Path, items: list[Item], advance: Callable[[], None]) -> 
 
 class _Ranks(NamedTuple):
     rank: int = 0
-    count: int = 1
+    size: int = 1
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If one fails, all do, and none is left waiting."""
-        if self.count == 1:
+        if self.size == 1:
             return [work()]
-        results: list[Any] = [None] * self.count
+        results: list[Any] = [None] * self.size
         try:
             mine = work()
         except Exception as error:
@@ -126,7 +127,7 @@ def write(
     names = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
     jobs = list(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
     with _ranks(across_ranks) as ranks, contextlib.ExitStack() as stack, torch.no_grad():
-        leads, mine = ranks.rank == 0, jobs[ranks.rank :: ranks.count]
+        leads, mine = ranks.rank == 0, jobs[ranks.rank :: ranks.size]
         draft = ranks.each(lambda: leads and stack.enter_context(drafting(folder, overwrite)))[0]
         with progress("Writing", sum(len(shard) for _, shard in mine), leads) as advance:
             written = ranks.each(lambda: [_write_shard(draft / f, s, advance) for f, s in mine])

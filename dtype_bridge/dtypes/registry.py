@@ -18,8 +18,10 @@ from dtype_bridge.dtypes.libraries import LIBRARIES, Code, Library, Table, requi
 from dtype_bridge.dtypes.names import ALIASES
 
 _RAISE: Any = object()
-_PREFIXES = ("torch.", "numpy.", "np.", "ml_dtypes.", "jnp.", "cutlass.", "cutlass::", "tl.")
-_PREFIXES += ("triton.language.", "cudnn.", "data_type.", "db.", "datatype.")
+_PREFIXES = (
+    "torch.", "numpy.", "np.", "ml_dtypes.", "jnp.", "cutlass.", "cutlass::", "tl.",
+    "triton.language.", "cudnn.", "data_type.", "db.", "datatype.",
+)  # fmt: skip
 
 _tables: dict[str, Table] = {}
 _locks = {name: threading.RLock() for name in LIBRARIES}
@@ -116,7 +118,7 @@ def _from_code(code: int, source: str) -> Format:
 
 
 def _from_dlpack(triple: tuple[Any, ...]) -> Format:
-    found = _search(triple[:2] + (1,), "dlpack")
+    found = _search((*triple[:2], 1), "dlpack")
     # torch exports packed FP4 as two lanes.
     if found and (triple[2] == 1 or found.bits * triple[2] == 8):
         return found

@@ -60,8 +60,8 @@ def require_driver() -> None:
         ) from error
 
 
-def refusals() -> tuple[type[Exception], ...]:
-    return frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError
+def refusals(*more: type[Exception]) -> tuple[type[Exception], ...]:
+    return frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError, *more
 
 
 def to_pygraph(description: Description, target: Gpu | Any) -> Any:
@@ -118,6 +118,6 @@ def plans(description: Description, target: Gpu | Any, settings: Settings) -> It
                 continue
             graph.build_plan_at_index(number)
             workspace = graph.get_workspace_size_plan_at_index(number)
-        except (*refusals(), IndexError):  # A barred plan stays in the list, and refuses to build.
+        except refusals(IndexError):  # A barred plan stays in the list, and refuses to build.
             continue
         yield Plan(description, graph, number, engine, workspace)

@@ -21,12 +21,12 @@ def card(device: int) -> int:
 
 def handle(device: int) -> Any:
     """This thread's handle for the current device, on torch's current stream."""
-    handles = vars(_local)
+    handles: Any = vars(_local)
     if device not in handles:
         refuse_capture()
         cudnn = frontend()
-        handles[device] = cudnn.create_handle(), cudnn.set_stream  # type: ignore[index]
-    found, set_stream = handles[device]  # type: ignore[index]
+        handles[device] = cudnn.create_handle(), cudnn.set_stream
+    found, set_stream = handles[device]
     set_stream(found, torch._C._cuda_getCurrentRawStream(device))
     return found
 

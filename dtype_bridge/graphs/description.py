@@ -12,7 +12,6 @@ from dtype_bridge.graphs.problem import FP8_OUTPUTS, Operands, Options, Output
 from dtype_bridge.graphs.staging import Staged, constant_one
 from dtype_bridge.tensors.storage import format_of
 
-
 Finish = Callable[[list[Tensor], Operands], list[Tensor]]
 
 

@@ -93,7 +93,7 @@ _operator = define(f"product(str spec, SymInt[] sizes, {_TENSORS}) -> Tensor[]",
 torch.library.register_autograd("dtype_bridge::product", _backward, setup_context=_save)
 
 
-def _is_watched(operands: Operands) -> bool:
+def is_watched(operands: Operands) -> bool:
     recording = torch.is_grad_enabled()
     for x in operands:
         x = x.data if isinstance(x, QuantizedTensor) else x
@@ -101,11 +101,11 @@ def _is_watched(operands: Operands) -> bool:
             type(x) not in _PLAIN or (recording and x.requires_grad) or x.is_meta
         ):
             return True
-    return is_in_torch_dispatch_mode() or torch._C._is_tracing()  # type: ignore[attr-defined]
+    return is_in_torch_dispatch_mode() or torch._C._is_tracing()
 
 
 def call(options: Options, operands: Operands) -> Any:
-    if torch.compiler.is_compiling() or _is_watched(operands):
+    if torch.compiler.is_compiling() or is_watched(operands):
         results = _operator(*_flatten(options, operands))
     elif forward_ad._current_level >= 0:
         raise ArgumentError("Forward-mode gradients are not supported. Use reverse mode.")

@@ -117,8 +117,8 @@ class Graph:
         return Support(
             "unknown",
             None,
-            f"Only cuBLASLt, which needs a real card, may multiply in full {format_of(dtype).name}; "
-            "if it does not, torch's operator runs.",
+            f"Only cuBLASLt, which needs a real card, may multiply in full "
+            f"{format_of(dtype).name}; if it does not, torch's operator runs.",
         )
 
     def autotune(

@@ -44,7 +44,7 @@ def descriptions(
 ) -> list[Description]:
     """Native before emulated, and within each, fused before unfused."""
     lower = conv.lower if options.is_conv else matmul.lower
-    found = []
+    found: list[Description] = []
     # A float64 result of narrower operands, or a float64 bias, is torch's to compute.
     doubles = {output.dtype, getattr(samples.bias, "dtype", None)} & {torch.float64}
     if not doubles or compute_dtype(samples) == torch.float64:

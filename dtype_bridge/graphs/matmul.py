@@ -275,9 +275,8 @@ def lower(options: Options, samples: Operands, output: Output, card: int) -> Ite
     elif (needs := blocks[0]) and needs == blocks[1]:
         if card >= FIRST_CARD["block-scaled"]:
             yield native(needs).block_scaled()
-    elif needs := "block FP8" if _are_fp8_blocks(*sides) else None:
-        if card == 900:
-            yield native(needs).fp8_blocks()
+    elif (needs := "block FP8" if _are_fp8_blocks(*sides) else None) and card == 900:
+        yield native(needs).fp8_blocks()
     if output.dtype == torch.int32:
         return
 

@@ -118,8 +118,8 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     only_read = isinstance(parent, nn.MultiheadAttention)
     if only_read and not isinstance(choice["scheme"], Scheme):
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
-    weights_only = only_read or not (kind and kind.bind)
-    return replace(entry, **choice | ({"activations": None} if weights_only else {}))
+    entry = replace(entry, **choice)
+    return replace(entry, activations=None) if only_read or not (kind and kind.bind) else entry
 
 
 def decide(survey: Survey, choices: dict[str, Choice]) -> dict[str, LayerPlan]:

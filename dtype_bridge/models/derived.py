@@ -1,6 +1,5 @@
 """Gives a module a subclass of its own class, so that it keeps its identity, hooks and methods."""
 
-import functools
 from typing import Any, ClassVar
 
 from torch import nn
@@ -20,10 +19,14 @@ class Derived(nn.Module):
         return _blank, self.origin, self.__getstate__()
 
 
-@functools.cache
-def derived(role: type[Derived], base: type[nn.Module], *details: Any) -> Any:
-    members = {"origin": (role, base, *details), "__module__": base.__module__}
-    return type(role.prefix + base.__name__, (role, base), members | role.members(base, *details))
+_classes: dict[tuple[Any, ...], type] = {}
+
+
+def derived(role: type[Derived], base: Any, *details: Any) -> Any:
+    if (origin := (role, base, *details)) not in _classes:
+        members = {"origin": origin, "__module__": base.__module__} | role.members(base, *details)
+        _classes.setdefault(origin, type(role.prefix + base.__name__, (role, base), members))
+    return _classes[origin]
 
 
 def _blank(*origin: Any) -> Any:
@@ -31,4 +34,4 @@ def _blank(*origin: Any) -> Any:
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
-    return module.origin[1] if isinstance(module, Derived) else type(module)  # type: ignore[no-any-return]
+    return module.origin[1] if isinstance(module, Derived) else type(module)

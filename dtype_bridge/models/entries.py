@@ -15,7 +15,6 @@ from dtype_bridge.tensors.layout import layout_of, normalize_axis
 from dtype_bridge.tensors.schemes import Scheme, as_scheme
 from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float
 
-
 Target = Scheme | torch.dtype
 Range = tuple[float, float]
 

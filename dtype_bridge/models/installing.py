@@ -26,7 +26,7 @@ def values_of(layer: nn.Module, weight: str) -> Tensor:
     found, norm = held(layer, weight), layer._modules.get(slot("norm"))
     if not isinstance(found, StoredWeight):
         stored = layer._modules.get(slot(weight))
-        return found.detach().to(stored.dtype if isinstance(stored, Stored) else found.dtype)  # type: ignore[no-any-return]
+        return found.detach().to(stored.dtype if isinstance(stored, Stored) else found.dtype)
     if not isinstance(norm, Stored) or not isinstance(layer, Converted):
         return found.quantized().dequantize()
     gain = _per_channel(norm.tensors()["gain"], layer.planned)
@@ -34,7 +34,7 @@ def values_of(layer: nn.Module, weight: str) -> Tensor:
     return torch.where(gain == 0, 0, folded / gain).to(found.dtype)
 
 
-def folded(layer: nn.Module, entry: LayerPlan, norm: nn.Module | None) -> tuple[Tensor, Parts]:
+def folded(layer: nn.Module, entry: LayerPlan, norm: Any) -> tuple[Tensor, Parts]:
     """The values to store, and if a batch norm is folded in, its gain and the new bias."""
     values = values_of(layer, entry.weight)
     if norm is None or not entry.is_quantized:

@@ -112,4 +112,4 @@ def register_layer(
         raise ArgumentError(f"weight names one parameter or several, not {weight!r}.")
     if not outputs or any(type(n) is not int for n in (*outputs, in_axis)) or in_axis in outputs:
         raise ArgumentError(f"out_axis={out_axis!r} and in_axis={in_axis!r} must be distinct axes.")
-    _KINDS[cls] = Kind(outputs, in_axis, None, weights)  # type: ignore[arg-type]
+    _KINDS[cls] = Kind(outputs, in_axis, None, weights)

@@ -95,7 +95,7 @@ def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
     if operator is None or operator.needs is None or kwargs.get("out") is not None:
         return None
     names = operator.operands
-    operands = [*args[: len(names)], *[kwargs.get(name) for name in names[len(args) :]]]
+    operands: list[Any] = [*args[: len(names)], *[kwargs.get(name) for name in names[len(args) :]]]
     others = {key: value for key, value in kwargs.items() if key not in names}
     call = Call(operator, function, operands, args[len(names) :], others)
     tensors = [x for shared in call.inputs() for x in shared]
@@ -128,4 +128,4 @@ def run_quantized(call: Call, entry: OperatorPlan, scales: Any, write: bool = Tr
         return operator.graph(*operands, *call.args, **call.kwargs, activation=relu)
     y: Tensor = call.function(*[decoded(x) for x in operands], *call.args, **call.kwargs)
     y = y.relu() if entry.relu else y
-    return call.operands[0].copy_(y) if write and call.function in _IN_PLACE else y  # type: ignore[no-any-return]
+    return call.operands[0].copy_(y) if write and call.function in _IN_PLACE else y

@@ -36,7 +36,7 @@ class Plan:
         for name, entry in self.layers.items():
             if entry.tied_to is not None and entry.tied_to not in self.layers:
                 raise ArgumentError(f"{name} is tied to {entry.tied_to}, which is not in the plan.")
-            shared = [("weight", name if entry.tied_to is None else entry.tied_to)]
+            shared: list[Any] = [("weight", name if entry.tied_to is None else entry.tied_to)]
             shared += [("scale", entry.group)] * (entry.is_quantized and entry.group is not None)
             for key in shared:
                 other = self.layers[first.setdefault(key, name)]

@@ -38,7 +38,7 @@ class Stored(nn.Module):
         super()._apply(moved)
         return self
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         """Half of another scheme's tensors would fit, so it is all of them or none."""

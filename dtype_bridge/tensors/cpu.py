@@ -20,11 +20,12 @@ def _array(tensor: Tensor | None) -> Any:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _arguments(buffers: Buffers, job: Job) -> tuple[Any, ...]:
+def _arguments(buffers: Buffers, job: Job, *options: object) -> tuple[Any, ...]:
     records = format_of(buffers.values.dtype), FORMATS[job.element], FORMATS[job.scale]
     types = [record.data_type.value for record in records]
     block = job.block_rows, job.block_columns
-    return *map(_array, buffers), types, buffers.values.shape, block, job.bits
+    machine = torch.get_num_threads(), instruction_set
+    return *map(_array, buffers), types, buffers.values.shape, block, job.bits, *options, *machine
 
 
 def _with_plain_scales(buffers: Buffers, job: Job) -> Buffers:
@@ -39,15 +40,13 @@ def _with_plain_scales(buffers: Buffers, job: Job) -> Buffers:
 
 def quantize(buffers: Buffers, job: Job) -> None:
     plain = _with_plain_scales(buffers, job)
-    arguments = *_arguments(plain, job), job.rule, job.find_global, job.saturate
-    extension.quantize(*arguments, torch.get_num_threads(), instruction_set)
+    extension.quantize(*_arguments(plain, job, job.rule, job.find_global, job.saturate))
     if job.swizzled and buffers.scale is not None and plain.scale is not None:
         buffers.scale.copy_(swizzle_scales(plain.scale).view(buffers.scale.shape))
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:
-    arguments = _arguments(_with_plain_scales(buffers, job), job)
-    extension.dequantize(*arguments, torch.get_num_threads(), instruction_set)
+    extension.dequantize(*_arguments(_with_plain_scales(buffers, job), job))
 
 
 def repack(codes: Tensor, data: Tensor, bits: int, unpack: bool) -> None:

@@ -198,7 +198,8 @@ class QuantizedTensor:
             raise ArgumentError(
                 f"This QuantizedTensor was stored in format {version}. Upgrade dtype_bridge."
             )
-        QuantizedTensor.__init__(self, **fields | {"scheme": Scheme(**fields["scheme"])})
+        fields["scheme"] = Scheme(**fields["scheme"])
+        QuantizedTensor.__init__(self, **fields)
 
 
 def _codes(tensor: Tensor, record: Format, role: str) -> Tensor:

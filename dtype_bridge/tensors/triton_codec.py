@@ -67,17 +67,17 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
 
 
 @triton.jit
-def as_float(bits):
+def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def magnitude(x):
+def magnitude(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def load_wide(pointers, mask):
+def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As float32. bfloat16 comes as int16, and float64 is rounded to odd."""
     x = tl.load(pointers, mask, other=0)
     if x.dtype == tl.int16:
@@ -93,7 +93,7 @@ def load_wide(pointers, mask):
 
 
 @triton.jit
-def store_wide(pointers, x, mask):
+def store_wide(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     if pointers.dtype.element_ty == tl.int16:
         bits = tl.where(magnitude(x) > INFINITY, NAN, x.to(tl.int32, bitcast=True))
         tl.store(pointers, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16), mask)
@@ -102,7 +102,7 @@ def store_wide(pointers, x, mask):
 
 
 @triton.jit
-def encode(x, zero_point, codec: tl.constexpr):
+def encode(x: tl.tensor, zero_point: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     size = magnitude(x)
     if codec.is_float:
         if codec.has_zero:
@@ -127,7 +127,7 @@ def encode(x, zero_point, codec: tl.constexpr):
 
 
 @triton.jit
-def decode(code, codec: tl.constexpr):
+def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     if codec.is_float:
         size = code & codec.magnitudes
         bits = (size << codec.shift) + codec.rebias

@@ -45,7 +45,13 @@ class Recipe:
 
 
 @triton.jit
-def measure(values, ends, count, finite_only: tl.constexpr, size: tl.constexpr):
+def measure(
+    values: tl.tensor,
+    ends: tl.tensor,
+    count: tl.tensor,
+    finite_only: tl.constexpr,
+    size: tl.constexpr,
+) -> None:
     """Raises `ends` to the bits of the largest magnitudes below and above zero."""
     index = tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)
     x = load_wide(values + index, index < count)
@@ -58,7 +64,14 @@ def measure(values, ends, count, finite_only: tl.constexpr, size: tl.constexpr):
 
 
 @triton.jit
-def _locate(batch, rows, columns, block_rows, block_columns, r: tl.constexpr):
+def _locate(
+    batch: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    block_rows: tl.tensor,
+    block_columns: tl.tensor,
+    r: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """Each piece's first row and column, the rows left below it, and the place of its scale."""
     piece = (tl.program_id(0) * r.pieces + tl.arange(0, r.pieces))[:, None]
     across, down = (columns - 1) // r.width + 1, (rows - 1) // r.height + 1
@@ -77,8 +90,15 @@ def _locate(batch, rows, columns, block_rows, block_columns, r: tl.constexpr):
 
 @triton.jit
 def _spread(
-    row, column, left, columns, stride, step: tl.constexpr, unit: tl.constexpr, r: tl.constexpr
-):
+    row: tl.tensor,
+    column: tl.tensor,
+    left: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    step: tl.constexpr,
+    unit: tl.constexpr,
+    r: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """The offset and mask of every `step`-th value of each piece, where those take `unit` items."""
     index = tl.arange(0, r.size // step)[None, :]
     down, along = index // (r.span // step), index % (r.span // step)
@@ -89,7 +109,9 @@ def _spread(
 
 
 @triton.jit
-def _stored_scale(scales, zero_points, cell, live, r: tl.constexpr):
+def _stored_scale(
+    scales: tl.tensor, zero_points: tl.tensor, cell: tl.tensor, live: tl.tensor, r: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     if r.scale is None:
         scale = tl.load(scales + cell, live, other=1.0)
     else:
@@ -101,25 +123,27 @@ def _stored_scale(scales, zero_points, cell, live, r: tl.constexpr):
 
 
 @triton.jit
-def _divide(x, by):
+def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
     """Rounded correctly, which Triton's own operator is not."""
     return tl.math.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * by)
 
 
 @triton.jit
-def _positive(scale):
+def _positive(scale: tl.tensor) -> tl.tensor:
     return as_float(tl.maximum(magnitude(scale), 1))
 
 
 @triton.jit
-def _scale_down(x, scale, second):
+def _scale_down(x: tl.tensor, scale: tl.tensor, second: tl.tensor) -> tl.tensor:
     lift = tl.where(second < 2.0**-64, 2.0**64, 1.0)
     inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), second * lift)
     return x * lift * _divide(inverse, scale)
 
 
 @triton.jit
-def _wide_scale(below, above, affine: tl.constexpr, r: tl.constexpr):
+def _wide_scale(
+    below: tl.tensor, above: tl.tensor, affine: tl.constexpr, r: tl.constexpr
+) -> tl.tensor:
     largest = tl.maximum(below, above)
     if affine:
         steps: tl.constexpr = r.element.high - r.element.low
@@ -134,7 +158,7 @@ def _wide_scale(below, above, affine: tl.constexpr, r: tl.constexpr):
 
 
 @triton.jit
-def _error(x, code, second, r: tl.constexpr):
+def _error(x: tl.tensor, code: tl.tensor, second: tl.tensor, r: tl.constexpr) -> tl.tensor:
     scale = decode(code, r.scale)
     nearest = decode(encode(_scale_down(x, scale, second), tl.zeros_like(x), r.element), r.element)
     back = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * second), LARGEST)
@@ -143,7 +167,9 @@ def _error(x, code, second, r: tl.constexpr):
 
 
 @triton.jit
-def _narrow_scale(x, largest, second, r: tl.constexpr):
+def _narrow_scale(
+    x: tl.tensor, largest: tl.tensor, second: tl.tensor, r: tl.constexpr
+) -> tl.tensor:
     ratio = _divide(as_float(largest), r.element.high)
     if r.scale.has_zero:
         code = tl.maximum(encode(_divide(ratio, second), ratio, r.scale), 1)
@@ -169,9 +195,11 @@ def _narrow_scale(x, largest, second, r: tl.constexpr):
 
 @triton.jit
 def quantize(
-    values, data, scales, zero_points, global_scale, ends,
-    batch, rows, columns, row_bytes, block_rows, block_columns, r: tl.constexpr,
-):  # fmt: skip
+    values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
+    global_scale: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
+    columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
+    r: tl.constexpr,
+) -> None:  # fmt: skip
     row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
     offsets, mask = _spread(row, column, left, columns, columns, 1, 1, r)
     x = load_wide(values + offsets, mask)
@@ -227,9 +255,11 @@ def quantize(
 
 @triton.jit
 def dequantize(
-    values, data, scales, zero_points, global_scale, ends,
-    batch, rows, columns, row_bytes, block_rows, block_columns, r: tl.constexpr,
-):  # fmt: skip
+    values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
+    global_scale: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
+    columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
+    r: tl.constexpr,
+) -> None:  # fmt: skip
     row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
     offsets, mask = _spread(row, column, left, columns, row_bytes, r.pack, r.pack_bytes, r)
     words = tl.zeros(offsets.shape, tl.int64 if r.pack_bytes > 3 else tl.int32)

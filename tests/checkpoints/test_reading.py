@@ -127,10 +127,14 @@ WORDS = {"weight_packed": torch.ones(4, 2, dtype=torch.int32), "weight_scale": t
         ({"weight": fp8(8), "weight_scale": torch.ones(1)}, None, "cannot have shape"),
         (WORDS | {"weight_shape": torch.tensor([2**40, 2**40])}, None, "words are not"),
         (WORDS | {"weight_shape": torch.ones(999)}, None, "weight_shape"),
-        (WORDS | {"weight_shape": torch.tensor([4, 8]), "weight_g_idx": torch.ones(8)}, None, "reorders"),
+        (
+            WORDS | {"weight_shape": torch.tensor([4, 8]), "weight_g_idx": torch.ones(8)},
+            None,
+            "reorders",
+        ),
         ({"weight": torch.ones(1)}, {"quant_method": "gptq"}, "'gptq' is not supported"),
     ],
-)  # fmt: skip
+)
 def test_broken_layers_are_refused_on_opening(tmp_path, tensors, config, message):
     with pytest.raises(checkpoints.CheckpointError, match=message):
         checkpoints.open(written(tmp_path, tensors, config))

@@ -106,8 +106,19 @@ def by_compressed_tensors(model, preset, folder):
 
 @pytest.mark.parametrize(
     "preset",
-    ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "W4A16_ASYM", "MXFP8A16", "MXFP4A16", "NVFP4A16"],
-)  # fmt: skip
+    [
+        "FP8",
+        "FP8_DYNAMIC",
+        "FP8_BLOCK",
+        "W8A8",
+        "W8A16",
+        "W4A16",
+        "W4A16_ASYM",
+        "MXFP8A16",
+        "MXFP4A16",
+        "NVFP4A16",
+    ],
+)
 def test_we_read_what_compressed_tensors_writes(tmp_path, preset):
     model = llama().bfloat16()
     original = model.get_submodule(UP).weight.detach().clone()

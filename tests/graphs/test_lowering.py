@@ -87,7 +87,7 @@ def swap_strides(graph):
 def halve_k(graph):
     for spec in graph["tensors"]:
         spec["dim"] = [
-            64 if size == 128 and "scale" != spec["name"][2:] else size for size in spec["dim"]
+            64 if size == 128 and spec["name"][2:] != "scale" else size for size in spec["dim"]
         ]
 
 

@@ -66,12 +66,17 @@ def test_each_method_skips_by_its_own_rules(entry, name, fp8, compressed_tensors
         ("ct_int4_kimi_k2_5", db.Scheme("int4", 32), "m.mlp.experts.0.up_proj", "m.mlp.up_proj"),
         ("ct_nvfp4_qwen3_5_moe", "nvfp4", "m.q_proj", "model.visual.blocks.0.attn.qkv"),
         ("fp8_deepseek_v3_2", db.Scheme("e4m3", (128, 128), "e8m0"), "m.q_proj", "lm_head"),
-        ("fp8_qwen3_30b_a3b", "fp8_block", "model.layers.0.mlp.gate_proj", "model.layers.0.mlp.gate"),
+        (
+            "fp8_qwen3_30b_a3b",
+            "fp8_block",
+            "model.layers.0.mlp.gate_proj",
+            "model.layers.0.mlp.gate",
+        ),
         ("modelopt_nvfp4_glm_5_1", "nvfp4", "model.layers.10.mlp.experts.0.w", "model.layers.1.w"),
         ("modelopt_sidecar_qwen3_235b.hf_quant_config", "nvfp4", "m.q_proj", "lm_head"),
         ("mxfp4_gpt_oss_20b", "mxfp4", "model.layers.0.mlp.experts", "model.layers.0.self_attn.q"),
     ],
-)  # fmt: skip
+)
 def test_real_configs(file, scheme, converted, left):
     path = CONFIGS / f"{file}.json"
     if not path.exists():

@@ -28,7 +28,8 @@ PAIRS = [
     ("e5m2", "fp8_row"), ("fp8", torch.float8_e5m2), ("uint8", "int8_row"), ("int8_row", BF16),
     (db.Scheme("int8", -1, zero_point=True), db.Scheme("uint8", -1, zero_point=True)),
     (db.Scheme("fp8", 128), "fp8_block"), (db.Scheme("e5m2", 32, "e8m0"), "mxfp8"),
-    (db.Scheme("fp4", 16, "fp8"), "nvfp4"), ("mxfp8", "mxfp4"), ("fp8", "int8"), ("e4m3fnuz", "fp8"),
+    (db.Scheme("fp4", 16, "fp8"), "nvfp4"), ("mxfp8", "mxfp4"), ("fp8", "int8"),
+    ("e4m3fnuz", "fp8"),
 ]  # fmt: skip
 CONV_PAIRS = [
     *[(dtype, dtype) for dtype in (BF16, torch.float16, torch.float32, torch.float64, torch.int8)],

@@ -20,7 +20,7 @@ def restrided(draw, x):
 
 @st.composite
 def tensors(draw, most=40_000):
-    """Any shape, strides, float dtype and magnitude, sometimes with ties, zeros, NaN or infinity."""
+    """Any shape, strides, float dtype and magnitude. Some have ties, zeros, NaN or infinity."""
     sizes = st.lists(SIZES | st.sampled_from([2048, 2100, 4099]), min_size=1, max_size=4)
     shape = draw(sizes.filter(lambda shape: math.prod(shape) <= most))
     dtype = draw(st.sampled_from(WIDE))

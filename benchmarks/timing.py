@@ -1,0 +1,45 @@
+"""What the benchmarks share: the clock, and a Markdown table."""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+Work = Callable[[], object]
+
+
+def race(*works: Work, rounds: int = 7, wait: Work = lambda: None) -> list[float]:
+    """Each one's seconds for a call: the median of rounds in which they take turns."""
+
+    def timed(work: Work, calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    for work in works:
+        timed(work, 3)
+    calls = [max(1, int(0.05 / timed(work, 2))) for work in works]
+    times = [list(map(timed, works, calls)) for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def in_new_process(code: str) -> list[float]:
+    """The numbers on the last line that it prints."""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    return [float(word) for word in done.stdout.splitlines()[-1].split()]
+
+
+def duration(seconds: float) -> str:
+    units = (1, "s"), (1e-3, "ms"), (1e-6, "µs"), (0, "ns")
+    size, name = next(unit for unit in units if seconds >= unit[0])
+    return f"{seconds / (size or 1e-9):.3g} {name}"
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
