@@ -12,8 +12,8 @@ import dtype_bridge as db
 
 SCHEMES = [*peers.QUANTIZERS, "uint8", "int4_group", "mxfp6"]
 PEAK = """
-import resource, torch, dtype_bridge as db
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+import torch, dtype_bridge as db
+peak = lambda: next(int(l.split()[1]) << 10 for l in open("/proc/self/status") if "VmHWM" in l)
 x = torch.empty(16384, 8192, dtype=torch.bfloat16).normal_()
 db.quantize(x[:1024], "{0}")
 before = peak()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 Work = Callable[[], object]
 
 
-def race(*works: Work, rounds: int = 7, wait: Work = lambda: None) -> list[float]:
+def race(*works: Work, rounds: int = 7, warm: int = 3, wait: Work = lambda: None) -> list[float]:
     """Each one's seconds for a call: the median of rounds in which they take turns."""
 
     def timed(work: Work, calls: int) -> float:
@@ -21,8 +21,9 @@ def race(*works: Work, rounds: int = 7, wait: Work = lambda: None) -> list[float
         return (time.perf_counter() - start) / calls
 
     for work in works:
-        timed(work, 3)
-    calls = [max(1, int(0.05 / timed(work, 2))) for work in works]
+        for _ in range(warm):
+            work()
+    calls = [max(1, int(0.05 / timed(work, 1))) for work in works]
     times = [list(map(timed, works, calls)) for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 
+#include "memo.h"
 #include "schedule.h"
 
 namespace py = pybind11;
@@ -20,7 +21,7 @@ namespace dtype_bridge {
 namespace {
 
 // Raised with _INTERFACE in dtype_bridge/dtypes/native.py whenever a signature changes.
-constexpr int kInterface = 1;
+constexpr int kInterface = 2;
 
 using Optional = std::optional<py::array>;
 using Types = std::array<int, 3>;  // The numbers of the wide, element and scale formats.
@@ -210,6 +211,7 @@ PYBIND11_MODULE(_C, m) {
 
   m.attr("INTERFACE") = kInterface;
   m.def("formats", formats);
+  m.def("memoized", memoized);
   m.def("instruction_sets", instruction_sets);
   m.def("quantize", quantize);
   m.def("dequantize", dequantize);

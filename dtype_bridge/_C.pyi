@@ -85,6 +85,9 @@ def dequantize(
     threads: int,
     instruction_set: str,
 ) -> None: ...
+def memoized(
+    function: Any, answers: dict[str, dict[int, Any]], default_library: str, traced_call: Any
+) -> Any: ...
 def repack(
     codes: NDArray[Any],
     data: NDArray[Any],

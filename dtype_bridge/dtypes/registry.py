@@ -1,10 +1,11 @@
 """Any library's type in, any library's type out, with `DataType` as the hub."""
 
+import functools
 import numbers
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from dtype_bridge.dtypes.errors import (
     ArgumentError,
@@ -16,7 +17,9 @@ from dtype_bridge.dtypes.errors import (
 from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
 from dtype_bridge.dtypes.libraries import LIBRARIES, Code, Library, Table, require, spelling
 from dtype_bridge.dtypes.names import ALIASES
+from dtype_bridge.dtypes.native import extension
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _RAISE: Any = object()
 _PREFIXES = (
     "torch.", "numpy.", "np.", "ml_dtypes.", "jnp.", "cutlass.", "cutlass::", "tl.",
@@ -198,6 +201,17 @@ def _is_padded_tensor(thing: object, record: Format) -> bool:
     return record.kind == "int" and record.bits < 8 and isinstance(thing, tensor)
 
 
+def _memoized(function: _Function) -> _Function:
+    """Answers that were given before come from native code."""
+
+    def traced_call(self: object, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    memo = extension.memoized(function, _answers, "cudnn", traced_call)
+    return cast(_Function, functools.update_wrapper(memo, function))
+
+
+@_memoized
 def library_type(
     dtype: object,
     library: str = "cudnn",

@@ -1,5 +1,7 @@
 """Turns one layer into its converted form, and back."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ def values_of(layer: nn.Module, weight: str) -> Tensor:
     return torch.where(gain == 0, 0, folded / gain).to(found.dtype)
 
 
-def folded(layer: nn.Module, entry: LayerPlan, norm: Any) -> tuple[Tensor, Parts]:
+def folded(layer: Any, entry: LayerPlan, norm: Any) -> tuple[Tensor, Parts]:
     """The values to store, and if a batch norm is folded in, its gain and the new bias."""
     values = values_of(layer, entry.weight)
     if norm is None or not entry.is_quantized:

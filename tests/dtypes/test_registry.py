@@ -1,4 +1,5 @@
 import enum
+import inspect
 import pickle
 
 import cudnn
@@ -133,3 +134,12 @@ def test_known_facts():
     assert (db.info("fp4").nbytes((3, 8)), db.info("e2m3").nbytes(3)) == (12, 3)
     assert db.info("e8m0").is_scale and not db.info("e8m0").is_fp8
     assert db.info("e5m2").is_fp8 and not db.info("int8").is_fp8
+
+
+def test_library_type_behaves_as_a_function():
+    assert next(iter(inspect.signature(db.library_type).parameters)) == "dtype"
+    assert pickle.loads(pickle.dumps(db.library_type)) is db.library_type
+    half = torch.compile(
+        lambda x: x.to(db.library_type("f16", "torch")), fullgraph=True, backend="eager"
+    )
+    assert half(torch.ones(1)).dtype == torch.float16

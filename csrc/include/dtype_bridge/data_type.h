@@ -83,10 +83,11 @@ enum class Specials {
 inline constexpr int kNoCode = -1;
 
 constexpr double power_of_two(int exponent) {
+  constexpr double kStep = 1ull << 62;
   double value = 1;
-  for (; exponent > 0; --exponent) value *= 2;
-  for (; exponent < 0; ++exponent) value /= 2;
-  return value;
+  for (; exponent > 62; exponent -= 62) value *= kStep;
+  for (; exponent < 0; exponent += 62) value /= kStep;
+  return value * double(1ull << exponent);
 }
 
 // The fields and limits of a complex format, `bits` aside, are those of one component.

@@ -1,0 +1,48 @@
+"""A pretrained ResNet-18 in static int8, beside torch's FX quantization."""
+
+import copy
+import warnings
+
+import skimage.data
+import timm
+import torch
+from timing import print_table
+from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+from dtype_bridge import models
+
+
+def crops(*names: str) -> torch.Tensor:
+    """Eight from each photograph, normalised as for ImageNet."""
+    found = []
+    for name in names:
+        image = torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1) / 255
+        for _ in range(8):
+            top, left = (int(torch.randint(size - 224, ())) for size in image.shape[1:])
+            found.append(image[:, top : top + 224, left : left + 224])
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return (torch.stack(found) - mean) / deviation
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # torch.ao.quantization is deprecated.
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    batches = crops("astronaut", "coffee", "immunohistochemistry").split(8)
+    unseen = crops("chelsea", "rocket")
+    candidates = {}
+    for backend in ("x86", "onednn"):
+        mapping = get_default_qconfig_mapping(backend)
+        prepared = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, batches[:1])
+        for batch in batches:
+            prepared(batch)
+        candidates[f"torch FX, {backend} defaults"] = quantize_fx.convert_fx(prepared)
+    for observer in ("minmax", "percentile"):
+        plan = models.plan(model, "int8_row", activations="uint8")
+        plan = models.calibrate(model, plan, batches, observer=observer)
+        candidates[f"dtype_bridge, {observer}"] = models.convert(copy.deepcopy(model), plan)
+    exact = model(unseen)
+    ratios = {name: exact.norm() / (exact - m(unseen)).norm() for name, m in candidates.items()}
+    rows = [[name, f"{20 * ratio.log10():.1f} dB"] for name, ratio in ratios.items()]
+    print_table(["ResNet-18, static int8", "SQNR of the logits"], rows)
