@@ -28,6 +28,7 @@ def test_show_and_table(run):
         "fp8e4nv", "(10, 8, 1)", "FLOAT8E4M3FN", "F8_E4M3", "CUDA_R_8F_E4M3", "CUDNN_DATA_FP8_E4M3",
         "cutlass::float_e4m3_t",
     ]  # fmt: skip
+    assert json.loads(run("show", "nvfp4", "--json"))["block"] == [16]
     assert report in json.loads(run("table", "--json"))
     assert "CUDNN_DATA_FP4_E2M1" in run("table") and "57344" in run("show", "e5m2")
 

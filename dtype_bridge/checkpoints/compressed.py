@@ -1,5 +1,6 @@
 """What compressed-tensors can express, and its config for it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ _MICROSCALED = {  # The format, its layout, and the dtype of its scales.
     "mxfp4": ("mxfp4-pack-quantized", layouts.MXFP4, "torch.uint8"),
     "mxfp8": ("mxfp8-quantized", layouts.BYTES, "torch.uint8"),
 }
+# Output heads, which a checkpoint leaves out if they are tied.
+_HEADS = "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "proj_out"
 _ELEMENTS = "float8_e4m3fn", "int8", "uint8", "int4", "uint4"
 
 
@@ -77,11 +80,21 @@ def _arguments(scheme: Scheme, row: str = "channel") -> dict[str, Any]:
     return found | {"strategy": "group", "group_size": block[0]}
 
 
-def quantization_config(layers: Mapping[str, Group], ignored: Iterable[str]) -> dict[str, Any]:
-    """Every layer is listed by its whole name, which all loaders match alike."""
+def quantization_config(
+    layers: Mapping[str, Group], ignored: Iterable[str], names_hold: bool = True
+) -> dict[str, Any]:
+    """Layers are listed by their whole names, which all loaders match alike.
+
+    transformers renames the stored layers of some models, and would then drop their scales. Unless
+    `names_hold`, the largest group therefore takes every Linear that is not listed elsewhere.
+    """
     targets = defaultdict(list)
     for name, group in layers.items():
         targets[group].append(name)
+    if not names_hold:
+        targets[max(targets, key=lambda group: len(targets[group]))] = ["Linear"]
+        heads = [head for head in _HEADS if not any(name.endswith(head) for name in layers)]
+        ignored = [*ignored, *[f"re:.*{re.escape(head)}$" for head in heads]]
     groups = {}
     for number, (group, names) in enumerate(targets.items()):
         inputs = None

@@ -4,7 +4,7 @@ import functools
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from dtype_bridge.tensors.storage import WIDE_FLOATS
 # With no model to ask, a matrix called "weight" is a Linear's, unless its module is named like
 # an embedding, an output head or the router of a mixture of experts.
 _NOT_LINEAR = re.compile(
-    r"(?:^|\.)(?:\w*embed\w*|\w*_emb|emb|wte|wpe|shared|\w*_bias|lm_head|head|gate|router)$"
+    r"(?:^|\.)(?:\w*embed\w*|\w*_emb|emb|wte|wpe|shared|\w*_bias|lm_head|head|gate|router(\.\w+)?)$"
 )
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
 _OTHER_WEIGHTS = (
@@ -41,11 +41,15 @@ _COMPANIONS = re.compile(r"token|vocab|merges|template|spiece|_config\.json")
 def _outline(source: Checkpoint) -> nn.Module:
     """A meta model with the checkpoint's matrices, for `models.plan` to decide on."""
     root, is_quantized = nn.Module(), bool(source._quantized)
+    vocabulary = source.config.get("vocab_size")
     for name in source:
         found, (path, _, leaf) = source.describe(name), name.rpartition(".")
         if leaf == "weight" and found.ndim == 2 and found.dtype in WIDE_FLOATS:
             layer: nn.Module = nn.Module()
-            usual = name in source._quantized if is_quantized else not _NOT_LINEAR.search(path)
+            table = _NOT_LINEAR.search(path) or (
+                found.shape[0] == vocabulary and path.count(".") < 2
+            )
+            usual = name in source._quantized if is_quantized else not table
             layer.__class__ = nn.Linear if usual else nn.Embedding
             layer.weight = nn.Parameter(torch.empty(found.shape, dtype=found.dtype, device="meta"))
         else:
@@ -108,7 +112,8 @@ class _Converter:
             return Item(name, entry.nbytes, functools.partial(self._quantized, name, entry), group)
         skipped = any(f"{name}.".startswith(f"{module}.") for module in self.plan.skipped)
         if target is None and not skipped and (coded or found.dtype in WIDE_FLOATS):
-            target = self.plan.scheme if found.ndim > 1 or leaf == "bias" else None
+            of_matrix = found.ndim > 1 or (leaf == "bias" and path in self.plan.layers)
+            target = self.plan.scheme if of_matrix else None
         if isinstance(target, torch.dtype):
             size = found.shape.numel() * target.itemsize
             return Item(name, size, functools.partial(self._cast, name, target))
@@ -129,29 +134,46 @@ class _Converter:
             ) from error
 
 
+def _is_carried(source: Checkpoint, path: Path) -> bool:
+    """All but hidden files and other copies of the weights. Beside a lone file, only a few."""
+    *folders, name = parts = path.relative_to(source._folder).parts
+    if not path.is_file() or any(part.startswith(".") for part in parts):
+        return False
+    if is_ours_to_replace(path):  # A subfolder may hold another part of the model.
+        read = any(header.file == path for header in source._shards.headers.values())
+        return bool(folders) and folders[0] != "original" and not read
+    wanted = source._path.is_dir() or bool(_COMPANIONS.search(name))
+    return wanted and not name.removesuffix(".index.json").endswith(_OTHER_WEIGHTS)
+
+
 def _add_files(source: Checkpoint, items: list[Item], plan: planning.Plan, draft: Path) -> None:
-    whole = source._path.is_dir()
-    for path in sorted(source._folder.rglob("*") if whole else source._folder.iterdir()):
-        relative = path.relative_to(source._folder)
-        weights = is_ours_to_replace(path) or path.name.removesuffix(".index.json").endswith(
-            _OTHER_WEIGHTS
-        )
-        hidden = any(part.startswith(".") for part in relative.parts)
-        if (
-            path.is_file()
-            and not weights
-            and not hidden
-            and (whole or _COMPANIONS.search(path.name))
-        ):
-            (draft / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft / relative)
+    folder = source._folder
+    for path in sorted(folder.rglob("*") if source._path.is_dir() else folder.iterdir()):
+        if _is_carried(source, path):
+            (copy := draft / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
     config = without_block(source.config)
     if isinstance(plan.scheme, torch.dtype):
         keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
         config |= dict.fromkeys(keys, str(plan.scheme).removeprefix("torch."))
     if groups := {item.name.removesuffix(".weight"): item.group for item in items if item.group}:
-        config["quantization_config"] = quantization_config(groups, ["lm_head", *plan.layers])
+        config["quantization_config"] = quantization_config(
+            groups, ["lm_head", *plan.layers], False
+        )
     write_json(draft / "config.json", config)
+
+
+def _caveats(source: Checkpoint, items: list[Item]) -> Iterator[str]:
+    if len(items) < len(source):
+        yield "The source's static scales for inputs and the KV cache are not carried over."
+    experts = [item for item in items if ".experts." in item.name]
+    if stacked := [item.name for item in experts if source.describe(item.name).ndim == 3]:
+        yield f"Stacked experts, such as {stacked[0]}, stay unconverted."
+    if any(item.group and item.group.weights.name in ("nvfp4", "mxfp8") for item in experts):
+        yield (
+            "transformers 5.27 loads nvfp4 experts wrongly, and mxfp8 ones not at all. "
+            "For transformers, skip the experts or use mxfp4, fp8 or int8."
+        )
 
 
 def convert(
@@ -185,11 +207,12 @@ def convert(
     # The old config goes, and the static scales that only it explains go with it.
     stale = (*INPUT_SUFFIXES, ".k_scale", ".v_scale") if checkpoint._quantized else ()
     items = [converter.item(name) for name in checkpoint if not name.endswith(stale)]
+    if isinstance(plan.scheme, torch.dtype) and activations is not None:
+        raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
     if not isinstance(plan.scheme, torch.dtype):
         if not any(item.group for item in items):
             raise CheckpointError(f"{checkpoint._path} has no Linear weight left to convert.")
-        stacked = [n for n in checkpoint if "experts" in n and checkpoint.describe(n).ndim == 3]
-        if stacked:
-            warnings.warn(f"Stacked experts, such as {stacked[0]}, stay unconverted.", stacklevel=2)
+        for caveat in _caveats(checkpoint, items):
+            warnings.warn(caveat, stacklevel=2)
     files = functools.partial(_add_files, checkpoint, items, plan)
     write(folder, items, files, overwrite, shard_bytes, across_ranks)

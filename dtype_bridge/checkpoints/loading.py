@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,10 @@ from dtype_bridge.models.entries import LayerPlan
 from dtype_bridge.models.files import PathLike
 from dtype_bridge.models.installing import Parts, install
 from dtype_bridge.models.kinds import LINEAR, kind_of
+from dtype_bridge.models.layers import Converted
 from dtype_bridge.models.patterns import joined, lineage
 from dtype_bridge.models.progress import progress
+from dtype_bridge.models.replay import SCALES
 from dtype_bridge.models.stored import Stored, StoredWeight
 from dtype_bridge.models.survey import Survey, held
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -40,11 +42,13 @@ def _places(survey: Survey) -> Iterator[_Place]:
     for path, module in survey.modules.items():
         found = {name: held(module, name) for name in module._parameters} | module._buffers
         for attribute, old in found.items():
-            if old is not None and attribute not in module._non_persistent_buffers_set:
+            if old is not None and attribute not in (SCALES, *module._non_persistent_buffers_set):
                 yield _Place(path, module, attribute, old)
 
 
-def _sources(places: list[_Place], checkpoint: Checkpoint, prefix: str) -> dict[str, str]:
+def _sources(
+    places: list[_Place], stored_as: dict[str, str], checkpoint: Checkpoint, prefix: str
+) -> dict[str, str]:
     """The tensor for each place: its own, or that of a place it is tied to."""
     ties = defaultdict(list)
     for place in places:
@@ -53,9 +57,12 @@ def _sources(places: list[_Place], checkpoint: Checkpoint, prefix: str) -> dict[
     for place in places:
         names = [place.name, *ties[id(place.old)]]
         names += [name.removeprefix(f"{prefix}.") for name in names]
-        source = next((name for name in names if name in checkpoint), None)
+        source = next((stored_as[name] for name in names if name in stored_as), None)
         if source is None:
-            raise CheckpointError(f"The model has {place.name}, but {checkpoint} does not.")
+            raise CheckpointError(
+                f"The model has {place.name}, but {checkpoint} does not. If it is stored under "
+                "another name, as transformers does for some models, pass rename=."
+            )
         stored, wanted = tuple(checkpoint.describe(source).shape), tuple(place.old.shape)
         if stored != wanted:
             raise CheckpointError(f"{source} has shape {stored}, but the model's has {wanted}.")
@@ -114,25 +121,35 @@ def _device(old: Any, device: Any) -> Any:
 
 
 def _value(place: _Place, found: Tensor | QuantizedTensor, device: Any) -> Any:
-    is_parameter = place.attribute in place.module._parameters
+    layer, dtype = place.module, place.old.dtype
+    is_parameter = place.attribute in layer._parameters
+    if isinstance(layer, Converted) and is_parameter and not layer.planned.is_quantized:
+        dtype = layer._part(layer.planned.weight).dtype  # What `restore` gives it.
     if isinstance(found, QuantizedTensor) and is_parameter:
-        return StoredWeight(found).to(device, place.old.dtype)
+        return StoredWeight(found).to(device, dtype)
     found = found.dequantize() if isinstance(found, QuantizedTensor) else found
-    found = found.to(device, place.old.dtype)
+    found = found.to(device, dtype)
     return nn.Parameter(found, getattr(place.old, "requires_grad", True)) if is_parameter else found
 
 
 def load(
-    model: Model, folder: PathLike, *, device: object = None, activations: bool = True
+    model: Model,
+    folder: PathLike,
+    *,
+    device: object = None,
+    activations: bool = True,
+    rename: Callable[[str], str] = str,
 ) -> Model:
     """Fills the model, which may be on the meta device, and returns it.
 
     Tensors keep the model's dtypes, and by default its devices. Inputs are quantized as the config
-    says, unless `activations=False`. The model changes only once everything has been read.
+    says, unless `activations=False`. `rename` turns a stored name into the model's. The model
+    changes only once everything has been read.
     """
     survey, checkpoint = Survey(model), Checkpoint(folder)
     places = list(_places(survey))
-    sources = _sources(places, checkpoint, getattr(model, "base_model_prefix", ""))
+    stored_as = {rename(name): name for name in checkpoint}
+    sources = _sources(places, stored_as, checkpoint, getattr(model, "base_model_prefix", ""))
     used = set(sources.values())
     if unused := [n for n in checkpoint if n not in used and not n.endswith(INPUT_SUFFIXES)]:
         more = f" and {len(unused) - 1} more tensors" * (len(unused) > 1)

@@ -85,6 +85,11 @@ class Checkpoint(Mapping[str, Tensor | QuantizedTensor]):
         for name in plain:
             stem, _, leaf = name.rpartition(".")
             dtype, scaled = headers[name].dtype, self._recipe or self._quantized
+            if stem.endswith("stored_weight"):
+                raise CheckpointError(
+                    f"{name} is from a converted model's state dict. Load that into a model "
+                    "converted with the same plan, or write the model with checkpoints.save."
+                )
             if leaf == "weight_g_idx":
                 raise CheckpointError(f"{name} reorders the columns, which is not supported.")
             coded = dtype.itemsize == 1 and leaf.endswith(("weight", "_blocks", "_scales"))

@@ -91,6 +91,7 @@ def save(
 ) -> None:
     """Writes the model in the compressed-tensors layout. The folder appears whole or not at all."""
     check_model(model)
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     groups = _groups(model)
     configs = functools.partial(_add_configs, model, groups)
     write(as_path(folder), _items(model, groups), configs, overwrite, shard_bytes, False)

@@ -13,6 +13,7 @@ from dtype_bridge.cli import reports
 from dtype_bridge.cli.output import print_json, print_table, printable
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
+from dtype_bridge.dtypes.registry import named
 
 _STYLE: dict[str, Any] = {"context_settings": {"help_option_names": ["-h", "--help"]}}
 app = typer.Typer(help=db.__doc__, add_completion=False, **_STYLE)
@@ -32,12 +33,12 @@ Strict = Annotated[bool, Option("--strict", help="Fail unless native, not only i
 
 
 @app.command()
-def show(name: Annotated[str, Argument(help="A format, such as fp8.")], json: Json = False) -> None:
+def show(name: Annotated[str, Argument(help="A format or a scheme.")], json: Json = False) -> None:
     """A format's facts, and its name in every library."""
-    report = reports.format_report(name)
+    report = reports.format_report(name) if named(name) else reports.scheme_report(name)
     if json:
         return print_json(report)
-    names = report.pop("names")
+    names = report.pop("names", {})
     print_table([*report.items(), ("", ""), *names.items()])
 
 
@@ -149,6 +150,9 @@ def convert(
     """Rewrite a checkpoint in another scheme, in the compressed-tensors layout."""
     from dtype_bridge import checkpoints
 
+    skip = [
+        one for given in skip or [] for one in ([given] if "re:" in given else given.split(","))
+    ]
     checkpoints.convert(
         source, destination, to, skip, scale_rule, activations=activations, overwrite=overwrite,
         groups=[names.split(",") for names in group or []], shard_bytes=shard_bytes,

@@ -27,6 +27,13 @@ def format_report(name: str) -> dict[str, Any]:
     return facts | {"names": {library: type_name(record.name, library) for library in LIBRARIES}}
 
 
+def scheme_report(name: str) -> dict[str, Any]:
+    from dtype_bridge.tensors.schemes import as_scheme, to_fields
+
+    scheme = as_scheme(name)
+    return {"scheme": scheme.name} | to_fields(scheme)
+
+
 def checkpoint_report(path: str) -> dict[str, Any]:
     from dtype_bridge import checkpoints
 

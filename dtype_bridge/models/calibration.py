@@ -1,6 +1,7 @@
 """calibrate: from real runs to static scales, fusions and each layer's SQNR."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -105,7 +106,16 @@ def _concluded(plan: Plan, survey: Survey, findings: Findings, operators: bool, 
 def _call(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    if not isinstance(batch, tuple | list):
+        return model(batch)
+    try:
+        inspect.signature(model.forward).bind(*batch)
+    except TypeError as error:
+        raise ArgumentError(
+            f"A batch of {len(batch)} items does not fit the model's forward ({error}). "
+            "If it holds labels, pass run=lambda model, batch: model(batch[0])."
+        ) from error
+    return model(*batch)
 
 
 @contextlib.contextmanager
@@ -161,6 +171,8 @@ def calibrate(
     chosen = check_fit(plan, survey)
     if isinstance(batches, Tensor | Mapping):
         batches = [batches]
+    elif not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise ArgumentError(f"batches must be an iterable of inputs, not {batches!r}.")
     elif isinstance(batches, Iterator):
         batches = list(batches)
     try:

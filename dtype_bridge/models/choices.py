@@ -112,7 +112,9 @@ def is_table(survey: Survey, name: str) -> bool:
 def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     entry = survey.layers[name]
     if entry.reason or not choice.get("scheme"):
-        return replace(entry, reason=entry.reason or choice.get("reason", SKIPPED))
+        earlier = getattr(survey.modules[entry.module], "planned", None)
+        stays = f", and stays {earlier.scheme}" if isinstance(earlier, LayerPlan) else ""
+        return replace(entry, reason=(entry.reason or choice.get("reason", SKIPPED)) + stays)
     kind = kind_of(original_class(survey.modules[entry.module]))
     parent = survey.modules[entry.module.rpartition(".")[0]]
     only_read = isinstance(parent, nn.MultiheadAttention)
@@ -154,9 +156,12 @@ def grouped(
     return layers, tried
 
 
-def report(survey: Survey, tried: list[Pattern], skipped: list[str]) -> tuple[str, ...]:
+def report(
+    survey: Survey, tried: list[Pattern], skipped: list[str], more_notes: Sequence[str] = ()
+) -> tuple[str, ...]:
     """Warns of what the user probably did not intend."""
     notes = [f"{pattern} matches nothing in the model." for pattern in tried if not pattern.matched]
+    notes += more_notes
     large = [
         name
         for name, p in survey.others.items()

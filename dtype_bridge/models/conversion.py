@@ -61,12 +61,6 @@ def check_fit(plan: Plan, survey: Survey) -> dict[str, LayerPlan]:
     for name, entry in chosen.items():
         with naming(shown(name)):
             _check_layer(name, entry, plan, survey)
-    for name, entry in survey.layers.items():
-        layer = survey.modules[entry.module]
-        if name not in chosen and isinstance(layer, Converted) and layer.planned.is_fused:
-            raise ArgumentError(
-                f"{shown(name)} is fused and cannot be left so. Call restore first."
-            )
     return chosen
 
 

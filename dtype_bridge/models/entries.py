@@ -127,6 +127,10 @@ class OperatorPlan:
     relu: str | None = None
     sqnr: float | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.activations is None else 8 * len(self.input_ranges)
+
 
 def operator_name(module: str, kind: str, index: int) -> str:
     return f"{module}:{kind}#{index}"

@@ -23,6 +23,7 @@ class Recipe(NamedTuple):
     # From a module's name and the names of its classes to its scheme and activations.
     choose: Callable[[str, Sequence[str]], Choice]
     notes: tuple[str, ...] = ()
+    targets: Sequence[str] = ()  # The modules that it names in full.
 
 
 def _get(block: Any, kind: Any, *keys: str) -> Any:
@@ -133,7 +134,7 @@ def _compressed_tensors(block: Any) -> Recipe:
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
     if _get(block, Mapping, "transform_config"):
         raise ArgumentError("transform_config, which rotates the weights, is not supported.")
-    groups = []
+    groups, targets = [], []
     for title, group in (_get(block, Mapping, "config_groups") or {}).items():
         with naming(title):
             packing = _word(group, "format") or _word(block, "format")
@@ -143,6 +144,7 @@ def _compressed_tensors(block: Any) -> Recipe:
                 ours: _compressed_scheme(group[theirs], packing) if group.get(theirs) else None
                 for ours, theirs in (("scheme", "weights"), ("activations", "input_activations"))
             }
+            targets += [t for t in _names(group, "targets") if "." in t and not t.startswith("re:")]
             groups.append((_compressed_matcher(_names(group, "targets")), choice))
     ignores = _compressed_matcher(_names(block, "ignore"))
 
@@ -152,7 +154,7 @@ def _compressed_tensors(block: Any) -> Recipe:
         ranked = [(matcher(name, classes), choice) for matcher, choice in groups]
         return max([(0, _NO_TARGET), *ranked], key=lambda pair: pair[0])[1]
 
-    return Recipe("compressed-tensors", choose)
+    return Recipe("compressed-tensors", choose, targets=targets)
 
 
 _MODELOPT = {  # weights, activations

@@ -1,5 +1,6 @@
 """The classes of converted layers."""
 
+import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from dtype_bridge.models.activations import autocast_dtype, decoded, input_axis,
 from dtype_bridge.models.derived import Derived
 from dtype_bridge.models.entries import LayerPlan, shown, target_name
 from dtype_bridge.models.kinds import EMBEDDING, Kind, is_stock, kind_of
-from dtype_bridge.models.replay import PathError
+from dtype_bridge.models.replay import PathError, is_fused_now
 from dtype_bridge.tensors.layout import as_bytes, axes_of, block_extents
 from dtype_bridge.tensors.quantized import QuantizedTensor, replaced
 from dtype_bridge.tensors.schemes import Scheme
@@ -91,9 +92,14 @@ class Converted(Derived):
         dtype, out_dtype = automatic or entry.compute or x.dtype, automatic or x.dtype
         x, operator = self.kind.bind(self, x.to(dtype), *args, **kwargs)
         w = self._part("weight").quantized(dtype) if entry.is_quantized else self.weight.to(dtype)
-        bias = self.bias if self._part("norm") is None else self._part("norm").bias
-        relu = "relu" if entry.is_quantized and entry.relu else None
+        norm, fused = self._part("norm"), entry.is_fused and is_fused_now(entry.module)
+        bias = self.bias if norm is None else norm.bias if fused else None
+        relu = "relu" if fused and entry.relu else None
         y: Tensor = operator(self._input(x), w, bias, activation=relu, out_dtype=dtype)
+        if norm is not None and not fused:  # The norm will run itself, so its gain is taken out.
+            channels = (..., *[None] * (len(entry.shape) - 2))
+            y = y / norm.gain.masked_fill(norm.gain == 0, 1)[channels]
+            y = y if self.bias is None else y + self.bias[channels]
         return y.to(out_dtype)
 
     def _look_up(self: Any, indices: Tensor) -> Tensor:
@@ -145,9 +151,14 @@ def _rows(q: QuantizedTensor, indices: Tensor) -> QuantizedTensor:
 
 
 class Folded(Derived):
-    """A batch norm whose work the convolution before it does. It keeps its tensors, unused."""
+    """A batch norm whose work the convolution before it does."""
 
     prefix = "Folded"
+    _step: str
 
     def forward(self, input: Tensor) -> Tensor:
+        if not is_fused_now(self._step):
+            return super().forward(input)
+        if self.training and not torch.compiler.is_compiling():
+            warnings.warn("A folded batch norm stays frozen in training mode.", stacklevel=1)
         return input

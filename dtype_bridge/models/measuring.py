@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from dtype_bridge.models import installing
 from dtype_bridge.models.conversion import group_ranges, norm_of
 from dtype_bridge.models.entries import LayerPlan
-from dtype_bridge.models.operators import Call, run_quantized
+from dtype_bridge.models.operators import Call, run_quantized, scale_rows
 from dtype_bridge.models.planning import Plan
-from dtype_bridge.models.scripting import scales_of
 from dtype_bridge.models.survey import Survey
 from dtype_bridge.models.tracing import Watcher
 
@@ -33,7 +32,7 @@ class Meter(Watcher):
             self.energies[name][index] += float(torch.linalg.vector_norm(x)) ** 2
 
     def on_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-        entry = replace(self.plan.layers[name], relu=None)
+        entry = self.plan.layers[name]
         norm = norm_of(entry, self.survey)
         values, parts = installing.folded(layer, entry, norm)
         parts["weight"] = installing.weight_part(values, entry, entry.dtype, self.shared[name])
@@ -44,14 +43,14 @@ class Meter(Watcher):
             for key, p in layer._parameters.items()
         }
         installing.install(trial, entry, parts | installing.input_part(entry, values))
-        exact = output if norm is None else norm.forward(output)
-        self._add(name, exact, trial.forward(*args, **kwargs))
+        pair = output, trial.forward(*args, **kwargs)
+        self._add(name, *(pair if norm is None else map(norm.forward, pair)))
 
     def on_operator(self, name: str, call: Call, args: Any, kwargs: Any) -> Any:
         entry = self.plan.operators.get(name)
         if entry is None or entry.activations is None:
             return call.function(*args, **kwargs)
-        approximate = run_quantized(call, replace(entry, relu=None), scales_of(entry), write=False)
+        approximate = run_quantized(call, replace(entry, relu=None), scale_rows(entry), write=False)
         exact = call.function(*args, **kwargs)
         self._add(name, exact, approximate)
         return exact

@@ -8,9 +8,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.graphs import api
-from dtype_bridge.models.activations import autocast_dtype, decoded, input_axis, narrowed
+from dtype_bridge.models.activations import (
+    autocast_dtype,
+    decoded,
+    fixed_scales,
+    input_axis,
+    narrowed,
+)
 from dtype_bridge.models.entries import OperatorPlan
 from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
+from dtype_bridge.tensors.casts import cast, decode
+from dtype_bridge.tensors.layout import as_bytes
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
 
@@ -106,10 +114,26 @@ def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
     return call if all([_is_data(x) for x in tensors]) else None  # noqa: C419
 
 
-def run_quantized(call: Call, entry: OperatorPlan, scales: Any, write: bool = True) -> Tensor:
-    """`scales` has `quantize`'s arguments for each input. Only `write` lets it work in place."""
+def scale_rows(entry: OperatorPlan) -> Tensor:
+    """Each input's scale and zero point: float32, held as int32 so that `.half()` passes it by."""
+    assert entry.activations is not None
+    rows = torch.zeros(len(entry.input_ranges), 2, dtype=torch.float32, device="cpu")
+    for row, span in zip(rows, entry.input_ranges, strict=True):
+        fixed = fixed_scales(entry.activations, span)
+        row[0] = cast(fixed.get("global_scale", fixed.get("scale", row[0])), "float32")
+        if "zero_point" in fixed:
+            row[1] = decode(as_bytes(fixed["zero_point"]), entry.activations.element)
+    return rows.view(torch.int32)
+
+
+def run_quantized(call: Call, entry: OperatorPlan, rows: Tensor, write: bool = True) -> Tensor:
+    """`rows` begins with the operator's `scale_rows`. Only `write` lets it work in place."""
     operator, scheme, operands = call.operator, entry.activations, list(call.operands)
     assert scheme is not None
+    scales = [
+        {"scale": row[0], "zero_point": row[1] if scheme.zero_point else None}
+        for row in rows[: len(entry.input_ranges)].view(torch.float32).unbind()
+    ]
     dtype = autocast_dtype(operands[0]) if operator.graph else None
     if dtype is not None:
         operands = [x.to(dtype) for x in operands]

@@ -60,7 +60,12 @@ def table(
     for (_, (*cells, remark)), names in alike.items():
         rows.append([_folded(names), *cells, f"{sum(layers[n].nbytes for n in names):,}", remark])
     for name, op in operators.items():
-        cells = [str(op.scheme or ""), f"{op.activations}, static", _decibels(op.sqnr), ""]
+        cells = [
+            str(op.scheme or ""),
+            f"{op.activations}, static",
+            _decibels(op.sqnr),
+            str(op.nbytes),
+        ]
         cells = (
             [*cells, "+ relu" * bool(op.relu)]
             if op.activations
@@ -70,6 +75,7 @@ def table(
     rows.append(["everything else", *[""] * 5, f"{other_bytes:,}", ""])
     before = other_bytes + sum(entry.held_bytes for entry in layers.values())
     after = other_bytes + sum(entry.nbytes for entry in layers.values())
+    after += sum(op.nbytes for op in operators.values())
     rows.append(["total", *[""] * 5, f"{after:,}", f"from {before:,}"])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     aligned = [_aligned(column) for column in columns]

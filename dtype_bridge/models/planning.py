@@ -49,11 +49,12 @@ class Plan:
     @property
     def nbytes(self) -> int:
         """The bytes of all the parameters and buffers that the converted model holds."""
-        return self.other_bytes + sum(entry.nbytes for entry in self.layers.values())
+        layers = sum(entry.nbytes for entry in self.layers.values())
+        return self.other_bytes + layers + sum(entry.nbytes for entry in self.operators.values())
 
-    def without(self, *skip: str) -> "Plan":
+    def without(self, *skip: str | Iterable[str]) -> "Plan":
         """The same plan and calibration, but with these layers and operators left alone."""
-        tried = patterns(skip)
+        tried = [pattern for given in skip for pattern in patterns(given)]
 
         def hit(*names: str) -> bool:
             return any([pattern.matches(name) for pattern in tried for name in names])  # noqa: C419
@@ -93,7 +94,10 @@ class Plan:
         for name, entry in survey.layers.items():
             classes = [c.__name__ for c in original_class(survey.modules[entry.module]).__mro__]
             found[name] = recipe.choose(entry.module, classes)
-        notes = choices.report(survey, [], []) + recipe.notes
+        known = set(survey.modules)
+        absent = [name for name in recipe.targets if name not in known]
+        renamed = [f"The config's target {name} is not in the model." for name in absent[:1]]
+        notes = choices.report(survey, [], [], renamed) + recipe.notes
         layers = choices.decide(survey, found)
         return cls(layers=layers, notes=notes, other_bytes=survey.other_bytes)
 
@@ -120,11 +124,13 @@ def plan(
     wins, and `skip` wins over all. The layers of each of `groups` share a tensor-level scale.
     """
     survey = Survey(model)
+    if scheme is None and not overrides:
+        raise ArgumentError("With no scheme and no overrides, nothing would be converted.")
     default = choices.choice_of(
         {"scheme": scheme, "activations": activations, "compute": compute, "scale_rule": scale_rule}
     )
     found, skipped, tried = choices.choose(survey, default, skip, overrides or {}, embeddings)
-    layers, members = choices.grouped(survey, choices.decide(survey, found), groups)
+    layers, members = choices.grouped(survey, choices.decide(survey, found), groups or ())
     return Plan(
         layers=layers,
         notes=choices.report(survey, tried + members, skipped),

@@ -15,6 +15,7 @@ from dtype_bridge.models.operators import OPERATORS, as_call, run_quantized
 
 # A step is a child's name, or an operator's kind followed by "()".
 Path = tuple[str, ...]
+SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
 
 
 class PathError(DTypeBridgeError, RuntimeError):
@@ -28,16 +29,16 @@ class Script:
     module: str
     paths: tuple[Path, ...]
     steps: Path  # The steps that count. Any others may come and go.
-    operators: dict[str, tuple[OperatorPlan, list[dict[str, float]]]]  # With their scales.
+    operators: dict[str, tuple[OperatorPlan, int]]  # With the first of their rows of scales.
     rectifying: Path  # The children whose output is through a relu already.
 
 
 class _Replay(TorchFunctionMode):
     """One call of one module. All that changes during it lives here, so threads share nothing."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, scales: Any) -> None:
         super().__init__()
-        self.script = script
+        self.script, self.scales = script, scales
         self.paths = list(script.paths)
         self.taken: list[str] = []
         self.depth = 0  # Of the calls of children.
@@ -77,8 +78,8 @@ class _Replay(TorchFunctionMode):
                 name = operator_name(self.script.module, operator.kind, self.taken.count(step))
                 self.step(step)
                 if name in self.script.operators:
-                    entry, scales = self.script.operators[name]
-                    y = run_quantized(call, entry, scales)
+                    entry, row = self.script.operators[name]
+                    y = run_quantized(call, entry, self.scales[row:])
                     self.rectified = y if entry.relu else self.rectified
                     return y
         return func(*args, **kwargs)
@@ -87,6 +88,12 @@ class _Replay(TorchFunctionMode):
 def _innermost() -> _Replay | None:
     found = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, _Replay)]
     return found[-1] if found else None
+
+
+def is_fused_now(name: str) -> bool:
+    """Whether a layer or norm is called from where calibration saw that its fusion is safe."""
+    replay = _innermost()
+    return replay is not None and replay.depth == 1 and name in replay.script.steps
 
 
 class Step:
@@ -130,7 +137,9 @@ class Scripted(Derived):
         # Callers such as transformers' generate read the signature.
         @functools.wraps(base.forward)
         def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
-            replay = _Replay(self._script)
+            if "_script" not in vars(self):  # A slice of a Sequential is of the same class.
+                return base.forward(self, *args, **kwargs)
+            replay = _Replay(self._script, self._buffers.get(SCALES))
             with replay:
                 output = base.forward(self, *args, **kwargs)
             replay.step(None)

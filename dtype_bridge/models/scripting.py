@@ -1,33 +1,26 @@
 """Sets up, and takes down, what a calibrated model needs beyond its layers."""
 
+import itertools
 from collections import defaultdict
 
+import torch
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.activations import fixed_scales
 from dtype_bridge.models.derived import derived
 from dtype_bridge.models.entries import OperatorPlan, naming, operator_place, shown
 from dtype_bridge.models.installing import revert
 from dtype_bridge.models.layers import Converted, Folded
-from dtype_bridge.models.operators import TABLE
+from dtype_bridge.models.operators import TABLE, scale_rows
 from dtype_bridge.models.planning import Plan
-from dtype_bridge.models.replay import Script, Scripted, Step
+from dtype_bridge.models.replay import SCALES, Script, Scripted, Step
 from dtype_bridge.models.survey import Survey
-from dtype_bridge.tensors.casts import cast
 
 _INPUTS = {
     row.kind: int(bool(row.graph)) if row.weight else len(row.operands)
     for row in TABLE
     if row.needs
 }
-
-
-def scales_of(entry: OperatorPlan) -> list[dict[str, float]]:
-    """As numbers, which suit any device."""
-    assert entry.activations is not None
-    fixed = [fixed_scales(entry.activations, span) for span in entry.input_ranges]
-    return [{key: cast(t, "float32").item() for key, t in one.items()} for one in fixed]
 
 
 def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
@@ -46,31 +39,22 @@ def scripts(plan: Plan, survey: Survey) -> list[Script]:
             with naming(name):
                 _check_operator(name, entry, plan)
             operators[operator_place(name)[0]][name] = entry
-    converted = {entry.module: entry for entry in plan.layers.values() if entry.scheme}
+    all_fused = {entry.module: entry for entry in plan.layers.values() if entry.is_fused}
     found = []
     for module, paths in plan.paths.items():
         if module not in survey.modules:
             raise ArgumentError(f"The plan has {shown(module)}, but the model does not.")
         own = operators[module]
-        layers = [
-            converted[s] for s in sorted({s for path in paths for s in path} & set(converted))
-        ]
-        fused = [entry for entry in layers if entry.is_fused]
-        steps = {entry.module for entry in layers} | {entry.norm for entry in fused}
-        steps |= {entry.relu for entry in fused} | {entry.relu for entry in own.values()}
-        steps |= {f"{operator_place(name)[1]}()" for name in own}
-        if own or fused:
-            found.append(
-                Script(
-                    module,
-                    tuple(
-                        sorted({tuple(step for step in path if step in steps) for path in paths})
-                    ),
-                    tuple(sorted(filter(None, steps))),
-                    {name: (entry, scales_of(entry)) for name, entry in own.items()},
-                    tuple(entry.module for entry in fused if entry.relu),
-                )
-            )
+        fused = [all_fused[step] for step in sorted(set().union(*paths)) if step in all_fused]
+        named = [step for entry in fused for step in (entry.module, entry.norm, entry.relu)]
+        named += [s for name, e in own.items() for s in (f"{operator_place(name)[1]}()", e.relu)]
+        steps = tuple(sorted(set(filter(None, named))))
+        kept = {tuple(step for step in path if step in steps) for path in paths}
+        rows = itertools.accumulate((len(entry.input_ranges) for entry in own.values()), initial=0)
+        placed = {name: (entry, next(rows)) for name, entry in own.items()}
+        rectifying = tuple(entry.module for entry in fused if entry.relu)
+        if steps:
+            found.append(Script(module, tuple(sorted(kept)), steps, placed, rectifying))
     return found
 
 
@@ -79,10 +63,14 @@ def set_up(plan: Plan, survey: Survey, found: list[Script]) -> None:
         if entry.is_fused and entry.norm is not None:
             norm = survey.modules[entry.norm]
             norm.__class__ = derived(Folded, type(norm))
+            vars(norm)["_step"] = entry.norm
     for script in found:
         module = survey.modules[script.module]
         module.__class__ = derived(Scripted, type(module))
         vars(module)["_script"] = script
+        if rows := [scale_rows(entry) for entry, _ in script.operators.values()]:
+            tensors = itertools.chain(module.parameters(), module.buffers(), rows)
+            module.register_buffer(SCALES, torch.cat(rows).to(next(tensors).device))
     for module, (name, *_) in survey.aliases.items():
         # With no hook to keep it, nn.TransformerEncoderLayer reads the weights and runs no layer.
         parent = survey.modules[name.rpartition(".")[0]]
@@ -95,4 +83,5 @@ def take_down(model: nn.Module) -> None:
     for module in model.modules():
         Step.detach(module)
         if isinstance(module, Scripted | Folded):
-            revert(module, "_script")
+            revert(module, "_script", "_step")
+            module._buffers.pop(SCALES, None)

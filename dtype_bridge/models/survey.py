@@ -1,6 +1,5 @@
 """What a model holds: the layers that can be converted, their ties, and everything else."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from dtype_bridge.models.entries import LayerPlan, shown
 from dtype_bridge.models.kinds import Kind, kind_of
 from dtype_bridge.models.layers import Converted, slot
 from dtype_bridge.models.patterns import joined
+from dtype_bridge.models.replay import SCALES
 from dtype_bridge.models.stored import Stored, StoredWeight
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
@@ -21,6 +21,8 @@ from dtype_bridge.tensors.storage import WIDE_FLOATS
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"model must be an nn.Module, but is a {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentError("A TorchScript module cannot be converted. Use the original model.")
 
 
 def held(layer: nn.Module, weight: str) -> Any:
@@ -76,10 +78,8 @@ class Survey:
                 for weight in kind.weights:
                     self.layers[label(name, weight)] = self._entry(name, weight, kind)
         self.others = self._new(dict(model.named_parameters()))
-        rest = itertools.chain(
-            self.others.values(), self._new(dict(model.named_buffers())).values()
-        )
-        self.other_bytes = _nbytes(rest)
+        buffers = {k: t for k, t in model.named_buffers() if not k.endswith(SCALES)}
+        self.other_bytes = _nbytes([*self.others.values(), *self._new(buffers).values()])
 
     def _new(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
         """Those not counted yet."""

@@ -236,3 +236,27 @@ def test_two_ranks_write_the_same_bytes_as_one(source, tmp_path):
     assert done.stdout.count(b"Wrote") == 1, done.stderr
     assert len(list((tmp_path / "two").glob("*.safetensors"))) > 2
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
+
+
+def test_transformers_finds_the_scales_of_layers_that_it_renames(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "image_size": 32}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(num_hidden_layers=1, **sizes)
+    ).eval()
+    model.save_pretrained(tmp_path / "source")
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row")
+    theirs, x = type(model).from_pretrained(tmp_path / "out"), torch.randn(4, 3, 32, 32)
+    assert sqnr(model(x).logits, theirs(x).logits) > 30
+
+
+def test_load_takes_renamed_tensors_and_a_converted_model(tmp_path):
+    model, x = models.convert(mlp(), "bf16"), torch.randn(2, 64)
+    checkpoints.save(nn.ModuleDict({"old": model}), tmp_path)
+    other = checkpoints.load(models.convert(mlp(), "bf16"), tmp_path, rename=lambda name: name[4:])
+    assert_close(other(x), model(x))
+
+
+def test_weights_in_a_subfolder_are_carried_along(source, tmp_path):
+    checkpoints.save(mlp(), source / "2_Dense")
+    checkpoints.convert(source, tmp_path / "out", "fp8")
+    assert contents(tmp_path / "out/2_Dense") == contents(source / "2_Dense")

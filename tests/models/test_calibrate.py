@@ -163,7 +163,7 @@ def test_another_path_names_the_place_and_what_was_expected():
     x, run = torch.randn(3, 4), lambda model, batch: model.block(*batch)
     plan = calibrated(model, [(x, "add")], run=run)
     one = models.convert(copy.deepcopy(model), plan)
-    with pytest.raises(models.PathError, match=r"block .* after block.fc .* add\(\) was expected"):
+    with pytest.raises(models.PathError, match=r"block .* at its start, add\(\) was expected"):
         one.block(x, "mul")
     with pytest.raises(models.PathError, match="block.other"):
         one.block(x, "other")
@@ -233,3 +233,25 @@ def test_two_ranks_get_the_plan_of_one_process_with_all_the_batches(tmp_path):
     model, batches = resnet(), torch.randn(2, 4, 3, 12, 12)
     expected = calibrated(model, list(batches), "uint8", observer="percentile")
     assert [models.Plan.load(tmp_path / f"{rank}.json") for rank in "01"] == [expected] * 2
+
+
+def test_parts_of_a_fused_model_give_what_they_gave_before():
+    model, x = resnet(), torch.randn(4, 3, 12, 12)
+    expected = [model[:end](x) for end in (1, 2, 3, 8)]
+    models.convert(model, calibrated(model, [x]))
+    for end, before in zip((1, 2, 3, 8), expected, strict=True):
+        assert sqnr(before, model[:end](x)) > 35
+    model[8] = nn.Identity()
+    assert sqnr(expected[-1], model(x)) > 35
+
+
+def test_a_state_dict_carries_the_operators_scales():
+    model, x = resnet(), torch.randn(4, 3, 12, 12)
+    ours, other = [models.convert(copy.deepcopy(model), calibrated(model, [b])) for b in (x, x / 9)]
+    other.load_state_dict(ours.state_dict())
+    assert torch.equal(other(x), ours(x))
+
+
+def test_labels_in_a_batch_get_a_hint():
+    with pytest.raises(db.DTypeBridgeError, match="If it holds labels, pass run="):
+        calibrated(nn.Linear(4, 4), [(torch.ones(2, 4), torch.ones(2))])
