@@ -22,7 +22,7 @@ if(DTYPE_BRIDGE_SANITIZE)
 endif()
 
 pybind11_add_module(_C csrc/module.cpp)
-target_link_libraries(_C PRIVATE Threads::Threads)
+target_link_libraries(_C PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # The kernels are one source, compiled once for each instruction set.
 function(add_kernels name)

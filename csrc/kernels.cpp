@@ -1,6 +1,7 @@
 // Quantizes and dequantizes one tile. A plain cast is the case with no scales.
 #include "kernels.h"
 
+#include "bfloat16_paths.h"
 #include "packing.h"
 #include "scales.h"
 
@@ -96,6 +97,9 @@ void quantize_tile(const Job& job, const Tile& tile) {
     write(factors + block, scaler.factor(scale));
   }
   write(factors + block, splat(1.0f));
+  // Scales that were just found are NaN wherever a value is not finite.
+  const bool found = job.rule != Rule::None && job.rule != Rule::Given;
+  const bool by_exponent = found && moves_exponents(job, scaler.element, factors, blocks.count);
 
   uint8_t unpacked[kPiece];
   float lifted[kPiece];
@@ -117,6 +121,10 @@ void quantize_tile(const Job& job, const Tile& tile) {
       }
       for_each_run(job, tile, start, count, [&](const Run& run) {
         const float zero_point = job.zero_points ? blocks.zero_point[run.block] : 0;
+        if (by_exponent &&
+            run.count == encode_by_exponent(scaler.element, values + 2 * run.offset, run.count,
+                                            factors + run.block, run.shift, codes + run.offset))
+          return;
         encoder(scaler.element, values + run.offset * size, run.count, factors + run.block,
                 run.shift, zero_point, codes + run.offset);
         // Under a NaN scale the codes mean nothing. Zeros are the same on every device.
@@ -181,43 +189,6 @@ void decode_run(const Codec codec, const uint8_t* codes, int64_t count, const fl
 
 #ifdef __AVX2__
 
-// Whether bfloat16 results are the codes' own mantissas under a moved exponent.
-bool moves_exponents(const Job& job, const Codec& codec, const Blocks& blocks) {
-  if (job.wide != DataType::BFLOAT16 || !codec.is_float || codec.shift < 20) return false;
-  if (job.rule == Rule::None) return true;
-  if (job.scale_format.mantissa_bits || job.global_scale != 1 || job.block_columns % 16) {
-    return false;
-  }
-  Ints tiny = {};
-  for (int64_t i = 0; i < blocks.count; i += 8) tiny |= read<Floats>(blocks.scale + i) < 0x1p-100f;
-  return !any(tiny);
-}
-
-// `decode_run` for such jobs, in lanes half as wide. The eight lowest codes come from a table.
-void move_exponents(const Codec codec, const uint8_t* codes, int64_t count, const float* scales,
-                    int shift, float, float, float limit, bool, char* values) {
-  __m128i lowest;
-  BFloat16::store(reinterpret_cast<char*>(&lowest), codec.decode(Ints{0, 1, 2, 3, 4, 5, 6, 7}));
-  const __m256i table = _mm256_broadcastsi128_si256(lowest);
-  const int16_t step = int16_t(1 << (codec.shift - 16)), rebias = int16_t(codec.rebias >> 16);
-  const int16_t sign_step = int16_t(0x8000 / greatest(codec.sign, 1));
-  int64_t i = 0;
-  for (; i + 32 <= count && codec.all_finite(read<Bytes>(codes + i)); i += 32) {
-    for (int64_t at = i; at < i + 32; at += 16) {
-      const Shorts code = Shorts(_mm256_cvtepu8_epi16(read<__m128i>(codes + at)));
-      const Shorts size = code & int16_t(codec.magnitudes);
-      const Shorts low = Shorts(_mm256_shuffle_epi8(table, __m256i((size & 7) * 0x202 + 0x100)));
-      const int16_t moved = int16_t((as<int32_t>(scales[at >> shift]) >> 16) - 0x3F80);
-      const Shorts bits = ((size > 7 ? size * step + rebias : low) + moved) & (size > 0);
-      const __m256i signs = __m256i(code & int16_t(codec.sign));
-      write(values + 2 * at,
-            bits | Shorts(_mm256_mullo_epi16(signs, _mm256_set1_epi16(sign_step))));
-    }
-  }
-  if (i < count)
-    decode_run<BFloat16, true>(codec, codes, count, scales, shift, 0, 1, limit, true, values);
-}
-
 bool tabulate(const Job& job, NibbleTable* table) {
   const bool sixteen = job.wide == DataType::BFLOAT16 || job.wide == DataType::FLOAT16;
   if (!sixteen || job.bits != 4 || job.scale_format.bits != 8 || job.block_columns % 16 ||
@@ -263,8 +234,6 @@ void look_up(const Job& job, const Tile& tile, const NibbleTable& table) {
 
 #else
 
-bool moves_exponents(const Job&, const Codec&, const Blocks&) { return false; }
-constexpr auto move_exponents = decode_run<BFloat16, true>;
 bool tabulate(const Job&, NibbleTable*) { return false; }
 void look_up(const Job&, const Tile&, const NibbleTable&) {}
 
@@ -287,8 +256,8 @@ void dequantize_tile(const Job& job, const Tile& tile) {
   // A plain cast does not saturate: it rounds as any conversion to the wide type does.
   const float ceiling = job.rule == Rule::None ? as<float>(kInfinity) : limit;
   const bool tame = job.rule == Rule::None || !any(wild);
-  auto decoder = codec.is_float ? decode_run<Wide, true> : decode_run<Wide, false>;
-  if (tame && moves_exponents(job, codec, blocks)) decoder = move_exponents;
+  const auto decoder = codec.is_float ? decode_run<Wide, true> : decode_run<Wide, false>;
+  const bool by_exponent = tame && moves_exponents(job, codec, blocks.scale, blocks.count);
 
   uint8_t unpacked[kPiece];
   for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
@@ -302,6 +271,10 @@ void dequantize_tile(const Job& job, const Tile& tile) {
       }
       for_each_run(job, tile, start, count, [&](const Run& run) {
         const float zero_point = job.zero_points ? blocks.zero_point[run.block] : 0;
+        if (by_exponent && run.count == decode_by_exponent(codec, codes + run.offset, run.count,
+                                                           blocks.scale + run.block, run.shift,
+                                                           values + 2 * run.offset))
+          return;
         decoder(codec, codes + run.offset, run.count, blocks.scale + run.block, run.shift,
                 zero_point, job.global_scale, ceiling, tame, values + run.offset * Wide::kSize);
       });

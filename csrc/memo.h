@@ -15,19 +15,28 @@ struct Memo {
   PyObject* function;
   PyObject* answers;  // library -> id(type object) -> answer
   PyObject* default_library;
+  struct {
+    PyObject *type, *library, *answer;
+  } recent[256];  // Found with no hashing. `answers` and its owner keep the first and last alive.
 };
 
 inline PyObject* recall(PyObject* self, PyObject* const* arguments, size_t flags, PyObject* names) {
-  const Memo& memo = *reinterpret_cast<Memo*>(self);
+  Memo& memo = *reinterpret_cast<Memo*>(self);
   const Py_ssize_t count = PyVectorcall_NARGS(flags);
   PyObject* const library = count == 2 ? arguments[1] : memo.default_library;
   if (!names && (count == 1 || count == 2) && PyUnicode_CheckExact(library)) {
+    auto& recent = memo.recent[(uintptr_t(arguments[0]) ^ uintptr_t(library)) / 16 % 256];
+    if (recent.type == arguments[0] && recent.library == library) return Py_NewRef(recent.answer);
     PyObject* const known = PyDict_GetItem(memo.answers, library);
     PyObject* const key = PyLong_FromVoidPtr(arguments[0]);
     if (!key) return nullptr;
     PyObject* const answer = known ? PyDict_GetItem(known, key) : nullptr;
     Py_DECREF(key);
-    if (answer) return Py_NewRef(answer);
+    if (answer) {
+      Py_XDECREF(recent.library);
+      recent = {arguments[0], Py_NewRef(library), answer};
+      return Py_NewRef(answer);
+    }
   }
   return PyObject_Vectorcall(memo.function, arguments, flags, names);
 }

@@ -4,40 +4,30 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <system_error>
-#include <thread>
 #include <vector>
 
 #include "kernels.h"
+#include "threads.h"
 
 namespace dtype_bridge {
 
 // The values that a thread takes at a time, and the fewest that are worth starting one for.
-inline constexpr int64_t kShare = 1 << 15, kWorthAThread = 1 << 18;
+inline constexpr int64_t kShare = 1 << 15, kWorthAThread = 1 << 16;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 
-// Calls function(i) for every i < count. The threads are short-lived: a pool, or OpenMP, would
-// hang a forked child.
+// Calls function(i) for every i < count.
 template <class Function>
 void parallel_for(int64_t count, int64_t values, int threads, Function function) {
   if (count == 0) return;
   const int64_t wanted = std::min({int64_t{threads}, count, values / kWorthAThread});
   const int64_t step = std::max<int64_t>(1, 4 * kShare / ceil_div(values + 1, count));
   std::atomic<int64_t> next{0};
-  const auto work = [&] {
+  on_threads(int(wanted), [&] {
     for (int64_t first; (first = next.fetch_add(step)) < count;) {
       for (int64_t i = first; i < std::min(count, first + step); ++i) function(i);
     }
-  };
-  std::vector<std::thread> helpers;
-  helpers.reserve(std::max<int64_t>(wanted, 0));
-  try {
-    while (int64_t(helpers.size()) + 1 < wanted) helpers.emplace_back(work);
-  } catch (const std::system_error&) {  // No more threads: those we have will do the work.
-  }
-  work();
-  for (auto& helper : helpers) helper.join();
+  });
 }
 
 inline int64_t size_of(const Job& job) { return job.batch * job.rows * job.columns; }

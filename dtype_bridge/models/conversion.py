@@ -155,10 +155,13 @@ def convert(model: Model, plan: Plan | object, **options: Any) -> Model:
     ):
         shared = group_ranges(chosen, survey)
         # Old weights are freed as we go and cannot be brought back, so every layer is tried first.
-        for name, entry in chosen.items():
-            _parts(name, entry, survey, shared[name], {})
-            advance()
+        # The results are kept while they take no more room than the largest weight does.
         ties: dict[str, Stored] = {}
+        room = max((entry.held_bytes for entry in survey.layers.values()), default=0)
+        for name, entry in chosen.items():
+            room -= entry.nbytes
+            _parts(name, entry, survey, shared[name], ties if room >= 0 else {})
+            advance()
         decoded: dict[Stored, nn.Parameter] = {}
         with uninterrupted():
             scripting.take_down(model)

@@ -59,11 +59,7 @@ def extremes(values: Tensor, entry: LayerPlan) -> Range:
         return 0.0, 0.0
     low, high = map(float, torch.aminmax(values))
     dtype = entry.scheme if isinstance(entry.scheme, torch.dtype) else torch.float32
-    if (
-        not cast(torch.tensor([low, high], dtype=torch.float64, device="cpu"), dtype)
-        .isfinite()
-        .all()
-    ):
+    if not max(-low, high) <= torch.finfo(dtype).max:
         raise ArgumentError(
             f"Its weights span {low:g} to {high:g}, which is not finite in {dtype}."
         )

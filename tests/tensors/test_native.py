@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SCHEMES, WIDE, assert_same_quantized, assert_same_values, raw, threads, using
+from helpers import (
+    SCHEMES,
+    WIDE,
+    assert_same_quantized,
+    assert_same_values,
+    python,
+    raw,
+    threads,
+    using,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import quantize_calls
@@ -94,3 +103,33 @@ def test_repacking_checks_its_lengths():
         extension.repack(codes, data, 1, 8, 4, False, 1, "portable")
     with pytest.raises(ValueError, match="whole bytes"):
         extension.repack(codes, data, 1, 7, 4, False, 1, "portable")
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e4m3fnuz", "e2m3", "e3m2", "e2m1"])
+@pytest.mark.parametrize("rule", ["up", "floor"])
+def test_every_bfloat16_takes_the_same_code_as_its_float32(element, rule, instruction_set):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).view(-1, 16)
+    for top in (1e-20, 0.3, 1.99, 1e20):
+        x = torch.cat([values.nan_to_num(0).clamp(-top, top), torch.full_like(values, top)], 1)
+        scheme = db.Scheme(element, 32, "e8m0")
+        ours, wide = (db.quantize(t, scheme, scale_rule=rule) for t in (x, x.float()))
+        assert torch.equal(ours.data.view(torch.uint8), wide.data.view(torch.uint8))
+        assert torch.equal(
+            ours.dequantize().view(torch.int16), wide.dequantize().bfloat16().view(torch.int16)
+        )
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    assert (
+        python("""
+        import os, signal, torch, dtype_bridge as db
+        torch.set_num_threads(2)
+        x = torch.randn(1024, 1024)
+        expected = db.encode(x, "fp8").numpy().tobytes()
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(db.encode(x, "fp8").numpy().tobytes() != expected)
+        print(os.wait()[1])
+    """)
+        == "0"
+    )
