@@ -120,7 +120,8 @@ struct Codec {
 
   INLINE bool all_finite(Bytes codes) const {
     const Bytes large = (codes & int8_t(magnitudes)) > int8_t(max_code);
-    return sign && !any(Ints(large | (codes == int8_t(nan_code))) != 0);
+    const Bytes signed_nan = (codes == int8_t(sign)) & int8_t(sign ^ zero_sign);
+    return sign && !any(Ints(large | signed_nan) != 0);
   }
 
   INLINE Floats decode(Ints code) const {
