@@ -1,13 +1,17 @@
 """The examples, and every Python block of the docs, run as a user would run them."""
 
 import doctest
+import inspect
 import os
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 from helpers import ROOT, python
+
+import dtype_bridge as db
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -68,3 +72,21 @@ def test_the_docs_examples_run(page, tmp_path, monkeypatch):
             runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
             assert not runner.run(session, clear_globs=False).failed
             names = session.globs
+
+
+@pytest.mark.parametrize(
+    "page", ["types", "formats", "schemes", pytest.param("graphs", marks=pytest.mark.driver)]
+)
+def test_the_generated_tables_are_current(page):
+    regenerated = runpy.run_path(ROOT / "docs/generate.py")["regenerated"](page)
+    assert (ROOT / f"docs/{page}.md").read_text() == regenerated, "Run python docs/generate.py"
+
+
+def test_the_reference_lists_every_public_name_and_argument():
+    sections = (ROOT / "docs/api.md").read_text().split("\n## ")[1:]
+    for module, reference in zip((db, db.models, db.checkpoints), sections, strict=True):
+        for name in module.__all__:
+            assert re.search(rf"`{name}\b", reference), name
+            if inspect.isfunction(function := inspect.unwrap(getattr(module, name))):
+                listed = re.findall(r"\w+", re.search(rf"`{name}\(.*?\)`", reference)[0])
+                assert set(inspect.signature(function).parameters) <= set(listed), name
