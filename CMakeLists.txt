@@ -35,6 +35,7 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mf16c -mbmi2)
   target_compile_definitions(_C PRIVATE HAVE_AVX2)
 endif()
 

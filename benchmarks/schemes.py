@@ -64,5 +64,5 @@ if __name__ == "__main__":
     )
     print_table(
         ["quantize", "Time at ten times the size", "64 x 64", "torchao's", "Peak over the output"],
-        (other_sizes(x, scheme) for scheme in chosen if scheme in peers.QUANTIZERS),
+        (other_sizes(x, scheme) for scheme in chosen if scheme in SCHEMES[:5]),
     )

@@ -2,6 +2,7 @@
 // That can be done on sixteen 16-bit lanes, where float32 arithmetic has eight.
 #pragma once
 
+#include "avx512.h"
 #include "scales.h"
 
 #ifdef __AVX2__
@@ -45,6 +46,13 @@ int64_t encode_by_exponent(const Codec codec, const char* values, int64_t count,
   int64_t i = 0;
   for (; i + 32 <= count; i += 32) {
     __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(values) + 2 * (i + kPiece)));
+#ifdef __AVX512BW__
+    if (shift >= 5) {
+      const int16_t step = exponent_step(factors[i >> shift]);
+      write(codes + i, encode_wider_by_exponent<kMantissa>(codec, values + 2 * i, step));
+      continue;
+    }
+#endif
     __m256i given[2], sizes[2];
     for (int half = 0; half < 2; ++half) {
       const int64_t at = i + 16 * half;

@@ -55,6 +55,18 @@ void encode_run(const Codec codec, const char* values, int64_t count, const floa
       const uintptr_t ahead = uintptr_t(values) + (i + kPiece) * Wide::kSize + line;
       __builtin_prefetch(reinterpret_cast<const void*>(ahead));
     }
+#ifdef __AVX512BW__
+    if constexpr (Wide::kSize < 8) {
+      const auto scaled = [&](Floats16 x, int half) __attribute__((always_inline)) {
+        if constexpr (kApply == Apply::Nothing) return x;
+        const float factor = factors[(i + 16 * half) >> shift];
+        return kApply == Apply::Multiply ? x * factor : x / factor;
+      };
+      const char* const p = values + i * Wide::kSize;
+      const bool suits = shift >= 4 && (codec.sign || !kFloat);
+      if (suits && encode_wider<Wide, kFloat>(codec, p, zero_point, scaled, codes + i)) continue;
+    }
+#endif
     write(codes + i, encode(values + i * Wide::kSize, i));
   }
   if (i < count) {
@@ -177,6 +189,15 @@ void decode_run(const Codec codec, const uint8_t* codes, int64_t count, const fl
       careful(i, i + 32);
       continue;
     }
+#ifdef __AVX512BW__
+    if constexpr (Wide::kSize < 8) {
+      for (int64_t at = i; shift >= 4 && at < i + 32; at += 16) {
+        decode_wider<Wide, kFloat>(codec, codes + at, scales[at >> shift], zero_point, global_scale,
+                                   values + at * Wide::kSize);
+      }
+      if (shift >= 4) continue;
+    }
+#endif
 #pragma GCC unroll 4
     for (int64_t at = i; at < i + 32; at += 8) {
       const Ints code = load_bytes(codes + at);
@@ -211,23 +232,35 @@ bool tabulate(const Job& job, NibbleTable* table) {
   return true;
 }
 
-// Sixteen values are two byte shuffles of their scale's row of the table.
+// Sixteen values are two byte shuffles of their scale's row of the table. A register holds two
+// lots.
 void look_up(const Job& job, const Tile& tile, const NibbleTable& table) {
-  const int64_t width = job.block_columns;
-  const __m128i nibble = _mm_set1_epi8(15);
+  const int64_t width = job.block_columns, columns = tile.columns;
   for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
     const uint8_t* data = job.data + row * job.row_bytes + tile.first_column / 2;
     const uint8_t* scale = job.scales + tile.cell;
     char* values = job.values + (row * job.columns + tile.first_column) * 2;
     int64_t left = width - tile.first_column % width;
-    for (int64_t i = tile.columns; i > 0; i -= 16, data += 8, values += 32) {
-      const __m128i pairs = _mm_loadu_si64(data);
-      const __m128i codes = _mm_unpacklo_epi8(pairs, _mm_srli_epi16(pairs, 4)) & nibble;
-      const __m128i low = _mm_shuffle_epi8(read<__m128i>(table.bytes[*scale][0]), codes);
-      const __m128i high = _mm_shuffle_epi8(read<__m128i>(table.bytes[*scale][1]), codes);
-      write(values, _mm_unpacklo_epi8(low, high));
-      write(values + 16, _mm_unpackhi_epi8(low, high));
+    const auto next_row = [&] {
+      const auto* found = table.bytes[*scale];
       if ((left -= 16) == 0) left = width, ++scale;
+      return found;
+    };
+    for (int64_t i = columns; i > 0; i -= 32, data += 16, values += 64) {
+      const bool both = i >= 32;
+      const auto *first = next_row(), *second = both ? next_row() : first;
+      const __m256i pairs = _mm256_cvtepu8_epi16(both ? read<__m128i>(data) : _mm_loadu_si64(data));
+      const __m256i codes = (pairs | _mm256_slli_epi16(pairs, 4)) & _mm256_set1_epi8(15);
+      __m256i bytes[2];
+      for (int half = 0; half < 2; ++half) {
+        const __m256i rows =
+            _mm256_setr_m128i(read<__m128i>(first[half]), read<__m128i>(second[half]));
+        bytes[half] = _mm256_shuffle_epi8(rows, codes);
+      }
+      const __m256i low = _mm256_unpacklo_epi8(bytes[0], bytes[1]);
+      const __m256i high = _mm256_unpackhi_epi8(bytes[0], bytes[1]);
+      write(values, _mm256_permute2x128_si256(low, high, 0x20));
+      if (both) write(values + 32, _mm256_permute2x128_si256(low, high, 0x31));
     }
   }
 }

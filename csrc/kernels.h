@@ -61,6 +61,6 @@ struct Kernels {
   void (*unpack)(const uint8_t* data, int64_t count, int bits, uint8_t* codes);
 };
 
-extern const Kernels portable_kernels, avx2_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
 
 }  // namespace dtype_bridge

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include <array>
 #include <cstring>
@@ -32,25 +33,47 @@ void require(bool holds, const char* rule) {
   if (!holds) throw py::value_error(rule);
 }
 
-bool has_avx2() {
+// Those that this processor has, the fastest first.
+const std::vector<std::pair<std::string, const Kernels*>>& available_kernels() {
+  static const auto all = [] {
+    std::vector<std::pair<std::string, const Kernels*>> found;
 #ifdef HAVE_AVX2
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
-#else
-  return false;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("bmi2")) {
+      found.emplace_back("avx512", &avx512_kernels);
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+      found.emplace_back("avx2", &avx2_kernels);
+    }
 #endif
+    found.emplace_back("portable", &portable_kernels);
+    return found;
+  }();
+  return all;
 }
 
 std::vector<std::string> instruction_sets() {
-  if (has_avx2()) return {"avx2", "portable"};
-  return {"portable"};
+  std::vector<std::string> names;
+  for (const auto& [name, kernels] : available_kernels()) names.push_back(name);
+  return names;
 }
 
-const Kernels& kernels_for(const std::string& name) {
-#ifdef HAVE_AVX2
-  if (name == "avx2" && has_avx2()) return avx2_kernels;
+const Kernels& kernels_for(const std::string& wanted) {
+  for (const auto& [name, kernels] : available_kernels()) {
+    if (name == wanted) return *kernels;
+  }
+  throw py::value_error("this processor lacks that instruction set");
+}
+
+// A large output is fresh memory, and faulting it in 4 KiB at a time takes longer than filling it.
+void ask_for_huge_pages([[maybe_unused]] const py::array& output) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = uintptr_t(output.data()), end = start + output.nbytes();
+  const uintptr_t first = (start + kPage - 1) & -kPage, last = end & -kPage;
+  if (first + 8 * kPage <= last)
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
-  require(name == "portable", "this processor lacks that instruction set");
-  return portable_kernels;
 }
 
 int64_t product(std::initializer_list<int64_t> sizes) {
@@ -149,6 +172,7 @@ void quantize(const py::array& values, const py::array& data, const Optional& sc
   Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
                      kRules.at(rule), true);
   job.saturate = saturate;
+  ask_for_huge_pages(data);
   uint8_t* const global = find_global ? bytes_of(*global_scale, 4, true, "global_scale") : nullptr;
   const py::gil_scoped_release released;
   if (global) {
@@ -164,6 +188,7 @@ void dequantize(const py::array& values, const py::array& data, const Optional& 
   const Kernels& kernels = kernels_for(instruction_set);
   const Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
                            scale ? Rule::Given : Rule::None, false);
+  ask_for_huge_pages(values);
   const py::gil_scoped_release released;
   run_dequantize(kernels, job, threads);
 }

@@ -32,7 +32,9 @@ def accuracy() -> None:
 
 
 def speed() -> None:
-    found = [row for row in rows("performance", 5) if "quantize " in row[0] and row[2].endswith("x")]
+    found = [
+        row for row in rows("performance", 5) if "quantize " in row[0] and row[2].endswith("x")
+    ]
     figure, axes = pyplot.subplots(figsize=(7, 5.5), layout="constrained")
     for column, shift, label in ((2, -0.2, "eager"), (3, 0.2, "compiled")):
         ratios = [float(row[column][:-1]) for row in found]

@@ -57,7 +57,9 @@ def accuracies() -> list[tuple[str, float, float]]:
     x = torch.randn(1024, 4096, generator=torch.Generator().manual_seed(0))
     tried = {name: db.quantize(x, name) for name in PRESETS}
     tried |= {f"{s}, search": db.quantize(x, s, scale_rule="search") for s in ("mxfp4", "nvfp4")}
-    ratios = {name: x.double().norm() / (x - q.dequantize()).double().norm() for name, q in tried.items()}
+    ratios = {
+        name: x.double().norm() / (x - q.dequantize()).double().norm() for name, q in tried.items()
+    }
     return [(n, 8 * q.nbytes / x.numel(), 20 * ratios[n].log10().item()) for n, q in tried.items()]
 
 
@@ -76,7 +78,9 @@ PARTS: dict[str, Callable[[], str]] = {
 
 def regenerated(page: str) -> str:
     text = (DOCS / f"{page}.md").read_text(encoding="utf-8")
-    return re.sub(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", f"\n{PARTS[page]()}\n\n", text)
+    return re.sub(
+        r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)", f"\n{PARTS[page]()}\n\n", text
+    )
 
 
 if __name__ == "__main__":

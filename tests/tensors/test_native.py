@@ -133,3 +133,10 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     """)
         == "0"
     )
+
+
+@pytest.mark.parametrize("block", [16, 32, 48])
+def test_a_large_fp4_tensor_decodes_as_it_does_through_float32(block, instruction_set):
+    q = db.quantize(torch.randn(1001, 3 * block), db.Scheme("fp4", block, "e4m3", True))
+    for dtype in (torch.bfloat16, torch.float16):
+        assert torch.equal(q.dequantize(dtype), q.dequantize().to(dtype))
