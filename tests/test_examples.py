@@ -68,10 +68,10 @@ def test_the_docs_examples_run(page, tmp_path, monkeypatch):
         if kind == "python":
             exec(code, names)
         else:
-            session = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
+            transcript = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
             runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-            assert not runner.run(session, clear_globs=False).failed
-            names = session.globs
+            assert not runner.run(transcript, clear_globs=False).failed
+            names = transcript.globs
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def as_path(path: PathLike) -> Path:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if found.setdefault(key, value) is not value and found[key] != value:
             raise ValueError(f"{key!r} is given twice")
     return found
 

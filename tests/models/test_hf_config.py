@@ -90,6 +90,8 @@ def test_transformers_objects_and_folders_are_read(tmp_path):
     model = llama(tied=False)
     model.config.quantization_config = transformers.FineGrainedFP8Config()
     model.config.save_pretrained(tmp_path)
+    (tmp_path / "other.json").write_text('{"loss": NaN, "quant_method": "fp8"}')
+    assert scheme_of(tmp_path / "other.json", "fc").name == "fp8"
     for config in (model.config, model.config.quantization_config, tmp_path):
         plan = models.Plan.from_hf_config(config, model)
         entry = plan.layers["model.layers.0.mlp.up_proj"]
