@@ -12,6 +12,7 @@ for _entry in _sys.path:
         __path__.append(_folder)
 
 from dtype_bridge.dtypes.errors import (  # noqa: E402
+    ArgumentError,
     DTypeBridgeError,
     MissingLibraryError,
     NoEquivalentError,
@@ -50,13 +51,13 @@ if _typing.TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "DTypeBridgeError", "DataType", "EmulationWarning", "Graph", "MissingLibraryError",
-    "NoEquivalentError", "QuantizedTensor", "Scheme", "Support", "TensorSpec", "UnknownTypeError",
-    "UnsupportedGraphError", "cast", "conv", "conv_graph", "conv_transpose", "cudnn_tensor",
-    "cute_tensor", "data_type", "decode", "dequantize", "describe", "encode", "from_numpy",
-    "get_include", "info", "is_available", "library_type", "linear", "matmul", "matmul_graph",
-    "pack", "quantize", "register_library", "swizzle_scales", "to_numpy", "unpack",
-    "unswizzle_scales",
+    "ArgumentError", "DTypeBridgeError", "DataType", "EmulationWarning", "Graph",
+    "MissingLibraryError", "NoEquivalentError", "QuantizedTensor", "Scheme", "Support",
+    "TensorSpec", "UnknownTypeError", "UnsupportedGraphError", "cast", "conv", "conv_graph",
+    "conv_transpose", "cudnn_tensor", "cute_tensor", "data_type", "decode", "dequantize",
+    "describe", "encode", "from_numpy", "get_include", "info", "is_available", "library_type",
+    "linear", "matmul", "matmul_graph", "pack", "quantize", "register_library", "swizzle_scales",
+    "to_numpy", "unpack", "unswizzle_scales",
 ]  # fmt: skip
 
 # These need torch, so they load on first use.

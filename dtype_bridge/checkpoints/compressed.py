@@ -53,8 +53,12 @@ class Group(NamedTuple):
                     f"and it has {shape[1]} inputs."
                 )
         inputs = self.activations
-        if inputs and (len(inputs.block) == 2 or (inputs.global_scale and not self.static)):
-            raise CheckpointError(f"compressed-tensors has no uncalibrated {inputs} activations.")
+        if inputs and len(inputs.block) == 2:
+            raise CheckpointError(f"compressed-tensors has no {inputs} activations.")
+        if inputs and inputs.global_scale and not self.static:
+            raise CheckpointError(
+                f"Calibrate first: compressed-tensors stores a global scale for {inputs} inputs."
+            )
 
 
 def _arguments(scheme: Scheme, row: str = "channel") -> dict[str, Any]:

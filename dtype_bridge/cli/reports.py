@@ -61,6 +61,8 @@ def _library(key: str) -> str:
 def _backend() -> str:
     from dtype_bridge.graphs import backend
 
+    if not db.is_available("cudnn"):
+        raise db.MissingLibraryError(f"Not seen without the frontend. {backend.BACKEND_SOURCE}")
     return str(backend.frontend().backend_version_string())
 
 

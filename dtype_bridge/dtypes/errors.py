@@ -29,6 +29,8 @@ def suggest(name: str, known: list[str]) -> str:
     """A sentence that offers the known names nearest to `name`, or all of them."""
     import difflib  # Slow to import, and only errors need it.
 
-    if nearest := difflib.get_close_matches(name, known, cutoff=0.5):
+    known = list(dict.fromkeys(known))
+    longer = [other for other in known if other.startswith(f"{name}_")]
+    if nearest := longer[:3] or difflib.get_close_matches(name, known, cutoff=0.5):
         return f"Did you mean {' or '.join(map(repr, nearest))}?"
     return f"Known names include {', '.join(known[:12])}."

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import re
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -101,6 +102,10 @@ def _from_name(name: str, source: str) -> Format:
     found = _search(name, source) if source in _registered else None
     if found := found or named(name, source) or _search_registered(name):
         return found
+    if re.fullmatch(r"(mx|nv)fp\d|\w+_(row|block|group)", clean(name)):
+        raise UnknownTypeError(
+            f"{name!r} names a scheme, which has scales, and not a type. Use quantize(x, {name!r})."
+        )
     raise UnknownTypeError(f"Unknown type {name!r}. {suggest(clean(name), [*FORMATS, *_NAMES])}")
 
 

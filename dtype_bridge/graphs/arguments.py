@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -25,9 +26,9 @@ def operands_of(a: Any, b: Any, bias: Any, out_scale: Any) -> Operands:
     if bias is not None:
         check_tensor(bias, "bias")
     if out_scale is not None and not isinstance(out_scale, Tensor):
-        if not isinstance(out_scale, int | float) or not 0 < out_scale < math.inf:
+        if not isinstance(out_scale, Real) or not 0 < float(out_scale) < math.inf:
             raise ArgumentError(f"out_scale must be positive and finite, but is {out_scale!r}.")
-        out_scale = torch.full((), out_scale, dtype=torch.float32, device=a.device)
+        out_scale = torch.full((), float(out_scale), dtype=torch.float32, device=a.device)
     return Operands(a, b, bias, out_scale)
 
 

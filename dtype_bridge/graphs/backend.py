@@ -14,6 +14,7 @@ from dtype_bridge.graphs.description import Description, Port
 from dtype_bridge.graphs.gpus import Gpu
 
 CUBLASLT = 0  # The number of cuDNN's matmul engine that calls cuBLASLt.
+BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-cudnn-cu13`."
 
 
 class Settings(NamedTuple):
@@ -43,10 +44,7 @@ def frontend() -> Any:
     try:
         cudnn.backend_version()
     except (RuntimeError, OSError) as error:
-        raise MissingLibraryError(
-            "libcudnn does not load. It comes with torch's CUDA build, or with "
-            "`pip install nvidia-cudnn-cu13`."
-        ) from error
+        raise MissingLibraryError(f"libcudnn does not load. {BACKEND_SOURCE}") from error
     return cudnn
 
 

@@ -12,6 +12,7 @@ from dtype_bridge.graphs.operands import (
     codes_of,
     family_of,
     has_zero_point,
+    is_per_row,
     scale_of,
     why_emulated,
     widen,
@@ -116,6 +117,8 @@ def lower(options: Options, samples: Operands, output: Output, card: int) -> Ite
         if output.dtype == torch.int32:
             return
         status, reason = "emulated", why_emulated(samples.a, samples.b, family, dtype)
+        if is_per_row(samples.b) and not family_of(samples.b, summed):
+            reason += f" For one scale on each output channel, quantize with axis={tuple(summed)}."
         operands = [widen(x, dtype), widen(w, dtype), *rest]
     # Some fusions exist for channels-last alone.
     for last in (False, True) if output.memory_format == torch.contiguous_format else (True,):

@@ -29,6 +29,10 @@ def has_zero_point(operand: Operand) -> bool:
     return isinstance(operand, QuantizedTensor) and operand.scheme.zero_point
 
 
+def is_per_row(operand: Operand) -> bool:
+    return isinstance(operand, QuantizedTensor) and operand.scheme.block == (-1,)
+
+
 def family_of(operand: Operand, summed: Sequence[int]) -> str | None:
     """Its family, if its codes can be multiplied as they are, and the scales applied to the sum."""
     if isinstance(operand, QuantizedTensor):

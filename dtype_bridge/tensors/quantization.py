@@ -1,6 +1,8 @@
 """quantize: a tensor to the codes and scales of any scheme."""
 
 from collections.abc import Sequence
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,16 +28,14 @@ from dtype_bridge.tensors.swizzle import swizzle_scales
 _FLOAT32 = FORMATS["float32"]
 
 
-def _given(
-    value: Tensor | float, record: Format, grid: Sequence[int], x: Tensor, role: str
-) -> Tensor:
+def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str) -> Tensor:
     """The caller's number or tensor as float32 or codes, spread over the grid."""
-    if isinstance(value, int | float):
+    if isinstance(value, Real):
         lowest = record.min if record.kind == "int" else _FLOAT32.smallest_subnormal
         highest = record.max if record.kind == "int" else _FLOAT32.max
-        if not lowest <= value <= highest:
+        if not lowest <= float(value) <= highest:
             raise ArgumentError(f"{role} must be from {lowest:g} to {highest:g}, but is {value}.")
-        value = x.new_full((), value, dtype=torch.float32)
+        value = x.new_full((), float(value), dtype=torch.float32)
     check_tensor(value, role)
     value = value.detach()
     coded = record.bits <= 8 and value.dtype in (torch.uint8, holder(record))

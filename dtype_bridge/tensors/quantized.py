@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils import _pytree
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType, Format
+from dtype_bridge.dtypes.registry import named
 from dtype_bridge.tensors import kernels
 from dtype_bridge.tensors.job import Buffers
 from dtype_bridge.tensors.layout import (
@@ -93,8 +95,8 @@ class QuantizedTensor:
         def fit(value: Any, record: Format, wanted: tuple[int, ...], role: str) -> Any:
             if value is None:
                 return None
-            if isinstance(value, int | float):
-                value = _from_number(value, record, role, data.device)
+            if isinstance(value, Real):
+                value = _from_number(float(value), record, role, data.device)
             check_tensor(value, role)
             if value.device != data.device:
                 raise ArgumentError(f"{role} is on {value.device}, but data is on {data.device}.")
@@ -137,8 +139,8 @@ class QuantizedTensor:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
         """The same codes and scales on another device."""
-        if isinstance(device, torch.dtype):
-            raise ArgumentError(f"to() takes a device. For values, call dequantize({device}).")
+        if isinstance(device, torch.dtype) or (isinstance(device, str) and named(device)):
+            raise ArgumentError(f"to() takes a device. For values, call dequantize({device!r}).")
         return mapped(self, lambda t: as_bytes(t).to(device, None, non_blocking).view(t.dtype))
 
     def dequantize(self, dtype: object = None) -> Tensor:

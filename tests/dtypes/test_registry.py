@@ -96,6 +96,8 @@ def test_names_as_people_type_them(name, spellings):
     ("call", "message"),
     [
         (lambda: db.data_type("bflaot16"), "Did you mean 'bfloat16'"),
+        (lambda: db.data_type("float17"), r"mean ('\w+') or (?!\1)"),
+        (lambda: db.data_type("fp6"), "Did you mean 'fp6_e2m3' or 'fp6_e3m2'"),
         (lambda: db.data_type(10), "source='onnx'"),
         (lambda: db.data_type(8, source="onnx"), "code 8 is no format"),
         (lambda: db.data_type(3, source="cudnn"), "no stable integer codes"),

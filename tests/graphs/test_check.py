@@ -158,6 +158,14 @@ def test_with_no_libcuda_check_says_what_to_install(tmp_path):
     assert python(code, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}) == "pygraph True"
 
 
+def test_a_weight_scaled_along_its_width_is_told_the_right_axes():
+    graph = db.conv_graph(meta("fp8", 2, 8, 9, 9), meta("fp8", 8, 8, 3, 3), strict=True)
+    assert graph.to_cudnn("h100")
+    weight = db.quantize(torch.ones(8, 8, 3, 3, device="meta"), "fp8_row")
+    with pytest.raises(db.UnsupportedGraphError, match=r"axis=\(1, 2, 3\)"):
+        db.conv_graph(meta("fp8", 2, 8, 9, 9), weight, strict=True).to_cudnn("h100")
+
+
 def test_strict_and_empty_graphs_never_reach_cudnn():
     with pytest.raises(db.UnsupportedGraphError, match="no NVFP4 kernel"):
         layer("nvfp4", "nvfp4", strict=True).to_cudnn("h100")

@@ -54,7 +54,7 @@ def rounds_early(description):
 
 
 @every_problem
-@settings(max_examples=settings().max_examples // 12)
+@settings(max_examples=1 + settings().max_examples // 12)
 @given(st.data())
 def test_every_lowering_and_the_cpu_compute_the_problem(problems, data):
     case = data.draw(problems)
@@ -66,7 +66,7 @@ def test_every_lowering_and_the_cpu_compute_the_problem(problems, data):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
 @every_problem
-@settings(max_examples=settings().max_examples // 30)
+@settings(max_examples=1 + settings().max_examples // 30)
 @given(st.data())
 def test_the_card_computes_the_problem(problems, data):
     case = data.draw(problems)
@@ -74,10 +74,13 @@ def test_the_card_computes_the_problem(problems, data):
         case.assert_right(case.run("cuda"), widened=True)
 
 
-def tensor(graph, name):
+def tensors(graph):
     specs = graph["tensors"]
-    specs = specs.values() if isinstance(specs, dict) else specs
-    return next(spec for spec in specs if spec["name"] == name)
+    return specs.values() if isinstance(specs, dict) else specs
+
+
+def tensor(graph, name):
+    return next(spec for spec in tensors(graph) if spec["name"] == name)
 
 
 def swap_strides(graph):
@@ -85,7 +88,7 @@ def swap_strides(graph):
 
 
 def halve_k(graph):
-    for spec in graph["tensors"]:
+    for spec in tensors(graph):
         spec["dim"] = [
             64 if size == 128 and spec["name"][2:] != "scale" else size for size in spec["dim"]
         ]

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from helpers import SCHEMES, WIDE, assert_same_quantized, python, raw, sqnr
@@ -192,10 +193,25 @@ def test_peak_memory_is_the_output():
 X = torch.ones(4, 64)
 
 
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"fp8", "int8", "uint8"}))
+def test_a_scheme_given_as_a_type_points_to_quantize(name):
+    with pytest.raises(db.UnknownTypeError, match="Use quantize"):
+        db.cast(X, name)
+
+
+def test_a_scale_may_be_a_numpy_number():
+    q = db.quantize(X, "uint8", scale=np.float32(0.5), zero_point=np.uint8(3))
+    assert q.data.unique().item() == 5
+    again = db.QuantizedTensor(q.data, np.float32(0.5), "uint8", zero_point=np.int64(3))
+    assert torch.equal(again.dequantize(), X)
+    assert db.linear(X, X, out_dtype="fp8", out_scale=np.float32(2)).scale.item() == 2
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: db.quantize(X, "nvpf4"), "Did you mean 'nvfp4'"),
+        (lambda: db.quantize(X, "fp8").to("bf16"), "call dequantize"),
         (lambda: db.quantize(X, "bf16"), "use cast"),
         (lambda: db.quantize(X, "e8m0"), "signed floats or integers"),
         (lambda: db.quantize(X.int(), "fp8"), "x must be float16.*int32"),
