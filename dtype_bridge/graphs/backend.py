@@ -114,6 +114,8 @@ def plans(description: Description, target: Gpu | Any, settings: Settings) -> It
             engine = int(re.findall(r"eng(\d+)", graph.get_plan_name_at_index(number))[0])
             if description.cublas_only and engine != CUBLASLT:
                 continue
+            if engine in description.barred_engines:
+                continue
             graph.build_plan_at_index(number)
             workspace = graph.get_workspace_size_plan_at_index(number)
         except refusals(IndexError):  # A barred plan stays in the list, and refuses to build.

@@ -48,6 +48,7 @@ class Description:
     reason: str
     output: Output  # What to allocate for cuDNN to write.
     cublas_only: bool = False  # Any other engine would not be native.
+    barred_engines: tuple[int, ...] = ()  # Nor would these.
     operand_dtype: str = ""  # That of the matmul's or convolution's inputs.
     inputs: list[tuple[Port, Staged]] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)

@@ -10,6 +10,9 @@ from dtype_bridge.graphs import conv, eager, matmul
 from dtype_bridge.graphs.description import Description, Finish
 from dtype_bridge.graphs.problem import Operands, Options, Output, compute_dtype, is_wide
 
+# On Hopper and the B200, these engines of cuDNN take FP8 and quietly multiply it as float16.
+_WIDENING_ENGINES = {9: (7,), 10: (7, 10)}
+
 
 def is_empty(operands: Operands, output: Output) -> bool:
     """An empty axis must never reach cuDNN, which would divide by it and kill the process."""
@@ -51,4 +54,7 @@ def descriptions(
         found += lower(options, samples, output, card)
     if output.dtype != torch.int32:
         found += _unfused(options, samples, output, card)
+    for graph in found:
+        if graph.status == "native" and graph.operand_dtype.startswith("float8"):
+            graph.barred_engines = _WIDENING_ENGINES.get(card // 100, ())
     return sorted(found, key=lambda graph: graph.status != "native")

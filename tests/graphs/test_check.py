@@ -29,10 +29,14 @@ def multiplies(graph, gpu, tmp_path):
     target, settings = find_gpu(gpu), backend.current_settings(False)
     plans = (backend.plans(found, target, settings) for found in graph._descriptions(target.card))
     plan = next(plan for some in plans for plan in some)
+    return plan.description.status, instructions_of(plan, tmp_path)
+
+
+def instructions_of(plan, tmp_path):
     cubin = re.search(rb"f0VMR[\w+/=]+", bytes(plan.graph.serialize()))  # "\x7fELF" in base64
     (tmp_path / "kernel.cubin").write_bytes(base64.b64decode(cubin[0] + b"=="))
     listing = subprocess.check_output([NVDISASM, "-c", tmp_path / "kernel.cubin"], text=True)
-    return plan.description.status, " ".join(set(re.findall(r"\b[A-Z]+MMA[\w.]*", listing)))
+    return " ".join(set(re.findall(r"\b[A-Z]+MMA[\w.]*", listing)))
 
 
 NARROW = {
@@ -69,6 +73,19 @@ def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, 
 def test_awkward_problems_keep_the_right_instruction(graph, gpu, expected, tmp_path):
     instructions = multiplies(graph(), gpu, tmp_path)[1]
     assert re.search(expected, instructions) and "TF32" not in instructions
+
+
+@pytest.mark.driver
+@pytest.mark.parametrize("gpu", ["h100", "b200"])
+def test_no_engine_of_a_native_fp8_graph_multiplies_in_float16(gpu, tmp_path):
+    target = find_gpu(gpu)
+    convolution = db.conv_graph(meta("fp8", 2, 64, 9, 9), meta("fp8", 64, 64, 3, 3))
+    for graph in layer("fp8", "fp8"), convolution:
+        native = graph._descriptions(target.card)[0]
+        plans = backend.plans(native, target, backend.current_settings(False))
+        for plan in {plan.engine: plan for plan in plans}.values():
+            assert NARROW["fp8"][gpu] in instructions_of(plan, tmp_path)
+    assert plan
 
 
 @pytest.mark.driver
