@@ -1,6 +1,7 @@
 """The fused kernels. A program takes some pieces, each a row of its tile that shares one scale.
 
-reference.py has the same operations in the same order.
+reference.py has the same operations in the same order. A codec is named as a constexpr before
+it is passed on, as Triton 3.6 takes no bare object for an argument.
 """
 
 from dataclasses import dataclass
@@ -112,13 +113,15 @@ def _spread(
 def _stored_scale(
     scales: tl.tensor, zero_points: tl.tensor, cell: tl.tensor, live: tl.tensor, r: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
+    elements: tl.constexpr = r.element
+    scaling: tl.constexpr = r.scale
     if r.scale is None:
         scale = tl.load(scales + cell, live, other=1.0)
     else:
-        scale = decode(tl.load(scales + cell, live, other=1).to(tl.int32), r.scale)
+        scale = decode(tl.load(scales + cell, live, other=1).to(tl.int32), scaling)
     zero_point = tl.zeros_like(scale)
     if zero_points is not None:
-        zero_point = decode(tl.load(zero_points + cell, live, other=0).to(tl.int32), r.element)
+        zero_point = decode(tl.load(zero_points + cell, live, other=0).to(tl.int32), elements)
     return scale, zero_point
 
 
@@ -159,8 +162,10 @@ def _wide_scale(
 
 @triton.jit
 def _error(x: tl.tensor, code: tl.tensor, second: tl.tensor, r: tl.constexpr) -> tl.tensor:
-    scale = decode(code, r.scale)
-    nearest = decode(encode(_scale_down(x, scale, second), tl.zeros_like(x), r.element), r.element)
+    elements: tl.constexpr = r.element
+    scaling: tl.constexpr = r.scale
+    scale = decode(code, scaling)
+    nearest = decode(encode(_scale_down(x, scale, second), tl.zeros_like(x), elements), elements)
     back = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * second), LARGEST)
     difference = (as_float(back) - as_float(magnitude(x))).to(tl.float64)
     return tl.sum(difference * difference, 1, keep_dims=True)
@@ -170,16 +175,17 @@ def _error(x: tl.tensor, code: tl.tensor, second: tl.tensor, r: tl.constexpr) ->
 def _narrow_scale(
     x: tl.tensor, largest: tl.tensor, second: tl.tensor, r: tl.constexpr
 ) -> tl.tensor:
+    scaling: tl.constexpr = r.scale
     ratio = _divide(as_float(largest), r.element.high)
     if r.scale.has_zero:
-        code = tl.maximum(encode(_divide(ratio, second), ratio, r.scale), 1)
+        code = tl.maximum(encode(_divide(ratio, second), ratio, scaling), 1)
         code = tl.where(largest == 0, 1 << (23 - r.scale.shift), code)
     elif r.rule == "floor" or r.rule == "even":
         half: tl.constexpr = (r.rule == "even") * (1 << (r.element.shift - 1))
         exponent = ((tl.minimum(largest, INFINITY) + half) >> 23) - r.element.top_exponent
         code = tl.minimum(tl.maximum(exponent, 0), r.scale.max_code)
     else:
-        code = encode(ratio, ratio, r.scale)
+        code = encode(ratio, ratio, scaling)
     if r.rule == "search":
         first: tl.constexpr = -1 - r.scale.has_zero
         stop: tl.constexpr = 7 * r.scale.has_zero
@@ -200,12 +206,14 @@ def quantize(
     columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
     r: tl.constexpr,
 ) -> None:  # fmt: skip
+    elements: tl.constexpr = r.element
+    scaling: tl.constexpr = r.scale
     row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
     offsets, mask = _spread(row, column, left, columns, columns, 1, 1, r)
     x = load_wide(values + offsets, mask)
     zero_point = tl.zeros(cell.shape, tl.float32)
     if r.rule == "none":
-        codes = encode(x, zero_point, r.element)
+        codes = encode(x, zero_point, elements)
     else:
         second = tl.full((), 1.0, tl.float32)
         if r.find_global:
@@ -232,16 +240,14 @@ def quantize(
             else:
                 code = _narrow_scale(x, tl.maximum(below, above), second, r)
                 tl.store(scales + cell, code.to(tl.uint8), writes)
-                scale = decode(code, r.scale)
+                scale = decode(code, scaling)
             if zero_points is not None:
-                zero = encode(
-                    _divide(as_float(below), scale), zero_point + r.element.low, r.element
-                )
+                zero = encode(_divide(as_float(below), scale), zero_point + r.element.low, elements)
                 tl.store(zero_points + cell, zero.to(tl.uint8), writes)
-                zero_point = decode(zero, r.element)
+                zero_point = decode(zero, elements)
         scaled = _divide(x, scale) if r.scale is None else _scale_down(x, scale, second)
         codes = tl.where(
-            magnitude(scale * second) > INFINITY, 0, encode(scaled, zero_point, r.element)
+            magnitude(scale * second) > INFINITY, 0, encode(scaled, zero_point, elements)
         )
     if r.pack > 1:
         fields = tl.reshape(tl.where(mask, codes, 0), (r.pieces, r.size // r.pack, r.pack))
@@ -260,6 +266,7 @@ def dequantize(
     columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
     r: tl.constexpr,
 ) -> None:  # fmt: skip
+    elements: tl.constexpr = r.element
     row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
     offsets, mask = _spread(row, column, left, columns, row_bytes, r.pack, r.pack_bytes, r)
     words = tl.zeros(offsets.shape, tl.int64 if r.pack_bytes > 3 else tl.int32)
@@ -267,7 +274,7 @@ def dequantize(
         words |= tl.load(data + offsets + byte, mask, other=0).to(words.dtype) << (8 * byte)
     fields = words[:, :, None] >> (tl.arange(0, r.pack) * r.bits)[None, None, :]
     codes = tl.reshape(fields & ((1 << r.element.bits) - 1), (r.pieces, r.size)).to(tl.int32)
-    x = decode(codes, r.element)
+    x = decode(codes, elements)
     if r.rule != "none":
         scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, r)
         product = (x - zero_point) * scale
