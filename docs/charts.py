@@ -16,6 +16,7 @@ def rows(page: str, width: int) -> list[list[str]]:
 def accuracy() -> None:
     points: dict[tuple[float, int], list[list[str]]] = {}
     for row in rows("schemes", 3):
+        row[0] = row[0].replace(", ", " with ")
         if row[2].endswith("dB"):
             points.setdefault((round(float(row[1]), 1), round(float(row[2][:-3]))), []).append(row)
     figure, axes = pyplot.subplots(figsize=(7, 5.5), layout="constrained")
