@@ -80,18 +80,20 @@ struct Codec {
   INLINE Bytes encode(const Floats x[4], float zero_point) const {
     Ints codes[4], signs[4];
     if constexpr (kFloat) {
-      const Ints top = splat(as<int32_t>(max));
-      Ints largest = {};
-      for (int i = 0; i < 4; ++i) {
-        largest = greatest(largest, magnitude(x[i]));
-        codes[i] = round_magnitude(least(magnitude(x[i]), top));
-        signs[i] = Ints(x[i]);
-      }
-      const Ints ordinary = overflow_code ? top : splat(kInfinity);
-      if (__builtin_expect(sign && !any(largest > ordinary), 1)) {
-        const Bytes bytes = narrow(codes);
-        const Bytes kept = ((bytes > 0) | int8_t(zero_sign)) & int8_t(sign);
-        return in_order(bytes | ((narrow(signs) < 0) & kept));
+      if (__builtin_expect(sign, 1)) {  // E8M0 has none, and would overflow `round_magnitude`.
+        const Ints top = splat(as<int32_t>(max));
+        Ints largest = {};
+        for (int i = 0; i < 4; ++i) {
+          largest = greatest(largest, magnitude(x[i]));
+          codes[i] = round_magnitude(least(magnitude(x[i]), top));
+          signs[i] = Ints(x[i]);
+        }
+        const Ints ordinary = overflow_code ? top : splat(kInfinity);
+        if (__builtin_expect(!any(largest > ordinary), 1)) {
+          const Bytes bytes = narrow(codes);
+          const Bytes kept = ((bytes > 0) | int8_t(zero_sign)) & int8_t(sign);
+          return in_order(bytes | ((narrow(signs) < 0) & kept));
+        }
       }
       for (int i = 0; i < 4; ++i) codes[i] = encode_float(x[i]);
     } else {
