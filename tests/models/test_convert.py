@@ -209,7 +209,15 @@ def test_a_failed_conversion_changes_nothing(target, value):
     assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_weights_are_freed_one_by_one_and_ctrl_c_waits_for_the_end(monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_weights_are_freed_one_by_one_and_ctrl_c_waits_for_the_end(monkeypatch, interruptible):
     model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(3)])
     old, alive, install = [weakref.ref(m.weight) for m in model], [], installing.install
 
