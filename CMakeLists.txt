@@ -12,7 +12,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-include_directories(csrc/include)
+include_directories(csrc csrc/include)
 # A fused multiply-add rounds once where torch rounds twice, and the results must match to the bit.
 # The vector types never cross a file's boundary, so their calling convention is of no concern.
 add_compile_options(-Wall -Wextra -ffp-contract=off -Wno-psabi)
@@ -21,12 +21,12 @@ if(DTYPE_BRIDGE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_C csrc/module.cpp)
+pybind11_add_module(_C csrc/python/module.cpp)
 target_link_libraries(_C PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # The kernels are one source, compiled once for each instruction set.
 function(add_kernels name)
-  add_library(${name} OBJECT csrc/kernels.cpp)
+  add_library(${name} OBJECT csrc/kernels/blocks.cpp)
   target_compile_definitions(${name} PRIVATE KERNELS=${name}_kernels)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(_C PRIVATE ${name})

@@ -40,9 +40,9 @@ if _typing.TYPE_CHECKING:
     )
     from dtype_bridge.graphs.graph import Graph, Support
     from dtype_bridge.graphs.runner import EmulationWarning
-    from dtype_bridge.tensors.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
-    from dtype_bridge.tensors.cute import cute_tensor
+    from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
+    from dtype_bridge.tensors.interop.cute import cute_tensor
     from dtype_bridge.tensors.quantization import quantize
     from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
     from dtype_bridge.tensors.schemes import Scheme
@@ -62,8 +62,8 @@ __all__ = [
 
 # These need torch, so they load on first use.
 _LAZY = {
-    "tensors.arrays": "from_numpy to_numpy",
-    "tensors.cute": "cute_tensor",
+    "tensors.interop.arrays": "from_numpy to_numpy",
+    "tensors.interop.cute": "cute_tensor",
     "tensors.casts": "cast decode encode pack unpack",
     "tensors.quantization": "quantize",
     "tensors.quantized": "QuantizedTensor dequantize",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dtype_bridge.dtypes.native import extension
-from dtype_bridge.tensors import cpu
+from dtype_bridge.tensors.kernels import cpu
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -14,7 +14,7 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs import eager
 from dtype_bridge.graphs.problem import FP8_OUTPUTS, Operands, Options, output_of
 from dtype_bridge.graphs.runner import runner_for
-from dtype_bridge.tensors.kernels import define
+from dtype_bridge.tensors.kernels.operators import define
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled, tensors_of
 from dtype_bridge.tensors.schemes import Scheme, to_fields
 from dtype_bridge.tensors.storage import TORCH_DTYPES, format_of

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
 from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.tensors import codec, kernels, storage
-from dtype_bridge.tensors.job import Buffers, Job
+from dtype_bridge.tensors import storage
+from dtype_bridge.tensors.kernels import codec, operators
+from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, check_tensor, format_of, is_narrow
 
 
@@ -31,7 +32,7 @@ def _encode(x: Tensor, record: Format, bits: int, saturate: bool) -> Tensor:
     shape = x.shape if bits == 8 else (*x.shape[:-1], x.shape[-1] * bits // 8)
     data = x.new_empty((1, 1, x.numel() * bits // 8), dtype=torch.uint8)
     job = Job(record.name, bits, 1, x.numel(), saturate=saturate)
-    kernels.quantize(*Buffers(x.contiguous().view(1, 1, x.numel()), data), *job)
+    operators.quantize(*Buffers(x.contiguous().view(1, 1, x.numel()), data), *job)
     return data.view(shape).permute(storage.inverse(order))
 
 
@@ -44,7 +45,7 @@ def _decode(data: Tensor, record: Format, bits: int, dtype: torch.dtype) -> Tens
     shape = data.shape if bits == 8 else (*data.shape[:-1], data.shape[-1] * 8 // bits)
     values = data.new_empty((1, 1, math.prod(shape)), dtype=dtype)
     job = Job(record.name, bits, 1, values.numel())
-    kernels.dequantize(*Buffers(values, data.contiguous().view(1, 1, data.numel())), *job)
+    operators.dequantize(*Buffers(values, data.contiguous().view(1, 1, data.numel())), *job)
     return values.view(shape).permute(storage.inverse(order))
 
 
@@ -151,7 +152,7 @@ def _rows(tensor: Tensor, role: str, bits: int, old: int, new: int) -> tuple[Ten
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Packs the low `bits` of each byte along the last axis, the first code in the low bits."""
     rows, data = _rows(codes, "codes", bits, bits, 8)
-    kernels.pack(rows, data, bits)
+    operators.pack(rows, data, bits)
     return data.view(*codes.shape[:-1], data.shape[-1])
 
 
@@ -160,5 +161,5 @@ def unpack(data: Tensor, bits: int) -> Tensor:
     rows, codes = _rows(data, "data", bits, 8, bits)
     if data.dtype == FP4_PAIRS and storage.paired_axis(data) != data.dim() - 1:
         raise ArgumentError("These FP4 pairs do not lie along the last axis. Transpose them back.")
-    kernels.unpack(codes, rows, bits)
+    operators.unpack(codes, rows, bits)
     return codes.view(*data.shape[:-1], codes.shape[-1])

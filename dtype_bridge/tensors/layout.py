@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors.job import Job
+from dtype_bridge.tensors.kernels.job import Job
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import ceil_div, format_of, inverse, packed_bytes
 from dtype_bridge.tensors.swizzle import swizzled_shape

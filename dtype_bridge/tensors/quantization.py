@@ -9,9 +9,9 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import FORMATS, Format
-from dtype_bridge.tensors import kernels
 from dtype_bridge.tensors.casts import cast, decode, encode
-from dtype_bridge.tensors.job import Buffers
+from dtype_bridge.tensors.kernels import operators
+from dtype_bridge.tensors.kernels.job import Buffers
 from dtype_bridge.tensors.layout import as_bytes, check_swizzle, layout_of, normalize_axis
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled, check_optional
 from dtype_bridge.tensors.schemes import as_scheme, scale_rule_for
@@ -119,7 +119,7 @@ def quantize(
     )
     find_global = scheme.global_scale and global_scale is None
     job = layout.job(scheme, rule if scale is None else "given", find_global, bool(swizzle))
-    kernels.quantize(*buffers, *job)
+    operators.quantize(*buffers, *job)
 
     zeros = buffers.zero_point
     return assembled(

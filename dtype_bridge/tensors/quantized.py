@@ -13,8 +13,8 @@ from torch.utils import _pytree
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType, Format
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.tensors import kernels
-from dtype_bridge.tensors.job import Buffers
+from dtype_bridge.tensors.kernels import operators
+from dtype_bridge.tensors.kernels.job import Buffers
 from dtype_bridge.tensors.layout import (
     Axis,
     as_bytes,
@@ -156,7 +156,7 @@ class QuantizedTensor:
             None if zero_point is None else layout.to_kernel(as_bytes(zero_point)),
             self.global_scale,
         )
-        kernels.dequantize(*buffers, *layout.job(self.scheme, "given", False, self.swizzled))
+        operators.dequantize(*buffers, *layout.job(self.scheme, "given", False, self.swizzled))
         return layout.from_kernel(buffers.values, self.shape)
 
     def to_fnuz(self) -> "QuantizedTensor":

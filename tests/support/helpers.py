@@ -10,7 +10,7 @@ import torch
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.formats import FORMATS
-from dtype_bridge.tensors import kernels
+from dtype_bridge.tensors.kernels import operators
 from dtype_bridge.tensors.schemes import PRESETS
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ def sqnr(exact, approximate):
 
 def using(backend):
     """Sends CPU tensors to these kernels."""
-    return mock.patch.object(kernels, "_backend", lambda tensor: backend)
+    return mock.patch.object(operators, "_backend", lambda tensor: backend)
 
 
 @contextlib.contextmanager

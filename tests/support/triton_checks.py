@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from strategies import quantize_calls
 
 import dtype_bridge as db
-from dtype_bridge.tensors import gpu
+from dtype_bridge.tensors.kernels import gpu
 
 
 def check_quantizing(device, examples):

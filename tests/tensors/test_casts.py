@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strategies import tensors
 
 import dtype_bridge as db
-from dtype_bridge.tensors import codec, reference
+from dtype_bridge.tensors.kernels import codec, reference
 
 
 def f64(*values):

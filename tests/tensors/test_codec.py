@@ -9,7 +9,7 @@ import torch
 from helpers import NARROW, WIDE, assert_same_values, using
 
 import dtype_bridge as db
-from dtype_bridge.tensors import cpu, reference
+from dtype_bridge.tensors.kernels import cpu, reference
 
 FLOATS = [name for name in NARROW if db.info(name).kind == "float"]
 INTEGERS = [name for name in NARROW if name not in FLOATS]

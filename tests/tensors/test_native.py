@@ -19,7 +19,7 @@ from strategies import quantize_calls
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.native import extension
-from dtype_bridge.tensors import reference
+from dtype_bridge.tensors.kernels import reference
 
 
 def check(x, scheme, options, dtype):

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
 import dtype_bridge as db
-from dtype_bridge.tensors import gpu, reference
+from dtype_bridge.tensors.kernels import gpu, reference
 from dtype_bridge.tensors.schemes import PRESETS
 
 

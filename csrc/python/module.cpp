@@ -13,7 +13,7 @@
 #include <string>
 
 #include "memo.h"
-#include "schedule.h"
+#include "parallel/schedule.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;

@@ -1,4 +1,4 @@
-"""The element codec in Triton. See csrc/codec.h.
+"""The element codec in Triton. See csrc/kernels/codec.h.
 
 It uses integer bit work and float32 alone, so it is the same on every card and in the interpreter.
 """
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.tensors.codec import float_bits, max_code, nan_code
+from dtype_bridge.tensors.kernels.codec import float_bits, max_code, nan_code
 
 INFINITY = tl.constexpr(0x7F800000)
 LARGEST = tl.constexpr(0x7F7FFFFF)

@@ -1,5 +1,5 @@
 // Float32 to and from the codes of any format of 8 bits or fewer, driven by the format's record.
-// dtype_bridge/tensors/reference.py says the same in torch operations.
+// dtype_bridge/tensors/kernels/codec.py says the same in torch operations.
 #pragma once
 
 #include "dtype_bridge/data_type.h"

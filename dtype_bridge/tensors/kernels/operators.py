@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.registry import is_available
-from dtype_bridge.tensors import cpu, reference
-from dtype_bridge.tensors.job import Buffers, Job
+from dtype_bridge.tensors.kernels import cpu, reference
+from dtype_bridge.tensors.kernels.job import Buffers, Job
 
 _JOB = (
     "str element, int bits, SymInt block_rows, SymInt block_columns, str scale_type, str rule, "
@@ -31,7 +31,7 @@ def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) 
 def _cuda_backend() -> Any:
     if not is_available("triton"):
         return reference
-    return importlib.import_module("dtype_bridge.tensors.gpu")
+    return importlib.import_module("dtype_bridge.tensors.kernels.gpu")
 
 
 def _backend(tensor: Tensor) -> Any:

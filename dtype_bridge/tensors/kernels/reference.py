@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.formats import FORMATS, Format
-from dtype_bridge.tensors import codec
-from dtype_bridge.tensors.job import Buffers, Job
+from dtype_bridge.tensors.kernels import codec
+from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 #include "threads.h"
 
 namespace dtype_bridge {

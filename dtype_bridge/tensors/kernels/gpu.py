@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.formats import FORMATS
-from dtype_bridge.tensors import reference, triton_kernels
-from dtype_bridge.tensors.codec import float_bits
-from dtype_bridge.tensors.job import Buffers, Job
+from dtype_bridge.tensors.kernels import reference, triton_kernels
+from dtype_bridge.tensors.kernels.codec import float_bits
+from dtype_bridge.tensors.kernels.job import Buffers, Job
+from dtype_bridge.tensors.kernels.triton_codec import codec_of
+from dtype_bridge.tensors.kernels.triton_kernels import Recipe
 from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
-from dtype_bridge.tensors.triton_codec import codec_of
-from dtype_bridge.tensors.triton_kernels import Recipe
 
 # In values: the usual tile, the largest block that one program holds, and a piece of a larger one.
 _TILE, _LARGEST_BLOCK, _PIECE = 4096, 16384, 1024

@@ -1,4 +1,4 @@
-"""Float32 to and from the codes of any narrow format, in torch operations. See csrc/codec.h."""
+"""Float32 to and from the codes of any narrow format, in torch operations."""
 
 import math
 import struct

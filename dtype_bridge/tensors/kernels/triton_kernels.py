@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from dtype_bridge.tensors.triton_codec import (
+from dtype_bridge.tensors.kernels.triton_codec import (
     INFINITY,
     LARGEST,
     NAN,

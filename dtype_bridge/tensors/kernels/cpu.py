@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.native import extension
-from dtype_bridge.tensors.job import Buffers, Job
+from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.storage import ceil_div, format_of
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
