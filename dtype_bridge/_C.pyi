@@ -1,8 +1,6 @@
 import enum
 from typing import Any
 
-from numpy.typing import NDArray
-
 INTERFACE: int
 
 class DataType(enum.Enum):
@@ -57,11 +55,12 @@ class DataType(enum.Enum):
 def formats() -> list[dict[str, Any]]: ...
 def instruction_sets() -> list[str]: ...
 def quantize(
-    values: NDArray[Any],
-    data: NDArray[Any],
-    scale: NDArray[Any] | None,
-    zero_point: NDArray[Any] | None,
-    global_scale: NDArray[Any] | None,
+    values: object,
+    data: object,
+    scale: object,
+    zero_point: object,
+    global_scale: object,
+    seed: object,
     types: tuple[int, int, int],
     shape: tuple[int, int, int],
     block: tuple[int, int],
@@ -73,11 +72,11 @@ def quantize(
     instruction_set: str,
 ) -> None: ...
 def dequantize(
-    values: NDArray[Any],
-    data: NDArray[Any],
-    scale: NDArray[Any] | None,
-    zero_point: NDArray[Any] | None,
-    global_scale: NDArray[Any] | None,
+    values: object,
+    data: object,
+    scale: object,
+    zero_point: object,
+    global_scale: object,
     types: tuple[int, int, int],
     shape: tuple[int, int, int],
     block: tuple[int, int],
@@ -89,8 +88,8 @@ def memoized(
     function: Any, answers: dict[str, dict[int, Any]], default_library: str, traced_call: Any
 ) -> Any: ...
 def repack(
-    codes: NDArray[Any],
-    data: NDArray[Any],
+    codes: object,
+    data: object,
     rows: int,
     columns: int,
     bits: int,

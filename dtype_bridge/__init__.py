@@ -64,7 +64,10 @@ __all__ = [
 _LAZY = {
     "tensors.interop.arrays": "from_numpy to_numpy",
     "tensors.interop.cute": "cute_tensor",
+    "tensors.interop.scaled_mm": "scaled_mm_args",
+    "tensors.interop.torchao": "from_torchao to_torchao",
     "tensors.casts": "cast decode encode pack unpack",
+    "tensors.joining": "cat stack",
     "tensors.quantization": "quantize",
     "tensors.quantized": "QuantizedTensor dequantize",
     "tensors.schemes": "Scheme",

@@ -2,6 +2,7 @@
 #include "kernels.h"
 
 #include "bfloat16_paths.h"
+#include "noise.h"
 #include "packing.h"
 #include "scales.h"
 
@@ -77,10 +78,22 @@ void encode_run(const Codec codec, const char* values, int64_t count, const floa
   }
 }
 
+// Scales a run and rounds it at random. `index` is that of its first value in the tensor.
+template <class Wide>
+void round_run(const Job& job, const Scaler& scaler, const char* values, int64_t index,
+               const Run& run, const float* factors, float* rounded) {
+  for (int64_t i = 0; i < run.count; i += 8) {
+    const Floats x = load_some<Wide>(values + i * Wide::kSize, run.count - i);
+    const float factor = factors[i >> run.shift];
+    const Floats scaled = scaler.is_wide ? x / factor : x * scaler.lift * factor;
+    write(rounded + i, round_stochastically(scaler.element, scaled, noise(job.seed, index + i)));
+  }
+}
+
 template <class Wide>
 auto choose_encoder(const Job& job) {
   const bool is_float = job.element.is_float();
-  if (job.rule == Rule::None) {
+  if (job.rule == Rule::None || job.stochastic) {
     return is_float ? encode_run<Wide, true, Apply::Nothing>
                     : encode_run<Wide, false, Apply::Nothing>;
   }
@@ -111,10 +124,11 @@ void quantize_tile(const Job& job, const Tile& tile) {
   write(factors + block, splat(1.0f));
   // Scales that were just found are NaN wherever a value is not finite.
   const bool found = job.rule != Rule::None && job.rule != Rule::Given;
-  const bool by_exponent = found && moves_exponents(job, scaler.element, factors, blocks.count);
+  const bool by_exponent =
+      found && !job.stochastic && moves_exponents(job, scaler.element, factors, blocks.count);
 
   uint8_t unpacked[kPiece];
-  float lifted[kPiece];
+  float lifted[kPiece];  // The values, where they take a step before they are encoded.
   for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
     for (int64_t start = 0; start < tile.columns; start += kPiece) {
       const int64_t count = least(kPiece, tile.columns - start), column = tile.first_column + start;
@@ -123,7 +137,7 @@ void quantize_tile(const Job& job, const Tile& tile) {
       uint8_t* const codes = job.bits == 8 ? data : unpacked;
       auto encoder = choose_encoder<Wide>(job);
       int size = Wide::kSize;
-      if (scaler.lift != 1) {
+      if (scaler.lift != 1 && !job.stochastic) {
         for (int64_t i = 0; i < count; i += 8) {
           write(lifted + i, load_some<Wide>(values + i * size, count - i) * scaler.lift);
         }
@@ -137,8 +151,15 @@ void quantize_tile(const Job& job, const Tile& tile) {
             run.count == encode_by_exponent(scaler.element, values + 2 * run.offset, run.count,
                                             factors + run.block, run.shift, codes + run.offset))
           return;
-        encoder(scaler.element, values + run.offset * size, run.count, factors + run.block,
-                run.shift, zero_point, codes + run.offset);
+        const char* first = values + run.offset * size;
+        if (job.stochastic) {
+          const int64_t index = row * job.columns + column + run.offset;
+          round_run<Wide>(job, scaler, first, index, run, factors + run.block, lifted);
+          first = reinterpret_cast<const char*>(lifted);
+          encoder = choose_encoder<Float32>(job);
+        }
+        encoder(scaler.element, first, run.count, factors + run.block, run.shift, zero_point,
+                codes + run.offset);
         // Under a NaN scale the codes mean nothing. Zeros are the same on every device.
         for (int64_t i = 0; any(spoiled) && i < run.count; ++i) {
           const float factor = factors[run.block + (i >> run.shift)];

@@ -20,7 +20,8 @@ struct Job {
   int64_t batch, rows, columns, block_rows, block_columns;
   int64_t row_bytes, grid_rows, grid_columns;
   Rule rule;
-  bool saturate;
+  bool saturate, stochastic;
+  uint64_t seed;
   float global_scale;
   char* values;
   uint8_t* data;

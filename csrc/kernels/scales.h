@@ -79,7 +79,11 @@ class Scaler {
     const Floats ratio = Floats(largest) / element.max;
     Ints code;
     if (narrow.has_zero) {
-      code = greatest(narrow.encode_float(ratio / job_.global_scale), splat(1));
+      const Floats wanted = ratio / job_.global_scale;
+      code = greatest(narrow.encode_float(wanted), splat(1));
+      if (job_.rule == Rule::Up) {
+        code = least(code - (narrow.decode(code) < wanted), splat(narrow.max_code));
+      }
       code = largest == 0 ? splat(1 << (23 - narrow.shift)) : code;
     } else if (job_.rule == Rule::Floor || job_.rule == Rule::Even) {
       const int32_t half = job_.rule == Rule::Even ? 1 << (element.shift - 1) : 0;
@@ -98,13 +102,16 @@ class Scaler {
       job_.scales[cell] = uint8_t(codes(magnitude(splat(range.high)))[0]);
       return;
     }
-    const float steps = job_.zero_points ? element.max - element.min : element.max;
+    // Rounding the zero point shifts the range, so "up" keeps one step spare and nothing clips.
+    const bool spare = job_.rule == Rule::Up && element.max - element.min > 1;
+    const float steps = job_.zero_points ? element.max - element.min - spare : element.max;
     const float span = range.high - range.low;
     float scale = span > kLargest ? range.high / steps - range.low / steps : span / steps;
     scale = span == 0 ? 1 : greatest(0x1p-149f, scale);
     write(job_.scales + 4 * cell, scale);
     if (job_.zero_points) {
-      const Ints code = element.encode_integer(splat(-range.low / scale), element.min);
+      const Ints code =
+          element.encode_integer(splat(-range.low / scale + 0.5f * spare), element.min);
       job_.zero_points[cell] = uint8_t(code[0]);
     }
   }

@@ -24,6 +24,7 @@ void parallel_for(int64_t count, int64_t values, int threads, Function function)
   const int64_t step = std::max<int64_t>(1, 4 * kShare / ceil_div(values + 1, count));
   std::atomic<int64_t> next{0};
   on_threads(int(wanted), [&] {
+    const KeepSubnormals exact;
     for (int64_t first; (first = next.fetch_add(step)) < count;) {
       for (int64_t i = first; i < std::min(count, first + step); ++i) function(i);
     }

@@ -4,11 +4,44 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <cstdint>
 #include <system_error>
 #include <thread>
 #include <vector>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 namespace dtype_bridge {
+
+// Scales may be subnormal, and `torch.set_flush_denormal(True)` would make them zero. This turns
+// flushing off on the current thread for as long as it lives.
+class KeepSubnormals {
+ public:
+  KeepSubnormals() { set(before_ & ~kFlush); }
+  ~KeepSubnormals() { set(before_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlush = 0x8040;  // MXCSR's flush-to-zero and denormals-are-zero.
+  static uint64_t get() { return _mm_getcsr(); }
+  static void set(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;  // FPCR's flush-to-zero.
+  static uint64_t get() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+  static constexpr uint64_t kFlush = 0;
+  static uint64_t get() { return 0; }
+  static void set(uint64_t) {}
+#endif
+  const uint64_t before_ = get();
+};
 
 // OpenMP's threads do not survive a fork, and a child that waits for them hangs.
 inline bool forked = false;

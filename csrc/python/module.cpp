@@ -1,6 +1,5 @@
 // The Python bindings. They trust no length, stride or type that they are given.
 #include <pybind11/native_enum.h>
-#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <sys/mman.h>
@@ -9,11 +8,11 @@
 #include <cstring>
 #include <iterator>
 #include <map>
-#include <optional>
 #include <string>
 
 #include "memo.h"
 #include "parallel/schedule.h"
+#include "tensors.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -22,16 +21,12 @@ namespace dtype_bridge {
 namespace {
 
 // Raised with _INTERFACE in dtype_bridge/dtypes/native.py whenever a signature changes.
-constexpr int kInterface = 2;
+constexpr int kInterface = 3;
 
-using Optional = std::optional<py::array>;
+using Tensor = py::handle;         // A DLPack capsule, or None where a tensor is optional.
 using Types = std::array<int, 3>;  // The numbers of the wide, element and scale formats.
 using Shape = std::array<int64_t, 3>;
 using Block = std::array<int64_t, 2>;
-
-void require(bool holds, const char* rule) {
-  if (!holds) throw py::value_error(rule);
-}
 
 // Those that this processor has, the fastest first.
 const std::vector<std::pair<std::string, const Kernels*>>& available_kernels() {
@@ -66,36 +61,14 @@ const Kernels& kernels_for(const std::string& wanted) {
 }
 
 // A large output is fresh memory, and faulting it in 4 KiB at a time takes longer than filling it.
-void ask_for_huge_pages([[maybe_unused]] const py::array& output) {
+void ask_for_huge_pages([[maybe_unused]] const void* output, [[maybe_unused]] int64_t size) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kPage = 2 << 20;
-  const uintptr_t start = uintptr_t(output.data()), end = start + output.nbytes();
+  const uintptr_t start = uintptr_t(output), end = start + size;
   const uintptr_t first = (start + kPage - 1) & -kPage, last = end & -kPage;
   if (first + 8 * kPage <= last)
     madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
-}
-
-int64_t product(std::initializer_list<int64_t> sizes) {
-  int64_t total = 1;
-  for (const int64_t size : sizes) {
-    require(size >= 0 && size < int64_t{1} << 56, "a size is negative or too large");
-    require(!__builtin_mul_overflow(total, size, &total), "the shape is too large");
-  }
-  return total;
-}
-
-uint8_t* bytes_of(const py::array& array, int64_t size, bool written, const std::string& name) {
-  if (!(array.flags() & py::array::c_style)) throw py::value_error(name + " is not contiguous");
-  if (array.dtype().kind() == 'O' || array.dtype().kind() == 'V') {
-    throw py::value_error(name + " does not hold numbers");
-  }
-  if (array.nbytes() != size) {
-    throw py::value_error(name + " has " + std::to_string(array.nbytes()) + " bytes, not " +
-                          std::to_string(size));
-  }
-  if (written && !array.writeable()) throw py::value_error(name + " is read-only");
-  return static_cast<uint8_t*>(const_cast<void*>(array.data()));
 }
 
 const Format& format_of(int number) {
@@ -109,9 +82,10 @@ int64_t row_bytes(int64_t columns, int bits) {
   return ceil_div(product({columns}), pack) * pack * bits / 8;
 }
 
-Job make_job(const py::array& values, const py::array& data, const Optional& scale,
-             const Optional& zero_point, const Optional& global_scale, Types types, Shape shape,
-             Block block, int bits, Rule rule, bool quantizing) {
+Job make_job(Tensor values, Tensor data, Tensor scales, Tensor zero_points, Tensor global_scales,
+             Types types, Shape shape, Block block, int bits, Rule rule) {
+  const bool scale = !scales.is_none(), zero_point = !zero_points.is_none();
+  const bool global_scale = !global_scales.is_none();
   Job job = {};
   const Format& wide = format_of(types[0]);
   job.wide = wide.type;
@@ -125,7 +99,7 @@ Job make_job(const py::array& values, const py::array& data, const Optional& sca
           "scales are float32 or 8-bit floats");
   require(bits == 8 || bits == job.element.bits, "a code takes a byte or its own bits");
   require(block[0] > 0 && block[1] > 0, "a block is not empty");
-  require(scale.has_value() == (rule != Rule::None), "scales and a scale rule go together");
+  require(scale == (rule != Rule::None), "scales and a scale rule go together");
   require(!zero_point || (scale && wide_scale && !job.element.is_float()),
           "zero points go with integers and float32 scales");
   require(!(wide_scale && (global_scale || rule == Rule::Search)),
@@ -146,35 +120,34 @@ Job make_job(const py::array& values, const py::array& data, const Optional& sca
   job.saturate = true;
   job.global_scale = 1;
 
-  const bool finding = rule != Rule::Given;
-  job.values = reinterpret_cast<char*>(
-      bytes_of(values, product({size, wide.bits / 8}), !quantizing, "values"));
-  job.data = bytes_of(data, product({job.batch, job.rows, job.row_bytes}), quantizing, "data");
-  if (scale) job.scales = bytes_of(*scale, cells * (job.scale_format.bits / 8), finding, "scale");
-  if (zero_point) job.zero_points = bytes_of(*zero_point, cells, finding, "zero_point");
-  if (global_scale) {
-    std::memcpy(&job.global_scale, bytes_of(*global_scale, 4, false, "global_scale"), 4);
-  }
+  job.values = reinterpret_cast<char*>(bytes_of(values, product({size, wide.bits / 8}), "values"));
+  job.data = bytes_of(data, product({job.batch, job.rows, job.row_bytes}), "data");
+  if (scale) job.scales = bytes_of(scales, cells * (job.scale_format.bits / 8), "scale");
+  if (zero_point) job.zero_points = bytes_of(zero_points, cells, "zero_point");
+  if (global_scale) std::memcpy(&job.global_scale, bytes_of(global_scales, 4, "global_scale"), 4);
   return job;
 }
 
-void quantize(const py::array& values, const py::array& data, const Optional& scale,
-              const Optional& zero_point, const Optional& global_scale, Types types, Shape shape,
-              Block block, int bits, const std::string& rule, bool find_global, bool saturate,
-              int threads, const std::string& instruction_set) {
+void quantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tensor global_scale,
+              Tensor seed, Types types, Shape shape, Block block, int bits, const std::string& rule,
+              bool find_global, bool saturate, int threads, const std::string& instruction_set) {
   static const std::map<std::string, Rule> kRules = {
       {"none", Rule::None},    {"given", Rule::Given},     {"up", Rule::Up},
       {"even", Rule::Even},    {"nearest", Rule::Nearest}, {"floor", Rule::Floor},
       {"search", Rule::Search}};
   require(kRules.count(rule), "unknown scale rule");
-  require(global_scale || !find_global, "there is nowhere to put the global scale");
+  require(!global_scale.is_none() || !find_global, "there is nowhere to put the global scale");
   const Kernels& kernels = kernels_for(instruction_set);
   Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
-                     kRules.at(rule), true);
+                     kRules.at(rule));
   job.saturate = saturate;
-  ask_for_huge_pages(data);
-  uint8_t* const global = find_global ? bytes_of(*global_scale, 4, true, "global_scale") : nullptr;
+  job.stochastic = !seed.is_none();
+  require(!job.stochastic || job.element.has_zero(), "powers of two are not rounded at random");
+  if (job.stochastic) std::memcpy(&job.seed, bytes_of(seed, 8, "seed"), 8);
+  ask_for_huge_pages(job.data, job.batch * job.rows * job.row_bytes);
+  uint8_t* const global = find_global ? bytes_of(global_scale, 4, "global_scale") : nullptr;
   const py::gil_scoped_release released;
+  const KeepSubnormals exact;
   if (global) {
     job.global_scale = find_global_scale(kernels, job, threads);
     std::memcpy(global, &job.global_scale, 4);
@@ -182,24 +155,25 @@ void quantize(const py::array& values, const py::array& data, const Optional& sc
   run_quantize(kernels, job, threads);
 }
 
-void dequantize(const py::array& values, const py::array& data, const Optional& scale,
-                const Optional& zero_point, const Optional& global_scale, Types types, Shape shape,
-                Block block, int bits, int threads, const std::string& instruction_set) {
+void dequantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tensor global_scale,
+                Types types, Shape shape, Block block, int bits, int threads,
+                const std::string& instruction_set) {
   const Kernels& kernels = kernels_for(instruction_set);
   const Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
-                           scale ? Rule::Given : Rule::None, false);
-  ask_for_huge_pages(values);
+                           scale.is_none() ? Rule::None : Rule::Given);
+  ask_for_huge_pages(job.values, size_of(job) * info(job.wide).bits / 8);
   const py::gil_scoped_release released;
+  const KeepSubnormals exact;
   run_dequantize(kernels, job, threads);
 }
 
-void repack(const py::array& codes, const py::array& data, int64_t rows, int64_t columns, int bits,
-            bool unpack, int threads, const std::string& instruction_set) {
+void repack(Tensor codes, Tensor data, int64_t rows, int64_t columns, int bits, bool unpack,
+            int threads, const std::string& instruction_set) {
   const Kernels& kernels = kernels_for(instruction_set);
   const int64_t size = product({rows, columns}), stride = row_bytes(columns, bits);
   require(stride * 8 == columns * bits, "a row of codes does not fill whole bytes");
-  uint8_t* const loose = bytes_of(codes, size, unpack, "codes");
-  uint8_t* const packed = bytes_of(data, product({rows, stride}), !unpack, "data");
+  uint8_t* const loose = bytes_of(codes, size, "codes");
+  uint8_t* const packed = bytes_of(data, product({rows, stride}), "data");
   const py::gil_scoped_release released;
   parallel_for(ceil_div(size, kShare), size, threads, [&](int64_t i) {
     const int64_t first = i * kShare, count = std::min(kShare, size - first);

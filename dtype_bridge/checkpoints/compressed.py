@@ -11,9 +11,8 @@ from torch import Tensor
 from dtype_bridge.checkpoints import layouts
 from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.tensors.casts import decode
-from dtype_bridge.tensors.layout import as_bytes
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import format_of
+from dtype_bridge.tensors.storage import as_bytes, format_of
 
 INPUT_SUFFIXES = "input_scale", "input_global_scale", "input_zero_point"
 _MICROSCALED = {  # The format, its layout, and the dtype of its scales.

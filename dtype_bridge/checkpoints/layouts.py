@@ -8,10 +8,16 @@ from torch import Tensor
 
 from dtype_bridge.checkpoints.shards import CheckpointError, Header
 from dtype_bridge.tensors.casts import decode, pack, unpack
-from dtype_bridge.tensors.layout import as_bytes
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, ceil_div, format_of, packed_bytes
+from dtype_bridge.tensors.storage import (
+    FP4_PAIRS,
+    WIDE_FLOATS,
+    as_bytes,
+    ceil_div,
+    format_of,
+    packed_bytes,
+)
 
 
 class Layout(NamedTuple):

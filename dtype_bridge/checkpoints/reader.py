@@ -14,7 +14,7 @@ from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.files import PathLike, as_path, read_json
 from dtype_bridge.models.hf_config import find_block, read_recipe
-from dtype_bridge.tensors.quantized import QuantizedTensor, replaced
+from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
 
 # Ours, beside what compressed-tensors defines: the format's version, and the global scales that
@@ -150,7 +150,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedTensor]):
             raise KeyError(name)
         found = self._get(name, self._shards.read)
         if isinstance(found, QuantizedTensor) and found.global_scale is not None:
-            return replaced(found, global_scale=self._exactly(name, found.global_scale))
+            return found._with(global_scale=self._exactly(name, found.global_scale))
         return found
 
     def __contains__(self, name: object) -> bool:

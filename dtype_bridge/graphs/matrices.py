@@ -116,7 +116,7 @@ class Side:
                 return scale.contiguous()
             if q.swizzled:
                 plain = unswizzle_scales(scale, layout.arranged(layout.grid))
-                scale = layout.from_kernel(plain, layout.grid)
+                scale = layout.from_kernel(plain)
             return swizzle_scales(self.arrange(scale))
 
         scale, purpose = self.operand.field("scale"), (self.k_axis, self.batch, layout.grid)

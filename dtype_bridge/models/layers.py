@@ -14,9 +14,10 @@ from dtype_bridge.models.derived import Derived
 from dtype_bridge.models.entries import LayerPlan, shown, target_name
 from dtype_bridge.models.kinds import EMBEDDING, Kind, is_stock, kind_of
 from dtype_bridge.models.replay import PathError, is_fused_now
-from dtype_bridge.tensors.layout import as_bytes, axes_of, block_extents
-from dtype_bridge.tensors.quantized import QuantizedTensor, replaced
+from dtype_bridge.tensors.layout import axes_of, block_extents
+from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes
 
 
 def slot(name: str) -> str:
@@ -144,8 +145,8 @@ def _rows(q: QuantizedTensor, indices: Tensor) -> QuantizedTensor:
     old, height = q.scheme, block_extents(q.shape, q.scheme, q.axis)[0]
     of_grid = indices // (q.shape[0] if height == -1 else height)
     scheme = Scheme(old.element, old.block[-1:], old.scale, old.global_scale, old.zero_point)
-    return replaced(
-        q, data=picked(q.data, indices), scale=picked(q.scale, of_grid), scheme=scheme, axis=1,
+    return q._with(
+        data=picked(q.data, indices), scale=picked(q.scale, of_grid), scheme=scheme, axis=1,
         zero_point=picked(q.zero_point, of_grid), shape=torch.Size([len(indices), q.shape[1]]),
     )  # fmt: skip
 

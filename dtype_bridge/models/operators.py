@@ -18,8 +18,7 @@ from dtype_bridge.models.activations import (
 from dtype_bridge.models.entries import OperatorPlan
 from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
 from dtype_bridge.tensors.casts import cast, decode
-from dtype_bridge.tensors.layout import as_bytes
-from dtype_bridge.tensors.storage import WIDE_FLOATS
+from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes
 
 
 class Operator(NamedTuple):

@@ -6,9 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.tensors.layout import as_bytes
 from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor, assembled, tensors_of
-from dtype_bridge.tensors.storage import format_of, holder
+from dtype_bridge.tensors.storage import as_bytes, format_of, holder
 
 
 class Stored(nn.Module):

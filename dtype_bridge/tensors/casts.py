@@ -26,14 +26,32 @@ def _check_bytes(tensor: Tensor, role: str) -> None:
         raise ArgumentError(f"{role} must be bytes (uint8), but got {tensor.dtype}.")
 
 
-def _encode(x: Tensor, record: Format, bits: int, saturate: bool) -> Tensor:
-    order = storage.memory_order(x) if bits == 8 else list(range(x.dim()))
+def seed_for(x: Tensor, rounding: str, generator: torch.Generator | None) -> Tensor | None:
+    """The seed of stochastic rounding, drawn with no wait for the device. None rounds to nearest."""
+    word = rounding.strip().lower() if isinstance(rounding, str) else None
+    if word == "nearest" and generator is None:
+        return None
+    if word == "nearest":
+        raise ArgumentError('A generator goes with rounding="stochastic".')
+    if word != "stochastic":
+        raise ArgumentError(f'rounding is "nearest" or "stochastic", not {rounding!r}.')
+    if generator is None:
+        return torch.randint(2**62, (1,), device=x.device)
+    if not isinstance(generator, torch.Generator):
+        raise ArgumentError(f"generator must be a torch.Generator, not {generator!r:.80}.")
+    seed = torch.randint(2**62, (1,), generator=generator, device=generator.device)
+    return seed.to(x.device, non_blocking=not x.is_cpu)
+
+
+def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor | None) -> Tensor:
+    # The noise follows the index, so a stochastic result does not depend on the strides.
+    order = storage.memory_order(x) if bits == 8 and seed is None else list(range(x.dim()))
     x = to_wide_float(x).detach().permute(order)
     shape = x.shape if bits == 8 else (*x.shape[:-1], x.shape[-1] * bits // 8)
-    data = x.new_empty((1, 1, x.numel() * bits // 8), dtype=torch.uint8)
-    job = Job(record.name, bits, 1, x.numel(), saturate=saturate)
-    operators.quantize(*Buffers(x.contiguous().view(1, 1, x.numel()), data), *job)
-    return data.view(shape).permute(storage.inverse(order))
+    data = x.new_empty(shape, dtype=torch.uint8)
+    job = Job(record.name, bits, 1, 1, x.numel(), 1, x.numel(), saturate=saturate)
+    operators.quantize(Buffers(x.contiguous(), data, seed=seed), job)
+    return data.permute(storage.inverse(order))
 
 
 def _decode(data: Tensor, record: Format, bits: int, dtype: torch.dtype) -> Tensor:
@@ -43,10 +61,10 @@ def _decode(data: Tensor, record: Format, bits: int, dtype: torch.dtype) -> Tens
         order = [other for other in order if other != axis] + [axis]
     data = data.detach().view(torch.uint8).permute(order)
     shape = data.shape if bits == 8 else (*data.shape[:-1], data.shape[-1] * 8 // bits)
-    values = data.new_empty((1, 1, math.prod(shape)), dtype=dtype)
-    job = Job(record.name, bits, 1, values.numel())
-    operators.dequantize(*Buffers(values, data.contiguous().view(1, 1, data.numel())), *job)
-    return values.view(shape).permute(storage.inverse(order))
+    values = data.new_empty(shape, dtype=dtype)
+    job = Job(record.name, bits, 1, 1, values.numel(), 1, values.numel())
+    operators.dequantize(Buffers(values, data.contiguous()), job)
+    return values.permute(storage.inverse(order))
 
 
 def to_wide_float(x: Tensor, narrow_to: torch.dtype = torch.float32) -> Tensor:
@@ -81,11 +99,31 @@ def _to_wide_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
     return inside.masked_fill(past, 2**63 - 1 if record.is_signed else -1).view(dtype)
 
 
-def cast(x: Tensor, dtype: object, saturate: bool = True) -> Tensor:
+def _rounded_at_random(x: Tensor, record: Format, seed: Tensor) -> Tensor:
+    """For the formats that the kernels do not round stochastically. The gradient passes through."""
+    if record.kind not in ("float", "int"):
+        raise ArgumentError(f"Stochastic rounding is to floats and integers, not to {record.name}.")
+    x = to_wide_float(x)
+    result = x.to(torch.float64, copy=True)
+    result.detach().copy_(
+        codec.round_stochastically(x.detach(), record, codec.noise(seed, x.shape))
+    )
+    return result
+
+
+def cast(
+    x: Tensor,
+    dtype: object,
+    saturate: bool = True,
+    *,
+    rounding: str = "nearest",
+    generator: torch.Generator | None = None,
+) -> Tensor:
     """Converts by value, rounding to nearest even once, to any dtype that torch can hold.
 
     Into 8 bits or fewer, overflow gives the largest value; with `saturate=False` it gives infinity
     or NaN where the format has one. FP4 is packed in pairs, which halves the last axis.
+    `rounding="stochastic"` takes one of the two neighbours at random, with no bias.
     """
     check_tensor(x, "x")
     record = format_of(dtype)
@@ -95,15 +133,18 @@ def cast(x: Tensor, dtype: object, saturate: bool = True) -> Tensor:
         raise NoEquivalentError(f"torch {torch.__version__} has no {record.name}.{way_out}")
     if x.dtype == target and not (saturate and is_narrow(record) and record.has_infinity):
         return x
+    seed = seed_for(x, rounding, generator)
+    if seed is not None and not (is_narrow(record) and record.has_zero):
+        x, seed = _rounded_at_random(x, record, seed), None
     if target == FP4_PAIRS:
         if x.dim() == 0 or x.shape[-1] % 2:
             raise ArgumentError(
                 f"FP4 is packed in pairs along the last axis, which is odd in {tuple(x.shape)}. "
                 'Pad it, or use encode(x, "fp4") or quantize(x, "fp4"), which take any shape.'
             )
-        return _encode(x, record, 4, saturate).view(target)
+        return _encode(x, record, 4, saturate, seed).view(target)
     if is_narrow(record):
-        return encode(x, record.name, saturate).view(target)
+        return _encode(to_wide_float(x), record, 8, saturate, seed).view(target)
     if record.kind == "int":
         return _to_wide_integer(x, record, target)
     if not is_narrow(format_of(x.dtype)) and record.kind != "float":
@@ -120,7 +161,7 @@ def cast(x: Tensor, dtype: object, saturate: bool = True) -> Tensor:
 def encode(x: Tensor, dtype: object, saturate: bool = True) -> Tensor:
     """The codes of `x` in any format of 8 bits or fewer, one uint8 for each value."""
     check_tensor(x, "x")
-    return _encode(to_wide_float(x), _narrow_format(dtype), 8, saturate)
+    return _encode(to_wide_float(x), _narrow_format(dtype), 8, saturate, None)
 
 
 def decode(codes: Tensor, dtype: object, out_dtype: object = torch.float32) -> Tensor:

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
@@ -22,26 +21,36 @@ class Layout(NamedTuple):
     matrix: tuple[int, int, int]  # batch, rows, columns
     block: tuple[int, int]
     data: tuple[int, ...]  # The shape of the packed codes, in the tensor's own order of axes.
-    grid: tuple[int, ...]  # That of the scales: () if the tensor has one.
+    grid: tuple[int, ...]  # That of the scales. With no blocks, it is that of the batch axes.
+    matrices: tuple[int, ...]  # The leading sizes, in the kernels' order, that `batch` counts.
+    is_plain: bool  # Whether the kernels' order is the tensor's own.
 
-    def arranged(self, shape: Sequence[int]) -> list[int]:
-        return [shape[axis] for axis in self.order] if shape else []
+    def _permutes(self, rank: int) -> bool:
+        return not self.is_plain and rank == len(self.order)
+
+    def arranged(self, shape: Sequence[int]) -> Sequence[int]:
+        return [shape[axis] for axis in self.order] if self._permutes(len(shape)) else shape
+
+    @property
+    def tiled_grid(self) -> tuple[int, ...]:
+        """The scales as the matrices that are swizzled one by one."""
+        return *self.matrices, self.matrix[1], self.arranged(self.grid)[-1]
 
     def scale_shape(self, swizzled: bool) -> tuple[int, ...]:
-        return swizzled_shape(self.arranged(self.grid)) if swizzled else self.grid
+        return swizzled_shape(self.tiled_grid) if swizzled else self.grid
 
     def to_kernel(self, tensor: Tensor) -> Tensor:
         """Values, codes or a grid, contiguous in the kernels' order."""
-        return (tensor.permute(self.order) if tensor.dim() else tensor).contiguous()
+        return (tensor.permute(self.order) if self._permutes(tensor.dim()) else tensor).contiguous()
 
-    def from_kernel(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        tensor = tensor.view(self.arranged(shape))
-        return tensor.permute(inverse(self.order)) if shape else tensor
+    def from_kernel(self, tensor: Tensor) -> Tensor:
+        return tensor.permute(inverse(self.order)) if self._permutes(tensor.dim()) else tensor
 
     def job(self, scheme: Scheme, rule: str, find_global: bool, swizzled: bool) -> Job:
         element, scale = format_of(scheme.element), format_of(scheme.scale)
+        sizes = *self.matrix, *self.block
         return Job(
-            element.name, element.bits, *self.block, scale.name, rule, find_global, True, swizzled
+            element.name, element.bits, *sizes, scale.name, rule, find_global, True, swizzled
         )
 
 
@@ -59,6 +68,10 @@ def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis
         axes.insert(0, rank - 2 if axes[0] == rank - 1 else rank - 1)
     if len(axes) > max(len(scheme.block), 1) and scheme.block != (-1,):
         raise ArgumentError(f"The blocks of {scheme} do not span the {len(axes)} axes {axis}.")
+    return as_axis(axes)
+
+
+def as_axis(axes: Sequence[int]) -> Axis:
     return axes[0] if len(axes) == 1 else tuple(axes)
 
 
@@ -66,10 +79,20 @@ def axes_of(axis: Axis) -> tuple[int, ...]:
     return (axis,) if isinstance(axis, int) else axis
 
 
-def block_extents(shape: Sequence[int], scheme: Scheme, axis: Axis) -> list[int]:
+def check_batch_dims(batch_dims: int, axis: Axis) -> None:
+    if type(batch_dims) is not int or not 0 <= batch_dims <= min(axes_of(axis)):
+        raise ArgumentError(
+            f"The batch axes come before the quantized axis {axis}, so batch_dims is from 0 to "
+            f"{min(axes_of(axis))}, not {batch_dims!r}."
+        )
+
+
+def block_extents(
+    shape: Sequence[int], scheme: Scheme, axis: Axis, batch_dims: int = 0
+) -> list[int]:
     """How far one block reaches along each axis. -1 is all the way."""
     axes = axes_of(axis)
-    extents = [1 if scheme.block else -1] * max(len(shape), 1)
+    extents = [1 if scheme.block or n < batch_dims else -1 for n in range(max(len(shape), 1))]
     sizes = scheme.block * len(axes) if len(scheme.block) == 1 else scheme.block[-len(axes) :]
     for index, size in enumerate(sizes):
         extents[axes[index]] = size
@@ -77,26 +100,47 @@ def block_extents(shape: Sequence[int], scheme: Scheme, axis: Axis) -> list[int]
 
 
 def layout_of(
-    shape: Sequence[int], scheme: Scheme, axis: Axis, memory: list[int] | None = None
+    shape: Sequence[int],
+    scheme: Scheme,
+    axis: Axis,
+    batch_dims: int = 0,
+    tiled_apart: int | None = None,
+    memory: Sequence[int] | None = None,
 ) -> Layout:
-    """`memory` is the order of axes to keep, where neither blocks nor packing dictate one."""
+    """`tiled_apart` counts the leading axes whose matrices of scales are swizzled one by one.
+
+    `memory` is the order of axes to keep, where neither blocks nor packing dictate one.
+    """
     shape, axes, bits = tuple(shape) or (1,), axes_of(axis), format_of(scheme.element).bits
-    order = [n for n in range(len(shape)) if n not in axes] + list(axes)
+    identity = list(range(len(shape)))
+    order = [n for n in identity if n not in axes] + list(axes)
     extents = block_extents(shape, scheme, axis)
     sizes = [shape[n] for n in order]
     # Rows run through the whole tensor, through the other quantized axes, or along the next axis.
     outer = len(shape) - max(len(axes), 2) if scheme.block else 0
-    batch, rows = math.prod(sizes[: max(outer, 0)]), math.prod(sizes[max(outer, 0) : -1])
-    columns = sizes[-1]
+    outer = max(outer if tiled_apart is None else tiled_apart, batch_dims)
+    batch, rows, columns = math.prod(sizes[:outer]), math.prod(sizes[outer:-1]), sizes[-1]
     height = 1 if scheme.block and len(axes) == 1 else extents[order[-2:][0]]
     width = extents[order[-1]]
     if height == width == -1 and bits == 8:
         rows, columns = 1, rows * columns
-        order = memory if memory and not scheme.block else order
+        order = list(memory) if memory and not scheme.block and not batch_dims else order
     block = rows if height == -1 else height, columns if width == -1 else width
     data = tuple([packed_bytes(n, bits) if i == axes[-1] else n for i, n in enumerate(shape)])
-    grid = [1 if e == -1 else ceil_div(n, e) for n, e in zip(shape, extents, strict=True)]
-    return Layout(order, (batch, rows, columns), block, data, tuple(grid) if scheme.block else ())
+    cells = [1 if e == -1 else ceil_div(n, e) for n, e in zip(shape, extents, strict=True)]
+    grid = tuple(cells) if scheme.block else shape[:batch_dims]
+    matrix = batch, rows, columns
+    return Layout(order, matrix, block, data, grid, tuple(sizes[:outer]), order == identity)
+
+
+def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axis) -> int:
+    """For `layout_of`, from a user's `swizzle`: "rows" takes all the leading axes as rows."""
+    check_swizzle(scheme)
+    if isinstance(swizzle, str) and swizzle.strip().lower() != "rows":
+        raise ArgumentError(f'swizzle is True, False or "rows", not {swizzle!r}.')
+    *batch, rows = [size for n, size in enumerate(shape) if n != axis] or [1]
+    # Many short matrices are a batch of tokens being decoded, and their tiles would be mostly padding.
+    return 0 if isinstance(swizzle, str) or (rows < 16 and math.prod(batch) >= 8) else len(batch)
 
 
 def check_swizzle(scheme: Scheme) -> None:
@@ -104,7 +148,3 @@ def check_swizzle(scheme: Scheme) -> None:
         raise ArgumentError(
             f"Only 8-bit scales of blocks along one axis are swizzled, and {scheme} has others."
         )
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float32 else tensor.view(torch.uint8)

@@ -1,31 +1,78 @@
 """quantize: a tensor to the codes and scales of any scheme."""
 
+import functools
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import FORMATS, Format
-from dtype_bridge.tensors.casts import cast, decode, encode
+from dtype_bridge.tensors.casts import cast, decode, encode, seed_for
+from dtype_bridge.tensors.gradients import proxy_for
 from dtype_bridge.tensors.kernels import operators
-from dtype_bridge.tensors.kernels.job import Buffers
-from dtype_bridge.tensors.layout import as_bytes, check_swizzle, layout_of, normalize_axis
-from dtype_bridge.tensors.quantized import QuantizedTensor, assembled, check_optional
-from dtype_bridge.tensors.schemes import as_scheme, scale_rule_for
+from dtype_bridge.tensors.kernels.job import Buffers, Job
+from dtype_bridge.tensors.layout import (
+    Axis,
+    Layout,
+    check_batch_dims,
+    layout_of,
+    normalize_axis,
+    tiled_apart,
+)
+from dtype_bridge.tensors.quantized import Links, QuantizedTensor, assembled, check_optional
+from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.storage import (
+    as_bytes,
     check_tensor,
     format_of,
     holder,
     memory_order,
-    packed_bytes,
+    versioned,
     wide_float,
 )
 from dtype_bridge.tensors.swizzle import swizzle_scales
 
 _FLOAT32 = FORMATS["float32"]
+
+
+class _Request(NamedTuple):
+    """All that follows from the arguments of a call, whatever the values are."""
+
+    scheme: Scheme
+    axis: Axis
+    layout: Layout
+    job: Job
+    data: tuple[Sequence[int], torch.dtype]  # The shape in the kernels' order, and the dtype.
+    scale: tuple[Sequence[int], torch.dtype]
+
+
+def _request(
+    shape: Sequence[int], dtype: torch.dtype, memory: tuple[int, ...] | None, scheme: Any,
+    axis: Any, scale_rule: str | None, swizzle: object, batch_dims: int, stochastic: bool,
+) -> _Request:  # fmt: skip
+    scheme = as_scheme(scheme)
+    wide_float(dtype, "x")
+    axis = normalize_axis(axis, len(shape), scheme)
+    check_batch_dims(batch_dims, axis)
+    element, record = format_of(scheme.element), format_of(scheme.scale)
+    rule = scale_rule_for(scheme, scale_rule)
+    if stochastic and scale_rule is None and (record.bits == 8 or scheme.zero_point):
+        rule = "up"  # The nearest scale may clip a block's largest value, which would bias it.
+    apart = None
+    if swizzle:
+        apart = max(tiled_apart(swizzle, shape, scheme, axis), min(batch_dims, len(shape) - 2))
+    levels = batch_dims if scheme.global_scale or not scheme.block else 0
+    layout = layout_of(shape, scheme, axis, levels, apart, None if stochastic else memory)
+    job = layout.job(scheme, rule, scheme.global_scale, bool(swizzle))
+    scales = layout.scale_shape(True) if swizzle else layout.arranged(layout.grid)
+    data = layout.arranged(layout.data), holder(element)
+    return _Request(scheme, axis, layout, job, data, (scales, holder(record)))
+
+
+_remembered_request = functools.lru_cache(maxsize=4096, typed=True)(_request)
 
 
 def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str) -> Tensor:
@@ -42,7 +89,7 @@ def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str
     numbers = value if coded else cast(value, torch.float32)
     value = as_bytes(numbers if coded or record.bits > 8 else encode(value, record.name))
     # On other devices, looking would mean waiting.
-    if record.kind == "float" and value.is_cpu and not torch.compiler.is_compiling():
+    if record.kind == "float" and value.is_cpu and operators.is_eager(value):
         kept = value if record.bits > 8 else decode(value, record.name)
         if ((kept <= 0) | kept.isinf() | (False if coded else numbers <= 0)).any():
             raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
@@ -58,32 +105,24 @@ def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str
     return value.to(x.device).expand(grid)
 
 
-def quantize(
-    x: Tensor,
-    scheme: object,
-    axis: int | Sequence[int] = -1,
-    scale_rule: str | None = None,
-    scale: Tensor | float | None = None,
-    swizzle: bool = False,
-    *,
-    global_scale: Tensor | float | None = None,
-    zero_point: Tensor | int | None = None,
-) -> QuantizedTensor:
-    """Converts `x` to a scheme: a preset's name, a `Scheme`, or a narrow dtype.
+def _buffer(
+    value: Any, record: Format, grid: Sequence[int], x: Tensor, layout: Layout, role: str
+) -> Tensor:
+    """Room for the kernels to fill, or a copy of what was given, which the caller may reuse."""
+    dtype = torch.float32 if record.bits == 32 else torch.uint8
+    room = x.new_empty(layout.arranged(grid), dtype=dtype)
+    if value is None and x.numel() == 0:
+        value = 0 if record.kind == "int" else 1
+    if value is not None:
+        layout.from_kernel(room).copy_(_given(value, record, grid, x, role))
+    return room
 
-    Blocks run along `axis`; for one scale on each channel of a convolution's weight, use a `_row`
-    scheme with `axis=(1, 2, 3)`. `scale` fixes the scales beforehand. In a scheme with two levels,
-    a single number fixes the global scale and leaves those of the blocks to be found.
-    """
-    check_tensor(x, "x")
-    scheme = as_scheme(scheme)
-    wide_float(x.dtype, "x")
-    axis = normalize_axis(axis, x.dim(), scheme)
-    rule = scale_rule_for(scheme, scale_rule)
-    if swizzle:
-        check_swizzle(scheme)
-    element, record = format_of(scheme.element), format_of(scheme.scale)
-    layout = layout_of(x.shape, scheme, axis, memory_order(x))
+
+def _fixed_buffers(
+    x: Tensor, request: _Request, batch_dims: int, scale: Any, global_scale: Any, zero_point: Any
+) -> tuple[Buffers, Job]:
+    """The buffers as bytes, with any scales that were fixed beforehand, and the job for them."""
+    scheme, _, layout, job, _, _ = request
     coded = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
     if scheme.global_scale and global_scale is None and not coded:
         scale, global_scale = None, scale
@@ -91,45 +130,92 @@ def quantize(
     check_optional(scheme, "zero_point", zero_point, required=scale is not None)
     if scale is None and zero_point is not None:
         raise ArgumentError("A zero_point fixed beforehand needs its scale as well.")
-
-    def buffer(value: Tensor | float | None, of: Format, grid: Sequence[int], role: str) -> Tensor:
-        """Room for the kernels to fill, or a copy of what was given, which the caller may reuse."""
-        room = x.new_empty(
-            layout.arranged(grid), dtype=torch.float32 if of.bits == 32 else torch.uint8
-        )
-        if value is None and x.numel() == 0:
-            value = 0 if of.kind == "int" else 1
-        if value is not None:
-            given = _given(value, of, grid, x, role)
-            room.copy_(given.permute(layout.order) if grid else given)
-        return room
-
-    batch, rows, columns = layout.matrix
-    if swizzle and scale is None:
-        scales = x.new_zeros(layout.scale_shape(True), dtype=torch.uint8)
+    if job.swizzled and scale is None:
+        scales = x.new_zeros(request.scale[0], dtype=torch.uint8)
     else:
-        scales = buffer(scale, record, layout.grid, "scale")
-        scales = swizzle_scales(scales) if swizzle else scales
-    buffers = Buffers(
-        layout.to_kernel(x.detach().resolve_neg()).view(layout.matrix),
-        x.new_empty((batch, rows, packed_bytes(columns, element.bits)), dtype=torch.uint8),
-        scales,
-        buffer(zero_point, element, layout.grid, "zero_point") if scheme.zero_point else None,
-        buffer(global_scale, _FLOAT32, (), "global_scale") if scheme.global_scale else None,
-    )
-    find_global = scheme.global_scale and global_scale is None
-    job = layout.job(scheme, rule if scale is None else "given", find_global, bool(swizzle))
-    operators.quantize(*buffers, *job)
+        scales = _buffer(scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
+        scales = swizzle_scales(scales.view(layout.tiled_grid)) if job.swizzled else scales
+    zeros = second = None
+    if scheme.zero_point:
+        zeros = _buffer(zero_point, FORMATS[job.element], layout.grid, x, layout, "zero_point")
+    if scheme.global_scale:
+        second = _buffer(global_scale, _FLOAT32, x.shape[:batch_dims], x, layout, "global_scale")
+    data = x.new_empty(request.data[0], dtype=torch.uint8)
+    rule = job.rule if scale is None else "given"
+    job = job._replace(rule=rule, find_global=job.find_global and global_scale is None)
+    return Buffers(x, data, scales, zeros, second), job
 
-    zeros = buffers.zero_point
-    return assembled(
-        layout.from_kernel(buffers.data, layout.data).view(holder(element)),
-        (scales if swizzle else layout.from_kernel(scales, layout.grid)).view(holder(record)),
-        buffers.global_scale,
-        None if zeros is None else layout.from_kernel(zeros, layout.grid).view(holder(element)),
-        scheme,
-        x.shape,
-        axis,
-        x.dtype,
-        bool(swizzle),
+
+def quantize(
+    x: Tensor | QuantizedTensor,
+    scheme: object,
+    axis: int | Sequence[int] = -1,
+    scale_rule: str | None = None,
+    scale: Tensor | float | None = None,
+    swizzle: bool | str = False,
+    *,
+    global_scale: Tensor | float | None = None,
+    zero_point: Tensor | int | None = None,
+    batch_dims: int = 0,
+    rounding: str = "nearest",
+    generator: torch.Generator | None = None,
+    hessian: Tensor | None = None,
+) -> QuantizedTensor:
+    """Converts `x` to a scheme: a preset's name, a `Scheme`, or a narrow dtype.
+
+    Blocks run along `axis`; for one scale on each channel of a convolution's weight, use a `_row`
+    scheme with `axis=(1, 2, 3)`. `scale` fixes the scales beforehand. In a scheme with two levels,
+    a single number fixes the global scale and leaves those of the blocks to be found.
+
+    The first `batch_dims` axes are a batch of tensors, each with a tensor-level scale of its own.
+    `hessian` is X^T X for the inputs X of this weight, which is then rounded for the least error
+    in X @ x^T. A QuantizedTensor keeps its values exactly wherever the scheme can hold them.
+    """
+    if hessian is not None or isinstance(x, QuantizedTensor):
+        from dtype_bridge.tensors import compensation, transcoding  # These call this function.
+
+        given = {"scale_rule": scale_rule, "scale": scale, "global_scale": global_scale}
+        given |= {"zero_point": zero_point, "generator": generator}  # type: ignore[dict-item]
+        options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+        options |= {"rounding": rounding} if rounding != "nearest" else {}
+        if hessian is not None:
+            q = compensation.quantize_for(hessian, x, as_scheme(scheme), axis, batch_dims, options)
+        else:
+            q = transcoding.transcode(x, as_scheme(scheme), axis, batch_dims, options)  # type: ignore[arg-type]
+        return q.swizzle(swizzle) if swizzle else q
+
+    check_tensor(x, "x")
+    seed = None if rounding == "nearest" and generator is None else seed_for(x, rounding, generator)
+    eager, dense, shape = operators.is_eager(x), x.is_contiguous(), x.shape
+    memory = None if dense else tuple(memory_order(x))
+    hashable = eager and type(axis) is int and type(scheme) in (str, Scheme)
+    request = (_remembered_request if hashable and not scale_rule else _request)(
+        shape, x.dtype, memory, scheme, axis, scale_rule, swizzle, batch_dims, seed is not None
     )
+    scheme, axis, layout, job, (data_shape, data_dtype), (scale_shape, scale_dtype) = request
+    proxy = proxy_for(x)
+    x = x.detach() if x.requires_grad else x
+    x = x if eager and not x.is_neg() else x.resolve_neg()
+    unusual = swizzle or scheme.zero_point or batch_dims or not (eager and x.numel())
+    values = x if dense and layout.is_plain else layout.to_kernel(x)
+    zeros = None
+    if unusual or scale is not None or global_scale is not None or zero_point is not None:
+        buffers, job = _fixed_buffers(x, request, batch_dims, scale, global_scale, zero_point)
+        operators.quantize(Buffers(values, *buffers[1:5], seed), job)
+        _, data, scales, zeros, second, _ = buffers
+        data, scales = data.view(data_dtype), scales.view(scale_dtype)  # type: ignore[union-attr]
+        zeros = None if zeros is None else layout.from_kernel(zeros).view(data_dtype)
+    else:  # Every layer with dynamic activations comes this way, so nothing is viewed twice.
+        device = x.device
+        data = torch.empty(size=data_shape, dtype=data_dtype, device=device)
+        scales = torch.empty(size=scale_shape, dtype=scale_dtype, device=device)
+        second = (
+            torch.empty(size=(), dtype=torch.float32, device=device) if job.find_global else None
+        )
+        operators.run("quantize", Buffers(values, data, scales, None, second, seed), job)
+    if not layout.is_plain:
+        data, scales = layout.from_kernel(data), scales if swizzle else layout.from_kernel(scales)
+    if x.is_cuda and not swizzle:  # Only a card's kernels need them swizzled later.
+        scales = versioned(scales)
+    facts = scheme, shape, axis, x.dtype, job.swizzled
+    return assembled(data, scales, second, zeros, *facts, None if proxy is None else Links(proxy))

@@ -2,42 +2,56 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType, Format
 from dtype_bridge.dtypes.registry import named
+from dtype_bridge.tensors import indexing, trees, views
+from dtype_bridge.tensors.gradients import blank_proxy
 from dtype_bridge.tensors.kernels import operators
 from dtype_bridge.tensors.kernels.job import Buffers
 from dtype_bridge.tensors.layout import (
     Axis,
-    as_bytes,
+    Layout,
     axes_of,
+    check_batch_dims,
     check_swizzle,
     layout_of,
     normalize_axis,
+    tiled_apart,
 )
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, to_fields
 from dtype_bridge.tensors.storage import (
     FP4_PAIRS,
+    as_bytes,
     check_tensor,
     format_of,
     holder,
     memory_order,
     paired_axis,
+    versioned,
     wide_float,
 )
-from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
 TENSORS = ("data", "scale", "global_scale", "zero_point")
 _FACTS = ("scheme", "shape", "axis", "dtype", "swizzled")
-_STORED_VERSION = 1
+_FIELDS = (*TENSORS, *_FACTS, "_links")
+# Version 2 added a tensor-level scale for each entry of a batch, and tiles that span its matrices.
+_STORED_VERSION = 2
+
+
+class Links(NamedTuple):
+    """What ties a QuantizedTensor to the tensor that it came from."""
+
+    proxy: Tensor | None = None  # See gradients.py.
+    shared: tuple[str, ...] = ()  # The fields that also scale values outside this view.
+    is_copy: bool = False  # torch would give a view here, but the swizzled scales allowed none.
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -45,7 +59,8 @@ class QuantizedTensor:
     """value = (data - zero_point) x scale x global_scale.
 
     `quantize` makes one. To wrap your own codes and scales, in their dtypes or as uint8, call the
-    class. Codes are packed along `axis`; pass `shape` if that axis ends in padding.
+    class. Codes are packed along `axis`; pass `shape` if that axis ends in padding. A tensor-level
+    scale is one number, or has the shape of some leading axes, as for a stack of experts.
     """
 
     data: Tensor
@@ -57,6 +72,7 @@ class QuantizedTensor:
     axis: Axis
     dtype: torch.dtype  # Of the values that it was made from.
     swizzled: bool
+    _links: Links | None = field(init=False)
 
     def __init__(
         self,
@@ -81,14 +97,25 @@ class QuantizedTensor:
             shape = [n * 8 // element.bits if i == packed else n for i, n in enumerate(data.shape)]
         if max(len(shape), 1) != data.dim() or any(size < 0 for size in shape):
             raise ArgumentError(f"data of shape {tuple(data.shape)} cannot hold {tuple(shape)}.")
-        layout = layout_of(shape, scheme, axis)
+        level = global_scale if scheme.block else scale
+        batch_dims = _batch_dims(level, shape)
+        check_batch_dims(batch_dims, axis)
+        if swizzled:
+            check_swizzle(scheme)
+        layout = layout_of(shape, scheme, axis, batch_dims)
+        if swizzled and isinstance(scale, Tensor):  # Its size says which matrices share tiles.
+            ranks = range(len(layout.matrices), -1, -1)
+            layouts = [layout_of(shape, scheme, axis, batch_dims, apart) for apart in ranks]
+            exact = [other for other in layouts if other.scale_shape(True) == scale.shape]
+            flat = [
+                other for other in layouts if math.prod(other.scale_shape(True)) == scale.numel()
+            ]
+            layout = (*exact, *flat, layout)[0]
         _check_shape(data, layout.data, "data", f"{scheme} values of shape {tuple(shape)}")
         if data.dtype == FP4_PAIRS and data.numel() and data.stride(packed) != 1:
             raise ArgumentError(
                 f"The FP4 pairs of data lie along axis {paired_axis(data)}, but axis is {packed}."
             )
-        if swizzled:
-            check_swizzle(scheme)
         check_optional(scheme, "global_scale", global_scale, required=True)
         check_optional(scheme, "zero_point", zero_point, required=True)
 
@@ -108,10 +135,12 @@ class QuantizedTensor:
             return value
 
         scale = fit(scale, format_of(scheme.scale), layout.scale_shape(swizzled), "scale")
-        global_scale = fit(global_scale, format_of("float32"), (), "global_scale")
+        global_scale = fit(
+            global_scale, format_of("float32"), tuple(shape[:batch_dims]), "global_scale"
+        )
         zero_point = fit(zero_point, element, layout.grid, "zero_point")
         facts = scheme, torch.Size(shape), axis, wide_float(dtype, "dtype"), bool(swizzled)
-        _fill(self, (data, scale, global_scale, zero_point, *facts))
+        _fill(self, (data, scale, global_scale, zero_point, *facts, None))
 
     @property
     def element_type(self) -> DataType:
@@ -126,6 +155,13 @@ class QuantizedTensor:
         return len(self.shape)
 
     @property
+    def batch_dims(self) -> int:
+        """How many leading axes hold tensors that each have a tensor-level scale of their own."""
+        if self.global_scale is not None:
+            return self.global_scale.dim()
+        return 0 if self.scheme.block else self.scale.dim()
+
+    @property
     def nbytes(self) -> int:
         """The bytes of the codes, scales and zero points together."""
         return sum(t.numel() * t.dtype.itemsize for t in tensors_of(self) if t is not None)
@@ -135,29 +171,78 @@ class QuantizedTensor:
         """The last two axes swapped, sharing memory."""
         if self.ndim < 2:
             raise ArgumentError(f"mT needs two axes, but the shape is {tuple(self.shape)}.")
-        return permuted(self, [*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
+        return views.permuted(self, [*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
+
+    def __getitem__(self, index: Any) -> "QuantizedTensor":
+        """As a tensor is indexed. A cut has to fall between blocks."""
+        return indexing.indexed(self, index)
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["QuantizedTensor", ...]:
+        """As `torch.split`."""
+        return indexing.split(self, sizes, dim)
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple["QuantizedTensor", ...]:
+        """As `torch.chunk`."""
+        return indexing.chunk(self, chunks, dim)
+
+    def reshape(self, *shape: int | Sequence[int]) -> "QuantizedTensor":
+        """As `torch.reshape`, to any shape that keeps the blocks whole."""
+        return views.reshaped(self, shape[0] if len(shape) == 1 else shape)
+
+    def clone(self) -> "QuantizedTensor":
+        """A copy that shares no memory."""
+        return views.cloned(self)
+
+    def contiguous(self) -> "QuantizedTensor":
+        """With no gaps in memory. Codes of fewer than 8 bits stay adjacent along `axis`."""
+        return views.contiguous(self)
+
+    def copy_(self, other: "QuantizedTensor | Tensor") -> "QuantizedTensor":
+        """Overwrites the codes and scales where they are. A wide tensor is quantized first."""
+        from dtype_bridge.tensors.writing import (
+            overwrite,  # It calls `quantize`, which makes these.
+        )
+
+        overwrite(self, other)
+        return self
+
+    def swizzle(self, layout: bool | str = True) -> "QuantizedTensor":
+        """A copy with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
+        apart = tiled_apart(layout, self.shape, self.scheme, self.axis)
+        return views.separated(self, views.retiled(self, apart))
+
+    def unswizzle(self) -> "QuantizedTensor":
+        """A copy with the scales in a plain grid, or itself if they are."""
+        return views.separated(self, views.retiled(self, None))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
         """The same codes and scales on another device."""
         if isinstance(device, torch.dtype) or (isinstance(device, str) and named(device)):
             raise ArgumentError(f"to() takes a device. For values, call dequantize({device!r}).")
-        return mapped(self, lambda t: as_bytes(t).to(device, None, non_blocking).view(t.dtype))
+        moved = self._map(
+            lambda t: versioned(as_bytes(t).to(device, None, non_blocking).view(t.dtype))
+        )
+        if moved.device == self.device:
+            return self
+        return moved._with(_links=None)._with_proxy([self], lambda proxy: proxy.to(device))
 
     def dequantize(self, dtype: object = None) -> Tensor:
         """The values, by default in the dtype that they were made from."""
         dtype = self.dtype if dtype is None else wide_float(dtype, "dtype")
-        layout = layout_of(self.shape, self.scheme, self.axis, memory_order(self.data))
+        layout = self._layout(memory_order(self.data))
         data = layout.to_kernel(as_bytes(self.data))
-        scale, zero_point = as_bytes(self.scale), self.zero_point
+        scale, zero_point, second = as_bytes(self.scale), self.zero_point, self.global_scale
         buffers = Buffers(
-            data.new_empty(layout.matrix, dtype=dtype),
-            data.view(*layout.matrix[:2], -1) if data.numel() else data,
+            data.new_empty(layout.arranged(self.shape or (1,)), dtype=dtype),
+            data,
             scale.contiguous() if self.swizzled else layout.to_kernel(scale),
             None if zero_point is None else layout.to_kernel(as_bytes(zero_point)),
-            self.global_scale,
+            None if second is None else second.contiguous(),
         )
-        operators.dequantize(*buffers, *layout.job(self.scheme, "given", False, self.swizzled))
-        return layout.from_kernel(buffers.values, self.shape)
+        operators.dequantize(buffers, layout.job(self.scheme, "given", False, self.swizzled))
+        values = layout.from_kernel(buffers.values) if self.shape else buffers.values.view(())
+        proxy = self._proxy
+        return values if proxy is None else values.add_(proxy)
 
     def to_fnuz(self) -> "QuantizedTensor":
         """The same values with e4m3fnuz elements, which AMD's cards multiply."""
@@ -173,13 +258,48 @@ class QuantizedTensor:
         elif old.scale == DataType.FLOAT32:
             changes["scale"] = self.scale * 2
         elif old.scale == DataType.FLOAT8_E8M0FNU:
-            plain = as_bytes(with_swizzle(self, False).scale)
+            plain = as_bytes(self.unswizzle().scale)
             changes |= {"scale": (plain + (plain < 255)).view(self.scale.dtype), "swizzled": False}
         else:
             changes["global_scale"] = codes.new_full((), 2.0, dtype=torch.float32)
         second = "global_scale" in changes
         scheme = Scheme("e4m3fnuz", old.block, old.scale, second)
-        return with_swizzle(replaced(self, scheme=scheme, **changes), self.swizzled)
+        scales = {
+            name: t.clone() for name in TENSORS[1:3] if (t := getattr(self, name)) is not None
+        }
+        converted = self._with(scheme=scheme, **scales | changes)
+        return views.retiled(converted, views.tiling_of(self))
+
+    def _layout(self, memory: Sequence[int] | None = None) -> Layout:
+        apart = self.scale.dim() - 1 if self.swizzled else None
+        return layout_of(self.shape, self.scheme, self.axis, self.batch_dims, apart, memory)
+
+    def _with(self, **changes: Any) -> "QuantizedTensor":
+        """With some fields replaced, unchecked."""
+        return assembled(*[changes.get(name, getattr(self, name)) for name in _FIELDS])
+
+    def _map(self, function: Callable[[Tensor], Any]) -> "QuantizedTensor":
+        tensors = [None if tensor is None else function(tensor) for tensor in tensors_of(self)]
+        return assembled(*tensors, *[getattr(self, name) for name in _FIELDS[4:]])
+
+    @property
+    def _proxy(self) -> Tensor | None:
+        """What takes the gradient of the values, if one is being recorded."""
+        return self._links.proxy if self._links is not None and torch.is_grad_enabled() else None
+
+    def _linked(self, **changes: Any) -> "QuantizedTensor":
+        return self._with(_links=(self._links or Links())._replace(**changes))
+
+    def _with_proxy(
+        self, sources: Sequence["QuantizedTensor"], function: Callable[..., Tensor]
+    ) -> "QuantizedTensor":
+        """`function` does to the sources' proxies what was done to their values."""
+        if all([q._proxy is None for q in sources]):  # noqa: C419
+            return self if self._links is None else self._linked(proxy=None)
+        proxies = [
+            blank_proxy(q.data, q.shape, q.dtype) if q._proxy is None else q._proxy for q in sources
+        ]
+        return self._linked(proxy=function(*proxies))
 
     def __repr__(self) -> str:
         axis = f", axis={self.axis}" if self.scheme.block else ""
@@ -190,18 +310,30 @@ class QuantizedTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         # Bytes, because torch's plain pickle and deepcopy do not know every narrow dtype.
-        state = {name: getattr(mapped(self, as_bytes), name) for name in TENSORS + _FACTS}
+        state = {name: getattr(self._map(as_bytes), name) for name in TENSORS + _FACTS}
         plain = {"scheme": to_fields(self.scheme), "shape": tuple(self.shape)}
         return state | plain | {"version": _STORED_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
-        if (version := fields.pop("version", None)) != _STORED_VERSION:
+        if (version := fields.pop("version", None)) not in (1, _STORED_VERSION):
             raise ArgumentError(
                 f"This QuantizedTensor was stored in format {version}. Upgrade dtype_bridge."
             )
         fields["scheme"] = Scheme(**fields["scheme"])
         QuantizedTensor.__init__(self, **fields)
+
+
+def _batch_dims(level: object, shape: Sequence[int]) -> int:
+    """From the shape of the tensor-level scale, which may end in axes of size 1."""
+    if not isinstance(level, Tensor):
+        return 0
+    if level.numel() == 1 and tuple(level.shape) != tuple(shape[: len(shape) - 2]):
+        return 0
+    rank = level.dim()
+    while rank and (rank >= len(shape) or level.shape[rank - 1] == 1 != shape[rank - 1]):
+        rank -= 1
+    return rank if tuple(level.shape[:rank]) == tuple(shape[:rank]) else 0
 
 
 def _codes(tensor: Tensor, record: Format, role: str) -> Tensor:
@@ -243,58 +375,22 @@ def check_optional(scheme: Scheme, name: str, value: object, required: bool) -> 
 
 
 def _fill(q: QuantizedTensor, fields: Sequence[Any]) -> None:
-    for name, value in zip(TENSORS + _FACTS, fields, strict=True):
-        object.__setattr__(q, name, value)
+    if torch.compiler.is_compiling():  # It follows this, but not the quicker way below.
+        for name, value in zip(_FIELDS, fields, strict=True):
+            object.__setattr__(q, name, value)
+    else:
+        vars(q).update(zip(_FIELDS, fields, strict=True))
 
 
 def assembled(*fields: Any) -> QuantizedTensor:
     """From its fields in order, unchecked: a pytree's leaves need not even be tensors."""
     q = object.__new__(QuantizedTensor)
-    _fill(q, fields)
+    _fill(q, fields if len(fields) == len(_FIELDS) else (*fields, None))
     return q
-
-
-def replaced(q: QuantizedTensor, **changes: Any) -> QuantizedTensor:
-    return assembled(*[changes.get(name, getattr(q, name)) for name in TENSORS + _FACTS])
 
 
 def tensors_of(q: QuantizedTensor) -> list[Tensor | None]:
     return [q.data, q.scale, q.global_scale, q.zero_point]
-
-
-def mapped(q: QuantizedTensor, function: Callable[[Tensor], Tensor]) -> QuantizedTensor:
-    tensors = [None if tensor is None else function(tensor) for tensor in tensors_of(q)]
-    return assembled(*tensors, q.scheme, q.shape, q.axis, q.dtype, q.swizzled)
-
-
-def with_swizzle(q: QuantizedTensor, swizzled: bool) -> QuantizedTensor:
-    if q.swizzled == swizzled:
-        return q
-    layout = layout_of(q.shape, q.scheme, q.axis)
-    if swizzled:
-        return replaced(q, scale=swizzle_scales(q.scale.permute(layout.order)), swizzled=True)
-    plain = unswizzle_scales(q.scale, layout.arranged(layout.grid))
-    return replaced(q, scale=layout.from_kernel(plain, layout.grid), swizzled=False)
-
-
-def permuted(q: QuantizedTensor, order: list[int]) -> QuantizedTensor:
-    others = [axis for axis in order if axis not in axes_of(q.axis)]
-    if q.swizzled and others != sorted(others):  # The tiles would hold other rows.
-        return with_swizzle(permuted(with_swizzle(q, False), order), True)
-    axes = tuple([order.index(axis) for axis in axes_of(q.axis)])
-    return assembled(
-        q.data.permute(order),
-        q.scale if q.swizzled or not q.scheme.block else q.scale.permute(order),
-        q.global_scale,
-        q.zero_point.permute(order)
-        if q.zero_point is not None and q.scheme.block
-        else q.zero_point,
-        q.scheme,
-        torch.Size([q.shape[axis] for axis in order]),
-        axes[0] if len(axes) == 1 else axes,
-        q.dtype,
-        q.swizzled,
-    )
 
 
 def dequantize(q: QuantizedTensor, dtype: object = None) -> Tensor:
@@ -304,31 +400,6 @@ def dequantize(q: QuantizedTensor, dtype: object = None) -> Tensor:
     return q.dequantize(dtype)
 
 
-def _present(scheme: Scheme) -> list[str]:
-    return [name for name in TENSORS if name in TENSORS[:2] or getattr(scheme, name)]
-
-
-def _flatten(q: QuantizedTensor) -> tuple[list[Any], tuple[Any, ...]]:
-    facts = q.scheme, q.shape, q.axis, q.dtype, q.swizzled
-    return [getattr(q, name) for name in _present(q.scheme)], facts
-
-
-def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[Any], tuple[Any, ...]]:
-    keyed = [(_pytree.GetAttrKey(name), getattr(q, name)) for name in _present(q.scheme)]
-    return keyed, _flatten(q)[1]
-
-
-def _unflatten(leaves: Any, facts: Any) -> QuantizedTensor:
-    found = dict(zip(_present(facts[0]), leaves, strict=True))
-    return assembled(*[found.get(name) for name in TENSORS], *facts)
-
-
 QuantizedTensor.__module__ = "dtype_bridge"  # The name that pickles hold.
 torch.serialization.add_safe_globals([QuantizedTensor, Scheme])
-_pytree.register_pytree_node(
-    QuantizedTensor,
-    _flatten,
-    _unflatten,
-    serialized_type_name="dtype_bridge.QuantizedTensor",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+trees.register(QuantizedTensor, assembled)

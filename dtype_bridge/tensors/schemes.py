@@ -91,10 +91,15 @@ def to_fields(scheme: Scheme) -> dict[str, Any]:
     }
 
 
+def with_block(scheme: Scheme, block: int | Sequence[int]) -> Scheme:
+    return Scheme(scheme.element, block, scheme.scale, scheme.global_scale, scheme.zero_point)
+
+
 PRESETS = {
     "fp8": Scheme("e4m3"),
     "fp8_row": Scheme("e4m3", -1),
     "fp8_block": Scheme("e4m3", (128, 128)),
+    "fp8_group": Scheme("e4m3", 128),
     "int8": Scheme("int8"),
     "int8_row": Scheme("int8", -1),
     "uint8": Scheme("uint8", zero_point=True),

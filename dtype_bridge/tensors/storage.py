@@ -12,6 +12,7 @@ TORCH_DTYPES: dict[str, torch.dtype] = table("torch")
 WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FP4_PAIRS = torch.float4_e2m1fn_x2
 
+_NOT_EXPORTED = "float4_e2m1fn", "float8_e8m0fnu"  # torch.export cannot save these dtypes.
 _FORMATS = {dtype: FORMATS[name] for name, dtype in TORCH_DTYPES.items()}
 _RECORDS = {record.data_type: record for record in FORMATS.values()}
 
@@ -33,7 +34,30 @@ def is_narrow(record: Format) -> bool:
 def holder(record: Format) -> torch.dtype:
     """The dtype of a tensor of packed codes: the format's own if torch has it, else uint8."""
     padded = record.kind == "int" and record.bits < 8
+    if record.name in _NOT_EXPORTED and torch.compiler.is_exporting():
+        return torch.uint8
     return torch.uint8 if padded else TORCH_DTYPES.get(record.name, torch.uint8)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Narrow codes as uint8, which every operator takes. float32 scales stay as they are."""
+    return tensor if tensor.dtype in (torch.float32, torch.uint8) else tensor.view(torch.uint8)
+
+
+def versioned(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as a tensor that counts its changes, which inference mode's do not.
+
+    What is derived from such a tensor, such as its swizzled form, can be kept until it changes.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or not tensor.is_inference()
+        or type(tensor) is not torch.Tensor
+    ):
+        return tensor
+    with torch.inference_mode(False):
+        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
 
 
 def wide_float(dtype: object, role: str) -> torch.dtype:
@@ -50,6 +74,17 @@ def check_tensor(tensor: object, role: str) -> None:
         raise ArgumentError(f"{role} must be a torch.Tensor, but is a {type(tensor).__name__}.")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ArgumentError(f"{role} is sparse or nested. Only dense tensors are supported.")
+    if type(tensor) is not torch.Tensor and _is_wrapper(type(tensor)):
+        raise ArgumentError(
+            f"{role} is a {type(tensor).__name__}, a tensor subclass whose dtype need not be that "
+            "of its memory. Use from_torchao() for torchao's, and to_local() for a DTensor."
+        )
+
+
+def _is_wrapper(cls: type[torch.Tensor]) -> bool:
+    """Whether a subclass runs its own operators. torch's tracers stand for ordinary tensors."""
+    overrides = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return overrides and cls.__name__ not in ("FakeTensor", "FunctionalTensor")
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -56,4 +56,13 @@ def quantize_calls(draw, most=40_000):
     if draw(st.integers(0, 4)) == 0:
         options["scale"] = draw(st.sampled_from([1.0, 0.3, 7.0]))
         options["zero_point"] = 3 if scheme.zero_point else None
+    if draw(st.integers(0, 4)) == 0:
+        options["rounding"] = "stochastic"
+    if isinstance(options["axis"], int) and len(scheme.block) < 2 and draw(st.integers(0, 4)) == 0:
+        options["batch_dims"] = min(options["axis"] % x.dim(), int(x.shape[0] < 9))
     return x, scheme, options
+
+
+def repeatably(x, scheme, options):
+    generator = torch.Generator().manual_seed(5) if "rounding" in options else None
+    return db.quantize(x, scheme, **options, generator=generator)

@@ -4,7 +4,7 @@ import torch
 from helpers import NARROW, WIDE, assert_same_quantized, assert_same_values, using
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import quantize_calls
+from strategies import quantize_calls, repeatably
 
 import dtype_bridge as db
 from dtype_bridge.tensors.kernels import gpu
@@ -15,10 +15,10 @@ def check_quantizing(device, examples):
     @given(quantize_calls(most=20_000), st.sampled_from(WIDE))
     def check(call, dtype):
         x, scheme, options = call
-        expected = db.quantize(x, scheme, **options)
+        expected = repeatably(x, scheme, options)
         values = expected.dequantize(dtype)
         with using(gpu):
-            q = db.quantize(x.to(device), scheme, **options)
+            q = repeatably(x.to(device), scheme, options)
             assert_same_quantized(q, expected)
             assert_same_values(q.dequantize(dtype), values)
 

@@ -15,7 +15,7 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import quantize_calls
+from strategies import quantize_calls, repeatably
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.native import extension
@@ -23,10 +23,10 @@ from dtype_bridge.tensors.kernels import reference
 
 
 def check(x, scheme, options, dtype):
-    q = db.quantize(x, scheme, **options)
+    q = repeatably(x, scheme, options)
     values = q.dequantize(dtype)
     with using(reference):
-        assert_same_quantized(q, db.quantize(x, scheme, **options))
+        assert_same_quantized(q, repeatably(x, scheme, options))
         assert_same_values(values, q.dequantize(dtype))
 
 
@@ -61,10 +61,10 @@ def arguments(**changes):
     good = {
         "values": np.ones((2, 32), np.float32), "data": np.zeros((2, 16), np.uint8),
         "scale": np.zeros(4, np.uint8), "zero_point": None, "global_scale": np.ones(1, np.float32),
-        "types": numbers, "shape": (1, 2, 32), "block": (1, 16), "bits": 4, "rule": "nearest",
+        "seed": None, "types": numbers, "shape": (1, 2, 32), "block": (1, 16), "bits": 4, "rule": "nearest",
         "find_global": True, "saturate": True, "threads": 1, "instruction_set": "portable",
     }  # fmt: skip
-    return (good | changes).values()
+    return [x.__dlpack__() if isinstance(x, np.ndarray) else x for x in (good | changes).values()]
 
 
 @pytest.mark.parametrize(
@@ -72,9 +72,9 @@ def arguments(**changes):
     [
         ({"values": np.ones(63, np.float32)}, "values has 252 bytes"),
         ({"values": np.ones(128, np.float32)[::2]}, "not contiguous"),
-        ({"values": np.empty(32, object)}, "does not hold numbers"),
+        ({"values": bytes(256)}, "not a DLPack capsule"),
         ({"data": np.zeros(31, np.uint8)}, "data has 31 bytes"),
-        ({"data": np.frombuffer(bytes(32), np.uint8)}, "read-only"),
+        ({"seed": np.zeros(1, np.int32)}, "seed has 4 bytes"),
         ({"scale": np.zeros(3, np.uint8)}, "scale has 3 bytes"),
         ({"scale": None}, "go together"),
         ({"zero_point": np.zeros(4, np.uint8)}, "zero points"),
@@ -98,7 +98,7 @@ def test_the_bindings_check_what_they_are_given(changes, message):
 
 
 def test_repacking_checks_its_lengths():
-    codes, data = np.zeros(8, np.uint8), np.zeros(3, np.uint8)
+    codes, data = np.zeros(8, np.uint8).__dlpack__(), np.zeros(3, np.uint8).__dlpack__()
     with pytest.raises(ValueError, match="data has 3 bytes, not 4"):
         extension.repack(codes, data, 1, 8, 4, False, 1, "portable")
     with pytest.raises(ValueError, match="whole bytes"):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from helpers import SCHEMES, WIDE, assert_same_quantized, python, raw, sqnr
 from hypothesis import given
-from strategies import quantize_calls
+from strategies import quantize_calls, repeatably
 from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 
@@ -106,9 +106,7 @@ def test_any_shape_comes_back(scheme, shape, device):
 @given(quantize_calls())
 def test_strides_change_nothing(call):
     x, scheme, options = call
-    assert_same_quantized(
-        db.quantize(x, scheme, **options), db.quantize(x.contiguous(), scheme, **options)
-    )
+    assert_same_quantized(*(repeatably(t, scheme, options) for t in (x, x.contiguous())))
 
 
 @given(quantize_calls())

@@ -52,8 +52,8 @@ def test_format_1_still_loads_in_a_new_process():
 
 def test_a_later_format_is_refused():
     q = db.quantize(torch.ones(2), "fp8")
-    with pytest.raises(db.DTypeBridgeError, match="format 2"):
-        copy.copy(q).__setstate__(q.__getstate__() | {"version": 2})
+    with pytest.raises(db.DTypeBridgeError, match="format 99"):
+        copy.copy(q).__setstate__(q.__getstate__() | {"version": 99})
 
 
 def test_facts_and_repr():

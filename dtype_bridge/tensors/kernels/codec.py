@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -81,6 +82,30 @@ def decode(codes: Tensor, record: Format) -> Tensor:
     value = torch.where(codes & sign > 0, -value, value)
     is_nan = ((size > max_code(record)) & ~infinite) | (codes == nan_code(record))
     return value.masked_fill(is_nan & record.has_nan, math.nan)
+
+
+def _mixed(x: Tensor) -> Tensor:
+    x = x & 0xFFFFFFFF
+    x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
+    x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def noise(seed: Tensor, shape: Sequence[int]) -> Tensor:
+    """Uniform in [0, 1): a hash of the seed and each value's index. See csrc/kernels/noise.h."""
+    index, seed = torch.arange(math.prod(shape), device=seed.device).view(shape), seed.view(())
+    return (_mixed(_mixed(index ^ seed) + (seed >> 32) + (index >> 32)) >> 8).float() * 2.0**-24
+
+
+def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
+    """One of the two values of the format around `x`, the nearer one more often. In float64."""
+    size, spacing = x.double().abs(), x.new_ones((), dtype=torch.float64)
+    if record.kind == "float":
+        power = (size.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+        spacing = power.clamp(min=record.smallest_normal) * 2.0**-record.mantissa_bits
+    below = (size / spacing).floor()
+    rounded = (below + (chance < size / spacing - below)) * spacing
+    return torch.where(x.isfinite(), rounded.copysign(x), x)
 
 
 def _regroup(fields: Tensor, old: int, new: int) -> Tensor:

@@ -44,6 +44,7 @@ def recipe_for(job: Job, shape: tuple[int, ...], dtype: torch.dtype) -> Recipe |
         element=codec_of(element, job.saturate),
         scale=None if scale.bits == 32 else codec_of(scale),
         rule=job.rule,
+        spare=int(job.rule == "up" and element.max - element.min > 1),
         swizzled=job.swizzled,
         find_global=job.find_global,
         measured=measured,
@@ -69,6 +70,7 @@ def _launch(kernel: Any, programs: int, values: Tensor, *arguments: Any, warps: 
 
 
 def _run(name: str, buffers: Buffers, job: Job) -> None:
+    buffers = buffers.shaped(job)
     values = buffers.values
     batch, rows, columns = shape = tuple(values.shape)
     recipe = recipe_for(job, shape, values.dtype)

@@ -2,22 +2,18 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-
-class Buffers(NamedTuple):
-    """Contiguous tensors. The caller allocates the outputs."""
-
-    values: Tensor  # [batch, rows, columns], of a wide float type
-    data: Tensor  # uint8 [batch, rows, bytes], each row padded to whole packs
-    scale: Tensor | None = None  # float32 or uint8 codes, one for each block
-    zero_point: Tensor | None = None  # uint8 codes, one for each block
-    global_scale: Tensor | None = None  # float32
+from dtype_bridge.tensors.storage import as_bytes
 
 
 class Job(NamedTuple):
     element: str
     bits: int  # That a code takes in `data`: 8, or the element's own.
+    batch: int
+    rows: int
+    columns: int
     block_rows: int
     block_columns: int
     scale: str = "float32"
@@ -26,3 +22,28 @@ class Job(NamedTuple):
     find_global: bool = False
     saturate: bool = True
     swizzled: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.batch, self.rows, self.columns
+
+
+class Buffers(NamedTuple):
+    """Contiguous tensors of any shape. The caller allocates the outputs."""
+
+    values: Tensor  # batch x rows x columns, of a wide float type
+    data: Tensor  # The codes, each row padded to whole packs.
+    scale: Tensor | None = None  # float32 or 8-bit codes, one for each block
+    zero_point: Tensor | None = None  # 8-bit codes, one for each block
+    global_scale: Tensor | None = None  # float32
+    seed: Tensor | None = None  # One int64. With it, rounding is stochastic.
+
+    def shaped(self, job: Job) -> "Buffers":
+        """With values and codes as [batch, rows, ...], and all narrow types as bytes."""
+        return self._replace(
+            values=self.values.view(job.shape),
+            data=self.data.view(torch.uint8).view(job.batch, job.rows, -1),
+            scale=None if self.scale is None else as_bytes(self.scale),
+            zero_point=None if self.zero_point is None else as_bytes(self.zero_point),
+            global_scale=None if self.global_scale is None else self.global_scale.view(()),
+        )

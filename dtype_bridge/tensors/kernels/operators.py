@@ -1,4 +1,4 @@
-"""Sends a job to its device's kernels, through operators that every torch tracer can record."""
+"""Sends a job to its device's kernels, through an operator wherever torch has to record it."""
 
 import functools
 import importlib
@@ -12,11 +12,27 @@ from dtype_bridge.dtypes.registry import is_available
 from dtype_bridge.tensors.kernels import cpu, reference
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _JOB = (
-    "str element, int bits, SymInt block_rows, SymInt block_columns, str scale_type, str rule, "
-    "bool find_global, bool saturate, bool swizzled"
+    "str element, int bits, SymInt batch, SymInt rows, SymInt columns, SymInt block_rows, "
+    "SymInt block_columns, str scale_type, str rule, bool find_global, bool saturate, bool swizzled"
 )
 _library = torch.library.Library("dtype_bridge", "FRAGMENT")
+
+
+def is_tracing() -> bool:
+    """Whether a compiler, a dispatch mode or a function transform has to see each operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether a kernel may be handed this tensor's memory directly."""
+    return not is_tracing() and type(tensor) in PLAIN_TENSORS and not tensor.is_meta
 
 
 def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -25,6 +41,22 @@ def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) 
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"dtype_bridge::{name}", fake, lib=_library)
     return getattr(torch.ops.dtype_bridge, name).default
+
+
+def _define_in_place(schema: str, function: Callable[..., None]) -> Any:
+    """An operator that writes to its contiguous arguments. `vmap` runs it entry by entry."""
+    operator = define(schema, function, lambda *_: None)
+
+    def mapped(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[None, None]:
+        pairs = list(zip(arguments, axes, strict=True))
+        for entry in range(info.batch_size):
+            operator(
+                *[x if axis is None else x.select(axis, entry).contiguous() for x, axis in pairs]
+            )
+        return None, None
+
+    torch.library.register_vmap(operator, mapped, lib=_library)
+    return operator
 
 
 @functools.cache
@@ -38,12 +70,35 @@ def _backend(tensor: Tensor) -> Any:
     return cpu if tensor.is_cpu else _cuda_backend() if tensor.is_cuda else reference
 
 
-def _on_buffers(name: str, tensors: str) -> Any:
-    def run(*arguments: Any) -> None:
-        if arguments[0].numel():
-            getattr(_backend(arguments[0]), name)(Buffers(*arguments[:5]), Job(*arguments[5:]))
+def run(name: str, buffers: Buffers, job: Job) -> None:
+    """Runs "quantize" or "dequantize" on real tensors."""
+    if not (job.batch and job.rows and job.columns):
+        return
+    kernel = getattr(_backend(buffers.values), name)
+    count = 1 if buffers.global_scale is None else buffers.global_scale.numel()
+    if count == 1:
+        kernel(buffers, job)
+        return
+    # A kernel takes one global scale, so a batch that has several goes entry by entry.
+    job = job._replace(batch=job.batch // count)
+    for entry in range(count):
+        parts: Any = [None if t is None else t.view(count, -1)[entry] for t in buffers[:5]]
+        kernel(Buffers(*parts, None if buffers.seed is None else buffers.seed + entry), job)
 
-    return define(f"{name}({tensors}, {_JOB}) -> ()", run, lambda *_: None)
+
+def _on_buffers(name: str, tensors: str) -> Callable[[Buffers, Job], None]:
+    operator = _define_in_place(
+        f"{name}({tensors}, Tensor? seed, {_JOB}) -> ()",
+        lambda *arguments: run(name, Buffers(*arguments[:6]), Job(*arguments[6:])),
+    )
+
+    def call(buffers: Buffers, job: Job) -> None:
+        if is_eager(buffers.values):
+            run(name, buffers, job)
+        else:
+            operator(*buffers, *job)
+
+    return call
 
 
 def _repack(codes: Tensor, data: Tensor, bits: int, unpack: bool) -> None:
@@ -58,13 +113,11 @@ quantize = _on_buffers(
 dequantize = _on_buffers(
     "dequantize", "Tensor(a!) values, Tensor data, Tensor? scale, Tensor? zero, Tensor? second"
 )
-pack = define(
+pack = _define_in_place(
     "pack(Tensor codes, Tensor(a!) data, int bits) -> ()",
     lambda codes, data, bits: _repack(codes, data, bits, False),
-    lambda *_: None,
 )
-unpack = define(
+unpack = _define_in_place(
     "unpack(Tensor(a!) codes, Tensor data, int bits) -> ()",
     lambda codes, data, bits: _repack(codes, data, bits, True),
-    lambda *_: None,
 )

@@ -15,10 +15,10 @@ from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
 _LARGEST, _SMALLEST = FORMATS["float32"].max, FORMATS["float32"].smallest_subnormal
-_WITHIN = (2, 4)  # The axes of one block in `_blocks`.
+_WITHIN = (2, 4)  # The axes of one block in `in_blocks`.
 
 
-def _blocks(x: Tensor, job: Job) -> Tensor:
+def in_blocks(x: Tensor, job: Job) -> Tensor:
     """[batch, grid rows, block rows, grid columns, block columns], padded with zeros."""
     batch, rows, columns = x.shape
     height, width = min(job.block_rows, rows), min(job.block_columns, columns)
@@ -41,16 +41,20 @@ def find_global_scale(x: Tensor, job: Job) -> Tensor:
     return scale.clamp(min=_SMALLEST).masked_fill(largest == 0, 1)
 
 
-def wide_scale(low: Tensor, high: Tensor, element: Format, affine: bool) -> tuple[Tensor, Tensor]:
+def wide_scale(
+    low: Tensor, high: Tensor, element: Format, affine: bool, rule: str
+) -> tuple[Tensor, Tensor]:
     """The float32 scale and the zero point's code, for blocks that span from `low` to `high`."""
-    steps = element.max - element.min if affine else element.max
+    # Rounding the zero point shifts the range, so "up" keeps one step spare and nothing clips.
+    spare = int(rule == "up" and element.max - element.min > 1)
+    steps = element.max - element.min - spare if affine else element.max
     if not affine:
         low, high = torch.zeros_like(low), torch.maximum(-low, high)
     span = high - low
     halves = _divide(high, steps) - _divide(low, steps)
     scale = torch.where(span.isinf(), halves, _divide(span, steps)).clamp(min=_SMALLEST)
     scale = scale.masked_fill(span == 0, 1).masked_fill(~halves.isfinite(), math.nan)
-    return scale, codec.encode(-low / scale, element, zero_point=element.min)
+    return scale, codec.encode(-low / scale + 0.5 * spare, element, zero_point=element.min)
 
 
 def _narrow_scale(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
@@ -58,6 +62,9 @@ def _narrow_scale(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
     ratio = _divide(largest, element.max)
     if record.has_zero:
         codes = codec.encode(ratio / global_scale, record).clamp(min=1)
+        if job.rule == "up":
+            short = codec.decode(codes, record) < ratio / global_scale
+            codes = (codes + short).clamp(max=codec.max_code(record))
         codes = codes.masked_fill(largest == 0, 1 << record.mantissa_bits)
     elif job.rule in ("floor", "even"):
         half = (job.rule == "even") << (22 - element.mantissa_bits)
@@ -99,7 +106,9 @@ def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> Non
     assert out.scale is not None
     if job.scale == "float32":
         low, high = x.amin(_WITHIN).clamp(max=0), x.amax(_WITHIN).clamp(min=0)
-        scale, zero_point = wide_scale(low, high, FORMATS[job.element], out.zero_point is not None)
+        scale, zero_point = wide_scale(
+            low, high, FORMATS[job.element], out.zero_point is not None, job.rule
+        )
         if out.zero_point is not None:
             out.zero_point.copy_(zero_point.view(out.zero_point.shape))
     else:
@@ -123,19 +132,30 @@ def _load_scales(blocks: Tensor, buffers: Buffers, job: Job) -> tuple[Tensor, Te
     return scale.view(cells), codec.decode(buffers.zero_point, FORMATS[job.element]).view(cells)
 
 
+def _at_random(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
+    """`x` is a matrix or its blocks. Without a seed, the encoder rounds it to nearest."""
+    if buffers.seed is None:
+        return x
+    chance = codec.noise(buffers.seed, job.shape)
+    chance = chance if x.dim() == 3 else in_blocks(chance, job)
+    return codec.round_stochastically(x, FORMATS[job.element], chance).float()
+
+
 def quantize(buffers: Buffers, job: Job) -> None:
+    buffers = buffers.shaped(job)
     element, x = FORMATS[job.element], codec.to_float32(buffers.values)
     if job.rule == "none":
-        codes = codec.encode(x, element, job.saturate)
+        codes = codec.encode(_at_random(x, buffers, job), element, job.saturate)
     else:
         global_scale = x.new_ones(()) if buffers.global_scale is None else buffers.global_scale
         if job.find_global:
             global_scale.copy_(find_global_scale(x, job))
-        x = _blocks(x, job)
+        x = in_blocks(x, job)
         if job.rule != "given":
             _find_scales(x, buffers, global_scale, job)
         scale, zero_point = _load_scales(x, buffers, job)
-        codes = codec.encode(_scale_down(x, scale, global_scale, job), element, True, zero_point)
+        scaled = _at_random(_scale_down(x, scale, global_scale, job), buffers, job)
+        codes = codec.encode(scaled, element, True, zero_point)
         # Under a NaN scale the codes mean nothing. Zeros are the same on every device.
         spoiled = (scale * global_scale).isnan()
         codes = _matrix(codes.masked_fill(spoiled, 0), buffers.values.shape)
@@ -143,11 +163,12 @@ def quantize(buffers: Buffers, job: Job) -> None:
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:
+    buffers = buffers.shaped(job)
     values = buffers.values
     codes = codec.unpack(buffers.data, job.bits)[..., : values.shape[-1]]
     x = codec.decode(codes, FORMATS[job.element])
     if job.rule != "none":
-        x = _blocks(x, job)
+        x = in_blocks(x, job)
         scale, zero_point = _load_scales(x, buffers, job)
         product = (x - zero_point) * scale
         if buffers.global_scale is not None:

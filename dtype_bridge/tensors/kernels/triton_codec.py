@@ -146,3 +146,31 @@ def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     else:
         result = (((code & ((1 << codec.bits) - 1)) ^ codec.sign) - codec.sign).to(tl.float32)
     return result
+
+
+@triton.jit
+def _mixed(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def noise(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Uniform in [0, 1). See csrc/kernels/noise.h."""
+    index = index.to(tl.int64)
+    high = ((seed >> 32) + (index >> 32)).to(tl.uint32)
+    return (_mixed(_mixed((index ^ seed).to(tl.uint32)) + high) >> 8).to(tl.float32) * 2.0**-24
+
+
+@triton.jit
+def round_stochastically(x: tl.tensor, chance: tl.tensor, codec: tl.constexpr) -> tl.tensor:
+    size = tl.minimum(magnitude(x), 0x49800000)  # 2^20 is past every narrow format.
+    spacing = tl.full(x.shape, 0x3F800000, tl.int32)
+    if codec.is_float:
+        spacing = tl.maximum(size & INFINITY, codec.lowest_normal) - ((23 - codec.shift) << 23)
+    steps = as_float(size) * as_float(0x7F000000 - spacing)
+    below = steps.to(tl.int32).to(tl.float32)
+    rounded = tl.where(chance < steps - below, below + 1, below) * as_float(spacing)
+    sign = x.to(tl.int32, bitcast=True) >> 31 << 31
+    return tl.where(magnitude(x) < INFINITY, as_float(magnitude(rounded) | sign), x)

@@ -19,6 +19,8 @@ from dtype_bridge.tensors.kernels.triton_codec import (
     encode,
     load_wide,
     magnitude,
+    noise,
+    round_stochastically,
     store_wide,
 )
 
@@ -30,6 +32,7 @@ class Recipe:
     element: Codec
     scale: Codec | None  # None for float32.
     rule: str
+    spare: int  # The steps of an affine range that are left unused.
     swizzled: bool
     find_global: bool
     measured: bool  # The tensor is one block, and `measure` has found its range.
@@ -149,7 +152,7 @@ def _wide_scale(
 ) -> tl.tensor:
     largest = tl.maximum(below, above)
     if affine:
-        steps: tl.constexpr = r.element.high - r.element.low
+        steps: tl.constexpr = r.element.high - r.element.low - r.spare
         low, high = as_float(below), as_float(above)
         span = high + low
         halves = _divide(high, steps) + _divide(low, steps)
@@ -178,7 +181,10 @@ def _narrow_scale(
     scaling: tl.constexpr = r.scale
     ratio = _divide(as_float(largest), r.element.high)
     if r.scale.has_zero:
-        code = tl.maximum(encode(_divide(ratio, second), ratio, scaling), 1)
+        wanted = _divide(ratio, second)
+        code = tl.maximum(encode(wanted, ratio, scaling), 1)
+        if r.rule == "up":
+            code = tl.minimum(code + (decode(code, scaling) < wanted), r.scale.max_code)
         code = tl.where(largest == 0, 1 << (23 - r.scale.shift), code)
     elif r.rule == "floor" or r.rule == "even":
         half: tl.constexpr = (r.rule == "even") * (1 << (r.element.shift - 1))
@@ -202,7 +208,7 @@ def _narrow_scale(
 @triton.jit
 def quantize(
     values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
-    global_scale: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
+    global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
     r: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -213,6 +219,8 @@ def quantize(
     x = load_wide(values + offsets, mask)
     zero_point = tl.zeros(cell.shape, tl.float32)
     if r.rule == "none":
+        if seed is not None:
+            x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
         codes = encode(x, zero_point, elements)
     else:
         second = tl.full((), 1.0, tl.float32)
@@ -242,10 +250,16 @@ def quantize(
                 tl.store(scales + cell, code.to(tl.uint8), writes)
                 scale = decode(code, scaling)
             if zero_points is not None:
-                zero = encode(_divide(as_float(below), scale), zero_point + r.element.low, elements)
+                zero = encode(
+                    _divide(as_float(below), scale) + 0.5 * r.spare,
+                    zero_point + r.element.low,
+                    elements,
+                )
                 tl.store(zero_points + cell, zero.to(tl.uint8), writes)
                 zero_point = decode(zero, elements)
         scaled = _divide(x, scale) if r.scale is None else _scale_down(x, scale, second)
+        if seed is not None:
+            scaled = round_stochastically(scaled, noise(tl.load(seed), offsets), elements)
         codes = tl.where(
             magnitude(scale * second) > INFINITY, 0, encode(scaled, zero_point, elements)
         )
@@ -262,7 +276,7 @@ def quantize(
 @triton.jit
 def dequantize(
     values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
-    global_scale: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
+    global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
     r: tl.constexpr,
 ) -> None:  # fmt: skip

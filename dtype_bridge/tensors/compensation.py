@@ -1,0 +1,2 @@
+def quantize_for(*a):
+    raise NotImplementedError

@@ -1,0 +1,150 @@
+"""The arguments of `torch.nn.functional.scaled_mm`: its recipes, swizzles and strides."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
+from dtype_bridge.tensors import views
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of
+
+Scaling: Any = functional.ScalingType  # type: ignore[attr-defined]
+Swizzle: Any = functional.SwizzleType  # type: ignore[attr-defined]
+_FP8 = "float8_e4m3fn", "float8_e5m2"
+# (scale type, the rows and the K that one scale covers) -> torch's recipe, and its elements
+_RECIPES = {
+    ("float32", -1, -1): ("TensorWise", _FP8),
+    ("float32", 1, -1): ("RowWise", _FP8),
+    ("float32", 1, 128): ("BlockWise1x128", _FP8),
+    ("float32", 128, 128): ("BlockWise128x128", _FP8),
+    ("float8_e8m0fnu", 1, 32): ("BlockWise1x32", ("float8_e4m3fn", "float4_e2m1fn")),
+    ("float8_e4m3fn", 1, 16): ("BlockWise1x16", ("float4_e2m1fn",)),
+}
+
+
+def _recipe(q: QuantizedTensor) -> str | None:
+    """For an operand as [rows, K]."""
+    element, (rows, depth) = format_of(q.scheme.element), views.extents_of(q)
+    name, elements = _RECIPES.get((format_of(q.scheme.scale).name, rows, depth), (None, ()))
+    return name if element.name in elements and not (element.bits < 8 and q.batch_dims) else None
+
+
+def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
+    """torch's names for the scalings of x [M, K] and w [N, K], if it multiplies them."""
+    left, right = _recipe(x), _recipe(w)
+    first, second = (format_of(q.scheme.element) for q in (x, w))
+    if left is None or right is None or first.bits != second.bits:
+        return None
+    if first.name == second.name == "float8_e5m2":
+        return None
+    if {left, right} == {"TensorWise", "RowWise"}:  # One scale can be repeated for each row.
+        return "RowWise", "RowWise"
+    if {left, right} == {"BlockWise128x128"}:  # And so can that of a tile.
+        return "BlockWise1x128", right
+    blocks = {left, right} == {"BlockWise1x128", "BlockWise128x128"}
+    return (left, right) if left == right or blocks else None
+
+
+def _dense(tensor: Tensor, columns: int | None = None) -> Tensor:
+    """A row-major matrix at an aligned address, padded with zeros to this many columns."""
+    rows, width = tensor.shape
+    if columns is not None and columns != width:
+        return views.on_bytes(
+            tensor, lambda t: functional.pad(t, (0, columns - width)).contiguous()
+        )
+    aligned = (
+        torch.compiler.is_compiling() or tensor.storage_offset() * tensor.dtype.itemsize % 16 == 0
+    )
+    if tensor.is_contiguous() and aligned:
+        return tensor if tensor.stride() == (width, 1) else tensor.reshape(-1).view(rows, width)
+    return views.on_bytes(tensor, lambda t: t.clone(memory_format=torch.contiguous_format))
+
+
+def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
+    """The scales of an operand [rows, K], laid out as cuBLASLt reads them."""
+    rows = q.shape[0]
+    if recipe == "TensorWise":
+        return q.scale.reshape(1, 1)
+    if recipe == "RowWise":
+        return _dense(q.scale.reshape(-1, 1).expand(rows, 1))
+    if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
+        return _dense(q.scale, -(-q.scale.shape[1] // 4) * 4).mT
+    if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
+        height = views.extents_of(q)[0]
+        return _dense(
+            (q.scale.repeat_interleave(height, 0)[:rows] if height > 1 else q.scale).mT
+        ).mT
+    return _dense(views.retiled(q, 0).scale[None])[0]
+
+
+def arguments(
+    x: QuantizedTensor,
+    w: QuantizedTensor,
+    names: tuple[str, str],
+    scale_of_w: Callable[[QuantizedTensor, str], Tensor] = kernel_scale,
+) -> dict[str, Any]:
+    """For x [M, K] and w [N, K], whose `recipes` are these."""
+    width = -(-x.data.shape[1] // 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
+    found = {"mat_a": _dense(x.data, width), "mat_b": _dense(w.data, width).mT}
+    scales = kernel_scale(x, names[0]), scale_of_w(w, names[1])
+    two_levels = x.global_scale is not None or w.global_scale is not None
+    for side, q, name, scale in zip("ab", (x, w), names, scales, strict=True):
+        tiled = as_bytes(scale).dtype == torch.uint8
+        levels = [(
+            scale.view(1, -1) if side == "b" and name == "RowWise" else scale,
+            getattr(Scaling, name),
+            Swizzle.SWIZZLE_32_4_4 if tiled else Swizzle.NO_SWIZZLE,
+        )]  # fmt: skip
+        if two_levels:
+            second = (
+                scale.new_ones(1, dtype=torch.float32) if q.global_scale is None else q.global_scale
+            )
+            levels.append((second.reshape(1), Scaling.TensorWise, Swizzle.NO_SWIZZLE))
+        for key, column in zip(
+            ("scale", "scale_recipe", "swizzle"), zip(*levels, strict=True), strict=True
+        ):
+            found[f"{key}_{side}"] = list(column) if two_levels else column[0]  # type: ignore[assignment]
+    return found
+
+
+def with_scale(x: Tensor | QuantizedTensor) -> QuantizedTensor | None:
+    """A plain FP8 tensor is one whose scale is 1."""
+    if isinstance(x, QuantizedTensor):
+        return x
+    return (
+        QuantizedTensor(x, 1.0, Scheme(x.dtype), dtype="bf16")
+        if format_of(x.dtype).is_fp8
+        else None
+    )
+
+
+def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> dict[str, Any]:
+    """The keyword arguments with which `torch.nn.functional.scaled_mm` computes `a @ b`.
+
+    `a` is [M, K] and `b` is [K, N], so a weight goes in as `w.mT`. Codes and scales are copied
+    only where the kernel cannot read them as they are.
+    """
+    for role, operand in (("a", a), ("b", b)):
+        if not isinstance(operand, QuantizedTensor):
+            check_tensor(operand, role)
+    if (a.ndim, b.ndim) != (2, 2) or a.shape[1] != b.shape[0] or a.device != b.device:
+        raise ArgumentError(
+            f"scaled_mm takes [M, K] and [K, N] on one device, not {tuple(a.shape)} and "
+            f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT, and a batch as x.reshape(-1, K)."
+        )
+    x, w = with_scale(a), with_scale(b.mT)
+    if x is None or w is None or (names := recipes(x, w)) is None:
+        left, right = (getattr(t, "scheme", t.dtype) for t in (a, b))
+        raise NoEquivalentError(
+            f"scaled_mm has no recipe for {left} times {right} with these axes. It takes FP8 by "
+            "tensor or row, fp8_group with fp8_block or itself, and pairs of mxfp8, mxfp4 or "
+            "nvfp4, all with blocks along K. db.matmul takes any pair."
+        )
+    return arguments(x, w, names) | {
+        "output_dtype": x.dtype if x.dtype.itemsize < 8 else torch.float32
+    }

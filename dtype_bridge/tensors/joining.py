@@ -1,0 +1,100 @@
+"""cat and stack: QuantizedTensors joined with no rounding."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors import views
+from dtype_bridge.tensors.indexing import normalize_dim, unsqueezed
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor
+from dtype_bridge.tensors.storage import as_bytes, versioned
+
+
+def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None:
+    """Looking at the values waits for the device, so scales that are one tensor are not compared."""
+    for other in others:
+        if other is first or first.is_meta:
+            continue
+        ours, theirs = as_bytes(first), as_bytes(other)
+        same = ((ours == theirs) | ((ours != ours) & (theirs != theirs))).all()
+        if torch.compiler.is_compiling():
+            torch._assert_async(same, message)
+        elif not same:
+            raise ArgumentError(message)
+
+
+def _alike(tensors: Iterable[QuantizedTensor], verb: str) -> list[QuantizedTensor]:
+    parts = list(tensors) if isinstance(tensors, Iterable) else []
+    if not parts or not all(isinstance(q, QuantizedTensor) for q in parts):
+        raise ArgumentError(f"{verb} takes a list of one or more QuantizedTensors.")
+    first = parts[0]
+    placed = bool(first.scheme.block) or views.pack_along(first, axes_of(first.axis)[-1]) > 1
+    for q in parts:
+        if (q.scheme, q.ndim, q.device, q.batch_dims) != (
+            first.scheme, first.ndim, first.device, first.batch_dims,
+        ) or (placed and q.axis != first.axis):  # fmt: skip
+            raise ArgumentError(
+                f"{verb} needs one scheme, rank, axis, batch_dims and device, but got {first} and "
+                f"{q}. Convert one with quantize(q, scheme) or q.to(device)."
+            )
+    return parts
+
+
+def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
+    """As `torch.cat`. Scales that would span the parts have to be equal."""
+    parts = _alike(tensors, "cat")
+    first, dim = parts[0], normalize_dim(dim, parts[0].ndim)
+    extent, pack = views.extents_of(first)[dim], views.pack_along(first, dim)
+    for q in parts:
+        if any(q.shape[n] != first.shape[n] for n in range(first.ndim) if n != dim):
+            raise ArgumentError(
+                f"The shapes {tuple(first.shape)} and {tuple(q.shape)} differ outside axis {dim}."
+            )
+    # An empty part has no say in the scales, and need not follow a whole block.
+    filled = [views.retiled(q, None) for q in parts if q.shape[dim]] or [views.retiled(first, None)]
+    for q in filled[:-1]:
+        if q.shape[dim] % max(extent, 1) or q.shape[dim] % pack:
+            raise ArgumentError(
+                f"Along axis {dim}, each part of {first.scheme} but the last needs a multiple of "
+                f"{max(extent, pack)} values, and one has {q.shape[dim]}. {views.WAY_OUT}"
+            )
+    joined = {}
+    for name in TENSORS:
+        own, *others = [getattr(q, name) for q in filled]
+        if own is None:
+            continue
+        if name == "data" or (dim < own.dim() and (extent != -1 or name == "global_scale")):
+            joined[name] = torch.cat([as_bytes(t) for t in (own, *others)], dim).view(own.dtype)
+        else:
+            message = (
+                f"The parts have unequal values of {name}, and {first.scheme} has one along axis "
+                f"{dim}. Quantize them with the same {name}=, or use stack(), which keeps each one's."
+            )
+            require_equal(own, others, message)
+            joined[name] = views.on_bytes(own, torch.clone)
+    dtype = first.dtype
+    for q in parts:
+        dtype = torch.promote_types(dtype, q.dtype)
+    shape = [
+        sum(q.shape[dim] for q in parts) if n == dim else size for n, size in enumerate(first.shape)
+    ]
+    joined["scale"] = versioned(joined["scale"])
+    result = filled[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **joined)
+    result = views.retiled(views.packed_in_order(result), views.tiling_of(first))
+    return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))
+
+
+def stack(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
+    """As `torch.stack`. Along a leading axis, each tensor keeps its own tensor-level scale."""
+    parts = _alike(tensors, "stack")
+    first, dim = parts[0], normalize_dim(dim, parts[0].ndim + 1)
+    if not first.ndim or any(q.shape != first.shape for q in parts):
+        shapes = list(dict.fromkeys(tuple(q.shape) for q in parts))
+        raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {shapes}.")
+    plain = [views.retiled(q, None) for q in parts]
+    result = cat([unsqueezed(q, dim, own_scale=dim <= first.batch_dims) for q in plain], dim)
+    apart = views.tiling_of(first)
+    return views.retiled(result, None if apart is None else apart + 1)

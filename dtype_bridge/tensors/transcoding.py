@@ -1,0 +1,99 @@
+"""From one scheme to another, with no rounding wherever the target can hold the values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.tensors.casts import encode, pack
+from dtype_bridge.tensors.kernels.reference import in_blocks
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
+
+
+def _steps(q: QuantizedTensor) -> Tensor:
+    """For each value, what a code of 1 is worth."""
+    element, axis = format_of(q.scheme.element), axes_of(q.axis)[-1]
+    shape = list(q.data.shape)
+    shape.append(shape.pop(axis) * 8 // element.bits)
+    one = encode(torch.ones(pack_size(element.bits), device=q.device), element.name)
+    ones = pack(one[:1].expand(shape), element.bits).movedim(-1, axis)
+    zeros = None if q.zero_point is None else torch.zeros_like(as_bytes(q.zero_point))
+    return q._with(data=ones, zero_point=zeros).dequantize(torch.float32)
+
+
+def _greatest(x: Tensor, like: QuantizedTensor) -> Tensor:
+    """The greatest of 0 and `x` in each block of `like`."""
+    layout = like._layout()
+    blocks = in_blocks(
+        layout.to_kernel(x).view(layout.matrix), layout.job(like.scheme, "", False, False)
+    )
+    return layout.from_kernel(blocks.amax((2, 4)).clamp(min=0).view(layout.arranged(layout.grid)))
+
+
+def _raised(step: Tensor, least: Tensor) -> Tensor:
+    """`step` times the smallest power of two that brings it to `least`, but for a rounding."""
+    return step * (least.double() / step * (1 - 2.0**-20)).log2().ceil().exp2().float()
+
+
+def _inherited_scales(source: QuantizedTensor, x: Tensor, like: QuantizedTensor) -> dict[str, Any]:
+    """Scales that differ from the source's by powers of two, which only move exponents."""
+    element, record = format_of(like.scheme.element), format_of(like.scheme.scale)
+    x = x.nan_to_num(0, 0, 0)
+    steps = _steps(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
+    step, below, above = (_greatest(t, like) for t in (steps, -x, x))
+    if like.scheme.zero_point:
+        least = (below + above) / (element.max - element.min)
+    else:
+        least = torch.maximum(above / element.max, below / -element.min)
+    scale = _raised(step, least).nan_to_num(0, 0, 0)
+    fixed = {}
+    if like.scheme.global_scale:
+        by_tensor = scale.reshape(*x.shape[: like.batch_dims], -1).amax(-1)
+        top = 2.0 ** (int(record.max).bit_length() - 1)
+        second = by_tensor / top
+        if source.global_scale is not None and source.batch_dims in (0, like.batch_dims):
+            second = _raised(source.global_scale, by_tensor / record.max)
+        fixed["global_scale"] = second = second.masked_fill(~(second > 0), 1)
+        scale = scale / second[(..., *[None] * (scale.dim() - second.dim()))]
+    fixed["scale"] = scale.clamp(min=max(record.smallest_subnormal, 2.0**-126))
+    if like.scheme.zero_point:
+        fixed["zero_point"] = (below / fixed["scale"]).round() + element.min
+    elif like.scheme.global_scale:  # One number would be taken for the global scale.
+        fixed["scale"] = encode(fixed["scale"], record.name)
+    return fixed
+
+
+def transcode(
+    source: QuantizedTensor,
+    scheme: Scheme,
+    axis: int | Sequence[int],
+    batch_dims: int,
+    options: dict[str, Any],
+) -> QuantizedTensor:
+    """Tries the usual scales and the source's own, and takes the latter if they lose next to nothing."""
+    x = source.dequantize(torch.float32)
+    if source.batch_dims and not batch_dims and axis in (-1, x.dim() - 1):
+        batch_dims = source.batch_dims if len(scheme.block) < 2 else 0
+    usual = quantize(x, scheme, axis, batch_dims=batch_dims, **options)._with(dtype=source.dtype)
+    if options or x.numel() == 0:
+        return usual
+    x = x.detach()
+    fixed = _inherited_scales(source, torch.atleast_1d(x), usual)
+    inherited = quantize(x, scheme, axis, batch_dims=batch_dims, **fixed)
+    # Only the usual scales make a block with NaN decode to NaN as a whole.
+    errors = [
+        (q.dequantize(torch.float32).detach() - x).double().norm() for q in (inherited, usual)
+    ]
+    better = errors[0] * 8 < errors[1]
+    return usual._with(
+        **{
+            name: torch.where(better, as_bytes(getattr(inherited, name)), as_bytes(t)).view(t.dtype)
+            for name in TENSORS
+            if (t := getattr(usual, name)) is not None
+        }
+    )

@@ -1,0 +1,79 @@
+"""copy_: new values at a QuantizedTensor's old addresses."""
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors import views
+from dtype_bridge.tensors.joining import require_equal
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.quantized import TENSORS, Links, QuantizedTensor
+from dtype_bridge.tensors.storage import as_bytes, check_tensor
+
+
+def _quantized_like(q: QuantizedTensor, x: Tensor, shared: tuple[str, ...]) -> QuantizedTensor:
+    check_tensor(x, "other")
+    plain = views.retiled(q, None)
+    fixed = {name: getattr(plain, name) for name in shared}
+    return quantize(x.to(q.device), q.scheme, q.axis, batch_dims=q.batch_dims, **fixed)
+
+
+def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
+    """Everything is checked before anything is written."""
+    links = q._links or Links()
+    if links.is_copy:
+        raise ArgumentError(
+            "This is a copy, since swizzled scales have no such view, and a write would not reach "
+            "the original. Cut at multiples of 128 rows, unswizzle() first, or write to a clone()."
+        )
+    if getattr(other, "shape", None) != q.shape:
+        shape = getattr(other, "shape", type(other).__name__)
+        raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
+    if not isinstance(other, QuantizedTensor):
+        other = _quantized_like(q, other, links.shared)
+    placed = bool(q.scheme.block) or views.pack_along(q, axes_of(q.axis)[-1]) > 1
+    if (
+        other.scheme != q.scheme
+        or (placed and other.axis != q.axis)
+        or other.batch_dims > q.batch_dims
+    ):
+        raise ArgumentError(
+            f"copy_ moves codes, so it needs the layout of {q}, not that of {other}. "
+            "Convert it first with quantize(other, q.scheme, q.axis)."
+        )
+    spread = (..., *[None] * (q.batch_dims - other.batch_dims))
+    levels = ["global_scale"] if q.scheme.block else ["scale", "zero_point"]
+    other = other._with(**{
+        name: t[spread].expand(getattr(q, name).shape)
+        for name in levels if (t := getattr(other, name)) is not None
+    })  # fmt: skip
+    other = views.retiled(other.to(q.device), views.tiling_of(q))
+    for name in links.shared:
+        message = (
+            f"This view shares its {name} with the rest of its tensor, and the new one differs. "
+            f"Pass the wide values, which are then quantized with the old {name}."
+        )
+        require_equal(getattr(q, name), [getattr(other, name)], message)
+    pairs = [
+        (getattr(q, name), getattr(other, name)) for name in TENSORS if name not in links.shared
+    ]
+    pairs = [(ours, theirs) for ours, theirs in pairs if ours is not None]
+    if not torch.compiler.is_compiling():
+        if any(
+            size > 1 and not step
+            for t, _ in pairs
+            for size, step in zip(t.shape, t.stride(), strict=True)
+        ):
+            raise ArgumentError("This tensor is expanded, so its values cannot differ. clone() it.")
+        if other.data.untyped_storage() is q.data.untyped_storage():
+            pairs = [(ours, as_bytes(theirs).clone()) for ours, theirs in pairs]
+    for ours, theirs in pairs:
+        if torch.compiler.is_compiling():
+            as_bytes(ours).copy_(as_bytes(theirs))
+        else:
+            with torch.inference_mode():  # Which may write to every kind of tensor.
+                as_bytes(ours).copy_(as_bytes(theirs))
+    if not torch.compiler.is_compiling():  # A view as bytes does not count its changes there.
+        torch.autograd.graph.increment_version([ours for ours, _ in pairs])
+        object.__setattr__(q, "_links", q._with_proxy([other], lambda proxy: proxy)._links)

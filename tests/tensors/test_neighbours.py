@@ -1,0 +1,189 @@
+"""torchao's tensors and torch's scaled_mm, against those libraries' own results."""
+
+import pytest
+import torch
+from helpers import raw
+from torch.nn import functional
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+from torchao.prototype.mx_formats.utils import from_blocked
+from torchao.quantization import (
+    Float8Tensor,
+    Int8Tensor,
+    MappingType,
+    PerBlock,
+    PerRow,
+    PerTensor,
+)
+
+import dtype_bridge as db
+
+FP4, E4M3 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn
+THEIRS = [
+    ("fp8", lambda x: Float8Tensor.from_hp(x, granularity=PerTensor())),
+    ("fp8_row", lambda x: Float8Tensor.from_hp(x, granularity=PerRow())),
+    ("fp8_row", lambda x: Float8Tensor.from_hp(x, granularity=PerRow()).t()),
+    ("fp8_block", lambda x: Float8Tensor.from_hp(x, granularity=PerBlock([128, 128]))),
+    ("fp8_group", lambda x: Float8Tensor.from_hp(x, granularity=PerBlock([1, 128]))),
+    ("int8", lambda x: Int8Tensor.from_hp(x, PerTensor())),
+    ("int8_row", lambda x: Int8Tensor.from_hp(x, PerRow())),
+    (None, lambda x: Int8Tensor.from_hp(x + 1, PerRow(), mapping_type=MappingType.ASYMMETRIC)),
+    ("mxfp8", lambda x: MXTensor.to_mx(x, E4M3, 32)),
+    ("mxfp8", lambda x: MXTensor.to_mx(x.view(8, 32, 384), E4M3, 32)),
+    ("mxfp6", lambda x: MXTensor.to_mx(x, "fp6_e2m3", 32)),
+    ("mxfp4", lambda x: MXTensor.to_mx(x[:200], FP4, 32, is_swizzled_scales=True).t()),
+    (None, lambda x: NVFP4Tensor.to_nvfp4(x)),
+    ("nvfp4", lambda x: NVFP4Tensor.to_nvfp4(x, 16, torch.tensor(0.01)).t()),
+    ("nvfp4", lambda x: NVFP4Tensor.to_nvfp4(x[:200], 16, torch.tensor(0.01), None, True)),
+    (
+        "nvfp4",
+        lambda x: NVFP4Tensor.to_nvfp4(x.view(2, 128, 384), 16, torch.tensor(0.1), None, True),
+    ),
+]
+
+
+def varied(*shape):
+    return torch.randn(shape) * 2 ** torch.randn(*shape[:-1], 1) * 2 ** torch.randn(shape[-1])
+
+
+def assert_close(ours, theirs):
+    """torchao multiplies the two levels of scale first, which moves the last bit."""
+    torch.testing.assert_close(ours, theirs, rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize(("name", "make"), THEIRS)
+def test_torchaos_tensors_come_and_go_in_the_same_memory(name, make):
+    theirs = make(varied(256, 384))
+    q = db.from_torchao(theirs)
+    back = db.to_torchao(q)
+    assert name is None or q.scheme.name == name
+    assert type(back) is type(theirs)
+    for other in (theirs, back):
+        assert_close(q.dequantize(), other.dequantize())
+        if name != "mxfp6":
+            assert q.data.data_ptr() == other.qdata.data_ptr()
+            assert q.scale.data_ptr() == other.scale.data_ptr()
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "fp8_block", "mxfp4", "nvfp4"])
+def test_a_stack_reaches_torchao_with_each_scale(scheme):
+    x = varied(3, 40, 128) * torch.tensor([1e-2, 1, 1e2]).view(3, 1, 1)
+    q = db.quantize(x, scheme, batch_dims=1, swizzle="fp4" in scheme)
+    assert_close(q.dequantize(), db.to_torchao(q).dequantize())
+    assert torch.equal(db.from_torchao(db.to_torchao(q)).dequantize(), q.dequantize())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        db.describe,
+        db.to_numpy,
+        db.cute_tensor,
+        lambda t: db.quantize(t, "fp8"),
+        lambda t: db.linear(t, t),
+    ],
+)
+def test_a_subclass_is_not_taken_for_the_dtype_that_it_reports(call):
+    with pytest.raises(db.ArgumentError, match="NVFP4Tensor.* from_torchao"):
+        call(NVFP4Tensor.to_nvfp4(torch.randn(32, 32, dtype=torch.bfloat16)))
+
+
+PAIRS = [
+    ("fp8", "fp8"), ("e5m2", "fp8"), ("fp8_row", "fp8_row"), ("fp8", "fp8_row"), ("fp8_row", "fp8"),
+    ("fp8_group", "fp8_block"), ("fp8_block", "fp8_group"), ("fp8_group", "fp8_group"),
+    ("fp8_block", "fp8_block"), ("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"),
+    (db.Scheme("fp4", 16, "e4m3"), db.Scheme("fp4", 16, "e4m3")),
+    (db.Scheme("fp4", 16, "e4m3"), "nvfp4"),
+]  # fmt: skip
+every_pair = pytest.mark.parametrize("pair", PAIRS, ids="{0[0]}-{0[1]}".format)
+every_size = pytest.mark.parametrize(
+    "size", [(200, 256, 384), (1, 128, 640), (4, 16, 100)], ids=str
+)
+
+
+def operands(pair, size, device="cpu"):
+    (m, n, k), (first, second) = size, pair
+    return db.quantize(varied(m, k).to(device), first), db.quantize(
+        varied(n, k).to(device), second
+    ).mT
+
+
+def as_cublas_reads(matrix, scales, recipes):
+    """The values of [rows, K], by the shapes and strides that torch's CUDA kernels demand."""
+    assert matrix.is_contiguous() and matrix.shape[1] % 16 == 0
+    scales, recipes = (x if isinstance(x, list) else [x] for x in (scales, recipes))
+    values = torch.from_numpy(db.to_numpy(matrix).astype("float64"))
+    rows, depth = values.shape
+    for scale, recipe in zip(scales, recipes, strict=True):
+        if recipe.name in ("TensorWise", "RowWise"):
+            grid, height, width = scale.reshape(-1, 1).expand(rows, 1), 1, depth
+        elif recipe.name == "BlockWise1x128":
+            assert scale.shape == (rows, -(-depth // 128)) and scale.stride() == (1, rows)
+            grid, height, width = scale, 1, 128
+        elif recipe.name == "BlockWise128x128":
+            padded = -(-depth // 512) * 4
+            assert scale.shape == (padded, -(-rows // 128)) and scale.stride() == (1, padded)
+            grid, height, width = scale.mT, 128, 128
+        else:
+            height, width = 1, int(recipe.name.split("x")[1])
+            grid = from_blocked(raw(scale), rows, -(-depth // width)).view(scale.dtype).float()
+        values = (
+            values
+            * torch.kron(grid.double().contiguous(), torch.ones(height, width))[:rows, :depth]
+        )
+    return values
+
+
+@every_pair
+@every_size
+def test_scaled_mm_args_hold_the_product_in_the_kernels_layout(pair, size):
+    a, b = operands(pair, size)
+    given = db.scaled_mm_args(a, b)
+    left = as_cublas_reads(given["mat_a"], given["scale_a"], given["scale_recipe_a"])
+    right = as_cublas_reads(given["mat_b"].mT, given["scale_b"], given["scale_recipe_b"])
+    expected = a.dequantize(torch.float64) @ b.dequantize(torch.float64)
+    torch.testing.assert_close(left @ right.mT, expected, rtol=1e-5, atol=1e-4)
+    on_meta = functional.scaled_mm(**db.scaled_mm_args(a.to("meta"), b.to("meta")))
+    assert on_meta.shape == expected.shape
+    try:
+        y = functional.scaled_mm(**given)
+    except (ValueError, RuntimeError) as error:
+        # These come after torch's checks of the arguments, where the CPU has no kernel.
+        assert "Block" in str(given["scale_recipe_a"])
+        assert str(error).startswith(("CPU does not support swizzle", "Invalid scaling conf"))
+    else:
+        torch.testing.assert_close(y.double(), expected, rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", PAIRS, ids="{0[0]}-{0[1]}".format)
+def test_scaled_mm_takes_them_on_a_card(pair):
+    a, b = operands(pair, (256, 256, 384), "cuda")
+    given, card = db.scaled_mm_args(a, b), torch.cuda.get_device_capability()
+    recipe = str(given["scale_recipe_a"])
+    cards = [9] if "128" in recipe else [10] if "Block" in recipe else [9, 10, 12]
+    if card[0] not in cards:
+        pytest.skip("this card has no such kernel")
+    expected = a.dequantize() @ b.dequantize()
+    y = functional.scaled_mm(**given | {"output_dtype": torch.bfloat16})
+    assert (y - expected).norm() < 0.01 * expected.norm()
+
+
+Q = db.quantize(torch.ones(32, 64), "mxfp8")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: db.scaled_mm_args(Q, Q), "w.mT"),
+        (lambda: db.scaled_mm_args(Q.mT, Q), "along K"),
+        (lambda: db.scaled_mm_args(Q, db.quantize(Q, "mxfp4").mT), "mxfp8 times mxfp4"),
+        (lambda: db.scaled_mm_args(torch.ones(4, 64), Q.mT), "float32 times"),
+        (lambda: db.from_torchao(torch.ones(2)), "not a Tensor"),
+        (lambda: db.to_torchao(Q[:, :40]), "whole blocks"),
+        (lambda: db.to_torchao(db.quantize(Q, "int4_group")), "no tensor like"),
+    ],
+)
+def test_bad_input_names_its_cause(call, message):
+    with pytest.raises(db.DTypeBridgeError, match=message):
+        call()
