@@ -11,7 +11,8 @@ from cudnn import datatypes
 from timing import duration, in_new_process, print_table, race
 
 import dtype_bridge as db
-from dtype_bridge.graphs import arguments, dispatch, lowering, runner
+from dtype_bridge.graphs import arguments, dispatch, lowering
+from dtype_bridge.graphs import selection as runner
 
 Row = tuple[str, str, float, float]
 

@@ -10,7 +10,7 @@ import dtype_bridge as db
 from dtype_bridge.cli import graphs, reports
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
-from dtype_bridge.graphs.gpus import GPU_NAMES
+from dtype_bridge.graphs.cards import GPU_NAMES
 from dtype_bridge.tensors.schemes import PRESETS
 
 DOCS = Path(__file__).parent

@@ -30,7 +30,8 @@ from dtype_bridge.dtypes.registry import (  # noqa: E402
 )
 
 if _typing.TYPE_CHECKING:
-    from dtype_bridge.graphs.api import (
+    from dtype_bridge.graphs.graph import Graph, Support
+    from dtype_bridge.graphs.ops.matmul import (
         conv,
         conv_graph,
         conv_transpose,
@@ -38,8 +39,7 @@ if _typing.TYPE_CHECKING:
         matmul,
         matmul_graph,
     )
-    from dtype_bridge.graphs.graph import Graph, Support
-    from dtype_bridge.graphs.runner import EmulationWarning
+    from dtype_bridge.graphs.selection import EmulationWarning
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
     from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.interop.cute import cute_tensor
@@ -73,9 +73,9 @@ _LAZY = {
     "tensors.schemes": "Scheme",
     "tensors.spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
-    "graphs.api": "conv conv_graph conv_transpose linear matmul matmul_graph",
+    "graphs.ops.matmul": "conv conv_graph conv_transpose linear matmul matmul_graph",
     "graphs.graph": "Graph Support",
-    "graphs.runner": "EmulationWarning",
+    "graphs.selection": "EmulationWarning",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -53,7 +53,7 @@ def table(json: Json = False) -> None:
 
 
 def _judge(graph: Any, gpus: list[str] | None, strict: bool, json: bool) -> None:
-    from dtype_bridge.graphs.gpus import GPU_NAMES
+    from dtype_bridge.graphs.cards import GPU_NAMES
 
     names = [name for given in gpus or ["all"] for name in given.split(",")]
     cards = [card for name in names for card in (GPU_NAMES if name.lower() == "all" else [name])]

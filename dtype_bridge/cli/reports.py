@@ -59,7 +59,7 @@ def _library(key: str) -> str:
 
 
 def _backend() -> str:
-    from dtype_bridge.graphs import backend
+    from dtype_bridge.graphs.routes.cudnn import plans as backend
 
     if not db.is_available("cudnn"):
         raise db.MissingLibraryError(f"Not seen without the frontend. {backend.BACKEND_SOURCE}")
@@ -69,7 +69,7 @@ def _backend() -> str:
 def _driver() -> str:
     import ctypes
 
-    from dtype_bridge.graphs import backend
+    from dtype_bridge.graphs.routes.cudnn import plans as backend
 
     backend.require_driver()
     version = ctypes.c_int()

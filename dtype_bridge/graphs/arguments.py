@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.eager import ACTIVATIONS
+from dtype_bridge.graphs.ops.epilogue import ACTIVATIONS
 from dtype_bridge.graphs.problem import Operand, Operands, Options
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor, format_of

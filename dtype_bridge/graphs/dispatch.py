@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs import eager
+from dtype_bridge.graphs.ops import epilogue as eager
 from dtype_bridge.graphs.problem import FP8_OUTPUTS, Operands, Options, output_of
-from dtype_bridge.graphs.runner import runner_for
+from dtype_bridge.graphs.selection import runner_for
 from dtype_bridge.tensors.kernels.operators import define
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled, tensors_of
 from dtype_bridge.tensors.schemes import Scheme, to_fields

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError, UnsupportedGraphError
-from dtype_bridge.graphs import backend, cuda
 from dtype_bridge.graphs.arguments import operands_of
-from dtype_bridge.graphs.description import Description
+from dtype_bridge.graphs.cards import Gpu, find_gpu
 from dtype_bridge.graphs.dispatch import call
-from dtype_bridge.graphs.gpus import Gpu, find_gpu
 from dtype_bridge.graphs.lowering import descriptions, is_empty
-from dtype_bridge.graphs.operands import name_of
 from dtype_bridge.graphs.problem import Operand, Operands, Options, compute_dtype, output_of
-from dtype_bridge.graphs.runner import NO_PLAN, runner_for
+from dtype_bridge.graphs.routes.cudnn import launch as cuda
+from dtype_bridge.graphs.routes.cudnn import plans as backend
+from dtype_bridge.graphs.routes.cudnn.description import Description
+from dtype_bridge.graphs.routes.cudnn.operands import name_of
+from dtype_bridge.graphs.selection import NO_PLAN, runner_for
 from dtype_bridge.graphs.signature import sample, signature
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import format_of

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs import conv, eager, matmul
-from dtype_bridge.graphs.description import Description, Finish
+from dtype_bridge.graphs.ops import conv
+from dtype_bridge.graphs.ops import epilogue as eager
 from dtype_bridge.graphs.problem import Operands, Options, Output, compute_dtype, is_wide
+from dtype_bridge.graphs.routes.cudnn import products as matmul
+from dtype_bridge.graphs.routes.cudnn.description import Description, Finish
 
 # On Hopper and the B200, these engines of cuDNN take FP8 and quietly multiply it as float16.
 _WIDENING_ENGINES = {9: (7,), 10: (7, 10)}

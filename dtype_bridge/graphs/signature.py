@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.staging import ALIGNMENT
+from dtype_bridge.graphs.routes.cudnn.staging import ALIGNMENT
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 
 Signature = tuple[Any, ...] | None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs import api
+from dtype_bridge.graphs.ops import matmul as api
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.schemes import Scheme
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs import api
+from dtype_bridge.graphs.ops import matmul as api
 from dtype_bridge.models.activations import (
     autocast_dtype,
     decoded,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import dtype_bridge as db
-from dtype_bridge.graphs import runner
+from dtype_bridge.graphs import selection as runner
 from dtype_bridge.graphs.arguments import operands_of, options_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -14,8 +14,8 @@ from cases import BF16, E4M3, meta
 from helpers import ROOT, python
 
 import dtype_bridge as db
-from dtype_bridge.graphs import backend
-from dtype_bridge.graphs.gpus import GPU_NAMES, find_gpu
+from dtype_bridge.graphs.cards import GPU_NAMES, find_gpu
+from dtype_bridge.graphs.routes.cudnn import plans as backend
 
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 

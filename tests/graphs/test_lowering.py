@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from interpreter import interpret
 
 import dtype_bridge as db
-from dtype_bridge.graphs import backend
 from dtype_bridge.graphs.arguments import operands_of
-from dtype_bridge.graphs.gpus import GPU_NAMES, find_gpu
+from dtype_bridge.graphs.cards import GPU_NAMES, find_gpu
+from dtype_bridge.graphs.routes.cudnn import plans as backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 every_problem = pytest.mark.parametrize(

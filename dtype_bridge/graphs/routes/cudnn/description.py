@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.eager import ACTIVATIONS
+from dtype_bridge.graphs.ops.epilogue import ACTIVATIONS
 from dtype_bridge.graphs.problem import FP8_OUTPUTS, Operands, Options, Output
-from dtype_bridge.graphs.staging import Staged, constant_one
+from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant_one
 from dtype_bridge.tensors.storage import format_of
 
 Finish = Callable[[list[Tensor], Operands], list[Tensor]]

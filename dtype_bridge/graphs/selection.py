@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import UnsupportedGraphError
-from dtype_bridge.graphs import backend, cuda, eager
-from dtype_bridge.graphs.backend import Plan, Settings, current_settings
 from dtype_bridge.graphs.lowering import descriptions, is_empty
+from dtype_bridge.graphs.ops import epilogue as eager
 from dtype_bridge.graphs.problem import Operands, Options, Output, compute_dtype, output_of
+from dtype_bridge.graphs.routes.cudnn import launch as cuda
+from dtype_bridge.graphs.routes.cudnn import plans as backend
+from dtype_bridge.graphs.routes.cudnn.plans import Plan, Settings, current_settings
 from dtype_bridge.graphs.signature import Signature, sample, signature
 
 NO_PLAN = "cuDNN has no kernel for this problem on this card."

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.description import Port
-from dtype_bridge.graphs.operands import codes_of, extents_of, widen
 from dtype_bridge.graphs.problem import element_of, is_wide
-from dtype_bridge.graphs.staging import ALIGNMENT, Staged
+from dtype_bridge.graphs.routes.cudnn.description import Port
+from dtype_bridge.graphs.routes.cudnn.operands import codes_of, extents_of, widen
+from dtype_bridge.graphs.routes.cudnn.staging import ALIGNMENT, Staged
 from dtype_bridge.tensors.layout import layout_of
 from dtype_bridge.tensors.storage import ceil_div, format_of
 from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales, unswizzle_scales

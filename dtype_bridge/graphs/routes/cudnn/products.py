@@ -10,16 +10,6 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.formats import DataType
-from dtype_bridge.graphs.description import Description, Port, dense_strides
-from dtype_bridge.graphs.matrices import Side, matrix_port, transposed
-from dtype_bridge.graphs.operands import (
-    FAMILIES,
-    FIRST_CARD,
-    family_of,
-    has_zero_point,
-    scale_of,
-    why_emulated,
-)
 from dtype_bridge.graphs.problem import (
     Operands,
     Options,
@@ -29,7 +19,17 @@ from dtype_bridge.graphs.problem import (
     element_of,
     is_wide,
 )
-from dtype_bridge.graphs.staging import Staged, constant_one, staged_operands
+from dtype_bridge.graphs.routes.cudnn.description import Description, Port, dense_strides
+from dtype_bridge.graphs.routes.cudnn.matrices import Side, matrix_port, transposed
+from dtype_bridge.graphs.routes.cudnn.operands import (
+    FAMILIES,
+    FIRST_CARD,
+    family_of,
+    has_zero_point,
+    scale_of,
+    why_emulated,
+)
+from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant_one, staged_operands
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import format_of
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from dtype_bridge.dtypes.formats import DataType
-from dtype_bridge.graphs.eager import widened
+from dtype_bridge.graphs.ops.epilogue import widened
 from dtype_bridge.graphs.problem import Operand, element_of, is_wide
-from dtype_bridge.graphs.staging import Staged
+from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.tensors.layout import block_extents
 from dtype_bridge.tensors.quantized import QuantizedTensor
 

@@ -10,8 +10,8 @@ import torch
 from dtype_bridge.dtypes.errors import MissingLibraryError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.dtypes.registry import library_type
-from dtype_bridge.graphs.description import Description, Port
-from dtype_bridge.graphs.gpus import Gpu
+from dtype_bridge.graphs.cards import Gpu
+from dtype_bridge.graphs.routes.cudnn.description import Description, Port
 
 CUBLASLT = 0  # The number of cuDNN's matmul engine that calls cuBLASLt.
 BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-cudnn-cu13`."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import UnsupportedGraphError
-from dtype_bridge.graphs.backend import Plan, frontend
+from dtype_bridge.graphs.routes.cudnn.plans import Plan, frontend
 
 _local = threading.local()  # A cuDNN handle serves one thread.
 _captured: dict[int, Any] = {}  # A CUDA graph replays a plan's kernel long after the cache is done.

@@ -6,8 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.description import Description, Port, dense_strides
-from dtype_bridge.graphs.operands import (
+from dtype_bridge.graphs.problem import (
+    Operands,
+    Options,
+    Output,
+    compute_dtype,
+    element_of,
+    is_wide,
+)
+from dtype_bridge.graphs.routes.cudnn.description import Description, Port, dense_strides
+from dtype_bridge.graphs.routes.cudnn.operands import (
     FIRST_CARD,
     codes_of,
     family_of,
@@ -17,15 +25,7 @@ from dtype_bridge.graphs.operands import (
     why_emulated,
     widen,
 )
-from dtype_bridge.graphs.problem import (
-    Operands,
-    Options,
-    Output,
-    compute_dtype,
-    element_of,
-    is_wide,
-)
-from dtype_bridge.graphs.staging import Staged, staged_operands
+from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
 from dtype_bridge.tensors.storage import format_of, inverse
 
 

@@ -1,0 +1,1 @@
+"""One file for each operator, and what they share."""

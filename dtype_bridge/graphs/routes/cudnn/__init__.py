@@ -1,0 +1,1 @@
+"""The route through the graphs of cuDNN."""
