@@ -24,18 +24,18 @@ endif()
 pybind11_add_module(_C csrc/python/module.cpp)
 target_link_libraries(_C PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-# The kernels are one source, compiled once for each instruction set.
+# The kernels are compiled once for each instruction set.
 function(add_kernels name)
-  add_library(${name} OBJECT csrc/kernels/blocks.cpp)
-  target_compile_definitions(${name} PRIVATE KERNELS=${name}_kernels)
+  add_library(${name} OBJECT csrc/kernels/blocks.cpp csrc/kernels/product.cpp)
+  target_compile_definitions(${name} PRIVATE KERNELS=${name}_kernels PRODUCT=${name}_product)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(_C PRIVATE ${name})
 endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mf16c)
-  add_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mf16c -mbmi2)
+  add_kernels(avx2 -mavx2 -mf16c -mfma)
+  add_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mf16c -mfma -mbmi2)
   target_compile_definitions(_C PRIVATE HAVE_AVX2)
 endif()
 

@@ -7,20 +7,22 @@ from pathlib import Path
 import torch
 
 import dtype_bridge as db
-from dtype_bridge.cli import graphs, reports
+from dtype_bridge.cli import problems, reports
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
-from dtype_bridge.graphs.cards import GPU_NAMES
+from dtype_bridge.graphs.cards import USUAL_CARDS
 from dtype_bridge.tensors.schemes import PRESETS
 
 DOCS = Path(__file__).parent
 MATMULS = [
     *[(name, name) for name in ("bf16", "fp32", "fp8", "fp8_row", "int8_row")],
     ("uint8", "int8_row"),
-    *[(name, name) for name in ("fp8_block", "mxfp8", "mxfp6", "mxfp4", "nvfp4")],
-    ("bf16", "int4_group"),
+    ("fp8_group", "fp8_block"),
+    *[(name, name) for name in ("mxfp8", "mxfp6", "mxfp4", "nvfp4")],
+    ("bf16", "fp8_row"),
     ("bf16", "nvfp4"),
 ]
+FUSED = [*[(name, name) for name in ("fp8_row", "mxfp8", "nvfp4")], ("bf16", "nvfp4")]
 CONVS = [("bf16", "bf16"), ("fp8", "fp8_row"), ("int8", "int8_row"), ("uint8", "int8_row")]
 
 
@@ -45,11 +47,30 @@ def formats() -> str:
 
 
 def support() -> str:
-    found = [("matmul", a, b, graphs.matmul("256x256x256", a, b, False)) for a, b in MATMULS]
+    found = [("matmul", a, b, problems.matmul([256] * 3, a, b, False)) for a, b in MATMULS]
     sizes, options = ("8x64x28x28", "64x64x3x3"), {"transposed": False, "groups": 1}
-    found += [("conv", a, b, graphs.conv(*sizes, a, b, False, {}, **options)) for a, b in CONVS]
-    rows = [[*row, *[graph.check(gpu).status for gpu in GPU_NAMES]] for *row, graph in found]
-    return table(["Operator", "Input", "Weight", *GPU_NAMES], rows)
+    found += [("conv", a, b, problems.conv(*sizes, a, b, False, {}, **options)) for a, b in CONVS]
+    for a, b in FUSED:
+        found.append(("gated_linear", a, b, problems.gated_linear([256] * 3, a, b)))
+    for a, b in FUSED:
+        found.append(
+            ("grouped_linear", a, b, problems.grouped_linear([8] + [256] * 3, a, b, False))
+        )
+    for a in ("mxfp8", "nvfp4"):
+        graph = problems.linear([256] * 3, a, a, False, True, out_scheme=a)
+        found.append((f"linear, residual, {a} out", a, a, graph))
+    for a in ("bf16", "fp8", "mxfp8"):
+        found.append(("attention", a, a, problems.attention([1, 8, 256, 128], a, 2, None, True)))
+
+    def cell(support: db.Support) -> str:
+        return (
+            f"**{support.route}**"
+            if support.status == "native"
+            else support.route or support.status
+        )
+
+    rows = [[*row, *[cell(graph.check(gpu)) for gpu in USUAL_CARDS]] for *row, graph in found]
+    return table(["Operator", "Input", "Weight", *USUAL_CARDS], rows)
 
 
 def accuracies() -> list[tuple[str, float, float]]:

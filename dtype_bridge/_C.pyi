@@ -97,3 +97,31 @@ def repack(
     threads: int,
     instruction_set: str,
 ) -> None: ...
+def multiplies(element: int, block_columns: int, instruction_set: str) -> bool: ...
+
+class Multiplier:
+    def __init__(
+        self,
+        formats: tuple[int, int],
+        shape: tuple[int, int, int],
+        block: tuple[int, int],
+        zero_point: bool,
+        levels: int,
+        one_scale: bool,
+        swizzled: bool,
+    ) -> None: ...
+    def run(
+        self,
+        x: object,
+        data: object,
+        scale: object,
+        zero_point: object,
+        global_scale: object,
+        bias: object,
+        out: object,
+        types: tuple[int, int, int],
+        rows: int,
+        expert: int,
+        threads: int,
+        instruction_set: str,
+    ) -> None: ...

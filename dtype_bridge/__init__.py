@@ -30,51 +30,63 @@ from dtype_bridge.dtypes.registry import (  # noqa: E402
 )
 
 if _typing.TYPE_CHECKING:
-    from dtype_bridge.graphs.graph import Graph, Support
-    from dtype_bridge.graphs.ops.matmul import (
-        conv,
-        conv_graph,
-        conv_transpose,
-        linear,
-        matmul,
-        matmul_graph,
-    )
+    from dtype_bridge.graphs.cache import cache_info, clear_cache
+    from dtype_bridge.graphs.custom import check, cudnn_matmul, pygraph
+    from dtype_bridge.graphs.custom import compile as compile
+    from dtype_bridge.graphs.graph import Graph, Support, graph
+    from dtype_bridge.graphs.ops.attention import attention
+    from dtype_bridge.graphs.ops.conv import conv, conv_graph, conv_transpose
+    from dtype_bridge.graphs.ops.gated import gated_linear
+    from dtype_bridge.graphs.ops.grouped import grouped_linear
+    from dtype_bridge.graphs.ops.matmul import linear, matmul, matmul_graph
     from dtype_bridge.graphs.selection import EmulationWarning
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
     from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.interop.cute import cute_tensor
+    from dtype_bridge.tensors.interop.scaled_mm import scaled_mm_args
+    from dtype_bridge.tensors.interop.torchao import from_torchao, to_torchao
+    from dtype_bridge.tensors.joining import cat, stack
     from dtype_bridge.tensors.quantization import quantize
     from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
     from dtype_bridge.tensors.schemes import Scheme
     from dtype_bridge.tensors.spec import TensorSpec, cudnn_tensor, describe
     from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+# `compile` is public too, but `import *` must not hide the builtin.
 __all__ = [
     "ArgumentError", "DTypeBridgeError", "DataType", "EmulationWarning", "Graph",
     "MissingLibraryError", "NoEquivalentError", "QuantizedTensor", "Scheme", "Support",
-    "TensorSpec", "UnknownTypeError", "UnsupportedGraphError", "cast", "conv", "conv_graph",
-    "conv_transpose", "cudnn_tensor", "cute_tensor", "data_type", "decode", "dequantize",
-    "describe", "encode", "from_numpy", "get_include", "info", "is_available", "library_type",
-    "linear", "matmul", "matmul_graph", "pack", "quantize", "register_library", "swizzle_scales",
-    "to_numpy", "unpack", "unswizzle_scales",
+    "TensorSpec", "UnknownTypeError", "UnsupportedGraphError", "attention", "cache_info", "cast",
+    "cat", "check", "clear_cache", "conv", "conv_graph", "conv_transpose", "cudnn_matmul",
+    "cudnn_tensor", "cute_tensor", "data_type", "decode", "dequantize", "describe", "encode",
+    "from_numpy", "from_torchao", "gated_linear", "get_include", "graph", "grouped_linear", "info",
+    "is_available", "library_type", "linear", "matmul", "matmul_graph", "pack", "pygraph",
+    "quantize", "register_library", "scaled_mm_args", "stack", "swizzle_scales", "to_numpy",
+    "to_torchao", "unpack", "unswizzle_scales",
 ]  # fmt: skip
 
 # These need torch, so they load on first use.
 _LAZY = {
+    "tensors.casts": "cast decode encode pack unpack",
     "tensors.interop.arrays": "from_numpy to_numpy",
     "tensors.interop.cute": "cute_tensor",
     "tensors.interop.scaled_mm": "scaled_mm_args",
     "tensors.interop.torchao": "from_torchao to_torchao",
-    "tensors.casts": "cast decode encode pack unpack",
     "tensors.joining": "cat stack",
     "tensors.quantization": "quantize",
     "tensors.quantized": "QuantizedTensor dequantize",
     "tensors.schemes": "Scheme",
     "tensors.spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
-    "graphs.ops.matmul": "conv conv_graph conv_transpose linear matmul matmul_graph",
-    "graphs.graph": "Graph Support",
+    "graphs.cache": "cache_info clear_cache",
+    "graphs.custom": "check compile cudnn_matmul pygraph",
+    "graphs.graph": "Graph Support graph",
+    "graphs.ops.attention": "attention",
+    "graphs.ops.conv": "conv conv_graph conv_transpose",
+    "graphs.ops.gated": "gated_linear",
+    "graphs.ops.grouped": "grouped_linear",
+    "graphs.ops.matmul": "linear matmul matmul_graph",
     "graphs.selection": "EmulationWarning",
 }
 
@@ -91,7 +103,7 @@ if not _typing.TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "compile"]
 
 
 # `torch.load` takes only the classes that were declared to it, and this import declares ours.

@@ -1,27 +1,21 @@
-"""A hand-built cuDNN graph on NVFP4 tensors. `cudnn_tensor` counts values, not bytes."""
+"""A cuDNN graph of your own: an NVFP4 product, then a bias and a clamp. It compiles with no GPU."""
 
-import cudnn
 import torch
 
 import dtype_bridge as db
 
-FLOAT = db.library_type(torch.float32)
-a = db.quantize(torch.randn(1, 128, 256), "nvfp4")
-b = db.quantize(torch.randn(1, 128, 256), "nvfp4").mT
-graph = cudnn.pygraph(intermediate_data_type=FLOAT, compute_data_type=FLOAT)
+device = "cuda" if torch.cuda.is_available() else "meta"
+x = db.quantize(torch.randn(200, 256, device=device), "nvfp4")
+w = db.quantize(torch.randn(128, 256, device=device), "nvfp4")
+bias = torch.randn(1, 1, 128, device=device)
 
+graph = db.pygraph(None if device == "cuda" else "b200")
+product = db.cudnn_matmul(graph, x, w.mT, names=("x", "w"))  # With its scales, in whole tiles.
+biased = graph.add(product, db.cudnn_tensor(graph, bias, "bias"))
+y = graph.relu(biased, lower_clip=0.0, upper_clip=6.0)
+y.set_output(True).set_data_type(db.library_type("bf16")).set_name("y")
 
-def dequantized(q: db.QuantizedTensor, block: list[int]) -> object:
-    # Scales are declared as their grid, in whole 128 x 4 tiles, and bound swizzled.
-    scales = db.cudnn_tensor(graph, q.scale, reordering_type=cudnn.tensor_reordering.F8_128x4)
-    codes = db.cudnn_tensor(graph, q)
-    print(codes.get_data_type(), codes.get_dim(), codes.get_stride())
-    return graph.block_scale_dequantize(codes, scales, block)
-
-
-product = graph.matmul(dequantized(a, [1, 16]), dequantized(b, [16, 1]))
-both = db.cudnn_tensor(graph, (a.global_scale * b.global_scale).view(1, 1, 1))
-out = graph.mul(product, both).set_output(True).set_data_type(db.library_type("bf16"))
-if torch.cuda.is_available():  # Without a card, db.matmul_graph(a, b).to_cudnn("b200") validates.
-    graph.validate()
-print("output", out.get_data_type())
+support = db.check(graph)
+print(f"{support.status}, in {support.launches} launches: {support.reason}")
+outputs = db.compile(graph)(x=x, w=w.mT, bias=bias)
+print("y is", outputs["y"].dtype, list(outputs["y"].shape))

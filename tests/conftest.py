@@ -1,10 +1,12 @@
 import ctypes
 import os
+import tempfile
 
 import hypothesis
 import pytest
 import torch
 
+import dtype_bridge as db
 from dtype_bridge.dtypes.native import extension
 from dtype_bridge.tensors.kernels import cpu
 
@@ -19,10 +21,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """The workers of one run share their compiled kernels, and leave the user's cache alone."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="dtype-bridge-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["DTYPE_BRIDGE_CACHE"] = os.environ.get("TEST_CACHE", folder.name)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("driver"):
+    if item.get_closest_marker("driver") or item.get_closest_marker("verdicts"):
         try:
             ctypes.CDLL("libcuda.so.1")
         except OSError:
@@ -48,3 +58,11 @@ def seeded():
 @pytest.fixture(params=extension.instruction_sets())
 def instruction_set(request, monkeypatch):
     monkeypatch.setattr(cpu, "instruction_set", request.param)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DTYPE_BRIDGE_CACHE", str(tmp_path / "cache"))
+    db.clear_cache()
+    yield tmp_path / "cache"
+    db.clear_cache()

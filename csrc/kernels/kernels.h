@@ -62,6 +62,28 @@ struct Kernels {
   void (*unpack)(const uint8_t* data, int64_t count, int bits, uint8_t* codes);
 };
 
+// out = x W^T + bias, for a few rows of x. W is the one matrix of a job that decodes.
+struct Product {
+  Job weight;
+  bool swizzled;  // Whether its scales are in 128 x 4 tiles.
+  int64_t rows;   // Of x, and of the output.
+  DataType x_type, bias_type, out_type;
+  const char *x, *bias;  // The bias may be null.
+  char* out;
+  float* arranged;  // Room for x as float32, in the order in which the decoder gives the weights.
+  int64_t stride;   // Between its rows: the columns, up to a multiple of kLongestStep.
+};
+
+// The most values that a decoder takes at once, and the weight's rows that a thread takes at once.
+inline constexpr int64_t kLongestStep = 128, kProductRows = 32;
+
+struct ProductKernels {
+  bool (*takes)(const Format& element, int64_t block_columns);  // 0 is a block for the whole row.
+  void (*arrange)(const Product&);
+  void (*multiply)(const Product&, int64_t first_row, int64_t rows);  // For these rows of W.
+};
+
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const ProductKernels portable_product, avx2_product, avx512_product;
 
 }  // namespace dtype_bridge

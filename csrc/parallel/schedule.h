@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <memory>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -113,6 +114,18 @@ inline void run_dequantize(const Kernels& kernels, const Job& given, int threads
   const NibbleTable* table = kernels.tabulate(job, &storage) ? &storage : nullptr;
   for_each_tile(job, false, threads,
                 [&](const Tile& tile) { kernels.dequantize(job, tile, table); });
+}
+
+inline void run_product(const ProductKernels& kernels, Product product, int threads) {
+  constexpr int64_t kLine =
+      16;  // A cache line of floats, which the kernels' loads do not straddle.
+  const std::unique_ptr<float[]> room(new float[product.rows * product.stride + kLine]);
+  product.arranged = room.get() + -(uintptr_t(room.get()) / sizeof(float)) % kLine;
+  kernels.arrange(product);
+  const int64_t rows = product.weight.rows;
+  parallel_for(ceil_div(rows, kProductRows), size_of(product.weight), threads, [&](int64_t i) {
+    kernels.multiply(product, i * kProductRows, std::min(kProductRows, rows - i * kProductRows));
+  });
 }
 
 }  // namespace dtype_bridge

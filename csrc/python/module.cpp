@@ -28,20 +28,26 @@ using Types = std::array<int, 3>;  // The numbers of the wide, element and scale
 using Shape = std::array<int64_t, 3>;
 using Block = std::array<int64_t, 2>;
 
+struct InstructionSet {
+  std::string name;
+  const Kernels* blocks;
+  const ProductKernels* product;
+};
+
 // Those that this processor has, the fastest first.
-const std::vector<std::pair<std::string, const Kernels*>>& available_kernels() {
+const std::vector<InstructionSet>& available_sets() {
   static const auto all = [] {
-    std::vector<std::pair<std::string, const Kernels*>> found;
+    std::vector<InstructionSet> found;
 #ifdef HAVE_AVX2
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
+                      __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("bmi2")) {
-      found.emplace_back("avx512", &avx512_kernels);
+      found.push_back({"avx512", &avx512_kernels, &avx512_product});
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
-      found.emplace_back("avx2", &avx2_kernels);
-    }
+    if (avx2) found.push_back({"avx2", &avx2_kernels, &avx2_product});
 #endif
-    found.emplace_back("portable", &portable_kernels);
+    found.push_back({"portable", &portable_kernels, &portable_product});
     return found;
   }();
   return all;
@@ -49,13 +55,13 @@ const std::vector<std::pair<std::string, const Kernels*>>& available_kernels() {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const auto& [name, kernels] : available_kernels()) names.push_back(name);
+  for (const InstructionSet& set : available_sets()) names.push_back(set.name);
   return names;
 }
 
-const Kernels& kernels_for(const std::string& wanted) {
-  for (const auto& [name, kernels] : available_kernels()) {
-    if (name == wanted) return *kernels;
+const InstructionSet& set_named(const std::string& name) {
+  for (const InstructionSet& set : available_sets()) {
+    if (set.name == name) return set;
   }
   throw py::value_error("this processor lacks that instruction set");
 }
@@ -82,18 +88,21 @@ int64_t row_bytes(int64_t columns, int bits) {
   return ceil_div(product({columns}), pack) * pack * bits / 8;
 }
 
-Job make_job(Tensor values, Tensor data, Tensor scales, Tensor zero_points, Tensor global_scales,
-             Types types, Shape shape, Block block, int bits, Rule rule) {
-  const bool scale = !scales.is_none(), zero_point = !zero_points.is_none();
-  const bool global_scale = !global_scales.is_none();
+const Format& wide_format(int number) {
+  const Format& wide = format_of(number);
+  require(wide.kind == Kind::Float && wide.bits >= 16 && wide.type != DataType::TFLOAT32,
+          "values are float64, float32, float16 or bfloat16");
+  return wide;
+}
+
+// A job with no memory yet. The flags say which of the optional tensors it will have.
+Job outline(bool scale, bool zero_point, bool global_scale, Types types, Shape shape, Block block,
+            int bits, Rule rule) {
   Job job = {};
-  const Format& wide = format_of(types[0]);
-  job.wide = wide.type;
+  job.wide = wide_format(types[0]).type;
   job.element = format_of(types[1]);
   job.scale_format = format_of(types[2]);
   const bool wide_scale = job.scale_format.type == DataType::FLOAT32;
-  require(wide.kind == Kind::Float && wide.bits >= 16 && wide.type != DataType::TFLOAT32,
-          "values are float64, float32, float16 or bfloat16");
   require(job.element.bits <= 8 && job.element.kind != Kind::Bool, "elements have 8 bits or fewer");
   require(wide_scale || (job.scale_format.bits == 8 && job.scale_format.has_nan()),
           "scales are float32 or 8-bit floats");
@@ -120,7 +129,17 @@ Job make_job(Tensor values, Tensor data, Tensor scales, Tensor zero_points, Tens
   job.saturate = true;
   job.global_scale = 1;
 
-  job.values = reinterpret_cast<char*>(bytes_of(values, product({size, wide.bits / 8}), "values"));
+  return job;
+}
+
+Job make_job(Tensor values, Tensor data, Tensor scales, Tensor zero_points, Tensor global_scales,
+             Types types, Shape shape, Block block, int bits, Rule rule) {
+  const bool scale = !scales.is_none(), zero_point = !zero_points.is_none();
+  const bool global_scale = !global_scales.is_none();
+  Job job = outline(scale, zero_point, global_scale, types, shape, block, bits, rule);
+  const int64_t cells = job.batch * job.grid_rows * job.grid_columns;
+  const int64_t size = product({size_of(job), info(job.wide).bits / 8});
+  job.values = reinterpret_cast<char*>(bytes_of(values, size, "values"));
   job.data = bytes_of(data, product({job.batch, job.rows, job.row_bytes}), "data");
   if (scale) job.scales = bytes_of(scales, cells * (job.scale_format.bits / 8), "scale");
   if (zero_point) job.zero_points = bytes_of(zero_points, cells, "zero_point");
@@ -137,7 +156,7 @@ void quantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tenso
       {"search", Rule::Search}};
   require(kRules.count(rule), "unknown scale rule");
   require(!global_scale.is_none() || !find_global, "there is nowhere to put the global scale");
-  const Kernels& kernels = kernels_for(instruction_set);
+  const Kernels& kernels = *set_named(instruction_set).blocks;
   Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
                      kRules.at(rule));
   job.saturate = saturate;
@@ -158,7 +177,7 @@ void quantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tenso
 void dequantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tensor global_scale,
                 Types types, Shape shape, Block block, int bits, int threads,
                 const std::string& instruction_set) {
-  const Kernels& kernels = kernels_for(instruction_set);
+  const Kernels& kernels = *set_named(instruction_set).blocks;
   const Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
                            scale.is_none() ? Rule::None : Rule::Given);
   ask_for_huge_pages(job.values, size_of(job) * info(job.wide).bits / 8);
@@ -169,7 +188,7 @@ void dequantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Ten
 
 void repack(Tensor codes, Tensor data, int64_t rows, int64_t columns, int bits, bool unpack,
             int threads, const std::string& instruction_set) {
-  const Kernels& kernels = kernels_for(instruction_set);
+  const Kernels& kernels = *set_named(instruction_set).blocks;
   const int64_t size = product({rows, columns}), stride = row_bytes(columns, bits);
   require(stride * 8 == columns * bits, "a row of codes does not fill whole bytes");
   uint8_t* const loose = bytes_of(codes, size, "codes");
@@ -181,6 +200,72 @@ void repack(Tensor codes, Tensor data, int64_t rows, int64_t columns, int bits, 
     kernels.pack(loose + first, count, bits, packed + first / 8 * bits);
   });
 }
+
+bool multiplies(int element, int64_t block_columns, const std::string& instruction_set) {
+  return block_columns >= 0 &&
+         set_named(instruction_set).product->takes(format_of(element), block_columns);
+}
+
+// The shapes and types of a weight-only product, checked once, so that each call is cheap.
+class Multiplier {
+ public:
+  // The weight is [experts, rows, columns]. `levels` counts its global scales: 0, 1 or one each.
+  Multiplier(std::array<int, 2> formats, Shape shape, Block block, bool zero_point, int64_t levels,
+             bool one_scale, bool swizzled)
+      : levels_(levels), zero_point_(zero_point), one_scale_(one_scale) {
+    const Types types = {int(DataType::FLOAT32), formats[0], formats[1]};
+    const int bits = format_of(formats[0]).bits;
+    Job& job = product_.weight;
+    job = outline(true, zero_point, levels > 0, types, shape, block, bits, Rule::Given);
+    require(levels == 0 || levels == 1 || levels == job.batch, "levels is 0, 1 or the experts");
+    require(!one_scale || job.grid_rows * job.grid_columns == 1, "one scale is for one block");
+    require(!swizzled || (job.scale_format.bits == 8 && job.block_rows == 1 && !one_scale),
+            "only 8-bit scales along rows are swizzled");
+    product_.swizzled = swizzled;
+    product_.stride = ceil_div(job.columns, kLongestStep) * kLongestStep;
+    cells_ = swizzled ? ceil_div(job.grid_rows, 128) * ceil_div(job.grid_columns, 4) * 512
+                      : job.grid_rows * job.grid_columns;
+  }
+
+  // `types` are those of x, the bias and the output.
+  void run(Tensor x, Tensor data, Tensor scale, Tensor zero_point, Tensor global_scale, Tensor bias,
+           Tensor out, Types types, int64_t rows, int64_t expert, int threads,
+           const std::string& instruction_set) const {
+    const ProductKernels& kernels = *set_named(instruction_set).product;
+    Product call = product_;
+    Job& job = call.weight;
+    require(kernels.takes(job.element, job.grid_columns == 1 ? 0 : job.block_columns),
+            "no decoder takes this format and block");
+    require(expert >= 0 && expert < job.batch, "there is no such expert");
+    const auto wide = [&](Tensor tensor, int type, int64_t count, const char* name) {
+      const int64_t size = product({count, wide_format(type).bits / 8});
+      return reinterpret_cast<char*>(bytes_of(tensor, size, name));
+    };
+    // An expert's part of a tensor that has `count` equal parts, or one for all.
+    const auto part = [&](Tensor tensor, int64_t size, int64_t count, const char* name) {
+      return bytes_of(tensor, product({count, size}), name) + (count > 1 ? expert * size : 0);
+    };
+    call.rows = rows;
+    call.x = wide(x, types[0], product({rows, job.columns}), "x");
+    call.bias = bias.is_none() ? nullptr : wide(bias, types[1], job.rows, "bias");
+    call.out = wide(out, types[2], product({rows, job.rows}), "out");
+    call.x_type = DataType(types[0]), call.bias_type = DataType(types[1]);
+    call.out_type = DataType(types[2]);
+    const int64_t grids = one_scale_ ? 1 : job.batch;
+    job.data = part(data, job.rows * job.row_bytes, job.batch, "data");
+    job.scales = part(scale, cells_ * (job.scale_format.bits / 8), grids, "scale");
+    if (zero_point_) job.zero_points = part(zero_point, cells_, grids, "zero_point");
+    if (levels_) std::memcpy(&job.global_scale, part(global_scale, 4, levels_, "global_scale"), 4);
+    job.batch = 1;
+    const py::gil_scoped_release released;
+    run_product(kernels, call, threads);
+  }
+
+ private:
+  Product product_ = {};
+  int64_t levels_, cells_;
+  bool zero_point_, one_scale_;
+};
 
 py::list formats() {
   static constexpr const char* kKinds[] = {"bool", "int", "float", "complex"};
@@ -215,4 +300,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("quantize", quantize);
   m.def("dequantize", dequantize);
   m.def("repack", repack);
+  m.def("multiplies", multiplies);
+  py::class_<Multiplier>(m, "Multiplier")
+      .def(py::init<std::array<int, 2>, Shape, Block, bool, int64_t, bool, bool>())
+      .def("run", &Multiplier::run);
 }

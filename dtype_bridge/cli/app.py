@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import io
 import os
 import sys
 import warnings
@@ -9,27 +10,30 @@ import typer
 from typer import Argument, Option
 
 import dtype_bridge as db
-from dtype_bridge.cli import reports
-from dtype_bridge.cli.output import print_json, print_table, printable
+from dtype_bridge.cli import check, reports
+from dtype_bridge.cli.output import Json, print_json, print_table, printable
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
 from dtype_bridge.dtypes.registry import named
 
 _STYLE: dict[str, Any] = {"context_settings": {"help_option_names": ["-h", "--help"]}}
 app = typer.Typer(help=db.__doc__, add_completion=False, **_STYLE)
-check = typer.Typer(
-    help="Compile a graph for one card or all. The exit status is 1 if a card falls short."
-)
-app.add_typer(check, name="check")
+app.add_typer(check.app, name="check")
 
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Gpus = Annotated[list[str] | None, Option("--gpu", help="A card, such as h100. By default, all.")]
-Scheme = Annotated[str, Option("--scheme", help="The scheme or dtype of both operands.")]
-Weights = Annotated[str | None, Option("--weights", help="That of the second, if it differs.")]
-Bias = Annotated[bool, Option("--bias", help="Add a bias.")]
-Activation = Annotated[str | None, Option(help="relu, gelu, gelu_tanh or silu.")]
-OutDtype = Annotated[str | None, Option(help="The dtype of the output.")]
-Strict = Annotated[bool, Option("--strict", help="Fail unless native, not only if unsupported.")]
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dtype-bridge {db.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -50,71 +54,6 @@ def table(json: Json = False) -> None:
         return print_json(found)
     rows = [(row["name"], row["bits"], *row["names"].values()) for row in found]
     print_table(rows, ["format", "bits", *LIBRARIES])
-
-
-def _judge(graph: Any, gpus: list[str] | None, strict: bool, json: bool) -> None:
-    from dtype_bridge.graphs.cards import GPU_NAMES
-
-    names = [name for given in gpus or ["all"] for name in given.split(",")]
-    cards = [card for name in names for card in (GPU_NAMES if name.lower() == "all" else [name])]
-    verdicts = {card: graph.check(card) for card in cards}
-    if json:
-        print_json({card: support._asdict() for card, support in verdicts.items()})
-    else:
-        print(repr(graph))
-        print_table([(card, s.status, s.reason) for card, s in verdicts.items()])
-    failing = ("unsupported", "emulated", "unknown") if strict else ("unsupported",)
-    raise typer.Exit(int(any(support.status in failing for support in verdicts.values())))
-
-
-@check.command()
-def matmul(
-    sizes: Annotated[list[str], Argument(help="MxNxK, or BxMxNxK.")],
-    scheme: Scheme = "bf16",
-    weights: Weights = None,
-    gpu: Gpus = None,
-    bias: Bias = False,
-    activation: Activation = None,
-    out_dtype: OutDtype = None,
-    strict: Strict = False,
-    json: Json = False,
-) -> None:
-    """An M x K input times an N x K weight."""
-    from dtype_bridge.cli import graphs
-
-    graph = graphs.matmul(
-        " ".join(sizes), scheme, weights or scheme, bias, activation=activation, out_dtype=out_dtype
-    )
-    _judge(graph, gpu, strict, json)
-
-
-@check.command()
-def conv(
-    input: Annotated[str, Argument(help="The input's shape, such as 32x64x56x56.")],
-    weight: Annotated[str, Argument(help="The weight's shape, such as 128x64x3x3.")],
-    scheme: Scheme = "bf16",
-    weights: Weights = None,
-    stride: str = "1",
-    padding: str = "0",
-    dilation: str = "1",
-    groups: int = 1,
-    transposed: Annotated[bool, Option("--transposed")] = False,
-    gpu: Gpus = None,
-    bias: Bias = False,
-    activation: Activation = None,
-    out_dtype: OutDtype = None,
-    strict: Strict = False,
-    json: Json = False,
-) -> None:
-    """A convolution in one, two or three dimensions."""
-    from dtype_bridge.cli import graphs
-
-    graph = graphs.conv(
-        input, weight, scheme, weights or scheme, bias,
-        {"stride": stride, "padding": padding, "dilation": dilation},
-        groups=groups, transposed=transposed, activation=activation, out_dtype=out_dtype,
-    )  # fmt: skip
-    _judge(graph, gpu, strict, json)
 
 
 @app.command()
@@ -176,22 +115,59 @@ def doctor(json: Json = False) -> None:
     print_table((name, row["found"] or f"missing: {row['advice']}") for name, row in report.items())
 
 
+@app.command()
+def selftest(
+    device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
+    json: Json = False,
+) -> None:
+    """Run each operator and scheme here against float64, and time it. Exits with 1 on a mismatch."""
+    from dtype_bridge.cli import selftest
+
+    report = selftest.report(device)
+    if json:
+        print_json(report)
+    else:
+        selftest.print_report(report)
+    raise typer.Exit(int(not report["ok"]))
+
+
 def _say(kind: str, message: object) -> None:
     print(f"{kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
 
 
+def _run(arguments: list[str]) -> int:
+    command = typer.main.get_command(app)
+    try:
+        # Not through typer's own main, which turns a closed pipe into a failure.
+        with command.make_context("dtype-bridge", arguments) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    finally:
+        sys.stdout.flush()
+    return 0
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 if a check fails, or with 2 after an error."""
-    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **more: _say("warning", message)
         try:
-            sys.exit(app(arguments, prog_name="dtype-bridge", standalone_mode=False) or 0)
+            status = _run((sys.argv[1:] if arguments is None else arguments) or ["--help"])
+        except BrokenPipeError:  # The reader has what it wanted. Nothing more is written to it.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            status = 0
+        except KeyboardInterrupt:
+            status = 130
         except Exception as error:
             # typer's usage errors have no public class in common across its versions.
-            if not isinstance(error, db.DTypeBridgeError | OSError) and not hasattr(
-                error, "format_message"
-            ):
-                raise
-            _say("error", getattr(error, "format_message", error.__str__)())
-            sys.exit(2)
+            known = isinstance(error, db.DTypeBridgeError | OSError)
+            usage = getattr(error, "format_message", None)
+            _say(
+                "error",
+                usage() if usage else error if known else f"{type(error).__name__}: {error}",
+            )
+            status = 2
+    sys.exit(status)

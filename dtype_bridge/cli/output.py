@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def printable(value: object) -> str:

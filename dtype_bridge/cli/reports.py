@@ -59,19 +59,19 @@ def _library(key: str) -> str:
 
 
 def _backend() -> str:
-    from dtype_bridge.graphs.routes.cudnn import plans as backend
+    from dtype_bridge.graphs.routes.cudnn import library
 
     if not db.is_available("cudnn"):
-        raise db.MissingLibraryError(f"Not seen without the frontend. {backend.BACKEND_SOURCE}")
-    return str(backend.frontend().backend_version_string())
+        raise db.MissingLibraryError(f"Not seen without the frontend. {library.BACKEND_SOURCE}")
+    return str(library.frontend().backend_version_string())
 
 
 def _driver() -> str:
     import ctypes
 
-    from dtype_bridge.graphs.routes.cudnn import plans as backend
+    from dtype_bridge.graphs.routes.cudnn import library
 
-    backend.require_driver()
+    library.require_driver()
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"

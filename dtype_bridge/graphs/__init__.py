@@ -1,1 +1,1 @@
-"""Matmul and convolution: described once, then lowered to cuDNN, checked or run."""
+"""The operators. A call goes one way: operator, problem, cache, route, run."""

@@ -1,120 +1,186 @@
-"""A call goes straight to its runner, unless autograd or a tracer has to see it."""
+"""A call's way to its kernel: straight from the cache, unless autograd or a tracer has to see it."""
 
-import ast
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.ops import epilogue as eager
-from dtype_bridge.graphs.problem import FP8_OUTPUTS, Operands, Options, output_of
-from dtype_bridge.graphs.selection import runner_for
-from dtype_bridge.tensors.kernels.operators import define
-from dtype_bridge.tensors.quantized import QuantizedTensor, assembled, tensors_of
-from dtype_bridge.tensors.schemes import Scheme, to_fields
-from dtype_bridge.tensors.storage import TORCH_DTYPES, format_of
+from dtype_bridge.graphs import recording, selection
+from dtype_bridge.graphs.cache import CACHE
+from dtype_bridge.graphs.cards import current_settings, target_on
+from dtype_bridge.graphs.operator import Operand, Operands, Operator, Output
+from dtype_bridge.graphs.problem import ALIGNMENT, Problem, checked_outputs, spec_of, summary
+from dtype_bridge.graphs.routes.route import Run
+from dtype_bridge.graphs.selection import Policy
+from dtype_bridge.tensors.kernels.operators import PLAIN_TENSORS, is_tracing
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import check_tensor
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def _flatten(options: Options, operands: Operands) -> tuple[Any, ...]:
-    """An operator takes tensors, sizes and strings. Each of a and b takes four of the tensors."""
-    tensors, facts = [], []
-    sizes = [0]  # Autograd would take an empty list for one of tensors.
-    for x in (operands.a, operands.b):
-        if isinstance(x, QuantizedTensor):
-            tensors += tensors_of(x)
-            sizes += x.shape
-            scheme = tuple(to_fields(x.scheme).values())
-            facts.append((scheme, x.ndim, x.axis, format_of(x.dtype).name, x.swizzled))
-        else:
-            tensors += [x, None, None, None]
-            facts.append(())  # type: ignore[arg-type]
-    return str((tuple(options), *facts)), sizes, *tensors, operands.bias, operands.out_scale
+_Arguments = ParamSpec("_Arguments")
 
 
-@functools.lru_cache(maxsize=1024)
-def _parse(spec: str) -> tuple[Options, list[Any]]:
-    options, *facts = ast.literal_eval(spec)
-    return Options(*options), [fact and (Scheme(*fact[0]), *fact[1:]) for fact in facts]
+class Call(NamedTuple):
+    """A user's arguments, sorted out."""
+
+    operator: Operator
+    options: Any
+    operands: Operands
+    route: str | None = None
+    strict: bool = False
+    out: Operand | None = None
 
 
-def _unflatten(spec: str, sizes: list[int], tensors: Sequence[Any]) -> tuple[Options, Operands]:
-    options, facts = _parse(spec)
-    pair, sizes = [], sizes[1:]
-    for own, fact in zip((tensors[:4], tensors[4:8]), facts, strict=True):
-        if fact:
-            scheme, rank, axis, dtype, swizzled = fact
-            shape, sizes = torch.Size(sizes[:rank]), sizes[rank:]
-            pair.append(assembled(*own, scheme, shape, axis, TORCH_DTYPES[dtype], swizzled))
-        else:
-            pair.append(own[0])
-    return options, Operands(pair[0], pair[1], *tensors[8:])
+def check_types(operator: Operator, operands: Operands) -> None:
+    for name, x in zip(operator.operands, operands, strict=True):
+        is_factor = name in (operator.operands[0], *operator.weights)
+        if (is_factor and not isinstance(x, QuantizedTensor)) or (not is_factor and x is not None):
+            check_tensor(x, name)
 
 
-def _run(spec: str, sizes: list[int], *tensors: Any) -> list[Tensor]:
-    options, operands = _unflatten(spec, sizes, tensors)
-    return runner_for(options, operands).run(operands)[: 1 + options.amax]
+def _prepare(operator: Operator, options: Any, operands: Operands, policy: Policy) -> Run:
+    check_types(operator, operands)
+    checked_outputs(operator, options, operands)
+    problem, target = (
+        Problem.of(operator, options, operands),
+        target_on(operands[0].device, operator.backend),
+    )
+    prepared = selection.choose(problem, target, policy).kernel.prepare(problem)
+    if operands[0].device.type != "cpu" or type(operator).check_values is Operator.check_values:
+        return prepared
+
+    def checked(operands: Operands, out: Tensor | None) -> list[Operand]:
+        operator.check_values(options, operands)
+        return prepared(operands, out)
+
+    return checked
 
 
-def _fake(spec: str, sizes: list[int], *tensors: Any) -> list[Tensor]:
-    options, operands = _unflatten(spec, sizes, tensors)
-    y = output_of(options, operands).empty(operands.a.device)
-    return [y, y.new_empty((), dtype=torch.float32)][: 1 + options.amax]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.spec, ctx.sizes, *tensors = inputs
-    if output[0].dtype in FP8_OUTPUTS:
-        raise ArgumentError(
-            "No gradient flows through an FP8 output, and an operand requires one. "
-            "Detach it, or call under torch.no_grad()."
-        )
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*tensors)
-
-
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    tensors, places = ctx.saved_tensors, (0, 4, 8)
-    options, operands = _unflatten(ctx.spec, ctx.sizes, tensors)
-    wanted = [tensors[n] is not None and tensors[n].requires_grad for n in places]
-    with torch.autocast(grads[0].device.type, enabled=False):
-        found = dict(zip(places, eager.gradients(options, operands, grads[0], wanted), strict=True))
-    return None, None, *[found.get(n) for n in range(len(tensors))]
-
-
-_TENSORS = ", ".join(f"Tensor? t{n}" for n in range(10))
-_operator = define(f"product(str spec, SymInt[] sizes, {_TENSORS}) -> Tensor[]", _run, _fake)
-torch.library.register_autograd("dtype_bridge::product", _backward, setup_context=_save)
-
-
-def is_watched(operands: Operands) -> bool:
-    recording = torch.is_grad_enabled()
+def run(
+    operator: Operator,
+    options: Any,
+    operands: Operands,
+    route: Any,
+    strict: Any,
+    out: Tensor | None = None,
+) -> list[Operand] | None:
+    """The results, or None if an operand is not a plain tensor that needs no gradient."""
+    key = [operator, options, route, strict]
+    recording_gradients = torch.is_grad_enabled()
     for x in operands:
-        x = x.data if isinstance(x, QuantizedTensor) else x
-        if x is not None and (
-            type(x) not in _PLAIN or (recording and x.requires_grad) or x.is_meta
-        ):
-            return True
-    return is_in_torch_dispatch_mode() or torch._C._is_tracing()
+        if x is None:
+            key.append(None)
+            continue
+        data = x
+        if type(x) is QuantizedTensor:
+            data = x.data
+            if x._links is not None and x._proxy is not None:
+                return None
+        elif type(x) not in PLAIN_TENSORS or (recording_gradients and x.requires_grad):
+            return None
+        if type(data) not in PLAIN_TENSORS or data.is_meta:
+            return None
+        try:
+            key += data.device, spec_of(x)
+        except RuntimeError:  # Sparse and nested tensors have no strides.
+            return None
+    on_card = key[4].type == "cuda"
+    if on_card:
+        key += current_settings(operator.backend)
+    calls = CACHE.calls[on_card]
+    prepared = calls.get(whole_key := tuple(key))
+    if prepared is None:
+        prepared = calls.keep(
+            whole_key, _prepare(operator, options, operands, Policy(route, bool(strict)))
+        )
+    if (
+        torch._C._is_any_autocast_enabled()
+    ):  # It would narrow the accumulators of torch's operators.
+        with torch.autocast(key[4].type, enabled=False):
+            return prepared(operands, out)
+    return prepared(operands, out)
 
 
-def call(options: Options, operands: Operands) -> Any:
-    if torch.compiler.is_compiling() or is_watched(operands):
-        results = _operator(*_flatten(options, operands))
-    elif forward_ad._current_level >= 0:
-        raise ArgumentError("Forward-mode gradients are not supported. Use reverse mode.")
+def check_out(out: Any, output: Output, device: torch.device) -> None:
+    if not isinstance(out, QuantizedTensor):
+        check_tensor(out, "out")
+    kind = out.scheme if isinstance(out, QuantizedTensor) else out.dtype
+    if (kind, tuple(out.shape), out.device) != (
+        output.scheme or output.dtype,
+        output.shape,
+        device,
+    ):
+        raise ArgumentError(
+            f"The result is {output.scheme or output.dtype}{list(output.shape)} on {device}, but out "
+            f"is {summary(out)} on {out.device}."
+        )
+
+
+def is_direct(out: Any, operands: Operands) -> bool:
+    """Whether a kernel may write to `out` itself."""
+    if (
+        type(out) not in PLAIN_TENSORS
+        or not out.is_contiguous()
+        or out.is_neg()
+        or out.data_ptr() % ALIGNMENT
+    ):
+        return False
+    read = [x.data if isinstance(x, QuantizedTensor) else x for x in operands if x is not None]
+    return all(x.untyped_storage() is not out.untyped_storage() for x in read)
+
+
+def _into(call: Call) -> list[Operand]:
+    operator, options, operands, route, strict, out = call
+    check_types(operator, operands)
+    check_out(out, checked_outputs(operator, options, operands)[0], operands[0].device)
+    if any([recording.wants_gradient(x) for x in (*operands, out)]):
+        raise ArgumentError(
+            "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
+        )
+    assert out is not None
+    direct = not is_tracing() and is_direct(out, operands)
+    results = run(operator, options, operands, route, strict, out) if direct else None  # type: ignore[arg-type]
+    y, *rest = results or _results(call)
+    if direct and y.data_ptr() == out.data_ptr():  # type: ignore[union-attr]
+        torch.autograd.graph.increment_version(out)  # type: ignore[arg-type]
     else:
-        results = runner_for(options, operands).run(operands)
-    y = results[0]
-    if operands.out_scale is not None:
-        scale, dtype = operands.out_scale.detach().reshape(()).clone(), operands.a.dtype
-        facts = Scheme(y.dtype), y.shape, max(y.dim() - 1, 0)
-        dtype = dtype if dtype.itemsize > 1 else torch.float32
-        y = assembled(torch.atleast_1d(y), scale, None, None, *facts, dtype, False)
-    return (y, results[1]) if options.amax else y
+        out.copy_(y)  # type: ignore[arg-type]
+    return [out, *rest]
+
+
+def _results(call: Call) -> list[Operand]:
+    operator, options, operands, route, strict, _ = call
+    if not is_tracing():
+        if forward_ad._current_level >= 0:
+            raise ArgumentError("Forward-mode gradients are not supported. Use reverse mode.")
+        if (results := run(operator, options, operands, route, strict)) is not None:
+            return results
+    check_types(operator, operands)
+    return recording.recorded(operator, options, operands, route, bool(strict))
+
+
+def dispatch(call: Call) -> Any:
+    if call.route is not None and not isinstance(call.route, str):
+        raise ArgumentError(f"route is a name or None, not {call.route!r:.80}.")
+    results = _results(call) if call.out is None else _into(call)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def public(arguments: Callable[_Arguments, Call]) -> Callable[_Arguments, Any]:
+    """Makes an operator's public function from one that sorts out its arguments."""
+
+    @functools.wraps(arguments)
+    def function(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
+        return dispatch(arguments(*args, **kwargs))
+
+    return function
+
+
+def register(kind: type[Operator]) -> Any:
+    """Makes the operator, and the torch operator through which tracers and autograd see it."""
+    operator = kind()
+    recording.define_for(operator, run)
+    return operator

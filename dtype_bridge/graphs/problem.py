@@ -1,169 +1,120 @@
-"""What is to be computed: the options, the rules that operands must meet, and the output."""
+"""A problem: an operator, its options and its operands' specs. It is hashable and holds no tensor."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS, format_of
+from dtype_bridge.graphs.operator import Operands, Operator, Output, name_of
+from dtype_bridge.tensors.layout import layout_of
+from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.tensors.storage import format_of, holder
 
-Operand = Tensor | QuantizedTensor
-FP8_OUTPUTS = (torch.float8_e4m3fn, torch.float8_e5m2)
-
-
-class Operands(NamedTuple):
-    a: Operand
-    b: Operand
-    bias: Tensor | None = None
-    out_scale: Tensor | None = None
+ALIGNMENT = 16  # In bytes. cuDNN assumes it of every buffer, and does not look.
+Spec = tuple[Any, ...] | None
 
 
-class Options(NamedTuple):
-    """Plain values only, so that they can be a cache's key and an operator's argument."""
+def spec_of(x: Any) -> Spec:
+    """All that a kernel depends on in an operand. Every call pays for this, so it is kept flat."""
+    if x is None:
+        return None
+    if type(x) is not QuantizedTensor:
+        if x.is_neg():
+            raise ArgumentError("This view's memory does not hold its values. Call resolve_neg().")
+        return x.dtype, x.shape, x.stride(), x.data_ptr() % ALIGNMENT != 0
+    data, scale, second, zero_point = x.data, x.scale, x.global_scale, x.zero_point
+    return (
+        x.scheme, x.shape, x.axis, x.dtype, x.swizzled,
+        data.stride(), data.data_ptr() % ALIGNMENT != 0,
+        scale.shape, scale.stride(), scale.data_ptr() % ALIGNMENT != 0,
+        None if second is None else spec_of(second),
+        None if zero_point is None else spec_of(zero_point),
+    )  # fmt: skip
 
-    kind: str  # "matmul", "linear", "conv" or "conv_transpose"
-    activation: str | None = None
-    out_dtype: str | None = None
-    strict: bool = False
-    amax: bool = False
-    stride: tuple[int, ...] = ()
-    padding: tuple[int, ...] = ()
-    end_padding: tuple[int, ...] = ()
-    dilation: tuple[int, ...] = ()
-    groups: int = 1
+
+def span_of(shape: Any, strides: Any) -> int:
+    """How many elements of memory a tensor reaches over."""
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def sample_of(spec: Spec) -> Any:
+    """An operand with this spec on the meta device."""
+    if spec is None:
+        return None
+    if isinstance(spec[0], torch.dtype):
+        dtype, shape, strides, misaligned = spec
+        with torch.inference_mode(False):
+            room = torch.empty(misaligned + span_of(shape, strides), dtype=dtype, device="meta")
+            return room.as_strided(shape, strides, int(misaligned))
+    scheme, shape, axis = spec[:3]
+    codes, scales = holder(format_of(scheme.element)), holder(format_of(scheme.scale))
+    data = codes, layout_of(shape, scheme, axis).data, *spec[5:7]
+    return assembled(*map(sample_of, (data, (scales, *spec[7:10]), *spec[10:])), *spec[:5])
+
+
+def summary(x: Any) -> str:
+    if x is None:
+        return "nothing"
+    along = f" along axis {x.axis}" if isinstance(x, QuantizedTensor) and x.scheme.block else ""
+    return f"{name_of(x)}{list(x.shape)}{along}"
+
+
+def checked_outputs(operator: Operator, options: Any, operands: Operands) -> list[Output]:
+    device = operands[0].device
+    for name, operand in zip(operator.operands, operands, strict=True):
+        if operand is not None and operand.device != device:
+            raise ArgumentError(f"{name} is on {operand.device}, but the input is on {device}.")
+    return operator.outputs(options, operands)
+
+
+@dataclass(frozen=True)
+class Problem:
+    operator: Operator
+    options: Any
+    specs: tuple[Spec, ...]
+
+    @classmethod
+    def of(cls, operator: Operator, options: Any, operands: Operands) -> "Problem":
+        return cls(operator, options, tuple(map(spec_of, operands)))
+
+    @functools.cached_property
+    def samples(self) -> Operands:
+        return tuple(map(sample_of, self.specs))
+
+    @functools.cached_property
+    def outputs(self) -> list[Output]:
+        return self.operator.outputs(self.options, self.samples)
 
     @property
-    def is_conv(self) -> bool:
-        return self.kind.startswith("conv")
+    def is_empty(self) -> bool:
+        """An empty axis must never reach cuDNN, which would divide by it and kill the process."""
+        shapes = [x.shape for x in (self.outputs[0], *self.operator.factors(self.samples))]
+        return any(math.prod(shape) == 0 for shape in shapes)
 
+    @functools.cached_property
+    def bucketed(self) -> "Problem":
+        """The problem that stands for all those of about this size, and is chosen a kernel."""
+        if self.is_empty:
+            return self
+        return self.with_operands(self.operator.padded(self.options, self.samples))
 
-class Output(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    memory_format: torch.memory_format = torch.contiguous_format
+    def with_operands(self, operands: Operands) -> "Problem":
+        return Problem.of(self.operator, self.options, operands)
 
-    def empty(self, device: torch.device) -> Tensor:
-        return torch.empty(
-            self.shape, dtype=self.dtype, device=device, memory_format=self.memory_format
-        )
+    @property
+    def key(self) -> str:
+        """Equal in every process."""
+        return repr((self.operator.name, self.options, self.specs))
 
-
-def element_of(operand: Operand) -> Format:
-    quantized = isinstance(operand, QuantizedTensor)
-    return format_of(operand.element_type if quantized else operand.dtype)  # type: ignore[union-attr]
-
-
-def is_wide(operand: Operand) -> bool:
-    return isinstance(operand, Tensor) and operand.dtype in WIDE_FLOATS
-
-
-def compute_dtype(operands: Operands) -> torch.dtype:
-    """What narrow operands are widened to where they cannot be multiplied as they are."""
-    return next((x.dtype for x in operands[:2] if x is not None and is_wide(x)), torch.bfloat16)
-
-
-def batch_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-    rank = max(len(a), len(b), 2)
-    left, right = ((1,) * (rank - len(shape)) + tuple(shape) for shape in (a, b))
-    pairs = list(zip(left[:-2], right[:-2], strict=True))
-    if any(m != n and m != 1 and n != 1 for m, n in pairs):
-        raise ArgumentError(f"The batches of {tuple(a)} and {tuple(b)} do not broadcast.")
-    return tuple(n if m == 1 else m for m, n in pairs)
-
-
-def _matmul_shape(options: Options, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-    if options.kind == "linear" and len(b) != 2:
-        raise ArgumentError(f"A linear weight is [out, in], but the shape is {tuple(b)}.")
-    right = tuple(b)[::-1] if options.kind == "linear" else tuple(b)
-    if not a or not b or a[-1] != right[-2:][0]:
-        hint = " A weight [N, K] enters a matmul as w.mT." * (options.kind == "matmul")
-        raise ArgumentError(f"The inner sizes of {tuple(a)} and {tuple(b)} do not match.{hint}")
-    return (*batch_shape(a, right), *a[-2:-1], *right[1:][-1:])
-
-
-def _conv_shape(options: Options, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
-    rank, groups, transposed = len(w) - 2, options.groups, options.kind == "conv_transpose"
-    if len(x) - rank not in (1, 2):
-        raise ArgumentError(f"A {rank}-D convolution cannot take an input of shape {tuple(x)}.")
-    inputs, outputs = (w[0], w[1] * groups) if transposed else (w[1] * groups, w[0])
-    if x[-rank - 1] != inputs or w[0] % groups or 0 in w:
-        raise ArgumentError(
-            f"A weight of shape {tuple(w)} in {groups} groups does not fit the "
-            f"{x[-rank - 1]} channels of an input of shape {tuple(x)}."
-        )
-    sizes = []
-    for axis, (size, stride) in enumerate(zip(x[-rank:], options.stride, strict=True)):
-        reach = options.dilation[axis] * (w[2 + axis] - 1) + 1
-        margin = options.padding[axis] + options.end_padding[axis] - reach
-        sizes.append((size - 1) * stride - margin if transposed else (size + margin) // stride + 1)
-    if any(size < 1 for size in (*sizes, *x[-rank:])):
-        raise ArgumentError(f"An input of shape {tuple(x)} is too small for the kernel {tuple(w)}.")
-    return (*x[: -rank - 1], outputs, *sizes)
-
-
-def _conv_format(x: Operand, w: Operand) -> torch.memory_format:
-    """As in torch, channels-last if an operand is. A layout that blocks dictate does not count."""
-    for operand in (x, w) if x.ndim == w.ndim else ():
-        if isinstance(operand, QuantizedTensor):
-            if operand.scheme.block or element_of(operand).bits < 8:
-                continue
-            operand = operand.data
-        if (found := suggest_memory_format(operand)) != torch.contiguous_format:
-            return found
-    return torch.contiguous_format
-
-
-def _output_dtype(options: Options, operands: Operands) -> torch.dtype:
-    a, b, bias, out_scale = operands
-    for operand in (a, b):
-        record = element_of(operand)
-        if isinstance(operand, Tensor) and not (
-            is_wide(operand) or record.is_fp8 or record.name == "int8"
-        ):
-            raise ArgumentError(
-                f"A plain operand is float, FP8 or int8, not {operand.dtype}. "
-                "Wrap other codes with their scales in a QuantizedTensor."
-            )
-    if is_wide(a) and is_wide(b) and a.dtype != b.dtype:
-        raise ArgumentError(f"The operands are {a.dtype} and {b.dtype}. Cast one to the other.")
-    if bias is not None and not is_wide(bias):
-        raise ArgumentError(f"bias must be a float tensor of 16 bits or more, not {bias.dtype}.")
-    integers = a.dtype == b.dtype == torch.int8
-    default = torch.int32 if integers else a.dtype
-    dtype = default if options.out_dtype is None else TORCH_DTYPES.get(options.out_dtype)
-    bare = integers and bias is None and not options.activation and not options.amax
-    if dtype is None or not (dtype in WIDE_FLOATS + FP8_OUTPUTS or (dtype == torch.int32 and bare)):
-        raise ArgumentError(
-            f"The output cannot be {options.out_dtype or default}. Pass a float or FP8 out_dtype; "
-            "int32 is for two plain int8 operands with nothing fused."
-        )
-    if out_scale is not None and not (
-        dtype in FP8_OUTPUTS and out_scale.dtype == torch.float32 and out_scale.numel() == 1
-    ):
-        raise ArgumentError("out_scale is one float32, and goes with an FP8 out_dtype.")
-    return dtype
-
-
-def output_of(options: Options, operands: Operands) -> Output:
-    """The output's shape, dtype and layout. Checks all that cuDNN would not."""
-    a, b, bias, _ = operands
-    for name, operand in zip(operands._fields, operands, strict=True):
-        if operand is not None and operand.device != a.device:
-            raise ArgumentError(f"{name} is on {operand.device}, but the input is on {a.device}.")
-    dtype = _output_dtype(options, operands)
-    if options.is_conv:
-        shape = _conv_shape(options, a.shape, b.shape)
-        if bias is not None and tuple(bias.shape) != (shape[1 - b.ndim],):
-            raise ArgumentError(f"bias has shape {tuple(bias.shape)}, not ({shape[1 - b.ndim]},).")
-        return Output(shape, dtype, _conv_format(a, b))
-    shape = _matmul_shape(options, a.shape, b.shape)
-    if bias is not None:
-        pairs = zip(bias.shape[::-1], shape[::-1], strict=False)
-        if bias.dim() > len(shape) or any(m != n and m != 1 for m, n in pairs):
-            raise ArgumentError(f"A bias of shape {tuple(bias.shape)} does not fit {shape}.")
-    return Output(shape, dtype)
+    def __str__(self) -> str:
+        shown = [
+            summary(x) for x in self.samples if isinstance(x, Tensor | QuantizedTensor) and x.ndim
+        ]
+        shown += [self.options.activation] if getattr(self.options, "activation", None) else []
+        output = self.outputs[0]
+        kind = output.scheme or format_of(output.dtype).name
+        return f"{self.operator.name}({', '.join(shown)}) -> {kind}{list(output.shape)}"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.problem import Operand
+from dtype_bridge.graphs.operator import Operand
 from dtype_bridge.models.entries import Range
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.quantization import quantize

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.ops import matmul as api
+from dtype_bridge.graphs.ops.conv import conv, conv_transpose
+from dtype_bridge.graphs.ops.matmul import linear, matmul
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.schemes import Scheme
 
@@ -31,11 +32,11 @@ class Kind(NamedTuple):
 
 
 def _linear(layer: Any, x: Tensor) -> Any:
-    return x, api.linear
+    return x, linear
 
 
 def _matmul(layer: Any, x: Tensor) -> Any:
-    return x, api.matmul
+    return x, matmul
 
 
 def _conv(layer: Any, x: Tensor) -> Any:
@@ -44,14 +45,14 @@ def _conv(layer: Any, x: Tensor) -> Any:
         x = functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode)
         padding = 0
     return x, functools.partial(
-        api.conv, stride=layer.stride, padding=padding, dilation=layer.dilation, groups=layer.groups
+        conv, stride=layer.stride, padding=padding, dilation=layer.dilation, groups=layer.groups
     )
 
 
 def _conv_transpose(layer: Any, x: Tensor, output_size: list[int] | None = None) -> Any:
     geometry = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
     return x, functools.partial(
-        api.conv_transpose, stride=layer.stride, padding=layer.padding, groups=layer.groups,
+        conv_transpose, stride=layer.stride, padding=layer.padding, groups=layer.groups,
         output_padding=layer._output_padding(x, output_size, *geometry), dilation=layer.dilation,
     )  # fmt: skip
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.ops import matmul as api
+from dtype_bridge.graphs.ops.conv import conv, conv_transpose
+from dtype_bridge.graphs.ops.matmul import linear, matmul
 from dtype_bridge.models.activations import (
     autocast_dtype,
     decoded,
@@ -35,13 +36,13 @@ class Operator(NamedTuple):
 _WEIGHTED, _PAIR = ("input", "weight"), ("input", "other")
 # fmt: off
 TABLE = (
-    Operator("linear", "linear", "none", _WEIGHTED, LINEAR, api.linear),
-    Operator("conv", "conv1d conv2d conv3d", "none", _WEIGHTED, CONV, api.conv),
+    Operator("linear", "linear", "none", _WEIGHTED, LINEAR, linear),
+    Operator("conv", "conv1d conv2d conv3d", "none", _WEIGHTED, CONV, conv),
     Operator("conv_transpose", "conv_transpose1d conv_transpose2d conv_transpose3d", "none",
-             _WEIGHTED, CONV_TRANSPOSE, api.conv_transpose),
+             _WEIGHTED, CONV_TRANSPOSE, conv_transpose),
     Operator("embedding_bag", "embedding_bag", "none", _WEIGHTED, LINEAR),
-    Operator("matmul", "matmul __matmul__", "any", _PAIR, None, api.matmul),
-    Operator("bmm", "bmm", "any", ("input", "mat2"), None, api.matmul),
+    Operator("matmul", "matmul __matmul__", "any", _PAIR, None, matmul),
+    Operator("bmm", "bmm", "any", ("input", "mat2"), None, matmul),
     Operator("add", "add add_ __add__ __iadd__", "all", _PAIR),
     Operator("mul", "mul mul_ multiply multiply_ __mul__ __imul__", "all", _PAIR),
     Operator("cat", "cat concat concatenate", "all", ("tensors",)),
@@ -110,7 +111,7 @@ def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
         tensors.append(operands[1])
         if _is_data(operands[1]) and operands[1].dim() < 2:
             return None
-    return call if all([_is_data(x) for x in tensors]) else None  # noqa: C419
+    return call if all([_is_data(x) for x in tensors]) else None
 
 
 def scale_rows(entry: OperatorPlan) -> Tensor:

@@ -57,7 +57,7 @@ class Plan:
         tried = [pattern for given in skip for pattern in patterns(given)]
 
         def hit(*names: str) -> bool:
-            return any([pattern.matches(name) for pattern in tried for name in names])  # noqa: C419
+            return any([pattern.matches(name) for pattern in tried for name in names])
 
         left = {e.tied_to or name for name, e in self.layers.items() if hit(*lineage(name))}
         layers = {

@@ -143,8 +143,12 @@ def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axi
     return 0 if isinstance(swizzle, str) or (rows < 16 and math.prod(batch) >= 8) else len(batch)
 
 
+def can_swizzle(scheme: Scheme) -> bool:
+    return format_of(scheme.scale).bits == 8 and len(scheme.block) == 1 and scheme.block != (-1,)
+
+
 def check_swizzle(scheme: Scheme) -> None:
-    if format_of(scheme.scale).bits != 8 or len(scheme.block) != 1 or scheme.block == (-1,):
+    if not can_swizzle(scheme):
         raise ArgumentError(
             f"Only 8-bit scales of blocks along one axis are swizzled, and {scheme} has others."
         )

@@ -294,7 +294,7 @@ class QuantizedTensor:
         self, sources: Sequence["QuantizedTensor"], function: Callable[..., Tensor]
     ) -> "QuantizedTensor":
         """`function` does to the sources' proxies what was done to their values."""
-        if all([q._proxy is None for q in sources]):  # noqa: C419
+        if all([q._proxy is None for q in sources]):
             return self if self._links is None else self._linked(proxy=None)
         proxies = [
             blank_proxy(q.data, q.shape, q.dtype) if q._proxy is None else q._proxy for q in sources

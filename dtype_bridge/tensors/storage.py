@@ -40,8 +40,9 @@ def holder(record: Format) -> torch.dtype:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Narrow codes as uint8, which every operator takes. float32 scales stay as they are."""
-    return tensor if tensor.dtype in (torch.float32, torch.uint8) else tensor.view(torch.uint8)
+    """Narrow codes as uint8, which every operator takes. Wider types stay as they are."""
+    dtype = tensor.dtype
+    return tensor if dtype == torch.uint8 or dtype.itemsize > 1 else tensor.view(torch.uint8)
 
 
 def versioned(tensor: torch.Tensor) -> torch.Tensor:

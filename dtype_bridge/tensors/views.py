@@ -107,7 +107,7 @@ def contiguous(q: QuantizedTensor) -> QuantizedTensor:
         in_order = packed and tensor.dim() == q.ndim and not (q.swizzled and tensor is q.scale)
         return tensor.permute(layout.order) if in_order and q.ndim else tensor
 
-    if all([t is None or dense(t).is_contiguous() for t in (q.data, q.scale, q.zero_point)]):  # noqa: C419
+    if all([t is None or dense(t).is_contiguous() for t in (q.data, q.scale, q.zero_point)]):
         return q
 
     def packed_densely(tensor: Tensor) -> Tensor:
@@ -190,6 +190,29 @@ def with_row_blocks(q: QuantizedTensor) -> QuantizedTensor:
     """A vector in 2-D blocks has only their second size, and keeps that as it gains axes."""
     is_lone_row = len(q.scheme.block) > len(axes_of(q.axis))
     return q._with(scheme=with_block(q.scheme, q.scheme.block[1])) if is_lone_row else q
+
+
+def with_row_scales(q: QuantizedTensor, width: int | None = None) -> QuantizedTensor:
+    """With each scale repeated for the rows of its tile, and for each `width` values along them.
+
+    The last of its axes becomes the only one. The codes are shared, as by `retiled`.
+    """
+    if len(q.scheme.block) != 2 and (width is None or q.scheme.block == (width,)):
+        return q
+    q, axis, extents = retiled(q, None), axes_of(q.axis)[-1], extents_of(q)
+    finer = q._with(scheme=with_block(q.scheme, width or extents[axis]), axis=axis)
+
+    def repeated(grid: Tensor) -> Tensor:
+        for dim, (old, new) in enumerate(zip(extents, extents_of(finer), strict=True)):
+            if old != new:
+                count = -(-q.shape[dim] // new)
+                grid = grid.repeat_interleave(count if old == -1 else old // new, dim)
+                grid = grid.narrow(dim, 0, count)
+        return grid
+
+    return finer._with(
+        scale=on_bytes(q.scale, repeated), zero_point=on_bytes(q.zero_point, repeated)
+    )
 
 
 def regrouped(q: QuantizedTensor, shape: Sequence[int]) -> QuantizedTensor:

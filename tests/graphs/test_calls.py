@@ -1,39 +1,52 @@
-"""What a caller sees: shapes, layouts, gradients, tracing, the cache, and errors."""
-
-import gc
-import weakref
-from concurrent.futures import ThreadPoolExecutor
+"""What a caller sees: shapes, layouts, gradients, tracing and errors."""
 
 import pytest
 import torch
-from cases import ACTIVATIONS, BF16, E4M3, convolutions, matmuls, meta
+from cases import (
+    BF16,
+    E4M3,
+    attentions,
+    convolutions,
+    expert_layers,
+    gated_layers,
+    linears,
+    matmuls,
+    meta,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
 import dtype_bridge as db
-from dtype_bridge.graphs import selection as runner
-from dtype_bridge.graphs.arguments import operands_of, options_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DOUBLES = (torch.float64, torch.float64)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("problems", [matmuls(DOUBLES), convolutions(DOUBLES)])
-@settings(max_examples=60)
+@pytest.mark.parametrize(
+    "problems",
+    [kind(DOUBLES) for kind in (matmuls, convolutions, linears, gated_layers, expert_layers)]
+    + [attentions(torch.float64)],
+)
+@settings(max_examples=30)
 @given(st.data())
 def test_gradients_are_torchs(problems, data):
     case = data.draw(problems)
-    a, b, bias = (x if x is None else x.double().detach().requires_grad_() for x in case.operands)
-    options = case.options | {"out_dtype": None, "out_scale": None, "return_amax": False}
-    ours = case.build(a, b, bias, **options)(a, b, bias)
-    theirs = case.product(a, b)
-    if bias is not None:
-        theirs = theirs + (bias if "groups" not in options else bias.view(-1, *[1] * (b.dim() - 2)))
-    theirs = ACTIVATIONS[options["activation"]](theirs)
-    leaves, grad = [x for x in (a, b, bias) if x is not None], torch.randn_like(theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad) for y in (ours, theirs)))
+
+    def leaf(x):
+        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return x.double().detach().requires_grad_() if is_float else x
+
+    operands = [leaf(x) for x in case.operands]
+    options = {k: leaf(v) for k, v in case.options.items() if not k.startswith(("out_", "return"))}
+    ours = case.function(*operands, **options)
+    theirs = case.reference(*operands)[0] + options.get("residual", 0)
+    leaves = [x for x in (*operands, options.get("residual")) if getattr(x, "requires_grad", False)]
+    grad = torch.randn_like(theirs)
+    pair = [torch.autograd.grad(y, leaves, grad, materialize_grads=True) for y in (ours, theirs)]
+    torch.testing.assert_close(*pair)
 
 
 @pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
@@ -122,61 +135,64 @@ def test_calls_trace_whole_under_torch_compile(device):
         torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in pair))
 
 
-def runner_of(a, b):
-    return runner.runner_for(
-        options_of("matmul", None, None, False, False), operands_of(a, b, None, None)
+def block(x, w, stack, offsets):
+    """Every newer operator at once. x is [rows, 64]."""
+    h = db.linear(x, w, residual=x, out_scheme="mxfp8")
+    h = db.grouped_linear(db.gated_linear(h, w, w), stack, offsets)
+    return db.attention(*[h[None, None]] * 3, is_causal=True)
+
+
+def test_a_dynamic_number_of_rows_is_one_graph():
+    w, stack = db.quantize(torch.randn(64, 64) / 8, "nvfp4"), torch.randn(2, 64, 64) / 8
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    for rows in (5, 77, 300):
+        x = torch.randn(rows, 64, requires_grad=True)
+        operands = x, w, db.quantize(stack, "fp8_row"), torch.tensor([2, rows])
+        pair = compiled(*operands), block(*operands)
+        torch.testing.assert_close(*pair)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in pair))
+    assert counter.frame_count == 1
+
+
+def test_meta_tensors_are_enough():
+    stack, offsets = meta("nvfp4", 2, 64, 64, batch_dims=1), meta(torch.int32, 2)
+    y = block(meta(BF16, 9, 64), meta("nvfp4", 64, 64), stack, offsets)
+    assert (y.shape, y.dtype, y.is_meta) == ((1, 1, 9, 64), BF16, True)
+
+
+def test_vmap_and_func_grad_give_what_torch_gives():
+    x, w = torch.randn(3, 5, 64), db.quantize(torch.randn(8, 64), "nvfp4")
+    ours, theirs = (
+        lambda x: db.linear(x, w, None, "silu"),
+        lambda x: functional.silu(x @ w.dequantize().mT),
     )
+    for transform in (torch.vmap, lambda f: torch.func.grad(lambda x: f(x).sum())):
+        torch.testing.assert_close(transform(ours)(x), transform(theirs)(x))
 
 
-def test_the_cache_tells_apart_what_a_plan_depends_on():
-    x, room = torch.ones(8, 8), torch.ones(65)
-    assert runner_of(x, x) is runner_of(x.clone(), x)
-    others = [x.mT, room[1:].view(8, 8), db.quantize(x, "fp8"), db.quantize(x, "fp8_row")]
-    runners = [runner_of(a, x) for a in (x, *others)]
-    torch.backends.cuda.matmul.allow_tf32 = True
-    assert len({*runners, runner_of(x, x)}) == 6
+@pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
+@pytest.mark.parametrize("device", DEVICES)
+def test_out_is_written_in_place_even_where_it_is_an_operand(device):
+    x, w = (torch.randint(-2, 3, (32, 32), device=device).float() for _ in "xw")
+    expected, address = x @ w.mT + x, x.data_ptr()
+    assert db.linear(x, w, residual=x, out=x) is x
+    assert torch.equal(x, expected) and x.data_ptr() == address
+    room = db.quantize(torch.zeros_like(x), "mxfp8")
+    assert db.linear(x, w, out_scheme="mxfp8", out=room) is room
+    assert torch.equal(room.dequantize(), db.quantize(x @ w.mT, "mxfp8").dequantize())
 
 
-def test_the_cache_is_bounded_and_serves_threads():
-    first = weakref.ref(runner_of(torch.ones(1, 77), torch.ones(77, 1)))
-    sizes = [n // 2 + 1 for n in range(2200)]
-    sums = ThreadPoolExecutor(8).map(lambda n: db.matmul(torch.ones(n), torch.ones(n)), sizes)
-    assert list(sums) == sizes
-    gc.collect()
-    assert first() is None
-
-
-def test_a_weights_scales_are_swizzled_once_until_they_change():
-    a, w = db.quantize(torch.randn(8, 64), "mxfp8"), db.quantize(torch.randn(8, 64), "mxfp8")
-    description = db.matmul_graph(a, w.mT)._descriptions(1000)[0]
-
-    def tiles():
-        return description.bind(operands_of(a, w.mT, None, None), torch.device("cpu"))[3]
-
-    first = tiles()
-    assert tiles() is first
-    w.scale.view(torch.uint8).fill_(3)
-    assert tiles().max() == 3
-    kept = weakref.ref(tiles())
-    w = None
-    assert kept() is None
-
-
-def test_ready_operands_are_bound_with_no_copy():
-    a, w = (db.quantize(torch.randn(2, 128, 64), "mxfp4", swizzle=True) for _ in "aw")
-    description = db.matmul_graph(a, w.mT)._descriptions(1000)[0]
-    buffers = description.bind(operands_of(a, w.mT, None, None), torch.device("cpu"))
-    own = a.data, a.scale, w.data, w.scale
-    assert [t.data_ptr() for t in buffers[:4]] == [t.data_ptr() for t in own]
-
-
-def test_a_graph_prints_its_operands_layouts_and_nodes():
+def test_a_graph_prints_its_operands_layouts_and_nodes_for_each_card():
     text = str(db.matmul_graph(meta("fp8", 4, 32), meta("fp8", 16, 32).mT, activation=" ReLU"))
     assert text.startswith("matmul(fp8[4, 32], fp8[32, 16], relu) -> bfloat16[4, 16]")
     assert "b: float8_e4m3fn[1, 32, 16], strides [512, 1, 32]" in text
     assert "%3 = relu(%2)" in text
+    assert torch.cuda.is_available() or "on a100:" in text
 
 
+STACK = torch.ones(2, 6, 8)
 X, IMAGE, KERNEL = torch.ones(4, 8), torch.ones(1, 4, 5, 5), torch.ones(6, 4, 3, 3)
 
 
@@ -186,10 +202,10 @@ X, IMAGE, KERNEL = torch.ones(4, 8), torch.ones(1, 4, 5, 5), torch.ones(6, 4, 3,
         (lambda: db.matmul(X, X), "w.mT"),
         (lambda: db.matmul(X.expand(2, 4, 8), X.mT.expand(3, 8, 4)), "do not broadcast"),
         (lambda: db.matmul(X.sum(), X), "inner sizes"),
-        (lambda: db.linear(X, X.numpy()), "second operand must be a torch.Tensor"),
+        (lambda: db.linear(X, X.numpy()), "w must be a torch.Tensor"),
         (lambda: db.linear(X, X[None]), r"\[out, in\]"),
         (lambda: db.linear(X, X.half()), "Cast one"),
-        (lambda: db.linear(X, X.to("meta")), "b is on meta"),
+        (lambda: db.linear(X, X.to("meta")), "w is on meta"),
         (lambda: db.linear(X, db.cast(X, "fp4")), "Wrap other codes"),
         (lambda: db.linear(X, X, torch.ones(5)), "does not fit"),
         (lambda: db.linear(X, X, torch.ones(4).int()), "bias must be a float"),
@@ -208,7 +224,22 @@ X, IMAGE, KERNEL = torch.ones(4, 8), torch.ones(1, 4, 5, 5), torch.ones(6, 4, 3,
         (lambda: db.conv_transpose(IMAGE, KERNEL[:4], output_padding=1), "less than the stride"),
         (lambda: db.matmul_graph(X, X.mT)(X.to(BF16), X.mT), r"float32\[4, 8\] as a, not bfloat16"),
         (lambda: db.matmul_graph(X, X.mT)(X, X.mT, torch.ones(4)), "nothing as bias"),
-        (lambda: db.matmul_graph(X, X.mT).autotune(X, X.mT), "timed on a GPU"),
+        (lambda: db.matmul_graph(X, X.mT).autotune(X.to("meta"), X.mT.to("meta")), "timed on a"),
+        (lambda: db.linear(X, X, route="cudn"), "Did you mean 'cudnn'"),
+        (lambda: db.linear(X, X, route="cudnn"), "no kernel for linear.* on cpu"),
+        (lambda: db.linear(X, X, residual=X), "not the output's"),
+        (lambda: db.linear(X, X, out=X), r"out is float32\[4, 8\]"),
+        (lambda: db.linear(X.clone().requires_grad_(), X, out=X[:, :4]), "through out="),
+        (lambda: db.gated_linear(X, X, X[:2]), "gate and up"),
+        (lambda: db.grouped_linear(X, STACK, torch.tensor([3, 2])), "starts at 3 and ends at 2"),
+        (lambda: db.grouped_linear(X, STACK, torch.tensor([1, 5])), "at most the 4 rows"),
+        (lambda: db.grouped_linear(X, STACK, torch.tensor([-1, 4])), "starts at 0 and ends at -1"),
+        (lambda: db.grouped_linear(X, STACK, torch.tensor([0, 1, 4])), "each of the 2 experts"),
+        (lambda: db.grouped_linear(X, STACK.mT, torch.tensor([1, 4])), "go in as w.mT"),
+        (lambda: db.attention(X, X, X), r"\[batch, heads"),
+        (lambda: db.attention(IMAGE, IMAGE[:, :3], IMAGE[:, :3]), "a multiple of those"),
+        (lambda: db.attention(IMAGE, IMAGE, IMAGE, "left"), "bottom_right"),
+        (lambda: db.graph(torch.matmul, X, X), "such as dtype_bridge.linear"),
     ],
 )
 def test_bad_input_names_its_cause(call, message):

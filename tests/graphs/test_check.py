@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,47 +15,71 @@ from cases import BF16, E4M3, meta
 from helpers import ROOT, python
 
 import dtype_bridge as db
-from dtype_bridge.graphs.cards import GPU_NAMES, find_gpu
-from dtype_bridge.graphs.routes.cudnn import plans as backend
+from dtype_bridge.graphs import selection
+from dtype_bridge.graphs.cards import USUAL_CARDS, find_card, target_for
+from dtype_bridge.graphs.routes.cudnn import library, plans, route
 
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
+VERSION = library.frontend().backend_version()
+# 9.19 has no MXFP8 attention, no shape overrides, and no kernel of Hopper's own for FP8 products.
+IS_OLD = VERSION < 92100
+FP8_BY_128 = db.Scheme("fp8", 128, "e8m0")
 
 
 def layer(a, b, rows=256, depth=512, columns=384, **options):
-    return db.matmul_graph(meta(a, rows, depth), meta(b, columns, depth).mT, **options)
+    return db.graph(db.linear, meta(a, rows, depth), meta(b, columns, depth), **options)
 
 
-def multiplies(graph, gpu, tmp_path):
-    """The status, and the tensor-core instructions in the kernel that cuDNN compiled."""
-    target, settings = find_gpu(gpu), backend.current_settings(False)
-    plans = (backend.plans(found, target, settings) for found in graph._descriptions(target.card))
-    plan = next(plan for some in plans for plan in some)
-    return plan.description.status, instructions_of(plan, tmp_path)
+def gated(scheme):
+    return db.graph(db.gated_linear, meta(scheme, 256, 512), *[meta(scheme, 384, 512)] * 2)
+
+
+def experts(scheme, **options):
+    w, offsets = meta(scheme, 4, 256, 512, batch_dims=1), meta(torch.int32, 4)
+    return db.graph(db.grouped_linear, meta(scheme, 200, 512), w, offsets, **options)
+
+
+def heads(kind, queries=256, **options):
+    k, v = meta(kind, 2, 2, 256, 128), meta(kind, 2, 2, 256, 128, axis=-2)
+    return db.graph(db.attention, meta(kind, 2, 8, queries, 128), k, v, **options)
+
+
+def first_plan(graph, gpu):
+    """cuDNN's first offer that has a kernel, and that kernel's plan."""
+    problem = graph._problem
+    choice = selection.verdict(problem, target_for(gpu, problem.operator.backend), "cudnn")[0]
+    return choice.offer, choice.kernel.prepare.args[-1]
 
 
 def instructions_of(plan, tmp_path):
-    cubin = re.search(rb"f0VMR[\w+/=]+", bytes(plan.graph.serialize()))  # "\x7fELF" in base64
-    (tmp_path / "kernel.cubin").write_bytes(base64.b64decode(cubin[0] + b"=="))
-    listing = subprocess.check_output([NVDISASM, "-c", tmp_path / "kernel.cubin"], text=True)
+    """The tensor-core instructions in the kernel that cuDNN compiled."""
+    listing = ""
+    for cubin in re.findall(rb"f0VMR[\w+/=]+", plan.blob):  # "\x7fELF" in base64
+        (tmp_path / "kernel.cubin").write_bytes(base64.b64decode(cubin + b"=="))
+        listing += subprocess.check_output([NVDISASM, "-c", tmp_path / "kernel.cubin"], text=True)
     return " ".join(set(re.findall(r"\b[A-Z]+MMA[\w.]*", listing)))
 
 
 NARROW = {
     "fp8": dict.fromkeys(["l40s", "rtx5090"], "QMMA") | {"h100": "QGMMA", "b200": "UTCQMMA"},
-    "int8": dict.fromkeys(GPU_NAMES, "IMMA") | {"h100": "IGMMA", "b200": "UTCIMMA"},
+    "int8": dict.fromkeys(USUAL_CARDS, "IMMA") | {"h100": "IGMMA", "b200": "UTCIMMA"},
     "mxfp8": {"b200": "UTCQMMA", "rtx5090": "QMMA.SF"},
     "mxfp4": {"b200": "UTCOMMA", "rtx5090": "OMMA.SF"},
     "nvfp4": {"b200": "UTCOMMA", "rtx5090": "OMMA.SF"},
 }
 
 
-@pytest.mark.driver
-@pytest.mark.parametrize("gpu", GPU_NAMES)
+@pytest.mark.verdicts
+@pytest.mark.parametrize("gpu", USUAL_CARDS)
 @pytest.mark.parametrize("scheme", NARROW)
 def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, tmp_path):
-    status, instructions = multiplies(layer(scheme, scheme), gpu, tmp_path)
-    assert status == ("native" if gpu in NARROW[scheme] else "emulated")
-    assert NARROW[scheme].get(gpu, "BF16") in instructions
+    graph, native = layer(scheme, scheme), gpu in NARROW[scheme]
+    assert graph.check(gpu).status == ("native" if native else "emulated")
+    offer, plan = first_plan(graph, gpu)
+    native = native and not (IS_OLD and (scheme, gpu) == ("fp8", "h100"))
+    instructions = instructions_of(plan, tmp_path)
+    assert native == (not offer.widening)
+    assert (NARROW[scheme][gpu] if native else "BF16") in instructions
     assert "TF32" not in instructions
 
 
@@ -68,64 +93,101 @@ def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, 
         (lambda: layer("fp8", "fp8", 1, 100, 101, bias=meta(BF16, 101)), "h100", "QGMMA"),
         (lambda: layer("nvfp4", "nvfp4", 1, 40, 101, bias=meta(BF16, 101)), "b200", "UTCOMMA"),
         (lambda: layer("uint8", "int8_row"), "h100", "IGMMA"),
+        (lambda: layer(FP8_BY_128, db.Scheme("fp8", (128, 128), "e8m0")), "b200", "UTCQMMA"),
+        (lambda: layer("nvfp4", db.Scheme("fp4", (16, 16), "e4m3", True)), "b200", "UTCOMMA"),
+        (lambda: gated("fp8_row"), "h100", "QGMMA"),
+        (lambda: gated("fp8_row"), "b200", "UTCQMMA"),
+        (lambda: gated("mxfp8"), "b200", "UTCQMMA"),
+        (lambda: gated("nvfp4"), "b200", "UTCOMMA"),
+        (lambda: gated("nvfp4"), "rtx5090", "OMMA.SF"),
+        (lambda: experts("fp8_row"), "h100", "QGMMA"),
+        (lambda: experts("fp8_row"), "b200", "UTCQMMA"),
+        (lambda: experts("mxfp8"), "b200", "UTCQMMA"),
+        (lambda: experts("nvfp4"), "b200", "UTCOMMA"),
+        (lambda: experts("nvfp4"), "rtx5090", "OMMA.SF"),
+        (lambda: layer("mxfp8", "mxfp8", out_scheme="mxfp8"), "b200", "UTCQMMA"),
+        (lambda: layer("nvfp4", "nvfp4", out_scheme="nvfp4", out_scale=1), "b200", "UTCOMMA"),
+        (lambda: heads("fp8", is_causal=True), "h100", "QGMMA"),
+        (lambda: heads("fp8", 1), "h100", "QGMMA"),
+        (lambda: heads("fp8", 1), "b200", "UTCQMMA"),
+        (lambda: heads("mxfp8", 1), "b200", "UTCQMMA"),
+        (lambda: heads(BF16, is_causal=True), "a100", "HMMA.*BF16"),
     ],
 )
-def test_awkward_problems_keep_the_right_instruction(graph, gpu, expected, tmp_path):
-    instructions = multiplies(graph(), gpu, tmp_path)[1]
+def test_one_cudnn_kernel_does_it_with_the_right_instruction(graph, gpu, expected, tmp_path):
+    offer, plan = first_plan(graph(), gpu)
+    instructions = instructions_of(plan, tmp_path)
     assert re.search(expected, instructions) and "TF32" not in instructions
+    assert offer.fusion == 0
+
+
+@pytest.mark.verdicts
+@pytest.mark.parametrize("gpu", ["h100", "b200"])
+@pytest.mark.parametrize("operator", ["linear", "conv"])
+def test_no_engine_of_a_native_fp8_graph_multiplies_in_float16(operator, gpu, tmp_path):
+    convolution = db.conv_graph(meta("fp8", 2, 64, 9, 9), meta("fp8", 64, 64, 3, 3))
+    graph = layer("fp8", "fp8") if operator == "linear" else convolution
+    target = target_for(gpu, graph._problem.operator.backend)
+    request = route.request_for(graph._descriptions(target.card.version)[0], target)
+    compiler = plans._Compiler(request, target)
+    engines = {name.partition("_")[0]: name for name in reversed(compiler.names)}
+    blobs = [compiler.blob(name) for name in engines.values() if not compiler.is_barred(name)]
+    found = [instructions_of(SimpleNamespace(blob=blob), tmp_path) for blob in blobs if blob]
+    assert bool(found) != (IS_OLD and (operator, gpu) == ("linear", "h100"))
+    assert all(NARROW["fp8"][gpu] in instructions for instructions in found)
 
 
 @pytest.mark.driver
-@pytest.mark.parametrize("gpu", ["h100", "b200"])
-def test_no_engine_of_a_native_fp8_graph_multiplies_in_float16(gpu, tmp_path):
-    target = find_gpu(gpu)
-    convolution = db.conv_graph(meta("fp8", 2, 64, 9, 9), meta("fp8", 64, 64, 3, 3))
-    for graph in layer("fp8", "fp8"), convolution:
-        native = graph._descriptions(target.card)[0]
-        plans = backend.plans(native, target, backend.current_settings(False))
-        for plan in {plan.engine: plan for plan in plans}.values():
-            assert NARROW["fp8"][gpu] in instructions_of(plan, tmp_path)
-    assert plan
+def test_a_large_problem_gets_a_large_tile():
+    plan = first_plan(layer("fp8_row", "fp8_row", 4096, 4096, 4096), "h100")[1]
+    height, width = map(int, re.search(rb"_sm90_\w*?(\d+)x(\d+)x\d+", plan.blob).groups())
+    assert height * width >= 128 * 64
 
 
 @pytest.mark.driver
 def test_float32_takes_tf32_only_where_torch_allows_it():
-    graph = layer(torch.float32, torch.float32)
+    graph = layer(torch.float32, torch.float32, route="cudnn")
     assert graph.check("h100")[:2] == ("unknown", None)
     torch.backends.cuda.matmul.allow_tf32 = True
     assert graph.check("h100").status == "native"
 
 
-@pytest.mark.driver
+def conv(kind, *shapes, **options):
+    return db.conv_graph(*[meta(kind, *shape) for shape in shapes], **options)
+
+
+@pytest.mark.verdicts
 @pytest.mark.parametrize(
     ("graph", "gpu", "status"),
     [
         (
             lambda: layer("fp8_row", "e5m2", out_dtype=E4M3, out_scale=1, return_amax=True),
-            "h100",
-            "native",
-        ),
-        (lambda: layer(db.Scheme("fp8", 128), "fp8_block"), "h100", "unknown"),
-        (lambda: layer("mxfp8", "mxfp4"), "b200", "emulated"),
-        (lambda: layer("fp8", "fp8", rows=0), "h100", "native"),
-        (lambda: layer(BF16, BF16, rows=2**33), "h100", "unsupported"),
-        (lambda: db.matmul_graph(meta("fp8", 64, 64), meta("fp8", 3, 64, 64)), "h100", "native"),
-        (lambda: db.conv_graph(meta("fp8", 2, 32, 9), meta("fp8", 32, 32, 3)), "h100", "native"),
-        (lambda: db.conv_graph(meta("fp8", 2, 32, 9), meta("fp8", 32, 32, 3)), "a100", "emulated"),
-        (
-            lambda: db.conv_graph(
-                meta("int8", 2, 32, 9, 9), meta("int8", 32, 32, 3, 3), transposed=True
-            ),
-            "h100",
-            "native",
-        ),
-        (
-            lambda: db.conv_graph(
-                meta(BF16, 2, 8, 9, 9), meta(BF16, 8, 8, 2, 2), padding="same", activation="gelu"
-            ),
             "b200",
             "native",
         ),
+        (lambda: layer("fp8_group", "fp8_block", rows=3), "h100", "native"),
+        (lambda: layer("fp8_group", "fp8_block", route="cudnn"), "h100", "unknown"),
+        (lambda: layer(torch.float32, "nvfp4"), "b200", "emulated"),
+        (lambda: layer("mxfp8", "mxfp4"), "b200", "emulated"),
+        (lambda: layer("fp8", "fp8", rows=0), "h100", "native"),
+        (lambda: layer(BF16, BF16, rows=2**33), "h100", "unsupported"),
+        (lambda: db.matmul_graph(meta("fp8", 64, 64), meta("fp8", 3, 64, 64)), "b200", "native"),
+        (lambda: conv("fp8", (2, 32, 9), (32, 32, 3)), "h100", "native"),
+        (lambda: conv("fp8", (2, 32, 9), (32, 32, 3)), "a100", "emulated"),
+        (lambda: conv("int8", (2, 32, 9, 9), (32, 32, 3, 3), transposed=True), "h100", "native"),
+        (
+            lambda: conv(BF16, (2, 8, 9, 9), (8, 8, 2, 2), padding="same", activation="gelu"),
+            "b200",
+            "native",
+        ),
+        (lambda: experts("fp8_row"), "h100", "native"),
+        (lambda: experts("nvfp4"), "b200", "emulated" if IS_OLD else "native"),
+        (lambda: experts("nvfp4"), "h100", "emulated"),
+        (lambda: heads("fp8", 1), "h100", "native"),
+        (lambda: heads("fp8"), "a100", "emulated"),
+        (lambda: heads("mxfp8", 1), "b200", "emulated" if IS_OLD else "native"),
+        (lambda: heads("mxfp8"), "h100", "emulated"),
+        (lambda: heads(BF16, 1), "l40s", "native"),
     ],
 )
 def test_verdicts(graph, gpu, status):
@@ -133,16 +195,60 @@ def test_verdicts(graph, gpu, status):
 
 
 @pytest.mark.driver
-def test_a_card_may_be_an_export_or_a_name_as_typed():
-    import cudnn
+def test_an_unfused_call_that_torch_does_natively_compiles_nothing():
+    before = db.cache_info()
+    support = layer("fp8_row", "fp8_row", 77, 1024, 2048).check("h100")
+    assert (support.status, support.route, support.launches) == ("native", "torch", 1)
+    assert "documentation" in support.reason and db.cache_info().compiled == before.compiled
+    assert "documentation" not in layer("fp8", "fp8", activation="silu").check("h100").reason
 
-    exported = cudnn.create_device_properties(find_gpu("b200").properties).serialize()
-    graph = layer("mxfp4", "mxfp4")
-    assert (
-        graph.check(exported)
-        == graph.check(" NVIDIA B200")
-        == ("native", 9, graph.check("b200").reason)
+
+@pytest.mark.driver
+def test_support_shows_what_emulation_costs():
+    fused, staged = (
+        layer(BF16, "nvfp4", 1, 4096, 14336, route=r).check("h100") for r in (None, "torch")
     )
+    assert (fused.route, fused.launches, fused.staged_bytes) == ("triton", 1, 0)
+    assert (staged.launches, staged.staged_bytes) == (2, 14336 * 4096 * 2)
+    status, engine, reason = staged
+    assert (status, engine) == ("emulated", None) and "widened" in reason
+
+
+@pytest.mark.driver
+def test_an_output_scheme_is_fused_on_b200_and_shows_its_cost_elsewhere():
+    graph = layer("fp8_row", "fp8_row", out_scheme="mxfp8")
+    assert (graph.check("b200").launches, graph.check("b200").staged_bytes) == (1, 0)
+    assert graph.check("h100").launches > 1 and graph.check("h100").staged_bytes >= 256 * 384 * 2
+
+
+@pytest.mark.driver
+def test_an_error_of_ours_is_no_verdict():
+    target = target_for("h100", ("cuda", "matmul"))
+    damaged = target._replace(card=target.card._replace(properties='{"deviceVer": 900}'))
+    with pytest.raises(RuntimeError):
+        selection.verdict(layer(BF16, BF16, 64, 48, 80)._problem, damaged, "cudnn")
+
+
+@pytest.mark.verdicts
+def test_a_card_may_be_an_export_or_a_name_as_typed():
+    exported = library.frontend().create_device_properties(find_card("b200").properties).serialize()
+    graph = layer("mxfp4", "mxfp4", activation="relu")
+    verdicts = [graph.check(name) for name in (exported, " NVIDIA B200", "sm_100", "b200")]
+    assert len(set(verdicts)) == 1 and verdicts[0].status == "native"
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        ("H200", 900),
+        ("gb200", 1000),
+        ("sm_90a", 900),
+        ("SM120", 1200),
+        ("NVIDIA H100 80GB HBM3", 900),
+    ],
+)
+def test_cards_go_by_their_usual_names(name, version):
+    assert find_card(name).version == version
 
 
 @pytest.mark.parametrize(
@@ -152,7 +258,7 @@ def test_a_card_may_be_an_export_or_a_name_as_typed():
         ("{oops", "not JSON"),
         (3, "one of"),
         (
-            json.loads(find_gpu("h100").properties) | {"multiProcessorCount": 0},
+            json.loads(find_card("h100").properties) | {"multiProcessorCount": 0},
             "multiProcessorCount",
         ),
     ],
@@ -184,7 +290,7 @@ def test_a_weight_scaled_along_its_width_is_told_the_right_axes():
 
 
 def test_strict_and_empty_graphs_never_reach_cudnn():
-    with pytest.raises(db.UnsupportedGraphError, match="no NVFP4 kernel"):
+    with pytest.raises(db.UnsupportedGraphError, match="no kernel that multiplies nvfp4"):
         layer("nvfp4", "nvfp4", strict=True).to_cudnn("h100")
     with pytest.raises(db.UnsupportedGraphError, match="empty"):
         layer(BF16, BF16, columns=0).to_cudnn("h100")
@@ -199,7 +305,8 @@ def test_cublaslt_matches_the_order_of_the_nodes():
         bias = {"bias": meta(BF16, 384)}
         for name, a, b, options in [
             ("dense", BF16, BF16, bias | {"activation": "relu"}),
-            ("fp8", "fp8", "fp8", bias | {"activation": "gelu"}),
+            ("fp8", "fp8", "fp8", bias | {"activation": "relu"}),
+            ("gelu", "fp8", "fp8", bias | {"activation": "gelu"}),
             ("unscaled", E4M3, "e5m2", {"out_dtype": BF16}),
             ("fp8_out", "fp8", "fp8", {"out_dtype": E4M3, "out_scale": 2}),
             ("int8", torch.int8, torch.int8, {}),
@@ -211,7 +318,7 @@ def test_cublaslt_matches_the_order_of_the_nodes():
         ]:
             weight = meta(b, *[3] * (name == "batched"), 384, 512)
             graph = db.matmul_graph(meta(a, 256, 512), weight.mT, **options)
-            graph = graph.to_cudnn("h100" if name == "blocks" else "b200")
+            graph = graph.to_cudnn("b200" if name.endswith(("mxfp8", "fp4")) else "h100")
             graph.build_operation_graph()
             print("@", name, flush=True)
             with contextlib.suppress(Exception):
@@ -219,5 +326,5 @@ def test_cublaslt_matches_the_order_of_the_nodes():
     """
     logging = {"CUDNN_LOGLEVEL_DBG": "2", "CUDNN_LOGDEST_DBG": "stdout", "CUDA_VISIBLE_DEVICES": ""}
     logs = python(code, env=os.environ | logging, cwd=ROOT / "tests/support").split("@ ")[1:]
-    assert len(logs) == 10
-    assert [log.split()[0] for log in logs if "create_cublas_handle" not in log] == ["silu"]
+    assert len(logs) == 11
+    assert [log.split()[0] for log in logs if "create_cublas_handle" not in log] == ["gelu", "silu"]

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -74,9 +73,7 @@ def sqnr(exact, approximate):
     return 10 * math.log10(exact.square().sum().item() / noise) if noise else math.inf
 
 
-def using(backend):
-    """Sends CPU tensors to these kernels."""
-    return mock.patch.object(operators, "_backend", lambda tensor: backend)
+using = operators.using
 
 
 @contextlib.contextmanager

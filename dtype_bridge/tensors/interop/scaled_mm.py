@@ -75,10 +75,7 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
         return _dense(q.scale, -(-q.scale.shape[1] // 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
-        height = views.extents_of(q)[0]
-        return _dense(
-            (q.scale.repeat_interleave(height, 0)[:rows] if height > 1 else q.scale).mT
-        ).mT
+        return _dense(views.with_row_scales(q).scale.mT).mT
     return _dense(views.retiled(q, 0).scale[None])[0]
 
 

@@ -1,8 +1,10 @@
 """Sends a job to its device's kernels, through an operator wherever torch has to record it."""
 
+import contextlib
+import contextvars
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ _JOB = (
     "str element, int bits, SymInt batch, SymInt rows, SymInt columns, SymInt block_rows, "
     "SymInt block_columns, str scale_type, str rule, bool find_global, bool saturate, bool swizzled"
 )
+_forced: contextvars.ContextVar[Any] = contextvars.ContextVar("backend", default=None)
 _library = torch.library.Library("dtype_bridge", "FRAGMENT")
 
 
@@ -66,7 +69,19 @@ def _cuda_backend() -> Any:
     return importlib.import_module("dtype_bridge.tensors.kernels.gpu")
 
 
+@contextlib.contextmanager
+def using(backend: Any) -> Iterator[None]:
+    """Sends every job of this thread to these kernels, so that they can be compared."""
+    token = _forced.set(backend)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
 def _backend(tensor: Tensor) -> Any:
+    if (forced := _forced.get()) is not None:
+        return forced
     return cpu if tensor.is_cpu else _cuda_backend() if tensor.is_cuda else reference
 
 

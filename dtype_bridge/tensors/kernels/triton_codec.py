@@ -39,6 +39,8 @@ class Codec:
     nan_code: int = 0
     has_nan: bool = False
     top_exponent: int = 0
+    half_gain: float = 0  # A value over that of its fields in a float16. 0 if they do not fit one.
+    half_shift: int = 0
 
 
 def codec_of(record: Format, saturate: bool = True) -> Codec:
@@ -63,6 +65,10 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
         nan_code=nan_code(record),
         has_nan=record.has_nan,
         top_exponent=top,
+        half_gain=2.0 ** (15 - record.bias)
+        if record.has_negative_zero and (record.exponent_bits == 5 or not record.has_infinity)
+        else 0,
+        half_shift=21 - record.exponent_bits,
     )
 
 
@@ -145,6 +151,24 @@ def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
         result = as_float(bits)
     else:
         result = (((code & ((1 << codec.bits) - 1)) ^ codec.sign) - codec.sign).to(tl.float32)
+    return result
+
+
+@triton.jit
+def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
+    """`decode` in a third of the instructions, for the usual formats. Higher bits are ignored."""
+    top = code << (32 - codec.bits)
+    if not codec.is_float and codec.sign:
+        result = (top >> (32 - codec.bits)).to(tl.float32)
+    elif codec.half_gain > 0:
+        # The fields move to where float16 has them, and its conversion handles the subnormals.
+        moved = top >> codec.half_shift
+        half = (moved & (0x8000 | codec.magnitudes << (codec.shift - 13))).to(tl.int16)
+        result = half.to(tl.float16, bitcast=True).to(tl.float32) * codec.half_gain
+        if codec.has_nan and codec.infinity_code < 0:
+            result = tl.where(code & codec.magnitudes == codec.nan_code, float("nan"), result)
+    else:
+        result = decode(code & ((1 << codec.bits) - 1), codec)
     return result
 
 

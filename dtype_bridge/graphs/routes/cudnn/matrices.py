@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.problem import element_of, is_wide
-from dtype_bridge.graphs.routes.cudnn.description import Port
-from dtype_bridge.graphs.routes.cudnn.operands import codes_of, extents_of, widen
-from dtype_bridge.graphs.routes.cudnn.staging import ALIGNMENT, Staged
-from dtype_bridge.tensors.layout import layout_of
-from dtype_bridge.tensors.storage import ceil_div, format_of
-from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales, unswizzle_scales
+from dtype_bridge.graphs.operator import element_of, is_wide
+from dtype_bridge.graphs.problem import ALIGNMENT
+from dtype_bridge.graphs.routes.cudnn.description import Port, dense_port, dense_strides
+from dtype_bridge.graphs.routes.cudnn.operands import codes_of, widen
+from dtype_bridge.graphs.routes.cudnn.staging import Staged
+from dtype_bridge.tensors import views
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
+from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales
 
 
 def matrix_port(name: str, dtype: str, sample: Tensor) -> Port:
@@ -33,6 +34,11 @@ def transposed(port: Port) -> Port:
     return port._replace(shape=shape, strides=strides)
 
 
+def vector_layout(port: Port) -> Port:
+    """A contiguous row or column is declared row-major, which cuDNN's epilogues expect."""
+    return port._replace(strides=dense_strides(port.shape)) if 1 in port.shape[1:] else port
+
+
 def _is_matrix(tensor: Tensor) -> bool:
     """Whether one axis has unit stride, and the steps of the other do not overlap."""
     _, _, (_, rows, columns), (_, down, across), _ = matrix_port("", "uint8", _as_bytes(tensor))
@@ -49,6 +55,7 @@ class Side:
     operand: Staged
     k_axis: int  # -1 or -2, in the operand as it was given.
     batch: tuple[int, ...] | None  # That of the product, or None to fold all into the rows.
+    is_weight: bool = False  # Whether it is on the right.
 
     @property
     def is_batched(self) -> bool:
@@ -60,7 +67,7 @@ class Side:
 
     def block(self) -> tuple[int, int]:
         """The rows and the K that one scale covers. Zeros if it covers several batch entries."""
-        *batch, rows, depth = [1, *extents_of(self.operand.sample)]
+        *batch, rows, depth = [1, *views.extents_of(self.operand.sample)]
         if set(batch) - {1} and self.operand.sample.scheme.block:
             return 0, 0
         return (rows, depth) if self.k_axis == -1 else (depth, rows)
@@ -93,35 +100,35 @@ class Side:
         return data.then(lambda t: t.clone(memory_format=torch.contiguous_format))
 
     def column(self, grid: Staged) -> Staged:
-        """A grid with one value along K, as [batch, rows, 1] or one number."""
+        """A grid with one value along K, as [batch, rows or 1, 1] or one number."""
         if grid.sample.numel() == 1:
             return grid.then(lambda t: t.reshape(1, 1, 1))
         shape = list(self.operand.sample.shape)
         shape[self.k_axis] = 1
-        return grid.then(lambda t: self.arrange(t.expand(shape)).contiguous())
+        if self.batch is not None and self.is_batched and math.prod(grid.sample.shape[-2:]) == 1:
+            shape[-2:] = 1, 1
+        if list(grid.sample.shape) != shape:
+            grid = grid.then(lambda t: t.expand(shape))
+        return grid.then(lambda t: self.arrange(t).contiguous())
 
-    def tiles(self, once: bool) -> tuple[Port, Staged]:
-        """The block scales, swizzled and padded. cuDNN does not check their size."""
+    def tiles(self, block: int) -> tuple[Port, Staged]:
+        """The scales for blocks of this size, swizzled and padded. cuDNN does not check their size."""
         q = self.operand.sample
-        layout = layout_of(q.shape, q.scheme, q.axis)
-        grid = self.arrange(torch.empty(layout.grid, device="meta")).shape
-        own_batch = math.prod(q.shape[:-2])
-        ready = q.swizzled and (
-            own_batch == grid[0] or (self.batch is None and q.shape[-2] % 128 == 0)
-        )
+        finer = views.with_row_scales(q, block)
+        grid = self.arrange(torch.empty(finer._layout().grid, device="meta")).shape
+        batch, rows, _ = q._layout().matrix
+        same_tiles = batch == grid[0] or (self.batch is None and rows % 128 == 0)
 
         def swizzled(scale: Tensor) -> Tensor:
-            scale = scale.view(torch.uint8)
-            if ready:
-                return scale.contiguous()
-            if q.swizzled:
-                plain = unswizzle_scales(scale, layout.arranged(layout.grid))
-                scale = layout.from_kernel(plain)
-            return swizzle_scales(self.arrange(scale))
+            if finer is q and q.swizzled and same_tiles:
+                return as_bytes(scale).contiguous()
+            if finer is not q or q.swizzled:
+                scale = views.retiled(
+                    views.with_row_scales(q._with(scale=scale), block), None
+                ).scale
+            return swizzle_scales(self.arrange(as_bytes(scale)))
 
-        scale, purpose = self.operand.field("scale"), (self.k_axis, self.batch, layout.grid)
-        tiles = (scale.once(swizzled, purpose) if once else scale.then(swizzled)).aligned()
-        rows, columns = padded_grid(*grid[1:])
-        shape, strides = (grid[0], rows, columns), (rows * columns, columns, 1)
-        dtype = format_of(q.scheme.scale).name
-        return Port(f"{self.name}.scale", dtype, shape, strides, swizzled=True), tiles
+        scale, purpose = self.operand.field("scale"), (self.k_axis, self.batch, q.shape, q.scheme)
+        tiles = scale.once(swizzled, purpose) if self.is_weight else scale.then(swizzled)
+        shape, dtype = (grid[0], *padded_grid(*grid[1:])), format_of(q.scheme.scale).name
+        return dense_port(f"{self.name}.scale", dtype, shape, swizzled=True), tiles.aligned()

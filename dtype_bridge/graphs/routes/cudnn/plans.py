@@ -1,123 +1,208 @@
-"""A description as a real cudnn.pygraph, and the plans that cuDNN can build for it."""
+"""A graph's plans, best first: read from the cache, or else ranked, compiled and put there."""
 
-import ctypes
+import contextlib
+import functools
+import hashlib
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
+from dtype_bridge.graphs import disk
+from dtype_bridge.graphs.cache import CACHE
+from dtype_bridge.graphs.cards import Target
+from dtype_bridge.graphs.routes.cudnn import library
+from dtype_bridge.tensors.storage import ceil_div
 
-from dtype_bridge.dtypes.errors import MissingLibraryError
-from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.dtypes.registry import library_type
-from dtype_bridge.graphs.cards import Gpu
-from dtype_bridge.graphs.routes.cudnn.description import Description, Port
-
-CUBLASLT = 0  # The number of cuDNN's matmul engine that calls cuBLASLt.
-BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-cudnn-cu13`."
+# A compiled kernel is named for the architecture that it was written for, and for its tile. Engine
+# numbers would not do: they and their order move between versions of cuDNN.
+_KERNEL_NAME = re.compile(rb"cudnn_generated\w*?_sm(\d+)_\w*?(\d+)x(\d+)x\d+")
+_USUAL_TILES = list(itertools.product((64, 128, 256), (32, 64, 128)))
+_REFUSALS = "NOT_SUPPORTED", "COMPILATION_FAILED", "No valid engine configs"
 
 
-class Settings(NamedTuple):
-    """torch's switches that a plan depends on."""
+class Request(NamedTuple):
+    """A graph to build, and the rules that its plans have to meet."""
 
-    tf32: bool
-    deterministic: bool
+    build: Callable[[], Any]  # Gives the pygraph, with its list of plans.
+    text: str  # All that `build` tells cuDNN.
+    family: (
+        str  # Its products and their types. Plans of one name have one tile throughout a family.
+    )
+    product: tuple[int, int, int] | None = None  # Batch, M and N.
+    cublas: bool | None = None  # Whether cuBLASLt's engine is the only one, is barred, or may be.
+    own_architecture: bool = False  # Kernels written for older cards are barred.
+    full_float32: bool = False
 
 
 class Plan(NamedTuple):
-    description: Description
-    graph: Any
-    number: int  # Its place in the graph's list of plans.
-    engine: int
+    request: Request
+    name: str  # Its engine and knobs.
+    key: str
     workspace: int  # In bytes.
+    execute: Callable[..., None]  # (buffers by uid, workspace, handle=, overrides)
+    blob: bytes  # Its serialized form, if it has one.
+
+    @property
+    def engine(self) -> int | None:
+        found = re.match(r"eng(\d+)", self.name)
+        return int(found[1]) if found else None
 
 
-def current_settings(is_conv: bool) -> Settings:
-    owner: Any = torch.backends.cudnn.conv if is_conv else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    deterministic = is_conv and torch.backends.cudnn.deterministic
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    return Settings(owner.fp32_precision == "tf32", deterministic)
+class _Shape(NamedTuple):
+    architecture: int
+    tile: tuple[int, int]
 
 
-def frontend() -> Any:
-    cudnn = require("cudnn", "nvidia-cudnn-frontend")
+_shapes: dict[tuple[Any, ...], _Shape | None] = {}  # By card, family and plan name.
+
+
+@contextlib.contextmanager
+def unless_refused() -> Iterator[None]:
+    """Ends quietly where cuDNN has no kernel. Any other error is ours, and must not become a verdict."""
     try:
-        cudnn.backend_version()
-    except (RuntimeError, OSError) as error:
-        raise MissingLibraryError(f"libcudnn does not load. {BACKEND_SOURCE}") from error
-    return cudnn
+        yield
+    except library.frontend().cudnnGraphNotSupportedError:
+        pass
+    except RuntimeError as error:
+        if not any(word in str(error) for word in _REFUSALS):
+            raise
 
 
-def require_driver() -> None:
+def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: int) -> float:
+    """Waves of tiles, times a tile's multiplying or its loading, whichever takes longer."""
+    (batch, rows, columns), (height, width) = product, tile
+    waves = ceil_div(batch * ceil_div(rows, height) * ceil_div(columns, width), processors)
+    return waves * max(height * width / 64, min(height, rows) + min(width, columns))
+
+
+class _Compiler:
+    """cuDNN's list of plans for one request."""
+
+    def __init__(self, request: Request, target: Target) -> None:
+        assert target.card is not None
+        self.request, self.card = request, target.card
+        self.names: dict[str, int] = {}
+        self.blobs: dict[str, bytes | None] = {}  # None for a plan that does not build.
+        cudnn = library.frontend()
+        notes = [cudnn.numerical_note.NONDETERMINISTIC] * target.settings.deterministic
+        if request.full_float32 and not target.settings.tf32:
+            notes.append(cudnn.numerical_note.TENSOR_CORE)  # The one note that removes TF32.
+        with unless_refused():
+            self.graph = graph = request.build()
+            graph.deselect_numeric_notes(notes)
+            if request.cublas is not None:
+                keep = (
+                    graph.select_behavior_notes if request.cublas else graph.deselect_behavior_notes
+                )
+                keep([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
+            for index in range(graph.get_execution_plan_count()):
+                self.names.setdefault(graph.get_plan_name_at_index(index), index)
+
+    def blob(self, name: str) -> bytes | None:
+        """Compiles a plan. One that cannot be serialized gives no bytes."""
+        if name not in self.blobs:
+            self.blobs[name] = None
+            with unless_refused():
+                self.graph.build_plan_at_index(self.names[name])
+                self.blobs[name] = b""
+                CACHE.counts["compiled"] += 1
+                self.blobs[name] = bytes(self.graph.serialize())
+        return self.blobs[name]
+
+    def shape(self, name: str) -> _Shape | None:
+        key = self.card.version, self.request.family, name
+        if key not in _shapes and (blob := self.blob(name)) is not None:
+            found = _KERNEL_NAME.search(blob)
+            _shapes[key] = found and _Shape(int(found[1]), (int(found[2]), int(found[3])))
+        return _shapes.get(key)
+
+    def is_barred(self, name: str) -> bool:
+        if not self.request.own_architecture:
+            return False
+        # One plan tells the architecture of its whole engine.
+        engine = name.partition("_")[0]
+        sibling = next(other for other in self.names if other.partition("_")[0] == engine)
+        shape = self.shape(sibling) or self.shape(name)
+        return shape is not None and shape.architecture // 10 != self.card.version // 100
+
+    def best(self, names: list[str]) -> str | None:
+        """cuDNN's first plan, unless its tile suits the problem badly and a later one's is better."""
+        product, processors = self.request.product, self.card.processors
+        costs: dict[str, float] = {}
+        for name in names:
+            if self.blobs.get(name, b"") is None or self.is_barred(name):
+                continue
+            shape = self.shape(name) if product else None
+            if product is None or shape is None:
+                if not costs and self.blob(name) is not None:
+                    return name
+                continue
+            cost = tile_cost(product, shape.tile, processors)
+            if cost in costs.values() and len(set(costs.values())) == 1:
+                break  # This engine's plans differ in something other than their tile.
+            costs[name] = cost
+            # Up to one wave of 128 x 128 tiles, a better tile is not worth more compiles.
+            if cost <= max(
+                256, 1.3 * min(tile_cost(product, tile, processors) for tile in _USUAL_TILES)
+            ):
+                break
+        return min(costs, key=costs.__getitem__, default=None)
+
+    def next_plan(self, taken: list[str]) -> str | None:
+        while name := self.best([name for name in self.names if name not in taken]):
+            if self.blob(name) is not None:
+                return name
+        return None
+
+
+def loaded(blob: bytes, target: Target) -> Any:
+    """None if cuDNN refuses it: it checks its own version, the driver's and the card's limits."""
+    graph = library.blank_graph(target)
+    handle = [library.handle(target.device.index)] if target.is_real_card and target.device else []
     try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise MissingLibraryError(
-            "cuDNN needs libcuda.so.1 to compile kernels, even with no GPU. Run `micromamba create "
-            "-y -p DIR -c conda-forge cuda-compat`, and put DIR/cuda-compat on LD_LIBRARY_PATH."
-        ) from error
-
-
-def refusals(*more: type[Exception]) -> tuple[type[Exception], ...]:
-    return frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError, *more
-
-
-def to_pygraph(description: Description, target: Gpu | Any) -> Any:
-    """The validated graph, for a described card or for a cuDNN handle."""
-    cudnn, float32 = frontend(), library_type(torch.float32)
-    where = {"handle": target}
-    if isinstance(target, Gpu):
-        where = {"device_property": cudnn.create_device_properties(target.properties)}
-    # Left unset, these two would follow the operands, and float16 would accumulate in float16.
-    graph = cudnn.pygraph(intermediate_data_type=float32, compute_data_type=float32, **where)
-    values = {}
-    for uid, (port, _) in enumerate(description.inputs, 1):
-        tiles = cudnn.tensor_reordering.F8_128x4 if port.swizzled else cudnn.tensor_reordering.NONE
-        values[port.name] = graph.tensor(
-            list(port.shape), list(port.strides), library_type(port.dtype),
-            reordering_type=tiles, name=port.name, uid=uid,
-        )  # fmt: skip
-
-    def lay_out(value: Any, port: Port) -> Any:
-        return value.set_dim(list(port.shape)).set_stride(list(port.strides))
-
-    for node in description.nodes:
-        attributes = node.attributes | {"compute_data_type": library_type(node.compute)}
-        if "mode" in attributes:
-            attributes["mode"] = getattr(cudnn.reduction_mode, attributes["mode"])
-        value = getattr(graph, node.operation)(*map(values.get, node.inputs), **attributes)
-        values[node.name] = value.set_data_type(library_type(node.dtype))
-        if node.operation.startswith("conv") and description.product_port:
-            lay_out(value, description.product_port)
-    for uid, (port, name) in enumerate(description.outputs, len(description.inputs) + 1):
-        value = lay_out(values[name].set_output(True), port)
-        value.set_data_type(library_type(port.dtype)).set_name(port.name).set_uid(uid)
-    graph.validate()
+        graph.deserialize(*handle, list(blob), enforce_precompiled=True)
+    except (library.frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError):
+        return None
+    CACHE.counts["loaded"] += 1
     return graph
 
 
-def plans(description: Description, target: Gpu | Any, settings: Settings) -> Iterator[Plan]:
-    """Builds the plans one by one, in the order of cuDNN's heuristics."""
-    cudnn = frontend()
-    barred = [cudnn.numerical_note.NONDETERMINISTIC] * settings.deterministic
-    if description.operand_dtype == "float32" and not settings.tf32:
-        barred.append(cudnn.numerical_note.TENSOR_CORE)  # The one note that removes TF32.
-    try:
-        graph = to_pygraph(description, target)
-        graph.build_operation_graph()
-        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        graph.deselect_numeric_notes(barred)
-    except refusals():
-        return
-    for number in range(graph.get_execution_plan_count()):
-        try:
-            engine = int(re.findall(r"eng(\d+)", graph.get_plan_name_at_index(number))[0])
-            if description.cublas_only and engine != CUBLASLT:
-                continue
-            if engine in description.barred_engines:
-                continue
-            graph.build_plan_at_index(number)
-            workspace = graph.get_workspace_size_plan_at_index(number)
-        except refusals(IndexError):  # A barred plan stays in the list, and refuses to build.
-            continue
-        yield Plan(description, graph, number, engine, workspace)
+def plans(request: Request, target: Target) -> Iterator[Plan]:
+    """Each is compiled when it is asked for. The cache holds them by their place in this order."""
+    assert target.card is not None
+    cudnn = library.frontend()
+    versions = cudnn.backend_version(), cudnn.__version__
+    facts = request[1], request[3:], target.card.key, tuple(target.settings), versions
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+    compiler = functools.cache(lambda: _Compiler(request, target))
+    taken: list[str] = []
+
+    def plan_at(place: int) -> Plan | None:
+        if (entry := disk.read((digest, place))) is not None:
+            name, blob = entry[0]["name"], entry[1]
+            # A real card has engines that a described one lacks.
+            if name is None and entry[0]["real"] == target.is_real_card:
+                return None
+            if name is not None and name not in taken and (graph := loaded(blob, target)):
+                return Plan(
+                    request, name, f"{digest}/{name}", entry[0]["workspace"], graph.execute, blob
+                )
+        name = compiler().next_plan(taken)
+        if name is None:
+            disk.write((digest, place), {"name": None, "real": target.is_real_card})
+            return None
+        graph, index = compiler().graph, compiler().names[name]
+        workspace = graph.get_workspace_size_plan_at_index(index)
+        if blob := compiler().blob(name) or b"":
+            disk.write((digest, place), {"name": name, "workspace": workspace}, blob)
+        execute = functools.partial(graph.execute_plan_at_index, index=index)
+        return Plan(request, name, f"{digest}/{name}", workspace, execute, blob)
+
+    for place in itertools.count():
+        key = digest, place, target.device, target.is_real_card
+        (plan,) = CACHE.kernels.get(key) or CACHE.kernels.keep(key, (plan_at(place),))
+        if plan is None:
+            return
+        taken.append(plan.name)
+        yield plan

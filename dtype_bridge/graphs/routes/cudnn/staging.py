@@ -1,11 +1,11 @@
 """How the buffers that cuDNN reads come from a call's operands.
 
 Lowering works on meta tensors and records its steps. cuDNN takes only an address, so a call
-replays those that copy, and skips the views after them.
+replays the steps that copy or move that address, and skips the views after them. A step must not
+depend on the number of rows, because one lowering serves them all where cuDNN takes shape overrides.
 """
 
 import operator
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.problem import Operands
+from dtype_bridge.graphs.operator import Operands
+from dtype_bridge.graphs.problem import ALIGNMENT
+from dtype_bridge.graphs.routes import weights
 
 Fetch = Callable[[Operands], Any]
-ALIGNMENT = 16  # In bytes. cuDNN assumes it of every buffer, and does not look.
 
-_remembered: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+def _offset(tensor: Tensor) -> int:
+    return int(tensor.storage_offset() * tensor.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Staged:
 
         return Staged(get(self.sample), fetch, fetch, self.copied)
 
-    def then(self, step: Callable[..., Tensor], *others: "Staged") -> "Staged":
+    def then(self, step: Callable[..., Any], *others: "Staged") -> "Staged":
         old, new = self.sample, step(self.sample, *[other.sample for other in others])
         if new is old:
             return self
@@ -45,8 +48,11 @@ class Staged:
         def fetch(operands: Operands) -> Any:
             return step(*[get(operands) for get in inputs])
 
-        if isinstance(old, Tensor) and old.untyped_storage() is new.untyped_storage():
-            return Staged(new, fetch, self.buffer, self.copied)
+        tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+        if tensors and old.untyped_storage() is new.untyped_storage():
+            return Staged(
+                new, fetch, self.buffer if _offset(old) == _offset(new) else fetch, self.copied
+            )
         return Staged(new, fetch, fetch, True)
 
     def once(self, step: Callable[[Tensor], Tensor], purpose: object) -> "Staged":
@@ -57,24 +63,12 @@ class Staged:
 
         def fetch(operands: Operands) -> Any:
             source = self.value(operands)
-            # Changes to an inference tensor, or between replays of a capture, cannot be seen.
-            if source.is_inference() or (
-                source.is_cuda and torch.cuda.is_current_stream_capturing()
-            ):
-                return step(source)
-            stream = torch.cuda.current_stream(source.device) if source.is_cuda else None
-            key = purpose, source.storage_offset(), source.shape, source.stride(), stream
-            results = _remembered.setdefault(source.untyped_storage(), {})
-            version, result = results.get(key, (None, None))
-            if version != source._version:
-                results[key] = version, result = source._version, step(source)
-            return result
+            return weights.kept(source, purpose, lambda: step(source))
 
         return Staged(staged.sample, fetch, fetch, True)
 
     def aligned(self) -> "Staged":
-        offset = self.sample.storage_offset() * self.sample.dtype.itemsize
-        return self.then(torch.clone) if offset % ALIGNMENT else self
+        return self.then(torch.clone) if _offset(self.sample) % ALIGNMENT else self
 
 
 def staged_operands(samples: Operands) -> list[Staged]:
@@ -82,13 +76,8 @@ def staged_operands(samples: Operands) -> list[Staged]:
     return [Staged(sample, get, get) for sample, get in zip(samples, getters, strict=True)]
 
 
-def constant_one() -> Staged:
-    ones: dict[torch.device, Tensor] = {}
-
+def constant(value: float) -> Staged:
     def fetch(operands: Operands) -> Tensor:
-        device = operands.a.device
-        if device not in ones:
-            ones[device] = torch.tensor(1.0, dtype=torch.float32, device=device)
-        return ones[device]
+        return weights.constant(value, operands[0].device)
 
     return Staged(torch.empty((), dtype=torch.float32, device="meta"), fetch, fetch)

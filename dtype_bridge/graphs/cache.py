@@ -1,0 +1,67 @@
+"""What is kept between calls: in memory for this process, and on disk for the next."""
+
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dtype_bridge.graphs import disk
+
+
+class CacheInfo(NamedTuple):
+    folder: Path
+    entries: int  # On disk.
+    nbytes: int
+    max_bytes: int
+    problems: int  # In memory, with a kernel chosen.
+    compiled: int  # The kernels that this process has compiled,
+    loaded: int  # and those that it has read from the disk instead.
+
+
+class Shelf(dict[Any, Any]):
+    """A bounded dict. Reading it takes no lock, and the oldest entry leaves first."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self._lock = limit, threading.Lock()
+
+    def keep(self, key: Any, value: Any) -> Any:
+        with self._lock:
+            self[key] = value
+            if len(self) > self.limit:
+                del self[next(iter(self))]
+        return value
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()
+
+
+class Cache:
+    """`calls` and `choices` have one shelf for cards and one for all else, indexed by `is_cuda`."""
+
+    def __init__(self) -> None:
+        self.calls = Shelf(4096), Shelf(16384)  # A call's exact key -> what runs it.
+        self.choices = Shelf(1024), Shelf(4096)  # A bucket's problem -> its kernel.
+        self.kernels = Shelf(1024)  # A compiled kernel's key -> the kernel.
+        self.counts: Counter[str] = Counter()
+
+    def forget(self) -> None:
+        for shelf in (*self.calls, *self.choices, self.kernels):
+            shelf.clear()
+
+
+CACHE = Cache()
+
+
+def cache_info() -> CacheInfo:
+    """Where the kernel cache is, how much it holds, and how often it has spared a compile."""
+    sizes, problems = disk.sizes(), sum(map(len, CACHE.choices))
+    counts = CACHE.counts["compiled"], CACHE.counts["loaded"]
+    return CacheInfo(disk.root(), len(sizes), sum(sizes), disk.limit(), problems, *counts)
+
+
+def clear_cache() -> None:
+    """Drops every kernel and tuned choice, in memory and on disk. Other files there are left."""
+    CACHE.forget()
+    CACHE.counts.clear()
+    disk.trim(0)

@@ -1,0 +1,141 @@
+"""What a user's graph declares, read from cuDNN's JSON, and the checks that cuDNN leaves out."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.dtypes.registry import info
+from dtype_bridge.graphs.problem import ALIGNMENT
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.spec import describe
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, holder
+
+_PRODUCTS = "MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "MOE_GROUPED_MATMUL"
+
+
+def _layout(shape: Any, strides: Any) -> list[tuple[int, int]]:
+    return [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+
+
+class DeclaredTensor(NamedTuple):
+    uid: int
+    name: str
+    format: Format
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    swizzled: bool
+    by_value: bool
+    is_reduction: bool
+
+    def allocate(self, device: torch.device) -> Tensor:
+        shape, strides, per_byte = (
+            list(self.shape),
+            list(self.strides),
+            max(8 // self.format.bits, 1),
+        )
+        if per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
+            axis = max(range(len(shape)), key=lambda n: (strides[n] == 1, shape[n]))
+            shape[axis] = ceil_div(shape[axis], per_byte)
+            strides = [1 if n == axis else stride // per_byte for n, stride in enumerate(strides)]
+        room = torch.empty_strided(shape, strides, dtype=holder(self.format), device=device)
+        if self.is_reduction or self.swizzled:  # cuDNN adds to the one, and does not pad the other.
+            as_bytes(room).zero_()
+        return room
+
+    def checked(self, given: Tensor | QuantizedTensor) -> Tensor:
+        """The buffer to bind. cuDNN takes its address, and looks at nothing else."""
+        spec, data = describe(given), given.data
+        wanted, has = _layout(self.shape, self.strides), _layout(spec.shape, spec.strides)
+        fits = has == wanted
+        if self.swizzled:
+            fits = data.is_contiguous() or fits
+            fits = fits and data.numel() == math.prod(self.shape)
+        if spec.dtype != self.format.data_type or not fits:
+            raise ArgumentError(
+                f"{self.name} was declared as {self.format.name}{list(self.shape)} with strides "
+                f"{list(self.strides)}, but is {info(spec.dtype).name}{list(spec.shape)} with "
+                f"strides {list(spec.strides)}."
+            )
+        if spec.alignment < ALIGNMENT and not self.by_value:
+            raise ArgumentError(f"{self.name} is not aligned to {ALIGNMENT} bytes. Pass a clone().")
+        return data
+
+
+class Declared(NamedTuple):
+    inputs: list[DeclaredTensor]
+    outputs: list[DeclaredTensor]
+    has_gelu: bool
+    multiplies_fp8: bool
+    multiplies_float32: bool
+
+
+def _check_node(node: dict[str, Any], inputs: dict[str, Any], block_scaled: bool) -> None:
+    """cuDNN would read past the scales for the first of these, and kill the process for the others."""
+    if node["tag"] == "BLOCK_SCALE_DEQUANTIZE":
+        codes, scale = inputs["X"], inputs["scale"]
+        blocks = [1] * (len(codes["dim"]) - len(node["block_size"])) + node["block_size"]
+        needed = [ceil_div(size, block) for size, block in zip(codes["dim"], blocks, strict=True)]
+        if scale["reordering_type"] == "F8_128x4":
+            for axis in (-2, -1):
+                tile = 4 if scale["stride"][axis] == 1 else 128
+                needed[axis] = ceil_div(needed[axis], tile) * tile
+            if scale["dim"][-2:] != needed[-2:]:
+                raise ArgumentError(
+                    f"The swizzled scales {scale['name']} have dims {scale['dim']}, but whole tiles "
+                    f"for {codes['dim']} values are {needed}. cudnn_matmul declares them for you."
+                )
+    if node["tag"] == "MOE_GROUPED_MATMUL" and node.get("mode") == "SCATTER" and block_scaled:
+        raise ArgumentError(
+            "cuDNN crashes on block-scaled experts with SCATTER. Scatter afterwards."
+        )
+    has_mx_query = inputs.get("Descale_Q", {}).get("data_type") == "FP8_E8M0"
+    if has_mx_query and inputs["Q"]["dim"][2] == 1:
+        raise ArgumentError("cuDNN crashes on MXFP8 attention with one query row. Use attention().")
+
+
+def read(content: dict[str, Any]) -> Declared:
+    listed, nodes = content["tensors"], content["nodes"]
+    specs = {
+        spec["uid"]: spec for spec in (listed.values() if isinstance(listed, dict) else listed)
+    }
+    makers = {uid: node["tag"] for node in nodes for uid in node["outputs"].values()}
+    for spec in specs.values():
+        spec.setdefault("name", "")
+        if 0 in spec["dim"]:
+            raise ArgumentError(f"{spec['name']} is empty, and cuDNN takes no empty tensor.")
+    factors = set()
+    for node in nodes:
+        uids = node["inputs"] if isinstance(node["inputs"], dict) else {}
+        inputs = {key: specs[uid] for key, uid in uids.items() if uid in specs}
+        _check_node(node, inputs, "BLOCK_SCALE_DEQUANTIZE" in makers.values())
+        if (
+            node["tag"].startswith("SDPA") and inputs["K"]["stride"][-1] != 1
+        ):  # It was transposed for us.
+            for key in ("dim", "stride"):
+                inputs["K"][key][-2:] = inputs["K"][key][:-3:-1]
+        if node["tag"] in _PRODUCTS:
+            factors |= {
+                s["data_type"]
+                for s in inputs.values()
+                if makers.get(s["uid"]) != "BLOCK_SCALE_DEQUANTIZE"
+            }
+    tensors = [
+        DeclaredTensor(
+            uid, spec["name"], info(spec["data_type"], source="cudnn"), tuple(spec["dim"]),
+            tuple(spec["stride"]), spec["reordering_type"] == "F8_128x4", spec["is_pass_by_value"],
+            makers.get(uid) == "REDUCTION",
+        )
+        for uid, spec in specs.items()
+        if not spec["is_virtual"] and spec.get("pass_by_value") is None
+    ]  # fmt: skip
+    names = [tensor.name for tensor in tensors]
+    if "" in names or len(set(names)) < len(names):
+        raise ArgumentError(f"Each input and output needs a name of its own, but they are {names}.")
+    inputs, outputs = ([t for t in tensors if (t.uid in makers) == made] for made in (False, True))  # type: ignore[assignment]
+    has_gelu = any(node.get("mode") == "GELU_FWD" for node in nodes)
+    has_fp8 = not factors.isdisjoint({"FP8_E4M3", "FP8_E5M2"})
+    return Declared(inputs, outputs, has_gelu, has_fp8, "FLOAT" in factors)  # type: ignore[arg-type]

@@ -1,0 +1,123 @@
+"""cuDNN itself: loading it, its handles, and a description as one of its graphs."""
+
+import ctypes
+import threading
+from typing import Any
+
+import torch
+
+from dtype_bridge.dtypes.errors import MissingLibraryError, UnsupportedGraphError
+from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.dtypes.registry import library_type
+from dtype_bridge.graphs.cards import Target
+from dtype_bridge.graphs.routes.cudnn.description import Description, Member, Port
+
+BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-cudnn-cu13`."
+_local = threading.local()  # A cuDNN handle serves one thread.
+
+
+def frontend() -> Any:
+    cudnn = require("cudnn", "nvidia-cudnn-frontend")
+    try:
+        cudnn.backend_version()
+    except (RuntimeError, OSError) as error:
+        raise MissingLibraryError(f"libcudnn does not load. {BACKEND_SOURCE}") from error
+    return cudnn
+
+
+def require_driver() -> None:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise MissingLibraryError(
+            "cuDNN needs libcuda.so.1 to compile kernels, even with no GPU. In a checkout, run "
+            "`make driver`. Elsewhere, run `micromamba create -y -p DIR -c conda-forge cuda-compat`, "
+            "and put DIR/cuda-compat on LD_LIBRARY_PATH."
+        ) from error
+
+
+def require_compiler() -> None:
+    frontend()
+    require_driver()
+
+
+def handle(device: int) -> Any:
+    """This thread's handle for the current device, on torch's current stream."""
+    handles: Any = vars(_local)
+    if device not in handles:
+        if torch.cuda.is_current_stream_capturing():
+            raise UnsupportedGraphError("Run this call once, on this thread, before capturing it.")
+        cudnn = frontend()
+        handles[device] = cudnn.create_handle(), cudnn.set_stream
+    found, set_stream = handles[device]
+    set_stream(found, torch._C._cuda_getCurrentRawStream(device))
+    return found
+
+
+def blank_graph(target: Target, **options: Any) -> Any:
+    cudnn, float32, card = frontend(), library_type(torch.float32), target.card
+    assert card is not None
+    if card.properties is None:
+        assert target.device is not None
+        options["handle"] = handle(target.device.index)
+    else:  # Attention asks CUDA for the architecture unless it is told.
+        options["device_property"] = cudnn.create_device_properties(card.properties)
+        options["sm_version"] = card.version // 10
+    # Left unset, these two would follow the operands, and float16 would accumulate in float16.
+    return cudnn.pygraph(
+        **{"intermediate_data_type": float32, "compute_data_type": float32} | options
+    )
+
+
+def _laid_out(value: Any, port: Port) -> Any:
+    if port.shape:
+        value.set_dim(list(port.shape)).set_stride(list(port.strides))
+    if port.swizzled:
+        value.set_reordering_type(frontend().tensor_reordering.F8_128x4)
+    return value.set_data_type(library_type(port.dtype))
+
+
+def add_to(
+    graph: Any, description: Description, values: dict[str, Any], numbered: bool = True
+) -> None:
+    """Adds the inputs, nodes and outputs that `values`, cuDNN's tensors by their names, lacks."""
+    cudnn = frontend()
+    for uid, (port, _) in enumerate(description.inputs, 1):
+        tiles = cudnn.tensor_reordering.F8_128x4 if port.swizzled else cudnn.tensor_reordering.NONE
+        if port.name not in values:
+            values[port.name] = graph.tensor(
+                list(port.shape), list(port.strides), library_type(port.dtype),
+                reordering_type=tiles, name=port.name, uid=uid if numbered else -1,
+            )  # fmt: skip
+    for node in [node for node in description.nodes if node.results[0].name not in values]:
+        keywords = {
+            key: getattr(getattr(cudnn, value.enum), value.name)
+            if isinstance(value, Member)
+            else value
+            for key, value in node.attributes.items()
+        }
+        keywords |= {key: values[name] for key, name in node.named_inputs.items()}
+        keywords["compute_data_type"] = library_type(node.compute)
+        made = getattr(graph, node.operation)(*[values[name] for name in node.inputs], **keywords)
+        results = made if isinstance(made, list | tuple) else [made]
+        for port, value in zip(node.results, results, strict=True):
+            values[port.name] = value and _laid_out(value, port)
+    for uid, written in enumerate(description.outputs, 1 + len(description.inputs)):
+        _laid_out(values[written.value].set_output(True), written.port).set_name(
+            written.port.name
+        ).set_uid(uid)
+
+
+def to_pygraph(description: Description, target: Target, overrides: bool = False) -> Any:
+    """The validated graph. With `overrides`, it takes its shapes at each call."""
+    graph = blank_graph(target, **{"is_override_shape_enabled": True} if overrides else {})
+    add_to(graph, description, {})
+    graph.validate()
+    return graph
+
+
+def planned(graph: Any) -> Any:
+    """The graph with its list of plans, once its operation graph is built."""
+    modes = frontend().heur_mode
+    graph.create_execution_plans([modes.A, modes.FALLBACK])
+    return graph

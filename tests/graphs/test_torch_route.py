@@ -1,0 +1,64 @@
+"""What the torch route asks of torch on a card: checked by its meta kernels, and run on the CPU."""
+
+import described
+import pytest
+import torch
+from cases import BF16, LAYER_PAIRS, expert_layers, gated_layers, linears, meta
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dtype_bridge as db
+from dtype_bridge.graphs import routes
+from dtype_bridge.graphs.cards import USUAL_CARDS
+
+
+def runs_of(graph, gpus=USUAL_CARDS):
+    problem, found = graph._problem, {}
+    for gpu in gpus:
+        for offer in routes.torch.offers(problem.bucketed, described.target(gpu)):
+            found[offer.name] = next(offer.kernels()).prepare(problem)
+    return found
+
+
+@pytest.mark.parametrize("problems", [linears, gated_layers, expert_layers])
+@pytest.mark.parametrize("pair", LAYER_PAIRS, ids=str)
+@settings(max_examples=1 + settings().max_examples // 20)
+@given(st.data())
+def test_every_offer_passes_torchs_checks_and_is_right_where_the_cpu_runs_it(problems, pair, data):
+    case = data.draw(problems(pair))
+    problem = case.graph._problem
+    operands = case.function.__wrapped__(*case.operands, **case.options).operands
+    for name, run in runs_of(case.graph).items():
+        (y,) = run(problem.samples, None)
+        assert (y.shape, y.dtype) == problem.outputs[0][:2]
+        try:
+            (y,) = run(operands, None)
+        except (NotImplementedError, ValueError) as error:  # Some of torch's kernels need a card.
+            assert name != "reference" and ("CPU" in str(error) or "fp8_block" in pair)
+        else:
+            case.assert_right(y, widened=name != "reference")
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8_row", "int8_row"])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_the_native_call_is_right(scheme, rows):
+    x, w = (db.quantize(torch.randn(n, 64).to(BF16) * torch.rand(n, 1), scheme) for n in (rows, 32))
+    bias = torch.randn(32).to(BF16)
+    (y,) = runs_of(db.graph(db.linear, x, w, bias))["native"]((x, w, bias, None, None), None)
+    torch.testing.assert_close(y, x.dequantize() @ w.dequantize().mT + bias, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "gpus"),
+    [
+        (BF16, BF16, USUAL_CARDS),
+        ("fp8_row", "fp8_row", ("l40s", "h100", "b200", "rtx5090")),
+        ("fp8_group", "fp8_block", ("h100",)),
+        ("mxfp8", "mxfp8", ("b200", "rtx5090")),
+        ("nvfp4", "nvfp4", ("b200", "rtx5090")),
+        (BF16, "nvfp4", ()),
+    ],
+)
+def test_it_is_native_on_the_cards_that_torch_documents(x, w, gpus):
+    graph = db.graph(db.linear, meta(x, 3, 256), meta(w, 256, 256))
+    assert tuple(gpu for gpu in USUAL_CARDS if "native" in runs_of(graph, [gpu])) == gpus

@@ -1,0 +1,52 @@
+"""Runs what would run on a card, on the CPU: the interpreter takes the place of the launch alone."""
+
+import contextlib
+from unittest import mock
+
+import interpreter
+import torch
+
+from dtype_bridge.graphs import cards
+from dtype_bridge.graphs.routes.cudnn import launch, library, plans, route
+
+
+def target(gpu):
+    return cards.target_for(gpu, ("cuda", "matmul"))._replace(device=torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def interpreting(tamper=lambda graph: None):
+    """Yields a list of the buffers that each launch was given."""
+    launches = []
+
+    def execute(plan, bound, workspace, overrides):
+        if not workspace.is_meta:
+            graph = interpreter.parsed(plan.request.build())
+            interpreter.override(graph, **overrides)
+            tamper(graph)
+            interpreter.interpret(graph, bound)
+            launches.append(bound)
+
+    with mock.patch.object(launch, "execute", execute):
+        yield launches
+
+
+def uncompiled(request, where):
+    """Stands in for `plans.plans`, for graphs that need only be interpreted."""
+    yield plans.Plan(request, "eng0", request.text, 0, None, b"")
+
+
+def cudnn_runs(problem, gpus=cards.USUAL_CARDS):
+    """The offer and the prepared call of each distinct way in which some card would use cuDNN."""
+    found = {}
+    with (
+        mock.patch.object(route, "plans", uncompiled),
+        mock.patch.object(library, "require_driver"),
+    ):
+        for gpu in gpus:
+            for offer in route.offers(problem.bucketed, target(gpu)):
+                for kernel in offer.kernels():
+                    found.setdefault((offer.name, kernel.key), (offer, kernel))
+    with mock.patch.object(library, "planned", lambda graph: graph):
+        for offer, kernel in found.values():
+            yield offer, kernel.prepare(problem)
