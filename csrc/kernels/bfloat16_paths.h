@@ -45,7 +45,7 @@ int64_t encode_by_exponent(const Codec codec, const char* values, int64_t count,
   const __m256i gains = _mm256_broadcastsi128_si256(_mm_set_epi64x(0, 0x0102040810204080));
   int64_t i = 0;
   for (; i + 32 <= count; i += 32) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(values) + 2 * (i + kPiece)));
+    prefetch<3>(values, 2 * (i + kPiece));
 #ifdef __AVX512BW__
     if (shift >= 5) {
       const int16_t step = exponent_step(factors[i >> shift]);

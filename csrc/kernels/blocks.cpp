@@ -5,6 +5,7 @@
 #include "noise.h"
 #include "packing.h"
 #include "scales.h"
+#include "tabulated.h"
 
 namespace dtype_bridge {
 namespace {
@@ -53,8 +54,7 @@ void encode_run(const Codec codec, const char* values, int64_t count, const floa
   for (; i + 32 <= count; i += 32) {
     // The next piece, whose scales will be sought first, with nothing to hide the wait behind.
     for (int line = 0; line < 32 * Wide::kSize; line += 64) {
-      const uintptr_t ahead = uintptr_t(values) + (i + kPiece) * Wide::kSize + line;
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+      prefetch<3>(values, (i + kPiece) * Wide::kSize + line);
     }
 #ifdef __AVX512BW__
     if constexpr (Wide::kSize < 8) {
@@ -370,7 +370,7 @@ void store_scale(const Job& job, int64_t cell, Range found) { Scaler(job).store(
 
 }  // namespace
 
-const Kernels KERNELS = {quantize,       dequantize,  tabulate, range,
-                         largest_finite, store_scale, pack,     unpack};
+const Kernels KERNELS = {quantize, dequantize,     tabulate,    fill_table, quantize_by_table,
+                         range,    largest_finite, store_scale, pack,       unpack};
 
 }  // namespace dtype_bridge

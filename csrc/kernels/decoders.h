@@ -11,10 +11,12 @@
 namespace dtype_bridge {
 namespace {
 
-#ifdef __AVX512BW__
+#if defined(__AVX512BW__)
 constexpr int kLanes = 16;
-#else
+#elif defined(__AVX2__)
 constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;  // That of SSE2 and of NEON.
 #endif
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
@@ -30,12 +32,8 @@ INLINE Vector pick(Vector x, Words at) { return _mm256_permutevar8x32_ps(x, __m2
 INLINE Vector broadcast(float x) { return splat(x); }
 #else
 INLINE Vector fused(Vector a, Vector b, Vector c) { return a * b + c; }
-INLINE Vector broadcast(float x) { return splat(x); }
-INLINE Vector pick(Vector x, Words at) {
-  Vector picked;
-  for (int i = 0; i < kLanes; ++i) picked[i] = x[at[i]];
-  return picked;
-}
+INLINE Vector broadcast(float x) { return Vector{x, x, x, x}; }
+INLINE Vector pick(Vector x, Words at) { return Vector{x[at[0]], x[at[1]], x[at[2]], x[at[3]]}; }
 #endif
 
 INLINE float sum_of(Vector x) {
@@ -47,7 +45,8 @@ INLINE float sum_of(Vector x) {
 
 // Any 4-bit format, by a table of its sixteen values.
 struct Nibbles {
-  static constexpr int kVectors = 8, kRun = 8, kBytes = 4 * kLanes, kReach = kBytes;
+  static constexpr int kVectors = kLanes == 4 ? 4 : 8, kRun = kLanes == 4 ? 1 : 8;
+  static constexpr int kBytes = kVectors * kLanes / 2, kReach = kBytes;
   static constexpr bool kHidesNan = false, kMayBeAffine = true;
   static constexpr float gain = 1;
 
@@ -61,8 +60,10 @@ struct Nibbles {
       high[i] = int8_t(as<uint32_t>(values[i % 16]) >> 24);
       low[i] = int8_t(as<uint32_t>(values[i % 16]) >> 16);
     }
-#else
+#elif defined(__AVX512BW__)
     std::memcpy(&table, values, sizeof values);
+#else
+    for (int i = 0; i < 256; ++i) table[i][0] = values[i % 16], table[i][1] = values[i / 16];
 #endif
   }
 
@@ -92,9 +93,13 @@ struct Nibbles {
     }
   }
 #else
-  float table[16];
+  float table[256][2];  // Both values of a byte.
   INLINE void decode(const uint8_t* p, Vector* out) const {
-    for (int i = 0; i < 64; ++i) out[i % 8][i / 8] = table[p[i / 2] >> i % 2 * 4 & 15];
+    using Pairs = double __attribute__((vector_size(16)));
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      out[i] = Vector(Pairs{read<double>(table[p[2 * i]]), read<double>(table[p[2 * i + 1]])});
+    }
   }
 #endif
 };
@@ -108,7 +113,7 @@ struct Integers {
   explicit Integers(const Format&) {}
 
   INLINE void decode(const uint8_t* p, Vector* out) const {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i, p += kLanes) {
 #if defined(__AVX512BW__)
       const Words words = Words(kSigned ? _mm512_maskz_cvtepi8_epi32(-1, read<__m128i>(p))
@@ -116,7 +121,8 @@ struct Integers {
 #elif defined(__AVX2__)
       const Words words = kSigned ? Words(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))) : load_bytes(p);
 #else
-      const Words words = kSigned ? (load_bytes(p) ^ 128) - 128 : load_bytes(p);
+      const auto at = [&](int lane) { return kSigned ? int(int8_t(p[lane])) : p[lane]; };
+      const Words words = {at(0), at(1), at(2), at(3)};
 #endif
       out[i] = __builtin_convertvector(words, Vector);
     }
@@ -180,9 +186,11 @@ struct SmallFloats {
   }
 
   INLINE void decode(const uint8_t* p, Vector* out) const {
-    for (int i = 0; i < 32; ++i) {
-      const int window = kBits == 8 ? p[i] : read<uint16_t>(p + i * kBits / 8) >> i * kBits % 8;
-      out[i / 8][i % 8] = table[window & ((1 << kBits) - 1)];
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t codes = read<uint32_t>(p + i * kBits / 2);
+      const auto at = [&](int lane) { return table[codes >> lane * kBits & ((1 << kBits) - 1)]; };
+      out[i] = Vector{at(0), at(1), at(2), at(3)};
     }
   }
 #endif

@@ -50,11 +50,20 @@ struct NibbleTable {
   uint8_t bytes[256][2][16];
 };
 
+// For bfloat16 values under 8-bit scales.
+struct ScaleTable {
+  uint8_t scales[1 << 15];  // A block's scale, by the bits of its largest magnitude.
+  int16_t limits[256][8];   // By the scale, the largest magnitude that each FP4 code takes.
+};
+
 struct Kernels {
   void (*quantize)(const Job&, const Tile&);
   void (*dequantize)(const Job&, const Tile&, const NibbleTable*);
   // Fills the table and returns true, if this instruction set and job gain by it.
   bool (*tabulate)(const Job&, NibbleTable*);
+  bool (*fill_table)(const Job&, ScaleTable*);  // Likewise.
+  // For a job of one row. It stops short of any values that need care, and says how many it took.
+  int64_t (*quantize_by_table)(const Job&, const ScaleTable&, int64_t first, int64_t count);
   Range (*range)(const Job&, int64_t first, int64_t count);
   float (*largest_finite)(const Job&, int64_t first, int64_t count);
   void (*store_scale)(const Job&, int64_t cell, Range);

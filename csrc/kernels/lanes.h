@@ -46,6 +46,12 @@ INLINE To as(From value) {
   return read<To>(&value);
 }
 
+// Into the second level of cache, or with 3 the first. The address need not be in any array.
+template <int kLocality = 2>
+INLINE void prefetch(const void* from, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + bytes), 0, kLocality);
+}
+
 // Both return `b` when either is NaN.
 template <class T>
 INLINE T least(T a, T b) {

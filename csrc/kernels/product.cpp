@@ -219,8 +219,7 @@ class Kernel {
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
         // Short rows end before the processor's own prefetching has found them.
-        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(data[row]) + byte + ahead), 0,
-                           2);
+        prefetch(data[row], byte + ahead);
         Vector weights[Decoder::kVectors], scale = {}, zero_point = {};
         decoder.decode(data[row] + byte, weights);
         if constexpr (kScaling != Scaling::AtTheEnd)

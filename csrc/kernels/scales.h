@@ -25,6 +25,7 @@ INLINE Ints magnitudes_of(const char* p, int64_t count, Ints largest) {
     if (count >= 16) {
       __m256i most = __m256i(read<Shorts>(p) & 0x7FFF);
       for (i = 16; i + 16 <= count; i += 16) {
+        if (count > kPiece) prefetch(p, 2 * i + 4096);
         most = _mm256_max_epi16(most, __m256i(read<Shorts>(p + 2 * i) & 0x7FFF));
       }
       const __m128i eight =

@@ -14,6 +14,7 @@ namespace dtype_bridge {
 
 // The values that a thread takes at a time, and the fewest that are worth starting one for.
 inline constexpr int64_t kShare = 1 << 15, kWorthAThread = 1 << 16;
+inline constexpr int64_t kWorthATable = 1 << 19;  // And the fewest that repay a ScaleTable.
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 
@@ -93,6 +94,18 @@ inline float find_global_scale(const Kernels& kernels, const Job& job, int threa
   return all.high == 0 ? 1 : std::max(all.high / reach, 0x1p-149f);
 }
 
+inline void run_by_table(const Kernels& kernels, const Job& job, const ScaleTable& table,
+                         int threads) {
+  parallel_for(ceil_div(job.columns, kShare), job.columns, threads, [&](int64_t i) {
+    const int64_t end = std::min(job.columns, (i + 1) * kShare);
+    for (int64_t at = i * kShare; at < end; at += kPiece) {
+      at += kernels.quantize_by_table(job, table, at, end - at);
+      if (at < end)
+        kernels.quantize(job, {0, 1, at, std::min(kPiece, end - at), at / job.block_columns});
+    }
+  });
+}
+
 inline void run_quantize(const Kernels& kernels, const Job& given, int threads) {
   Job job = joined(given);
   bool finding = job.rule != Rule::None && job.rule != Rule::Given;
@@ -104,6 +117,10 @@ inline void run_quantize(const Kernels& kernels, const Job& given, int threads) 
     kernels.store_scale(job, 0, whole_range(job, threads, range));
     job.rule = Rule::Given;
     finding = false;
+  }
+  if (job.batch * job.rows == 1 && job.columns >= kWorthATable) {
+    const auto table = std::make_unique<ScaleTable>();
+    if (kernels.fill_table(job, table.get())) return run_by_table(kernels, job, *table, threads);
   }
   for_each_tile(job, finding, threads, [&](const Tile& tile) { kernels.quantize(job, tile); });
 }
@@ -117,8 +134,8 @@ inline void run_dequantize(const Kernels& kernels, const Job& given, int threads
 }
 
 inline void run_product(const ProductKernels& kernels, Product product, int threads) {
-  constexpr int64_t kLine =
-      16;  // A cache line of floats, which the kernels' loads do not straddle.
+  // A cache line of floats, which the kernels' loads do not straddle.
+  constexpr int64_t kLine = 16;
   const std::unique_ptr<float[]> room(new float[product.rows * product.stride + kLine]);
   product.arranged = room.get() + -(uintptr_t(room.get()) / sizeof(float)) % kLine;
   kernels.arrange(product);

@@ -1,23 +1,27 @@
-"""Launches the Triton kernels on CUDA tensors. Nothing here waits for the device."""
+"""Launches the Triton kernels on CUDA tensors."""
 
 import functools
-from typing import Any
+import warnings
 
 import torch
-from torch import Tensor
 
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.tensors.kernels import reference, triton_kernels
 from dtype_bridge.tensors.kernels.codec import float_bits
 from dtype_bridge.tensors.kernels.job import Buffers, Job
-from dtype_bridge.tensors.kernels.triton_codec import codec_of
+from dtype_bridge.tensors.kernels.triton_codec import codec_of, conversion_for
 from dtype_bridge.tensors.kernels.triton_kernels import Recipe
+from dtype_bridge.tensors.kernels.triton_launch import Launch, capability_of
 from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
 
-# In values: the usual tile, the largest block that one program holds, and a piece of a larger one.
-_TILE, _LARGEST_BLOCK, _PIECE = 4096, 16384, 1024
+# In values: a program's usual tile, and the largest block that one program holds.
+_TILE, _LARGEST_BLOCK = 8192, 16384
 # Each of these would change the last bit: a fused multiply-add, and subnormals flushed to zero.
-OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+# AMD's back end lacks the second option, and does not flush.
+_OPTIONS = {"enable_fp_fusion": False} | (
+    {} if torch.version.hip else {"enable_reflect_ftz": False}
+)
+_conversions: dict[tuple[str, int, torch.device], str] = {}
 
 
 def _power_of_two(n: int) -> int:
@@ -25,21 +29,25 @@ def _power_of_two(n: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def recipe_for(job: Job, shape: tuple[int, ...], dtype: torch.dtype) -> Recipe | None:
+def recipe_for(job: Job, dtype: torch.dtype, convert: str) -> Recipe | None:
     """None for the rare jobs that are left to torch's operations."""
-    batch, rows, columns = shape
+    batch, rows, columns = job.shape
     element, scale, pack = FORMATS[job.element], FORMATS[job.scale], pack_size(job.bits)
     height, width = min(job.block_rows, rows), min(job.block_columns, columns)
-    finding, one_block = job.rule not in ("none", "given"), (1, height, width) == shape
-    measured = finding and one_block and job.rule != "search" and not job.find_global
+    finding, is_run = job.rule not in ("none", "given"), width == columns and rows % height == 0
     if width == columns:  # Any wider piece will do, and fewer widths mean fewer kernels.
         width = _power_of_two(max(width, pack))
-    if (measured or not finding) and (width >= columns or width % _PIECE == 0):
-        height, width = 1, min(width, _PIECE)
+    too_large = _power_of_two(height) * _power_of_two(width) > _LARGEST_BLOCK
+    measured = finding and is_run and too_large and job.rule != "search" and not job.find_global
+    if measured or (not finding and too_large and (width >= columns or width % _TILE == 0)):
+        height, width = 1, min(width, _TILE)
     size = _power_of_two(height) * _power_of_two(width)
     pieces = batch * ceil_div(rows, height) * ceil_div(columns, width)
     if size > _LARGEST_BLOCK or width % pack or max(pieces, rows) >= 2**31 - _TILE:
         return None
+    in_order = not job.swizzled or ((batch == 1 or rows % 128 == 0) and pieces < 2**24)
+    is_block = (1, size) == (min(job.block_rows, rows), min(job.block_columns, columns))
+    flat = is_block and columns % size == 0 and in_order
     return Recipe(
         element=codec_of(element, job.saturate),
         scale=None if scale.bits == 32 else codec_of(scale),
@@ -48,6 +56,10 @@ def recipe_for(job: Job, shape: tuple[int, ...], dtype: torch.dtype) -> Recipe |
         swizzled=job.swizzled,
         find_global=job.find_global,
         measured=measured,
+        flat=flat,
+        in_runs=flat and 16 <= size <= 128 and (pack > 1 or scale.bits == 32),
+        whole_vectors=columns % 16 == width % 16 == 0,
+        convert=convert,
         reach=float(element.max * scale.max) if job.find_global else 1.0,
         limit=float_bits(min(torch.finfo(dtype).max, FORMATS["float32"].max)),
         bits=job.bits,
@@ -61,32 +73,83 @@ def recipe_for(job: Job, shape: tuple[int, ...], dtype: torch.dtype) -> Recipe |
     )
 
 
-def _launch(kernel: Any, programs: int, values: Tensor, *arguments: Any, warps: int = 8) -> None:
-    values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
-    # AMD's back end lacks the second option, and does not flush.
-    options = dict([*OPTIONS.items()][: 1 if torch.version.hip else None])
-    with torch.cuda.device(values.get_device()):
-        kernel[(programs,)](values, *arguments, num_warps=warps, **options)
-
-
-def _run(name: str, buffers: Buffers, job: Job) -> None:
-    buffers = buffers.shaped(job)
-    values = buffers.values
-    batch, rows, columns = shape = tuple(values.shape)
-    recipe = recipe_for(job, shape, values.dtype)
+def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch] | None:
+    """The kernels of a job, in order. None if it is left to torch's operations."""
+    values, *rest = buffers.shaped(job)
+    recipe = recipe_for(job, values.dtype, convert)
     if recipe is None:
-        getattr(reference, name)(buffers, job)
-        return
-    ends = None
+        return None
+    values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
+    batch, rows, columns = job.shape
+    found, ends = [], None
     if recipe.measured or recipe.find_global:
-        ends, count = values.new_zeros(2, dtype=torch.int32), values.numel()
-        programs, arguments = ceil_div(count, _LARGEST_BLOCK), (recipe.find_global, _LARGEST_BLOCK)
-        _launch(triton_kernels.measure, programs, values, ends, count, *arguments)
+        length = min(job.block_rows, rows) * columns if recipe.measured else values.numel()
+        runs = values.numel() // length
+        ends = values.new_zeros(2 * runs, dtype=torch.int32)
+        arguments = (
+            values,
+            ends,
+            length,
+            recipe.find_global,
+            buffers.zero_point is not None,
+            _LARGEST_BLOCK,
+        )
+        programs = runs * ceil_div(length, _LARGEST_BLOCK)
+        found.append(
+            Launch(triton_kernels.measure, (programs,), arguments, {"num_warps": 8, **_OPTIONS})
+        )
     pieces = batch * ceil_div(rows, recipe.height) * ceil_div(columns, recipe.width)
-    sizes = *shape, packed_bytes(columns, job.bits), job.block_rows, job.block_columns
-    programs, warps = ceil_div(pieces, recipe.pieces), 16 if recipe.size > _TILE else 8
-    _launch(getattr(triton_kernels, name), programs, *buffers, ends, *sizes, recipe, warps=warps)
+    sizes = (
+        *job.shape,
+        packed_bytes(columns, job.bits),
+        min(job.block_rows, rows),
+        min(job.block_columns, columns),
+    )
+    grid, arguments = (ceil_div(pieces, recipe.pieces),), (values, *rest, ends, *sizes, recipe)
+    options = {"num_warps": 4 if recipe.rule != "search" else 16, **_OPTIONS}
+    return [*found, Launch(getattr(triton_kernels, name), grid, arguments, options)]
 
 
-quantize = functools.partial(_run, "quantize")
+def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
+    found = launches(name, buffers, job, convert)
+    if found is None:
+        getattr(reference, name)(buffers, job)
+    for launch in found or ():
+        launch.run()
+
+
+def _converts_rightly(convert: str, job: Job, device: torch.device) -> bool:
+    """On every bfloat16, which includes each tie, and on the float32 numbers on either side."""
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
+    values = torch.cat([bits, bits + 1, bits - 1]).view(torch.float32)
+    count = len(values)
+    job = Job(job.element, job.bits, 1, 1, count, 1, count)
+    expected = torch.empty(packed_bytes(count, job.bits), dtype=torch.uint8, device="cpu")
+    reference.quantize(Buffers(values, expected), job)
+    codes = torch.empty_like(expected, device=device)
+    _run("quantize", Buffers(values.to(device), codes), job, convert)
+    return torch.equal(codes.cpu(), expected)
+
+
+def _conversion(job: Job, device: torch.device) -> str:
+    """The card's own instruction for a job. It is tried at its first use, which waits for the card."""
+    key = job.element, job.bits, device
+    if key not in _conversions:
+        convert = conversion_for(job.element, job.bits, capability_of(device))
+        if convert and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return ""
+        if convert and not _converts_rightly(convert, job, device):
+            warnings.warn(
+                f"This card rounds to {job.element} differently, so it is done in software.",
+                stacklevel=1,
+            )
+            convert = ""
+        _conversions[key] = convert
+    return _conversions[key] if job.saturate else ""
+
+
+def quantize(buffers: Buffers, job: Job) -> None:
+    _run("quantize", buffers, job, _conversion(job, buffers.values.device))
+
+
 dequantize = functools.partial(_run, "dequantize")

@@ -1,6 +1,7 @@
 """The element codec in Triton. See csrc/kernels/codec.h.
 
-It uses integer bit work and float32 alone, so it is the same on every card and in the interpreter.
+But for `conversion_for`, it uses integer bit work and float32 alone, so it is the same on every
+card and in the interpreter.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,16 @@ from dtype_bridge.tensors.kernels.codec import float_bits, max_code, nan_code
 INFINITY = tl.constexpr(0x7F800000)
 LARGEST = tl.constexpr(0x7F7FFFFF)
 NAN = tl.constexpr(0x7FC00000)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 ROUNDER = tl.constexpr(12582912.0)  # Added to a small float, it leaves the nearest integer.
+# format -> its name in PTX, and the first compute capability that converts to it
+_CONVERSIONS = {
+    "float8_e4m3fn": ("e4m3", 890),
+    "float8_e5m2": ("e5m2", 890),
+    "float6_e2m3fn": ("e2m3", 1000),
+    "float6_e3m2fn": ("e3m2", 1000),
+    "float4_e2m1fn": ("e2m1", 1000),
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,21 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
     )
 
 
+def conversion_for(element: str, bits: int, capability: int) -> str:
+    """The PTX that makes four bytes of codes from float32, or "" if this card has none.
+
+    An instruction converts two values, and puts the first in the high bits. Codes of 4 bits come
+    as four even values and then four odd ones, and all others take a byte each.
+    """
+    kind, first_card = _CONVERSIONS.get(element, ("", 0))
+    if not kind or capability < first_card or (kind == "e2m1" and bits != 4):
+        return ""
+    pairs = [(5, 1), (6, 2), (7, 3), (8, 4)] if bits == 4 else [(2, 1), (4, 3)]
+    names = ", ".join(f"p{n}" for n in range(len(pairs)))
+    steps = [f"cvt.rn.satfinite.{kind}x2.f32 p{n}, ${a}, ${b};" for n, (a, b) in enumerate(pairs)]
+    return f"{{ .reg .b{32 // len(pairs)} {names}; {' '.join(steps)} mov.b32 $0, {{{names}}}; }}"
+
+
 @triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
@@ -83,9 +108,33 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def fused_multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # Its fma rounds twice.
+        result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:
+        result = tl.fma(a, b, c)
+    return result
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest(x: tl.tensor) -> tl.tensor:
+    """The bits of each row's largest magnitude. NaN is the largest of all."""
+    if INTERPRETED:  # It runs a custom reduction element by element.
+        result = tl.max(magnitude(x), 1, keep_dims=True)
+    else:
+        result = magnitude(tl.reduce(tl.abs(x), 1, _larger, keep_dims=True))
+    return result
+
+
+@triton.jit
+def load_wide(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0) -> tl.tensor:
     """As float32. bfloat16 comes as int16, and float64 is rounded to odd."""
-    x = tl.load(pointers, mask, other=0)
+    x = tl.load(pointers, mask, other)
     if x.dtype == tl.int16:
         result = as_float(x.to(tl.int32) << 16)
     elif x.dtype == tl.float64:
@@ -108,9 +157,21 @@ def store_wide(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def encode(x: tl.tensor, zero_point: tl.tensor, codec: tl.constexpr) -> tl.tensor:
+def encode(
+    x: tl.tensor, zero_point: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = True
+) -> tl.tensor:
     size = magnitude(x)
-    if codec.is_float:
+    if codec.is_float and codec.sign and codec.sign == codec.zero_sign and not may_be_nan:
+        # The same in fewer steps, saturating.
+        inside = tl.minimum(tl.abs(x), codec.high)
+        exponent = tl.maximum(inside.to(tl.int32, bitcast=True), codec.lowest_normal) & INFINITY
+        steps = tl.fma(as_float(exponent), 2.0**codec.shift, inside).to(tl.int32, bitcast=True)
+        code = steps + (exponent >> codec.shift) - (codec.lowest_normal >> codec.shift)
+        code = (
+            code & (codec.sign - 1)
+            | (x.to(tl.int32, bitcast=True) >> (32 - codec.bits)) & codec.sign
+        )
+    elif codec.is_float:
         if codec.has_zero:
             inside = tl.minimum(size, codec.ceiling)
             exponent = tl.maximum(inside & INFINITY, codec.lowest_normal)
@@ -123,9 +184,10 @@ def encode(x: tl.tensor, zero_point: tl.tensor, codec: tl.constexpr) -> tl.tenso
         code = tl.minimum(code, codec.overflow_code)
         negative = x.to(tl.int32, bitcast=True) >> 31
         code |= negative & tl.where(code == 0, codec.zero_sign, codec.sign)
-        code = tl.where(size > INFINITY, codec.nan_code, code)
+        if may_be_nan:
+            code = tl.where(size > INFINITY, codec.nan_code, code)
     else:
-        number = tl.where(size > INFINITY, 0.0, x)
+        number = tl.where(size > INFINITY, 0.0, x) if may_be_nan else x
         within = tl.minimum(tl.maximum(number, codec.low - zero_point), codec.high - zero_point)
         nearest = (within + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
         code = (nearest + zero_point.to(tl.int32)) & ((1 << codec.bits) - 1)

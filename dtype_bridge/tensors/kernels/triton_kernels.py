@@ -16,7 +16,10 @@ from dtype_bridge.tensors.kernels.triton_codec import (
     Codec,
     as_float,
     decode,
+    decode_quickly,
     encode,
+    fused_multiply_add,
+    largest,
     load_wide,
     magnitude,
     noise,
@@ -35,7 +38,11 @@ class Recipe:
     spare: int  # The steps of an affine range that are left unused.
     swizzled: bool
     find_global: bool
-    measured: bool  # The tensor is one block, and `measure` has found its range.
+    measured: bool  # A block is too long for one program, and `measure` has found its range.
+    flat: bool  # Each piece is a block, and they lie one after another with no ragged ends.
+    in_runs: bool  # See `_in_runs`. Triton lays out 8-bit codes with 8-bit scales well by itself.
+    whole_vectors: bool  # Rows and pieces are multiples of 16 values long.
+    convert: str  # The PTX that encodes four bytes of codes, where the card has it.
     reach: float  # The largest element times the largest scale.
     limit: int  # The bits of the largest decoded value.
     bits: int
@@ -50,21 +57,30 @@ class Recipe:
 
 @triton.jit
 def measure(
-    values: tl.tensor,
-    ends: tl.tensor,
-    count: tl.tensor,
-    finite_only: tl.constexpr,
-    size: tl.constexpr,
-) -> None:
-    """Raises `ends` to the bits of the largest magnitudes below and above zero."""
-    index = tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)
-    x = load_wide(values + index, index < count)
-    sizes = magnitude(x)
+    values: tl.tensor, ends: tl.tensor, length: tl.tensor, finite_only: tl.constexpr,
+    signed: tl.constexpr, size: tl.constexpr,
+) -> None:  # fmt: skip
+    """For each run of `length` values, raises a pair of `ends` to the bits of its largest magnitude.
+
+    If `signed`, the first of the pair takes the values below zero.
+    """
+    parts = (length - 1) // size + 1
+    run, index = tl.program_id(0) // parts, tl.arange(0, size)[None, :]
+    start = (tl.program_id(0) % parts).to(tl.int64) * size
+    inside = index < tl.minimum(length - start, size).to(tl.int32)
+    x = load_wide(values + (run.to(tl.int64) * length + start) + index, inside)
     if finite_only:
-        sizes = tl.where(sizes < INFINITY, sizes, 0)
-    negative = x.to(tl.int32, bitcast=True) < 0
-    tl.atomic_max(ends, tl.max(tl.where(negative, sizes, 0)), sem="relaxed")
-    tl.atomic_max(ends + 1, tl.max(tl.where(negative, 0, sizes)), sem="relaxed")
+        x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
+    if signed:
+        tl.atomic_max(ends + 2 * run, tl.max(largest(tl.where(x < 0, x, 0.0))), sem="relaxed")
+        x = tl.where(x < 0, 0.0, x)
+    tl.atomic_max(ends + 2 * run + 1, tl.max(largest(x)), sem="relaxed")
+
+
+@triton.jit
+def _in_tiles(band: tl.tensor, m: tl.tensor, k: tl.tensor, across: tl.tensor) -> tl.tensor:
+    """The place of a swizzled scale."""
+    return (band * ((across + 3) // 4) + k // 4) * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4
 
 
 @triton.jit
@@ -79,37 +95,44 @@ def _locate(
     """Each piece's first row and column, the rows left below it, and the place of its scale."""
     piece = (tl.program_id(0) * r.pieces + tl.arange(0, r.pieces))[:, None]
     across, down = (columns - 1) // r.width + 1, (rows - 1) // r.height + 1
-    entry, row = piece // across // down, piece // across % down * r.height
-    column = (piece % across).to(tl.int64) * r.width
-    grid_rows, grid_columns = (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1
-    m, k = row // block_rows, column // block_columns
-    if r.swizzled:
-        band = entry.to(tl.int64) * ((grid_rows + 127) // 128) + m // 128
-        tile = band * ((grid_columns + 3) // 4) + k // 4
-        cell = tile * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4
+    if r.flat:  # As if the tensor had one block in each row.
+        row, column, cell = piece.to(tl.int64), tl.zeros_like(piece), piece
+        left = (piece < batch * rows * across).to(tl.int32)
+        if r.swizzled:  # The matrices are whole bands of tiles, or there is only one.
+            m = piece.to(tl.uint32) // across.to(tl.uint32)
+            cell = _in_tiles(m // 128, m, piece.to(tl.uint32) - m * across.to(tl.uint32), across)
     else:
-        cell = (entry.to(tl.int64) * grid_rows + m) * grid_columns + k
-    return entry.to(tl.int64) * rows + row, column, tl.where(entry < batch, rows - row, 0), cell
+        entry, row = piece // across // down, piece // across % down * r.height
+        column = (piece % across + (columns - columns)) * r.width  # As wide a type as `columns`.
+        grid_rows, grid_columns = (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1
+        m, k = row // block_rows, column // block_columns
+        if r.swizzled:
+            cell = _in_tiles(
+                entry.to(tl.int64) * ((grid_rows + 127) // 128) + m // 128, m, k, grid_columns
+            )
+        else:
+            cell = (entry.to(tl.int64) * grid_rows + m) * grid_columns + k
+        row, left = entry.to(tl.int64) * rows + row, tl.where(entry < batch, rows - row, 0)
+    return row, column, left, cell
 
 
 @triton.jit
 def _spread(
-    row: tl.tensor,
-    column: tl.tensor,
-    left: tl.tensor,
-    columns: tl.tensor,
-    stride: tl.tensor,
-    step: tl.constexpr,
-    unit: tl.constexpr,
-    r: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+    row: tl.tensor, column: tl.tensor, left: tl.tensor, columns: tl.tensor, stride: tl.tensor,
+    step: tl.constexpr, unit: tl.constexpr, r: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The offset and mask of every `step`-th value of each piece, where those take `unit` items."""
     index = tl.arange(0, r.size // step)[None, :]
-    down, along = index // (r.span // step), index % (r.span // step)
-    mask = (down < tl.minimum(left, r.height)) & (column + along * step < columns)
-    if r.width < r.span:
-        mask &= along * step < r.width
-    return (row + down) * stride + (column // step + along) * unit, mask
+    if r.flat:
+        offsets, mask = (row * (r.width // step) + index) * unit, (left > 0) & (index >= 0)
+    else:
+        down, along = index // (r.span // step), index % (r.span // step)
+        ahead = (tl.minimum(columns - column, r.width).to(tl.int32) + step - 1) // step
+        if r.whole_vectors:
+            ahead = tl.multiple_of(ahead, [1, 16 // step])
+        mask = (down < tl.minimum(left, r.height)) & (along < ahead)
+        offsets = (row + down) * stride + (column // step + along) * unit
+    return offsets, mask
 
 
 @triton.jit
@@ -135,6 +158,25 @@ def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
+    """`_divide` for many values with one divisor, wherever the quotient could decide a code.
+
+    A product with the rounded reciprocal and one step of refinement is the rounded quotient
+    (Brisebarre, Muller and Raina, 2004), unless something underflows. `lift` sees to that.
+    """
+    lift = tl.where(
+        tl.abs(scale) < 2.0**-50, 2.0**80, tl.where(tl.abs(scale) > 2.0**60, 2.0**-60, 1.0)
+    )
+    x, scale = x * lift, scale * lift
+    if may_overflow:  # 2^20 is past every narrow format.
+        bound = tl.abs(scale) * 2.0**20
+        x = tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+    inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
+    near = x * inverse
+    return fused_multiply_add(fused_multiply_add(near, scale, x * -1.0), inverse * -1.0, near)
+
+
+@triton.jit
 def _positive(scale: tl.tensor) -> tl.tensor:
     return as_float(tl.maximum(magnitude(scale), 1))
 
@@ -150,7 +192,7 @@ def _scale_down(x: tl.tensor, scale: tl.tensor, second: tl.tensor) -> tl.tensor:
 def _wide_scale(
     below: tl.tensor, above: tl.tensor, affine: tl.constexpr, r: tl.constexpr
 ) -> tl.tensor:
-    largest = tl.maximum(below, above)
+    top = tl.maximum(below, above)
     if affine:
         steps: tl.constexpr = r.element.high - r.element.low - r.spare
         low, high = as_float(below), as_float(above)
@@ -158,9 +200,9 @@ def _wide_scale(
         halves = _divide(high, steps) + _divide(low, steps)
         scale = tl.where(magnitude(span) == INFINITY, halves, _divide(span, steps))
     else:
-        scale = _divide(as_float(largest), r.element.high)
-    scale = tl.where(largest == 0, 1.0, _positive(scale))
-    return tl.where(largest >= INFINITY, as_float(tl.full((), NAN, tl.int32)), scale)
+        scale = _divide(as_float(top), r.element.high)
+    scale = tl.where(top == 0, 1.0, _positive(scale))
+    return tl.where(top >= INFINITY, as_float(tl.full((), NAN, tl.int32)), scale)
 
 
 @triton.jit
@@ -175,20 +217,18 @@ def _error(x: tl.tensor, code: tl.tensor, second: tl.tensor, r: tl.constexpr) ->
 
 
 @triton.jit
-def _narrow_scale(
-    x: tl.tensor, largest: tl.tensor, second: tl.tensor, r: tl.constexpr
-) -> tl.tensor:
+def _narrow_scale(x: tl.tensor, top: tl.tensor, second: tl.tensor, r: tl.constexpr) -> tl.tensor:
     scaling: tl.constexpr = r.scale
-    ratio = _divide(as_float(largest), r.element.high)
+    ratio = _divide(as_float(top), r.element.high)
     if r.scale.has_zero:
         wanted = _divide(ratio, second)
         code = tl.maximum(encode(wanted, ratio, scaling), 1)
         if r.rule == "up":
             code = tl.minimum(code + (decode(code, scaling) < wanted), r.scale.max_code)
-        code = tl.where(largest == 0, 1 << (23 - r.scale.shift), code)
+        code = tl.where(top == 0, 1 << (23 - r.scale.shift), code)
     elif r.rule == "floor" or r.rule == "even":
         half: tl.constexpr = (r.rule == "even") * (1 << (r.element.shift - 1))
-        exponent = ((tl.minimum(largest, INFINITY) + half) >> 23) - r.element.top_exponent
+        exponent = ((tl.minimum(top, INFINITY) + half) >> 23) - r.element.top_exponent
         code = tl.minimum(tl.maximum(exponent, 0), r.scale.max_code)
     else:
         code = encode(ratio, ratio, scaling)
@@ -202,7 +242,47 @@ def _narrow_scale(
                 found = _error(x, tried, second, r)
                 better = found < least * (1 - 2.0**-16)
                 code, least = tl.where(better, tried, code), tl.where(better, found, least)
-    return tl.where(largest >= INFINITY, r.scale.nan_code, code)
+    return tl.where(top >= INFINITY, r.scale.nan_code, code)
+
+
+@triton.jit
+def _in_runs(values: tl.tensor, program: tl.tensor, count: tl.tensor, r: tl.constexpr) -> tl.tensor:
+    """A flat tile with a whole run of values in each thread, so that fewer threads find each scale."""
+    run: tl.constexpr = 32 if r.size >= 32 else 16
+    first = tl.arange(0, r.pieces * r.size // run)[:, None] * run
+    at = values + program.to(tl.int64) * (r.pieces * r.size) + (first + tl.arange(0, 8)[None, :])
+    mask = first // r.size < count - program * r.pieces
+    if run == 32:
+        x = tl.join(
+            tl.join(load_wide(at, mask, None), load_wide(at + 16, mask, None)),
+            tl.join(load_wide(at + 8, mask, None), load_wide(at + 24, mask, None)),
+        )
+        x = tl.permute(x, (0, 2, 3, 1))
+    else:
+        x = tl.permute(tl.join(load_wide(at, mask, None), load_wide(at + 8, mask, None)), (0, 2, 1))
+    return tl.reshape(x, (r.pieces, r.size))
+
+
+@triton.jit
+def _packed(x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, r: tl.constexpr) -> tl.tensor:
+    """The codes of scaled values, a pack in each word."""
+    elements: tl.constexpr = r.element
+    convert: tl.constexpr = r.convert
+    if not r.flat and r.pack > 1:  # Padding is zeros.
+        x = tl.where(mask, x, 0.0 - zero_point)
+    if r.convert != "" and r.bits == 4:
+        pairs = tl.split(tl.reshape(x, (r.pieces, r.size // 2, 2)))
+        codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f,f,f,f,f", pairs, tl.uint8, True, 4)
+    else:
+        if r.convert != "":
+            codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], tl.uint8, True, 4)
+        else:
+            codes = encode(x, zero_point, elements, r.rule == "none" or r.rule == "given")
+        if r.pack > 1:
+            fields = tl.reshape(codes, (r.pieces, r.size // r.pack, r.pack))
+            fields = fields.to(tl.int64 if r.pack_bytes > 3 else tl.int32)
+            codes = tl.sum(fields << (tl.arange(0, r.pack) * r.bits)[None, None, :], 2)
+    return codes
 
 
 @triton.jit
@@ -216,16 +296,18 @@ def quantize(
     scaling: tl.constexpr = r.scale
     row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
     offsets, mask = _spread(row, column, left, columns, columns, 1, 1, r)
-    x = load_wide(values + offsets, mask)
+    if r.in_runs:
+        x = _in_runs(values, tl.program_id(0), batch * rows * (columns // r.width), r)
+    else:
+        x = load_wide(values + offsets, mask)
     zero_point = tl.zeros(cell.shape, tl.float32)
     if r.rule == "none":
         if seed is not None:
             x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
-        codes = encode(x, zero_point, elements)
     else:
         second = tl.full((), 1.0, tl.float32)
         if r.find_global:
-            most = tl.maximum(tl.load(ends), tl.load(ends + 1))
+            most = tl.load(ends + 1)
             second = tl.where(most == 0, 1.0, _positive(_divide(as_float(most), r.reach)))
             tl.store(global_scale, second, tl.program_id(0) == 0)
         elif global_scale is not None:
@@ -235,13 +317,15 @@ def quantize(
         else:
             writes, below = left > 0, tl.zeros(cell.shape, tl.int32)
             if r.measured:
-                writes &= (row == 0) & (column == 0)
-                below, above = below + tl.load(ends), below + tl.load(ends + 1)
+                writes &= (row % block_rows == 0) & (column == 0)
+                below, above = (
+                    tl.load(ends + 2 * cell, left > 0),
+                    tl.load(ends + 2 * cell + 1, left > 0),
+                )
             elif zero_points is not None:
-                below = tl.max(tl.where(x < 0, magnitude(x), 0), 1, keep_dims=True)
-                above = tl.max(tl.where(x < 0, 0, magnitude(x)), 1, keep_dims=True)
+                below, above = largest(tl.where(x < 0, x, 0.0)), largest(tl.where(x < 0, 0.0, x))
             else:
-                above = tl.max(magnitude(x), 1, keep_dims=True)
+                above = largest(x)
             if r.scale is None:
                 scale = _wide_scale(below, above, zero_points is not None, r)
                 tl.store(scales + cell, scale, writes)
@@ -257,18 +341,26 @@ def quantize(
                 )
                 tl.store(zero_points + cell, zero.to(tl.uint8), writes)
                 zero_point = decode(zero, elements)
-        scaled = _divide(x, scale) if r.scale is None else _scale_down(x, scale, second)
+        if r.scale is None:
+            x = _divide_many(x, scale, r.rule == "given")
+        elif not r.scale.has_zero and r.rule != "given":  # The inverse of a power of two.
+            x *= decode(254 - tl.minimum(code, 254), scaling)
+        elif global_scale is None:
+            x *= _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
+        else:
+            x = _scale_down(x, scale, second)
         if seed is not None:
-            scaled = round_stochastically(scaled, noise(tl.load(seed), offsets), elements)
-        codes = tl.where(
-            magnitude(scale * second) > INFINITY, 0, encode(scaled, zero_point, elements)
-        )
-    if r.pack > 1:
-        fields = tl.reshape(tl.where(mask, codes, 0), (r.pieces, r.size // r.pack, r.pack))
-        if r.pack_bytes > 3:
-            fields = fields.to(tl.int64)
-        codes = tl.sum(fields << (tl.arange(0, r.pack) * r.bits)[None, None, :], 2)
+            x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
+        spoiled = magnitude(scale * second) > INFINITY
+        if r.pack_bytes > 1:
+            x, zero_point = tl.where(spoiled, 0.0, x), tl.where(spoiled, 0.0, zero_point)
+    codes = _packed(x, zero_point, mask, r)
     offsets, mask = _spread(row, column, left, columns, row_bytes, r.pack, r.pack_bytes, r)
+    if (
+        r.rule != "none" and r.pack_bytes == 1
+    ):  # A second store costs less than a choice for each value.
+        tl.store(data + offsets, 0, mask & spoiled)
+        mask &= ~spoiled
     for byte in tl.static_range(tl.constexpr(r.pack_bytes)):
         tl.store(data + offsets + byte, (codes >> (8 * byte)).to(tl.uint8), mask)
 
@@ -288,14 +380,19 @@ def dequantize(
         words |= tl.load(data + offsets + byte, mask, other=0).to(words.dtype) << (8 * byte)
     fields = words[:, :, None] >> (tl.arange(0, r.pack) * r.bits)[None, None, :]
     codes = tl.reshape(fields & ((1 << r.element.bits) - 1), (r.pieces, r.size)).to(tl.int32)
-    x = decode(codes, elements)
+    x = decode(codes, elements) if r.rule == "none" else decode_quickly(codes, elements)
     if r.rule != "none":
         scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, r)
         product = (x - zero_point) * scale
         if global_scale is not None:
             product *= tl.load(global_scale)
-        size, sign = magnitude(product), product.to(tl.int32, bitcast=True) >> 31 << 31
-        finite = (tl.maximum(magnitude(x), magnitude(scale)) < INFINITY) & (size <= INFINITY)
-        x = tl.where(finite, as_float(tl.minimum(size, r.limit) | sign), product)
+        # Finite codes and scales give finite values.
+        limit = as_float(tl.where(magnitude(scale) < INFINITY, r.limit, INFINITY))
+        within = tl.clamp(product, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+        x = (
+            within
+            if r.element.infinity_code < 0
+            else tl.where(magnitude(x) < INFINITY, within, product)
+        )
     offsets, mask = _spread(row, column, left, columns, columns, 1, 1, r)
     store_wide(values + offsets, x, mask)

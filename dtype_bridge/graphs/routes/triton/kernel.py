@@ -29,6 +29,9 @@ class Recipe:
     grid_columns: int
     cells: int  # From one expert's scales to the next one's.
     levels: int  # And so for the global scale.
+    overflows_half: bool  # A code times its scale may, unless the global scale comes first.
+    scales_in_half: bool  # Such a product is exact in the type of x.
+    decoder: str  # "card" is its own conversion, "pairs" is `_from_pairs`, and "" takes anything.
     swizzled: bool
     tile_rows: int
     tile_columns: int
@@ -74,24 +77,57 @@ def _scales(scales: tl.tensor, column: tl.tensor, block: tl.tensor, r: tl.conste
 
 
 @triton.jit
-def _codes(data: tl.tensor, start: tl.tensor, r: tl.constexpr) -> tl.tensor:
-    """`data` points to each row of the tile."""
+def _from_pairs(pairs: tl.tensor, dtype: tl.constexpr, r: tl.constexpr) -> tl.tensor:
+    """Each half of a word has a code in its low bits. Both are decoded at once, in 16 bits."""
+    both: tl.constexpr = 0x10001
+    exponent_bits: tl.constexpr = 8 if dtype == tl.bfloat16 else 5
+    if r.element.is_float:
+        # The fields move to where the wide type has them, and one product mends the bias.
+        mantissa_shift: tl.constexpr = 15 - exponent_bits - (23 - r.element.shift)
+        sizes = pairs & (r.element.magnitudes * both)
+        words = (pairs & (r.element.sign * both)) * (1 << (16 - r.element.bits)) + (
+            sizes << mantissa_shift
+        )
+        if r.element.has_nan:
+            words |= (((sizes + both) >> (r.element.bits - 1)) & both) * 0x7FFF
+    else:  # The code becomes the low bits of 128 or of 1024.
+        words = pairs ^ ((r.element.sign + (0x4300 if dtype == tl.bfloat16 else 0x6400)) * both)
+    halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(dtype, bitcast=True)
+    if r.element.is_float:
+        gain: tl.constexpr = r.element.half_gain * (2.0**112 if dtype == tl.bfloat16 else 1.0)
+        values = halves * tl.full((), gain, dtype)
+    else:
+        values = halves - tl.full((), r.element.sign + (1 << (15 - exponent_bits)), dtype)
+    return values
+
+
+@triton.jit
+def _values(data: tl.tensor, start: tl.tensor, dtype: tl.constexpr, r: tl.constexpr) -> tl.tensor:
+    """A tile of the weight, unscaled. `data` points to each of its rows."""
+    elements: tl.constexpr = r.element
     at = (start // r.pack + tl.arange(0, r.tile_depth // r.pack))[None, :] * r.pack_bytes
-    words = tl.zeros((r.tile_columns, r.tile_depth // r.pack), tl.int32)
+    words = tl.zeros((r.tile_columns, r.tile_depth // r.pack), tl.uint32)
     for byte in tl.static_range(tl.constexpr(r.pack_bytes)):
         if r.depth % r.tile_depth:
             loaded = tl.load(data + at + byte, at < r.row_bytes, other=0)
         else:
             loaded = tl.load(data + at + byte)
-        words |= loaded.to(tl.int32) << (8 * byte)
-    if r.pack == 2:
-        words = tl.join(words, words >> r.element.bits)
-    elif r.pack == 4:
-        even, odd = words, words >> r.element.bits
-        words = tl.join(
-            tl.join(even, even >> 2 * r.element.bits), tl.join(odd, odd >> 2 * r.element.bits)
-        )
-    return tl.reshape(words, (r.tile_columns, r.tile_depth))
+        words |= loaded.to(tl.uint32) << (8 * byte)
+    if r.decoder == "card":
+        values = loaded.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32).to(dtype)
+    elif r.decoder == "pairs" and r.pack == 2:
+        values = _from_pairs(words * 0x1001 & 0xF000F, dtype, r)
+    elif r.decoder == "pairs":
+        even, odd = tl.split(tl.reshape(words, (r.tile_columns, r.tile_depth // 2, 2)))
+        values = _from_pairs(even | odd << 16, dtype, r)
+    else:
+        if r.pack == 2:
+            words = tl.join(words, words >> r.element.bits)
+        elif r.pack == 4:
+            odd, two = words >> r.element.bits, 2 * r.element.bits
+            words = tl.join(tl.join(words, words >> two), tl.join(odd, odd >> two))
+        values = decode_quickly(words.to(tl.int32), elements)
+    return tl.reshape(values, (r.tile_columns, r.tile_depth))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -120,7 +156,7 @@ def multiply(
                 a = tl.load(inputs + k, k < r.depth, other=0.0)
             else:
                 a = tl.load(inputs + k)
-            w = decode_quickly(_codes(codes, start, r), elements)
+            w = _values(codes, start, a.dtype, r)
             if r.block_depth < r.tile_depth and r.grid_columns > 1:
                 count: tl.constexpr = r.tile_depth // r.block_depth
                 blocks = step * count + tl.arange(0, count)[None, :]
@@ -128,10 +164,12 @@ def multiply(
                 if zero_points is not None:
                     zeros = _grid(zero_points + expert * r.cells, column, blocks, r)
                     w -= decode(zeros.to(tl.int32), elements)[:, :, None]
-                w = tl.reshape(
-                    w * _scales(scales, column, blocks, r)[:, :, None],
-                    (r.tile_columns, r.tile_depth),
-                )
+                factors = _scales(scales, column, blocks, r)
+                if r.overflows_half:
+                    factors *= tl.load(global_scale + expert * r.levels)
+                elif r.scales_in_half:
+                    factors = factors.to(w.dtype)
+                w = tl.reshape(w * factors[:, :, None], (r.tile_columns, r.tile_depth))
                 total = tl.dot(w.to(a.dtype), a, total, input_precision="ieee")
             else:  # The codes are exact in 16 bits, so the scale waits for the sum.
                 block = start // r.block_depth
@@ -146,7 +184,7 @@ def multiply(
                     total = tl.dot(w.to(a.dtype), a, total, input_precision="ieee")
         if r.grid_columns == 1:
             total *= _scales(scales, column, 0, r)
-        if global_scale is not None:
+        if global_scale is not None and not r.overflows_half:
             total *= tl.load(global_scale + expert * r.levels)
         if bias is not None:
             total += tl.load(bias + column).to(tl.float32)

@@ -1,7 +1,6 @@
 """Triton's offer: a weight-only product that stages no weight, with tiles for decoding and prefill."""
 
 import functools
-import importlib
 import math
 import os
 from collections.abc import Iterator
@@ -45,23 +44,33 @@ _TILES = {
     64: [Tile(64, 64, 128, 4, 3), Tile(32, 64, 128, 4, 4)],
     math.inf: [Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 8, 4)],
 }
+# With mma.sync, the warps that share a column each decode it, so there are fewer of them.
+_OLDER_PREFILL_TILES = [Tile(64, 128, 32, 4, 4), Tile(128, 128, 64, 8, 3)]
 _FLOAT32_TILES = [Tile(16, 64, 16, 4, 2)]  # Full float32 has no tensor cores.
 
 
-def _modules() -> tuple[Any, Any]:
-    """Triton is slow to import, and absent beside torch's CPU build."""
-    names = "graphs.routes.triton.kernel", "tensors.kernels.triton_launch"
-    kernel, launch = (importlib.import_module(f"dtype_bridge.{name}") for name in names)
-    return kernel, launch
+def _decoder(w: StoredMatrix, dtype: torch.dtype, card: int) -> str:
+    if dtype.itemsize > 2 or w.zero_point:
+        return ""
+    if w.element.name == "float8_e4m3fn" and card >= 890:
+        return "card"
+    return "pairs" if w.element.name in ("float4_e2m1fn", "int4", "float8_e4m3fn") else ""
 
 
-def _recipe(w: StoredMatrix, tile: Tile) -> Any:
-    kernel, launch = _modules()
+def _recipe(w: Any, tile: Tile, dtype: torch.dtype, card: int) -> Any:
+    from dtype_bridge.graphs.routes.triton.kernel import Recipe
+    from dtype_bridge.tensors.kernels.triton_codec import codec_of
+
     height, width = w.block
     grid = ceil_div(w.rows, height), ceil_div(w.depth, width)
-    return kernel.Recipe(
-        element=launch.codec_of(w.element),
-        scale=None if w.scale.bits == 32 else launch.codec_of(w.scale),
+    # A float32 scale is applied to the sums, so a tile stays within its block.
+    within_block = w.scale.bits == 32 and grid[1] > 1 and width >= 32
+    depth = min(tile.depth, width if within_block else 64 if w.element.bits == 6 else 256)
+    scaled_early = width < depth and grid[1] > 1
+    fits_half = w.element.max * w.scale.max <= 65504
+    return Recipe(
+        element=codec_of(w.element),
+        scale=None if w.scale.bits == 32 else codec_of(w.scale),
         pack=pack_size(w.element.bits),
         pack_bytes=packed_bytes(pack_size(w.element.bits), w.element.bits),
         experts=w.experts,
@@ -74,56 +83,49 @@ def _recipe(w: StoredMatrix, tile: Tile) -> Any:
         grid_columns=grid[1],
         cells=0 if w.one_scale else math.prod(padded_grid(*grid) if w.swizzled else grid),
         levels=int(w.levels > 1),
+        overflows_half=bool(w.levels) and scaled_early and not fits_half,
+        scales_in_half=w.scale.bits == 8 and (dtype == torch.bfloat16 or fits_half),
+        decoder=_decoder(w, dtype, card),
         swizzled=w.swizzled,
         tile_rows=tile.rows,
         tile_columns=tile.columns,
-        # A float32 scale is applied to the sums, so a tile stays within its block.
-        tile_depth=min(tile.depth, width)
-        if w.scale.bits == 32 and grid[1] > 1 and width >= 32
-        else tile.depth,
+        tile_depth=depth,
     )
 
 
-def _arithmetic(tile: Tile, dtype: torch.dtype, card: int | None, problem: Problem) -> Arithmetic:
-    """With a `card`, a launch on meta tensors compiles the kernel for it."""
-    kernel, launch = _modules()
+def _arithmetic(
+    tile: Tile, dtype: torch.dtype, card: int, problem: Problem, compiles: bool = False
+) -> Arithmetic:
+    """If it `compiles`, a launch on meta tensors compiles the kernel for the card."""
+    # Triton is slow to import, and absent beside torch's CPU build.
+    from dtype_bridge.graphs.routes.triton import kernel
+    from dtype_bridge.tensors.kernels.triton_launch import Launch
+
     products = problem.operator.products(problem.options, problem.samples)
-    recipes = {spec_of(w): _recipe(stored_matrix(w), tile) for _, w, _ in products}  # type: ignore[arg-type]
+    recipes = {spec_of(w): _recipe(stored_matrix(w), tile, dtype, card) for _, w, _ in products}
     only = next(iter(recipes.values())) if len(recipes) == 1 else None
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    leading = products[0].x.shape[:-1]
-    rows, shape = math.prod(leading), (*leading, products[0].w.shape[-2])
+    x, w, offsets = products[0]
+    rows, shape = math.prod(x.shape[:-1]), (*x.shape[:-1], w.shape[-2])
+    ragged = 0 if offsets is None else min(w.shape[0], rows)  # Each expert may end inside a tile.
+    grid = ceil_div(rows, tile.rows) + ragged, ceil_div(shape[-1], tile.columns)
+    allocate = torch.empty if offsets is None else torch.zeros
 
     def multiply(x: Any, w: Any, offsets: Any, bias: Any, out_dtype: torch.dtype) -> Tensor:
-        recipe, x = only or recipes[spec_of(w)], widened(x, dtype).contiguous()
-        kind = torch.float32 if x.is_cpu else out_dtype  # The interpreter truncates to bfloat16.
-        out = (torch.empty if offsets is None else torch.zeros)(
-            size=shape, dtype=kind, device=x.device
-        )
-        tensors = [None if t is None else as_bytes(t) for t in (w.data, w.scale, w.zero_point)]
-        added = None if bias is None else (bias.float() if x.is_cpu else bias).contiguous()
-        arguments = (
-            x,
-            *tensors,
-            w.global_scale,
-            offsets if offsets is None else offsets.contiguous(),
-            added,
-            out,
-            rows,
-            recipe,
-        )
-        if x.is_meta:
-            count_launch()
-            if card is not None:
-                launch.compile_for(card, kernel.multiply, arguments, options)
+        x, kind = widened(x, dtype).contiguous(), out_dtype
+        if x.is_cpu:  # The interpreter truncates to bfloat16.
+            kind, bias = torch.float32, None if bias is None else bias.float()
+        out = allocate(size=shape, dtype=kind, device=x.device)
+        stored = [None if t is None else as_bytes(t) for t in (w.data, w.scale, w.zero_point)]
+        others = [None if t is None else t.contiguous() for t in (offsets, bias)]
+        arguments = x, *stored, w.global_scale, *others, out, rows, only or recipes[spec_of(w)]
+        launch = Launch(kernel.multiply, grid, arguments, options)
+        if not x.is_meta:
+            launch.run()
+        elif compiles:
+            launch.compile_for(card)
         else:
-            # Each expert may end in a tile that it does not fill.
-            tiles = ceil_div(rows, tile.rows) + (
-                0 if offsets is None else min(recipe.experts, rows)
-            )
-            launch.launch(
-                kernel.multiply, (tiles, ceil_div(shape[-1], tile.columns)), arguments, options
-            )
+            count_launch()
         return widened(out, out_dtype)
 
     return Arithmetic(dtype, multiply)
@@ -146,16 +148,17 @@ def _kernels(problem: Problem, target: Target, dtype: torch.dtype) -> Iterator[K
     x, w, offsets = problem.operator.products(problem.options, problem.samples)[0]
     rows = ceil_div(math.prod(x.shape[:-1]), 1 if offsets is None else w.shape[0])
     tiles = next(tiles for most, tiles in _TILES.items() if rows <= most)
-    for tile in _FLOAT32_TILES if dtype == torch.float32 and target.card else tiles:
-        if target.card is not None and not target.is_real_card:
-            computed_with(functools.partial(_arithmetic, tile, dtype, target.card.version))(
-                problem
-            )(problem.samples, None)
+    card = target.card.version if target.card else 0
+    if rows > 64 and card // 100 not in (9, 10):
+        tiles = _OLDER_PREFILL_TILES
+    for tile in _FLOAT32_TILES if dtype == torch.float32 and card else tiles:
+        arithmetic = functools.partial(_arithmetic, tile, dtype, card)
+        if card and not target.is_real_card:
+            compiling = arithmetic(problem, compiles=True)
+            problem.operator.compute(problem.options, problem.samples, compiling)
         name = "x".join(map(str, tile[:3]))
         key = repr((name, dtype, spec_of(w), problem.operator.name, problem.options))
-        yield Kernel(
-            name, computed_with(functools.partial(_arithmetic, tile, dtype, None)), None, key
-        )
+        yield Kernel(name, computed_with(arithmetic), None, key)
 
 
 def offers(problem: Problem, target: Target) -> Iterator[Offer]:

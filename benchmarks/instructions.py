@@ -1,0 +1,65 @@
+"""Counts the instructions that the Triton kernels compile to, for each value. It needs no GPU.
+
+A count is the whole kernel over the values that one thread takes. The kernels have no loops. The
+division's subroutine for extreme values is left out, since ordinary values never enter it.
+"""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+
+import dtype_bridge as db
+from dtype_bridge.tensors.kernels import gpu, operators
+from dtype_bridge.tensors.kernels.job import Buffers, Job
+from dtype_bridge.tensors.kernels.triton_codec import conversion_for
+from dtype_bridge.tensors.schemes import PRESETS
+
+NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
+CARDS = {"a100": 800, "h100": 900, "b200": 1000}
+
+
+def instructions(kernel: Any) -> list[str]:
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        listing = subprocess.run(
+            [NVDISASM, "-c", file.name], capture_output=True, text=True, check=True
+        ).stdout
+    assert not re.search(r"\bSTL\b", listing), "registers spill"
+    listing = re.split(r"\n\$__internal", listing)[0]
+    found = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)", listing)
+    return [name for name in found if name != "NOP"]
+
+
+def count(capability: int, scheme: str, columns: int = 4096, **options: Any) -> str:
+    """That of each pass. A star marks the card's own conversion."""
+    counts = []
+
+    def quantize(buffers: Buffers, job: Job) -> None:
+        convert = conversion_for(job.element, job.bits, capability)
+        for launch in gpu.launches("quantize", buffers, job, convert) or ():
+            threads = launch.grid[0] * launch.options["num_warps"] * 32
+            total = len(instructions(launch.compile_for(capability))) * threads
+            counts.append(f"{total / buffers.values.numel():.1f}")
+        counts[-1] += "*" * bool(convert)
+
+    with operators.using(SimpleNamespace(quantize=quantize)):
+        db.quantize(torch.empty(1024, columns, dtype=torch.bfloat16), scheme, **options)
+    return " + ".join(counts)
+
+
+if __name__ == "__main__":
+    cases = {name: (name, {}) for name in PRESETS}
+    cases |= {f"{name}, swizzled": (name, {"swizzle": True}) for name in ("mxfp8", "nvfp4")}
+    cases["fp8, given scale"] = "fp8", {"scale": 1.0}
+    cases["fp8_row, rows of 32768"] = "fp8_row", {"columns": 32768}
+    print(f"| Scheme | {' | '.join(CARDS)} |\n|---|{'---|' * len(CARDS)}")
+    for title, (scheme, options) in cases.items():
+        print(
+            f"| {title} | {' | '.join(count(card, scheme, **options) for card in CARDS.values())} |"
+        )
