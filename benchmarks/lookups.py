@@ -1,4 +1,4 @@
-"""Importing, looking a type up, casting, and the Python work of a cached graph call."""
+"""Importing, looking a type up, and casting."""
 
 import statistics
 import timeit
@@ -11,8 +11,6 @@ from cudnn import datatypes
 from timing import duration, in_new_process, print_table, race
 
 import dtype_bridge as db
-from dtype_bridge.graphs import arguments, dispatch, lowering
-from dtype_bridge.graphs import selection as runner
 
 Row = tuple[str, str, float, float]
 
@@ -41,38 +39,8 @@ def rows() -> Iterator[Row]:
     yield "float32 to FP4", "ml_dtypes' `astype`", *fp4
 
 
-def cached_call(scheme: str | None) -> list[str]:
-    """The steps of db.linear up to cuDNN's `execute`, on CPU tensors, beside a hand-written one."""
-    x, w = torch.randn(2, 256, 256, dtype=torch.bfloat16)
-    a, b = [db.quantize(t, scheme) if scheme else t for t in (x, w)]
-    options = arguments.options_of("linear", None, None, False, False)
-    found = runner.runner_for(options, arguments.operands_of(a, b, None, None))
-    description = lowering.descriptions(*found.problem, 900)[0]
-
-    def ours() -> object:
-        options = arguments.options_of("linear", None, None, False, False)
-        operands = arguments.operands_of(a, b, None, None)
-        dispatch.is_watched(operands)
-        runner.runner_for(options, operands)
-        buffers = description.bind(operands, operands.a.device)
-        return dict(enumerate(buffers, 1)), torch.empty(1, dtype=torch.uint8, device=x.device)
-
-    plans: dict[object, object] = {}
-    tensors = [a.data, b.data, a.scale, b.scale] if scheme else [a, b]
-
-    def by_hand() -> object:
-        left, right = tensors[:2]
-        plans.get((left.shape, left.stride(), left.dtype, right.shape, right.stride(), right.dtype))
-        y = torch.empty(left.shape[0], right.shape[0], dtype=x.dtype, device=x.device)
-        return dict(enumerate([*tensors, y], 1)), torch.empty(1, dtype=torch.uint8, device=x.device)
-
-    times = race(ours, by_hand)
-    return [scheme or "bf16", *map(duration, times), f"{times[0] / times[1]:.1f}x"]
-
-
 if __name__ == "__main__":
     print_table(
         ["Work", "Peer", "Ours", "Peer's", "Speed-up"],
         ([*row[:2], *map(duration, row[2:]), f"{row[3] / row[2]:.1f}x"] for row in rows()),
     )
-    print_table(["Operands", "Ours", "By hand", "Ratio"], map(cached_call, [None, "fp8"]))

@@ -113,15 +113,27 @@ class Multiplier:
     def run(
         self,
         x: object,
-        data: object,
-        scale: object,
-        zero_point: object,
-        global_scale: object,
+        weight: list[object],
+        expert: int,
         bias: object,
         out: object,
         types: tuple[int, int, int],
         rows: int,
-        expert: int,
         threads: int,
         instruction_set: str,
+        /,
     ) -> None: ...
+    def arrange(
+        self, x: object, type: int, rows: int, out: object, instruction_set: str, /
+    ) -> None: ...
+    def decode(
+        self,
+        weight: list[object],
+        expert: int,
+        place: tuple[int, int, int, int],
+        out: object,
+        threads: int,
+        instruction_set: str,
+        /,
+    ) -> None: ...
+    def stride(self) -> int: ...

@@ -45,9 +45,10 @@ struct Range {
   float low, high;
 };
 
-// For 4-bit codes under 8-bit scales: the low and high bytes of every 16-bit result.
-struct NibbleTable {
-  uint8_t bytes[256][2][16];
+// For 4-bit codes under 8-bit scales: every result, by its scale.
+union NibbleTable {
+  uint8_t bytes[256][2][16];  // The low and the high bytes of 16-bit results.
+  alignas(64) float floats[256][16];
 };
 
 // For bfloat16 values under 8-bit scales.
@@ -83,6 +84,8 @@ struct Product {
   int64_t stride;   // Between its rows: the columns, up to a multiple of kLongestStep.
 };
 
+// The most columns of a tile that is decoded.
+inline constexpr int64_t kChunk = 4096;
 // The most values that a decoder takes at once, and the weight's rows that a thread takes at once.
 inline constexpr int64_t kLongestStep = 128, kProductRows = 32;
 
@@ -90,6 +93,8 @@ struct ProductKernels {
   bool (*takes)(const Format& element, int64_t block_columns);  // 0 is a block for the whole row.
   void (*arrange)(const Product&);
   void (*multiply)(const Product&, int64_t first_row, int64_t rows);  // For these rows of W.
+  // Writes a tile of W in the order of `arranged`. Its columns start and end at whole steps.
+  void (*decode)(const Product&, const Tile&, float* out);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

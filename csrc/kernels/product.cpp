@@ -6,8 +6,8 @@
 namespace dtype_bridge {
 namespace {
 
-// The columns whose scales are decoded at once, and the rows of x whose sums are held at once.
-constexpr int64_t kChunk = 4096, kInputs = 48;
+// The rows of x whose sums are held at once.
+constexpr int64_t kInputs = 48;
 // A tile of weight rows by rows of x has a register for each sum.
 constexpr int kTileInputs = 4;
 constexpr int tile_rows(int inputs) { return kLanes == 16 || inputs == 1 ? 4 : 2; }
@@ -77,25 +77,57 @@ class Kernel {
     }
   }
 
+  void decode(const Tile& tile, float* out) {
+    const int64_t columns = least(tile.columns, w_.columns - tile.first_column);
+    for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+      const uint8_t* const data = prepare(row, tile.first_column, columns, 0);
+      int64_t column = 0;
+      for (int64_t byte = 0; column < columns; column += kStep, byte += Decoder::kBytes) {
+        prefetch(data, byte + 8 * w_.row_bytes);
+        Vector weights[Decoder::kVectors];
+        decoder_.decode(data + byte, weights);
+        const int64_t block = column >> block_shift_;
+        const Vector scale = per_lane(scales_[0].scale + block);
+        const Vector zero_point =
+            w_.zero_points ? per_lane(scales_[0].zero_point + block) : Vector{};
+#pragma GCC unroll 8
+        for (int i = 0; i < Decoder::kVectors; ++i) {
+          write(out + column + i * kLanes, (weights[i] - zero_point) * scale * w_.global_scale);
+        }
+      }
+      std::memset(out + column, 0, (tile.columns - column) * sizeof(float));
+      if (hides_nan(data, columns)) *out = as<float>(kNan);
+      out += tile.columns;
+    }
+  }
+
  private:
+  // Loads the scales of part of a row into a slot, and gives codes that a last step may read past.
+  INLINE const uint8_t* prepare(int64_t row, int64_t column, int64_t columns, int slot) {
+    load_scales(row, column, columns, scales_[slot]);
+    const uint8_t* const data = w_.data + row * w_.row_bytes + column / 8 * w_.bits;
+    // That step may read on into the next row, as x is zero there, unless it could find NaN.
+    const int64_t reach = (columns - 1) / kStep * Decoder::kBytes + Decoder::kReach;
+    const bool finite = !w_.element.has_nan() || columns % kStep == 0;
+    if (finite && data + reach <= w_.data + w_.rows * w_.row_bytes) return data;
+    const int64_t bytes = packed_bytes(columns, w_.bits);
+    std::memcpy(copies_[slot], data, bytes);
+    std::memset(copies_[slot] + bytes, 0, 2 * Decoder::kReach);
+    return copies_[slot];
+  }
+
+  INLINE bool hides_nan(const uint8_t* codes, int64_t count) const {
+    return Decoder::kHidesNan && w_.element.type == DataType::FLOAT8_E4M3FN &&
+           has_nan(codes, count);
+  }
+
   // Four rows of the weight, from `column` on. Past the last row, that one is taken again.
   INLINE void chunk(int64_t first_row, int64_t row, int64_t rows, int64_t input, int64_t inputs,
                     int64_t column) {
     const int64_t columns = least(kChunk, w_.columns - column);
-    const int64_t bytes = packed_bytes(columns, w_.bits), offset = column / 8 * w_.bits;
     const uint8_t* data[4];
     for (int i = 0; i < 4; ++i) {
-      const int64_t at = first_row + least(row + i, rows - 1);
-      data[i] = w_.data + at * w_.row_bytes + offset;
-      // The last step may read on into the next row, as x is zero there, unless it could find NaN.
-      const int64_t reach = (columns - 1) / kStep * Decoder::kBytes + Decoder::kReach;
-      const bool finite = !w_.element.has_nan() || columns % kStep == 0;
-      if (!finite || data[i] + reach > w_.data + w_.rows * w_.row_bytes) {
-        std::memcpy(copies_[i], data[i], bytes);
-        std::memset(copies_[i] + bytes, 0, 2 * Decoder::kReach);
-        data[i] = copies_[i];
-      }
-      load_scales(at, column, columns, scales_[i]);
+      data[i] = prepare(first_row + least(row + i, rows - 1), column, columns, i);
       factors_[row + i] = scaling_ == Scaling::AtTheEnd ? scales_[i].scale[0] : 1;
     }
     for (int64_t m = 0; m < inputs; m += kTileInputs) {
@@ -114,12 +146,9 @@ class Kernel {
           tiles<4>(data, x, columns, &sums_[m][row]);
       }
     }
-    if constexpr (Decoder::kHidesNan) {
-      for (int i = 0; i < 4 && w_.element.type == DataType::FLOAT8_E4M3FN; ++i) {
-        for (int64_t m = 0, count = has_nan(data[i], columns) ? inputs : 0; m < count; ++m) {
-          sums_[m][row + i] = as<float>(kNan);
-        }
-      }
+    for (int i = 0; i < 4; ++i) {
+      if (!hides_nan(data[i], columns)) continue;
+      for (int64_t m = 0; m < inputs; ++m) sums_[m][row + i] = as<float>(kNan);
     }
   }
 
@@ -308,8 +337,15 @@ void multiply(const Product& product, int64_t first_row, int64_t rows) {
   });
 }
 
+void decode(const Product& product, const Tile& tile, float* out) {
+  with_decoder(product.weight.element, [&](auto tag) {
+    Kernel<typename decltype(tag)::Type>(product).decode(tile, out);
+    return true;
+  });
+}
+
 }  // namespace
 
-const ProductKernels PRODUCT = {takes, arrange, multiply};
+const ProductKernels PRODUCT = {takes, arrange, multiply, decode};
 
 }  // namespace dtype_bridge

@@ -145,4 +145,14 @@ inline void run_product(const ProductKernels& kernels, Product product, int thre
   });
 }
 
+inline void run_decode(const ProductKernels& kernels, const Product& product, const Tile& tile,
+                       float* out, int threads) {
+  constexpr int64_t kRows = 64;
+  parallel_for(ceil_div(tile.rows, kRows), tile.rows * tile.columns, threads, [&](int64_t i) {
+    Tile part = tile;
+    part.first_row += i * kRows, part.rows = std::min(kRows, tile.rows - i * kRows);
+    kernels.decode(product, part, out + i * kRows * tile.columns);
+  });
+}
+
 }  // namespace dtype_bridge

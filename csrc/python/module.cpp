@@ -209,6 +209,8 @@ bool multiplies(int element, int64_t block_columns, const std::string& instructi
 // The shapes and types of a weight-only product, checked once, so that each call is cheap.
 class Multiplier {
  public:
+  using Weight = const std::array<py::object, 4>&;  // Codes, scales, global scale and zero points.
+
   // The weight is [experts, rows, columns]. `levels` counts its global scales: 0, 1 or one each.
   Multiplier(std::array<int, 2> formats, Shape shape, Block block, bool zero_point, int64_t levels,
              bool one_scale, bool swizzled)
@@ -228,40 +230,93 @@ class Multiplier {
   }
 
   // `types` are those of x, the bias and the output.
-  void run(Tensor x, Tensor data, Tensor scale, Tensor zero_point, Tensor global_scale, Tensor bias,
-           Tensor out, Types types, int64_t rows, int64_t expert, int threads,
-           const std::string& instruction_set) const {
-    const ProductKernels& kernels = *set_named(instruction_set).product;
-    Product call = product_;
-    Job& job = call.weight;
-    require(kernels.takes(job.element, job.grid_columns == 1 ? 0 : job.block_columns),
-            "no decoder takes this format and block");
-    require(expert >= 0 && expert < job.batch, "there is no such expert");
-    const auto wide = [&](Tensor tensor, int type, int64_t count, const char* name) {
-      const int64_t size = product({count, wide_format(type).bits / 8});
-      return reinterpret_cast<char*>(bytes_of(tensor, size, name));
-    };
-    // An expert's part of a tensor that has `count` equal parts, or one for all.
-    const auto part = [&](Tensor tensor, int64_t size, int64_t count, const char* name) {
-      return bytes_of(tensor, product({count, size}), name) + (count > 1 ? expert * size : 0);
-    };
-    call.rows = rows;
-    call.x = wide(x, types[0], product({rows, job.columns}), "x");
-    call.bias = bias.is_none() ? nullptr : wide(bias, types[1], job.rows, "bias");
-    call.out = wide(out, types[2], product({rows, job.rows}), "out");
-    call.x_type = DataType(types[0]), call.bias_type = DataType(types[1]);
-    call.out_type = DataType(types[2]);
-    const int64_t grids = one_scale_ ? 1 : job.batch;
-    job.data = part(data, job.rows * job.row_bytes, job.batch, "data");
-    job.scales = part(scale, cells_ * (job.scale_format.bits / 8), grids, "scale");
-    if (zero_point_) job.zero_points = part(zero_point, cells_, grids, "zero_point");
-    if (levels_) std::memcpy(&job.global_scale, part(global_scale, 4, levels_, "global_scale"), 4);
-    job.batch = 1;
+  void run(Tensor x, Weight weight, int64_t expert, Tensor bias, Tensor out, Types types,
+           int64_t rows, int threads, const std::string& instruction_set) const {
+    const ProductKernels& kernels = kernels_named(instruction_set);
+    Product call = with_input(with_weight(weight, expert), x, types[0], rows);
+    const int64_t count = call.weight.rows;
+    call.bias = bias.is_none() ? nullptr : wide(bias, types[1], count, "bias");
+    call.out = wide(out, types[2], product({rows, count}), "out");
+    call.bias_type = DataType(types[1]), call.out_type = DataType(types[2]);
     const py::gil_scoped_release released;
     run_product(kernels, call, threads);
   }
 
+  // Writes x as float32 [rows, stride], in the order in which `decode` gives the weights.
+  void arrange(Tensor x, int type, int64_t rows, Tensor out,
+               const std::string& instruction_set) const {
+    Product call = with_input(product_, x, type, rows);
+    call.arranged = floats(out, product({rows, call.stride}));
+    const ProductKernels& kernels = kernels_named(instruction_set);
+    const py::gil_scoped_release released;
+    kernels.arrange(call);
+  }
+
+  // `place` has the tile's first row and its rows, and then the same for its columns.
+  void decode(Weight weight, int64_t expert, std::array<int64_t, 4> place, Tensor out, int threads,
+              const std::string& instruction_set) const {
+    const ProductKernels& kernels = kernels_named(instruction_set);
+    const Product call = with_weight(weight, expert);
+    const Tile tile = {place[0], place[1], place[2], place[3], 0};
+    require(tile.first_row >= 0 && tile.rows > 0 &&
+                tile.rows <= call.weight.rows - tile.first_row && tile.first_column >= 0 &&
+                tile.columns > 0 && tile.columns <= kChunk &&
+                tile.columns <= call.stride - tile.first_column,
+            "the tile is outside the weight");
+    const int64_t block = call.weight.grid_columns == 1 ? 1 : call.weight.block_columns;
+    require(
+        (tile.first_column | tile.columns) % kLongestStep == 0 && tile.first_column % block == 0,
+        "a tile is whole steps, from the start of a block");
+    float* const values = floats(out, product({tile.rows, tile.columns}));
+    const py::gil_scoped_release released;
+    run_decode(kernels, call, tile, values, threads);
+  }
+
+  int64_t stride() const { return product_.stride; }
+
  private:
+  static char* wide(Tensor tensor, int type, int64_t count, const char* name) {
+    return reinterpret_cast<char*>(
+        bytes_of(tensor, product({count, wide_format(type).bits / 8}), name));
+  }
+
+  static float* floats(Tensor out, int64_t count) {
+    char* const memory = wide(out, int(DataType::FLOAT32), count, "out");
+    require(uintptr_t(memory) % sizeof(float) == 0, "out is misaligned");
+    return reinterpret_cast<float*>(memory);
+  }
+
+  static Product with_input(Product call, Tensor x, int type, int64_t rows) {
+    call.x = wide(x, type, product({rows, call.weight.columns}), "x");
+    call.x_type = DataType(type), call.rows = rows;
+    return call;
+  }
+
+  const ProductKernels& kernels_named(const std::string& instruction_set) const {
+    const ProductKernels& kernels = *set_named(instruction_set).product;
+    const Job& job = product_.weight;
+    require(kernels.takes(job.element, job.grid_columns == 1 ? 0 : job.block_columns),
+            "no decoder takes this format and block");
+    return kernels;
+  }
+
+  Product with_weight(Weight weight, int64_t expert) const {
+    Product call = product_;
+    Job& job = call.weight;
+    require(expert >= 0 && expert < job.batch, "there is no such expert");
+    // An expert's part of a tensor that has `count` equal parts, or one for all.
+    const auto part = [&](Tensor tensor, int64_t size, int64_t count, const char* name) {
+      return bytes_of(tensor, product({count, size}), name) + (count > 1 ? expert * size : 0);
+    };
+    const int64_t grids = one_scale_ ? 1 : job.batch;
+    job.data = part(weight[0], job.rows * job.row_bytes, job.batch, "data");
+    job.scales = part(weight[1], cells_ * (job.scale_format.bits / 8), grids, "scale");
+    if (levels_) std::memcpy(&job.global_scale, part(weight[2], 4, levels_, "global_scale"), 4);
+    if (zero_point_) job.zero_points = part(weight[3], cells_, grids, "zero_point");
+    job.batch = 1;
+    return call;
+  }
+
   Product product_ = {};
   int64_t levels_, cells_;
   bool zero_point_, one_scale_;
@@ -303,5 +358,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("multiplies", multiplies);
   py::class_<Multiplier>(m, "Multiplier")
       .def(py::init<std::array<int, 2>, Shape, Block, bool, int64_t, bool, bool>())
-      .def("run", &Multiplier::run);
+      .def("run", &Multiplier::run)
+      .def("arrange", &Multiplier::arrange)
+      .def("decode", &Multiplier::decode)
+      .def("stride", &Multiplier::stride);
 }

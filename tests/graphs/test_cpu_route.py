@@ -33,7 +33,7 @@ def test_any_shape_and_dtype(scheme, data):
     def one_of(*values):
         return data.draw(st.sampled_from(values))
 
-    rows, count = one_of(1, 2, 3, 4, 5, 9, 70), one_of(1, 3, 4, 17, 130)
+    rows, count = one_of(1, 70, 2, 3, 4, 5, 9, 30), one_of(1, 3, 4, 17, 530)
     depth, dtype = (
         one_of(256, 1, 15, 32, 100, 129, 1100),
         one_of(torch.float32, torch.bfloat16, torch.float16),
@@ -52,7 +52,7 @@ def test_any_shape_and_dtype(scheme, data):
 
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_every_preset_is_decoded_in_registers(scheme):
-    assert cpu._in_registers(weight(scheme, 256, 256)) is not None
+    assert cpu._kernel_for(weight(scheme, 256, 256), 1) is not cpu._by_slices
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -64,8 +64,12 @@ def test_every_code_has_its_value_and_nan_stays_in_its_row(element):
     codes = torch.zeros(2**bits, 64, dtype=torch.uint8)
     codes[:, 37] = torch.arange(2**bits)
     w = db.QuantizedTensor(db.pack(codes, bits), 1.0, element)
-    y = db.linear(torch.ones(64), w, route="cpu")
-    torch.testing.assert_close(y, db.decode(codes[:, 37], element), rtol=0, atol=0, equal_nan=True)
+    for rows in 1, 70:
+        y, expected = (
+            db.linear(torch.ones(rows, 64), w, route="cpu"),
+            db.decode(codes[:, 37], element),
+        )
+        torch.testing.assert_close(y[-1], expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.usefixtures("instruction_set")

@@ -144,14 +144,23 @@ def test_a_large_fp4_tensor_decodes_as_it_does_through_float32(block, instructio
 
 @pytest.mark.parametrize(
     ("scheme", "rule"),
-    [("mxfp8", "up"), ("mxfp8", "floor"), ("mxfp4", "up"), ("mxfp4", "even"), ("nvfp4", None), (db.Scheme("fp4", 32, "e4m3"), None)],
+    [
+        ("mxfp8", "up"),
+        ("mxfp8", "floor"),
+        ("mxfp4", "up"),
+        ("mxfp4", "even"),
+        ("nvfp4", None),
+        (db.Scheme("fp4", 32, "e4m3"), None),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("size", [1.0, 2.0**-100])
 def test_large_bfloat16_tensors_take_the_same_codes(scheme, rule, size):
     """With AVX-512 they go by tables. Here is every magnitude, as a maximum and below one."""
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
-    ordinary = torch.randn(2**19 + 96) * torch.randn(2**19 // 32 + 3).mul(3).exp().repeat_interleave(32)
+    ordinary = torch.randn(2**19 + 96) * torch.randn(2**19 // 32 + 3).mul(
+        3
+    ).exp().repeat_interleave(32)
     mixed = every[every.isfinite()].view(-1, 32)
     x = torch.cat([mixed.mT.flatten(), every, ordinary.bfloat16()]).float()
     x = (x.where(~x.isfinite(), x.clamp(-(2**20), 2**20)) * size).bfloat16()

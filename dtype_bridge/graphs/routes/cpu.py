@@ -18,88 +18,115 @@ from dtype_bridge.graphs.cards import Target
 from dtype_bridge.graphs.operator import Arithmetic, accumulator, each_expert, is_wide, widened
 from dtype_bridge.graphs.problem import Problem, spec_of
 from dtype_bridge.graphs.routes.route import Kernel, Offer, Widening, computed_with, fusion_of
-from dtype_bridge.graphs.routes.stored import stored_matrix
+from dtype_bridge.graphs.routes.stored import StoredMatrix, stored_matrix
 from dtype_bridge.tensors import indexing, views
 from dtype_bridge.tensors.kernels import cpu
 from dtype_bridge.tensors.kernels.cpu import NUMBERS
-from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
 
 NAME = "cpu"
-_FEW_ROWS = 48  # Up to here, decoding again for every four rows is quicker than torch's matmul.
-_TILE_VALUES = 1 << 20
+_FEW_ROWS = 24  # Up to here, decoding again for every four rows is quicker than torch's matmul.
+_TILE_DEPTH, _TILE_VALUES = 256, 1 << 17  # For each thread. It stays in the second level of cache.
 # (x, w, expert, bias, out): writes x @ w^T + bias, where w is a matrix or else its expert is.
 Into = Callable[[Tensor, QuantizedTensor, int, Tensor | None, Tensor], None]
 
 
-def _by_tiles(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor) -> None:
+def _by_slices(
+    x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
+) -> None:
+    """For any layout: some rows of the weight are dequantized at a time."""
     w = w._with(_links=None)
     w = w if w.ndim == 2 else indexing.selected(w, 0, expert)
     (count, depth), rows = w.shape, x.reshape(-1, w.shape[1]).float()
-    unit = math.lcm(
-        max(views.extents_of(w)[0], 1), views.pack_along(w, 0), 128 if w.swizzled else 16
-    )
-    height, columns = max(_TILE_VALUES // depth // unit, 1) * unit, out.view(-1, count)
-    direct = out.dtype == torch.float32 and bias is None
+    whole = max(views.extents_of(w)[0], 1), views.pack_along(w, 0), 128 if w.swizzled else 16
+    height = max(8 * _TILE_VALUES // depth // math.lcm(*whole), 1) * math.lcm(*whole)
     for start in range(0, count, height):
-        tile = indexing.sliced(w, 0, start, min(start + height, count)).dequantize(torch.float32)
-        y = torch.mm(rows, tile.mT, out=columns[:, start : start + height] if direct else None)
-        if not direct:
-            columns[:, start : start + height] = (
-                y if bias is None else y.add_(bias[start : start + height])
+        end = min(start + height, count)
+        y = rows @ indexing.sliced(w, 0, start, end).dequantize(torch.float32).mT
+        out.view(-1, count)[:, start:end] = y if bias is None else y.add_(bias[start:end])
+
+
+def _capsules(w: QuantizedTensor) -> list[object]:
+    return [None if tensor is None else to_dlpack(tensor) for tensor in tensors_of(w)]
+
+
+class _Native:
+    """The native kernels, for a weight that they read as it is stored."""
+
+    def __init__(self, stored: StoredMatrix, few_rows: int) -> None:
+        element, scale, _, self.count, self.depth, block, *flags = stored
+        formats, shape = (NUMBERS[element.name], NUMBERS[scale.name]), stored[2:5]
+        self.kernels = extension.Multiplier(formats, shape, block, *flags)  # type: ignore[arg-type]
+        self.tile_depth = max(_TILE_DEPTH, block[1] if block[1] < self.depth else 0)
+        self.few_rows = few_rows
+
+    def into(
+        self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
+    ) -> None:
+        rows = x.numel() // self.depth
+        if rows > self.few_rows:
+            return self.by_tiles(x, w, expert, bias, out.view(rows, self.count))
+        added = None if bias is None else to_dlpack(bias.contiguous())
+        types = NUMBERS[x.dtype], 0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]
+        tensors = to_dlpack(x.contiguous()), _capsules(w), expert, added, to_dlpack(out)
+        return self.kernels.run(*tensors, types, rows, torch.get_num_threads(), cpu.instruction_set)
+
+    def by_tiles(
+        self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
+    ) -> None:
+        rows, stride, weight = len(out), self.kernels.stride(), _capsules(w)
+        threads, instruction_set = torch.get_num_threads(), cpu.instruction_set
+        arranged = out.new_empty(rows, stride, dtype=torch.float32)
+        given = to_dlpack(x.contiguous()), NUMBERS[x.dtype], rows
+        self.kernels.arrange(*given, to_dlpack(arranged), instruction_set)
+        parts = arranged.split(self.tile_depth, 1)
+        height = min(_TILE_VALUES * min(threads, 8) // self.tile_depth, self.count)
+        room = arranged.new_empty(height * self.tile_depth)
+        for start in range(0, self.count, height):
+            count = min(height, self.count - start)
+            sums = arranged.new_empty(rows, count)
+            for index, part in enumerate(parts):
+                place = start, count, index * self.tile_depth, part.shape[1]
+                tile = room.as_strided((count, place[3]), (place[3], 1))
+                self.kernels.decode(
+                    weight, expert, place, to_dlpack(tile), threads, instruction_set
+                )
+                sums.addmm_(part, tile.mT, beta=index > 0)
+            out[:, start : start + count] = (
+                sums if bias is None else sums.add_(bias[start : start + count])
             )
 
 
-def _in_registers(w: QuantizedTensor) -> Into | None:
-    """None unless the native kernel reads this weight as it is stored."""
+def _kernel_for(w: Any, few_rows: int) -> Into:
     stored = stored_matrix(w)
     if stored is None:
-        return None
-    element, scale, experts, count, depth, block, *flags = stored
-    width = 0 if block[1] >= depth else block[1]
+        return _by_slices
+    element, width = (
+        NUMBERS[stored.element.name],
+        stored.block[1] * (stored.block[1] < stored.depth),
+    )
     # Every instruction set has to take it, since tests and benchmarks switch between them.
-    if not all(
-        extension.multiplies(NUMBERS[element.name], width, s) for s in extension.instruction_sets()
-    ):
-        return None
-    formats = NUMBERS[element.name], NUMBERS[scale.name]
-    run = extension.Multiplier(formats, (experts, count, depth), block, *flags).run  # type: ignore[arg-type]
-
-    def into(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor) -> None:
-        zero_point, second, added = w.zero_point, w.global_scale, bias
-        run(
-            to_dlpack(x.contiguous()), to_dlpack(w.data), to_dlpack(w.scale),
-            None if zero_point is None else to_dlpack(zero_point),
-            None if second is None else to_dlpack(second),
-            None if added is None else to_dlpack(added.contiguous()),
-            to_dlpack(out),
-            (NUMBERS[x.dtype], 0 if added is None else NUMBERS[added.dtype], NUMBERS[out.dtype]),
-            x.numel() // depth, expert, torch.get_num_threads(), cpu.instruction_set,
-        )  # fmt: skip
-
-    return into
+    taken = all(extension.multiplies(element, width, name) for name in extension.instruction_sets())
+    return _Native(stored, few_rows).into if taken else _by_slices
 
 
 def _arithmetic(few_rows: int, problem: Problem) -> Arithmetic:
     products = problem.operator.products(problem.options, problem.samples)
-    count = products[0].w.shape[-2]
-    wide_input, leading = is_wide(products[0].x), products[0].x.shape[:-1]
-    fused = {spec_of(w): _in_registers(w) for _, w, _ in products}  # type: ignore[arg-type]
-    only = next(iter(fused.values())) if len(fused) == 1 else None
-    shape, device = (*leading, count), torch.device("cpu")
-    few = math.prod(leading) <= few_rows
+    kernels = {spec_of(w): _kernel_for(w, few_rows) for _, w, _ in products}
+    only = next(iter(kernels.values())) if len(kernels) == 1 else None
+    x, w, _ = products[0]
+    wide_input, shape, device = is_wide(x), (*x.shape[:-1], w.shape[-2]), torch.device("cpu")
 
     def multiply(x: Any, w: Any, offsets: Any, bias: Any, dtype: torch.dtype) -> Tensor:
         x = x if wide_input else widened(x, torch.float32)
-        into = only or fused.get(spec_of(w)) or _by_tiles
+        into = only or kernels.get(spec_of(w), _by_slices)
         if offsets is None:
             out = torch.empty(size=shape, dtype=dtype, device=device)
-            (into if few else _by_tiles)(x, w, 0, bias, out)
+            into(x, w, 0, bias, out)
             return out
         out = torch.zeros(size=shape, dtype=dtype, device=device)
         for expert, start, end in each_expert(offsets, len(x)):
-            (into if end - start <= few_rows else _by_tiles)(
-                x[start:end], w, expert, None, out[start:end]
-            )
+            into(x[start:end], w, expert, None, out[start:end])
         return out
 
     return Arithmetic(torch.float32, multiply)
