@@ -11,15 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints.compressed import INPUT_SUFFIXES, Group, quantization_config
 from dtype_bridge.checkpoints.destination import is_ours_to_replace
+from dtype_bridge.checkpoints.layouts.compressed_tensors import (
+    INPUT_SUFFIXES,
+    Group,
+    quantization_config,
+)
 from dtype_bridge.checkpoints.reader import Checkpoint, blaming
 from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.checkpoints.writer import SHARD_BYTES, Item, write, write_json
-from dtype_bridge.models import installing, planning
-from dtype_bridge.models.entries import LayerPlan, Range, as_target
 from dtype_bridge.models.files import PathLike, as_path
-from dtype_bridge.models.hf_config import without_block
+from dtype_bridge.models.plans import plan as planning
+from dtype_bridge.models.plans.entries import LayerPlan, Range, as_target
+from dtype_bridge.models.plans.hf_config import without_block
+from dtype_bridge.models.runtime import installation as installing
 from dtype_bridge.models.stored import StoredWeight
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantized import QuantizedTensor

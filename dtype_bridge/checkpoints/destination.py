@@ -10,7 +10,7 @@ import filelock
 
 from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.checkpoints.shards import CheckpointError
-from dtype_bridge.models.hf_config import SIDECAR
+from dtype_bridge.models.plans.hf_config import SIDECAR
 
 
 def is_ours_to_replace(path: Path) -> bool:

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints.compressed import INPUT_SUFFIXES, input_scales
+from dtype_bridge.checkpoints.layouts.compressed_tensors import INPUT_SUFFIXES, input_scales
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.models.conversion import Model, restore, uninterrupted
 from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.entries import LayerPlan
 from dtype_bridge.models.files import PathLike
-from dtype_bridge.models.installing import Parts, install
 from dtype_bridge.models.kinds import LINEAR, kind_of
-from dtype_bridge.models.layers import Converted
-from dtype_bridge.models.patterns import joined, lineage
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.patterns import joined, lineage
+from dtype_bridge.models.plans.survey import Survey, held
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.replay import SCALES
+from dtype_bridge.models.runtime.installation import Parts, install
+from dtype_bridge.models.runtime.layers import Converted
+from dtype_bridge.models.runtime.replay import SCALES
 from dtype_bridge.models.stored import Stored, StoredWeight
-from dtype_bridge.models.survey import Survey, held
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 

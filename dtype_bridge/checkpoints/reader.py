@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts import Layout, assemble, find_layout
+from dtype_bridge.checkpoints.layouts.layout import Layout, assemble, find_layout
 from dtype_bridge.checkpoints.shards import CheckpointError, Shards
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.files import PathLike, as_path, read_json
-from dtype_bridge.models.hf_config import find_block, read_recipe
+from dtype_bridge.models.plans.hf_config import find_block, read_recipe
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
 

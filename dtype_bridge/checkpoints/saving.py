@@ -6,16 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints.compressed import Group, input_tensors, quantization_config
+from dtype_bridge.checkpoints.layouts.compressed_tensors import (
+    Group,
+    input_tensors,
+    quantization_config,
+)
 from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.checkpoints.writer import SHARD_BYTES, Item, write, write_json
-from dtype_bridge.models.entries import shown
 from dtype_bridge.models.files import PathLike, as_path
-from dtype_bridge.models.hf_config import without_block
-from dtype_bridge.models.layers import Converted, slot
-from dtype_bridge.models.patterns import joined
-from dtype_bridge.models.replay import Scripted
-from dtype_bridge.models.survey import check_model
+from dtype_bridge.models.plans.entries import shown
+from dtype_bridge.models.plans.hf_config import without_block
+from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.plans.survey import check_model
+from dtype_bridge.models.runtime.layers import Converted, slot
+from dtype_bridge.models.runtime.replay import Scripted
 
 
 def _group(layer: Any) -> Group:

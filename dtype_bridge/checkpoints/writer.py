@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
-from dtype_bridge.checkpoints.compressed import Group
 from dtype_bridge.checkpoints.destination import drafting
-from dtype_bridge.checkpoints.layouts import disassemble
+from dtype_bridge.checkpoints.layouts.compressed_tensors import Group
+from dtype_bridge.checkpoints.layouts.layout import disassemble
 from dtype_bridge.checkpoints.reader import NOTES, VERSION
 from dtype_bridge.checkpoints.shards import INDEX, CheckpointError
 from dtype_bridge.dtypes.errors import ArgumentError

@@ -9,9 +9,9 @@ import torch
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.activations import input_axis
-from dtype_bridge.models.entries import as_target, can_be_static
 from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE
+from dtype_bridge.models.plans.entries import as_target, can_be_static
+from dtype_bridge.models.runtime.activations import input_axis
 from dtype_bridge.tensors.schemes import as_scheme
 
 # operator -> what its sizes are called, and how many there may be

@@ -10,15 +10,17 @@ import torch
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
-from dtype_bridge.models import installing, planning, scripting
 from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.entries import LayerPlan, Range, can_be_static, naming, shown
 from dtype_bridge.models.kinds import kind_of
-from dtype_bridge.models.layers import Converted
-from dtype_bridge.models.planning import Plan
+from dtype_bridge.models.plans import plan as planning
+from dtype_bridge.models.plans.entries import LayerPlan, Range, can_be_static, naming, shown
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.survey import Survey, check_model, held, label
 from dtype_bridge.models.progress import progress
+from dtype_bridge.models.runtime import installation as installing
+from dtype_bridge.models.runtime import scripts as scripting
+from dtype_bridge.models.runtime.layers import Converted
 from dtype_bridge.models.stored import Stored
-from dtype_bridge.models.survey import Survey, check_model, held, label
 from dtype_bridge.tensors.schemes import Scheme
 
 Model = TypeVar("Model", bound=nn.Module)

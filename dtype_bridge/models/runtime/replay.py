@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.models.derived import Derived
-from dtype_bridge.models.entries import OperatorPlan, operator_name, shown
-from dtype_bridge.models.operators import OPERATORS, as_call, run_quantized
+from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, shown
+from dtype_bridge.models.runtime.operators import OPERATORS, as_call, run_quantized
 
 # A step is a child's name, or an operator's kind followed by "()".
 Path = tuple[str, ...]

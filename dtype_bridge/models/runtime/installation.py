@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.activations import fixed_scales
 from dtype_bridge.models.derived import Derived, derived, original_class
-from dtype_bridge.models.entries import LayerPlan, Range
-from dtype_bridge.models.layers import Converted, slot
+from dtype_bridge.models.plans.entries import LayerPlan, Range
+from dtype_bridge.models.plans.survey import held
+from dtype_bridge.models.runtime.activations import fixed_scales
+from dtype_bridge.models.runtime.layers import Converted, slot
 from dtype_bridge.models.stored import Stored, StoredWeight
-from dtype_bridge.models.survey import held
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import Scheme

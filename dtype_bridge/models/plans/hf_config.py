@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.entries import naming
 from dtype_bridge.models.files import as_path, read_json
-from dtype_bridge.models.patterns import lineage, regex
+from dtype_bridge.models.plans.entries import naming
+from dtype_bridge.models.plans.patterns import lineage, regex
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
 Choice = dict[str, Any]

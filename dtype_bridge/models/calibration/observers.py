@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from dtype_bridge.models.entries import Range
+from dtype_bridge.models.plans.entries import Range
 
 
 class Observer:

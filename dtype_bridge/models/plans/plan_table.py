@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dtype_bridge.models.entries import LayerPlan, OperatorPlan, shown, target_name
+from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, shown, target_name
 
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
 _HEADINGS = ("layer", "type", "shape", "weights", "inputs", "SQNR", "bytes", "")

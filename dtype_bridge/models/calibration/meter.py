@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.models import installing
+from dtype_bridge.models.calibration.tracer import Watcher
 from dtype_bridge.models.conversion import group_ranges, norm_of
-from dtype_bridge.models.entries import LayerPlan
-from dtype_bridge.models.operators import Call, run_quantized, scale_rows
-from dtype_bridge.models.planning import Plan
-from dtype_bridge.models.survey import Survey
-from dtype_bridge.models.tracing import Watcher
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.runtime import installation as installing
+from dtype_bridge.models.runtime.operators import Call, run_quantized, scale_rows
 
 _EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no infinity.
 

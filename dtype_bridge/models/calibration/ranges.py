@@ -10,24 +10,24 @@ import torch
 from torch import Tensor, distributed, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.choices import SKIPPED
+from dtype_bridge.models.calibration.meter import Meter, with_sqnr
+from dtype_bridge.models.calibration.tracer import Findings, Tracer
 from dtype_bridge.models.conversion import check_fit
 from dtype_bridge.models.derived import Derived
-from dtype_bridge.models.entries import (
+from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, is_stock, kind_of
+from dtype_bridge.models.plans.choices import SKIPPED
+from dtype_bridge.models.plans.entries import (
     LayerPlan,
     OperatorPlan,
     can_be_static,
     operator_place,
     shown,
 )
-from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, is_stock, kind_of
-from dtype_bridge.models.measuring import Meter, with_sqnr
-from dtype_bridge.models.operators import TABLE
-from dtype_bridge.models.patterns import lineage
-from dtype_bridge.models.planning import Plan
+from dtype_bridge.models.plans.patterns import lineage
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.survey import Survey
-from dtype_bridge.models.tracing import Findings, Tracer
+from dtype_bridge.models.runtime.operators import TABLE
 from dtype_bridge.tensors.schemes import Scheme
 
 _ROWS = {row.kind: row for row in TABLE}

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
-from dtype_bridge.models.choices import choice_of
-from dtype_bridge.models.entries import (
+from dtype_bridge.models.plans.choices import choice_of
+from dtype_bridge.models.plans.entries import (
     LayerPlan,
     OperatorPlan,
     as_target,

@@ -9,11 +9,11 @@ from torch.nn import functional
 from torch.utils import _pytree
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.activations import autocast_dtype, decoded, input_axis, narrowed
 from dtype_bridge.models.derived import Derived
-from dtype_bridge.models.entries import LayerPlan, shown, target_name
 from dtype_bridge.models.kinds import EMBEDDING, Kind, is_stock, kind_of
-from dtype_bridge.models.replay import PathError, is_fused_now
+from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
+from dtype_bridge.models.runtime.activations import autocast_dtype, decoded, input_axis, narrowed
+from dtype_bridge.models.runtime.replay import PathError, is_fused_now
 from dtype_bridge.tensors.layout import axes_of, block_extents
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_bridge.models.entries import LayerPlan, operator_name
-from dtype_bridge.models.observers import Observer
-from dtype_bridge.models.operators import OPERATORS, Call, as_call
-from dtype_bridge.models.survey import Survey
+from dtype_bridge.models.calibration.observers import Observer
+from dtype_bridge.models.plans.entries import LayerPlan, operator_name
+from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.runtime.operators import OPERATORS, Call, as_call
 
 # These read a tensor's description and not its values.
 _QUERIES = {

@@ -8,13 +8,13 @@ from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.derived import derived
-from dtype_bridge.models.entries import OperatorPlan, naming, operator_place, shown
-from dtype_bridge.models.installing import revert
-from dtype_bridge.models.layers import Converted, Folded
-from dtype_bridge.models.operators import TABLE, scale_rows
-from dtype_bridge.models.planning import Plan
-from dtype_bridge.models.replay import SCALES, Script, Scripted, Step
-from dtype_bridge.models.survey import Survey
+from dtype_bridge.models.plans.entries import OperatorPlan, naming, operator_place, shown
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.runtime.installation import revert
+from dtype_bridge.models.runtime.layers import Converted, Folded
+from dtype_bridge.models.runtime.operators import TABLE, scale_rows
+from dtype_bridge.models.runtime.replay import SCALES, Script, Scripted, Step
 
 _INPUTS = {
     row.kind: int(bool(row.graph)) if row.weight else len(row.operands)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.entries import LayerPlan, shown
 from dtype_bridge.models.kinds import Kind, kind_of
-from dtype_bridge.models.layers import Converted, slot
-from dtype_bridge.models.patterns import joined
-from dtype_bridge.models.replay import SCALES
+from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.runtime.layers import Converted, slot
+from dtype_bridge.models.runtime.replay import SCALES
 from dtype_bridge.models.stored import Stored, StoredWeight
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 

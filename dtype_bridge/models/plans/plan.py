@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models import choices, hf_config, plan_file, plan_table
 from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.entries import LayerPlan, OperatorPlan, Target, operator_place, shown
 from dtype_bridge.models.files import PathLike, as_path, read_json, write_whole
-from dtype_bridge.models.patterns import lineage, patterns
-from dtype_bridge.models.survey import Survey
+from dtype_bridge.models.plans import choices, hf_config, plan_file, plan_table
+from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, Target, operator_place, shown
+from dtype_bridge.models.plans.patterns import lineage, patterns
+from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.tensors.schemes import Scheme
 
 

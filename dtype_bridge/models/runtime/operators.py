@@ -9,15 +9,15 @@ from torch.nn import functional
 
 from dtype_bridge.graphs.ops.conv import conv, conv_transpose
 from dtype_bridge.graphs.ops.matmul import linear, matmul
-from dtype_bridge.models.activations import (
+from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
+from dtype_bridge.models.plans.entries import OperatorPlan
+from dtype_bridge.models.runtime.activations import (
     autocast_dtype,
     decoded,
     fixed_scales,
     input_axis,
     narrowed,
 )
-from dtype_bridge.models.entries import OperatorPlan
-from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
 from dtype_bridge.tensors.casts import cast, decode
 from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes
 

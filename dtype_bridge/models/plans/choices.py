@@ -10,10 +10,10 @@ from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
 from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.entries import LayerPlan, as_target, can_be_static, naming, shown
 from dtype_bridge.models.kinds import EMBEDDING, kind_of
-from dtype_bridge.models.patterns import Pattern, lineage, patterns
-from dtype_bridge.models.survey import Survey
+from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
+from dtype_bridge.models.plans.patterns import Pattern, lineage, patterns
+from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.storage import wide_float
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints import layouts
+from dtype_bridge.checkpoints.layouts import layout as layouts
 from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.tensors.casts import decode
 from dtype_bridge.tensors.schemes import Scheme

@@ -1,0 +1,1 @@
+"""Runs data through a model, and measures."""

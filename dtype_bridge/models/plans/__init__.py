@@ -1,0 +1,1 @@
+"""What to do to each layer: choose, print, store, or read from a config."""

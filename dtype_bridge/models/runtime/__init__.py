@@ -1,0 +1,1 @@
+"""Converted layers, and the one function that installs them."""
