@@ -2,8 +2,9 @@
 
 from dtype_bridge.checkpoints.conversion import convert
 from dtype_bridge.checkpoints.loading import load
+from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint, open
 from dtype_bridge.checkpoints.saving import save
 from dtype_bridge.checkpoints.shards import CheckpointError
 
-__all__ = ["Checkpoint", "CheckpointError", "convert", "load", "open", "save"]
+__all__ = ["Checkpoint", "CheckpointError", "convert", "from_pretrained", "load", "open", "save"]

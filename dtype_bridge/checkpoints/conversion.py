@@ -1,183 +1,217 @@
-"""convert: from one checkpoint to another, with no model code."""
+"""convert: from one checkpoint to another, a tensor at a time."""
 
 import functools
 import re
-import shutil
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints.destination import is_ours_to_replace
-from dtype_bridge.checkpoints.layouts.compressed_tensors import (
-    INPUT_SUFFIXES,
-    Group,
-    quantization_config,
-)
-from dtype_bridge.checkpoints.reader import Checkpoint, blaming
-from dtype_bridge.checkpoints.shards import CheckpointError
-from dtype_bridge.checkpoints.writer import SHARD_BYTES, Item, write, write_json
+from dtype_bridge.checkpoints import adapters
+from dtype_bridge.checkpoints.architectures import is_diffusers, known_model
+from dtype_bridge.checkpoints.contents import Candidate, Contents
+from dtype_bridge.checkpoints.experts import decoded
+from dtype_bridge.checkpoints.input_scales import fixed_input, input_names
+from dtype_bridge.checkpoints.loading import check_fits
+from dtype_bridge.checkpoints.reader import Checkpoint, Value
+from dtype_bridge.checkpoints.shards import CheckpointError, blaming
+from dtype_bridge.checkpoints.sources import carry_files, check_apart, denoiser_of, located
+from dtype_bridge.checkpoints.supplies import Place, Supply, places_of, supplies
+from dtype_bridge.checkpoints.writer import SHARD_BYTES, Output, write
 from dtype_bridge.models.files import PathLike, as_path
-from dtype_bridge.models.plans import plan as planning
-from dtype_bridge.models.plans.entries import LayerPlan, Range, as_target
-from dtype_bridge.models.plans.hf_config import without_block
-from dtype_bridge.models.runtime import installation as installing
-from dtype_bridge.models.stored import StoredWeight
+from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.models.plans.entries import LayerPlan, as_target
+from dtype_bridge.models.plans.hf_config import is_expert, without_block
+from dtype_bridge.models.plans.patterns import joined, lineage
+from dtype_bridge.models.plans.plan import Plan, plan
+from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.runtime.weights import SharedRanges, rounded
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
-# With no model to ask, a matrix called "weight" is a Linear's, unless its module is named like
-# an embedding, an output head or the router of a mixture of experts.
+# A matrix called "weight" is converted unless its module is named like an embedding, an output
+# head or the router of a mixture of experts, or the architecture says that it is no Linear.
 _NOT_LINEAR = re.compile(
     r"(?:^|\.)(?:\w*embed\w*|\w*_emb|emb|wte|wpe|shared|\w*_bias|lm_head|head|gate|router(\.\w+)?)$"
 )
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
-_OTHER_WEIGHTS = (
-    ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot",
-    ".tflite", ".mlmodel",
-)  # fmt: skip
-_COMPANIONS = re.compile(r"token|vocab|merges|template|spiece|_config\.json")
 
 
-def _outline(source: Checkpoint) -> nn.Module:
-    """A meta model with the checkpoint's matrices, for `models.plan` to decide on."""
-    root, is_quantized = nn.Module(), bool(source._quantized)
-    vocabulary = source.config.get("vocab_size")
-    for name in source:
-        found, (path, _, leaf) = source.describe(name), name.rpartition(".")
-        if leaf == "weight" and found.ndim == 2 and found.dtype in WIDE_FLOATS:
-            layer: nn.Module = nn.Module()
-            table = _NOT_LINEAR.search(path) or (
-                found.shape[0] == vocabulary and path.count(".") < 2
+class _Source:
+    """A checkpoint, and what its architecture says of each tensor, where transformers knows it."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.names: DiskNames | None = None
+        self.places: dict[str, tuple[Place, Supply]] = {}
+        self.heads: set[int] = set()
+        if (model := known_model(checkpoint.config)) is not None:
+            self.names, survey = DiskNames(model), Survey(model)
+            places = {place.name: place for place in places_of(survey)}
+            for name, supply in supplies(list(places.values()), self.names, checkpoint).items():
+                self.places |= dict.fromkeys(supply.stored, (places[name], supply))
+            self.heads = {key for key, holders in survey.holders.items() if len(holders) > 1}
+            self.heads.add(id(getattr(model.get_output_embeddings(), "weight", None)))
+
+    def place(self, name: str) -> Place | None:
+        """None also for a part of something, such as one expert."""
+        place, supply = self.places.get(name, (None, None))
+        return place if supply and supply.how == "renamed" else None
+
+    def obstacle(self, name: str) -> str:
+        place, supply = self.places.get(name, (None, None))
+        if place is None or supply is None:
+            is_conv1d = (
+                self.names is None and self.checkpoint.config.get("model_type") in _CONV1D_MODELS
             )
-            usual = name in source._quantized if is_quantized else not table
-            layer.__class__ = nn.Linear if usual else nn.Embedding
-            layer.weight = nn.Parameter(torch.empty(found.shape, dtype=found.dtype, device="meta"))
-        else:
-            layer = nn.Module()
-        parent = root
-        for part in path.split(".")[:-1]:
-            parent = parent._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
-        if old := parent._modules.get(last := path.rpartition(".")[2]):
-            layer._modules = old._modules
-        if not old or layer._parameters:
-            parent._modules[last] = layer
-    return root
+            return "compressed-tensors holds Linear layers, not a Conv1D" * is_conv1d
+        if supply.how == "converted":
+            return "transformers rearranges it"
+        return "its weight is tied" * (
+            id(place.old) in self.heads and place.module is not self._head
+        )
 
+    @property
+    def _head(self) -> Any:
+        model = self.names and self.names.model
+        head = model and model.get_output_embeddings()
+        return None if head is None or head.weight is model.get_input_embeddings().weight else head
 
-def _values(source: Checkpoint, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-    found = source[name]
-    return found.dequantize(dtype) if isinstance(found, QuantizedTensor) else found
+    def is_usual(self, name: str) -> bool:
+        """Whether a matrix is converted unasked."""
+        checkpoint, path, place = self.checkpoint, name.rpartition(".")[0], self.place(name)
+        if checkpoint._quantized:
+            return name in checkpoint._quantized
+        if place is not None and (id(place.old) in self.heads or not kind_of(place.module)):
+            return False
+        rows = checkpoint.describe(name).shape[0]
+        is_table = rows == checkpoint.config.get("vocab_size") and path.count(".") < 2
+        return not (
+            is_table
+            or _NOT_LINEAR.search(path)
+            or (place and isinstance(place.module, nn.Embedding))
+        )
+
+    def outline(self) -> nn.Module:
+        """A meta model with the checkpoint's own names, for `models.plan` to decide on."""
+        root = nn.Module()
+        for name in self.checkpoint:
+            like, (path, _, leaf), layer = (
+                self.checkpoint.describe(name),
+                name.rpartition("."),
+                root,
+            )
+            for part in path.split(".") if path else ():
+                layer = layer._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
+            place = self.place(name)
+            kind = place and kind_of(place.module)
+            if like.dtype not in WIDE_FLOATS:
+                continue
+            if leaf == "weight" and like.ndim == 2:
+                layer.__class__ = nn.Linear if self.is_usual(name) else nn.Embedding
+            elif (
+                place
+                and kind
+                and leaf in kind.weights
+                and like.shape == place.old.shape
+                and kind.batch_dims
+            ):
+                flags = {
+                    "is_transposed": kind.in_axis == 1,
+                    "has_gate": "up_proj" not in kind.weights,
+                }
+                vars(layer).update(flags, has_bias=False)
+            else:
+                continue
+            layer._parameters[leaf] = nn.Parameter(
+                torch.empty(like.shape, dtype=like.dtype, device="meta")
+            )
+        return root
 
 
 class _Converter:
-    def __init__(self, source: Checkpoint, plan: planning.Plan) -> None:
-        self.source, self.plan = source, plan
-        self.members: dict[str, list[str]] = {}
-        for name, entry in plan.layers.items():
-            if entry.group is not None:
-                self.members.setdefault(entry.group, []).append(name)
-        self.shared = functools.cache(self._shared)
+    def __init__(self, source: _Source, decided: Plan) -> None:
+        self.source, self.checkpoint, self.plan = source, source.checkpoint, decided
+        self.layers = {joined(e.module, e.weight): e for e in decided.layers.values()}
+        self.shared = SharedRanges(self.layers, self._values)
+        self.skipped = set(decided.skipped)
+        self.dropped: list[str] = []
 
-    def _shared(self, group: str | None) -> Range | None:
-        if group is None:
-            return None
-        spans = [
-            installing.extremes(_values(self.source, f"{name}.weight"), self.plan.layers[name])
-            for name in self.members[group]
-        ]
-        return min(low for low, _ in spans), max(high for _, high in spans)
+    def _values(self, name: str) -> Tensor:
+        return decoded(self.checkpoint[name], torch.float32)
 
-    def _quantized(self, name: str, entry: LayerPlan) -> QuantizedTensor:
+    def _rounded(self, name: str, entry: LayerPlan) -> QuantizedTensor:
         with blaming(name):
-            values = _values(self.source, name)
-            installing.extremes(values, entry)
-            part = installing.weight_part(values, entry, entry.dtype, self.shared(entry.group))
-        assert isinstance(part, StoredWeight)
-        return part.quantized()
+            return rounded(self._values(name), entry, self.shared.of(name))._with(dtype=entry.dtype)
 
-    def _cast(self, name: str, dtype: torch.dtype) -> Tensor:
-        values = _values(self.source, name, torch.float32 if dtype == torch.float16 else dtype)
-        result = cast(values, dtype)
-        if dtype == torch.float16 and (result.isinf() & values.isfinite()).any():
-            raise CheckpointError(f"{name} overflows float16. Use bfloat16.")
-        return result
+    def _cast(self, name: str, supply: Supply | None, dtype: torch.dtype) -> Tensor:
+        value = self.checkpoint[name] if supply is None else supply.get(self.checkpoint.__getitem__)
+        check_fits(name, value, dtype)
+        return cast(decoded(value, dtype), dtype)
 
-    def item(self, name: str) -> Item:
-        found, (path, _, leaf) = self.source.describe(name), name.rpartition(".")
-        entry = self.plan.layers.get(path) if leaf == "weight" else None
-        target, coded = entry and entry.scheme, isinstance(found, QuantizedTensor)
-        if entry and entry.is_quantized:
-            group = Group(entry.scheme, entry.activations)  # type: ignore[arg-type]
-            self._check(name, group, found.shape)
-            return Item(name, entry.nbytes, functools.partial(self._quantized, name, entry), group)
-        skipped = any(f"{name}.".startswith(f"{module}.") for module in self.plan.skipped)
-        if target is None and not skipped and (coded or found.dtype in WIDE_FLOATS):
-            of_matrix = found.ndim > 1 or (leaf == "bias" and path in self.plan.layers)
+    def _plain_dtype(self, name: str, like: Value) -> torch.dtype | None:
+        entry, (path, _, leaf) = self.layers.get(name), name.rpartition(".")
+        target = entry and entry.scheme
+        if target is None and self.skipped.isdisjoint(lineage(name)) and like.dtype in WIDE_FLOATS:
+            of_matrix = like.ndim > 1 or (leaf == "bias" and path in self.plan.layers)
             target = self.plan.scheme if of_matrix else None
-        if isinstance(target, torch.dtype):
-            size = found.shape.numel() * target.itemsize
-            return Item(name, size, functools.partial(self._cast, name, target))
-        kept = Group(found.scheme) if isinstance(found, QuantizedTensor) else None
-        if kept is not None:
-            self._check(name, kept, found.shape)
-        return Item(name, found.nbytes, functools.partial(self.source.__getitem__, name), kept)
+        return target if isinstance(target, torch.dtype) else None
 
-    def _check(self, name: str, group: Group, shape: Sequence[int]) -> None:
-        try:
-            if self.source.config.get("model_type") in _CONV1D_MODELS:
-                raise CheckpointError("compressed-tensors holds Linear layers, not a Conv1D.")
-            group.check(tuple(shape))
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{name}: {error} Skip it, give it a plain dtype, or use models.convert and "
-                "store the state_dict and the plan."
-            ) from error
+    def _inputs(self, name: str, wanted: Any) -> dict[str, Any]:
+        """The source's static scale is kept as long as the inputs keep their scheme."""
+        choice = self.checkpoint._choice(name) if name in self.checkpoint._quantized else {}
+        if wanted is not None and choice.get("static") and choice["activations"] == wanted:
+            return {"activations": wanted, "fixed": fixed_input(self.checkpoint, [name], wanted)}
+        self.dropped += input_names(self.checkpoint, name).values() if choice else ()
+        return {"activations": wanted}
 
-
-def _is_carried(source: Checkpoint, path: Path) -> bool:
-    """All but hidden files and other copies of the weights. Beside a lone file, only a few."""
-    *folders, name = parts = path.relative_to(source._folder).parts
-    if not path.is_file() or any(part.startswith(".") for part in parts):
-        return False
-    if is_ours_to_replace(path):  # A subfolder may hold another part of the model.
-        read = any(header.file == path for header in source._shards.headers.values())
-        return bool(folders) and folders[0] != "original" and not read
-    wanted = source._path.is_dir() or bool(_COMPANIONS.search(name))
-    return wanted and not name.removesuffix(".index.json").endswith(_OTHER_WEIGHTS)
-
-
-def _add_files(source: Checkpoint, items: list[Item], plan: planning.Plan, draft: Path) -> None:
-    folder = source._folder
-    for path in sorted(folder.rglob("*") if source._path.is_dir() else folder.iterdir()):
-        if _is_carried(source, path):
-            (copy := draft / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
-    config = without_block(source.config)
-    if isinstance(plan.scheme, torch.dtype):
-        keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-        config |= dict.fromkeys(keys, str(plan.scheme).removeprefix("torch."))
-    if groups := {item.name.removesuffix(".weight"): item.group for item in items if item.group}:
-        config["quantization_config"] = quantization_config(
-            groups, ["lm_head", *plan.layers], False
+    def _candidate(self, name: str) -> Candidate:
+        like, entry, place = (
+            self.checkpoint.describe(name),
+            self.layers.get(name),
+            self.source.place(name),
         )
-    write_json(draft / "config.json", config)
+        kept = Candidate(
+            name, like, functools.partial(self.checkpoint.__getitem__, name),
+            functools.partial(self._cast, name, None, like.dtype), place and place.name,
+            place and place.module, obstacle=self.source.obstacle(name),
+        )  # fmt: skip
+        if entry and entry.is_quantized:
+            blank = rounded(torch.empty(like.shape, dtype=like.dtype, device="meta"), entry, None)
+            make = functools.partial(self._rounded, name, entry)
+            return kept._replace(like=blank, make=make, **self._inputs(name, entry.activations))
+        if dtype := self._plain_dtype(name, like):
+            self._inputs(name, None)
+            blank = torch.empty(like.shape, dtype=dtype, device="meta")  # type: ignore[assignment]
+            return kept._replace(like=blank, make=functools.partial(self._cast, name, None, dtype))
+        inputs = self.checkpoint._choice(name).get("activations") if kept.group else None
+        return kept._replace(**self._inputs(name, inputs))
 
+    def _restacked(self, found: list[Candidate]) -> Iterator[Candidate]:
+        """Where a family's experts are apart only while they are quantized, as Llama 4's are."""
+        names, is_wide = self.source.names, not any(c.group for c in found)
+        for c in found:
+            place, supply = self.source.places.get(c.name, (None, None))
+            if (
+                not (is_wide and names and place and supply and supply.how == "stacked")
+                or names.has_stacks
+            ):
+                yield c
+            elif c.name == supply.stored[0]:
+                like = torch.empty(place.old.shape, dtype=c.like.dtype, device="meta")
+                make = functools.partial(self._cast, place.name, supply, like.dtype)
+                yield Candidate(names.on_disk(place.name), like, make)
 
-def _caveats(source: Checkpoint, items: list[Item]) -> Iterator[str]:
-    if len(items) < len(source):
-        yield "The source's static scales for inputs and the KV cache are not carried over."
-    experts = [item for item in items if ".experts." in item.name]
-    if stacked := [item.name for item in experts if source.describe(item.name).ndim == 3]:
-        yield f"Stacked experts, such as {stacked[0]}, stay unconverted."
-    if any(item.group and item.group.weights.name in ("nvfp4", "mxfp8") for item in experts):
-        yield (
-            "transformers 5.27 loads nvfp4 experts wrongly, and mxfp8 ones not at all. "
-            "For transformers, skip the experts or use mxfp4, fp8 or int8."
+    def candidates(self) -> list[Candidate]:
+        checkpoint = self.checkpoint
+        scales = {
+            n for weight in checkpoint._quantized for n in input_names(checkpoint, weight).values()
+        }
+        return list(
+            self._restacked([self._candidate(name) for name in checkpoint if name not in scales])
         )
 
 
@@ -191,33 +225,65 @@ def convert(
     overrides: Mapping[str, Any] | None = None,
     activations: object = None,
     groups: Iterable[Sequence[str]] = (),
+    share_fused: bool = True,
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
     across_ranks: bool = True,
 ) -> None:
     """Rewrites a checkpoint in a scheme or a plain dtype, holding one output shard at a time.
 
-    The options are those of `models.plan`. Under torchrun or torch.distributed, every rank calls
-    it and they share out the shards.
+    The source is a file, a folder or a hub name. The options are those of `models.plan`. Under
+    torchrun or torch.distributed, every rank calls it and they share out the shards.
     """
-    checkpoint, folder = Checkpoint(source), as_path(destination)
-    here, there = checkpoint._path.resolve(), folder.resolve()
-    if here.is_relative_to(there) or there.is_relative_to(here):
-        raise CheckpointError(f"{folder} overlaps the source, which is never changed.")
-    plan = planning.plan(
-        _outline(checkpoint), as_target(scheme), skip, overrides, activations, None, scale_rule,
-        groups=groups,
-    )  # fmt: skip
-    converter = _Converter(checkpoint, plan)
-    # The old config goes, and the static scales that only it explains go with it.
-    stale = (*INPUT_SUFFIXES, ".k_scale", ".v_scale") if checkpoint._quantized else ()
-    items = [converter.item(name) for name in checkpoint if not name.endswith(stale)]
-    if isinstance(plan.scheme, torch.dtype) and activations is not None:
+    root, target = located(source), as_target(scheme)
+    output = Output(as_path(destination), overwrite, shard_bytes, across_ranks, denoiser_of(root))
+    checkpoint = Checkpoint(root / output.part)
+    check_apart(root, output.folder)
+    if checkpoint._shards.files[0].name == adapters.WEIGHTS:
+        raise CheckpointError(
+            f"{root} is a peft adapter. Convert its base model, or merge it first."
+        )
+    if isinstance(target, torch.dtype) and activations is not None:
         raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
-    if not isinstance(plan.scheme, torch.dtype):
-        if not any(item.group for item in items):
-            raise CheckpointError(f"{checkpoint._path} has no Linear weight left to convert.")
-        for caveat in _caveats(checkpoint, items):
-            warnings.warn(caveat, stacklevel=2)
-    files = functools.partial(_add_files, checkpoint, items, plan)
-    write(folder, items, files, overwrite, shard_bytes, across_ranks)
+    known, config = _Source(checkpoint), without_block(checkpoint.config)
+    decided = plan(
+        known.outline(), target, skip, overrides, activations, None, scale_rule, groups=groups,
+        share_fused=share_fused,
+    )  # fmt: skip
+    converter = _Converter(known, decided)
+    candidates = converter.candidates()
+    if isinstance(target, torch.dtype) and not is_diffusers(config):
+        keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
+        config |= dict.fromkeys(keys, str(target).removeprefix("torch."))
+    elif not isinstance(target, torch.dtype) and not any(c.group for c in candidates):
+        raise CheckpointError(f"{checkpoint._path} has no Linear weight left to convert.")
+    contents = Contents(candidates, known.names, config, by_class=True)
+    if converter.dropped:
+        contents.notes.append(
+            f"Static input scales, such as {converter.dropped[0]}, are not carried over."
+        )
+    stacks = [
+        c.name
+        for c in candidates
+        if c.like.ndim == 3 and not c.group and (c.is_stack or is_expert(c.name))
+    ]
+    if unplanned := [name for name in stacks if name not in converter.layers and contents.block]:
+        contents.notes.append(
+            f"Stacked experts, such as {unplanned[0]}, stay wide: "
+            + (
+                "transformers loads them only so."
+                if known.names
+                else "converting them needs transformers to know the model."
+            )
+        )
+    if contents.block is not None:
+        cache = (
+            checkpoint._block
+            and checkpoint._recipe.method == "compressed-tensors"
+            and checkpoint._block.get("kv_cache_scheme")
+        )  # type: ignore[union-attr]
+        config["quantization_config"] = contents.block | (
+            {"kv_cache_scheme": cache} if cache else {}
+        )
+    contents.warn()
+    write(output, contents.items, config, functools.partial(carry_files, checkpoint, root))

@@ -1,73 +1,72 @@
 """load: a checkpoint into a model, with its weights kept narrow."""
 
-import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints.layouts.compressed_tensors import INPUT_SUFFIXES, input_scales
-from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints import adapters
+from dtype_bridge.checkpoints.experts import decoded
+from dtype_bridge.checkpoints.input_scales import fixed_input, input_names
+from dtype_bridge.checkpoints.reader import Checkpoint, Value, wide_dtype
 from dtype_bridge.checkpoints.shards import CheckpointError
-from dtype_bridge.models.conversion import Model, restore, uninterrupted
-from dtype_bridge.models.derived import original_class
+from dtype_bridge.checkpoints.supplies import Place, Supply, places_of, supplies
+from dtype_bridge.models.conversion import Model
+from dtype_bridge.models.derived import original_class, shallow_copy
 from dtype_bridge.models.files import PathLike
-from dtype_bridge.models.kinds import LINEAR, kind_of
+from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.hf_choices import spellings_of
 from dtype_bridge.models.plans.patterns import joined, lineage
-from dtype_bridge.models.plans.survey import Survey, held
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.survey import Survey, label
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime.installation import Parts, install
-from dtype_bridge.models.runtime.layers import Converted
-from dtype_bridge.models.runtime.replay import SCALES
-from dtype_bridge.models.stored import Stored, StoredWeight
-from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.models.runtime.installation import install, is_trainable
+from dtype_bridge.models.runtime.weights import Parts
+from dtype_bridge.models.stored import Stored, StoredWeight, input_slot, plans_of, slot
+from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
+from dtype_bridge.tensors.storage import as_bytes
 
 
-class _Place(NamedTuple):
-    path: str
-    module: nn.Module
-    attribute: str
-    old: Any  # A tensor or a StoredWeight.
-
-    @property
-    def name(self) -> str:
-        return joined(self.path, self.attribute)
-
-
-def _places(survey: Survey) -> Iterator[_Place]:
-    for path, module in survey.modules.items():
-        found = {name: held(module, name) for name in module._parameters} | module._buffers
-        for attribute, old in found.items():
-            if old is not None and attribute not in (SCALES, *module._non_persistent_buffers_set):
-                yield _Place(path, module, attribute, old)
-
-
-def _sources(
-    places: list[_Place], stored_as: dict[str, str], checkpoint: Checkpoint, prefix: str
-) -> dict[str, str]:
-    """The tensor for each place: its own, or that of a place it is tied to."""
+def _matched(
+    places: list[Place], found: dict[str, Supply], checkpoint: Checkpoint
+) -> dict[str, Supply]:
+    """The supply of each place: its own, or that of a place it is tied to."""
     ties = defaultdict(list)
     for place in places:
         ties[id(place.old)].append(place.name)
-    sources = {}
+    matched = {}
     for place in places:
-        names = [place.name, *ties[id(place.old)]]
-        names += [name.removeprefix(f"{prefix}.") for name in names]
-        source = next((stored_as[name] for name in names if name in stored_as), None)
-        if source is None:
+        supply = next(filter(None, map(found.get, [place.name, *ties[id(place.old)]])), None)
+        if supply is None:
             raise CheckpointError(
                 f"The model has {place.name}, but {checkpoint} does not. If it is stored under "
-                "another name, as transformers does for some models, pass rename=."
+                "another name, pass rename=."
             )
-        stored, wanted = tuple(checkpoint.describe(source).shape), tuple(place.old.shape)
-        if stored != wanted:
-            raise CheckpointError(f"{source} has shape {stored}, but the model's has {wanted}.")
-        sources[place.name] = source
-    return sources
+        like, wanted = supply.get(checkpoint.describe), tuple(place.old.shape)
+        if (stored := tuple(like.shape)) != wanted:
+            raise CheckpointError(
+                f"{supply.stored[0]} has shape {stored}, but the model's has {wanted}."
+            )
+        is_weight = (
+            place.attribute in place.module._parameters and place.old.dtype.is_floating_point
+        )
+        if is_weight and not like.dtype.is_floating_point:
+            raise CheckpointError(
+                f"{supply.stored[0]} holds {like.dtype} codes with no scale, and the model wants values."
+            )
+        matched[place.name] = supply
+    used = {name for supply in matched.values() for name in supply.stored}
+    used.update(*[input_names(checkpoint, name).values() for name in checkpoint._quantized])
+    if unused := [name for name in checkpoint if name not in used]:
+        more = f" and {len(unused) - 1} more tensors" * (len(unused) > 1)
+        warnings.warn(f"The model has no place for {unused[0]}{more}.", stacklevel=3)
+    return matched
 
 
 def _rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
@@ -81,7 +80,7 @@ def _rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
     initialize: Any = next((m._init_weights for m in owners if hasattr(m, "_init_weights")), None)
     made: list[Any] = []
     for filler in (0, 1):  # What was not initialized keeps its filler.
-        twin = copy.copy(module)
+        twin = shallow_copy(module)
         twin._buffers = module._buffers | {
             name: torch.full_like(t, filler, device="cpu") for name, t in blank.items()
         }
@@ -97,39 +96,90 @@ def _rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
     return {name: made[0][name] for name in blank}
 
 
-def _layer(
-    place: _Place, weight: StoredWeight, checkpoint: Checkpoint, source: str, activations: bool
-) -> tuple[LayerPlan, Parts]:
-    kind = kind_of(original_class(place.module)) or LINEAR._replace(bind=None)
-    inputs = checkpoint._choice(source).get("activations") if activations and kind.bind else None
-    entry = LayerPlan(
-        scheme=weight.scheme, activations=inputs, module=place.path, weight=place.attribute,
-        type=original_class(place.module).__name__, shape=weight.shape, dtype=weight.dtype,
-        out_axes=kind.out_axes, in_axis=kind.in_axis,
-    )  # fmt: skip
-    names = {suffix: source.removesuffix("weight") + suffix for suffix in INPUT_SUFFIXES}
-    stored: Any = {suffix: checkpoint[name] for suffix, name in names.items() if name in checkpoint}
-    parts: Parts = {place.attribute: weight}
-    if inputs and (fixed := input_scales(inputs, stored)):
-        parts["input"] = Stored(weight.dtype, **fixed).to(weight.quantized().device)
-    return entry, parts
+def check_fits(name: str, value: Value, dtype: torch.dtype) -> None:
+    if not (dtype.is_floating_point and value.dtype.is_floating_point) or not value.shape.numel():
+        return
+    source = torch.float32 if isinstance(value, QuantizedTensor) else value.dtype
+    if torch.finfo(source).max > 2 * torch.finfo(dtype).max:
+        largest = decoded(value, torch.float32).nan_to_num(0, 0, 0).abs().max()
+        if largest.to(dtype).float().isinf():
+            raise CheckpointError(
+                f"{name} holds {largest:g}, which overflows {dtype}. Use a wider dtype."
+            )
 
 
-def _device(old: Any, device: Any) -> Any:
+def _value(place: Place, name: str, found: Value, device: Any) -> Value:
+    """On its device and in the model's dtype."""
+    old, plans = place.old, plans_of(place.module)
+    is_parameter, dtype = place.attribute in place.module._parameters, old.dtype
+    for weight, entry in plans.items():
+        if is_parameter and not entry.is_quantized and dtype.is_floating_point:
+            dtype = place.module._modules[slot(weight)].dtype  # type: ignore[union-attr]
     current = (old.quantized() if isinstance(old, StoredWeight) else old).device
-    return device if device is not None else "cpu" if current.type == "meta" else current
-
-
-def _value(place: _Place, found: Tensor | QuantizedTensor, device: Any) -> Any:
-    layer, dtype = place.module, place.old.dtype
-    is_parameter = place.attribute in layer._parameters
-    if isinstance(layer, Converted) and is_parameter and not layer.planned.is_quantized:
-        dtype = layer._part(layer.planned.weight).dtype  # What `restore` gives it.
+    device = device if device is not None else "cpu" if current.type == "meta" else current
+    check_fits(name, found, dtype)
     if isinstance(found, QuantizedTensor) and is_parameter:
-        return StoredWeight(found).to(device, dtype)
-    found = found.dequantize() if isinstance(found, QuantizedTensor) else found
-    found = found.to(device, dtype)
-    return nn.Parameter(found, getattr(place.old, "requires_grad", True)) if is_parameter else found
+        return found.to(device)._with(dtype=dtype)
+    return decoded(found, torch.float32).to(device, dtype).contiguous()
+
+
+def _are_equal(a: Value, b: Value) -> bool:
+    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
+        pairs = zip(tensors_of(a), tensors_of(b), strict=True)
+        return a.scheme == b.scheme and all(x is y or _are_equal(x, y) for x, y in pairs)  # type: ignore[arg-type]
+    both = isinstance(a, Tensor) and isinstance(b, Tensor) and a.device == b.device
+    return both and torch.equal(as_bytes(a), as_bytes(b))  # type: ignore[arg-type]
+
+
+def _values(
+    places: list[Place], matched: dict[str, Supply], checkpoint: Checkpoint, device: Any
+) -> dict[str, Value]:
+    """Places that are tied in the model get one object, unless their stored values differ."""
+    values, tied, read = {}, {}, {}  # type: ignore[var-annotated]
+    with progress("Loading", len(places)) as advance:
+        for place in places:
+            supply = matched[place.name]
+            if id(supply) not in read:
+                new = _value(place, supply.stored[0], supply.get(checkpoint.__getitem__), device)
+                first = tied.setdefault(id(place.old), new)
+                read[id(supply)] = first if first is new or _are_equal(first, new) else new
+            values[place.name] = read[id(supply)]
+            advance()
+    return values
+
+
+def _entry(place: Place, q: QuantizedTensor, survey: Survey) -> LayerPlan:
+    """A checkpoint may hold any parameter narrow, also in a layer of a kind that we do not know."""
+    known = survey.layers.get(label(place.path, place.attribute))
+    if known is not None:
+        return replace(known, scheme=q.scheme, reason="")
+    return LayerPlan(
+        scheme=q.scheme, module=place.path, weight=place.attribute, shape=tuple(q.shape),
+        type=original_class(place.module).__name__, dtype=q.dtype, out_axes=(0,), in_axis=-1,
+    )  # fmt: skip
+
+
+def _fill(places: list[Place], values: dict[str, Any]) -> None:
+    """A Parameter stays the same object, so that an optimizer still holds it."""
+    holders: dict[int, nn.Parameter] = {}
+    filled = set()
+    for place in places:
+        value, parameters = values[place.name], place.module._parameters
+        if place.attribute not in parameters:
+            place.module._buffers[place.attribute] = value
+            continue
+        old = parameters[place.attribute]
+        if id(value) not in holders and (old is None or old.is_meta or id(old) in filled):
+            holders[id(value)] = nn.Parameter(value, is_trainable(place.old))
+        elif id(value) not in holders and old is not None:
+            with torch.inference_mode(old.is_inference()), torch.no_grad():
+                if old.device == value.device:
+                    old.copy_(value)
+                else:
+                    old.data = value
+            holders[id(value)] = old
+            filled.add(id(old))
+        parameters[place.attribute] = holders[id(value)]
 
 
 def load(
@@ -143,46 +193,51 @@ def load(
     """Fills the model, which may be on the meta device, and returns it.
 
     Tensors keep the model's dtypes, and by default its devices. Inputs are quantized as the config
-    says, unless `activations=False`. `rename` turns a stored name into the model's. The model
-    changes only once everything has been read.
+    says, unless `activations=False`. transformers' own renamings are applied, after `rename`, which
+    turns a stored name into the model's. The model changes only once everything has been read.
     """
-    survey, checkpoint = Survey(model), Checkpoint(folder)
-    places = list(_places(survey))
-    stored_as = {rename(name): name for name in checkpoint}
-    sources = _sources(places, stored_as, checkpoint, getattr(model, "base_model_prefix", ""))
-    used = set(sources.values())
-    if unused := [n for n in checkpoint if n not in used and not n.endswith(INPUT_SUFFIXES)]:
-        more = f" and {len(unused) - 1} more tensors" * (len(unused) > 1)
-        warnings.warn(f"The model has no place for {unused[0]}{more}.", stacklevel=2)
-    values: dict[str, Any] = {}
-    tied: dict[int, Any] = {}
-    with torch.inference_mode(False), torch.no_grad(), progress("Loading", len(places)) as advance:
+    survey, checkpoint, names = Survey(model), Checkpoint(folder), DiskNames(model)
+    places = list(places_of(survey))
+    found = supplies(places, names, checkpoint, rename)
+    apart = adapters.read(model, checkpoint._folder) if names.has_adapters else None
+    places = [p for p in places if apart is None or not survey.in_adapter(p.name)]
+    matched, spellings = _matched(places, found, checkpoint), spellings_of(survey, names)
+    with torch.inference_mode(False), torch.no_grad():
         buffers = {path: _rebuilt_buffers(survey, path) for path in survey.modules}
-        for place in places:
-            if (source := sources[place.name]) not in values:
-                new = _value(place, checkpoint[source], _device(place.old, device))
-                first = tied.setdefault(id(place.old), new)
-                both = isinstance(new, Tensor) and isinstance(first, Tensor) and new is not first
-                values[source] = first if both and torch.equal(first, new) else new
-            advance()
-        layers = {
-            place.name: _layer(place, values[source], checkpoint, source, activations)
-            for place in places
-            if isinstance(values[source := sources[place.name]], StoredWeight)
-        }
-        with uninterrupted():
-            restore(model)
-            for place in places:
-                _put(place, values[sources[place.name]], layers.get(place.name))
-            for path, rebuilt in buffers.items():
-                survey.modules[path]._buffers.update(rebuilt)
-            if device is not None:
-                model.to(device)  # type: ignore[call-overload]
+        values = _values(places, matched, checkpoint, device)
+    layers: dict[str, LayerPlan] = {}
+    parts: dict[str, Parts] = {}
+    firsts: dict[int, str] = {}
+    for place in places:
+        q, name = values[place.name], label(place.path, place.attribute)
+        if not isinstance(q, QuantizedTensor) or survey.aliases[place.module][0] != place.path:
+            continue
+        stored, kind = matched[place.name].stored, kind_of(place.module)
+        wanted = activations and kind is not None and kind.takes_inputs
+        choice = checkpoint._choice(stored[0], spellings.get(name, ())) if wanted else {}
+        inputs, first = choice.get("activations"), firsts.setdefault(id(q), name)
+        layers[name] = replace(
+            _entry(place, q, survey),
+            activations=inputs,
+            compute=wide_dtype(checkpoint._noted("compute", names.bare(place.name))),
+            tied_to=None if first == name else first,
+        )
+        parts[name] = {place.attribute: StoredWeight(q)}
+        if inputs and choice.get("static"):
+            fixed = Stored(q.dtype, inputs, **fixed_input(checkpoint, stored, inputs))
+            parts[name][input_slot(place.attribute)] = fixed.to(q.device)
+
+    def fill() -> None:
+        _fill([p for p in places if not isinstance(values[p.name], QuantizedTensor)], values)
+        for path, rebuilt in buffers.items():
+            for name, buffer in rebuilt.items():
+                survey.modules[path]._buffers[name] = buffer
+        if apart is not None:
+            adapters.put(model, apart)
+        if device is not None:
+            model.to(device)  # type: ignore[call-overload]
+
+    converted = {entry.module for entry in layers.values()}
+    others = [module for module, (path, *_) in survey.aliases.items() if path not in converted]
+    install(survey, Plan(layers={}), layers, parts.__getitem__, restored=others, fill=fill)
     return model
-
-
-def _put(place: _Place, value: Any, layer: tuple[LayerPlan, Parts] | None) -> None:
-    if layer is not None:
-        install(place.module, *layer)
-    else:
-        setattr(place.module, place.attribute, value)

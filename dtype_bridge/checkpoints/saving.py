@@ -1,101 +1,142 @@
-"""save: a model to a compressed-tensors folder."""
+"""save: a model to a folder that its own library and vLLM can load."""
 
 import functools
+import json
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from dtype_bridge.checkpoints.layouts.compressed_tensors import (
-    Group,
-    input_tensors,
-    quantization_config,
-)
-from dtype_bridge.checkpoints.shards import CheckpointError
-from dtype_bridge.checkpoints.writer import SHARD_BYTES, Item, write, write_json
-from dtype_bridge.models.files import PathLike, as_path
-from dtype_bridge.models.plans.entries import shown
+from dtype_bridge.checkpoints import adapters
+from dtype_bridge.checkpoints.contents import Candidate, Contents
+from dtype_bridge.checkpoints.shards import CheckpointError, blaming
+from dtype_bridge.checkpoints.supplies import Place, places_of
+from dtype_bridge.checkpoints.writer import SHARD_BYTES, Output, write
+from dtype_bridge.models.files import PathLike, as_path, read_json
+from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.models.plans.entries import shown, target_name
 from dtype_bridge.models.plans.hf_config import without_block
 from dtype_bridge.models.plans.patterns import joined
-from dtype_bridge.models.plans.survey import check_model
-from dtype_bridge.models.runtime.layers import Converted, slot
-from dtype_bridge.models.runtime.replay import Scripted
+from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.runtime.replay import SCRIPT
+from dtype_bridge.models.runtime.weights import values_of
+from dtype_bridge.models.stored import StoredWeight, input_slot, plans_of, slot
 
 
-def _group(layer: Any) -> Group:
-    entry = layer.planned
-    if not issubclass(type(layer), nn.Linear):
-        raise CheckpointError(f"compressed-tensors holds Linear layers, not a {entry.type}.")
-    if not entry.is_quantized:
-        raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
-    if entry.is_static and layer._part("input") is None:
-        raise CheckpointError("Calibration never reached it, so its input has no scale.")
-    group = Group(entry.scheme, entry.activations, layer._part("input") is not None)
-    group.check(entry.shape)
-    return group
+def _candidate(place: Place, names: DiskNames, tie: list[Place]) -> Candidate:
+    layer, held, old = place.module, names.bare(place.name), place.old
+    if not isinstance(old, StoredWeight):
+        return Candidate(names.on_disk(held), old, old.detach, place=held, layer=layer)
+    entry = plans_of(layer)[place.attribute]
+    fixed: Any = layer._modules.get(slot(input_slot(place.attribute)))
+    if entry.is_static and fixed is None:
+        raise CheckpointError(
+            f"{shown(place.path)}: Calibration never reached it, so its input has no scale. Skip it."
+        )
+    alike = len({isinstance(other.module, nn.Linear) for other in tie}) == 1
+    return Candidate(
+        names.on_disk(held), old.quantized(), old.forward,
+        functools.partial(values_of, layer, place.attribute), held, layer, entry.activations,
+        {} if fixed is None else fixed.forward(), "" if alike else "its weight is an embedding's too",
+    )  # fmt: skip
 
 
-def _groups(model: nn.Module) -> dict[str, Group]:
-    groups = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        try:
-            if isinstance(module, Scripted) and module._script.operators:
-                raise CheckpointError("compressed-tensors has no quantized functional operators.")
-            if isinstance(module, Converted) and (
-                module.quantized_weights or module.planned.activations
-            ):
-                groups[name] = _group(module)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{shown(name)}: {error} Skip it, or store model.state_dict() and plan.save(...)."
-            ) from error
-    return groups
+def _rearranged(candidates: list[Candidate], names: DiskNames) -> Iterator[Candidate]:
+    """Where transformers does more than rename as it saves, it does so here too, on wide values."""
+    others = {}
+    for c in candidates:
+        assert c.place is not None and c.layer is not None
+        is_split = c.is_stack and names.expert_layers(c.place, c.layer) is not None
+        if is_split or names.reverse_converter(c.place) is None:
+            yield c
+        else:
+            others[c.place] = c.widened().make()
+            if c.group:
+                warnings.warn(
+                    f"{c.place}: written decoded, as transformers rearranges it.", stacklevel=4
+                )
+    if others:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        for name, tensor in revert_weight_conversion(names.model, others).items():  # type: ignore[arg-type]
+            yield Candidate(name, tensor, tensor.detach)
 
 
-def _plain(name: str, tensor: Tensor) -> Item:
-    return Item(name, tensor.nbytes, functools.partial(tensor.view, tensor.shape))
+def _candidates(survey: Survey, names: DiskNames) -> list[Candidate]:
+    ties: dict[int, list[Place]] = {}
+    for place in places_of(survey):
+        tensor = place.old.forward().data if isinstance(place.old, StoredWeight) else place.old
+        if tensor.is_meta:
+            raise CheckpointError(f"{place.name} holds no values to save.")
+        if not (names.has_adapters and survey.in_adapter(place.name)):
+            ties.setdefault(id(place.old), []).append(place)
+    found = []
+    for tie in ties.values():
+        # A tied weight is written once, under its first name. Loaders do not tie narrow layers.
+        first = _candidate(tie[0], names, tie)
+        found += [
+            first,
+            *[_candidate(p, names, tie) for p in tie[1:] if first.group and not first.obstacle],
+        ]
+    return sorted(_rearranged(found, names), key=lambda c: c.name)
 
 
-def _items(model: nn.Module, groups: dict[str, Group]) -> list[Item]:
-    items, seen = [], set()
-    stored = {joined(name, slot(part)) for name in groups for part in ("weight", "input")}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
-            raise CheckpointError(f"{name} holds no values to save.")
-        # A tied weight is written once, under its first name.
-        if name.rpartition(".")[0] not in stored and id(tensor) not in seen:
-            items.append(_plain(name, tensor))
-        seen.add(id(tensor))
-    for name, group in groups.items():
-        layer: Any = model.get_submodule(name)
-        weight = layer._part("weight").quantized
-        items.append(Item(joined(name, "weight"), weight().nbytes, weight, group))
-        if group.activations and group.static:
-            scales = input_tensors(group.activations, layer._part("input").tensors())
-            items += [_plain(joined(name, suffix), t) for suffix, t in scales.items()]
-    return sorted(items, key=lambda item: item.name)
+def _losses(survey: Survey) -> Iterator[str]:
+    for name, module in survey.modules.items():
+        if SCRIPT in vars(module) and vars(module)[SCRIPT].operators:
+            yield f"The quantized functional operators, such as those of {shown(name)}, are not written."
+        if any(e.activations and not e.is_quantized for e in plans_of(module).values()):
+            yield f"Quantized inputs on a plain weight, as in {shown(name)}, are not written."
 
 
-def _add_configs(model: Any, groups: dict[str, Group], draft: Path) -> None:
-    config = {}
+def _config(model: Any, folder: Path) -> dict[str, Any]:
     if hasattr(getattr(model, "config", None), "to_diff_dict"):  # A transformers model.
-        config = without_block(model.config.to_diff_dict())
-        config |= {"architectures": [type(model).__name__]}
-        config |= {"dtype": str(model.dtype).removeprefix("torch.")}
-        if generation := getattr(model, "generation_config", None):
+        config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
+        config["dtype"] = str(model.dtype).removeprefix("torch.")
+    elif hasattr(model, "to_json_string") and hasattr(model, "config_name"):  # A diffusers model.
+        config = json.loads(model.to_json_string())
+    else:  # It has no config of its own, so one that is there is the user's.
+        with blaming("The config.json that is there has to be kept"):
+            config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return without_block(config)
+
+
+def write_model(model: nn.Module, output: Output, add_files: Callable[[Path], None] | None) -> None:
+    survey, names = Survey(model), DiskNames(model)
+    if any(type(m).get_extra_state is not nn.Module.get_extra_state for m in survey.aliases):
+        raise CheckpointError(
+            "The model has extra state, which safetensors cannot hold. Use its state_dict."
+        )
+    config = _config(names.model, output.folder)
+    contents = Contents(_candidates(survey, names), names, config, by_class=False)
+    contents.notes += list(_losses(survey))[:1]
+    contents.warn()
+    compute = {
+        names.bare(joined(name, weight)): target_name(entry.compute)
+        for name, module in survey.modules.items()
+        for weight, entry in plans_of(module).items()
+        if entry.compute
+    }
+
+    def files(draft: Path) -> None:
+        if add_files is not None:
+            add_files(draft)
+        if generation := getattr(names.model, "generation_config", None):
             generation.to_json_file(draft / "generation_config.json")
-    if groups:
-        linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        config["quantization_config"] = quantization_config(groups, linears)
-    write_json(draft / "config.json", config)
+        if names.has_adapters:
+            adapters.write(model, draft)
+
+    config |= {"quantization_config": contents.block} if contents.block else {}
+    write(output, contents.items, config, files, {"compute": compute})
 
 
 def save(
     model: nn.Module, folder: PathLike, *, overwrite: bool = False, shard_bytes: int = SHARD_BYTES
 ) -> None:
-    """Writes the model in the compressed-tensors layout. The folder appears whole or not at all."""
-    check_model(model)
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
-    groups = _groups(model)
-    configs = functools.partial(_add_configs, model, groups)
-    write(as_path(folder), _items(model, groups), configs, overwrite, shard_bytes, False)
+    """Writes the model in the compressed-tensors layout. It is there whole or not at all.
+
+    With `overwrite`, the files of an old checkpoint are replaced, and all others are left alone.
+    """
+    write_model(model, Output(as_path(folder), overwrite, shard_bytes), None)

@@ -1,8 +1,11 @@
 """The safetensors files of a checkpoint, as one set of raw tensors."""
 
+import contextlib
 import math
 import re
 import threading
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -15,12 +18,22 @@ from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.files import read_json
 from dtype_bridge.tensors.storage import FP4_PAIRS, TORCH_DTYPES
 
-INDEX = "model.safetensors.index.json"
-_MAPPED = 64 << 20  # A file is reopened after this many bytes, which lets its pages go.
+STEMS = "model", "diffusion_pytorch_model"  # Of the files of transformers, and of diffusers.
+ROOM = ".dtype_bridge.partial"  # Inside a folder, where its next checkpoint is being written.
+JOURNAL = "moves.json"  # In that room, for as long as files are being swapped.
 
 
 class CheckpointError(DTypeBridgeError, ValueError):
     """A checkpoint is damaged, does not fit the model, or cannot express it."""
+
+
+@contextlib.contextmanager
+def blaming(place: object) -> Iterator[None]:
+    """Any of our errors becomes a CheckpointError that begins with the place."""
+    try:
+        yield
+    except DTypeBridgeError as error:
+        raise CheckpointError(f"{place}: {error}") from error
 
 
 class Header(NamedTuple):
@@ -35,15 +48,24 @@ class Header(NamedTuple):
 
 def _open(file: Path) -> Any:
     try:
-        return safetensors.safe_open(file, "pt")
+        return safetensors.safe_open(file, "pt", backend="pread")
     except (safetensors.SafetensorError, OSError, RuntimeError) as error:
         raise CheckpointError(
             f"{file} is truncated, unreadable or no safetensors file: {error}"
         ) from error
 
 
-def _headers(file: Path) -> dict[str, Header]:
-    found, handle = {}, _open(file)
+def _signature(file: Path) -> tuple[int, ...] | None:
+    """What changes when a file is written, replaced or removed."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _headers(file: Path, handle: Any) -> dict[str, Header]:
+    found = {}
     for name in handle.keys():  # noqa: SIM118
         view = handle.get_slice(name)
         record, shape = named(view.get_dtype(), "safetensors"), view.get_shape()
@@ -59,85 +81,104 @@ def _headers(file: Path) -> dict[str, Header]:
 
 
 def _indexed(index: Path) -> dict[str, Path]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
+    with blaming("The index is damaged"):
+        places = read_json(index).get("weight_map")
+    if not (places and isinstance(places, dict) and all(type(f) is str for f in places.values())):
         raise CheckpointError(f"{index} has no weight_map from names to files.")
     files = {file: index.parent / file for file in places.values()}
     for file, path in files.items():
         # Links are followed, because a Hugging Face cache is made of them.
-        if PurePath(file).anchor or ".." in PurePath(file).parts:
+        if "\0" in file or PurePath(file).anchor or ".." in PurePath(file).parts:
             raise CheckpointError(f"{index} points outside its folder, to {file!r}.")
         if not path.is_file():
             raise CheckpointError(f"The shard {file}, which {index} lists, is missing.")
     return {name: files[file] for name, file in places.items()}
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    found = sorted(p for p in folder.glob(pattern) if not p.name.startswith(".") and p.is_file())
-    usual = folder / pattern.replace("*", "model")
-    return [usual] if usual in found else found
+def is_shard(name: str, stem: str) -> bool:
+    return bool(re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.safetensors", name))
+
+
+def _candidates(folder: Path) -> list[Path]:
+    """An index or some shards. Those with the usual names come before any others."""
+    files = sorted(p for p in folder.iterdir() if not p.name.startswith(".") and not p.is_dir())
+    for stem in STEMS:
+        for name in (f"{stem}.safetensors.index.json", f"{stem}.safetensors"):
+            if folder / name in files:
+                return [folder / name]
+        if shards := [file for file in files if is_shard(file.name, stem)]:
+            return shards
+    indexes = [file for file in files if file.name.endswith(".safetensors.index.json")]
+    if len(indexes) > 1:
+        raise CheckpointError(f"{folder} has several indexes. Name one, such as {indexes[0]}.")
+    return indexes or [file for file in files if file.suffix == ".safetensors"]
+
+
+def _check_series(files: list[Path]) -> None:
+    series: dict[tuple[str, int], int] = Counter()
+    for file in files:
+        if found := re.fullmatch(r"(.*)-\d+-of-(\d{1,9})\.safetensors", file.name):
+            series[found[1], int(found[2])] += 1
+    for (_, wanted), count in series.items():
+        if count < wanted:
+            raise CheckpointError(f"A shard is missing: {files[0].parent} has {count} of {wanted}.")
 
 
 def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     """The shards, and where the index, if there is one, puts each tensor."""
     if not path.exists():
         raise CheckpointError(f"There is no file or folder {path}.")
-    indexes = _visible(path, "*.safetensors.index.json") or [path] * (path.suffix == ".json")
-    if len(indexes) > 1:
-        raise CheckpointError(f"{path} has several indexes. Name one, such as {indexes[0]}.")
-    if indexes:
-        places = _indexed(indexes[0])
-        return sorted(set(places.values())), places
-    files = _visible(path, "*.safetensors") if path.is_dir() else [path] * path.is_file()
-    if not files:
-        raise CheckpointError(f"{path} holds no .safetensors file. Pickled weights are not read.")
-    counts = [re.search(r"-of-(\d+)\.safetensors$", file.name) for file in files]
-    if path.is_dir() and counts[0] and len(files) < int(counts[0][1]):
+    if ((path if path.is_dir() else path.parent) / ROOM / JOURNAL).exists():
         raise CheckpointError(
-            f"A shard is missing: {path} has {len(files)} of {int(counts[0][1])}."
+            f"{path} is being replaced, or its writer was killed. Writing it again mends that."
         )
+    files = _candidates(path) if path.is_dir() else [path]
+    if not files or not all(file.is_file() or not file.exists() for file in files):
+        raise CheckpointError(f"{path} holds no .safetensors file. Pickled weights are not read.")
+    if files[0].suffix == ".json":
+        places = _indexed(files[0])
+        return sorted(set(places.values())), places
+    _check_series(files if path.is_dir() else [])
     return files, {}
 
 
 class Shards:
     def __init__(self, path: Path) -> None:
-        files, places = _files(path)
+        self.files, places = _files(path)
         self.headers: dict[str, Header] = {}
-        for file in files:
-            for name, header in _headers(file).items():
-                if (
-                    places.get(name, file) == file
-                    and self.headers.setdefault(name, header) != header
-                ):
+        self.metadata: dict[str, str] = {}
+        self._signatures = {file: _signature(file) for file in self.files}
+        for file in self.files:
+            handle = _open(file)
+            self.metadata |= handle.metadata() or {}
+            for name, header in _headers(file, handle).items():
+                is_listed_here = places.get(name, file) == file
+                if is_listed_here and self.headers.setdefault(name, header) != header:
                     raise CheckpointError(
                         f"{name} is in both {self.headers[name].file} and {file}."
                     )
         for name in sorted(places.keys() - self.headers.keys()):
             raise CheckpointError(f"The index puts {name} in {places[name]}, which lacks it.")
         self._lock = threading.Lock()
-        self._file: Path | None = None
-        self._handle: Any = None
-        self._served = 0
+        self._current: tuple[Path, Any] | None = None
+
+    def check_unchanged(self, file: Path) -> None:
+        if _signature(file) != self._signatures[file]:
+            raise CheckpointError(f"{file} has changed since it was opened. Open it again.")
 
     def read(self, name: str) -> Tensor:
-        """A copy, which no later change to the file can reach."""
-        header = self.headers[name]
+        """A copy. The file is not mapped, because a mapped file that shrinks kills the process."""
+        file = self.headers[name].file
         with self._lock:
-            if self._file != header.file:
-                self._handle, self._served = _open(header.file), 0
+            self.check_unchanged(file)
+            if self._current is None or self._current[0] != file:
+                self._current = file, _open(file)
             try:
-                mapped = self._handle.get_tensor(name)
-            except safetensors.SafetensorError as error:
-                raise CheckpointError(
-                    f"{name} cannot be read from {header.file}: {error}"
-                ) from error
-            self._served += header.nbytes
-            self._file = header.file if self._served < _MAPPED else None
-            self._handle = self._handle if self._file else None
-        if (mapped.dtype, mapped.shape) != (header.dtype, header.shape):
-            raise CheckpointError(f"{header.file} has changed since it was opened.")
-        tensor: Tensor = mapped.view(torch.uint8) if header.dtype.itemsize == 1 else mapped
-        return tensor.clone().view(header.dtype)
+                return self._current[1].get_tensor(name)
+            except (safetensors.SafetensorError, OSError) as error:
+                raise CheckpointError(f"{name} cannot be read from {file}: {error}") from error
+            finally:
+                self.check_unchanged(file)
 
     def placeholder(self, name: str) -> Tensor:
         header = self.headers[name]
@@ -145,4 +186,4 @@ class Shards:
 
     def close(self) -> None:
         with self._lock:
-            self._file = self._handle = None
+            self._current = None

@@ -1,9 +1,11 @@
 """Writes a checkpoint one shard at a time, alone or shared out among ranks."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,23 +13,34 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
+from dtype_bridge.checkpoints import vllm
+from dtype_bridge.checkpoints.architectures import is_diffusers
 from dtype_bridge.checkpoints.destination import drafting
-from dtype_bridge.checkpoints.layouts.compressed_tensors import Group
-from dtype_bridge.checkpoints.layouts.layout import disassemble
-from dtype_bridge.checkpoints.reader import NOTES, VERSION
-from dtype_bridge.checkpoints.shards import INDEX, CheckpointError
+from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint, Value
+from dtype_bridge.checkpoints.shards import STEMS, CheckpointError, blaming
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.progress import progress
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import as_bytes
 
 SHARD_BYTES = 2 * 10**9
 
 
 class Item(NamedTuple):
     name: str
-    nbytes: int
-    make: Callable[[], Tensor | QuantizedTensor]
-    group: Group | None = None
+    like: Value  # What `make` gives, or the same on the meta device.
+    make: Callable[[], Value]
+    split: Callable[[str, QuantizedTensor], dict[str, Tensor]] | None = None  # Into its tensors.
+
+
+class Output(NamedTuple):
+    """Where and how a checkpoint is written."""
+
+    folder: Path
+    overwrite: bool = False
+    shard_bytes: int = SHARD_BYTES
+    across_ranks: bool = False
+    part: str = ""  # The subfolder of the weights, in a diffusers pipeline.
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -40,37 +53,46 @@ def _shards(items: Sequence[Item], limit: int) -> list[list[Item]]:
     shards: list[list[Item]] = [[]]
     filled = 0
     for item in items:
-        if shards[-1] and filled + item.nbytes > limit:
+        if shards[-1] and filled + item.like.nbytes > limit:
             shards.append([])
             filled = 0
         shards[-1].append(item)
-        filled += item.nbytes
+        filled += item.like.nbytes
     return shards
 
 
 def _write_shard(file: Path, items: list[Item], advance: Callable[[], None]) -> dict[str, Any]:
-    """Returns each tensor's file and bytes, and the global scales that need a note."""
+    """Returns each tensor's file and bytes, and the global scales."""
     tensors: dict[str, Tensor] = {}
-    exact = {}
+    levels, storages = {}, set()
     for item in items:
         made = item.make()
         if isinstance(made, QuantizedTensor):
-            assert item.group is not None
-            made, stem = made.to("cpu"), item.name.removesuffix("weight")
-            tensors |= {stem + k: t for k, t in disassemble(item.group.format[1], made).items()}
-            second = made.global_scale
-            if second is not None and second.reciprocal().reciprocal() != second:
-                exact[item.name] = float(second)
+            assert item.split is not None
+            parts = item.split(item.name, made.to("cpu"))
+            levels |= {} if made.global_scale is None else {item.name: float(made.global_scale)}
         else:
-            tensors[item.name] = made.detach().to("cpu", copy=made._is_view() or made.is_cuda)
+            parts = {item.name: made.detach().cpu()}
+        for name, tensor in parts.items():
+            # safetensors refuses tensors that share memory, and a view would keep all of it alive.
+            memory = tensor.untyped_storage()
+            is_alone = memory.nbytes() == tensor.nbytes and memory.data_ptr() not in storages
+            tensors[name] = tensor.contiguous() if is_alone else _compact_copy(tensor)
+            storages.add(tensors[name].untyped_storage().data_ptr())
         advance()
     try:
-        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         safetensors.torch.save_file(tensors, file, {"format": "pt"})
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise CheckpointError(f"{file.name} could not be written: {error}") from error
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it private.
-    return {"places": {name: (file.name, t.nbytes) for name, t in tensors.items()}, "exact": exact}
+    return {
+        "places": {name: (file.name, t.nbytes) for name, t in tensors.items()},
+        "levels": levels,
+    }
+
+
+def _compact_copy(tensor: Tensor) -> Tensor:
+    return as_bytes(tensor).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
 
 
 class _Ranks(NamedTuple):
@@ -94,9 +116,14 @@ class _Ranks(NamedTuple):
         return results
 
 
+def is_launched() -> bool:
+    """Whether torchrun started this process. RANK alone may be left over from anything."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 @contextlib.contextmanager
 def _ranks(wanted: bool) -> Iterator[_Ranks]:
-    launched = wanted and distributed.is_available() and "TORCHELASTIC_RUN_ID" in os.environ
+    launched = wanted and distributed.is_available() and is_launched()
     with contextlib.ExitStack() as stack:
         if launched and not distributed.is_initialized():
             distributed.init_process_group("gloo")
@@ -105,37 +132,66 @@ def _ranks(wanted: bool) -> Iterator[_Ranks]:
         yield _Ranks(distributed.get_rank(), distributed.get_world_size()) if several else _Ranks()
 
 
-def _write_index(draft: Path, written: list[dict[str, Any]]) -> None:
+def _write_index(
+    draft: Path, stem: str, written: list[dict[str, Any]], notes: Mapping[str, Any]
+) -> None:
     places = sorted(pair for shard in written for pair in shard["places"].items())
-    exact = sorted(pair for shard in written for pair in shard["exact"].items())
-    write_json(draft / NOTES, {"version": VERSION, "global_scales": dict(exact)})
+    levels = dict(sorted(pair for shard in written for pair in shard["levels"].items()))
+    scales = torch.tensor(list(levels.values()), dtype=torch.float32, device="cpu")
+    moved = (scales.reciprocal().reciprocal() != scales).tolist()
+    exact = dict(itertools.compress(levels.items(), moved))
+    write_json(draft / NOTES, {"version": VERSION, "global_scales": exact, **notes})
     if len(written) > 1:
         total = {"total_size": sum(size for _, (_, size) in places)}
         files = {name: file for name, (file, _) in places}
-        write_json(draft / INDEX, {"metadata": total, "weight_map": files})
+        write_json(
+            draft / f"{stem}.safetensors.index.json", {"metadata": total, "weight_map": files}
+        )
+    for complaint in vllm.scale_complaints(
+        {n.removesuffix(".weight"): s for n, s in levels.items()}
+    ):
+        warnings.warn(complaint, stacklevel=2)
+
+
+def _check_reads_back(draft: Path, items: Sequence[Item]) -> None:
+    """A model's own tensor may have a name that the layout gives a meaning."""
+    with blaming("The checkpoint would not read back"), warnings.catch_warnings(action="ignore"):
+        with Checkpoint(draft) as found:
+            for item in items:
+                back = found.describe(item.name) if item.name in found else None
+                narrow = [isinstance(x, QuantizedTensor) for x in (back, item.like)]
+                if back is None or back.shape != item.like.shape or narrow[0] != narrow[1]:
+                    raise CheckpointError(
+                        f"{item.name} has a name that the layout uses for its own."
+                    )
 
 
 def write(
-    folder: Path,
+    output: Output,
     items: Sequence[Item],
+    config: Mapping[str, Any],
     add_files: Callable[[Path], None],
-    overwrite: bool,
-    shard_bytes: int,
-    across_ranks: bool,
+    notes: Mapping[str, Any] = {},
 ) -> None:
-    shards = _shards(items, shard_bytes)
-    names = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
-    jobs = list(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
-    with _ranks(across_ranks) as ranks, contextlib.ExitStack() as stack, torch.no_grad():
+    shards, stem = _shards(items, output.shard_bytes), STEMS[is_diffusers(config)]
+    names = [f"{stem}-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
+    jobs = list(zip(names if len(shards) > 1 else [f"{stem}.safetensors"], shards, strict=True))
+    with _ranks(output.across_ranks) as ranks, contextlib.ExitStack() as stack, torch.no_grad():
         leads, mine = ranks.rank == 0, jobs[ranks.rank :: ranks.size]
-        draft = ranks.each(lambda: leads and stack.enter_context(drafting(folder, overwrite)))[0]
+        drafted = drafting(output.folder, output.overwrite)
+        draft = ranks.each(lambda: leads and stack.enter_context(drafted))[0]
+        (inner := draft / output.part).mkdir(exist_ok=True)
         with progress("Writing", sum(len(shard) for _, shard in mine), leads) as advance:
-            written = ranks.each(lambda: [_write_shard(draft / f, s, advance) for f, s in mine])
+            written = ranks.each(lambda: [_write_shard(inner / f, s, advance) for f, s in mine])
 
         def finish() -> None:
             if leads:
                 add_files(draft)
-                _write_index(draft, [shard for of_rank in written for shard in of_rank])
+                write_json(inner / "config.json", config)
+                _write_index(
+                    inner, stem, [shard for of_rank in written for shard in of_rank], notes
+                )
+                _check_reads_back(inner, items)
                 stack.close()
 
         ranks.each(finish)

@@ -96,7 +96,7 @@ def convert(
         source, destination, to, skip, scale_rule, activations=activations, overwrite=overwrite,
         groups=[names.split(",") for names in group or []], shard_bytes=shard_bytes,
     )  # fmt: skip
-    if os.environ.get("RANK", "0") != "0":
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
         return
     before, after = reports.checkpoint_report(source), reports.checkpoint_report(destination)
     if json:

@@ -1,12 +1,24 @@
 """Plan, calibrate and convert an nn.Module."""
 
 from dtype_bridge.models import old_names as _old_names
+from dtype_bridge.models.calibration.budget import fit
+from dtype_bridge.models.calibration.comparison import compare
 from dtype_bridge.models.calibration.ranges import calibrate
 from dtype_bridge.models.conversion import convert, restore
 from dtype_bridge.models.kinds import register_layer
 from dtype_bridge.models.plans.plan import Plan, plan
 from dtype_bridge.models.runtime.replay import PathError
 
-__all__ = ["PathError", "Plan", "calibrate", "convert", "plan", "register_layer", "restore"]
+__all__ = [
+    "PathError",
+    "Plan",
+    "calibrate",
+    "compare",
+    "convert",
+    "fit",
+    "plan",
+    "register_layer",
+    "restore",
+]
 
 _old_names.register()

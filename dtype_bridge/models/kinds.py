@@ -22,6 +22,12 @@ class Kind(NamedTuple):
     in_axis: int
     bind: Bind | None = None
     weights: tuple[str, ...] = ("weight",)
+    batch_dims: int = 0  # 1 for a stack of experts, each with a tensor-level scale of its own.
+
+    @property
+    def takes_inputs(self) -> bool:
+        """Whether we run its products ourselves, and so can quantize their inputs."""
+        return self.bind is not None or self.batch_dims > 0
 
     def axis(self, scheme: Scheme, rank: int) -> Axis:
         """Blocks run along the input channels, and a row is all that one output reads."""
@@ -61,6 +67,8 @@ LINEAR = Kind((0,), 1, _linear)
 CONV = Kind((0,), 1, _conv)
 CONV_TRANSPOSE = Kind((1,), 0, _conv_transpose)
 EMBEDDING = Kind((0,), 1)
+EXPERTS = Kind((0, 1), 2, None, ("gate_up_proj", "down_proj"), 1)
+TRANSPOSED_EXPERTS = EXPERTS._replace(out_axes=(0, 2), in_axis=1)
 
 # Another library's class goes by its name, so that the library need not be imported.
 _KINDS: dict[type | str, Kind] = {
@@ -69,9 +77,7 @@ _KINDS: dict[type | str, Kind] = {
     **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], CONV),
     **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], CONV_TRANSPOSE),
     "transformers.pytorch_utils.Conv1D": Kind((1,), 0, _matmul),
-    "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts": Kind(
-        (0, 2), 1, weights=("gate_up_proj", "down_proj")
-    ),
+    "transformers.models.llama4.modeling_llama4.Llama4TextExperts": TRANSPOSED_EXPERTS,
 }
 
 
@@ -79,15 +85,27 @@ def _listed(cls: type) -> Kind | None:
     return _KINDS.get(cls) or _KINDS.get(f"{cls.__module__}.{cls.__qualname__}")
 
 
-def kind_of(cls: type) -> Kind | None:
+def listed_kind(cls: type) -> Kind | None:
     return next(filter(None, map(_listed, cls.__mro__)), None)
 
 
-def is_stock(cls: type) -> bool:
-    """Whether we know what the class computes, so that our operator may stand in for it."""
-    base = next(filter(_listed, cls.__mro__), None)
-    kind = kind_of(cls)
-    return (kind is EMBEDDING or bool(kind and kind.bind)) and all(
+def kind_of(layer: nn.Module) -> Kind | None:
+    """transformers marks the experts of every family but Llama 4 with the same attributes."""
+    flags, kind = vars(layer), listed_kind(type(layer))
+    if kind is not None or not flags.keys() >= {"is_transposed", "has_gate", "has_bias"}:
+        return kind
+    kind = TRANSPOSED_EXPERTS if flags["is_transposed"] else EXPERTS
+    kind = kind if flags["has_gate"] else kind._replace(weights=("up_proj", "down_proj"))
+    return kind if all(name in layer._parameters for name in kind.weights) else None
+
+
+def is_stock(cls: Any) -> bool:
+    """Whether we know what the class computes, so that our operators may stand in for it."""
+    base, kind = next(filter(_listed, cls.__mro__), None), listed_kind(cls)
+    if kind is None:
+        code = getattr(cls.forward, "__code__", None)
+        return code is not None and code.co_qualname.startswith("use_experts_implementation.")
+    return (kind is EMBEDDING or kind.takes_inputs) and all(
         getattr(cls, name, None) is getattr(base, name, None)
         for name in ("forward", "_conv_forward")
     )

@@ -1,23 +1,49 @@
-"""The modules that hold a converted layer's codes and scales."""
+"""The modules that hold a converted layer's codes and scales, and where the layer keeps them."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor, assembled, tensors_of
+from dtype_bridge.tensors.schemes import Scheme, to_fields
 from dtype_bridge.tensors.storage import as_bytes, format_of, holder
+
+PLANS = "_dtype_bridge_plans"  # The attribute of a converted layer: weight -> LayerPlan.
+SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
+_SCHEME = "scheme"  # The key in a state dict of the scheme's fields, as the bytes of their JSON.
+
+
+def slot(name: str) -> str:
+    """The child that holds what is stored for a weight, for its `input_slot` or for the "norm"."""
+    return f"stored_{name}"
+
+
+def input_slot(weight: str) -> str:
+    return "input" if weight == "weight" else f"{weight}_input"
+
+
+def plans_of(layer: nn.Module) -> dict[str, Any]:
+    return vars(layer).get(PLANS, {})
+
+
+def held(layer: nn.Module, weight: str) -> Any:
+    """The weight as the layer holds it: a Parameter, a StoredWeight or, if it is computed, None."""
+    stored = layer._modules.get(slot(weight))
+    return stored if isinstance(stored, StoredWeight) else layer._parameters.get(weight)
 
 
 class Stored(nn.Module):
     """Buffers whose bits `.half()` and its kin leave alone. Those change `dtype` instead."""
 
-    _version = 1
+    _version = 2  # Of the state dict. Version 2 added the scheme.
+    scheme: Scheme | None = None
 
-    def __init__(self, dtype: torch.dtype, **buffers: Tensor) -> None:
+    def __init__(self, dtype: torch.dtype, scheme: Scheme | None = None, **buffers: Tensor) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self.scheme = dtype, scheme
         self.trainable = True  # Whether the weight that `restore` makes requires a gradient.
         for name, tensor in buffers.items():
             self.register_buffer(name, as_bytes(tensor))
@@ -25,8 +51,23 @@ class Stored(nn.Module):
     def tensors(self) -> dict[str, Any]:
         return dict(self._buffers)
 
+    def forward(self, *unused: Any) -> Any:
+        """Layers read their tensors through this, which is when an offloading hook brings them."""
+        return self.tensors()
+
+    # accelerate offloads what a module itself lists as parameters. To the model they stay buffers,
+    # which optimizers and requires_grad_() pass over.
+    def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return super().named_buffers(prefix, *args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return iter(())
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        return self
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = next((t.device for t in self.buffers()), "cpu")
+        device = next((t.device for t in self._buffers.values()), "cpu")
         probe = fn(torch.empty(0, dtype=self.dtype, device=device))
         self.dtype = probe.dtype
 
@@ -37,21 +78,34 @@ class Stored(nn.Module):
         super()._apply(moved)
         return self
 
+    def _scheme_text(self) -> str:
+        return json.dumps(self.scheme and to_fields(self.scheme))
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self.scheme is not None and not torch.compiler.is_exporting():
+            text = list(self._scheme_text().encode())
+            state[prefix + _SCHEME] = torch.tensor(text, dtype=torch.uint8, device="cpu")
+
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         """Half of another scheme's tensors would fit, so it is all of them or none."""
         given = {key[len(prefix) :]: t for key, t in state.items() if key.startswith(prefix)}
+        stated, errors = given.pop(_SCHEME, None), rest[-1]
         found, wanted = _summary(given), _summary(self.tensors())
+        if found == wanted and stated is not None and self.scheme is not None:
+            found, wanted = bytes(stated.tolist()).decode(errors="replace"), self._scheme_text()
         if metadata.get("version", 1) > self._version:
-            rest[-1].append(f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it.")
+            errors.append(f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it.")
         elif given and found != wanted:
-            rest[-1].append(
+            errors.append(
                 f"{prefix[:-1]} holds {wanted}, but the state dict has {found}. "
                 "Convert the model with the plan that the state dict was made with."
             )
         else:
-            super()._load_from_state_dict(state, prefix, metadata, *rest)
+            tensors = {prefix + name: tensor for name, tensor in given.items()}
+            super()._load_from_state_dict(tensors, prefix, metadata, *rest)
 
 
 def _summary(tensors: dict[str, Tensor]) -> str:
@@ -61,14 +115,16 @@ def _summary(tensors: dict[str, Tensor]) -> str:
 class StoredWeight(Stored):
     """One quantized weight. Tied layers share this module, so that moving them keeps the tie."""
 
+    scheme: Scheme
+
     def __init__(self, q: QuantizedTensor) -> None:
         # Narrow tensors are kept as bytes, so their names say what they hold.
         element, scale = format_of(q.scheme.element), format_of(q.scheme.scale)
         names = f"data_{element.name}", f"scale_{scale.name}", *TENSORS[2:]
         pairs = zip(names, tensors_of(q), strict=True)
-        super().__init__(q.dtype, **{name: t for name, t in pairs if t is not None})
+        super().__init__(q.dtype, q.scheme, **{name: t for name, t in pairs if t is not None})
         self.names = names
-        self.scheme, self.shape, self.axis = q.scheme, tuple(q.shape), q.axis
+        self.shape, self.axis = tuple(q.shape), q.axis
 
     def quantized(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
         held: Any = self._buffers
@@ -81,6 +137,9 @@ class StoredWeight(Stored):
             None if zero_point is None else zero_point.view(element),
             *(self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, False),
         )
+
+    def forward(self, dtype: torch.dtype | None = None) -> QuantizedTensor:  # type: ignore[override]
+        return self.quantized(dtype)
 
     def extra_repr(self) -> str:
         return f"{self.scheme}, shape={self.shape}"

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 import dtype_bridge as db
 from dtype_bridge import models
-from dtype_bridge.models.runtime import installation as installing
+from dtype_bridge.models.runtime import installation
 
 LAYERS = [  # A layer, the shape of its input, and the axis of its output channels.
     (lambda: nn.Linear(40, 24), (2, 3, 40), 0),
@@ -219,14 +219,14 @@ def interruptible():
 
 def test_weights_are_freed_one_by_one_and_ctrl_c_waits_for_the_end(monkeypatch, interruptible):
     model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(3)])
-    old, alive, install = [weakref.ref(m.weight) for m in model], [], installing.install
+    old, alive, install = [weakref.ref(m.weight) for m in model], [], installation._make_converted
 
     def spy(*arguments):
         alive.append(sum(ref() is not None for ref in old))
         signal.raise_signal(signal.SIGINT)
         install(*arguments)
 
-    monkeypatch.setattr(installing, "install", spy)
+    monkeypatch.setattr(installation, "_make_converted", spy)
     with pytest.raises(KeyboardInterrupt):
         models.convert(model, "fp8")
     assert alive == [3, 2, 1]

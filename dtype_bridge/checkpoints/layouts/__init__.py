@@ -1,1 +1,15 @@
-"""One file for each publisher of quantized checkpoints."""
+"""One file for each publisher of quantized checkpoints. Each has `weights(shards, method)`."""
+
+from dtype_bridge.checkpoints.layouts import (
+    awq,
+    comfyui,
+    compressed_tensors,
+    deepseek,
+    gpt_oss,
+    gptq,
+    modelopt,
+)
+
+# The first to find a weight reads it. ComfyUI's names are ModelOpt's, and ModelOpt's FP8 has those
+# of compressed-tensors.
+PUBLISHERS = comfyui, modelopt, compressed_tensors, deepseek, gpt_oss, gptq, awq

@@ -1,18 +1,15 @@
 """calibrate: from real runs to static scales, fusions and each layer's SQNR."""
 
-import contextlib
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, distributed, nn
+from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
 from dtype_bridge.models.calibration.meter import Meter, with_sqnr
 from dtype_bridge.models.calibration.tracer import Findings, Tracer
-from dtype_bridge.models.conversion import check_fit
 from dtype_bridge.models.derived import Derived
 from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, is_stock, kind_of
 from dtype_bridge.models.plans.choices import SKIPPED
@@ -26,6 +23,7 @@ from dtype_bridge.models.plans.entries import (
 from dtype_bridge.models.plans.patterns import lineage
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.progress import progress
 from dtype_bridge.models.runtime.operators import TABLE
 from dtype_bridge.tensors.schemes import Scheme
@@ -43,7 +41,7 @@ def _fusions(name: str, entry: LayerPlan, survey: Survey, findings: Findings) ->
     layer = survey.modules[entry.module]
     if not (entry.is_quantized and entry.activations and is_stock(type(layer))):
         return {}
-    kind, norm = kind_of(type(layer)), _sole_use(findings, name, "batch_norm")
+    kind, norm = kind_of(layer), _sole_use(findings, name, "batch_norm")
     if norm is None:
         return {"relu": _sole_use(findings, name, "relu")}
     foldable = (
@@ -103,39 +101,9 @@ def _concluded(plan: Plan, survey: Survey, findings: Findings, operators: bool, 
     return replace(plan, layers=layers, operators=found, paths=paths)
 
 
-def _call(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    if not isinstance(batch, tuple | list):
-        return model(batch)
-    try:
-        inspect.signature(model.forward).bind(*batch)
-    except TypeError as error:
-        raise ArgumentError(
-            f"A batch of {len(batch)} items does not fit the model's forward ({error}). "
-            "If it holds labels, pass run=lambda model, batch: model(batch[0])."
-        ) from error
-    return model(*batch)
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def _gathered(mine: Any, across_ranks: bool) -> list[Any]:
-    if not (across_ranks and distributed.is_available() and distributed.is_initialized()):
-        return [mine]
-    everyone = [None] * distributed.get_world_size()
-    distributed.all_gather_object(everyone, mine)
-    return everyone
+def require_ordinary(survey: Survey) -> None:
+    if any(isinstance(module, Derived) for module in survey.aliases):
+        raise ArgumentError("The model is converted. Calibrate the original, or restore it first.")
 
 
 def calibrate(
@@ -147,7 +115,7 @@ def calibrate(
     percentile: float = 99.99,
     operators: bool = True,
     fuse: bool = True,
-    run: Callable[[Any, Any], Any] = _call,
+    run: Run = call,
     across_ranks: bool = True,
 ) -> Plan:
     """Runs the model twice over the batches, in eval mode, and returns a calibrated plan.
@@ -159,44 +127,30 @@ def calibrate(
     survey = Survey(model)
     if not isinstance(plan, Plan):
         raise ArgumentError(f"calibrate takes what models.plan returns, not {plan!r}.")
-    if any(isinstance(module, Derived) for module in survey.aliases):
-        raise ArgumentError("The model is converted. Calibrate the original, or restore it first.")
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ArgumentError("Calibration needs real weights, and the model is on the meta device.")
+    require_ordinary(survey)
+    given = Batches(model, batches, run, across_ranks)
     word = "".join(filter(str.isalpha, str(observer).lower()))
     if word not in ("minmax", "percentile"):
         raise ArgumentError(f"observer is 'minmax' or 'percentile', not {observer!r}.")
     if not 50 < percentile <= 100:
         raise ArgumentError(f"percentile is above 50 and at most 100, not {percentile}.")
     chosen = check_fit(plan, survey)
-    if isinstance(batches, Tensor | Mapping):
-        batches = [batches]
-    elif not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
-        raise ArgumentError(f"batches must be an iterable of inputs, not {batches!r}.")
-    elif isinstance(batches, Iterator):
-        batches = list(batches)
-    try:
-        steps = 2 * len(batches)  # type: ignore[arg-type]
-    except TypeError:
-        steps = None
-
-    with _evaluating(model), progress("Calibrating", steps) as advance:
+    with evaluating(model), progress("Calibrating", given.steps(2)) as advance:
         tracer = Tracer(survey, chosen, percentile if word == "percentile" else None)
-        for batch in batches:
+        for batch in given:
             with tracer.watching():
                 output = run(model, batch)
             tracer.end_batch()
             del output
             advance()
         findings = Findings()
-        for theirs in _gathered(tracer.findings, across_ranks):
+        for theirs in given.gathered(tracer.findings):
             findings.merge(theirs)
-        if not findings.batches:
-            raise ArgumentError("Calibration needs at least one batch.")
+        given.require_some(findings.batches)
         plan = _concluded(plan, survey, findings, bool(operators), fuse)
         meter = Meter(survey, {name: plan.layers[name] for name in chosen}, plan)
-        for batch in batches:
+        for batch in given:
             with meter.watching():
                 run(model, batch)
             advance()
-    return with_sqnr(plan, _gathered(dict(meter.energies), across_ranks))
+    return with_sqnr(plan, given.gathered(dict(meter.energies)))

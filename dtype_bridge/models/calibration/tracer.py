@@ -11,9 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dtype_bridge.models.calibration.batches import inputs_of
 from dtype_bridge.models.calibration.observers import Observer
 from dtype_bridge.models.plans.entries import LayerPlan, operator_name
 from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.runtime.installation import by_module
 from dtype_bridge.models.runtime.operators import OPERATORS, Call, as_call
 
 # These read a tensor's description and not its values.
@@ -69,7 +71,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.survey = survey
         self.known = {entry.module for entry in survey.layers.values()}
-        self.layers = {e.module: name for name, e in layers.items() if e.weight == "weight"}
+        self.layers = by_module(layers)
         self.frames: list[_Frame] = []
         self.busy = False
 
@@ -97,8 +99,8 @@ class Watcher(TorchFunctionMode):
         frame, self.busy = self.frames.pop(), True
         try:
             self.on_return(frame)
-            if frame.name in self.layers and isinstance(output, Tensor):
-                self.on_layer(self.layers[frame.name], module, args, kwargs, output)
+            if frame.name in self.layers and output is not None:
+                self.on_layer(frame.name, module, args, kwargs, output)
         finally:
             self.busy = False
 
@@ -120,7 +122,7 @@ class Watcher(TorchFunctionMode):
     def on_return(self, frame: _Frame) -> None:
         pass
 
-    def on_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+    def on_layer(self, module: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         raise NotImplementedError
 
     def on_operator(self, name: str, call: Call, args: Any, kwargs: Any) -> Any:
@@ -177,10 +179,14 @@ class Tracer(Watcher):
     def on_return(self, frame: _Frame) -> None:
         self.findings.paths[frame.name].add(tuple(frame.steps))
 
-    def on_layer(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-        inputs = [x for x in _tensors((args, kwargs))[:1] if x.is_floating_point()]
-        self._observe(name, [inputs])
-        self._mark_narrow([*inputs, output])
+    def on_layer(self, module: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        found = inputs_of(layer, args, kwargs)
+        for name in self.layers[module]:
+            inputs = list(found.get(self.survey.layers[name].weight, ())[:1])
+            self._observe(name, [inputs])  # type: ignore[list-item]
+        if name != module or not isinstance(output, Tensor):  # Experts, and other kinds of layer.
+            return
+        self._mark_narrow([*inputs, output])  # type: ignore[list-item]
         # A convolution of one unbatched sample has its channels where a norm does not look.
         batched = len(self.survey.layers[name].shape) in (2, output.dim())
         self._made(

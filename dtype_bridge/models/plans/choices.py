@@ -9,17 +9,16 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
-from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.kinds import EMBEDDING, kind_of
+from dtype_bridge.models.kinds import kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
-from dtype_bridge.models.plans.patterns import Pattern, lineage, patterns
+from dtype_bridge.models.plans.patterns import Names, Pattern, lineage, patterns
 from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.stored import plans_of
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
-from dtype_bridge.tensors.storage import wide_float
+from dtype_bridge.tensors.storage import format_of, wide_float
 
 Choice = dict[str, Any]  # The fields of a LayerPlan that are decided.
 SKIPPED = "skipped"
-_EMBEDDING = "an embedding, converted only on request"
 _LARGE = 1 << 20  # Values.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "scheme": as_target,
@@ -53,26 +52,22 @@ def _overridden(default: Choice, override: Any) -> Choice:
 
 
 class Selection:
-    """Matches patterns against a model, each name once."""
+    """Finds the layers that a pattern names or covers."""
 
     def __init__(self, survey: Survey) -> None:
-        self.survey = survey
-
-    def named(self, pattern: Pattern) -> set[str]:
-        modules = self.survey.modules
-        weights = [name for name in self.survey.layers if name not in modules]
-        return {name for name in [*modules, *weights] if pattern.matches(name, modules.get(name))}
-
-    def names(self, name: str) -> list[str]:
-        """All that a layer goes by."""
-        return [name, *self.survey.aliases[self.survey.modules[self.survey.layers[name].module]]]
+        self.named = Names(dict.fromkeys(survey.layers) | survey.modules).matching
+        self.spellings = {
+            name: [name, *survey.aliases[survey.layer(name)]] for name in survey.layers
+        }
+        self._places = {name: place for place, name in enumerate(survey.layers)}
+        self._below = defaultdict(list)
+        for layer, names in self.spellings.items():
+            for above in {above for name in names for above in lineage(name)}:
+                self._below[above].append(layer)
 
     def covered(self, named: set[str]) -> list[str]:
-        return [
-            layer
-            for layer in self.survey.layers
-            if any(above in named for name in self.names(layer) for above in lineage(name))
-        ]
+        found = {layer for name in named for layer in self._below.get(name, ())}
+        return sorted(found, key=self._places.__getitem__)
 
 
 def choose(
@@ -82,11 +77,12 @@ def choose(
     if not isinstance(overrides, Mapping):
         raise ArgumentError(f"overrides maps patterns to schemes, but is {overrides!r}.")
     selection, skips = Selection(survey), patterns(skip)
-    tables = {name for name in survey.layers if is_table(survey, name)}
-    choices = {
-        name: {"reason": _EMBEDDING} if name in tables and not embeddings else default
+    special = {
+        name: {"reason": f"{role}, converted only on request"}
         for name in survey.layers
+        if (role := survey.special_role(name)) and not (embeddings and role == "an embedding")
     }
+    choices = dict.fromkeys(survey.layers, default) | special
     asked: dict[str, Choice] = {}
     tried = patterns(list(overrides))
     for pattern in tried:
@@ -94,7 +90,7 @@ def choose(
             choice = _overridden(default, overrides[pattern.given])
         named = selection.named(pattern)
         for name in selection.covered(named):
-            if name not in tables or embeddings or not named.isdisjoint(selection.names(name)):
+            if name not in special or not named.isdisjoint(selection.spellings[name]):
                 asked[name] = choice if choice["scheme"] else {"reason": SKIPPED}
     skipped = {name for pattern in skips for name in selection.named(pattern)}
     for name, choice in asked.items():  # What is asked for one of a tie is asked for all.
@@ -105,31 +101,42 @@ def choose(
     return choices, sorted(skipped), skips + tried
 
 
-def is_table(survey: Survey, name: str) -> bool:
-    return kind_of(original_class(survey.modules[survey.layers[name].module])) is EMBEDDING
-
-
 def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
-    entry = survey.layers[name]
+    entry, layer = survey.layers[name], survey.layer(name)
     if entry.reason or not choice.get("scheme"):
-        earlier = getattr(survey.modules[entry.module], "planned", None)
-        stays = f", and stays {earlier.scheme}" if isinstance(earlier, LayerPlan) else ""
+        earlier = plans_of(layer).get(entry.weight)
+        stays = f", and stays {earlier.scheme}" if earlier else ""
         return replace(entry, reason=(entry.reason or choice.get("reason", SKIPPED)) + stays)
-    kind = kind_of(original_class(survey.modules[entry.module]))
-    parent = survey.modules[entry.module.rpartition(".")[0]]
+    kind, parent = kind_of(layer), survey.modules[entry.module.rpartition(".")[0]]
     only_read = isinstance(parent, nn.MultiheadAttention)
     if only_read and not isinstance(choice["scheme"], Scheme):
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
-    entry = replace(entry, **choice)
-    return replace(entry, activations=None) if only_read or not (kind and kind.bind) else entry
+    takes_inputs = kind is not None and kind.takes_inputs and not only_read
+    return replace(entry, **choice | ({} if takes_inputs else {"activations": None}))
+
+
+def _left_alone(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list[str]:
+    """The names of those that share a tensor which converting this layer would change."""
+    entry = layers[name]
+    left = [n for n in survey.tie(name) if n not in layers or layers[n].scheme is None]
+    if not entry.is_quantized:  # A plain dtype casts the bias too.
+        for parameter in survey.layer(name)._parameters.values():
+            holders = [] if parameter is None else survey.holders[id(parameter)]
+            owners = {n: layers.get(n, layers.get(n.rpartition(".")[0])) for n in holders}
+            left += [
+                holder
+                for holder, owner in owners.items()
+                if holder.rpartition(".")[0] != entry.module
+                if owner is None or owner.scheme is None
+            ]
+    return left
 
 
 def decide(survey: Survey, choices: dict[str, Choice]) -> dict[str, LayerPlan]:
-    """A weight is converted only if all that hold it are."""
+    """A tensor is converted only if all that hold it are."""
     layers = {name: _decided(survey, name, choice) for name, choice in choices.items()}
     for name, entry in list(layers.items()):
-        left = [n for n in survey.tie(name) if n not in layers or layers[n].scheme is None]
-        if left and entry.scheme is not None:
+        if entry.scheme is not None and (left := _left_alone(survey, name, layers)):
             layers[name] = replace(survey.layers[name], reason=f"tied to {shown(left[0])}")
     return layers
 
@@ -154,6 +161,20 @@ def grouped(
         for names in by_parent.values():
             layers |= {name: replace(layers[name], group=names[0]) for name in names}
     return layers, tried
+
+
+def coarse_scales(layers: Mapping[str, LayerPlan]) -> list[str]:
+    """A note if four bits or fewer get one scale for a whole tensor."""
+    for scheme in {entry.scheme for entry in layers.values()}:
+        if isinstance(scheme, Scheme) and not scheme.block:
+            element = format_of(scheme.element)
+            if element.bits <= 4:
+                better = "int4_group" if element.kind == "int" else "nvfp4 or mxfp4"
+                return [
+                    f"{element.name} alone means one scale for a whole tensor, which ruins most "
+                    f"models. Use {better}, with a scale for each group of values."
+                ]
+    return []
 
 
 def report(

@@ -50,8 +50,9 @@ def shown(name: str) -> str:
     return name or "(the model)"
 
 
-def _scale_bytes(scheme: Scheme, count: int) -> int:
-    return count * (format_of(scheme.scale).bits // 8 + scheme.zero_point) + 4 * scheme.global_scale
+def _scale_bytes(scheme: Scheme, count: int, tensors: int = 1) -> int:
+    each = format_of(scheme.scale).bits // 8 + scheme.zero_point
+    return count * each + 4 * tensors * scheme.global_scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,7 @@ class LayerPlan:
     dtype: torch.dtype
     out_axes: tuple[int, ...]
     in_axis: int
+    batch_dims: int = 0  # 1 for a stack of experts.
     tied_to: str | None = None  # The first layer that holds the same weight.
     bias_values: int = 0
     bias_bytes: int = 0
@@ -110,8 +112,9 @@ class LayerPlan:
         if not isinstance(scheme, Scheme):
             return total + (math.prod(self.shape) * owned + self.bias_values) * scheme.itemsize
         axis = normalize_axis(self.axis(scheme), len(self.shape), scheme)
-        layout = layout_of(self.shape, scheme, axis)
-        weight = math.prod(layout.data) + _scale_bytes(scheme, math.prod(layout.grid))
+        layout = layout_of(self.shape, scheme, axis, self.batch_dims)
+        tensors = math.prod(self.shape[: self.batch_dims])
+        weight = math.prod(layout.data) + _scale_bytes(scheme, math.prod(layout.grid), tensors)
         folded = 0 if self.norm is None else 8 * self.shape[self.out_axes[0]]
         return total + weight * owned + self.bias_bytes + folded
 

@@ -1,29 +1,34 @@
 """Hugging Face quantization configs, each read by its own rules."""
 
 import fnmatch
+import itertools
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.files import as_path, read_json
-from dtype_bridge.models.plans.entries import naming
-from dtype_bridge.models.plans.patterns import lineage, regex
+from dtype_bridge.models.plans.entries import can_be_static, naming
+from dtype_bridge.models.plans.patterns import composed, lineage, regex
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
 Choice = dict[str, Any]
-_IGNORED: Choice = {"reason": "skipped by the config"}
+IGNORED: Choice = {"reason": "skipped by the config"}
 _NO_TARGET: Choice = {"reason": "not a target of the config"}
 SIDECAR = "hf_quant_config.json"
 _BLOCKS = "quantization_config", "compression_config", "quantization"
+_NESTED = "in_text_config"  # A key that `find_block` adds.
 
 
 class Recipe(NamedTuple):
     method: str
-    # From a module's name and the names of its classes to its scheme and activations.
-    choose: Callable[[str, Sequence[str]], Choice]
+    # From the names that a module goes by and those of its classes, to its scheme and activations.
+    # "static" says that the checkpoint holds a scale for its input.
+    choose: Callable[[Sequence[str], Sequence[str]], Choice]
     notes: tuple[str, ...] = ()
     targets: Sequence[str] = ()  # The modules that it names in full.
+    text_only: bool = False  # It stands in the text_config of a multimodal model.
 
 
 def _get(block: Any, kind: Any, *keys: str) -> Any:
@@ -46,22 +51,49 @@ def _names(block: Any, *keys: str) -> list[str]:
     names = [names] if isinstance(names, str) else names
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"{keys[0]} must list strings, not {names!r:.80}.")
-    return [name.strip() for name in names if name.strip()]
+    return [composed(name.strip()) for name in names if name.strip()]
 
 
-def _transformers_skips(block: Any) -> Callable[[str], bool]:
+def is_expert(name: str) -> bool:
+    return ".experts." in f".{name}."
+
+
+def _transformers_skips(block: Any) -> Callable[[Sequence[str]], bool]:
     """An entry is a regex from the start to a dot, or else a plain suffix."""
     keys = "modules_to_not_convert", "ignored_layers"
     entries = ["lm_head"] if _get(block, object, *keys) is None else _names(block, *keys)
-    # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
-    sources = [fnmatch.translate(e) if e.startswith("*") else e for e in entries]
-    found = regex("|".join(rf"(?:{source})(?:\.|$)" for source in sources) or "(?!)", keys[0])
-    return lambda name: bool(found.match(name)) or name.endswith(tuple(entries))
+
+    def source(entry: str) -> str:
+        if re.fullmatch(r"[\w.]+", entry):  # As a regex, "layers.1." would take layers.10 too.
+            return re.escape(entry.rstrip("."))
+        # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
+        return fnmatch.translate(entry) if entry.startswith("*") else entry
+
+    found = regex("|".join(rf"(?:{source(e)})(?:\.|$)" for e in entries) or "(?!)", keys[0])
+    return lambda names: any(found.match(name) or name.endswith(tuple(entries)) for name in names)
+
+
+def _for_linears(method: str, block: Any, dense: Choice, experts: Choice | None = None) -> Recipe:
+    """A method that transformers applies to every Linear and every expert not on its skip list."""
+    skips = _transformers_skips(block)
+
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        if skips(names):
+            return IGNORED
+        return (
+            (experts or dense)
+            if is_expert(names[0])
+            else dense
+            if "Linear" in classes
+            else _NO_TARGET
+        )
+
+    return Recipe(method, choose)
 
 
 def _fp8(block: Any) -> Recipe:
-    element = _word(block, "fmt") or "e4m3"
-    if _word(block, "expert_dtype") not in ("", "fp8"):
+    element, expert_dtype = _word(block, "fmt") or "e4m3", _word(block, "expert_dtype")
+    if expert_dtype not in ("", "fp8", "fp4"):
         raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
     mx = _word(block, "quant_method") == "mxfp8"
     size = _get(block, list | tuple, "weight_block_size") or ((1, 32) if mx else ())
@@ -69,22 +101,53 @@ def _fp8(block: Any) -> Recipe:
     scale = scales.get(_word(block, "scale_fmt"), _word(block, "scale_fmt"))
     static = _word(block, "activation_scheme") == "static"
     inputs = Scheme(element) if static else Scheme(element, size[-1:], scale)
-    choice = {"scheme": Scheme(element, size, scale), "activations": inputs}
-    skips = _transformers_skips(block)
-    return Recipe(
-        "fp8",
-        lambda name, classes: (
-            _IGNORED if skips(name) else choice if "Linear" in classes else _NO_TARGET
-        ),
-    )
+    dense = {"scheme": Scheme(element, size, scale), "activations": inputs, "static": static}
+    experts = dense | {"scheme": PRESETS["mxfp4"]} if expert_dtype == "fp4" else dense
+    if algorithm := _word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
+        experts = _modelopt_choice({"quant_algo": algorithm})
+    return _for_linears("fp8", block, dense, experts)
+
+
+def _fbgemm(block: Any) -> Recipe:
+    choice = {"scheme": PRESETS["fp8_row"], "activations": PRESETS["fp8_row"]}
+    return _for_linears("fbgemm_fp8", block, choice)
 
 
 def _mxfp4(block: Any) -> Recipe:
-    skips, choice = _transformers_skips(block), {"scheme": PRESETS["mxfp4"]}
+    return _for_linears("mxfp4", block, _NO_TARGET, {"scheme": PRESETS["mxfp4"]})
+
+
+def _int4(block: Any) -> Recipe:
+    """GPTQ and AWQ, which both store a zero point for each group."""
+    method, bits = _word(block, "quant_method"), _get(block, int, "bits", "w_bit") or 4
+    form = _word(block, "checkpoint_format", "format", "version") or "gemm"
+    if bits != 4 or form not in ("gemm", "gptq"):
+        raise ArgumentError(
+            f"{method} is read in 4 bits and its usual format, not {bits} bits in {form!r}."
+        )
+    size = _get(block, int, "group_size", "q_group_size") or 128
+    return _for_linears(method, block, {"scheme": Scheme("uint4", size, zero_point=True)})
+
+
+def _quark_scheme(spec: Any) -> Scheme:
+    element, by = _word(spec, "dtype"), _word(spec, "qscheme")
+    if element not in ("fp8_e4m3", "fp8_e5m2") or by not in ("per_tensor", "per_channel"):
+        raise ArgumentError(f"Quark's {element} {by} is not supported, only FP8 by tensor or row.")
+    return Scheme(element[4:], () if by == "per_tensor" else -1)
+
+
+def _quark(block: Any) -> Recipe:
+    overall = _get(block, Mapping, "global_quant_config") or {}
+    if _word(_get(block, Mapping, "export") or {}, "weight_format") not in ("", "real_quantized"):
+        raise ArgumentError("Only Quark's real_quantized weight_format is supported.")
+    choice: Choice = {"scheme": _quark_scheme(overall.get("weight"))}
+    if inputs := overall.get("input_tensors"):
+        choice |= {"activations": _quark_scheme(inputs), "static": not inputs.get("is_dynamic")}
+    skips = _modelopt_skips(_names(block, "exclude"))
     return Recipe(
-        "mxfp4",
-        lambda name, classes: (
-            _IGNORED if skips(name) else choice if name.endswith("experts") else _NO_TARGET
+        "quark",
+        lambda names, classes: (
+            IGNORED if skips(names) else choice if "Linear" in classes else _NO_TARGET
         ),
     )
 
@@ -115,17 +178,19 @@ def _compressed_scheme(arguments: Any, packing: str) -> Scheme:
     return Scheme(element, blocks[strategy], "e8m0" if mx else "float32", zero_point=affine)
 
 
-def _compressed_matcher(entries: list[str]) -> Callable[[str, Sequence[str]], int]:
+def _compressed_matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], int]:
     """How closely: 3 by its whole name, 2 by a regex from the start, 1 by class, 0 not at all."""
-    exact = set(entries)
+    exact, below = set(entries), tuple(entry for entry in entries if entry.endswith("."))
     regexes = [regex(entry[3:], entry) for entry in entries if entry.startswith("re:")]
-    return lambda name, classes: (
-        3
-        if name in exact
-        else 2
-        if any(r.match(name) for r in regexes)
-        else not exact.isdisjoint(classes)
-    )
+
+    def closeness(names: Sequence[str], classes: Sequence[str]) -> int:
+        if not exact.isdisjoint(names):
+            return 3
+        if any(f"{n}.".startswith(below) or any(r.match(n) for r in regexes) for n in names):
+            return 2
+        return not exact.isdisjoint(classes)
+
+    return closeness
 
 
 def _compressed_tensors(block: Any) -> Recipe:
@@ -140,18 +205,21 @@ def _compressed_tensors(block: Any) -> Recipe:
             packing = _word(group, "format") or _word(block, "format")
             if "marlin" in packing:
                 raise ArgumentError(f"The format {packing!r} is not supported.")
-            choice = {
+            choice: Choice = {
                 ours: _compressed_scheme(group[theirs], packing) if group.get(theirs) else None
                 for ours, theirs in (("scheme", "weights"), ("activations", "input_activations"))
             }
+            inputs = group.get("input_activations")
+            static = bool(inputs) and inputs.get("dynamic") is not True
+            choice["static"] = static and can_be_static(choice["activations"])
             targets += [t for t in _names(group, "targets") if "." in t and not t.startswith("re:")]
             groups.append((_compressed_matcher(_names(group, "targets")), choice))
     ignores = _compressed_matcher(_names(block, "ignore"))
 
-    def choose(name: str, classes: Sequence[str]) -> Choice:
-        if ignores(name, classes):
-            return _IGNORED
-        ranked = [(matcher(name, classes), choice) for matcher, choice in groups]
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        if ignores(names, classes):
+            return IGNORED
+        ranked = [(matcher(names, classes), choice) for matcher, choice in groups]
         return max([(0, _NO_TARGET), *ranked], key=lambda pair: pair[0])[1]
 
     return Recipe("compressed-tensors", choose, targets=targets)
@@ -173,25 +241,40 @@ def _modelopt_choice(block: Any) -> Choice:
         raise ArgumentError(f"modelopt's quant_algo {block.get('quant_algo')!r} is not supported.")
     known = PRESETS | {"nvfp4": Scheme("e2m1", size, "e4m3", global_scale=True)}
     weights, inputs = _MODELOPT[algorithm]
-    return {"scheme": known[weights], "activations": inputs and known[inputs]}
+    groups = (_get(block, Mapping, "config_groups") or {}).values()
+    if inputs is None or (groups and not any(_get(g, object, "input_activations") for g in groups)):
+        return {"scheme": known[weights], "activations": None}
+    scheme = known[inputs]
+    return {"scheme": known[weights], "activations": scheme, "static": can_be_static(scheme)}
+
+
+def _modelopt_skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
+    """An entry is some whole parts of a name, or a glob. It covers all that is below it."""
+    stems = [entry.removesuffix("*").strip(".") or "*" for entry in entries]
+    plain = {stem for stem in stems if not set(stem) & set("*?[")}
+    globs = [fnmatch.translate(stem + end) for stem in set(stems) - plain for end in ("", ".*")]
+    found = regex("|".join(globs) or "(?!)", "ignore")
+
+    def skips(name: str) -> bool:
+        parts = name.split(".")
+        runs = itertools.combinations(range(len(parts) + 1), 2)
+        return bool(found.match(name)) or any(".".join(parts[a:b]) in plain for a, b in runs)
+
+    return lambda names: any(map(skips, names))
 
 
 def _modelopt(block: Any) -> Recipe:
     mixed = _word(block, "quant_algo") == "mixed_precision"
     default = _NO_TARGET if mixed else _modelopt_choice(block)
     listed = _get(block, Mapping, "quantized_layers") or {}
-    own = {name: _modelopt_choice(layer) for name, layer in listed.items()}
-    # An entry is a substring or a glob, but a trailing star means a module and all below it.
-    entries = _names(block, "ignore", "exclude_modules")
-    parts = [entry for entry in entries if not entry.endswith("*")]
-    stems = [entry[:-1].removesuffix(".") or "*" for entry in entries if entry.endswith("*")]
-    sources = map(fnmatch.translate, [*parts, *stems, *[f"{stem}.*" for stem in stems]])
-    globs = regex("|".join(sources) or "(?!)", "ignore")
+    by_name = {composed(name): _modelopt_choice(layer) for name, layer in listed.items()}
+    skips = _modelopt_skips(_names(block, "ignore", "exclude_modules"))
 
-    def choose(name: str, classes: Sequence[str]) -> Choice:
-        if any(part in name for part in parts) or globs.match(name):
-            return _IGNORED
-        found = next((own[parent] for parent in lineage(name)[::-1] if parent in own), default)
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        if skips(names):
+            return IGNORED
+        parents = [parent for name in names for parent in lineage(name)[::-1]]
+        found = next((by_name[parent] for parent in parents if parent in by_name), default)
         return found if "Linear" in classes else _NO_TARGET
 
     return Recipe("modelopt", choose)
@@ -203,6 +286,10 @@ _METHODS = {
     "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
+    "fbgemm-fp8": _fbgemm,
+    "quark": _quark,
+    "gptq": _int4,
+    "awq": _int4,
 }
 
 
@@ -223,7 +310,8 @@ def find_block(config: Any) -> Any:
         for key in _BLOCKS:
             if (block := holder.get(key)) and not isinstance(block, str):
                 block = block.to_dict() if hasattr(block, "to_dict") else block
-                return _get(block, Mapping, "quantization") or block
+                beside = {"expert_dtype": holder.get("expert_dtype"), _NESTED: holder is not config}
+                return beside | dict(_get(block, Mapping, "quantization") or block)
     return config if config.keys() & {"quant_method", "quant_algo", "config_groups"} else None
 
 
@@ -250,4 +338,5 @@ def read_recipe(config: Any) -> Recipe:
     with naming(f"The {method} config"):
         recipe = _METHODS[method](block)
     cached = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
-    return recipe._replace(notes=("The config's KV cache scheme is not applied.",) * bool(cached))
+    notes = ("The config's KV cache scheme is not applied.",) * bool(cached)
+    return recipe._replace(notes=notes, text_only=bool(block.get(_NESTED)))

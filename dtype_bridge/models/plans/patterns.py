@@ -2,7 +2,9 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dtype_bridge.dtypes.errors import ArgumentError
@@ -25,36 +27,59 @@ def joined(module: str, child: str) -> str:
     return f"{module}.{child}" if module else child
 
 
+def composed(name: str) -> str:
+    """An accent can be typed in two ways, which this makes one."""
+    return unicodedata.normalize("NFC", name)
+
+
 class Pattern:
     """Matches a module itself. That it covers the children too is for the caller to see to."""
 
     def __init__(self, given: object) -> None:
         self.given = given
         self.matched = False
+        self.parts: list[str] = []  # Whole parts that every matching name has.
         if isinstance(given, type):
             return
         if isinstance(given, re.Pattern):
-            self._regex = given
+            self._regex = re.compile(composed(given.pattern), given.flags)
             return
         if not isinstance(given, str) or not given.strip():
             raise ArgumentError(f"A pattern is a name, a glob, 're:...' or a class, not {given!r}.")
-        text = given.strip()
+        text = composed(given.strip())
         if text.startswith("re:"):
             self._regex = regex(text[3:], text)
         else:
-            glob = fnmatch.translate(text.strip(".").removesuffix(".weight"))
-            self._regex = regex(rf"(?:^|\.){glob}", text)
+            glob = text.strip(".").removesuffix(".weight")
+            self._regex = regex(rf"(?:^|\.){fnmatch.translate(glob)}", text)
+            self.parts = [p for p in glob.split(".") if "[" not in glob and not set(p) & set("*?")]
 
     def matches(self, name: str, module: object = None) -> bool:
         if isinstance(self.given, type):
             found = isinstance(module, self.given)
         else:
-            found = bool(name and self._regex.search(name))
+            found = bool(name and self._regex.search(composed(name)))
         self.matched |= found
         return found
 
     def __str__(self) -> str:
         return self.given.__name__ if isinstance(self.given, type) else repr(self.given)
+
+
+class Names:
+    """Names, each with its module if it has one, indexed so that a pattern tries few of them."""
+
+    def __init__(self, modules: Mapping[str, object]) -> None:
+        self._modules = modules
+        self._with_part: dict[str, list[str]] = defaultdict(list)
+        for name in modules:
+            for part in set(composed(name).split(".")):
+                self._with_part[part].append(name)
+
+    def matching(self, pattern: Pattern) -> set[str]:
+        candidates = [self._with_part.get(part, []) for part in pattern.parts]
+        names = min(candidates, key=len) if candidates else self._modules
+        return {name for name in names if pattern.matches(name, self._modules[name])}
 
 
 def patterns(given: Any) -> list[Pattern]:

@@ -7,11 +7,19 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.derived import original_class
+from dtype_bridge.graphs.graph import Support
 from dtype_bridge.models.files import PathLike, as_path, read_json, write_whole
-from dtype_bridge.models.plans import choices, hf_config, plan_file, plan_table
+from dtype_bridge.models.plans import (
+    choices,
+    fused,
+    hf_choices,
+    hf_config,
+    plan_file,
+    plan_table,
+    verdicts,
+)
 from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, Target, operator_place, shown
-from dtype_bridge.models.plans.patterns import lineage, patterns
+from dtype_bridge.models.plans.patterns import Names, lineage, patterns
 from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.tensors.schemes import Scheme
 
@@ -56,8 +64,12 @@ class Plan:
         """The same plan and calibration, but with these layers and operators left alone."""
         tried = [pattern for given in skip for pattern in patterns(given)]
 
+        places = [*self.layers, *[operator_place(name)[0] for name in self.operators]]
+        known = [*self.operators, *[above for name in places for above in lineage(name)]]
+        named = set().union(*map(Names(dict.fromkeys(known)).matching, tried))
+
         def hit(*names: str) -> bool:
-            return any([pattern.matches(name) for pattern in tried for name in names])
+            return not named.isdisjoint(names)
 
         left = {e.tied_to or name for name, e in self.layers.items() if hit(*lineage(name))}
         layers = {
@@ -90,16 +102,15 @@ class Plan:
         `config` is a file, a checkpoint's folder, a dict or a transformers object.
         """
         recipe, survey = hf_config.read_recipe(config), Survey(model)
-        found = {}
-        for name, entry in survey.layers.items():
-            classes = [c.__name__ for c in original_class(survey.modules[entry.module]).__mro__]
-            found[name] = recipe.choose(entry.module, classes)
-        known = set(survey.modules)
-        absent = [name for name in recipe.targets if name not in known]
-        renamed = [f"The config's target {name} is not in the model." for name in absent[:1]]
-        notes = choices.report(survey, [], [], renamed) + recipe.notes
-        layers = choices.decide(survey, found)
-        return cls(layers=layers, notes=notes, other_bytes=survey.other_bytes)
+        found, absent = hf_choices.choices_for(recipe, survey)
+        notes = [f"The config's target {name} is not in the model." for name in absent[:1]]
+        layers = fused.sharing_scales(choices.decide(survey, found))
+        told = choices.report(survey, [], [], notes) + recipe.notes
+        return cls(layers=layers, notes=told, other_bytes=survey.other_bytes)
+
+    def check(self, gpu: object = None, rows: int = 1) -> dict[str, Support]:
+        """How a card would run each converted layer on this many rows. It prints as a table."""
+        return verdicts.of_layers(self.layers, gpu, rows)
 
     def __repr__(self) -> str:
         return plan_table.table(self.layers, self.operators, self.other_bytes, self.notes)
@@ -116,12 +127,14 @@ def plan(
     *,
     embeddings: bool = False,
     groups: Iterable[Sequence[str]] = (),
+    share_fused: bool = True,
 ) -> Plan:
     """Decides each layer's scheme, or why it is left alone. A meta-device model is enough.
 
     `scheme` is a scheme or a plain dtype. `overrides` maps a pattern to another, to None, or to a
     dict of this function's `scheme`, `activations`, `compute` and `scale_rule`; the last match
     wins, and `skip` wins over all. The layers of each of `groups` share a tensor-level scale.
+    With `share_fused`, the layers that vLLM fuses share their global scale too.
     """
     survey = Survey(model)
     if scheme is None and not overrides:
@@ -132,8 +145,8 @@ def plan(
     found, skipped, tried = choices.choose(survey, default, skip, overrides or {}, embeddings)
     layers, members = choices.grouped(survey, choices.decide(survey, found), groups or ())
     return Plan(
-        layers=layers,
-        notes=choices.report(survey, tried + members, skipped),
+        layers=fused.sharing_scales(layers) if share_fused else layers,
+        notes=choices.report(survey, tried + members, skipped, choices.coarse_scales(layers)),
         scheme=default["scheme"],
         activations=default["activations"],
         skipped=tuple(skipped),

@@ -22,7 +22,8 @@ from dtype_bridge.models.plans.entries import (
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, to_fields
 from dtype_bridge.tensors.storage import TORCH_DTYPES, format_of
 
-_FORMAT, _VERSION = "dtype_bridge.plan", 1
+_FORMAT = "dtype_bridge.plan"
+_VERSION = 2  # It added batch_dims. A plan with no experts is still written as version 1.
 _Reader = Callable[[Any], Any]
 
 
@@ -48,7 +49,8 @@ def to_text(fields: dict[str, Any]) -> str:
             return text(value)
         return "{\n" + ",\n".join(f"    {text(k)}: {text(v)}" for k, v in value.items()) + "\n  }"
 
-    items = ({"format": _FORMAT, "version": _VERSION} | fields).items()
+    version = _VERSION if any(entry.batch_dims for entry in fields["layers"].values()) else 1
+    items = ({"format": _FORMAT, "version": version} | fields).items()
     return "{\n" + ",\n".join(f"  {text(key)}: {section(value)}" for key, value in items) + "\n}\n"
 
 
@@ -121,6 +123,7 @@ _LAYER = _COMMON | {
     "dtype": _dtype,
     "out_axes": _each(_axis),
     "in_axis": _axis,
+    "batch_dims": _of(int, "0 or 1", lambda n: n in (0, 1)),
     **dict.fromkeys(["compute", "scale_rule", "group", "norm", "tied_to"], _optional(_text)),
     **dict.fromkeys(["module", "weight", "type"], _text),
     **dict.fromkeys(["bias_values", "bias_bytes", "held_bytes"], _count),
@@ -170,6 +173,8 @@ def from_json(found: dict[str, Any], path: str) -> Any:
     with naming(path):
         if found.pop("format", None) != _FORMAT:
             raise ArgumentError(f'This is no plan: it lacks "format": "{_FORMAT}".')
-        if (version := found.pop("version", None)) != _VERSION:
-            raise ArgumentError(f"This dtype_bridge reads version {_VERSION}, not {version!r}.")
+        if (version := found.pop("version", None)) not in (1, _VERSION):
+            raise ArgumentError(
+                f"This dtype_bridge reads versions 1 and {_VERSION}, not {version!r}."
+            )
         return _record(_PLAN, found, ("layers",))

@@ -3,12 +3,13 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, shown, target_name
 
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
 _HEADINGS = ("layer", "type", "shape", "weights", "inputs", "SQNR", "bytes", "")
+_NUMERIC = "SQNR", "bytes", "launches", "staged bytes", "share"
 
 
 def _spans(numbers: set[int]) -> str:
@@ -23,6 +24,14 @@ def _folded(names: list[str]) -> str:
     columns = enumerate(zip(*map(_INDEX.split, names), strict=True))
     name = "".join(_spans(set(map(int, parts))) if n % 2 else parts[0] for n, parts in columns)
     return f"{name} (x{len(names)})" if len(names) > 1 else shown(names[0])
+
+
+def alike(cells: Mapping[str, Hashable]) -> Iterator[tuple[str, list[str]]]:
+    """The layers whose names differ only in numbers and whose cells are equal, under one title."""
+    found = defaultdict(list)
+    for name, row in cells.items():
+        found[tuple(_INDEX.split(name)[::2]), row].append(name)
+    return ((_folded(names), names) for names in found.values())
 
 
 def _decibels(sqnr: float | None) -> str:
@@ -53,12 +62,10 @@ def table(
     other_bytes: int,
     notes: Sequence[str],
 ) -> str:
-    alike = defaultdict(list)
-    for name, entry in layers.items():
-        alike[tuple(_INDEX.split(name)[::2]), _cells(entry)].append(name)
     rows: list[Sequence[str]] = [_HEADINGS]
-    for (_, (*cells, remark)), names in alike.items():
-        rows.append([_folded(names), *cells, f"{sum(layers[n].nbytes for n in names):,}", remark])
+    for title, names in alike({name: _cells(entry) for name, entry in layers.items()}):
+        *cells, remark = _cells(layers[names[0]])
+        rows.append([title, *cells, f"{sum(layers[n].nbytes for n in names):,}", remark])
     for name, op in operators.items():
         cells = [
             str(op.scheme or ""),
@@ -77,14 +84,16 @@ def table(
     after = other_bytes + sum(entry.nbytes for entry in layers.values())
     after += sum(op.nbytes for op in operators.values())
     rows.append(["total", *[""] * 5, f"{after:,}", f"from {before:,}"])
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    aligned = [_aligned(column) for column in columns]
-    return "\n".join([*("  ".join(row).rstrip() for row in zip(*aligned, strict=True)), *notes])
+    return "\n".join([lined_up(rows), *notes])
+
+
+def lined_up(rows: Sequence[Sequence[str]]) -> str:
+    """The first row has the headings. A column with nothing under its heading is left out."""
+    columns = [_aligned(column) for column in zip(*rows, strict=True) if any(column[1:])]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
 def _aligned(column: Sequence[str]) -> list[str]:
-    justify, width = (
-        str.rjust if column[0] in ("SQNR", "bytes") else str.ljust,
-        max(map(len, column)),
-    )
+    justify = str.rjust if column[0] in _NUMERIC else str.ljust
+    width = max(map(len, column))
     return [justify(cell, width) for cell in column]

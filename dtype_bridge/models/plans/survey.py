@@ -9,13 +9,21 @@ from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.kinds import Kind, kind_of
+from dtype_bridge.models.kinds import EMBEDDING, Kind, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
-from dtype_bridge.models.plans.patterns import joined
-from dtype_bridge.models.runtime.layers import Converted, slot
-from dtype_bridge.models.runtime.replay import SCALES
-from dtype_bridge.models.stored import Stored, StoredWeight
+from dtype_bridge.models.plans.patterns import joined, lineage
+from dtype_bridge.models.stored import (
+    SCALES,
+    Stored,
+    StoredWeight,
+    held,
+    input_slot,
+    plans_of,
+    slot,
+)
 from dtype_bridge.tensors.storage import WIDE_FLOATS
+
+_ROUTERS = "router", "gate", "shared_expert_gate"  # As siblings of a module called "experts".
 
 
 def check_model(model: object) -> None:
@@ -23,12 +31,6 @@ def check_model(model: object) -> None:
         raise ArgumentError(f"model must be an nn.Module, but is a {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("A TorchScript module cannot be converted. Use the original model.")
-
-
-def held(layer: nn.Module, weight: str) -> Any:
-    """The weight as the layer holds it: a Parameter, a StoredWeight or, if it is computed, None."""
-    stored = layer._modules.get(slot(weight))
-    return stored if isinstance(stored, StoredWeight) else layer._parameters.get(weight)
 
 
 def label(module: str, weight: str) -> str:
@@ -49,6 +51,9 @@ def _obstacle(layer: nn.Module, weight: Any, kind: Kind) -> str:
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
     if "forward" in vars(layer):
         return "its forward was replaced"
+    for name in (*kind.weights, *map(input_slot, kind.weights), "norm"):
+        if hasattr(layer, slot(name)) and not isinstance(getattr(layer, slot(name)), Stored):
+            return f"it has an attribute {slot(name)} of its own"
     return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
 
 
@@ -67,14 +72,16 @@ class Survey:
         }
         self.aliases: dict[nn.Module, list[str]] = defaultdict(list)
         for name, module in self.modules.items():
-            self.aliases[module].append(name)
+            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks and no class.
+                self.aliases[module].append(name)
+        self.model = model
         self.layers: dict[str, LayerPlan] = {}
         self.holders: dict[int, list[str]] = defaultdict(list)  # Of each weight, by its id.
         self._counted: set[int] = set()
         for module, (name, *_) in self.aliases.items():
-            for weight in {*module._parameters, *getattr(module, "quantized_weights", ())}:
+            for weight in {*module._parameters, *plans_of(module)}:
                 self.holders[id(held(module, weight))].append(label(name, weight))
-            if kind := kind_of(original_class(module)):
+            if kind := kind_of(module):
                 for weight in kind.weights:
                     self.layers[label(name, weight)] = self._entry(name, weight, kind)
         self.others = self._new(dict(model.named_parameters()))
@@ -93,13 +100,35 @@ class Survey:
         weight = held(self.modules[entry.module], entry.weight)
         return [name] if weight is None else self.holders[id(weight)]
 
+    def layer(self, name: str) -> Any:
+        return self.modules[self.layers[name].module]
+
+    def in_adapter(self, name: str) -> bool:
+        """Whether a module or tensor belongs to one of peft's adapters."""
+        owners = [self.modules.get(above) for above in lineage(name)]
+        return any(
+            part in (*getattr(owner, "adapter_layer_names", ()), "prompt_encoder")
+            for owner, part in zip(owners, name.split("."), strict=False)
+        )
+
+    def special_role(self, name: str) -> str | None:
+        """What a layer is, if it is one that is converted only on request."""
+        module = self.layers[name].module
+        if self.in_adapter(module):
+            return "an adapter"
+        if kind_of(self.modules[module]) is EMBEDDING:
+            return "an embedding"
+        path = zip(lineage(module), module.split("."), strict=False)
+        routes = any(p in _ROUTERS and "experts" in self.modules[up]._modules for up, p in path)
+        return "a router" if routes else None
+
     def _entry(self, name: str, attribute: str, kind: Kind) -> LayerPlan:
         layer = self.modules[name]
         if attribute not in dir(layer):
             raise ArgumentError(
                 f"{shown(name)} has no {attribute!r}, the weight that register_layer was given."
             )
-        weight, parts = held(layer, attribute), (attribute, "input", "norm")
+        weight, parts = held(layer, attribute), (attribute, input_slot(attribute), "norm")
         stored = [part for key in parts if (part := layer._modules.get(slot(key))) is not None]
         reason = _obstacle(layer, weight, kind)
         floats = {
@@ -112,7 +141,7 @@ class Survey:
         known = weight is not None and not nn.parameter.is_lazy(weight)
         dtype = stored[0].dtype if stored else weight.dtype if known else torch.float32
         values = sum(bias.numel() for bias in biases)
-        was_cast = isinstance(layer, Converted) and not layer.planned.is_quantized
+        was_cast = any(not entry.is_quantized for entry in plans_of(layer).values())
         first = next((other for other in self.holders[id(weight)] if other in self.layers), None)
         return LayerPlan(
             reason=reason,
@@ -123,6 +152,7 @@ class Survey:
             dtype=dtype,
             out_axes=kind.out_axes,
             in_axis=kind.in_axis,
+            batch_dims=kind.batch_dims,
             tied_to=first if known else None,
             bias_values=values,
             bias_bytes=values * dtype.itemsize if was_cast else _nbytes(biases),

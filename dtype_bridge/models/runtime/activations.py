@@ -1,7 +1,5 @@
 """What happens to an input on its way into a quantized operator."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -30,14 +28,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 def input_axis(scheme: Scheme, spatial: int) -> Axis:
     """Blocks run along the channels, and a row is one token or one whole image."""
     return tuple(range(-spatial - 1, 0)) if scheme.block == (-1,) else -spatial - 1
-
-
-def narrowed(x: Tensor, scheme: Scheme, axis: Axis, fixed: dict[str, Any]) -> Operand:
-    """Quantized. If a gradient is wanted, decoded again, and it passes straight through."""
-    q = quantize(x, scheme, axis, **fixed)
-    if x.requires_grad and torch.is_grad_enabled():
-        return q.dequantize() + (x - x.detach())
-    return q
 
 
 def decoded(x: Operand) -> Tensor:

@@ -1,126 +1,139 @@
-"""Turns one layer into its converted form, and back."""
+"""The one function that changes a model: it installs a plan, all of it or nothing."""
 
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.derived import Derived, derived, original_class
-from dtype_bridge.models.plans.entries import LayerPlan, Range
-from dtype_bridge.models.plans.survey import held
-from dtype_bridge.models.runtime.activations import fixed_scales
-from dtype_bridge.models.runtime.layers import Converted, slot
-from dtype_bridge.models.stored import Stored, StoredWeight
+from dtype_bridge.models.derived import derived, original_class, revert, shallow_copy
+from dtype_bridge.models.interrupts import uninterrupted
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.progress import progress
+from dtype_bridge.models.runtime import scripts
+from dtype_bridge.models.runtime.layers import Converted
+from dtype_bridge.models.runtime.weights import Parts, values_of
+from dtype_bridge.models.stored import PLANS, Stored, held, plans_of, slot
 from dtype_bridge.tensors.casts import cast
-from dtype_bridge.tensors.quantization import quantize
-from dtype_bridge.tensors.schemes import Scheme
 
-Parts = dict[str, Stored]  # A layer's new children, by the names that `slot` takes.
+_Changes = list[tuple[LayerPlan, Parts]]  # For each weight of one layer.
 
 
-def _per_channel(values: Tensor, entry: LayerPlan) -> Tensor:
-    return values.view([-1 if n == entry.out_axes[0] else 1 for n in range(len(entry.shape))])
+def by_module(layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for name, entry in layers.items():
+        found[entry.module].append(name)
+    return dict(found)
 
 
-def values_of(layer: nn.Module, weight: str) -> Tensor:
-    """The weight that the ordinary layer would hold."""
-    found, norm = held(layer, weight), layer._modules.get(slot("norm"))
-    if not isinstance(found, StoredWeight):
-        stored = layer._modules.get(slot(weight))
-        return found.detach().to(stored.dtype if isinstance(stored, Stored) else found.dtype)
-    if not isinstance(norm, Stored) or not isinstance(layer, Converted):
-        return found.quantized().dequantize()
-    gain = _per_channel(norm.tensors()["gain"], layer.planned)
-    folded = found.quantized().dequantize(torch.float32)
-    return torch.where(gain == 0, 0, folded / gain).to(found.dtype)
-
-
-def folded(layer: Any, entry: LayerPlan, norm: Any) -> tuple[Tensor, Parts]:
-    """The values to store, and if a batch norm is folded in, its gain and the new bias."""
-    values = values_of(layer, entry.weight)
-    if norm is None or not entry.is_quantized:
-        return values, {}
-    mean, variance, scale, shift, bias = [
-        default if tensor is None else tensor.detach().float()
-        for tensor, default in [
-            (norm.running_mean, 0), (norm.running_var, 1), (norm.weight, 1), (norm.bias, 0),
-            (layer.bias, 0),
-        ]
-    ]  # fmt: skip
-    gain = scale / (variance + norm.eps).sqrt()
-    part = Stored(values.dtype, gain=gain, bias=(bias - mean) * gain + shift)
-    return values * _per_channel(gain, entry), {"norm": part}
-
-
-def extremes(values: Tensor, entry: LayerPlan) -> Range:
-    """The least and greatest weight, checked against what the target holds."""
-    if values.is_meta or values.numel() == 0:
-        return 0.0, 0.0
-    low, high = map(float, torch.aminmax(values))
-    dtype = entry.scheme if isinstance(entry.scheme, torch.dtype) else torch.float32
-    if not max(-low, high) <= torch.finfo(dtype).max:
-        raise ArgumentError(
-            f"Its weights span {low:g} to {high:g}, which is not finite in {dtype}."
-        )
-    return low, high
-
-
-def weight_part(
-    values: Tensor, entry: LayerPlan, dtype: torch.dtype, shared: Range | None
-) -> Stored:
-    """`shared` is the range of the layer's group, if it has one."""
-    scheme, rule = entry.scheme, entry.scale_rule
-    if not isinstance(scheme, Scheme):
-        return Stored(dtype)
-    fixed = {} if shared is None else fixed_scales(scheme, shared, None if scheme.block else rule)
-    part = StoredWeight(quantize(values, scheme, entry.axis(scheme), rule, **fixed))  # type: ignore[arg-type]
-    part.dtype = dtype
-    return part
-
-
-def input_part(entry: LayerPlan, like: Tensor) -> Parts:
-    if not (entry.activations and entry.is_static and entry.input_range):
-        return {}
-    fixed = fixed_scales(entry.activations, entry.input_range)
-    return {"input": Stored(like.dtype, **fixed).to(like.device)}
+def _class_for(layer: nn.Module, entries: list[LayerPlan]) -> Any:
+    quantized = sorted(entry.weight for entry in entries if entry.is_quantized)
+    return derived(Converted, original_class(layer), *quantized)
 
 
 def _cast_parameters(layer: nn.Module, dtype: torch.dtype) -> None:
     for parameter in layer.parameters(recurse=False):
         if parameter.is_floating_point():
-            parameter.grad = None
-            parameter.data = cast(parameter.data, dtype)
+            with torch.inference_mode(parameter.is_inference()):
+                parameter.grad = None
+                parameter.data = cast(parameter.data, dtype)
 
 
-def install(layer: nn.Module, entry: LayerPlan, parts: Parts) -> None:
-    """The layer is ordinary, or this is another of its weights."""
-    quantized = set(getattr(layer, "quantized_weights", ()))
-    if isinstance(entry.scheme, torch.dtype):
-        _cast_parameters(layer, entry.scheme)
-    else:
-        # The name keeps its place, so that `restore` gives the parameters in their old order.
-        old, layer._parameters[entry.weight] = layer._parameters.get(entry.weight), None
-        if old is not None:
-            parts[entry.weight].trainable = old.requires_grad
-        quantized.add(entry.weight)
-    layer._modules.update({slot(name): part for name, part in parts.items()})
-    vars(layer)["planned"] = entry
-    layer.__class__ = derived(Converted, original_class(layer), *sorted(quantized))
+def _make_converted(layer: nn.Module, changes: _Changes) -> None:
+    for entry, parts in changes:
+        if isinstance(entry.scheme, torch.dtype):
+            _cast_parameters(layer, entry.scheme)
+        else:  # The name keeps its place, so that `restore` gives the parameters in their order.
+            layer._parameters[entry.weight] = None
+        layer._modules.update({slot(name): part for name, part in parts.items()})
+    vars(layer)[PLANS] = {entry.weight: entry for entry, _ in changes}
+    layer.__class__ = _class_for(layer, [entry for entry, _ in changes])
 
 
-def uninstall(layer: Converted, weights: dict[str, nn.Parameter | None]) -> None:
-    """`weights` replaces the quantized ones."""
-    if not layer.planned.is_quantized:
-        _cast_parameters(layer, layer._part(layer.planned.weight).dtype)
-    layer._parameters.update(weights)
-    for name, child in list(layer._modules.items()):
-        if isinstance(child, Stored):
-            del layer._modules[name]
-    revert(layer, "planned")
+def _make_ordinary(layer: Any, decoded: dict[Stored, nn.Parameter] | None) -> None:
+    """`decoded` keeps ties. If it is None, the quantized weights are about to be replaced."""
+    if not (plans := plans_of(layer)):
+        return
+    for weight, entry in plans.items():
+        stored = layer._modules[slot(weight)]
+        if not entry.is_quantized:
+            _cast_parameters(layer, stored.dtype)
+        elif decoded is not None:
+            if stored not in decoded:
+                values = values_of(layer, weight).contiguous()
+                decoded[stored] = nn.Parameter(values, stored.trainable)
+            layer._parameters[weight] = decoded[stored]
+    for name in [name for name, child in layer._modules.items() if isinstance(child, Stored)]:
+        del layer._modules[name]
+    del vars(layer)[PLANS]
+    revert(layer)
 
 
-def revert(module: Derived, *attributes: str) -> None:
-    module.__class__ = original_class(module)  # type: ignore[assignment]
-    for name in attributes:
-        vars(module).pop(name, None)
+def trial_layer(
+    survey: Survey, layers: Mapping[str, LayerPlan], parts_of: Callable[[str], Parts]
+) -> nn.Module:
+    """A converted copy of the one ordinary layer that holds these weights."""
+    trial = shallow_copy(survey.layer(next(iter(layers))))
+    for key, parameter in trial._parameters.items():
+        trial._parameters[key] = None if parameter is None else nn.Parameter(parameter.data, False)
+    _make_converted(trial, [(entry, parts_of(name)) for name, entry in layers.items()])
+    return trial
+
+
+def install(
+    survey: Survey,
+    plan: Plan,
+    layers: Mapping[str, LayerPlan],
+    parts_of: Callable[[str], Parts],
+    *,
+    restored: Collection[nn.Module] = (),
+    fill: Callable[[], None] | None = None,
+) -> None:
+    """Converts `layers`, which are the plan's, and makes the `restored` modules ordinary.
+
+    `parts_of` may fail, and is called twice for a layer if its result cannot be kept. `fill` must
+    not fail: it gives the restored modules new weights, in place of their decoded ones.
+    """
+    found, modules = scripts.scripts(plan, survey), by_module(layers)
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        progress("Converting", 2 * len(layers)) as advance,
+    ):
+        # Old weights are freed as we go and cannot be brought back, so every layer is tried first.
+        # The results are kept while they take no more room than the largest weight does.
+        kept: dict[str, Parts] = {}
+        room = max((entry.held_bytes for entry in survey.layers.values()), default=0)
+        for module, names in modules.items():
+            _class_for(survey.modules[module], [layers[name] for name in names])
+            for name in names:
+                parts, room = parts_of(name), room - layers[name].nbytes
+                kept |= {name: parts} if room >= 0 else {}
+                advance()
+        decoded: dict[Stored, nn.Parameter] = {}
+        ties: dict[str, Stored] = {}
+        with uninterrupted():
+            scripts.take_down(survey)
+            for module, names in modules.items():
+                layer, changes = survey.modules[module], []
+                for name in names:
+                    entry, parts = layers[name], kept.pop(name, None) or parts_of(name)
+                    first = name if entry.tied_to is None else entry.tied_to
+                    parts[entry.weight] = ties.setdefault(first, parts[entry.weight])
+                    parts[entry.weight].trainable = is_trainable(held(layer, entry.weight))
+                    changes.append((entry, parts))
+                    advance()
+                _make_ordinary(layer, None if changes[0][0].is_quantized else decoded)
+                _make_converted(layer, changes)
+            for layer in restored:
+                _make_ordinary(layer, None if fill else decoded)
+            if fill is not None:
+                fill()
+            scripts.set_up(plan, survey, found)
+
+
+def is_trainable(weight: Any) -> bool:
+    return bool(weight.trainable if isinstance(weight, Stored) else weight.requires_grad)

@@ -1,6 +1,9 @@
-"""The classes of converted layers."""
+"""The classes of converted layers, and what their forward passes do."""
 
+import functools
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,120 +13,85 @@ from torch.utils import _pytree
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.derived import Derived
-from dtype_bridge.models.kinds import EMBEDDING, Kind, is_stock, kind_of
+from dtype_bridge.models.kinds import EMBEDDING, Bind, is_stock, listed_kind
 from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
-from dtype_bridge.models.runtime.activations import autocast_dtype, decoded, input_axis, narrowed
+from dtype_bridge.models.runtime import experts
+from dtype_bridge.models.runtime.activations import autocast_dtype, decoded, input_axis
+from dtype_bridge.models.runtime.decoded import guarded
 from dtype_bridge.models.runtime.replay import PathError, is_fused_now
-from dtype_bridge.tensors.layout import axes_of, block_extents
-from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes
+from dtype_bridge.models.stored import PLANS, input_slot, slot
+from dtype_bridge.tensors.indexing import gathered
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantization import quantize
+
+STEP = "_dtype_bridge_step"
 
 
-def slot(name: str) -> str:
-    """The child that holds what is stored for a weight, for the "input" or for the "norm"."""
-    return f"stored_{name}"
-
-
-def _read(name: str, layer: Any) -> Tensor:
-    return decoded(layer._modules[slot(name)].quantized())
-
-
-class Converted(Derived):
-    """A layer whose weights are stored narrow. Reading a quantized one decodes it."""
-
-    prefix = "Converted"
-    kind: ClassVar[Kind | None]
-    stock: ClassVar[bool]
-    quantized_weights: ClassVar[tuple[str, ...]]
-    planned: LayerPlan
-
-    @classmethod
-    def members(cls, base: type[nn.Module], *details: Any) -> dict[str, Any]:
-        def reader(name: str) -> property:
-            return property(lambda layer: _read(name, layer))
-
-        facts = {"kind": kind_of(base), "stock": is_stock(base), "quantized_weights": details}
-        return facts | {name: reader(name) for name in details}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.quantized_weights:
-            raise ArgumentError(
-                f"{name} is quantized and cannot be set. Call models.restore first."
-            )
-        super().__setattr__(name, value)
-
-    def extra_repr(self) -> str:
-        entry = self.planned
-        parts = [super().extra_repr(), f"scheme={entry.scheme and target_name(entry.scheme)}"]
-        return ", ".join(
-            filter(None, parts + [f"activations={entry.activations}"] * bool(entry.activations))
+def _input(layer: Any, entry: LayerPlan, x: Tensor) -> Any:
+    if entry.activations is None:
+        return x
+    fixed = layer._modules.get(slot(input_slot(entry.weight)))
+    if fixed is None and entry.is_static:
+        raise PathError(
+            f"{shown(entry.module)} was called, but calibration never reached it, so its input "
+            "has no scale. Calibrate on batches that take this path, or skip the layer."
         )
+    axis = input_axis(entry.activations, len(entry.shape) - entry.batch_dims - 2)
+    return quantize(x, entry.activations, axis, **({} if fixed is None else fixed.forward()))
 
-    def _part(self, name: str) -> Any:
-        return self._modules.get(slot(name))
 
-    def _input(self, x: Tensor) -> Any:
-        entry = self.planned
-        if entry.activations is None:
-            return x
-        fixed = self._part("input")
-        if fixed is None and entry.is_static:
-            raise PathError(
-                f"{shown(entry.module)} was called, but calibration never reached it, so its input "
-                "has no scale. Calibrate on batches that take this path, or skip the layer."
-            )
-        axis = input_axis(entry.activations, len(entry.shape) - 2)
-        return narrowed(x, entry.activations, axis, {} if fixed is None else fixed.tensors())
+def _weight(layer: Any, entry: LayerPlan, dtype: torch.dtype) -> Any:
+    if entry.is_quantized:
+        return layer._modules[slot(entry.weight)].forward(dtype)
+    return getattr(layer, entry.weight).to(dtype)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not args and (key := "input" if "input" in kwargs else "x") in kwargs and self.stock:
-            args = (kwargs.pop(key),)
-        if not (self.stock and args and isinstance(args[0], Tensor)):
-            return self._own_forward(*args, **kwargs)
-        if args[0].is_nested:  # nn.TransformerEncoder makes these from padded batches.
-            return torch.nested.as_nested_tensor([self.forward(x) for x in args[0].unbind()])
-        return self._look_up(*args) if self.kind is EMBEDDING else self._product(*args, **kwargs)
 
-    def _product(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        entry = self.planned
-        if not x.is_floating_point():
-            raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
-        automatic = autocast_dtype(x)
-        dtype, out_dtype = automatic or entry.compute or x.dtype, automatic or x.dtype
-        x, operator = self.kind.bind(self, x.to(dtype), *args, **kwargs)
-        w = self._part("weight").quantized(dtype) if entry.is_quantized else self.weight.to(dtype)
-        norm, fused = self._part("norm"), entry.is_fused and is_fused_now(entry.module)
-        bias = self.bias if norm is None else norm.bias if fused else None
-        relu = "relu" if fused and entry.relu else None
-        y: Tensor = operator(self._input(x), w, bias, activation=relu, out_dtype=dtype)
-        if norm is not None and not fused:  # The norm will run itself, so its gain is taken out.
-            channels = (..., *[None] * (len(entry.shape) - 2))
-            y = y / norm.gain.masked_fill(norm.gain == 0, 1)[channels]
-            y = y if self.bias is None else y + self.bias[channels]
-        return y.to(out_dtype)
+def _dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """The dtype to compute in, and that of the output."""
+    if not x.is_floating_point():
+        raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
+    automatic = autocast_dtype(x)
+    return automatic or entry.compute or x.dtype, automatic or x.dtype
 
-    def _look_up(self: Any, indices: Tensor) -> Tensor:
-        stored = self._part("weight")
-        if not self.planned.is_quantized:
-            rows: Tensor = super().forward(indices)
-            return rows.to(stored.dtype)
-        q = stored.quantized()
-        if axes_of(q.axis)[-1] != 1:
-            return functional.embedding(indices, q.dequantize())
-        return _rows(q, indices.reshape(-1)).dequantize().view(*indices.shape, q.shape[1])
 
-    def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
-        entry = self.planned
-        if args and isinstance(args[0], Tensor):
-            args = (decoded(self._input(args[0])), *args[1:])
-        if entry.is_quantized:
-            return super().forward(*args, **kwargs)
-        # The class reads its parameters as they are, so the inputs have to match them.
-        floats = [x for x in _pytree.tree_leaves((args, kwargs)) if _is_float(x)]
-        dtype = (autocast_dtype(floats[0]) or floats[0].dtype) if floats else None
-        args, kwargs = _cast_all((args, kwargs), getattr(self, entry.weight).dtype)
-        return _cast_all(super().forward(*args, **kwargs), dtype or self._part(entry.weight).dtype)
+def _product(bind: Bind, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    entry = layer._dtype_bridge_plans["weight"]
+    dtype, out_dtype = _dtypes(entry, x)
+    x, operator = bind(layer, x if x.dtype == dtype else x.to(dtype), *args, **kwargs)
+    x, w = _input(layer, entry, x), _weight(layer, entry, dtype)
+    norm, fused = layer._modules.get(slot("norm")), entry.is_fused and is_fused_now(entry.module)
+    bias = layer.bias if norm is None else norm.forward()["bias"] if fused else None
+    y: Tensor = operator(x, w, bias, activation="relu" if fused and entry.relu else None)
+    if norm is not None and not fused:  # The norm will run itself, so its gain is taken out.
+        gain, channels = norm.forward()["gain"], (..., *[None] * (len(entry.shape) - 2))
+        y = y / gain.masked_fill(gain == 0, 1)[channels]
+        y = y if layer.bias is None else y + layer.bias[channels]
+    return y if y.dtype == out_dtype else y.to(out_dtype)
+
+
+def _expert_product(layer: Any, name: str, x: Tensor, offsets: Tensor) -> Tensor:
+    entry = layer._dtype_bridge_plans.get(name)
+    if entry is None:  # A checkpoint may hold one of the two stacks wide.
+        (other,) = layer._dtype_bridge_plans.values()
+        entry = replace(other, weight=name, scheme=None, activations=None)
+    dtype, out_dtype = _dtypes(entry, x)
+    operands = _input(layer, entry, x.to(dtype)), _weight(layer, entry, dtype), offsets
+    return experts.product(layer, name, entry.in_axis, *operands).to(out_dtype)
+
+
+def _experts(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return experts.run_experts(layer, functools.partial(_expert_product, layer), *args, **kwargs)
+
+
+def _look_up(layer: Any, indices: Tensor) -> Tensor:
+    stored = layer._modules[slot("weight")]
+    if not layer._dtype_bridge_plans["weight"].is_quantized:
+        rows: Tensor = super(Converted, layer).forward(indices)
+        return rows.to(stored.dtype)
+    q = stored.forward()
+    if axes_of(q.axis)[-1] != 1:
+        return functional.embedding(indices, q.dequantize())
+    return gathered(q, 0, indices.reshape(-1)).dequantize().view(*indices.shape, q.shape[1])
 
 
 def _is_float(x: object) -> bool:
@@ -134,31 +102,96 @@ def _cast_all(tree: Any, dtype: torch.dtype) -> Any:
     return _pytree.tree_map(lambda x: x.to(dtype) if _is_float(x) else x, tree)
 
 
-def _rows(q: QuantizedTensor, indices: Tensor) -> QuantizedTensor:
-    """Some rows of a table, still quantized."""
+def _own_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    entry, forward = next(iter(layer._dtype_bridge_plans.values())), super(Converted, layer).forward
+    if args and isinstance(args[0], Tensor):
+        args = (decoded(_input(layer, entry, args[0])), *args[1:])
+    if entry.is_quantized:
+        return forward(*args, **kwargs)
+    # The class reads its parameters as they are, so the inputs have to match them.
+    floats = [x for x in _pytree.tree_leaves((args, kwargs)) if _is_float(x)]
+    dtype = (autocast_dtype(floats[0]) or floats[0].dtype) if floats else None
+    args, kwargs = _cast_all((args, kwargs), getattr(layer, entry.weight).dtype)
+    return _cast_all(forward(*args, **kwargs), dtype or layer._modules[slot(entry.weight)].dtype)
 
-    def picked(tensor: Any, rows: Tensor) -> Any:
-        if tensor is None or tensor.dim() == 0:
-            return tensor
-        return as_bytes(tensor).index_select(0, rows).view(tensor.dtype)
 
-    old, height = q.scheme, block_extents(q.shape, q.scheme, q.axis)[0]
-    of_grid = indices // (q.shape[0] if height == -1 else height)
-    scheme = Scheme(old.element, old.block[-1:], old.scale, old.global_scale, old.zero_point)
-    return q._with(
-        data=picked(q.data, indices), scale=picked(q.scale, of_grid), scheme=scheme, axis=1,
-        zero_point=picked(q.zero_point, of_grid), shape=torch.Size([len(indices), q.shape[1]]),
-    )  # fmt: skip
+def _stand_in(base: type[nn.Module]) -> Callable[..., Any] | None:
+    """What runs in place of the class's own forward, if we know what that computes."""
+    kind = listed_kind(base)
+    if not is_stock(base):
+        return None
+    if kind is None or kind.batch_dims:
+        return _experts
+    return _look_up if kind is EMBEDDING else functools.partial(_product, kind.bind)  # type: ignore[arg-type]
+
+
+class Converted(Derived):
+    """A layer whose weights are stored narrow. Reading a quantized one decodes it."""
+
+    _dtype_bridge_forward: ClassVar[tuple[Callable[..., Any] | None]]  # A tuple is not bound.
+    _dtype_bridge_plans: dict[str, LayerPlan]
+
+    @classmethod
+    def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: Any) -> dict[str, Any]:
+        def reader(name: str) -> property:
+            def read(layer: Any) -> Tensor:
+                return guarded(layer._modules[slot(name)].forward().dequantize())
+
+            return property(read)
+
+        members = {
+            "__name__": f"Converted{base.__name__}",
+            "_dtype_bridge_forward": (_stand_in(base),),
+        }
+        return members | {name: reader(name) for name in quantized}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get(PLANS, ()) and self._dtype_bridge_plans[name].is_quantized:
+            raise ArgumentError(
+                f"{name} is quantized and cannot be set. Call models.restore first."
+            )
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if PLANS not in state:  # Version 1 kept one entry for all of a layer's weights.
+            entry, children = state.pop("planned"), state["_modules"]
+            weights = [name for name in state["_parameters"] if slot(name) in children]
+            state[PLANS] = {name: replace(entry, weight=name) for name in weights}
+        super().__setstate__(state)
+
+    def extra_repr(self) -> str:
+        entry = next(iter(self._dtype_bridge_plans.values()))
+        parts = [super().extra_repr(), f"scheme={entry.scheme and target_name(entry.scheme)}"]
+        parts += [f"activations={entry.activations}"] * bool(entry.activations)
+        return ", ".join(filter(None, parts))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        (stand_in,) = self._dtype_bridge_forward
+        if not args and (key := "input" if "input" in kwargs else "x") in kwargs and stand_in:
+            args = (kwargs.pop(key),)
+        if stand_in is None or not (args and isinstance(args[0], Tensor)):
+            return _own_forward(self, *args, **kwargs)
+        if args[0].is_nested:  # nn.TransformerEncoder makes these from padded batches.
+            return torch.nested.as_nested_tensor([self.forward(x) for x in args[0].unbind()])
+        return stand_in(self, *args, **kwargs)
 
 
 class Folded(Derived):
     """A batch norm whose work the convolution before it does."""
 
-    prefix = "Folded"
-    _step: str
+    _dtype_bridge_step: str
+
+    @classmethod
+    def _dtype_bridge_members(cls, base: type[nn.Module], *details: Any) -> dict[str, Any]:
+        return {"__name__": f"Folded{base.__name__}"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if STEP not in state:  # Version 1.
+            state[STEP] = state.pop("_step")
+        super().__setstate__(state)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not is_fused_now(self._step):
+        if not is_fused_now(self._dtype_bridge_step):
             return super().forward(input)
         if self.training and not torch.compiler.is_compiling():
             warnings.warn("A folded batch norm stays frozen in training mode.", stacklevel=1)

@@ -16,9 +16,9 @@ from dtype_bridge.models.runtime.activations import (
     decoded,
     fixed_scales,
     input_axis,
-    narrowed,
 )
 from dtype_bridge.tensors.casts import cast, decode
+from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes
 
 
@@ -130,7 +130,7 @@ def run_quantized(call: Call, entry: OperatorPlan, rows: Tensor, write: bool = T
     """`rows` begins with the operator's `scale_rows`. Only `write` lets it work in place."""
     operator, scheme, operands = call.operator, entry.activations, list(call.operands)
     assert scheme is not None
-    scales = [
+    scales: list[dict[str, Any]] = [
         {"scale": row[0], "zero_point": row[1] if scheme.zero_point else None}
         for row in rows[: len(entry.input_ranges)].view(torch.float32).unbind()
     ]
@@ -140,13 +140,13 @@ def run_quantized(call: Call, entry: OperatorPlan, rows: Tensor, write: bool = T
     spatial = operands[1].dim() - 2 if operator.weight else 0
     axis = input_axis(scheme, spatial)
     if operator.kind == "cat":
-        operands = [[decoded(narrowed(x, scheme, axis, scales[0])) for x in operands[0]]]
+        operands = [[decoded(quantize(x, scheme, axis, **scales[0])) for x in operands[0]]]
     else:
         for index, fixed in enumerate(scales):
-            operands[index] = narrowed(operands[index], scheme, axis, fixed)
+            operands[index] = quantize(operands[index], scheme, axis, **fixed)
     if operator.weight is not None and entry.scheme is not None:
         w = operands[1]
-        operands[1] = narrowed(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()), {})
+        operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))
     if operator.graph is not None:
         relu = "relu" if entry.relu else None
         return operator.graph(*operands, *call.args, **call.kwargs, activation=relu)

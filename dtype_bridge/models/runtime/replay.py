@@ -1,21 +1,23 @@
 """Runs a calibrated module: quantizes its functional calls, and holds it to the paths seen."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_leaves
 
 from dtype_bridge.dtypes.errors import DTypeBridgeError
-from dtype_bridge.models.derived import Derived
+from dtype_bridge.models.derived import Derived, derived, original_class, shallow_copy
 from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, shown
 from dtype_bridge.models.runtime.operators import OPERATORS, as_call, run_quantized
+from dtype_bridge.models.stored import SCALES
 
 # A step is a child's name, or an operator's kind followed by "()".
 Path = tuple[str, ...]
-SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
+SCRIPT = "_dtype_bridge_script"
 
 
 class PathError(DTypeBridgeError, RuntimeError):
@@ -33,6 +35,15 @@ class Script:
     rectifying: Path  # The children whose output is through a relu already.
 
 
+def _recording() -> tuple[Any, ...]:
+    """What changes on the way into torch.utils.checkpoint, in either of its forms."""
+    if torch.compiler.is_compiling():  # There the recomputation is traced with the replay.
+        return ()
+    return torch._C._autograd._top_saved_tensors_default_hooks(
+        True
+    ), torch._C._is_fwd_grad_enabled()
+
+
 class _Replay(TorchFunctionMode):
     """One call of one module. All that changes during it lives here, so threads share nothing."""
 
@@ -43,11 +54,14 @@ class _Replay(TorchFunctionMode):
         self.taken: list[str] = []
         self.depth = 0  # Of the calls of children.
         self.rectified: Tensor | None = None
+        self.recording = _recording()
+        self.is_recomputed = False  # Whether backward would take a step again, outside the replay.
 
     def step(self, name: str | None) -> None:
         """None is the return."""
         if name is not None and name not in self.script.steps:
             return
+        self.is_recomputed |= _recording() != self.recording
         at = len(self.taken)
         ahead = [path[at] if at < len(path) else None for path in self.paths]
         if name not in ahead:
@@ -60,6 +74,13 @@ class _Replay(TorchFunctionMode):
             )
         self.paths = [path for path, step in zip(self.paths, ahead, strict=True) if step == name]
         self.taken.append(name or "")
+
+    def refuse_gradient(self, grad: Tensor) -> None:
+        raise PathError(
+            f"{shown(self.script.module)} checkpoints a part of its forward that has quantized "
+            "operators or fusions, which the recomputation would leave out. Checkpoint a whole "
+            "module, or calibrate with operators=False and fuse=False."
+        )
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -130,19 +151,42 @@ class Step:
 class Scripted(Derived):
     """A module whose own forward runs under a replay."""
 
-    _script: Script
+    _dtype_bridge_script: Script
 
     @classmethod
-    def members(cls, base: type[nn.Module], *details: Any) -> dict[str, Callable[..., Any]]:
+    def _dtype_bridge_members(cls, base: type[nn.Module], *details: Any) -> dict[str, Any]:
         # Callers such as transformers' generate read the signature.
         @functools.wraps(base.forward)
         def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
-            if "_script" not in vars(self):  # A slice of a Sequential is of the same class.
+            if SCRIPT not in vars(self):  # A slice of a Sequential is of the same class.
                 return base.forward(self, *args, **kwargs)
-            replay = _Replay(self._script, self._buffers.get(SCALES))
+            replay = _Replay(self._dtype_bridge_script, self._buffers.get(SCALES))
             with replay:
                 output = base.forward(self, *args, **kwargs)
             replay.step(None)
+            for y in tree_leaves(output) if replay.is_recomputed else ():
+                if isinstance(y, Tensor) and y.grad_fn is not None:
+                    y.register_hook(replay.refuse_gradient)
             return output
 
-        return {"forward": forward}
+        copying = {"__deepcopy__": None, "__reduce_ex__": _reduce_traced}
+        return {"forward": forward} | (copying if issubclass(base, fx.GraphModule) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if SCRIPT not in state and isinstance(state.get("_script"), Script):  # Version 1.
+            state[SCRIPT] = state.pop("_script")
+        super().__setstate__(state)
+
+
+def scripted(module: nn.Module, script: Script, scales: Tensor | None) -> nn.Module:
+    module.__class__ = derived(Scripted, type(module))
+    vars(module)[SCRIPT] = script
+    if scales is not None:
+        module.register_buffer(SCALES, scales)
+    return module
+
+
+def _reduce_traced(module: Scripted, protocol: int) -> tuple[Any, ...]:
+    """A torch.fx module makes a new class whenever it is copied, so the copy is scripted anew."""
+    plain = shallow_copy(module, original_class(module))
+    return scripted, (plain, vars(plain).pop(SCRIPT), plain._buffers.pop(SCALES, None))

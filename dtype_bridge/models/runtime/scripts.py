@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.derived import derived
+from dtype_bridge.models.derived import derived, revert
 from dtype_bridge.models.plans.entries import OperatorPlan, naming, operator_place, shown
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.survey import Survey
-from dtype_bridge.models.runtime.installation import revert
-from dtype_bridge.models.runtime.layers import Converted, Folded
+from dtype_bridge.models.runtime.layers import STEP, Converted, Folded
 from dtype_bridge.models.runtime.operators import TABLE, scale_rows
-from dtype_bridge.models.runtime.replay import SCALES, Script, Scripted, Step
+from dtype_bridge.models.runtime.replay import SCRIPT, Script, Scripted, Step, scripted
+from dtype_bridge.models.stored import SCALES
 
 _INPUTS = {
     row.kind: int(bool(row.graph)) if row.weight else len(row.operands)
@@ -63,14 +63,12 @@ def set_up(plan: Plan, survey: Survey, found: list[Script]) -> None:
         if entry.is_fused and entry.norm is not None:
             norm = survey.modules[entry.norm]
             norm.__class__ = derived(Folded, type(norm))
-            vars(norm)["_step"] = entry.norm
+            vars(norm)[STEP] = entry.norm
     for script in found:
         module = survey.modules[script.module]
-        module.__class__ = derived(Scripted, type(module))
-        vars(module)["_script"] = script
-        if rows := [scale_rows(entry) for entry, _ in script.operators.values()]:
-            tensors = itertools.chain(module.parameters(), module.buffers(), rows)
-            module.register_buffer(SCALES, torch.cat(rows).to(next(tensors).device))
+        rows = [scale_rows(entry) for entry, _ in script.operators.values()]
+        tensors = itertools.chain(module.parameters(), module.buffers(), rows)
+        scripted(module, script, torch.cat(rows).to(next(tensors).device) if rows else None)
     for module, (name, *_) in survey.aliases.items():
         # With no hook to keep it, nn.TransformerEncoderLayer reads the weights and runs no layer.
         parent = survey.modules[name.rpartition(".")[0]]
@@ -79,9 +77,10 @@ def set_up(plan: Plan, survey: Survey, found: list[Script]) -> None:
             Step(name).attach(module)
 
 
-def take_down(model: nn.Module) -> None:
-    for module in model.modules():
+def take_down(survey: Survey) -> None:
+    for module in survey.aliases:
         Step.detach(module)
         if isinstance(module, Scripted | Folded):
-            revert(module, "_script", "_step")
+            revert(module)
+            vars(module).pop(SCRIPT if SCRIPT in vars(module) else STEP, None)
             module._buffers.pop(SCALES, None)

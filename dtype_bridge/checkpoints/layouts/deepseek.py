@@ -1,0 +1,47 @@
+"""DeepSeek's FP8 and MXFP4, which are also transformers' "fp8". weight_scale_inv multiplies."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.checkpoints.layouts.layout import FP8, Layout, Weight, assembled, weights_in
+from dtype_bridge.checkpoints.shards import CheckpointError, Shards
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
+from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, as_bytes, ceil_div
+
+_CODES = *FP8, torch.int8, FP4_PAIRS
+
+
+def _read(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
+    if data.dtype in FP8:
+        return assembled(claimed, data, scale)
+    if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+        raise CheckpointError(f"{data.dtype} codes with {scale.dtype} scales are no known layout.")
+    return assembled(PRESETS["mxfp4"], as_bytes(data), scale)
+
+
+def _read_stack(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
+    """Experts [E, N, K], in blocks, or with one scale each, or with one for the gate and one for up."""
+    if data.dim() == 3 and data.numel() and data.dtype in FP8 and scale.dtype in WIDE_FLOATS:
+        experts, rows, depth = data.shape
+        block = claimed.block if claimed and len(claimed.block) == 2 else (128, 128)
+        in_blocks = scale.shape == (experts, ceil_div(rows, block[0]), ceil_div(depth, block[1]))
+        if not in_blocks and scale.numel() == experts:
+            return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
+        if not in_blocks and scale.numel() == 2 * experts and rows % 2 == 0:
+            return assembled(
+                None, data, scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, 1)
+            )
+        claimed = Scheme(data.dtype, block) if in_blocks else claimed
+    return _read(claimed, data, scale)
+
+
+def weights(shards: Shards, method: str) -> Iterator[Weight]:
+    return weights_in(
+        shards.headers,
+        Layout(("weight", "weight_scale_inv"), _CODES, _read),
+        Layout(("weight", "scale"), _CODES, _read),
+        Layout(("_proj", "_proj_scale_inv"), _CODES, _read_stack, leaf="_proj"),
+    )

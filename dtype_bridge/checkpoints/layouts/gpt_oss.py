@@ -1,0 +1,37 @@
+"""gpt-oss: MXFP4 experts as blocks [E, N, K / 32, 16], for a model that holds them as [E, K, N]."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dtype_bridge.checkpoints.layouts.layout import (
+    FP4,
+    Layout,
+    Weight,
+    assembled,
+    check_codes,
+    weights_in,
+)
+from dtype_bridge.checkpoints.shards import Shards
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes
+
+
+def _read(claimed: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedTensor:
+    check_codes(blocks, 3)
+    return assembled(claimed, as_bytes(blocks).flatten(-2), scales).mT
+
+
+def weights(shards: Shards, method: str) -> Iterator[Weight]:
+    return weights_in(shards.headers, Layout(("_blocks", "_scales"), FP4, _read, leaf=""))
+
+
+def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
+    blocks, scales = as_bytes(q.mT.data).unflatten(-1, (-1, 16)), as_bytes(q.mT.scale)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+
+def quantization_config(wide: Sequence[str]) -> dict[str, Any]:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": list(wide)}

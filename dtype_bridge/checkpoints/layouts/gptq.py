@@ -1,0 +1,45 @@
+"""GPTQ's int4: words [K / 8, N], and zero points that are stored one too low."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.checkpoints.layouts.layout import Layout, Weight, assembled, weights_in
+from dtype_bridge.checkpoints.shards import CheckpointError, Shards
+from dtype_bridge.tensors.casts import unpack
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+
+SUFFIXES = "qweight", "qzeros", "scales"
+
+
+def nibbles(words: Tensor) -> Tensor:
+    if words.dim() != 2 or words.dtype != torch.int32 or not words.numel():
+        raise CheckpointError(
+            f"Packed int4 is a matrix of int32, not {words.dtype}{list(words.shape)}."
+        )
+    return unpack(words.contiguous().view(torch.uint8), 4)
+
+
+def _read(
+    claimed: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor | None
+) -> QuantizedTensor:
+    zero_point = (nibbles(zeros).mT + 1) & 15
+    data = words.t().contiguous().view(torch.uint8)
+    q = assembled(
+        claimed, data, scales.t().contiguous(), None, zero_point.contiguous(), element="uint4"
+    )
+    if groups is not None and not groups.is_meta:
+        size = q.shape[1] if q.scheme.block in ((), (-1,)) else q.scheme.block[-1]
+        if not torch.equal(groups.long(), torch.arange(q.shape[1], device="cpu") // size):
+            raise CheckpointError(
+                "Its g_idx reorders the columns (desc_act), which is not supported."
+            )
+    return q
+
+
+def weights(shards: Shards, method: str) -> Iterator[Weight]:
+    """GPTQ's and AWQ's tensors have the same names, so only the config tells them apart."""
+    layout = Layout(SUFFIXES, (torch.int32,), _read, ("g_idx",))
+    return weights_in(shards.headers, *[layout] * (method == "gptq"))

@@ -1,0 +1,26 @@
+"""NVIDIA ModelOpt: NVFP4 with a global scale that multiplies, and FP8 in blocks."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from dtype_bridge.checkpoints.layouts.layout import FP4, FP8, Layout, Weight, assembled, weights_in
+from dtype_bridge.checkpoints.shards import Shards
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+
+
+def _read_blocks(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
+    """The scales are [N / 128, 1, K / 128, 1]."""
+    return assembled(claimed, data, scale.squeeze((1, 3)))
+
+
+def weights(shards: Shards, method: str) -> Iterator[Weight]:
+    headers = shards.headers
+    yield from weights_in(
+        headers, Layout(("weight", "weight_scale", "weight_scale_2"), FP4, assembled)
+    )
+    for weight in weights_in(headers, Layout(("weight", "weight_scale"), FP8, _read_blocks)):
+        data, scale = headers[weight.name].shape, headers[f"{weight.name}_scale"].shape
+        if (len(data), len(scale), scale[1::2]) == (2, 4, (1, 1)):
+            yield weight

@@ -1,0 +1,52 @@
+"""from_pretrained: a checkpoint as its library's own model, with the weights kept narrow."""
+
+from typing import Any
+
+from dtype_bridge.checkpoints import adapters
+from dtype_bridge.checkpoints.architectures import blank_model
+from dtype_bridge.checkpoints.loading import load
+from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.sources import denoiser_of, located
+from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.models.files import PathLike
+from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
+
+
+def _own_dtype(checkpoint: Checkpoint) -> Any:
+    """The config's, or else that of the first wide tensor."""
+    if checkpoint.config.keys() & {"dtype", "torch_dtype"}:
+        return checkpoint._dtype
+    plain = (checkpoint.describe(name) for name in checkpoint if name not in checkpoint._quantized)
+    return next((t.dtype for t in plain if t.dtype in WIDE_FLOATS and t.ndim), checkpoint._dtype)
+
+
+def from_pretrained(
+    name_or_folder: PathLike,
+    *,
+    dtype: object = None,
+    device: object = None,
+    activations: bool = True,
+) -> Any:
+    """The transformers or diffusers model, in eval mode. No weight is ever held wide.
+
+    `dtype` is that of the tensors that are not quantized, by default the checkpoint's. A diffusers
+    pipeline's folder gives the pipeline. The other arguments are as in `load`.
+    """
+    root = located(name_or_folder)
+    part = denoiser_of(root)
+    checkpoint = Checkpoint(root / part)
+    dtype = _own_dtype(checkpoint) if dtype is None else wide_float(dtype, "dtype")
+    model = blank_model(checkpoint.config, dtype)  # type: ignore[arg-type]
+    load(model, root / part, device=device, activations=activations)
+    folder = checkpoint._folder
+    if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
+        model.generation_config = require("transformers", None).GenerationConfig.from_pretrained(
+            folder
+        )
+    if (folder / adapters.CONFIG).exists():
+        return require("peft", None).PeftModel.from_pretrained(model, folder)
+    if not part:
+        return model
+    pipelines = require("diffusers", None).DiffusionPipeline
+    pipeline = pipelines.from_pretrained(root, torch_dtype=dtype, **{part: model})
+    return pipeline if device is None else pipeline.to(device)

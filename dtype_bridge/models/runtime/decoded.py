@@ -1,0 +1,67 @@
+"""What reading a quantized weight gives: a decoded copy, on which a write is an error."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.storage import versioned
+
+_LOST = (
+    "The weight is quantized, and this is a decoded copy, so the write would be lost. Call "
+    "models.restore first, change the weight, and convert again. For a copy to keep, call clone()."
+)
+
+
+class DecodedWeight(Tensor):
+    """Its views are guarded too. Everything else that is made from it is an ordinary tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            # One that was wrapped in a Parameter is somebody's own weight by now.
+            copies = [x for x in tree_leaves((args, kwargs)) if type(x) is cls]
+            copies = [x for x in copies if not vars(x).get("_is_param")]
+            if func == Tensor.data.__set__ and any(x is args[0] for x in copies):  # type: ignore[attr-defined]
+                raise ArgumentError(_LOST)
+            versions = [x._version for x in copies]
+            result = func(*args, **kwargs or {})
+            if versions != [x._version for x in copies]:
+                raise ArgumentError(_LOST)
+            memory = [x.untyped_storage() for x in copies]
+
+            def guarded_view(y: Tensor) -> Tensor:
+                plain = (
+                    type(y) is Tensor and y.layout == torch.strided and func != Tensor._base.__get__
+                )  # type: ignore[union-attr]
+                return (
+                    versioned(y).as_subclass(cls)
+                    if plain and any(y.untyped_storage() is m for m in memory)
+                    else y
+                )
+
+            is_container = type(result) in (list, tuple) or isinstance(result, Tensor)
+            return tree_map_only(Tensor, guarded_view, result) if is_container else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        copy = self.detach().clone()
+        return torch.nn.Parameter(copy, self.requires_grad) if vars(self).get("_is_param") else copy
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self.clone())
+
+
+def guarded(values: Tensor) -> Tensor:
+    """For the property through which a weight is read."""
+    if torch.compiler.is_compiling() or type(values) is not Tensor:
+        return values
+    # torch's transformer layers only read it, and would take another path on seeing a subclass.
+    if sys._getframe(2).f_globals["__name__"].startswith("torch.nn.modules."):
+        return values
+    return versioned(values).as_subclass(DecodedWeight)
