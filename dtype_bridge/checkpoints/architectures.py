@@ -2,6 +2,9 @@
 
 import contextlib
 import importlib.util
+import json
+import tempfile
+from pathlib import Path
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,9 +20,13 @@ def is_diffusers(config: Mapping[str, Any]) -> bool:
     return "_class_name" in config
 
 
+def library_of(config: Mapping[str, Any]) -> str:
+    return "diffusers" if is_diffusers(config) else "transformers"
+
+
 def model_class(config: Mapping[str, Any]) -> Any:
     """Only classes that the library itself holds: no code from a checkpoint is run."""
-    library = "diffusers" if is_diffusers(config) else "transformers"
+    library = library_of(config)
     listed = config.get("architectures")
     name = config.get("_class_name") or (listed[0] if isinstance(listed, list) and listed else None)
     if not isinstance(name, str):
@@ -58,8 +65,10 @@ def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
             model = cls.from_config(plain)
         kept = getattr(model, "_keep_in_fp32_modules", None) or ()
     else:
-        with torch.device("meta"):
-            model = cls._from_config(cls.config_class.from_dict(plain), dtype=dtype)
+        with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
+            # Only from a file does transformers read its own spelling of infinity.
+            (file := Path(folder, "config.json")).write_text(json.dumps(plain))
+            model = cls._from_config(cls.config_class.from_json_file(file), dtype=dtype)
         kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
         kept += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
     for name, parameter in model.named_parameters():

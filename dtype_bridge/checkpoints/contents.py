@@ -129,11 +129,14 @@ class Contents:
         """With what the layout cannot hold made wide."""
         held, left, misfit = [], defaultdict(list), None
         for c in candidates:
+            if c.activations and c.activations.global_scale and not (c.fixed or self._as_blocks):
+                raise CheckpointError(
+                    f"{c.name.removesuffix('.weight')}: Calibrate first: compressed-tensors stores "
+                    f"a global scale for {c.activations} inputs."
+                )
             try:
                 obstacle = c.group and self._obstacle(c, c.group)
             except CheckpointError as error:
-                if "Calibrate first" in str(error):
-                    raise CheckpointError(f"{c.name.removesuffix('.weight')}: {error}") from error
                 obstacle, misfit = str(error).removesuffix("."), misfit or (c.name, error)
             if obstacle:
                 left[obstacle].append(c.name.removesuffix(".weight"))
@@ -177,13 +180,16 @@ class Contents:
                 yield Candidate(name, like, make, activations=c.activations, fixed=c.fixed)
 
     def _add(self, c: Candidate) -> None:
+        renamed = str if self._names is None else self._names.renamed
+        if c.group and c.place and renamed(f"{c.name}_scale") != f"{renamed(c.name)}_scale":
+            c = c._replace(name=c.place)  # transformers would rename the weight, but not its scale.
         group, layer = c.group, c.name.removesuffix("weight").removesuffix(".")
         split = None if group is None else gpt_oss.tensors if self._as_blocks else group.tensors
         self.items.append(Item(c.name, c.like, c.make, split))
-        if c.like.ndim == 2 and c.name.rpartition(".")[2] == "weight":
-            if group or c.layer is None or isinstance(c.layer, nn.Linear):
-                self._layers[layer], self._rows[layer] = group, c.like.shape[0]
-                self._in_memory[layer] = (c.place or c.name).rpartition(".")[0]
+        is_matrix = c.like.ndim == 2 and c.name.rpartition(".")[2] == "weight"
+        if is_matrix and (group or c.layer is None or isinstance(c.layer, nn.Linear)):
+            self._layers[layer], self._rows[layer] = group, c.like.shape[0]
+            self._in_memory[layer] = (c.place or c.name).rpartition(".")[0]
         if group and group.activations and group.static and not self._as_blocks:
             for suffix, t in input_tensors(group.activations, c.fixed).items():
                 self.items.append(Item(c.name.removesuffix("weight") + suffix, t, t.clone))
@@ -267,4 +273,4 @@ class Contents:
 
     def warn(self) -> None:
         for note in self.notes:
-            warnings.warn(note, stacklevel=3)
+            warnings.warn(note, stacklevel=2)

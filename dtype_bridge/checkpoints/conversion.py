@@ -20,7 +20,7 @@ from dtype_bridge.checkpoints.sources import carry_files, check_apart, denoiser_
 from dtype_bridge.checkpoints.supplies import Place, Supply, places_of, supplies
 from dtype_bridge.checkpoints.writer import SHARD_BYTES, Output, write
 from dtype_bridge.models.files import PathLike, as_path
-from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.kinds import EMBEDDING, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan, as_target
 from dtype_bridge.models.plans.hf_config import is_expert, without_block
@@ -47,14 +47,15 @@ class _Source:
         self.checkpoint = checkpoint
         self.names: DiskNames | None = None
         self.places: dict[str, tuple[Place, Supply]] = {}
-        self.heads: set[int] = set()
+        self.tied: set[int] = set()
+        self.head: Any = None
         if (model := known_model(checkpoint.config)) is not None:
             self.names, survey = DiskNames(model), Survey(model)
             places = {place.name: place for place in places_of(survey)}
             for name, supply in supplies(list(places.values()), self.names, checkpoint).items():
                 self.places |= dict.fromkeys(supply.stored, (places[name], supply))
-            self.heads = {key for key, holders in survey.holders.items() if len(holders) > 1}
-            self.heads.add(id(getattr(model.get_output_embeddings(), "weight", None)))
+            self.tied = {key for key, holders in survey.holders.items() if len(holders) > 1}
+            self.head = model.get_output_embeddings()
 
     def place(self, name: str) -> Place | None:
         """None also for a part of something, such as one expert."""
@@ -70,30 +71,20 @@ class _Source:
             return "compressed-tensors holds Linear layers, not a Conv1D" * is_conv1d
         if supply.how == "converted":
             return "transformers rearranges it"
-        return "its weight is tied" * (
-            id(place.old) in self.heads and place.module is not self._head
-        )
-
-    @property
-    def _head(self) -> Any:
-        model = self.names and self.names.model
-        head = model and model.get_output_embeddings()
-        return None if head is None or head.weight is model.get_input_embeddings().weight else head
+        return "its weight is tied" * (id(place.old) in self.tied)
 
     def is_usual(self, name: str) -> bool:
         """Whether a matrix is converted unasked."""
         checkpoint, path, place = self.checkpoint, name.rpartition(".")[0], self.place(name)
         if checkpoint._quantized:
             return name in checkpoint._quantized
-        if place is not None and (id(place.old) in self.heads or not kind_of(place.module)):
-            return False
+        if place is not None:
+            is_head = id(place.old) in self.tied or place.module is self.head
+            if is_head or kind_of(place.module) in (None, EMBEDDING):
+                return False
         rows = checkpoint.describe(name).shape[0]
         is_table = rows == checkpoint.config.get("vocab_size") and path.count(".") < 2
-        return not (
-            is_table
-            or _NOT_LINEAR.search(path)
-            or (place and isinstance(place.module, nn.Embedding))
-        )
+        return not (is_table or _NOT_LINEAR.search(path))
 
     def outline(self) -> nn.Module:
         """A meta model with the checkpoint's own names, for `models.plan` to decide on."""
@@ -205,6 +196,21 @@ class _Converter:
                 make = functools.partial(self._cast, place.name, supply, like.dtype)
                 yield Candidate(names.on_disk(place.name), like, make)
 
+    def caveats(self, candidates: list[Candidate]) -> Iterator[str]:
+        if self.dropped:
+            yield f"Static input scales, such as {self.dropped[0]}, are not carried over."
+        wide = [
+            c for c in candidates if c.like.ndim == 3 and c.name not in self.layers and not c.group
+        ]
+        stacks = [c.name for c in wide if c.is_stack or is_expert(c.name)]
+        if stacks and not isinstance(self.plan.scheme, torch.dtype):
+            known = (
+                "loads them only so"
+                if self.source.names
+                else "is needed, and has to know the model"
+            )
+            yield f"Stacked experts, such as {stacks[0]}, stay wide: transformers {known}."
+
     def candidates(self) -> list[Candidate]:
         checkpoint = self.checkpoint
         scales = {
@@ -252,38 +258,20 @@ def convert(
     )  # fmt: skip
     converter = _Converter(known, decided)
     candidates = converter.candidates()
-    if isinstance(target, torch.dtype) and not is_diffusers(config):
-        keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-        config |= dict.fromkeys(keys, str(target).removeprefix("torch."))
-    elif not isinstance(target, torch.dtype) and not any(c.group for c in candidates):
-        raise CheckpointError(f"{checkpoint._path} has no Linear weight left to convert.")
     contents = Contents(candidates, known.names, config, by_class=True)
-    if converter.dropped:
-        contents.notes.append(
-            f"Static input scales, such as {converter.dropped[0]}, are not carried over."
+    if isinstance(target, torch.dtype):
+        keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
+        config |= dict.fromkeys(
+            () if is_diffusers(config) else keys, str(target).removeprefix("torch.")
         )
-    stacks = [
-        c.name
-        for c in candidates
-        if c.like.ndim == 3 and not c.group and (c.is_stack or is_expert(c.name))
-    ]
-    if unplanned := [name for name in stacks if name not in converter.layers and contents.block]:
-        contents.notes.append(
-            f"Stacked experts, such as {unplanned[0]}, stay wide: "
-            + (
-                "transformers loads them only so."
-                if known.names
-                else "converting them needs transformers to know the model."
-            )
+    elif not any(c.group for c in candidates) or (checkpoint._quantized and not contents.block):
+        cause = " ".join(
+            [f"{checkpoint._path} has no Linear weight left to convert.", *contents.notes]
         )
-    if contents.block is not None:
-        cache = (
-            checkpoint._block
-            and checkpoint._recipe.method == "compressed-tensors"
-            and checkpoint._block.get("kv_cache_scheme")
-        )  # type: ignore[union-attr]
-        config["quantization_config"] = contents.block | (
-            {"kv_cache_scheme": cache} if cache else {}
-        )
+        raise CheckpointError(cause)
+    contents.notes += converter.caveats(candidates)
     contents.warn()
-    write(output, contents.items, config, functools.partial(carry_files, checkpoint, root))
+    block, old = contents.block, checkpoint._block or {}
+    if block and old.get("quant_method") == block["quant_method"] and old.get("kv_cache_scheme"):
+        block["kv_cache_scheme"] = old["kv_cache_scheme"]
+    write(output, contents.items, config, block, functools.partial(carry_files, checkpoint, root))

@@ -22,7 +22,7 @@ def holds_weights(name: str) -> bool:
     return any(is_shard(name, stem) or name == f"{stem}.safetensors.index.json" for stem in STEMS)
 
 
-def _check_free(folder: Path, overwrite: bool) -> None:
+def check_free(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder.")
     if not overwrite and folder.exists() and any(path.name != ROOM for path in folder.iterdir()):
@@ -112,7 +112,7 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
     built inside, and then the files are swapped one by one under a journal.
     """
     folder = folder.resolve()
-    _check_free(folder, overwrite)
+    check_free(folder, overwrite)
     is_new = not folder.exists()
     room = folder.with_name(f".{folder.name}.partial") if is_new else folder / ROOM
     with _locked(room, folder):
@@ -120,7 +120,7 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
             raise CheckpointError(f"Another process has just written {folder}.")
         _undo(folder)
         _clear(room)
-        _check_free(folder, overwrite)
+        check_free(folder, overwrite)
         (draft := room / "new").mkdir()
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):

@@ -48,9 +48,9 @@ def _narrow_stack(experts: Sequence[Sequence[Any]]) -> QuantizedTensor:
         and first.shape[0] % extents_of(first)[0]
     ):
         experts = [[with_row_scales(q) for q in parts] for parts in experts]
-    if _level(first) is not None and not first.data.is_meta:
-        if any(_level(q) != _level(parts[0]) for parts in experts for q in parts):
-            experts = [[_by_rows(q) for q in parts] for parts in experts]
+    has_levels = _level(first) is not None and not first.data.is_meta
+    if has_levels and any(_level(q) != _level(parts[0]) for parts in experts for q in parts):
+        experts = [[_by_rows(q) for q in parts] for parts in experts]
     return stack([cat(parts) for parts in experts])
 
 
@@ -62,7 +62,8 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
     narrow = [part for part in every if isinstance(part, QuantizedTensor)]
     if len(narrow) == len(every) and len({q.scheme for q in narrow}) == 1:
         with contextlib.suppress(ArgumentError):
-            return _narrow_stack(experts).mT if transposed else _narrow_stack(experts)
+            whole = _narrow_stack(experts)
+            return whole.mT if transposed else whole
     if narrow and not narrow[0].data.is_meta:
         warnings.warn(
             f"The experts of {name} do not share one scheme, so it is held wide.", stacklevel=2

@@ -11,10 +11,10 @@ from torch import nn
 
 from dtype_bridge.checkpoints import adapters
 from dtype_bridge.checkpoints.contents import Candidate, Contents
-from dtype_bridge.checkpoints.shards import CheckpointError, blaming
+from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.checkpoints.supplies import Place, places_of
 from dtype_bridge.checkpoints.writer import SHARD_BYTES, Output, write
-from dtype_bridge.models.files import PathLike, as_path, read_json
+from dtype_bridge.models.files import PathLike, as_path
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import shown, target_name
 from dtype_bridge.models.plans.hf_config import without_block
@@ -91,16 +91,13 @@ def _losses(survey: Survey) -> Iterator[str]:
             yield f"Quantized inputs on a plain weight, as in {shown(name)}, are not written."
 
 
-def _config(model: Any, folder: Path) -> dict[str, Any]:
+def _config(model: Any) -> dict[str, Any] | None:
     if hasattr(getattr(model, "config", None), "to_diff_dict"):  # A transformers model.
-        config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
-        config["dtype"] = str(model.dtype).removeprefix("torch.")
-    elif hasattr(model, "to_json_string") and hasattr(model, "config_name"):  # A diffusers model.
-        config = json.loads(model.to_json_string())
-    else:  # It has no config of its own, so one that is there is the user's.
-        with blaming("The config.json that is there has to be kept"):
-            config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    return without_block(config)
+        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        return without_block(config | {"dtype": str(model.dtype).removeprefix("torch.")})
+    if hasattr(model, "to_json_string") and hasattr(model, "config_name"):  # A diffusers model.
+        return without_block(json.loads(model.to_json_string()))
+    return None
 
 
 def write_model(model: nn.Module, output: Output, add_files: Callable[[Path], None] | None) -> None:
@@ -109,8 +106,8 @@ def write_model(model: nn.Module, output: Output, add_files: Callable[[Path], No
         raise CheckpointError(
             "The model has extra state, which safetensors cannot hold. Use its state_dict."
         )
-    config = _config(names.model, output.folder)
-    contents = Contents(_candidates(survey, names), names, config, by_class=False)
+    config = _config(names.model)
+    contents = Contents(_candidates(survey, names), names, config or {}, by_class=False)
     contents.notes += list(_losses(survey))[:1]
     contents.warn()
     compute = {
@@ -128,8 +125,7 @@ def write_model(model: nn.Module, output: Output, add_files: Callable[[Path], No
         if names.has_adapters:
             adapters.write(model, draft)
 
-    config |= {"quantization_config": contents.block} if contents.block else {}
-    write(output, contents.items, config, files, {"compute": compute})
+    write(output, contents.items, config, contents.block, files, {"compute": compute})
 
 
 def save(

@@ -19,6 +19,8 @@ from dtype_bridge.checkpoints.destination import drafting
 from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint, Value
 from dtype_bridge.checkpoints.shards import STEMS, CheckpointError, blaming
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.files import read_json
+from dtype_bridge.models.plans.hf_config import without_block
 from dtype_bridge.models.progress import progress
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes
@@ -121,6 +123,10 @@ def is_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def is_first_rank() -> bool:
+    return not is_launched() or os.environ.get("RANK") == "0"
+
+
 @contextlib.contextmanager
 def _ranks(wanted: bool) -> Iterator[_Ranks]:
     launched = wanted and distributed.is_available() and is_launched()
@@ -156,24 +162,34 @@ def _write_index(
 def _check_reads_back(draft: Path, items: Sequence[Item]) -> None:
     """A model's own tensor may have a name that the layout gives a meaning."""
     with blaming("The checkpoint would not read back"), warnings.catch_warnings(action="ignore"):
-        with Checkpoint(draft) as found:
-            for item in items:
-                back = found.describe(item.name) if item.name in found else None
-                narrow = [isinstance(x, QuantizedTensor) for x in (back, item.like)]
-                if back is None or back.shape != item.like.shape or narrow[0] != narrow[1]:
-                    raise CheckpointError(
-                        f"{item.name} has a name that the layout uses for its own."
-                    )
+        found = Checkpoint(draft)
+    with found:
+        for item in items:
+            back = found.describe(item.name) if item.name in found else None
+            narrow = [isinstance(x, QuantizedTensor) for x in (back, item.like)]
+            if back is None or back.shape != item.like.shape or narrow[0] != narrow[1]:
+                raise CheckpointError(
+                    f"The checkpoint would not read back: the layout has its own use for the name "
+                    f"{item.name}. Rename that tensor, or skip its layer."
+                )
+
+
+def _users_config(folder: Path) -> dict[str, Any]:
+    with blaming("The config.json that is there has to be kept"):
+        file = folder / "config.json"
+        return without_block(read_json(file)) if file.exists() else {}
 
 
 def write(
     output: Output,
     items: Sequence[Item],
-    config: Mapping[str, Any],
+    config: dict[str, Any] | None,
+    block: dict[str, Any] | None,
     add_files: Callable[[Path], None],
     notes: Mapping[str, Any] = {},
 ) -> None:
-    shards, stem = _shards(items, output.shard_bytes), STEMS[is_diffusers(config)]
+    """`block` is the quantization_config. With no `config`, the one in the folder is kept."""
+    shards, stem = _shards(items, output.shard_bytes), STEMS[is_diffusers(config or {})]
     names = [f"{stem}-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
     jobs = list(zip(names if len(shards) > 1 else [f"{stem}.safetensors"], shards, strict=True))
     with _ranks(output.across_ranks) as ranks, contextlib.ExitStack() as stack, torch.no_grad():
@@ -187,7 +203,10 @@ def write(
         def finish() -> None:
             if leads:
                 add_files(draft)
-                write_json(inner / "config.json", config)
+                base = _users_config(output.folder) if config is None else config
+                write_json(
+                    inner / "config.json", base | ({"quantization_config": block} if block else {})
+                )
                 _write_index(
                     inner, stem, [shard for of_rank in written for shard in of_rank], notes
                 )

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import dtype_bridge as db
-from dtype_bridge.cli import check, reports
+from dtype_bridge.cli import check, convert, reports
 from dtype_bridge.cli.output import Json, print_json, print_table, printable
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
@@ -71,39 +71,7 @@ def inspect(path: Annotated[str, Argument(help="A file or a folder.")], json: Js
     print_table(rows, ["tensor", "shape", "scheme", "bytes"])
 
 
-@app.command()
-def convert(
-    source: str,
-    destination: str,
-    to: Annotated[str, Option(help="A scheme, such as nvfp4, or a plain dtype.")],
-    skip: Annotated[list[str] | None, Option(help="A name, glob or re: pattern to leave.")] = None,
-    scale_rule: Annotated[str | None, Option(help="Such as search.")] = None,
-    activations: Annotated[str | None, Option(help="A scheme for inputs, on the fly.")] = None,
-    group: Annotated[
-        list[str] | None, Option(help="Layers that share a scale: q_proj,k_proj,v_proj.")
-    ] = None,
-    shard_bytes: Annotated[int, Option(help="The size of an output shard.")] = 2 * 10**9,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an old checkpoint.")] = False,
-    json: Json = False,
-) -> None:
-    """Rewrite a checkpoint in another scheme, in the compressed-tensors layout."""
-    from dtype_bridge import checkpoints
-
-    skip = [
-        one for given in skip or [] for one in ([given] if "re:" in given else given.split(","))
-    ]
-    checkpoints.convert(
-        source, destination, to, skip, scale_rule, activations=activations, overwrite=overwrite,
-        groups=[names.split(",") for names in group or []], shard_bytes=shard_bytes,
-    )  # fmt: skip
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
-        return
-    before, after = reports.checkpoint_report(source), reports.checkpoint_report(destination)
-    if json:
-        return print_json(
-            {"source_bytes": before["bytes"], "bytes": after["bytes"], "schemes": after["schemes"]}
-        )
-    print(printable(f"Wrote {destination}: {after['bytes']:,} bytes, from {before['bytes']:,}."))
+app.command()(convert.convert)
 
 
 @app.command()

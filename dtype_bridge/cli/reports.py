@@ -34,10 +34,12 @@ def scheme_report(name: str) -> dict[str, Any]:
     return {"scheme": scheme.name} | to_fields(scheme)
 
 
-def checkpoint_report(path: str) -> dict[str, Any]:
+def checkpoint_report(path: Any) -> dict[str, Any]:
     from dtype_bridge import checkpoints
+    from dtype_bridge.checkpoints.sources import denoiser_of
+    from dtype_bridge.models.files import as_path
 
-    checkpoint, tensors = checkpoints.open(path), []
+    checkpoint, tensors = checkpoints.open(as_path(path) / denoiser_of(as_path(path))), []
     totals: Counter[str] = Counter()
     for name in checkpoint:
         found = checkpoint.describe(name)

@@ -1,5 +1,6 @@
 """Any library's type in, any library's type out, with `DataType` as the hub."""
 
+import contextlib
 import functools
 import numbers
 import re
@@ -99,6 +100,11 @@ def _search_registered(thing: object) -> Format | None:
 
 
 def _from_name(name: str, source: str) -> Format:
+    if source == "numpy" and re.fullmatch(r"[<>=|]?([A-Za-z]\d{0,2}|\?)", code := name.strip()):
+        import numpy  # Its codes count bytes: "f4" is float32.
+
+        with contextlib.suppress(TypeError):
+            return _resolve(numpy.dtype(code), "")
     found = _search(name, source) if source in _registered else None
     if found := found or named(name, source) or _search_registered(name):
         return found

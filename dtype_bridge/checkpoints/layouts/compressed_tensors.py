@@ -115,10 +115,6 @@ class Group(NamedTuple):
         inputs = self.activations
         if inputs and len(inputs.block) == 2:
             raise CheckpointError(f"compressed-tensors has no {inputs} activations.")
-        if inputs and inputs.global_scale and not self.static:
-            raise CheckpointError(
-                f"Calibrate first: compressed-tensors stores a global scale for {inputs} inputs."
-            )
 
     def tensors(self, name: str, q: QuantizedTensor) -> dict[str, Tensor]:
         """What is stored for the [N, K] weight of this name."""

@@ -16,7 +16,7 @@ _LOST = (
 )
 
 
-class DecodedWeight(Tensor):
+class DecodedWeight(torch.nn.Parameter):
     """Its views are guarded too. Everything else that is made from it is an ordinary tensor."""
 
     @classmethod
