@@ -1,9 +1,14 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
+from families import mixture
 from helpers import python
 from networks import mlp
 
+import dtype_bridge as db
 from dtype_bridge import checkpoints
 from dtype_bridge.cli.app import main
 
@@ -96,3 +101,52 @@ def test_help_and_the_tables_do_not_import_torch(arguments):
         runpy.run_module("dtype_bridge", run_name="__main__")
     """)
     assert len(printed.splitlines()) > 10 and printed.endswith("False")
+
+
+def test_version_and_a_closed_pipe(run):
+    assert run("--version") == f"dtype-bridge {db.__version__}\n"
+    read, write = os.pipe()
+    os.close(read)
+    assert (
+        subprocess.run([sys.executable, "-m", "dtype_bridge", "table"], stdout=write).returncode
+        == 0
+    )
+
+
+def test_selftest_passes_on_the_cpu(run):
+    report = json.loads(run("selftest", "--json"))
+    assert report["ok"] and all(
+        name in json.dumps(report) for name in ("attention", "grouped", "gated")
+    )
+
+
+def test_group_size_and_json_whatever_rank_says(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    checkpoints.save(mlp(), tmp_path / "a")
+    report = json.loads(
+        run("convert", tmp_path / "a", tmp_path / "b", "--to=int4", "--group-size=32", "--json")
+    )
+    assert report["schemes"][str(db.Scheme("int4", 32))] == 96 * 96 * 5 // 8
+    assert "by definition" in run(
+        "convert", tmp_path / "a", tmp_path / "c", "--to=nvfp4", "--group-size=8", status=2
+    )
+
+
+def test_from_a_hub_name_to_a_verified_checkpoint(run, tmp_path):
+    (text := tmp_path / "text").write_text(
+        "Le caf\xe9 ouvre t\xf4t le matin. " * 8, encoding="utf-8-sig"
+    )
+    options = "--to", "nvfp4", "--skip", "decoder,DenseReluDense", "--calibrate", text, "--verify"
+    assert "It is right." in run("convert", "google-t5/t5-small", tmp_path / "out", *options)
+    assert (tmp_path / "out/tokenizer.json").exists()
+
+
+def test_verify_exits_with_1_where_transformers_misreads_the_result(run, tmp_path):
+    mixture("Mixtral").save_pretrained(tmp_path / "a")
+    printed = run("convert", tmp_path / "a", tmp_path / "b", "--to=nvfp4", "--verify", status=1)
+    assert "It is wrong" in printed
+
+
+def test_a_missing_library_gives_the_install_command(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "pip install huggingface_hub" in run("convert", "a/b", "out", "--to=fp8", status=2)

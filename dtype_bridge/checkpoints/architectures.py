@@ -4,8 +4,8 @@ import contextlib
 import importlib.util
 import json
 import tempfile
-from pathlib import Path
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch

@@ -254,10 +254,14 @@ class Contents:
         if is_diffusers(self._config):
             yield "diffusers has no loader for compressed-tensors. Use checkpoints.from_pretrained."
         dense = {group for name, group in self._layers.items() if group and not is_expert(name)}
-        if self._reads_packed_weights():
-            block["dequantize"] = True  # It then decodes as it loads, and builds ordinary layers.
-            if len(dense) > 1:
-                yield "transformers loads this architecture's packed weights only in one scheme."
+        # On its default path, compressed-tensors decodes these to bfloat16 whatever the model is.
+        narrow_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
+        stated = self._config.get("dtype") or self._config.get("torch_dtype")
+        if (narrow_scales and stated in ("float32", "float16")) or self._reads_packed_weights():
+            if len(dense) == 1:
+                block["dequantize"] = True  # transformers then decodes as it loads.
+            else:
+                yield "transformers loads this model with one scheme only, or perhaps in bfloat16."
         if self._names is None or not self._names.has_stacks:
             return
         routed = {group for name, group in self._layers.items() if ".experts." in name} - {None}

@@ -93,7 +93,9 @@ def _losses(survey: Survey) -> Iterator[str]:
 
 def _config(model: Any) -> dict[str, Any] | None:
     if hasattr(getattr(model, "config", None), "to_diff_dict"):  # A transformers model.
-        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        config = json.loads(model.config.to_json_string()) | {
+            "architectures": [type(model).__name__]
+        }
         return without_block(config | {"dtype": str(model.dtype).removeprefix("torch.")})
     if hasattr(model, "to_json_string") and hasattr(model, "config_name"):  # A diffusers model.
         return without_block(json.loads(model.to_json_string()))

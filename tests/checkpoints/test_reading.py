@@ -1,11 +1,11 @@
 import json
+import os
 import struct
 
-import ml_dtypes
-import numpy
 import pytest
 import torch
 import transformers
+from files import fp4, fp8, written
 from helpers import ROOT
 from networks import held_bytes
 from safetensors.torch import save_file
@@ -15,24 +15,6 @@ import dtype_bridge as db
 from dtype_bridge import checkpoints
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-
-
-def written(folder, tensors, config=None, name="config.json"):
-    save_file(tensors, folder / "model.safetensors")
-    if config:
-        (folder / name).write_text(json.dumps({"quantization_config": config}))
-    return folder
-
-
-def fp8(*shape):
-    return torch.randn(shape).to(torch.float8_e4m3fn)
-
-
-def fp4(*shape):
-    """Packed bytes, and their values by ml_dtypes."""
-    data = torch.randint(256, shape, dtype=torch.uint8)
-    codes = torch.stack([data & 15, data >> 4], -1).flatten(-2).numpy()
-    return data, torch.from_numpy(codes.view(ml_dtypes.float4_e2m1fn).astype(numpy.float32))
 
 
 @pytest.mark.parametrize("config", [FP8, None])
@@ -102,7 +84,9 @@ def test_gpt_oss_loads_as_transformers_decodes_it(tmp_path):
     assert_close(ours(tokens).logits, theirs(tokens).logits, rtol=0.02, atol=0.01)
     checkpoints.convert(source, tmp_path / "wide", "bf16")
     assert_close(dict(checkpoints.open(tmp_path / "wide")), theirs.state_dict(), rtol=0, atol=0)
-    with pytest.raises(checkpoints.CheckpointError, match="down_proj: .* matrices"):
+    with pytest.raises(
+        checkpoints.CheckpointError, match="no Linear weight left.* experts only wide"
+    ):
         checkpoints.convert(source, tmp_path / "other", "nvfp4")
 
 
@@ -132,7 +116,12 @@ WORDS = {"weight_packed": torch.ones(4, 2, dtype=torch.int32), "weight_scale": t
             None,
             "reorders",
         ),
-        ({"weight": torch.ones(1)}, {"quant_method": "gptq"}, "'gptq' is not supported"),
+        ({"weight": torch.ones(1)}, {"quant_method": "hqq"}, "'hqq' is not supported"),
+        ({"a.weight": torch.ones(4, 4, dtype=torch.int8)}, None, "a.weight .* scale or data"),
+        ({"a.weight": fp8(4, 4), "a.my_scale": torch.ones(1)}, None, "layout is unknown"),
+        ({"e.up_proj": fp8(2, 4, 4), "e.up_proj_scale": torch.ones(2)}, None, "layout is unknown"),
+        ({"a.weight": fp4(8, 1)[0], "a.weight.absmax": torch.ones(1)}, None, "bitsandbytes"),
+        ({"a.qweight": torch.ones(4, 4, dtype=torch.int32)}, None, "GPTQ or AWQ"),
     ],
 )
 def test_broken_layers_are_refused_on_opening(tmp_path, tensors, config, message):
@@ -176,3 +165,32 @@ def test_what_version_1_stored_still_opens():
     row = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6] * 2) * 7 / 6
     q = checkpoints.open(ROOT / "tests/samples/checkpoint-v1")["0.weight"]
     assert_close(q.dequantize(torch.float32), torch.stack([row, -row / 2]))
+
+
+@pytest.mark.parametrize("index", ["", "{", "[]", '{"weight_map": {}}'])
+def test_a_damaged_or_empty_index_is_refused(tmp_path, index):
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(checkpoints.CheckpointError, match="index"):
+        checkpoints.open(written(tmp_path, {"a": torch.ones(1)}))
+
+
+def test_a_missing_shard_is_noticed_with_no_index(tmp_path):
+    for name in ("model-00001-of-00003", "model-00003-of-00003", "value_head"):
+        save_file({name: torch.ones(1)}, tmp_path / f"{name}.safetensors")
+    with pytest.raises(checkpoints.CheckpointError, match="has 2 of 3"):
+        checkpoints.open(tmp_path)
+
+
+@pytest.mark.parametrize("change", ["truncated", "rewritten", "replaced", "removed"])
+def test_a_file_that_changes_after_open_is_an_error(tmp_path, change):
+    tensors = {"a": torch.ones(9999), "b": torch.ones(9999)}
+    opened, file = checkpoints.open(written(tmp_path, tensors)), tmp_path / "model.safetensors"
+    first, content = opened["a"], file.read_bytes()
+    if change in ("replaced", "removed"):
+        file.unlink()
+    if change != "removed":
+        file.write_bytes(content[:1000] if change == "truncated" else content[:-4] + bytes(4))
+        os.utime(file, ns=(0, 0))  # A clock may not have ticked yet.
+    with pytest.raises(checkpoints.CheckpointError, match="has changed"):
+        opened["b"]
+    assert torch.equal(first, tensors["a"])

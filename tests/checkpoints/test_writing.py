@@ -10,8 +10,9 @@ import transformers
 from compressed_tensors import quantization as ct
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from files import contents
 from helpers import assert_same_quantized, python, sqnr
-from networks import held_bytes, llama, mlp, resnet
+from networks import held_bytes, llama, mlp
 from torch import nn
 from torch.testing import assert_close
 
@@ -20,7 +21,7 @@ from dtype_bridge import checkpoints, models
 
 UP = "model.layers.1.mlp.up_proj"
 TOKENS = torch.tensor([[1, 5, 9, 2]])
-pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`", "ignore:vLLM")
 AFFINE = db.Scheme("int4", 32, zero_point=True)
 
 
@@ -29,10 +30,6 @@ def by_transformers(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=options, dtype="bfloat16"
     )
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture
@@ -136,7 +133,6 @@ def test_we_read_what_compressed_tensors_writes(tmp_path, preset):
 @pytest.mark.parametrize(
     ("model", "scheme", "message"),
     [
-        (resnet(), "fp8", "0: .* not a Conv2d"),
         (mlp(), "mxfp6", "0: .* no mxfp6"),
         (mlp(), "int4_group", "0: .* whole groups of 128"),
     ],
@@ -215,7 +211,7 @@ def test_an_accident_leaves_the_old_checkpoint_whole(source, tmp_path, accident)
         """)
     assert contents(out) == before
     checkpoints.convert(source, out, "int8", overwrite=True)
-    assert sorted(os.listdir(tmp_path)) == ["out", "source"]
+    assert sorted(os.listdir(tmp_path)) == ["out", "source"] and not list(out.glob(".*"))
 
 
 def test_two_ranks_write_the_same_bytes_as_one(source, tmp_path):

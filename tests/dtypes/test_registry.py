@@ -145,3 +145,12 @@ def test_library_type_behaves_as_a_function():
         lambda x: x.to(db.library_type("f16", "torch")), fullgraph=True, backend="eager"
     )
     assert half(torch.ones(1)).dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [("f4", "float32"), ("<f2", "float16"), ("f8", "float64"), ("i8", "int64"), ("i4", "int32"),
+     ("u1", "uint8"), ("c8", "complex64"), ("?", "bool"), ("d", "float64"), ("B", "uint8")],
+)  # fmt: skip
+def test_numpys_codes_count_bytes(code, name):
+    assert db.info(code, source="numpy").name == name

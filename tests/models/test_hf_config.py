@@ -3,12 +3,14 @@ import json
 import pytest
 import torch
 import transformers
+from families import mixture
 from helpers import ROOT
 from networks import llama
 from torch import nn
 
 import dtype_bridge as db
 from dtype_bridge import models
+from dtype_bridge.checkpoints.architectures import blank_model
 
 CONFIGS = ROOT.parent / "shared/data/hf-configs"
 
@@ -34,16 +36,20 @@ def compressed(weights=None, **more):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}} | more
 
 
-# As the loaders of transformers, compressed-tensors and vLLM decide.
+# As the loaders of transformers and compressed-tensors decide, and as ModelOpt's files are.
 @pytest.mark.parametrize(
     ("entry", "name", "fp8", "compressed_tensors", "modelopt"),
     [
-        ("model.layers.1", "model.layers.10.mlp.up_proj", False, False, True),
+        ("model.layers.1", "model.layers.10.mlp.up_proj", False, False, False),
+        ("model.layers.1.", "model.layers.10.mlp.up_proj", False, False, False),
+        ("model.layers.1.", "model.layers.1.mlp.up_proj", True, True, True),
+        ("model.language_model.layers.1.up", "model.layers.1.up", True, True, True),
+        ("cafe\u0301.fc", "caf\xe9.fc", True, True, True),
         ("model.layers.1", "model.layers.1.mlp.up_proj", True, False, True),
         ("model.layers.1*", "model.layers.10.mlp.up_proj", False, False, False),
-        ("gate", "mlp.gate_proj", False, False, True),
-        ("gate", "mlp.shared_expert_gate", True, False, True),
-        ("model.layers.*.self_attn", "model.layers.2.self_attn.q_proj", True, False, False),
+        ("gate", "mlp.gate_proj", False, False, False),
+        ("gate", "mlp.shared_expert_gate", True, False, False),
+        ("model.layers.*.self_attn", "model.layers.2.self_attn.q_proj", True, False, True),
         ("re:.*self_attn.*", "model.self_attn.q_proj", False, True, False),
         ("*.attn.*", "layers.0.attn.wq", True, False, True),
         ("Linear", "head", False, True, False),
@@ -103,9 +109,11 @@ def test_transformers_objects_and_folders_are_read(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
+        ({"quantization_config": {"quant_method": "quark"}}, "'quark' is not supported"),
+        ({"quant_method": "fbgemm_fp8"}, "'fbgemm_fp8' is not supported"),
+        ({"quant_method": "gptq", "bits": 3}, "not 3 bits"),
         ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
+        ({"quant_method": "fp8", "expert_dtype": "int2"}, "expert_dtype"),
         ({"quant_method": "fp8", "weight_block_size": 128}, "weight_block_size cannot be 128"),
         (compressed({"num_bits": 4, "group_size": 8, "actorder": "group"}), "actorder"),
         (compressed({"strategy": "attn_head"}), "attn_head"),
@@ -118,3 +126,75 @@ def test_transformers_objects_and_folders_are_read(tmp_path):
 def test_what_we_cannot_represent_is_refused_by_name(config, message):
     with pytest.raises(db.DTypeBridgeError, match=message):
         scheme_of(config, "fc")
+
+
+# The bytes of each checkpoint's routed experts, by arithmetic: layers x experts x 3 x H x I x width.
+@pytest.mark.outside_data
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("file", "values", "width", "narrow", "wide"),
+    [
+        ("fp8_qwen3_30b_a3b", 48 * 128 * 3 * 2048 * 768, 1 + 4 / 128**2, "q_proj", "lm_head"),
+        ("fp8_deepseek_v3_2", 58 * 256 * 3 * 7168 * 2048, 1 + 1 / 128**2, "wq_b", "weights_proj"),
+        ("mxfp4_gpt_oss_20b", 24 * 32 * 3 * 2880 * 2880, 17 / 32, "down_proj", "q_proj"),
+        (
+            "ct_int4_kimi_k2_5",
+            60 * 384 * 3 * 7168 * 2048,
+            0.5 + 4 / 32,
+            "experts.gate_up_proj",
+            "fc1",
+        ),
+        (
+            "modelopt_nvfp4_glm_5_1",
+            75 * 256 * 3 * 6144 * 2048,
+            9 / 16,
+            "experts.gate_up_proj",
+            "o_proj",
+        ),
+        (
+            "ct_nvfp4_qwen3_5_moe",
+            48 * 256 * 3 * 3072 * 1024,
+            9 / 16,
+            "o_proj",
+            "shared_expert_gate",
+        ),
+    ],
+)
+def test_published_models_are_planned_with_their_experts(file, values, width, narrow, wide):
+    if not (path := CONFIGS / f"{file}.json").exists():
+        pytest.skip("needs the collected Hugging Face configs, which are kept outside")
+    plan = models.Plan.from_hf_config(
+        path, blank_model(json.loads(path.read_text()), torch.bfloat16)
+    )
+    experts = sum(entry.nbytes for entry in plan.layers.values() if entry.batch_dims)
+    assert experts == pytest.approx(values * width, rel=0.002)
+    for leaf, expected in ((narrow, {True}), (wide, {False})):
+        assert {e.is_quantized for n, e in plan.layers.items() if n.endswith(leaf)} == expected
+
+
+def test_a_config_names_layers_as_they_are_on_disk_or_in_vllm():
+    def schemes(family, config):
+        layers = models.Plan.from_hf_config(config, mixture(family)).layers
+        return {n.removeprefix("model.layers.0."): str(e.scheme) for n, e in layers.items()}
+
+    skipped = {"quant_algo": "NVFP4", "ignore": ["model.layers.0.block_sparse_moe*"]}
+    assert schemes("Mixtral", skipped)["mlp.experts.down_proj"] == "None"
+    v4 = {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
+    found = schemes("DeepseekV4", v4)
+    assert (found["mlp.experts.down_proj"], found["self_attn.kv_proj"]) == ("mxfp4", "fp8")
+    fused = compressed()
+    fused["config_groups"]["group_0"]["targets"] = [
+        "re:.*attn.fused_wqa_wkv$",
+        "re:.*ffn.*up_proj$",
+    ]
+    assert {name for name, scheme in schemes("DeepseekV4", fused).items() if scheme == "fp8"} == {
+        "self_attn.q_a_proj", "self_attn.kv_proj", "mlp.experts.gate_up_proj",
+        "mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj",
+    }  # fmt: skip
+
+
+def test_modelopts_nvfp4_is_weight_only_if_its_groups_have_no_inputs():
+    for inputs, expected in ((None, "None"), ({"num_bits": 4}, "nvfp4")):
+        config = {"quant_algo": "NVFP4", "config_groups": {"0": {"input_activations": inputs}}}
+        entry = models.Plan.from_hf_config(config, with_linears("fc")).layers["fc"]
+        assert (str(entry.scheme), str(entry.activations)) == ("nvfp4", expected)

@@ -65,7 +65,7 @@ def _read_words(
 def _read_bytes(
     claimed: Scheme | None, data: Tensor, scale: Tensor, zero_point: Tensor | None
 ) -> QuantizedTensor:
-    """ModelOpt, Quark and fbgemm store FP8 this way too."""
+    """ModelOpt stores FP8 this way too."""
     return assembled(claimed, data, scale, None, zero_point)
 
 

@@ -108,11 +108,6 @@ def _fp8(block: Any) -> Recipe:
     return _for_linears("fp8", block, dense, experts)
 
 
-def _fbgemm(block: Any) -> Recipe:
-    choice = {"scheme": PRESETS["fp8_row"], "activations": PRESETS["fp8_row"]}
-    return _for_linears("fbgemm_fp8", block, choice)
-
-
 def _mxfp4(block: Any) -> Recipe:
     return _for_linears("mxfp4", block, _NO_TARGET, {"scheme": PRESETS["mxfp4"]})
 
@@ -127,29 +122,6 @@ def _int4(block: Any) -> Recipe:
         )
     size = _get(block, int, "group_size", "q_group_size") or 128
     return _for_linears(method, block, {"scheme": Scheme("uint4", size, zero_point=True)})
-
-
-def _quark_scheme(spec: Any) -> Scheme:
-    element, by = _word(spec, "dtype"), _word(spec, "qscheme")
-    if element not in ("fp8_e4m3", "fp8_e5m2") or by not in ("per_tensor", "per_channel"):
-        raise ArgumentError(f"Quark's {element} {by} is not supported, only FP8 by tensor or row.")
-    return Scheme(element[4:], () if by == "per_tensor" else -1)
-
-
-def _quark(block: Any) -> Recipe:
-    overall = _get(block, Mapping, "global_quant_config") or {}
-    if _word(_get(block, Mapping, "export") or {}, "weight_format") not in ("", "real_quantized"):
-        raise ArgumentError("Only Quark's real_quantized weight_format is supported.")
-    choice: Choice = {"scheme": _quark_scheme(overall.get("weight"))}
-    if inputs := overall.get("input_tensors"):
-        choice |= {"activations": _quark_scheme(inputs), "static": not inputs.get("is_dynamic")}
-    skips = _modelopt_skips(_names(block, "exclude"))
-    return Recipe(
-        "quark",
-        lambda names, classes: (
-            IGNORED if skips(names) else choice if "Linear" in classes else _NO_TARGET
-        ),
-    )
 
 
 def _compressed_scheme(arguments: Any, packing: str) -> Scheme:
@@ -286,8 +258,6 @@ _METHODS = {
     "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
-    "fbgemm-fp8": _fbgemm,
-    "quark": _quark,
     "gptq": _int4,
     "awq": _int4,
 }

@@ -52,7 +52,9 @@ class Pattern:
         else:
             glob = text.strip(".").removesuffix(".weight")
             self._regex = regex(rf"(?:^|\.){fnmatch.translate(glob)}", text)
-            self.parts = [p for p in glob.split(".") if "[" not in glob and not set(p) & set("*?")]
+            self.parts = [
+                p for p in re.sub(r"\[.*\]", "?", glob).split(".") if not set(p) & set("*?")
+            ]
 
     def matches(self, name: str, module: object = None) -> bool:
         if isinstance(self.given, type):

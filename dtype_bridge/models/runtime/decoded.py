@@ -14,6 +14,7 @@ _LOST = (
     "The weight is quantized, and this is a decoded copy, so the write would be lost. Call "
     "models.restore first, change the weight, and convert again. For a copy to keep, call clone()."
 )
+_READERS = "torch.nn.modules.transformer", "torch.nn.modules.activation"
 
 
 class DecodedWeight(torch.nn.Parameter):
@@ -62,6 +63,6 @@ def guarded(values: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or type(values) is not Tensor:
         return values
     # torch's transformer layers only read it, and would take another path on seeing a subclass.
-    if sys._getframe(2).f_globals["__name__"].startswith("torch.nn.modules."):
+    if sys._getframe(2).f_globals["__name__"] in _READERS:
         return values
     return versioned(values).as_subclass(DecodedWeight)
