@@ -1,38 +1,21 @@
-"""Perplexity, conversion time and forward time of two language models, beside torchao.
-
-The text is three topics of Python's own documentation: 2,048 tokens in four windows, float32.
-"""
+"""Perplexity, speed and conversion time of two language models, beside torchao."""
 
 import copy
 import functools
 import time
 from collections.abc import Callable, Iterator
-from pydoc_data.topics import topics
 from typing import Any
 
 import peers
+import texts
 import torch
 import torchao.quantization as ao
+from texts import GPT2, SMOL, loaded, perplexity
 from timing import duration, print_table, race
 from torch import nn
 from torchao.prototype.mx_formats import NVFP4WeightOnlyConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dtype_bridge import models
-
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "calls")).split())
-
-
-def loaded(name: str) -> tuple[Any, torch.Tensor]:
-    tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    return AutoModelForCausalLM.from_pretrained(name, dtype="float32"), tokens[0, :2048].view(
-        4, 512
-    )
-
-
-def perplexity(model: Any, windows: torch.Tensor) -> float:
-    return torch.stack([model(w[None], labels=w[None]).loss for w in windows]).mean().exp().item()
 
 
 def rounded_by_torchao(model: Any, scheme: str) -> Any:
@@ -46,20 +29,20 @@ def rounded_by_torchao(model: Any, scheme: str) -> Any:
     return model
 
 
-def smol_rows(model: Any, windows: torch.Tensor) -> Iterator[list[str]]:
+def smol_rows(model: Any, windows: list[torch.Tensor]) -> Iterator[list[str]]:
     yield ["SmolLM2, unconverted", f"{perplexity(model, windows):.3f}", "", ""]
     for scheme in ("int8_row", "fp8_row", "mxfp8", "nvfp4"):
         ours = models.convert(copy.deepcopy(model), scheme)
         pair = [perplexity(m, windows) for m in (ours, rounded_by_torchao(model, scheme))]
         mine, plain = race(
-            *[functools.partial(m, windows[:1]) for m in (ours, model)], rounds=3, warm=0
+            *[functools.partial(m, windows[0]) for m in (ours, model)], rounds=3, warm=0
         )
         yield [f"SmolLM2, {scheme}", *[f"{p:.3f}" for p in pair], f"{mine / plain:.2f}x"]
     ours = models.convert(copy.deepcopy(model), "nvfp4", scale_rule="search")
     yield ['SmolLM2, nvfp4 with "search"', f"{perplexity(ours, windows):.3f}", "", ""]
 
 
-def gpt2_rows(model: Any, windows: torch.Tensor) -> Iterator[list[str]]:
+def gpt2_rows(model: Any, windows: list[torch.Tensor]) -> Iterator[list[str]]:
     yield ["distilgpt2, unconverted", f"{perplexity(model, windows):.3f}", "", ""]
     ours = models.convert(copy.deepcopy(model), "fp8_row")
     assert ours.lm_head.weight is ours.transformer.wte.weight
@@ -69,6 +52,19 @@ def gpt2_rows(model: Any, windows: torch.Tensor) -> Iterator[list[str]]:
         *[f"{perplexity(m, windows):.3f}" for m in (ours, model)],
         "",
     ]
+
+
+def generating(prompt: torch.Tensor, count: int = 32) -> Iterator[list[str]]:
+    schemes = ["nvfp4", "int4_group", "fp8_row"]
+    narrow = [models.convert(loaded(SMOL, "bfloat16"), scheme) for scheme in schemes]
+    options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+    works = [
+        functools.partial(m.generate, prompt, attention_mask=torch.ones_like(prompt), **options)
+        for m in (loaded(SMOL, "bfloat16"), *narrow)
+    ]
+    times = race(*works, rounds=5, warm=1)
+    for name, taken in zip(["bf16", *schemes], times, strict=True):
+        yield [name, f"{count / taken:.1f}", f"{times[0] / taken:.2f}x"]
 
 
 def seconds(convert: Callable[[Any], object], model: Any) -> float:
@@ -82,9 +78,11 @@ def seconds(convert: Callable[[Any], object], model: Any) -> float:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    smol, windows = loaded(SMOL)
+    smol, windows = loaded(SMOL), texts.windows(SMOL, "test")
     headings = ["Model", "Perplexity", "torchao's", "Forward time over unconverted"]
-    print_table(headings, [*smol_rows(smol, windows), *gpt2_rows(*loaded(GPT2))])
+    gpt2 = gpt2_rows(loaded(GPT2), texts.windows(GPT2, "test"))
+    print_table(headings, [*smol_rows(smol, windows), *gpt2])
+    print_table(["SmolLM2", "Tokens a second", "Over bf16"], generating(windows[0][:, :4]))
     ours = seconds(lambda m: models.convert(m, "nvfp4"), smol.bfloat16())
     theirs = seconds(lambda m: ao.quantize_(m.model.layers, NVFP4WeightOnlyConfig()), smol)
     row = ["SmolLM2 to nvfp4", duration(ours), duration(theirs), f"{theirs / ours:.1f}x"]

@@ -28,9 +28,11 @@ def race(*works: Work, rounds: int = 7, warm: int = 3, wait: Work = lambda: None
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def in_new_process(code: str) -> list[float]:
+def in_new_process(code: str, python: str = sys.executable) -> list[float]:
     """The numbers on the last line that it prints."""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    done = subprocess.run([python, "-c", code], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-2000:])
     return [float(word) for word in done.stdout.splitlines()[-1].split()]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import threading
 from collections import Counter
@@ -40,6 +41,7 @@ class Header(NamedTuple):
     file: Path
     dtype: torch.dtype
     shape: tuple[int, ...]
+    from_end: int = 0  # The bytes of the file that follow it.
 
     @property
     def nbytes(self) -> int:
@@ -65,8 +67,8 @@ def _signature(file: Path) -> tuple[int, ...] | None:
 
 
 def _headers(file: Path, handle: Any) -> dict[str, Header]:
-    found = {}
-    for name in handle.keys():  # noqa: SIM118
+    found, from_end = {}, 0
+    for name in reversed(handle.offset_keys()):
         view = handle.get_slice(name)
         record, shape = named(view.get_dtype(), "safetensors"), view.get_shape()
         if record is None or record.name not in TORCH_DTYPES:
@@ -76,8 +78,18 @@ def _headers(file: Path, handle: Any) -> dict[str, Header]:
         dtype = TORCH_DTYPES[record.name]
         if dtype == FP4_PAIRS and shape:
             shape[-1] //= 2
-        found[name] = Header(file, dtype, tuple(shape))
-    return found
+        found[name] = Header(file, dtype, tuple(shape), from_end)
+        from_end += found[name].nbytes
+    return dict(sorted(found.items()))
+
+
+def _read_pairs(header: Header) -> Tensor:
+    """safetensors 0.8 cannot read FP4 from a file that it has not mapped."""
+    pairs = torch.empty(header.shape, dtype=torch.uint8, device="cpu")
+    with header.file.open("rb") as stream:
+        stream.seek(-header.from_end - header.nbytes, os.SEEK_END)
+        stream.readinto(pairs.numpy().data)
+    return pairs.view(FP4_PAIRS)
 
 
 def _indexed(index: Path) -> dict[str, Path]:
@@ -174,6 +186,8 @@ class Shards:
             if self._current is None or self._current[0] != file:
                 self._current = file, _open(file)
             try:
+                if self.headers[name].dtype == FP4_PAIRS:
+                    return _read_pairs(self.headers[name])
                 return self._current[1].get_tensor(name)
             except (safetensors.SafetensorError, OSError) as error:
                 raise CheckpointError(f"{name} cannot be read from {file}: {error}") from error

@@ -158,7 +158,9 @@ class _Rounder:
 
 def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
     """The axes that the inputs run along: the quantized one, or all but those of the outputs."""
-    last, size = axes_of(q.axis)[-1], hessian.shape[-1] if hessian.dim() in (2, 3) else None
+    axes, size = axes_of(q.axis), hessian.shape[-1] if hessian.dim() in (2, 3) else None
+    # A transposed convolution's weight is [inputs, outputs, taps...], and a row of it has a gap.
+    last = 0 if axes[:2] == (0, 2) else axes[-1]
     options = [[last], list(range(q.batch_dims + 1, q.ndim))]
     found = [axes for axes in options if axes and math.prod(q.shape[n] for n in axes) == size]
     stacked = hessian.dim() == 3 and bool(found)

@@ -83,7 +83,8 @@ def test_a_missing_static_scale_is_an_error(tmp_path):
     checkpoints.save(models.convert(model, plan), tmp_path / "a")
     checkpoints.convert(tmp_path / "a", tmp_path / "b", "fp8_row", activations="fp8")
     assert torch.equal(*[checkpoints.open(tmp_path / n)["0.input_scale"] for n in "ab"])
-    tensors = {k: t.clone() for k, t in load_file(file := tmp_path / "a/model.safetensors").items()}
+    file = tmp_path / "a/model.safetensors"
+    tensors = {name: t.clone() for name, t in load_file(file).items()}
     del tensors["0.input_scale"]
     save_file(tensors, file)
     with pytest.raises(checkpoints.CheckpointError, match="0.weight has a static scale"):

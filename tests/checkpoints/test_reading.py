@@ -84,9 +84,7 @@ def test_gpt_oss_loads_as_transformers_decodes_it(tmp_path):
     assert_close(ours(tokens).logits, theirs(tokens).logits, rtol=0.02, atol=0.01)
     checkpoints.convert(source, tmp_path / "wide", "bf16")
     assert_close(dict(checkpoints.open(tmp_path / "wide")), theirs.state_dict(), rtol=0, atol=0)
-    with pytest.raises(
-        checkpoints.CheckpointError, match="no Linear weight left.* experts only wide"
-    ):
+    with pytest.raises(checkpoints.CheckpointError, match="no Linear weight left.* holds matrices"):
         checkpoints.convert(source, tmp_path / "other", "nvfp4")
 
 

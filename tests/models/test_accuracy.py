@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 import dtype_bridge as db
 from dtype_bridge import models
 from dtype_bridge.models.calibration import hessians
+from dtype_bridge.tensors.schemes import PRESETS
 
 
 def correlated(*shape):
@@ -42,6 +43,15 @@ def test_batches_bring_a_layer_closer_on_new_inputs(make, shape, scheme):
     )
     assert held_bytes(ours) == held_bytes(plain)
     assert sqnr(layer(x), ours(x)) > sqnr(layer(x), plain(x)) + 6
+
+
+@pytest.mark.parametrize("scheme", PRESETS)
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+@torch.no_grad()
+def test_batches_help_a_convolution_in_every_scheme(kind, scheme):
+    layer, x = kind(32, 8, 2, 2), correlated(500, 32, 4)
+    plain, ours = (models.convert(copy.deepcopy(layer), scheme, batches=b) for b in (None, [x]))
+    assert sqnr(layer(x), ours(x)) > sqnr(layer(x), plain(x)) + 3
 
 
 def test_few_tokens_do_no_harm():

@@ -63,6 +63,6 @@ def guarded(values: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or type(values) is not Tensor:
         return values
     # torch's transformer layers only read it, and would take another path on seeing a subclass.
-    if sys._getframe(2).f_globals["__name__"] in _READERS:
+    if sys._getframe(2).f_globals.get("__name__") in _READERS:
         return values
     return versioned(values).as_subclass(DecodedWeight)
