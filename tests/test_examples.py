@@ -13,6 +13,7 @@ from helpers import ROOT, python
 
 import dtype_bridge as db
 
+DRIVER = pytest.mark.driver
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -28,9 +29,9 @@ def run(*arguments, **variables):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("cudnn_fp4_graph", "FP4_E2M1 [1, 256, 128] [32768, 1, 256]\noutput data_type.BFLOAT16"),
+        pytest.param("cudnn_fp4_graph", "NVFP4.\ny is torch.bfloat16 [1, 200, 128]", marks=DRIVER),
         ("cute_kernel", "compiled for Float4E2M1FN (32, 32)"),
-        ("triton_mxfp8", "read fp8e4nv"),
+        ("triton_kernel", "mxfp8 is right\nmxfp6 is right\nmxfp4 is right"),
         ("register_library", "<class 'ctypes.c_float'> torch.int8"),
     ],
 )
@@ -45,6 +46,20 @@ def test_the_demo_gives_errors_and_verdicts():
     assert [float(n) for n in re.findall(r"([\d.]+)%", printed)] == pytest.approx([3.75] * 2, 0.1)
     assert len(re.findall(r"a100 +emulated", printed)) == 2
     assert len(re.findall(r"h100 +native", printed)) == 2
+
+
+@pytest.mark.driver
+def test_the_nvfp4_block_matches_float64_and_its_products_are_native_on_b200():
+    printed = run("nvfp4_block.py")
+    assert float(re.search(r"([\d.]+)% of its values", printed)[1]) > 99
+    assert (printed.count("b200 native"), printed.count("h100 emulated")) == (6, 7)
+
+
+@pytest.mark.driver
+def test_smollm2_generates_and_a_second_run_compiles_nothing(tmp_path):
+    first, second = (run("serve_smollm2.py", "4", DTYPE_BRIDGE_CACHE=str(tmp_path)) for _ in "12")
+    assert "Paris" in first and first.count("native") == 8
+    assert "\n0 kernels compiled" not in first and "\n0 kernels compiled" in second
 
 
 @pytest.mark.driver
@@ -80,6 +95,15 @@ def test_the_docs_examples_run(page, tmp_path, monkeypatch):
 def test_the_generated_tables_are_current(page):
     regenerated = runpy.run_path(ROOT / "docs/generate.py")["regenerated"](page)
     assert (ROOT / f"docs/{page}.md").read_text() == regenerated, "Run python docs/generate.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [heading.replace(" ", "-") for heading in headings], anchor
 
 
 def test_the_reference_lists_every_public_name_and_argument():
