@@ -34,7 +34,8 @@ for gpu, scheme in (("h100", "fp8_row"), ("b200", "nvfp4")):
         kernels, support = graph.precompile(gpu, max_rows=most_rows), graph.check(gpu)
         print(
             f"{gpu} {scheme:7} {n:4} x {k:<4} {support.status} by {support.route}, "
-            f"cuDNN kernels for M up to {most_rows}: {kernels}, in {time.perf_counter() - start:.2f} s"
+            f"cuDNN kernels for M up to {most_rows}: {kernels}, "
+            f"in {time.perf_counter() - start:.2f} s"
         )
 cache = db.cache_info()
 print(f"\n{cache.compiled} kernels compiled, and {cache.loaded} loaded from {cache.folder}")

@@ -54,7 +54,7 @@ def _meta_parameters() -> Iterator[None]:
     def moved(module: nn.Module, name: str, p: nn.Parameter) -> nn.Parameter:
         return p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(moved):
+    with nn.modules.module.register_module_parameter_registration_hook(moved):  # type: ignore[arg-type]
         yield
 
 

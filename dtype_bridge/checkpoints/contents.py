@@ -54,7 +54,7 @@ class Candidate(NamedTuple):
 
     def widened(self) -> "Candidate":
         like = torch.empty(self.like.shape, dtype=self.like.dtype, device="meta")
-        return self._replace(like=like, make=self.wide or self.make, activations=None, fixed={})  # type: ignore[arg-type]
+        return self._replace(like=like, make=self.wide or self.make, activations=None, fixed={})
 
 
 def _is_gpt_oss(c: Candidate) -> bool:
@@ -143,8 +143,8 @@ class Contents:
             held.append(c.widened() if obstacle else c)
         if misfit and not any(c.group for c in held):
             raise CheckpointError(
-                f"{misfit[0].removesuffix('.weight')}: {misfit[1]} Or use models.convert, and store "
-                "model.state_dict() and plan.save(...)."
+                f"{misfit[0].removesuffix('.weight')}: {misfit[1]} Or use models.convert, and "
+                "store model.state_dict() and plan.save(...)."
             )
         self.notes += [f"{_more(names)}: written decoded, as {why}." for why, names in left.items()]
         return held
@@ -270,7 +270,7 @@ class Contents:
             if weights.global_scale or weights.zero_point or not by_rows or len(routed) > 1:
                 yield (
                     f"transformers 5.27 does not load these {weights} experts correctly, though "
-                    "checkpoints.from_pretrained does. For transformers, give all the experts one of "
+                    "checkpoints.from_pretrained does. For transformers, give the experts one of "
                     "fp8_row, int8_row, int4_group and mxfp4."
                 )
                 return

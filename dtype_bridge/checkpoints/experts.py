@@ -70,10 +70,10 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
         )
     wide = torch.stack(
         [
-            torch.cat([decoded(p, torch.float32) if narrow else p for p in parts])
+            torch.cat([decoded(p, torch.float32) if narrow else p for p in parts])  # type: ignore[misc]
             for parts in experts
         ]
-    )  # type: ignore[misc]
+    )
     return wide.mT.contiguous() if transposed else wide
 
 

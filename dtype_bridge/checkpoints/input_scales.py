@@ -32,7 +32,7 @@ def fixed_input(
         suffix, values = next(iter(stored.items()), ("", None))
         if values is None or not values.numel():
             raise CheckpointError(
-                f"The config says that the input of {weight} has a static scale, but it is missing. "
+                f"The config gives the input of {weight} a static scale, but it is missing. "
                 "To keep the inputs wide, pass activations=False."
             )
         scales.append((values.reciprocal() if suffix == _DIVISOR else values).max())

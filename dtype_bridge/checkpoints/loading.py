@@ -58,7 +58,8 @@ def _matched(
         )
         if is_weight and not like.dtype.is_floating_point:
             raise CheckpointError(
-                f"{supply.stored[0]} holds {like.dtype} codes with no scale, and the model wants values."
+                f"{supply.stored[0]} holds {like.dtype} codes with no scale, "
+                "and the model wants values."
             )
         matched[place.name] = supply
     used = {name for supply in matched.values() for name in supply.stored}

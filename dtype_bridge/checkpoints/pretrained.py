@@ -36,7 +36,7 @@ def from_pretrained(
     part = denoiser_of(root)
     checkpoint = Checkpoint(root / part)
     dtype = _own_dtype(checkpoint) if dtype is None else wide_float(dtype, "dtype")
-    model = blank_model(checkpoint.config, dtype)  # type: ignore[arg-type]
+    model = blank_model(checkpoint.config, dtype)
     load(model, root / part, device=device, activations=activations)
     folder = checkpoint._folder
     if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):

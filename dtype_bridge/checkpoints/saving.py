@@ -33,13 +33,15 @@ def _candidate(place: Place, names: DiskNames, tie: list[Place]) -> Candidate:
     fixed: Any = layer._modules.get(slot(input_slot(place.attribute)))
     if entry.is_static and fixed is None:
         raise CheckpointError(
-            f"{shown(place.path)}: Calibration never reached it, so its input has no scale. Skip it."
+            f"{shown(place.path)}: Calibration never reached it, "
+            "so its input has no scale. Skip it."
         )
     alike = len({isinstance(other.module, nn.Linear) for other in tie}) == 1
     return Candidate(
         names.on_disk(held), old.quantized(), old.forward,
         functools.partial(values_of, layer, place.attribute), held, layer, entry.activations,
-        {} if fixed is None else fixed.forward(), "" if alike else "its weight is an embedding's too",
+        {} if fixed is None else fixed.forward(),
+        "" if alike else "its weight is an embedding's too",
     )  # fmt: skip
 
 
@@ -86,7 +88,7 @@ def _candidates(survey: Survey, names: DiskNames) -> list[Candidate]:
 def _losses(survey: Survey) -> Iterator[str]:
     for name, module in survey.modules.items():
         if SCRIPT in vars(module) and vars(module)[SCRIPT].operators:
-            yield f"The quantized functional operators, such as those of {shown(name)}, are not written."
+            yield f"Quantized functional operators, as in {shown(name)}, are not written."
         if any(e.activations and not e.is_quantized for e in plans_of(module).values()):
             yield f"Quantized inputs on a plain weight, as in {shown(name)}, are not written."
 

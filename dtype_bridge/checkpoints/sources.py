@@ -1,4 +1,4 @@
-"""Where a checkpoint comes from: a file, a folder, a pipeline or a hub name, and what lies beside it."""
+"""A checkpoint's source (a file, folder, pipeline or hub name), and the files beside it."""
 
 import os
 import re
@@ -49,7 +49,7 @@ def located(source: PathLike) -> Path:
 
 
 def denoiser_of(path: Path) -> str:
-    """In a diffusers pipeline, the subfolder of the model that is converted. Elsewhere it is empty."""
+    """The subfolder of the model to convert in a diffusers pipeline. Elsewhere it is empty."""
     if not (path / "model_index.json").is_file():
         return ""
     for name in _DENOISERS:

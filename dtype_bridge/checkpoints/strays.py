@@ -25,7 +25,8 @@ _TELLTALES = {
         "qweight": "is from GPTQ or AWQ, and is read only with its scales, zeros and config.json",
         "weight_g_idx": "reorders the columns, which is not supported",
         "pre_quant_scale": "scales the inputs first, as AWQ does, which is not supported",
-        r"weight_(?:scale|scale_inv|scale_2|global_scale|packed|zero_point)|scale_weight": _INCOMPLETE,
+        r"weight_(?:scale|scale_inv|scale_2|global_scale|packed|zero_point)": _INCOMPLETE,
+        "scale_weight": _INCOMPLETE,
         r"\w+_proj_(?:scale_inv|blocks|scales)": _INCOMPLETE,
     }.items()
 }

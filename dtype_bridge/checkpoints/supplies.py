@@ -67,7 +67,7 @@ def _stack(place: Place, parts: dict[tuple[int, int], str]) -> Supply:
     wanted = [[(expert, part) for part in range(count)] for expert in range(place.old.shape[0])]
     for expert, _ in sorted(parts.keys() ^ {key for keys in wanted for key in keys}):
         raise CheckpointError(
-            f"{place.name} has {len(wanted)} experts, and expert {expert} is missing or one too many."
+            f"{place.name} has {len(wanted)} experts, and expert {expert} is missing or extra."
         )
 
     def get(fetch: Fetch) -> Value:

@@ -86,7 +86,7 @@ def verify(folder: PathLike) -> dict[str, Any]:
     report |= {"weights_sqnr": None, "outputs_sqnr": None}
     ours = from_pretrained(checkpoint._folder)
     if checkpoint._quantized and library == "diffusers":
-        # diffusers has no loader for the layout. Ours has filled its model, or it would have raised.
+        # diffusers has no loader for the layout. Ours raises unless it fills the whole model.
         return report | {"loader": "checkpoints.from_pretrained", "problem": None}
     if checkpoint._recipe and checkpoint._recipe.method == "compressed-tensors":
         require("compressed_tensors", "compressed-tensors")

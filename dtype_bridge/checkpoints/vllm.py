@@ -31,8 +31,8 @@ def _remedy(group: Group) -> str | None:
 
 def complaints(layers: Mapping[str, Group | None], rows: Mapping[str, int]) -> Iterator[str]:
     """`layers` has every Linear, with None for one that is wide."""
-    for group in dict.fromkeys(filter(None, layers.values())):
-        if remedy := _remedy(group):
+    for group in dict.fromkeys(layers.values()):
+        if group and (remedy := _remedy(group)):
             inputs = f"{'static ' * group.static}{group.activations or 'wide'} inputs"
             yield f"vLLM does not load {group.weights} weights with {inputs}. {remedy}"
     for parts in fused_sets(layers).values():
@@ -50,7 +50,8 @@ def scale_complaints(global_scales: Mapping[str, float]) -> Iterator[str]:
     for parts in fused_sets(global_scales).values():
         if len({global_scales[name] for name in parts}) > 1:
             yield (
-                f"vLLM fuses {' and '.join(parts)} and keeps one global scale, but theirs differ, so "
-                "it would give wrong outputs. Convert with share_fused=True, which is the default."
+                f"vLLM fuses {' and '.join(parts)} and keeps one global scale, "
+                "but theirs differ, so it would give wrong outputs. "
+                "Convert with share_fused=True, which is the default."
             )
             return

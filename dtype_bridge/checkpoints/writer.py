@@ -66,7 +66,8 @@ def _shards(items: Sequence[Item], limit: int) -> list[list[Item]]:
 def _write_shard(file: Path, items: list[Item], advance: Callable[[], None]) -> dict[str, Any]:
     """Returns each tensor's file and bytes, and the global scales."""
     tensors: dict[str, Tensor] = {}
-    levels, storages = {}, set()
+    levels: dict[str, float] = {}
+    storages = set()
     for item in items:
         made = item.make()
         if isinstance(made, QuantizedTensor):

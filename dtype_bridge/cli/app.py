@@ -88,7 +88,7 @@ def selftest(
     device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
     json: Json = False,
 ) -> None:
-    """Run each operator and scheme here against float64, and time it. Exits with 1 on a mismatch."""
+    """Check each operator and scheme against float64, and time it. Exits with 1 on a mismatch."""
     from dtype_bridge.cli import selftest
 
     report = selftest.report(device)

@@ -38,7 +38,7 @@ def _judge(graphs: dict[Any, Any], gpus: list[str] | None, strict: bool, json: b
             m: {card: s._asdict() for card, s in by_card.items()} for m, by_card in verdicts.items()
         }
         print_json(plain if len(plain) > 1 else next(iter(plain.values())))
-    for rows, by_card in {} if json else verdicts.items():  # type: ignore[misc]
+    for rows, by_card in {} if json else verdicts.items():
         print(repr(graphs[rows]))
         print_table(
             (
@@ -218,7 +218,9 @@ def conv(
     from dtype_bridge.cli import problems
 
     graph = problems.conv(
-        input, weight, scheme, weights, bias, {"stride": stride, "padding": padding, "dilation": dilation},
-        groups=groups, transposed=transposed, activation=activation, out_dtype=out_dtype, route=route,
+        input, weight, scheme, weights, bias,
+        {"stride": stride, "padding": padding, "dilation": dilation},
+        groups=groups, transposed=transposed, activation=activation,
+        out_dtype=out_dtype, route=route,
     )  # fmt: skip
     _judge({None: graph}, gpu, strict, json)

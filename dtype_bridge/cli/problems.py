@@ -74,9 +74,8 @@ def _addend(wanted: bool, like: Any, *shape: int) -> Any:
 
 def _with_out_scale(options: dict[str, Any]) -> dict[str, Any]:
     scheme = options.get("out_scheme") and as_scheme(options["out_scheme"])
-    return options | (
-        {"out_scale": 2.0**-8} if can_be_static(scheme) and not scheme.zero_point else {}
-    )  # type: ignore[union-attr]
+    is_static = scheme and can_be_static(scheme) and not scheme.zero_point
+    return options | ({"out_scale": 2.0**-8} if is_static else {})
 
 
 def matmul(

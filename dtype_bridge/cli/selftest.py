@@ -56,20 +56,8 @@ def _graphs() -> Iterator[tuple[str, Callable[[], db.Graph]]]:
             case(problems.attention, [2, 8, 1, 128], scheme, 2, 300, False),
         )
     for scheme, transposed in (("bf16", False), ("fp8", False), ("int8", False), ("bf16", True)):
-        shapes, options = ("8x64x28x28", "64x64x3x3"), {"groups": 1, "transposed": transposed}
-        yield (
-            scheme,
-            case(
-                problems.conv,
-                *shapes,
-                scheme,
-                None,
-                True,
-                {"padding": "1"},
-                activation="relu",
-                **options,
-            ),
-        )
+        layer = case(problems.conv, "8x64x28x28", "64x64x3x3", scheme, None, True, {"padding": "1"})
+        yield scheme, case(layer, groups=1, transposed=transposed, activation="relu")
     yield "bf16, batched", case(problems.matmul, [4, 200, 256, 256], "bf16", None, False)
 
 
@@ -132,7 +120,8 @@ def _quantize_row(scheme: str, device: torch.device) -> Row:
         for run in (lambda: db.quantize(moved, scheme), lambda: moved.to(torch.float8_e4m3fn))
     ]
     return {
-        "operator": "quantize", "route": "triton" if device.type == "cuda" else device.type, "native": True,
+        "operator": "quantize", "route": "triton" if device.type == "cuda" else device.type,
+        "native": True,
         "error": wrong / x.numel(), "allowed": 0.0, "ok": not wrong,
         "seconds": times[0], "torch_seconds": times[1], "note": "",
     }  # fmt: skip

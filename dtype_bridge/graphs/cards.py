@@ -89,7 +89,7 @@ def find_card(gpu: object) -> Card:
 
 @functools.cache
 def card_at(index: int) -> Card:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     version = 100 * found.major + 10 * found.minor
     return Card(
         found.name, version, found.multi_processor_count, found.shared_memory_per_block_optin

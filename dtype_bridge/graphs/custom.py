@@ -1,4 +1,4 @@
-"""A user's own cudnn.pygraph, with the products, the cache and the guards that our operators have."""
+"""A user's own cudnn.pygraph, with the products, the cache and the guards of our operators."""
 
 import functools
 import json
@@ -60,7 +60,7 @@ def _record_of(graph: Any) -> _Record:
 
 
 def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a", "b")) -> Any:
-    """Adds a @ b with its operands and their scales, and gives the float32 [batch, M, N] to build on.
+    """Adds a @ b with its operands and their scales, and gives the float32 result [batch, M, N].
 
     The operands may be meta tensors. `names` are theirs when the graph runs, and an operand that
     two products share has the same name in both.
@@ -93,7 +93,7 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
             Staged(sample_of(record.specs[n]), get, get)
             for n, get in zip(names, getters, strict=True)
         ],
-        names,  # type: ignore[call-arg]
+        names,
     )
     assert record.target.card is not None
     method, form = next(methods(left, [right], record.target.card.version)), record.form
@@ -128,7 +128,7 @@ def _first_plan(graph: Any, text: str, found: declared.Declared, record: _Record
 
 
 def _planned(graph: Any, record: _Record) -> tuple[Any, ...]:
-    """The graph's tensors, and its plan, widening and reason. The plan is None if cuDNN has none."""
+    """The graph's tensors, plan, widening and reason. The plan is None if cuDNN has none."""
     if record.outcome is None:
         library.require_compiler()
         outcome: tuple[Any, ...] = None, None, Widening.NONE, ""
@@ -136,7 +136,8 @@ def _planned(graph: Any, record: _Record) -> tuple[Any, ...]:
             with plans.unless_refused():
                 graph.validate()
                 graph.build_operation_graph()
-                graph.key()  # Until something needs it, the frontend does not hand attention to cuDNN.
+                # Until something needs it, the frontend does not hand attention to cuDNN.
+                graph.key()
                 content = json.loads(repr(graph))
                 found = declared.read(content)
                 text = json.dumps([content["tensors"], content["nodes"], content["context"]])
@@ -168,7 +169,7 @@ def _runner(
         return plan._replace(execute=graph.execute)
 
     def run(**tensors: Operand) -> dict[str, Tensor]:
-        """Takes the operands and the graph's other inputs by name, and gives its outputs by name."""
+        """Takes the operands and other inputs by name, and gives the graph's outputs by name."""
         if tensors.keys() != set(wanted):
             raise ArgumentError(
                 f"The graph takes {', '.join(wanted)}, but got {', '.join(tensors) or 'nothing'}."
@@ -180,7 +181,8 @@ def _runner(
                 x._proxy is not None if isinstance(x, QuantizedTensor) else x.requires_grad
             ) and torch.is_grad_enabled():
                 raise ArgumentError(
-                    f"{name} requires a gradient, and this graph has none. Call it under torch.no_grad()."
+                    f"{name} requires a gradient, and this graph has none. "
+                    "Call it under torch.no_grad()."
                 )
         for name, spec in record.specs.items():
             if spec_of(tensors[name]) != spec:
@@ -204,7 +206,7 @@ def _runner(
 
 
 def check(graph: Any) -> Support:
-    """Compiles a graph from `pygraph` for its card, which need not be here, and says how it would run."""
+    """Compiles a graph from `pygraph` for its card, present or not, and says how it would run."""
     record = _record_of(graph)
     found, plan, widening, reason = _planned(graph, record)
     if plan is None:
@@ -224,7 +226,7 @@ def check(graph: Any) -> Support:
 
 
 def compile(graph: Any) -> Callable[..., dict[str, Tensor]]:
-    """Compiles a graph from `pygraph`. The result takes tensors by name, and gives a dict of outputs."""
+    """Compiles a graph from `pygraph`. The result takes and gives tensors by name."""
     record = _record_of(graph)
     found, plan, _, _ = _planned(graph, record)
     if plan is None:

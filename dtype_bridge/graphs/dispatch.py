@@ -1,4 +1,4 @@
-"""A call's way to its kernel: straight from the cache, unless autograd or a tracer has to see it."""
+"""A call's way to its kernel: straight from the cache, unless autograd or a tracer must see it."""
 
 import functools
 from collections.abc import Callable
@@ -68,7 +68,7 @@ def run(
     out: Tensor | None = None,
 ) -> list[Operand] | None:
     """The results, or None if an operand is not a plain tensor that needs no gradient."""
-    key = [operator, options, route, strict]
+    key: list[Any] = [operator, options, route, strict]
     recording_gradients = torch.is_grad_enabled()
     for x in operands:
         if x is None:
@@ -96,9 +96,8 @@ def run(
         prepared = calls.keep(
             whole_key, _prepare(operator, options, operands, Policy(route, bool(strict)))
         )
-    if (
-        torch._C._is_any_autocast_enabled()
-    ):  # It would narrow the accumulators of torch's operators.
+    # Autocast would narrow the accumulators of torch's operators.
+    if torch._C._is_any_autocast_enabled():
         with torch.autocast(key[4].type, enabled=False):
             return prepared(operands, out)
     return prepared(operands, out)
@@ -114,8 +113,8 @@ def check_out(out: Any, output: Output, device: torch.device) -> None:
         device,
     ):
         raise ArgumentError(
-            f"The result is {output.scheme or output.dtype}{list(output.shape)} on {device}, but out "
-            f"is {summary(out)} on {out.device}."
+            f"The result is {output.scheme or output.dtype}{list(output.shape)} on {device}, "
+            f"but out is {summary(out)} on {out.device}."
         )
 
 

@@ -185,7 +185,7 @@ class Graph:
         return len({choice.kernel.key for choices in found for choice in choices} - {None})
 
     def autotune(self, *operands: Any, plans: int = 8, repeats: int = 20, **named: Any) -> "Graph":
-        """Times up to `plans` kernels of each offer of each route on these operands, and keeps the best.
+        """Times each route's offers, up to `plans` kernels each, and keeps the fastest.
 
         Every later call of about this size uses it, in this process and in later ones.
         """
@@ -211,7 +211,7 @@ class Graph:
         return str(self._problem)
 
     def __str__(self) -> str:
-        """With cuDNN's graph for the card at hand, or else each different one of the usual cards."""
+        """Shows cuDNN's graph for the card at hand, or else those for the usual cards."""
         cards: dict[str, list[str]] = {}
         for name in [None] if torch.cuda.is_available() and not torch.version.hip else USUAL_CARDS:
             card: Any = self._target(name).card
@@ -227,7 +227,7 @@ class Graph:
 
 
 def graph(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
-    """The Graph of `operator(*args, **kwargs)`, for any of the operators. Meta tensors are enough."""
+    """The Graph of `operator(*args, **kwargs)`, for any operator. Meta tensors are enough."""
     arguments = getattr(operator, "__wrapped__", None)
     if arguments is None or inspect.signature(arguments).return_annotation is not Call:
         raise ArgumentError(

@@ -75,7 +75,7 @@ class Operator:
         return []
 
     def is_bare(self, options: Any, operands: Operands) -> bool:
-        """Whether `compute` is one call of torch's operator or of `multiply`, with nothing after."""
+        """Whether `compute` is just one call of torch's operator or of `multiply`."""
         return False
 
     def factors(self, operands: Operands) -> list[Operand]:

@@ -32,7 +32,10 @@ def _like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tensor:
     """The pattern, in a tensor with the sample's strides and alignment."""
     span = sample.storage_offset() + span_of(sample.shape, sample.stride())
     room = (
-        as_bytes(pattern[:span]).to(device).repeat(ceil_div(span, len(pattern))).view(sample.dtype)
+        as_bytes(pattern[:span])
+        .to(device)
+        .repeat(ceil_div(int(span), len(pattern)))
+        .view(sample.dtype)
     )
     return room.as_strided(sample.shape, sample.stride(), sample.storage_offset())
 

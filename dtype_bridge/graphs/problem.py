@@ -1,4 +1,4 @@
-"""A problem: an operator, its options and its operands' specs. It is hashable and holds no tensor."""
+"""A problem: an operator, its options and its operands' specs. It hashes, and holds no tensor."""
 
 import functools
 import math

@@ -20,7 +20,7 @@ from dtype_bridge.graphs.cache import CACHE
 from dtype_bridge.graphs.cards import Target
 from dtype_bridge.graphs.operator import Operands
 from dtype_bridge.graphs.problem import Problem
-from dtype_bridge.graphs.routes.route import Kernel, Offer, Widening
+from dtype_bridge.graphs.routes.route import Kernel, Offer, Route, Widening
 
 _choosing = threading.RLock()  # Threads that want the same kernel wait for one compile.
 
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
         return f"{self.route}/{self.offer.name}/{self.kernel.name}"
 
 
-def _routes(name: object) -> list[routes.Route]:
+def _routes(name: object) -> list[Route]:
     known = {route.NAME: route for route in routes.ROUTES}
     key = name.strip().lower() if isinstance(name, str) else name
     if key is not None and key not in list(known):

@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
-# The old module -> the new one. `derived` and `stored` are also named by pickles, and have not moved.
+# The old module -> the new one. Pickles also name `derived` and `stored`, which have not moved.
 _MOVED = {
     "entries": "plans.entries",
     "planning": "plans.plan",

@@ -67,7 +67,7 @@ class Stored(nn.Module):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = next((t.device for t in self._buffers.values()), "cpu")
+        device = next((t.device for t in self._buffers.values() if t is not None), "cpu")
         probe = fn(torch.empty(0, dtype=self.dtype, device=device))
         self.dtype = probe.dtype
 
@@ -138,7 +138,7 @@ class StoredWeight(Stored):
             *(self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, False),
         )
 
-    def forward(self, dtype: torch.dtype | None = None) -> QuantizedTensor:  # type: ignore[override]
+    def forward(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
         return self.quantized(dtype)
 
     def extra_repr(self) -> str:

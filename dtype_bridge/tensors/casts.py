@@ -27,7 +27,7 @@ def _check_bytes(tensor: Tensor, role: str) -> None:
 
 
 def seed_for(x: Tensor, rounding: str, generator: torch.Generator | None) -> Tensor | None:
-    """The seed of stochastic rounding, drawn with no wait for the device. None rounds to nearest."""
+    """The seed of stochastic rounding, drawn without a device sync. None rounds to nearest."""
     word = rounding.strip().lower() if isinstance(rounding, str) else None
     if word == "nearest" and generator is None:
         return None

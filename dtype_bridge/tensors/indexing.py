@@ -34,14 +34,14 @@ def normalize_dim(dim: int, rank: int) -> int:
 def _cut(
     q: QuantizedTensor, dim: int, of_data: Callable[..., Tensor], of_grid: Callable[..., Tensor]
 ) -> QuantizedTensor:
-    """Applies one function to the codes, and the other to each grid of scales that has this axis."""
+    """Applies one function to the codes, and the other to each grid of scales with this axis."""
     gridded = {name: getattr(q, name) for name in ("scale", "zero_point", "global_scale")}
     changes = {name: of_grid(t) for name, t in gridded.items() if t is not None and dim < t.dim()}
     return q._with(data=of_data(q.data), **changes)
 
 
 def _sharing(q: QuantizedTensor, dim: int, whole_blocks: bool) -> QuantizedTensor:
-    """Notes the scales that a part shares with the rest, so that `copy_` does not overwrite them."""
+    """Notes the scales that a part shares with the rest, so that `copy_` leaves them alone."""
     names = [] if whole_blocks else ["scale", "zero_point"]
     names += ["global_scale"] * (dim >= q.batch_dims)
     before = q._links.shared if q._links else ()
@@ -82,7 +82,8 @@ def sliced(q: QuantizedTensor, dim: int, start: int, stop: int, step: int = 1) -
         what = f"blocks of {extent}" if splits_block else f"packs of {pack} codes"
         raise ArgumentError(
             f"Along axis {dim}, {q.scheme} has {what}, which the cut {start}:{stop}"
-            f"{f':{step}' * (step > 1)} would split. Cut at multiples of {max(extent, pack)}. {WAY_OUT}"
+            f"{f':{step}' * (step > 1)} would split. "
+            f"Cut at multiples of {max(extent, pack)}. {WAY_OUT}"
         )
     before, cut = [slice(None)] * dim, slice(start, stop, step)
     of_data = of_grid = cut
@@ -168,7 +169,7 @@ def gathered(q: QuantizedTensor, dim: int, indexes: Tensor) -> QuantizedTensor:
 def unsqueezed(q: QuantizedTensor, dim: int, own_scale: bool = False) -> QuantizedTensor:
     """With `own_scale`, the new axis is one more along which the tensor-level scale varies."""
     levels = {"global_scale"} if q.scheme.block else {"scale", "zero_point"}
-    changes = {}
+    changes: dict[str, Any] = {}
     for name in ("scale", "zero_point", "global_scale"):
         tensor = getattr(q, name)
         if tensor is None or (name in levels and dim >= q.batch_dims + own_scale):

@@ -14,7 +14,7 @@ from dtype_bridge.tensors.storage import as_bytes, versioned
 
 
 def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None:
-    """Looking at the values waits for the device, so scales that are one tensor are not compared."""
+    """Reading the values waits for the device, so scales that are one tensor are not compared."""
     for other in others:
         if other is first or first.is_meta:
             continue
@@ -71,7 +71,8 @@ def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
         else:
             message = (
                 f"The parts have unequal values of {name}, and {first.scheme} has one along axis "
-                f"{dim}. Quantize them with the same {name}=, or use stack(), which keeps each one's."
+                f"{dim}. Quantize them with the same {name}=, "
+                "or use stack(), which keeps each one's."
             )
             require_equal(own, others, message)
             joined[name] = views.on_bytes(own, torch.clone)

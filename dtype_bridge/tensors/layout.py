@@ -139,7 +139,7 @@ def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axi
     if isinstance(swizzle, str) and swizzle.strip().lower() != "rows":
         raise ArgumentError(f'swizzle is True, False or "rows", not {swizzle!r}.')
     *batch, rows = [size for n, size in enumerate(shape) if n != axis] or [1]
-    # Many short matrices are a batch of tokens being decoded, and their tiles would be mostly padding.
+    # Many short matrices are a batch of decoding steps, whose tiles would be mostly padding.
     return 0 if isinstance(swizzle, str) or (rows < 16 and math.prod(batch) >= 8) else len(batch)
 
 

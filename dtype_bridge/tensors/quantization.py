@@ -22,7 +22,8 @@ from dtype_bridge.tensors.layout import (
     normalize_axis,
     tiled_apart,
 )
-from dtype_bridge.tensors.quantized import Links, QuantizedTensor, assembled, check_optional
+from dtype_bridge.tensors.parts import check_optional
+from dtype_bridge.tensors.quantized import Links, QuantizedTensor, assembled
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.storage import (
     as_bytes,

@@ -26,13 +26,20 @@ from dtype_bridge.tensors.layout import (
     normalize_axis,
     tiled_apart,
 )
+from dtype_bridge.tensors.parts import (
+    as_codes,
+    batch_dims_of,
+    check_optional,
+    check_shape,
+    from_number,
+    lacks_axes,
+)
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, to_fields
 from dtype_bridge.tensors.storage import (
     FP4_PAIRS,
     as_bytes,
     check_tensor,
     format_of,
-    holder,
     memory_order,
     paired_axis,
     versioned,
@@ -90,7 +97,7 @@ class QuantizedTensor:
         scheme = as_scheme(scheme)
         element = format_of(scheme.element)
         check_tensor(data, "data")
-        data = torch.atleast_1d(_codes(data, element, "data"))
+        data = torch.atleast_1d(as_codes(data, element, "data"))
         axis = normalize_axis(axis, data.dim(), scheme)
         packed = axes_of(axis)[-1]
         if shape is None:
@@ -98,7 +105,7 @@ class QuantizedTensor:
         if max(len(shape), 1) != data.dim() or any(size < 0 for size in shape):
             raise ArgumentError(f"data of shape {tuple(data.shape)} cannot hold {tuple(shape)}.")
         level = global_scale if scheme.block else scale
-        batch_dims = _batch_dims(level, shape)
+        batch_dims = batch_dims_of(level, shape)
         check_batch_dims(batch_dims, axis)
         if swizzled:
             check_swizzle(scheme)
@@ -111,7 +118,7 @@ class QuantizedTensor:
                 other for other in layouts if math.prod(other.scale_shape(True)) == scale.numel()
             ]
             layout = (*exact, *flat, layout)[0]
-        _check_shape(data, layout.data, "data", f"{scheme} values of shape {tuple(shape)}")
+        check_shape(data, layout.data, "data", f"{scheme} values of shape {tuple(shape)}")
         if data.dtype == FP4_PAIRS and data.numel() and data.stride(packed) != 1:
             raise ArgumentError(
                 f"The FP4 pairs of data lie along axis {paired_axis(data)}, but axis is {packed}."
@@ -123,15 +130,19 @@ class QuantizedTensor:
             if value is None:
                 return None
             if isinstance(value, Real):
-                value = _from_number(float(value), record, role, data.device)
+                value = from_number(float(value), record, role, data.device)
             check_tensor(value, role)
             if value.device != data.device:
                 raise ArgumentError(f"{role} is on {value.device}, but data is on {data.device}.")
-            value = _codes(value, record, role)
+            value = as_codes(value, record, role)
             flat = swizzled or [n for n in value.shape if n != 1] == [n for n in wanted if n != 1]
-            if flat and value.numel() == math.prod(wanted) and (swizzled or _lacks(value, wanted)):
+            if (
+                flat
+                and value.numel() == math.prod(wanted)
+                and (swizzled or lacks_axes(value, wanted))
+            ):
                 value = as_bytes(value).reshape(wanted).view(value.dtype)
-            _check_shape(value, wanted, role, f"{scheme} values of shape {tuple(shape)}")
+            check_shape(value, wanted, role, f"{scheme} values of shape {tuple(shape)}")
             return value
 
         scale = fit(scale, format_of(scheme.scale), layout.scale_shape(swizzled), "scale")
@@ -199,9 +210,8 @@ class QuantizedTensor:
 
     def copy_(self, other: "QuantizedTensor | Tensor") -> "QuantizedTensor":
         """Overwrites the codes and scales where they are. A wide tensor is quantized first."""
-        from dtype_bridge.tensors.writing import (
-            overwrite,  # It calls `quantize`, which makes these.
-        )
+        # That module calls `quantize`, which needs this class.
+        from dtype_bridge.tensors.writing import overwrite
 
         overwrite(self, other)
         return self
@@ -322,56 +332,6 @@ class QuantizedTensor:
             )
         fields["scheme"] = Scheme(**fields["scheme"])
         QuantizedTensor.__init__(self, **fields)
-
-
-def _batch_dims(level: object, shape: Sequence[int]) -> int:
-    """From the shape of the tensor-level scale, which may end in axes of size 1."""
-    if not isinstance(level, Tensor):
-        return 0
-    if level.numel() == 1 and tuple(level.shape) != tuple(shape[: len(shape) - 2]):
-        return 0
-    rank = level.dim()
-    while rank and (rank >= len(shape) or level.shape[rank - 1] == 1 != shape[rank - 1]):
-        rank -= 1
-    return rank if tuple(level.shape[:rank]) == tuple(shape[:rank]) else 0
-
-
-def _codes(tensor: Tensor, record: Format, role: str) -> Tensor:
-    """A user's tensor in the dtype that we hold this format in."""
-    wanted = holder(record)
-    if wanted == torch.float32 and tensor.dtype in (torch.float16, torch.bfloat16):
-        return tensor.detach().float()
-    if tensor.dtype != wanted and (tensor.dtype != torch.uint8 or wanted == torch.float32):
-        carrier = " or uint8" * (wanted not in (torch.float32, torch.uint8))
-        raise ArgumentError(
-            f"{role} holds {record.name}, so it must be {wanted}{carrier}, not {tensor.dtype}."
-        )
-    return tensor.detach().view(wanted)
-
-
-def _from_number(value: float, record: Format, role: str, device: torch.device) -> Tensor:
-    if record.name == "float32":
-        return torch.full((), value, dtype=torch.float32, device=device)
-    if record.kind == "int" and record.min <= value <= record.max and value == int(value):
-        return torch.full((), int(value) % 2**record.bits, dtype=torch.uint8, device=device)
-    raise ArgumentError(f"{role} must be a tensor of {record.name}, but is {value!r}.")
-
-
-def _lacks(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    """Whether only axes of size 1 can be missing or extra: [N] fits [N, 1], but [1, N] does not."""
-    return tensor.dim() != len(shape)
-
-
-def _check_shape(tensor: Tensor, wanted: tuple[int, ...], role: str, owner: str) -> None:
-    if tuple(tensor.shape) != wanted:
-        raise ArgumentError(f"For {owner}, {role} has shape {wanted}, not {tuple(tensor.shape)}.")
-
-
-def check_optional(scheme: Scheme, name: str, value: object, required: bool) -> None:
-    if value is not None and not getattr(scheme, name):
-        raise ArgumentError(f"{scheme} has no {name}, but one was given.")
-    if value is None and required and getattr(scheme, name):
-        raise ArgumentError(f"{scheme} needs a {name} as well.")
 
 
 def _fill(q: QuantizedTensor, fields: Sequence[Any]) -> None:

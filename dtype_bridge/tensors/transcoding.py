@@ -75,7 +75,7 @@ def transcode(
     batch_dims: int,
     options: dict[str, Any],
 ) -> QuantizedTensor:
-    """Tries the usual scales and the source's own, and takes the latter if they lose next to nothing."""
+    """Takes the source's own scales if they lose next to nothing, and else the usual ones."""
     x = source.dequantize(torch.float32)
     if source.batch_dims and not batch_dims and axis in (-1, x.dim() - 1):
         batch_dims = source.batch_dims if len(scheme.block) < 2 else 0

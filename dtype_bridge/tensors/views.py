@@ -127,10 +127,11 @@ def permuted(q: QuantizedTensor, order: list[int]) -> QuantizedTensor:
         moved = retiled(permuted(retiled(q, None), order), tiling_of(q))
         return cloned(moved)._linked(is_copy=True)
     gridded = bool(q.scheme.block)
+    zero = q.zero_point
     return q._with(
         data=q.data.permute(order),
         scale=q.scale.permute(order) if gridded and not q.swizzled else q.scale,
-        zero_point=q.zero_point.permute(order) if gridded and q.zero_point is not None else q.zero_point,
+        zero_point=zero.permute(order) if gridded and zero is not None else zero,
         shape=torch.Size([q.shape[axis] for axis in order]),
         axis=as_axis([order.index(axis) for axis in axes_of(q.axis)]),
     )._with_proxy([q], lambda proxy: proxy.permute(order))  # fmt: skip

@@ -154,8 +154,10 @@ def test_the_layers_that_vllm_fuses_share_their_global_scale(tmp_path):
     ("scheme", "options", "taken"),
     [
         ("fp8", {}, True), ("fp8_row", {"activations": "fp8_row"}, True), ("int8_row", {}, True),
-        ("fp8_block", {"activations": "fp8_group"}, True), ("mxfp4", {"activations": "mxfp8"}, True),
-        ("int8_row", {"activations": "int8_row"}, True), (db.Scheme("uint4", 32, zero_point=True), {}, True),
+        ("fp8_block", {"activations": "fp8_group"}, True),
+        ("mxfp4", {"activations": "mxfp8"}, True),
+        ("int8_row", {"activations": "int8_row"}, True),
+        (db.Scheme("uint4", 32, zero_point=True), {}, True),
         ("fp8_block", {}, False), ("int8", {}, False), ("int8_row", {"activations": "int8"}, False),
         ("uint8", {"activations": "int8_row"}, False), ("nvfp4", {"activations": "fp8_row"}, False),
         ("nvfp4", {"share_fused": False}, False), ("fp8_row", {"skip": "k_proj"}, False),

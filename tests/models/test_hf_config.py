@@ -128,7 +128,7 @@ def test_what_we_cannot_represent_is_refused_by_name(config, message):
         scheme_of(config, "fc")
 
 
-# The bytes of each checkpoint's routed experts, by arithmetic: layers x experts x 3 x H x I x width.
+# The bytes of the routed experts, by arithmetic: layers x experts x 3 x H x I x width.
 @pytest.mark.outside_data
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(

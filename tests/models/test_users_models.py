@@ -70,7 +70,8 @@ def test_a_class_that_registers_its_subclasses_is_not_told_of_ours():
 @pytest.mark.parametrize(
     "write",
     ["layer.weight.data += 1", "layer.weight.data = torch.ones(8, 64)", "layer.weight[0] = 1",
-     "layer.weight.detach().T[1].zero_()", "nn.init.normal_(layer.weight)", "layer.reset_parameters()",
+     "layer.weight.detach().T[1].zero_()", "nn.init.normal_(layer.weight)",
+     "layer.reset_parameters()",
      "torch.ones(8, 64, out=layer.weight)", "torch._foreach_zero_([layer.weight])"],
 )  # fmt: skip
 def test_a_write_to_a_quantized_weight_is_an_error(write, mode):

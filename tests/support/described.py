@@ -1,4 +1,4 @@
-"""Runs what would run on a card, on the CPU: the interpreter takes the place of the launch alone."""
+"""Runs what would run on a card, on the CPU: the interpreter replaces only the launch."""
 
 import contextlib
 from unittest import mock

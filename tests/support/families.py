@@ -18,17 +18,41 @@ FAMILIES = {
     "Mixtral": _LOCAL,
     "Phimoe": _LOCAL,
     "Qwen3Moe": _QWEN,
-    "Qwen3_5Moe": _QWEN | {"shared_expert_intermediate_size": 128, "head_dim": 32, "layer_types": ["full_attention"]},
+    "Qwen3_5Moe": _QWEN
+    | {"shared_expert_intermediate_size": 128, "head_dim": 32, "layer_types": ["full_attention"]},
     "Olmoe": _NUMBERED,
     "Glm4Moe": _GROUPED,
     "DeepseekV3": _GROUPED | _LATENT | {"v_head_dim": 32},
-    "DeepseekV4": _ROUTED | {"q_lora_rank": 128, "o_lora_rank": 64, "o_groups": 2, "head_dim": 64, "num_key_value_heads": 1, "mlp_layer_types": ["moe"], "layer_types": ["sliding_attention"]},
+    "DeepseekV4": _ROUTED
+    | {
+        "q_lora_rank": 128,
+        "o_lora_rank": 64,
+        "o_groups": 2,
+        "head_dim": 64,
+        "num_key_value_heads": 1,
+        "mlp_layer_types": ["moe"],
+        "layer_types": ["sliding_attention"],
+    },
     "GraniteMoe": _LOCAL,
-    "Gemma4": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128, "enable_moe_block": True, "hidden_size_per_layer_input": 0, "head_dim": 32, "global_head_dim": 32},
-    "NemotronH": _ROUTED | {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2, "head_dim": 32, "moe_shared_expert_intermediate_size": 128},
+    "Gemma4": {
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 128,
+        "enable_moe_block": True,
+        "hidden_size_per_layer_input": 0,
+        "head_dim": 32,
+        "global_head_dim": 32,
+    },
+    "NemotronH": _ROUTED
+    | {
+        "layers_block_type": ["attention", "moe"],
+        "num_hidden_layers": 2,
+        "head_dim": 32,
+        "moe_shared_expert_intermediate_size": 128,
+    },
     "Llama4": _LOCAL | {"intermediate_size_mlp": 128, "head_dim": 32},
     "GptOss": _LOCAL | {"head_dim": 32},
-}  # fmt: skip
+}
 TOKENS = torch.arange(3, 51).view(2, 24)
 
 

@@ -61,7 +61,8 @@ def arguments(**changes):
     good = {
         "values": np.ones((2, 32), np.float32), "data": np.zeros((2, 16), np.uint8),
         "scale": np.zeros(4, np.uint8), "zero_point": None, "global_scale": np.ones(1, np.float32),
-        "seed": None, "types": numbers, "shape": (1, 2, 32), "block": (1, 16), "bits": 4, "rule": "nearest",
+        "seed": None, "types": numbers, "shape": (1, 2, 32), "block": (1, 16),
+        "bits": 4, "rule": "nearest",
         "find_global": True, "saturate": True, "threads": 1, "instruction_set": "portable",
     }  # fmt: skip
     return [x.__dlpack__() if isinstance(x, np.ndarray) else x for x in (good | changes).values()]

@@ -23,7 +23,7 @@ def _read(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTenso
 
 
 def _read_stack(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
-    """Experts [E, N, K], in blocks, or with one scale each, or with one for the gate and one for up."""
+    """Experts [E, N, K], with a scale for each block, each expert, or each gate and up."""
     if data.dim() == 3 and data.numel() and data.dtype in FP8 and scale.dtype in WIDE_FLOATS:
         experts, rows, depth = data.shape
         block = claimed.block if claimed and len(claimed.block) == 2 else (128, 128)

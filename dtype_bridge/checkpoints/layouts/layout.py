@@ -1,4 +1,4 @@
-"""What the publishers' layouts share: finding a weight's tensors, and its blocks from its scales."""
+"""What the layouts share: finding a weight's tensors, and its blocks from its scales."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Weight(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Each name is a suffix, the codes' first. The tensors of one weight share what comes before."""
+    """Each name is a suffix, the codes' first. One weight's tensors share what comes before."""
 
     suffixes: tuple[str, ...]
     dtypes: Collection[torch.dtype]  # Of the codes.

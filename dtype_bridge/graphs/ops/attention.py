@@ -356,7 +356,9 @@ def attention(
     strict: bool = False,
     route: str | None = None,
 ) -> Call:
-    """softmax(q @ k^T x scale) @ v, for [batch, heads, sequence, head size]. k and v may have fewer heads.
+    """softmax(q @ k^T x scale) @ v, for [batch, heads, sequence, head size].
+
+    k and v may have fewer heads than q.
 
     As in torch, `is_causal=True` lets query i see keys 0 to i. When the queries are the last of the
     sequence, as in decoding with a cache, pass `is_causal="bottom_right"`. `scale` is by default

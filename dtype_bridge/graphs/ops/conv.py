@@ -59,7 +59,7 @@ class Options(NamedTuple):
 
     @property
     def extra(self) -> list[int]:
-        """A transposed convolution's output padding. For "same" with an even kernel, it is negative."""
+        """A transposed convolution's output padding. "same" with an even kernel is negative."""
         return [start - end for start, end in zip(self.padding, self.end_padding, strict=True)]
 
 
@@ -166,7 +166,8 @@ class Conv(Operator):
         of_x, of_w, _ = torch.ops.aten.convolution_backward(
             grad, functional.pad(x, [-n for n in margins]) if any(margins) else x, w, None,
             options.stride, options.padding, options.dilation, self.transposed,
-            options.extra if self.transposed else [0] * rank, options.groups, [wanted[0], wanted[1], False],
+            options.extra if self.transposed else [0] * rank, options.groups,
+            [wanted[0], wanted[1], False],
         )  # fmt: skip
         of_image = functional.pad(of_x, margins).reshape(image.shape) if wanted[0] else None
         return [of_image, of_w if wanted[1] else None, of_bias, None]
@@ -216,7 +217,7 @@ class Conv(Operator):
             ends = starts
         wanted = lifted(output.empty(torch.device("meta")))
         shape, element = tuple(wanted.shape), element_of(x.sample)
-        # Left unset, cuDNN would infer a wrong shape for a data gradient, and channels-last for all.
+        # cuDNN would infer a wrong shape for a data gradient, and channels-last for every result.
         graph.layout = port = Port("out", "float32", shape, dense_strides(shape, order))
         graph.multiplies = element.name
         value = graph.node(
@@ -351,7 +352,7 @@ def _call(
             raise ArgumentError("output_padding must be less than the stride or the dilation.")
         ends = [start - extra for start, extra in zip(starts, extras, strict=True)]
     geometry = strides, tuple(starts), tuple(ends), dilations, _sizes(groups, 1, "groups", 1)[0]
-    options = Options(*epilogue.epilogue_of(activation, out_dtype, None, amax), *geometry)
+    options = Options._make((*epilogue.epilogue_of(activation, out_dtype, None, amax), *geometry))
     return Call(kind, options, operands, route, strict)
 
 
@@ -423,22 +424,7 @@ def conv_graph(
     route: str | None = None,
 ) -> Graph:
     """The graph of this `conv`, or if `transposed`, of this `conv_transpose`."""
-    kind, geometry = (
-        CONV_TRANSPOSE if transposed else CONV,
-        (stride, padding, output_padding, dilation, groups),
-    )
-    return Graph(
-        _call(
-            kind,
-            x,
-            w,
-            bias,
-            *geometry,
-            activation,
-            out_dtype,
-            out_scale,
-            return_amax,
-            strict,
-            route,
-        )
-    )
+    kind = CONV_TRANSPOSE if transposed else CONV
+    geometry = stride, padding, output_padding, dilation, groups
+    rest = *geometry, activation, out_dtype, out_scale, return_amax, strict, route
+    return Graph(_call(kind, x, w, bias, *rest))

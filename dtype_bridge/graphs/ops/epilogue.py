@@ -1,4 +1,4 @@
-"""What follows a product: activation, residual, amax and the output's type, in torch and in cuDNN."""
+"""A product's epilogue (activation, residual, amax and output type), in torch and in cuDNN."""
 
 import functools
 import math
@@ -117,7 +117,8 @@ def result_type(
 
 
 def outputs(
-    options: Any, factors: list[Operand], addends: dict[str, Tensor | None], out_scale: Tensor | None,
+    options: Any, factors: list[Operand], addends: dict[str, Tensor | None],
+    out_scale: Tensor | None,
     shape: tuple[int, ...], memory_format: torch.memory_format = torch.contiguous_format,
 ) -> list[Output]:  # fmt: skip
     """Checks the types. `addends` are the bias and the like, by name."""
@@ -180,7 +181,8 @@ def _with_fixed_scale(
 
 
 def finished(
-    options: Any, y: Tensor, first: Operand, out_scale: Tensor | None, residual: Tensor | None = None,
+    options: Any, y: Tensor, first: Operand, out_scale: Tensor | None,
+    residual: Tensor | None = None,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> list[Operand]:  # fmt: skip
     """From the product and its bias to the output, followed by its amax if that was asked for."""
@@ -329,5 +331,5 @@ def forms(
             graph.reason += " The result is quantized afterwards."
             if card >= 1000 and output.scheme.scale == DataType.FLOAT8_E4M3FN and out_scale is None:
                 graph.reason += " With its global scale as out_scale=, that would be fused."
-        graph.then(lambda results, operands: finish(results[0], operands))  # type: ignore[arg-type]
+        graph.then(lambda results, operands: finish(results[0], operands))
         yield graph

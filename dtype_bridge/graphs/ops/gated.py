@@ -95,7 +95,7 @@ def gated_linear(
     route: str | None = None,
     out: Operand | None = None,
 ) -> Call:
-    """activation(x @ gate^T) * (x @ up^T), for two weights [out, in]. The rest is as in `linear`."""
+    """activation(x @ gate^T) * (x @ up^T), for weights [out, in]. The rest is as in `linear`."""
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, False)
     return Call(
         GATED_LINEAR, options, (x, gate, up, epilogue.as_scale(out_scale, x)), route, strict, out

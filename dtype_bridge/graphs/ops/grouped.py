@@ -65,7 +65,7 @@ _weight_gradient = define(
 
 
 def _tiled_places(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Where each expert starts and where each row goes, if every expert starts a tile of 128 rows."""
+    """Where each expert starts and where each row goes, if each expert starts a 128-row tile."""
     edges = _edges(offsets, rows)
     starts = functional.pad(ceil_div(edges.diff(), 128).cumsum(0, dtype=torch.int32) * 128, (1, 0))  # type: ignore[arg-type, attr-defined]
     row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
@@ -192,7 +192,7 @@ class GroupedLinear(Operator):
         rows, (experts, columns, _) = x.sample.shape[0], w.sample.shape
         places: Staged | None = None
         if form.name == "block_scaled":
-            # Whether an expert's scales have to start on a tile is not documented. This way they do.
+            # Whether an expert's scales must start on a tile is not documented. This way they do.
             tiled = form.share(offsets.then(lambda t: _tiled_places(t, rows)), len(samples))
             starts, places = tiled.then(itemgetter(0)), tiled.then(itemgetter(1))
             height = ceil_div(rows, 128) * 128 + 128 * min(experts, rows)
@@ -267,8 +267,8 @@ def grouped_linear(
 ) -> Call:
     """activation(x @ w[e]^T + bias[e]) for each expert e, on its own rows of x.
 
-    x is [rows, in], sorted by expert, and w is [experts, out, in]. `offsets[e]` is where the rows of
-    expert e end. Rows past the last offset give zeros. The rest is as in `linear`.
+    x is [rows, in], sorted by expert, and w is [experts, out, in]. `offsets[e]` is where the rows
+    of expert e end. Rows past the last offset give zeros. The rest is as in `linear`.
     """
     options = epilogue.epilogue_of(activation, out_dtype, None, False)
     return Call(GROUPED_LINEAR, options, (x, w, offsets, bias), route, strict)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -42,8 +42,8 @@ def batch_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
 class Matmul(Operator):
     name = "matmul"
     options = Epilogue
-    operands: tuple[str, ...] = ("a", "b", "bias", "residual", "out_scale")  # type: ignore[misc]
-    weights: tuple[str, ...] = ("b",)  # type: ignore[misc]
+    operands: ClassVar[tuple[str, ...]] = ("a", "b", "bias", "residual", "out_scale")
+    weights: ClassVar[tuple[str, ...]] = ("b",)
     k_axis = -2  # Of the second operand.
 
     def shape(self, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -173,7 +173,7 @@ class Matmul(Operator):
             for form in methods(left, [right], card):
                 if output.dtype == torch.int32 and form.widening:
                     continue
-                # cuBLASLt takes a bias for each row only, so such a product is posed as its transpose.
+                # cuBLASLt takes a bias for each row only, so this product is posed transposed.
                 # It matters only on Hopper: the other cards' own engines also take shape overrides.
                 flipped = (
                     fused

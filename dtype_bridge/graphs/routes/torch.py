@@ -1,4 +1,4 @@
-"""The route through torch's own operators. It reaches cuBLASLt with no compile, and takes anything."""
+"""The route through torch's operators. It takes any problem, and needs no compile."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -118,7 +118,7 @@ def _grouped_rows(x: Any, w: Any, offsets: Tensor, bias: Any, dtype: torch.dtype
     """FP8 experts with a scale for each row of both operands."""
     offsets, by_row = _safe_offsets(offsets, x.shape[0]), scaled_mm.Scaling.RowWise
     scales = [q.scale.squeeze(-1).contiguous() for q in (x, w)]
-    y = functional.scaled_grouped_mm(
+    y = functional.scaled_grouped_mm(  # type: ignore[attr-defined]
         x.data, w.data.mT, scales[0], by_row, scales[1], by_row, offs=offsets
     )
     return _finished(_zero_tail(y, offsets), x, bias, dtype)
@@ -166,7 +166,7 @@ def _native(product: Product, card: int, dtype: torch.dtype) -> tuple[Multiply, 
         by_row = all(_is_scaled_by_row(q, "float8_e4m3fn", False) for q in (x, w))
         dense = by_row and all(
             q.data.is_contiguous() and q.data.storage_offset() % 16 == 0 for q in (x, w)
-        )  # type: ignore[union-attr]
+        )
         if dense and card // 100 == 9 and _takes_experts(product, card, 16):
             return _grouped_rows, dtype == torch.bfloat16
         return None

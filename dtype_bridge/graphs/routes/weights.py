@@ -19,7 +19,7 @@ def constant(value: float, device: torch.device) -> Tensor:
 
 def kept(source: Tensor, purpose: object, make: Callable[[], Tensor]) -> Tensor:
     """What `make` gives, kept for as long as `source` lives unchanged."""
-    # An inference tensor does not count its changes, and a replay has to see those made after capture.
+    # Inference tensors do not count their changes, and a replay must see those after capture.
     if source.is_inference() or (source.is_cuda and torch.cuda.is_current_stream_capturing()):
         return make()
     stream = torch._C._cuda_getCurrentRawStream(source.get_device()) if source.is_cuda else None

@@ -114,7 +114,8 @@ def fit(
     least = survey.other_bytes + sum(map(min, sizes))
     if least > float(max_bytes):
         raise ArgumentError(
-            f"With these schemes the model takes at least {least} bytes, and max_bytes is {max_bytes}."
+            f"With these schemes the model takes at least {least} bytes, "
+            f"and max_bytes is {max_bytes}."
         )
     given = Batches(model, batches, run, across_ranks)
     harms = [_harm(survey, one, given) for one in plans]

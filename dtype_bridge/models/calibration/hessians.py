@@ -1,4 +1,4 @@
-"""Sums X^T X over the inputs of each weight, some layers at a time, and rounds the weight for it."""
+"""Sums X^T X over each weight's inputs, some layers at a time, and rounds the weight for it."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from dtype_bridge.models.runtime.installation import by_module
 from dtype_bridge.models.runtime.weights import PartMaker, Parts
 from dtype_bridge.models.stored import StoredWeight, held
 
-# The Hessians that are held at once take this much, or this share of the model's bytes if it is more.
+# The Hessians held at once take this much, or this share of the model's bytes if it is more.
 _LEAST_ROOM, _SHARE = 256 << 20, 1 / 8
 
 

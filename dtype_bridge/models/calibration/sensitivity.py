@@ -49,7 +49,7 @@ def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
 def damages(
     survey: Survey, rivals: Mapping[str, Sequence[Callable[..., Any]]], batches: Batches
 ) -> dict[str, list[float]]:
-    """For each module and each function that might replace its forward, the harm in nats a token."""
+    """The harm, in nats a token, of each function that might replace a module's forward."""
     totals = {module: [0.0] * len(functions) for module, functions in rivals.items()}
     generator, tokens = torch.Generator().manual_seed(0), 0
 

@@ -183,10 +183,10 @@ class Tracer(Watcher):
         found = inputs_of(layer, args, kwargs)
         for name in self.layers[module]:
             inputs = list(found.get(self.survey.layers[name].weight, ())[:1])
-            self._observe(name, [inputs])  # type: ignore[list-item]
+            self._observe(name, [inputs])
         if name != module or not isinstance(output, Tensor):  # Experts, and other kinds of layer.
             return
-        self._mark_narrow([*inputs, output])  # type: ignore[list-item]
+        self._mark_narrow([*inputs, output])
         # A convolution of one unbatched sample has its channels where a norm does not look.
         batched = len(self.survey.layers[name].shape) in (2, output.dim())
         self._made(

@@ -112,7 +112,7 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     if only_read and not isinstance(choice["scheme"], Scheme):
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
     takes_inputs = kind is not None and kind.takes_inputs and not only_read
-    return replace(entry, **choice | ({} if takes_inputs else {"activations": None}))
+    return replace(entry, **(choice if takes_inputs else {**choice, "activations": None}))
 
 
 def _left_alone(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list[str]:

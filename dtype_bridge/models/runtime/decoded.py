@@ -1,5 +1,6 @@
 """What reading a quantized weight gives: a decoded copy, on which a write is an error."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -15,6 +16,7 @@ _LOST = (
     "models.restore first, change the weight, and convert again. For a copy to keep, call clone()."
 )
 _READERS = "torch.nn.modules.transformer", "torch.nn.modules.activation"
+_BASE = inspect.getattr_static(Tensor, "_base").__get__
 
 
 class DecodedWeight(torch.nn.Parameter):
@@ -35,9 +37,7 @@ class DecodedWeight(torch.nn.Parameter):
             memory = [x.untyped_storage() for x in copies]
 
             def guarded_view(y: Tensor) -> Tensor:
-                plain = (
-                    type(y) is Tensor and y.layout == torch.strided and func != Tensor._base.__get__
-                )  # type: ignore[union-attr]
+                plain = type(y) is Tensor and y.layout == torch.strided and func != _BASE
                 return (
                     versioned(y).as_subclass(cls)
                     if plain and any(y.untyped_storage() is m for m in memory)
@@ -54,7 +54,7 @@ class DecodedWeight(torch.nn.Parameter):
         copy = self.detach().clone()
         return torch.nn.Parameter(copy, self.requires_grad) if vars(self).get("_is_param") else copy
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.clone())
 
 

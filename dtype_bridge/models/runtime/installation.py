@@ -120,7 +120,7 @@ def install(
             for module, names in modules.items():
                 layer, changes = survey.modules[module], []
                 for name in names:
-                    entry, parts = layers[name], kept.pop(name, None) or parts_of(name)
+                    entry, parts = layers[name], kept.pop(name, {}) or parts_of(name)
                     first = name if entry.tied_to is None else entry.tied_to
                     parts[entry.weight] = ties.setdefault(first, parts[entry.weight])
                     parts[entry.weight].trainable = is_trainable(held(layer, entry.weight))

@@ -13,8 +13,8 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of
 
-Scaling: Any = functional.ScalingType  # type: ignore[attr-defined]
-Swizzle: Any = functional.SwizzleType  # type: ignore[attr-defined]
+Scaling: Any = functional.ScalingType
+Swizzle: Any = functional.SwizzleType
 _FP8 = "float8_e4m3fn", "float8_e5m2"
 # (scale type, the rows and the K that one scale covers) -> torch's recipe, and its elements
 _RECIPES = {

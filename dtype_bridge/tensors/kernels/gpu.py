@@ -105,9 +105,9 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
         min(job.block_rows, rows),
         min(job.block_columns, columns),
     )
-    grid, arguments = (ceil_div(pieces, recipe.pieces),), (values, *rest, ends, *sizes, recipe)
+    grid, inputs = (ceil_div(pieces, recipe.pieces),), (values, *rest, ends, *sizes, recipe)
     options = {"num_warps": 4 if recipe.rule != "search" else 16, **_OPTIONS}
-    return [*found, Launch(getattr(triton_kernels, name), grid, arguments, options)]
+    return [*found, Launch(getattr(triton_kernels, name), grid, inputs, options)]
 
 
 def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
@@ -132,7 +132,7 @@ def _converts_rightly(convert: str, job: Job, device: torch.device) -> bool:
 
 
 def _conversion(job: Job, device: torch.device) -> str:
-    """The card's own instruction for a job. It is tried at its first use, which waits for the card."""
+    """The card's own instruction for a job. Checking it, at its first use, waits for the card."""
     key = job.element, job.bits, device
     if key not in _conversions:
         convert = conversion_for(job.element, job.bits, capability_of(device))

@@ -98,7 +98,8 @@ def run(name: str, buffers: Buffers, job: Job) -> None:
     job = job._replace(batch=job.batch // count)
     for entry in range(count):
         parts: Any = [None if t is None else t.view(count, -1)[entry] for t in buffers[:5]]
-        kernel(Buffers(*parts, None if buffers.seed is None else buffers.seed + entry), job)
+        parts.append(None if buffers.seed is None else buffers.seed + entry)
+        kernel(Buffers(*parts), job)
 
 
 def _on_buffers(name: str, tensors: str) -> Callable[[Buffers, Job], None]:

@@ -60,7 +60,7 @@ def measure(
     values: tl.tensor, ends: tl.tensor, length: tl.tensor, finite_only: tl.constexpr,
     signed: tl.constexpr, size: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each run of `length` values, raises a pair of `ends` to the bits of its largest magnitude.
+    """Raises a pair of `ends` to the bits of the largest magnitude in each run of `length` values.
 
     If `signed`, the first of the pair takes the values below zero.
     """
@@ -247,7 +247,7 @@ def _narrow_scale(x: tl.tensor, top: tl.tensor, second: tl.tensor, r: tl.constex
 
 @triton.jit
 def _in_runs(values: tl.tensor, program: tl.tensor, count: tl.tensor, r: tl.constexpr) -> tl.tensor:
-    """A flat tile with a whole run of values in each thread, so that fewer threads find each scale."""
+    """A flat tile with a run of values in each thread, so that fewer threads find each scale."""
     run: tl.constexpr = 32 if r.size >= 32 else 16
     first = tl.arange(0, r.pieces * r.size // run)[:, None] * run
     at = values + program.to(tl.int64) * (r.pieces * r.size) + (first + tl.arange(0, 8)[None, :])

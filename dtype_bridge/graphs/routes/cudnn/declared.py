@@ -74,7 +74,7 @@ class Declared(NamedTuple):
 
 
 def _check_node(node: dict[str, Any], inputs: dict[str, Any], block_scaled: bool) -> None:
-    """cuDNN would read past the scales for the first of these, and kill the process for the others."""
+    """Refuses the graphs on which cuDNN would read past the scales or kill the process."""
     if node["tag"] == "BLOCK_SCALE_DEQUANTIZE":
         codes, scale = inputs["X"], inputs["scale"]
         blocks = [1] * (len(codes["dim"]) - len(node["block_size"])) + node["block_size"]
@@ -85,8 +85,9 @@ def _check_node(node: dict[str, Any], inputs: dict[str, Any], block_scaled: bool
                 needed[axis] = ceil_div(needed[axis], tile) * tile
             if scale["dim"][-2:] != needed[-2:]:
                 raise ArgumentError(
-                    f"The swizzled scales {scale['name']} have dims {scale['dim']}, but whole tiles "
-                    f"for {codes['dim']} values are {needed}. cudnn_matmul declares them for you."
+                    f"The swizzled scales {scale['name']} have dims {scale['dim']}, "
+                    f"but whole tiles for {codes['dim']} values are {needed}. "
+                    "cudnn_matmul declares them for you."
                 )
     if node["tag"] == "MOE_GROUPED_MATMUL" and node.get("mode") == "SCATTER" and block_scaled:
         raise ArgumentError(

@@ -19,7 +19,7 @@ Finish = Callable[[list[Any], Operands], list[Operand]]
 
 
 class Port(NamedTuple):
-    """A tensor as cuDNN is to read it, counted in logical elements. With no shape, cuDNN infers it."""
+    """A tensor as cuDNN reads it, in logical elements. With no shape, cuDNN infers it."""
 
     name: str
     dtype: str
@@ -104,7 +104,7 @@ class Description:
         return port.name
 
     def share(self, source: Staged, count: int) -> Staged:
-        """A value that several steps read, computed once for each call. There are `count` operands."""
+        """A value that several steps read, computed once a call. There are `count` operands."""
         self.shared.append(source)
         place = operator.itemgetter(count + len(self.shared) - 1)
         return Staged(source.sample, place, place, source.copied)

@@ -31,7 +31,8 @@ def require_driver() -> None:
     except OSError as error:
         raise MissingLibraryError(
             "cuDNN needs libcuda.so.1 to compile kernels, even with no GPU. In a checkout, run "
-            "`make driver`. Elsewhere, run `micromamba create -y -p DIR -c conda-forge cuda-compat`, "
+            "`make driver`. Elsewhere, run "
+            "`micromamba create -y -p DIR -c conda-forge cuda-compat`, "
             "and put DIR/cuda-compat on LD_LIBRARY_PATH."
         ) from error
 

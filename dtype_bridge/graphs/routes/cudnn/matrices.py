@@ -112,7 +112,7 @@ class Side:
         return grid.then(lambda t: self.arrange(t).contiguous())
 
     def tiles(self, block: int) -> tuple[Port, Staged]:
-        """The scales for blocks of this size, swizzled and padded. cuDNN does not check their size."""
+        """The scales for such blocks, swizzled and padded. cuDNN does not check their size."""
         q = self.operand.sample
         finer = views.with_row_scales(q, block)
         grid = self.arrange(torch.empty(finer._layout().grid, device="meta")).shape

@@ -59,7 +59,7 @@ _shapes: dict[tuple[Any, ...], _Shape | None] = {}  # By card, family and plan n
 
 @contextlib.contextmanager
 def unless_refused() -> Iterator[None]:
-    """Ends quietly where cuDNN has no kernel. Any other error is ours, and must not become a verdict."""
+    """Ends quietly where cuDNN has no kernel. Any other error is ours, and is raised."""
     try:
         yield
     except library.frontend().cudnnGraphNotSupportedError:
@@ -127,7 +127,7 @@ class _Compiler:
         return shape is not None and shape.architecture // 10 != self.card.version // 100
 
     def best(self, names: list[str]) -> str | None:
-        """cuDNN's first plan, unless its tile suits the problem badly and a later one's is better."""
+        """cuDNN's first plan, unless a later one's tile suits the problem much better."""
         product, processors = self.request.product, self.card.processors
         costs: dict[str, float] = {}
         for name in names:

@@ -193,7 +193,7 @@ class Products:
 
 
 def _in_fours(scales: Tensor) -> Tensor:
-    """cuBLASLt reads each run of these scales four at a time, so runs start a multiple of 4 apart."""
+    """cuBLASLt reads these scales four at a time, so their runs start a multiple of 4 apart."""
     width = scales.shape[-1]
     return functional.pad(scales, (0, -width % 4)).contiguous()[..., :width]
 

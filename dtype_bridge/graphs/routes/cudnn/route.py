@@ -1,4 +1,4 @@
-"""cuDNN's offers: one for each of the operator's forms, run at a bucket's size or with overrides."""
+"""cuDNN's offers: one for each form of the operator, run at a bucket's size or with overrides."""
 
 import functools
 import math

@@ -2,7 +2,7 @@
 
 Lowering works on meta tensors and records its steps. cuDNN takes only an address, so a call
 replays the steps that copy or move that address, and skips the views after them. A step must not
-depend on the number of rows, because one lowering serves them all where cuDNN takes shape overrides.
+depend on the number of rows, since one lowering serves them all where cuDNN takes shape overrides.
 """
 
 import operator

@@ -1,4 +1,4 @@
-"""Triton's offer: a weight-only product that stages no weight, with tiles for decoding and prefill."""
+"""Triton's offer: a fused weight-only product, with tiles for decoding and for prefill."""
 
 import functools
 import math
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Up to so many rows for each expert -> the tiles to try. Decoding needs many small programs, to keep
+# The tiles to try, by the most rows an expert has. Decoding needs many small programs, to keep
 # enough loads in flight.
 _TILES = {
     16: [Tile(16, 32, 256, 2, 3), Tile(16, 16, 256, 1, 3), Tile(16, 64, 128, 4, 4)],
