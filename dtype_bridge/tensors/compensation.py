@@ -1,8 +1,9 @@
 """Rounds a weight for its inputs: each column's error is carried into the columns still to come.
 
-This is GPTQ (Frantar et al., 2022), with two changes. Whole blocks, and the columns inside each,
-are taken in falling order of the Hessian's diagonal, so no permutation has to be stored. And a
-block is rounded under several scales, of which each row keeps the one that moves the output least.
+This is GPTQ (Frantar et al., 2022), with three changes. Whole blocks, and the columns inside each,
+are taken in falling order of the Hessian's diagonal, so no permutation has to be stored. A block
+is rounded under several scales, of which each row keeps the one that moves the output least. Last,
+coordinate descent revisits each code, now that the columns after it are rounded too.
 """
 
 import math
@@ -26,6 +27,7 @@ from dtype_bridge.tensors.views import extents_of
 _DAMPING = 0.01, 0.1, 1.0  # Of the mean diagonal. Each is tried until the Hessian factorizes.
 _PANEL = 128  # The columns whose errors reach the rest of the weight in one matmul.
 _TRIED_IN_FULL = 32  # Wider blocks choose their scale before they are rounded.
+_SWEEPS = 2  # Of coordinate descent. The first gains the most, and a third next to nothing.
 HEADROOM = 1.5  # The global scale is this much larger, so that the largest block's scale can grow.
 # The scales that are tried: steps from the usual code, or shares of the usual float32 scale.
 _STEPS = 0, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7
@@ -69,16 +71,17 @@ def _candidates(low: Tensor, high: Tensor, scheme: Scheme, level: Tensor) -> _Sc
     return _Scales(step, codes, torch.zeros_like(step))
 
 
-def _upper_factor(hessian: Tensor) -> Tensor:
-    """The upper triangular U whose U^T U is the inverse of the damped Hessian."""
+def _damped(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """The damped Hessian, and the upper triangular U whose U^T U is its inverse."""
     identity = torch.eye(len(hessian), dtype=hessian.dtype, device=hessian.device)
     mean = hessian.diagonal().mean()
     if not hessian.any():  # No input was seen, so every column counts the same.
-        return identity
+        return identity, identity
     for damping in _DAMPING:
-        lower, failed = torch.linalg.cholesky_ex((hessian / mean + damping * identity).flip(0, 1))
+        damped = hessian / mean + damping * identity
+        lower, failed = torch.linalg.cholesky_ex(damped.flip(0, 1))
         if mean > 0 and not failed:
-            return torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
+            return damped, torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
     raise ArgumentError("hessian is not positive semi-definite, so it is not X^T X for any X.")
 
 
@@ -110,7 +113,9 @@ class _Rounder:
     def __init__(
         self, w: Tensor, hessian: Tensor, scheme: Scheme, level: Tensor, owners: Tensor | None
     ) -> None:
-        self.w, self.upper = w, _upper_factor(hessian)
+        self.w, self.wide = w, w.clone()
+        self.hessian, self.upper = _damped(hessian)
+        self.scales: list[_Scales] = []  # Of each column that has been rounded.
         self.scheme, self.element = scheme, format_of(scheme.element)
         self.level, self.owners = level, owners
         self.errors = torch.empty_like(w)
@@ -153,7 +158,25 @@ class _Rounder:
             self.w[panel], self.errors[panel] = (t.gather(1, index)[:, 0] for t in (trials, errors))
             scales, ahead = scales.picked(best), slice(panel.stop, self.reached)
             self.w[ahead].addmm_(self.upper[panel, ahead].mT, self.errors[panel], alpha=-1)
+        self.scales += [scales] * (end - start)
         return scales
+
+    def refine(self) -> None:
+        """Moves each value in turn to the code that is best given all the others."""
+        w, diagonal = self.w, self.hessian.diagonal()[:, None]
+        coupling, errors = self.hessian / diagonal, torch.sub(w, self.wide, out=self.errors)
+        for first in range(0, len(w), _PANEL):
+            panel = slice(first, first + _PANEL)
+            targets = torch.addmm(w[panel], coupling[panel], errors, alpha=-1)
+            moves = torch.empty_like(targets)
+            for done, target in enumerate(targets):
+                column = first + done
+                if done:
+                    target.addmv_(moves[:done].mT, coupling[column, first:column], alpha=-1)
+                rounded = _nearest(target, self.scales[column], self.element)[0]
+                torch.sub(rounded, w[column], out=moves[done])
+                w[column] = rounded
+            errors[panel] += moves
 
 
 def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
@@ -236,6 +259,8 @@ def _compensated(x: Tensor, hessian: Tensor, q: QuantizedTensor, keep: bool) -> 
                 scales.stored[0],
                 scales.zero[0],
             )
+        for _ in range(_SWEEPS):
+            rounder.refine()
         matrix[:, order] = rounder.w.mT
     values = matrices.view(arranged.shape).permute(inverse([*rows, *columns]))
     return quantize(

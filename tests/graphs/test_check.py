@@ -21,7 +21,8 @@ from dtype_bridge.graphs.routes.cudnn import library, plans, route
 
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 VERSION = library.frontend().backend_version()
-# 9.19 has no MXFP8 attention, no shape overrides, and no kernel of Hopper's own for FP8 products.
+# 9.19 has no MXFP8 attention, no shape overrides, no transposed int8 convolution, and no kernel of
+# Hopper's own for FP8 products.
 IS_OLD = VERSION < 92100
 FP8_BY_128 = db.Scheme("fp8", 128, "e8m0")
 
@@ -55,14 +56,18 @@ def instructions_of(plan, tmp_path):
     """The tensor-core instructions in the kernel that cuDNN compiled."""
     listing = ""
     for cubin in re.findall(rb"f0VMR[\w+/=]+", plan.blob):  # "\x7fELF" in base64
-        (tmp_path / "kernel.cubin").write_bytes(base64.b64decode(cubin + b"=="))
+        elf = base64.b64decode(cubin + b"==")
+        if elf[18] != 190:  # EM_CUDA. Some engines also hold code for the host.
+            continue
+        (tmp_path / "kernel.cubin").write_bytes(elf)
         listing += subprocess.check_output([NVDISASM, "-c", tmp_path / "kernel.cubin"], text=True)
     return " ".join(set(re.findall(r"\b[A-Z]+MMA[\w.]*", listing)))
 
 
+# On a described h100, only some versions of cuDNN have Hopper's own kernel for int8.
 NARROW = {
     "fp8": dict.fromkeys(["l40s", "rtx5090"], "QMMA") | {"h100": "QGMMA", "b200": "UTCQMMA"},
-    "int8": dict.fromkeys(USUAL_CARDS, "IMMA") | {"h100": "IGMMA", "b200": "UTCIMMA"},
+    "int8": dict.fromkeys(USUAL_CARDS, "IMMA") | {"h100": "IG?MMA", "b200": "UTCIMMA"},
     "mxfp8": {"b200": "UTCQMMA", "rtx5090": "QMMA.SF"},
     "mxfp4": {"b200": "UTCOMMA", "rtx5090": "OMMA.SF"},
     "nvfp4": {"b200": "UTCOMMA", "rtx5090": "OMMA.SF"},
@@ -79,7 +84,7 @@ def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, 
     native = native and not (IS_OLD and (scheme, gpu) == ("fp8", "h100"))
     instructions = instructions_of(plan, tmp_path)
     assert native == (not offer.widening)
-    assert (NARROW[scheme][gpu] if native else "BF16") in instructions
+    assert re.search(NARROW[scheme][gpu] if native else "BF16", instructions)
     assert "TF32" not in instructions
 
 
@@ -92,7 +97,7 @@ def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, 
         (lambda: layer(BF16, "fp8_row"), "h100", "BF16"),
         (lambda: layer("fp8", "fp8", 1, 100, 101, bias=meta(BF16, 101)), "h100", "QGMMA"),
         (lambda: layer("nvfp4", "nvfp4", 1, 40, 101, bias=meta(BF16, 101)), "b200", "UTCOMMA"),
-        (lambda: layer("uint8", "int8_row"), "h100", "IGMMA"),
+        (lambda: layer("uint8", "int8_row"), "h100", "IG?MMA"),
         (lambda: layer(FP8_BY_128, db.Scheme("fp8", (128, 128), "e8m0")), "b200", "UTCQMMA"),
         (lambda: layer("nvfp4", db.Scheme("fp4", (16, 16), "e4m3", True)), "b200", "UTCOMMA"),
         (lambda: gated("fp8_row"), "h100", "QGMMA"),
@@ -174,7 +179,11 @@ def conv(kind, *shapes, **options):
         (lambda: db.matmul_graph(meta("fp8", 64, 64), meta("fp8", 3, 64, 64)), "b200", "native"),
         (lambda: conv("fp8", (2, 32, 9), (32, 32, 3)), "h100", "native"),
         (lambda: conv("fp8", (2, 32, 9), (32, 32, 3)), "a100", "emulated"),
-        (lambda: conv("int8", (2, 32, 9, 9), (32, 32, 3, 3), transposed=True), "h100", "native"),
+        (
+            lambda: conv("int8", (2, 32, 9, 9), (32, 32, 3, 3), transposed=True),
+            "h100",
+            "emulated" if IS_OLD else "native",
+        ),
         (
             lambda: conv(BF16, (2, 8, 9, 9), (8, 8, 2, 2), padding="same", activation="gelu"),
             "b200",
