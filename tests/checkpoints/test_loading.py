@@ -87,7 +87,7 @@ def test_a_missing_static_scale_is_an_error(tmp_path):
     tensors = {name: t.clone() for name, t in load_file(file).items()}
     del tensors["0.input_scale"]
     save_file(tensors, file)
-    with pytest.raises(checkpoints.CheckpointError, match="0.weight has a static scale"):
+    with pytest.raises(checkpoints.CheckpointError, match="0.weight a static scale"):
         checkpoints.load(mlp(), tmp_path / "a")
 
 

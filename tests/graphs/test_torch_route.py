@@ -39,6 +39,16 @@ def test_every_offer_passes_torchs_checks_and_is_right_where_the_cpu_runs_it(pro
             case.assert_right(y, widened=name != "reference")
 
 
+def test_one_row_that_was_a_column_reaches_the_experts():
+    x, w, offsets = (
+        torch.randn(16, 1).to(BF16).mT,
+        torch.randn(1, 8, 16).to(BF16),
+        torch.tensor([1]),
+    )
+    run = runs_of(db.graph(db.grouped_linear, x, w, offsets), ["h100"])["native"]
+    torch.testing.assert_close(run((x, w, offsets, None), None)[0], x @ w[0].mT)
+
+
 @pytest.mark.parametrize("scheme", ["fp8", "fp8_row", "int8_row"])
 @pytest.mark.parametrize("rows", [1, 70])
 def test_the_native_call_is_right(scheme, rows):

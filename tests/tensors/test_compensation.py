@@ -23,14 +23,18 @@ def test_the_layout_is_the_usual_one_and_the_output_is_closer(scheme):
     assert error(x, w, ours) < 0.6 * error(x, w, usual)
 
 
-def test_under_fixed_scales_it_is_optimal_brain_quantization():
+def test_under_fixed_scales_it_is_optimal_brain_quantization_and_coordinate_descent():
     x, w = inputs(900, 200).double(), torch.randn(6, 200).double()
     hessian, left, expected = x.T @ x, w.clone(), torch.empty_like(w)
-    inverse = (hessian + 0.01 * hessian.diagonal().mean() * torch.eye(200)).inverse()
-    for j in hessian.diagonal().argsort(descending=True):
+    damped = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(200)
+    inverse, order = damped.inverse(), hessian.diagonal().argsort(descending=True)
+    for j in order:
         expected[:, j] = (left[:, j] * 4).round() / 4
         left -= torch.outer(left[:, j] - expected[:, j], inverse[j] / inverse[j, j])
         inverse = inverse - torch.outer(inverse[j], inverse[j]) / inverse[j, j]
+    for j in order.repeat(2):
+        best = expected[:, j] - (expected - w) @ damped[j] / damped[j, j]
+        expected[:, j] = (best * 4).round() / 4
     assert torch.equal(
         db.quantize(w, "int8_row", scale=0.25, hessian=hessian).dequantize(), expected
     )

@@ -68,6 +68,11 @@ def _safe_offsets(offsets: Tensor, rows: int) -> Tensor:
     return offsets.clamp(0, rows).cummax(0).values.int()
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    """Aligned and row-major. torch checks even the stride of an axis of size 1."""
+    return scaled_mm.row_major(tensor.flatten(0, -2)).view(tensor.shape)
+
+
 def _dense(dtype: torch.dtype) -> Multiply:
     """In `dtype`, to which narrow operands are widened first."""
 
@@ -75,7 +80,7 @@ def _dense(dtype: torch.dtype) -> Multiply:
         x, w = widened(x, dtype), widened(w, dtype)
         if offsets is not None:
             offsets = _safe_offsets(offsets, len(x))
-            y = functional.grouped_mm(x.contiguous(), w.contiguous().mT, offs=offsets)
+            y = functional.grouped_mm(_plain(x), _plain(w).mT, offs=offsets)
             return _finished(_zero_tail(y, offsets), x, bias, out_dtype)
         if out_dtype == dtype and (bias is None or bias.dtype == dtype):
             return functional.linear(x, w, bias)
@@ -119,7 +124,7 @@ def _grouped_rows(x: Any, w: Any, offsets: Tensor, bias: Any, dtype: torch.dtype
     offsets, by_row = _safe_offsets(offsets, x.shape[0]), scaled_mm.Scaling.RowWise
     scales = [q.scale.squeeze(-1).contiguous() for q in (x, w)]
     y = functional.scaled_grouped_mm(  # type: ignore[attr-defined]
-        x.data, w.data.mT, scales[0], by_row, scales[1], by_row, offs=offsets
+        _plain(x.data), _plain(w.data).mT, scales[0], by_row, scales[1], by_row, offs=offsets
     )
     return _finished(_zero_tail(y, offsets), x, bias, dtype)
 
@@ -129,7 +134,7 @@ def _integers(x: Any, w: Any, offsets: None, bias: Any, dtype: torch.dtype) -> T
     # The operator takes more than 16 rows.
     codes = rows.data if isinstance(x, QuantizedTensor) else rows
     (codes,) = with_rows((codes,), (0,), max(len(codes), 32))
-    y = torch._int_mm(codes, (w.data if isinstance(w, QuantizedTensor) else w).contiguous().mT)
+    y = torch._int_mm(_plain(codes), _plain(w.data if isinstance(w, QuantizedTensor) else w).mT)
     y = y[: rows.shape[0]]
     if isinstance(rows, QuantizedTensor):
         y = y * rows.scale

@@ -50,7 +50,7 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
     return (left, right) if left == right or blocks else None
 
 
-def _dense(tensor: Tensor, columns: int | None = None) -> Tensor:
+def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
     """A row-major matrix at an aligned address, padded with zeros to this many columns."""
     rows, width = tensor.shape
     if columns is not None and columns != width:
@@ -71,12 +71,12 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     if recipe == "TensorWise":
         return q.scale.reshape(1, 1)
     if recipe == "RowWise":
-        return _dense(q.scale.reshape(-1, 1).expand(rows, 1))
+        return row_major(q.scale.reshape(-1, 1).expand(rows, 1))
     if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
-        return _dense(q.scale, -(-q.scale.shape[1] // 4) * 4).mT
+        return row_major(q.scale, -(-q.scale.shape[1] // 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
-        return _dense(views.with_row_scales(q).scale.mT).mT
-    return _dense(views.retiled(q, 0).scale[None])[0]
+        return row_major(views.with_row_scales(q).scale.mT).mT
+    return row_major(views.retiled(q, 0).scale[None])[0]
 
 
 def arguments(
@@ -87,7 +87,7 @@ def arguments(
 ) -> dict[str, Any]:
     """For x [M, K] and w [N, K], whose `recipes` are these."""
     width = -(-x.data.shape[1] // 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
-    found = {"mat_a": _dense(x.data, width), "mat_b": _dense(w.data, width).mT}
+    found = {"mat_a": row_major(x.data, width), "mat_b": row_major(w.data, width).mT}
     scales = kernel_scale(x, names[0]), scale_of_w(w, names[1])
     two_levels = x.global_scale is not None or w.global_scale is not None
     for side, q, name, scale in zip("ab", (x, w), names, scales, strict=True):
