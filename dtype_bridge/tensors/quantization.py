@@ -197,7 +197,7 @@ def quantize(
     proxy = proxy_for(x)
     x = x.detach() if x.requires_grad else x
     x = x if eager and not x.is_neg() else x.resolve_neg()
-    unusual = swizzle or scheme.zero_point or batch_dims or not (eager and x.numel())
+    unusual = swizzle or batch_dims or not (eager and x.numel())
     values = x if dense and layout.is_plain else layout.to_kernel(x)
     zeros = None
     if unusual or scale is not None or global_scale is not None or zero_point is not None:
@@ -205,7 +205,7 @@ def quantize(
         operators.quantize(Buffers(values, *buffers[1:5], seed), job)
         _, data, scales, zeros, second, _ = buffers
         data, scales = data.view(data_dtype), scales.view(scale_dtype)  # type: ignore[union-attr]
-        zeros = None if zeros is None else layout.from_kernel(zeros).view(data_dtype)
+        zeros = None if zeros is None else zeros.view(data_dtype)
     else:  # Every layer with dynamic activations comes this way, so nothing is viewed twice.
         device = x.device
         data = torch.empty(size=data_shape, dtype=data_dtype, device=device)
@@ -213,9 +213,12 @@ def quantize(
         second = (
             torch.empty(size=(), dtype=torch.float32, device=device) if job.find_global else None
         )
-        operators.run("quantize", Buffers(values, data, scales, None, second, seed), job)
+        if scheme.zero_point:
+            zeros = torch.empty(size=scale_shape, dtype=data_dtype, device=device)
+        operators.run("quantize", Buffers(values, data, scales, zeros, second, seed), job)
     if not layout.is_plain:
         data, scales = layout.from_kernel(data), scales if swizzle else layout.from_kernel(scales)
+        zeros = None if zeros is None else layout.from_kernel(zeros)
     if x.is_cuda and not swizzle:  # Only a card's kernels need them swizzled later.
         scales = versioned(scales)
     facts = scheme, shape, axis, x.dtype, job.swizzled
