@@ -1,5 +1,7 @@
 """The native weight-only product, on every instruction set, against float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from helpers import SCHEMES, python, threads
@@ -9,6 +11,12 @@ from hypothesis import strategies as st
 import dtype_bridge as db
 from dtype_bridge.graphs.routes import cpu
 from dtype_bridge.tensors.schemes import PRESETS
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_weights_take_tiles():
+    with mock.patch.object(cpu, "_SLICE_VALUES", 1 << 12):
+        yield
 
 
 def weight(scheme, *shape, **options):
@@ -61,14 +69,12 @@ def test_every_preset_is_decoded_in_registers(scheme):
 )
 def test_every_code_has_its_value_and_nan_stays_in_its_row(element):
     bits = db.info(element).bits
-    codes = torch.zeros(2**bits, 64, dtype=torch.uint8)
+    codes = torch.zeros(2**bits, 512, dtype=torch.uint8)
     codes[:, 37] = torch.arange(2**bits)
     w = db.QuantizedTensor(db.pack(codes, bits), 1.0, element)
+    expected = db.decode(codes[:, 37], element)
     for rows in 1, 70:
-        y, expected = (
-            db.linear(torch.ones(rows, 64), w, route="cpu"),
-            db.decode(codes[:, 37], element),
-        )
+        y = db.linear(torch.ones(rows, 512), w, route="cpu")
         torch.testing.assert_close(y[-1], expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -87,10 +93,10 @@ def test_a_call_takes_a_few_megabytes_whatever_the_weights_size():
         import resource, torch, dtype_bridge as db
         data = torch.randint(0, 255, (16384, 2048), dtype=torch.uint8)
         w = db.QuantizedTensor(data, torch.full((16384, 128), 127, dtype=torch.uint8), "mxfp4")
-        x = torch.randn(64, 4096)
+        x = torch.randn(80, 4096)
         db.linear(x, w[:512])
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         db.linear(x[0], w), db.linear(x, w)
         print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
     """
-    assert int(python(code)) < 24  # MiB. The output is 4, and the decoded weight would be 256.
+    assert int(python(code)) < 24  # MiB. The output is 5, and the decoded weight would be 256.

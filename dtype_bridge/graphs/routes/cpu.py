@@ -25,8 +25,9 @@ from dtype_bridge.tensors.kernels.cpu import NUMBERS
 from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
 
 NAME = "cpu"
-_FEW_ROWS = 24  # Up to here, decoding again for every four rows is quicker than torch's matmul.
+_FEW_ROWS = 64  # Up to here, decoding again for every four rows is quicker than torch's matmul.
 _TILE_DEPTH, _TILE_VALUES = 256, 1 << 17  # For each thread. It stays in the second level of cache.
+_SLICE_VALUES = 1 << 20  # A weight up to this size is one tile, and takes a single matmul.
 # (x, w, expert, bias, out): writes x @ w^T + bias, where w is a matrix or else its expert is.
 Into = Callable[[Tensor, QuantizedTensor, int, Tensor | None, Tensor], None]
 
@@ -39,7 +40,7 @@ def _by_slices(
     w = w if w.ndim == 2 else indexing.selected(w, 0, expert)
     (count, depth), rows = w.shape, x.reshape(-1, w.shape[1]).float()
     whole = max(views.extents_of(w)[0], 1), views.pack_along(w, 0), 128 if w.swizzled else 16
-    height = max(8 * _TILE_VALUES // depth // math.lcm(*whole), 1) * math.lcm(*whole)
+    height = max(_SLICE_VALUES // depth // math.lcm(*whole), 1) * math.lcm(*whole)
     for start in range(0, count, height):
         end = min(start + height, count)
         y = rows @ indexing.sliced(w, 0, start, end).dequantize(torch.float32).mT
@@ -65,7 +66,8 @@ class _Native:
     ) -> None:
         rows = x.numel() // self.depth
         if rows > self.few_rows:
-            return self.by_tiles(x, w, expert, bias, out.view(rows, self.count))
+            multiply = self.by_tiles if self.count * self.depth > _SLICE_VALUES else _by_slices
+            return multiply(x, w, expert, bias, out.view(rows, self.count))
         added = None if bias is None else to_dlpack(bias.contiguous())
         types = NUMBERS[x.dtype], 0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]
         tensors = to_dlpack(x.contiguous()), _capsules(w), expert, added, to_dlpack(out)
