@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan, as_target
 from dtype_bridge.models.plans.hf_config import is_expert, without_block
 from dtype_bridge.models.plans.patterns import joined, lineage
-from dtype_bridge.models.plans.plan import Plan, plan
+from dtype_bridge.models.plans.plan import plan
 from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.runtime.weights import SharedRanges, rounded
 from dtype_bridge.tensors.casts import cast
@@ -40,7 +41,7 @@ _NOT_LINEAR = re.compile(
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
 
 
-class _Source:
+class Source:
     """A checkpoint, and what its architecture says of each tensor, where transformers knows it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -123,12 +124,24 @@ class _Source:
         return root
 
 
-class _Converter:
-    def __init__(self, source: _Source, decided: Plan) -> None:
-        self.source, self.checkpoint, self.plan = source, source.checkpoint, decided
-        self.layers = {joined(e.module, e.weight): e for e in decided.layers.values()}
+class Converter:
+    """Decides what becomes of each tensor of a checkpoint. `options` are those of `models.plan`."""
+
+    def __init__(self, root: Path, output: Output, scheme: object, **options: Any) -> None:
+        self.root, self.output, self.target = root, output, as_target(scheme)
+        self.checkpoint = Checkpoint(root / output.part)
+        check_apart(root, output.folder)
+        if self.checkpoint._shards.files[0].name == adapters.WEIGHTS:
+            raise CheckpointError(
+                f"{root} is a peft adapter. Convert its base model, or merge it first."
+            )
+        if isinstance(self.target, torch.dtype) and options["activations"] is not None:
+            raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
+        self.source = Source(self.checkpoint)
+        self.plan = plan(self.source.outline(), self.target, **options)
+        self.layers = {joined(e.module, e.weight): e for e in self.plan.layers.values()}
         self.shared = SharedRanges(self.layers, self._values)
-        self.skipped = set(decided.skipped)
+        self.skipped = set(self.plan.skipped)
         self.dropped: list[str] = []
 
     def _values(self, name: str) -> Tensor:
@@ -196,7 +209,7 @@ class _Converter:
                 make = functools.partial(self._cast, place.name, supply, like.dtype)
                 yield Candidate(names.on_disk(place.name), like, make)
 
-    def caveats(self, candidates: list[Candidate]) -> Iterator[str]:
+    def _caveats(self, candidates: list[Candidate]) -> Iterator[str]:
         if self.dropped:
             yield f"Static input scales, such as {self.dropped[0]}, are not carried over."
         wide = [
@@ -211,7 +224,7 @@ class _Converter:
             )
             yield f"Stacked experts, such as {stacks[0]}, stay wide: transformers {known}."
 
-    def candidates(self) -> list[Candidate]:
+    def _candidates(self) -> list[Candidate]:
         checkpoint = self.checkpoint
         scales = {
             n for weight in checkpoint._quantized for n in input_names(checkpoint, weight).values()
@@ -219,6 +232,34 @@ class _Converter:
         return list(
             self._restacked([self._candidate(name) for name in checkpoint if name not in scales])
         )
+
+    def contents(self) -> Contents:
+        checkpoint, candidates = self.checkpoint, self._candidates()
+        contents = Contents(candidates, self.source.names, without_block(checkpoint.config), True)
+        is_empty = not any(c.group for c in candidates)
+        is_empty |= bool(checkpoint._quantized and not contents.block)
+        if is_empty and not isinstance(self.target, torch.dtype):
+            cause = f"{checkpoint._path} has no Linear weight left to convert."
+            raise CheckpointError(" ".join([cause, *contents.notes]))
+        contents.notes += self._caveats(candidates)
+        contents.warn()
+        return contents
+
+    def write(self, contents: Contents) -> None:
+        checkpoint, config = self.checkpoint, without_block(self.checkpoint.config)
+        if isinstance(self.target, torch.dtype) and not is_diffusers(config):
+            keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
+            config |= dict.fromkeys(keys, str(self.target).removeprefix("torch."))
+        block, old = contents.block, checkpoint._block or {}
+        if (
+            block
+            and old.get("quant_method") == block["quant_method"]
+            and old.get("kv_cache_scheme")
+        ):
+            block["kv_cache_scheme"] = old["kv_cache_scheme"]
+        files = functools.partial(carry_files, checkpoint, self.root, self.output.folder)
+        notes = adapters.note(adapters.listed(checkpoint._folder))
+        write(self.output, contents.items, config, block, files, notes)
 
 
 def convert(
@@ -241,37 +282,10 @@ def convert(
     The source is a file, a folder or a hub name. The options are those of `models.plan`. Under
     torchrun or torch.distributed, every rank calls it and they share out the shards.
     """
-    root, target = located(source), as_target(scheme)
+    root = located(source)
     output = Output(as_path(destination), overwrite, shard_bytes, across_ranks, denoiser_of(root))
-    checkpoint = Checkpoint(root / output.part)
-    check_apart(root, output.folder)
-    if checkpoint._shards.files[0].name == adapters.WEIGHTS:
-        raise CheckpointError(
-            f"{root} is a peft adapter. Convert its base model, or merge it first."
-        )
-    if isinstance(target, torch.dtype) and activations is not None:
-        raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
-    known, config = _Source(checkpoint), without_block(checkpoint.config)
-    decided = plan(
-        known.outline(), target, skip, overrides, activations, None, scale_rule, groups=groups,
-        share_fused=share_fused,
+    converter = Converter(
+        root, output, scheme, skip=skip, scale_rule=scale_rule, overrides=overrides,
+        activations=activations, groups=groups, share_fused=share_fused,
     )  # fmt: skip
-    converter = _Converter(known, decided)
-    candidates = converter.candidates()
-    contents = Contents(candidates, known.names, config, by_class=True)
-    if isinstance(target, torch.dtype):
-        keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-        config |= dict.fromkeys(
-            () if is_diffusers(config) else keys, str(target).removeprefix("torch.")
-        )
-    elif not any(c.group for c in candidates) or (checkpoint._quantized and not contents.block):
-        cause = " ".join(
-            [f"{checkpoint._path} has no Linear weight left to convert.", *contents.notes]
-        )
-        raise CheckpointError(cause)
-    contents.notes += converter.caveats(candidates)
-    contents.warn()
-    block, old = contents.block, checkpoint._block or {}
-    if block and old.get("quant_method") == block["quant_method"] and old.get("kv_cache_scheme"):
-        block["kv_cache_scheme"] = old["kv_cache_scheme"]
-    write(output, contents.items, config, block, functools.partial(carry_files, checkpoint, root))
+    converter.write(converter.contents())

@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
+from dtype_bridge.checkpoints import adapters
 from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.checkpoints.shards import JOURNAL, ROOM, STEMS, CheckpointError, is_shard
 from dtype_bridge.models.files import write_whole
@@ -36,6 +38,12 @@ def _moves(folder: Path, draft: Path) -> list[_Move]:
     for part in {path.parent for path in new if holds_weights(path.name)}:
         names = os.listdir(folder / part) if (folder / part).is_dir() else []
         old |= {part / name for name in names if holds_weights(name) or name in (NOTES, SIDECAR)}
+    for name in adapters.listed(folder):
+        files = [adapters.folder_of(Path(), name) / f for f in (adapters.CONFIG, adapters.WEIGHTS)]
+        old |= {path for path in files if os.path.lexists(folder / path)}
+    if (folder / adapters.CONFIG).exists() and Path(adapters.CONFIG) not in old:
+        message = f"{folder} keeps a peft adapter of yours, which loaders apply to the new weights."
+        warnings.warn(message, stacklevel=2)
     for path in (*new, *old):
         parents = [folder / parent for parent in path.parents][:-1]
         if (folder / path).is_dir() or any(p.is_symlink() or p.is_file() for p in parents):

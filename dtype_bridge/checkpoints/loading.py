@@ -15,6 +15,7 @@ from dtype_bridge.checkpoints.input_scales import fixed_input, input_names
 from dtype_bridge.checkpoints.reader import Checkpoint, Value, wide_dtype
 from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.checkpoints.supplies import Place, Supply, places_of, supplies
+from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.conversion import Model
 from dtype_bridge.models.derived import original_class, shallow_copy
 from dtype_bridge.models.files import PathLike
@@ -197,10 +198,20 @@ def load(
     says, unless `activations=False`. transformers' own renamings are applied, after `rename`, which
     turns a stored name into the model's. The model changes only once everything has been read.
     """
+    try:
+        torch.device("cpu" if device is None else device)  # type: ignore[call-overload]
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f'device is one device, such as "cuda:0", not {device!r}.') from error
     survey, checkpoint, names = Survey(model), Checkpoint(folder), DiskNames(model)
     places = list(places_of(survey))
     found = supplies(places, names, checkpoint, rename)
     apart = adapters.read(model, checkpoint._folder) if names.has_adapters else None
+    if not names.has_adapters and adapters.stored_in(checkpoint._folder):
+        warnings.warn(
+            f"{checkpoint._folder} holds a peft adapter, which is not applied to this model. "
+            "checkpoints.from_pretrained applies it.",
+            stacklevel=2,
+        )
     places = [p for p in places if apart is None or not survey.in_adapter(p.name)]
     matched, spellings = _matched(places, found, checkpoint), spellings_of(survey, names)
     with torch.inference_mode(False), torch.no_grad():

@@ -1,5 +1,6 @@
 """from_pretrained: a checkpoint as its library's own model, with the weights kept narrow."""
 
+import warnings
 from typing import Any
 
 from dtype_bridge.checkpoints import adapters
@@ -12,7 +13,7 @@ from dtype_bridge.models.files import PathLike
 from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
 
 
-def _own_dtype(checkpoint: Checkpoint) -> Any:
+def own_dtype(checkpoint: Checkpoint) -> Any:
     """The config's, or else that of the first wide tensor."""
     if checkpoint.config.keys() & {"dtype", "torch_dtype"}:
         return checkpoint._dtype
@@ -35,16 +36,18 @@ def from_pretrained(
     root = located(name_or_folder)
     part = denoiser_of(root)
     checkpoint = Checkpoint(root / part)
-    dtype = _own_dtype(checkpoint) if dtype is None else wide_float(dtype, "dtype")
+    dtype = own_dtype(checkpoint) if dtype is None else wide_float(dtype, "dtype")
     model = blank_model(checkpoint.config, dtype)
-    load(model, root / part, device=device, activations=activations)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* holds a peft adapter")
+        load(model, root / part, device=device, activations=activations)
     folder = checkpoint._folder
     if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
         model.generation_config = require("transformers", None).GenerationConfig.from_pretrained(
             folder
         )
-    if (folder / adapters.CONFIG).exists():
-        return require("peft", None).PeftModel.from_pretrained(model, folder)
+    if adapters.stored_in(folder):
+        return adapters.attached(model, folder)
     if not part:
         return model
     pipelines = require("diffusers", None).DiffusionPipeline

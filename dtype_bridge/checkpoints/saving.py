@@ -3,7 +3,7 @@
 import functools
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -104,16 +104,24 @@ def _config(model: Any) -> dict[str, Any] | None:
     return None
 
 
-def write_model(model: nn.Module, output: Output, add_files: Callable[[Path], None] | None) -> None:
+def save(
+    model: nn.Module, folder: PathLike, *, overwrite: bool = False, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Writes the model in the compressed-tensors layout. It is there whole or not at all.
+
+    With `overwrite`, the files of an old checkpoint are replaced, and all others are left alone.
+    """
     survey, names = Survey(model), DiskNames(model)
     if any(type(m).get_extra_state is not nn.Module.get_extra_state for m in survey.aliases):
         raise CheckpointError(
             "The model has extra state, which safetensors cannot hold. Use its state_dict."
         )
-    config = _config(names.model)
+    config, active = _config(names.model), adapters.of_model(model) if names.has_adapters else {}
     contents = Contents(_candidates(survey, names), names, config or {}, by_class=False)
     contents.notes += list(_losses(survey))[:1]
     contents.warn()
+    if active and contents.block and len(contents.block.get("config_groups", ())) == 1:
+        contents.block["dequantize"] = True  # Or peft casts the adapter to the dtype of the codes.
     compute = {
         names.bare(joined(name, weight)): target_name(entry.compute)
         for name, module in survey.modules.items()
@@ -122,21 +130,11 @@ def write_model(model: nn.Module, output: Output, add_files: Callable[[Path], No
     }
 
     def files(draft: Path) -> None:
-        if add_files is not None:
-            add_files(draft)
         if generation := getattr(names.model, "generation_config", None):
             generation.to_json_file(draft / "generation_config.json")
         if names.has_adapters:
             adapters.write(model, draft)
 
-    write(output, contents.items, config, contents.block, files, {"compute": compute})
-
-
-def save(
-    model: nn.Module, folder: PathLike, *, overwrite: bool = False, shard_bytes: int = SHARD_BYTES
-) -> None:
-    """Writes the model in the compressed-tensors layout. It is there whole or not at all.
-
-    With `overwrite`, the files of an old checkpoint are replaced, and all others are left alone.
-    """
-    write_model(model, Output(as_path(folder), overwrite, shard_bytes), None)
+    notes = {"compute": compute} | adapters.note(active)
+    output = Output(as_path(folder), overwrite, shard_bytes)
+    write(output, contents.items, config, contents.block, files, notes)

@@ -1,8 +1,10 @@
 """A checkpoint's source (a file, folder, pipeline or hub name), and the files beside it."""
 
+import filecmp
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,14 +16,19 @@ from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.files import PathLike, as_path
 from dtype_bridge.models.plans.hf_config import SIDECAR
 
-_OTHER_WEIGHTS = (
-    ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot",
-    ".tflite", ".mlmodel",
-)  # fmt: skip
+_EXPORTS = ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel"
+# torch's pickles are as often a small extra head, so those go by their names.
+_PICKLES = ".bin", ".pt", ".pth"
+_PICKLED_COPIES = re.compile(
+    r"(\w*pytorch_)?model\b|consolidated|optimizer|scheduler|rng_state|training_args|weights?\b"
+)
+_DOCUMENTS = re.compile(r"^(README|LICEN[CS]E|NOTICE)|\.(md|rst|pdf|png|jpe?g|svg)$", re.IGNORECASE)
 _OTHER_COPIES = re.compile(r"consolidated|(model|diffusion_pytorch_model)\b.*\.safetensors")
 _COMPANIONS = re.compile(r"token|vocab|merges|template|spiece|_config\.json")
 _FETCHED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_FETCHED += ["*.pt", "*_Dense/*"]
 _NOT_FETCHED = ["original/*", "onnx/*", "coreml/*", "consolidated*", "*.fp16*", "*.non_ema*"]
+_NOT_FETCHED += ["*model.pt", "optimizer*", "checkpoint-*"]
 _DENOISERS = "transformer", "unet"
 
 
@@ -72,10 +79,20 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from _walk(path, above)
 
 
+def _is_other_format(root: Path, path: Path) -> bool:
+    name, top = path.name.removesuffix(".index.json"), path.relative_to(root).parts[0]
+    if not name.endswith(_PICKLES):
+        return name.endswith(_EXPORTS)
+    is_elsewhere = top in ("original", "coreml", "openvino") or any(
+        path.parent.glob("*.safetensors")
+    )
+    return is_elsewhere and bool(_PICKLED_COPIES.match(name))
+
+
 def _is_carried(source: Checkpoint, root: Path, path: Path) -> bool:
     """All but other copies of the weights. Beside a lone file, only the tokenizer and configs."""
     name = path.name
-    if path in source._shards.files or name.removesuffix(".index.json").endswith(_OTHER_WEIGHTS):
+    if path in source._shards.files or _is_other_format(root, path):
         return False
     if not source._path.is_dir():
         return bool(_COMPANIONS.search(name)) and name not in (SIDECAR, adapters.CONFIG)
@@ -91,14 +108,19 @@ def _is_carried(source: Checkpoint, root: Path, path: Path) -> bool:
     return not (is_copy and ".safetensors" in name)
 
 
-def carry_files(source: Checkpoint, root: Path, draft: Path) -> None:
-    """`root` is the source's folder, or its pipeline's."""
+def carry_files(source: Checkpoint, root: Path, folder: Path, draft: Path) -> None:
+    """`root` is the source's folder, or its pipeline's. A document in `folder` is the user's."""
     root = root if root.is_dir() else root.parent
     files = _walk(root) if source._path.is_dir() else (p for p in root.iterdir() if p.is_file())
     for path in files:
-        if _is_carried(source, root, path) and not path.resolve().is_relative_to(draft.parent):
-            (copy := draft / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+        if not _is_carried(source, root, path) or path.resolve().is_relative_to(draft.parent):
+            continue
+        there, copy = folder / path.relative_to(root), draft / path.relative_to(root)
+        if not (_DOCUMENTS.search(path.name) and there.is_file()):
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
+        elif not filecmp.cmp(path, there, shallow=False):
+            warnings.warn(f"{there} differs from the source's, and is kept.", stacklevel=2)
 
 
 def check_apart(source: Path, folder: Path) -> None:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_bridge.checkpoints import adapters
 from dtype_bridge.checkpoints.architectures import is_diffusers, library_of, model_class
+from dtype_bridge.checkpoints.conversion import Source
 from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.sources import denoiser_of
@@ -47,15 +49,26 @@ def _inputs(model: Any) -> dict[str, Tensor] | None:
     return found
 
 
+def _optional(checkpoint: Checkpoint) -> set[str]:
+    """What a loader may leave out: input scales, and tensors that are no part of the model."""
+    source = Source(checkpoint)
+    if source.names is None:
+        return set()
+    names = [name for name in checkpoint if name not in source.places]
+    for name in checkpoint._quantized.keys() & names:
+        names += filter(None, checkpoint._quantized[name].tensors)
+    return {*names, *map(source.names.renamed, names)}
+
+
 def _by_library(checkpoint: Checkpoint, ours: Any, report: dict[str, Any]) -> None:
     cls = model_class(checkpoint.config)
     key = "torch_dtype" if is_diffusers(checkpoint.config) else "dtype"
     theirs, info = cls.from_pretrained(
         checkpoint._folder, output_loading_info=True, **{key: ours.dtype}
     )
-    report["missing"], report["unexpected"] = (
-        sorted(info[f"{kind}_keys"]) for kind in ("missing", "unexpected")
-    )
+    left, optional = set(info["unexpected_keys"]), _optional(checkpoint)
+    report["missing"] = sorted(info["missing_keys"])
+    report["unexpected"], report["unused"] = sorted(left - optional), sorted(left & optional)
     if (inputs := _inputs(ours)) is not None:  # This is also when compressed-tensors decodes.
         report["outputs_sqnr"] = _sqnr(*[main_output(m(**inputs), None)[0] for m in (ours, theirs)])
     held = dict(theirs.named_parameters())
@@ -82,9 +95,13 @@ def verify(folder: PathLike) -> dict[str, Any]:
     """What the command line reports. `problem` is None if all is well."""
     checkpoint = Checkpoint(as_path(folder) / denoiser_of(as_path(folder)))
     library = library_of(checkpoint.config)
-    report: dict[str, Any] = {"loader": library, "missing": [], "unexpected": []}
+    report: dict[str, Any] = {"loader": library, "missing": [], "unexpected": [], "unused": []}
     report |= {"weights_sqnr": None, "outputs_sqnr": None}
     ours = from_pretrained(checkpoint._folder)
+    if found := adapters.stored_in(checkpoint._folder):  # transformers applies only the default.
+        if "default" in found:
+            ours.set_adapter("default")
+        ours = ours.get_base_model() if "default" in found else ours.unload()
     if checkpoint._quantized and library == "diffusers":
         # diffusers has no loader for the layout. Ours raises unless it fills the whole model.
         return report | {"loader": "checkpoints.from_pretrained", "problem": None}

@@ -34,6 +34,8 @@ def _print_verdict(found: dict[str, Any]) -> None:
     lines = [f"Loaded with {found['loader']}."]
     for kind in ("missing", "unexpected"):
         lines.append(f"{kind} tensors: {len(found[kind])} {' '.join(found[kind][:3])}".rstrip())
+    if unused := found["unused"]:
+        lines.append(f"It has no use for {len(unused)} extra tensors, such as {unused[0]}.")
     for what in ("weights", "outputs"):
         if (sqnr := found[f"{what}_sqnr"]) is not None:
             lines.append(f"The {what} agree with ours to {sqnr:.1f} dB.")

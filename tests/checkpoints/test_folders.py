@@ -108,3 +108,19 @@ def test_convert_carries_linked_folders_and_tensors_that_it_does_not_convert(tmp
         out / "value_head.safetensors"
     ).exists()
     assert [checkpoints.open(out)[name].item() for name in ("input_scale", "0.k_scale")] == [3, 0.5]
+
+
+def test_extra_heads_are_carried_over_and_an_edited_model_card_is_kept(tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    checkpoints.save(mlp(), source)
+    heads = "sparse_linear.pt", "2_Dense/pytorch_model.bin"
+    copies = "pytorch_model.bin", "original/consolidated.00.pth", "model.onnx"
+    for name in (*heads, *copies, "README.md"):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text("theirs")
+    checkpoints.convert(source, out, "fp8_row")
+    assert [(out / name).exists() for name in (*heads, *copies)] == [True] * 2 + [False] * 3
+    (out / "README.md").write_text("mine")
+    with pytest.warns(UserWarning, match="README.md differs"):
+        checkpoints.convert(source, out, "int8_row", overwrite=True)
+    assert (out / "README.md").read_text() == "mine"

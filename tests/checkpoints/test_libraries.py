@@ -4,7 +4,6 @@ import json
 import warnings
 
 import diffusers
-import peft
 import pytest
 import torch
 import transformers as tf
@@ -87,22 +86,6 @@ def test_from_pretrained_generates_and_holds_the_weights_narrow(tmp_path):
     loaded = checkpoints.from_pretrained(tmp_path)
     assert torch.equal(loaded.generate(TOKENS), model.generate(TOKENS)) and not loaded.training
     assert held_bytes(loaded) == pytest.approx(held_bytes(model), rel=0.001)
-
-
-def test_a_peft_model_is_written_as_its_base_and_its_adapter(tmp_path):
-    def adapted():
-        lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], r=4, init_lora_weights=False)
-        return peft.get_peft_model(llama(), lora).eval()
-
-    model = models.convert(adapted(), "fp8_row")
-    checkpoints.save(model, tmp_path)
-    expected = model(TOKENS).logits
-    for ours in (checkpoints.load(adapted(), tmp_path), checkpoints.from_pretrained(tmp_path)):
-        assert torch.equal(ours(TOKENS).logits, expected)
-    options = tf.CompressedTensorsConfig(dequantize=True)
-    with warnings.catch_warnings(action="ignore"):
-        theirs = tf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=options)
-    assert sqnr(expected, theirs(TOKENS).logits) > 60
 
 
 def dit():

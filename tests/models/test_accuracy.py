@@ -1,11 +1,13 @@
 """Rounding for the inputs, and deciding with numbers: compare, fit and plan.check."""
 
 import copy
+import math
 import subprocess
 import sys
 
 import pytest
 import torch
+from families import mixture
 from helpers import ROOT, sqnr
 from networks import Function, held_bytes, llama, mlp
 from torch import nn
@@ -167,3 +169,21 @@ def test_check_gives_each_layers_verdict_and_checks_a_problem_once(monkeypatch):
     both = models.plan(model, "fp8_row", activations="fp8_row").check("h100", rows=64)
     assert {s.status for s in both.values()} == {"native"}
     assert "model.layers.{0-1}.mlp.up_proj (x2)" in str(both)
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Llama4"])
+def test_padding_does_not_reach_the_experts_or_layers_with_flattened_tokens(family):
+    tokens, mask = torch.randint(60, (2, 24)), (torch.arange(24) < 12).long().expand(2, -1)
+    logits = []
+    for padding in (3, 7):
+        batch = {"input_ids": tokens.masked_fill(mask == 0, padding), "attention_mask": mask}
+        logits.append(models.convert(mixture(family), "nvfp4", batches=batch)(tokens).logits)
+    assert torch.equal(*logits)
+
+
+def test_compare_never_gives_a_perfect_score_by_default():
+    wide, x = nn.Sequential(nn.Linear(64, 1)), torch.randn(8, 64)
+    found = models.compare(wide, models.convert(copy.deepcopy(wide), "nvfp4"), x)
+    assert math.isnan(found.kl) and math.isnan(found.top1) and "n/a" in repr(found)
+    with pytest.raises(db.ArgumentError, match="same model"):
+        models.compare(wide, wide, x)

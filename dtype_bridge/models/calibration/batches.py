@@ -1,6 +1,7 @@
 """A user's batches: how they are run, run again, and added up across ranks."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
@@ -20,6 +21,8 @@ Run = Callable[[Any, Any], Any]
 def call(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**batch)
+    if isinstance(batch, str):
+        raise ArgumentError(f"A batch holds tensors. Tokenize {batch!r:.40} first, or pass run=.")
     if not isinstance(batch, tuple | list):
         return model(batch)
     try:
@@ -91,17 +94,32 @@ class Batches:
             raise ArgumentError("Calibration needs at least one batch.")
 
 
+def _real_tokens(batch: Any) -> Tensor | None:
+    """Where the batch's attention_mask, if it has one, does not mark padding."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    return mask != 0 if isinstance(mask, Tensor) and mask.numel() else None
+
+
 def real_rows(x: Tensor, batch: Any) -> Tensor:
-    """`x` as [rows, features], without the tokens that the batch's attention_mask calls padding."""
+    """`x` as [rows, features], without padding. Some models have flattened its tokens already."""
     if x.is_nested:
         return torch.cat([part.flatten(0, -2) for part in x.unbind()])
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if isinstance(mask, Tensor) and mask.shape == x.shape[:-1]:
-        return x[mask.to(x.device) != 0]
-    return x.reshape(-1, x.shape[-1] if x.dim() else 1)
+    rows, real = x.reshape(-1, x.shape[-1] if x.dim() else 1), _real_tokens(batch)
+    if real is not None and x.shape[:-1] in (real.shape, (real.numel(),)):
+        return rows[real.flatten().to(x.device)]
+    return rows
 
 
-def inputs_of(layer: Any, args: Any, kwargs: Any) -> dict[str, tuple[Tensor, Tensor | None]]:
+def _routed_rows(experts: int, real: Tensor, x: Tensor) -> Tensor:
+    """An argument of the experts without padding. Llama 4 repeats the tokens for each expert."""
+    if x.dim() != 2 or len(x) not in (real.numel(), experts * real.numel()):
+        return x
+    return x[real.flatten().repeat(len(x) // real.numel()).to(x.device)]
+
+
+def inputs_of(
+    layer: Any, args: Any, kwargs: Any, batch: Any = None
+) -> dict[str, tuple[Tensor, Tensor | None]]:
     """What each weight of a layer is multiplied with in this call, and for experts the offsets."""
     kind, found = kind_of(layer), {}
     assert kind is not None
@@ -116,5 +134,8 @@ def inputs_of(layer: Any, args: Any, kwargs: Any) -> dict[str, tuple[Tensor, Ten
         return product(layer, name, kind.in_axis, x.to(w.dtype), w, offsets)
 
     if is_stock(original_class(layer)):
+        if (real := _real_tokens(batch)) is not None:
+            unpadded = functools.partial(_routed_rows, layer.num_experts, real)
+            args, kwargs = tree_map_only(Tensor, unpadded, (args, kwargs))
         run_experts(layer, multiply, *args, **kwargs)
     return found  # type: ignore[return-value]

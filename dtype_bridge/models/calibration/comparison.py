@@ -1,5 +1,6 @@
 """compare: how far a converted model is from the one that it came from."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -21,16 +22,14 @@ _SHOWN = 10
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    kl: float  # In nats a token.
+    kl: float  # In nats a token. It and `top1` are NaN for an output of one number a token.
     top1: float  # The share of tokens for which both models rank the same class first.
     sqnr: float  # Of the outputs, in decibels.
     layers: dict[str, float]  # The KL that each layer alone is estimated to cause, worst first.
 
     def __repr__(self) -> str:
-        summary = [
-            ["KL", "top-1", "SQNR"],
-            [f"{self.kl:.4f}", f"{self.top1:.1%}", f"{self.sqnr:.1f} dB"],
-        ]
+        ranked = ["n/a"] * 2 if math.isnan(self.top1) else [f"{self.kl:.4f}", f"{self.top1:.1%}"]
+        summary = [["KL", "top-1", "SQNR"], [*ranked, f"{self.sqnr:.1f} dB"]]
         total, worst = sum(self.layers.values()), list(self.layers.items())[:_SHOWN]
         rows = [[shown(name), f"{kl:.2g}", f"{kl / total:.1%}"] for name, kl in worst if kl]
         tables = [summary, *[[["layer", "KL alone", "share"], *rows]] * bool(rows)]
@@ -47,6 +46,8 @@ def _sums(exact: torch.Tensor, other: torch.Tensor) -> list[float]:
     kl = (expected.exp() * (expected - found)).masked_fill_(masked, 0).sum(1)
     energies = [x.masked_fill(masked, 0).square().sum(1) for x in (exact, exact - other)]
     agreed = exact.argmax(1) == other.argmax(1)
+    if exact.shape[1] == 1:  # With no classes to rank, any two models would agree perfectly.
+        kl = agreed = torch.tensor(math.nan)
     return [len(exact), *[float(x.double().sum()) for x in (kl, agreed, *energies)]]
 
 
@@ -65,6 +66,10 @@ def compare(
     the last axis. Finding the `layers` that hurt most takes a backward pass through the reference.
     """
     wide, narrow = Survey(reference), Survey(model)
+    if reference is model:
+        raise ArgumentError(
+            "These are the same model, since convert works in place. Convert a copy.deepcopy of it."
+        )
     given, found = Batches(reference, batches, run, across_ranks), []
     with evaluating(reference, model), progress("Comparing", given.steps(1)) as advance:
         for batch in given:

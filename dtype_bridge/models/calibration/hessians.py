@@ -151,7 +151,7 @@ class _Collector:
             self.calls[-1][module] += 1
         names = {e.weight: n for n, e in wanted.layers.items() if e.module == module}
         if names:
-            for weight, (x, offsets) in inputs_of(layer, args, kwargs).items():
+            for weight, (x, offsets) in inputs_of(layer, args, kwargs, wanted.batch).items():
                 if weight in names:
                     wanted.add(names[weight], layer, x, offsets)
             self.left -= 1
@@ -190,14 +190,17 @@ def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[st
     }
 
 
-def parts_for_inputs(
-    survey: Survey, layers: Mapping[str, LayerPlan], batches: Batches
-) -> dict[str, Parts]:
-    """The parts of every layer. The model is not changed, so each sees the wide model's inputs."""
-    ties, make = _ties_to_measure(survey, layers), PartMaker(survey, layers, headroom=True)
+def each_hessian(
+    survey: Survey,
+    layers: Mapping[str, LayerPlan],
+    batches: Batches,
+    use: Callable[[str, Tensor | None], None],
+) -> None:
+    """Hands `use` each weight's name and Hessian, which is None if no batch reached the weight."""
+    ties = _ties_to_measure(survey, layers)
     measured = {name: layers[name] for tie in ties.values() for name in tie}
     rounds, collector = _rounds(survey, ties, layers), _Collector(survey, measured, batches)
-    parts, unseen, runs = {}, [], batches.steps(len(rounds))
+    unseen, runs = [], batches.steps(len(rounds))
     with evaluating(survey.model), progress("Rounding", runs and runs + len(ties)) as advance:
         for firsts in rounds:
             found = collector.collect([name for first in firsts for name in ties[first]], advance)
@@ -206,12 +209,21 @@ def parts_for_inputs(
                     found.of(ties[first]), survey.layer(first), layers[first], batches
                 )
                 unseen += [first] * (hessian is None)
-                parts[first] = make(first, hessian)
+                use(first, hessian)
                 advance()
             del found
-        parts |= {name: make(name) for name in layers if name not in parts}
     if unseen:
         more = f" and {len(unseen) - 1} more layers" * (len(unseen) > 1)
         message = f"No batch reached {shown(unseen[0])}{more}, so rounding there is to nearest."
-        warnings.warn(message, stacklevel=3)
-    return parts
+        warnings.warn(message, stacklevel=4)
+
+
+def parts_for_inputs(
+    survey: Survey, layers: Mapping[str, LayerPlan], batches: Batches
+) -> dict[str, Parts]:
+    """The parts of every layer. The model is not changed, so each sees the wide model's inputs."""
+    make = PartMaker(survey, layers, headroom=True)
+    parts: dict[str, Parts] = {}
+    each_hessian(survey, layers, batches, lambda name, h: parts.update({name: make(name, h)}))
+    with evaluating(survey.model):
+        return parts | {name: make(name) for name in layers if name not in parts}

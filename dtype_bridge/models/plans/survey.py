@@ -114,7 +114,8 @@ class Survey:
     def special_role(self, name: str) -> str | None:
         """What a layer is, if it is one that is converted only on request."""
         module = self.layers[name].module
-        if self.in_adapter(module):
+        # peft copies a module that an adapter trains whole from its original, so both stay wide.
+        if self.in_adapter(module) or "original_module" in module.split("."):
             return "an adapter"
         if kind_of(self.modules[module]) is EMBEDDING:
             return "an embedding"
