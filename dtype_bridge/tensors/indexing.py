@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,12 +54,17 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> torch.Size:
     return torch.Size([size if n == dim else old for n, old in enumerate(shape)])
 
 
+def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[Tensor], Tensor]:
+    """torch.compile would fix the bounds of a slice object."""
+    return lambda t: torch.ops.aten.slice.Tensor(t, dim, start, stop, step)
+
+
 def _sliced_tiles(q: QuantizedTensor, dim: int, start: int, stop: int, step: int) -> Tensor | None:
     """The swizzled scales of a slice, if they are a slice of the tiles."""
     layout, tiles = q._layout(), q.scale
     place, apart = layout.order.index(dim), tiles.dim() - 1
     if place < apart:
-        return tiles[(*[slice(None)] * place, slice(start, stop, step))]
+        return _slicer(place, start, stop, step)(tiles)
     rows = layout.matrix[1]
     inner = rows // max(q.shape[dim], 1)
     first, last = start * inner, stop * inner
@@ -85,20 +91,20 @@ def sliced(q: QuantizedTensor, dim: int, start: int, stop: int, step: int = 1) -
             f"{f':{step}' * (step > 1)} would split. "
             f"Cut at multiples of {max(extent, pack)}. {WAY_OUT}"
         )
-    before, cut = [slice(None)] * dim, slice(start, stop, step)
-    of_data = of_grid = cut
+    of_data = of_grid = cut = _slicer(dim, start, stop, step)
     if pack > 1:
         bits = format_of(q.scheme.element).bits
-        of_data = slice(packed_bytes(start, bits), packed_bytes(stop, bits))
+        of_data = _slicer(dim, packed_bytes(start, bits), packed_bytes(stop, bits))
     if extent != 1:
-        of_grid = slice(None) if extent == -1 else slice(start // extent, ceil_div(stop, extent))
+        cells = (0, None) if extent == -1 else (start // extent, ceil_div(stop, extent))
+        of_grid = _slicer(dim, *cells)
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
     plain = q if tiles is not None else views.retiled(q, None)
-    part = _cut(plain, dim, lambda t: t[(*before, of_data)], lambda t: t[(*before, of_grid)])
+    part = _cut(plain, dim, of_data, of_grid)
     part = part._with(
         shape=_resized(q.shape, dim, count), scale=part.scale if tiles is None else tiles
     )
-    part = part._with_proxy([q], lambda proxy: proxy[(*before, cut)])
+    part = part._with_proxy([q], cut)
     if q.swizzled and tiles is None:
         return views.cloned(views.retiled(part, views.tiling_of(q)))._linked(is_copy=True)
     whole_blocks = extent > 0 and start % extent == 0 and (stop % extent == 0 or stop == size)
@@ -129,7 +135,8 @@ def selected(q: QuantizedTensor, dim: int, index: int) -> QuantizedTensor:
     if not -size <= index < size:
         raise IndexOutOfRangeError(f"Index {index} is out of range for axis {dim} of size {size}.")
     _by_row(q, dim)
-    part = _by_row(sliced(q, dim, index % size, index % size + 1), dim)
+    index = index + size if index < 0 else index
+    part = _by_row(sliced(q, dim, index, index + 1), dim)
     apart, plain = views.tiling_of(part), part
     keeps_tiles = apart is not None and part._layout().order.index(dim) < apart
     if apart is not None:
@@ -208,22 +215,33 @@ def _is_integer(item: Any) -> bool:
     )
 
 
+def _bound(given: Any, default: int, size: int) -> int:
+    """As `slice.indices`, which would make torch.compile fix the size."""
+    if given is None:
+        return default
+    given = given if isinstance(given, int | torch.SymInt) else operator.index(given)
+    bound: int = given + size if given < 0 else given
+    return 0 if bound < 0 else size if bound > size else bound
+
+
 def indexed(q: QuantizedTensor, index: Any) -> QuantizedTensor:
     items = list(index) if isinstance(index, tuple) else [index]
-    taken = len([item for item in items if item is not None and item is not Ellipsis])
-    if taken > q.ndim or len([item for item in items if item is Ellipsis]) > 1:
+    # Not `is`, with which torch.compile would fix the bounds of a slice.
+    taken = len([item for item in items if not isinstance(item, NoneType | EllipsisType)])
+    if taken > q.ndim or len([item for item in items if isinstance(item, EllipsisType)]) > 1:
         raise IndexOutOfRangeError(f"There are too many indexes for shape {tuple(q.shape)}.")
     dim, skipped, listed = 0, q.ndim - taken, None
     for item in items:
-        if item is Ellipsis:
+        if isinstance(item, EllipsisType):
             dim += skipped
-        elif item is None:
+        elif isinstance(item, NoneType):
             q, dim = unsqueezed(q, dim), dim + 1
         elif isinstance(item, slice):
             if item.step is not None and item.step < 1:
                 raise ArgumentError(f"A slice's step must be positive, not {item.step}.")
-            start, stop, step = item.indices(q.shape[dim])
-            q, dim = sliced(q, dim, start, max(start, stop), step), dim + 1
+            size, step = q.shape[dim], operator.index(item.step or 1)
+            start, stop = _bound(item.start, 0, size), _bound(item.stop, size, size)
+            q, dim = sliced(q, dim, start, start if stop < start else stop, step), dim + 1
         elif _is_integer(item):
             q = selected(q, dim, operator.index(item))
         elif listed is None and (
@@ -239,6 +257,13 @@ def indexed(q: QuantizedTensor, index: Any) -> QuantizedTensor:
     dim, indexes = listed
     part = views.cloned(gathered(q, dim, indexes.reshape(-1)))
     return views.regrouped(part, (*q.shape[:dim], *indexes.shape, *q.shape[dim + 1 :]))
+
+
+def view_at(q: QuantizedTensor, index: Any) -> QuantizedTensor:
+    for item in index if isinstance(index, tuple) else [index]:
+        if not (isinstance(item, NoneType | EllipsisType | slice) or _is_integer(item)):
+            raise ArgumentError(f"Assignment takes integers and slices, not {item!r:.80}.")
+    return indexed(q, index)
 
 
 def split(q: QuantizedTensor, sizes: int | Sequence[int], dim: int) -> tuple[QuantizedTensor, ...]:

@@ -188,6 +188,10 @@ class QuantizedTensor:
         """As a tensor is indexed. A cut has to fall between blocks."""
         return indexing.indexed(self, index)
 
+    def __setitem__(self, index: Any, value: "QuantizedTensor | Tensor") -> None:
+        """`self[index].copy_(value)`, for an index of integers and slices."""
+        indexing.view_at(self, index).copy_(value)
+
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["QuantizedTensor", ...]:
         """As `torch.split`."""
         return indexing.split(self, sizes, dim)
@@ -218,12 +222,12 @@ class QuantizedTensor:
 
     def swizzle(self, layout: bool | str = True) -> "QuantizedTensor":
         """A copy with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
-        apart = tiled_apart(layout, self.shape, self.scheme, self.axis)
+        apart = tiled_apart(layout, self.shape, self.scheme, self.axis) if layout else None
         return views.separated(self, views.retiled(self, apart))
 
     def unswizzle(self) -> "QuantizedTensor":
         """A copy with the scales in a plain grid, or itself if they are."""
-        return views.separated(self, views.retiled(self, None))
+        return self.swizzle(False)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
         """The same codes and scales on another device."""
@@ -322,6 +326,8 @@ class QuantizedTensor:
         # Bytes, because torch's plain pickle and deepcopy do not know every narrow dtype.
         state = {name: getattr(self._map(as_bytes), name) for name in TENSORS + _FACTS}
         plain = {"scheme": to_fields(self.scheme), "shape": tuple(self.shape)}
+        if self._links is not None and self._links.shared:  # Views stay views in a pickle.
+            plain["shared"] = self._links.shared
         return state | plain | {"version": _STORED_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -331,7 +337,10 @@ class QuantizedTensor:
                 f"This QuantizedTensor was stored in format {version}. Upgrade dtype_bridge."
             )
         fields["scheme"] = Scheme(**fields["scheme"])
+        shared = tuple(fields.pop("shared", ()))
         QuantizedTensor.__init__(self, **fields)
+        if shared:
+            object.__setattr__(self, "_links", Links(shared=shared))
 
 
 def _fill(q: QuantizedTensor, fields: Sequence[Any]) -> None:

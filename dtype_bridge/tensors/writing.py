@@ -1,11 +1,14 @@
 """copy_: new values at a QuantizedTensor's old addresses."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors import views
 from dtype_bridge.tensors.joining import require_equal
+from dtype_bridge.tensors.kernels import operators
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import TENSORS, Links, QuantizedTensor
@@ -16,7 +19,19 @@ def _quantized_like(q: QuantizedTensor, x: Tensor, shared: tuple[str, ...]) -> Q
     check_tensor(x, "other")
     plain = views.retiled(q, None)
     fixed = {name: getattr(plain, name) for name in shared}
-    return quantize(x.to(q.device), q.scheme, q.axis, batch_dims=q.batch_dims, **fixed)
+    x = x.to(q.device)
+    new = quantize(x, q.scheme, q.axis, batch_dims=q.batch_dims, **fixed)
+    # On other devices, looking would mean waiting.
+    if shared and x.is_cpu and x.numel() and operators.is_eager(x):
+        values = x.detach().float()
+        error, largest = (new.dequantize(torch.float32) - values).abs().max(), values.abs().max()
+        if error > largest / 3:
+            warnings.warn(
+                f"This view keeps the {shared[0]} that it shares with the rest of its tensor. "
+                f"Under it, these values of up to {largest:.3g} are off by up to {error:.3g}.",
+                stacklevel=4,
+            )
+    return new
 
 
 def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
@@ -26,6 +41,12 @@ def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
         raise ArgumentError(
             "This is a copy, since swizzled scales have no such view, and a write would not reach "
             "the original. Cut at multiples of 128 rows, unswizzle() first, or write to a clone()."
+        )
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and q._proxy is not None and q.data.nbytes < q.data.untyped_storage().nbytes():
+        raise ArgumentError(
+            "This is part of a tensor whose gradient is being recorded, and that gradient would "
+            "still reach the old values. Join the parts with cat(), or write under no_grad()."
         )
     if getattr(other, "shape", None) != q.shape:
         shape = getattr(other, "shape", type(other).__name__)
@@ -59,7 +80,7 @@ def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
         (getattr(q, name), getattr(other, name)) for name in TENSORS if name not in links.shared
     ]
     pairs = [(ours, theirs) for ours, theirs in pairs if ours is not None]
-    if not torch.compiler.is_compiling():
+    if is_eager:
         if any(
             size > 1 and not step
             for t, _ in pairs
@@ -69,11 +90,12 @@ def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
         if other.data.untyped_storage() is q.data.untyped_storage():
             pairs = [(ours, as_bytes(theirs).clone()) for ours, theirs in pairs]
     for ours, theirs in pairs:
-        if torch.compiler.is_compiling():
-            as_bytes(ours).copy_(as_bytes(theirs))
-        else:
+        if is_eager:
             with torch.inference_mode():  # Which may write to every kind of tensor.
                 as_bytes(ours).copy_(as_bytes(theirs))
-    if not torch.compiler.is_compiling():  # A view as bytes does not count its changes there.
+        else:
+            as_bytes(ours).copy_(as_bytes(theirs))
+    if is_eager:  # A view as bytes does not count its changes there.
         torch.autograd.graph.increment_version([ours for ours, _ in pairs])
+    if is_eager and torch.is_grad_enabled():
         object.__setattr__(q, "_links", q._with_proxy([other], lambda proxy: proxy)._links)

@@ -1,5 +1,6 @@
 """Operations on a QuantizedTensor give what the same operations give on its decoded values."""
 
+import copy
 import math
 import os
 import subprocess
@@ -158,6 +159,67 @@ def test_a_write_to_a_view_leaves_the_rest_alone(scheme):
     q[:32].copy_(before[32:])
     assert torch.equal(q.dequantize()[32:], before[32:])
     torch.testing.assert_close(q.dequantize()[:32], before[32:])
+
+
+@pytest.mark.parametrize("again", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
+def test_copied_shards_still_know_that_they_share_a_scale(scheme, again):
+    shards = db.quantize(torch.randn(64, 64), scheme).chunk(2)
+    first, second = again(shards) if again is copy.deepcopy else map(again, shards)
+    before = second.dequantize()
+    first.copy_(before / 2)
+    assert torch.equal(second.dequantize(), before)
+
+
+@pytest.mark.parametrize("factor", [100, 1e-9])
+def test_values_that_a_shared_scale_cannot_hold_give_a_warning(factor):
+    q = db.quantize(torch.randn(64, 64), "nvfp4")
+    with pytest.warns(UserWarning, match="keeps the global_scale"):
+        q[:32].copy_(torch.randn(32, 64) * factor)
+
+
+def test_assignment_writes_through_a_view_and_refuses_a_gather():
+    q, new = db.quantize(varied(8, 64), "mxfp4"), db.quantize(varied(2, 64), "mxfp4")
+    expected = q.dequantize()
+    q[3:5], expected[3:5] = new, new.dequantize()
+    with pytest.raises(db.ArgumentError, match="integers and slices"):
+        q[[0, 1]] = new
+    assert torch.equal(q.dequantize(), expected)
+
+
+@every_preset
+def test_a_write_never_sends_the_gradient_to_values_that_are_gone(scheme):
+    old, new = (torch.randn(256, 128, requires_grad=True) for _ in range(2))
+    q = db.quantize(old, scheme)
+    with pytest.raises(db.ArgumentError, match="gradient"):
+        q[:128].copy_(new[:128])
+    q.copy_(new)
+    with torch.no_grad():  # As after an optimizer's step.
+        q.copy_(new)
+    q.dequantize().sum().backward()
+    assert old.grad is None and torch.equal(new.grad, torch.ones(256, 128))
+
+
+def test_swizzle_false_gives_plain_scales():
+    q = db.quantize(varied(8, 64), "mxfp8")
+    assert_same_quantized(q.swizzle().swizzle(False), q)
+
+
+def test_slices_of_any_size_compile_to_one_graph():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def tail(x):
+        q = db.quantize(x, "mxfp8")
+        return q[2 : len(x) - 1, :32].dequantize() + q[-1, 32:].dequantize()
+
+    compiled = torch.compile(tail, backend=backend, fullgraph=True, dynamic=True)
+    for x in [varied(rows, 64) for rows in (7, 9, 20)]:
+        assert torch.equal(compiled(x), tail(x))
+    assert len(graphs) == 1
 
 
 def test_a_write_is_never_lost_and_never_reaches_half_of_a_tensor():
