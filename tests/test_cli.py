@@ -103,6 +103,12 @@ def test_help_and_the_tables_do_not_import_torch(arguments):
     assert len(printed.splitlines()) > 10 and printed.endswith("False")
 
 
+@pytest.mark.driver
+def test_fewer_queries_attend_to_the_whole_sequence(run):
+    common = "check", "attention", "1x2x256x64", "--gpu", "h100", "--rows", "1"
+    assert run(*common) == run(*common, "--keys", "256") != run(*common, "--keys", "1")
+
+
 def test_version_and_a_closed_pipe(run):
     assert run("--version") == f"dtype-bridge {db.__version__}\n"
     read, write = os.pipe()

@@ -189,6 +189,11 @@ def attention(
     json: Json = False,
 ) -> None:
     """Scaled dot-product attention. Here the rows are the queries."""
+    from dtype_bridge.cli import problems
+
+    if rows is not None and keys is None:  # The sequence that was given is what they attend to.
+        shape = problems.SHAPES["attention"]
+        keys = max(s[-2] for s in problems.with_each_row_count(" ".join(sizes), None, -2, shape))
     graphs = _for_each_size(
         "attention", sizes, rows, -2, scheme, kv_heads, keys, causal, route=route
     )

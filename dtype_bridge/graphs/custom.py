@@ -69,9 +69,9 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     if record.outcome is not None:
         raise ArgumentError("This graph has been checked or compiled, so it takes no more nodes.")
     if (
-        isinstance(names, str)
-        or len(set(names)) != 2
+        not isinstance(names, tuple | list)
         or not all(isinstance(n, str) and n for n in names)
+        or not len(names) == len(set(names)) == 2
     ):
         raise ArgumentError(f"names are two different strings, not {names!r}.")
     if record.specs.keys() >= set(names):

@@ -182,6 +182,9 @@ class Graph:
         found = [selection.standby(sized, target, self._policy.route) for sized in problems]
         if not all(found):
             raise UnsupportedGraphError(selection.no_kernel(problem, target, self._policy.route))
+        widened = [choices[0].offer for choices in found if choices[0].offer.widening]
+        if self._policy.strict and widened:
+            raise UnsupportedGraphError(f"{widened[0].reason} strict=True refuses that.")
         return len({choice.kernel.key for choices in found for choice in choices} - {None})
 
     def autotune(self, *operands: Any, plans: int = 8, repeats: int = 20, **named: Any) -> "Graph":

@@ -179,6 +179,13 @@ def test_an_unwritable_folder_is_a_miss(empty_cache):
 
 
 @pytest.mark.driver
+def test_a_strict_graph_is_not_precompiled_for_a_card_that_would_widen_it():
+    x = meta("nvfp4", 64, 64)
+    with pytest.raises(db.UnsupportedGraphError, match="strict=True"):
+        db.graph(db.linear, x, x, strict=True).precompile("h100")
+
+
+@pytest.mark.driver
 @pytest.mark.parametrize(("gpu", "most", "kernels"), [("b200", 4096, 2), ("h100", 8, 3)])
 def test_check_and_a_second_process_use_the_precompiled_kernels(gpu, most, kernels, empty_cache):
     assert layer().precompile(gpu, max_rows=most) == kernels

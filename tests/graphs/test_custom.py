@@ -83,6 +83,15 @@ def test_a_tensor_that_does_not_fit_never_reaches_cudnn(changes, message):
         run(**tensors | {"shift": meta(BF16, 1, 1, 128)} | changes)
 
 
+def test_a_graph_with_no_output_and_bad_names_are_refused():
+    graph, a = db.pygraph("b200"), meta(BF16, 64, 64)
+    with pytest.raises(db.ArgumentError, match="two different strings"):
+        db.cudnn_matmul(graph, a, a, names=None)
+    db.cudnn_matmul(graph, a, a)
+    with pytest.raises(db.ArgumentError, match="set_output"):
+        db.check(graph)
+
+
 def test_scales_declared_without_their_padding_are_refused():
     graph, kind = db.pygraph("b200"), cudnn.data_type
     tiles = {"reordering_type": cudnn.tensor_reordering.F8_128x4}

@@ -364,6 +364,8 @@ def attention(
     sequence, as in decoding with a cache, pass `is_causal="bottom_right"`. `scale` is by default
     1 / sqrt(head size).
     """
+    if isinstance(is_causal, Tensor) and is_causal.dim():
+        raise ArgumentError("attention takes no mask. Its fourth argument is is_causal.")
     causal = "TOP_LEFT" if is_causal else None
     if isinstance(is_causal, str):
         causal = is_causal.strip().upper()

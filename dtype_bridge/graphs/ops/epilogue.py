@@ -32,6 +32,7 @@ from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.graphs.routes.route import Fusion
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.gradients import proxy_for
+from dtype_bridge.tensors.kernels.operators import is_eager
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import Links, assembled
@@ -116,6 +117,18 @@ def result_type(
     )
 
 
+def _check_out_scale(out_scale: Tensor, scheme: Scheme | None) -> None:
+    if out_scale.dtype != torch.float32 or out_scale.numel() != 1:
+        raise ArgumentError(
+            f"out_scale is one float32, not {out_scale.dtype} of shape {tuple(out_scale.shape)}."
+        )
+    if not scheme or not (scheme.global_scale or not (scheme.block or scheme.zero_point)):
+        raise ArgumentError(
+            "out_scale goes with an FP8 out_dtype, or with an out_scheme that has one scale for "
+            "the tensor."
+        )
+
+
 def outputs(
     options: Any, factors: list[Operand], addends: dict[str, Tensor | None],
     out_scale: Tensor | None,
@@ -140,14 +153,8 @@ def outputs(
             f"The output cannot be {options.out_dtype or factors[0].dtype}. Pass a float or FP8 "
             "out_dtype; int32 is for two plain int8 operands with nothing fused."
         )
-    if out_scale is not None and not (
-        scheme and (scheme.global_scale or not (scheme.block or scheme.zero_point))
-        and out_scale.dtype == torch.float32 and out_scale.numel() == 1
-    ):  # fmt: skip
-        raise ArgumentError(
-            "out_scale is one float32, and goes with an FP8 out_dtype, or with an out_scheme that "
-            "has one scale for the tensor."
-        )
+    if out_scale is not None:
+        _check_out_scale(out_scale, scheme)
     amax = [Output((), torch.float32)] if options.amax else []
     return [Output(shape, dtype, memory_format, scheme), *amax]
 
@@ -200,6 +207,9 @@ def finished(
     if scheme is None:
         return [widened(y, dtype), *extras]
     if out_scale is not None and scheme in _FP8_SCHEMES:
+        # On other devices, looking would mean waiting.
+        if out_scale.is_cpu and is_eager(out_scale) and (out_scale <= 0) | out_scale.isinf():
+            raise ArgumentError(f"out_scale must be positive and finite, not {out_scale.item()}.")
         codes = cast(y * out_scale.reshape(()).reciprocal(), _FP8_SCHEMES[scheme])
         return [_with_fixed_scale(codes, out_scale, dtype, proxy_for(y)), *extras]
     q = quantize(y, scheme, scale=out_scale, swizzle="rows" if can_swizzle(scheme) else False)

@@ -137,6 +137,8 @@ def read(content: dict[str, Any]) -> Declared:
     if "" in names or len(set(names)) < len(names):
         raise ArgumentError(f"Each input and output needs a name of its own, but they are {names}.")
     inputs, outputs = ([t for t in tensors if (t.uid in makers) == made] for made in (False, True))  # type: ignore[assignment]
+    if not outputs:
+        raise ArgumentError("The graph has no output. Mark one with set_output(True).")
     has_gelu = any(node.get("mode") == "GELU_FWD" for node in nodes)
     has_fp8 = not factors.isdisjoint({"FP8_E4M3", "FP8_E5M2"})
     return Declared(inputs, outputs, has_gelu, has_fp8, "FLOAT" in factors)  # type: ignore[arg-type]
