@@ -4,9 +4,9 @@ import described
 import pytest
 import torch
 from cases import Case, every_problem, fused
+from cudnn_interpreter import tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from interpreter import tensors
 
 import dtype_bridge as db
 from dtype_bridge.graphs.routes.route import Fusion
@@ -35,8 +35,7 @@ def test_every_lowering_and_the_cpu_compute_the_problem(problems, data):
     with described.interpreting():
         for offer, result in lowered_results(case):
             if "rounds the output to FP8" in offer.reason or "scaled again" in offer.reason:
-                v = db.info(case.operands[2])
-                case.assert_right(result, widened=True, coarse=v.eps)
+                case.assert_right(result, widened=True, coarse=case.fp8_step)
             else:
                 finished = offer.fusion != Fusion.WHOLE and "conv" in case.function.__name__
                 case.assert_right(result, bool(offer.widening) or finished)
@@ -50,10 +49,9 @@ def test_every_lowering_and_the_cpu_compute_the_problem(problems, data):
 @given(st.data())
 def test_the_card_computes_the_problem(problems, data):
     case = data.draw(problems)
-    coarse = db.info(case.operands[2]).eps if case.function is db.attention else 0
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         strict = case.graph.check().status == "native"
-        case.assert_right(case.run("cuda", strict=strict), widened=True, coarse=coarse)
+        case.assert_right(case.run("cuda", strict=strict), widened=True, coarse=case.fp8_step)
 
 
 def tensor(graph, name):

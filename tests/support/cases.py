@@ -62,6 +62,13 @@ class Case:
     def graph(self):
         return db.graph(self.function, *self.operands, **self.options)
 
+    @property
+    def fp8_step(self):
+        """For `coarse`: attention's kernels on FP8 operands round through FP8 themselves."""
+        if self.function is not db.attention or db.info(self.operands[2]).bits != 8:
+            return 0
+        return db.info(self.operands[2]).eps
+
     def _repr_pretty_(self, printer, cycle):
         printer.text(repr(self.graph))
 
@@ -95,7 +102,37 @@ class Case:
         elif record.kind == "float":
             expected = expected.clamp(-record.max * scale, record.max * scale)
             slack = 1.2 * slack + record.eps * (expected.abs() + record.smallest_normal * scale)
-        assert ((exact(y).cpu() - expected).abs() <= slack).all()
+        values = exact(y).cpu()
+        assert ((values - expected).abs() <= slack).all()
+        assert_same_size(values, expected, size, rounding_of(y) + coarse + 2**-7 * widened)
+
+
+def rounding_of(y):
+    """The relative error of rounding to the type of `y`. Integers under a scale lose the most."""
+    record = db.info(y)
+    return record.eps if record.kind == "float" else 16 / record.max
+
+
+def assert_same_size(values, expected, size, rounding):
+    """Bounds on single values let zeros pass where roundings are coarse. These two bounds do not.
+
+    `size` is the sum of the magnitudes of each value's terms, which may cancel.
+    """
+    norm, count = expected.norm(), expected.count_nonzero()
+    if count == 0:
+        return
+    cancellation = 2**-9 * size.norm() / norm
+    assert (values - expected).norm() / norm <= 0.6 * rounding + cancellation + 1e-3
+    gain = (values * expected).sum() / norm**2
+    assert abs(gain - 1) <= 0.04 + (3 * rounding + cancellation) / count.sqrt()
+
+
+def assert_float32_product(y, x, w, bias=0):
+    """Sums are float32, and neither operand is rounded."""
+    x, w = x.double(), w.dequantize(torch.float64)
+    expected, size = x @ w.mT + bias, x.abs() @ w.abs().mT + abs(bias)
+    slack = 2**-20 * size + torch.finfo(y.dtype).eps * expected.abs() + 1e-7
+    assert ((y - expected).abs() <= slack).all()
 
 
 def fused(product, activation=None, spread=lambda bias, b: bias):
@@ -270,7 +307,7 @@ def attentions(draw, kind):
     batch, heads, group = (draw(st.integers(1, 2)) for _ in range(3))
     queries, more = draw(st.sampled_from([1, 1, 2, 37, 130])), draw(st.sampled_from([0, 1, 100]))
     size, causal = (
-        draw(st.sampled_from([64, 32, 40])),
+        draw(st.sampled_from([64, 32, 40, 256])),
         draw(st.sampled_from([False, True, "bottom_right"])),
     )
     q = operand(draw, kind, (batch, heads * group, queries, size), -1)

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-import interpreter
+import cudnn_interpreter
 import torch
 
 from dtype_bridge.graphs import cards
@@ -21,10 +21,10 @@ def interpreting(tamper=lambda graph: None):
 
     def execute(plan, bound, workspace, overrides):
         if not workspace.is_meta:
-            graph = interpreter.parsed(plan.request.build())
-            interpreter.override(graph, **overrides)
+            graph = cudnn_interpreter.parsed(plan.request.build())
+            cudnn_interpreter.override(graph, **overrides)
             tamper(graph)
-            interpreter.interpret(graph, bound)
+            cudnn_interpreter.interpret(graph, bound)
             launches.append(bound)
 
     with mock.patch.object(launch, "execute", execute):

@@ -40,6 +40,12 @@ def memory(buffer, spec, packed=False):
 
 
 def offsets(spec):
+    if spec["name"] == "v.scale" and spec["reordering_type"] == "F8_128x4":
+        # Attention tiles these as one matrix, whose columns run through all batches and heads.
+        batch, heads, blocks, size = spec["dim"]
+        columns = batch * heads * blocks
+        whole = spec | {"name": "", "dim": [columns, size], "stride": [1, columns]}
+        return offsets(whole).reshape(spec["dim"])
     index, strides = np.indices(spec["dim"]), spec["stride"]
     if spec["reordering_type"] == "NONE":
         return np.tensordot(strides, index, 1)
