@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-NATIVE := CMakeLists.txt $(wildcard csrc/*/*.* csrc/include/*/*.h)
+NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
 # Without a GPU driver, cuDNN compiles kernels with the libcuda that `make driver` fetches.
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(CURDIR)/.driver/cuda-compat

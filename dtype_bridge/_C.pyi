@@ -53,7 +53,7 @@ class DataType(enum.Enum):
     BCOMPLEX32 = 47
 
 def formats() -> list[dict[str, Any]]: ...
-def instruction_sets() -> list[str]: ...
+def instruction_sets(supported_only: bool = True) -> list[str]: ...
 def quantize(
     values: object,
     data: object,
@@ -121,10 +121,9 @@ class Multiplier:
         rows: int,
         threads: int,
         instruction_set: str,
-        /,
-    ) -> None: ...
+    ) -> bool: ...
     def arrange(
-        self, x: object, type: int, rows: int, out: object, instruction_set: str, /
+        self, x: object, type: int, rows: int, out: object, instruction_set: str
     ) -> None: ...
     def decode(
         self,
@@ -134,6 +133,5 @@ class Multiplier:
         out: object,
         threads: int,
         instruction_set: str,
-        /,
     ) -> None: ...
     def stride(self) -> int: ...

@@ -1,9 +1,11 @@
 import ctypes
 import os
+import shlex
 import tempfile
 
 import hypothesis
 import pytest
+import remote_extension
 import torch
 
 import dtype_bridge as db
@@ -19,6 +21,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+if remote_python := os.environ.get("REMOTE_PYTHON"):
+    remote_extension.connect(extension, shlex.split(remote_python))
+    cpu.instruction_set = extension.instruction_sets()[0]
+# Every set that was compiled is tested, or skipped with a word, unless another run emulates it.
+EMULATED = {os.environ.get("EMULATED_ELSEWHERE")} - set(extension.instruction_sets())
+INSTRUCTION_SETS = [
+    s for s in extension.instruction_sets(supported_only=False) if s not in EMULATED
+]
 
 
 def pytest_configure(config):
@@ -55,8 +66,16 @@ def seeded():
     torch.backends.cuda.matmul.allow_tf32 = False
 
 
-@pytest.fixture(params=extension.instruction_sets())
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_device(request):
+    """On "cpu", Triton's kernels are interpreted."""
+    return request.param
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
 def instruction_set(request, monkeypatch):
+    if request.param not in extension.instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}; .ci/native-tests emulates it")
     monkeypatch.setattr(cpu, "instruction_set", request.param)
 
 

@@ -57,7 +57,7 @@ struct Codec {
   INLINE Ints encode_integer(Floats x, float zero_point) const {
     const Floats inside = clamp(x, splat(min - zero_point), splat(max - zero_point));
     const Ints code = Ints(inside + kRounder) - (as<int32_t>(kRounder) - int32_t(zero_point));
-    return x == x ? code : splat(int32_t(zero_point));
+    return select(x == x, code, splat(int32_t(zero_point)));
   }
 
   // Any float to a float format.
@@ -68,11 +68,11 @@ struct Codec {
       code = round_magnitude(least(size, splat(as<int32_t>(2 * max))));
     } else {  // Powers of two round up. The smallest of them is a float32 subnormal.
       code = (least(size, splat(kInfinity)) + 0x7FFFFF) >> 23;
-      code = size > as<int32_t>(smallest_normal) ? code : Ints{};
+      code = select(size > as<int32_t>(smallest_normal), code, Ints{});
     }
     code = least(code, splat(overflow_code ? overflow_code : max_code));
-    code |= (Ints(x) >> 31) & (code == 0 ? splat(zero_sign) : splat(sign));
-    return size > kInfinity ? splat(nan_code) : code;
+    code |= (Ints(x) >> 31) & select(code == 0, splat(zero_sign), splat(sign));
+    return select(size > kInfinity, splat(nan_code), code);
   }
 
   // 32 values to 32 bytes.
@@ -89,10 +89,10 @@ struct Codec {
           signs[i] = Ints(x[i]);
         }
         const Ints ordinary = overflow_code ? top : splat(kInfinity);
-        if (__builtin_expect(!any(largest > ordinary), 1)) {
-          const Bytes bytes = narrow(codes);
+        if (__builtin_expect(!Lanes::any(largest > ordinary), 1)) {
+          const Bytes bytes = Lanes::narrow(codes);
           const Bytes kept = ((bytes > 0) | int8_t(zero_sign)) & int8_t(sign);
-          return in_order(bytes | ((narrow(signs) < 0) & kept));
+          return Lanes::in_order(bytes | ((Lanes::narrow(signs) < 0) & kept));
         }
       }
       for (int i = 0; i < 4; ++i) codes[i] = encode_float(x[i]);
@@ -100,18 +100,20 @@ struct Codec {
       for (int i = 0; i < 4; ++i) codes[i] = encode_integer(x[i], zero_point);
     }
     for (int i = 0; i < 4; ++i) codes[i] = Ints(Uints(codes[i]) << 24) >> 24;
-    return in_order(narrow(codes)) & int8_t(mask);
+    return Lanes::in_order(Lanes::narrow(codes)) & int8_t(mask);
   }
 
   // The magnitude of the value that `x` saturates and rounds to, in a signed format.
   INLINE Floats nearest_magnitude(Floats x) const {
-    const Floats limit = is_float ? splat(max) : (x < 0 ? splat(-min) : splat(max));
+    const Floats limit = is_float ? splat(max) : select(x < 0, splat(-min), splat(max));
     const Ints size = least(magnitude(x), Ints(limit));
     const Floats magic = is_float ? Floats(exponent_of(size) + (shift << 23)) : splat(kRounder);
     return Floats(size) + magic - magic;
   }
 
-  INLINE Floats decode_integer(Ints code) const { return to_floats(((code & mask) ^ sign) - sign); }
+  INLINE Floats decode_integer(Ints code) const {
+    return convert<Floats>(((code & mask) ^ sign) - sign);
+  }
 
   // Right for the finite codes of a float format that has a zero.
   INLINE Floats decode_finite(Ints code) const {
@@ -123,7 +125,7 @@ struct Codec {
   INLINE bool all_finite(Bytes codes) const {
     const Bytes large = (codes & int8_t(magnitudes)) > int8_t(max_code);
     const Bytes signed_nan = (codes == int8_t(sign)) & int8_t(sign ^ zero_sign);
-    return sign && !any(Ints(large | signed_nan) != 0);
+    return sign && !Lanes::any(Ints(large | signed_nan) != 0);
   }
 
   INLINE Floats decode(Ints code) const {
@@ -131,10 +133,10 @@ struct Codec {
     const Ints size = code & magnitudes;
     Ints bits = has_zero ? Ints(decode_finite(code))
                          : greatest(size << 23, splat(as<int32_t>(smallest_normal)));
-    bits = size == infinity_code ? (bits & ~kMagnitude) | kInfinity : bits;
+    bits = select(size == infinity_code, (bits & ~kMagnitude) | kInfinity, bits);
     Ints is_nan = (size > max_code) & (size != infinity_code);
     if (zero_sign != sign) is_nan |= code == sign;
-    return Floats(is_nan ? splat(kNan) : bits);
+    return Floats(select(is_nan, splat(kNan), bits));
   }
 };
 

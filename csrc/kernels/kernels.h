@@ -92,12 +92,17 @@ inline constexpr int64_t kLongestStep = 128, kProductRows = 32;
 struct ProductKernels {
   bool (*takes)(const Format& element, int64_t block_columns);  // 0 is a block for the whole row.
   void (*arrange)(const Product&);
-  void (*multiply)(const Product&, int64_t first_row, int64_t rows);  // For these rows of W.
+  // For these rows of W. Returns whether every result is finite.
+  bool (*multiply)(const Product&, int64_t first_row, int64_t rows);
   // Writes a tile of W in the order of `arranged`. Its columns start and end at whole steps.
   void (*decode)(const Product&, const Tile&, float* out);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
-extern const ProductKernels portable_product, avx2_product, avx512_product;
+// What each file of sets/ defines.
+struct InstructionSet {
+  int rank;
+  Kernels blocks;
+  ProductKernels product;
+};
 
 }  // namespace dtype_bridge

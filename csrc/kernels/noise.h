@@ -19,7 +19,7 @@ INLINE Floats noise(uint64_t seed, int64_t first) {
   const Uints low = uint32_t(first) + Uints{0, 1, 2, 3, 4, 5, 6, 7};
   const Uints high = uint32_t(first >> 32) - Uints(low < uint32_t(first));
   const Uints bits = mixed(mixed(low ^ uint32_t(seed)) + uint32_t(seed >> 32) + high);
-  return to_floats(Ints(bits >> 8)) * 0x1p-24f;
+  return convert<Floats>(Ints(bits >> 8)) * 0x1p-24f;
 }
 
 // One of the two values of the format around `x`, the nearer one more often.
@@ -28,9 +28,9 @@ INLINE Floats round_stochastically(const Codec& codec, Floats x, Floats chance) 
   const Floats spacing = codec.is_float
                              ? Floats(codec.exponent_of(Ints(size)) - ((23 - codec.shift) << 23))
                              : splat(1.0f);
-  const Floats steps = size / spacing, below = to_floats(__builtin_convertvector(steps, Ints));
-  const Floats rounded = (chance < steps - below ? below + 1 : below) * spacing;
-  return magnitude(x) < kInfinity ? Floats(Ints(rounded) | (Ints(x) & ~kMagnitude)) : x;
+  const Floats steps = size / spacing, below = convert<Floats>(convert<Ints>(steps));
+  const Floats rounded = select(chance < steps - below, below + 1, below) * spacing;
+  return select(magnitude(x) < kInfinity, Floats(Ints(rounded) | (Ints(x) & ~kMagnitude)), x);
 }
 
 }  // namespace

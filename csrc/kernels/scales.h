@@ -20,20 +20,17 @@ struct Blocks {
 template <class Wide>
 INLINE Ints magnitudes_of(const char* p, int64_t count, Ints largest) {
   int64_t i = 0;
-#ifdef __AVX2__
   if constexpr (Wide::kSize == 2) {  // 16-bit patterns order as their values do.
     if (count >= 16) {
-      __m256i most = __m256i(read<Shorts>(p) & 0x7FFF);
+      Shorts most = read<Shorts>(p) & 0x7FFF;
       for (i = 16; i + 16 <= count; i += 16) {
         if (count > kPiece) prefetch(p, 2 * i + 4096);
-        most = _mm256_max_epi16(most, __m256i(read<Shorts>(p + 2 * i) & 0x7FFF));
+        most = greatest(most, read<Shorts>(p + 2 * i) & 0x7FFF);
       }
-      const __m128i eight =
-          _mm_max_epi16(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
+      const EightShorts eight = Lanes::greater_half(most);
       largest = greatest(largest, Ints(Wide::load(reinterpret_cast<const char*>(&eight))));
     }
   }
-#endif
   for (; i < count; i += 8) {
     largest = greatest(largest, magnitude(load_some<Wide>(p + i * Wide::kSize, count - i)));
   }
@@ -53,6 +50,23 @@ Range range_of(const char* p, int64_t count, bool both_ends, Range range) {
     high = greatest(x, high);
   }
   return {-as<float>(greatest_lane(magnitude(low))), as<float>(greatest_lane(magnitude(high)))};
+}
+
+// The largest value that the output can hold. Products of finite numbers saturate there.
+float output_limit(const Job& job) {
+  static constexpr float kHalf = info(DataType::FLOAT16).max();
+  static constexpr float kBrain = info(DataType::BFLOAT16).max();
+  return job.wide == DataType::FLOAT16 ? kHalf : job.wide == DataType::BFLOAT16 ? kBrain : kLargest;
+}
+
+// Right for any codes and scales.
+INLINE Floats decode_any(const Codec& codec, Ints codes, float scale, float zero_point,
+                         float global_scale, float limit) {
+  const Floats element = codec.decode(codes) - zero_point;
+  const Floats value = element * scale * global_scale;
+  const Ints finite = greatest(magnitude(element), magnitude(splat(scale))) < kInfinity;
+  const Floats limited = select(finite, clamp(value, splat(-limit), splat(limit)), value);
+  return select(value == value, limited, Floats(splat(kNan)));
 }
 
 class Scaler {
@@ -85,7 +99,7 @@ class Scaler {
       if (job_.rule == Rule::Up) {
         code = least(code - (narrow.decode(code) < wanted), splat(narrow.max_code));
       }
-      code = largest == 0 ? splat(1 << (23 - narrow.shift)) : code;
+      code = select(largest == 0, splat(1 << (23 - narrow.shift)), code);
     } else if (job_.rule == Rule::Floor || job_.rule == Rule::Even) {
       const int32_t half = job_.rule == Rule::Even ? 1 << (element.shift - 1) : 0;
       const Ints exponent = (least(largest, splat(kInfinity)) + half) >> 23;
@@ -94,7 +108,7 @@ class Scaler {
     } else {
       code = narrow.encode_float(ratio);
     }
-    return largest >= kInfinity ? splat(narrow.nan_code) : code;
+    return select(largest >= kInfinity, splat(narrow.nan_code), code);
   }
 
   // Chooses and stores the scale and zero point of one block.
@@ -127,6 +141,7 @@ class Scaler {
         least(greatest(usual + steps, splat(int32_t(narrow.has_zero))), splat(narrow.max_code));
     const Floats scales = narrow.decode(tried), factors = factor(scales);
     const auto error = [&](float scale, float by) {
+      using Doubles = double __attribute__((vector_size(32)));
       Doubles sum = {};
       for (int64_t row = 0; row < rows; ++row) {
         const char* p = first + row * job_.columns * Wide::kSize;
@@ -190,7 +205,7 @@ class Scaler {
       write(bytes + count, uint64_t{0x3838383838383838});  // Any ordinary scale.
       std::memcpy(bytes, job_.scales + cell, count);
       for (int64_t i = 0; i < count; i += 8) {
-        write(blocks.scale + i, narrow.decode(load_bytes(bytes + i)));
+        write(blocks.scale + i, narrow.decode(Lanes::load_bytes(bytes + i)));
       }
     }
     for (int64_t i = 0; job_.zero_points && i < count; ++i) {
@@ -208,7 +223,7 @@ class Scaler {
         largest[i] = magnitudes_of<Wide>(p + (block + i) * width * Wide::kSize, width, Ints{});
       }
       EightShorts shorts;
-      store_shorts(&shorts, codes(greatest_of_each(largest)));
+      Lanes::store_shorts(&shorts, codes(Lanes::greatest_of_each(largest)));
       write(job_.scales + cell + block, __builtin_convertvector(shorts, EightBytes));
     }
     return count;

@@ -15,17 +15,17 @@ struct Float32 {
 
 struct Float16 {
   static constexpr int kSize = 2;
-  static INLINE Floats load(const char* p) { return load_halves(p); }
-  static INLINE void store(char* p, Floats x) { store_halves(p, x); }
+  static INLINE Floats load(const char* p) { return Lanes::load_halves(p); }
+  static INLINE void store(char* p, Floats x) { Lanes::store_halves(p, x); }
 };
 
 struct BFloat16 {
   static constexpr int kSize = 2;
-  static INLINE Floats load(const char* p) { return Floats(Uints(load_shorts(p)) << 16); }
+  static INLINE Floats load(const char* p) { return Floats(Uints(Lanes::load_shorts(p)) << 16); }
   // A NaN must have no low bits set, or rounding could carry into its sign.
   static INLINE void store(char* p, Floats x) {
     const Uints bits = Uints(x);
-    store_shorts(p, Ints((bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
+    Lanes::store_shorts(p, Ints((bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
   }
 };
 
@@ -33,14 +33,14 @@ struct Float64 {
   static constexpr int kSize = 8;
   // Rounds to odd: a later, coarser rounding then gives what it would have given from float64.
   static INLINE Floats load(const char* p) {
-    Ints bits;
+    int32_t bits[8];
     for (int i = 0; i < 8; ++i) {
       const double exact = read<double>(p + 8 * i);
       const float near = float(exact);
       const bool away = __builtin_fabs(near) > __builtin_fabs(exact);
       bits[i] = (as<int32_t>(near) - away) | (near < exact || near > exact);
     }
-    return Floats(bits);
+    return read<Floats>(bits);
   }
   static INLINE void store(char* p, Floats x) {
     for (int i = 0; i < 8; ++i) write(p + 8 * i, double(x[i]));

@@ -25,7 +25,7 @@ void parallel_for(int64_t count, int64_t values, int threads, Function function)
   const int64_t wanted = std::min({int64_t{threads}, count, values / kWorthAThread});
   const int64_t step = std::max<int64_t>(1, 4 * kShare / ceil_div(values + 1, count));
   std::atomic<int64_t> next{0};
-  on_threads(int(wanted), [&] {
+  on_threads(int(wanted), threads, [&] {
     const KeepSubnormals exact;
     for (int64_t first; (first = next.fetch_add(step)) < count;) {
       for (int64_t i = first; i < std::min(count, first + step); ++i) function(i);
@@ -133,16 +133,20 @@ inline void run_dequantize(const Kernels& kernels, const Job& given, int threads
                 [&](const Tile& tile) { kernels.dequantize(job, tile, table); });
 }
 
-inline void run_product(const ProductKernels& kernels, Product product, int threads) {
+// Returns whether every result is finite.
+inline bool run_product(const ProductKernels& kernels, Product product, int threads) {
   // A cache line of floats, which the kernels' loads do not straddle.
   constexpr int64_t kLine = 16;
   const std::unique_ptr<float[]> room(new float[product.rows * product.stride + kLine]);
   product.arranged = room.get() + -(uintptr_t(room.get()) / sizeof(float)) % kLine;
   kernels.arrange(product);
   const int64_t rows = product.weight.rows;
+  std::atomic<bool> finite{true};
   parallel_for(ceil_div(rows, kProductRows), size_of(product.weight), threads, [&](int64_t i) {
-    kernels.multiply(product, i * kProductRows, std::min(kProductRows, rows - i * kProductRows));
+    const int64_t first = i * kProductRows;
+    if (!kernels.multiply(product, first, std::min(kProductRows, rows - first))) finite = false;
   });
+  return finite;
 }
 
 inline void run_decode(const ProductKernels& kernels, const Product& product, const Tile& tile,

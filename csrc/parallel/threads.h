@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <cstdint>
 #include <system_error>
 #include <thread>
@@ -49,13 +50,19 @@ inline const int kWatchesForks = pthread_atfork(nullptr, nullptr, [] { forked = 
 
 // torch's OpenMP threads spin for a while after each operator, and would take the cores from any
 // that we started. So we borrow them where we can, by name, which needs no linking.
+// `team` is how many torch has. OpenMP would end those that a smaller team left out, so all are
+// woken, and any past `count` return at once.
 template <class Work>
-void on_threads(int count, Work work) {
+void on_threads(int count, int team, Work work) {
   if (count <= 1) return work();
   using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
   static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
   if (parallel && !forked) {
-    return parallel([](void* p) { (*static_cast<Work*>(p))(); }, &work, count, 0);
+    std::atomic<int> arrived{0};
+    auto member = [&] {
+      if (arrived++ < count) work();
+    };
+    return parallel([](void* p) { (*static_cast<decltype(member)*>(p))(); }, &member, team, 0);
   }
   std::vector<std::thread> helpers;
   helpers.reserve(count);

@@ -10,6 +10,7 @@
 #include <map>
 #include <string>
 
+#include "instruction_sets.h"
 #include "memo.h"
 #include "parallel/schedule.h"
 #include "tensors.h"
@@ -21,50 +22,12 @@ namespace dtype_bridge {
 namespace {
 
 // Raised with _INTERFACE in dtype_bridge/dtypes/native.py whenever a signature changes.
-constexpr int kInterface = 3;
+constexpr int kInterface = 4;
 
 using Tensor = py::handle;         // A DLPack capsule, or None where a tensor is optional.
 using Types = std::array<int, 3>;  // The numbers of the wide, element and scale formats.
 using Shape = std::array<int64_t, 3>;
 using Block = std::array<int64_t, 2>;
-
-struct InstructionSet {
-  std::string name;
-  const Kernels* blocks;
-  const ProductKernels* product;
-};
-
-// Those that this processor has, the fastest first.
-const std::vector<InstructionSet>& available_sets() {
-  static const auto all = [] {
-    std::vector<InstructionSet> found;
-#ifdef HAVE_AVX2
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
-                      __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("bmi2")) {
-      found.push_back({"avx512", &avx512_kernels, &avx512_product});
-    }
-    if (avx2) found.push_back({"avx2", &avx2_kernels, &avx2_product});
-#endif
-    found.push_back({"portable", &portable_kernels, &portable_product});
-    return found;
-  }();
-  return all;
-}
-
-std::vector<std::string> instruction_sets() {
-  std::vector<std::string> names;
-  for (const InstructionSet& set : available_sets()) names.push_back(set.name);
-  return names;
-}
-
-const InstructionSet& set_named(const std::string& name) {
-  for (const InstructionSet& set : available_sets()) {
-    if (set.name == name) return set;
-  }
-  throw py::value_error("this processor lacks that instruction set");
-}
 
 // A large output is fresh memory, and faulting it in 4 KiB at a time takes longer than filling it.
 void ask_for_huge_pages([[maybe_unused]] const void* output, [[maybe_unused]] int64_t size) {
@@ -156,7 +119,7 @@ void quantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tenso
       {"search", Rule::Search}};
   require(kRules.count(rule), "unknown scale rule");
   require(!global_scale.is_none() || !find_global, "there is nowhere to put the global scale");
-  const Kernels& kernels = *set_named(instruction_set).blocks;
+  const Kernels& kernels = set_named(instruction_set).blocks;
   Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
                      kRules.at(rule));
   job.saturate = saturate;
@@ -177,7 +140,7 @@ void quantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tenso
 void dequantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Tensor global_scale,
                 Types types, Shape shape, Block block, int bits, int threads,
                 const std::string& instruction_set) {
-  const Kernels& kernels = *set_named(instruction_set).blocks;
+  const Kernels& kernels = set_named(instruction_set).blocks;
   const Job job = make_job(values, data, scale, zero_point, global_scale, types, shape, block, bits,
                            scale.is_none() ? Rule::None : Rule::Given);
   ask_for_huge_pages(job.values, size_of(job) * info(job.wide).bits / 8);
@@ -188,7 +151,7 @@ void dequantize(Tensor values, Tensor data, Tensor scale, Tensor zero_point, Ten
 
 void repack(Tensor codes, Tensor data, int64_t rows, int64_t columns, int bits, bool unpack,
             int threads, const std::string& instruction_set) {
-  const Kernels& kernels = *set_named(instruction_set).blocks;
+  const Kernels& kernels = set_named(instruction_set).blocks;
   const int64_t size = product({rows, columns}), stride = row_bytes(columns, bits);
   require(stride * 8 == columns * bits, "a row of codes does not fill whole bytes");
   uint8_t* const loose = bytes_of(codes, size, "codes");
@@ -203,7 +166,7 @@ void repack(Tensor codes, Tensor data, int64_t rows, int64_t columns, int bits, 
 
 bool multiplies(int element, int64_t block_columns, const std::string& instruction_set) {
   return block_columns >= 0 &&
-         set_named(instruction_set).product->takes(format_of(element), block_columns);
+         set_named(instruction_set).product.takes(format_of(element), block_columns);
 }
 
 // The shapes and types of a weight-only product, checked once, so that each call is cheap.
@@ -229,8 +192,8 @@ class Multiplier {
                       : job.grid_rows * job.grid_columns;
   }
 
-  // `types` are those of x, the bias and the output.
-  void run(Tensor x, Weight weight, int64_t expert, Tensor bias, Tensor out, Types types,
+  // `types` are those of x, the bias and the output. Returns whether every result is finite.
+  bool run(Tensor x, Weight weight, int64_t expert, Tensor bias, Tensor out, Types types,
            int64_t rows, int threads, const std::string& instruction_set) const {
     const ProductKernels& kernels = kernels_named(instruction_set);
     Product call = with_input(with_weight(weight, expert), x, types[0], rows);
@@ -239,7 +202,7 @@ class Multiplier {
     call.out = wide(out, types[2], product({rows, count}), "out");
     call.bias_type = DataType(types[1]), call.out_type = DataType(types[2]);
     const py::gil_scoped_release released;
-    run_product(kernels, call, threads);
+    return run_product(kernels, call, threads);
   }
 
   // Writes x as float32 [rows, stride], in the order in which `decode` gives the weights.
@@ -293,7 +256,7 @@ class Multiplier {
   }
 
   const ProductKernels& kernels_named(const std::string& instruction_set) const {
-    const ProductKernels& kernels = *set_named(instruction_set).product;
+    const ProductKernels& kernels = set_named(instruction_set).product;
     const Job& job = product_.weight;
     require(kernels.takes(job.element, job.grid_columns == 1 ? 0 : job.block_columns),
             "no decoder takes this format and block");
@@ -350,16 +313,23 @@ PYBIND11_MODULE(_C, m) {
 
   m.attr("INTERFACE") = kInterface;
   m.def("formats", formats);
-  m.def("memoized", memoized);
-  m.def("instruction_sets", instruction_sets);
-  m.def("quantize", quantize);
-  m.def("dequantize", dequantize);
-  m.def("repack", repack);
-  m.def("multiplies", multiplies);
+  m.def("memoized", memoized, "function"_a, "answers"_a, "default_library"_a, "traced_call"_a);
+  m.def("instruction_sets", instruction_sets, "supported_only"_a = true);
+  m.def("quantize", quantize, "values"_a, "data"_a, "scale"_a, "zero_point"_a, "global_scale"_a,
+        "seed"_a, "types"_a, "shape"_a, "block"_a, "bits"_a, "rule"_a, "find_global"_a,
+        "saturate"_a, "threads"_a, "instruction_set"_a);
+  m.def("dequantize", dequantize, "values"_a, "data"_a, "scale"_a, "zero_point"_a, "global_scale"_a,
+        "types"_a, "shape"_a, "block"_a, "bits"_a, "threads"_a, "instruction_set"_a);
+  m.def("repack", repack, "codes"_a, "data"_a, "rows"_a, "columns"_a, "bits"_a, "unpack"_a,
+        "threads"_a, "instruction_set"_a);
+  m.def("multiplies", multiplies, "element"_a, "block_columns"_a, "instruction_set"_a);
   py::class_<Multiplier>(m, "Multiplier")
-      .def(py::init<std::array<int, 2>, Shape, Block, bool, int64_t, bool, bool>())
-      .def("run", &Multiplier::run)
-      .def("arrange", &Multiplier::arrange)
-      .def("decode", &Multiplier::decode)
+      .def(py::init<std::array<int, 2>, Shape, Block, bool, int64_t, bool, bool>(), "formats"_a,
+           "shape"_a, "block"_a, "zero_point"_a, "levels"_a, "one_scale"_a, "swizzled"_a)
+      .def("run", &Multiplier::run, "x"_a, "weight"_a, "expert"_a, "bias"_a, "out"_a, "types"_a,
+           "rows"_a, "threads"_a, "instruction_set"_a)
+      .def("arrange", &Multiplier::arrange, "x"_a, "type"_a, "rows"_a, "out"_a, "instruction_set"_a)
+      .def("decode", &Multiplier::decode, "weight"_a, "expert"_a, "place"_a, "out"_a, "threads"_a,
+           "instruction_set"_a)
       .def("stride", &Multiplier::stride);
 }

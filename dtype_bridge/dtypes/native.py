@@ -9,7 +9,7 @@ from dtype_bridge.dtypes.errors import MissingLibraryError
 __all__ = ["extension", "get_include"]
 
 # Raised with kInterface in csrc/python. A checkout can meet the binary of an older install.
-_INTERFACE = 3
+_INTERFACE = 4
 _REBUILD = "Build it with `pip install .` in the checkout."
 
 if TYPE_CHECKING:

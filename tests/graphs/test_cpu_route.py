@@ -4,7 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import SCHEMES, python, threads
+from cases import assert_float32_product
+from helpers import SCHEMES, python_with_peak, threads
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,15 +25,7 @@ def weight(scheme, *shape, **options):
     return db.quantize(values, scheme, **options)
 
 
-def assert_product(y, x, w, bias=0):
-    """Sums are float32, and neither operand is rounded."""
-    x, w = x.double(), w.dequantize(torch.float64)
-    expected, size = x @ w.mT + bias, x.abs() @ w.abs().mT + abs(bias)
-    assert (
-        (y - expected).abs() <= 2**-20 * size + torch.finfo(y.dtype).eps * expected.abs() + 1e-7
-    ).all()
-
-
+@pytest.mark.native
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @settings(max_examples=1 + settings().max_examples // 15)
@@ -55,7 +48,7 @@ def test_any_shape_and_dtype(scheme, data):
     bias = one_of(None, torch.randn(count).to(dtype))
     with threads(one_of(1, 3)):
         y = db.linear(x, w, bias, route="cpu")
-    assert_product(y, x, w, 0 if bias is None else bias.double())
+    assert_float32_product(y, x, w, 0 if bias is None else bias.double())
 
 
 @pytest.mark.parametrize("scheme", PRESETS)
@@ -63,6 +56,7 @@ def test_every_preset_is_decoded_in_registers(scheme):
     assert cpu._kernel_for(weight(scheme, 256, 256), 1) is not cpu._by_slices
 
 
+@pytest.mark.native
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize(
     "element", ["e4m3", "e5m2", "e4m3fnuz", "e2m3", "e3m2", "fp4", "int4", "int8"]
@@ -78,25 +72,35 @@ def test_every_code_has_its_value_and_nan_stays_in_its_row(element):
         torch.testing.assert_close(y[-1], expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.native
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "fp8", "fp8_block", "int4_group"])
 def test_each_expert_has_its_own_scales(scheme):
     values = torch.randn(3, 130, 256) * torch.tensor([1, 100, 0.01]).view(3, 1, 1)
     x, w = torch.randn(73, 256), db.quantize(values, scheme, batch_dims=1)
     y = db.grouped_linear(x, w, torch.tensor([3, 3, 73]), route="cpu")
-    assert_product(y[:3], x[:3], w[0])
-    assert_product(y[3:], x[3:], w[2])
+    assert_float32_product(y[:3], x[:3], w[0])
+    assert_float32_product(y[3:], x[3:], w[2])
 
 
 def test_a_call_takes_a_few_megabytes_whatever_the_weights_size():
     code = """
-        import resource, torch, dtype_bridge as db
+        import torch, dtype_bridge as db
         data = torch.randint(0, 255, (16384, 2048), dtype=torch.uint8)
         w = db.QuantizedTensor(data, torch.full((16384, 128), 127, dtype=torch.uint8), "mxfp4")
         x = torch.randn(80, 4096)
         db.linear(x, w[:512])
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        db.linear(x[0], w), db.linear(x, w)
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+        print(peak_bytes_of(lambda: (db.linear(x[0], w), db.linear(x, w))) >> 20)
     """
-    assert int(python(code)) < 24  # MiB. The output is 5, and the decoded weight would be 256.
+    # In MiB. The output is 5, and the decoded weight would be 256.
+    assert 4 <= int(python_with_peak(code)) < 24
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("scheme", PRESETS)
+@pytest.mark.parametrize("rows", [1, 5, 70])
+@pytest.mark.parametrize(("of_x", "of_w"), [(1e35, 0.02), (1e-36, 1e36)])
+def test_the_result_is_finite_wherever_torchs_product_is(scheme, rows, of_x, of_w):
+    x, w = torch.randn(rows, 4096) * of_x, db.quantize(torch.randn(8, 4096) * of_w, scheme)
+    assert_float32_product(db.linear(x, w, route="cpu"), x, w)

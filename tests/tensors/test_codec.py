@@ -11,6 +11,8 @@ from helpers import NARROW, WIDE, assert_same_values, using
 import dtype_bridge as db
 from dtype_bridge.tensors.kernels import cpu, reference
 
+pytestmark = pytest.mark.native
+
 FLOATS = [name for name in NARROW if db.info(name).kind == "float"]
 INTEGERS = [name for name in NARROW if name not in FLOATS]
 IN_ML_DTYPES = [name for name in FLOATS if name != "float8_e4m3fnu"]

@@ -32,12 +32,14 @@ def check(x, scheme, options, dtype):
 
 @settings(max_examples=4 * settings().max_examples)
 @given(quantize_calls(), st.sampled_from(WIDE))
+@pytest.mark.native
 def test_quantizing_equals_the_reference(instruction_set, call, dtype):
     check(*call, dtype)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(("shape", "count"), [((3, 129, 2048), 3), ((5, 110_001), 2)])
+@pytest.mark.native
 def test_large_tensors_on_several_threads_equal_the_reference(scheme, shape, count):
     x = torch.randn(shape, dtype=torch.bfloat16)
     with threads(count):
@@ -46,6 +48,7 @@ def test_large_tensors_on_several_threads_equal_the_reference(scheme, shape, cou
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize("dtype", WIDE)
+@pytest.mark.native
 def test_any_bytes_decode_as_in_the_reference(instruction_set, scheme, dtype):
     q = db.quantize(torch.randn(130, 384), scheme)
     for tensor in (q.data, q.scale, q.zero_point):
@@ -54,6 +57,15 @@ def test_any_bytes_decode_as_in_the_reference(instruction_set, scheme, dtype):
     values = q.dequantize(dtype)
     with using(reference):
         assert_same_values(values, q.dequantize(dtype))
+
+
+def with_capsules(arguments):
+    def capsule(x):
+        if isinstance(x, list):
+            return list(map(capsule, x))
+        return x.__dlpack__() if isinstance(x, np.ndarray) else x
+
+    return {name: capsule(value) for name, value in arguments.items()}
 
 
 def arguments(**changes):
@@ -65,7 +77,7 @@ def arguments(**changes):
         "bits": 4, "rule": "nearest",
         "find_global": True, "saturate": True, "threads": 1, "instruction_set": "portable",
     }  # fmt: skip
-    return [x.__dlpack__() if isinstance(x, np.ndarray) else x for x in (good | changes).values()]
+    return with_capsules(good | changes)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +101,80 @@ def arguments(**changes):
         ({"block": (1, 0)}, "not empty"),
         ({"bits": 3}, "its own bits"),
         ({"rule": "sideways"}, "unknown scale rule"),
-        ({"instruction_set": "neon"}, "lacks"),
+        ({"instruction_set": "altivec"}, "lacks"),
     ],
 )
+@pytest.mark.bindings
 def test_the_bindings_check_what_they_are_given(changes, message):
-    extension.quantize(*arguments())
+    extension.quantize(**arguments())
     with pytest.raises(ValueError, match=message):
-        extension.quantize(*arguments(**changes))
+        extension.quantize(**arguments(**changes))
 
 
+def multiply(**changes):
+    """Of one row by the second of two experts, each 4 x 128 in MXFP4."""
+    fp32, fp4, e8m0 = (db.data_type(name).value for name in ("fp32", "fp4", "e8m0"))
+    layout = {
+        "formats": (fp4, e8m0), "shape": (2, 4, 128), "block": (1, 32),
+        "zero_point": False, "levels": 0, "one_scale": False, "swizzled": False,
+    }  # fmt: skip
+    call = {
+        "x": np.ones(128, np.float32), "weight": [CODES, SCALES, None, None], "expert": 1,
+        "bias": None, "out": np.zeros(4, np.float32), "types": (fp32, fp32, fp32), "rows": 1,
+        "threads": 1, "instruction_set": "portable",
+    }  # fmt: skip
+    for name, value in changes.items():
+        (layout if name in layout else call)[name] = value
+    extension.Multiplier(**layout).run(**with_capsules(call))
+    return call["out"].tolist()
+
+
+CODES, SCALES = np.full(512, 0x22, np.uint8), np.full(32, 128, np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": np.ones(127, np.float32)}, "x has 508 bytes"),
+        ({"out": np.ones(3, np.float32)}, "out has 12 bytes"),
+        ({"bias": np.ones(5, np.float32)}, "bias has 20 bytes"),
+        ({"weight": [CODES[:-1], SCALES, None, None]}, "data has 511 bytes"),
+        ({"weight": [CODES, SCALES[:-1], None, None]}, "scale has 31 bytes"),
+        ({"expert": 2}, "no such expert"),
+        ({"expert": -1}, "no such expert"),
+        ({"rows": -1}, "negative"),
+        ({"swizzled": True}, "scale has 32 bytes"),
+        ({"levels": 3}, "levels is"),
+        ({"levels": 1}, "not a DLPack capsule"),
+        ({"one_scale": True}, "one block"),
+        ({"zero_point": True}, "zero points"),
+        ({"block": (1, 24), "weight": [CODES, SCALES, None, None]}, "no decoder"),
+        ({"types": (6, 2, 2)}, "values are"),
+    ],
+)
+@pytest.mark.bindings
+def test_the_product_checks_what_it_is_given(changes, message):
+    assert multiply() == [256.0] * 4
+    with pytest.raises(ValueError, match=message):
+        multiply(**changes)
+
+
+def test_a_medium_call_leaves_torchs_threads_alive():
+    code = """
+        import os, torch, dtype_bridge as db
+        torch.set_num_threads(8)
+        medium, large, threads = torch.randn(2**17), torch.randn(2**22), set()
+        large.abs(), db.encode(medium, "fp8"), large.abs()
+        before = set(os.listdir("/proc/self/task"))
+        for _ in range(5):
+            db.encode(medium, "fp8"), large.abs()
+            threads |= set(os.listdir("/proc/self/task"))
+        print(len(threads - before))
+    """
+    assert python(code) == "0"
+
+
+@pytest.mark.bindings
 def test_repacking_checks_its_lengths():
     codes, data = np.zeros(8, np.uint8).__dlpack__(), np.zeros(3, np.uint8).__dlpack__()
     with pytest.raises(ValueError, match="data has 3 bytes, not 4"):
@@ -108,6 +185,7 @@ def test_repacking_checks_its_lengths():
 
 @pytest.mark.parametrize("element", ["e4m3", "e5m2", "e4m3fnuz", "e2m3", "e3m2", "e2m1"])
 @pytest.mark.parametrize("rule", ["up", "floor"])
+@pytest.mark.native
 def test_every_bfloat16_takes_the_same_code_as_its_float32(element, rule, instruction_set):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).view(-1, 16)
     for top in (1e-20, 0.3, 1.99, 1e20):
@@ -137,6 +215,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 
 
 @pytest.mark.parametrize("block", [16, 32, 48])
+@pytest.mark.native
 def test_a_large_fp4_tensor_decodes_as_it_does_through_float32(block, instruction_set):
     q = db.quantize(torch.randn(1001, 3 * block), db.Scheme("fp4", block, "e4m3", True))
     for dtype in (torch.bfloat16, torch.float16):
@@ -156,7 +235,8 @@ def test_a_large_fp4_tensor_decodes_as_it_does_through_float32(block, instructio
     ids=str,
 )
 @pytest.mark.parametrize("size", [1.0, 2.0**-100])
-def test_large_bfloat16_tensors_take_the_same_codes(scheme, rule, size):
+@pytest.mark.native
+def test_large_bfloat16_tensors_take_the_same_codes(scheme, rule, size, instruction_set):
     """With AVX-512 they go by tables. Here is every magnitude, as a maximum and below one."""
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
     ordinary = torch.randn(2**19 + 96) * torch.randn(2**19 // 32 + 3).mul(

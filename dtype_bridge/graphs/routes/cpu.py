@@ -71,7 +71,11 @@ class _Native:
         added = None if bias is None else to_dlpack(bias.contiguous())
         types = NUMBERS[x.dtype], 0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]
         tensors = to_dlpack(x.contiguous()), _capsules(w), expert, added, to_dlpack(out)
-        return self.kernels.run(*tensors, types, rows, torch.get_num_threads(), cpu.instruction_set)
+        threads = torch.get_num_threads()
+        if not self.kernels.run(*tensors, types, rows, threads, cpu.instruction_set):
+            # The kernel scales after its sums, which may overflow where the result does not.
+            _by_slices(x, w, expert, bias, out)
+        return None
 
     def by_tiles(
         self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
@@ -114,9 +118,9 @@ def _kernel_for(w: Any, few_rows: int) -> Into:
 
 def _arithmetic(few_rows: int, problem: Problem) -> Arithmetic:
     products = problem.operator.products(problem.options, problem.samples)
-    kernels = {spec_of(w): _kernel_for(w, few_rows) for _, w, _ in products}
+    kernels = {spec_of(product.w): _kernel_for(product.w, few_rows) for product in products}
     only = next(iter(kernels.values())) if len(kernels) == 1 else None
-    x, w, _ = products[0]
+    x, w = products[0].x, products[0].w
     wide_input, shape, device = is_wide(x), (*x.shape[:-1], w.shape[-2]), torch.device("cpu")
 
     def multiply(x: Any, w: Any, offsets: Any, bias: Any, dtype: torch.dtype) -> Tensor:

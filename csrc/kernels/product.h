@@ -1,4 +1,6 @@
 // The weight-only product: one kernel over any decoder, with the sums in float32.
+#pragma once
+
 #include "decoders.h"
 #include "kernels.h"
 #include "wide.h"
@@ -50,10 +52,12 @@ class Kernel {
     });
   }
 
-  explicit Kernel(const Product& product)
+  // With `scales_take_gain` the decoder's gain costs nothing, but a large scale may overflow.
+  Kernel(const Product& product, bool scales_take_gain)
       : p_(product),
         w_(product.weight),
         decoder_(w_.element),
+        scale_gain_(scales_take_gain ? decoder_.gain : 1),
         elements_(w_.element, true),
         narrow_(w_.scale_format.bits == 8 ? w_.scale_format : w_.element, true),
         block_shift_(w_.grid_columns == 1 ? 62 : __builtin_ctzll(w_.block_columns)),
@@ -64,7 +68,8 @@ class Kernel {
       blocks_[lane] = int32_t(int64_t{lane} * Decoder::kRun >> block_shift_);
   }
 
-  void multiply(int64_t first_row, int64_t rows) {
+  bool multiply(int64_t first_row, int64_t rows) {
+    bool finite = true;
     for (int64_t input = 0; input < p_.rows; input += kInputs) {
       const int64_t inputs = least(kInputs, p_.rows - input);
       std::memset(sums_, 0, inputs * sizeof sums_[0]);
@@ -73,8 +78,9 @@ class Kernel {
           chunk(first_row, row, rows, input, inputs, column);
         }
       }
-      finish(first_row, rows, input, inputs);
+      finite &= finish(first_row, rows, input, inputs);
     }
+    return finite;
   }
 
   void decode(const Tile& tile, float* out) {
@@ -92,7 +98,8 @@ class Kernel {
             w_.zero_points ? per_lane(scales_[0].zero_point + block) : Vector{};
 #pragma GCC unroll 8
         for (int i = 0; i < Decoder::kVectors; ++i) {
-          write(out + column + i * kLanes, (weights[i] - zero_point) * scale * w_.global_scale);
+          const Vector value = weights[i] * decoder_.gain - zero_point;
+          write(out + column + i * kLanes, value * scale * w_.global_scale);
         }
       }
       std::memset(out + column, 0, (tile.columns - column) * sizeof(float));
@@ -153,11 +160,10 @@ class Kernel {
   }
 
   static INLINE bool has_nan(const uint8_t* codes, int64_t count) {
-    using Codes = uint8_t __attribute__((vector_size(32)));
-    Codes largest = {};
+    Bytes largest = {};
     for (int64_t i = 0; i < count; i += 32)
-      largest = greatest(largest, read<Codes>(codes + i) | 0x80);
-    return any(Ints(largest == 0xFF) != 0);
+      largest = greatest(largest, read<Bytes>(codes + i) & 0x7F);
+    return Lanes::any(Ints(largest == 0x7F) != 0);
   }
 
   INLINE void load_scales(int64_t row, int64_t column, int64_t columns, RowScales& out) const {
@@ -165,7 +171,7 @@ class Kernel {
     const int64_t cell = (w_.block_rows == 1 ? row : row / w_.block_rows) * w_.grid_columns + first;
     if (w_.scale_format.bits == 32) {
       for (int64_t i = 0; i < count; ++i)
-        out.scale[i] = read<float>(w_.scales + 4 * (cell + i)) * decoder_.gain;
+        out.scale[i] = read<float>(w_.scales + 4 * (cell + i)) * scale_gain_;
     } else {
       uint8_t copy[kChunk / 8 + 64];
       const uint8_t* codes = w_.scales + cell;
@@ -193,25 +199,25 @@ class Kernel {
 
   // May read and write 32 at a time.
   INLINE void decode_scales(const uint8_t* codes, int64_t count, float* scales) const {
-#ifdef __AVX2__
-    if (w_.scale_format.type == DataType::FLOAT8_E4M3FN && !has_nan(codes, count)) {
+    // A set whose decoder hides NaN converts by way of float16, which is quicker here too.
+    if (SmallFloats<8>::kHidesNan && w_.scale_format.type == DataType::FLOAT8_E4M3FN &&
+        !has_nan(codes, count)) {
       const SmallFloats<8> decoder(info(DataType::FLOAT8_E4M3FN));
       for (int64_t i = 0; i < count; i += 32) {
         Vector vectors[32 / kLanes];
         decoder.decode(codes + i, vectors);
         for (int n = 0; n < 32 / kLanes; ++n)
-          write(scales + i + n * kLanes, vectors[n] * (decoder.gain * decoder_.gain));
+          write(scales + i + n * kLanes, vectors[n] * (decoder.gain * scale_gain_));
       }
       return;
     }
-#endif
     for (int64_t i = 0; i < count; i += 8) {
-      const Ints code = load_bytes(codes + i);
+      const Ints code = Lanes::load_bytes(codes + i);
       // An E8M0 byte is a float32's exponent field, but for 0, a subnormal, and 255, which is NaN.
       const Floats scale = narrow_.has_zero
                                ? narrow_.decode(code)
                                : Floats(greatest(code << 23, splat(1 << 22)) | (code == 255));
-      write(scales + i, scale * decoder_.gain);
+      write(scales + i, scale * scale_gain_);
     }
   }
 
@@ -284,7 +290,9 @@ class Kernel {
     }
   }
 
-  void finish(int64_t first_row, int64_t rows, int64_t input, int64_t inputs) const {
+  // Returns whether every result is finite in float32.
+  bool finish(int64_t first_row, int64_t rows, int64_t input, int64_t inputs) const {
+    Ints overflowed = {};
     for (int64_t row = 0; row < rows; row += 8) {
       const int64_t count = least<int64_t>(8, rows - row);
       Floats bias = splat(-0.0f);
@@ -297,18 +305,21 @@ class Kernel {
         for (int64_t m = 0; m < inputs; ++m) {
           const Floats y =
               read<Floats>(&sums_[m][row]) * read<Floats>(factors_ + row) * w_.global_scale + bias;
+          overflowed |= (Ints(y) & 0x7F800000) == 0x7F800000;
           char values[8 * wide.kSize];
-          wide.store(values, y == y ? y : Floats(splat(kNan)));
+          wide.store(values, select(y == y, y, Floats(splat(kNan))));
           std::memcpy(p_.out + ((input + m) * w_.rows + first_row + row) * wide.kSize, values,
                       count * wide.kSize);
         }
       });
     }
+    return !Lanes::any(overflowed);
   }
 
   const Product& p_;
   const Job& w_;
   const Decoder decoder_;
+  const float scale_gain_;
   const Codec elements_, narrow_;
   const int block_shift_;
   const Scaling scaling_;
@@ -330,22 +341,18 @@ void arrange(const Product& product) {
   });
 }
 
-void multiply(const Product& product, int64_t first_row, int64_t rows) {
-  with_decoder(product.weight.element, [&](auto tag) {
-    Kernel<typename decltype(tag)::Type>(product).multiply(first_row, rows);
-    return true;
+bool multiply(const Product& product, int64_t first_row, int64_t rows) {
+  return with_decoder(product.weight.element, [&](auto tag) {
+    return Kernel<typename decltype(tag)::Type>(product, true).multiply(first_row, rows);
   });
 }
 
 void decode(const Product& product, const Tile& tile, float* out) {
   with_decoder(product.weight.element, [&](auto tag) {
-    Kernel<typename decltype(tag)::Type>(product).decode(tile, out);
+    Kernel<typename decltype(tag)::Type>(product, false).decode(tile, out);
     return true;
   });
 }
 
 }  // namespace
-
-const ProductKernels PRODUCT = {takes, arrange, multiply, decode};
-
 }  // namespace dtype_bridge

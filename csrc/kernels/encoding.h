@@ -1,17 +1,12 @@
 // Quantizes one tile, and gathers the block kernels. A plain cast is the case with no scales.
-#include "kernels.h"
+#pragma once
 
-#include "bfloat16_paths.h"
 #include "decoding.h"
 #include "noise.h"
 #include "packing.h"
-#include "scales.h"
-#include "tabulated.h"
 
 namespace dtype_bridge {
 namespace {
-
-enum class Apply { Nothing, Multiply, Divide };
 
 template <class Wide, bool kFloat, Apply kApply>
 void encode_run(const Codec codec, const char* values, int64_t count, const float* factors,
@@ -31,18 +26,9 @@ void encode_run(const Codec codec, const char* values, int64_t count, const floa
     for (int line = 0; line < 32 * Wide::kSize; line += 64) {
       prefetch<3>(values, (i + kPiece) * Wide::kSize + line);
     }
-#ifdef __AVX512BW__
-    if constexpr (Wide::kSize < 8) {
-      const auto scaled = [&](Floats16 x, int half) __attribute__((always_inline)) {
-        if constexpr (kApply == Apply::Nothing) return x;
-        const float factor = factors[(i + 16 * half) >> shift];
-        return kApply == Apply::Multiply ? x * factor : x / factor;
-      };
-      const char* const p = values + i * Wide::kSize;
-      const bool suits = shift >= 4 && (codec.sign || !kFloat);
-      if (suits && encode_wider<Wide, kFloat>(codec, p, zero_point, scaled, codes + i)) continue;
-    }
-#endif
+    if (FastPaths::encode_32<Wide, kFloat, kApply>(codec, values, i, factors, shift, zero_point,
+                                                   codes))
+      continue;
     write(codes + i, encode(values + i * Wide::kSize, i));
   }
   if (i < count) {
@@ -99,8 +85,8 @@ void quantize_tile(const Job& job, const Tile& tile) {
   write(factors + block, splat(1.0f));
   // Scales that were just found are NaN wherever a value is not finite.
   const bool found = job.rule != Rule::None && job.rule != Rule::Given;
-  const bool by_exponent =
-      found && !job.stochastic && moves_exponents(job, scaler.element, factors, blocks.count);
+  const bool by_exponent = found && !job.stochastic &&
+                           FastPaths::moves_exponents(job, scaler.element, factors, blocks.count);
 
   uint8_t unpacked[kPiece];
   float lifted[kPiece];  // The values, where they take a step before they are encoded.
@@ -122,8 +108,8 @@ void quantize_tile(const Job& job, const Tile& tile) {
       }
       for_each_run(job, tile, start, count, [&](const Run& run) {
         const float zero_point = job.zero_points ? blocks.zero_point[run.block] : 0;
-        if (by_exponent &&
-            run.count == encode_by_exponent(scaler.element, values + 2 * run.offset, run.count,
+        if (by_exponent && run.count == FastPaths::encode_by_exponent(
+                                            scaler.element, values + 2 * run.offset, run.count,
                                             factors + run.block, run.shift, codes + run.offset))
           return;
         const char* first = values + run.offset * size;
@@ -136,7 +122,7 @@ void quantize_tile(const Job& job, const Tile& tile) {
         encoder(scaler.element, first, run.count, factors + run.block, run.shift, zero_point,
                 codes + run.offset);
         // Under a NaN scale the codes mean nothing. Zeros are the same on every device.
-        for (int64_t i = 0; any(spoiled) && i < run.count; ++i) {
+        for (int64_t i = 0; Lanes::any(spoiled) && i < run.count; ++i) {
           const float factor = factors[run.block + (i >> run.shift)];
           if (factor != factor) codes[run.offset + i] = 0;
         }
@@ -151,7 +137,7 @@ void quantize(const Job& job, const Tile& tile) {
 }
 
 void dequantize(const Job& job, const Tile& tile, const NibbleTable* table) {
-  if (table) return look_up(job, tile, *table);
+  if (table) return FastPaths::look_up(job, tile, *table);
   with_wide(job.wide, [&](auto wide) { dequantize_tile<decltype(wide)>(job, tile); });
 }
 
@@ -179,8 +165,4 @@ float largest_finite(const Job& job, int64_t first, int64_t count) {
 void store_scale(const Job& job, int64_t cell, Range found) { Scaler(job).store(cell, found); }
 
 }  // namespace
-
-const Kernels KERNELS = {quantize, dequantize,     tabulate,    fill_table, quantize_by_table,
-                         range,    largest_finite, store_scale, pack,       unpack};
-
 }  // namespace dtype_bridge

@@ -1,0 +1,24 @@
+// The general kernels, compiled for one instruction set. Each file of sets/ ends by including this.
+//
+// Such a file starts with two comments that CMake reads: a pattern for the processors that it is
+// built for, and its compiler flags, which are also the features that it needs at run time. Then:
+//
+// - Vectors of eight lanes and their `Lanes`, from vectors_128.h or vectors_256.h.
+// - `FastPaths`, of fast_paths.h, and `kRank`. A processor uses the highest rank that it has.
+// - For the product: `Vector` and `Words` of `kLanes` lanes with `fused`, `broadcast` and `pick`,
+//   and the `widen_bytes`, `NibbleLookup` and `SmallFloats` that decoders.h builds on.
+#pragma once
+
+#include "encoding.h"
+#include "product.h"
+
+namespace dtype_bridge {
+
+extern const InstructionSet INSTRUCTION_SET = {
+    kRank,
+    {quantize, dequantize, FastPaths::tabulate, FastPaths::fill_table, FastPaths::quantize_by_table,
+     range, largest_finite, store_scale, pack, unpack},
+    {takes, arrange, multiply, decode},
+};
+
+}  // namespace dtype_bridge
