@@ -1,0 +1,127 @@
+"""The calls that `dtype-bridge selftest` makes."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import dtype_bridge as db
+from dtype_bridge.tensors.schemes import PRESETS
+from dtype_bridge.testing import formulas
+
+_ROWS, _COLUMNS, _DEPTH = 200, 512, 1024
+_USUAL_SCHEMES = "bf16", "fp8_row", "mxfp8", "nvfp4"
+_EXPERT_ENDS = [31, 31, 32, 160, 160, 161, 190, 197]  # Some have no rows, and three rows no expert.
+# Relative errors that are no fault. Operands and results are rounded to bfloat16, FP8 attention
+# rounds its probabilities and its output to FP8, and a quantized output is rounded to its scheme.
+_BFLOAT16_ERROR, _FP8_ATTENTION_ERROR = 0.012, 0.06
+_OUTPUT_ERRORS = {"mxfp8": 0.04, "nvfp4": 0.12}
+
+
+class Case(NamedTuple):
+    operator: Callable[..., Any]
+    formula: Callable[..., Tensor]
+    arguments: dict[str, Any]  # Of both, on the CPU.
+    allowed: float = _BFLOAT16_ERROR
+    out_scheme: str | None = None
+    in_torch: Callable[..., Tensor] | None = (
+        None  # What is timed, if torch has more than `formula`.
+    )
+
+
+def random_values(*shape: int, size: float = 1.0) -> Tensor:
+    """Returns seeded bfloat16 values that vary along both last axes, so a misplaced scale shows."""
+    generator = torch.Generator("cpu").manual_seed(sum(shape) + int(1000 * size))
+    options: dict[str, Any] = {"generator": generator, "dtype": torch.float32, "device": "cpu"}
+    by_row = 0.5 + torch.rand(*shape[:-1], 1, **options)
+    by_column = 1 + torch.arange(shape[-1], dtype=torch.float32, device="cpu").div(23).sin() / 2
+    return (torch.randn(shape, **options) * by_row * by_column * size).bfloat16()
+
+
+def _operand(scheme: str, *shape: int, size: float = 1.0, **options: Any) -> Any:
+    values = random_values(*shape, size=size)
+    return values if scheme == "bf16" else db.quantize(values, scheme, **options)
+
+
+def _linear(rows: int, inputs: str, weights: str, out_scheme: str | None = None) -> Case:
+    x, w = _operand(inputs, rows, _DEPTH), _operand(weights, _COLUMNS, _DEPTH, size=0.03)
+    arguments = {"x": x, "w": w, "bias": random_values(_COLUMNS)}
+    allowed = _BFLOAT16_ERROR if out_scheme is None else _OUTPUT_ERRORS[out_scheme]
+    return Case(db.linear, formulas.linear, arguments, allowed, out_scheme)
+
+
+def _fused_linear(scheme: str) -> Case:
+    case = _linear(_ROWS, scheme, scheme)
+    case.arguments.update(activation="gelu", residual=random_values(_ROWS, _COLUMNS, size=0.5))
+    return case
+
+
+def _gated_linear(scheme: str) -> Case:
+    gate, up = (_operand(scheme, _COLUMNS, _DEPTH, size=size) for size in (0.03, 0.04))
+    arguments = {"x": _operand(scheme, _ROWS, _DEPTH), "gate": gate, "up": up}
+    return Case(db.gated_linear, formulas.gated_linear, arguments)
+
+
+def _grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
+    return functional.grouped_mm(x, w.mT, offs=offsets)
+
+
+def _experts(inputs: str, weights: str) -> Case:
+    w = _operand(weights, len(_EXPERT_ENDS), 128, 256, size=0.06, batch_dims=1)
+    offsets = torch.tensor(_EXPERT_ENDS, dtype=torch.int32, device="cpu")
+    arguments = {"x": _operand(inputs, _ROWS, 256), "w": w, "offsets": offsets}
+    return Case(db.grouped_linear, formulas.grouped_linear, arguments, in_torch=_grouped_mm)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+
+
+def _attention(scheme: str, queries: int, keys: int) -> Case:
+    arguments = {
+        "q": _operand(scheme, 1, 8, queries, 128),
+        "k": _operand(scheme, 1, 2, keys, 128, size=0.9),
+        "v": _operand(scheme, 1, 2, keys, 128, size=1.1, axis=-2),
+        "is_causal": queries == keys,
+    }
+    allowed = _BFLOAT16_ERROR if scheme == "bf16" else _FP8_ATTENTION_ERROR
+    return Case(db.attention, formulas.attention, arguments, allowed, in_torch=_sdpa)
+
+
+def _convolution(operator: Callable[..., Any], formula: Callable[..., Tensor], scheme: str) -> Case:
+    x, w = _operand(scheme, 4, 64, 14, 14), _operand(scheme, 64, 64, 3, 3, size=0.04)
+    arguments = {"x": x, "w": w, "bias": random_values(64), "padding": 1, "activation": "relu"}
+    return Case(operator, formula, arguments)
+
+
+def _batched_matmul() -> Case:
+    arguments = {"a": random_values(4, _ROWS, 256), "b": random_values(4, 256, 256)}
+    return Case(db.matmul, lambda a, b: a @ b, arguments)
+
+
+def operator_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
+    """Yields each case's title, and what makes it."""
+    case = functools.partial
+    for scheme in ("bf16", *PRESETS):
+        weights = "fp8_block" if scheme == "fp8_group" else scheme
+        yield f"{scheme} x {weights}", case(_linear, _ROWS, scheme, weights)
+    for scheme in PRESETS:
+        yield f"bf16 x {scheme}, one row", case(_linear, 1, "bf16", scheme)
+    for scheme in _USUAL_SCHEMES:
+        yield f"{scheme}, gelu and residual", case(_fused_linear, scheme)
+        yield scheme, case(_gated_linear, scheme)
+        yield scheme, case(_experts, scheme, scheme)
+    yield "bf16 x nvfp4", case(_experts, "bf16", "nvfp4")
+    for scheme in _OUTPUT_ERRORS:
+        yield f"{scheme} in and out", case(_linear, _ROWS, scheme, scheme, out_scheme=scheme)
+    for scheme in ("bf16", "fp8", "mxfp8"):
+        yield f"{scheme}, causal", case(_attention, scheme, _ROWS, _ROWS)
+        yield f"{scheme}, one query", case(_attention, scheme, 1, 300)
+        yield f"{scheme}, 8,192 keys", case(_attention, scheme, 1, 8192)
+    for scheme in ("bf16", "fp8", "int8"):
+        yield scheme, case(_convolution, db.conv, formulas.conv, scheme)
+    yield "bf16", case(_convolution, db.conv_transpose, formulas.conv_transpose, "bf16")
+    yield "bf16, batched", _batched_matmul

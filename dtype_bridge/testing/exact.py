@@ -1,0 +1,121 @@
+"""A tensor's exact values, read from its bytes by NumPy and ml_dtypes and not by our kernels."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.dtypes.registry import info, library_type
+from dtype_bridge.tensors.quantized import QuantizedTensor
+
+Codes = NDArray[np.uint8]
+Values = NDArray[np.float64]
+
+
+def bytes_of(tensor: Tensor) -> Codes:
+    return tensor.detach().view(torch.uint8).cpu().numpy()
+
+
+def values_of_codes(codes: Codes, record: Format) -> Values:
+    if record.kind != "int":
+        return codes.view(library_type(record.name, "numpy")).astype(np.float64)
+    numbers = codes.astype(np.float64) % 2**record.bits
+    return np.where(numbers > record.max, numbers - 2**record.bits, numbers)
+
+
+def _values_of(tensor: Tensor, record: Format) -> Values:
+    if record.bits > 8:
+        return tensor.detach().cpu().double().numpy()
+    return values_of_codes(bytes_of(tensor), record)
+
+
+def quantized_axes(q: QuantizedTensor) -> tuple[int, ...]:
+    return (q.axis,) if isinstance(q.axis, int) else q.axis
+
+
+def codes_of(q: QuantizedTensor) -> Codes:
+    """Returns one code for each value. In the packed bytes, the first takes the low bits."""
+    bits, axis = info(q.element_type).bits, quantized_axes(q)[-1]
+    packed = np.moveaxis(bytes_of(q.data), axis, -1)
+    if bits < 8:
+        count = (*q.shape, 1)[axis]
+        stream = np.unpackbits(packed, -1, count * bits, bitorder="little")
+        fields = stream.reshape(*packed.shape[:-1], count, bits)
+        packed = np.packbits(fields, -1, bitorder="little")[..., 0]
+    return np.moveaxis(packed, -1, axis)
+
+
+def block_shape(q: QuantizedTensor) -> list[int]:
+    """Returns how many values share a scale along each axis."""
+    shape, axes, block = (
+        [max(size, 1) for size in q.shape or (1,)],
+        quantized_axes(q),
+        q.scheme.block,
+    )
+    if not block:
+        return [1 if axis < q.batch_dims else size for axis, size in enumerate(shape)]
+    sizes = [1] * len(shape)
+    for axis, size in zip(
+        axes, block * len(axes) if len(block) == 1 else block[-len(axes) :], strict=True
+    ):
+        sizes[axis] = shape[axis] if size == -1 else size
+    return sizes
+
+
+def tile_offsets(rows: int, columns: int, tile_rows: int = 128) -> NDArray[np.int64]:
+    """Returns where each scale of a matrix lies among tiles of 128 x 4, or of 8 x 4."""
+    row, column = np.indices((rows, columns))
+    tile = row // tile_rows * math.ceil(columns / 4) + column // 4
+    within = row % 32 * 4 + row % 128 // 32 if tile_rows == 128 else row % tile_rows
+    return (tile * tile_rows + within) * 4 + column % 4
+
+
+def scales_of(q: QuantizedTensor) -> Values:
+    """Returns a scale for each block, with all the tensor's axes."""
+    scales = _values_of(q.scale, info(q.scheme.scale))
+    grid = [
+        math.ceil(size / block) for size, block in zip(q.shape or (1,), block_shape(q), strict=True)
+    ]
+    if not q.swizzled:
+        return _with_rank(scales, len(grid))
+    columns = grid.pop(quantized_axes(q)[-1])
+    rows = math.prod(grid[scales.ndim - 1 :])
+    plain = scales[..., tile_offsets(rows, columns)].reshape(*grid, columns)
+    return np.moveaxis(plain, -1, quantized_axes(q)[-1])
+
+
+def _with_rank(grid: Values, rank: int) -> Values:
+    return grid.reshape(*grid.shape, *[1] * (rank - grid.ndim))
+
+
+def for_each_value(grid: Values, q: QuantizedTensor) -> Values:
+    """Repeats each entry of a grid over its block."""
+    for axis, (size, block) in enumerate(zip(q.shape, block_shape(q), strict=False)):
+        if grid.shape[axis] > 1:
+            grid = grid.take(np.arange(size) // block, axis)
+    return grid
+
+
+def zero_points_of(q: QuantizedTensor) -> Values:
+    """Returns one for each block, with all the tensor's axes, or a single zero."""
+    zeros = np.zeros(()) if q.zero_point is None else _values_of(q.zero_point, info(q.element_type))
+    return _with_rank(zeros, max(q.ndim, 1))
+
+
+def global_scales_of(q: QuantizedTensor) -> Values:
+    scales = np.ones(()) if q.global_scale is None else _values_of(q.global_scale, info("float32"))
+    return _with_rank(scales, max(q.ndim, 1))
+
+
+def exact_values(x: Tensor | QuantizedTensor) -> Tensor:
+    """Returns the values in float64, on the CPU."""
+    if not isinstance(x, QuantizedTensor):
+        return torch.from_numpy(np.asarray(_values_of(x, info(x.dtype))))
+    elements = values_of_codes(codes_of(x), info(x.element_type))
+    steps = for_each_value(scales_of(x), x) * global_scales_of(x)
+    with np.errstate(invalid="ignore"):
+        values = (elements - for_each_value(zero_points_of(x), x)) * steps
+    return torch.from_numpy(values).reshape(x.shape)

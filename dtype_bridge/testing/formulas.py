@@ -1,0 +1,60 @@
+"""Each operator's definition, on unquantized tensors. In float64, they are the answers."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda y: y,
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+def linear(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    y = _ACTIVATIONS[activation](functional.linear(x, w, bias))
+    return y if residual is None else y + residual
+
+
+def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(functional.linear(x, gate)) * functional.linear(x, up)
+
+
+def grouped_linear(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
+    y, start = x.new_zeros(len(x), w.shape[1]), 0
+    for expert, end in enumerate(offsets.tolist()):
+        y[start:end] = x[start:end] @ w[expert].mT
+        start = end
+    return y
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False) -> Tensor:
+    group = q.shape[1] // k.shape[1]
+    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    if is_causal:
+        is_later = torch.ones_like(scores, dtype=torch.bool).triu(1)
+        scores = scores.masked_fill(is_later, -math.inf)
+    return scores.softmax(-1) @ v
+
+
+def conv(x: Tensor, w: Tensor, bias: Tensor, padding: int, activation: str | None) -> Tensor:
+    return _ACTIVATIONS[activation](functional.conv2d(x, w, bias, padding=padding))
+
+
+def conv_transpose(
+    x: Tensor, w: Tensor, bias: Tensor, padding: int, activation: str | None
+) -> Tensor:
+    return _ACTIVATIONS[activation](functional.conv_transpose2d(x, w, bias, padding=padding))
