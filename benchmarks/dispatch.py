@@ -1,14 +1,13 @@
 """The Python work of a cached call, and what the disk cache saves a second process."""
 
 import tempfile
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from timing import duration, in_new_process, print_table, race
 
 import dtype_bridge as db
-from dtype_bridge.graphs import cards, dispatch, selection
+from dtype_bridge.graphs import cards, selection
 from dtype_bridge.graphs.routes.cudnn import launch
 
 CHECKS = """
@@ -35,12 +34,12 @@ def cached_call(scheme: str | None, gpu: str) -> list[str]:
         y = torch.empty(left.shape[0], right.shape[0], dtype=x.dtype, device=x.device)
         return dict(enumerate([*tensors, y], 1)), torch.empty(1, dtype=torch.uint8, device=x.device)
 
-    def choose(problem: object, target: object, policy: object) -> object:
-        return selection.verdict(problem, cards.target_for(gpu, ("cuda", "matmul")), "cudnn")[0]
+    def choice(search: selection.Search) -> object:
+        target = cards.target_for(gpu, ("cuda", "matmul"))
+        return selection.verdict(search.problem, target, "cudnn")[0]
 
-    chooser = SimpleNamespace(choose=choose)
     with (
-        mock.patch.object(dispatch, "selection", chooser),
+        mock.patch.object(selection.Search, "choice", choice),
         mock.patch.object(launch, "execute", lambda *_: None),
     ):
         times = race(lambda: db.linear(a, b, route=gpu), by_hand, rounds=21)

@@ -52,7 +52,7 @@ if _typing.TYPE_CHECKING:
     from dtype_bridge.tensors.spec import TensorSpec, cudnn_tensor, describe
     from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 # `compile` is public too, but `import *` must not hide the builtin.
 __all__ = [
     "ArgumentError", "DTypeBridgeError", "DataType", "EmulationWarning", "Graph",

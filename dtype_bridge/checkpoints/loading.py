@@ -234,7 +234,7 @@ def load(
             compute=wide_dtype(checkpoint._noted("compute", names.bare(place.name))),
             tied_to=None if first == name else first,
         )
-        parts[name] = {place.attribute: StoredWeight(q)}
+        parts[name] = {place.attribute: StoredWeight(q, layers[name].is_swizzled)}
         if inputs and choice.get("static"):
             fixed = Stored(q.dtype, inputs, **fixed_input(checkpoint, stored, inputs))
             parts[name][input_slot(place.attribute)] = fixed.to(q.device)

@@ -38,7 +38,7 @@ def _candidate(place: Place, names: DiskNames, tie: list[Place]) -> Candidate:
         )
     alike = len({isinstance(other.module, nn.Linear) for other in tie}) == 1
     return Candidate(
-        names.on_disk(held), old.quantized(), old.forward,
+        names.on_disk(held), old.quantized().unswizzle(), lambda: old.forward().unswizzle(),
         functools.partial(values_of, layer, place.attribute), held, layer, entry.activations,
         {} if fixed is None else fixed.forward(),
         "" if alike else "its weight is an embedding's too",

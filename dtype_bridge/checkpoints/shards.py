@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import re
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import DTypeBridgeError
+from dtype_bridge.dtypes.locks import ForkSafeLock
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.files import read_json
 from dtype_bridge.tensors.storage import FP4_PAIRS, TORCH_DTYPES
@@ -171,7 +171,7 @@ class Shards:
                     )
         for name in sorted(places.keys() - self.headers.keys()):
             raise CheckpointError(f"The index puts {name} in {places[name]}, which lacks it.")
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._current: tuple[Path, Any] | None = None
 
     def check_unchanged(self, file: Path) -> None:

@@ -5,7 +5,6 @@ import functools
 import numbers
 import re
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -18,6 +17,7 @@ from dtype_bridge.dtypes.errors import (
 )
 from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
 from dtype_bridge.dtypes.libraries import LIBRARIES, Code, Library, Table, require, spelling
+from dtype_bridge.dtypes.locks import ForkSafeLock
 from dtype_bridge.dtypes.names import ALIASES
 from dtype_bridge.dtypes.native import extension
 
@@ -29,9 +29,9 @@ _PREFIXES = (
 )  # fmt: skip
 
 _tables: dict[str, Table] = {}
-_locks = {name: threading.RLock() for name in LIBRARIES}
+_locks = {name: ForkSafeLock() for name in LIBRARIES}
 _registered: tuple[str, ...] = ()
-_registering = threading.Lock()
+_registering = ForkSafeLock()
 
 # library -> id(type object) -> answer. Identity is the fastest key, and the only safe one: to ==,
 # the codes of different libraries are all just ints. `_kept` stops the ids from being reused.
@@ -300,7 +300,7 @@ def register_library(
     with _registering:
         if key in LIBRARIES:
             raise ArgumentError(f"A library named {key!r} is already registered.")
-        _locks[key], _answers[key] = threading.RLock(), {}
+        _locks[key], _answers[key] = ForkSafeLock(), {}
         if ready is not None:
             _tables[key] = ready
         LIBRARIES[key] = Library(name.strip(), build, module=module, package=package)

@@ -1,11 +1,12 @@
 """What is kept between calls: in memory for this process, and on disk for the next."""
 
-import threading
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dtype_bridge.dtypes.locks import ForkSafeLock
 from dtype_bridge.graphs import disk
+from dtype_bridge.tensors.kernels.failures import forget_warnings
 
 
 class CacheInfo(NamedTuple):
@@ -22,7 +23,7 @@ class Shelf(dict[Any, Any]):
     """A bounded dict. Reading it takes no lock, and the oldest entry leaves first."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self._lock = limit, threading.Lock()
+        self.limit, self._lock = limit, ForkSafeLock()
 
     def keep(self, key: Any, value: Any) -> Any:
         with self._lock:
@@ -43,11 +44,14 @@ class Cache:
         self.calls = Shelf(4096), Shelf(16384)  # A call's exact key -> what runs it.
         self.choices = Shelf(1024), Shelf(4096)  # A bucket's problem -> its kernel.
         self.kernels = Shelf(1024)  # A compiled kernel's key -> the kernel.
+        self.kernel_names = Shelf(16384)  # A GPU, family and cuDNN plan -> what its name says.
+        self.faults = Shelf(4096)  # A kernel -> what its first-use check found wrong, or None.
         self.counts: Counter[str] = Counter()
 
     def forget(self) -> None:
-        for shelf in (*self.calls, *self.choices, self.kernels):
+        for shelf in (*self.calls, *self.choices, self.kernels, self.kernel_names, self.faults):
             shelf.clear()
+        forget_warnings()
 
 
 CACHE = Cache()

@@ -117,12 +117,13 @@ def _first_plan(graph: Any, text: str, found: declared.Declared, record: _Record
         product=form.product,
         cublas=form.cublas_only or (False if found.has_gelu else None),
         full_float32=found.multiplies_float32,
+        features=found.features,
     )
     if found.multiplies_fp8 and not form.widening and card.version // 100 in (9, 10):
         for plan in plans.plans(request._replace(own_architecture=True), record.target):
             yield plan, Widening.NONE, form.reason
         for plan in plans.plans(request, record.target):
-            yield plan, Widening.IN_REGISTERS, "Only an older card's kernel takes it, in float16."
+            yield plan, Widening.IN_REGISTERS, "No kernel for it is known to multiply in FP8."
     for plan in plans.plans(request, record.target):
         yield plan, form.widening, form.reason
 

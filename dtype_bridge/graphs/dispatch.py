@@ -41,22 +41,27 @@ def check_types(operator: Operator, operands: Operands) -> None:
             check_tensor(x, name)
 
 
-def _prepare(operator: Operator, options: Any, operands: Operands, policy: Policy) -> Run:
+def _first_run(
+    operator: Operator, options: Any, operands: Operands, policy: Policy, out: Tensor | None
+) -> tuple[Run, list[Operand]]:
+    """Checks and runs a call that the cache lacks. Returns what to cache, and the results."""
     check_types(operator, operands)
     checked_outputs(operator, options, operands)
-    problem, target = (
-        Problem.of(operator, options, operands),
-        target_on(operands[0].device, operator.backend),
+    device = operands[0].device
+    # On any other device, looking at values would mean waiting.
+    checks_values = (
+        device.type == "cpu" and type(operator).check_values is not Operator.check_values
     )
-    prepared = selection.choose(problem, target, policy).kernel.prepare(problem)
-    if operands[0].device.type != "cpu" or type(operator).check_values is Operator.check_values:
-        return prepared
+    if checks_values:
+        operator.check_values(options, operands)
+    problem, target = Problem.of(operator, options, operands), target_on(device, operator.backend)
+    prepared, results = selection.Search(problem, target, policy, operands).first_run(out)
 
     def checked(operands: Operands, out: Tensor | None) -> list[Operand]:
         operator.check_values(options, operands)
         return prepared(operands, out)
 
-    return checked
+    return checked if checks_values else prepared, results
 
 
 def run(
@@ -87,20 +92,20 @@ def run(
             key += data.device, spec_of(x)
         except RuntimeError:  # Sparse and nested tensors have no strides.
             return None
-    on_card = key[4].type == "cuda"
+    device_type = operands[0].device.type
+    # Autocast would narrow the accumulators of torch's operators.
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):
+            return run(operator, options, operands, route, strict, out)
+    on_card = device_type == "cuda"
     if on_card:
         key += current_settings(operator.backend)
-    calls = CACHE.calls[on_card]
-    prepared = calls.get(whole_key := tuple(key))
-    if prepared is None:
-        prepared = calls.keep(
-            whole_key, _prepare(operator, options, operands, Policy(route, bool(strict)))
-        )
-    # Autocast would narrow the accumulators of torch's operators.
-    if torch._C._is_any_autocast_enabled():
-        with torch.autocast(key[4].type, enabled=False):
-            return prepared(operands, out)
-    return prepared(operands, out)
+    calls, whole_key = CACHE.calls[on_card], tuple(key)
+    if (prepared := calls.get(whole_key)) is not None:
+        return prepared(operands, out)
+    prepared, results = _first_run(operator, options, operands, Policy(route, bool(strict)), out)
+    calls.keep(whole_key, prepared)
+    return results
 
 
 def check_out(out: Any, output: Output, device: torch.device) -> None:

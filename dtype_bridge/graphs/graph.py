@@ -207,7 +207,7 @@ class Graph:
         )
         with torch.no_grad():
             self(*given)
-        selection.autotune(problem, target, self._policy, given, plans, repeats)
+        selection.Search(problem, target, self._policy, given).tune(plans, repeats)
         return self
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.graphs import buckets
+from dtype_bridge.graphs.parts import Part
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -33,11 +34,12 @@ class Output(NamedTuple):
 
 
 class Product(NamedTuple):
-    """x @ w^T. With offsets, w is a stack of experts and each takes its own rows of x."""
+    """x @ w^T + bias. With offsets, w is a stack of experts and each takes its own rows of x."""
 
     x: Operand
     w: Operand
     offsets: Tensor | None = None
+    bias: Tensor | None = None  # [N], if nothing else comes between the product and the output.
 
 
 class Arithmetic(NamedTuple):
@@ -96,12 +98,22 @@ class Operator:
 
     def padded(self, options: Any, operands: Operands) -> Operands:
         """The operands at the sizes that kernels are built for, so that few kernels serve all."""
-        repeat = getattr(options, "amax", False)  # Any other padding could raise the amax.
+        # Any padding but copies of a row could raise the amax, or the scale of the whole output.
+        scheme = options.out_scheme
+        repeat = options.amax or (scheme is not None and (scheme.global_scale or not scheme.block))
         return buckets.with_rows(operands, self.row_operands(options, operands), repeat=repeat)
 
     def trimmed(self, result: Any, output: Output) -> Any:
         """A result of the `padded` operands as that of the operands themselves."""
         return buckets.first_rows(result, output.shape)
+
+    def fixed_sizes(self, operands: Operands) -> list[tuple[int, ...]]:
+        """The sizes that stay the same from one call of a layer to the next."""
+        return [tuple(weight.shape) for weight in self.factors(operands)[1:]]
+
+    def parts(self, options: Any, operands: Operands) -> Iterator[Part]:
+        """A sample of the first output, for the first-use check."""
+        raise NotImplementedError
 
     def probe_operand(self, name: str, operands: Operands, device: torch.device) -> Tensor | None:
         """A value for an operand that cannot be random."""
@@ -162,6 +174,16 @@ def accumulator(factors: Sequence[Operand]) -> torch.dtype:
 def gradient_dtype(factors: Sequence[Operand], grad: Tensor) -> torch.dtype:
     on_card = grad.is_cuda and compute_dtype(factors) == grad.dtype
     return grad.dtype if on_card else accumulator(factors)
+
+
+def expert_ends(offsets: Tensor, rows: int) -> Tensor:
+    """Returns where each expert's rows end. Whatever a GPU is given, these rise and stay in x."""
+    return offsets.clamp(0, rows).cummax(0).values.int()
+
+
+def zero_unrouted_rows(y: Tensor, ends: Tensor) -> Tensor:
+    """Clears the rows past the last expert's, which kernels leave unwritten or give to it."""
+    return y.masked_fill_(torch.arange(len(y), device=y.device)[:, None] >= ends[-1], 0)
 
 
 def each_expert(offsets: Tensor, rows: int) -> Iterator[tuple[int, int, int]]:

@@ -1,12 +1,12 @@
-"""Tries a kernel on seeded operands against the reference, before it is trusted with real ones."""
+"""The first-use check: a kernel runs once, and parts of its result meet the reference."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.graphs.operator import (
     Operand,
     Operands,
@@ -16,123 +16,147 @@ from dtype_bridge.graphs.operator import (
     reference_arithmetic,
     widened,
 )
-from dtype_bridge.graphs.problem import Problem, span_of
-from dtype_bridge.graphs.routes.route import Run
-from dtype_bridge.tensors.casts import encode, pack
-from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.graphs.parts import cut
+from dtype_bridge.graphs.problem import Problem
+from dtype_bridge.graphs.seeded import seeded_operands
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, pack_size, packed_bytes
+from dtype_bridge.tensors.storage import format_of
 
-_PERIOD = (
-    8 * 8191
-)  # A pattern of this many values repeats, so a probe needs no wide copy of a weight.
+# One sum may cancel to nearly nothing, so a smaller result is computed again from other operands.
+_FEWEST_VALUES = 32
+_GAIN_TOLERANCE = 0.04
 
-
-def _like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tensor:
-    """The pattern, in a tensor with the sample's strides and alignment."""
-    span = sample.storage_offset() + span_of(sample.shape, sample.stride())
-    room = (
-        as_bytes(pattern[:span])
-        .to(device)
-        .repeat(ceil_div(int(span), len(pattern)))
-        .view(sample.dtype)
-    )
-    return room.as_strided(sample.shape, sample.stride(), sample.storage_offset())
+RunOnce = Callable[[Operands], list[Operand]]
 
 
-def _stored(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
-    return values.to(dtype) if record.bits > 8 else encode(values, record.name)
+class Comparison(NamedTuple):
+    """Values from a kernel beside the reference's, flat and in float32."""
+
+    actual: Tensor
+    expected: Tensor
 
 
-def _random(
-    sample: Operand, size: float, device: torch.device, generator: torch.Generator
-) -> Operand:
-    """Values of about this size, under scales that differ from block to block."""
-    normal, other = torch.randn(2, _PERIOD, generator=generator, device="cpu", dtype=torch.float32)
-    element = element_of(sample)
-    if not isinstance(sample, QuantizedTensor):
-        size = 16 if element.kind == "int" else max(size, element.smallest_normal * 4)
-        return _like(sample, _stored(normal * size, element, sample.dtype), device)
-    spread, middle = (element.max - element.min) / 8, (element.max + element.min) / 2
-    data = _like(
-        sample.data, pack(encode(normal * spread + middle, element.name), element.bits), device
-    )
-    axis = axes_of(sample.axis)[-1]
-    if ragged := (*sample.shape, 1)[axis] % pack_size(element.bits):  # Padding is zeros.
-        tail = packed_bytes(ragged, element.bits)
-        mask = pack(
-            torch.arange(pack_size(element.bits)).lt(ragged).to(torch.uint8) * 255, element.bits
-        )
-        last = as_bytes(data).movedim(axis, -1)[..., -tail:]
-        last.as_strided(
-            [n if s else 1 for n, s in zip(last.shape, last.stride(), strict=True)], last.stride()
-        ).bitwise_and_(mask.to(device))
-    factors, record = (other / 2).exp2(), format_of(sample.scheme.scale)
-    second = sample.global_scale
-    blocks = (
-        factors
-        if second is not None
-        else (factors * size / spread).clamp(min=record.smallest_normal)
-    )
-    zeros = sample.zero_point
-    return sample._with(
-        data=data,
-        scale=_like(sample.scale, _stored(blocks, record, torch.float32), device),
-        global_scale=None if second is None else _like(second, factors * size / spread, device),
-        zero_point=None
-        if zeros is None
-        else _like(zeros, encode(other + middle, element.name), device),
-    )
-
-
-def operands_for(problem: Problem, device: torch.device) -> Operands:
-    """Seeded operands with the problem's specs, whose results are of about size 1."""
-    operator, generator = problem.operator, torch.Generator().manual_seed(0)
-    depth = max(operator.depth(problem.options, problem.samples), 1)
-
-    def made(name: str, sample: Any) -> Any:
-        if (fixed := operator.probe_operand(name, problem.samples, device)) is not None:
-            return _like(sample, fixed.new_zeros(1, dtype=sample.dtype), device).copy_(fixed)
-        if name == "out_scale":
-            return _like(sample, torch.tensor([0.02]), device)
-        return _random(sample, depth**-0.5 if name in operator.weights else 1, device, generator)
-
-    pairs = zip(operator.operands, problem.samples, strict=True)
-    return tuple(None if sample is None else made(name, sample) for name, sample in pairs)
+class _WrongResultError(Exception):
+    """Says what is wrong with a kernel's result."""
 
 
 def tolerance(problem: Problem, tf32: bool) -> float:
-    """The relative error that rounding explains: of widened operands, and of a narrow result."""
+    """Returns the relative error that rounding the operands and the result explains."""
     output, factors = problem.outputs[0], problem.operator.factors(problem.samples)
-    exact = not tf32 and all(is_wide(x) and x.dtype.itemsize > 2 for x in factors)
+    in_float32 = not tf32 and all(is_wide(x) and x.dtype.itemsize > 2 for x in factors)
+    of_operands = 1e-4 if in_float32 or output.dtype == torch.int32 else 0.015
+    # A part is quantized under its own scales, so its roundings are not those of the whole.
     result = format_of(output.scheme.element if output.scheme else output.dtype)
-    step = result.eps if result.kind == "float" else 1 / result.max
-    # A result that lies near a tie may round either way.
-    own = problem.operator.tolerance(problem.options, problem.samples)
-    return own + (1e-4 if exact or output.dtype == torch.int32 else 0.015) + step / 3
+    of_result = result.eps / 2 if result.kind == "float" else 16 / result.max
+    return of_operands + of_result + problem.operator.tolerance(problem.options, problem.samples)
 
 
-def error_of(results: list[Operand], expected: list[Operand]) -> float:
-    """The larger of the relative error, and a quarter of the worst error over the largest value."""
-    worst = 0.0
-    for ours, theirs in zip(results, expected, strict=True):
-        if (type(ours), ours.shape, ours.dtype) != (type(theirs), theirs.shape, theirs.dtype):
-            return math.inf
-        exact = widened(theirs, torch.float32)
-        difference = widened(ours, torch.float32).to(exact.device) - exact
-        errors = difference.norm() / exact.norm(), difference.abs().max() / exact.abs().max() / 4
-        if difference.any():
-            worst = max(worst, *[float(error.nan_to_num(math.inf)) for error in errors])
-    return worst
+def _check_form(problem: Problem, results: list[Operand]) -> None:
+    actual = [(tuple(y.shape), y.dtype, getattr(y, "scheme", None)) for y in results]
+    expected = [(output.shape, output.dtype, output.scheme) for output in problem.outputs]
+    if actual != expected:
+        raise _WrongResultError(f"it gave {actual} in place of {expected}")
 
 
-def fault_of(run: Run, problem: Problem, device: torch.device, tf32: bool) -> str | None:
-    """What is wrong with a prepared kernel, if anything. It waits for the device."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        operands = operands_for(problem, device)
-        arithmetic = reference_arithmetic(accumulator(problem.operator.factors(operands)))
-        expected = problem.operator.compute(problem.options, operands, arithmetic)
-        error, allowed = error_of(run(operands, None), expected), tolerance(problem, tf32)
+def _check_amax(y: Operand, amax: Tensor, allowed: float) -> None:
+    """It is taken before the output is rounded, and so may exceed an output that saturates."""
+    values = widened(y, y.dtype if y.dtype.itemsize > 1 else torch.bfloat16)
+    largest = float(torch.linalg.vector_norm(values, math.inf))
+    ceiling = element_of(y).max
+    if isinstance(y, QuantizedTensor):
+        level = (
+            y.scale if y.global_scale is None else y.global_scale * format_of(y.scheme.scale).max
+        )
+        ceiling *= float(widened(level, torch.float32).max())
+    largest, claimed = min(largest, ceiling), min(float(amax), ceiling)
+    if not abs(claimed - largest) <= 2 * allowed * largest:
+        raise _WrongResultError(f"its amax is {claimed:.3g}, but its output reaches {largest:.3g}")
+
+
+def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Comparison]:
+    operator, output = problem.operator, problem.outputs[0]
+    arithmetic = reference_arithmetic(accumulator(operator.factors(operands)))
+    # A part's operands are decoded, and so no longer say which dtype the result has.
+    options = problem.options
+    if options.out_dtype is None:
+        dtype: object = output.dtype
+        if output.scheme is not None and options.out_scheme is None:  # FP8 under `out_scale`.
+            dtype = output.scheme.element
+        options = options._replace(out_dtype=format_of(dtype).name)
+    limit = min(format_of(output.dtype).max, format_of("float32").max)  # Equal infinities agree.
+    comparisons = []
+    for part in operator.parts(options, operands):
+        expected = operator.compute(part.options, part.operands, arithmetic)[0]
+        pair = cut(y, dict(enumerate(part.region))), expected
+        flat = [widened(values, torch.float32).clamp(-limit, limit).flatten() for values in pair]
+        comparisons.append(Comparison(*flat))
+    return comparisons
+
+
+def _joined(comparisons: list[Comparison]) -> Comparison:
+    return Comparison(*[torch.cat(values) for values in zip(*comparisons, strict=True)])
+
+
+def _judge(comparison: Comparison, allowed: float) -> None:
+    actual, expected = (values.cpu().double() for values in comparison)
+    if torch.equal(actual, expected):
+        return
+    difference = actual - expected
+    overall = difference.norm() / expected.norm()
+    worst = difference.abs().max() / expected.abs().max()
+    error = float(torch.maximum(overall, worst / 4).nan_to_num(math.inf))
     if error > allowed:
-        return f"its result is off by {error:.2g}, where rounding explains {allowed:.2g}"
+        raise _WrongResultError(
+            f"its result is off by {error:.2g}, where rounding explains {allowed:.2g}"
+        )
+    # Coarse rounding allows a large error, but it averages out where a wrong scale does not.
+    gain = float(actual @ expected / expected.square().sum())
+    if not abs(gain - 1) <= _GAIN_TOLERANCE + 3 * float(overall) / math.sqrt(len(expected)):
+        raise _WrongResultError(f"its result is {gain:.2f} times the right one")
+
+
+def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Comparison:
+    results = run(operands)
+    _check_form(problem, results)
+    y, *amax = results
+    comparison = _joined(_compare_parts(problem, operands, y))
+    if amax:
+        _check_amax(y, widened(amax[0], torch.float32), allowed)
+    return comparison
+
+
+def fault_on_seeded_operands(
+    run: RunOnce, problem: Problem, device: torch.device, tf32: bool
+) -> str | None:
+    """Returns what is wrong with a kernel, if anything. It waits for the device."""
+    allowed = tolerance(problem, tf32)
+    rounds = math.ceil(_FEWEST_VALUES / math.prod(problem.outputs[0].shape))
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        try:
+            comparisons = [
+                _sample(run, problem, seeded_operands(problem, device, seed), allowed)
+                for seed in range(rounds)
+            ]
+            _judge(_joined(comparisons), allowed)
+        except _WrongResultError as error:
+            return str(error)
+    return None
+
+
+def fault_on_own_operands(
+    run: RunOnce, problem: Problem, operands: Operands, tf32: bool
+) -> str | None:
+    """The same on the caller's operands, for when a second set does not fit in memory."""
+    allowed = tolerance(problem, tf32)
+    with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
+        try:
+            comparison = _sample(run, problem, operands, allowed)
+            if comparison.expected.isnan().any() or not comparison.expected.any():
+                raise torch.OutOfMemoryError(
+                    f"There is no memory to check the kernel for {problem} before its first use. "
+                    "Free some, or make the first call on operands that give more than zeros."
+                )
+            _judge(comparison, allowed)
+        except _WrongResultError as error:
+            return str(error)
     return None

@@ -1,9 +1,9 @@
 """A problem: an operator, its options and its operands' specs. It hashes, and holds no tensor."""
 
-import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -71,6 +71,20 @@ def checked_outputs(operator: Operator, options: Any, operands: Operands) -> lis
     return operator.outputs(options, operands)
 
 
+_Value = TypeVar("_Value")
+
+
+class _cached(Generic[_Value]):
+    """`functools.cached_property` without Python 3.11's lock, on which a forked process hangs."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
+
+
 @dataclass(frozen=True)
 class Problem:
     operator: Operator
@@ -81,11 +95,11 @@ class Problem:
     def of(cls, operator: Operator, options: Any, operands: Operands) -> "Problem":
         return cls(operator, options, tuple(map(spec_of, operands)))
 
-    @functools.cached_property
+    @_cached
     def samples(self) -> Operands:
         return tuple(map(sample_of, self.specs))
 
-    @functools.cached_property
+    @_cached
     def outputs(self) -> list[Output]:
         return self.operator.outputs(self.options, self.samples)
 
@@ -95,7 +109,7 @@ class Problem:
         shapes = [x.shape for x in (self.outputs[0], *self.operator.factors(self.samples))]
         return any(math.prod(shape) == 0 for shape in shapes)
 
-    @functools.cached_property
+    @_cached
     def bucketed(self) -> "Problem":
         """The problem that stands for all those of about this size, and is chosen a kernel."""
         if self.is_empty:
@@ -109,6 +123,14 @@ class Problem:
     def key(self) -> str:
         """Equal in every process."""
         return repr((self.operator.name, self.options, self.specs))
+
+    @_cached
+    def family(self) -> str:
+        """Equal for problems that differ only in their rows, batches, sequences or images."""
+        types = [x is not None and (name_of(x), x.dtype, x.ndim) for x in self.samples]
+        layouts = [(x.axis, x.swizzled) for x in self.samples if isinstance(x, QuantizedTensor)]
+        sizes = self.operator.fixed_sizes(self.samples)
+        return repr((self.operator.name, self.options, types, layouts, sizes))
 
     def __str__(self) -> str:
         shown = [

@@ -5,24 +5,25 @@ import functools
 import importlib.metadata
 import itertools
 import statistics
-import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 import dtype_bridge
 from dtype_bridge.dtypes.errors import ArgumentError, UnsupportedGraphError, suggest
+from dtype_bridge.dtypes.locks import ForkSafeLock
 from dtype_bridge.graphs import disk, probe, routes
 from dtype_bridge.graphs.cache import CACHE
 from dtype_bridge.graphs.cards import Target
-from dtype_bridge.graphs.operator import Operands
+from dtype_bridge.graphs.operator import Operand, Operands
 from dtype_bridge.graphs.problem import Problem
-from dtype_bridge.graphs.routes.route import Kernel, Offer, Route, Widening
+from dtype_bridge.graphs.routes.route import Fusion, Kernel, Offer, Route, Run, Widening
+from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_of, warn_once
 
-_choosing = threading.RLock()  # Threads that want the same kernel wait for one compile.
+_choosing = ForkSafeLock()  # Threads that want the same kernel wait for one compile.
 
 
 class EmulationWarning(UserWarning):
@@ -36,6 +37,15 @@ class Policy(NamedTuple):
     strict: bool = False
 
 
+class RouteOffer(NamedTuple):
+    route: str
+    offer: Offer
+
+    @property
+    def name(self) -> str:
+        return f"{self.route}/{self.offer.name}"
+
+
 class Choice(NamedTuple):
     route: str
     offer: Offer
@@ -44,6 +54,10 @@ class Choice(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.route}/{self.offer.name}/{self.kernel.name}"
+
+
+class _KernelRaisedError(Exception):
+    """Tells an error of the kernel from one of the check around it."""
 
 
 def _routes(name: object) -> list[Route]:
@@ -58,11 +72,16 @@ def check_policy(policy: Policy) -> None:
     _routes(policy.route)
 
 
-def ranked_offers(problem: Problem, target: Target, route: str | None) -> list[tuple[str, Offer]]:
-    chosen = _routes(route)
-    chosen = _routes("torch") if problem.is_empty else chosen  # No kernel runs, on any route.
-    found = [(way.NAME, offer) for way in chosen for offer in way.offers(problem.bucketed, target)]
-    return sorted(found, key=lambda pair: (pair[1].widening, pair[1].fusion))
+def ranked_offers(problem: Problem, target: Target, route_name: str | None) -> list[RouteOffer]:
+    allowed = _routes(route_name)
+    if problem.is_empty:  # No kernel runs, on any route.
+        allowed = _routes("torch")
+    offers = [
+        RouteOffer(route.NAME, offer)
+        for route in allowed
+        for offer in route.offers(problem.bucketed, target)
+    ]
+    return sorted(offers, key=lambda entry: (entry.offer.widening, entry.offer.fusion))
 
 
 def no_kernel(problem: Problem, target: Target, route: str | None) -> str:
@@ -72,62 +91,26 @@ def no_kernel(problem: Problem, target: Target, route: str | None) -> str:
 
 @functools.cache
 def _versions() -> tuple[str, ...]:
-    """Those of everything that a route's kernels come from."""
-    found = [dtype_bridge.__version__, torch.__version__]
+    """Returns the versions of everything that a route's kernels come from."""
+    versions = [dtype_bridge.__version__, str(torch.__version__)]
     for package in ("triton", "nvidia-cudnn-frontend"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(importlib.metadata.version(package))
-    return tuple(found)
+            versions.append(importlib.metadata.version(package))
+    return tuple(versions)
 
 
-def _record_key(kind: object, problem: Problem, target: Target) -> tuple[Any, ...]:
-    where = target.card[:4] if target.card else target.device and target.device.type
-    return kind, problem.bucketed.key, where, tuple(target.settings), _versions()
-
-
-def _is_sound(choice: Choice, problem: Problem, target: Target) -> bool:
-    """Probes a kernel the first time that any process uses it on this kind of device."""
-    if choice.offer.is_proven:
-        return True
+def _machine(target: Target) -> Hashable:
+    """Returns all that a stored result depends on besides the problem."""
     assert target.device is not None
-    key = _record_key(("probe", choice.name, choice.kernel.key), problem, target)
-    if (record := disk.read(key)) is not None:
-        fault = record[0]["fault"]
-    else:
-        try:
-            fault = probe.fault_of(
-                choice.kernel.prepare(problem), problem, target.device, target.settings.tf32
-            )
-            disk.write(key, {"fault": fault})
-        except torch.OutOfMemoryError:
-            warnings.warn(
-                f"{choice.name} runs untested: there is no memory for its probe.", stacklevel=1
-            )
-            return True
-        except (RuntimeError, ValueError) as error:  # Not recorded, since it may not last.
-            fault = f"it raised {error!r:.200}"
-    if fault is not None:
-        warnings.warn(
-            f"The kernel {choice.name} is dropped for {problem}: {fault}.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return fault is None
+    processor = (target.card.name, *target.card.key) if target.card else target.device.type
+    return processor, tuple(target.settings), _versions()
 
 
-def _choices(offers: list[tuple[str, Offer]], each: int | None = None) -> Iterator[Choice]:
-    for route, offer in offers:
-        for kernel in itertools.islice(offer.kernels(), each):
-            yield Choice(route, offer, kernel)
+def _choices(entry: RouteOffer) -> Iterator[Choice]:
+    return (Choice(entry.route, entry.offer, kernel) for kernel in entry.offer.kernels())
 
 
-def _tuned(offers: list[tuple[str, Offer]], key: object) -> Iterator[Choice]:
-    name = (disk.read(key) or ({},))[0].get("name", "")
-    own = [(route, offer) for route, offer in offers if name.startswith(f"{route}/{offer.name}/")]
-    return itertools.islice((choice for choice in _choices(own) if choice.name == name), 1)
-
-
-def _on_device(target: Target) -> Any:
+def _on_device(target: Target) -> contextlib.AbstractContextManager[object]:
     if not target.is_real_card:
         return contextlib.nullcontext()
     if torch.cuda.is_current_stream_capturing():
@@ -135,33 +118,170 @@ def _on_device(target: Target) -> Any:
     return torch.cuda.device(target.device)
 
 
-def _shelf(target: Target) -> Any:
-    return CACHE.choices[target.card is not None]
+class Search:
+    """Looks for a kernel for one call, and keeps the reason why each better one was dropped."""
 
+    def __init__(
+        self, problem: Problem, target: Target, policy: Policy, operands: Operands
+    ) -> None:
+        self.problem, self.target, self.policy, self.operands = problem, target, policy, operands
+        self.dropped: dict[str, str] = {}  # The name of a kernel or an offer -> the cause.
+        self._chosen = CACHE.choices[target.card is not None]
+        self._key = problem.bucketed, target, policy
 
-def choose(problem: Problem, target: Target, policy: Policy) -> Choice:
-    """The tuned kernel of the problem's bucket, or else the best one that passes its probe."""
-    key, on_card = (problem.bucketed, target, policy), target.card is not None
-    if (choice := _shelf(target).get(key)) is not None:
-        return choice
-    with _choosing, _on_device(target):
-        if (choice := _shelf(target).get(key)) is not None:
-            return choice
-        offers = ranked_offers(problem, target, policy.route)
-        allowed = [pair for pair in offers if not (on_card and policy.strict and pair[1].widening)]
-        tuned = _tuned(allowed, _record_key(("tuned", policy.route), problem, target))
-        for choice in itertools.chain(tuned, _choices(allowed)):
-            if _is_sound(choice, problem, target):
-                if on_card and choice.offer.widening:
-                    warnings.warn(choice.offer.reason, EmulationWarning, stacklevel=1)
-                return _shelf(target).keep(key, choice)
-    if len(allowed) < len(offers):
-        raise UnsupportedGraphError(f"{offers[-1][1].reason} strict=True refuses that.")
-    raise UnsupportedGraphError(no_kernel(problem, target, policy.route))
+    def first_run(self, out: Tensor | None) -> tuple[Run, list[Operand]]:
+        """Runs the call, and returns what ran it beside the results.
+
+        Triton builds its kernel only now, so even one that passed its check in an earlier process
+        may fail here. The next is then taken.
+        """
+        while True:
+            choice = self.choice()
+            try:
+                run = choice.kernel.prepare(self.problem)
+                results = run(self.operands, out)
+                break
+            except NOT_THE_KERNELS_FAULT:
+                raise
+            except Exception as error:
+                if choice.offer.fusion == Fusion.LAST_RESORT:
+                    raise
+                self.dropped[choice.name] = cause_of(error)
+        self._warn_of_dropped(choice)
+        if self.target.card is not None and choice.offer.widening:
+            warn_once(
+                (self.problem.family, choice.offer.reason), choice.offer.reason, EmulationWarning
+            )
+        return run, results
+
+    def choice(self) -> Choice:
+        """Returns the bucket's tuned kernel, or else the best one that passes its check."""
+        if (known := self._known_choice()) is not None:
+            return known
+        with _choosing, _on_device(self.target):
+            if (known := self._known_choice()) is not None:
+                return known
+            offers = ranked_offers(self.problem, self.target, self.policy.route)
+            refuses_widening = self.policy.strict and self.target.card is not None
+            allowed = [entry for entry in offers if not (refuses_widening and entry.offer.widening)]
+            for choice in itertools.chain(self._tuned(allowed), self.built(allowed)):
+                if self.passes_check(choice):
+                    return self._chosen.keep(self._key, choice)
+        causes = "".join(
+            f" {name} failed: {cause}." for name, cause in self._first_for_each_cause()
+        )
+        if len(allowed) < len(offers):
+            raise UnsupportedGraphError(
+                f"{offers[-1].offer.reason} strict=True refuses that.{causes}"
+            )
+        raise UnsupportedGraphError(
+            no_kernel(self.problem, self.target, self.policy.route) + causes
+        )
+
+    def _known_choice(self) -> Choice | None:
+        choice = self._chosen.get(self._key)
+        return None if choice is None or choice.name in self.dropped else choice
+
+    def built(self, offers: list[RouteOffer], each: int | None = None) -> Iterator[Choice]:
+        """Yields up to `each` kernels of every offer, and passes over those that do not build."""
+        for entry in offers:
+            try:
+                for choice in itertools.islice(_choices(entry), each):
+                    if choice.name not in self.dropped:
+                        yield choice
+            except NOT_THE_KERNELS_FAULT:
+                raise
+            except Exception as error:
+                self.dropped[entry.name] = cause_of(error)
+
+    @property
+    def _tuning_key(self) -> Hashable:
+        return "tuned", self.policy.route, self.problem.bucketed.key, _machine(self.target)
+
+    def _tuned(self, offers: list[RouteOffer]) -> Iterator[Choice]:
+        if (entry := disk.read(self._tuning_key)) is None:
+            return iter(())
+        name = entry[0]["name"]
+        own = [offer for offer in offers if name.startswith(f"{offer.name}/")]
+        return itertools.islice((choice for choice in self.built(own) if choice.name == name), 1)
+
+    def passes_check(self, choice: Choice) -> bool:
+        if choice.offer.is_proven:
+            return True
+        try:
+            fault = self._fault_of(choice)
+        except _KernelRaisedError as error:  # Not stored, since it may not last.
+            fault = cause_of(error)
+        if fault is not None:
+            self.dropped[choice.name] = fault
+        return fault is None
+
+    def _fault_of(self, choice: Choice) -> str | None:
+        """Checks a kernel the first time that any process uses it on this kind of device."""
+        key = "probe", choice.name, choice.kernel.key, self.problem.family, _machine(self.target)
+        if key in CACHE.faults:
+            return CACHE.faults[key]
+        if (entry := disk.read(key)) is not None:
+            return CACHE.faults.keep(key, entry[0]["fault"])
+        assert self.target.device is not None
+        run, tf32 = functools.partial(self._run, choice), self.target.settings.tf32
+        with contextlib.suppress(torch.OutOfMemoryError):
+            fault = probe.fault_on_seeded_operands(run, self.problem, self.target.device, tf32)
+            disk.write(key, {"fault": fault})
+            return CACHE.faults.keep(key, fault)
+        # The caller's operands may prove less, so later processes check again.
+        fault = probe.fault_on_own_operands(run, self.problem, self.operands, tf32)
+        return CACHE.faults.keep(key, fault)
+
+    def _run(self, choice: Choice, operands: Operands) -> list[Operand]:
+        try:
+            return choice.kernel.prepare(self.problem)(operands, None)
+        except NOT_THE_KERNELS_FAULT:
+            raise
+        except Exception as error:
+            raise _KernelRaisedError from error
+
+    def _first_for_each_cause(self) -> list[tuple[str, str]]:
+        first_names: dict[str, str] = {}
+        for name, cause in self.dropped.items():
+            first_names.setdefault(cause, name)
+        return [(name, cause) for cause, name in first_names.items()]
+
+    def _warn_of_dropped(self, choice: Choice) -> None:
+        if not self.dropped:
+            return
+        (name, cause), *others = self._first_for_each_cause()
+        more = f" {len(self.dropped) - 1} more failed too." if others else ""
+        message = (
+            f"The kernel {name} is dropped for {self.problem}: {cause}.{more} "
+            f"{choice.name} runs in its place."
+        )
+        warn_once(("dropped", name.partition("/")[0], cause), message, RuntimeWarning)
+
+    def tune(self, each: int, repeats: int) -> None:
+        """Times up to `each` kernels of every offer, on every route, and keeps the fastest."""
+        assert self.target.device is not None
+        # A call that is native stays so: widening would change its rounding.
+        is_native = self.choice().offer.widening == Widening.NONE
+        offers = ranked_offers(self.problem, self.target, self.policy.route)
+        offers = [entry for entry in offers if not (is_native and entry.offer.widening)]
+        times, choices = {}, {}
+        with _choosing, _on_device(self.target), torch.no_grad():
+            for choice in filter(self.passes_check, self.built(offers, each)):
+                call = functools.partial(choice.kernel.prepare(self.problem), self.operands, None)
+                times[choice.name] = seconds(call, self.target.device, repeats)
+                choices[choice.name] = choice
+            fastest = choices[min(times, key=times.__getitem__)]
+            disk.write(self._tuning_key, {"name": fastest.name, "seconds": times})
+            for strict in [False, True] if is_native else [False]:
+                policy = self.policy._replace(strict=strict)
+                self._chosen.keep((self.problem.bucketed, self.target, policy), fastest)
+            CACHE.calls[self.target.device.type == "cuda"].clear()
+        self._warn_of_dropped(fastest)
 
 
 def seconds(run: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """For one call: the median of three laps, after one to warm up."""
+    """Returns the time of one call: the median of three laps, after one to warm up."""
 
     def lap() -> float:
         start = time.perf_counter()
@@ -171,57 +291,26 @@ def seconds(run: Callable[[], object], device: torch.device, repeats: int) -> fl
             torch.accelerator.synchronize(device)
         return time.perf_counter() - start
 
-    return statistics.median([lap() for _ in range(4)][1:]) / repeats
-
-
-def autotune(
-    problem: Problem, target: Target, policy: Policy, operands: Operands, each: int, repeats: int
-) -> None:
-    """Times up to `each` kernels of every offer, on every route, and keeps the fastest."""
-    assert target.device is not None
-    # A call that is native stays so: widening would change its rounding.
-    native = choose(problem, target, policy).offer.widening == Widening.NONE
-    offers = [
-        pair
-        for pair in ranked_offers(problem, target, policy.route)
-        if not (native and pair[1].widening)
-    ]
-    with _choosing, _on_device(target), torch.no_grad():
-        times = {
-            choice.name: seconds(
-                functools.partial(choice.kernel.prepare(problem), operands, None),
-                target.device,
-                repeats,
-            )
-            for choice in _choices(offers, each)
-            if _is_sound(choice, problem, target)
-        }
-        name = min(times, key=times.__getitem__)
-        disk.write(
-            _record_key(("tuned", policy.route), problem, target), {"name": name, "seconds": times}
-        )
-        for strict in (False, True)[: 1 + native]:
-            best = next(choice for choice in _choices(offers, each) if choice.name == name)
-            _shelf(target).keep((problem.bucketed, target, policy._replace(strict=strict)), best)
-        CACHE.calls[target.device.type == "cuda"].clear()
+    lap()
+    return statistics.median(lap() for _ in range(3)) / repeats
 
 
 def verdict(problem: Problem, target: Target, route: str | None) -> tuple[Choice | None, bool]:
     """What a run would take if every probe passed, and whether the real card might do better."""
     doubts = []
-    for name, offer in ranked_offers(problem, target, route):
-        if offer.needs_card and not target.is_real_card:
-            doubts.append(offer.widening)
-        if (choice := next(_choices([(name, offer)]), None)) is not None:
-            return choice, bool(offer.widening) and Widening.NONE in doubts
+    for entry in ranked_offers(problem, target, route):
+        if entry.offer.needs_card and not target.is_real_card:
+            doubts.append(entry.offer.widening)
+        if (choice := next(_choices(entry), None)) is not None:
+            return choice, bool(entry.offer.widening) and Widening.NONE in doubts
     return None, bool(doubts)
 
 
 def standby(problem: Problem, target: Target, route: str | None) -> list[Choice]:
     """The first choice and, if that compiles nothing, the first as native that does."""
-    found: list[Choice] = []
-    for pair in ranked_offers(problem, target, route):
-        if found and (found[-1].kernel.key or pair[1].widening > found[0].offer.widening):
+    choices: list[Choice] = []
+    for entry in ranked_offers(problem, target, route):
+        if choices and (choices[-1].kernel.key or entry.offer.widening > choices[0].offer.widening):
             break
-        found += _choices([pair], 1)
-    return found
+        choices += itertools.islice(_choices(entry), 1)
+    return choices

@@ -7,12 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor, assembled, tensors_of
 from dtype_bridge.tensors.schemes import Scheme, to_fields
 from dtype_bridge.tensors.storage import as_bytes, format_of, holder
+from dtype_bridge.tensors.views import retiled, tiling_of
 
 PLANS = "_dtype_bridge_plans"  # The attribute of a converted layer: weight -> LayerPlan.
 SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
+_TILES = "_128x4"  # Ends the name of a buffer of swizzled scales.
 _SCHEME = "scheme"  # The key in a state dict of the scheme's fields, as the bytes of their JSON.
 
 
@@ -38,7 +41,7 @@ def held(layer: nn.Module, weight: str) -> Any:
 class Stored(nn.Module):
     """Buffers whose bits `.half()` and its kin leave alone. Those change `dtype` instead."""
 
-    _version = 2  # Of the state dict. Version 2 added the scheme.
+    _version = 3  # Of the state dict. Version 2 added the scheme, and 3 swizzled scales.
     scheme: Scheme | None = None
 
     def __init__(self, dtype: torch.dtype, scheme: Scheme | None = None, **buffers: Tensor) -> None:
@@ -117,14 +120,33 @@ class StoredWeight(Stored):
 
     scheme: Scheme
 
-    def __init__(self, q: QuantizedTensor) -> None:
+    def __init__(self, q: QuantizedTensor, swizzled: bool = False) -> None:
+        """It holds the layout that the layer's kernel reads, so no second copy can go stale."""
+        q = retiled(q, q.ndim - 2 if swizzled else None)
         # Narrow tensors are kept as bytes, so their names say what they hold.
         element, scale = format_of(q.scheme.element), format_of(q.scheme.scale)
-        names = f"data_{element.name}", f"scale_{scale.name}", *TENSORS[2:]
+        scale_name = f"scale_{scale.name}{_TILES if swizzled else ''}"
+        names = f"data_{element.name}", scale_name, *TENSORS[2:]
         pairs = zip(names, tensors_of(q), strict=True)
         super().__init__(q.dtype, q.scheme, **{name: t for name, t in pairs if t is not None})
         self.names = names
         self.shape, self.axis = tuple(q.shape), q.axis
+
+    @property
+    def swizzled(self) -> bool:
+        return self.names[1].endswith(_TILES)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The scales may come in the other layout: from an earlier version, or another plan."""
+        own_name = prefix + self.names[1]
+        other_name = own_name.removesuffix(_TILES) if self.swizzled else own_name + _TILES
+        if other_name in state and can_swizzle(self.scheme):
+            own, scale = self.quantized(), state[other_name]
+            other_shape = own._layout().scale_shape(not self.swizzled)
+            if scale.dtype == torch.uint8 and scale.shape == other_shape:
+                given = own._with(scale=state.pop(other_name), swizzled=not self.swizzled)
+                state[own_name] = retiled(given, tiling_of(own)).scale
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def quantized(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
         held: Any = self._buffers
@@ -135,7 +157,7 @@ class StoredWeight(Stored):
             scale.view(holder(format_of(self.scheme.scale))),
             global_scale,
             None if zero_point is None else zero_point.view(element),
-            *(self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, False),
+            *(self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, self.swizzled),
         )
 
     def forward(self, dtype: torch.dtype | None = None) -> QuantizedTensor:

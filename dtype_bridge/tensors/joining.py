@@ -10,7 +10,7 @@ from dtype_bridge.tensors import views
 from dtype_bridge.tensors.indexing import normalize_dim, unsqueezed
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor
-from dtype_bridge.tensors.storage import as_bytes, versioned
+from dtype_bridge.tensors.storage import as_bytes
 
 
 def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None:
@@ -82,7 +82,6 @@ def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     shape = [
         sum(q.shape[dim] for q in parts) if n == dim else size for n, size in enumerate(first.shape)
     ]
-    joined["scale"] = versioned(joined["scale"])
     result = filled[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **joined)
     result = views.retiled(views.packed_in_order(result), views.tiling_of(first))
     return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))

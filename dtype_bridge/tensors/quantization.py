@@ -31,7 +31,6 @@ from dtype_bridge.tensors.storage import (
     format_of,
     holder,
     memory_order,
-    versioned,
     wide_float,
 )
 from dtype_bridge.tensors.swizzle import swizzle_scales
@@ -219,7 +218,5 @@ def quantize(
     if not layout.is_plain:
         data, scales = layout.from_kernel(data), scales if swizzle else layout.from_kernel(scales)
         zeros = None if zeros is None else layout.from_kernel(zeros)
-    if x.is_cuda and not swizzle:  # Only a card's kernels need them swizzled later.
-        scales = versioned(scales)
     facts = scheme, shape, axis, x.dtype, job.swizzled
     return assembled(data, scales, second, zeros, *facts, None if proxy is None else Links(proxy))

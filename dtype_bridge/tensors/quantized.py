@@ -42,7 +42,6 @@ from dtype_bridge.tensors.storage import (
     format_of,
     memory_order,
     paired_axis,
-    versioned,
     wide_float,
 )
 
@@ -233,9 +232,7 @@ class QuantizedTensor:
         """The same codes and scales on another device."""
         if isinstance(device, torch.dtype) or (isinstance(device, str) and named(device)):
             raise ArgumentError(f"to() takes a device. For values, call dequantize({device!r}).")
-        moved = self._map(
-            lambda t: versioned(as_bytes(t).to(device, None, non_blocking).view(t.dtype))
-        )
+        moved = self._map(lambda t: as_bytes(t).to(device, None, non_blocking).view(t.dtype))
         if moved.device == self.device:
             return self
         return moved._with(_links=None)._with_proxy([self], lambda proxy: proxy.to(device))

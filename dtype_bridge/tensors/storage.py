@@ -45,22 +45,6 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if dtype == torch.uint8 or dtype.itemsize > 1 else tensor.view(torch.uint8)
 
 
-def versioned(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as a tensor that counts its changes, which inference mode's do not.
-
-    What is derived from such a tensor, such as its swizzled form, can be kept until it changes.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or not tensor.is_inference()
-        or type(tensor) is not torch.Tensor
-    ):
-        return tensor
-    with torch.inference_mode(False):
-        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
-
-
 def wide_float(dtype: object, role: str) -> torch.dtype:
     found = TORCH_DTYPES.get(format_of(dtype).name)
     if found is None or found not in WIDE_FLOATS:

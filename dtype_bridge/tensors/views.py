@@ -17,7 +17,7 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors.layout import as_axis, axes_of, block_extents, layout_of
 from dtype_bridge.tensors.schemes import with_block
-from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size, versioned
+from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def retiled(q: QuantizedTensor, apart: int | None) -> QuantizedTensor:
         return q._with(scale=on_bytes(scale, lambda t: t.reshape(new.scale_shape(True))))
     if q.swizzled:
         scale = unswizzle_scales(scale, old.tiled_grid).view(old.arranged(old.grid))
-        scale = versioned(old.from_kernel(scale))
+        scale = old.from_kernel(scale)
     if apart is not None:
         scale = swizzle_scales(on_bytes(scale, new.to_kernel).view(new.tiled_grid))
     return q._with(scale=scale, swizzled=apart is not None)
@@ -83,7 +83,7 @@ def packed_in_order(q: QuantizedTensor) -> QuantizedTensor:
 
 
 def cloned(q: QuantizedTensor) -> QuantizedTensor:
-    scales = q._with(data=None)._map(lambda t: versioned(on_bytes(t, torch.clone)))
+    scales = q._with(data=None)._map(lambda t: on_bytes(t, torch.clone))
     return scales._with(data=_packed_copy(q), _links=None)._with_proxy([q], lambda proxy: proxy)
 
 

@@ -1,10 +1,10 @@
 """Each table against the library that it describes, or that library's header."""
 
 import ctypes
+import importlib.util
 import json
 import re
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import cudnn
@@ -22,7 +22,8 @@ from triton.runtime.jit import mangle_type
 import dtype_bridge as db
 from dtype_bridge.dtypes.registry import table
 
-SITE = Path(sysconfig.get_path("purelib"))
+# Where the packages with headers are. An environment with another torch borrows them from there.
+SITE = Path(importlib.util.find_spec("cutlass_library").origin).parents[1]
 CUDA_INCLUDE = next(SITE.glob("nvidia/*/include/library_types.h")).parent
 TORCH = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 

@@ -66,20 +66,6 @@ def bound(x, w):
     return list(launches[0].values())
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_weights_scales_are_swizzled_once_until_they_change(mode):
-    with mode():
-        x, w = (db.quantize(torch.randn(8, 64), "mxfp8").clone() for _ in "xw")
-        first = bound(x, w)[3]
-        assert bound(x, w)[3] is first
-        w.copy_(db.quantize(torch.full((8, 64), 2.0**18), "mxfp8"))
-        assert bound(x, w)[3].max() == 127 + 10
-        kept = weakref.ref(bound(x, w)[3])
-    w = None
-    gc.collect()
-    assert kept() is None
-
-
 def test_ready_operands_are_bound_with_no_copy():
     x, w = (db.quantize(torch.randn(128, 64), "mxfp4", swizzle=True) for _ in "xw")
     own = x.data, x.scale, w.data, w.scale
@@ -100,12 +86,32 @@ def test_a_staged_view_is_bound_at_its_own_address():
     assert staged.then(lambda t: t[2:]).buffer((x,)).data_ptr() == x[2:].data_ptr()
 
 
-def test_a_constant_outlives_the_kernel_that_reads_it():
-    x = db.cast(torch.ones(16, 16), "fp8")
-    kept = weakref.ref(bound(x, x)[2])
-    CACHE.forget()
-    gc.collect()
-    assert kept().item() == 1
+def test_a_process_that_is_forked_while_a_thread_chooses_a_kernel_does_not_hang():
+    code = """
+        import os, signal, threading, torch, dtype_bridge as db
+        from unittest import mock
+        from dtype_bridge.graphs.ops.matmul import Linear
+
+        def pause(*arguments, real=Linear.padded):
+            if threading.current_thread() is not threading.main_thread():
+                paused.set(), forked.wait()
+            return real(*arguments)
+
+        torch.set_num_threads(1)
+        x, statuses = torch.ones(4, 8), []
+        for rows, name in enumerate(["padded", "products"], 1):
+            paused, forked, real = threading.Event(), threading.Event(), getattr(Linear, name)
+            with mock.patch.object(Linear, name, lambda *given: pause(*given, real=real)):
+                thread = threading.Thread(target=db.linear, args=(x, db.quantize(x[:rows], "fp8")))
+                thread.start(), paused.wait()
+                if os.fork() == 0:
+                    signal.alarm(20)
+                    os._exit(int(db.linear(x[0, :3], x[:1, :3]).item() != 3))
+                forked.set(), thread.join()
+            statuses.append(os.wait()[1])
+        print(statuses)
+    """
+    assert python(code) == "[0, 0]"
 
 
 def entries(folder):

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import dtype_bridge as db
 from dtype_bridge.cli import problems, selftest
-from dtype_bridge.graphs import cards, probe, selection
-from dtype_bridge.graphs.operator import reference_arithmetic
+from dtype_bridge.graphs import cards, selection
+from dtype_bridge.graphs.seeded import seeded_operands
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The kernel .* is dropped")]
 # The least compute capability on which the docs call a product native.
@@ -76,13 +76,10 @@ def test_what_we_call_native_runs_under_strict_for_any_rows(scheme, route):
 def test_every_offered_kernel_gives_the_right_numbers(make):
     problem, device = make()._problem, torch.device("cuda", 0)
     target = cards.target_on(device, problem.operator.backend)
-    given = probe.operands_for(problem, device)
-    expected = problem.operator.compute(problem.options, given, reference_arithmetic(torch.float64))
-    errors = {
-        choice.name: probe.error_of(choice.kernel.prepare(problem)(given, None), expected)
-        for choice in selection._choices(selection.ranked_offers(problem, target, None), 6)
-    }
-    assert max(errors.values()) <= probe.tolerance(problem, tf32=False), errors
+    search = selection.Search(problem, target, selection.Policy(), seeded_operands(problem, device))
+    for choice in search.built(selection.ranked_offers(problem, target, None), 6):
+        search.passes_check(choice)
+    assert search.dropped == {}
 
 
 @pytest.mark.parametrize("route", [None, "cudnn"])
@@ -138,13 +135,14 @@ def test_a_captured_call_follows_its_inputs_after_its_kernel_is_evicted(scheme, 
     assert sqnr(exact(narrow(x, scheme)) @ exact(w).T, y) > 45 and litter[-1].isnan()
 
 
-def test_reduce_overhead_replays_a_converted_layer():
+@pytest.mark.parametrize("scheme", ["int8_row", "fp8", "mxfp8", "nvfp4"])
+def test_reduce_overhead_replays_a_converted_layer(scheme):
     layer = torch.nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16)
-    db.models.convert(layer, "int8_row", activations="int8_row")
+    db.models.convert(layer, scheme, activations=scheme)
     compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
     with torch.no_grad():
         for x in random(5, 32, 256):
-            assert sqnr(layer(x), compiled(x)) > 45
+            assert sqnr(compiled(x).clone(), layer(x)) > 45  # The first call is the compiled one.
 
 
 @pytest.mark.parametrize("scheme", ["bf16", "fp8_row", "nvfp4"])

@@ -8,8 +8,8 @@ import described
 import pytest
 import torch
 from cases import BF16
+from cudnn_interpreter import tensors
 from helpers import sqnr
-from interpreter import tensors
 
 import dtype_bridge as db
 from dtype_bridge.graphs import routes, selection
@@ -59,15 +59,16 @@ def test_a_wrong_kernel_is_dropped_and_stays_so_in_later_processes(fault, add_ro
         with pytest.warns(RuntimeWarning, match="test/only/wrong is dropped"):
             assert torch.equal(db.linear(X, W), X @ W.mT)
         CACHE.forget()
-    assert calls == ["wrong", "right", "right", "right"]  # Two probes, and then the two calls.
+        calls.append("next process")
+    assert calls[0] == "wrong" and calls[-3:] == ["next process", "right", "next process"]
 
 
 def test_a_route_with_no_sound_kernel_falls_to_the_next_unless_it_is_forced(add_route):
     add_route(broken=raises)
     with pytest.warns(RuntimeWarning, match="illegal instruction"):
         assert torch.equal(db.linear(X, W), X @ W.mT)
-        with pytest.raises(db.UnsupportedGraphError, match="'test' has no kernel"):
-            db.linear(X, W, route="test")
+    with pytest.raises(db.UnsupportedGraphError, match="'test' has no kernel.*illegal instruction"):
+        db.linear(X, W, route="test")
 
 
 def test_a_probe_leaves_the_random_state_alone(add_route):
@@ -96,8 +97,8 @@ def test_autotune_compares_across_routes_and_keeps_its_choice_on_disk(add_route,
 def run_on(gpu, function, *operands, policy=Policy(), **options):  # noqa: B008
     call = function.__wrapped__(*operands, **options)
     problem = db.graph(function, *operands, **options)._problem
-    choice = selection.choose(problem, described.target(gpu), policy)
-    return choice, choice.kernel.prepare(problem)(call.operands, None)[0]
+    search = selection.Search(problem, described.target(gpu), policy, call.operands)
+    return search.choice(), search.first_run(None)[1][0]
 
 
 def layer(scheme, rows):
@@ -128,8 +129,10 @@ def test_a_plan_that_reads_its_scales_wrongly_gives_way_to_another_route(empty_c
             spec["stride"] = [0, 0, 0] if spec["name"] == "a.scale" else spec["stride"]
 
     x, w, expected = layer("fp8_row", 200)
-    first_only = selection._choices
-    monkeypatch.setattr(selection, "_choices", lambda offers, each=1: first_only(offers, each))
+    every_kernel = selection.Search.built
+    monkeypatch.setattr(
+        selection.Search, "built", lambda self, offers: every_kernel(self, offers, 1)
+    )
     with described.interpreting(forget_scale), pytest.warns(RuntimeWarning, match="cudnn/fp8"):
         choice, y = run_on("h100", db.linear, x, w, activation="silu")
     assert choice.route == "torch" and sqnr(expected, y) > 45

@@ -1,6 +1,9 @@
-"""What the torch route asks of torch on a card: checked by its meta kernels, and run on the CPU."""
+"""What the torch route asks of torch on each GPU, judged by stand-ins with torch's CUDA rules."""
+
+import itertools
 
 import described
+import dry_run
 import pytest
 import torch
 from cases import BF16, LAYER_PAIRS, expert_layers, gated_layers, linears, meta
@@ -24,19 +27,14 @@ def runs_of(graph, gpus=USUAL_CARDS):
 @pytest.mark.parametrize("pair", LAYER_PAIRS, ids=str)
 @settings(max_examples=1 + settings().max_examples // 20)
 @given(st.data())
-def test_every_offer_passes_torchs_checks_and_is_right_where_the_cpu_runs_it(problems, pair, data):
+def test_every_offer_is_accepted_by_each_torch_and_is_right(problems, pair, data):
     case = data.draw(problems(pair))
-    problem = case.graph._problem
     operands = case.function.__wrapped__(*case.operands, **case.options).operands
-    for name, run in runs_of(case.graph).items():
-        (y,) = run(problem.samples, None)
-        assert (y.shape, y.dtype) == problem.outputs[0][:2]
-        try:
-            (y,) = run(operands, None)
-        except (NotImplementedError, ValueError) as error:  # Some of torch's kernels need a card.
-            assert name != "reference" and ("CPU" in str(error) or "fp8_block" in pair)
-        else:
-            case.assert_right(y, widened=name != "reference")
+    for gpu, version in itertools.product(USUAL_CARDS, ["2.11.0", "2.14.1"]):
+        with dry_run.torch_on(gpu, version):
+            for name, run in runs_of(case.graph, [gpu]).items():
+                if name != "reference" or (gpu, version) == ("a100", "2.11.0"):
+                    case.assert_right(run(operands, None)[0], widened=name != "reference")
 
 
 def test_one_row_that_was_a_column_reaches_the_experts():

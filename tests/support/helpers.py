@@ -38,9 +38,28 @@ SCHEMES = [
 def python(code, **options):
     """What a fresh interpreter prints. Fails with its error if it fails."""
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, capture_output=True, text=True, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+PEAK_MEMORY = """
+def peak_bytes_of(work):
+    def status(key):
+        lines = open("/proc/self/status").read().splitlines()
+        return next(int(line.split()[1]) << 10 for line in lines if line.startswith(key))
+
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # Resets the peak, which getrusage would inherit from the parent.
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+"""
+
+
+def python_with_peak(code):
+    """`python`, for code that calls `peak_bytes_of(work)`."""
+    return python(PEAK_MEMORY + textwrap.dedent(code))
 
 
 def raw(tensor):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SCHEMES, WIDE, assert_same_quantized, python, raw, sqnr
+from helpers import SCHEMES, WIDE, assert_same_quantized, python_with_peak, raw, sqnr
 from hypothesis import given
 from strategies import quantize_calls, repeatably
 from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
@@ -178,14 +178,12 @@ def test_a_tensors_own_scales_reproduce_it(scheme):
 
 def test_peak_memory_is_the_output():
     code = """
-        import resource, torch, dtype_bridge as db
+        import torch, dtype_bridge as db
         x = torch.empty(2**14, 2**12, dtype=torch.bfloat16).fill_(1)
         db.quantize(x[:2], "nvfp4")
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        q = db.quantize(x, "nvfp4")
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / q.nbytes)
+        print(peak_bytes_of(lambda: db.quantize(x, "nvfp4")) / (x.numel() * 9 / 16))
     """
-    assert float(python(code)) < 1.15
+    assert 0.85 < float(python_with_peak(code)) < 1.15
 
 
 X = torch.ones(4, 64)

@@ -23,6 +23,7 @@ from dtype_bridge.graphs.operator import (
     widened,
 )
 from dtype_bridge.graphs.ops.epilogue import check_factors
+from dtype_bridge.graphs.parts import TILE, Part, cut, windows
 from dtype_bridge.graphs.routes.cudnn.description import (
     Description,
     Member,
@@ -30,6 +31,7 @@ from dtype_bridge.graphs.routes.cudnn.description import (
     Written,
     dense_port,
 )
+from dtype_bridge.graphs.routes.cudnn.known_faults import attention_features
 from dtype_bridge.graphs.routes.cudnn.operands import FAMILIES, codes_of, grid_of
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant, staged_operands
 from dtype_bridge.graphs.routes.route import Widening
@@ -51,6 +53,12 @@ class Options(NamedTuple):
     causal: str | None  # The corner of the mask that its diagonal starts from, as cuDNN names it.
     scale: float | None
     out_dtype: str | None
+
+
+def _output_dtype(options: Options, q: Operand) -> torch.dtype:
+    if options.out_dtype is not None:
+        return TORCH_DTYPES[options.out_dtype]
+    return q.dtype if q.dtype in WIDE_FLOATS else torch.bfloat16
 
 
 def _kind(factors: Operands) -> str | None:
@@ -102,7 +110,12 @@ def _lengthened(x: Any, length: int) -> Any:
 
 def _tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Staged]:
     def swizzled(scale: Tensor) -> Tensor:
-        return swizzle_scales(as_bytes(scale).mT if along_sequence else as_bytes(scale))
+        codes = as_bytes(scale)
+        if not along_sequence:
+            return swizzle_scales(codes)
+        # These are tiled as one matrix: a row for each column of v, through every head in turn.
+        whole_tiles = functional.pad(codes, (0, 0, 0, -codes.shape[2] % 4))
+        return swizzle_scales(whole_tiles.flatten(0, 2).mT)
 
     scale = x.then(lambda q: views.retiled(q, None)).field("scale")
     batch, heads, *grid = scale.sample.mT.shape if along_sequence else scale.sample.shape
@@ -138,9 +151,30 @@ class Attention(Operator):
             )
         if options.causal == "BOTTOM_RIGHT" and q.shape[2] > k.shape[2]:
             raise ArgumentError(f"With more queries than keys, the first would see none: {shapes}.")
-        dtype = q.dtype if q.dtype in WIDE_FLOATS else torch.bfloat16
-        dtype = dtype if options.out_dtype is None else TORCH_DTYPES[options.out_dtype]
-        return [Output((*q.shape[:3], v.shape[3]), dtype)]
+        return [Output((*q.shape[:3], v.shape[3]), _output_dtype(options, q))]
+
+    def fixed_sizes(self, operands: Operands) -> list[tuple[int, ...]]:
+        return [(x.shape[1], x.shape[3]) for x in self.factors(operands)]
+
+    def parts(self, options: Options, operands: Operands) -> Iterator[Part]:
+        """Each is some queries of one head. As the last of the keys that they see, they need no
+        larger mask than their own."""
+        q, k, v, _ = operands
+        batch, heads, queries, _ = q.shape
+        keys, group = k.shape[2], heads // k.shape[1]
+        places = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
+        for entry, head, rows in places:
+            causal, seen = options.causal, keys
+            if causal == "BOTTOM_RIGHT":
+                seen = keys - queries + rows.stop
+            elif causal == "TOP_LEFT" and rows.stop <= keys:
+                causal, seen = "BOTTOM_RIGHT", rows.stop
+            elif causal == "TOP_LEFT":  # Queries past the last key see them all.
+                causal, rows = None, slice(max(rows.start, keys - 1), rows.stop)
+            key_head = slice(head.start // group, head.start // group + 1)
+            of_keys = {0: entry, 1: key_head, 2: slice(0, seen)}
+            pieces = cut(q, {0: entry, 1: head, 2: rows}), cut(k, of_keys), cut(v, of_keys), None
+            yield Part(options._replace(causal=causal), pieces, (entry, head, rows))
 
     def depth(self, options: Options, operands: Operands) -> int:
         return 1  # The scale brings the scores back to size 1.
@@ -171,7 +205,7 @@ class Attention(Operator):
                 scale=options.scale,
                 enable_gqa=q.shape[1] != k.shape[1],
             )
-        return [widened(y, self.outputs(options, operands)[0].dtype).contiguous()]
+        return [widened(y, _output_dtype(options, operands[0])).contiguous()]
 
     def padded(self, options: Options, operands: Operands) -> Operands:
         """The keys grow at each step of decoding, so both sequences are rounded up, and masked."""
@@ -209,6 +243,7 @@ class Attention(Operator):
             return  # Hopper's FP8 kernel has no such mask.
         title = {"sdpa": element, "sdpa_fp8": "FP8", "sdpa_mxfp8": "MXFP8"}[kind]
         form = Description(kind, Widening.NONE, f"The card multiplies in {title}.", multiplies=kind)
+        form.features = attention_features(kind != "sdpa", size, output.shape[3])
 
         # With one query row, the FP8 kernels do not build and the MXFP8 one kills the process. So
         # the heads that share a key head are posed as its rows, or else the row is given twice.

@@ -26,6 +26,7 @@ from dtype_bridge.graphs.operator import (
     widened,
 )
 from dtype_bridge.graphs.ops import epilogue
+from dtype_bridge.graphs.parts import TILE, OutputAxis, Part, parts_along
 from dtype_bridge.graphs.routes.cudnn.description import Description, Port, dense_strides
 from dtype_bridge.graphs.routes.cudnn.operands import (
     FIRST_CARD,
@@ -123,6 +124,17 @@ class Conv(Operator):
     def depth(self, options: Options, operands: Operands) -> int:
         shape = operands[1].shape
         return math.prod(shape) // shape[self.transposed]
+
+    def parts(self, options: Options, operands: Operands) -> Iterator[Part]:
+        x, w, bias, _ = operands
+        shape = self._shape(options, x.shape, w.shape)
+        batch = [OutputAxis(shape[0], 1, {0: 0})] if x.ndim == w.ndim else []
+        count = shape[len(batch)]
+        channels = OutputAxis(count, count, {})  # A channel of a group needs the whole group.
+        if options.groups == 1:
+            of_bias = {} if bias is None else {2: 0}
+            channels = OutputAxis(count, TILE, {1: 1 if self.transposed else 0} | of_bias)
+        return parts_along(options, operands, [*batch, channels], across=len(batch))
 
     def is_bare(self, options: Options, operands: Operands) -> bool:
         return operands[2] is None and epilogue.is_plain(options, operands[0])
@@ -352,6 +364,7 @@ def _call(
             raise ArgumentError("output_padding must be less than the stride or the dilation.")
         ends = [start - extra for start, extra in zip(starts, extras, strict=True)]
     geometry = strides, tuple(starts), tuple(ends), dilations, _sizes(groups, 1, "groups", 1)[0]
+    out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     options = Options._make((*epilogue.epilogue_of(activation, out_dtype, None, amax), *geometry))
     return Call(kind, options, operands, route, strict)
 

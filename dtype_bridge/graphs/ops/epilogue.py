@@ -41,6 +41,7 @@ from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS, format_of, h
 from dtype_bridge.tensors.swizzle import padded_grid
 
 FP8_OUTPUTS = (torch.float8_e4m3fn, torch.float8_e5m2)
+_ALL_FP8 = frozenset(dtype for name, dtype in TORCH_DTYPES.items() if format_of(name).is_fp8)
 _FP8_SCHEMES = {Scheme(dtype): dtype for dtype in FP8_OUTPUTS}
 _FUSED_SCHEMES = [PRESETS[name] for name in ("mxfp8", "mxfp4", "nvfp4")]
 # name -> torch's function, and cuDNN's node
@@ -75,6 +76,14 @@ def epilogue_of(activation: Any, out_dtype: object, out_scheme: object, amax: ob
     return Epilogue(
         activation, dtype, None if out_scheme is None else as_scheme(out_scheme), bool(amax)
     )
+
+
+def unclipped_dtype(out_dtype: object, x: object, w: object, out_scale: object) -> object:
+    """Returns `out_dtype`, or its default for a plain FP8 input, whose own dtype would saturate."""
+    if out_dtype is not None or out_scale is not None or getattr(x, "dtype", None) not in _ALL_FP8:
+        return out_dtype
+    weight_dtype = getattr(w, "dtype", None)
+    return weight_dtype if weight_dtype in WIDE_FLOATS else torch.bfloat16
 
 
 def as_scale(out_scale: Any, like: Any) -> Any:

@@ -12,6 +12,7 @@ from dtype_bridge.graphs.dispatch import Call, public, register
 from dtype_bridge.graphs.operator import Arithmetic, Operand, Operands, Operator, Output, Product
 from dtype_bridge.graphs.ops import epilogue
 from dtype_bridge.graphs.ops.epilogue import Epilogue
+from dtype_bridge.graphs.parts import TILE, OutputAxis, Part, parts_along
 from dtype_bridge.graphs.routes.cudnn.description import Description
 from dtype_bridge.graphs.routes.cudnn.matrices import Side
 from dtype_bridge.graphs.routes.cudnn.products import Products, methods
@@ -51,6 +52,15 @@ class GatedLinear(Operator):
 
     def row_operands(self, options: Epilogue, operands: Operands) -> tuple[int, ...]:
         return (0,) if buckets.has_rows(operands[0]) and epilogue.keeps_rows_apart(options) else ()
+
+    def parts(self, options: Epilogue, operands: Operands) -> Iterator[Part]:
+        x, gate, *_ = operands
+        axes = [
+            OutputAxis(size, TILE if axis == x.ndim - 2 else 1, {0: axis})
+            for axis, size in enumerate(x.shape[:-1])
+        ]
+        columns = OutputAxis(gate.shape[0], TILE, {1: 0, 2: 0})
+        return parts_along(options, operands, [*axes, columns], across=len(axes))
 
     def lower(self, options: Epilogue, samples: Operands, card: int) -> Iterator[Description]:
         x, gate, up, out_scale = staged_operands(samples)
@@ -96,6 +106,8 @@ def gated_linear(
     out: Operand | None = None,
 ) -> Call:
     """activation(x @ gate^T) * (x @ up^T), for weights [out, in]. The rest is as in `linear`."""
+    if out_scheme is None:
+        out_dtype = epilogue.unclipped_dtype(out_dtype, x, gate, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, False)
     return Call(
         GATED_LINEAR, options, (x, gate, up, epilogue.as_scale(out_scale, x)), route, strict, out

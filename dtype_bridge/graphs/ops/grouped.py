@@ -1,5 +1,6 @@
 """grouped_linear: each expert of a stack multiplies its own run of rows."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
@@ -19,12 +20,15 @@ from dtype_bridge.graphs.operator import (
     Output,
     Product,
     each_expert,
+    expert_ends,
     gradient_dtype,
     is_wide,
     widened,
+    zero_unrouted_rows,
 )
 from dtype_bridge.graphs.ops import epilogue
 from dtype_bridge.graphs.ops.epilogue import Epilogue
+from dtype_bridge.graphs.parts import TILE, Part, cut, windows
 from dtype_bridge.graphs.routes.cudnn.description import Description
 from dtype_bridge.graphs.routes.cudnn.matrices import Side
 from dtype_bridge.graphs.routes.cudnn.operands import has_zero_point
@@ -36,17 +40,14 @@ from dtype_bridge.tensors.storage import ceil_div
 
 
 def _edges(offsets: Tensor, rows: int) -> Tensor:
-    """0, and then where each expert ends. Whatever a card is given, they rise and stay in range."""
-    return functional.pad(offsets, (1, 0)).clamp(0, rows).cummax(0).values.int()
+    """Returns 0, and then where each expert ends."""
+    return functional.pad(expert_ends(offsets, rows), (1, 0))
 
 
 def _experts_of(offsets: Tensor, rows: int) -> Tensor:
     """Each row's expert. Past the last offset, it is the number of experts."""
-    return torch.searchsorted(
-        offsets.contiguous(),
-        torch.arange(rows, dtype=offsets.dtype, device=offsets.device),
-        right=True,
-    )
+    row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
+    return torch.searchsorted(expert_ends(offsets, rows), row, right=True)
 
 
 def _outer_products(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
@@ -131,6 +132,26 @@ class GroupedLinear(Operator):
         )
         shares[-1] += 1
         return (shares.cumsum(0) * (rows - (rows > 4)) // shares.sum()).to(device)
+
+    def parts(self, options: Epilogue, operands: Operands) -> Iterator[Part]:
+        """Of up to twelve experts, the last rows. Then those that no expert takes."""
+        x, w, offsets, bias = operands
+        rows, spans = x.shape[0], list(each_expert(offsets, x.shape[0]))
+
+        def part(expert: int, run: slice, routed: int, columns: slice) -> Part:
+            of_expert = {0: slice(expert, expert + 1), 1: columns}
+            own_bias = None if bias is None else cut(bias, of_expert)
+            pieces = cut(x, {0: run}), cut(w, of_expert), offsets.new_full((1,), routed), own_bias
+            return Part(options, pieces, (run, columns))
+
+        sampled = [*spans[: -1 : max(ceil_div(len(spans), 11), 1)], *spans[-1:]]
+        column_windows = itertools.cycle(reversed(windows(w.shape[1], TILE)))
+        for expert, start, end in sampled:
+            run = slice(max(start, end - TILE), end)
+            yield part(expert, run, run.stop - run.start, next(column_windows))
+        last_end = spans[-1][2] if spans else 0
+        if last_end < rows:
+            yield part(0, slice(last_end, min(last_end + TILE, rows)), 0, next(column_windows))
 
     def products(self, options: Epilogue, operands: Operands) -> list[Product]:
         return [Product(*operands[:3])]
@@ -221,10 +242,7 @@ class GroupedLinear(Operator):
 
         def collect(buffers: list[Any], operands: Operands) -> list[Operand]:
             y = buffers[0] if places is None else buffers[0].index_select(0, places.value(operands))
-            # cuDNN gives the last expert all the rows that are left.
-            return [
-                y.masked_fill_(torch.arange(rows, device=y.device)[:, None] >= operands[2][-1], 0)
-            ]
+            return [zero_unrouted_rows(y, operands[2].amax(0, keepdim=True))]
 
         form.then(collect)
 
@@ -270,5 +288,6 @@ def grouped_linear(
     x is [rows, in], sorted by expert, and w is [experts, out, in]. `offsets[e]` is where the rows
     of expert e end. Rows past the last offset give zeros. The rest is as in `linear`.
     """
+    out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, None)
     options = epilogue.epilogue_of(activation, out_dtype, None, False)
     return Call(GROUPED_LINEAR, options, (x, w, offsets, bias), route, strict)

@@ -22,7 +22,8 @@ from dtype_bridge.graphs.operator import (
     widened,
 )
 from dtype_bridge.graphs.ops import epilogue
-from dtype_bridge.graphs.ops.epilogue import Epilogue, as_scale, epilogue_of
+from dtype_bridge.graphs.ops.epilogue import Epilogue, as_scale, epilogue_of, unclipped_dtype
+from dtype_bridge.graphs.parts import TILE, OutputAxis, Part, parts_along
 from dtype_bridge.graphs.routes.cudnn.description import Description
 from dtype_bridge.graphs.routes.cudnn.matrices import Side
 from dtype_bridge.graphs.routes.cudnn.products import Products, methods
@@ -78,7 +79,11 @@ class Matmul(Operator):
 
     def products(self, options: Epilogue, operands: Operands) -> list[Product]:
         w = self._weight(operands[1])
-        return [] if w is None else [Product(operands[0], w)]
+        if w is None:
+            return []
+        return [
+            Product(operands[0], w, bias=operands[2] if self.is_bare(options, operands) else None)
+        ]
 
     def is_bare(self, options: Epilogue, operands: Operands) -> bool:
         a, b, bias, residual, _ = operands
@@ -116,6 +121,37 @@ class Matmul(Operator):
         ):
             return ()
         return (0,) if residual is None else (0, 3)
+
+    def fixed_sizes(self, operands: Operands) -> list[tuple[int, ...]]:
+        is_weight = operands[1].ndim == 2  # In a batched product, both operands change their sizes.
+        return super().fixed_sizes(operands) if is_weight else []
+
+    def parts(self, options: Epilogue, operands: Operands) -> Iterator[Part]:
+        a, b, *_ = operands
+        shape = self.shape(a.shape, b.shape)
+        batch_rank = len(batch_shape(a.shape, b.shape))
+        # For each operand, its own axis along each axis of the output. A negative one is absent.
+        of_a = [axis - batch_rank + a.ndim - 2 for axis in range(batch_rank)]
+        of_b = [axis - batch_rank + b.ndim - 2 for axis in range(batch_rank)]
+        if a.ndim > 1:
+            of_a, of_b = [*of_a, a.ndim - 2], [*of_b, -1]
+        if b.ndim > 1:
+            of_a, of_b = [*of_a, -1], [*of_b, 0 if self.k_axis == -1 else b.ndim - 1]
+        own_axes = {0: of_a, 1: of_b}
+        for place in 2, 3:  # The bias and the residual.
+            if operands[place] is not None:
+                own_axes[place] = list(
+                    range(operands[place].ndim - len(shape), operands[place].ndim)
+                )
+        axes = []
+        for number, size in enumerate(shape):
+            unbroadcast = {
+                place: own[number]
+                for place, own in own_axes.items()
+                if own[number] >= 0 and operands[place].shape[own[number]] == size
+            }
+            axes.append(OutputAxis(size, 1 if number < batch_rank else TILE, unbroadcast))
+        return parts_along(options, operands, axes, across=len(shape) - 1)
 
     def gradients(
         self, options: Epilogue, operands: Operands, grad: Tensor, wanted: Sequence[bool]
@@ -247,6 +283,7 @@ def matmul(
     before that scale. `strict` refuses to widen operands that the card cannot multiply. `route`
     forces "cudnn", "torch", "triton" or "cpu".
     """
+    out_dtype = unclipped_dtype(out_dtype, a, b, out_scale)
     options = epilogue_of(activation, out_dtype, None, return_amax)
     return Call(MATMUL, options, (a, b, bias, None, as_scale(out_scale, a)), route, strict, out)
 
@@ -272,6 +309,8 @@ def linear(
     With `out_scheme` the result is quantized, and laid out for the next product. `out_scale` then
     fixes its tensor-level scale, without which an NVFP4 output cannot be fused.
     """
+    if out_scheme is None:
+        out_dtype = unclipped_dtype(out_dtype, x, w, out_scale)
     options = epilogue_of(activation, out_dtype, out_scheme, return_amax)
     scale = out_scale if out_scale is None else as_scale(out_scale, x)
     return Call(LINEAR, options, (x, w, bias, residual, scale), route, strict, out)

@@ -17,10 +17,12 @@ from dtype_bridge.graphs.operator import (
     accumulator,
     compute_dtype,
     element_of,
+    expert_ends,
     is_wide,
     name_of,
     reference_arithmetic,
     widened,
+    zero_unrouted_rows,
 )
 from dtype_bridge.graphs.problem import Problem
 from dtype_bridge.graphs.routes.route import (
@@ -32,7 +34,6 @@ from dtype_bridge.graphs.routes.route import (
     fusion_of,
     why_emulated,
 )
-from dtype_bridge.graphs.routes.weights import constant, kept
 from dtype_bridge.tensors import views
 from dtype_bridge.tensors.interop import scaled_mm
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
@@ -59,15 +60,6 @@ def _finished(y: Tensor, x: Operand, bias: Tensor | None, dtype: torch.dtype) ->
     return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
 
 
-def _zero_tail(y: Tensor, offsets: Tensor) -> Tensor:
-    """torch leaves the rows that no expert takes unwritten."""
-    return y.masked_fill_(torch.arange(len(y), device=y.device)[:, None] >= offsets[-1], 0)
-
-
-def _safe_offsets(offsets: Tensor, rows: int) -> Tensor:
-    return offsets.clamp(0, rows).cummax(0).values.int()
-
-
 def _plain(tensor: Tensor) -> Tensor:
     """Aligned and row-major. torch checks even the stride of an axis of size 1."""
     return scaled_mm.row_major(tensor.flatten(0, -2)).view(tensor.shape)
@@ -79,9 +71,9 @@ def _dense(dtype: torch.dtype) -> Multiply:
     def multiply(x: Any, w: Any, offsets: Any, bias: Any, out_dtype: torch.dtype) -> Tensor:
         x, w = widened(x, dtype), widened(w, dtype)
         if offsets is not None:
-            offsets = _safe_offsets(offsets, len(x))
+            offsets = expert_ends(offsets, len(x))
             y = functional.grouped_mm(_plain(x), _plain(w).mT, offs=offsets)
-            return _finished(_zero_tail(y, offsets), x, bias, out_dtype)
+            return _finished(zero_unrouted_rows(y, offsets), x, bias, out_dtype)
         if out_dtype == dtype and (bias is None or bias.dtype == dtype):
             return functional.linear(x, w, bias)
         if dtype in _HALVES:
@@ -95,38 +87,40 @@ def _with_scale(x: Operand) -> Any:
     if isinstance(x, QuantizedTensor):
         return x
     facts = Scheme(x.dtype), x.shape, x.ndim - 1, torch.bfloat16, False
-    return assembled(x, constant(1.0, x.device), None, None, *facts)
+    return assembled(x, x.new_ones((), dtype=torch.float32), None, None, *facts)
 
 
-def _kept_scale(w: QuantizedTensor, recipe: str) -> Tensor:
-    return kept(w.scale, (recipe, w.shape), lambda: scaled_mm.kernel_scale(w, recipe))
-
-
-def _scaled(recipes: tuple[str, str], bits: int) -> Multiply:
-    only_bfloat16 = (recipes[0], bits) == ("BlockWise1x32", 4)  # And that kernel takes no bias.
+def _scaled(recipes: tuple[str, str], written: torch.dtype, is_whole: bool) -> Multiply:
+    """The kernel writes `written`. If it `is_whole`, it also takes the bias and global scales."""
 
     def multiply(x: Any, w: Any, offsets: None, bias: Any, dtype: torch.dtype) -> Tensor:
-        rows = as_matrix(_with_scale(x))
-        count = rows.shape[0]
+        left, right = as_matrix(_with_scale(x)), _with_scale(w)
+        count = left.shape[0]
         if count % 4 and "128" in recipes[0]:  # cuBLASLt reads these scales four rows at a time.
-            (rows,) = with_rows((rows,), (0,), count + -count % 4)
-        arguments = scaled_mm.arguments(rows, _with_scale(w), recipes, _kept_scale)
-        direct = dtype in _HALVES and (bias is None or (bias.dtype == dtype and not only_bfloat16))
-        kind = torch.bfloat16 if only_bfloat16 else dtype if direct else torch.float32
-        y = functional.scaled_mm(**arguments, bias=bias if direct else None, output_dtype=kind)
-        return _finished(y if len(y) == count else y[:count], x, None if direct else bias, dtype)
+            (left,) = with_rows((left,), (0,), count + -count % 4)
+        global_scales, own_bias = [], None
+        if not is_whole:
+            global_scales = [q.global_scale for q in (left, right) if q.global_scale is not None]
+            left, right = left._with(global_scale=None), right._with(global_scale=None)
+        elif bias is not None:
+            own_bias, bias = scaled_mm.aligned_vector(bias), None
+        arguments = scaled_mm.arguments(left, right, recipes)
+        y = functional.scaled_mm(**arguments, bias=own_bias, output_dtype=written)
+        for scale in global_scales:
+            y *= scale
+        return _finished(y if len(y) == count else y[:count], x, bias, dtype)
 
     return multiply
 
 
 def _grouped_rows(x: Any, w: Any, offsets: Tensor, bias: Any, dtype: torch.dtype) -> Tensor:
     """FP8 experts with a scale for each row of both operands."""
-    offsets, by_row = _safe_offsets(offsets, x.shape[0]), scaled_mm.Scaling.RowWise
-    scales = [q.scale.squeeze(-1).contiguous() for q in (x, w)]
+    offsets, by_row = expert_ends(offsets, x.shape[0]), scaled_mm.Scaling.RowWise
+    scales = [scaled_mm.aligned_vector(q.scale).view(q.shape[:-1]) for q in (x, w)]
     y = functional.scaled_grouped_mm(  # type: ignore[attr-defined]
         _plain(x.data), _plain(w.data).mT, scales[0], by_row, scales[1], by_row, offs=offsets
     )
-    return _finished(_zero_tail(y, offsets), x, bias, dtype)
+    return _finished(zero_unrouted_rows(y, offsets), x, bias, dtype)
 
 
 def _integers(x: Any, w: Any, offsets: None, bias: Any, dtype: torch.dtype) -> Tensor:
@@ -158,7 +152,7 @@ def _takes_experts(product: Product, card: int, multiple: int) -> bool:
 
 def _native(product: Product, card: int, dtype: torch.dtype) -> tuple[Multiply, bool] | None:
     """How torch multiplies these as they are, and whether it does so in one kernel."""
-    x, w, offsets = product
+    x, w, offsets, bias = product
     columns, depth = w.shape[-2:]
     if offsets is not None:
         if (
@@ -191,65 +185,80 @@ def _native(product: Product, card: int, dtype: torch.dtype) -> tuple[Multiply, 
         return None
     if recipes[0] == "RowWise" and element_of(w).name != "float8_e4m3fn":
         return None
-    only_bfloat16 = (recipes[0], bits) == ("BlockWise1x32", 4)
-    if only_bfloat16 and dtype != torch.bfloat16:
-        return None  # Rounding to bfloat16 on the way would show.
-    return _scaled(recipes, bits), dtype in (*_HALVES, torch.float32)
+    is_mxfp4 = (recipes[0], bits) == ("BlockWise1x32", 4)  # Its kernel takes no bias.
+    takes_bias = bias is None or (bias.dtype == dtype and dtype in _HALVES and not is_mxfp4)
+    has_two_levels = left.global_scale is not None or right.global_scale is not None
+    takes_scales = not has_two_levels or scaled_mm.has_safe_global_scales()
+    writable = scaled_mm.output_dtypes(recipes[0], bits, card)
+    if dtype in writable and takes_bias and takes_scales:
+        return _scaled(recipes, dtype, is_whole=True), True
+    if torch.float32 in writable:
+        return _scaled(recipes, torch.float32, is_whole=False), False
+    if dtype == torch.bfloat16:
+        return _scaled(recipes, dtype, is_whole=False), False
+    return None  # Rounding to bfloat16 on the way would show.
 
 
 def _offer(
-    name: str, widening: Widening, fusion: Fusion, reason: str, arithmetic: Arithmetic
+    name: str,
+    widening: Widening,
+    fusion: Fusion,
+    reason: str,
+    arithmetic: Arithmetic,
+    is_proven: bool,
 ) -> Offer:
     kernel = Kernel(name, computed_with(lambda problem: arithmetic))
-    return Offer(name, widening, fusion, reason, functools.partial(iter, [kernel]))
+    kernels = functools.partial(iter, [kernel])
+    return Offer(name, widening, fusion, reason, kernels, is_proven=is_proven)
 
 
-def _takes_bias(problem: Problem) -> bool:
-    """Whether there is none, or one that cuBLASLt adds itself."""
-    bias = dict(zip(problem.operator.operands, problem.samples, strict=True)).get("bias")
-    return bias is None or bias.dtype == problem.outputs[0].dtype
+def _reference_offer(problem: Problem, reason: str) -> Offer:
+    factors = problem.operator.factors(problem.samples)
+    widens = not problem.is_empty and not all(map(is_wide, factors))
+    widening = Widening.IN_MEMORY if widens else Widening.NONE
+    arithmetic = reference_arithmetic(accumulator(factors))
+    return _offer("reference", widening, Fusion.LAST_RESORT, reason, arithmetic, is_proven=True)
 
 
 def _offers_on_card(problem: Problem, card: int) -> Iterator[Offer]:
     operator, options, samples = problem.operator, problem.options, problem.samples
     factors, products = operator.factors(samples), operator.products(options, samples)
-    dtype, fusion = compute_dtype(factors), fusion_of(problem)
-    fusion = fusion if _takes_bias(problem) else Fusion.PRODUCTS
-    wanted = problem.outputs[0].dtype if fusion == Fusion.WHOLE else torch.float32
-    native = f"The card multiplies in {name_of(factors[0])}. {_UNCOMPILED}"
-    kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in products}
-    if len(kinds) == 1 and (found := _native(products[0], card, wanted)):
-        whole = fusion if found[1] else Fusion.PRODUCTS
-        yield _offer("native", Widening.NONE, whole, native, Arithmetic(dtype, found[0]))
+    dtype, out_dtype = compute_dtype(factors), problem.outputs[0].dtype
+    bias = products[0].bias if products else None
+    fusion = fusion_of(problem) if bias is None or bias.dtype == out_dtype else Fusion.PRODUCTS
+    # What the product itself is asked for, if torch does the rest.
+    wanted = out_dtype if fusion == Fusion.WHOLE else torch.float32
+    # torch's own operator on unquantized operands is what the reference would call too.
+    is_unquantized = all(map(is_wide, factors))
 
-    narrow = not all(map(is_wide, factors))
-    widening = Widening.IN_MEMORY if narrow else Widening.NONE
-    reason = f"{why_emulated(factors)} {_UNCOMPILED}" if narrow else native
-    experts = [product for product in products if product.offsets is not None]
-    if experts:
-        in_one_kernel = dtype == torch.bfloat16 == wanted and _takes_experts(experts[0], card, 8)
+    reason = f"The card multiplies in {name_of(factors[0])}. {_UNCOMPILED}"
+    weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in products}
+    if len(weight_kinds) == 1 and (native := _native(products[0], card, wanted)):
+        multiply, is_one_kernel = native
+        own_fusion = fusion if is_one_kernel else Fusion.PRODUCTS
+        arithmetic = Arithmetic(dtype, multiply)
+        yield _offer("native", Widening.NONE, own_fusion, reason, arithmetic, is_unquantized)
+
+    widening = Widening.NONE
+    if not is_unquantized:
+        widening, reason = Widening.IN_MEMORY, f"{why_emulated(factors)} {_UNCOMPILED}"
+    if not products:
+        has_kernel = (fusion == Fusion.WHOLE and wanted == dtype) or dtype.itemsize > 2
+    elif is_unquantized:
+        has_kernel = False  # It was offered above.
+    elif products[0].offsets is not None:
+        has_kernel = dtype == torch.bfloat16 == wanted and _takes_experts(products[0], card, 8)
     else:
-        in_one_kernel = (
-            bool(products) or (fusion == Fusion.WHOLE and wanted == dtype) or dtype.itemsize > 2
-        )
-    if in_one_kernel and (narrow or not products) and wanted != torch.int32:
-        yield _offer("widened", widening, fusion, reason, Arithmetic(dtype, _dense(dtype)))
-    exact = reference_arithmetic(accumulator(factors))
-    yield _offer("reference", widening, Fusion.LAST_RESORT, reason, exact)._replace(is_proven=True)
+        has_kernel = True
+    if has_kernel and wanted != torch.int32:
+        arithmetic = Arithmetic(dtype, _dense(dtype))
+        yield _offer("widened", widening, fusion, reason, arithmetic, is_unquantized)
+    yield _reference_offer(problem, reason)
 
 
 def offers(problem: Problem, target: Target) -> Iterator[Offer]:
     factors = problem.operator.factors(problem.samples)
     if target.card is None or problem.is_empty:
-        exact, reason = (
-            reference_arithmetic(accumulator(factors)),
-            "torch multiplies the decoded values.",
-        )
-        widening = (
-            Widening.NONE if problem.is_empty or all(map(is_wide, factors)) else Widening.IN_MEMORY
-        )
-        yield _offer("reference", widening, Fusion.LAST_RESORT, reason, exact)._replace(
-            is_proven=True
-        )
+        yield _reference_offer(problem, "torch multiplies the decoded values.")
     elif max(size for x in factors for size in x.shape) < 2**31:  # cuBLAS counts in 32 bits.
         yield from _offers_on_card(problem, target.card.version)

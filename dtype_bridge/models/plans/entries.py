@@ -12,11 +12,12 @@ from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.kinds import Kind
 from dtype_bridge.tensors.layout import layout_of, normalize_axis
-from dtype_bridge.tensors.schemes import Scheme, as_scheme
+from dtype_bridge.tensors.schemes import PRESETS, Scheme, as_scheme
 from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float
 
 Target = Scheme | torch.dtype
 Range = tuple[float, float]
+_BLOCK_SCALED = PRESETS["mxfp8"], PRESETS["mxfp4"], PRESETS["nvfp4"]
 
 
 def as_target(target: Any) -> Target:
@@ -98,6 +99,12 @@ class LayerPlan:
     def is_fused(self) -> bool:
         return self.is_quantized and (self.norm is not None or self.relu is not None)
 
+    @property
+    def is_swizzled(self) -> bool:
+        """Whether the layer holds its scales in the tiles that block-scaled tensor cores read."""
+        is_matrix = len(self.shape) - self.batch_dims == 2
+        return is_matrix and self.scheme == self.activations and self.scheme in _BLOCK_SCALED
+
     def axis(self, scheme: Scheme) -> Any:
         return Kind(self.out_axes, self.in_axis).axis(scheme, len(self.shape))
 
@@ -114,7 +121,8 @@ class LayerPlan:
         axis = normalize_axis(self.axis(scheme), len(self.shape), scheme)
         layout = layout_of(self.shape, scheme, axis, self.batch_dims)
         tensors = math.prod(self.shape[: self.batch_dims])
-        weight = math.prod(layout.data) + _scale_bytes(scheme, math.prod(layout.grid), tensors)
+        scales = math.prod(layout.scale_shape(self.is_swizzled))
+        weight = math.prod(layout.data) + _scale_bytes(scheme, scales, tensors)
         folded = 0 if self.norm is None else 8 * self.shape[self.out_axes[0]]
         return total + weight * owned + self.bias_bytes + folded
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors.storage import versioned
 
 _LOST = (
     "The weight is quantized, and this is a decoded copy, so the write would be lost. Call "
@@ -17,6 +16,15 @@ _LOST = (
 )
 _READERS = "torch.nn.modules.transformer", "torch.nn.modules.activation"
 _BASE = inspect.getattr_static(Tensor, "_base").__get__
+
+
+def _versioned(tensor: Tensor) -> Tensor:
+    """Returns the same memory as a tensor that counts its changes, as inference tensors do not."""
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
 
 
 class DecodedWeight(torch.nn.Parameter):
@@ -39,7 +47,7 @@ class DecodedWeight(torch.nn.Parameter):
             def guarded_view(y: Tensor) -> Tensor:
                 plain = type(y) is Tensor and y.layout == torch.strided and func != _BASE
                 return (
-                    versioned(y).as_subclass(cls)
+                    _versioned(y).as_subclass(cls)
                     if plain and any(y.untyped_storage() is m for m in memory)
                     else y
                 )
@@ -65,4 +73,4 @@ def guarded(values: Tensor) -> Tensor:
     # torch's transformer layers only read it, and would take another path on seeing a subclass.
     if sys._getframe(2).f_globals.get("__name__") in _READERS:
         return values
-    return versioned(values).as_subclass(DecodedWeight)
+    return _versioned(values).as_subclass(DecodedWeight)

@@ -133,7 +133,7 @@ class PartMaker:
             values, parts = self._values(name)
             if entry.is_quantized:
                 q = rounded(values, entry, shared, hessian, self._headroom)
-                parts[entry.weight] = StoredWeight(q._with(dtype=dtype))
+                parts[entry.weight] = StoredWeight(q._with(dtype=dtype), entry.is_swizzled)
             else:
                 extremes(values, entry.scheme)
                 for key, other in self._survey.layer(name).named_parameters(recurse=False):

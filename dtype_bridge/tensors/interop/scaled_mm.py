@@ -1,6 +1,5 @@
 """The arguments of `torch.nn.functional.scaled_mm`: its recipes, swizzles and strides."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
 from dtype_bridge.tensors import views
+from dtype_bridge.tensors.kernels.devices import capability_of
+from dtype_bridge.tensors.kernels.operators import is_eager
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of
@@ -50,6 +51,18 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
     return (left, right) if left == right or blocks else None
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    offset = int(tensor.storage_offset()) * tensor.itemsize
+    return (offset | (tensor.data_ptr() if is_eager(tensor) else 0)) % 16 == 0
+
+
+def aligned_vector(tensor: Tensor) -> Tensor:
+    """Returns the values in one aligned run. cuBLASLt is given an address and no stride."""
+    return row_major(tensor.reshape(1, -1))[0]
+
+
 def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
     """A row-major matrix at an aligned address, padded with zeros to this many columns."""
     rows, width = tensor.shape
@@ -57,10 +70,7 @@ def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
         return views.on_bytes(
             tensor, lambda t: functional.pad(t, (0, columns - width)).contiguous()
         )
-    aligned = (
-        torch.compiler.is_compiling() or tensor.storage_offset() * tensor.dtype.itemsize % 16 == 0
-    )
-    if tensor.is_contiguous() and aligned:
+    if tensor.is_contiguous() and _is_aligned(tensor):
         return tensor if tensor.stride() == (width, 1) else tensor.reshape(-1).view(rows, width)
     return views.on_bytes(tensor, lambda t: t.clone(memory_format=torch.contiguous_format))
 
@@ -69,26 +79,21 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     """The scales of an operand [rows, K], laid out as cuBLASLt reads them."""
     rows = q.shape[0]
     if recipe == "TensorWise":
-        return q.scale.reshape(1, 1)
+        return row_major(q.scale.reshape(1, 1))
     if recipe == "RowWise":
         return row_major(q.scale.reshape(-1, 1).expand(rows, 1))
     if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
         return row_major(q.scale, -(-q.scale.shape[1] // 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
         return row_major(views.with_row_scales(q).scale.mT).mT
-    return row_major(views.retiled(q, 0).scale[None])[0]
+    return aligned_vector(views.retiled(q, 0).scale)
 
 
-def arguments(
-    x: QuantizedTensor,
-    w: QuantizedTensor,
-    names: tuple[str, str],
-    scale_of_w: Callable[[QuantizedTensor, str], Tensor] = kernel_scale,
-) -> dict[str, Any]:
+def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) -> dict[str, Any]:
     """For x [M, K] and w [N, K], whose `recipes` are these."""
     width = -(-x.data.shape[1] // 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
     found = {"mat_a": row_major(x.data, width), "mat_b": row_major(w.data, width).mT}
-    scales = kernel_scale(x, names[0]), scale_of_w(w, names[1])
+    scales = kernel_scale(x, names[0]), kernel_scale(w, names[1])
     two_levels = x.global_scale is not None or w.global_scale is not None
     for side, q, name, scale in zip("ab", (x, w), names, scales, strict=True):
         tiled = as_bytes(scale).dtype == torch.uint8
@@ -109,15 +114,28 @@ def arguments(
     return found
 
 
+def output_dtypes(recipe: str, bits: int, capability: int) -> tuple[torch.dtype, ...]:
+    """Returns the dtypes that this version of torch writes rightly for a recipe on a GPU."""
+    is_mxfp4 = (recipe, bits) == ("BlockWise1x32", 4)
+    # Off Hopper CUTLASS takes row scales, and before torch 2.14 it wrote bfloat16 into any output.
+    is_old_cutlass = recipe == "RowWise" and capability // 100 != 9 and torch.__version__ < "2.14"
+    if is_mxfp4 or is_old_cutlass:
+        return (torch.bfloat16,)
+    return torch.bfloat16, torch.float16, torch.float32
+
+
+def has_safe_global_scales() -> bool:
+    """Before 2.14, torch keeps their product in one buffer for all streams and devices."""
+    return torch.__version__ >= "2.14"
+
+
 def with_scale(x: Tensor | QuantizedTensor) -> QuantizedTensor | None:
-    """A plain FP8 tensor is one whose scale is 1."""
+    """Returns a plain FP8 tensor as one whose scale is 1, and None for any other plain tensor."""
     if isinstance(x, QuantizedTensor):
         return x
-    return (
-        QuantizedTensor(x, 1.0, Scheme(x.dtype), dtype="bf16")
-        if format_of(x.dtype).is_fp8
-        else None
-    )
+    if not format_of(x.dtype).is_fp8:
+        return None
+    return QuantizedTensor(x, 1.0, Scheme(x.dtype), dtype="bf16")
 
 
 def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> dict[str, Any]:
@@ -142,6 +160,10 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
             "tensor or row, fp8_group with fp8_block or itself, and pairs of mxfp8, mxfp4 or "
             "nvfp4, all with blocks along K. db.matmul takes any pair."
         )
-    return arguments(x, w, names) | {
-        "output_dtype": x.dtype if x.dtype.itemsize < 8 else torch.float32
-    }
+    dtype = x.dtype if x.dtype.itemsize < 8 else torch.float32
+    capability = capability_of(x.device)
+    if capability and dtype not in output_dtypes(
+        names[0], format_of(x.element_type).bits, capability
+    ):
+        dtype = torch.bfloat16
+    return arguments(x, w, names) | {"output_dtype": dtype}

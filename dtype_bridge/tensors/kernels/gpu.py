@@ -8,10 +8,12 @@ import torch
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.tensors.kernels import reference, triton_kernels
 from dtype_bridge.tensors.kernels.codec import float_bits
+from dtype_bridge.tensors.kernels.devices import capability_of
+from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_of, warn_once
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.kernels.triton_codec import codec_of, conversion_for
 from dtype_bridge.tensors.kernels.triton_kernels import Recipe
-from dtype_bridge.tensors.kernels.triton_launch import Launch, capability_of
+from dtype_bridge.tensors.kernels.triton_launch import Launch
 from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
 
 # In values: a program's usual tile, and the largest block that one program holds.
@@ -22,6 +24,7 @@ _OPTIONS = {"enable_fp_fusion": False} | (
     {} if torch.version.hip else {"enable_reflect_ftz": False}
 )
 _conversions: dict[tuple[str, int, torch.device], str] = {}
+_failures: dict[tuple[str, Recipe], str] = {}  # Why a kernel could not be built or launched.
 
 
 def _power_of_two(n: int) -> int:
@@ -37,6 +40,9 @@ def recipe_for(job: Job, dtype: torch.dtype, convert: str) -> Recipe | None:
     finding, is_run = job.rule not in ("none", "given"), width == columns and rows % height == 0
     if width == columns:  # Any wider piece will do, and fewer widths mean fewer kernels.
         width = _power_of_two(max(width, pack))
+    if job.block_rows >= rows:  # And so will any taller one.
+        tallest = max(_LARGEST_BLOCK // _power_of_two(width), height)
+        height = min(_power_of_two(job.block_rows), tallest)
     too_large = _power_of_two(height) * _power_of_two(width) > _LARGEST_BLOCK
     measured = finding and is_run and too_large and job.rule != "search" and not job.find_global
     if measured or (not finding and too_large and (width >= columns or width % _TILE == 0)):
@@ -73,12 +79,11 @@ def recipe_for(job: Job, dtype: torch.dtype, convert: str) -> Recipe | None:
     )
 
 
-def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch] | None:
-    """The kernels of a job, in order. None if it is left to torch's operations."""
+def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch]:
+    """Returns the kernels of a job that has a recipe, in order."""
     values, *rest = buffers.shaped(job)
     recipe = recipe_for(job, values.dtype, convert)
-    if recipe is None:
-        return None
+    assert recipe is not None
     values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
     batch, rows, columns = job.shape
     found, ends = [], None
@@ -99,23 +104,38 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
             Launch(triton_kernels.measure, (programs,), arguments, {"num_warps": 8, **_OPTIONS})
         )
     pieces = batch * ceil_div(rows, recipe.height) * ceil_div(columns, recipe.width)
-    sizes = (
-        *job.shape,
-        packed_bytes(columns, job.bits),
-        min(job.block_rows, rows),
-        min(job.block_columns, columns),
-    )
+    # A block that is taller than the tensor keeps its height, on which the kernel is specialised.
+    block_rows = min(job.block_rows, max(rows, recipe.height))
+    block_columns = min(job.block_columns, columns)
+    sizes = *job.shape, packed_bytes(columns, job.bits), block_rows, block_columns
     grid, inputs = (ceil_div(pieces, recipe.pieces),), (values, *rest, ends, *sizes, recipe)
     options = {"num_warps": 4 if recipe.rule != "search" else 16, **_OPTIONS}
     return [*found, Launch(getattr(triton_kernels, name), grid, inputs, options)]
 
 
+def _launched(name: str, buffers: Buffers, job: Job, convert: str) -> bool:
+    """Returns whether Triton did the job. A kernel that has failed once is not tried again."""
+    recipe = recipe_for(job, buffers.values.dtype, convert)
+    if recipe is None:
+        return False
+    cause = _failures.get((name, recipe)) if _failures else None
+    if cause is None:
+        try:
+            for launch in launches(name, buffers, job, convert):
+                launch.run()
+            return True
+        except NOT_THE_KERNELS_FAULT:
+            raise
+        except Exception as error:
+            cause = _failures[name, recipe] = cause_of(error)
+    message = f"Triton could not run `{name}`, so torch's slower operations do it: {cause}."
+    warn_once(("quantizing", cause), message, RuntimeWarning)
+    return False
+
+
 def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
-    found = launches(name, buffers, job, convert)
-    if found is None:
+    if not _launched(name, buffers, job, convert):
         getattr(reference, name)(buffers, job)
-    for launch in found or ():
-        launch.run()
 
 
 def _converts_rightly(convert: str, job: Job, device: torch.device) -> bool:

@@ -4,7 +4,7 @@ But for `conversion_for`, it uses integer bit work and float32 alone, so it is t
 card and in the interpreter.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -27,8 +27,7 @@ _CONVERSIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Codec:
+class Codec(NamedTuple):
     """A format's constants. Floats that may be subnormal are given as their bits."""
 
     is_float: bool

@@ -4,7 +4,7 @@ reference.py has the same operations in the same order. A codec is named as a co
 it is passed on, as Triton 3.6 takes no bare object for an argument.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -28,9 +28,8 @@ from dtype_bridge.tensors.kernels.triton_codec import (
 )
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that a kernel is specialised on."""
+class Recipe(NamedTuple):
+    """All that a kernel is specialised on. Triton's compile hooks turn it into JSON."""
 
     element: Codec
     scale: Codec | None  # None for float32.
@@ -129,7 +128,8 @@ def _spread(
         down, along = index // (r.span // step), index % (r.span // step)
         ahead = (tl.minimum(columns - column, r.width).to(tl.int32) + step - 1) // step
         if r.whole_vectors:
-            ahead = tl.multiple_of(ahead, [1, 16 // step])
+            # This tells the compiler so. `tl.multiple_of` crashes it where a program has one piece.
+            ahead = ahead // (16 // step) * (16 // step)
         mask = (down < tl.minimum(left, r.height)) & (along < ahead)
         offsets = (row + down) * stride + (column // step + along) * unit
     return offsets, mask
@@ -285,7 +285,7 @@ def _packed(x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, r: tl.constexp
     return codes
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["batch", "rows"])
 def quantize(
     values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
     global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
@@ -365,7 +365,7 @@ def quantize(
         tl.store(data + offsets + byte, (codes >> (8 * byte)).to(tl.uint8), mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["batch", "rows"])
 def dequantize(
     values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
     global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,

@@ -9,13 +9,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
-
-def capability_of(device: torch.device) -> int:
-    """900 for an H100, and 0 for any device that is not an NVIDIA card."""
-    if device.type != "cuda" or torch.version.hip:
-        return 0
-    major, minor = torch.cuda.get_device_capability(device)
-    return 100 * major + 10 * minor
+from dtype_bridge.dtypes.errors import UnsupportedGraphError
+from dtype_bridge.tensors.kernels.failures import cause_of
 
 
 class Launch(NamedTuple):
@@ -44,4 +39,9 @@ class Launch(NamedTuple):
             if special and number % 16 == 0:
                 attributes[place,] = [["tt.divisibility", 16]]
         source = triton.compiler.ASTSource(self.kernel, types, constants, attributes)
-        return triton.compile(source, GPUTarget("cuda", capability // 10, 32), self.options)
+        try:
+            return triton.compile(source, GPUTarget("cuda", capability // 10, 32), self.options)
+        except Exception as error:
+            raise UnsupportedGraphError(
+                f"Triton could not compile `{self.kernel.__name__}`: {cause_of(error)}."
+            ) from error

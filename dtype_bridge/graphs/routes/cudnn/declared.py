@@ -10,10 +10,12 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.dtypes.registry import info
 from dtype_bridge.graphs.problem import ALIGNMENT
+from dtype_bridge.graphs.routes.cudnn.known_faults import Feature, attention_features
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.spec import describe
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, holder
 
+_FP8 = "FP8_E4M3", "FP8_E5M2"
 _PRODUCTS = "MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "MOE_GROUPED_MATMUL"
 
 
@@ -71,6 +73,7 @@ class Declared(NamedTuple):
     has_gelu: bool
     multiplies_fp8: bool
     multiplies_float32: bool
+    features: frozenset[Feature]
 
 
 def _check_node(node: dict[str, Any], inputs: dict[str, Any], block_scaled: bool) -> None:
@@ -98,6 +101,15 @@ def _check_node(node: dict[str, Any], inputs: dict[str, Any], block_scaled: bool
         raise ArgumentError("cuDNN crashes on MXFP8 attention with one query row. Use attention().")
 
 
+def _features_of(node: dict[str, Any], inputs: dict[str, Any]) -> frozenset[Feature]:
+    takes_fp8 = any(tensor["data_type"] in _FP8 for tensor in inputs.values())
+    if node["tag"].startswith("SDPA"):
+        return attention_features(takes_fp8, inputs["Q"]["dim"][-1], inputs["V"]["dim"][-1])
+    if node["tag"] == "MOE_GROUPED_MATMUL" and takes_fp8:
+        return frozenset({Feature.FP8_EXPERTS})
+    return frozenset()
+
+
 def read(content: dict[str, Any]) -> Declared:
     listed, nodes = content["tensors"], content["nodes"]
     specs = {
@@ -108,7 +120,8 @@ def read(content: dict[str, Any]) -> Declared:
         spec.setdefault("name", "")
         if 0 in spec["dim"]:
             raise ArgumentError(f"{spec['name']} is empty, and cuDNN takes no empty tensor.")
-    factors = set()
+    factors: set[str] = set()
+    features: set[Feature] = set()
     for node in nodes:
         uids = node["inputs"] if isinstance(node["inputs"], dict) else {}
         inputs = {key: specs[uid] for key, uid in uids.items() if uid in specs}
@@ -118,6 +131,7 @@ def read(content: dict[str, Any]) -> Declared:
         ):  # It was transposed for us.
             for key in ("dim", "stride"):
                 inputs["K"][key][-2:] = inputs["K"][key][:-3:-1]
+        features |= _features_of(node, inputs)
         if node["tag"] in _PRODUCTS:
             factors |= {
                 s["data_type"]
@@ -140,5 +154,5 @@ def read(content: dict[str, Any]) -> Declared:
     if not outputs:
         raise ArgumentError("The graph has no output. Mark one with set_output(True).")
     has_gelu = any(node.get("mode") == "GELU_FWD" for node in nodes)
-    has_fp8 = not factors.isdisjoint({"FP8_E4M3", "FP8_E5M2"})
-    return Declared(inputs, outputs, has_gelu, has_fp8, "FLOAT" in factors)  # type: ignore[arg-type]
+    has_fp8 = not factors.isdisjoint(_FP8)
+    return Declared(inputs, outputs, has_gelu, has_fp8, "FLOAT" in factors, frozenset(features))  # type: ignore[arg-type]

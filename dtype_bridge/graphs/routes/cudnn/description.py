@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.graphs.operator import Operand, Operands
+from dtype_bridge.graphs.routes.cudnn.known_faults import Feature
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant
 from dtype_bridge.graphs.routes.route import Fusion, Widening
 from dtype_bridge.tensors.storage import ceil_div, format_of
@@ -88,6 +89,7 @@ class Description:
     product: tuple[int, int, int] | None = (
         None  # Batch, M and N, where tiles of the output are ranked.
     )
+    features: frozenset[Feature] = frozenset()
     inputs: list[tuple[Port, Staged]] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Written] = field(default_factory=list)

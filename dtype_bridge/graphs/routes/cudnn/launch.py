@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.graphs.routes.cost import count_launch
-from dtype_bridge.graphs.routes.cudnn.library import handle
+from dtype_bridge.graphs.routes.cudnn.handles import handle_on
 from dtype_bridge.graphs.routes.cudnn.plans import Plan
-from dtype_bridge.graphs.routes.weights import constant
 
 _captured: dict[
     int, Plan
@@ -16,8 +15,6 @@ _captured: dict[
 
 
 def workspace_for(plan: Plan, device: torch.device) -> Tensor:
-    if not plan.workspace:  # cuDNN still wants an address.
-        return constant(0.0, device)
     return torch.empty(size=(plan.workspace,), dtype=torch.uint8, device=device)
 
 
@@ -33,4 +30,4 @@ def execute(
             return execute(plan, bound, workspace, overrides)
     if torch._C._cuda_isCurrentStreamCapturing():
         _captured[id(plan)] = plan
-    return plan.execute(bound, workspace, handle=handle(device), **overrides)
+    return plan.execute(bound, workspace, handle=handle_on(device), **overrides)

@@ -1,19 +1,18 @@
-"""cuDNN itself: loading it, its handles, and a description as one of its graphs."""
+"""cuDNN itself: loading it, and a description as one of its graphs."""
 
 import ctypes
-import threading
 from typing import Any
 
 import torch
 
-from dtype_bridge.dtypes.errors import MissingLibraryError, UnsupportedGraphError
+from dtype_bridge.dtypes.errors import MissingLibraryError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.dtypes.registry import library_type
 from dtype_bridge.graphs.cards import Target
 from dtype_bridge.graphs.routes.cudnn.description import Description, Member, Port
+from dtype_bridge.graphs.routes.cudnn.handles import handle_on
 
 BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-cudnn-cu13`."
-_local = threading.local()  # A cuDNN handle serves one thread.
 
 
 def frontend() -> Any:
@@ -42,25 +41,12 @@ def require_compiler() -> None:
     require_driver()
 
 
-def handle(device: int) -> Any:
-    """This thread's handle for the current device, on torch's current stream."""
-    handles: Any = vars(_local)
-    if device not in handles:
-        if torch.cuda.is_current_stream_capturing():
-            raise UnsupportedGraphError("Run this call once, on this thread, before capturing it.")
-        cudnn = frontend()
-        handles[device] = cudnn.create_handle(), cudnn.set_stream
-    found, set_stream = handles[device]
-    set_stream(found, torch._C._cuda_getCurrentRawStream(device))
-    return found
-
-
 def blank_graph(target: Target, **options: Any) -> Any:
     cudnn, float32, card = frontend(), library_type(torch.float32), target.card
     assert card is not None
     if card.properties is None:
         assert target.device is not None
-        options["handle"] = handle(target.device.index)
+        options["handle"] = handle_on(target.device.index)
     else:  # Attention asks CUDA for the architecture unless it is told.
         options["device_property"] = cudnn.create_device_properties(card.properties)
         options["sm_version"] = card.version // 10

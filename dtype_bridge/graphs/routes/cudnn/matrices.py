@@ -128,7 +128,6 @@ class Side:
                 ).scale
             return swizzle_scales(self.arrange(as_bytes(scale)))
 
-        scale, purpose = self.operand.field("scale"), (self.k_axis, self.batch, q.shape, q.scheme)
-        tiles = scale.once(swizzled, purpose) if self.is_weight else scale.then(swizzled)
+        tiles = self.operand.field("scale").then(swizzled)
         shape, dtype = (grid[0], *padded_grid(*grid[1:])), format_of(q.scheme.scale).name
         return dense_port(f"{self.name}.scale", dtype, shape, swizzled=True), tiles.aligned()

@@ -12,11 +12,15 @@ from dtype_bridge.graphs import disk
 from dtype_bridge.graphs.cache import CACHE
 from dtype_bridge.graphs.cards import Target
 from dtype_bridge.graphs.routes.cudnn import library
+from dtype_bridge.graphs.routes.cudnn.handles import handle_on
+from dtype_bridge.graphs.routes.cudnn.known_faults import Feature, wrong_plans
+from dtype_bridge.tensors.kernels.failures import cause_of, warn_once
 from dtype_bridge.tensors.storage import ceil_div
 
 # A compiled kernel is named for the architecture that it was written for, and for its tile. Engine
 # numbers would not do: they and their order move between versions of cuDNN.
 _KERNEL_NAME = re.compile(rb"cudnn_generated\w*?_sm(\d+)_\w*?(\d+)x(\d+)x\d+")
+_BACKEND_PLAN = re.compile(r"eng(\d+)")
 _USUAL_TILES = list(itertools.product((64, 128, 256), (32, 64, 128)))
 _REFUSALS = "NOT_SUPPORTED", "COMPILATION_FAILED", "No valid engine configs"
 
@@ -26,13 +30,13 @@ class Request(NamedTuple):
 
     build: Callable[[], Any]  # Gives the pygraph, with its list of plans.
     text: str  # All that `build` tells cuDNN.
-    family: (
-        str  # Its products and their types. Plans of one name have one tile throughout a family.
-    )
+    # Its products and their types. Plans of one name have one tile throughout a family.
+    family: str
     product: tuple[int, int, int] | None = None  # Batch, M and N.
     cublas: bool | None = None  # Whether cuBLASLt's engine is the only one, is barred, or may be.
-    own_architecture: bool = False  # Kernels written for older cards are barred.
+    own_architecture: bool = False  # A kernel must be known to be written for this GPU.
     full_float32: bool = False
+    features: frozenset[Feature] = frozenset()
 
 
 class Plan(NamedTuple):
@@ -45,28 +49,32 @@ class Plan(NamedTuple):
 
     @property
     def engine(self) -> int | None:
-        found = re.match(r"eng(\d+)", self.name)
-        return int(found[1]) if found else None
+        match = _BACKEND_PLAN.match(self.name)
+        return int(match[1]) if match else None
 
 
-class _Shape(NamedTuple):
+class _KernelName(NamedTuple):
     architecture: int
     tile: tuple[int, int]
 
 
-_shapes: dict[tuple[Any, ...], _Shape | None] = {}  # By card, family and plan name.
-
-
 @contextlib.contextmanager
-def unless_refused() -> Iterator[None]:
-    """Ends quietly where cuDNN has no kernel. Any other error is ours, and is raised."""
+def unless_refused() -> Iterator[list[Exception]]:
+    """Ends quietly where cuDNN has no kernel, and leaves its refusal in the list that it yields."""
+    refusals: list[Exception] = []
     try:
-        yield
-    except library.frontend().cudnnGraphNotSupportedError:
-        pass
+        yield refusals
+    except library.frontend().cudnnGraphNotSupportedError as error:
+        refusals.append(error)
+    except (NotImplementedError, ImportError) as error:  # From the frontend's Python engines.
+        refusals.append(error)
+        cause = cause_of(error)
+        message = f"One of cuDNN's engines could not be built, so the next is tried: {cause}."
+        warn_once(("cudnn", cause), message, RuntimeWarning)
     except RuntimeError as error:
         if not any(word in str(error) for word in _REFUSALS):
             raise
+        refusals.append(error)
 
 
 def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: int) -> float:
@@ -76,81 +84,122 @@ def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: 
     return waves * max(height * width / 64, min(height, rows) + min(width, columns))
 
 
+def _wrong_plans(request: Request, target: Target) -> tuple[str, ...]:
+    assert target.card is not None
+    return wrong_plans(request.features, target.card.version, library.frontend().backend_version())
+
+
 class _Compiler:
     """cuDNN's list of plans for one request."""
 
     def __init__(self, request: Request, target: Target) -> None:
         assert target.card is not None
         self.request, self.card = request, target.card
-        self.names: dict[str, int] = {}
+        self.indexes: dict[str, int] = {}  # By the plan's name.
         self.blobs: dict[str, bytes | None] = {}  # None for a plan that does not build.
-        cudnn = library.frontend()
-        notes = [cudnn.numerical_note.NONDETERMINISTIC] * target.settings.deterministic
-        if request.full_float32 and not target.settings.tf32:
-            notes.append(cudnn.numerical_note.TENSOR_CORE)  # The one note that removes TF32.
-        with unless_refused():
-            self.graph = graph = request.build()
-            graph.deselect_numeric_notes(notes)
-            if request.cublas is not None:
-                keep = (
-                    graph.select_behavior_notes if request.cublas else graph.deselect_behavior_notes
-                )
-                keep([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
-            for index in range(graph.get_execution_plan_count()):
-                self.names.setdefault(graph.get_plan_name_at_index(index), index)
+        self.refusals: list[Exception] = []
+        with unless_refused() as refusals:
+            self.graph = request.build()
+            self._filter_by_notes(target)
+            self._list_plans(target)
+        self.refusals += refusals
+
+    def _filter_by_notes(self, target: Target) -> None:
+        cudnn, unwanted = library.frontend(), []
+        if target.settings.deterministic:
+            unwanted.append(cudnn.numerical_note.NONDETERMINISTIC)
+        if self.request.full_float32 and not target.settings.tf32:
+            unwanted.append(cudnn.numerical_note.TENSOR_CORE)  # The one note that removes TF32.
+        self.graph.deselect_numeric_notes(unwanted)
+        if self.request.cublas:
+            self.graph.select_behavior_notes([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
+        elif self.request.cublas is not None:
+            self.graph.deselect_behavior_notes([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
+
+    def _list_plans(self, target: Target) -> None:
+        wrong = _wrong_plans(self.request, target)
+        for index in range(self.graph.get_execution_plan_count()):
+            name = self.graph.get_plan_name_at_index(index)
+            # The frontend's own engines follow the GPU that is present, and not a described one.
+            is_for_host = target.device is None and not _BACKEND_PLAN.match(name)
+            hides_its_knobs = name == "backend_heuristics"
+            is_wrong = any(hides_its_knobs or re.search(pattern, name) for pattern in wrong)
+            if not is_for_host and not is_wrong:
+                self.indexes.setdefault(name, index)
+
+    @property
+    def may_build_later(self) -> bool:
+        """Whether a plan failed for a reason that may pass, such as a fault of the compiler."""
+        return any(
+            isinstance(error, NotImplementedError | ImportError) or "COMPILATION" in str(error)
+            for error in self.refusals
+        )
 
     def blob(self, name: str) -> bytes | None:
         """Compiles a plan. One that cannot be serialized gives no bytes."""
         if name not in self.blobs:
             self.blobs[name] = None
-            with unless_refused():
-                self.graph.build_plan_at_index(self.names[name])
+            with unless_refused() as refusals:
+                self.graph.build_plan_at_index(self.indexes[name])
                 self.blobs[name] = b""
                 CACHE.counts["compiled"] += 1
                 self.blobs[name] = bytes(self.graph.serialize())
+            self.refusals += refusals
         return self.blobs[name]
 
-    def shape(self, name: str) -> _Shape | None:
+    def kernel_name(self, name: str) -> _KernelName | None:
         key = self.card.version, self.request.family, name
-        if key not in _shapes and (blob := self.blob(name)) is not None:
-            found = _KERNEL_NAME.search(blob)
-            _shapes[key] = found and _Shape(int(found[1]), (int(found[2]), int(found[3])))
-        return _shapes.get(key)
+        if key not in CACHE.kernel_names and (blob := self.blob(name)) is not None:
+            parsed = None
+            if match := _KERNEL_NAME.search(blob):
+                architecture, height, width = map(int, match.groups())
+                parsed = _KernelName(architecture, (height, width))
+            CACHE.kernel_names.keep(key, parsed)
+        return CACHE.kernel_names.get(key)
+
+    def _is_cublas(self, name: str) -> bool:
+        notes = []
+        if self.blob(name) is not None:
+            with unless_refused():
+                notes = self.graph.get_behavior_notes_for_plan_at_index(self.indexes[name])
+        return library.frontend().behavior_note.CUBLASLT_DEPENDENCY in notes
 
     def is_barred(self, name: str) -> bool:
         if not self.request.own_architecture:
             return False
         # One plan tells the architecture of its whole engine.
         engine = name.partition("_")[0]
-        sibling = next(other for other in self.names if other.partition("_")[0] == engine)
-        shape = self.shape(sibling) or self.shape(name)
-        return shape is not None and shape.architecture // 10 != self.card.version // 100
+        sibling = next(other for other in self.indexes if other.partition("_")[0] == engine)
+        kernel = self.kernel_name(sibling) or self.kernel_name(name)
+        if kernel is None:  # cuBLASLt's plans hold no kernel. Any other is not proven.
+            return not self._is_cublas(name)
+        return kernel.architecture // 10 != self.card.version // 100
 
     def best(self, names: list[str]) -> str | None:
         """cuDNN's first plan, unless a later one's tile suits the problem much better."""
         product, processors = self.request.product, self.card.processors
         costs: dict[str, float] = {}
         for name in names:
-            if self.blobs.get(name, b"") is None or self.is_barred(name):
+            has_failed = name in self.blobs and self.blobs[name] is None
+            if has_failed or self.is_barred(name):
                 continue
-            shape = self.shape(name) if product else None
-            if product is None or shape is None:
+            kernel = self.kernel_name(name) if product else None
+            if product is None or kernel is None:
                 if not costs and self.blob(name) is not None:
                     return name
                 continue
-            cost = tile_cost(product, shape.tile, processors)
-            if cost in costs.values() and len(set(costs.values())) == 1:
+            cost = tile_cost(product, kernel.tile, processors)
+            if set(costs.values()) == {cost}:
                 break  # This engine's plans differ in something other than their tile.
             costs[name] = cost
             # Up to one wave of 128 x 128 tiles, a better tile is not worth more compiles.
-            if cost <= max(
-                256, 1.3 * min(tile_cost(product, tile, processors) for tile in _USUAL_TILES)
-            ):
+            least = min(tile_cost(product, tile, processors) for tile in _USUAL_TILES)
+            if cost <= max(256, 1.3 * least):
                 break
         return min(costs, key=costs.__getitem__, default=None)
 
     def next_plan(self, taken: list[str]) -> str | None:
-        while name := self.best([name for name in self.names if name not in taken]):
+        while name := self.best([name for name in self.indexes if name not in taken]):
             if self.blob(name) is not None:
                 return name
         return None
@@ -159,48 +208,60 @@ class _Compiler:
 def loaded(blob: bytes, target: Target) -> Any:
     """None if cuDNN refuses it: it checks its own version, the driver's and the card's limits."""
     graph = library.blank_graph(target)
-    handle = [library.handle(target.device.index)] if target.is_real_card and target.device else []
+    handle = [handle_on(target.device.index)] if target.is_real_card and target.device else []
     try:
         graph.deserialize(*handle, list(blob), enforce_precompiled=True)
-    except (library.frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError):
+    except (library.frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError, ImportError):
         return None
     CACHE.counts["loaded"] += 1
     return graph
 
 
-def plans(request: Request, target: Target) -> Iterator[Plan]:
-    """Each is compiled when it is asked for. The cache holds them by their place in this order."""
+def _digest(request: Request, target: Target) -> str:
+    """Returns a name for all that decides which plans there are, and in which order."""
     assert target.card is not None
     cudnn = library.frontend()
-    versions = cudnn.backend_version(), cudnn.__version__
-    facts = request[1], request[3:], target.card.key, tuple(target.settings), versions
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+    rules = request.product, request.cublas, request.own_architecture, request.full_float32
+    machine = target.card.key, tuple(target.settings), cudnn.backend_version(), cudnn.__version__
+    text = repr((request.text, rules, _wrong_plans(request, target), machine))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def plans(request: Request, target: Target) -> Iterator[Plan]:
+    """Each is compiled when it is asked for. The cache holds them by their place in this order."""
+    digest = _digest(request, target)
     compiler = functools.cache(lambda: _Compiler(request, target))
+    is_present = target.device is not None
     taken: list[str] = []
 
-    def plan_at(place: int) -> Plan | None:
-        if (entry := disk.read((digest, place))) is not None:
-            name, blob = entry[0]["name"], entry[1]
-            # A real card has engines that a described one lacks.
-            if name is None and entry[0]["real"] == target.is_real_card:
-                return None
-            if name is not None and name not in taken and (graph := loaded(blob, target)):
-                return Plan(
-                    request, name, f"{digest}/{name}", entry[0]["workspace"], graph.execute, blob
-                )
+    def compiled_plan(place: int) -> Plan | None:
         name = compiler().next_plan(taken)
         if name is None:
-            disk.write((digest, place), {"name": None, "real": target.is_real_card})
+            if not compiler().may_build_later:
+                disk.write((digest, place), {"name": None, "present": is_present})
             return None
-        graph, index = compiler().graph, compiler().names[name]
+        graph, index = compiler().graph, compiler().indexes[name]
         workspace = graph.get_workspace_size_plan_at_index(index)
         if blob := compiler().blob(name) or b"":
             disk.write((digest, place), {"name": name, "workspace": workspace}, blob)
         execute = functools.partial(graph.execute_plan_at_index, index=index)
         return Plan(request, name, f"{digest}/{name}", workspace, execute, blob)
 
+    def plan_at(place: int) -> Plan | None:
+        entry = disk.read((digest, place))
+        if entry is None:
+            return compiled_plan(place)
+        header, blob = entry
+        name = header["name"]
+        if name is None:  # A GPU that is present has engines that a described one lacks.
+            return None if header["present"] == is_present else compiled_plan(place)
+        is_usable = name not in taken and (is_present or _BACKEND_PLAN.match(name))
+        if is_usable and (graph := loaded(blob, target)):
+            return Plan(request, name, f"{digest}/{name}", header["workspace"], graph.execute, blob)
+        return compiled_plan(place)
+
     for place in itertools.count():
-        key = digest, place, target.device, target.is_real_card
+        key = digest, place, target.device
         (plan,) = CACHE.kernels.get(key) or CACHE.kernels.keep(key, (plan_at(place),))
         if plan is None:
             return

@@ -12,6 +12,7 @@ from torch.nn import functional
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.graphs.operator import compute_dtype, element_of, is_wide
 from dtype_bridge.graphs.routes.cudnn.description import Description, Member, Port, dense_port
+from dtype_bridge.graphs.routes.cudnn.known_faults import Feature
 from dtype_bridge.graphs.routes.cudnn.matrices import Side, matrix_port, transposed, vector_layout
 from dtype_bridge.graphs.routes.cudnn.operands import (
     FAMILIES,
@@ -82,6 +83,8 @@ class Products:
         graph.layout = (
             self.output_port()
         )  # cuDNN would give each expert's scale a batch of its own.
+        if dtype == "float8":
+            graph.features |= {Feature.FP8_EXPERTS}
         mode = Member("moe_grouped_matmul_mode", "NONE")
         return graph.node("moe_grouped_matmul", a, b, self.starts, compute=compute, mode=mode)
 
@@ -160,7 +163,7 @@ class Products:
             return _in_fours(left.arrange(scale).mT)
 
         of_a = left.operand.field("scale").then(by_column)
-        of_b = right.operand.field("scale").once(lambda t: _in_fours(right.arrange(t)), "fours")
+        of_b = right.operand.field("scale").then(lambda t: _in_fours(right.arrange(t)))
         scale_a = self._input(
             left, transposed(matrix_port(f"{left.name}.scale", "float32", of_a.sample)), of_a
         )
@@ -195,6 +198,8 @@ class Products:
 def _in_fours(scales: Tensor) -> Tensor:
     """cuBLASLt reads these scales four at a time, so their runs start a multiple of 4 apart."""
     width = scales.shape[-1]
+    if width % 4 == 0:
+        return scales.contiguous()
     return functional.pad(scales, (0, -width % 4)).contiguous()[..., :width]
 
 

@@ -19,7 +19,7 @@ from dtype_bridge.graphs.routes.cudnn.plans import Plan, Request, plans
 from dtype_bridge.graphs.routes.route import Kernel, Offer, Run, Widening
 
 NAME = "cudnn"
-_FIRST_WITH_OVERRIDES = 92100
+_FIRST_WITH_OVERRIDES = 92301  # 9.21 has them too, but FlashInfer does not trust them before this.
 _POINTWISE = "mul", "add", "identity", "relu", "gelu", "gelu_approx_tanh", "swish", "reduction"
 _FIXED_SHAPE_NODES = "reduction", "block_scale_quantize", "moe_grouped_matmul"
 
@@ -50,6 +50,7 @@ def request_for(form: Description, target: Target, overrides: bool = False) -> R
         # On these cards, an older card's kernel takes FP8 and quietly multiplies it as float16.
         own_architecture=overrides or (is_fp8 and target.card.version // 100 in (9, 10)),
         full_float32=form.multiplies == "float32",
+        features=form.features,
     )
 
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from dtype_bridge.graphs.operator import Operands
 from dtype_bridge.graphs.problem import ALIGNMENT
-from dtype_bridge.graphs.routes import weights
 
 Fetch = Callable[[Operands], Any]
 
@@ -55,18 +54,6 @@ class Staged:
             )
         return Staged(new, fetch, fetch, True)
 
-    def once(self, step: Callable[[Tensor], Tensor], purpose: object) -> "Staged":
-        """`then`, with the result kept for as long as the tensor lives unchanged."""
-        staged = self.then(step)
-        if staged.buffer is self.buffer:
-            return staged
-
-        def fetch(operands: Operands) -> Any:
-            source = self.value(operands)
-            return weights.kept(source, purpose, lambda: step(source))
-
-        return Staged(staged.sample, fetch, fetch, True)
-
     def aligned(self) -> "Staged":
         return self.then(torch.clone) if _offset(self.sample) % ALIGNMENT else self
 
@@ -77,7 +64,9 @@ def staged_operands(samples: Operands) -> list[Staged]:
 
 
 def constant(value: float) -> Staged:
+    """It is made at each call. torch's CUDA graphs refuse memory that outlives a first call."""
+
     def fetch(operands: Operands) -> Tensor:
-        return weights.constant(value, operands[0].device)
+        return torch.full((), value, dtype=torch.float32, device=operands[0].device)
 
     return Staged(torch.empty((), dtype=torch.float32, device="meta"), fetch, fetch)

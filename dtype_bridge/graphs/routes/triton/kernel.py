@@ -1,9 +1,10 @@
 """out = x @ w^T + bias, for a narrow w that is decoded a tile at a time, in registers.
 
 The weight is the left operand of the dot, which is the one that tensor cores take from registers.
+Before Triton 3.8, `tl.zeros` takes no size from the recipe, so `tl.full` stands in its place.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,8 +12,7 @@ import triton.language as tl
 from dtype_bridge.tensors.kernels.triton_codec import Codec, decode, decode_quickly
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """All that the kernel is specialised on. The weight is [experts, columns, depth]."""
 
     element: Codec
@@ -39,16 +39,27 @@ class Recipe:
 
 
 @triton.jit
+def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _rising(offsets: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The running maximum within x, so that no two experts share a row whatever the offsets are."""
+    within = tl.minimum(tl.maximum(offsets, 0), rows).to(tl.int32)
+    return tl.associative_scan(within, 0, _later)
+
+
+@triton.jit
 def _rows_of_tile(offsets: tl.tensor, rows: tl.tensor, r: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's expert, its first row, and the end of the expert's rows."""
     tile = tl.program_id(0)
     index = tl.arange(0, r.expert_span)
-    starts = tl.load(offsets + index - 1, (index > 0) & (index < r.experts), other=0)
-    ends = tl.load(offsets + index, index < r.experts, other=0)
-    # Whatever the offsets are, no row outside x is touched.
-    starts = tl.minimum(tl.maximum(starts, 0), rows).to(tl.int32)
-    ends = tl.minimum(tl.maximum(ends, 0), rows).to(tl.int32)
-    tiles = (tl.maximum(ends - starts, 0) + r.tile_rows - 1) // r.tile_rows
+    starts = _rising(
+        tl.load(offsets + index - 1, (index > 0) & (index <= r.experts), other=0), rows
+    )
+    ends = _rising(tl.load(offsets + index, index < r.experts, other=0), rows)
+    tiles = (ends - starts + r.tile_rows - 1) // r.tile_rows
     before = tl.cumsum(tiles, 0) - tiles
     mine = (before <= tile) & (tile < before + tiles)
     first = tl.sum(tl.where(mine, starts + (tile - before) * r.tile_rows, 0))
@@ -106,7 +117,7 @@ def _values(data: tl.tensor, start: tl.tensor, dtype: tl.constexpr, r: tl.conste
     """A tile of the weight, unscaled. `data` points to each of its rows."""
     elements: tl.constexpr = r.element
     at = (start // r.pack + tl.arange(0, r.tile_depth // r.pack))[None, :] * r.pack_bytes
-    words = tl.zeros((r.tile_columns, r.tile_depth // r.pack), tl.uint32)
+    words = tl.full((r.tile_columns, r.tile_depth // r.pack), 0, tl.uint32)
     for byte in tl.static_range(tl.constexpr(r.pack_bytes)):
         if r.depth % r.tile_depth:
             loaded = tl.load(data + at + byte, at < r.row_bytes, other=0)
@@ -148,7 +159,7 @@ def multiply(
         inputs = x + tl.minimum(row, end - 1).to(tl.int64) * r.depth
         codes = data + (expert.to(tl.int64) * r.columns + column) * r.row_bytes
         scales += expert.to(tl.int64) * r.cells
-        total = tl.zeros((r.tile_columns, r.tile_rows), tl.float32)
+        total = tl.full((r.tile_columns, r.tile_rows), 0, tl.float32)
         for step in range((r.depth + r.tile_depth - 1) // r.tile_depth):
             start = step * r.tile_depth
             k = start + tl.arange(0, r.tile_depth)[:, None]

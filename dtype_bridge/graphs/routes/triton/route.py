@@ -102,10 +102,10 @@ def _arithmetic(
     from dtype_bridge.tensors.kernels.triton_launch import Launch
 
     products = problem.operator.products(problem.options, problem.samples)
-    recipes = {spec_of(w): _recipe(stored_matrix(w), tile, dtype, card) for _, w, _ in products}
+    recipes = {spec_of(p.w): _recipe(stored_matrix(p.w), tile, dtype, card) for p in products}
     only = next(iter(recipes.values())) if len(recipes) == 1 else None
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    x, w, offsets = products[0]
+    x, w, offsets, _ = products[0]
     rows, shape = math.prod(x.shape[:-1]), (*x.shape[:-1], w.shape[-2])
     ragged = 0 if offsets is None else min(w.shape[0], rows)  # Each expert may end inside a tile.
     grid = ceil_div(rows, tile.rows) + ragged, ceil_div(shape[-1], tile.columns)
@@ -113,7 +113,7 @@ def _arithmetic(
 
     def multiply(x: Any, w: Any, offsets: Any, bias: Any, out_dtype: torch.dtype) -> Tensor:
         x, kind = widened(x, dtype).contiguous(), out_dtype
-        if x.is_cpu:  # The interpreter truncates to bfloat16.
+        if not card:  # The interpreter truncates to bfloat16.
             kind, bias = torch.float32, None if bias is None else bias.float()
         out = allocate(size=shape, dtype=kind, device=x.device)
         stored = [None if t is None else as_bytes(t) for t in (w.data, w.scale, w.zero_point)]
@@ -145,7 +145,7 @@ def _takes(w: StoredMatrix | None) -> bool:
 
 
 def _kernels(problem: Problem, target: Target, dtype: torch.dtype) -> Iterator[Kernel]:
-    x, w, offsets = problem.operator.products(problem.options, problem.samples)[0]
+    x, w, offsets, _ = problem.operator.products(problem.options, problem.samples)[0]
     rows = ceil_div(math.prod(x.shape[:-1]), 1 if offsets is None else w.shape[0])
     tiles = next(tiles for most, tiles in _TILES.items() if rows <= most)
     card = target.card.version if target.card else 0
@@ -153,7 +153,7 @@ def _kernels(problem: Problem, target: Target, dtype: torch.dtype) -> Iterator[K
         tiles = _OLDER_PREFILL_TILES
     for tile in _FLOAT32_TILES if dtype == torch.float32 and card else tiles:
         arithmetic = functools.partial(_arithmetic, tile, dtype, card)
-        if card and not target.is_real_card:
+        if target.device is None:
             compiling = arithmetic(problem, compiles=True)
             problem.operator.compute(problem.options, problem.samples, compiling)
         name = "x".join(map(str, tile[:3]))

@@ -1,0 +1,75 @@
+"""Small parts of a problem, whose reference is cheap however large the problem is."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.tensors import indexing, views
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import ceil_div
+
+TILE = 128  # The rows, columns or channels of a part. Its batch entries and heads are one each.
+
+
+class Part(NamedTuple):
+    """The operator gives `result[region]` from these options and operands."""
+
+    options: Any
+    operands: tuple[Any, ...]
+    region: tuple[slice, ...]
+
+
+class OutputAxis(NamedTuple):
+    """An axis of the result, along which each index is computed alone."""
+
+    size: int
+    width: int  # Of a part.
+    operand_axes: Mapping[int, int]  # The place of each operand that has the axis -> its own axis.
+
+
+def windows(size: int, width: int) -> tuple[slice, slice, slice]:
+    """Returns the first, middle and last run of `width` indexes."""
+    spare = max(size - width, 0)
+    first, middle, last = (slice(start, start + size - spare) for start in (0, spare // 2, spare))
+    return first, middle, last
+
+
+def cut(operand: Tensor | QuantizedTensor, runs: Mapping[int, slice]) -> Tensor:
+    """Returns these runs of an operand's axes. A quantized one is decoded only around them."""
+    within = dict(runs)
+    if isinstance(operand, QuantizedTensor):
+        for axis, run in runs.items():
+            step = math.lcm(
+                max(views.extents_of(operand)[axis], 1), views.pack_along(operand, axis)
+            )
+            start = run.start // step * step
+            stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])
+            operand = indexing.sliced(operand, axis, start, stop)
+            within[axis] = slice(run.start - start, run.stop - start)
+        operand = operand.dequantize(torch.float32)
+    return operand[tuple(within.get(axis, slice(None)) for axis in range(operand.dim()))]
+
+
+def parts_along(
+    options: Any, operands: Sequence[Any], axes: Sequence[OutputAxis], across: int
+) -> Iterator[Part]:
+    """Yields up to nine parts: each window of the axis `across`, with each of the other axes'."""
+    indexes: list[tuple[slice, ...]] = []
+    for own_window, other_window in itertools.product(range(3), repeat=2):
+        index = tuple(
+            windows(axis.size, axis.width)[own_window if number == across else other_window]
+            for number, axis in enumerate(axes)
+        )
+        if index not in indexes:
+            indexes.append(index)
+    for index in indexes:
+        runs: list[dict[int, slice]] = [{} for _ in operands]
+        for axis, run in zip(axes, index, strict=True):
+            for place, operand_axis in axis.operand_axes.items():
+                runs[place][operand_axis] = run
+        pieces = [None if x is None else cut(x, own) for x, own in zip(operands, runs, strict=True)]
+        yield Part(options, tuple(pieces), index)

@@ -1,0 +1,89 @@
+"""Random operands with a problem's shapes, strides and alignment, for the first-use check."""
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.graphs.operator import Operand, Operands, element_of
+from dtype_bridge.graphs.problem import Problem, span_of
+from dtype_bridge.tensors.casts import encode, pack
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, pack_size, packed_bytes
+
+# A pattern of this many values repeats, so that no unquantized copy of a weight is made.
+_PERIOD = 8 * 8191
+_OUT_SCALE = 0.02  # Under it, FP8 holds results of up to 9.
+
+
+def _like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tensor:
+    """Returns the pattern, repeated in a tensor with the sample's strides and alignment."""
+    span = int(sample.storage_offset()) + span_of(sample.shape, sample.stride())
+    repeats = ceil_div(span, len(pattern))
+    memory = as_bytes(pattern[:span]).to(device).repeat(repeats).view(sample.dtype)
+    return memory.as_strided(sample.shape, sample.stride(), sample.storage_offset())
+
+
+def _stored(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype) if record.bits > 8 else encode(values, record.name)
+
+
+def _zero_padding(data: Tensor, sample: QuantizedTensor) -> None:
+    """Clears the codes that fill up the last pack of each row."""
+    bits, axis = element_of(sample).bits, axes_of(sample.axis)[-1]
+    codes_in_last_pack = (*sample.shape, 1)[axis] % pack_size(bits)
+    if not codes_in_last_pack:
+        return
+    is_kept = torch.arange(pack_size(bits), device="cpu") < codes_in_last_pack
+    mask = pack(is_kept.to(torch.uint8) * 255, bits).to(data.device)
+    last_packs = as_bytes(data).movedim(axis, -1)[..., -packed_bytes(codes_in_last_pack, bits) :]
+    strides = last_packs.stride()
+    unexpanded = [size if step else 1 for size, step in zip(last_packs.shape, strides, strict=True)]
+    last_packs.as_strided(unexpanded, strides).bitwise_and_(mask)
+
+
+def _random(
+    sample: Operand, size: float, device: torch.device, generator: torch.Generator
+) -> Operand:
+    """Returns values of about this size, under scales that differ from block to block."""
+    normal, other = torch.randn(2, _PERIOD, generator=generator, device="cpu", dtype=torch.float32)
+    element = element_of(sample)
+    if not isinstance(sample, QuantizedTensor):
+        size = 16 if element.kind == "int" else max(size, element.smallest_normal * 4)
+        return _like(sample, _stored(normal * size, element, sample.dtype), device)
+
+    spread, middle = (element.max - element.min) / 8, (element.max + element.min) / 2
+    codes = pack(encode(normal * spread + middle, element.name), element.bits)
+    data = _like(sample.data, codes, device)
+    _zero_padding(data, sample)
+
+    variation, scale_format = (other / 2).exp2(), format_of(sample.scheme.scale)
+    scales = variation * size / spread
+    global_scale = zero_point = None
+    if sample.global_scale is not None:
+        global_scale, scales = _like(sample.global_scale, scales, device), variation
+    if sample.zero_point is not None:
+        zero_point = _like(sample.zero_point, encode(other + middle, element.name), device)
+    scales = _stored(scales.clamp(min=scale_format.smallest_normal), scale_format, torch.float32)
+    scale = _like(sample.scale, scales, device)
+    return sample._with(data=data, scale=scale, global_scale=global_scale, zero_point=zero_point)
+
+
+def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Operands:
+    """Returns operands with the problem's specs, whose results are of about size 1."""
+    operator, generator = problem.operator, torch.Generator("cpu").manual_seed(seed)
+    weight_size = max(operator.depth(problem.options, problem.samples), 1) ** -0.5
+
+    def operand_like(name: str, sample: Operand) -> Operand:
+        fixed = operator.probe_operand(name, problem.samples, device)
+        if name == "out_scale":
+            fixed = torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
+        if fixed is None:
+            return _random(
+                sample, weight_size if name in operator.weights else 1, device, generator
+            )
+        assert isinstance(sample, Tensor)
+        return _like(sample, fixed.new_zeros(1, dtype=sample.dtype), device).copy_(fixed)
+
+    pairs = zip(operator.operands, problem.samples, strict=True)
+    return tuple(None if sample is None else operand_like(name, sample) for name, sample in pairs)

@@ -1,0 +1,34 @@
+"""What counts as a kernel's failure, and how the user hears of one."""
+
+import warnings
+from collections.abc import Hashable
+
+import torch
+
+from dtype_bridge.dtypes.errors import ArgumentError
+
+# Another kernel would meet these too. A warning is raised where the user has asked for that.
+NOT_THE_KERNELS_FAULT = (torch.OutOfMemoryError, MemoryError, ArgumentError, Warning)
+_warned: set[Hashable] = set()
+
+
+def cause_of(error: BaseException) -> str:
+    """Returns one line on what went wrong. Compilers wrap that in errors that quote the source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error)
+    cause = f"{type(error).__name__}: {' '.join(text.split())[:300]}"
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{cause} (Triton needs a folder that it can write: see TRITON_CACHE_DIR)"
+    return cause
+
+
+def warn_once(key: Hashable, message: str, category: type[Warning]) -> None:
+    """Warns once for each key, so that the layers of a model do not all report one cause."""
+    if key not in _warned:
+        warnings.warn(message, category, stacklevel=2)
+        _warned.add(key)
+
+
+def forget_warnings() -> None:
+    _warned.clear()
