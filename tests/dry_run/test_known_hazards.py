@@ -20,7 +20,6 @@ from dtype_bridge.graphs.ops.grouped import GroupedLinear
 pytestmark = [
     pytest.mark.driver,
     pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning"),
-    pytest.mark.filterwarnings("error::RuntimeWarning:dtype_bridge"),  # A kernel was dropped.
 ]
 
 

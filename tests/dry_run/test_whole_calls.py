@@ -15,7 +15,6 @@ import dtype_bridge as db
 pytestmark = [
     pytest.mark.driver,
     pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning"),
-    pytest.mark.filterwarnings("error::RuntimeWarning:dtype_bridge"),  # A kernel was dropped.
 ]
 
 

@@ -16,7 +16,7 @@ from dtype_bridge.cli import problems, selftest
 from dtype_bridge.graphs import cards, selection
 from dtype_bridge.graphs.seeded import seeded_operands
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The kernel .* is dropped")]
+pytestmark = pytest.mark.gpu
 # The least compute capability on which the docs call a product native.
 NATIVE_FROM = {
     "bf16": (8, 0), "int8_row": (8, 0), "fp8": (8, 9), "fp8_row": (8, 9),

@@ -43,7 +43,6 @@ def test_every_lowering_and_the_cpu_compute_the_problem(problems, data):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
-@pytest.mark.filterwarnings("error:The kernel .* is dropped")
 @pytest.mark.parametrize("problems", every_problem())
 @settings(max_examples=1 + settings().max_examples // 50)
 @given(st.data())

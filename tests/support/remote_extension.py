@@ -3,6 +3,7 @@
 That Python runs this file, and needs only NumPy and its own build of the extension.
 """
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -53,10 +54,12 @@ def connect(extension, command):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen([*command, __file__], **pipes)
 
+    opened = functools.lru_cache(64)(torch.from_dlpack)  # A capsule opens once, and may come again.
+
     def bytes_of(x):
         if type(x).__name__ != "PyCapsule":
             return x
-        tensor = torch.from_dlpack(x)
+        tensor = opened(x)
         return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
     def remote(name, multiplier=None):

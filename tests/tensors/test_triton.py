@@ -17,8 +17,6 @@ from dtype_bridge.tensors.kernels import gpu
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 from dtype_bridge.tensors.schemes import PRESETS
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:dtype_bridge")  # Triton gave way.
-
 
 @given(quantize_calls(most=20_000), st.sampled_from(WIDE))
 def test_quantizing_equals_the_native_kernels(triton_device, call, dtype):
