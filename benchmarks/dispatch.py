@@ -7,8 +7,9 @@ import torch
 from timing import duration, in_new_process, print_table, race
 
 import dtype_bridge as db
-from dtype_bridge.graphs import cards, selection
+from dtype_bridge.graphs import gpus
 from dtype_bridge.graphs.routes.cudnn import launch
+from dtype_bridge.graphs.runtime import selection
 
 CHECKS = """
 import os, time, torch, dtype_bridge as db
@@ -35,7 +36,7 @@ def cached_call(scheme: str | None, gpu: str) -> list[str]:
         return dict(enumerate([*tensors, y], 1)), torch.empty(1, dtype=torch.uint8, device=x.device)
 
     def choice(search: selection.Search) -> object:
-        target = cards.target_for(gpu, ("cuda", "matmul"))
+        target = gpus.target_for(gpu, ("cuda", "matmul"))
         return selection.verdict(search.problem, target, "cudnn")[0]
 
     with (

@@ -10,7 +10,7 @@ import dtype_bridge as db
 from dtype_bridge.cli import problems, reports
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
-from dtype_bridge.graphs.cards import USUAL_CARDS
+from dtype_bridge.graphs.gpus import USUAL_CARDS
 from dtype_bridge.tensors.schemes import PRESETS
 
 DOCS = Path(__file__).parent

@@ -30,16 +30,16 @@ from dtype_bridge.dtypes.registry import (  # noqa: E402
 )
 
 if _typing.TYPE_CHECKING:
-    from dtype_bridge.graphs.cache import cache_info, clear_cache
-    from dtype_bridge.graphs.custom import check, cudnn_matmul, pygraph
-    from dtype_bridge.graphs.custom import compile as compile
     from dtype_bridge.graphs.graph import Graph, Support, graph
     from dtype_bridge.graphs.ops.attention import attention
     from dtype_bridge.graphs.ops.conv import conv, conv_graph, conv_transpose
     from dtype_bridge.graphs.ops.gated import gated_linear
     from dtype_bridge.graphs.ops.grouped import grouped_linear
     from dtype_bridge.graphs.ops.matmul import linear, matmul, matmul_graph
-    from dtype_bridge.graphs.selection import EmulationWarning
+    from dtype_bridge.graphs.runtime.cache import cache_info, clear_cache
+    from dtype_bridge.graphs.runtime.selection import EmulationWarning
+    from dtype_bridge.graphs.user_graphs import check, cudnn_matmul, pygraph
+    from dtype_bridge.graphs.user_graphs import compile as compile
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
     from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.interop.cute import cute_tensor
@@ -79,15 +79,15 @@ _LAZY = {
     "tensors.schemes": "Scheme",
     "tensors.spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
-    "graphs.cache": "cache_info clear_cache",
-    "graphs.custom": "check compile cudnn_matmul pygraph",
+    "graphs.runtime.cache": "cache_info clear_cache",
+    "graphs.user_graphs": "check compile cudnn_matmul pygraph",
     "graphs.graph": "Graph Support graph",
     "graphs.ops.attention": "attention",
     "graphs.ops.conv": "conv conv_graph conv_transpose",
     "graphs.ops.gated": "gated_linear",
     "graphs.ops.grouped": "grouped_linear",
     "graphs.ops.matmul": "linear matmul matmul_graph",
-    "graphs.selection": "EmulationWarning",
+    "graphs.runtime.selection": "EmulationWarning",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -13,8 +13,8 @@ from torch import Tensor
 import dtype_bridge as db
 from dtype_bridge.cli.output import print_table
 from dtype_bridge.cli.selftest_cases import Case, operator_cases, random_values
-from dtype_bridge.graphs.cache import CACHE
-from dtype_bridge.graphs.selection import seconds
+from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.graphs.runtime.selection import seconds
 from dtype_bridge.models.progress import progress
 from dtype_bridge.tensors.kernels.failures import cause_of
 from dtype_bridge.tensors.schemes import PRESETS

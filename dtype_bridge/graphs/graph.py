@@ -7,16 +7,23 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from dtype_bridge.dtypes.errors import ArgumentError, UnsupportedGraphError
-from dtype_bridge.graphs import buckets, selection
-from dtype_bridge.graphs.cards import USUAL_CARDS, Target, target_for, target_on
-from dtype_bridge.graphs.dispatch import Call, check_out, check_types, dispatch, is_direct
-from dtype_bridge.graphs.operator import Operands
+from dtype_bridge.graphs.gpus import USUAL_CARDS, Target, target_for, target_on
+from dtype_bridge.graphs.ops import buckets
 from dtype_bridge.graphs.ops.epilogue import as_scale
-from dtype_bridge.graphs.problem import Problem, checked_outputs, sample_of, spec_of, summary
+from dtype_bridge.graphs.ops.operator import Operands
 from dtype_bridge.graphs.routes.cost import cost_of
 from dtype_bridge.graphs.routes.cudnn import library
 from dtype_bridge.graphs.routes.cudnn.description import Description
-from dtype_bridge.graphs.selection import Policy
+from dtype_bridge.graphs.runtime import selection
+from dtype_bridge.graphs.runtime.dispatch import Call, check_out, check_types, dispatch, is_direct
+from dtype_bridge.graphs.runtime.problem import (
+    Problem,
+    checked_outputs,
+    sample_of,
+    spec_of,
+    summary,
+)
+from dtype_bridge.graphs.runtime.selection import Policy
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 _EMPTY = "An axis is empty, so no kernel runs."

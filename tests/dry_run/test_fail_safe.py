@@ -17,8 +17,8 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 import dtype_bridge as db
-from dtype_bridge.graphs import probe
-from dtype_bridge.graphs.cache import CACHE
+from dtype_bridge.graphs.runtime import probe
+from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 
 pytestmark = pytest.mark.driver

@@ -13,9 +13,10 @@ from cases import BF16, meta
 from helpers import ROOT, python
 
 import dtype_bridge as db
-from dtype_bridge.graphs import buckets, disk
-from dtype_bridge.graphs.cache import CACHE
+from dtype_bridge.graphs.ops import buckets
 from dtype_bridge.graphs.routes.cudnn.staging import staged_operands
+from dtype_bridge.graphs.runtime import disk
+from dtype_bridge.graphs.runtime.cache import CACHE
 
 
 def test_few_buckets_serve_every_size_and_pad_little():

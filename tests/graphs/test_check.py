@@ -15,9 +15,9 @@ from cases import BF16, E4M3, meta
 from helpers import ROOT, python
 
 import dtype_bridge as db
-from dtype_bridge.graphs import selection
-from dtype_bridge.graphs.cards import USUAL_CARDS, find_card, target_for
-from dtype_bridge.graphs.routes.cudnn import library, plans, route
+from dtype_bridge.graphs.gpus import USUAL_CARDS, find_card, target_for
+from dtype_bridge.graphs.routes.cudnn import library, offers, plans
+from dtype_bridge.graphs.runtime import selection
 
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 VERSION = library.frontend().backend_version()
@@ -133,7 +133,7 @@ def test_no_engine_of_a_native_fp8_graph_multiplies_in_float16(operator, gpu, tm
     convolution = db.conv_graph(meta("fp8", 2, 64, 9, 9), meta("fp8", 64, 64, 3, 3))
     graph = layer("fp8", "fp8") if operator == "linear" else convolution
     target = target_for(gpu, graph._problem.operator.backend)
-    request = route.request_for(graph._descriptions(target.card.version)[0], target)
+    request = offers.request_for(graph._descriptions(target.card.version)[0], target)
     compiler = plans._Compiler(request, target)
     engines = {name.partition("_")[0]: name for name in reversed(compiler.names)}
     blobs = [compiler.blob(name) for name in engines.values() if not compiler.is_barred(name)]

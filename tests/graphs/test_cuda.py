@@ -13,8 +13,9 @@ from torch.testing import assert_close
 
 import dtype_bridge as db
 from dtype_bridge.cli import problems, selftest
-from dtype_bridge.graphs import cards, selection
-from dtype_bridge.graphs.seeded import seeded_operands
+from dtype_bridge.graphs import gpus
+from dtype_bridge.graphs.runtime import selection
+from dtype_bridge.graphs.runtime.seeded import seeded_operands
 
 pytestmark = pytest.mark.gpu
 # The least compute capability on which the docs call a product native.
@@ -75,7 +76,7 @@ def test_what_we_call_native_runs_under_strict_for_any_rows(scheme, route):
 )
 def test_every_offered_kernel_gives_the_right_numbers(make):
     problem, device = make()._problem, torch.device("cuda", 0)
-    target = cards.target_on(device, problem.operator.backend)
+    target = gpus.target_on(device, problem.operator.backend)
     search = selection.Search(problem, target, selection.Policy(), seeded_operands(problem, device))
     for choice in search.built(selection.ranked_offers(problem, target, None), 6):
         search.passes_check(choice)
@@ -177,7 +178,7 @@ def test_autotuning_keeps_the_answer():
 
 def our_description():
     try:
-        return cards.find_card(torch.cuda.get_device_name())
+        return gpus.find_card(torch.cuda.get_device_name())
     except db.ArgumentError:
         pytest.skip("we have no description of this card")
 
@@ -186,7 +187,7 @@ def test_the_card_exports_the_description_that_we_wrote():
     import cudnn
 
     ours, theirs = our_description(), cudnn.create_device_properties(0).serialize()
-    assert cards.find_card(theirs).key == ours.key
+    assert gpus.find_card(theirs).key == ours.key
     assert set(json.loads(bytes(theirs) if isinstance(theirs, list) else theirs)) <= set(
         json.loads(ours.properties)
     )

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtype_bridge as db
-from dtype_bridge.graphs.routes.route import Fusion
+from dtype_bridge.graphs.runtime.route import Fusion
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

@@ -12,11 +12,12 @@ from cudnn_interpreter import tensors
 from helpers import sqnr
 
 import dtype_bridge as db
-from dtype_bridge.graphs import routes, selection
-from dtype_bridge.graphs.cache import CACHE
-from dtype_bridge.graphs.operator import Arithmetic
-from dtype_bridge.graphs.routes.route import Fusion, Kernel, Offer, Widening, computed_with
-from dtype_bridge.graphs.selection import Policy
+from dtype_bridge.graphs import routes
+from dtype_bridge.graphs.ops.operator import Arithmetic
+from dtype_bridge.graphs.runtime import selection
+from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.graphs.runtime.route import Fusion, Kernel, Offer, Widening, computed_with
+from dtype_bridge.graphs.runtime.selection import Policy
 
 X, W = torch.arange(24.0).view(3, 8) - 9, torch.arange(40.0).view(5, 8) % 7
 

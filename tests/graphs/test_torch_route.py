@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dtype_bridge as db
 from dtype_bridge.graphs import routes
-from dtype_bridge.graphs.cards import USUAL_CARDS
+from dtype_bridge.graphs.gpus import USUAL_CARDS
 
 
 def runs_of(graph, gpus=USUAL_CARDS):

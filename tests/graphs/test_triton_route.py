@@ -14,8 +14,8 @@ from cases import BF16, exact, meta
 from helpers import SCHEMES
 
 import dtype_bridge as db
-from dtype_bridge.graphs import selection
-from dtype_bridge.graphs.cards import target_for
+from dtype_bridge.graphs.gpus import target_for
+from dtype_bridge.graphs.runtime import selection
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"

@@ -6,12 +6,12 @@ from unittest import mock
 import cudnn_interpreter
 import torch
 
-from dtype_bridge.graphs import cards
-from dtype_bridge.graphs.routes.cudnn import launch, library, plans, route
+from dtype_bridge.graphs import gpus
+from dtype_bridge.graphs.routes.cudnn import launch, library, offers, plans
 
 
 def target(gpu):
-    return cards.target_for(gpu, ("cuda", "matmul"))._replace(device=torch.device("cpu"))
+    return gpus.target_for(gpu, ("cuda", "matmul"))._replace(device=torch.device("cpu"))
 
 
 @contextlib.contextmanager
@@ -36,15 +36,15 @@ def uncompiled(request, where):
     yield plans.Plan(request, "eng0", request.text, 0, None, b"")
 
 
-def cudnn_runs(problem, gpus=cards.USUAL_CARDS):
+def cudnn_runs(problem, gpus=gpus.USUAL_CARDS):
     """The offer and the prepared call of each distinct way in which some card would use cuDNN."""
     found = {}
     with (
-        mock.patch.object(route, "plans", uncompiled),
+        mock.patch.object(offers, "plans", uncompiled),
         mock.patch.object(library, "require_driver"),
     ):
         for gpu in gpus:
-            for offer in route.offers(problem.bucketed, target(gpu)):
+            for offer in offers.offers(problem.bucketed, target(gpu)):
                 for kernel in offer.kernels():
                     found.setdefault((offer.name, kernel.key), (offer, kernel))
     with mock.patch.object(library, "planned", lambda graph: graph):

@@ -22,14 +22,15 @@ from torch_on_gpu import TorchOnGpu
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
-from dtype_bridge.graphs import cards, custom, dispatch, graph
-from dtype_bridge.graphs.cache import CACHE
+from dtype_bridge.graphs import gpus, graph
 from dtype_bridge.graphs.routes.cudnn import launch as cudnn_launch
+from dtype_bridge.graphs.runtime import dispatch
+from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.tensors.kernels import gpu as triton_backend
 from dtype_bridge.tensors.kernels import operators
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 
-GPUS = tuple(cards._CARDS)
+GPUS = tuple(gpus._CARDS)
 
 
 @dataclass
@@ -77,7 +78,7 @@ def triton_on(device, capability=800):
 def torch_on(name, version=None):
     """Replaces torch's CUDA-only products. Yields a list of the arguments of each `scaled_mm`."""
     version = TorchVersion(version or torch.__version__)
-    cuda, calls = TorchOnGpu(cards.find_card(name).version, version), []
+    cuda, calls = TorchOnGpu(gpus.find_card(name).version, version), []
 
     def scaled_mm(**arguments):
         calls.append(arguments)
@@ -95,7 +96,7 @@ def torch_on(name, version=None):
 @contextlib.contextmanager
 def seen_by_cudnn_frontend(name):
     """The frontend adds engines and bars plans by the GPU that it finds. It now finds this one."""
-    gpu = cards.find_card(name)
+    gpu = gpus.find_card(name)
     cudnn_device.device_info.cache_clear()
     vars(cudnn_device.device_info(0)).update(
         device_name=name,
@@ -120,10 +121,10 @@ def seen_by_cudnn_frontend(name):
 @contextlib.contextmanager
 def on(name, torch_version=None, compiles=True):
     """Yields the `Launches`. `torch_version` chooses the rules of another release of torch."""
-    gpu, launches = cards.find_card(name), Launches()
+    gpu, launches = gpus.find_card(name), Launches()
 
     def target_on(device, backend):
-        return cards.target_for(name, backend)._replace(device=device)
+        return gpus.target_for(name, backend)._replace(device=device)
 
     def launch_triton(launch):
         if compiles:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.buckets import bucket
-from dtype_bridge.graphs.dispatch import Call, public, register
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.ops.buckets import bucket
+from dtype_bridge.graphs.ops.epilogue import check_factors
+from dtype_bridge.graphs.ops.operator import (
     Arithmetic,
     Operand,
     Operands,
@@ -22,8 +22,7 @@ from dtype_bridge.graphs.operator import (
     is_wide,
     widened,
 )
-from dtype_bridge.graphs.ops.epilogue import check_factors
-from dtype_bridge.graphs.parts import TILE, Part, cut, windows
+from dtype_bridge.graphs.ops.parts import TILE, Part, cut, windows
 from dtype_bridge.graphs.routes.cudnn.description import (
     Description,
     Member,
@@ -32,9 +31,10 @@ from dtype_bridge.graphs.routes.cudnn.description import (
     dense_port,
 )
 from dtype_bridge.graphs.routes.cudnn.known_faults import attention_features
-from dtype_bridge.graphs.routes.cudnn.operands import FAMILIES, codes_of, grid_of
+from dtype_bridge.graphs.routes.cudnn.lowering.operands import FAMILIES, codes_of, grid_of
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant, staged_operands
-from dtype_bridge.graphs.routes.route import Widening
+from dtype_bridge.graphs.runtime.dispatch import Call, public, register
+from dtype_bridge.graphs.runtime.route import Widening
 from dtype_bridge.tensors import views
 from dtype_bridge.tensors.layout import layout_of
 from dtype_bridge.tensors.quantization import quantize

@@ -11,9 +11,9 @@ from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.dispatch import Call, check_types, public, register
 from dtype_bridge.graphs.graph import Graph
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.ops import epilogue
+from dtype_bridge.graphs.ops.operator import (
     Arithmetic,
     Operand,
     Operands,
@@ -25,10 +25,9 @@ from dtype_bridge.graphs.operator import (
     is_wide,
     widened,
 )
-from dtype_bridge.graphs.ops import epilogue
-from dtype_bridge.graphs.parts import TILE, OutputAxis, Part, parts_along
+from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
 from dtype_bridge.graphs.routes.cudnn.description import Description, Port, dense_strides
-from dtype_bridge.graphs.routes.cudnn.operands import (
+from dtype_bridge.graphs.routes.cudnn.lowering.operands import (
     FIRST_CARD,
     codes_of,
     family_of,
@@ -37,7 +36,8 @@ from dtype_bridge.graphs.routes.cudnn.operands import (
     widen,
 )
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
-from dtype_bridge.graphs.routes.route import Widening, why_emulated
+from dtype_bridge.graphs.runtime.dispatch import Call, check_types, public, register
+from dtype_bridge.graphs.runtime.route import Widening, why_emulated
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import format_of, inverse

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.ops.operator import (
     Operand,
     Operands,
     Output,
@@ -29,7 +29,7 @@ from dtype_bridge.graphs.routes.cudnn.description import (
     dense_port,
 )
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
-from dtype_bridge.graphs.routes.route import Fusion
+from dtype_bridge.graphs.runtime.route import Fusion
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.gradients import proxy_for
 from dtype_bridge.tensors.kernels.operators import is_eager

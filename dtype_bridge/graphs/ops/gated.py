@@ -7,16 +7,22 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs import buckets
-from dtype_bridge.graphs.dispatch import Call, public, register
-from dtype_bridge.graphs.operator import Arithmetic, Operand, Operands, Operator, Output, Product
-from dtype_bridge.graphs.ops import epilogue
+from dtype_bridge.graphs.ops import buckets, epilogue
 from dtype_bridge.graphs.ops.epilogue import Epilogue
-from dtype_bridge.graphs.parts import TILE, OutputAxis, Part, parts_along
+from dtype_bridge.graphs.ops.operator import (
+    Arithmetic,
+    Operand,
+    Operands,
+    Operator,
+    Output,
+    Product,
+)
+from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
 from dtype_bridge.graphs.routes.cudnn.description import Description
-from dtype_bridge.graphs.routes.cudnn.matrices import Side
-from dtype_bridge.graphs.routes.cudnn.products import Products, methods
+from dtype_bridge.graphs.routes.cudnn.lowering.matrices import Side
+from dtype_bridge.graphs.routes.cudnn.lowering.products import Products, methods
 from dtype_bridge.graphs.routes.cudnn.staging import staged_operands
+from dtype_bridge.graphs.runtime.dispatch import Call, public, register
 
 
 class GatedLinear(Operator):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs import buckets
-from dtype_bridge.graphs.dispatch import Call, public, register
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.ops import buckets, epilogue
+from dtype_bridge.graphs.ops.epilogue import Epilogue
+from dtype_bridge.graphs.ops.operator import (
     Arithmetic,
     Operand,
     Operands,
@@ -26,14 +26,13 @@ from dtype_bridge.graphs.operator import (
     widened,
     zero_unrouted_rows,
 )
-from dtype_bridge.graphs.ops import epilogue
-from dtype_bridge.graphs.ops.epilogue import Epilogue
-from dtype_bridge.graphs.parts import TILE, Part, cut, windows
+from dtype_bridge.graphs.ops.parts import TILE, Part, cut, windows
 from dtype_bridge.graphs.routes.cudnn.description import Description
-from dtype_bridge.graphs.routes.cudnn.matrices import Side
-from dtype_bridge.graphs.routes.cudnn.operands import has_zero_point
-from dtype_bridge.graphs.routes.cudnn.products import Products, methods
+from dtype_bridge.graphs.routes.cudnn.lowering.matrices import Side
+from dtype_bridge.graphs.routes.cudnn.lowering.operands import has_zero_point
+from dtype_bridge.graphs.routes.cudnn.lowering.products import Products, methods
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
+from dtype_bridge.graphs.runtime.dispatch import Call, public, register
 from dtype_bridge.tensors import indexing, views
 from dtype_bridge.tensors.kernels.operators import define
 from dtype_bridge.tensors.storage import ceil_div

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs import buckets
-from dtype_bridge.graphs.dispatch import Call, public, register
 from dtype_bridge.graphs.graph import Graph, graph
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.ops import buckets, epilogue
+from dtype_bridge.graphs.ops.epilogue import Epilogue, as_scale, epilogue_of, unclipped_dtype
+from dtype_bridge.graphs.ops.operator import (
     Arithmetic,
     Operand,
     Operands,
@@ -21,13 +21,12 @@ from dtype_bridge.graphs.operator import (
     gradient_dtype,
     widened,
 )
-from dtype_bridge.graphs.ops import epilogue
-from dtype_bridge.graphs.ops.epilogue import Epilogue, as_scale, epilogue_of, unclipped_dtype
-from dtype_bridge.graphs.parts import TILE, OutputAxis, Part, parts_along
+from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
 from dtype_bridge.graphs.routes.cudnn.description import Description
-from dtype_bridge.graphs.routes.cudnn.matrices import Side
-from dtype_bridge.graphs.routes.cudnn.products import Products, methods
+from dtype_bridge.graphs.routes.cudnn.lowering.matrices import Side
+from dtype_bridge.graphs.routes.cudnn.lowering.products import Products, methods
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
+from dtype_bridge.graphs.runtime.dispatch import Call, public, register
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from dtype_bridge.dtypes.native import extension
-from dtype_bridge.graphs.cards import Target
-from dtype_bridge.graphs.operator import Arithmetic, accumulator, each_expert, is_wide, widened
-from dtype_bridge.graphs.problem import Problem, spec_of
-from dtype_bridge.graphs.routes.route import Kernel, Offer, Widening, computed_with, fusion_of
-from dtype_bridge.graphs.routes.stored import StoredMatrix, stored_matrix
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops.operator import Arithmetic, accumulator, each_expert, is_wide, widened
+from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix, stored_matrix
+from dtype_bridge.graphs.runtime.problem import Problem, spec_of
+from dtype_bridge.graphs.runtime.route import Kernel, Offer, Widening, computed_with, fusion_of
 from dtype_bridge.tensors import indexing, views
 from dtype_bridge.tensors.kernels import cpu
 from dtype_bridge.tensors.kernels.cpu import NUMBERS

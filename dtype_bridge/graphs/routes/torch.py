@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.buckets import as_matrix, has_rows, with_rows
-from dtype_bridge.graphs.cards import Target
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops.buckets import as_matrix, has_rows, with_rows
+from dtype_bridge.graphs.ops.operator import (
     Arithmetic,
     Operand,
     Product,
@@ -24,8 +24,8 @@ from dtype_bridge.graphs.operator import (
     widened,
     zero_unrouted_rows,
 )
-from dtype_bridge.graphs.problem import Problem
-from dtype_bridge.graphs.routes.route import (
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import (
     Fusion,
     Kernel,
     Offer,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from dtype_bridge.graphs.operator import each_expert
+from dtype_bridge.graphs.ops.operator import each_expert
 from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
 from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.operator import Operand, Operands
+from dtype_bridge.graphs.ops.operator import Operand, Operands
 from dtype_bridge.graphs.routes.cudnn.known_faults import Feature
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant
-from dtype_bridge.graphs.routes.route import Fusion, Widening
+from dtype_bridge.graphs.runtime.route import Fusion, Widening
 from dtype_bridge.tensors.storage import ceil_div, format_of
 
 # From the buffers that cuDNN wrote, and the operands, to the operator's results.

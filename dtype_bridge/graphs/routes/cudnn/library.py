@@ -8,7 +8,7 @@ import torch
 from dtype_bridge.dtypes.errors import MissingLibraryError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.dtypes.registry import library_type
-from dtype_bridge.graphs.cards import Target
+from dtype_bridge.graphs.gpus import Target
 from dtype_bridge.graphs.routes.cudnn.description import Description, Member, Port
 from dtype_bridge.graphs.routes.cudnn.handles import handle_on
 

@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dtype_bridge.graphs import disk
-from dtype_bridge.graphs.cache import CACHE
-from dtype_bridge.graphs.cards import Target
+from dtype_bridge.graphs.gpus import Target
 from dtype_bridge.graphs.routes.cudnn import library
 from dtype_bridge.graphs.routes.cudnn.handles import handle_on
 from dtype_bridge.graphs.routes.cudnn.known_faults import Feature, wrong_plans
+from dtype_bridge.graphs.runtime import disk
+from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.tensors.kernels.failures import cause_of, warn_once
 from dtype_bridge.tensors.storage import ceil_div
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.operator import Operands
-from dtype_bridge.graphs.problem import ALIGNMENT
+from dtype_bridge.graphs.ops.operator import Operands
+from dtype_bridge.graphs.runtime.problem import ALIGNMENT
 
 Fetch = Callable[[Operands], Any]
 

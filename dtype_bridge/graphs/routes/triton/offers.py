@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.registry import is_available
-from dtype_bridge.graphs.cards import Target
-from dtype_bridge.graphs.operator import Arithmetic, compute_dtype, widened
-from dtype_bridge.graphs.problem import Problem, spec_of
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops.operator import Arithmetic, compute_dtype, widened
 from dtype_bridge.graphs.routes.cost import count_launch
-from dtype_bridge.graphs.routes.route import (
+from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix, stored_matrix
+from dtype_bridge.graphs.runtime.problem import Problem, spec_of
+from dtype_bridge.graphs.runtime.route import (
     Kernel,
     Offer,
     Widening,
@@ -22,7 +23,6 @@ from dtype_bridge.graphs.routes.route import (
     fusion_of,
     why_emulated,
 )
-from dtype_bridge.graphs.routes.stored import StoredMatrix, stored_matrix
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, pack_size, packed_bytes
 from dtype_bridge.tensors.swizzle import padded_grid
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from dtype_bridge.graphs.cards import Target
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops.operator import (
     Arithmetic,
     Operand,
     Operands,
@@ -15,7 +15,7 @@ from dtype_bridge.graphs.operator import (
     is_wide,
     name_of,
 )
-from dtype_bridge.graphs.problem import Problem
+from dtype_bridge.graphs.runtime.problem import Problem
 
 # (operands, out) -> results. `out` is None, or dense room that the first result may be written to.
 Run = Callable[[Operands, Tensor | None], list[Operand]]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import FORMATS
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.ops.operator import (
     Operand,
     Operands,
     Operator,
@@ -22,7 +22,7 @@ from dtype_bridge.graphs.operator import (
     accumulator,
     reference_arithmetic,
 )
-from dtype_bridge.graphs.problem import checked_outputs
+from dtype_bridge.graphs.runtime.problem import checked_outputs
 from dtype_bridge.tensors.gradients import blank_proxy
 from dtype_bridge.tensors.kernels.operators import define
 from dtype_bridge.tensors.layout import as_axis, axes_of, can_swizzle

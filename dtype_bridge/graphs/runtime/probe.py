@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.operator import (
+from dtype_bridge.graphs.ops.operator import (
     Operand,
     Operands,
     accumulator,
@@ -16,9 +16,9 @@ from dtype_bridge.graphs.operator import (
     reference_arithmetic,
     widened,
 )
-from dtype_bridge.graphs.parts import cut
-from dtype_bridge.graphs.problem import Problem
-from dtype_bridge.graphs.seeded import seeded_operands
+from dtype_bridge.graphs.ops.parts import cut
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.seeded import seeded_operands
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import format_of
 

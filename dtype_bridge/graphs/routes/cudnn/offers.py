@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import MissingLibraryError
-from dtype_bridge.graphs import buckets
-from dtype_bridge.graphs.cards import Target
-from dtype_bridge.graphs.operator import Operand, Operands
-from dtype_bridge.graphs.problem import Problem
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops import buckets
+from dtype_bridge.graphs.ops.operator import Operand, Operands
 from dtype_bridge.graphs.routes.cudnn import launch, library
 from dtype_bridge.graphs.routes.cudnn.description import Description
 from dtype_bridge.graphs.routes.cudnn.plans import Plan, Request, plans
-from dtype_bridge.graphs.routes.route import Kernel, Offer, Run, Widening
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Kernel, Offer, Run, Widening
 
 NAME = "cudnn"
 _FIRST_WITH_OVERRIDES = 92301  # 9.21 has them too, but FlashInfer does not trust them before this.

@@ -15,12 +15,13 @@ from torch import Tensor
 import dtype_bridge
 from dtype_bridge.dtypes.errors import ArgumentError, UnsupportedGraphError, suggest
 from dtype_bridge.dtypes.locks import ForkSafeLock
-from dtype_bridge.graphs import disk, probe, routes
-from dtype_bridge.graphs.cache import CACHE
-from dtype_bridge.graphs.cards import Target
-from dtype_bridge.graphs.operator import Operand, Operands
-from dtype_bridge.graphs.problem import Problem
-from dtype_bridge.graphs.routes.route import Fusion, Kernel, Offer, Route, Run, Widening
+from dtype_bridge.graphs import routes
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops.operator import Operand, Operands
+from dtype_bridge.graphs.runtime import disk, probe
+from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Fusion, Kernel, Offer, Route, Run, Widening
 from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_of, warn_once
 
 _choosing = ForkSafeLock()  # Threads that want the same kernel wait for one compile.

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.operator import element_of, is_wide
-from dtype_bridge.graphs.problem import ALIGNMENT
+from dtype_bridge.graphs.ops.operator import element_of, is_wide
 from dtype_bridge.graphs.routes.cudnn.description import Port, dense_port, dense_strides
-from dtype_bridge.graphs.routes.cudnn.operands import codes_of, widen
+from dtype_bridge.graphs.routes.cudnn.lowering.operands import codes_of, widen
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
+from dtype_bridge.graphs.runtime.problem import ALIGNMENT
 from dtype_bridge.tensors import views
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
 from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales

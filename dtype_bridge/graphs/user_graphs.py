@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError, UnsupportedGraphError
-from dtype_bridge.graphs.cards import Target, target_for, target_on
+from dtype_bridge.graphs.gpus import Target, target_for, target_on
 from dtype_bridge.graphs.graph import Support
-from dtype_bridge.graphs.operator import Operand
 from dtype_bridge.graphs.ops.epilogue import check_factors
 from dtype_bridge.graphs.ops.matmul import MATMUL
-from dtype_bridge.graphs.problem import Spec, sample_of, spec_of, summary
+from dtype_bridge.graphs.ops.operator import Operand
 from dtype_bridge.graphs.routes.cost import cost_of
-from dtype_bridge.graphs.routes.cudnn import declared, launch, library, plans
+from dtype_bridge.graphs.routes.cudnn import graph_json, launch, library, plans
 from dtype_bridge.graphs.routes.cudnn.description import Description
-from dtype_bridge.graphs.routes.cudnn.products import Products, methods
+from dtype_bridge.graphs.routes.cudnn.lowering.products import Products, methods
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
-from dtype_bridge.graphs.routes.route import Widening
+from dtype_bridge.graphs.runtime.problem import Spec, sample_of, spec_of, summary
+from dtype_bridge.graphs.runtime.route import Widening
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor
 
@@ -107,7 +107,9 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     return record.values[value]
 
 
-def _first_plan(graph: Any, text: str, found: declared.Declared, record: _Record) -> Iterator[Any]:
+def _first_plan(
+    graph: Any, text: str, found: graph_json.Declared, record: _Record
+) -> Iterator[Any]:
     form, card = record.form, record.target.card
     assert card is not None
     request = plans.Request(
@@ -140,7 +142,7 @@ def _planned(graph: Any, record: _Record) -> tuple[Any, ...]:
                 # Until something needs it, the frontend does not hand attention to cuDNN.
                 graph.key()
                 content = json.loads(repr(graph))
-                found = declared.read(content)
+                found = graph_json.read(content)
                 text = json.dumps([content["tensors"], content["nodes"], content["context"]])
                 outcome = found, *next(_first_plan(graph, text, found, record), outcome[1:])
         except (ValueError, RuntimeError) as error:
@@ -150,7 +152,7 @@ def _planned(graph: Any, record: _Record) -> tuple[Any, ...]:
 
 
 def _runner(
-    record: _Record, found: declared.Declared, plan: plans.Plan
+    record: _Record, found: graph_json.Declared, plan: plans.Plan
 ) -> Callable[..., dict[str, Tensor]]:
     ours = {port.name: source for port, source in record.form.inputs}
     theirs = [tensor for tensor in found.inputs if tensor.name not in ours]

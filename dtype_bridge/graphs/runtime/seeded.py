@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.graphs.operator import Operand, Operands, element_of
-from dtype_bridge.graphs.problem import Problem, span_of
+from dtype_bridge.graphs.ops.operator import Operand, Operands, element_of
+from dtype_bridge.graphs.runtime.problem import Problem, span_of
 from dtype_bridge.tensors.casts import encode, pack
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.graphs import buckets
-from dtype_bridge.graphs.parts import Part
+from dtype_bridge.graphs.ops import buckets
+from dtype_bridge.graphs.ops.parts import Part
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

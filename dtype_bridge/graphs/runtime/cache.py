@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.locks import ForkSafeLock
-from dtype_bridge.graphs import disk
+from dtype_bridge.graphs.runtime import disk
 from dtype_bridge.tensors.kernels.failures import forget_warnings
 
 

@@ -10,11 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.dtypes.formats import DataType
-from dtype_bridge.graphs.operator import compute_dtype, element_of, is_wide
+from dtype_bridge.graphs.ops.operator import compute_dtype, element_of, is_wide
 from dtype_bridge.graphs.routes.cudnn.description import Description, Member, Port, dense_port
 from dtype_bridge.graphs.routes.cudnn.known_faults import Feature
-from dtype_bridge.graphs.routes.cudnn.matrices import Side, matrix_port, transposed, vector_layout
-from dtype_bridge.graphs.routes.cudnn.operands import (
+from dtype_bridge.graphs.routes.cudnn.lowering.matrices import (
+    Side,
+    matrix_port,
+    transposed,
+    vector_layout,
+)
+from dtype_bridge.graphs.routes.cudnn.lowering.operands import (
     FAMILIES,
     FIRST_CARD,
     family_of,
@@ -22,7 +27,7 @@ from dtype_bridge.graphs.routes.cudnn.operands import (
     has_zero_point,
 )
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant
-from dtype_bridge.graphs.routes.route import Widening, why_emulated
+from dtype_bridge.graphs.runtime.route import Widening, why_emulated
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import format_of

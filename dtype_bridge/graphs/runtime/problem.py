@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.operator import Operands, Operator, Output, name_of
+from dtype_bridge.graphs.ops.operator import Operands, Operator, Output, name_of
 from dtype_bridge.tensors.layout import layout_of
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.storage import format_of, holder

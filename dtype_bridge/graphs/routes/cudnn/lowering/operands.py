@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.formats import DataType
-from dtype_bridge.graphs.operator import Operand, element_of, is_wide, widened
+from dtype_bridge.graphs.ops.operator import Operand, element_of, is_wide, widened
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.views import extents_of

@@ -9,13 +9,19 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs import recording, selection
-from dtype_bridge.graphs.cache import CACHE
-from dtype_bridge.graphs.cards import current_settings, target_on
-from dtype_bridge.graphs.operator import Operand, Operands, Operator, Output
-from dtype_bridge.graphs.problem import ALIGNMENT, Problem, checked_outputs, spec_of, summary
-from dtype_bridge.graphs.routes.route import Run
-from dtype_bridge.graphs.selection import Policy
+from dtype_bridge.graphs.gpus import current_settings, target_on
+from dtype_bridge.graphs.ops.operator import Operand, Operands, Operator, Output
+from dtype_bridge.graphs.runtime import selection, torch_operators
+from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.graphs.runtime.problem import (
+    ALIGNMENT,
+    Problem,
+    checked_outputs,
+    spec_of,
+    summary,
+)
+from dtype_bridge.graphs.runtime.route import Run
+from dtype_bridge.graphs.runtime.selection import Policy
 from dtype_bridge.tensors.kernels.operators import PLAIN_TENSORS, is_tracing
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor
@@ -140,7 +146,7 @@ def _into(call: Call) -> list[Operand]:
     operator, options, operands, route, strict, out = call
     check_types(operator, operands)
     check_out(out, checked_outputs(operator, options, operands)[0], operands[0].device)
-    if any([recording.wants_gradient(x) for x in (*operands, out)]):
+    if any([torch_operators.wants_gradient(x) for x in (*operands, out)]):
         raise ArgumentError(
             "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
         )
@@ -163,7 +169,7 @@ def _results(call: Call) -> list[Operand]:
         if (results := run(operator, options, operands, route, strict)) is not None:
             return results
     check_types(operator, operands)
-    return recording.recorded(operator, options, operands, route, bool(strict))
+    return torch_operators.recorded(operator, options, operands, route, bool(strict))
 
 
 def dispatch(call: Call) -> Any:
@@ -186,5 +192,5 @@ def public(arguments: Callable[_Arguments, Call]) -> Callable[_Arguments, Any]:
 def register(kind: type[Operator]) -> Any:
     """Makes the operator, and the torch operator through which tracers and autograd see it."""
     operator = kind()
-    recording.define_for(operator, run)
+    torch_operators.define_for(operator, run)
     return operator

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.graphs.operator import Operand
+from dtype_bridge.graphs.ops.operator import Operand
 from dtype_bridge.tensors import views
 from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
 from dtype_bridge.tensors.storage import format_of

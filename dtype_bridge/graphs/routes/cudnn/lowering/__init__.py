@@ -1,0 +1,1 @@
+"""Each operator's forms in cuDNN."""
