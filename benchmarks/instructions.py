@@ -15,7 +15,7 @@ import torch
 import triton
 
 import dtype_bridge as db
-from dtype_bridge.tensors.kernels import gpu, operators
+from dtype_bridge.tensors.kernels import backends, gpu
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.kernels.triton_codec import conversion_for
 from dtype_bridge.tensors.schemes import PRESETS
@@ -48,7 +48,7 @@ def count(capability: int, scheme: str, columns: int = 4096, **options: Any) -> 
             counts.append(f"{total / buffers.values.numel():.1f}")
         counts[-1] += "*" * bool(convert)
 
-    with operators.using(SimpleNamespace(quantize=quantize)):
+    with backends.using(SimpleNamespace(quantize=quantize)):
         db.quantize(torch.empty(1024, columns, dtype=torch.bfloat16), scheme, **options)
     return " + ".join(counts)
 

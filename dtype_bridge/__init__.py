@@ -44,13 +44,13 @@ if _typing.TYPE_CHECKING:
     from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.interop.cute import cute_tensor
     from dtype_bridge.tensors.interop.scaled_mm import scaled_mm_args
+    from dtype_bridge.tensors.interop.tensor_spec import TensorSpec, cudnn_tensor, describe
     from dtype_bridge.tensors.interop.torchao import from_torchao, to_torchao
-    from dtype_bridge.tensors.joining import cat, stack
     from dtype_bridge.tensors.quantization import quantize
     from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
     from dtype_bridge.tensors.schemes import Scheme
-    from dtype_bridge.tensors.spec import TensorSpec, cudnn_tensor, describe
     from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
+    from dtype_bridge.tensors.views.joining import cat, stack
 
 __version__ = "0.3.0"
 # `compile` is public too, but `import *` must not hide the builtin.
@@ -73,11 +73,11 @@ _LAZY = {
     "tensors.interop.cute": "cute_tensor",
     "tensors.interop.scaled_mm": "scaled_mm_args",
     "tensors.interop.torchao": "from_torchao to_torchao",
-    "tensors.joining": "cat stack",
+    "tensors.views.joining": "cat stack",
     "tensors.quantization": "quantize",
     "tensors.quantized": "QuantizedTensor dequantize",
     "tensors.schemes": "Scheme",
-    "tensors.spec": "TensorSpec cudnn_tensor describe",
+    "tensors.interop.tensor_spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
     "graphs.runtime.cache": "cache_info clear_cache",
     "graphs.user_graphs": "check compile cudnn_matmul pygraph",

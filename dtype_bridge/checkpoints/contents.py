@@ -23,7 +23,7 @@ from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import format_of
-from dtype_bridge.tensors.views import with_row_scales
+from dtype_bridge.tensors.views.shapes import with_row_scales
 
 # Output heads, which a checkpoint leaves out if they are tied. For when the model is not at hand.
 _HEADS = "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "proj_out"

@@ -10,10 +10,10 @@ import torch
 from dtype_bridge.checkpoints.reader import Value
 from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors.joining import cat, stack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block
-from dtype_bridge.tensors.views import extents_of, with_row_scales
+from dtype_bridge.tensors.views.joining import cat, stack
+from dtype_bridge.tensors.views.shapes import extents_of, with_row_scales
 
 # What publishers call an expert's matrices -> the stacks that each may be part of, and which part.
 PARTS = {

@@ -11,7 +11,7 @@ from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor, assembled, tensors_of
 from dtype_bridge.tensors.schemes import Scheme, to_fields
 from dtype_bridge.tensors.storage import as_bytes, format_of, holder
-from dtype_bridge.tensors.views import retiled, tiling_of
+from dtype_bridge.tensors.views.shapes import retiled, tiling_of
 
 PLANS = "_dtype_bridge_plans"  # The attribute of a converted layer: weight -> LayerPlan.
 SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.

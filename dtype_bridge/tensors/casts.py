@@ -8,7 +8,7 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
 from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.tensors import storage
-from dtype_bridge.tensors.kernels import codec, operators
+from dtype_bridge.tensors.kernels import backends, codec
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, check_tensor, format_of, is_narrow
 
@@ -50,7 +50,7 @@ def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor |
     shape = x.shape if bits == 8 else (*x.shape[:-1], x.shape[-1] * bits // 8)
     data = x.new_empty(shape, dtype=torch.uint8)
     job = Job(record.name, bits, 1, 1, x.numel(), 1, x.numel(), saturate=saturate)
-    operators.quantize(Buffers(x.contiguous(), data, seed=seed), job)
+    backends.quantize(Buffers(x.contiguous(), data, seed=seed), job)
     return data.permute(storage.inverse(order))
 
 
@@ -63,7 +63,7 @@ def _decode(data: Tensor, record: Format, bits: int, dtype: torch.dtype) -> Tens
     shape = data.shape if bits == 8 else (*data.shape[:-1], data.shape[-1] * 8 // bits)
     values = data.new_empty(shape, dtype=dtype)
     job = Job(record.name, bits, 1, 1, values.numel(), 1, values.numel())
-    operators.dequantize(Buffers(values, data.contiguous()), job)
+    backends.dequantize(Buffers(values, data.contiguous()), job)
     return values.permute(storage.inverse(order))
 
 
@@ -193,7 +193,7 @@ def _rows(tensor: Tensor, role: str, bits: int, old: int, new: int) -> tuple[Ten
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Packs the low `bits` of each byte along the last axis, the first code in the low bits."""
     rows, data = _rows(codes, "codes", bits, bits, 8)
-    operators.pack(rows, data, bits)
+    backends.pack(rows, data, bits)
     return data.view(*codes.shape[:-1], data.shape[-1])
 
 
@@ -202,5 +202,5 @@ def unpack(data: Tensor, bits: int) -> Tensor:
     rows, codes = _rows(data, "data", bits, 8, bits)
     if data.dtype == FP4_PAIRS and storage.paired_axis(data) != data.dim() - 1:
         raise ArgumentError("These FP4 pairs do not lie along the last axis. Transpose them back.")
-    operators.unpack(codes, rows, bits)
+    backends.unpack(codes, rows, bits)
     return codes.view(*data.shape[:-1], codes.shape[-1])

@@ -11,8 +11,9 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import FORMATS, Format
 from dtype_bridge.tensors.casts import cast, decode, encode, seed_for
+from dtype_bridge.tensors.constructor_checks import check_optional
 from dtype_bridge.tensors.gradients import proxy_for
-from dtype_bridge.tensors.kernels import operators
+from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.layout import (
     Axis,
@@ -22,7 +23,6 @@ from dtype_bridge.tensors.layout import (
     normalize_axis,
     tiled_apart,
 )
-from dtype_bridge.tensors.parts import check_optional
 from dtype_bridge.tensors.quantized import Links, QuantizedTensor, assembled
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.storage import (
@@ -89,7 +89,7 @@ def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str
     numbers = value if coded else cast(value, torch.float32)
     value = as_bytes(numbers if coded or record.bits > 8 else encode(value, record.name))
     # On other devices, looking would mean waiting.
-    if record.kind == "float" and value.is_cpu and operators.is_eager(value):
+    if record.kind == "float" and value.is_cpu and backends.is_eager(value):
         kept = value if record.bits > 8 else decode(value, record.name)
         if ((kept <= 0) | kept.isinf() | (False if coded else numbers <= 0)).any():
             raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
@@ -172,21 +172,24 @@ def quantize(
     in X @ x^T. A QuantizedTensor keeps its values exactly wherever the scheme can hold them.
     """
     if hessian is not None or isinstance(x, QuantizedTensor):
-        from dtype_bridge.tensors import compensation, transcoding  # These call this function.
+        from dtype_bridge.tensors.rounding import (
+            gptq,
+            transcoding,  # These call this function.
+        )
 
         given = {"scale_rule": scale_rule, "scale": scale, "global_scale": global_scale}
         given |= {"zero_point": zero_point, "generator": generator}  # type: ignore[dict-item]
         options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         options |= {"rounding": rounding} if rounding != "nearest" else {}
         if hessian is not None:
-            q = compensation.quantize_for(hessian, x, as_scheme(scheme), axis, batch_dims, options)
+            q = gptq.quantize_for(hessian, x, as_scheme(scheme), axis, batch_dims, options)
         else:
             q = transcoding.transcode(x, as_scheme(scheme), axis, batch_dims, options)  # type: ignore[arg-type]
         return q.swizzle(swizzle) if swizzle else q
 
     check_tensor(x, "x")
     seed = None if rounding == "nearest" and generator is None else seed_for(x, rounding, generator)
-    eager, dense, shape = operators.is_eager(x), x.is_contiguous(), x.shape
+    eager, dense, shape = backends.is_eager(x), x.is_contiguous(), x.shape
     memory = None if dense else tuple(memory_order(x))
     hashable = eager and type(axis) is int and type(scheme) in (str, Scheme)
     request = (_remembered_request if hashable and not scale_rule else _request)(
@@ -201,7 +204,7 @@ def quantize(
     zeros = None
     if unusual or scale is not None or global_scale is not None or zero_point is not None:
         buffers, job = _fixed_buffers(x, request, batch_dims, scale, global_scale, zero_point)
-        operators.quantize(Buffers(values, *buffers[1:5], seed), job)
+        backends.quantize(Buffers(values, *buffers[1:5], seed), job)
         _, data, scales, zeros, second, _ = buffers
         data, scales = data.view(data_dtype), scales.view(scale_dtype)  # type: ignore[union-attr]
         zeros = None if zeros is None else zeros.view(data_dtype)
@@ -214,7 +217,7 @@ def quantize(
         )
         if scheme.zero_point:
             zeros = torch.empty(size=scale_shape, dtype=data_dtype, device=device)
-        operators.run("quantize", Buffers(values, data, scales, zeros, second, seed), job)
+        backends.run("quantize", Buffers(values, data, scales, zeros, second, seed), job)
     if not layout.is_plain:
         data, scales = layout.from_kernel(data), scales if swizzle else layout.from_kernel(scales)
         zeros = None if zeros is None else layout.from_kernel(zeros)

@@ -12,9 +12,17 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType, Format
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.tensors import indexing, trees, views
+from dtype_bridge.tensors import pytree
+from dtype_bridge.tensors.constructor_checks import (
+    as_codes,
+    batch_dims_of,
+    check_optional,
+    check_shape,
+    from_number,
+    lacks_axes,
+)
 from dtype_bridge.tensors.gradients import blank_proxy
-from dtype_bridge.tensors.kernels import operators
+from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels.job import Buffers
 from dtype_bridge.tensors.layout import (
     Axis,
@@ -26,14 +34,6 @@ from dtype_bridge.tensors.layout import (
     normalize_axis,
     tiled_apart,
 )
-from dtype_bridge.tensors.parts import (
-    as_codes,
-    batch_dims_of,
-    check_optional,
-    check_shape,
-    from_number,
-    lacks_axes,
-)
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, to_fields
 from dtype_bridge.tensors.storage import (
     FP4_PAIRS,
@@ -44,6 +44,7 @@ from dtype_bridge.tensors.storage import (
     paired_axis,
     wide_float,
 )
+from dtype_bridge.tensors.views import shapes, slicing
 
 TENSORS = ("data", "scale", "global_scale", "zero_point")
 _FACTS = ("scheme", "shape", "axis", "dtype", "swizzled")
@@ -181,40 +182,40 @@ class QuantizedTensor:
         """The last two axes swapped, sharing memory."""
         if self.ndim < 2:
             raise ArgumentError(f"mT needs two axes, but the shape is {tuple(self.shape)}.")
-        return views.permuted(self, [*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
+        return shapes.permuted(self, [*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         """As a tensor is indexed. A cut has to fall between blocks."""
-        return indexing.indexed(self, index)
+        return slicing.indexed(self, index)
 
     def __setitem__(self, index: Any, value: "QuantizedTensor | Tensor") -> None:
         """`self[index].copy_(value)`, for an index of integers and slices."""
-        indexing.view_at(self, index).copy_(value)
+        slicing.view_at(self, index).copy_(value)
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["QuantizedTensor", ...]:
         """As `torch.split`."""
-        return indexing.split(self, sizes, dim)
+        return slicing.split(self, sizes, dim)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["QuantizedTensor", ...]:
         """As `torch.chunk`."""
-        return indexing.chunk(self, chunks, dim)
+        return slicing.chunk(self, chunks, dim)
 
     def reshape(self, *shape: int | Sequence[int]) -> "QuantizedTensor":
         """As `torch.reshape`, to any shape that keeps the blocks whole."""
-        return views.reshaped(self, shape[0] if len(shape) == 1 else shape)
+        return shapes.reshaped(self, shape[0] if len(shape) == 1 else shape)
 
     def clone(self) -> "QuantizedTensor":
         """A copy that shares no memory."""
-        return views.cloned(self)
+        return shapes.cloned(self)
 
     def contiguous(self) -> "QuantizedTensor":
         """With no gaps in memory. Codes of fewer than 8 bits stay adjacent along `axis`."""
-        return views.contiguous(self)
+        return shapes.contiguous(self)
 
     def copy_(self, other: "QuantizedTensor | Tensor") -> "QuantizedTensor":
         """Overwrites the codes and scales where they are. A wide tensor is quantized first."""
         # That module calls `quantize`, which needs this class.
-        from dtype_bridge.tensors.writing import overwrite
+        from dtype_bridge.tensors.views.writing import overwrite
 
         overwrite(self, other)
         return self
@@ -222,7 +223,7 @@ class QuantizedTensor:
     def swizzle(self, layout: bool | str = True) -> "QuantizedTensor":
         """A copy with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
         apart = tiled_apart(layout, self.shape, self.scheme, self.axis) if layout else None
-        return views.separated(self, views.retiled(self, apart))
+        return shapes.separated(self, shapes.retiled(self, apart))
 
     def unswizzle(self) -> "QuantizedTensor":
         """A copy with the scales in a plain grid, or itself if they are."""
@@ -250,7 +251,7 @@ class QuantizedTensor:
             None if zero_point is None else layout.to_kernel(as_bytes(zero_point)),
             None if second is None else second.contiguous(),
         )
-        operators.dequantize(buffers, layout.job(self.scheme, "given", False, self.swizzled))
+        backends.dequantize(buffers, layout.job(self.scheme, "given", False, self.swizzled))
         values = layout.from_kernel(buffers.values) if self.shape else buffers.values.view(())
         proxy = self._proxy
         return values if proxy is None else values.add_(proxy)
@@ -279,7 +280,7 @@ class QuantizedTensor:
             name: t.clone() for name in TENSORS[1:3] if (t := getattr(self, name)) is not None
         }
         converted = self._with(scheme=scheme, **scales | changes)
-        return views.retiled(converted, views.tiling_of(self))
+        return shapes.retiled(converted, shapes.tiling_of(self))
 
     def _layout(self, memory: Sequence[int] | None = None) -> Layout:
         apart = self.scale.dim() - 1 if self.swizzled else None
@@ -368,4 +369,4 @@ def dequantize(q: QuantizedTensor, dtype: object = None) -> Tensor:
 
 QuantizedTensor.__module__ = "dtype_bridge"  # The name that pickles hold.
 torch.serialization.add_safe_globals([QuantizedTensor, Scheme])
-trees.register(QuantizedTensor, assembled)
+pytree.register(QuantizedTensor, assembled)

@@ -26,8 +26,8 @@ from dtype_bridge.graphs import gpus, graph
 from dtype_bridge.graphs.routes.cudnn import launch as cudnn_launch
 from dtype_bridge.graphs.runtime import dispatch
 from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels import gpu as triton_backend
-from dtype_bridge.tensors.kernels import operators
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 
 GPUS = tuple(gpus._CARDS)
@@ -70,7 +70,7 @@ def triton_on(device, capability=800):
             replacements["capability_of"] = lambda device: capability
             stack.enter_context(mock.patch.multiple(triton_backend, **replacements))
             stack.enter_context(mock.patch.object(Launch, "run", triton_interpreter.interpret))
-            stack.enter_context(operators.using(triton_backend))
+            stack.enter_context(backends.using(triton_backend))
         yield
 
 

@@ -9,7 +9,7 @@ import torch
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.formats import FORMATS
-from dtype_bridge.tensors.kernels import operators
+from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.schemes import PRESETS
 
 ROOT = Path(__file__).parents[2]
@@ -92,7 +92,7 @@ def sqnr(exact, approximate):
     return 10 * math.log10(exact.square().sum().item() / noise) if noise else math.inf
 
 
-using = operators.using
+using = backends.using
 
 
 @contextlib.contextmanager

@@ -35,13 +35,13 @@ from dtype_bridge.graphs.routes.cudnn.lowering.operands import FAMILIES, codes_o
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant, staged_operands
 from dtype_bridge.graphs.runtime.dispatch import Call, public, register
 from dtype_bridge.graphs.runtime.route import Widening
-from dtype_bridge.tensors import views
 from dtype_bridge.tensors.layout import layout_of
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS, as_bytes, format_of, wide_float
 from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales
+from dtype_bridge.tensors.views import shapes
 
 _MXFP8 = PRESETS["mxfp8"]
 _PROBABILITY_SCALE = (
@@ -89,7 +89,7 @@ def _lengthened(x: Any, length: int) -> Any:
             and tensor.data_ptr() % 16 == tensor.storage_offset() % 16 == 0
         ):
             return tensor.view(-1).view(tensor.shape)
-        return views.on_bytes(
+        return shapes.on_bytes(
             tensor,
             lambda t: (
                 functional.pad(t, (0, 0, 0, size - t.shape[2]))
@@ -101,7 +101,7 @@ def _lengthened(x: Any, length: int) -> Any:
 
     if not isinstance(x, QuantizedTensor):
         return padded(x, length)
-    x, shape = views.retiled(x, None), torch.Size([*x.shape[:2], length, x.shape[3]])
+    x, shape = shapes.retiled(x, None), torch.Size([*x.shape[:2], length, x.shape[3]])
     scale = (
         padded(x.scale, layout_of(shape, x.scheme, x.axis).grid[2]) if x.scheme.block else x.scale
     )
@@ -117,7 +117,7 @@ def _tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Staged]:
         whole_tiles = functional.pad(codes, (0, 0, 0, -codes.shape[2] % 4))
         return swizzle_scales(whole_tiles.flatten(0, 2).mT)
 
-    scale = x.then(lambda q: views.retiled(q, None)).field("scale")
+    scale = x.then(lambda q: shapes.retiled(q, None)).field("scale")
     batch, heads, *grid = scale.sample.mT.shape if along_sequence else scale.sample.shape
     port = dense_port(f"{name}.scale", "float8_e8m0fnu", (batch, heads, *padded_grid(*grid)), True)
     if along_sequence:
@@ -258,7 +258,7 @@ class Attention(Operator):
             )
 
             def pose(t: Tensor) -> Tensor:
-                return views.on_bytes(
+                return shapes.on_bytes(
                     t,
                     lambda b: (
                         b.reshape(*posed, -1) if as_rows else b.expand(*posed, -1)
@@ -268,7 +268,7 @@ class Attention(Operator):
             def posed_query(x: Any) -> Any:
                 if not isinstance(x, QuantizedTensor):
                     return pose(x)
-                x = views.retiled(x, None)
+                x = shapes.retiled(x, None)
                 scale = pose(x.scale) if x.scheme.block else x.scale
                 return x._with(data=pose(x.data), scale=scale, shape=torch.Size([*posed, size]))
 

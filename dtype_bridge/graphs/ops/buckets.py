@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.tensors import indexing, views
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes, ceil_div
+from dtype_bridge.tensors.views import shapes, slicing
 
 
 def bucket(size: int) -> int:
@@ -38,7 +38,7 @@ def has_rows(x: Any) -> bool:
     if not isinstance(x, QuantizedTensor):
         return bool(x.ndim)
     axes, rank = axes_of(x.axis), x.ndim
-    by_tensor = not x.scheme.block and views.pack_along(x, axes[-1]) == 1
+    by_tensor = not x.scheme.block and shapes.pack_along(x, axes[-1]) == 1
     tiles = len(x.scheme.block) == 2 and axes == (rank - 2, rank - 1)
     return bool(rank) and not x.batch_dims and (by_tensor or tiles or axes == (rank - 1,))
 
@@ -54,7 +54,7 @@ def as_matrix(x: Any) -> Any:
     if usual and x.data.is_contiguous() and x.scale.is_contiguous():
         data, scale = x.data.view(shape[0], -1), x.scale.view(shape[0], -1)
         return x._with(data=data, scale=scale, shape=shape, axis=1)
-    return views.regrouped(views.with_row_scales(x), shape)
+    return shapes.regrouped(shapes.with_row_scales(x), shape)
 
 
 def _filled(tensor: Tensor, rows: int, repeat: bool) -> Tensor:
@@ -75,9 +75,9 @@ def _filled(tensor: Tensor, rows: int, repeat: bool) -> Tensor:
 def _with_rows(x: Any, rows: int, repeat: bool) -> Any:
     if isinstance(x, Tensor):
         return _filled(as_matrix(x), rows, repeat)
-    q = views.with_row_scales(as_matrix(x))
+    q = shapes.with_row_scales(as_matrix(x))
     if q.swizzled and repeat and rows > q.shape[0]:  # The zeros that pad a tile are no scales.
-        return views.retiled(_with_rows(views.retiled(q, None), rows, repeat), 0)
+        return shapes.retiled(_with_rows(shapes.retiled(q, None), rows, repeat), 0)
     filled = {"data": _filled(q.data, rows, repeat)}
     if q.swizzled:
         bands = q.scale.reshape(ceil_div(q.shape[0], 128), -1)
@@ -115,7 +115,7 @@ def first_rows(result: Any, shape: Sequence[int]) -> Any:
     if isinstance(result, Tensor):
         return result[:rows].view(shape)
     if not result.swizzled:
-        return views.regrouped(indexing.sliced(result, 0, 0, rows), shape)._with(_links=None)
+        return shapes.regrouped(slicing.sliced(result, 0, 0, rows), shape)._with(_links=None)
     band = len(result.scale) // ceil_div(result.shape[0], 128)
     data, scale = (
         result.data[:rows].view(*shape[:-1], -1),

@@ -32,7 +32,7 @@ from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.graphs.runtime.route import Fusion
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.gradients import proxy_for
-from dtype_bridge.tensors.kernels.operators import is_eager
+from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import Links, assembled

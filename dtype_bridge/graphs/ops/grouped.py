@@ -33,9 +33,9 @@ from dtype_bridge.graphs.routes.cudnn.lowering.operands import has_zero_point
 from dtype_bridge.graphs.routes.cudnn.lowering.products import Products, methods
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
 from dtype_bridge.graphs.runtime.dispatch import Call, public, register
-from dtype_bridge.tensors import indexing, views
-from dtype_bridge.tensors.kernels.operators import define
+from dtype_bridge.tensors.kernels.backends import define
 from dtype_bridge.tensors.storage import ceil_div
+from dtype_bridge.tensors.views import shapes, slicing
 
 
 def _edges(offsets: Tensor, rows: int) -> Tensor:
@@ -75,8 +75,8 @@ def _tiled_places(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 def _spread_over_tiles(x: Any, places: Tensor, rows: int) -> Any:
     """The rows in between are copies of the first."""
     order = torch.arange(len(places), dtype=places.dtype, device=places.device)
-    return indexing.gathered(
-        views.retiled(x, None), 0, order.new_zeros(rows).index_put_((places,), order)
+    return slicing.gathered(
+        shapes.retiled(x, None), 0, order.new_zeros(rows).index_put_((places,), order)
     )
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.tensors import indexing, views
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import ceil_div
+from dtype_bridge.tensors.views import shapes, slicing
 
 TILE = 128  # The rows, columns or channels of a part. Its batch entries and heads are one each.
 
@@ -44,11 +44,11 @@ def cut(operand: Tensor | QuantizedTensor, runs: Mapping[int, slice]) -> Tensor:
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
             step = math.lcm(
-                max(views.extents_of(operand)[axis], 1), views.pack_along(operand, axis)
+                max(shapes.extents_of(operand)[axis], 1), shapes.pack_along(operand, axis)
             )
             start = run.start // step * step
             stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])
-            operand = indexing.sliced(operand, axis, start, stop)
+            operand = slicing.sliced(operand, axis, start, stop)
             within[axis] = slice(run.start - start, run.stop - start)
         operand = operand.dequantize(torch.float32)
     return operand[tuple(within.get(axis, slice(None)) for axis in range(operand.dim()))]

@@ -19,10 +19,10 @@ from dtype_bridge.graphs.ops.operator import Arithmetic, accumulator, each_exper
 from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix, stored_matrix
 from dtype_bridge.graphs.runtime.problem import Problem, spec_of
 from dtype_bridge.graphs.runtime.route import Kernel, Offer, Widening, computed_with, fusion_of
-from dtype_bridge.tensors import indexing, views
 from dtype_bridge.tensors.kernels import cpu
 from dtype_bridge.tensors.kernels.cpu import NUMBERS
 from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
+from dtype_bridge.tensors.views import shapes, slicing
 
 NAME = "cpu"
 _FEW_ROWS = 64  # Up to here, decoding again for every four rows is quicker than torch's matmul.
@@ -37,13 +37,13 @@ def _by_slices(
 ) -> None:
     """For any layout: some rows of the weight are dequantized at a time."""
     w = w._with(_links=None)
-    w = w if w.ndim == 2 else indexing.selected(w, 0, expert)
+    w = w if w.ndim == 2 else slicing.selected(w, 0, expert)
     (count, depth), rows = w.shape, x.reshape(-1, w.shape[1]).float()
-    whole = max(views.extents_of(w)[0], 1), views.pack_along(w, 0), 128 if w.swizzled else 16
+    whole = max(shapes.extents_of(w)[0], 1), shapes.pack_along(w, 0), 128 if w.swizzled else 16
     height = max(_SLICE_VALUES // depth // math.lcm(*whole), 1) * math.lcm(*whole)
     for start in range(0, count, height):
         end = min(start + height, count)
-        y = rows @ indexing.sliced(w, 0, start, end).dequantize(torch.float32).mT
+        y = rows @ slicing.sliced(w, 0, start, end).dequantize(torch.float32).mT
         out.view(-1, count)[:, start:end] = y if bias is None else y.add_(bias[start:end])
 
 
@@ -141,8 +141,10 @@ def _arithmetic(few_rows: int, problem: Problem) -> Arithmetic:
 def _can_be_tiled(w: Any) -> bool:
     if not isinstance(w, QuantizedTensor):
         return False
-    spans_experts = w.ndim == 3 and (views.pack_along(w, 0) > 1 or (w.scheme.block and w.axis == 0))
-    return not spans_experts and views.extents_of(w)[-2] <= 4096
+    spans_experts = w.ndim == 3 and (
+        shapes.pack_along(w, 0) > 1 or (w.scheme.block and w.axis == 0)
+    )
+    return not spans_experts and shapes.extents_of(w)[-2] <= 4096
 
 
 def offers(problem: Problem, target: Target) -> Iterator[Offer]:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.graphs.ops.operator import Operand
-from dtype_bridge.tensors import views
 from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
 from dtype_bridge.tensors.storage import format_of
+from dtype_bridge.tensors.views import shapes
 
 
 class StoredMatrix(NamedTuple):
@@ -31,13 +31,13 @@ def stored_matrix(w: Operand) -> StoredMatrix | None:
         return None
     *experts, rows, depth = w.shape
     *outer, height, width = [
-        n if e == -1 else e for n, e in zip(w.shape, views.extents_of(w), strict=True)
+        n if e == -1 else e for n, e in zip(w.shape, shapes.extents_of(w), strict=True)
     ]
     element, one_scale = format_of(w.scheme.element), not (w.scheme.block or w.batch_dims)
     tiled_apart = w.scale.dim() == w.ndim - 1 or rows % 128 == 0
     if (
         not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w))
-        or (element.bits < 8 and views.pack_along(w, w.ndim - 1) == 1)
+        or (element.bits < 8 and shapes.pack_along(w, w.ndim - 1) == 1)
         or (w.swizzled and not (w.axis == w.ndim - 1 and tiled_apart))
         or (math.prod(outer) > 1 and not one_scale)
         or w.batch_dims > len(experts)

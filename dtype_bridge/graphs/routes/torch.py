@@ -34,10 +34,10 @@ from dtype_bridge.graphs.runtime.route import (
     fusion_of,
     why_emulated,
 )
-from dtype_bridge.tensors import views
 from dtype_bridge.tensors.interop import scaled_mm
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.views import shapes
 
 NAME = "torch"
 _UNCOMPILED = "This rests on torch's documentation, not on a compiled kernel."
@@ -177,7 +177,7 @@ def _native(product: Product, card: int, dtype: torch.dtype) -> tuple[Multiply, 
         return None if columns % 8 or depth % 8 else (_integers, dtype == torch.int32)
     if not all(isinstance(q, QuantizedTensor) or element_of(q).is_fp8 for q in (x, w)):
         return None
-    left, right = views.with_row_scales(as_matrix(_with_scale(x))), _with_scale(w)
+    left, right = shapes.with_row_scales(as_matrix(_with_scale(x))), _with_scale(w)
     recipes, bits = scaled_mm.recipes(left, right), element_of(x).bits
     if recipes is None or card not in _SCALED_MM_CARDS[recipes[0], bits] or columns % 16:
         return None

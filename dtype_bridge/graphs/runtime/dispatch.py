@@ -22,7 +22,7 @@ from dtype_bridge.graphs.runtime.problem import (
 )
 from dtype_bridge.graphs.runtime.route import Run
 from dtype_bridge.graphs.runtime.selection import Policy
-from dtype_bridge.tensors.kernels.operators import PLAIN_TENSORS, is_tracing
+from dtype_bridge.tensors.kernels.backends import PLAIN_TENSORS, is_tracing
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor
 

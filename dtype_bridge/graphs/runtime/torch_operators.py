@@ -24,7 +24,7 @@ from dtype_bridge.graphs.ops.operator import (
 )
 from dtype_bridge.graphs.runtime.problem import checked_outputs
 from dtype_bridge.tensors.gradients import blank_proxy
-from dtype_bridge.tensors.kernels.operators import define
+from dtype_bridge.tensors.kernels.backends import define
 from dtype_bridge.tensors.layout import as_axis, axes_of, can_swizzle
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import Links, QuantizedTensor, assembled, tensors_of

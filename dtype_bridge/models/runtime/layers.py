@@ -20,9 +20,9 @@ from dtype_bridge.models.runtime.activations import autocast_dtype, decoded, inp
 from dtype_bridge.models.runtime.decoded import guarded
 from dtype_bridge.models.runtime.replay import PathError, is_fused_now
 from dtype_bridge.models.stored import PLANS, input_slot, slot
-from dtype_bridge.tensors.indexing import gathered
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.views.slicing import gathered
 
 STEP = "_dtype_bridge_step"
 

@@ -11,9 +11,9 @@ from dtype_bridge.models.plans.entries import LayerPlan, Range, can_be_static, n
 from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.runtime.activations import fixed_scales
 from dtype_bridge.models.stored import Stored, StoredWeight, held, input_slot, plans_of, slot
-from dtype_bridge.tensors.compensation import HEADROOM
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.rounding.gptq import HEADROOM
 from dtype_bridge.tensors.schemes import Scheme
 
 Parts = dict[str, Stored]  # A layer's new children, by the names that `slot` takes.

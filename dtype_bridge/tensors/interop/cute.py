@@ -8,8 +8,8 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.dtypes.registry import library_type
+from dtype_bridge.tensors.interop.tensor_spec import describe
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.spec import describe
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

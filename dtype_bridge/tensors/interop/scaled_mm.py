@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
-from dtype_bridge.tensors import views
+from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.kernels.devices import capability_of
-from dtype_bridge.tensors.kernels.operators import is_eager
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of
+from dtype_bridge.tensors.views import shapes
 
 Scaling: Any = functional.ScalingType
 Swizzle: Any = functional.SwizzleType
@@ -30,7 +30,7 @@ _RECIPES = {
 
 def _recipe(q: QuantizedTensor) -> str | None:
     """For an operand as [rows, K]."""
-    element, (rows, depth) = format_of(q.scheme.element), views.extents_of(q)
+    element, (rows, depth) = format_of(q.scheme.element), shapes.extents_of(q)
     name, elements = _RECIPES.get((format_of(q.scheme.scale).name, rows, depth), (None, ()))
     return name if element.name in elements and not (element.bits < 8 and q.batch_dims) else None
 
@@ -67,12 +67,12 @@ def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
     """A row-major matrix at an aligned address, padded with zeros to this many columns."""
     rows, width = tensor.shape
     if columns is not None and columns != width:
-        return views.on_bytes(
+        return shapes.on_bytes(
             tensor, lambda t: functional.pad(t, (0, columns - width)).contiguous()
         )
     if tensor.is_contiguous() and _is_aligned(tensor):
         return tensor if tensor.stride() == (width, 1) else tensor.reshape(-1).view(rows, width)
-    return views.on_bytes(tensor, lambda t: t.clone(memory_format=torch.contiguous_format))
+    return shapes.on_bytes(tensor, lambda t: t.clone(memory_format=torch.contiguous_format))
 
 
 def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
@@ -85,8 +85,8 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
         return row_major(q.scale, -(-q.scale.shape[1] // 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
-        return row_major(views.with_row_scales(q).scale.mT).mT
-    return aligned_vector(views.retiled(q, 0).scale)
+        return row_major(shapes.with_row_scales(q).scale.mT).mT
+    return aligned_vector(shapes.retiled(q, 0).scale)
 
 
 def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.tensors import views
 from dtype_bridge.tensors.casts import pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
+from dtype_bridge.tensors.views import shapes
 
 # torchao's name for each MX element. It gives FP6 a byte for each value.
 _MX_ELEMENTS: dict[str, object] = {
@@ -94,7 +94,9 @@ def from_torchao(tensor: Tensor) -> QuantizedTensor:
 
 def _to_grid(q: QuantizedTensor, element: str) -> Tensor:
     classes = require("torchao.quantization", "torchao")
-    sizes = [n if e == -1 else min(e, n) for n, e in zip(q.shape, views.extents_of(q), strict=True)]
+    sizes = [
+        n if e == -1 else min(e, n) for n, e in zip(q.shape, shapes.extents_of(q), strict=True)
+    ]
     grid = [n // size for n, size in zip(q.shape, sizes, strict=True)]
     if element != "int8":
         return classes.Float8Tensor(q.data, q.scale.reshape(grid), sizes, dtype=q.dtype)
@@ -108,7 +110,7 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
         return upright.t() if q.ndim == 2 else upright.transpose(-2, -1)
     # torchao tiles all the rows together, and can show only whole tiles under leading axes.
     keeps_tiles = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
-    q = views.separated(q, views.retiled(q, 0 if keeps_tiles else None)).contiguous()
+    q = shapes.separated(q, shapes.retiled(q, 0 if keeps_tiles else None)).contiguous()
     bits, block, scale = format_of(element).bits, q.scheme.block[0], q.scale
     if keeps_tiles:
         scale = scale.view(*q.shape[:-2], 32 * ceil_div(q.shape[-2], 128), -1)
@@ -135,7 +137,7 @@ def to_torchao(q: QuantizedTensor) -> Tensor:
         q.scheme.block,
     )
     microscaled = scale != "float32"
-    extents = zip(q.shape, views.extents_of(q), strict=False)
+    extents = zip(q.shape, shapes.extents_of(q), strict=False)
     if q.ndim < 1 + microscaled or not math.prod(q.shape):
         raise NoEquivalentError(f"torchao has no {q.scheme} tensor of shape {tuple(q.shape)}.")
     if any(e > 0 and n % e and (microscaled or n > e) for n, e in extents):

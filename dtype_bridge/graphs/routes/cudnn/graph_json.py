@@ -11,8 +11,8 @@ from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.dtypes.registry import info
 from dtype_bridge.graphs.routes.cudnn.known_faults import Feature, attention_features
 from dtype_bridge.graphs.runtime.problem import ALIGNMENT
+from dtype_bridge.tensors.interop.tensor_spec import describe
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.spec import describe
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, holder
 
 _FP8 = "FP8_E4M3", "FP8_E5M2"

@@ -12,9 +12,9 @@ from dtype_bridge.graphs.routes.cudnn.description import Port, dense_port, dense
 from dtype_bridge.graphs.routes.cudnn.lowering.operands import codes_of, widen
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.graphs.runtime.problem import ALIGNMENT
-from dtype_bridge.tensors import views
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
 from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales
+from dtype_bridge.tensors.views import shapes
 
 
 def matrix_port(name: str, dtype: str, sample: Tensor) -> Port:
@@ -67,7 +67,7 @@ class Side:
 
     def block(self) -> tuple[int, int]:
         """The rows and the K that one scale covers. Zeros if it covers several batch entries."""
-        *batch, rows, depth = [1, *views.extents_of(self.operand.sample)]
+        *batch, rows, depth = [1, *shapes.extents_of(self.operand.sample)]
         if set(batch) - {1} and self.operand.sample.scheme.block:
             return 0, 0
         return (rows, depth) if self.k_axis == -1 else (depth, rows)
@@ -114,7 +114,7 @@ class Side:
     def tiles(self, block: int) -> tuple[Port, Staged]:
         """The scales for such blocks, swizzled and padded. cuDNN does not check their size."""
         q = self.operand.sample
-        finer = views.with_row_scales(q, block)
+        finer = shapes.with_row_scales(q, block)
         grid = self.arrange(torch.empty(finer._layout().grid, device="meta")).shape
         batch, rows, _ = q._layout().matrix
         same_tiles = batch == grid[0] or (self.batch is None and rows % 128 == 0)
@@ -123,8 +123,8 @@ class Side:
             if finer is q and q.swizzled and same_tiles:
                 return as_bytes(scale).contiguous()
             if finer is not q or q.swizzled:
-                scale = views.retiled(
-                    views.with_row_scales(q._with(scale=scale), block), None
+                scale = shapes.retiled(
+                    shapes.with_row_scales(q._with(scale=scale), block), None
                 ).scale
             return swizzle_scales(self.arrange(as_bytes(scale)))
 

@@ -9,7 +9,7 @@ from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.graphs.ops.operator import Operand, element_of, is_wide, widened
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.views import extents_of
+from dtype_bridge.tensors.views.shapes import extents_of
 
 # An element that tensor cores multiply -> the family that it pairs with.
 FAMILIES = {"float8_e4m3fn": "FP8", "float8_e5m2": "FP8", "int8": "int8", "uint8": "int8"}

@@ -6,23 +6,23 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors import views
-from dtype_bridge.tensors.joining import require_equal
-from dtype_bridge.tensors.kernels import operators
+from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import TENSORS, Links, QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes, check_tensor
+from dtype_bridge.tensors.views import shapes
+from dtype_bridge.tensors.views.joining import require_equal
 
 
 def _quantized_like(q: QuantizedTensor, x: Tensor, shared: tuple[str, ...]) -> QuantizedTensor:
     check_tensor(x, "other")
-    plain = views.retiled(q, None)
+    plain = shapes.retiled(q, None)
     fixed = {name: getattr(plain, name) for name in shared}
     x = x.to(q.device)
     new = quantize(x, q.scheme, q.axis, batch_dims=q.batch_dims, **fixed)
     # On other devices, looking would mean waiting.
-    if shared and x.is_cpu and x.numel() and operators.is_eager(x):
+    if shared and x.is_cpu and x.numel() and backends.is_eager(x):
         values = x.detach().float()
         error, largest = (new.dequantize(torch.float32) - values).abs().max(), values.abs().max()
         if error > largest / 3:
@@ -53,7 +53,7 @@ def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
         raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
     if not isinstance(other, QuantizedTensor):
         other = _quantized_like(q, other, links.shared)
-    placed = bool(q.scheme.block) or views.pack_along(q, axes_of(q.axis)[-1]) > 1
+    placed = bool(q.scheme.block) or shapes.pack_along(q, axes_of(q.axis)[-1]) > 1
     if (
         other.scheme != q.scheme
         or (placed and other.axis != q.axis)
@@ -69,7 +69,7 @@ def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
         name: t[spread].expand(getattr(q, name).shape)
         for name in levels if (t := getattr(other, name)) is not None
     })  # fmt: skip
-    other = views.retiled(other.to(q.device), views.tiling_of(q))
+    other = shapes.retiled(other.to(q.device), shapes.tiling_of(q))
     for name in links.shared:
         message = (
             f"This view shares its {name} with the rest of its tensor, and the new one differs. "

@@ -22,7 +22,7 @@ from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, inverse
-from dtype_bridge.tensors.views import extents_of
+from dtype_bridge.tensors.views.shapes import extents_of
 
 _DAMPING = 0.01, 0.1, 1.0  # Of the mean diagonal. Each is tried until the Hessian factorizes.
 _PANEL = 128  # The columns whose errors reach the rest of the weight in one matmul.

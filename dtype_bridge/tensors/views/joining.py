@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors import views
-from dtype_bridge.tensors.indexing import normalize_dim, unsqueezed
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes
+from dtype_bridge.tensors.views import shapes
+from dtype_bridge.tensors.views.slicing import normalize_dim, unsqueezed
 
 
 def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None:
@@ -31,7 +31,7 @@ def _alike(tensors: Iterable[QuantizedTensor], verb: str) -> list[QuantizedTenso
     if not parts or not all(isinstance(q, QuantizedTensor) for q in parts):
         raise ArgumentError(f"{verb} takes a list of one or more QuantizedTensors.")
     first = parts[0]
-    placed = bool(first.scheme.block) or views.pack_along(first, axes_of(first.axis)[-1]) > 1
+    placed = bool(first.scheme.block) or shapes.pack_along(first, axes_of(first.axis)[-1]) > 1
     for q in parts:
         if (q.scheme, q.ndim, q.device, q.batch_dims) != (
             first.scheme, first.ndim, first.device, first.batch_dims,
@@ -47,19 +47,21 @@ def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     """As `torch.cat`. Scales that would span the parts have to be equal."""
     parts = _alike(tensors, "cat")
     first, dim = parts[0], normalize_dim(dim, parts[0].ndim)
-    extent, pack = views.extents_of(first)[dim], views.pack_along(first, dim)
+    extent, pack = shapes.extents_of(first)[dim], shapes.pack_along(first, dim)
     for q in parts:
         if any(q.shape[n] != first.shape[n] for n in range(first.ndim) if n != dim):
             raise ArgumentError(
                 f"The shapes {tuple(first.shape)} and {tuple(q.shape)} differ outside axis {dim}."
             )
     # An empty part has no say in the scales, and need not follow a whole block.
-    filled = [views.retiled(q, None) for q in parts if q.shape[dim]] or [views.retiled(first, None)]
+    filled = [shapes.retiled(q, None) for q in parts if q.shape[dim]] or [
+        shapes.retiled(first, None)
+    ]
     for q in filled[:-1]:
         if q.shape[dim] % max(extent, 1) or q.shape[dim] % pack:
             raise ArgumentError(
                 f"Along axis {dim}, each part of {first.scheme} but the last needs a multiple of "
-                f"{max(extent, pack)} values, and one has {q.shape[dim]}. {views.WAY_OUT}"
+                f"{max(extent, pack)} values, and one has {q.shape[dim]}. {shapes.WAY_OUT}"
             )
     joined = {}
     for name in TENSORS:
@@ -75,7 +77,7 @@ def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
                 "or use stack(), which keeps each one's."
             )
             require_equal(own, others, message)
-            joined[name] = views.on_bytes(own, torch.clone)
+            joined[name] = shapes.on_bytes(own, torch.clone)
     dtype = first.dtype
     for q in parts:
         dtype = torch.promote_types(dtype, q.dtype)
@@ -83,7 +85,7 @@ def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
         sum(q.shape[dim] for q in parts) if n == dim else size for n, size in enumerate(first.shape)
     ]
     result = filled[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **joined)
-    result = views.retiled(views.packed_in_order(result), views.tiling_of(first))
+    result = shapes.retiled(shapes.packed_in_order(result), shapes.tiling_of(first))
     return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))
 
 
@@ -94,7 +96,7 @@ def stack(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     if not first.ndim or any(q.shape != first.shape for q in parts):
         shapes = list(dict.fromkeys(tuple(q.shape) for q in parts))
         raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {shapes}.")
-    plain = [views.retiled(q, None) for q in parts]
+    plain = [shapes.retiled(q, None) for q in parts]
     result = cat([unsqueezed(q, dim, own_scale=dim <= first.batch_dims) for q in plain], dim)
-    apart = views.tiling_of(first)
-    return views.retiled(result, None if apart is None else apart + 1)
+    apart = shapes.tiling_of(first)
+    return shapes.retiled(result, None if apart is None else apart + 1)

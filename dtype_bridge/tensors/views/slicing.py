@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors import views
 from dtype_bridge.tensors.layout import as_axis, axes_of
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import ceil_div, format_of, packed_bytes
-from dtype_bridge.tensors.views import WAY_OUT, extents_of, on_bytes, pack_along
+from dtype_bridge.tensors.views import shapes
+from dtype_bridge.tensors.views.shapes import WAY_OUT, extents_of, on_bytes, pack_along
 
 if TYPE_CHECKING:
     from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -99,14 +99,14 @@ def sliced(q: QuantizedTensor, dim: int, start: int, stop: int, step: int = 1) -
         cells = (0, None) if extent == -1 else (start // extent, ceil_div(stop, extent))
         of_grid = _slicer(dim, *cells)
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
-    plain = q if tiles is not None else views.retiled(q, None)
+    plain = q if tiles is not None else shapes.retiled(q, None)
     part = _cut(plain, dim, of_data, of_grid)
     part = part._with(
         shape=_resized(q.shape, dim, count), scale=part.scale if tiles is None else tiles
     )
     part = part._with_proxy([q], cut)
     if q.swizzled and tiles is None:
-        return views.cloned(views.retiled(part, views.tiling_of(q)))._linked(is_copy=True)
+        return shapes.cloned(shapes.retiled(part, shapes.tiling_of(q)))._linked(is_copy=True)
     whole_blocks = extent > 0 and start % extent == 0 and (stop % extent == 0 or stop == size)
     return _sharing(part, dim, whole_blocks)
 
@@ -137,7 +137,7 @@ def selected(q: QuantizedTensor, dim: int, index: int) -> QuantizedTensor:
     _by_row(q, dim)
     index = index + size if index < 0 else index
     part = _by_row(sliced(q, dim, index, index + 1), dim)
-    apart, plain = views.tiling_of(part), part
+    apart, plain = shapes.tiling_of(part), part
     keeps_tiles = apart is not None and part._layout().order.index(dim) < apart
     if apart is not None:
         tiles = part.scale.squeeze(part._layout().order.index(dim)) if keeps_tiles else part.scale
@@ -151,13 +151,13 @@ def selected(q: QuantizedTensor, dim: int, index: int) -> QuantizedTensor:
         axis=as_axis(axes or [max(q.ndim - 2, 0)]),
     )
     if apart is not None and result.scale.dim() - 1 > max(result.ndim - 2, result.batch_dims):
-        result = views.cloned(views.retiled(result, apart))._linked(is_copy=True)
+        result = shapes.cloned(shapes.retiled(result, apart))._linked(is_copy=True)
     return result._with_proxy([part], lambda proxy: proxy.squeeze(dim))
 
 
 def gathered(q: QuantizedTensor, dim: int, indexes: Tensor) -> QuantizedTensor:
     """A copy of the entries at these indexes, which are 1-D and not negative."""
-    extent, plain = extents_of(q)[dim], _by_row(views.retiled(q, None), dim, whole_rows=True)
+    extent, plain = extents_of(q)[dim], _by_row(shapes.retiled(q, None), dim, whole_rows=True)
 
     def of_grid(grid: Tensor) -> Tensor:
         if extent == -1 and plain.scheme == q.scheme:
@@ -169,7 +169,7 @@ def gathered(q: QuantizedTensor, dim: int, indexes: Tensor) -> QuantizedTensor:
         plain, dim, lambda data: on_bytes(data, lambda t: t.index_select(dim, indexes)), of_grid
     )
     part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
-    part = views.retiled(views.packed_in_order(part), views.tiling_of(q))
+    part = shapes.retiled(shapes.packed_in_order(part), shapes.tiling_of(q))
     return part._with_proxy([q], lambda proxy: proxy.index_select(dim, indexes))
 
 
@@ -191,7 +191,7 @@ def unsqueezed(q: QuantizedTensor, dim: int, own_scale: bool = False) -> Quantiz
     if q.ndim:
         axes = [axis + (axis >= dim) for axis in axes_of(q.axis)]
         changes |= {"data": q.data.unsqueeze(dim), "axis": as_axis(axes)}
-    result = views.with_row_blocks(q)._with(shape=shape, **changes)
+    result = shapes.with_row_blocks(q)._with(shape=shape, **changes)
     return result._with_proxy([q], lambda proxy: proxy.unsqueeze(dim))
 
 
@@ -255,8 +255,8 @@ def indexed(q: QuantizedTensor, index: Any) -> QuantizedTensor:
     if listed is None:
         return q
     dim, indexes = listed
-    part = views.cloned(gathered(q, dim, indexes.reshape(-1)))
-    return views.regrouped(part, (*q.shape[:dim], *indexes.shape, *q.shape[dim + 1 :]))
+    part = shapes.cloned(gathered(q, dim, indexes.reshape(-1)))
+    return shapes.regrouped(part, (*q.shape[:dim], *indexes.shape, *q.shape[dim + 1 :]))
 
 
 def view_at(q: QuantizedTensor, index: Any) -> QuantizedTensor:

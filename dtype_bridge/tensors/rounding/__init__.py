@@ -1,0 +1,1 @@
+"""Other ways to choose codes than rounding each value to the nearest."""

@@ -1,0 +1,1 @@
+"""Slicing, reshaping, joining and writing QuantizedTensors. Nothing here rounds stored values."""
