@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from dtype_bridge import models
-from dtype_bridge.checkpoints.architectures import blank_model
-from dtype_bridge.checkpoints.conversion import Converter
-from dtype_bridge.checkpoints.destination import check_free
+from dtype_bridge.checkpoints.converter import Converter
+from dtype_bridge.checkpoints.files.folder_swap import check_free
+from dtype_bridge.checkpoints.files.shards import CheckpointError, blaming
+from dtype_bridge.checkpoints.files.source_files import denoiser_of
+from dtype_bridge.checkpoints.files.writer import Output, is_launched
+from dtype_bridge.checkpoints.hf.architectures import blank_model
 from dtype_bridge.checkpoints.loading import load
 from dtype_bridge.checkpoints.pretrained import own_dtype
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.shards import CheckpointError, blaming
-from dtype_bridge.checkpoints.sources import denoiser_of
-from dtype_bridge.checkpoints.writer import Output, is_launched
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.calibration.batches import Batches, call
 from dtype_bridge.models.calibration.hessians import each_hessian

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints import adapters
-from dtype_bridge.checkpoints.experts import decoded
-from dtype_bridge.checkpoints.input_scales import fixed_input, input_names
+from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.hf.expert_stacks import decoded
+from dtype_bridge.checkpoints.hf.tensor_mapping import Place, Supply, places_of, supplies
+from dtype_bridge.checkpoints.publishers.input_scales import fixed_input, input_names
 from dtype_bridge.checkpoints.reader import Checkpoint, Value, wide_dtype
-from dtype_bridge.checkpoints.shards import CheckpointError
-from dtype_bridge.checkpoints.supplies import Place, Supply, places_of, supplies
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.conversion import Model
 from dtype_bridge.models.derived import original_class, shallow_copy

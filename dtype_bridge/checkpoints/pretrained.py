@@ -3,11 +3,11 @@
 import warnings
 from typing import Any
 
-from dtype_bridge.checkpoints import adapters
-from dtype_bridge.checkpoints.architectures import blank_model
+from dtype_bridge.checkpoints.files.source_files import denoiser_of, located
+from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.hf.architectures import blank_model
 from dtype_bridge.checkpoints.loading import load
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.sources import denoiser_of, located
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.files import PathLike
 from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float

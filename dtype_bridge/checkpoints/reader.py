@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts import PUBLISHERS, comfyui
-from dtype_bridge.checkpoints.layouts.layout import Weight
-from dtype_bridge.checkpoints.shards import CheckpointError, Shards, blaming
-from dtype_bridge.checkpoints.strays import check_accounted_for
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, blaming
+from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui
+from dtype_bridge.checkpoints.publishers.unclaimed import check_accounted_for
+from dtype_bridge.checkpoints.publishers.weight_layout import Weight
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.files import PathLike, as_path, read_json
 from dtype_bridge.models.plans.hf_config import Choice, find_block, read_recipe

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from dtype_bridge.checkpoints import adapters
-from dtype_bridge.checkpoints.contents import Candidate, Contents
-from dtype_bridge.checkpoints.shards import CheckpointError
-from dtype_bridge.checkpoints.supplies import Place, places_of
-from dtype_bridge.checkpoints.writer import SHARD_BYTES, Output, write
+from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, Output, write
+from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.hf.export_rules import Candidate, Contents
+from dtype_bridge.checkpoints.hf.tensor_mapping import Place, places_of
 from dtype_bridge.models.files import PathLike, as_path
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import shown, target_name

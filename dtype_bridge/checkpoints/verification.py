@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints import adapters
-from dtype_bridge.checkpoints.architectures import is_diffusers, library_of, model_class
-from dtype_bridge.checkpoints.conversion import Source
+from dtype_bridge.checkpoints.converter import Source
+from dtype_bridge.checkpoints.files.source_files import denoiser_of
+from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.hf.architectures import is_diffusers, library_of, model_class
 from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.sources import denoiser_of
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.calibration.meter import decibels
 from dtype_bridge.models.calibration.sensitivity import main_output

@@ -66,9 +66,10 @@ def convert(
 ) -> None:
     """Rewrite a checkpoint in another scheme, in the compressed-tensors layout."""
     from dtype_bridge import checkpoints
-    from dtype_bridge.checkpoints import calibrated, sources, verification, writer
+    from dtype_bridge.checkpoints import calibrated, verification
+    from dtype_bridge.checkpoints.files import source_files, writer
 
-    target, root = _with_groups(to, group_size), sources.located(source)
+    target, root = _with_groups(to, group_size), source_files.located(source)
     skip = [
         one for given in skip or [] for one in ([given] if "re:" in given else given.split(","))
     ]

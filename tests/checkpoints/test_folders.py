@@ -13,7 +13,7 @@ from networks import mlp
 from safetensors.torch import save_file
 
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints import destination
+from dtype_bridge.checkpoints.files import folder_swap
 
 
 def test_overwriting_leaves_every_other_file_as_it_is(tmp_path):
@@ -62,7 +62,7 @@ def test_a_crash_at_any_step_of_the_swap_leaves_nothing_mixed_that_opens(tmp_pat
             checkpoints.open(folder)
         # Other loaders know nothing of the journal, and start from the index.
         assert "model.safetensors.index.json" not in contents(folder) or contents(folder) == old
-        with pytest.raises(KeyError), destination.drafting(folder, True):
+        with pytest.raises(KeyError), folder_swap.drafting(folder, True):
             raise KeyError
         assert contents(folder) == old and not list(folder.glob(".*"))
 

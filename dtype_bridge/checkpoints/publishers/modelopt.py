@@ -4,8 +4,15 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts.layout import FP4, FP8, Layout, Weight, assembled, weights_in
-from dtype_bridge.checkpoints.shards import Shards
+from dtype_bridge.checkpoints.files.shards import Shards
+from dtype_bridge.checkpoints.publishers.weight_layout import (
+    FP4,
+    FP8,
+    Layout,
+    Weight,
+    assembled,
+    weights_in,
+)
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import format_of
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts.layout import (
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, blaming
+from dtype_bridge.checkpoints.publishers.weight_layout import (
     FP4,
     FP8,
     Layout,
@@ -17,7 +18,6 @@ from dtype_bridge.checkpoints.layouts.layout import (
     check_codes,
     weights_in,
 )
-from dtype_bridge.checkpoints.shards import CheckpointError, Shards, blaming
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts.gptq import SUFFIXES, nibbles
-from dtype_bridge.checkpoints.layouts.layout import Layout, Weight, assembled, weights_in
-from dtype_bridge.checkpoints.shards import Shards
+from dtype_bridge.checkpoints.files.shards import Shards
+from dtype_bridge.checkpoints.publishers.gptq import SUFFIXES, nibbles
+from dtype_bridge.checkpoints.publishers.weight_layout import Layout, Weight, assembled, weights_in
 from dtype_bridge.tensors.casts import pack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

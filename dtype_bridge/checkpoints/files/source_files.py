@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from dtype_bridge.checkpoints import adapters
-from dtype_bridge.checkpoints.destination import holds_weights
+from dtype_bridge.checkpoints.files.folder_swap import holds_weights
+from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
-from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.files import PathLike, as_path
 from dtype_bridge.models.plans.hf_config import SIDECAR

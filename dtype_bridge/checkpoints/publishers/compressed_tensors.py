@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts.layout import FP4, FP8, Layout, Weight, assembled, weights_in
-from dtype_bridge.checkpoints.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.publishers.weight_layout import (
+    FP4,
+    FP8,
+    Layout,
+    Weight,
+    assembled,
+    weights_in,
+)
 from dtype_bridge.tensors.casts import decode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

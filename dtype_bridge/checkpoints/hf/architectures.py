@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtype_bridge.checkpoints.shards import CheckpointError
+from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.plans.hf_config import without_block
 

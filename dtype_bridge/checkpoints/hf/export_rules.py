@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints import experts, vllm
-from dtype_bridge.checkpoints.architectures import is_diffusers, known_model
-from dtype_bridge.checkpoints.layouts import compressed_tensors, gpt_oss
-from dtype_bridge.checkpoints.layouts.compressed_tensors import Group, input_tensors
+from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.files.writer import Item
+from dtype_bridge.checkpoints.hf import expert_stacks, vllm
+from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
+from dtype_bridge.checkpoints.publishers import compressed_tensors, gpt_oss
+from dtype_bridge.checkpoints.publishers.compressed_tensors import Group, input_tensors
 from dtype_bridge.checkpoints.reader import Value
-from dtype_bridge.checkpoints.shards import CheckpointError
-from dtype_bridge.checkpoints.writer import Item
 from dtype_bridge.models.derived import original_class
 from dtype_bridge.models.kinds import kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
@@ -162,7 +162,7 @@ class Contents:
             rows = whole.shape[2 if transposed else 1] // parts
             if parts > 1 and rows % whole.scheme.block[0]:  # A block spans the gate and up.
                 whole, expert = with_row_scales(whole[expert : expert + 1]), 0
-        return experts.part_of(whole, expert, part, parts, transposed)
+        return expert_stacks.part_of(whole, expert, part, parts, transposed)
 
     def _split(self, c: Candidate, is_compressed: bool) -> Iterator[Candidate]:
         """A stack as one Linear for each expert, where the family's loaders want that."""

@@ -5,8 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts.layout import FP8, Layout, Weight, assembled, weights_in
-from dtype_bridge.checkpoints.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.publishers.weight_layout import (
+    FP8,
+    Layout,
+    Weight,
+    assembled,
+    weights_in,
+)
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, as_bytes, ceil_div

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dtype_bridge.checkpoints import experts
+from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.hf import expert_stacks
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
-from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.models.kinds import kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames, is_stacking, operations
 from dtype_bridge.models.plans.patterns import composed, joined
@@ -72,7 +72,7 @@ def _stack(place: Place, parts: dict[tuple[int, int], str]) -> Supply:
 
     def get(fetch: Fetch) -> Value:
         matrices = [[fetch(parts[key]) for key in keys] for keys in wanted]
-        return experts.stacked(place.name, matrices, kind is not None and kind.in_axis == 1)
+        return expert_stacks.stacked(place.name, matrices, kind is not None and kind.in_axis == 1)
 
     return Supply([parts[key] for keys in wanted for key in keys], get, "stacked")
 
@@ -97,7 +97,7 @@ class _Finder:
 
     def _add_expert(self, stored: str, name: str) -> bool:
         parts = _OF_EXPERT.fullmatch(self.names.renamed(name))
-        for weight, part in experts.PARTS.get(parts[3], ()) if parts else ():
+        for weight, part in expert_stacks.PARTS.get(parts[3], ()) if parts else ():
             assert parts is not None
             place = self.place(f"{parts[1]}.{weight}")
             if (
@@ -133,7 +133,7 @@ class _Finder:
                 warnings.warn(
                     f"transformers rearranges {stored}, so it is held wide.", stacklevel=2
                 )
-            converter.add_tensor(target, stored, source.pattern, experts.decoded(value))
+            converter.add_tensor(target, stored, source.pattern, expert_stacks.decoded(value))
         results = converter.convert(target, model=self.names.model, config=self.names.model.config)
         return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
 

@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
-from dtype_bridge.checkpoints import vllm
-from dtype_bridge.checkpoints.architectures import is_diffusers
-from dtype_bridge.checkpoints.destination import drafting
+from dtype_bridge.checkpoints.files.folder_swap import drafting
+from dtype_bridge.checkpoints.files.shards import STEMS, CheckpointError, blaming
+from dtype_bridge.checkpoints.hf import vllm
+from dtype_bridge.checkpoints.hf.architectures import is_diffusers
 from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint, Value
-from dtype_bridge.checkpoints.shards import STEMS, CheckpointError, blaming
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.files import read_json
 from dtype_bridge.models.plans.hf_config import without_block

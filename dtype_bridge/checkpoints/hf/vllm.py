@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from dtype_bridge.checkpoints.layouts.compressed_tensors import Group
+from dtype_bridge.checkpoints.publishers.compressed_tensors import Group
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.tensors.storage import format_of
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import filelock
 
-from dtype_bridge.checkpoints import adapters
+from dtype_bridge.checkpoints.files.shards import JOURNAL, ROOM, STEMS, CheckpointError, is_shard
+from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.reader import NOTES
-from dtype_bridge.checkpoints.shards import JOURNAL, ROOM, STEMS, CheckpointError, is_shard
 from dtype_bridge.models.files import write_whole
 from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.plans.hf_config import SIDECAR

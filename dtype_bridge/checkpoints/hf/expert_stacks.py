@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import Value
-from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block

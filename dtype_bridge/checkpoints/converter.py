@@ -9,17 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.checkpoints import adapters
-from dtype_bridge.checkpoints.architectures import is_diffusers, known_model
-from dtype_bridge.checkpoints.contents import Candidate, Contents
-from dtype_bridge.checkpoints.experts import decoded
-from dtype_bridge.checkpoints.input_scales import fixed_input, input_names
+from dtype_bridge.checkpoints.files.shards import CheckpointError, blaming
+from dtype_bridge.checkpoints.files.source_files import (
+    carry_files,
+    check_apart,
+    denoiser_of,
+    located,
+)
+from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, Output, write
+from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
+from dtype_bridge.checkpoints.hf.expert_stacks import decoded
+from dtype_bridge.checkpoints.hf.export_rules import Candidate, Contents
+from dtype_bridge.checkpoints.hf.tensor_mapping import Place, Supply, places_of, supplies
 from dtype_bridge.checkpoints.loading import check_fits
+from dtype_bridge.checkpoints.publishers.input_scales import fixed_input, input_names
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
-from dtype_bridge.checkpoints.shards import CheckpointError, blaming
-from dtype_bridge.checkpoints.sources import carry_files, check_apart, denoiser_of, located
-from dtype_bridge.checkpoints.supplies import Place, Supply, places_of, supplies
-from dtype_bridge.checkpoints.writer import SHARD_BYTES, Output, write
 from dtype_bridge.models.files import PathLike, as_path
 from dtype_bridge.models.kinds import EMBEDDING, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames

@@ -1,6 +1,6 @@
 """One file for each publisher of quantized checkpoints. Each has `weights(shards, method)`."""
 
-from dtype_bridge.checkpoints.layouts import (
+from dtype_bridge.checkpoints.publishers import (
     awq,
     comfyui,
     compressed_tensors,

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
-from dtype_bridge.checkpoints.shards import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.files import read_json
 

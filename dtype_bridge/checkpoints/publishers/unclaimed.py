@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
-from dtype_bridge.checkpoints.shards import CheckpointError, Header
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Header
 from dtype_bridge.tensors.storage import FP4_PAIRS
 
 _INCOMPLETE = (

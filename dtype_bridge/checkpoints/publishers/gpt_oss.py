@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dtype_bridge.checkpoints.layouts.layout import (
+from dtype_bridge.checkpoints.files.shards import Shards
+from dtype_bridge.checkpoints.publishers.weight_layout import (
     FP4,
     Layout,
     Weight,
@@ -13,7 +14,6 @@ from dtype_bridge.checkpoints.layouts.layout import (
     check_codes,
     weights_in,
 )
-from dtype_bridge.checkpoints.shards import Shards
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes

@@ -1,0 +1,1 @@
+"""safetensors files, shards, and replacing a folder safely."""

@@ -1,0 +1,1 @@
+"""What transformers, diffusers, peft and vLLM expect of a checkpoint."""
