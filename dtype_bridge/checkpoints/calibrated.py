@@ -26,11 +26,11 @@ from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.calibration.batches import Batches, call
 from dtype_bridge.models.calibration.hessians import each_hessian
-from dtype_bridge.models.files import PathLike, as_path
+from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.plans.entries import LayerPlan, can_be_static
-from dtype_bridge.models.plans.survey import Survey, label
+from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.runtime.activations import fixed_scales
-from dtype_bridge.models.runtime.weights import rounded
+from dtype_bridge.models.runtime.weight_parts import rounded
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 _WINDOW, _WINDOWS = 512, 128  # Tokens in each batch, and the most batches.

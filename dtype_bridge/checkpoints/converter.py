@@ -25,15 +25,15 @@ from dtype_bridge.checkpoints.hf.tensor_mapping import Place, Supply, places_of,
 from dtype_bridge.checkpoints.loading import check_fits
 from dtype_bridge.checkpoints.publishers.input_scales import fixed_input, input_names
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
-from dtype_bridge.models.files import PathLike, as_path
-from dtype_bridge.models.kinds import EMBEDDING, kind_of
+from dtype_bridge.models.json_files import PathLike, as_path
+from dtype_bridge.models.layer_kinds import EMBEDDING, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan, as_target
 from dtype_bridge.models.plans.hf_config import is_expert, without_block
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined, lineage
 from dtype_bridge.models.plans.plan import plan
-from dtype_bridge.models.plans.survey import Survey
-from dtype_bridge.models.runtime.weights import SharedRanges, rounded
+from dtype_bridge.models.runtime.weight_parts import SharedRanges, rounded
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import WIDE_FLOATS

@@ -17,19 +17,19 @@ from dtype_bridge.checkpoints.publishers.input_scales import fixed_input, input_
 from dtype_bridge.checkpoints.reader import Checkpoint, Value, wide_dtype
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.conversion import Model
-from dtype_bridge.models.derived import original_class, shallow_copy
-from dtype_bridge.models.files import PathLike
-from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.json_files import PathLike
+from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.hf_choices import spellings_of
+from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.patterns import joined, lineage
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.plans.survey import Survey, label
 from dtype_bridge.models.progress import progress
 from dtype_bridge.models.runtime.installation import install, is_trainable
-from dtype_bridge.models.runtime.weights import Parts
+from dtype_bridge.models.runtime.weight_parts import Parts
 from dtype_bridge.models.stored import Stored, StoredWeight, input_slot, plans_of, slot
+from dtype_bridge.models.subclasses import original_class, shallow_copy
 from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
 from dtype_bridge.tensors.storage import as_bytes
 

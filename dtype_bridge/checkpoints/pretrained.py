@@ -9,7 +9,7 @@ from dtype_bridge.checkpoints.hf.architectures import blank_model
 from dtype_bridge.checkpoints.loading import load
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.models.files import PathLike
+from dtype_bridge.models.json_files import PathLike
 from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
 
 

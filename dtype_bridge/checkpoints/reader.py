@@ -12,7 +12,7 @@ from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui
 from dtype_bridge.checkpoints.publishers.unclaimed import check_accounted_for
 from dtype_bridge.checkpoints.publishers.weight_layout import Weight
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.models.files import PathLike, as_path, read_json
+from dtype_bridge.models.json_files import PathLike, as_path, read_json
 from dtype_bridge.models.plans.hf_config import Choice, find_block, read_recipe
 from dtype_bridge.models.plans.patterns import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor

@@ -14,14 +14,14 @@ from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, Output, write
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.export_rules import Candidate, Contents
 from dtype_bridge.checkpoints.hf.tensor_mapping import Place, places_of
-from dtype_bridge.models.files import PathLike, as_path
+from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import shown, target_name
 from dtype_bridge.models.plans.hf_config import without_block
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined
-from dtype_bridge.models.plans.survey import Survey
-from dtype_bridge.models.runtime.replay import SCRIPT
-from dtype_bridge.models.runtime.weights import values_of
+from dtype_bridge.models.runtime.weight_parts import values_of
+from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.stored import StoredWeight, input_slot, plans_of, slot
 
 

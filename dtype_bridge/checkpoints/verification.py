@@ -16,7 +16,7 @@ from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.calibration.meter import decibels
 from dtype_bridge.models.calibration.sensitivity import main_output
 from dtype_bridge.models.conversion import restore
-from dtype_bridge.models.files import PathLike, as_path
+from dtype_bridge.models.json_files import PathLike, as_path
 
 # In decibels. A loader that rounds the scales to bfloat16 gives about 48 for a weight, and a wrong
 # scale under 10. Outputs differ more, as one flipped rounding of an input spreads.

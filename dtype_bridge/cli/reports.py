@@ -37,7 +37,7 @@ def scheme_report(name: str) -> dict[str, Any]:
 def checkpoint_report(path: Any) -> dict[str, Any]:
     from dtype_bridge import checkpoints
     from dtype_bridge.checkpoints.files.source_files import denoiser_of
-    from dtype_bridge.models.files import as_path
+    from dtype_bridge.models.json_files import as_path
 
     checkpoint, tensors = checkpoints.open(as_path(path) / denoiser_of(as_path(path))), []
     totals: Counter[str] = Counter()

@@ -5,9 +5,9 @@ from dtype_bridge.models.calibration.budget import fit
 from dtype_bridge.models.calibration.comparison import compare
 from dtype_bridge.models.calibration.ranges import calibrate
 from dtype_bridge.models.conversion import convert, restore
-from dtype_bridge.models.kinds import register_layer
+from dtype_bridge.models.layer_kinds import register_layer
 from dtype_bridge.models.plans.plan import Plan, plan
-from dtype_bridge.models.runtime.replay import PathError
+from dtype_bridge.models.static.replay import PathError
 
 __all__ = [
     "PathError",

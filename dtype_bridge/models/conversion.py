@@ -8,12 +8,12 @@ from torch import nn
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call
 from dtype_bridge.models.calibration.hessians import parts_for_inputs
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.plan import plan as make_plan
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.runtime.installation import install
-from dtype_bridge.models.runtime.weights import PartMaker
+from dtype_bridge.models.runtime.weight_parts import PartMaker
 
 Model = TypeVar("Model", bound=nn.Module)
 

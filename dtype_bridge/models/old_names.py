@@ -1,15 +1,17 @@
-"""Where the private objects that version 1's pickles name are today."""
+"""Where the private objects that stored pickles name are today."""
 
 import importlib
 import sys
 from types import ModuleType
 
-# The old module -> the new one. Pickles also name `derived` and `stored`, which have not moved.
+# A module that an earlier version's pickles name -> the module that has those objects now.
 _MOVED = {
+    "derived": "subclasses",
     "entries": "plans.entries",
-    "planning": "plans.plan",
     "layers": "runtime.layers",
-    "replay": "runtime.replay",
+    "planning": "plans.plan",
+    "replay": "static.replay",
+    "runtime.replay": "static.replay",
 }
 
 
@@ -18,4 +20,4 @@ def register() -> None:
     for old, new in _MOVED.items():
         alias = sys.modules[f"{__package__}.{old}"] = ModuleType(f"{__package__}.{old}")
         current = vars(importlib.import_module(f"{__package__}.{new}"))
-        vars(alias).update({name: value for name, value in current.items() if name[0] != "_"})
+        vars(alias).update({name: value for name, value in current.items() if name[:2] != "__"})

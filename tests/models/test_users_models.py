@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import dtype_bridge as db
 from dtype_bridge import models
 from dtype_bridge.models.plans.patterns import Pattern
-from dtype_bridge.models.runtime import weights
+from dtype_bridge.models.runtime import weight_parts
 
 X, TOKENS = (
     torch.randn(8, 64, generator=torch.Generator().manual_seed(1)),
@@ -199,8 +199,8 @@ def test_calibration_rounds_each_weight_once_and_copies_a_reused_buffer(monkeypa
         buffer = torch.empty(8, 64)
         yield from (buffer.fill_(size) for size in (100, 1, 1))
 
-    model, calls, rounded = mlp(), [], weights.rounded
-    monkeypatch.setattr(weights, "rounded", lambda *a: calls.append(1) or rounded(*a))
+    model, calls, rounded = mlp(), [], weight_parts.rounded
+    monkeypatch.setattr(weight_parts, "rounded", lambda *a: calls.append(1) or rounded(*a))
     plan = models.calibrate(model, models.plan(model, "int8", activations="int8"), batches())
     assert (plan.layers["0"].input_range, len(calls)) == ((1, 100), 2)
 

@@ -13,8 +13,8 @@ import filelock
 from dtype_bridge.checkpoints.files.shards import JOURNAL, ROOM, STEMS, CheckpointError, is_shard
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.reader import NOTES
-from dtype_bridge.models.files import write_whole
 from dtype_bridge.models.interrupts import uninterrupted
+from dtype_bridge.models.json_files import write_whole
 from dtype_bridge.models.plans.hf_config import SIDECAR
 
 _Move = tuple[str, str]  # From and to, relative to the folder.

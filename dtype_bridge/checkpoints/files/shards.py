@@ -16,7 +16,7 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.dtypes.locks import ForkSafeLock
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.models.files import read_json
+from dtype_bridge.models.json_files import read_json
 from dtype_bridge.tensors.storage import FP4_PAIRS, TORCH_DTYPES
 
 STEMS = "model", "diffusion_pytorch_model"  # Of the files of transformers, and of diffusers.

@@ -13,7 +13,7 @@ from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.models.files import PathLike, as_path
+from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.plans.hf_config import SIDECAR
 
 _EXPORTS = ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel"

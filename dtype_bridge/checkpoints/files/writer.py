@@ -19,7 +19,7 @@ from dtype_bridge.checkpoints.hf import vllm
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers
 from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint, Value
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.files import read_json
+from dtype_bridge.models.json_files import read_json
 from dtype_bridge.models.plans.hf_config import without_block
 from dtype_bridge.models.progress import progress
 from dtype_bridge.tensors.quantized import QuantizedTensor

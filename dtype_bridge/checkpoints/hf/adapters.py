@@ -6,7 +6,7 @@ from typing import Any
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.models.files import read_json
+from dtype_bridge.models.json_files import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -17,10 +17,10 @@ from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
 from dtype_bridge.checkpoints.publishers import compressed_tensors, gpt_oss
 from dtype_bridge.checkpoints.publishers.compressed_tensors import Group, input_tensors
 from dtype_bridge.checkpoints.reader import Value
-from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.hf_config import is_expert
+from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import format_of
 from dtype_bridge.tensors.views.shapes import with_row_scales

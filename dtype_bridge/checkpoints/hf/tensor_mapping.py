@@ -13,10 +13,10 @@ from torch import nn
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.hf import expert_stacks
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
-from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames, is_stacking, operations
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import composed, joined
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.stored import SCALES, held
 from dtype_bridge.tensors.quantized import QuantizedTensor
 

@@ -11,9 +11,9 @@ from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_map_only
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.kinds import is_stock, kind_of
+from dtype_bridge.models.layer_kinds import is_stock, kind_of
 from dtype_bridge.models.runtime.experts import product, run_experts
+from dtype_bridge.models.subclasses import original_class
 
 Run = Callable[[Any, Any], Any]
 

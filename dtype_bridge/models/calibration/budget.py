@@ -14,10 +14,10 @@ from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluati
 from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.sensitivity import damages
 from dtype_bridge.models.plans.fused import fused_sets
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan, plan
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.runtime.installation import by_module, trial_layer
-from dtype_bridge.models.runtime.weights import PartMaker
+from dtype_bridge.models.runtime.weight_parts import PartMaker
 
 
 class _Option(NamedTuple):

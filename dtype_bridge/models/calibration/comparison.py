@@ -13,8 +13,8 @@ from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluati
 from dtype_bridge.models.calibration.meter import decibels
 from dtype_bridge.models.calibration.sensitivity import damages, main_output
 from dtype_bridge.models.plans.entries import shown
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan_table import lined_up
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.progress import progress
 
 _SHOWN = 10

@@ -14,12 +14,12 @@ from torch.nn import functional
 
 from dtype_bridge.graphs.ops.operator import each_expert
 from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
-from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, kind_of
+from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
-from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
 from dtype_bridge.models.runtime.installation import by_module
-from dtype_bridge.models.runtime.weights import PartMaker, Parts
+from dtype_bridge.models.runtime.weight_parts import PartMaker, Parts
 from dtype_bridge.models.stored import StoredWeight, held
 
 # The Hessians held at once take this much, or this share of the model's bytes if it is more.

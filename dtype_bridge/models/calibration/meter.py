@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge.models.calibration.tracer import Watcher
 from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.runtime.installation import trial_layer
-from dtype_bridge.models.runtime.operators import Call, run_quantized, scale_rows
-from dtype_bridge.models.runtime.weights import PartMaker
+from dtype_bridge.models.runtime.weight_parts import PartMaker
+from dtype_bridge.models.static.functions import Call, run_quantized, scale_rows
+from dtype_bridge.models.static.tracer import Watcher
 
 _EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no infinity.
 

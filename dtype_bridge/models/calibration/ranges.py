@@ -9,9 +9,7 @@ from torch import nn
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
 from dtype_bridge.models.calibration.meter import Meter, with_sqnr
-from dtype_bridge.models.calibration.tracer import Findings, Tracer
-from dtype_bridge.models.derived import Derived
-from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, is_stock, kind_of
+from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, is_stock, kind_of
 from dtype_bridge.models.plans.choices import SKIPPED
 from dtype_bridge.models.plans.entries import (
     LayerPlan,
@@ -20,12 +18,14 @@ from dtype_bridge.models.plans.entries import (
     operator_place,
     shown,
 )
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import lineage
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime.operators import TABLE
+from dtype_bridge.models.static.functions import TABLE
+from dtype_bridge.models.static.tracer import Findings, Tracer
+from dtype_bridge.models.subclasses import Derived
 from dtype_bridge.tensors.schemes import Scheme
 
 _ROWS = {row.kind: row for row in TABLE}

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, evaluating, real_rows
-from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
 
 

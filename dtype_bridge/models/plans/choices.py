@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
-from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import Names, Pattern, lineage, patterns
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.stored import plans_of
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.storage import format_of, wide_float

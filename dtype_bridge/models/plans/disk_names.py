@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dtype_bridge.models.derived import original_class
 from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.subclasses import original_class
 
 # The children through which torch.compile, activation checkpointing, FSDP and peft hold a module.
 _WRAPPERS = re.compile(

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from dtype_bridge.models.derived import original_class
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.models.plans.hf_config import IGNORED, Choice, Recipe
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import composed, joined, lineage
-from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.subclasses import original_class
 
 
 def _kept_wide(recipe: Recipe, model: Any) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.files import as_path, read_json
+from dtype_bridge.models.json_files import as_path, read_json
 from dtype_bridge.models.plans.entries import can_be_static, naming
 from dtype_bridge.models.plans.patterns import composed, lineage, regex
 from dtype_bridge.tensors.schemes import PRESETS, Scheme

@@ -8,7 +8,7 @@ from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.graph import Support
-from dtype_bridge.models.files import PathLike, as_path, read_json, write_whole
+from dtype_bridge.models.json_files import PathLike, as_path, read_json, write_whole
 from dtype_bridge.models.plans import (
     choices,
     fused,
@@ -19,8 +19,8 @@ from dtype_bridge.models.plans import (
     verdicts,
 )
 from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, Target, operator_place, shown
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import Names, lineage, patterns
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.tensors.schemes import Scheme
 
 

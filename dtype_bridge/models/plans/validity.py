@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
-from dtype_bridge.models.kinds import kind_of
+from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, naming, shown
+from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.plans.survey import Survey, label
 
 
 def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtype_bridge.models.derived import derived, original_class, revert, shallow_copy
 from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime import scripts
+from dtype_bridge.models.runtime import static_setup
 from dtype_bridge.models.runtime.layers import Converted
-from dtype_bridge.models.runtime.weights import Parts, values_of
+from dtype_bridge.models.runtime.weight_parts import Parts, values_of
 from dtype_bridge.models.stored import PLANS, Stored, held, plans_of, slot
+from dtype_bridge.models.subclasses import derived, original_class, revert, shallow_copy
 from dtype_bridge.tensors.casts import cast
 
 _Changes = list[tuple[LayerPlan, Parts]]  # For each weight of one layer.
@@ -97,7 +97,7 @@ def install(
     `parts_of` may fail, and is called twice for a layer if its result cannot be kept. `fill` must
     not fail: it gives the restored modules new weights, in place of their decoded ones.
     """
-    found, modules = scripts.scripts(plan, survey), by_module(layers)
+    found, modules = static_setup.scripts(plan, survey), by_module(layers)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -116,7 +116,7 @@ def install(
         decoded: dict[Stored, nn.Parameter] = {}
         ties: dict[str, Stored] = {}
         with uninterrupted():
-            scripts.take_down(survey)
+            static_setup.take_down(survey)
             for module, names in modules.items():
                 layer, changes = survey.modules[module], []
                 for name in names:
@@ -132,7 +132,7 @@ def install(
                 _make_ordinary(layer, None if fill else decoded)
             if fill is not None:
                 fill()
-            scripts.set_up(plan, survey, found)
+            static_setup.set_up(plan, survey, found)
 
 
 def is_trainable(weight: Any) -> bool:

@@ -12,14 +12,14 @@ from torch.nn import functional
 from torch.utils import _pytree
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.derived import Derived
-from dtype_bridge.models.kinds import EMBEDDING, Bind, is_stock, listed_kind
+from dtype_bridge.models.layer_kinds import EMBEDDING, Bind, is_stock, listed_kind
 from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
 from dtype_bridge.models.runtime import experts
 from dtype_bridge.models.runtime.activations import autocast_dtype, decoded, input_axis
 from dtype_bridge.models.runtime.decoded import guarded
-from dtype_bridge.models.runtime.replay import PathError, is_fused_now
+from dtype_bridge.models.static.replay import PathError, is_fused_now
 from dtype_bridge.models.stored import PLANS, input_slot, slot
+from dtype_bridge.models.subclasses import Derived
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.views.slicing import gathered

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from dtype_bridge.dtypes.errors import DTypeBridgeError
-from dtype_bridge.models.derived import Derived, derived, original_class, shallow_copy
 from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, shown
-from dtype_bridge.models.runtime.operators import OPERATORS, as_call, run_quantized
+from dtype_bridge.models.static.functions import OPERATORS, as_call, run_quantized
 from dtype_bridge.models.stored import SCALES
+from dtype_bridge.models.subclasses import Derived, derived, original_class, shallow_copy
 
 # A step is a child's name, or an operator's kind followed by "()".
 Path = tuple[str, ...]

@@ -14,9 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dtype_bridge.models.calibration.batches import inputs_of
 from dtype_bridge.models.calibration.observers import Observer
 from dtype_bridge.models.plans.entries import LayerPlan, operator_name
-from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.runtime.installation import by_module
-from dtype_bridge.models.runtime.operators import OPERATORS, Call, as_call
+from dtype_bridge.models.static.functions import OPERATORS, Call, as_call
 
 # These read a tensor's description and not its values.
 _QUERIES = {

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.plans.entries import LayerPlan, Range, can_be_static, naming, shown
-from dtype_bridge.models.plans.survey import Survey
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.runtime.activations import fixed_scales
 from dtype_bridge.models.stored import Stored, StoredWeight, held, input_slot, plans_of, slot
 from dtype_bridge.tensors.quantization import quantize

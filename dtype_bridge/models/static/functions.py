@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from dtype_bridge.graphs.ops.conv import conv, conv_transpose
 from dtype_bridge.graphs.ops.matmul import linear, matmul
-from dtype_bridge.models.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
+from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
 from dtype_bridge.models.plans.entries import OperatorPlan
 from dtype_bridge.models.runtime.activations import (
     autocast_dtype,

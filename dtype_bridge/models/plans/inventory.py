@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.derived import original_class
-from dtype_bridge.models.kinds import EMBEDDING, Kind, kind_of
+from dtype_bridge.models.layer_kinds import EMBEDDING, Kind, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
 from dtype_bridge.models.plans.patterns import joined, lineage
 from dtype_bridge.models.stored import (
@@ -21,6 +20,7 @@ from dtype_bridge.models.stored import (
     plans_of,
     slot,
 )
+from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
 _ROUTERS = "router", "gate", "shared_expert_gate"  # As siblings of a module called "experts".

@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.derived import derived, revert
 from dtype_bridge.models.plans.entries import OperatorPlan, naming, operator_place, shown
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.plans.survey import Survey
 from dtype_bridge.models.runtime.layers import STEP, Converted, Folded
-from dtype_bridge.models.runtime.operators import TABLE, scale_rows
-from dtype_bridge.models.runtime.replay import SCRIPT, Script, Scripted, Step, scripted
+from dtype_bridge.models.static.functions import TABLE, scale_rows
+from dtype_bridge.models.static.replay import SCRIPT, Script, Scripted, Step, scripted
 from dtype_bridge.models.stored import SCALES
+from dtype_bridge.models.subclasses import derived, revert
 
 _INPUTS = {
     row.kind: int(bool(row.graph)) if row.weight else len(row.operands)

@@ -1,0 +1,1 @@
+"""Functional operators that calibration traced, and that run on static scales."""
