@@ -57,8 +57,8 @@ def _decoder(w: StoredMatrix, dtype: torch.dtype, card: int) -> str:
     return "pairs" if w.element.name in ("float4_e2m1fn", "int4", "float8_e4m3fn") else ""
 
 
-def _recipe(w: Any, tile: Tile, dtype: torch.dtype, card: int) -> Any:
-    from dtype_bridge.graphs.routes.triton.kernel import Recipe
+def _config(w: Any, tile: Tile, dtype: torch.dtype, card: int) -> Any:
+    from dtype_bridge.graphs.routes.triton.kernel import ProductConfig
     from dtype_bridge.tensors.kernels.triton_codec import codec_of
 
     height, width = w.block
@@ -68,7 +68,7 @@ def _recipe(w: Any, tile: Tile, dtype: torch.dtype, card: int) -> Any:
     depth = min(tile.depth, width if within_block else 64 if w.element.bits == 6 else 256)
     scaled_early = width < depth and grid[1] > 1
     fits_half = w.element.max * w.scale.max <= 65504
-    return Recipe(
+    return ProductConfig(
         element=codec_of(w.element),
         scale=None if w.scale.bits == 32 else codec_of(w.scale),
         pack=pack_size(w.element.bits),
@@ -102,8 +102,8 @@ def _arithmetic(
     from dtype_bridge.tensors.kernels.triton_launch import Launch
 
     products = problem.operator.products(problem.options, problem.samples)
-    recipes = {spec_of(p.w): _recipe(stored_matrix(p.w), tile, dtype, card) for p in products}
-    only = next(iter(recipes.values())) if len(recipes) == 1 else None
+    configs = {spec_of(p.w): _config(stored_matrix(p.w), tile, dtype, card) for p in products}
+    only = next(iter(configs.values())) if len(configs) == 1 else None
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     x, w, offsets, _ = products[0]
     rows, shape = math.prod(x.shape[:-1]), (*x.shape[:-1], w.shape[-2])
@@ -118,7 +118,7 @@ def _arithmetic(
         out = allocate(size=shape, dtype=kind, device=x.device)
         stored = [None if t is None else as_bytes(t) for t in (w.data, w.scale, w.zero_point)]
         others = [None if t is None else t.contiguous() for t in (offsets, bias)]
-        arguments = x, *stored, w.global_scale, *others, out, rows, only or recipes[spec_of(w)]
+        arguments = x, *stored, w.global_scale, *others, out, rows, only or configs[spec_of(w)]
         launch = Launch(kernel.multiply, grid, arguments, options)
         if not x.is_meta:
             launch.run()
