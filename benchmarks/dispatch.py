@@ -37,7 +37,7 @@ def cached_call(scheme: str | None, gpu: str) -> list[str]:
 
     def choice(search: selection.Search) -> object:
         target = gpus.target_for(gpu, ("cuda", "matmul"))
-        return selection.verdict(search.problem, target, "cudnn")[0]
+        return selection.forecast(search.problem, target, "cudnn")[0]
 
     with (
         mock.patch.object(selection.Search, "choice", choice),

@@ -10,7 +10,7 @@ import dtype_bridge as db
 from dtype_bridge.cli import problems, reports
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
-from dtype_bridge.graphs.gpus import USUAL_CARDS
+from dtype_bridge.graphs.gpus import USUAL_GPUS
 from dtype_bridge.tensors.schemes import PRESETS
 
 DOCS = Path(__file__).parent
@@ -69,8 +69,8 @@ def support() -> str:
             else support.route or support.status
         )
 
-    rows = [[*row, *[cell(graph.check(gpu)) for gpu in USUAL_CARDS]] for *row, graph in found]
-    return table(["Operator", "Input", "Weight", *USUAL_CARDS], rows)
+    rows = [[*row, *[cell(graph.check(gpu)) for gpu in USUAL_GPUS]] for *row, graph in found]
+    return table(["Operator", "Input", "Weight", *USUAL_GPUS], rows)
 
 
 def accuracies() -> list[tuple[str, float, float]]:

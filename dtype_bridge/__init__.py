@@ -28,16 +28,25 @@ from dtype_bridge.dtypes.registry import (  # noqa: E402
     library_type,
     register_library,
 )
+from dtype_bridge.dtypes.version import __version__ as __version__  # noqa: E402
 
 if _typing.TYPE_CHECKING:
-    from dtype_bridge.graphs.graph import Graph, Support, graph
-    from dtype_bridge.graphs.ops.attention import attention
-    from dtype_bridge.graphs.ops.conv import conv, conv_graph, conv_transpose
-    from dtype_bridge.graphs.ops.gated import gated_linear
-    from dtype_bridge.graphs.ops.grouped import grouped_linear
-    from dtype_bridge.graphs.ops.matmul import linear, matmul, matmul_graph
+    from dtype_bridge.graphs.functional import (
+        attention,
+        conv,
+        conv_graph,
+        conv_transpose,
+        gated_linear,
+        graph,
+        grouped_linear,
+        linear,
+        matmul,
+        matmul_graph,
+    )
+    from dtype_bridge.graphs.graph import Graph
     from dtype_bridge.graphs.runtime.cache import cache_info, clear_cache
     from dtype_bridge.graphs.runtime.selection import EmulationWarning
+    from dtype_bridge.graphs.support import Support
     from dtype_bridge.graphs.user_graphs import check, cudnn_matmul, pygraph
     from dtype_bridge.graphs.user_graphs import compile as compile
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
@@ -52,7 +61,6 @@ if _typing.TYPE_CHECKING:
     from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
     from dtype_bridge.tensors.views.joining import cat, stack
 
-__version__ = "0.3.0"
 # `compile` is public too, but `import *` must not hide the builtin.
 __all__ = [
     "ArgumentError", "DTypeBridgeError", "DataType", "EmulationWarning", "Graph",
@@ -81,12 +89,10 @@ _LAZY = {
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
     "graphs.runtime.cache": "cache_info clear_cache",
     "graphs.user_graphs": "check compile cudnn_matmul pygraph",
-    "graphs.graph": "Graph Support graph",
-    "graphs.ops.attention": "attention",
-    "graphs.ops.conv": "conv conv_graph conv_transpose",
-    "graphs.ops.gated": "gated_linear",
-    "graphs.ops.grouped": "grouped_linear",
-    "graphs.ops.matmul": "linear matmul matmul_graph",
+    "graphs.graph": "Graph",
+    "graphs.support": "Support",
+    "graphs.functional": "attention conv conv_graph conv_transpose gated_linear graph "
+    "grouped_linear linear matmul matmul_graph",
     "graphs.runtime.selection": "EmulationWarning",
 }
 

@@ -28,10 +28,10 @@ Sizes = Annotated[list[str], Argument(help="MxNxK. M may be a list, as in 1,16,2
 
 
 def _judge(graphs: dict[Any, Any], gpus: list[str] | None, strict: bool, json: bool) -> None:
-    from dtype_bridge.graphs.gpus import USUAL_CARDS
+    from dtype_bridge.graphs.gpus import USUAL_GPUS
 
     names = [name for given in gpus or ["all"] for name in given.split(",")]
-    cards = [card for name in names for card in (USUAL_CARDS if name.lower() == "all" else [name])]
+    cards = [card for name in names for card in (USUAL_GPUS if name.lower() == "all" else [name])]
     verdicts = {rows: {card: graph.check(card) for card in cards} for rows, graph in graphs.items()}
     if json:
         plain = {

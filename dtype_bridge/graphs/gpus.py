@@ -1,5 +1,6 @@
-"""Cards described well enough for cuDNN to plan and compile for them while they are absent."""
+"""The table of GPUs: what each can do, and enough of a description to compile for an absent one."""
 
+import enum
 import functools
 import json
 import re
@@ -7,28 +8,80 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dtype_bridge._compat import torch as compat
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
 
 
-class Card(NamedTuple):
+class Ability(enum.Enum):
+    """What a GPU's tensor cores multiply, and which kernels its libraries have for it."""
+
+    BFLOAT16 = enum.auto()
+    INT8 = enum.auto()
+    FP8 = enum.auto()
+    FP8_BLOCKS = enum.auto()  # cuBLASLt's float32 scales for blocks of 128.
+    BLOCK_SCALED = enum.auto()  # MXFP8, MXFP4 and NVFP4.
+    ASYNC_MMA = enum.auto()  # wgmma or tcgen05, where older and smaller GPUs have mma.sync.
+    SHAPE_OVERRIDES = enum.auto()  # cuDNN's kernels take the number of rows at each call.
+    ATTENTION = enum.auto()
+    FP8_ATTENTION = enum.auto()
+    FP8_ATTENTION_BOTTOM_RIGHT = enum.auto()
+    FP8_ATTENTION_16_BIT_OUTPUT = enum.auto()
+    MXFP8_ATTENTION = enum.auto()
+    TORCH_MXFP4 = enum.auto()
+    TORCH_EXPERTS = enum.auto()  # Elsewhere torch loops over the experts, and waits to do so.
+    TORCH_FP8_EXPERTS = enum.auto()
+
+
+# Compute capability, as cuDNN counts it -> the abilities of GPUs from there up to the next row.
+_ABILITIES = {
+    0: "SHAPE_OVERRIDES",
+    750: "INT8 SHAPE_OVERRIDES",
+    800: "BFLOAT16 INT8 SHAPE_OVERRIDES ATTENTION",
+    890: "BFLOAT16 INT8 FP8 SHAPE_OVERRIDES ATTENTION",
+    900: "BFLOAT16 INT8 FP8 FP8_BLOCKS ASYNC_MMA ATTENTION FP8_ATTENTION "
+    "TORCH_EXPERTS TORCH_FP8_EXPERTS",
+    1000: "BFLOAT16 INT8 FP8 BLOCK_SCALED ASYNC_MMA SHAPE_OVERRIDES ATTENTION FP8_ATTENTION "
+    "FP8_ATTENTION_BOTTOM_RIGHT FP8_ATTENTION_16_BIT_OUTPUT MXFP8_ATTENTION "
+    "TORCH_MXFP4 TORCH_EXPERTS",
+    1100: "BFLOAT16 INT8 FP8 BLOCK_SCALED SHAPE_OVERRIDES",
+    1200: "BFLOAT16 INT8 FP8 BLOCK_SCALED SHAPE_OVERRIDES ATTENTION FP8_ATTENTION "
+    "FP8_ATTENTION_BOTTOM_RIGHT",
+    1300: "BFLOAT16 INT8 FP8 BLOCK_SCALED SHAPE_OVERRIDES",
+}
+
+
+@functools.cache
+def _abilities_at(capability: int) -> frozenset[Ability]:
+    row = max(least for least in _ABILITIES if least <= capability)
+    return frozenset(Ability[name] for name in _ABILITIES[row].split())
+
+
+class Gpu(NamedTuple):
     name: str
-    version: int  # The compute capability as cuDNN counts it: 900 for 9.0.
+    capability: int  # The compute capability as cuDNN counts it: 900 for 9.0.
     processors: int
     shared_memory: int  # The most that one block may ask for.
-    properties: str | None = None  # cuDNN's JSON. A card that is here needs none.
+    properties: str | None = None  # cuDNN's JSON. A GPU that is present needs none.
+
+    @property
+    def generation(self) -> int:
+        return self.capability // 100
 
     @property
     def key(self) -> tuple[int, int, int]:
         """What a kernel is built for. cuDNN checks the other limits when it loads one."""
-        return self.version, self.processors, self.shared_memory
+        return self.capability, self.processors, self.shared_memory
+
+    def has(self, ability: Ability) -> bool:
+        return ability in _abilities_at(self.capability)
 
 
-# Written from the cards' specifications, not exported from real ones.
+# Written from the vendor's specifications, not exported from real GPUs.
 _COLUMNS = (
     "deviceVer", "multiProcessorCount", "maxSharedMemoryPerBlockOptin", "l2CacheSize",
     "totalGlobalMem", "maxThreadsPerSM", "maxCtasPerSM", "memoryBusWidth",
 )  # fmt: skip
-_CARDS = {
+_GPUS = {
     "a100": (800, 108, 166912, 40 << 20, 85 * 10**9, 2048, 32, 5120),
     "l40s": (890, 142, 101376, 96 << 20, 48 * 10**9, 1536, 24, 384),
     "h100": (900, 132, 232448, 50 << 20, 85 * 10**9, 2048, 32, 5120),
@@ -38,7 +91,7 @@ _CARDS = {
     "h200": (900, 132, 232448, 50 << 20, 150 * 10**9, 2048, 32, 6144),
     "gb200": (1000, 152, 232448, 132644864, 198 * 10**9, 2048, 32, 7680),
 }
-_SHARED = {
+_COMMON_PROPERTIES = {
     "driverVer": 13000, "cudaDeviceId": 0, "pciDeviceId": 0, "isTccDriver": 0,
     "supportCoopLaunch": 1, "smCountOrigin": 0, "warpSize": 32,
     "maxGridSize": [2147483647, 65535, 65535], "maxBlockSize": [1024, 1024, 64],
@@ -46,39 +99,48 @@ _SHARED = {
     "reservedSharedMemoryPerBlock": 1024, "maxThreadsPerBlock": 1024,
     "smClockRateKHz": 1980000, "memClockRateKHz": 2619000,
 }  # fmt: skip
-_MAY_BE_ZERO = {key for key, value in _SHARED.items() if value == 0} | {"supportCoopLaunch"}
-# An architecture's name, such as sm90, stands for its first card above.
-_ARCHITECTURES = {f"sm{row[0] // 10}": name for name, row in reversed(_CARDS.items())}
-_PRODUCT_NAME = re.compile(r"(?:nvidia)?(?:geforce)?(.*?)(?:sxm\d?)?(?:\d\dgb)?(?:hbm3e?)?")
-USUAL_CARDS = tuple(_CARDS)[:5]  # One of each kind of tensor core.
+_MAY_BE_ZERO = "cudaDeviceId", "pciDeviceId", "isTccDriver", "smCountOrigin", "supportCoopLaunch"
+# An architecture's name, such as sm90, stands for its first GPU above.
+_ARCHITECTURES = {f"sm{row[0] // 10}": name for name, row in reversed(_GPUS.items())}
+_VENDOR_WORDS = re.compile(r"^(nvidia)?(geforce)?|(sxm\d?)?(\d\dgb)?(hbm3e?)?$")
+GPU_NAMES = tuple(_GPUS)
+USUAL_GPUS = GPU_NAMES[:5]  # One of each kind of tensor core.
 
 
-def _from_properties(properties: Any) -> Card:
-    if not isinstance(properties, dict):
-        raise ArgumentError(
-            f"A GPU is one of {tuple(_CARDS)}, or cuDNN's JSON description of a card."
-        )
+def _from_properties(exported: object) -> Gpu:
+    if not isinstance(exported, dict):
+        raise ArgumentError(f"A GPU is one of {GPU_NAMES}, or cuDNN's JSON description of one.")
     # cuDNN 9.29 needs the bus width, which earlier versions do not export.
-    properties = {"deviceName": "a card", "memoryBusWidth": 5120} | properties
+    properties = {"deviceName": "a GPU", "memoryBusWidth": 5120} | exported
     # cuDNN divides by some of these, and does not look first.
-    for key in (*_COLUMNS, *_SHARED):
-        value, least = properties.get(key), int(key not in _MAY_BE_ZERO)
+    for key in (*_COLUMNS, *_COMMON_PROPERTIES):
+        value = properties.get(key)
+        least = 0 if key in _MAY_BE_ZERO else 1
         numbers = value if isinstance(value, list) else [value]
-        if not all(isinstance(n, int) and least <= n < 2**48 for n in numbers):
+        if not all(isinstance(number, int) and least <= number < 2**48 for number in numbers):
             raise ArgumentError(f"The GPU's description needs a {key} from {least}, not {value!r}.")
-    facts = [properties[key] for key in _COLUMNS[:3]]
-    return Card(str(properties["deviceName"]), *facts, json.dumps(properties))  # type: ignore[call-arg]
+    return Gpu(
+        name=str(properties["deviceName"]),
+        capability=exported["deviceVer"],
+        processors=exported["multiProcessorCount"],
+        shared_memory=exported["maxSharedMemoryPerBlockOptin"],
+        properties=json.dumps(properties),
+    )
 
 
-def find_card(gpu: object) -> Card:
-    """From a name, or from what `cudnn.create_device_properties(0).serialize()` gave on a card."""
+def _named(given: str) -> Gpu:
+    letters = "".join(filter(str.isalnum, given[:200].lower()))
+    name = _ARCHITECTURES.get(letters.rstrip("af")) or _VENDOR_WORDS.sub("", letters)
+    if name not in _GPUS:
+        raise ArgumentError(f"Unknown GPU {given!r}. {suggest(name, [*_GPUS, *_ARCHITECTURES])}")
+    own_properties = dict(zip(_COLUMNS, _GPUS[name], strict=True))
+    return _from_properties(_COMMON_PROPERTIES | own_properties | {"deviceName": name})
+
+
+def find_gpu(gpu: object) -> Gpu:
+    """Takes a name, or what `cudnn.create_device_properties(0).serialize()` gave on a GPU."""
     if isinstance(gpu, str) and "{" not in gpu:
-        letters = "".join(filter(str.isalnum, gpu[:200].lower()))
-        name = _ARCHITECTURES.get(letters.rstrip("af")) or _PRODUCT_NAME.fullmatch(letters)[1]  # type: ignore[index]
-        if name not in _CARDS:
-            raise ArgumentError(f"Unknown GPU {gpu!r}. {suggest(name, [*_CARDS, *_ARCHITECTURES])}")
-        row = dict(zip(_COLUMNS, _CARDS[name], strict=True))
-        return _from_properties(_SHARED | row | {"deviceName": name})
+        return _named(gpu)
     try:
         text = bytes(gpu) if isinstance(gpu, list) else gpu
         properties = json.loads(text) if isinstance(text, str | bytes) else text
@@ -88,12 +150,18 @@ def find_card(gpu: object) -> Card:
 
 
 @functools.cache
-def card_at(index: int) -> Card:
-    found: Any = torch.cuda.get_device_properties(index)
-    version = 100 * found.major + 10 * found.minor
-    return Card(
-        found.name, version, found.multi_processor_count, found.shared_memory_per_block_optin
+def gpu_at(index: int) -> Gpu:
+    properties: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack a field.
+    return Gpu(
+        name=properties.name,
+        capability=100 * properties.major + 10 * properties.minor,
+        processors=properties.multi_processor_count,
+        shared_memory=properties.shared_memory_per_block_optin,
     )
+
+
+def is_gpu_present() -> bool:
+    return torch.cuda.is_available() and not torch.version.hip
 
 
 class Settings(NamedTuple):
@@ -103,35 +171,42 @@ class Settings(NamedTuple):
     deterministic: bool
 
 
-def current_settings(backend: tuple[str, str]) -> tuple[bool, bool]:
-    """The fields of Settings. torch's public getters take several times as long as these."""
-    deterministic = torch._C._get_deterministic_algorithms()
-    if backend[1] == "conv":
-        deterministic = deterministic or torch._C._get_cudnn_deterministic()
-    return torch._C._get_fp32_precision_getter(*backend) == "tf32", deterministic
+def current_settings(tf32_switch: tuple[str, str]) -> tuple[bool, bool]:
+    """Returns the fields of Settings as a plain tuple, since every call on a GPU asks."""
+    deterministic = compat.are_algorithms_deterministic()
+    if tf32_switch[1] == "conv":
+        deterministic = deterministic or compat.is_cudnn_deterministic()
+    return compat.float32_precision(*tf32_switch) == "tf32", deterministic
 
 
 class Target(NamedTuple):
     """Where a problem is to run."""
 
-    card: Card | None  # None for every device that is not an NVIDIA card.
-    device: torch.device | None  # None for a card that is only described.
+    gpu: Gpu | None  # None for every device that is not an NVIDIA GPU.
+    device: torch.device | None  # None for a GPU that is only described.
     settings: Settings
 
     @property
-    def is_real_card(self) -> bool:
-        return self.card is not None and self.card.properties is None
+    def is_real_gpu(self) -> bool:
+        return self.gpu is not None and self.gpu.properties is None
+
+    @property
+    def nvidia_gpu(self) -> Gpu:
+        """The GPU, for code that runs on NVIDIA's alone."""
+        assert self.gpu is not None
+        return self.gpu
 
 
-def target_on(device: torch.device, backend: tuple[str, str]) -> Target:
-    card = card_at(device.index) if device.type == "cuda" and not torch.version.hip else None
-    return Target(card, device, Settings(*current_settings(backend)))
+def target_on(device: torch.device, tf32_switch: tuple[str, str]) -> Target:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    gpu = gpu_at(device.index) if is_nvidia else None
+    return Target(gpu, device, Settings(*current_settings(tf32_switch)))
 
 
-def target_for(gpu: object, backend: tuple[str, str]) -> Target:
-    """From a user's `gpu`: a name, an exported description, or None for the current CUDA device."""
+def target_for(gpu: object, tf32_switch: tuple[str, str]) -> Target:
+    """Takes a user's `gpu`: a name, an exported description, or None for the current device."""
     if gpu is not None:
-        return Target(find_card(gpu), None, Settings(*current_settings(backend)))
-    if not torch.cuda.is_available() or torch.version.hip:
-        raise ArgumentError('There is no CUDA device here. Name a card, such as "h100".')
-    return target_on(torch.device("cuda", torch.cuda.current_device()), backend)
+        return Target(find_gpu(gpu), None, Settings(*current_settings(tf32_switch)))
+    if not is_gpu_present():
+        raise ArgumentError('There is no CUDA device here. Name a GPU, such as "h100".')
+    return target_on(torch.device("cuda", torch.cuda.current_device()), tf32_switch)

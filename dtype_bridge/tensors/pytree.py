@@ -1,96 +1,89 @@
 """A QuantizedTensor as a pytree, whose leaves are its codes and scales."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from dtype_bridge._compat.torch import GetAttrKey, register_pytree_node
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import Links, Quantized, QuantizedBase, tensor_names
 from dtype_bridge.tensors.layout import as_axis, axes_of, layout_of
-from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.spec import QuantizedSpec
 from dtype_bridge.tensors.storage import format_of, packed_bytes
 
-if TYPE_CHECKING:
-    from dtype_bridge.tensors.quantized import QuantizedTensor
+
+@dataclass(frozen=True)
+class _Context:
+    spec: QuantizedSpec
+    links: Links | None = field(compare=False)  # Two structures are equal whatever these are.
 
 
-class _Aside:
-    """Travels in a tree's structure, but two structures are equal whatever it holds."""
-
-    def __init__(self, links: Any) -> None:
-        self.links = links
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Aside)
-
-    def __hash__(self) -> int:
-        return 0
+def _flatten(q: QuantizedBase) -> tuple[list[Any], _Context]:
+    return [getattr(q, name) for name in tensor_names(q.scheme)], _Context(q._spec, q._links)
 
 
-def _names(scheme: Scheme) -> list[str]:
-    return (
-        ["data", "scale"]
-        + ["global_scale"] * scheme.global_scale
-        + ["zero_point"] * scheme.zero_point
-    )
+def _flatten_with_keys(q: QuantizedBase) -> tuple[list[Any], _Context]:
+    leaves, context = _flatten(q)
+    keys = map(GetAttrKey, tensor_names(q.scheme))
+    return list(zip(keys, leaves, strict=True)), context
 
 
-def _flatten(q: "QuantizedTensor") -> tuple[list[Any], tuple[Any, ...]]:
-    facts = q.scheme, q.shape, q.axis, q.dtype, q.swizzled, _Aside(q._links)
-    return [getattr(q, name) for name in _names(q.scheme)], facts
+def _parts_agree(q: QuantizedBase) -> bool:
+    """Returns whether the codes, scales and zero points have the shapes that the spec calls for."""
+    apart = q.scale.dim() - 1 if q.swizzled else None
+    if q.batch_dims > min(axes_of(q.axis)) or (apart or 0) >= q.ndim:
+        return False
+    layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
+    wanted = [
+        (q.data, layout.data),
+        (q.scale, layout.scale_shape(q.swizzled)),
+        (q.zero_point, layout.grid),
+        (q.global_scale, tuple(q.shape[: q.batch_dims])),
+    ]
+    return all(part is None or tuple(part.shape) == shape for part, shape in wanted)
 
 
-def _flatten_with_keys(q: "QuantizedTensor") -> tuple[list[Any], tuple[Any, ...]]:
-    leaves, facts = _flatten(q)
-    return list(zip(map(_pytree.GetAttrKey, _names(q.scheme)), leaves, strict=True)), facts
-
-
-def _refitted(q: "QuantizedTensor") -> "QuantizedTensor":
-    """With the shape of its leaves, which may have been cut, or gained or lost leading axes."""
-    old, data, bits = q.shape or (1,), q.data, format_of(q.scheme.element).bits
-    added, packed = data.dim() - len(old), axes_of(q.axis)[-1]
-    width = packed_bytes(old[packed], bits)
-    if added == 0 and list(data.shape) == [
-        width if n == packed else size for n, size in enumerate(old)
-    ]:
+def _refitted(q: Quantized) -> Quantized:
+    """Gives `q` the shape of its leaves, which may be cut, or have gained or lost leading axes."""
+    old_shape, data, bits = q.shape or (1,), q.data, format_of(q.scheme.element).bits
+    packed_axis = axes_of(q.axis)[-1]
+    old_data_shape = list(old_shape)
+    old_data_shape[packed_axis] = old_bytes = packed_bytes(old_shape[packed_axis], bits)
+    if list(data.shape) == old_data_shape:
         return q._with_proxy([q], lambda proxy: proxy.to(data.device))
-    axes, shape = [axis + added for axis in axes_of(q.axis)], list(data.shape)
+
+    axes = [axis + data.dim() - len(old_shape) for axis in axes_of(q.axis)]
     if min(axes) >= 0:
-        cut = shape[axes[-1]]
-        shape[axes[-1]] = old[packed] if cut == width else cut * 8 // bits
+        shape, new_bytes = list(data.shape), data.shape[axes[-1]]
+        shape[axes[-1]] = (
+            old_shape[packed_axis] if new_bytes == old_bytes else new_bytes * 8 // bits
+        )
         q = q._with(shape=torch.Size(shape), axis=as_axis(axes), _links=None)
-        apart = q.scale.dim() - 1 if q.swizzled else None
-        if q.batch_dims <= min(axes) and (apart or 0) < len(shape):
-            layout = layout_of(shape, q.scheme, q.axis, q.batch_dims, apart)
-            wanted = [
-                (data, layout.data),
-                (q.scale, layout.scale_shape(q.swizzled)),
-                (q.zero_point, layout.grid),
-                (q.global_scale, tuple(shape[: q.batch_dims])),
-            ]
-            # Tiles are padded, so their size does not show that they were cut with the codes.
-            recut = q.swizzled and shape[apart:] != list(old[len(old) - len(shape[apart:]) :])
-            if not recut and all(t is None or tuple(t.shape) == size for t, size in wanted):
-                return q
+        # Tiles are padded, so their size does not show that they were cut with the codes.
+        tiled = shape[q.scale.dim() - 1 :] if q.swizzled else []
+        if tiled == list(old_shape[len(old_shape) - len(tiled) :]) and _parts_agree(q):
+            return q
     raise ArgumentError(
         f"Codes of shape {tuple(data.shape)} and scales of shape {tuple(q.scale.shape)} make no "
         f"{q.scheme} tensor. Index, split or reshape the QuantizedTensor itself."
     )
 
 
-def register(cls: type, assembled: Callable[..., "QuantizedTensor"]) -> None:
-    def unflatten(leaves: Any, facts: Any) -> "QuantizedTensor":
-        found = dict(zip(_names(facts[0]), leaves, strict=True))
-        tensors = [found.get(name) for name in ("data", "scale", "global_scale", "zero_point")]
-        q = assembled(*tensors, *facts[:-1], facts[-1].links)
-        return _refitted(q) if all(isinstance(leaf, Tensor) for leaf in found.values()) else q
+def _unflatten(cls: type[Quantized], leaves: Iterable[Any], context: _Context) -> Quantized:
+    parts = dict(zip(tensor_names(context.spec.scheme), leaves, strict=True))
+    q = cls._assemble(context.spec, links=context.links, **parts)
+    return _refitted(q) if all(isinstance(leaf, Tensor) for leaf in parts.values()) else q
 
-    _pytree.register_pytree_node(
+
+def register(cls: type[QuantizedBase]) -> None:
+    register_pytree_node(
         cls,
         _flatten,
-        unflatten,
+        functools.partial(_unflatten, cls),
         serialized_type_name="dtype_bridge.QuantizedTensor",
         flatten_with_keys_fn=_flatten_with_keys,
     )

@@ -23,8 +23,8 @@ def format_of(dtype: object) -> Format:
         return _RECORDS[dtype]
     if isinstance(dtype, torch.dtype) and dtype in _FORMATS:
         return _FORMATS[dtype]
-    found = named(dtype) if isinstance(dtype, str) else None
-    return info(dtype) if found is None else found
+    record = named(dtype) if isinstance(dtype, str) else None
+    return info(dtype) if record is None else record
 
 
 def is_narrow(record: Format) -> bool:
@@ -46,12 +46,12 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def wide_float(dtype: object, role: str) -> torch.dtype:
-    found = TORCH_DTYPES.get(format_of(dtype).name)
-    if found is None or found not in WIDE_FLOATS:
+    in_torch = TORCH_DTYPES.get(format_of(dtype).name)
+    if in_torch is None or in_torch not in WIDE_FLOATS:
         raise ArgumentError(
             f"{role} must be float16, bfloat16, float32 or float64, but is {format_of(dtype).name}."
         )
-    return found
+    return in_torch
 
 
 def check_tensor(tensor: object, role: str) -> None:

@@ -15,8 +15,8 @@ from cases import BF16, E4M3, meta
 from helpers import ROOT, python
 
 import dtype_bridge as db
-from dtype_bridge.graphs.gpus import USUAL_CARDS, find_card, target_for
-from dtype_bridge.graphs.routes.cudnn import library, offers, plans
+from dtype_bridge.graphs.gpus import USUAL_GPUS, find_gpu, target_for
+from dtype_bridge.graphs.routes.cudnn import candidates, library, plans
 from dtype_bridge.graphs.runtime import selection
 
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
@@ -46,10 +46,10 @@ def heads(kind, queries=256, **options):
 
 
 def first_plan(graph, gpu):
-    """cuDNN's first offer that has a kernel, and that kernel's plan."""
+    """cuDNN's first candidate that has a kernel, and that kernel's plan."""
     problem = graph._problem
-    choice = selection.verdict(problem, target_for(gpu, problem.operator.backend), "cudnn")[0]
-    return choice.offer, choice.kernel.prepare.args[-1]
+    choice = selection.forecast(problem, target_for(gpu, problem.operator.tf32_switch), "cudnn")[0]
+    return choice.candidate, choice.kernel.prepare.args[-1]
 
 
 def instructions_of(plan, tmp_path):
@@ -67,7 +67,7 @@ def instructions_of(plan, tmp_path):
 # On a described h100, only some versions of cuDNN have Hopper's own kernel for int8.
 NARROW = {
     "fp8": dict.fromkeys(["l40s", "rtx5090"], "QMMA") | {"h100": "QGMMA", "b200": "UTCQMMA"},
-    "int8": dict.fromkeys(USUAL_CARDS, "IMMA") | {"h100": "IG?MMA", "b200": "UTCIMMA"},
+    "int8": dict.fromkeys(USUAL_GPUS, "IMMA") | {"h100": "IG?MMA", "b200": "UTCIMMA"},
     "mxfp8": {"b200": "UTCQMMA", "rtx5090": "QMMA.SF"},
     "mxfp4": {"b200": "UTCOMMA", "rtx5090": "OMMA.SF"},
     "nvfp4": {"b200": "UTCOMMA", "rtx5090": "OMMA.SF"},
@@ -75,15 +75,15 @@ NARROW = {
 
 
 @pytest.mark.verdicts
-@pytest.mark.parametrize("gpu", USUAL_CARDS)
+@pytest.mark.parametrize("gpu", USUAL_GPUS)
 @pytest.mark.parametrize("scheme", NARROW)
 def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, tmp_path):
     graph, native = layer(scheme, scheme), gpu in NARROW[scheme]
     assert graph.check(gpu).status == ("native" if native else "emulated")
-    offer, plan = first_plan(graph, gpu)
+    candidate, plan = first_plan(graph, gpu)
     native = native and not (IS_OLD and (scheme, gpu) == ("fp8", "h100"))
     instructions = instructions_of(plan, tmp_path)
-    assert native == (not offer.widening)
+    assert native == (not candidate.upcast)
     assert re.search(NARROW[scheme][gpu] if native else "BF16", instructions)
     assert "TF32" not in instructions
 
@@ -120,10 +120,10 @@ def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, 
     ],
 )
 def test_one_cudnn_kernel_does_it_with_the_right_instruction(graph, gpu, expected, tmp_path):
-    offer, plan = first_plan(graph(), gpu)
+    candidate, plan = first_plan(graph(), gpu)
     instructions = instructions_of(plan, tmp_path)
     assert re.search(expected, instructions) and "TF32" not in instructions
-    assert offer.fusion == 0
+    assert candidate.fusion == 0
 
 
 @pytest.mark.verdicts
@@ -132,8 +132,8 @@ def test_one_cudnn_kernel_does_it_with_the_right_instruction(graph, gpu, expecte
 def test_no_engine_of_a_native_fp8_graph_multiplies_in_float16(operator, gpu, tmp_path):
     convolution = db.conv_graph(meta("fp8", 2, 64, 9, 9), meta("fp8", 64, 64, 3, 3))
     graph = layer("fp8", "fp8") if operator == "linear" else convolution
-    target = target_for(gpu, graph._problem.operator.backend)
-    request = offers.request_for(graph._descriptions(target.card.version)[0], target)
+    target = target_for(gpu, graph._problem.operator.tf32_switch)
+    request = candidates.request_for(graph._best_description(target.gpu), target)
     compiler = plans._Compiler(request, target)
     engines = {name.partition("_")[0]: name for name in reversed(compiler.names)}
     blobs = [compiler.blob(name) for name in engines.values() if not compiler.is_barred(name)]
@@ -233,14 +233,14 @@ def test_an_output_scheme_is_fused_on_b200_and_shows_its_cost_elsewhere():
 @pytest.mark.driver
 def test_an_error_of_ours_is_no_verdict():
     target = target_for("h100", ("cuda", "matmul"))
-    damaged = target._replace(card=target.card._replace(properties='{"deviceVer": 900}'))
+    damaged = target._replace(gpu=target.gpu._replace(properties='{"deviceVer": 900}'))
     with pytest.raises(RuntimeError):
-        selection.verdict(layer(BF16, BF16, 64, 48, 80)._problem, damaged, "cudnn")
+        selection.forecast(layer(BF16, BF16, 64, 48, 80)._problem, damaged, "cudnn")
 
 
 @pytest.mark.verdicts
 def test_a_card_may_be_an_export_or_a_name_as_typed():
-    exported = library.frontend().create_device_properties(find_card("b200").properties).serialize()
+    exported = library.frontend().create_device_properties(find_gpu("b200").properties).serialize()
     graph = layer("mxfp4", "mxfp4", activation="relu")
     verdicts = [graph.check(name) for name in (exported, " NVIDIA B200", "sm_100", "b200")]
     assert len(set(verdicts)) == 1 and verdicts[0].status == "native"
@@ -257,7 +257,7 @@ def test_a_card_may_be_an_export_or_a_name_as_typed():
     ],
 )
 def test_cards_go_by_their_usual_names(name, version):
-    assert find_card(name).version == version
+    assert find_gpu(name).capability == version
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_cards_go_by_their_usual_names(name, version):
         ("{oops", "not JSON"),
         (3, "one of"),
         (
-            json.loads(find_card("h100").properties) | {"multiProcessorCount": 0},
+            json.loads(find_gpu("h100").properties) | {"multiProcessorCount": 0},
             "multiProcessorCount",
         ),
     ],

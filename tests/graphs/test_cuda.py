@@ -76,9 +76,9 @@ def test_what_we_call_native_runs_under_strict_for_any_rows(scheme, route):
 )
 def test_every_offered_kernel_gives_the_right_numbers(make):
     problem, device = make()._problem, torch.device("cuda", 0)
-    target = gpus.target_on(device, problem.operator.backend)
+    target = gpus.target_on(device, problem.operator.tf32_switch)
     search = selection.Search(problem, target, selection.Policy(), seeded_operands(problem, device))
-    for choice in search.built(selection.ranked_offers(problem, target, None), 6):
+    for choice in search.built(selection.ranked_candidates(problem, target, None), 6):
         search.passes_check(choice)
     assert search.dropped == {}
 
@@ -178,7 +178,7 @@ def test_autotuning_keeps_the_answer():
 
 def our_description():
     try:
-        return gpus.find_card(torch.cuda.get_device_name())
+        return gpus.find_gpu(torch.cuda.get_device_name())
     except db.ArgumentError:
         pytest.skip("we have no description of this card")
 
@@ -187,7 +187,7 @@ def test_the_card_exports_the_description_that_we_wrote():
     import cudnn
 
     ours, theirs = our_description(), cudnn.create_device_properties(0).serialize()
-    assert gpus.find_card(theirs).key == ours.key
+    assert gpus.find_gpu(theirs).key == ours.key
     assert set(json.loads(bytes(theirs) if isinstance(theirs, list) else theirs)) <= set(
         json.loads(ours.properties)
     )

@@ -9,21 +9,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtype_bridge as db
+from dtype_bridge.graphs.functional import call_of
+from dtype_bridge.graphs.gpus import USUAL_GPUS
 from dtype_bridge.graphs.runtime.route import Fusion
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
-def lowered_results(case, gpus=described.cards.USUAL_CARDS):
-    """Each offer of cuDNN's, with its result."""
+def lowered_results(case, gpus=USUAL_GPUS):
+    """Each candidate of cuDNN's, with its result."""
     problem = case.graph._problem
-    operands = case.function.__wrapped__(*case.operands, **case.options).operands
-    for offer, run in described.cudnn_runs(problem, gpus):
+    operands = call_of(case.function, *case.operands, **case.options).operands
+    for candidate, run in described.cudnn_runs(problem, gpus):
         y, *rest = run(operands, None)
         promised = problem.outputs[0]
         assert y.dtype == promised.dtype
         assert promised.scheme or y.is_contiguous(memory_format=promised.memory_format)
-        yield offer, (y, *rest) if rest else y
+        yield candidate, (y, *rest) if rest else y
 
 
 @pytest.mark.parametrize("problems", every_problem())
@@ -33,12 +35,12 @@ def test_every_lowering_and_the_cpu_compute_the_problem(problems, data):
     case = data.draw(problems)
     case.assert_right(case.run("cpu"), widened=False)
     with described.interpreting():
-        for offer, result in lowered_results(case):
-            if "rounds the output to FP8" in offer.reason or "scaled again" in offer.reason:
+        for candidate, result in lowered_results(case):
+            if "rounds the output to FP8" in candidate.reason or "scaled again" in candidate.reason:
                 case.assert_right(result, widened=True, coarse=case.fp8_step)
             else:
-                finished = offer.fusion != Fusion.WHOLE and "conv" in case.function.__name__
-                case.assert_right(result, bool(offer.widening) or finished)
+                finished = candidate.fusion != Fusion.WHOLE and "conv" in case.function.__name__
+                case.assert_right(result, bool(candidate.upcast) or finished)
 
 
 @pytest.mark.gpu

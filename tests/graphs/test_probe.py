@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtype_bridge as db
-from dtype_bridge.graphs.ops.operator import reference_arithmetic
+from dtype_bridge.graphs.ops.arithmetic import reference_arithmetic
 from dtype_bridge.graphs.runtime import probe
 
 CPU = torch.device("cpu")

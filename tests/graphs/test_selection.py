@@ -13,10 +13,11 @@ from helpers import sqnr
 
 import dtype_bridge as db
 from dtype_bridge.graphs import routes
-from dtype_bridge.graphs.ops.operator import Arithmetic
+from dtype_bridge.graphs.functional import call_of
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.runtime import selection
 from dtype_bridge.graphs.runtime.cache import CACHE
-from dtype_bridge.graphs.runtime.route import Fusion, Kernel, Offer, Widening, computed_with
+from dtype_bridge.graphs.runtime.route import Candidate, Fusion, Kernel, Upcast, computed_with
 from dtype_bridge.graphs.runtime.selection import Policy
 
 X, W = torch.arange(24.0).view(3, 8) - 9, torch.arange(40.0).view(5, 8) % 7
@@ -37,9 +38,9 @@ def add_route(monkeypatch, empty_cache):
             return Kernel(name, computed_with(lambda problem: Arithmetic(torch.float32, multiply)))
 
         found = [kernel(*pair) for pair in kernels.items()]
-        offer = Offer("only", Widening.NONE, Fusion.WHOLE, "", lambda: iter(found))
-        route = SimpleNamespace(NAME="test", offers=lambda problem, target: iter([offer]))
-        monkeypatch.setattr(routes, "ROUTES", [route, *routes.ROUTES])
+        candidate = Candidate("only", Upcast.NONE, Fusion.WHOLE, "", lambda: iter(found))
+        route = SimpleNamespace(NAME="test", candidates=lambda problem, target: iter([candidate]))
+        monkeypatch.setattr(selection, "ROUTES", [route, *routes.ROUTES])
         return calls
 
     return add
@@ -96,7 +97,7 @@ def test_autotune_compares_across_routes_and_keeps_its_choice_on_disk(add_route,
 
 
 def run_on(gpu, function, *operands, policy=Policy(), **options):  # noqa: B008
-    call = function.__wrapped__(*operands, **options)
+    call = call_of(function, *operands, **options)
     problem = db.graph(function, *operands, **options)._problem
     search = selection.Search(problem, described.target(gpu), policy, call.operands)
     return search.choice(), search.first_run(None)[1][0]
@@ -132,7 +133,7 @@ def test_a_plan_that_reads_its_scales_wrongly_gives_way_to_another_route(empty_c
     x, w, expected = layer("fp8_row", 200)
     every_kernel = selection.Search.built
     monkeypatch.setattr(
-        selection.Search, "built", lambda self, offers: every_kernel(self, offers, 1)
+        selection.Search, "built", lambda self, candidates: every_kernel(self, candidates, 1)
     )
     with described.interpreting(forget_scale), pytest.warns(RuntimeWarning, match="cudnn/fp8"):
         choice, y = run_on("h100", db.linear, x, w, activation="silu")
@@ -141,7 +142,7 @@ def test_a_plan_that_reads_its_scales_wrongly_gives_way_to_another_route(empty_c
 
 def test_emulation_warns_and_strict_refuses_it(empty_cache):
     x, w = torch.randn(4, 64).to(BF16), db.quantize(torch.randn(16, 64), "mxfp6")
-    with pytest.warns(db.EmulationWarning, match="widened to bfloat16"):
+    with pytest.warns(db.EmulationWarning, match="upcast to bfloat16"):
         run_on("h100", db.linear, x, w, policy=Policy("torch"))
     with pytest.raises(db.UnsupportedGraphError, match="strict=True"):
         run_on("h100", db.linear, x, w, policy=Policy(None, True))

@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 
 import dtype_bridge as db
 from dtype_bridge.graphs import routes
-from dtype_bridge.graphs.gpus import USUAL_CARDS
+from dtype_bridge.graphs.functional import call_of
+from dtype_bridge.graphs.gpus import USUAL_GPUS
 
 
-def runs_of(graph, gpus=USUAL_CARDS):
+def runs_of(graph, gpus=USUAL_GPUS):
     problem, found = graph._problem, {}
     for gpu in gpus:
-        for offer in routes.torch.offers(problem.bucketed, described.target(gpu)):
-            found[offer.name] = next(offer.kernels()).prepare(problem)
+        for candidate in routes.torch.candidates(problem.bucketed, described.target(gpu)):
+            found[candidate.name] = next(candidate.kernels()).prepare(problem)
     return found
 
 
@@ -29,8 +30,8 @@ def runs_of(graph, gpus=USUAL_CARDS):
 @given(st.data())
 def test_every_offer_is_accepted_by_each_torch_and_is_right(problems, pair, data):
     case = data.draw(problems(pair))
-    operands = case.function.__wrapped__(*case.operands, **case.options).operands
-    for gpu, version in itertools.product(USUAL_CARDS, ["2.11.0", "2.14.1"]):
+    operands = call_of(case.function, *case.operands, **case.options).operands
+    for gpu, version in itertools.product(USUAL_GPUS, ["2.11.0", "2.14.1"]):
         with dry_run.torch_on(gpu, version):
             for name, run in runs_of(case.graph, [gpu]).items():
                 if name != "reference" or (gpu, version) == ("a100", "2.11.0"):
@@ -59,7 +60,7 @@ def test_the_native_call_is_right(scheme, rows):
 @pytest.mark.parametrize(
     ("x", "w", "gpus"),
     [
-        (BF16, BF16, USUAL_CARDS),
+        (BF16, BF16, USUAL_GPUS),
         ("fp8_row", "fp8_row", ("l40s", "h100", "b200", "rtx5090")),
         ("fp8_group", "fp8_block", ("h100",)),
         ("mxfp8", "mxfp8", ("b200", "rtx5090")),
@@ -69,4 +70,4 @@ def test_the_native_call_is_right(scheme, rows):
 )
 def test_it_is_native_on_the_cards_that_torch_documents(x, w, gpus):
     graph = db.graph(db.linear, meta(x, 3, 256), meta(w, 256, 256))
-    assert tuple(gpu for gpu in USUAL_CARDS if "native" in runs_of(graph, [gpu])) == gpus
+    assert tuple(gpu for gpu in USUAL_GPUS if "native" in runs_of(graph, [gpu])) == gpus

@@ -69,10 +69,10 @@ def test_every_code_has_its_value(triton_device, element, dtype):
 def compiled_for(gpu, graph, monkeypatch):
     compiled, compile_for = [], Launch.compile_for
     monkeypatch.setattr(Launch, "compile_for", lambda *given: compiled.append(compile_for(*given)))
-    target = target_for(gpu, graph._problem.operator.backend)
-    assert selection.verdict(graph._problem, target, "triton")[0].route == "triton"
+    target = target_for(gpu, graph._problem.operator.tf32_switch)
+    assert selection.forecast(graph._problem, target, "triton")[0].route == "triton"
     (kernel,) = compiled
-    assert kernel.metadata.shared <= target.card.shared_memory
+    assert kernel.metadata.shared <= target.gpu.shared_memory
     return kernel
 
 

@@ -7,7 +7,7 @@ import cudnn_interpreter
 import torch
 
 from dtype_bridge.graphs import gpus
-from dtype_bridge.graphs.routes.cudnn import launch, library, offers, plans
+from dtype_bridge.graphs.routes.cudnn import candidates, launch, library, plans
 
 
 def target(gpu):
@@ -33,20 +33,20 @@ def interpreting(tamper=lambda graph: None):
 
 def uncompiled(request, where):
     """Stands in for `plans.plans`, for graphs that need only be interpreted."""
-    yield plans.Plan(request, "eng0", request.text, 0, None, b"")
+    yield plans.ExecutionPlan(request, "eng0", request.text, 0, None, b"")
 
 
-def cudnn_runs(problem, gpus=gpus.USUAL_CARDS):
-    """The offer and the prepared call of each distinct way in which some card would use cuDNN."""
+def cudnn_runs(problem, names=gpus.USUAL_GPUS):
+    """Yields the candidate and prepared call of each distinct way in which some GPU uses cuDNN."""
     found = {}
     with (
-        mock.patch.object(offers, "plans", uncompiled),
+        mock.patch.object(candidates, "plans", uncompiled),
         mock.patch.object(library, "require_driver"),
     ):
-        for gpu in gpus:
-            for offer in offers.offers(problem.bucketed, target(gpu)):
-                for kernel in offer.kernels():
-                    found.setdefault((offer.name, kernel.key), (offer, kernel))
+        for gpu in names:
+            for candidate in candidates.candidates(problem.bucketed, target(gpu)):
+                for kernel in candidate.kernels():
+                    found.setdefault((candidate.name, kernel.key), (candidate, kernel))
     with mock.patch.object(library, "planned", lambda graph: graph):
-        for offer, kernel in found.values():
-            yield offer, kernel.prepare(problem)
+        for candidate, kernel in found.values():
+            yield candidate, kernel.prepare(problem)

@@ -22,15 +22,14 @@ from torch_on_gpu import TorchOnGpu
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
-from dtype_bridge.graphs import gpus, graph
+from dtype_bridge.graphs import gpus
 from dtype_bridge.graphs.routes.cudnn import launch as cudnn_launch
-from dtype_bridge.graphs.runtime import dispatch
 from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels import gpu as triton_backend
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 
-GPUS = tuple(gpus._CARDS)
+GPUS = gpus.GPU_NAMES
 
 
 @dataclass
@@ -45,9 +44,9 @@ class Launches:
 def compile_as_a_launch_does(launch, gpu):
     """Through Triton's own binding of arguments, its hooks and its cache."""
     driver = SimpleNamespace(
-        get_current_device=lambda: gpu.version,  # Triton keeps its kernels apart by device.
+        get_current_device=lambda: gpu.capability,  # Triton keeps its kernels apart by device.
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", gpu.version // 10, 32),
+        get_current_target=lambda: GPUTarget("cuda", gpu.capability // 10, 32),
     )
     with mock.patch.object(triton.runtime.driver, "_active", driver):
         kernel = launch.kernel.run(*launch.arguments, grid=None, warmup=True, **launch.options)
@@ -78,7 +77,7 @@ def triton_on(device, capability=800):
 def torch_on(name, version=None):
     """Replaces torch's CUDA-only products. Yields a list of the arguments of each `scaled_mm`."""
     version = TorchVersion(version or torch.__version__)
-    cuda, calls = TorchOnGpu(gpus.find_card(name).version, version), []
+    cuda, calls = TorchOnGpu(gpus.find_gpu(name).capability, version), []
 
     def scaled_mm(**arguments):
         calls.append(arguments)
@@ -96,11 +95,11 @@ def torch_on(name, version=None):
 @contextlib.contextmanager
 def seen_by_cudnn_frontend(name):
     """The frontend adds engines and bars plans by the GPU that it finds. It now finds this one."""
-    gpu = gpus.find_card(name)
+    gpu = gpus.find_gpu(name)
     cudnn_device.device_info.cache_clear()
     vars(cudnn_device.device_info(0)).update(
         device_name=name,
-        compute_capability=divmod(gpu.version // 10, 10),
+        compute_capability=divmod(gpu.capability // 10, 10),
         sm_count=gpu.processors,
         shared_memory_per_block_optin=gpu.shared_memory,
         shared_memory_per_multiprocessor=gpu.shared_memory + 1024,
@@ -121,10 +120,10 @@ def seen_by_cudnn_frontend(name):
 @contextlib.contextmanager
 def on(name, torch_version=None, compiles=True):
     """Yields the `Launches`. `torch_version` chooses the rules of another release of torch."""
-    gpu, launches = gpus.find_card(name), Launches()
+    gpu, launches = gpus.find_gpu(name), Launches()
 
-    def target_on(device, backend):
-        return gpus.target_for(name, backend)._replace(device=device)
+    def target_on(device, tf32_switch):
+        return gpus.target_for(name, tf32_switch)._replace(device=device)
 
     def launch_triton(launch):
         if compiles:
@@ -140,14 +139,12 @@ def on(name, torch_version=None, compiles=True):
         return cudnn_interpreter.interpret(content, bound)
 
     replacements = [
-        (dispatch, "target_on", target_on),
-        (graph, "target_on", target_on),
-        (custom, "target_on", target_on),
+        (gpus, "target_on", target_on),
         (Launch, "run", launch_triton),
         (cudnn_launch, "execute", launch_cudnn),
     ]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(triton_on("cpu", gpu.version))
+        stack.enter_context(triton_on("cpu", gpu.capability))
         for owner, attribute, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, attribute, replacement))
         launches.scaled_mm = stack.enter_context(torch_on(name, torch_version))

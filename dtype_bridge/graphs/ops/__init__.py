@@ -1,1 +1,1 @@
-"""One file for each operator, and what they share."""
+"""What each operator computes: one file for each, and what they share."""

@@ -1,6 +1,5 @@
 """gated_linear: activation(x gate^T) * (x up^T), the first half of a SwiGLU or GeGLU layer."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -8,58 +7,54 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops import buckets, epilogue
-from dtype_bridge.graphs.ops.epilogue import Epilogue
-from dtype_bridge.graphs.ops.operator import (
-    Arithmetic,
-    Operand,
-    Operands,
-    Operator,
-    Output,
-    Product,
-)
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic, Product
+from dtype_bridge.graphs.ops.epilogue import Epilogue, ProductOperator
+from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.ops.operator import Call, Output
 from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
-from dtype_bridge.graphs.routes.cudnn.description import Description
-from dtype_bridge.graphs.routes.cudnn.lowering.matrices import Side
-from dtype_bridge.graphs.routes.cudnn.lowering.products import Products, methods
-from dtype_bridge.graphs.routes.cudnn.staging import staged_operands
-from dtype_bridge.graphs.runtime.dispatch import Call, public, register
+
+GatedOperands = tuple[Operand, Operand, Operand, Tensor | None]
 
 
-class GatedLinear(Operator):
+class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
     name = "gated_linear"
-    options = Epilogue
-    operands = "x", "gate", "up", "out_scale"
-    weights = "gate", "up"
+    options_type = Epilogue
+    operand_names = "x", "gate", "up", "out_scale"
+    weight_names = "gate", "up"
 
-    def outputs(self, options: Epilogue, operands: Operands) -> list[Output]:
+    def outputs(self, options: Epilogue, operands: GatedOperands) -> list[Output]:
         x, gate, up, out_scale = operands
         if gate.ndim != 2 or gate.shape != up.shape or not x.ndim or x.shape[-1] != gate.shape[1]:
             raise ArgumentError(
                 f"x is [..., in], and gate and up are both [out, in], but the shapes are "
                 f"{tuple(x.shape)}, {tuple(gate.shape)} and {tuple(up.shape)}."
             )
-        return epilogue.outputs(
-            options, [x, gate, up], {}, out_scale, (*x.shape[:-1], gate.shape[0])
-        )
+        shape = (*x.shape[:-1], gate.shape[0])
+        return epilogue.outputs(options, [x, gate, up], {}, out_scale, shape)
 
-    def products(self, options: Epilogue, operands: Operands) -> list[Product]:
-        return [Product(operands[0], w) for w in operands[1:3]]
+    def products(self, options: Epilogue, operands: GatedOperands) -> list[Product]:
+        x, gate, up, _ = operands
+        return [Product(x, gate), Product(x, up)]
 
-    def _finished(self, options: Epilogue, y: Tensor, operands: Operands) -> list[Operand]:
-        return epilogue.finished(options._replace(activation=None), y, operands[0], operands[3])
+    def finish(self, options: Epilogue, sums: Tensor, operands: GatedOperands) -> list[Operand]:
+        """Here the sums are the gated product, so the activation has been applied."""
+        x, _, _, out_scale = operands
+        return epilogue.finished(options._replace(activation=None), sums, x, out_scale)
 
     def compute(
-        self, options: Epilogue, operands: Operands, arithmetic: Arithmetic
+        self, options: Epilogue, operands: GatedOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
-        dtype = epilogue.sum_dtype(list(operands[:3]), torch.float32)
-        gate, up = (arithmetic.multiply(operands[0], w, None, None, dtype) for w in operands[1:3])
-        gate = epilogue.ACTIVATIONS[options.activation][0](gate) if options.activation else gate
-        return self._finished(options, gate * up, operands)
+        x, gate, up, _ = operands
+        dtype = epilogue.sum_dtype([x, gate, up], torch.float32)
+        gates = arithmetic.multiply(x, gate, None, None, dtype)
+        if options.activation:
+            gates = epilogue.ACTIVATIONS[options.activation](gates)
+        return self.finish(options, gates * arithmetic.multiply(x, up, None, None, dtype), operands)
 
-    def row_operands(self, options: Epilogue, operands: Operands) -> tuple[int, ...]:
+    def row_operands(self, options: Epilogue, operands: GatedOperands) -> tuple[int, ...]:
         return (0,) if buckets.has_rows(operands[0]) and epilogue.keeps_rows_apart(options) else ()
 
-    def parts(self, options: Epilogue, operands: Operands) -> Iterator[Part]:
+    def parts(self, options: Epilogue, operands: GatedOperands) -> Iterator[Part]:
         x, gate, *_ = operands
         axes = [
             OutputAxis(size, TILE if axis == x.ndim - 2 else 1, {0: axis})
@@ -68,53 +63,24 @@ class GatedLinear(Operator):
         columns = OutputAxis(gate.shape[0], TILE, {1: 0, 2: 0})
         return parts_along(options, operands, [*axes, columns], across=len(axes))
 
-    def lower(self, options: Epilogue, samples: Operands, card: int) -> Iterator[Description]:
-        x, gate, up, out_scale = staged_operands(samples)
-        left, output = Side("x", x, -1, None), self.outputs(options, samples)[0]
-        weights = [
-            Side(name, w, -1, (), is_weight=True) for name, w in (("gate", gate), ("up", up))
-        ]
 
-        def lower(fused: bool) -> Iterator[Description]:
-            for form in methods(left, weights, card):
-                if form.cublas_only:  # It takes one product.
-                    continue
-                products = Products(form, (1, math.prod(output.shape[:-1]), output.shape[-1]))
-                first, second = (products.multiply(left, w) for w in weights)
-                value = form.node("mul", epilogue.activated(form, options, first), second)
-                wanted = (options, output) if fused else epilogue.bare(list(samples[:3]), output)
-                epilogue.conclude(form, value, products.output_port(), *wanted, out_scale)
-                yield form
-
-        def finish(y: Tensor, operands: Operands) -> list[Operand]:
-            return self._finished(options, y, operands)
-
-        return epilogue.forms(
-            options, list(samples[:3]), [], samples[3], output, card, lower, finish
-        )
+GATED_LINEAR = GatedLinear()
 
 
-GATED_LINEAR = register(GatedLinear)
-
-
-@public
-def gated_linear(
+def gated_linear_call(
     x: Operand,
     gate: Operand,
     up: Operand,
-    activation: str | None = "silu",
-    out_dtype: object = None,
-    *,
-    out_scheme: object = None,
-    out_scale: Tensor | float | None = None,
-    strict: bool = False,
-    route: str | None = None,
-    out: Operand | None = None,
+    activation: str | None,
+    out_dtype: object,
+    out_scheme: object,
+    out_scale: Tensor | float | None,
+    strict: bool,
+    route: str | None,
+    out: Operand | None,
 ) -> Call:
-    """activation(x @ gate^T) * (x @ up^T), for weights [out, in]. The rest is as in `linear`."""
     if out_scheme is None:
         out_dtype = epilogue.unclipped_dtype(out_dtype, x, gate, out_scale)
-    options = epilogue.epilogue_of(activation, out_dtype, out_scheme, False)
-    return Call(
-        GATED_LINEAR, options, (x, gate, up, epilogue.as_scale(out_scale, x)), route, strict, out
-    )
+    options = epilogue.epilogue_of(activation, out_dtype, out_scheme, amax=False)
+    operands = x, gate, up, epilogue.as_scale(out_scale, x)
+    return Call(GATED_LINEAR, options, operands, route, strict, out)

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dtype_bridge.graphs.ops.operands import Operand, Operands
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.views import shapes, slicing
@@ -18,8 +19,8 @@ TILE = 128  # The rows, columns or channels of a part. Its batch entries and hea
 class Part(NamedTuple):
     """The operator gives `result[region]` from these options and operands."""
 
-    options: Any
-    operands: tuple[Any, ...]
+    options: object
+    operands: tuple[Tensor | None, ...]
     region: tuple[slice, ...]
 
 
@@ -38,14 +39,13 @@ def windows(size: int, width: int) -> tuple[slice, slice, slice]:
     return first, middle, last
 
 
-def cut(operand: Tensor | QuantizedTensor, runs: Mapping[int, slice]) -> Tensor:
-    """Returns these runs of an operand's axes. A quantized one is decoded only around them."""
+def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
+    """Returns these runs of an operand's axes. A quantized one is dequantized only around them."""
     within = dict(runs)
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
-            step = math.lcm(
-                max(shapes.extents_of(operand)[axis], 1), shapes.pack_along(operand, axis)
-            )
+            block = max(shapes.extents_of(operand)[axis], 1)
+            step = math.lcm(block, shapes.pack_along(operand, axis))
             start = run.start // step * step
             stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])
             operand = slicing.sliced(operand, axis, start, stop)
@@ -55,7 +55,7 @@ def cut(operand: Tensor | QuantizedTensor, runs: Mapping[int, slice]) -> Tensor:
 
 
 def parts_along(
-    options: Any, operands: Sequence[Any], axes: Sequence[OutputAxis], across: int
+    options: object, operands: Operands, axes: Sequence[OutputAxis], across: int
 ) -> Iterator[Part]:
     """Yields up to nine parts: each window of the axis `across`, with each of the other axes'."""
     indexes: list[tuple[slice, ...]] = []

@@ -1,9 +1,9 @@
-"""The ways to run a problem. Running, `check` and `autotune` all read this one list."""
+"""The ways to run a problem."""
 
 from dtype_bridge.graphs.routes import cpu, torch
-from dtype_bridge.graphs.routes.cudnn import offers as cudnn
-from dtype_bridge.graphs.routes.triton import offers as triton
-from dtype_bridge.graphs.runtime.route import Route
+from dtype_bridge.graphs.routes.cudnn import candidates as cudnn
+from dtype_bridge.graphs.routes.triton import candidates as triton
+from dtype_bridge.graphs.runtime.route import ROUTES
 
-# Of two offers that rank alike, the earlier route's is taken. torch's needs no compile.
-ROUTES: list[Route] = [torch, cpu, triton, cudnn]
+# Of two candidates that rank alike, the earlier route's is taken. torch's needs no compile.
+ROUTES.extend([torch, cpu, triton, cudnn])

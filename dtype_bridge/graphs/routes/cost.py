@@ -1,59 +1,65 @@
 """What a call costs, counted by running it on meta tensors."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, UntypedStorage
 
-from dtype_bridge.tensors.kernels.job import Job
-
-
-def _storages(tree: Any) -> dict[int, Any]:
-    found = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-    return {id(storage): storage for storage in found}
+from dtype_bridge._compat import torch as compat
+from dtype_bridge.tensors.kernels.job import Buffers, Job
 
 
-class _Meter(TorchDispatchMode):
+class Cost(NamedTuple):
+    launches: int
+    staged_bytes: int  # What is written besides the results.
+
+
+def _storages(tree: object) -> dict[int, UntypedStorage]:
+    tensors = [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return {id(storage): storage for storage in storages}
+
+
+def _reduces_first(job: Job) -> bool:
+    """Returns whether quantizing has to find a scale for the whole tensor."""
+    is_one_block = (job.batch, job.rows, job.columns) == (1, job.block_rows, job.block_columns)
+    return job.find_global or (is_one_block and job.rule not in ("none", "given"))
+
+
+class _CostMeter(compat.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.launches = 0
-        self.allocated: dict[int, Any] = {}
+        self.allocated: dict[int, UntypedStorage] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         given = _storages((args, kwargs))
         new = {key: storage for key, storage in _storages(result).items() if key not in given}
         self.allocated |= new
-        self.launches += func._schema.is_mutable or (bool(new) and "empty" not in func.__name__)
-        if func is torch.ops.dtype_bridge.quantize.default:
-            job = Job(*args[6:])
-            one_block = (job.block_rows, job.block_columns) == (
-                job.rows,
-                job.columns,
-            ) and job.batch == 1
-            # A scale for the whole tensor takes a reduction first, into a buffer of zeros.
-            self.launches += 2 * (
-                job.find_global or (one_block and job.rule not in ("none", "given"))
-            )
+        if compat.writes_to_an_argument(func) or (new and "empty" not in func.__name__):
+            self.launches += 1
+        is_quantize = func is torch.ops.dtype_bridge.quantize.default
+        if is_quantize and _reduces_first(Job(*args[len(Buffers._fields) :])):
+            self.launches += 2  # One clears a buffer, and one takes the maximum into it.
         return result
 
 
 def count_launch() -> None:
     """Stands in for the launch of a route's own kernel, which no dispatch mode would see."""
-    if isinstance(meter := _get_current_dispatch_mode(), _Meter):
+    if isinstance(meter := compat.current_dispatch_mode(), _CostMeter):
         meter.launches += 1
 
 
-def cost_of(call: Callable[[], Any]) -> tuple[int, int]:
-    """The kernels that a call launches, and the bytes that it writes besides its results."""
-    with torch.no_grad():
-        call()  # What is made once for each weight does not count.
-        with _Meter() as meter:
-            results = _storages(call())
-    written = sum(storage.nbytes() for storage in meter.allocated.values())
-    return meter.launches, written - sum(
-        s.nbytes() for key, s in results.items() if key in meter.allocated
-    )
+def cost_of(call: Callable[[], object]) -> Cost:
+    with torch.no_grad(), _CostMeter() as meter:
+        results = _storages(call())
+    staged = [storage for key, storage in meter.allocated.items() if key not in results]
+    return Cost(meter.launches, sum(storage.nbytes() for storage in staged))

@@ -1,79 +1,89 @@
 """The route through torch's operators. It takes any problem, and needs no compile."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.gpus import Target
+from dtype_bridge._compat import torch as compat
+from dtype_bridge.graphs.gpus import Ability, Gpu, Target
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic, Multiply, Product, reference_arithmetic
 from dtype_bridge.graphs.ops.buckets import as_matrix, has_rows, with_rows
-from dtype_bridge.graphs.ops.operator import (
-    Arithmetic,
+from dtype_bridge.graphs.ops.experts import expert_ends, zero_unrouted_rows
+from dtype_bridge.graphs.ops.operands import (
     Operand,
-    Product,
     accumulator,
     compute_dtype,
+    data_of,
     element_of,
-    expert_ends,
-    is_wide,
+    is_high_precision,
     name_of,
-    reference_arithmetic,
-    widened,
-    zero_unrouted_rows,
+    values_of,
 )
 from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.graphs.runtime.route import (
+    Candidate,
     Fusion,
     Kernel,
-    Offer,
-    Widening,
+    Upcast,
     computed_with,
     fusion_of,
     why_emulated,
+    why_native,
 )
 from dtype_bridge.tensors.interop import scaled_mm
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.spec import QuantizedSpec
+from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.views import shapes
 
 NAME = "torch"
 _UNCOMPILED = "This rests on torch's documentation, not on a compiled kernel."
 _HALVES = torch.bfloat16, torch.float16
-# scaled_mm's recipe and the elements' bits -> the compute capabilities that torch runs it on
-_SCALED_MM_CARDS = {
-    ("TensorWise", 8): range(890, 1300),
-    ("RowWise", 8): range(890, 1300),
-    ("BlockWise1x128", 8): range(900, 1000),
-    ("BlockWise128x128", 8): range(900, 1000),
-    ("BlockWise1x32", 8): range(1000, 1300),
-    ("BlockWise1x32", 4): range(1000, 1100),
-    ("BlockWise1x16", 4): range(1000, 1300),
+# scaled_mm's recipe and the elements' bits -> what a GPU needs for torch to run it
+_SCALED_MM_NEEDS = {
+    ("TensorWise", 8): Ability.FP8,
+    ("RowWise", 8): Ability.FP8,
+    ("BlockWise1x128", 8): Ability.FP8_BLOCKS,
+    ("BlockWise128x128", 8): Ability.FP8_BLOCKS,
+    ("BlockWise1x32", 8): Ability.BLOCK_SCALED,
+    ("BlockWise1x32", 4): Ability.TORCH_MXFP4,
+    ("BlockWise1x16", 4): Ability.BLOCK_SCALED,
 }
-Multiply = Callable[..., Tensor]
+
+
+class _NativeMultiply(NamedTuple):
+    """How torch multiplies two operands as they are."""
+
+    multiply: Multiply
+    is_one_kernel: bool
 
 
 def _finished(y: Tensor, x: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    y = widened(y if bias is None else y + bias, dtype)
+    y = values_of(y if bias is None else y + bias, dtype)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    """Aligned and row-major. torch checks even the stride of an axis of size 1."""
+def _row_major(tensor: Tensor) -> Tensor:
+    """Aligns it too. torch checks even the stride of an axis of size 1."""
     return scaled_mm.row_major(tensor.flatten(0, -2)).view(tensor.shape)
 
 
 def _dense(dtype: torch.dtype) -> Multiply:
-    """In `dtype`, to which narrow operands are widened first."""
+    """Multiplies in `dtype`, to which quantized operands are upcast first."""
 
-    def multiply(x: Any, w: Any, offsets: Any, bias: Any, out_dtype: torch.dtype) -> Tensor:
-        x, w = widened(x, dtype), widened(w, dtype)
+    def multiply(
+        x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype
+    ) -> Tensor:
+        x, w = values_of(x, dtype), values_of(w, dtype)
         if offsets is not None:
-            offsets = expert_ends(offsets, len(x))
-            y = functional.grouped_mm(_plain(x), _plain(w).mT, offs=offsets)
-            return _finished(zero_unrouted_rows(y, offsets), x, bias, out_dtype)
+            ends = expert_ends(offsets, len(x))
+            y = functional.grouped_mm(_row_major(x), _row_major(w).mT, offs=ends)
+            return _finished(zero_unrouted_rows(y, ends), x, bias, out_dtype)
         if out_dtype == dtype and (bias is None or bias.dtype == dtype):
             return functional.linear(x, w, bias)
         if dtype in _HALVES:
@@ -83,182 +93,194 @@ def _dense(dtype: torch.dtype) -> Multiply:
     return multiply
 
 
-def _with_scale(x: Operand) -> Any:
+def _with_scale(x: Operand) -> QuantizedTensor:
+    """Gives plain FP8 a scale of 1. Every call pays for this, so it checks nothing."""
     if isinstance(x, QuantizedTensor):
         return x
-    facts = Scheme(x.dtype), x.shape, x.ndim - 1, torch.bfloat16, False
-    return assembled(x, x.new_ones((), dtype=torch.float32), None, None, *facts)
+    spec = QuantizedSpec(Scheme(x.dtype), x.shape, x.ndim - 1, torch.bfloat16)
+    return assembled(spec, x, x.new_ones((), dtype=torch.float32))
 
 
 def _scaled(recipes: tuple[str, str], written: torch.dtype, is_whole: bool) -> Multiply:
     """The kernel writes `written`. If it `is_whole`, it also takes the bias and global scales."""
+    # cuBLASLt reads the scales of blocks of 128 four rows at a time.
+    row_multiple = 4 if "128" in recipes[0] else 1
 
-    def multiply(x: Any, w: Any, offsets: None, bias: Any, dtype: torch.dtype) -> Tensor:
+    def multiply(
+        x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         left, right = as_matrix(_with_scale(x)), _with_scale(w)
-        count = left.shape[0]
-        if count % 4 and "128" in recipes[0]:  # cuBLASLt reads these scales four rows at a time.
-            (left,) = with_rows((left,), (0,), count + -count % 4)
-        global_scales, own_bias = [], None
+        rows = left.shape[0]
+        if rows % row_multiple:
+            left = with_rows(left, ceil_div(rows, row_multiple) * row_multiple)
+        global_scales, fused_bias = [], None
         if not is_whole:
             global_scales = [q.global_scale for q in (left, right) if q.global_scale is not None]
             left, right = left._with(global_scale=None), right._with(global_scale=None)
         elif bias is not None:
-            own_bias, bias = scaled_mm.aligned_vector(bias), None
+            fused_bias, bias = scaled_mm.aligned_vector(bias), None
         arguments = scaled_mm.arguments(left, right, recipes)
-        y = functional.scaled_mm(**arguments, bias=own_bias, output_dtype=written)
+        y = functional.scaled_mm(**arguments, bias=fused_bias, output_dtype=written)
         for scale in global_scales:
             y *= scale
-        return _finished(y if len(y) == count else y[:count], x, bias, dtype)
+        return _finished(y if len(y) == rows else y[:rows], x, bias, dtype)
 
     return multiply
 
 
-def _grouped_rows(x: Any, w: Any, offsets: Tensor, bias: Any, dtype: torch.dtype) -> Tensor:
-    """FP8 experts with a scale for each row of both operands."""
-    offsets, by_row = expert_ends(offsets, x.shape[0]), scaled_mm.Scaling.RowWise
-    scales = [scaled_mm.aligned_vector(q.scale).view(q.shape[:-1]) for q in (x, w)]
+def _fp8_experts(
+    x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Both operands have a scale for each row."""
+    assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor) and offsets is not None
+    ends, by_row = expert_ends(offsets, x.shape[0]), scaled_mm.Scaling.RowWise
+    x_scale, w_scale = (scaled_mm.aligned_vector(q.scale).view(q.shape[:-1]) for q in (x, w))
     y = functional.scaled_grouped_mm(  # type: ignore[attr-defined]
-        _plain(x.data), _plain(w.data).mT, scales[0], by_row, scales[1], by_row, offs=offsets
+        _row_major(x.data), _row_major(w.data).mT, x_scale, by_row, w_scale, by_row, offs=ends
     )
-    return _finished(zero_unrouted_rows(y, offsets), x, bias, dtype)
+    return _finished(zero_unrouted_rows(y, ends), x, bias, dtype)
 
 
-def _integers(x: Any, w: Any, offsets: None, bias: Any, dtype: torch.dtype) -> Tensor:
-    rows = as_matrix(x)
-    # The operator takes more than 16 rows.
-    codes = rows.data if isinstance(x, QuantizedTensor) else rows
-    (codes,) = with_rows((codes,), (0,), max(len(codes), 32))
-    y = torch._int_mm(_plain(codes), _plain(w.data if isinstance(w, QuantizedTensor) else w).mT)
-    y = y[: rows.shape[0]]
-    if isinstance(rows, QuantizedTensor):
-        y = y * rows.scale
+def _integers(
+    x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    matrix = as_matrix(x)
+    rows = matrix.shape[0]
+    codes = with_rows(data_of(matrix), max(rows, 32))  # The operator takes more than 16 rows.
+    y = compat.int8_matmul(_row_major(codes), _row_major(data_of(w)).mT)[:rows]
+    if isinstance(matrix, QuantizedTensor):
+        y = y * matrix.scale
     if isinstance(w, QuantizedTensor):
         y = y * w.scale.reshape(-1)
     return _finished(y, x, bias, dtype)
 
 
-def _is_scaled_by_row(x: Operand, element: str, by_tensor_too: bool = True) -> bool:
+def _is_scaled_by_row(x: Operand, element: str) -> bool:
+    return (
+        isinstance(x, QuantizedTensor) and x.scheme == Scheme(element, -1) and x.axis == x.ndim - 1
+    )
+
+
+def _is_int8(x: Operand) -> bool:
+    """Returns whether it is int8 with no scale, with one, or with one for each row."""
     if not isinstance(x, QuantizedTensor):
-        return by_tensor_too and element_of(x).name == element
-    by_row = x.scheme == Scheme(element, -1) and x.axis == x.ndim - 1
-    return by_row or (by_tensor_too and x.scheme == Scheme(element) and not x.batch_dims)
+        return x.dtype == torch.int8
+    return _is_scaled_by_row(x, "int8") or (x.scheme == Scheme("int8") and not x.batch_dims)
 
 
-def _takes_experts(product: Product, card: int, multiple: int) -> bool:
-    """On other cards torch loops over the experts, and waits for the offsets to do so."""
-    experts, *sizes = product.w.shape
-    return card // 100 in (9, 10) and experts < 1024 and not any(size % multiple for size in sizes)
+def _takes_experts(w: Operand, gpu: Gpu, multiple: int) -> bool:
+    experts, columns, depth = w.shape
+    sizes_fit = experts < 1024 and columns % multiple == 0 and depth % multiple == 0
+    return gpu.has(Ability.TORCH_EXPERTS) and sizes_fit
 
 
-def _native(product: Product, card: int, dtype: torch.dtype) -> tuple[Multiply, bool] | None:
-    """How torch multiplies these as they are, and whether it does so in one kernel."""
-    x, w, offsets, bias = product
-    columns, depth = w.shape[-2:]
-    if offsets is not None:
-        if (
-            is_wide(x)
-            and is_wide(w)
-            and x.dtype == torch.bfloat16
-            and _takes_experts(product, card, 8)
-        ):
-            return _dense(x.dtype), dtype == torch.bfloat16
-        by_row = all(_is_scaled_by_row(q, "float8_e4m3fn", False) for q in (x, w))
-        dense = by_row and all(
-            q.data.is_contiguous() and q.data.storage_offset() % 16 == 0 for q in (x, w)
-        )
-        if dense and card // 100 == 9 and _takes_experts(product, card, 16):
-            return _grouped_rows, dtype == torch.bfloat16
-        return None
-    if is_wide(x) and is_wide(w):
-        return _dense(x.dtype), dtype in (x.dtype, torch.float32)
-    if is_wide(x) or is_wide(w) or not has_rows(x):
-        return None
-    if all(_is_scaled_by_row(q, "int8") for q in (x, w)):
-        return None if columns % 8 or depth % 8 else (_integers, dtype == torch.int32)
-    if not all(isinstance(q, QuantizedTensor) or element_of(q).is_fp8 for q in (x, w)):
-        return None
+def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
+    is_one_kernel = dtype == torch.bfloat16
+    if is_high_precision(x) and is_high_precision(w):
+        takes_them = x.dtype == torch.bfloat16 and _takes_experts(w, gpu, 8)
+        return _NativeMultiply(_dense(x.dtype), is_one_kernel) if takes_them else None
+    for operand in x, w:
+        codes = data_of(operand)
+        is_dense = codes.is_contiguous() and codes.storage_offset() % 16 == 0
+        if not is_dense or not _is_scaled_by_row(operand, "float8_e4m3fn"):
+            return None
+    takes_them = gpu.has(Ability.TORCH_FP8_EXPERTS) and _takes_experts(w, gpu, 16)
+    return _NativeMultiply(_fp8_experts, is_one_kernel) if takes_them else None
+
+
+def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
+    x, w, _, bias = product
+    columns, depth = w.shape
     left, right = shapes.with_row_scales(as_matrix(_with_scale(x))), _with_scale(w)
     recipes, bits = scaled_mm.recipes(left, right), element_of(x).bits
-    if recipes is None or card not in _SCALED_MM_CARDS[recipes[0], bits] or columns % 16:
+    if recipes is None or columns % 16:
         return None
-    if "128" in recipes[0] and (columns % 128 or depth % 128):
+    recipe = recipes[0]
+    needs = _SCALED_MM_NEEDS[recipe, bits]
+    if not gpu.has(needs) or (needs is Ability.FP8_BLOCKS and (columns % 128 or depth % 128)):
         return None
-    if recipes[0] == "RowWise" and element_of(w).name != "float8_e4m3fn":
+    if recipe == "RowWise" and element_of(w).name != "float8_e4m3fn":
         return None
-    is_mxfp4 = (recipes[0], bits) == ("BlockWise1x32", 4)  # Its kernel takes no bias.
-    takes_bias = bias is None or (bias.dtype == dtype and dtype in _HALVES and not is_mxfp4)
+    has_bias_input = dtype in _HALVES and needs is not Ability.TORCH_MXFP4
+    takes_bias = bias is None or (has_bias_input and bias.dtype == dtype)
     has_two_levels = left.global_scale is not None or right.global_scale is not None
-    takes_scales = not has_two_levels or scaled_mm.has_safe_global_scales()
-    writable = scaled_mm.output_dtypes(recipes[0], bits, card)
+    takes_scales = not has_two_levels or compat.scaled_mm_keeps_global_scales_apart()
+    writable = scaled_mm.output_dtypes(recipe, bits, gpu.capability)
     if dtype in writable and takes_bias and takes_scales:
-        return _scaled(recipes, dtype, is_whole=True), True
-    if torch.float32 in writable:
-        return _scaled(recipes, torch.float32, is_whole=False), False
-    if dtype == torch.bfloat16:
-        return _scaled(recipes, dtype, is_whole=False), False
-    return None  # Rounding to bfloat16 on the way would show.
+        return _NativeMultiply(_scaled(recipes, dtype, is_whole=True), is_one_kernel=True)
+    written = torch.float32 if torch.float32 in writable else torch.bfloat16
+    if written == torch.bfloat16 != dtype:
+        return None  # Rounding to bfloat16 on the way would show.
+    return _NativeMultiply(_scaled(recipes, written, is_whole=False), is_one_kernel=False)
 
 
-def _offer(
-    name: str,
-    widening: Widening,
-    fusion: Fusion,
-    reason: str,
-    arithmetic: Arithmetic,
-    is_proven: bool,
-) -> Offer:
+def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
+    x, w, offsets, _ = product
+    if offsets is not None:
+        return _native_experts(x, w, gpu, dtype)
+    if is_high_precision(x) and is_high_precision(w):
+        return _NativeMultiply(_dense(x.dtype), is_one_kernel=dtype in (x.dtype, torch.float32))
+    if is_high_precision(x) or is_high_precision(w) or not has_rows(x):
+        return None
+    if _is_int8(x) and _is_int8(w):
+        sizes_fit = all(size % 8 == 0 for size in w.shape)
+        return _NativeMultiply(_integers, is_one_kernel=dtype == torch.int32) if sizes_fit else None
+    if all(isinstance(q, QuantizedTensor) or element_of(q).is_fp8 for q in (x, w)):
+        return _native_scaled(product, gpu, dtype)
+    return None
+
+
+def _candidate(
+    name: str, upcast: Upcast, fusion: Fusion, reason: str, arithmetic: Arithmetic, is_proven: bool
+) -> Candidate:
     kernel = Kernel(name, computed_with(lambda problem: arithmetic))
     kernels = functools.partial(iter, [kernel])
-    return Offer(name, widening, fusion, reason, kernels, is_proven=is_proven)
+    return Candidate(name, upcast, fusion, reason, kernels, is_proven=is_proven)
 
 
-def _reference_offer(problem: Problem, reason: str) -> Offer:
-    factors = problem.operator.factors(problem.samples)
-    widens = not problem.is_empty and not all(map(is_wide, factors))
-    widening = Widening.IN_MEMORY if widens else Widening.NONE
-    arithmetic = reference_arithmetic(accumulator(factors))
-    return _offer("reference", widening, Fusion.LAST_RESORT, reason, arithmetic, is_proven=True)
+def _reference(problem: Problem, reason: str) -> Candidate:
+    is_upcast = not problem.is_empty and not all(map(is_high_precision, problem.factors))
+    upcast = Upcast.IN_MEMORY if is_upcast else Upcast.NONE
+    arithmetic = reference_arithmetic(accumulator(problem.factors))
+    return _candidate("reference", upcast, Fusion.LAST_RESORT, reason, arithmetic, is_proven=True)
 
 
-def _offers_on_card(problem: Problem, card: int) -> Iterator[Offer]:
-    operator, options, samples = problem.operator, problem.options, problem.samples
-    factors, products = operator.factors(samples), operator.products(options, samples)
+def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
+    factors, products = problem.factors, problem.products
     dtype, out_dtype = compute_dtype(factors), problem.outputs[0].dtype
     bias = products[0].bias if products else None
     fusion = fusion_of(problem) if bias is None or bias.dtype == out_dtype else Fusion.PRODUCTS
     # What the product itself is asked for, if torch does the rest.
     wanted = out_dtype if fusion == Fusion.WHOLE else torch.float32
     # torch's own operator on unquantized operands is what the reference would call too.
-    is_unquantized = all(map(is_wide, factors))
+    is_unquantized = all(map(is_high_precision, factors))
 
-    reason = f"The card multiplies in {name_of(factors[0])}. {_UNCOMPILED}"
+    reason = f"{why_native(name_of(factors[0]))} {_UNCOMPILED}"
     weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in products}
-    if len(weight_kinds) == 1 and (native := _native(products[0], card, wanted)):
-        multiply, is_one_kernel = native
-        own_fusion = fusion if is_one_kernel else Fusion.PRODUCTS
-        arithmetic = Arithmetic(dtype, multiply)
-        yield _offer("native", Widening.NONE, own_fusion, reason, arithmetic, is_unquantized)
+    if len(weight_kinds) == 1 and (native := _native(products[0], gpu, wanted)):
+        own_fusion = fusion if native.is_one_kernel else Fusion.PRODUCTS
+        arithmetic = Arithmetic(dtype, native.multiply)
+        yield _candidate("native", Upcast.NONE, own_fusion, reason, arithmetic, is_unquantized)
 
-    widening = Widening.NONE
+    upcast = Upcast.NONE
     if not is_unquantized:
-        widening, reason = Widening.IN_MEMORY, f"{why_emulated(factors)} {_UNCOMPILED}"
+        upcast, reason = Upcast.IN_MEMORY, f"{why_emulated(factors)} {_UNCOMPILED}"
     if not products:
         has_kernel = (fusion == Fusion.WHOLE and wanted == dtype) or dtype.itemsize > 2
     elif is_unquantized:
-        has_kernel = False  # It was offered above.
+        has_kernel = False  # It is the native candidate.
     elif products[0].offsets is not None:
-        has_kernel = dtype == torch.bfloat16 == wanted and _takes_experts(products[0], card, 8)
+        has_kernel = dtype == torch.bfloat16 == wanted and _takes_experts(products[0].w, gpu, 8)
     else:
         has_kernel = True
     if has_kernel and wanted != torch.int32:
         arithmetic = Arithmetic(dtype, _dense(dtype))
-        yield _offer("widened", widening, fusion, reason, arithmetic, is_unquantized)
-    yield _reference_offer(problem, reason)
+        yield _candidate("dense", upcast, fusion, reason, arithmetic, is_unquantized)
+    yield _reference(problem, reason)
 
 
-def offers(problem: Problem, target: Target) -> Iterator[Offer]:
-    factors = problem.operator.factors(problem.samples)
-    if target.card is None or problem.is_empty:
-        yield _reference_offer(problem, "torch multiplies the decoded values.")
-    elif max(size for x in factors for size in x.shape) < 2**31:  # cuBLAS counts in 32 bits.
-        yield from _offers_on_card(problem, target.card.version)
+def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    if target.gpu is None or problem.is_empty:
+        yield _reference(problem, "torch multiplies the dequantized values.")
+    elif problem.fits_32_bits:
+        yield from _candidates_on(target.gpu, problem)

@@ -1,1 +1,1 @@
-"""From a call to its kernel: problems, the choice of a route, the caches and the first-use check."""
+"""From a call to its kernel: problems, the choice of a route, caches, the first-use check."""

@@ -38,7 +38,7 @@ class Shelf(dict[Any, Any]):
 
 
 class Cache:
-    """`calls` and `choices` have one shelf for cards and one for all else, indexed by `is_cuda`."""
+    """`calls` and `choices` have one shelf for GPUs and one for all else, indexed by `is_cuda`."""
 
     def __init__(self) -> None:
         self.calls = Shelf(4096), Shelf(16384)  # A call's exact key -> what runs it.

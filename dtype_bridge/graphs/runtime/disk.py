@@ -8,13 +8,24 @@ import tempfile
 import time
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.errors import ArgumentError
 
 _FORMAT = 1  # Part of every key, so that entries of another format are never found.
 _DEFAULT_LIMIT = 256 << 20
 _ENTRY, _DRAFT = ".entry", ".draft"
+
+
+class DiskEntry(NamedTuple):
+    header: dict[str, Any]  # JSON.
+    blob: bytes
+
+
+class _CacheFile(NamedTuple):
+    last_used: float
+    nbytes: int
+    path: Path
 
 
 def root() -> Path:
@@ -47,8 +58,8 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-def read(key: object) -> tuple[dict[str, Any], bytes] | None:
-    """An entry's facts and its blob. One that is damaged, or not the user's own, is a miss."""
+def read(key: object) -> DiskEntry | None:
+    """An entry that is damaged, or not the user's own, is a miss."""
     path = _path(key)
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -58,17 +69,18 @@ def read(key: object) -> tuple[dict[str, Any], bytes] | None:
             content = file.read(min(status.st_size, limit()))
     except OSError:
         return None
-    if content[:32] != _checksum(path, content[32:]):
+    checksum, payload = content[:32], content[32:]
+    if checksum != _checksum(path, payload):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # Entries leave in the order of their last use.
-    facts, _, blob = zlib.decompress(content[32:]).partition(b"\n")
-    return json.loads(facts), blob
+    header, _, blob = zlib.decompress(payload).partition(b"\n")
+    return DiskEntry(json.loads(header), blob)
 
 
-def write(key: object, facts: dict[str, Any], blob: bytes = b"") -> None:
+def write(key: object, header: dict[str, Any], blob: bytes = b"") -> None:
     """The entry appears whole, by a rename. If it cannot be written, it is left out."""
-    path, payload = _path(key), zlib.compress(json.dumps(facts).encode() + b"\n" + blob)
+    path, payload = _path(key), zlib.compress(json.dumps(header).encode() + b"\n" + blob)
     with contextlib.suppress(OSError):
         root().mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
@@ -84,28 +96,30 @@ def write(key: object, facts: dict[str, Any], blob: bytes = b"") -> None:
         trim(limit())
 
 
-def _files(suffix: str) -> list[tuple[float, int, Path]]:
-    """Each one's time of last use, bytes and path. Another process may remove any at any time."""
-    found = []
+def _files(suffix: str) -> list[_CacheFile]:
+    """Another process may remove any of them at any time."""
+    files = []
     with contextlib.suppress(OSError):
         for path in _folder().glob(f"*{suffix}"):
             with contextlib.suppress(OSError):
                 status = path.stat()
-                found.append((status.st_mtime, status.st_size, path))
-    return found
+                files.append(_CacheFile(status.st_mtime, status.st_size, path))
+    return files
 
 
 def sizes() -> list[int]:
-    return [size for _, size, _ in _files(_ENTRY)]
+    return [file.nbytes for file in _files(_ENTRY)]
 
 
-def trim(most: int) -> None:
+def trim(max_bytes: int) -> None:
     """Removes the entries used longest ago, and the drafts of processes that were killed."""
-    doomed = [path for when, _, path in _files(_DRAFT) if when < time.time() - 3600]
+    an_hour_ago = time.time() - 3600
+    expired = [draft.path for draft in _files(_DRAFT) if draft.last_used < an_hour_ago]
     total = 0
-    for _, size, path in sorted(_files(_ENTRY), reverse=True):
-        total += max(size, 1)
-        doomed += [path] * (total > most)
-    for path in doomed:
+    for file in sorted(_files(_ENTRY), reverse=True):
+        total += max(file.nbytes, 1)
+        if total > max_bytes:
+            expired.append(file.path)
+    for path in expired:
         with contextlib.suppress(OSError):
             path.unlink()

@@ -1,196 +1,87 @@
-"""A call's way to its kernel: straight from the cache, unless autograd or a tracer must see it."""
+"""Sends a call to its kernel: directly, unless autograd or a tracer must see it."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from dtype_bridge._compat.torch import is_in_forward_mode
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.gpus import current_settings, target_on
-from dtype_bridge.graphs.ops.operator import Operand, Operands, Operator, Output
-from dtype_bridge.graphs.runtime import selection, torch_operators
-from dtype_bridge.graphs.runtime.cache import CACHE
-from dtype_bridge.graphs.runtime.problem import (
-    ALIGNMENT,
-    Problem,
-    checked_outputs,
-    spec_of,
-    summary,
-)
-from dtype_bridge.graphs.runtime.route import Run
-from dtype_bridge.graphs.runtime.selection import Policy
+from dtype_bridge.graphs.ops.operands import Operand, Operands, data_of
+from dtype_bridge.graphs.ops.operator import Call, Output
+from dtype_bridge.graphs.runtime import eager, torch_operators
+from dtype_bridge.graphs.runtime.problem import ALIGNMENT, checked_outputs, summary
 from dtype_bridge.tensors.kernels.backends import PLAIN_TENSORS, is_tracing
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor
 
-_Arguments = ParamSpec("_Arguments")
+# The output, or with `return_amax` a pair of it and its amax.
+Result = Tensor | QuantizedTensor | tuple[Tensor | QuantizedTensor, Tensor]
 
 
-class Call(NamedTuple):
-    """A user's arguments, sorted out."""
-
-    operator: Operator
-    options: Any
-    operands: Operands
-    route: str | None = None
-    strict: bool = False
-    out: Operand | None = None
-
-
-def check_types(operator: Operator, operands: Operands) -> None:
-    for name, x in zip(operator.operands, operands, strict=True):
-        is_factor = name in (operator.operands[0], *operator.weights)
-        if (is_factor and not isinstance(x, QuantizedTensor)) or (not is_factor and x is not None):
-            check_tensor(x, name)
-
-
-def _first_run(
-    operator: Operator, options: Any, operands: Operands, policy: Policy, out: Tensor | None
-) -> tuple[Run, list[Operand]]:
-    """Checks and runs a call that the cache lacks. Returns what to cache, and the results."""
-    check_types(operator, operands)
-    checked_outputs(operator, options, operands)
-    device = operands[0].device
-    # On any other device, looking at values would mean waiting.
-    checks_values = (
-        device.type == "cpu" and type(operator).check_values is not Operator.check_values
-    )
-    if checks_values:
-        operator.check_values(options, operands)
-    problem, target = Problem.of(operator, options, operands), target_on(device, operator.backend)
-    prepared, results = selection.Search(problem, target, policy, operands).first_run(out)
-
-    def checked(operands: Operands, out: Tensor | None) -> list[Operand]:
-        operator.check_values(options, operands)
-        return prepared(operands, out)
-
-    return checked if checks_values else prepared, results
-
-
-def run(
-    operator: Operator,
-    options: Any,
-    operands: Operands,
-    route: Any,
-    strict: Any,
-    out: Tensor | None = None,
-) -> list[Operand] | None:
-    """The results, or None if an operand is not a plain tensor that needs no gradient."""
-    key: list[Any] = [operator, options, route, strict]
-    recording_gradients = torch.is_grad_enabled()
-    for x in operands:
-        if x is None:
-            key.append(None)
-            continue
-        data = x
-        if type(x) is QuantizedTensor:
-            data = x.data
-            if x._links is not None and x._proxy is not None:
-                return None
-        elif type(x) not in PLAIN_TENSORS or (recording_gradients and x.requires_grad):
-            return None
-        if type(data) not in PLAIN_TENSORS or data.is_meta:
-            return None
-        try:
-            key += data.device, spec_of(x)
-        except RuntimeError:  # Sparse and nested tensors have no strides.
-            return None
-    device_type = operands[0].device.type
-    # Autocast would narrow the accumulators of torch's operators.
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):
-            return run(operator, options, operands, route, strict, out)
-    on_card = device_type == "cuda"
-    if on_card:
-        key += current_settings(operator.backend)
-    calls, whole_key = CACHE.calls[on_card], tuple(key)
-    if (prepared := calls.get(whole_key)) is not None:
-        return prepared(operands, out)
-    prepared, results = _first_run(operator, options, operands, Policy(route, bool(strict)), out)
-    calls.keep(whole_key, prepared)
-    return results
-
-
-def check_out(out: Any, output: Output, device: torch.device) -> None:
+def check_out(out: Operand, output: Output, device: torch.device) -> None:
     if not isinstance(out, QuantizedTensor):
         check_tensor(out, "out")
     kind = out.scheme if isinstance(out, QuantizedTensor) else out.dtype
-    if (kind, tuple(out.shape), out.device) != (
-        output.scheme or output.dtype,
-        output.shape,
-        device,
-    ):
+    wanted_kind = output.scheme or output.dtype
+    if kind != wanted_kind or tuple(out.shape) != output.shape or out.device != device:
         raise ArgumentError(
-            f"The result is {output.scheme or output.dtype}{list(output.shape)} on {device}, "
+            f"The result is {wanted_kind}{list(output.shape)} on {device}, "
             f"but out is {summary(out)} on {out.device}."
         )
 
 
-def is_direct(out: Any, operands: Operands) -> bool:
-    """Whether a kernel may write to `out` itself."""
-    if (
-        type(out) not in PLAIN_TENSORS
-        or not out.is_contiguous()
-        or out.is_neg()
-        or out.data_ptr() % ALIGNMENT
-    ):
-        return False
-    read = [x.data if isinstance(x, QuantizedTensor) else x for x in operands if x is not None]
-    return all(x.untyped_storage() is not out.untyped_storage() for x in read)
+def directly_writable(out: Operand | None, operands: Operands) -> Tensor | None:
+    """Returns `out` if a kernel may write to it itself, and else None."""
+    if not isinstance(out, Tensor) or type(out) not in PLAIN_TENSORS:
+        return None
+    if not out.is_contiguous() or out.is_neg() or out.data_ptr() % ALIGNMENT:
+        return None
+    storages = [data_of(x).untyped_storage() for x in operands if x is not None]
+    return None if any(storage is out.untyped_storage() for storage in storages) else out
 
 
-def _into(call: Call) -> list[Operand]:
-    operator, options, operands, route, strict, out = call
-    check_types(operator, operands)
-    check_out(out, checked_outputs(operator, options, operands)[0], operands[0].device)
-    if any([torch_operators.wants_gradient(x) for x in (*operands, out)]):
-        raise ArgumentError(
-            "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
-        )
-    assert out is not None
-    direct = not is_tracing() and is_direct(out, operands)
-    results = run(operator, options, operands, route, strict, out) if direct else None  # type: ignore[arg-type]
-    y, *rest = results or _results(call)
-    if direct and y.data_ptr() == out.data_ptr():  # type: ignore[union-attr]
-        torch.autograd.graph.increment_version(out)  # type: ignore[arg-type]
-    else:
-        out.copy_(y)  # type: ignore[arg-type]
-    return [out, *rest]
+def copied_into(out: Operand, y: Operand) -> Operand:
+    if isinstance(out, QuantizedTensor):
+        return out.copy_(y)
+    assert isinstance(y, Tensor)
+    return out.copy_(y)
 
 
 def _results(call: Call) -> list[Operand]:
     operator, options, operands, route, strict, _ = call
     if not is_tracing():
-        if forward_ad._current_level >= 0:
+        if is_in_forward_mode():
             raise ArgumentError("Forward-mode gradients are not supported. Use reverse mode.")
-        if (results := run(operator, options, operands, route, strict)) is not None:
+        if (results := eager.run(operator, options, operands, route, strict)) is not None:
             return results
-    check_types(operator, operands)
-    return torch_operators.recorded(operator, options, operands, route, bool(strict))
+    operator.check_types(operands)
+    return torch_operators.recorded(call)
+
+
+def _results_in(out: Operand, call: Call) -> list[Operand]:
+    operator, options, operands, route, strict, _ = call
+    operator.check_types(operands)
+    check_out(out, checked_outputs(operator, options, operands)[0], operands[0].device)
+    if any([torch_operators.wants_gradient(x) for x in (*operands, out)]):
+        raise ArgumentError(
+            "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
+        )
+    direct = None if is_tracing() else directly_writable(out, operands)
+    results = (
+        None if direct is None else eager.run(operator, options, operands, route, strict, direct)
+    )
+    y, *amax = results or _results(call)
+    if direct is not None and data_of(y).data_ptr() == direct.data_ptr():
+        torch.autograd.graph.increment_version(direct)
+    else:
+        copied_into(out, y)
+    return [out, *amax]
 
 
 def dispatch(call: Call) -> Any:
+    """Returns a `Result`, of the kind that the operator and its options call for."""
     if call.route is not None and not isinstance(call.route, str):
         raise ArgumentError(f"route is a name or None, not {call.route!r:.80}.")
-    results = _results(call) if call.out is None else _into(call)
+    results = _results(call) if call.out is None else _results_in(call.out, call)
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def public(arguments: Callable[_Arguments, Call]) -> Callable[_Arguments, Any]:
-    """Makes an operator's public function from one that sorts out its arguments."""
-
-    @functools.wraps(arguments)
-    def function(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
-        return dispatch(arguments(*args, **kwargs))
-
-    return function
-
-
-def register(kind: type[Operator]) -> Any:
-    """Makes the operator, and the torch operator through which tracers and autograd see it."""
-    operator = kind()
-    torch_operators.define_for(operator, run)
-    return operator

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.ops.operator import (
+from dtype_bridge.graphs.ops.arithmetic import reference_arithmetic
+from dtype_bridge.graphs.ops.operands import (
     Operand,
     Operands,
     accumulator,
     element_of,
-    is_wide,
-    reference_arithmetic,
-    widened,
+    is_high_precision,
+    values_of,
 )
 from dtype_bridge.graphs.ops.parts import cut
 from dtype_bridge.graphs.runtime.problem import Problem
@@ -29,7 +29,7 @@ _GAIN_TOLERANCE = 0.04
 RunOnce = Callable[[Operands], list[Operand]]
 
 
-class Comparison(NamedTuple):
+class Sampled(NamedTuple):
     """Values from a kernel beside the reference's, flat and in float32."""
 
     actual: Tensor
@@ -42,8 +42,8 @@ class _WrongResultError(Exception):
 
 def tolerance(problem: Problem, tf32: bool) -> float:
     """Returns the relative error that rounding the operands and the result explains."""
-    output, factors = problem.outputs[0], problem.operator.factors(problem.samples)
-    in_float32 = not tf32 and all(is_wide(x) and x.dtype.itemsize > 2 for x in factors)
+    output, factors = problem.outputs[0], problem.factors
+    in_float32 = not tf32 and all(is_high_precision(x) and x.dtype.itemsize > 2 for x in factors)
     of_operands = 1e-4 if in_float32 or output.dtype == torch.int32 else 0.015
     # A part is quantized under its own scales, so its roundings are not those of the whole.
     result = format_of(output.scheme.element if output.scheme else output.dtype)
@@ -60,23 +60,23 @@ def _check_form(problem: Problem, results: list[Operand]) -> None:
 
 def _check_amax(y: Operand, amax: Tensor, allowed: float) -> None:
     """It is taken before the output is rounded, and so may exceed an output that saturates."""
-    values = widened(y, y.dtype if y.dtype.itemsize > 1 else torch.bfloat16)
+    values = values_of(y, y.dtype if y.dtype.itemsize > 1 else torch.bfloat16)
     largest = float(torch.linalg.vector_norm(values, math.inf))
     ceiling = element_of(y).max
     if isinstance(y, QuantizedTensor):
         level = (
             y.scale if y.global_scale is None else y.global_scale * format_of(y.scheme.scale).max
         )
-        ceiling *= float(widened(level, torch.float32).max())
+        ceiling *= float(values_of(level, torch.float32).max())
     largest, claimed = min(largest, ceiling), min(float(amax), ceiling)
     if not abs(claimed - largest) <= 2 * allowed * largest:
         raise _WrongResultError(f"its amax is {claimed:.3g}, but its output reaches {largest:.3g}")
 
 
-def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Comparison]:
+def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sampled]:
     operator, output = problem.operator, problem.outputs[0]
     arithmetic = reference_arithmetic(accumulator(operator.factors(operands)))
-    # A part's operands are decoded, and so no longer say which dtype the result has.
+    # A part's operands are dequantized, and so no longer say which dtype the result has.
     options = problem.options
     if options.out_dtype is None:
         dtype: object = output.dtype
@@ -88,16 +88,16 @@ def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Com
     for part in operator.parts(options, operands):
         expected = operator.compute(part.options, part.operands, arithmetic)[0]
         pair = cut(y, dict(enumerate(part.region))), expected
-        flat = [widened(values, torch.float32).clamp(-limit, limit).flatten() for values in pair]
-        comparisons.append(Comparison(*flat))
+        flat = [values_of(values, torch.float32).clamp(-limit, limit).flatten() for values in pair]
+        comparisons.append(Sampled(*flat))
     return comparisons
 
 
-def _joined(comparisons: list[Comparison]) -> Comparison:
-    return Comparison(*[torch.cat(values) for values in zip(*comparisons, strict=True)])
+def _joined(comparisons: list[Sampled]) -> Sampled:
+    return Sampled(*[torch.cat(values) for values in zip(*comparisons, strict=True)])
 
 
-def _judge(comparison: Comparison, allowed: float) -> None:
+def _judge(comparison: Sampled, allowed: float) -> None:
     actual, expected = (values.cpu().double() for values in comparison)
     if torch.equal(actual, expected):
         return
@@ -115,13 +115,13 @@ def _judge(comparison: Comparison, allowed: float) -> None:
         raise _WrongResultError(f"its result is {gain:.2f} times the right one")
 
 
-def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Comparison:
+def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Sampled:
     results = run(operands)
     _check_form(problem, results)
     y, *amax = results
     comparison = _joined(_compare_parts(problem, operands, y))
     if amax:
-        _check_amax(y, widened(amax[0], torch.float32), allowed)
+        _check_amax(y, values_of(amax[0], torch.float32), allowed)
     return comparison
 
 

@@ -1,28 +1,29 @@
-"""What a route is: a way to run, which makes offers for a problem and builds their kernels."""
+"""What a route is: a way to run, which lists candidates for a problem and builds their kernels."""
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from dtype_bridge.graphs.gpus import Target
-from dtype_bridge.graphs.ops.operator import (
-    Arithmetic,
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic
+from dtype_bridge.graphs.ops.operands import (
     Operand,
     Operands,
     compute_dtype,
-    is_wide,
+    is_high_precision,
     name_of,
 )
 from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.tensors.storage import format_of
 
 # (operands, out) -> results. `out` is None, or dense room that the first result may be written to.
 Run = Callable[[Operands, Tensor | None], list[Operand]]
 
 
-class Widening(enum.IntEnum):
-    """Where narrow operands are widened. Offers are ranked by this first."""
+class Upcast(enum.IntEnum):
+    """Where quantized operands become high-precision ones. Candidates are ranked by this first."""
 
     NONE = 0
     IN_REGISTERS = 1
@@ -30,7 +31,7 @@ class Widening(enum.IntEnum):
 
 
 class Fusion(enum.IntEnum):
-    """And then by this. Among equals, the order of the routes decides."""
+    """How much one kernel does. Candidates are ranked by this second, and then by their route."""
 
     WHOLE = 0  # One kernel does the operator.
     PRODUCTS = 1  # torch does what follows the products.
@@ -38,21 +39,23 @@ class Fusion(enum.IntEnum):
 
 
 class Kernel(NamedTuple):
-    name: str  # Unique within its offer, and the same in every process.
-    # From any problem of the bucket that the offer was made for. On meta operands the result
-    # launches nothing, and tells `cost.count_launch` instead.
+    name: str  # Unique within its candidate, and the same in every process.
+    # Takes any problem of the candidate's bucket. On meta operands the result launches nothing,
+    # and tells `cost.count_launch` instead.
     prepare: Callable[[Problem], Run]
     engine: int | None = None  # cuDNN's.
     key: str | None = None  # What tells compiled kernels apart. None if nothing is compiled.
 
 
-class Offer(NamedTuple):
-    name: str  # Unique among its route's offers for the problem.
-    widening: Widening
+class Candidate(NamedTuple):
+    """One method for a problem, whose kernels differ in their tiles or engines."""
+
+    name: str  # Unique among its route's candidates for the problem.
+    upcast: Upcast
     fusion: Fusion
     reason: str
     kernels: Callable[[], Iterator[Kernel]]  # Best first, each compiled when it is asked for.
-    needs_card: bool = False  # Only the real card can tell whether there is a kernel.
+    needs_real_gpu: bool = False  # Only the real GPU can tell whether there is a kernel.
     is_proven: bool = False  # The tests run it on this kind of device, so it needs no probe.
 
 
@@ -61,28 +64,38 @@ class Route(Protocol):
 
     NAME: str
 
-    def offers(self, problem: Problem, target: Target) -> Iterator[Offer]:
-        """Those for a bucketed problem. Nothing is compiled yet."""
+    def candidates(self, problem: Problem, target: Target) -> Iterator[Candidate]:
+        """Yields the candidates for a bucketed problem. Nothing is compiled yet."""
 
 
-def computed_with(arithmetic: Callable[[Problem], Arithmetic]) -> Callable[[Problem], Run]:
-    """`prepare` for a route that supplies the products, and leaves the rest to the operator."""
+# routes/ fills this in. Running, `check` and `autotune` all read it.
+ROUTES: list[Route] = []
+
+
+def computed_with(arithmetic_for: Callable[[Problem], Arithmetic]) -> Callable[[Problem], Run]:
+    """Returns `prepare` for a route that supplies the products, and leaves the rest to torch."""
 
     def prepare(problem: Problem) -> Run:
-        compute, options, chosen = problem.operator.compute, problem.options, arithmetic(problem)
-        return lambda operands, out: compute(options, operands, chosen)
+        compute, options = problem.operator.compute, problem.options
+        arithmetic = arithmetic_for(problem)
+        return lambda operands, out: compute(options, operands, arithmetic)
 
     return prepare
 
 
 def fusion_of(problem: Problem) -> Fusion:
+    """Returns how much of the problem a kernel does that computes only a product and its bias."""
     is_bare = problem.operator.is_bare(problem.options, problem.samples)
     return Fusion.WHOLE if is_bare else Fusion.PRODUCTS
 
 
-def why_emulated(factors: list[Operand]) -> str:
-    names = " by ".join(dict.fromkeys(map(name_of, factors[:2]))) if len(factors) > 1 else ""
-    cause = f"This card has no kernel that multiplies {names} as this problem lays them out"
-    if any(map(is_wide, factors)):
+def why_native(type_name: str) -> str:
+    return f"The GPU multiplies in {type_name}."
+
+
+def why_emulated(factors: Sequence[Operand]) -> str:
+    names = " by ".join(dict.fromkeys(map(name_of, factors[:2])))
+    cause = f"This GPU has no kernel that multiplies {names} as this problem lays them out"
+    if any(map(is_high_precision, factors)):
         cause = f"No tensor core multiplies {names}"
-    return f"{cause}, so narrow operands are widened to {str(compute_dtype(factors))[6:]}."
+    return f"{cause}, so quantized operands are upcast to {format_of(compute_dtype(factors)).name}."

@@ -1,10 +1,12 @@
 """Random operands with a problem's shapes, strides and alignment, for the first-use check."""
 
+import typing
+
 import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.graphs.ops.operator import Operand, Operands, element_of
+from dtype_bridge.graphs.ops.operands import Operand, Operands, element_of
 from dtype_bridge.graphs.runtime.problem import Problem, span_of
 from dtype_bridge.tensors.casts import encode, pack
 from dtype_bridge.tensors.layout import axes_of
@@ -79,11 +81,11 @@ def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Op
         if name == "out_scale":
             fixed = torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
         if fixed is None:
-            return _random(
-                sample, weight_size if name in operator.weights else 1, device, generator
-            )
+            size = weight_size if name in operator.weight_names else 1
+            return _random(sample, size, device, generator)
         assert isinstance(sample, Tensor)
         return _like(sample, fixed.new_zeros(1, dtype=sample.dtype), device).copy_(fixed)
 
-    pairs = zip(operator.operands, problem.samples, strict=True)
-    return tuple(None if sample is None else operand_like(name, sample) for name, sample in pairs)
+    pairs = zip(operator.operand_names, problem.samples, strict=True)
+    operands = [None if sample is None else operand_like(name, sample) for name, sample in pairs]
+    return typing.cast(Operands, tuple(operands))

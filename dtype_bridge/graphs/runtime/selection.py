@@ -1,4 +1,4 @@
-"""Which kernel runs a problem. Running, `check` and `autotune` all walk the same ranked offers."""
+"""Which kernel runs a problem. Running, `check` and `autotune` walk the same ranked candidates."""
 
 import contextlib
 import functools
@@ -12,23 +12,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import dtype_bridge
 from dtype_bridge.dtypes.errors import ArgumentError, UnsupportedGraphError, suggest
 from dtype_bridge.dtypes.locks import ForkSafeLock
-from dtype_bridge.graphs import routes
+from dtype_bridge.dtypes.version import __version__
 from dtype_bridge.graphs.gpus import Target
-from dtype_bridge.graphs.ops.operator import Operand, Operands
+from dtype_bridge.graphs.ops.operands import Operand, Operands
 from dtype_bridge.graphs.runtime import disk, probe
 from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.graphs.runtime.problem import Problem
-from dtype_bridge.graphs.runtime.route import Fusion, Kernel, Offer, Route, Run, Widening
+from dtype_bridge.graphs.runtime.route import ROUTES, Candidate, Fusion, Kernel, Route, Run, Upcast
 from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_of, warn_once
 
 _choosing = ForkSafeLock()  # Threads that want the same kernel wait for one compile.
 
 
 class EmulationWarning(UserWarning):
-    """Operands were widened, because the card cannot multiply them as they are."""
+    """Operands were upcast, because the GPU cannot multiply them as they are."""
 
 
 class Policy(NamedTuple):
@@ -38,23 +37,23 @@ class Policy(NamedTuple):
     strict: bool = False
 
 
-class RouteOffer(NamedTuple):
+class RouteCandidate(NamedTuple):
     route: str
-    offer: Offer
+    candidate: Candidate
 
     @property
     def name(self) -> str:
-        return f"{self.route}/{self.offer.name}"
+        return f"{self.route}/{self.candidate.name}"
 
 
 class Choice(NamedTuple):
     route: str
-    offer: Offer
+    candidate: Candidate
     kernel: Kernel
 
     @property
     def name(self) -> str:
-        return f"{self.route}/{self.offer.name}/{self.kernel.name}"
+        return f"{self.route}/{self.candidate.name}/{self.kernel.name}"
 
 
 class _KernelRaisedError(Exception):
@@ -62,38 +61,43 @@ class _KernelRaisedError(Exception):
 
 
 def _routes(name: object) -> list[Route]:
-    known = {route.NAME: route for route in routes.ROUTES}
-    key = name.strip().lower() if isinstance(name, str) else name
-    if key is not None and key not in list(known):
-        raise ArgumentError(f"Unknown route {name!r}. {suggest(str(key), list(known))}")
-    return [route for title, route in known.items() if key in (None, title)]
+    """Returns the route with this name, or all of them for None."""
+    if name is None:
+        return ROUTES
+    known = {route.NAME: route for route in ROUTES}
+    key = str(name).strip().lower()
+    if key not in known:
+        raise ArgumentError(f"Unknown route {name!r}. {suggest(key, list(known))}")
+    return [known[key]]
 
 
 def check_policy(policy: Policy) -> None:
     _routes(policy.route)
 
 
-def ranked_offers(problem: Problem, target: Target, route_name: str | None) -> list[RouteOffer]:
+def ranked_candidates(
+    problem: Problem, target: Target, route_name: str | None
+) -> list[RouteCandidate]:
     allowed = _routes(route_name)
     if problem.is_empty:  # No kernel runs, on any route.
         allowed = _routes("torch")
-    offers = [
-        RouteOffer(route.NAME, offer)
+    candidates = [
+        RouteCandidate(route.NAME, candidate)
         for route in allowed
-        for offer in route.offers(problem.bucketed, target)
+        for candidate in route.candidates(problem.bucketed, target)
     ]
-    return sorted(offers, key=lambda entry: (entry.offer.widening, entry.offer.fusion))
+    return sorted(candidates, key=lambda entry: (entry.candidate.upcast, entry.candidate.fusion))
 
 
 def no_kernel(problem: Problem, target: Target, route: str | None) -> str:
     who = "No route has a" if route is None else f"The route {route!r} has no"
-    return f"{who} kernel for {problem} on {target.card.name if target.card else target.device}."
+    return f"{who} kernel for {problem} on {target.gpu.name if target.gpu else target.device}."
 
 
 @functools.cache
 def _versions() -> tuple[str, ...]:
     """Returns the versions of everything that a route's kernels come from."""
-    versions = [dtype_bridge.__version__, str(torch.__version__)]
+    versions = [__version__, str(torch.__version__)]
     for package in ("triton", "nvidia-cudnn-frontend"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(importlib.metadata.version(package))
@@ -103,16 +107,16 @@ def _versions() -> tuple[str, ...]:
 def _machine(target: Target) -> Hashable:
     """Returns all that a stored result depends on besides the problem."""
     assert target.device is not None
-    processor = (target.card.name, *target.card.key) if target.card else target.device.type
+    processor = (target.gpu.name, *target.gpu.key) if target.gpu else target.device.type
     return processor, tuple(target.settings), _versions()
 
 
-def _choices(entry: RouteOffer) -> Iterator[Choice]:
-    return (Choice(entry.route, entry.offer, kernel) for kernel in entry.offer.kernels())
+def _choices(entry: RouteCandidate) -> Iterator[Choice]:
+    return (Choice(entry.route, entry.candidate, kernel) for kernel in entry.candidate.kernels())
 
 
 def _on_device(target: Target) -> contextlib.AbstractContextManager[object]:
-    if not target.is_real_card:
+    if not target.is_real_gpu:
         return contextlib.nullcontext()
     if torch.cuda.is_current_stream_capturing():
         raise UnsupportedGraphError("Run this call once, on this thread, before capturing it.")
@@ -126,8 +130,8 @@ class Search:
         self, problem: Problem, target: Target, policy: Policy, operands: Operands
     ) -> None:
         self.problem, self.target, self.policy, self.operands = problem, target, policy, operands
-        self.dropped: dict[str, str] = {}  # The name of a kernel or an offer -> the cause.
-        self._chosen = CACHE.choices[target.card is not None]
+        self.dropped: dict[str, str] = {}  # The name of a kernel or a candidate -> the cause.
+        self._chosen = CACHE.choices[target.gpu is not None]
         self._key = problem.bucketed, target, policy
 
     def first_run(self, out: Tensor | None) -> tuple[Run, list[Operand]]:
@@ -145,13 +149,15 @@ class Search:
             except NOT_THE_KERNELS_FAULT:
                 raise
             except Exception as error:
-                if choice.offer.fusion == Fusion.LAST_RESORT:
+                if choice.candidate.fusion == Fusion.LAST_RESORT:
                     raise
                 self.dropped[choice.name] = cause_of(error)
         self._warn_of_dropped(choice)
-        if self.target.card is not None and choice.offer.widening:
+        if self.target.gpu is not None and choice.candidate.upcast:
             warn_once(
-                (self.problem.family, choice.offer.reason), choice.offer.reason, EmulationWarning
+                (self.problem.family, choice.candidate.reason),
+                choice.candidate.reason,
+                EmulationWarning,
             )
         return run, results
 
@@ -162,18 +168,20 @@ class Search:
         with _choosing, _on_device(self.target):
             if (known := self._known_choice()) is not None:
                 return known
-            offers = ranked_offers(self.problem, self.target, self.policy.route)
-            refuses_widening = self.policy.strict and self.target.card is not None
-            allowed = [entry for entry in offers if not (refuses_widening and entry.offer.widening)]
+            candidates = ranked_candidates(self.problem, self.target, self.policy.route)
+            refuses_upcast = self.policy.strict and self.target.gpu is not None
+            allowed = [
+                entry for entry in candidates if not (refuses_upcast and entry.candidate.upcast)
+            ]
             for choice in itertools.chain(self._tuned(allowed), self.built(allowed)):
                 if self.passes_check(choice):
                     return self._chosen.keep(self._key, choice)
         causes = "".join(
             f" {name} failed: {cause}." for name, cause in self._first_for_each_cause()
         )
-        if len(allowed) < len(offers):
+        if len(allowed) < len(candidates):
             raise UnsupportedGraphError(
-                f"{offers[-1].offer.reason} strict=True refuses that.{causes}"
+                f"{candidates[-1].candidate.reason} strict=True refuses that.{causes}"
             )
         raise UnsupportedGraphError(
             no_kernel(self.problem, self.target, self.policy.route) + causes
@@ -183,9 +191,9 @@ class Search:
         choice = self._chosen.get(self._key)
         return None if choice is None or choice.name in self.dropped else choice
 
-    def built(self, offers: list[RouteOffer], each: int | None = None) -> Iterator[Choice]:
-        """Yields up to `each` kernels of every offer, and passes over those that do not build."""
-        for entry in offers:
+    def built(self, candidates: list[RouteCandidate], each: int | None = None) -> Iterator[Choice]:
+        """Yields up to `each` kernels of every candidate, passing over any that fail to build."""
+        for entry in candidates:
             try:
                 for choice in itertools.islice(_choices(entry), each):
                     if choice.name not in self.dropped:
@@ -199,15 +207,15 @@ class Search:
     def _tuning_key(self) -> Hashable:
         return "tuned", self.policy.route, self.problem.bucketed.key, _machine(self.target)
 
-    def _tuned(self, offers: list[RouteOffer]) -> Iterator[Choice]:
+    def _tuned(self, candidates: list[RouteCandidate]) -> Iterator[Choice]:
         if (entry := disk.read(self._tuning_key)) is None:
             return iter(())
-        name = entry[0]["name"]
-        own = [offer for offer in offers if name.startswith(f"{offer.name}/")]
+        name = entry.header["name"]
+        own = [ranked for ranked in candidates if name.startswith(f"{ranked.name}/")]
         return itertools.islice((choice for choice in self.built(own) if choice.name == name), 1)
 
     def passes_check(self, choice: Choice) -> bool:
-        if choice.offer.is_proven:
+        if choice.candidate.is_proven:
             return True
         try:
             fault = self._fault_of(choice)
@@ -223,7 +231,7 @@ class Search:
         if key in CACHE.faults:
             return CACHE.faults[key]
         if (entry := disk.read(key)) is not None:
-            return CACHE.faults.keep(key, entry[0]["fault"])
+            return CACHE.faults.keep(key, entry.header["fault"])
         assert self.target.device is not None
         run, tf32 = functools.partial(self._run, choice), self.target.settings.tf32
         with contextlib.suppress(torch.OutOfMemoryError):
@@ -260,15 +268,15 @@ class Search:
         warn_once(("dropped", name.partition("/")[0], cause), message, RuntimeWarning)
 
     def tune(self, each: int, repeats: int) -> None:
-        """Times up to `each` kernels of every offer, on every route, and keeps the fastest."""
+        """Times up to `each` kernels of every candidate, on every route, and keeps the fastest."""
         assert self.target.device is not None
-        # A call that is native stays so: widening would change its rounding.
-        is_native = self.choice().offer.widening == Widening.NONE
-        offers = ranked_offers(self.problem, self.target, self.policy.route)
-        offers = [entry for entry in offers if not (is_native and entry.offer.widening)]
+        # A call that is native stays so: upcasting would change its rounding.
+        is_native = self.choice().candidate.upcast == Upcast.NONE
+        candidates = ranked_candidates(self.problem, self.target, self.policy.route)
+        candidates = [entry for entry in candidates if not (is_native and entry.candidate.upcast)]
         times, choices = {}, {}
         with _choosing, _on_device(self.target), torch.no_grad():
-            for choice in filter(self.passes_check, self.built(offers, each)):
+            for choice in filter(self.passes_check, self.built(candidates, each)):
                 call = functools.partial(choice.kernel.prepare(self.problem), self.operands, None)
                 times[choice.name] = seconds(call, self.target.device, repeats)
                 choices[choice.name] = choice
@@ -296,22 +304,29 @@ def seconds(run: Callable[[], object], device: torch.device, repeats: int) -> fl
     return statistics.median(lap() for _ in range(3)) / repeats
 
 
-def verdict(problem: Problem, target: Target, route: str | None) -> tuple[Choice | None, bool]:
-    """What a run would take if every probe passed, and whether the real card might do better."""
-    doubts = []
-    for entry in ranked_offers(problem, target, route):
-        if entry.offer.needs_card and not target.is_real_card:
-            doubts.append(entry.offer.widening)
+class Forecast(NamedTuple):
+    choice: Choice | None  # What a run would take if every probe passed.
+    real_gpu_may_do_better: bool
+
+
+def forecast(problem: Problem, target: Target, route: str | None) -> Forecast:
+    undecided: list[Upcast] = []  # Of the candidates that only the real GPU can build.
+    for entry in ranked_candidates(problem, target, route):
+        if entry.candidate.needs_real_gpu and not target.is_real_gpu:
+            undecided.append(entry.candidate.upcast)
         if (choice := next(_choices(entry), None)) is not None:
-            return choice, bool(entry.offer.widening) and Widening.NONE in doubts
-    return None, bool(doubts)
+            is_emulated = entry.candidate.upcast != Upcast.NONE
+            return Forecast(choice, is_emulated and Upcast.NONE in undecided)
+    return Forecast(None, bool(undecided))
 
 
-def standby(problem: Problem, target: Target, route: str | None) -> list[Choice]:
-    """The first choice and, if that compiles nothing, the first as native that does."""
+def choice_and_fallbacks(problem: Problem, target: Target, route: str | None) -> list[Choice]:
+    """Returns the first choice, and its equally native fallbacks up to one that is compiled."""
     choices: list[Choice] = []
-    for entry in ranked_offers(problem, target, route):
-        if choices and (choices[-1].kernel.key or entry.offer.widening > choices[0].offer.widening):
-            break
+    for entry in ranked_candidates(problem, target, route):
+        if choices:
+            is_compiled = choices[-1].kernel.key is not None
+            if is_compiled or entry.candidate.upcast > choices[0].candidate.upcast:
+                break
         choices += itertools.islice(_choices(entry), 1)
     return choices

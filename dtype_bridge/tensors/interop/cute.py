@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat.torch import storage_at_address
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.dtypes.registry import library_type
@@ -40,9 +41,7 @@ def cute_tensor(
     # from_dlpack misjudges packed shapes, and a new element type does not rescale them. So it gets
     # integers in the logical layout, which may reach past the memory and are never read as such.
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    alias = torch._C._construct_storage_from_data_pointer(
-        data.data_ptr(), data.device, span * data.dtype.itemsize
-    )
+    alias = storage_at_address(data.data_ptr(), data.device, span * data.dtype.itemsize)
     integers = data.new_empty(0, dtype=_CARRIERS[data.dtype.itemsize]).set_(
         alias, 0, shape, strides
     )

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dtype_bridge._compat.torch import cutlass_row_scaling_writes_any_dtype
 from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
 from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.kernels.devices import capability_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of
+from dtype_bridge.tensors.storage import check_tensor, format_of
 from dtype_bridge.tensors.views import shapes
 
 Scaling: Any = functional.ScalingType
@@ -92,41 +93,40 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
 def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) -> dict[str, Any]:
     """For x [M, K] and w [N, K], whose `recipes` are these."""
     width = -(-x.data.shape[1] // 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
-    found = {"mat_a": row_major(x.data, width), "mat_b": row_major(w.data, width).mT}
-    scales = kernel_scale(x, names[0]), kernel_scale(w, names[1])
-    two_levels = x.global_scale is not None or w.global_scale is not None
-    for side, q, name, scale in zip("ab", (x, w), names, scales, strict=True):
-        tiled = as_bytes(scale).dtype == torch.uint8
-        levels = [(
-            scale.view(1, -1) if side == "b" and name == "RowWise" else scale,
-            getattr(Scaling, name),
-            Swizzle.SWIZZLE_32_4_4 if tiled else Swizzle.NO_SWIZZLE,
-        )]  # fmt: skip
-        if two_levels:
-            second = (
-                scale.new_ones(1, dtype=torch.float32) if q.global_scale is None else q.global_scale
+    keywords: dict[str, Any] = {
+        "mat_a": row_major(x.data, width),
+        "mat_b": row_major(w.data, width).mT,
+    }
+    has_two_levels = x.global_scale is not None or w.global_scale is not None
+    for side, q, name in zip("ab", (x, w), names, strict=True):
+        scale = kernel_scale(q, name)
+        if side == "b" and name == "RowWise":
+            scale = scale.view(1, -1)
+        swizzle = Swizzle.SWIZZLE_32_4_4 if scale.itemsize == 1 else Swizzle.NO_SWIZZLE
+        level = {"scale": scale, "scale_recipe": getattr(Scaling, name), "swizzle": swizzle}
+        if has_two_levels:
+            global_scale = (
+                scale.new_ones(1, dtype=torch.float32)
+                if q.global_scale is None
+                else q.global_scale.reshape(1)
             )
-            levels.append((second.reshape(1), Scaling.TensorWise, Swizzle.NO_SWIZZLE))
-        for key, column in zip(
-            ("scale", "scale_recipe", "swizzle"), zip(*levels, strict=True), strict=True
-        ):
-            found[f"{key}_{side}"] = list(column) if two_levels else column[0]  # type: ignore[assignment]
-    return found
+            outer = {
+                "scale": global_scale,
+                "scale_recipe": Scaling.TensorWise,
+                "swizzle": Swizzle.NO_SWIZZLE,
+            }
+            level = {key: [level[key], outer[key]] for key in level}
+        keywords |= {f"{key}_{side}": value for key, value in level.items()}
+    return keywords
 
 
 def output_dtypes(recipe: str, bits: int, capability: int) -> tuple[torch.dtype, ...]:
     """Returns the dtypes that this version of torch writes rightly for a recipe on a GPU."""
     is_mxfp4 = (recipe, bits) == ("BlockWise1x32", 4)
-    # Off Hopper CUTLASS takes row scales, and before torch 2.14 it wrote bfloat16 into any output.
-    is_old_cutlass = recipe == "RowWise" and capability // 100 != 9 and torch.__version__ < "2.14"
-    if is_mxfp4 or is_old_cutlass:
+    is_by_cutlass = recipe == "RowWise" and capability // 100 != 9  # On Hopper cuBLASLt takes it.
+    if is_mxfp4 or (is_by_cutlass and not cutlass_row_scaling_writes_any_dtype()):
         return (torch.bfloat16,)
     return torch.bfloat16, torch.float16, torch.float32
-
-
-def has_safe_global_scales() -> bool:
-    """Before 2.14, torch keeps their product in one buffer for all streams and devices."""
-    return torch.__version__ >= "2.14"
 
 
 def with_scale(x: Tensor | QuantizedTensor) -> QuantizedTensor | None:

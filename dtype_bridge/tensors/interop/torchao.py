@@ -58,7 +58,7 @@ def _from_grid(t: Any) -> QuantizedTensor:
 
 def _from_microscaled(t: Any) -> QuantizedTensor:
     """MXTensor and NVFP4Tensor. Their blocks run along the axis with unit stride."""
-    data, scale, second = t.qdata, t.scale, getattr(t, "per_tensor_scale", None)
+    data, scale, global_scale = t.qdata, t.scale, getattr(t, "per_tensor_scale", None)
     transposed = data.dim() > 1 and data.stride(-2) < data.stride(-1)
     data, scale = (data.mT, scale.mT) if transposed else (data, scale)
     theirs = getattr(t, "elem_dtype", torch.float4_e2m1fn_x2)
@@ -66,8 +66,8 @@ def _from_microscaled(t: Any) -> QuantizedTensor:
     q = QuantizedTensor(
         pack(data, 6) if format_of(element).bits == 6 else data,
         scale.reshape(-1) if t.is_swizzled_scales else scale,
-        Scheme(element, t.block_size, scale.dtype, global_scale=second is not None),
-        global_scale=second,
+        Scheme(element, t.block_size, scale.dtype, global_scale=global_scale is not None),
+        global_scale=global_scale,
         dtype=t.dtype,
         swizzled=t.is_swizzled_scales,
     )
@@ -117,9 +117,13 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
     data = q.data if bits == 8 else unpack(q.data, 6) if bits == 6 else as_bytes(q.data)
     if format_of(q.scheme.scale).has_zero:
         nvfp4 = require("torchao.prototype.mx_formats.nvfp4_tensor", "torchao")
-        second = q.global_scale
-        second = second.view(-1, 1, 1) if second is not None and second.dim() else second
-        return nvfp4.NVFP4Tensor(data, scale, block, q.dtype, second, None, keeps_tiles)
+        global_scale = q.global_scale
+        global_scale = (
+            global_scale.view(-1, 1, 1)
+            if global_scale is not None and global_scale.dim()
+            else global_scale
+        )
+        return nvfp4.NVFP4Tensor(data, scale, block, q.dtype, global_scale, None, keeps_tiles)
     mx = require("torchao.prototype.mx_formats.mx_tensor", "torchao")
     preference = mx.KernelPreference.AUTO
     return mx.MXTensor(

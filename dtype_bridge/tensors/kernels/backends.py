@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat import torch as compat
 from dtype_bridge.dtypes.registry import is_available
 from dtype_bridge.tensors.kernels import cpu, reference
 from dtype_bridge.tensors.kernels.job import Buffers, Job
@@ -27,9 +28,9 @@ def is_tracing() -> bool:
     """Whether a compiler, a dispatch mode or a function transform has to see each operator."""
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or compat.count_dispatch_modes()
+        or compat.are_function_transforms_active()
+        or compat.is_jit_tracing()
     )
 
 

@@ -12,7 +12,7 @@ from dtype_bridge.tensors.kernels.devices import capability_of
 from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_of, warn_once
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.kernels.triton_codec import codec_of, conversion_for
-from dtype_bridge.tensors.kernels.triton_kernels import Recipe
+from dtype_bridge.tensors.kernels.triton_kernels import QuantizeConfig
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
 
@@ -24,7 +24,9 @@ _OPTIONS = {"enable_fp_fusion": False} | (
     {} if torch.version.hip else {"enable_reflect_ftz": False}
 )
 _conversions: dict[tuple[str, int, torch.device], str] = {}
-_failures: dict[tuple[str, Recipe], str] = {}  # Why a kernel could not be built or launched.
+_failures: dict[
+    tuple[str, QuantizeConfig], str
+] = {}  # Why a kernel could not be built or launched.
 
 
 def _power_of_two(n: int) -> int:
@@ -32,7 +34,7 @@ def _power_of_two(n: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def recipe_for(job: Job, dtype: torch.dtype, convert: str) -> Recipe | None:
+def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | None:
     """None for the rare jobs that are left to torch's operations."""
     batch, rows, columns = job.shape
     element, scale, pack = FORMATS[job.element], FORMATS[job.scale], pack_size(job.bits)
@@ -54,7 +56,7 @@ def recipe_for(job: Job, dtype: torch.dtype, convert: str) -> Recipe | None:
     in_order = not job.swizzled or ((batch == 1 or rows % 128 == 0) and pieces < 2**24)
     is_block = (1, size) == (min(job.block_rows, rows), min(job.block_columns, columns))
     flat = is_block and columns % size == 0 and in_order
-    return Recipe(
+    return QuantizeConfig(
         element=codec_of(element, job.saturate),
         scale=None if scale.bits == 32 else codec_of(scale),
         rule=job.rule,
@@ -80,45 +82,45 @@ def recipe_for(job: Job, dtype: torch.dtype, convert: str) -> Recipe | None:
 
 
 def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch]:
-    """Returns the kernels of a job that has a recipe, in order."""
+    """Returns the kernels of a job that has a config, in order."""
     values, *rest = buffers.shaped(job)
-    recipe = recipe_for(job, values.dtype, convert)
-    assert recipe is not None
+    config = config_for(job, values.dtype, convert)
+    assert config is not None
     values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
     batch, rows, columns = job.shape
-    found, ends = [], None
-    if recipe.measured or recipe.find_global:
-        length = min(job.block_rows, rows) * columns if recipe.measured else values.numel()
+    steps, ends = [], None
+    if config.measured or config.find_global:
+        length = min(job.block_rows, rows) * columns if config.measured else values.numel()
         runs = values.numel() // length
         ends = values.new_zeros(2 * runs, dtype=torch.int32)
         arguments = (
             values,
             ends,
             length,
-            recipe.find_global,
+            config.find_global,
             buffers.zero_point is not None,
             _LARGEST_BLOCK,
         )
         programs = runs * ceil_div(length, _LARGEST_BLOCK)
-        found.append(
+        steps.append(
             Launch(triton_kernels.measure, (programs,), arguments, {"num_warps": 8, **_OPTIONS})
         )
-    pieces = batch * ceil_div(rows, recipe.height) * ceil_div(columns, recipe.width)
+    pieces = batch * ceil_div(rows, config.height) * ceil_div(columns, config.width)
     # A block that is taller than the tensor keeps its height, on which the kernel is specialised.
-    block_rows = min(job.block_rows, max(rows, recipe.height))
+    block_rows = min(job.block_rows, max(rows, config.height))
     block_columns = min(job.block_columns, columns)
     sizes = *job.shape, packed_bytes(columns, job.bits), block_rows, block_columns
-    grid, inputs = (ceil_div(pieces, recipe.pieces),), (values, *rest, ends, *sizes, recipe)
-    options = {"num_warps": 4 if recipe.rule != "search" else 16, **_OPTIONS}
-    return [*found, Launch(getattr(triton_kernels, name), grid, inputs, options)]
+    grid, inputs = (ceil_div(pieces, config.pieces),), (values, *rest, ends, *sizes, config)
+    options = {"num_warps": 4 if config.rule != "search" else 16, **_OPTIONS}
+    return [*steps, Launch(getattr(triton_kernels, name), grid, inputs, options)]
 
 
 def _launched(name: str, buffers: Buffers, job: Job, convert: str) -> bool:
     """Returns whether Triton did the job. A kernel that has failed once is not tried again."""
-    recipe = recipe_for(job, buffers.values.dtype, convert)
-    if recipe is None:
+    config = config_for(job, buffers.values.dtype, convert)
+    if config is None:
         return False
-    cause = _failures.get((name, recipe)) if _failures else None
+    cause = _failures.get((name, config)) if _failures else None
     if cause is None:
         try:
             for launch in launches(name, buffers, job, convert):
@@ -127,7 +129,7 @@ def _launched(name: str, buffers: Buffers, job: Job, convert: str) -> bool:
         except NOT_THE_KERNELS_FAULT:
             raise
         except Exception as error:
-            cause = _failures[name, recipe] = cause_of(error)
+            cause = _failures[name, config] = cause_of(error)
     message = f"Triton could not run `{name}`, so torch's slower operations do it: {cause}."
     warn_once(("quantizing", cause), message, RuntimeWarning)
     return False

@@ -95,10 +95,10 @@ def _search(x: Tensor, usual: Tensor, global_scale: Tensor, job: Job) -> Tensor:
     chosen, least = usual, error(usual)
     for step in (-2, -1, 1, 2, 3, 4, 5, 6) if record.has_zero else (-1,):
         codes = (usual + step).clamp(int(record.has_zero), codec.max_code(record))
-        found = error(codes)
+        tried = error(codes)
         # The margin keeps ties, and the order of summation, from deciding.
-        better = found < least * (1 - 2.0**-16)
-        chosen, least = torch.where(better, codes, chosen), torch.where(better, found, least)
+        better = tried < least * (1 - 2.0**-16)
+        chosen, least = torch.where(better, codes, chosen), torch.where(better, tried, least)
     return chosen
 
 

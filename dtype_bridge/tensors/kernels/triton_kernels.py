@@ -28,7 +28,7 @@ from dtype_bridge.tensors.kernels.triton_codec import (
 )
 
 
-class Recipe(NamedTuple):
+class QuantizeConfig(NamedTuple):
     """All that a kernel is specialised on. Triton's compile hooks turn it into JSON."""
 
     element: Codec
@@ -89,23 +89,25 @@ def _locate(
     columns: tl.tensor,
     block_rows: tl.tensor,
     block_columns: tl.tensor,
-    r: tl.constexpr,
+    config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Each piece's first row and column, the rows left below it, and the place of its scale."""
-    piece = (tl.program_id(0) * r.pieces + tl.arange(0, r.pieces))[:, None]
-    across, down = (columns - 1) // r.width + 1, (rows - 1) // r.height + 1
-    if r.flat:  # As if the tensor had one block in each row.
+    piece = (tl.program_id(0) * config.pieces + tl.arange(0, config.pieces))[:, None]
+    across, down = (columns - 1) // config.width + 1, (rows - 1) // config.height + 1
+    if config.flat:  # As if the tensor had one block in each row.
         row, column, cell = piece.to(tl.int64), tl.zeros_like(piece), piece
         left = (piece < batch * rows * across).to(tl.int32)
-        if r.swizzled:  # The matrices are whole bands of tiles, or there is only one.
+        if config.swizzled:  # The matrices are whole bands of tiles, or there is only one.
             m = piece.to(tl.uint32) // across.to(tl.uint32)
             cell = _in_tiles(m // 128, m, piece.to(tl.uint32) - m * across.to(tl.uint32), across)
     else:
-        entry, row = piece // across // down, piece // across % down * r.height
-        column = (piece % across + (columns - columns)) * r.width  # As wide a type as `columns`.
+        entry, row = piece // across // down, piece // across % down * config.height
+        column = (
+            piece % across + (columns - columns)
+        ) * config.width  # As wide a type as `columns`.
         grid_rows, grid_columns = (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1
         m, k = row // block_rows, column // block_columns
-        if r.swizzled:
+        if config.swizzled:
             cell = _in_tiles(
                 entry.to(tl.int64) * ((grid_rows + 127) // 128) + m // 128, m, k, grid_columns
             )
@@ -118,30 +120,34 @@ def _locate(
 @triton.jit
 def _spread(
     row: tl.tensor, column: tl.tensor, left: tl.tensor, columns: tl.tensor, stride: tl.tensor,
-    step: tl.constexpr, unit: tl.constexpr, r: tl.constexpr,
+    step: tl.constexpr, unit: tl.constexpr, config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The offset and mask of every `step`-th value of each piece, where those take `unit` items."""
-    index = tl.arange(0, r.size // step)[None, :]
-    if r.flat:
-        offsets, mask = (row * (r.width // step) + index) * unit, (left > 0) & (index >= 0)
+    index = tl.arange(0, config.size // step)[None, :]
+    if config.flat:
+        offsets, mask = (row * (config.width // step) + index) * unit, (left > 0) & (index >= 0)
     else:
-        down, along = index // (r.span // step), index % (r.span // step)
-        ahead = (tl.minimum(columns - column, r.width).to(tl.int32) + step - 1) // step
-        if r.whole_vectors:
+        down, along = index // (config.span // step), index % (config.span // step)
+        ahead = (tl.minimum(columns - column, config.width).to(tl.int32) + step - 1) // step
+        if config.whole_vectors:
             # This tells the compiler so. `tl.multiple_of` crashes it where a program has one piece.
             ahead = ahead // (16 // step) * (16 // step)
-        mask = (down < tl.minimum(left, r.height)) & (along < ahead)
+        mask = (down < tl.minimum(left, config.height)) & (along < ahead)
         offsets = (row + down) * stride + (column // step + along) * unit
     return offsets, mask
 
 
 @triton.jit
 def _stored_scale(
-    scales: tl.tensor, zero_points: tl.tensor, cell: tl.tensor, live: tl.tensor, r: tl.constexpr
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    cell: tl.tensor,
+    live: tl.tensor,
+    config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    elements: tl.constexpr = r.element
-    scaling: tl.constexpr = r.scale
-    if r.scale is None:
+    elements: tl.constexpr = config.element
+    scaling: tl.constexpr = config.scale
+    if config.scale is None:
         scale = tl.load(scales + cell, live, other=1.0)
     else:
         scale = decode(tl.load(scales + cell, live, other=1).to(tl.int32), scaling)
@@ -182,76 +188,90 @@ def _positive(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_down(x: tl.tensor, scale: tl.tensor, second: tl.tensor) -> tl.tensor:
-    lift = tl.where(second < 2.0**-64, 2.0**64, 1.0)
-    inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), second * lift)
+def _scale_down(x: tl.tensor, scale: tl.tensor, outer_scale: tl.tensor) -> tl.tensor:
+    lift = tl.where(outer_scale < 2.0**-64, 2.0**64, 1.0)
+    inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), outer_scale * lift)
     return x * lift * _divide(inverse, scale)
 
 
 @triton.jit
 def _wide_scale(
-    below: tl.tensor, above: tl.tensor, affine: tl.constexpr, r: tl.constexpr
+    below: tl.tensor, above: tl.tensor, affine: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
     top = tl.maximum(below, above)
     if affine:
-        steps: tl.constexpr = r.element.high - r.element.low - r.spare
+        steps: tl.constexpr = config.element.high - config.element.low - config.spare
         low, high = as_float(below), as_float(above)
         span = high + low
         halves = _divide(high, steps) + _divide(low, steps)
         scale = tl.where(magnitude(span) == INFINITY, halves, _divide(span, steps))
     else:
-        scale = _divide(as_float(top), r.element.high)
+        scale = _divide(as_float(top), config.element.high)
     scale = tl.where(top == 0, 1.0, _positive(scale))
     return tl.where(top >= INFINITY, as_float(tl.full((), NAN, tl.int32)), scale)
 
 
 @triton.jit
-def _error(x: tl.tensor, code: tl.tensor, second: tl.tensor, r: tl.constexpr) -> tl.tensor:
-    elements: tl.constexpr = r.element
-    scaling: tl.constexpr = r.scale
+def _error(
+    x: tl.tensor, code: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    elements: tl.constexpr = config.element
+    scaling: tl.constexpr = config.scale
     scale = decode(code, scaling)
-    nearest = decode(encode(_scale_down(x, scale, second), tl.zeros_like(x), elements), elements)
-    back = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * second), LARGEST)
+    nearest = decode(
+        encode(_scale_down(x, scale, outer_scale), tl.zeros_like(x), elements), elements
+    )
+    back = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * outer_scale), LARGEST)
     difference = (as_float(back) - as_float(magnitude(x))).to(tl.float64)
     return tl.sum(difference * difference, 1, keep_dims=True)
 
 
 @triton.jit
-def _narrow_scale(x: tl.tensor, top: tl.tensor, second: tl.tensor, r: tl.constexpr) -> tl.tensor:
-    scaling: tl.constexpr = r.scale
-    ratio = _divide(as_float(top), r.element.high)
-    if r.scale.has_zero:
-        wanted = _divide(ratio, second)
+def _narrow_scale(
+    x: tl.tensor, top: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    scaling: tl.constexpr = config.scale
+    ratio = _divide(as_float(top), config.element.high)
+    if config.scale.has_zero:
+        wanted = _divide(ratio, outer_scale)
         code = tl.maximum(encode(wanted, ratio, scaling), 1)
-        if r.rule == "up":
-            code = tl.minimum(code + (decode(code, scaling) < wanted), r.scale.max_code)
-        code = tl.where(top == 0, 1 << (23 - r.scale.shift), code)
-    elif r.rule == "floor" or r.rule == "even":
-        half: tl.constexpr = (r.rule == "even") * (1 << (r.element.shift - 1))
-        exponent = ((tl.minimum(top, INFINITY) + half) >> 23) - r.element.top_exponent
-        code = tl.minimum(tl.maximum(exponent, 0), r.scale.max_code)
+        if config.rule == "up":
+            code = tl.minimum(code + (decode(code, scaling) < wanted), config.scale.max_code)
+        code = tl.where(top == 0, 1 << (23 - config.scale.shift), code)
+    elif config.rule == "floor" or config.rule == "even":
+        half: tl.constexpr = (config.rule == "even") * (1 << (config.element.shift - 1))
+        exponent = ((tl.minimum(top, INFINITY) + half) >> 23) - config.element.top_exponent
+        code = tl.minimum(tl.maximum(exponent, 0), config.scale.max_code)
     else:
         code = encode(ratio, ratio, scaling)
-    if r.rule == "search":
-        first: tl.constexpr = -1 - r.scale.has_zero
-        stop: tl.constexpr = 7 * r.scale.has_zero
-        usual, least = code, _error(x, code, second, r)
+    if config.rule == "search":
+        first: tl.constexpr = -1 - config.scale.has_zero
+        stop: tl.constexpr = 7 * config.scale.has_zero
+        usual, least = code, _error(x, code, outer_scale, config)
         for step in tl.static_range(first, stop):
             if step != 0:
-                tried = tl.minimum(tl.maximum(usual + step, 0 + r.scale.has_zero), r.scale.max_code)
-                found = _error(x, tried, second, r)
-                better = found < least * (1 - 2.0**-16)
-                code, least = tl.where(better, tried, code), tl.where(better, found, least)
-    return tl.where(top >= INFINITY, r.scale.nan_code, code)
+                tried = tl.minimum(
+                    tl.maximum(usual + step, 0 + config.scale.has_zero), config.scale.max_code
+                )
+                error = _error(x, tried, outer_scale, config)
+                better = error < least * (1 - 2.0**-16)
+                code, least = tl.where(better, tried, code), tl.where(better, error, least)
+    return tl.where(top >= INFINITY, config.scale.nan_code, code)
 
 
 @triton.jit
-def _in_runs(values: tl.tensor, program: tl.tensor, count: tl.tensor, r: tl.constexpr) -> tl.tensor:
+def _in_runs(
+    values: tl.tensor, program: tl.tensor, count: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
     """A flat tile with a run of values in each thread, so that fewer threads find each scale."""
-    run: tl.constexpr = 32 if r.size >= 32 else 16
-    first = tl.arange(0, r.pieces * r.size // run)[:, None] * run
-    at = values + program.to(tl.int64) * (r.pieces * r.size) + (first + tl.arange(0, 8)[None, :])
-    mask = first // r.size < count - program * r.pieces
+    run: tl.constexpr = 32 if config.size >= 32 else 16
+    first = tl.arange(0, config.pieces * config.size // run)[:, None] * run
+    at = (
+        values
+        + program.to(tl.int64) * (config.pieces * config.size)
+        + (first + tl.arange(0, 8)[None, :])
+    )
+    mask = first // config.size < count - program * config.pieces
     if run == 32:
         x = tl.join(
             tl.join(load_wide(at, mask, None), load_wide(at + 16, mask, None)),
@@ -260,28 +280,30 @@ def _in_runs(values: tl.tensor, program: tl.tensor, count: tl.tensor, r: tl.cons
         x = tl.permute(x, (0, 2, 3, 1))
     else:
         x = tl.permute(tl.join(load_wide(at, mask, None), load_wide(at + 8, mask, None)), (0, 2, 1))
-    return tl.reshape(x, (r.pieces, r.size))
+    return tl.reshape(x, (config.pieces, config.size))
 
 
 @triton.jit
-def _packed(x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, r: tl.constexpr) -> tl.tensor:
+def _packed(
+    x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
     """The codes of scaled values, a pack in each word."""
-    elements: tl.constexpr = r.element
-    convert: tl.constexpr = r.convert
-    if not r.flat and r.pack > 1:  # Padding is zeros.
+    elements: tl.constexpr = config.element
+    convert: tl.constexpr = config.convert
+    if not config.flat and config.pack > 1:  # Padding is zeros.
         x = tl.where(mask, x, 0.0 - zero_point)
-    if r.convert != "" and r.bits == 4:
-        pairs = tl.split(tl.reshape(x, (r.pieces, r.size // 2, 2)))
+    if config.convert != "" and config.bits == 4:
+        pairs = tl.split(tl.reshape(x, (config.pieces, config.size // 2, 2)))
         codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f,f,f,f,f", pairs, tl.uint8, True, 4)
     else:
-        if r.convert != "":
+        if config.convert != "":
             codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], tl.uint8, True, 4)
         else:
-            codes = encode(x, zero_point, elements, r.rule == "none" or r.rule == "given")
-        if r.pack > 1:
-            fields = tl.reshape(codes, (r.pieces, r.size // r.pack, r.pack))
-            fields = fields.to(tl.int64 if r.pack_bytes > 3 else tl.int32)
-            codes = tl.sum(fields << (tl.arange(0, r.pack) * r.bits)[None, None, :], 2)
+            codes = encode(x, zero_point, elements, config.rule == "none" or config.rule == "given")
+        if config.pack > 1:
+            fields = tl.reshape(codes, (config.pieces, config.size // config.pack, config.pack))
+            fields = fields.to(tl.int64 if config.pack_bytes > 3 else tl.int32)
+            codes = tl.sum(fields << (tl.arange(0, config.pack) * config.bits)[None, None, :], 2)
     return codes
 
 
@@ -290,33 +312,33 @@ def quantize(
     values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
     global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
-    r: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:  # fmt: skip
-    elements: tl.constexpr = r.element
-    scaling: tl.constexpr = r.scale
-    row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
-    offsets, mask = _spread(row, column, left, columns, columns, 1, 1, r)
-    if r.in_runs:
-        x = _in_runs(values, tl.program_id(0), batch * rows * (columns // r.width), r)
+    elements: tl.constexpr = config.element
+    scaling: tl.constexpr = config.scale
+    row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, config)
+    offsets, mask = _spread(row, column, left, columns, columns, 1, 1, config)
+    if config.in_runs:
+        x = _in_runs(values, tl.program_id(0), batch * rows * (columns // config.width), config)
     else:
         x = load_wide(values + offsets, mask)
     zero_point = tl.zeros(cell.shape, tl.float32)
-    if r.rule == "none":
+    if config.rule == "none":
         if seed is not None:
             x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
     else:
-        second = tl.full((), 1.0, tl.float32)
-        if r.find_global:
+        outer_scale = tl.full((), 1.0, tl.float32)
+        if config.find_global:
             most = tl.load(ends + 1)
-            second = tl.where(most == 0, 1.0, _positive(_divide(as_float(most), r.reach)))
-            tl.store(global_scale, second, tl.program_id(0) == 0)
+            outer_scale = tl.where(most == 0, 1.0, _positive(_divide(as_float(most), config.reach)))
+            tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
         elif global_scale is not None:
-            second = tl.load(global_scale)
-        if r.rule == "given":
-            scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, r)
+            outer_scale = tl.load(global_scale)
+        if config.rule == "given":
+            scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, config)
         else:
             writes, below = left > 0, tl.zeros(cell.shape, tl.int32)
-            if r.measured:
+            if config.measured:
                 writes &= (row % block_rows == 0) & (column == 0)
                 below, above = (
                     tl.load(ends + 2 * cell, left > 0),
@@ -326,42 +348,44 @@ def quantize(
                 below, above = largest(tl.where(x < 0, x, 0.0)), largest(tl.where(x < 0, 0.0, x))
             else:
                 above = largest(x)
-            if r.scale is None:
-                scale = _wide_scale(below, above, zero_points is not None, r)
+            if config.scale is None:
+                scale = _wide_scale(below, above, zero_points is not None, config)
                 tl.store(scales + cell, scale, writes)
             else:
-                code = _narrow_scale(x, tl.maximum(below, above), second, r)
+                code = _narrow_scale(x, tl.maximum(below, above), outer_scale, config)
                 tl.store(scales + cell, code.to(tl.uint8), writes)
                 scale = decode(code, scaling)
             if zero_points is not None:
                 zero = encode(
-                    _divide(as_float(below), scale) + 0.5 * r.spare,
-                    zero_point + r.element.low,
+                    _divide(as_float(below), scale) + 0.5 * config.spare,
+                    zero_point + config.element.low,
                     elements,
                 )
                 tl.store(zero_points + cell, zero.to(tl.uint8), writes)
                 zero_point = decode(zero, elements)
-        if r.scale is None:
-            x = _divide_many(x, scale, r.rule == "given")
-        elif not r.scale.has_zero and r.rule != "given":  # The inverse of a power of two.
+        if config.scale is None:
+            x = _divide_many(x, scale, config.rule == "given")
+        elif not config.scale.has_zero and config.rule != "given":  # The inverse of a power of two.
             x *= decode(254 - tl.minimum(code, 254), scaling)
         elif global_scale is None:
             x *= _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
         else:
-            x = _scale_down(x, scale, second)
+            x = _scale_down(x, scale, outer_scale)
         if seed is not None:
             x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
-        spoiled = magnitude(scale * second) > INFINITY
-        if r.pack_bytes > 1:
+        spoiled = magnitude(scale * outer_scale) > INFINITY
+        if config.pack_bytes > 1:
             x, zero_point = tl.where(spoiled, 0.0, x), tl.where(spoiled, 0.0, zero_point)
-    codes = _packed(x, zero_point, mask, r)
-    offsets, mask = _spread(row, column, left, columns, row_bytes, r.pack, r.pack_bytes, r)
+    codes = _packed(x, zero_point, mask, config)
+    offsets, mask = _spread(
+        row, column, left, columns, row_bytes, config.pack, config.pack_bytes, config
+    )
     if (
-        r.rule != "none" and r.pack_bytes == 1
+        config.rule != "none" and config.pack_bytes == 1
     ):  # A second store costs less than a choice for each value.
         tl.store(data + offsets, 0, mask & spoiled)
         mask &= ~spoiled
-    for byte in tl.static_range(tl.constexpr(r.pack_bytes)):
+    for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         tl.store(data + offsets + byte, (codes >> (8 * byte)).to(tl.uint8), mask)
 
 
@@ -370,29 +394,33 @@ def dequantize(
     values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
     global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
-    r: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:  # fmt: skip
-    elements: tl.constexpr = r.element
-    row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, r)
-    offsets, mask = _spread(row, column, left, columns, row_bytes, r.pack, r.pack_bytes, r)
-    words = tl.zeros(offsets.shape, tl.int64 if r.pack_bytes > 3 else tl.int32)
-    for byte in tl.static_range(tl.constexpr(r.pack_bytes)):
+    elements: tl.constexpr = config.element
+    row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, config)
+    offsets, mask = _spread(
+        row, column, left, columns, row_bytes, config.pack, config.pack_bytes, config
+    )
+    words = tl.zeros(offsets.shape, tl.int64 if config.pack_bytes > 3 else tl.int32)
+    for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         words |= tl.load(data + offsets + byte, mask, other=0).to(words.dtype) << (8 * byte)
-    fields = words[:, :, None] >> (tl.arange(0, r.pack) * r.bits)[None, None, :]
-    codes = tl.reshape(fields & ((1 << r.element.bits) - 1), (r.pieces, r.size)).to(tl.int32)
-    x = decode(codes, elements) if r.rule == "none" else decode_quickly(codes, elements)
-    if r.rule != "none":
-        scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, r)
+    fields = words[:, :, None] >> (tl.arange(0, config.pack) * config.bits)[None, None, :]
+    codes = tl.reshape(fields & ((1 << config.element.bits) - 1), (config.pieces, config.size)).to(
+        tl.int32
+    )
+    x = decode(codes, elements) if config.rule == "none" else decode_quickly(codes, elements)
+    if config.rule != "none":
+        scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, config)
         product = (x - zero_point) * scale
         if global_scale is not None:
             product *= tl.load(global_scale)
         # Finite codes and scales give finite values.
-        limit = as_float(tl.where(magnitude(scale) < INFINITY, r.limit, INFINITY))
+        limit = as_float(tl.where(magnitude(scale) < INFINITY, config.limit, INFINITY))
         within = tl.clamp(product, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
         x = (
             within
-            if r.element.infinity_code < 0
+            if config.element.infinity_code < 0
             else tl.where(magnitude(x) < INFINITY, within, product)
         )
-    offsets, mask = _spread(row, column, left, columns, columns, 1, 1, r)
+    offsets, mask = _spread(row, column, left, columns, columns, 1, 1, config)
     store_wide(values + offsets, x, mask)

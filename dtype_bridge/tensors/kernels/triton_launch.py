@@ -4,11 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-from torch import Tensor
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import mangle_type
 
+from dtype_bridge._compat.triton import compile_for
 from dtype_bridge.dtypes.errors import UnsupportedGraphError
 from dtype_bridge.tensors.kernels.failures import cause_of
 
@@ -26,21 +23,8 @@ class Launch(NamedTuple):
 
     def compile_for(self, capability: int) -> Any:
         """Specialised on the arguments as `run` would."""
-        types, constants, attributes = {}, {}, {}
-        pairs = zip(self.kernel.params, self.arguments, strict=True)
-        for place, (parameter, value) in enumerate(pairs):
-            special = not parameter.do_not_specialize
-            is_one = special and type(value) is int and value == 1
-            if parameter.is_constexpr or value is None or is_one:
-                types[parameter.name], constants[parameter.name] = "constexpr", value
-                continue
-            types[parameter.name] = mangle_type(value)
-            number = value.storage_offset() * value.itemsize if isinstance(value, Tensor) else value
-            if special and number % 16 == 0:
-                attributes[place,] = [["tt.divisibility", 16]]
-        source = triton.compiler.ASTSource(self.kernel, types, constants, attributes)
         try:
-            return triton.compile(source, GPUTarget("cuda", capability // 10, 32), self.options)
+            return compile_for(self.kernel, self.arguments, self.options, capability)
         except Exception as error:
             raise UnsupportedGraphError(
                 f"Triton could not compile `{self.kernel.__name__}`: {cause_of(error)}."

@@ -1,6 +1,6 @@
-"""Rounds a weight for its inputs: each column's error is carried into the columns still to come.
+"""GPTQ (Frantar et al., 2022): each column's error is carried into the columns still to come.
 
-This is GPTQ (Frantar et al., 2022), with three changes. Whole blocks, and the columns inside each,
+There are three changes to the paper's method. Whole blocks, and the columns inside each,
 are taken in falling order of the Hessian's diagonal, so no permutation has to be stored. A block
 is rounded under several scales, of which each row keeps the one that moves the output least. Last,
 coordinate descent revisits each code, now that the columns after it are rounded too.
@@ -8,7 +8,7 @@ coordinate descent revisits each code, now that the columns after it are rounded
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.tensors.kernels import codec
 from dtype_bridge.tensors.kernels.reference import wide_scale
 from dtype_bridge.tensors.layout import axes_of
-from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, inverse
 from dtype_bridge.tensors.views.shapes import extents_of
@@ -103,8 +103,8 @@ def _over_blocks(values: Tensor, owners: Tensor | None, how: str) -> Tensor:
     if owners is None:
         return values
     index = owners.expand(values.shape)
-    found = torch.zeros_like(values).scatter_reduce_(-1, index, values, how, include_self=False)
-    return found.gather(-1, index)
+    totals = torch.zeros_like(values).scatter_reduce_(-1, index, values, how, include_self=False)
+    return totals.gather(-1, index)
 
 
 class _Rounder:
@@ -185,29 +185,29 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
     # A transposed convolution's weight is [inputs, outputs, taps...], and a row of it has a gap.
     last = 0 if axes[:2] == (0, 2) else axes[-1]
     options = [[last], list(range(q.batch_dims + 1, q.ndim))]
-    found = [axes for axes in options if axes and math.prod(q.shape[n] for n in axes) == size]
-    stacked = hessian.dim() == 3 and bool(found)
+    matching = [axes for axes in options if axes and math.prod(q.shape[n] for n in axes) == size]
+    stacked = hessian.dim() == 3 and bool(matching)
     if (
-        not found
+        not matching
         or hessian.shape[-2] != size
-        or (stacked and (0 in found[0] or not len(hessian) or q.shape[0] % len(hessian)))
+        or (stacked and (0 in matching[0] or not len(hessian) or q.shape[0] % len(hessian)))
     ):
         raise ArgumentError(
             f"For a weight of shape {tuple(q.shape)}, hessian is X^T X, of shape "
             f"{(q.shape[last],) * 2}, or one of those for each expert, not {tuple(hessian.shape)}."
         )
-    return found[0]
+    return matching[0]
 
 
 def _cells(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
     """For each index of these axes, how far it moves a value's scale in the flat grid."""
-    extents, found = extents_of(q), torch.zeros((), dtype=torch.int64, device="cpu")
+    extents, steps = extents_of(q), torch.zeros((), dtype=torch.int64, device="cpu")
     counts = [1 if e == -1 else -(-n // e) for n, e in zip(q.shape, extents, strict=True)]
     for axis in axes:
         size, extent = q.shape[axis], extents[axis]
         along = torch.arange(size, device="cpu") // (size if extent == -1 else extent)
-        found = found[..., None] + along * math.prod(counts[axis + 1 :])
-    return found.reshape(-1)
+        steps = steps[..., None] + along * math.prod(counts[axis + 1 :])
+    return steps.reshape(-1)
 
 
 def _turns(cells: Tensor, diagonal: Tensor) -> tuple[Tensor, list[int], list[int]]:
@@ -217,8 +217,8 @@ def _turns(cells: Tensor, diagonal: Tensor) -> tuple[Tensor, list[int], list[int
     order = order[blocks[order].argsort(stable=True)]
     peaks = _over_blocks(diagonal, blocks, "amax")
     order = order[peaks[order].argsort(descending=True, stable=True)]
-    found, sizes = cells[order].unique_consecutive(return_counts=True)
-    return order, found.tolist(), sizes.tolist()
+    block_cells, sizes = cells[order].unique_consecutive(return_counts=True)
+    return order, block_cells.tolist(), sizes.tolist()
 
 
 def _scales_of(q: QuantizedTensor, cells: Tensor, level: Tensor) -> _Scales:
@@ -263,26 +263,24 @@ def _compensated(x: Tensor, hessian: Tensor, q: QuantizedTensor, keep: bool) -> 
             rounder.refine()
         matrix[:, order] = rounder.w.mT
     values = matrices.view(arranged.shape).permute(inverse([*rows, *columns]))
-    return quantize(
-        values, q.scheme, q.axis, scale=stored, batch_dims=q.batch_dims,
-        global_scale=q.global_scale, zero_point=zero if q.scheme.zero_point else None,
-    )  # fmt: skip
+    zero_point = zero if q.scheme.zero_point else None
+    chosen = ScaleOptions(scale=stored, global_scale=q.global_scale, zero_point=zero_point)
+    return scaled_and_rounded(QuantizedTensor, values, q.scheme, q.axis, q.batch_dims, chosen)
 
 
-def quantize_for(
+def quantize_with_gptq(
     hessian: Tensor,
     x: Tensor | QuantizedTensor,
     scheme: Scheme,
     axis: int | Sequence[int],
     batch_dims: int,
-    options: dict[str, Any],
+    options: ScaleOptions,
 ) -> QuantizedTensor:
-    """`options` are the other arguments of `quantize` that were given."""
     check_tensor(hessian, "hessian")
-    if "rounding" in options or "generator" in options:
+    if options.is_stochastic:
         raise ArgumentError("hessian= chooses each code, so the rounding cannot be stochastic too.")
     x = x.dequantize() if isinstance(x, QuantizedTensor) else x
-    usual = quantize(x, scheme, axis, batch_dims=batch_dims, **options)
+    usual = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
     if x.is_meta or x.numel() == 0 or x.dim() == 0:
         return usual
     values, hessian = x.detach().float(), hessian.detach()
@@ -293,11 +291,12 @@ def quantize_for(
     if not values.isfinite().all():
         raise ArgumentError("x holds NaN or infinity, which hessian= would spread along its row.")
     q = usual
-    if q.global_scale is not None and not options.keys() & {"scale", "global_scale"}:
-        roomy = q.global_scale * HEADROOM
-        q = quantize(values, scheme, axis, batch_dims=batch_dims, global_scale=roomy)
-    given = options.get("scale")
-    keep = given is not None and (not scheme.global_scale or "global_scale" in options)
+    if q.global_scale is not None and not options.fixes_scales:
+        roomy = ScaleOptions(global_scale=q.global_scale * HEADROOM)
+        q = scaled_and_rounded(QuantizedTensor, values, scheme, axis, batch_dims, roomy)
+    keep = options.scale is not None and (
+        not scheme.global_scale or options.global_scale is not None
+    )
     with torch.autocast(x.device.type, enabled=False):
         result = _compensated(values, hessian, q, keep)
     return result._with(dtype=usual.dtype, _links=usual._links)

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_bridge.tensors.base import TENSORS
 from dtype_bridge.tensors.casts import encode, pack
 from dtype_bridge.tensors.kernels.reference import in_blocks
 from dtype_bridge.tensors.layout import axes_of
-from dtype_bridge.tensors.quantization import quantize
-from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
 
@@ -55,11 +56,11 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, like: QuantizedTensor)
     if like.scheme.global_scale:
         by_tensor = scale.reshape(*x.shape[: like.batch_dims], -1).amax(-1)
         top = 2.0 ** (int(record.max).bit_length() - 1)
-        second = by_tensor / top
+        global_scale = by_tensor / top
         if source.global_scale is not None and source.batch_dims in (0, like.batch_dims):
-            second = _raised(source.global_scale, by_tensor / record.max)
-        fixed["global_scale"] = second = second.masked_fill(~(second > 0), 1)
-        scale = scale / second[(..., *[None] * (scale.dim() - second.dim()))]
+            global_scale = _raised(source.global_scale, by_tensor / record.max)
+        fixed["global_scale"] = global_scale = global_scale.masked_fill(~(global_scale > 0), 1)
+        scale = scale / global_scale[(..., *[None] * (scale.dim() - global_scale.dim()))]
     fixed["scale"] = scale.clamp(min=max(record.smallest_subnormal, 2.0**-126))
     if like.scheme.zero_point:
         fixed["zero_point"] = (below / fixed["scale"]).round() + element.min
@@ -73,18 +74,21 @@ def transcode(
     scheme: Scheme,
     axis: int | Sequence[int],
     batch_dims: int,
-    options: dict[str, Any],
+    options: ScaleOptions,
 ) -> QuantizedTensor:
     """Takes the source's own scales if they lose next to nothing, and else the usual ones."""
     x = source.dequantize(torch.float32)
     if source.batch_dims and not batch_dims and axis in (-1, x.dim() - 1):
         batch_dims = source.batch_dims if len(scheme.block) < 2 else 0
-    usual = quantize(x, scheme, axis, batch_dims=batch_dims, **options)._with(dtype=source.dtype)
-    if options or x.numel() == 0:
+    usual = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
+    usual = usual._with(dtype=source.dtype)
+    if options.scale_rule or options.fixes_scales or options.is_stochastic or x.numel() == 0:
         return usual
     x = x.detach()
     fixed = _inherited_scales(source, torch.atleast_1d(x), usual)
-    inherited = quantize(x, scheme, axis, batch_dims=batch_dims, **fixed)
+    inherited = scaled_and_rounded(
+        QuantizedTensor, x, scheme, axis, batch_dims, ScaleOptions(**fixed)
+    )
     # Only the usual scales make a block with NaN decode to NaN as a whole.
     errors = [
         (q.dequantize(torch.float32).detach() - x).double().norm() for q in (inherited, usual)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat.torch import assert_without_waiting
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import TENSORS, Quantized, QuantizedBase
 from dtype_bridge.tensors.layout import axes_of
-from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes
 from dtype_bridge.tensors.views import shapes
 from dtype_bridge.tensors.views.slicing import normalize_dim, unsqueezed
@@ -21,14 +22,14 @@ def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None
         ours, theirs = as_bytes(first), as_bytes(other)
         same = ((ours == theirs) | ((ours != ours) & (theirs != theirs))).all()
         if torch.compiler.is_compiling():
-            torch._assert_async(same, message)
+            assert_without_waiting(same, message)
         elif not same:
             raise ArgumentError(message)
 
 
-def _alike(tensors: Iterable[QuantizedTensor], verb: str) -> list[QuantizedTensor]:
+def _alike(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
     parts = list(tensors) if isinstance(tensors, Iterable) else []
-    if not parts or not all(isinstance(q, QuantizedTensor) for q in parts):
+    if not parts or not all(isinstance(q, QuantizedBase) for q in parts):
         raise ArgumentError(f"{verb} takes a list of one or more QuantizedTensors.")
     first = parts[0]
     placed = bool(first.scheme.block) or shapes.pack_along(first, axes_of(first.axis)[-1]) > 1
@@ -43,7 +44,7 @@ def _alike(tensors: Iterable[QuantizedTensor], verb: str) -> list[QuantizedTenso
     return parts
 
 
-def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
+def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     """As `torch.cat`. Scales that would span the parts have to be equal."""
     parts = _alike(tensors, "cat")
     first, dim = parts[0], normalize_dim(dim, parts[0].ndim)
@@ -89,13 +90,13 @@ def cat(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))
 
 
-def stack(tensors: Iterable[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
+def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     """As `torch.stack`. Along a leading axis, each tensor keeps its own tensor-level scale."""
     parts = _alike(tensors, "stack")
     first, dim = parts[0], normalize_dim(dim, parts[0].ndim + 1)
     if not first.ndim or any(q.shape != first.shape for q in parts):
-        shapes = list(dict.fromkeys(tuple(q.shape) for q in parts))
-        raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {shapes}.")
+        given = list(dict.fromkeys(tuple(q.shape) for q in parts))
+        raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {given}.")
     plain = [shapes.retiled(q, None) for q in parts]
     result = cat([unsqueezed(q, dim, own_scale=dim <= first.batch_dims) for q in plain], dim)
     apart = shapes.tiling_of(first)

@@ -4,24 +4,20 @@ A result shares all of its source's memory or none. If it shared the codes alone
 tensor would leave the other with new codes under old scales.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import Quantized, QuantizedBase
 from dtype_bridge.tensors.layout import as_axis, axes_of, block_extents, layout_of
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
-
-if TYPE_CHECKING:
-    from dtype_bridge.tensors.quantized import QuantizedTensor
 
 WAY_OUT = "Or dequantize it, and quantize the result."
 
@@ -31,21 +27,21 @@ def on_bytes(tensor: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return None if tensor is None else function(as_bytes(tensor)).view(tensor.dtype)
 
 
-def extents_of(q: QuantizedTensor) -> list[int]:
+def extents_of(q: QuantizedBase) -> list[int]:
     return block_extents(q.shape, q.scheme, q.axis, q.batch_dims)
 
 
-def pack_along(q: QuantizedTensor, axis: int) -> int:
+def pack_along(q: QuantizedBase, axis: int) -> int:
     """The fewest codes along this axis that fill whole bytes."""
     return pack_size(format_of(q.scheme.element).bits) if axis == axes_of(q.axis)[-1] else 1
 
 
-def tiling_of(q: QuantizedTensor) -> int | None:
+def tiling_of(q: QuantizedBase) -> int | None:
     """How many leading axes are swizzled matrix by matrix. None if the scales are plain."""
     return q.scale.dim() - 1 if q.swizzled else None
 
 
-def retiled(q: QuantizedTensor, apart: int | None) -> QuantizedTensor:
+def retiled(q: Quantized, apart: int | None) -> Quantized:
     """With this `tiling_of`. The codes are shared, so only the library's own temporaries use it."""
     if apart is not None:
         apart = max(min(apart, q.ndim - 2), q.batch_dims, 0)
@@ -63,7 +59,7 @@ def retiled(q: QuantizedTensor, apart: int | None) -> QuantizedTensor:
     return q._with(scale=scale, swizzled=apart is not None)
 
 
-def _packed_copy(q: QuantizedTensor) -> Tensor:
+def _packed_copy(q: QuantizedBase) -> Tensor:
     """A copy of the codes. Those of fewer than 8 bits have to stay adjacent along their axis."""
     axis = axes_of(q.axis)[-1]
     if pack_along(q, axis) == 1:
@@ -74,7 +70,7 @@ def _packed_copy(q: QuantizedTensor) -> Tensor:
     )
 
 
-def packed_in_order(q: QuantizedTensor) -> QuantizedTensor:
+def packed_in_order(q: Quantized) -> Quantized:
     """After an operator that copied the codes into its own order."""
     axis = axes_of(q.axis)[-1]
     return (
@@ -82,12 +78,12 @@ def packed_in_order(q: QuantizedTensor) -> QuantizedTensor:
     )
 
 
-def cloned(q: QuantizedTensor) -> QuantizedTensor:
+def cloned(q: Quantized) -> Quantized:
     scales = q._with(data=None)._map(lambda t: on_bytes(t, torch.clone))
     return scales._with(data=_packed_copy(q), _links=None)._with_proxy([q], lambda proxy: proxy)
 
 
-def separated(source: QuantizedTensor, result: QuantizedTensor) -> QuantizedTensor:
+def separated(source: Quantized, result: Quantized) -> Quantized:
     """The result if it shares all of the source's memory, or else a copy that shares none."""
     if result is source:
         return result
@@ -98,7 +94,7 @@ def separated(source: QuantizedTensor, result: QuantizedTensor) -> QuantizedTens
     return cloned(result)
 
 
-def contiguous(q: QuantizedTensor) -> QuantizedTensor:
+def contiguous(q: Quantized) -> Quantized:
     axis = axes_of(q.axis)[-1]
     packed = pack_along(q, axis) > 1
     layout = q._layout()
@@ -117,7 +113,7 @@ def contiguous(q: QuantizedTensor) -> QuantizedTensor:
     return cloned(q._map(packed_densely))
 
 
-def permuted(q: QuantizedTensor, order: list[int]) -> QuantizedTensor:
+def permuted(q: Quantized, order: list[int]) -> Quantized:
     if order[: q.batch_dims] != list(range(q.batch_dims)):
         raise ArgumentError(
             f"Axes with a tensor-level scale for each index stay in front. {WAY_OUT}"
@@ -150,7 +146,7 @@ def _resolved(sizes: Any, old: Sequence[int]) -> list[int]:
     raise ArgumentError(f"A tensor of shape {tuple(old)} cannot be reshaped to {tuple(sizes)}.")
 
 
-def _moved_axes(q: QuantizedTensor, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+def _moved_axes(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
     """The axes of the new shape that the blocks and the packing run along, if they stay whole."""
     extents, axes = extents_of(q), axes_of(q.axis)
     before, after = ([math.prod(sizes[n + 1 :]) for n in range(len(sizes))] for sizes in (old, new))
@@ -159,18 +155,20 @@ def _moved_axes(q: QuantizedTensor, old: Sequence[int], new: Sequence[int]) -> l
         fits = [n for n in range(len(new)) if after[n] == before[axis]]
         equal = [n for n in fits if new[n] == old[axis]]
         whole = [n for n in fits if multiple and new[n] % multiple == old[axis] % multiple == 0]
-        return [None, *whole[:1], *equal][-1]
+        if equal:
+            return equal[-1]
+        return whole[0] if whole else None
 
     pack = pack_along(q, axes[-1])
     if not q.scheme.block:
-        found = [match(axes[-1], pack) if pack > 1 else len(new) - 1]
+        matches = [match(axes[-1], pack) if pack > 1 else len(new) - 1]
     else:
         multiples = [
             0 if extents[n] == -1 else math.lcm(extents[n], pack_along(q, n)) for n in axes
         ]
-        found = [match(axis, multiple) for axis, multiple in zip(axes, multiples, strict=True)]
+        matches = [match(axis, multiple) for axis, multiple in zip(axes, multiples, strict=True)]
     if (
-        None in found
+        None in matches
         and q.scheme.block == (-1,)
         and list(axes) == list(range(axes[0], axes[-1] + 1))
     ):
@@ -184,16 +182,16 @@ def _moved_axes(q: QuantizedTensor, old: Sequence[int], new: Sequence[int]) -> l
             and match(axes[-1], pack) is not None
         ):
             return run
-    return None if None in found or len(set(found)) < len(found) else found  # type: ignore[return-value]
+    return None if None in matches or len(set(matches)) < len(matches) else matches  # type: ignore[return-value]
 
 
-def with_row_blocks(q: QuantizedTensor) -> QuantizedTensor:
+def with_row_blocks(q: Quantized) -> Quantized:
     """A vector in 2-D blocks has only their second size, and keeps that as it gains axes."""
     is_lone_row = len(q.scheme.block) > len(axes_of(q.axis))
     return q._with(scheme=with_block(q.scheme, q.scheme.block[1])) if is_lone_row else q
 
 
-def with_row_scales(q: QuantizedTensor, width: int | None = None) -> QuantizedTensor:
+def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
     """With each scale repeated for the rows of its tile, and for each `width` values along them.
 
     The last of its axes becomes the only one. The codes are shared, as by `retiled`.
@@ -216,7 +214,7 @@ def with_row_scales(q: QuantizedTensor, width: int | None = None) -> QuantizedTe
     )
 
 
-def regrouped(q: QuantizedTensor, shape: Sequence[int]) -> QuantizedTensor:
+def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
     """`reshape` for the library's own temporaries, which may share the codes and not the scales."""
     if tuple(shape) == tuple(q.shape):
         return q
@@ -262,7 +260,7 @@ def regrouped(q: QuantizedTensor, shape: Sequence[int]) -> QuantizedTensor:
     )
 
 
-def reshaped(q: QuantizedTensor, sizes: Any) -> QuantizedTensor:
+def reshaped(q: Quantized, sizes: Any) -> Quantized:
     result = regrouped(q, _resolved(sizes, q.shape))
     kept = separated(q, result)
     return kept._linked(is_copy=True) if kept is not result and q.swizzled else kept

@@ -1,25 +1,21 @@
 """Parts of a QuantizedTensor. Codes and scales are cut together, and nothing is rounded."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Sequence
 from types import EllipsisType, NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import Quantized, QuantizedBase
 from dtype_bridge.tensors.layout import as_axis, axes_of
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import ceil_div, format_of, packed_bytes
 from dtype_bridge.tensors.views import shapes
 from dtype_bridge.tensors.views.shapes import WAY_OUT, extents_of, on_bytes, pack_along
-
-if TYPE_CHECKING:
-    from dtype_bridge.tensors.quantized import QuantizedTensor
 
 
 class IndexOutOfRangeError(ArgumentError, IndexError):
@@ -33,18 +29,19 @@ def normalize_dim(dim: int, rank: int) -> int:
 
 
 def _cut(
-    q: QuantizedTensor, dim: int, of_data: Callable[..., Tensor], of_grid: Callable[..., Tensor]
-) -> QuantizedTensor:
+    q: Quantized, dim: int, of_data: Callable[..., Tensor], of_grid: Callable[..., Tensor]
+) -> Quantized:
     """Applies one function to the codes, and the other to each grid of scales with this axis."""
     gridded = {name: getattr(q, name) for name in ("scale", "zero_point", "global_scale")}
     changes = {name: of_grid(t) for name, t in gridded.items() if t is not None and dim < t.dim()}
     return q._with(data=of_data(q.data), **changes)
 
 
-def _sharing(q: QuantizedTensor, dim: int, whole_blocks: bool) -> QuantizedTensor:
+def _sharing(q: Quantized, dim: int, whole_blocks: bool) -> Quantized:
     """Notes the scales that a part shares with the rest, so that `copy_` leaves them alone."""
     names = [] if whole_blocks else ["scale", "zero_point"]
-    names += ["global_scale"] * (dim >= q.batch_dims)
+    if dim >= q.batch_dims:
+        names.append("global_scale")
     before = q._links.shared if q._links else ()
     shared = [name for name in names if getattr(q, name) is not None and name not in before]
     return q._linked(shared=(*before, *shared)) if shared else q
@@ -59,7 +56,7 @@ def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[
     return lambda t: torch.ops.aten.slice.Tensor(t, dim, start, stop, step)
 
 
-def _sliced_tiles(q: QuantizedTensor, dim: int, start: int, stop: int, step: int) -> Tensor | None:
+def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) -> Tensor | None:
     """The swizzled scales of a slice, if they are a slice of the tiles."""
     layout, tiles = q._layout(), q.scale
     place, apart = layout.order.index(dim), tiles.dim() - 1
@@ -74,7 +71,7 @@ def _sliced_tiles(q: QuantizedTensor, dim: int, start: int, stop: int, step: int
     return tiles[..., first // 128 * band : ceil_div(last, 128) * band]
 
 
-def sliced(q: QuantizedTensor, dim: int, start: int, stop: int, step: int = 1) -> QuantizedTensor:
+def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quantized:
     """The bounds lie within the axis, and `start <= stop`."""
     size, extent, pack = q.shape[dim], extents_of(q)[dim], pack_along(q, dim)
     count = ceil_div(stop - start, step)
@@ -86,9 +83,9 @@ def sliced(q: QuantizedTensor, dim: int, start: int, stop: int, step: int = 1) -
     splits_block = extent > 1 and (step > 1 or start % extent) and not in_one_block
     if splits_block or (pack > 1 and (step > 1 or start % pack or (stop % pack and stop < size))):
         what = f"blocks of {extent}" if splits_block else f"packs of {pack} codes"
+        shown = f"{start}:{stop}:{step}" if step > 1 else f"{start}:{stop}"
         raise ArgumentError(
-            f"Along axis {dim}, {q.scheme} has {what}, which the cut {start}:{stop}"
-            f"{f':{step}' * (step > 1)} would split. "
+            f"Along axis {dim}, {q.scheme} has {what}, which the cut {shown} would split. "
             f"Cut at multiples of {max(extent, pack)}. {WAY_OUT}"
         )
     of_data = of_grid = cut = _slicer(dim, start, stop, step)
@@ -111,7 +108,7 @@ def sliced(q: QuantizedTensor, dim: int, start: int, stop: int, step: int = 1) -
     return _sharing(part, dim, whole_blocks)
 
 
-def _by_row(q: QuantizedTensor, dim: int, whole_rows: bool = False) -> QuantizedTensor:
+def _by_row(q: Quantized, dim: int, whole_rows: bool = False) -> Quantized:
     """Before single indexes are taken: 2-D blocks become 1-D along the other axis, if need be."""
     axes, old = axes_of(q.axis), q.scheme
     is_last_left = not whole_rows and 0 < q.batch_dims == dim == q.ndim - 1
@@ -130,7 +127,7 @@ def _by_row(q: QuantizedTensor, dim: int, whole_rows: bool = False) -> Quantized
     return q._with(scheme=with_block(old, old.block[kept]), axis=axes[kept])
 
 
-def selected(q: QuantizedTensor, dim: int, index: int) -> QuantizedTensor:
+def selected(q: Quantized, dim: int, index: int) -> Quantized:
     size = q.shape[dim]
     if not -size <= index < size:
         raise IndexOutOfRangeError(f"Index {index} is out of range for axis {dim} of size {size}.")
@@ -155,7 +152,7 @@ def selected(q: QuantizedTensor, dim: int, index: int) -> QuantizedTensor:
     return result._with_proxy([part], lambda proxy: proxy.squeeze(dim))
 
 
-def gathered(q: QuantizedTensor, dim: int, indexes: Tensor) -> QuantizedTensor:
+def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
     """A copy of the entries at these indexes, which are 1-D and not negative."""
     extent, plain = extents_of(q)[dim], _by_row(shapes.retiled(q, None), dim, whole_rows=True)
 
@@ -173,7 +170,7 @@ def gathered(q: QuantizedTensor, dim: int, indexes: Tensor) -> QuantizedTensor:
     return part._with_proxy([q], lambda proxy: proxy.index_select(dim, indexes))
 
 
-def unsqueezed(q: QuantizedTensor, dim: int, own_scale: bool = False) -> QuantizedTensor:
+def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
     """With `own_scale`, the new axis is one more along which the tensor-level scale varies."""
     levels = {"global_scale"} if q.scheme.block else {"scale", "zero_point"}
     changes: dict[str, Any] = {}
@@ -195,7 +192,7 @@ def unsqueezed(q: QuantizedTensor, dim: int, own_scale: bool = False) -> Quantiz
     return result._with_proxy([q], lambda proxy: proxy.unsqueeze(dim))
 
 
-def _as_indexes(q: QuantizedTensor, dim: int, given: Any) -> Tensor:
+def _as_indexes(q: QuantizedBase, dim: int, given: Any) -> Tensor:
     indexes, size = torch.as_tensor(given, device=q.device), q.shape[dim]
     if indexes.dtype == torch.bool and indexes.shape == (size,):
         return indexes.nonzero()[:, 0]
@@ -224,7 +221,7 @@ def _bound(given: Any, default: int, size: int) -> int:
     return 0 if bound < 0 else size if bound > size else bound
 
 
-def indexed(q: QuantizedTensor, index: Any) -> QuantizedTensor:
+def indexed(q: Quantized, index: Any) -> Quantized:
     items = list(index) if isinstance(index, tuple) else [index]
     # Not `is`, with which torch.compile would fix the bounds of a slice.
     taken = len([item for item in items if not isinstance(item, NoneType | EllipsisType)])
@@ -259,25 +256,28 @@ def indexed(q: QuantizedTensor, index: Any) -> QuantizedTensor:
     return shapes.regrouped(part, (*q.shape[:dim], *indexes.shape, *q.shape[dim + 1 :]))
 
 
-def view_at(q: QuantizedTensor, index: Any) -> QuantizedTensor:
+def view_at(q: Quantized, index: Any) -> Quantized:
     for item in index if isinstance(index, tuple) else [index]:
         if not (isinstance(item, NoneType | EllipsisType | slice) or _is_integer(item)):
             raise ArgumentError(f"Assignment takes integers and slices, not {item!r:.80}.")
     return indexed(q, index)
 
 
-def split(q: QuantizedTensor, sizes: int | Sequence[int], dim: int) -> tuple[QuantizedTensor, ...]:
+def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized, ...]:
     dim = normalize_dim(dim, q.ndim)
     size = q.shape[dim]
     if isinstance(sizes, int) and sizes > 0:
-        sizes = [sizes] * (size // sizes) + [size % sizes] * (size % sizes > 0 or size == 0)
+        whole_parts, rest = divmod(size, sizes)
+        sizes = [sizes] * whole_parts
+        if rest or size == 0:
+            sizes.append(rest)
     if not isinstance(sizes, Sequence) or sum(sizes) != size or any(n < 0 for n in sizes):
         raise ArgumentError(f"The sizes {sizes!r} do not add up to the {size} of axis {dim}.")
     edges = [0, *itertools.accumulate(sizes)]
     return tuple([sliced(q, dim, edges[n], edges[n + 1]) for n in range(len(sizes))])
 
 
-def chunk(q: QuantizedTensor, chunks: int, dim: int) -> tuple[QuantizedTensor, ...]:
+def chunk(q: Quantized, chunks: int, dim: int) -> tuple[Quantized, ...]:
     if not isinstance(chunks, int) or chunks < 1:
         raise ArgumentError(f"chunks is a whole number from 1 up, not {chunks!r}.")
     size = q.shape[normalize_dim(dim, q.ndim)]

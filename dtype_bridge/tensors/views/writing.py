@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import TENSORS, Links, Quantized, QuantizedBase
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.layout import axes_of
-from dtype_bridge.tensors.quantization import quantize
-from dtype_bridge.tensors.quantized import TENSORS, Links, QuantizedTensor
+from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.storage import as_bytes, check_tensor
 from dtype_bridge.tensors.views import shapes
 from dtype_bridge.tensors.views.joining import require_equal
 
 
-def _quantized_like(q: QuantizedTensor, x: Tensor, shared: tuple[str, ...]) -> QuantizedTensor:
+def _quantized_like(q: Quantized, x: Tensor, shared: tuple[str, ...]) -> Quantized:
     check_tensor(x, "other")
     plain = shapes.retiled(q, None)
     fixed = {name: getattr(plain, name) for name in shared}
     x = x.to(q.device)
-    new = quantize(x, q.scheme, q.axis, batch_dims=q.batch_dims, **fixed)
+    new = scaled_and_rounded(type(q), x, q.scheme, q.axis, q.batch_dims, ScaleOptions(**fixed))
     # On other devices, looking would mean waiting.
     if shared and x.is_cpu and x.numel() and backends.is_eager(x):
         values = x.detach().float()
@@ -34,7 +34,7 @@ def _quantized_like(q: QuantizedTensor, x: Tensor, shared: tuple[str, ...]) -> Q
     return new
 
 
-def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
+def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
     """Everything is checked before anything is written."""
     links = q._links or Links()
     if links.is_copy:
@@ -51,7 +51,7 @@ def overwrite(q: QuantizedTensor, other: QuantizedTensor | Tensor) -> None:
     if getattr(other, "shape", None) != q.shape:
         shape = getattr(other, "shape", type(other).__name__)
         raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
-    if not isinstance(other, QuantizedTensor):
+    if not isinstance(other, QuantizedBase):
         other = _quantized_like(q, other, links.shared)
     placed = bool(q.scheme.block) or shapes.pack_along(q, axes_of(q.axis)[-1]) > 1
     if (

@@ -1,6 +1,7 @@
 """What a user's graph declares, read from cuDNN's JSON, and the checks that cuDNN leaves out."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ _FP8 = "FP8_E4M3", "FP8_E5M2"
 _PRODUCTS = "MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "MOE_GROUPED_MATMUL"
 
 
-def _layout(shape: Any, strides: Any) -> list[tuple[int, int]]:
+def _layout(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
     return [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
 
 
@@ -34,11 +35,8 @@ class DeclaredTensor(NamedTuple):
     is_reduction: bool
 
     def allocate(self, device: torch.device) -> Tensor:
-        shape, strides, per_byte = (
-            list(self.shape),
-            list(self.strides),
-            max(8 // self.format.bits, 1),
-        )
+        shape, strides = list(self.shape), list(self.strides)
+        per_byte = max(8 // self.format.bits, 1)
         if per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
             axis = max(range(len(shape)), key=lambda n: (strides[n] == 1, shape[n]))
             shape[axis] = ceil_div(shape[axis], per_byte)
@@ -49,10 +47,9 @@ class DeclaredTensor(NamedTuple):
         return room
 
     def checked(self, given: Tensor | QuantizedTensor) -> Tensor:
-        """The buffer to bind. cuDNN takes its address, and looks at nothing else."""
+        """Returns the buffer to bind. cuDNN takes its address, and looks at nothing else."""
         spec, data = describe(given), given.data
-        wanted, has = _layout(self.shape, self.strides), _layout(spec.shape, spec.strides)
-        fits = has == wanted
+        fits = _layout(spec.shape, spec.strides) == _layout(self.shape, self.strides)
         if self.swizzled:
             fits = data.is_contiguous() or fits
             fits = fits and data.numel() == math.prod(self.shape)
@@ -110,6 +107,27 @@ def _features_of(node: dict[str, Any], inputs: dict[str, Any]) -> frozenset[Feat
     return frozenset()
 
 
+def _restore_key_layout(key: dict[str, Any]) -> None:
+    """The frontend transposes attention's K, which the user declared the other way round."""
+    if key["stride"][-1] != 1:
+        for field in "dim", "stride":
+            *leading, rows, columns = key[field]
+            key[field] = [*leading, columns, rows]
+
+
+def _declared_tensor(spec: dict[str, Any], maker: str | None) -> DeclaredTensor:
+    return DeclaredTensor(
+        uid=spec["uid"],
+        name=spec["name"],
+        format=info(spec["data_type"], source="cudnn"),
+        shape=tuple(spec["dim"]),
+        strides=tuple(spec["stride"]),
+        swizzled=spec["reordering_type"] == "F8_128x4",
+        by_value=spec["is_pass_by_value"],
+        is_reduction=maker == "REDUCTION",
+    )
+
+
 def read(content: dict[str, Any]) -> Declared:
     listed, nodes = content["tensors"], content["nodes"]
     specs = {
@@ -120,39 +138,37 @@ def read(content: dict[str, Any]) -> Declared:
         spec.setdefault("name", "")
         if 0 in spec["dim"]:
             raise ArgumentError(f"{spec['name']} is empty, and cuDNN takes no empty tensor.")
-    factors: set[str] = set()
+
+    factor_types: set[str] = set()
     features: set[Feature] = set()
     for node in nodes:
         uids = node["inputs"] if isinstance(node["inputs"], dict) else {}
         inputs = {key: specs[uid] for key, uid in uids.items() if uid in specs}
         _check_node(node, inputs, "BLOCK_SCALE_DEQUANTIZE" in makers.values())
-        if (
-            node["tag"].startswith("SDPA") and inputs["K"]["stride"][-1] != 1
-        ):  # It was transposed for us.
-            for key in ("dim", "stride"):
-                inputs["K"][key][-2:] = inputs["K"][key][:-3:-1]
+        if node["tag"].startswith("SDPA"):
+            _restore_key_layout(inputs["K"])
         features |= _features_of(node, inputs)
         if node["tag"] in _PRODUCTS:
-            factors |= {
-                s["data_type"]
-                for s in inputs.values()
-                if makers.get(s["uid"]) != "BLOCK_SCALE_DEQUANTIZE"
-            }
+            for spec in inputs.values():
+                if makers.get(spec["uid"]) != "BLOCK_SCALE_DEQUANTIZE":
+                    factor_types.add(spec["data_type"])
+
     tensors = [
-        DeclaredTensor(
-            uid, spec["name"], info(spec["data_type"], source="cudnn"), tuple(spec["dim"]),
-            tuple(spec["stride"]), spec["reordering_type"] == "F8_128x4", spec["is_pass_by_value"],
-            makers.get(uid) == "REDUCTION",
-        )
+        _declared_tensor(spec, makers.get(uid))
         for uid, spec in specs.items()
         if not spec["is_virtual"] and spec.get("pass_by_value") is None
-    ]  # fmt: skip
+    ]
     names = [tensor.name for tensor in tensors]
     if "" in names or len(set(names)) < len(names):
         raise ArgumentError(f"Each input and output needs a name of its own, but they are {names}.")
-    inputs, outputs = ([t for t in tensors if (t.uid in makers) == made] for made in (False, True))  # type: ignore[assignment]
+    outputs = [tensor for tensor in tensors if tensor.uid in makers]
     if not outputs:
         raise ArgumentError("The graph has no output. Mark one with set_output(True).")
-    has_gelu = any(node.get("mode") == "GELU_FWD" for node in nodes)
-    has_fp8 = not factors.isdisjoint(_FP8)
-    return Declared(inputs, outputs, has_gelu, has_fp8, "FLOAT" in factors, frozenset(features))  # type: ignore[arg-type]
+    return Declared(
+        inputs=[tensor for tensor in tensors if tensor.uid not in makers],
+        outputs=outputs,
+        has_gelu=any(node.get("mode") == "GELU_FWD" for node in nodes),
+        multiplies_fp8=not factor_types.isdisjoint(_FP8),
+        multiplies_float32="FLOAT" in factor_types,
+        features=frozenset(features),
+    )

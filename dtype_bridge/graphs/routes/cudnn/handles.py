@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dtype_bridge._compat.torch import current_raw_stream
 from dtype_bridge.dtypes.errors import UnsupportedGraphError
 from dtype_bridge.dtypes.libraries import require
 
@@ -46,5 +47,5 @@ def handle_on(device: int) -> Any:
     lease = _leases.by_device.get(device)
     if lease is None:
         lease = _leases.by_device[device] = _Lease(device)
-    lease.set_stream(lease.handle, torch._C._cuda_getCurrentRawStream(device))
+    lease.set_stream(lease.handle, current_raw_stream(device))
     return lease.handle

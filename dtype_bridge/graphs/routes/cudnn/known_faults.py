@@ -7,6 +7,8 @@ import enum
 from collections.abc import Collection
 from typing import NamedTuple
 
+from dtype_bridge.graphs.gpus import Gpu
+
 
 class Feature(enum.Enum):
     """What a graph must have for a fault to apply."""
@@ -31,6 +33,11 @@ KNOWN_FAULTS = [
     # Only the first expert is computed.
     KnownFault(Feature.FP8_EXPERTS, 12, range(91800, 92100), r"^"),
 ]
+
+
+def has_fp8_kernels_that_upcast(gpu: Gpu) -> bool:
+    """On these GPUs, an older one's kernel takes FP8 and quietly multiplies it as float16."""
+    return gpu.generation in (9, 10)
 
 
 def attention_features(is_fp8: bool, key_size: int, value_size: int) -> frozenset[Feature]:

@@ -1,33 +1,37 @@
-"""The launch of a plan: the only cuDNN code that needs a card."""
+"""The launch of a plan: the only cuDNN code that needs a GPU."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat.torch import current_cuda_device, is_capturing
 from dtype_bridge.graphs.routes.cost import count_launch
 from dtype_bridge.graphs.routes.cudnn.handles import handle_on
-from dtype_bridge.graphs.routes.cudnn.plans import Plan
+from dtype_bridge.graphs.routes.cudnn.plans import ExecutionPlan
 
-_captured: dict[
-    int, Plan
-] = {}  # A CUDA graph replays a plan's kernel long after the cache is done.
+# A CUDA graph replays a plan's kernel long after the cache has let the plan go.
+_captured: dict[int, ExecutionPlan] = {}
 
 
-def workspace_for(plan: Plan, device: torch.device) -> Tensor:
+def workspace_for(plan: ExecutionPlan, device: torch.device) -> Tensor:
     return torch.empty(size=(plan.workspace,), dtype=torch.uint8, device=device)
 
 
 def execute(
-    plan: Plan, bound: dict[int, Tensor], workspace: Tensor, overrides: dict[str, Any]
+    plan: ExecutionPlan,
+    bound: dict[int, Tensor],
+    workspace: Tensor,
+    overrides: Mapping[str, object],
 ) -> None:
     """`bound` has the buffers by their uids."""
     device = workspace.get_device()
     if device < 0:
-        return count_launch()
-    if device != torch._C._cuda_getDevice():
+        count_launch()
+    elif device != current_cuda_device():
         with torch.cuda.device(device):
-            return execute(plan, bound, workspace, overrides)
-    if torch._C._cuda_isCurrentStreamCapturing():
-        _captured[id(plan)] = plan
-    return plan.execute(bound, workspace, handle=handle_on(device), **overrides)
+            execute(plan, bound, workspace, overrides)
+    else:
+        if is_capturing():
+            _captured[id(plan)] = plan
+        plan.execute(bound, workspace, handle=handle_on(device), **overrides)

@@ -9,7 +9,7 @@ from dtype_bridge.dtypes.errors import MissingLibraryError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.dtypes.registry import library_type
 from dtype_bridge.graphs.gpus import Target
-from dtype_bridge.graphs.routes.cudnn.description import Description, Member, Port
+from dtype_bridge.graphs.routes.cudnn.description import Description, EnumMember, Node, Port
 from dtype_bridge.graphs.routes.cudnn.handles import handle_on
 
 BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-cudnn-cu13`."
@@ -42,18 +42,16 @@ def require_compiler() -> None:
 
 
 def blank_graph(target: Target, **options: Any) -> Any:
-    cudnn, float32, card = frontend(), library_type(torch.float32), target.card
-    assert card is not None
-    if card.properties is None:
+    cudnn, float32, gpu = frontend(), library_type(torch.float32), target.nvidia_gpu
+    if gpu.properties is None:
         assert target.device is not None
         options["handle"] = handle_on(target.device.index)
     else:  # Attention asks CUDA for the architecture unless it is told.
-        options["device_property"] = cudnn.create_device_properties(card.properties)
-        options["sm_version"] = card.version // 10
+        options["device_property"] = cudnn.create_device_properties(gpu.properties)
+        options["sm_version"] = gpu.capability // 10
     # Left unset, these two would follow the operands, and float16 would accumulate in float16.
-    return cudnn.pygraph(
-        **{"intermediate_data_type": float32, "compute_data_type": float32} | options
-    )
+    defaults = {"intermediate_data_type": float32, "compute_data_type": float32}
+    return cudnn.pygraph(**defaults | options)
 
 
 def _laid_out(value: Any, port: Port) -> Any:
@@ -64,47 +62,57 @@ def _laid_out(value: Any, port: Port) -> Any:
     return value.set_data_type(library_type(port.dtype))
 
 
+def _attribute(value: object) -> object:
+    if isinstance(value, EnumMember):
+        return getattr(getattr(frontend(), value.enum), value.name)
+    return value
+
+
+def _add_node(graph: Any, node: Node, values: dict[str, Any]) -> None:
+    inputs = [values[name] for name in node.inputs]
+    keywords = {key: _attribute(value) for key, value in node.attributes.items()}
+    keywords |= {key: values[name] for key, name in node.named_inputs.items()}
+    add = getattr(graph, node.operation)
+    made = add(*inputs, **keywords, compute_data_type=library_type(node.compute))
+    results = made if isinstance(made, list | tuple) else [made]
+    for port, value in zip(node.results, results, strict=True):
+        values[port.name] = None if value is None else _laid_out(value, port)
+
+
 def add_to(
     graph: Any, description: Description, values: dict[str, Any], numbered: bool = True
 ) -> None:
     """Adds the inputs, nodes and outputs that `values`, cuDNN's tensors by their names, lacks."""
-    cudnn = frontend()
+    reordering = frontend().tensor_reordering
     for uid, (port, _) in enumerate(description.inputs, 1):
-        tiles = cudnn.tensor_reordering.F8_128x4 if port.swizzled else cudnn.tensor_reordering.NONE
         if port.name not in values:
             values[port.name] = graph.tensor(
-                list(port.shape), list(port.strides), library_type(port.dtype),
-                reordering_type=tiles, name=port.name, uid=uid if numbered else -1,
-            )  # fmt: skip
-    for node in [node for node in description.nodes if node.results[0].name not in values]:
-        keywords = {
-            key: getattr(getattr(cudnn, value.enum), value.name)
-            if isinstance(value, Member)
-            else value
-            for key, value in node.attributes.items()
-        }
-        keywords |= {key: values[name] for key, name in node.named_inputs.items()}
-        keywords["compute_data_type"] = library_type(node.compute)
-        made = getattr(graph, node.operation)(*[values[name] for name in node.inputs], **keywords)
-        results = made if isinstance(made, list | tuple) else [made]
-        for port, value in zip(node.results, results, strict=True):
-            values[port.name] = value and _laid_out(value, port)
-    for uid, written in enumerate(description.outputs, 1 + len(description.inputs)):
-        _laid_out(values[written.value].set_output(True), written.port).set_name(
-            written.port.name
-        ).set_uid(uid)
+                dim=list(port.shape),
+                stride=list(port.strides),
+                data_type=library_type(port.dtype),
+                reordering_type=reordering.F8_128x4 if port.swizzled else reordering.NONE,
+                name=port.name,
+                uid=uid if numbered else -1,
+            )
+    for node in description.nodes:
+        if node.results[0].name not in values:
+            _add_node(graph, node, values)
+    for uid, output in enumerate(description.outputs, 1 + len(description.inputs)):
+        tensor = _laid_out(values[output.value].set_output(True), output.port)
+        tensor.set_name(output.port.name).set_uid(uid)
 
 
 def to_pygraph(description: Description, target: Target, overrides: bool = False) -> Any:
-    """The validated graph. With `overrides`, it takes its shapes at each call."""
-    graph = blank_graph(target, **{"is_override_shape_enabled": True} if overrides else {})
+    """Returns the validated graph. With `overrides`, it takes its shapes at each call."""
+    options = {"is_override_shape_enabled": True} if overrides else {}
+    graph = blank_graph(target, **options)
     add_to(graph, description, {})
     graph.validate()
     return graph
 
 
 def planned(graph: Any) -> Any:
-    """The graph with its list of plans, once its operation graph is built."""
+    """Returns the graph with its list of plans, once its operation graph is built."""
     modes = frontend().heur_mode
     graph.create_execution_plans([modes.A, modes.FALLBACK])
     return graph

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from dtype_bridge._compat import cudnn as compat
 from dtype_bridge.graphs.gpus import Target
 from dtype_bridge.graphs.routes.cudnn import library
 from dtype_bridge.graphs.routes.cudnn.handles import handle_on
@@ -17,15 +18,10 @@ from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.tensors.kernels.failures import cause_of, warn_once
 from dtype_bridge.tensors.storage import ceil_div
 
-# A compiled kernel is named for the architecture that it was written for, and for its tile. Engine
-# numbers would not do: they and their order move between versions of cuDNN.
-_KERNEL_NAME = re.compile(rb"cudnn_generated\w*?_sm(\d+)_\w*?(\d+)x(\d+)x\d+")
-_BACKEND_PLAN = re.compile(r"eng(\d+)")
 _USUAL_TILES = list(itertools.product((64, 128, 256), (32, 64, 128)))
-_REFUSALS = "NOT_SUPPORTED", "COMPILATION_FAILED", "No valid engine configs"
 
 
-class Request(NamedTuple):
+class PlanRequest(NamedTuple):
     """A graph to build, and the rules that its plans have to meet."""
 
     build: Callable[[], Any]  # Gives the pygraph, with its list of plans.
@@ -39,8 +35,8 @@ class Request(NamedTuple):
     features: frozenset[Feature] = frozenset()
 
 
-class Plan(NamedTuple):
-    request: Request
+class ExecutionPlan(NamedTuple):
+    request: PlanRequest
     name: str  # Its engine and knobs.
     key: str
     workspace: int  # In bytes.
@@ -49,13 +45,7 @@ class Plan(NamedTuple):
 
     @property
     def engine(self) -> int | None:
-        match = _BACKEND_PLAN.match(self.name)
-        return int(match[1]) if match else None
-
-
-class _KernelName(NamedTuple):
-    architecture: int
-    tile: tuple[int, int]
+        return compat.engine_of(self.name)
 
 
 @contextlib.contextmanager
@@ -72,7 +62,7 @@ def unless_refused() -> Iterator[list[Exception]]:
         message = f"One of cuDNN's engines could not be built, so the next is tried: {cause}."
         warn_once(("cudnn", cause), message, RuntimeWarning)
     except RuntimeError as error:
-        if not any(word in str(error) for word in _REFUSALS):
+        if not compat.is_refusal(error):
             raise
         refusals.append(error)
 
@@ -84,17 +74,16 @@ def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: 
     return waves * max(height * width / 64, min(height, rows) + min(width, columns))
 
 
-def _wrong_plans(request: Request, target: Target) -> tuple[str, ...]:
-    assert target.card is not None
-    return wrong_plans(request.features, target.card.version, library.frontend().backend_version())
+def _wrong_plans(request: PlanRequest, target: Target) -> tuple[str, ...]:
+    version = library.frontend().backend_version()
+    return wrong_plans(request.features, target.nvidia_gpu.capability, version)
 
 
 class _Compiler:
     """cuDNN's list of plans for one request."""
 
-    def __init__(self, request: Request, target: Target) -> None:
-        assert target.card is not None
-        self.request, self.card = request, target.card
+    def __init__(self, request: PlanRequest, target: Target) -> None:
+        self.request, self.gpu = request, target.nvidia_gpu
         self.indexes: dict[str, int] = {}  # By the plan's name.
         self.blobs: dict[str, bytes | None] = {}  # None for a plan that does not build.
         self.refusals: list[Exception] = []
@@ -121,8 +110,8 @@ class _Compiler:
         for index in range(self.graph.get_execution_plan_count()):
             name = self.graph.get_plan_name_at_index(index)
             # The frontend's own engines follow the GPU that is present, and not a described one.
-            is_for_host = target.device is None and not _BACKEND_PLAN.match(name)
-            hides_its_knobs = name == "backend_heuristics"
+            is_for_host = target.device is None and compat.engine_of(name) is None
+            hides_its_knobs = name == compat.OPAQUE_PLAN
             is_wrong = any(hides_its_knobs or re.search(pattern, name) for pattern in wrong)
             if not is_for_host and not is_wrong:
                 self.indexes.setdefault(name, index)
@@ -131,7 +120,7 @@ class _Compiler:
     def may_build_later(self) -> bool:
         """Whether a plan failed for a reason that may pass, such as a fault of the compiler."""
         return any(
-            isinstance(error, NotImplementedError | ImportError) or "COMPILATION" in str(error)
+            isinstance(error, NotImplementedError | ImportError) or compat.is_compile_failure(error)
             for error in self.refusals
         )
 
@@ -147,14 +136,10 @@ class _Compiler:
             self.refusals += refusals
         return self.blobs[name]
 
-    def kernel_name(self, name: str) -> _KernelName | None:
-        key = self.card.version, self.request.family, name
+    def kernel_name(self, name: str) -> compat.KernelName | None:
+        key = self.gpu.capability, self.request.family, name
         if key not in CACHE.kernel_names and (blob := self.blob(name)) is not None:
-            parsed = None
-            if match := _KERNEL_NAME.search(blob):
-                architecture, height, width = map(int, match.groups())
-                parsed = _KernelName(architecture, (height, width))
-            CACHE.kernel_names.keep(key, parsed)
+            CACHE.kernel_names.keep(key, compat.kernel_name_in(blob))
         return CACHE.kernel_names.get(key)
 
     def _is_cublas(self, name: str) -> bool:
@@ -173,11 +158,11 @@ class _Compiler:
         kernel = self.kernel_name(sibling) or self.kernel_name(name)
         if kernel is None:  # cuBLASLt's plans hold no kernel. Any other is not proven.
             return not self._is_cublas(name)
-        return kernel.architecture // 10 != self.card.version // 100
+        return kernel.architecture // 10 != self.gpu.generation
 
     def best(self, names: list[str]) -> str | None:
         """cuDNN's first plan, unless a later one's tile suits the problem much better."""
-        product, processors = self.request.product, self.card.processors
+        product, processors = self.request.product, self.gpu.processors
         costs: dict[str, float] = {}
         for name in names:
             has_failed = name in self.blobs and self.blobs[name] is None
@@ -206,9 +191,9 @@ class _Compiler:
 
 
 def loaded(blob: bytes, target: Target) -> Any:
-    """None if cuDNN refuses it: it checks its own version, the driver's and the card's limits."""
+    """Returns None if cuDNN refuses it, for its own version, the driver or the GPU's limits."""
     graph = library.blank_graph(target)
-    handle = [handle_on(target.device.index)] if target.is_real_card and target.device else []
+    handle = [handle_on(target.device.index)] if target.is_real_gpu and target.device else []
     try:
         graph.deserialize(*handle, list(blob), enforce_precompiled=True)
     except (library.frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError, ImportError):
@@ -217,24 +202,28 @@ def loaded(blob: bytes, target: Target) -> Any:
     return graph
 
 
-def _digest(request: Request, target: Target) -> str:
+def _digest(request: PlanRequest, target: Target) -> str:
     """Returns a name for all that decides which plans there are, and in which order."""
-    assert target.card is not None
     cudnn = library.frontend()
     rules = request.product, request.cublas, request.own_architecture, request.full_float32
-    machine = target.card.key, tuple(target.settings), cudnn.backend_version(), cudnn.__version__
+    machine = (
+        target.nvidia_gpu.key,
+        tuple(target.settings),
+        cudnn.backend_version(),
+        cudnn.__version__,
+    )
     text = repr((request.text, rules, _wrong_plans(request, target), machine))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def plans(request: Request, target: Target) -> Iterator[Plan]:
+def plans(request: PlanRequest, target: Target) -> Iterator[ExecutionPlan]:
     """Each is compiled when it is asked for. The cache holds them by their place in this order."""
     digest = _digest(request, target)
     compiler = functools.cache(lambda: _Compiler(request, target))
     is_present = target.device is not None
     taken: list[str] = []
 
-    def compiled_plan(place: int) -> Plan | None:
+    def compiled_plan(place: int) -> ExecutionPlan | None:
         name = compiler().next_plan(taken)
         if name is None:
             if not compiler().may_build_later:
@@ -245,9 +234,9 @@ def plans(request: Request, target: Target) -> Iterator[Plan]:
         if blob := compiler().blob(name) or b"":
             disk.write((digest, place), {"name": name, "workspace": workspace}, blob)
         execute = functools.partial(graph.execute_plan_at_index, index=index)
-        return Plan(request, name, f"{digest}/{name}", workspace, execute, blob)
+        return ExecutionPlan(request, name, f"{digest}/{name}", workspace, execute, blob)
 
-    def plan_at(place: int) -> Plan | None:
+    def plan_at(place: int) -> ExecutionPlan | None:
         entry = disk.read((digest, place))
         if entry is None:
             return compiled_plan(place)
@@ -255,14 +244,19 @@ def plans(request: Request, target: Target) -> Iterator[Plan]:
         name = header["name"]
         if name is None:  # A GPU that is present has engines that a described one lacks.
             return None if header["present"] == is_present else compiled_plan(place)
-        is_usable = name not in taken and (is_present or _BACKEND_PLAN.match(name))
+        is_usable = name not in taken and (is_present or compat.engine_of(name) is not None)
         if is_usable and (graph := loaded(blob, target)):
-            return Plan(request, name, f"{digest}/{name}", header["workspace"], graph.execute, blob)
+            return ExecutionPlan(
+                request, name, f"{digest}/{name}", header["workspace"], graph.execute, blob
+            )
         return compiled_plan(place)
 
     for place in itertools.count():
         key = digest, place, target.device
-        (plan,) = CACHE.kernels.get(key) or CACHE.kernels.keep(key, (plan_at(place),))
+        try:
+            plan = CACHE.kernels[key]
+        except KeyError:
+            plan = CACHE.kernels.keep(key, plan_at(place))
         if plan is None:
             return
         taken.append(plan.name)

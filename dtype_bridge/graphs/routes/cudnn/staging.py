@@ -6,37 +6,40 @@ depend on the number of rows, since one lowering serves them all where cuDNN tak
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.ops.operator import Operands
+from dtype_bridge.graphs.ops.operands import Operands
 from dtype_bridge.graphs.runtime.problem import ALIGNMENT
 
-Fetch = Callable[[Operands], Any]
+# A call's operands, and then the values that its description shares -> a staged value.
+Fetch = Callable[[Sequence[Any]], Any]
 
 
-def _offset(tensor: Tensor) -> int:
+def _byte_offset(tensor: Tensor) -> int:
     return int(tensor.storage_offset() * tensor.dtype.itemsize)
 
 
 @dataclass(frozen=True)
 class Staged:
-    sample: Any  # The value, as a meta tensor with the same strides and alignment.
+    """A tensor, a QuantizedTensor, a tuple of tensors or None, and the steps that make it."""
+
+    sample: Any  # The value on the meta device, with the same strides and alignment.
     value: Fetch
     buffer: Fetch  # Something that starts at the value's address, for less work.
-    copied: bool = False
+    is_copied: bool = False
 
     def field(self, name: str) -> "Staged":
-        get, value = operator.attrgetter(name), self.value
+        get_field, get_value = operator.attrgetter(name), self.value
 
-        def fetch(operands: Operands) -> Any:
-            return get(value(operands))
+        def fetch(operands: Sequence[Any]) -> Any:
+            return get_field(get_value(operands))
 
-        return Staged(get(self.sample), fetch, fetch, self.copied)
+        return Staged(get_field(self.sample), fetch, fetch, self.is_copied)
 
     def then(self, step: Callable[..., Any], *others: "Staged") -> "Staged":
         old, new = self.sample, step(self.sample, *[other.sample for other in others])
@@ -44,29 +47,33 @@ class Staged:
             return self
         inputs = [staged.value for staged in (self, *others)]
 
-        def fetch(operands: Operands) -> Any:
+        def fetch(operands: Sequence[Any]) -> Any:
             return step(*[get(operands) for get in inputs])
 
-        tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-        if tensors and old.untyped_storage() is new.untyped_storage():
-            return Staged(
-                new, fetch, self.buffer if _offset(old) == _offset(new) else fetch, self.copied
-            )
-        return Staged(new, fetch, fetch, True)
+        are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+        is_view = are_tensors and old.untyped_storage() is new.untyped_storage()
+        if not is_view:
+            return Staged(new, fetch, fetch, is_copied=True)
+        keeps_address = _byte_offset(old) == _byte_offset(new)
+        return Staged(new, fetch, self.buffer if keeps_address else fetch, self.is_copied)
 
     def aligned(self) -> "Staged":
-        return self.then(torch.clone) if _offset(self.sample) % ALIGNMENT else self
+        return self.then(torch.clone) if _byte_offset(self.sample) % ALIGNMENT else self
+
+
+def staged_at(place: int, sample: object, is_copied: bool = False) -> Staged:
+    fetch = operator.itemgetter(place)
+    return Staged(sample, fetch, fetch, is_copied)
 
 
 def staged_operands(samples: Operands) -> list[Staged]:
-    getters = map(operator.itemgetter, range(len(samples)))
-    return [Staged(sample, get, get) for sample, get in zip(samples, getters, strict=True)]
+    return [staged_at(place, sample) for place, sample in enumerate(samples)]
 
 
 def constant(value: float) -> Staged:
     """It is made at each call. torch's CUDA graphs refuse memory that outlives a first call."""
 
-    def fetch(operands: Operands) -> Tensor:
+    def fetch(operands: Sequence[Any]) -> Tensor:
         return torch.full((), value, dtype=torch.float32, device=operands[0].device)
 
     return Staged(torch.empty((), dtype=torch.float32, device="meta"), fetch, fetch)

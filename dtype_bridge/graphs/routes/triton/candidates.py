@@ -1,4 +1,4 @@
-"""Triton's offer: a fused weight-only product, with tiles for decoding and for prefill."""
+"""Triton's candidate: a fused weight-only product, with tiles for decoding and for prefill."""
 
 import functools
 import math
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.registry import is_available
 from dtype_bridge.graphs.gpus import Target
-from dtype_bridge.graphs.ops.operator import Arithmetic, compute_dtype, widened
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic
+from dtype_bridge.graphs.ops.operands import compute_dtype, values_of
 from dtype_bridge.graphs.routes.cost import count_launch
 from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix, stored_matrix
 from dtype_bridge.graphs.runtime.problem import Problem, spec_of
 from dtype_bridge.graphs.runtime.route import (
+    Candidate,
     Kernel,
-    Offer,
-    Widening,
+    Upcast,
     computed_with,
     fusion_of,
     why_emulated,
@@ -49,19 +50,19 @@ _OLDER_PREFILL_TILES = [Tile(64, 128, 32, 4, 4), Tile(128, 128, 64, 8, 3)]
 _FLOAT32_TILES = [Tile(16, 64, 16, 4, 2)]  # Full float32 has no tensor cores.
 
 
-def _decoder(w: StoredMatrix, dtype: torch.dtype, card: int) -> str:
+def _decoder(w: StoredMatrix, dtype: torch.dtype, capability: int) -> str:
     if dtype.itemsize > 2 or w.zero_point:
         return ""
-    if w.element.name == "float8_e4m3fn" and card >= 890:
+    if w.element.name == "float8_e4m3fn" and capability >= 890:
         return "card"
     return "pairs" if w.element.name in ("float4_e2m1fn", "int4", "float8_e4m3fn") else ""
 
 
-def _config(w: Any, tile: Tile, dtype: torch.dtype, card: int) -> Any:
+def _config(w: Any, tile: Tile, dtype: torch.dtype, capability: int) -> Any:
     from dtype_bridge.graphs.routes.triton.kernel import ProductConfig
     from dtype_bridge.tensors.kernels.triton_codec import codec_of
 
-    height, width = w.block
+    height, width = w.block_rows, w.block_depth
     grid = ceil_div(w.rows, height), ceil_div(w.depth, width)
     # A float32 scale is applied to the sums, so a tile stays within its block.
     within_block = w.scale.bits == 32 and grid[1] > 1 and width >= 32
@@ -82,10 +83,10 @@ def _config(w: Any, tile: Tile, dtype: torch.dtype, card: int) -> Any:
         block_depth=width,
         grid_columns=grid[1],
         cells=0 if w.one_scale else math.prod(padded_grid(*grid) if w.swizzled else grid),
-        levels=int(w.levels > 1),
-        overflows_half=bool(w.levels) and scaled_early and not fits_half,
+        levels=int(w.global_scales > 1),
+        overflows_half=bool(w.global_scales) and scaled_early and not fits_half,
         scales_in_half=w.scale.bits == 8 and (dtype == torch.bfloat16 or fits_half),
-        decoder=_decoder(w, dtype, card),
+        decoder=_decoder(w, dtype, capability),
         swizzled=w.swizzled,
         tile_rows=tile.rows,
         tile_columns=tile.columns,
@@ -94,15 +95,15 @@ def _config(w: Any, tile: Tile, dtype: torch.dtype, card: int) -> Any:
 
 
 def _arithmetic(
-    tile: Tile, dtype: torch.dtype, card: int, problem: Problem, compiles: bool = False
+    tile: Tile, dtype: torch.dtype, capability: int, problem: Problem, compiles: bool = False
 ) -> Arithmetic:
-    """If it `compiles`, a launch on meta tensors compiles the kernel for the card."""
+    """If it `compiles`, a launch on meta tensors compiles the kernel for the GPU."""
     # Triton is slow to import, and absent beside torch's CPU build.
     from dtype_bridge.graphs.routes.triton import kernel
     from dtype_bridge.tensors.kernels.triton_launch import Launch
 
     products = problem.operator.products(problem.options, problem.samples)
-    configs = {spec_of(p.w): _config(stored_matrix(p.w), tile, dtype, card) for p in products}
+    configs = {spec_of(p.w): _config(stored_matrix(p.w), tile, dtype, capability) for p in products}
     only = next(iter(configs.values())) if len(configs) == 1 else None
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     x, w, offsets, _ = products[0]
@@ -112,8 +113,8 @@ def _arithmetic(
     allocate = torch.empty if offsets is None else torch.zeros
 
     def multiply(x: Any, w: Any, offsets: Any, bias: Any, out_dtype: torch.dtype) -> Tensor:
-        x, kind = widened(x, dtype).contiguous(), out_dtype
-        if not card:  # The interpreter truncates to bfloat16.
+        x, kind = values_of(x, dtype).contiguous(), out_dtype
+        if not capability:  # The interpreter truncates to bfloat16.
             kind, bias = torch.float32, None if bias is None else bias.float()
         out = allocate(size=shape, dtype=kind, device=x.device)
         stored = [None if t is None else as_bytes(t) for t in (w.data, w.scale, w.zero_point)]
@@ -123,10 +124,10 @@ def _arithmetic(
         if not x.is_meta:
             launch.run()
         elif compiles:
-            launch.compile_for(card)
+            launch.compile_for(capability)
         else:
             count_launch()
-        return widened(out, out_dtype)
+        return values_of(out, out_dtype)
 
     return Arithmetic(dtype, multiply)
 
@@ -134,7 +135,7 @@ def _arithmetic(
 def _takes(w: StoredMatrix | None) -> bool:
     if w is None:
         return False
-    width = w.block[1]
+    width = w.block_depth
     whole_blocks = width >= w.depth or (width >= 16 and width & (width - 1) == 0)
     return (
         w.element.bits in (2, 4, 6, 8)
@@ -148,11 +149,11 @@ def _kernels(problem: Problem, target: Target, dtype: torch.dtype) -> Iterator[K
     x, w, offsets, _ = problem.operator.products(problem.options, problem.samples)[0]
     rows = ceil_div(math.prod(x.shape[:-1]), 1 if offsets is None else w.shape[0])
     tiles = next(tiles for most, tiles in _TILES.items() if rows <= most)
-    card = target.card.version if target.card else 0
-    if rows > 64 and card // 100 not in (9, 10):
+    capability = target.gpu.capability if target.gpu else 0
+    if rows > 64 and capability // 100 not in (9, 10):
         tiles = _OLDER_PREFILL_TILES
-    for tile in _FLOAT32_TILES if dtype == torch.float32 and card else tiles:
-        arithmetic = functools.partial(_arithmetic, tile, dtype, card)
+    for tile in _FLOAT32_TILES if dtype == torch.float32 and capability else tiles:
+        arithmetic = functools.partial(_arithmetic, tile, dtype, capability)
         if target.device is None:
             compiling = arithmetic(problem, compiles=True)
             problem.operator.compute(problem.options, problem.samples, compiling)
@@ -161,9 +162,9 @@ def _kernels(problem: Problem, target: Target, dtype: torch.dtype) -> Iterator[K
         yield Kernel(name, computed_with(arithmetic), None, key)
 
 
-def offers(problem: Problem, target: Target) -> Iterator[Offer]:
-    interpreted = target.card is None and os.environ.get("TRITON_INTERPRET") == "1"
-    if not (interpreted or (target.card is not None and target.card.version >= 800)):
+def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    interpreted = target.gpu is None and os.environ.get("TRITON_INTERPRET") == "1"
+    if not (interpreted or (target.gpu is not None and target.gpu.capability >= 800)):
         return
     operator, samples = problem.operator, problem.samples
     products, factors = operator.products(problem.options, samples), operator.factors(samples)
@@ -179,6 +180,6 @@ def offers(problem: Problem, target: Target) -> Iterator[Offer]:
             torch.float32 if interpreted and dtype == torch.bfloat16 else dtype
         )  # It has no bfloat16 arithmetic.
         kernels = functools.partial(_kernels, problem, target, dtype)
-        yield Offer(
-            "weight-only", Widening.IN_REGISTERS, fusion_of(problem), why_emulated(factors), kernels
+        yield Candidate(
+            "weight-only", Upcast.IN_REGISTERS, fusion_of(problem), why_emulated(factors), kernels
         )

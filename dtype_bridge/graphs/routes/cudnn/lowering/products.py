@@ -1,17 +1,21 @@
-"""The ways to multiply two operands in a cuDNN graph, for every operator that is made of products.
+"""The nodes of a product, by each method, for every operator that is made of products.
 
 The order of the nodes is the one that cuDNN's cuBLASLt engine matches.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.dtypes.formats import DataType
-from dtype_bridge.graphs.ops.operator import compute_dtype, element_of, is_wide
-from dtype_bridge.graphs.routes.cudnn.description import Description, Member, Port, dense_port
+from dtype_bridge.graphs.ops.operands import (
+    compute_dtype,
+    element_of,
+    has_zero_point,
+    is_high_precision,
+)
+from dtype_bridge.graphs.routes.cudnn.description import Description, EnumMember, Port, dense_port
 from dtype_bridge.graphs.routes.cudnn.known_faults import Feature
 from dtype_bridge.graphs.routes.cudnn.lowering.matrices import (
     Side,
@@ -19,30 +23,18 @@ from dtype_bridge.graphs.routes.cudnn.lowering.matrices import (
     transposed,
     vector_layout,
 )
-from dtype_bridge.graphs.routes.cudnn.lowering.operands import (
-    FAMILIES,
-    FIRST_CARD,
-    family_of,
-    grid_of,
-    has_zero_point,
+from dtype_bridge.graphs.routes.cudnn.lowering.methods import (
+    HARDWARE_BLOCKS,
+    Method,
+    is_int4_groups,
 )
+from dtype_bridge.graphs.routes.cudnn.lowering.operands import grid_of
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant
-from dtype_bridge.graphs.runtime.route import Widening, why_emulated
-from dtype_bridge.tensors.layout import axes_of
-from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import format_of
-
-# (element, scale type) that Blackwell's tensor cores take -> what they pair with, and their block
-_BLOCK_SCALED = {
-    (DataType.FLOAT8_E4M3FN, DataType.FLOAT8_E8M0FNU): ("MXFP8", 32),
-    (DataType.FLOAT8_E5M2, DataType.FLOAT8_E8M0FNU): ("MXFP8", 32),
-    (DataType.FLOAT4_E2M1FN, DataType.FLOAT8_E8M0FNU): ("MXFP4", 32),
-    (DataType.FLOAT4_E2M1FN, DataType.FLOAT8_E4M3FN): ("NVFP4", 16),
-}
 
 
 class Products:
-    """Adds products to a description, by the method that it is named for.
+    """Adds products to a description.
 
     Ports are given as the product [batch, M, N] sees them, and turned round if it is `flipped`.
     """
@@ -50,154 +42,151 @@ class Products:
     def __init__(
         self, graph: Description, shape: tuple[int, int, int], flipped: bool = False
     ) -> None:
-        self.graph, self.shape, self.flipped = graph, shape, flipped and not graph.cublas_only
+        self.graph, self.shape, self.flipped = graph, shape, flipped
         self.starts: str | None = None  # The first row of each expert, if the weights are experts.
-        graph.product = (shape[0], shape[2], shape[1]) if self.flipped else shape
+        batch, rows, columns = shape
+        graph.product = (batch, columns, rows) if flipped else shape
 
-    def multiply(self, x: Side, w: Side) -> str:
-        return str(getattr(self, f"_{self.graph.name}")(x, w))
+    def multiply(self, method: Method, x: Side, w: Side) -> str:
+        add_nodes = {
+            Method.DENSE: self._dense,
+            Method.FP8: self._fp8,
+            Method.INT8: self._int8,
+            Method.BLOCK_SCALED: self._block_scaled,
+            Method.FP8_BLOCKS: self._fp8_blocks,
+            Method.UPCAST_ON_LOAD: self._upcast_on_load,
+        }
+        return add_nodes[method](x, w)
 
-    def broadcast(self, name: str, source: Staged, turned: bool = False) -> str:
-        """A contiguous [batch, M or 1, N or 1]. If `turned`, it comes as [batch, N, 1]."""
+    def broadcast(self, name: str, source: Staged, is_transposed: bool = False) -> str:
+        """Declares a contiguous [batch, M or 1, N or 1], or if it `is_transposed` [batch, N, 1]."""
         port = matrix_port(name, format_of(source.sample.dtype).name, source.sample)
-        port = vector_layout(transposed(port) if turned != self.flipped else port)
+        port = port._replace(has_rows=not is_transposed and port.shape[1] > 1)
+        port = vector_layout(transposed(port) if is_transposed != self.flipped else port)
         return self.graph.input(port, source.aligned())
 
     def output_port(self) -> Port:
-        port = dense_port("out", "float32", self.shape)
+        port = dense_port("out", "float32", self.shape)._replace(has_rows=True)
         return vector_layout(transposed(port) if self.flipped else port)
 
+    def _is_on_the_right(self, side: Side) -> bool:
+        return side.is_weight != self.flipped
+
     def _input(self, side: Side, port: Port, source: Staged) -> str:
-        return self.graph.input(
-            transposed(port) if side.is_weight != self.flipped else port, source
-        )
+        port = port._replace(has_rows=not side.is_weight)
+        return self.graph.input(transposed(port) if self._is_on_the_right(side) else port, source)
 
     def _operand(self, side: Side, data: Staged, dtype: str = "", spread: bool = True) -> str:
         port = matrix_port(side.name, dtype or element_of(side.operand.sample).name, data.sample)
-        if spread and port.shape[0] < self.shape[0]:  # cuBLASLt broadcasts by stride alone.
-            port = port._replace(
-                shape=(self.shape[0], *port.shape[1:]), strides=(0, *port.strides[1:])
-            )
+        batch = self.shape[0]
+        if spread and port.shape[0] < batch:  # cuBLASLt broadcasts by stride alone.
+            port = port._replace(shape=(batch, *port.shape[1:]), strides=(0, *port.strides[1:]))
         return self._input(side, port, data)
 
     def _matmul(self, a: str, b: str, dtype: str) -> str:
         graph, compute = self.graph, "int32" if dtype == "int8" else ""
         graph.multiplies = dtype
         if self.starts is None:
-            return graph.node("matmul", *((b, a) if self.flipped else (a, b)), compute=compute)
-        graph.layout = (
-            self.output_port()
-        )  # cuDNN would give each expert's scale a batch of its own.
+            left, right = (b, a) if self.flipped else (a, b)
+            return graph.node("matmul", left, right, compute=compute)
+        # cuDNN would give each expert's scale a batch of its own.
+        graph.result_layout = self.output_port()
         if dtype == "float8":
             graph.features |= {Feature.FP8_EXPERTS}
-        mode = Member("moe_grouped_matmul_mode", "NONE")
+        mode = EnumMember("moe_grouped_matmul_mode", "NONE")
         return graph.node("moe_grouped_matmul", a, b, self.starts, compute=compute, mode=mode)
 
     def _dequantized(self, side: Side, data: str, scale: str, block: list[int], dtype: str) -> str:
-        block = block[::-1] if side.is_weight != self.flipped else block
-        return self.graph.call(
-            "block_scale_dequantize", (data, scale), [Port("", dtype)], block_size=block
-        )[0]
+        block = block[::-1] if self._is_on_the_right(side) else block
+        results = [Port("", dtype)]
+        return self.graph.call("block_scale_dequantize", (data, scale), results, block_size=block)[
+            0
+        ]
 
     def _scaled(
         self, value: str, sides: Sequence[Side], field: str = "scale", always: bool = False
     ) -> str:
+        """Multiplies the sum by each side's scale, and with `always` by 1 where there is none."""
         for side in sides:
-            if scale := grid_of(side.operand, field) or (constant(1.0) if always else None):
-                port = self.broadcast(f"{side.name}.{field}", side.column(scale), side.is_weight)
-                value = self.graph.node("mul", value, port)
+            scale = grid_of(side.operand, field)
+            if scale is not None or always:
+                column = side.column(scale or constant(1.0))
+                factor = self.broadcast(f"{side.name}.{field}", column, side.is_weight)
+                value = self.graph.node("mul", value, factor)
         return value
 
-    def _dense(self, *sides: Side) -> str:
-        dtype = compute_dtype([side.operand.sample for side in sides])
-        a, b = (self._operand(wide := side.widened(dtype), wide.data()) for side in sides)
+    def _dense(self, x: Side, w: Side) -> str:
+        dtype = compute_dtype([x.operand.sample, w.operand.sample])
+        x, w = x.upcast(dtype), w.upcast(dtype)
+        a, b = self._operand(x, x.data()), self._operand(w, w.data())
         return self._matmul(a, b, format_of(dtype).name)
 
-    def _fp8(self, *sides: Side) -> str:
-        a, b = (self._operand(side, side.data(16)) for side in sides)
-        return self._scaled(self._matmul(a, b, "float8"), sides, always=self.starts is None)
+    def _fp8(self, x: Side, w: Side) -> str:
+        a, b = self._operand(x, x.data(16)), self._operand(w, w.data(16))
+        return self._scaled(self._matmul(a, b, "float8"), (x, w), always=self.starts is None)
 
-    def _int8(self, *sides: Side) -> str:
-        codes = [_signed(side, side.data(16)) for side in sides]
-        a, b = (self._operand(*pair, "int8") for pair in zip(sides, codes, strict=True))
+    def _int8(self, x: Side, w: Side) -> str:
+        x_codes, w_codes = _signed(x, x.data(16)), _signed(w, w.data(16))
+        a, b = self._operand(x, x_codes, "int8"), self._operand(w, w_codes, "int8")
         value = self._matmul(a, b, "int8")
-        if any(has_zero_point(side.operand.sample) for side in sides):
-            # sum((a - za)(b - zb)) = sum(ab) - zb sum(a) - za (sum(b) - K zb), in exact integers
-            depth = sides[0].depth
-            sums = [x.then(lambda t: _row_sums(t, depth)) for x in codes]
-            za, zb = map(_zero_point, sides)
-            terms = []
-            if zb:
-                terms.append(sums[0].then(lambda s, z: s * -z.mT, zb))
-                sums[1] = sums[1].then(lambda s, z: s - depth * z, zb)
-            if za:
-                terms.append(sums[1].then(lambda s, z: s.mT * -z, za))
-            for index, term in enumerate(terms):
-                port = self.broadcast(
-                    f"{sides[1].name}.offset{index}", term.then(Tensor.contiguous)
-                )
-                value = self.graph.node("add", value, port, compute="int32")
-        return self._scaled(value, sides)
+        for index, term in enumerate(_zero_point_terms(x, w, x_codes, w_codes)):
+            offset = self.broadcast(f"{w.name}.offset{index}", term.then(Tensor.contiguous))
+            value = self.graph.node("add", value, offset, compute="int32")
+        return self._scaled(value, (x, w))
 
-    def _block_scaled(self, *sides: Side) -> str:
-        values = []
-        for side in sides:
-            block = _BLOCK_SCALED[
-                side.operand.sample.scheme.element, side.operand.sample.scheme.scale
-            ][1]
-            data = self._operand(side, side.data(32), spread=False)
-            scale = self._input(side, *side.tiles(block))
-            values.append(self._dequantized(side, data, scale, [1, block], "float32"))
-        value = self._matmul(values[0], values[1], "block-scaled")
-        first, second = (grid_of(side.operand, "global_scale") for side in sides)
-        if first and second and first.sample.dim() == second.sample.dim() == 0:
+    def _block_dequantized(self, side: Side) -> str:
+        scheme = side.operand.sample.scheme
+        block = HARDWARE_BLOCKS[scheme.element, scheme.scale].size
+        data = self._operand(side, side.data(32), spread=False)
+        scale = self._input(side, *side.tiles(block))
+        return self._dequantized(side, data, scale, [1, block], "float32")
+
+    def _block_scaled(self, x: Side, w: Side) -> str:
+        value = self._matmul(self._block_dequantized(x), self._block_dequantized(w), "block-scaled")
+        of_x, of_w = grid_of(x.operand, "global_scale"), grid_of(w.operand, "global_scale")
+        if of_x and of_w and of_x.sample.dim() == of_w.sample.dim() == 0:
             # cuBLASLt takes one factor here, and not two.
-            both = self.graph.scalar(
-                f"{sides[1].name}.global_scale", first.then(torch.mul, second), 3
-            )
+            both = self.graph.scalar(f"{w.name}.global_scale", of_x.then(torch.mul, of_w), rank=3)
             return self.graph.node("mul", value, both)
-        return self._scaled(value, sides, "global_scale")
+        return self._scaled(value, (x, w), "global_scale")
 
-    def _fp8_blocks(self, left: Side, right: Side) -> str:
+    def _fp8_blocks(self, x: Side, w: Side) -> str:
         """1 x 128 blocks against 128 x 128, in the one layout of scales that cuBLASLt takes."""
-        rows, height = left.operand.sample.shape[-2:-1] or (1,), left.block()[0]
+        rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
+        block_rows, _ = x.block()
 
-        def by_column(scale: Tensor) -> Tensor:
+        def column_major(scale: Tensor) -> Tensor:
             scale = torch.atleast_2d(scale)
-            scale = scale.repeat_interleave(height, -2)[..., : rows[0], :] if height > 1 else scale
-            return _in_fours(left.arrange(scale).mT)
+            if block_rows > 1:
+                scale = scale.repeat_interleave(block_rows, -2)[..., :rows, :]
+            return _in_fours(x.arrange(scale).mT)
 
-        of_a = left.operand.field("scale").then(by_column)
-        of_b = right.operand.field("scale").then(lambda t: _in_fours(right.arrange(t)))
-        scale_a = self._input(
-            left, transposed(matrix_port(f"{left.name}.scale", "float32", of_a.sample)), of_a
-        )
-        scale_b = self._input(
-            right, matrix_port(f"{right.name}.scale", "float32", of_b.sample), of_b.aligned()
-        )
-        a, b = (
-            self._dequantized(side, self._operand(side, side.data(16)), scale, block, "float32")
-            for side, scale, block in ((left, scale_a, [1, 128]), (right, scale_b, [128, 128]))
-        )
+        x_grid = x.operand.field("scale").then(column_major)
+        w_grid = w.operand.field("scale").then(lambda t: _in_fours(w.arrange(t)))
+        x_port = transposed(matrix_port(f"{x.name}.scale", "float32", x_grid.sample))
+        w_port = matrix_port(f"{w.name}.scale", "float32", w_grid.sample)
+        x_scale, w_scale = self._input(x, x_port, x_grid), self._input(w, w_port, w_grid.aligned())
+        a = self._dequantized(x, self._operand(x, x.data(16)), x_scale, [1, 128], "float32")
+        b = self._dequantized(w, self._operand(w, w.data(16)), w_scale, [128, 128], "float32")
         return self._matmul(a, b, "float8")
 
-    def _widened_inside(self, *sides: Side) -> str:
-        """Narrow codes are widened as they are loaded, which spares a pass over memory."""
-        name = format_of(compute_dtype([side.operand.sample for side in sides])).name
-        values, outer = [], []
-        for side in sides:
+    def _upcast_on_load(self, x: Side, w: Side) -> str:
+        """Codes are upcast as they are loaded, which spares a pass over memory."""
+        dtype = format_of(compute_dtype([x.operand.sample, w.operand.sample])).name
+        values, scaled_afterwards = [], []
+        for side in x, w:
             value = self._operand(side, side.data())
-            if _is_int4_groups(side):
+            if is_int4_groups(side):
                 grid = side.operand.field("scale").then(side.arrange).then(Tensor.contiguous)
-                scale = self._input(
-                    side, matrix_port(f"{side.name}.scale", "float32", grid.sample), grid.aligned()
-                )
-                value = self._dequantized(side, value, scale, list(side.block()), name)
-            elif not is_wide(side.operand.sample):
-                (value,) = self.graph.call("identity", [value], [Port("", name)])
-                outer.append(side)
+                port = matrix_port(f"{side.name}.scale", "float32", grid.sample)
+                scale = self._input(side, port, grid.aligned())
+                value = self._dequantized(side, value, scale, list(side.block()), dtype)
+            elif not is_high_precision(side.operand.sample):
+                (value,) = self.graph.call("identity", [value], [Port("", dtype)])
+                scaled_afterwards.append(side)
             values.append(value)
-        return self._scaled(self._matmul(values[0], values[1], name), outer)
+        a, b = values
+        return self._scaled(self._matmul(a, b, dtype), scaled_afterwards)
 
 
 def _in_fours(scales: Tensor) -> Tensor:
@@ -209,7 +198,7 @@ def _in_fours(scales: Tensor) -> Tensor:
 
 
 def _signed(side: Side, codes: Staged) -> Staged:
-    """uint8 less 128, as int8. The padding stays zero."""
+    """Returns uint8 less 128, as int8. The padding stays zero."""
     if element_of(side.operand.sample).is_signed:
         return codes
     depth, width = side.depth, codes.sample.shape[-1]
@@ -218,75 +207,30 @@ def _signed(side: Side, codes: Staged) -> Staged:
     )
 
 
-def _row_sums(codes: Tensor, depth: int) -> Tensor:
-    return codes.view(torch.int8)[..., :depth].sum(-1, keepdim=True, dtype=torch.int32)
-
-
 def _zero_point(side: Side) -> Staged | None:
+    """Returns the zero point of the `_signed` codes, as a column."""
     grid = grid_of(side.operand, "zero_point")
-    shift = 0 if element_of(side.operand.sample).is_signed else 128
-    return grid and side.column(grid).then(lambda t: t.int() - shift)
-
-
-def _block_family(side: Side) -> str | None:
-    """A block that is a whole number of the hardware's own counts too: its scale is repeated."""
-    q = side.operand.sample
-    if not isinstance(q, QuantizedTensor) or not q.scheme.block:
+    if grid is None:
         return None
-    family, block = _BLOCK_SCALED.get((q.scheme.element, q.scheme.scale), (None, 1))
-    axes, (rows, depth) = axes_of(q.axis), side.block()
-    along_k = axes[-1] == side.k_axis % q.ndim and (len(axes) == 1 or len(q.scheme.block) == 2)
-    return family if along_k and rows and (depth == -1 or depth % block == 0) else None
+    shift = 0 if element_of(side.operand.sample).is_signed else 128
+    return side.column(grid).then(lambda t: t.int() - shift)
 
 
-def _float32_blocks(side: Side) -> tuple[int, int] | None:
-    q = side.operand.sample
-    plain = isinstance(q, QuantizedTensor) and q.scheme.scale == DataType.FLOAT32
-    return side.block() if plain and not q.scheme.zero_point else None
+def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> list[Staged]:
+    """sum((x - zx)(w - zw)) = sum(xw) - zw sum(x) - zx (sum(w) - K zw), in exact integers."""
+    if not has_zero_point(x.operand.sample) and not has_zero_point(w.operand.sample):
+        return []
+    depth = x.depth
 
+    def row_sums(codes: Tensor) -> Tensor:
+        return codes.view(torch.int8)[..., :depth].sum(-1, keepdim=True, dtype=torch.int32)
 
-def _is_int4_groups(side: Side) -> bool:
-    is_int4 = element_of(side.operand.sample).name == "int4" and not side.is_batched
-    return (
-        is_int4 and side.is_weight and side.depth % 128 == 0 and _float32_blocks(side) == (1, 128)
-    )
-
-
-def _are_fp8_blocks(a: Side, b: Side) -> bool:
-    fp8 = all(FAMILIES.get(element_of(side.operand.sample).name) == "FP8" for side in (a, b))
-    blocks = _float32_blocks(a) in ((1, 128), (128, 128)) and _float32_blocks(b) == (128, 128)
-    whole = not b.is_batched and not any(size % 128 for size in b.operand.sample.shape[-2:])
-    return fp8 and blocks and whole and b.operand.sample.ndim > 1
-
-
-def _native_method(x: Side, w: Side, card: int) -> tuple[str, str] | None:
-    """The method, and what it multiplies in."""
-    if is_wide(x.operand.sample) and is_wide(w.operand.sample):
-        return "dense", element_of(x.operand.sample).name
-    family, other = (family_of(side.operand.sample, [side.k_axis]) for side in (x, w))
-    if family and family == other:
-        return (family.lower(), family) if card >= FIRST_CARD[family] else None
-    if (family := _block_family(x)) and family == _block_family(w):
-        return ("block_scaled", family) if card >= FIRST_CARD["block-scaled"] else None
-    return ("fp8_blocks", "block FP8") if card // 100 == 9 and _are_fp8_blocks(x, w) else None
-
-
-def _can_be_loaded(side: Side) -> bool:
-    operand = side.operand.sample
-    narrow = (
-        family_of(operand, [side.k_axis]) and side.depth % 16 == 0 and not has_zero_point(operand)
-    )
-    return bool(is_wide(operand) or _is_int4_groups(side) or narrow)
-
-
-def methods(x: Side, weights: Sequence[Side], card: int) -> Iterator[Description]:
-    """An empty description for each method that takes x with all these weights, best first."""
-    factors = [side.operand.sample for side in (x, *weights)]
-    native, *others = {_native_method(x, w, card) for w in weights}
-    if native is not None and not others:
-        reason = f"The card multiplies in {native[1]}."
-        yield Description(native[0], Widening.NONE, reason, cublas_only=native[0] == "fp8_blocks")
-    if not all(map(is_wide, factors)):
-        if all(map(_can_be_loaded, (x, *weights))) and compute_dtype(factors).itemsize == 2:
-            yield Description("widened_inside", Widening.IN_REGISTERS, why_emulated(factors))
-        yield Description("dense", Widening.IN_MEMORY, why_emulated(factors))
+    x_sums, w_sums = x_codes.then(row_sums), w_codes.then(row_sums)
+    x_zero, w_zero = _zero_point(x), _zero_point(w)
+    terms = []
+    if w_zero is not None:
+        terms.append(x_sums.then(lambda sums, zero: sums * -zero.mT, w_zero))
+        w_sums = w_sums.then(lambda sums, zero: sums - depth * zero, w_zero)
+    if x_zero is not None:
+        terms.append(w_sums.then(lambda sums, zero: sums.mT * -zero, x_zero))
+    return terms

@@ -8,6 +8,7 @@ from cases import BF16, meta
 from helpers import sqnr
 
 import dtype_bridge as db
+from dtype_bridge.graphs import user_graphs
 
 pytestmark = pytest.mark.driver
 
@@ -43,7 +44,7 @@ def test_it_gets_a_verdict_and_its_bytes_give_the_right_answer(scheme, gpu, stat
         db.UnsupportedGraphError, match=f"compiled for {gpu}, and does not load on cpu"
     ):
         db.compile(graph)(**tensors)
-    record = db.graphs.custom._records[graph]
+    record = user_graphs._records[graph]
     record.target = record.target._replace(device=torch.device("cpu"))
     with described.interpreting():
         assert sqnr(expected, db.compile(graph)(**tensors)["y"]) > 45

@@ -1,0 +1,189 @@
+"""torch's private functions, and what differs between its versions."""
+
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, Self
+
+import torch
+import torch.autograd.forward_ad
+import torch.utils._python_dispatch
+import torch.utils._pytree
+from torch import Tensor, nn
+
+# Every call asks these, and their public forms take several times as long.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+are_algorithms_deterministic = torch._C._get_deterministic_algorithms
+is_cudnn_deterministic = torch._C._get_cudnn_deterministic
+float32_precision = torch._C._get_fp32_precision_getter
+
+are_function_transforms_active = torch._C._are_functorch_transforms_active
+assert_without_waiting = torch._assert_async
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
+function_mode_stack = torch.overrides._get_current_function_mode_stack
+subclasses_disabled = torch._C.DisableTorchFunctionSubclass
+get_base_of_view = inspect.getattr_static(Tensor, "_base").__get__
+storage_at_address = torch._C._construct_storage_from_data_pointer
+
+GetAttrKey = torch.utils._pytree.GetAttrKey
+register_pytree_node = torch.utils._pytree.register_pytree_node
+tree_flatten = torch.utils._pytree.tree_flatten
+tree_leaves = torch.utils._pytree.tree_leaves
+tree_map = torch.utils._pytree.tree_map
+tree_map_only = torch.utils._pytree.tree_map_only
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch._int_mm(a, b)
+
+
+def writes_to_an_argument(operator: Callable[..., Any]) -> bool:
+    assert isinstance(operator, torch._ops.OpOverload)
+    return operator._schema.is_mutable
+
+
+# torch's CPU build lacks the next three, so they are looked up at the call.
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_raw_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_capturing() -> bool:
+    return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def scaled_mm_keeps_global_scales_apart() -> bool:
+    """Before 2.14, torch keeps their product in one buffer for all streams and devices."""
+    return torch.__version__ >= "2.14"
+
+
+def cutlass_row_scaling_writes_any_dtype() -> bool:
+    """Before 2.14, that kernel of `scaled_mm` writes bfloat16 into whatever output it is given."""
+    return torch.__version__ >= "2.14"
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns how often the tensor's memory has been written to."""
+    return tensor._version
+
+
+def is_marked_as_parameter(tensor: Tensor) -> bool:
+    """nn.Parameter marks a tensor subclass in this way, and keeps its class."""
+    return bool(vars(tensor).get("_is_param"))
+
+
+def checkpointing_state() -> tuple[object, bool]:
+    """Returns what changes on the way into torch.utils.checkpoint, in either of its forms."""
+    saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return saved_tensor_hooks, torch._C._is_fwd_grad_enabled()
+
+
+# These layers read their children's weights, and take a slower path on seeing a subclass.
+FUSED_LAYER_MODULES = "torch.nn.modules.transformer", "torch.nn.modules.activation"
+
+
+def is_called_by_fused_layer(frames_up: int) -> bool:
+    return sys._getframe(frames_up + 1).f_globals.get("__name__") in FUSED_LAYER_MODULES
+
+
+# A module's own tables. Unlike the public iterators, they keep None and can be changed in place.
+CHILDREN, PARAMETERS, BUFFERS = MODULE_TABLES = "_modules", "_parameters", "_buffers"
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def forward_hooks_of(module: nn.Module) -> Collection[Callable[..., object]]:
+    return module._forward_hooks.values()
+
+
+def forward_pre_hooks_of(module: nn.Module) -> Collection[Callable[..., object]]:
+    return module._forward_pre_hooks.values()
+
+
+def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[object], bool]) -> None:
+    """Removes hooks whose handles are gone, as they are in a copy of the module."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+class ModuleWithStorageHooks(nn.Module):
+    """Gives public names to the methods by which a module is moved, cast, saved and loaded."""
+
+    def transform_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
+        super()._apply(function)
+
+    def save_tensors(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+
+    def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
+        """`report` is the metadata, `strict`, and lists of missing keys, extra keys and errors."""
+        super()._load_from_state_dict(state, prefix, *report)
+
+    def __init_subclass__(cls, state_version: int | None = None) -> None:
+        if state_version is not None:
+            cls._version = state_version
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.transform_tensors(fn)
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        self.save_tensors(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *report: Any) -> None:
+        self.load_tensors(state_dict, prefix, *report)
+
+
+# The children through which torch.compile, activation checkpointing and FSDP hold a module.
+WRAPPER_CHILDREN = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+# A subclass that replaces one of these computes something else than its base does.
+COMPUTING_METHODS = "forward", "_conv_forward"
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Returns the module inside torch.compile's wrapper, or else the module itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def padding_of(convolution: Any) -> list[int]:
+    """Returns a convolution's padding as `functional.pad` takes it."""
+    return convolution._reversed_padding_repeated_twice
+
+
+def output_padding_of(convolution: Any, x: Tensor, output_size: list[int] | None) -> list[int]:
+    """Returns the output padding with which a transposed convolution gives that size."""
+    geometry = convolution.stride, convolution.padding, convolution.kernel_size
+    rank = len(convolution.stride)
+    return convolution._output_padding(x, output_size, *geometry, rank, convolution.dilation)

@@ -1,0 +1,130 @@
+"""The private names of transformers and diffusers. Neither is imported until a call needs it."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Classes go by their names, so that the library need not be imported to tell them.
+CONV1D_CLASS = "transformers.pytorch_utils.Conv1D"
+LLAMA4_EXPERTS_CLASS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
+# The experts of every other family have these attributes.
+EXPERT_FLAGS = frozenset({"is_transposed", "has_gate", "has_bias"})
+
+# One step in transformers' renaming or rearranging of a checkpoint's tensors.
+WeightTransform = Any
+
+
+def has_stock_experts_forward(cls: type[nn.Module]) -> bool:
+    code = getattr(cls.forward, "__code__", None)
+    return code is not None and code.co_qualname.startswith("use_experts_implementation.")
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_and_up)
+
+
+def apply_post_expert_norm(experts: Any, y: Tensor, expert_of_row: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(y, expert_of_row)
+
+
+def weight_transforms(model: nn.Module) -> list[WeightTransform]:
+    """Returns what transformers does to a checkpoint's tensors as it loads them into this model."""
+    if not any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
+        return []
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model, add_legacy=False)  # type: ignore[arg-type]
+
+
+def reversed_transforms(transforms: list[WeightTransform]) -> list[WeightTransform]:
+    # Without the checkpoint that a model came from, a prefix that it may have had is unknown.
+    kept = [each for each in transforms if type(each).__name__ != "PrefixChange"]
+    return [each.reverse_transform() for each in reversed(kept)]
+
+
+def _operations(transform: WeightTransform | None) -> list[str]:
+    return [type(operation).__name__ for operation in getattr(transform, "operations", ())]
+
+
+def rearranges(transform: WeightTransform | None) -> bool:
+    """Returns whether it changes more than a name."""
+    return bool(_operations(transform))
+
+
+def stacks_experts(transform: WeightTransform | None) -> bool:
+    return _operations(transform) in (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+
+
+def only_transposes(transform: WeightTransform | None) -> bool:
+    return _operations(transform) == ["Transpose"]
+
+
+def expert_parts(transform: WeightTransform | None) -> list[str] | None:
+    """Returns the Linears of each expert that it splits a stack into, if that is all it does."""
+    operations = _operations(transform)
+    if transform is None or "SplitModulelist" not in operations or len(operations) > 2:
+        return None
+    return [target.split(".")[-2] for target in transform.target_patterns]
+
+
+def renamed_by(transform: WeightTransform, name: str) -> tuple[str, str | None]:
+    """Returns the new name, and which of the transform's patterns matched, if any did."""
+    return transform.rename_source_key(name)
+
+
+def rearranged(
+    transform: WeightTransform,
+    model: Any,
+    target: str,
+    sources: Iterable[tuple[str, str | None, Tensor]],
+) -> dict[str, Tensor]:
+    """Applies a transform to tensors, each given with its name and the pattern that it matched."""
+    transform = copy.deepcopy(transform)
+    for name, pattern, tensor in sources:
+        transform.add_tensor(target, name, pattern, tensor)
+    results = transform.convert(target, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def as_saved(model: Any, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns a model's tensors as transformers would name and arrange them in a checkpoint."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, dict(tensors))
+
+
+def class_names_for(model_type: str) -> list[str]:
+    """Returns the class that each of the auto classes has for a model type."""
+    from transformers.models.auto import modeling_auto
+
+    tables = [
+        table for name, table in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES")
+    ]
+    return [str(table[model_type]) for table in tables if model_type in table]
+
+
+def model_from_config_file(cls: Any, file: Path, dtype: torch.dtype) -> nn.Module:
+    return cls._from_config(cls.config_class.from_json_file(file), dtype=dtype)
+
+
+def float32_modules(model: nn.Module) -> list[str]:
+    """Returns what transformers keeps in float32 under float16, and diffusers under any dtype."""
+    return list(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
+def strict_float32_modules(model: nn.Module) -> list[str]:
+    """Returns what transformers keeps in float32 under bfloat16 too."""
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def initializer_of(model: nn.Module) -> Callable[[nn.Module], None] | None:
+    """Returns the method with which a model gives one of its modules its first values."""
+    return getattr(model, "_init_weights", None)
+
+
+def mark_as_loaded(module: nn.Module) -> None:
+    vars(module)["_is_hf_initialized"] = True

@@ -1,0 +1,29 @@
+"""Compiling a Triton kernel for a GPU that is not here, for which Triton has no public call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import triton
+import triton.backends.compiler
+import triton.runtime.jit
+from torch import Tensor
+
+
+def compile_for(
+    kernel: Any, arguments: Sequence[object], options: Mapping[str, object], capability: int
+) -> Any:
+    """Specialises the kernel on its arguments by the rules of Triton's own launch."""
+    types, constants, attributes = {}, {}, {}
+    for place, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+        is_specialised = not parameter.do_not_specialize
+        is_one = is_specialised and type(value) is int and value == 1
+        if parameter.is_constexpr or value is None or is_one:
+            types[parameter.name], constants[parameter.name] = "constexpr", value
+            continue
+        types[parameter.name] = triton.runtime.jit.mangle_type(value)
+        number = value.storage_offset() * value.itemsize if isinstance(value, Tensor) else value
+        if is_specialised and isinstance(number, int) and number % 16 == 0:
+            attributes[place,] = [["tt.divisibility", 16]]
+    source = triton.compiler.ASTSource(kernel, types, constants, attributes)
+    target = triton.backends.compiler.GPUTarget("cuda", capability // 10, 32)
+    return triton.compile(source, target, options)

@@ -1,0 +1,56 @@
+"""The products that an operator leaves to a route, and the reference way to multiply them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.graphs.ops.experts import each_expert
+from dtype_bridge.graphs.ops.operands import Operand, values_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+
+# (x, w, offsets, bias, dtype) -> the Product of the first four, in that dtype.
+Multiply = Callable[[Operand, Operand, Tensor | None, Tensor | None, torch.dtype], Tensor]
+
+
+class Product(NamedTuple):
+    """x @ w^T + bias. With offsets, w is a stack of experts and each takes its own rows of x."""
+
+    x: Operand
+    w: Operand
+    offsets: Tensor | None = None
+    bias: Tensor | None = None  # [N], if nothing else comes between the product and the output.
+
+
+class Arithmetic(NamedTuple):
+    """How a route multiplies."""
+
+    dtype: torch.dtype  # What operands are upcast to, where torch's own operator takes them.
+    multiply: Multiply
+
+
+def _by_experts(x: Tensor, w: Operand, offsets: Tensor) -> Tensor:
+    blocks_span_experts = isinstance(w, QuantizedTensor) and w.scheme.block and w.axis == 0
+    if blocks_span_experts:
+        w = values_of(w, x.dtype)
+    spans = [] if x.is_meta else each_expert(offsets, len(x))
+    products = [x[start:end] @ values_of(w[expert], x.dtype).mT for expert, start, end in spans]
+    unrouted_rows = len(x) - sum(map(len, products))
+    return torch.cat([*products, x.new_zeros(unrouted_rows, w.shape[1])])
+
+
+def reference_arithmetic(dtype: torch.dtype) -> Arithmetic:
+    """Operands are dequantized to `dtype`, and torch multiplies them."""
+
+    def multiply(
+        x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype
+    ) -> Tensor:
+        if offsets is None:
+            y = functional.linear(values_of(x, dtype), values_of(w, dtype))
+        else:
+            y = _by_experts(values_of(x, dtype), w, offsets)
+        return values_of(y if bias is None else y + bias, out_dtype)
+
+    return Arithmetic(dtype, multiply)

@@ -1,0 +1,40 @@
+"""Which rows belong to which expert, from the offsets at which each expert's rows end."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class ExpertRows(NamedTuple):
+    expert: int
+    start: int
+    end: int
+
+
+def expert_ends(offsets: Tensor, rows: int) -> Tensor:
+    """Returns where each expert's rows end. Whatever a GPU is given, these rise and stay in x."""
+    return offsets.clamp(0, rows).cummax(0).values.int()
+
+
+def expert_of_each_row(offsets: Tensor, rows: int) -> Tensor:
+    """Rows past the last offset get the number of experts."""
+    row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
+    return torch.searchsorted(expert_ends(offsets, rows), row, right=True)
+
+
+def zero_unrouted_rows(y: Tensor, ends: Tensor) -> Tensor:
+    """Clears the rows past the last expert's, which kernels leave unwritten or give to it."""
+    row = torch.arange(len(y), device=y.device)
+    return y.masked_fill_(row[:, None] >= ends[-1], 0)
+
+
+def each_expert(offsets: Tensor, rows: int) -> Iterator[ExpertRows]:
+    """Yields the experts that have rows. It waits for the device."""
+    start = 0
+    for expert, offset in enumerate(offsets.tolist()):
+        end = min(offset, rows)
+        if end > start:
+            yield ExpertRows(expert, start, end)
+            start = end

@@ -1,0 +1,76 @@
+"""An operand, which is a tensor or a QuantizedTensor, and the dtypes that it is computed in."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.tensors.casts import cast
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import WIDE_FLOATS, format_of
+
+Operand = Tensor | QuantizedTensor
+# In the order of `Operator.operand_names`. An absent one is None, which the first never is.
+Operands = tuple[Operand, *tuple[Operand | None, ...]]
+
+
+def element_of(operand: Operand) -> Format:
+    if isinstance(operand, QuantizedTensor):
+        return format_of(operand.element_type)
+    return format_of(operand.dtype)
+
+
+def name_of(operand: Operand) -> str:
+    return str(operand.scheme) if isinstance(operand, QuantizedTensor) else element_of(operand).name
+
+
+def data_of(operand: Operand) -> Tensor:
+    return operand.data if isinstance(operand, QuantizedTensor) else operand
+
+
+def is_high_precision(operand: Operand) -> bool:
+    """Returns whether it is a plain float tensor of 16 bits or more."""
+    return isinstance(operand, Tensor) and operand.dtype in WIDE_FLOATS
+
+
+def has_zero_point(operand: Operand) -> bool:
+    return isinstance(operand, QuantizedTensor) and operand.scheme.zero_point
+
+
+def values_of(operand: Operand, dtype: torch.dtype) -> Tensor:
+    if isinstance(operand, QuantizedTensor):
+        return operand.dequantize(dtype)
+    return operand if operand.dtype == dtype else cast(operand, dtype)
+
+
+def compute_dtype(factors: Sequence[Operand]) -> torch.dtype:
+    """Returns what quantized operands are upcast to, where a GPU cannot multiply them as stored."""
+    return next((x.dtype for x in factors if is_high_precision(x)), torch.bfloat16)
+
+
+def accumulator(factors: Sequence[Operand]) -> torch.dtype:
+    is_exact = compute_dtype(factors) == torch.float64 or factors[0].dtype == torch.int8
+    return torch.float64 if is_exact else torch.float32
+
+
+def gradient_dtype(factors: Sequence[Operand], grad: Tensor) -> torch.dtype:
+    uses_tensor_cores = grad.is_cuda and compute_dtype(factors) == grad.dtype
+    return grad.dtype if uses_tensor_cores else accumulator(factors)
+
+
+def check_factors(factors: Sequence[Operand]) -> None:
+    """Checks the operands that are multiplied with each other."""
+    for operand in factors:
+        if isinstance(operand, QuantizedTensor) or is_high_precision(operand):
+            continue
+        if not element_of(operand).is_fp8 and operand.dtype != torch.int8:
+            raise ArgumentError(
+                f"A plain operand is float, FP8 or int8, not {operand.dtype}. "
+                "Wrap other codes with their scales in a QuantizedTensor."
+            )
+    dtypes = [x.dtype for x in factors if is_high_precision(x)]
+    for dtype in dtypes:
+        if dtype != dtypes[0]:
+            raise ArgumentError(f"The operands are {dtypes[0]} and {dtype}. Cast one to the other.")

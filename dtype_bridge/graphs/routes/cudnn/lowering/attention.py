@@ -1,0 +1,236 @@
+"""attention as a cuDNN graph, in 16 bits, FP8 or MXFP8."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.graphs.gpus import Ability, Gpu
+from dtype_bridge.graphs.ops.attention import BOTTOM_RIGHT, Precision, precision_of
+from dtype_bridge.graphs.ops.operands import Operand, data_of, element_of, values_of
+from dtype_bridge.graphs.routes.cudnn.description import (
+    Description,
+    EnumMember,
+    GraphOutput,
+    Port,
+    dense_port,
+)
+from dtype_bridge.graphs.routes.cudnn.known_faults import attention_features
+from dtype_bridge.graphs.routes.cudnn.lowering.operands import codes_of, grid_of
+from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant, staged_operands
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Upcast, why_native
+from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.spec import QuantizedSpec
+from dtype_bridge.tensors.storage import as_bytes, format_of
+from dtype_bridge.tensors.swizzle import padded_grid, swizzle_scales
+from dtype_bridge.tensors.views import shapes
+
+# Probabilities are at most 1, and are rounded to FP8 between the products.
+_PROBABILITY_SCALE = 256.0
+
+
+class _AttentionNode(NamedTuple):
+    operation: str
+    needs: Ability
+    head_multiple: int
+    causal_bound: str  # The attribute that says how far past the diagonal a query sees.
+    amax_results: int
+
+
+_NODES = {
+    Precision.HALF: _AttentionNode("sdpa", Ability.ATTENTION, 8, "diagonal_band_right_bound", 0),
+    Precision.FP8: _AttentionNode("sdpa_fp8", Ability.FP8_ATTENTION, 16, "right_bound", 2),
+    Precision.MXFP8: _AttentionNode(
+        "sdpa_mxfp8", Ability.MXFP8_ATTENTION, 32, "diagonal_band_right_bound", 1
+    ),
+}
+
+
+def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Staged]:
+    def swizzled(scale: Tensor) -> Tensor:
+        codes = as_bytes(scale)
+        if not along_sequence:
+            return swizzle_scales(codes)
+        # These are tiled as one matrix: a row for each column of v, through every head in turn.
+        whole_tiles = functional.pad(codes, (0, 0, 0, -codes.shape[2] % 4))
+        return swizzle_scales(whole_tiles.flatten(0, 2).mT)
+
+    scale = x.then(lambda q: shapes.retiled(q, None)).field("scale")
+    batch, heads, *grid = scale.sample.mT.shape if along_sequence else scale.sample.shape
+    shape = (batch, heads, *padded_grid(*grid))
+    port = dense_port(f"{name}.scale", "float8_e8m0fnu", shape, swizzled=True)
+    if along_sequence:
+        order = 0, 1, 3, 2
+        port = port._replace(
+            shape=tuple(port.shape[axis] for axis in order),
+            strides=tuple(port.strides[axis] for axis in order),
+        )
+    return port, scale.then(swizzled)
+
+
+def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
+    """Returns one query of each head as these rows: those of other heads, or else copies."""
+    batch, given_heads, _, head_size = q.shape
+
+    def posed(data: Tensor) -> Tensor:
+        if heads == given_heads:
+            return data.expand(batch, heads, rows, -1).contiguous()
+        return data.reshape(batch, heads, rows, -1).contiguous()
+
+    if not isinstance(q, QuantizedTensor):
+        return shapes.on_bytes(q, posed)
+    q = shapes.retiled(q, None)
+    return q._with(
+        data=shapes.on_bytes(q.data, posed),
+        scale=shapes.on_bytes(q.scale, posed) if q.scheme.block else q.scale,
+        shape=torch.Size([batch, heads, rows, head_size]),
+    )
+
+
+class _AttentionGraph:
+    def __init__(self, problem: Problem, gpu: Gpu, precision: Precision) -> None:
+        self.gpu, self.precision, self.node = gpu, precision, _NODES[precision]
+        self.options, self.output = problem.options, problem.outputs[0]
+        self.operand_count = len(problem.samples)
+        self.q, self.k, self.v, self.lengths = staged_operands(problem.samples)
+        self.causal = self.options.causal
+        self.row_factor = 1  # How many rows the graph has for each query.
+        is_half = precision is Precision.HALF
+        reason = why_native(element_of(self.q.sample).name if is_half else precision.name)
+        operation = self.node.operation
+        self.graph = Description(operation, Upcast.NONE, reason, multiplies=operation)
+        head_size, value_size = self.q.sample.shape[3], self.v.sample.shape[3]
+        self.graph.features = attention_features(not is_half, head_size, value_size)
+
+    @property
+    def _named_operands(self) -> list[tuple[str, Staged]]:
+        return [("q", self.q), ("k", self.k), ("v", self.v)]
+
+    def _avoid_one_query_row(self) -> None:
+        """With one query row, the FP8 kernels do not build and the MXFP8 one kills the process.
+
+        So the heads that share a key head are posed as its rows, or else the row is given twice.
+        """
+        heads, key_heads = self.q.sample.shape[1], self.k.sample.shape[1]
+        if self.causal == BOTTOM_RIGHT:  # The one query sees every key.
+            self.causal = None
+        if heads > key_heads and self.causal is None:
+            heads, self.row_factor = key_heads, heads // key_heads
+        else:
+            self.row_factor = 2
+        pose = functools.partial(_with_several_rows, heads=heads, rows=self.row_factor)
+        self.q = self.graph.share(self.q.then(pose), self.operand_count)
+
+    def _scale_v_along_the_sequence(self) -> None:
+        """The second product sums along the sequence."""
+        rescaled = self.v.then(lambda v: quantize(v.dequantize(torch.float32), "mxfp8", axis=2))
+        self.v = self.graph.share(rescaled, self.operand_count)
+        self.graph.reason += (
+            " v is scaled again along the sequence; quantize it with axis=-2 to spare that."
+        )
+
+    def _written_dtype(self) -> torch.dtype:
+        if self.precision is Precision.HALF:
+            return self.q.sample.dtype
+        if self.precision is Precision.FP8 and not self.gpu.has(
+            Ability.FP8_ATTENTION_16_BIT_OUTPUT
+        ):
+            return data_of(self.q.sample).dtype
+        return self.output.dtype if self.output.dtype.itemsize == 2 else torch.bfloat16
+
+    @property
+    def _v_scale(self) -> Staged:
+        return grid_of(self.v) or constant(1.0)
+
+    def _add_scales(self, writes_fp8: bool) -> list[str]:
+        graph = self.graph
+        if self.precision is Precision.HALF:
+            return []
+        if self.precision is Precision.MXFP8:
+            return [
+                graph.input(*_scale_tiles(name, x, along_sequence=name == "v"))
+                for name, x in self._named_operands
+            ]
+        scales = {f"{name}.scale": grid_of(x) for name, x in self._named_operands}
+        scales["s.scale"] = constant(1 / _PROBABILITY_SCALE)
+        scales["1/s.scale"] = constant(_PROBABILITY_SCALE)
+        scales["1/out.scale"] = None
+        if writes_fp8:  # The output is a mean of rows of v, so their scale holds it.
+            scales["1/out.scale"] = self._v_scale.then(torch.reciprocal)
+            graph.reason += " Its kernel rounds the output to FP8, under the scale of v."
+        return [graph.scalar(name, source, rank=4) for name, source in scales.items()]
+
+    def _add_lengths(self) -> dict[str, str]:
+        if self.lengths.sample is None:
+            return {}
+        shape, row_factor = (self.output.shape[0], 1, 1, 1), self.row_factor
+        of_q = self.lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
+        of_k = self.lengths.then(lambda t: t[1])
+        return {
+            "seq_len_q": self.graph.dense_input("q.lengths", of_q, shape),
+            "seq_len_kv": self.graph.dense_input("k.lengths", of_k, shape),
+        }
+
+    def _attributes(self) -> dict[str, object]:
+        scale = self.options.scale or self.q.sample.shape[3] ** -0.5
+        attributes: dict[str, object] = {"attn_scale": scale, "generate_stats": False}
+        if self.causal is not None:
+            attributes[self.node.causal_bound] = 0
+            attributes["diagonal_alignment"] = EnumMember("diagonal_alignment", self.causal)
+        if self.lengths.sample is not None:
+            attributes["use_padding_mask"] = True
+        return attributes
+
+    def _as_output(self, buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        (y,), output = buffers, self.output
+        if y.itemsize == 1:
+            spec = QuantizedSpec(Scheme(y.dtype), y.shape, 3, output.dtype)
+            y = assembled(spec, y, self._v_scale.value(operands))
+        y = values_of(y, output.dtype)
+        has_copied_rows = y.numel() > math.prod(output.shape)
+        return [y[:, :, :1].contiguous() if has_copied_rows else y.view(output.shape)]
+
+    def described(self) -> Description:
+        graph = self.graph
+        if self.precision is not Precision.HALF and self.q.sample.shape[2] == 1:
+            self._avoid_one_query_row()
+        if self.precision is Precision.MXFP8 and self.v.sample.axis == 3:
+            self._scale_v_along_the_sequence()
+        inputs = []
+        for name, x in self._named_operands:
+            port = dense_port(name, element_of(x.sample).name, x.sample.shape)
+            inputs.append(graph.input(port, codes_of(x).then(Tensor.contiguous).aligned()))
+        lengths = self._add_lengths()
+        dtype = self._written_dtype()
+        inputs += self._add_scales(writes_fp8=dtype.itemsize == 1)
+
+        shape = (*self.q.sample.shape[:3], self.output.shape[3])
+        port = dense_port("out", format_of(dtype).name, shape)
+        statistics, amax = Port("", "float32"), dense_port("", "float32", (1, 1, 1, 1))
+        results = [port, statistics, *[amax] * self.node.amax_results]
+        value, *_ = graph.call(self.node.operation, inputs, results, lengths, **self._attributes())
+        graph.outputs.append(GraphOutput(port, value, shape, dtype))
+        if shape != self.output.shape or dtype != self.output.dtype:
+            graph.final_steps.append(self._as_output)
+        return graph
+
+
+def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
+    q, k, v = problem.factors
+    precision = precision_of(q, k, v)
+    if precision is None or not gpu.has(_NODES[precision].needs):
+        return
+    multiple = _NODES[precision].head_multiple
+    if q.shape[3] % multiple or v.shape[3] % multiple:
+        return
+    needs_bottom_right = problem.options.causal == BOTTOM_RIGHT and q.shape[2] > 1
+    lacks_that_mask = precision is Precision.FP8 and not gpu.has(Ability.FP8_ATTENTION_BOTTOM_RIGHT)
+    if not (needs_bottom_right and lacks_that_mask):
+        yield _AttentionGraph(problem, gpu, precision).described()

@@ -1,0 +1,196 @@
+"""A product's epilogue as nodes of its graph, or else as a step in torch after the graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dtype_bridge.graphs.gpus import Ability, Gpu
+from dtype_bridge.graphs.ops.epilogue import (
+    FP8_OUTPUT_SCHEMES,
+    FP8_OUTPUTS,
+    NO_EPILOGUE,
+    EpilogueOptions,
+    ProductOperator,
+    is_plain,
+    sum_dtype,
+    with_fixed_scale,
+)
+from dtype_bridge.graphs.ops.operands import Operand, compute_dtype
+from dtype_bridge.graphs.ops.operator import Output
+from dtype_bridge.graphs.routes.cudnn.description import (
+    Description,
+    EnumMember,
+    GraphOutput,
+    Port,
+    dense_port,
+)
+from dtype_bridge.graphs.routes.cudnn.staging import Staged
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Fusion
+from dtype_bridge.tensors.quantized import assembled
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
+from dtype_bridge.tensors.spec import QuantizedSpec
+from dtype_bridge.tensors.storage import format_of, holder
+from dtype_bridge.tensors.swizzle import padded_grid
+
+_FUSED_BLOCK_SCHEMES = [PRESETS[name] for name in ("mxfp8", "mxfp4", "nvfp4")]
+_ACTIVATION_NODES = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_approx_tanh",
+    "silu": "swish",
+}
+
+
+def add_activation(graph: Description, options: EpilogueOptions, value: str) -> str:
+    if options.activation:
+        value = graph.node(_ACTIVATION_NODES[options.activation], value)
+    # cuBLASLt would match a graph that ends in gelu, and compute the tanh form.
+    return graph.node("identity", value) if options.activation == "gelu" else value
+
+
+def _add_block_outputs(
+    graph: Description,
+    value: str,
+    port: Port,
+    output: Output,
+    scheme: Scheme,
+    out_scale: Staged | None,
+) -> None:
+    element, scale_format, (block,) = (
+        format_of(scheme.element),
+        format_of(scheme.scale),
+        scheme.block,
+    )
+    if out_scale is not None:
+        inverse = graph.scalar("1/out_scale", out_scale.then(torch.reciprocal), rank=3)
+        value = graph.node("mul", value, inverse)
+    _, rows, columns = port.shape
+    grid_rows, grid_columns = padded_grid(rows, columns // block)
+    codes_port = port._replace(dtype=element.name)
+    scales_port = dense_port(
+        "out.scale", scale_format.name, (1, grid_rows, grid_columns), swizzled=True
+    )
+    codes, scales = graph.call(
+        "block_scale_quantize", [value], [codes_port, scales_port], block_size=block, axis=2
+    )
+    codes_shape = (*output.shape[:-1], columns * element.bits // 8)
+    # The next product reads the scales that pad K, and one NaN among them would spoil its sums.
+    pads_k = grid_columns * block != columns
+    graph.outputs[:0] = [
+        GraphOutput(codes_port, codes, codes_shape, holder(element)),
+        GraphOutput(
+            scales_port, scales, (grid_rows * grid_columns,), holder(scale_format), is_zeroed=pads_k
+        ),
+    ]
+    spec = QuantizedSpec(
+        scheme, torch.Size(output.shape), len(output.shape) - 1, output.dtype, swizzled=True
+    )
+
+    def assemble(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        data, scale, *amax = buffers
+        global_scale = None
+        if out_scale is not None:
+            global_scale = out_scale.value(operands).detach().reshape(()).clone()
+        return [assembled(spec, data, scale, global_scale), *amax]
+
+    graph.final_steps.append(assemble)
+
+
+def add_outputs(
+    graph: Description,
+    value: str,
+    port: Port,
+    options: EpilogueOptions,
+    output: Output,
+    out_scale: Staged | None,
+) -> None:
+    """Makes `value` the first output, laid out as `port`, and adds any amax."""
+    if out_scale is not None and out_scale.sample is None:
+        out_scale = None
+    rank, scheme = len(port.shape), output.scheme
+    dtype = output.dtype if scheme is None else FP8_OUTPUT_SCHEMES.get(scheme, output.dtype)
+    # cuBLASLt writes FP8 only together with its amax, taken before the scale.
+    has_amax = options.amax or (dtype in FP8_OUTPUTS and graph.product is not None)
+    if has_amax:
+        amax_port = dense_port("amax", "float32", (1,) * rank)
+        mode = EnumMember("reduction_mode", "AMAX")
+        (amax,) = graph.call("reduction", [value], [amax_port], mode=mode)
+        # cuDNN takes the maximum with what is there.
+        graph.outputs.append(GraphOutput(amax_port, amax, (), torch.float32, is_zeroed=True))
+    if scheme is not None and scheme in _FUSED_BLOCK_SCHEMES:
+        _add_block_outputs(graph, value, port, output, scheme, out_scale)
+        return
+    if dtype in FP8_OUTPUTS:
+        inverse = None if out_scale is None else out_scale.then(torch.reciprocal)
+        value = graph.node("mul", value, graph.scalar("1/out_scale", inverse, rank))
+    elif has_amax:  # A node's result is not both an output and the input of another.
+        value = graph.node("identity", value)
+    port = port._replace(dtype=format_of(dtype).name)
+    graph.outputs.insert(0, GraphOutput(port, value, output.shape, dtype, output.memory_format))
+    if has_amax and not options.amax:
+        graph.final_steps.append(lambda buffers, operands: buffers[:1])
+    if out_scale is not None:
+
+        def attach_scale(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+            codes, *amax = buffers
+            return [with_fixed_scale(codes, out_scale.value(operands), output.dtype), *amax]
+
+        graph.final_steps.append(attach_scale)
+
+
+def add_bare_output(
+    graph: Description, value: str, port: Port, factors: Sequence[Operand], shape: tuple[int, ...]
+) -> None:
+    """Makes the sums the output, for torch to finish."""
+    output = Output(shape, sum_dtype(factors, torch.float32))
+    add_outputs(graph, value, port, NO_EPILOGUE, output, out_scale=None)
+
+
+def _can_write(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
+    """A tensor-level scale that is not given can be found only once the whole result is there."""
+    if output.scheme is None:
+        return True
+    if output.scheme in FP8_OUTPUT_SCHEMES:
+        return has_out_scale
+    has_whole_blocks = len(output.shape) > 1 and output.shape[-1] % 32 == 0
+    knows_scale = has_out_scale or not output.scheme.global_scale
+    has_node = output.scheme in _FUSED_BLOCK_SCHEMES and gpu.has(Ability.BLOCK_SCALED)
+    return has_node and has_whole_blocks and knows_scale
+
+
+def fused_then_unfused(
+    problem: Problem, gpu: Gpu, describe: Callable[[bool], Iterator[Description]]
+) -> Iterator[Description]:
+    """Yields the graphs with the epilogue fused, and then those that leave it to torch.
+
+    `describe(fused)` gives them. Unfused, they compute the bare sums.
+    """
+    operator, options, output = problem.operator, problem.options, problem.outputs[0]
+    assert isinstance(operator, ProductOperator)
+    addends = [x for x in map(problem.sample_named, operator.addend_names) if x is not None]
+    has_out_scale = problem.sample_named("out_scale") is not None
+    # A float64 result or bias with operands of fewer bits is torch's to compute.
+    has_doubles = any(x.dtype == torch.float64 for x in (output, *addends))
+    only_ends_in_doubles = has_doubles and compute_dtype(problem.factors) != torch.float64
+    if _can_write(output, has_out_scale, gpu) and not only_ends_in_doubles:
+        yield from describe(True)
+
+    has_epilogue = addends or not is_plain(options, problem.factors[0])
+    keeps_dtype = output.dtype == sum_dtype(problem.factors, torch.float32)
+    if output.dtype == torch.int32 or (keeps_dtype and not has_epilogue):
+        return
+    operand_count = len(problem.samples)
+
+    def finish(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        return operator.finish(options, buffers[0], operands[:operand_count])
+
+    for graph in describe(False):
+        graph.name, graph.fusion = f"{graph.name}, finished by torch", Fusion.PRODUCTS
+        if output.scheme is not None:
+            graph.reason += " The result is quantized afterwards."
+            if output.scheme.global_scale and not has_out_scale and _can_write(output, True, gpu):
+                graph.reason += " With its global scale as out_scale=, that would be fused."
+        graph.final_steps.append(finish)
+        yield graph

@@ -1,0 +1,118 @@
+"""grouped_linear as cuDNN graphs."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.graphs.gpus import Gpu
+from dtype_bridge.graphs.ops import buckets
+from dtype_bridge.graphs.ops.experts import expert_ends, zero_unrouted_rows
+from dtype_bridge.graphs.ops.operands import Operand, has_zero_point
+from dtype_bridge.graphs.routes.cudnn.description import Description
+from dtype_bridge.graphs.routes.cudnn.lowering import epilogue
+from dtype_bridge.graphs.routes.cudnn.lowering.matrices import Side
+from dtype_bridge.graphs.routes.cudnn.lowering.methods import (
+    Method,
+    Multiplication,
+    multiplications,
+)
+from dtype_bridge.graphs.routes.cudnn.lowering.products import Products
+from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import ceil_div
+from dtype_bridge.tensors.views import shapes, slicing
+
+
+def _edges(offsets: Tensor, rows: int) -> Tensor:
+    """Returns 0, and then where each expert ends."""
+    return functional.pad(expert_ends(offsets, rows), (1, 0))
+
+
+def _tiled_places(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Returns where each expert starts and where each row goes, if each expert starts a tile."""
+    edges = _edges(offsets, rows)
+    tiles = (edges.diff() + 127) // 128
+    starts = functional.pad(tiles.cumsum(0, dtype=torch.int32) * 128, (1, 0))
+    row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
+    expert = torch.searchsorted(edges[1:], row, right=True)
+    return starts, row + (starts - edges)[expert]
+
+
+def _spread_over_tiles(x: QuantizedTensor, places: Tensor, height: int) -> QuantizedTensor:
+    """The rows in between are copies of the first."""
+    row = torch.arange(len(places), dtype=places.dtype, device=places.device)
+    sources = row.new_zeros(height).index_put_((places,), row)
+    return slicing.gathered(shapes.retiled(x, None), 0, sources)
+
+
+def _sides(x: Staged, w: Staged) -> tuple[Side, Side]:
+    experts = w.sample.shape[0]
+    return Side("x", x, k_axis=-1, batch=None), Side(
+        "w", w, k_axis=-1, batch=(experts,), is_weight=True
+    )
+
+
+def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Description:
+    graph, operand_count = multiplication.blank_description(), len(problem.samples)
+    x, w, offsets, bias = staged_operands(problem.samples)
+    rows, (experts, columns, _) = x.sample.shape[0], w.sample.shape
+    places: Staged | None = None
+    if multiplication.method is Method.BLOCK_SCALED:
+        # Whether an expert's scales must start on a tile is not documented. This way they do.
+        tiled = graph.share(offsets.then(lambda t: _tiled_places(t, rows)), operand_count)
+        starts, places = tiled.then(itemgetter(0)), tiled.then(itemgetter(1))
+        height = ceil_div(rows, 128) * 128 + 128 * min(experts, rows)
+        spread = x.then(functools.partial(_spread_over_tiles, height=height), places)
+        x = graph.share(spread, operand_count)
+    else:
+        starts, height = offsets.then(lambda t: _edges(t, rows)), rows
+
+    products = Products(graph, (1, height, columns))
+    products.starts = graph.dense_input("starts", starts, (experts, 1, 1))
+    value = products.multiply(multiplication.method, *_sides(x, w))
+    graph.product = None  # How the tiles fill depends on the routing.
+    port = products.output_port()
+    if fused:
+        if bias.sample is not None:
+            by_expert = bias.then(lambda t: t[:, None].contiguous())
+            value = graph.node("add", value, products.broadcast("bias", by_expert))
+        value = epilogue.add_activation(graph, problem.options, value)
+        output = problem.outputs[0]._replace(shape=(height, columns))
+        epilogue.add_outputs(graph, value, port, problem.options, output, out_scale=None)
+    else:
+        epilogue.add_bare_output(graph, value, port, problem.factors, (height, columns))
+
+    def collect(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        (y,) = buffers
+        if places is not None:
+            y = y.index_select(0, places.value(operands))
+        return [zero_unrouted_rows(y, offsets.value(operands).amax(0, keepdim=True))]
+
+    graph.final_steps.append(collect)
+    return graph
+
+
+def _takes(problem: Problem, multiplication: Multiplication) -> bool:
+    if multiplication.method is Method.BLOCK_SCALED:
+        return buckets.has_rows(problem.factors[0])
+    if multiplication.method is Method.INT8:
+        return not any(map(has_zero_point, problem.factors))
+    return not multiplication.cublas_only and problem.outputs[0].dtype != torch.int32
+
+
+def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
+    x, w, *_ = staged_operands(problem.samples)
+    left, right = _sides(x, w)
+    for multiplication in multiplications(left, [right], gpu):
+        if _takes(problem, multiplication):
+            yield _graph(problem, multiplication, fused)
+
+
+def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
+    return epilogue.fused_then_unfused(problem, gpu, functools.partial(_describe, problem, gpu))

@@ -1,0 +1,106 @@
+"""Runs a call on plain tensors: straight from the cache, or else after a search for a kernel."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import is_any_autocast_enabled
+from dtype_bridge.graphs import gpus
+from dtype_bridge.graphs.ops.operands import Operand, Operands
+from dtype_bridge.graphs.ops.operator import AnyOperator, Operator
+from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.graphs.runtime.problem import ALIGNMENT, Problem, checked_outputs
+from dtype_bridge.graphs.runtime.route import Run
+from dtype_bridge.graphs.runtime.selection import Policy, Search
+from dtype_bridge.tensors.kernels.backends import PLAIN_TENSORS
+from dtype_bridge.tensors.quantized import QuantizedTensor
+
+
+def _first_run(
+    operator: AnyOperator, options: object, operands: Operands, policy: Policy, out: Tensor | None
+) -> tuple[Run, list[Operand]]:
+    """Checks and runs a call that the cache lacks. Returns what to cache, and the results."""
+    operator.check_types(operands)
+    checked_outputs(operator, options, operands)
+    device = operands[0].device
+    has_value_checks = type(operator).check_values is not Operator.check_values
+    # On any other device, looking at values would mean waiting.
+    checks_values = has_value_checks and device.type == "cpu"
+    if checks_values:
+        operator.check_values(options, operands)
+    problem = Problem.of(operator, options, operands)
+    target = gpus.target_on(device, operator.tf32_switch)
+    prepared, results = Search(problem, target, policy, operands).first_run(out)
+
+    def checked(operands: Operands, out: Tensor | None) -> list[Operand]:
+        operator.check_values(options, operands)
+        return prepared(operands, out)
+
+    return checked if checks_values else prepared, results
+
+
+# The next two tell apart whatever `spec_of` does. Every call pays for them, so they build plain
+# tuples, which benchmarks/dispatch.py shows to matter.
+def _tensor_key(x: Tensor) -> Hashable:
+    return x.dtype, x.shape, x.stride(), x.data_ptr() % ALIGNMENT != 0, x.is_neg()
+
+
+def _quantized_key(q: QuantizedTensor) -> Hashable:
+    data, scale, global_scale, zero_point = q.data, q.scale, q.global_scale, q.zero_point
+    return (
+        q._spec,
+        data.stride(),
+        data.data_ptr() % ALIGNMENT != 0,
+        scale.shape,
+        scale.stride(),
+        scale.data_ptr() % ALIGNMENT != 0,
+        None if global_scale is None else _tensor_key(global_scale),
+        None if zero_point is None else _tensor_key(zero_point),
+    )
+
+
+def run(
+    operator: AnyOperator,
+    options: Hashable,
+    operands: Operands,
+    route: str | None,
+    strict: bool,
+    out: Tensor | None = None,
+) -> list[Operand] | None:
+    """Returns the results, or None unless all operands are plain and need no gradient."""
+    key: list[Hashable] = [operator, options, route, strict]
+    records_gradients = torch.is_grad_enabled()
+    x: Any  # What a user passed, whose type is not checked yet.
+    for x in operands:
+        if x is None:
+            key.append(None)
+        elif type(x) is QuantizedTensor:
+            wants_gradient = x._links is not None and x._proxy is not None
+            if wants_gradient or type(x.data) not in PLAIN_TENSORS or x.data.is_meta:
+                return None
+            key += x.data.device, _quantized_key(x)
+        elif type(x) not in PLAIN_TENSORS or x.is_meta or (records_gradients and x.requires_grad):
+            return None
+        else:
+            try:
+                key += x.device, _tensor_key(x)
+            except RuntimeError:  # Sparse and nested tensors have no strides.
+                return None
+    if operands[0] is None:
+        return None
+    device_type = operands[0].device.type
+    # Autocast would narrow the accumulators of torch's operators.
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):
+            return run(operator, options, operands, route, strict, out)
+    is_cuda = device_type == "cuda"
+    if is_cuda:
+        key += gpus.current_settings(operator.tf32_switch)
+    calls, whole_key = CACHE.calls[is_cuda], tuple(key)
+    if (prepared := calls.get(whole_key)) is not None:
+        return prepared(operands, out)
+    prepared, results = _first_run(operator, options, operands, Policy(route, bool(strict)), out)
+    calls.keep(whole_key, prepared)
+    return results

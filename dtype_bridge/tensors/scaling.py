@@ -1,0 +1,244 @@
+"""Finds a tensor's scales and rounds each value alone: the usual path of `quantize`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import FORMATS, Format
+from dtype_bridge.tensors.base import Links, Quantized
+from dtype_bridge.tensors.casts import cast, decode, encode, seed_for
+from dtype_bridge.tensors.constructor_checks import check_optional
+from dtype_bridge.tensors.gradients import proxy_for
+from dtype_bridge.tensors.kernels import backends
+from dtype_bridge.tensors.kernels.job import Buffers, Job
+from dtype_bridge.tensors.layout import (
+    Layout,
+    check_batch_dims,
+    layout_of,
+    normalize_axis,
+    tiled_apart,
+)
+from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
+from dtype_bridge.tensors.spec import QuantizedSpec
+from dtype_bridge.tensors.storage import (
+    as_bytes,
+    check_tensor,
+    format_of,
+    holder,
+    memory_order,
+    wide_float,
+)
+from dtype_bridge.tensors.swizzle import swizzle_scales
+
+_FLOAT32 = FORMATS["float32"]
+
+
+class ScaleOptions(NamedTuple):
+    """The arguments of `quantize` that say how the scales are found and the values rounded."""
+
+    scale_rule: str | None = None
+    scale: Tensor | float | None = None
+    global_scale: Tensor | float | None = None
+    zero_point: Tensor | int | None = None
+    rounding: str = "nearest"
+    generator: torch.Generator | None = None
+
+    @property
+    def fixes_scales(self) -> bool:
+        return not (self.scale is None and self.global_scale is None and self.zero_point is None)
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.rounding != "nearest" or self.generator is not None
+
+
+class _Request(NamedTuple):
+    """All that follows from the arguments of a call, whatever the values are."""
+
+    spec: QuantizedSpec
+    layout: Layout
+    job: Job
+    data_shape: Sequence[int]  # Both shapes are in the kernels' order.
+    data_dtype: torch.dtype
+    scale_shape: Sequence[int]
+    scale_dtype: torch.dtype
+
+
+def _request(
+    shape: torch.Size,
+    dtype: torch.dtype,
+    memory: tuple[int, ...] | None,
+    scheme: object,
+    axis: int | Sequence[int],
+    scale_rule: str | None,
+    swizzle: object,
+    batch_dims: int,
+    stochastic: bool,
+) -> _Request:
+    scheme = as_scheme(scheme)
+    wide_float(dtype, "x")
+    axis = normalize_axis(axis, len(shape), scheme)
+    check_batch_dims(batch_dims, axis)
+    element, record = format_of(scheme.element), format_of(scheme.scale)
+    rule = scale_rule_for(scheme, scale_rule)
+    if stochastic and scale_rule is None and (record.bits == 8 or scheme.zero_point):
+        rule = "up"  # The nearest scale may clip a block's largest value, which would bias it.
+    apart = None
+    if swizzle:
+        apart = max(tiled_apart(swizzle, shape, scheme, axis), min(batch_dims, len(shape) - 2))
+    levels = batch_dims if scheme.global_scale or not scheme.block else 0
+    layout = layout_of(shape, scheme, axis, levels, apart, None if stochastic else memory)
+    job = layout.job(scheme, rule, scheme.global_scale, bool(swizzle))
+    scales = layout.scale_shape(True) if swizzle else layout.arranged(layout.grid)
+    spec = QuantizedSpec(scheme, shape, axis, dtype, job.swizzled)
+    data = layout.arranged(layout.data)
+    return _Request(spec, layout, job, data, holder(element), scales, holder(record))
+
+
+_remembered_request = functools.lru_cache(maxsize=4096, typed=True)(_request)
+
+
+def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str) -> Tensor:
+    """The caller's number or tensor as float32 or codes, spread over the grid."""
+    if isinstance(value, Real):
+        lowest = record.min if record.kind == "int" else _FLOAT32.smallest_subnormal
+        highest = record.max if record.kind == "int" else _FLOAT32.max
+        if not lowest <= float(value) <= highest:
+            raise ArgumentError(f"{role} must be from {lowest:g} to {highest:g}, but is {value}.")
+        value = x.new_full((), float(value), dtype=torch.float32)
+    check_tensor(value, role)
+    value = value.detach()
+    coded = record.bits <= 8 and value.dtype in (torch.uint8, holder(record))
+    numbers = value if coded else cast(value, torch.float32)
+    value = as_bytes(numbers if coded or record.bits > 8 else encode(value, record.name))
+    # On other devices, looking would mean waiting.
+    if record.kind == "float" and value.is_cpu and backends.is_eager(value):
+        kept = value if record.bits > 8 else decode(value, record.name)
+        if ((kept <= 0) | kept.isinf() | (False if coded else numbers <= 0)).any():
+            raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
+    lone = [size for size in grid if size != 1]
+    if value.numel() == 1:
+        value = value.reshape(())
+    elif list(value.shape) == lone:
+        value = value.reshape(grid)
+    if value.dim() not in (0, len(grid)) or any(
+        size not in (1, wanted) for size, wanted in zip(value.shape, grid, strict=False)
+    ):
+        raise ArgumentError(f"{role} must fit the grid {tuple(grid)}, not {tuple(value.shape)}.")
+    return value.to(x.device).expand(grid)
+
+
+def _buffer(
+    value: Tensor | float | None,
+    record: Format,
+    grid: Sequence[int],
+    x: Tensor,
+    layout: Layout,
+    role: str,
+) -> Tensor:
+    """Room for the kernels to fill, or a copy of what was given, which the caller may reuse."""
+    dtype = torch.float32 if record.bits == 32 else torch.uint8
+    room = x.new_empty(layout.arranged(grid), dtype=dtype)
+    if value is None and x.numel() == 0:
+        value = 0 if record.kind == "int" else 1
+    if value is not None:
+        layout.from_kernel(room).copy_(_given(value, record, grid, x, role))
+    return room
+
+
+def _fixed_buffers(
+    x: Tensor, request: _Request, batch_dims: int, options: ScaleOptions
+) -> tuple[Buffers, Job]:
+    """The buffers as bytes, with any scales that were fixed beforehand, and the job for them."""
+    scheme, layout, job = request.spec.scheme, request.layout, request.job
+    scale, global_scale, zero_point = options.scale, options.global_scale, options.zero_point
+    coded = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
+    if scheme.global_scale and global_scale is None and not coded:
+        scale, global_scale = None, scale
+    check_optional(scheme, "global_scale", global_scale, required=scale is not None)
+    check_optional(scheme, "zero_point", zero_point, required=scale is not None)
+    if scale is None and zero_point is not None:
+        raise ArgumentError("A zero_point fixed beforehand needs its scale as well.")
+    if job.swizzled and scale is None:
+        scales = x.new_zeros(request.scale_shape, dtype=torch.uint8)
+    else:
+        scales = _buffer(scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
+        scales = swizzle_scales(scales.view(layout.tiled_grid)) if job.swizzled else scales
+    zero_points = global_scales = None
+    if scheme.zero_point:
+        zero_points = _buffer(
+            zero_point, FORMATS[job.element], layout.grid, x, layout, "zero_point"
+        )
+    if scheme.global_scale:
+        global_scales = _buffer(
+            global_scale, _FLOAT32, x.shape[:batch_dims], x, layout, "global_scale"
+        )
+    data = x.new_empty(request.data_shape, dtype=torch.uint8)
+    rule = job.rule if scale is None else "given"
+    job = job._replace(rule=rule, find_global=job.find_global and global_scale is None)
+    return Buffers(x, data, scales, zero_points, global_scales), job
+
+
+def _new_buffers(values: Tensor, request: _Request, seed: Tensor | None) -> Buffers:
+    """Every layer with dynamic activations comes this way, so nothing here is viewed twice."""
+    device, zero_points, global_scale = values.device, None, None
+    data = torch.empty(size=request.data_shape, dtype=request.data_dtype, device=device)
+    scales = torch.empty(size=request.scale_shape, dtype=request.scale_dtype, device=device)
+    if request.job.find_global:
+        global_scale = torch.empty(size=(), dtype=torch.float32, device=device)
+    if request.spec.scheme.zero_point:
+        zero_points = torch.empty(size=request.scale_shape, dtype=request.data_dtype, device=device)
+    return Buffers(values, data, scales, zero_points, global_scale, seed)
+
+
+def scaled_and_rounded(
+    cls: type[Quantized],
+    x: Tensor,
+    scheme: object,
+    axis: int | Sequence[int],
+    batch_dims: int,
+    options: ScaleOptions,
+    swizzle: bool | str = False,
+) -> Quantized:
+    check_tensor(x, "x")
+    seed = seed_for(x, options.rounding, options.generator) if options.is_stochastic else None
+    is_eager, is_dense, rule = backends.is_eager(x), x.is_contiguous(), options.scale_rule
+    memory = None if is_dense else tuple(memory_order(x))
+    is_hashable = is_eager and type(axis) is int and type(scheme) in (str, Scheme) and not rule
+    make_request: Callable[..., _Request] = _remembered_request if is_hashable else _request
+    request = make_request(
+        x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, seed is not None
+    )
+    layout, proxy = request.layout, proxy_for(x)
+    x = x.detach() if x.requires_grad else x
+    x = x if is_eager and not x.is_neg() else x.resolve_neg()
+    values = x if is_dense and layout.is_plain else layout.to_kernel(x)
+
+    if swizzle or batch_dims or options.fixes_scales or not (is_eager and x.numel()):
+        buffers, job = _fixed_buffers(x, request, batch_dims, options)
+        backends.quantize(buffers._replace(values=values, seed=seed), job)
+        assert buffers.scale is not None
+        data, scales = (
+            buffers.data.view(request.data_dtype),
+            buffers.scale.view(request.scale_dtype),
+        )
+        zero_points = (
+            None if buffers.zero_point is None else buffers.zero_point.view(request.data_dtype)
+        )
+    else:
+        buffers = _new_buffers(values, request, seed)
+        backends.run("quantize", buffers, request.job)
+        assert buffers.scale is not None
+        data, scales, zero_points = buffers.data, buffers.scale, buffers.zero_point
+
+    if not layout.is_plain:
+        data = layout.from_kernel(data)
+        scales = scales if swizzle else layout.from_kernel(scales)
+        zero_points = None if zero_points is None else layout.from_kernel(zero_points)
+    links = None if proxy is None else Links(proxy)
+    return cls._assemble(request.spec, data, scales, buffers.global_scale, zero_points, links)

@@ -1,0 +1,74 @@
+"""QuantizedSpec: all that describes a QuantizedTensor besides its codes and scales.
+
+Pytrees, caches and layers hold the spec itself. Pickles and torch's operators, which take only
+plain values, hold the two stored forms below.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from dtype_bridge.dtypes.formats import FORMATS
+from dtype_bridge.tensors.layout import Axis, as_axis, axes_of
+from dtype_bridge.tensors.schemes import Scheme, to_fields
+from dtype_bridge.tensors.storage import TORCH_DTYPES, format_of
+
+# Exported programs hold a format as its place in this list, so new formats go at its end.
+_FORMAT_NAMES = list(FORMATS)
+
+
+class QuantizedSpec(NamedTuple):
+    scheme: Scheme
+    shape: torch.Size
+    axis: Axis
+    dtype: torch.dtype  # Of the values that the tensor was made from.
+    swizzled: bool = False
+
+
+def spec_to_state(spec: QuantizedSpec) -> dict[str, Any]:
+    """Returns the spec as a pickle holds it."""
+    return spec._asdict() | {"scheme": to_fields(spec.scheme), "shape": tuple(spec.shape)}
+
+
+def _format_number(dtype: object) -> int:
+    return _FORMAT_NAMES.index(format_of(dtype).name)
+
+
+def _counted(numbers: Iterator[int]) -> list[int]:
+    count = next(numbers)
+    return [next(numbers) for _ in range(count)]
+
+
+def scheme_to_numbers(scheme: Scheme) -> list[int]:
+    formats = _format_number(scheme.element), _format_number(scheme.scale)
+    flags = int(scheme.global_scale), int(scheme.zero_point)
+    return [*formats, *flags, len(scheme.block), *scheme.block]
+
+
+def scheme_from_numbers(numbers: Iterator[int]) -> Scheme:
+    element, scale, global_scale, zero_point = (next(numbers) for _ in range(4))
+    return _scheme(element, tuple(_counted(numbers)), scale, bool(global_scale), bool(zero_point))
+
+
+@functools.lru_cache(maxsize=256)
+def _scheme(
+    element: int, block: tuple[int, ...], scale: int, global_scale: bool, zero_point: bool
+) -> Scheme:
+    return Scheme(_FORMAT_NAMES[element], block, _FORMAT_NAMES[scale], global_scale, zero_point)
+
+
+def spec_to_numbers(spec: QuantizedSpec) -> list[int]:
+    """Returns the spec as an exported program holds it. The sizes may be symbolic, and go apart."""
+    axes = axes_of(spec.axis)
+    rest = len(spec.shape), _format_number(spec.dtype), int(spec.swizzled)
+    return [*scheme_to_numbers(spec.scheme), len(axes), *axes, *rest]
+
+
+def spec_from_numbers(numbers: Iterator[int], sizes: Iterator[int]) -> QuantizedSpec:
+    scheme = scheme_from_numbers(numbers)
+    axis = as_axis(_counted(numbers))
+    rank, dtype, swizzled = (next(numbers) for _ in range(3))
+    shape = torch.Size([next(sizes) for _ in range(rank)])
+    return QuantizedSpec(scheme, shape, axis, TORCH_DTYPES[_FORMAT_NAMES[dtype]], bool(swizzled))
