@@ -18,7 +18,7 @@ from dtype_bridge.checkpoints.converter import Converter
 from dtype_bridge.checkpoints.files.folder_swap import check_free
 from dtype_bridge.checkpoints.files.shards import CheckpointError, blaming
 from dtype_bridge.checkpoints.files.source_files import denoiser_of
-from dtype_bridge.checkpoints.files.writer import Output, is_launched
+from dtype_bridge.checkpoints.files.writer import PendingTensor, is_launched
 from dtype_bridge.checkpoints.hf.architectures import blank_model
 from dtype_bridge.checkpoints.loading import load
 from dtype_bridge.checkpoints.pretrained import own_dtype
@@ -128,7 +128,7 @@ def convert(
     root: Path, destination: PathLike, scheme: object, text_file: PathLike, *,
     overwrite: bool, shard_bytes: int, **options: Any,
 ) -> None:  # fmt: skip
-    output = Output(as_path(destination), overwrite, shard_bytes, part=denoiser_of(root))
+    output = PendingTensor(as_path(destination), overwrite, shard_bytes, part=denoiser_of(root))
     if is_launched():
         raise CheckpointError("--calibrate runs in one process. Start it without torchrun.")
     converter = _Calibrated(root, output, scheme, **options)

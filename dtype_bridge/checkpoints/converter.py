@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.checkpoints.files.shards import CheckpointError, blaming
 from dtype_bridge.checkpoints.files.source_files import (
     carry_files,
@@ -16,11 +17,11 @@ from dtype_bridge.checkpoints.files.source_files import (
     denoiser_of,
     located,
 )
-from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, Output, write
+from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, PendingTensor, write
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
 from dtype_bridge.checkpoints.hf.expert_stacks import decoded
-from dtype_bridge.checkpoints.hf.export_rules import Candidate, Contents
+from dtype_bridge.checkpoints.hf.export_rules import Contents, ExportedTensor
 from dtype_bridge.checkpoints.hf.tensor_mapping import Place, Supply, places_of, supplies
 from dtype_bridge.checkpoints.loading import check_fits
 from dtype_bridge.checkpoints.publishers.input_scales import fixed_input, input_names
@@ -102,7 +103,7 @@ class Source:
                 root,
             )
             for part in path.split(".") if path else ():
-                layer = layer._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
+                layer = children_of(layer).setdefault(part, nn.Module())  # type: ignore[assignment]
             place = self.place(name)
             kind = place and kind_of(place.module)
             if like.dtype not in WIDE_FLOATS:
@@ -123,7 +124,7 @@ class Source:
                 vars(layer).update(flags, has_bias=False)
             else:
                 continue
-            layer._parameters[leaf] = nn.Parameter(
+            parameters_of(layer)[leaf] = nn.Parameter(
                 torch.empty(like.shape, dtype=like.dtype, device="meta")
             )
         return root
@@ -132,7 +133,7 @@ class Source:
 class Converter:
     """Decides what becomes of each tensor of a checkpoint. `options` are those of `models.plan`."""
 
-    def __init__(self, root: Path, output: Output, scheme: object, **options: Any) -> None:
+    def __init__(self, root: Path, output: PendingTensor, scheme: object, **options: Any) -> None:
         self.root, self.output, self.target = root, output, as_target(scheme)
         self.checkpoint = Checkpoint(root / output.part)
         check_apart(root, output.folder)
@@ -177,13 +178,13 @@ class Converter:
         self.dropped += input_names(self.checkpoint, name).values() if choice else ()
         return {"activations": wanted}
 
-    def _candidate(self, name: str) -> Candidate:
+    def _candidate(self, name: str) -> ExportedTensor:
         like, entry, place = (
             self.checkpoint.describe(name),
             self.layers.get(name),
             self.source.place(name),
         )
-        kept = Candidate(
+        kept = ExportedTensor(
             name, like, functools.partial(self.checkpoint.__getitem__, name),
             functools.partial(self._cast, name, None, like.dtype), place and place.name,
             place and place.module, obstacle=self.source.obstacle(name),
@@ -199,7 +200,7 @@ class Converter:
         inputs = self.checkpoint._choice(name).get("activations") if kept.group else None
         return kept._replace(**self._inputs(name, inputs))
 
-    def _restacked(self, found: list[Candidate]) -> Iterator[Candidate]:
+    def _restacked(self, found: list[ExportedTensor]) -> Iterator[ExportedTensor]:
         """Where a family's experts are apart only while they are quantized, as Llama 4's are."""
         names, is_wide = self.source.names, not any(c.group for c in found)
         for c in found:
@@ -212,9 +213,9 @@ class Converter:
             elif c.name == supply.stored[0]:
                 like = torch.empty(place.old.shape, dtype=c.like.dtype, device="meta")
                 make = functools.partial(self._cast, place.name, supply, like.dtype)
-                yield Candidate(names.on_disk(place.name), like, make)
+                yield ExportedTensor(names.on_disk(place.name), like, make)
 
-    def _caveats(self, candidates: list[Candidate]) -> Iterator[str]:
+    def _caveats(self, candidates: list[ExportedTensor]) -> Iterator[str]:
         if self.dropped:
             yield f"Static input scales, such as {self.dropped[0]}, are not carried over."
         wide = [
@@ -229,7 +230,7 @@ class Converter:
             )
             yield f"Stacked experts, such as {stacks[0]}, stay wide: transformers {known}."
 
-    def _candidates(self) -> list[Candidate]:
+    def _candidates(self) -> list[ExportedTensor]:
         checkpoint = self.checkpoint
         scales = {
             n for weight in checkpoint._quantized for n in input_names(checkpoint, weight).values()
@@ -288,7 +289,9 @@ def convert(
     torchrun or torch.distributed, every rank calls it and they share out the shards.
     """
     root = located(source)
-    output = Output(as_path(destination), overwrite, shard_bytes, across_ranks, denoiser_of(root))
+    output = PendingTensor(
+        as_path(destination), overwrite, shard_bytes, across_ranks, denoiser_of(root)
+    )
     converter = Converter(
         root, output, scheme, skip=skip, scale_rule=scale_rule, overrides=overrides,
         activations=activations, groups=groups, share_fused=share_fused,

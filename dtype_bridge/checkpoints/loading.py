@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import buffers_of, children_of, parameters_of, unsaved_buffer_names
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.expert_stacks import decoded
@@ -30,7 +32,8 @@ from dtype_bridge.models.runtime.installation import install, is_trainable
 from dtype_bridge.models.runtime.weight_parts import Parts
 from dtype_bridge.models.stored import Stored, StoredWeight, input_slot, plans_of, slot
 from dtype_bridge.models.subclasses import original_class, shallow_copy
-from dtype_bridge.tensors.quantized import QuantizedTensor, tensors_of
+from dtype_bridge.tensors.base import tensors_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes
 
 
@@ -55,7 +58,7 @@ def _matched(
                 f"{supply.stored[0]} has shape {stored}, but the model's has {wanted}."
             )
         is_weight = (
-            place.attribute in place.module._parameters and place.old.dtype.is_floating_point
+            place.attribute in parameters_of(place.module) and place.old.dtype.is_floating_point
         )
         if is_weight and not like.dtype.is_floating_point:
             raise CheckpointError(
@@ -74,21 +77,20 @@ def _matched(
 def _rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
     """Meta buffers that no checkpoint holds, such as rotary tables, as transformers makes them."""
     module = survey.modules[path]
-    unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+    unsaved = {name: buffers_of(module).get(name) for name in unsaved_buffer_names(module)}
     blank = {name: t for name, t in unsaved.items() if t is not None and t.is_meta}
     if not blank:
         return {}
     owners = [survey.modules[name] for name in lineage(path)[::-1]]
-    initialize: Any = next((m._init_weights for m in owners if hasattr(m, "_init_weights")), None)
+    initialize = next(filter(None, map(hf.initializer_of, owners)), None)
     made: list[Any] = []
     for filler in (0, 1):  # What was not initialized keeps its filler.
         twin = shallow_copy(module)
-        twin._buffers = module._buffers | {
-            name: torch.full_like(t, filler, device="cpu") for name, t in blank.items()
-        }
+        for name, buffer in blank.items():
+            buffers_of(twin)[name] = torch.full_like(buffer, filler, device="cpu")
         if initialize and all(parameter.is_meta for parameter in module.parameters()):
             initialize(twin)
-        made.append(twin._buffers)
+        made.append(buffers_of(twin))
     for name in blank:
         if not torch.equal(made[0][name], made[1][name]):
             raise CheckpointError(
@@ -113,10 +115,10 @@ def check_fits(name: str, value: Value, dtype: torch.dtype) -> None:
 def _value(place: Place, name: str, found: Value, device: Any) -> Value:
     """On its device and in the model's dtype."""
     old, plans = place.old, plans_of(place.module)
-    is_parameter, dtype = place.attribute in place.module._parameters, old.dtype
+    is_parameter, dtype = place.attribute in parameters_of(place.module), old.dtype
     for weight, entry in plans.items():
         if is_parameter and not entry.is_quantized and dtype.is_floating_point:
-            dtype = place.module._modules[slot(weight)].dtype  # type: ignore[union-attr]
+            dtype = children_of(place.module)[slot(weight)].dtype  # type: ignore[union-attr]
     current = (old.quantized() if isinstance(old, StoredWeight) else old).device
     device = device if device is not None else "cpu" if current.type == "meta" else current
     check_fits(name, found, dtype)
@@ -166,9 +168,9 @@ def _fill(places: list[Place], values: dict[str, Any]) -> None:
     holders: dict[int, nn.Parameter] = {}
     filled = set()
     for place in places:
-        value, parameters = values[place.name], place.module._parameters
+        value, parameters = values[place.name], parameters_of(place.module)
         if place.attribute not in parameters:
-            place.module._buffers[place.attribute] = value
+            buffers_of(place.module)[place.attribute] = value
             continue
         old = parameters[place.attribute]
         if id(value) not in holders and (old is None or old.is_meta or id(old) in filled):
@@ -243,7 +245,7 @@ def load(
         _fill([p for p in places if not isinstance(values[p.name], QuantizedTensor)], values)
         for path, rebuilt in buffers.items():
             for name, buffer in rebuilt.items():
-                survey.modules[path]._buffers[name] = buffer
+                buffers_of(survey.modules[path])[name] = buffer
         if apart is not None:
             adapters.put(model, apart)
         if device is not None:

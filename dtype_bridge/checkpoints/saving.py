@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import children_of
 from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, Output, write
+from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, PendingTensor, write
 from dtype_bridge.checkpoints.hf import adapters
-from dtype_bridge.checkpoints.hf.export_rules import Candidate, Contents
+from dtype_bridge.checkpoints.hf.export_rules import Contents, ExportedTensor
 from dtype_bridge.checkpoints.hf.tensor_mapping import Place, places_of
 from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.plans.disk_names import DiskNames
@@ -25,19 +27,19 @@ from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.stored import StoredWeight, input_slot, plans_of, slot
 
 
-def _candidate(place: Place, names: DiskNames, tie: list[Place]) -> Candidate:
+def _candidate(place: Place, names: DiskNames, tie: list[Place]) -> ExportedTensor:
     layer, held, old = place.module, names.bare(place.name), place.old
     if not isinstance(old, StoredWeight):
-        return Candidate(names.on_disk(held), old, old.detach, place=held, layer=layer)
+        return ExportedTensor(names.on_disk(held), old, old.detach, place=held, layer=layer)
     entry = plans_of(layer)[place.attribute]
-    fixed: Any = layer._modules.get(slot(input_slot(place.attribute)))
+    fixed: Any = children_of(layer).get(slot(input_slot(place.attribute)))
     if entry.is_static and fixed is None:
         raise CheckpointError(
             f"{shown(place.path)}: Calibration never reached it, "
             "so its input has no scale. Skip it."
         )
     alike = len({isinstance(other.module, nn.Linear) for other in tie}) == 1
-    return Candidate(
+    return ExportedTensor(
         names.on_disk(held), old.quantized().unswizzle(), lambda: old.forward().unswizzle(),
         functools.partial(values_of, layer, place.attribute), held, layer, entry.activations,
         {} if fixed is None else fixed.forward(),
@@ -45,7 +47,7 @@ def _candidate(place: Place, names: DiskNames, tie: list[Place]) -> Candidate:
     )  # fmt: skip
 
 
-def _rearranged(candidates: list[Candidate], names: DiskNames) -> Iterator[Candidate]:
+def _rearranged(candidates: list[ExportedTensor], names: DiskNames) -> Iterator[ExportedTensor]:
     """Where transformers does more than rename as it saves, it does so here too, on wide values."""
     others = {}
     for c in candidates:
@@ -60,13 +62,11 @@ def _rearranged(candidates: list[Candidate], names: DiskNames) -> Iterator[Candi
                     f"{c.place}: written decoded, as transformers rearranges it.", stacklevel=4
                 )
     if others:
-        from transformers.core_model_loading import revert_weight_conversion
-
-        for name, tensor in revert_weight_conversion(names.model, others).items():  # type: ignore[arg-type]
-            yield Candidate(name, tensor, tensor.detach)
+        for name, tensor in hf.as_saved(names.model, others).items():
+            yield ExportedTensor(name, tensor, tensor.detach)
 
 
-def _candidates(survey: Survey, names: DiskNames) -> list[Candidate]:
+def _candidates(survey: Survey, names: DiskNames) -> list[ExportedTensor]:
     ties: dict[int, list[Place]] = {}
     for place in places_of(survey):
         tensor = place.old.forward().data if isinstance(place.old, StoredWeight) else place.old
@@ -136,5 +136,5 @@ def save(
             adapters.write(model, draft)
 
     notes = {"compute": compute} | adapters.note(active)
-    output = Output(as_path(folder), overwrite, shard_bytes)
+    output = PendingTensor(as_path(folder), overwrite, shard_bytes)
     write(output, contents.items, config, contents.block, files, notes)

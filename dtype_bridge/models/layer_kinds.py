@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import (
+    COMPUTING_METHODS,
+    output_padding_of,
+    padding_of,
+    parameters_of,
+)
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.ops.conv import conv, conv_transpose
-from dtype_bridge.graphs.ops.matmul import linear, matmul
+from dtype_bridge.graphs.functional import conv, conv_transpose, linear, matmul
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.schemes import Scheme
 
@@ -48,7 +54,7 @@ def _matmul(layer: Any, x: Tensor) -> Any:
 def _conv(layer: Any, x: Tensor) -> Any:
     padding = layer.padding
     if layer.padding_mode != "zeros":
-        x = functional.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode)
+        x = functional.pad(x, padding_of(layer), layer.padding_mode)
         padding = 0
     return x, functools.partial(
         conv, stride=layer.stride, padding=padding, dilation=layer.dilation, groups=layer.groups
@@ -56,11 +62,14 @@ def _conv(layer: Any, x: Tensor) -> Any:
 
 
 def _conv_transpose(layer: Any, x: Tensor, output_size: list[int] | None = None) -> Any:
-    geometry = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
     return x, functools.partial(
-        conv_transpose, stride=layer.stride, padding=layer.padding, groups=layer.groups,
-        output_padding=layer._output_padding(x, output_size, *geometry), dilation=layer.dilation,
-    )  # fmt: skip
+        conv_transpose,
+        stride=layer.stride,
+        padding=layer.padding,
+        groups=layer.groups,
+        output_padding=output_padding_of(layer, x, output_size),
+        dilation=layer.dilation,
+    )
 
 
 LINEAR = Kind((0,), 1, _linear)
@@ -76,8 +85,8 @@ _KINDS: dict[type | str, Kind] = {
     nn.Embedding: EMBEDDING,
     **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], CONV),
     **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], CONV_TRANSPOSE),
-    "transformers.pytorch_utils.Conv1D": Kind((1,), 0, _matmul),
-    "transformers.models.llama4.modeling_llama4.Llama4TextExperts": TRANSPOSED_EXPERTS,
+    hf.CONV1D_CLASS: Kind((1,), 0, _matmul),
+    hf.LLAMA4_EXPERTS_CLASS: TRANSPOSED_EXPERTS,
 }
 
 
@@ -92,22 +101,20 @@ def listed_kind(cls: type) -> Kind | None:
 def kind_of(layer: nn.Module) -> Kind | None:
     """transformers marks the experts of every family but Llama 4 with the same attributes."""
     flags, kind = vars(layer), listed_kind(type(layer))
-    if kind is not None or not flags.keys() >= {"is_transposed", "has_gate", "has_bias"}:
+    if kind is not None or not flags.keys() >= hf.EXPERT_FLAGS:
         return kind
     kind = TRANSPOSED_EXPERTS if flags["is_transposed"] else EXPERTS
     kind = kind if flags["has_gate"] else kind._replace(weights=("up_proj", "down_proj"))
-    return kind if all(name in layer._parameters for name in kind.weights) else None
+    return kind if all(name in parameters_of(layer) for name in kind.weights) else None
 
 
 def is_stock(cls: Any) -> bool:
     """Whether we know what the class computes, so that our operators may stand in for it."""
     base, kind = next(filter(_listed, cls.__mro__), None), listed_kind(cls)
     if kind is None:
-        code = getattr(cls.forward, "__code__", None)
-        return code is not None and code.co_qualname.startswith("use_experts_implementation.")
+        return hf.has_stock_experts_forward(cls)
     return (kind is EMBEDDING or kind.takes_inputs) and all(
-        getattr(cls, name, None) is getattr(base, name, None)
-        for name in ("forward", "_conv_forward")
+        getattr(cls, name, None) is getattr(base, name, None) for name in COMPUTING_METHODS
     )
 
 

@@ -7,9 +7,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat.torch import (
+    ModuleWithStorageHooks,
+    buffers_of,
+    children_of,
+    parameters_of,
+)
+from dtype_bridge.tensors.base import TENSORS, tensors_of
 from dtype_bridge.tensors.layout import can_swizzle
-from dtype_bridge.tensors.quantized import TENSORS, QuantizedTensor, assembled, tensors_of
+from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.schemes import Scheme, to_fields
+from dtype_bridge.tensors.spec import QuantizedSpec
 from dtype_bridge.tensors.storage import as_bytes, format_of, holder
 from dtype_bridge.tensors.views.shapes import retiled, tiling_of
 
@@ -17,6 +25,7 @@ PLANS = "_dtype_bridge_plans"  # The attribute of a converted layer: weight -> L
 SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
 _TILES = "_128x4"  # Ends the name of a buffer of swizzled scales.
 _SCHEME = "scheme"  # The key in a state dict of the scheme's fields, as the bytes of their JSON.
+_STATE_VERSION = 3  # Of the state dict. Version 2 added the scheme, and 3 swizzled scales.
 
 
 def slot(name: str) -> str:
@@ -34,14 +43,13 @@ def plans_of(layer: nn.Module) -> dict[str, Any]:
 
 def held(layer: nn.Module, weight: str) -> Any:
     """The weight as the layer holds it: a Parameter, a StoredWeight or, if it is computed, None."""
-    stored = layer._modules.get(slot(weight))
-    return stored if isinstance(stored, StoredWeight) else layer._parameters.get(weight)
+    stored = children_of(layer).get(slot(weight))
+    return stored if isinstance(stored, StoredWeight) else parameters_of(layer).get(weight)
 
 
-class Stored(nn.Module):
+class Stored(ModuleWithStorageHooks, state_version=_STATE_VERSION):
     """Buffers whose bits `.half()` and its kin leave alone. Those change `dtype` instead."""
 
-    _version = 3  # Of the state dict. Version 2 added the scheme, and 3 swizzled scales.
     scheme: Scheme | None = None
 
     def __init__(self, dtype: torch.dtype, scheme: Scheme | None = None, **buffers: Tensor) -> None:
@@ -52,7 +60,7 @@ class Stored(nn.Module):
             self.register_buffer(name, as_bytes(tensor))
 
     def tensors(self) -> dict[str, Any]:
-        return dict(self._buffers)
+        return dict(buffers_of(self))
 
     def forward(self, *unused: Any) -> Any:
         """Layers read their tensors through this, which is when an offloading hook brings them."""
@@ -69,37 +77,35 @@ class Stored(nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         return self
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = next((t.device for t in self._buffers.values() if t is not None), "cpu")
-        probe = fn(torch.empty(0, dtype=self.dtype, device=device))
+    def transform_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
+        device = next((t.device for t in buffers_of(self).values() if t is not None), "cpu")
+        probe = function(torch.empty(0, dtype=self.dtype, device=device))
         self.dtype = probe.dtype
 
         def moved(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
+            result = function(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(probe.device)
 
-        super()._apply(moved)
-        return self
+        super().transform_tensors(moved)
 
     def _scheme_text(self) -> str:
         return json.dumps(self.scheme and to_fields(self.scheme))
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
+    def save_tensors(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super().save_tensors(state, prefix, keep_vars)
         if self.scheme is not None and not torch.compiler.is_exporting():
             text = list(self._scheme_text().encode())
             state[prefix + _SCHEME] = torch.tensor(text, dtype=torch.uint8, device="cpu")
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
+    def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
         """Half of another scheme's tensors would fit, so it is all of them or none."""
         given = {key[len(prefix) :]: t for key, t in state.items() if key.startswith(prefix)}
-        stated, errors = given.pop(_SCHEME, None), rest[-1]
+        metadata, *_, errors = report
+        stated = given.pop(_SCHEME, None)
         found, wanted = _summary(given), _summary(self.tensors())
         if found == wanted and stated is not None and self.scheme is not None:
             found, wanted = bytes(stated.tolist()).decode(errors="replace"), self._scheme_text()
-        if metadata.get("version", 1) > self._version:
+        if metadata.get("version", 1) > _STATE_VERSION:
             errors.append(f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it.")
         elif given and found != wanted:
             errors.append(
@@ -108,7 +114,7 @@ class Stored(nn.Module):
             )
         else:
             tensors = {prefix + name: tensor for name, tensor in given.items()}
-            super()._load_from_state_dict(tensors, prefix, metadata, *rest)
+            super().load_tensors(tensors, prefix, *report)
 
 
 def _summary(tensors: dict[str, Tensor]) -> str:
@@ -136,7 +142,7 @@ class StoredWeight(Stored):
     def swizzled(self) -> bool:
         return self.names[1].endswith(_TILES)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
         """The scales may come in the other layout: from an earlier version, or another plan."""
         own_name = prefix + self.names[1]
         other_name = own_name.removesuffix(_TILES) if self.swizzled else own_name + _TILES
@@ -146,19 +152,18 @@ class StoredWeight(Stored):
             if scale.dtype == torch.uint8 and scale.shape == other_shape:
                 given = own._with(scale=state.pop(other_name), swizzled=not self.swizzled)
                 state[own_name] = retiled(given, tiling_of(own)).scale
-        super()._load_from_state_dict(state, prefix, *rest)
+        super().load_tensors(state, prefix, *report)
 
     def quantized(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
-        held: Any = self._buffers
+        held: Any = buffers_of(self)
         data, scale, global_scale, zero_point = [held.get(name) for name in self.names]
         element = holder(format_of(self.scheme.element))
-        return assembled(
-            data.view(element),
-            scale.view(holder(format_of(self.scheme.scale))),
-            global_scale,
-            None if zero_point is None else zero_point.view(element),
-            *(self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, self.swizzled),
+        spec = QuantizedSpec(
+            self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, self.swizzled
         )
+        scale = scale.view(holder(format_of(self.scheme.scale)))
+        zero_point = None if zero_point is None else zero_point.view(element)
+        return assembled(spec, data.view(element), scale, global_scale, zero_point)
 
     def forward(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
         return self.quantized(dtype)

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from dtype_bridge._compat.torch import MODULE_TABLES
+
 
 class Derived(nn.Module):
     """The base of the roles that a module can be given."""
@@ -21,7 +23,7 @@ class Derived(nn.Module):
         return {}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, _recipe(type(self)), self.__getstate__()
+        return _blank, _construction(type(self)), self.__getstate__()
 
 
 _classes: dict[tuple[Any, ...], type] = {}
@@ -41,18 +43,24 @@ def _base_of(cls: Any) -> Any:
     return vars(cls).get("_dtype_bridge_origin", (None, None))[1]
 
 
-def _recipe(cls: Any) -> tuple[Any, ...]:
-    """A derived class has no name that pickle could find, so it is stored as how to make it."""
+def _construction(cls: Any) -> tuple[Any, ...]:
+    """A derived class has no name that pickle could find, so it is stored as how to make it.
+
+    That is the arguments of `derived`, with a base that is itself derived stored in the same way.
+    """
     role, base, *details = cls._dtype_bridge_origin
-    return role, _recipe(base) if _base_of(base) else base, *details
+    stored_base = base if _base_of(base) is None else _construction(base)
+    return role, stored_base, *details
 
 
-def _cooked(role: type[Derived], base: Any, *details: Any) -> Any:
-    return derived(role, _cooked(*base) if isinstance(base, tuple) else base, *details)
+def _constructed(role: type[Derived], stored_base: Any, *details: Any) -> Any:
+    base = _constructed(*stored_base) if isinstance(stored_base, tuple) else stored_base
+    return derived(role, base, *details)
 
 
-def _blank(*recipe: Any) -> Any:
-    return object.__new__(_cooked(*recipe))
+def _blank(*construction: Any) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_constructed(*construction))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -71,6 +79,6 @@ def shallow_copy(module: nn.Module, cls: type | None = None) -> Any:
     """Another module with the same tensors and children, which can be replaced in it alone."""
     twin: Any = object.__new__(cls or type(module))
     vars(twin).update(vars(module))
-    for table in ("_parameters", "_buffers", "_modules"):
+    for table in MODULE_TABLES:
         vars(twin)[table] = dict(getattr(module, table).items())
     return twin

@@ -35,7 +35,7 @@ class Item(NamedTuple):
     split: Callable[[str, QuantizedTensor], dict[str, Tensor]] | None = None  # Into its tensors.
 
 
-class Output(NamedTuple):
+class PendingTensor(NamedTuple):
     """Where and how a checkpoint is written."""
 
     folder: Path
@@ -182,7 +182,7 @@ def _users_config(folder: Path) -> dict[str, Any]:
 
 
 def write(
-    output: Output,
+    output: PendingTensor,
     items: Sequence[Item],
     config: dict[str, Any] | None,
     block: dict[str, Any] | None,

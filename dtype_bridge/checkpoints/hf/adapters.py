@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from dtype_bridge._compat.torch import uncompiled
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
 from dtype_bridge.dtypes.libraries import require
@@ -12,7 +13,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def _peft_model(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
+    return uncompiled(model)
 
 
 def folder_of(folder: Path, name: str) -> Path:

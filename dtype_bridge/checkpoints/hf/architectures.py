@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtype_bridge._compat import transformers as hf
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.plans.hf_config import without_block
@@ -36,10 +37,7 @@ def model_class(config: Mapping[str, Any]) -> Any:
     module = require(library, library)
     cls = getattr(module, name, None)
     if cls is None and config.get("model_type") in getattr(module, "CONFIG_MAPPING", ()):
-        from transformers.models.auto import modeling_auto  # The class may have been renamed.
-
-        tables = [t for n, t in vars(modeling_auto).items() if n.endswith("_MAPPING_NAMES")]
-        names = [str(table.get(config["model_type"])) for table in tables]
+        names = hf.class_names_for(config["model_type"])  # The class may have been renamed.
         task = name.rpartition("For")[2]
         cls = next((getattr(module, n) for n in names if n.endswith(f"For{task}")), None)
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
@@ -63,14 +61,15 @@ def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
     if is_diffusers(config):
         with _meta_parameters():
             model = cls.from_config(plain)
-        kept = getattr(model, "_keep_in_fp32_modules", None) or ()
+        kept = hf.float32_modules(model)
     else:
         with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
             # Only from a file does transformers read its own spelling of infinity.
             (file := Path(folder, "config.json")).write_text(json.dumps(plain))
-            model = cls._from_config(cls.config_class.from_json_file(file), dtype=dtype)
-        kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-        kept += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+            model = hf.model_from_config_file(cls, file, dtype)
+        kept = hf.strict_float32_modules(model)
+        if dtype == torch.float16:
+            kept += hf.float32_modules(model)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
             is_kept = any(f".{part}." in f".{name}." for part in kept)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.files.writer import Item
 from dtype_bridge.checkpoints.hf import expert_stacks, vllm
@@ -29,7 +31,7 @@ from dtype_bridge.tensors.views.shapes import with_row_scales
 _HEADS = "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "proj_out"
 
 
-class Candidate(NamedTuple):
+class ExportedTensor(NamedTuple):
     """A tensor to write. If it is quantized, the layout may be unable to hold it."""
 
     name: str  # On disk.
@@ -52,12 +54,12 @@ class Candidate(NamedTuple):
         kind = None if self.layer is None else kind_of(self.layer)
         return kind is not None and kind.batch_dims > 0 and self.like.ndim == 3
 
-    def widened(self) -> "Candidate":
+    def widened(self) -> "ExportedTensor":
         like = torch.empty(self.like.shape, dtype=self.like.dtype, device="meta")
         return self._replace(like=like, make=self.wide or self.make, activations=None, fixed={})
 
 
-def _is_gpt_oss(c: Candidate) -> bool:
+def _is_gpt_oss(c: ExportedTensor) -> bool:
     return c.is_stack and original_class(c.layer).__name__ == "GptOssExperts"  # type: ignore[arg-type]
 
 
@@ -69,9 +71,12 @@ class Contents:
     """`items` are the tensors to write, and `block` is their quantization_config, or None."""
 
     def __init__(
-        self, candidates: Sequence[Candidate], names: DiskNames | None, config: Mapping[str, Any],
+        self,
+        candidates: Sequence[ExportedTensor],
+        names: DiskNames | None,
+        config: Mapping[str, Any],
         by_class: bool,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """With `by_class`, the largest group targets every Linear that is not listed elsewhere."""
         self._names, self._config, self._by_class = names, config, by_class
         self.items: list[Item] = []
@@ -98,12 +103,12 @@ class Contents:
             self.notes += vllm.complaints(self._layers, self._rows)
             self.notes += self._loader_complaints(self.block)
 
-    def _expert_layers(self, c: Candidate) -> list[str] | None:
+    def _expert_layers(self, c: ExportedTensor) -> list[str] | None:
         if not c.is_stack or self._names is None or c.place is None or c.layer is None:
             return None
         return self._names.expert_layers(c.place, c.layer)
 
-    def _obstacle(self, c: Candidate, group: Group) -> str:
+    def _obstacle(self, c: ExportedTensor, group: Group) -> str:
         """Why no scheme would help, if so. It raises if only this scheme does not fit."""
         kind = None if c.layer is None else kind_of(c.layer)
         if self._as_blocks:
@@ -125,7 +130,7 @@ class Contents:
         group.check(c.like.shape[kind.in_axis if kind and c.is_stack else -1])
         return ""
 
-    def _held(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+    def _held(self, candidates: Sequence[ExportedTensor]) -> list[ExportedTensor]:
         """With what the layout cannot hold made wide."""
         held, left, misfit = [], defaultdict(list), None
         for c in candidates:
@@ -149,7 +154,7 @@ class Contents:
         self.notes += [f"{_more(names)}: written decoded, as {why}." for why, names in left.items()]
         return held
 
-    def _part(self, c: Candidate, *where: Any) -> Value:
+    def _part(self, c: ExportedTensor, *where: Any) -> Value:
         """A stack's parts are written one after another, so the last stack is kept."""
         if self._last[0] is not c:
             self._last = None, None
@@ -164,7 +169,7 @@ class Contents:
                 whole, expert = with_row_scales(whole[expert : expert + 1]), 0
         return expert_stacks.part_of(whole, expert, part, parts, transposed)
 
-    def _split(self, c: Candidate, is_compressed: bool) -> Iterator[Candidate]:
+    def _split(self, c: ExportedTensor, is_compressed: bool) -> Iterator[ExportedTensor]:
         """A stack as one Linear for each expert, where the family's loaders want that."""
         layers = self._expert_layers(c)
         always = c.place and self._names and self._names.reverse_converter(c.place)
@@ -177,9 +182,9 @@ class Contents:
             for expert in range(c.like.shape[0]):
                 make = functools.partial(self._part, c, expert, part, len(layers), transposed)
                 name = f"{layer.replace('*', str(expert))}.weight"
-                yield Candidate(name, like, make, activations=c.activations, fixed=c.fixed)
+                yield ExportedTensor(name, like, make, activations=c.activations, fixed=c.fixed)
 
-    def _add(self, c: Candidate) -> None:
+    def _add(self, c: ExportedTensor) -> None:
         renamed = str if self._names is None else self._names.renamed
         if c.group and c.place and renamed(f"{c.name}_scale") != f"{renamed(c.name)}_scale":
             c = c._replace(name=c.place)  # transformers would rename the weight, but not its scale.
@@ -242,8 +247,8 @@ class Contents:
             return False
         modules = dict(twin.named_modules())
         for module in filter(None, (modules.get(self._in_memory[name]) for name in packed)):
-            module._parameters.pop("weight", None)
-            module._is_hf_initialized = True
+            parameters_of(module).pop("weight", None)
+            hf.mark_as_loaded(module)
         try:
             twin.initialize_weights()
         except AttributeError:

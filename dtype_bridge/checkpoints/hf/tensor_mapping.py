@@ -1,6 +1,5 @@
 """Which tensors of a checkpoint make each tensor of a model."""
 
-import copy
 import functools
 import re
 import warnings
@@ -10,11 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import buffers_of, parameters_of, unsaved_buffer_names
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.hf import expert_stacks
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
 from dtype_bridge.models.layer_kinds import kind_of
-from dtype_bridge.models.plans.disk_names import DiskNames, is_stacking, operations
+from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import composed, joined
 from dtype_bridge.models.stored import SCALES, held
@@ -45,10 +46,10 @@ class Supply(NamedTuple):
 
 def places_of(survey: Survey) -> Iterator[Place]:
     for path, module in survey.modules.items():
-        found = dict(module._parameters.items()) | dict(module._buffers.items())
+        found = dict(parameters_of(module).items()) | dict(buffers_of(module).items())
         for attribute, old in found.items():
             old = held(module, attribute) if old is None and module in survey.aliases else old
-            if old is not None and attribute not in (SCALES, *module._non_persistent_buffers_set):
+            if old is not None and attribute not in (SCALES, *unsaved_buffer_names(module)):
                 yield Place(path, module, attribute, old)
 
 
@@ -114,9 +115,9 @@ class _Finder:
         if not as_held and self.place(name) is None and self._add_expert(stored, name):
             return
         place, get = None if as_held else self.place(source.name), functools.partial(_one, stored)
-        if place is None or (is_stacking(source.converter) and self.place(name)):
+        if place is None or (hf.stacks_experts(source.converter) and self.place(name)):
             place = self.place(name) or self.place(self.names.bare(name))
-        elif operations(source.converter) == ["Transpose"] and len(place.old.shape) == 3:
+        elif hf.only_transposes(source.converter) and len(place.old.shape) == 3:
             get = functools.partial(_transposed, stored, tuple(place.old.shape))
         elif source.converter is not None:
             self.converted[source.name].append((stored, source))
@@ -126,16 +127,16 @@ class _Finder:
 
     def _convert(self, target: str, fetch: Fetch) -> dict[str, Any]:
         """transformers' own operations, which take no codes."""
-        converter = copy.deepcopy(self.converted[target][0][1].converter)
+        _, first = self.converted[target][0]
+        sources = []
         for stored, source in self.converted[target]:
             value = fetch(stored)
             if isinstance(value, QuantizedTensor) and not value.data.is_meta:
                 warnings.warn(
                     f"transformers rearranges {stored}, so it is held wide.", stacklevel=2
                 )
-            converter.add_tensor(target, stored, source.pattern, expert_stacks.decoded(value))
-        results = converter.convert(target, model=self.names.model, config=self.names.model.config)
-        return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
+            sources.append((stored, source.pattern, expert_stacks.decoded(value)))
+        return hf.rearranged(first.converter, self.names.model, target, sources)
 
     def _result(self, target: str, name: str, fetch: Fetch) -> Value:
         return self._convert(target, fetch)[name]

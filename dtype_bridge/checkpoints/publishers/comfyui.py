@@ -12,10 +12,10 @@ from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, blami
 from dtype_bridge.checkpoints.publishers.weight_layout import (
     FP4,
     FP8,
-    Layout,
     Weight,
-    assembled,
+    WeightLayout,
     check_codes,
+    quantized_from,
     weights_in,
 )
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -41,16 +41,16 @@ def _read_tiled(
 
 def _read_plain(element: str, claimed: object, data: Tensor, scale: Tensor) -> QuantizedTensor:
     """Older files hold FP8 codes as bytes."""
-    return assembled(None, data, scale, element=element if data.dtype == torch.uint8 else None)
+    return quantized_from(None, data, scale, element=element if data.dtype == torch.uint8 else None)
 
 
 _BYTES = *FP8, torch.uint8
 _FORMATS = {
-    "float8_e4m3fn": Layout(_SCALED, _BYTES, functools.partial(_read_plain, "e4m3")),
-    "float8_e5m2": Layout(_SCALED, _BYTES, functools.partial(_read_plain, "e5m2")),
-    "int8_tensorwise": Layout(_SCALED, (torch.int8,), functools.partial(_read_plain, "int8")),
-    "mxfp8": Layout(_SCALED, _BYTES, functools.partial(_read_tiled, PRESETS["mxfp8"])),
-    "nvfp4": Layout(
+    "float8_e4m3fn": WeightLayout(_SCALED, _BYTES, functools.partial(_read_plain, "e4m3")),
+    "float8_e5m2": WeightLayout(_SCALED, _BYTES, functools.partial(_read_plain, "e5m2")),
+    "int8_tensorwise": WeightLayout(_SCALED, (torch.int8,), functools.partial(_read_plain, "int8")),
+    "mxfp8": WeightLayout(_SCALED, _BYTES, functools.partial(_read_tiled, PRESETS["mxfp8"])),
+    "nvfp4": WeightLayout(
         (*_SCALED, "weight_scale_2"), FP4, functools.partial(_read_tiled, PRESETS["nvfp4"])
     ),
 }
@@ -110,4 +110,6 @@ def weights(shards: Shards, method: str) -> Iterator[Weight]:
         with blaming(f"{stem}weight"):
             weight = _weight(shards, stem, said)
         yield from filter(None, [weight])
-    yield from weights_in(shards.headers, Layout(("weight", "scale_weight"), FP8, assembled))
+    yield from weights_in(
+        shards.headers, WeightLayout(("weight", "scale_weight"), FP8, quantized_from)
+    )

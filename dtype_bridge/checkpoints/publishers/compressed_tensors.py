@@ -10,9 +10,9 @@ from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
 from dtype_bridge.checkpoints.publishers.weight_layout import (
     FP4,
     FP8,
-    Layout,
     Weight,
-    assembled,
+    WeightLayout,
+    quantized_from,
     weights_in,
 )
 from dtype_bridge.tensors.casts import decode, pack, unpack
@@ -66,20 +66,20 @@ def _read_words(
     elif zero_point is not None:
         zero_point = zero_point.to(torch.int8).view(torch.uint8) & (2**bits - 1)
     data = _from_words(words, bits, shape[-1]).contiguous()
-    return assembled(claimed, data, scale, None, zero_point, element=f"int{bits}", shape=shape)
+    return quantized_from(claimed, data, scale, None, zero_point, element=f"int{bits}", shape=shape)
 
 
 def _read_bytes(
     claimed: Scheme | None, data: Tensor, scale: Tensor, zero_point: Tensor | None
 ) -> QuantizedTensor:
     """ModelOpt stores FP8 this way too."""
-    return assembled(claimed, data, scale, None, zero_point)
+    return quantized_from(claimed, data, scale, None, zero_point)
 
 
 def _read_fp4(
     claimed: Scheme | None, data: Tensor, scale: Tensor, divisor: Tensor | None
 ) -> QuantizedTensor:
-    return assembled(
+    return quantized_from(
         claimed, data, scale, None if divisor is None else divisor.float().reciprocal()
     )
 
@@ -88,9 +88,9 @@ def weights(shards: Shards, method: str) -> Iterator[Weight]:
     packed, zero_point = ("weight_packed", "weight_scale"), ("weight_zero_point",)
     return weights_in(
         shards.headers,
-        Layout(("weight", "weight_scale"), (*FP8, torch.int8), _read_bytes, zero_point),
-        Layout((*packed, "weight_shape"), (torch.int32,), _read_words, zero_point),
-        Layout(packed, FP4, _read_fp4, ("weight_global_scale",)),
+        WeightLayout(("weight", "weight_scale"), (*FP8, torch.int8), _read_bytes, zero_point),
+        WeightLayout((*packed, "weight_shape"), (torch.int32,), _read_words, zero_point),
+        WeightLayout(packed, FP4, _read_fp4, ("weight_global_scale",)),
     )
 
 

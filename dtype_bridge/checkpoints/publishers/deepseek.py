@@ -8,9 +8,9 @@ from torch import Tensor
 from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
 from dtype_bridge.checkpoints.publishers.weight_layout import (
     FP8,
-    Layout,
     Weight,
-    assembled,
+    WeightLayout,
+    quantized_from,
     weights_in,
 )
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -22,10 +22,10 @@ _CODES = *FP8, torch.int8, FP4_PAIRS
 
 def _read(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
     if data.dtype in FP8:
-        return assembled(claimed, data, scale)
+        return quantized_from(claimed, data, scale)
     if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
         raise CheckpointError(f"{data.dtype} codes with {scale.dtype} scales are no known layout.")
-    return assembled(PRESETS["mxfp4"], as_bytes(data), scale)
+    return quantized_from(PRESETS["mxfp4"], as_bytes(data), scale)
 
 
 def _read_stack(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
@@ -37,7 +37,7 @@ def _read_stack(claimed: Scheme | None, data: Tensor, scale: Tensor) -> Quantize
         if not in_blocks and scale.numel() == experts:
             return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
         if not in_blocks and scale.numel() == 2 * experts and rows % 2 == 0:
-            return assembled(
+            return quantized_from(
                 None, data, scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, 1)
             )
         claimed = Scheme(data.dtype, block) if in_blocks else claimed
@@ -47,7 +47,7 @@ def _read_stack(claimed: Scheme | None, data: Tensor, scale: Tensor) -> Quantize
 def weights(shards: Shards, method: str) -> Iterator[Weight]:
     return weights_in(
         shards.headers,
-        Layout(("weight", "weight_scale_inv"), _CODES, _read),
-        Layout(("weight", "scale"), _CODES, _read),
-        Layout(("_proj", "_proj_scale_inv"), _CODES, _read_stack, leaf="_proj"),
+        WeightLayout(("weight", "weight_scale_inv"), _CODES, _read),
+        WeightLayout(("weight", "scale"), _CODES, _read),
+        WeightLayout(("_proj", "_proj_scale_inv"), _CODES, _read_stack, leaf="_proj"),
     )

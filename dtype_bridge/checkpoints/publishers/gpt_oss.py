@@ -8,10 +8,10 @@ from torch import Tensor
 from dtype_bridge.checkpoints.files.shards import Shards
 from dtype_bridge.checkpoints.publishers.weight_layout import (
     FP4,
-    Layout,
     Weight,
-    assembled,
+    WeightLayout,
     check_codes,
+    quantized_from,
     weights_in,
 )
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -21,11 +21,11 @@ from dtype_bridge.tensors.storage import as_bytes
 
 def _read(claimed: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedTensor:
     check_codes(blocks, 3)
-    return assembled(claimed, as_bytes(blocks).flatten(-2), scales).mT
+    return quantized_from(claimed, as_bytes(blocks).flatten(-2), scales).mT
 
 
 def weights(shards: Shards, method: str) -> Iterator[Weight]:
-    return weights_in(shards.headers, Layout(("_blocks", "_scales"), FP4, _read, leaf=""))
+    return weights_in(shards.headers, WeightLayout(("_blocks", "_scales"), FP4, _read, leaf=""))
 
 
 def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:

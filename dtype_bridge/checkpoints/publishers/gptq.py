@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import Layout, Weight, assembled, weights_in
+from dtype_bridge.checkpoints.publishers.weight_layout import (
+    Weight,
+    WeightLayout,
+    quantized_from,
+    weights_in,
+)
 from dtype_bridge.tensors.casts import unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -27,7 +32,7 @@ def _read(
 ) -> QuantizedTensor:
     zero_point = (nibbles(zeros).mT + 1) & 15
     data = words.t().contiguous().view(torch.uint8)
-    q = assembled(
+    q = quantized_from(
         claimed, data, scales.t().contiguous(), None, zero_point.contiguous(), element="uint4"
     )
     if groups is not None and not groups.is_meta:
@@ -41,5 +46,5 @@ def _read(
 
 def weights(shards: Shards, method: str) -> Iterator[Weight]:
     """GPTQ's and AWQ's tensors have the same names, so only the config tells them apart."""
-    layout = Layout(SUFFIXES, (torch.int32,), _read, ("g_idx",))
+    layout = WeightLayout(SUFFIXES, (torch.int32,), _read, ("g_idx",))
     return weights_in(shards.headers, *[layout] * (method == "gptq"))

@@ -26,7 +26,7 @@ class Weight(NamedTuple):
     read: Read
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     """Each name is a suffix, the codes' first. One weight's tensors share what comes before."""
 
     suffixes: tuple[str, ...]
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
         return Weight(stem + self.leaf, [*needed, *optional], self.read)
 
 
-def weights_in(headers: Mapping[str, Header], *layouts: Layout) -> Iterator[Weight]:
+def weights_in(headers: Mapping[str, Header], *layouts: WeightLayout) -> Iterator[Weight]:
     for layout in layouts:
         stems = [
             n.removesuffix(layout.suffixes[0]) for n in headers if n.endswith(layout.suffixes[0])
@@ -95,7 +95,7 @@ def check_codes(data: Tensor, rank: int = 2) -> None:
         raise CheckpointError(f"A quantized weight cannot have shape {tuple(data.shape)}.")
 
 
-def assembled(
+def quantized_from(
     claimed: Scheme | None,
     data: Tensor,
     scale: Tensor,

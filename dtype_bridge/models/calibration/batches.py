@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.utils._pytree import tree_map_only
 
+from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layer_kinds import is_stock, kind_of
 from dtype_bridge.models.runtime.experts import product, run_experts

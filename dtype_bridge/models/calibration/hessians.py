@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from dtype_bridge.graphs.ops.operator import each_expert
+from dtype_bridge._compat.torch import padding_of, version_of
+from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
 from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
@@ -46,7 +47,7 @@ def _patches(layer: Any, x: Tensor) -> Iterator[Tensor]:
     """For each image, what a convolution multiplies its weight with: [groups, places, inputs]."""
     rank, mode = len(layer.stride), layer.padding_mode.replace("zeros", "constant")
     x = x if x.dim() == rank + 2 else x[None]
-    for image in functional.pad(x, layer._reversed_padding_repeated_twice, mode):
+    for image in functional.pad(x, padding_of(layer), mode):
         geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(geometry, 1):
             image = image.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
@@ -86,7 +87,7 @@ class _Round:
 
     def add(self, name: str, layer: Any, x: Tensor, offsets: Tensor | None) -> None:
         entry = self.layers[name]
-        version = x._version if len(entry.shape) == 2 and not x.is_inference() else None
+        version = version_of(x) if len(entry.shape) == 2 and not x.is_inference() else None
         if version is not None and self._last and self._last[0] is x and self._last[1] == version:
             self._last[3].append(name)
             return

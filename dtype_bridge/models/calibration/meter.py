@@ -13,7 +13,7 @@ from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.runtime.installation import trial_layer
 from dtype_bridge.models.runtime.weight_parts import PartMaker
-from dtype_bridge.models.static.functions import Call, run_quantized, scale_rows
+from dtype_bridge.models.static.functions import TracedCall, run_quantized, scale_rows
 from dtype_bridge.models.static.tracer import Watcher
 
 _EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no infinity.
@@ -48,7 +48,7 @@ class Meter(Watcher):
                     name, *(pair if norm is None else map(self.survey.modules[norm].forward, pair))
                 )
 
-    def on_operator(self, name: str, call: Call, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, name: str, call: TracedCall, args: Any, kwargs: Any) -> Any:
         entry = self.plan.operators.get(name)
         if entry is None or entry.activations is None:
             return call.function(*args, **kwargs)

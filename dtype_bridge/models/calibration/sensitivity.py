@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, evaluating, real_rows
 from dtype_bridge.models.plans.inventory import Survey

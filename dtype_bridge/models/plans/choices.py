@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
 from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
@@ -120,7 +121,7 @@ def _left_alone(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list
     entry = layers[name]
     left = [n for n in survey.tie(name) if n not in layers or layers[n].scheme is None]
     if not entry.is_quantized:  # A plain dtype casts the bias too.
-        for parameter in survey.layer(name)._parameters.values():
+        for parameter in parameters_of(survey.layer(name)).values():
             holders = [] if parameter is None else survey.holders[id(parameter)]
             owners = {n: layers.get(n, layers.get(n.rpartition(".")[0])) for n in holders}
             left += [

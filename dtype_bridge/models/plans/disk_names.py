@@ -5,18 +5,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import WRAPPER_CHILDREN, uncompiled
 from dtype_bridge.models.plans.patterns import joined
 from dtype_bridge.models.subclasses import original_class
 
-# The children through which torch.compile, activation checkpointing, FSDP and peft hold a module.
-_WRAPPERS = re.compile(
-    r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)"
-)
+_WRAPPERS = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPER_CHILDREN)})(?:\.|$)")
 _PEFT = re.compile(r"^base_model\.model\.|\.(?:base_layer|original_module)(?=\.|$)")
 _USUAL_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
-class Source(NamedTuple):
+class Destination(NamedTuple):
     """Where a tensor of a checkpoint goes in the model."""
 
     name: str
@@ -24,17 +23,9 @@ class Source(NamedTuple):
     pattern: str | None = None  # Which of the converter's sources it is.
 
 
-def operations(converter: Any) -> list[str]:
-    return [type(operation).__name__ for operation in getattr(converter, "operations", ())]
-
-
-def is_stacking(converter: Any) -> bool:
-    return operations(converter) in (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
-
-
 def unwrapped(model: nn.Module) -> Any:
     """The model inside torch.compile's and peft's wrappers."""
-    inner: Any = getattr(model, "_orig_mod", model)
+    inner: Any = uncompiled(model)
     return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
 
 
@@ -43,21 +34,15 @@ class DiskNames:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrapped(model)
-        self.has_adapters = self.model is not getattr(model, "_orig_mod", model)
+        self.has_adapters = self.model is not uncompiled(model)
         self.prefix: str = getattr(self.model, "base_model_prefix", "")
-        self._transforms: list[Any] = []
-        if any(cls.__name__ == "PreTrainedModel" for cls in type(self.model).__mro__):
-            from transformers.conversion_mapping import get_model_conversion_mapping
-
-            self._transforms = get_model_conversion_mapping(self.model, add_legacy=False)
-        # Without the checkpoint that a model came from, a prefix that it may have had is unknown.
-        kept = [t for t in self._transforms if type(t).__name__ != "PrefixChange"]
-        self._reverse = [transform.reverse_transform() for transform in reversed(kept)]
+        self._transforms = hf.weight_transforms(self.model)
+        self._reverse = hf.reversed_transforms(self._transforms)
 
     @property
     def has_stacks(self) -> bool:
         """Whether transformers stacks experts as it loads this model."""
-        return any(map(is_stacking, self._transforms))
+        return any(map(hf.stacks_experts, self._transforms))
 
     def bare(self, name: str) -> str:
         name = _WRAPPERS.sub("", name).removesuffix(".")
@@ -66,21 +51,22 @@ class DiskNames:
     @staticmethod
     def _renamed(name: str, transforms: list[Any]) -> str:
         for transform in transforms:
-            name = name if operations(transform) else transform.rename_source_key(name)[0]
+            if not hf.rearranges(transform):
+                name, _ = hf.renamed_by(transform, name)
         return name
 
     @staticmethod
-    def _converted(name: str, transforms: list[Any]) -> Source:
-        for transform in filter(operations, transforms):
-            renamed, pattern = transform.rename_source_key(name)
+    def _converted(name: str, transforms: list[Any]) -> Destination:
+        for transform in filter(hf.rearranges, transforms):
+            renamed, pattern = hf.renamed_by(transform, name)
             if pattern is not None:
-                return Source(renamed, transform, pattern)
-        return Source(name)
+                return Destination(renamed, transform, pattern)
+        return Destination(name)
 
     def renamed(self, name: str) -> str:
         return self._renamed(name, self._transforms)
 
-    def in_memory(self, name: str) -> Source:
+    def in_memory(self, name: str) -> Destination:
         return self._converted(self.renamed(name), self._transforms)
 
     def on_disk(self, name: str) -> str:
@@ -94,11 +80,12 @@ class DiskNames:
     def expert_layers(self, name: str, experts: nn.Module) -> list[str] | None:
         """The Linears that a stack is on disk, with * for the expert. None if it stays stacked."""
         converter, (module, _, weight) = self.reverse_converter(name), name.rpartition(".")
-        if "SplitModulelist" in operations(converter) and len(operations(converter)) <= 2:
-            parts = [target.split(".")[-2] for target in converter.target_patterns]
-        elif original_class(experts).__name__ == "Llama4TextExperts":
+        parts = hf.expert_parts(converter)
+        if parts is None and hf.LLAMA4_EXPERTS_CLASS.endswith(
+            f".{original_class(experts).__name__}"
+        ):
             parts = list(_USUAL_PARTS.get(weight, (weight,)))
-        else:
+        if parts is None:
             return None
         stem = self.on_disk(f"{module}.0.{parts[0]}.weight").removesuffix(f".0.{parts[0]}.weight")
         return [f"{stem}.*.{part}" for part in parts]

@@ -2,18 +2,18 @@
 
 from typing import Any
 
+from dtype_bridge._compat import transformers as hf
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.fused import fused_sets
-from dtype_bridge.models.plans.hf_config import IGNORED, Choice, Recipe
+from dtype_bridge.models.plans.hf_config import IGNORED, Choice, HfQuantization
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import composed, joined, lineage
 from dtype_bridge.models.subclasses import original_class
 
 
-def _kept_wide(recipe: Recipe, model: Any) -> list[str]:
+def _kept_wide(recipe: HfQuantization, model: Any) -> list[str]:
     """The modules that transformers leaves out of an fp8 model, whatever its config says."""
-    listed = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    kept = [name for attribute in listed for name in getattr(model, attribute, None) or ()]
+    kept = hf.float32_modules(model) + hf.strict_float32_modules(model)
     return kept if recipe.method == "fp8" else []
 
 
@@ -30,7 +30,7 @@ def spellings_of(survey: Survey, names: DiskNames) -> dict[str, list[str]]:
     return found
 
 
-def choices_for(recipe: Recipe, survey: Survey) -> tuple[dict[str, Choice], list[str]]:
+def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choice], list[str]]:
     """Each layer's choice, and the config's targets that the model lacks."""
     names, found, known = DiskNames(survey.model), {}, set(survey.modules)
     kept = [f".{name}." for name in _kept_wide(recipe, names.model)]

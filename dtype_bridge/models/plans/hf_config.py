@@ -21,7 +21,7 @@ _BLOCKS = "quantization_config", "compression_config", "quantization"
 _NESTED = "in_text_config"  # A key that `find_block` adds.
 
 
-class Recipe(NamedTuple):
+class HfQuantization(NamedTuple):
     method: str
     # From the names that a module goes by and those of its classes, to its scheme and activations.
     # "static" says that the checkpoint holds a scale for its input.
@@ -73,7 +73,9 @@ def _transformers_skips(block: Any) -> Callable[[Sequence[str]], bool]:
     return lambda names: any(found.match(name) or name.endswith(tuple(entries)) for name in names)
 
 
-def _for_linears(method: str, block: Any, dense: Choice, experts: Choice | None = None) -> Recipe:
+def _for_linears(
+    method: str, block: Any, dense: Choice, experts: Choice | None = None
+) -> HfQuantization:
     """A method that transformers applies to every Linear and every expert not on its skip list."""
     skips = _transformers_skips(block)
 
@@ -88,10 +90,10 @@ def _for_linears(method: str, block: Any, dense: Choice, experts: Choice | None 
             else _NO_TARGET
         )
 
-    return Recipe(method, choose)
+    return HfQuantization(method, choose)
 
 
-def _fp8(block: Any) -> Recipe:
+def _fp8(block: Any) -> HfQuantization:
     element, expert_dtype = _word(block, "fmt") or "e4m3", _word(block, "expert_dtype")
     if expert_dtype not in ("", "fp8", "fp4"):
         raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
@@ -108,11 +110,11 @@ def _fp8(block: Any) -> Recipe:
     return _for_linears("fp8", block, dense, experts)
 
 
-def _mxfp4(block: Any) -> Recipe:
+def _mxfp4(block: Any) -> HfQuantization:
     return _for_linears("mxfp4", block, _NO_TARGET, {"scheme": PRESETS["mxfp4"]})
 
 
-def _int4(block: Any) -> Recipe:
+def _int4(block: Any) -> HfQuantization:
     """GPTQ and AWQ, which both store a zero point for each group."""
     method, bits = _word(block, "quant_method"), _get(block, int, "bits", "w_bit") or 4
     form = _word(block, "checkpoint_format", "format", "version") or "gemm"
@@ -165,7 +167,7 @@ def _compressed_matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence
     return closeness
 
 
-def _compressed_tensors(block: Any) -> Recipe:
+def _compressed_tensors(block: Any) -> HfQuantization:
     sparse = _get(block, Mapping, "sparsity_config") or {}
     if _word(sparse, "format") not in ("", "dense"):
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
@@ -194,7 +196,7 @@ def _compressed_tensors(block: Any) -> Recipe:
         ranked = [(matcher(names, classes), choice) for matcher, choice in groups]
         return max([(0, _NO_TARGET), *ranked], key=lambda pair: pair[0])[1]
 
-    return Recipe("compressed-tensors", choose, targets=targets)
+    return HfQuantization("compressed-tensors", choose, targets=targets)
 
 
 _MODELOPT = {  # weights, activations
@@ -235,7 +237,7 @@ def _modelopt_skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
     return lambda names: any(map(skips, names))
 
 
-def _modelopt(block: Any) -> Recipe:
+def _modelopt(block: Any) -> HfQuantization:
     mixed = _word(block, "quant_algo") == "mixed_precision"
     default = _NO_TARGET if mixed else _modelopt_choice(block)
     listed = _get(block, Mapping, "quantized_layers") or {}
@@ -249,7 +251,7 @@ def _modelopt(block: Any) -> Recipe:
         found = next((by_name[parent] for parent in parents if parent in by_name), default)
         return found if "Linear" in classes else _NO_TARGET
 
-    return Recipe("modelopt", choose)
+    return HfQuantization("modelopt", choose)
 
 
 _METHODS = {
@@ -291,7 +293,7 @@ def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
     return rest | {"text_config": without_block(nested)} if isinstance(nested, Mapping) else rest
 
 
-def read_recipe(config: Any) -> Recipe:
+def read_recipe(config: Any) -> HfQuantization:
     block = find_block(config)
     if block is None:
         raise ArgumentError("The config has no quantization_config.")

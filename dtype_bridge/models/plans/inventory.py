@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layer_kinds import EMBEDDING, Kind, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
@@ -79,7 +80,7 @@ class Survey:
         self.holders: dict[int, list[str]] = defaultdict(list)  # Of each weight, by its id.
         self._counted: set[int] = set()
         for module, (name, *_) in self.aliases.items():
-            for weight in {*module._parameters, *plans_of(module)}:
+            for weight in {*parameters_of(module), *plans_of(module)}:
                 self.holders[id(held(module, weight))].append(label(name, weight))
             if kind := kind_of(module):
                 for weight in kind.weights:
@@ -120,7 +121,7 @@ class Survey:
         if kind_of(self.modules[module]) is EMBEDDING:
             return "an embedding"
         path = zip(lineage(module), module.split("."), strict=False)
-        routes = any(p in _ROUTERS and "experts" in self.modules[up]._modules for up, p in path)
+        routes = any(p in _ROUTERS and "experts" in children_of(self.modules[up]) for up, p in path)
         return "a router" if routes else None
 
     def _entry(self, name: str, attribute: str, kind: Kind) -> LayerPlan:
@@ -130,14 +131,14 @@ class Survey:
                 f"{shown(name)} has no {attribute!r}, the weight that register_layer was given."
             )
         weight, parts = held(layer, attribute), (attribute, input_slot(attribute), "norm")
-        stored = [part for key in parts if (part := layer._modules.get(slot(key))) is not None]
+        stored = [part for key in parts if (part := children_of(layer).get(slot(key))) is not None]
         reason = _obstacle(layer, weight, kind)
         floats = {
-            key: p for key, p in layer._parameters.items()
+            key: p for key, p in parameters_of(layer).items()
             if key not in kind.weights and p is not None and p.is_floating_point()
         }  # fmt: skip
         biases = [] if reason else list(self._new(floats).values())
-        own = {} if reason else {attribute: layer._parameters.get(attribute)}
+        own = {} if reason else {attribute: parameters_of(layer).get(attribute)}
         own |= {f"{n}.{k}": t for n, part in enumerate(stored) for k, t in part.tensors().items()}
         known = weight is not None and not nn.parameter.is_lazy(weight)
         dtype = stored[0].dtype if stored else weight.dtype if known else torch.float32

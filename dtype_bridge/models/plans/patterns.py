@@ -72,7 +72,7 @@ class Names:
     """Names, each with its module if it has one, indexed so that a pattern tries few of them."""
 
     def __init__(self, modules: Mapping[str, object]) -> None:
-        self._modules = modules
+        self._by_name = modules
         self._with_part: dict[str, list[str]] = defaultdict(list)
         for name in modules:
             for part in set(composed(name).split(".")):
@@ -80,8 +80,8 @@ class Names:
 
     def matching(self, pattern: Pattern) -> set[str]:
         candidates = [self._with_part.get(part, []) for part in pattern.parts]
-        names = min(candidates, key=len) if candidates else self._modules
-        return {name for name in names if pattern.matches(name, self._modules[name])}
+        names = min(candidates, key=len) if candidates else self._by_name
+        return {name for name in names if pattern.matches(name, self._by_name[name])}
 
 
 def patterns(given: Any) -> list[Pattern]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.graph import Support
+from dtype_bridge.graphs.support import Support
 from dtype_bridge.models.json_files import PathLike, as_path, read_json, write_whole
 from dtype_bridge.models.plans import (
     choices,
@@ -18,7 +18,14 @@ from dtype_bridge.models.plans import (
     plan_table,
     verdicts,
 )
-from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, Target, operator_place, shown
+from dtype_bridge.models.plans.entries import (
+    LayerPlan,
+    OperatorPlan,
+    Target,
+    naming,
+    operator_place,
+    shown,
+)
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import Names, lineage, patterns
 from dtype_bridge.tensors.schemes import Scheme
@@ -93,7 +100,12 @@ class Plan:
 
     @classmethod
     def load(cls, path: PathLike) -> "Plan":
-        return cls(**plan_file.from_json(read_json(as_path(path)), str(path)))
+        from dtype_bridge.models.plans import plan_schema  # pydantic is slow to import.
+
+        content = read_json(as_path(path))
+        with naming(str(path)):
+            fields = plan_schema.plan_fields(content)
+        return cls(**fields)
 
     @classmethod
     def from_hf_config(cls, config: Any, model: nn.Module) -> "Plan":

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.graph import Graph, Support, graph
-from dtype_bridge.graphs.ops.grouped import grouped_linear
-from dtype_bridge.graphs.ops.matmul import linear
+from dtype_bridge.graphs.functional import graph, grouped_linear, linear
+from dtype_bridge.graphs.graph import Graph
+from dtype_bridge.graphs.support import Support
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.plan_table import alike, lined_up
 from dtype_bridge.models.progress import progress

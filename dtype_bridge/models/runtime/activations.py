@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.ops.operator import Operand
+from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.plans.entries import Range
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.quantization import quantize

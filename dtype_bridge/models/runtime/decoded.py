@@ -1,21 +1,25 @@
 """What reading a quantized weight gives: a decoded copy, on which a write is an error."""
 
-import inspect
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dtype_bridge._compat.torch import (
+    get_base_of_view,
+    is_called_by_fused_layer,
+    is_marked_as_parameter,
+    subclasses_disabled,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 from dtype_bridge.dtypes.errors import ArgumentError
 
 _LOST = (
-    "The weight is quantized, and this is a decoded copy, so the write would be lost. Call "
+    "The weight is quantized, and this is a decoded copy, so the write would be lost. TracedCall "
     "models.restore first, change the weight, and convert again. For a copy to keep, call clone()."
 )
-_READERS = "torch.nn.modules.transformer", "torch.nn.modules.activation"
-_BASE = inspect.getattr_static(Tensor, "_base").__get__
 
 
 def _versioned(tensor: Tensor) -> Tensor:
@@ -32,20 +36,20 @@ class DecodedWeight(torch.nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_disabled():
             # One that was wrapped in a Parameter is somebody's own weight by now.
             copies = [x for x in tree_leaves((args, kwargs)) if type(x) is cls]
-            copies = [x for x in copies if not vars(x).get("_is_param")]
+            copies = [x for x in copies if not is_marked_as_parameter(x)]
             if func == Tensor.data.__set__ and any(x is args[0] for x in copies):  # type: ignore[attr-defined]
                 raise ArgumentError(_LOST)
-            versions = [x._version for x in copies]
+            versions = [version_of(x) for x in copies]
             result = func(*args, **kwargs or {})
-            if versions != [x._version for x in copies]:
+            if versions != [version_of(x) for x in copies]:
                 raise ArgumentError(_LOST)
             memory = [x.untyped_storage() for x in copies]
 
             def guarded_view(y: Tensor) -> Tensor:
-                plain = type(y) is Tensor and y.layout == torch.strided and func != _BASE
+                plain = type(y) is Tensor and y.layout == torch.strided and func != get_base_of_view
                 return (
                     _versioned(y).as_subclass(cls)
                     if plain and any(y.untyped_storage() is m for m in memory)
@@ -60,7 +64,9 @@ class DecodedWeight(torch.nn.Parameter):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         copy = self.detach().clone()
-        return torch.nn.Parameter(copy, self.requires_grad) if vars(self).get("_is_param") else copy
+        return (
+            torch.nn.Parameter(copy, self.requires_grad) if is_marked_as_parameter(self) else copy
+        )
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.clone())
@@ -70,7 +76,6 @@ def guarded(values: Tensor) -> Tensor:
     """For the property through which a weight is read."""
     if torch.compiler.is_compiling() or type(values) is not Tensor:
         return values
-    # torch's transformer layers only read it, and would take another path on seeing a subclass.
-    if sys._getframe(2).f_globals.get("__name__") in _READERS:
+    if is_called_by_fused_layer(frames_up=2):
         return values
     return _versioned(values).as_subclass(DecodedWeight)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.ops.grouped import grouped_linear
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge.graphs.functional import grouped_linear
 
 # (the weight's name, its inputs sorted by expert, where each expert's rows end) -> the outputs
 Multiply = Callable[[str, Tensor, Tensor], Tensor]
@@ -25,12 +26,12 @@ def _routed(
     offsets = torch.searchsorted(experts, every, right=True, out_int32=True)
     x = hidden_states[order // choices]
     if layer.has_gate:
-        x = layer._apply_gate(multiply("gate_up_proj", x, offsets))
+        x = hf.apply_gate(layer, multiply("gate_up_proj", x, offsets))
     else:
         x = layer.act_fn(multiply("up_proj", x, offsets))
     y = multiply("down_proj", x, offsets)
     if getattr(layer, "has_post_expert_norm", False):
-        y = layer._apply_post_expert_norm(y, experts.clamp(max=layer.num_experts - 1))
+        y = hf.apply_post_expert_norm(layer, y, experts.clamp(max=layer.num_experts - 1))
     y = y[order.argsort()].view(tokens, choices, y.shape[-1]) * top_k_weights[..., None]
     return y.sum(1).to(hidden_states.dtype)
 

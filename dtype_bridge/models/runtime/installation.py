@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
@@ -47,8 +48,8 @@ def _make_converted(layer: nn.Module, changes: _Changes) -> None:
         if isinstance(entry.scheme, torch.dtype):
             _cast_parameters(layer, entry.scheme)
         else:  # The name keeps its place, so that `restore` gives the parameters in their order.
-            layer._parameters[entry.weight] = None
-        layer._modules.update({slot(name): part for name, part in parts.items()})
+            parameters_of(layer)[entry.weight] = None
+        children_of(layer).update({slot(name): part for name, part in parts.items()})
     vars(layer)[PLANS] = {entry.weight: entry for entry, _ in changes}
     layer.__class__ = _class_for(layer, [entry for entry, _ in changes])
 
@@ -58,16 +59,16 @@ def _make_ordinary(layer: Any, decoded: dict[Stored, nn.Parameter] | None) -> No
     if not (plans := plans_of(layer)):
         return
     for weight, entry in plans.items():
-        stored = layer._modules[slot(weight)]
+        stored = children_of(layer)[slot(weight)]
         if not entry.is_quantized:
             _cast_parameters(layer, stored.dtype)
         elif decoded is not None:
             if stored not in decoded:
                 values = values_of(layer, weight).contiguous()
                 decoded[stored] = nn.Parameter(values, stored.trainable)
-            layer._parameters[weight] = decoded[stored]
-    for name in [name for name, child in layer._modules.items() if isinstance(child, Stored)]:
-        del layer._modules[name]
+            parameters_of(layer)[weight] = decoded[stored]
+    for name in [name for name, child in children_of(layer).items() if isinstance(child, Stored)]:
+        del children_of(layer)[name]
     del vars(layer)[PLANS]
     revert(layer)
 
@@ -77,8 +78,10 @@ def trial_layer(
 ) -> nn.Module:
     """A converted copy of the one ordinary layer that holds these weights."""
     trial = shallow_copy(survey.layer(next(iter(layers))))
-    for key, parameter in trial._parameters.items():
-        trial._parameters[key] = None if parameter is None else nn.Parameter(parameter.data, False)
+    for key, parameter in parameters_of(trial).items():
+        parameters_of(trial)[key] = (
+            None if parameter is None else nn.Parameter(parameter.data, False)
+        )
     _make_converted(trial, [(entry, parts_of(name)) for name, entry in layers.items()])
     return trial
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils import _pytree
 
+from dtype_bridge._compat.torch import CHILDREN, PARAMETERS, children_of, tree_leaves, tree_map
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layer_kinds import EMBEDDING, Bind, is_stock, listed_kind
 from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
@@ -30,7 +30,7 @@ STEP = "_dtype_bridge_step"
 def _input(layer: Any, entry: LayerPlan, x: Tensor) -> Any:
     if entry.activations is None:
         return x
-    fixed = layer._modules.get(slot(input_slot(entry.weight)))
+    fixed = children_of(layer).get(slot(input_slot(entry.weight)))
     if fixed is None and entry.is_static:
         raise PathError(
             f"{shown(entry.module)} was called, but calibration never reached it, so its input "
@@ -42,7 +42,7 @@ def _input(layer: Any, entry: LayerPlan, x: Tensor) -> Any:
 
 def _weight(layer: Any, entry: LayerPlan, dtype: torch.dtype) -> Any:
     if entry.is_quantized:
-        return layer._modules[slot(entry.weight)].forward(dtype)
+        return children_of(layer)[slot(entry.weight)].forward(dtype)
     return getattr(layer, entry.weight).to(dtype)
 
 
@@ -59,7 +59,10 @@ def _product(bind: Bind, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Te
     dtype, out_dtype = _dtypes(entry, x)
     x, operator = bind(layer, x if x.dtype == dtype else x.to(dtype), *args, **kwargs)
     x, w = _input(layer, entry, x), _weight(layer, entry, dtype)
-    norm, fused = layer._modules.get(slot("norm")), entry.is_fused and is_fused_now(entry.module)
+    norm, fused = (
+        children_of(layer).get(slot("norm")),
+        entry.is_fused and is_fused_now(entry.module),
+    )
     bias = layer.bias if norm is None else norm.forward()["bias"] if fused else None
     y: Tensor = operator(x, w, bias, activation="relu" if fused and entry.relu else None)
     if norm is not None and not fused:  # The norm will run itself, so its gain is taken out.
@@ -84,7 +87,7 @@ def _experts(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _look_up(layer: Any, indices: Tensor) -> Tensor:
-    stored = layer._modules[slot("weight")]
+    stored = children_of(layer)[slot("weight")]
     if not layer._dtype_bridge_plans["weight"].is_quantized:
         rows: Tensor = super(Converted, layer).forward(indices)
         return rows.to(stored.dtype)
@@ -99,7 +102,7 @@ def _is_float(x: object) -> bool:
 
 
 def _cast_all(tree: Any, dtype: torch.dtype) -> Any:
-    return _pytree.tree_map(lambda x: x.to(dtype) if _is_float(x) else x, tree)
+    return tree_map(lambda x: x.to(dtype) if _is_float(x) else x, tree)
 
 
 def _own_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,10 +112,12 @@ def _own_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     if entry.is_quantized:
         return forward(*args, **kwargs)
     # The class reads its parameters as they are, so the inputs have to match them.
-    floats = [x for x in _pytree.tree_leaves((args, kwargs)) if _is_float(x)]
+    floats = [x for x in tree_leaves((args, kwargs)) if _is_float(x)]
     dtype = (autocast_dtype(floats[0]) or floats[0].dtype) if floats else None
     args, kwargs = _cast_all((args, kwargs), getattr(layer, entry.weight).dtype)
-    return _cast_all(forward(*args, **kwargs), dtype or layer._modules[slot(entry.weight)].dtype)
+    return _cast_all(
+        forward(*args, **kwargs), dtype or children_of(layer)[slot(entry.weight)].dtype
+    )
 
 
 def _stand_in(base: type[nn.Module]) -> Callable[..., Any] | None:
@@ -135,7 +140,7 @@ class Converted(Derived):
     def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: Any) -> dict[str, Any]:
         def reader(name: str) -> property:
             def read(layer: Any) -> Tensor:
-                return guarded(layer._modules[slot(name)].forward().dequantize())
+                return guarded(children_of(layer)[slot(name)].forward().dequantize())
 
             return property(read)
 
@@ -148,14 +153,14 @@ class Converted(Derived):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get(PLANS, ()) and self._dtype_bridge_plans[name].is_quantized:
             raise ArgumentError(
-                f"{name} is quantized and cannot be set. Call models.restore first."
+                f"{name} is quantized and cannot be set. TracedCall models.restore first."
             )
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if PLANS not in state:  # Version 1 kept one entry for all of a layer's weights.
-            entry, children = state.pop("planned"), state["_modules"]
-            weights = [name for name in state["_parameters"] if slot(name) in children]
+            entry, children = state.pop("planned"), state[CHILDREN]
+            weights = [name for name in state[PARAMETERS] if slot(name) in children]
             state[PLANS] = {name: replace(entry, weight=name) for name in weights}
         super().__setstate__(state)
 

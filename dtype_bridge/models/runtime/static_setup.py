@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 from torch import nn
 
+from dtype_bridge._compat.torch import buffers_of
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.plans.entries import OperatorPlan, naming, operator_place, shown
 from dtype_bridge.models.plans.inventory import Survey
@@ -83,4 +84,4 @@ def take_down(survey: Survey) -> None:
         if isinstance(module, Scripted | Folded):
             revert(module)
             vars(module).pop(SCRIPT if SCRIPT in vars(module) else STEP, None)
-            module._buffers.pop(SCALES, None)
+            buffers_of(module).pop(SCALES, None)

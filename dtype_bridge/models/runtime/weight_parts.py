@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat.torch import children_of
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.plans.entries import LayerPlan, Range, can_be_static, naming, shown
 from dtype_bridge.models.plans.inventory import Survey
@@ -80,9 +81,9 @@ def _per_channel(values: Tensor, entry: LayerPlan) -> Tensor:
 
 def values_of(layer: nn.Module, weight: str) -> Tensor:
     """The weight that the ordinary layer would hold."""
-    found, norm = held(layer, weight), layer._modules.get(slot("norm"))
+    found, norm = held(layer, weight), children_of(layer).get(slot("norm"))
     if not isinstance(found, StoredWeight):
-        stored = layer._modules.get(slot(weight))
+        stored = children_of(layer).get(slot(weight))
         return found.detach().to(stored.dtype if isinstance(stored, Stored) else found.dtype)
     if not isinstance(norm, Stored):
         return found.forward().dequantize()

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.ops.conv import conv, conv_transpose
-from dtype_bridge.graphs.ops.matmul import linear, matmul
+from dtype_bridge.graphs.functional import conv, conv_transpose, linear, matmul
 from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
 from dtype_bridge.models.plans.entries import OperatorPlan
 from dtype_bridge.models.runtime.activations import (
@@ -22,7 +21,7 @@ from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes
 
 
-class Operator(NamedTuple):
+class TracedOperator(NamedTuple):
     kind: str
     spellings: str  # Names in torch, torch.Tensor and torch.nn.functional.
     # Which inputs must already be 8-bit data for it to be worth quantizing: "none", "any" or "all".
@@ -36,23 +35,23 @@ class Operator(NamedTuple):
 _WEIGHTED, _PAIR = ("input", "weight"), ("input", "other")
 # fmt: off
 TABLE = (
-    Operator("linear", "linear", "none", _WEIGHTED, LINEAR, linear),
-    Operator("conv", "conv1d conv2d conv3d", "none", _WEIGHTED, CONV, conv),
-    Operator("conv_transpose", "conv_transpose1d conv_transpose2d conv_transpose3d", "none",
+    TracedOperator("linear", "linear", "none", _WEIGHTED, LINEAR, linear),
+    TracedOperator("conv", "conv1d conv2d conv3d", "none", _WEIGHTED, CONV, conv),
+    TracedOperator("conv_transpose", "conv_transpose1d conv_transpose2d conv_transpose3d", "none",
              _WEIGHTED, CONV_TRANSPOSE, conv_transpose),
-    Operator("embedding_bag", "embedding_bag", "none", _WEIGHTED, LINEAR),
-    Operator("matmul", "matmul __matmul__", "any", _PAIR, None, matmul),
-    Operator("bmm", "bmm", "any", ("input", "mat2"), None, matmul),
-    Operator("add", "add add_ __add__ __iadd__", "all", _PAIR),
-    Operator("mul", "mul mul_ multiply multiply_ __mul__ __imul__", "all", _PAIR),
-    Operator("cat", "cat concat concatenate", "all", ("tensors",)),
-    Operator("relu", "relu relu_"),
-    Operator("batch_norm", "batch_norm"),
-    Operator("clamp", "relu6 hardtanh hardtanh_"),
-    Operator("pool", " ".join(f"{adaptive}{how}_pool{rank}d" for adaptive in ("", "adaptive_")
+    TracedOperator("embedding_bag", "embedding_bag", "none", _WEIGHTED, LINEAR),
+    TracedOperator("matmul", "matmul __matmul__", "any", _PAIR, None, matmul),
+    TracedOperator("bmm", "bmm", "any", ("input", "mat2"), None, matmul),
+    TracedOperator("add", "add add_ __add__ __iadd__", "all", _PAIR),
+    TracedOperator("mul", "mul mul_ multiply multiply_ __mul__ __imul__", "all", _PAIR),
+    TracedOperator("cat", "cat concat concatenate", "all", ("tensors",)),
+    TracedOperator("relu", "relu relu_"),
+    TracedOperator("batch_norm", "batch_norm"),
+    TracedOperator("clamp", "relu6 hardtanh hardtanh_"),
+    TracedOperator("pool", " ".join(f"{adaptive}{how}_pool{rank}d" for adaptive in ("", "adaptive_")
                               for how in ("max", "avg") for rank in "123") + " mean"),
-    Operator("dropout", "dropout dropout1d dropout2d dropout3d"),
-    Operator("shape", "flatten unflatten view reshape permute transpose t squeeze unsqueeze "
+    TracedOperator("dropout", "dropout dropout1d dropout2d dropout3d"),
+    TracedOperator("shape", "flatten unflatten view reshape permute transpose t squeeze unsqueeze "
                       "expand contiguous clone detach split chunk unbind __getitem__ T mT"),
 )
 # fmt: on
@@ -73,10 +72,10 @@ _IN_PLACE = {
 }
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """A call that can be quantized."""
 
-    operator: Operator
+    operator: TracedOperator
     function: Callable[..., Any]
     operands: list[Any]
     args: tuple[Any, ...]  # Those after the operands.
@@ -97,7 +96,7 @@ def _is_data(x: Any) -> bool:
     return x.dtype in WIDE_FLOATS and x.dim() > 0 and x.layout == torch.strided and not x.is_nested
 
 
-def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall | None:
     """None for other functions, and for arithmetic on integers or with a scalar."""
     operator = OPERATORS.get(function)
     if operator is None or operator.needs is None or kwargs.get("out") is not None:
@@ -105,7 +104,7 @@ def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
     names = operator.operands
     operands: list[Any] = [*args[: len(names)], *[kwargs.get(name) for name in names[len(args) :]]]
     others = {key: value for key, value in kwargs.items() if key not in names}
-    call = Call(operator, function, operands, args[len(names) :], others)
+    call = TracedCall(operator, function, operands, args[len(names) :], others)
     tensors = [x for shared in call.inputs() for x in shared]
     if operator.weight is not None:
         tensors.append(operands[1])
@@ -126,7 +125,9 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
     return rows.view(torch.int32)
 
 
-def run_quantized(call: Call, entry: OperatorPlan, rows: Tensor, write: bool = True) -> Tensor:
+def run_quantized(
+    call: TracedCall, entry: OperatorPlan, rows: Tensor, write: bool = True
+) -> Tensor:
     """`rows` begins with the operator's `scale_rows`. Only `write` lets it work in place."""
     operator, scheme, operands = call.operator, entry.activations, list(call.operands)
     assert scheme is not None

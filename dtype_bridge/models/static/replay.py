@@ -6,9 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
+from dtype_bridge._compat.torch import (
+    buffers_of,
+    checkpointing_state,
+    function_mode_stack,
+    remove_forward_hooks,
+    tree_leaves,
+)
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, shown
 from dtype_bridge.models.static.functions import OPERATORS, as_call, run_quantized
@@ -36,12 +42,9 @@ class Script:
 
 
 def _recording() -> tuple[Any, ...]:
-    """What changes on the way into torch.utils.checkpoint, in either of its forms."""
     if torch.compiler.is_compiling():  # There the recomputation is traced with the replay.
         return ()
-    return torch._C._autograd._top_saved_tensors_default_hooks(
-        True
-    ), torch._C._is_fwd_grad_enabled()
+    return checkpointing_state()
 
 
 class _Replay(TorchFunctionMode):
@@ -107,7 +110,7 @@ class _Replay(TorchFunctionMode):
 
 
 def _innermost() -> _Replay | None:
-    found = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, _Replay)]
+    found = [mode for mode in function_mode_stack() if isinstance(mode, _Replay)]
     return found[-1] if found else None
 
 
@@ -141,11 +144,10 @@ class Step:
 
     @staticmethod
     def detach(module: nn.Module) -> None:
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                if isinstance(getattr(hook, "__self__", None), Step):
-                    del hooks[key]
-                    module._forward_hooks_always_called.pop(key, None)
+        def is_ours(hook: object) -> bool:
+            return isinstance(getattr(hook, "__self__", None), Step)
+
+        remove_forward_hooks(module, is_ours)
 
 
 class Scripted(Derived):
@@ -160,7 +162,7 @@ class Scripted(Derived):
         def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
             if SCRIPT not in vars(self):  # A slice of a Sequential is of the same class.
                 return base.forward(self, *args, **kwargs)
-            replay = _Replay(self._dtype_bridge_script, self._buffers.get(SCALES))
+            replay = _Replay(self._dtype_bridge_script, buffers_of(self).get(SCALES))
             with replay:
                 output = base.forward(self, *args, **kwargs)
             replay.step(None)
@@ -189,4 +191,4 @@ def scripted(module: nn.Module, script: Script, scales: Tensor | None) -> nn.Mod
 def _reduce_traced(module: Scripted, protocol: int) -> tuple[Any, ...]:
     """A torch.fx module makes a new class whenever it is copied, so the copy is scripted anew."""
     plain = shallow_copy(module, original_class(module))
-    return scripted, (plain, vars(plain).pop(SCRIPT), plain._buffers.pop(SCALES, None))
+    return scripted, (plain, vars(plain).pop(SCRIPT), buffers_of(plain).pop(SCALES, None))

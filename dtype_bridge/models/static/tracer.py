@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dtype_bridge._compat.torch import forward_hooks_of, forward_pre_hooks_of, tree_leaves
 from dtype_bridge.models.calibration.batches import inputs_of
 from dtype_bridge.models.calibration.observers import Observer
 from dtype_bridge.models.plans.entries import LayerPlan, operator_name
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.runtime.installation import by_module
-from dtype_bridge.models.static.functions import OPERATORS, Call, as_call
+from dtype_bridge.models.static.functions import OPERATORS, TracedCall, as_call
 
 # These read a tensor's description and not its values.
 _QUERIES = {
@@ -125,7 +125,7 @@ class Watcher(TorchFunctionMode):
     def on_layer(self, module: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         raise NotImplementedError
 
-    def on_operator(self, name: str, call: Call, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, name: str, call: TracedCall, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
     def on_other(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -145,7 +145,7 @@ class Tracer(Watcher):
         super().__init__(survey, layers)
         self.percentile = percentile
         self.findings = Findings()
-        self.hooked = {module for module in survey.aliases if module._forward_hooks}
+        self.hooked = {module for module in survey.aliases if forward_hooks_of(module)}
         self.results: list[_Result] = []
         self.live = WeakIdKeyDictionary()  # tensor -> _Result
         self.narrow = WeakIdKeyDictionary()  # The tensors that an 8-bit network holds in 8 bits.
@@ -195,7 +195,7 @@ class Tracer(Watcher):
             self.frames[-1] if self.frames and batched and layer not in self.hooked else None,
         )
 
-    def on_operator(self, name: str, call: Call, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, name: str, call: TracedCall, args: Any, kwargs: Any) -> Any:
         inputs, needs = [x for shared in call.inputs() for x in shared], call.operator.needs
         self._observe(name, call.inputs())
         narrow = [
@@ -236,7 +236,7 @@ class Tracer(Watcher):
             return None, None
         frame = self.frames[-1]
         if type(frame.module).forward is _FUSIBLE[kind]:
-            plain = frame.module not in self.hooked and len(frame.module._forward_pre_hooks) == 1
+            plain = frame.module not in self.hooked and len(forward_pre_hooks_of(frame.module)) == 1
             return (kind, frame.name), self.frames[-2] if plain and len(self.frames) > 1 else None
         if kind != "relu":
             return None, None

@@ -1,0 +1,159 @@
+"""What a plan's JSON may hold, once a person has edited it. pydantic checks it."""
+
+import math
+from typing import Annotated, Any
+
+import pydantic
+import torch
+from pydantic import AfterValidator, Field, PlainValidator, StrictBool, StrictInt, StrictStr
+
+from dtype_bridge.dtypes.errors import ArgumentError, suggest
+from dtype_bridge.models.plans.choices import choice_of
+from dtype_bridge.models.plans.entries import (
+    LayerPlan,
+    OperatorPlan,
+    Target,
+    as_target,
+    naming,
+    shown,
+)
+from dtype_bridge.models.plans.plan_file import FORMAT, VERSION
+from dtype_bridge.tensors.schemes import Scheme, as_scheme
+from dtype_bridge.tensors.storage import TORCH_DTYPES, format_of
+
+
+class _Fields(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: object) -> object:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"Unknown key {key!r}. {suggest(key, list(cls.model_fields))}")
+        return given
+
+
+class _SchemeFields(_Fields):
+    element: StrictStr
+    block: StrictInt | list[StrictInt] | None = None
+    scale: StrictStr = "float32"
+    global_scale: StrictBool | None = None
+    zero_point: StrictBool | None = None
+
+
+def _target(given: object) -> Target:
+    if isinstance(given, str):
+        return as_target(given)
+    if not isinstance(given, dict):
+        raise ValueError(f"It must be a string or an object, not {given!r:.80}.")
+    return Scheme(**_SchemeFields.model_validate(given).model_dump(exclude_unset=True))
+
+
+def _torch_dtype(name: object) -> torch.dtype:
+    if not isinstance(name, str) or format_of(name).name not in TORCH_DTYPES:
+        raise ValueError(f"It must be a dtype of torch's, not {name!r:.80}.")
+    return TORCH_DTYPES[format_of(name).name]
+
+
+def _ordered(span: tuple[float, ...]) -> tuple[float, ...]:
+    if span and not (len(span) == 2 and span[0] <= span[1]):
+        raise ValueError(f"It must be [low, high], not {list(span)!r:.80}.")
+    return span
+
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_Count = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+_Axis = Annotated[StrictInt, Field(gt=-64, lt=64)]
+_Number = Annotated[
+    float, Field(strict=True, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX, allow_inf_nan=False)
+]
+_Range = Annotated[tuple[_Number, ...], AfterValidator(_ordered)]
+_Target = Annotated[Target, PlainValidator(_target)]
+_Scheme = Annotated[Scheme, PlainValidator(lambda given: as_scheme(_target(given)))]
+_OperatorName = Annotated[str, Field(pattern=r":\w+#\d+$")]  # Such as block:add#0.
+
+
+class _OperatorFields(_Fields):
+    activations: _Scheme | None = None
+    scheme: _Scheme | None = None
+    reason: StrictStr = ""
+    input_ranges: tuple[_Range, ...] = ()
+    relu: StrictStr | None = None
+    sqnr: _Number | None = None
+
+
+class _LayerFields(_Fields):
+    scheme: _Target | None
+    activations: _Scheme | None = None
+    compute: StrictStr | None = None
+    scale_rule: StrictStr | None = None
+    group: StrictStr | None = None
+    reason: StrictStr = ""
+    input_range: _Range | None = None
+    norm: StrictStr | None = None
+    relu: StrictStr | None = None
+    sqnr: _Number | None = None
+    module: StrictStr
+    weight: StrictStr
+    type: StrictStr
+    shape: Annotated[tuple[_Count, ...], Field(max_length=64)]
+    dtype: Annotated[torch.dtype, PlainValidator(_torch_dtype)]
+    out_axes: tuple[_Axis, ...]
+    in_axis: _Axis
+    batch_dims: Annotated[StrictInt, Field(ge=0, le=1)] = 0
+    tied_to: StrictStr | None = None
+    bias_values: _Count = 0
+    bias_bytes: _Count = 0
+    held_bytes: _Count = 0
+
+
+class _PlanFields(_Fields):
+    layers: dict[str, _LayerFields]
+    operators: dict[_OperatorName, _OperatorFields] = {}
+    notes: tuple[StrictStr, ...] = ()
+    scheme: _Target | None = None
+    activations: _Scheme | None = None
+    skipped: tuple[StrictStr, ...] = ()
+    paths: dict[str, tuple[tuple[StrictStr, ...], ...]] = {}
+    other_bytes: _Count = 0
+
+
+def _layer_plan(fields: _LayerFields) -> LayerPlan:
+    options = {"scheme": fields.scheme, "compute": fields.compute, "scale_rule": fields.scale_rule}
+    entry = LayerPlan(**dict(fields) | choice_of(options))
+    if entry.scheme is not None and (len(entry.shape) < 2 or not entry.out_axes):
+        raise ArgumentError(f"It cannot be converted: {entry.reason or 'it has no two axes'}.")
+    if math.prod(entry.shape) >= 2**63 or entry.nbytes < 0:
+        raise ArgumentError("Its shape is larger than any tensor's.")
+    return entry
+
+
+def _first_problem(error: pydantic.ValidationError) -> str:
+    problem = error.errors()[0]
+    place = [shown(str(step)) for step in problem["loc"]]
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        message = "It is missing."
+    else:
+        message = f"{problem['msg']}, not {problem['input']!r:.80}."
+    return ": ".join([*place, message])
+
+
+def plan_fields(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of Plan, from a file's JSON."""
+    if content.pop("format", None) != FORMAT:
+        raise ArgumentError(f'This is no plan: it lacks "format": "{FORMAT}".')
+    if (version := content.pop("version", None)) not in (1, VERSION):
+        raise ArgumentError(f"This dtype_bridge reads versions 1 and {VERSION}, not {version!r}.")
+    try:
+        fields = _PlanFields.model_validate(content)
+    except pydantic.ValidationError as error:
+        raise ArgumentError(_first_problem(error)) from error
+    layers = {}
+    for name, layer in fields.layers.items():
+        with naming(f"layers: {shown(name)}"):
+            layers[name] = _layer_plan(layer)
+    operators = {name: OperatorPlan(**dict(each)) for name, each in fields.operators.items()}
+    return dict(fields) | {"layers": layers, "operators": operators}
