@@ -112,7 +112,7 @@ ALIASES = _rows(
     float8_e4m3fnu="ue4m3 e4m3fnu",
     float6_e2m3fn="e2m3 e2m3fn fp6_e2m3 float6e2m3fnx4",
     float6_e3m2fn="e3m2 e3m2fn fp6_e3m2 float6e3m2fnx4",
-    float4_e2m1fn="fp4 float4 e2m1 e2m1fn fp4x2 float4_e2m1 float4e2m1fnx2",
+    float4_e2m1fn="fp4 float4 e2m1 e2m1fn fp4x2 float4_e2m1 float4e2m1fnx2 float4_e2m1fnx2",
     bool="bool_ byte_boolean cudnn_data_byte_boolean",
     int64="long", int32="int", int16="short", int4="i4", uint4="u4",
 )

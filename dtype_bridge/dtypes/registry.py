@@ -99,12 +99,21 @@ def _search_registered(thing: object) -> Format | None:
     return None
 
 
-def _from_name(name: str, source: str) -> Format:
-    if source == "numpy" and re.fullmatch(r"[<>=|]?([A-Za-z]\d{0,2}|\?)", code := name.strip()):
-        import numpy  # Its codes count bytes: "f4" is float32.
+def _numpy_reading(name: str) -> object:
+    """Returns what NumPy makes of a name, or None. To it, "float" and "f8" are float64."""
+    import numpy
 
+    is_word = re.fullmatch(r"\w{3,}", clean(name)) is not None
+    is_code = re.fullmatch(r"[<>=|]?([A-Za-z]\d{0,2}|\?)", name) is not None
+    if is_code or is_word:
         with contextlib.suppress(TypeError):
-            return _resolve(numpy.dtype(code), "")
+            return numpy.dtype(name if is_code else clean(name))
+    return None
+
+
+def _from_name(name: str, source: str) -> Format:
+    if source == "numpy" and (dtype := _numpy_reading(name.strip())) is not None:
+        return _resolve(dtype, "")
     found = _search(name, source) if source in _registered else None
     if found := found or named(name, source) or _search_registered(name):
         return found

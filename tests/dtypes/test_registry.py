@@ -154,3 +154,16 @@ def test_library_type_behaves_as_a_function():
 )  # fmt: skip
 def test_numpys_codes_count_bytes(code, name):
     assert db.info(code, source="numpy").name == name
+
+
+@pytest.mark.parametrize(
+    "name", ["float", "int", "uint", "complex", "long", "intc", "half", "double", "ubyte", "f8", "i4"]
+)
+def test_a_name_from_numpy_means_what_numpy_says(name):
+    expected = np.dtype(name)
+    assert db.library_type(name, "numpy", source="numpy") == expected
+    assert db.library_type(f" {name} ", "numpy", source="numpy") == expected
+
+
+def test_tvm_s_name_for_packed_fp4():
+    assert db.library_type("float4_e2m1fnx2", "torch") == torch.float4_e2m1fn_x2
