@@ -1,4 +1,4 @@
-"""Rounding for the inputs beside llm-compressor's GPTQ, and what `models.fit` wins back.
+"""Our GPTQ beside llm-compressor's, and how much KL divergence `models.fit` removes.
 
 llm-compressor pins other versions of our test libraries, so it has an environment of its own:
 `python benchmarks/accuracy.py ITS_PYTHON`. Each trial is a process with one thread.
@@ -74,7 +74,7 @@ os._exit(0)
 
 
 def fitted(name: str) -> Iterator[list[str]]:
-    """With a quarter of the bytes between nvfp4 and fp8_row, measured on four windows."""
+    """Yields rows for `models.fit`, whose budget is a quarter of the way from nvfp4 to fp8_row."""
     from dtype_bridge import models
 
     wide = loaded(name)

@@ -23,7 +23,7 @@ print(graph.precompile("{gpu}", max_rows=4096), time.perf_counter() - start)
 
 
 def cached_call(scheme: str | None, gpu: str) -> list[str]:
-    """All of db.linear up to cuDNN's `execute`, on CPU tensors, beside a hand-written call."""
+    """Times db.linear up to cuDNN's `execute`, on CPU tensors, beside a hand-written call."""
     x, w = torch.randn(2, 256, 256, dtype=torch.bfloat16)
     a, b = [db.quantize(t, scheme) if scheme else t for t in (x, w)]
     plans: dict[object, object] = {}

@@ -1,6 +1,7 @@
-"""On a card: each operator against torch's own, and the Triton kernels against a copy.
+"""On a GPU: each operator against torch's own, and the Triton kernels against a copy.
 
-It needs torch alone. The times are of whole calls, one after another, so small ones show Python.
+It needs no benchmark extras. Whole calls are timed back to back, so small ones measure mostly
+Python's overhead.
 """
 
 import warnings
@@ -33,7 +34,7 @@ def native_schemes() -> list[str]:
 
 
 def matmuls(m: int, n: int, k: int) -> Rows:
-    """Narrow products are beside `scaled_mm`."""
+    """Yields the rows for one size. Quantized matmuls are compared with `scaled_mm`."""
     x, w, bias, size = random(m, k), random(n, k), random(n), f"{m} x {n} x {k}"
     for route in (None, "cudnn"):
         linear = partial(db.linear, route=route)
@@ -49,14 +50,14 @@ def matmuls(m: int, n: int, k: int) -> Rows:
 
 
 def weight_only(scheme: str, m: int) -> list[str]:
-    """The target is twice torch's bf16 at M = 1 for 4 bits."""
+    """Times the Triton matmul of bf16 inputs and a quantized weight against torch's bf16."""
     x, w = random(m, 8192), random(28672, 8192)
     ours = partial(db.linear, x, db.quantize(w, scheme), route="triton")
     return row(f"bf16 x {scheme}, M = {m}", ours, partial(functional.linear, x, w))
 
 
 def layers(scheme: str | None) -> Rows:
-    """Beside torch's operators in bf16."""
+    """Times the gated, residual and grouped layers against torch's operators in bf16."""
     narrow = partial(db.quantize, scheme=scheme) if scheme else lambda x, **_: x
     title = scheme or "bf16"
     x, gate, up, skip = random(4096, 4096), *random(2, 14336, 4096), random(4096, 14336)

@@ -1,7 +1,8 @@
 """Counts the instructions that the Triton kernels compile to, for each value. It needs no GPU.
 
-A count is the whole kernel over the values that one thread takes. The kernels have no loops. The
-division's subroutine for extreme values is left out, since ordinary values never enter it.
+A count is a kernel's instructions divided by the values that one thread handles. The kernels have
+no loops. The division's subroutine for extreme values is left out, since ordinary values never
+enter it.
 """
 
 import re
@@ -37,7 +38,7 @@ def instructions(kernel: Any) -> list[str]:
 
 
 def count(capability: int, scheme: str, columns: int = 4096, **options: Any) -> str:
-    """That of each pass. A star marks the card's own conversion."""
+    """Returns the count of each pass. A star marks the GPU's own conversion instruction."""
     counts = []
 
     def quantize(buffers: Buffers, job: Job) -> None:

@@ -19,7 +19,7 @@ from dtype_bridge import models
 
 
 def rounded_by_torchao(model: Any, scheme: str) -> Any:
-    """It has no weight-only configuration for MX, so its tensors are used directly throughout."""
+    """Returns a copy rounded by torchao's tensor classes: it has no weight-only config for MX."""
     model = copy.deepcopy(model)
     for layer in model.model.layers.modules():
         if isinstance(layer, nn.Linear):

@@ -1,4 +1,4 @@
-"""The CPU product of wide inputs and a narrow 14336 x 4096 weight, and quantizing that weight."""
+"""The CPU matmul with a quantized 14336 x 4096 weight, and the time to quantize that weight."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -25,7 +25,7 @@ print(max(0, status("VmHWM") - before - y.nbytes))
 
 
 def torchs_own(x: Tensor) -> dict[int, Work]:
-    """Its private weight-only kernels, by bits. Their speed does not depend on the codes."""
+    """Returns torch's private weight-only kernels, by bits. The codes do not affect their speed."""
     codes, aten = torch.randint(0, 16, (N, K), dtype=torch.int32), torch.ops.aten
     packed = aten._convert_weight_to_int4pack_for_cpu(codes, 1)
     groups, rows = torch.rand(K // 128, N, 2).to(x), torch.rand(N).to(x)

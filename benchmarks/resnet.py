@@ -13,7 +13,7 @@ from dtype_bridge import models
 
 
 def crops(*names: str) -> torch.Tensor:
-    """Eight from each photograph, normalised as for ImageNet."""
+    """Returns eight crops of each photograph, normalised as for ImageNet."""
     found = []
     for name in names:
         image = torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1) / 255

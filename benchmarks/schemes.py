@@ -22,7 +22,7 @@ print(db.quantize(x, "{0}").nbytes, peak() - before)
 
 
 def mover(nbytes: int) -> Work:
-    """Reads half of these bytes and writes the other half, into memory that is ready."""
+    """Returns a copy that reads half of `nbytes` and writes the other half, allocating nothing."""
     source, target = torch.ones(2, nbytes // 16, dtype=torch.int64)
     return lambda: target.copy_(source)
 

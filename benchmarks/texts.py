@@ -31,7 +31,7 @@ def loaded(name: str, dtype: str = "float32") -> Any:
 
 
 def windows(name: str, kind: str) -> list[Tensor]:
-    """Batches of one window of 512 tokens."""
+    """Returns batches that each hold one window of 512 tokens."""
     text, count = TEXTS[kind]
     tokens = AutoTokenizer.from_pretrained(name)(" ".join(text.split()), return_tensors="pt")
     return list(tokens.input_ids[0, : count * 512].view(count, 1, 512))
@@ -44,7 +44,7 @@ def perplexity(model: Any, batches: list[Tensor]) -> float:
 
 @torch.no_grad()
 def divergence(wide: Any, model: Any, batches: list[Tensor]) -> float:
-    """KL from the wide model, in nats a token."""
+    """Returns the KL divergence from the unquantized model, in nats per token."""
     total = 0.0
     for batch in batches:
         expected, found = (m(batch).logits.log_softmax(-1) for m in (wide, model))

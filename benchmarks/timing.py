@@ -10,7 +10,7 @@ Work = Callable[[], object]
 
 
 def race(*works: Work, rounds: int = 7, warm: int = 3, wait: Work = lambda: None) -> list[float]:
-    """Each one's seconds for a call: the median of rounds in which they take turns."""
+    """Returns each work's seconds per call: the median of rounds in which they take turns."""
 
     def timed(work: Work, calls: int) -> float:
         wait()
@@ -29,7 +29,7 @@ def race(*works: Work, rounds: int = 7, warm: int = 3, wait: Work = lambda: None
 
 
 def in_new_process(code: str, python: str = sys.executable) -> list[float]:
-    """The numbers on the last line that it prints."""
+    """Runs the code in a new process, and returns the numbers on the last line that it prints."""
     done = subprocess.run([python, "-c", code], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])

@@ -74,7 +74,7 @@ def support() -> str:
 
 
 def accuracies() -> list[tuple[str, float, float]]:
-    """Each scheme's bits for a value, and its SQNR on Gaussian data."""
+    """Returns each scheme's name, bits per value and SQNR on Gaussian data."""
     x = torch.randn(1024, 4096, generator=torch.Generator().manual_seed(0))
     tried = {name: db.quantize(x, name) for name in PRESETS}
     tried |= {f"{s}, search": db.quantize(x, s, scale_rule="search") for s in ("mxfp4", "nvfp4")}

@@ -1,4 +1,4 @@
-"""A cuDNN graph of your own: an NVFP4 product, then a bias and a clamp. It compiles with no GPU."""
+"""A cuDNN graph of your own: an NVFP4 matmul, then a bias and a clamp. It compiles with no GPU."""
 
 import torch
 
@@ -10,7 +10,7 @@ w = db.quantize(torch.randn(128, 256, device=device), "nvfp4")
 bias = torch.randn(1, 1, 128, device=device)
 
 graph = db.pygraph(None if device == "cuda" else "b200")
-product = db.cudnn_matmul(graph, x, w.mT, names=("x", "w"))  # With its scales, in whole tiles.
+product = db.cudnn_matmul(graph, x, w.mT, names=("x", "w"))  # Also adds the swizzled scales.
 biased = graph.add(product, db.cudnn_tensor(graph, bias, "bias"))
 y = graph.relu(biased, lower_clip=0.0, upper_clip=6.0)
 y.set_output(True).set_data_type(db.library_type("bf16")).set_name("y")

@@ -1,4 +1,4 @@
-"""The main job: torch tensors to FP8, cuDNN graphs on them, and what each card makes of those."""
+"""Quantizes tensors to FP8, builds cuDNN graphs on them, and checks how each GPU would run them."""
 
 import torch
 from torch.nn import functional

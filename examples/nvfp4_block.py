@@ -1,6 +1,6 @@
 """A transformer block with experts, in NVFP4 from input to output, beside the same in float64.
 
-It runs on the CPU, and says how each step would run on two cards. That takes libcuda.
+It runs on the CPU, and says how each step would run on two GPUs. That needs libcuda.
 """
 
 from collections.abc import Callable

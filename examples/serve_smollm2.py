@@ -1,4 +1,4 @@
-"""SmolLM2 in FP8: it generates here, and its kernels are compiled for cards that are not here.
+"""SmolLM2 in FP8: generates text on this machine, then precompiles kernels for an H100 and a B200.
 
 `python serve_smollm2.py [MOST_ROWS]`. It needs transformers and libcuda. Run it twice: the second
 run takes every kernel from the cache.

@@ -1,4 +1,4 @@
-"""An NVFP4 MLP shared between processes: `torchrun --nproc-per-node 2 tensor_parallel.py`."""
+"""An NVFP4 MLP sharded across processes: `torchrun --nproc-per-node 2 tensor_parallel.py`."""
 
 import torch
 from torch import distributed
