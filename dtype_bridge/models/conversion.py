@@ -1,4 +1,4 @@
-"""convert and restore."""
+"""Converts a model's layers in place, and restores them."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -7,7 +7,7 @@ from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call
-from dtype_bridge.models.calibration.hessians import parts_for_inputs
+from dtype_bridge.models.calibration.hessians import gptq_parts
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.plan import plan as make_plan
@@ -30,7 +30,7 @@ def convert(
     """Converts the model in place, and returns it.
 
     In place of a plan, give a scheme or a dtype, and any options of `models.plan`. With `batches`,
-    which are as in `calibrate`, each weight is rounded for the inputs that it sees.
+    which are as in `calibrate`, the weights are quantized by GPTQ.
     """
     if not isinstance(plan, Plan):
         plan = make_plan(model, plan, **options)
@@ -41,13 +41,13 @@ def convert(
     if batches is None:
         install(survey, plan, layers, PartMaker(survey, layers))
     else:
-        parts = parts_for_inputs(survey, layers, Batches(model, batches, run, across_ranks))
+        parts = gptq_parts(survey, layers, Batches(model, batches, run, across_ranks))
         install(survey, plan, layers, parts.__getitem__)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Makes the layers ordinary again, holding the decoded weights, and returns the model."""
+    """Makes the layers ordinary again, holding the dequantized weights, and returns the model."""
     survey = Survey(model)
     install(survey, Plan(layers={}), {}, PartMaker(survey, {}), restored=survey.aliases)
     return model

@@ -1,4 +1,4 @@
-"""Ctrl-C."""
+"""Delays Ctrl-C while a change must not stop halfway."""
 
 import contextlib
 import signal
@@ -9,16 +9,15 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Holds Ctrl-C back, so that it cannot leave a model or a folder half changed."""
-    if threading.current_thread() is not threading.main_thread() or not signal.getsignal(
-        signal.SIGINT
-    ):
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or not signal.getsignal(signal.SIGINT):
         yield
         return
     pending = []
-    before = signal.signal(signal.SIGINT, lambda *_: pending.append(True))
+    previous_handler = signal.signal(signal.SIGINT, lambda *_: pending.append(True))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous_handler)
     if pending:
         signal.raise_signal(signal.SIGINT)

@@ -9,7 +9,7 @@ from typing import Any
 from dtype_bridge.dtypes.errors import ArgumentError
 
 PathLike = str | os.PathLike[str]
-_LARGEST = 256 << 20
+_MAX_BYTES = 256 << 20
 
 
 def as_path(path: PathLike) -> Path:
@@ -18,30 +18,32 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _refuse_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns a JSON object as a dict. A key may be repeated only with the same value."""
+    content: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) is not value and found[key] != value:
+        first = content.setdefault(key, value)
+        if first is not value and first != value:
             raise ValueError(f"{key!r} is given twice")
-    return found
+    return content
 
 
 def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ArgumentError(f"There is no file {path}.")
-    if path.stat().st_size > _LARGEST:
-        raise ArgumentError(f"{path} is larger than {_LARGEST >> 20} MiB, the limit for JSON.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise ArgumentError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, the limit for JSON.")
     try:
-        found = json.loads(path.read_bytes(), object_pairs_hook=_unique)
+        content = json.loads(path.read_bytes(), object_pairs_hook=_refuse_conflicts)
     except (ValueError, RecursionError) as error:
         raise ArgumentError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(found, dict):
-        raise ArgumentError(f"{path} must hold a JSON object, not a {type(found).__name__}.")
-    return found
+    if not isinstance(content, dict):
+        raise ArgumentError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A failure leaves the old file as it was."""
+    """Writes the file atomically: a failure leaves the old file as it was."""
     path = path.resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

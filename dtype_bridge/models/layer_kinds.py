@@ -1,8 +1,9 @@
 """The kinds of layer: where each keeps its weight, and which operator it runs."""
 
 import functools
+import typing
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,14 +17,21 @@ from dtype_bridge._compat.torch import (
 )
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.functional import conv, conv_transpose, linear, matmul
+from dtype_bridge.graphs.runtime.dispatch import Result
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.schemes import Scheme
 
-# From a layer and its arguments to the input as the operator takes it, and that operator.
-Bind = Callable[..., tuple[Tensor, Callable[..., Tensor]]]
+Convolution = (
+    nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+)
+# The input as the operator takes it, and that operator with the layer's options filled in.
+Bound = tuple[Tensor, Callable[..., Result]]
+Bind = Callable[..., Bound]  # It takes a layer and the arguments of its forward.
 
 
 class Kind(NamedTuple):
+    """Where a kind of layer keeps its weights, what their axes are, and how it is run."""
+
     out_axes: tuple[int, ...]
     in_axis: int
     bind: Bind | None = None
@@ -36,23 +44,28 @@ class Kind(NamedTuple):
         return self.bind is not None or self.batch_dims > 0
 
     def axis(self, scheme: Scheme, rank: int) -> Axis:
-        """Blocks run along the input channels, and a row is all that one output reads."""
-        outputs = [axis % rank for axis in self.out_axes]
+        """Returns the axis, or axes, along which a weight of this rank is quantized.
+
+        Blocks run along the input channels, and a row is all that one output reads.
+        """
+        out_axes = [axis % rank for axis in self.out_axes]
         if scheme.block == (-1,):
-            return tuple([axis for axis in range(rank) if axis not in outputs])
-        return (outputs[-1], self.in_axis) if len(scheme.block) == 2 else self.in_axis
+            return tuple([axis for axis in range(rank) if axis not in out_axes])
+        if len(scheme.block) == 2:
+            return out_axes[-1], self.in_axis
+        return self.in_axis
 
 
-def _linear(layer: Any, x: Tensor) -> Any:
+def _linear(layer: nn.Module, x: Tensor) -> Bound:
     return x, linear
 
 
-def _matmul(layer: Any, x: Tensor) -> Any:
+def _matmul(layer: nn.Module, x: Tensor) -> Bound:
     return x, matmul
 
 
-def _conv(layer: Any, x: Tensor) -> Any:
-    padding = layer.padding
+def _conv(layer: Convolution, x: Tensor) -> Bound:
+    padding: str | int | tuple[int, ...] = layer.padding
     if layer.padding_mode != "zeros":
         x = functional.pad(x, padding_of(layer), layer.padding_mode)
         padding = 0
@@ -61,22 +74,22 @@ def _conv(layer: Any, x: Tensor) -> Any:
     )
 
 
-def _conv_transpose(layer: Any, x: Tensor, output_size: list[int] | None = None) -> Any:
+def _conv_transpose(layer: Convolution, x: Tensor, output_size: list[int] | None = None) -> Bound:
     return x, functools.partial(
         conv_transpose,
         stride=layer.stride,
-        padding=layer.padding,
+        padding=typing.cast(tuple[int, ...], layer.padding),  # These layers take no string.
         groups=layer.groups,
         output_padding=output_padding_of(layer, x, output_size),
         dilation=layer.dilation,
     )
 
 
-LINEAR = Kind((0,), 1, _linear)
-CONV = Kind((0,), 1, _conv)
-CONV_TRANSPOSE = Kind((1,), 0, _conv_transpose)
-EMBEDDING = Kind((0,), 1)
-EXPERTS = Kind((0, 1), 2, None, ("gate_up_proj", "down_proj"), 1)
+LINEAR = Kind(out_axes=(0,), in_axis=1, bind=_linear)
+CONV = Kind(out_axes=(0,), in_axis=1, bind=_conv)
+CONV_TRANSPOSE = Kind(out_axes=(1,), in_axis=0, bind=_conv_transpose)
+EMBEDDING = Kind(out_axes=(0,), in_axis=1)
+EXPERTS = Kind(out_axes=(0, 1), in_axis=2, weights=("gate_up_proj", "down_proj"), batch_dims=1)
 TRANSPOSED_EXPERTS = EXPERTS._replace(out_axes=(0, 2), in_axis=1)
 
 # Another library's class goes by its name, so that the library need not be imported.
@@ -85,7 +98,7 @@ _KINDS: dict[type | str, Kind] = {
     nn.Embedding: EMBEDDING,
     **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], CONV),
     **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], CONV_TRANSPOSE),
-    hf.CONV1D_CLASS: Kind((1,), 0, _matmul),
+    hf.CONV1D_CLASS: Kind(out_axes=(1,), in_axis=0, bind=_matmul),
     hf.LLAMA4_EXPERTS_CLASS: TRANSPOSED_EXPERTS,
 }
 
@@ -94,28 +107,40 @@ def _listed(cls: type) -> Kind | None:
     return _KINDS.get(cls) or _KINDS.get(f"{cls.__module__}.{cls.__qualname__}")
 
 
+def _listed_base(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if _listed(base)), None)
+
+
 def listed_kind(cls: type) -> Kind | None:
-    return next(filter(None, map(_listed, cls.__mro__)), None)
+    """Returns the kind of the class, or of its nearest base that has one."""
+    base = _listed_base(cls)
+    return None if base is None else _listed(base)
 
 
 def kind_of(layer: nn.Module) -> Kind | None:
-    """transformers marks the experts of every family but Llama 4 with the same attributes."""
-    flags, kind = vars(layer), listed_kind(type(layer))
-    if kind is not None or not flags.keys() >= hf.EXPERT_FLAGS:
+    """Returns the layer's kind, or None if it is no layer that can be converted."""
+    kind = listed_kind(type(layer))
+    if kind is not None:
         return kind
-    kind = TRANSPOSED_EXPERTS if flags["is_transposed"] else EXPERTS
-    kind = kind if flags["has_gate"] else kind._replace(weights=("up_proj", "down_proj"))
+    # transformers marks the experts of every family but Llama 4 with the same attributes.
+    attributes = vars(layer)
+    if not attributes.keys() >= hf.EXPERT_FLAGS:
+        return None
+    kind = TRANSPOSED_EXPERTS if attributes["is_transposed"] else EXPERTS
+    if not attributes["has_gate"]:
+        kind = kind._replace(weights=("up_proj", "down_proj"))
     return kind if all(name in parameters_of(layer) for name in kind.weights) else None
 
 
-def is_stock(cls: Any) -> bool:
+def is_stock(cls: type[nn.Module]) -> bool:
     """Whether we know what the class computes, so that our operators may stand in for it."""
-    base, kind = next(filter(_listed, cls.__mro__), None), listed_kind(cls)
+    kind = listed_kind(cls)
     if kind is None:
         return hf.has_stock_experts_forward(cls)
-    return (kind is EMBEDDING or kind.takes_inputs) and all(
-        getattr(cls, name, None) is getattr(base, name, None) for name in COMPUTING_METHODS
-    )
+    if kind is not EMBEDDING and not kind.takes_inputs:
+        return False
+    base = _listed_base(cls)
+    return all(getattr(cls, name, None) is getattr(base, name, None) for name in COMPUTING_METHODS)
 
 
 def register_layer(
@@ -125,10 +150,10 @@ def register_layer(
     out_axis: int | Sequence[int] = 0,
     in_axis: int = -1,
 ) -> None:
-    """Lets `plan` and `convert` store this class's weight, or weights, narrow.
+    """Lets `plan` and `convert` quantize this class's weight, or weights.
 
-    The class's own forward runs, and gets the decoded values when it reads the weight. Blocks run
-    along `in_axis`. A `_row` scheme has one scale for each index of `out_axis`.
+    The class's own forward runs, and gets the dequantized values when it reads the weight. Blocks
+    run along `in_axis`. A `_row` scheme has one scale for each index of `out_axis`.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ArgumentError(f"register_layer takes a subclass of nn.Module, not {cls!r}.")
@@ -138,4 +163,4 @@ def register_layer(
         raise ArgumentError(f"weight names one parameter or several, not {weight!r}.")
     if not outputs or any(type(n) is not int for n in (*outputs, in_axis)) or in_axis in outputs:
         raise ArgumentError(f"out_axis={out_axis!r} and in_axis={in_axis!r} must be distinct axes.")
-    _KINDS[cls] = Kind(outputs, in_axis, None, weights)
+    _KINDS[cls] = Kind(out_axes=outputs, in_axis=in_axis, weights=weights)

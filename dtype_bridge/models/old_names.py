@@ -16,8 +16,14 @@ _MOVED = {
 
 
 def register() -> None:
-    """pickle imports the package first, and then finds the old module among those loaded."""
+    """Makes each old module importable, as an alias of the new one.
+
+    pickle imports the package first, and then finds the old module among those loaded.
+    """
     for old, new in _MOVED.items():
-        alias = sys.modules[f"{__package__}.{old}"] = ModuleType(f"{__package__}.{old}")
-        current = vars(importlib.import_module(f"{__package__}.{new}"))
-        vars(alias).update({name: value for name, value in current.items() if name[:2] != "__"})
+        alias = ModuleType(f"{__package__}.{old}")
+        sys.modules[alias.__name__] = alias
+        current = importlib.import_module(f"{__package__}.{new}")
+        for name, value in vars(current).items():
+            if not name.startswith("__"):
+                setattr(alias, name, value)

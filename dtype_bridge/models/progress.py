@@ -5,10 +5,15 @@ import sys
 from collections.abc import Callable, Iterator
 
 
+def _is_interactive() -> bool:
+    is_terminal = bool(sys.stderr and sys.stderr.isatty())
+    return is_terminal or "ipykernel" in sys.modules
+
+
 @contextlib.contextmanager
 def progress(title: str, total: int | None, wanted: bool = True) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each step."""
-    if not (wanted and ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules)):
+    """Yields the function to call after each step."""
+    if not (wanted and _is_interactive()):
         yield lambda: None
         return
     from rich.console import Console

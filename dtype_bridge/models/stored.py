@@ -13,6 +13,7 @@ from dtype_bridge._compat.torch import (
     children_of,
     parameters_of,
 )
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.tensors.base import TENSORS, tensors_of
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
@@ -29,20 +30,21 @@ _STATE_VERSION = 3  # Of the state dict. Version 2 added the scheme, and 3 swizz
 
 
 def slot(name: str) -> str:
-    """The child that holds what is stored for a weight, for its `input_slot` or for the "norm"."""
+    """Returns the name of the child that stores a weight, its `input_slot` or the "norm"."""
     return f"stored_{name}"
 
 
 def input_slot(weight: str) -> str:
+    """Returns the name under which the static scales of this weight's input are stored."""
     return "input" if weight == "weight" else f"{weight}_input"
 
 
-def plans_of(layer: nn.Module) -> dict[str, Any]:
+def plans_of(layer: nn.Module) -> dict[str, LayerPlan]:
     return vars(layer).get(PLANS, {})
 
 
-def held(layer: nn.Module, weight: str) -> Any:
-    """The weight as the layer holds it: a Parameter, a StoredWeight or, if it is computed, None."""
+def held(layer: nn.Module, weight: str) -> "nn.Parameter | StoredWeight | None":
+    """Returns the weight as the layer holds it, or None if the layer computes it."""
     stored = children_of(layer).get(slot(weight))
     return stored if isinstance(stored, StoredWeight) else parameters_of(layer).get(weight)
 
@@ -54,7 +56,8 @@ class Stored(ModuleWithStorageHooks, state_version=_STATE_VERSION):
 
     def __init__(self, dtype: torch.dtype, scheme: Scheme | None = None, **buffers: Tensor) -> None:
         super().__init__()
-        self.dtype, self.scheme = dtype, scheme
+        self.dtype = dtype
+        self.scheme = scheme
         self.trainable = True  # Whether the weight that `restore` makes requires a gradient.
         for name, tensor in buffers.items():
             self.register_buffer(name, as_bytes(tensor))
@@ -98,18 +101,20 @@ class Stored(ModuleWithStorageHooks, state_version=_STATE_VERSION):
             state[prefix + _SCHEME] = torch.tensor(text, dtype=torch.uint8, device="cpu")
 
     def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
-        """Half of another scheme's tensors would fit, so it is all of them or none."""
+        """Loads all of the tensors or none, since half of another scheme's would fit."""
         given = {key[len(prefix) :]: t for key, t in state.items() if key.startswith(prefix)}
         metadata, *_, errors = report
-        stated = given.pop(_SCHEME, None)
-        found, wanted = _summary(given), _summary(self.tensors())
-        if found == wanted and stated is not None and self.scheme is not None:
-            found, wanted = bytes(stated.tolist()).decode(errors="replace"), self._scheme_text()
+        given_scheme = given.pop(_SCHEME, None)
+        theirs = _summary(given)
+        ours = _summary(self.tensors())
+        if theirs == ours and given_scheme is not None and self.scheme is not None:
+            theirs = bytes(given_scheme.tolist()).decode(errors="replace")
+            ours = self._scheme_text()
         if metadata.get("version", 1) > _STATE_VERSION:
             errors.append(f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it.")
-        elif given and found != wanted:
+        elif given and theirs != ours:
             errors.append(
-                f"{prefix[:-1]} holds {wanted}, but the state dict has {found}. "
+                f"{prefix[:-1]} holds {ours}, but the state dict has {theirs}. "
                 "Convert the model with the plan that the state dict was made with."
             )
         else:
@@ -129,22 +134,28 @@ class StoredWeight(Stored):
     def __init__(self, q: QuantizedTensor, swizzled: bool = False) -> None:
         """It holds the layout that the layer's kernel reads, so no second copy can go stale."""
         q = retiled(q, q.ndim - 2 if swizzled else None)
-        # Narrow tensors are kept as bytes, so their names say what they hold.
-        element, scale = format_of(q.scheme.element), format_of(q.scheme.scale)
+        # Low-precision tensors are kept as bytes, so their names say what they hold.
+        element = format_of(q.scheme.element)
+        scale = format_of(q.scheme.scale)
         scale_name = f"scale_{scale.name}{_TILES if swizzled else ''}"
         names = f"data_{element.name}", scale_name, *TENSORS[2:]
         pairs = zip(names, tensors_of(q), strict=True)
         super().__init__(q.dtype, q.scheme, **{name: t for name, t in pairs if t is not None})
         self.names = names
-        self.shape, self.axis = tuple(q.shape), q.axis
+        self.shape = tuple(q.shape)
+        self.axis = q.axis
+
+    @property
+    def _scale_name(self) -> str:
+        return self.names[1]
 
     @property
     def swizzled(self) -> bool:
-        return self.names[1].endswith(_TILES)
+        return self._scale_name.endswith(_TILES)
 
     def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
         """The scales may come in the other layout: from an earlier version, or another plan."""
-        own_name = prefix + self.names[1]
+        own_name = prefix + self._scale_name
         other_name = own_name.removesuffix(_TILES) if self.swizzled else own_name + _TILES
         if other_name in state and can_swizzle(self.scheme):
             own, scale = self.quantized(), state[other_name]
@@ -155,8 +166,9 @@ class StoredWeight(Stored):
         super().load_tensors(state, prefix, *report)
 
     def quantized(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
-        held: Any = buffers_of(self)
-        data, scale, global_scale, zero_point = [held.get(name) for name in self.names]
+        buffers = buffers_of(self)
+        data, scale, global_scale, zero_point = [buffers.get(name) for name in self.names]
+        assert data is not None and scale is not None
         element = holder(format_of(self.scheme.element))
         spec = QuantizedSpec(
             self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, self.swizzled

@@ -3,7 +3,7 @@
 Whatever such a class adds is named `_dtype_bridge_...`, so that it hides nothing of the user's.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex
 
 from torch import nn
 
@@ -19,31 +19,38 @@ class Derived(nn.Module):
         """The user's class is not told of these subclasses: it may register or refuse them."""
 
     @classmethod
-    def _dtype_bridge_members(cls, base: type[nn.Module], *details: Any) -> dict[str, Any]:
+    def _dtype_bridge_members(cls, base: type[nn.Module], *details: str) -> dict[str, Any]:
+        """Returns the attributes to add to the subclass of `base`."""
         return {}
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _blank, _construction(type(self)), self.__getstate__()
 
 
-_classes: dict[tuple[Any, ...], type] = {}
+_classes: dict[tuple[object, ...], type[nn.Module]] = {}
 
 
-def derived(role: type[Derived], base: Any, *details: Any) -> Any:
-    if (origin := (role, base, *details)) not in _classes:
+def derived(role: type[Derived], base: type[nn.Module], *details: str) -> type[nn.Module]:
+    """Returns the subclass of `base` that has this role. Each is made once."""
+    origin = (role, base, *details)
+    if origin not in _classes:
         members = {"_dtype_bridge_origin": origin, "__module__": base.__module__}
         members |= role._dtype_bridge_members(base, *details)
-        name = members.pop("__name__", base.__name__)
+        name = str(members.pop("__name__", base.__name__))
         _classes.setdefault(origin, type(name, (role, base), members))
     return _classes[origin]
 
 
-def _base_of(cls: Any) -> Any:
-    """None for a class that is not derived, or is a subclass of a derived one."""
-    return vars(cls).get("_dtype_bridge_origin", (None, None))[1]
+def _base_of(cls: type) -> type[nn.Module] | None:
+    """Returns the class that `derived` made this one from, or None if it did not make it."""
+    origin = vars(cls).get("_dtype_bridge_origin")
+    if origin is None:
+        return None
+    _, base, *_ = origin
+    return base
 
 
-def _construction(cls: Any) -> tuple[Any, ...]:
+def _construction(cls: type[Derived]) -> tuple[Any, ...]:
     """A derived class has no name that pickle could find, so it is stored as how to make it.
 
     That is the arguments of `derived`, with a base that is itself derived stored in the same way.
@@ -53,13 +60,13 @@ def _construction(cls: Any) -> tuple[Any, ...]:
     return role, stored_base, *details
 
 
-def _constructed(role: type[Derived], stored_base: Any, *details: Any) -> Any:
+def _constructed(role: type[Derived], stored_base: Any, *details: str) -> type[nn.Module]:
     base = _constructed(*stored_base) if isinstance(stored_base, tuple) else stored_base
     return derived(role, base, *details)
 
 
-def _blank(*construction: Any) -> Any:
-    """Pickles name this function."""
+def _blank(*construction: Any) -> nn.Module:
+    """Returns an empty instance of a derived class. Pickles name this function."""
     return object.__new__(_constructed(*construction))
 
 
@@ -75,9 +82,9 @@ def revert(module: Derived) -> None:
     module.__class__ = module._dtype_bridge_origin[1]
 
 
-def shallow_copy(module: nn.Module, cls: type | None = None) -> Any:
-    """Another module with the same tensors and children, which can be replaced in it alone."""
-    twin: Any = object.__new__(cls or type(module))
+def shallow_copy(module: nn.Module, cls: type[nn.Module] | None = None) -> nn.Module:
+    """Returns a module with the same tensors and children, which can be replaced in it alone."""
+    twin = object.__new__(cls or type(module))
     vars(twin).update(vars(module))
     for table in MODULE_TABLES:
         vars(twin)[table] = dict(getattr(module, table).items())

@@ -37,7 +37,7 @@ def correlated(*shape):
     ],
 )
 @torch.no_grad()
-def test_batches_bring_a_layer_closer_on_new_inputs(make, shape, scheme):
+def test_gptq_brings_a_layer_closer_on_new_inputs(make, shape, scheme):
     layer, x = make(), correlated(*shape)
     plain, ours = (
         models.convert(copy.deepcopy(layer), scheme, batches=b)
@@ -50,13 +50,13 @@ def test_batches_bring_a_layer_closer_on_new_inputs(make, shape, scheme):
 @pytest.mark.parametrize("scheme", PRESETS)
 @pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
 @torch.no_grad()
-def test_batches_help_a_convolution_in_every_scheme(kind, scheme):
+def test_gptq_helps_a_convolution_in_every_scheme(kind, scheme):
     layer, x = kind(32, 8, 2, 2), correlated(500, 32, 4)
     plain, ours = (models.convert(copy.deepcopy(layer), scheme, batches=b) for b in (None, [x]))
     assert sqnr(layer(x), ours(x)) > sqnr(layer(x), plain(x)) + 3
 
 
-def test_few_tokens_do_no_harm():
+def test_few_tokens_are_no_worse_than_rounding_to_nearest():
     layer, x = nn.Linear(256, 64), torch.randn(999, 256)
     plain, ours = (
         models.convert(copy.deepcopy(layer), "nvfp4", batches=b) for b in (None, [x[:8]])
@@ -68,12 +68,14 @@ def test_hessians_are_shared_and_few_are_held_at_once(monkeypatch):
     model, batches, held = llama(), list(torch.randint(96, (3, 2, 32))), []
     expected = models.convert(copy.deepcopy(model), "nvfp4", batches=batches).state_dict()
     collect = hessians._Collector.collect
-    monkeypatch.setattr(hessians, "_LEAST_ROOM", 10 * 4 * 128**2)  # One block's, were none shared.
+    monkeypatch.setattr(
+        hessians, "_MIN_ROUND_BYTES", 10 * 4 * 128**2
+    )  # One block's, were none shared.
     monkeypatch.setattr(
         hessians._Collector, "collect", lambda *a: held.append(collect(*a)) or held[-1]
     )
     models.convert(model, "nvfp4", batches=iter(batches))
-    assert [sorted(map(len, found.sums)) for found in held] == [[1, 1, 2, 3]] * 2
+    assert [sorted(map(len, one_round.sums)) for one_round in held] == [[1, 1, 2, 3]] * 2
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
@@ -114,24 +116,26 @@ def test_two_ranks_round_as_one_process_with_all_the_batches(tmp_path):
 def test_compare_gives_what_torch_computes_and_ranks_the_layers():
     model, tokens = llama(), torch.randint(96, (8, 64))
     mask = (torch.arange(64) < 50).expand(8, 64)
-    narrow = models.convert(
+    quantized = models.convert(
         copy.deepcopy(model), "int8_row", overrides={"1.mlp.down_proj": "mxfp4"}
     )
     batches = [
         {"input_ids": t, "attention_mask": m}
         for t, m in zip(tokens.chunk(2), mask.chunk(2), strict=True)
     ]
-    report = models.compare(model, narrow, batches)
-    exact, found = (m(tokens).logits[mask].detach().double() for m in (model, narrow))
-    kl = functional.kl_div(found.log_softmax(1), exact.softmax(1), reduction="batchmean").item()
-    assert (report.kl, report.sqnr) == pytest.approx((kl, sqnr(exact, found)), rel=0.01)
-    assert report.top1 == (exact.argmax(1) == found.argmax(1)).double().mean()
-    worst, harm = next(iter(report.layers.items()))
-    assert (worst, harm) == ("model.layers.1.mlp.down_proj", pytest.approx(kl, rel=0.3))
+    report = models.compare(model, quantized, batches)
+    exact, approximate = (m(tokens).logits[mask].detach().double() for m in (model, quantized))
+    kl = functional.kl_div(
+        approximate.log_softmax(1), exact.softmax(1), reduction="batchmean"
+    ).item()
+    assert (report.kl, report.sqnr) == pytest.approx((kl, sqnr(exact, approximate)), rel=0.01)
+    assert report.top1 == (exact.argmax(1) == approximate.argmax(1)).double().mean()
+    worst, worst_kl = next(iter(report.layers.items()))
+    assert (worst, worst_kl) == ("model.layers.1.mlp.down_proj", pytest.approx(kl, rel=0.3))
     assert worst in str(report) and all(p.grad is None for p in model.parameters())
 
 
-def test_fit_widens_the_layer_that_moves_the_output_most():
+def test_fit_gives_more_bits_to_the_layer_that_moves_the_output_most():
     layers = {name: nn.Linear(64, 64) for name in "abc"}
     model = Function(lambda self, x: self.a(x) + 5 * self.b(x) + self.c(x) / 5, **layers)
     small, large = (models.plan(model, scheme).nbytes for scheme in ("nvfp4", "fp8_row"))
@@ -157,7 +161,7 @@ def test_fit_keeps_fused_layers_together():
 
 
 @pytest.mark.driver
-def test_check_gives_each_layers_verdict_and_checks_a_problem_once(monkeypatch):
+def test_check_gives_each_layers_support_and_checks_a_problem_once(monkeypatch):
     model, calls, check = llama().bfloat16(), [], db.Graph.check
     monkeypatch.setattr(db.Graph, "check", lambda *a: calls.append(1) or check(*a))
     weight_only = models.plan(model, "fp8_row").check("h100")
@@ -182,8 +186,8 @@ def test_padding_does_not_reach_the_experts_or_layers_with_flattened_tokens(fami
 
 
 def test_compare_never_gives_a_perfect_score_by_default():
-    wide, x = nn.Sequential(nn.Linear(64, 1)), torch.randn(8, 64)
-    found = models.compare(wide, models.convert(copy.deepcopy(wide), "nvfp4"), x)
-    assert math.isnan(found.kl) and math.isnan(found.top1) and "n/a" in repr(found)
+    reference, x = nn.Sequential(nn.Linear(64, 1)), torch.randn(8, 64)
+    report = models.compare(reference, models.convert(copy.deepcopy(reference), "nvfp4"), x)
+    assert math.isnan(report.kl) and math.isnan(report.top1) and "n/a" in repr(report)
     with pytest.raises(db.ArgumentError, match="same model"):
-        models.compare(wide, wide, x)
+        models.compare(reference, reference, x)

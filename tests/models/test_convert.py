@@ -54,7 +54,7 @@ def test_inputs_are_quantized_on_the_fly(make, shape, axis, scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_an_embedding_decodes_the_rows_it_is_asked_for(scheme):
+def test_an_embedding_dequantizes_the_rows_it_is_asked_for(scheme):
     table, indices = nn.Embedding(150, 40), torch.tensor([[149, 0], [130, 7]])
     expected = db.quantize(table.weight, scheme).dequantize()[indices]
     assert torch.equal(models.convert(table, scheme, embeddings=True)(indices), expected)
@@ -74,12 +74,12 @@ def test_a_plain_dtype_casts_the_layers_and_leaves_the_norms():
 def test_compute_follows_the_input_and_defers_to_autocast():
     layer, x = nn.Linear(32, 8), torch.randn(4, 32)
     default = models.convert(copy.deepcopy(layer), "fp8")
-    narrow = models.convert(layer, "fp8", compute="fp16")
+    quantized = models.convert(layer, "fp8", compute="fp16")
     assert default(x.half()).dtype == torch.float16
-    assert torch.equal(narrow(input=x), default(x.half()).float())
+    assert torch.equal(quantized(input=x), default(x.half()).float())
     expected = default(x.bfloat16())
     with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(narrow(x), expected)
+        assert torch.equal(quantized(x), expected)
 
 
 def converted(kind):

@@ -132,7 +132,7 @@ def test_what_we_cannot_represent_is_refused_by_name(config, message):
 @pytest.mark.outside_data
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("file", "values", "width", "narrow", "wide"),
+    ("file", "values", "width", "quantized", "unquantized"),
     [
         ("fp8_qwen3_30b_a3b", 48 * 128 * 3 * 2048 * 768, 1 + 4 / 128**2, "q_proj", "lm_head"),
         ("fp8_deepseek_v3_2", 58 * 256 * 3 * 7168 * 2048, 1 + 1 / 128**2, "wq_b", "weights_proj"),
@@ -160,7 +160,9 @@ def test_what_we_cannot_represent_is_refused_by_name(config, message):
         ),
     ],
 )
-def test_published_models_are_planned_with_their_experts(file, values, width, narrow, wide):
+def test_published_models_are_planned_with_their_experts(
+    file, values, width, quantized, unquantized
+):
     if not (path := CONFIGS / f"{file}.json").exists():
         pytest.skip("needs the collected Hugging Face configs, which are kept outside")
     plan = models.Plan.from_hf_config(
@@ -168,7 +170,7 @@ def test_published_models_are_planned_with_their_experts(file, values, width, na
     )
     experts = sum(entry.nbytes for entry in plan.layers.values() if entry.batch_dims)
     assert experts == pytest.approx(values * width, rel=0.002)
-    for leaf, expected in ((narrow, {True}), (wide, {False})):
+    for leaf, expected in ((quantized, {True}), (unquantized, {False})):
         assert {e.is_quantized for n, e in plan.layers.items() if n.endswith(leaf)} == expected
 
 
@@ -180,8 +182,8 @@ def test_a_config_names_layers_as_they_are_on_disk_or_in_vllm():
     skipped = {"quant_algo": "NVFP4", "ignore": ["model.layers.0.block_sparse_moe*"]}
     assert schemes("Mixtral", skipped)["mlp.experts.down_proj"] == "None"
     v4 = {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
-    found = schemes("DeepseekV4", v4)
-    assert (found["mlp.experts.down_proj"], found["self_attn.kv_proj"]) == ("mxfp4", "fp8")
+    by_layer = schemes("DeepseekV4", v4)
+    assert (by_layer["mlp.experts.down_proj"], by_layer["self_attn.kv_proj"]) == ("mxfp4", "fp8")
     fused = compressed()
     fused["config_groups"]["group_0"]["targets"] = [
         "re:.*attn.fused_wqa_wkv$",

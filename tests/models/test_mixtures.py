@@ -34,16 +34,17 @@ def test_experts_are_converted_and_routers_left(family, monkeypatch):
 @pytest.mark.parametrize("family", ["Mixtral", "Llama4"])
 def test_converted_experts_compile_pickle_and_pass_gradients(family):
     model = models.convert(mixture(family), "fp8_row")
-    experts, wide = experts_of(model), experts_of(models.restore(copy.deepcopy(model)))
+    experts, unquantized = experts_of(model), experts_of(models.restore(copy.deepcopy(model)))
     x = torch.randn(8, 128, requires_grad=True)
     routing = () if family == "Llama4" else (torch.rand(8, 4).argsort()[:, :2], torch.rand(8, 2))
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     results = [
-        m(x, *routing) for m in (wide, experts, compiled, pickle.loads(pickle.dumps(experts)))
+        m(x, *routing)
+        for m in (unquantized, experts, compiled, pickle.loads(pickle.dumps(experts)))
     ]
     gradients = [torch.autograd.grad(y.square().sum(), x)[0] for y in results]
-    for found in (results, gradients):
-        assert all(sqnr(found[0], other) > 90 for other in found[1:])
+    for tensors in (results, gradients):
+        assert all(sqnr(tensors[0], other) > 90 for other in tensors[1:])
 
 
 def test_each_stack_of_experts_gets_its_own_input_range_and_hessians():
@@ -63,14 +64,18 @@ def test_each_stack_of_experts_gets_its_own_input_range_and_hessians():
 
 def test_an_expert_that_no_token_chose_is_rounded_soundly():
     model = mixture("Mixtral")
-    wide = experts_of(model).down_proj.clone()
+    unquantized = experts_of(model).down_proj.clone()
     models.convert(model, "nvfp4", batches=[TOKENS[:1, :1]])
-    assert all(sqnr(*pair) > 19 for pair in zip(wide, experts_of(model).down_proj, strict=True))
+    assert all(
+        sqnr(*pair) > 19 for pair in zip(unquantized, experts_of(model).down_proj, strict=True)
+    )
 
 
 def test_experts_planned_by_version_1_keep_their_one_scale(tmp_path):
     models.plan(model := mixture("GptOss"), "fp8").save(file := tmp_path / "plan.json")
     file.write_text(file.read_text().replace('"batch_dims": 1, ', ""))
-    wide = experts_of(model).down_proj.clone()
+    unquantized = experts_of(model).down_proj.clone()
     models.convert(model, models.Plan.load(file))
-    assert_close(experts_of(model).down_proj, db.quantize(wide, "fp8").dequantize(), rtol=0, atol=0)
+    assert_close(
+        experts_of(model).down_proj, db.quantize(unquantized, "fp8").dequantize(), rtol=0, atol=0
+    )

@@ -48,10 +48,10 @@ def test_skip_matches_on_dot_boundaries_and_covers_children(skip, expected):
 def test_the_last_override_wins_and_skip_wins_over_all():
     overrides = {"layers": "int8", "gate": {"scheme": "mxfp4", "activations": "mxfp8"}, "2": None}
     plan = models.plan(tree(), "nvfp4", ["layers.1"], overrides, scale_rule="search")
-    found = {name: (str(e.scheme), e.scale_rule) for name, e in plan.layers.items()}
-    assert found["model.layers.0.gate_proj"] == ("int8", None)
-    assert found["model.layers.0.gate"] == ("mxfp4", "search")
-    assert found["model.conv"] == ("nvfp4", "search")
+    chosen = {name: (str(e.scheme), e.scale_rule) for name, e in plan.layers.items()}
+    assert chosen["model.layers.0.gate_proj"] == ("int8", None)
+    assert chosen["model.layers.0.gate"] == ("mxfp4", "search")
+    assert chosen["model.conv"] == ("nvfp4", "search")
     assert left(plan) == FIRST | {"model.layers.2.gate", "model.layers.2.gate_proj"}
 
 
@@ -87,7 +87,8 @@ def test_nbytes_is_what_the_converted_model_holds(scheme):
     head.weight = table.weight
     model = nn.Sequential(table, head, resnet(), nn.ConvTranspose2d(6, 4, 3, groups=2), head)
     for target in (scheme, "mxfp6", "fp16", scheme):
-        plan = models.plan(model, target, embeddings=True, skip=["conv1"] * (target == "mxfp6"))
+        skip = ["conv1"] if target == "mxfp6" else []
+        plan = models.plan(model, target, embeddings=True, skip=skip)
         assert held_bytes(models.convert(model, plan)) == plan.nbytes
 
 

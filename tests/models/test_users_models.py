@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dtype_bridge as db
 from dtype_bridge import models
+from dtype_bridge.models import layer_kinds
 from dtype_bridge.models.plans.patterns import Pattern
 from dtype_bridge.models.runtime import weight_parts
 
@@ -80,7 +81,7 @@ def test_a_write_to_a_quantized_weight_is_an_error(write, mode):
         exec(write, {"layer": layer, "torch": torch, "nn": nn})
 
 
-def test_what_is_made_from_a_decoded_weight_is_the_users_own():
+def test_what_is_made_from_a_dequantized_weight_is_the_users_own():
     layer = models.convert(nn.Linear(64, 8), "fp8_row")
     for made in (
         layer.weight.clone(),
@@ -121,9 +122,9 @@ def test_accelerate_offloads_the_codes(where, tmp_path):
 
 def test_inputs_are_quantized_whether_or_not_a_gradient_is_wanted(monkeypatch):
     layer, seen = models.convert(nn.Linear(64, 8), "fp8_row", activations="fp8_row"), []
-    linear = models.kinds.linear
+    linear = layer_kinds.linear
     monkeypatch.setattr(
-        models.kinds, "linear", lambda x, *a, **k: seen.append(x) or linear(x, *a, **k)
+        layer_kinds, "linear", lambda x, *a, **k: seen.append(x) or linear(x, *a, **k)
     )
     layer(x := X.clone().requires_grad_()).sum().backward()
     assert isinstance(seen[0], db.QuantizedTensor)

@@ -1,4 +1,4 @@
-"""fit: the plan with the least damage within a number of bytes."""
+"""fit: the plan with the least KL divergence within a number of bytes."""
 
 import heapq
 from collections import defaultdict
@@ -12,7 +12,7 @@ from torch import nn
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
 from dtype_bridge.models.calibration.ranges import require_ordinary
-from dtype_bridge.models.calibration.sensitivity import damages
+from dtype_bridge.models.calibration.sensitivity import kl_by_module
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan, plan
@@ -21,65 +21,77 @@ from dtype_bridge.models.runtime.weight_parts import PartMaker
 
 
 class _Option(NamedTuple):
+    """One scheme for one unit of weights."""
+
     nbytes: int
-    damage: float
-    plan: int
+    kl: float
+    plan_index: int
+
+
+class _Upgrade(NamedTuple):
+    """A step to a larger option. The best upgrade sorts first."""
+
+    kl_change_per_byte: float
+    unit: int
+    old: _Option
+    new: _Option
 
 
 def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
-    """The sets of weights that take one scheme: of one layer, tied, fused or grouped."""
+    """Returns the sets of weights that take one scheme: of one layer, tied, fused or grouped."""
     groups = defaultdict(list)
-    for number, one in enumerate(plans):
-        for name, entry in one.layers.items():
+    for plan_index, candidate in enumerate(plans):
+        for name, entry in candidate.layers.items():
             if entry.group is not None:
-                groups[number, entry.group].append(name)
-    ties = [[other for other in survey.tie(n) if other in survey.layers] for n in survey.layers]
+                groups[plan_index, entry.group].append(name)
+    linked = list(by_module(survey.layers).values())
+    for name in survey.layers:
+        linked.append([holder for holder in survey.tie(name) if holder in survey.layers])
+    linked += fused_sets(survey.layers).values()
+    linked += groups.values()
+
     unit_of = {name: [name] for name in survey.layers}
-    for names in (
-        *by_module(survey.layers).values(),
-        *ties,
-        *fused_sets(unit_of).values(),
-        *groups.values(),
-    ):
-        merged = list(dict.fromkeys(other for name in names for other in unit_of[name]))
-        unit_of |= dict.fromkeys(merged, merged)
+    for names in linked:
+        merged = list(dict.fromkeys(member for name in names for member in unit_of[name]))
+        for member in merged:
+            unit_of[member] = merged
     return [unit for name, unit in unit_of.items() if name == unit[0]]
 
 
-def _harm(survey: Survey, candidate: Plan, batches: Batches) -> dict[str, float]:
+def _kl_under_plan(survey: Survey, candidate: Plan, batches: Batches) -> dict[str, float]:
+    """Returns the KL divergence that converting each module alone would cause."""
     chosen = {name: entry for name, entry in candidate.layers.items() if entry.scheme is not None}
-    make = PartMaker(survey, chosen)
+    make_parts = PartMaker(survey, chosen)
+    replacements = {}
     with evaluating(survey.model):
-        rivals = {
-            module: [trial_layer(survey, {name: chosen[name] for name in names}, make).forward]
-            for module, names in by_module(chosen).items()
-        }
-    return (
-        {module: one for module, (one,) in damages(survey, rivals, batches).items()}
-        if rivals
-        else {}
-    )
+        for module, names in by_module(chosen).items():
+            entries = {name: chosen[name] for name in names}
+            replacements[module] = trial_layer(survey, entries, make_parts).forward
+    return kl_by_module(survey, replacements, batches)
 
 
-def _chosen(options: list[list[_Option]], spare: float) -> list[_Option]:
-    """From the smallest options, takes the step that gains most for each byte, while any fits."""
+def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_Option]:
+    """Starts from each unit's smallest option, and takes the best upgrades while any fits."""
     chosen = [min(of_unit) for of_unit in options]
+    queue: list[_Upgrade] = []
 
-    def steps(unit: int) -> list[tuple[float, int, _Option, _Option]]:
+    def queue_upgrades(unit: int) -> None:
         old = chosen[unit]
-        return [
-            ((new.damage - old.damage) / (new.nbytes - old.nbytes), unit, old, new)
-            for new in options[unit]
-            if new.nbytes > old.nbytes and new.damage <= old.damage
-        ]
+        for new in options[unit]:
+            if new.nbytes > old.nbytes and new.kl <= old.kl:
+                kl_change_per_byte = (new.kl - old.kl) / (new.nbytes - old.nbytes)
+                heapq.heappush(queue, _Upgrade(kl_change_per_byte, unit, old, new))
 
-    queue = sorted(step for unit in range(len(options)) for step in steps(unit))
+    for unit in range(len(options)):
+        queue_upgrades(unit)
     while queue:
-        _, unit, old, new = heapq.heappop(queue)
-        if old == chosen[unit] and new.nbytes - old.nbytes <= spare:
-            chosen[unit], spare = new, spare - (new.nbytes - old.nbytes)
-            for step in steps(unit):
-                heapq.heappush(queue, step)
+        upgrade = heapq.heappop(queue)
+        extra_bytes = upgrade.new.nbytes - upgrade.old.nbytes
+        is_current = upgrade.old == chosen[upgrade.unit]
+        if is_current and extra_bytes <= spare_bytes:
+            chosen[upgrade.unit] = upgrade.new
+            spare_bytes -= extra_bytes
+            queue_upgrades(upgrade.unit)
     return chosen
 
 
@@ -93,10 +105,10 @@ def fit(
     across_ranks: bool = True,
     **options: Any,
 ) -> Plan:
-    """Gives each layer one of `schemes`, for the least damage with `plan.nbytes <= max_bytes`.
+    """Gives each layer one of `schemes`, for the least KL divergence within `max_bytes`.
 
-    None among the schemes leaves a layer as it is. The batches are as in `calibrate`, and the
-    options are those of `models.plan`. The model is not changed.
+    The limit applies to `plan.nbytes`. None among the schemes leaves a layer as it is. The batches
+    are as in `calibrate`, and the options are those of `models.plan`. The model is not changed.
     """
     survey = Survey(model)
     require_ordinary(survey)
@@ -107,23 +119,36 @@ def fit(
     if not plans:
         raise ArgumentError(f"schemes needs at least one scheme, but is {schemes!r}.")
     if any(scheme is None for scheme in wanted):
-        left = {n: replace(e, reason=e.reason or "left wide") for n, e in survey.layers.items()}
-        plans.append(replace(plans[0], layers=left))
+        unconverted = {
+            name: replace(entry, reason=entry.reason or "left unquantized")
+            for name, entry in survey.layers.items()
+        }
+        plans.append(replace(plans[0], layers=unconverted))
+
+    def unit_bytes(unit: list[str], candidate: Plan) -> int:
+        return sum(candidate.layers[name].nbytes for name in unit)
+
     units = _units(survey, plans)
-    sizes = [[sum(one.layers[name].nbytes for name in unit) for one in plans] for unit in units]
-    least = survey.other_bytes + sum(map(min, sizes))
-    if least > float(max_bytes):
+    min_bytes = survey.other_bytes
+    for unit in units:
+        min_bytes += min(unit_bytes(unit, candidate) for candidate in plans)
+    if min_bytes > float(max_bytes):
         raise ArgumentError(
-            f"With these schemes the model takes at least {least} bytes, "
+            f"With these schemes the model takes at least {min_bytes} bytes, "
             f"and max_bytes is {max_bytes}."
         )
     given = Batches(model, batches, run, across_ranks)
-    harms = [_harm(survey, one, given) for one in plans]
-    table = []
-    for unit, of_unit in zip(units, sizes, strict=True):
-        modules = sorted({survey.layers[name].module for name in unit})
-        sums = [sum(harm.get(module, 0.0) for module in modules) for harm in harms]
-        table.append(list(map(_Option, of_unit, sums, range(len(plans)))))
-    picks = zip(units, _chosen(table, float(max_bytes) - least), strict=True)
-    layers = {name: plans[option.plan].layers[name] for unit, option in picks for name in unit}
+    options_by_unit: list[list[_Option]] = [[] for _ in units]
+    for plan_index, candidate in enumerate(plans):
+        module_kl = _kl_under_plan(survey, candidate, given)
+        for unit, of_unit in zip(units, options_by_unit, strict=True):
+            modules = sorted({survey.layers[name].module for name in unit})
+            kl = sum(module_kl.get(module, 0.0) for module in modules)
+            of_unit.append(_Option(unit_bytes(unit, candidate), kl, plan_index))
+
+    chosen = _choose_greedily(options_by_unit, spare_bytes=float(max_bytes) - min_bytes)
+    layers = {}
+    for unit, option in zip(units, chosen, strict=True):
+        for name in unit:
+            layers[name] = plans[option.plan_index].layers[name]
     return replace(plans[0], layers={name: layers[name] for name in survey.layers})

@@ -3,21 +3,21 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
 from dtype_bridge.models.calibration.meter import decibels
-from dtype_bridge.models.calibration.sensitivity import damages, main_output
+from dtype_bridge.models.calibration.sensitivity import kl_by_module, main_output
 from dtype_bridge.models.plans.entries import shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan_table import lined_up
 from dtype_bridge.models.progress import progress
 
-_SHOWN = 10
+_LAYERS_SHOWN = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,27 +28,68 @@ class Comparison:
     layers: dict[str, float]  # The KL that each layer alone is estimated to cause, worst first.
 
     def __repr__(self) -> str:
-        ranked = ["n/a"] * 2 if math.isnan(self.top1) else [f"{self.kl:.4f}", f"{self.top1:.1%}"]
-        summary = [["KL", "top-1", "SQNR"], [*ranked, f"{self.sqnr:.1f} dB"]]
-        total, worst = sum(self.layers.values()), list(self.layers.items())[:_SHOWN]
-        rows = [[shown(name), f"{kl:.2g}", f"{kl / total:.1%}"] for name, kl in worst if kl]
-        tables = [summary, *[[["layer", "KL alone", "share"], *rows]] * bool(rows)]
-        return "\n\n".join(map(lined_up, tables))
+        if math.isnan(self.top1):
+            kl, top1 = "n/a", "n/a"
+        else:
+            kl, top1 = f"{self.kl:.4f}", f"{self.top1:.1%}"
+        summary = lined_up([["KL", "top-1", "SQNR"], [kl, top1, f"{self.sqnr:.1f} dB"]])
+
+        total = sum(self.layers.values())
+        worst = list(self.layers.items())[:_LAYERS_SHOWN]
+        rows = [
+            [shown(name), f"{layer_kl:.2g}", f"{layer_kl / total:.1%}"]
+            for name, layer_kl in worst
+            if layer_kl
+        ]
+        if not rows:
+            return summary
+        by_layer = lined_up([["layer", "KL alone", "share"], *rows])
+        return f"{summary}\n\n{by_layer}"
 
 
-def _sums(exact: torch.Tensor, other: torch.Tensor) -> list[float]:
-    if exact.shape != other.shape:
+class _TokenSums(NamedTuple):
+    tokens: int
+    kl: float
+    agreed: float  # The tokens for which both models rank the same class first.
+    signal: float
+    noise: float
+
+
+def _total(by_token: Tensor) -> float:
+    return float(by_token.double().sum())
+
+
+def _token_sums(exact: Tensor, approximate: Tensor) -> _TokenSums:
+    """Compares the two models' outputs for one batch, each as [tokens, classes]."""
+    if exact.shape != approximate.shape:
         raise ArgumentError(
-            f"The outputs differ in shape: rows of {tuple(exact.shape)} and {tuple(other.shape)}."
+            f"The outputs differ in shape: rows of {tuple(exact.shape)} and "
+            f"{tuple(approximate.shape)}."
         )
-    other, masked = other.to(exact.device), exact == -torch.inf
-    expected, found = exact.log_softmax(1), other.log_softmax(1)
-    kl = (expected.exp() * (expected - found)).masked_fill_(masked, 0).sum(1)
-    energies = [x.masked_fill(masked, 0).square().sum(1) for x in (exact, exact - other)]
-    agreed = exact.argmax(1) == other.argmax(1)
-    if exact.shape[1] == 1:  # With no classes to rank, any two models would agree perfectly.
-        kl = agreed = torch.tensor(math.nan)
-    return [len(exact), *[float(x.double().sum()) for x in (kl, agreed, *energies)]]
+    approximate = approximate.to(exact.device)
+    masked = exact == -torch.inf
+    tokens, classes = exact.shape
+    signal = _total(exact.masked_fill(masked, 0).square().sum(1))
+    noise = _total((exact - approximate).masked_fill(masked, 0).square().sum(1))
+    if classes == 1:  # With no classes to rank, any two models would agree perfectly.
+        return _TokenSums(tokens, kl=math.nan, agreed=math.nan, signal=signal, noise=noise)
+    log_p = exact.log_softmax(1)
+    log_q = approximate.log_softmax(1)
+    kl_terms = log_p.exp() * (log_p - log_q)
+    kl = _total(kl_terms.masked_fill_(masked, 0).sum(1))
+    agreed = _total(exact.argmax(1) == approximate.argmax(1))
+    return _TokenSums(tokens, kl, agreed, signal, noise)
+
+
+def _worst_layers(reference: Survey, converted: Survey, batches: Batches) -> dict[str, float]:
+    """Returns the KL divergence that each converted layer causes alone, largest first."""
+    replacements = {
+        entry.module: converted.modules[entry.module].forward
+        for name, entry in converted.layers.items()
+        if name in reference.layers
+    }
+    kl = kl_by_module(reference, replacements, batches)
+    return dict(sorted(kl.items(), key=lambda item: -item[1]))
 
 
 def compare(
@@ -65,23 +106,31 @@ def compare(
     The output's `logits` are compared, or else its first floating tensor, with the classes along
     the last axis. Finding the `layers` that hurt most takes a backward pass through the reference.
     """
-    wide, narrow = Survey(reference), Survey(model)
+    reference_survey, model_survey = Survey(reference), Survey(model)
     if reference is model:
         raise ArgumentError(
             "These are the same model, since convert works in place. Convert a copy.deepcopy of it."
         )
-    given, found = Batches(reference, batches, run, across_ranks), []
+    given = Batches(reference, batches, run, across_ranks)
+    own_sums = []
     with evaluating(reference, model), progress("Comparing", given.steps(1)) as advance:
         for batch in given:
-            found.append(_sums(*[main_output(run(m, batch), batch)[0] for m in (reference, model)]))
+            exact, _ = main_output(run(reference, batch), batch)
+            approximate, _ = main_output(run(model, batch), batch)
+            own_sums.append(_token_sums(exact, approximate))
+            del exact, approximate  # Logits are large, so they go before the next run.
             advance()
-    given.require_some(sum(int(row[0]) for row in found))
-    columns = zip(*[row for of_rank in given.gathered(found) for row in of_rank], strict=True)
-    tokens, kl, agreed, signal, noise = map(sum, columns)
-    shared = [entry.module for name, entry in narrow.layers.items() if name in wide.layers]
-    rivals = {module: [narrow.modules[module].forward] for module in shared if layers}
-    harm = (
-        {module: one for module, (one,) in damages(wide, rivals, given).items()} if rivals else {}
+    given.require_some(sum(sums.tokens for sums in own_sums))
+
+    all_sums = [sums for of_rank in given.gathered(own_sums) for sums in of_rank]
+    tokens = sum(sums.tokens for sums in all_sums)
+    kl = sum(sums.kl for sums in all_sums)
+    agreed = sum(sums.agreed for sums in all_sums)
+    signal = sum(sums.signal for sums in all_sums)
+    noise = sum(sums.noise for sums in all_sums)
+    return Comparison(
+        kl=max(kl / tokens, 0.0),
+        top1=agreed / tokens,
+        sqnr=decibels(signal, noise),
+        layers=_worst_layers(reference_survey, model_survey, given) if layers else {},
     )
-    ranked = dict(sorted(harm.items(), key=lambda item: -item[1]))
-    return Comparison(max(kl / tokens, 0.0), agreed / tokens, decibels(signal, noise), ranked)

@@ -1,21 +1,22 @@
-"""Sums X^T X over each weight's inputs, some layers at a time, and rounds the weight for it."""
+"""GPTQ for a model: sums X^T X over each weight's inputs, some layers at a time."""
 
 import contextlib
 import functools
 import math
+import typing
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.nn import functional
 
 from dtype_bridge._compat.torch import padding_of, version_of
 from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
-from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, kind_of
+from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
@@ -23,172 +24,247 @@ from dtype_bridge.models.runtime.installation import by_module
 from dtype_bridge.models.runtime.weight_parts import PartMaker, Parts
 from dtype_bridge.models.stored import StoredWeight, held
 
-# The Hessians held at once take this much, or this share of the model's bytes if it is more.
-_LEAST_ROOM, _SHARE = 256 << 20, 1 / 8
+# The Hessians of one round may take this many bytes, or this share of the model's if it is more.
+_MIN_ROUND_BYTES = 256 << 20
+_SHARE_OF_MODEL = 1 / 8
 
 
 class _Sum(NamedTuple):
-    gram: Tensor  # [experts or groups, inputs, inputs]
-    rows: Tensor  # How many rows each of those has summed.
+    gram: Tensor  # X^T X, as [experts or groups, inputs, inputs].
+    rows: Tensor  # How many rows of X each expert or group has summed.
+
+    @classmethod
+    def zeros(cls, matrices: int, size: int, device: torch.device) -> "_Sum":
+        gram = torch.zeros(matrices, size, size, device=device)
+        return cls(gram, rows=torch.zeros(matrices, device=device))
+
+    def add_(self, other: "_Sum") -> None:
+        self.gram.add_(other.gram.to(self.gram.device))
+        self.rows.add_(other.rows.to(self.rows.device))
 
 
-class _Enough(Exception):
+class _LatestInput(NamedTuple):
+    x: Tensor
+    version: int | None  # None if its sum cannot be shared.
+    total: _Sum
+    readers: list[str]  # The weights that it was given to.
+
+
+class _StopForward(Exception):
     """Ends a forward pass once the layers of this round have had their inputs."""
 
 
-def _shape(layer: Any, entry: LayerPlan) -> tuple[int, int]:
-    """How many Hessians a weight has, and their size."""
+def _hessian_shape(layer: nn.Module, entry: LayerPlan) -> tuple[int, int]:
+    """Returns how many Hessians a weight has, and the size of each."""
     if kind_of(layer) is CONV:
-        return layer.groups, math.prod(entry.shape[1:])
-    return entry.shape[0] if entry.batch_dims else 1, entry.shape[entry.in_axis]
+        return typing.cast(Convolution, layer).groups, math.prod(entry.shape[1:])
+    count = entry.shape[0] if entry.batch_dims else 1
+    return count, entry.shape[entry.in_axis]
 
 
-def _patches(layer: Any, x: Tensor) -> Iterator[Tensor]:
-    """For each image, what a convolution multiplies its weight with: [groups, places, inputs]."""
-    rank, mode = len(layer.stride), layer.padding_mode.replace("zeros", "constant")
-    x = x if x.dim() == rank + 2 else x[None]
-    for image in functional.pad(x, padding_of(layer), mode):
+def _patches(layer: Convolution, x: Tensor) -> Iterator[Tensor]:
+    """Yields the im2col matrix of each image, as [groups, positions, inputs]."""
+    rank = len(layer.stride)
+    padding_mode = layer.padding_mode.replace("zeros", "constant")
+    images = x if x.dim() == rank + 2 else x[None]
+    for image in functional.pad(images, padding_of(layer), padding_mode):
         geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(geometry, 1):
-            image = image.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+            window = (size - 1) * dilation + 1
+            image = image.unfold(axis, window, stride)[..., ::dilation]
         rows = image.movedim(0, rank).flatten(0, rank - 1)
         yield rows.reshape(len(rows), layer.groups, -1).transpose(0, 1)
 
 
-def _summed(layer: Any, entry: LayerPlan, x: Tensor, offsets: Tensor | None, batch: Any) -> _Sum:
-    count, size = _shape(layer, entry)
-    kind, x = kind_of(layer), x.float()
-    total = _Sum(*[torch.zeros(s, device=x.device) for s in ((count, size, size), (count,))])
+def _sum_of_call(
+    layer: nn.Module, entry: LayerPlan, x: Tensor, offsets: Tensor | None, batch: object
+) -> _Sum:
+    """Returns X^T X for the input of one call. `offsets` is given for a stack of experts."""
+    count, size = _hessian_shape(layer, entry)
+    x = x.float()
+    total = _Sum.zeros(count, size, x.device)
     if offsets is not None:
         for expert, start, end in each_expert(offsets, len(x)):
             total.gram[expert].addmm_(x[start:end].mT, x[start:end])
             total.rows[expert] += end - start
         return total
+
+    kind = kind_of(layer)
+    convolution = typing.cast(Convolution, layer)  # Read only where the kind says so.
     if kind is CONV_TRANSPOSE:  # Each input pixel is a row, and each tap of the kernel an output.
-        x = x.movedim(-len(layer.stride) - 1, -1)
-    for rows in _patches(layer, x) if kind is CONV else [real_rows(x, batch)[None]]:
+        x = x.movedim(-len(convolution.stride) - 1, -1)
+    matrices = _patches(convolution, x) if kind is CONV else [real_rows(x, batch)[None]]
+    for rows in matrices:
         if rows.shape[-1] == size:  # A subclass with its own forward may take something else.
             total.gram.baddbmm_(rows.mT, rows)
             total.rows.add_(rows.shape[1])
     if kind is CONV_TRANSPOSE:
-        group = torch.arange(size, device=x.device) // (size // layer.groups)
-        total.gram.mul_(group[:, None] == group)
+        group_of_input = torch.arange(size, device=x.device) // (size // convolution.groups)
+        in_same_group = group_of_input[:, None] == group_of_input
+        total.gram.mul_(in_same_group)
     return total
 
 
 class _Round:
-    """The sums for some weights. Those that are given one tensor in a row share a sum."""
+    """The sums for the weights that one pass over the batches measures.
+
+    Weights that are given the same tensor one after another, such as q, k and v, share a sum.
+    """
 
     def __init__(self, layers: Mapping[str, LayerPlan]) -> None:
         self.layers = layers
-        self.sums: dict[tuple[str, ...], _Sum] = {}
-        self.batch: Any = None
-        self._last: tuple[Any, ...] | None = None  # An input, its version, its sum and its readers.
+        self.sums: dict[tuple[str, ...], _Sum] = {}  # By the weights that share each.
+        self.batch: object = None  # The batch that is being run.
+        self._latest: _LatestInput | None = None
 
-    def add(self, name: str, layer: Any, x: Tensor, offsets: Tensor | None) -> None:
+    def add(self, name: str, layer: nn.Module, x: Tensor, offsets: Tensor | None) -> None:
         entry = self.layers[name]
-        version = version_of(x) if len(entry.shape) == 2 and not x.is_inference() else None
-        if version is not None and self._last and self._last[0] is x and self._last[1] == version:
-            self._last[3].append(name)
+        can_share = len(entry.shape) == 2 and not x.is_inference()
+        version = version_of(x) if can_share else None
+        if can_share and self._latest and self._latest.x is x and self._latest.version == version:
+            self._latest.readers.append(name)
             return
         self.flush()
         with torch.autocast(x.device.type, enabled=False):
-            self._last = x, version, _summed(layer, entry, x, offsets, self.batch), [name]
+            total = _sum_of_call(layer, entry, x, offsets, self.batch)
+        self._latest = _LatestInput(x, version, total, readers=[name])
 
     def flush(self) -> None:
-        if self._last is not None:
-            _, _, new, readers = self._last
-            if (old := self.sums.setdefault(tuple(readers), new)) is not new:
-                old.gram.add_(new.gram)
-                old.rows.add_(new.rows)
-        self._last = None
+        """Adds the latest input's sum to `sums`."""
+        if self._latest is None:
+            return
+        readers = tuple(self._latest.readers)
+        if readers in self.sums:
+            self.sums[readers].add_(self._latest.total)
+        else:
+            self.sums[readers] = self._latest.total
+        self._latest = None
 
-    def of(self, names: list[str]) -> list[_Sum]:
+    def sums_for(self, names: list[str]) -> list[_Sum]:
+        """Returns each sum once for every one of these weights that read its input."""
         return [total for readers, total in self.sums.items() for name in readers if name in names]
 
 
-def _hessian(sums: list[_Sum], layer: Any, entry: LayerPlan, batches: Batches) -> Tensor | None:
-    weight, (count, size) = held(layer, entry.weight), _shape(layer, entry)
-    device = (weight.quantized() if isinstance(weight, StoredWeight) else weight).device
-    gram, rows = torch.zeros(count, size, size, device=device), torch.zeros(count, device=device)
-    for total, index in ((gram, 0), (rows, 1)):
-        for one in sums:
-            total.add_(one[index].to(device))
-        if batches.is_shared:
-            distributed.all_reduce(total)
-    if not rows.any():
+def _hessian(
+    sums: list[_Sum], layer: nn.Module, entry: LayerPlan, batches: Batches
+) -> Tensor | None:
+    """Adds the sums up, across ranks too. Returns None if no input reached the weight."""
+    weight = held(layer, entry.weight)
+    assert weight is not None
+    device = weight.quantized().device if isinstance(weight, StoredWeight) else weight.device
+    count, size = _hessian_shape(layer, entry)
+    total = _Sum.zeros(count, size, device)
+    for partial_sum in sums:
+        total.add_(partial_sum)
+    if batches.is_shared:
+        distributed.all_reduce(total.gram)
+        distributed.all_reduce(total.rows)
+    if not total.rows.any():
         return None
     # From few rows, the correlations between inputs are mostly chance, so they are trusted less.
-    gram.diagonal(0, 1, 2).mul_(1 + size / rows.clamp(min=1)[:, None])
-    return gram if count > 1 or entry.batch_dims else gram[0]
+    damping = 1 + size / total.rows.clamp(min=1)
+    total.gram.diagonal(dim1=1, dim2=2).mul_(damping[:, None])
+    return total.gram if count > 1 or entry.batch_dims else total.gram[0]
 
 
-def _rounds(
+def _split_into_rounds(
     survey: Survey, ties: dict[str, list[str]], layers: Mapping[str, LayerPlan]
 ) -> list[list[str]]:
+    """Splits the weights into lists whose Hessians fit in memory together."""
     model_bytes = survey.other_bytes + sum(entry.held_bytes for entry in survey.layers.values())
+    round_bytes = max(_MIN_ROUND_BYTES, _SHARE_OF_MODEL * model_bytes)
     rounds: list[list[str]] = []
-    room = 0.0
-    for first in ties:
-        count, size = _shape(survey.layer(first), layers[first])
-        if room < (needed := 4 * count * size**2):
+    free_bytes = 0.0
+    for name in ties:
+        count, size = _hessian_shape(survey.layer(name), layers[name])
+        hessian_bytes = count * size**2 * torch.float32.itemsize
+        if free_bytes < hessian_bytes:
             rounds.append([])
-            room = max(_LEAST_ROOM, _SHARE * model_bytes)
-        rounds[-1].append(first)
-        room -= needed
+            free_bytes = round_bytes
+        rounds[-1].append(name)
+        free_bytes -= hessian_bytes
     return rounds
 
 
 class _Collector:
-    """Runs the batches once for each round. After the first, it knows where each run can stop."""
+    """Runs the batches once for each round.
+
+    The first round counts the calls of each module, so that later ones can stop a forward pass
+    as soon as their layers have had all their inputs.
+    """
 
     def __init__(self, survey: Survey, layers: Mapping[str, LayerPlan], batches: Batches) -> None:
-        self.survey, self.layers, self.batches = survey, layers, batches
-        self.calls: list[Counter[str]] = []  # For each batch, how often each module is called.
-        self.left: float = math.inf
+        self.survey = survey
+        self.layers = layers
+        self.batches = batches
+        self.call_counts: list[Counter[str]] = []  # For each batch, by module.
+        self.calls_left: int | None = None  # In this forward pass. None while counting.
 
-    def _hook(self, module: str, wanted: _Round, layer: Any, args: Any, kwargs: Any) -> None:
-        if self.left == math.inf:
-            self.calls[-1][module] += 1
-        names = {e.weight: n for n, e in wanted.layers.items() if e.module == module}
-        if names:
-            for weight, (x, offsets) in inputs_of(layer, args, kwargs, wanted.batch).items():
-                if weight in names:
-                    wanted.add(names[weight], layer, x, offsets)
-            self.left -= 1
-            if self.left <= 0:
-                raise _Enough
+    def _before_layer(
+        self,
+        module: str,
+        this_round: _Round,
+        layer: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if self.calls_left is None:
+            self.call_counts[-1][module] += 1
+        name_of_weight = {
+            entry.weight: name
+            for name, entry in this_round.layers.items()
+            if entry.module == module
+        }
+        if not name_of_weight:
+            return
+        for weight, (x, offsets) in inputs_of(layer, args, kwargs, this_round.batch).items():
+            if weight in name_of_weight:
+                this_round.add(name_of_weight[weight], layer, x, offsets)
+        if self.calls_left is not None:
+            self.calls_left -= 1
+            if self.calls_left <= 0:
+                raise _StopForward
 
     def collect(self, names: list[str], advance: Callable[[], None]) -> _Round:
-        wanted = _Round({name: self.layers[name] for name in names})
+        """Runs all the batches, and returns the sums for these weights."""
+        this_round = _Round({name: self.layers[name] for name in names})
+        round_modules = by_module(this_round.layers)
         # Ranks that stopped at different places could wait for each other for ever.
-        known, self.calls = [] if self.batches.is_shared else self.calls, []
+        earlier_counts = [] if self.batches.is_shared else self.call_counts
+        self.call_counts = []
         with contextlib.ExitStack() as hooks:
             for module in by_module(self.layers):
-                hook = functools.partial(self._hook, module, wanted)
+                hook = functools.partial(self._before_layer, module, this_round)
                 layer = self.survey.modules[module]
                 hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-            for index, wanted.batch in enumerate(self.batches):
-                self.calls.append(known[index] if index < len(known) else Counter())
-                counts = [self.calls[-1][module] for module in by_module(wanted.layers)]
-                self.left = sum(counts) if index < len(known) else math.inf
-                with contextlib.suppress(_Enough):
-                    self.batches.run(self.survey.model, wanted.batch)
-                wanted.flush()
+            for index, batch in enumerate(self.batches):
+                if index < len(earlier_counts):
+                    counts = earlier_counts[index]
+                    self.calls_left = sum(counts[module] for module in round_modules)
+                else:
+                    counts = Counter()
+                    self.calls_left = None
+                self.call_counts.append(counts)
+                this_round.batch = batch
+                with contextlib.suppress(_StopForward):
+                    self.batches.run(self.survey.model, batch)
+                this_round.flush()
                 advance()
-        self.batches.require_some(len(self.calls))
-        return wanted
+        self.batches.require_some(len(self.call_counts))
+        return this_round
 
 
 def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
-    """Each quantized weight with all the layers that hold it, if they all multiply it alike."""
-    ties = {n: survey.tie(n) for n, e in layers.items() if e.is_quantized and e.tied_to is None}
-    kinds = {first: {kind_of(survey.layer(name)) for name in tie} for first, tie in ties.items()}
-    return {
-        first: tie
-        for first, tie in ties.items()
-        if len(kinds[first]) == 1 and all(kind and kind.takes_inputs for kind in kinds[first])
-    }
+    """Maps each quantized weight to the layers that hold it, if they all multiply it alike."""
+    ties = {}
+    for name, entry in layers.items():
+        if not entry.is_quantized or entry.tied_to is not None:
+            continue
+        holders = survey.tie(name)
+        kinds = {kind_of(survey.layer(holder)) for holder in holders}
+        if len(kinds) == 1 and all(kind and kind.takes_inputs for kind in kinds):
+            ties[name] = holders
+    return ties
 
 
 def each_hessian(
@@ -197,34 +273,48 @@ def each_hessian(
     batches: Batches,
     use: Callable[[str, Tensor | None], None],
 ) -> None:
-    """Hands `use` each weight's name and Hessian, which is None if no batch reached the weight."""
+    """Calls `use` with each weight's name and Hessian, which is None if no batch reached it."""
     ties = _ties_to_measure(survey, layers)
-    measured = {name: layers[name] for tie in ties.values() for name in tie}
-    rounds, collector = _rounds(survey, ties, layers), _Collector(survey, measured, batches)
-    unseen, runs = [], batches.steps(len(rounds))
-    with evaluating(survey.model), progress("Rounding", runs and runs + len(ties)) as advance:
-        for firsts in rounds:
-            found = collector.collect([name for first in firsts for name in ties[first]], advance)
-            for first in firsts:
-                hessian = _hessian(
-                    found.of(ties[first]), survey.layer(first), layers[first], batches
-                )
-                unseen += [first] * (hessian is None)
-                use(first, hessian)
+    measured = {name: layers[name] for holders in ties.values() for name in holders}
+    rounds = _split_into_rounds(survey, ties, layers)
+    collector = _Collector(survey, measured, batches)
+    runs = batches.steps(len(rounds))
+    steps = runs + len(ties) if runs else runs
+    unreached = []
+    with evaluating(survey.model), progress("GPTQ", steps) as advance:
+        for names in rounds:
+            holders = [holder for name in names for holder in ties[name]]
+            collected = collector.collect(holders, advance)
+            for name in names:
+                layer = survey.layer(name)
+                hessian = _hessian(collected.sums_for(ties[name]), layer, layers[name], batches)
+                if hessian is None:
+                    unreached.append(name)
+                use(name, hessian)
                 advance()
-            del found
-    if unseen:
-        more = f" and {len(unseen) - 1} more layers" * (len(unseen) > 1)
-        message = f"No batch reached {shown(unseen[0])}{more}, so rounding there is to nearest."
+            del collected  # Frees these sums before the next round makes its own.
+    if unreached:
+        more = f" and {len(unreached) - 1} more layers" if len(unreached) > 1 else ""
+        message = f"No batch reached {shown(unreached[0])}{more}, so rounding there is to nearest."
         warnings.warn(message, stacklevel=4)
 
 
-def parts_for_inputs(
+def gptq_parts(
     survey: Survey, layers: Mapping[str, LayerPlan], batches: Batches
 ) -> dict[str, Parts]:
-    """The parts of every layer. The model is not changed, so each sees the wide model's inputs."""
-    make = PartMaker(survey, layers, headroom=True)
+    """Returns the parts of every layer, quantized by GPTQ where there is a Hessian.
+
+    The model is not changed, so each layer sees the unquantized model's inputs.
+    """
+    make_parts = PartMaker(survey, layers, headroom=True)
     parts: dict[str, Parts] = {}
-    each_hessian(survey, layers, batches, lambda name, h: parts.update({name: make(name, h)}))
+
+    def quantize_weight(name: str, hessian: Tensor | None) -> None:
+        parts[name] = make_parts(name, hessian)
+
+    each_hessian(survey, layers, batches, quantize_weight)
     with evaluating(survey.model):
-        return parts | {name: make(name) for name in layers if name not in parts}
+        for name in layers:
+            if name not in parts:
+                parts[name] = make_parts(name)
+    return parts

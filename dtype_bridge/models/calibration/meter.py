@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.runtime.installation import trial_layer
 from dtype_bridge.models.runtime.weight_parts import PartMaker
-from dtype_bridge.models.static.functions import TracedCall, run_quantized, scale_rows
+from dtype_bridge.models.static.functions import Args, Kwargs, TracedCall, run_quantized, scale_rows
 from dtype_bridge.models.static.tracer import Watcher
 
 _EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no infinity.
@@ -22,33 +21,54 @@ _EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no
 def decibels(signal: float, noise: float) -> float:
     if not noise:
         return _EXACT
-    return -math.inf if signal / noise == 0 else 10 * math.log10(signal / noise)
+    ratio = signal / noise
+    return -math.inf if ratio == 0 else 10 * math.log10(ratio)
+
+
+@dataclass
+class Energies:
+    """The sums of squares of an output and of its error."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+
+def _energy(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x)) ** 2
 
 
 class Meter(Watcher):
+    """Runs a quantized copy beside each layer and operator, and sums the error."""
+
     def __init__(self, survey: Survey, layers: dict[str, LayerPlan], plan: Plan) -> None:
         super().__init__(survey, layers)
-        self.plan, make = plan, PartMaker(survey, layers)
+        self.plan = plan
+        make_parts = PartMaker(survey, layers)
         self.trials = {
-            module: trial_layer(survey, {name: layers[name] for name in names}, make)
+            module: trial_layer(survey, {name: layers[name] for name in names}, make_parts)
             for module, names in self.layers.items()
         }
-        self.energies: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # signal, noise
+        self.energies: dict[str, Energies] = defaultdict(Energies)
 
     def _add(self, name: str, exact: Tensor, approximate: Tensor) -> None:
-        for index, x in enumerate((exact.float(), exact.float() - approximate.float())):
-            self.energies[name][index] += float(torch.linalg.vector_norm(x)) ** 2
+        self.energies[name].signal += _energy(exact.float())
+        self.energies[name].noise += _energy(exact.float() - approximate.float())
 
-    def on_layer(self, module: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            pair = output, self.trials[module].forward(*args, **kwargs)
-            for name in self.layers[module]:
-                norm = self.plan.layers[name].norm
-                self._add(
-                    name, *(pair if norm is None else map(self.survey.modules[norm].forward, pair))
-                )
+    def on_layer(
+        self, module: str, layer: nn.Module, args: Args, kwargs: Kwargs, output: object
+    ) -> None:
+        if not isinstance(output, Tensor):
+            return
+        approximate = self.trials[module].forward(*args, **kwargs)
+        for name in self.layers[module]:
+            norm_name = self.plan.layers[name].norm
+            if norm_name is None:
+                self._add(name, output, approximate)
+            else:
+                norm = self.survey.modules[norm_name]
+                self._add(name, norm.forward(output), norm.forward(approximate))
 
-    def on_operator(self, name: str, call: TracedCall, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, name: str, call: TracedCall, args: Args, kwargs: Kwargs) -> Tensor:
         entry = self.plan.operators.get(name)
         if entry is None or entry.activations is None:
             return call.function(*args, **kwargs)
@@ -58,16 +78,17 @@ class Meter(Watcher):
         return exact
 
 
-def with_sqnr(plan: Plan, of_each_rank: list[dict[str, list[float]]]) -> Plan:
-    def measured(name: str, entry: Any) -> Any:
-        found = [energies[name] for energies in of_each_rank if name in energies]
-        signal, noise = sum(pair[0] for pair in found), sum(pair[1] for pair in found)
-        if not 0 < signal + noise < math.inf or not signal:
-            return replace(entry, sqnr=None)
-        return replace(entry, sqnr=round(decibels(signal, noise), 2))
+def with_sqnr(plan: Plan, energies_by_rank: list[dict[str, Energies]]) -> Plan:
+    """Returns the plan with the SQNR of each layer and operator that was measured."""
 
-    return replace(
-        plan,
-        layers={name: measured(name, entry) for name, entry in plan.layers.items()},
-        operators={name: measured(name, entry) for name, entry in plan.operators.items()},
-    )
+    def sqnr_of(name: str) -> float | None:
+        measured = [energies[name] for energies in energies_by_rank if name in energies]
+        signal = sum(energies.signal for energies in measured)
+        noise = sum(energies.noise for energies in measured)
+        if not signal or not math.isfinite(signal + noise):
+            return None
+        return round(decibels(signal, noise), 2)
+
+    layers = {name: replace(entry, sqnr=sqnr_of(name)) for name, entry in plan.layers.items()}
+    operators = {name: replace(entry, sqnr=sqnr_of(name)) for name, entry in plan.operators.items()}
+    return replace(plan, layers=layers, operators=operators)

@@ -21,10 +21,12 @@ class Observer:
         if x.numel() == 0:
             return
         low, high = map(float, torch.aminmax(x))
-        low, high = (-math.inf, math.inf) if math.isnan(low) else (low, high)
+        if math.isnan(low):
+            low, high = -math.inf, math.inf
         self.low, self.high = min(self.low, low), max(self.high, high)
         if self.percentile is not None:
-            counts = torch.bincount((x.float().reshape(-1).view(torch.int32) >> 16) & 0xFFFF)
+            bits = x.float().reshape(-1).view(torch.int32)
+            counts = torch.bincount((bits >> 16) & 0xFFFF)
             bins = counts.nonzero()[:, 0]
             self.counts.update(dict(zip(bins.tolist(), counts[bins].tolist(), strict=True)))
 
@@ -37,15 +39,25 @@ class Observer:
         return max(-self.low, self.high) <= torch.finfo(torch.float32).max
 
     def range(self) -> Range:
-        """A percentile clips each tail, at the outer edge of a bin 0.8% wide."""
+        """Returns the range to quantize with.
+
+        A percentile clips each tail, at the outer edge of a bin 0.8% wide.
+        """
         if self.low > self.high:
             return 0.0, 0.0
         if self.percentile is None:
             return self.low, self.high
         bins = torch.tensor(list(self.counts), device="cpu")
-        edges, order = ((bins << 16) | 0xFFFF).int().view(torch.float32).sort()
-        below = torch.tensor(list(self.counts.values()), device="cpu")[order].cumsum(0)
-        total = int(below[-1])
+        counts = torch.tensor(list(self.counts.values()), device="cpu")
+        outer_edge_bits = ((bins << 16) | 0xFFFF).int()
+        edges, order = outer_edge_bits.view(torch.float32).sort()
+        cumulative = counts[order].cumsum(0)
+
+        def nth_smallest(n: int) -> float:
+            return float(edges[int((cumulative <= n).sum())])
+
+        total = int(cumulative[-1])
         tail = math.floor(total * (100 - self.percentile) / 100)
-        low, high = [float(edges[int((below <= n).sum())]) for n in (tail, total - tail - 1)]
+        low = nth_smallest(tail)
+        high = nth_smallest(total - tail - 1)
         return min(max(low, self.low), self.high), max(min(high, self.high), self.low)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.dtypes.errors import ArgumentError
@@ -20,55 +20,71 @@ from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
 
 
-def main_output(output: Any, batch: Any) -> tuple[Tensor, bool]:
-    """The output as float32 rows, and whether they are logits. A bare tensor is taken for them."""
-    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    leaves = [named, *tree_leaves(dict(output) if isinstance(output, Mapping) else output)]
-    floats = [y for y in leaves if isinstance(y, Tensor) and y.is_floating_point()]
+def main_output(output: object, batch: object) -> tuple[Tensor, bool]:
+    """Returns the output as float32 rows, and whether they are logits, as a bare tensor's are."""
+    if isinstance(output, Mapping):
+        logits = output.get("logits")
+        leaves = tree_leaves(dict(output))
+    else:
+        logits = getattr(output, "logits", None)
+        leaves = tree_leaves(output)
+    floats = [y for y in (logits, *leaves) if isinstance(y, Tensor) and y.is_floating_point()]
     if not floats:
         raise ArgumentError(
             f"The model's output, a {type(output).__name__}, holds no floating tensor. Pass "
             "run=lambda model, batch: ... to pick one."
         )
-    rows = real_rows(next((y for y in floats if y.dim()), floats[0]), batch).float()
-    return rows, rows.shape[1] > 1 and (named is not None or not isinstance(output, Mapping))
+    first_with_axes = next((y for y in floats if y.dim()), floats[0])
+    rows = real_rows(first_with_axes, batch).float()
+    may_be_logits = logits is not None or not isinstance(output, Mapping)
+    return rows, may_be_logits and rows.shape[1] > 1
 
 
 def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
+    """Returns the cross-entropy with sampled labels, or else a random projection of the rows."""
     if not rows.isfinite().any(1).all() or rows.isnan().any():
         raise ArgumentError("The model's output held NaN or infinity.")
     if not are_logits:
-        return (rows * torch.randn(rows.shape, generator=generator, device="cpu").to(rows)).sum()
-    chance = torch.rand(len(rows), 1, generator=generator, device="cpu").to(rows)
-    labels = torch.searchsorted(rows.detach().softmax(1).cumsum(1), chance)[:, 0]
-    return torch.nn.functional.cross_entropy(
-        rows, labels.clamp(max=rows.shape[1] - 1), reduction="sum"
-    )
+        directions = torch.randn(rows.shape, generator=generator, device="cpu").to(rows)
+        return (rows * directions).sum()
+    uniform = torch.rand(len(rows), 1, generator=generator, device="cpu").to(rows)
+    labels = torch.searchsorted(rows.detach().softmax(1).cumsum(1), uniform)[:, 0]
+    labels = labels.clamp(max=rows.shape[1] - 1)
+    return torch.nn.functional.cross_entropy(rows, labels, reduction="sum")
 
 
-def damages(
-    survey: Survey, rivals: Mapping[str, Sequence[Callable[..., Any]]], batches: Batches
-) -> dict[str, list[float]]:
-    """The harm, in nats a token, of each function that might replace a module's forward."""
-    totals = {module: [0.0] * len(functions) for module, functions in rivals.items()}
-    generator, tokens = torch.Generator().manual_seed(0), 0
+def kl_by_module(
+    survey: Survey, replacements: Mapping[str, Callable[..., Tensor]], batches: Batches
+) -> dict[str, float]:
+    """Estimates the KL divergence, in nats a token, of replacing each module's forward alone."""
+    if not replacements:
+        return {}
+    totals = dict.fromkeys(replacements, 0.0)
+    generator = torch.Generator().manual_seed(0)
+    tokens = 0
 
-    def score(module: str, args: Any, kwargs: Any, exact: Tensor, grad: Tensor) -> None:
+    def add_effect(
+        module: str, args: Sequence[Any], kwargs: dict[str, Any], exact: Tensor, grad: Tensor
+    ) -> None:
+        change = replacements[module](*args, **kwargs).float() - exact.float()
+        effect = grad.float() * change
         is_image = hasattr(survey.modules[module], "kernel_size")
-        for index, rival in enumerate(rivals[module]):
-            effect = grad.float() * (rival(*args, **kwargs).float() - exact.float())
-            by_token = effect.flatten(1 if is_image else -1).sum(-1)
-            totals[module][index] += float(by_token.square().sum())
+        by_token = effect.flatten(1 if is_image else -1).sum(-1)
+        totals[module] += float(by_token.square().sum())
 
-    def tap(module: str, layer: Any, args: Any, kwargs: Any, output: Any) -> Any:
-        if not (
-            isinstance(output, Tensor) and output.is_floating_point() and torch.is_grad_enabled()
-        ):
+    def hook_gradient(
+        module: str, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], output: object
+    ) -> object:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
             return output
-        tapped = output + anchor.to(output)
-        kept = [x.detach().clone() if isinstance(x, Tensor) else x for x in args]
-        tapped.register_hook(functools.partial(score, module, kept, kwargs, output.detach()))
-        return tapped
+        if not torch.is_grad_enabled():
+            return output
+        hooked = output + anchor.to(output)
+        saved_args = [x.detach().clone() if isinstance(x, Tensor) else x for x in args]
+        hooked.register_hook(
+            functools.partial(add_effect, module, saved_args, kwargs, output.detach())
+        )
+        return hooked
 
     with (
         evaluating(survey.model),
@@ -76,9 +92,11 @@ def damages(
         contextlib.ExitStack() as hooks,
         progress("Measuring", batches.steps(1)) as advance,
     ):
-        anchor = torch.zeros((), device="cpu", requires_grad=True)  # Spares the weights' gradients.
-        for module in rivals:
-            hook, layer = functools.partial(tap, module), survey.modules[module]
+        # This zero is added to every output. Its gradient needs theirs, and none of the weights'.
+        anchor = torch.zeros((), device="cpu", requires_grad=True)
+        for module in replacements:
+            hook = functools.partial(hook_gradient, module)
+            layer = survey.modules[module]
             hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
         for batch in batches:
             rows, are_logits = main_output(batches.run(survey.model, batch), batch)
@@ -87,10 +105,9 @@ def damages(
             tokens += len(rows)
             advance()
     batches.require_some(tokens)
-    everyone, count = batches.gathered(totals), 2 * sum(batches.gathered(tokens))
+    totals_by_rank = batches.gathered(totals)
+    all_tokens = sum(batches.gathered(tokens))
     return {
-        module: [
-            sum(of_ranks) / count for of_ranks in zip(*[t[module] for t in everyone], strict=True)
-        ]
+        module: sum(of_rank[module] for of_rank in totals_by_rank) / (2 * all_tokens)
         for module in totals
     }

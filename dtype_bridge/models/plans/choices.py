@@ -1,8 +1,9 @@
 """From the user's options, or a config's rules, to a decision for each layer."""
 
+import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +14,14 @@ from dtype_bridge.dtypes.errors import ArgumentError, suggest
 from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import Names, Pattern, lineage, patterns
+from dtype_bridge.models.plans.patterns import Names, Pattern, lineage, parent_of, patterns
 from dtype_bridge.models.stored import plans_of
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.storage import format_of, wide_float
 
 Choice = dict[str, Any]  # The fields of a LayerPlan that are decided.
 SKIPPED = "skipped"
-_LARGE = 1 << 20  # Values.
+_LARGE = 1 << 20  # An unconverted weight with this many values is worth a warning.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "scheme": as_target,
     "activations": as_scheme,
@@ -30,11 +31,13 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def choice_of(options: Mapping[str, Any]) -> Choice:
-    """The options in their checked forms."""
+    """Checks the options, and returns them as schemes, dtypes and rule names."""
     for key in options:
         if key not in _READERS:
             raise ArgumentError(f"Unknown option {key!r}. {suggest(str(key), list(_READERS))}")
-    choice = {key: None if v is None else _READERS[key](v) for key, v in options.items()}
+    choice = {
+        key: None if value is None else _READERS[key](value) for key, value in options.items()
+    }
     if choice.get("scale_rule") is not None and choice.get("scheme") is not None:
         if not isinstance(choice["scheme"], Scheme):
             raise ArgumentError(f"{choice['scheme']} has no scales, so it takes no scale_rule.")
@@ -42,7 +45,7 @@ def choice_of(options: Mapping[str, Any]) -> Choice:
     return choice
 
 
-def _overridden(default: Choice, override: Any) -> Choice:
+def _overridden(default: Choice, override: object) -> Choice:
     own = choice_of(override if isinstance(override, Mapping) else {"scheme": override})
     try:
         return choice_of(default | own)
@@ -56,116 +59,145 @@ class Selection:
     """Finds the layers that a pattern names or covers."""
 
     def __init__(self, survey: Survey) -> None:
-        self.named = Names(dict.fromkeys(survey.layers) | survey.modules).matching
+        self._names = Names(dict.fromkeys(survey.layers) | survey.modules)
         self.spellings = {
             name: [name, *survey.aliases[survey.layer(name)]] for name in survey.layers
         }
-        self._places = {name: place for place, name in enumerate(survey.layers)}
-        self._below = defaultdict(list)
+        self._position = {name: position for position, name in enumerate(survey.layers)}
+        self._layers_below = defaultdict(list)
         for layer, names in self.spellings.items():
-            for above in {above for name in names for above in lineage(name)}:
-                self._below[above].append(layer)
+            ancestors = {above for name in names for above in lineage(name)}
+            for ancestor in ancestors:
+                self._layers_below[ancestor].append(layer)
+
+    def named(self, pattern: Pattern) -> set[str]:
+        """Returns the modules and weights that the pattern itself matches."""
+        return self._names.matching(pattern)
 
     def covered(self, named: set[str]) -> list[str]:
-        found = {layer for name in named for layer in self._below.get(name, ())}
-        return sorted(found, key=self._places.__getitem__)
+        """Returns the layers at or below these names, in the model's order."""
+        layers = {layer for name in named for layer in self._layers_below.get(name, ())}
+        return sorted(layers, key=lambda layer: self._position[layer])
 
 
 def choose(
-    survey: Survey, default: Choice, skip: Any, overrides: Any, embeddings: bool
+    survey: Survey, default: Choice, skip: object, overrides: object, embeddings: bool
 ) -> tuple[dict[str, Choice], list[str], list[Pattern]]:
-    """Each layer's choice, the modules that `skip` names, and the patterns that were tried."""
+    """Returns each layer's choice, the modules that `skip` names, and the patterns tried."""
     if not isinstance(overrides, Mapping):
         raise ArgumentError(f"overrides maps patterns to schemes, but is {overrides!r}.")
-    selection, skips = Selection(survey), patterns(skip)
-    special = {
-        name: {"reason": f"{role}, converted only on request"}
-        for name in survey.layers
-        if (role := survey.special_role(name)) and not (embeddings and role == "an embedding")
-    }
-    choices = dict.fromkeys(survey.layers, default) | special
-    asked: dict[str, Choice] = {}
-    tried = patterns(list(overrides))
-    for pattern in tried:
+    selection = Selection(survey)
+    skip_patterns = patterns(skip)
+    override_patterns = patterns(list(overrides))
+
+    only_on_request: dict[str, Choice] = {}
+    for name in survey.layers:
+        role = survey.special_role(name)
+        if role and not (embeddings and role == "an embedding"):
+            only_on_request[name] = {"reason": f"{role}, converted only on request"}
+    choices = dict.fromkeys(survey.layers, default) | only_on_request
+
+    overridden: dict[str, Choice] = {}
+    for pattern in override_patterns:
         with naming(f"The override for {pattern}"):
             choice = _overridden(default, overrides[pattern.given])
         named = selection.named(pattern)
         for name in selection.covered(named):
-            if name not in special or not named.isdisjoint(selection.spellings[name]):
-                asked[name] = choice if choice["scheme"] else {"reason": SKIPPED}
-    skipped = {name for pattern in skips for name in selection.named(pattern)}
-    for name, choice in asked.items():  # What is asked for one of a tie is asked for all.
-        choices |= {
-            other: asked.get(other, choice) for other in survey.tie(name) if other in choices
-        }
-    choices |= {name: {"reason": SKIPPED} for name in selection.covered(skipped)}
-    return choices, sorted(skipped), skips + tried
+            is_named_itself = not named.isdisjoint(selection.spellings[name])
+            if is_named_itself or name not in only_on_request:
+                overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
+    for name, choice in overridden.items():  # An override for one of a tie holds for all of it.
+        for holder in survey.tie(name):
+            if holder in choices:
+                choices[holder] = overridden.get(holder, choice)
+
+    skipped = {name for pattern in skip_patterns for name in selection.named(pattern)}
+    for name in selection.covered(skipped):
+        choices[name] = {"reason": SKIPPED}
+    return choices, sorted(skipped), skip_patterns + override_patterns
 
 
 def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
-    entry, layer = survey.layers[name], survey.layer(name)
+    """Returns the layer's entry with as much of the choice as the layer can take."""
+    entry = survey.layers[name]
+    layer = survey.layer(name)
     if entry.reason or not choice.get("scheme"):
+        reason = entry.reason or choice.get("reason", SKIPPED)
         earlier = plans_of(layer).get(entry.weight)
-        stays = f", and stays {earlier.scheme}" if earlier else ""
-        return replace(entry, reason=(entry.reason or choice.get("reason", SKIPPED)) + stays)
-    kind, parent = kind_of(layer), survey.modules[entry.module.rpartition(".")[0]]
-    only_read = isinstance(parent, nn.MultiheadAttention)
-    if only_read and not isinstance(choice["scheme"], Scheme):
+        if earlier:
+            reason += f", and stays {earlier.scheme}"
+        return replace(entry, reason=reason)
+    # MultiheadAttention reads its output projection's weight, and never calls that layer.
+    is_only_read = isinstance(survey.modules[parent_of(entry.module)], nn.MultiheadAttention)
+    if is_only_read and not isinstance(choice["scheme"], Scheme):
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
-    takes_inputs = kind is not None and kind.takes_inputs and not only_read
-    return replace(entry, **(choice if takes_inputs else {**choice, "activations": None}))
+    kind = kind_of(layer)
+    if is_only_read or kind is None or not kind.takes_inputs:
+        choice = choice | {"activations": None}
+    return replace(entry, **choice)
 
 
-def _left_alone(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list[str]:
-    """The names of those that share a tensor which converting this layer would change."""
+def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list[str]:
+    """Returns the unconverted holders of the tensors that converting this layer would change."""
+
+    def is_converted(holder: str) -> bool:
+        return holder in layers and layers[holder].scheme is not None
+
     entry = layers[name]
-    left = [n for n in survey.tie(name) if n not in layers or layers[n].scheme is None]
-    if not entry.is_quantized:  # A plain dtype casts the bias too.
-        for parameter in parameters_of(survey.layer(name)).values():
-            holders = [] if parameter is None else survey.holders[id(parameter)]
-            owners = {n: layers.get(n, layers.get(n.rpartition(".")[0])) for n in holders}
-            left += [
-                holder
-                for holder, owner in owners.items()
-                if holder.rpartition(".")[0] != entry.module
-                if owner is None or owner.scheme is None
-            ]
-    return left
+    sharers = [holder for holder in survey.tie(name) if not is_converted(holder)]
+    if entry.is_quantized:
+        return sharers
+    for parameter in parameters_of(survey.layer(name)).values():  # A plain dtype casts them all.
+        if parameter is None:
+            continue
+        for holder in survey.holders[id(parameter)]:
+            owner = holder if holder in layers else parent_of(holder)
+            if parent_of(holder) != entry.module and not is_converted(owner):
+                sharers.append(holder)
+    return sharers
 
 
 def decide(survey: Survey, choices: dict[str, Choice]) -> dict[str, LayerPlan]:
-    """A tensor is converted only if all that hold it are."""
+    """Returns each layer's entry. A tensor is converted only if all the layers that hold it are."""
     layers = {name: _decided(survey, name, choice) for name, choice in choices.items()}
     for name, entry in list(layers.items()):
-        if entry.scheme is not None and (left := _left_alone(survey, name, layers)):
-            layers[name] = replace(survey.layers[name], reason=f"tied to {shown(left[0])}")
+        if entry.scheme is not None and (sharers := _unconverted_sharers(survey, name, layers)):
+            layers[name] = replace(survey.layers[name], reason=f"tied to {shown(sharers[0])}")
     return layers
 
 
 def grouped(
-    survey: Survey, layers: dict[str, LayerPlan], groups: Any
+    survey: Survey, layers: dict[str, LayerPlan], groups: Iterable[object]
 ) -> tuple[dict[str, LayerPlan], list[Pattern]]:
-    """Patterns that name one layer each make one group. Others make one under each parent."""
-    selection, tried, layers = Selection(survey), [], dict(layers)
+    """Returns the layers with their groups set, and the patterns tried.
+
+    Patterns that name one layer each make one group. Others make one under each parent.
+    """
+    selection = Selection(survey)
+    layers = dict(layers)
+    tried = []
     for group in groups:
         if isinstance(group, str) or not isinstance(group, Sequence):
             raise ArgumentError(
                 f"groups is a list of lists, such as [['q', 'k', 'v']], not {groups!r}."
             )
-        tried += (members := patterns(group))
-        found = [selection.covered(selection.named(pattern)) for pattern in members]
-        single = all(len(names) <= 1 for names in found)
+        group_patterns = patterns(group)
+        tried += group_patterns
+        matches = [selection.covered(selection.named(pattern)) for pattern in group_patterns]
+        is_one_group = all(len(names) <= 1 for names in matches)
         by_parent = defaultdict(list)
-        for name in (name for names in found for name in names):
-            if isinstance(scheme := layers[name].scheme, Scheme) and can_be_static(scheme):
-                by_parent["" if single else name.rpartition(".")[0]].append(name)
+        for name in itertools.chain.from_iterable(matches):
+            scheme = layers[name].scheme
+            if isinstance(scheme, Scheme) and can_be_static(scheme):
+                by_parent["" if is_one_group else parent_of(name)].append(name)
         for names in by_parent.values():
-            layers |= {name: replace(layers[name], group=names[0]) for name in names}
+            for name in names:
+                layers[name] = replace(layers[name], group=names[0])
     return layers, tried
 
 
 def coarse_scales(layers: Mapping[str, LayerPlan]) -> list[str]:
-    """A note if four bits or fewer get one scale for a whole tensor."""
+    """Returns a note if values of four bits or fewer get one scale for a whole tensor."""
     for scheme in {entry.scheme for entry in layers.values()}:
         if isinstance(scheme, Scheme) and not scheme.block:
             element = format_of(scheme.element)
@@ -181,18 +213,18 @@ def coarse_scales(layers: Mapping[str, LayerPlan]) -> list[str]:
 def report(
     survey: Survey, tried: list[Pattern], skipped: list[str], more_notes: Sequence[str] = ()
 ) -> tuple[str, ...]:
-    """Warns of what the user probably did not intend."""
+    """Warns of what the user probably did not intend, and returns the warnings."""
     notes = [f"{pattern} matches nothing in the model." for pattern in tried if not pattern.matched]
     notes += more_notes
     large = [
         name
-        for name, p in survey.others.items()
-        if not nn.parameter.is_lazy(p) and p.numel() >= _LARGE
+        for name, parameter in survey.others.items()
+        if not nn.parameter.is_lazy(parameter) and parameter.numel() >= _LARGE
         if set(lineage(name)).isdisjoint(skipped)
     ]
     if large:
-        owner = type(survey.modules[large[0].rpartition(".")[0]]).__name__
-        more = f", and so do {len(large) - 1} more like it" * (len(large) > 1)
+        owner = type(survey.modules[parent_of(large[0])]).__name__
+        more = f", and so do {len(large) - 1} more like it" if len(large) > 1 else ""
         notes.append(
             f"The large weight {large[0]} of {owner} stays unconverted{more}. "
             "models.register_layer adds a kind of layer."

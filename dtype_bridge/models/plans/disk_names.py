@@ -1,13 +1,15 @@
 """What a model's tensors are called in its checkpoints, by transformers' own renamings."""
 
 import re
-from typing import Any, NamedTuple
+import typing
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import WRAPPER_CHILDREN, uncompiled
-from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.plans.patterns import joined, parent_of
 from dtype_bridge.models.subclasses import original_class
 
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPER_CHILDREN)})(?:\.|$)")
@@ -19,18 +21,24 @@ class Destination(NamedTuple):
     """Where a tensor of a checkpoint goes in the model."""
 
     name: str
-    converter: Any = None  # transformers' WeightConverter, if it changes more than the name.
+    converter: hf.WeightTransform = None  # Set if transformers changes more than the name.
     pattern: str | None = None  # Which of the converter's sources it is.
 
 
-def unwrapped(model: nn.Module) -> Any:
-    """The model inside torch.compile's and peft's wrappers."""
-    inner: Any = uncompiled(model)
-    return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Returns the model inside torch.compile's and peft's wrappers."""
+    inner = uncompiled(model)
+    if not hasattr(type(inner), "get_base_model"):
+        return inner
+    get_base_model = typing.cast(Callable[[], nn.Module], inner.get_base_model)
+    return get_base_model()
 
 
 class DiskNames:
-    """For a model that is not transformers', names lose their wrappers and are otherwise kept."""
+    """Translates between a tensor's name in the model and its name in a checkpoint.
+
+    For a model that is not transformers', names lose their wrappers and are otherwise kept.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrapped(model)
@@ -45,18 +53,19 @@ class DiskNames:
         return any(map(hf.stacks_experts, self._transforms))
 
     def bare(self, name: str) -> str:
+        """Returns the name without the parts that wrappers such as FSDP and peft add."""
         name = _WRAPPERS.sub("", name).removesuffix(".")
         return _PEFT.sub("", name) if self.has_adapters else name
 
     @staticmethod
-    def _renamed(name: str, transforms: list[Any]) -> str:
+    def _renamed(name: str, transforms: list[hf.WeightTransform]) -> str:
         for transform in transforms:
             if not hf.rearranges(transform):
                 name, _ = hf.renamed_by(transform, name)
         return name
 
     @staticmethod
-    def _converted(name: str, transforms: list[Any]) -> Destination:
+    def _converted(name: str, transforms: list[hf.WeightTransform]) -> Destination:
         for transform in filter(hf.rearranges, transforms):
             renamed, pattern = hf.renamed_by(transform, name)
             if pattern is not None:
@@ -70,43 +79,60 @@ class DiskNames:
         return self._converted(self.renamed(name), self._transforms)
 
     def on_disk(self, name: str) -> str:
-        """For a tensor that is stored as it is held."""
+        """Returns the checkpoint's name for a tensor that is stored as it is held."""
         return self._renamed(self.bare(name), self._reverse)
 
-    def reverse_converter(self, name: str) -> Any:
-        """What transformers does to this tensor when it saves, if more than to rename it."""
+    def reverse_converter(self, name: str) -> hf.WeightTransform | None:
+        """Returns what transformers does to this tensor on saving, if more than a renaming."""
         return self._converted(self.bare(name), self._reverse).converter
 
     def expert_layers(self, name: str, experts: nn.Module) -> list[str] | None:
-        """The Linears that a stack is on disk, with * for the expert. None if it stays stacked."""
-        converter, (module, _, weight) = self.reverse_converter(name), name.rpartition(".")
-        parts = hf.expert_parts(converter)
-        if parts is None and hf.LLAMA4_EXPERTS_CLASS.endswith(
-            f".{original_class(experts).__name__}"
-        ):
-            parts = list(_USUAL_PARTS.get(weight, (weight,)))
+        """Returns the Linears that a stack is split into on disk, with * for the expert's number.
+
+        Returns None if it stays stacked.
+        """
+        module, _, weight = name.rpartition(".")
+        parts = hf.expert_parts(self.reverse_converter(name))
         if parts is None:
-            return None
-        stem = self.on_disk(f"{module}.0.{parts[0]}.weight").removesuffix(f".0.{parts[0]}.weight")
+            is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
+            if not is_llama4:
+                return None
+            parts = list(_USUAL_PARTS.get(weight, (weight,)))
+        first_expert = f".0.{parts[0]}.weight"
+        stem = self.on_disk(module + first_expert).removesuffix(first_expert)
         return [f"{stem}.*.{part}" for part in parts]
 
-    def spellings(self, name: str, experts: nn.Module | None = None) -> list[str]:
-        """The names that a config may give the layer of this weight, its own on disk first."""
-        module, _, weight = self.bare(name).rpartition(".")
+    def _layer_spellings(self, name: str) -> list[str]:
+        module = parent_of(self.bare(name))
         source = self._converted(self.bare(name), self._reverse)
-        found = [self._renamed(source.name, self._reverse).rpartition(".")[0], module]
-        found.append(joined(found[0].rpartition(".")[0], module.rpartition(".")[2]))
-        if experts is not None:
-            own, stacked = self.expert_layers(name, experts) or [], self.on_disk(name)
-            stems = [*[layer.partition(".*.")[0] for layer in own[:1]], module]
-            usual = [f"{s}.*.{part}" for s in stems for part in _USUAL_PARTS.get(weight, (weight,))]
-            found = [layer.replace("*", "0") for layer in (*own, *usual)]
-            found += [stacked.removesuffix(".weight"), *stems]
+        module_on_disk = parent_of(self._renamed(source.name, self._reverse))
+        own_leaf = module.rpartition(".")[2]
+        return [module_on_disk, module, joined(parent_of(module_on_disk), own_leaf)]
+
+    def _stack_spellings(self, name: str, experts: nn.Module) -> list[str]:
+        """Returns the names of the first expert's Linears, of the stack, and of its module."""
+        module, _, weight = self.bare(name).rpartition(".")
+        layers_on_disk = self.expert_layers(name, experts) or []
+        stems = [module]
+        if layers_on_disk:
+            stems.insert(0, layers_on_disk[0].partition(".*.")[0])
+        usual_parts = _USUAL_PARTS.get(weight, (weight,))
+        usual_layers = [f"{stem}.*.{part}" for stem in stems for part in usual_parts]
+        first_expert = [layer.replace("*", "0") for layer in (*layers_on_disk, *usual_layers)]
+        return [*first_expert, self.on_disk(name).removesuffix(".weight"), *stems]
+
+    def spellings(self, name: str, experts: nn.Module | None = None) -> list[str]:
+        """Returns the names that a config may give this weight's layer, the one on disk first."""
+        module = parent_of(self.bare(name))
+        if experts is None:
+            names = self._layer_spellings(name)
+        else:
+            names = self._stack_spellings(name, experts)
         if "language_model" not in module:  # The text model of a multimodal checkpoint.
-            text = [n.removeprefix("model.") for n in found]
-            found += [f"language_model.{n}" for n in found]
-            found += [f"model.language_model.{n}" for n in text]
+            in_text_model = [spelling.removeprefix("model.") for spelling in names]
+            names += [f"language_model.{spelling}" for spelling in names]
+            names += [f"model.language_model.{spelling}" for spelling in in_text_model]
         if self.prefix:
-            found += [n.removeprefix(f"{self.prefix}.") for n in found]
-            found += [f"{self.prefix}.{module}"]
-        return list(dict.fromkeys(found))
+            names += [spelling.removeprefix(f"{self.prefix}.") for spelling in names]
+            names.append(f"{self.prefix}.{module}")
+        return list(dict.fromkeys(names))

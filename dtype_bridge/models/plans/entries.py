@@ -4,24 +4,24 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.layer_kinds import Kind
-from dtype_bridge.tensors.layout import layout_of, normalize_axis
+from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
 from dtype_bridge.tensors.schemes import PRESETS, Scheme, as_scheme
 from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float
 
 Target = Scheme | torch.dtype
 Range = tuple[float, float]
+_FLOAT32_BYTES = 4
 _BLOCK_SCALED = PRESETS["mxfp8"], PRESETS["mxfp4"], PRESETS["nvfp4"]
 
 
-def as_target(target: Any) -> Target:
-    """A scheme, or a plain floating dtype."""
+def as_target(target: object) -> Target:
+    """Returns the scheme, or the plain floating dtype, that the argument names."""
     if isinstance(target, Scheme) or (isinstance(target, str) and named(target) is None):
         return as_scheme(target)
     if is_narrow(format_of(target)):
@@ -48,12 +48,18 @@ def naming(place: str) -> Iterator[None]:
 
 
 def shown(name: str) -> str:
+    """Returns a module's name for a message. The root's own name is empty."""
     return name or "(the model)"
 
 
 def _scale_bytes(scheme: Scheme, count: int, tensors: int = 1) -> int:
-    each = format_of(scheme.scale).bits // 8 + scheme.zero_point
-    return count * each + 4 * tensors * scheme.global_scale
+    """Returns the bytes of `count` scales and zero points, and of the tensors' global scales."""
+    total = count * (format_of(scheme.scale).bits // 8)
+    if scheme.zero_point:
+        total += count
+    if scheme.global_scale:
+        total += tensors * _FLOAT32_BYTES
+    return total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,26 +111,40 @@ class LayerPlan:
         is_matrix = len(self.shape) - self.batch_dims == 2
         return is_matrix and self.scheme == self.activations and self.scheme in _BLOCK_SCALED
 
-    def axis(self, scheme: Scheme) -> Any:
+    def axis(self, scheme: Scheme) -> Axis:
         return Kind(self.out_axes, self.in_axis).axis(scheme, len(self.shape))
 
-    @property
-    def nbytes(self) -> int:
-        """What the layer holds once converted. A tied weight counts for the first of its layers."""
-        scheme, owned = self.scheme, self.tied_to is None
-        if scheme is None:
-            return self.held_bytes
-        fixed = self.activations if self.is_static and self.input_range else None
-        total = 0 if fixed is None else 4 if fixed.global_scale else _scale_bytes(fixed, 1)
-        if not isinstance(scheme, Scheme):
-            return total + (math.prod(self.shape) * owned + self.bias_values) * scheme.itemsize
+    def _input_scale_bytes(self) -> int:
+        if self.activations is None or not (self.is_static and self.input_range):
+            return 0
+        if self.activations.global_scale:
+            return _FLOAT32_BYTES
+        return _scale_bytes(self.activations, count=1)
+
+    def _quantized_weight_bytes(self, scheme: Scheme) -> int:
         axis = normalize_axis(self.axis(scheme), len(self.shape), scheme)
         layout = layout_of(self.shape, scheme, axis, self.batch_dims)
         tensors = math.prod(self.shape[: self.batch_dims])
         scales = math.prod(layout.scale_shape(self.is_swizzled))
-        weight = math.prod(layout.data) + _scale_bytes(scheme, scales, tensors)
-        folded = 0 if self.norm is None else 8 * self.shape[self.out_axes[0]]
-        return total + weight * owned + self.bias_bytes + folded
+        return math.prod(layout.data) + _scale_bytes(scheme, scales, tensors)
+
+    @property
+    def nbytes(self) -> int:
+        """What the layer holds once converted. A tied weight counts for the first of its layers."""
+        if self.scheme is None:
+            return self.held_bytes
+        total = self._input_scale_bytes()
+        if isinstance(self.scheme, Scheme):
+            weight_bytes = self._quantized_weight_bytes(self.scheme)
+            total += self.bias_bytes
+            if self.norm is not None:  # A gain and a bias for each channel.
+                total += 2 * _FLOAT32_BYTES * self.shape[self.out_axes[0]]
+        else:
+            weight_bytes = math.prod(self.shape) * self.scheme.itemsize
+            total += self.bias_values * self.scheme.itemsize
+        if self.tied_to is None:
+            total += weight_bytes
+        return total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +160,8 @@ class OperatorPlan:
 
     @property
     def nbytes(self) -> int:
-        return 0 if self.activations is None else 8 * len(self.input_ranges)
+        """A scale and a zero point for each input."""
+        return 0 if self.activations is None else 2 * _FLOAT32_BYTES * len(self.input_ranges)
 
 
 def operator_name(module: str, kind: str, index: int) -> str:
@@ -148,6 +169,6 @@ def operator_name(module: str, kind: str, index: int) -> str:
 
 
 def operator_place(name: str) -> tuple[str, str]:
-    """The module that calls an operator, and its kind."""
+    """Returns the module that calls an operator, and the operator's kind."""
     module, _, call = name.rpartition(":")
     return module, call.partition("#")[0]

@@ -23,30 +23,34 @@ _PARTS = {part for parts in _FUSED for part in parts}
 
 
 def fused_sets(names: Iterable[str]) -> dict[str, list[str]]:
-    """Each set of sibling layers that is fused, by the name that vLLM gives the whole."""
+    """Returns each set of sibling layers that is fused, by vLLM's name for the whole."""
     children: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         parent, _, leaf = name.removesuffix(".base_layer").rpartition(".")
         if leaf in _PARTS:
             children[parent][leaf] = name
-    return {
-        joined(parent, whole): present
-        for parent, leaves in children.items()
-        for parts, whole in _FUSED.items()
-        if len(present := [leaves[part] for part in parts if part in leaves]) > 1
-    }
+    sets = {}
+    for parent, leaves in children.items():
+        for parts, whole in _FUSED.items():
+            present = [leaves[part] for part in parts if part in leaves]
+            if len(present) > 1:
+                sets[joined(parent, whole)] = present
+    return sets
 
 
 def sharing_scales(layers: dict[str, LayerPlan]) -> dict[str, LayerPlan]:
     """Groups the fused layers that have a global scale, where the user has not grouped them."""
     layers = dict(layers)
-    having = [
-        n for n, e in layers.items() if isinstance(e.scheme, Scheme) and e.scheme.global_scale
+    with_global_scale = [
+        name
+        for name, entry in layers.items()
+        if isinstance(entry.scheme, Scheme) and entry.scheme.global_scale
     ]
-    for names in fused_sets(having).values():
+    for names in fused_sets(with_global_scale).values():
         entries = [layers[name] for name in names]
         groups = {entry.group for entry in entries} - {None}
-        if len(groups) < 2 and len({(entry.scheme, entry.scale_rule) for entry in entries}) == 1:
+        are_quantized_alike = len({(entry.scheme, entry.scale_rule) for entry in entries}) == 1
+        if are_quantized_alike and len(groups) <= 1:
             group = groups.pop() if groups else names[0]
             layers |= {name: replace(layers[name], group=group) for name in names}
     return layers

@@ -1,6 +1,6 @@
 """Applies a Hugging Face quantization config to the layers of a model."""
 
-from typing import Any
+from torch import nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.models.plans.disk_names import DiskNames
@@ -11,38 +11,55 @@ from dtype_bridge.models.plans.patterns import composed, joined, lineage
 from dtype_bridge.models.subclasses import original_class
 
 
-def _kept_wide(recipe: HfQuantization, model: Any) -> list[str]:
-    """The modules that transformers leaves out of an fp8 model, whatever its config says."""
-    kept = hf.float32_modules(model) + hf.strict_float32_modules(model)
-    return kept if recipe.method == "fp8" else []
+def _never_quantized(recipe: HfQuantization, model: nn.Module) -> list[str]:
+    """Returns the modules that transformers leaves out of an fp8 model, whatever the config."""
+    if recipe.method != "fp8":
+        return []
+    return hf.float32_modules(model) + hf.strict_float32_modules(model)
 
 
 def spellings_of(survey: Survey, names: DiskNames) -> dict[str, list[str]]:
-    """For each layer, all that a config may call it: on disk, in transformers, or in vLLM."""
-    found = {}
+    """Returns all that a config may call each layer: on disk, in transformers, or in vLLM."""
+    by_layer = {}
     for name, entry in survey.layers.items():
         experts = survey.layer(name) if entry.batch_dims else None
-        found[name] = [*map(composed, names.spellings(joined(entry.module, entry.weight), experts))]
-    by_disk_name = {spellings[0]: name for name, spellings in found.items()}
-    for whole, parts in fused_sets(by_disk_name).items():
+        spellings = names.spellings(joined(entry.module, entry.weight), experts)
+        by_layer[name] = [composed(spelling) for spelling in spellings]
+    layer_of_disk_name = {spellings[0]: name for name, spellings in by_layer.items()}
+    for fused_name, parts in fused_sets(layer_of_disk_name).items():
         for part in parts:
-            found[by_disk_name[part]].append(whole)
-    return found
+            by_layer[layer_of_disk_name[part]].append(fused_name)
+    return by_layer
 
 
 def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choice], list[str]]:
-    """Each layer's choice, and the config's targets that the model lacks."""
-    names, found, known = DiskNames(survey.model), {}, set(survey.modules)
-    kept = [f".{name}." for name in _kept_wide(recipe, names.model)]
-    multimodal = recipe.text_only and any(n.endswith("language_model") for n in survey.modules)
+    """Returns each layer's choice, and the config's targets that the model lacks."""
+    names = DiskNames(survey.model)
+    never_quantized = _never_quantized(recipe, names.model)
+    is_multimodal = any(name.endswith("language_model") for name in survey.modules)
+
+    def is_exempt(name: str) -> bool:
+        is_text = "language_model" in name or "lm_head" in name
+        if recipe.text_only and is_multimodal and not is_text:
+            return True
+        if any(f".{module}." in f".{name}." for module in never_quantized):
+            return True
+        return survey.in_adapter(name)
+
+    choices = {}
+    known_names = set(survey.modules)
     for name, spellings in spellings_of(survey, names).items():
-        entry = survey.layers[name]
-        known.update(above for spelling in spellings for above in lineage(spelling))
+        for spelling in spellings:
+            known_names.update(lineage(spelling))
+        if is_exempt(name):
+            choices[name] = IGNORED
+            continue
         classes = [cls.__name__ for cls in original_class(survey.layer(name)).__mro__]
-        outside = multimodal and "language_model" not in name and "lm_head" not in name
-        if outside or any(part in f".{name}." for part in kept) or survey.in_adapter(name):
-            found[name] = IGNORED
-        else:
-            choice = recipe.choose(spellings, [*classes, *["Linear"] * entry.batch_dims])
-            found[name] = {key: value for key, value in choice.items() if key != "static"}
-    return found, [n for n in recipe.targets if n.partition(".experts.")[0] not in known]
+        if survey.layers[name].batch_dims:  # To a config, each expert is a Linear.
+            classes.append("Linear")
+        choice = recipe.choose(spellings, classes)
+        choices[name] = {key: value for key, value in choice.items() if key != "static"}
+    absent = [
+        target for target in recipe.targets if target.partition(".experts.")[0] not in known_names
+    ]
+    return choices, absent

@@ -1,10 +1,12 @@
 """Hugging Face quantization configs, each read by its own rules."""
 
+import enum
 import fnmatch
 import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
 from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.errors import ArgumentError
@@ -14,6 +16,7 @@ from dtype_bridge.models.plans.patterns import composed, lineage, regex
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
 Choice = dict[str, Any]
+_Block = Mapping[str, Any]  # A JSON object in a config.
 IGNORED: Choice = {"reason": "skipped by the config"}
 _NO_TARGET: Choice = {"reason": "not a target of the config"}
 SIDECAR = "hf_quant_config.json"
@@ -22,6 +25,8 @@ _NESTED = "in_text_config"  # A key that `find_block` adds.
 
 
 class HfQuantization(NamedTuple):
+    """A quantization config, as the rule by which it picks each layer's scheme."""
+
     method: str
     # From the names that a module goes by and those of its classes, to its scheme and activations.
     # "static" says that the checkpoint holds a scale for its input.
@@ -31,8 +36,8 @@ class HfQuantization(NamedTuple):
     text_only: bool = False  # It stands in the text_config of a multimodal model.
 
 
-def _get(block: Any, kind: Any, *keys: str) -> Any:
-    """The first of these keys that is set."""
+def _get(block: object, kind: type | UnionType, *keys: str) -> Any:
+    """Returns the value of the first of these keys that is set, which must be of this kind."""
     if not isinstance(block, Mapping):
         raise ArgumentError(f"An object with {keys[0]!r} was expected, not {block!r:.80}.")
     value = next((block[key] for key in keys if block.get(key) is not None), None)
@@ -41,14 +46,16 @@ def _get(block: Any, kind: Any, *keys: str) -> Any:
     return value
 
 
-def _word(block: Any, *keys: str) -> str:
+def _word(block: object, *keys: str) -> str:
+    """Returns a string or enum value in lower case, or "" if none of the keys is set."""
     value = _get(block, str, *keys) or ""
     return str(getattr(value, "value", value)).strip().lower().removeprefix("torch.")
 
 
-def _names(block: Any, *keys: str) -> list[str]:
+def _names(block: object, *keys: str) -> list[str]:
     names = _get(block, list | tuple | str, *keys) or []
-    names = [names] if isinstance(names, str) else names
+    if isinstance(names, str):
+        names = [names]
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"{keys[0]} must list strings, not {names!r:.80}.")
     return [composed(name.strip()) for name in names if name.strip()]
@@ -58,8 +65,16 @@ def is_expert(name: str) -> bool:
     return ".experts." in f".{name}."
 
 
-def _transformers_skips(block: Any) -> Callable[[Sequence[str]], bool]:
-    """An entry is a regex from the start to a dot, or else a plain suffix."""
+def _any_of(regexes: list[str], key: str) -> re.Pattern[str]:
+    matches_nothing = "(?!)"
+    return regex("|".join(regexes) or matches_nothing, key)
+
+
+def _transformers_skips(block: _Block) -> Callable[[Sequence[str]], bool]:
+    """Returns the test of whether transformers skips a layer that has these names.
+
+    An entry of its list is a regex from the start to a dot, or else a plain suffix.
+    """
     keys = "modules_to_not_convert", "ignored_layers"
     entries = ["lm_head"] if _get(block, object, *keys) is None else _names(block, *keys)
 
@@ -69,12 +84,13 @@ def _transformers_skips(block: Any) -> Callable[[Sequence[str]], bool]:
         # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
         return fnmatch.translate(entry) if entry.startswith("*") else entry
 
-    found = regex("|".join(rf"(?:{source(e)})(?:\.|$)" for e in entries) or "(?!)", keys[0])
-    return lambda names: any(found.match(name) or name.endswith(tuple(entries)) for name in names)
+    prefix = _any_of([rf"(?:{source(entry)})(?:\.|$)" for entry in entries], keys[0])
+    suffixes = tuple(entries)
+    return lambda names: any(prefix.match(name) or name.endswith(suffixes) for name in names)
 
 
 def _for_linears(
-    method: str, block: Any, dense: Choice, experts: Choice | None = None
+    method: str, block: _Block, dense: Choice, experts: Choice | None = None
 ) -> HfQuantization:
     """A method that transformers applies to every Linear and every expert not on its skip list."""
     skips = _transformers_skips(block)
@@ -82,25 +98,22 @@ def _for_linears(
     def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
         if skips(names):
             return IGNORED
-        return (
-            (experts or dense)
-            if is_expert(names[0])
-            else dense
-            if "Linear" in classes
-            else _NO_TARGET
-        )
+        if is_expert(names[0]):
+            return experts or dense
+        return dense if "Linear" in classes else _NO_TARGET
 
     return HfQuantization(method, choose)
 
 
-def _fp8(block: Any) -> HfQuantization:
-    element, expert_dtype = _word(block, "fmt") or "e4m3", _word(block, "expert_dtype")
+def _fp8(block: _Block) -> HfQuantization:
+    element = _word(block, "fmt") or "e4m3"
+    expert_dtype = _word(block, "expert_dtype")
     if expert_dtype not in ("", "fp8", "fp4"):
         raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
-    mx = _word(block, "quant_method") == "mxfp8"
-    size = _get(block, list | tuple, "weight_block_size") or ((1, 32) if mx else ())
-    scales = {"": "e8m0" if mx else "float32", "float": "float32", "ue8m0": "e8m0"}
-    scale = scales.get(_word(block, "scale_fmt"), _word(block, "scale_fmt"))
+    is_mx = _word(block, "quant_method") == "mxfp8"
+    size = _get(block, list | tuple, "weight_block_size") or ((1, 32) if is_mx else ())
+    their_scale = _word(block, "scale_fmt") or ("e8m0" if is_mx else "float32")
+    scale = {"float": "float32", "ue8m0": "e8m0"}.get(their_scale, their_scale)
     static = _word(block, "activation_scheme") == "static"
     inputs = Scheme(element) if static else Scheme(element, size[-1:], scale)
     dense = {"scheme": Scheme(element, size, scale), "activations": inputs, "static": static}
@@ -110,13 +123,14 @@ def _fp8(block: Any) -> HfQuantization:
     return _for_linears("fp8", block, dense, experts)
 
 
-def _mxfp4(block: Any) -> HfQuantization:
+def _mxfp4(block: _Block) -> HfQuantization:
     return _for_linears("mxfp4", block, _NO_TARGET, {"scheme": PRESETS["mxfp4"]})
 
 
-def _int4(block: Any) -> HfQuantization:
+def _int4(block: _Block) -> HfQuantization:
     """GPTQ and AWQ, which both store a zero point for each group."""
-    method, bits = _word(block, "quant_method"), _get(block, int, "bits", "w_bit") or 4
+    method = _word(block, "quant_method")
+    bits = _get(block, int, "bits", "w_bit") or 4
     form = _word(block, "checkpoint_format", "format", "version") or "gemm"
     if bits != 4 or form not in ("gemm", "gptq"):
         raise ArgumentError(
@@ -126,9 +140,11 @@ def _int4(block: Any) -> HfQuantization:
     return _for_linears(method, block, {"scheme": Scheme("uint4", size, zero_point=True)})
 
 
-def _compressed_scheme(arguments: Any, packing: str) -> Scheme:
-    kind, bits = _word(arguments, "type") or "int", _get(arguments, int, "num_bits") or 8
-    size, affine = _get(arguments, int, "group_size"), arguments.get("symmetric") is False
+def _compressed_scheme(arguments: _Block, packing: str) -> Scheme:
+    kind = _word(arguments, "type") or "int"
+    bits = _get(arguments, int, "num_bits") or 8
+    size = _get(arguments, int, "group_size")
+    affine = arguments.get("symmetric") is False
     strategy = _word(arguments, "strategy") or ("tensor" if not size else "group")
     tile = _get(arguments, list | tuple | str, "block_structure")
     if isinstance(tile, str):
@@ -142,32 +158,42 @@ def _compressed_scheme(arguments: Any, packing: str) -> Scheme:
         "block": tile,
     }
     element = {("float", 8): "e4m3", ("float", 4): "e2m1"}.get((kind, bits), f"{kind}{bits}")
-    if blocks.get(strategy) is None or (kind, bits > 8) not in (("int", False), ("float", False)):
+    if blocks.get(strategy) is None or kind not in ("int", "float") or bits > 8:
         raise ArgumentError(f"{bits}-bit {kind} values by strategy {strategy!r} are not supported.")
     if arguments.get("actorder") in (True, "group", "dynamic"):
         raise ArgumentError("actorder='group', which reorders the columns, is not supported.")
     if strategy == "tensor_group":
         return Scheme(element, size, "e4m3", global_scale=True)
-    mx = packing.startswith("mxfp") or str(arguments.get("scale_dtype")).endswith("uint8")
-    return Scheme(element, blocks[strategy], "e8m0" if mx else "float32", zero_point=affine)
+    is_mx = packing.startswith("mxfp") or str(arguments.get("scale_dtype")).endswith("uint8")
+    return Scheme(element, blocks[strategy], "e8m0" if is_mx else "float32", zero_point=affine)
 
 
-def _compressed_matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], int]:
-    """How closely: 3 by its whole name, 2 by a regex from the start, 1 by class, 0 not at all."""
-    exact, below = set(entries), tuple(entry for entry in entries if entry.endswith("."))
+class _Closeness(enum.IntEnum):
+    """How a compressed-tensors list matches a layer. The closest match wins."""
+
+    NONE = 0
+    BY_CLASS = 1
+    BY_PREFIX = 2  # By a regex from the start, or by an entry that ends in a dot.
+    BY_NAME = 3
+
+
+def _compressed_matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Closeness]:
+    exact = set(entries)
+    prefixes = tuple(entry for entry in entries if entry.endswith("."))
     regexes = [regex(entry[3:], entry) for entry in entries if entry.startswith("re:")]
 
-    def closeness(names: Sequence[str], classes: Sequence[str]) -> int:
+    def closeness(names: Sequence[str], classes: Sequence[str]) -> _Closeness:
         if not exact.isdisjoint(names):
-            return 3
-        if any(f"{n}.".startswith(below) or any(r.match(n) for r in regexes) for n in names):
-            return 2
-        return not exact.isdisjoint(classes)
+            return _Closeness.BY_NAME
+        for name in names:
+            if f"{name}.".startswith(prefixes) or any(pattern.match(name) for pattern in regexes):
+                return _Closeness.BY_PREFIX
+        return _Closeness.NONE if exact.isdisjoint(classes) else _Closeness.BY_CLASS
 
     return closeness
 
 
-def _compressed_tensors(block: Any) -> HfQuantization:
+def _compressed_tensors(block: _Block) -> HfQuantization:
     sparse = _get(block, Mapping, "sparsity_config") or {}
     if _word(sparse, "format") not in ("", "dense"):
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
@@ -179,22 +205,26 @@ def _compressed_tensors(block: Any) -> HfQuantization:
             packing = _word(group, "format") or _word(block, "format")
             if "marlin" in packing:
                 raise ArgumentError(f"The format {packing!r} is not supported.")
-            choice: Choice = {
-                ours: _compressed_scheme(group[theirs], packing) if group.get(theirs) else None
-                for ours, theirs in (("scheme", "weights"), ("activations", "input_activations"))
-            }
+            weights = group.get("weights")
             inputs = group.get("input_activations")
-            static = bool(inputs) and inputs.get("dynamic") is not True
-            choice["static"] = static and can_be_static(choice["activations"])
-            targets += [t for t in _names(group, "targets") if "." in t and not t.startswith("re:")]
-            groups.append((_compressed_matcher(_names(group, "targets")), choice))
+            scheme = _compressed_scheme(weights, packing) if weights else None
+            activations = _compressed_scheme(inputs, packing) if inputs else None
+            static = can_be_static(activations) and inputs.get("dynamic") is not True
+            choice: Choice = {"scheme": scheme, "activations": activations, "static": static}
+            entries = _names(group, "targets")
+            targets += [entry for entry in entries if "." in entry and not entry.startswith("re:")]
+            groups.append((_compressed_matcher(entries), choice))
     ignores = _compressed_matcher(_names(block, "ignore"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
         if ignores(names, classes):
             return IGNORED
-        ranked = [(matcher(names, classes), choice) for matcher, choice in groups]
-        return max([(0, _NO_TARGET), *ranked], key=lambda pair: pair[0])[1]
+        best_closeness, best_choice = _Closeness.NONE, _NO_TARGET
+        for matcher, choice in groups:
+            closeness = matcher(names, classes)
+            if closeness > best_closeness:
+                best_closeness, best_choice = closeness, choice
+        return best_choice
 
     return HfQuantization("compressed-tensors", choose, targets=targets)
 
@@ -209,35 +239,43 @@ _MODELOPT = {  # weights, activations
 }
 
 
-def _modelopt_choice(block: Any) -> Choice:
-    algorithm, size = _word(block, "quant_algo"), _get(block, int, "group_size") or 16
+def _modelopt_choice(block: _Block) -> Choice:
+    algorithm = _word(block, "quant_algo")
+    size = _get(block, int, "group_size") or 16
     if algorithm not in _MODELOPT:
         raise ArgumentError(f"modelopt's quant_algo {block.get('quant_algo')!r} is not supported.")
     known = PRESETS | {"nvfp4": Scheme("e2m1", size, "e4m3", global_scale=True)}
     weights, inputs = _MODELOPT[algorithm]
     groups = (_get(block, Mapping, "config_groups") or {}).values()
-    if inputs is None or (groups and not any(_get(g, object, "input_activations") for g in groups)):
+    if inputs is None or (
+        groups and not any(_get(group, object, "input_activations") for group in groups)
+    ):
         return {"scheme": known[weights], "activations": None}
     scheme = known[inputs]
     return {"scheme": known[weights], "activations": scheme, "static": can_be_static(scheme)}
 
 
 def _modelopt_skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
-    """An entry is some whole parts of a name, or a glob. It covers all that is below it."""
+    """Returns the test of whether ModelOpt skips a layer that has these names.
+
+    An entry of its list is some whole parts of a name, or a glob. It covers all that is below it.
+    """
     stems = [entry.removesuffix("*").strip(".") or "*" for entry in entries]
     plain = {stem for stem in stems if not set(stem) & set("*?[")}
     globs = [fnmatch.translate(stem + end) for stem in set(stems) - plain for end in ("", ".*")]
-    found = regex("|".join(globs) or "(?!)", "ignore")
+    any_glob = _any_of(globs, "ignore")
 
     def skips(name: str) -> bool:
+        if any_glob.match(name):
+            return True
         parts = name.split(".")
         runs = itertools.combinations(range(len(parts) + 1), 2)
-        return bool(found.match(name)) or any(".".join(parts[a:b]) in plain for a, b in runs)
+        return any(".".join(parts[start:end]) in plain for start, end in runs)
 
     return lambda names: any(map(skips, names))
 
 
-def _modelopt(block: Any) -> HfQuantization:
+def _modelopt(block: _Block) -> HfQuantization:
     mixed = _word(block, "quant_algo") == "mixed_precision"
     default = _NO_TARGET if mixed else _modelopt_choice(block)
     listed = _get(block, Mapping, "quantized_layers") or {}
@@ -248,8 +286,8 @@ def _modelopt(block: Any) -> HfQuantization:
         if skips(names):
             return IGNORED
         parents = [parent for name in names for parent in lineage(name)[::-1]]
-        found = next((by_name[parent] for parent in parents if parent in by_name), default)
-        return found if "Linear" in classes else _NO_TARGET
+        choice = next((by_name[parent] for parent in parents if parent in by_name), default)
+        return choice if "Linear" in classes else _NO_TARGET
 
     return HfQuantization("modelopt", choose)
 
@@ -265,43 +303,56 @@ _METHODS = {
 }
 
 
-def find_block(config: Any) -> Any:
-    """The quantization block of a folder, file, dict or transformers object, or None."""
+def find_block(config: object) -> _Block | None:
+    """Returns the quantization block of a folder, file, dict or transformers object, or None."""
     if isinstance(config, str | os.PathLike):
         path = as_path(config)
         if not path.is_dir():
             return find_block(read_json(path))
-        files = [file for name in ("config.json", SIDECAR) if (file := path / name).exists()]
-        return next(filter(None, map(find_block, files)), None)
-    config = config.to_dict() if hasattr(config, "to_dict") else config
+        for file in (path / "config.json", path / SIDECAR):
+            if file.exists() and (block := find_block(file)):
+                return block
+        return None
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
     if not isinstance(config, Mapping):
         raise ArgumentError(
             f"A config is a path, a dict or a transformers object, not {config!r:.80}."
         )
     for holder in (config, _get(config, Mapping, "text_config") or {}):
         for key in _BLOCKS:
-            if (block := holder.get(key)) and not isinstance(block, str):
-                block = block.to_dict() if hasattr(block, "to_dict") else block
-                beside = {"expert_dtype": holder.get("expert_dtype"), _NESTED: holder is not config}
-                return beside | dict(_get(block, Mapping, "quantization") or block)
+            value = holder.get(key)
+            if not value or isinstance(value, str):
+                continue
+            if hasattr(value, "to_dict"):
+                value = value.to_dict()
+            context = {"expert_dtype": holder.get("expert_dtype"), _NESTED: holder is not config}
+            return context | dict(_get(value, Mapping, "quantization") or value)
     return config if config.keys() & {"quant_method", "quant_algo", "config_groups"} else None
 
 
 def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config without its quantization blocks."""
     rest = {key: value for key, value in config.items() if key not in _BLOCKS}
     nested = rest.get("text_config")
     return rest | {"text_config": without_block(nested)} if isinstance(nested, Mapping) else rest
 
 
-def read_recipe(config: Any) -> HfQuantization:
+def _method_of(block: _Block) -> str:
+    """Returns the block's quant_method. Where it names none, its keys tell."""
+    method = _word(block, "quant_method").replace("_", "-")
+    if method:
+        return "modelopt" if method.startswith("modelopt") else method
+    if "quant_algo" in block:
+        return "modelopt"
+    return "compressed-tensors" if "config_groups" in block else ""
+
+
+def read_recipe(config: object) -> HfQuantization:
     block = find_block(config)
     if block is None:
         raise ArgumentError("The config has no quantization_config.")
-    guess = (
-        "modelopt" if "quant_algo" in block else "compressed-tensors" * ("config_groups" in block)
-    )
-    method = (_word(block, "quant_method") or guess).replace("_", "-")
-    method = "modelopt" if method.startswith("modelopt") else method
+    method = _method_of(block)
     if method not in _METHODS:
         raise ArgumentError(
             f"quant_method {block.get('quant_method')!r} is not supported. "
@@ -309,6 +360,6 @@ def read_recipe(config: Any) -> HfQuantization:
         )
     with naming(f"The {method} config"):
         recipe = _METHODS[method](block)
-    cached = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
-    notes = ("The config's KV cache scheme is not applied.",) * bool(cached)
+    quantizes_cache = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
+    notes = ("The config's KV cache scheme is not applied.",) if quantizes_cache else ()
     return recipe._replace(notes=notes, text_only=bool(block.get(_NESTED)))

@@ -1,8 +1,7 @@
 """What a model holds: the layers that can be converted, their ties, and everything else."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -35,20 +34,25 @@ def check_model(model: object) -> None:
 
 
 def label(module: str, weight: str) -> str:
+    """Returns a weight's name in a plan, which is its module's if it is called "weight"."""
     return module if weight == "weight" else joined(module, weight)
 
 
-def _obstacle(layer: nn.Module, weight: Any, kind: Kind) -> str:
-    """Why the layer cannot be converted, if it cannot."""
+def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind: Kind) -> str:
+    """Returns why the layer cannot be converted, or "" if it can."""
     if weight is None:
         return "its weight is computed, not a parameter"
     if not isinstance(weight, StoredWeight):
         if type(weight) is not nn.Parameter:
             return f"its weight is a {type(weight).__name__}"
-        if weight.dtype not in WIDE_FLOATS or weight.layout != torch.strided:
-            return f"its weight is {weight.dtype if weight.layout == torch.strided else 'sparse'}"
-    rank, axes = len(weight.shape), (*kind.out_axes, kind.in_axis)
-    if len({axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
+        if weight.layout != torch.strided:
+            return "its weight is sparse"
+        if weight.dtype not in WIDE_FLOATS:
+            return f"its weight is {weight.dtype}"
+    rank = len(weight.shape)
+    axes = (*kind.out_axes, kind.in_axis)
+    distinct_axes = {axis % rank for axis in axes if -rank <= axis < rank}
+    if len(distinct_axes) < len(axes):
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
     if "forward" in vars(layer):
         return "its forward was replaced"
@@ -58,12 +62,33 @@ def _obstacle(layer: nn.Module, weight: Any, kind: Kind) -> str:
     return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
 
 
+def _bias_parameters(layer: nn.Module, kind: Kind) -> dict[str, nn.Parameter]:
+    """Returns the layer's floating parameters other than its weights."""
+    return {
+        name: parameter
+        for name, parameter in parameters_of(layer).items()
+        if name not in kind.weights and parameter is not None and parameter.is_floating_point()
+    }
+
+
+def _stored_parts(layer: nn.Module, weight: str) -> list[Stored]:
+    """Returns what an earlier conversion stored for this weight."""
+    slots = [slot(weight), slot(input_slot(weight)), slot("norm")]
+    children = children_of(layer)
+    return [children[name] for name in slots if children.get(name) is not None]
+
+
 def _nbytes(tensors: Iterable[Tensor]) -> int:
     return sum(t.numel() * t.dtype.itemsize for t in tensors if not nn.parameter.is_lazy(t))
 
 
 class Survey:
-    """`layers` has an entry for each weight that leaves it alone, with a reason if it must."""
+    """An inventory of a model's modules and tensors, in which each tensor is counted once.
+
+    `layers` starts with every weight unconverted. A weight that cannot be converted carries the
+    reason. `others` has the parameters that belong to no such layer, and `other_bytes` counts
+    those and the buffers. `aliases` has all the names of each module.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         check_model(model)
@@ -77,7 +102,7 @@ class Survey:
                 self.aliases[module].append(name)
         self.model = model
         self.layers: dict[str, LayerPlan] = {}
-        self.holders: dict[int, list[str]] = defaultdict(list)  # Of each weight, by its id.
+        self.holders: dict[int, list[str]] = defaultdict(list)  # By each parameter's id.
         self._counted: set[int] = set()
         for module, (name, *_) in self.aliases.items():
             for weight in {*parameters_of(module), *plans_of(module)}:
@@ -85,23 +110,30 @@ class Survey:
             if kind := kind_of(module):
                 for weight in kind.weights:
                     self.layers[label(name, weight)] = self._entry(name, weight, kind)
-        self.others = self._new(dict(model.named_parameters()))
-        buffers = {k: t for k, t in model.named_buffers() if not k.endswith(SCALES)}
-        self.other_bytes = _nbytes([*self.others.values(), *self._new(buffers).values()])
+        self.others = self._count_once(dict(model.named_parameters()))
+        buffers = {
+            name: buffer for name, buffer in model.named_buffers() if not name.endswith(SCALES)
+        }
+        other_buffers = self._count_once(buffers)
+        self.other_bytes = _nbytes([*self.others.values(), *other_buffers.values()])
 
-    def _new(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
-        """Those not counted yet."""
-        found = {k: t for k, t in tensors.items() if t is not None and id(t) not in self._counted}
-        self._counted.update(map(id, found.values()))
-        return found
+    def _count_once(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+        """Returns the tensors that were not counted before, and marks them as counted."""
+        uncounted = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if tensor is not None and id(tensor) not in self._counted
+        }
+        self._counted.update(id(tensor) for tensor in uncounted.values())
+        return uncounted
 
     def tie(self, name: str) -> list[str]:
-        """All that hold this layer's weight, itself included."""
+        """Returns the names of all that hold this layer's weight, its own included."""
         entry = self.layers[name]
         weight = held(self.modules[entry.module], entry.weight)
         return [name] if weight is None else self.holders[id(weight)]
 
-    def layer(self, name: str) -> Any:
+    def layer(self, name: str) -> nn.Module:
         return self.modules[self.layers[name].module]
 
     def in_adapter(self, name: str) -> bool:
@@ -113,50 +145,66 @@ class Survey:
         )
 
     def special_role(self, name: str) -> str | None:
-        """What a layer is, if it is one that is converted only on request."""
+        """Returns what a layer is, if it is one that is converted only on request."""
         module = self.layers[name].module
-        # peft copies a module that an adapter trains whole from its original, so both stay wide.
+        # peft copies a module that an adapter trains whole from its original, so neither of the
+        # two is quantized.
         if self.in_adapter(module) or "original_module" in module.split("."):
             return "an adapter"
         if kind_of(self.modules[module]) is EMBEDDING:
             return "an embedding"
-        path = zip(lineage(module), module.split("."), strict=False)
-        routes = any(p in _ROUTERS and "experts" in children_of(self.modules[up]) for up, p in path)
-        return "a router" if routes else None
+        for parent, child in zip(lineage(module), module.split("."), strict=False):
+            if child in _ROUTERS and "experts" in children_of(self.modules[parent]):
+                return "a router"
+        return None
 
     def _entry(self, name: str, attribute: str, kind: Kind) -> LayerPlan:
+        """Returns the entry that leaves this weight unconverted."""
         layer = self.modules[name]
         if attribute not in dir(layer):
             raise ArgumentError(
                 f"{shown(name)} has no {attribute!r}, the weight that register_layer was given."
             )
-        weight, parts = held(layer, attribute), (attribute, input_slot(attribute), "norm")
-        stored = [part for key in parts if (part := children_of(layer).get(slot(key))) is not None]
+        weight = held(layer, attribute)
         reason = _obstacle(layer, weight, kind)
-        floats = {
-            key: p for key, p in parameters_of(layer).items()
-            if key not in kind.weights and p is not None and p.is_floating_point()
-        }  # fmt: skip
-        biases = [] if reason else list(self._new(floats).values())
-        own = {} if reason else {attribute: parameters_of(layer).get(attribute)}
-        own |= {f"{n}.{k}": t for n, part in enumerate(stored) for k, t in part.tensors().items()}
-        known = weight is not None and not nn.parameter.is_lazy(weight)
-        dtype = stored[0].dtype if stored else weight.dtype if known else torch.float32
-        values = sum(bias.numel() for bias in biases)
+
+        # The parameters of a layer that cannot be converted are counted among the others.
+        biases: list[Tensor] = []
+        own_tensors: dict[str, Tensor | None] = {}
+        if not reason:
+            biases = list(self._count_once(_bias_parameters(layer, kind)).values())
+            own_tensors[attribute] = parameters_of(layer).get(attribute)
+        stored_parts = _stored_parts(layer, attribute)
+        for index, part in enumerate(stored_parts):
+            for key, tensor in part.tensors().items():
+                own_tensors[f"{index}.{key}"] = tensor
+
+        shape: tuple[int, ...] = ()
+        dtype = torch.float32
+        tied_to = None
+        is_lazy = isinstance(weight, Tensor) and nn.parameter.is_lazy(weight)
+        if weight is not None and not is_lazy:
+            shape = tuple(weight.shape)
+            dtype = weight.dtype
+            holders = self.holders[id(weight)]
+            tied_to = next((holder for holder in holders if holder in self.layers), None)
+        if stored_parts:
+            dtype = stored_parts[0].dtype
+
+        bias_values = sum(bias.numel() for bias in biases)
         was_cast = any(not entry.is_quantized for entry in plans_of(layer).values())
-        first = next((other for other in self.holders[id(weight)] if other in self.layers), None)
         return LayerPlan(
             reason=reason,
             module=name,
             weight=attribute,
             type=original_class(layer).__name__,
-            shape=tuple(weight.shape) if known else (),
+            shape=shape,
             dtype=dtype,
             out_axes=kind.out_axes,
             in_axis=kind.in_axis,
             batch_dims=kind.batch_dims,
-            tied_to=first if known else None,
-            bias_values=values,
-            bias_bytes=values * dtype.itemsize if was_cast else _nbytes(biases),
-            held_bytes=_nbytes([*self._new(own).values(), *biases]),
+            tied_to=tied_to,
+            bias_values=bias_values,
+            bias_bytes=bias_values * dtype.itemsize if was_cast else _nbytes(biases),
+            held_bytes=_nbytes([*self._count_once(own_tensors).values(), *biases]),
         )

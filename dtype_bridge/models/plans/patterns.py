@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from dtype_bridge.dtypes.errors import ArgumentError
 
@@ -18,9 +17,13 @@ def regex(source: str, entry: str) -> re.Pattern[str]:
 
 
 def lineage(name: str) -> list[str]:
-    """The root's name, "", then each module's on the way down to this one."""
+    """Returns the root's name, "", and then each module's on the way down to this one."""
     parts = name.split(".") if name else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def joined(module: str, child: str) -> str:
@@ -28,12 +31,12 @@ def joined(module: str, child: str) -> str:
 
 
 def composed(name: str) -> str:
-    """An accent can be typed in two ways, which this makes one."""
+    """Returns the name in Unicode's NFC, since an accent can be typed in two ways."""
     return unicodedata.normalize("NFC", name)
 
 
 class Pattern:
-    """Matches a module itself. That it covers the children too is for the caller to see to."""
+    """Matches a module itself. The caller extends a match to the module's children."""
 
     def __init__(self, given: object) -> None:
         self.given = given
@@ -52,17 +55,16 @@ class Pattern:
         else:
             glob = text.strip(".").removesuffix(".weight")
             self._regex = regex(rf"(?:^|\.){fnmatch.translate(glob)}", text)
-            self.parts = [
-                p for p in re.sub(r"\[.*\]", "?", glob).split(".") if not set(p) & set("*?")
-            ]
+            parts = re.sub(r"\[.*\]", "?", glob).split(".")
+            self.parts = [part for part in parts if "*" not in part and "?" not in part]
 
     def matches(self, name: str, module: object = None) -> bool:
         if isinstance(self.given, type):
-            found = isinstance(module, self.given)
+            is_match = isinstance(module, self.given)
         else:
-            found = bool(name and self._regex.search(composed(name)))
-        self.matched |= found
-        return found
+            is_match = bool(name and self._regex.search(composed(name)))
+        self.matched |= is_match
+        return is_match
 
     def __str__(self) -> str:
         return self.given.__name__ if isinstance(self.given, type) else repr(self.given)
@@ -84,7 +86,10 @@ class Names:
         return {name for name in names if pattern.matches(name, self._by_name[name])}
 
 
-def patterns(given: Any) -> list[Pattern]:
-    """From one pattern or several."""
-    several = isinstance(given, Iterable) and not isinstance(given, str | type)
-    return [Pattern(one) for one in (given if several else [] if given is None else [given])]
+def patterns(given: object) -> list[Pattern]:
+    """Returns a list of patterns, given one, several or None."""
+    if given is None:
+        return []
+    if isinstance(given, Iterable) and not isinstance(given, str | type):
+        return [Pattern(one) for one in given]
+    return [Pattern(given)]

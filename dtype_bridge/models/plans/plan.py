@@ -12,11 +12,11 @@ from dtype_bridge.models.json_files import PathLike, as_path, read_json, write_w
 from dtype_bridge.models.plans import (
     choices,
     fused,
+    gpu_support,
     hf_choices,
     hf_config,
     plan_file,
     plan_table,
-    verdicts,
 )
 from dtype_bridge.models.plans.entries import (
     LayerPlan,
@@ -47,17 +47,19 @@ class Plan:
 
     def __post_init__(self) -> None:
         """Layers that share a weight or a scale must agree on it."""
-        first: dict[tuple[str, str | None], str] = {}
+        first_sharer: dict[tuple[str, str], str] = {}
         for name, entry in self.layers.items():
             if entry.tied_to is not None and entry.tied_to not in self.layers:
                 raise ArgumentError(f"{name} is tied to {entry.tied_to}, which is not in the plan.")
-            shared: list[Any] = [("weight", name if entry.tied_to is None else entry.tied_to)]
-            shared += [("scale", entry.group)] * (entry.is_quantized and entry.group is not None)
-            for key in shared:
-                other = self.layers[first.setdefault(key, name)]
+            shared = {"weight": name if entry.tied_to is None else entry.tied_to}
+            if entry.is_quantized and entry.group is not None:
+                shared["scale"] = entry.group
+            for what, owner in shared.items():
+                other_name = first_sharer.setdefault((what, owner), name)
+                other = self.layers[other_name]
                 if (other.scheme, other.scale_rule) != (entry.scheme, entry.scale_rule):
                     raise ArgumentError(
-                        f"{name} shares its {key[0]} with {shown(first[key])}, so they need the "
+                        f"{name} shares its {what} with {shown(other_name)}, so they need the "
                         f"same scheme and scale_rule, not {entry.scheme} and {other.scheme}."
                     )
 
@@ -68,31 +70,35 @@ class Plan:
         return self.other_bytes + layers + sum(entry.nbytes for entry in self.operators.values())
 
     def without(self, *skip: str | Iterable[str]) -> "Plan":
-        """The same plan and calibration, but with these layers and operators left alone."""
-        tried = [pattern for given in skip for pattern in patterns(given)]
-
-        places = [*self.layers, *[operator_place(name)[0] for name in self.operators]]
-        known = [*self.operators, *[above for name in places for above in lineage(name)]]
-        named = set().union(*map(Names(dict.fromkeys(known)).matching, tried))
-
-        def hit(*names: str) -> bool:
-            return not named.isdisjoint(names)
-
-        left = {e.tied_to or name for name, e in self.layers.items() if hit(*lineage(name))}
-        layers = {
-            name: replace(e, scheme=None, scale_rule=None, reason=e.reason or choices.SKIPPED)
-            for name, e in self.layers.items()
-            if (e.tied_to or name) in left
-        }
-        operators = {
-            name: replace(entry, activations=None, reason=choices.SKIPPED)
-            for name, entry in self.operators.items()
-            if hit(name, *lineage(operator_place(name)[0]))
-        }
-        for pattern in tried:
+        """Returns the same plan and calibration, with these layers and operators unconverted."""
+        skips = [pattern for given in skip for pattern in patterns(given)]
+        callers = [operator_place(name)[0] for name in self.operators]
+        modules = [above for name in (*self.layers, *callers) for above in lineage(name)]
+        names = Names(dict.fromkeys([*self.operators, *modules]))
+        named: set[str] = set()
+        for pattern in skips:
+            named |= names.matching(pattern)
             if not pattern.matched:
                 raise ArgumentError(f"{pattern} matches no name in the plan.")
-        return replace(self, layers=self.layers | layers, operators=self.operators | operators)
+
+        def is_covered(name: str) -> bool:
+            return not named.isdisjoint(lineage(name))
+
+        # Skipping one layer of a tie skips them all.
+        skipped_weights = {
+            entry.tied_to or name for name, entry in self.layers.items() if is_covered(name)
+        }
+        layers = dict(self.layers)
+        for name, entry in self.layers.items():
+            if (entry.tied_to or name) in skipped_weights:
+                reason = entry.reason or choices.SKIPPED
+                layers[name] = replace(entry, scheme=None, scale_rule=None, reason=reason)
+        operators = dict(self.operators)
+        for name, operator in self.operators.items():
+            caller, _ = operator_place(name)
+            if name in named or is_covered(caller):
+                operators[name] = replace(operator, activations=None, reason=choices.SKIPPED)
+        return replace(self, layers=layers, operators=operators)
 
     def save(self, path: PathLike) -> None:
         """Writes JSON that a person can edit."""
@@ -108,21 +114,22 @@ class Plan:
         return cls(**fields)
 
     @classmethod
-    def from_hf_config(cls, config: Any, model: nn.Module) -> "Plan":
-        """From an fp8, compressed-tensors, modelopt or mxfp4 quantization config.
+    def from_hf_config(cls, config: object, model: nn.Module) -> "Plan":
+        """Makes a plan from an fp8, compressed-tensors, modelopt or mxfp4 quantization config.
 
         `config` is a file, a checkpoint's folder, a dict or a transformers object.
         """
-        recipe, survey = hf_config.read_recipe(config), Survey(model)
-        found, absent = hf_choices.choices_for(recipe, survey)
+        recipe = hf_config.read_recipe(config)
+        survey = Survey(model)
+        layer_choices, absent = hf_choices.choices_for(recipe, survey)
         notes = [f"The config's target {name} is not in the model." for name in absent[:1]]
-        layers = fused.sharing_scales(choices.decide(survey, found))
-        told = choices.report(survey, [], [], notes) + recipe.notes
-        return cls(layers=layers, notes=told, other_bytes=survey.other_bytes)
+        layers = fused.sharing_scales(choices.decide(survey, layer_choices))
+        warned = choices.report(survey, tried=[], skipped=[], more_notes=notes)
+        return cls(layers=layers, notes=warned + recipe.notes, other_bytes=survey.other_bytes)
 
     def check(self, gpu: object = None, rows: int = 1) -> dict[str, Support]:
-        """How a card would run each converted layer on this many rows. It prints as a table."""
-        return verdicts.of_layers(self.layers, gpu, rows)
+        """Returns how a GPU would run each converted layer on `rows` rows. It prints as a table."""
+        return gpu_support.of_layers(self.layers, gpu, rows)
 
     def __repr__(self) -> str:
         return plan_table.table(self.layers, self.operators, self.other_bytes, self.notes)
@@ -154,11 +161,16 @@ def plan(
     default = choices.choice_of(
         {"scheme": scheme, "activations": activations, "compute": compute, "scale_rule": scale_rule}
     )
-    found, skipped, tried = choices.choose(survey, default, skip, overrides or {}, embeddings)
-    layers, members = choices.grouped(survey, choices.decide(survey, found), groups or ())
+    layer_choices, skipped, tried = choices.choose(
+        survey, default, skip, overrides or {}, embeddings
+    )
+    layers = choices.decide(survey, layer_choices)
+    layers, group_patterns = choices.grouped(survey, layers, groups or ())
     return Plan(
         layers=fused.sharing_scales(layers) if share_fused else layers,
-        notes=choices.report(survey, tried + members, skipped, choices.coarse_scales(layers)),
+        notes=choices.report(
+            survey, tried + group_patterns, skipped, choices.coarse_scales(layers)
+        ),
         scheme=default["scheme"],
         activations=default["activations"],
         skipped=tuple(skipped),

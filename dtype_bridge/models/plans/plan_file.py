@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from dtype_bridge.models.plans.entries import (
-    target_name,
-)
+from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, Target, target_name
 from dtype_bridge.tensors.schemes import Scheme, to_fields
 
 FORMAT = "dtype_bridge.plan"
 VERSION = 2  # It added batch_dims. A plan with no experts is still written as version 1.
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Target | LayerPlan | OperatorPlan) -> object:
     if isinstance(value, Scheme):
         return value.name or to_fields(value)
     if isinstance(value, torch.dtype):
@@ -28,15 +26,21 @@ def _plain(value: Any) -> Any:
     }
 
 
+def _one_line(value: object) -> str:
+    return json.dumps(value, default=_as_json, ensure_ascii=False)
+
+
+def _section(value: object) -> str:
+    """Returns the JSON of a top-level value. A dict gets a line for each item."""
+    if not isinstance(value, dict) or not value:
+        return _one_line(value)
+    lines = [f"    {_one_line(key)}: {_one_line(item)}" for key, item in value.items()]
+    return "{\n" + ",\n".join(lines) + "\n  }"
+
+
 def to_text(fields: dict[str, Any]) -> str:
-    def text(value: Any) -> str:
-        return json.dumps(value, default=_plain, ensure_ascii=False)
-
-    def section(value: Any) -> str:
-        if not (isinstance(value, dict) and value):
-            return text(value)
-        return "{\n" + ",\n".join(f"    {text(k)}: {text(v)}" for k, v in value.items()) + "\n  }"
-
-    version = VERSION if any(entry.batch_dims for entry in fields["layers"].values()) else 1
-    items = ({"format": FORMAT, "version": version} | fields).items()
-    return "{\n" + ",\n".join(f"  {text(key)}: {section(value)}" for key, value in items) + "\n}\n"
+    """Returns the text of the file, given the fields of a Plan."""
+    has_experts = any(entry.batch_dims for entry in fields["layers"].values())
+    header = {"format": FORMAT, "version": VERSION if has_experts else 1}
+    lines = [f"  {_one_line(key)}: {_section(value)}" for key, value in (header | fields).items()]
+    return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -28,7 +28,9 @@ class _Fields(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: object) -> object:
-        for key in given if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            return given
+        for key in given:
             if key not in cls.model_fields:
                 raise ValueError(f"Unknown key {key!r}. {suggest(key, list(cls.model_fields))}")
         return given

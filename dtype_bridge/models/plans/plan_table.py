@@ -1,9 +1,9 @@
 """A plan as a table."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, shown, target_name
 
@@ -13,47 +13,100 @@ _NUMERIC = "SQNR", "bytes", "launches", "staged bytes", "share"
 
 
 def _spans(numbers: set[int]) -> str:
-    """{0-2,5} for 0, 1, 2 and 5."""
-    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    spans = [[number for _, number in run] for _, run in runs]
-    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in spans)
+    """Returns "{0-2,5}" for 0, 1, 2 and 5."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"{{{text}}}" if len(numbers) > 1 else text
 
 
-def _folded(names: list[str]) -> str:
-    columns = enumerate(zip(*map(_INDEX.split, names), strict=True))
-    name = "".join(_spans(set(map(int, parts))) if n % 2 else parts[0] for n, parts in columns)
-    return f"{name} (x{len(names)})" if len(names) > 1 else shown(names[0])
+def _title(names: list[str]) -> str:
+    """Returns one title, such as "layers.{0-1}.mlp (x2)", for names that differ only in numbers."""
+    if len(names) == 1:
+        return shown(names[0])
+    split_names = [_INDEX.split(name) for name in names]  # Text and numbers take turns.
+    title = ""
+    for position, pieces in enumerate(zip(*split_names, strict=True)):
+        is_number = position % 2 == 1
+        title += _spans({int(piece) for piece in pieces}) if is_number else pieces[0]
+    return f"{title} (x{len(names)})"
 
 
 def alike(cells: Mapping[str, Hashable]) -> Iterator[tuple[str, list[str]]]:
-    """The layers whose names differ only in numbers and whose cells are equal, under one title."""
-    found = defaultdict(list)
+    """Groups layers whose cells are equal and whose names differ only in numbers, under titles."""
+    groups = defaultdict(list)
     for name, row in cells.items():
-        found[tuple(_INDEX.split(name)[::2]), row].append(name)
-    return ((_folded(names), names) for names in found.values())
+        without_numbers = tuple(_INDEX.split(name)[::2])
+        groups[without_numbers, row].append(name)
+    return ((_title(names), names) for names in groups.values())
 
 
 def _decibels(sqnr: float | None) -> str:
     return "" if sqnr is None else f"{sqnr:.1f} dB"
 
 
-def _cells(entry: LayerPlan) -> tuple[str, ...]:
-    what = entry.type, "x".join(map(str, entry.shape))
+class _Line(NamedTuple):
+    """One line of the table. The fields are in the order of `_HEADINGS`."""
+
+    title: str = ""
+    type: str = ""
+    shape: str = ""
+    weights: str = ""
+    inputs: str = ""
+    sqnr: str = ""
+    nbytes: str = ""
+    remark: str = ""
+
+
+def _remarks(entry: LayerPlan) -> Iterator[str]:
+    if entry.tied_to is not None:
+        yield f"tied to {entry.tied_to}"
+    if entry.scale_rule:
+        yield f"{entry.scale_rule} scales"
+    if entry.compute:
+        yield f"computes in {target_name(entry.compute)}"
+    if entry.group is not None:
+        yield "shares its scale"
+    if entry.is_fused and entry.norm:
+        yield f"+ {entry.norm}"
+    if entry.is_fused and entry.relu:
+        yield "+ relu"
+    if entry.is_static and not entry.input_range:
+        yield "not reached in calibration"
+
+
+def _layer_line(entry: LayerPlan) -> _Line:
+    """Returns the line without its title and bytes, so that layers that are alike are equal."""
+    line = _Line(type=entry.type, shape="x".join(map(str, entry.shape)))
     if entry.scheme is None:
-        return *what, "left", "", "", entry.reason
-    inputs = f"{entry.activations}{', static' * entry.is_static}" if entry.activations else ""
-    remarks = {
-        f"tied to {entry.tied_to}": entry.tied_to is not None,
-        f"{entry.scale_rule} scales": entry.scale_rule,
-        f"computes in {entry.compute and target_name(entry.compute)}": entry.compute,
-        "shares its scale": entry.group is not None,
-        f"+ {entry.norm}": entry.is_fused and entry.norm,
-        "+ relu": entry.is_fused and entry.relu,
-        "not reached in calibration": entry.is_static and not entry.input_range,
-    }
-    remark = ", ".join(text for text, holds in remarks.items() if holds)
-    return *what, target_name(entry.scheme), inputs, _decibels(entry.sqnr), remark
+        return line._replace(weights="left", remark=entry.reason)
+    inputs = str(entry.activations) if entry.activations else ""
+    if entry.is_static:
+        inputs += ", static"
+    return line._replace(
+        weights=target_name(entry.scheme),
+        inputs=inputs,
+        sqnr=_decibels(entry.sqnr),
+        remark=", ".join(_remarks(entry)),
+    )
+
+
+def _operator_line(name: str, entry: OperatorPlan) -> _Line:
+    if not entry.activations:
+        return _Line(name, type="operator", weights="left", remark=entry.reason)
+    return _Line(
+        name,
+        type="operator",
+        weights=str(entry.scheme or ""),
+        inputs=f"{entry.activations}, static",
+        sqnr=_decibels(entry.sqnr),
+        nbytes=str(entry.nbytes),
+        remark="+ relu" if entry.relu else "",
+    )
 
 
 def table(
@@ -63,32 +116,25 @@ def table(
     notes: Sequence[str],
 ) -> str:
     rows: list[Sequence[str]] = [_HEADINGS]
-    for title, names in alike({name: _cells(entry) for name, entry in layers.items()}):
-        *cells, remark = _cells(layers[names[0]])
-        rows.append([title, *cells, f"{sum(layers[n].nbytes for n in names):,}", remark])
-    for name, op in operators.items():
-        cells = [
-            str(op.scheme or ""),
-            f"{op.activations}, static",
-            _decibels(op.sqnr),
-            str(op.nbytes),
-        ]
-        cells = (
-            [*cells, "+ relu" * bool(op.relu)]
-            if op.activations
-            else ["left", "", "", "", op.reason]
-        )
-        rows.append([name, "operator", "", *cells])
-    rows.append(["everything else", *[""] * 5, f"{other_bytes:,}", ""])
+    layer_lines = {name: _layer_line(entry) for name, entry in layers.items()}
+    for title, names in alike(layer_lines):
+        nbytes = sum(layers[name].nbytes for name in names)
+        rows.append(layer_lines[names[0]]._replace(title=title, nbytes=f"{nbytes:,}"))
+    for name, operator in operators.items():
+        rows.append(_operator_line(name, operator))
+    rows.append(_Line("everything else", nbytes=f"{other_bytes:,}"))
     before = other_bytes + sum(entry.held_bytes for entry in layers.values())
     after = other_bytes + sum(entry.nbytes for entry in layers.values())
-    after += sum(op.nbytes for op in operators.values())
-    rows.append(["total", *[""] * 5, f"{after:,}", f"from {before:,}"])
+    after += sum(operator.nbytes for operator in operators.values())
+    rows.append(_Line("total", nbytes=f"{after:,}", remark=f"from {before:,}"))
     return "\n".join([lined_up(rows), *notes])
 
 
 def lined_up(rows: Sequence[Sequence[str]]) -> str:
-    """The first row has the headings. A column with nothing under its heading is left out."""
+    """Returns the rows as aligned text.
+
+    The first row has the headings. A column with nothing under its heading is left out.
+    """
     columns = [_aligned(column) for column in zip(*rows, strict=True) if any(column[1:])]
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 

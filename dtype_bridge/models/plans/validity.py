@@ -9,14 +9,27 @@ from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.plan import Plan
 
 
+def _storage_of(entry: LayerPlan | None) -> object:
+    """Returns "quantized", a plain dtype, or None for a weight that is left unconverted."""
+    if entry is None:
+        return None
+    return "quantized" if entry.is_quantized else entry.scheme
+
+
+def _was_traced(module: str, plan: Plan) -> bool:
+    return any(module in path for paths in plan.paths.values() for path in paths)
+
+
 def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
     if name not in survey.layers:
         raise ArgumentError(f"The model has no such layer. {suggest(name, list(survey.layers))}")
-    actual, fields = survey.layers[name], ("module", "weight", "shape", "out_axes", "in_axis")
+    actual = survey.layers[name]
     if actual.reason:
         raise ArgumentError(f"It cannot be converted: {actual.reason}.")
-    for field in fields:
-        if (planned := getattr(entry, field)) != (real := getattr(actual, field)):
+    for field in ("module", "weight", "shape", "out_axes", "in_axis"):
+        planned = getattr(entry, field)
+        real = getattr(actual, field)
+        if planned != real:
             raise ArgumentError(f"Its {field} is {planned} in the plan, but {real} in the model.")
     for other in survey.tie(name):
         if other not in plan.layers or plan.layers[other].scheme != entry.scheme:
@@ -26,13 +39,11 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
     kind = kind_of(survey.layer(name))
     assert kind is not None
     siblings = [plan.layers.get(label(entry.module, weight)) for weight in kind.weights]
-    if len({e and (e.is_quantized or e.scheme) for e in siblings}) > 1:
+    if len({_storage_of(sibling) for sibling in siblings}) > 1:
         raise ArgumentError("The weights of one layer are all quantized, or all of one dtype.")
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
-    if entry.is_fused and not any(
-        entry.module in p for paths in plan.paths.values() for p in paths
-    ):
+    if entry.is_fused and not _was_traced(entry.module, plan):
         raise ArgumentError("Only calibration can tell that its norm or relu may be fused.")
     if entry.is_fused and entry.norm is not None:
         variance = getattr(survey.modules.get(entry.norm), "running_var", None)
@@ -41,9 +52,11 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
 
 
 def check_fit(plan: Plan, survey: Survey) -> dict[str, LayerPlan]:
-    """The entries that convert something, once it is clear that they are this model's."""
+    """Checks that the plan fits this model, and returns the entries that convert something."""
     chosen = {name: entry for name, entry in plan.layers.items() if entry.scheme is not None}
     for name, entry in chosen.items():
         with naming(shown(name)):
             _check_layer(name, entry, plan, survey)
-    return {n: replace(entry, tied_to=survey.layers[n].tied_to) for n, entry in chosen.items()}
+    return {
+        name: replace(entry, tied_to=survey.layers[name].tied_to) for name, entry in chosen.items()
+    }

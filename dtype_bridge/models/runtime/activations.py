@@ -12,23 +12,30 @@ from dtype_bridge.tensors.schemes import Scheme
 
 
 def fixed_scales(scheme: Scheme, span: Range, rule: str | None = None) -> dict[str, Tensor]:
-    """The arguments with which `quantize` gives every tensor the scale that this range gets."""
+    """Returns the arguments that make `quantize` use the scale that this range gets."""
     q = quantize(torch.tensor(span, dtype=torch.float32, device="cpu"), scheme, scale_rule=rule)
     if q.global_scale is not None:
         return {"global_scale": q.global_scale}
-    return {"scale": q.scale} | ({} if q.zero_point is None else {"zero_point": q.zero_point})
+    if q.zero_point is not None:
+        return {"scale": q.scale, "zero_point": q.zero_point}
+    return {"scale": q.scale}
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Returns the dtype that autocast would compute `x` in, or None if it would not act."""
     device = x.device.type
     active = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if active else None
 
 
 def input_axis(scheme: Scheme, spatial: int) -> Axis:
-    """Blocks run along the channels, and a row is one token or one whole image."""
-    return tuple(range(-spatial - 1, 0)) if scheme.block == (-1,) else -spatial - 1
+    """Returns the axis, or axes, along which an input with `spatial` spatial axes is quantized.
+
+    Blocks run along the channels, and a row is one token or one whole image.
+    """
+    channel_axis = -spatial - 1
+    return tuple(range(channel_axis, 0)) if scheme.block == (-1,) else channel_axis
 
 
-def decoded(x: Operand) -> Tensor:
+def dequantized(x: Operand) -> Tensor:
     return x.dequantize() if isinstance(x, QuantizedTensor) else x

@@ -1,30 +1,45 @@
 """The forward pass of transformers' stacks of experts, with the products left to the caller."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.graphs.functional import grouped_linear
+from dtype_bridge.graphs.ops.operands import Operand
 
 # (the weight's name, its inputs sorted by expert, where each expert's rows end) -> the outputs
 Multiply = Callable[[str, Tensor, Tensor], Tensor]
 
 
+class Experts(Protocol):
+    """The attributes of transformers' experts that are read here."""
+
+    num_experts: int
+    act_fn: Callable[[Tensor], Tensor]
+    has_gate: bool  # Llama 4's lack it.
+    hidden_size: int  # Read from Llama 4's only.
+
+
+def _offsets(sorted_experts: Tensor, count: int) -> Tensor:
+    """Returns where the rows of each expert end, given the expert of each row."""
+    ids = torch.arange(count, dtype=sorted_experts.dtype, device=sorted_experts.device)
+    return torch.searchsorted(sorted_experts, ids, right=True, out_int32=True)
+
+
 def _routed(
-    layer: Any,
+    layer: Experts,
     multiply: Multiply,
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    tokens, choices = top_k_index.shape
+    tokens, top_k = top_k_index.shape
     experts, order = top_k_index.reshape(-1).sort(stable=True)
-    every = torch.arange(layer.num_experts, dtype=experts.dtype, device=experts.device)
-    offsets = torch.searchsorted(experts, every, right=True, out_int32=True)
-    x = hidden_states[order // choices]
+    offsets = _offsets(experts, layer.num_experts)
+    x = hidden_states[order // top_k]
     if layer.has_gate:
         x = hf.apply_gate(layer, multiply("gate_up_proj", x, offsets))
     else:
@@ -32,28 +47,34 @@ def _routed(
     y = multiply("down_proj", x, offsets)
     if getattr(layer, "has_post_expert_norm", False):
         y = hf.apply_post_expert_norm(layer, y, experts.clamp(max=layer.num_experts - 1))
-    y = y[order.argsort()].view(tokens, choices, y.shape[-1]) * top_k_weights[..., None]
-    return y.sum(1).to(hidden_states.dtype)
+    by_token = y[order.argsort()].view(tokens, top_k, y.shape[-1])
+    weighted = by_token * top_k_weights[..., None]
+    return weighted.sum(1).to(hidden_states.dtype)
 
 
-def _llama4(layer: Any, multiply: Multiply, hidden_states: Tensor) -> Tensor:
+def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor:
     """Every expert is given every token, times a weight that is zero where it was not chosen."""
-    x, count = hidden_states.reshape(-1, layer.hidden_size), layer.num_experts
-    rows = torch.arange(len(x), device=x.device)
+    x = hidden_states.reshape(-1, layer.hidden_size)
+    count = layer.num_experts
+    tokens = max(len(x) // count, 1)
+    expert_of_row = torch.arange(len(x), device=x.device) // tokens
     # Rows of zeros give zeros, so they are moved past the last expert, where nothing is computed.
-    experts = torch.where((x != 0).any(1), rows // max(len(x) // count, 1), count)
+    experts = torch.where((x != 0).any(1), expert_of_row, count)
     experts, order = experts.sort(stable=True)
-    every = torch.arange(count, device=x.device)
-    offsets = torch.searchsorted(experts, every, right=True, out_int32=True)
+    offsets = _offsets(experts, count)
     gate, up = multiply("gate_up_proj", x[order], offsets).chunk(2, -1)
     return multiply("down_proj", up * layer.act_fn(gate), offsets)[order.argsort()]
 
 
-def run_experts(layer: Any, multiply: Multiply, *args: Any, **kwargs: Any) -> Tensor:
-    forward: Any = _routed if hasattr(layer, "has_gate") else _llama4
-    return forward(layer, multiply, *args, **kwargs)
+def run_experts(layer: Experts, multiply: Multiply, *args: Any, **kwargs: Any) -> Tensor:
+    if hasattr(layer, "has_gate"):
+        return _routed(layer, multiply, *args, **kwargs)
+    return _llama4(layer, multiply, *args, **kwargs)
 
 
-def product(layer: Any, name: str, in_axis: int, x: Any, w: Any, offsets: Tensor) -> Tensor:
+def product(
+    layer: object, name: str, in_axis: int, x: Operand, w: Operand, offsets: Tensor
+) -> Tensor:
+    """Multiplies each expert's rows of `x` with its matrix of `w`, and adds the layer's bias."""
     bias = getattr(layer, f"{name}_bias", None)
     return grouped_linear(x, w if in_axis == 2 else w.mT, offsets, bias)

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.models.interrupts import uninterrupted
@@ -16,21 +16,25 @@ from dtype_bridge.models.progress import progress
 from dtype_bridge.models.runtime import static_setup
 from dtype_bridge.models.runtime.layers import Converted
 from dtype_bridge.models.runtime.weight_parts import Parts, values_of
-from dtype_bridge.models.stored import PLANS, Stored, held, plans_of, slot
-from dtype_bridge.models.subclasses import derived, original_class, revert, shallow_copy
+from dtype_bridge.models.stored import PLANS, Stored, StoredWeight, held, plans_of, slot
+from dtype_bridge.models.subclasses import Derived, derived, original_class, revert, shallow_copy
 from dtype_bridge.tensors.casts import cast
 
-_Changes = list[tuple[LayerPlan, Parts]]  # For each weight of one layer.
+
+class _WeightChange(NamedTuple):
+    entry: LayerPlan
+    parts: Parts
 
 
 def by_module(layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
-    found = defaultdict(list)
+    """Returns the names of each module's weights."""
+    names = defaultdict(list)
     for name, entry in layers.items():
-        found[entry.module].append(name)
-    return dict(found)
+        names[entry.module].append(name)
+    return dict(names)
 
 
-def _class_for(layer: nn.Module, entries: list[LayerPlan]) -> Any:
+def _class_for(layer: nn.Module, entries: list[LayerPlan]) -> type[nn.Module]:
     quantized = sorted(entry.weight for entry in entries if entry.is_quantized)
     return derived(Converted, original_class(layer), *quantized)
 
@@ -43,7 +47,7 @@ def _cast_parameters(layer: nn.Module, dtype: torch.dtype) -> None:
                 parameter.data = cast(parameter.data, dtype)
 
 
-def _make_converted(layer: nn.Module, changes: _Changes) -> None:
+def _make_converted(layer: nn.Module, changes: list[_WeightChange]) -> None:
     for entry, parts in changes:
         if isinstance(entry.scheme, torch.dtype):
             _cast_parameters(layer, entry.scheme)
@@ -54,36 +58,63 @@ def _make_converted(layer: nn.Module, changes: _Changes) -> None:
     layer.__class__ = _class_for(layer, [entry for entry, _ in changes])
 
 
-def _make_ordinary(layer: Any, decoded: dict[Stored, nn.Parameter] | None) -> None:
-    """`decoded` keeps ties. If it is None, the quantized weights are about to be replaced."""
+def _make_ordinary(layer: nn.Module, dequantized: dict[Stored, nn.Parameter] | None) -> None:
+    """Undoes a layer's conversion, if it has one.
+
+    `dequantized` has the parameters made so far, so that tied layers get the same one. If it is
+    None, the quantized weights are about to be replaced, and are not dequantized.
+    """
     if not (plans := plans_of(layer)):
         return
     for weight, entry in plans.items():
         stored = children_of(layer)[slot(weight)]
         if not entry.is_quantized:
             _cast_parameters(layer, stored.dtype)
-        elif decoded is not None:
-            if stored not in decoded:
+        elif dequantized is not None:
+            if stored not in dequantized:
                 values = values_of(layer, weight).contiguous()
-                decoded[stored] = nn.Parameter(values, stored.trainable)
-            parameters_of(layer)[weight] = decoded[stored]
+                dequantized[stored] = nn.Parameter(values, stored.trainable)
+            parameters_of(layer)[weight] = dequantized[stored]
     for name in [name for name, child in children_of(layer).items() if isinstance(child, Stored)]:
         del children_of(layer)[name]
     del vars(layer)[PLANS]
+    assert isinstance(layer, Derived)
     revert(layer)
 
 
 def trial_layer(
     survey: Survey, layers: Mapping[str, LayerPlan], parts_of: Callable[[str], Parts]
 ) -> nn.Module:
-    """A converted copy of the one ordinary layer that holds these weights."""
+    """Returns a converted copy of the one ordinary layer that holds these weights."""
     trial = shallow_copy(survey.layer(next(iter(layers))))
     for key, parameter in parameters_of(trial).items():
-        parameters_of(trial)[key] = (
-            None if parameter is None else nn.Parameter(parameter.data, False)
-        )
-    _make_converted(trial, [(entry, parts_of(name)) for name, entry in layers.items()])
+        if parameter is not None:
+            parameters_of(trial)[key] = nn.Parameter(parameter.data, requires_grad=False)
+    _make_converted(trial, [_WeightChange(entry, parts_of(name)) for name, entry in layers.items()])
     return trial
+
+
+def _try_every_layer(
+    survey: Survey,
+    layers: Mapping[str, LayerPlan],
+    parts_of: Callable[[str], Parts],
+    advance: Callable[[], None],
+) -> dict[str, Parts]:
+    """Makes every class and part once, so that any error comes before the model is changed.
+
+    Returns the first parts that it made, as many as fit in the bytes of the largest weight.
+    """
+    kept = {}
+    free_bytes = max((entry.held_bytes for entry in survey.layers.values()), default=0)
+    for module, names in by_module(layers).items():
+        _class_for(survey.modules[module], [layers[name] for name in names])
+        for name in names:
+            parts = parts_of(name)
+            free_bytes -= layers[name].nbytes
+            if free_bytes >= 0:
+                kept[name] = parts
+            advance()
+    return kept
 
 
 def install(
@@ -98,45 +129,40 @@ def install(
     """Converts `layers`, which are the plan's, and makes the `restored` modules ordinary.
 
     `parts_of` may fail, and is called twice for a layer if its result cannot be kept. `fill` must
-    not fail: it gives the restored modules new weights, in place of their decoded ones.
+    not fail: it gives the restored modules new weights, in place of their dequantized ones.
     """
-    found, modules = static_setup.scripts(plan, survey), by_module(layers)
+    scripts = static_setup.scripts(plan, survey)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         progress("Converting", 2 * len(layers)) as advance,
     ):
         # Old weights are freed as we go and cannot be brought back, so every layer is tried first.
-        # The results are kept while they take no more room than the largest weight does.
-        kept: dict[str, Parts] = {}
-        room = max((entry.held_bytes for entry in survey.layers.values()), default=0)
-        for module, names in modules.items():
-            _class_for(survey.modules[module], [layers[name] for name in names])
-            for name in names:
-                parts, room = parts_of(name), room - layers[name].nbytes
-                kept |= {name: parts} if room >= 0 else {}
-                advance()
-        decoded: dict[Stored, nn.Parameter] = {}
+        kept = _try_every_layer(survey, layers, parts_of, advance)
+        dequantized: dict[Stored, nn.Parameter] = {}
         ties: dict[str, Stored] = {}
         with uninterrupted():
             static_setup.take_down(survey)
-            for module, names in modules.items():
-                layer, changes = survey.modules[module], []
+            for module, names in by_module(layers).items():
+                layer = survey.modules[module]
+                changes = []
                 for name in names:
-                    entry, parts = layers[name], kept.pop(name, {}) or parts_of(name)
+                    entry = layers[name]
+                    parts = kept.pop(name, None) or parts_of(name)
                     first = name if entry.tied_to is None else entry.tied_to
                     parts[entry.weight] = ties.setdefault(first, parts[entry.weight])
                     parts[entry.weight].trainable = is_trainable(held(layer, entry.weight))
-                    changes.append((entry, parts))
+                    changes.append(_WeightChange(entry, parts))
                     advance()
-                _make_ordinary(layer, None if changes[0][0].is_quantized else decoded)
+                _make_ordinary(layer, None if changes[0].entry.is_quantized else dequantized)
                 _make_converted(layer, changes)
             for layer in restored:
-                _make_ordinary(layer, None if fill else decoded)
+                _make_ordinary(layer, None if fill else dequantized)
             if fill is not None:
                 fill()
-            static_setup.set_up(plan, survey, found)
+            static_setup.set_up(plan, survey, scripts)
 
 
-def is_trainable(weight: Any) -> bool:
+def is_trainable(weight: Tensor | StoredWeight | None) -> bool:
+    assert weight is not None, "A computed weight is never converted."
     return bool(weight.trainable if isinstance(weight, Stored) else weight.requires_grad)

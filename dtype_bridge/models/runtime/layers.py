@@ -1,6 +1,7 @@
 """The classes of converted layers, and what their forward passes do."""
 
 import functools
+import typing
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,10 +13,11 @@ from torch.nn import functional
 
 from dtype_bridge._compat.torch import CHILDREN, PARAMETERS, children_of, tree_leaves, tree_map
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layer_kinds import EMBEDDING, Bind, is_stock, listed_kind
 from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
 from dtype_bridge.models.runtime import experts
-from dtype_bridge.models.runtime.activations import autocast_dtype, decoded, input_axis
+from dtype_bridge.models.runtime.activations import autocast_dtype, dequantized, input_axis
 from dtype_bridge.models.runtime.decoded import guarded
 from dtype_bridge.models.static.replay import PathError, is_fused_now
 from dtype_bridge.models.stored import PLANS, input_slot, slot
@@ -27,7 +29,8 @@ from dtype_bridge.tensors.views.slicing import gathered
 STEP = "_dtype_bridge_step"
 
 
-def _input(layer: Any, entry: LayerPlan, x: Tensor) -> Any:
+def _input(layer: "Converted", entry: LayerPlan, x: Tensor) -> Operand:
+    """Returns the input, quantized if the plan says so."""
     if entry.activations is None:
         return x
     fixed = children_of(layer).get(slot(input_slot(entry.weight)))
@@ -36,57 +39,73 @@ def _input(layer: Any, entry: LayerPlan, x: Tensor) -> Any:
             f"{shown(entry.module)} was called, but calibration never reached it, so its input "
             "has no scale. Calibrate on batches that take this path, or skip the layer."
         )
-    axis = input_axis(entry.activations, len(entry.shape) - entry.batch_dims - 2)
-    return quantize(x, entry.activations, axis, **({} if fixed is None else fixed.forward()))
+    spatial_axes = len(entry.shape) - entry.batch_dims - 2
+    axis = input_axis(entry.activations, spatial_axes)
+    static_scales = {} if fixed is None else fixed.forward()
+    return quantize(x, entry.activations, axis, **static_scales)
 
 
-def _weight(layer: Any, entry: LayerPlan, dtype: torch.dtype) -> Any:
+def _weight(layer: "Converted", entry: LayerPlan, dtype: torch.dtype) -> Operand:
     if entry.is_quantized:
         return children_of(layer)[slot(entry.weight)].forward(dtype)
     return getattr(layer, entry.weight).to(dtype)
 
 
 def _dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
-    """The dtype to compute in, and that of the output."""
+    """Returns the dtype to compute in, and that of the output."""
     if not x.is_floating_point():
         raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
-    automatic = autocast_dtype(x)
-    return automatic or entry.compute or x.dtype, automatic or x.dtype
+    autocast = autocast_dtype(x)
+    return autocast or entry.compute or x.dtype, autocast or x.dtype
 
 
-def _product(bind: Bind, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _product(bind: Bind, layer: "Converted", x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The forward pass of a linear layer or a convolution."""
     entry = layer._dtype_bridge_plans["weight"]
     dtype, out_dtype = _dtypes(entry, x)
-    x, operator = bind(layer, x if x.dtype == dtype else x.to(dtype), *args, **kwargs)
-    x, w = _input(layer, entry, x), _weight(layer, entry, dtype)
-    norm, fused = (
-        children_of(layer).get(slot("norm")),
-        entry.is_fused and is_fused_now(entry.module),
-    )
-    bias = layer.bias if norm is None else norm.forward()["bias"] if fused else None
-    y: Tensor = operator(x, w, bias, activation="relu" if fused and entry.relu else None)
+    if x.dtype != dtype:  # Comparing costs less than a call of `to` that does nothing.
+        x = x.to(dtype)
+    x, operator = bind(layer, x, *args, **kwargs)
+    operand = _input(layer, entry, x)
+    w = _weight(layer, entry, dtype)
+    norm = children_of(layer).get(slot("norm"))
+    fused = entry.is_fused and is_fused_now(entry.module)
+    if norm is None:
+        bias = layer.bias
+    elif fused:
+        bias = norm.forward()["bias"]
+    else:
+        bias = None
+    activation = "relu" if fused and entry.relu else None
+    y = operator(operand, w, bias, activation=activation)
+    assert isinstance(y, Tensor)
     if norm is not None and not fused:  # The norm will run itself, so its gain is taken out.
-        gain, channels = norm.forward()["gain"], (..., *[None] * (len(entry.shape) - 2))
-        y = y / gain.masked_fill(gain == 0, 1)[channels]
-        y = y if layer.bias is None else y + layer.bias[channels]
+        gain = norm.forward()["gain"]
+        along_channels = (..., *[None] * (len(entry.shape) - 2))
+        y = y / gain.masked_fill(gain == 0, 1)[along_channels]
+        if layer.bias is not None:
+            y = y + typing.cast(Tensor, layer.bias)[along_channels]
     return y if y.dtype == out_dtype else y.to(out_dtype)
 
 
-def _expert_product(layer: Any, name: str, x: Tensor, offsets: Tensor) -> Tensor:
+def _expert_product(layer: "Converted", name: str, x: Tensor, offsets: Tensor) -> Tensor:
     entry = layer._dtype_bridge_plans.get(name)
-    if entry is None:  # A checkpoint may hold one of the two stacks wide.
+    if entry is None:  # A checkpoint may hold one of the two stacks unquantized.
         (other,) = layer._dtype_bridge_plans.values()
         entry = replace(other, weight=name, scheme=None, activations=None)
     dtype, out_dtype = _dtypes(entry, x)
-    operands = _input(layer, entry, x.to(dtype)), _weight(layer, entry, dtype), offsets
-    return experts.product(layer, name, entry.in_axis, *operands).to(out_dtype)
+    operand = _input(layer, entry, x.to(dtype))
+    w = _weight(layer, entry, dtype)
+    return experts.product(layer, name, entry.in_axis, operand, w, offsets).to(out_dtype)
 
 
-def _experts(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return experts.run_experts(layer, functools.partial(_expert_product, layer), *args, **kwargs)
+def _experts(layer: "Converted", *args: Any, **kwargs: Any) -> Tensor:
+    multiply = functools.partial(_expert_product, layer)
+    return experts.run_experts(typing.cast(experts.Experts, layer), multiply, *args, **kwargs)
 
 
-def _look_up(layer: Any, indices: Tensor) -> Tensor:
+def _look_up(layer: "Converted", indices: Tensor) -> Tensor:
+    """The forward pass of an embedding. Where it can, it dequantizes only the rows asked for."""
     stored = children_of(layer)[slot("weight")]
     if not layer._dtype_bridge_plans["weight"].is_quantized:
         rows: Tensor = super(Converted, layer).forward(indices)
@@ -94,7 +113,8 @@ def _look_up(layer: Any, indices: Tensor) -> Tensor:
     q = stored.forward()
     if axes_of(q.axis)[-1] != 1:
         return functional.embedding(indices, q.dequantize())
-    return gathered(q, 0, indices.reshape(-1)).dequantize().view(*indices.shape, q.shape[1])
+    rows = gathered(q, 0, indices.reshape(-1)).dequantize()
+    return rows.view(*indices.shape, q.shape[1])
 
 
 def _is_float(x: object) -> bool:
@@ -105,41 +125,48 @@ def _cast_all(tree: Any, dtype: torch.dtype) -> Any:
     return tree_map(lambda x: x.to(dtype) if _is_float(x) else x, tree)
 
 
-def _own_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    entry, forward = next(iter(layer._dtype_bridge_plans.values())), super(Converted, layer).forward
+def _own_forward(layer: "Converted", *args: Any, **kwargs: Any) -> Any:
+    """Runs the forward of the layer's own class, which reads dequantized weights."""
+    entry = next(iter(layer._dtype_bridge_plans.values()))
+    forward = super(Converted, layer).forward
     if args and isinstance(args[0], Tensor):
-        args = (decoded(_input(layer, entry, args[0])), *args[1:])
+        x = dequantized(_input(layer, entry, args[0]))
+        args = (x, *args[1:])
     if entry.is_quantized:
         return forward(*args, **kwargs)
     # The class reads its parameters as they are, so the inputs have to match them.
     floats = [x for x in tree_leaves((args, kwargs)) if _is_float(x)]
-    dtype = (autocast_dtype(floats[0]) or floats[0].dtype) if floats else None
+    if floats:
+        out_dtype = autocast_dtype(floats[0]) or floats[0].dtype
+    else:
+        out_dtype = children_of(layer)[slot(entry.weight)].dtype
     args, kwargs = _cast_all((args, kwargs), getattr(layer, entry.weight).dtype)
-    return _cast_all(
-        forward(*args, **kwargs), dtype or children_of(layer)[slot(entry.weight)].dtype
-    )
+    return _cast_all(forward(*args, **kwargs), out_dtype)
 
 
-def _stand_in(base: type[nn.Module]) -> Callable[..., Any] | None:
-    """What runs in place of the class's own forward, if we know what that computes."""
+def _stand_in(base: type[nn.Module]) -> Callable[..., Tensor] | None:
+    """Returns what runs in place of the class's own forward, if we know what that computes."""
     kind = listed_kind(base)
     if not is_stock(base):
         return None
     if kind is None or kind.batch_dims:
         return _experts
-    return _look_up if kind is EMBEDDING else functools.partial(_product, kind.bind)  # type: ignore[arg-type]
+    if kind is EMBEDDING:
+        return _look_up
+    assert kind.bind is not None
+    return functools.partial(_product, kind.bind)
 
 
 class Converted(Derived):
-    """A layer whose weights are stored narrow. Reading a quantized one decodes it."""
+    """A layer with low-precision weights. Reading a quantized weight dequantizes it."""
 
-    _dtype_bridge_forward: ClassVar[tuple[Callable[..., Any] | None]]  # A tuple is not bound.
+    _dtype_bridge_forward: ClassVar[tuple[Callable[..., Tensor] | None]]  # A tuple is not bound.
     _dtype_bridge_plans: dict[str, LayerPlan]
 
     @classmethod
-    def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: Any) -> dict[str, Any]:
+    def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: str) -> dict[str, Any]:
         def reader(name: str) -> property:
-            def read(layer: Any) -> Tensor:
+            def read(layer: Converted) -> Tensor:
                 return guarded(children_of(layer)[slot(name)].forward().dequantize())
 
             return property(read)
@@ -153,7 +180,7 @@ class Converted(Derived):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get(PLANS, ()) and self._dtype_bridge_plans[name].is_quantized:
             raise ArgumentError(
-                f"{name} is quantized and cannot be set. TracedCall models.restore first."
+                f"{name} is quantized and cannot be set. Call models.restore first."
             )
         super().__setattr__(name, value)
 
@@ -167,13 +194,16 @@ class Converted(Derived):
     def extra_repr(self) -> str:
         entry = next(iter(self._dtype_bridge_plans.values()))
         parts = [super().extra_repr(), f"scheme={entry.scheme and target_name(entry.scheme)}"]
-        parts += [f"activations={entry.activations}"] * bool(entry.activations)
+        if entry.activations:
+            parts.append(f"activations={entry.activations}")
         return ", ".join(filter(None, parts))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         (stand_in,) = self._dtype_bridge_forward
-        if not args and (key := "input" if "input" in kwargs else "x") in kwargs and stand_in:
-            args = (kwargs.pop(key),)
+        if stand_in is not None and not args:
+            keyword = "input" if "input" in kwargs else "x"
+            if keyword in kwargs:
+                args = (kwargs.pop(keyword),)
         if stand_in is None or not (args and isinstance(args[0], Tensor)):
             return _own_forward(self, *args, **kwargs)
         if args[0].is_nested:  # nn.TransformerEncoder makes these from padded batches.
@@ -187,7 +217,7 @@ class Folded(Derived):
     _dtype_bridge_step: str
 
     @classmethod
-    def _dtype_bridge_members(cls, base: type[nn.Module], *details: Any) -> dict[str, Any]:
+    def _dtype_bridge_members(cls, base: type[nn.Module], *details: str) -> dict[str, Any]:
         return {"__name__": f"Folded{base.__name__}"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

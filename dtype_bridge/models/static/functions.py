@@ -1,5 +1,6 @@
 """The functional operators: which are quantized, which pass a type through, and their spellings."""
 
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,17 +9,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.graphs.functional import conv, conv_transpose, linear, matmul
+from dtype_bridge.graphs.runtime.dispatch import Result
 from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
 from dtype_bridge.models.plans.entries import OperatorPlan
 from dtype_bridge.models.runtime.activations import (
     autocast_dtype,
-    decoded,
+    dequantized,
     fixed_scales,
     input_axis,
 )
 from dtype_bridge.tensors.casts import cast, decode
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class TracedOperator(NamedTuple):
@@ -29,7 +34,7 @@ class TracedOperator(NamedTuple):
     needs: str | None = None
     operands: tuple[str, ...] = ()  # The names of its leading arguments.
     weight: Kind | None = None  # How the second of those is quantized, if it is a weight.
-    graph: Callable[..., Tensor] | None = None  # Without one, it runs on decoded values.
+    graph: Callable[..., Result] | None = None  # Without one, it runs on dequantized values.
 
 
 _WEIGHTED, _PAIR = ("input", "weight"), ("input", "other")
@@ -57,11 +62,12 @@ TABLE = (
 # fmt: on
 
 
-def _functions(name: str) -> list[Any]:
+def _functions(name: str) -> list[Callable[..., Any]]:
+    """Returns the functions of this name, as `__torch_function__` is given them."""
     # torch.embedding_bag takes other arguments than the functional one.
     owners = [functional] if name == "embedding_bag" else [torch, Tensor, functional]
-    found = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
-    return [function if callable(function) else function.__get__ for function in found]
+    members = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+    return [member if callable(member) else member.__get__ for member in members]
 
 
 OPERATORS = {f: row for row in TABLE for name in row.spellings.split() for f in _functions(name)}
@@ -76,13 +82,13 @@ class TracedCall(NamedTuple):
     """A call that can be quantized."""
 
     operator: TracedOperator
-    function: Callable[..., Any]
+    function: Callable[..., Tensor]
     operands: list[Any]
-    args: tuple[Any, ...]  # Those after the operands.
-    kwargs: dict[str, Any]
+    args: Args  # Those after the operands.
+    kwargs: Kwargs
 
     def inputs(self) -> list[list[Tensor]]:
-        """The activations, in lists that share one scale."""
+        """Returns the activations, in lists that share one scale."""
         if self.operator.kind == "cat":
             return [list(self.operands[0])]
         if self.operator.weight is None:
@@ -90,19 +96,20 @@ class TracedCall(NamedTuple):
         return [[self.operands[0]]] if self.operator.graph else []
 
 
-def _is_data(x: Any) -> bool:
+def _is_data(x: object) -> bool:
     if not isinstance(x, Tensor):
         return False
     return x.dtype in WIDE_FLOATS and x.dim() > 0 and x.layout == torch.strided and not x.is_nested
 
 
-def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall | None:
-    """None for other functions, and for arithmetic on integers or with a scalar."""
+def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedCall | None:
+    """Returns None for other functions, and for arithmetic on integers or with a scalar."""
     operator = OPERATORS.get(function)
     if operator is None or operator.needs is None or kwargs.get("out") is not None:
         return None
     names = operator.operands
-    operands: list[Any] = [*args[: len(names)], *[kwargs.get(name) for name in names[len(args) :]]]
+    by_keyword = [kwargs.get(name) for name in names[len(args) :]]
+    operands: list[Any] = [*args[: len(names)], *by_keyword]
     others = {key: value for key, value in kwargs.items() if key not in names}
     call = TracedCall(operator, function, operands, args[len(names) :], others)
     tensors = [x for shared in call.inputs() for x in shared]
@@ -114,12 +121,16 @@ def as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
 
 
 def scale_rows(entry: OperatorPlan) -> Tensor:
-    """Each input's scale and zero point: float32, held as int32 so that `.half()` passes it by."""
+    """Returns a row for each input, with its scale and its zero point.
+
+    They are float32, viewed as int32 so that `.half()` leaves them alone.
+    """
     assert entry.activations is not None
     rows = torch.zeros(len(entry.input_ranges), 2, dtype=torch.float32, device="cpu")
     for row, span in zip(rows, entry.input_ranges, strict=True):
         fixed = fixed_scales(entry.activations, span)
-        row[0] = cast(fixed.get("global_scale", fixed.get("scale", row[0])), "float32")
+        scale = fixed["global_scale"] if "global_scale" in fixed else fixed["scale"]
+        row[0] = cast(scale, "float32")
         if "zero_point" in fixed:
             row[1] = decode(as_bytes(fixed["zero_point"]), entry.activations.element)
     return rows.view(torch.int32)
@@ -128,8 +139,13 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
 def run_quantized(
     call: TracedCall, entry: OperatorPlan, rows: Tensor, write: bool = True
 ) -> Tensor:
-    """`rows` begins with the operator's `scale_rows`. Only `write` lets it work in place."""
-    operator, scheme, operands = call.operator, entry.activations, list(call.operands)
+    """Runs the call on quantized operands.
+
+    `rows` begins with the operator's `scale_rows`. An in-place call writes only with `write`.
+    """
+    operator = call.operator
+    operands = list(call.operands)
+    scheme = entry.activations
     assert scheme is not None
     scales: list[dict[str, Any]] = [
         {"scale": row[0], "zero_point": row[1] if scheme.zero_point else None}
@@ -141,7 +157,7 @@ def run_quantized(
     spatial = operands[1].dim() - 2 if operator.weight else 0
     axis = input_axis(scheme, spatial)
     if operator.kind == "cat":
-        operands = [[decoded(quantize(x, scheme, axis, **scales[0])) for x in operands[0]]]
+        operands = [[dequantized(quantize(x, scheme, axis, **scales[0])) for x in operands[0]]]
     else:
         for index, fixed in enumerate(scales):
             operands[index] = quantize(operands[index], scheme, axis, **fixed)
@@ -150,7 +166,11 @@ def run_quantized(
         operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))
     if operator.graph is not None:
         relu = "relu" if entry.relu else None
-        return operator.graph(*operands, *call.args, **call.kwargs, activation=relu)
-    y: Tensor = call.function(*[decoded(x) for x in operands], *call.args, **call.kwargs)
-    y = y.relu() if entry.relu else y
-    return call.operands[0].copy_(y) if write and call.function in _IN_PLACE else y
+        result = operator.graph(*operands, *call.args, **call.kwargs, activation=relu)
+        return typing.cast(Tensor, result)
+    y = call.function(*[dequantized(x) for x in operands], *call.args, **call.kwargs)
+    if entry.relu:
+        y = y.relu()
+    if write and call.function in _IN_PLACE:
+        return call.operands[0].copy_(y)
+    return y

@@ -1,6 +1,7 @@
 """Runs a calibrated module: quantizes its functional calls, and holds it to the paths seen."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from dtype_bridge._compat.torch import (
 )
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, shown
-from dtype_bridge.models.static.functions import OPERATORS, as_call, run_quantized
+from dtype_bridge.models.static.functions import OPERATORS, Args, Kwargs, as_call, run_quantized
 from dtype_bridge.models.stored import SCALES
 from dtype_bridge.models.subclasses import Derived, derived, original_class, shallow_copy
 
@@ -41,7 +42,7 @@ class Script:
     rectifying: Path  # The children whose output is through a relu already.
 
 
-def _recording() -> tuple[Any, ...]:
+def _checkpointing() -> tuple[object, ...]:
     if torch.compiler.is_compiling():  # There the recomputation is traced with the replay.
         return ()
     return checkpointing_state()
@@ -50,21 +51,21 @@ def _recording() -> tuple[Any, ...]:
 class _Replay(TorchFunctionMode):
     """One call of one module. All that changes during it lives here, so threads share nothing."""
 
-    def __init__(self, script: Script, scales: Any) -> None:
+    def __init__(self, script: Script, scales: Tensor | None) -> None:
         super().__init__()
         self.script, self.scales = script, scales
         self.paths = list(script.paths)
         self.taken: list[str] = []
         self.depth = 0  # Of the calls of children.
-        self.rectified: Tensor | None = None
-        self.recording = _recording()
+        self.rectified: object = None  # The latest output whose relu was fused in.
+        self.checkpointing_at_start = _checkpointing()
         self.is_recomputed = False  # Whether backward would take a step again, outside the replay.
 
     def step(self, name: str | None) -> None:
-        """None is the return."""
+        """Takes a step, or raises PathError if no calibrated path does. None is the return."""
         if name is not None and name not in self.script.steps:
             return
-        self.is_recomputed |= _recording() != self.recording
+        self.is_recomputed |= _checkpointing() != self.checkpointing_at_start
         at = len(self.taken)
         ahead = [path[at] if at < len(path) else None for path in self.paths]
         if name not in ahead:
@@ -86,7 +87,7 @@ class _Replay(TorchFunctionMode):
         )
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         operator = OPERATORS.get(func)
@@ -102,16 +103,18 @@ class _Replay(TorchFunctionMode):
                 name = operator_name(self.script.module, operator.kind, self.taken.count(step))
                 self.step(step)
                 if name in self.script.operators:
-                    entry, row = self.script.operators[name]
-                    y = run_quantized(call, entry, self.scales[row:])
-                    self.rectified = y if entry.relu else self.rectified
+                    entry, first_row = self.script.operators[name]
+                    assert self.scales is not None
+                    y = run_quantized(call, entry, self.scales[first_row:])
+                    if entry.relu:
+                        self.rectified = y
                     return y
         return func(*args, **kwargs)
 
 
 def _innermost() -> _Replay | None:
-    found = [mode for mode in function_mode_stack() if isinstance(mode, _Replay)]
-    return found[-1] if found else None
+    replays = [mode for mode in function_mode_stack() if isinstance(mode, _Replay)]
+    return replays[-1] if replays else None
 
 
 def is_fused_now(name: str) -> bool:
@@ -126,13 +129,13 @@ class Step:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def enter(self, module: nn.Module, args: Any) -> None:
+    def enter(self, module: nn.Module, args: Args) -> None:
         if (replay := _innermost()) is not None:
             replay.depth += 1
             if replay.depth == 1:
                 replay.step(self.name)
 
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def leave(self, module: nn.Module, args: Args, output: object) -> None:
         if (replay := _innermost()) is not None:
             replay.depth -= 1
             if not replay.depth and self.name in replay.script.rectifying:
@@ -156,7 +159,7 @@ class Scripted(Derived):
     _dtype_bridge_script: Script
 
     @classmethod
-    def _dtype_bridge_members(cls, base: type[nn.Module], *details: Any) -> dict[str, Any]:
+    def _dtype_bridge_members(cls, base: type[nn.Module], *details: str) -> dict[str, Any]:
         # Callers such as transformers' generate read the signature.
         @functools.wraps(base.forward)
         def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
@@ -166,13 +169,15 @@ class Scripted(Derived):
             with replay:
                 output = base.forward(self, *args, **kwargs)
             replay.step(None)
-            for y in tree_leaves(output) if replay.is_recomputed else ():
-                if isinstance(y, Tensor) and y.grad_fn is not None:
-                    y.register_hook(replay.refuse_gradient)
+            if replay.is_recomputed:
+                for y in tree_leaves(output):
+                    if isinstance(y, Tensor) and y.grad_fn is not None:
+                        y.register_hook(replay.refuse_gradient)
             return output
 
-        copying = {"__deepcopy__": None, "__reduce_ex__": _reduce_traced}
-        return {"forward": forward} | (copying if issubclass(base, fx.GraphModule) else {})
+        if issubclass(base, fx.GraphModule):
+            return {"forward": forward, "__deepcopy__": None, "__reduce_ex__": _reduce_traced}
+        return {"forward": forward}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if SCRIPT not in state and isinstance(state.get("_script"), Script):  # Version 1.
@@ -181,6 +186,7 @@ class Scripted(Derived):
 
 
 def scripted(module: nn.Module, script: Script, scales: Tensor | None) -> nn.Module:
+    """Makes the module's forward run under this script. Pickles name this function."""
     module.__class__ = derived(Scripted, type(module))
     vars(module)[SCRIPT] = script
     if scales is not None:
@@ -191,4 +197,6 @@ def scripted(module: nn.Module, script: Script, scales: Tensor | None) -> nn.Mod
 def _reduce_traced(module: Scripted, protocol: int) -> tuple[Any, ...]:
     """A torch.fx module makes a new class whenever it is copied, so the copy is scripted anew."""
     plain = shallow_copy(module, original_class(module))
-    return scripted, (plain, vars(plain).pop(SCRIPT), buffers_of(plain).pop(SCALES, None))
+    script = vars(plain).pop(SCRIPT)
+    scales = buffers_of(plain).pop(SCALES, None)
+    return scripted, (plain, script, scales)
