@@ -2,29 +2,35 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import children_of, parameters_of
-from dtype_bridge.checkpoints.files.shards import CheckpointError, blaming
+from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
 from dtype_bridge.checkpoints.files.source_files import (
     carry_files,
     check_apart,
     denoiser_of,
     located,
 )
-from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, PendingTensor, write
+from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder, write
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
-from dtype_bridge.checkpoints.hf.expert_stacks import decoded
-from dtype_bridge.checkpoints.hf.export_rules import Contents, ExportedTensor
-from dtype_bridge.checkpoints.hf.tensor_mapping import Place, Supply, places_of, supplies
+from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
+from dtype_bridge.checkpoints.hf.export_rules import ExportedTensor, ExportPlan
+from dtype_bridge.checkpoints.hf.tensor_mapping import (
+    Assembly,
+    ModelTensor,
+    TensorSource,
+    match_sources,
+    model_tensors,
+)
 from dtype_bridge.checkpoints.loading import check_fits
-from dtype_bridge.checkpoints.publishers.input_scales import fixed_input, input_names
+from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, static_input_scale
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
 from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.layer_kinds import EMBEDDING, kind_of
@@ -37,6 +43,7 @@ from dtype_bridge.models.plans.plan import plan
 from dtype_bridge.models.runtime.weight_parts import SharedRanges, rounded
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
 # A matrix called "weight" is converted unless its module is named like an embedding, an output
@@ -47,95 +54,110 @@ _NOT_LINEAR = re.compile(
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
 
 
-class Source:
+class MappedTensor(NamedTuple):
+    """The model's tensor that a stored tensor goes into, and how that one is made."""
+
+    target: ModelTensor
+    source: TensorSource
+
+
+class SourceCheckpoint:
     """A checkpoint, and what its architecture says of each tensor, where transformers knows it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.names: DiskNames | None = None
-        self.places: dict[str, tuple[Place, Supply]] = {}
-        self.tied: set[int] = set()
-        self.head: Any = None
-        if (model := known_model(checkpoint.config)) is not None:
-            self.names, survey = DiskNames(model), Survey(model)
-            places = {place.name: place for place in places_of(survey)}
-            for name, supply in supplies(list(places.values()), self.names, checkpoint).items():
-                self.places |= dict.fromkeys(supply.stored, (places[name], supply))
-            self.tied = {key for key, holders in survey.holders.items() if len(holders) > 1}
-            self.head = model.get_output_embeddings()
+        self.mapped: dict[str, MappedTensor] = {}  # By the stored name.
+        self.tied_ids: set[int] = set()
+        self.head: nn.Module | None = None
+        model = known_model(checkpoint.config)
+        if model is None:
+            return
+        self.names = DiskNames(model)
+        survey = Survey(model)
+        targets = {target.name: target for target in model_tensors(survey)}
+        for name, source in match_sources(list(targets.values()), self.names, checkpoint).items():
+            self.mapped |= dict.fromkeys(source.stored_names, MappedTensor(targets[name], source))
+        self.tied_ids = {key for key, holders in survey.holders.items() if len(holders) > 1}
+        self.head = model.get_output_embeddings()
 
-    def place(self, name: str) -> Place | None:
-        """None also for a part of something, such as one expert."""
-        place, supply = self.places.get(name, (None, None))
-        return place if supply and supply.how == "renamed" else None
+    def target_of(self, name: str) -> ModelTensor | None:
+        """Returns the model's tensor for a stored one. A part, such as one expert, has none."""
+        mapped = self.mapped.get(name)
+        return mapped.target if mapped and mapped.source.assembly is Assembly.RENAMED else None
 
     def obstacle(self, name: str) -> str:
-        place, supply = self.places.get(name, (None, None))
-        if place is None or supply is None:
-            is_conv1d = (
-                self.names is None and self.checkpoint.config.get("model_type") in _CONV1D_MODELS
-            )
-            return "compressed-tensors holds Linear layers, not a Conv1D" * is_conv1d
-        if supply.how == "converted":
+        """Returns why a tensor cannot be written quantized, or "" if it can."""
+        mapped = self.mapped.get(name)
+        if mapped is None:
+            if self.names is None and self.checkpoint.config.get("model_type") in _CONV1D_MODELS:
+                return "compressed-tensors holds Linear layers, not a Conv1D"
+        elif mapped.source.assembly is Assembly.REARRANGED:
             return "transformers rearranges it"
-        return "its weight is tied" * (id(place.old) in self.tied)
+        elif id(mapped.target.current) in self.tied_ids:
+            return "its weight is tied"
+        return ""
 
-    def is_usual(self, name: str) -> bool:
-        """Whether a matrix is converted unasked."""
-        checkpoint, path, place = self.checkpoint, name.rpartition(".")[0], self.place(name)
+    def is_converted_by_default(self, name: str) -> bool:
+        checkpoint = self.checkpoint
         if checkpoint._quantized:
             return name in checkpoint._quantized
-        if place is not None:
-            is_head = id(place.old) in self.tied or place.module is self.head
-            if is_head or kind_of(place.module) in (None, EMBEDDING):
+        if (target := self.target_of(name)) is not None:
+            is_head = id(target.current) in self.tied_ids or target.module is self.head
+            if is_head or kind_of(target.module) in (None, EMBEDDING):
                 return False
+        path = name.rpartition(".")[0]
         rows = checkpoint.describe(name).shape[0]
-        is_table = rows == checkpoint.config.get("vocab_size") and path.count(".") < 2
-        return not (is_table or _NOT_LINEAR.search(path))
+        is_token_table = rows == checkpoint.config.get("vocab_size") and path.count(".") < 2
+        return not (is_token_table or _NOT_LINEAR.search(path))
+
+    def _expert_flags(self, name: str) -> dict[str, bool] | None:
+        """Returns the attributes that mark a module as experts, if this tensor is their stack."""
+        target = self.target_of(name)
+        if target is None or self.checkpoint.describe(name).shape != target.current.shape:
+            return None
+        kind = kind_of(target.module)
+        if kind is None or not kind.batch_dims or name.rpartition(".")[2] not in kind.weights:
+            return None
+        return {
+            "is_transposed": kind.in_axis == 1,
+            "has_gate": "up_proj" not in kind.weights,
+            "has_bias": False,
+        }
 
     def outline(self) -> nn.Module:
-        """A meta model with the checkpoint's own names, for `models.plan` to decide on."""
+        """Returns a meta model with the checkpoint's own names, for `models.plan` to decide on."""
         root = nn.Module()
         for name in self.checkpoint:
-            like, (path, _, leaf), layer = (
-                self.checkpoint.describe(name),
-                name.rpartition("."),
-                root,
-            )
-            for part in path.split(".") if path else ():
-                layer = children_of(layer).setdefault(part, nn.Module())  # type: ignore[assignment]
-            place = self.place(name)
-            kind = place and kind_of(place.module)
+            like = self.checkpoint.describe(name)
+            path, _, leaf = name.rpartition(".")
+            layer = root
+            for child_name in path.split(".") if path else ():
+                layer = children_of(layer).setdefault(child_name, nn.Module())
             if like.dtype not in WIDE_FLOATS:
                 continue
             if leaf == "weight" and like.ndim == 2:
-                layer.__class__ = nn.Linear if self.is_usual(name) else nn.Embedding
-            elif (
-                place
-                and kind
-                and leaf in kind.weights
-                and like.shape == place.old.shape
-                and kind.batch_dims
-            ):
-                flags = {
-                    "is_transposed": kind.in_axis == 1,
-                    "has_gate": "up_proj" not in kind.weights,
-                }
-                vars(layer).update(flags, has_bias=False)
+                layer.__class__ = nn.Linear if self.is_converted_by_default(name) else nn.Embedding
+            elif flags := self._expert_flags(name):
+                vars(layer).update(flags)
             else:
                 continue
-            parameters_of(layer)[leaf] = nn.Parameter(
-                torch.empty(like.shape, dtype=like.dtype, device="meta")
-            )
+            parameters_of(layer)[leaf] = nn.Parameter(_meta_tensor(like.shape, like.dtype))
         return root
+
+
+def _meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 class Converter:
     """Decides what becomes of each tensor of a checkpoint. `options` are those of `models.plan`."""
 
-    def __init__(self, root: Path, output: PendingTensor, scheme: object, **options: Any) -> None:
-        self.root, self.output, self.target = root, output, as_target(scheme)
-        self.checkpoint = Checkpoint(root / output.part)
+    def __init__(self, root: Path, output: OutputFolder, scheme: object, **options: Any) -> None:
+        self.root = root
+        self.output = output
+        self.target = as_target(scheme)
+        self.checkpoint = Checkpoint(root / output.subfolder)
         check_apart(root, output.folder)
         if self.checkpoint._shards.files[0].name == adapters.WEIGHTS:
             raise CheckpointError(
@@ -143,129 +165,142 @@ class Converter:
             )
         if isinstance(self.target, torch.dtype) and options["activations"] is not None:
             raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
-        self.source = Source(self.checkpoint)
+        self.source = SourceCheckpoint(self.checkpoint)
         self.plan = plan(self.source.outline(), self.target, **options)
-        self.layers = {joined(e.module, e.weight): e for e in self.plan.layers.values()}
-        self.shared = SharedRanges(self.layers, self._values)
+        entries = self.plan.layers.values()
+        self.layers = {joined(entry.module, entry.weight): entry for entry in entries}
+        self.shared_ranges = SharedRanges(self.layers, self._values)
         self.skipped = set(self.plan.skipped)
-        self.dropped: list[str] = []
+        self.dropped_input_scales: list[str] = []
 
     def _values(self, name: str) -> Tensor:
-        return decoded(self.checkpoint[name], torch.float32)
+        return dequantized(self.checkpoint[name], torch.float32)
 
-    def _rounded(self, name: str, entry: LayerPlan) -> QuantizedTensor:
-        with blaming(name):
-            return rounded(self._values(name), entry, self.shared.of(name))._with(dtype=entry.dtype)
+    def _quantize(self, name: str, entry: LayerPlan) -> QuantizedTensor:
+        with errors_about(name):
+            q = rounded(self._values(name), entry, self.shared_ranges.of(name))
+            return q._with(dtype=entry.dtype)
 
-    def _cast(self, name: str, supply: Supply | None, dtype: torch.dtype) -> Tensor:
-        value = self.checkpoint[name] if supply is None else supply.get(self.checkpoint.__getitem__)
+    def _cast(self, name: str, dtype: torch.dtype, source: TensorSource | None = None) -> Tensor:
+        fetch = self.checkpoint.__getitem__
+        value = fetch(name) if source is None else source.assemble(fetch)
         check_fits(name, value, dtype)
-        return cast(decoded(value, dtype), dtype)
+        return cast(dequantized(value, dtype), dtype)
 
     def _plain_dtype(self, name: str, like: Value) -> torch.dtype | None:
-        entry, (path, _, leaf) = self.layers.get(name), name.rpartition(".")
-        target = entry and entry.scheme
+        """Returns the dtype that a tensor is cast to, or None if it is not cast."""
+        entry = self.layers.get(name)
+        target = None if entry is None else entry.scheme
         if target is None and self.skipped.isdisjoint(lineage(name)) and like.dtype in WIDE_FLOATS:
-            of_matrix = like.ndim > 1 or (leaf == "bias" and path in self.plan.layers)
-            target = self.plan.scheme if of_matrix else None
+            path, _, leaf = name.rpartition(".")
+            is_planned_bias = leaf == "bias" and path in self.plan.layers
+            if like.ndim > 1 or is_planned_bias:
+                target = self.plan.scheme
         return target if isinstance(target, torch.dtype) else None
 
-    def _inputs(self, name: str, wanted: Any) -> dict[str, Any]:
-        """The source's static scale is kept as long as the inputs keep their scheme."""
+    def _input_scale(self, name: str, activations: Scheme | None) -> dict[str, Tensor]:
+        """Returns the source's static scale if the inputs keep their scheme, or else drops it."""
         choice = self.checkpoint._choice(name) if name in self.checkpoint._quantized else {}
-        if wanted is not None and choice.get("static") and choice["activations"] == wanted:
-            return {"activations": wanted, "fixed": fixed_input(self.checkpoint, [name], wanted)}
-        self.dropped += input_names(self.checkpoint, name).values() if choice else ()
-        return {"activations": wanted}
+        if activations and choice.get("static") and choice["activations"] == activations:
+            return static_input_scale(self.checkpoint, [name], activations)
+        if choice:
+            self.dropped_input_scales += input_scale_names(self.checkpoint, name).values()
+        return {}
 
-    def _candidate(self, name: str) -> ExportedTensor:
-        like, entry, place = (
-            self.checkpoint.describe(name),
-            self.layers.get(name),
-            self.source.place(name),
-        )
-        kept = ExportedTensor(
-            name, like, functools.partial(self.checkpoint.__getitem__, name),
-            functools.partial(self._cast, name, None, like.dtype), place and place.name,
-            place and place.module, obstacle=self.source.obstacle(name),
-        )  # fmt: skip
+    def _exported(self, name: str) -> ExportedTensor:
+        """Returns what a stored tensor becomes: it is quantized, cast or copied."""
+        like = self.checkpoint.describe(name)
+        entry = self.layers.get(name)
+        target = self.source.target_of(name)
+        make: Callable[[], Value] = functools.partial(self.checkpoint.__getitem__, name)
+        make_unquantized = functools.partial(self._cast, name, like.dtype)
+        activations = None
         if entry and entry.is_quantized:
-            blank = rounded(torch.empty(like.shape, dtype=like.dtype, device="meta"), entry, None)
-            make = functools.partial(self._rounded, name, entry)
-            return kept._replace(like=blank, make=make, **self._inputs(name, entry.activations))
-        if dtype := self._plain_dtype(name, like):
-            self._inputs(name, None)
-            blank = torch.empty(like.shape, dtype=dtype, device="meta")  # type: ignore[assignment]
-            return kept._replace(like=blank, make=functools.partial(self._cast, name, None, dtype))
-        inputs = self.checkpoint._choice(name).get("activations") if kept.group else None
-        return kept._replace(**self._inputs(name, inputs))
-
-    def _restacked(self, found: list[ExportedTensor]) -> Iterator[ExportedTensor]:
-        """Where a family's experts are apart only while they are quantized, as Llama 4's are."""
-        names, is_wide = self.source.names, not any(c.group for c in found)
-        for c in found:
-            place, supply = self.source.places.get(c.name, (None, None))
-            if (
-                not (is_wide and names and place and supply and supply.how == "stacked")
-                or names.has_stacks
-            ):
-                yield c
-            elif c.name == supply.stored[0]:
-                like = torch.empty(place.old.shape, dtype=c.like.dtype, device="meta")
-                make = functools.partial(self._cast, place.name, supply, like.dtype)
-                yield ExportedTensor(names.on_disk(place.name), like, make)
-
-    def _caveats(self, candidates: list[ExportedTensor]) -> Iterator[str]:
-        if self.dropped:
-            yield f"Static input scales, such as {self.dropped[0]}, are not carried over."
-        wide = [
-            c for c in candidates if c.like.ndim == 3 and c.name not in self.layers and not c.group
-        ]
-        stacks = [c.name for c in wide if c.is_stack or is_expert(c.name)]
-        if stacks and not isinstance(self.plan.scheme, torch.dtype):
-            known = (
-                "loads them only so"
-                if self.source.names
-                else "is needed, and has to know the model"
-            )
-            yield f"Stacked experts, such as {stacks[0]}, stay wide: transformers {known}."
-
-    def _candidates(self) -> list[ExportedTensor]:
-        checkpoint = self.checkpoint
-        scales = {
-            n for weight in checkpoint._quantized for n in input_names(checkpoint, weight).values()
-        }
-        return list(
-            self._restacked([self._candidate(name) for name in checkpoint if name not in scales])
+            like = rounded(_meta_tensor(like.shape, like.dtype), entry, None)
+            make = functools.partial(self._quantize, name, entry)
+            activations = entry.activations
+        elif dtype := self._plain_dtype(name, like):
+            like = _meta_tensor(like.shape, dtype)
+            make = functools.partial(self._cast, name, dtype)
+        elif isinstance(like, QuantizedTensor):
+            activations = self.checkpoint._choice(name).get("activations")
+        return ExportedTensor(
+            name,
+            like,
+            make,
+            make_unquantized,
+            memory_name=None if target is None else target.name,
+            layer=None if target is None else target.module,
+            activations=activations,
+            input_scale=self._input_scale(name, activations),
+            obstacle=self.source.obstacle(name),
         )
 
-    def contents(self) -> Contents:
-        checkpoint, candidates = self.checkpoint, self._candidates()
-        contents = Contents(candidates, self.source.names, without_block(checkpoint.config), True)
-        is_empty = not any(c.group for c in candidates)
-        is_empty |= bool(checkpoint._quantized and not contents.block)
-        if is_empty and not isinstance(self.target, torch.dtype):
-            cause = f"{checkpoint._path} has no Linear weight left to convert."
-            raise CheckpointError(" ".join([cause, *contents.notes]))
-        contents.notes += self._caveats(candidates)
-        contents.warn()
-        return contents
+    def _restacked(self, tensors: list[ExportedTensor]) -> Iterator[ExportedTensor]:
+        """Stacks experts that are stored apart only while they are quantized, as Llama 4's are."""
+        names = self.source.names
+        if names is None or names.has_stacks or any(tensor.group for tensor in tensors):
+            yield from tensors
+            return
+        for tensor in tensors:
+            mapped = self.source.mapped.get(tensor.name)
+            if mapped is None or mapped.source.assembly is not Assembly.STACKED:
+                yield tensor
+            elif tensor.name == mapped.source.stored_names[0]:
+                like = _meta_tensor(mapped.target.current.shape, tensor.like.dtype)
+                make = functools.partial(self._cast, mapped.target.name, like.dtype, mapped.source)
+                yield ExportedTensor(names.on_disk(mapped.target.name), like, make)
 
-    def write(self, contents: Contents) -> None:
-        checkpoint, config = self.checkpoint, without_block(self.checkpoint.config)
+    def _caveats(self, tensors: list[ExportedTensor]) -> Iterator[str]:
+        if self.dropped_input_scales:
+            example = self.dropped_input_scales[0]
+            yield f"Static input scales, such as {example}, are not carried over."
+        if isinstance(self.plan.scheme, torch.dtype):
+            return
+        for tensor in tensors:
+            is_stack = tensor.like.ndim == 3 and (tensor.is_stack or is_expert(tensor.name))
+            if is_stack and not tensor.group and tensor.name not in self.layers:
+                if self.source.names:
+                    reason = "transformers cannot load them quantized"
+                else:
+                    reason = "transformers is needed, and has to know the model"
+                yield f"Stacked experts, such as {tensor.name}, stay unquantized: {reason}."
+                return
+
+    def _exported_tensors(self) -> list[ExportedTensor]:
+        input_scales: set[str] = set()  # These are written with their weights, if at all.
+        for weight in self.checkpoint._quantized:
+            input_scales.update(input_scale_names(self.checkpoint, weight).values())
+        tensors = [self._exported(name) for name in self.checkpoint if name not in input_scales]
+        return list(self._restacked(tensors))
+
+    def export_plan(self) -> ExportPlan:
+        """Returns what to write, and warns of what is lost. Raises if nothing is converted."""
+        checkpoint = self.checkpoint
+        tensors = self._exported_tensors()
+        config = without_block(checkpoint.config)
+        export = ExportPlan(tensors, self.source.names, config, by_class=True)
+        nothing_planned = not any(tensor.group for tensor in tensors)
+        only_dequantizes = checkpoint._quantized and not export.quantization_config
+        if (nothing_planned or only_dequantizes) and not isinstance(self.target, torch.dtype):
+            cause = f"{checkpoint._path} has no Linear weight left to convert."
+            raise CheckpointError(" ".join([cause, *export.notes]))
+        export.notes += self._caveats(tensors)
+        export.warn()
+        return export
+
+    def write(self, export: ExportPlan) -> None:
+        checkpoint = self.checkpoint
+        config = without_block(checkpoint.config)
         if isinstance(self.target, torch.dtype) and not is_diffusers(config):
-            keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-            config |= dict.fromkeys(keys, str(self.target).removeprefix("torch."))
-        block, old = contents.block, checkpoint._block or {}
-        if (
-            block
-            and old.get("quant_method") == block["quant_method"]
-            and old.get("kv_cache_scheme")
-        ):
-            block["kv_cache_scheme"] = old["kv_cache_scheme"]
-        files = functools.partial(carry_files, checkpoint, self.root, self.output.folder)
+            dtype_keys = (config.keys() & {"dtype", "torch_dtype"}) or {"dtype"}
+            config |= dict.fromkeys(dtype_keys, str(self.target).removeprefix("torch."))
+        new, old = export.quantization_config, checkpoint._quantization_config or {}
+        if new and old.get("quant_method") == new["quant_method"] and old.get("kv_cache_scheme"):
+            new["kv_cache_scheme"] = old["kv_cache_scheme"]
+        add_files = functools.partial(carry_files, checkpoint, self.root, self.output.folder)
         notes = adapters.note(adapters.listed(checkpoint._folder))
-        write(self.output, contents.items, config, block, files, notes)
+        write(self.output, export.tensors, config, export.quantization_config, add_files, notes)
 
 
 def convert(
@@ -289,11 +324,18 @@ def convert(
     torchrun or torch.distributed, every rank calls it and they share out the shards.
     """
     root = located(source)
-    output = PendingTensor(
+    output = OutputFolder(
         as_path(destination), overwrite, shard_bytes, across_ranks, denoiser_of(root)
     )
     converter = Converter(
-        root, output, scheme, skip=skip, scale_rule=scale_rule, overrides=overrides,
-        activations=activations, groups=groups, share_fused=share_fused,
-    )  # fmt: skip
-    converter.write(converter.contents())
+        root,
+        output,
+        scheme,
+        skip=skip,
+        scale_rule=scale_rule,
+        overrides=overrides,
+        activations=activations,
+        groups=groups,
+        share_fused=share_fused,
+    )
+    converter.write(converter.export_plan())

@@ -1,10 +1,10 @@
-"""load: a checkpoint into a model, with its weights kept narrow."""
+"""load: a checkpoint into a model, with its weights kept quantized."""
 
+import typing
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,15 @@ from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import buffers_of, children_of, parameters_of, unsaved_buffer_names
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.hf import adapters
-from dtype_bridge.checkpoints.hf.expert_stacks import decoded
-from dtype_bridge.checkpoints.hf.tensor_mapping import Place, Supply, places_of, supplies
-from dtype_bridge.checkpoints.publishers.input_scales import fixed_input, input_names
-from dtype_bridge.checkpoints.reader import Checkpoint, Value, wide_dtype
+from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
+from dtype_bridge.checkpoints.hf.tensor_mapping import (
+    ModelTensor,
+    TensorSource,
+    match_sources,
+    model_tensors,
+)
+from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, static_input_scale
+from dtype_bridge.checkpoints.reader import Checkpoint, Value, high_precision_dtype
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.conversion import Model
 from dtype_bridge.models.json_files import PathLike
@@ -36,154 +41,200 @@ from dtype_bridge.tensors.base import tensors_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes
 
+_Device = torch.device | str
 
-def _matched(
-    places: list[Place], found: dict[str, Supply], checkpoint: Checkpoint
-) -> dict[str, Supply]:
-    """The supply of each place: its own, or that of a place it is tied to."""
-    ties = defaultdict(list)
-    for place in places:
-        ties[id(place.old)].append(place.name)
+
+def _source_of_each(
+    targets: list[ModelTensor], sources: dict[str, TensorSource], checkpoint: Checkpoint
+) -> dict[str, TensorSource]:
+    """Returns each target's source, or that of a tensor tied to it, and checks that it fits."""
+    tied_names = defaultdict(list)
+    for target in targets:
+        tied_names[id(target.current)].append(target.name)
     matched = {}
-    for place in places:
-        supply = next(filter(None, map(found.get, [place.name, *ties[id(place.old)]])), None)
-        if supply is None:
+    for target in targets:
+        names = [target.name, *tied_names[id(target.current)]]
+        source = next((sources[name] for name in names if name in sources), None)
+        if source is None:
             raise CheckpointError(
-                f"The model has {place.name}, but {checkpoint} does not. If it is stored under "
+                f"The model has {target.name}, but {checkpoint} does not. If it is stored under "
                 "another name, pass rename=."
             )
-        like, wanted = supply.get(checkpoint.describe), tuple(place.old.shape)
-        if (stored := tuple(like.shape)) != wanted:
+        like = source.assemble(checkpoint.describe)
+        stored_name = source.stored_names[0]
+        stored_shape, model_shape = tuple(like.shape), tuple(target.current.shape)
+        if stored_shape != model_shape:
             raise CheckpointError(
-                f"{supply.stored[0]} has shape {stored}, but the model's has {wanted}."
+                f"{stored_name} has shape {stored_shape}, but the model's has {model_shape}."
             )
-        is_weight = (
-            place.attribute in parameters_of(place.module) and place.old.dtype.is_floating_point
-        )
-        if is_weight and not like.dtype.is_floating_point:
+        is_parameter = target.attribute in parameters_of(target.module)
+        wants_floats = is_parameter and target.current.dtype.is_floating_point
+        if wants_floats and not like.dtype.is_floating_point:
             raise CheckpointError(
-                f"{supply.stored[0]} holds {like.dtype} codes with no scale, "
-                "and the model wants values."
+                f"{stored_name} holds {like.dtype} codes with no scale, and the model wants values."
             )
-        matched[place.name] = supply
-    used = {name for supply in matched.values() for name in supply.stored}
-    used.update(*[input_names(checkpoint, name).values() for name in checkpoint._quantized])
+        matched[target.name] = source
+    used = {name for source in matched.values() for name in source.stored_names}
+    for weight in checkpoint._quantized:
+        used.update(input_scale_names(checkpoint, weight).values())
     if unused := [name for name in checkpoint if name not in used]:
-        more = f" and {len(unused) - 1} more tensors" * (len(unused) > 1)
+        more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
         warnings.warn(f"The model has no place for {unused[0]}{more}.", stacklevel=3)
     return matched
 
 
 def _rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
-    """Meta buffers that no checkpoint holds, such as rotary tables, as transformers makes them."""
+    """Computes, as transformers does, the meta buffers that no checkpoint holds: rotary tables."""
     module = survey.modules[path]
-    unsaved = {name: buffers_of(module).get(name) for name in unsaved_buffer_names(module)}
-    blank = {name: t for name, t in unsaved.items() if t is not None and t.is_meta}
-    if not blank:
+    meta_buffers = {}
+    for name in unsaved_buffer_names(module):
+        buffer = buffers_of(module).get(name)
+        if buffer is not None and buffer.is_meta:
+            meta_buffers[name] = buffer
+    if not meta_buffers:
         return {}
-    owners = [survey.modules[name] for name in lineage(path)[::-1]]
+    owners = [survey.modules[name] for name in reversed(lineage(path))]
     initialize = next(filter(None, map(hf.initializer_of, owners)), None)
-    made: list[Any] = []
-    for filler in (0, 1):  # What was not initialized keeps its filler.
-        twin = shallow_copy(module)
-        for name, buffer in blank.items():
-            buffers_of(twin)[name] = torch.full_like(buffer, filler, device="cpu")
+
+    def initialized_from(filler: int) -> dict[str, Tensor]:
+        copy = shallow_copy(module)
+        for name, buffer in meta_buffers.items():
+            buffers_of(copy)[name] = torch.full_like(buffer, filler, device="cpu")
         if initialize and all(parameter.is_meta for parameter in module.parameters()):
-            initialize(twin)
-        made.append(buffers_of(twin))
-    for name in blank:
-        if not torch.equal(made[0][name], made[1][name]):
+            initialize(copy)
+        return typing.cast(dict[str, Tensor], buffers_of(copy))
+
+    # A buffer that is not initialized keeps its filler, and so differs between the two.
+    from_zeros, from_ones = initialized_from(0), initialized_from(1)
+    for name in meta_buffers:
+        if not torch.equal(from_zeros[name], from_ones[name]):
             raise CheckpointError(
                 f"{joined(path, name)} is on the meta device, and no checkpoint holds it. "
                 "Give that buffer its values first."
             )
-    return {name: made[0][name] for name in blank}
+    return {name: from_zeros[name] for name in meta_buffers}
 
 
 def check_fits(name: str, value: Value, dtype: torch.dtype) -> None:
+    """Raises if a finite value would overflow in `dtype`."""
     if not (dtype.is_floating_point and value.dtype.is_floating_point) or not value.shape.numel():
         return
     source = torch.float32 if isinstance(value, QuantizedTensor) else value.dtype
     if torch.finfo(source).max > 2 * torch.finfo(dtype).max:
-        largest = decoded(value, torch.float32).nan_to_num(0, 0, 0).abs().max()
+        largest = dequantized(value, torch.float32).nan_to_num(0, 0, 0).abs().max()
         if largest.to(dtype).float().isinf():
             raise CheckpointError(
                 f"{name} holds {largest:g}, which overflows {dtype}. Use a wider dtype."
             )
 
 
-def _value(place: Place, name: str, found: Value, device: Any) -> Value:
-    """On its device and in the model's dtype."""
-    old, plans = place.old, plans_of(place.module)
-    is_parameter, dtype = place.attribute in parameters_of(place.module), old.dtype
-    for weight, entry in plans.items():
+def _fitted(target: ModelTensor, stored_name: str, value: Value, device: _Device | None) -> Value:
+    """Returns a stored value on the target's device and in its dtype."""
+    current = target.current
+    dtype = current.dtype
+    is_parameter = target.attribute in parameters_of(target.module)
+    for weight, entry in plans_of(target.module).items():
         if is_parameter and not entry.is_quantized and dtype.is_floating_point:
-            dtype = children_of(place.module)[slot(weight)].dtype  # type: ignore[union-attr]
-    current = (old.quantized() if isinstance(old, StoredWeight) else old).device
-    device = device if device is not None else "cpu" if current.type == "meta" else current
-    check_fits(name, found, dtype)
-    if isinstance(found, QuantizedTensor) and is_parameter:
-        return found.to(device)._with(dtype=dtype)
-    return decoded(found, torch.float32).to(device, dtype).contiguous()
+            dtype = children_of(target.module)[slot(weight)].dtype
+    if device is None:
+        tensor = current.quantized() if isinstance(current, StoredWeight) else current
+        device = "cpu" if tensor.device.type == "meta" else tensor.device
+    check_fits(stored_name, value, dtype)
+    if isinstance(value, QuantizedTensor) and is_parameter:
+        return value.to(device)._with(dtype=dtype)
+    return dequantized(value, torch.float32).to(device, dtype).contiguous()
 
 
-def _are_equal(a: Value, b: Value) -> bool:
+def _are_equal(a: Value | None, b: Value | None) -> bool:
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
-        pairs = zip(tensors_of(a), tensors_of(b), strict=True)
-        return a.scheme == b.scheme and all(x is y or _are_equal(x, y) for x, y in pairs)  # type: ignore[arg-type]
-    both = isinstance(a, Tensor) and isinstance(b, Tensor) and a.device == b.device
-    return both and torch.equal(as_bytes(a), as_bytes(b))  # type: ignore[arg-type]
+        return a.scheme == b.scheme and all(map(_are_equal, tensors_of(a), tensors_of(b)))
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or (a.device == b.device and torch.equal(as_bytes(a), as_bytes(b)))
+    return a is None and b is None
 
 
-def _values(
-    places: list[Place], matched: dict[str, Supply], checkpoint: Checkpoint, device: Any
+def _read_values(
+    targets: list[ModelTensor],
+    sources: dict[str, TensorSource],
+    checkpoint: Checkpoint,
+    device: _Device | None,
 ) -> dict[str, Value]:
-    """Places that are tied in the model get one object, unless their stored values differ."""
-    values, tied, read = {}, {}, {}  # type: ignore[var-annotated]
-    with progress("Loading", len(places)) as advance:
-        for place in places:
-            supply = matched[place.name]
-            if id(supply) not in read:
-                new = _value(place, supply.stored[0], supply.get(checkpoint.__getitem__), device)
-                first = tied.setdefault(id(place.old), new)
-                read[id(supply)] = first if first is new or _are_equal(first, new) else new
-            values[place.name] = read[id(supply)]
+    """Returns each target's value. Tied targets get one object, unless their values differ."""
+    values: dict[str, Value] = {}
+    first_of_tie: dict[int, Value] = {}
+    by_source: dict[int, Value] = {}
+    with progress("Loading", len(targets)) as advance:
+        for target in targets:
+            source = sources[target.name]
+            if id(source) not in by_source:
+                value = source.assemble(checkpoint.__getitem__)
+                value = _fitted(target, source.stored_names[0], value, device)
+                first = first_of_tie.setdefault(id(target.current), value)
+                by_source[id(source)] = (
+                    first if first is value or _are_equal(first, value) else value
+                )
+            values[target.name] = by_source[id(source)]
             advance()
     return values
 
 
-def _entry(place: Place, q: QuantizedTensor, survey: Survey) -> LayerPlan:
-    """A checkpoint may hold any parameter narrow, also in a layer of a kind that we do not know."""
-    known = survey.layers.get(label(place.path, place.attribute))
+def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> LayerPlan:
+    """Returns the plan of a quantized parameter, which may be in a layer of an unknown kind."""
+    known = survey.layers.get(label(target.path, target.attribute))
     if known is not None:
         return replace(known, scheme=q.scheme, reason="")
     return LayerPlan(
-        scheme=q.scheme, module=place.path, weight=place.attribute, shape=tuple(q.shape),
-        type=original_class(place.module).__name__, dtype=q.dtype, out_axes=(0,), in_axis=-1,
-    )  # fmt: skip
+        scheme=q.scheme,
+        module=target.path,
+        weight=target.attribute,
+        shape=tuple(q.shape),
+        type=original_class(target.module).__name__,
+        dtype=q.dtype,
+        out_axes=(0,),
+        in_axis=-1,
+    )
 
 
-def _fill(places: list[Place], values: dict[str, Any]) -> None:
-    """A Parameter stays the same object, so that an optimizer still holds it."""
-    holders: dict[int, nn.Parameter] = {}
-    filled = set()
-    for place in places:
-        value, parameters = values[place.name], parameters_of(place.module)
-        if place.attribute not in parameters:
-            buffers_of(place.module)[place.attribute] = value
+def _overwrite(parameter: nn.Parameter, value: Tensor) -> None:
+    with torch.inference_mode(parameter.is_inference()), torch.no_grad():
+        if parameter.device == value.device:
+            parameter.copy_(value)
+        else:
+            parameter.data = value
+
+
+def _fill_unquantized(targets: list[ModelTensor], values: dict[str, Value]) -> None:
+    """Sets the unquantized tensors. A Parameter stays the same object, for an optimizer's sake."""
+    parameter_of_value: dict[int, nn.Parameter] = {}
+    overwritten = set()
+    for target in targets:
+        value = values[target.name]
+        if isinstance(value, QuantizedTensor):
             continue
-        old = parameters[place.attribute]
-        if id(value) not in holders and (old is None or old.is_meta or id(old) in filled):
-            holders[id(value)] = nn.Parameter(value, is_trainable(place.old))
-        elif id(value) not in holders and old is not None:
-            with torch.inference_mode(old.is_inference()), torch.no_grad():
-                if old.device == value.device:
-                    old.copy_(value)
-                else:
-                    old.data = value
-            holders[id(value)] = old
-            filled.add(id(old))
-        parameters[place.attribute] = holders[id(value)]
+        parameters = parameters_of(target.module)
+        if target.attribute not in parameters:
+            buffers_of(target.module)[target.attribute] = value
+            continue
+        if id(value) not in parameter_of_value:
+            parameter = parameters[target.attribute]
+            if parameter is None or parameter.is_meta or id(parameter) in overwritten:
+                parameter = nn.Parameter(value, is_trainable(target.current))
+            else:
+                _overwrite(parameter, value)
+                overwritten.add(id(parameter))
+            parameter_of_value[id(value)] = parameter
+        parameters[target.attribute] = parameter_of_value[id(value)]
+
+
+def _checked_device(device: object) -> _Device | None:
+    if device is None:
+        return None
+    checked = typing.cast(_Device, device)
+    try:
+        torch.device(checked)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f'device is one device, such as "cuda:0", not {device!r}.') from error
+    return checked
 
 
 def load(
@@ -200,56 +251,63 @@ def load(
     says, unless `activations=False`. transformers' own renamings are applied, after `rename`, which
     turns a stored name into the model's. The model changes only once everything has been read.
     """
-    try:
-        torch.device("cpu" if device is None else device)  # type: ignore[call-overload]
-    except (RuntimeError, TypeError) as error:
-        raise ArgumentError(f'device is one device, such as "cuda:0", not {device!r}.') from error
+    new_device = _checked_device(device)
     survey, checkpoint, names = Survey(model), Checkpoint(folder), DiskNames(model)
-    places = list(places_of(survey))
-    found = supplies(places, names, checkpoint, rename)
-    apart = adapters.read(model, checkpoint._folder) if names.has_adapters else None
-    if not names.has_adapters and adapters.stored_in(checkpoint._folder):
+    targets = list(model_tensors(survey))
+    sources = match_sources(targets, names, checkpoint, rename)
+    adapter_tensors = None
+    if names.has_adapters:
+        adapter_tensors = adapters.read(model, checkpoint._folder)
+    elif adapters.stored_in(checkpoint._folder):
         warnings.warn(
             f"{checkpoint._folder} holds a peft adapter, which is not applied to this model. "
             "checkpoints.from_pretrained applies it.",
             stacklevel=2,
         )
-    places = [p for p in places if apart is None or not survey.in_adapter(p.name)]
-    matched, spellings = _matched(places, found, checkpoint), spellings_of(survey, names)
+    if adapter_tensors is not None:
+        targets = [target for target in targets if not survey.in_adapter(target.name)]
+    sources = _source_of_each(targets, sources, checkpoint)
+    spellings = spellings_of(survey, names)
     with torch.inference_mode(False), torch.no_grad():
         buffers = {path: _rebuilt_buffers(survey, path) for path in survey.modules}
-        values = _values(places, matched, checkpoint, device)
+        values = _read_values(targets, sources, checkpoint, new_device)
+
     layers: dict[str, LayerPlan] = {}
     parts: dict[str, Parts] = {}
-    firsts: dict[int, str] = {}
-    for place in places:
-        q, name = values[place.name], label(place.path, place.attribute)
-        if not isinstance(q, QuantizedTensor) or survey.aliases[place.module][0] != place.path:
+    first_name_of_value: dict[int, str] = {}
+    for target in targets:
+        q = values[target.name]
+        if not isinstance(q, QuantizedTensor) or survey.aliases[target.module][0] != target.path:
             continue
-        stored, kind = matched[place.name].stored, kind_of(place.module)
-        wanted = activations and kind is not None and kind.takes_inputs
-        choice = checkpoint._choice(stored[0], spellings.get(name, ())) if wanted else {}
-        inputs, first = choice.get("activations"), firsts.setdefault(id(q), name)
+        name = label(target.path, target.attribute)
+        stored_names = sources[target.name].stored_names
+        kind = kind_of(target.module)
+        choice = {}
+        if activations and kind is not None and kind.takes_inputs:
+            choice = checkpoint._choice(stored_names[0], spellings.get(name, ()))
+        input_scheme = choice.get("activations")
+        first_name = first_name_of_value.setdefault(id(q), name)
         layers[name] = replace(
-            _entry(place, q, survey),
-            activations=inputs,
-            compute=wide_dtype(checkpoint._noted("compute", names.bare(place.name))),
-            tied_to=None if first == name else first,
+            _layer_plan(target, q, survey),
+            activations=input_scheme,
+            compute=high_precision_dtype(checkpoint._noted("compute", names.bare(target.name))),
+            tied_to=None if first_name == name else first_name,
         )
-        parts[name] = {place.attribute: StoredWeight(q, layers[name].is_swizzled)}
-        if inputs and choice.get("static"):
-            fixed = Stored(q.dtype, inputs, **fixed_input(checkpoint, stored, inputs))
-            parts[name][input_slot(place.attribute)] = fixed.to(q.device)
+        parts[name] = {target.attribute: StoredWeight(q, layers[name].is_swizzled)}
+        if input_scheme and choice.get("static"):
+            scales = static_input_scale(checkpoint, stored_names, input_scheme)
+            input_scale = Stored(q.dtype, input_scheme, **scales)
+            parts[name][input_slot(target.attribute)] = input_scale.to(q.device)
 
     def fill() -> None:
-        _fill([p for p in places if not isinstance(values[p.name], QuantizedTensor)], values)
+        _fill_unquantized(targets, values)
         for path, rebuilt in buffers.items():
             for name, buffer in rebuilt.items():
                 buffers_of(survey.modules[path])[name] = buffer
-        if apart is not None:
-            adapters.put(model, apart)
-        if device is not None:
-            model.to(device)  # type: ignore[call-overload]
+        if adapter_tensors is not None:
+            adapters.put(model, adapter_tensors)
+        if new_device is not None:
+            model.to(new_device)
 
     converted = {entry.module for entry in layers.values()}
     others = [module for module, (path, *_) in survey.aliases.items() if path not in converted]

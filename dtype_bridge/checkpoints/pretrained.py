@@ -1,7 +1,9 @@
-"""from_pretrained: a checkpoint as its library's own model, with the weights kept narrow."""
+"""from_pretrained: a checkpoint as its library's own model, with the weights kept quantized."""
 
 import warnings
 from typing import Any
+
+import torch
 
 from dtype_bridge.checkpoints.files.source_files import denoiser_of, located
 from dtype_bridge.checkpoints.hf import adapters
@@ -13,12 +15,15 @@ from dtype_bridge.models.json_files import PathLike
 from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
 
 
-def own_dtype(checkpoint: Checkpoint) -> Any:
-    """The config's, or else that of the first wide tensor."""
+def own_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """Returns the config's dtype, or else that of the first high-precision tensor."""
     if checkpoint.config.keys() & {"dtype", "torch_dtype"}:
         return checkpoint._dtype
-    plain = (checkpoint.describe(name) for name in checkpoint if name not in checkpoint._quantized)
-    return next((t.dtype for t in plain if t.dtype in WIDE_FLOATS and t.ndim), checkpoint._dtype)
+    for name in checkpoint:
+        like = checkpoint.describe(name)
+        if name not in checkpoint._quantized and like.dtype in WIDE_FLOATS and like.ndim > 0:
+            return like.dtype
+    return checkpoint._dtype
 
 
 def from_pretrained(
@@ -28,28 +33,30 @@ def from_pretrained(
     device: object = None,
     activations: bool = True,
 ) -> Any:
-    """The transformers or diffusers model, in eval mode. No weight is ever held wide.
+    """Returns the transformers or diffusers model, in eval mode, with its weights still quantized.
+
+    Two kinds of weight are dequantized, with a warning: those that transformers rearranges as it
+    loads, and experts that cannot be stacked under one scheme.
 
     `dtype` is that of the tensors that are not quantized, by default the checkpoint's. A diffusers
     pipeline's folder gives the pipeline. The other arguments are as in `load`.
     """
     root = located(name_or_folder)
-    part = denoiser_of(root)
-    checkpoint = Checkpoint(root / part)
+    denoiser = denoiser_of(root)
+    checkpoint = Checkpoint(root / denoiser)
     dtype = own_dtype(checkpoint) if dtype is None else wide_float(dtype, "dtype")
     model = blank_model(checkpoint.config, dtype)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* holds a peft adapter")
-        load(model, root / part, device=device, activations=activations)
+        load(model, root / denoiser, device=device, activations=activations)
     folder = checkpoint._folder
     if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
-        model.generation_config = require("transformers", None).GenerationConfig.from_pretrained(
-            folder
-        )
+        transformers = require("transformers", None)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if adapters.stored_in(folder):
         return adapters.attached(model, folder)
-    if not part:
+    if not denoiser:
         return model
     pipelines = require("diffusers", None).DiffusionPipeline
-    pipeline = pipelines.from_pretrained(root, torch_dtype=dtype, **{part: model})
+    pipeline = pipelines.from_pretrained(root, torch_dtype=dtype, **{denoiser: model})
     return pipeline if device is None else pipeline.to(device)

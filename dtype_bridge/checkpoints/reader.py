@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, blaming
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, errors_about
 from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui
 from dtype_bridge.checkpoints.publishers.unclaimed import check_accounted_for
 from dtype_bridge.checkpoints.publishers.weight_layout import Weight
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.json_files import PathLike, as_path, read_json
-from dtype_bridge.models.plans.hf_config import Choice, find_block, read_recipe
+from dtype_bridge.models.plans.hf_config import Choice, HfQuantization, find_block, read_recipe
 from dtype_bridge.models.plans.patterns import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
@@ -25,7 +25,8 @@ NOTES, VERSION = "dtype_bridge.json", 2
 Value = Tensor | QuantizedTensor
 
 
-def wide_dtype(name: object) -> torch.dtype | None:
+def high_precision_dtype(name: object) -> torch.dtype | None:
+    """Returns the dtype of this name, or None unless it is a float of 16 bits or more."""
     record = named(str(name))
     dtype = TORCH_DTYPES.get(record.name) if record else None
     return dtype if dtype in WIDE_FLOATS else None
@@ -38,60 +39,60 @@ class Checkpoint(Mapping[str, Value]):
         self._path = as_path(path)
         self._shards = Shards(self._path)
         self._folder = self._path if self._path.is_dir() else self._path.parent
-        with blaming(self._folder):
+        with errors_about(self._folder):
             self._read_config()
+        method = self._quantization.method if self._quantization else ""
         self._quantized: dict[str, Weight] = {}
         for publisher in PUBLISHERS:
-            for weight in publisher.weights(
-                self._shards, self._recipe.method if self._recipe else ""
-            ):
+            for weight in publisher.weights(self._shards, method):
                 self._quantized.setdefault(weight.name, weight)
-        taken = {name for weight in self._quantized.values() for name in weight.tensors}
-        rest = [name for name in self._shards.headers if name not in taken]
-        plain = [name for name in rest if name.rpartition(".")[2] not in comfyui.MARKERS]
-        scaled = bool(self._recipe or self._quantized or len(plain) < len(rest))
-        check_accounted_for(plain, self._shards.headers, self._quantized, scaled)
+        claimed = {name for weight in self._quantized.values() for name in weight.tensors}
+        unclaimed = [name for name in self._shards.headers if name not in claimed]
+        plain = [name for name in unclaimed if name.rpartition(".")[2] not in comfyui.MARKERS]
+        has_markers = len(plain) < len(unclaimed)
+        is_quantized = bool(self._quantization or self._quantized or has_markers)
+        check_accounted_for(plain, self._shards.headers, self._quantized, is_quantized)
         names = sorted([*plain, *self._quantized])
         self._described = {name: self._get(name, self._placeholder) for name in names}
-        self._cross_check()
+        self._warn_if_config_disagrees()
         for file in self._shards.files:  # The config was read in between.
             self._shards.check_unchanged(file)
 
     def _read_config(self) -> None:
         config, notes = self._folder / "config.json", self._folder / NOTES
         self.config: dict[str, Any] = read_json(config) if config.exists() else {}
-        self._block = find_block(self._folder)
-        self._recipe = (
-            None if self._block is None else read_recipe({"quantization_config": self._block})
-        )
+        self._quantization_config = find_block(self._folder)
+        self._quantization: HfQuantization | None = None
+        if self._quantization_config is not None:
+            self._quantization = read_recipe({"quantization_config": self._quantization_config})
         self._notes = read_json(notes) if notes.exists() else {}
         if notes.exists() and self._notes.get("version") not in (1, VERSION):
             raise CheckpointError(
                 f"{NOTES} has version {self._notes.get('version')!r}. Upgrade dtype_bridge."
             )
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
-        self._dtype = wide_dtype(stated) or torch.bfloat16
+        self._dtype = high_precision_dtype(stated) or torch.bfloat16
 
-    def _noted(self, section: str, name: str) -> Any:
-        found = self._notes.get(section)
-        return found.get(name) if isinstance(found, dict) else None
+    def _noted(self, section: str, name: str) -> object:
+        """Returns what our own notes record of a tensor, or None."""
+        by_name = self._notes.get(section)
+        return by_name.get(name) if isinstance(by_name, dict) else None
 
     def _choice(self, name: str, spellings: Sequence[str] = ()) -> Choice:
-        """What the config says of a weight's layer."""
+        """Returns what the config says of a weight's layer."""
         names = [composed(name.rpartition(".")[0]), *spellings]
-        return self._recipe.choose(names, ["Linear"]) if self._recipe else {}
+        return self._quantization.choose(names, ["Linear"]) if self._quantization else {}
 
-    def _cross_check(self) -> None:
+    def _warn_if_config_disagrees(self) -> None:
         for name in self._quantized:
-            said, q = self._choice(name).get("scheme"), self._described[name]
+            declared = self._choice(name).get("scheme")
+            q = self._described[name]
             assert isinstance(q, QuantizedTensor)
-            if (
-                said
-                and q.ndim == 2
-                and (said.element, said.block) != (q.scheme.element, q.scheme.block)
-            ):
+            if not declared or q.ndim != 2:
+                continue
+            if declared.element != q.scheme.element or declared.block != q.scheme.block:
                 warnings.warn(
-                    f"The config says that {name} is {said}, but its tensors are {q.scheme}. "
+                    f"The config says that {name} is {declared}, but its tensors are {q.scheme}. "
                     "The tensors decide.",
                     stacklevel=4,
                 )
@@ -106,12 +107,13 @@ class Checkpoint(Mapping[str, Value]):
     def _get(self, name: str, read: Callable[[str], Tensor]) -> Value:
         if (weight := self._quantized.get(name)) is None:
             return read(name)
-        with blaming(name):
+        with errors_about(name):
             tensors = [None if stored is None else read(stored) for stored in weight.tensors]
-            return weight.read(self._choice(name).get("scheme"), *tensors)._with(dtype=self._dtype)
+            declared = self._choice(name).get("scheme")
+            return weight.read(declared, *tensors)._with(dtype=self._dtype)
 
-    def _exactly(self, name: str, scale: Tensor) -> Tensor:
-        """The noted global scale, unless the tensors have changed since it was noted."""
+    def _exact_global_scale(self, name: str, scale: Tensor) -> Tensor:
+        """Returns the noted global scale, unless the tensors have changed since it was noted."""
         noted = self._noted("global_scales", name)
         if not isinstance(noted, float) or scale.dim():
             return scale
@@ -119,16 +121,16 @@ class Checkpoint(Mapping[str, Value]):
         return exact if exact.reciprocal().reciprocal() == scale else scale
 
     def describe(self, name: str) -> Value:
-        """The tensor on the meta device: its shape, dtype, scheme and bytes, with nothing read."""
+        """Returns the tensor on the meta device, with its shape, dtype, scheme and bytes."""
         return self._described[name]
 
     def __getitem__(self, name: str) -> Value:
         if name not in self._described:
             raise KeyError(name)
-        found = self._get(name, self._shards.read)
-        if isinstance(found, QuantizedTensor) and found.global_scale is not None:
-            return found._with(global_scale=self._exactly(name, found.global_scale))
-        return found
+        value = self._get(name, self._shards.read)
+        if isinstance(value, QuantizedTensor) and value.global_scale is not None:
+            return value._with(global_scale=self._exact_global_scale(name, value.global_scale))
+        return value
 
     def __contains__(self, name: object) -> bool:
         return name in self._described

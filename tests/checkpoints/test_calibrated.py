@@ -40,7 +40,7 @@ def outline(folder):
 
 
 @pytest.mark.parametrize("family", ["Mixtral", "Llama4", "GptOss"])
-def test_it_rounds_as_models_convert_does(tmp_path, family):
+def test_it_runs_gptq_as_models_convert_does(tmp_path, family):
     source = stored(model := mixture(family), tmp_path / "source")
     skip = "self_attn" if family == "GptOss" else "q_proj"  # gpt-oss's layout holds only experts.
     convert(source, tmp_path / "out", "mxfp4", skip=[skip])
@@ -57,30 +57,33 @@ def test_it_rounds_as_models_convert_does(tmp_path, family):
 def test_it_writes_the_same_tensors_and_leaves_the_same_ones_exact(tmp_path, family, skip):
     source = stored(mixture(family), tmp_path / "source")
     extra = {"model.layers.0.self_attn.k_scale": torch.ones(()), "mtp.fc.weight": torch.ones(8, 32)}
-    wide = load_file(source / "model.safetensors") | extra
-    save_file(wide, source / "model.safetensors")
+    unquantized = load_file(source / "model.safetensors") | extra
+    save_file(unquantized, source / "model.safetensors")
     checkpoints.convert(source, tmp_path / "plain", "fp8_row", skip)
-    found = convert(source, tmp_path / "out", "fp8_row", skip=skip)
+    written = convert(source, tmp_path / "out", "fp8_row", skip=skip)
     assert outline(tmp_path / "out") == outline(tmp_path / "plain")
-    kept = [name for name in found if isinstance(found[name], torch.Tensor)]
+    kept = [name for name in written if isinstance(written[name], torch.Tensor)]
     assert any("moe" in name for name in kept)
-    assert all(torch.equal(found[name], wide[name]) for name in kept)
+    assert all(torch.equal(written[name], unquantized[name]) for name in kept)
     report = verify(tmp_path / "out")
     assert report["problem"] is None and "model.layers.0.self_attn.k_scale" in report["unused"]
 
 
-def test_a_skipped_layer_of_a_quantized_source_stays_narrow(tmp_path):
-    checkpoints.convert(stored(llama(), tmp_path / "wide"), tmp_path / "fp8", "fp8_row")
-    found = convert(tmp_path / "fp8", tmp_path / "out", "nvfp4", skip=["mlp"])
+def test_a_skipped_layer_of_a_quantized_source_stays_quantized(tmp_path):
+    checkpoints.convert(stored(llama(), tmp_path / "unquantized"), tmp_path / "fp8", "fp8_row")
+    written = convert(tmp_path / "fp8", tmp_path / "out", "nvfp4", skip=["mlp"])
     layers = "mlp.up_proj", "self_attn.o_proj"
-    assert [found[f"model.layers.0.{n}.weight"].scheme.name for n in layers] == ["fp8_row", "nvfp4"]
+    assert [written[f"model.layers.0.{n}.weight"].scheme.name for n in layers] == [
+        "fp8_row",
+        "nvfp4",
+    ]
 
 
 def test_static_input_scales_come_from_the_text(tmp_path):
     source = stored(model := llama(), tmp_path / "source")
-    found = convert(source, tmp_path / "out", "nvfp4", activations="nvfp4")
+    written = convert(source, tmp_path / "out", "nvfp4", activations="nvfp4")
     x = model.model.layers[0].input_layernorm(model.model.embed_tokens(TOKENS))
-    scale = found["model.layers.0.self_attn.q_proj.input_global_scale"]
+    scale = written["model.layers.0.self_attn.q_proj.input_global_scale"]
     assert float(scale) == pytest.approx(6 * 448 / float(x.detach().abs().max()))
     assert verify(tmp_path / "out")["problem"] is None
 

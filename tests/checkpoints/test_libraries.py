@@ -55,7 +55,7 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*written decoded")
+@pytest.mark.filterwarnings("ignore:.*written dequantized")
 @pytest.mark.parametrize("scheme", ["int8_row", "nvfp4"])
 @pytest.mark.parametrize("name", MODELS)
 def test_transformers_loads_what_save_and_convert_write(tmp_path, name, scheme):
@@ -79,7 +79,7 @@ def test_verification_notices_a_checkpoint_that_transformers_misreads(tmp_path):
     assert "o_proj.weight_scale is unexpected" in verify(tmp_path)["problem"]
 
 
-def test_from_pretrained_generates_and_holds_the_weights_narrow(tmp_path):
+def test_from_pretrained_generates_and_holds_the_weights_quantized(tmp_path):
     model = models.convert(llama().bfloat16(), "nvfp4")
     model.generation_config.max_new_tokens = 3
     checkpoints.save(model, tmp_path)
@@ -98,7 +98,7 @@ def dit():
     ).eval()
 
 
-@pytest.mark.filterwarnings("ignore:.*written decoded")
+@pytest.mark.filterwarnings("ignore:.*written dequantized")
 def test_a_diffusers_pipeline_keeps_its_configs_and_file_names(tmp_path):
     vae = diffusers.AutoencoderKL(block_out_channels=[32])
     diffusers.DiTPipeline(model := dit(), vae, diffusers.DDIMScheduler()).save_pretrained(
@@ -123,10 +123,10 @@ def test_the_layers_that_vllm_fuses_share_their_global_scale(tmp_path):
     with warnings.catch_warnings(action="error", category=UserWarning):
         checkpoints.convert(tmp_path / "source", tmp_path / "converted", "nvfp4")
         checkpoints.save(models.convert(model, "nvfp4"), tmp_path / "saved")
-    wide = checkpoints.open(tmp_path / "source")
+    unquantized = checkpoints.open(tmp_path / "source")
     for parts in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
         names = [f"model.layers.1.{part}_proj.weight" for part in parts]
-        expected = max(wide[name].float().abs().max() for name in names) / (6 * 448)
+        expected = max(unquantized[name].float().abs().max() for name in names) / (6 * 448)
         for folder in ("converted", "saved"):
             assert all(
                 checkpoints.open(tmp_path / folder)[n].global_scale == expected for n in names

@@ -47,14 +47,13 @@ def test_a_loaded_model_is_the_converted_one(tmp_path, make):
     assert len(list(loaded.buffers())) == len(list(model.buffers()))
 
 
-def test_a_layer_that_the_layout_cannot_hold_is_written_decoded(tmp_path):
+def test_a_layer_that_the_layout_cannot_hold_is_written_dequantized(tmp_path):
     model, x = resnet(), torch.randn(4, 3, 12, 12)
     plan = models.calibrate(model, models.plan(model, "int8_row", activations="int8"), [x])
     with pytest.warns(UserWarning) as caught:
         checkpoints.save(models.convert(model, plan), tmp_path)
-    assert "0 and 4 more: written decoded" in str(caught[0].message) and "operators" in str(
-        caught[1].message
-    )
+    assert "0 and 4 more: written dequantized" in str(caught[0].message)
+    assert "operators" in str(caught[1].message)
     assert_close(
         checkpoints.load(resnet(), tmp_path, activations=False)(x), models.restore(model)(x)
     )

@@ -52,7 +52,7 @@ def test_modelopt_scales_multiply(tmp_path):
     assert_close(model.a(x), db.quantize(x, "nvfp4", scale=0.5).dequantize() @ expected.T)
 
 
-def test_gpt_oss_loads_as_transformers_decodes_it(tmp_path):
+def test_gpt_oss_loads_as_transformers_dequantizes_it(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16, "vocab_size": 50}
     config = transformers.GptOssConfig(
         num_hidden_layers=2,
@@ -82,8 +82,10 @@ def test_gpt_oss_loads_as_transformers_decodes_it(tmp_path):
     assert held_bytes(ours) < 0.8 * held_bytes(theirs)
     tokens = torch.tensor([[1, 2, 3]])
     assert_close(ours(tokens).logits, theirs(tokens).logits, rtol=0.02, atol=0.01)
-    checkpoints.convert(source, tmp_path / "wide", "bf16")
-    assert_close(dict(checkpoints.open(tmp_path / "wide")), theirs.state_dict(), rtol=0, atol=0)
+    checkpoints.convert(source, tmp_path / "unquantized", "bf16")
+    assert_close(
+        dict(checkpoints.open(tmp_path / "unquantized")), theirs.state_dict(), rtol=0, atol=0
+    )
     with pytest.raises(checkpoints.CheckpointError, match="no Linear weight left.* holds matrices"):
         checkpoints.convert(source, tmp_path / "other", "nvfp4")
 

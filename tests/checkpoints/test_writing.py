@@ -170,8 +170,8 @@ def test_convert_goes_between_schemes_and_back(source, tmp_path):
     }
     assert sorted(schemes.values()) == ["mxfp8"] * 6 + ["nvfp4"]
     checkpoints.convert(second, third, "bf16")
-    wide = transformers.AutoModelForCausalLM.from_pretrained(third).get_submodule(UP).weight
-    assert torch.equal(wide, db.quantize(q.dequantize("f32"), "mxfp8").dequantize("bf16"))
+    unquantized = transformers.AutoModelForCausalLM.from_pretrained(third).get_submodule(UP).weight
+    assert torch.equal(unquantized, db.quantize(q.dequantize("f32"), "mxfp8").dequantize("bf16"))
     assert json.loads((third / "config.json").read_text()) == json.loads(before["config.json"])
     assert (third / "tokenizer.json").read_text() == "{}"
     assert contents(source) == before

@@ -7,17 +7,29 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
-from dtype_bridge.checkpoints.files.shards import JOURNAL, ROOM, STEMS, CheckpointError, is_shard
+from dtype_bridge.checkpoints.files.shards import (
+    JOURNAL,
+    STEMS,
+    WORK_FOLDER,
+    CheckpointError,
+    is_shard,
+)
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.json_files import write_whole
 from dtype_bridge.models.plans.hf_config import SIDECAR
 
-_Move = tuple[str, str]  # From and to, relative to the folder.
+
+class _Move(NamedTuple):
+    """A rename, with paths relative to the folder. The journal holds it as a pair."""
+
+    source: str
+    target: str
 
 
 def holds_weights(name: str) -> bool:
@@ -27,53 +39,72 @@ def holds_weights(name: str) -> bool:
 def check_free(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder.")
-    if not overwrite and folder.exists() and any(path.name != ROOM for path in folder.iterdir()):
+    if (
+        not overwrite
+        and folder.exists()
+        and any(path.name != WORK_FOLDER for path in folder.iterdir())
+    ):
         raise CheckpointError(f"{folder} exists. To replace it, pass overwrite=True (--overwrite).")
 
 
+def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
+    """Returns the old checkpoint's files, and any others that a new file would overwrite."""
+    old_files = {path for path in new_files if os.path.lexists(folder / path)}
+    for subfolder in {path.parent for path in new_files if holds_weights(path.name)}:
+        names = os.listdir(folder / subfolder) if (folder / subfolder).is_dir() else []
+        for name in names:
+            if holds_weights(name) or name in (NOTES, SIDECAR):
+                old_files.add(subfolder / name)
+    for adapter in adapters.listed(folder):
+        for name in (adapters.CONFIG, adapters.WEIGHTS):
+            path = adapters.folder_of(Path(), adapter) / name
+            if os.path.lexists(folder / path):
+                old_files.add(path)
+    return old_files
+
+
+def _arrival_order(path: Path) -> tuple[bool, bool, Path]:
+    """Returns a sort key under which the shards, and then their index, come last."""
+    return holds_weights(path.name), path.suffix == ".json", path
+
+
 def _moves(folder: Path, draft: Path) -> list[_Move]:
-    """The old weights leave first and the new ones come last, so no mixture has weights to load."""
-    new = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
-    old = {path for path in new if os.path.lexists(folder / path)}
-    for part in {path.parent for path in new if holds_weights(path.name)}:
-        names = os.listdir(folder / part) if (folder / part).is_dir() else []
-        old |= {part / name for name in names if holds_weights(name) or name in (NOTES, SIDECAR)}
-    for name in adapters.listed(folder):
-        files = [adapters.folder_of(Path(), name) / f for f in (adapters.CONFIG, adapters.WEIGHTS)]
-        old |= {path for path in files if os.path.lexists(folder / path)}
-    if (folder / adapters.CONFIG).exists() and Path(adapters.CONFIG) not in old:
+    """Plans a swap. Old weights leave first and new ones come last, so no mixture can be loaded."""
+    new_files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+    old_files = _replaced_files(folder, new_files)
+    if (folder / adapters.CONFIG).exists() and Path(adapters.CONFIG) not in old_files:
         message = f"{folder} keeps a peft adapter of yours, which loaders apply to the new weights."
         warnings.warn(message, stacklevel=2)
-    for path in (*new, *old):
-        parents = [folder / parent for parent in path.parents][:-1]
-        if (folder / path).is_dir() or any(p.is_symlink() or p.is_file() for p in parents):
+    for path in (*new_files, *old_files):
+        subfolders = [folder / parent for parent in path.parents[:-1]]
+        is_blocked = any(subfolder.is_symlink() or subfolder.is_file() for subfolder in subfolders)
+        if is_blocked or (folder / path).is_dir():
             raise CheckpointError(
                 f"{folder / path} cannot be written: a folder, file or link is in the way."
             )
-    for path in old.intersection(new):
+    for path in old_files.intersection(new_files):
         if not (folder / path).is_symlink():
             shutil.copymode(folder / path, draft / path)
-
-    def turn(path: Path) -> tuple[bool, bool, Path]:
-        return holds_weights(path.name), path.suffix == ".json", path
-
-    leaving = [(str(p), f"{ROOM}/old/{p}") for p in sorted(old, key=turn, reverse=True)]
-    return [*leaving, *[(f"{ROOM}/new/{p}", str(p)) for p in sorted(new, key=turn)]]
+    leaving = sorted(old_files, key=_arrival_order, reverse=True)
+    arriving = sorted(new_files, key=_arrival_order)
+    moves = [_Move(str(path), f"{WORK_FOLDER}/old/{path}") for path in leaving]
+    moves += [_Move(f"{WORK_FOLDER}/new/{path}", str(path)) for path in arriving]
+    return moves
 
 
 def _undo(folder: Path) -> None:
     """Puts back the old checkpoint, if a swap did not finish."""
-    if (journal := folder / ROOM / JOURNAL).exists():
-        for source, target in reversed(json.loads(journal.read_bytes())):
-            ends = folder / source, folder / target
-            inside = all(end.parent.resolve().is_relative_to(folder) for end in ends)
-            if inside and os.path.lexists(ends[1]) and not os.path.lexists(ends[0]):
-                ends[1].rename(ends[0])
+    if (journal := folder / WORK_FOLDER / JOURNAL).exists():
+        for source_name, target_name in reversed(json.loads(journal.read_bytes())):
+            source, target = folder / source_name, folder / target_name
+            is_inside = all(end.parent.resolve().is_relative_to(folder) for end in (source, target))
+            if is_inside and os.path.lexists(target) and not os.path.lexists(source):
+                target.rename(source)
         journal.unlink()
 
 
 def _swap(folder: Path, draft: Path) -> None:
-    moves, journal = _moves(folder, draft), folder / ROOM / JOURNAL
+    moves, journal = _moves(folder, draft), folder / WORK_FOLDER / JOURNAL
     write_whole(journal, json.dumps(moves))
     try:
         for source, target in moves:
@@ -85,11 +116,12 @@ def _swap(folder: Path, draft: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(room: Path, folder: Path) -> Iterator[None]:
-    lock, busy = room / "lock", CheckpointError(f"Another process is writing {folder}.")
+def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
+    lock = work_folder / "lock"
+    busy = CheckpointError(f"Another process is writing {folder}.")
     with contextlib.ExitStack() as stack:
-        try:  # The last writer removes the room as it leaves, which may be at any point of this.
-            room.mkdir(parents=True, exist_ok=True)
+        try:  # The last writer removes the work folder as it leaves, at any point of this.
+            work_folder.mkdir(parents=True, exist_ok=True)
             lock.touch()
             before = os.fstat(stack.enter_context(lock.open()).fileno())
             stack.enter_context(filelock.FileLock(lock, timeout=0))
@@ -100,16 +132,16 @@ def _locked(room: Path, folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if not (room / JOURNAL).exists():  # Otherwise it still holds the old checkpoint.
-                _clear(room)
+            if not (work_folder / JOURNAL).exists():  # Or it still holds the old checkpoint.
+                _clear(work_folder)
                 with contextlib.suppress(OSError):
                     lock.unlink()
-                    room.rmdir()
+                    work_folder.rmdir()
 
 
-def _clear(room: Path) -> None:
+def _clear(work_folder: Path) -> None:
     for name in ("new", "old"):
-        shutil.rmtree(room / name, ignore_errors=True)
+        shutil.rmtree(work_folder / name, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -122,14 +154,15 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
     folder = folder.resolve()
     check_free(folder, overwrite)
     is_new = not folder.exists()
-    room = folder.with_name(f".{folder.name}.partial") if is_new else folder / ROOM
-    with _locked(room, folder):
+    work_folder = folder.with_name(f".{folder.name}.partial") if is_new else folder / WORK_FOLDER
+    with _locked(work_folder, folder):
         if is_new and folder.exists():
             raise CheckpointError(f"Another process has just written {folder}.")
         _undo(folder)
-        _clear(room)
+        _clear(work_folder)
         check_free(folder, overwrite)
-        (draft := room / "new").mkdir()
+        draft = work_folder / "new"
+        draft.mkdir()
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("rb+") as opened:

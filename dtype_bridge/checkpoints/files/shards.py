@@ -19,9 +19,13 @@ from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.json_files import read_json
 from dtype_bridge.tensors.storage import FP4_PAIRS, TORCH_DTYPES
 
-STEMS = "model", "diffusion_pytorch_model"  # Of the files of transformers, and of diffusers.
-ROOM = ".dtype_bridge.partial"  # Inside a folder, where its next checkpoint is being written.
-JOURNAL = "moves.json"  # In that room, for as long as files are being swapped.
+TRANSFORMERS_STEM = "model"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+STEMS = TRANSFORMERS_STEM, DIFFUSERS_STEM  # How the names of the weights' files begin.
+WORK_FOLDER = (
+    ".dtype_bridge.partial"  # Inside a folder, where its next checkpoint is being written.
+)
+JOURNAL = "moves.json"  # In the work folder, for as long as files are being swapped.
 
 
 class CheckpointError(DTypeBridgeError, ValueError):
@@ -29,12 +33,12 @@ class CheckpointError(DTypeBridgeError, ValueError):
 
 
 @contextlib.contextmanager
-def blaming(place: object) -> Iterator[None]:
-    """Any of our errors becomes a CheckpointError that begins with the place."""
+def errors_about(subject: object) -> Iterator[None]:
+    """Turns any of our errors into a CheckpointError that begins with the subject."""
     try:
         yield
     except DTypeBridgeError as error:
-        raise CheckpointError(f"{place}: {error}") from error
+        raise CheckpointError(f"{subject}: {error}") from error
 
 
 class Header(NamedTuple):
@@ -58,7 +62,7 @@ def _open(file: Path) -> Any:
 
 
 def _signature(file: Path) -> tuple[int, ...] | None:
-    """What changes when a file is written, replaced or removed."""
+    """Returns what changes when a file is written, replaced or removed."""
     try:
         status = file.stat()
     except OSError:
@@ -67,7 +71,8 @@ def _signature(file: Path) -> tuple[int, ...] | None:
 
 
 def _headers(file: Path, handle: Any) -> dict[str, Header]:
-    found, from_end = {}, 0
+    headers = {}
+    from_end = 0
     for name in reversed(handle.offset_keys()):
         view = handle.get_slice(name)
         record, shape = named(view.get_dtype(), "safetensors"), view.get_shape()
@@ -78,13 +83,13 @@ def _headers(file: Path, handle: Any) -> dict[str, Header]:
         dtype = TORCH_DTYPES[record.name]
         if dtype == FP4_PAIRS and shape:
             shape[-1] //= 2
-        found[name] = Header(file, dtype, tuple(shape), from_end)
-        from_end += found[name].nbytes
-    return dict(sorted(found.items()))
+        headers[name] = Header(file, dtype, tuple(shape), from_end)
+        from_end += headers[name].nbytes
+    return dict(sorted(headers.items()))
 
 
 def _read_pairs(header: Header) -> Tensor:
-    """safetensors 0.8 cannot read FP4 from a file that it has not mapped."""
+    """Reads FP4, which safetensors 0.8 cannot do from a file that it has not mapped."""
     pairs = torch.empty(header.shape, dtype=torch.uint8, device="cpu")
     with header.file.open("rb") as stream:
         stream.seek(-header.from_end - header.nbytes, os.SEEK_END)
@@ -92,28 +97,31 @@ def _read_pairs(header: Header) -> Tensor:
     return pairs.view(FP4_PAIRS)
 
 
-def _indexed(index: Path) -> dict[str, Path]:
-    with blaming("The index is damaged"):
-        places = read_json(index).get("weight_map")
-    if not (places and isinstance(places, dict) and all(type(f) is str for f in places.values())):
+def _read_index(index: Path) -> dict[str, Path]:
+    """Returns the shard of each tensor."""
+    with errors_about("The index is damaged"):
+        weight_map = read_json(index).get("weight_map") or {}
+    files = weight_map.values() if isinstance(weight_map, dict) else ()
+    if not files or not all(isinstance(file, str) for file in files):
         raise CheckpointError(f"{index} has no weight_map from names to files.")
-    files = {file: index.parent / file for file in places.values()}
-    for file, path in files.items():
+    paths = {file: index.parent / file for file in files}
+    for file, path in paths.items():
         # Links are followed, because a Hugging Face cache is made of them.
         if "\0" in file or PurePath(file).anchor or ".." in PurePath(file).parts:
             raise CheckpointError(f"{index} points outside its folder, to {file!r}.")
         if not path.is_file():
             raise CheckpointError(f"The shard {file}, which {index} lists, is missing.")
-    return {name: files[file] for name, file in places.items()}
+    return {name: paths[file] for name, file in weight_map.items()}
 
 
 def is_shard(name: str, stem: str) -> bool:
     return bool(re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.safetensors", name))
 
 
-def _candidates(folder: Path) -> list[Path]:
-    """An index or some shards. Those with the usual names come before any others."""
-    files = sorted(p for p in folder.iterdir() if not p.name.startswith(".") and not p.is_dir())
+def _index_or_shards(folder: Path) -> list[Path]:
+    """Returns an index or some shards. Those with the usual names come before any others."""
+    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    files = sorted(path for path in visible if not path.is_dir())
     for stem in STEMS:
         for name in (f"{stem}.safetensors.index.json", f"{stem}.safetensors"):
             if folder / name in files:
@@ -127,36 +135,39 @@ def _candidates(folder: Path) -> list[Path]:
 
 
 def _check_series(files: list[Path]) -> None:
-    series: dict[tuple[str, int], int] = Counter()
+    """Raises if files named like model-00001-of-00003 are fewer than their names say."""
+    counts: Counter[tuple[str, int]] = Counter()
     for file in files:
-        if found := re.fullmatch(r"(.*)-\d+-of-(\d{1,9})\.safetensors", file.name):
-            series[found[1], int(found[2])] += 1
-    for (_, wanted), count in series.items():
-        if count < wanted:
-            raise CheckpointError(f"A shard is missing: {files[0].parent} has {count} of {wanted}.")
+        if match := re.fullmatch(r"(?P<stem>.*)-\d+-of-(?P<total>\d{1,9})\.safetensors", file.name):
+            counts[match["stem"], int(match["total"])] += 1
+    for (_, total), count in counts.items():
+        if count < total:
+            raise CheckpointError(f"A shard is missing: {files[0].parent} has {count} of {total}.")
 
 
 def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
-    """The shards, and where the index, if there is one, puts each tensor."""
+    """Returns the shards, and where the index, if there is one, puts each tensor."""
     if not path.exists():
         raise CheckpointError(f"There is no file or folder {path}.")
-    if ((path if path.is_dir() else path.parent) / ROOM / JOURNAL).exists():
+    folder = path if path.is_dir() else path.parent
+    if (folder / WORK_FOLDER / JOURNAL).exists():
         raise CheckpointError(
             f"{path} is being replaced, or its writer was killed. Writing it again mends that."
         )
-    files = _candidates(path) if path.is_dir() else [path]
+    files = _index_or_shards(path) if path.is_dir() else [path]
     if not files or not all(file.is_file() or not file.exists() for file in files):
         raise CheckpointError(f"{path} holds no .safetensors file. Pickled weights are not read.")
     if files[0].suffix == ".json":
-        places = _indexed(files[0])
-        return sorted(set(places.values())), places
-    _check_series(files if path.is_dir() else [])
+        weight_map = _read_index(files[0])
+        return sorted(set(weight_map.values())), weight_map
+    if path.is_dir():
+        _check_series(files)
     return files, {}
 
 
 class Shards:
     def __init__(self, path: Path) -> None:
-        self.files, places = _files(path)
+        self.files, weight_map = _files(path)
         self.headers: dict[str, Header] = {}
         self.metadata: dict[str, str] = {}
         self._signatures = {file: _signature(file) for file in self.files}
@@ -164,31 +175,34 @@ class Shards:
             handle = _open(file)
             self.metadata |= handle.metadata() or {}
             for name, header in _headers(file, handle).items():
-                is_listed_here = places.get(name, file) == file
+                is_listed_here = weight_map.get(name, file) == file
                 if is_listed_here and self.headers.setdefault(name, header) != header:
                     raise CheckpointError(
                         f"{name} is in both {self.headers[name].file} and {file}."
                     )
-        for name in sorted(places.keys() - self.headers.keys()):
-            raise CheckpointError(f"The index puts {name} in {places[name]}, which lacks it.")
+        if missing := weight_map.keys() - self.headers.keys():
+            name = min(missing)
+            raise CheckpointError(f"The index puts {name} in {weight_map[name]}, which lacks it.")
         self._lock = ForkSafeLock()
-        self._current: tuple[Path, Any] | None = None
+        self._open_file: Path | None = None  # One file is kept open: the last that was read.
+        self._handle: Any = None
 
     def check_unchanged(self, file: Path) -> None:
         if _signature(file) != self._signatures[file]:
             raise CheckpointError(f"{file} has changed since it was opened. Open it again.")
 
     def read(self, name: str) -> Tensor:
-        """A copy. The file is not mapped, because a mapped file that shrinks kills the process."""
+        """Returns a copy. The file is not mapped: a mapped file that shrinks kills the process."""
         file = self.headers[name].file
         with self._lock:
             self.check_unchanged(file)
-            if self._current is None or self._current[0] != file:
-                self._current = file, _open(file)
+            if self._open_file != file:
+                self._handle = _open(file)
+                self._open_file = file
             try:
                 if self.headers[name].dtype == FP4_PAIRS:
                     return _read_pairs(self.headers[name])
-                return self._current[1].get_tensor(name)
+                return self._handle.get_tensor(name)
             except (safetensors.SafetensorError, OSError) as error:
                 raise CheckpointError(f"{name} cannot be read from {file}: {error}") from error
             finally:
@@ -200,4 +214,5 @@ class Shards:
 
     def close(self) -> None:
         with self._lock:
-            self._current = None
+            self._open_file = None
+            self._handle = None

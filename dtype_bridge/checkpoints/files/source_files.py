@@ -33,13 +33,11 @@ _DENOISERS = "transformer", "unet"
 
 
 def located(source: PathLike) -> Path:
-    """A path that exists wins. Otherwise a name such as "owner/model" is fetched from the hub."""
+    """Returns the source's path. A name such as "owner/model" that is no path is downloaded."""
     path = as_path(source)
-    name = (
-        source.strip().removeprefix("https://huggingface.co/").rstrip("/")
-        if isinstance(source, str)
-        else ""
-    )
+    if not isinstance(source, str):
+        return path
+    name = source.strip().removeprefix("https://huggingface.co/").rstrip("/")
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".safetensors")
     if path.exists() or not is_name or Path(name.partition("/")[0]).exists():
         return path
@@ -56,7 +54,7 @@ def located(source: PathLike) -> Path:
 
 
 def denoiser_of(path: Path) -> str:
-    """The subfolder of the model to convert in a diffusers pipeline. Elsewhere it is empty."""
+    """Returns the subfolder of the model to convert in a diffusers pipeline, and "" elsewhere."""
     if not (path / "model_index.json").is_file():
         return ""
     for name in _DENOISERS:
@@ -68,7 +66,7 @@ def denoiser_of(path: Path) -> str:
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links to folders are followed, unless they lead back up."""
+    """Yields every visible file. Links to folders are followed, unless they lead back up."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
@@ -80,50 +78,55 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _is_other_format(root: Path, path: Path) -> bool:
-    name, top = path.name.removesuffix(".index.json"), path.relative_to(root).parts[0]
+    """Returns whether a file is a copy of the weights in a format other than safetensors."""
+    name = path.name.removesuffix(".index.json")
     if not name.endswith(_PICKLES):
         return name.endswith(_EXPORTS)
-    is_elsewhere = top in ("original", "coreml", "openvino") or any(
-        path.parent.glob("*.safetensors")
-    )
-    return is_elsewhere and bool(_PICKLED_COPIES.match(name))
+    is_in_export_folder = path.relative_to(root).parts[0] in ("original", "coreml", "openvino")
+    is_redundant = is_in_export_folder or any(path.parent.glob("*.safetensors"))
+    return is_redundant and bool(_PICKLED_COPIES.match(name))
 
 
 def _is_carried(source: Checkpoint, root: Path, path: Path) -> bool:
-    """All but other copies of the weights. Beside a lone file, only the tokenizer and configs."""
+    """Returns whether a file is copied to the new checkpoint.
+
+    From a folder, all are but copies of the weights. Beside a lone file, only the tokenizer and
+    the configs are.
+    """
     name = path.name
     if path in source._shards.files or _is_other_format(root, path):
         return False
     if not source._path.is_dir():
         return bool(_COMPANIONS.search(name)) and name not in (SIDECAR, adapters.CONFIG)
     if path.parent == source._folder:
-        stale = name in (NOTES, SIDECAR, "quantize_config.json", "quant_config.json")
-        return not (
-            stale
-            or holds_weights(name)
-            or _OTHER_COPIES.match(name)
-            or name.endswith(".index.json")
-        )
+        is_stale = name in (NOTES, SIDECAR, "quantize_config.json", "quant_config.json")
+        is_weights = holds_weights(name) or _OTHER_COPIES.match(name)
+        return not (is_stale or is_weights or name.endswith(".index.json"))
     is_copy = path.parent == root or path.relative_to(root).parts[0] == "original"
     return not (is_copy and ".safetensors" in name)
 
 
 def carry_files(source: Checkpoint, root: Path, folder: Path, draft: Path) -> None:
-    """`root` is the source's folder, or its pipeline's. A document in `folder` is the user's."""
+    """Copies the source's other files into the draft, but keeps a document that `folder` has.
+
+    `root` is the source's folder, or its pipeline's.
+    """
     root = root if root.is_dir() else root.parent
-    files = _walk(root) if source._path.is_dir() else (p for p in root.iterdir() if p.is_file())
+    files = _walk(root) if source._path.is_dir() else filter(Path.is_file, root.iterdir())
     for path in files:
         if not _is_carried(source, root, path) or path.resolve().is_relative_to(draft.parent):
             continue
-        there, copy = folder / path.relative_to(root), draft / path.relative_to(root)
-        if not (_DOCUMENTS.search(path.name) and there.is_file()):
+        existing = folder / path.relative_to(root)
+        copy = draft / path.relative_to(root)
+        if not (_DOCUMENTS.search(path.name) and existing.is_file()):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
-        elif not filecmp.cmp(path, there, shallow=False):
-            warnings.warn(f"{there} differs from the source's, and is kept.", stacklevel=2)
+        elif not filecmp.cmp(path, existing, shallow=False):
+            warnings.warn(f"{existing} differs from the source's, and is kept.", stacklevel=2)
 
 
 def check_apart(source: Path, folder: Path) -> None:
-    here, there = os.path.realpath(source), os.path.realpath(folder)
-    if Path(here).is_relative_to(there) or Path(there).is_relative_to(here):
+    real_source = Path(os.path.realpath(source))
+    real_folder = Path(os.path.realpath(folder))
+    if real_source.is_relative_to(real_folder) or real_folder.is_relative_to(real_source):
         raise CheckpointError(f"{folder} overlaps the source, which is never changed.")

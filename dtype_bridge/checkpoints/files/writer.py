@@ -1,20 +1,24 @@
 """Writes a checkpoint one shard at a time, alone or shared out among ranks."""
 
 import contextlib
-import itertools
 import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
 from dtype_bridge.checkpoints.files.folder_swap import drafting
-from dtype_bridge.checkpoints.files.shards import STEMS, CheckpointError, blaming
+from dtype_bridge.checkpoints.files.shards import (
+    DIFFUSERS_STEM,
+    TRANSFORMERS_STEM,
+    CheckpointError,
+    errors_about,
+)
 from dtype_bridge.checkpoints.hf import vllm
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers
 from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint, Value
@@ -28,59 +32,81 @@ from dtype_bridge.tensors.storage import as_bytes
 SHARD_BYTES = 2 * 10**9
 
 
-class Item(NamedTuple):
-    name: str
-    like: Value  # What `make` gives, or the same on the meta device.
-    make: Callable[[], Value]
-    split: Callable[[str, QuantizedTensor], dict[str, Tensor]] | None = None  # Into its tensors.
+_Result = TypeVar("_Result")
 
 
 class PendingTensor(NamedTuple):
+    """A tensor that is made only when its shard is written."""
+
+    name: str
+    like: Value  # What `make` returns, or the same on the meta device.
+    make: Callable[[], Value]
+    # From a quantized tensor and its name, to the tensors that the layout stores for it.
+    split: Callable[[str, QuantizedTensor], dict[str, Tensor]] | None = None
+
+
+class OutputFolder(NamedTuple):
     """Where and how a checkpoint is written."""
 
     folder: Path
     overwrite: bool = False
     shard_bytes: int = SHARD_BYTES
     across_ranks: bool = False
-    part: str = ""  # The subfolder of the weights, in a diffusers pipeline.
+    subfolder: str = ""  # That of the weights, in a diffusers pipeline.
 
 
-def write_json(path: Path, content: Any) -> None:
+class _WrittenShard(NamedTuple):
+    file_name: str
+    tensor_bytes: dict[str, int]
+    global_scales: dict[str, float]
+
+
+def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
 
 
-def _shards(items: Sequence[Item], limit: int) -> list[list[Item]]:
+def _shards(
+    tensors: Sequence[PendingTensor], limit: int, stem: str
+) -> dict[str, list[PendingTensor]]:
+    """Divides the tensors among files of up to `limit` bytes. Returns them by the file's name."""
     if not isinstance(limit, int | float) or not limit > 0:
         raise ArgumentError(f"shard_bytes is a positive number of bytes, not {limit!r}.")
-    shards: list[list[Item]] = [[]]
+    shards: list[list[PendingTensor]] = [[]]
     filled = 0
-    for item in items:
-        if shards[-1] and filled + item.like.nbytes > limit:
+    for tensor in tensors:
+        if shards[-1] and filled + tensor.like.nbytes > limit:
             shards.append([])
             filled = 0
-        shards[-1].append(item)
-        filled += item.like.nbytes
-    return shards
+        shards[-1].append(tensor)
+        filled += tensor.like.nbytes
+    if len(shards) == 1:
+        return {f"{stem}.safetensors": shards[0]}
+    return {
+        f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard
+        for number, shard in enumerate(shards, start=1)
+    }
 
 
-def _write_shard(file: Path, items: list[Item], advance: Callable[[], None]) -> dict[str, Any]:
-    """Returns each tensor's file and bytes, and the global scales."""
+def _write_shard(
+    file: Path, shard: list[PendingTensor], advance: Callable[[], None]
+) -> _WrittenShard:
     tensors: dict[str, Tensor] = {}
-    levels: dict[str, float] = {}
+    global_scales: dict[str, float] = {}
     storages = set()
-    for item in items:
-        made = item.make()
-        if isinstance(made, QuantizedTensor):
-            assert item.split is not None
-            parts = item.split(item.name, made.to("cpu"))
-            levels |= {} if made.global_scale is None else {item.name: float(made.global_scale)}
+    for pending in shard:
+        value = pending.make()
+        if isinstance(value, QuantizedTensor):
+            assert pending.split is not None
+            parts = pending.split(pending.name, value.to("cpu"))
+            if value.global_scale is not None:
+                global_scales[pending.name] = float(value.global_scale)
         else:
-            parts = {item.name: made.detach().cpu()}
+            parts = {pending.name: value.detach().cpu()}
         for name, tensor in parts.items():
             # safetensors refuses tensors that share memory, and a view would keep all of it alive.
             memory = tensor.untyped_storage()
-            is_alone = memory.nbytes() == tensor.nbytes and memory.data_ptr() not in storages
-            tensors[name] = tensor.contiguous() if is_alone else _compact_copy(tensor)
+            owns_memory = memory.nbytes() == tensor.nbytes and memory.data_ptr() not in storages
+            tensors[name] = tensor.contiguous() if owns_memory else _compact_copy(tensor)
             storages.add(tensors[name].untyped_storage().data_ptr())
         advance()
     try:
@@ -88,10 +114,8 @@ def _write_shard(file: Path, items: list[Item], advance: Callable[[], None]) -> 
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise CheckpointError(f"{file.name} could not be written: {error}") from error
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it private.
-    return {
-        "places": {name: (file.name, t.nbytes) for name, t in tensors.items()},
-        "levels": levels,
-    }
+    tensor_bytes = {name: tensor.nbytes for name, tensor in tensors.items()}
+    return _WrittenShard(file.name, tensor_bytes, global_scales)
 
 
 def _compact_copy(tensor: Tensor) -> Tensor:
@@ -102,17 +126,17 @@ class _Ranks(NamedTuple):
     rank: int = 0
     size: int = 1
 
-    def each(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result. If one fails, all do, and none is left waiting."""
+    def gather(self, work: Callable[[], _Result]) -> list[_Result]:
+        """Returns every rank's result. If one fails, all do, and none is left waiting."""
         if self.size == 1:
             return [work()]
         results: list[Any] = [None] * self.size
         try:
-            mine = work()
+            own_result = work()
         except Exception as error:
             distributed.all_gather_object(results, CheckpointError(f"Rank {self.rank}: {error}"))
             raise
-        distributed.all_gather_object(results, mine)
+        distributed.all_gather_object(results, own_result)
         for result in results:
             if isinstance(result, CheckpointError):
                 raise result
@@ -120,7 +144,7 @@ class _Ranks(NamedTuple):
 
 
 def is_launched() -> bool:
-    """Whether torchrun started this process. RANK alone may be left over from anything."""
+    """Returns whether torchrun started this process. RANK alone may be left over from anything."""
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
@@ -129,89 +153,112 @@ def is_first_rank() -> bool:
 
 
 @contextlib.contextmanager
-def _ranks(wanted: bool) -> Iterator[_Ranks]:
-    launched = wanted and distributed.is_available() and is_launched()
+def _ranks(across_ranks: bool) -> Iterator[_Ranks]:
+    if not (across_ranks and distributed.is_available()):
+        yield _Ranks()
+        return
     with contextlib.ExitStack() as stack:
-        if launched and not distributed.is_initialized():
+        if is_launched() and not distributed.is_initialized():
             distributed.init_process_group("gloo")
             stack.callback(distributed.destroy_process_group)
-        several = wanted and distributed.is_available() and distributed.is_initialized()
-        yield _Ranks(distributed.get_rank(), distributed.get_world_size()) if several else _Ranks()
+        if distributed.is_initialized():
+            yield _Ranks(distributed.get_rank(), distributed.get_world_size())
+        else:
+            yield _Ranks()
 
 
-def _write_index(
-    draft: Path, stem: str, written: list[dict[str, Any]], notes: Mapping[str, Any]
-) -> None:
-    places = sorted(pair for shard in written for pair in shard["places"].items())
-    levels = dict(sorted(pair for shard in written for pair in shard["levels"].items()))
-    scales = torch.tensor(list(levels.values()), dtype=torch.float32, device="cpu")
-    moved = (scales.reciprocal().reciprocal() != scales).tolist()
-    exact = dict(itertools.compress(levels.items(), moved))
-    write_json(draft / NOTES, {"version": VERSION, "global_scales": exact, **notes})
-    if len(written) > 1:
-        total = {"total_size": sum(size for _, (_, size) in places)}
-        files = {name: file for name, (file, _) in places}
-        write_json(
-            draft / f"{stem}.safetensors.index.json", {"metadata": total, "weight_map": files}
-        )
-    for complaint in vllm.scale_complaints(
-        {n.removesuffix(".weight"): s for n, s in levels.items()}
-    ):
+def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, object]) -> None:
+    """Writes our own file, with the global scales that change when stored as reciprocals."""
+    global_scales = dict(sorted(pair for shard in shards for pair in shard.global_scales.items()))
+    exact_scales = {}
+    for name, value in global_scales.items():
+        scale = torch.tensor(value, dtype=torch.float32, device="cpu")
+        if scale.reciprocal().reciprocal() != scale:
+            exact_scales[name] = value
+    write_json(draft / NOTES, {"version": VERSION, "global_scales": exact_scales, **notes})
+    by_layer = {name.removesuffix(".weight"): scale for name, scale in global_scales.items()}
+    for complaint in vllm.scale_complaints(by_layer):
         warnings.warn(complaint, stacklevel=2)
 
 
-def _check_reads_back(draft: Path, items: Sequence[Item]) -> None:
-    """A model's own tensor may have a name that the layout gives a meaning."""
-    with blaming("The checkpoint would not read back"), warnings.catch_warnings(action="ignore"):
-        found = Checkpoint(draft)
-    with found:
-        for item in items:
-            back = found.describe(item.name) if item.name in found else None
-            narrow = [isinstance(x, QuantizedTensor) for x in (back, item.like)]
-            if back is None or back.shape != item.like.shape or narrow[0] != narrow[1]:
+def _write_index(file: Path, shards: list[_WrittenShard]) -> None:
+    total_size = sum(sum(shard.tensor_bytes.values()) for shard in shards)
+    locations = sorted((name, shard.file_name) for shard in shards for name in shard.tensor_bytes)
+    write_json(file, {"metadata": {"total_size": total_size}, "weight_map": dict(locations)})
+
+
+def _is_alike(a: Value, b: Value) -> bool:
+    return a.shape == b.shape and isinstance(a, QuantizedTensor) == isinstance(b, QuantizedTensor)
+
+
+def _check_reads_back(draft: Path, tensors: Sequence[PendingTensor]) -> None:
+    """Raises if one of the model's tensors has a name to which the layout gives a meaning."""
+    with (
+        errors_about("The checkpoint would not read back"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        written = Checkpoint(draft)
+    with written:
+        for tensor in tensors:
+            name = tensor.name
+            if name not in written or not _is_alike(written.describe(name), tensor.like):
                 raise CheckpointError(
                     f"The checkpoint would not read back: the layout has its own use for the name "
-                    f"{item.name}. Rename that tensor, or skip its layer."
+                    f"{name}. Rename that tensor, or skip its layer."
                 )
 
 
 def _users_config(folder: Path) -> dict[str, Any]:
-    with blaming("The config.json that is there has to be kept"):
+    with errors_about("The config.json that is there has to be kept"):
         file = folder / "config.json"
         return without_block(read_json(file)) if file.exists() else {}
 
 
 def write(
-    output: PendingTensor,
-    items: Sequence[Item],
+    output: OutputFolder,
+    tensors: Sequence[PendingTensor],
     config: dict[str, Any] | None,
-    block: dict[str, Any] | None,
+    quantization_config: dict[str, Any] | None,
     add_files: Callable[[Path], None],
-    notes: Mapping[str, Any] = {},
+    notes: Mapping[str, object],
 ) -> None:
-    """`block` is the quantization_config. With no `config`, the one in the folder is kept."""
-    shards, stem = _shards(items, output.shard_bytes), STEMS[is_diffusers(config or {})]
-    names = [f"{stem}-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
-    jobs = list(zip(names if len(shards) > 1 else [f"{stem}.safetensors"], shards, strict=True))
+    """Writes a checkpoint. With no `config`, the one in the folder is kept."""
+    stem = DIFFUSERS_STEM if is_diffusers(config or {}) else TRANSFORMERS_STEM
+    shards = _shards(tensors, output.shard_bytes, stem)
     with _ranks(output.across_ranks) as ranks, contextlib.ExitStack() as stack, torch.no_grad():
-        leads, mine = ranks.rank == 0, jobs[ranks.rank :: ranks.size]
-        drafted = drafting(output.folder, output.overwrite)
-        draft = ranks.each(lambda: leads and stack.enter_context(drafted))[0]
-        (inner := draft / output.part).mkdir(exist_ok=True)
-        with progress("Writing", sum(len(shard) for _, shard in mine), leads) as advance:
-            written = ranks.each(lambda: [_write_shard(inner / f, s, advance) for f, s in mine])
+        is_leader = ranks.rank == 0
+        own_files = list(shards)[ranks.rank :: ranks.size]
+
+        def start() -> Path | None:
+            if not is_leader:
+                return None
+            return stack.enter_context(drafting(output.folder, output.overwrite))
+
+        draft = ranks.gather(start)[0]
+        assert draft is not None
+        model_folder = draft / output.subfolder
+        model_folder.mkdir(exist_ok=True)
+        own_tensor_count = sum(len(shards[file]) for file in own_files)
+        with progress("Writing", own_tensor_count, is_leader) as advance:
+            by_rank = ranks.gather(
+                lambda: [
+                    _write_shard(model_folder / file, shards[file], advance) for file in own_files
+                ]
+            )
+        written = [shard for of_rank in by_rank for shard in of_rank]
 
         def finish() -> None:
-            if leads:
-                add_files(draft)
-                base = _users_config(output.folder) if config is None else config
-                write_json(
-                    inner / "config.json", base | ({"quantization_config": block} if block else {})
-                )
-                _write_index(
-                    inner, stem, [shard for of_rank in written for shard in of_rank], notes
-                )
-                _check_reads_back(inner, items)
-                stack.close()
+            if not is_leader:
+                return
+            add_files(draft)
+            new_config = _users_config(output.folder) if config is None else dict(config)
+            if quantization_config:
+                new_config["quantization_config"] = quantization_config
+            write_json(model_folder / "config.json", new_config)
+            _write_notes(model_folder, written, notes)
+            if len(written) > 1:
+                _write_index(model_folder / f"{stem}.safetensors.index.json", written)
+            _check_reads_back(model_folder, tensors)
+            stack.close()  # This puts the draft in place.
 
-        ranks.each(finish)
+        ranks.gather(finish)

@@ -26,10 +26,12 @@ def library_of(config: Mapping[str, Any]) -> str:
 
 
 def model_class(config: Mapping[str, Any]) -> Any:
-    """Only classes that the library itself holds: no code from a checkpoint is run."""
+    """Returns the library's own class for a config. No code from a checkpoint is run."""
     library = library_of(config)
-    listed = config.get("architectures")
-    name = config.get("_class_name") or (listed[0] if isinstance(listed, list) and listed else None)
+    architectures = config.get("architectures")
+    name = config.get("_class_name")
+    if not name and isinstance(architectures, list) and architectures:
+        name = architectures[0]
     if not isinstance(name, str):
         raise CheckpointError(
             "The config.json names no architecture. Build the model, and call load."
@@ -39,7 +41,8 @@ def model_class(config: Mapping[str, Any]) -> Any:
     if cls is None and config.get("model_type") in getattr(module, "CONFIG_MAPPING", ()):
         names = hf.class_names_for(config["model_type"])  # The class may have been renamed.
         task = name.rpartition("For")[2]
-        cls = next((getattr(module, n) for n in names if n.endswith(f"For{task}")), None)
+        same_task = [other for other in names if other.endswith(f"For{task}")]
+        cls = getattr(module, same_task[0]) if same_task else None
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise CheckpointError(f"{library} has no model {name}. Build the model, and call load.")
     return cls
@@ -47,38 +50,44 @@ def model_class(config: Mapping[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def _meta_parameters() -> Iterator[None]:
-    """diffusers computes buffers as it builds a model, and has no way to compute them again."""
+    """Puts new parameters on the meta device, but not buffers: diffusers computes those once."""
 
-    def moved(module: nn.Module, name: str, p: nn.Parameter) -> nn.Parameter:
-        return p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(moved):  # type: ignore[arg-type]
+    # torch's annotation says that the hook returns nothing, though it uses the result.
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
 def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
-    cls, plain = model_class(config), without_block(config)
+    """Returns the config's model in eval mode, with its parameters on the meta device."""
+    cls = model_class(config)
+    unquantized_config = without_block(config)
     if is_diffusers(config):
         with _meta_parameters():
-            model = cls.from_config(plain)
-        kept = hf.float32_modules(model)
+            model = cls.from_config(unquantized_config)
+        float32_modules = hf.float32_modules(model)
     else:
         with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
             # Only from a file does transformers read its own spelling of infinity.
-            (file := Path(folder, "config.json")).write_text(json.dumps(plain))
+            file = Path(folder, "config.json")
+            file.write_text(json.dumps(unquantized_config))
             model = hf.model_from_config_file(cls, file, dtype)
-        kept = hf.strict_float32_modules(model)
+        float32_modules = hf.strict_float32_modules(model)
         if dtype == torch.float16:
-            kept += hf.float32_modules(model)
+            float32_modules += hf.float32_modules(model)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
-            is_kept = any(f".{part}." in f".{name}." for part in kept)
-            parameter.data = parameter.data.to(torch.float32 if is_kept else dtype)
+            stays_float32 = any(f".{part}." in f".{name}." for part in float32_modules)
+            parameter.data = parameter.data.to(torch.float32 if stays_float32 else dtype)
     return model.eval()
 
 
 def known_model(config: Mapping[str, Any]) -> Any:
-    """A transformers model, if transformers is installed and can build it. Otherwise None."""
+    """Returns a blank model if transformers is installed and can build it, and otherwise None."""
     if "architectures" not in config or importlib.util.find_spec("transformers") is None:
         return None
     try:

@@ -1,9 +1,9 @@
 """Between a model's stacks of experts and the matrices that a checkpoint has for each expert."""
 
 import contextlib
+import typing
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -23,65 +23,69 @@ PARTS = {
 }
 
 
-def decoded(value: Value, dtype: torch.dtype | None = None) -> torch.Tensor:
+def dequantized(value: Value, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Returns a quantized tensor's values in `dtype`, and any other tensor as it is."""
     return value.dequantize(dtype) if isinstance(value, QuantizedTensor) else value
 
 
-def _level(q: QuantizedTensor) -> Any:
+def _tensor_scale(q: QuantizedTensor) -> torch.Tensor | None:
+    """Returns the scale that covers the whole tensor, if the scheme has one."""
     return q.global_scale if q.scheme.block else q.scale
 
 
-def _by_rows(q: QuantizedTensor) -> QuantizedTensor:
-    """With its tensor-level scale repeated for each row, so that it can be joined to another."""
+def _with_tensor_scale_per_row(q: QuantizedTensor) -> QuantizedTensor:
+    """Repeats the tensor-level scale for each row, so that `q` can be joined to another."""
+    rows = q.shape[0]
     if q.global_scale is not None:
-        return q._with(global_scale=q.global_scale.expand(q.shape[0]))
-    rows = {name: getattr(q, name) for name in ("scale", "zero_point")}
-    rows = {name: t if t is None else t.expand(q.shape[0], 1) for name, t in rows.items()}
-    return q._with(scheme=with_block(q.scheme, -1), **rows)
+        return q._with(global_scale=q.global_scale.expand(rows))
+    scale = q.scale.expand(rows, 1)
+    zero_point = None if q.zero_point is None else q.zero_point.expand(rows, 1)
+    return q._with(scheme=with_block(q.scheme, -1), scale=scale, zero_point=zero_point)
 
 
-def _narrow_stack(experts: Sequence[Sequence[Any]]) -> QuantizedTensor:
+def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedTensor:
     first = experts[0][0]
-    if (
-        len(experts[0]) > 1
-        and len(first.scheme.block) == 2
-        and first.shape[0] % extents_of(first)[0]
-    ):
+    has_gate = len(experts[0]) > 1
+    has_2d_blocks = len(first.scheme.block) == 2
+    if has_gate and has_2d_blocks and first.shape[0] % extents_of(first)[0]:
+        # The gate ends in the middle of a block.
         experts = [[with_row_scales(q) for q in parts] for parts in experts]
-    has_levels = _level(first) is not None and not first.data.is_meta
-    if has_levels and any(_level(q) != _level(parts[0]) for parts in experts for q in parts):
-        experts = [[_by_rows(q) for q in parts] for parts in experts]
+    has_tensor_scales = _tensor_scale(first) is not None and not first.data.is_meta
+    if has_tensor_scales and any(
+        _tensor_scale(q) != _tensor_scale(parts[0]) for parts in experts for q in parts
+    ):
+        experts = [[_with_tensor_scale_per_row(q) for q in parts] for parts in experts]
     return stack([cat(parts) for parts in experts])
 
 
 def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> Value:
-    """From each expert's matrices [N, K], the gate's first. Codes and scales move unchanged."""
-    every = [part for parts in experts for part in parts]
-    if len({tuple(part.shape) for part in every}) > 1 or every[0].ndim != 2:
+    """Stacks each expert's [N, K] matrices, the gate's first. Codes and scales move unchanged."""
+    matrices = [part for parts in experts for part in parts]
+    if len({tuple(matrix.shape) for matrix in matrices}) > 1 or matrices[0].ndim != 2:
         raise CheckpointError(f"The experts of {name} are not matrices of one shape.")
-    narrow = [part for part in every if isinstance(part, QuantizedTensor)]
-    if len(narrow) == len(every) and len({q.scheme for q in narrow}) == 1:
+    quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedTensor)]
+    if len(quantized) == len(matrices) and len({q.scheme for q in quantized}) == 1:
         with contextlib.suppress(ArgumentError):
-            whole = _narrow_stack(experts)
+            whole = _quantized_stack(typing.cast(Sequence[Sequence[QuantizedTensor]], experts))
             return whole.mT if transposed else whole
-    if narrow and not narrow[0].data.is_meta:
-        warnings.warn(
-            f"The experts of {name} do not share one scheme, so it is held wide.", stacklevel=2
-        )
-    wide = torch.stack(
-        [
-            torch.cat([decoded(p, torch.float32) if narrow else p for p in parts])  # type: ignore[misc]
-            for parts in experts
-        ]
-    )
-    return wide.mT.contiguous() if transposed else wide
+    if quantized and not quantized[0].data.is_meta:
+        message = f"The experts of {name} do not share one scheme, so they are dequantized."
+        warnings.warn(message, stacklevel=2)
+    joined = [torch.cat([dequantized(part, torch.float32) for part in parts]) for parts in experts]
+    unquantized = torch.stack(joined)
+    return unquantized.mT.contiguous() if transposed else unquantized
 
 
 def part_of(whole: Value, expert: int, part: int, parts: int, transposed: bool) -> Value:
-    """One expert's gate, up or down matrix, as [N, K]."""
-    matrix = whole[expert].mT if transposed else whole[expert]
-    rows = matrix.shape[0] // parts
-    found = matrix[part * rows : (part + 1) * rows]
-    if isinstance(found, QuantizedTensor) and found.global_scale is not None:
-        return found._with(global_scale=found.global_scale.reshape(-1)[0])
-    return found
+    """Returns one expert's gate, up or down matrix, as [N, K]."""
+    if isinstance(whole, QuantizedTensor) and len(whole.scheme.block) == 2:
+        part_rows = whole.shape[2 if transposed else 1] // parts
+        if parts > 1 and part_rows % whole.scheme.block[0]:  # A block spans the gate and up.
+            whole = with_row_scales(whole[expert : expert + 1])
+            expert = 0
+    all_parts = whole[expert].mT if transposed else whole[expert]
+    rows = all_parts.shape[0] // parts
+    matrix = all_parts[part * rows : (part + 1) * rows]
+    if isinstance(matrix, QuantizedTensor) and matrix.global_scale is not None:
+        return matrix._with(global_scale=matrix.global_scale.reshape(-1)[0])
+    return matrix

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.files.writer import Item
+from dtype_bridge.checkpoints.files.writer import PendingTensor
 from dtype_bridge.checkpoints.hf import expert_stacks, vllm
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
 from dtype_bridge.checkpoints.publishers import compressed_tensors, gpt_oss
-from dtype_bridge.checkpoints.publishers.compressed_tensors import Group, input_tensors
+from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup, input_tensors
 from dtype_bridge.checkpoints.reader import Value
 from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import format_of
-from dtype_bridge.tensors.views.shapes import with_row_scales
 
 # Output heads, which a checkpoint leaves out if they are tied. For when the model is not at hand.
 _HEADS = "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "proj_out"
@@ -35,248 +35,311 @@ class ExportedTensor(NamedTuple):
     """A tensor to write. If it is quantized, the layout may be unable to hold it."""
 
     name: str  # On disk.
-    like: Value  # What `make` gives, or the same on the meta device.
+    like: Value  # What `make` returns, or the same on the meta device.
     make: Callable[[], Value]
-    wide: Callable[[], Tensor] | None = None  # What is written in place of a quantized one.
-    place: str | None = None  # Its name in the model, where that is known.
+    make_unquantized: Callable[[], Tensor] | None = None  # For when it cannot stay quantized.
+    memory_name: str | None = None  # Its name in the model, where that is known.
     layer: nn.Module | None = None
-    activations: Any = None
-    fixed: Mapping[str, Tensor] = {}  # The static scale of its input.
-    obstacle: str = ""
+    activations: Scheme | None = None
+    input_scale: Mapping[str, Tensor] = {}  # The arguments of `quantize` for a static input.
+    obstacle: str = ""  # Why it cannot be written quantized, if the caller knows a reason.
 
     @property
-    def group(self) -> Group | None:
-        narrow = isinstance(self.like, QuantizedTensor)
-        return Group(self.like.scheme, self.activations, bool(self.fixed)) if narrow else None  # type: ignore[union-attr]
+    def group(self) -> ConfigGroup | None:
+        """Its group in the config, or None if it is not quantized."""
+        if not isinstance(self.like, QuantizedTensor):
+            return None
+        return ConfigGroup(self.like.scheme, self.activations, static=bool(self.input_scale))
+
+    @property
+    def module_name(self) -> str:
+        return self.name.rpartition(".")[0]
 
     @property
     def is_stack(self) -> bool:
+        """Whether it holds a matrix for each expert."""
         kind = None if self.layer is None else kind_of(self.layer)
         return kind is not None and kind.batch_dims > 0 and self.like.ndim == 3
 
-    def widened(self) -> "ExportedTensor":
+    def unquantized(self) -> "ExportedTensor":
         like = torch.empty(self.like.shape, dtype=self.like.dtype, device="meta")
-        return self._replace(like=like, make=self.wide or self.make, activations=None, fixed={})
+        make = self.make_unquantized or self.make
+        return self._replace(like=like, make=make, activations=None, input_scale={})
 
 
-def _is_gpt_oss(c: ExportedTensor) -> bool:
-    return c.is_stack and original_class(c.layer).__name__ == "GptOssExperts"  # type: ignore[arg-type]
+def _is_gpt_oss_stack(tensor: ExportedTensor) -> bool:
+    if tensor.layer is None or not tensor.is_stack:
+        return False
+    return original_class(tensor.layer).__name__ == "GptOssExperts"
 
 
-def _more(names: Sequence[str]) -> str:
-    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+def _is_gpt_oss_mxfp4(tensor: ExportedTensor) -> bool:
+    group = tensor.group
+    return _is_gpt_oss_stack(tensor) and group is not None and group.weights.name == "mxfp4"
 
 
-class Contents:
-    """`items` are the tensors to write, and `block` is their quantization_config, or None."""
+def _first_and_count(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+# For each group, the names and patterns that it targets. None stands for the unquantized layers.
+_Targets = dict[ConfigGroup | None, list[str]]
+
+
+class ExportPlan:
+    """The tensors to write, their quantization_config, and what to warn the user of."""
 
     def __init__(
         self,
-        candidates: Sequence[ExportedTensor],
+        tensors: Sequence[ExportedTensor],
         names: DiskNames | None,
         config: Mapping[str, Any],
         by_class: bool,
     ) -> None:
         """With `by_class`, the largest group targets every Linear that is not listed elsewhere."""
-        self._names, self._config, self._by_class = names, config, by_class
-        self.items: list[Item] = []
+        self.tensors: list[PendingTensor] = []
+        self.quantization_config: dict[str, Any] | None = None
         self.notes: list[str] = []
-        self._layers: dict[str, Group | None] = {}  # Every matrix, by its layer's name on disk.
+        self._names = names
+        self._config = config
+        self._by_class = by_class
+        # These three have every matrix, by its layer's name on disk.
+        self._groups: dict[str, ConfigGroup | None] = {}
         self._rows: dict[str, int] = {}
-        self._in_memory: dict[str, str] = {}
-        self._last: tuple[Any, Any] = None, None
-        self._as_blocks = any(
-            _is_gpt_oss(c) and c.group and c.group.weights.name == "mxfp4" for c in candidates
-        )
-        held = self._held(candidates)
-        is_compressed = not self._as_blocks and any(c.group for c in held)
-        for candidate in held:
-            for part in self._split(candidate, is_compressed):
+        self._memory_names: dict[str, str] = {}
+        self._last_stack: tuple[ExportedTensor, Value] | None = None
+        self._uses_gpt_oss_layout = any(map(_is_gpt_oss_mxfp4, tensors))
+
+        writable = self._writable(tensors)
+        is_compressed = not self._uses_gpt_oss_layout and any(tensor.group for tensor in writable)
+        for tensor in writable:
+            for part in self._split_experts(tensor, is_compressed):
                 self._add(part)
-        self.block: dict[str, Any] | None = None
-        if self._as_blocks:
-            wide = [c.name.rpartition(".")[0] for c in held if c.like.ndim > 1 and not c.group]
-            stacks = {c.name.rpartition(".")[0] for c in held if c.group}
-            self.block = gpt_oss.quantization_config(sorted(set(wide) - stacks))
+        if self._uses_gpt_oss_layout:
+            modules = {tensor.module_name for tensor in writable if tensor.like.ndim > 1}
+            quantized = {tensor.module_name for tensor in writable if tensor.group}
+            self.quantization_config = gpt_oss.quantization_config(sorted(modules - quantized))
         elif is_compressed:
-            self.block = self._compressed_config()
-            self.notes += vllm.complaints(self._layers, self._rows)
-            self.notes += self._loader_complaints(self.block)
+            self.quantization_config = self._compressed_config()
+            self.notes += vllm.complaints(self._groups, self._rows)
+            self._adapt_to_loaders(self.quantization_config)
+            self._note_misread_experts()
 
-    def _expert_layers(self, c: ExportedTensor) -> list[str] | None:
-        if not c.is_stack or self._names is None or c.place is None or c.layer is None:
+    def _expert_layers(self, tensor: ExportedTensor) -> list[str] | None:
+        """Returns the Linears that a stack is on disk, or None if the tensor is not split."""
+        if self._names is None or tensor.memory_name is None or tensor.layer is None:
             return None
-        return self._names.expert_layers(c.place, c.layer)
+        if not tensor.is_stack:
+            return None
+        return self._names.expert_layers(tensor.memory_name, tensor.layer)
 
-    def _obstacle(self, c: ExportedTensor, group: Group) -> str:
-        """Why no scheme would help, if so. It raises if only this scheme does not fit."""
-        kind = None if c.layer is None else kind_of(c.layer)
-        if self._as_blocks:
-            whole = _is_gpt_oss(c) and group.weights.name == "mxfp4" and c.like.shape[1] % 32 == 0
-            return "" if whole else "gpt-oss's layout holds only MXFP4 experts"
-        if c.obstacle:
-            return c.obstacle
-        if c.is_stack and self._expert_layers(c) is None:
-            return (
-                "transformers loads this family's experts only wide"
-                + ", or in mxfp4" * _is_gpt_oss(c)
-            )
-        if not c.is_stack and c.layer is not None and not isinstance(c.layer, nn.Linear):
-            return (
-                f"compressed-tensors holds Linear layers, not a {original_class(c.layer).__name__}"
-            )
-        if not c.is_stack and c.like.ndim != 2:
-            return f"compressed-tensors holds matrices, not shape {tuple(c.like.shape)}"
-        group.check(c.like.shape[kind.in_axis if kind and c.is_stack else -1])
+    def _obstacle(self, tensor: ExportedTensor) -> str:
+        """Returns why no scheme could be written, or "". Raises if only this one does not fit."""
+        group, layer, shape = tensor.group, tensor.layer, tuple(tensor.like.shape)
+        if group is None:
+            return ""
+        if self._uses_gpt_oss_layout:
+            fits = _is_gpt_oss_mxfp4(tensor) and shape[1] % 32 == 0
+            return "" if fits else "gpt-oss's layout holds only MXFP4 experts"
+        if tensor.obstacle:
+            return tensor.obstacle
+        if tensor.is_stack:
+            if self._expert_layers(tensor) is None:
+                reason = "transformers loads this family's experts only unquantized"
+                return f"{reason}, or in mxfp4" if _is_gpt_oss_stack(tensor) else reason
+        elif layer is not None and not isinstance(layer, nn.Linear):
+            return f"compressed-tensors holds Linear layers, not a {original_class(layer).__name__}"
+        elif len(shape) != 2:
+            return f"compressed-tensors holds matrices, not shape {shape}"
+        kind = None if layer is None else kind_of(layer)
+        in_axis = kind.in_axis if kind and tensor.is_stack else -1
+        group.check(in_features=shape[in_axis])
         return ""
 
-    def _held(self, candidates: Sequence[ExportedTensor]) -> list[ExportedTensor]:
-        """With what the layout cannot hold made wide."""
-        held, left, misfit = [], defaultdict(list), None
-        for c in candidates:
-            if c.activations and c.activations.global_scale and not (c.fixed or self._as_blocks):
+    def _writable(self, tensors: Sequence[ExportedTensor]) -> list[ExportedTensor]:
+        """Returns the tensors, with those that the layout cannot hold dequantized."""
+        writable = []
+        names_by_obstacle = defaultdict(list)
+        scheme_errors = []
+        for tensor in tensors:
+            name, inputs = tensor.name.removesuffix(".weight"), tensor.activations
+            lacks_global_scale = inputs and inputs.global_scale and not tensor.input_scale
+            if lacks_global_scale and not self._uses_gpt_oss_layout:
                 raise CheckpointError(
-                    f"{c.name.removesuffix('.weight')}: Calibrate first: compressed-tensors stores "
-                    f"a global scale for {c.activations} inputs."
+                    f"{name}: Calibrate first: compressed-tensors stores "
+                    f"a global scale for {inputs} inputs."
                 )
             try:
-                obstacle = c.group and self._obstacle(c, c.group)
+                obstacle = self._obstacle(tensor)
             except CheckpointError as error:
-                obstacle, misfit = str(error).removesuffix("."), misfit or (c.name, error)
+                obstacle = str(error).removesuffix(".")
+                scheme_errors.append(f"{name}: {error}")
             if obstacle:
-                left[obstacle].append(c.name.removesuffix(".weight"))
-            held.append(c.widened() if obstacle else c)
-        if misfit and not any(c.group for c in held):
+                names_by_obstacle[obstacle].append(name)
+            writable.append(tensor.unquantized() if obstacle else tensor)
+        if scheme_errors and not any(tensor.group for tensor in writable):
             raise CheckpointError(
-                f"{misfit[0].removesuffix('.weight')}: {misfit[1]} Or use models.convert, and "
+                f"{scheme_errors[0]} Or use models.convert, and "
                 "store model.state_dict() and plan.save(...)."
             )
-        self.notes += [f"{_more(names)}: written decoded, as {why}." for why, names in left.items()]
-        return held
+        for obstacle, names in names_by_obstacle.items():
+            self.notes.append(f"{_first_and_count(names)}: written dequantized, as {obstacle}.")
+        return writable
 
-    def _part(self, c: ExportedTensor, *where: Any) -> Value:
-        """A stack's parts are written one after another, so the last stack is kept."""
-        if self._last[0] is not c:
-            self._last = None, None
-            self._last = c, c.make()
-        return self._cut(self._last[1], *where)
-
-    @staticmethod
-    def _cut(whole: Value, expert: int, part: int, parts: int, transposed: bool) -> Value:
-        if isinstance(whole, QuantizedTensor) and len(whole.scheme.block) == 2:
-            rows = whole.shape[2 if transposed else 1] // parts
-            if parts > 1 and rows % whole.scheme.block[0]:  # A block spans the gate and up.
-                whole, expert = with_row_scales(whole[expert : expert + 1]), 0
+    def _expert_matrix(
+        self, stack: ExportedTensor, expert: int, part: int, parts: int, transposed: bool
+    ) -> Value:
+        """Makes one matrix of a stack. They are written in a row, so the last stack is cached."""
+        if self._last_stack is None or self._last_stack[0] is not stack:
+            self._last_stack = None  # Frees the old stack before the new one is made.
+            self._last_stack = stack, stack.make()
+        _, whole = self._last_stack
         return expert_stacks.part_of(whole, expert, part, parts, transposed)
 
-    def _split(self, c: ExportedTensor, is_compressed: bool) -> Iterator[ExportedTensor]:
-        """A stack as one Linear for each expert, where the family's loaders want that."""
-        layers = self._expert_layers(c)
-        always = c.place and self._names and self._names.reverse_converter(c.place)
-        if layers is None or not (is_compressed or always):
-            yield c
+    def _split_experts(
+        self, tensor: ExportedTensor, is_compressed: bool
+    ) -> Iterator[ExportedTensor]:
+        """Yields a stack as one Linear for each expert, where the family's loaders want that."""
+        layers, name = self._expert_layers(tensor), tensor.memory_name
+        is_always_split = name and self._names and self._names.reverse_converter(name)
+        if layers is None or not (is_compressed or is_always_split):
+            yield tensor
             return
-        transposed = kind_of(c.layer).in_axis == 1  # type: ignore[arg-type, union-attr]
+        kind = None if tensor.layer is None else kind_of(tensor.layer)
+        transposed = kind is not None and kind.in_axis == 1
+        parts = len(layers)
         for part, layer in enumerate(layers):
-            like = self._cut(c.like, 0, part, len(layers), transposed)
-            for expert in range(c.like.shape[0]):
-                make = functools.partial(self._part, c, expert, part, len(layers), transposed)
-                name = f"{layer.replace('*', str(expert))}.weight"
-                yield ExportedTensor(name, like, make, activations=c.activations, fixed=c.fixed)
+            like = expert_stacks.part_of(tensor.like, 0, part, parts, transposed)
+            for expert in range(tensor.like.shape[0]):
+                make = functools.partial(
+                    self._expert_matrix, tensor, expert, part, parts, transposed
+                )
+                yield ExportedTensor(
+                    name=f"{layer.replace('*', str(expert))}.weight",
+                    like=like,
+                    make=make,
+                    activations=tensor.activations,
+                    input_scale=tensor.input_scale,
+                )
 
-    def _add(self, c: ExportedTensor) -> None:
-        renamed = str if self._names is None else self._names.renamed
-        if c.group and c.place and renamed(f"{c.name}_scale") != f"{renamed(c.name)}_scale":
-            c = c._replace(name=c.place)  # transformers would rename the weight, but not its scale.
-        group, layer = c.group, c.name.removesuffix("weight").removesuffix(".")
-        split = None if group is None else gpt_oss.tensors if self._as_blocks else group.tensors
-        self.items.append(Item(c.name, c.like, c.make, split))
-        is_matrix = c.like.ndim == 2 and c.name.rpartition(".")[2] == "weight"
-        if is_matrix and (group or c.layer is None or isinstance(c.layer, nn.Linear)):
-            self._layers[layer], self._rows[layer] = group, c.like.shape[0]
-            self._in_memory[layer] = (c.place or c.name).rpartition(".")[0]
-        if group and group.activations and group.static and not self._as_blocks:
-            for suffix, t in input_tensors(group.activations, c.fixed).items():
-                self.items.append(Item(c.name.removesuffix("weight") + suffix, t, t.clone))
+    def _is_renamed_without_its_scale(self, name: str) -> bool:
+        """Returns whether transformers, as it loads, would rename a weight but not its scale."""
+        if self._names is None:
+            return False
+        return self._names.renamed(f"{name}_scale") != f"{self._names.renamed(name)}_scale"
 
-    def _targets(self) -> dict[tuple[bool, Group | None], list[str]]:
-        """By whether they are experts, and their group. A layer is listed under both its names."""
-        targets: dict[tuple[bool, Group | None], list[str]] = defaultdict(list)
-        stacks: dict[str, dict[str, Group | None]] = defaultdict(dict)
-        for layer, group in self._layers.items():
-            if found := re.fullmatch(r"(.*\bexperts)\.\d+\.\w+", layer):
-                stacks[found[1]][layer] = group
+    def _add(self, tensor: ExportedTensor) -> None:
+        name, group = tensor.name, tensor.group
+        if group and tensor.memory_name and self._is_renamed_without_its_scale(name):
+            name = tensor.memory_name
+        split = None
+        if group is not None:
+            split = gpt_oss.tensors if self._uses_gpt_oss_layout else group.tensors
+        self.tensors.append(PendingTensor(name, tensor.like, tensor.make, split))
+
+        stem = name.removesuffix("weight")
+        is_matrix = tensor.like.ndim == 2 and name.rpartition(".")[2] == "weight"
+        if is_matrix and (group or tensor.layer is None or isinstance(tensor.layer, nn.Linear)):
+            layer = stem.removesuffix(".")
+            self._groups[layer] = group
+            self._rows[layer] = tensor.like.shape[0]
+            self._memory_names[layer] = (tensor.memory_name or name).rpartition(".")[0]
+        if group and group.activations and group.static and not self._uses_gpt_oss_layout:
+            for suffix, scale in input_tensors(group.activations, tensor.input_scale).items():
+                self.tensors.append(PendingTensor(stem + suffix, scale, scale.clone))
+
+    def _targets(self) -> tuple[_Targets, _Targets]:
+        """Returns the dense layers' targets and the experts', named as on disk and in memory."""
+        dense: _Targets = defaultdict(list)
+        experts: _Targets = defaultdict(list)
+        stacks: dict[str, dict[str, ConfigGroup | None]] = defaultdict(dict)
+        for layer, group in self._groups.items():
+            if match := re.fullmatch(r"(?P<stem>.*\bexperts)\.\d+\.\w+", layer):
+                stacks[match["stem"]][layer] = group
             else:
-                targets[False, group] += dict.fromkeys([layer, self._in_memory[layer]])
+                dense[group] += dict.fromkeys([layer, self._memory_names[layer]])
         for stem, layers in stacks.items():
-            if len(set(layers.values())) == 1:
-                held = self._names.renamed(f"{stem}.")[:-1] if self._names else stem
-                stems = dict.fromkeys([stem, held])
-                targets[True, next(iter(layers.values()))] += [
-                    rf"re:{re.escape(s)}\." for s in stems
-                ]
+            groups = set(layers.values())
+            if len(groups) == 1:
+                memory_stem = self._names.renamed(f"{stem}.")[:-1] if self._names else stem
+                spellings = dict.fromkeys([stem, memory_stem])
+                experts[groups.pop()] += [rf"re:{re.escape(name)}\." for name in spellings]
             else:
                 for layer, group in layers.items():
-                    targets[True, group].append(f"re:{re.escape(layer)}$")
-        return targets
+                    experts[group].append(f"re:{re.escape(layer)}$")
+        return dense, experts
+
+    def _unquantized_linears(self, quantized: set[str]) -> Iterator[str]:
+        """Yields the Linears to ignore, with the tied heads that the checkpoint leaves out."""
+        if self._names is None:
+            for head in _HEADS:
+                if not any(name.endswith(head) for name in quantized):
+                    yield f"re:.*{re.escape(head)}$"
+            return
+        for path, module in self._names.model.named_modules(remove_duplicate=False):
+            name = self._names.bare(path)
+            if isinstance(module, nn.Linear) and name not in quantized:
+                yield name
+                yield self._names.on_disk(f"{name}.weight")[: -len(".weight")]
 
     def _compressed_config(self) -> dict[str, Any]:
-        targets = self._targets()
-        ignored = [*targets.pop((False, None), []), *targets.pop((True, None), [])]
-        narrow = {self._in_memory[layer] for layer, group in self._layers.items() if group}
-        if self._names is not None:
-            modules = self._names.model.named_modules(remove_duplicate=False)
-            linears = [self._names.bare(name) for name, m in modules if isinstance(m, nn.Linear)]
-            wide = [name for name in linears if name not in narrow]
-            ignored += [*wide, *[self._names.on_disk(f"{name}.weight")[:-7] for name in wide]]
-        else:
-            heads = [head for head in _HEADS if not any(name.endswith(head) for name in narrow)]
-            ignored += [f"re:.*{re.escape(head)}$" for head in heads]
-        if self._by_class and (dense := [key for key in targets if not key[0]]):
-            targets[max(dense, key=lambda key: len(targets[key]))] = ["Linear"]
-        groups = [
-            (key[1], targets[key]) for key in sorted(targets, key=lambda key: key[0]) if key[1]
-        ]
-        return compressed_tensors.quantization_config(groups, sorted(set(ignored) - narrow))
+        dense, experts = self._targets()
+        quantized = {self._memory_names[layer] for layer, group in self._groups.items() if group}
+        ignored = {*dense.pop(None, []), *experts.pop(None, [])}
+        ignored.update(self._unquantized_linears(quantized))
+        if self._by_class and dense:
+            largest = max(dense, key=lambda group: len(dense[group]))
+            dense[largest] = ["Linear"]
+        groups = [(group, names) for group, names in (*dense.items(), *experts.items()) if group]
+        return compressed_tensors.quantization_config(groups, sorted(ignored - quantized))
 
-    def _reads_packed_weights(self) -> bool:
-        """Whether transformers would look for a `weight` that a packed layer does not have."""
-        packed = [name for name, group in self._layers.items() if group and "pack" in group.format]
-        twin = known_model(self._config) if packed else None
-        if twin is None:
+    def _initializer_needs_packed_weights(self) -> bool:
+        """Returns whether transformers would look for a `weight` that a packed layer lacks."""
+        packed = [name for name, group in self._groups.items() if group and "pack" in group.format]
+        model = known_model(self._config) if packed else None
+        if model is None:
             return False
-        modules = dict(twin.named_modules())
-        for module in filter(None, (modules.get(self._in_memory[name]) for name in packed)):
-            parameters_of(module).pop("weight", None)
-            hf.mark_as_loaded(module)
+        modules = dict(model.named_modules())
+        for name in packed:
+            if module := modules.get(self._memory_names[name]):
+                parameters_of(module).pop("weight", None)
+                hf.mark_as_loaded(module)
         try:
-            twin.initialize_weights()
+            model.initialize_weights()
         except AttributeError:
             return True
         return False
 
-    def _loader_complaints(self, block: dict[str, Any]) -> Iterator[str]:
+    def _adapt_to_loaders(self, quantization_config: dict[str, Any]) -> None:
+        """Has transformers dequantize as it loads, where it must, and notes what will not load."""
         if is_diffusers(self._config):
-            yield "diffusers has no loader for compressed-tensors. Use checkpoints.from_pretrained."
-        dense = {group for name, group in self._layers.items() if group and not is_expert(name)}
-        # On its default path, compressed-tensors decodes these to bfloat16 whatever the model is.
-        narrow_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
-        stated = self._config.get("dtype") or self._config.get("torch_dtype")
-        if (narrow_scales and stated in ("float32", "float16")) or self._reads_packed_weights():
+            self.notes.append(
+                "diffusers has no loader for compressed-tensors. Use checkpoints.from_pretrained."
+            )
+        dense = {group for name, group in self._groups.items() if group and not is_expert(name)}
+        # By default, compressed-tensors dequantizes these to bfloat16 whatever the model's dtype.
+        has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
+        model_dtype = self._config.get("dtype") or self._config.get("torch_dtype")
+        gets_wrong_dtype = has_8_bit_scales and model_dtype in ("float32", "float16")
+        if gets_wrong_dtype or self._initializer_needs_packed_weights():
             if len(dense) == 1:
-                block["dequantize"] = True  # transformers then decodes as it loads.
+                quantization_config["dequantize"] = True
             else:
-                yield "transformers loads this model with one scheme only, or perhaps in bfloat16."
+                self.notes.append(
+                    "transformers loads this model with one scheme only, or perhaps in bfloat16."
+                )
+
+    def _note_misread_experts(self) -> None:
         if self._names is None or not self._names.has_stacks:
             return
-        routed = {group for name, group in self._layers.items() if ".experts." in name} - {None}
-        for weights in {group.weights for group in routed if group}:
-            by_rows = weights.block in ((), (-1,)) or format_of(weights.element).bits < 8
-            if weights.global_scale or weights.zero_point or not by_rows or len(routed) > 1:
-                yield (
-                    f"transformers 5.27 does not load these {weights} experts correctly, though "
-                    "checkpoints.from_pretrained does. For transformers, give the experts one of "
-                    "fp8_row, int8_row, int4_group and mxfp4."
+        groups = {group for name, group in self._groups.items() if group and ".experts." in name}
+        for scheme in {group.weights for group in groups}:
+            has_known_blocks = scheme.block in ((), (-1,)) or format_of(scheme.element).bits < 8
+            if scheme.global_scale or scheme.zero_point or not has_known_blocks or len(groups) > 1:
+                self.notes.append(
+                    f"transformers, in the versions that we tested, does not load these {scheme} "
+                    "experts correctly, though checkpoints.from_pretrained does. For transformers, "
+                    "give the experts one of fp8_row, int8_row, int4_group and mxfp4."
                 )
                 return
 

@@ -1,13 +1,14 @@
 """Which tensors of a checkpoint make each tensor of a model."""
 
+import enum
 import functools
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import buffers_of, parameters_of, unsaved_buffer_names
@@ -15,159 +16,201 @@ from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.hf import expert_stacks
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
 from dtype_bridge.models.layer_kinds import kind_of
-from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.models.plans.disk_names import Destination, DiskNames
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import composed, joined
-from dtype_bridge.models.stored import SCALES, held
+from dtype_bridge.models.stored import SCALES, StoredWeight, held
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 Fetch = Callable[[str], Value]  # A checkpoint's `describe`, or its `__getitem__`.
-_OF_EXPERT = re.compile(r"(.*)\.(\d{1,9})\.(\w+)\.weight")
+_EXPERT_WEIGHT = re.compile(r"(?P<stem>.*)\.(?P<expert>\d{1,9})\.(?P<matrix>\w+)\.weight")
 
 
-class Place(NamedTuple):
+class ModelTensor(NamedTuple):
     """A tensor of the model that a checkpoint has to fill."""
 
     path: str
     module: nn.Module
     attribute: str
-    old: Any  # A tensor or a StoredWeight.
+    current: Tensor | StoredWeight  # What the model holds there now.
 
     @property
     def name(self) -> str:
         return joined(self.path, self.attribute)
 
 
-class Supply(NamedTuple):
-    stored: list[str]
-    get: Callable[[Fetch], Value]
-    how: str = "renamed"  # Or "stacked", or "converted" by transformers.
+class Assembly(enum.Enum):
+    """How a model's tensor is made from a checkpoint's."""
+
+    RENAMED = enum.auto()  # From one tensor, which may be transposed.
+    STACKED = enum.auto()  # From the matrices of each expert.
+    REARRANGED = enum.auto()  # By transformers' own operations.
 
 
-def places_of(survey: Survey) -> Iterator[Place]:
+class TensorSource(NamedTuple):
+    """The tensors of a checkpoint that make one tensor of a model."""
+
+    stored_names: list[str]
+    assemble: Callable[[Fetch], Value]
+    assembly: Assembly = Assembly.RENAMED
+
+
+def model_tensors(survey: Survey) -> Iterator[ModelTensor]:
+    """Yields the parameters, quantized weights and buffers that belong in a checkpoint."""
     for path, module in survey.modules.items():
-        found = dict(parameters_of(module).items()) | dict(buffers_of(module).items())
-        for attribute, old in found.items():
-            old = held(module, attribute) if old is None and module in survey.aliases else old
-            if old is not None and attribute not in (SCALES, *unsaved_buffer_names(module)):
-                yield Place(path, module, attribute, old)
+        tensors: dict[str, Tensor | StoredWeight | None] = dict(parameters_of(module).items())
+        tensors.update(buffers_of(module).items())
+        for attribute, current in tensors.items():
+            if current is None and module in survey.aliases:
+                current = held(module, attribute)
+            if current is not None and attribute not in (SCALES, *unsaved_buffer_names(module)):
+                yield ModelTensor(path, module, attribute, current)
 
 
-def _one(stored: str, fetch: Fetch) -> Value:
-    return fetch(stored)
+def _fetch_as_is(stored_name: str, fetch: Fetch) -> Value:
+    return fetch(stored_name)
 
 
-def _transposed(stored: str, shape: tuple[int, ...], fetch: Fetch) -> Value:
-    found = fetch(stored)
-    return found if tuple(found.shape) == shape else found.mT
+def _fetch_in_shape(stored_name: str, shape: tuple[int, ...], fetch: Fetch) -> Value:
+    value = fetch(stored_name)
+    return value if tuple(value.shape) == shape else value.mT
 
 
-def _stack(place: Place, parts: dict[tuple[int, int], str]) -> Supply:
-    kind = kind_of(place.module)
-    count = 2 if place.attribute == "gate_up_proj" else 1
-    wanted = [[(expert, part) for part in range(count)] for expert in range(place.old.shape[0])]
-    for expert, _ in sorted(parts.keys() ^ {key for keys in wanted for key in keys}):
+def _stacked_source(target: ModelTensor, stored_names: dict[tuple[int, int], str]) -> TensorSource:
+    """Returns the source of a stack of experts. `stored_names` is by expert and part."""
+    kind = kind_of(target.module)
+    is_transposed = kind is not None and kind.in_axis == 1
+    experts = range(target.current.shape[0])
+    parts = range(2 if target.attribute == "gate_up_proj" else 1)
+    expected = [(expert, part) for expert in experts for part in parts]
+    if mismatched := set(expected).symmetric_difference(stored_names):
+        expert, _ = min(mismatched)
         raise CheckpointError(
-            f"{place.name} has {len(wanted)} experts, and expert {expert} is missing or extra."
+            f"{target.name} has {len(experts)} experts, and expert {expert} is missing or extra."
         )
 
-    def get(fetch: Fetch) -> Value:
-        matrices = [[fetch(parts[key]) for key in keys] for keys in wanted]
-        return expert_stacks.stacked(place.name, matrices, kind is not None and kind.in_axis == 1)
+    def assemble(fetch: Fetch) -> Value:
+        matrices = [[fetch(stored_names[expert, part]) for part in parts] for expert in experts]
+        return expert_stacks.stacked(target.name, matrices, is_transposed)
 
-    return Supply([parts[key] for keys in wanted for key in keys], get, "stacked")
+    return TensorSource([stored_names[key] for key in expected], assemble, Assembly.STACKED)
 
 
-class _Finder:
-    def __init__(self, places: list[Place], names: DiskNames, checkpoint: Checkpoint) -> None:
-        self.names, self.checkpoint = names, checkpoint
-        self.places: dict[str, Place] = {}
-        for spell in (str, names.bare):
-            for place in places:
-                self.places.setdefault(composed(spell(place.name)), place)
-        self.found: dict[str, Supply] = {}
-        self.stacks: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
-        self.converted: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+def _numeric_order(name: str) -> str:
+    """Returns a sort key under which layer 2 comes before layer 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
-    def place(self, name: str) -> Place | None:
-        """With or without the prefix that a model with a head gives its base model."""
+
+class _SourceMatcher:
+    """Takes a checkpoint's names one by one, and collects the source of each model tensor."""
+
+    def __init__(
+        self, targets: list[ModelTensor], names: DiskNames, checkpoint: Checkpoint
+    ) -> None:
+        self.names = names
+        self.checkpoint = checkpoint
+        self.targets: dict[str, ModelTensor] = {}
+        for target in targets:
+            self.targets.setdefault(composed(target.name), target)
+        for target in targets:
+            self.targets.setdefault(composed(names.bare(target.name)), target)
+        self.sources: dict[str, TensorSource] = {}
+        # For each stack, the stored name of each (expert, part).
+        self.expert_names: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
+        # For each of transformers' rearrangements, its inputs by their stored names.
+        self.rearrangements: dict[str, dict[str, Destination]] = defaultdict(dict)
+
+    def target_named(self, name: str) -> ModelTensor | None:
+        """Looks a name up with and without the prefix that a head gives its base model."""
         prefix = f"{self.names.prefix}."
-        spellings = name, prefix + name, name.removeprefix(prefix)
         text_only = name.replace("model.language_model.", "model.").removeprefix("language_model.")
-        return next(filter(None, map(self.places.get, (*spellings, text_only))), None)
+        for spelling in (name, prefix + name, name.removeprefix(prefix), text_only):
+            if spelling in self.targets:
+                return self.targets[spelling]
+        return None
 
-    def _add_expert(self, stored: str, name: str) -> bool:
-        parts = _OF_EXPERT.fullmatch(self.names.renamed(name))
-        for weight, part in expert_stacks.PARTS.get(parts[3], ()) if parts else ():
-            assert parts is not None
-            place = self.place(f"{parts[1]}.{weight}")
-            if (
-                place
-                and len(place.old.shape) == 3
-                and getattr(place.module, "is_concatenated", True)
-            ):
-                self.stacks[place.name][int(parts[2]), part] = stored
+    def _add_expert(self, stored_name: str, name: str) -> bool:
+        """Records one expert's matrix. Returns False if it belongs to no stack of the model."""
+        match = _EXPERT_WEIGHT.fullmatch(self.names.renamed(name))
+        if match is None:
+            return False
+        for stack_name, part in expert_stacks.PARTS.get(match["matrix"], ()):
+            target = self.target_named(f"{match['stem']}.{stack_name}")
+            if target is None or len(target.current.shape) != 3:
+                continue
+            if getattr(target.module, "is_concatenated", True):
+                self.expert_names[target.name][int(match["expert"]), part] = stored_name
                 return True
         return False
 
-    def add(self, stored: str, name: str, as_held: bool) -> None:
-        source = self.names.in_memory(name)
-        if not as_held and self.place(name) is None and self._add_expert(stored, name):
+    def add(self, stored_name: str, name: str, is_memory_name: bool) -> None:
+        """Records a stored tensor. `name` is what it is called after the user's `rename`."""
+        destination = self.names.in_memory(name)
+        same_named = self.target_named(name)
+        if not is_memory_name and same_named is None and self._add_expert(stored_name, name):
             return
-        place, get = None if as_held else self.place(source.name), functools.partial(_one, stored)
-        if place is None or (hf.stacks_experts(source.converter) and self.place(name)):
-            place = self.place(name) or self.place(self.names.bare(name))
-        elif hf.only_transposes(source.converter) and len(place.old.shape) == 3:
-            get = functools.partial(_transposed, stored, tuple(place.old.shape))
-        elif source.converter is not None:
-            self.converted[source.name].append((stored, source))
+        target = None if is_memory_name else self.target_named(destination.name)
+        assemble = functools.partial(_fetch_as_is, stored_name)
+        is_already_stacked = same_named is not None and hf.stacks_experts(destination.converter)
+        if target is None or is_already_stacked:
+            target = same_named or self.target_named(self.names.bare(name))
+        elif hf.only_transposes(destination.converter) and len(target.current.shape) == 3:
+            assemble = functools.partial(_fetch_in_shape, stored_name, tuple(target.current.shape))
+        elif destination.converter is not None:
+            self.rearrangements[destination.name][stored_name] = destination
             return
-        if place is not None and (place.name not in self.found or composed(place.name) == name):
-            self.found[place.name] = Supply([stored], get)
+        if target is None:
+            return
+        is_exact_name = composed(target.name) == name
+        if is_exact_name or target.name not in self.sources:
+            self.sources[target.name] = TensorSource([stored_name], assemble)
 
-    def _convert(self, target: str, fetch: Fetch) -> dict[str, Any]:
-        """transformers' own operations, which take no codes."""
-        _, first = self.converted[target][0]
-        sources = []
-        for stored, source in self.converted[target]:
-            value = fetch(stored)
+    def _rearrange(self, key: str, stored_names: list[str], fetch: Fetch) -> dict[str, Tensor]:
+        """Runs transformers' own operations, which take only unquantized tensors."""
+        destinations = self.rearrangements[key]
+        inputs = []
+        for stored_name in stored_names:
+            value = fetch(stored_name)
             if isinstance(value, QuantizedTensor) and not value.data.is_meta:
-                warnings.warn(
-                    f"transformers rearranges {stored}, so it is held wide.", stacklevel=2
-                )
-            sources.append((stored, source.pattern, expert_stacks.decoded(value)))
-        return hf.rearranged(first.converter, self.names.model, target, sources)
+                message = f"transformers rearranges {stored_name}, so it is dequantized."
+                warnings.warn(message, stacklevel=2)
+            pattern = destinations[stored_name].pattern
+            inputs.append((stored_name, pattern, expert_stacks.dequantized(value)))
+        converter = destinations[stored_names[0]].converter
+        return hf.rearranged(converter, self.names.model, key, inputs)
 
-    def _result(self, target: str, name: str, fetch: Fetch) -> Value:
-        return self._convert(target, fetch)[name]
+    def _fetch_rearranged(
+        self, key: str, stored_names: list[str], output_name: str, fetch: Fetch
+    ) -> Value:
+        return self._rearrange(key, stored_names, fetch)[output_name]
 
-    def finish(self) -> dict[str, Supply]:
-        for name, parts in self.stacks.items():
-            self.found[name] = _stack(self.places[composed(name)], parts)
-        for target, sources in self.converted.items():
-            sources.sort(key=lambda pair: re.sub(r"\d+", lambda n: n[0].zfill(9), pair[0]))
-            for name in self._convert(target, self.checkpoint.describe):
-                if place := self.place(name):
-                    get = functools.partial(self._result, target, name)
-                    self.found[place.name] = Supply(
-                        [stored for stored, _ in sources], get, "converted"
-                    )
-        return self.found
+    def finish(self) -> dict[str, TensorSource]:
+        """Adds the sources that are made of several tensors, and returns all."""
+        for name, expert_names in self.expert_names.items():
+            self.sources[name] = _stacked_source(self.targets[composed(name)], expert_names)
+        for key, destinations in self.rearrangements.items():
+            stored_names = sorted(destinations, key=_numeric_order)
+            for name in self._rearrange(key, stored_names, self.checkpoint.describe):
+                if target := self.target_named(name):
+                    assemble = functools.partial(self._fetch_rearranged, key, stored_names, name)
+                    source = TensorSource(stored_names, assemble, Assembly.REARRANGED)
+                    self.sources[target.name] = source
+        return self.sources
 
 
-def supplies(
-    places: list[Place],
+def match_sources(
+    targets: list[ModelTensor],
     names: DiskNames,
     checkpoint: Checkpoint,
     rename: Callable[[str], str] = str,
-) -> dict[str, Supply]:
-    """By the name of the place. One that nothing fills is left out."""
-    finder = _Finder(places, names, checkpoint)
-    given = {stored: composed(rename(stored)) for stored in checkpoint}
+) -> dict[str, TensorSource]:
+    """Returns the source of each target, by its name. A target that has none is left out."""
+    matcher = _SourceMatcher(targets, names, checkpoint)
+    renamed = {stored_name: composed(rename(stored_name)) for stored_name in checkpoint}
     # Version 1 of `save` wrote the names that the model has in memory.
-    as_held = checkpoint._notes.get("version") == 1 and all(
-        name in finder.places for name in given.values() if name.endswith(".weight")
+    has_memory_names = checkpoint._notes.get("version") == 1 and all(
+        name in matcher.targets for name in renamed.values() if name.endswith(".weight")
     )
-    for stored, name in given.items():
-        finder.add(stored, name, as_held)
-    return finder.finish()
+    for stored_name, name in renamed.items():
+        matcher.add(stored_name, name, has_memory_names)
+    return matcher.finish()

@@ -20,28 +20,28 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, as_bytes, ceil_
 _CODES = *FP8, torch.int8, FP4_PAIRS
 
 
-def _read(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
+def _read(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
     if data.dtype in FP8:
-        return quantized_from(claimed, data, scale)
+        return quantized_from(declared, data, scale)
     if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
         raise CheckpointError(f"{data.dtype} codes with {scale.dtype} scales are no known layout.")
     return quantized_from(PRESETS["mxfp4"], as_bytes(data), scale)
 
 
-def _read_stack(claimed: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
-    """Experts [E, N, K], with a scale for each block, each expert, or each gate and up."""
+def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
+    """Reads experts [E, N, K], with a scale for each block, each expert, or each gate and up."""
     if data.dim() == 3 and data.numel() and data.dtype in FP8 and scale.dtype in WIDE_FLOATS:
         experts, rows, depth = data.shape
-        block = claimed.block if claimed and len(claimed.block) == 2 else (128, 128)
+        block = declared.block if declared and len(declared.block) == 2 else (128, 128)
         in_blocks = scale.shape == (experts, ceil_div(rows, block[0]), ceil_div(depth, block[1]))
         if not in_blocks and scale.numel() == experts:
             return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
         if not in_blocks and scale.numel() == 2 * experts and rows % 2 == 0:
-            return quantized_from(
-                None, data, scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, 1)
-            )
-        claimed = Scheme(data.dtype, block) if in_blocks else claimed
-    return _read(claimed, data, scale)
+            row_scales = scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, dim=1)
+            return quantized_from(None, data, row_scales)
+        if in_blocks:
+            declared = Scheme(data.dtype, block)
+    return _read(declared, data, scale)
 
 
 def weights(shards: Shards, method: str) -> Iterator[Weight]:

@@ -19,9 +19,9 @@ from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes
 
 
-def _read(claimed: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedTensor:
+def _read(declared: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedTensor:
     check_codes(blocks, 3)
-    return quantized_from(claimed, as_bytes(blocks).flatten(-2), scales).mT
+    return quantized_from(declared, as_bytes(blocks).flatten(-2), scales).mT
 
 
 def weights(shards: Shards, method: str) -> Iterator[Weight]:
@@ -29,9 +29,11 @@ def weights(shards: Shards, method: str) -> Iterator[Weight]:
 
 
 def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
-    blocks, scales = as_bytes(q.mT.data).unflatten(-1, (-1, 16)), as_bytes(q.mT.scale)
+    """Returns what is stored for the stack of experts of this name."""
+    blocks = as_bytes(q.mT.data).unflatten(-1, (-1, 16))
+    scales = as_bytes(q.mT.scale)
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}
 
 
-def quantization_config(wide: Sequence[str]) -> dict[str, Any]:
-    return {"quant_method": "mxfp4", "modules_to_not_convert": list(wide)}
+def quantization_config(unquantized: Sequence[str]) -> dict[str, Any]:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": list(unquantized)}

@@ -28,16 +28,17 @@ def nibbles(words: Tensor) -> Tensor:
 
 
 def _read(
-    claimed: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor | None
+    declared: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor | None
 ) -> QuantizedTensor:
-    zero_point = (nibbles(zeros).mT + 1) & 15
+    zero_point = ((nibbles(zeros).mT + 1) & 0xF).contiguous()
     data = words.t().contiguous().view(torch.uint8)
-    q = quantized_from(
-        claimed, data, scales.t().contiguous(), None, zero_point.contiguous(), element="uint4"
-    )
+    scale = scales.t().contiguous()
+    q = quantized_from(declared, data, scale, zero_point=zero_point, element="uint4")
     if groups is not None and not groups.is_meta:
-        size = q.shape[1] if q.scheme.block in ((), (-1,)) else q.scheme.block[-1]
-        if not torch.equal(groups.long(), torch.arange(q.shape[1], device="cpu") // size):
+        columns = q.shape[1]
+        group_size = columns if q.scheme.block in ((), (-1,)) else q.scheme.block[-1]
+        groups_in_order = torch.arange(columns, device="cpu") // group_size
+        if not torch.equal(groups.long(), groups_in_order):
             raise CheckpointError(
                 "Its g_idx reorders the columns (desc_act), which is not supported."
             )
@@ -45,6 +46,7 @@ def _read(
 
 
 def weights(shards: Shards, method: str) -> Iterator[Weight]:
-    """GPTQ's and AWQ's tensors have the same names, so only the config tells them apart."""
-    layout = WeightLayout(SUFFIXES, (torch.int32,), _read, ("g_idx",))
-    return weights_in(shards.headers, *[layout] * (method == "gptq"))
+    # GPTQ's and AWQ's tensors have the same names, so only the config tells them apart.
+    if method == "gptq":
+        layout = WeightLayout(SUFFIXES, (torch.int32,), _read, optional=("g_idx",))
+        yield from weights_in(shards.headers, layout)

@@ -12,7 +12,7 @@ from dtype_bridge.tensors.storage import FP4_PAIRS
 _INCOMPLETE = (
     "is part of a quantized weight whose scale or data is missing, or whose layout is unknown"
 )
-_TELLTALES = {
+_UNREADABLE_NAMES = {
     re.compile(rf"(?:^|\.)(?:{names})$"): meaning
     for names, meaning in {
         r"stored_\w+\.data_\w+": (
@@ -33,33 +33,39 @@ _TELLTALES = {
 _INTEGERS = torch.int8, torch.uint8, torch.int16, torch.int32, FP4_PAIRS
 
 
-def _is_codes(name: str, header: Header, scaled: bool, siblings: Iterable[str]) -> bool:
-    """FP8 with no scale anywhere near is just a narrow float. Integers never are a weight."""
+def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[str]) -> bool:
+    """Returns whether a weight needs a scale. Integers do, and so does FP8 with a scale nearby."""
     leaf = name.rpartition(".")[2]
-    if len(header.shape) < 2 or not (leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))):
+    is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
+    if len(header.shape) < 2 or not is_weight:
         return False
+    if header.dtype in _INTEGERS:
+        return True
     is_fp8 = header.dtype.is_floating_point and header.dtype.itemsize == 1
-    return header.dtype in _INTEGERS or (is_fp8 and (scaled or any("scale" in s for s in siblings)))
+    return is_fp8 and (is_quantized or any("scale" in sibling for sibling in siblings))
 
 
 def check_accounted_for(
-    plain: list[str], headers: Mapping[str, Header], quantized: Collection[str], scaled: bool
+    plain: list[str], headers: Mapping[str, Header], quantized: Collection[str], is_quantized: bool
 ) -> None:
-    """`scaled` says whether anything in the checkpoint says that it is quantized."""
+    """Raises if a tensor in `plain` is part of a quantized weight that cannot be read.
+
+    `is_quantized` says whether anything in the checkpoint shows that it is quantized.
+    """
     layers: dict[str, dict[str, Header]] = defaultdict(dict)
     for name, header in headers.items():
         stem, _, leaf = name.rpartition(".")
         layers[stem][leaf] = header
 
     def refuse(name: str, meaning: str) -> None:
-        beside = [f"{leaf} ({h.dtype})" for leaf, h in layers[name.rpartition(".")[0]].items()]
+        siblings = layers[name.rpartition(".")[0]]
+        beside = [f"{leaf} ({header.dtype})" for leaf, header in siblings.items()]
         raise CheckpointError(f"{name} {meaning}. The layer has {', '.join(beside[:12])}.")
 
-    for pattern, meaning in _TELLTALES.items():
+    for pattern, meaning in _UNREADABLE_NAMES.items():
         for name in filter(pattern.search, plain):
             refuse(name, meaning)
     for name in plain:
-        if name in quantized or _is_codes(
-            name, headers[name], scaled, layers[name.rpartition(".")[0]]
-        ):
+        siblings = layers[name.rpartition(".")[0]]
+        if name in quantized or _is_codes(name, headers[name], is_quantized, siblings):
             refuse(name, _INCOMPLETE)

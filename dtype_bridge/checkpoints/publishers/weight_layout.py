@@ -15,8 +15,9 @@ FP8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 FP4 = torch.uint8, FP4_PAIRS
 _SCALES = {torch.uint8: "e8m0", torch.float8_e8m0fnu: "e8m0", torch.float8_e4m3fn: "e4m3"}
 _SCALES |= dict.fromkeys(WIDE_FLOATS, "float32")
+_USUAL_BLOCKS = {"e8m0": (32,), "e4m3": (16,)}  # By the format of the scales.
 
-# From the scheme that the config claims, and a layout's tensors in order, to the weight.
+# From the scheme that the config declares, and a layout's tensors in order, to the weight.
 Read = Callable[..., QuantizedTensor]
 
 
@@ -27,9 +28,9 @@ class Weight(NamedTuple):
 
 
 class WeightLayout(NamedTuple):
-    """Each name is a suffix, the codes' first. One weight's tensors share what comes before."""
+    """The tensors that a publisher stores for one weight. Their names share a stem."""
 
-    suffixes: tuple[str, ...]
+    suffixes: tuple[str, ...]  # That of the codes comes first.
     dtypes: Collection[torch.dtype]  # Of the codes.
     read: Read
     optional: tuple[str, ...] = ()
@@ -37,10 +38,9 @@ class WeightLayout(NamedTuple):
 
     def weight_at(self, stem: str, headers: Mapping[str, Header]) -> Weight | None:
         needed = [stem + suffix for suffix in self.suffixes]
-        if (
-            not all(name in headers for name in needed)
-            or headers[needed[0]].dtype not in self.dtypes
-        ):
+        if not all(name in headers for name in needed):
+            return None
+        if headers[needed[0]].dtype not in self.dtypes:
             return None
         optional = [stem + suffix if stem + suffix in headers else None for suffix in self.optional]
         return Weight(stem + self.leaf, [*needed, *optional], self.read)
@@ -48,45 +48,64 @@ class WeightLayout(NamedTuple):
 
 def weights_in(headers: Mapping[str, Header], *layouts: WeightLayout) -> Iterator[Weight]:
     for layout in layouts:
-        stems = [
-            n.removesuffix(layout.suffixes[0]) for n in headers if n.endswith(layout.suffixes[0])
-        ]
-        yield from filter(None, (layout.weight_at(stem, headers) for stem in stems))
+        codes_suffix = layout.suffixes[0]
+        stems = [name.removesuffix(codes_suffix) for name in headers if name.endswith(codes_suffix)]
+        for stem in stems:
+            if weight := layout.weight_at(stem, headers):
+                yield weight
 
 
 def _block_size(size: int, count: int) -> int | None:
-    """The extent of `count` blocks that cover `size`. At most one power of two fits."""
-    if count in (1, size):
-        return -1 if count == 1 else 1
-    sizes = [2**n for n in range(1, size.bit_length())] + [size // max(count, 1)]
-    return next((n for n in sizes if n and ceil_div(size, n) == count), None)
+    """Returns the extent of `count` blocks that cover `size`. At most one power of two fits."""
+    if count == 1:
+        return -1
+    if count == size:
+        return 1
+    powers_of_two = [2**exponent for exponent in range(1, size.bit_length())]
+    for extent in (*powers_of_two, size // max(count, 1)):
+        if extent and ceil_div(size, extent) == count:
+            return extent
+    return None
 
 
-def fits(block: tuple[int, ...], shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+def _fits(block: tuple[int, ...], matrix: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    """Returns whether these blocks give a matrix of that shape this grid of scales."""
     extents = (1, *block)[-2:] if block else (-1, -1)
     return grid == tuple(
-        1 if e == -1 else ceil_div(n, e) for n, e in zip(shape, extents, strict=True)
+        1 if extent == -1 else ceil_div(size, extent)
+        for size, extent in zip(matrix, extents, strict=True)
     )
 
 
-def _block(
-    shape: tuple[int, ...], scale: Tensor, kind: str, claimed: Scheme | None
+def _scale_grid(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...]:
+    """Returns the rows and columns of one matrix's scales."""
+    if scale.numel() == 1:
+        return 1, 1
+    if tuple(scale.shape) == shape[:-1]:
+        return (shape[-2] if scale.numel() else 1), 1
+    return tuple(scale.shape[-2:])
+
+
+def _inferred_block(
+    shape: tuple[int, ...], scale: Tensor, scale_format: str, declared: Scheme | None
 ) -> tuple[int, ...]:
-    """A grid fits several block sizes where the weight is ragged, so the config is asked first."""
-    lone = scale.numel() == 1 or tuple(scale.shape) == shape[:-1]
-    grid = ((scale.numel() > 1 and shape[-2]) or 1, 1) if lone else tuple(scale.shape[-2:])
+    """Returns the block that the scales imply. Where several fit, the config's comes first."""
+    matrix = shape[-2:]
+    grid = _scale_grid(shape, scale)
     if len(grid) == 2:
-        if claimed is not None and fits(claimed.block, shape[-2:], grid):
-            return claimed.block
-        usual = {"e8m0": (32,), "e4m3": (16,)}.get(kind)
-        if usual and scale.dim() > 1 and fits(usual, shape[-2:], grid):
+        if declared is not None and _fits(declared.block, matrix, grid):
+            return declared.block
+        usual = _USUAL_BLOCKS.get(scale_format)
+        if usual and scale.dim() > 1 and _fits(usual, matrix, grid):
             return usual
-        if scale.numel() == 1 or grid == (shape[-2], 1):
-            return () if scale.numel() == 1 else (-1,)
-        block = tuple(map(_block_size, shape[-2:], grid))
-        if claimed is None and None not in block:
-            return (128, 128) if fits((128, 128), shape[-2:], grid) else block  # type: ignore[return-value]
-    wanted = "no block size" if claimed is None else f"not the config's blocks of {claimed.block}"
+        if scale.numel() == 1:
+            return ()
+        if grid == (shape[-2], 1):
+            return (-1,)
+        height, width = map(_block_size, matrix, grid)
+        if declared is None and height is not None and width is not None:
+            return (128, 128) if _fits((128, 128), matrix, grid) else (height, width)
+    wanted = "no block size" if declared is None else f"not the config's blocks of {declared.block}"
     raise CheckpointError(f"Scales of shape {tuple(scale.shape)} on {shape} values fit {wanted}.")
 
 
@@ -96,7 +115,7 @@ def check_codes(data: Tensor, rank: int = 2) -> None:
 
 
 def quantized_from(
-    claimed: Scheme | None,
+    declared: Scheme | None,
     data: Tensor,
     scale: Tensor,
     global_scale: Tensor | None = None,
@@ -105,25 +124,35 @@ def quantized_from(
     element: str | None = None,
     shape: tuple[int, ...] | None = None,
 ) -> QuantizedTensor:
-    """Codes [..., N, K] with plain scales that multiply. Bytes are FP4 pairs unless told."""
+    """Returns a weight from codes [..., N, K] and unswizzled scales that multiply.
+
+    Bytes are taken for FP4 pairs, unless `element` says otherwise.
+    """
     check_codes(data)
-    record = format_of(element or ("e2m1" if data.dtype in FP4 else data.dtype))
-    shape = shape or (*data.shape[:-1], data.shape[-1] * 8 // record.bits)
-    kind = _SCALES.get(scale.dtype)
-    if kind is None or (kind == "e4m3") != (global_scale is not None):
-        lack = " with no global scale" if kind == "e4m3" else ""
+    element_format = format_of(element or ("e2m1" if data.dtype in FP4 else data.dtype))
+    shape = shape or (*data.shape[:-1], data.shape[-1] * 8 // element_format.bits)
+    scale_format = _SCALES.get(scale.dtype)
+    has_global_scale = global_scale is not None
+    needs_global_scale = scale_format == "e4m3"
+    if scale_format is None or needs_global_scale != has_global_scale:
+        lack = " with no global scale" if needs_global_scale else ""
         raise CheckpointError(f"Its scales are {scale.dtype}{lack}, which no known layout has.")
-    if claimed is not None and claimed.element != record.data_type:
-        claimed = None
-    block = _block(shape, scale, kind, claimed)
-    if record.kind != "int":
+    if declared is not None and declared.element != element_format.data_type:
+        declared = None
+    block = _inferred_block(shape, scale, scale_format, declared)
+    if element_format.kind != "int":
         zero_point = None  # Floats are symmetric, though some writers store the zeros.
-    elif claimed is not None and claimed.zero_point and zero_point is None:
+    elif declared is not None and declared.zero_point and zero_point is None:
         raise CheckpointError(
             "The config says that it is asymmetric, but its zero point is missing."
         )
-    scheme = Scheme(record.name, block, kind, global_scale is not None, zero_point is not None)
+    has_zero_point = zero_point is not None
+    scheme = Scheme(element_format.name, block, scale_format, has_global_scale, has_zero_point)
     return QuantizedTensor(
-        as_bytes(data), scale.float() if kind == "float32" else scale, scheme, shape=shape,
-        global_scale=None if global_scale is None else global_scale.float(), zero_point=zero_point,
-    )  # fmt: skip
+        as_bytes(data),
+        scale.float() if scale_format == "float32" else scale,
+        scheme,
+        shape=shape,
+        global_scale=None if global_scale is None else global_scale.float(),
+        zero_point=zero_point,
+    )
