@@ -39,16 +39,15 @@ def test_show_and_table(run):
 
 
 @pytest.mark.driver
-def test_check_gates_on_the_verdict(run):
+def test_check_exits_by_the_support_that_it_finds(run):
     nvfp4 = "check", "matmul", "256x256x256", "--scheme", "nvfp4"
-    assert (
-        json.loads(run(*nvfp4, "--gpu", "B200", "--strict", "--json"))["B200"]["status"] == "native"
-    )
+    by_gpu = json.loads(run(*nvfp4, "--gpu", "B200", "--strict", "--json"))
+    assert by_gpu["B200"]["status"] == "native"
     assert "emulated" in run(*nvfp4, "--gpu", "h100")
     assert "emulated" in run(*nvfp4, "--gpu", "h100", "--strict", status=1)
     conv = "check", "conv", "8x32x14x14", "32,32,3,3", "--padding", "same", "--bias", "--json"
-    verdicts = json.loads(run(*conv, "--scheme", "fp8", "--weights", "fp8_row"))
-    assert [verdict["status"] for verdict in verdicts.values()] == ["emulated"] + ["native"] * 4
+    by_gpu = json.loads(run(*conv, "--scheme", "fp8", "--weights", "fp8_row"))
+    assert [support["status"] for support in by_gpu.values()] == ["emulated"] + ["native"] * 4
 
 
 def test_convert_and_inspect(run, tmp_path):
@@ -113,17 +112,14 @@ def test_version_and_a_closed_pipe(run):
     assert run("--version") == f"dtype-bridge {db.__version__}\n"
     read, write = os.pipe()
     os.close(read)
-    assert (
-        subprocess.run([sys.executable, "-m", "dtype_bridge", "table"], stdout=write).returncode
-        == 0
-    )
+    process = subprocess.run([sys.executable, "-m", "dtype_bridge", "table"], stdout=write)
+    assert process.returncode == 0
 
 
 def test_selftest_passes_on_the_cpu(run):
     report = json.loads(run("selftest", "--json"))
-    assert report["ok"] and all(
-        name in json.dumps(report) for name in ("attention", "grouped", "gated")
-    )
+    assert report["ok"]
+    assert all(name in json.dumps(report) for name in ("attention", "grouped", "gated"))
 
 
 def test_group_size_and_json_whatever_rank_says(run, tmp_path, monkeypatch):
@@ -139,9 +135,8 @@ def test_group_size_and_json_whatever_rank_says(run, tmp_path, monkeypatch):
 
 
 def test_from_a_hub_name_to_a_verified_checkpoint(run, tmp_path):
-    (text := tmp_path / "text").write_text(
-        "Le caf\xe9 ouvre t\xf4t le matin. " * 8, encoding="utf-8-sig"
-    )
+    text = tmp_path / "text"
+    text.write_text("Le caf\xe9 ouvre t\xf4t le matin. " * 8, encoding="utf-8-sig")
     options = "--to", "nvfp4", "--skip", "decoder,DenseReluDense", "--calibrate", text, "--verify"
     assert "It is right." in run("convert", "google-t5/t5-small", tmp_path / "out", *options)
     assert (tmp_path / "out/tokenizer.json").exists()

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -16,8 +16,9 @@ from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.dtypes.libraries import LIBRARIES
 from dtype_bridge.dtypes.registry import named
 
-_STYLE: dict[str, Any] = {"context_settings": {"help_option_names": ["-h", "--help"]}}
-app = typer.Typer(help=db.__doc__, add_completion=False, **_STYLE)
+app = typer.Typer(
+    help=db.__doc__, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
 app.add_typer(check.app, name="check")
 
 
@@ -38,7 +39,7 @@ def _options(
 
 @app.command()
 def show(name: Annotated[str, Argument(help="A format or a scheme.")], json: Json = False) -> None:
-    """A format's facts, and its name in every library."""
+    """Show a format's properties and its name in every library, or a scheme's fields."""
     report = reports.format_report(name) if named(name) else reports.scheme_report(name)
     if json:
         return print_json(report)
@@ -48,24 +49,24 @@ def show(name: Annotated[str, Argument(help="A format or a scheme.")], json: Jso
 
 @app.command()
 def table(json: Json = False) -> None:
-    """Every format, and its name in every library."""
-    found = [reports.format_report(name) for name in FORMATS]
+    """List every format, with its name in every library."""
+    formats = [reports.format_report(name) for name in FORMATS]
     if json:
-        return print_json(found)
-    rows = [(row["name"], row["bits"], *row["names"].values()) for row in found]
+        return print_json(formats)
+    rows = [(report["name"], report["bits"], *report["names"].values()) for report in formats]
     print_table(rows, ["format", "bits", *LIBRARIES])
 
 
 @app.command()
 def inspect(path: Annotated[str, Argument(help="A file or a folder.")], json: Json = False) -> None:
-    """A checkpoint's tensors, schemes and bytes."""
+    """List a checkpoint's tensors, schemes and bytes."""
     report = reports.checkpoint_report(path)
     if json:
         return print_json(report)
-    rows = [
-        (t["name"], "x".join(map(str, t["shape"])), t["scheme"], f"{t['bytes']:,}")
-        for t in report["tensors"]
-    ]
+    rows = []
+    for tensor in report["tensors"]:
+        shape = "x".join(map(str, tensor["shape"]))
+        rows.append((tensor["name"], shape, tensor["scheme"], f"{tensor['bytes']:,}"))
     totals = [*report["schemes"].items(), ("all", report["bytes"])]
     rows += [("total", "", scheme, f"{size:,}") for scheme, size in totals]
     print_table(rows, ["tensor", "shape", "scheme", "bytes"])
@@ -76,7 +77,7 @@ app.command()(convert.convert)
 
 @app.command()
 def doctor(json: Json = False) -> None:
-    """The libraries, driver, GPU and SIMD path found, and what to install for the rest."""
+    """List the libraries, driver, GPU and SIMD path found, and what to install for the rest."""
     report = reports.machine_report()
     if json:
         return print_json(report)
@@ -96,11 +97,21 @@ def selftest(
         print_json(report)
     else:
         selftest.print_report(report)
-    raise typer.Exit(int(not report["ok"]))
+    raise typer.Exit(0 if report["ok"] else 1)
 
 
-def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
+def _print_to_stderr(kind: str, message: object) -> None:
+    one_line = " ".join(str(message).splitlines())
+    print(f"{kind}: {printable(one_line)}", file=sys.stderr)
+
+
+def _message_of(error: Exception) -> str:
+    # typer's usage errors have no public class in common across its versions.
+    if format_message := getattr(error, "format_message", None):
+        return format_message()
+    if isinstance(error, db.DTypeBridgeError | OSError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def _run(arguments: list[str]) -> int:
@@ -118,24 +129,20 @@ def _run(arguments: list[str]) -> int:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 if a check fails, or with 2 after an error."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *where, **more: _say("warning", message)
+        warnings.showwarning = lambda message, *where, **more: _print_to_stderr("warning", message)
         try:
-            status = _run((sys.argv[1:] if arguments is None else arguments) or ["--help"])
+            status = _run(arguments or ["--help"])
         except BrokenPipeError:  # The reader has what it wanted. Nothing more is written to it.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             status = 0
         except KeyboardInterrupt:
             status = 130
         except Exception as error:
-            # typer's usage errors have no public class in common across its versions.
-            known = isinstance(error, db.DTypeBridgeError | OSError)
-            usage = getattr(error, "format_message", None)
-            _say(
-                "error",
-                usage() if usage else error if known else f"{type(error).__name__}: {error}",
-            )
+            _print_to_stderr("error", _message_of(error))
             status = 2
     sys.exit(status)

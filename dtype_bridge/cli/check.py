@@ -1,20 +1,21 @@
 """dtype-bridge check: one command for each operator."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from dtype_bridge.cli.output import Json, print_json, print_table
 
-app = typer.Typer(
-    help="Compile a graph for one card or all. The exit status is 1 if a card falls short."
-)
+if TYPE_CHECKING:
+    from dtype_bridge import Graph, Support
 
-Gpus = Annotated[list[str] | None, Option("--gpu", help="A card, such as h100. By default, five.")]
+app = typer.Typer(help="Compile a graph for one GPU or all. Exits with 1 if a GPU cannot run it.")
+
+Gpus = Annotated[list[str] | None, Option("--gpu", help="A GPU, such as h100. By default, five.")]
 Scheme = Annotated[str, Option("--scheme", help="The scheme or dtype of all operands.")]
-Weights = Annotated[str | None, Option("--weights", help="That of the weights, if it differs.")]
+Weights = Annotated[str | None, Option("--weights", help="The weights' scheme, if it differs.")]
 Rows = Annotated[
     str | None, Option("--rows", "-m", help="Values of M to check, such as 1,16,4096.")
 ]
@@ -27,43 +28,39 @@ Strict = Annotated[bool, Option("--strict", help="Fail unless native, not only i
 Sizes = Annotated[list[str], Argument(help="MxNxK. M may be a list, as in 1,16,256x4096x4096.")]
 
 
-def _judge(graphs: dict[Any, Any], gpus: list[str] | None, strict: bool, json: bool) -> None:
+def _gpu_names(arguments: list[str] | None) -> list[str]:
     from dtype_bridge.graphs.gpus import USUAL_GPUS
 
-    names = [name for given in gpus or ["all"] for name in given.split(",")]
-    cards = [card for name in names for card in (USUAL_GPUS if name.lower() == "all" else [name])]
-    verdicts = {rows: {card: graph.check(card) for card in cards} for rows, graph in graphs.items()}
+    names: list[str] = []
+    for name in ",".join(arguments or ["all"]).split(","):
+        names += USUAL_GPUS if name.lower() == "all" else [name]
+    return names
+
+
+def _cells(gpu: str, support: "Support") -> list[str | None]:
+    launches = f"{support.launches} launches"
+    staged = f"{support.staged_bytes:,} bytes staged"
+    return [gpu, support.status, support.route, launches, staged, support.reason]
+
+
+def _check_and_exit(
+    graphs: Mapping[int, "Graph"], gpus: list[str] | None, strict: bool, json: bool
+) -> None:
+    """Checks each graph on each GPU, and prints the results. `graphs` is by the number of rows."""
+    names = _gpu_names(gpus)
+    results = {rows: {gpu: graph.check(gpu) for gpu in names} for rows, graph in graphs.items()}
     if json:
-        plain = {
-            m: {card: s._asdict() for card, s in by_card.items()} for m, by_card in verdicts.items()
-        }
-        print_json(plain if len(plain) > 1 else next(iter(plain.values())))
-    for rows, by_card in {} if json else verdicts.items():
-        print(repr(graphs[rows]))
-        print_table(
-            (
-                card,
-                s.status,
-                s.route,
-                f"{s.launches} launches",
-                f"{s.staged_bytes:,} bytes staged",
-                s.reason,
-            )
-            for card, s in by_card.items()
-        )
-    failing = ("unsupported", "emulated", "unknown") if strict else ("unsupported",)
-    found = [support.status for by_card in verdicts.values() for support in by_card.values()]
-    raise typer.Exit(int(any(status in failing for status in found)))
-
-
-def _for_each_size(
-    name: str, sizes: list[str], rows: str | None, place: int, *arguments: Any, **options: Any
-) -> dict[int, Any]:
-    from dtype_bridge.cli import problems
-
-    build: Callable[..., Any] = getattr(problems, name)
-    shapes = problems.with_each_row_count(" ".join(sizes), rows, place, problems.SHAPES[name])
-    return {shape[place]: build(shape, *arguments, **options) for shape in shapes}
+        reports = {}
+        for rows, by_gpu in results.items():
+            reports[rows] = {gpu: support._asdict() for gpu, support in by_gpu.items()}
+        print_json(reports if len(reports) > 1 else next(iter(reports.values())))
+    else:
+        for rows, by_gpu in results.items():
+            print(repr(graphs[rows]))
+            print_table(_cells(gpu, support) for gpu, support in by_gpu.items())
+    failing = {"unsupported", "emulated", "unknown"} if strict else {"unsupported"}
+    statuses = {support.status for by_gpu in results.values() for support in by_gpu.values()}
+    raise typer.Exit(1 if statuses & failing else 0)
 
 
 @app.command()
@@ -81,13 +78,13 @@ def matmul(
     json: Json = False,
 ) -> None:
     """An M x K input times an N x K weight."""
+    from dtype_bridge.cli import problems
+
     options = {"activation": activation, "out_dtype": out_dtype, "route": route}
-    _judge(
-        _for_each_size("matmul", sizes, rows, -3, scheme, weights, bias, **options),
-        gpu,
-        strict,
-        json,
-    )
+    graphs = {}
+    for m, shape in problems.shapes_by_rows(sizes, rows, problems.MATMUL_SIZES).items():
+        graphs[m] = problems.matmul(shape, scheme, weights, bias, **options)
+    _check_and_exit(graphs, gpu, strict, json)
 
 
 @app.command()
@@ -106,15 +103,19 @@ def linear(
     strict: Strict = False,
     json: Json = False,
 ) -> None:
-    """The same, with a residual or a quantized output."""
+    """A linear layer, which may add a residual or quantize its output."""
+    from dtype_bridge.cli import problems
+
     options = {
         "activation": activation,
         "out_dtype": out_dtype,
         "out_scheme": out_scheme,
         "route": route,
     }
-    graphs = _for_each_size("linear", sizes, rows, -3, scheme, weights, bias, residual, **options)
-    _judge(graphs, gpu, strict, json)
+    graphs = {}
+    for m, shape in problems.shapes_by_rows(sizes, rows, problems.LINEAR_SIZES).items():
+        graphs[m] = problems.linear(shape, scheme, weights, bias, residual, **options)
+    _check_and_exit(graphs, gpu, strict, json)
 
 
 @app.command("gated-linear")
@@ -134,18 +135,18 @@ def gated_linear(
     json: Json = False,
 ) -> None:
     """An M x K input through a gate and an up projection, each N x K."""
+    from dtype_bridge.cli import problems
+
     options = {
         "activation": activation,
         "out_dtype": out_dtype,
         "out_scheme": out_scheme,
         "route": route,
     }
-    _judge(
-        _for_each_size("gated_linear", sizes, rows, -3, scheme, weights, **options),
-        gpu,
-        strict,
-        json,
-    )
+    graphs = {}
+    for m, shape in problems.shapes_by_rows(sizes, rows, problems.GATED_SIZES).items():
+        graphs[m] = problems.gated_linear(shape, scheme, weights, **options)
+    _check_and_exit(graphs, gpu, strict, json)
 
 
 @app.command("grouped-linear")
@@ -164,9 +165,13 @@ def grouped_linear(
     json: Json = False,
 ) -> None:
     """The experts of a mixture, each on its own rows."""
+    from dtype_bridge.cli import problems
+
     options = {"activation": activation, "route": route}
-    graphs = _for_each_size("grouped_linear", sizes, rows, -3, scheme, weights, bias, **options)
-    _judge(graphs, gpu, strict, json)
+    graphs = {}
+    for m, shape in problems.shapes_by_rows(sizes, rows, problems.GROUPED_SIZES).items():
+        graphs[m] = problems.grouped_linear(shape, scheme, weights, bias, **options)
+    _check_and_exit(graphs, gpu, strict, json)
 
 
 @app.command()
@@ -192,12 +197,11 @@ def attention(
     from dtype_bridge.cli import problems
 
     if rows is not None and keys is None:  # The sequence that was given is what they attend to.
-        shape = problems.SHAPES["attention"]
-        keys = max(s[-2] for s in problems.with_each_row_count(" ".join(sizes), None, -2, shape))
-    graphs = _for_each_size(
-        "attention", sizes, rows, -2, scheme, kv_heads, keys, causal, route=route
-    )
-    _judge(graphs, gpu, strict, json)
+        keys = max(problems.shapes_by_rows(sizes, None, problems.ATTENTION_SIZES))
+    graphs = {}
+    for queries, shape in problems.shapes_by_rows(sizes, rows, problems.ATTENTION_SIZES).items():
+        graphs[queries] = problems.attention(shape, scheme, kv_heads, keys, causal, route=route)
+    _check_and_exit(graphs, gpu, strict, json)
 
 
 @app.command()
@@ -223,9 +227,16 @@ def conv(
     from dtype_bridge.cli import problems
 
     graph = problems.conv(
-        input, weight, scheme, weights, bias,
-        {"stride": stride, "padding": padding, "dilation": dilation},
-        groups=groups, transposed=transposed, activation=activation,
-        out_dtype=out_dtype, route=route,
-    )  # fmt: skip
-    _judge({None: graph}, gpu, strict, json)
+        input,
+        weight,
+        scheme,
+        weights,
+        bias,
+        geometry={"stride": stride, "padding": padding, "dilation": dilation},
+        groups=groups,
+        transposed=transposed,
+        activation=activation,
+        out_dtype=out_dtype,
+        route=route,
+    )
+    _check_and_exit({0: graph}, gpu, strict, json)  # The key of a lone graph is never printed.

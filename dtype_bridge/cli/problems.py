@@ -2,30 +2,38 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE
 from dtype_bridge.models.plans.entries import as_target, can_be_static
 from dtype_bridge.models.runtime.activations import input_axis
 from dtype_bridge.tensors.schemes import as_scheme
 
-# operator -> what its sizes are called, and how many there may be
-SHAPES = {
-    "matmul": ("A matmul's MxNxK", (3, 4)),
-    "linear": ("A linear layer's MxNxK", (3,)),
-    "gated_linear": ("A gated layer's MxNxK", (3,)),
-    "grouped_linear": ("The experts' ExMxNxK", (4,)),
-    "attention": ("Attention's BxHxSxD", (4,)),
-}
+
+class SizesSyntax(NamedTuple):
+    """How an operator's sizes are typed."""
+
+    description: str
+    counts: tuple[int, ...]  # How many sizes there may be.
+    rows_index: int  # Which of them is M, the number of rows.
+
+
+MATMUL_SIZES = SizesSyntax("A matmul's MxNxK", counts=(3, 4), rows_index=-3)
+LINEAR_SIZES = SizesSyntax("A linear layer's MxNxK", counts=(3,), rows_index=-3)
+GATED_SIZES = SizesSyntax("A gated layer's MxNxK", counts=(3,), rows_index=-3)
+GROUPED_SIZES = SizesSyntax("The experts' ExMxNxK", counts=(4,), rows_index=-3)
+ATTENTION_SIZES = SizesSyntax("Attention's BxHxSxD", counts=(4,), rows_index=-2)
 _TIMES = r"\s*[x\N{MULTIPLICATION SIGN}]\s*"
 
 
 def sizes(text: str, role: str, counts: Sequence[int]) -> list[int]:
+    """Parses sizes such as 8x64x64. `role` names them in an error."""
     parts = re.split(rf"{_TIMES}|\s*,\s*|\s+", text.strip("()[] ").lower())
     if len(parts) not in counts or not all(re.fullmatch(r"\d{1,12}", part) for part in parts):
         allowed = " or ".join(map(str, counts)) if len(counts) < 4 else "some"
@@ -33,56 +41,76 @@ def sizes(text: str, role: str, counts: Sequence[int]) -> list[int]:
     return [int(part) for part in parts]
 
 
-def with_each_row_count(
-    text: str, rows: str | None, place: int, shape: tuple[str, Sequence[int]]
-) -> list[list[int]]:
-    """The sizes for each M of a list, which is given as `rows` or in the place of M."""
+def shapes_by_rows(words: list[str], rows: str | None, syntax: SizesSyntax) -> dict[int, list[int]]:
+    """Returns the sizes for each M of a list, which is given as `rows` or in the place of M."""
+    text = " ".join(words)
+    index = syntax.rows_index
     parts = re.split(_TIMES, text.lower())
-    if len(parts) in shape[1] and "," in parts[place]:
-        rows, parts[place] = ",".join(filter(None, [parts[place], rows])), "1"
+    if len(parts) in syntax.counts and "," in parts[index]:
+        rows = f"{parts[index]},{rows}" if rows else parts[index]
+        parts[index] = "1"
         text = "x".join(parts)
-    found = sizes(text, *shape)
-    counts = [found[place]] if rows is None else sizes(rows, "The list of M", range(1, 4097))
-    return [[*found[:place], count, *found[place + 1 :]] for count in counts]
+    shape = sizes(text, syntax.description, syntax.counts)
+    row_counts = [shape[index]] if rows is None else sizes(rows, "The list of M", range(1, 4097))
+    return {count: [*shape[:index], count, *shape[index + 1 :]] for count in row_counts}
+
+
+def _meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if math.prod(shape) >= 2**56:
+        raise ArgumentError(f"The shape {tuple(shape)} is larger than any tensor's.")
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _operand(
-    shape: Sequence[int], target: str, other: str, axis: Any = None, **options: Any
-) -> Any:
-    """Scaled operands are made from bf16, or from the other operand's plain dtype."""
-    if math.prod(shape) >= 2**56:
-        raise ArgumentError(f"The shape {tuple(shape)} is larger than any tensor's.")
-    ours, theirs = as_target(target), as_target(other)
-    dtype = next((t for t in (ours, theirs) if isinstance(t, torch.dtype)), torch.bfloat16)
-    x = torch.empty(shape, dtype=dtype, device="meta")
-    return (
-        db.quantize(x, ours, axis(ours) if axis else -1, **options)
-        if isinstance(ours, db.Scheme)
-        else x
-    )
+    shape: Sequence[int],
+    target_name: str,
+    other_name: str,
+    axis_of: Callable[[db.Scheme], int | tuple[int, ...]] | None = None,
+    batch_dims: int = 0,
+) -> Operand:
+    """Returns a meta operand. A quantized one has the other operand's plain dtype, or bf16."""
+    target, other = as_target(target_name), as_target(other_name)
+    if isinstance(target, torch.dtype):
+        return _meta_tensor(shape, target)
+    dtype = other if isinstance(other, torch.dtype) else torch.bfloat16
+    values = _meta_tensor(shape, dtype)
+    axis = -1 if axis_of is None else axis_of(target)
+    return db.quantize(values, target, axis, batch_dims=batch_dims)
 
 
-def _pair(
-    x: Sequence[int], w: Sequence[int], scheme: str, weights: str | None, **options: Any
-) -> Any:
-    return _operand(x, scheme, weights or scheme), _operand(w, weights or scheme, scheme, **options)
+def _input_and_weight(
+    x_shape: Sequence[int],
+    w_shape: Sequence[int],
+    scheme: str,
+    weights: str | None,
+    batch_dims: int = 0,
+) -> tuple[Operand, Operand]:
+    weights = weights or scheme
+    x = _operand(x_shape, scheme, weights)
+    w = _operand(w_shape, weights, scheme, batch_dims=batch_dims)
+    return x, w
 
 
-def _addend(wanted: bool, like: Any, *shape: int) -> Any:
-    return _operand(shape, str(like.dtype), "bf16") if wanted else None
+def _addend(wanted: bool, like: Operand, *shape: int) -> torch.Tensor | None:
+    """Returns a bias or a residual, if one is wanted."""
+    return _meta_tensor(shape, like.dtype) if wanted else None
 
 
 def _with_out_scale(options: dict[str, Any]) -> dict[str, Any]:
-    scheme = options.get("out_scheme") and as_scheme(options["out_scheme"])
-    is_static = scheme and can_be_static(scheme) and not scheme.zero_point
-    return options | ({"out_scale": 2.0**-8} if is_static else {})
+    """Adds an arbitrary out_scale, if the output's scheme takes one."""
+    if not options.get("out_scheme"):
+        return options
+    scheme = as_scheme(options["out_scheme"])
+    if can_be_static(scheme) and not scheme.zero_point:
+        return options | {"out_scale": 2.0**-8}
+    return options
 
 
 def matmul(
     shape: list[int], scheme: str, weights: str | None, bias: bool, **options: Any
 ) -> db.Graph:
     *batch, m, n, k = shape
-    x, w = _pair([*batch, m, k], [*batch, n, k], scheme, weights)
+    x, w = _input_and_weight([*batch, m, k], [*batch, n, k], scheme, weights)
     return db.graph(db.matmul, x, w.mT, _addend(bias, x, n), **options)
 
 
@@ -90,7 +118,7 @@ def linear(
     shape: list[int], scheme: str, weights: str | None, bias: bool, residual: bool, **options: Any
 ) -> db.Graph:
     m, n, k = shape
-    x, w = _pair([m, k], [n, k], scheme, weights)
+    x, w = _input_and_weight([m, k], [n, k], scheme, weights)
     return db.graph(
         db.linear,
         x,
@@ -103,7 +131,7 @@ def linear(
 
 def gated_linear(shape: list[int], scheme: str, weights: str | None, **options: Any) -> db.Graph:
     m, n, k = shape
-    x, w = _pair([m, k], [n, k], scheme, weights)
+    x, w = _input_and_weight([m, k], [n, k], scheme, weights)
     return db.graph(db.gated_linear, x, w, w, **_with_out_scale(options))
 
 
@@ -111,7 +139,7 @@ def grouped_linear(
     shape: list[int], scheme: str, weights: str | None, bias: bool, **options: Any
 ) -> db.Graph:
     experts, m, n, k = shape
-    x, w = _pair([m, k], [experts, n, k], scheme, weights, batch_dims=1)
+    x, w = _input_and_weight([m, k], [experts, n, k], scheme, weights, batch_dims=1)
     offsets = torch.empty(experts, dtype=torch.int32, device="meta")
     return db.graph(db.grouped_linear, x, w, offsets, _addend(bias, x, experts, n), **options)
 
@@ -124,25 +152,33 @@ def attention(
     causal: bool,
     **options: Any,
 ) -> db.Graph:
-    batch, heads, queries, size = shape
-    cached = batch, kv_heads or heads, queries if keys is None else keys, size
-    q, k = _pair(shape, cached, scheme, None)
-    v = _operand(cached, scheme, scheme, lambda found: -2 if found.block else -1)
-    return db.graph(db.attention, q, k, v, causal and "bottom_right", **options)
+    batch, heads, queries, head_size = shape
+    kv_shape = batch, kv_heads or heads, queries if keys is None else keys, head_size
+    q = _operand(shape, scheme, scheme)
+    k = _operand(kv_shape, scheme, scheme)
+    v = _operand(kv_shape, scheme, scheme, axis_of=lambda target: -2 if target.block else -1)
+    is_causal = "bottom_right" if causal else False
+    return db.graph(db.attention, q, k, v, is_causal, **options)
 
 
 def conv(
-    image: str, kernel: str, scheme: str, weights: str | None, bias: bool, geometry: dict[str, str],
+    image: str,
+    kernel: str,
+    scheme: str,
+    weights: str | None,
+    bias: bool,
+    geometry: dict[str, str],
     **options: Any,
-) -> db.Graph:  # fmt: skip
-    shape, weights = sizes(kernel, "The weight", (3, 4, 5)), weights or scheme
-    rank, transposed = len(shape), options["transposed"]
+) -> db.Graph:
+    weights = weights or scheme
+    w_shape = sizes(kernel, "The weight", (3, 4, 5))
+    rank = len(w_shape)
+    x_shape = sizes(image, "The input", (rank,))
+    transposed = options["transposed"]
     kind = CONV_TRANSPOSE if transposed else CONV
-    x = _operand(
-        sizes(image, "The input", (rank,)), scheme, weights, lambda s: input_axis(s, rank - 2)
-    )
-    w = _operand(shape, weights, scheme, lambda found: kind.axis(found, rank))
+    x = _operand(x_shape, scheme, weights, axis_of=lambda target: input_axis(target, rank - 2))
+    w = _operand(w_shape, weights, scheme, axis_of=lambda target: kind.axis(target, rank))
     for name, text in geometry.items():
         options[name] = text if text.isalpha() else sizes(text, name, (1, 2, 3))
-    channels = shape[1] * options["groups"] if transposed else shape[0]
-    return db.conv_graph(x, w, _addend(bias, x, channels), **options)
+    out_channels = w_shape[1] * options["groups"] if transposed else w_shape[0]
+    return db.conv_graph(x, w, _addend(bias, x, out_channels), **options)

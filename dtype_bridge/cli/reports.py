@@ -1,9 +1,12 @@
 """What the commands report, as plain data. torch is imported only by those that need it."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import platform
 from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import dtype_bridge as db
@@ -14,17 +17,20 @@ _PREFIXES = {"torch": "torch.", "cutlass": "cutlass.", "cudnn": "data_type."}
 
 
 def type_name(name: str, library: str) -> str | None:
-    """From the library's rows, so that it need not be installed."""
+    """Returns a library's name for a format, or None. The library need not be installed."""
     if names := LIBRARIES[library].names:
-        return None if name not in names else _PREFIXES.get(library, "") + names[name]
-    found = db.library_type(name, library, default=None)
-    return None if found is None else str(getattr(found, "name", None) or tuple(found))
+        return _PREFIXES.get(library, "") + names[name] if name in names else None
+    library_type = db.library_type(name, library, default=None)
+    if library_type is None:
+        return None
+    return str(getattr(library_type, "name", None) or tuple(library_type))
 
 
 def format_report(name: str) -> dict[str, Any]:
     record = db.info(name)
-    facts = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)[1:]}
-    return facts | {"names": {library: type_name(record.name, library) for library in LIBRARIES}}
+    report = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)[1:]}
+    report["names"] = {library: type_name(record.name, library) for library in LIBRARIES}
+    return report
 
 
 def scheme_report(name: str) -> dict[str, Any]:
@@ -34,24 +40,26 @@ def scheme_report(name: str) -> dict[str, Any]:
     return {"scheme": scheme.name} | to_fields(scheme)
 
 
-def checkpoint_report(path: Any) -> dict[str, Any]:
+def checkpoint_report(path: str | Path) -> dict[str, Any]:
     from dtype_bridge import checkpoints
     from dtype_bridge.checkpoints.files.source_files import denoiser_of
     from dtype_bridge.models.json_files import as_path
 
-    checkpoint, tensors = checkpoints.open(as_path(path) / denoiser_of(as_path(path))), []
+    root = as_path(path)
+    checkpoint = checkpoints.open(root / denoiser_of(root))
+    tensors = []
     totals: Counter[str] = Counter()
     for name in checkpoint:
-        found = checkpoint.describe(name)
-        scheme = str(getattr(found, "scheme", found.dtype)).removeprefix("torch.")
+        like = checkpoint.describe(name)
+        scheme = str(getattr(like, "scheme", like.dtype)).removeprefix("torch.")
         tensors.append(
-            {"name": name, "shape": list(found.shape), "scheme": scheme, "bytes": found.nbytes}
+            {"name": name, "shape": list(like.shape), "scheme": scheme, "bytes": like.nbytes}
         )
-        totals[scheme] += found.nbytes
+        totals[scheme] += like.nbytes
     return {"tensors": tensors, "schemes": dict(totals), "bytes": totals.total()}
 
 
-def _library(key: str) -> str:
+def _library_version(key: str) -> str:
     library = LIBRARIES[key]
     library.build()
     try:
@@ -60,7 +68,7 @@ def _library(key: str) -> str:
         return str(getattr(require(library.module or key, None), "__version__", "installed"))
 
 
-def _backend() -> str:
+def _cudnn_backend_version() -> str:
     from dtype_bridge.graphs.routes.cudnn import library
 
     if not db.is_available("cudnn"):
@@ -68,7 +76,7 @@ def _backend() -> str:
     return str(library.frontend().backend_version_string())
 
 
-def _driver() -> str:
+def _driver_version() -> str:
     import ctypes
 
     from dtype_bridge.graphs.routes.cudnn import library
@@ -79,27 +87,24 @@ def _driver() -> str:
     return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
 
-def _gpus() -> str:
+def _gpu_names() -> str:
     cuda = require("torch", "torch").cuda
     if not cuda.is_available():
         raise db.MissingLibraryError("torch sees none. Only running a graph on CUDA needs one.")
-    return ", ".join(cuda.get_device_name(n) for n in range(cuda.device_count()))
+    return ", ".join(cuda.get_device_name(index) for index in range(cuda.device_count()))
 
 
 def machine_report() -> dict[str, dict[str, str | None]]:
-    probes: dict[str, Any] = {
+    """Returns the version of each component, or else advice on how to get it."""
+    probes: dict[str, Callable[[], str]] = {
         "dtype_bridge": lambda: db.__version__,
         "python": platform.python_version,
         "simd": lambda: extension.instruction_sets()[0],
-        **{
-            lib.module: lambda key=key: _library(key)
-            for key, lib in LIBRARIES.items()
-            if lib.module
-        },
-        "libcudnn": _backend,
-        "driver": _driver,
-        "gpu": _gpus,
     }
+    for key, library in LIBRARIES.items():
+        if library.module:
+            probes[library.module] = functools.partial(_library_version, key)
+    probes |= {"libcudnn": _cudnn_backend_version, "driver": _driver_version, "gpu": _gpu_names}
     report: dict[str, dict[str, str | None]] = {}
     for name, probe in probes.items():
         try:

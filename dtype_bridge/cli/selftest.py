@@ -13,6 +13,7 @@ from torch import Tensor
 import dtype_bridge as db
 from dtype_bridge.cli.output import print_table
 from dtype_bridge.cli.selftest_cases import Case, operator_cases, random_values
+from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.graphs.runtime.selection import seconds
 from dtype_bridge.models.progress import progress
@@ -42,25 +43,33 @@ class Row:
     note: str = ""
 
     def judge(self, actual: Tensor, expected: Tensor, allowed: float) -> None:
-        """Coarse rounding allows a large error, but averages out as a wrong scale does not."""
+        """Records the error. The gain is checked too: a wrong scale can hide in rounding error."""
         if actual.shape != expected.shape:
             self.note = f"The shape is {tuple(actual.shape)}, not {tuple(expected.shape)}."
             return
         error = float((actual - expected).norm() / expected.norm())
         gain = float((actual * expected).sum() / expected.square().sum())
-        self.error, self.allowed = error if math.isfinite(error) else None, allowed
+        self.error = error if math.isfinite(error) else None
+        self.allowed = allowed
         self.ok = error <= allowed and abs(gain - 1) <= _GAIN_TOLERANCE
         if not self.ok:
             self.note = f"It is off by {error:.2g}, and is {gain:.2f} times the right result."
 
 
-def _mapped(arguments: dict[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
+def _mapped(arguments: dict[str, Any], function: Callable[[Operand], Operand]) -> dict[str, Any]:
+    """Applies a function to the arguments that are tensors."""
     operand_types = Tensor, db.QuantizedTensor
     return {key: function(x) if isinstance(x, operand_types) else x for key, x in arguments.items()}
 
 
-def _in_float64(x: Tensor | db.QuantizedTensor) -> Tensor:
+def _in_float64(x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) and x.dtype == torch.int32 else exact_values(x)
+
+
+def _for_torch(x: Operand, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Moves exact values to the device, in the dtype in which torch's operator is timed."""
+    assert isinstance(x, Tensor)
+    return x.to(device, dtype if x.is_floating_point() else x.dtype)
 
 
 def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> None:
@@ -72,20 +81,18 @@ def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> 
         arguments["out_scheme"] = case.out_scheme
     result = case.operator(**arguments)
     (choice,) = [choice for shelf in CACHE.choices for choice in shelf.values()]
-    row.route, row.native = choice.route, not choice.offer.widening
+    row.route, row.native = choice.route, not choice.candidate.upcast
     row.judge(exact_values(result), case.formula(**exact), case.allowed)
 
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    unquantized = _mapped(
-        exact, lambda x: x.to(device, dtype if x.is_floating_point() else x.dtype)
-    )
+    unquantized = _mapped(exact, functools.partial(_for_torch, device=device, dtype=dtype))
     in_torch = case.in_torch or case.formula
     row.seconds = seconds(lambda: case.operator(**arguments), device, _REPEATS)
     row.torch_seconds = seconds(lambda: in_torch(**unquantized), device, _REPEATS)
 
 
 def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
-    """The codes must stand for the input, be those that the CPU gives, and decode exactly."""
+    """Checks that the codes stand for the input, equal the CPU's, and dequantize exactly."""
     row.operator, row.native = "quantize", True
     row.route = "triton" if device.type == "cuda" else device.type
     x = random_values(512, 1024)
@@ -102,7 +109,7 @@ def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
 
 
 def _row(title: str, test: Callable[[Row], None]) -> Row:
-    """A case fails if it raises, or if a kernel was dropped. The others still run."""
+    """Runs one case. It fails if it raises or if a kernel was dropped, and the others still run."""
     row = Row(title)
     CACHE.forget()  # So each case chooses its own kernel, and gives its own warnings.
     with warnings.catch_warnings(record=True, action="always") as caught, torch.no_grad():
@@ -110,13 +117,18 @@ def _row(title: str, test: Callable[[Row], None]) -> Row:
             test(row)
         except Exception as error:
             row.ok, row.note = False, cause_of(error)
-    if dropped := [str(w.message) for w in caught or () if w.category is RuntimeWarning]:
+    dropped = [
+        str(warning.message) for warning in caught or () if warning.category is RuntimeWarning
+    ]
+    if dropped:
         row.ok, row.note = False, " ".join([*dropped, row.note]).strip()
     return row
 
 
 def report(name: str | None) -> dict[str, Any]:
-    device = torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    """Runs every case on the device of this name, and returns the JSON report."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.empty(0, device=name).device  # With its index.
     tests = [(scheme, functools.partial(_test_quantizing, scheme, device)) for scheme in PRESETS]
     for title, make in operator_cases():
         tests.append((title, functools.partial(_test_operator, make, device)))
@@ -139,7 +151,8 @@ def _cells(row: Row) -> list[str | None]:
     if row.error is not None:
         error = f"{row.error:.1e}"
     if row.seconds and row.torch_seconds:
-        microseconds, speed = f"{row.seconds * 1e6:,.0f}", f"{row.torch_seconds / row.seconds:.2f}x"
+        microseconds = f"{row.seconds * 1e6:,.0f}"
+        speed = f"{row.torch_seconds / row.seconds:.2f}x"
     result = "ok" if row.ok else "MISMATCH"
     return [row.operator, row.case, row.route, result, error, microseconds, speed, row.note]
 

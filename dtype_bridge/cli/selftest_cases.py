@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import dtype_bridge as db
+from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.tensors.schemes import PRESETS
 from dtype_bridge.testing import formulas
 
@@ -27,9 +28,7 @@ class Case(NamedTuple):
     arguments: dict[str, Any]  # Of both, on the CPU.
     allowed: float = _BFLOAT16_ERROR
     out_scheme: str | None = None
-    in_torch: Callable[..., Tensor] | None = (
-        None  # What is timed, if torch has more than `formula`.
-    )
+    in_torch: Callable[..., Tensor] | None = None  # What is timed, if it is not `formula`.
 
 
 def random_values(*shape: int, size: float = 1.0) -> Tensor:
@@ -41,7 +40,7 @@ def random_values(*shape: int, size: float = 1.0) -> Tensor:
     return (torch.randn(shape, **options) * by_row * by_column * size).bfloat16()
 
 
-def _operand(scheme: str, *shape: int, size: float = 1.0, **options: Any) -> Any:
+def _operand(scheme: str, *shape: int, size: float = 1.0, **options: Any) -> Operand:
     values = random_values(*shape, size=size)
     return values if scheme == "bf16" else db.quantize(values, scheme, **options)
 
