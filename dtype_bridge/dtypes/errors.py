@@ -26,11 +26,12 @@ class ArgumentError(DTypeBridgeError, ValueError):
 
 
 def suggest(name: str, known: list[str]) -> str:
-    """A sentence that offers the known names nearest to `name`, or all of them."""
+    """Returns a sentence that offers the known names nearest to `name`, or else the first few."""
     import difflib  # Slow to import, and only errors need it.
 
     known = list(dict.fromkeys(known))
-    longer = [other for other in known if other.startswith(f"{name}_")]
-    if nearest := longer[:3] or difflib.get_close_matches(name, known, cutoff=0.5):
+    completions = [other for other in known if other.startswith(f"{name}_")]
+    nearest = completions[:3] or difflib.get_close_matches(name, known, cutoff=0.5)
+    if nearest:
         return f"Did you mean {' or '.join(map(repr, nearest))}?"
     return f"Known names include {', '.join(known[:12])}."

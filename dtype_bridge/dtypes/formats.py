@@ -1,4 +1,4 @@
-"""The facts of each format, copied once from the C++ header so that torch.compile can read them."""
+"""The number formats, copied once from the C++ header so that torch.compile can read them."""
 
 import math
 import operator
@@ -50,21 +50,24 @@ class Format:
         return self.kind == "float" and self.bits == 8 and self.is_signed
 
     def nbytes(self, shape: int | Iterable[int]) -> int:
-        """The bytes that values of this shape take, packed end to end."""
-        sizes = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+        """Returns the bytes that values of this shape take, packed end to end."""
+        given = shape if isinstance(shape, Iterable) else [shape]
+        sizes = [operator.index(size) for size in given]
         if any(size < 0 for size in sizes):
             raise ArgumentError(f"A shape has no negative sizes, but got {tuple(sizes)}.")
         return (math.prod(sizes) * self.bits + 7) // 8
 
 
 def _format(row: dict[str, Any]) -> Format:
-    facts = {key: value for key, value in row.items() if key != "codes"}
+    fields = {key: value for key, value in row.items() if key != "codes"}
     if row["kind"] == "int":  # The header's limits are doubles, which round past 53 bits.
-        span = 2 ** (row["bits"] - row["is_signed"])
-        facts |= {"max": span - 1, "min": -span * row["is_signed"]}
-    return Format(name=row["data_type"].name.lower(), **facts)
+        magnitude_bits = row["bits"] - 1 if row["is_signed"] else row["bits"]
+        fields["max"] = 2**magnitude_bits - 1
+        fields["min"] = -(2**magnitude_bits) if row["is_signed"] else 0
+    return Format(name=row["data_type"].name.lower(), **fields)
 
 
 _ROWS = extension.formats()
 FORMATS = {record.name: record for record in map(_format, _ROWS)}
+# format name -> library -> the integer code of the format there
 CODES: dict[str, dict[str, int]] = {row["data_type"].name.lower(): row["codes"] for row in _ROWS}

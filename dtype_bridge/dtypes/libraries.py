@@ -37,6 +37,7 @@ def require(module: str, package: str | None) -> ModuleType:
 
 
 def _attributes(rows: Mapping[str, str], *owners: object) -> Table:
+    """Looks up each row's name as an attribute. Of several owners that have it, the last wins."""
     return {
         name: getattr(owner, theirs)
         for name, theirs in rows.items()
@@ -46,8 +47,14 @@ def _attributes(rows: Mapping[str, str], *owners: object) -> Table:
 
 
 def _imported(
-    title: str, module: str, package: str, rows: Mapping[str, str], read: Callable[[Any], Table]
+    title: str,
+    module: str,
+    package: str,
+    rows: Mapping[str, str],
+    read: Callable[[ModuleType], Table],
 ) -> Library:
+    """Describes a library whose types are objects, which `read` takes from its module."""
+
     def build() -> Table:
         loaded = require(module, package)
         try:
@@ -71,8 +78,11 @@ def _numpy_types(ml_dtypes: ModuleType) -> Table:
 
 
 def _triton_types(triton: ModuleType) -> Table:
-    found = {t.name: t for t in vars(triton.language).values() if type(t) is triton.language.dtype}
-    return {name: found[theirs] for name, theirs in names.TRITON.items() if theirs in found}
+    language = triton.language
+    by_name = {
+        dtype.name: dtype for dtype in vars(language).values() if type(dtype) is language.dtype
+    }
+    return {name: by_name[theirs] for name, theirs in names.TRITON.items() if theirs in by_name}
 
 
 class Code(enum.IntEnum):
@@ -83,6 +93,8 @@ class Code(enum.IntEnum):
 
 
 def _enumerated(title: str, enum_name: str, rows: Mapping[str, tuple[str, int]]) -> Library:
+    """Describes a library whose types are C enumerators, given as (name, number)."""
+
     def build() -> Table:
         members: Any = Code(enum_name, list(rows.values()))  # type: ignore[call-arg, arg-type]
         return {name: members[theirs] for name, (theirs, _) in rows.items()}
@@ -138,30 +150,42 @@ def _numpy_name(dtype: Any) -> str:
     return str(dtype.name if dtype.isnative else dtype.str)
 
 
-# (module, class of its types, library, the name of one of them)
-_CLASSES: tuple[tuple[str, str, str, Callable[[Any], str]], ...] = (
-    ("torch", "dtype", "torch", str),
-    ("numpy", "dtype", "numpy", _numpy_name),
-    ("cudnn", "data_type", "cudnn", lambda member: member.name),
-    ("triton.language", "dtype", "triton", str),
-    ("cuda.bindings.runtime", "cudaDataType", "cuda", lambda member: member.name),
-    ("cuda.bindings.runtime", "cudaDataType_t", "cuda", lambda member: member.name),
+class _TypeClass(NamedTuple):
+    """A class by which a library's type objects are recognised."""
+
+    module: str
+    class_name: str
+    library: str
+    name_of: Callable[[Any], str]  # Returns the library's name for one of its types.
+
+
+# For libraries whose types are instances of a class.
+_CLASSES = (
+    _TypeClass("torch", "dtype", "torch", str),
+    _TypeClass("numpy", "dtype", "numpy", _numpy_name),
+    _TypeClass("cudnn", "data_type", "cudnn", lambda member: member.name),
+    _TypeClass("triton.language", "dtype", "triton", str),
+    _TypeClass("cuda.bindings.runtime", "cudaDataType", "cuda", lambda member: member.name),
+    _TypeClass("cuda.bindings.runtime", "cudaDataType_t", "cuda", lambda member: member.name),
 )
-# The same, for libraries whose types are subclasses rather than instances.
-_BASES: tuple[tuple[str, str, str, Callable[[Any], str]], ...] = (
-    ("cutlass", "Numeric", "cutlass", lambda numeric: numeric.__name__),
-    ("numpy", "generic", "numpy", _numpy_scalar_name),
+# For libraries whose types are subclasses of one.
+_BASES = (
+    _TypeClass("cutlass", "Numeric", "cutlass", lambda numeric: numeric.__name__),
+    _TypeClass("numpy", "generic", "numpy", _numpy_scalar_name),
 )
 
 
 def spelling(thing: object) -> tuple[str, str] | None:
-    """The library that a type object is from, and its name there. Imports nothing."""
-    belongs: Any = issubclass if isinstance(thing, type) else isinstance
-    for module, attribute, library, name in _BASES if isinstance(thing, type) else _CLASSES:
-        kind = getattr(sys.modules.get(module), attribute, None)
-        if kind is not None and belongs(thing, kind):
+    """Returns the library that a type object is from, and its name there. Imports nothing."""
+    candidates = _BASES if isinstance(thing, type) else _CLASSES
+    for module, class_name, library, name_of in candidates:
+        cls = getattr(sys.modules.get(module), class_name, None)
+        if cls is None:
+            continue
+        belongs = issubclass(thing, cls) if isinstance(thing, type) else isinstance(thing, cls)
+        if belongs:
             try:
-                return library, name(thing)
+                return library, name_of(thing)
             except TypeError:  # An abstract class, such as numpy.floating.
                 return None
     return None

@@ -8,6 +8,7 @@ def _rows(**names: str) -> dict[str, str]:
 
 
 def _integers(signed: str, unsigned: str, *widths: int) -> dict[str, str]:
+    """Returns the rows of the integers of these widths. In a pattern, {} stands for the width."""
     patterns = {"int": signed, "uint": unsigned}
     return {f"{kind}{n}": pattern.format(n) for kind, pattern in patterns.items() for n in widths}
 

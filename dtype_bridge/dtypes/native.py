@@ -8,7 +8,7 @@ from dtype_bridge.dtypes.errors import MissingLibraryError
 
 __all__ = ["extension", "get_include"]
 
-# Raised with kInterface in csrc/python. A checkout can meet the binary of an older install.
+# Must equal kInterface in csrc/python. This catches a binary left over from an older install.
 _INTERFACE = 4
 _REBUILD = "Build it with `pip install .` in the checkout."
 
@@ -25,5 +25,5 @@ if extension.INTERFACE != _INTERFACE:
 
 
 def get_include() -> str:
-    """The folder to pass to a C++ compiler for `#include <dtype_bridge/data_type.h>`."""
+    """Returns the folder to pass to a C++ compiler for `#include <dtype_bridge/data_type.h>`."""
     return os.path.join(os.path.dirname(extension.__file__), "include")

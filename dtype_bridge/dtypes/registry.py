@@ -22,7 +22,7 @@ from dtype_bridge.dtypes.names import ALIASES
 from dtype_bridge.dtypes.native import extension
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_RAISE: Any = object()
+_RAISE = object()  # Stands for a `default` that was not given.
 _PREFIXES = (
     "torch.", "numpy.", "np.", "ml_dtypes.", "jnp.", "cutlass.", "cutlass::", "tl.",
     "triton.language.", "cudnn.", "data_type.", "db.", "datatype.",
@@ -30,41 +30,41 @@ _PREFIXES = (
 
 _tables: dict[str, Table] = {}
 _locks = {name: ForkSafeLock() for name in LIBRARIES}
-_registered: tuple[str, ...] = ()
+_registered: tuple[str, ...] = ()  # The libraries that users have added.
 _registering = ForkSafeLock()
 
 # library -> id(type object) -> answer. Identity is the fastest key, and the only safe one: to ==,
-# the codes of different libraries are all just ints. `_kept` stops the ids from being reused.
+# the codes of different libraries are all just ints. `_kept_alive` keeps ids from being reused.
 _answers: dict[str, dict[int, Any]] = {name: {} for name in LIBRARIES}
-_kept: dict[int, object] = {}
-_MOST_KEPT = 1024
+_kept_alive: dict[int, object] = {}
+_MAX_KEPT_ALIVE = 1024
 
 
 def clean(name: str) -> str:
-    """A name without its case, outer spaces and library prefix."""
+    """Returns a name without its case, outer spaces and library prefix."""
     name = name.strip().lower()
     for prefix in _PREFIXES:
         name = name.removeprefix(prefix)
     return name
 
 
-_NAMES_IN = {
+_NAMES_BY_LIBRARY = {
     key: {clean(theirs): name for name, theirs in library.names.items()}
     for key, library in LIBRARIES.items()
 }
 # Our own names come last and so win: "int1" is a one-bit integer, though Triton's is a bool.
 _NAMES = (
-    {theirs: name for rows in _NAMES_IN.values() for theirs, name in rows.items()}
+    {theirs: name for rows in _NAMES_BY_LIBRARY.values() for theirs, name in rows.items()}
     | {alias: name for name, aliases in ALIASES.items() for alias in aliases.split()}
     | {name: name for name in FORMATS}
 )
 
 
 def named(name: str, library: str = "") -> Format | None:
-    """The format of this name, as `library` reads it."""
+    """Returns the format of this name as `library` reads it, or None for an unknown name."""
     key = clean(name)
-    found = _NAMES_IN.get(library, _NAMES).get(key) or _NAMES.get(key)
-    return None if found is None else FORMATS[found]
+    our_name = _NAMES_BY_LIBRARY.get(library, _NAMES).get(key) or _NAMES.get(key)
+    return None if our_name is None else FORMATS[our_name]
 
 
 def _library_key(library: str) -> str:
@@ -75,7 +75,7 @@ def _library_key(library: str) -> str:
 
 
 def table(library: str) -> Table:
-    """The library's types by format name, built on first use and published whole."""
+    """Returns the library's types by format name. The first call builds the table."""
     if library not in _tables:
         with _locks[library]:
             if library not in _tables:
@@ -84,6 +84,7 @@ def table(library: str) -> Table:
 
 
 def _search(thing: object, library: str) -> Format | None:
+    """Returns the format whose type in `library` is `thing`, if there is one."""
     for name, theirs in table(library).items():
         related = isinstance(theirs, type(thing)) or isinstance(thing, type(theirs))
         if theirs is thing or (related and theirs == thing):
@@ -92,10 +93,12 @@ def _search(thing: object, library: str) -> Format | None:
 
 
 def _search_registered(thing: object) -> Format | None:
+    """Searches the libraries that users have added, without importing any of them."""
     for library in _registered:
         module = LIBRARIES[library].module
-        if (module is None or sys.modules.get(module)) and (found := _search(thing, library)):
-            return found
+        is_loaded = module is None or sys.modules.get(module)
+        if is_loaded and (record := _search(thing, library)):
+            return record
     return None
 
 
@@ -114,9 +117,10 @@ def _numpy_reading(name: str) -> object:
 def _from_name(name: str, source: str) -> Format:
     if source == "numpy" and (dtype := _numpy_reading(name.strip())) is not None:
         return _resolve(dtype, "")
-    found = _search(name, source) if source in _registered else None
-    if found := found or named(name, source) or _search_registered(name):
-        return found
+    if source in _registered and (record := _search(name, source)):
+        return record
+    if record := named(name, source) or _search_registered(name):
+        return record
     if re.fullmatch(r"(mx|nv)fp\d|\w+_(row|block|group)", clean(name)):
         raise UnknownTypeError(
             f"{name!r} names a scheme, which has scales, and not a type. Use quantize(x, {name!r})."
@@ -130,8 +134,8 @@ def _from_code(code: int, source: str) -> Format:
             f"The code {code} means different types in different libraries. "
             "Say whose it is: source='onnx', 'cuda' or 'cudnn_c'."
         )
-    if found := _search(code, source):
-        return found
+    if record := _search(code, source):
+        return record
     if not any(isinstance(theirs, int) for theirs in table(source).values()):
         raise UnknownTypeError(
             f"{LIBRARIES[source].title} has no stable integer codes, so {code} cannot be read. "
@@ -140,15 +144,16 @@ def _from_code(code: int, source: str) -> Format:
     raise UnknownTypeError(f"{LIBRARIES[source].title}'s code {code} is no format that we know.")
 
 
-def _from_dlpack(triple: tuple[Any, ...]) -> Format:
-    found = _search((*triple[:2], 1), "dlpack")
+def _from_dlpack(triple: tuple[int, ...]) -> Format:
+    code, bits, lanes = triple
+    record = _search((code, bits, 1), "dlpack")
     # torch exports packed FP4 as two lanes.
-    if found and (triple[2] == 1 or found.bits * triple[2] == 8):
-        return found
+    if record and (lanes == 1 or record.bits * lanes == 8):
+        return record
     raise UnknownTypeError(f"DLPack's (code, bits, lanes) = {triple} is no format that we know.")
 
 
-def _resolve(thing: Any, source: str) -> Format:
+def _resolve(thing: object, source: str) -> Format:
     if isinstance(thing, Format):
         return thing
     if isinstance(thing, DataType):
@@ -159,8 +164,8 @@ def _resolve(thing: Any, source: str) -> Format:
         return _from_name(thing.name, "")
     if spelled := spelling(thing):
         library, name = spelled
-        if found := named(name, library):
-            return found
+        if record := named(name, library):
+            return record
         raise UnknownTypeError(
             f"{LIBRARIES[library].title}'s {name} is not a number format that we can name exactly."
         )
@@ -168,8 +173,8 @@ def _resolve(thing: Any, source: str) -> Format:
         return _from_code(int(thing), source)
     if isinstance(thing, tuple) and len(thing) == 3 and all(isinstance(n, int) for n in thing):
         return _from_dlpack(tuple(thing))
-    if found := _search_registered(thing):
-        return found
+    if record := _search_registered(thing):
+        return record
     # A QuantizedTensor, a CuTe tensor, or an array of any library.
     for attribute in ("element_type", "dtype"):
         inner = getattr(thing, attribute, None)
@@ -183,19 +188,26 @@ def _resolve(thing: Any, source: str) -> Format:
 def info(
     dtype: object, *, source: str | None = None, interpret_uint8_as_fp4x2: bool = False
 ) -> Format:
-    """The facts of a format, given any library's type, a name, or a tensor."""
-    found = _resolve(dtype, "" if source is None else _library_key(source))
-    return FORMATS["float4_e2m1fn"] if interpret_uint8_as_fp4x2 and found.name == "uint8" else found
+    """Returns a format's bit fields and limits, given any library's type, a name, or a tensor."""
+    record = _resolve(dtype, "" if source is None else _library_key(source))
+    if interpret_uint8_as_fp4x2 and record.name == "uint8":
+        return FORMATS["float4_e2m1fn"]
+    return record
 
 
 def data_type(
     dtype: object, *, source: str | None = None, interpret_uint8_as_fp4x2: bool = False
 ) -> DataType:
-    """The `DataType` of any library's type, a name, or a tensor. An int code needs `source`."""
+    """Returns the `DataType` of a library's type, a name or a tensor. An int needs `source`."""
     return info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2).data_type
 
 
+def _bit_fields(record: Format) -> tuple[str, int, int, int]:
+    return record.kind, record.bits, record.exponent_bits, record.mantissa_bits
+
+
 def _no_equivalent(record: Format, key: str) -> str:
+    """Returns the message for a format that a library lacks, with a way out if there is one."""
     library = LIBRARIES[key]
     if record.name in library.names:
         version = getattr(sys.modules.get(library.module or ""), "__version__", "(no version)")
@@ -206,8 +218,7 @@ def _no_equivalent(record: Format, key: str) -> str:
     message = f"{library.title} has no {record.name}."
     for name, theirs in library.names.items():
         other = FORMATS[name]
-        fields = [(f.kind, f.bits, f.exponent_bits, f.mantissa_bits) for f in (record, other)]
-        if record.kind == "float" and fields[0] == fields[1]:
+        if record.kind == "float" and _bit_fields(record) == _bit_fields(other):
             difference = "another bias" if other.bias != record.bias else "other special values"
             return (
                 f"{message} Its {theirs} is {name}, which has {difference}: "
@@ -217,14 +228,15 @@ def _no_equivalent(record: Format, key: str) -> str:
 
 
 def _is_padded_tensor(thing: object, record: Format) -> bool:
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    return record.kind == "int" and record.bits < 8 and isinstance(thing, tensor)
+    """Whether this is a torch tensor that spends a whole byte on each sub-byte integer."""
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
+    return record.kind == "int" and record.bits < 8 and isinstance(thing, tensor_class)
 
 
 def _memoized(function: _Function) -> _Function:
-    """Answers that were given before come from native code."""
+    """Wraps `library_type` in native code, which looks in `_answers` before it calls Python."""
 
-    def traced_call(self: object, *args: Any, **kwargs: Any) -> Any:
+    def traced_call(self: object, *args: object, **kwargs: object) -> object:
         return function(*args, **kwargs)
 
     memo = extension.memoized(function, _answers, "cudnn", traced_call)
@@ -237,10 +249,10 @@ def library_type(
     library: str = "cudnn",
     *,
     source: str | None = None,
-    default: Any = _RAISE,
+    default: object = _RAISE,
     interpret_uint8_as_fp4x2: bool = False,
 ) -> Any:
-    """The type in `library` that is exactly `dtype`: any library's type, a name, or a tensor.
+    """Returns the type in `library` that is exactly `dtype`: any type, a name, or a tensor.
 
     Where there is none, returns `default` if one is given, and raises NoEquivalentError if not.
     """
@@ -252,14 +264,15 @@ def library_type(
     key = _library_key(library)
     record = info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
     types = table(key)
-    padded = key.startswith("cu") and _is_padded_tensor(dtype, record)
+    packs_integers = key.startswith("cu")  # cuDNN, CUDA and CUTLASS do.
+    padded = packs_integers and _is_padded_tensor(dtype, record)
     if padded or record.name not in types:
         if default is not _RAISE:
             return default
         raise NoEquivalentError(padded_message(record) if padded else _no_equivalent(record, key))
-    constant = isinstance(dtype, DataType) or spelling(dtype)
-    if constant and not interpret_uint8_as_fp4x2 and len(_kept) < _MOST_KEPT:
-        _kept[id(dtype)] = dtype
+    is_type_object = isinstance(dtype, DataType) or spelling(dtype) is not None
+    if is_type_object and not interpret_uint8_as_fp4x2 and len(_kept_alive) < _MAX_KEPT_ALIVE:
+        _kept_alive[id(dtype)] = dtype
         _answers[key][id(dtype)] = types[record.name]
     return types[record.name]
 
@@ -305,12 +318,14 @@ def register_library(
         return {info(ours).name: theirs for ours, theirs in rows.items()}
 
     key = name.strip().lower()
-    ready = build() if module is None else None  # Fails before anything is registered.
+    # Without a module the table is built now, so that a bad one fails before it is registered.
+    built_table = build() if module is None else None
     with _registering:
         if key in LIBRARIES:
             raise ArgumentError(f"A library named {key!r} is already registered.")
-        _locks[key], _answers[key] = ForkSafeLock(), {}
-        if ready is not None:
-            _tables[key] = ready
+        _locks[key] = ForkSafeLock()
+        _answers[key] = {}
+        if built_table is not None:
+            _tables[key] = built_table
         LIBRARIES[key] = Library(name.strip(), build, module=module, package=package)
         _registered += (key,)

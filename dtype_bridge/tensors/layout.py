@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     matrix: tuple[int, int, int]  # batch, rows, columns
     block: tuple[int, int]
     data: tuple[int, ...]  # The shape of the packed codes, in the tensor's own order of axes.
-    grid: tuple[int, ...]  # That of the scales. With no blocks, it is that of the batch axes.
+    grid: tuple[int, ...]  # The shape of the scales. With no blocks, that of the batch axes.
     matrices: tuple[int, ...]  # The leading sizes, in the kernels' order, that `batch` counts.
     is_plain: bool  # Whether the kernels' order is the tensor's own.
 
@@ -29,18 +29,19 @@ class Layout(NamedTuple):
         return not self.is_plain and rank == len(self.order)
 
     def arranged(self, shape: Sequence[int]) -> Sequence[int]:
+        """Returns a shape in the kernels' order of axes."""
         return [shape[axis] for axis in self.order] if self._permutes(len(shape)) else shape
 
     @property
     def tiled_grid(self) -> tuple[int, ...]:
-        """The scales as the matrices that are swizzled one by one."""
+        """The shape of the scales as the matrices that are swizzled one by one."""
         return *self.matrices, self.matrix[1], self.arranged(self.grid)[-1]
 
     def scale_shape(self, swizzled: bool) -> tuple[int, ...]:
         return swizzled_shape(self.tiled_grid) if swizzled else self.grid
 
     def to_kernel(self, tensor: Tensor) -> Tensor:
-        """Values, codes or a grid, contiguous in the kernels' order."""
+        """Returns values, codes or scales, contiguous in the kernels' order."""
         return (tensor.permute(self.order) if self._permutes(tensor.dim()) else tensor).contiguous()
 
     def from_kernel(self, tensor: Tensor) -> Tensor:
@@ -48,14 +49,28 @@ class Layout(NamedTuple):
 
     def job(self, scheme: Scheme, rule: str, find_global: bool, swizzled: bool) -> Job:
         element, scale = format_of(scheme.element), format_of(scheme.scale)
-        sizes = *self.matrix, *self.block
+        batch, rows, columns = self.matrix
+        block_rows, block_columns = self.block
+        saturate = True
+        # A hot path, so the fields go by position.
         return Job(
-            element.name, element.bits, *sizes, scale.name, rule, find_global, True, swizzled
+            element.name,
+            element.bits,
+            batch,
+            rows,
+            columns,
+            block_rows,
+            block_columns,
+            scale.name,
+            rule,
+            find_global,
+            saturate,
+            swizzled,
         )
 
 
 def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis:
-    """Counted from 0: an int, or a tuple if a block spans several axes."""
+    """Returns the axis counted from 0: an int, or a tuple if a block spans several axes."""
     rank = max(rank, 1)
     try:
         given = [operator.index(n) for n in (axis if isinstance(axis, Sequence) else [axis])]
@@ -65,7 +80,8 @@ def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis
     if not given or len(set(axes)) != len(given):
         raise ArgumentError(f"axis={axis!r} does not name distinct axes of a {rank}-D tensor.")
     if len(scheme.block) == 2 and len(axes) == 1 and rank > 1:
-        axes.insert(0, rank - 2 if axes[0] == rank - 1 else rank - 1)
+        last_other_axis = rank - 2 if axes[0] == rank - 1 else rank - 1
+        axes.insert(0, last_other_axis)
     if len(axes) > max(len(scheme.block), 1) and scheme.block != (-1,):
         raise ArgumentError(f"The blocks of {scheme} do not span the {len(axes)} axes {axis}.")
     return as_axis(axes)
@@ -90,7 +106,7 @@ def check_batch_dims(batch_dims: int, axis: Axis) -> None:
 def block_extents(
     shape: Sequence[int], scheme: Scheme, axis: Axis, batch_dims: int = 0
 ) -> list[int]:
-    """How far one block reaches along each axis. -1 is all the way."""
+    """Returns how far one block reaches along each axis. -1 is all the way."""
     axes = axes_of(axis)
     extents = [1 if scheme.block or n < batch_dims else -1 for n in range(max(len(shape), 1))]
     sizes = scheme.block * len(axes) if len(scheme.block) == 1 else scheme.block[-len(axes) :]
@@ -107,40 +123,54 @@ def layout_of(
     tiled_apart: int | None = None,
     memory: Sequence[int] | None = None,
 ) -> Layout:
-    """`tiled_apart` counts the leading axes whose matrices of scales are swizzled one by one.
+    """Returns how the kernels see a tensor of this shape, and the shapes of its codes and scales.
 
+    `tiled_apart` counts the leading axes whose matrices of scales are swizzled one by one.
     `memory` is the order of axes to keep, where neither blocks nor packing dictate one.
     """
-    shape, axes, bits = tuple(shape) or (1,), axes_of(axis), format_of(scheme.element).bits
+    shape = tuple(shape) or (1,)
+    axes = axes_of(axis)
+    bits = format_of(scheme.element).bits
     identity = list(range(len(shape)))
     order = [n for n in identity if n not in axes] + list(axes)
     extents = block_extents(shape, scheme, axis)
     sizes = [shape[n] for n in order]
     # Rows run through the whole tensor, through the other quantized axes, or along the next axis.
-    outer = len(shape) - max(len(axes), 2) if scheme.block else 0
-    outer = max(outer if tiled_apart is None else tiled_apart, batch_dims)
-    batch, rows, columns = math.prod(sizes[:outer]), math.prod(sizes[outer:-1]), sizes[-1]
-    height = 1 if scheme.block and len(axes) == 1 else extents[order[-2:][0]]
+    if tiled_apart is not None:
+        batch_rank = tiled_apart
+    else:
+        batch_rank = len(shape) - max(len(axes), 2) if scheme.block else 0
+    batch_rank = max(batch_rank, batch_dims)
+    matrices = tuple(sizes[:batch_rank])
+    batch, rows, columns = math.prod(matrices), math.prod(sizes[batch_rank:-1]), sizes[-1]
+
+    row_axis = order[-2] if len(order) > 1 else order[0]
+    height = 1 if scheme.block and len(axes) == 1 else extents[row_axis]
     width = extents[order[-1]]
-    if height == width == -1 and bits == 8:
+    if height == width == -1 and bits == 8:  # One scale and no packing: a matrix is one long row.
         rows, columns = 1, rows * columns
-        order = list(memory) if memory and not scheme.block and not batch_dims else order
-    block = rows if height == -1 else height, columns if width == -1 else width
+        if memory and not scheme.block and not batch_dims:
+            order = list(memory)
+    block = (rows if height == -1 else height), (columns if width == -1 else width)
+
     data = tuple([packed_bytes(n, bits) if i == axes[-1] else n for i, n in enumerate(shape)])
     cells = [1 if e == -1 else ceil_div(n, e) for n, e in zip(shape, extents, strict=True)]
     grid = tuple(cells) if scheme.block else shape[:batch_dims]
     matrix = batch, rows, columns
-    return Layout(order, matrix, block, data, grid, tuple(sizes[:outer]), order == identity)
+    is_plain = order == identity
+    return Layout(order, matrix, block, data, grid, matrices, is_plain)
 
 
 def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axis) -> int:
-    """For `layout_of`, from a user's `swizzle`: "rows" takes all the leading axes as rows."""
+    """Returns `layout_of`'s `tiled_apart` for a `swizzle`. "rows" makes all leading axes rows."""
     check_swizzle(scheme)
     if isinstance(swizzle, str) and swizzle.strip().lower() != "rows":
         raise ArgumentError(f'swizzle is True, False or "rows", not {swizzle!r}.')
     *batch, rows = [size for n, size in enumerate(shape) if n != axis] or [1]
     # Many short matrices are a batch of decoding steps, whose tiles would be mostly padding.
-    return 0 if isinstance(swizzle, str) or (rows < 16 and math.prod(batch) >= 8) else len(batch)
+    if isinstance(swizzle, str) or (rows < 16 and math.prod(batch) >= 8):
+        return 0
+    return len(batch)
 
 
 def can_swizzle(scheme: Scheme) -> bool:

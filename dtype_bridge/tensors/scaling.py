@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,23 +88,40 @@ def _request(
     rule = scale_rule_for(scheme, scale_rule)
     if stochastic and scale_rule is None and (record.bits == 8 or scheme.zero_point):
         rule = "up"  # The nearest scale may clip a block's largest value, which would bias it.
-    apart = None
+    swizzled_batch_rank = None
     if swizzle:
-        apart = max(tiled_apart(swizzle, shape, scheme, axis), min(batch_dims, len(shape) - 2))
-    levels = batch_dims if scheme.global_scale or not scheme.block else 0
-    layout = layout_of(shape, scheme, axis, levels, apart, None if stochastic else memory)
-    job = layout.job(scheme, rule, scheme.global_scale, bool(swizzle))
-    scales = layout.scale_shape(True) if swizzle else layout.arranged(layout.grid)
+        least_rank = min(batch_dims, len(shape) - 2)
+        swizzled_batch_rank = max(tiled_apart(swizzle, shape, scheme, axis), least_rank)
+    scale_batch_dims = batch_dims if scheme.global_scale or not scheme.block else 0
+    layout = layout_of(
+        shape,
+        scheme,
+        axis,
+        batch_dims=scale_batch_dims,
+        tiled_apart=swizzled_batch_rank,
+        memory=None if stochastic else memory,
+    )
+    job = layout.job(scheme, rule, find_global=scheme.global_scale, swizzled=bool(swizzle))
+    scale_shape = layout.scale_shape(swizzled=True) if swizzle else layout.arranged(layout.grid)
     spec = QuantizedSpec(scheme, shape, axis, dtype, job.swizzled)
-    data = layout.arranged(layout.data)
-    return _Request(spec, layout, job, data, holder(element), scales, holder(record))
+    return _Request(
+        spec,
+        layout,
+        job,
+        data_shape=layout.arranged(layout.data),
+        data_dtype=holder(element),
+        scale_shape=scale_shape,
+        scale_dtype=holder(record),
+    )
 
 
-_remembered_request = functools.lru_cache(maxsize=4096, typed=True)(_request)
+_cached_request = functools.lru_cache(maxsize=4096, typed=True)(_request)
 
 
-def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str) -> Tensor:
-    """The caller's number or tensor as float32 or codes, spread over the grid."""
+def _given_on_grid(
+    value: Tensor | float, record: Format, grid: Sequence[int], x: Tensor, role: str
+) -> Tensor:
+    """Returns the caller's number or tensor as float32 or codes, broadcast to the grid."""
     if isinstance(value, Real):
         lowest = record.min if record.kind == "int" else _FLOAT32.smallest_subnormal
         highest = record.max if record.kind == "int" else _FLOAT32.max
@@ -112,23 +129,26 @@ def _given(value: Any, record: Format, grid: Sequence[int], x: Tensor, role: str
             raise ArgumentError(f"{role} must be from {lowest:g} to {highest:g}, but is {value}.")
         value = x.new_full((), float(value), dtype=torch.float32)
     check_tensor(value, role)
+    assert isinstance(value, Tensor)
     value = value.detach()
-    coded = record.bits <= 8 and value.dtype in (torch.uint8, holder(record))
-    numbers = value if coded else cast(value, torch.float32)
-    value = as_bytes(numbers if coded or record.bits > 8 else encode(value, record.name))
-    # On other devices, looking would mean waiting.
+    is_codes = record.bits <= 8 and value.dtype in (torch.uint8, holder(record))
+    numbers = value if is_codes else cast(value, torch.float32)
+    value = as_bytes(numbers if is_codes or record.bits > 8 else encode(value, record.name))
+    # On other devices, reading the values would force a sync.
     if record.kind == "float" and value.is_cpu and backends.is_eager(value):
-        kept = value if record.bits > 8 else decode(value, record.name)
-        if ((kept <= 0) | kept.isinf() | (False if coded else numbers <= 0)).any():
+        stored = value if record.bits > 8 else decode(value, record.name)
+        is_invalid = (stored <= 0) | stored.isinf()
+        if not is_codes:
+            is_invalid |= numbers <= 0
+        if is_invalid.any():
             raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
-    lone = [size for size in grid if size != 1]
+    squeezed_grid = [size for size in grid if size != 1]
     if value.numel() == 1:
         value = value.reshape(())
-    elif list(value.shape) == lone:
+    elif list(value.shape) == squeezed_grid:
         value = value.reshape(grid)
-    if value.dim() not in (0, len(grid)) or any(
-        size not in (1, wanted) for size, wanted in zip(value.shape, grid, strict=False)
-    ):
+    sizes = zip(value.shape, grid, strict=False)
+    if value.dim() not in (0, len(grid)) or any(size not in (1, wanted) for size, wanted in sizes):
         raise ArgumentError(f"{role} must fit the grid {tuple(grid)}, not {tuple(value.shape)}.")
     return value.to(x.device).expand(grid)
 
@@ -141,25 +161,25 @@ def _buffer(
     layout: Layout,
     role: str,
 ) -> Tensor:
-    """Room for the kernels to fill, or a copy of what was given, which the caller may reuse."""
+    """Returns a buffer for the kernels to fill, or a copy of `value` if one was given."""
     dtype = torch.float32 if record.bits == 32 else torch.uint8
-    room = x.new_empty(layout.arranged(grid), dtype=dtype)
+    buffer = x.new_empty(layout.arranged(grid), dtype=dtype)
     if value is None and x.numel() == 0:
         value = 0 if record.kind == "int" else 1
     if value is not None:
-        layout.from_kernel(room).copy_(_given(value, record, grid, x, role))
-    return room
+        layout.from_kernel(buffer).copy_(_given_on_grid(value, record, grid, x, role))
+    return buffer
 
 
 def _fixed_buffers(
     x: Tensor, request: _Request, batch_dims: int, options: ScaleOptions
 ) -> tuple[Buffers, Job]:
-    """The buffers as bytes, with any scales that were fixed beforehand, and the job for them."""
+    """Returns byte buffers that hold any scales fixed beforehand, and the job for them."""
     scheme, layout, job = request.spec.scheme, request.layout, request.job
     scale, global_scale, zero_point = options.scale, options.global_scale, options.zero_point
-    coded = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
-    if scheme.global_scale and global_scale is None and not coded:
-        scale, global_scale = None, scale
+    is_codes = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
+    if scheme.global_scale and global_scale is None and not is_codes:
+        scale, global_scale = None, scale  # A single number is the global scale.
     check_optional(scheme, "global_scale", global_scale, required=scale is not None)
     check_optional(scheme, "zero_point", zero_point, required=scale is not None)
     if scale is None and zero_point is not None:
@@ -185,7 +205,7 @@ def _fixed_buffers(
 
 
 def _new_buffers(values: Tensor, request: _Request, seed: Tensor | None) -> Buffers:
-    """Every layer with dynamic activations comes this way, so nothing here is viewed twice."""
+    """Allocates the outputs in their final dtypes, which saves views on a hot path."""
     device, zero_points, global_scale = values.device, None, None
     data = torch.empty(size=request.data_shape, dtype=request.data_dtype, device=device)
     scales = torch.empty(size=request.scale_shape, dtype=request.scale_dtype, device=device)
@@ -205,31 +225,34 @@ def scaled_and_rounded(
     options: ScaleOptions,
     swizzle: bool | str = False,
 ) -> Quantized:
+    """Quantizes `x`. Every layer with dynamic activations calls this, so it is kept terse."""
     check_tensor(x, "x")
     seed = seed_for(x, options.rounding, options.generator) if options.is_stochastic else None
-    is_eager, is_dense, rule = backends.is_eager(x), x.is_contiguous(), options.scale_rule
+    is_eager = backends.is_eager(x)
+    is_dense = x.is_contiguous()
+    rule = options.scale_rule
     memory = None if is_dense else tuple(memory_order(x))
     is_hashable = is_eager and type(axis) is int and type(scheme) in (str, Scheme) and not rule
-    make_request: Callable[..., _Request] = _remembered_request if is_hashable else _request
+    make_request: Callable[..., _Request] = _cached_request if is_hashable else _request
     request = make_request(
         x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, seed is not None
     )
     layout, proxy = request.layout, proxy_for(x)
-    x = x.detach() if x.requires_grad else x
-    x = x if is_eager and not x.is_neg() else x.resolve_neg()
+    if x.requires_grad:
+        x = x.detach()
+    if not is_eager or x.is_neg():
+        x = x.resolve_neg()
     values = x if is_dense and layout.is_plain else layout.to_kernel(x)
 
     if swizzle or batch_dims or options.fixes_scales or not (is_eager and x.numel()):
         buffers, job = _fixed_buffers(x, request, batch_dims, options)
         backends.quantize(buffers._replace(values=values, seed=seed), job)
         assert buffers.scale is not None
-        data, scales = (
-            buffers.data.view(request.data_dtype),
-            buffers.scale.view(request.scale_dtype),
-        )
-        zero_points = (
-            None if buffers.zero_point is None else buffers.zero_point.view(request.data_dtype)
-        )
+        data = buffers.data.view(request.data_dtype)
+        scales = buffers.scale.view(request.scale_dtype)
+        zero_points = None
+        if buffers.zero_point is not None:
+            zero_points = buffers.zero_point.view(request.data_dtype)
     else:
         buffers = _new_buffers(values, request, seed)
         backends.run("quantize", buffers, request.job)

@@ -10,6 +10,18 @@ from dtype_bridge.dtypes.registry import named
 from dtype_bridge.tensors.storage import format_of, is_narrow
 
 
+def _block_sizes(block: int | Sequence[int] | None) -> tuple[int, ...]:
+    """Returns a block as a checked tuple of sizes. (1, n) becomes (n,), which means the same."""
+    if block is None:
+        return ()
+    sizes = tuple(block) if isinstance(block, Sequence) else (block,)
+    if len(sizes) > 2 or not all(type(n) is int and (0 < n < 2**48 or n == -1) for n in sizes):
+        raise ArgumentError(f"A block is up to two sizes, each positive or -1, not {block!r}.")
+    if len(sizes) == 2 and sizes[0] == 1:
+        return sizes[1:]
+    return sizes
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Scheme:
     """value = (code - zero_point) x scale x global_scale.
@@ -33,25 +45,23 @@ class Scheme:
         zero_point: bool = False,
     ) -> None:
         values, scales = format_of(element), format_of(scale)
-        sizes = () if block is None else tuple(block) if isinstance(block, Sequence) else (block,)
-        if len(sizes) > 2 or not all(type(n) is int and (0 < n < 2**48 or n == -1) for n in sizes):
-            raise ArgumentError(f"A block is up to two sizes, each positive or -1, not {block!r}.")
+        sizes = _block_sizes(block)
         if not is_narrow(values) or values.is_scale or values.max < 1:
             raise ArgumentError(
                 f"Elements are signed floats or integers of 8 bits or fewer that can hold 1, and "
                 f"{values.name} is not. To change a dtype with no scale, use cast()."
             )
-        wide = scales.name == "float32"
-        if not wide and not (scales.kind == "float" and scales.bits == 8):
+        has_float32_scales = scales.name == "float32"
+        if not has_float32_scales and not (scales.kind == "float" and scales.bits == 8):
             raise ArgumentError(f"Scales are float32 or 8-bit floats, not {scales.name}.")
-        if global_scale and (wide or not scales.has_zero):
+        if global_scale and (has_float32_scales or not scales.has_zero):
             raise ArgumentError(f"{scales.name} scales span float32 and take no global scale.")
-        if zero_point and not (values.kind == "int" and wide):
+        if zero_point and not (values.kind == "int" and has_float32_scales):
             raise ArgumentError("A zero point goes with integer elements and float32 scales.")
         if not (values.is_signed or zero_point):
             raise ArgumentError(f"{values.name} holds no negative value. Pass zero_point=True.")
         object.__setattr__(self, "element", values.data_type)
-        object.__setattr__(self, "block", sizes[1:] if sizes[:-1] == (1,) else sizes)
+        object.__setattr__(self, "block", sizes)
         object.__setattr__(self, "scale", scales.data_type)
         object.__setattr__(self, "global_scale", bool(global_scale))
         object.__setattr__(self, "zero_point", bool(zero_point))
@@ -73,7 +83,7 @@ class Scheme:
         shown = "".join(f", {key}={value!r}" for key, value in fields.items() if value)
         return f"Scheme({element!r}{shown})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Scheme"], tuple[object, ...]]:
         return Scheme, tuple(to_fields(self).values())
 
 
@@ -81,7 +91,7 @@ Scheme.__module__ = "dtype_bridge"  # The name that pickles hold.
 
 
 def to_fields(scheme: Scheme) -> dict[str, Any]:
-    """The scheme in plain values, for storing. `Scheme(**fields)` reads them."""
+    """Returns the scheme in plain values, for storing. `Scheme(**fields)` reads them."""
     return {
         "element": format_of(scheme.element).name,
         "block": scheme.block,
@@ -113,7 +123,7 @@ _NAMES = {scheme: name for name, scheme in PRESETS.items()}
 
 
 def as_scheme(scheme: object) -> Scheme:
-    """A scheme from itself, a preset's name, or a narrow dtype, which gets one scale."""
+    """Returns the scheme for a Scheme, a preset's name, or a dtype, which is scaled per tensor."""
     if isinstance(scheme, Scheme):
         return scheme
     if isinstance(scheme, str):
@@ -129,11 +139,15 @@ def as_scheme(scheme: object) -> Scheme:
 
 
 def scale_rule_for(scheme: Scheme, rule: str | None) -> str:
-    """The rule to use, checked against those that the scheme's scale type has."""
+    """Returns the rule to use, checked against those that the scheme's scale type has."""
     record = format_of(scheme.scale)
-    rules = ["up", "floor", "even", "search"]
-    if record.has_zero:
-        rules = ["nearest"] if record.name == "float32" else ["nearest", "search"]
+    # The first rule of each list is the default.
+    if record.name == "float32":
+        rules = ["nearest"]
+    elif record.has_zero:
+        rules = ["nearest", "search"]
+    else:
+        rules = ["up", "floor", "even", "search"]
     key = rules[0] if rule is None else str(rule).strip().lower()
     if key not in rules:
         raise ArgumentError(

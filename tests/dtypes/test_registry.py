@@ -15,7 +15,7 @@ import dtype_bridge as db
 from dtype_bridge.dtypes.libraries import LIBRARIES
 from dtype_bridge.dtypes.registry import table
 
-BUILT_IN = list(LIBRARIES)[:11]
+BUILT_IN = list(LIBRARIES)[:11]  # Other tests may have registered more.
 
 
 @pytest.mark.parametrize(
@@ -116,8 +116,12 @@ def test_the_unknown_is_named(call, message):
 
 
 def test_the_errors_have_their_usual_bases():
-    bases = {db.UnknownTypeError: ValueError, db.NoEquivalentError: ValueError}
-    for error, base in (bases | {db.MissingLibraryError: ImportError}).items():
+    bases = {
+        db.UnknownTypeError: ValueError,
+        db.NoEquivalentError: ValueError,
+        db.MissingLibraryError: ImportError,
+    }
+    for error, base in bases.items():
         assert issubclass(error, base) and issubclass(error, db.DTypeBridgeError)
 
 
@@ -131,7 +135,7 @@ def test_the_enum_is_plain_and_its_numbers_are_fixed():
     assert [db.data_type(name).value for name in released.split()] == list(range(1, 48))
 
 
-def test_known_facts():
+def test_known_sizes_and_kinds():
     assert db.info("float8_e5m2fnuz").eps == 0.25
     assert (db.info("fp4").nbytes((3, 8)), db.info("e2m3").nbytes(3)) == (12, 3)
     assert db.info("e8m0").is_scale and not db.info("e8m0").is_fp8
@@ -157,7 +161,8 @@ def test_numpys_codes_count_bytes(code, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["float", "int", "uint", "complex", "long", "intc", "half", "double", "ubyte", "f8", "i4"]
+    "name",
+    ["float", "int", "uint", "complex", "long", "intc", "half", "double", "ubyte", "f8", "i4"],
 )
 def test_a_name_from_numpy_means_what_numpy_says(name):
     expected = np.dtype(name)
@@ -165,5 +170,5 @@ def test_a_name_from_numpy_means_what_numpy_says(name):
     assert db.library_type(f" {name} ", "numpy", source="numpy") == expected
 
 
-def test_tvm_s_name_for_packed_fp4():
+def test_tvms_name_for_packed_fp4_is_read():
     assert db.library_type("float4_e2m1fnx2", "torch") == torch.float4_e2m1fn_x2

@@ -29,7 +29,7 @@ TORCH = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtyp
 
 
 @pytest.mark.parametrize("name", table("numpy"))
-def test_facts_are_those_of_ml_dtypes(name):
+def test_limits_are_those_of_ml_dtypes(name):
     record, dtype = db.info(name), table("numpy")[name]
     assert dtype.name == name
     if record.kind == "int":
@@ -37,13 +37,13 @@ def test_facts_are_those_of_ml_dtypes(name):
         assert (record.bits, record.min, record.max) == (theirs.bits, theirs.min, theirs.max)
     elif record.kind == "float":
         theirs = ml_dtypes.finfo(dtype)
-        for fact in ("bits", "max", "min", "eps", "smallest_normal", "smallest_subnormal"):
-            assert getattr(record, fact) == float(getattr(theirs, fact)), fact
+        for limit in ("bits", "max", "min", "eps", "smallest_normal", "smallest_subnormal"):
+            assert getattr(record, limit) == float(getattr(theirs, limit)), limit
         assert (record.exponent_bits, record.mantissa_bits) == (theirs.nexp, theirs.nmant)
         if record.bits <= 8:
             values = np.arange(2**record.bits, dtype=np.uint8).view(dtype).astype(float)
-            found = np.isnan(values).any(), np.isinf(values).any(), (values == 0).any()
-            assert (record.has_nan, record.has_infinity, record.has_zero) == found
+            special_values = np.isnan(values).any(), np.isinf(values).any(), (values == 0).any()
+            assert (record.has_nan, record.has_infinity, record.has_zero) == special_values
     else:
         assert record.bits == 8 * dtype.itemsize
 
@@ -65,8 +65,15 @@ def test_cudnn_agrees_wherever_it_has_an_answer():
     for dtype, theirs in answers.items():
         assert db.library_type(dtype) is theirs
         assert db.library_type(theirs, "torch") is dtype
-    left = {member.name for member in set(cudnn.data_type) - set(table("cudnn").values())}
-    assert left == {"NOT_SET", "INT8x4", "UINT8x4", "INT8x32", "FAST_FLOAT_FOR_FP8", "BYTE_BOOLEAN"}
+    unmapped = {member.name for member in set(cudnn.data_type) - set(table("cudnn").values())}
+    assert unmapped == {
+        "NOT_SET",
+        "INT8x4",
+        "UINT8x4",
+        "INT8x32",
+        "FAST_FLOAT_FOR_FP8",
+        "BYTE_BOOLEAN",
+    }
 
 
 def test_cutlass_types_have_our_widths_and_fields():
@@ -117,20 +124,21 @@ def test_dlpack_types_are_those_that_torch_exports():
         # torch exports its one-byte int4 and the like as int8, and refuses bcomplex32.
         if name != "bcomplex32" and not re.fullmatch(r"u?int[1-7]", name):
             capsule = torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=dtype))
-            code, bits, lanes = ctypes.string_at(pointer(capsule, b"dltensor") + 20, 3)
+            dtype_address = pointer(capsule, b"dltensor") + 20  # After data, device and ndim.
+            code, bits, lanes = ctypes.string_at(dtype_address, 3)
             assert db.library_type(name, "dlpack")[:2] == (code, bits)
             assert db.info((code, bits, lanes)).name == name
 
 
-def compiles(tmp_path, lines, *folders):
+def assert_compiles(tmp_path, lines, *folders):
     (tmp_path / "consumer.cpp").write_text("\n".join(lines))
     includes = [f"-isystem{folder}" for folder in folders] + [f"-I{db.get_include()}"]
     command = ["c++", "-std=c++17", "-fsyntax-only", "-Wall", "-Werror", *includes, "consumer.cpp"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
-CRT = SITE / "triton/backends/nvidia/include"
+CUDA_RUNTIME_INCLUDE = SITE / "triton/backends/nvidia/include"
 
 
 def test_the_header_agrees_with_those_of_cudnn_cuda_and_dlpack(tmp_path):
@@ -148,8 +156,13 @@ def test_the_header_agrees_with_those_of_cudnn_cuda_and_dlpack(tmp_path):
         claims.append(f"info(DataType::{theirs.upper()}).dlpack == kDL{theirs}")
     assert len(claims) > 90
     lines += [f"static_assert({claim});" for claim in claims]
-    folders = SITE / "nvidia/cudnn/include", CUDA_INCLUDE, CRT, SITE / "torch/include"
-    compiles(tmp_path, lines, *folders)
+    folders = (
+        SITE / "nvidia/cudnn/include",
+        CUDA_INCLUDE,
+        CUDA_RUNTIME_INCLUDE,
+        SITE / "torch/include",
+    )
+    assert_compiles(tmp_path, lines, *folders)
 
 
 def test_cutlass_cpp_names_are_types_of_our_widths_and_fields(tmp_path):
@@ -159,7 +172,13 @@ def test_cutlass_cpp_names_are_types_of_our_widths_and_fields(tmp_path):
         if name != "bool":
             lines.append(f"static_assert(cutlass::sizeof_bits<{theirs}>::value == {record.bits});")
         if fields := re.search(r"_(u?)e(\d)m(\d)_t", theirs):
-            ours = "u" * record.is_scale, str(record.exponent_bits), str(record.mantissa_bits)
+            unsigned = "u" if record.is_scale else ""
+            ours = unsigned, str(record.exponent_bits), str(record.mantissa_bits)
             assert fields.groups() == ours
-    folders = SITE / "cutlass_library/source/include", CUDA_INCLUDE, CUDA_INCLUDE / "cccl", CRT
-    compiles(tmp_path, lines, *folders)
+    folders = (
+        SITE / "cutlass_library/source/include",
+        CUDA_INCLUDE,
+        CUDA_INCLUDE / "cccl",
+        CUDA_RUNTIME_INCLUDE,
+    )
+    assert_compiles(tmp_path, lines, *folders)

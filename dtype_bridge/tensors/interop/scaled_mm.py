@@ -12,7 +12,7 @@ from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.kernels.devices import capability_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import check_tensor, format_of
+from dtype_bridge.tensors.storage import ceil_div, check_tensor, format_of
 from dtype_bridge.tensors.views import shapes
 
 Scaling: Any = functional.ScalingType
@@ -30,14 +30,17 @@ _RECIPES = {
 
 
 def _recipe(q: QuantizedTensor) -> str | None:
-    """For an operand as [rows, K]."""
-    element, (rows, depth) = format_of(q.scheme.element), shapes.extents_of(q)
+    """Returns torch's name for the scaling of an operand [rows, K], if it has one."""
+    element = format_of(q.scheme.element)
+    rows, depth = shapes.extents_of(q)
     name, elements = _RECIPES.get((format_of(q.scheme.scale).name, rows, depth), (None, ()))
-    return name if element.name in elements and not (element.bits < 8 and q.batch_dims) else None
+    if element.name not in elements or (element.bits < 8 and q.batch_dims):
+        return None
+    return name
 
 
 def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
-    """torch's names for the scalings of x [M, K] and w [N, K], if it multiplies them."""
+    """Returns torch's names for the scalings of x [M, K] and w [N, K], if it multiplies them."""
     left, right = _recipe(x), _recipe(w)
     first, second = (format_of(q.scheme.element) for q in (x, w))
     if left is None or right is None or first.bits != second.bits:
@@ -48,15 +51,16 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
         return "RowWise", "RowWise"
     if {left, right} == {"BlockWise128x128"}:  # And so can that of a tile.
         return "BlockWise1x128", right
-    blocks = {left, right} == {"BlockWise1x128", "BlockWise128x128"}
-    return (left, right) if left == right or blocks else None
+    is_group_by_tile = {left, right} == {"BlockWise1x128", "BlockWise128x128"}
+    return (left, right) if left == right or is_group_by_tile else None
 
 
 def _is_aligned(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
     offset = int(tensor.storage_offset()) * tensor.itemsize
-    return (offset | (tensor.data_ptr() if is_eager(tensor) else 0)) % 16 == 0
+    address = tensor.data_ptr() if is_eager(tensor) else 0
+    return offset % 16 == 0 and address % 16 == 0
 
 
 def aligned_vector(tensor: Tensor) -> Tensor:
@@ -65,7 +69,7 @@ def aligned_vector(tensor: Tensor) -> Tensor:
 
 
 def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
-    """A row-major matrix at an aligned address, padded with zeros to this many columns."""
+    """Returns a row-major matrix at an aligned address, padded with zeros to this many columns."""
     rows, width = tensor.shape
     if columns is not None and columns != width:
         return shapes.on_bytes(
@@ -77,22 +81,22 @@ def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
 
 
 def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
-    """The scales of an operand [rows, K], laid out as cuBLASLt reads them."""
+    """Returns the scales of an operand [rows, K], laid out as cuBLASLt reads them."""
     rows = q.shape[0]
     if recipe == "TensorWise":
         return row_major(q.scale.reshape(1, 1))
     if recipe == "RowWise":
         return row_major(q.scale.reshape(-1, 1).expand(rows, 1))
     if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
-        return row_major(q.scale, -(-q.scale.shape[1] // 4) * 4).mT
+        return row_major(q.scale, ceil_div(q.scale.shape[1], 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
         return row_major(shapes.with_row_scales(q).scale.mT).mT
     return aligned_vector(shapes.retiled(q, 0).scale)
 
 
 def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) -> dict[str, Any]:
-    """For x [M, K] and w [N, K], whose `recipes` are these."""
-    width = -(-x.data.shape[1] // 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
+    """Returns the keywords of `scaled_mm` for x [M, K] and w [N, K], given their `recipes`."""
+    width = ceil_div(x.data.shape[1], 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
     keywords: dict[str, Any] = {
         "mat_a": row_major(x.data, width),
         "mat_b": row_major(w.data, width).mT,
@@ -103,25 +107,24 @@ def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) ->
         if side == "b" and name == "RowWise":
             scale = scale.view(1, -1)
         swizzle = Swizzle.SWIZZLE_32_4_4 if scale.itemsize == 1 else Swizzle.NO_SWIZZLE
-        level = {"scale": scale, "scale_recipe": getattr(Scaling, name), "swizzle": swizzle}
+        recipe = getattr(Scaling, name)
         if has_two_levels:
-            global_scale = (
-                scale.new_ones(1, dtype=torch.float32)
-                if q.global_scale is None
-                else q.global_scale.reshape(1)
-            )
-            outer = {
-                "scale": global_scale,
-                "scale_recipe": Scaling.TensorWise,
-                "swizzle": Swizzle.NO_SWIZZLE,
-            }
-            level = {key: [level[key], outer[key]] for key in level}
-        keywords |= {f"{key}_{side}": value for key, value in level.items()}
+            if q.global_scale is None:
+                global_scale = scale.new_ones(1, dtype=torch.float32)
+            else:
+                global_scale = q.global_scale.reshape(1)
+            keywords[f"scale_{side}"] = [scale, global_scale]
+            keywords[f"scale_recipe_{side}"] = [recipe, Scaling.TensorWise]
+            keywords[f"swizzle_{side}"] = [swizzle, Swizzle.NO_SWIZZLE]
+        else:
+            keywords[f"scale_{side}"] = scale
+            keywords[f"scale_recipe_{side}"] = recipe
+            keywords[f"swizzle_{side}"] = swizzle
     return keywords
 
 
 def output_dtypes(recipe: str, bits: int, capability: int) -> tuple[torch.dtype, ...]:
-    """Returns the dtypes that this version of torch writes rightly for a recipe on a GPU."""
+    """Returns the dtypes that this version of torch writes correctly for a recipe on a GPU."""
     is_mxfp4 = (recipe, bits) == ("BlockWise1x32", 4)
     is_by_cutlass = recipe == "RowWise" and capability // 100 != 9  # On Hopper cuBLASLt takes it.
     if is_mxfp4 or (is_by_cutlass and not cutlass_row_scaling_writes_any_dtype()):
@@ -139,7 +142,7 @@ def with_scale(x: Tensor | QuantizedTensor) -> QuantizedTensor | None:
 
 
 def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> dict[str, Any]:
-    """The keyword arguments with which `torch.nn.functional.scaled_mm` computes `a @ b`.
+    """Returns the keyword arguments with which `torch.nn.functional.scaled_mm` computes `a @ b`.
 
     `a` is [M, K] and `b` is [K, N], so a weight goes in as `w.mT`. Codes and scales are copied
     only where the kernel cannot read them as they are.
@@ -162,8 +165,7 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
         )
     dtype = x.dtype if x.dtype.itemsize < 8 else torch.float32
     capability = capability_of(x.device)
-    if capability and dtype not in output_dtypes(
-        names[0], format_of(x.element_type).bits, capability
-    ):
+    bits = format_of(x.element_type).bits
+    if capability and dtype not in output_dtypes(names[0], bits, capability):
         dtype = torch.bfloat16
     return arguments(x, w, names) | {"output_dtype": dtype}

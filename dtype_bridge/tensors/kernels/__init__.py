@@ -1,1 +1,1 @@
-"""One job three times: in torch operations, in native code for the CPU, and in Triton."""
+"""The quantization kernels: in torch operations, in native code for the CPU, and in Triton."""

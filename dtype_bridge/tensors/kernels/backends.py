@@ -5,7 +5,7 @@ import contextvars
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,12 +15,26 @@ from dtype_bridge.dtypes.registry import is_available
 from dtype_bridge.tensors.kernels import cpu, reference
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 
+
+class KernelBackend(Protocol):
+    """What the modules `cpu`, `gpu` and `reference` each provide."""
+
+    def quantize(self, buffers: Buffers, job: Job) -> None: ...
+
+    def dequantize(self, buffers: Buffers, job: Job) -> None: ...
+
+
+class _VmapInfo(Protocol):
+    batch_size: int
+
+
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_JOB = (
+_JOB_SCHEMA = (
     "str element, int bits, SymInt batch, SymInt rows, SymInt columns, SymInt block_rows, "
     "SymInt block_columns, str scale_type, str rule, bool find_global, bool saturate, bool swizzled"
 )
-_forced: contextvars.ContextVar[Any] = contextvars.ContextVar("backend", default=None)
+_BUFFER_COUNT = len(Buffers._fields)
+_forced_backend = contextvars.ContextVar[KernelBackend | None]("backend", default=None)
 _library = torch.library.Library("dtype_bridge", "FRAGMENT")
 
 
@@ -39,7 +53,7 @@ def is_eager(tensor: Tensor) -> bool:
     return not is_tracing() and type(tensor) in PLAIN_TENSORS and not tensor.is_meta
 
 
-def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, function: Callable[..., object], fake: Callable[..., object]) -> Any:
     """Registers an operator. `torch.library.custom_op` would add 20 microseconds to each call."""
     name = _library.define(schema)
     _library.impl(name, function, "CompositeExplicitAutograd")
@@ -47,43 +61,64 @@ def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) 
     return getattr(torch.ops.dtype_bridge, name).default
 
 
-def _define_in_place(schema: str, function: Callable[..., None]) -> Any:
-    """An operator that writes to its contiguous arguments. `vmap` runs it entry by entry."""
-    operator = define(schema, function, lambda *_: None)
+def _define_in_place(schema: str, function: Callable[..., None]) -> Callable[..., None]:
+    """Registers an operator that writes to its contiguous arguments. `vmap` runs it in a loop."""
+    operator = define(schema, function, fake=lambda *_: None)
 
-    def mapped(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[None, None]:
-        pairs = list(zip(arguments, axes, strict=True))
+    def vmap_rule(
+        info: _VmapInfo, axes: tuple[int | None, ...], *arguments: Any
+    ) -> tuple[None, None]:
         for entry in range(info.batch_size):
-            operator(
-                *[x if axis is None else x.select(axis, entry).contiguous() for x, axis in pairs]
-            )
+            entry_arguments = [
+                argument if axis is None else argument.select(axis, entry).contiguous()
+                for argument, axis in zip(arguments, axes, strict=True)
+            ]
+            operator(*entry_arguments)
         return None, None
 
-    torch.library.register_vmap(operator, mapped, lib=_library)
+    torch.library.register_vmap(operator, vmap_rule, lib=_library)
     return operator
 
 
 @functools.cache
-def _cuda_backend() -> Any:
+def _cuda_backend() -> KernelBackend:
     if not is_available("triton"):
         return reference
     return importlib.import_module("dtype_bridge.tensors.kernels.gpu")
 
 
 @contextlib.contextmanager
-def using(backend: Any) -> Iterator[None]:
+def using(backend: KernelBackend) -> Iterator[None]:
     """Sends every job of this thread to these kernels, so that they can be compared."""
-    token = _forced.set(backend)
+    token = _forced_backend.set(backend)
     try:
         yield
     finally:
-        _forced.reset(token)
+        _forced_backend.reset(token)
 
 
-def _backend(tensor: Tensor) -> Any:
-    if (forced := _forced.get()) is not None:
+def _backend(tensor: Tensor) -> KernelBackend:
+    if (forced := _forced_backend.get()) is not None:
         return forced
-    return cpu if tensor.is_cpu else _cuda_backend() if tensor.is_cuda else reference
+    if tensor.is_cpu:
+        return cpu
+    return _cuda_backend() if tensor.is_cuda else reference
+
+
+def _entry_of(buffers: Buffers, entry: int, count: int) -> Buffers:
+    """Returns the buffers of one of `count` equal parts of a batch."""
+
+    def part(tensor: Tensor) -> Tensor:
+        return tensor.view(count, -1)[entry]
+
+    return Buffers(
+        values=part(buffers.values),
+        data=part(buffers.data),
+        scale=None if buffers.scale is None else part(buffers.scale),
+        zero_point=None if buffers.zero_point is None else part(buffers.zero_point),
+        global_scale=None if buffers.global_scale is None else part(buffers.global_scale),
+        seed=None if buffers.seed is None else buffers.seed + entry,
+    )
 
 
 def run(name: str, buffers: Buffers, job: Job) -> None:
@@ -98,15 +133,17 @@ def run(name: str, buffers: Buffers, job: Job) -> None:
     # A kernel takes one global scale, so a batch that has several goes entry by entry.
     job = job._replace(batch=job.batch // count)
     for entry in range(count):
-        parts: Any = [None if t is None else t.view(count, -1)[entry] for t in buffers[:5]]
-        parts.append(None if buffers.seed is None else buffers.seed + entry)
-        kernel(Buffers(*parts), job)
+        kernel(_entry_of(buffers, entry, count), job)
 
 
-def _on_buffers(name: str, tensors: str) -> Callable[[Buffers, Job], None]:
+def _define_job_operator(name: str, tensor_schema: str) -> Callable[[Buffers, Job], None]:
+    """Returns a function that runs a job directly, or through an operator if torch is tracing."""
+
+    def run_flattened(*arguments: Any) -> None:
+        run(name, Buffers(*arguments[:_BUFFER_COUNT]), Job(*arguments[_BUFFER_COUNT:]))
+
     operator = _define_in_place(
-        f"{name}({tensors}, Tensor? seed, {_JOB}) -> ()",
-        lambda *arguments: run(name, Buffers(*arguments[:6]), Job(*arguments[6:])),
+        f"{name}({tensor_schema}, Tensor? seed, {_JOB_SCHEMA}) -> ()", run_flattened
     )
 
     def call(buffers: Buffers, job: Job) -> None:
@@ -120,21 +157,23 @@ def _on_buffers(name: str, tensors: str) -> Callable[[Buffers, Job], None]:
 
 def _repack(codes: Tensor, data: Tensor, bits: int, unpack: bool) -> None:
     if codes.numel():
-        (cpu if codes.is_cpu else reference).repack(codes, data, bits, unpack)
+        repack = cpu.repack if codes.is_cpu else reference.repack
+        repack(codes, data, bits, unpack)
 
 
-quantize = _on_buffers(
+# In these schemas `zero` is the zero point, and `second` is the global scale.
+quantize = _define_job_operator(
     "quantize",
     "Tensor values, Tensor(a!) data, Tensor(b!)? scale, Tensor(c!)? zero, Tensor(d!)? second",
 )
-dequantize = _on_buffers(
+dequantize = _define_job_operator(
     "dequantize", "Tensor(a!) values, Tensor data, Tensor? scale, Tensor? zero, Tensor? second"
 )
 pack = _define_in_place(
     "pack(Tensor codes, Tensor(a!) data, int bits) -> ()",
-    lambda codes, data, bits: _repack(codes, data, bits, False),
+    lambda codes, data, bits: _repack(codes, data, bits, unpack=False),
 )
 unpack = _define_in_place(
     "unpack(Tensor(a!) codes, Tensor data, int bits) -> ()",
-    lambda codes, data, bits: _repack(codes, data, bits, True),
+    lambda codes, data, bits: _repack(codes, data, bits, unpack=True),
 )

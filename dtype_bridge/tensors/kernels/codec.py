@@ -1,4 +1,4 @@
-"""Float32 to and from the codes of any narrow format, in torch operations."""
+"""Float32 to and from the codes of any format of 8 bits or fewer, in torch operations."""
 
 import math
 import struct
@@ -10,53 +10,79 @@ from torch import Tensor
 from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.tensors.storage import ceil_div, pack_size
 
-INFINITY = 0x7F800000
+INFINITY = 0x7F800000  # The bits of float32's infinity, and so the mask of its exponent.
 
 
 def float_bits(value: float) -> int:
+    """Returns the bits of a number as a float32."""
     return int(struct.unpack("i", struct.pack("f", value))[0])
 
 
+def magnitude_mask(record: Format) -> int:
+    """Returns the mask of a code's exponent and mantissa."""
+    return (1 << (record.exponent_bits + record.mantissa_bits)) - 1
+
+
+def sign_mask(record: Format) -> int:
+    """Returns the mask of a code's sign bit, which is 0 for an unsigned format."""
+    return 1 << (record.bits - 1) if record.is_signed else 0
+
+
 def nan_code(record: Format) -> int:
-    """The code that NaN becomes: NaN where the format has one, else its largest value."""
-    magnitudes = (1 << (record.exponent_bits + record.mantissa_bits)) - 1
-    return magnitudes + (record.is_signed and not record.has_negative_zero)
+    """Returns the code that NaN becomes: NaN where the format has one, else its largest value."""
+    if record.is_signed and not record.has_negative_zero:
+        return magnitude_mask(record) + 1  # The code that would be -0.
+    return magnitude_mask(record)
 
 
 def max_code(record: Format) -> int:
-    unused = (127 - record.bias) << record.mantissa_bits
-    return (float_bits(record.max) >> (23 - record.mantissa_bits)) - unused
+    """Returns the code of the largest finite value."""
+    bias_difference = (127 - record.bias) << record.mantissa_bits
+    return (float_bits(record.max) >> (23 - record.mantissa_bits)) - bias_difference
+
+
+def overflow_code(record: Format, saturate: bool) -> int:
+    """Returns the code of a magnitude that is too large: the largest value, infinity or NaN."""
+    if record.has_nan and not saturate:
+        return max_code(record) + 1
+    return max_code(record)
 
 
 def to_float32(x: Tensor) -> Tensor:
-    """Narrows float64 by rounding to odd, after which a coarser rounding is still correct."""
-    near = x.float()
+    """Converts to float32. float64 is rounded to odd, so that a second rounding is correct."""
+    nearest = x.float()
     if x.dtype != torch.float64:
-        return near
-    toward_zero = near.view(torch.int32) - (near.abs() > x.abs()).int()
-    return (toward_zero | ((near < x) | (near > x))).view(torch.float32)
+        return nearest
+    toward_zero = nearest.view(torch.int32) - (nearest.abs() > x.abs()).int()
+    is_inexact = (nearest < x) | (nearest > x)
+    return (toward_zero | is_inexact).view(torch.float32)
 
 
 def encode(
     x: Tensor, record: Format, saturate: bool = True, zero_point: Tensor | float = 0
 ) -> Tensor:
-    """The int32 codes of float32 values."""
+    """Returns the int32 codes of float32 values."""
     if record.kind == "int":
         nearest = x.nan_to_num(0).round() + zero_point
         return nearest.clamp(record.min, record.max).int() & (2**record.bits - 1)
     bits = x.view(torch.int32)
-    size = (bits & 0x7FFFFFFF).clamp(max=INFINITY)
-    lowest, shift = float_bits(record.smallest_normal), 23 - record.mantissa_bits
+    magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)
+    lowest_normal = float_bits(record.smallest_normal)
+    shift = 23 - record.mantissa_bits
     if record.has_zero:
         # Added to a power of two whose last place is the format's spacing, a value is rounded.
-        size = size.clamp(max=float_bits(2 * record.max))
-        exponent = (size & INFINITY).clamp(min=lowest)
+        magnitude = magnitude.clamp(max=float_bits(2 * record.max))
+        exponent = (magnitude & INFINITY).clamp(min=lowest_normal)
         magic = exponent + (shift << 23)
-        steps = (size.view(torch.float32) + magic.view(torch.float32)).view(torch.int32) - magic
-        codes = steps + ((exponent - lowest) >> shift)
+        steps = (magnitude.view(torch.float32) + magic.view(torch.float32)).view(
+            torch.int32
+        ) - magic
+        codes = steps + ((exponent - lowest_normal) >> shift)
     else:
-        codes = ((size + 0x7FFFFF) >> 23) * (size > lowest)
-    codes = codes.clamp(max=max_code(record) + (record.has_nan and not saturate))
+        # The format has only powers of two, and a value goes up to the next one.
+        exponent = (magnitude + 0x7FFFFF) >> 23
+        codes = exponent.masked_fill(magnitude <= lowest_normal, 0)
+    codes = codes.clamp(max=overflow_code(record, saturate))
     if record.is_signed:
         negative = (bits < 0) & ((codes > 0) | record.has_negative_zero)
         codes = codes | (negative.int() << (record.bits - 1))
@@ -64,27 +90,29 @@ def encode(
 
 
 def decode(codes: Tensor, record: Format) -> Tensor:
-    """The float32 values of codes. Bits above the format's own are ignored."""
+    """Returns the float32 values of codes. Bits above the format's own are ignored."""
     codes = codes.int() & (2**record.bits - 1)
-    sign = record.is_signed << (record.bits - 1)
+    sign = sign_mask(record)
     if record.kind == "int":
-        return ((codes ^ sign) - sign).float()
-    size = codes & ((1 << (record.exponent_bits + record.mantissa_bits)) - 1)
-    normal = ((size << (23 - record.mantissa_bits)) + ((127 - record.bias) << 23)).view(torch.float)
+        return ((codes ^ sign) - sign).float()  # This extends the sign.
+    magnitude = codes & magnitude_mask(record)
+    bias_difference = (127 - record.bias) << 23
+    normal_bits = (magnitude << (23 - record.mantissa_bits)) + bias_difference
+    normal = normal_bits.view(torch.float32)
     if record.has_zero:
-        value = torch.where(
-            size >> record.mantissa_bits > 0, normal, size.float() * record.smallest_subnormal
-        )
+        is_normal = (magnitude >> record.mantissa_bits) > 0
+        value = torch.where(is_normal, normal, magnitude.float() * record.smallest_subnormal)
     else:
         value = normal.clamp(min=record.smallest_normal)
-    infinite = (size == max_code(record) + 1) & record.has_infinity
-    value = value.masked_fill(infinite, math.inf)
-    value = torch.where(codes & sign > 0, -value, value)
-    is_nan = ((size > max_code(record)) & ~infinite) | (codes == nan_code(record))
+    is_infinite = (magnitude == max_code(record) + 1) & record.has_infinity
+    value = value.masked_fill(is_infinite, math.inf)
+    value = torch.where((codes & sign) > 0, -value, value)
+    is_nan = ((magnitude > max_code(record)) & ~is_infinite) | (codes == nan_code(record))
     return value.masked_fill(is_nan & record.has_nan, math.nan)
 
 
 def _mixed(x: Tensor) -> Tensor:
+    """Hashes the low 32 bits with MurmurHash3's finalizer."""
     x = x & 0xFFFFFFFF
     x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
     x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
@@ -92,36 +120,45 @@ def _mixed(x: Tensor) -> Tensor:
 
 
 def noise(seed: Tensor, shape: Sequence[int]) -> Tensor:
-    """Uniform in [0, 1): a hash of the seed and each value's index. See csrc/kernels/noise.h."""
-    index, seed = torch.arange(math.prod(shape), device=seed.device).view(shape), seed.view(())
-    return (_mixed(_mixed(index ^ seed) + (seed >> 32) + (index >> 32)) >> 8).float() * 2.0**-24
+    """Returns numbers uniform in [0, 1), hashed from seed and index. See csrc/kernels/noise.h."""
+    index = torch.arange(math.prod(shape), device=seed.device).view(shape)
+    seed = seed.view(())
+    hashed = _mixed(_mixed(index ^ seed) + (seed >> 32) + (index >> 32))
+    return (hashed >> 8).float() * 2.0**-24
 
 
 def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
-    """One of the two values of the format around `x`, the nearer one more often. In float64."""
-    size, spacing = x.double().abs(), x.new_ones((), dtype=torch.float64)
+    """Returns, in float64, one of the format's two values around `x`: the nearer more often."""
+    magnitude = x.double().abs()
+    spacing = x.new_ones((), dtype=torch.float64)
     if record.kind == "float":
-        power = (size.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
-        spacing = power.clamp(min=record.smallest_normal) * 2.0**-record.mantissa_bits
-    below = (size / spacing).floor()
-    rounded = (below + (chance < size / spacing - below)) * spacing
+        power_of_two = (magnitude.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+        spacing = power_of_two.clamp(min=record.smallest_normal) * 2.0**-record.mantissa_bits
+    steps = magnitude / spacing
+    whole_steps = steps.floor()
+    rounds_up = chance < steps - whole_steps
+    rounded = (whole_steps + rounds_up) * spacing
     return torch.where(x.isfinite(), rounded.copysign(x), x)
 
 
-def _regroup(fields: Tensor, old: int, new: int) -> Tensor:
-    """Cuts rows of `old`-bit fields into `new`-bit fields, padded with zeros to whole packs."""
-    span = pack_size(min(old, new)) * min(old, new)
-    packs = ceil_div(fields.shape[-1], span // old)
-    padded = torch.nn.functional.pad(fields, (0, packs * (span // old) - fields.shape[-1]))
-    groups = padded.unflatten(-1, (packs, span // old)).long() & (2**old - 1)
-    words = (groups << torch.arange(0, span, old, device=fields.device)).sum(-1, keepdim=True)
-    cut = words >> torch.arange(0, span, new, device=fields.device)
-    return (cut & (2**new - 1)).flatten(-2).to(torch.uint8)
+def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
+    """Cuts rows of bit fields into fields of another width, padded with zeros to whole packs."""
+    code_bits = min(old_bits, new_bits)
+    pack_bits = pack_size(code_bits) * code_bits
+    fields_per_pack = pack_bits // old_bits
+    packs = ceil_div(fields.shape[-1], fields_per_pack)
+    padded = torch.nn.functional.pad(fields, (0, packs * fields_per_pack - fields.shape[-1]))
+    old_fields = padded.unflatten(-1, (packs, fields_per_pack)).long() & (2**old_bits - 1)
+    old_shifts = torch.arange(0, pack_bits, old_bits, device=fields.device)
+    words = (old_fields << old_shifts).sum(-1, keepdim=True)
+    new_shifts = torch.arange(0, pack_bits, new_bits, device=fields.device)
+    new_fields = (words >> new_shifts) & (2**new_bits - 1)
+    return new_fields.flatten(-2).to(torch.uint8)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    return codes.to(torch.uint8) if bits == 8 else _regroup(codes, bits, 8)
+    return codes.to(torch.uint8) if bits == 8 else _regroup(codes, old_bits=bits, new_bits=8)
 
 
 def unpack(data: Tensor, bits: int) -> Tensor:
-    return data if bits == 8 else _regroup(data, 8, bits)
+    return data if bits == 8 else _regroup(data, old_bits=8, new_bits=bits)

@@ -1,7 +1,5 @@
 """Hands CPU tensors to the native kernels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -14,43 +12,75 @@ from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
 instruction_set = extension.instruction_sets()[0]
 
-# The number that the extension knows a format by, from its name or its wide dtype.
+# The number that the extension knows a format by, from its name or its 16- to 64-bit float dtype.
 NUMBERS: dict[object, int] = {
     key: format_of(key).data_type.value for key in (*FORMATS, *WIDE_FLOATS)
 }
 
 
-def _arguments(tensors: tuple[Any, ...], job: Job) -> list[Any]:
-    types = NUMBERS[tensors[0].dtype], NUMBERS[job.element], NUMBERS[job.scale]
-    capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
-    return [*capsules, types, job[2:5], job[5:7], job.bits]
+def _type_numbers(values: Tensor, job: Job) -> tuple[int, int, int]:
+    return NUMBERS[values.dtype], NUMBERS[job.element], NUMBERS[job.scale]
 
 
-def _grid(job: Job) -> tuple[int, int, int]:
+def _scale_grid(job: Job) -> tuple[int, int, int]:
     return job.batch, ceil_div(job.rows, job.block_rows), ceil_div(job.columns, job.block_columns)
 
 
-def _with_plain_scales(buffers: Buffers, job: Job) -> Buffers:
+def _with_unswizzled_scales(buffers: Buffers, job: Job) -> Buffers:
+    """Returns buffers for the native kernels, which read and write only row-major scales."""
     assert buffers.scale is not None
     if job.rule == "given":
-        return buffers._replace(scale=unswizzle_scales(buffers.scale, _grid(job)))
-    return buffers._replace(scale=buffers.scale.new_empty(_grid(job)))
+        return buffers._replace(scale=unswizzle_scales(buffers.scale, _scale_grid(job)))
+    return buffers._replace(scale=buffers.scale.new_empty(_scale_grid(job)))
 
 
 def quantize(buffers: Buffers, job: Job) -> None:
-    plain = _with_plain_scales(buffers, job) if job.swizzled else buffers
-    options = job.rule, job.find_global, job.saturate, torch.get_num_threads(), instruction_set
-    extension.quantize(*_arguments(plain, job), *options)  # type: ignore[call-arg]
-    if job.swizzled and buffers.scale is not None and plain.scale is not None:
-        buffers.scale.copy_(swizzle_scales(plain.scale).view(buffers.scale.shape))
+    unswizzled = _with_unswizzled_scales(buffers, job) if job.swizzled else buffers
+    values, data, scale, zero_point, global_scale, seed = unswizzled
+    # A hot path, so the arguments go by position. _C.pyi names them.
+    extension.quantize(
+        to_dlpack(values),
+        to_dlpack(data),
+        None if scale is None else to_dlpack(scale),
+        None if zero_point is None else to_dlpack(zero_point),
+        None if global_scale is None else to_dlpack(global_scale),
+        None if seed is None else to_dlpack(seed),
+        _type_numbers(values, job),
+        (job.batch, job.rows, job.columns),
+        (job.block_rows, job.block_columns),
+        job.bits,
+        job.rule,
+        job.find_global,
+        job.saturate,
+        torch.get_num_threads(),
+        instruction_set,
+    )
+    if job.swizzled and buffers.scale is not None and scale is not None:
+        buffers.scale.copy_(swizzle_scales(scale).view(buffers.scale.shape))
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:
-    plain = _with_plain_scales(buffers, job) if job.swizzled else buffers
-    extension.dequantize(*_arguments(plain[:5], job), torch.get_num_threads(), instruction_set)  # type: ignore[call-arg]
+    unswizzled = _with_unswizzled_scales(buffers, job) if job.swizzled else buffers
+    values, data, scale, zero_point, global_scale, _ = unswizzled
+    extension.dequantize(
+        to_dlpack(values),
+        to_dlpack(data),
+        None if scale is None else to_dlpack(scale),
+        None if zero_point is None else to_dlpack(zero_point),
+        None if global_scale is None else to_dlpack(global_scale),
+        _type_numbers(values, job),
+        (job.batch, job.rows, job.columns),
+        (job.block_rows, job.block_columns),
+        job.bits,
+        torch.get_num_threads(),
+        instruction_set,
+    )
 
 
 def repack(codes: Tensor, data: Tensor, bits: int, unpack: bool) -> None:
+    """Packs `codes` into `data`, or with `unpack` does the reverse."""
     rows, columns = codes.shape
-    arguments = to_dlpack(codes), to_dlpack(data), rows, columns, bits, unpack
-    extension.repack(*arguments, torch.get_num_threads(), instruction_set)
+    threads = torch.get_num_threads()
+    extension.repack(
+        to_dlpack(codes), to_dlpack(data), rows, columns, bits, unpack, threads, instruction_set
+    )

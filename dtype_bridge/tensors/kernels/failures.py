@@ -7,7 +7,7 @@ import torch
 
 from dtype_bridge.dtypes.errors import ArgumentError
 
-# Another kernel would meet these too. A warning is raised where the user has asked for that.
+# A fallback would meet these errors too. A Warning is raised if the user's filters say so.
 NOT_THE_KERNELS_FAULT = (torch.OutOfMemoryError, MemoryError, ArgumentError, Warning)
 _warned: set[Hashable] = set()
 
@@ -17,7 +17,8 @@ def cause_of(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     text = getattr(error, "error_message", None) or str(error)
-    cause = f"{type(error).__name__}: {' '.join(text.split())[:300]}"
+    one_line = " ".join(text.split())
+    cause = f"{type(error).__name__}: {one_line[:300]}"
     if isinstance(error, OSError) and error.filename is not None:
         return f"{cause} (Triton needs a folder that it can write: see TRITON_CACHE_DIR)"
     return cause

@@ -9,8 +9,10 @@ from dtype_bridge.tensors.storage import as_bytes
 
 
 class Job(NamedTuple):
+    """What a kernel is to do with a batch of matrices whose blocks each share a scale."""
+
     element: str
-    bits: int  # That a code takes in `data`: 8, or the element's own.
+    bits: int  # The bits that a code takes in `data`: 8, or the element's own width.
     batch: int
     rows: int
     columns: int
@@ -31,7 +33,7 @@ class Job(NamedTuple):
 class Buffers(NamedTuple):
     """Contiguous tensors of any shape. The caller allocates the outputs."""
 
-    values: Tensor  # batch x rows x columns, of a wide float type
+    values: Tensor  # batch x rows x columns, in a float type of 16 bits or more
     data: Tensor  # The codes, each row padded to whole packs.
     scale: Tensor | None = None  # float32 or 8-bit codes, one for each block
     zero_point: Tensor | None = None  # 8-bit codes, one for each block
@@ -39,7 +41,7 @@ class Buffers(NamedTuple):
     seed: Tensor | None = None  # One int64. With it, rounding is stochastic.
 
     def shaped(self, job: Job) -> "Buffers":
-        """With values and codes as [batch, rows, ...], and all narrow types as bytes."""
+        """Returns views with values and codes as [batch, rows, ...], and all codes as uint8."""
         return self._replace(
             values=self.values.view(job.shape),
             data=self.data.view(torch.uint8).view(job.batch, job.rows, -1),

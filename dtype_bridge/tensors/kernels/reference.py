@@ -15,19 +15,21 @@ from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
 _LARGEST, _SMALLEST = FORMATS["float32"].max, FORMATS["float32"].smallest_subnormal
-_WITHIN = (2, 4)  # The axes of one block in `in_blocks`.
+_BLOCK_AXES = (2, 4)  # The axes of one block in `in_blocks`.
 
 
 def in_blocks(x: Tensor, job: Job) -> Tensor:
-    """[batch, grid rows, block rows, grid columns, block columns], padded with zeros."""
+    """Returns x as [batch, grid rows, block rows, grid columns, block columns], zero-padded."""
     batch, rows, columns = x.shape
     height, width = min(job.block_rows, rows), min(job.block_columns, columns)
     padded = torch.nn.functional.pad(x, (0, -columns % width, 0, -rows % height))
     return padded.reshape(batch, ceil_div(rows, height), height, ceil_div(columns, width), width)
 
 
-def _matrix(blocks: Tensor, shape: torch.Size) -> Tensor:
-    return blocks.flatten(3).flatten(1, 2)[:, : shape[1], : shape[2]]
+def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
+    """Undoes `in_blocks`."""
+    _, rows, columns = shape
+    return blocks.flatten(3).flatten(1, 2)[:, :rows, :columns]
 
 
 def _divide(x: Tensor, by: float) -> Tensor:
@@ -41,35 +43,46 @@ def find_global_scale(x: Tensor, job: Job) -> Tensor:
     return scale.clamp(min=_SMALLEST).masked_fill(largest == 0, 1)
 
 
+def spare_steps(element: Format, rule: str) -> int:
+    """Returns how many steps of an affine range are left unused.
+
+    Rounding the zero point shifts the range, so "up" keeps one step spare and nothing clips.
+    """
+    return 1 if rule == "up" and element.max - element.min > 1 else 0
+
+
 def wide_scale(
     low: Tensor, high: Tensor, element: Format, affine: bool, rule: str
 ) -> tuple[Tensor, Tensor]:
-    """The float32 scale and the zero point's code, for blocks that span from `low` to `high`."""
-    # Rounding the zero point shifts the range, so "up" keeps one step spare and nothing clips.
-    spare = int(rule == "up" and element.max - element.min > 1)
+    """Returns the float32 scales and zero points' codes of blocks that span `low` to `high`."""
+    spare = spare_steps(element, rule)
     steps = element.max - element.min - spare if affine else element.max
     if not affine:
         low, high = torch.zeros_like(low), torch.maximum(-low, high)
     span = high - low
-    halves = _divide(high, steps) - _divide(low, steps)
-    scale = torch.where(span.isinf(), halves, _divide(span, steps)).clamp(min=_SMALLEST)
-    scale = scale.masked_fill(span == 0, 1).masked_fill(~halves.isfinite(), math.nan)
-    return scale, codec.encode(-low / scale + 0.5 * spare, element, zero_point=element.min)
+    divided_first = _divide(high, steps) - _divide(low, steps)  # For a span that overflows.
+    scale = torch.where(span.isinf(), divided_first, _divide(span, steps)).clamp(min=_SMALLEST)
+    scale = scale.masked_fill(span == 0, 1).masked_fill(~divided_first.isfinite(), math.nan)
+    zero_point = codec.encode(-low / scale + 0.5 * spare, element, zero_point=element.min)
+    return scale, zero_point
 
 
-def _narrow_scale(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
+def _scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
+    """Returns the codes of 8-bit scales, given the largest magnitude in each block."""
     element, record = FORMATS[job.element], FORMATS[job.scale]
     ratio = _divide(largest, element.max)
     if record.has_zero:
         codes = codec.encode(ratio / global_scale, record).clamp(min=1)
         if job.rule == "up":
-            short = codec.decode(codes, record) < ratio / global_scale
-            codes = (codes + short).clamp(max=codec.max_code(record))
+            is_too_small = codec.decode(codes, record) < ratio / global_scale
+            codes = (codes + is_too_small).clamp(max=codec.max_code(record))
         codes = codes.masked_fill(largest == 0, 1 << record.mantissa_bits)
     elif job.rule in ("floor", "even"):
-        half = (job.rule == "even") << (22 - element.mantissa_bits)
-        exponent = (largest.nan_to_num(0).view(torch.int32) + half) >> 23
-        codes = (exponent - math.floor(math.log2(element.max))).clamp(0, codec.max_code(record))
+        # "even" first rounds the largest magnitude to the element's precision.
+        half_step = 1 << (22 - element.mantissa_bits) if job.rule == "even" else 0
+        exponent = (largest.nan_to_num(0).view(torch.int32) + half_step) >> 23
+        top_exponent = math.floor(math.log2(element.max))
+        codes = (exponent - top_exponent).clamp(0, codec.max_code(record))
     else:
         codes = codec.encode(ratio, record)
     return codes.masked_fill(~largest.isfinite(), codec.nan_code(record))
@@ -80,72 +93,85 @@ def _scale_down(x: Tensor, scale: Tensor, global_scale: Tensor, job: Job) -> Ten
         return x / scale
     # The reciprocal of a tiny global scale would overflow, so it and the values are raised first.
     lift = torch.where(global_scale < 2.0**-64, 2.0**64, 1.0).float()
-    return x * lift * (torch.ones_like(lift) / (global_scale * lift) / scale)
+    reciprocal = torch.ones_like(lift) / (global_scale * lift) / scale
+    return x * lift * reciprocal
 
 
-def _search(x: Tensor, usual: Tensor, global_scale: Tensor, job: Job) -> Tensor:
+def _search_scale_codes(x: Tensor, usual: Tensor, global_scale: Tensor, job: Job) -> Tensor:
+    """Returns, of the scale codes near the usual ones, those with the least squared error."""
     element, record = FORMATS[job.element], FORMATS[job.scale]
 
-    def error(codes: Tensor) -> Tensor:
+    def squared_error(codes: Tensor) -> Tensor:
         scale = codec.decode(codes, record)
         nearest = codec.encode(_scale_down(x, scale, global_scale, job), element)
-        back = codec.decode(nearest, element).abs() * scale * global_scale
-        return (back.clamp(max=_LARGEST) - x.abs()).double().square().sum(_WITHIN, keepdim=True)
+        restored = codec.decode(nearest, element).abs() * scale * global_scale
+        difference = restored.clamp(max=_LARGEST) - x.abs()
+        return difference.double().square().sum(_BLOCK_AXES, keepdim=True)
 
-    chosen, least = usual, error(usual)
-    for step in (-2, -1, 1, 2, 3, 4, 5, 6) if record.has_zero else (-1,):
-        codes = (usual + step).clamp(int(record.has_zero), codec.max_code(record))
-        tried = error(codes)
+    steps = (-2, -1, 1, 2, 3, 4, 5, 6) if record.has_zero else (-1,)
+    lowest_code = 1 if record.has_zero else 0
+    best_codes, best_error = usual, squared_error(usual)
+    for step in steps:
+        codes = (usual + step).clamp(lowest_code, codec.max_code(record))
+        error = squared_error(codes)
         # The margin keeps ties, and the order of summation, from deciding.
-        better = tried < least * (1 - 2.0**-16)
-        chosen, least = torch.where(better, codes, chosen), torch.where(better, tried, least)
-    return chosen
+        is_better = error < best_error * (1 - 2.0**-16)
+        best_codes = torch.where(is_better, codes, best_codes)
+        best_error = torch.where(is_better, error, best_error)
+    return best_codes
 
 
 def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> None:
+    """Writes the scales and zero points of the blocks `x` to `out`."""
     assert out.scale is not None
     if job.scale == "float32":
-        low, high = x.amin(_WITHIN).clamp(max=0), x.amax(_WITHIN).clamp(min=0)
-        scale, zero_point = wide_scale(
-            low, high, FORMATS[job.element], out.zero_point is not None, job.rule
-        )
+        low, high = x.amin(_BLOCK_AXES).clamp(max=0), x.amax(_BLOCK_AXES).clamp(min=0)
+        affine = out.zero_point is not None
+        scale, zero_point = wide_scale(low, high, FORMATS[job.element], affine, job.rule)
         if out.zero_point is not None:
             out.zero_point.copy_(zero_point.view(out.zero_point.shape))
     else:
-        scale = _narrow_scale(x.abs().amax(_WITHIN, keepdim=True), global_scale, job)
+        scale = _scale_codes(x.abs().amax(_BLOCK_AXES, keepdim=True), global_scale, job)
         if job.rule == "search":
-            scale = _search(x, scale, global_scale, job)
-        scale = scale.squeeze(_WITHIN).to(torch.uint8)
-    out.scale.copy_((swizzle_scales(scale) if job.swizzled else scale).view(out.scale.shape))
+            scale = _search_scale_codes(x, scale, global_scale, job)
+        scale = scale.squeeze(_BLOCK_AXES).to(torch.uint8)
+    if job.swizzled:
+        scale = swizzle_scales(scale)
+    out.scale.copy_(scale.view(out.scale.shape))
 
 
 def _load_scales(blocks: Tensor, buffers: Buffers, job: Job) -> tuple[Tensor, Tensor | float]:
+    """Returns the values of the scales and zero points, shaped to broadcast over `blocks`."""
     assert buffers.scale is not None
-    batch, _, _, across, _ = blocks.shape
-    scale, cells = buffers.scale, (batch, -1, 1, across, 1)
+    batch, grid_rows, _, grid_columns, _ = blocks.shape
+    shape = batch, -1, 1, grid_columns, 1
+    scale = buffers.scale
     if job.swizzled:
-        scale = unswizzle_scales(scale, (batch, blocks.shape[1], across))
+        scale = unswizzle_scales(scale, (batch, grid_rows, grid_columns))
     if job.scale != "float32":
         scale = codec.decode(scale, FORMATS[job.scale])
     if buffers.zero_point is None:
-        return scale.view(cells), 0
-    return scale.view(cells), codec.decode(buffers.zero_point, FORMATS[job.element]).view(cells)
+        return scale.view(shape), 0
+    zero_point = codec.decode(buffers.zero_point, FORMATS[job.element])
+    return scale.view(shape), zero_point.view(shape)
 
 
-def _at_random(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
-    """`x` is a matrix or its blocks. Without a seed, the encoder rounds it to nearest."""
+def _round_if_stochastic(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
+    """Rounds a matrix or its blocks stochastically if there is a seed, and else returns it."""
     if buffers.seed is None:
         return x
     chance = codec.noise(buffers.seed, job.shape)
-    chance = chance if x.dim() == 3 else in_blocks(chance, job)
+    if x.dim() != 3:
+        chance = in_blocks(chance, job)
     return codec.round_stochastically(x, FORMATS[job.element], chance).float()
 
 
 def quantize(buffers: Buffers, job: Job) -> None:
     buffers = buffers.shaped(job)
-    element, x = FORMATS[job.element], codec.to_float32(buffers.values)
+    element = FORMATS[job.element]
+    x = codec.to_float32(buffers.values)
     if job.rule == "none":
-        codes = codec.encode(_at_random(x, buffers, job), element, job.saturate)
+        codes = codec.encode(_round_if_stochastic(x, buffers, job), element, job.saturate)
     else:
         global_scale = x.new_ones(()) if buffers.global_scale is None else buffers.global_scale
         if job.find_global:
@@ -154,11 +180,11 @@ def quantize(buffers: Buffers, job: Job) -> None:
         if job.rule != "given":
             _find_scales(x, buffers, global_scale, job)
         scale, zero_point = _load_scales(x, buffers, job)
-        scaled = _at_random(_scale_down(x, scale, global_scale, job), buffers, job)
-        codes = codec.encode(scaled, element, True, zero_point)
+        scaled = _round_if_stochastic(_scale_down(x, scale, global_scale, job), buffers, job)
+        codes = codec.encode(scaled, element, saturate=True, zero_point=zero_point)
         # Under a NaN scale the codes mean nothing. Zeros are the same on every device.
-        spoiled = (scale * global_scale).isnan()
-        codes = _matrix(codes.masked_fill(spoiled, 0), buffers.values.shape)
+        has_nan_scale = (scale * global_scale).isnan()
+        codes = _from_blocks(codes.masked_fill(has_nan_scale, 0), buffers.values.shape)
     buffers.data.copy_(codec.pack(codes, job.bits))
 
 
@@ -175,7 +201,7 @@ def dequantize(buffers: Buffers, job: Job) -> None:
             product = product * buffers.global_scale
         limit = min(torch.finfo(values.dtype).max, _LARGEST)
         x = torch.where(x.isfinite() & scale.isfinite(), product.clamp(-limit, limit), product)
-        x = _matrix(x, values.shape)
+        x = _from_blocks(x, values.shape)
     values.copy_(x)
 
 

@@ -1,7 +1,7 @@
 """The element codec in Triton. See csrc/kernels/codec.h.
 
-But for `conversion_for`, it uses integer bit work and float32 alone, so it is the same on every
-card and in the interpreter.
+Apart from `conversion_for`, it uses only integer and float32 operations, so it gives the same
+results on every GPU and in the interpreter.
 """
 
 from typing import NamedTuple
@@ -10,8 +10,16 @@ import triton
 import triton.language as tl
 
 from dtype_bridge.dtypes.formats import Format
-from dtype_bridge.tensors.kernels.codec import float_bits, max_code, nan_code
+from dtype_bridge.tensors.kernels.codec import (
+    float_bits,
+    magnitude_mask,
+    max_code,
+    nan_code,
+    overflow_code,
+    sign_mask,
+)
 
+# The bits of three float32 values.
 INFINITY = tl.constexpr(0x7F800000)
 LARGEST = tl.constexpr(0x7F7FFFFF)
 NAN = tl.constexpr(0x7FC00000)
@@ -32,68 +40,78 @@ class Codec(NamedTuple):
 
     is_float: bool
     bits: int
-    sign: int
+    sign: int  # The mask of the sign bit, or 0.
     low: float
     high: float
-    shift: int = 0
+    shift: int = 0  # How many more mantissa bits float32 has.
     has_zero: bool = True
-    zero_sign: int = 0
+    zero_sign: int = 0  # The sign bit of a negative value that rounds to zero.
     lowest_normal: int = 0
     ceiling: int = 0  # Above every value that does not overflow.
-    rebias: int = 0
-    magnitudes: int = 0
+    rebias: int = 0  # Added to shifted fields, it gives them float32's bias.
+    magnitudes: int = 0  # The mask of the exponent and mantissa.
     max_code: int = 0
     overflow_code: int = 0
     infinity_code: int = -1
     nan_code: int = 0
     has_nan: bool = False
     top_exponent: int = 0
-    half_gain: float = 0  # A value over that of its fields in a float16. 0 if they do not fit one.
+    # A code's fields, read as a float16 and multiplied by this, give its value. 0 if they cannot.
+    half_gain: float = 0
     half_shift: int = 0
 
 
 def codec_of(record: Format, saturate: bool = True) -> Codec:
-    sign = record.is_signed << (record.bits - 1)
-    common = record.bits, sign, float(record.min), float(record.max)
-    top = (float_bits(record.max) >> 23) - 127
+    sign = sign_mask(record)
+    common = Codec(
+        is_float=False,
+        bits=record.bits,
+        sign=sign,
+        low=float(record.min),
+        high=float(record.max),
+        top_exponent=(float_bits(record.max) >> 23) - 127,
+    )
     if record.kind == "int":
-        return Codec(False, *common, shift=23, top_exponent=top)
-    return Codec(
-        True,
-        *common,
+        return common._replace(shift=23)
+    fits_float16 = record.has_negative_zero and (
+        record.exponent_bits == 5 or not record.has_infinity
+    )
+    return common._replace(
+        is_float=True,
         shift=23 - record.mantissa_bits,
         has_zero=record.has_zero,
-        zero_sign=sign * record.has_negative_zero,
+        zero_sign=sign if record.has_negative_zero else 0,
         lowest_normal=float_bits(record.smallest_normal),
         ceiling=float_bits(record.max) + (1 << 23),
         rebias=(127 - record.bias) << 23,
-        magnitudes=(1 << (record.exponent_bits + record.mantissa_bits)) - 1,
+        magnitudes=magnitude_mask(record),
         max_code=max_code(record),
-        overflow_code=max_code(record) + (record.has_nan and not saturate),
+        overflow_code=overflow_code(record, saturate),
         infinity_code=max_code(record) + 1 if record.has_infinity else -1,
         nan_code=nan_code(record),
         has_nan=record.has_nan,
-        top_exponent=top,
-        half_gain=2.0 ** (15 - record.bias)
-        if record.has_negative_zero and (record.exponent_bits == 5 or not record.has_infinity)
-        else 0,
+        half_gain=2.0 ** (15 - record.bias) if fits_float16 else 0,
         half_shift=21 - record.exponent_bits,
     )
 
 
 def conversion_for(element: str, bits: int, capability: int) -> str:
-    """The PTX that makes four bytes of codes from float32, or "" if this card has none.
+    """Returns the PTX that makes four bytes of codes from float32, or "" if the GPU has none.
 
     An instruction converts two values, and puts the first in the high bits. Codes of 4 bits come
     as four even values and then four odd ones, and all others take a byte each.
     """
-    kind, first_card = _CONVERSIONS.get(element, ("", 0))
-    if not kind or capability < first_card or (kind == "e2m1" and bits != 4):
+    kind, min_capability = _CONVERSIONS.get(element, ("", 0))
+    if not kind or capability < min_capability or (kind == "e2m1" and bits != 4):
         return ""
     pairs = [(5, 1), (6, 2), (7, 3), (8, 4)] if bits == 4 else [(2, 1), (4, 3)]
-    names = ", ".join(f"p{n}" for n in range(len(pairs)))
-    steps = [f"cvt.rn.satfinite.{kind}x2.f32 p{n}, ${a}, ${b};" for n, (a, b) in enumerate(pairs)]
-    return f"{{ .reg .b{32 // len(pairs)} {names}; {' '.join(steps)} mov.b32 $0, {{{names}}}; }}"
+    registers = ", ".join(f"p{n}" for n in range(len(pairs)))
+    conversions = [
+        f"cvt.rn.satfinite.{kind}x2.f32 p{n}, ${a}, ${b};" for n, (a, b) in enumerate(pairs)
+    ]
+    declaration = f".reg .b{32 // len(pairs)} {registers};"
+    gather = f"mov.b32 $0, {{{registers}}};"
+    return " ".join(["{", declaration, *conversions, gather, "}"])
 
 
 @triton.jit
@@ -108,7 +126,7 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fused_multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # Its fma rounds twice.
+    if INTERPRETED:  # The interpreter's fma rounds twice.
         result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
     else:
         result = tl.fma(a, b, c)
@@ -122,8 +140,8 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest(x: tl.tensor) -> tl.tensor:
-    """The bits of each row's largest magnitude. NaN is the largest of all."""
-    if INTERPRETED:  # It runs a custom reduction element by element.
+    """Returns the bits of each row's largest magnitude. NaN is the largest of all."""
+    if INTERPRETED:  # The interpreter runs a custom reduction element by element.
         result = tl.max(magnitude(x), 1, keep_dims=True)
     else:
         result = magnitude(tl.reduce(tl.abs(x), 1, _larger, keep_dims=True))
@@ -132,7 +150,7 @@ def largest(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0) -> tl.tensor:
-    """As float32. bfloat16 comes as int16, and float64 is rounded to odd."""
+    """Loads values as float32. bfloat16 comes as int16, and float64 is rounded to odd."""
     x = tl.load(pointers, mask, other)
     if x.dtype == tl.int16:
         result = as_float(x.to(tl.int32) << 16)
@@ -159,9 +177,9 @@ def store_wide(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 def encode(
     x: tl.tensor, zero_point: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = True
 ) -> tl.tensor:
-    size = magnitude(x)
+    abs_bits = magnitude(x)
     if codec.is_float and codec.sign and codec.sign == codec.zero_sign and not may_be_nan:
-        # The same in fewer steps, saturating.
+        # A saturating form of the next branch, in fewer steps.
         inside = tl.minimum(tl.abs(x), codec.high)
         exponent = tl.maximum(inside.to(tl.int32, bitcast=True), codec.lowest_normal) & INFINITY
         steps = tl.fma(as_float(exponent), 2.0**codec.shift, inside).to(tl.int32, bitcast=True)
@@ -172,21 +190,21 @@ def encode(
         )
     elif codec.is_float:
         if codec.has_zero:
-            inside = tl.minimum(size, codec.ceiling)
+            inside = tl.minimum(abs_bits, codec.ceiling)
             exponent = tl.maximum(inside & INFINITY, codec.lowest_normal)
             magic = exponent + (codec.shift << 23)
             steps = (as_float(inside) + as_float(magic)).to(tl.int32, bitcast=True) - magic
             code = steps + ((exponent - codec.lowest_normal) >> codec.shift)
         else:
-            above = (tl.minimum(size, INFINITY) + 0x7FFFFF) >> 23
-            code = tl.where(size > codec.lowest_normal, above, 0)
+            above = (tl.minimum(abs_bits, INFINITY) + 0x7FFFFF) >> 23
+            code = tl.where(abs_bits > codec.lowest_normal, above, 0)
         code = tl.minimum(code, codec.overflow_code)
         negative = x.to(tl.int32, bitcast=True) >> 31
         code |= negative & tl.where(code == 0, codec.zero_sign, codec.sign)
         if may_be_nan:
-            code = tl.where(size > INFINITY, codec.nan_code, code)
+            code = tl.where(abs_bits > INFINITY, codec.nan_code, code)
     else:
-        number = tl.where(size > INFINITY, 0.0, x) if may_be_nan else x
+        number = tl.where(abs_bits > INFINITY, 0.0, x) if may_be_nan else x
         within = tl.minimum(tl.maximum(number, codec.low - zero_point), codec.high - zero_point)
         nearest = (within + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
         code = (nearest + zero_point.to(tl.int32)) & ((1 << codec.bits) - 1)
@@ -196,18 +214,18 @@ def encode(
 @triton.jit
 def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     if codec.is_float:
-        size = code & codec.magnitudes
-        bits = (size << codec.shift) + codec.rebias
+        abs_bits = code & codec.magnitudes
+        bits = (abs_bits << codec.shift) + codec.rebias
         if codec.has_zero:
             normal = as_float(bits)
             lowest = as_float(tl.full((), codec.lowest_normal, tl.int32))
             bits = magnitude(tl.minimum(normal, normal + normal - lowest))
         else:
             bits = tl.maximum(bits, codec.lowest_normal)
-        bits = tl.where(size == codec.infinity_code, INFINITY, bits)
+        bits = tl.where(abs_bits == codec.infinity_code, INFINITY, bits)
         bits |= (code & codec.sign) << (32 - codec.bits)
         if codec.has_nan:
-            is_nan = (size > codec.max_code) & (size != codec.infinity_code)
+            is_nan = (abs_bits > codec.max_code) & (abs_bits != codec.infinity_code)
             bits = tl.where(is_nan | (code == codec.nan_code), NAN, bits)
         result = as_float(bits)
     else:
@@ -217,7 +235,7 @@ def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
-    """`decode` in a third of the instructions, for the usual formats. Higher bits are ignored."""
+    """Decodes the usual formats in a third of the instructions. Higher bits are ignored."""
     top = code << (32 - codec.bits)
     if not codec.is_float and codec.sign:
         result = (top >> (32 - codec.bits)).to(tl.float32)
@@ -242,7 +260,7 @@ def _mixed(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Uniform in [0, 1). See csrc/kernels/noise.h."""
+    """Returns numbers uniform in [0, 1). See csrc/kernels/noise.h."""
     index = index.to(tl.int64)
     high = ((seed >> 32) + (index >> 32)).to(tl.uint32)
     return (_mixed(_mixed((index ^ seed).to(tl.uint32)) + high) >> 8).to(tl.float32) * 2.0**-24
@@ -250,11 +268,11 @@ def noise(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_stochastically(x: tl.tensor, chance: tl.tensor, codec: tl.constexpr) -> tl.tensor:
-    size = tl.minimum(magnitude(x), 0x49800000)  # 2^20 is past every narrow format.
+    abs_bits = tl.minimum(magnitude(x), 0x49800000)  # 2^20 is past every low-precision format.
     spacing = tl.full(x.shape, 0x3F800000, tl.int32)
     if codec.is_float:
-        spacing = tl.maximum(size & INFINITY, codec.lowest_normal) - ((23 - codec.shift) << 23)
-    steps = as_float(size) * as_float(0x7F000000 - spacing)
+        spacing = tl.maximum(abs_bits & INFINITY, codec.lowest_normal) - ((23 - codec.shift) << 23)
+    steps = as_float(abs_bits) * as_float(0x7F000000 - spacing)
     below = steps.to(tl.int32).to(tl.float32)
     rounded = tl.where(chance < steps - below, below + 1, below) * as_float(spacing)
     sign = x.to(tl.int32, bitcast=True) >> 31 << 31

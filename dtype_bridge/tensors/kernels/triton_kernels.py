@@ -1,4 +1,7 @@
-"""The fused kernels. A program takes some pieces, each a row of its tile that shares one scale.
+"""The Triton kernels that quantize and dequantize.
+
+A piece is a part of the tensor that has one scale: a block, or a part of a very large block. A
+program works on a tile that has one piece in each row.
 
 reference.py has the same operations in the same order. A codec is named as a constexpr before
 it is passed on, as Triton 3.6 takes no bare object for an argument.
@@ -39,29 +42,34 @@ class QuantizeConfig(NamedTuple):
     find_global: bool
     measured: bool  # A block is too long for one program, and `measure` has found its range.
     flat: bool  # Each piece is a block, and they lie one after another with no ragged ends.
-    in_runs: bool  # See `_in_runs`. Triton lays out 8-bit codes with 8-bit scales well by itself.
+    in_runs: bool  # See `_load_in_runs`. 8-bit codes with 8-bit scales do not need it.
     whole_vectors: bool  # Rows and pieces are multiples of 16 values long.
-    convert: str  # The PTX that encodes four bytes of codes, where the card has it.
+    convert: str  # The PTX that encodes four bytes of codes, where the GPU has it.
     reach: float  # The largest element times the largest scale.
     limit: int  # The bits of the largest decoded value.
     bits: int
-    pack: int  # The codes in a pack, and
-    pack_bytes: int  # its bytes.
-    height: int  # Of a piece.
-    width: int
+    pack: int  # The fewest codes that fill whole bytes.
+    pack_bytes: int  # The bytes that they fill.
+    height: int  # The rows of a piece.
+    width: int  # The columns of a piece.
     span: int  # The width, rounded up to a power of two.
-    size: int  # The same for the whole piece.
-    pieces: int  # In a program.
+    size: int  # The values in a piece, with height and width rounded up to powers of two.
+    pieces: int  # The pieces that one program takes.
 
 
 @triton.jit
 def measure(
-    values: tl.tensor, ends: tl.tensor, length: tl.tensor, finite_only: tl.constexpr,
-    signed: tl.constexpr, size: tl.constexpr,
-) -> None:  # fmt: skip
-    """Raises a pair of `ends` to the bits of the largest magnitude in each run of `length` values.
+    values: tl.tensor,
+    extremes: tl.tensor,
+    length: tl.tensor,
+    finite_only: tl.constexpr,
+    signed: tl.constexpr,
+    size: tl.constexpr,
+) -> None:
+    """Finds the bits of the largest magnitude in each run of `length` values.
 
-    If `signed`, the first of the pair takes the values below zero.
+    `extremes` starts as zeros and has a pair for each run, whose second entry takes the result.
+    If `signed`, the values below zero are measured apart, into the first.
     """
     parts = (length - 1) // size + 1
     run, index = tl.program_id(0) // parts, tl.arange(0, size)[None, :]
@@ -71,14 +79,14 @@ def measure(
     if finite_only:
         x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
     if signed:
-        tl.atomic_max(ends + 2 * run, tl.max(largest(tl.where(x < 0, x, 0.0))), sem="relaxed")
+        tl.atomic_max(extremes + 2 * run, tl.max(largest(tl.where(x < 0, x, 0.0))), sem="relaxed")
         x = tl.where(x < 0, 0.0, x)
-    tl.atomic_max(ends + 2 * run + 1, tl.max(largest(x)), sem="relaxed")
+    tl.atomic_max(extremes + 2 * run + 1, tl.max(largest(x)), sem="relaxed")
 
 
 @triton.jit
-def _in_tiles(band: tl.tensor, m: tl.tensor, k: tl.tensor, across: tl.tensor) -> tl.tensor:
-    """The place of a swizzled scale."""
+def _swizzled_index(band: tl.tensor, m: tl.tensor, k: tl.tensor, across: tl.tensor) -> tl.tensor:
+    """Returns the index of the swizzled scale at row `m` and column `k`. A band is 128 rows."""
     return (band * ((across + 3) // 4) + k // 4) * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4
 
 
@@ -91,48 +99,59 @@ def _locate(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Each piece's first row and column, the rows left below it, and the place of its scale."""
+    """Returns each piece's first row and column, the rows from there on, and its scale's index."""
     piece = (tl.program_id(0) * config.pieces + tl.arange(0, config.pieces))[:, None]
     across, down = (columns - 1) // config.width + 1, (rows - 1) // config.height + 1
     if config.flat:  # As if the tensor had one block in each row.
-        row, column, cell = piece.to(tl.int64), tl.zeros_like(piece), piece
-        left = (piece < batch * rows * across).to(tl.int32)
+        row, column, scale_index = piece.to(tl.int64), tl.zeros_like(piece), piece
+        rows_left = (piece < batch * rows * across).to(tl.int32)
         if config.swizzled:  # The matrices are whole bands of tiles, or there is only one.
             m = piece.to(tl.uint32) // across.to(tl.uint32)
-            cell = _in_tiles(m // 128, m, piece.to(tl.uint32) - m * across.to(tl.uint32), across)
+            scale_index = _swizzled_index(
+                m // 128, m, piece.to(tl.uint32) - m * across.to(tl.uint32), across
+            )
     else:
         entry, row = piece // across // down, piece // across % down * config.height
-        column = (
-            piece % across + (columns - columns)
-        ) * config.width  # As wide a type as `columns`.
+        # Adding this zero gives `column` as many bits as `columns` has.
+        column = (piece % across + (columns - columns)) * config.width
         grid_rows, grid_columns = (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1
         m, k = row // block_rows, column // block_columns
         if config.swizzled:
-            cell = _in_tiles(
+            scale_index = _swizzled_index(
                 entry.to(tl.int64) * ((grid_rows + 127) // 128) + m // 128, m, k, grid_columns
             )
         else:
-            cell = (entry.to(tl.int64) * grid_rows + m) * grid_columns + k
-        row, left = entry.to(tl.int64) * rows + row, tl.where(entry < batch, rows - row, 0)
-    return row, column, left, cell
+            scale_index = (entry.to(tl.int64) * grid_rows + m) * grid_columns + k
+        row, rows_left = entry.to(tl.int64) * rows + row, tl.where(entry < batch, rows - row, 0)
+    return row, column, rows_left, scale_index
 
 
 @triton.jit
-def _spread(
-    row: tl.tensor, column: tl.tensor, left: tl.tensor, columns: tl.tensor, stride: tl.tensor,
-    step: tl.constexpr, unit: tl.constexpr, config: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The offset and mask of every `step`-th value of each piece, where those take `unit` items."""
+def _offsets_and_mask(
+    row: tl.tensor,
+    column: tl.tensor,
+    rows_left: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    step: tl.constexpr,
+    unit: tl.constexpr,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns offsets and a mask for each group of `step` values, which takes `unit` elements."""
     index = tl.arange(0, config.size // step)[None, :]
     if config.flat:
-        offsets, mask = (row * (config.width // step) + index) * unit, (left > 0) & (index >= 0)
+        offsets, mask = (
+            (row * (config.width // step) + index) * unit,
+            (rows_left > 0) & (index >= 0),
+        )
     else:
         down, along = index // (config.span // step), index % (config.span // step)
         ahead = (tl.minimum(columns - column, config.width).to(tl.int32) + step - 1) // step
         if config.whole_vectors:
-            # This tells the compiler so. `tl.multiple_of` crashes it where a program has one piece.
+            # This shows the compiler that `ahead` is whole vectors. `tl.multiple_of` would
+            # crash it where a program has one piece.
             ahead = ahead // (16 // step) * (16 // step)
-        mask = (down < tl.minimum(left, config.height)) & (along < ahead)
+        mask = (down < tl.minimum(rows_left, config.height)) & (along < ahead)
         offsets = (row + down) * stride + (column // step + along) * unit
     return offsets, mask
 
@@ -141,40 +160,42 @@ def _spread(
 def _stored_scale(
     scales: tl.tensor,
     zero_points: tl.tensor,
-    cell: tl.tensor,
+    scale_index: tl.tensor,
     live: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     elements: tl.constexpr = config.element
-    scaling: tl.constexpr = config.scale
+    scale_codec: tl.constexpr = config.scale
     if config.scale is None:
-        scale = tl.load(scales + cell, live, other=1.0)
+        scale = tl.load(scales + scale_index, live, other=1.0)
     else:
-        scale = decode(tl.load(scales + cell, live, other=1).to(tl.int32), scaling)
+        scale = decode(tl.load(scales + scale_index, live, other=1).to(tl.int32), scale_codec)
     zero_point = tl.zeros_like(scale)
     if zero_points is not None:
-        zero_point = decode(tl.load(zero_points + cell, live, other=0).to(tl.int32), elements)
+        zero_point = decode(
+            tl.load(zero_points + scale_index, live, other=0).to(tl.int32), elements
+        )
     return scale, zero_point
 
 
 @triton.jit
 def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
-    """Rounded correctly, which Triton's own operator is not."""
+    """Divides with correct rounding, which Triton's own operator does not."""
     return tl.math.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * by)
 
 
 @triton.jit
 def _divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
-    """`_divide` for many values with one divisor, wherever the quotient could decide a code.
+    """Divides many values by one scale. Equals `_divide` wherever that could decide a code.
 
     A product with the rounded reciprocal and one step of refinement is the rounded quotient
-    (Brisebarre, Muller and Raina, 2004), unless something underflows. `lift` sees to that.
+    (Brisebarre, Muller and Raina, 2004), unless something underflows. `lift` prevents that.
     """
     lift = tl.where(
         tl.abs(scale) < 2.0**-50, 2.0**80, tl.where(tl.abs(scale) > 2.0**60, 2.0**-60, 1.0)
     )
     x, scale = x * lift, scale * lift
-    if may_overflow:  # 2^20 is past every narrow format.
+    if may_overflow:  # 2^20 is past every low-precision format.
         bound = tl.abs(scale) * 2.0**20
         x = tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
     inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
@@ -183,7 +204,7 @@ def _divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> 
 
 
 @triton.jit
-def _positive(scale: tl.tensor) -> tl.tensor:
+def _at_least_subnormal(scale: tl.tensor) -> tl.tensor:
     return as_float(tl.maximum(magnitude(scale), 1))
 
 
@@ -195,78 +216,78 @@ def _scale_down(x: tl.tensor, scale: tl.tensor, outer_scale: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _wide_scale(
+def _float32_scale(
     below: tl.tensor, above: tl.tensor, affine: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
-    top = tl.maximum(below, above)
+    amax_bits = tl.maximum(below, above)
     if affine:
         steps: tl.constexpr = config.element.high - config.element.low - config.spare
         low, high = as_float(below), as_float(above)
         span = high + low
-        halves = _divide(high, steps) + _divide(low, steps)
-        scale = tl.where(magnitude(span) == INFINITY, halves, _divide(span, steps))
+        divided_first = _divide(high, steps) + _divide(low, steps)
+        scale = tl.where(magnitude(span) == INFINITY, divided_first, _divide(span, steps))
     else:
-        scale = _divide(as_float(top), config.element.high)
-    scale = tl.where(top == 0, 1.0, _positive(scale))
-    return tl.where(top >= INFINITY, as_float(tl.full((), NAN, tl.int32)), scale)
+        scale = _divide(as_float(amax_bits), config.element.high)
+    scale = tl.where(amax_bits == 0, 1.0, _at_least_subnormal(scale))
+    return tl.where(amax_bits >= INFINITY, as_float(tl.full((), NAN, tl.int32)), scale)
 
 
 @triton.jit
-def _error(
+def _squared_error(
     x: tl.tensor, code: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     elements: tl.constexpr = config.element
-    scaling: tl.constexpr = config.scale
-    scale = decode(code, scaling)
+    scale_codec: tl.constexpr = config.scale
+    scale = decode(code, scale_codec)
     nearest = decode(
         encode(_scale_down(x, scale, outer_scale), tl.zeros_like(x), elements), elements
     )
-    back = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * outer_scale), LARGEST)
-    difference = (as_float(back) - as_float(magnitude(x))).to(tl.float64)
+    restored = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * outer_scale), LARGEST)
+    difference = (as_float(restored) - as_float(magnitude(x))).to(tl.float64)
     return tl.sum(difference * difference, 1, keep_dims=True)
 
 
 @triton.jit
-def _narrow_scale(
-    x: tl.tensor, top: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+def _scale_code(
+    x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    scaling: tl.constexpr = config.scale
-    ratio = _divide(as_float(top), config.element.high)
+    scale_codec: tl.constexpr = config.scale
+    ratio = _divide(as_float(amax_bits), config.element.high)
     if config.scale.has_zero:
         wanted = _divide(ratio, outer_scale)
-        code = tl.maximum(encode(wanted, ratio, scaling), 1)
+        code = tl.maximum(encode(wanted, ratio, scale_codec), 1)
         if config.rule == "up":
-            code = tl.minimum(code + (decode(code, scaling) < wanted), config.scale.max_code)
-        code = tl.where(top == 0, 1 << (23 - config.scale.shift), code)
+            code = tl.minimum(code + (decode(code, scale_codec) < wanted), config.scale.max_code)
+        code = tl.where(amax_bits == 0, 1 << (23 - config.scale.shift), code)
     elif config.rule == "floor" or config.rule == "even":
         half: tl.constexpr = (config.rule == "even") * (1 << (config.element.shift - 1))
-        exponent = ((tl.minimum(top, INFINITY) + half) >> 23) - config.element.top_exponent
+        exponent = ((tl.minimum(amax_bits, INFINITY) + half) >> 23) - config.element.top_exponent
         code = tl.minimum(tl.maximum(exponent, 0), config.scale.max_code)
     else:
-        code = encode(ratio, ratio, scaling)
+        code = encode(ratio, ratio, scale_codec)
     if config.rule == "search":
         first: tl.constexpr = -1 - config.scale.has_zero
         stop: tl.constexpr = 7 * config.scale.has_zero
-        usual, least = code, _error(x, code, outer_scale, config)
+        usual, least = code, _squared_error(x, code, outer_scale, config)
         for step in tl.static_range(first, stop):
             if step != 0:
                 tried = tl.minimum(
                     tl.maximum(usual + step, 0 + config.scale.has_zero), config.scale.max_code
                 )
-                error = _error(x, tried, outer_scale, config)
+                error = _squared_error(x, tried, outer_scale, config)
                 better = error < least * (1 - 2.0**-16)
                 code, least = tl.where(better, tried, code), tl.where(better, error, least)
-    return tl.where(top >= INFINITY, config.scale.nan_code, code)
+    return tl.where(amax_bits >= INFINITY, config.scale.nan_code, code)
 
 
 @triton.jit
-def _in_runs(
+def _load_in_runs(
     values: tl.tensor, program: tl.tensor, count: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """A flat tile with a run of values in each thread, so that fewer threads find each scale."""
+    """Loads a flat tile with a run of values in each thread, so fewer threads find each scale."""
     run: tl.constexpr = 32 if config.size >= 32 else 16
     first = tl.arange(0, config.pieces * config.size // run)[:, None] * run
-    at = (
+    pointers = (
         values
         + program.to(tl.int64) * (config.pieces * config.size)
         + (first + tl.arange(0, 8)[None, :])
@@ -274,12 +295,14 @@ def _in_runs(
     mask = first // config.size < count - program * config.pieces
     if run == 32:
         x = tl.join(
-            tl.join(load_wide(at, mask, None), load_wide(at + 16, mask, None)),
-            tl.join(load_wide(at + 8, mask, None), load_wide(at + 24, mask, None)),
+            tl.join(load_wide(pointers, mask, None), load_wide(pointers + 16, mask, None)),
+            tl.join(load_wide(pointers + 8, mask, None), load_wide(pointers + 24, mask, None)),
         )
         x = tl.permute(x, (0, 2, 3, 1))
     else:
-        x = tl.permute(tl.join(load_wide(at, mask, None), load_wide(at + 8, mask, None)), (0, 2, 1))
+        x = tl.permute(
+            tl.join(load_wide(pointers, mask, None), load_wide(pointers + 8, mask, None)), (0, 2, 1)
+        )
     return tl.reshape(x, (config.pieces, config.size))
 
 
@@ -287,7 +310,7 @@ def _in_runs(
 def _packed(
     x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """The codes of scaled values, a pack in each word."""
+    """Returns the codes of scaled values, a pack in each word."""
     elements: tl.constexpr = config.element
     convert: tl.constexpr = config.convert
     if not config.flat and config.pack > 1:  # Padding is zeros.
@@ -309,97 +332,130 @@ def _packed(
 
 @triton.jit(do_not_specialize=["batch", "rows"])
 def quantize(
-    values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
-    global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
-    columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
+    values: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scale: tl.tensor,
+    seed: tl.tensor,
+    extremes: tl.tensor,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_bytes: tl.tensor,
+    block_rows: tl.tensor,
+    block_columns: tl.tensor,
     config: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     elements: tl.constexpr = config.element
-    scaling: tl.constexpr = config.scale
-    row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, config)
-    offsets, mask = _spread(row, column, left, columns, columns, 1, 1, config)
+    scale_codec: tl.constexpr = config.scale
+    row, column, rows_left, scale_index = _locate(
+        batch, rows, columns, block_rows, block_columns, config
+    )
+    offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)
     if config.in_runs:
-        x = _in_runs(values, tl.program_id(0), batch * rows * (columns // config.width), config)
+        x = _load_in_runs(
+            values, tl.program_id(0), batch * rows * (columns // config.width), config
+        )
     else:
         x = load_wide(values + offsets, mask)
-    zero_point = tl.zeros(cell.shape, tl.float32)
+    zero_point = tl.zeros(scale_index.shape, tl.float32)
     if config.rule == "none":
         if seed is not None:
             x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
     else:
         outer_scale = tl.full((), 1.0, tl.float32)
         if config.find_global:
-            most = tl.load(ends + 1)
-            outer_scale = tl.where(most == 0, 1.0, _positive(_divide(as_float(most), config.reach)))
+            amax_bits = tl.load(extremes + 1)
+            outer_scale = tl.where(
+                amax_bits == 0, 1.0, _at_least_subnormal(_divide(as_float(amax_bits), config.reach))
+            )
             tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
         elif global_scale is not None:
             outer_scale = tl.load(global_scale)
         if config.rule == "given":
-            scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, config)
+            scale, zero_point = _stored_scale(
+                scales, zero_points, scale_index, rows_left > 0, config
+            )
         else:
-            writes, below = left > 0, tl.zeros(cell.shape, tl.int32)
+            writes, below = rows_left > 0, tl.zeros(scale_index.shape, tl.int32)
             if config.measured:
                 writes &= (row % block_rows == 0) & (column == 0)
                 below, above = (
-                    tl.load(ends + 2 * cell, left > 0),
-                    tl.load(ends + 2 * cell + 1, left > 0),
+                    tl.load(extremes + 2 * scale_index, rows_left > 0),
+                    tl.load(extremes + 2 * scale_index + 1, rows_left > 0),
                 )
             elif zero_points is not None:
                 below, above = largest(tl.where(x < 0, x, 0.0)), largest(tl.where(x < 0, 0.0, x))
             else:
                 above = largest(x)
             if config.scale is None:
-                scale = _wide_scale(below, above, zero_points is not None, config)
-                tl.store(scales + cell, scale, writes)
+                scale = _float32_scale(below, above, zero_points is not None, config)
+                tl.store(scales + scale_index, scale, writes)
             else:
-                code = _narrow_scale(x, tl.maximum(below, above), outer_scale, config)
-                tl.store(scales + cell, code.to(tl.uint8), writes)
-                scale = decode(code, scaling)
+                code = _scale_code(x, tl.maximum(below, above), outer_scale, config)
+                tl.store(scales + scale_index, code.to(tl.uint8), writes)
+                scale = decode(code, scale_codec)
             if zero_points is not None:
-                zero = encode(
+                zero_code = encode(
                     _divide(as_float(below), scale) + 0.5 * config.spare,
                     zero_point + config.element.low,
                     elements,
                 )
-                tl.store(zero_points + cell, zero.to(tl.uint8), writes)
-                zero_point = decode(zero, elements)
+                tl.store(zero_points + scale_index, zero_code.to(tl.uint8), writes)
+                zero_point = decode(zero_code, elements)
         if config.scale is None:
             x = _divide_many(x, scale, config.rule == "given")
-        elif not config.scale.has_zero and config.rule != "given":  # The inverse of a power of two.
-            x *= decode(254 - tl.minimum(code, 254), scaling)
+        elif not config.scale.has_zero and config.rule != "given":
+            # The reciprocal of a power of two is another one.
+            x *= decode(254 - tl.minimum(code, 254), scale_codec)
         elif global_scale is None:
             x *= _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
         else:
             x = _scale_down(x, scale, outer_scale)
         if seed is not None:
             x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
-        spoiled = magnitude(scale * outer_scale) > INFINITY
+        has_nan_scale = magnitude(scale * outer_scale) > INFINITY
         if config.pack_bytes > 1:
-            x, zero_point = tl.where(spoiled, 0.0, x), tl.where(spoiled, 0.0, zero_point)
+            x, zero_point = (
+                tl.where(has_nan_scale, 0.0, x),
+                tl.where(has_nan_scale, 0.0, zero_point),
+            )
     codes = _packed(x, zero_point, mask, config)
-    offsets, mask = _spread(
-        row, column, left, columns, row_bytes, config.pack, config.pack_bytes, config
+    offsets, mask = _offsets_and_mask(
+        row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
     )
-    if (
-        config.rule != "none" and config.pack_bytes == 1
-    ):  # A second store costs less than a choice for each value.
-        tl.store(data + offsets, 0, mask & spoiled)
-        mask &= ~spoiled
+    if config.rule != "none" and config.pack_bytes == 1:
+        # Codes under a NaN scale are zeros. A second store costs less than a choice for each value.
+        tl.store(data + offsets, 0, mask & has_nan_scale)
+        mask &= ~has_nan_scale
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         tl.store(data + offsets + byte, (codes >> (8 * byte)).to(tl.uint8), mask)
 
 
 @triton.jit(do_not_specialize=["batch", "rows"])
 def dequantize(
-    values: tl.tensor, data: tl.tensor, scales: tl.tensor, zero_points: tl.tensor,
-    global_scale: tl.tensor, seed: tl.tensor, ends: tl.tensor, batch: tl.tensor, rows: tl.tensor,
-    columns: tl.tensor, row_bytes: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor,
+    values: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    global_scale: tl.tensor,
+    seed: tl.tensor,
+    extremes: tl.tensor,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_bytes: tl.tensor,
+    block_rows: tl.tensor,
+    block_columns: tl.tensor,
     config: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     elements: tl.constexpr = config.element
-    row, column, left, cell = _locate(batch, rows, columns, block_rows, block_columns, config)
-    offsets, mask = _spread(
-        row, column, left, columns, row_bytes, config.pack, config.pack_bytes, config
+    row, column, rows_left, scale_index = _locate(
+        batch, rows, columns, block_rows, block_columns, config
+    )
+    offsets, mask = _offsets_and_mask(
+        row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
     )
     words = tl.zeros(offsets.shape, tl.int64 if config.pack_bytes > 3 else tl.int32)
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
@@ -410,7 +466,7 @@ def dequantize(
     )
     x = decode(codes, elements) if config.rule == "none" else decode_quickly(codes, elements)
     if config.rule != "none":
-        scale, zero_point = _stored_scale(scales, zero_points, cell, left > 0, config)
+        scale, zero_point = _stored_scale(scales, zero_points, scale_index, rows_left > 0, config)
         product = (x - zero_point) * scale
         if global_scale is not None:
             product *= tl.load(global_scale)
@@ -422,5 +478,5 @@ def dequantize(
             if config.element.infinity_code < 0
             else tl.where(magnitude(x) < INFINITY, within, product)
         )
-    offsets, mask = _spread(row, column, left, columns, columns, 1, 1, config)
+    offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)
     store_wide(values + offsets, x, mask)

@@ -21,7 +21,7 @@ from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, inverse
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, check_tensor, format_of, inverse
 from dtype_bridge.tensors.views.shapes import extents_of
 
 _DAMPING = 0.01, 0.1, 1.0  # Of the mean diagonal. Each is tried until the Hessian factorizes.
@@ -47,7 +47,7 @@ class _Scales(NamedTuple):
 
 
 def _nearest(x: Tensor, scales: _Scales, element: Format) -> Tensor:
-    """The values that `x` decodes to, without the trip through codes."""
+    """Returns the values that `x` decodes to, without the trip through codes."""
     x = x / scales.step
     if element.kind == "int":
         x = x.round_().add_(scales.zero).clamp_(element.min, element.max).sub_(scales.zero)
@@ -58,21 +58,30 @@ def _nearest(x: Tensor, scales: _Scales, element: Format) -> Tensor:
     return x.div_(spacing).round_().mul_(spacing).mul_(scales.step)
 
 
-def _candidates(low: Tensor, high: Tensor, scheme: Scheme, level: Tensor) -> _Scales:
+def _candidates(low: Tensor, high: Tensor, scheme: Scheme, global_scale: Tensor) -> _Scales:
     element, record = format_of(scheme.element), format_of(scheme.scale)
     if record.name == "float32":
         shares = low.new_tensor(_SHARES)[:, None]
         step, zero = wide_scale(low * shares, high * shares, element, scheme.zero_point, "nearest")
-        return _Scales(step, step, codec.decode(zero, element) * scheme.zero_point)
-    usual = codec.encode(torch.maximum(-low, high) / element.max / level, record)
+        zero = codec.decode(zero, element) if scheme.zero_point else torch.zeros_like(step)
+        return _Scales(step=step, stored=step, zero=zero)
+    usual = codec.encode(torch.maximum(-low, high) / element.max / global_scale, record)
     steps = usual.new_tensor(_STEPS if record.has_zero else _POWERS, dtype=torch.int32)[:, None]
     codes = (usual + steps).clamp(1, codec.max_code(record)).to(torch.uint8)
-    step = (codec.decode(codes, record) * level).clamp(min=torch.finfo().tiny)
+    step = (codec.decode(codes, record) * global_scale).clamp(min=torch.finfo().tiny)
     return _Scales(step, codes, torch.zeros_like(step))
 
 
+def _normalized(hessian: Tensor, device: torch.device) -> Tensor:
+    """Returns the Hessian in float32, scaled so that its largest magnitude is 1."""
+    dtype = torch.float64 if hessian.dtype == torch.float64 else torch.float32
+    hessian = hessian.to(device, dtype)
+    largest = hessian.abs().amax().clamp(min=torch.finfo().tiny)
+    return (hessian / largest).float()
+
+
 def _damped(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """The damped Hessian, and the upper triangular U whose U^T U is its inverse."""
+    """Returns the damped Hessian, and the upper triangular U whose U^T U is its inverse."""
     identity = torch.eye(len(hessian), dtype=hessian.dtype, device=hessian.device)
     mean = hessian.diagonal().mean()
     if not hessian.any():  # No input was seen, so every column counts the same.
@@ -86,7 +95,7 @@ def _damped(hessian: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _round_panel(w: Tensor, upper: Tensor, scales: _Scales, element: Format) -> Tensor:
-    """Rounds w [columns, candidates, rows] in place, and gives each column's weighted error."""
+    """Rounds w [columns, candidates, rows] in place, and returns each column's weighted error."""
     errors = torch.empty_like(w)
     flat, flat_errors = w.flatten(1), errors.flatten(1)
     for column in range(len(w)):
@@ -98,26 +107,34 @@ def _round_panel(w: Tensor, upper: Tensor, scales: _Scales, element: Format) -> 
     return errors
 
 
-def _over_blocks(values: Tensor, owners: Tensor | None, how: str) -> Tensor:
+def _reduce_over_blocks(values: Tensor, row_blocks: Tensor | None, reduction: str) -> Tensor:
     """Gives each row the sum or the extreme of all the rows that share its scale."""
-    if owners is None:
+    if row_blocks is None:
         return values
-    index = owners.expand(values.shape)
-    totals = torch.zeros_like(values).scatter_reduce_(-1, index, values, how, include_self=False)
+    index = row_blocks.expand(values.shape)
+    totals = torch.zeros_like(values).scatter_reduce_(
+        -1, index, values, reduction, include_self=False
+    )
     return totals.gather(-1, index)
 
 
 class _Rounder:
-    """Rounds one matrix [columns, rows] in place. Its columns are in the order of their turns."""
+    """Rounds one matrix [columns, rows] in place. Its columns are in the order of rounding."""
 
     def __init__(
-        self, w: Tensor, hessian: Tensor, scheme: Scheme, level: Tensor, owners: Tensor | None
+        self,
+        w: Tensor,
+        hessian: Tensor,
+        scheme: Scheme,
+        global_scale: Tensor,
+        row_blocks: Tensor | None,
     ) -> None:
-        self.w, self.wide = w, w.clone()
+        self.w = w
+        self.original = w.clone()
         self.hessian, self.upper = _damped(hessian)
         self.scales: list[_Scales] = []  # Of each column that has been rounded.
         self.scheme, self.element = scheme, format_of(scheme.element)
-        self.level, self.owners = level, owners
+        self.global_scale, self.row_blocks = global_scale, row_blocks
         self.errors = torch.empty_like(w)
         self.reached = 0  # The columns before `reached` have every error so far.
 
@@ -129,13 +146,13 @@ class _Rounder:
             self.reached = ahead.stop
 
     def _best(self, losses: Tensor) -> Tensor:
-        return _over_blocks(losses, self.owners, "sum").nan_to_num(math.inf).argmin(0)
+        return _reduce_over_blocks(losses, self.row_blocks, "sum").nan_to_num(math.inf).argmin(0)
 
     def _scales(self, start: int, end: int) -> _Scales:
         block = self.w[start:end]
-        low = _over_blocks(block.amin(0).clamp(max=0), self.owners, "amin")
-        high = _over_blocks(block.amax(0).clamp(min=0), self.owners, "amax")
-        scales = _candidates(low, high, self.scheme, self.level)
+        low = _reduce_over_blocks(block.amin(0).clamp(max=0), self.row_blocks, "amin")
+        high = _reduce_over_blocks(block.amax(0).clamp(min=0), self.row_blocks, "amax")
+        scales = _candidates(low, high, self.scheme, self.global_scale)
         if end - start <= _TRIED_IN_FULL:
             return scales
         weights = self.upper.diagonal()[start:end].pow(-2)
@@ -146,7 +163,7 @@ class _Rounder:
         return scales.picked(self._best(torch.stack(losses)))
 
     def block(self, start: int, end: int, fixed: _Scales | None) -> _Scales:
-        """Rounds the columns that share a scale, and gives the scale that each row took."""
+        """Rounds the columns that share a scale, and returns the scale that each row took."""
         self._reach(start, end)
         scales = fixed or self._scales(start, end)
         for first in range(start, end, _TRIED_IN_FULL):
@@ -155,8 +172,10 @@ class _Rounder:
             errors = _round_panel(trials, self.upper[panel, panel], scales, self.element)
             best = self._best(errors.square().sum(0))
             index = best.expand(len(trials), 1, -1)
-            self.w[panel], self.errors[panel] = (t.gather(1, index)[:, 0] for t in (trials, errors))
-            scales, ahead = scales.picked(best), slice(panel.stop, self.reached)
+            self.w[panel] = trials.gather(1, index)[:, 0]
+            self.errors[panel] = errors.gather(1, index)[:, 0]
+            scales = scales.picked(best)
+            ahead = slice(panel.stop, self.reached)
             self.w[ahead].addmm_(self.upper[panel, ahead].mT, self.errors[panel], alpha=-1)
         self.scales += [scales] * (end - start)
         return scales
@@ -164,7 +183,8 @@ class _Rounder:
     def refine(self) -> None:
         """Moves each value in turn to the code that is best given all the others."""
         w, diagonal = self.w, self.hessian.diagonal()[:, None]
-        coupling, errors = self.hessian / diagonal, torch.sub(w, self.wide, out=self.errors)
+        coupling = self.hessian / diagonal
+        errors = torch.sub(w, self.original, out=self.errors)
         for first in range(0, len(w), _PANEL):
             panel = slice(first, first + _PANEL)
             targets = torch.addmm(w[panel], coupling[panel], errors, alpha=-1)
@@ -180,18 +200,17 @@ class _Rounder:
 
 
 def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
-    """The axes that the inputs run along: the quantized one, or all but those of the outputs."""
-    axes, size = axes_of(q.axis), hessian.shape[-1] if hessian.dim() in (2, 3) else None
+    """Returns the input axes: the quantized one, or all but those of the outputs."""
+    axes = axes_of(q.axis)
+    size = hessian.shape[-1] if hessian.dim() in (2, 3) else None
     # A transposed convolution's weight is [inputs, outputs, taps...], and a row of it has a gap.
     last = 0 if axes[:2] == (0, 2) else axes[-1]
     options = [[last], list(range(q.batch_dims + 1, q.ndim))]
     matching = [axes for axes in options if axes and math.prod(q.shape[n] for n in axes) == size]
-    stacked = hessian.dim() == 3 and bool(matching)
-    if (
-        not matching
-        or hessian.shape[-2] != size
-        or (stacked and (0 in matching[0] or not len(hessian) or q.shape[0] % len(hessian)))
-    ):
+    fits = bool(matching) and hessian.shape[-2] == size
+    if fits and hessian.dim() == 3:  # Each Hessian serves an equal part of axis 0.
+        fits = 0 not in matching[0] and len(hessian) > 0 and q.shape[0] % len(hessian) == 0
+    if not fits:
         raise ArgumentError(
             f"For a weight of shape {tuple(q.shape)}, hessian is X^T X, of shape "
             f"{(q.shape[last],) * 2}, or one of those for each expert, not {tuple(hessian.shape)}."
@@ -199,10 +218,11 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
     return matching[0]
 
 
-def _cells(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
-    """For each index of these axes, how far it moves a value's scale in the flat grid."""
-    extents, steps = extents_of(q), torch.zeros((), dtype=torch.int64, device="cpu")
-    counts = [1 if e == -1 else -(-n // e) for n, e in zip(q.shape, extents, strict=True)]
+def _scale_offsets(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
+    """Returns, for each index over these axes, the offset of its scale in the flat grid."""
+    extents = extents_of(q)
+    steps = torch.zeros((), dtype=torch.int64, device="cpu")
+    counts = [1 if e == -1 else ceil_div(n, e) for n, e in zip(q.shape, extents, strict=True)]
     for axis in axes:
         size, extent = q.shape[axis], extents[axis]
         along = torch.arange(size, device="cpu") // (size if extent == -1 else extent)
@@ -210,55 +230,66 @@ def _cells(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
     return steps.reshape(-1)
 
 
-def _turns(cells: Tensor, diagonal: Tensor) -> tuple[Tensor, list[int], list[int]]:
-    """The order of the columns, and the cell and the size of each block in that order."""
+def _column_order(cells: Tensor, diagonal: Tensor) -> tuple[Tensor, list[int], list[int]]:
+    """Returns the order of the columns, and each block's scale offset and size in that order."""
     blocks = torch.unique(cells, return_inverse=True)[1]
     order = diagonal.argsort(descending=True, stable=True)
     order = order[blocks[order].argsort(stable=True)]
-    peaks = _over_blocks(diagonal, blocks, "amax")
+    peaks = _reduce_over_blocks(diagonal, blocks, "amax")
     order = order[peaks[order].argsort(descending=True, stable=True)]
     block_cells, sizes = cells[order].unique_consecutive(return_counts=True)
     return order, block_cells.tolist(), sizes.tolist()
 
 
-def _scales_of(q: QuantizedTensor, cells: Tensor, level: Tensor) -> _Scales:
-    record, stored = format_of(q.scheme.scale), as_bytes(q.scale).reshape(-1)[cells][None]
-    step = stored if record.name == "float32" else codec.decode(stored, record) * level
+def _scales_of(q: QuantizedTensor, cells: Tensor, global_scale: Tensor) -> _Scales:
+    record = format_of(q.scheme.scale)
+    stored = as_bytes(q.scale).reshape(-1)[cells][None]
+    step = stored if record.name == "float32" else codec.decode(stored, record) * global_scale
     if q.zero_point is None:
         return _Scales(step, stored, torch.zeros_like(step))
     zero = as_bytes(q.zero_point).reshape(-1)[cells][None]
     return _Scales(step, stored, codec.decode(zero, format_of(q.scheme.element)))
 
 
-def _compensated(x: Tensor, hessian: Tensor, q: QuantizedTensor, keep: bool) -> QuantizedTensor:
-    """`q` is the usual result, whose global scale stays. With `keep`, all its scales do."""
+def _compensated(
+    x: Tensor, hessian: Tensor, q: QuantizedTensor, keep_scales: bool
+) -> QuantizedTensor:
+    """Runs GPTQ from `q`, the usual result. Its global scale stays, or with `keep_scales` all."""
     columns = _column_axes(q, hessian)
     rows = [axis for axis in range(q.ndim) if axis not in columns]
-    hessians, arranged = hessian.reshape(-1, *hessian.shape[-2:]), x.permute(*rows, *columns)
+    hessians = hessian.reshape(-1, *hessian.shape[-2:])
+    arranged = x.permute(*rows, *columns)
     matrices = arranged.reshape(len(hessians), -1, hessians.shape[-1]).clone()
-    row_cells, column_cells = _cells(q, rows).view(len(hessians), -1), _cells(q, columns)
-    level = x.new_ones(()) if q.global_scale is None else q.global_scale
-    levels = level.reshape(*level.shape, *[1] * (len(rows) - level.dim()))
-    levels = levels.expand(arranged.shape[: len(rows)]).reshape(row_cells.shape)
+    # A cell is a place in the flat grid of scales: a row's offset plus a column's.
+    row_cells = _scale_offsets(q, rows).view(len(hessians), -1)
+    column_cells = _scale_offsets(q, columns)
+    global_scale = x.new_ones(()) if q.global_scale is None else q.global_scale
+    global_scales = global_scale.reshape(
+        *global_scale.shape, *[1] * (len(rows) - global_scale.dim())
+    )
+    global_scales = global_scales.expand(arranged.shape[: len(rows)]).reshape(row_cells.shape)
     # The groups of a convolution are rounded one by one, and cannot each choose a common scale.
-    keep |= len(row_cells.unique()) < sum(len(cells.unique()) for cells in row_cells)
+    keep_scales |= len(row_cells.unique()) < sum(len(cells.unique()) for cells in row_cells)
     stored = as_bytes(q.scale).clone(memory_format=torch.contiguous_format)
     zero = torch.zeros_like(stored, dtype=torch.float32)
-    for matrix, h, cells, level in zip(matrices, hessians, row_cells, levels, strict=True):
-        h = h.to(x.device, torch.float64 if h.dtype == torch.float64 else torch.float32)
-        h = (h / h.abs().amax().clamp(min=torch.finfo().tiny)).float()
-        order, blocks, sizes = _turns(column_cells, h.diagonal().cpu())
-        distinct, owners = torch.unique(cells, return_inverse=True)
-        order, cells, owners = (t.to(x.device) for t in (order, cells, owners))
-        shared = owners if len(distinct) < len(cells) else None
-        rounder, start = _Rounder(matrix.mT[order], h[order][:, order], q.scheme, level, shared), 0
+    for matrix, matrix_hessian, cells, global_scale in zip(
+        matrices, hessians, row_cells, global_scales, strict=True
+    ):
+        matrix_hessian = _normalized(matrix_hessian, x.device)
+        order, blocks, sizes = _column_order(column_cells, matrix_hessian.diagonal().cpu())
+        distinct, row_blocks = torch.unique(cells, return_inverse=True)
+        order, cells, row_blocks = (t.to(x.device) for t in (order, cells, row_blocks))
+        shared = row_blocks if len(distinct) < len(cells) else None
+        rounder = _Rounder(
+            matrix.mT[order], matrix_hessian[order][:, order], q.scheme, global_scale, shared
+        )
+        start = 0
         for block, size in zip(blocks, sizes, strict=True):
-            fixed = _scales_of(q, cells + block, level) if keep else None
-            scales, start = rounder.block(start, start + size, fixed), start + size
-            stored.view(-1)[cells + block], zero.view(-1)[cells + block] = (
-                scales.stored[0],
-                scales.zero[0],
-            )
+            fixed = _scales_of(q, cells + block, global_scale) if keep_scales else None
+            scales = rounder.block(start, start + size, fixed)
+            stored.view(-1)[cells + block] = scales.stored[0]
+            zero.view(-1)[cells + block] = scales.zero[0]
+            start += size
         for _ in range(_SWEEPS):
             rounder.refine()
         matrix[:, order] = rounder.w.mT
@@ -276,6 +307,7 @@ def quantize_with_gptq(
     batch_dims: int,
     options: ScaleOptions,
 ) -> QuantizedTensor:
+    """Quantizes a weight so that its layer's output changes least. `hessian` is X^T X."""
     check_tensor(hessian, "hessian")
     if options.is_stochastic:
         raise ArgumentError("hessian= chooses each code, so the rounding cannot be stochastic too.")
@@ -292,11 +324,11 @@ def quantize_with_gptq(
         raise ArgumentError("x holds NaN or infinity, which hessian= would spread along its row.")
     q = usual
     if q.global_scale is not None and not options.fixes_scales:
-        roomy = ScaleOptions(global_scale=q.global_scale * HEADROOM)
-        q = scaled_and_rounded(QuantizedTensor, values, scheme, axis, batch_dims, roomy)
-    keep = options.scale is not None and (
-        not scheme.global_scale or options.global_scale is not None
-    )
+        with_headroom = ScaleOptions(global_scale=q.global_scale * HEADROOM)
+        q = scaled_and_rounded(QuantizedTensor, values, scheme, axis, batch_dims, with_headroom)
+    # Without global_scale=, a two-level scheme takes scale= as its global scale.
+    scale_is_global = scheme.global_scale and options.global_scale is None
+    keep_scales = options.scale is not None and not scale_is_global
     with torch.autocast(x.device.type, enabled=False):
-        result = _compensated(values, hessian, q, keep)
+        result = _compensated(values, hessian, q, keep_scales)
     return result._with(dtype=usual.dtype, _links=usual._links)

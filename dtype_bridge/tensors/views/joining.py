@@ -15,12 +15,13 @@ from dtype_bridge.tensors.views.slicing import normalize_dim, unsqueezed
 
 
 def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None:
-    """Reading the values waits for the device, so scales that are one tensor are not compared."""
+    """Raises unless the values are equal. That syncs, so `first` is not compared with itself."""
     for other in others:
         if other is first or first.is_meta:
             continue
         ours, theirs = as_bytes(first), as_bytes(other)
-        same = ((ours == theirs) | ((ours != ours) & (theirs != theirs))).all()
+        both_nan = (ours != ours) & (theirs != theirs)
+        same = ((ours == theirs) | both_nan).all()
         if torch.compiler.is_compiling():
             assert_without_waiting(same, message)
         elif not same:
@@ -28,15 +29,16 @@ def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None
 
 
 def _alike(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
+    """Returns the tensors as a list, after checking that they can be joined."""
     parts = list(tensors) if isinstance(tensors, Iterable) else []
     if not parts or not all(isinstance(q, QuantizedBase) for q in parts):
         raise ArgumentError(f"{verb} takes a list of one or more QuantizedTensors.")
     first = parts[0]
-    placed = bool(first.scheme.block) or shapes.pack_along(first, axes_of(first.axis)[-1]) > 1
+    axis_matters = bool(first.scheme.block) or shapes.pack_along(first, axes_of(first.axis)[-1]) > 1
+    expected = first.scheme, first.ndim, first.device, first.batch_dims
     for q in parts:
-        if (q.scheme, q.ndim, q.device, q.batch_dims) != (
-            first.scheme, first.ndim, first.device, first.batch_dims,
-        ) or (placed and q.axis != first.axis):  # fmt: skip
+        actual = q.scheme, q.ndim, q.device, q.batch_dims
+        if actual != expected or (axis_matters and q.axis != first.axis):
             raise ArgumentError(
                 f"{verb} needs one scheme, rank, axis, batch_dims and device, but got {first} and "
                 f"{q}. Convert one with quantize(q, scheme) or q.to(device)."
@@ -55,10 +57,10 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
                 f"The shapes {tuple(first.shape)} and {tuple(q.shape)} differ outside axis {dim}."
             )
     # An empty part has no say in the scales, and need not follow a whole block.
-    filled = [shapes.retiled(q, None) for q in parts if q.shape[dim]] or [
-        shapes.retiled(first, None)
-    ]
-    for q in filled[:-1]:
+    nonempty = [shapes.retiled(q, None) for q in parts if q.shape[dim]]
+    if not nonempty:
+        nonempty = [shapes.retiled(first, None)]
+    for q in nonempty[:-1]:
         if q.shape[dim] % max(extent, 1) or q.shape[dim] % pack:
             raise ArgumentError(
                 f"Along axis {dim}, each part of {first.scheme} but the last needs a multiple of "
@@ -66,10 +68,11 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
             )
     joined = {}
     for name in TENSORS:
-        own, *others = [getattr(q, name) for q in filled]
+        own, *others = [getattr(q, name) for q in nonempty]
         if own is None:
             continue
-        if name == "data" or (dim < own.dim() and (extent != -1 or name == "global_scale")):
+        varies_along_dim = dim < own.dim() and (extent != -1 or name == "global_scale")
+        if name == "data" or varies_along_dim:
             joined[name] = torch.cat([as_bytes(t) for t in (own, *others)], dim).view(own.dtype)
         else:
             message = (
@@ -82,10 +85,9 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     dtype = first.dtype
     for q in parts:
         dtype = torch.promote_types(dtype, q.dtype)
-    shape = [
-        sum(q.shape[dim] for q in parts) if n == dim else size for n, size in enumerate(first.shape)
-    ]
-    result = filled[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **joined)
+    shape = list(first.shape)
+    shape[dim] = sum(q.shape[dim] for q in parts)
+    result = nonempty[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **joined)
     result = shapes.retiled(shapes.packed_in_order(result), shapes.tiling_of(first))
     return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))
 
@@ -97,7 +99,7 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     if not first.ndim or any(q.shape != first.shape for q in parts):
         given = list(dict.fromkeys(tuple(q.shape) for q in parts))
         raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {given}.")
-    plain = [shapes.retiled(q, None) for q in parts]
-    result = cat([unsqueezed(q, dim, own_scale=dim <= first.batch_dims) for q in plain], dim)
-    apart = shapes.tiling_of(first)
-    return shapes.retiled(result, None if apart is None else apart + 1)
+    unswizzled = [shapes.retiled(q, None) for q in parts]
+    result = cat([unsqueezed(q, dim, own_scale=dim <= first.batch_dims) for q in unswizzled], dim)
+    tiling = shapes.tiling_of(first)
+    return shapes.retiled(result, None if tiling is None else tiling + 1)
