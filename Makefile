@@ -8,7 +8,7 @@ export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(CURDIR)/
 
 .PHONY: demo test lint driver
 
-# The cards' verdicts need libcuda. If it is missing and cannot be fetched, the demo says how to get it.
+# Checking for a GPU needs libcuda. If it is missing and cannot be fetched, the demo says how to get it.
 demo: .venv/built
 	@$(BIN)/python -c 'import ctypes; ctypes.CDLL("libcuda.so.1")' 2> /dev/null \
 		|| ! command -v micromamba > /dev/null || $(MAKE) driver || true

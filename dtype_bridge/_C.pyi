@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 INTERFACE: int
@@ -97,6 +98,9 @@ def repack(
     threads: int,
     instruction_set: str,
 ) -> None: ...
+def relabel(
+    capsule: object, type: Sequence[int], shape: Sequence[int], strides: Sequence[int]
+) -> object: ...
 def multiplies(element: int, block_columns: int, instruction_set: str) -> bool: ...
 
 class Multiplier:

@@ -52,9 +52,11 @@ if _typing.TYPE_CHECKING:
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
     from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.interop.cute import cute_tensor
+    from dtype_bridge.tensors.interop.cute_gemm import cute_gemm_args
     from dtype_bridge.tensors.interop.scaled_mm import scaled_mm_args
     from dtype_bridge.tensors.interop.tensor_spec import TensorSpec, cudnn_tensor, describe
     from dtype_bridge.tensors.interop.torchao import from_torchao, to_torchao
+    from dtype_bridge.tensors.interop.triton import triton_operand
     from dtype_bridge.tensors.quantization import quantize
     from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
     from dtype_bridge.tensors.schemes import Scheme
@@ -67,11 +69,11 @@ __all__ = [
     "MissingLibraryError", "NoEquivalentError", "QuantizedTensor", "Scheme", "Support",
     "TensorSpec", "UnknownTypeError", "UnsupportedGraphError", "attention", "cache_info", "cast",
     "cat", "check", "clear_cache", "conv", "conv_graph", "conv_transpose", "cudnn_matmul",
-    "cudnn_tensor", "cute_tensor", "data_type", "decode", "dequantize", "describe", "encode",
-    "from_numpy", "from_torchao", "gated_linear", "get_include", "graph", "grouped_linear", "info",
-    "is_available", "library_type", "linear", "matmul", "matmul_graph", "pack", "pygraph",
-    "quantize", "register_library", "scaled_mm_args", "stack", "swizzle_scales", "to_numpy",
-    "to_torchao", "unpack", "unswizzle_scales",
+    "cudnn_tensor", "cute_gemm_args", "cute_tensor", "data_type", "decode", "dequantize",
+    "describe", "encode", "from_numpy", "from_torchao", "gated_linear", "get_include", "graph",
+    "grouped_linear", "info", "is_available", "library_type", "linear", "matmul", "matmul_graph",
+    "pack", "pygraph", "quantize", "register_library", "scaled_mm_args", "stack", "swizzle_scales",
+    "to_numpy", "to_torchao", "triton_operand", "unpack", "unswizzle_scales",
 ]  # fmt: skip
 
 # These need torch, so they load on first use.
@@ -79,6 +81,8 @@ _LAZY = {
     "tensors.casts": "cast decode encode pack unpack",
     "tensors.interop.arrays": "from_numpy to_numpy",
     "tensors.interop.cute": "cute_tensor",
+    "tensors.interop.cute_gemm": "cute_gemm_args",
+    "tensors.interop.triton": "triton_operand",
     "tensors.interop.scaled_mm": "scaled_mm_args",
     "tensors.interop.torchao": "from_torchao to_torchao",
     "tensors.views.joining": "cat stack",
@@ -99,7 +103,7 @@ _LAZY = {
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("models", "checkpoints"):
+        if name in ("models", "checkpoints", "testing"):
             return _importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
             if name in names.split():

@@ -14,7 +14,7 @@ def report(graph: db.Graph, result: torch.Tensor, exact: torch.Tensor) -> None:
             support = graph.check(gpu)
             print(f"  {gpu:8} {support.status:9} {support.reason}")
     except db.MissingLibraryError as missing:
-        print(f"  No verdicts: {missing}")
+        print(f"  No checks: {missing}")
 
 
 def fp8(x: torch.Tensor) -> db.QuantizedTensor:

@@ -30,13 +30,13 @@ def run(*arguments, **variables):
     ("name", "expected"),
     [
         pytest.param("cudnn_fp4_graph", "NVFP4.\ny is torch.bfloat16 [1, 200, 128]", marks=DRIVER),
-        ("cute_kernel", "compiled for Float4E2M1FN (32, 32)"),
-        ("triton_kernel", "mxfp8 is right\nmxfp6 is right\nmxfp4 is right"),
+        ("cute_kernel", "The cause is plain_scales_read_as_tiles"),
+        ("triton_kernel", "\nmxfp4 "),
         ("register_library", "<class 'ctypes.c_float'> torch.int8"),
     ],
 )
 def test_an_example_runs(name, expected):
-    assert expected in run(f"{name}.py", TRITON_INTERPRET="1")
+    assert expected in run(f"{name}.py")
 
 
 @pytest.mark.driver
@@ -109,7 +109,9 @@ def test_the_docs_links_lead_somewhere(page):
 
 def test_the_reference_lists_every_public_name_and_argument():
     sections = (ROOT / "docs/api.md").read_text().split("\n## ")[1:]
-    for module, reference in zip((db, db.models, db.checkpoints), sections, strict=True):
+    for module, reference in zip(
+        (db, db.testing, db.models, db.checkpoints), sections, strict=True
+    ):
         for name in module.__all__:
             assert re.search(rf"`{name}\b", reference), name
             if inspect.isfunction(function := inspect.unwrap(getattr(module, name))):

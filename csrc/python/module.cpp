@@ -13,6 +13,7 @@
 #include "instruction_sets.h"
 #include "memo.h"
 #include "parallel/schedule.h"
+#include "relabel.h"
 #include "tensors.h"
 
 namespace py = pybind11;
@@ -22,7 +23,7 @@ namespace dtype_bridge {
 namespace {
 
 // Raised with _INTERFACE in dtype_bridge/dtypes/native.py whenever a signature changes.
-constexpr int kInterface = 4;
+constexpr int kInterface = 5;
 
 using Tensor = py::handle;         // A DLPack capsule, or None where a tensor is optional.
 using Types = std::array<int, 3>;  // The numbers of the wide, element and scale formats.
@@ -322,6 +323,7 @@ PYBIND11_MODULE(_C, m) {
         "types"_a, "shape"_a, "block"_a, "bits"_a, "threads"_a, "instruction_set"_a);
   m.def("repack", repack, "codes"_a, "data"_a, "rows"_a, "columns"_a, "bits"_a, "unpack"_a,
         "threads"_a, "instruction_set"_a);
+  m.def("relabel", relabel, "capsule"_a, "type"_a, "shape"_a, "strides"_a);
   m.def("multiplies", multiplies, "element"_a, "block_columns"_a, "instruction_set"_a);
   py::class_<Multiplier>(m, "Multiplier")
       .def(py::init<std::array<int, 2>, Shape, Block, bool, int64_t, bool, bool>(), "formats"_a,

@@ -26,7 +26,6 @@ current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
 function_mode_stack = torch.overrides._get_current_function_mode_stack
 subclasses_disabled = torch._C.DisableTorchFunctionSubclass
 get_base_of_view = inspect.getattr_static(Tensor, "_base").__get__
-storage_at_address = torch._C._construct_storage_from_data_pointer
 
 GetAttrKey = torch.utils._pytree.GetAttrKey
 register_pytree_node = torch.utils._pytree.register_pytree_node
@@ -34,6 +33,12 @@ tree_flatten = torch.utils._pytree.tree_flatten
 tree_leaves = torch.utils._pytree.tree_leaves
 tree_map = torch.utils._pytree.tree_map
 tree_map_only = torch.utils._pytree.tree_map_only
+
+
+def untraced_view(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Views a real tensor unseen by a tracer, which then takes the view as its constant."""
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        return tensor.view(dtype)
 
 
 def is_in_forward_mode() -> bool:

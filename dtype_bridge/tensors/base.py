@@ -13,7 +13,7 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.tensors.gradients import blank_proxy
+from dtype_bridge.tensors.gradients import blank_proxy, check_is_current
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels.job import Buffers
 from dtype_bridge.tensors.layout import Axis, Layout, layout_of
@@ -145,7 +145,10 @@ class QuantizedBase:
     @property
     def _proxy(self) -> Tensor | None:
         """What takes the gradient of the values, if one is being recorded."""
-        return self._links.proxy if self._links is not None and torch.is_grad_enabled() else None
+        if self._links is None or self._links.proxy is None or not torch.is_grad_enabled():
+            return None
+        check_is_current(self._links.proxy)
+        return self._links.proxy
 
     def _linked(self, **changes: Any) -> Self:
         return self._with(_links=(self._links or Links())._replace(**changes))

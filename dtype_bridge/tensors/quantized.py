@@ -20,6 +20,7 @@ from dtype_bridge.tensors.constructor_checks import (
     fitted_part,
     layout_of_tiles,
 )
+from dtype_bridge.tensors.interop import scale_layouts
 from dtype_bridge.tensors.layout import (
     axes_of,
     check_batch_dims,
@@ -38,6 +39,7 @@ from dtype_bridge.tensors.storage import (
     paired_axis,
     wide_float,
 )
+from dtype_bridge.tensors.swizzle import in_tile_order
 from dtype_bridge.tensors.views import shapes, slicing
 from dtype_bridge.tensors.views.writing import overwrite
 
@@ -52,6 +54,7 @@ class QuantizedTensor(QuantizedBase):
     `quantize` makes one. To wrap your own codes and scales, in their dtypes or as uint8, call the
     class. Codes are packed along `axis`; pass `shape` if that axis ends in padding. A tensor-level
     scale is one number, or has the shape of some leading axes, as for a stack of experts.
+    `scale_layout` reads scales in one of the layouts of `scales_as`.
     """
 
     def __init__(
@@ -66,10 +69,13 @@ class QuantizedTensor(QuantizedBase):
         axis: int | Sequence[int] = -1,
         dtype: object = torch.float32,
         swizzled: bool = False,
+        scale_layout: str | None = None,
     ) -> None:
         scheme = as_scheme(scheme)
         element = format_of(scheme.element)
         check_tensor(data, "data")
+        if element.bits < 8 and element.kind == "float" and data.dtype == torch.int8:
+            data = data.view(torch.uint8)  # DeepGEMM holds packed FP4 so.
         data = torch.atleast_1d(as_codes(data, element, "data"))
         axis = normalize_axis(axis, data.dim(), scheme)
         packed = axes_of(axis)[-1]
@@ -80,11 +86,21 @@ class QuantizedTensor(QuantizedBase):
         level = global_scale if scheme.block else scale
         batch_dims = batch_dims_of(level, shape)
         check_batch_dims(batch_dims, axis)
+        scaled_values = scale_layouts.ScaledValues(shape, scheme, axis)
+        if scale_layout is not None:
+            check_tensor(scale, "scale")
+            assert isinstance(scale, Tensor)
+            scale, is_tiled = scale_layouts.held_scales(scale, scale_layout, scaled_values)
+            if swizzled and not is_tiled:
+                raise ArgumentError(f"swizzled=True contradicts scale_layout={scale_layout!r}.")
+            swizzled = is_tiled
         if swizzled:
             check_swizzle(scheme)
         layout = layout_of(shape, scheme, axis, batch_dims)
         if swizzled and isinstance(scale, Tensor):
             layout = layout_of_tiles(scale, shape, scheme, axis, batch_dims)
+            if scale_layout is None and scale.shape != layout.scale_shape(True):
+                scale = in_tile_order(scale)
         owner = f"{scheme} values of shape {tuple(shape)}"
         check_shape(data, layout.data, "data", owner)
         if data.dtype == FP4_PAIRS and data.numel() and data.stride(packed) != 1:
@@ -95,13 +111,12 @@ class QuantizedTensor(QuantizedBase):
         check_optional(scheme, "zero_point", zero_point, required=True)
 
         fit = functools.partial(fitted_part, device=data.device, owner=owner)
-        scale = fit(
-            scale,
-            "scale",
-            format_of(scheme.scale),
-            layout.scale_shape(swizzled),
-            any_shape=swizzled,
-        )
+        try:
+            scale_shape = layout.scale_shape(swizzled)
+            scale = fit(scale, "scale", format_of(scheme.scale), scale_shape, any_shape=swizzled)
+        except ArgumentError as error:
+            hint = "" if scale_layout else scale_layouts.layout_hint(scale, scaled_values)
+            raise ArgumentError(f"{error}{hint}") from None
         if global_scale is not None:
             global_scale = fit(
                 global_scale, "global_scale", format_of("float32"), tuple(shape[:batch_dims])
@@ -149,7 +164,7 @@ class QuantizedTensor(QuantizedBase):
         return shapes.contiguous(self)
 
     def copy_(self, other: "QuantizedTensor | Tensor") -> "QuantizedTensor":
-        """Overwrites the codes and scales where they are. A wide tensor is quantized first."""
+        """Overwrites the codes and scales where they are. A plain tensor is quantized first."""
         overwrite(self, other)
         return self
 
@@ -162,8 +177,16 @@ class QuantizedTensor(QuantizedBase):
         """A copy with the scales in a plain grid, or itself if they are."""
         return self.swizzle(False)
 
+    def scales_as(self, layout: str) -> Tensor:
+        """The block scales as another library's kernels read them.
+
+        `layout` is "128x4", "atoms", "8x4", "padded", "mn_major" or "mn_major_packed". The first
+        two share the memory of scales that are swizzled already.
+        """
+        return scale_layouts.scales_as(self, layout)
+
     def to_fnuz(self) -> "QuantizedTensor":
-        """The same values with e4m3fnuz elements, which AMD's cards multiply."""
+        """The same values with e4m3fnuz elements, which AMD's GPUs multiply."""
         old = self.scheme
         if old.element != DataType.FLOAT8_E4M3FN:
             raise ArgumentError(f"to_fnuz() converts e4m3fn elements, and {old} has others.")
@@ -185,7 +208,7 @@ class QuantizedTensor(QuantizedBase):
         return shapes.retiled(converted, shapes.tiling_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        # Bytes, because torch's plain pickle and deepcopy do not know every narrow dtype.
+        # Bytes, because torch's plain pickle and deepcopy do not know every low-precision dtype.
         state: dict[str, Any] = dict(zip(TENSORS, tensors_of(self._map(as_bytes)), strict=True))
         state |= spec_to_state(self._spec)
         if self._links is not None and self._links.shared:  # Views stay views in a pickle.

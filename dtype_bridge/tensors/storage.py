@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from dtype_bridge._compat.torch import untraced_view
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
 from dtype_bridge.dtypes.registry import info, named, table
@@ -13,6 +14,7 @@ WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FP4_PAIRS = torch.float4_e2m1fn_x2
 
 _NOT_EXPORTED = "float4_e2m1fn", "float8_e8m0fnu"  # torch.export cannot save these dtypes.
+_UNSAVED_DTYPES = tuple(TORCH_DTYPES[name] for name in _NOT_EXPORTED)
 _FORMATS = {dtype: FORMATS[name] for name, dtype in TORCH_DTYPES.items()}
 _RECORDS = {record.data_type: record for record in FORMATS.values()}
 
@@ -40,9 +42,32 @@ def holder(record: Format) -> torch.dtype:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Narrow codes as uint8, which every operator takes. Wider types stay as they are."""
+    """Returns codes as uint8, which every operator takes. Larger types stay as they are."""
     dtype = tensor.dtype
-    return tensor if dtype == torch.uint8 or dtype.itemsize > 1 else tensor.view(torch.uint8)
+    if dtype == torch.uint8 or dtype.itemsize > 1:
+        return tensor
+    if dtype in _UNSAVED_DTYPES and torch.compiler.is_exporting() and _is_constant(tensor):
+        return untraced_view(tensor, torch.uint8)
+    return tensor.view(torch.uint8)
+
+
+def as_saved(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor in a dtype that torch.export can save."""
+    return as_bytes(tensor) if tensor.dtype in _UNSAVED_DTYPES else tensor
+
+
+def from_saved(tensor: torch.Tensor, record: Format) -> torch.Tensor:
+    """Undoes `as_saved`, except within the graph that is being exported."""
+    if record.name not in _NOT_EXPORTED or tensor.dtype != torch.uint8:
+        return tensor
+    if not torch.compiler.is_exporting():
+        return tensor.view(TORCH_DTYPES[record.name])
+    return untraced_view(tensor, TORCH_DTYPES[record.name]) if _is_constant(tensor) else tensor
+
+
+def _is_constant(tensor: torch.Tensor) -> bool:
+    """While torch.export runs a module, only the tensors that it did not replace are real."""
+    return not torch.compiler.is_dynamo_compiling() and type(tensor) is torch.Tensor
 
 
 def wide_float(dtype: object, role: str) -> torch.dtype:

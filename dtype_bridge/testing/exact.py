@@ -1,6 +1,7 @@
 """A tensor's exact values, read from its bytes by NumPy and ml_dtypes and not by our kernels."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,15 @@ def values_of_codes(codes: Codes, record: Format) -> Values:
         return codes.view(library_type(record.name, "numpy")).astype(np.float64)
     numbers = codes.astype(np.float64) % 2**record.bits
     return np.where(numbers > record.max, numbers - 2**record.bits, numbers)
+
+
+def finite_codes(record: Format) -> Codes:
+    """Returns every code that is a number, in the order of their values."""
+    codes = np.arange(2**record.bits, dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        values = values_of_codes(codes, record)
+    order = np.argsort(values, kind="stable")
+    return codes[order][np.isfinite(values[order])]
 
 
 def _values_of(tensor: Tensor, record: Format) -> Values:
@@ -50,17 +60,13 @@ def codes_of(q: QuantizedTensor) -> Codes:
 
 def block_shape(q: QuantizedTensor) -> list[int]:
     """Returns how many values share a scale along each axis."""
-    shape, axes, block = (
-        [max(size, 1) for size in q.shape or (1,)],
-        quantized_axes(q),
-        q.scheme.block,
-    )
+    shape = [max(size, 1) for size in q.shape or (1,)]
+    axes, block = quantized_axes(q), q.scheme.block
     if not block:
         return [1 if axis < q.batch_dims else size for axis, size in enumerate(shape)]
     sizes = [1] * len(shape)
-    for axis, size in zip(
-        axes, block * len(axes) if len(block) == 1 else block[-len(axes) :], strict=True
-    ):
+    block_sizes = block * len(axes) if len(block) == 1 else block[-len(axes) :]
+    for axis, size in zip(axes, block_sizes, strict=True):
         sizes[axis] = shape[axis] if size == -1 else size
     return sizes
 
@@ -110,12 +116,31 @@ def global_scales_of(q: QuantizedTensor) -> Values:
     return _with_rank(scales, max(q.ndim, 1))
 
 
+class Reading(NamedTuple):
+    """A quantized tensor's parts in float64, each with all its axes."""
+
+    q: QuantizedTensor
+    elements: Values  # Less their zero points.
+    scales: Values  # One for each block.
+    global_scales: Values
+
+    def steps(self) -> Values:
+        """Returns what each element is multiplied by."""
+        return for_each_value(self.scales, self.q) * self.global_scales
+
+    def values(self) -> Tensor:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return torch.from_numpy(self.elements * self.steps()).reshape(self.q.shape)
+
+
+def reading_of(q: QuantizedTensor) -> Reading:
+    elements = values_of_codes(codes_of(q), info(q.element_type))
+    elements = elements - for_each_value(zero_points_of(q), q)
+    return Reading(q, elements, scales_of(q), global_scales_of(q))
+
+
 def exact_values(x: Tensor | QuantizedTensor) -> Tensor:
     """Returns the values in float64, on the CPU."""
-    if not isinstance(x, QuantizedTensor):
-        return torch.from_numpy(np.asarray(_values_of(x, info(x.dtype))))
-    elements = values_of_codes(codes_of(x), info(x.element_type))
-    steps = for_each_value(scales_of(x), x) * global_scales_of(x)
-    with np.errstate(invalid="ignore"):
-        values = (elements - for_each_value(zero_points_of(x), x)) * steps
-    return torch.from_numpy(values).reshape(x.shape)
+    if isinstance(x, QuantizedTensor):
+        return reading_of(x).values()
+    return torch.from_numpy(np.asarray(_values_of(x, info(x.dtype))))

@@ -135,7 +135,7 @@ def test_no_engine_of_a_native_fp8_graph_multiplies_in_float16(operator, gpu, tm
     target = target_for(gpu, graph._problem.operator.tf32_switch)
     request = candidates.request_for(graph._best_description(target.gpu), target)
     compiler = plans._Compiler(request, target)
-    engines = {name.partition("_")[0]: name for name in reversed(compiler.names)}
+    engines = {name.partition("_")[0]: name for name in reversed(compiler.indexes)}
     blobs = [compiler.blob(name) for name in engines.values() if not compiler.is_barred(name)]
     found = [instructions_of(SimpleNamespace(blob=blob), tmp_path) for blob in blobs if blob]
     assert bool(found) != (IS_OLD and (operator, gpu) == ("linear", "h100"))
@@ -220,7 +220,7 @@ def test_support_shows_what_emulation_costs():
     assert (fused.route, fused.launches, fused.staged_bytes) == ("triton", 1, 0)
     assert (staged.launches, staged.staged_bytes) == (2, 14336 * 4096 * 2)
     status, engine, reason = staged
-    assert (status, engine) == ("emulated", None) and "widened" in reason
+    assert (status, engine) == ("emulated", None) and "upcast" in reason
 
 
 @pytest.mark.driver

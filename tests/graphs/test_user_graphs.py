@@ -114,3 +114,28 @@ def test_graphs_that_are_not_ours_or_not_whole_are_named():
     db.cudnn_matmul(graph, meta(BF16, 8, 8), meta(BF16, 8, 8))
     with pytest.raises(db.ArgumentError, match="Pass names="):
         db.cudnn_matmul(graph, meta(BF16, 8, 8), meta(BF16, 8, 8))
+
+
+def test_an_output_whose_values_would_share_memory_is_refused():
+    x, w, other = meta(BF16, 64, 128), meta(BF16, 32, 128), meta(BF16, 1, 1, 32).expand(1, 64, 32)
+    graph = db.pygraph("h100")
+    y = graph.add(db.cudnn_matmul(graph, x, w.mT), db.cudnn_tensor(graph, other, "other"))
+    y.set_output(True).set_data_type(db.library_type("bf16")).set_name("y")
+    with pytest.raises(db.ArgumentError, match="share memory.*unexpanded"):
+        db.compile(graph)
+
+
+def test_check_and_compile_take_our_own_graph_too(empty_cache):
+    x, w = (db.quantize(torch.randn(rows, 256).to(BF16), "nvfp4") for rows in (64, 128))
+    graph = db.graph(db.linear, x, w, activation="relu")
+    assert [db.check(graph, gpu).status for gpu in ("b200", "a100")] == ["native", "emulated"]
+    db.clear_cache()
+    run = db.compile(graph, "b200")
+    assert db.cache_info().compiled > 0
+    assert torch.equal(run(x, w), db.linear(x, w, activation="relu"))
+
+
+def test_a_graph_made_for_one_gpu_is_not_checked_for_another():
+    graph = shifted_product("b200", meta("mxfp8", 200, 256), meta("mxfp8", 128, 256).mT)
+    with pytest.raises(db.ArgumentError, match="made for b200"):
+        db.check(graph, "h100")

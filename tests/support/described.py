@@ -33,6 +33,14 @@ def interpreting(tamper=lambda graph: None):
 
 def uncompiled(request, where):
     """Stands in for `plans.plans`, for graphs that need only be interpreted."""
+    if "sdpa" in request.text:  # The frontend refuses some head sizes on some GPUs.
+        with (
+            plans.unless_refused() as refusals,
+            mock.patch.object(library, "planned", lambda graph: graph),
+        ):
+            cudnn_interpreter.parsed(request.build())
+        if refusals:
+            return
     yield plans.ExecutionPlan(request, "eng0", request.text, 0, None, b"")
 
 

@@ -3,9 +3,13 @@
 import gc
 
 import cutlass
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from cutlass import cute
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import dtype_bridge as db
@@ -30,7 +34,7 @@ def read_codes(source: cute.Tensor, target: cute.Tensor):
         (PAIRS, nibbles(BYTES)),
         (PAIRS.mT, nibbles(BYTES).mT),
         (PAIRS[2:6, :4], nibbles(BYTES[2:6, :4])),
-        (PAIRS[0].view(8, 1), nibbles(BYTES[0].view(8, 1))),
+        (PAIRS[:, :1], nibbles(BYTES[:, :1])),
         (BYTES, nibbles(BYTES)),
         (db.QuantizedTensor(BYTES, 1.0, "int4").mT, nibbles(BYTES).mT),
     ],
@@ -96,7 +100,7 @@ def widen(source: cute.Tensor, target: cute.Tensor):
 
 
 @pytest.mark.parametrize(("scheme", "arch"), [("fp8", "sm_90a"), ("nvfp4", "sm_100a")])
-def test_meta_tensors_compile_for_a_card(scheme, arch):
+def test_meta_tensors_compile_for_a_gpu(scheme, arch):
     x = torch.empty(32, 16, device="meta")
     operands = db.cute_tensor(db.quantize(x, scheme)), db.cute_tensor(x)
     compiled = cute.compile(widen, *operands, options=f"--gpu-arch {arch}")
@@ -104,7 +108,7 @@ def test_meta_tensors_compile_for_a_card(scheme, arch):
 
 
 @pytest.mark.gpu
-def test_a_kernel_reads_fp8_on_a_card():
+def test_a_kernel_reads_fp8_on_a_gpu():
     x = db.cast(torch.randn(32, 16, device="cuda"), "e5m2")
     target = torch.zeros(32, 16, device="cuda")
     widen(db.cute_tensor(x), db.cute_tensor(target))
@@ -118,9 +122,122 @@ def test_a_kernel_reads_fp8_on_a_card():
         (lambda: db.cute_tensor(BYTES.view(torch.float8_e4m3fnuz)), "no float8_e4m3fnuz"),
         (lambda: db.cute_tensor(BYTES.view(torch.uint4)), "a byte for each value"),
         (lambda: db.cute_tensor(BYTES[:, 4:], assumed_align=16), "aligned to 4 bytes"),
-        (lambda: db.cute_tensor(BYTES[:0]), "empty"),
+        (lambda: db.cute_tensor(PAIRS[..., None]), "packed_axis"),
+        (lambda: db.cute_tensor(BYTES[:, :4], dynamic=0), "no gaps"),
+        (lambda: db.cute_tensor(BYTES, dynamic=(2,)), "no axis of a 2-D"),
+        (lambda: db.cute_tensor(BYTES, dynamic={0: 3}), "no multiple of 3"),
+        (
+            lambda: db.cute_tensor(db.quantize(torch.ones(4, 32), "mxfp6"), enable_tvm_ffi=True),
+            "no packed float6",
+        ),
+        (lambda: db.cute_tensor(np.zeros((4, 4), np.float32)[::-1]), "negative stride"),
+        (lambda: db.cute_tensor(np.zeros(4, ml_dtypes.float4_e2m1fn)), "from_numpy"),
+        (lambda: db.cute_tensor([1.0]), "__dlpack__"),
     ],
 )
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(db.DTypeBridgeError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("axis", "shape"), [(1, (8, 16, 1)), (-1, (8, 8, 2))])
+@pytest.mark.parametrize("enable_tvm_ffi", [False, True])
+def test_the_caller_names_an_ambiguous_axis_of_pairs(axis, shape, enable_tvm_ffi):
+    pairs = PAIRS[..., None]
+    assert db.describe(pairs, packed_axis=axis).shape == shape
+    if axis == 1 or not enable_tvm_ffi:
+        assert db.cute_tensor(pairs, packed_axis=axis, enable_tvm_ffi=enable_tvm_ffi).shape == shape
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float4_e2m1fn_x2])
+def test_an_empty_tensor_is_taken_as_cute_takes_it(dtype):
+    tensor = torch.empty(0, 64, dtype=dtype)
+    ours, theirs = db.cute_tensor(tensor), cute.runtime.from_dlpack(tensor)
+    assert (ours.shape, ours.element_type) == (theirs.shape, theirs.element_type)
+
+
+def test_a_fake_tensor_gives_one_to_compile_against():
+    with FakeTensorMode():
+        fake = torch.empty(32, 16, dtype=torch.float8_e4m3fn)
+    operands = db.cute_tensor(fake), db.cute_tensor(torch.empty(32, 16, device="meta"))
+    assert "widen_row" in str(
+        cute.compile(widen, *operands, options="--gpu-arch sm_90a").kernel_info
+    )
+
+
+@pytest.mark.parametrize(
+    ("array", "element"),
+    [
+        (np.zeros((8, 64), np.float16), cutlass.Float16),
+        (np.zeros((8, 64), ml_dtypes.float8_e4m3fn), cutlass.Float8E4M3FN),
+        (np.zeros((64, 8), ml_dtypes.bfloat16).T, cutlass.BFloat16),
+    ],
+)
+def test_a_numpy_array_is_shared(array, element):
+    tensor = db.cute_tensor(array)
+    assert (tensor.element_type, tensor.shape, tensor.data_ptr) == (
+        element,
+        (8, 64),
+        array.ctypes.data,
+    )
+    assert db.describe(array).strides == tuple(stride // array.itemsize for stride in array.strides)
+
+
+def test_a_jax_array_is_shared():
+    array = jnp.zeros((8, 64), jnp.bfloat16)
+    tensor = db.cute_tensor(array)
+    assert (tensor.element_type, tensor.data_ptr) == (
+        cutlass.BFloat16,
+        array.unsafe_buffer_pointer(),
+    )
+
+
+@cute.jit
+def write_layout(x: cute.Tensor, layout: cute.Tensor):
+    for axis in cutlass.range_constexpr(cute.rank(x)):
+        layout[axis] = cutlass.Int64(x.shape[axis])
+    layout[cute.rank(x)] = cutlass.Int64(x.layout(tuple(size - 1 for size in x.shape)))
+
+
+def in_order(scheme, shape, order, device):
+    x = torch.zeros(shape, device=device)
+    if scheme is None:
+        return x.permute(order)
+    return db.quantize(x, scheme).data.permute(order)
+
+
+@pytest.mark.parametrize("enable_tvm_ffi", [False, True])
+@pytest.mark.parametrize(
+    ("scheme", "first", "later", "order", "dynamic"),
+    [
+        (None, (4, 8), (7, 8), (0, 1), 0),
+        (None, (4, 8), (4, 24), (1, 0), {0: 8}),
+        (None, (2, 4, 8), (3, 5, 6), (2, 0, 1), True),
+        ("mxfp8", (1, 4, 64), (1, 9, 64), (1, 2, 0), (0,)),
+        ("nvfp4", (3, 4, 64), (3, 5, 128), (1, 2, 0), (0, 1)),
+        ("nvfp4", (1, 4, 64), (2, 5, 64), (1, 2, 0), (0, 2)),
+    ],
+)
+def test_what_is_compiled_on_meta_runs_at_other_sizes(
+    scheme, first, later, order, dynamic, enable_tvm_ffi
+):
+    options = {"dynamic": dynamic, "enable_tvm_ffi": enable_tvm_ffi}
+    real, layout = (
+        in_order(scheme, later, order, "cpu"),
+        torch.zeros(len(order) + 1, dtype=torch.int64),
+    )
+    tensor = db.cute_tensor(real, **options)
+    fake = db.cute_tensor(in_order(scheme, first, order, "meta"), **options)
+    assert tuple(fake.dynamic_shapes_mask) == tuple(tensor.dynamic_shapes_mask)
+    # TVM-FFI checks the device, and a fake tensor stands for a GPU's.
+    sample = (
+        db.cute_tensor(in_order(scheme, first, order, "cpu"), **options) if enable_tvm_ffi else fake
+    )
+    target = db.cute_tensor(layout, enable_tvm_ffi=enable_tvm_ffi)
+    flags = "--enable-tvm-ffi --gpu-arch sm_100a" if enable_tvm_ffi else ""
+    cute.compile(write_layout, sample, target, options=flags)(tensor, target)
+    spec = db.describe(real)
+    last_offset = sum(
+        (size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)
+    )
+    assert layout.tolist() == [*spec.shape, last_offset]

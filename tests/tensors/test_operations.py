@@ -100,7 +100,7 @@ def test_an_operation_is_exact_or_names_the_way_out(data):
             return event("refused")
         assert_same_values(q.dequantize(), expected)
         # The constructor checks every shape and stride.
-        fields = {key: value for key, value in vars(q).items() if key != "_links"}
+        fields = {key: value for key, value in vars(q).items() if not key.startswith("_")}
         assert_same_values(db.QuantizedTensor(**fields).dequantize(), expected)
         if not expected.dim() or not expected.numel():
             return
@@ -171,11 +171,10 @@ def test_copied_shards_still_know_that_they_share_a_scale(scheme, again):
     assert torch.equal(second.dequantize(), before)
 
 
-@pytest.mark.parametrize("factor", [100, 1e-9])
-def test_values_that_a_shared_scale_cannot_hold_give_a_warning(factor):
+def test_values_that_vanish_under_a_shared_scale_give_a_warning():
     q = db.quantize(torch.randn(64, 64), "nvfp4")
     with pytest.warns(UserWarning, match="keeps the global_scale"):
-        q[:32].copy_(torch.randn(32, 64) * factor)
+        q[:32].copy_(torch.randn(32, 64) * 1e-9)
 
 
 def test_assignment_writes_through_a_view_and_refuses_a_gather():

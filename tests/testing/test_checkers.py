@@ -12,6 +12,7 @@ from strategies import quantize_calls, repeatably
 import dtype_bridge as db
 from dtype_bridge.checkpoints import verification
 from dtype_bridge.cli import selftest, selftest_cases
+from dtype_bridge.tensors.base import QuantizedBase
 from dtype_bridge.testing.exact import exact_values
 
 GAINS = 0.0, 1.1
@@ -87,7 +88,7 @@ def test_the_selftests_oracle_does_not_run_our_kernels(monkeypatch):
         torch.tensor([[128]], dtype=torch.uint8),
         "mxfp4",
     )
-    monkeypatch.delattr(db.QuantizedTensor, "dequantize")
+    monkeypatch.delattr(QuantizedBase, "dequantize")
     assert exact_values(q).tolist() == [[1.0, 2.0, 12.0, -12.0]]
 
 

@@ -95,7 +95,7 @@ def why_native(type_name: str) -> str:
 
 def why_emulated(factors: Sequence[Operand]) -> str:
     names = " by ".join(dict.fromkeys(map(name_of, factors[:2])))
-    cause = f"This GPU has no kernel that multiplies {names} as this problem lays them out"
+    cause = f"This GPU has no kernel for this product of {names}"
     if any(map(is_high_precision, factors)):
         cause = f"No tensor core multiplies {names}"
     return f"{cause}, so quantized operands are upcast to {format_of(compute_dtype(factors)).name}."

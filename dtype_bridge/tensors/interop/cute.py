@@ -1,51 +1,215 @@
 """Tensors as CuTe tensors, for kernels in CUTLASS's Python DSL."""
 
+import functools
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from dtype_bridge._compat.torch import storage_at_address
-from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
+from dtype_bridge.dtypes.formats import DataType, Format
 from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.dtypes.native import extension
 from dtype_bridge.dtypes.registry import library_type
-from dtype_bridge.tensors.interop.tensor_spec import describe
-from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.interop.tensor_spec import TensorSpec, as_operand, describe, has_memory
+from dtype_bridge.tensors.storage import format_of, pack_size
 
-_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# True for every size and stride, or some axes, or each axis with what its size is a multiple of.
+Dynamic = bool | int | Iterable[int] | Mapping[int, int]
+_DLPACK_BYTE = 1, 8, 1
+
+
+@functools.cache
+def cute_module() -> ModuleType:
+    return require("cutlass.cute", "nvidia-cutlass-dsl")
+
+
+class _Export:
+    """A tensor's memory, offered through DLPack under another type and layout."""
+
+    def __init__(
+        self, data: Tensor, dlpack_type: Sequence[int], shape: Sequence[int], strides: Sequence[int]
+    ) -> None:
+        self._data, self._labels = data, (dlpack_type, shape, strides)
+
+    def __dlpack__(self, **unused: object) -> object:
+        return extension.relabel(to_dlpack(self._data), *self._labels)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()
+
+
+def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Export:
+    """TVM-FFI takes FP4 as two lanes. The DSL doubles every axis that has unit stride."""
+    axis = strides.index(1)
+    if shape[axis] % 2:
+        raise ArgumentError(f"TVM-FFI takes FP4 in whole pairs, but the shape is {tuple(shape)}.")
+    pair_shape = [size // 2 if other == axis else size for other, size in enumerate(shape)]
+    pair_strides = [1 if other == axis else stride // 2 for other, stride in enumerate(strides)]
+    for other, size in enumerate(shape):
+        if other != axis and pair_strides[other] == 1:
+            if size > 1:
+                raise ArgumentError("TVM-FFI cannot tell the axis of FP4 rows that hold one pair.")
+            pair_strides[other] = max(math.prod(pair_shape), 2)
+    code, bits, _ = library_type(DataType.FLOAT4_E2M1FN, "dlpack")
+    return _Export(data, (code, bits, 2), pair_shape, pair_strides)
+
+
+def _exported(
+    data: Tensor, record: Format, shape: Sequence[int], strides: Sequence[int], for_tvm_ffi: bool
+) -> _Export:
+    if record.bits <= 8 and not for_tvm_ffi:
+        # The DSL reads few of these types from DLPack. So it gets bytes in the logical layout,
+        # which may reach past the memory and are never read as such, and then is told the type.
+        return _Export(data, _DLPACK_BYTE, shape, strides)
+    if record.data_type == DataType.FLOAT4_E2M1FN:
+        return _as_pairs(data, shape, strides)
+    if record.bits < 8:
+        raise NoEquivalentError(
+            f"TVM-FFI has no packed {record.name}. Compile this kernel without --enable-tvm-ffi."
+        )
+    return _Export(data, library_type(record.data_type, "dlpack"), shape, strides)
+
+
+def _multiples(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, int]:
+    """Returns each dynamic axis with what its size is a multiple of."""
+    rank = len(spec.shape)
+    axes = [dynamic] if isinstance(dynamic, int) else dynamic
+    if not isinstance(axes, Iterable) or isinstance(axes, str):
+        raise ArgumentError(f"dynamic is True, some axes or a dict of them, not {dynamic!r}.")
+    given = axes if isinstance(axes, Mapping) else dict.fromkeys(axes, 1)
+    multiples = {}
+    for axis, multiple in given.items():
+        if type(axis) is not int or not -rank <= axis < rank:
+            raise ArgumentError(f"dynamic names {axis!r}, which is no axis of a {rank}-D tensor.")
+        if type(multiple) is not int or multiple < 1 or spec.shape[axis] % multiple:
+            raise ArgumentError(
+                f"Axis {axis} has size {spec.shape[axis]}, no multiple of {multiple!r}."
+            )
+        pack = pack_size(record.bits) if record.bits < 8 and spec.strides[axis] == 1 else 1
+        multiples[axis % rank] = math.lcm(multiple, math.gcd(pack, spec.shape[axis]))
+    return multiples
+
+
+def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Sequence[int]:
+    """Returns the axes of a compact tensor in the order of their strides."""
+    shape, strides = spec.shape, spec.strides
+    # Of axes with equal strides, all but the outermost have size 1, and later ones count as inner.
+    order = known_order or sorted(
+        range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)
+    )
+    step = 1
+    for axis in order:
+        if shape[axis] > 1 and strides[axis] != step:
+            raise ArgumentError(
+                f"Single axes are dynamic only in a tensor with no gaps, but shape {shape} has "
+                f"strides {strides}. Pass dynamic=True, or a contiguous() copy."
+            )
+        step *= max(shape[axis], 1)
+    return order
+
+
+def _leading_axis(spec: TensorSpec) -> int | None:
+    unit_axes = [axis for axis, stride in enumerate(spec.strides) if stride == 1]
+    return max(reversed(unit_axes), key=spec.shape.__getitem__, default=None)
+
+
+def _fake_layout(
+    spec: TensorSpec, dynamic: Dynamic, record: Format, order: Sequence[int] | None
+) -> tuple[list[Any], list[Any]]:
+    """Returns sizes and strides that are symbolic just where a real tensor's would be dynamic."""
+    symbol = cute_module().sym_int
+    shape: list[Any] = list(spec.shape)
+    strides: list[Any] = list(spec.strides)
+    if dynamic is True:
+        leading = _leading_axis(spec)
+        for axis, stride in enumerate(spec.strides):
+            shape[axis] = symbol()
+            strides[axis] = stride if axis == leading or stride == 0 else symbol(64)
+    elif dynamic is not False and (multiples := _multiples(dynamic, spec, record)):
+        step, is_step_dynamic = 1, False
+        for axis in _innermost_first(spec, order):
+            if axis in multiples:
+                shape[axis] = symbol(divisibility=multiples[axis])
+            if axis not in multiples and spec.shape[axis] == 1:
+                strides[axis] = 0
+            else:
+                strides[axis] = symbol(64, divisibility=step) if is_step_dynamic else step
+            step *= multiples.get(axis, spec.shape[axis])
+            is_step_dynamic |= axis in multiples
+    return shape, strides
+
+
+def _mark_dynamic(
+    tensor: Any, spec: TensorSpec, dynamic: Dynamic, record: Format, order: Sequence[int] | None
+) -> None:
+    if dynamic is True:
+        tensor.mark_layout_dynamic(_leading_axis(spec))
+        return
+    for axis, multiple in _multiples(dynamic, spec, record).items():
+        tensor.mark_compact_shape_dynamic(
+            axis, tuple(_innermost_first(spec, order)[::-1]), multiple
+        )
+
+
+def from_spec(
+    data: Tensor,
+    spec: TensorSpec,
+    align: int,
+    dynamic: Dynamic,
+    enable_tvm_ffi: bool,
+    order: Sequence[int] | None = None,
+) -> Any:
+    """`order` lists the axes from the innermost, where axes of size 1 would hide it."""
+    element, record = library_type(spec.dtype, "cutlass"), format_of(spec.dtype)
+    runtime = cute_module().runtime
+    if not spec.shape:
+        spec = TensorSpec(spec.dtype, (1,), (1,), spec.alignment)
+    if not has_memory(data):
+        # torch.compile's symbolic sizes become those of the call that it traces.
+        sizes, steps = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
+        shape, strides = _fake_layout(
+            TensorSpec(spec.dtype, sizes, steps, align), dynamic, record, order
+        )
+        return runtime.make_fake_tensor(element, tuple(shape), tuple(strides), assumed_align=align)
+    if record.bits <= 8 and not enable_tvm_ffi:
+        enable_tvm_ffi = os.environ.get("CUTE_DSL_ENABLE_TVM_FFI", "0") not in ("", "0")
+    export = _exported(data, record, spec.shape, spec.strides, enable_tvm_ffi)
+    tensor = runtime.from_dlpack(export, align, enable_tvm_ffi=enable_tvm_ffi)
+    tensor.element_type = element
+    if dynamic is not False:
+        _mark_dynamic(tensor, spec, dynamic, record, order)
+    return tensor
 
 
 def cute_tensor(
-    tensor: Tensor | QuantizedTensor,
+    tensor: object,
     *,
     assumed_align: int | None = None,
+    dynamic: Dynamic = False,
+    enable_tvm_ffi: bool = False,
     interpret_uint8_as_fp4x2: bool = False,
+    packed_axis: int | None = None,
 ) -> Any:
-    """A CuTe tensor on the same memory, in logical elements. For a meta tensor, a fake one.
+    """A CuTe tensor on the same memory, in logical elements. It takes what `describe` takes.
 
-    A QuantizedTensor gives its codes; pass `q.scale` for its scales. The alignment is the true one,
-    up to the 16 bytes that a load can use, unless `assumed_align` asks for another that holds.
+    A meta or fake tensor gives a fake one to compile against. A QuantizedTensor gives its codes;
+    for a block-scaled product, use `cute_gemm_args`. The alignment is the true one, up to the 16
+    bytes that a load can use, unless `assumed_align` asks for another that holds.
+
+    `dynamic` names the axes whose size may change from call to call, or maps each to what its size
+    is a multiple of. True makes every size dynamic, and every stride but the unit one.
     """
-    spec = describe(tensor, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
-    element = library_type(spec.dtype, "cutlass")
-    runtime = require("cutlass.cute.runtime", "nvidia-cutlass-dsl")
-    data = tensor.data if isinstance(tensor, QuantizedTensor) else tensor.detach()
+    operand = as_operand(tensor)
+    spec = describe(
+        operand, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2, packed_axis=packed_axis
+    )
     align = min(spec.alignment, 16) if assumed_align is None else assumed_align
     if align < 1 or spec.alignment % align:
         raise ArgumentError(f"The tensor is aligned to {spec.alignment} bytes, not to {align}.")
-    if 0 in spec.shape:
-        raise ArgumentError(f"CuTe has no empty layout, and the shape is {spec.shape}.")
-    shape, strides = spec.shape or (1,), spec.strides or (1,)
-    if data.is_meta:
-        return runtime.make_fake_tensor(element, shape, strides, assumed_align=align)
-    # from_dlpack misjudges packed shapes, and a new element type does not rescale them. So it gets
-    # integers in the logical layout, which may reach past the memory and are never read as such.
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    alias = storage_at_address(data.data_ptr(), data.device, span * data.dtype.itemsize)
-    integers = data.new_empty(0, dtype=_CARRIERS[data.dtype.itemsize]).set_(
-        alias, 0, shape, strides
-    )
-    result = runtime.from_dlpack(integers, assumed_align=align)
-    result.element_type = element
-    result._dtype_bridge_owner = data  # The alias does not keep the memory alive.
-    return result
+    data = operand if isinstance(operand, Tensor) else operand.data
+    return from_spec(data, spec, align, dynamic, enable_tvm_ffi)

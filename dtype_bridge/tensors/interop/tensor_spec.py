@@ -10,6 +10,7 @@ from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.dtypes.registry import library_type, padded_message
+from dtype_bridge.tensors.interop.dlpack import borrowed
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import FP4_PAIRS, check_tensor, format_of, paired_axis
@@ -27,43 +28,82 @@ class TensorSpec:
     alignment: int  # Of the first element, in bytes, up to 256.
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Returns False for a meta tensor, and for the fake ones that torch.compile traces with."""
+    if type(tensor) is Tensor:
+        return not tensor.is_meta
+    return tensor.untyped_storage().device.type != "meta"
+
+
 def alignment(tensor: Tensor) -> int:
-    offset = tensor.storage_offset() * tensor.dtype.itemsize
-    address = int(tensor.data_ptr() if tensor.untyped_storage().device.type != "meta" else offset)
+    if has_memory(tensor):
+        address = tensor.data_ptr()
+    else:
+        address = int(tensor.storage_offset()) * tensor.dtype.itemsize
     return min(address & -address or _MOST_ALIGNMENT, _MOST_ALIGNMENT)
 
 
-def _packed(data: Tensor, dtype: DataType, axis: int, size: int) -> TensorSpec:
-    bits = format_of(dtype).bits
-    others = [s for n, s in enumerate(data.stride()) if n != axis and data.shape[n] > 1]
-    if (data.stride(axis) != 1 and data.shape[axis] > 1) or any(8 * s % bits for s in others):
-        raise ArgumentError(
-            f"{bits}-bit codes must be adjacent along axis {axis}, and each row must start on a "
-            f"whole code, but the strides are {data.stride()} bytes."
-        )
-    shape = [size if n == axis else old for n, old in enumerate(data.shape)]
-    strides = [1 if n == axis else 8 * old // bits for n, old in enumerate(data.stride())]
+def _packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: int) -> TensorSpec:
+    shape, byte_strides = list(data.shape), data.stride()
+    strides = [8 * stride // bits for stride in byte_strides]
+    for other, stride in enumerate(byte_strides):
+        is_wrong = stride != 1 if other == axis else 8 * stride % bits
+        if is_wrong and shape[other] > 1 and data.numel():
+            raise ArgumentError(
+                f"{bits}-bit codes must be adjacent along axis {axis}, and each row must start on "
+                f"a whole code, but the strides are {byte_strides} bytes."
+            )
+    shape[axis], strides[axis] = size, 1
     return TensorSpec(dtype, tuple(shape), tuple(strides), alignment(data))
 
 
+def _axis_of_pairs(pairs: Tensor, named: int | None) -> int:
+    rank = pairs.dim()
+    if named is not None:
+        if type(named) is not int or not -rank <= named < rank:
+            raise ArgumentError(f"packed_axis={named!r} is not an axis of a {rank}-D tensor.")
+        return named % rank
+    unit_axes = [axis for axis, stride in enumerate(pairs.stride()) if stride == 1]
+    if len(unit_axes) > 1 and pairs.numel():
+        raise ArgumentError(
+            f"FP4 pairs lie along the axis with unit stride, and in shape {tuple(pairs.shape)} the "
+            f"axes {unit_axes} all have it. Say which with packed_axis=."
+        )
+    return paired_axis(pairs)
+
+
+def as_operand(array: object) -> Tensor | QuantizedTensor:
+    if isinstance(array, (Tensor, QuantizedTensor)):
+        return array
+    return borrowed(array, "tensor")
+
+
 def describe(
-    tensor: Tensor | QuantizedTensor, *, interpret_uint8_as_fp4x2: bool = False
+    tensor: object, *, interpret_uint8_as_fp4x2: bool = False, packed_axis: int | None = None
 ) -> TensorSpec:
-    """The type, shape, strides and alignment of a tensor, or of a QuantizedTensor's codes."""
+    """The type, shape, strides and alignment of a tensor, or of a QuantizedTensor's codes.
+
+    Any array that speaks DLPack will do. `packed_axis` names the axis of FP4 pairs, where several
+    axes have unit stride.
+    """
+    tensor = as_operand(tensor)
     if isinstance(tensor, QuantizedTensor):
-        data, element, axis = tensor.data, tensor.scheme.element, axes_of(tensor.axis)[-1]
-        if format_of(element).bits < 8:
-            return _packed(data, element, axis, (*tensor.shape, 1)[axis])
-        return TensorSpec(element, tuple(data.shape), data.stride(), alignment(data))
+        data, element = tensor.data, tensor.scheme.element
+        bits = format_of(element).bits
+        if bits == 8:
+            return TensorSpec(element, tuple(data.shape), data.stride(), alignment(data))
+        axis = axes_of(tensor.axis)[-1]
+        return _packed(data, element, bits, axis, tensor.shape[axis] if tensor.shape else 1)
     check_tensor(tensor, "tensor")
     if tensor.is_conj() or tensor.is_neg():
         raise ArgumentError(
             "This view's memory does not hold its values. Call resolve_conj() or resolve_neg()."
         )
-    record = format_of(tensor.dtype)
-    if tensor.dtype == FP4_PAIRS or (interpret_uint8_as_fp4x2 and tensor.dtype == torch.uint8):
-        axis = paired_axis(tensor)
-        return _packed(tensor, DataType.FLOAT4_E2M1FN, axis, 2 * tensor.shape[axis])
+    dtype = tensor.dtype
+    if dtype == FP4_PAIRS or (interpret_uint8_as_fp4x2 and dtype == torch.uint8):
+        axis = _axis_of_pairs(tensor, packed_axis)
+        return _packed(tensor, DataType.FLOAT4_E2M1FN, 4, axis, 2 * tensor.shape[axis])
+    record = format_of(dtype)
     if record.bits < 8:
         raise NoEquivalentError(padded_message(record))
     return TensorSpec(record.data_type, tuple(tensor.shape), tensor.stride(), alignment(tensor))
@@ -75,13 +115,16 @@ def cudnn_tensor(
     name: str = "",
     *,
     interpret_uint8_as_fp4x2: bool = False,
+    packed_axis: int | None = None,
     **options: Any,
 ) -> Any:
     """Declares a tensor, or a QuantizedTensor's codes, in your own `cudnn.pygraph`.
 
     `options`, such as `uid` or `reordering_type`, go to `graph.tensor`.
     """
-    spec = describe(tensor, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
+    spec = describe(
+        tensor, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2, packed_axis=packed_axis
+    )
     if 0 in spec.shape:
         raise ArgumentError(f"cuDNN takes no empty tensor, and the shape is {spec.shape}.")
     data_type = library_type(spec.dtype)

@@ -89,7 +89,7 @@ def from_torchao(tensor: Tensor) -> QuantizedTensor:
         raise ArgumentError(
             f"from_torchao takes torchao's {', '.join(_READERS)}, not a {kind.__name__}."
         )
-    return _READERS[kind.__name__](tensor)
+    return shapes.noting_shared_scales(_READERS[kind.__name__](tensor))
 
 
 def _to_grid(q: QuantizedTensor, element: str) -> Tensor:

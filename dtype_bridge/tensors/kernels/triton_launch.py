@@ -1,4 +1,4 @@
-"""Launches a Triton kernel, or compiles it for a card that is not here."""
+"""Launches a Triton kernel, or compiles it for a GPU that is not here."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

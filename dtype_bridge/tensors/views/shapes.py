@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors.base import Quantized, QuantizedBase
+from dtype_bridge.tensors.base import TENSORS, Quantized, QuantizedBase
+from dtype_bridge.tensors.gradients import own_proxy
+from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.layout import as_axis, axes_of, block_extents, layout_of
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
@@ -23,7 +25,7 @@ WAY_OUT = "Or dequantize it, and quantize the result."
 
 
 def on_bytes(tensor: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """torch has few operators for narrow dtypes, and all of them for uint8."""
+    """torch has few operators for low-precision dtypes, and all of them for uint8."""
     return None if tensor is None else function(as_bytes(tensor)).view(tensor.dtype)
 
 
@@ -80,7 +82,7 @@ def packed_in_order(q: Quantized) -> Quantized:
 
 def cloned(q: Quantized) -> Quantized:
     scales = q._with(data=None)._map(lambda t: on_bytes(t, torch.clone))
-    return scales._with(data=_packed_copy(q), _links=None)._with_proxy([q], lambda proxy: proxy)
+    return scales._with(data=_packed_copy(q), _links=None)._with_proxy([q], own_proxy)
 
 
 def separated(source: Quantized, result: Quantized) -> Quantized:
@@ -92,6 +94,23 @@ def separated(source: Quantized, result: Quantized) -> Quantized:
         if all(old.untyped_storage() is new.untyped_storage() for old, new in pairs):
             return result
     return cloned(result)
+
+
+def _share_of_storage(tensor: Tensor) -> float:
+    return tensor.nbytes / max(tensor.untyped_storage().nbytes(), 1)
+
+
+def noting_shared_scales(q: Quantized) -> Quantized:
+    """For a tensor that another library may have cut out of a larger one.
+
+    A scale that covers more of its memory than the codes do of theirs also serves other codes.
+    """
+    if not is_eager(q.data):
+        return q
+    codes = _share_of_storage(q.data)
+    scales = {name: getattr(q, name) for name in TENSORS[1:]}
+    shared = [name for name, t in scales.items() if t is not None and _share_of_storage(t) > codes]
+    return q._linked(shared=tuple(shared)) if shared and codes < 1 else q
 
 
 def contiguous(q: Quantized) -> Quantized:

@@ -71,6 +71,10 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
     return tiles[..., first // 128 * band : ceil_div(last, 128) * band]
 
 
+def _swizzled_copy(q: Quantized, plain_part: Quantized) -> Quantized:
+    return shapes.cloned(shapes.retiled(plain_part, shapes.tiling_of(q)))._linked(is_copy=True)
+
+
 def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quantized:
     """The bounds lie within the axis, and `start <= stop`."""
     size, extent, pack = q.shape[dim], extents_of(q)[dim], pack_along(q, dim)
@@ -96,15 +100,15 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
         cells = (0, None) if extent == -1 else (start // extent, ceil_div(stop, extent))
         of_grid = _slicer(dim, *cells)
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
-    plain = q if tiles is not None else shapes.retiled(q, None)
-    part = _cut(plain, dim, of_data, of_grid)
+    if q.swizzled and tiles is None:
+        return _swizzled_copy(q, sliced(shapes.retiled(q, None), dim, start, stop, step))
+    part = _cut(q, dim, of_data, of_grid)
     part = part._with(
         shape=_resized(q.shape, dim, count), scale=part.scale if tiles is None else tiles
     )
     part = part._with_proxy([q], cut)
-    if q.swizzled and tiles is None:
-        return shapes.cloned(shapes.retiled(part, shapes.tiling_of(q)))._linked(is_copy=True)
-    whole_blocks = extent > 0 and start % extent == 0 and (stop % extent == 0 or stop == size)
+    ends_with_blocks = extent > 0 and start % extent == 0 and (stop % extent == 0 or stop == size)
+    whole_blocks = ends_with_blocks and (step == 1 or extent == 1)
     return _sharing(part, dim, whole_blocks)
 
 
@@ -274,7 +278,19 @@ def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized
     if not isinstance(sizes, Sequence) or sum(sizes) != size or any(n < 0 for n in sizes):
         raise ArgumentError(f"The sizes {sizes!r} do not add up to the {size} of axis {dim}.")
     edges = [0, *itertools.accumulate(sizes)]
-    return tuple([sliced(q, dim, edges[n], edges[n + 1]) for n in range(len(sizes))])
+    plain, parts = None, []
+    for start, stop in itertools.pairwise(edges):
+        if (
+            not q.swizzled
+            or stop - start == size
+            or _sliced_tiles(q, dim, start, stop, 1) is not None
+        ):
+            parts.append(sliced(q, dim, start, stop))
+            continue
+        if plain is None:  # All the scales are unswizzled once, and not once for each part.
+            plain = shapes.retiled(q, None)
+        parts.append(_swizzled_copy(q, sliced(plain, dim, start, stop)))
+    return tuple(parts)
 
 
 def chunk(q: Quantized, chunks: int, dim: int) -> tuple[Quantized, ...]:

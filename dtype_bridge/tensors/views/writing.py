@@ -1,37 +1,108 @@
 """copy_: new values at a QuantizedTensor's old addresses."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat.torch import assert_without_waiting
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors import gradients
 from dtype_bridge.tensors.base import TENSORS, Links, Quantized, QuantizedBase
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
-from dtype_bridge.tensors.storage import as_bytes, check_tensor
+from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of
 from dtype_bridge.tensors.views import shapes
 from dtype_bridge.tensors.views.joining import require_equal
+
+
+def _would_be_clipped(values: Tensor, quantized: Callable[[Tensor], QuantizedBase]) -> Tensor:
+    """Returns whether any value lies further outside the scales' reach than rounding explains."""
+    huge = torch.full_like(values, torch.finfo(values.dtype).max)
+    top = quantized(huge)
+    highest, lowest = top.dequantize(), quantized(-huge).dequantize()
+    element = format_of(top.element_type)
+    if element.kind == "int":
+        half_step = (highest - lowest) / (2 * (element.max - element.min))
+    else:
+        half_step = highest * (element.eps / 4)
+    is_outside = (values > highest + half_step) | (values < lowest - half_step)
+    return (is_outside & values.isfinite()).any()
 
 
 def _quantized_like(q: Quantized, x: Tensor, shared: tuple[str, ...]) -> Quantized:
     check_tensor(x, "other")
     plain = shapes.retiled(q, None)
-    fixed = {name: getattr(plain, name) for name in shared}
-    x = x.to(q.device)
-    new = scaled_and_rounded(type(q), x, q.scheme, q.axis, q.batch_dims, ScaleOptions(**fixed))
-    # On other devices, looking would mean waiting.
-    if shared and x.is_cpu and x.numel() and backends.is_eager(x):
-        values = x.detach().float()
-        error, largest = (new.dequantize(torch.float32) - values).abs().max(), values.abs().max()
-        if error > largest / 3:
-            warnings.warn(
-                f"This view keeps the {shared[0]} that it shares with the rest of its tensor. "
-                f"Under it, these values of up to {largest:.3g} are off by up to {error:.3g}.",
-                stacklevel=4,
-            )
+    options = ScaleOptions(**{name: getattr(plain, name) for name in shared})
+
+    def quantized(values: Tensor) -> Quantized:
+        return scaled_and_rounded(type(q), values, q.scheme, q.axis, q.batch_dims, options)
+
+    new = quantized(x.to(q.device))
+    if not shared or not x.numel():
+        return new
+    values = x.detach().to(q.device, torch.float32)
+    keeps = f"This view keeps the {shared[0]} that it shares with the rest of its tensor"
+    refusal = (
+        f"{keeps}, and under it the new values would be clipped. Quantize the whole tensor again, "
+        f"or to clip on purpose, write quantize(x, q.scheme, q.axis, {shared[0]}=view.{shared[0]})."
+    )
+    is_clipped = _would_be_clipped(values, quantized)
+    if not (values.is_cpu and backends.is_eager(values)):  # Looking would mean waiting.
+        assert_without_waiting(~is_clipped, refusal)
+        return new
+    if is_clipped:
+        raise ArgumentError(refusal)
+    error, largest = (new.dequantize(torch.float32) - values).abs().max(), values.abs().max()
+    if error > largest / 3:
+        warnings.warn(
+            f"{keeps}. Under it, these values of up to {largest:.3g} are off by up to {error:.3g}.",
+            stacklevel=4,
+        )
     return new
+
+
+def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
+    """Returns `other` on the device of `q`, with tensors of the same shapes."""
+    depends_on_axis = bool(q.scheme.block) or shapes.pack_along(q, axes_of(q.axis)[-1]) > 1
+    has_other_axis = depends_on_axis and other.axis != q.axis
+    if other.scheme != q.scheme or has_other_axis or other.batch_dims > q.batch_dims:
+        raise ArgumentError(
+            f"copy_ moves codes, so it needs the layout of {q}, not that of {other}. "
+            "Convert it first with quantize(other, q.scheme, q.axis)."
+        )
+    new_axes = (..., *[None] * (q.batch_dims - other.batch_dims))
+    for name in ["global_scale"] if q.scheme.block else ["scale", "zero_point"]:
+        if (tensor := getattr(other, name)) is not None:
+            other = other._with(**{name: tensor[new_axes].expand(getattr(q, name).shape)})
+    return shapes.retiled(other.to(q.device), shapes.tiling_of(q))
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if any(map(_is_expanded, targets)):
+        raise ArgumentError("This tensor is expanded, so its values cannot differ. clone() it.")
+    if sources[0].untyped_storage() is targets[0].untyped_storage():
+        sources = [as_bytes(source).clone() for source in sources]
+    with torch.inference_mode():  # Which may write to every kind of tensor.
+        for target, source in zip(targets, sources, strict=True):
+            as_bytes(target).copy_(as_bytes(source))
+    torch.autograd.graph.increment_version(targets)  # A view as bytes did not count the change.
+
+
+def _hand_over_gradient(q: QuantizedBase, other: QuantizedBase) -> None:
+    old_proxy = q._proxy
+    links = q._with_proxy([other], gradients.own_proxy)._links
+    if old_proxy is not None:
+        gradients.retire(old_proxy)
+    object.__setattr__(q, "_links", links)
 
 
 def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
@@ -53,49 +124,23 @@ def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
         raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
     if not isinstance(other, QuantizedBase):
         other = _quantized_like(q, other, links.shared)
-    placed = bool(q.scheme.block) or shapes.pack_along(q, axes_of(q.axis)[-1]) > 1
-    if (
-        other.scheme != q.scheme
-        or (placed and other.axis != q.axis)
-        or other.batch_dims > q.batch_dims
-    ):
-        raise ArgumentError(
-            f"copy_ moves codes, so it needs the layout of {q}, not that of {other}. "
-            "Convert it first with quantize(other, q.scheme, q.axis)."
-        )
-    spread = (..., *[None] * (q.batch_dims - other.batch_dims))
-    levels = ["global_scale"] if q.scheme.block else ["scale", "zero_point"]
-    other = other._with(**{
-        name: t[spread].expand(getattr(q, name).shape)
-        for name in levels if (t := getattr(other, name)) is not None
-    })  # fmt: skip
-    other = shapes.retiled(other.to(q.device), shapes.tiling_of(q))
+    other = _laid_out_like(q, other)
     for name in links.shared:
         message = (
             f"This view shares its {name} with the rest of its tensor, and the new one differs. "
-            f"Pass the wide values, which are then quantized with the old {name}."
+            f"Pass the unquantized values, which are then quantized with the old {name}."
         )
         require_equal(getattr(q, name), [getattr(other, name)], message)
-    pairs = [
-        (getattr(q, name), getattr(other, name)) for name in TENSORS if name not in links.shared
-    ]
-    pairs = [(ours, theirs) for ours, theirs in pairs if ours is not None]
-    if is_eager:
-        if any(
-            size > 1 and not step
-            for t, _ in pairs
-            for size, step in zip(t.shape, t.stride(), strict=True)
-        ):
-            raise ArgumentError("This tensor is expanded, so its values cannot differ. clone() it.")
-        if other.data.untyped_storage() is q.data.untyped_storage():
-            pairs = [(ours, as_bytes(theirs).clone()) for ours, theirs in pairs]
-    for ours, theirs in pairs:
-        if is_eager:
-            with torch.inference_mode():  # Which may write to every kind of tensor.
-                as_bytes(ours).copy_(as_bytes(theirs))
-        else:
-            as_bytes(ours).copy_(as_bytes(theirs))
-    if is_eager:  # A view as bytes does not count its changes there.
-        torch.autograd.graph.increment_version([ours for ours, _ in pairs])
-    if is_eager and torch.is_grad_enabled():
-        object.__setattr__(q, "_links", q._with_proxy([other], lambda proxy: proxy)._links)
+
+    names = [name for name in TENSORS if name not in links.shared and getattr(q, name) is not None]
+    targets, sources = (
+        [getattr(q, name) for name in names],
+        [getattr(other, name) for name in names],
+    )
+    if not is_eager:
+        for target, source in zip(targets, sources, strict=True):
+            as_bytes(target).copy_(as_bytes(source))
+        return
+    _copy_eagerly(targets, sources)
+    if torch.is_grad_enabled():
+        _hand_over_gradient(q, other)

@@ -1,6 +1,7 @@
 """What a user's graph declares, read from cuDNN's JSON, and the checks that cuDNN leaves out."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,11 +35,27 @@ class DeclaredTensor(NamedTuple):
     by_value: bool
     is_reduction: bool
 
+    @property
+    def _packed_axis(self) -> int:
+        """The longest axis with unit stride."""
+        return max(
+            range(len(self.shape)), key=lambda axis: (self.strides[axis] == 1, self.shape[axis])
+        )
+
+    @property
+    def overlaps_itself(self) -> bool:
+        reach = 1
+        for size, stride in sorted(_layout(self.shape, self.strides), key=operator.itemgetter(1)):
+            if stride < reach:
+                return True
+            reach += (size - 1) * stride
+        return False
+
     def allocate(self, device: torch.device) -> Tensor:
         shape, strides = list(self.shape), list(self.strides)
         per_byte = max(8 // self.format.bits, 1)
         if per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
-            axis = max(range(len(shape)), key=lambda n: (strides[n] == 1, shape[n]))
+            axis = self._packed_axis
             shape[axis] = ceil_div(shape[axis], per_byte)
             strides = [1 if n == axis else stride // per_byte for n, stride in enumerate(strides)]
         room = torch.empty_strided(shape, strides, dtype=holder(self.format), device=device)
@@ -48,7 +65,7 @@ class DeclaredTensor(NamedTuple):
 
     def checked(self, given: Tensor | QuantizedTensor) -> Tensor:
         """Returns the buffer to bind. cuDNN takes its address, and looks at nothing else."""
-        spec, data = describe(given), given.data
+        spec, data = describe(given, packed_axis=self._packed_axis), given.data
         fits = _layout(spec.shape, spec.strides) == _layout(self.shape, self.strides)
         if self.swizzled:
             fits = data.is_contiguous() or fits
@@ -164,6 +181,13 @@ def read(content: dict[str, Any]) -> Declared:
     outputs = [tensor for tensor in tensors if tensor.uid in makers]
     if not outputs:
         raise ArgumentError("The graph has no output. Mark one with set_output(True).")
+    for output in outputs:
+        if output.overlaps_itself:
+            raise ArgumentError(
+                f"The output {output.name} has strides {list(output.strides)}, so its values would "
+                "share memory. cuDNN copies the strides of an expanded input: pass that input "
+                "unexpanded, as cuDNN broadcasts, or give the output strides with set_stride."
+            )
     return Declared(
         inputs=[tensor for tensor in tensors if tensor.uid not in makers],
         outputs=outputs,

@@ -1,0 +1,214 @@
+"""The arguments of a block-scaled product, as CUTLASS's and cudnn-frontend's kernels take them."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import DataType
+from dtype_bridge.dtypes.registry import library_type
+from dtype_bridge.tensors.interop.block_scaled import (
+    TMA_ALIGNMENT,
+    is_tma_aligned,
+    with_aligned_rows,
+    with_tiled_scales,
+)
+from dtype_bridge.tensors.interop.cute import cute_module, from_spec
+from dtype_bridge.tensors.interop.dlpack import borrowed
+from dtype_bridge.tensors.interop.scale_layouts import atoms_of
+from dtype_bridge.tensors.interop.tensor_spec import TensorSpec, describe, has_memory
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import FP4_PAIRS, format_of
+from dtype_bridge.tensors.views import shapes
+
+_View = TypeVar("_View")
+# For each of the five, the size of the product that each of its axes follows.
+_AXIS_LETTERS = "mkl", "nkl", "--m-kl", "--n-kl", "mnl"
+_ATOM_ORDER = 3, 1, 0, 4, 2, 5  # The axes of the scales, from the innermost.
+
+
+class GemmViews(NamedTuple, Generic[_View]):
+    a: _View  # (M, K, L)
+    b: _View  # (N, K, L)
+    sfa: _View  # (32, 4, M / 128, 4, blocks / 4, L)
+    sfb: _View  # (32, 4, N / 128, 4, blocks / 4, L)
+    c: _View  # (M, N, L)
+
+
+@dataclass(frozen=True)
+class CuteGemmArgs:
+    """`a`, `b`, `sfa`, `sfb` and `c` are CuTe tensors, and `torch` has the same as torch views."""
+
+    a: Any
+    b: Any
+    sfa: Any
+    sfb: Any
+    c: Any
+    torch: GemmViews[Tensor]
+    mnkl: tuple[int, int, int, int]
+    majors: tuple[str, str, str]  # The axis with unit stride in a, b and c, such as "k", "k", "n".
+    block: int  # The values that share a scale: CUTLASS's sf_vec_size.
+    alpha: Tensor  # The product of the global scales: one float32, or one for each of L.
+    _dtypes: tuple[DataType, ...]
+
+    @functools.cached_property
+    def pointers(self) -> GemmViews[Any]:
+        """The five as `cute.Pointer`s, which are valid while this object lives."""
+        cute, pointers = cute_module(), []
+        for view, dtype in zip(self.torch, self._dtypes, strict=True):
+            address = view.data_ptr() if has_memory(view) else 0
+            space = cute.AddressSpace.generic if view.is_cpu else cute.AddressSpace.gmem
+            element = library_type(dtype, "cutlass")
+            pointers.append(cute.runtime.make_ptr(element, address, space, TMA_ALIGNMENT))
+        return GemmViews(*pointers)
+
+
+class _Matrices(NamedTuple):
+    view: Tensor  # (rows, columns, L)
+    spec: TensorSpec
+    is_row_major: bool
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        return (1, 0, 2) if self.is_row_major else (0, 1, 2)
+
+
+def _batch_last(matrices: Tensor) -> Tensor:
+    """The batch gets the stride of a whole matrix also where there is only one."""
+    if matrices.shape[0] > 1:
+        return matrices.permute(1, 2, 0)
+    (_, rows, columns), (_, down, across) = matrices.shape, matrices.stride()
+    return matrices.as_strided(
+        (rows, columns, 1), (down, across, max(rows * down, columns * across))
+    )
+
+
+def _codes(q: QuantizedTensor) -> _Matrices:
+    codes = q.data if q.ndim == 3 else q.data[None]
+    is_row_major = is_tma_aligned(codes, unit_axis=2)
+    may_be_column_major = format_of(q.element_type).bits == 8
+    if not is_row_major and not (may_be_column_major and is_tma_aligned(codes, unit_axis=1)):
+        codes, is_row_major = with_aligned_rows(codes), True
+    view = _batch_last(codes)
+    shape = torch.Size([*q.shape[-2:], view.shape[2]])
+    return _Matrices(view, describe(q._with(data=view, shape=shape, axis=1)), is_row_major)
+
+
+def _output(out: Tensor) -> _Matrices:
+    matrices = out if out.dim() == 3 else out[None]
+    is_row_major = is_tma_aligned(matrices, unit_axis=2)
+    if not is_row_major and not is_tma_aligned(matrices, unit_axis=1):
+        raise ArgumentError(
+            f"TMA writes out in rows or columns that each start at a multiple of {TMA_ALIGNMENT} "
+            f"bytes, but its strides are {out.stride()}. Allocate it wider, and pass a slice."
+        )
+    view = _batch_last(matrices.detach())
+    return _Matrices(view, describe(view, packed_axis=1 if is_row_major else 0), is_row_major)
+
+
+def _check_shapes(a: QuantizedTensor, b: QuantizedTensor, out: Tensor) -> None:
+    if a.ndim not in (2, 3) or b.ndim not in (2, 3) or a.shape[-1] != b.shape[-2]:
+        raise ArgumentError(
+            f"a is [M, K] and b is [K, N], with at most one batch axis, but the shapes are "
+            f"{tuple(a.shape)} and {tuple(b.shape)}. A weight [N, K] goes in as w.mT."
+        )
+    if a.ndim == b.ndim == 3 and a.shape[0] != b.shape[0]:
+        raise ArgumentError(f"a has a batch of {a.shape[0]}, and b one of {b.shape[0]}.")
+    wanted = (*a.shape[:-1], b.shape[-1])
+    given = describe(out).shape if out.dtype == FP4_PAIRS else tuple(out.shape)
+    if given != wanted:
+        raise ArgumentError(f"out has shape {given}, but the product has {wanted}.")
+    if not a.device == b.device == out.device:
+        raise ArgumentError(f"a, b and out are on {a.device}, {b.device} and {out.device}.")
+
+
+def _alpha(a: QuantizedTensor, w: QuantizedTensor) -> Tensor:
+    alpha = a.data.new_ones((), dtype=torch.float32)
+    for role, q in ("a", a), ("b", w):
+        if q.batch_dims > q.ndim - 2:
+            raise ArgumentError(f"{role} has a global scale for each row, which no alpha can hold.")
+        if q.global_scale is not None:
+            alpha = alpha * q.global_scale
+    return alpha
+
+
+def _dynamic_letters(dynamic: bool | str) -> str:
+    if isinstance(dynamic, bool):
+        return "mnkl" if dynamic else ""
+    letters = dynamic.strip().lower() if isinstance(dynamic, str) else "?"
+    if set(letters) - set("mnkl"):
+        raise ArgumentError(f'dynamic is True, or some of the letters "mnkl", not {dynamic!r}.')
+    return letters
+
+
+def _dynamic_axes(spec: TensorSpec, axis_letters: str, letters: str) -> dict[int, int]:
+    """An axis with unit stride is a multiple of what keeps the next row aligned."""
+    bits = format_of(spec.dtype).bits
+    aligned_run = math.lcm(8 * TMA_ALIGNMENT, bits) // bits
+    return {
+        axis: aligned_run if spec.strides[axis] == 1 else 1
+        for axis, letter in enumerate(axis_letters)
+        if letter in letters
+    }
+
+
+def cute_gemm_args(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    out: object,
+    *,
+    dynamic: bool | str = False,
+    enable_tvm_ffi: bool = False,
+) -> CuteGemmArgs:
+    """The arguments with which a block-scaled CuTe kernel computes `out = alpha * (a @ b)`.
+
+    `a` is [M, K] and `b` is [K, N], so a weight goes in as `w.mT`. Both may have a batch axis. With
+    one on `b` alone, it is a stack of experts, as the grouped kernels take it. The scales always
+    come swizzled, and are copied unless they already are. Meta tensors are enough to compile.
+
+    `dynamic` names the sizes that may change from call to call, such as "m", or is True for all.
+    """
+    for role, operand in ("a", a), ("b", b):
+        if not isinstance(operand, QuantizedTensor):
+            raise ArgumentError(
+                f"{role} must be a QuantizedTensor, not a {type(operand).__name__}."
+            )
+    out = out if isinstance(out, Tensor) else borrowed(out, "out")
+    _check_shapes(a, b, out)
+    if a.ndim > b.ndim:  # The kernels do not broadcast, so the batch folds into the rows.
+        if not out.is_contiguous():
+            raise ArgumentError("With a batch on a alone, out must be contiguous.")
+        a, out = shapes.regrouped(a, (math.prod(a.shape[:2]), a.shape[2])), out.flatten(0, 1)
+    a, w = with_tiled_scales(a, "a"), with_tiled_scales(b.mT, "b")
+    if (a.scheme.block, a.scheme.scale) != (w.scheme.block, w.scheme.scale):
+        raise ArgumentError(
+            f"a is {a.scheme} and b is {w.scheme}, but they need one block size and scale type."
+        )
+    alpha = _alpha(a, w)
+    left, right, output = _codes(a), _codes(w), _output(out)
+    views = GemmViews(left.view, right.view, atoms_of(a), atoms_of(w), output.view)
+    specs = left.spec, right.spec, describe(views.sfa), describe(views.sfb), output.spec
+    letters = _dynamic_letters(dynamic)
+    orders = left.order, right.order, _ATOM_ORDER, _ATOM_ORDER, output.order
+    tensors = []
+    for view, spec, axis_letters, order in zip(views, specs, _AXIS_LETTERS, orders, strict=True):
+        dynamic_axes = _dynamic_axes(spec, axis_letters, letters)
+        tensors.append(from_spec(view, spec, TMA_ALIGNMENT, dynamic_axes, enable_tvm_ffi, order))
+    (rows, depth, _), (columns, _, batch) = left.spec.shape, right.spec.shape
+    return CuteGemmArgs(
+        **dict(zip(GemmViews._fields, tensors, strict=True)),
+        torch=views,
+        mnkl=(rows, columns, depth, batch),
+        majors=(
+            "k" if left.is_row_major else "m",
+            "k" if right.is_row_major else "n",
+            "n" if output.is_row_major else "m",
+        ),
+        block=a.scheme.block[0],
+        alpha=alpha,
+        _dtypes=tuple(spec.dtype for spec in specs),
+    )

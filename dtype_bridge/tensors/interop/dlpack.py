@@ -1,0 +1,38 @@
+"""Any library's array as a torch tensor on the same memory."""
+
+from typing import Any
+
+import numpy
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.registry import info, library_type
+
+
+def _from_numpy(array: Any) -> Tensor:
+    """NumPy exports none of ml_dtypes' types, so the bits travel as integers."""
+    record = info(array.dtype)
+    if record.bits < 8:
+        raise ArgumentError(
+            f"NumPy gives each {record.name} a byte, where kernels pack them. "
+            "from_numpy() makes a packed copy."
+        )
+    if array.dtype.kind == "c":
+        return from_dlpack(array)
+    return from_dlpack(array.view(f"i{array.itemsize}")).view(library_type(record, "torch"))
+
+
+def borrowed(array: Any, role: str) -> Tensor:
+    """Returns a tensor on the memory of an array that speaks DLPack. Nothing is copied."""
+    if not hasattr(array, "__dlpack__"):
+        raise ArgumentError(
+            f"{role} must be a tensor or an array with __dlpack__, not a {type(array).__name__}."
+        )
+    strides = getattr(array, "strides", None)
+    if isinstance(strides, tuple) and any(stride < 0 for stride in strides):  # torch would abort.
+        raise ArgumentError(f"{role} has a negative stride, {strides}. Pass a copy.")
+    try:
+        return _from_numpy(array) if isinstance(array, numpy.ndarray) else from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{role} could not be read through DLPack: {error}") from error

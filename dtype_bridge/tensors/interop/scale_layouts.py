@@ -1,0 +1,290 @@
+"""The table of layouts in which other libraries' kernels read and write block scales."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.dtypes.errors import ArgumentError, suggest
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.tensors.base import QuantizedBase
+from dtype_bridge.tensors.casts import decode, encode
+from dtype_bridge.tensors.layout import Axis, axes_of, block_extents, layout_of, tiled_apart
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, holder
+from dtype_bridge.tensors.swizzle import (
+    as_atoms,
+    in_tile_order,
+    padded_grid,
+    swizzle_scales,
+    swizzled_shape,
+    unswizzle_scales,
+)
+from dtype_bridge.tensors.views import shapes
+from dtype_bridge.tensors.views.joining import require_equal
+
+Shape = tuple[int, ...]  # Of a grid of scales: [..., rows, blocks].
+
+
+class ScaleLayout(NamedTuple):
+    shape: Callable[[Shape], Shape]
+    write: Callable[[Tensor], Tensor]  # From a grid of bytes, or of float32.
+    read: Callable[[Tensor, Shape], Tensor]
+    holds: str  # "8-bit" or "any" for the scheme's own scales, or the one format that it holds.
+    is_flat: bool  # If not, it keeps the tensor's own order of axes.
+    repeats_for_rows: bool  # Whether a square block's scale comes once for each of its rows.
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def _padded_to(grid: Tensor, rows: int, blocks: int) -> Tensor:
+    return functional.pad(grid, (0, blocks - grid.shape[-1], 0, rows - grid.shape[-2]))
+
+
+def _atoms_shape(grid: Shape) -> Shape:
+    *batch, rows, blocks = grid
+    return 32, 4, ceil_div(rows, 128), 4, ceil_div(blocks, 4), math.prod(batch)
+
+
+def _write_atoms(grid: Tensor) -> Tensor:
+    return as_atoms(swizzle_scales(grid), grid.shape)
+
+
+def _small_tiles_shape(grid: Shape) -> Shape:
+    *batch, rows, blocks = grid
+    return *batch, _rounded_up(rows, 8) * _rounded_up(blocks, 4)
+
+
+def _write_small_tiles(grid: Tensor) -> Tensor:
+    *batch, rows, blocks = grid.shape
+    down, across = ceil_div(rows, 8), ceil_div(blocks, 4)
+    tiles = _padded_to(grid, 8 * down, 4 * across).reshape(*batch, down, 8, across, 4)
+    return tiles.transpose(-3, -2).reshape(_small_tiles_shape(tuple(grid.shape)))
+
+
+def _read_small_tiles(tiles: Tensor, grid: Shape) -> Tensor:
+    *batch, rows, blocks = grid
+    down, across = ceil_div(rows, 8), ceil_div(blocks, 4)
+    padded = tiles.reshape(*batch, down, across, 8, 4).transpose(-3, -2)
+    return padded.reshape(*batch, 8 * down, 4 * across)[..., :rows, :blocks]
+
+
+def _padded_shape(grid: Shape) -> Shape:
+    return *grid[:-2], *padded_grid(*grid[-2:])
+
+
+def _write_padded(grid: Tensor) -> Tensor:
+    return _padded_to(grid, *padded_grid(*grid.shape[-2:]))
+
+
+def _read_corner(padded: Tensor, grid: Shape) -> Tensor:
+    return padded[..., : grid[-2], : grid[-1]]
+
+
+def _write_mn_major(grid: Tensor) -> Tensor:
+    """Takes words of 4 bytes. Each column starts at a multiple of 16 bytes, as TMA needs."""
+    *batch, rows, columns = grid.shape
+    memory = grid.new_zeros(*batch, columns, _rounded_up(rows, 4))
+    return memory[..., :rows].mT.copy_(grid)
+
+
+def _packed_shape(grid: Shape) -> Shape:
+    return *grid[:-1], ceil_div(grid[-1], 4)
+
+
+def _write_packed(grid: Tensor) -> Tensor:
+    *_, rows, blocks = grid.shape
+    whole_words = _padded_to(grid, rows, _rounded_up(blocks, 4)).reshape(-1).view(torch.int32)
+    return _write_mn_major(whole_words.view(_packed_shape(tuple(grid.shape))))
+
+
+def _read_packed(words: Tensor, grid: Shape) -> Tensor:
+    codes = words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    return codes.view(*grid[:-1], 4 * words.shape[-1])[..., : grid[-1]]
+
+
+_E8M0 = "float8_e8m0fnu"
+LAYOUTS = {
+    "128x4": ScaleLayout(swizzled_shape, swizzle_scales, unswizzle_scales, "8-bit", True, True),
+    "atoms": ScaleLayout(_atoms_shape, _write_atoms, unswizzle_scales, "8-bit", True, True),
+    "8x4": ScaleLayout(
+        _small_tiles_shape, _write_small_tiles, _read_small_tiles, "8-bit", True, True
+    ),
+    "padded": ScaleLayout(_padded_shape, _write_padded, _read_corner, "any", False, True),
+    "mn_major": ScaleLayout(tuple, _write_mn_major, _read_corner, "float32", False, False),
+    "mn_major_packed": ScaleLayout(_packed_shape, _write_packed, _read_packed, _E8M0, False, True),
+}
+_TILED = "128x4", "atoms"  # A QuantizedTensor holds these as they are.
+_WORD_DTYPES = {"float32": torch.float32, _E8M0: torch.int32}
+
+
+def layout_name(given: object) -> str:
+    name = str(given).strip().lower().replace("-", "_").replace(" ", "")
+    if name not in LAYOUTS:
+        raise ArgumentError(f"Unknown scale layout {given!r}. {suggest(name, list(LAYOUTS))}")
+    return name
+
+
+def _check_has_blocks(scheme: Scheme, axis: Axis) -> None:
+    if not scheme.block or len(axes_of(axis)) > len(scheme.block):
+        raise ArgumentError(
+            f"A scale layout is for blocks along one axis or two, and {scheme} along {axis} has "
+            "others. Use its scale as it is."
+        )
+
+
+def _can_hold(layout: ScaleLayout, scale: Format) -> bool:
+    if layout.holds == "8-bit":
+        return scale.bits == 8
+    return layout.holds in ("any", "float32", scale.name)
+
+
+def _unfit_type(name: str, scheme: Scheme) -> ArgumentError:
+    scale = format_of(scheme.scale)
+    fitting = [other for other, layout in LAYOUTS.items() if _can_hold(layout, scale)]
+    return ArgumentError(
+        f"The layout {name!r} holds {LAYOUTS[name].holds} scales, and {scheme} has {scale.name} "
+        f"ones. These fit: {', '.join(fitting)}."
+    )
+
+
+def atoms_of(q: QuantizedBase) -> Tensor:
+    """Takes a tensor with swizzled scales, and shares their memory."""
+    return as_atoms(q.scale, q._layout().tiled_grid)
+
+
+def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
+    name = layout_name(layout_given)
+    layout, scale_format = LAYOUTS[name], format_of(q.scheme.scale)
+    _check_has_blocks(q.scheme, q.axis)
+    if not _can_hold(layout, scale_format):
+        raise _unfit_type(name, q.scheme)
+    if layout.repeats_for_rows:
+        q = shapes.with_row_scales(q)
+    if name in _TILED:
+        if not q.swizzled:
+            q = shapes.retiled(q, tiled_apart(True, q.shape, q.scheme, q.axis))
+        return q.scale if name == "128x4" else atoms_of(q)
+    axis = axes_of(q.axis)[-1]
+    grid = torch.atleast_2d(as_bytes(shapes.retiled(q, None).scale).movedim(axis, -1))
+    if layout.holds == "float32" and scale_format.bits == 8:
+        grid = decode(grid, scale_format.name)
+    written = layout.write(grid)
+    if layout.holds not in _WORD_DTYPES:
+        written = written.view(q.scale.dtype)
+    return written if layout.is_flat or q.ndim < 2 else written.movedim(-1, axis)
+
+
+class ScaledValues(NamedTuple):
+    """What given scales belong to."""
+
+    shape: Sequence[int]
+    scheme: Scheme
+    axis: Axis
+
+    @property
+    def last_axis(self) -> int:
+        return axes_of(self.axis)[-1]
+
+    def grid(self, layout: ScaleLayout) -> Shape:
+        """Returns the grid that a layout lays out, with the blocks last."""
+        sizes = list(layout_of(self.shape, self.scheme, self.axis).grid)
+        if layout.repeats_for_rows:
+            for axis in axes_of(self.axis)[:-1]:
+                sizes[axis] = self.shape[axis]
+        blocks = sizes.pop(self.last_axis)
+        return *(sizes or [1]), blocks
+
+    def laid_out_shape(self, layout: ScaleLayout) -> Shape:
+        *others, last = layout.shape(self.grid(layout))
+        if layout.is_flat or len(self.shape) < 2:
+            return *others, last
+        return *others[: self.last_axis], last, *others[self.last_axis :]
+
+
+def _fits(name: str, scale: Tensor, values: ScaledValues) -> bool:
+    layout, scale_format = LAYOUTS[name], format_of(values.scheme.scale)
+    if layout.holds in _WORD_DTYPES:
+        has_type = scale.dtype == _WORD_DTYPES[layout.holds]
+    else:
+        has_type = _can_hold(layout, scale_format) and 8 * scale.itemsize == scale_format.bits
+    grid, given = values.grid(layout), tuple(scale.shape)
+    if not layout.is_flat:
+        return has_type and given == values.laid_out_shape(layout)
+    grids = [grid, (math.prod(grid[:-1]), grid[-1])]  # All the leading axes may be rows.
+    if name == "atoms":
+        return has_type and given in map(layout.shape, grids)
+    sizes = [math.prod(layout.shape(each)) for each in grids]
+    return has_type and scale.numel() in sizes and not _fits("atoms", scale, values)
+
+
+def layout_hint(scale: object, values: ScaledValues) -> str:
+    """Returns a sentence that names the layouts which these scales fit, or nothing."""
+    if not isinstance(scale, Tensor) or not values.scheme.block:
+        return ""
+    fitting = [f"scale_layout={name!r}" for name in LAYOUTS if _fits(name, scale, values)]
+    return f" They would fit {' or '.join(fitting)}." if fitting else ""
+
+
+def _in_format(grid: Tensor, held: str, wanted: Format) -> Tensor:
+    values = grid if held == "float32" else decode(grid, held)
+    if wanted.bits > 8:
+        return values
+    codes = encode(values, wanted.name)
+    message = f"These scales are not all {wanted.name} values, which the scheme holds."
+    require_equal(values.nan_to_num(), [decode(codes, wanted.name).nan_to_num()], message)
+    return codes
+
+
+def _once_for_each_block(grid: Tensor, values: ScaledValues) -> Tensor:
+    for axis in axes_of(values.axis)[:-1]:
+        height = block_extents(values.shape, values.scheme, values.axis)[axis]
+        rows = torch.arange(grid.shape[axis], device=grid.device)
+        first_rows = rows // height * height if height > 0 else torch.zeros_like(rows)
+        message = f"The rows of one block of {values.scheme} have different scales."
+        require_equal(grid, [grid.index_select(axis, first_rows)], message)
+        grid = grid.index_select(axis, rows[:: height if height > 0 else max(len(rows), 1)])
+    return grid
+
+
+def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tuple[Tensor, bool]:
+    """Returns the scales as a QuantizedTensor holds them, and whether that is swizzled."""
+    name = layout_name(layout_given)
+    layout, scale_format = LAYOUTS[name], format_of(values.scheme.scale)
+    _check_has_blocks(values.scheme, values.axis)
+    if layout.holds == "8-bit" and scale_format.bits > 8:
+        raise _unfit_type(name, values.scheme)
+    if not _fits(name, scale, values):
+        plain = layout_of(values.shape, values.scheme, values.axis).grid
+        as_plain = " They are a plain grid: leave scale_layout out." if scale.shape == plain else ""
+        dtype = _WORD_DTYPES.get(layout.holds, holder(scale_format))
+        raise ArgumentError(
+            f"For {values.scheme} values of shape {tuple(values.shape)}, scales in the layout "
+            f"{name!r} are {dtype}{list(values.laid_out_shape(layout))}, not "
+            f"{scale.dtype}{list(scale.shape)}.{as_plain or layout_hint(scale, values)}"
+        )
+    if name in _TILED and len(values.scheme.block) == 1:
+        return in_tile_order(scale), True
+
+    grid_shape = values.grid(layout)
+    given = as_bytes(scale.detach())
+    if layout.is_flat:
+        is_by_matrix = given.numel() == math.prod(layout.shape(grid_shape))
+        as_rows = math.prod(grid_shape[:-1]), grid_shape[-1]
+        grid = layout.read(given, grid_shape if is_by_matrix else as_rows).reshape(grid_shape)
+    else:
+        blocks_last = given.movedim(values.last_axis, -1) if len(values.shape) > 1 else given
+        grid = layout.read(blocks_last, grid_shape)
+    if layout.holds in _WORD_DTYPES and layout.holds != scale_format.name:
+        grid = _in_format(grid, layout.holds, scale_format)
+    grid = grid.movedim(-1, values.last_axis) if len(values.shape) > 1 else grid[0]
+    if layout.repeats_for_rows:
+        grid = _once_for_each_block(grid, values)
+    if scale.itemsize == 1:  # The constructor then checks that they are of the scheme's type.
+        grid = grid.view(scale.dtype)
+    return grid, False

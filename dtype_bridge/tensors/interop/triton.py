@@ -1,0 +1,83 @@
+"""A block-scaled operand as `tl.dot_scaled` takes it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError, NoEquivalentError
+from dtype_bridge.dtypes.formats import DataType
+from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.tensors.interop.block_scaled import (
+    is_tma_aligned,
+    with_aligned_rows,
+    with_tiled_scales,
+)
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
+
+DOT_SCALED_FORMATS = {
+    DataType.FLOAT4_E2M1FN: "e2m1",
+    DataType.FLOAT8_E4M3FN: "e4m3",
+    DataType.FLOAT8_E5M2: "e5m2",
+}
+_DOT_SCALED_BLOCKS = {DataType.FLOAT8_E8M0FNU: 32, DataType.FLOAT8_E4M3FN: 16}
+_LARGEST_TMA_BOX = 256
+
+
+class TritonOperand(NamedTuple):
+    codes: Any  # A TensorDescriptor of [rows, bytes], or of [batch, rows, bytes].
+    scales: Any  # One of the 128 x 4 tiles, as [batch, rows / 128, blocks / 4, 2, 256].
+    format: str  # Such as "e2m1".
+    global_scale: Tensor | None  # The kernel has to multiply its sums by this.
+
+
+def _check_block(block: Sequence[int], q: QuantizedTensor) -> None:
+    least_depth = 4 * q.scheme.block[0]
+    most_depth = _LARGEST_TMA_BOX * 8 // format_of(q.element_type).bits
+    depths = [depth for depth in (64, 128, 256, 512) if least_depth <= depth <= most_depth]
+    is_pair = isinstance(block, Sequence) and len(block) == 2
+    if not is_pair or block[0] not in (128, 256) or block[1] not in depths:
+        raise ArgumentError(
+            f"block is the rows and the K of one load, in whole tiles of scales: for {q.scheme}, "
+            f"128 or 256 rows and a K of {depths}, not {block!r}."
+        )
+
+
+def triton_operand(q: QuantizedTensor, block: Sequence[int] = (128, 128)) -> TritonOperand:
+    """TMA descriptors of the codes and of the swizzled scales, and the format for `tl.dot_scaled`.
+
+    `block` is the rows and the K that one load covers, counted in values. Both sides of a product
+    come as [rows, K], so the right one may be given as `w` or as `w.mT`.
+    """
+    if not isinstance(q, QuantizedTensor) or q.ndim not in (2, 3):
+        raise ArgumentError(
+            f"triton_operand takes a QuantizedTensor with 2 or 3 axes, not {q!r:.80}."
+        )
+    q = with_tiled_scales(q.mT if axes_of(q.axis)[-1] == q.ndim - 2 else q, "q")
+    scheme, bits = q.scheme, format_of(q.element_type).bits
+    if (
+        scheme.element not in DOT_SCALED_FORMATS
+        or scheme.block[0] != _DOT_SCALED_BLOCKS[scheme.scale]
+    ):
+        raise NoEquivalentError(f"tl.dot_scaled takes MXFP8, MXFP4 and NVFP4, and not {scheme}.")
+    _check_block(block, q)
+    descriptor = require("triton.tools.tensor_descriptor", "triton").TensorDescriptor
+    block_rows, block_depth = block
+
+    codes = q.data if bits == 8 else as_bytes(q.data)  # Triton has no FP4 or E8M0 type.
+    if not is_tma_aligned(codes if q.ndim == 3 else codes[None], unit_axis=2):
+        codes = with_aligned_rows(codes)
+    codes_box = [*[1] * (q.ndim - 2), block_rows, block_depth * bits // 8]
+
+    scales = as_bytes(q.scale) if scheme.scale == DataType.FLOAT8_E8M0FNU else q.scale
+    tile_depth = 4 * scheme.block[0]
+    tiles = scales.view(-1, ceil_div(q.shape[-2], 128), ceil_div(q.shape[-1], tile_depth), 2, 256)
+    tiles_box = [1, block_rows // 128, block_depth // tile_depth, 2, 256]
+    return TritonOperand(
+        codes=descriptor.from_tensor(codes, codes_box),
+        scales=descriptor.from_tensor(tiles, tiles_box),
+        format=DOT_SCALED_FORMATS[scheme.element],
+        global_scale=q.global_scale,
+    )

@@ -1,0 +1,234 @@
+"""Assertions on a kernel's results, which name the usual mistake that explains a wrong one."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.dtypes.registry import info
+from dtype_bridge.tensors.interop.tensor_spec import as_operand, has_memory
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.testing import mistakes, rounding
+from dtype_bridge.testing.exact import Reading, exact_values, reading_of
+
+_SAMPLE = 16  # The rows and columns on which a mistake is tried first.
+
+
+class Mismatch(AssertionError):
+    """A result is wrong. `cause` names the usual mistake that explains it, or is None."""
+
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def _mismatch(
+    wrong: Tensor, actual: Tensor, expected: Tensor, rule: str, cause: str | None
+) -> Mismatch:
+    first = tuple(
+        int(index) for index in np.unravel_index(int(wrong.flatten().byte().argmax()), wrong.shape)
+    )
+    advice = "None of the usual mistakes explains it."
+    if cause is not None:
+        advice = f"The cause is {cause}: {mistakes.ADVICE[cause]}"
+    return Mismatch(
+        f"{int(wrong.sum())} of {wrong.numel()} values {rule}. The first is at {first}: it is "
+        f"{float(actual[first]):.8g}, and should be {float(expected[first]):.8g}. {advice}",
+        cause,
+    )
+
+
+def _with_values(x: object, role: str) -> Tensor | QuantizedTensor:
+    operand = as_operand(x)
+    if not has_memory(operand if isinstance(operand, Tensor) else operand.data):
+        raise ArgumentError(f"{role} is a meta or fake tensor, so it has no values to check.")
+    if isinstance(operand, Tensor) and info(operand).bits < 8:
+        raise ArgumentError(f"{role} holds packed codes. Wrap them in a QuantizedTensor.")
+    return operand
+
+
+def _quantized(q: object, role: str) -> QuantizedTensor:
+    operand = _with_values(q, role)
+    if not isinstance(operand, QuantizedTensor):
+        raise ArgumentError(f"{role} must be a QuantizedTensor, not a {type(q).__name__}.")
+    return operand
+
+
+class _Roundings(NamedTuple):
+    """The roundings that a right product may contain."""
+
+    output: Format
+    accumulator_bits: int
+    upcast: Format | None
+
+    def bound(self, a: Tensor, b: Tensor, exact: Tensor) -> Tensor:
+        depth = a.shape[-1]
+        # Tensor cores truncate once for each 16 terms, which adds up. Roundings to nearest do not.
+        roundings = depth / 16 + math.sqrt(depth) + 4
+        bound = roundings * 2.0 ** (1 - self.accumulator_bits) * (a.abs() @ b.abs())
+        if self.upcast is not None:
+            bound += self.upcast.eps * (3 * (a.square() @ b.square()).sqrt() + exact.abs())
+        if self.output.kind == "int":
+            return torch.zeros_like(bound)
+        of_output = self.output.eps / 2 * (exact.abs() + bound) + self.output.smallest_subnormal / 2
+        return bound + of_output
+
+    def misses(self, c: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns where c is not a @ b, and that product."""
+        exact = a @ b
+        bound = self.bound(a, b, exact).nan_to_num(0, 0, 0)
+        largest = self.output.max  # Past it, the output may saturate or overflow.
+        lowest, highest = ((exact + side * bound).clamp(-largest, largest) for side in (-1, 1))
+        saturated = c.clamp(-largest, largest)
+        is_close = (lowest <= saturated) & (saturated <= highest)
+        is_nan_alike = c.isnan() & ~exact.isfinite()
+        return ~(is_close | is_nan_alike), exact
+
+
+def _suspects(
+    a: Tensor | QuantizedTensor, b: Tensor | QuantizedTensor
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yields each cause with the operands that a kernel would have multiplied."""
+    true_a, true_b = exact_values(a), exact_values(b)
+    of_a, of_b = (reading_of(x) if isinstance(x, QuantizedTensor) else None for x in (a, b))
+
+    def in_either_or_both(
+        cause: str, wrong_a: Iterator[Reading], wrong_b: Iterator[Reading]
+    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+        lefts = [true_a, *[reading.values() for reading in wrong_a]]
+        rights = [true_b, *[reading.values() for reading in wrong_b]]
+        for left, right in itertools.product(lefts, rights):
+            if left is not true_a or right is not true_b:
+                yield cause, left, right
+
+    for cause, misread in mistakes.MISREADINGS.items():
+        wrong_a, wrong_b = (iter(()) if x is None else misread(x, False) for x in (of_a, of_b))
+        yield from in_either_or_both(cause, wrong_a, wrong_b)
+    if of_a is not None and of_b is not None:
+        wrong_a, wrong_b = mistakes.with_scales_of(of_a, of_b), mistakes.with_scales_of(of_b, of_a)
+        yield from in_either_or_both("scales_exchanged", wrong_a, wrong_b)
+    for depth in mistakes.shortened_depths(true_a.shape[-1]):
+        yield "k_tail_dropped", true_a[..., :depth], true_b[..., :depth, :]
+
+
+def _cause_of_product(
+    c: Tensor,
+    a: Tensor | QuantizedTensor,
+    b: Tensor | QuantizedTensor,
+    wrong: Tensor,
+    allowed: _Roundings,
+) -> str | None:
+    *_, row, column = np.unravel_index(int(wrong.flatten().byte().argmax()), wrong.shape)
+    rows, columns = slice(row, row + _SAMPLE), slice(column, column + _SAMPLE)
+    for cause, left, right in _suspects(a, b):
+        misses, product = allowed.misses(
+            c[..., rows, columns], left[..., rows, :], right[..., columns]
+        )
+        if (misses & ~product.isnan()).any():
+            continue
+        misses, product = allowed.misses(c, left, right)
+        is_known = ~product.isnan()
+        if (wrong & is_known).any() and not (misses & is_known).any():
+            return cause
+    return None
+
+
+def assert_product(
+    c: object, a: object, b: object, *, accumulator_bits: int = 24, upcast: object = None
+) -> None:
+    """Raises Mismatch unless c is a @ b, within what rounding explains.
+
+    The bound follows from K, the size of each sum's terms, and the dtype of c. It allows sums with
+    `accumulator_bits` significant bits: 24 is float32, and Hopper's FP8 tensor cores keep about 14.
+    If the kernel rounds its dequantized operands to a dtype, give that as `upcast`.
+    """
+    c, a, b = _with_values(c, "c"), _with_values(a, "a"), _with_values(b, "b")
+    if isinstance(c, QuantizedTensor):
+        raise ArgumentError("c is quantized. Check it with assert_quantized(c, the product).")
+    if type(accumulator_bits) is not int or not 1 <= accumulator_bits <= 53:
+        raise ArgumentError(f"accumulator_bits is from 1 to 53, not {accumulator_bits!r}.")
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        raise ArgumentError(
+            f"a is [M, K] and b is [K, N], but the shapes are {tuple(a.shape)} and "
+            f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT."
+        )
+    try:
+        shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    except RuntimeError as error:
+        raise ArgumentError(f"The batches of a and b do not broadcast: {error}") from error
+    if tuple(c.shape) != shape:
+        raise Mismatch(f"c has shape {tuple(c.shape)}, but the product has {shape}.")
+    allowed = _Roundings(info(c), accumulator_bits, None if upcast is None else info(upcast))
+    actual = exact_values(c)
+    wrong, expected = allowed.misses(actual, exact_values(a), exact_values(b))
+    if wrong.any():
+        cause = _cause_of_product(actual, a, b, wrong, allowed)
+        raise _mismatch(wrong, actual, expected, "are further off than rounding explains", cause)
+
+
+def _cause_in(reading: Reading, wrong: Tensor, wrong_in: Callable[[Reading], Tensor]) -> str | None:
+    """Returns the mistake without which a quantized tensor would be right."""
+    for cause, misread in mistakes.MISREADINGS.items():
+        for mended in misread(reading, True):
+            is_known = ~mended.values().isnan()
+            if (wrong & is_known).any() and not (wrong_in(mended) & is_known).any():
+                return cause
+    return None
+
+
+def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True) -> None:
+    """Raises Mismatch unless q is a right rounding of x. A tie may go either way.
+
+    Each value must have the nearest code under its scale, and each scale must suit its block by one
+    of the usual rules. For scales that were fixed beforehand, pass `check_scales=False`.
+    """
+    q, original = _quantized(q, "q"), exact_values(_with_values(x, "x"))
+    if q.shape != original.shape:
+        raise Mismatch(f"q has shape {tuple(q.shape)}, but x has {tuple(original.shape)}.")
+    if not original.numel():
+        return
+    reading = reading_of(q)
+    values = original.numpy().reshape(reading.elements.shape)
+
+    def as_tensor(array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device="cpu").reshape(q.shape)
+
+    def misrounded(reading: Reading) -> Tensor:
+        return as_tensor(rounding.misrounded(reading, values))
+
+    with np.errstate(all="ignore"):
+        if (wrong := misrounded(reading)).any():
+            nearest = as_tensor(rounding.nearest_values(reading, values))
+            cause = _cause_in(reading, wrong, misrounded)
+            raise _mismatch(wrong, reading.values(), nearest, "have a nearer code", cause)
+        if check_scales and (wrong := as_tensor(rounding.misscaled(reading, values))).any():
+            rule = "have a scale that clips their block, or that is far too large for it"
+            raise _mismatch(wrong, reading.values(), original, rule, cause=None)
+
+
+def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:
+    """Raises Mismatch unless both have one scheme and exactly the same values.
+
+    Strides, devices and the layout of the scales may differ. So may the sign of a zero and the
+    scale of a block of zeros, on which quantizers disagree. NaN equals NaN.
+    """
+    q, other = _quantized(q, "q"), _quantized(other, "other")
+    axes_differ = q.scheme.block and q.axis != other.axis
+    if q.scheme != other.scheme or q.shape != other.shape or axes_differ:
+        raise Mismatch(f"{q} has another scheme, shape or axis than {other}.")
+    reading, expected = reading_of(q), exact_values(other)
+
+    def differing(reading: Reading, tolerance: float = 2.0**-22) -> Tensor:
+        return ~torch.isclose(reading.values(), expected, rtol=tolerance, atol=0, equal_nan=True)
+
+    if (wrong := differing(reading, tolerance=0)).any():
+        # Undoing a mistake in float32 scales is itself inexact, so that search has a tolerance.
+        is_slight = not differing(reading).any()
+        cause = None if is_slight else _cause_in(reading, wrong, differing)
+        raise _mismatch(wrong, reading.values(), expected, "differ", cause)

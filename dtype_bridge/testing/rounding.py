@@ -1,0 +1,92 @@
+"""What a right rounding is, in float64: of each value under its scale, and of each scale."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.dtypes.registry import info
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.testing.exact import (
+    Reading,
+    Values,
+    block_shape,
+    finite_codes,
+    for_each_value,
+    values_of_codes,
+    zero_points_of,
+)
+
+Mask = NDArray[np.bool_]
+# Quantizers divide in float32 and in different orders, so this close to a tie either way is right.
+_TIE_WIDTH = 2.0**-21
+
+
+def _nearest(scaled: Values, record: Format) -> Values:
+    table = values_of_codes(finite_codes(record), record)
+    midpoints = (table[:-1] + table[1:]) / 2
+    return table[np.searchsorted(midpoints, scaled)]
+
+
+def _per_block(reduce: np.ufunc, values: Values, q: QuantizedTensor) -> Values:
+    for axis, size in enumerate(block_shape(q)):
+        if size > 1:
+            values = reduce.reduceat(values, np.arange(0, values.shape[axis], size), axis)
+    return values
+
+
+def nearest_values(reading: Reading, x: Values) -> Values:
+    """Returns what each value rounds to under the scales that it has."""
+    zero_points = for_each_value(zero_points_of(reading.q), reading.q)
+    steps = reading.steps()
+    scaled = np.divide(x, steps, out=np.zeros_like(x), where=steps != 0) + zero_points
+    return (_nearest(scaled, info(reading.q.element_type)) - zero_points) * steps
+
+
+def misrounded(reading: Reading, x: Values) -> Mask:
+    """Returns the values that have a nearer code. A block with NaN or infinity has to be NaN."""
+    values = reading.elements * reading.steps()
+    least_error = np.abs(nearest_values(reading, x) - x)
+    zero_points = for_each_value(zero_points_of(reading.q), reading.q)
+    slack = 2 * _TIE_WIDTH * (np.abs(x) + np.abs(zero_points * reading.steps()))
+    is_nearest = np.abs(values - x) <= least_error + slack
+    is_block_finite = np.isfinite(_per_block(np.maximum, np.abs(x), reading.q))
+    return ~np.where(for_each_value(is_block_finite, reading.q), is_nearest, np.isnan(values))
+
+
+def _fitting_scales(reading: Reading, x: Values) -> Values:
+    """Returns the scale under which each block would just fill the elements' range."""
+    q, element = reading.q, info(reading.q.element_type)
+    if not q.scheme.zero_point:
+        return _per_block(np.maximum, np.abs(x), q) / element.max / reading.global_scales
+    highest = _per_block(np.maximum, np.maximum(x, 0), q)
+    lowest = _per_block(np.minimum, np.minimum(x, 0), q)
+    return (highest - lowest) / (element.max - element.min)
+
+
+def misscaled(reading: Reading, x: Values) -> Mask:
+    """Returns the values whose block has a scale that no usual rule gives.
+
+    Rules round the fitting scale up or down. One that searches may go further, for less error.
+    """
+    q, element, scale = reading.q, info(reading.q.element_type), info(reading.q.scheme.scale)
+    fitting = _fitting_scales(reading, x)
+    if scale.mantissa_bits == 0:  # The MX specification's rule fills the top binade, and may clip.
+        most_clipping = 2.0 ** (np.floor(np.log2(element.max)) + 1) / element.max
+    else:
+        most_clipping = 1 + max(
+            scale.eps / 2, 1 / (element.max - element.min) if element.kind == "int" else 0
+        )
+    least = fitting / most_clipping * (1 - _TIE_WIDTH) - scale.smallest_subnormal
+    most = np.maximum(2 * fitting * (1 + _TIE_WIDTH), 2 * scale.smallest_normal)
+    is_usual = (reading.scales >= least) & (reading.scales <= most)
+
+    usual = fitting if scale.bits > 8 else _nearest(fitting, scale)
+    if scale.mantissa_bits == 0:
+        usual = 2.0 ** np.ceil(np.log2(fitting))
+    error = _per_block(np.add, (reading.elements * reading.steps() - x) ** 2, q)
+    usual_error = _per_block(
+        np.add, (nearest_values(reading._replace(scales=usual), x) - x) ** 2, q
+    )
+    is_searched = (scale.bits == 8) & (error <= usual_error * (1 + 2.0**-12))
+    is_exempt = (fitting == 0) | ~np.isfinite(fitting)
+    return np.broadcast_to(for_each_value(~(is_usual | is_searched | is_exempt), q), x.shape)
