@@ -5,15 +5,12 @@ no loops. The division's subroutine for extreme values is left out, since ordina
 enter it.
 """
 
-import re
-import subprocess
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton
+from disassembly import instructions_in, listing_of
+from timing import print_table
 
 import dtype_bridge as db
 from dtype_bridge.tensors.kernels import backends, gpu
@@ -21,20 +18,13 @@ from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.kernels.triton_codec import conversion_for
 from dtype_bridge.tensors.schemes import PRESETS
 
-NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
-CARDS = {"a100": 800, "h100": 900, "b200": 1000}
+GPUS = {"a100": 800, "h100": 900, "b200": 1000}
 
 
 def instructions(kernel: Any) -> list[str]:
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        listing = subprocess.run(
-            [NVDISASM, "-c", file.name], capture_output=True, text=True, check=True
-        ).stdout
-    assert not re.search(r"\bSTL\b", listing), "registers spill"
-    listing = re.split(r"\n\$__internal", listing)[0]
-    found = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)", listing)
-    return [name for name in found if name != "NOP"]
+    listing = listing_of(kernel)
+    assert "STL" not in instructions_in(listing), "registers spill"
+    return instructions_in(listing.partition("\n$__internal")[0])
 
 
 def count(capability: int, scheme: str, columns: int = 4096, **options: Any) -> str:
@@ -59,8 +49,8 @@ if __name__ == "__main__":
     cases |= {f"{name}, swizzled": (name, {"swizzle": True}) for name in ("mxfp8", "nvfp4")}
     cases["fp8, given scale"] = "fp8", {"scale": 1.0}
     cases["fp8_row, rows of 32768"] = "fp8_row", {"columns": 32768}
-    print(f"| Scheme | {' | '.join(CARDS)} |\n|---|{'---|' * len(CARDS)}")
-    for title, (scheme, options) in cases.items():
-        print(
-            f"| {title} | {' | '.join(count(card, scheme, **options) for card in CARDS.values())} |"
-        )
+    rows = (
+        [title, *[count(capability, scheme, **options) for capability in GPUS.values()]]
+        for title, (scheme, options) in cases.items()
+    )
+    print_table(["Scheme", *GPUS], rows)

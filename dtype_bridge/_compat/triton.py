@@ -27,3 +27,9 @@ def compile_for(
     source = triton.compiler.ASTSource(kernel, types, constants, attributes)
     target = triton.backends.compiler.GPUTarget("cuda", capability // 10, 32)
     return triton.compile(source, target, options)
+
+
+def can_convert_fp4_to_bfloat16() -> bool:
+    """The assembler of Triton 3.8 is the first that has `cvt.rn.bf16x2.e2m1x2`."""
+    major, minor, *_ = triton.__version__.split(".")
+    return (int(major), int(minor)) >= (3, 8)

@@ -170,6 +170,7 @@ def attention(
     scale: float | None = None,
     out_dtype: object = None,
     *,
+    lengths: Tensor | None = None,
     strict: bool = False,
     route: str | None = None,
 ) -> Tensor:
@@ -180,8 +181,11 @@ def attention(
     As in torch, `is_causal=True` lets query i see keys 0 to i. When the queries are the last of the
     sequence, as in decoding with a cache, pass `is_causal="bottom_right"`. `scale` is by default
     1 / sqrt(head size).
+
+    With `lengths` [batch], k and v are a cache, and only the first `lengths[i]` keys of sequence i
+    are valid. The rest may hold anything. One kernel then serves every length.
     """
-    return dispatch(attention_call(q, k, v, is_causal, scale, out_dtype, strict, route))
+    return dispatch(attention_call(q, k, v, is_causal, scale, out_dtype, lengths, strict, route))
 
 
 # Each public function -> the function that sorts out the same arguments.

@@ -112,11 +112,13 @@ def attend(node, inputs):
     row, column = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[3])
     queries, keys = inputs.get("SEQ_LEN_Q", q.shape[2]), inputs.get("SEQ_LEN_KV", k.shape[3])
     seen = column < keys
+    v = v.masked_fill(~seen.view(-1, 1, len(column), 1), 0)  # Keys past a length are not read.
     if node.get("right_bound") is not None:
         shift = keys - queries if node["diagonal_alignment"] == "BOTTOM_RIGHT" else 0
         seen = seen & (column <= row + shift + node["right_bound"])
     (scale,) = struct.unpack(">f", bytes.fromhex(node["attn_scale_value"]))
     y = (q @ k * scale).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+    y = y.masked_fill(~seen.any(-1, keepdim=True), 0)
     return {"O": y.masked_fill(row >= queries, torch.nan)}
 
 

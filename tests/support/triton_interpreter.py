@@ -1,28 +1,21 @@
 """Runs Triton kernels on CPU tensors, in a second process.
 
 Triton decides at import whether a process interprets kernels or compiles them, and the tests do
-both. Its interpreter has no bfloat16 or FP8 arithmetic and no inline PTX, which ml_dtypes supplies.
+both. Its interpreter has no bfloat16 or FP8 arithmetic and no inline PTX: those are added here.
 """
 
 import functools
 import importlib
 import multiprocessing
 import os
-import re
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+import ptx_interpreter
 import torch
 
-PTX_TYPES = {
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "e2m3": ml_dtypes.float6_e2m3fn,
-    "e3m2": ml_dtypes.float6_e3m2fn,
-    "e2m1": ml_dtypes.float4_e2m1fn,
-}
 TRITON_TYPES = {
     "bf16": ml_dtypes.bfloat16,
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
@@ -84,7 +77,8 @@ def _start_worker():
     from triton.runtime import interpreter
 
     _add_low_precision_arithmetic(interpreter)
-    tl.inline_asm_elementwise = functools.partial(_convert_as_ptx_does, interpreter)
+    tl.inline_asm_elementwise = functools.partial(_inline_assembly, interpreter)
+    tl.dot_scaled = functools.partial(_dot_scaled, interpreter)
 
     # Triton patches its language again at each nested call, which takes most of a kernel's time.
     interpreter._patch_lang(tl.zeros.fn)
@@ -120,21 +114,38 @@ def _add_low_precision_arithmetic(interpreter):
     builder.get_bf16 = lambda self, value: stored(np.array([value], np.float32), tl.bfloat16)
 
 
-def _convert_as_ptx_does(interpreter, text, constraints, arguments, dtype, is_pure, pack):
-    """`cvt.rn.satfinite` as PTX's manual defines it. The first value takes the high bits."""
-    registers = [x.handle.data.reshape(-1, pack)[:, n] for x in arguments for n in range(pack)]
-
-    def code_of(number, kind):
-        record, values = ml_dtypes.finfo(PTX_TYPES[kind]), registers[int(number) - 1]
-        codes = values.clip(-float(record.max), float(record.max)).astype(PTX_TYPES[kind])
-        return np.where(np.isnan(values), 2 ** (record.bits - 1) - 1, codes.view(np.uint8))
-
-    columns = []
-    for kind, high, low in re.findall(r"cvt.rn.satfinite.(\w+)x2.f32 \w+, \$(\d), \$(\d)", text):
-        if kind == "e2m1":
-            columns.append(code_of(low, kind) | code_of(high, kind) << 4)
-        else:
-            columns += [code_of(low, kind), code_of(high, kind)]
-    data = np.stack(columns, 1).astype(np.uint8).reshape(arguments[0].handle.data.shape)
+def _inline_assembly(interpreter, text, constraints, arguments, dtype, is_pure, pack):
     tl = interpreter.tl
-    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+    dtypes = dtype if isinstance(dtype, tuple) else (dtype,)
+    arrays = np.broadcast_arrays(*[x.handle.data for x in arguments])
+    carriers = [interpreter._get_np_dtype(each) for each in dtypes]
+    text, constraints = getattr(text, "value", text), getattr(constraints, "value", constraints)
+    outputs = ptx_interpreter.run(text, constraints, arrays, carriers, pack)
+    results = [
+        tl.tensor(interpreter.TensorHandle(data, each), tl.block_type(each, list(data.shape)))
+        for data, each in zip(outputs, dtypes, strict=True)
+    ]
+    return tuple(results) if isinstance(dtype, tuple) else results[0]
+
+
+def _dot_scaled(interpreter, a, a_scale, a_format, b, b_scale, b_format, total):
+    """As Triton documents it: scales are [rows, blocks], and FP4's first code is the low one."""
+
+    def values(codes, scales, name):
+        if name == "e2m1":
+            codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
+        is_e8m0 = scales.dtype.scalar.name == "uint8"
+        factors = scales.handle.data.view(
+            ml_dtypes.float8_e8m0fnu if is_e8m0 else ml_dtypes.float8_e4m3fn
+        )
+        factors = factors.astype(np.float32).repeat(codes.shape[1] // factors.shape[1], 1)
+        return codes.view(ptx_interpreter.PTX_TYPES[name]).astype(np.float32) * factors
+
+    a_format, b_format = (getattr(name, "value", name) for name in (a_format, b_format))
+    product = (
+        values(a.handle.data, a_scale, a_format)
+        @ values(b.handle.data.T.copy(), b_scale, b_format).T
+    )
+    return interpreter.tl.tensor(
+        interpreter.TensorHandle(total.handle.data + product, total.dtype.scalar), total.type
+    )

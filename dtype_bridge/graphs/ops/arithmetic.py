@@ -33,10 +33,17 @@ class Arithmetic(NamedTuple):
 
 def _by_experts(x: Tensor, w: Operand, offsets: Tensor) -> Tensor:
     blocks_span_experts = isinstance(w, QuantizedTensor) and w.scheme.block and w.axis == 0
-    if blocks_span_experts:
+    if blocks_span_experts or (isinstance(w, QuantizedTensor) and w._proxy is not None):
         w = values_of(w, x.dtype)
-    spans = [] if x.is_meta else each_expert(offsets, len(x))
-    products = [x[start:end] @ values_of(w[expert], x.dtype).mT for expert, start, end in spans]
+    spans = [] if x.is_meta else list(each_expert(offsets, len(x)))
+    # The gradient of each single index or slice would be as large as the whole tensor.
+    weights = w if isinstance(w, QuantizedTensor) else w.unbind()
+    counts = [span.end - span.start for span in spans]
+    *inputs, _ = x.split([*counts, len(x) - sum(counts)])
+    products = [
+        rows @ values_of(weights[span.expert], x.dtype).mT
+        for rows, span in zip(inputs, spans, strict=True)
+    ]
     unrouted_rows = len(x) - sum(map(len, products))
     return torch.cat([*products, x.new_zeros(unrouted_rows, w.shape[1])])
 

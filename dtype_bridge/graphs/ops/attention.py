@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.ops import sdpa
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.ops.buckets import bucket
 from dtype_bridge.graphs.ops.epilogue import FP8_OUTPUTS
@@ -24,15 +25,22 @@ from dtype_bridge.graphs.ops.operands import (
 )
 from dtype_bridge.graphs.ops.operator import Call, Operator, Output
 from dtype_bridge.graphs.ops.parts import TILE, Part, cut, windows
+from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT, TOP_LEFT
+from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.layout import layout_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
-from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS, ceil_div, format_of, wide_float
+from dtype_bridge.tensors.storage import (
+    TORCH_DTYPES,
+    WIDE_FLOATS,
+    ceil_div,
+    check_tensor,
+    format_of,
+    wide_float,
+)
 from dtype_bridge.tensors.views import shapes
 
 AttentionOperands = tuple[Operand, Operand, Operand, Tensor | None]
-# The corner of a causal mask that its diagonal starts from, as cuDNN names it.
-TOP_LEFT, BOTTOM_RIGHT = "TOP_LEFT", "BOTTOM_RIGHT"
 
 
 class AttentionOptions(NamedTuple):
@@ -103,9 +111,14 @@ def _lengthened(x: Operand, length: int) -> Operand:
 
 
 class Attention(Operator[AttentionOptions, AttentionOperands]):
+    """A user's `lengths` is [batch], and counts the valid keys.
+
+    Where there is none, `padded` makes one of [2, batch] that counts the queries and the keys.
+    """
+
     name = "attention"
     options_type = AttentionOptions
-    operand_names = "q", "k", "v", "lengths"  # The last is [2, batch], and only `padded` gives it.
+    operand_names = "q", "k", "v", "lengths"
     weight_names = "k", "v"
 
     def outputs(self, options: AttentionOptions, operands: AttentionOperands) -> list[Output]:
@@ -131,17 +144,48 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
             raise ArgumentError(f"With more queries than keys, the first would see none: {given}.")
         return [Output((batch, heads, queries, value_size), _output_dtype(options, q))]
 
+    def check_values(self, options: AttentionOptions, operands: AttentionOperands) -> None:
+        _, k, _, lengths = operands
+        if lengths is not None and ((lengths < 0) | (lengths > k.shape[2])).any():
+            raise ArgumentError(
+                f"lengths are from 0 to the {k.shape[2]} keys that the cache has room for, but are "
+                f"{lengths.tolist()!r:.80}."
+            )
+
+    def probe_operand(
+        self, name: str, operands: AttentionOperands, device: torch.device
+    ) -> Tensor | None:
+        """The lengths end inside tiles, and differ from one sequence to the next."""
+        if name != "lengths":
+            return None
+        batch, _, capacity, _ = operands[1].shape
+        longest = capacity - capacity // 3
+        entry = torch.arange(batch, device="cpu")
+        return (longest // (1 + 2 * (entry % 4))).to(device)
+
+    def spoil_unused(self, operands: AttentionOperands) -> None:
+        """A cache may hold anything past its lengths, so a kernel has to pass with NaN there."""
+        _, k, v, lengths = operands
+        for x in (k, v) if lengths is not None else ():
+            if element_of(x).has_nan and element_of(x).has_negative_zero:
+                data_of(x)[:, :, int(lengths.max()) :].fill_(math.nan)
+
     def fixed_sizes(self, operands: AttentionOperands) -> list[tuple[int, ...]]:
         return [(x.shape[1], x.shape[3]) for x in self.factors(operands)]
 
     def parts(self, options: AttentionOptions, operands: AttentionOperands) -> Iterator[Part]:
         """Each part is some queries of one head, with only the keys that they see."""
-        q, k, v, _ = operands
+        q, k, v, lengths = operands
         batch, heads, queries, _ = q.shape
-        keys, group = k.shape[2], heads // k.shape[1]
+        group = heads // k.shape[1]
         places = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
         for entry, head, rows in places:
+            keys = k.shape[2] if lengths is None else min(max(int(lengths[entry]), 0), k.shape[2])
             causal, seen = options.causal, keys
+            if keys < queries and lengths is not None:  # Some queries may see no key at all.
+                whole = [cut(x, {0: entry}) for x in (q, k, v)]
+                yield Part(options, (*whole, lengths[entry]), (entry,))
+                continue
             if causal == BOTTOM_RIGHT:
                 seen = keys - queries + rows.stop
             elif causal == TOP_LEFT and rows.stop <= keys:
@@ -168,18 +212,13 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     def compute(
         self, options: AttentionOptions, operands: AttentionOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
-        q, k, v = (values_of(x, arithmetic.dtype) for x in self.factors(operands))
-        queries, keys, mask = q.shape[2], k.shape[2], None
-        if options.causal == BOTTOM_RIGHT and 1 < queries < keys:
-            mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-        is_causal = options.causal == TOP_LEFT or (options.causal is not None and queries == keys)
-        if q.is_meta:  # There torch would spell it out, where a GPU runs one kernel.
-            y = q.new_ones(*q.shape[:3], v.shape[3])
-        else:
-            shares_heads = q.shape[1] != k.shape[1]
-            y = functional.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=is_causal, scale=options.scale, enable_gqa=shares_heads
-            )
+        q, k, v, lengths = operands
+        if lengths is not None and lengths.is_cpu and is_eager(lengths) and lengths.numel():
+            # The rest of the cache need not be dequantized. A pack has 8 codes at most.
+            used = ceil_div(max(int(lengths.max()), 1), 8) * 8
+            k, v = k[:, :, :used], v[:, :, :used]
+        q, k, v = (values_of(x, arithmetic.dtype) for x in (q, k, v))
+        y = sdpa.attend(q, k, v, options.causal, options.scale, lengths)
         return [values_of(y, _output_dtype(options, operands[0])).contiguous()]
 
     def padded(self, options: AttentionOptions, operands: AttentionOperands) -> AttentionOperands:
@@ -202,7 +241,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
 ATTENTION = Attention()
 
 
-def _corner(is_causal: object, q: object, k: object) -> str | None:
+def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
     if isinstance(is_causal, Tensor) and is_causal.dim():
         raise ArgumentError("attention takes no mask. Its fourth argument is is_causal.")
     if not isinstance(is_causal, str):
@@ -211,7 +250,18 @@ def _corner(is_causal: object, q: object, k: object) -> str | None:
     if corner not in (TOP_LEFT, BOTTOM_RIGHT):
         raise ArgumentError(f'is_causal is True, False or "bottom_right", not {is_causal!r}.')
     is_square = getattr(q, "shape", ())[2:3] == getattr(k, "shape", ())[2:3]
-    return TOP_LEFT if is_square else corner  # The same mask, which more kernels take.
+    # Where both corners give the same mask, more kernels take the first.
+    return TOP_LEFT if is_square and not has_lengths else corner
+
+
+def _check_lengths(lengths: Tensor, q: object) -> None:
+    check_tensor(lengths, "lengths")
+    batch = tuple(getattr(q, "shape", ())[:1])
+    if lengths.dtype not in (torch.int32, torch.int64) or tuple(lengths.shape) != batch:
+        raise ArgumentError(
+            f"lengths counts the valid keys of each sequence, as int32 or int64 of shape "
+            f"{list(batch)}, but is {lengths.dtype}{list(lengths.shape)}."
+        )
 
 
 def attention_call(
@@ -221,12 +271,15 @@ def attention_call(
     is_causal: bool | str,
     scale: float | None,
     out_dtype: object,
+    lengths: Tensor | None,
     strict: bool,
     route: str | None,
 ) -> Call:
-    causal = _corner(is_causal, q, k)
+    causal = _corner(is_causal, q, k, has_lengths=lengths is not None)
+    if lengths is not None:
+        _check_lengths(lengths, q)
     if scale is not None and not (isinstance(scale, Real) and 0 < scale < math.inf):
         raise ArgumentError(f"scale must be a positive, finite number, not {scale!r}.")
     dtype = None if out_dtype is None else format_of(wide_float(out_dtype, "out_dtype")).name
     options = AttentionOptions(causal, None if scale is None else float(scale), dtype)
-    return Call(ATTENTION, options, (q, k, v, None), route, strict)
+    return Call(ATTENTION, options, (q, k, v, lengths), route, strict)

@@ -24,10 +24,12 @@ _PROBED_EXPERTS = 12
 
 
 def _outer_products(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    result = x.new_zeros(len(offsets), grad.shape[1], x.shape[1])
+    counts = [0] * len(offsets)
     for expert, start, end in each_expert(offsets, len(x)):
-        result[expert] = grad[start:end].mT @ x[start:end]
-    return result
+        counts[expert] = end - start
+    sizes = [*counts, len(x) - sum(counts)]
+    pairs = zip(grad.split(sizes)[:-1], x.split(sizes)[:-1], strict=True)
+    return torch.stack([own_grad.mT @ own_x for own_grad, own_x in pairs])
 
 
 # cuDNN has no kernel for the weights' gradient, and tracers cannot follow a loop over the offsets.

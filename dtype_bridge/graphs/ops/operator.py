@@ -106,6 +106,9 @@ class Operator(Generic[OptionsT, OperandsT]):
         """Returns a value for the first-use check, if this operand cannot be random."""
         return None
 
+    def spoil_unused(self, operands: OperandsT) -> None:
+        """Fills what a kernel must not use of the first-use check's operands with NaN."""
+
     def tolerance(self, options: OptionsT, operands: OperandsT) -> float:
         """Returns the relative error that this operator's own roundings may add."""
         return 0.0

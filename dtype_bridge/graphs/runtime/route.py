@@ -23,7 +23,7 @@ Run = Callable[[Operands, Tensor | None], list[Operand]]
 
 
 class Upcast(enum.IntEnum):
-    """Where quantized operands become high-precision ones. Candidates are ranked by this first."""
+    """Where quantized operands become high-precision ones. `selection` ranks candidates by it."""
 
     NONE = 0
     IN_REGISTERS = 1
@@ -31,7 +31,7 @@ class Upcast(enum.IntEnum):
 
 
 class Fusion(enum.IntEnum):
-    """How much one kernel does. Candidates are ranked by this second, and then by their route."""
+    """How much one kernel does. Of candidates that are otherwise alike, more is better."""
 
     WHOLE = 0  # One kernel does the operator.
     PRODUCTS = 1  # torch does what follows the products.
@@ -57,6 +57,7 @@ class Candidate(NamedTuple):
     kernels: Callable[[], Iterator[Kernel]]  # Best first, each compiled when it is asked for.
     needs_real_gpu: bool = False  # Only the real GPU can tell whether there is a kernel.
     is_proven: bool = False  # The tests run it on this kind of device, so it needs no probe.
+    leaves_gpu_idle: bool = False  # Its tiles are far fewer than the multiprocessors.
 
 
 class Route(Protocol):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -23,6 +24,8 @@ from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.graphs.runtime.route import ROUTES, Candidate, Fusion, Kernel, Route, Run, Upcast
 from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_of, warn_once
 
+# From so many rows, upcasting a weight once in memory costs less than doing it in every tile.
+_MANY_ROWS = 512
 _choosing = ForkSafeLock()  # Threads that want the same kernel wait for one compile.
 
 
@@ -75,6 +78,25 @@ def check_policy(policy: Policy) -> None:
     _routes(policy.route)
 
 
+def _rows_per_weight(problem: Problem) -> int:
+    if not problem.products or problem.is_empty:
+        return 0
+    x, w, *_ = problem.bucketed.products[0]
+    return math.prod(x.shape[:-1]) // math.prod(w.shape[:-2])
+
+
+def _rank(candidate: Candidate, upcasts_once: bool) -> tuple[int, ...]:
+    """Lower is better. Among equals, the order of the routes decides."""
+    best_upcast = Upcast.IN_MEMORY if upcasts_once else Upcast.IN_REGISTERS
+    return (
+        candidate.upcast != Upcast.NONE,
+        candidate.fusion == Fusion.LAST_RESORT,
+        candidate.upcast != best_upcast,
+        candidate.leaves_gpu_idle,
+        candidate.fusion,
+    )
+
+
 def ranked_candidates(
     problem: Problem, target: Target, route_name: str | None
 ) -> list[RouteCandidate]:
@@ -86,7 +108,8 @@ def ranked_candidates(
         for route in allowed
         for candidate in route.candidates(problem.bucketed, target)
     ]
-    return sorted(candidates, key=lambda entry: (entry.candidate.upcast, entry.candidate.fusion))
+    upcasts_once = target.gpu is not None and _rows_per_weight(problem) >= _MANY_ROWS
+    return sorted(candidates, key=lambda entry: _rank(entry.candidate, upcasts_once))
 
 
 def no_kernel(problem: Problem, target: Target, route: str | None) -> str:

@@ -89,7 +89,8 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         width=width,
         span=_next_power_of_two(width),
         size=size,
-        pieces=max(_TILE // size, 1),
+        # Rows that are not aligned are loaded one value at a time, with an address for each.
+        pieces=max((_TILE if columns % 16 == 0 else _TILE // 4) // size, 1),
     )
 
 

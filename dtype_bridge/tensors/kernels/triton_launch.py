@@ -16,10 +16,10 @@ class Launch(NamedTuple):
     arguments: Sequence[Any]
     options: dict[str, Any]
 
-    def run(self) -> None:
-        """On the device of the first argument."""
+    def run(self) -> Any:
+        """Runs on the first argument's device. Returns the compiled kernel, if there is one."""
         with torch.cuda.device(self.arguments[0].get_device()):
-            self.kernel[self.grid](*self.arguments, **self.options)
+            return self.kernel[self.grid](*self.arguments, **self.options)
 
     def compile_for(self, capability: int) -> Any:
         """Specialised on the arguments as `run` would."""

@@ -23,6 +23,7 @@ NAME = "cudnn"
 _FIRST_WITH_OVERRIDES = 92301  # 9.21 has them too, but FlashInfer does not trust them before this.
 _POINTWISE = "mul", "add", "identity", "relu", "gelu", "gelu_approx_tanh", "swish", "reduction"
 _FIXED_SHAPE_NODES = "reduction", "block_scale_quantize", "moe_grouped_matmul"
+_WIDEST_TILE = 256
 _CUBLAS_TYPES = "float32", "float64"  # No other engine multiplies these exactly.
 
 
@@ -138,6 +139,16 @@ def _padded_kernels(description: Description, target: Target) -> Iterator[Kernel
         yield Kernel(plan.name, prepare, plan.engine, plan.key)
 
 
+def _leaves_gpu_idle(problem: Problem, target: Target) -> bool:
+    """With few rows the time goes in reading the weight, and cuDNN's engines split no sum."""
+    if not problem.products or problem.products[0].offsets is not None:
+        return False
+    x, w, *_ = problem.products[0]
+    columns, depth = w.shape
+    is_bound_by_memory = math.prod(x.shape[:-1]) <= 16 and columns * depth >= 2**22
+    return is_bound_by_memory and columns / _WIDEST_TILE < target.nvidia_gpu.processors
+
+
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     if target.gpu is None or not problem.fits_32_bits:
         return
@@ -145,10 +156,13 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         library.require_compiler()
     except MissingLibraryError:
         return
+    is_idle = _leaves_gpu_idle(problem, target)
     for description in lowering.descriptions(problem, target.gpu):
         rank = description.upcast, description.fusion, description.reason
         overridden = functools.partial(_overridden_kernels, problem, description, target)
-        yield Candidate(f"{description.name}, any rows", *rank, overridden)
+        yield Candidate(f"{description.name}, any rows", *rank, overridden, leaves_gpu_idle=is_idle)
         padded = functools.partial(_padded_kernels, description, target)
         needs_cublas = description.cublas_only or description.multiplies in _CUBLAS_TYPES
-        yield Candidate(description.name, *rank, padded, needs_real_gpu=needs_cublas)
+        yield Candidate(
+            description.name, *rank, padded, needs_real_gpu=needs_cublas, leaves_gpu_idle=is_idle
+        )

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from dtype_bridge._compat import cudnn as compat
 from dtype_bridge.graphs.gpus import Target
 from dtype_bridge.graphs.routes.cudnn import library
@@ -48,6 +50,12 @@ class ExecutionPlan(NamedTuple):
         return compat.engine_of(self.name)
 
 
+def _is_failure(error: Exception) -> bool:
+    """Whether an engine broke, as the frontend's Python engines can, and did not merely decline."""
+    is_declined = isinstance(error, library.frontend().cudnnGraphNotSupportedError)
+    return not is_declined and not (isinstance(error, RuntimeError) and compat.is_refusal(error))
+
+
 @contextlib.contextmanager
 def unless_refused() -> Iterator[list[Exception]]:
     """Ends quietly where cuDNN has no kernel, and leaves its refusal in the list that it yields."""
@@ -56,15 +64,14 @@ def unless_refused() -> Iterator[list[Exception]]:
         yield refusals
     except library.frontend().cudnnGraphNotSupportedError as error:
         refusals.append(error)
-    except (NotImplementedError, ImportError) as error:  # From the frontend's Python engines.
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ImportError) as error:
         refusals.append(error)
-        cause = cause_of(error)
-        message = f"One of cuDNN's engines could not be built, so the next is tried: {cause}."
-        warn_once(("cudnn", cause), message, RuntimeWarning)
-    except RuntimeError as error:
-        if not compat.is_refusal(error):
-            raise
-        refusals.append(error)
+        if _is_failure(error):
+            cause = cause_of(error)
+            message = f"One of cuDNN's engines could not be built, so the next is tried: {cause}."
+            warn_once(("cudnn", cause), message, RuntimeWarning)
 
 
 def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: int) -> float:
@@ -120,8 +127,7 @@ class _Compiler:
     def may_build_later(self) -> bool:
         """Whether a plan failed for a reason that may pass, such as a fault of the compiler."""
         return any(
-            isinstance(error, NotImplementedError | ImportError) or compat.is_compile_failure(error)
-            for error in self.refusals
+            _is_failure(error) or compat.is_compile_failure(error) for error in self.refusals
         )
 
     def blob(self, name: str) -> bytes | None:

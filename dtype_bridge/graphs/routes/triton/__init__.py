@@ -1,1 +1,1 @@
-"""The route through our own Triton kernel, which decodes a weight in registers."""
+"""The route through our own Triton kernels, which dequantize in registers."""

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.graphs.gpus import Ability, Gpu
-from dtype_bridge.graphs.ops.attention import BOTTOM_RIGHT, Precision, precision_of
+from dtype_bridge.graphs.ops.attention import Precision, precision_of
 from dtype_bridge.graphs.ops.operands import Operand, data_of, element_of, values_of
+from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT
 from dtype_bridge.graphs.routes.cudnn.description import (
     Description,
     EnumMember,
@@ -22,7 +23,7 @@ from dtype_bridge.graphs.routes.cudnn.description import (
 from dtype_bridge.graphs.routes.cudnn.known_faults import attention_features
 from dtype_bridge.graphs.routes.cudnn.lowering.operands import codes_of, grid_of
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant, staged_operands
-from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.problem import ALIGNMENT, Problem
 from dtype_bridge.graphs.runtime.route import Upcast, why_native
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
@@ -73,6 +74,24 @@ def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Stag
             strides=tuple(port.strides[axis] for axis in order),
         )
     return port, scale.then(swizzled)
+
+
+def _in_place(name: str, x: Staged) -> tuple[Port, Staged]:
+    """cuDNN takes any aligned strides but along a head, so a cache is read where it lies."""
+    codes = codes_of(x)
+    dense = dense_port(name, element_of(x.sample).name, x.sample.shape)
+    *outer_strides, along_head = codes.sample.stride()
+    are_aligned = all(
+        stride and stride * codes.sample.itemsize % ALIGNMENT == 0 for stride in outer_strides
+    )
+    if (
+        codes.sample.is_contiguous()
+        or along_head != 1
+        or not are_aligned
+        or codes.aligned() is not codes
+    ):
+        return dense, codes.then(Tensor.contiguous).aligned()
+    return dense._replace(strides=codes.sample.stride()), codes
 
 
 def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
@@ -171,8 +190,13 @@ class _AttentionGraph:
         if self.lengths.sample is None:
             return {}
         shape, row_factor = (self.output.shape[0], 1, 1, 1), self.row_factor
-        of_q = self.lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
-        of_k = self.lengths.then(lambda t: t[1])
+        if self.lengths.sample.dim() == 1:  # A user's, which counts the keys alone.
+            rows, capacity = self.q.sample.shape[2], self.k.sample.shape[2]
+            of_q = self.lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
+            of_k = self.lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
+        else:
+            of_q = self.lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
+            of_k = self.lengths.then(lambda t: t[1])
         return {
             "seq_len_q": self.graph.dense_input("q.lengths", of_q, shape),
             "seq_len_kv": self.graph.dense_input("k.lengths", of_k, shape),
@@ -205,8 +229,7 @@ class _AttentionGraph:
             self._scale_v_along_the_sequence()
         inputs = []
         for name, x in self._named_operands:
-            port = dense_port(name, element_of(x.sample).name, x.sample.shape)
-            inputs.append(graph.input(port, codes_of(x).then(Tensor.contiguous).aligned()))
+            inputs.append(graph.input(*_in_place(name, x)))
         lengths = self._add_lengths()
         dtype = self._written_dtype()
         inputs += self._add_scales(writes_fp8=dtype.itemsize == 1)
@@ -230,6 +253,10 @@ def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
     multiple = _NODES[precision].head_multiple
     if q.shape[3] % multiple or v.shape[3] % multiple:
         return
+    lengths = problem.sample_named("lengths")
+    is_cache = lengths is not None and lengths.ndim == 1
+    if is_cache and precision is Precision.MXFP8 and getattr(v, "axis", None) == 3:
+        return  # All of v would be scaled again for each token, its unused part included.
     needs_bottom_right = problem.options.causal == BOTTOM_RIGHT and q.shape[2] > 1
     lacks_that_mask = precision is Precision.FP8 and not gpu.has(Ability.FP8_ATTENTION_BOTTOM_RIGHT)
     if not (needs_bottom_right and lacks_that_mask):

@@ -1,0 +1,27 @@
+"""Lets the last of several programs know that it is the last, so that it can add up their parts.
+
+It adds them in a fixed order, so the result is the same from run to run. The counter needs no
+launch to clear it, and no memory that outlives the call: a word counts only while its upper 56 bits
+hold a mark, whatever it held before is taken as zero, and the last program erases the mark. So
+streams, threads and CUDA graphs share nothing.
+"""
+
+import triton
+import triton.language as tl
+
+_MARK = tl.constexpr(0x5D1C_E7A9_3B64_F200)  # Arbitrary. No ordinary data holds it.
+
+
+@triton.jit
+def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Call it once this program's part is stored. `counter` points to 8 bytes of any content."""
+    counter = counter.to(tl.pointer_type(tl.int64))
+    zero, mark = tl.full((), 0, tl.int64), tl.full((), _MARK, tl.int64)
+    tl.debug_barrier()
+    before = tl.atomic_cas(counter, zero, mark)
+    if (before != 0) & (before >> 8 != mark >> 8):
+        tl.atomic_cas(counter, before, mark)  # This fails if another program has done it since.
+    is_last_to_arrive = tl.atomic_add(counter, 1) == mark + programs - 1
+    if is_last_to_arrive:
+        tl.store(counter, zero)
+    return is_last_to_arrive

@@ -1,0 +1,190 @@
+"""Triton's candidate for attention: decoding from a quantized cache, with no copy of it."""
+
+import functools
+import typing
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.graphs.gpus import Ability, Gpu, Target
+from dtype_bridge.graphs.ops.attention import AttentionOperands, Precision, precision_of
+from dtype_bridge.graphs.ops.operands import (
+    Operand,
+    Operands,
+    compute_dtype,
+    data_of,
+    element_of,
+    has_zero_point,
+    is_high_precision,
+    values_of,
+)
+from dtype_bridge.graphs.routes.triton.attention_kernel import AttentionConfig, CacheConfig, attend
+from dtype_bridge.graphs.routes.triton.launcher import Launcher
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import (
+    Candidate,
+    Fusion,
+    Kernel,
+    Run,
+    Upcast,
+    why_emulated,
+    why_native,
+)
+from dtype_bridge.tensors.kernels.triton_codec import codec_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
+from dtype_bridge.tensors.views import shapes
+
+_MOST_ROWS = 64  # The queries of all the heads that share a key head.
+_LARGEST_HEAD = 256
+_MOST_SPLITS = 32
+_KEYS_PER_SPLIT = 512  # The fewest that are worth a program of their own.
+
+
+def _power_of_two_from(size: int, least: int) -> int:
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def _cache_config(x: Operand) -> CacheConfig | None:
+    """Returns None for a layout that the kernel does not read."""
+    element, size = element_of(x), x.shape[3]
+    if (
+        is_high_precision(x)
+        or element.bits not in (4, 8)
+        or has_zero_point(x)
+        or size > _LARGEST_HEAD
+    ):
+        return None
+    span = _power_of_two_from(size, 32)
+    config = CacheConfig(codec_of(element), None, size, span, block=span, keys_per_scale=1)
+    if not isinstance(x, QuantizedTensor):
+        return config
+    if element.bits == 4 and (shapes.pack_along(x, 3) == 1 or size % 2):
+        return None
+    if x.batch_dims and x.scheme.block:
+        return None
+    entries, heads, keys, block = shapes.extents_of(x)
+    block = span if block == -1 else min(block, span)
+    if span % block or (x.scheme.block and not {entries, heads} <= {1, -1}):
+        return None
+    scale = format_of(x.scheme.scale)
+    return config._replace(
+        scale=None if scale.bits == 32 else codec_of(scale),
+        block=block,
+        keys_per_scale=max(keys, 1),
+    )
+
+
+def _in_rows(tensor: Tensor) -> Tensor:
+    return (
+        tensor if tensor.stride(3) == 1 or tensor.shape[3] == 1 else as_bytes(tensor).contiguous()
+    )
+
+
+def _parts_of(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns the codes, the scales with all four axes, and the scale of the whole tensor."""
+    if not isinstance(x, QuantizedTensor):
+        return _in_rows(x), None, None
+    if not x.scheme.block and not x.batch_dims:
+        return _in_rows(x.data), None, x.scale
+    scales = shapes.retiled(x, None).scale
+    if scales.dim() < 4:
+        scales = scales[(..., *[None] * (4 - scales.dim()))]
+    return _in_rows(x.data), _in_rows(scales), x.global_scale
+
+
+def _strides(tensor: Tensor | None) -> list[int]:
+    """An axis of size 1 is broadcast."""
+    if tensor is None:
+        return [0, 0, 0]
+    return [tensor.stride(axis) if tensor.shape[axis] > 1 else 0 for axis in range(3)]
+
+
+def _splits(problem: Problem, gpu: Gpu) -> int:
+    """A power of two, so that few kernels serve every batch size and capacity."""
+    batch, key_heads, capacity, _ = problem.factors[1].shape
+    wanted = _power_of_two_from(ceil_div(2 * gpu.processors, batch * key_heads), 1)
+    affordable = _power_of_two_from(max(capacity // _KEYS_PER_SPLIT, 1), 1)
+    return min(wanted, affordable, _MOST_SPLITS)
+
+
+def _prepare(
+    config: AttentionConfig, dtype: torch.dtype, compile_for: Gpu | None, problem: Problem
+) -> Run:
+    q, k, v = problem.factors
+    batch, _, queries, head_size = q.shape
+    rows = config.group * queries
+    config = config._replace(queries=queries, tile_rows=_power_of_two_from(rows, config.tile_rows))
+    pairs, output = batch * config.key_heads, problem.outputs[0]
+    launch = Launcher(attend, (pairs, config.splits, 1), warps=4, stages=2, compile_for=compile_for)
+    workspace_size = (pairs * (2 + config.splits * rows * (config.v.span + 2)),)
+    score_scale = problem.options.scale or head_size**-0.5
+    strides = [stride for x in (k, v) for part in _parts_of(x)[:2] for stride in _strides(part)]
+    constants = score_scale, k.shape[2], *strides, config
+
+    def run(operands: Operands, out: Tensor | None) -> list[Operand]:
+        q, k, v, lengths = typing.cast(AttentionOperands, operands)
+        if config.in_fp8:
+            of_q = as_bytes(data_of(q)).contiguous(), getattr(q, "scale", None)
+        else:
+            of_q = values_of(q, dtype).contiguous(), None
+        y = torch.empty(size=output.shape, dtype=output.dtype, device=q.device)
+        workspace = None
+        if config.splits > 1:
+            workspace = torch.empty(size=workspace_size, dtype=torch.float32, device=q.device)
+        lengths = None if lengths is None else lengths.contiguous()
+        launch((*of_q, *_parts_of(k), *_parts_of(v), lengths, y, workspace, *constants))
+        return [y]
+
+    return run
+
+
+def _kernels(
+    config: AttentionConfig, dtype: torch.dtype, problem: Problem, target: Target
+) -> Iterator[Kernel]:
+    if target.device is None:
+        _prepare(config, dtype, target.gpu, problem)(problem.samples, None)
+    key = repr((config._replace(queries=0), dtype, problem.outputs[0].dtype))
+    yield Kernel(
+        f"{config.splits} splits", functools.partial(_prepare, config, dtype, None), key=key
+    )
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    q, k, v = problem.factors
+    gpu, dtype = target.nvidia_gpu, compute_dtype(problem.factors)
+    k_config, v_config = _cache_config(k), _cache_config(v)
+    group, queries = q.shape[1] // k.shape[1], q.shape[2]
+    if (
+        k_config is None
+        or v_config is None
+        or group * queries > _MOST_ROWS
+        or not problem.fits_32_bits
+    ):
+        return
+    if dtype.itemsize > 2 or problem.outputs[0].dtype == torch.float64:
+        return
+    is_e4m3 = precision_of(q, k, v) is Precision.FP8 and data_of(q).dtype == torch.float8_e4m3fn
+    in_fp8 = is_e4m3 and gpu.has(Ability.FP8)
+    # With a shorter tile, Hopper and Blackwell upcast FP8 to float16.
+    least_rows = 64 if in_fp8 and gpu.has(Ability.ASYNC_MMA) else 16
+    config = AttentionConfig(
+        k=k_config,
+        v=v_config,
+        key_heads=k.shape[1],
+        group=group,
+        queries=queries,
+        causal=problem.options.causal or "",
+        in_fp8=in_fp8,
+        tile_rows=_power_of_two_from(group * queries, least_rows),
+        tile_keys=64 if max(k_config.span, v_config.span) <= 128 else 32,
+        splits=_splits(problem, gpu),
+    )
+    kernels = functools.partial(_kernels, config, dtype, problem, target)
+    if in_fp8:
+        yield Candidate("decoding", Upcast.NONE, Fusion.WHOLE, why_native("FP8"), kernels)
+    else:
+        yield Candidate(
+            "decoding", Upcast.IN_REGISTERS, Fusion.WHOLE, why_emulated(problem.factors), kernels
+        )

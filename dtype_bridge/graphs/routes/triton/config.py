@@ -1,0 +1,209 @@
+"""All that the product's kernel is specialised on, and how that follows from a problem."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from dtype_bridge._compat.triton import can_convert_fp4_to_bfloat16
+from dtype_bridge.graphs.gpus import Ability, Gpu
+from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix
+from dtype_bridge.tensors.interop.triton import DOT_SCALED_FORMATS
+from dtype_bridge.tensors.kernels.triton_codec import Codec, codec_of
+from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
+from dtype_bridge.tensors.swizzle import padded_grid
+
+# The methods of steps.py. Triton takes a string as a constant, but no enum.
+GENERAL, PACKED, FP8_BLOCKS, DOT_SCALED = "general", "packed", "fp8_blocks", "dot_scaled"
+_FP4, _E4M3, _E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu"
+_WARPS_PER_PROCESSOR = 6  # With fewer, too few loads are in flight to use the memory's bandwidth.
+_MOST_SPLITS = 16
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+class MatrixConfig(NamedTuple):
+    """A quantized operand [experts, rows, depth], as the kernel addresses it."""
+
+    element: Codec
+    scale: Codec | None  # None for float32.
+    format: str  # The element's name in `tl.dot_scaled`, if it has one.
+    pack: int  # The codes that fill whole bytes.
+    pack_bytes: int
+    row_bytes: int
+    block_rows: int
+    block_depth: int
+    grid_columns: int
+    swizzled: bool
+    scales_per_expert: int
+    global_scales_per_expert: int
+
+
+class ProductConfig(NamedTuple):
+    method: str
+    w: MatrixConfig
+    x: MatrixConfig | None  # None if the input is high-precision.
+    experts: int
+    expert_span: int  # A power of two above that.
+    columns: int
+    depth: int
+    activation: str
+    # How codes become 16-bit floats: "gpu" is its own instruction, "pairs" is bit work on two codes
+    # at once, and "" takes any format.
+    decoder: str
+    overflows_half: bool  # A code times its scale may, unless the global scale comes first.
+    scales_in_half: bool  # Such a product is exact in the type of x.
+    rows_first: bool  # The loop keeps its sums transposed, so that a thread needs few scales of x.
+    tile_rows: int
+    tile_columns: int
+    tile_depth: int
+    steps_per_split: int
+    splits: int
+
+
+def matrix_config(matrix: StoredMatrix) -> MatrixConfig:
+    bits = matrix.element.bits
+    grid = ceil_div(matrix.rows, matrix.block_rows), ceil_div(matrix.depth, matrix.block_depth)
+    scales = math.prod(padded_grid(*grid) if matrix.swizzled else grid)
+    return MatrixConfig(
+        element=codec_of(matrix.element),
+        scale=None if matrix.scale.bits == 32 else codec_of(matrix.scale),
+        format=DOT_SCALED_FORMATS.get(matrix.element.data_type, ""),
+        pack=pack_size(bits),
+        pack_bytes=packed_bytes(pack_size(bits), bits),
+        row_bytes=packed_bytes(matrix.depth, bits),
+        block_rows=matrix.block_rows,
+        block_depth=matrix.block_depth,
+        grid_columns=grid[1],
+        swizzled=matrix.swizzled,
+        scales_per_expert=0 if matrix.one_scale or matrix.experts == 1 else scales,
+        global_scales_per_expert=1 if matrix.global_scales > 1 else 0,
+    )
+
+
+def has_packed_decoder(w: StoredMatrix, dtype: torch.dtype) -> bool:
+    """Returns whether ptx.py decodes this weight, four bytes at a time."""
+    if dtype != torch.bfloat16 or w.zero_point or w.depth % 64:
+        return False
+    if w.element.name == _FP4:
+        return (w.scale.name, w.block_depth) in ((_E4M3, 16), (_E8M0, 32))
+    is_scaled_after_sum = w.block_depth >= w.depth or (w.block_depth >= 64 and w.scale.bits == 32)
+    return w.element.name in ("int4", _E4M3) and is_scaled_after_sum
+
+
+def _decoder(method: str, w: StoredMatrix, dtype: torch.dtype, gpu: Gpu | None) -> str:
+    if gpu is None or dtype.itemsize > 2 or w.zero_point:
+        return ""
+    if w.element.name == _E4M3 and gpu.has(Ability.FP8):
+        return "gpu"
+    converts_fp4 = gpu.has(Ability.BLOCK_SCALED) and can_convert_fp4_to_bfloat16()
+    if method == PACKED and w.element.name == _FP4 and converts_fp4:
+        return "gpu"
+    return "pairs" if w.element.name in (_FP4, "int4", _E4M3) else ""
+
+
+def _tile_depth(method: str, w: StoredMatrix, tile: Tile) -> int:
+    depth = tile.depth
+    has_several_blocks = w.block_depth < w.depth
+    if w.scale.bits == 32 and has_several_blocks and w.block_depth >= 32:
+        depth = min(depth, w.block_depth)  # A float32 scale is applied to the sums of one tile.
+    if w.element.bits == 6:
+        depth = min(depth, 64)
+    return math.gcd(depth, w.depth) if method == PACKED else depth
+
+
+def _splits(w: StoredMatrix, rows: int, row_tiles: int, tile: Tile, gpu: Gpu | None) -> int:
+    """Returns among how many programs each sum should be divided, to fill the GPU."""
+    if gpu is None:
+        return 1
+    warps = row_tiles * ceil_div(w.rows, tile.columns) * tile.warps
+    wanted = 1 << (ceil_div(_WARPS_PER_PROCESSOR * gpu.processors, warps) - 1).bit_length()
+    # The partial sums must stay small beside the codes that are read.
+    affordable = packed_bytes(w.depth, w.element.bits) * min(w.experts, rows) // (8 * rows)
+    return max(min(wanted, affordable, _MOST_SPLITS), 1)
+
+
+def row_tiles_of(rows: int, experts: int | None, tile_rows: int) -> int:
+    """Each expert may end inside a tile, and so may the rows that have no expert."""
+    whole_tiles = ceil_div(rows, tile_rows)
+    return whole_tiles if experts is None else min(whole_tiles + experts, rows)
+
+
+def product_config(
+    method: str,
+    w: StoredMatrix,
+    x: StoredMatrix | None,
+    rows: int,
+    dtype: torch.dtype,
+    activation: str | None,
+    tile: Tile,
+    gpu: Gpu | None,
+) -> ProductConfig:
+    """`dtype` is what the weight is upcast to, and `x` is given if both stay quantized."""
+    tile_depth = _tile_depth(method, w, tile)
+    steps = ceil_div(w.depth, tile_depth)
+    row_tiles = row_tiles_of(rows, w.experts if w.experts > 1 else None, tile.rows)
+    steps_per_split = ceil_div(steps, _splits(w, rows, row_tiles, tile, gpu))
+    is_scaled_early = w.block_depth < min(tile_depth, w.depth)
+    fits_half = w.element.max * w.scale.max <= torch.finfo(torch.float16).max
+    return ProductConfig(
+        method=method,
+        w=matrix_config(w),
+        x=None if x is None else matrix_config(x),
+        experts=w.experts,
+        expert_span=1 << w.experts.bit_length(),
+        columns=w.rows,
+        depth=w.depth,
+        activation=activation or "",
+        decoder=_decoder(method, w, dtype, gpu),
+        overflows_half=method == GENERAL
+        and w.global_scales > 0
+        and is_scaled_early
+        and not fits_half,
+        scales_in_half=w.scale.bits == 8 and (dtype == torch.bfloat16 or fits_half),
+        rows_first=method == FP8_BLOCKS and tile.rows >= 64,
+        tile_rows=tile.rows,
+        tile_columns=tile.columns,
+        tile_depth=tile_depth,
+        steps_per_split=steps_per_split,
+        splits=ceil_div(steps, steps_per_split),
+    )
+
+
+def tiles_for(
+    method: str, w: StoredMatrix, rows: int, dtype: torch.dtype, gpu: Gpu | None, is_gated: bool
+) -> list[Tile]:
+    """Returns the tiles to try for so many rows of an expert, best first by instruction counts."""
+    has_async_mma = gpu is not None and gpu.has(Ability.ASYNC_MMA)
+    if method == DOT_SCALED and has_async_mma:  # tcgen05 scales tiles of no other size.
+        return [Tile(128, 128, 128, 8 if is_gated else 4, 3)]
+    if method == DOT_SCALED:
+        return [Tile(32 if rows <= 32 else 64, 128, 128, 4, 3)]
+    if method == FP8_BLOCKS:
+        if rows <= 16:  # With fewer than 4 warps, Hopper and Blackwell upcast FP8 to float16.
+            return [Tile(16, 64, 128, 4, 4), Tile(16, 128, 128, 4, 4)]
+        warps = 4 if has_async_mma else 8  # mma.sync keeps its operands in registers too.
+        return [Tile(64, 64 if is_gated else 128, 128, warps, 3), Tile(128, 128, 128, 8, 3)]
+    if dtype == torch.float32 and gpu is not None:  # Full float32 has no tensor cores.
+        return [Tile(16, 64, 16, 4, 2)]
+    if rows <= 16 and method == PACKED:
+        height = 8 if rows <= 8 else 16
+        if w.element.name == "int4":
+            return [Tile(height, 128, 128, 2, 3), Tile(height, 64, 128, 2, 4)]
+        return [Tile(height, 64, 256, 2, 3), Tile(height, 32, 256, 2, 4)]
+    if rows <= 16:
+        return [Tile(16, 32, 256, 2, 3), Tile(16, 16, 256, 1, 3), Tile(16, 64, 128, 4, 4)]
+    if rows <= 64:
+        return [Tile(64, 64, 128, 4, 3), Tile(32, 64, 128, 4, 4)]
+    if is_gated:  # Two tiles of sums have to fit in the registers.
+        return [Tile(64, 128, 64, 8, 3)]
+    if has_async_mma:
+        return [Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 8, 4)]
+    # With mma.sync, the warps that share a column each decode it, so there are fewer of them.
+    return [Tile(64, 128, 32, 4, 4), Tile(128, 128, 64, 8, 3)]

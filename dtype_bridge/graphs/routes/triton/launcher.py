@@ -1,0 +1,50 @@
+"""Launches one kernel for one prepared call, with little work on the host after the first time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dtype_bridge._compat.torch import current_cuda_device
+from dtype_bridge.graphs.gpus import Gpu
+from dtype_bridge.graphs.routes.cost import count_launch
+from dtype_bridge.tensors.kernels.triton_launch import Launch
+from dtype_bridge.tensors.storage import as_bytes
+
+
+class Launcher:
+    """A call's cache key holds its types, sizes and alignments, so one compiled kernel serves it.
+
+    With `compile_for`, a launch on meta tensors compiles the kernel for that GPU.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        grid: tuple[int, int, int],
+        warps: int,
+        stages: int,
+        compile_for: Gpu | None,
+    ) -> None:
+        self._kernel, self._grid, self._compile_for = kernel, grid, compile_for
+        self._options = {"num_warps": warps, "num_stages": stages}
+        self._relaunch: Callable[..., None] | None = None
+        self._device = -1
+
+    def __call__(self, arguments: Sequence[Any]) -> None:
+        """The first argument is a tensor on the device."""
+        if self._relaunch is not None and (
+            self._device < 0 or self._device == current_cuda_device()
+        ):
+            self._relaunch(*arguments)  # It takes only the address of a tensor.
+            return
+        typed = [as_bytes(x) if isinstance(x, Tensor) else x for x in arguments]
+        launch = Launch(self._kernel, self._grid, typed, self._options)
+        if not arguments[0].is_meta:
+            compiled = launch.run()
+            self._device = arguments[0].get_device()
+            self._relaunch = None if compiled is None else compiled[self._grid]
+        elif self._compile_for is not None:
+            launch.compile_for(self._compile_for.capability)
+        else:
+            count_launch()
