@@ -1,122 +1,210 @@
-"""On a GPU: each operator against torch's own, and the Triton kernels against a copy.
+"""On a GPU: the layers of an 8B model, beside bfloat16 and the fastest peer that is installed.
 
-It needs no benchmark extras. Whole calls are timed back to back, so small ones measure mostly
-Python's overhead.
+The peers are torch's `scaled_mm` and torchao, if it is there. Name tables to run only those:
+`python benchmarks/gpu.py weights attention`.
 """
 
+import importlib.util
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
+import gpu_timing
 import torch
-from timing import Work, duration, print_table, race
+from gpu_timing import Contender
+from timing import Work, duration, print_table
+from torch import Tensor, nn
 from torch.nn import functional
 
 import dtype_bridge as db
 
-MATMULS = [(8192, 8192, 8192), (1, 8192, 8192), (16, 28672, 8192)]
-CONVS = [(64, 56, 3), (128, 28, 3), (256, 14, 3), (512, 7, 3), (256, 56, 1)]  # C, H = W, kernel
+DEVICE = "cuda"
+HIDDEN, INTERMEDIATE, HEADS, KEY_HEADS, HEAD_SIZE = 4096, 14336, 32, 8, 128
+# [out, in] of k and v, of q and o, of gate and up, and of down.
+WEIGHTS = (1024, HIDDEN), (HIDDEN, HIDDEN), (INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)
+ROWS = 1, 16, 64, 4096
 Rows = Iterator[list[str]]
 
 
-def random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
-def row(title: str, ours: Work, theirs: Work) -> list[str]:
-    mine, other = race(ours, theirs, wait=torch.cuda.synchronize)
-    return [title, duration(mine), f"{other / mine:.2f}x"]
+def rotating(name: str, function: Callable[..., object], *weights: Any) -> Contender:
+    """Each copy of the call has its own clones of `weights`."""
+
+    def make() -> Work:
+        return partial(function, *[weight.clone() for weight in weights])
+
+    return Contender(name, make, sum(weight.nbytes for weight in weights))
 
 
-def native_schemes() -> list[str]:
-    card = torch.cuda.get_device_capability()
-    return ["fp8_row"] * (card >= (8, 9)) + ["mxfp8", "nvfp4"] * (card >= (10, 0))
+def row(title: str, ours: Contender, bf16: Contender, peers: Sequence[Contender] = ()) -> list[str]:
+    our_time = gpu_timing.seconds_of(ours)
+    peer_times = {}
+    for peer in peers:
+        try:
+            peer_times[peer.name] = gpu_timing.seconds_of(peer)
+        except Exception as error:  # A peer need not support every GPU and shape.
+            print(f"{peer.name} does not run {title}: {error!r:.200}", file=sys.stderr)
+    fastest = min(peer_times, key=peer_times.__getitem__, default=None)
+    over_peer = f"{peer_times[fastest] / our_time:.2f}x {fastest}" if fastest else ""
+    return [title, duration(our_time), f"{gpu_timing.seconds_of(bf16) / our_time:.2f}x", over_peer]
 
 
-def matmuls(m: int, n: int, k: int) -> Rows:
-    """Yields the rows for one size. Quantized matmuls are compared with `scaled_mm`."""
-    x, w, bias, size = random(m, k), random(n, k), random(n), f"{m} x {n} x {k}"
-    for route in (None, "cudnn"):
-        linear = partial(db.linear, route=route)
-        yield row(f"bf16 {size}, {route=}", partial(linear, x, w), partial(torch.matmul, x, w.T))
-        fused = partial(linear, x, w, bias, "relu")
-        yield row("with bias and relu", fused, lambda: functional.linear(x, w, bias).relu_())
-        for scheme in native_schemes():
-            a, b = (db.quantize(t, scheme, swizzle=scheme != "fp8_row") for t in (x, w))
-            scaled = partial(functional.scaled_mm, **db.scaled_mm_args(a, b.mT))
-            yield row(f"{scheme} {size}, {route=}", partial(linear, a, b), scaled)
-            fused = partial(linear, a, b, activation="silu")
-            yield row("with silu", fused, lambda scaled=scaled: functional.silu(scaled()))
+def torchao_peers(scheme: str, x: Tensor, w: Tensor, nbytes: int) -> list[Contender]:
+    """Its weight-only layer of as many bits, eager and compiled."""
+    if importlib.util.find_spec("torchao") is None:
+        return []
+    from torchao import quantization
+
+    if scheme == "fp8_row":
+        config = quantization.Float8WeightOnlyConfig()
+    else:
+        config = quantization.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d")
+
+    def make(linear: Callable[..., Tensor]) -> Work:
+        layer = nn.Linear(1, 1, bias=False)
+        layer.weight = nn.Parameter(w.clone(), requires_grad=False)
+        quantization.quantize_(layer, config)
+        return partial(linear, x, layer.weight)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, weight: functional.linear(x, weight), dynamic=False)
+    return [
+        Contender("torchao", partial(make, functional.linear), nbytes),
+        Contender("torchao, compiled", partial(make, compiled), nbytes),
+    ]
 
 
-def weight_only(scheme: str, m: int) -> list[str]:
-    """Times the Triton matmul of bf16 inputs and a quantized weight against torch's bf16."""
-    x, w = random(m, 8192), random(28672, 8192)
-    ours = partial(db.linear, x, db.quantize(w, scheme), route="triton")
-    return row(f"bf16 x {scheme}, M = {m}", ours, partial(functional.linear, x, w))
+def weights() -> Rows:
+    """bfloat16 inputs, and a quantized weight."""
+    for scheme in "nvfp4", "mxfp4", "int4_group", "fp8_row":
+        for shape in WEIGHTS:
+            w = random(*shape)
+            q = db.quantize(w, scheme)
+            for rows in ROWS:
+                x = random(rows, shape[1])
+                ours = rotating("ours", partial(db.linear, x), q)
+                bf16 = rotating("bf16", partial(functional.linear, x), w)
+                peers = torchao_peers(scheme, x, w, q.nbytes)
+                yield row(f"{scheme} {shape}, M = {rows}", ours, bf16, peers)
 
 
-def layers(scheme: str | None) -> Rows:
-    """Times the gated, residual and grouped layers against torch's operators in bf16."""
-    narrow = partial(db.quantize, scheme=scheme) if scheme else lambda x, **_: x
-    title = scheme or "bf16"
-    x, gate, up, skip = random(4096, 4096), *random(2, 14336, 4096), random(4096, 14336)
-    ours = partial(db.gated_linear, *map(narrow, (x, gate, up)))
-    yield row(f"gated_linear {title}", ours, lambda: functional.silu(x @ gate.T) * (x @ up.T))
-    ours = partial(db.linear, narrow(x), narrow(up), residual=skip, out_scheme=scheme)
-    yield row(f"linear, residual, {title} out", ours, partial(torch.addmm, skip, x, up.T))
-    experts = random(32, 1536, 4096)
-    offsets = torch.arange(1, 33, dtype=torch.int32, device="cuda") * 128
-    ours = partial(db.grouped_linear, narrow(x), narrow(experts, batch_dims=1), offsets)
-    theirs = partial(functional.grouped_mm, x, experts.mT, offs=offsets)
-    yield row(f"grouped_linear {title}", ours, theirs)
+def scaled_mm_peer(x: db.QuantizedTensor, w: db.QuantizedTensor) -> Contender:
+    def make() -> Work:
+        return partial(functional.scaled_mm, **db.scaled_mm_args(x, w.clone().mT))
+
+    return Contender("scaled_mm", make, w.nbytes)
 
 
-def attentions(scheme: str | None) -> Rows:
-    for queries, causal in ((4096, True), (1, False)):
-        wide = random(4, 32, queries, 128), *random(2, 4, 8, 4096, 128)
-        axes = -1, -1, -2 if scheme == "mxfp8" else -1
-        given = map(db.quantize, wide, [scheme] * 3, axes) if scheme else wide
-        attend = functional.scaled_dot_product_attention
-        theirs = partial(attend, *wide, is_causal=causal, enable_gqa=True)
-        title = f"attention {scheme or 'bf16'}, {queries} queries"
-        yield row(title, partial(db.attention, *given, causal), theirs)
+def products() -> Rows:
+    """Both operands are quantized."""
+    pairs = [("fp8_row", "fp8_row"), ("fp8_group", "fp8_block")]
+    if torch.cuda.get_device_capability() >= (10, 0):
+        pairs += [("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("nvfp4", "nvfp4")]
+    for x_scheme, w_scheme in pairs:
+        swizzle = not w_scheme.startswith("fp8")
+        for shape in WEIGHTS:
+            w = random(*shape)
+            quantized_w = db.quantize(w, w_scheme, swizzle=swizzle)
+            for rows in ROWS:
+                x = random(rows, shape[1])
+                quantized_x = db.quantize(x, x_scheme, swizzle=swizzle)
+                ours = rotating("ours", partial(db.linear, quantized_x), quantized_w)
+                bf16 = rotating("bf16", partial(functional.linear, x), w)
+                peer = scaled_mm_peer(quantized_x, quantized_w)
+                yield row(f"{x_scheme} x {w_scheme} {shape}, M = {rows}", ours, bf16, [peer])
 
 
-def convs(channels: int, size: int, kernel: int) -> Rows:
-    x = random(64, size, size, channels).permute(0, 3, 1, 2)
-    w, bias = random(channels, kernel, kernel, channels).permute(0, 3, 1, 2), random(channels)
-    ours, theirs = (partial(f, x, w, padding=kernel // 2) for f in (db.conv, functional.conv2d))
-    yield row(f"conv {channels} x {size} x {size}, kernel {kernel}", ours, theirs)
-    fused = partial(ours, bias, activation="relu")
-    yield row("with bias and relu", fused, lambda: theirs(bias).relu_())
+def swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(x @ gate.mT) * (x @ up.mT)
 
 
-def kernels(scheme: str) -> Rows:
-    x = random(8192, 8192)
-    q, (source, target) = db.quantize(x, scheme), random(2, x.numel())
-    half = (x.nbytes + q.nbytes) // 4
-    copy = partial(target[:half].copy_, source[:half])
-    yield row(f"quantize {scheme}", partial(db.quantize, x, scheme), copy)
-    yield row(f"dequantize {scheme}", q.dequantize, copy)
+def with_residual(x: Tensor, residual: Tensor, w: Tensor) -> Tensor:
+    return torch.addmm(residual, x, w.mT)
 
+
+def layers() -> Rows:
+    """The fused halves of an MLP, with NVFP4 weights."""
+    up, down = random(INTERMEDIATE, HIDDEN), random(HIDDEN, INTERMEDIATE)
+    quantized_up, quantized_down = db.quantize(up, "nvfp4"), db.quantize(down, "nvfp4")
+    for rows in ROWS:
+        x, hidden = random(rows, HIDDEN), random(rows, INTERMEDIATE)
+        ours = rotating("ours", partial(db.gated_linear, x), quantized_up, quantized_up)
+        yield row(f"gated_linear, M = {rows}", ours, rotating("bf16", partial(swiglu, x), up, up))
+        ours = rotating("ours", partial(db.linear, hidden, residual=x), quantized_down)
+        bf16 = rotating("bf16", partial(with_residual, hidden, x), down)
+        yield row(f"linear with a residual, M = {rows}", ours, bf16)
+
+
+def experts() -> Rows:
+    """128 experts of 768 x 2048, as in Qwen3-30B-A3B. Before Hopper torch cannot capture them."""
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        return
+    stack = random(128, 768, 2048)
+    for scheme in "nvfp4", "fp8_row":
+        quantized = db.quantize(stack, scheme, batch_dims=1)
+        for rows in 8, 512, 32768:
+            x = random(rows, 2048)
+            offsets = torch.arange(1, 129, dtype=torch.int32, device=DEVICE) * rows // 128
+            ours = rotating("ours", partial(db.grouped_linear, x, offsets=offsets), quantized)
+            bf16 = rotating("bf16", partial(functional.grouped_mm, x, offs=offsets), stack.mT)
+            yield row(f"{scheme}, {rows} rows", ours, bf16)
+
+
+def attention() -> Rows:
+    """One new token for each sequence, over a full cache."""
+    for batch, length in (1, 32768), (8, 8192), (64, 1024):
+        q, cache = random(batch, HEADS, 1, HEAD_SIZE), random(batch, KEY_HEADS, length, HEAD_SIZE)
+        lengths = torch.full((batch,), length, dtype=torch.int32, device=DEVICE)
+        attend = partial(functional.scaled_dot_product_attention, q, enable_gqa=True)
+        bf16 = rotating("bf16", attend, cache, cache)
+        for scheme in "fp8", "nvfp4":
+            quantized = db.quantize(cache, scheme)
+            ours = rotating("ours", partial(db.attention, q, lengths=lengths), quantized, quantized)
+            yield row(f"{scheme} cache, {batch} x {length} keys", ours, bf16)
+
+
+def convolutions() -> Rows:
+    """ResNet's 3 x 3 layers, with a bias and relu, on 64 images."""
+    for channels, size in (64, 56), (128, 28), (256, 14), (512, 7):
+        x = random(64, size, size, channels).permute(0, 3, 1, 2)
+        w, bias = random(channels, 3, 3, channels).permute(0, 3, 1, 2), random(channels)
+        quantized_w = db.quantize(w, "int8_row", axis=(1, 2, 3))
+        conv = partial(db.conv, w=quantized_w, bias=bias, activation="relu", padding=1)
+        ours = rotating("ours", conv, db.quantize(x, "int8"))
+        plain = partial(functional.conv2d, weight=w, bias=bias, padding=1)
+        bf16 = rotating("bf16", lambda x, plain=plain: plain(x).relu_(), x)
+        yield row(f"int8, {channels} x {size} x {size}", ours, bf16)
+
+
+def casts() -> Rows:
+    """Here bfloat16 stands for a copy of the tensor."""
+    x = random(INTERMEDIATE, HIDDEN)
+    copy = rotating("bf16", Tensor.clone, x)
+    for scheme in "fp8_row", "mxfp8", "mxfp4", "nvfp4":
+        ours = rotating("ours", partial(db.quantize, scheme=scheme), x)
+        yield row(f"quantize {scheme}", ours, copy)
+        ours = rotating("ours", db.QuantizedTensor.dequantize, db.quantize(x, scheme))
+        yield row(f"dequantize {scheme}", ours, copy)
+
+
+TABLES = {
+    table.__name__: table
+    for table in (weights, products, layers, experts, attention, convolutions, casts)
+}
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device.")
+    if unknown := set(sys.argv[1:]) - set(TABLES):
+        raise SystemExit(f"There is no table {min(unknown)}. Choose from {', '.join(TABLES)}.")
     torch.backends.cudnn.benchmark = True
     warnings.simplefilter("ignore", db.EmulationWarning)
     print(torch.cuda.get_device_name())
-    graphs = [matmuls(*sizes) for sizes in MATMULS] + [convs(*sizes) for sizes in CONVS]
-    graphs += [layers(scheme) for scheme in (None, *native_schemes())]
-    graphs += [attentions(scheme) for scheme in (None, "fp8", "mxfp8")]
-    print_table(["Operator", "Ours", "Speed over torch's"], (r for rows in graphs for r in rows))
-    schemes = "nvfp4", "mxfp4", "int4_group", "fp8_row"
-    print_table(
-        ["Triton product", "Ours", "Speed over torch's bf16"],
-        (weight_only(scheme, m) for scheme in schemes for m in (1, 16, 2048)),
-    )
-    print_table(
-        ["Kernel", "Ours", "Share of copy bandwidth"],
-        (r for scheme in ("fp8_row", "mxfp8", "mxfp4", "nvfp4") for r in kernels(scheme)),
-    )
+    with torch.no_grad():
+        for name in sys.argv[1:] or TABLES:
+            print_table([name, "Ours", "Speed over bf16", "Over the fastest peer"], TABLES[name]())

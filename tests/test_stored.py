@@ -62,3 +62,13 @@ def test_a_saved_program_returns_quantized_tensors_of_any_length():
     program = saved_and_loaded(layer, torch.randn(5, 64), dynamic_shapes=[{0: rows}])
     x = torch.randn(9, 64)
     testing.assert_equal(program(x)[0], layer(x)[0])
+
+
+def test_version_3_of_a_state_dict_has_swizzled_scales():
+    stored = torch.load(SAMPLES / "state-v3.pt")
+    assert any(key.endswith("_128x4") for key in stored["state"])
+    model = db.models.convert(
+        torch.nn.Sequential(torch.nn.Linear(32, 2)), "mxfp8", activations="mxfp8"
+    )
+    model.load_state_dict(stored["state"])
+    torch.testing.assert_close(model(stored["x"]), stored["y"])

@@ -43,7 +43,7 @@ def test_the_cache_tells_apart_what_a_kernel_depends_on(empty_cache):
 def test_memory_is_bounded_serves_threads_and_keeps_a_cards_kernels(empty_cache, monkeypatch):
     monkeypatch.setattr(CACHE.calls[False], "limit", 50)
     monkeypatch.setattr(CACHE.choices[False], "limit", 50)
-    CACHE.choices[True].keep("tuned", "a card's kernel")
+    CACHE.choices[True].keep("tuned", "a GPU's kernel")
     sizes = [n // 2 + 1 for n in range(300)]
     sums = ThreadPoolExecutor(8).map(lambda n: db.matmul(torch.ones(n), torch.ones(n)), sizes)
     assert list(sums) == sizes

@@ -1,25 +1,22 @@
-"""The real cuDNN plans and compiles for cards that are only described."""
+"""The real cuDNN plans and compiles for GPUs that are only described."""
 
 import base64
 import json
 import os
 import re
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
 from cases import BF16, E4M3, meta
-from helpers import ROOT, python
+from helpers import NVDISASM, ROOT, python
 
 import dtype_bridge as db
 from dtype_bridge.graphs.gpus import USUAL_GPUS, find_gpu, target_for
 from dtype_bridge.graphs.routes.cudnn import candidates, library, plans
 from dtype_bridge.graphs.runtime import selection
 
-NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 VERSION = library.frontend().backend_version()
 # 9.19 has no MXFP8 attention, no shape overrides, no transposed int8 convolution, and no kernel of
 # Hopper's own for FP8 products.

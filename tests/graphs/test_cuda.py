@@ -1,4 +1,4 @@
-"""What only a card can show. Expected values come from torch, in float64."""
+"""What only a GPU can show. Expected values come from torch, in float64."""
 
 import gc
 import json
@@ -31,7 +31,7 @@ def small_integers(*shape):
 
 def operands(scheme, *tensors):
     if torch.cuda.get_device_capability() < NATIVE_FROM[scheme]:
-        pytest.skip(f"this card has no {scheme} instructions")
+        pytest.skip(f"this GPU has no {scheme} instructions")
     return [x if scheme == "bf16" else db.quantize(x, scheme) for x in tensors]
 
 
@@ -180,7 +180,7 @@ def our_description():
     try:
         return gpus.find_gpu(torch.cuda.get_device_name())
     except db.ArgumentError:
-        pytest.skip("we have no description of this card")
+        pytest.skip("we have no description of this GPU")
 
 
 def test_the_card_exports_the_description_that_we_wrote():

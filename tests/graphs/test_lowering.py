@@ -1,4 +1,4 @@
-"""Every lowering for every card, read as raw bytes, against float64. And the same on a GPU."""
+"""Every lowering for every GPU, read as raw bytes, against float64. And the same on a GPU."""
 
 import described
 import pytest

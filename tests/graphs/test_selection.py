@@ -1,4 +1,4 @@
-"""Choosing, probing and tuning a kernel, for a described card whose launches are interpreted."""
+"""Choosing, probing and tuning a kernel, for a described GPU whose launches are interpreted."""
 
 import time
 import warnings

@@ -71,3 +71,18 @@ def test_the_native_call_is_right(scheme, rows):
 def test_it_is_native_on_the_cards_that_torch_documents(x, w, gpus):
     graph = db.graph(db.linear, meta(x, 3, 256), meta(w, 256, 256))
     assert tuple(gpu for gpu in USUAL_GPUS if "native" in runs_of(graph, [gpu])) == gpus
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("swizzle", [False, True])
+@pytest.mark.parametrize("batch_dims", [0, 1])
+def test_block_scaled_experts_reach_torchs_grouped_operator(scheme, swizzle, batch_dims):
+    x = db.quantize(torch.randn(150, 384).mul(torch.rand(150, 1)).to(BF16), scheme, swizzle=swizzle)
+    stack = torch.randn(4, 128, 384).mul(torch.rand(4, 1, 1)).to(BF16)
+    w = db.quantize(stack, scheme, batch_dims=batch_dims, swizzle=swizzle)
+    offsets = torch.tensor([3, 3, 140, 145])
+    with dry_run.on("b200", compiles=False):
+        y = db.grouped_linear(x, w, offsets, route="torch", strict=True)
+    expected = db.grouped_linear(x, w, offsets)
+    torch.testing.assert_close(y, expected, atol=0.05, rtol=0.01)
+    assert not y[145:].any()

@@ -4,15 +4,13 @@ import contextlib
 import itertools
 import re
 import subprocess
-from pathlib import Path
 
 import dry_run
 import pytest
 import torch
-import triton
 import triton_interpreter
 from cases import BF16, exact, meta
-from helpers import SCHEMES
+from helpers import NVDISASM, SCHEMES
 from torch.nn import functional
 
 import dtype_bridge as db
@@ -23,7 +21,6 @@ from dtype_bridge.graphs.runtime import selection
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 from dtype_bridge.testing import formulas
 
-NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 TAKEN = [s for s in SCHEMES if db.info(s.element).bits != 3 and s.block not in ((24,), (3, 5))]
 INPUTS = BF16, torch.float16, BF16, torch.float32, BF16
 pytestmark = pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")

@@ -60,7 +60,7 @@ def offsets(spec):
 
 
 def rounded(x, data_type):
-    if data_type.startswith("FP"):  # The card's conversion saturates.
+    if data_type.startswith("FP"):  # The GPU's conversion saturates.
         top = float(ml_dtypes.finfo(TYPES[data_type]).max)
         x = x.clamp(-top, top)
     return x.numpy().astype(TYPES[data_type])

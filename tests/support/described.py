@@ -1,4 +1,4 @@
-"""Runs what would run on a card, on the CPU: the interpreter replaces only the launch."""
+"""Runs what would run on a GPU, on the CPU: the interpreter replaces only the launch."""
 
 import contextlib
 from unittest import mock

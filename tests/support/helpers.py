@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import torch
+import triton
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.formats import FORMATS
@@ -13,6 +14,7 @@ from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.schemes import PRESETS
 
 ROOT = Path(__file__).parents[2]
+NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 NARROW = [name for name, f in FORMATS.items() if f.bits <= 8 and f.kind != "bool"]
 WIDE = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SCHEMES = [

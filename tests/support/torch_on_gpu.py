@@ -153,7 +153,46 @@ class TorchOnGpu:
             y = y * scales[0][1].item() * scales[1][1].item()
         return (y if bias is None else y + from_address(bias, mat_b.shape[1])).to(output_dtype)
 
-    def scaled_grouped_mm(self, mat_a, mat_b, scale_a, recipe_a, scale_b, recipe_b, offs):
+    def scaled_grouped_mm(
+        self, mat_a, mat_b, scale_a, scale_recipe_a, scale_b, scale_recipe_b, offs, **swizzles
+    ):
+        if as_list(scale_recipe_a)[0] in TILED_BLOCKS:
+            require(scale_recipe_a == scale_recipe_b, "no such pair of recipes")
+            return self.block_scaled_experts(
+                mat_a, mat_b, scale_a, scale_b, scale_recipe_a, offs, **swizzles
+            )
+        return self.row_scaled_experts(
+            mat_a, mat_b, scale_a, scale_recipe_a, scale_b, scale_recipe_b, offs
+        )
+
+    def block_scaled_experts(self, a, b, scales_a, scales_b, recipes, offs, swizzle_a, swizzle_b):
+        """Each expert's scales of `a` start a tile, and its rows follow on from the last one's."""
+        experts, depth, columns = b.shape
+        require(self.capability // 100 == 10, "block-scaled experts are for SM100 only")
+        require(a.dtype == b.dtype and a.dtype in (E4M3, FP4), "wrong element types")
+        require(depth % 16 == columns % 16 == 0, "K and N must divide by 16")
+        require(offs.dtype == torch.int32 and offs.shape == (experts,), "bad offsets")
+        require(scales_a[0].dim() == 2 and len(scales_a[0]) >= len(a), "bad scales of a")
+        require(scales_b[0].dim() == 2 and len(scales_b[0]) == experts, "bad scales of b")
+        is_nvfp4 = recipes[0] == Scaling.BlockWise1x16
+        require(recipes[1:] == [Scaling.TensorWise] * is_nvfp4, "only NVFP4 has two levels")
+        gains = scales_a[1] * scales_b[1] if is_nvfp4 else torch.ones(experts)
+        require(gains.shape == (experts,), "a global scale is needed for each expert")
+        y = torch.full((len(a), columns), torch.nan, dtype=torch.bfloat16, device=a.device)
+        if a.is_meta:
+            return y
+        start = first_scale = 0
+        for expert, end in enumerate(offs.tolist()):
+            x, w = values_of(a)[start:end], values_of(b[expert].mT)
+            w = w * scale_of_each_value(scales_b[0][expert], recipes[0], swizzle_b, w.shape, True)
+            tiles = scales_a[0][first_scale : first_scale + round_up(len(x), 128)]
+            if len(x):
+                x = x * scale_of_each_value(tiles, recipes[0], swizzle_a, x.shape, False)
+                y[start:end] = x @ w.mT * gains[expert]
+            start, first_scale = end, first_scale + len(tiles)
+        return y
+
+    def row_scaled_experts(self, mat_a, mat_b, scale_a, recipe_a, scale_b, recipe_b, offs):
         experts, depth, columns = mat_b.shape
         require(self.capability // 100 == 9, "row-scaled experts are for SM90 only")
         require(recipe_a == recipe_b == Scaling.RowWise, "no such pair of recipes")

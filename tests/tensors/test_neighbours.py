@@ -159,11 +159,11 @@ def test_scaled_mm_args_hold_the_product_in_the_kernels_layout(pair, size):
 @pytest.mark.parametrize("pair", PAIRS, ids="{0[0]}-{0[1]}".format)
 def test_scaled_mm_takes_them_on_a_card(pair):
     a, b = operands(pair, (256, 256, 384), "cuda")
-    given, card = db.scaled_mm_args(a, b), torch.cuda.get_device_capability()
+    given, capability = db.scaled_mm_args(a, b), torch.cuda.get_device_capability()
     recipe = str(given["scale_recipe_a"])
-    cards = [9] if "128" in recipe else [10] if "Block" in recipe else [9, 10, 12]
-    if card[0] not in cards:
-        pytest.skip("this card has no such kernel")
+    majors = [9] if "128" in recipe else [10] if "Block" in recipe else [9, 10, 12]
+    if capability[0] not in majors:
+        pytest.skip("this GPU has no such kernel")
     expected = a.dequantize() @ b.dequantize()
     y = functional.scaled_mm(**given | {"output_dtype": torch.bfloat16})
     assert (y - expected).norm() < 0.01 * expected.norm()

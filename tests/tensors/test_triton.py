@@ -1,13 +1,14 @@
 """The Triton kernels against the native ones: interpreted, compiled, and on a GPU."""
 
 import re
+import subprocess
 import warnings
 from unittest import mock
 
 import dry_run
 import pytest
 import torch
-from helpers import NARROW, SCHEMES, WIDE, assert_same_quantized, assert_same_values
+from helpers import NARROW, NVDISASM, SCHEMES, WIDE, assert_same_quantized, assert_same_values
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import quantize_calls, repeatably
@@ -120,3 +121,18 @@ def test_the_kernels_compile_and_keep_every_bit(gpu_name):
     assert any("cvt.rn.satfinite" in ptx for ptx in listings) == (gpu_name != "a100")
     for ptx in listings:
         assert not re.findall(r"\S+\.ftz\S*|div\.(?:full|approx)\S*", ptx)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("gpu_name", ["a100", "h100"])
+@pytest.mark.parametrize(
+    ("scheme", "columns"), [("fp8_row", 147), ("int8_row", 27), ("fp8_row", 4099)]
+)
+def test_rows_that_do_not_fill_a_tile_spill_no_registers(gpu_name, scheme, columns, tmp_path):
+    with dry_run.on(gpu_name) as launches:
+        db.quantize(torch.ones(64, columns, dtype=torch.bfloat16), scheme)
+    assert launches.triton
+    for kernel in launches.triton:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        listing = subprocess.check_output([NVDISASM, "-c", tmp_path / "kernel.cubin"], text=True)
+        assert not re.search(r"\bSTL\b", listing)

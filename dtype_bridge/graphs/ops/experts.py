@@ -5,6 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.tensors.storage import ceil_div
+
+_TILE_ROWS = 128  # Of swizzled scales.
 
 
 class ExpertRows(NamedTuple):
@@ -16,6 +21,26 @@ class ExpertRows(NamedTuple):
 def expert_ends(offsets: Tensor, rows: int) -> Tensor:
     """Returns where each expert's rows end. Whatever a GPU is given, these rise and stay in x."""
     return offsets.clamp(0, rows).cummax(0).values.int()
+
+
+def expert_edges(offsets: Tensor, rows: int) -> Tensor:
+    """Returns 0, and then where each expert ends."""
+    return functional.pad(expert_ends(offsets, rows), (1, 0))
+
+
+def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Returns where each expert starts and where each row goes, if each expert starts a tile."""
+    edges = expert_edges(offsets, rows)
+    tiles = (edges.diff() + _TILE_ROWS - 1) // _TILE_ROWS
+    starts = functional.pad(tiles.cumsum(0, dtype=torch.int32) * _TILE_ROWS, (1, 0))
+    row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
+    expert = torch.searchsorted(edges[1:], row, right=True)
+    return starts, row + (starts - edges)[expert]
+
+
+def tiled_height(rows: int, experts: int) -> int:
+    """Returns how many rows hold `places_on_tiles` under any routing."""
+    return (ceil_div(rows, _TILE_ROWS) + min(experts, rows)) * _TILE_ROWS
 
 
 def expert_of_each_row(offsets: Tensor, rows: int) -> Tensor:

@@ -23,6 +23,7 @@ from dtype_bridge.graphs.ops.operands import (
     name_of,
     values_of,
 )
+from dtype_bridge.graphs.routes.torch_experts import block_recipe, scaled_experts
 from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.graphs.runtime.route import (
     Candidate,
@@ -128,16 +129,12 @@ def _scaled(recipes: tuple[str, str], written: torch.dtype, is_whole: bool) -> M
     return multiply
 
 
-def _fp8_experts(
+def _quantized_experts(
     x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Both operands have a scale for each row."""
     assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor) and offsets is not None
-    ends, by_row = expert_ends(offsets, x.shape[0]), scaled_mm.Scaling.RowWise
-    x_scale, w_scale = (scaled_mm.aligned_vector(q.scale).view(q.shape[:-1]) for q in (x, w))
-    y = functional.scaled_grouped_mm(  # type: ignore[attr-defined]
-        _row_major(x.data), _row_major(w.data).mT, x_scale, by_row, w_scale, by_row, offs=ends
-    )
+    ends = expert_ends(offsets, x.shape[0])
+    y = scaled_experts(x, w, ends)
     return _finished(zero_unrouted_rows(y, ends), x, bias, dtype)
 
 
@@ -179,13 +176,17 @@ def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _Na
     if is_high_precision(x) and is_high_precision(w):
         takes_them = x.dtype == torch.bfloat16 and _takes_experts(w, gpu, 8)
         return _NativeMultiply(_dense(x.dtype), is_one_kernel) if takes_them else None
-    for operand in x, w:
-        codes = data_of(operand)
-        is_dense = codes.is_contiguous() and codes.storage_offset() % 16 == 0
-        if not is_dense or not _is_scaled_by_row(operand, "float8_e4m3fn"):
+    for codes in data_of(x), data_of(w):
+        if not codes.is_contiguous() or codes.storage_offset() % 16:
             return None
-    takes_them = gpu.has(Ability.TORCH_FP8_EXPERTS) and _takes_experts(w, gpu, 16)
-    return _NativeMultiply(_fp8_experts, is_one_kernel) if takes_them else None
+    if all(_is_scaled_by_row(operand, "float8_e4m3fn") for operand in (x, w)):
+        takes_them = gpu.has(Ability.TORCH_FP8_EXPERTS) and _takes_experts(w, gpu, 16)
+        return _NativeMultiply(_quantized_experts, is_one_kernel) if takes_them else None
+    have_one_recipe = block_recipe(x) is not None and block_recipe(x) == block_recipe(w)
+    if not have_one_recipe or element_of(x) != element_of(w):
+        return None
+    takes_them = gpu.has(Ability.TORCH_BLOCK_SCALED_EXPERTS) and _takes_experts(w, gpu, 128)
+    return _NativeMultiply(_quantized_experts, is_one_kernel=False) if takes_them else None
 
 
 def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:

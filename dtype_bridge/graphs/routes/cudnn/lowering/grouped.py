@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from dtype_bridge.graphs.gpus import Gpu
 from dtype_bridge.graphs.ops import buckets
-from dtype_bridge.graphs.ops.experts import expert_ends, zero_unrouted_rows
+from dtype_bridge.graphs.ops.experts import (
+    expert_edges,
+    places_on_tiles,
+    tiled_height,
+    zero_unrouted_rows,
+)
 from dtype_bridge.graphs.ops.operands import Operand, has_zero_point
 from dtype_bridge.graphs.routes.cudnn.description import Description
 from dtype_bridge.graphs.routes.cudnn.lowering import epilogue
@@ -25,23 +29,7 @@ from dtype_bridge.graphs.routes.cudnn.lowering.products import Products
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_operands
 from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.views import shapes, slicing
-
-
-def _edges(offsets: Tensor, rows: int) -> Tensor:
-    """Returns 0, and then where each expert ends."""
-    return functional.pad(expert_ends(offsets, rows), (1, 0))
-
-
-def _tiled_places(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Returns where each expert starts and where each row goes, if each expert starts a tile."""
-    edges = _edges(offsets, rows)
-    tiles = (edges.diff() + 127) // 128
-    starts = functional.pad(tiles.cumsum(0, dtype=torch.int32) * 128, (1, 0))
-    row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
-    expert = torch.searchsorted(edges[1:], row, right=True)
-    return starts, row + (starts - edges)[expert]
 
 
 def _spread_over_tiles(x: QuantizedTensor, places: Tensor, height: int) -> QuantizedTensor:
@@ -65,13 +53,13 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
     places: Staged | None = None
     if multiplication.method is Method.BLOCK_SCALED:
         # Whether an expert's scales must start on a tile is not documented. This way they do.
-        tiled = graph.share(offsets.then(lambda t: _tiled_places(t, rows)), operand_count)
+        tiled = graph.share(offsets.then(lambda t: places_on_tiles(t, rows)), operand_count)
         starts, places = tiled.then(itemgetter(0)), tiled.then(itemgetter(1))
-        height = ceil_div(rows, 128) * 128 + 128 * min(experts, rows)
+        height = tiled_height(rows, experts)
         spread = x.then(functools.partial(_spread_over_tiles, height=height), places)
         x = graph.share(spread, operand_count)
     else:
-        starts, height = offsets.then(lambda t: _edges(t, rows)), rows
+        starts, height = offsets.then(lambda t: expert_edges(t, rows)), rows
 
     products = Products(graph, (1, height, columns))
     products.starts = graph.dense_input("starts", starts, (experts, 1, 1))
