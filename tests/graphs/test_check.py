@@ -170,7 +170,7 @@ def conv(kind, *shapes, **options):
         (lambda: layer("fp8_group", "fp8_block", rows=3), "h100", "native"),
         (lambda: layer("fp8_group", "fp8_block", route="cudnn"), "h100", "unknown"),
         (lambda: layer(torch.float32, "nvfp4"), "b200", "emulated"),
-        (lambda: layer("mxfp8", "mxfp4"), "b200", "emulated"),
+        (lambda: layer("mxfp8", "mxfp4"), "b200", "native"),
         (lambda: layer("fp8", "fp8", rows=0), "h100", "native"),
         (lambda: layer(BF16, BF16, rows=2**33), "h100", "unsupported"),
         (lambda: db.matmul_graph(meta("fp8", 64, 64), meta("fp8", 3, 64, 64)), "b200", "native"),
@@ -187,7 +187,7 @@ def conv(kind, *shapes, **options):
             "native",
         ),
         (lambda: experts("fp8_row"), "h100", "native"),
-        (lambda: experts("nvfp4"), "b200", "emulated" if IS_OLD else "native"),
+        (lambda: experts("nvfp4"), "b200", "native"),
         (lambda: experts("nvfp4"), "h100", "emulated"),
         (lambda: heads("fp8", 1), "h100", "native"),
         (lambda: heads("fp8"), "a100", "emulated"),
@@ -214,7 +214,8 @@ def test_support_shows_what_emulation_costs():
     fused, staged = (
         layer(BF16, "nvfp4", 1, 4096, 14336, route=r).check("h100") for r in (None, "torch")
     )
-    assert (fused.route, fused.launches, fused.staged_bytes) == ("triton", 1, 0)
+    assert (fused.route, fused.launches) == ("triton", 1)
+    assert fused.staged_bytes < 14336 * 16 * 4  # At most 16 partial sums of each output.
     assert (staged.launches, staged.staged_bytes) == (2, 14336 * 4096 * 2)
     status, engine, reason = staged
     assert (status, engine) == ("emulated", None) and "upcast" in reason
@@ -296,7 +297,7 @@ def test_a_weight_scaled_along_its_width_is_told_the_right_axes():
 
 
 def test_strict_and_empty_graphs_never_reach_cudnn():
-    with pytest.raises(db.UnsupportedGraphError, match="no kernel that multiplies nvfp4"):
+    with pytest.raises(db.UnsupportedGraphError, match="no kernel for this product of nvfp4"):
         layer("nvfp4", "nvfp4", strict=True).to_cudnn("h100")
     with pytest.raises(db.UnsupportedGraphError, match="empty"):
         layer(BF16, BF16, columns=0).to_cudnn("h100")

@@ -55,7 +55,7 @@ def offsets(spec):
     assert rows % 128 == columns % 4 == 0 and strides[down] == columns, "scales are not padded"
     m, k = index[down], index[across]
     tile = m // 128 * (columns // 4) + k // 4
-    start = np.tensordot(strides[:-2], index[:-2], 1)
+    start = sum(stride * place for stride, place in zip(strides[:-2], index[:-2], strict=True))
     return start + tile * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4
 
 

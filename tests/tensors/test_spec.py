@@ -13,8 +13,6 @@ PAIRS = torch.zeros(3, 4, 16, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
         (PAIRS, (3, 4, 32), (128, 32, 1)),
         (PAIRS.mT, (3, 32, 4), (128, 1, 32)),
         (PAIRS[0, :, :8], (4, 16), (32, 1)),
-        (PAIRS.view(-1, 1), (192, 2), (2, 1)),
-        (PAIRS.view(-1, 1).mT, (2, 192), (1, 2)),
         (db.quantize(torch.ones(4, 7), "nvfp4").mT, (7, 4), (1, 8)),
     ],
     ids=lambda value: str(value) if isinstance(value, tuple) else "",
@@ -25,6 +23,12 @@ def test_fp4_is_counted_in_values(tensor, shape, strides):
     declared = db.cudnn_tensor(cudnn.pygraph(), tensor)
     assert (tuple(declared.get_dim()), tuple(declared.get_stride())) == (shape, strides)
     assert declared.get_data_type() == cudnn.data_type.FP4_E2M1
+
+
+def test_one_pair_in_each_row_needs_its_axis_named():
+    column = PAIRS.view(-1, 1)
+    assert db.describe(column, packed_axis=1).shape == (192, 2)
+    assert db.describe(column, packed_axis=0).shape == (384, 1)
 
 
 def test_uint8_is_fp4_only_on_request():

@@ -30,7 +30,7 @@ from dtype_bridge.graphs.runtime.flat_arguments import (
 )
 from dtype_bridge.graphs.runtime.problem import checked_outputs
 from dtype_bridge.tensors.base import Links
-from dtype_bridge.tensors.gradients import blank_proxy
+from dtype_bridge.tensors.gradients import blank_proxy, own_proxy
 from dtype_bridge.tensors.kernels.backends import define
 from dtype_bridge.tensors.layout import can_swizzle, normalize_axis
 from dtype_bridge.tensors.quantization import quantize
@@ -171,5 +171,5 @@ def recorded(call: Call) -> list[Operand]:
         return [y, *others]
     axis = normalize_axis(-1, y.dim(), scheme)
     spec = QuantizedSpec(scheme, y.shape, axis, y.dtype, swizzled=can_swizzle(scheme))
-    quantized = from_leaves(spec, iter(others), Links(y) if y.requires_grad else None)
+    quantized = from_leaves(spec, iter(others), Links(own_proxy(y)) if y.requires_grad else None)
     return [quantized, *others[len(leaves_of(quantized)) :]]

@@ -50,28 +50,31 @@ class ExecutionPlan(NamedTuple):
         return compat.engine_of(self.name)
 
 
-def _is_failure(error: Exception) -> bool:
-    """Whether an engine broke, as the frontend's Python engines can, and did not merely decline."""
+def _is_refusal(error: Exception) -> bool:
     is_declined = isinstance(error, library.frontend().cudnnGraphNotSupportedError)
-    return not is_declined and not (isinstance(error, RuntimeError) and compat.is_refusal(error))
+    return is_declined or (isinstance(error, RuntimeError) and compat.is_refusal(error))
 
 
 @contextlib.contextmanager
-def unless_refused() -> Iterator[list[Exception]]:
-    """Ends quietly where cuDNN has no kernel, and leaves its refusal in the list that it yields."""
+def unless_refused(*failures: type[Exception]) -> Iterator[list[Exception]]:
+    """Ends quietly where cuDNN has no kernel, and leaves its refusal in the list that it yields.
+
+    An engine that breaks ends it with a warning. The frontend's Python engines do so with the
+    errors below, and `failures` names any others that mean no more than that.
+    """
     refusals: list[Exception] = []
     try:
         yield refusals
-    except library.frontend().cudnnGraphNotSupportedError as error:
+    except Exception as error:
         refusals.append(error)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, ImportError) as error:
-        refusals.append(error)
-        if _is_failure(error):
-            cause = cause_of(error)
-            message = f"One of cuDNN's engines could not be built, so the next is tried: {cause}."
-            warn_once(("cudnn", cause), message, RuntimeWarning)
+        if _is_refusal(error):
+            return
+        is_broken = isinstance(error, (NotImplementedError, ImportError, *failures))
+        if not is_broken or isinstance(error, torch.OutOfMemoryError):
+            raise
+        cause = cause_of(error)
+        message = f"One of cuDNN's engines could not be built, so the next is tried: {cause}."
+        warn_once(("cudnn", cause), message, RuntimeWarning)
 
 
 def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: int) -> float:
@@ -127,14 +130,14 @@ class _Compiler:
     def may_build_later(self) -> bool:
         """Whether a plan failed for a reason that may pass, such as a fault of the compiler."""
         return any(
-            _is_failure(error) or compat.is_compile_failure(error) for error in self.refusals
+            not _is_refusal(error) or compat.is_compile_failure(error) for error in self.refusals
         )
 
     def blob(self, name: str) -> bytes | None:
         """Compiles a plan. One that cannot be serialized gives no bytes."""
         if name not in self.blobs:
             self.blobs[name] = None
-            with unless_refused() as refusals:
+            with unless_refused(RuntimeError) as refusals:
                 self.graph.build_plan_at_index(self.indexes[name])
                 self.blobs[name] = b""
                 CACHE.counts["compiled"] += 1

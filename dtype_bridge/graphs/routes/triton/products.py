@@ -33,7 +33,7 @@ from dtype_bridge.tensors.views import shapes
 _ABSENT_WEIGHT = None, None, None, None
 
 
-class _Choice(NamedTuple):
+class _Approach(NamedTuple):
     """What a candidate's kernels have in common."""
 
     method: str
@@ -62,15 +62,19 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def _prepare(
-    choice: _Choice, config: ProductConfig, tile: Tile, compile_for: Gpu | None, problem: Problem
+    approach: _Approach,
+    config: ProductConfig,
+    tile: Tile,
+    compile_for: Gpu | None,
+    problem: Problem,
 ) -> Run:
     operator, options, output = problem.operator, problem.options, problem.outputs[0]
     assert isinstance(operator, epilogue.ProductOperator)
     places = {name: place for place, name in enumerate(operator.operand_names)}
     up_place, offsets_place = places.get("up"), places.get("offsets")
-    bias_place = places.get("bias") if choice.is_fused else None
-    residual_place = places.get("residual") if choice.is_fused else None
-    keeps_x, dtype, is_fused = choice.x is not None, choice.dtype, choice.is_fused
+    bias_place = places.get("bias") if approach.is_fused else None
+    residual_place = places.get("residual") if approach.is_fused else None
+    keeps_x, dtype, is_fused = approach.x is not None, approach.dtype, approach.is_fused
 
     rows = math.prod(output.shape[:-1])
     experts = None if offsets_place is None else config.experts
@@ -116,8 +120,8 @@ def _prepare(
     return run
 
 
-def _kernels(choice: _Choice, problem: Problem, target: Target) -> Iterator[Kernel]:
-    method, w, x, dtype, is_fused = choice
+def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[Kernel]:
+    method, w, x, dtype, is_fused = approach
     rows = math.prod(problem.outputs[0].shape[:-1])
     # The gate's activation comes before the other product, so it is always in the kernel.
     is_gated = len(problem.products) > 1
@@ -126,10 +130,10 @@ def _kernels(choice: _Choice, problem: Problem, target: Target) -> Iterator[Kern
     for tile in configs.tiles_for(method, w, tile_rows, dtype, target.gpu, is_gated):
         config = configs.product_config(method, w, x, rows, dtype, activation, tile, target.gpu)
         if target.device is None:
-            _prepare(choice, config, tile, target.gpu, problem)(problem.samples, None)
+            _prepare(approach, config, tile, target.gpu, problem)(problem.samples, None)
         name = f"{tile.rows}x{tile.columns}x{config.tile_depth}"
         key = repr((config, tile, dtype, problem.operator.name, problem.options))
-        yield Kernel(name, functools.partial(_prepare, choice, config, tile, None), key=key)
+        yield Kernel(name, functools.partial(_prepare, approach, config, tile, None), key=key)
 
 
 def _takes(w: StoredMatrix) -> bool:
@@ -159,11 +163,11 @@ def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu)
 
 
 def _candidate(
-    choice: _Choice, upcast: Upcast, reason: str, problem: Problem, target: Target
+    approach: _Approach, upcast: Upcast, reason: str, problem: Problem, target: Target
 ) -> Candidate:
-    fusion = Fusion.WHOLE if choice.is_fused else Fusion.PRODUCTS
-    kernels = functools.partial(_kernels, choice, problem, target)
-    return Candidate(choice.method, upcast, fusion, reason, kernels)
+    fusion = Fusion.WHOLE if approach.is_fused else Fusion.PRODUCTS
+    kernels = functools.partial(_kernels, approach, problem, target)
+    return Candidate(approach.method, upcast, fusion, reason, kernels)
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
@@ -183,12 +187,16 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         if stored_x is not None and (method := _native_method(stored_x, w, is_grouped, target.gpu)):
             reason = why_native(" by ".join(dict.fromkeys(map(name_of, problem.factors))))
             yield _candidate(
-                _Choice(method, w, stored_x, dtype, is_fused), Upcast.NONE, reason, problem, target
+                _Approach(method, w, stored_x, dtype, is_fused),
+                Upcast.NONE,
+                reason,
+                problem,
+                target,
             )
     if target.gpu is None:  # Triton's interpreter has no 16-bit arithmetic to rely on.
         dtype, is_fused = torch.float32, is_fused and problem.outputs[0].dtype == torch.float32
     method = configs.PACKED if configs.has_packed_decoder(w, dtype) else configs.GENERAL
     reason = why_emulated(problem.factors)
     yield _candidate(
-        _Choice(method, w, None, dtype, is_fused), Upcast.IN_REGISTERS, reason, problem, target
+        _Approach(method, w, None, dtype, is_fused), Upcast.IN_REGISTERS, reason, problem, target
     )
