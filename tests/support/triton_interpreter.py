@@ -80,9 +80,22 @@ def _start_worker():
     tl.inline_asm_elementwise = functools.partial(_inline_assembly, interpreter)
     tl.dot_scaled = functools.partial(_dot_scaled, interpreter)
 
+    _count_with_any_numpy(interpreter)
+
     # Triton patches its language again at each nested call, which takes most of a kernel's time.
     interpreter._patch_lang(tl.zeros.fn)
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+
+def _count_with_any_numpy(interpreter):
+    """Triton 3.6 takes a loop's bound with int() of a vector, which recent NumPy refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
 
 
 def _add_low_precision_arithmetic(interpreter):

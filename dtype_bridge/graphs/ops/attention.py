@@ -166,7 +166,9 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     def spoil_unused(self, operands: AttentionOperands) -> None:
         """A cache may hold anything past its lengths, so a kernel has to pass with NaN there."""
         _, k, v, lengths = operands
-        for x in (k, v) if lengths is not None else ():
+        if lengths is None:
+            return
+        for x in k, v:
             if element_of(x).has_nan and element_of(x).has_negative_zero:
                 data_of(x)[:, :, int(lengths.max()) :].fill_(math.nan)
 

@@ -95,6 +95,7 @@ def _prepare(
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         given: Any = operands
         x, w = given[0], given[1]
+        of_x: tuple[Tensor | None, ...]
         if keeps_x:
             x = _as_stored_rows(x)
             of_x = x.data, x.scale, x.global_scale
@@ -175,10 +176,9 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     x, dtype = problem.factors[0], compute_dtype(problem.factors)
     if w is None or others or not _takes(w) or math.prod(x.shape[:-1]) >= 2**31:
         return
-    if any(
-        each is not None and each.dtype == torch.float64
-        for each in (x, *problem.samples[2:], *problem.outputs)
-    ):
+    after_weight = list(problem.samples)[2:]
+    dtypes = [each.dtype for each in (x, *after_weight) if each is not None]
+    if torch.float64 in (*dtypes, problem.outputs[0].dtype):
         return
     is_fused = _is_fusible(problem)
     if target.gpu is not None and isinstance(x, QuantizedTensor) and buckets.has_rows(x):
