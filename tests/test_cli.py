@@ -142,10 +142,14 @@ def test_from_a_hub_name_to_a_verified_checkpoint(run, tmp_path):
     assert (tmp_path / "out/tokenizer.json").exists()
 
 
-def test_verify_exits_with_1_where_transformers_misreads_the_result(run, tmp_path):
+def test_verify_fails_only_what_is_wrong(run, tmp_path):
     mixture("Mixtral").save_pretrained(tmp_path / "a")
-    printed = run("convert", tmp_path / "a", tmp_path / "b", "--to=nvfp4", "--verify", status=1)
-    assert "It is wrong" in printed
+    assert "It is unknown" in run(
+        "convert", tmp_path / "a", tmp_path / "b", "--to=nvfp4", "--verify"
+    )
+    run("convert", tmp_path / "a", tmp_path / "c", "--to=fp8_row")
+    assert "It is wrong: vLLM 0.36 does not load" in run("verify", tmp_path / "c", status=1)
+    assert json.loads(run("verify", tmp_path / "a", "--json"))["status"] == "right"
 
 
 def test_a_missing_library_gives_the_install_command(run, monkeypatch):

@@ -128,3 +128,8 @@ def initializer_of(model: nn.Module) -> Callable[[nn.Module], None] | None:
 
 def mark_as_loaded(module: nn.Module) -> None:
     vars(module)["_is_hf_initialized"] = True
+
+
+def has_own_adapters(model: nn.Module) -> bool:
+    """Returns whether transformers' or diffusers' own `add_adapter` has put some in the model."""
+    return bool(vars(model).get("_hf_peft_config_loaded"))

@@ -6,5 +6,16 @@ from dtype_bridge.checkpoints.loading import load
 from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint, open
 from dtype_bridge.checkpoints.saving import save
+from dtype_bridge.checkpoints.verification import Verification, verify
 
-__all__ = ["Checkpoint", "CheckpointError", "convert", "from_pretrained", "load", "open", "save"]
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "Verification",
+    "convert",
+    "from_pretrained",
+    "load",
+    "open",
+    "save",
+    "verify",
+]

@@ -17,11 +17,11 @@ from dtype_bridge import models
 from dtype_bridge.checkpoints.converter import Converter
 from dtype_bridge.checkpoints.files.folder_swap import check_free
 from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
-from dtype_bridge.checkpoints.files.source_files import denoiser_of
+from dtype_bridge.checkpoints.files.source_files import denoisers_of
 from dtype_bridge.checkpoints.files.writer import OutputFolder, is_launched
 from dtype_bridge.checkpoints.hf.architectures import blank_model
 from dtype_bridge.checkpoints.hf.tensor_mapping import Assembly
-from dtype_bridge.checkpoints.loading import load
+from dtype_bridge.checkpoints.loading import load_base
 from dtype_bridge.checkpoints.pretrained import own_dtype
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.dtypes.libraries import require
@@ -79,7 +79,7 @@ def _model_and_batches(
     if device == "cpu" and model.num_parameters() <= _MAX_FLOAT32_PARAMETERS:
         model.float()
     with warnings.catch_warnings(action="ignore"):  # What the model leaves out is carried over.
-        load(model, checkpoint._path, device=device, activations=False)
+        load_base(model, checkpoint, device, activations=False)
     return models.restore(model), batches
 
 
@@ -153,7 +153,9 @@ def convert(
     **options: Any,
 ) -> None:
     """Converts as `checkpoints.convert` does, with GPTQ and static input scales from a text."""
-    output = OutputFolder(as_path(destination), overwrite, shard_bytes, subfolder=denoiser_of(root))
+    output = OutputFolder(
+        as_path(destination), overwrite, shard_bytes, subfolder=denoisers_of(root)[0]
+    )
     if is_launched():
         raise CheckpointError("--calibrate runs in one process. Start it without torchrun.")
     converter = _CalibratedConverter(root, output, scheme, **options)

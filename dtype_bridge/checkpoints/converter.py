@@ -10,18 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import children_of, parameters_of
+from dtype_bridge.checkpoints.files import companions
+from dtype_bridge.checkpoints.files.folder_swap import holds_weights
+from dtype_bridge.checkpoints.files.permissions import restrict
 from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
-from dtype_bridge.checkpoints.files.source_files import (
-    carry_files,
-    check_apart,
-    denoiser_of,
-    located,
-)
+from dtype_bridge.checkpoints.files.source_files import denoisers_of, located
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder, write
-from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.hf import adapters, kv_cache
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
 from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
 from dtype_bridge.checkpoints.hf.export_rules import ExportedTensor, ExportPlan
+from dtype_bridge.checkpoints.hf.repacking import repacked
 from dtype_bridge.checkpoints.hf.tensor_mapping import (
     Assembly,
     ModelTensor,
@@ -31,6 +30,7 @@ from dtype_bridge.checkpoints.hf.tensor_mapping import (
 )
 from dtype_bridge.checkpoints.loading import check_fits
 from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, static_input_scale
+from dtype_bridge.checkpoints.publishers.weight_layout import FP8
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
 from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.layer_kinds import EMBEDDING, kind_of
@@ -38,7 +38,7 @@ from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan, as_target
 from dtype_bridge.models.plans.hf_config import is_expert, without_block
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import joined, lineage
+from dtype_bridge.models.plans.patterns import Pattern, joined, lineage, patterns
 from dtype_bridge.models.plans.plan import plan
 from dtype_bridge.models.runtime.weight_parts import SharedRanges, rounded
 from dtype_bridge.tensors.casts import cast
@@ -51,6 +51,7 @@ from dtype_bridge.tensors.storage import WIDE_FLOATS
 _NOT_LINEAR = re.compile(
     r"(?:^|\.)(?:\w*embed\w*|\w*_emb|emb|wte|wpe|shared|\w*_bias|lm_head|head|gate|router(\.\w+)?)$"
 )
+_MODEL_KEYS = frozenset({"model_type", "architectures", "_class_name", "dtype", "torch_dtype"})
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
 
 
@@ -99,9 +100,11 @@ class SourceCheckpoint:
         return ""
 
     def is_converted_by_default(self, name: str) -> bool:
+        quantized = self.checkpoint._quantized
+        return name in quantized if quantized else self._is_ordinary_linear(name)
+
+    def _is_ordinary_linear(self, name: str) -> bool:
         checkpoint = self.checkpoint
-        if checkpoint._quantized:
-            return name in checkpoint._quantized
         if (target := self.target_of(name)) is not None:
             is_head = id(target.current) in self.tied_ids or target.module is self.head
             if is_head or kind_of(target.module) in (None, EMBEDDING):
@@ -125,11 +128,23 @@ class SourceCheckpoint:
             "has_bias": False,
         }
 
-    def outline(self) -> nn.Module:
+    def values_like(self, name: str) -> Value:
+        """Returns a tensor on the meta device. FP8 with no scale counts as the values it holds."""
+        like = self.checkpoint.describe(name)
+        is_plain_fp8 = isinstance(like, Tensor) and like.dtype in FP8
+        return _meta_tensor(like.shape, self.checkpoint._dtype) if is_plain_fp8 else like
+
+    def _is_asked_for(self, name: str, overrides: list[Pattern]) -> bool:
+        """Returns whether an override reaches a Linear that a quantized source left unquantized."""
+        modules = lineage(name)[:-1]
+        is_covered = any(pattern.matches(module) for pattern in overrides for module in modules)
+        return is_covered and self._is_ordinary_linear(name)
+
+    def outline(self, overrides: list[Pattern]) -> nn.Module:
         """Returns a meta model with the checkpoint's own names, for `models.plan` to decide on."""
         root = nn.Module()
         for name in self.checkpoint:
-            like = self.checkpoint.describe(name)
+            like = self.values_like(name)
             path, _, leaf = name.rpartition(".")
             layer = root
             for child_name in path.split(".") if path else ():
@@ -137,7 +152,10 @@ class SourceCheckpoint:
             if like.dtype not in WIDE_FLOATS:
                 continue
             if leaf == "weight" and like.ndim == 2:
-                layer.__class__ = nn.Linear if self.is_converted_by_default(name) else nn.Embedding
+                is_linear = self.is_converted_by_default(name) or self._is_asked_for(
+                    name, overrides
+                )
+                layer.__class__ = nn.Linear if is_linear else nn.Embedding
             elif flags := self._expert_flags(name):
                 vars(layer).update(flags)
             else:
@@ -158,7 +176,10 @@ class Converter:
         self.output = output
         self.target = as_target(scheme)
         self.checkpoint = Checkpoint(root / output.subfolder)
-        check_apart(root, output.folder)
+        other_denoisers = denoisers_of(root)[1:]
+        self.companions = companions.companions_of(self.checkpoint, root, other_denoisers)
+        companions.check_apart(self.checkpoint, self.companions, output.folder)
+        self.options = options
         if self.checkpoint._shards.files[0].name == adapters.WEIGHTS:
             raise CheckpointError(
                 f"{root} is a peft adapter. Convert its base model, or merge it first."
@@ -166,7 +187,9 @@ class Converter:
         if isinstance(self.target, torch.dtype) and options["activations"] is not None:
             raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
         self.source = SourceCheckpoint(self.checkpoint)
-        self.plan = plan(self.source.outline(), self.target, **options)
+        overrides = options.get("overrides")
+        outline = self.source.outline(patterns(overrides if isinstance(overrides, Mapping) else ()))
+        self.plan = plan(outline, self.target, **options)
         entries = self.plan.layers.values()
         self.layers = {joined(entry.module, entry.weight): entry for entry in entries}
         self.shared_ranges = SharedRanges(self.layers, self._values)
@@ -174,11 +197,16 @@ class Converter:
         self.dropped_input_scales: list[str] = []
 
     def _values(self, name: str) -> Tensor:
-        return dequantized(self.checkpoint[name], torch.float32)
+        values = dequantized(self.checkpoint[name], torch.float32)
+        return values.float() if values.dtype in FP8 else values
 
     def _quantize(self, name: str, entry: LayerPlan) -> QuantizedTensor:
         with errors_about(name):
-            q = rounded(self._values(name), entry, self.shared_ranges.of(name))
+            shared, q = self.shared_ranges.of(name), None
+            if shared is None and name in self.checkpoint._quantized:
+                q = repacked(self.checkpoint[name], entry.scheme)
+            if q is None:
+                q = rounded(self._values(name), entry, shared)
             return q._with(dtype=entry.dtype)
 
     def _cast(self, name: str, dtype: torch.dtype, source: TensorSource | None = None) -> Tensor:
@@ -211,21 +239,22 @@ class Converter:
         """Returns what a stored tensor becomes: it is quantized, cast or copied."""
         like = self.checkpoint.describe(name)
         entry = self.layers.get(name)
+        values_like = self.source.values_like(name)
         target = self.source.target_of(name)
         make: Callable[[], Value] = functools.partial(self.checkpoint.__getitem__, name)
-        make_unquantized = functools.partial(self._cast, name, like.dtype)
+        make_unquantized = functools.partial(self._cast, name, values_like.dtype)
         activations = None
         if entry and entry.is_quantized:
-            like = rounded(_meta_tensor(like.shape, like.dtype), entry, None)
+            like = rounded(_meta_tensor(like.shape, values_like.dtype), entry, None)
             make = functools.partial(self._quantize, name, entry)
             activations = entry.activations
-        elif dtype := self._plain_dtype(name, like):
+        elif dtype := self._plain_dtype(name, values_like):
             like = _meta_tensor(like.shape, dtype)
             make = functools.partial(self._cast, name, dtype)
         elif isinstance(like, QuantizedTensor):
             activations = self.checkpoint._choice(name).get("activations")
         return ExportedTensor(
-            name,
+            kv_cache.usual_name(name),
             like,
             make,
             make_unquantized,
@@ -287,7 +316,22 @@ class Converter:
             raise CheckpointError(" ".join([cause, *export.notes]))
         export.notes += self._caveats(tensors)
         export.warn()
+        companions.warn_of_left_out(self.companions)
         return export
+
+    def _add_files(self, draft: Path) -> None:
+        """Adds all but this model's weights and config, and keeps private what was private."""
+        checkpoint, written = self.checkpoint, draft / self.output.subfolder
+        for file in written.iterdir():
+            is_weights = holds_weights(file.name)
+            originals = checkpoint._shards.files if is_weights else [checkpoint._folder / file.name]
+            for original in filter(Path.exists, originals):
+                restrict(file, original)
+        restrict(written, checkpoint._folder)
+        restrict(draft, self.companions.root)
+        companions.copy(self.companions, self.output.folder, draft)
+        for name in denoisers_of(self.root)[1:]:
+            convert(self.root / name, draft / name, self.target, across_ranks=False, **self.options)
 
     def write(self, export: ExportPlan) -> None:
         checkpoint = self.checkpoint
@@ -295,12 +339,15 @@ class Converter:
         if isinstance(self.target, torch.dtype) and not is_diffusers(config):
             dtype_keys = (config.keys() & {"dtype", "torch_dtype"}) or {"dtype"}
             config |= dict.fromkeys(dtype_keys, str(self.target).removeprefix("torch."))
-        new, old = export.quantization_config, checkpoint._quantization_config or {}
-        if new and old.get("quant_method") == new["quant_method"] and old.get("kv_cache_scheme"):
-            new["kv_cache_scheme"] = old["kv_cache_scheme"]
-        add_files = functools.partial(carry_files, checkpoint, self.root, self.output.folder)
+        if not checkpoint._path.is_dir() and _MODEL_KEYS.isdisjoint(config):
+            config = {}  # It lies beside the file, and belongs to something else.
+        kv_scheme = kv_cache.scheme_of(checkpoint._quantization_config or {})
+        if export.quantization_config and kv_scheme:
+            export.quantization_config["kv_cache_scheme"] = kv_scheme
+        job = repr(([file.resolve() for file in checkpoint._shards.files], self.layers))
+        output = self.output._replace(job=job)
         notes = adapters.note(adapters.listed(checkpoint._folder))
-        write(self.output, export.tensors, config, export.quantization_config, add_files, notes)
+        write(output, export.tensors, config, export.quantization_config, self._add_files, notes)
 
 
 def convert(
@@ -325,7 +372,7 @@ def convert(
     """
     root = located(source)
     output = OutputFolder(
-        as_path(destination), overwrite, shard_bytes, across_ranks, denoiser_of(root)
+        as_path(destination), overwrite, shard_bytes, across_ranks, denoisers_of(root)[0]
     )
     converter = Converter(
         root,

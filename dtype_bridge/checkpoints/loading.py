@@ -44,6 +44,18 @@ from dtype_bridge.tensors.storage import as_bytes
 _Device = torch.device | str
 
 
+def _check_nothing_learned_is_lost(unused: list[str], used: set[str]) -> None:
+    """Raises if the model takes only part of a layer. It may lack a whole one, such as a head."""
+    layers = {name.rpartition(".")[0] for name in used}
+    for name in unused:
+        layer, _, leaf = name.rpartition(".")
+        if layer in layers and leaf in ("weight", "bias") and f"{layer}.weight" in used:
+            raise CheckpointError(
+                f"The model's {layer} has no place for the stored {leaf}, and without it would "
+                "compute something else."
+            )
+
+
 def _source_of_each(
     targets: list[ModelTensor], sources: dict[str, TensorSource], checkpoint: Checkpoint
 ) -> dict[str, TensorSource]:
@@ -77,7 +89,9 @@ def _source_of_each(
     used = {name for source in matched.values() for name in source.stored_names}
     for weight in checkpoint._quantized:
         used.update(input_scale_names(checkpoint, weight).values())
-    if unused := [name for name in checkpoint if name not in used]:
+    unused = [name for name in checkpoint if name not in used]
+    _check_nothing_learned_is_lost(unused, used)
+    if unused:
         more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
         warnings.warn(f"The model has no place for {unused[0]}{more}.", stacklevel=3)
     return matched
@@ -251,23 +265,38 @@ def load(
     says, unless `activations=False`. transformers' own renamings are applied, after `rename`, which
     turns a stored name into the model's. The model changes only once everything has been read.
     """
+    checkpoint = Checkpoint(folder)
+    is_adapted = any(adapters.stored_in(checkpoint._folder).values())
+    if is_adapted and not DiskNames(model).has_adapters:
+        raise CheckpointError(
+            f"{checkpoint._folder} holds a peft adapter, and this model has no place for it. Give "
+            "the model that adapter first, or use checkpoints.from_pretrained."
+        )
+    return load_base(model, checkpoint, device, activations, rename)
+
+
+def load_base(
+    model: Model,
+    checkpoint: Checkpoint,
+    device: object,
+    activations: bool,
+    rename: Callable[[str], str] = str,
+) -> Model:
+    """Does what `load` does, but passes over the stored adapters if the model has none."""
     new_device = _checked_device(device)
-    survey, checkpoint, names = Survey(model), Checkpoint(folder), DiskNames(model)
+    survey, names = Survey(model), DiskNames(model)
     targets = list(model_tensors(survey))
     sources = match_sources(targets, names, checkpoint, rename)
     adapter_tensors = None
     if names.has_adapters:
         adapter_tensors = adapters.read(model, checkpoint._folder)
-    elif adapters.stored_in(checkpoint._folder):
-        warnings.warn(
-            f"{checkpoint._folder} holds a peft adapter, which is not applied to this model. "
-            "checkpoints.from_pretrained applies it.",
-            stacklevel=2,
-        )
     if adapter_tensors is not None:
         targets = [target for target in targets if not survey.in_adapter(target.name)]
     sources = _source_of_each(targets, sources, checkpoint)
     spellings = spellings_of(survey, names)
+    if activations and checkpoint._quantization is not None:
+        for note in checkpoint._quantization.notes:
+            warnings.warn(note, stacklevel=3)
     with torch.inference_mode(False), torch.no_grad():
         buffers = {path: _rebuilt_buffers(survey, path) for path in survey.modules}
         values = _read_values(targets, sources, checkpoint, new_device)

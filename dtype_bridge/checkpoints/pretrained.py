@@ -1,14 +1,14 @@
 """from_pretrained: a checkpoint as its library's own model, with the weights kept quantized."""
 
-import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from dtype_bridge.checkpoints.files.source_files import denoiser_of, located
+from dtype_bridge.checkpoints.files.source_files import denoisers_of, located
 from dtype_bridge.checkpoints.hf import adapters
-from dtype_bridge.checkpoints.hf.architectures import blank_model
-from dtype_bridge.checkpoints.loading import load
+from dtype_bridge.checkpoints.hf.architectures import blank_model, is_diffusers
+from dtype_bridge.checkpoints.loading import load_base
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.json_files import PathLike
@@ -24,6 +24,19 @@ def own_dtype(checkpoint: Checkpoint) -> torch.dtype:
         if name not in checkpoint._quantized and like.dtype in WIDE_FLOATS and like.ndim > 0:
             return like.dtype
     return checkpoint._dtype
+
+
+def _model_in(path: Path, dtype: torch.dtype, device: object, activations: bool) -> Any:
+    checkpoint = Checkpoint(path)
+    folder = checkpoint._folder
+    model = blank_model(checkpoint.config, dtype)
+    load_base(model, checkpoint, device, activations)
+    if not is_diffusers(checkpoint.config):
+        model.config.name_or_path = str(folder.resolve())  # `save` looks for the tokenizer there.
+    if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
+        transformers = require("transformers", None)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return adapters.attached(model, folder) if adapters.stored_in(folder) else model
 
 
 def from_pretrained(
@@ -42,21 +55,13 @@ def from_pretrained(
     pipeline's folder gives the pipeline. The other arguments are as in `load`.
     """
     root = located(name_or_folder)
-    denoiser = denoiser_of(root)
-    checkpoint = Checkpoint(root / denoiser)
-    dtype = own_dtype(checkpoint) if dtype is None else wide_float(dtype, "dtype")
-    model = blank_model(checkpoint.config, dtype)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* holds a peft adapter")
-        load(model, root / denoiser, device=device, activations=activations)
-    folder = checkpoint._folder
-    if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
-        transformers = require("transformers", None)
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    if adapters.stored_in(folder):
-        return adapters.attached(model, folder)
-    if not denoiser:
-        return model
+    denoisers = denoisers_of(root)
+    if dtype is None:
+        dtype = own_dtype(Checkpoint(root / denoisers[0]))
+    wide_dtype = wide_float(dtype, "dtype")
+    parts = {name: _model_in(root / name, wide_dtype, device, activations) for name in denoisers}
+    if "" in parts:
+        return parts[""]
     pipelines = require("diffusers", None).DiffusionPipeline
-    pipeline = pipelines.from_pretrained(root, torch_dtype=dtype, **{denoiser: model})
+    pipeline = pipelines.from_pretrained(root, torch_dtype=wide_dtype, **parts)
     return pipeline if device is None else pipeline.to(device)

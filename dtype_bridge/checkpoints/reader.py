@@ -7,13 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, errors_about
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, check_link, errors_about
 from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui
 from dtype_bridge.checkpoints.publishers.unclaimed import check_accounted_for
 from dtype_bridge.checkpoints.publishers.weight_layout import Weight
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.json_files import PathLike, as_path, read_json
-from dtype_bridge.models.plans.hf_config import Choice, HfQuantization, find_block, read_recipe
+from dtype_bridge.models.plans.hf_config import (
+    SIDECAR,
+    Choice,
+    HfQuantization,
+    find_block,
+    read_recipe,
+)
 from dtype_bridge.models.plans.patterns import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
@@ -41,10 +47,9 @@ class Checkpoint(Mapping[str, Value]):
         self._folder = self._path if self._path.is_dir() else self._path.parent
         with errors_about(self._folder):
             self._read_config()
-        method = self._quantization.method if self._quantization else ""
         self._quantized: dict[str, Weight] = {}
         for publisher in PUBLISHERS:
-            for weight in publisher.weights(self._shards, method):
+            for weight in publisher.weights(self._shards, self._quantization):
                 self._quantized.setdefault(weight.name, weight)
         claimed = {name for weight in self._quantized.values() for name in weight.tensors}
         unclaimed = [name for name in self._shards.headers if name not in claimed]
@@ -55,11 +60,14 @@ class Checkpoint(Mapping[str, Value]):
         names = sorted([*plain, *self._quantized])
         self._described = {name: self._get(name, self._placeholder) for name in names}
         self._warn_if_config_disagrees()
+        self._warn_of_dequantized()
         for file in self._shards.files:  # The config was read in between.
             self._shards.check_unchanged(file)
 
     def _read_config(self) -> None:
         config, notes = self._folder / "config.json", self._folder / NOTES
+        for file in config, notes, self._folder / SIDECAR:
+            check_link(file)
         self.config: dict[str, Any] = read_json(config) if config.exists() else {}
         self._quantization_config = find_block(self._folder)
         self._quantization: HfQuantization | None = None
@@ -87,8 +95,7 @@ class Checkpoint(Mapping[str, Value]):
         for name in self._quantized:
             declared = self._choice(name).get("scheme")
             q = self._described[name]
-            assert isinstance(q, QuantizedTensor)
-            if not declared or q.ndim != 2:
+            if not declared or not isinstance(q, QuantizedTensor) or q.ndim != 2:
                 continue
             if declared.element != q.scheme.element or declared.block != q.scheme.block:
                 warnings.warn(
@@ -97,6 +104,15 @@ class Checkpoint(Mapping[str, Value]):
                     stacklevel=4,
                 )
                 return
+
+    def _warn_of_dequantized(self) -> None:
+        weights = [weight for weight in self._quantized.values() if weight.why_dequantized]
+        if weights:
+            warnings.warn(
+                f"{len(weights)} weights are read dequantized, such as {weights[0].name}: "
+                f"{weights[0].why_dequantized}.",
+                stacklevel=4,
+            )
 
     def _placeholder(self, name: str) -> Tensor:
         is_shape = name.endswith("weight_shape")
@@ -110,7 +126,10 @@ class Checkpoint(Mapping[str, Value]):
         with errors_about(name):
             tensors = [None if stored is None else read(stored) for stored in weight.tensors]
             declared = self._choice(name).get("scheme")
-            return weight.read(declared, *tensors)._with(dtype=self._dtype)
+            value = weight.read(declared, *tensors)
+        return (
+            value.to(self._dtype) if isinstance(value, Tensor) else value._with(dtype=self._dtype)
+        )
 
     def _exact_global_scale(self, name: str, scale: Tensor) -> Tensor:
         """Returns the noted global scale, unless the tensors have changed since it was noted."""

@@ -12,7 +12,10 @@ from torch import nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of
+from dtype_bridge.checkpoints.files import companions
+from dtype_bridge.checkpoints.files.folder_swap import TOKENIZER_FILES
 from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.files.source_files import cached_folder
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder, write
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.export_rules import ExportedTensor, ExportPlan
@@ -118,6 +121,17 @@ def _config(model: Any) -> dict[str, Any] | None:
     return None
 
 
+def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
+    """Copies it from where the model was loaded, unless the folder has one already."""
+    name_or_path = getattr(getattr(model, "config", None), "name_or_path", None)
+    has_one = any(TOKENIZER_FILES.fullmatch(path.name) for path in folder.glob("*"))
+    if has_one or not name_or_path or (origin := cached_folder(name_or_path)) is None:
+        return
+    files = [path for path in sorted(origin.iterdir()) if path.is_file()]
+    own = [Path(path.name) for path in files if companions.is_for_preprocessing(path)]
+    companions.copy(companions.Companions(origin, own, []), folder, draft)
+
+
 def save(
     model: nn.Module, folder: PathLike, *, overwrite: bool = False, shard_bytes: int = SHARD_BYTES
 ) -> None:
@@ -148,6 +162,7 @@ def save(
     }
 
     def add_files(draft: Path) -> None:
+        _add_tokenizer(names.model, as_path(folder), draft)
         if generation := getattr(names.model, "generation_config", None):
             generation.to_json_file(draft / "generation_config.json")
         if names.has_adapters:

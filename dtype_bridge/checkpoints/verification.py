@@ -1,14 +1,17 @@
 """Loads a checkpoint with the library that it is for, and compares that model with ours."""
 
 import math
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from dtype_bridge.checkpoints import serving
 from dtype_bridge.checkpoints.converter import SourceCheckpoint
-from dtype_bridge.checkpoints.files.source_files import denoiser_of
-from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.files.source_files import denoisers_of
+from dtype_bridge.checkpoints.hf import adapters, vllm
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers, library_of, model_class
 from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint
@@ -63,72 +66,117 @@ def _optional_names(checkpoint: Checkpoint) -> set[str]:
     return {*names, *map(source.names.renamed, names)}
 
 
-def _compare_with_library(checkpoint: Checkpoint, ours: Any, report: dict[str, Any]) -> None:
-    """Loads the checkpoint with its library, and fills in the report as far as it gets."""
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. The SQNRs are in decibels, against `checkpoints.from_pretrained`."""
+
+    status: Literal["right", "wrong", "unknown"]
+    cause: str | None = None  # Of a status other than "right".
+    loader: str = ""
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # Tensors that were carried over, and that no loader needs.
+    weights_sqnr: float | None = None
+    outputs_sqnr: float | None = None
+
+    def __str__(self) -> str:
+        rows = {"loader": self.loader}
+        for kind in "missing", "unexpected", "unused":
+            names = getattr(self, kind)
+            rows[f"{kind} tensors"] = " ".join([str(len(names)), *names[:3]])
+        for what, sqnr in ("weights", self.weights_sqnr), ("outputs", self.outputs_sqnr):
+            rows[f"{what} agree to"] = "not compared" if sqnr is None else f"{sqnr:.1f} dB"
+        verdict = f"It is {self.status}: {self.cause}" if self.cause else f"It is {self.status}."
+        return "\n".join([*[f"{title:20}{text}" for title, text in rows.items()], verdict])
+
+
+def _judged(findings: Verification) -> Verification:
+    """Returns them as wrong, if they show anything to be."""
+    for kind, names in ("missing", findings.missing), ("unexpected", findings.unexpected):
+        if names:
+            return replace(findings, status="wrong", cause=f"{names[0]} is {kind}.")
+    for what, sqnr in ("weights", findings.weights_sqnr), ("outputs", findings.outputs_sqnr):
+        if sqnr is not None and sqnr < _MIN_SQNR[what]:
+            return replace(findings, status="wrong", cause=f"the {what} differ from ours.")
+    return findings
+
+
+def _compared_with_library(checkpoint: Checkpoint, ours: Any) -> Verification:
     cls = model_class(checkpoint.config)
     dtype_keyword = "torch_dtype" if is_diffusers(checkpoint.config) else "dtype"
     theirs, loading_info = cls.from_pretrained(
         checkpoint._folder, output_loading_info=True, **{dtype_keyword: ours.dtype}
     )
-    not_loaded = set(loading_info["unexpected_keys"])
-    optional = _optional_names(checkpoint)
-    report["missing"] = sorted(loading_info["missing_keys"])
-    report["unexpected"] = sorted(not_loaded - optional)
-    report["unused"] = sorted(not_loaded & optional)
+    not_loaded, optional = set(loading_info["unexpected_keys"]), _optional_names(checkpoint)
+    findings = Verification(
+        "right",
+        loader=library_of(checkpoint.config),
+        missing=tuple(sorted(loading_info["missing_keys"])),
+        unexpected=tuple(sorted(not_loaded - optional)),
+        unused=tuple(sorted(not_loaded & optional)),
+    )
+    if findings.missing or findings.unexpected:
+        return _judged(findings)
     # The first forward pass is also when compressed-tensors dequantizes its weights.
     if (inputs := _sample_inputs(ours)) is not None:
         our_output = main_output(ours(**inputs), None)[0]
         their_output = main_output(theirs(**inputs), None)[0]
-        report["outputs_sqnr"] = _sqnr(our_output, their_output)
+        findings = replace(findings, outputs_sqnr=_sqnr(our_output, their_output))
     their_weights = dict(theirs.named_parameters())
     sqnrs = []
     for name, weight in restore(ours).named_parameters():
         other = their_weights.get(name)
         if other is not None and other.dtype.itemsize > 1 and other.shape == weight.shape:
             sqnrs.append(_sqnr(weight, other))
-    report["weights_sqnr"] = min(sqnrs, default=None)
+    return _judged(replace(findings, weights_sqnr=min(sqnrs, default=None)))
 
 
-def _problem(report: dict[str, Any]) -> str | None:
-    """Returns the first thing that a report shows to be wrong."""
-    for kind in ("missing", "unexpected"):
-        if report[kind]:
-            return f"{report[kind][0]} is {kind}."
-    for compared, min_sqnr in _MIN_SQNR.items():
-        sqnr = report[f"{compared}_sqnr"]
-        if sqnr is not None and sqnr < min_sqnr:
-            return f"the {compared} differ from ours."
-    return None
+def _our_model(checkpoint: Checkpoint) -> Any:
+    """Returns it with the one adapter that transformers would apply, if there is one."""
+    ours = from_pretrained(checkpoint._folder)
+    stored_adapters = adapters.stored_in(checkpoint._folder)
+    if "default" in stored_adapters:
+        ours.set_adapter("default")
+        return ours.get_base_model()
+    return ours.unload() if stored_adapters else ours
+
+
+def _verified(checkpoint: Checkpoint) -> Verification:
+    library, source = library_of(checkpoint.config), SourceCheckpoint(checkpoint)
+    if complaint := next(serving.complaints(source), None):
+        return Verification("wrong", complaint, loader=vllm.VLLM)
+    try:
+        model_class(checkpoint.config)
+    except CheckpointError:
+        return Verification("unknown", f"{library} does not know this model.", library)
+    ours = _our_model(checkpoint)
+    if checkpoint._quantized and library == "diffusers":
+        # diffusers has no loader for the layout. Ours raises unless it fills the whole model.
+        return Verification("right", loader="checkpoints.from_pretrained")
+    method = checkpoint._quantization.method if checkpoint._quantization else None
+    if method == "compressed-tensors":
+        require("compressed_tensors", "compressed-tensors")
+    if what := serving.misread_experts(source):
+        cause = f"transformers misreads {what}, so it cannot judge. Every tensor loads in ours."
+        return Verification("unknown", cause, library)
+    try:
+        return _compared_with_library(checkpoint, ours)
+    except Exception as error:  # Whatever the library raises, it did not load the checkpoint.
+        is_our_layout = method in (None, "compressed-tensors", "mxfp4")
+        cause = f"{library} fails with {type(error).__name__}: {error}"
+        return Verification("wrong" if is_our_layout else "unknown", cause, library)
 
 
 @torch.no_grad()
-def verify(folder: PathLike) -> dict[str, Any]:
-    """Returns the JSON that the command line reports. `problem` is None if all is well."""
+def verify(folder: PathLike) -> Verification:
+    """Says whether a checkpoint loads rightly in its own library, and keeps to vLLM's rules."""
     root = as_path(folder)
-    checkpoint = Checkpoint(root / denoiser_of(root))
-    library = library_of(checkpoint.config)
-    report: dict[str, Any] = {
-        "loader": library,
-        "missing": [],
-        "unexpected": [],
-        "unused": [],
-        "weights_sqnr": None,
-        "outputs_sqnr": None,
-    }
-    ours = from_pretrained(checkpoint._folder)
-    stored_adapters = adapters.stored_in(checkpoint._folder)
-    if "default" in stored_adapters:  # transformers applies only this one.
-        ours.set_adapter("default")
-        ours = ours.get_base_model()
-    elif stored_adapters:
-        ours = ours.unload()
-    if checkpoint._quantized and library == "diffusers":
-        # diffusers has no loader for the layout. Ours raises unless it fills the whole model.
-        return report | {"loader": "checkpoints.from_pretrained", "problem": None}
-    if checkpoint._quantization and checkpoint._quantization.method == "compressed-tensors":
-        require("compressed_tensors", "compressed-tensors")
-    try:
-        _compare_with_library(checkpoint, ours, report)
-    except Exception as error:  # Whatever the library raises, it did not load the checkpoint.
-        return report | {"problem": f"{library} fails with {type(error).__name__}: {error}"}
-    return report | {"problem": _problem(report)}
+    if not root.exists():
+        raise CheckpointError(f"There is no file or folder {root}.")
+    findings = []
+    for name in denoisers_of(root):
+        try:
+            findings.append(_verified(Checkpoint(root / name)))
+        except CheckpointError as error:
+            findings.append(Verification("wrong", str(error), "checkpoints.from_pretrained"))
+    return min(findings, key=lambda each: ("wrong", "unknown", "right").index(each.status))

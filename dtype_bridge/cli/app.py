@@ -73,6 +73,7 @@ def inspect(path: Annotated[str, Argument(help="A file or a folder.")], json: Js
 
 
 app.command()(convert.convert)
+app.command()(convert.verify)
 
 
 @app.command()

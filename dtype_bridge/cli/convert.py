@@ -1,5 +1,6 @@
-"""The convert command."""
+"""The convert and verify commands."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from dtype_bridge.cli import reports
 from dtype_bridge.cli.output import Json, print_json, printable
 
 if TYPE_CHECKING:
+    from dtype_bridge.checkpoints import Verification
     from dtype_bridge.models.plans.entries import Target
 
 _Names = list[str] | None
@@ -43,17 +45,25 @@ def _skip_patterns(arguments: list[str]) -> list[str]:
     return patterns
 
 
-def _print_verification(report: dict[str, Any]) -> None:
-    lines = [f"Loaded with {report['loader']}."]
-    for kind in ("missing", "unexpected"):
-        lines.append(f"{kind} tensors: {len(report[kind])} {' '.join(report[kind][:3])}".rstrip())
-    if unused := report["unused"]:
-        lines.append(f"It has no use for {len(unused)} extra tensors, such as {unused[0]}.")
-    for what in ("weights", "outputs"):
-        if (sqnr := report[f"{what}_sqnr"]) is not None:
-            lines.append(f"The {what} agree with ours to {sqnr:.1f} dB.")
-    lines.append(f"It is wrong: {report['problem']}" if report["problem"] else "It is right.")
-    print("\n".join(map(printable, lines)))
+def _as_json(findings: "Verification") -> dict[str, Any]:
+    problem = findings.cause if findings.status == "wrong" else None
+    return dataclasses.asdict(findings) | {"problem": problem}
+
+
+def _print_verification(findings: "Verification") -> None:
+    print("\n".join(map(printable, str(findings).splitlines())))
+
+
+def verify(folder: str, json: Json = False) -> None:
+    """Say whether a checkpoint is right, wrong or unknown. Exits with 1 if it is wrong."""
+    from dtype_bridge import checkpoints
+
+    findings = checkpoints.verify(folder)
+    if json:
+        print_json(_as_json(findings))
+    else:
+        _print_verification(findings)
+    raise typer.Exit(1 if findings.status == "wrong" else 0)
 
 
 def convert(
@@ -71,7 +81,7 @@ def convert(
         str | None, Option(metavar="TEXT_FILE", help="Run GPTQ, calibrated on this UTF-8 text.")
     ] = None,
     verify: Annotated[
-        bool, Option("--verify", help="Load the result with its library. Exits with 1 if wrong.")
+        bool, Option("--verify", help="Run the verify command on the result.")
     ] = False,
     shard_bytes: Annotated[int, Option(help="The size of an output shard.")] = 2 * 10**9,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an old checkpoint.")] = False,
@@ -79,7 +89,7 @@ def convert(
 ) -> None:
     """Rewrite a checkpoint in another scheme, in the compressed-tensors layout."""
     from dtype_bridge import checkpoints
-    from dtype_bridge.checkpoints import calibrated, verification
+    from dtype_bridge.checkpoints import calibrated
     from dtype_bridge.checkpoints.files import source_files, writer
 
     target = _target(to, group_size)
@@ -104,11 +114,9 @@ def convert(
     if not json:
         summary = f"Wrote {destination}: {after['bytes']:,} bytes, from {before['bytes']:,}."
         print(printable(summary))
-    if verify:
-        report["verification"] = verification.verify(destination)
+    findings = checkpoints.verify(destination) if verify else None
     if json:
-        print_json(report)
-    elif verify:
-        _print_verification(report["verification"])
-    is_wrong = verify and report["verification"]["problem"]
-    raise typer.Exit(1 if is_wrong else 0)
+        print_json(report | ({"verification": _as_json(findings)} if findings else {}))
+    elif findings:
+        _print_verification(findings)
+    raise typer.Exit(1 if findings and findings.status == "wrong" else 0)

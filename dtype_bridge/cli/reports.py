@@ -42,11 +42,11 @@ def scheme_report(name: str) -> dict[str, Any]:
 
 def checkpoint_report(path: str | Path) -> dict[str, Any]:
     from dtype_bridge import checkpoints
-    from dtype_bridge.checkpoints.files.source_files import denoiser_of
+    from dtype_bridge.checkpoints.files.source_files import denoisers_of
     from dtype_bridge.models.json_files import as_path
 
     root = as_path(path)
-    checkpoint = checkpoints.open(root / denoiser_of(root))
+    checkpoint = checkpoints.open(root / denoisers_of(root)[0])
     tensors = []
     totals: Counter[str] = Counter()
     for name in checkpoint:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         draft.write_text(text, encoding="utf-8")
+        if path.is_file():
+            shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error

@@ -6,11 +6,12 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from families import mixture
 from helpers import sqnr
 from networks import llama
 
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints.verification import verify
+from dtype_bridge.checkpoints import verify
 
 TOKENS = torch.tensor([[1, 5, 9, 2]])
 
@@ -28,13 +29,13 @@ def adapted(name="default", **options):
     ("name", "options"),
     [("default", {}), ("sql", {}), ("default", {"modules_to_save": ["lm_head"]})],
 )
-def test_our_loaders_apply_the_adapter_or_say_that_they_do_not(tmp_path, name, options):
+def test_our_loaders_apply_the_adapter_or_refuse(tmp_path, name, options):
     model = models.convert(adapted(name, **options), "fp8_row")
     checkpoints.save(model, tmp_path)
     filled = checkpoints.load(adapted(name, **options), tmp_path)
     for ours in (filled, checkpoints.from_pretrained(tmp_path)):
         assert torch.equal(ours(TOKENS).logits, model(TOKENS).logits)
-    with pytest.warns(UserWarning, match="adapter, which is not applied"):
+    with pytest.raises(checkpoints.CheckpointError, match="has no place for it"):
         checkpoints.load(llama(tied=False), tmp_path)
 
 
@@ -51,7 +52,7 @@ def test_transformers_loads_it_with_no_options(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         theirs, report = tf.AutoModelForCausalLM.from_pretrained(tmp_path), verify(tmp_path)
     assert sqnr(model(TOKENS).logits, theirs(TOKENS).logits) > 60
-    assert report["problem"] is None and report["weights_sqnr"] > 60
+    assert report.status == "right" and report.weights_sqnr > 60
 
 
 @pytest.mark.parametrize("name", ["default", "sql"])
@@ -73,3 +74,48 @@ def test_a_merged_adapter_is_not_written_again(tmp_path):
     (model := adapted()).merge_adapter()
     with pytest.raises(checkpoints.CheckpointError, match="merge_and_unload"):
         checkpoints.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["default", "sql"])
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_an_adapter_that_changed_the_base_weights_does_not_change_them_again(tmp_path, name, start):
+    config = peft.LoraConfig(target_modules=["v_proj"], r=4, init_lora_weights=start)
+    checkpoints.save(model := peft.get_peft_model(llama(tied=False), config, name).eval(), tmp_path)
+    base = checkpoints.loading.load_base(llama(tied=False), checkpoints.open(tmp_path), None, True)
+    by_peft = peft.PeftModel.from_pretrained(
+        base, tmp_path if name == "default" else tmp_path / name
+    )
+    for loaded in by_peft, checkpoints.from_pretrained(tmp_path):
+        torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_disabled_adapter_is_refused(tmp_path):
+    (model := adapted()).base_model.disable_adapter_layers()
+    with pytest.raises(checkpoints.CheckpointError, match="disabled"):
+        checkpoints.save(model, tmp_path)
+
+
+def test_an_adapter_that_transformers_added(tmp_path):
+    model, blank = llama(tied=False), llama(tied=False)
+    model.add_adapter(lora()), blank.add_adapter(lora())
+    checkpoints.save(models.convert(model.eval(), "fp8_row"), tmp_path / "out")
+    for loaded in (
+        checkpoints.from_pretrained(tmp_path / "out"),
+        checkpoints.load(blank, tmp_path / "out"),
+    ):
+        assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+    model.save_pretrained(tmp_path / "adapter")
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+def test_an_adapter_on_experts_is_applied(tmp_path):
+    base = models.convert(mixture("Qwen3Moe"), "int8_row")
+    checkpoints.save(base, tmp_path)
+    config = lora(target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"])
+    config.target_modules = {"q_proj"}
+    tuned = peft.get_peft_model(models.restore(base), config).eval()
+    tuned.save_pretrained(tmp_path)
+    expected = tuned(TOKENS).logits
+    with pytest.warns(UserWarning, match="target_parameters"):
+        assert sqnr(expected, checkpoints.from_pretrained(tmp_path)(TOKENS).logits) > 60
+    assert sqnr(expected, models.convert(tuned, "int8_row")(TOKENS).logits) > 30

@@ -12,8 +12,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints import calibrated
-from dtype_bridge.checkpoints.verification import verify
+from dtype_bridge.checkpoints import calibrated, verify
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENS = torch.randint(60, (1, 60), generator=torch.Generator().manual_seed(0))
@@ -66,11 +65,12 @@ def test_it_writes_the_same_tensors_and_leaves_the_same_ones_exact(tmp_path, fam
     assert any("moe" in name for name in kept)
     assert all(torch.equal(written[name], unquantized[name]) for name in kept)
     report = verify(tmp_path / "out")
-    assert report["problem"] is None and "model.layers.0.self_attn.k_scale" in report["unused"]
+    assert report.status == "right" and "model.layers.0.self_attn.k_scale" in report.unused
 
 
 def test_a_skipped_layer_of_a_quantized_source_stays_quantized(tmp_path):
     checkpoints.convert(stored(llama(), tmp_path / "unquantized"), tmp_path / "fp8", "fp8_row")
+    (tmp_path / "unquantized/text").rename(tmp_path / "fp8/text")
     written = convert(tmp_path / "fp8", tmp_path / "out", "nvfp4", skip=["mlp"])
     layers = "mlp.up_proj", "self_attn.o_proj"
     assert [written[f"model.layers.0.{n}.weight"].scheme.name for n in layers] == [
@@ -85,7 +85,7 @@ def test_static_input_scales_come_from_the_text(tmp_path):
     x = model.model.layers[0].input_layernorm(model.model.embed_tokens(TOKENS))
     scale = written["model.layers.0.self_attn.q_proj.input_global_scale"]
     assert float(scale) == pytest.approx(6 * 448 / float(x.detach().abs().max()))
-    assert verify(tmp_path / "out")["problem"] is None
+    assert verify(tmp_path / "out").status == "right"
 
 
 def test_what_cannot_be_calibrated_is_refused(tmp_path):

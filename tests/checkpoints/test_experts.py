@@ -39,7 +39,7 @@ def test_transformers_and_we_load_the_experts_that_we_write(tmp_path, family, sc
 def test_mixtrals_experts_have_the_names_that_vllm_reads_and_static_input_scales(tmp_path):
     model = mixture("Mixtral")
     plan = models.calibrate(model, models.plan(model, "nvfp4", activations="nvfp4"), [TOKENS])
-    with pytest.warns(UserWarning, match="transformers.* does not load these nvfp4 experts"):
+    with pytest.warns(UserWarning, match="transformers.* does not load nvfp4 experts"):
         checkpoints.save(models.convert(model, plan), tmp_path)
     written, stem = checkpoints.open(tmp_path), "model.layers.0.block_sparse_moe"
     scales = [

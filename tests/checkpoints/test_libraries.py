@@ -1,19 +1,22 @@
 """The library that a model came from loads what we write, and so would vLLM."""
 
+import copy
 import json
+import pickle
 import warnings
 
 import diffusers
 import pytest
 import torch
 import transformers as tf
+from families import mixture
 from helpers import sqnr
 from networks import held_bytes, llama
 from torch.testing import assert_close
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints.verification import verify
+from dtype_bridge.checkpoints import verify
 
 TOKENS = torch.tensor([[1, 5, 9, 2]])
 SIZES = {
@@ -65,7 +68,7 @@ def test_transformers_loads_what_save_and_convert_write(tmp_path, name, scheme):
     checkpoints.save(models.convert(model, scheme, skip=skip), tmp_path / "saved")
     for folder in ("converted", "saved"):
         report = verify(tmp_path / folder)
-        assert report["problem"] is None and report["outputs_sqnr"] > 35, report
+        assert report.status == "right" and report.outputs_sqnr > 35, report
         assert bool(checkpoints.open(tmp_path / folder)._quantized) == (name != "gpt2")
     loaded = models.restore(checkpoints.from_pretrained(tmp_path / "saved"))
     assert_close(loaded.state_dict(), models.restore(model).state_dict(), rtol=0, atol=0)
@@ -76,7 +79,7 @@ def test_verification_notices_a_checkpoint_that_transformers_misreads(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["ignore"].append("re:.*o_proj")
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert "o_proj.weight_scale is unexpected" in verify(tmp_path)["problem"]
+    assert "o_proj.weight_scale is unexpected" in verify(tmp_path).cause
 
 
 def test_from_pretrained_generates_and_holds_the_weights_quantized(tmp_path):
@@ -141,7 +144,7 @@ def test_the_layers_that_vllm_fuses_share_their_global_scale(tmp_path):
         ("mxfp4", {"activations": "mxfp8"}, True),
         ("int8_row", {"activations": "int8_row"}, True),
         (db.Scheme("uint4", 32, zero_point=True), {}, True),
-        ("fp8_block", {}, False), ("int8", {}, False), ("int8_row", {"activations": "int8"}, False),
+        ("fp8_block", {}, True), ("int8", {}, False), ("int8_row", {"activations": "int8"}, False),
         ("uint8", {"activations": "int8_row"}, False), ("nvfp4", {"activations": "fp8_row"}, False),
         ("nvfp4", {"share_fused": False}, False), ("fp8_row", {"skip": "k_proj"}, False),
     ],
@@ -152,3 +155,48 @@ def test_a_warning_names_vllm_just_where_it_would_not_load(tmp_path, scheme, opt
     with warnings.catch_warnings(record=True, action="always") as caught:
         checkpoints.save(model, tmp_path)
     assert any("vLLM" in str(warning.message) for warning in caught) != taken
+
+
+def test_save_pretrained_refuses_quantized_weights_until_they_are_restored(tmp_path):
+    model = models.convert(llama(), "nvfp4")
+    for each in model, model.model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        with pytest.raises(ValueError, match="checkpoints.save"):
+            each.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    models.restore(model).save_pretrained(tmp_path)
+    assert verify(tmp_path).status == "right"
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("hidden_act", "SiLU"),
+        ("num_attention_heads", 0),
+        ("hidden_size", "128"),
+        ("vocab_size", -1),
+    ],
+)
+def test_a_bad_config_is_named_with_its_field(tmp_path, field, value):
+    llama().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {field: value}))
+    with pytest.raises(checkpoints.CheckpointError, match=f"config.json, at .*{field}={value!r}"):
+        checkpoints.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("family", "unquantized"), [("Qwen3Moe", "gate"), ("GptOss", "experts")])
+def test_verify_notices_what_vllm_would_build_quantized(tmp_path, family, unquantized):
+    mixture(family).save_pretrained(tmp_path / "source")
+    checkpoints.convert(tmp_path / "source", out := tmp_path / "out", "int8_row")
+    assert verify(out).status == "right"
+    config = json.loads((out / "config.json").read_text())
+    ignored = config["quantization_config"]["ignore"]
+    ignored[:] = [name for name in ignored if unquantized not in name]
+    (out / "config.json").write_text(json.dumps(config))
+    assert verify(out).status == "wrong" and "does not ignore it" in verify(out).cause
+
+
+def test_load_refuses_to_drop_a_layers_bias(tmp_path):
+    checkpoints.save(torch.nn.Sequential(torch.nn.Linear(8, 8)), tmp_path)
+    with pytest.raises(checkpoints.CheckpointError, match="no place for the stored bias"):
+        checkpoints.load(torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False)), tmp_path)

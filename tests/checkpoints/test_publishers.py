@@ -109,9 +109,6 @@ def test_gptq_is_read_as_auto_round_packs_and_runs_it(tmp_path):
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32}
     expected = packed(torch.eye(64)).T.float()
     assert_close(values(written(tmp_path, tensors, config)), expected, rtol=1e-3, atol=0)
-    written(tmp_path, tensors | {"fc.g_idx": torch.arange(64, dtype=torch.int32) % 2}, config)
-    with pytest.raises(checkpoints.CheckpointError, match="reorders the columns"):
-        values(tmp_path)
 
 
 def test_awq_is_read_as_compressed_tensors_unpacks_it(tmp_path):

@@ -129,20 +129,27 @@ def test_broken_layers_are_refused_on_opening(tmp_path, tensors, config, message
         checkpoints.open(written(tmp_path, tensors, config))
 
 
+def with_a_shard(folder):
+    (written(folder, {"a": torch.ones(1)}) / "model.safetensors").rename(
+        folder / "shard.safetensors"
+    )
+    return folder
+
+
 @pytest.mark.parametrize(
     ("file", "message"),
     [
         ("../model.safetensors", "outside its folder"),
         ("/model.safetensors", "outside its folder"),
         ("absent.safetensors", "shard absent.safetensors, .* is missing"),
-        ("model.safetensors", "puts b in .* lacks it"),
+        ("shard.safetensors", "puts b in .* lacks it"),
     ],
 )
 def test_a_wrong_index_is_refused(tmp_path, file, message):
-    index = {"weight_map": {"a": "model.safetensors", "b": file}}
+    index = {"weight_map": {"a": "shard.safetensors", "b": file}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(checkpoints.CheckpointError, match=message):
-        checkpoints.open(written(tmp_path, {"a": torch.ones(1)}))
+        checkpoints.open(with_a_shard(tmp_path))
 
 
 def test_damaged_files_and_pickles_are_refused(tmp_path):
@@ -171,7 +178,7 @@ def test_what_version_1_stored_still_opens():
 def test_a_damaged_or_empty_index_is_refused(tmp_path, index):
     (tmp_path / "model.safetensors.index.json").write_text(index)
     with pytest.raises(checkpoints.CheckpointError, match="index"):
-        checkpoints.open(written(tmp_path, {"a": torch.ones(1)}))
+        checkpoints.open(with_a_shard(tmp_path))
 
 
 def test_a_missing_shard_is_noticed_with_no_index(tmp_path):

@@ -51,10 +51,10 @@ def test_the_checker_of_the_cpu_route(gain):
 @pytest.mark.parametrize("gain", GAINS)
 def test_the_verifier_of_checkpoints(gain):
     weight = torch.randn(64, 64)
-    report = {"missing": [], "unexpected": [], "outputs_sqnr": None}
-    assert verification._problem(
-        report | {"weights_sqnr": verification._sqnr(weight, weight * gain)}
+    findings = db.checkpoints.Verification(
+        "right", weights_sqnr=verification._sqnr(weight, weight * gain)
     )
+    assert verification._judged(findings).status == "wrong"
 
 
 @pytest.mark.parametrize("gain", GAINS)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import filelock
 
+from dtype_bridge.checkpoints.files.permissions import restrict
 from dtype_bridge.checkpoints.files.shards import (
     JOURNAL,
     STEMS,
@@ -23,6 +25,13 @@ from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.json_files import write_whole
 from dtype_bridge.models.plans.hf_config import SIDECAR
+
+TOKENIZER_FILES = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|chat_template|tekken)\.json"
+    r"|(\w+_)?vocab\.(json|txt)|merges\.txt|bpe\.codes|chat_template\.jinja|.*\.(tiktoken|spm)"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\d+)?"
+)
+_MORE_TEMPLATES = "additional_chat_templates"  # A folder beside a tokenizer's files.
 
 
 class _Move(NamedTuple):
@@ -37,6 +46,11 @@ def holds_weights(name: str) -> bool:
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
+    if folder.suffix.lower() == ".gguf":
+        raise CheckpointError(
+            f"{folder} is named as a GGUF file, and GGUF is not written: a checkpoint is a folder "
+            "of safetensors. llama.cpp's convert_hf_to_gguf.py makes GGUF from the source."
+        )
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder.")
     if (
@@ -55,6 +69,11 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
         for name in names:
             if holds_weights(name) or name in (NOTES, SIDECAR):
                 old_files.add(subfolder / name)
+    # A tokenizer is replaced as a whole, since a file of the old one would override the new one.
+    for subfolder in {path.parent for path in new_files if TOKENIZER_FILES.fullmatch(path.name)}:
+        own = [p for p in (folder / subfolder).glob("*") if TOKENIZER_FILES.fullmatch(p.name)]
+        own += (folder / subfolder / _MORE_TEMPLATES).glob("*.jinja")
+        old_files.update(path.relative_to(folder) for path in own)
     for adapter in adapters.listed(folder):
         for name in (adapters.CONFIG, adapters.WEIGHTS):
             path = adapters.folder_of(Path(), adapter) / name
@@ -66,6 +85,17 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
 def _arrival_order(path: Path) -> tuple[bool, bool, Path]:
     """Returns a sort key under which the shards, and then their index, come last."""
     return holds_weights(path.name), path.suffix == ".json", path
+
+
+def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: list[Path]) -> None:
+    """Weights take after all the old weights, since they may be sharded anew."""
+    new_weights = [path for path in new_files if holds_weights(path.name)]
+    for old in old_files:
+        successors = [old] if old in new_files else []
+        if holds_weights(old.name):
+            successors = [path for path in new_weights if path.parent == old.parent]
+        for new in successors if (folder / old).exists() else ():
+            restrict(draft / new, folder / old)
 
 
 def _moves(folder: Path, draft: Path) -> list[_Move]:
@@ -82,9 +112,7 @@ def _moves(folder: Path, draft: Path) -> list[_Move]:
             raise CheckpointError(
                 f"{folder / path} cannot be written: a folder, file or link is in the way."
             )
-    for path in old_files.intersection(new_files):
-        if not (folder / path).is_symlink():
-            shutil.copymode(folder / path, draft / path)
+    _keep_private(folder, draft, old_files, new_files)
     leaving = sorted(old_files, key=_arrival_order, reverse=True)
     arriving = sorted(new_files, key=_arrival_order)
     moves = [_Move(str(path), f"{WORK_FOLDER}/old/{path}") for path in leaving]
@@ -121,7 +149,7 @@ def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
     busy = CheckpointError(f"Another process is writing {folder}.")
     with contextlib.ExitStack() as stack:
         try:  # The last writer removes the work folder as it leaves, at any point of this.
-            work_folder.mkdir(parents=True, exist_ok=True)
+            work_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock.touch()
             before = os.fstat(stack.enter_context(lock.open()).fileno())
             stack.enter_context(filelock.FileLock(lock, timeout=0))

@@ -41,6 +41,11 @@ def errors_about(subject: object) -> Iterator[None]:
         raise CheckpointError(f"{subject}: {error}") from error
 
 
+def check_link(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise CheckpointError(f"{path} is a broken link, to {os.readlink(path)}.")
+
+
 class Header(NamedTuple):
     file: Path
     dtype: torch.dtype
@@ -109,6 +114,7 @@ def _read_index(index: Path) -> dict[str, Path]:
         # Links are followed, because a Hugging Face cache is made of them.
         if "\0" in file or PurePath(file).anchor or ".." in PurePath(file).parts:
             raise CheckpointError(f"{index} points outside its folder, to {file!r}.")
+        check_link(path)
         if not path.is_file():
             raise CheckpointError(f"The shard {file}, which {index} lists, is missing.")
     return {name: paths[file] for name, file in weight_map.items()}
@@ -123,7 +129,9 @@ def _index_or_shards(folder: Path) -> list[Path]:
     visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
     files = sorted(path for path in visible if not path.is_dir())
     for stem in STEMS:
-        for name in (f"{stem}.safetensors.index.json", f"{stem}.safetensors"):
+        names = [f"{stem}.safetensors", f"{stem}.safetensors.index.json"]
+        # Where both are there, transformers reads the single file, and diffusers the index.
+        for name in names if stem == TRANSFORMERS_STEM else reversed(names):
             if folder / name in files:
                 return [folder / name]
         if shards := [file for file in files if is_shard(file.name, stem)]:
@@ -147,6 +155,7 @@ def _check_series(files: list[Path]) -> None:
 
 def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     """Returns the shards, and where the index, if there is one, puts each tensor."""
+    check_link(path)
     if not path.exists():
         raise CheckpointError(f"There is no file or folder {path}.")
     folder = path if path.is_dir() else path.parent
@@ -155,7 +164,9 @@ def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
             f"{path} is being replaced, or its writer was killed. Writing it again mends that."
         )
     files = _index_or_shards(path) if path.is_dir() else [path]
-    if not files or not all(file.is_file() or not file.exists() for file in files):
+    for file in files:
+        check_link(file)
+    if not files or not all(file.is_file() for file in files):
         raise CheckpointError(f"{path} holds no .safetensors file. Pickled weights are not read.")
     if files[0].suffix == ".json":
         weight_map = _read_index(files[0])

@@ -53,6 +53,7 @@ class OutputFolder(NamedTuple):
     shard_bytes: int = SHARD_BYTES
     across_ranks: bool = False
     subfolder: str = ""  # That of the weights, in a diffusers pipeline.
+    job: str = ""  # What is converted and how. Ranks that share the work must agree on it.
 
 
 class _WrittenShard(NamedTuple):
@@ -234,6 +235,12 @@ def write(
                 return None
             return stack.enter_context(drafting(output.folder, output.overwrite))
 
+        jobs = ranks.gather(lambda: (output.job, output.folder.resolve(), list(shards)))
+        if any(job != jobs[0] for job in jobs):
+            raise CheckpointError(
+                "The ranks share out one conversion, but their sources, destinations or options "
+                "differ. To give each rank its own, pass across_ranks=False."
+            )
         draft = ranks.gather(start)[0]
         assert draft is not None
         model_folder = draft / output.subfolder
@@ -250,7 +257,6 @@ def write(
         def finish() -> None:
             if not is_leader:
                 return
-            add_files(draft)
             new_config = _users_config(output.folder) if config is None else dict(config)
             if quantization_config:
                 new_config["quantization_config"] = quantization_config
@@ -258,6 +264,7 @@ def write(
             _write_notes(model_folder, written, notes)
             if len(written) > 1:
                 _write_index(model_folder / f"{stem}.safetensors.index.json", written)
+            add_files(draft)
             _check_reads_back(model_folder, tensors)
             stack.close()  # This puts the draft in place.
 

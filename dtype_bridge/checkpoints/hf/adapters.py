@@ -1,15 +1,21 @@
 """peft's adapters, which are kept beside the base model's shards in peft's own files."""
 
+import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import nn
 
 from dtype_bridge._compat.torch import uncompiled
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint, Value
 from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.models.conversion import restore
 from dtype_bridge.models.json_files import read_json
+from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.stored import plans_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -47,35 +53,95 @@ def stored_in(folder: Path) -> dict[str, bool]:
     return default | listed(folder)
 
 
+def _active_names(peft_model: Any) -> list[str]:
+    active = peft_model.active_adapters  # transformers has a method where peft has a property.
+    return active() if callable(active) else active
+
+
 def of_model(model: nn.Module) -> dict[str, bool]:
     """Returns whether each of a model's adapters is active."""
     peft_model = _peft_model(model)
-    if any(getattr(module, "merged_adapters", None) for module in peft_model.modules()):
+    layers = [module for module in peft_model.modules() if hasattr(module, "adapter_layer_names")]
+    if any(getattr(layer, "merged_adapters", None) for layer in layers):
         raise CheckpointError(
             "An adapter is merged into the weights, and loading would apply it again. "
             "Save model.merge_and_unload()."
         )
-    return {name: name in peft_model.active_adapters for name in peft_model.peft_config}
+    if any(getattr(layer, "disable_adapters", None) is True for layer in layers):
+        raise CheckpointError(
+            "The model's adapters are disabled, and every loader would apply them. "
+            "Enable them, or save the model without them: model.unload()."
+        )
+    return {name: name in _active_names(peft_model) for name in peft_model.peft_config}
+
+
+def _already_initialized(config: Any) -> Any:
+    """PiSSA and its like change the base weights as they start, and would do so again."""
+    config = copy.copy(config)
+    if isinstance(getattr(config, "init_lora_weights", None), str):
+        config.init_lora_weights = True
+    return config
+
+
+def _dequantize_targets(model: nn.Module, config: Any) -> None:
+    """peft adds such an adapter to the parameter itself, and so would pass over quantized ones."""
+    targets = tuple(getattr(config, "target_parameters", None) or ())
+    for path, module in model.named_modules():
+        if any(joined(path, weight).endswith(targets) for weight in plans_of(module)):
+            restore(module)
+            message = "The weights that an adapter names in target_parameters are held dequantized."
+            warnings.warn(message, stacklevel=2)
 
 
 def attached(model: nn.Module, folder: Path) -> Any:
     """Returns the model as a PeftModel with the folder's adapters."""
-    stored = stored_in(folder)
+    stored, saved_with_base = stored_in(folder), listed(folder)
     peft = require("peft", None)
     active = [name for name, is_active in stored.items() if is_active]
     inactive = [name for name, is_active in stored.items() if not is_active]
-    first, *others = active + inactive
-    peft_model = peft.PeftModel.from_pretrained(model, folder_of(folder, first), first)
-    for name in others:
-        peft_model.load_adapter(folder_of(folder, name), name)
+    peft_model = None
+    for name in active + inactive:
+        config = peft.PeftConfig.from_pretrained(folder_of(folder, name))
+        config = _already_initialized(config) if name in saved_with_base else config
+        config.inference_mode = True
+        _dequantize_targets(model, config)
+        if peft_model is None:
+            peft_model = peft.PeftModel.from_pretrained(
+                model, folder_of(folder, name), name, config=config
+            )
+        else:
+            peft_model.add_adapter(name, config)
+            peft_model.load_adapter(folder_of(folder, name), name)
+    assert peft_model is not None
     if len(active) > 1:
         peft_model.base_model.set_adapter(active, inference_mode=True)
     return peft_model
 
 
+def _key_prefix(peft_model: Any) -> str:
+    """Returns what peft's files have before each name, and the model itself lacks."""
+    return "" if hasattr(type(peft_model), "get_base_model") else "base_model.model."
+
+
+def _tensors_of(peft_model: Any, name: str) -> dict[str, Any]:
+    peft = require("peft", "peft")
+    tensors = peft.get_peft_model_state_dict(peft_model, None, name, save_embedding_layers=False)
+    return {_key_prefix(peft_model) + key: tensor for key, tensor in tensors.items()}
+
+
 def write(model: nn.Module, draft: Path) -> None:
-    _peft_model(model).save_pretrained(draft, save_embedding_layers=False)
-    (draft / "README.md").unlink(missing_ok=True)  # A blank model card, in place of the user's.
+    peft_model = _peft_model(model)
+    for name, config in peft_model.peft_config.items():
+        folder = folder_of(draft, name)
+        saved_config = _already_initialized(config)
+        saved_config.inference_mode = True
+        saved_config.save_pretrained(folder)
+        tensors = _tensors_of(peft_model, name)
+        copies = {
+            key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()
+        }
+        safetensors.torch.save_file(copies, folder / WEIGHTS, {"format": "pt"})
+        (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
 
 
 def _shapes(tensors: dict[str, Value]) -> dict[str, tuple[int, ...]]:
@@ -91,11 +157,7 @@ def read(model: nn.Module, folder: Path) -> dict[str, dict[str, Value]] | None:
     states = {}
     for name, file in files.items():
         states[name] = dict(Checkpoint(file))
-        peft = require("peft", "peft")
-        expected = peft.get_peft_model_state_dict(
-            peft_model, None, name, save_embedding_layers=False
-        )
-        if _shapes(states[name]) != _shapes(expected):
+        if _shapes(states[name]) != _shapes(_tensors_of(peft_model, name)):
             raise CheckpointError(f"{file} is not an adapter like the model's {name!r}.")
     return states
 
@@ -106,4 +168,5 @@ def put(model: nn.Module, states: dict[str, dict[str, Value]]) -> None:
     on_meta = any(parameter.is_meta for parameter in peft_model.parameters())
     for name, state in states.items():
         peft = require("peft", "peft")
-        peft.set_peft_model_state_dict(peft_model, state, name, low_cpu_mem_usage=on_meta)
+        own = {key.removeprefix(_key_prefix(peft_model)): value for key, value in state.items()}
+        peft.set_peft_model_state_dict(peft_model, own, name, low_cpu_mem_usage=on_meta)

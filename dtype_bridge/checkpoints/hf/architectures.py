@@ -62,7 +62,7 @@ def _meta_parameters() -> Iterator[None]:
         yield
 
 
-def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
+def _built(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
     """Returns the config's model in eval mode, with its parameters on the meta device."""
     cls = model_class(config)
     unquantized_config = without_block(config)
@@ -86,11 +86,37 @@ def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
     return model.eval()
 
 
+def _builds(config: Mapping[str, Any], dtype: torch.dtype) -> bool:
+    try:
+        _built(config, dtype)
+    except Exception:
+        return False
+    return True
+
+
+def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    """The same, with an error that names the fields without which the config would build."""
+    model_class(config)
+    try:
+        return _built(config, dtype)
+    except Exception as error:  # A config that its classes do not expect fails in any way.
+        suspects = []
+        for field, value in config.items():
+            rest = {key: other for key, other in config.items() if key != field}
+            if _builds(rest, dtype):
+                suspects.append(f"{field}={value!r:.60}")
+        where = f", at {' or '.join(suspects)}" if suspects else ""
+        raise CheckpointError(
+            f"{library_of(config)} cannot build the model of this config.json{where}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
 def known_model(config: Mapping[str, Any]) -> Any:
     """Returns a blank model if transformers is installed and can build it, and otherwise None."""
     if "architectures" not in config or importlib.util.find_spec("transformers") is None:
         return None
     try:
-        return blank_model(config, torch.bfloat16)
+        return _built(config, torch.bfloat16)
     except Exception:  # A config that its classes do not expect fails in any way.
         return None

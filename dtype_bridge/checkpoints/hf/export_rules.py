@@ -22,6 +22,7 @@ from dtype_bridge.checkpoints.reader import Value
 from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.hf_config import is_expert
+from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -107,6 +108,7 @@ class ExportPlan:
         self._groups: dict[str, ConfigGroup | None] = {}
         self._rows: dict[str, int] = {}
         self._memory_names: dict[str, str] = {}
+        self._unquantized_stacks: set[str] = set()  # As patterns for the config's `ignore`.
         self._last_stack: tuple[ExportedTensor, Value] | None = None
         self._uses_gpt_oss_layout = any(map(_is_gpt_oss_mxfp4, tensors))
 
@@ -239,7 +241,12 @@ class ExportPlan:
 
         stem = name.removesuffix("weight")
         is_matrix = tensor.like.ndim == 2 and name.rpartition(".")[2] == "weight"
-        if is_matrix and (group or tensor.layer is None or isinstance(tensor.layer, nn.Linear)):
+        if group is None and tensor.like.ndim == 3 and (tensor.is_stack or is_expert(name)):
+            for spelling in name, tensor.memory_name or name:
+                module = parent_of(spelling)
+                self._unquantized_stacks.add(vllm.pattern_for(vllm.experts_beside(module)))
+        # A router is no Linear in transformers, but is one in vLLM.
+        if is_matrix and (group or not isinstance(tensor.layer, nn.Embedding)):
             layer = stem.removesuffix(".")
             self._groups[layer] = group
             self._rows[layer] = tensor.like.shape[0]
@@ -254,7 +261,7 @@ class ExportPlan:
         experts: _Targets = defaultdict(list)
         stacks: dict[str, dict[str, ConfigGroup | None]] = defaultdict(dict)
         for layer, group in self._groups.items():
-            if match := re.fullmatch(r"(?P<stem>.*\bexperts)\.\d+\.\w+", layer):
+            if match := vllm.ONE_EXPERT.fullmatch(layer):
                 stacks[match["stem"]][layer] = group
             else:
                 dense[group] += dict.fromkeys([layer, self._memory_names[layer]])
@@ -285,7 +292,7 @@ class ExportPlan:
     def _compressed_config(self) -> dict[str, Any]:
         dense, experts = self._targets()
         quantized = {self._memory_names[layer] for layer, group in self._groups.items() if group}
-        ignored = {*dense.pop(None, []), *experts.pop(None, [])}
+        ignored = {*dense.pop(None, []), *experts.pop(None, []), *self._unquantized_stacks}
         ignored.update(self._unquantized_linears(quantized))
         if self._by_class and dense:
             largest = max(dense, key=lambda group: len(dense[group]))
@@ -333,15 +340,12 @@ class ExportPlan:
         if self._names is None or not self._names.has_stacks:
             return
         groups = {group for name, group in self._groups.items() if group and ".experts." in name}
-        for scheme in {group.weights for group in groups}:
-            has_known_blocks = scheme.block in ((), (-1,)) or format_of(scheme.element).bits < 8
-            if scheme.global_scale or scheme.zero_point or not has_known_blocks or len(groups) > 1:
-                self.notes.append(
-                    f"transformers, in the versions that we tested, does not load these {scheme} "
-                    "experts correctly, though checkpoints.from_pretrained does. For transformers, "
-                    "give the experts one of fp8_row, int8_row, int4_group and mxfp4."
-                )
-                return
+        if what := expert_stacks.misread_by_transformers(groups):
+            self.notes.append(
+                f"transformers 5.27 does not load {what} correctly, though "
+                "checkpoints.from_pretrained does. For transformers, give all the experts the same "
+                "one of int8_row, int4_group and mxfp4, with unquantized inputs."
+            )
 
     def warn(self) -> None:
         for note in self.notes:

@@ -1,13 +1,28 @@
-"""What vLLM would refuse or misread in a compressed-tensors checkpoint, from reading its source."""
+"""What vLLM refuses or misreads in a compressed-tensors checkpoint. .ci/vllm tests these rules."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.tensors.storage import format_of
 
+VLLM = "vLLM 0.36"
+ONE_EXPERT = re.compile(r"(?P<stem>.*\bexperts)\.\d+\.\w+")  # The name of its Linear.
 
-def _remedy(group: ConfigGroup) -> str | None:
+
+def experts_beside(module: str) -> str:
+    """Returns what vLLM calls the experts that this module holds in stacks."""
+    return re.sub(r"\.(experts|input_linear|output_linear)$", "", module) + ".experts"
+
+
+def pattern_for(module: str) -> str:
+    """Matches a module and all below it, under whichever prefix vLLM gives the layers."""
+    tail = re.sub(r"^.*?(?=\b\w+\.\d+\.)", "", module)
+    return rf"re:(.*\.)?{re.escape(tail)}(\.|$)"
+
+
+def _dense_remedy(group: ConfigGroup) -> str | None:
     """Returns what to change so that vLLM loads the group, or None if it does already."""
     weights, inputs = group.weights, group.activations
     element = format_of(weights.element)
@@ -18,27 +33,45 @@ def _remedy(group: ConfigGroup) -> str | None:
     if weights.name == "nvfp4":
         return None if inputs in (None, weights) else "Use nvfp4 inputs, or unquantized ones."
     if element.kind == "float" and len(weights.block) == 2:
-        return None if same_element and not group.static else 'Add activations="fp8_group".'
+        loads = inputs is None or (same_element and not group.static)
+        return None if loads else "Use fp8_group inputs, or unquantized ones."
     if element.kind == "float":
         loads = by_tensor_or_row and (inputs is None or same_element)
         return None if loads else "Use fp8_row, with FP8 inputs or unquantized ones."
     if inputs is None:
         return None if weights.block else "Use int8_row or int4_group."
-    weights_fit = element.bits == 8 and by_tensor_or_row and not weights.zero_point
+    if element.bits == 4:
+        weights_fit = len(weights.block) == 1 and inputs.name == "int8_row"
+    else:
+        weights_fit = by_tensor_or_row
     input_block = () if group.static else (-1,)
     inputs_fit = inputs.block == input_block and format_of(inputs.element).name in ("int8", "uint8")
-    if weights_fit and inputs_fit:
+    if weights_fit and inputs_fit and not weights.zero_point:
         return None
     return "Use int8_row, with int8_row inputs or calibrated int8 ones."
 
 
+def _experts_remedy(group: ConfigGroup) -> str | None:
+    """vLLM has fewer kernels for experts than for dense layers."""
+    weights, inputs = group.weights, group.activations
+    element = format_of(weights.element)
+    is_plain_fp8 = element.is_fp8 and format_of(weights.scale).bits == 32
+    if is_plain_fp8 and (inputs is None or (inputs.block == ()) != (weights.block == ())):
+        return "Use fp8_row with fp8_row inputs, or int8_row with unquantized ones."
+    if element.kind == "int" and inputs is not None and (group.static or element.bits < 8):
+        return "Use unquantized inputs, or int8_row with int8_row inputs."
+    return _dense_remedy(group)
+
+
 def complaints(layers: Mapping[str, ConfigGroup | None], rows: Mapping[str, int]) -> Iterator[str]:
     """Yields what vLLM would refuse. `layers` has every Linear, with None if it is unquantized."""
-    for group in dict.fromkeys(layers.values()):
-        if group and (remedy := _remedy(group)):
+    uses = {(group, bool(ONE_EXPERT.fullmatch(name))): None for name, group in layers.items()}
+    for group, is_expert in uses:
+        if group and (remedy := _experts_remedy(group) if is_expert else _dense_remedy(group)):
             scheme = group.activations or "unquantized"
             inputs = f"static {scheme}" if group.static else scheme
-            yield f"vLLM does not load {group.weights} weights with {inputs} inputs. {remedy}"
+            what = "experts" if is_expert else "weights"
+            yield f"{VLLM} does not load {group.weights} {what} with {inputs} inputs. {remedy}"
     for parts in fused_sets(layers).values():
         group, *others = [layers[name] for name in parts]
         if any(other != group for other in others):

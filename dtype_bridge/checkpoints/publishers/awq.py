@@ -5,14 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.gptq import SUFFIXES, nibbles
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.publishers.gptq import SUFFIXES, codes_in
 from dtype_bridge.checkpoints.publishers.weight_layout import (
     Weight,
     WeightLayout,
     quantized_from,
     weights_in,
 )
+from dtype_bridge.models.plans.hf_config import HfQuantization, Packing
+from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.tensors.casts import pack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -21,7 +23,7 @@ from dtype_bridge.tensors.schemes import Scheme
 def _unpacked_by_output(words: Tensor) -> Tensor:
     """Returns codes [N, K], one in each byte, from words [K, N / 8]."""
     # A word holds its outputs in the order 0, 2, 4, 6, 1, 3, 5, 7.
-    evens_and_odds = nibbles(words).unflatten(1, (-1, 2, 4))
+    evens_and_odds = codes_in(words, 4).unflatten(1, (-1, 2, 4))
     in_order = evens_and_odds.mT.flatten(1)
     return in_order.mT.contiguous()
 
@@ -33,6 +35,36 @@ def _read(declared: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor)
     return quantized_from(declared, data, scale, zero_point=zero_point, element="uint4")
 
 
-def weights(shards: Shards, method: str) -> Iterator[Weight]:
-    if method == "awq":
-        yield from weights_in(shards.headers, WeightLayout(SUFFIXES, (torch.int32,), _read))
+def _read_divided(
+    declared: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor, divisor: Tensor
+) -> Tensor:
+    """AWQ divides the activation before this layer, which is the same as dividing its columns."""
+    return _read(declared, words, zeros, scales).dequantize(torch.float32) / divisor.float()
+
+
+def _layer_after(divisor: str, shards: Shards, layers: dict[str, Weight]) -> str:
+    """Returns the one weight beside an activation that has as many inputs as it has scales."""
+    block = parent_of(parent_of(divisor))
+    fitting = []
+    for name, weight in layers.items():
+        inputs = shards.headers[str(weight.tensors[0])].shape[:1]
+        if parent_of(parent_of(name)) == block and inputs == shards.headers[divisor].shape:
+            fitting.append(name)
+    if len(fitting) != 1:
+        raise CheckpointError(f"{divisor} scales an activation, and no one layer follows that.")
+    return fitting[0]
+
+
+def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+    if config is None or config.packing is not Packing.AWQ:
+        return
+    layout = WeightLayout(SUFFIXES, (torch.int32,), _read)
+    layers = {weight.name: weight for weight in weights_in(shards.headers, layout)}
+    for name, header in shards.headers.items():
+        if name.endswith(".scales") and len(header.shape) == 1:
+            weight = layers[_layer_after(name, shards, layers)]
+            reason = "AWQ's scales for its inputs are folded into it"
+            layers[weight.name] = Weight(
+                weight.name, [*weight.tensors, name], _read_divided, reason
+            )
+    yield from layers.values()

@@ -18,6 +18,7 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
+from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div
@@ -115,7 +116,7 @@ def _weight(shards: Shards, stem: str, description: Any) -> Weight | None:
     return weight
 
 
-def weights(shards: Shards, method: str) -> Iterator[Weight]:
+def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
     for stem, description in list(_descriptions(shards)):
         with errors_about(f"{stem}weight"):
             weight = _weight(shards, stem, description)

@@ -15,6 +15,7 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
+from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.casts import decode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -101,7 +102,7 @@ def _read_fp4(
     return quantized_from(declared, data, scale, global_scale)
 
 
-def weights(shards: Shards, method: str) -> Iterator[Weight]:
+def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
     packed, zero_point = ("weight_packed", "weight_scale"), ("weight_zero_point",)
     return weights_in(
         shards.headers,

@@ -13,6 +13,7 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
+from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, as_bytes, ceil_div
@@ -44,7 +45,7 @@ def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> Quantiz
     return _read(declared, data, scale)
 
 
-def weights(shards: Shards, method: str) -> Iterator[Weight]:
+def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
     return weights_in(
         shards.headers,
         WeightLayout(("weight", "weight_scale_inv"), _CODES, _read),

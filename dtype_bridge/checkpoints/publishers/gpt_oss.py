@@ -14,6 +14,7 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
+from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes
@@ -24,7 +25,7 @@ def _read(declared: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedT
     return quantized_from(declared, as_bytes(blocks).flatten(-2), scales).mT
 
 
-def weights(shards: Shards, method: str) -> Iterator[Weight]:
+def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
     return weights_in(shards.headers, WeightLayout(("_blocks", "_scales"), FP4, _read, leaf=""))
 
 

@@ -1,5 +1,6 @@
-"""GPTQ's int4: words [K / 8, N], and zero points that are stored one too low."""
+"""GPTQ's integers: words [K x bits / 32, N], with a zero point for each group."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -12,41 +13,91 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
+from dtype_bridge.models.plans.hf_config import HfQuantization, Packing
 from dtype_bridge.tensors.casts import unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 
 SUFFIXES = "qweight", "qzeros", "scales"
+_ONE_IN_EACH_PLACE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # By the bits of a code.
 
 
-def nibbles(words: Tensor) -> Tensor:
+def codes_in(words: Tensor, bits: int) -> Tensor:
+    """Returns one code in each byte. A word's first code is its lowest."""
     if words.dim() != 2 or words.dtype != torch.int32 or not words.numel():
         raise CheckpointError(
-            f"Packed int4 is a matrix of int32, not {words.dtype}{list(words.shape)}."
+            f"Packed integers are a matrix of int32, not {words.dtype}{list(words.shape)}."
         )
-    return unpack(words.contiguous().view(torch.uint8), 4)
+    return unpack(words.contiguous().view(torch.uint8), bits)
+
+
+def _bits(zeros: Tensor, scales: Tensor) -> int:
+    for bits in _ONE_IN_EACH_PLACE:
+        if zeros.dim() == scales.dim() == 2 and zeros.shape[1] * 32 == scales.shape[1] * bits:
+            return bits
+    raise CheckpointError(
+        f"qzeros {list(zeros.shape)} and scales {list(scales.shape)} fit none of 2, 4 and 8 bits."
+    )
+
+
+def _zero_points(zeros: Tensor, bits: int, config: HfQuantization) -> Tensor:
+    """Returns them as [N, groups]."""
+    stored = zero_points = codes_in(zeros, bits)
+    if config.packing is Packing.GPTQ:
+        zero_points = (stored + 1) & (2**bits - 1)
+    elif config.packing is Packing.GPTQ_BY_WORD:
+        zero_points = codes_in(zeros + _ONE_IN_EACH_PLACE[bits], bits)
+    if config.is_symmetric:  # Some writers store the middle as it is, whatever their format says.
+        zero_points = torch.where((stored == 2 ** (bits - 1)).all(), stored, zero_points)
+    return zero_points.mT.contiguous()
 
 
 def _read(
-    declared: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor | None
+    config: HfQuantization,
+    declared: Scheme | None,
+    words: Tensor,
+    zeros: Tensor,
+    scales: Tensor,
+    groups: Tensor | None,
 ) -> QuantizedTensor:
-    zero_point = ((nibbles(zeros).mT + 1) & 0xF).contiguous()
-    data = words.t().contiguous().view(torch.uint8)
-    scale = scales.t().contiguous()
-    q = quantized_from(declared, data, scale, zero_point=zero_point, element="uint4")
-    if groups is not None and not groups.is_meta:
-        columns = q.shape[1]
-        group_size = columns if q.scheme.block in ((), (-1,)) else q.scheme.block[-1]
-        groups_in_order = torch.arange(columns, device="cpu") // group_size
-        if not torch.equal(groups.long(), groups_in_order):
-            raise CheckpointError(
-                "Its g_idx reorders the columns (desc_act), which is not supported."
-            )
-    return q
+    bits = _bits(zeros, scales)
+    data, scale = words.t().contiguous().view(torch.uint8), scales.t().contiguous()
+    zero_point = _zero_points(zeros, bits, config)
+    return quantized_from(declared, data, scale, zero_point=zero_point, element=f"uint{bits}")
 
 
-def weights(shards: Shards, method: str) -> Iterator[Weight]:
-    # GPTQ's and AWQ's tensors have the same names, so only the config tells them apart.
-    if method == "gptq":
-        layout = WeightLayout(SUFFIXES, (torch.int32,), _read, optional=("g_idx",))
-        yield from weights_in(shards.headers, layout)
+def _read_reordered(
+    config: HfQuantization,
+    declared: Scheme | None,
+    words: Tensor,
+    zeros: Tensor,
+    scales: Tensor,
+    groups: Tensor,
+) -> Tensor:
+    """With activation order, `groups` says which group each column is in."""
+    bits = _bits(zeros, scales)
+    codes, group = codes_in(words.t(), bits), groups.long()
+    is_in_range = group.is_meta or bool(((group >= 0) & (group < len(scales))).all())
+    if group.shape != codes.shape[1:] or len(codes) != scales.shape[1] or not is_in_range:
+        raise CheckpointError("Its g_idx does not give each column one of its groups.")
+    centred = codes.float() - _zero_points(zeros, bits, config)[:, group]
+    return centred * scales.mT.float()[:, group]
+
+
+def _is_in_order(groups: Tensor) -> bool:
+    """Returns whether each group is one run of columns, and all but the last are equally long."""
+    size = max(int((groups == 0).sum()), 1)
+    return torch.equal(groups.long(), torch.arange(groups.numel(), device="cpu") // size)
+
+
+def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+    if config is None or config.packing in (None, Packing.AWQ):
+        return
+    layout = WeightLayout(SUFFIXES, (torch.int32,), functools.partial(_read, config), ("g_idx",))
+    for weight in weights_in(shards.headers, layout):
+        groups = weight.tensors[-1]
+        if groups is None or _is_in_order(shards.read(groups)):
+            yield weight
+        else:
+            read = functools.partial(_read_reordered, config)
+            yield weight._replace(read=read, why_dequantized="g_idx reorders its columns")

@@ -27,9 +27,10 @@ _UNREADABLE_NAMES = {
         "pre_quant_scale": "scales the inputs first, as AWQ does, which is not supported",
         r"weight_(?:scale|scale_inv|scale_2|global_scale|packed|zero_point)": _INCOMPLETE,
         "scale_weight": _INCOMPLETE,
-        r"\w+_proj_(?:scale_inv|blocks|scales)": _INCOMPLETE,
+        r"\w+_proj_(?:scale_inv|blocks|scales|weight_scale)|_weight_qdata": _INCOMPLETE,
     }.items()
 }
+_CODE_NAMES = re.compile(r"_?q?data|codes|\w*weights?\w*|w_q|q_?w", re.IGNORECASE)
 _INTEGERS = torch.int8, torch.uint8, torch.int16, torch.int32, FP4_PAIRS
 
 
@@ -37,12 +38,13 @@ def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[
     """Returns whether a weight needs a scale. Integers do, and so does FP8 with a scale nearby."""
     leaf = name.rpartition(".")[2]
     is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
-    if len(header.shape) < 2 or not is_weight:
-        return False
-    if header.dtype in _INTEGERS:
-        return True
     is_fp8 = header.dtype.is_floating_point and header.dtype.itemsize == 1
-    return is_fp8 and (is_quantized or any("scale" in sibling for sibling in siblings))
+    if len(header.shape) < 2 or not (is_fp8 or header.dtype in _INTEGERS):
+        return False
+    has_scale_nearby = any("scale" in sibling for sibling in siblings if sibling != leaf)
+    if not is_weight:  # Another tool's name for its codes.
+        return has_scale_nearby and bool(_CODE_NAMES.fullmatch(leaf))
+    return not is_fp8 or is_quantized or has_scale_nearby
 
 
 def check_accounted_for(

@@ -17,14 +17,16 @@ _SCALES = {torch.uint8: "e8m0", torch.float8_e8m0fnu: "e8m0", torch.float8_e4m3f
 _SCALES |= dict.fromkeys(WIDE_FLOATS, "float32")
 _USUAL_BLOCKS = {"e8m0": (32,), "e4m3": (16,)}  # By the format of the scales.
 
-# From the scheme that the config declares, and a layout's tensors in order, to the weight.
-Read = Callable[..., QuantizedTensor]
+# From the scheme that the config declares, and a layout's tensors in order, to the weight. One
+# that no scheme can hold comes as its float32 values.
+Read = Callable[..., QuantizedTensor | Tensor]
 
 
 class Weight(NamedTuple):
     name: str  # As a model calls it.
     tensors: list[str | None]  # The arguments of `read`. An optional one may be absent.
     read: Read
+    why_dequantized: str = ""  # Set if `read` gives values.
 
 
 class WeightLayout(NamedTuple):

@@ -14,10 +14,12 @@ from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluati
 from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.sensitivity import kl_by_module
 from dtype_bridge.models.plans.fused import fused_sets
+from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan, plan
 from dtype_bridge.models.runtime.installation import by_module, trial_layer
 from dtype_bridge.models.runtime.weight_parts import PartMaker
+from dtype_bridge.tensors.schemes import PRESETS
 
 
 class _Option(NamedTuple):
@@ -95,11 +97,21 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
     return chosen
 
 
+def _with_int8_experts(candidate: Plan) -> Plan:
+    """vLLM loads no FP8 experts with unquantized inputs. int8 takes the same bytes."""
+    layers = dict(candidate.layers)
+    for name, entry in layers.items():
+        is_weight_only_fp8 = entry.scheme == PRESETS["fp8_row"] and entry.activations is None
+        if is_weight_only_fp8 and (entry.batch_dims or is_expert(name)):
+            layers[name] = replace(entry, scheme=PRESETS["int8_row"])
+    return replace(candidate, layers=layers)
+
+
 def fit(
     model: nn.Module,
     batches: Iterable[Any],
     max_bytes: float,
-    schemes: Sequence[object] = ("nvfp4", "fp8_row"),
+    schemes: Sequence[object] | None = None,
     *,
     run: Run = call,
     across_ranks: bool = True,
@@ -107,6 +119,7 @@ def fit(
 ) -> Plan:
     """Gives each layer one of `schemes`, for the least KL divergence within `max_bytes`.
 
+    By default they are nvfp4 and fp8_row, and int8_row for experts with unquantized inputs.
     The limit applies to `plan.nbytes`. None among the schemes leaves a layer as it is. The batches
     are as in `calibrate`, and the options are those of `models.plan`. The model is not changed.
     """
@@ -114,8 +127,11 @@ def fit(
     require_ordinary(survey)
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, Real) or not float(max_bytes) >= 0:
         raise ArgumentError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
-    wanted = list(schemes) if isinstance(schemes, list | tuple) else [schemes]
+    given_schemes = ("nvfp4", "fp8_row") if schemes is None else schemes
+    wanted = list(given_schemes) if isinstance(given_schemes, list | tuple) else [given_schemes]
     plans = [plan(model, scheme, **options) for scheme in wanted if scheme is not None]
+    if schemes is None:
+        plans[1] = _with_int8_experts(plans[1])
     if not plans:
         raise ArgumentError(f"schemes needs at least one scheme, but is {schemes!r}.")
     if any(scheme is None for scheme in wanted):

@@ -42,7 +42,7 @@ class DiskNames:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrapped(model)
-        self.has_adapters = self.model is not uncompiled(model)
+        self.has_adapters = self.model is not uncompiled(model) or hf.has_own_adapters(self.model)
         self.prefix: str = getattr(self.model, "base_model_prefix", "")
         self._transforms = hf.weight_transforms(self.model)
         self._reverse = hf.reversed_transforms(self._transforms)

@@ -24,6 +24,15 @@ _BLOCKS = "quantization_config", "compression_config", "quantization"
 _NESTED = "in_text_config"  # A key that `find_block` adds.
 
 
+class Packing(enum.Enum):
+    """The writers of `qweight` and `qzeros` differ in ways that only the config tells."""
+
+    AWQ = enum.auto()
+    GPTQ = enum.auto()  # Each zero point is stored one too low.
+    GPTQ_BY_WORD = enum.auto()  # The same by one subtraction from a word, so a 0 borrows.
+    GPTQ_V2 = enum.auto()  # Zero points are stored as they are.
+
+
 class HfQuantization(NamedTuple):
     """A quantization config, as the rule by which it picks each layer's scheme."""
 
@@ -34,6 +43,8 @@ class HfQuantization(NamedTuple):
     notes: tuple[str, ...] = ()
     targets: Sequence[str] = ()  # The modules that it names in full.
     text_only: bool = False  # It stands in the text_config of a multimodal model.
+    packing: Packing | None = None  # Set if the weights are in GPTQ's or AWQ's tensors.
+    is_symmetric: bool = False  # Of those.
 
 
 def _get(block: object, kind: type | UnionType, *keys: str) -> Any:
@@ -127,17 +138,72 @@ def _mxfp4(block: _Block) -> HfQuantization:
     return _for_linears("mxfp4", block, _NO_TARGET, {"scheme": PRESETS["mxfp4"]})
 
 
-def _int4(block: _Block) -> HfQuantization:
-    """GPTQ and AWQ, which both store a zero point for each group."""
-    method = _word(block, "quant_method")
+_PACKINGS = {
+    ("awq", "gemm"): Packing.AWQ,
+    ("gptq", "gemm"): Packing.GPTQ,
+    ("gptq", "gptq"): Packing.GPTQ,
+    ("gptq", "gptq_v2"): Packing.GPTQ_V2,
+    ("auto-round", "auto_round:auto_awq"): Packing.AWQ,
+    ("auto-round", "auto_round:auto_gptq"): Packing.GPTQ,
+    ("auto-round", "auto_round:gptqmodel"): Packing.GPTQ_V2,
+    ("auto-round", "auto_round"): Packing.GPTQ_V2,
+}
+
+
+def _packed_choice(block: _Block) -> Choice:
     bits = _get(block, int, "bits", "w_bit") or 4
-    form = _word(block, "checkpoint_format", "format", "version") or "gemm"
-    if bits != 4 or form not in ("gemm", "gptq"):
-        raise ArgumentError(
-            f"{method} is read in 4 bits and its usual format, not {bits} bits in {form!r}."
-        )
+    if bits >= 16:
+        return IGNORED
+    if bits not in (2, 4, 8) or _word(block, "data_type") not in ("", "int"):
+        kind = _word(block, "data_type") or "int"
+        raise ArgumentError(f"Integers of 2, 4 and 8 bits are read, not {bits}-bit {kind}.")
     size = _get(block, int, "group_size", "q_group_size") or 128
-    return _for_linears(method, block, {"scheme": Scheme("uint4", size, zero_point=True)})
+    return {"scheme": Scheme(f"uint{bits}", size, zero_point=True)}
+
+
+def _packed_exceptions(block: _Block) -> list[tuple[re.Pattern[str], Choice]]:
+    """Returns GPTQModel's `dynamic` rules and AutoRound's `extra_config`. The first match wins."""
+    exceptions = []
+    for key in "dynamic", "extra_config":
+        for rule, changes in (_get(block, Mapping, key) or {}).items():
+            if not isinstance(changes, Mapping):
+                raise ArgumentError(f"{key} must give {rule!r} an object, not {changes!r:.80}.")
+            source = rule.removeprefix("+:").removeprefix("-:")
+            if key == "extra_config" and re.fullmatch(r"[\w.]+", rule):
+                source = rf"{re.escape(rule)}$"
+            choice = IGNORED if rule.startswith("-:") else _packed_choice({**block, **changes})
+            exceptions.append((regex(source, rule), choice))
+    return exceptions
+
+
+def _packed_integers(block: _Block) -> HfQuantization:
+    """GPTQ, AWQ and AutoRound, which all store a zero point for each group."""
+    method = _method_of(block)
+    usual_form = "auto_round:auto_gptq" if method == "auto-round" else "gemm"
+    keys = "packing_format", "checkpoint_format", "format", "version"
+    form = _word(block, *keys if method == "auto-round" else keys[1:]) or usual_form
+    if (packing := _PACKINGS.get((method, form))) is None:
+        raise ArgumentError(f"{method} in the format {form!r} is not supported.")
+    writers = _names(_get(block, Mapping, "meta") or {}, "quantizer")
+    if packing is Packing.GPTQ and any(writer.startswith("gptqmodel") for writer in writers):
+        packing = Packing.GPTQ_BY_WORD
+    usual = _for_linears(method, block, _packed_choice(block))
+    exceptions = _packed_exceptions(block)
+
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        choice = usual.choose(names, classes)
+        matching = (other for rule, other in exceptions if any(map(rule.match, names)))
+        return choice if choice is _NO_TARGET else next(matching, choice)
+
+    return HfQuantization(method, choose, packing=packing, is_symmetric=block.get("sym") is True)
+
+
+def _torchao(block: _Block) -> HfQuantization:
+    """Only the weights are taken from it. Each one's scheme follows from its tensors."""
+    unknown = {"reason": "torchao's config is not read"}
+    quantizes_inputs = "Activation" in repr(block.get("quant_type"))
+    notes = ("torchao's scheme for the inputs is not applied.",) if quantizes_inputs else ()
+    return HfQuantization("torchao", lambda names, classes: unknown, notes)
 
 
 def _compressed_scheme(arguments: _Block, packing: str) -> Scheme:
@@ -234,6 +300,10 @@ _MODELOPT = {  # weights, activations
     "fp8_per_channel_per_token": ("fp8_row", "fp8_row"),
     "fp8_pb_wo": ("fp8_block", None),
     "mxfp8": ("mxfp8", "mxfp8"),
+    "mxfp4": ("mxfp4", "mxfp4"),
+    "w4a16_mxfp4": ("mxfp4", None),
+    "w4a8_mxfp4_fp8": ("mxfp4", "fp8"),
+    "w8a16": ("int8_row", None),
     "nvfp4": ("nvfp4", "nvfp4"),
     "w4a16_nvfp4": ("nvfp4", None),
 }
@@ -298,8 +368,10 @@ _METHODS = {
     "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
-    "gptq": _int4,
-    "awq": _int4,
+    "gptq": _packed_integers,
+    "awq": _packed_integers,
+    "auto-round": _packed_integers,
+    "torchao": _torchao,
 }
 
 
@@ -362,4 +434,4 @@ def read_recipe(config: object) -> HfQuantization:
         recipe = _METHODS[method](block)
     quantizes_cache = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
     notes = ("The config's KV cache scheme is not applied.",) if quantizes_cache else ()
-    return recipe._replace(notes=notes, text_only=bool(block.get(_NESTED)))
+    return recipe._replace(notes=recipe.notes + notes, text_only=bool(block.get(_NESTED)))

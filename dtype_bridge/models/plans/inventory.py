@@ -10,7 +10,7 @@ from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layer_kinds import EMBEDDING, Kind, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
-from dtype_bridge.models.plans.patterns import joined, lineage
+from dtype_bridge.models.plans.patterns import joined, lineage, parent_of
 from dtype_bridge.models.stored import (
     SCALES,
     Stored,
@@ -167,6 +167,8 @@ class Survey:
             )
         weight = held(layer, attribute)
         reason = _obstacle(layer, weight, kind)
+        if hasattr(self.modules[parent_of(name)], "parameter_name") and name.endswith("base_layer"):
+            reason = "a peft adapter is added to its weight at each call"
 
         # The parameters of a layer that cannot be converted are counted among the others.
         biases: list[Tensor] = []

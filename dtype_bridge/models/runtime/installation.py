@@ -15,6 +15,7 @@ from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.progress import progress
 from dtype_bridge.models.runtime import static_setup
 from dtype_bridge.models.runtime.layers import Converted
+from dtype_bridge.models.runtime.save_guard import guard_saving
 from dtype_bridge.models.runtime.weight_parts import Parts, values_of
 from dtype_bridge.models.stored import PLANS, Stored, StoredWeight, held, plans_of, slot
 from dtype_bridge.models.subclasses import Derived, derived, original_class, revert, shallow_copy
@@ -161,6 +162,7 @@ def install(
             if fill is not None:
                 fill()
             static_setup.set_up(plan, survey, scripts)
+            guard_saving(survey.modules[""])
 
 
 def is_trainable(weight: Tensor | StoredWeight | None) -> bool:

@@ -1,0 +1,168 @@
+"""Which of the files beside a checkpoint's weights belong to the model, and copying them."""
+
+import filecmp
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dtype_bridge.checkpoints.files.folder_swap import TOKENIZER_FILES, holds_weights
+from dtype_bridge.checkpoints.files.permissions import restrict
+from dtype_bridge.checkpoints.files.shards import CheckpointError, check_link
+from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
+from dtype_bridge.models.plans.hf_config import SIDECAR
+
+_MOST_NAMED = 12  # Of the files that are left out, in a warning.
+_PROCESSORS = re.compile(r"(generation|(video_)?(pre)?processor)_config\.json|normalizer\.json")
+_CONFIGS = re.compile(
+    r"([\w-]+_)?config(_\w+)?\.(json|ya?ml)|(model_index|modules|params|generation_\w+)\.json"
+    r"|.*\.safetensors\.index\.json"
+)
+_DOCUMENTS = re.compile(r"(README|LICEN[CS]E|NOTICE|USE_POLICY).*|.*\.(png|jpe?g|svg)", re.I)
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|npz|h5|msgpack|ot|tflite|onnx(_data)?)")
+# What a second copy of the model's weights is called, and what a trainer leaves beside them.
+_COPIES = re.compile(
+    r"((\w*pytorch|tf|\w*flax|rust|decoder\w*|encoder|openvino)_)?model(\b|_(fp|int|q|quant))"
+    r"|consolidated|weights?\b"
+)
+_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state\w*|training_args)\b")
+_FOLDERS_OF_COPIES = re.compile(r"original|onnx|coreml|openvino|runs|wandb|checkpoint-\d+")
+# These describe the source's weights, and are written anew or not at all.
+_OUTDATED = NOTES, SIDECAR, "quantize_config.json", "quant_config.json", "quantization_config.json"
+
+
+class Companions(NamedTuple):
+    """A source's files besides its weights, by their paths below `root`."""
+
+    root: Path
+    own: list[Path]
+    left_out: list[Path]
+
+
+def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yields broken links too. Links to folders are followed, unless they lead back up."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if not path.is_dir():
+            yield path
+        elif not any(seen.is_relative_to(path.resolve()) for seen in above):
+            yield from visible_files(path, above)
+
+
+def is_for_preprocessing(path: Path) -> bool:
+    return bool(TOKENIZER_FILES.fullmatch(path.name) or _PROCESSORS.fullmatch(path.name))
+
+
+def _has_own_code(folder: Path) -> bool:
+    """Returns whether a config there tells its loader to import the files beside it."""
+    configs = [path for path in folder.glob("*config.json") if path.is_file()]
+    is_pipeline = (folder.parent / "model_index.json").exists()
+    return is_pipeline or any(b'"auto_map"' in path.read_bytes() for path in configs)
+
+
+def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
+    """Returns whether a file of weights is another part of the model, such as a vocoder."""
+    if _TRAINING_STATE.match(path.name):
+        return False
+    if path.parent == source._folder:
+        return not _COPIES.match(path.name)
+    if path.parent == root:  # Beside a pipeline's folders lies the whole of it as one file.
+        return False
+    is_exported = path.suffix != ".safetensors" and any(path.parent.glob("*.safetensors"))
+    return not (is_exported and _COPIES.match(path.name))
+
+
+def _is_own(source: Checkpoint, root: Path, path: Path) -> bool:
+    if not source._path.is_dir():  # A lone file may lie among anything.
+        return is_for_preprocessing(path)
+    if _FOLDERS_OF_COPIES.fullmatch(path.relative_to(root).parts[0]):
+        return is_for_preprocessing(path) and path.parent.name == "original"
+    if _WEIGHTS.fullmatch(path.name):
+        return _is_companion_model(source, root, path)
+    if path.suffix == ".py":
+        return _has_own_code(path.parent)
+    is_template = path.suffix == ".jinja"
+    is_known = _CONFIGS.fullmatch(path.name) or _DOCUMENTS.fullmatch(path.name)
+    describes_weights = path.name in _OUTDATED  # Those of a companion, which are copied.
+    return bool(is_template or is_known or describes_weights or is_for_preprocessing(path))
+
+
+def _is_rewritten(source: Checkpoint, path: Path) -> bool:
+    if path in source._shards.files:
+        return True
+    is_about_weights = holds_weights(path.name) or path.name.endswith(".index.json")
+    is_replaced = is_about_weights or path.name in (*_OUTDATED, "config.json")
+    return path.parent == source._folder and is_replaced
+
+
+def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ()) -> Companions:
+    """`root` is the source or its pipeline. The subfolders in `without` are passed over."""
+    if root.is_dir():
+        files = list(visible_files(root))
+    else:
+        root = root.parent
+        files = [path for path in sorted(root.iterdir()) if is_for_preprocessing(path)]
+    companions = Companions(root, [], [])
+    for path in files:
+        relative = path.relative_to(root)
+        if _is_rewritten(source, path) or relative.parts[0] in without:
+            continue
+        if _is_own(source, root, path):
+            check_link(path)
+        is_copied = path.is_file() and _is_own(source, root, path)
+        (companions.own if is_copied else companions.left_out).append(relative)
+    return companions
+
+
+def warn_of_left_out(companions: Companions) -> None:
+    names = [str(path) for path in companions.left_out]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
+    if names:
+        message = f"Left out, as copies of the weights or no part of the model: {', '.join(names)}."
+        warnings.warn(message, stacklevel=2)
+
+
+def copy(companions: Companions, folder: Path, draft: Path) -> None:
+    """Copies the model's own files into the draft of `folder`, but keeps a document that it has."""
+    for relative in companions.own:
+        original, existing = companions.root / relative, folder / relative
+        if _DOCUMENTS.fullmatch(relative.name) and existing.is_file():
+            if not filecmp.cmp(original, existing, shallow=False):
+                warnings.warn(f"{existing} differs from the source's, and is kept.", stacklevel=2)
+            continue
+        (draft / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, draft / relative)
+        for part in relative, *relative.parents[:-1]:
+            restrict(draft / part, companions.root / part)
+
+
+def _places_behind(path: Path) -> Iterator[Path]:
+    """Yields where a file lies, and then where each link leads in turn."""
+    seen = set()
+    while (place := path.parent.resolve() / path.name) not in seen:
+        seen.add(place)
+        yield place
+        path = place.parent / os.readlink(place) if place.is_symlink() else place
+
+
+def check_apart(source: Checkpoint, companions: Companions, folder: Path) -> None:
+    """Raises if writing in `folder` could change what the source holds."""
+    real_folder = Path(os.path.realpath(folder))
+    root = companions.root if source._path.is_dir() else source._path
+    real_root = Path(os.path.realpath(root))
+    if real_root.is_relative_to(real_folder) or real_folder.is_relative_to(real_root):
+        raise CheckpointError(f"{folder} overlaps the source, which is never changed.")
+    files = [*source._shards.files, source._folder / "config.json"]
+    files += visible_files(root) if root.is_dir() else [root.parent / p for p in companions.own]
+    for file in filter(os.path.lexists, files):
+        if any(place.is_relative_to(real_folder) for place in _places_behind(file)):
+            raise CheckpointError(
+                f"The source's {file} lies in {folder} or links into it, and the source is never "
+                "changed. Choose another destination."
+            )
