@@ -150,11 +150,16 @@ def convert(
     *,
     overwrite: bool,
     shard_bytes: int,
+    for_vllm: bool = False,
     **options: Any,
 ) -> None:
     """Converts as `checkpoints.convert` does, with GPTQ and static input scales from a text."""
     output = OutputFolder(
-        as_path(destination), overwrite, shard_bytes, subfolder=denoisers_of(root)[0]
+        as_path(destination),
+        overwrite,
+        shard_bytes,
+        subfolder=denoisers_of(root)[0],
+        for_vllm=for_vllm,
     )
     if is_launched():
         raise CheckpointError("--calibrate runs in one process. Start it without torchrun.")

@@ -65,7 +65,7 @@ class MappedTensor(NamedTuple):
 class SourceCheckpoint:
     """A checkpoint, and what its architecture says of each tensor, where transformers knows it."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, for_vllm: bool = False) -> None:
         self.checkpoint = checkpoint
         self.names: DiskNames | None = None
         self.mapped: dict[str, MappedTensor] = {}  # By the stored name.
@@ -74,7 +74,7 @@ class SourceCheckpoint:
         model = known_model(checkpoint.config)
         if model is None:
             return
-        self.names = DiskNames(model)
+        self.names = DiskNames(model, splits_experts=for_vllm)
         survey = Survey(model)
         targets = {target.name: target for target in model_tensors(survey)}
         for name, source in match_sources(list(targets.values()), self.names, checkpoint).items():
@@ -120,7 +120,7 @@ class SourceCheckpoint:
         if target is None or self.checkpoint.describe(name).shape != target.current.shape:
             return None
         kind = kind_of(target.module)
-        if kind is None or not kind.batch_dims or name.rpartition(".")[2] not in kind.weights:
+        if kind is None or not kind.batch_dims or target.attribute not in kind.weights:
             return None
         return {
             "is_transposed": kind.in_axis == 1,
@@ -140,12 +140,19 @@ class SourceCheckpoint:
         is_covered = any(pattern.matches(module) for pattern in overrides for module in modules)
         return is_covered and self._is_ordinary_linear(name)
 
+    def outline_name(self, name: str) -> str:
+        """A stack of experts is known by its attribute, which some families rename on disk."""
+        target = self.target_of(name)
+        if target is None or name.endswith(target.attribute) or not self._expert_flags(name):
+            return name
+        return target.name
+
     def outline(self, overrides: list[Pattern]) -> nn.Module:
         """Returns a meta model with the checkpoint's own names, for `models.plan` to decide on."""
         root = nn.Module()
         for name in self.checkpoint:
             like = self.values_like(name)
-            path, _, leaf = name.rpartition(".")
+            path, _, leaf = self.outline_name(name).rpartition(".")
             layer = root
             for child_name in path.split(".") if path else ():
                 layer = children_of(layer).setdefault(child_name, nn.Module())
@@ -186,12 +193,13 @@ class Converter:
             )
         if isinstance(self.target, torch.dtype) and options["activations"] is not None:
             raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
-        self.source = SourceCheckpoint(self.checkpoint)
+        self.source = SourceCheckpoint(self.checkpoint, output.for_vllm)
         overrides = options.get("overrides")
         outline = self.source.outline(patterns(overrides if isinstance(overrides, Mapping) else ()))
         self.plan = plan(outline, self.target, **options)
         entries = self.plan.layers.values()
-        self.layers = {joined(entry.module, entry.weight): entry for entry in entries}
+        stored_names = {self.source.outline_name(name): name for name in self.checkpoint}
+        self.layers = {stored_names[joined(entry.module, entry.weight)]: entry for entry in entries}
         self.shared_ranges = SharedRanges(self.layers, self._values)
         self.skipped = set(self.plan.skipped)
         self.dropped_input_scales: list[str] = []
@@ -364,15 +372,17 @@ def convert(
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
     across_ranks: bool = True,
+    for_vllm: bool = False,
 ) -> None:
     """Rewrites a checkpoint in a scheme or a plain dtype, holding one output shard at a time.
 
     The source is a file, a folder or a hub name. The options are those of `models.plan`. Under
-    torchrun or torch.distributed, every rank calls it and they share out the shards.
+    torchrun or torch.distributed, every rank calls it and they share out the shards. `for_vllm`
+    also quantizes the experts of the families that transformers cannot load so.
     """
     root = located(source)
     output = OutputFolder(
-        as_path(destination), overwrite, shard_bytes, across_ranks, denoisers_of(root)[0]
+        as_path(destination), overwrite, shard_bytes, across_ranks, denoisers_of(root)[0], for_vllm
     )
     converter = Converter(
         root,

@@ -133,13 +133,19 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
 
 
 def save(
-    model: nn.Module, folder: PathLike, *, overwrite: bool = False, shard_bytes: int = SHARD_BYTES
+    model: nn.Module,
+    folder: PathLike,
+    *,
+    overwrite: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+    for_vllm: bool = False,
 ) -> None:
     """Writes the model in the compressed-tensors layout. It is there whole or not at all.
 
     With `overwrite`, the files of an old checkpoint are replaced, and all others are left alone.
+    `for_vllm` keeps the experts quantized in the families that transformers cannot load so.
     """
-    survey, names = Survey(model), DiskNames(model)
+    survey, names = Survey(model), DiskNames(model, splits_experts=for_vllm)
     classes = {type(module) for module in survey.aliases}
     if any(cls.get_extra_state is not nn.Module.get_extra_state for cls in classes):
         raise CheckpointError(

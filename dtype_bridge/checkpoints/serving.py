@@ -6,6 +6,7 @@ from torch import nn
 
 from dtype_bridge.checkpoints.converter import SourceCheckpoint
 from dtype_bridge.checkpoints.hf import expert_stacks, vllm
+from dtype_bridge.checkpoints.hf.tensor_mapping import Assembly
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.models.plans.hf_config import is_expert
@@ -70,7 +71,13 @@ def complaints(source: SourceCheckpoint) -> Iterator[str]:
 
 def misread_experts(source: SourceCheckpoint) -> str | None:
     """Returns which of the checkpoint's experts transformers is known to get wrong, if any."""
-    if source.names is None or not source.names.has_stacks or not _is_compressed(source.checkpoint):
+    if source.names is None or not _is_compressed(source.checkpoint):
+        return None
+    for target, stored in source.mapped.values():
+        is_split = stored.assembly is Assembly.STACKED
+        if is_split and source.names.expert_layers(target.name, target.module) is None:
+            return "this family's experts once they are quantized"
+    if not source.names.has_stacks:
         return None
     groups = _groups(source.checkpoint)
     of_experts = {group for layer, group in groups.items() if group and is_expert(layer)}

@@ -83,6 +83,10 @@ def convert(
     verify: Annotated[
         bool, Option("--verify", help="Run the verify command on the result.")
     ] = False,
+    for_vllm: Annotated[
+        bool,
+        Option("--for-vllm", help="Quantize experts even where transformers cannot load them."),
+    ] = False,
     shard_bytes: Annotated[int, Option(help="The size of an output shard.")] = 2 * 10**9,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an old checkpoint.")] = False,
     json: Json = False,
@@ -101,6 +105,7 @@ def convert(
         "groups": [names.split(",") for names in group or []],
         "overwrite": overwrite,
         "shard_bytes": shard_bytes,
+        "for_vllm": for_vllm,
     }
     if calibrate is None:
         checkpoints.convert(root, destination, target, **options)

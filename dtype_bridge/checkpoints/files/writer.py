@@ -53,6 +53,7 @@ class OutputFolder(NamedTuple):
     shard_bytes: int = SHARD_BYTES
     across_ranks: bool = False
     subfolder: str = ""  # That of the weights, in a diffusers pipeline.
+    for_vllm: bool = False  # It need not load in transformers.
     job: str = ""  # What is converted and how. Ranks that share the work must agree on it.
 
 

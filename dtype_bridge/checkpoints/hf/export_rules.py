@@ -148,7 +148,9 @@ class ExportPlan:
         if tensor.is_stack:
             if self._expert_layers(tensor) is None:
                 reason = "transformers loads this family's experts only unquantized"
-                return f"{reason}, or in mxfp4" if _is_gpt_oss_stack(tensor) else reason
+                if _is_gpt_oss_stack(tensor):
+                    return f"{reason}, or in mxfp4"
+                return f"{reason}. vLLM loads them quantized, with for_vllm=True (--for-vllm)"
         elif layer is not None and not isinstance(layer, nn.Linear):
             return f"compressed-tensors holds Linear layers, not a {original_class(layer).__name__}"
         elif len(shape) != 2:

@@ -40,7 +40,9 @@ class DiskNames:
     For a model that is not transformers', names lose their wrappers and are otherwise kept.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, splits_experts: bool = False) -> None:
+        """With `splits_experts`, stacks are split even where transformers cannot join them."""
+        self.splits_experts = splits_experts
         self.model = unwrapped(model)
         self.has_adapters = self.model is not uncompiled(model) or hf.has_own_adapters(self.model)
         self.prefix: str = getattr(self.model, "base_model_prefix", "")
@@ -95,7 +97,10 @@ class DiskNames:
         parts = hf.expert_parts(self.reverse_converter(name))
         if parts is None:
             is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
-            if not is_llama4:
+            is_plain = getattr(experts, "is_concatenated", True) and not getattr(
+                experts, "has_bias", False
+            )
+            if not (is_llama4 or (self.splits_experts and is_plain)):
                 return None
             parts = list(_USUAL_PARTS.get(weight, (weight,)))
         first_expert = f".0.{parts[0]}.weight"

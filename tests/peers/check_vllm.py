@@ -29,6 +29,14 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 128},
     "gpt_oss": {"num_local_experts": 4},
     "granitemoe": {"num_local_experts": 4},
+    "gemma4_text": {
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 128,
+        "enable_moe_block": True,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 64,
+    },
 }
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 WEIGHTS = "fp8", "fp8_row", "fp8_block", "int8_row", "int4_group", "mxfp8", "mxfp4", "nvfp4"
@@ -135,3 +143,16 @@ def test_experts_that_stay_unquantized(load, tmp_path, family, scheme):
         checkpoints.convert(tmp_path / "source", tmp_path / "out", scheme)
     experts = [p for name, p in load(tmp_path / "out").named_parameters() if "experts" in name]
     assert experts and all(parameter.dtype == torch.bfloat16 for parameter in experts)
+
+
+@pytest.mark.parametrize("scheme", ["int8_row", "nvfp4"])
+@pytest.mark.parametrize("family", ["granitemoe", "gemma4_text"])
+def test_experts_that_only_vllm_loads_quantized(load, tmp_path, family, scheme):
+    (model := tiny(family)).save_pretrained(tmp_path / "source")
+    checkpoints.convert(tmp_path / "source", tmp_path / "converted", scheme, for_vllm=True)
+    models.convert(model, scheme, skip=["lm_head", "router"])
+    checkpoints.save(model, tmp_path / "saved", for_vllm=True)
+    for folder in tmp_path / "converted", tmp_path / "saved":
+        assert any(".experts.3." in name for name in checkpoints.open(folder)._quantized)
+        assert_same_weights(load(folder), folder)
+        assert checkpoints.verify(folder).status == "unknown"
