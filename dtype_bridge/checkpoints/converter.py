@@ -333,7 +333,7 @@ class Converter:
         for file in written.iterdir():
             is_weights = holds_weights(file.name)
             originals = checkpoint._shards.files if is_weights else [checkpoint._folder / file.name]
-            for original in filter(Path.exists, originals):
+            for original in filter(Path.exists, [*originals, checkpoint._folder, self.root]):
                 restrict(file, original)
         restrict(written, checkpoint._folder)
         restrict(draft, self.companions.root)
@@ -344,11 +344,11 @@ class Converter:
     def write(self, export: ExportPlan) -> None:
         checkpoint = self.checkpoint
         config = without_block(checkpoint.config)
+        if not checkpoint._path.is_dir() and _MODEL_KEYS.isdisjoint(config):
+            config = {}  # It lies beside the file, and belongs to something else.
         if isinstance(self.target, torch.dtype) and not is_diffusers(config):
             dtype_keys = (config.keys() & {"dtype", "torch_dtype"}) or {"dtype"}
             config |= dict.fromkeys(dtype_keys, str(self.target).removeprefix("torch."))
-        if not checkpoint._path.is_dir() and _MODEL_KEYS.isdisjoint(config):
-            config = {}  # It lies beside the file, and belongs to something else.
         kv_scheme = kv_cache.scheme_of(checkpoint._quantization_config or {})
         if export.quantization_config and kv_scheme:
             export.quantization_config["kv_cache_scheme"] = kv_scheme

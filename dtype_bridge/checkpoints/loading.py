@@ -44,12 +44,14 @@ from dtype_bridge.tensors.storage import as_bytes
 _Device = torch.device | str
 
 
-def _check_nothing_learned_is_lost(unused: list[str], used: set[str]) -> None:
+def _check_nothing_learned_is_lost(
+    unused: list[str], used: set[str], checkpoint: Checkpoint
+) -> None:
     """Raises if the model takes only part of a layer. It may lack a whole one, such as a head."""
-    layers = {name.rpartition(".")[0] for name in used}
     for name in unused:
         layer, _, leaf = name.rpartition(".")
-        if layer in layers and leaf in ("weight", "bias") and f"{layer}.weight" in used:
+        # AutoGPTQ stored a bias of zeros for every layer that has none.
+        if leaf == "bias" and f"{layer}.weight" in used and dequantized(checkpoint[name]).any():
             raise CheckpointError(
                 f"The model's {layer} has no place for the stored {leaf}, and without it would "
                 "compute something else."
@@ -90,7 +92,7 @@ def _source_of_each(
     for weight in checkpoint._quantized:
         used.update(input_scale_names(checkpoint, weight).values())
     unused = [name for name in checkpoint if name not in used]
-    _check_nothing_learned_is_lost(unused, used)
+    _check_nothing_learned_is_lost(unused, used, checkpoint)
     if unused:
         more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
         warnings.warn(f"The model has no place for {unused[0]}{more}.", stacklevel=3)

@@ -13,7 +13,7 @@ from torch import nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of
 from dtype_bridge.checkpoints.files import companions
-from dtype_bridge.checkpoints.files.folder_swap import TOKENIZER_FILES
+from dtype_bridge.checkpoints.files.folder_swap import MORE_TEMPLATES, TOKENIZER_FILES
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.files.source_files import cached_folder
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder, write
@@ -128,7 +128,9 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
     if has_one or not name_or_path or (origin := cached_folder(name_or_path)) is None:
         return
     files = [path for path in sorted(origin.iterdir()) if path.is_file()]
-    own = [Path(path.name) for path in files if companions.is_for_preprocessing(path)]
+    files = list(filter(companions.is_for_preprocessing, files))
+    files += [*(origin / MORE_TEMPLATES).glob("*.jinja"), *companions.code_of(origin)]
+    own = [path.relative_to(origin) for path in files]
     companions.copy(companions.Companions(origin, own, []), folder, draft)
 
 

@@ -9,9 +9,11 @@ from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from files import fp4, fp8, written
 from helpers import sqnr
 from networks import llama
+from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 from torchao import quantization as ao
+from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models
@@ -167,7 +169,10 @@ def test_modelopts_kv_cache_is_kept_as_compressed_tensors_spells_it(tmp_path):
     assert checkpoints.open(tmp_path / "out")["attn.k_scale"] == 0.25
 
 
-@pytest.mark.parametrize(("codes", "scale"), [("weight._data", "weight._scale"), ("W_q", "scale")])
+@pytest.mark.parametrize(
+    ("codes", "scale"),
+    [("weight._data", "weight._scale"), ("W_q", "scale"), ("_up_proj_qdata", "_up_proj_scale")],
+)
 def test_another_tools_codes_are_refused(tmp_path, codes, scale):
     tensors = {f"fc.{codes}": torch.ones(8, 8, dtype=torch.int8), f"fc.{scale}": torch.ones(8, 1)}
     with pytest.raises(CheckpointError, match="layout is unknown"):
@@ -190,3 +195,18 @@ def test_an_override_that_names_a_parent_reaches_a_quantized_sources_other_layer
     checkpoints.convert(tmp_path / "b", tmp_path / "c", "nvfp4", overrides={"self_attn": "fp8_row"})
     weight = checkpoints.open(tmp_path / "c")["model.layers.0.self_attn.q_proj.weight"]
     assert weight.scheme.name == "fp8_row"
+
+
+def test_torchaos_groups_of_any_size(tmp_path):
+    weight = ao.IntxUnpackedToInt8Tensor.from_hp(torch.randn(8, 576), (1, 192), torch.int4)
+    tensors, metadata = flatten_tensor_state_dict({"fc.weight": weight})
+    save_file(tensors, tmp_path / "model.safetensors", metadata)
+    assert_close(values(tmp_path), weight.dequantize())
+
+
+def test_the_bias_of_zeros_that_autogptq_stores_is_no_loss(tmp_path):
+    tensors, expected = packed_by_auto_round(qlinear_torch_zp, 4)
+    written(tmp_path, tensors | {"fc.bias": torch.zeros(32)}, GPTQ)
+    with pytest.warns(UserWarning, match="no place for fc.bias"):
+        model = checkpoints.load(nn.ModuleDict({"fc": nn.Linear(64, 32, bias=False)}), tmp_path)
+    assert_close(model.fc(torch.eye(64)).T, expected, rtol=1e-3, atol=0)

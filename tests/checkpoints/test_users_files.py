@@ -65,6 +65,8 @@ def test_a_destination_that_links_to_the_source_is_replaced_and_not_written_thro
 def test_only_the_models_files_are_copied_and_the_rest_are_named():
     own = "vocoder.ckpt", "speech_tokenizer.onnx", "merges.txt", "1_Pooling/config.json", "LICENSE"
     others = "hf_token.txt", "results.json", "train.py", "optimizer.pt", "onnx/model.onnx"
+    own += "vocab-src.json", "language_model/attrs.json", "speech/config.json", "speech/model.pt"
+    others += "aws_config.json", "secrets/config.json", "photos/me.jpg", "backup/model.safetensors"
     add("source", *own, *others, ".env")
     with pytest.warns(UserWarning, match="Left out") as caught:
         checkpoints.convert("source", "out", "fp8_row")
@@ -74,17 +76,22 @@ def test_only_the_models_files_are_copied_and_the_rest_are_named():
 
 
 def test_a_models_own_code_is_copied():
-    add("source", "modeling_toy.py", "layers.py")
+    add("source", "parts/layers.py", "train.py")
+    add("source", "modeling_toy.py", text="from .parts.layers import Layer")
     add("source", "config.json", text='{"auto_map": {"AutoModel": "modeling_toy.Toy"}}')
     checkpoints.convert("source", "out", "fp8_row")
-    assert Path("out/modeling_toy.py").exists() and Path("out/layers.py").exists()
+    assert sorted(map(str, Path("out").rglob("*.py"))) == [
+        "out/modeling_toy.py",
+        "out/parts/layers.py",
+    ]
 
 
-def test_nothing_but_a_tokenizer_comes_with_a_lone_file():
+@pytest.mark.parametrize("target", ["fp8_row", "bf16"])
+def test_nothing_but_a_tokenizer_comes_with_a_lone_file(target):
     save_file(mlp().state_dict(), "net.safetensors")
     add(".", "hf_token.txt", "token.json", "db_config.json", "invoice_template.docx", "vocab.txt")
     add(".", "config.json", text='{"password": "secret"}')
-    checkpoints.convert("net.safetensors", "out", "fp8_row")
+    checkpoints.convert("net.safetensors", "out", target)
     written = contents(Path("out"))
     assert sorted(written) == ["config.json", "dtype_bridge.json", "model.safetensors", "vocab.txt"]
     assert b"secret" not in written["config.json"]
@@ -93,23 +100,32 @@ def test_nothing_but_a_tokenizer_comes_with_a_lone_file():
 def test_overwriting_replaces_the_whole_tokenizer_and_keeps_the_users_results():
     checkpoints.save(mlp(), "out")
     stale = "chat_template.jinja", "additional_chat_templates/tools.jinja", "added_tokens.json"
-    add("out", *stale, "results.json", text="old")
+    add("out", *stale, "results.json", "medical_vocab.txt", text="old")
     add("source", "tokenizer_config.json", "results.json")
     checkpoints.convert("source", "out", "fp8_row", overwrite=True)
     assert not any(Path("out", name).exists() for name in stale)
-    assert Path("out/results.json").read_text() == "old"
+    assert (
+        Path("out/results.json").read_text() == Path("out/medical_vocab.txt").read_text() == "old"
+    )
 
 
 def test_what_was_private_stays_private():
     add("source", "tokenizer.json", "merges.txt")
-    for name in "model.safetensors", "tokenizer.json", "config.json", ".":
+    for name in "model.safetensors", "tokenizer.json", "config.json":
         os.chmod(f"source/{name}", 0o700)
     checkpoints.convert("source", "out", "fp8_row", shard_bytes=5000)
-    assert all(map(is_private, ["out", "out/tokenizer.json", "out/config.json"]))
+    assert all(map(is_private, ["out/tokenizer.json", "out/config.json"]))
     assert not is_private("out/merges.txt")
     checkpoints.save(mlp(), "out", overwrite=True, shard_bytes=9000)
     shards = list(Path("out").glob("*.safetensors"))
     assert len(shards) > 1 and all(map(is_private, shards))
+
+
+def test_the_files_of_a_private_folder_stay_private_in_one_that_is_not():
+    add("source", "tokenizer.json")
+    os.chmod("source", 0o700), os.mkdir("out")
+    checkpoints.convert("source", "out", "fp8_row")
+    assert all(map(is_private, Path("out").iterdir()))
 
 
 def test_a_private_plan_stays_private():

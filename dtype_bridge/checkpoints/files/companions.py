@@ -9,26 +9,42 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dtype_bridge.checkpoints.files.folder_swap import TOKENIZER_FILES, holds_weights
+from dtype_bridge.checkpoints.files.folder_swap import (
+    MORE_TEMPLATES,
+    TOKENIZER_FILES,
+    holds_weights,
+)
 from dtype_bridge.checkpoints.files.permissions import restrict
 from dtype_bridge.checkpoints.files.shards import CheckpointError, check_link
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
 from dtype_bridge.models.plans.hf_config import SIDECAR
 
 _MOST_NAMED = 12  # Of the files that are left out, in a warning.
-_PROCESSORS = re.compile(r"(generation|(video_)?(pre)?processor)_config\.json|normalizer\.json")
-_CONFIGS = re.compile(
-    r"([\w-]+_)?config(_\w+)?\.(json|ya?ml)|(model_index|modules|params|generation_\w+)\.json"
-    r"|.*\.safetensors\.index\.json"
+_PREPROCESSING = re.compile(
+    r"(generation|(video_)?(pre)?processor|audio_tokenizer)_config\.json|bpe\.codes|dict\.txt"
+    r"|(normalizer|emoji|alphabet|byte_maps|word_shape|word_pronunciation)\.json"
+    r"|(entity_|target_)?vocab(-src|-tgt)?\.(json|txt)|.*\.(tiktoken|spm|tokenizer)"
+    r"|(tokenizer|spm\w*|sentencepiece|tiktoken)\.model(\.v\d+)?"
 )
+_CONFIGS = re.compile(
+    r"((adapter|scheduler|sentence_\w+|model)_)?config(_sentence_transformers|_setfit)?\.json"
+    r"|((modular_)?model_index|modules|params|speaker_embeddings_path)\.json|config\.ya?ml"
+    r"|.*\.index(\.\w+)?\.json|model_head\.pkl|.*\.jinja"
+)
+# Subfolders that a model may have besides those with a config and weights of their own.
+_SUBFOLDERS = re.compile(rf"\d+_\w+|\w*tokenizer\w*|assets|{MORE_TEMPLATES}")
+_WHOLE_SUBFOLDERS = "language_model", "speaker_embeddings"  # Of Wav2Vec2 and Bark.
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+\(?\s*(\w+)", re.MULTILINE)
 _DOCUMENTS = re.compile(r"(README|LICEN[CS]E|NOTICE|USE_POLICY).*|.*\.(png|jpe?g|svg)", re.I)
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|npz|h5|msgpack|ot|tflite|onnx(_data)?)")
 # What a second copy of the model's weights is called, and what a trainer leaves beside them.
 _COPIES = re.compile(
-    r"((\w*pytorch|tf|\w*flax|rust|decoder\w*|encoder|openvino)_)?model(\b|_(fp|int|q|quant))"
+    r"((\w*pytorch|tf|\w*flax|rust|decoder\w*|encoder|openvino)_)?model(\b|_(fp|int|q|fsdp))"
     r"|consolidated|weights?\b"
 )
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state\w*|training_args)\b")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|rng_state|random_states|train)\w*|(scheduler|scaler|val)\b"
+)
 _FOLDERS_OF_COPIES = re.compile(r"original|onnx|coreml|openvino|runs|wandb|checkpoint-\d+")
 # These describe the source's weights, and are written anew or not at all.
 _OUTDATED = NOTES, SIDECAR, "quantize_config.json", "quant_config.json", "quantization_config.json"
@@ -55,14 +71,35 @@ def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def is_for_preprocessing(path: Path) -> bool:
-    return bool(TOKENIZER_FILES.fullmatch(path.name) or _PROCESSORS.fullmatch(path.name))
+    return bool(TOKENIZER_FILES.fullmatch(path.name) or _PREPROCESSING.fullmatch(path.name))
 
 
-def _has_own_code(folder: Path) -> bool:
-    """Returns whether a config there tells its loader to import the files beside it."""
-    configs = [path for path in folder.glob("*config.json") if path.is_file()]
-    is_pipeline = (folder.parent / "model_index.json").exists()
-    return is_pipeline or any(b'"auto_map"' in path.read_bytes() for path in configs)
+def code_of(folder: Path) -> set[Path]:
+    """Returns the Python files that the configs in a folder name, and all that those import."""
+    configs = [*folder.glob("*config.json"), *folder.glob("*model_index.json")]
+    text = "".join(path.read_text("utf-8", "replace") for path in configs if path.is_file())
+    pending = []
+    for path in (*folder.glob("*.py"), *folder.glob("*/*.py")):
+        if re.search(rf'("|--){re.escape(path.stem)}[."]', text):
+            pending.append(path)
+    code = set()
+    while pending:
+        path = pending.pop()
+        if path in code or not path.is_file() or not path.is_relative_to(folder):
+            continue
+        code.add(path)
+        for dots, module, name in _RELATIVE_IMPORT.findall(path.read_text("utf-8", "replace")):
+            package = path.parents[min(len(dots), len(path.parents)) - 1]
+            imported = package.joinpath(*module.split("."))
+            pending += [Path(f"{imported}.py"), imported / "__init__.py", imported / f"{name}.py"]
+    return code
+
+
+def _is_models_subfolder(folder: Path) -> bool:
+    if _SUBFOLDERS.fullmatch(folder.name) or (folder.parent / "model_index.json").exists():
+        return True
+    names = os.listdir(folder)
+    return any(map(_CONFIGS.fullmatch, names)) and any(map(_WEIGHTS.fullmatch, names))
 
 
 def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
@@ -80,16 +117,18 @@ def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
 def _is_own(source: Checkpoint, root: Path, path: Path) -> bool:
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
-    if _FOLDERS_OF_COPIES.fullmatch(path.relative_to(root).parts[0]):
-        return is_for_preprocessing(path) and path.parent.name == "original"
+    top = path.relative_to(root).parts[0]
+    if _FOLDERS_OF_COPIES.fullmatch(top):
+        return is_for_preprocessing(path) and top == "original"
+    if top in _WHOLE_SUBFOLDERS:
+        return True
+    if path.parent != root and not _is_models_subfolder(root / top):
+        return False
     if _WEIGHTS.fullmatch(path.name):
         return _is_companion_model(source, root, path)
-    if path.suffix == ".py":
-        return _has_own_code(path.parent)
-    is_template = path.suffix == ".jinja"
     is_known = _CONFIGS.fullmatch(path.name) or _DOCUMENTS.fullmatch(path.name)
     describes_weights = path.name in _OUTDATED  # Those of a companion, which are copied.
-    return bool(is_template or is_known or describes_weights or is_for_preprocessing(path))
+    return bool(is_known or describes_weights or is_for_preprocessing(path))
 
 
 def _is_rewritten(source: Checkpoint, path: Path) -> bool:
@@ -108,13 +147,16 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
         root = root.parent
         files = [path for path in sorted(root.iterdir()) if is_for_preprocessing(path)]
     companions = Companions(root, [], [])
+    folders_with_code = {path.parent for path in files if path.suffix == ".py"}
+    code = set().union(*map(code_of, {root, *folders_with_code})) if folders_with_code else set()
     for path in files:
         relative = path.relative_to(root)
         if _is_rewritten(source, path) or relative.parts[0] in without:
             continue
-        if _is_own(source, root, path):
+        is_own = path in code or _is_own(source, root, path)
+        if is_own:
             check_link(path)
-        is_copied = path.is_file() and _is_own(source, root, path)
+        is_copied = is_own and path.is_file()
         (companions.own if is_copied else companions.left_out).append(relative)
     return companions
 
@@ -138,8 +180,8 @@ def copy(companions: Companions, folder: Path, draft: Path) -> None:
             continue
         (draft / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, draft / relative)
-        for part in relative, *relative.parents[:-1]:
-            restrict(draft / part, companions.root / part)
+        for part in relative, *relative.parents:  # A private folder hides all that is in it.
+            restrict(draft / relative, companions.root / part)
 
 
 def _places_behind(path: Path) -> Iterator[Path]:

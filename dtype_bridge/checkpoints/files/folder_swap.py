@@ -26,12 +26,12 @@ from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.json_files import write_whole
 from dtype_bridge.models.plans.hf_config import SIDECAR
 
+# Only these exact names, since an overwrite removes them.
 TOKENIZER_FILES = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|chat_template|tekken)\.json"
-    r"|(\w+_)?vocab\.(json|txt)|merges\.txt|bpe\.codes|chat_template\.jinja|.*\.(tiktoken|spm)"
-    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\d+)?"
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|chat_template|tekken|vocab)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|sentencepiece\.bpe)\.model"
 )
-_MORE_TEMPLATES = "additional_chat_templates"  # A folder beside a tokenizer's files.
+MORE_TEMPLATES = "additional_chat_templates"  # A folder beside a tokenizer's files.
 
 
 class _Move(NamedTuple):
@@ -72,7 +72,7 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
     # A tokenizer is replaced as a whole, since a file of the old one would override the new one.
     for subfolder in {path.parent for path in new_files if TOKENIZER_FILES.fullmatch(path.name)}:
         own = [p for p in (folder / subfolder).glob("*") if TOKENIZER_FILES.fullmatch(p.name)]
-        own += (folder / subfolder / _MORE_TEMPLATES).glob("*.jinja")
+        own += (folder / subfolder / MORE_TEMPLATES).glob("*.jinja")
         old_files.update(path.relative_to(folder) for path in own)
     for adapter in adapters.listed(folder):
         for name in (adapters.CONFIG, adapters.WEIGHTS):

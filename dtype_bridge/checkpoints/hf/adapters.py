@@ -14,6 +14,7 @@ from dtype_bridge.checkpoints.reader import NOTES, Checkpoint, Value
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.conversion import restore
 from dtype_bridge.models.json_files import read_json
+from dtype_bridge.models.plans.disk_names import unwrapped
 from dtype_bridge.models.plans.patterns import joined
 from dtype_bridge.models.stored import plans_of
 
@@ -135,7 +136,9 @@ def write(model: nn.Module, draft: Path) -> None:
         folder = folder_of(draft, name)
         saved_config = _already_initialized(config)
         saved_config.inference_mode = True
-        saved_config.save_pretrained(folder)
+        base_class = type(unwrapped(model))  # With no task, AutoPeftModel goes by this.
+        origin = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
+        saved_config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
         tensors = _tensors_of(peft_model, name)
         copies = {
             key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()

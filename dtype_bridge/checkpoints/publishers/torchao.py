@@ -1,5 +1,6 @@
 """torchao's FP8 and integer tensors, as transformers flattens them into safetensors."""
 
+import functools
 import json
 from collections.abc import Iterator
 
@@ -12,40 +13,50 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     Weight,
     WeightLayout,
     quantized_from,
-    weights_in,
 )
 from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 
 _CLASSES = "Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor"
+_SUFFIXES = "_weight_qdata", "_weight_scale"
 _PARTS = {"qdata", "scale", "zero_point"}
 
 
 def _read(
-    declared: Scheme | None, data: Tensor, scale: Tensor, zero_point: Tensor | None
+    block: tuple[int, ...],
+    declared: Scheme | None,
+    data: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
 ) -> QuantizedTensor:
-    return quantized_from(None, data, scale, zero_point=zero_point)
+    """`block` is the rows and columns that one scale covers."""
+    is_in_groups = len(block) == data.dim() == 2 and block[0] == 1 and block[1] < data.shape[1]
+    groups = Scheme(data.dtype, block[1]) if is_in_groups else None
+    return quantized_from(groups, data, scale, zero_point=zero_point)
 
 
-def _check_class(name: str, shards: Shards) -> None:
-    """The header's metadata names each tensor's class and parts."""
+def _block_of(name: str, shards: Shards) -> tuple[int, ...]:
+    """The header's metadata has each tensor's class, parts and block."""
     try:
         entry = json.loads(shards.metadata[name])
         class_name, parts = entry["_type"], set(entry["_tensor_data_names"])
-    except (KeyError, TypeError, ValueError) as error:
+        block = tuple(map(int, entry["_data"].get("block_size") or ()))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"The header does not say which torchao class {name} is.") from error
     if class_name not in _CLASSES or not parts <= _PARTS:
         raise CheckpointError(
             f"{name} is torchao's {class_name} of {', '.join(sorted(map(str, parts)))}, which is "
             f"not supported. These are, with no scales for the inputs: {', '.join(_CLASSES)}."
         )
+    return block
 
 
 def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
     for name in shards.headers:
-        if name.endswith("_weight_qdata"):
-            _check_class(name.removesuffix("_weight_qdata") + "weight", shards)
-    suffixes = "_weight_qdata", "_weight_scale"
-    layout = WeightLayout(suffixes, (*FP8, torch.int8), _read, ("_weight_zero_point",))
-    return weights_in(shards.headers, layout)
+        if name.endswith(_SUFFIXES[0]):
+            stem = name.removesuffix(_SUFFIXES[0])
+            read = functools.partial(_read, _block_of(f"{stem}weight", shards))
+            layout = WeightLayout(_SUFFIXES, (*FP8, torch.int8), read, ("_weight_zero_point",))
+            if weight := layout.weight_at(stem, shards.headers):
+                yield weight

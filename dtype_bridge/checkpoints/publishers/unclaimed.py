@@ -27,7 +27,7 @@ _UNREADABLE_NAMES = {
         "pre_quant_scale": "scales the inputs first, as AWQ does, which is not supported",
         r"weight_(?:scale|scale_inv|scale_2|global_scale|packed|zero_point)": _INCOMPLETE,
         "scale_weight": _INCOMPLETE,
-        r"\w+_proj_(?:scale_inv|blocks|scales|weight_scale)|_weight_qdata": _INCOMPLETE,
+        r"\w+_proj_(?:scale_inv|blocks|scales|weight_scale)|_\w+_qdata": _INCOMPLETE,
     }.items()
 }
 _CODE_NAMES = re.compile(r"_?q?data|codes|\w*weights?\w*|w_q|q_?w", re.IGNORECASE)
