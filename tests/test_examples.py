@@ -90,7 +90,13 @@ def test_the_docs_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["types", "formats", "schemes", pytest.param("graphs", marks=pytest.mark.driver)]
+    "page",
+    [
+        "types",
+        "formats",
+        "schemes",
+        pytest.param("graphs", marks=[DRIVER, pytest.mark.newest_torch]),
+    ],
 )
 def test_the_generated_tables_are_current(page):
     regenerated = runpy.run_path(ROOT / "docs/generate.py")["regenerated"](page)

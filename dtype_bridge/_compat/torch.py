@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import torch
@@ -192,3 +192,20 @@ def output_padding_of(convolution: Any, x: Tensor, output_size: list[int] | None
     geometry = convolution.stride, convolution.padding, convolution.kernel_size
     rank = len(convolution.stride)
     return convolution._output_padding(x, output_size, *geometry, rank, convolution.dilation)
+
+
+def is_exporting() -> bool:
+    """torch 2.11's own function also says yes under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
+def scaled_product_on_meta(operator: Any, arguments: Sequence[Any]) -> Tensor | None:
+    """Returns the result of `scaled_mm` or `scaled_grouped_mm`, and None for any other operator.
+
+    Their own meta kernels are missing in torch 2.11, or refuse what its CUDA kernels take.
+    """
+    if operator.__name__ not in ("_scaled_mm_v2.default", "_scaled_grouped_mm_v2.default"):
+        return None
+    left, right = arguments[:2]
+    dtype = next((each for each in arguments if isinstance(each, torch.dtype)), torch.bfloat16)
+    return left.new_empty(len(left), right.shape[-1], dtype=dtype)

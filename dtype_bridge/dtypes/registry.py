@@ -256,7 +256,7 @@ def library_type(
 
     Where there is none, returns `default` if one is given, and raises NoEquivalentError if not.
     """
-    if not interpret_uint8_as_fp4x2:
+    if not interpret_uint8_as_fp4x2 and not isinstance(dtype, str):  # No name is kept by its id.
         try:
             return _answers[library][id(dtype)]
         except (KeyError, TypeError):

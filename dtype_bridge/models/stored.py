@@ -11,6 +11,7 @@ from dtype_bridge._compat.torch import (
     ModuleWithStorageHooks,
     buffers_of,
     children_of,
+    is_exporting,
     parameters_of,
 )
 from dtype_bridge.models.plans.entries import LayerPlan
@@ -96,7 +97,7 @@ class Stored(ModuleWithStorageHooks, state_version=_STATE_VERSION):
 
     def save_tensors(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super().save_tensors(state, prefix, keep_vars)
-        if self.scheme is not None and not torch.compiler.is_exporting():
+        if self.scheme is not None and not is_exporting():
             text = list(self._scheme_text().encode())
             state[prefix + _SCHEME] = torch.tensor(text, dtype=torch.uint8, device="cpu")
 

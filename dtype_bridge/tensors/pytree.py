@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge._compat.torch import GetAttrKey, register_pytree_node
+from dtype_bridge._compat.torch import GetAttrKey, is_exporting, register_pytree_node
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors.base import Links, Quantized, QuantizedBase, tensor_names
 from dtype_bridge.tensors.layout import as_axis, axes_of, layout_of
@@ -27,7 +27,7 @@ class _Context:
 
 def _flatten(q: QuantizedBase) -> tuple[list[Any], _Context]:
     leaves = [getattr(q, name) for name in tensor_names(q.scheme)]
-    is_exported = torch.compiler.is_exporting()
+    is_exported = is_exporting()
     if is_exported:
         leaves = [as_saved(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     return leaves, _Context(q._spec, q._links, is_exported)

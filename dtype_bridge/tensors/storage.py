@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dtype_bridge._compat.torch import untraced_view
+from dtype_bridge._compat.torch import is_exporting, untraced_view
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
 from dtype_bridge.dtypes.registry import info, named, table
@@ -36,7 +36,7 @@ def is_narrow(record: Format) -> bool:
 def holder(record: Format) -> torch.dtype:
     """The dtype of a tensor of packed codes: the format's own if torch has it, else uint8."""
     padded = record.kind == "int" and record.bits < 8
-    if record.name in _NOT_EXPORTED and torch.compiler.is_exporting():
+    if record.name in _NOT_EXPORTED and is_exporting():
         return torch.uint8
     return torch.uint8 if padded else TORCH_DTYPES.get(record.name, torch.uint8)
 
@@ -46,7 +46,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     dtype = tensor.dtype
     if dtype == torch.uint8 or dtype.itemsize > 1:
         return tensor
-    if dtype in _UNSAVED_DTYPES and torch.compiler.is_exporting() and _is_constant(tensor):
+    if dtype in _UNSAVED_DTYPES and is_exporting() and _is_constant(tensor):
         return untraced_view(tensor, torch.uint8)
     return tensor.view(torch.uint8)
 
@@ -60,7 +60,7 @@ def from_saved(tensor: torch.Tensor, record: Format) -> torch.Tensor:
     """Undoes `as_saved`, except within the graph that is being exported."""
     if record.name not in _NOT_EXPORTED or tensor.dtype != torch.uint8:
         return tensor
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return tensor.view(TORCH_DTYPES[record.name])
     return untraced_view(tensor, TORCH_DTYPES[record.name]) if _is_constant(tensor) else tensor
 

@@ -193,7 +193,13 @@ def test_a_strict_graph_is_not_precompiled_for_a_card_that_would_widen_it():
 
 
 @pytest.mark.driver
-@pytest.mark.parametrize(("gpu", "most", "kernels"), [("b200", 4096, 2), ("h100", 8, 3)])
+@pytest.mark.parametrize(
+    ("gpu", "most", "kernels"),
+    [
+        pytest.param("b200", 4096, 2, marks=pytest.mark.newest_torch),
+        pytest.param("h100", 8, 3, marks=pytest.mark.newest_torch),
+    ],
+)
 def test_check_and_a_second_process_use_the_precompiled_kernels(gpu, most, kernels, empty_cache):
     assert layer().precompile(gpu, max_rows=most) == kernels
     code = f"""

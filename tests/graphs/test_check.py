@@ -89,30 +89,42 @@ def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, 
 @pytest.mark.parametrize(
     ("graph", "gpu", "expected"),
     [
-        (lambda: layer(torch.float16, torch.float16), "h100", "HGMMA.*F32"),
+        pytest.param(
+            lambda: layer(torch.float16, torch.float16),
+            "h100",
+            "HGMMA.*F32",
+            marks=pytest.mark.newest_torch,
+        ),
         (lambda: layer(BF16, "int4_group"), "h100", "BF16"),
         (lambda: layer(BF16, "fp8_row"), "h100", "BF16"),
-        (lambda: layer("fp8", "fp8", 1, 100, 101, bias=meta(BF16, 101)), "h100", "QGMMA"),
+        pytest.param(
+            lambda: layer("fp8", "fp8", 1, 100, 101, bias=meta(BF16, 101)),
+            "h100",
+            "QGMMA",
+            marks=pytest.mark.newest_torch,
+        ),
         (lambda: layer("nvfp4", "nvfp4", 1, 40, 101, bias=meta(BF16, 101)), "b200", "UTCOMMA"),
         (lambda: layer("uint8", "int8_row"), "h100", "IG?MMA"),
         (lambda: layer(FP8_BY_128, db.Scheme("fp8", (128, 128), "e8m0")), "b200", "UTCQMMA"),
         (lambda: layer("nvfp4", db.Scheme("fp4", (16, 16), "e4m3", True)), "b200", "UTCOMMA"),
-        (lambda: gated("fp8_row"), "h100", "QGMMA"),
+        pytest.param(lambda: gated("fp8_row"), "h100", "QGMMA", marks=pytest.mark.newest_torch),
         (lambda: gated("fp8_row"), "b200", "UTCQMMA"),
         (lambda: gated("mxfp8"), "b200", "UTCQMMA"),
         (lambda: gated("nvfp4"), "b200", "UTCOMMA"),
         (lambda: gated("nvfp4"), "rtx5090", "OMMA.SF"),
-        (lambda: experts("fp8_row"), "h100", "QGMMA"),
+        pytest.param(lambda: experts("fp8_row"), "h100", "QGMMA", marks=pytest.mark.newest_torch),
         (lambda: experts("fp8_row"), "b200", "UTCQMMA"),
-        (lambda: experts("mxfp8"), "b200", "UTCQMMA"),
-        (lambda: experts("nvfp4"), "b200", "UTCOMMA"),
-        (lambda: experts("nvfp4"), "rtx5090", "OMMA.SF"),
+        pytest.param(lambda: experts("mxfp8"), "b200", "UTCQMMA", marks=pytest.mark.newest_torch),
+        pytest.param(lambda: experts("nvfp4"), "b200", "UTCOMMA", marks=pytest.mark.newest_torch),
+        pytest.param(
+            lambda: experts("nvfp4"), "rtx5090", "OMMA.SF", marks=pytest.mark.newest_torch
+        ),
         (lambda: layer("mxfp8", "mxfp8", out_scheme="mxfp8"), "b200", "UTCQMMA"),
         (lambda: layer("nvfp4", "nvfp4", out_scheme="nvfp4", out_scale=1), "b200", "UTCOMMA"),
         (lambda: heads("fp8", is_causal=True), "h100", "QGMMA"),
         (lambda: heads("fp8", 1), "h100", "QGMMA"),
         (lambda: heads("fp8", 1), "b200", "UTCQMMA"),
-        (lambda: heads("mxfp8", 1), "b200", "UTCQMMA"),
+        pytest.param(lambda: heads("mxfp8", 1), "b200", "UTCQMMA", marks=pytest.mark.newest_torch),
         (lambda: heads(BF16, is_causal=True), "a100", "HMMA.*BF16"),
     ],
 )
@@ -140,6 +152,7 @@ def test_no_engine_of_a_native_fp8_graph_multiplies_in_float16(operator, gpu, tm
 
 
 @pytest.mark.driver
+@pytest.mark.newest_torch
 def test_a_large_problem_gets_a_large_tile():
     plan = first_plan(layer("fp8_row", "fp8_row", 4096, 4096, 4096), "h100")[1]
     height, width = map(int, re.search(rb"_sm90_\w*?(\d+)x(\d+)x\d+", plan.blob).groups())
@@ -206,7 +219,7 @@ def test_an_unfused_call_that_torch_does_natively_compiles_nothing():
     support = layer("fp8_row", "fp8_row", 77, 1024, 2048).check("h100")
     assert (support.status, support.route, support.launches) == ("native", "torch", 1)
     assert "documentation" in support.reason and db.cache_info().compiled == before.compiled
-    assert "documentation" not in layer("fp8", "fp8", activation="silu").check("h100").reason
+    assert "documentation" not in layer("fp8", "fp8", activation="silu").check("l40s").reason
 
 
 @pytest.mark.driver

@@ -116,6 +116,7 @@ def layer(scheme, rows):
 @pytest.mark.parametrize(
     ("gpu", "scheme", "padded"), [("h100", "fp8_row", 224), ("b200", "nvfp4", 200)]
 )
+@pytest.mark.newest_torch
 def test_a_compiled_plan_passes_its_probe_and_runs_on_a_buckets_rows(gpu, scheme, padded):
     x, w, expected = layer(scheme, 200)
     with described.interpreting() as launches, warnings.catch_warnings(action="error"):
@@ -125,6 +126,7 @@ def test_a_compiled_plan_passes_its_probe_and_runs_on_a_buckets_rows(gpu, scheme
 
 
 @pytest.mark.driver
+@pytest.mark.newest_torch
 def test_a_plan_that_reads_its_scales_wrongly_gives_way_to_another_route(empty_cache, monkeypatch):
     def forget_scale(graph):
         for spec in tensors(graph):

@@ -48,6 +48,7 @@ def test_one_row_that_was_a_column_reaches_the_experts():
     torch.testing.assert_close(run((x, w, offsets, None), None)[0], x @ w[0].mT)
 
 
+@pytest.mark.newest_torch  # Its scaled_mm runs on the CPU.
 @pytest.mark.parametrize("scheme", ["fp8", "fp8_row", "int8_row"])
 @pytest.mark.parametrize("rows", [1, 70])
 def test_the_native_call_is_right(scheme, rows):

@@ -34,7 +34,11 @@ def operands(scheme, device="cpu"):
 
 @pytest.mark.parametrize(
     ("scheme", "gpu", "status"),
-    [("nvfp4", "b200", "native"), ("fp8_row", "h100", "native"), ("nvfp4", "h100", "emulated")],
+    [
+        ("nvfp4", "b200", "native"),
+        pytest.param("fp8_row", "h100", "native", marks=pytest.mark.newest_torch),
+        ("nvfp4", "h100", "emulated"),
+    ],
 )
 def test_it_gets_a_verdict_and_its_bytes_give_the_right_answer(scheme, gpu, status, monkeypatch):
     tensors, expected = operands(scheme)

@@ -111,7 +111,7 @@ def test_transformers_objects_and_folders_are_read(tmp_path):
     [
         ({"quantization_config": {"quant_method": "quark"}}, "'quark' is not supported"),
         ({"quant_method": "fbgemm_fp8"}, "'fbgemm_fp8' is not supported"),
-        ({"quant_method": "gptq", "bits": 3}, "not 3 bits"),
+        ({"quant_method": "gptq", "bits": 3}, "not 3-bit"),
         ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "fp8", "expert_dtype": "int2"}, "expert_dtype"),
         ({"quant_method": "fp8", "weight_block_size": 128}, "weight_block_size cannot be 128"),

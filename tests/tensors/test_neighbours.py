@@ -143,6 +143,15 @@ def test_scaled_mm_args_hold_the_product_in_the_kernels_layout(pair, size):
     right = as_cublas_reads(given["mat_b"].mT, given["scale_b"], given["scale_recipe_b"])
     expected = a.dequantize(torch.float64) @ b.dequantize(torch.float64)
     torch.testing.assert_close(left @ right.mT, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.newest_torch  # Its scaled_mm runs on the CPU and on meta tensors.
+@every_pair
+@every_size
+def test_scaled_mm_takes_its_arguments(pair, size):
+    a, b = operands(pair, size)
+    given = db.scaled_mm_args(a, b)
+    expected = a.dequantize(torch.float64) @ b.dequantize(torch.float64)
     on_meta = functional.scaled_mm(**db.scaled_mm_args(a.to("meta"), b.to("meta")))
     assert on_meta.shape == expected.shape
     try:

@@ -40,7 +40,9 @@ class _CostMeter(compat.TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        result = func(*args, **(kwargs or {}))
+        result: object = compat.scaled_product_on_meta(func, args)
+        if result is None:
+            result = func(*args, **(kwargs or {}))
         given = _storages((args, kwargs))
         new = {key: storage for key, storage in _storages(result).items() if key not in given}
         self.allocated |= new
