@@ -199,8 +199,10 @@ def tiles_for(
         return [Tile(height, 64, 256, 2, 3), Tile(height, 32, 256, 2, 4)]
     if rows <= 16:
         return [Tile(16, 32, 256, 2, 3), Tile(16, 16, 256, 1, 3), Tile(16, 64, 128, 4, 4)]
-    if rows <= 64:
+    if rows <= 64 and (has_async_mma or is_gated):
         return [Tile(64, 64, 128, 4, 3), Tile(32, 64, 128, 4, 4)]
+    if rows <= 64:  # With mma.sync, a deeper tile spills registers on some versions of Triton.
+        return [Tile(64, 128, 32, 4, 4), Tile(32, 64, 128, 4, 4)]
     if is_gated:  # Two tiles of sums have to fit in the registers.
         return [Tile(64, 128, 64, 8, 3)]
     if has_async_mma:
