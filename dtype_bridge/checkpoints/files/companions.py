@@ -114,7 +114,8 @@ def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
     return not (is_exported and _COPIES.match(path.name))
 
 
-def _is_own(source: Checkpoint, root: Path, path: Path) -> bool:
+def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[str]) -> bool:
+    """`subfolders` names those that belong to the model."""
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
     top = path.relative_to(root).parts[0]
@@ -122,7 +123,7 @@ def _is_own(source: Checkpoint, root: Path, path: Path) -> bool:
         return is_for_preprocessing(path) and top == "original"
     if top in _WHOLE_SUBFOLDERS:
         return True
-    if path.parent != root and not _is_models_subfolder(root / top):
+    if path.parent != root and top not in subfolders:
         return False
     if _WEIGHTS.fullmatch(path.name):
         return _is_companion_model(source, root, path)
@@ -147,13 +148,15 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
         root = root.parent
         files = [path for path in sorted(root.iterdir()) if is_for_preprocessing(path)]
     companions = Companions(root, [], [])
+    tops = {path.relative_to(root).parts[0] for path in files if path.parent != root}
+    subfolders = {top for top in tops if _is_models_subfolder(root / top)}
     folders_with_code = {path.parent for path in files if path.suffix == ".py"}
     code = set().union(*map(code_of, {root, *folders_with_code})) if folders_with_code else set()
     for path in files:
         relative = path.relative_to(root)
         if _is_rewritten(source, path) or relative.parts[0] in without:
             continue
-        is_own = path in code or _is_own(source, root, path)
+        is_own = path in code or _is_own(source, root, path, subfolders)
         if is_own:
             check_link(path)
         is_copied = is_own and path.is_file()
