@@ -59,6 +59,7 @@ if _typing.TYPE_CHECKING:
     from dtype_bridge.tensors.interop.triton import triton_operand
     from dtype_bridge.tensors.quantization import quantize
     from dtype_bridge.tensors.quantized import QuantizedTensor, dequantize
+    from dtype_bridge.tensors.rounding.hadamard import hadamard
     from dtype_bridge.tensors.schemes import Scheme
     from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
     from dtype_bridge.tensors.views.joining import cat, stack
@@ -71,9 +72,10 @@ __all__ = [
     "cat", "check", "clear_cache", "conv", "conv_graph", "conv_transpose", "cudnn_matmul",
     "cudnn_tensor", "cute_gemm_args", "cute_tensor", "data_type", "decode", "dequantize",
     "describe", "encode", "from_numpy", "from_torchao", "gated_linear", "get_include", "graph",
-    "grouped_linear", "info", "is_available", "library_type", "linear", "matmul", "matmul_graph",
-    "pack", "pygraph", "quantize", "register_library", "scaled_mm_args", "stack", "swizzle_scales",
-    "to_numpy", "to_torchao", "triton_operand", "unpack", "unswizzle_scales",
+    "grouped_linear", "hadamard", "info", "is_available", "library_type", "linear", "matmul",
+    "matmul_graph", "pack", "pygraph", "quantize", "register_library", "scaled_mm_args", "stack",
+    "swizzle_scales", "to_numpy", "to_torchao", "triton_operand",
+    "unpack", "unswizzle_scales",
 ]  # fmt: skip
 
 # These need torch, so they load on first use.
@@ -88,6 +90,7 @@ _LAZY = {
     "tensors.views.joining": "cat stack",
     "tensors.quantization": "quantize",
     "tensors.quantized": "QuantizedTensor dequantize",
+    "tensors.rounding.hadamard": "hadamard",
     "tensors.schemes": "Scheme",
     "tensors.interop.tensor_spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
@@ -103,7 +106,7 @@ _LAZY = {
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("models", "checkpoints", "testing"):
+        if name in ("models", "checkpoints", "testing", "training"):
             return _importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
             if name in names.split():

@@ -171,6 +171,18 @@ class ModuleWithStorageHooks(nn.Module):
         self.load_tensors(state_dict, prefix, *report)
 
 
+def before_loading_state(
+    base: type[nn.Module], prepare: Callable[[nn.Module, dict[str, Any], str], None]
+) -> dict[str, Callable[..., None]]:
+    """Returns a method for a subclass, which lets `prepare` edit a state dict that is loaded."""
+
+    def load(module: nn.Module, state: dict[str, Any], prefix: str, *report: Any) -> None:
+        prepare(module, state, prefix)
+        base._load_from_state_dict(module, state, prefix, *report)
+
+    return {"_load_from_state_dict": load}
+
+
 # The children through which torch.compile, activation checkpointing and FSDP hold a module.
 WRAPPER_CHILDREN = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 # A subclass that replaces one of these computes something else than its base does.
@@ -209,3 +221,13 @@ def scaled_product_on_meta(operator: Any, arguments: Sequence[Any]) -> Tensor | 
     left, right = arguments[:2]
     dtype = next((each for each in arguments if isinstance(each, torch.dtype)), torch.bfloat16)
     return left.new_empty(len(left), right.shape[-1], dtype=dtype)
+
+
+def compile_with_inductor(
+    module: nn.Module, inputs: list[Any], mode: str | None = None, options: Any = None
+) -> Callable[..., Any]:
+    """Does what torch.compile's own backend does, with its `mode` and `options`."""
+    from torch._inductor import compile_fx, list_mode_options
+
+    patches = list_mode_options(mode or "default") | (options or {})
+    return compile_fx.compile_fx(module, inputs, config_patches=patches)  # type: ignore[arg-type, return-value]

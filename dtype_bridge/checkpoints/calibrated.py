@@ -172,7 +172,7 @@ def convert(
     layers = converter.layers_of(survey)
     if can_be_static(converter.plan.activations):
         plan = models.Plan(layers=survey.layers | layers)
-        plan = models.calibrate(model, plan, batches, operators=False, fuse=False)
+        plan = models.calibrate(model, plan, batches, operators=False)
         for layer in layers:
             for name in converter.stored_names[layer]:
                 converter.input_ranges[name] = plan.layers[layer].input_range

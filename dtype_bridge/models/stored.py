@@ -31,7 +31,7 @@ _STATE_VERSION = 3  # Of the state dict. Version 2 added the scheme, and 3 swizz
 
 
 def slot(name: str) -> str:
-    """Returns the name of the child that stores a weight, its `input_slot` or the "norm"."""
+    """Returns the name of the child that stores a weight, or its `input_slot`."""
     return f"stored_{name}"
 
 

@@ -26,7 +26,7 @@ def int8(x, dim=None):
 
 
 @pytest.mark.parametrize(("scheme", "least"), [("uint8", 38), ("int8", 35), ("fp8", 25)])
-def test_a_residual_network_is_folded_fused_and_accurate(scheme, least, tmp_path):
+def test_a_residual_network_is_accurate_and_its_norms_and_relus_are_named(scheme, least, tmp_path):
     model, x = resnet(), torch.randn(8, 3, 12, 12)
     expected = model(x)
     plan = calibrated(model, (torch.randn(8, 3, 12, 12) for _ in range(4)), scheme)
@@ -128,31 +128,6 @@ def test_a_type_passes_through_relu_and_pooling_but_not_through_tanh():
     assert [entry.activations is not None for entry in plan.operators.values()] == [True, False]
 
 
-def stash(self, x):
-    self.features = self.conv(x)
-    return self.norm(self.features)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda self, x: self.norm(y := self.conv(x)) + y,
-        lambda self, x: (self.norm(y := self.conv(x)), y)[1],
-        lambda self, x: self.norm(self.conv(x)) * self.norm(x).tanh(),
-        lambda self, x: self.norm(self.conv(x)) * self.conv(x).tanh(),
-        lambda self, x: (y := self.conv(x)).relu() * y.min().item(),
-        lambda self, x: self.norm(self.conv(x).mul_(2)),
-        stash,
-    ],
-)
-def test_nothing_is_fused_where_a_result_has_another_use(function):
-    model = Function(function, conv=nn.Conv2d(4, 4, 1), norm=batch_norm(4))
-    x = torch.randn(2, 4, 5, 5)
-    expected, plan = model(x), calibrated(model, [x])
-    assert (plan.layers["conv"].norm, plan.layers["conv"].relu) == (None, None)
-    assert sqnr(expected, models.convert(model, plan)(x)) > 30
-
-
 def branching(self, x, path):
     y = self.other(x) if path == "other" else self.fc(x)
     return y if path == "bare" else y * x if path == "mul" else y + x
@@ -161,12 +136,12 @@ def branching(self, x, path):
 def test_another_path_names_the_place_and_what_was_expected():
     model = nn.ModuleDict({"block": Function(branching, fc=nn.Linear(4, 4), other=nn.Linear(4, 4))})
     x, run = torch.randn(3, 4), lambda model, batch: model.block(*batch)
-    plan = calibrated(model, [(x, "add")], run=run)
+    with pytest.warns(UserWarning, match="stay unquantized: block.other"):
+        plan = calibrated(model, [(x, "add")], run=run)
     one = models.convert(copy.deepcopy(model), plan)
     with pytest.raises(models.PathError, match=r"block .* at its start, add\(\) was expected"):
         one.block(x, "mul")
-    with pytest.raises(models.PathError, match="block.other"):
-        one.block(x, "other")
+    assert sqnr(model.block(x, "other"), one.block(x, "other")) > 20
     expected = model.block(x, "mul")
     assert (
         sqnr(
@@ -177,16 +152,6 @@ def test_another_path_names_the_place_and_what_was_expected():
     )
     both = models.convert(model, calibrated(model, [(x, "add"), (x, "mul")], run=run))
     assert sqnr(expected, both.block(x, "mul")) > 30
-
-
-def test_a_fused_relu_that_a_later_run_omits_is_caught():
-    model = Function(
-        lambda self, x, on: self.fc(x).relu() if on else self.fc(x), fc=nn.Linear(4, 4)
-    )
-    x = torch.randn(3, 4)
-    models.convert(model, calibrated(model, [(x, True)]))
-    with pytest.raises(models.PathError, match=r"relu\(\) was expected, but the return came"):
-        model(x, False)
 
 
 def test_a_calibrated_language_model_generates():

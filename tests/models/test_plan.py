@@ -153,7 +153,6 @@ def test_an_edited_plan_takes_effect(tmp_path, encoding):
         ({"in_axis": 5}, "3: axis"),
         ({"tied_to": "9"}, "3 is tied to 9"),
         ({"shape": [32, 95]}, r"3: Its shape is \(32, 95\) in the plan"),
-        ({"relu": "2"}, "3: Only calibration"),
     ],
 )
 def test_a_wrong_edit_names_the_layer(tmp_path, edit, message):

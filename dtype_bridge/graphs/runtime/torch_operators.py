@@ -142,7 +142,7 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
     return defined
 
 
-_TORCH_OPERATORS = {operator.name: _define(operator) for operator in _OPERATORS}
+TORCH_OPERATORS = {operator.name: _define(operator) for operator in _OPERATORS}
 
 
 def _in_torch_operations(call: Call) -> list[Operand]:
@@ -164,7 +164,7 @@ def recorded(call: Call) -> list[Operand]:
     if are_function_transforms_active():
         return _in_torch_operations(call)
     values = [flatten_option(value) for value in options]
-    torch_operator = _TORCH_OPERATORS[operator.name]
+    torch_operator = TORCH_OPERATORS[operator.name]
     y, *others = torch_operator(*flatten_operands(operands), route, bool(strict), *values)
     scheme = output.scheme
     if scheme is None:

@@ -1,14 +1,19 @@
 """A user's batches: how they are run, run again, and added up across ranks."""
 
 import contextlib
+import copy
 import functools
+import hashlib
 import inspect
 import typing
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, TypeVar
 
+import numpy
 import torch
 from torch import Tensor, distributed, nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.dtypes.errors import ArgumentError
@@ -18,6 +23,7 @@ from dtype_bridge.models.subclasses import original_class
 
 Run = Callable[[Any, Any], Any]  # From the model and a batch to the output.
 _Value = TypeVar("_Value")
+_COMPARED_VALUES = 64  # Of each parameter, to tell whether two ranks hold the same model.
 
 
 class WeightInput(NamedTuple):
@@ -45,6 +51,14 @@ def call(model: nn.Module, batch: Any) -> Any:
     return model(*batch)
 
 
+def require_weights(model: nn.Module) -> None:
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ArgumentError(
+            "Calibration needs real weights, and the model's are on the meta device. If they are "
+            "offloaded, calibrate first, or use checkpoints.convert, which reads block by block."
+        )
+
+
 @contextlib.contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
     """Puts the models in eval mode without gradients, and restores their modes afterwards."""
@@ -59,54 +73,86 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _copied(batch: object) -> object:
-    if isinstance(batch, Mapping) and hasattr(batch, "data"):  # Such as a tokenizer's output.
-        batch = dict(batch)
-    return tree_map_only(Tensor, lambda x: x.detach().clone(), batch)
+def _copy_of_array(array: Tensor | numpy.ndarray[Any, Any]) -> object:
+    return array.detach().clone() if isinstance(array, Tensor) else array.copy()
+
+
+def copied(batch: Any) -> Any:
+    """Returns a batch with its own tensors and arrays, which are no inference tensors."""
+    if isinstance(batch, UserDict):  # Such as a tokenizer's output, which stays of its class.
+        twin = copy.copy(batch)
+        twin.data = copied(batch.data)
+        return twin
+    with torch.inference_mode(False):
+        return tree_map_only((Tensor, numpy.ndarray), _copy_of_array, batch)
+
+
+def _can_be_read_again(given: object) -> bool:
+    source = given.dataset if isinstance(given, DataLoader) else given
+    return hasattr(source, "__getitem__") and not isinstance(source, IterableDataset | Iterator)
+
+
+def _fingerprint(model: nn.Module) -> str:
+    """Tells models apart by their parameters' names, shapes and first values."""
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        digest.update(f"{name} {tuple(parameter.shape)}".encode())
+        if type(parameter) is nn.Parameter and not parameter.is_meta:  # A DTensor is a shard.
+            digest.update(repr(parameter.flatten()[:_COMPARED_VALUES].tolist()).encode())
+    return digest.hexdigest()
+
+
+def _ranks_with(model: nn.Module) -> "distributed.ProcessGroup":
+    """Returns the group of the ranks that hold this same model. Pipeline stages hold others."""
+    fingerprints = [""] * distributed.get_world_size()
+    distributed.all_gather_object(fingerprints, _fingerprint(model))
+    ranks_by_model = defaultdict(list)
+    for rank, fingerprint in enumerate(fingerprints):
+        ranks_by_model[fingerprint].append(rank)
+    if len(ranks_by_model) == 1:
+        return typing.cast("distributed.ProcessGroup", distributed.group.WORLD)
+    own_group, _ = distributed.new_subgroups_by_enumeration(list(ranks_by_model.values()))
+    return own_group
 
 
 class Batches:
     """The user's batches, in a form that can be iterated many times.
 
-    A generator's batches are copied, as it may reuse a buffer.
+    Each pass gets copies, as a model may change its input. What can be read only once is copied
+    and kept, as it may refill one buffer.
     """
 
     def __init__(
         self, model: nn.Module, given: Iterable[Any], run: Run, across_ranks: bool
     ) -> None:
-        if any(parameter.is_meta for parameter in model.parameters()):
-            raise ArgumentError(
-                "Calibration needs real weights, and the model is on the meta device."
-            )
         if isinstance(given, Tensor | Mapping):
             given = [given]
         elif isinstance(given, str) or not (
             isinstance(given, Iterable) or hasattr(given, "__getitem__")
         ):
             raise ArgumentError(f"batches must be an iterable of inputs, not {given!r:.80}.")
-        elif isinstance(given, Iterator):
-            given = [_copied(batch) for batch in given]
+        elif not _can_be_read_again(given):
+            given = [copied(batch) for batch in given]
         self._given = given
         self.run = run
-        self.is_shared = (
-            across_ranks and distributed.is_available() and distributed.is_initialized()
-        )
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        self.group = _ranks_with(model) if across_ranks and is_distributed else None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._given)
+        return map(copied, self._given)
 
     def steps(self, passes: int) -> int | None:
         """Returns how many runs this many passes take, or None if that is unknown."""
-        with contextlib.suppress(TypeError):  # A DataLoader of a stream has no length after all.
+        with contextlib.suppress(TypeError):  # A DataLoader has none if its data set has none.
             return passes * len(self._given) if isinstance(self._given, Sized) else None
         return None
 
     def gathered(self, own: _Value) -> list[_Value]:
-        """Returns the value of every rank, given this rank's."""
-        if not self.is_shared:
+        """Returns the value of every rank that holds this model, given this rank's."""
+        if self.group is None:
             return [own]
-        by_rank = [own] * distributed.get_world_size()
-        distributed.all_gather_object(by_rank, own)
+        by_rank = [own] * distributed.get_world_size(self.group)
+        distributed.all_gather_object(by_rank, own, self.group)
         return by_rank
 
     def require_some(self, count: int) -> None:
@@ -120,16 +166,20 @@ def _real_tokens(batch: object) -> Tensor | None:
     return mask != 0 if isinstance(mask, Tensor) and mask.numel() else None
 
 
-def real_rows(x: Tensor, batch: object) -> Tensor:
-    """Returns `x` as [rows, features], without padding. Its tokens may be flattened already."""
+def without_padding(x: Tensor, batch: object) -> Tensor:
+    """Returns only the real tokens' rows, if `x` has a row for each token of a padded batch."""
+    real = _real_tokens(batch)
     if x.is_nested:
         return torch.cat([part.flatten(0, -2) for part in x.unbind()])
-    features = x.shape[-1] if x.dim() else 1
-    rows = x.reshape(-1, features)
-    real = _real_tokens(batch)
-    if real is not None and x.shape[:-1] in (real.shape, (real.numel(),)):
-        return rows[real.flatten().to(x.device)]
-    return rows
+    if real is None or x.shape[:-1] not in (real.shape, (real.numel(),)):
+        return x
+    return x.flatten(0, -2)[real.flatten().to(x.device)]
+
+
+def real_rows(x: Tensor, batch: object) -> Tensor:
+    """Returns `x` as [rows, features], without padding. Its tokens may be flattened already."""
+    real = without_padding(x, batch)
+    return real.reshape(-1, real.shape[-1] if real.dim() else 1)
 
 
 def _routed_rows(experts: int, real: Tensor, x: Tensor) -> Tensor:

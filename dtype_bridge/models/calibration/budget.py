@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
+from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
 from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.sensitivity import kl_by_module
 from dtype_bridge.models.plans.fused import fused_sets
@@ -153,6 +153,7 @@ def fit(
             f"With these schemes the model takes at least {min_bytes} bytes, "
             f"and max_bytes is {max_bytes}."
         )
+    require_weights(model)
     given = Batches(model, batches, run, across_ranks)
     options_by_unit: list[list[_Option]] = [[] for _ in units]
     for plan_index, candidate in enumerate(plans):

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
+from dtype_bridge.models.calibration.batches import (
+    Batches,
+    Run,
+    call,
+    copied,
+    evaluating,
+    require_weights,
+)
 from dtype_bridge.models.calibration.meter import decibels
 from dtype_bridge.models.calibration.sensitivity import kl_by_module, main_output
 from dtype_bridge.models.plans.entries import shown
@@ -111,11 +118,12 @@ def compare(
         raise ArgumentError(
             "These are the same model, since convert works in place. Convert a copy.deepcopy of it."
         )
+    require_weights(reference)
     given = Batches(reference, batches, run, across_ranks)
     own_sums = []
     with evaluating(reference, model), progress("Comparing", given.steps(1)) as advance:
         for batch in given:
-            exact, _ = main_output(run(reference, batch), batch)
+            exact, _ = main_output(run(reference, copied(batch)), batch)
             approximate, _ = main_output(run(model, batch), batch)
             own_sums.append(_token_sums(exact, approximate))
             del exact, approximate  # Logits are large, so they go before the next run.

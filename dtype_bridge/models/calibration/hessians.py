@@ -156,9 +156,9 @@ def _hessian(
     total = _Sum.zeros(count, size, device)
     for partial_sum in sums:
         total.add_(partial_sum)
-    if batches.is_shared:
-        distributed.all_reduce(total.gram)
-        distributed.all_reduce(total.rows)
+    if batches.group is not None:
+        distributed.all_reduce(total.gram, group=batches.group)
+        distributed.all_reduce(total.rows, group=batches.group)
     if not total.rows.any():
         return None
     # From few rows, the correlations between inputs are mostly chance, so they are trusted less.
@@ -230,7 +230,7 @@ class _Collector:
         this_round = _Round({name: self.layers[name] for name in names})
         round_modules = by_module(this_round.layers)
         # Ranks that stopped at different places could wait for each other for ever.
-        earlier_counts = [] if self.batches.is_shared else self.call_counts
+        earlier_counts = self.call_counts if self.batches.group is None else []
         self.call_counts = []
         with contextlib.ExitStack() as hooks:
             for module in by_module(self.layers):

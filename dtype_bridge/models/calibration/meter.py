@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge.models.calibration.batches import without_padding
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
@@ -51,8 +52,10 @@ class Meter(Watcher):
         self.energies: dict[str, Energies] = defaultdict(Energies)
 
     def _add(self, name: str, exact: Tensor, approximate: Tensor) -> None:
-        self.energies[name].signal += _energy(exact.float())
-        self.energies[name].noise += _energy(exact.float() - approximate.float())
+        exact = without_padding(exact, self.batch).float()
+        approximate = without_padding(approximate, self.batch).float()
+        self.energies[name].signal += _energy(exact)
+        self.energies[name].noise += _energy(exact - approximate)
 
     def on_layer(
         self, module: str, layer: nn.Module, args: Args, kwargs: Kwargs, output: object
@@ -61,18 +64,13 @@ class Meter(Watcher):
             return
         approximate = self.trials[module].forward(*args, **kwargs)
         for name in self.layers[module]:
-            norm_name = self.plan.layers[name].norm
-            if norm_name is None:
-                self._add(name, output, approximate)
-            else:
-                norm = self.survey.modules[norm_name]
-                self._add(name, norm.forward(output), norm.forward(approximate))
+            self._add(name, output, approximate)
 
     def on_operator(self, name: str, call: TracedCall, args: Args, kwargs: Kwargs) -> Tensor:
         entry = self.plan.operators.get(name)
         if entry is None or entry.activations is None:
             return call.function(*args, **kwargs)
-        approximate = run_quantized(call, replace(entry, relu=None), scale_rows(entry), write=False)
+        approximate = run_quantized(call, entry, scale_rows(entry), write=False)
         exact = call.function(*args, **kwargs)
         self._add(name, exact, approximate)
         return exact

@@ -1,5 +1,6 @@
-"""calibrate: from real runs to static scales, fusions and each layer's SQNR."""
+"""calibrate: from real runs to static scales and each layer's SQNR."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -7,9 +8,8 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
+from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
 from dtype_bridge.models.calibration.meter import Meter, with_sqnr
-from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, is_stock, kind_of
 from dtype_bridge.models.plans.choices import SKIPPED
 from dtype_bridge.models.plans.entries import (
     LayerPlan,
@@ -21,6 +21,7 @@ from dtype_bridge.models.plans.entries import (
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import lineage
 from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.progress import progress
 from dtype_bridge.models.static.functions import TABLE
@@ -31,45 +32,39 @@ from dtype_bridge.tensors.schemes import Scheme
 _OPERATOR_OF_KIND = {row.kind: row for row in TABLE}
 
 
-def _sole_use(trace: Trace, name: str, kind: str) -> str | None:
-    """Returns the step of this kind that was the result's only use in every run, if any was."""
-    uses = trace.uses.get(name, set())
-    if len(uses) != 1:
-        return None
-    (use,) = uses
-    return use.step if use is not None and use.kind == kind else None
+_UNREACHED = "not reached in calibration"
 
 
-def _with_fusions(name: str, entry: LayerPlan, survey: Survey, trace: Trace) -> LayerPlan:
-    """Returns the entry with the batch norm and the relu that can be fused into the layer."""
-    layer = survey.modules[entry.module]
-    if not (entry.is_quantized and entry.activations and is_stock(type(layer))):
-        return entry
-    norm = _sole_use(trace, name, "batch_norm")
-    if norm is None:
-        return replace(entry, relu=_sole_use(trace, name, "relu"))
-    kind = kind_of(layer)
-    can_fold = (
-        (kind is CONV or (kind is CONV_TRANSPOSE and layer.groups == 1))
-        and len(survey.tie(name)) == 1
-        and trace.sources[norm] == {name}
-        and survey.modules[norm].running_var is not None
-    )
-    if not can_fold:
-        return entry
-    return replace(entry, norm=norm, relu=_sole_use(trace, norm, "relu"))
+def _follower(trace: Trace, name: str, kind: str) -> str | None:
+    """Returns the norm or relu that took this result, if it was always the same one."""
+    followers = trace.followers.get((name, kind), set())
+    return next(iter(followers)) if len(followers) == 1 else None
 
 
-def _with_input_range(name: str, entry: LayerPlan, trace: Trace) -> LayerPlan:
-    entry = replace(entry, input_range=None, norm=None, relu=None)
+def _layer_plan(name: str, entry: LayerPlan, trace: Trace, fuse: bool) -> LayerPlan:
+    entry = replace(entry, input_range=None, norm=None, relu=None, fuse=fuse)
+    if entry.is_quantized and fuse:
+        norm = _follower(trace, name, "batch_norm")
+        entry = replace(entry, norm=norm, relu=_follower(trace, name, "relu"))
     if entry.scheme is None or not can_be_static(entry.activations):
         return entry
-    if name not in trace.inputs:
-        return replace(entry, input_range=())
+    if name not in trace.inputs:  # A parent may multiply by its weight, and never call it.
+        return replace(entry, activations=None)
     (observer,) = trace.inputs[name]
     if not observer.is_finite:
         raise ArgumentError(f"The input of {shown(name)} held NaN or infinity in calibration.")
     return replace(entry, input_range=observer.range())
+
+
+def _unreached(plan: Plan, survey: Survey, trace: Trace) -> list[str]:
+    """Returns the layers that need a static scale, and whose weight nothing used."""
+    used = trace.inputs.keys() | trace.read_weights
+    return [
+        name
+        for name, entry in plan.layers.items()
+        if entry.scheme is not None and can_be_static(entry.activations)
+        if used.isdisjoint(survey.tie(name))
+    ]
 
 
 def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorPlan:
@@ -82,35 +77,36 @@ def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorP
         return replace(entry, reason=SKIPPED)
     if False in trace.worthwhile[name]:
         return replace(entry, reason="its inputs do not come from quantized operators")
+    if name in trace.masks:
+        return replace(entry, reason="its sum goes into a softmax, so it may add a mask")
+    if entry.has_constant_input:
+        return replace(entry, reason="an input held a single value, which gives no range")
     operator = _OPERATOR_OF_KIND[kind]
-    can_fuse_relu = operator.graph is not None or kind == "add"
     return replace(
         entry,
         activations=plan.activations,
         scheme=plan.scheme if operator.weight and isinstance(plan.scheme, Scheme) else None,
-        relu=_sole_use(trace, name, "relu") if fuse and can_fuse_relu else None,
+        relu=_follower(trace, name, "relu") if fuse else None,
     )
 
 
 def _calibrated_plan(plan: Plan, survey: Survey, trace: Trace, operators: bool, fuse: bool) -> Plan:
-    layers = {name: _with_input_range(name, entry, trace) for name, entry in plan.layers.items()}
-    if fuse:
-        layers = {name: _with_fusions(name, entry, survey, trace) for name, entry in layers.items()}
+    layers = {name: _layer_plan(name, entry, trace, fuse) for name, entry in plan.layers.items()}
+    notes = plan.notes
+    if unreached := _unreached(plan, survey, trace):
+        layers |= {name: replace(survey.layers[name], reason=_UNREACHED) for name in unreached}
+        notes += (f"No batch reached these layers, which stay unquantized: {titles(unreached)}.",)
+        warnings.warn(notes[-1], stacklevel=3)
 
     operator_plans = {}
     if operators and plan.activations is not None and not plan.activations.block:
         for name in trace.worthwhile:
             operator_plans[name] = _operator_plan(name, plan, trace, fuse)
-
-    # A module's paths are kept if it calls a functional operator or a fused layer.
-    fused = {entry.module for entry in layers.values() if entry.is_fused}
     callers = {operator_place(name)[0] for name in operator_plans}
     paths = {
-        module: tuple(sorted(seen))
-        for module, seen in trace.paths.items()
-        if module in callers or any(not fused.isdisjoint(path) for path in seen)
+        module: tuple(sorted(seen)) for module, seen in trace.paths.items() if module in callers
     }
-    return replace(plan, layers=layers, operators=operator_plans, paths=paths)
+    return replace(plan, layers=layers, operators=operator_plans, paths=paths, notes=notes)
 
 
 def require_ordinary(survey: Survey) -> None:
@@ -134,12 +130,14 @@ def calibrate(
 
     A batch is a tensor, a tuple of arguments or a dict of them; for anything else pass
     `run(model, batch)`, which returns the output. `observer` is "minmax" or "percentile".
-    `operators=False` leaves functional calls alone, and `fuse=False` norms and relus.
+    `operators=False` leaves functional calls alone, and `fuse=False` keeps norms and relus apart
+    from their layers in a compiled graph too.
     """
     survey = Survey(model)
     if not isinstance(plan, Plan):
         raise ArgumentError(f"calibrate takes what models.plan returns, not {plan!r}.")
     require_ordinary(survey)
+    require_weights(model)
     given = Batches(model, batches, run, across_ranks)
     observer_name = "".join(filter(str.isalpha, str(observer).lower()))
     if observer_name not in ("minmax", "percentile"):
@@ -150,19 +148,18 @@ def calibrate(
     with evaluating(model), progress("Calibrating", given.steps(2)) as advance:
         tracer = Tracer(survey, chosen, percentile if observer_name == "percentile" else None)
         for batch in given:
-            with tracer.watching():
-                output = run(model, batch)
-            tracer.end_batch()
-            del output
+            with tracer.watching(batch):
+                run(model, batch)
+            tracer.trace.batches += 1
             advance()
         trace = Trace()
         for of_rank in given.gathered(tracer.trace):
             trace.merge(of_rank)
         given.require_some(trace.batches)
-        plan = _calibrated_plan(plan, survey, trace, bool(operators), fuse)
-        meter = Meter(survey, {name: plan.layers[name] for name in chosen}, plan)
+        plan = _calibrated_plan(plan, survey, trace, bool(operators), bool(fuse))
+        meter = Meter(survey, check_fit(plan, survey), plan)
         for batch in given:
-            with meter.watching():
+            with meter.watching(batch):
                 run(model, batch)
             advance()
     return with_sqnr(plan, given.gathered(dict(meter.energies)))

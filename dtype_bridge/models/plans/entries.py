@@ -70,13 +70,15 @@ class LayerPlan:
     activations: Scheme | None = None
     compute: torch.dtype | None = None
     scale_rule: str | None = None
+    rotate: int | None = None  # The size of the Hadamard transform of its input and its weight.
     group: str | None = None  # The layers of a group share their tensor-level scale.
     reason: str = ""
 
     # What calibration found. An empty range means that it never reached the layer.
     input_range: Range | tuple[()] | None = None
-    norm: str | None = None  # The batch norm that is folded in.
-    relu: str | None = None  # The relu that is fused in.
+    norm: str | None = None  # The batch norm and the relu that follow the layer, which only a
+    relu: str | None = None  # compiled or exported graph fuses with it.
+    fuse: bool = True  # Whether such a graph may.
     sqnr: float | None = None
 
     # What the layer is.
@@ -100,10 +102,6 @@ class LayerPlan:
     @property
     def is_static(self) -> bool:
         return can_be_static(self.activations) and self.input_range is not None
-
-    @property
-    def is_fused(self) -> bool:
-        return self.is_quantized and (self.norm is not None or self.relu is not None)
 
     @property
     def is_swizzled(self) -> bool:
@@ -137,8 +135,6 @@ class LayerPlan:
         if isinstance(self.scheme, Scheme):
             weight_bytes = self._quantized_weight_bytes(self.scheme)
             total += self.bias_bytes
-            if self.norm is not None:  # A gain and a bias for each channel.
-                total += 2 * _FLOAT32_BYTES * self.shape[self.out_axes[0]]
         else:
             weight_bytes = math.prod(self.shape) * self.scheme.itemsize
             total += self.bias_values * self.scheme.itemsize
@@ -157,6 +153,11 @@ class OperatorPlan:
     input_ranges: tuple[Range, ...] = ()
     relu: str | None = None
     sqnr: float | None = None
+
+    @property
+    def has_constant_input(self) -> bool:
+        """Whether an input held one value throughout, as a mask does until there is padding."""
+        return any([low == high for low, high in self.input_ranges])
 
     @property
     def nbytes(self) -> int:

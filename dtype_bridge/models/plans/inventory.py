@@ -56,7 +56,7 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
     if "forward" in vars(layer):
         return "its forward was replaced"
-    for name in (*kind.weights, *map(input_slot, kind.weights), "norm"):
+    for name in (*kind.weights, *map(input_slot, kind.weights)):
         if hasattr(layer, slot(name)) and not isinstance(getattr(layer, slot(name)), Stored):
             return f"it has an attribute {slot(name)} of its own"
     return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
@@ -73,7 +73,7 @@ def _bias_parameters(layer: nn.Module, kind: Kind) -> dict[str, nn.Parameter]:
 
 def _stored_parts(layer: nn.Module, weight: str) -> list[Stored]:
     """Returns what an earlier conversion stored for this weight."""
-    slots = [slot(weight), slot(input_slot(weight)), slot("norm")]
+    slots = [slot(weight), slot(input_slot(weight))]
     children = children_of(layer)
     return [children[name] for name in slots if children.get(name) is not None]
 

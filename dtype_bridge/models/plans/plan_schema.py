@@ -95,6 +95,7 @@ class _LayerFields(_Fields):
     input_range: _Range | None = None
     norm: StrictStr | None = None
     relu: StrictStr | None = None
+    fuse: StrictBool = True
     sqnr: _Number | None = None
     module: StrictStr
     weight: StrictStr

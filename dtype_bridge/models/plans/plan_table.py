@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, shown, target_name
@@ -45,6 +45,11 @@ def alike(cells: Mapping[str, Hashable]) -> Iterator[tuple[str, list[str]]]:
     return ((_title(names), names) for names in groups.values())
 
 
+def titles(names: Iterable[str]) -> str:
+    """Returns the names for a message, with those that differ only in numbers as one."""
+    return ", ".join(title for title, _ in alike(dict.fromkeys(names)))
+
+
 def _decibels(sqnr: float | None) -> str:
     return "" if sqnr is None else f"{sqnr:.1f} dB"
 
@@ -71,10 +76,10 @@ def _remarks(entry: LayerPlan) -> Iterator[str]:
         yield f"computes in {target_name(entry.compute)}"
     if entry.group is not None:
         yield "shares its scale"
-    if entry.is_fused and entry.norm:
-        yield f"+ {entry.norm}"
-    if entry.is_fused and entry.relu:
-        yield "+ relu"
+    if entry.norm:
+        yield f"then {entry.norm}"
+    if entry.relu:
+        yield "then relu"
     if entry.is_static and not entry.input_range:
         yield "not reached in calibration"
 
@@ -105,7 +110,7 @@ def _operator_line(name: str, entry: OperatorPlan) -> _Line:
         inputs=f"{entry.activations}, static",
         sqnr=_decibels(entry.sqnr),
         nbytes=str(entry.nbytes),
-        remark="+ relu" if entry.relu else "",
+        remark="then relu" if entry.relu else "",
     )
 
 

@@ -16,10 +16,6 @@ def _storage_of(entry: LayerPlan | None) -> object:
     return "quantized" if entry.is_quantized else entry.scheme
 
 
-def _was_traced(module: str, plan: Plan) -> bool:
-    return any(module in path for paths in plan.paths.values() for path in paths)
-
-
 def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
     if name not in survey.layers:
         raise ArgumentError(f"The model has no such layer. {suggest(name, list(survey.layers))}")
@@ -43,12 +39,6 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
         raise ArgumentError("The weights of one layer are all quantized, or all of one dtype.")
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
-    if entry.is_fused and not _was_traced(entry.module, plan):
-        raise ArgumentError("Only calibration can tell that its norm or relu may be fused.")
-    if entry.is_fused and entry.norm is not None:
-        variance = getattr(survey.modules.get(entry.norm), "running_var", None)
-        if variance is None or len(variance) != entry.shape[entry.out_axes[0]]:
-            raise ArgumentError(f"{entry.norm} is no batch norm that can be folded into it.")
 
 
 def check_fit(plan: Plan, survey: Survey) -> dict[str, LayerPlan]:

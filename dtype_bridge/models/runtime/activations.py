@@ -8,6 +8,7 @@ from dtype_bridge.models.plans.entries import Range
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.schemes import Scheme
 
 
@@ -35,6 +36,11 @@ def input_axis(scheme: Scheme, spatial: int) -> Axis:
     """
     channel_axis = -spatial - 1
     return tuple(range(channel_axis, 0)) if scheme.block == (-1,) else channel_axis
+
+
+def rotated(x: Tensor, size: int | None, axis: int = -1) -> Tensor:
+    """Returns `x` after a layer's rotation, if it has one. Rotating again undoes it."""
+    return x if size is None else hadamard(x, size, axis)
 
 
 def dequantized(x: Operand) -> Tensor:

@@ -161,7 +161,7 @@ def install(
                 _make_ordinary(layer, None if fill else dequantized)
             if fill is not None:
                 fill()
-            static_setup.set_up(plan, survey, scripts)
+            static_setup.set_up(survey, scripts)
             guard_saving(survey.modules[""])
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import typing
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -11,22 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dtype_bridge._compat.torch import CHILDREN, PARAMETERS, children_of, tree_leaves, tree_map
+from dtype_bridge._compat.torch import (
+    CHILDREN,
+    PARAMETERS,
+    before_loading_state,
+    children_of,
+    tree_leaves,
+    tree_map,
+)
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layer_kinds import EMBEDDING, Bind, is_stock, listed_kind
 from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
-from dtype_bridge.models.runtime import experts
+from dtype_bridge.models.runtime import experts, old_folds
 from dtype_bridge.models.runtime.activations import autocast_dtype, dequantized, input_axis
 from dtype_bridge.models.runtime.decoded import guarded
-from dtype_bridge.models.static.replay import PathError, is_fused_now
+from dtype_bridge.models.static.replay import PathError
 from dtype_bridge.models.stored import PLANS, input_slot, slot
 from dtype_bridge.models.subclasses import Derived
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.views.slicing import gathered
-
-STEP = "_dtype_bridge_step"
 
 
 def _input(layer: "Converted", entry: LayerPlan, x: Tensor) -> Operand:
@@ -68,23 +72,10 @@ def _product(bind: Bind, layer: "Converted", x: Tensor, *args: Any, **kwargs: An
     x, operator = bind(layer, x, *args, **kwargs)
     operand = _input(layer, entry, x)
     w = _weight(layer, entry, dtype)
-    norm = children_of(layer).get(slot("norm"))
-    fused = entry.is_fused and is_fused_now(entry.module)
-    if norm is None:
-        bias = layer.bias
-    elif fused:
-        bias = norm.forward()["bias"]
-    else:
-        bias = None
-    activation = "relu" if fused and entry.relu else None
-    y = operator(operand, w, bias, activation=activation)
+    y = operator(operand, w, layer.bias)
     assert isinstance(y, Tensor)
-    if norm is not None and not fused:  # The norm will run itself, so its gain is taken out.
-        gain = norm.forward()["gain"]
-        along_channels = (..., *[None] * (len(entry.shape) - 2))
-        y = y / gain.masked_fill(gain == 0, 1)[along_channels]
-        if layer.bias is not None:
-            y = y + typing.cast(Tensor, layer.bias)[along_channels]
+    if not entry.fuse and torch.compiler.is_compiling():
+        y = y.view_as(y)  # No pattern of fusion.py matches across this.
     return y if y.dtype == out_dtype else y.to(out_dtype)
 
 
@@ -171,10 +162,11 @@ class Converted(Derived):
 
             return property(read)
 
-        members = {
+        members: dict[str, Any] = {
             "__name__": f"Converted{base.__name__}",
             "_dtype_bridge_forward": (_stand_in(base),),
         }
+        members |= before_loading_state(base, old_folds.unfold_state)
         return members | {name: reader(name) for name in quantized}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -190,6 +182,7 @@ class Converted(Derived):
             weights = [name for name in state[PARAMETERS] if slot(name) in children]
             state[PLANS] = {name: replace(entry, weight=name) for name in weights}
         super().__setstate__(state)
+        old_folds.unfold_pickled(self)
 
     def extra_repr(self) -> str:
         entry = next(iter(self._dtype_bridge_plans.values()))
@@ -209,25 +202,3 @@ class Converted(Derived):
         if args[0].is_nested:  # nn.TransformerEncoder makes these from padded batches.
             return torch.nested.as_nested_tensor([self.forward(x) for x in args[0].unbind()])
         return stand_in(self, *args, **kwargs)
-
-
-class Folded(Derived):
-    """A batch norm whose work the convolution before it does."""
-
-    _dtype_bridge_step: str
-
-    @classmethod
-    def _dtype_bridge_members(cls, base: type[nn.Module], *details: str) -> dict[str, Any]:
-        return {"__name__": f"Folded{base.__name__}"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if STEP not in state:  # Version 1.
-            state[STEP] = state.pop("_step")
-        super().__setstate__(state)
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not is_fused_now(self._dtype_bridge_step):
-            return super().forward(input)
-        if self.training and not torch.compiler.is_compiling():
-            warnings.warn("A folded batch norm stays frozen in training mode.", stacklevel=1)
-        return input

@@ -8,15 +8,23 @@ from torch import nn
 
 from dtype_bridge._compat.torch import buffers_of
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, naming, operator_place, shown
+from dtype_bridge.models.plans.entries import OperatorPlan, naming, operator_place, shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.runtime.layers import STEP, Converted, Folded
+from dtype_bridge.models.runtime.layers import Converted
 from dtype_bridge.models.static.functions import TABLE, TracedOperator, scale_rows
-from dtype_bridge.models.static.replay import SCRIPT, Path, Script, Scripted, Step, scripted
+from dtype_bridge.models.static.replay import (
+    SCRIPT,
+    Path,
+    Script,
+    Scripted,
+    Step,
+    scripted,
+    shortened,
+)
 from dtype_bridge.models.stored import SCALES
-from dtype_bridge.models.subclasses import derived, revert
+from dtype_bridge.models.subclasses import revert
 
 
 def _count_inputs(operator: TracedOperator) -> int:
@@ -38,36 +46,19 @@ def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
         raise ArgumentError(f"Operators take one scale for the tensor, not {entry.activations}.")
 
 
-def _script(
-    module: str,
-    paths: tuple[Path, ...],
-    operators: dict[str, OperatorPlan],
-    fused: list[LayerPlan],
-) -> Script:
-    """Returns the script of a module that calls these quantized operators and fused layers."""
-    involved: list[str | None] = []
-    for layer in fused:
-        involved += [layer.module, layer.norm, layer.relu]
+def _script(module: str, paths: tuple[Path, ...], operators: dict[str, OperatorPlan]) -> Script:
+    """Returns the script of a module that calls these quantized operators."""
+    steps = {f"{operator_place(name)[1]}()" for name in operators}
     with_first_row = {}
     first_row = 0
     for name, entry in operators.items():
-        _, kind = operator_place(name)
-        involved += [f"{kind}()", entry.relu]
         with_first_row[name] = entry, first_row
         first_row += len(entry.input_ranges)
-    steps = {step for step in involved if step}
-    shortened_paths = {tuple(step for step in path if step in steps) for path in paths}
-    return Script(
-        module,
-        paths=tuple(sorted(shortened_paths)),
-        steps=tuple(sorted(steps)),
-        operators=with_first_row,
-        rectifying=tuple(layer.module for layer in fused if layer.relu),
-    )
+    return Script(module, shortened(paths, steps), tuple(sorted(steps)), with_first_row)
 
 
 def scripts(plan: Plan, survey: Survey) -> list[Script]:
-    """Returns a script for each module that has a quantized operator or a fusion."""
+    """Returns a script for each module that has a quantized operator."""
     operators_by_caller: dict[str, dict[str, OperatorPlan]] = defaultdict(dict)
     for name, entry in plan.operators.items():
         if entry.activations is not None:
@@ -75,45 +66,32 @@ def scripts(plan: Plan, survey: Survey) -> list[Script]:
                 _check_operator(name, entry, plan)
             caller, _ = operator_place(name)
             operators_by_caller[caller][name] = entry
-    all_fused = {entry.module: entry for entry in plan.layers.values() if entry.is_fused}
     module_scripts = []
-    for module, paths in plan.paths.items():
+    for module, operators in operators_by_caller.items():
         if module not in survey.modules:
             raise ArgumentError(f"The plan has {shown(module)}, but the model does not.")
-        called = {step for path in paths for step in path}
-        fused = [all_fused[step] for step in sorted(called) if step in all_fused]
-        script = _script(module, paths, operators_by_caller[module], fused)
-        if script.steps:
-            module_scripts.append(script)
+        module_scripts.append(_script(module, plan.paths[module], operators))
     return module_scripts
 
 
-def set_up(plan: Plan, survey: Survey, module_scripts: list[Script]) -> None:
-    for entry in plan.layers.values():
-        if entry.is_fused and entry.norm is not None:
-            norm = survey.modules[entry.norm]
-            norm.__class__ = derived(Folded, type(norm))
-            vars(norm)[STEP] = entry.norm
+def set_up(survey: Survey, module_scripts: list[Script]) -> None:
     for script in module_scripts:
         module = survey.modules[script.module]
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
-        scales = None
-        if rows:
-            first_tensor = next(itertools.chain(module.parameters(), module.buffers(), rows))
-            scales = torch.cat(rows).to(first_tensor.device)
-        scripted(module, script, scales)
+        first_tensor = next(itertools.chain(module.parameters(), module.buffers(), rows))
+        scripted(module, script, torch.cat(rows).to(first_tensor.device))
     for module, (name, *_) in survey.aliases.items():
         # With no hook to keep it, nn.TransformerEncoderLayer reads the weights and runs no layer.
         parent = survey.modules[parent_of(name)]
         bypassed = isinstance(module, Converted) and isinstance(parent, nn.TransformerEncoderLayer)
         if module_scripts or bypassed:
-            Step(name).attach(module)
+            Step().attach(module)
 
 
 def take_down(survey: Survey) -> None:
     for module in survey.aliases:
         Step.detach(module)
-        if isinstance(module, Scripted | Folded):
+        if isinstance(module, Scripted):
             revert(module)
-            vars(module).pop(SCRIPT if SCRIPT in vars(module) else STEP, None)
+            vars(module).pop(SCRIPT, None)
             buffers_of(module).pop(SCALES, None)

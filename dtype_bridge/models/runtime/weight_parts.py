@@ -1,6 +1,5 @@
 """From a layer's weight to what is stored for it. `rounded` is the one place that rounds one."""
 
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.plans.entries import LayerPlan, Range, Target, can_be_static, naming, shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.runtime.activations import fixed_scales
-from dtype_bridge.models.stored import Stored, StoredWeight, held, input_slot, plans_of, slot
+from dtype_bridge.models.stored import Stored, StoredWeight, held, input_slot, slot
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.gptq import HEADROOM
@@ -83,12 +82,6 @@ def rounded(
     )
 
 
-def _per_channel(values: Tensor, entry: LayerPlan) -> Tensor:
-    """Views one value for each output channel so that it broadcasts over the weight."""
-    shape = [-1 if axis == entry.out_axes[0] else 1 for axis in range(len(entry.shape))]
-    return values.view(shape)
-
-
 def values_of(layer: nn.Module, weight: str) -> Tensor:
     """Returns the weight that the ordinary layer would hold."""
     current = held(layer, weight)
@@ -97,33 +90,7 @@ def values_of(layer: nn.Module, weight: str) -> Tensor:
         stored = children_of(layer).get(slot(weight))
         original_dtype = stored.dtype if isinstance(stored, Stored) else current.dtype
         return current.detach().to(original_dtype)
-    norm = children_of(layer).get(slot("norm"))
-    if not isinstance(norm, Stored):
-        return current.forward().dequantize()
-    gain = _per_channel(norm.forward()["gain"], plans_of(layer)[weight])
-    unfolded = current.forward().dequantize(torch.float32) / gain
-    return torch.where(gain == 0, 0, unfolded).to(current.dtype)
-
-
-def _float32_of(module: nn.Module, name: str, default: int) -> Tensor | int:
-    tensor = getattr(module, name)
-    return default if tensor is None else tensor.detach().float()
-
-
-def _folded(layer: nn.Module, entry: LayerPlan, norm: nn.Module | None) -> tuple[Tensor, Parts]:
-    """Returns the values to store and, if a batch norm is folded in, its gain and the new bias."""
-    values = values_of(layer, entry.weight)
-    if norm is None or not entry.is_quantized:
-        return values, {}
-    mean = _float32_of(norm, "running_mean", default=0)
-    variance = _float32_of(norm, "running_var", default=1)
-    scale = _float32_of(norm, "weight", default=1)
-    shift = _float32_of(norm, "bias", default=0)
-    bias = _float32_of(layer, "bias", default=0)
-    assert isinstance(variance, Tensor), "Only a norm with running statistics is folded."
-    gain = scale / (variance + typing.cast(float, norm.eps)).sqrt()
-    part = Stored(values.dtype, gain=gain, bias=(bias - mean) * gain + shift)
-    return values * _per_channel(gain, entry), {"norm": part}
+    return current.forward().dequantize()
 
 
 class PartMaker:
@@ -135,19 +102,18 @@ class PartMaker:
         self._survey = survey
         self._layers = layers
         self._headroom = headroom
-        self._shared = SharedRanges(layers, lambda name: self._values(name)[0])
+        self._shared = SharedRanges(layers, self._values)
 
-    def _values(self, name: str) -> tuple[Tensor, Parts]:
-        entry = self._layers[name]
-        norm = None if entry.norm is None else self._survey.modules.get(entry.norm)
-        return _folded(self._survey.layer(name), entry, norm)
+    def _values(self, name: str) -> Tensor:
+        return values_of(self._survey.layer(name), self._layers[name].weight)
 
     def __call__(self, name: str, hessian: Tensor | None = None) -> Parts:
         entry = self._layers[name]
         dtype = self._survey.layers[name].dtype
         shared = self._shared.of(name)
+        parts: Parts = {}
         with naming(shown(name)):
-            values, parts = self._values(name)
+            values = self._values(name)
             if entry.is_quantized:
                 q = rounded(values, entry, shared, hessian, self._headroom)
                 parts[entry.weight] = StoredWeight(q._with(dtype=dtype), entry.is_swizzled)

@@ -165,12 +165,8 @@ def run_quantized(
         w = operands[1]
         operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))
     if operator.graph is not None:
-        relu = "relu" if entry.relu else None
-        result = operator.graph(*operands, *call.args, **call.kwargs, activation=relu)
-        return typing.cast(Tensor, result)
+        return typing.cast(Tensor, operator.graph(*operands, *call.args, **call.kwargs))
     y = call.function(*[dequantized(x) for x in operands], *call.args, **call.kwargs)
-    if entry.relu:
-        y = y.relu()
     if write and call.function in _IN_PLACE:
         return call.operands[0].copy_(y)
     return y

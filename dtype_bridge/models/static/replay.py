@@ -1,7 +1,7 @@
 """Runs a calibrated module: quantizes its functional calls, and holds it to the paths seen."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,12 @@ from dtype_bridge._compat.torch import (
     tree_leaves,
 )
 from dtype_bridge.dtypes.errors import DTypeBridgeError
-from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, shown
-from dtype_bridge.models.static.functions import OPERATORS, Args, Kwargs, as_call, run_quantized
+from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, operator_place, shown
+from dtype_bridge.models.static.functions import Args, Kwargs, as_call, run_quantized
 from dtype_bridge.models.stored import SCALES
 from dtype_bridge.models.subclasses import Derived, derived, original_class, shallow_copy
 
-# A step is a child's name, or an operator's kind followed by "()".
+# A step is an operator's kind followed by "()".
 Path = tuple[str, ...]
 SCRIPT = "_dtype_bridge_script"
 
@@ -39,7 +39,21 @@ class Script:
     paths: tuple[Path, ...]
     steps: Path  # The steps that count. Any others may come and go.
     operators: dict[str, tuple[OperatorPlan, int]]  # With the first of their rows of scales.
-    rectifying: Path  # The children whose output is through a relu already.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Up to version 0.2, the steps also had the layers, norms and relus that were fused."""
+        steps = {f"{operator_place(name)[1]}()" for name in state["operators"]}
+        vars(self).update(
+            module=state["module"],
+            paths=shortened(state["paths"], steps),
+            steps=tuple(sorted(steps)),
+            operators=state["operators"],
+        )
+
+
+def shortened(paths: Iterable[Path], steps: set[str]) -> tuple[Path, ...]:
+    """Returns the distinct paths that are left when only these steps count."""
+    return tuple(sorted({tuple(step for step in path if step in steps) for path in paths}))
 
 
 def _checkpointing() -> tuple[object, ...]:
@@ -57,14 +71,11 @@ class _Replay(TorchFunctionMode):
         self.paths = list(script.paths)
         self.taken: list[str] = []
         self.depth = 0  # Of the calls of children.
-        self.rectified: object = None  # The latest output whose relu was fused in.
         self.checkpointing_at_start = _checkpointing()
         self.is_recomputed = False  # Whether backward would take a step again, outside the replay.
 
     def step(self, name: str | None) -> None:
         """Takes a step, or raises PathError if no calibrated path does. None is the return."""
-        if name is not None and name not in self.script.steps:
-            return
         self.is_recomputed |= _checkpointing() != self.checkpointing_at_start
         at = len(self.taken)
         ahead = [path[at] if at < len(path) else None for path in self.paths]
@@ -82,34 +93,25 @@ class _Replay(TorchFunctionMode):
     def refuse_gradient(self, grad: Tensor) -> None:
         raise PathError(
             f"{shown(self.script.module)} checkpoints a part of its forward that has quantized "
-            "operators or fusions, which the recomputation would leave out. Checkpoint a whole "
-            "module, or calibrate with operators=False and fuse=False."
+            "operators, which the recomputation would leave out. Checkpoint a whole "
+            "module, or calibrate with operators=False."
         )
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        operator = OPERATORS.get(func)
-        if operator is not None and operator.kind == "relu":
-            if not self.depth:
-                self.step("relu()")
-            if args and args[0] is self.rectified:
-                self.rectified = None
-                return args[0]
-        elif operator is not None and not self.depth:
-            step, call = f"{operator.kind}()", as_call(func, args, kwargs)
-            if call is not None and step in self.script.steps:
-                name = operator_name(self.script.module, operator.kind, self.taken.count(step))
-                self.step(step)
-                if name in self.script.operators:
-                    entry, first_row = self.script.operators[name]
-                    assert self.scales is not None
-                    y = run_quantized(call, entry, self.scales[first_row:])
-                    if entry.relu:
-                        self.rectified = y
-                    return y
-        return func(*args, **kwargs)
+        call = None if self.depth else as_call(func, args, kwargs)
+        step = None if call is None else f"{call.operator.kind}()"
+        if call is None or step not in self.script.steps:
+            return func(*args, **kwargs)
+        name = operator_name(self.script.module, call.operator.kind, self.taken.count(step))
+        self.step(step)
+        entry, first_row = self.script.operators.get(name, (None, 0))
+        if entry is None or entry.has_constant_input:
+            return func(*args, **kwargs)
+        assert self.scales is not None
+        return run_quantized(call, entry, self.scales[first_row:])
 
 
 def _innermost() -> _Replay | None:
@@ -117,29 +119,16 @@ def _innermost() -> _Replay | None:
     return replays[-1] if replays else None
 
 
-def is_fused_now(name: str) -> bool:
-    """Whether a layer or norm is called from where calibration saw that its fusion is safe."""
-    replay = _innermost()
-    return replay is not None and replay.depth == 1 and name in replay.script.steps
-
-
 class Step:
     """The hooks that tell a replay where a child's call begins and ends."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
 
     def enter(self, module: nn.Module, args: Args) -> None:
         if (replay := _innermost()) is not None:
             replay.depth += 1
-            if replay.depth == 1:
-                replay.step(self.name)
 
     def leave(self, module: nn.Module, args: Args, output: object) -> None:
         if (replay := _innermost()) is not None:
             replay.depth -= 1
-            if not replay.depth and self.name in replay.script.rectifying:
-                replay.rectified = output
 
     def attach(self, module: nn.Module) -> None:
         module.register_forward_pre_hook(self.enter)

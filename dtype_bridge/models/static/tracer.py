@@ -1,39 +1,28 @@
-"""Watches real runs of a model: which module calls what, and where each result goes."""
+"""Watches real runs of a model: which module calls what, and with which inputs."""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_bridge._compat.torch import forward_hooks_of, forward_pre_hooks_of, tree_leaves
-from dtype_bridge.models.calibration.batches import inputs_of
+from dtype_bridge._compat.torch import tree_leaves
+from dtype_bridge.models.calibration.batches import inputs_of, without_padding
 from dtype_bridge.models.calibration.observers import Observer
 from dtype_bridge.models.plans.entries import LayerPlan, operator_name
 from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.runtime.activations import rotated
 from dtype_bridge.models.runtime.installation import by_module
 from dtype_bridge.models.static.functions import OPERATORS, Args, Kwargs, TracedCall, as_call
+from dtype_bridge.models.stored import held
 
-# These read a tensor's metadata and not its values.
-_QUERIES = {
-    "__get__", "__len__", "dim", "ndimension", "size", "numel", "nelement", "stride",
-    "is_contiguous", "is_floating_point", "is_complex", "element_size",
-}  # fmt: skip
-_FUSIBLE = {"relu": nn.ReLU.forward, "batch_norm": nn.BatchNorm2d.forward}
-
-
-class FusibleUse(NamedTuple):
-    """A use of a result that could be fused into the layer or operator that made it."""
-
-    kind: str  # "relu" or "batch_norm".
-    step: str
-
-
-Use = FusibleUse | None  # None is any other use.
+_FOLLOWERS = {"relu": nn.ReLU.forward, "batch_norm": nn.BatchNorm2d.forward}
+_CASTS = {"to", "float", "type_as"}
+_SOFTMAXES = {"softmax", "log_softmax", "scaled_dot_product_attention"}
 
 
 @dataclass
@@ -44,22 +33,24 @@ class Trace:
     inputs: dict[str, list[Observer]] = field(default_factory=dict)
     # Whether an operator's inputs made it worth quantizing, over all its calls.
     worthwhile: dict[str, set[bool]] = field(default_factory=lambda: defaultdict(set))
-    # The only use of a result, over all calls.
-    uses: dict[str, set[Use]] = field(default_factory=lambda: defaultdict(set))
-    # What made a batch norm's input.
-    sources: dict[str, set[str | None]] = field(default_factory=lambda: defaultdict(set))
+    # The relus and batch norms that took a result as it was, by that result's maker and their kind.
+    followers: dict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
+    masks: set[str] = field(default_factory=set)  # The adds whose sum went into a softmax.
+    read_weights: set[str] = field(default_factory=set)  # Those that a function was given.
     # The sequences of steps that a module's forward took.
     paths: dict[str, set[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(set))
 
     def merge(self, other: "Trace") -> None:
         self.batches += other.batches
+        self.masks |= other.masks
+        self.read_weights |= other.read_weights
         for name, observers in other.inputs.items():
             if name not in self.inputs:
                 self.inputs[name] = observers
                 continue
             for ours, theirs in zip(self.inputs[name], observers, strict=True):
                 ours.merge(theirs)
-        for part in ("worthwhile", "uses", "sources", "paths"):
+        for part in ("worthwhile", "followers", "paths"):
             for name, seen in getattr(other, part).items():
                 getattr(self, part)[name] |= seen
 
@@ -73,15 +64,6 @@ class _Frame:
     steps: list[str] = field(default_factory=list)
 
 
-@dataclass(eq=False)
-class _Result:
-    """The output of a layer, norm or operator, and what was done with it."""
-
-    name: str
-    caller: _Frame | None
-    uses: list[Use] = field(default_factory=list)
-
-
 class Watcher(TorchFunctionMode):
     """Calls an `on_` method for each layer and operator, named as in a converted model."""
 
@@ -89,12 +71,15 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.survey = survey
         self.layer_modules = {entry.module for entry in survey.layers.values()}
+        self.entries = layers
         self.layers = by_module(layers)
         self.frames: list[_Frame] = []
         self.is_paused = False
+        self.batch: object = None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, batch: object) -> Iterator[None]:
+        self.batch = batch
         with contextlib.ExitStack() as stack:
             for module in self.survey.aliases:
                 stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
@@ -106,10 +91,7 @@ class Watcher(TorchFunctionMode):
 
     def _enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if not self.is_paused:
-            name = self.survey.aliases[module][0]
-            if self.frames:
-                self.frames[-1].steps.append(name)
-            self.frames.append(_Frame(name, module))
+            self.frames.append(_Frame(self.survey.aliases[module][0], module))
 
     def _leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object = None) -> None:
         if self.is_paused or not self.frames or self.frames[-1].module is not module:
@@ -168,9 +150,11 @@ class Tracer(Watcher):
         super().__init__(survey, layers)
         self.percentile = percentile
         self.trace = Trace()
-        self.hooked = {module for module in survey.aliases if forward_hooks_of(module)}
-        self.results: list[_Result] = []
-        self.live = WeakIdKeyDictionary()  # tensor -> _Result
+        self.weights = {
+            id(held(survey.layer(name), entry.weight)): name for name, entry in layers.items()
+        }
+        self.makers = WeakIdKeyDictionary()  # A result -> the layer, norm or operator that made it.
+        self.sums = WeakIdKeyDictionary()  # A tensor -> the adds that it is the sum of.
         self.quantized = WeakIdKeyDictionary()  # The tensors that an 8-bit network holds in 8 bits.
 
     def _enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
@@ -186,18 +170,11 @@ class Tracer(Watcher):
         observers = self.trace.inputs.setdefault(name, [Observer(self.percentile) for _ in inputs])
         for observer, shared in zip(observers, inputs, strict=True):
             for x in shared:
-                observer.observe(x)
+                observer.observe(without_padding(x, self.batch))
 
-    def _record_result(self, tensor: Tensor, name: str, caller: _Frame | None) -> None:
-        self.results.append(_Result(name, caller))
-        self.live[tensor] = self.results[-1]
-
-    def _record_use(
-        self, tensors: list[Tensor], use: Use = None, caller: _Frame | None = None
-    ) -> None:
-        for x in tensors:
-            if (result := self.live.get(x)) is not None:
-                result.uses.append(use if caller and caller is result.caller else None)
+    def _note_weights(self, tensors: list[Tensor]) -> None:
+        names = [self.weights.get(id(x)) for x in tensors]
+        self.trace.read_weights.update(name for name in names if name is not None)
 
     def on_return(self, frame: _Frame) -> None:
         self.trace.paths[frame.name].add(tuple(frame.steps))
@@ -205,18 +182,15 @@ class Tracer(Watcher):
     def on_layer(
         self, module: str, layer: nn.Module, args: Args, kwargs: Kwargs, output: object
     ) -> None:
-        weight_inputs = inputs_of(layer, args, kwargs)
+        weight_inputs = inputs_of(layer, args, kwargs, self.batch)
         for name in self.layers[module]:
             weight = self.survey.layers[name].weight
             inputs = [weight_inputs[weight].x] if weight in weight_inputs else []
-            self._observe(name, [inputs])
+            self._observe(name, [[rotated(x, self.entries[name].rotate) for x in inputs]])
         if name != module or not isinstance(output, Tensor):  # Experts, and other kinds of layer.
             return
         self._mark_quantized([*inputs, output])
-        # A convolution of one unbatched sample has its channels where a norm does not look.
-        is_batched = len(self.survey.layers[name].shape) in (2, output.dim())
-        can_fuse = self.frames and is_batched and layer not in self.hooked
-        self._record_result(output, name, caller=self.frames[-1] if can_fuse else None)
+        self.makers[output] = name
 
     def _is_worth_quantizing(self, needs: str | None, inputs: list[Tensor]) -> bool:
         if needs == "none":
@@ -230,9 +204,11 @@ class Tracer(Watcher):
         self._observe(name, call.inputs())
         worthwhile = self._is_worth_quantizing(call.operator.needs, inputs)
         self.trace.worthwhile[name].add(worthwhile)
-        self._record_use(_tensors((args, kwargs)))
+        self._note_weights(_tensors((args, kwargs)))
         output = call.function(*args, **kwargs)
-        self._record_result(output, name, self.frames[-1])
+        self.makers[output] = name
+        if call.operator.kind == "add":
+            self.sums[output] = {name}.union(*[self.sums.get(x, ()) for x in inputs])
         self.quantized.pop(output, None)
         if worthwhile:
             self._mark_quantized([*inputs, output])
@@ -241,50 +217,30 @@ class Tracer(Watcher):
     def on_other(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         output = func(*args, **kwargs)
         inputs, outputs = _tensors((args, kwargs)), _tensors(output)
-        if not outputs and getattr(func, "__name__", "") in _QUERIES:
+        if not (inputs and outputs):
             return output
-        operator = OPERATORS.get(func)
-        use, caller = self._fusible(operator.kind) if operator else (None, None)
-        source = self.live.get(inputs[0]) if inputs else None
-        self._record_use(inputs[:1], use, caller)
-        self._record_use(inputs[1:])
-        if operator is not None and inputs and inputs[0] in self.quantized:
+        self._note_weights(inputs)
+        function_name, operator = getattr(func, "__name__", ""), OPERATORS.get(func)
+        if function_name in _SOFTMAXES:
+            scores = inputs[3:] if len(inputs) > 1 else inputs  # Attention's are after q, k and v.
+            self.trace.masks.update(*[self.sums.get(x, ()) for x in scores])
+        keeps_values = function_name in _CASTS or (operator and operator.kind == "shape")
+        if keeps_values and inputs[0] in self.sums:
+            self.sums[outputs[0]] = self.sums[inputs[0]]
+        if operator is None:
+            return output
+        if inputs[0] in self.quantized:
             self._mark_quantized(outputs)
-        if use is not None:
-            for y in outputs:  # A relu in place leaves nothing to escape.
-                self.live.pop(y, None)
-            if use.kind == "batch_norm":
-                self.trace.sources[use.step].add(None if source is None else source.name)
-                self._record_result(output, use.step, caller)
+        if operator.kind in _FOLLOWERS and self.frames:
+            self._note_follower(operator.kind, inputs[0], outputs[0])
         return output
 
-    def _fusible(self, kind: str) -> tuple[Use, _Frame | None]:
-        """Returns the use that a call makes of its input, and the frame whose step it is.
-
-        A relu or a norm may be a module of its own, and is then a step of that module's caller.
-        """
-        if kind not in _FUSIBLE or not self.frames:
-            return None, None
+    def _note_follower(self, kind: str, x: Tensor, y: Tensor) -> None:
+        """A relu or a norm goes by its module's name, if it is a module of its own."""
         frame = self.frames[-1]
-        if type(frame.module).forward is _FUSIBLE[kind]:
-            pre_hooks = forward_pre_hooks_of(frame.module)  # One of them is ours.
-            has_user_hooks = frame.module in self.hooked or len(pre_hooks) != 1
-            caller = self.frames[-2] if len(self.frames) > 1 and not has_user_hooks else None
-            return FusibleUse(kind, frame.name), caller
-        if kind != "relu":
-            return None, None
-        frame.steps.append("relu()")
-        return FusibleUse(kind, "relu()"), frame
-
-    def end_batch(self) -> None:
-        """Records the only use of each result of this batch.
-
-        Call it while the model's output is alive: what still lives then has left the model.
-        """
-        escaped = set(self.live.values())
-        for result in self.results:
-            has_one_use = len(result.uses) == 1 and result not in escaped
-            self.trace.uses[result.name].add(result.uses[0] if has_one_use else None)
-        self.results.clear()
-        self.live.clear()
-        self.trace.batches += 1
+        is_module = type(frame.module).forward is _FOLLOWERS[kind]
+        name = frame.name if is_module else f"{kind}()"
+        if (maker := self.makers.pop(x, None)) is not None:
+            self.trace.followers[maker, kind].add(name)
+            if kind == "batch_norm":
+                self.makers[y] = maker

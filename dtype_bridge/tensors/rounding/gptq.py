@@ -25,6 +25,7 @@ from dtype_bridge.tensors.storage import as_bytes, ceil_div, check_tensor, forma
 from dtype_bridge.tensors.views.shapes import extents_of
 
 _DAMPING = 0.01, 0.1, 1.0  # Of the mean diagonal. Each is tried until the Hessian factorizes.
+_TINY = torch.finfo(torch.float32).tiny
 _PANEL = 128  # The columns whose errors reach the rest of the weight in one matmul.
 _TRIED_IN_FULL = 32  # Wider blocks choose their scale before they are rounded.
 _SWEEPS = 2  # Of coordinate descent. The first gains the most, and a third next to nothing.
@@ -68,7 +69,7 @@ def _candidates(low: Tensor, high: Tensor, scheme: Scheme, global_scale: Tensor)
     usual = codec.encode(torch.maximum(-low, high) / element.max / global_scale, record)
     steps = usual.new_tensor(_STEPS if record.has_zero else _POWERS, dtype=torch.int32)[:, None]
     codes = (usual + steps).clamp(1, codec.max_code(record)).to(torch.uint8)
-    step = (codec.decode(codes, record) * global_scale).clamp(min=torch.finfo().tiny)
+    step = (codec.decode(codes, record) * global_scale).clamp(min=_TINY)
     return _Scales(step, codes, torch.zeros_like(step))
 
 
@@ -76,7 +77,7 @@ def _normalized(hessian: Tensor, device: torch.device) -> Tensor:
     """Returns the Hessian in float32, scaled so that its largest magnitude is 1."""
     dtype = torch.float64 if hessian.dtype == torch.float64 else torch.float32
     hessian = hessian.to(device, dtype)
-    largest = hessian.abs().amax().clamp(min=torch.finfo().tiny)
+    largest = hessian.abs().amax().clamp(min=_TINY)
     return (hessian / largest).float()
 
 

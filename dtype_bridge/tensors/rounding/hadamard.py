@@ -1,0 +1,68 @@
+"""The block Hadamard transform, which spreads an outlier over the values that share its scale."""
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import is_capturing
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.kernels.backends import is_eager
+from dtype_bridge.tensors.storage import check_tensor, wide_float
+
+MAX_SIZE = 4096  # The transform is a product with a dense matrix of this size.
+
+
+def check_size(size: object, role: str) -> None:
+    if type(size) is not int or not 2 <= size <= MAX_SIZE or size & (size - 1):
+        raise ArgumentError(f"{role} is a power of two from 2 to {MAX_SIZE}, not {size!r}.")
+
+
+def sylvester(size: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Returns Sylvester's matrix of ones and minus ones. It is symmetric."""
+    index = torch.arange(size, device=device)
+    bits = index[:, None] & index
+    for shift in 8, 4, 2, 1:  # This leaves the parity of the set bits in the lowest one.
+        bits = bits ^ (bits >> shift)
+    return (1 - 2 * (bits & 1)).to(dtype)
+
+
+_MATRICES: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
+
+
+def _orthonormal(size: int, like: Tensor) -> Tensor:
+    """Every call of a rotated layer needs it, so a small one is kept."""
+    key = size, like.dtype, like.device
+    can_keep = size <= 128 and is_eager(like) and not (like.is_cuda and is_capturing())
+    if not can_keep:
+        return sylvester(size, like.dtype, like.device) * size**-0.5
+    if key not in _MATRICES:
+        with torch.inference_mode(False):
+            on_host = sylvester(size, like.dtype, "cpu") * size**-0.5
+            _MATRICES[key] = on_host.to(like.device)
+    return _MATRICES[key]
+
+
+def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) -> Tensor:
+    """Multiplies each run of `size` values along `axis` by the orthonormal Hadamard matrix.
+
+    `signs` holds `size` ones and minus ones, by which each run is multiplied first. With no signs,
+    the transform is its own inverse. It is computed in float32 or wider, and has the dtype of `x`.
+    """
+    check_tensor(x, "x")
+    wide_float(x.dtype, "x")
+    check_size(size, "size")
+    if type(axis) is not int or not -x.dim() <= axis < x.dim():
+        raise ArgumentError(f"axis={axis!r} is no axis of a tensor of shape {tuple(x.shape)}.")
+    if x.shape[axis] % size:
+        raise ArgumentError(
+            f"Axis {axis} has {x.shape[axis]} values, which is no multiple of {size}."
+        )
+    values = x.movedim(axis, -1).to(torch.promote_types(x.dtype, torch.float32))
+    matrix = _orthonormal(size, values)
+    if signs is not None:
+        check_tensor(signs, "signs")
+        if signs.shape != (size,):
+            raise ArgumentError(f"signs has shape {tuple(signs.shape)}, not ({size},).")
+        matrix = signs.to(matrix)[:, None] * matrix
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        runs = values.reshape(-1, size) @ matrix
+    return runs.view(values.shape).to(x.dtype).movedim(-1, axis)

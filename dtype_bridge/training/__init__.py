@@ -1,0 +1,1 @@
+"""Training with all three products of each linear layer quantized."""
