@@ -105,6 +105,20 @@ def is_called_by_fused_layer(frames_up: int) -> bool:
     return sys._getframe(frames_up + 1).f_globals.get("__name__") in FUSED_LAYER_MODULES
 
 
+def is_read_by_a_forward() -> bool:
+    """Whether the caller runs within a module's forward, and not in one of its hooks."""
+    if torch.compiler.is_compiling():
+        return True
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_code.co_name not in (
+        "forward",
+        "new_forward",
+        "_call_impl",
+    ):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "forward"
+
+
 # A module's own tables. Unlike the public iterators, they keep None and can be changed in place.
 CHILDREN, PARAMETERS, BUFFERS = MODULE_TABLES = "_modules", "_parameters", "_buffers"
 
@@ -139,6 +153,7 @@ def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[object], bool
         for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
             del hooks[key]
             module._forward_hooks_always_called.pop(key, None)
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 class ModuleWithStorageHooks(nn.Module):

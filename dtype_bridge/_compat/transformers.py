@@ -1,6 +1,8 @@
 """The private names of transformers and diffusers. Neither is imported until a call needs it."""
 
 import copy
+import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +35,7 @@ def apply_post_expert_norm(experts: Any, y: Tensor, expert_of_row: Tensor) -> Te
 
 def weight_transforms(model: nn.Module) -> list[WeightTransform]:
     """Returns what transformers does to a checkpoint's tensors as it loads them into this model."""
-    if not any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
+    if not is_transformers_model(model):
         return []
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -133,3 +135,41 @@ def mark_as_loaded(module: nn.Module) -> None:
 def has_own_adapters(model: nn.Module) -> bool:
     """Returns whether transformers' or diffusers' own `add_adapter` has put some in the model."""
     return bool(vars(model).get("_hf_peft_config_loaded"))
+
+
+CACHE_KEYWORDS = "cache", "past_key_values", "past_key_value", "layer_past"  # In its versions.
+
+
+def cache_argument(attention: type[nn.Module]) -> tuple[str, int]:
+    """Returns the name and place of an attention class's cache. The name is "" if it has none."""
+    _, *parameters = inspect.signature(attention.forward).parameters
+    places = [(name, place) for place, name in enumerate(parameters) if name in CACHE_KEYWORDS]
+    return places[0] if places else ("", 0)
+
+
+def block_class_names(model: nn.Module) -> set[str]:
+    """Returns the classes of the blocks that a model and its submodels repeat."""
+    lists = [getattr(module, "_no_split_modules", None) or () for module in model.modules()]
+    return {name for names in lists for name in names}
+
+
+def is_diffusers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "enable_layerwise_casting")
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+
+
+# diffusers leaves these out of its own low-precision storage in every model.
+_DIFFUSERS_SKIPS = "pos_embed", "patch_embed", "norm", "^proj_in$", "^proj_out$"
+
+
+def high_precision_patterns(model: nn.Module) -> list[str]:
+    """Returns regexes for the layers that a model asks to keep in high precision."""
+    listed = float32_modules(model) + strict_float32_modules(model)
+    patterns = [rf"(^|\.){re.escape(name)}(\.|$)" for name in listed]
+    if is_diffusers_model(model):
+        own = getattr(model, "_skip_layerwise_casting_patterns", None) or ()
+        patterns += [*_DIFFUSERS_SKIPS, *own]
+    return patterns

@@ -1,6 +1,6 @@
 """Quantized safetensors, in and out."""
 
-from dtype_bridge.checkpoints.converter import convert
+from dtype_bridge.checkpoints.conversion import convert
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.loading import load
 from dtype_bridge.checkpoints.pretrained import from_pretrained

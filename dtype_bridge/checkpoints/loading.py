@@ -3,16 +3,22 @@
 import typing
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge._compat.torch import buffers_of, children_of, parameters_of, unsaved_buffer_names
+from dtype_bridge._compat.torch import (
+    buffers_of,
+    children_of,
+    parameters_of,
+    suggest_memory_format,
+    unsaved_buffer_names,
+)
 from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.hf import adapters, kv_cache
 from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
 from dtype_bridge.checkpoints.hf.tensor_mapping import (
     ModelTensor,
@@ -58,8 +64,11 @@ def _check_nothing_learned_is_lost(
             )
 
 
-def _source_of_each(
-    targets: list[ModelTensor], sources: dict[str, TensorSource], checkpoint: Checkpoint
+def source_of_each(
+    targets: list[ModelTensor],
+    sources: dict[str, TensorSource],
+    checkpoint: Checkpoint,
+    also_used: Iterable[str] = (),
 ) -> dict[str, TensorSource]:
     """Returns each target's source, or that of a tensor tied to it, and checks that it fits."""
     tied_names = defaultdict(list)
@@ -89,6 +98,7 @@ def _source_of_each(
             )
         matched[target.name] = source
     used = {name for source in matched.values() for name in source.stored_names}
+    used.update(also_used)
     for weight in checkpoint._quantized:
         used.update(input_scale_names(checkpoint, weight).values())
     unused = [name for name in checkpoint if name not in used]
@@ -99,7 +109,7 @@ def _source_of_each(
     return matched
 
 
-def _rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
+def rebuilt_buffers(survey: Survey, path: str) -> dict[str, Tensor]:
     """Computes, as transformers does, the meta buffers that no checkpoint holds: rotary tables."""
     module = survey.modules[path]
     meta_buffers = {}
@@ -198,7 +208,7 @@ def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> Laye
     """Returns the plan of a quantized parameter, which may be in a layer of an unknown kind."""
     known = survey.layers.get(label(target.path, target.attribute))
     if known is not None:
-        return replace(known, scheme=q.scheme, reason="")
+        return replace(known, scheme=q.scheme, reason="", transposed_groups=1)
     return LayerPlan(
         scheme=q.scheme,
         module=target.path,
@@ -209,6 +219,12 @@ def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> Laye
         out_axes=(0,),
         in_axis=-1,
     )
+
+
+def _memory_format_of(weight: Tensor | StoredWeight) -> torch.memory_format:
+    if isinstance(weight, StoredWeight):
+        return getattr(torch, weight.memory_format)
+    return suggest_memory_format(weight)
 
 
 def _overwrite(parameter: nn.Parameter, value: Tensor) -> None:
@@ -242,7 +258,7 @@ def _fill_unquantized(targets: list[ModelTensor], values: dict[str, Value]) -> N
         parameters[target.attribute] = parameter_of_value[id(value)]
 
 
-def _checked_device(device: object) -> _Device | None:
+def checked_device(device: object) -> _Device | None:
     if device is None:
         return None
     checked = typing.cast(_Device, device)
@@ -285,7 +301,7 @@ def load_base(
     rename: Callable[[str], str] = str,
 ) -> Model:
     """Does what `load` does, but passes over the stored adapters if the model has none."""
-    new_device = _checked_device(device)
+    new_device = checked_device(device)
     survey, names = Survey(model), DiskNames(model)
     targets = list(model_tensors(survey))
     sources = match_sources(targets, names, checkpoint, rename)
@@ -294,13 +310,21 @@ def load_base(
         adapter_tensors = adapters.read(model, checkpoint._folder)
     if adapter_tensors is not None:
         targets = [target for target in targets if not survey.in_adapter(target.name)]
-    sources = _source_of_each(targets, sources, checkpoint)
+    cache_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
+    scale_names = [name for stored in cache_names.values() for name in stored.values()]
+    sources = source_of_each(targets, sources, checkpoint, also_used=scale_names)
+    cache_scales = {
+        attention: {key: kv_cache.read_scale(checkpoint, name) for key, name in stored.items()}
+        for attention, stored in cache_names.items()
+    }
     spellings = spellings_of(survey, names)
     if activations and checkpoint._quantization is not None:
         for note in checkpoint._quantization.notes:
             warnings.warn(note, stacklevel=3)
+        if checkpoint._quantization.kv_cache and not cache_scales:
+            warnings.warn("The config's KV cache scheme is not applied.", stacklevel=3)
     with torch.inference_mode(False), torch.no_grad():
-        buffers = {path: _rebuilt_buffers(survey, path) for path in survey.modules}
+        buffers = {path: rebuilt_buffers(survey, path) for path in survey.modules}
         values = _read_values(targets, sources, checkpoint, new_device)
 
     layers: dict[str, LayerPlan] = {}
@@ -313,18 +337,22 @@ def load_base(
         name = label(target.path, target.attribute)
         stored_names = sources[target.name].stored_names
         kind = kind_of(target.module)
-        choice = {}
-        if activations and kind is not None and kind.takes_inputs:
-            choice = checkpoint._choice(stored_names[0], spellings.get(name, ()))
-        input_scheme = choice.get("activations")
+        choice = checkpoint._choice(stored_names[0], spellings.get(name, ()))
+        takes_inputs = kind is not None and kind.takes_inputs
+        input_scheme = choice.get("activations") if activations and takes_inputs else None
+        if choice.get("rotate") and not (takes_inputs and q.ndim == 2):
+            raise CheckpointError(f"{stored_names[0]} is rotated, and its layer is no Linear.")
         first_name = first_name_of_value.setdefault(id(q), name)
         layers[name] = replace(
             _layer_plan(target, q, survey),
             activations=input_scheme,
+            rotate=choice.get("rotate"),
             compute=high_precision_dtype(checkpoint._noted("compute", names.bare(target.name))),
             tied_to=None if first_name == name else first_name,
         )
-        parts[name] = {target.attribute: StoredWeight(q, layers[name].is_swizzled)}
+        stored = StoredWeight(q, layers[name])
+        stored.note_memory_format(_memory_format_of(target.current))
+        parts[name] = {target.attribute: stored}
         if input_scheme and choice.get("static"):
             scales = static_input_scale(checkpoint, stored_names, input_scheme)
             input_scale = Stored(q.dtype, input_scheme, **scales)
@@ -342,5 +370,13 @@ def load_base(
 
     converted = {entry.module for entry in layers.values()}
     others = [module for module, (path, *_) in survey.aliases.items() if path not in converted]
-    install(survey, Plan(layers={}), layers, parts.__getitem__, restored=others, fill=fill)
+    install(
+        survey,
+        Plan(layers={}),
+        layers,
+        parts.__getitem__,
+        restored=others,
+        fill=fill,
+        cache_scales=cache_scales,
+    )
     return model

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dtype_bridge.checkpoints.files.source_files import denoisers_of, located
+from dtype_bridge.checkpoints.files.source_files import converted_parts, located, variant_of
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.architectures import blank_model, is_diffusers
 from dtype_bridge.checkpoints.loading import load_base
@@ -55,13 +55,15 @@ def from_pretrained(
     pipeline's folder gives the pipeline. The other arguments are as in `load`.
     """
     root = located(name_or_folder)
-    denoisers = denoisers_of(root)
+    names = converted_parts(root)
     if dtype is None:
-        dtype = own_dtype(Checkpoint(root / denoisers[0]))
+        dtype = own_dtype(Checkpoint(root / names[0]))
     wide_dtype = wide_float(dtype, "dtype")
-    parts = {name: _model_in(root / name, wide_dtype, device, activations) for name in denoisers}
+    parts = {name: _model_in(root / name, wide_dtype, device, activations) for name in names}
     if "" in parts:
         return parts[""]
     pipelines = require("diffusers", None).DiffusionPipeline
-    pipeline = pipelines.from_pretrained(root, torch_dtype=wide_dtype, **parts)
+    pipeline = pipelines.from_pretrained(
+        root, torch_dtype=wide_dtype, variant=variant_of(root), **parts
+    )
     return pipeline if device is None else pipeline.to(device)

@@ -1,5 +1,6 @@
 """open: a checkpoint as a lazy mapping."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,9 +9,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, check_link, errors_about
-from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui
+from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui, convolutions
 from dtype_bridge.checkpoints.publishers.unclaimed import check_accounted_for
-from dtype_bridge.checkpoints.publishers.weight_layout import Weight
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.json_files import PathLike, as_path, read_json
 from dtype_bridge.models.plans.hf_config import (
@@ -22,12 +22,15 @@ from dtype_bridge.models.plans.hf_config import (
 )
 from dtype_bridge.models.plans.patterns import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
 
 # Ours, beside what the layout defines: the format's version, the global scales that do not survive
 # being stored as their reciprocals, and each layer's `compute`. Version 2 added the last of those,
-# and names a transformers model's tensors as transformers does on disk.
-NOTES, VERSION = "dtype_bridge.json", 2
+# and names a transformers model's tensors as transformers does on disk. Version 3 added the
+# descriptions of convolutions.
+NOTES, VERSION = "dtype_bridge.json", 3
+_ROTATION_MATRIX = re.compile(r"(?P<layer>.+)\.\w+_input\.weight")
 Value = Tensor | QuantizedTensor
 
 
@@ -41,17 +44,25 @@ def high_precision_dtype(name: object) -> torch.dtype | None:
 class Checkpoint(Mapping[str, Value]):
     """Made by `open`. A quantized weight goes by the name that it has in the model."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, undoes_rotations: bool = False) -> None:
+        """A rotated weight is as it is stored, unless `undoes_rotations` has it dequantized."""
+        self._undoes_rotations = undoes_rotations
         self._path = as_path(path)
         self._shards = Shards(self._path)
         self._folder = self._path if self._path.is_dir() else self._path.parent
         with errors_about(self._folder):
             self._read_config()
-        self._quantized: dict[str, Weight] = {}
+        self._quantized = {
+            each.name: each for each in convolutions.weights(self._shards, self._notes)
+        }
         for publisher in PUBLISHERS:
             for weight in publisher.weights(self._shards, self._quantization):
                 self._quantized.setdefault(weight.name, weight)
         claimed = {name for weight in self._quantized.values() for name in weight.tensors}
+        matrices = list(self._rotation_matrices())
+        claimed.update(matrices)
+        # An unquantized weight that is rotated is read unrotated, so its input stays as it is.
+        self._rotated_layers = {f"{name.rsplit('.', 2)[0]}.weight" for name in matrices}
         unclaimed = [name for name in self._shards.headers if name not in claimed]
         plain = [name for name in unclaimed if name.rpartition(".")[2] not in comfyui.MARKERS]
         has_markers = len(plain) < len(unclaimed)
@@ -74,7 +85,7 @@ class Checkpoint(Mapping[str, Value]):
         if self._quantization_config is not None:
             self._quantization = read_recipe({"quantization_config": self._quantization_config})
         self._notes = read_json(notes) if notes.exists() else {}
-        if notes.exists() and self._notes.get("version") not in (1, VERSION):
+        if notes.exists() and self._notes.get("version") not in (1, 2, VERSION):
             raise CheckpointError(
                 f"{NOTES} has version {self._notes.get('version')!r}. Upgrade dtype_bridge."
             )
@@ -88,8 +99,20 @@ class Checkpoint(Mapping[str, Value]):
 
     def _choice(self, name: str, spellings: Sequence[str] = ()) -> Choice:
         """Returns what the config says of a weight's layer."""
+        if (convolution := self._noted(convolutions.SECTION, name)) is not None:
+            return convolutions.choice_of(convolution)
         names = [composed(name.rpartition(".")[0]), *spellings]
         return self._quantization.choose(names, ["Linear"]) if self._quantization else {}
+
+    def _rotation_matrices(self) -> Iterator[str]:
+        """Yields the stored copies of Sylvester's matrix, which loaders compute themselves."""
+        for name in self._shards.headers:
+            match = _ROTATION_MATRIX.fullmatch(name)
+            if match and self._choice(f"{match['layer']}.weight").get("rotate"):
+                yield name
+
+    def _rotation_to_undo(self, name: str) -> int | None:
+        return self._choice(name).get("rotate") if self._undoes_rotations else None
 
     def _warn_if_config_disagrees(self) -> None:
         for name in self._quantized:
@@ -106,6 +129,9 @@ class Checkpoint(Mapping[str, Value]):
                 return
 
     def _warn_of_dequantized(self) -> None:
+        for name in filter(self._rotation_to_undo, list(self._quantized)):
+            reason = "it is stored rotated, and only a loaded model rotates its inputs to match"
+            self._quantized[name] = self._quantized[name]._replace(why_dequantized=reason)
         weights = [weight for weight in self._quantized.values() if weight.why_dequantized]
         if weights:
             warnings.warn(
@@ -122,11 +148,16 @@ class Checkpoint(Mapping[str, Value]):
 
     def _get(self, name: str, read: Callable[[str], Tensor]) -> Value:
         if (weight := self._quantized.get(name)) is None:
-            return read(name)
+            is_matrix = len(self._shards.headers[name].shape) == 2 and name.endswith(".weight")
+            is_rotated = is_matrix and name in self._rotated_layers
+            return hadamard(read(name), self._choice(name)["rotate"]) if is_rotated else read(name)
         with errors_about(name):
             tensors = [None if stored is None else read(stored) for stored in weight.tensors]
             declared = self._choice(name).get("scheme")
             value = weight.read(declared, *tensors)
+            if size := self._rotation_to_undo(name):
+                rotated = value if isinstance(value, Tensor) else value.dequantize(torch.float32)
+                value = hadamard(rotated, size)
         return (
             value.to(self._dtype) if isinstance(value, Tensor) else value._with(dtype=self._dtype)
         )
@@ -172,4 +203,4 @@ class Checkpoint(Mapping[str, Value]):
 
 def open(path: PathLike) -> Checkpoint:
     """Reads the headers of a safetensors file or folder. A tensor is read when it is asked for."""
-    return Checkpoint(path)
+    return Checkpoint(path, undoes_rotations=True)

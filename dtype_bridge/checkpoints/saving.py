@@ -13,19 +13,22 @@ from torch import nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of
 from dtype_bridge.checkpoints.files import companions
-from dtype_bridge.checkpoints.files.folder_swap import MORE_TEMPLATES, TOKENIZER_FILES
+from dtype_bridge.checkpoints.files.folder_swap import MORE_TEMPLATES, TOKENIZER_FILES, drafting
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.files.source_files import cached_folder
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder, write
-from dtype_bridge.checkpoints.hf import adapters
-from dtype_bridge.checkpoints.hf.export_rules import ExportedTensor, ExportPlan
+from dtype_bridge.checkpoints.hf import adapters, kv_cache
+from dtype_bridge.checkpoints.hf.export_rules import GROUPED_ROWS, ExportedTensor, ExportPlan
 from dtype_bridge.checkpoints.hf.tensor_mapping import ModelTensor, model_tensors
+from dtype_bridge.checkpoints.publishers import convolutions
+from dtype_bridge.models import pipelines
 from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import shown, target_name
 from dtype_bridge.models.plans.hf_config import without_block
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.runtime.kv_cache import scales_of
 from dtype_bridge.models.runtime.weight_parts import values_of
 from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.stored import StoredWeight, input_slot, plans_of, slot
@@ -42,13 +45,13 @@ def _exported(tensor: ModelTensor, names: DiskNames, tied: list[ModelTensor]) ->
         )
     entry = plans_of(layer)[tensor.attribute]
     input_scale = children_of(layer).get(slot(input_slot(tensor.attribute)))
-    if entry.is_static and input_scale is None:
-        raise CheckpointError(
-            f"{shown(tensor.path)}: Calibration never reached it, "
-            "so its input has no scale. Skip it."
-        )
+    # An earlier version's plan may give static scales to a layer that calibration never called.
+    is_unreached = entry.is_static and input_scale is None
     is_linear = [isinstance(other.module, nn.Linear) for other in tied]
     is_tied_across_kinds = any(is_linear) and not all(is_linear)
+    obstacle = "its weight is an embedding's too" if is_tied_across_kinds else ""
+    if current.groups > 1:
+        obstacle = GROUPED_ROWS
     return ExportedTensor(
         disk_name,
         like=current.quantized().unswizzle(),
@@ -56,9 +59,10 @@ def _exported(tensor: ModelTensor, names: DiskNames, tied: list[ModelTensor]) ->
         make_unquantized=functools.partial(values_of, layer, tensor.attribute),
         memory_name=memory_name,
         layer=layer,
-        activations=entry.activations,
+        activations=None if is_unreached else entry.activations,
         input_scale={} if input_scale is None else input_scale.forward(),
-        obstacle="its weight is an embedding's too" if is_tied_across_kinds else "",
+        rotate=entry.rotate,
+        obstacle=obstacle,
     )
 
 
@@ -134,8 +138,19 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
     companions.copy(companions.Companions(origin, own, []), folder, draft)
 
 
+def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: int) -> None:
+    """The parts that are not converted are saved by their own libraries."""
+    with drafting(folder, overwrite) as draft:
+        pipeline.save_config(draft)
+        for name, part in pipeline.components.items():
+            if isinstance(part, nn.Module) and any(map(plans_of, part.modules())):
+                save(part, draft / name, shard_bytes=shard_bytes)
+            elif part is not None:
+                part.save_pretrained(draft / name)
+
+
 def save(
-    model: nn.Module,
+    model: Any,
     folder: PathLike,
     *,
     overwrite: bool = False,
@@ -146,7 +161,11 @@ def save(
 
     With `overwrite`, the files of an old checkpoint are replaced, and all others are left alone.
     `for_vllm` keeps the experts quantized in the families that transformers cannot load so.
+    `model` may be a diffusers pipeline.
     """
+    if pipelines.is_pipeline(model):
+        _save_pipeline(model, as_path(folder), overwrite, shard_bytes)
+        return
     survey, names = Survey(model), DiskNames(model, splits_experts=for_vllm)
     classes = {type(module) for module in survey.aliases}
     if any(cls.get_extra_state is not nn.Module.get_extra_state for cls in classes):
@@ -155,7 +174,15 @@ def save(
         )
     config = _config(names.model)
     adapter_states = adapters.of_model(model) if names.has_adapters else {}
-    export = ExportPlan(_exported_tensors(survey, names), names, config or {}, by_class=False)
+    cache_scales = {
+        names.on_disk(joined(path, key)): scale
+        for module, (path, *_) in survey.aliases.items()
+        for key, scale in scales_of(module).items()
+    }
+    tensors = _exported_tensors(survey, names)
+    tensors += [ExportedTensor(name, scale, scale.detach) for name, scale in cache_scales.items()]
+    export = ExportPlan(tensors, names, config or {}, by_class=False)
+    export.add_kv_cache(kv_cache.scheme_for(cache_scales) if cache_scales else None)
     if first_unsaved := next(_unsaved_features(survey), None):
         export.notes.append(first_unsaved)
     export.warn()
@@ -176,6 +203,8 @@ def save(
         if names.has_adapters:
             adapters.write(model, draft)
 
-    notes = {"compute": compute} | adapters.note(adapter_states)
+    notes = {"compute": compute, convolutions.SECTION: export.convolutions} | adapters.note(
+        adapter_states
+    )
     output = OutputFolder(as_path(folder), overwrite, shard_bytes)
     write(output, export.tensors, config, quantization, add_files, notes)

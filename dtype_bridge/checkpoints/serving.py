@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from dtype_bridge.checkpoints.converter import SourceCheckpoint
 from dtype_bridge.checkpoints.hf import expert_stacks, vllm
 from dtype_bridge.checkpoints.hf.tensor_mapping import Assembly
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
 from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.source import SourceCheckpoint
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -30,7 +30,7 @@ def _groups(checkpoint: Checkpoint) -> dict[str, ConfigGroup | None]:
         if isinstance(like, QuantizedTensor):
             scheme = choice.get("scheme") or like.scheme
             inputs, is_static = choice.get("activations"), bool(choice.get("static"))
-            groups[parent_of(name)] = ConfigGroup(scheme, inputs, is_static)
+            groups[parent_of(name)] = ConfigGroup(scheme, inputs, is_static, choice.get("rotate"))
     return groups
 
 
@@ -62,6 +62,7 @@ def complaints(source: SourceCheckpoint) -> Iterator[str]:
     groups = _groups(checkpoint)
     rows = {layer: checkpoint.describe(f"{layer}.weight").shape[0] for layer in groups}
     yield from vllm.complaints(groups, rows)
+    yield from vllm.rotation_complaints(groups, checkpoint, checkpoint.config)
     global_scales = {}
     for layer, group in groups.items():
         if group is not None and f"{layer}.weight_global_scale" in checkpoint._shards.headers:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.checkpoints import serving
-from dtype_bridge.checkpoints.converter import SourceCheckpoint
 from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.files.source_files import denoisers_of
+from dtype_bridge.checkpoints.files.source_files import converted_parts
 from dtype_bridge.checkpoints.hf import adapters, vllm
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers, library_of, model_class
 from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.source import SourceCheckpoint
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.calibration.meter import decibels
 from dtype_bridge.models.calibration.sensitivity import main_output
@@ -119,8 +119,8 @@ def _compared_with_library(checkpoint: Checkpoint, ours: Any) -> Verification:
         return _judged(findings)
     # The first forward pass is also when compressed-tensors dequantizes its weights.
     if (inputs := _sample_inputs(ours)) is not None:
-        our_output = main_output(ours(**inputs), None)[0]
-        their_output = main_output(theirs(**inputs), None)[0]
+        our_output = main_output(ours, ours(**inputs), None)[0]
+        their_output = main_output(ours, theirs(**inputs), None)[0]
         findings = replace(findings, outputs_sqnr=_sqnr(our_output, their_output))
     their_weights = dict(theirs.named_parameters())
     sqnrs = []
@@ -156,6 +156,9 @@ def _verified(checkpoint: Checkpoint) -> Verification:
     method = checkpoint._quantization.method if checkpoint._quantization else None
     if method == "compressed-tensors":
         require("compressed_tensors", "compressed-tensors")
+    if any(checkpoint._choice(name).get("rotate") for name in checkpoint._quantized):
+        cause = "transformers ignores rotations, so it cannot judge. Every tensor loads in ours."
+        return Verification("unknown", cause, library)
     if what := serving.misread_experts(source):
         cause = f"transformers misreads {what}, so it cannot judge. Every tensor loads in ours."
         return Verification("unknown", cause, library)
@@ -174,7 +177,7 @@ def verify(folder: PathLike) -> Verification:
     if not root.exists():
         raise CheckpointError(f"There is no file or folder {root}.")
     findings = []
-    for name in denoisers_of(root):
+    for name in converted_parts(root):
         try:
             findings.append(_verified(Checkpoint(root / name)))
         except CheckpointError as error:

@@ -1,6 +1,10 @@
 """The convert and verify commands."""
 
+import contextlib
 import dataclasses
+import logging
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,7 +21,7 @@ if TYPE_CHECKING:
 _Names = list[str] | None
 
 
-def _target(to: str, size: int | None) -> "Target":
+def _target(to: object, size: int | None) -> "Target":
     """Returns the scheme or dtype that --to and --group-size name."""
     from dtype_bridge.models.plans.entries import as_target
     from dtype_bridge.tensors.schemes import Scheme, with_block
@@ -45,6 +49,21 @@ def _skip_patterns(arguments: list[str]) -> list[str]:
     return patterns
 
 
+@contextlib.contextmanager
+def _logging_progress() -> Iterator[None]:
+    """With no terminal to draw a bar on, each block that is calibrated gets a line on stderr."""
+    logger, handler = logging.getLogger("dtype_bridge"), logging.StreamHandler()
+    level = logger.level
+    if not sys.stderr.isatty():
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 def _as_json(findings: "Verification") -> dict[str, Any]:
     problem = findings.cause if findings.status == "wrong" else None
     return dataclasses.asdict(findings) | {"problem": problem}
@@ -69,7 +88,12 @@ def verify(folder: str, json: Json = False) -> None:
 def convert(
     source: Annotated[str, Argument(help="A file, a folder or a hub name.")],
     destination: str,
-    to: Annotated[str, Option(help="A scheme, such as nvfp4, or a plain dtype.")],
+    to: Annotated[
+        str | None, Option(help="A scheme, such as nvfp4, W4A16 or FP8_DYNAMIC, or a plain dtype.")
+    ] = None,
+    plan: Annotated[
+        str | None, Option(metavar="FILE", help="A plan that Plan.save wrote, in place of --to.")
+    ] = None,
     skip: Annotated[_Names, Option(help="A name, glob or re: pattern to leave as it is.")] = None,
     scale_rule: Annotated[str | None, Option(help="How scales are chosen, such as search.")] = None,
     activations: Annotated[str | None, Option(help="A scheme for the inputs.")] = None,
@@ -78,7 +102,20 @@ def convert(
     ] = None,
     group_size: Annotated[int | None, Option(help="How many values share a scale.")] = None,
     calibrate: Annotated[
-        str | None, Option(metavar="TEXT_FILE", help="Run GPTQ, calibrated on this UTF-8 text.")
+        str | None, Option(metavar="FILE", help="Run GPTQ, calibrated on this text or JSONL.")
+    ] = None,
+    samples: Annotated[int | None, Option(help="The most windows to calibrate on: 128.")] = None,
+    length: Annotated[int | None, Option(help="The most tokens in a window: 512.")] = None,
+    smooth: Annotated[
+        bool, Option("--smooth", help="Move the inputs' outliers into the weights.")
+    ] = False,
+    rotate: Annotated[
+        int | None, Option(help="The size of a Hadamard rotation of the inputs, such as 32.")
+    ] = None,
+    kv_cache: Annotated[str | None, Option(help="fp8 calibrates the KV cache's scales.")] = None,
+    device: Annotated[str | None, Option(help="Where to calibrate, such as cuda:1.")] = None,
+    parts: Annotated[
+        str | None, Option(help="The models of a pipeline to convert: transformer,text_encoder.")
     ] = None,
     verify: Annotated[
         bool, Option("--verify", help="Run the verify command on the result.")
@@ -93,29 +130,45 @@ def convert(
 ) -> None:
     """Rewrite a checkpoint in another scheme, in the compressed-tensors layout."""
     from dtype_bridge import checkpoints
-    from dtype_bridge.checkpoints import calibrated
     from dtype_bridge.checkpoints.files import source_files, writer
+    from dtype_bridge.models import Plan
+    from dtype_bridge.models.plans.choices import spelled_out
 
-    target = _target(to, group_size)
+    if (to is None) == (plan is None) or (plan is not None and group_size is not None):
+        raise db.ArgumentError("Give either --to SCHEME, with any --group-size, or --plan FILE.")
+    weights, inputs = spelled_out(to, activations)
+    scheme = _target(weights, group_size) if plan is None else Plan.load(plan)
     root = source_files.located(source)
-    options: dict[str, Any] = {
-        "skip": _skip_patterns(skip or []),
-        "scale_rule": scale_rule,
-        "activations": activations,
-        "groups": [names.split(",") for names in group or []],
-        "overwrite": overwrite,
-        "shard_bytes": shard_bytes,
-        "for_vllm": for_vllm,
-    }
-    if calibrate is None:
-        checkpoints.convert(root, destination, target, **options)
-    else:
-        calibrated.convert(root, destination, target, calibrate, **options)
+    with _logging_progress():
+        calibration = checkpoints.convert(
+            root,
+            destination,
+            scheme,
+            skip=_skip_patterns(skip or []),
+            scale_rule=scale_rule,
+            activations=inputs,
+            groups=[names.split(",") for names in group or []],
+            rotate=rotate,
+            kv_cache=kv_cache,
+            calibration=calibrate,
+            samples=samples,
+            length=length,
+            smooth=smooth,
+            device=device,
+            parts=parts,
+            overwrite=overwrite,
+            shard_bytes=shard_bytes,
+            for_vllm=for_vllm,
+        )
     if not writer.is_first_rank():
         return
-    before = reports.checkpoint_report(root)
-    after = reports.checkpoint_report(destination)
+    before = reports.checkpoint_report(root, parts)
+    after = reports.checkpoint_report(destination, parts)
     report = {"source_bytes": before["bytes"], "bytes": after["bytes"], "schemes": after["schemes"]}
+    if calibration is not None:
+        report["calibration"] = dataclasses.asdict(calibration)
+    if calibration is not None and not json:
+        print("\n".join(map(printable, str(calibration).splitlines())))
     if not json:
         summary = f"Wrote {destination}: {after['bytes']:,} bytes, from {before['bytes']:,}."
         print(printable(summary))

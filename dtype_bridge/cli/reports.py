@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,17 +40,25 @@ def scheme_report(name: str) -> dict[str, Any]:
     return {"scheme": scheme.name} | to_fields(scheme)
 
 
-def checkpoint_report(path: str | Path) -> dict[str, Any]:
-    from dtype_bridge import checkpoints
-    from dtype_bridge.checkpoints.files.source_files import denoisers_of
+def _described(root: Path, parts: str | None) -> Iterator[tuple[str, Any]]:
+    """Yields each tensor's name and outline. With several parts, a name begins with its part."""
+    from dtype_bridge.checkpoints.files.source_files import converted_parts, parts_of
+    from dtype_bridge.checkpoints.reader import Checkpoint
+
+    folders = converted_parts(root) if parts is None else parts_of(root, parts)
+    for folder in folders:
+        checkpoint = Checkpoint(root / folder)
+        for name in checkpoint:
+            yield f"{folder}/{name}" if len(folders) > 1 else name, checkpoint.describe(name)
+
+
+def checkpoint_report(path: str | Path, parts: str | None = None) -> dict[str, Any]:
     from dtype_bridge.models.json_files import as_path
 
     root = as_path(path)
-    checkpoint = checkpoints.open(root / denoisers_of(root)[0])
     tensors = []
     totals: Counter[str] = Counter()
-    for name in checkpoint:
-        like = checkpoint.describe(name)
+    for name, like in _described(root, parts):
         scheme = str(getattr(like, "scheme", like.dtype)).removeprefix("torch.")
         tensors.append(
             {"name": name, "shape": list(like.shape), "scheme": scheme, "bytes": like.nbytes}

@@ -1,53 +1,125 @@
 """Converts a model's layers in place, and restores them."""
 
+import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from dtype_bridge._compat import offloading
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import Batches, Run, call
-from dtype_bridge.models.calibration.hessians import gptq_parts
+from dtype_bridge.models import pipelines
+from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
+from dtype_bridge.models.calibration.hessians import each_hessian
+from dtype_bridge.models.calibration.input_ranges import RangeWatcher
+from dtype_bridge.models.calibration.ranges import require_ordinary
+from dtype_bridge.models.calibration.smoothing_scales import find_smoothing
+from dtype_bridge.models.interrupts import uninterrupted
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.plan import plan as make_plan
+from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.runtime.installation import install
+from dtype_bridge.models.runtime.smoothing import Smoothing
 from dtype_bridge.models.runtime.weight_parts import PartMaker
 
 Model = TypeVar("Model", bound=nn.Module)
+ModelOrPipeline = TypeVar("ModelOrPipeline")
+NOTHING_TO_SMOOTH = "Nothing was smoothed: no norm or layer feeds only linear layers."
+
+
+def _remeasured(
+    survey: Survey, plan: Plan, layers: dict[str, LayerPlan], batches: Batches, smoothing: Smoothing
+) -> tuple[Plan, dict[str, LayerPlan]]:
+    """Finds the static scales that smoothing changes, and those that the KV caches still lack."""
+    stale = {
+        name: entry
+        for name, entry in layers.items()
+        if entry.is_static and name in smoothing.input_scales
+    }
+    caches = [name for name, cache in plan.caches.items() if cache.key_amax is None]
+    if not stale and not caches:
+        return plan, layers
+    watcher = RangeWatcher(survey, batches, stale, caches, smoothing)
+    with evaluating(survey.model), watcher.watching():
+        for batch in batches:
+            batches.run(survey.model, batch)
+    calibrated = {name: cache for name, cache in plan.caches.items() if name not in caches}
+    return replace(plan, caches=calibrated | watcher.caches()), layers | watcher.layers()
+
+
+def _convert_by_gptq(survey: Survey, plan: Plan, batches: Batches, smooth: bool) -> None:
+    """The model is not changed until the end, so each layer sees the unquantized model's inputs."""
+    layers, smoothing = check_fit(plan, survey), Smoothing()
+    if smooth:
+        require_ordinary(survey)
+        # A product that is quantized itself has static scales, which smoothing would not keep.
+        has_operators = any(entry.activations for entry in plan.operators.values())
+        smoothing = find_smoothing(survey, layers, batches, through_products=not has_operators)
+        if not smoothing.input_scales:
+            warnings.warn(NOTHING_TO_SMOOTH, stacklevel=3)
+    plan, layers = _remeasured(survey, plan, layers, batches, smoothing)
+    make_parts = PartMaker(survey, layers, headroom=True, smoothing=smoothing)
+
+    def run_gptq(name: str, hessian: Tensor, experts: slice) -> None:
+        make_parts.run_gptq(name, smoothing.smoothed_hessian(name, hessian), experts)
+
+    if unreached := each_hessian(survey, layers, batches, run_gptq):
+        message = f"No batch reached {titles(unreached)}, so rounding there is to nearest."
+        warnings.warn(message, stacklevel=3)
+    with evaluating(survey.model):
+        parts = {name: make_parts(name) for name in layers}
+    with uninterrupted():
+        install(survey, plan, layers, parts.__getitem__)
+        smoothing.write_into(survey.model)
 
 
 def convert(
-    model: Model,
+    model: ModelOrPipeline,
     plan: Plan | object,
     *,
     batches: Iterable[Any] | None = None,
+    smooth: bool = False,
+    parts: Iterable[str] | str | None = None,
     run: Run = call,
     across_ranks: bool = True,
     **options: Any,
-) -> Model:
+) -> ModelOrPipeline:
     """Converts the model in place, and returns it.
 
     In place of a plan, give a scheme or a dtype, and any options of `models.plan`. With `batches`,
-    which are as in `calibrate`, the weights are quantized by GPTQ.
+    which are as in `calibrate`, the weights are quantized by GPTQ, and `smooth` first moves the
+    inputs' outliers into the weights. Of a diffusers pipeline, the denoisers are converted, or
+    else the `parts` that are named.
     """
+    module = pipelines.as_module(model, parts)
+    if smooth and batches is None:
+        raise ArgumentError("smooth=True measures the layers' inputs, so it needs batches=.")
     if not isinstance(plan, Plan):
-        plan = make_plan(model, plan, **options)
+        plan = make_plan(module, plan, **options)
     elif options:
         raise ArgumentError(f"Give {', '.join(options)} to models.plan: a Plan is already decided.")
-    survey = Survey(model)
-    layers = check_fit(plan, survey)
-    if batches is None:
-        install(survey, plan, layers, PartMaker(survey, layers))
-    else:
-        parts = gptq_parts(survey, layers, Batches(model, batches, run, across_ranks))
-        install(survey, plan, layers, parts.__getitem__)
+    if batches is not None:
+        require_weights(module)
+        run_module = run if module is model else lambda _, batch: pipelines.run(model, run, batch)
+        given = Batches(module, batches, run_module, across_ranks)
+    with offloading.suspended(module):
+        survey = Survey(module)
+        if batches is None:
+            layers = check_fit(plan, survey)
+            install(survey, plan, layers, PartMaker(survey, layers))
+        else:
+            _convert_by_gptq(survey, plan, given, bool(smooth))
     return model
 
 
-def restore(model: Model) -> Model:
+def restore(model: ModelOrPipeline) -> ModelOrPipeline:
     """Makes the layers ordinary again, holding the dequantized weights, and returns the model."""
-    survey = Survey(model)
-    install(survey, Plan(layers={}), {}, PartMaker(survey, {}), restored=survey.aliases)
+    module = pipelines.as_module(model, parts=pipelines.modules_of(model) or None)
+    with offloading.suspended(module):
+        survey = Survey(module)
+        install(survey, Plan(layers={}), {}, PartMaker(survey, {}), restored=survey.aliases)
     return model

@@ -53,6 +53,12 @@ class _Norm(NamedTuple):
         return torch.is_grad_enabled() and any(t.requires_grad for t in learned)
 
 
+def _operands(arguments: Sequence[Any]) -> list[Any]:
+    """Returns the operands among the arguments of a product."""
+    operands, _ = unflatten_operands(FlatOperands(*arguments[:3]), with_proxies=True)
+    return list(operands)
+
+
 def conv_with_norm(norm_arguments: Sequence[Any], *arguments: Any) -> list[Tensor]:
     """Runs a convolution with a norm's gain in the weight's scales, and its shift in the bias."""
     norm = _Norm(*norm_arguments)
@@ -61,8 +67,7 @@ def conv_with_norm(norm_arguments: Sequence[Any], *arguments: Any) -> list[Tenso
             "This graph was fused for inference, so its batch norms get no gradient. Call it "
             "under torch.no_grad(), or fuse it with gradients enabled."
         )
-    operands, _ = unflatten_operands(FlatOperands(*arguments[:3]), with_proxies=True)
-    x, w, bias, out_scale = operands
+    x, w, bias, out_scale = _operands(arguments)
     assert isinstance(w, QuantizedTensor) and not isinstance(bias, QuantizedTensor)
     gain = (norm.running_var.float() + norm.eps).rsqrt()
     if norm.weight is not None:
@@ -83,8 +88,7 @@ def _result_of(product: fx.Node) -> fx.Node | None:
     """Returns the node of a product's only output, if nothing is fused into the product yet."""
     if product.target not in _PRODUCTS or product.kwargs or len(product.users) != 1:
         return None
-    tensors, facts, sizes = _examples(product.args[:3])
-    operands, _ = unflatten_operands(FlatOperands(tensors, facts, sizes))
+    operands = _operands(_examples(product.args[:3]))
     has_epilogue = any(product.args[_ACTIVATION : _ACTIVATION + 4])
     has_only_bias = all(extra is None for extra in operands[3:])  # No residual or output scale.
     (result,) = product.users
@@ -95,8 +99,8 @@ def _result_of(product: fx.Node) -> fx.Node | None:
 
 def _can_take_gain(convolution: fx.Node) -> bool:
     """Whether its input is a batch, and its weight has float32 scales that span whole channels."""
-    (x, w, *_), places = unflatten_operands(FlatOperands(*_examples(convolution.args[:3])))
-    if not isinstance(w, QuantizedTensor) or x.ndim != w.ndim or places[1] is not None:
+    x, w, *_ = _operands(_examples(convolution.args[:3]))
+    if not isinstance(w, QuantizedTensor) or x.ndim != w.ndim or w._proxy is not None:
         return False
     is_by_channel = w.scheme.block == (-1,) and w.axis == tuple(range(1, w.ndim))
     is_by_tensor = not w.scheme.block and not w.batch_dims and w.data.shape == w.shape

@@ -1,8 +1,11 @@
 """A progress bar for long work, shown only on a terminal."""
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Callable, Iterator
+
+_is_shown = contextvars.ContextVar("is_shown", default=False)  # Work within it has no bar.
 
 
 def _is_interactive() -> bool:
@@ -13,7 +16,7 @@ def _is_interactive() -> bool:
 @contextlib.contextmanager
 def progress(title: str, total: int | None, wanted: bool = True) -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step."""
-    if not (wanted and _is_interactive()):
+    if not (wanted and _is_interactive()) or _is_shown.get():
         yield lambda: None
         return
     from rich.console import Console
@@ -21,4 +24,8 @@ def progress(title: str, total: int | None, wanted: bool = True) -> Iterator[Cal
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total)
-        yield lambda: bar.advance(task)
+        token = _is_shown.set(True)
+        try:
+            yield lambda: bar.advance(task)
+        finally:
+            _is_shown.reset(token)

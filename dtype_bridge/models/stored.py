@@ -13,11 +13,13 @@ from dtype_bridge._compat.torch import (
     children_of,
     is_exporting,
     parameters_of,
+    suggest_memory_format,
 )
-from dtype_bridge.models.plans.entries import LayerPlan
-from dtype_bridge.tensors.base import TENSORS, tensors_of
+from dtype_bridge.models.plans.entries import LayerPlan, grouped_shape
+from dtype_bridge.tensors.base import TENSORS, Links, tensors_of
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.schemes import Scheme, to_fields
 from dtype_bridge.tensors.spec import QuantizedSpec
 from dtype_bridge.tensors.storage import as_bytes, format_of, holder
@@ -25,9 +27,11 @@ from dtype_bridge.tensors.views.shapes import retiled, tiling_of
 
 PLANS = "_dtype_bridge_plans"  # The attribute of a converted layer: weight -> LayerPlan.
 SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
+KV_CACHE = "stored_kv_cache"  # The child of an attention module that has its cache's scales.
 _TILES = "_128x4"  # Ends the name of a buffer of swizzled scales.
 _SCHEME = "scheme"  # The key in a state dict of the scheme's fields, as the bytes of their JSON.
-_STATE_VERSION = 3  # Of the state dict. Version 2 added the scheme, and 3 swizzled scales.
+# Of the state dict. Version 2 added the scheme, 3 swizzled scales, and 4 rotations and KV caches.
+_STATE_VERSION = 4
 
 
 def slot(name: str) -> str:
@@ -132,8 +136,14 @@ class StoredWeight(Stored):
 
     scheme: Scheme
 
-    def __init__(self, q: QuantizedTensor, swizzled: bool = False) -> None:
+    rotate: int | None = None  # The codes are of the weight after this rotation.
+    rotated_axis = -1
+    groups = 1  # As `LayerPlan.held_groups`.
+    memory_format = "contiguous_format"  # The name of the original's. The codes have their own.
+
+    def __init__(self, q: QuantizedTensor, entry: LayerPlan) -> None:
         """It holds the layout that the layer's kernel reads, so no second copy can go stale."""
+        swizzled = entry.is_swizzled
         q = retiled(q, q.ndim - 2 if swizzled else None)
         # Low-precision tensors are kept as bytes, so their names say what they hold.
         element = format_of(q.scheme.element)
@@ -143,8 +153,25 @@ class StoredWeight(Stored):
         pairs = zip(names, tensors_of(q), strict=True)
         super().__init__(q.dtype, q.scheme, **{name: t for name, t in pairs if t is not None})
         self.names = names
-        self.shape = tuple(q.shape)
+        self.shape = entry.shape
         self.axis = q.axis
+        self.rotate, self.rotated_axis, self.groups = entry.rotate, entry.in_axis, entry.held_groups
+
+    def note_memory_format(self, memory_format: torch.memory_format) -> None:
+        self.memory_format = str(memory_format).removeprefix("torch.")  # pickle takes no format.
+
+    def transform_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
+        """`to(memory_format=...)` shows in what it does to a sample."""
+        super().transform_tensors(function)
+        if len(self.shape) in (4, 5):
+            sample = torch.empty(
+                [2] * len(self.shape), memory_format=getattr(torch, self.memory_format)
+            )
+            self.note_memory_format(suggest_memory_format(function(sample)))
+
+    def _scheme_text(self) -> str:
+        rotation = {} if self.rotate is None else {"rotate": self.rotate}
+        return json.dumps(to_fields(self.scheme) | rotation)
 
     @property
     def _scale_name(self) -> str:
@@ -171,15 +198,24 @@ class StoredWeight(Stored):
         data, scale, global_scale, zero_point = [buffers.get(name) for name in self.names]
         assert data is not None and scale is not None
         element = holder(format_of(self.scheme.element))
-        spec = QuantizedSpec(
-            self.scheme, torch.Size(self.shape), self.axis, dtype or self.dtype, self.swizzled
-        )
+        shape = torch.Size(grouped_shape(self.shape, self.groups))
+        spec = QuantizedSpec(self.scheme, shape, self.axis, dtype or self.dtype, self.swizzled)
+        links = Links(source_format=getattr(torch, self.memory_format)) if len(shape) > 3 else None
         scale = scale.view(holder(format_of(self.scheme.scale)))
         zero_point = None if zero_point is None else zero_point.view(element)
-        return assembled(spec, data.view(element), scale, global_scale, zero_point)
+        return assembled(spec, data.view(element), scale, global_scale, zero_point, links)
 
     def forward(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
         return self.quantized(dtype)
+
+    def values(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns the dequantized weight as the ordinary layer would hold it."""
+        dtype = dtype or self.dtype
+        if self.rotate is not None:
+            rotated = self.forward().dequantize(torch.promote_types(dtype, torch.float32))
+            return hadamard(rotated, self.rotate, self.rotated_axis).to(dtype).contiguous()
+        values = self.forward().dequantize(dtype).reshape(self.shape)
+        return values.contiguous(memory_format=getattr(torch, self.memory_format))
 
     def extra_repr(self) -> str:
         return f"{self.scheme}, shape={self.shape}"

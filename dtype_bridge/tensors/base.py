@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat.torch import suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.dtypes.registry import named
@@ -19,7 +20,7 @@ from dtype_bridge.tensors.kernels.job import Buffers
 from dtype_bridge.tensors.layout import Axis, Layout, layout_of
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
-from dtype_bridge.tensors.storage import as_bytes, memory_order, wide_float
+from dtype_bridge.tensors.storage import as_bytes, format_of, memory_order, wide_float
 
 TENSORS = ("data", "scale", "global_scale", "zero_point")
 _FIELDS = (*TENSORS, *QuantizedSpec._fields, "_spec", "_links")
@@ -31,6 +32,8 @@ class Links(NamedTuple):
     proxy: Tensor | None = None  # See gradients.py.
     shared: tuple[str, ...] = ()  # The fields that also scale values outside this view.
     is_copy: bool = False  # torch would give a view here, but the swizzled scales allowed none.
+    # That of the images that it was made from, if the scheme made the codes lie otherwise.
+    source_format: torch.memory_format | None = None
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -178,6 +181,15 @@ Quantized = TypeVar("Quantized", bound=QuantizedBase)
 
 def tensors_of(q: QuantizedBase) -> list[Tensor | None]:
     return [q.data, q.scale, q.global_scale, q.zero_point]
+
+
+def source_format_of(q: QuantizedBase) -> torch.memory_format:
+    """Returns the memory format of the tensor that it was made from, as far as that is known."""
+    if q._links is not None and q._links.source_format is not None:
+        return q._links.source_format
+    if q.scheme.block or format_of(q.scheme.element).bits < 8:  # These dictate the codes' layout.
+        return torch.contiguous_format
+    return suggest_memory_format(q.data)
 
 
 def tensor_names(scheme: Scheme) -> list[str]:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints import calibrated, verify
+from dtype_bridge.checkpoints import verify
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENS = torch.randint(60, (1, 60), generator=torch.Generator().manual_seed(0))
@@ -29,8 +29,7 @@ def stored(model, folder):
 
 
 def convert(source, folder, scheme, **options):
-    options = {"activations": None, "overwrite": False, "shard_bytes": 10**9} | options
-    calibrated.convert(source, folder, scheme, source / "text", **options)
+    checkpoints.convert(source, folder, scheme, calibration=source / "text", **options)
     return checkpoints.open(folder)
 
 

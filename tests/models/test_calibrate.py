@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from helpers import ROOT, sqnr
-from networks import Function, batch_norm, held_bytes, llama, resnet
+from networks import Function, held_bytes, llama, resnet
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close

@@ -34,6 +34,7 @@ _CONFIGS = re.compile(
 # Subfolders that a model may have besides those with a config and weights of their own.
 _SUBFOLDERS = re.compile(rf"\d+_\w+|\w*tokenizer\w*|assets|{MORE_TEMPLATES}")
 _WHOLE_SUBFOLDERS = "language_model", "speaker_embeddings"  # Of Wav2Vec2 and Bark.
+_INDEX = re.compile(r".*\.index(\.\w+)?\.json")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+\(?\s*(\w+)", re.MULTILINE)
 _DOCUMENTS = re.compile(r"(README|LICEN[CS]E|NOTICE|USE_POLICY).*|.*\.(png|jpe?g|svg)", re.I)
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|npz|h5|msgpack|ot|tflite|onnx(_data)?)")
@@ -135,7 +136,7 @@ def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[s
 def _is_rewritten(source: Checkpoint, path: Path) -> bool:
     if path in source._shards.files:
         return True
-    is_about_weights = holds_weights(path.name) or path.name.endswith(".index.json")
+    is_about_weights = holds_weights(path.name) or _INDEX.fullmatch(path.name) is not None
     is_replaced = is_about_weights or path.name in (*_OUTDATED, "config.json")
     return path.parent == source._folder and is_replaced
 

@@ -32,6 +32,7 @@ TOKENIZER_FILES = re.compile(
     r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|sentencepiece\.bpe)\.model"
 )
 MORE_TEMPLATES = "additional_chat_templates"  # A folder beside a tokenizer's files.
+_PROGRESS = "calibrated"
 
 
 class _Move(NamedTuple):
@@ -167,6 +168,10 @@ def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
                     work_folder.rmdir()
 
 
+def _work_folder_of(folder: Path) -> Path:
+    return folder / WORK_FOLDER if folder.exists() else folder.with_name(f".{folder.name}.partial")
+
+
 def _clear(work_folder: Path) -> None:
     for name in ("new", "old"):
         shutil.rmtree(work_folder / name, ignore_errors=True)
@@ -182,7 +187,7 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
     folder = folder.resolve()
     check_free(folder, overwrite)
     is_new = not folder.exists()
-    work_folder = folder.with_name(f".{folder.name}.partial") if is_new else folder / WORK_FOLDER
+    work_folder = _work_folder_of(folder)
     with _locked(work_folder, folder):
         if is_new and folder.exists():
             raise CheckpointError(f"Another process has just written {folder}.")
@@ -202,3 +207,31 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
                 raise CheckpointError(f"Something else wrote in {folder} meanwhile.")
             else:
                 draft.rename(folder)
+
+
+@contextlib.contextmanager
+def keeping_progress(folder: Path, overwrite: bool, job: str) -> Iterator[Path]:
+    """Gives a folder for a long job's results, which a later run of the same job finds there.
+
+    The results of any other job are removed. `forget_progress` removes these.
+    """
+    folder = folder.resolve()
+    check_free(folder, overwrite)
+    work_folder = _work_folder_of(folder)
+    with _locked(work_folder, folder):
+        for other in work_folder.glob(f"{_PROGRESS}-*"):
+            if other.name != f"{_PROGRESS}-{job}":
+                shutil.rmtree(other)
+        results = work_folder / f"{_PROGRESS}-{job}"
+        results.mkdir(exist_ok=True)
+        try:
+            yield results
+        finally:
+            with contextlib.suppress(OSError):
+                results.rmdir()  # Only if it is empty.
+
+
+def forget_progress(results: Path) -> None:
+    shutil.rmtree(results, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        results.parent.rmdir()

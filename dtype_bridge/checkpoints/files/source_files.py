@@ -3,15 +3,17 @@
 import re
 from pathlib import Path
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
+from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.models import pipelines
 from dtype_bridge.models.json_files import PathLike, as_path
 
 _FETCHED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _FETCHED += ["*.py", "*.pt", "*_Dense/*"]
 _NOT_FETCHED = ["original/*", "onnx/*", "coreml/*", "consolidated*", "*.fp16*", "*.non_ema*"]
 _NOT_FETCHED += ["*model.pt", "optimizer*", "checkpoint-*"]
-_DENOISER = re.compile(r"(transformer|unet)(_\d+)?")
+_WEIGHTS_FILE = re.compile(r"\w*model(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
 def located(source: PathLike) -> Path:
@@ -25,9 +27,13 @@ def located(source: PathLike) -> Path:
         return path
     hub = require("huggingface_hub", "huggingface_hub")
     try:
-        return Path(
+        folder = Path(
             hub.snapshot_download(name, allow_patterns=_FETCHED, ignore_patterns=_NOT_FETCHED)
         )
+        for part in _model_folders(folder) if is_pipeline_folder(folder) else ():
+            if not any((folder / part).glob("*.safetensors")):  # It may have only this variant.
+                hub.snapshot_download(name, allow_patterns=[f"{part}/*.fp16*.safetensors"])
+        return folder
     except Exception as error:  # The hub's errors have no class in common.
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
@@ -35,16 +41,42 @@ def located(source: PathLike) -> Path:
         ) from error
 
 
-def denoisers_of(path: Path) -> list[str]:
+def _model_folders(pipeline: Path) -> list[str]:
+    return sorted(child.name for child in pipeline.iterdir() if (child / "config.json").is_file())
+
+
+def is_pipeline_folder(path: Path) -> bool:
+    return (path / "model_index.json").is_file()
+
+
+def parts_of(path: Path, parts: pipelines.PartNames = None) -> list[str]:
     """Returns the subfolders of the models to convert in a diffusers pipeline, or else [""]."""
-    if not (path / "model_index.json").is_file():
+    if not is_pipeline_folder(path):
+        if parts is not None:
+            raise CheckpointError(f"parts is for a diffusers pipeline, and {path} is none.")
         return [""]
-    subfolders = [child.name for child in path.iterdir() if child.is_dir()]
-    if denoisers := sorted(filter(_DENOISER.fullmatch, subfolders)):
-        return denoisers
-    raise CheckpointError(
-        f"The pipeline {path} has no transformer or unet. Name one of its folders."
+    with errors_about(path):
+        return pipelines.chosen_parts(_model_folders(path), parts)
+
+
+def converted_parts(path: Path) -> list[str]:
+    """Returns the parts of a pipeline that we wrote, and its denoisers whoever wrote them."""
+    folders = _model_folders(path) if is_pipeline_folder(path) else []
+    ours = [name for name in folders if (path / name / NOTES).exists()]
+    denoisers = [name for name in folders if pipelines.DENOISER.fullmatch(name)]
+    return sorted({*ours, *denoisers}, key=lambda name: (name not in denoisers, name)) or parts_of(
+        path
     )
+
+
+def variant_of(pipeline: Path) -> str | None:
+    """Returns the variant, such as "fp16", of a part that has no other weights."""
+    for name in _model_folders(pipeline):
+        matches = [_WEIGHTS_FILE.fullmatch(file.name) for file in (pipeline / name).iterdir()]
+        variants = {match["variant"] for match in matches if match}
+        if variants and None not in variants:
+            return min(variants)
+    return None
 
 
 def cached_folder(name_or_path: str) -> Path | None:

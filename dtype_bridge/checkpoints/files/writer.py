@@ -1,4 +1,4 @@
-"""Writes a checkpoint one shard at a time, alone or shared out among ranks."""
+"""Writes a checkpoint one tensor at a time, alone or shared out among ranks."""
 
 import contextlib
 import json
@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
+from dtype_bridge.checkpoints.files import streaming
 from dtype_bridge.checkpoints.files.folder_swap import drafting
 from dtype_bridge.checkpoints.files.shards import (
     DIFFUSERS_STEM,
@@ -27,7 +27,6 @@ from dtype_bridge.models.json_files import read_json
 from dtype_bridge.models.plans.hf_config import without_block
 from dtype_bridge.models.progress import progress
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.storage import as_bytes
 
 SHARD_BYTES = 2 * 10**9
 
@@ -43,6 +42,7 @@ class PendingTensor(NamedTuple):
     make: Callable[[], Value]
     # From a quantized tensor and its name, to the tensors that the layout stores for it.
     split: Callable[[str, QuantizedTensor], dict[str, Tensor]] | None = None
+    is_listed: bool = True  # Whether an open checkpoint has it, or takes it for part of a weight.
 
 
 class OutputFolder(NamedTuple):
@@ -89,39 +89,30 @@ def _shards(
     }
 
 
+def _stored_parts(pending: PendingTensor, value: Value) -> dict[str, Tensor]:
+    if not isinstance(value, QuantizedTensor):
+        return {pending.name: value.detach()}
+    assert pending.split is not None
+    return pending.split(pending.name, value)
+
+
 def _write_shard(
     file: Path, shard: list[PendingTensor], advance: Callable[[], None]
 ) -> _WrittenShard:
-    tensors: dict[str, Tensor] = {}
-    global_scales: dict[str, float] = {}
-    storages = set()
+    outline: dict[str, Tensor] = {}
     for pending in shard:
-        value = pending.make()
-        if isinstance(value, QuantizedTensor):
-            assert pending.split is not None
-            parts = pending.split(pending.name, value.to("cpu"))
-            if value.global_scale is not None:
+        outline |= _stored_parts(pending, pending.like.to("meta"))
+    global_scales: dict[str, float] = {}
+    with streaming.writing(file, outline) as write_tensor:
+        for pending in shard:
+            value = pending.make().to("cpu")
+            if isinstance(value, QuantizedTensor) and value.global_scale is not None:
                 global_scales[pending.name] = float(value.global_scale)
-        else:
-            parts = {pending.name: value.detach().cpu()}
-        for name, tensor in parts.items():
-            # safetensors refuses tensors that share memory, and a view would keep all of it alive.
-            memory = tensor.untyped_storage()
-            owns_memory = memory.nbytes() == tensor.nbytes and memory.data_ptr() not in storages
-            tensors[name] = tensor.contiguous() if owns_memory else _compact_copy(tensor)
-            storages.add(tensors[name].untyped_storage().data_ptr())
-        advance()
-    try:
-        safetensors.torch.save_file(tensors, file, {"format": "pt"})
-    except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
-        raise CheckpointError(f"{file.name} could not be written: {error}") from error
-    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it private.
-    tensor_bytes = {name: tensor.nbytes for name, tensor in tensors.items()}
+            for name, tensor in _stored_parts(pending, value).items():
+                write_tensor(name, tensor)
+            advance()
+    tensor_bytes = {name: tensor.nbytes for name, tensor in outline.items()}
     return _WrittenShard(file.name, tensor_bytes, global_scales)
-
-
-def _compact_copy(tensor: Tensor) -> Tensor:
-    return as_bytes(tensor).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
 
 
 class _Ranks(NamedTuple):
@@ -203,7 +194,8 @@ def _check_reads_back(draft: Path, tensors: Sequence[PendingTensor]) -> None:
     with written:
         for tensor in tensors:
             name = tensor.name
-            if name not in written or not _is_alike(written.describe(name), tensor.like):
+            is_right = name in written and _is_alike(written.describe(name), tensor.like)
+            if tensor.is_listed and not is_right:
                 raise CheckpointError(
                     f"The checkpoint would not read back: the layout has its own use for the name "
                     f"{name}. Rename that tensor, or skip its layer."

@@ -113,8 +113,9 @@ def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
 
 
 def known_model(config: Mapping[str, Any]) -> Any:
-    """Returns a blank model if transformers is installed and can build it, and otherwise None."""
-    if "architectures" not in config or importlib.util.find_spec("transformers") is None:
+    """Returns a blank model if its library is installed and can build it, and otherwise None."""
+    names_class = "architectures" in config or is_diffusers(config)
+    if not names_class or importlib.util.find_spec(library_of(config)) is None:
         return None
     try:
         return _built(config, torch.bfloat16)

@@ -16,10 +16,10 @@ from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.files.writer import PendingTensor
 from dtype_bridge.checkpoints.hf import expert_stacks, vllm
 from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
-from dtype_bridge.checkpoints.publishers import compressed_tensors, gpt_oss
+from dtype_bridge.checkpoints.publishers import compressed_tensors, convolutions, gpt_oss
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup, input_tensors
 from dtype_bridge.checkpoints.reader import Value
-from dtype_bridge.models.layer_kinds import kind_of
+from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.plans.patterns import parent_of
@@ -30,6 +30,7 @@ from dtype_bridge.tensors.storage import format_of
 
 # Output heads, which a checkpoint leaves out if they are tied. For when the model is not at hand.
 _HEADS = "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "proj_out"
+GROUPED_ROWS = "the layout has no row scales for a grouped transposed convolution"
 
 
 class ExportedTensor(NamedTuple):
@@ -43,6 +44,7 @@ class ExportedTensor(NamedTuple):
     layer: nn.Module | None = None
     activations: Scheme | None = None
     input_scale: Mapping[str, Tensor] = {}  # The arguments of `quantize` for a static input.
+    rotate: int | None = None
     obstacle: str = ""  # Why it cannot be written quantized, if the caller knows a reason.
 
     @property
@@ -50,7 +52,7 @@ class ExportedTensor(NamedTuple):
         """Its group in the config, or None if it is not quantized."""
         if not isinstance(self.like, QuantizedTensor):
             return None
-        return ConfigGroup(self.like.scheme, self.activations, static=bool(self.input_scale))
+        return ConfigGroup(self.like.scheme, self.activations, bool(self.input_scale), self.rotate)
 
     @property
     def module_name(self) -> str:
@@ -62,10 +64,18 @@ class ExportedTensor(NamedTuple):
         kind = None if self.layer is None else kind_of(self.layer)
         return kind is not None and kind.batch_dims > 0 and self.like.ndim == 3
 
+    @property
+    def is_convolution(self) -> bool:
+        return self.layer is not None and kind_of(self.layer) in (CONV, CONV_TRANSPOSE)
+
     def unquantized(self) -> "ExportedTensor":
-        like = torch.empty(self.like.shape, dtype=self.like.dtype, device="meta")
+        shape = tuple(self.like.shape)
+        if self.obstacle == GROUPED_ROWS:
+            groups, inputs, *rest = shape
+            shape = (groups * inputs, *rest)
+        like = torch.empty(shape, dtype=self.like.dtype, device="meta")
         make = self.make_unquantized or self.make
-        return self._replace(like=like, make=make, activations=None, input_scale={})
+        return self._replace(like=like, make=make, activations=None, input_scale={}, rotate=None)
 
 
 def _is_gpt_oss_stack(tensor: ExportedTensor) -> bool:
@@ -101,6 +111,8 @@ class ExportPlan:
         self.tensors: list[PendingTensor] = []
         self.quantization_config: dict[str, Any] | None = None
         self.notes: list[str] = []
+        self.convolutions: dict[str, dict[str, Any]] = {}  # Their descriptions, for our notes.
+        self.dequantized_names: set[str] = set()  # Of the weights that the layout cannot hold.
         self._names = names
         self._config = config
         self._by_class = by_class
@@ -123,9 +135,11 @@ class ExportPlan:
             self.quantization_config = gpt_oss.quantization_config(sorted(modules - quantized))
         elif is_compressed:
             self.quantization_config = self._compressed_config()
-            self.notes += vllm.complaints(self._groups, self._rows)
+            if not is_diffusers(config):
+                self.notes += vllm.complaints(self._groups, self._rows)
             self._adapt_to_loaders(self.quantization_config)
             self._note_misread_experts()
+            self._add_rotations(self.quantization_config, {tensor.name for tensor in writable})
 
     def _expert_layers(self, tensor: ExportedTensor) -> list[str] | None:
         """Returns the Linears that a stack is on disk, or None if the tensor is not split."""
@@ -151,6 +165,11 @@ class ExportPlan:
                 if _is_gpt_oss_stack(tensor):
                     return f"{reason}, or in mxfp4"
                 return f"{reason}. vLLM loads them quantized, with for_vllm=True (--for-vllm)"
+        elif tensor.is_convolution:
+            is_transformers = self._names is not None and hf.is_transformers_model(
+                self._names.model
+            )
+            return "transformers loads convolutions only unquantized" if is_transformers else ""
         elif layer is not None and not isinstance(layer, nn.Linear):
             return f"compressed-tensors holds Linear layers, not a {original_class(layer).__name__}"
         elif len(shape) != 2:
@@ -168,7 +187,7 @@ class ExportPlan:
         for tensor in tensors:
             name, inputs = tensor.name.removesuffix(".weight"), tensor.activations
             lacks_global_scale = inputs and inputs.global_scale and not tensor.input_scale
-            if lacks_global_scale and not self._uses_gpt_oss_layout:
+            if lacks_global_scale and not (self._uses_gpt_oss_layout or tensor.is_convolution):
                 raise CheckpointError(
                     f"{name}: Calibrate first: compressed-tensors stores "
                     f"a global scale for {inputs} inputs."
@@ -180,6 +199,7 @@ class ExportPlan:
                 scheme_errors.append(f"{name}: {error}")
             if obstacle:
                 names_by_obstacle[obstacle].append(name)
+                self.dequantized_names.add(tensor.name)
             writable.append(tensor.unquantized() if obstacle else tensor)
         if scheme_errors and not any(tensor.group for tensor in writable):
             raise CheckpointError(
@@ -237,7 +257,13 @@ class ExportPlan:
         if group and tensor.memory_name and self._is_renamed_without_its_scale(name):
             name = tensor.memory_name
         split = None
-        if group is not None:
+        if group is not None and tensor.is_convolution:
+            assert isinstance(tensor.like, QuantizedTensor)
+            split = convolutions.tensors
+            self.convolutions[name] = convolutions.description(
+                tensor.like, group.activations, group.static
+            )
+        elif group is not None:
             split = gpt_oss.tensors if self._uses_gpt_oss_layout else group.tensors
         self.tensors.append(PendingTensor(name, tensor.like, tensor.make, split))
 
@@ -256,6 +282,11 @@ class ExportPlan:
         if group and group.activations and group.static and not self._uses_gpt_oss_layout:
             for suffix, scale in input_tensors(group.activations, tensor.input_scale).items():
                 self.tensors.append(PendingTensor(stem + suffix, scale, scale.clone))
+        if group and group.rotate:
+            for suffix, matrix in compressed_tensors.rotation_tensors(group.rotate).items():
+                self.tensors.append(
+                    PendingTensor(stem + suffix, matrix, matrix.clone, is_listed=False)
+                )
 
     def _targets(self) -> tuple[_Targets, _Targets]:
         """Returns the dense layers' targets and the experts', named as on disk and in memory."""
@@ -325,6 +356,7 @@ class ExportPlan:
             self.notes.append(
                 "diffusers has no loader for compressed-tensors. Use checkpoints.from_pretrained."
             )
+            return
         dense = {group for name, group in self._groups.items() if group and not is_expert(name)}
         # By default, compressed-tensors dequantizes these to bfloat16 whatever the model's dtype.
         has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
@@ -348,6 +380,29 @@ class ExportPlan:
                 "checkpoints.from_pretrained does. For transformers, give all the experts the same "
                 "one of int8_row, int4_group and mxfp4, with unquantized inputs."
             )
+
+    def _add_rotations(self, quantization_config: dict[str, Any], names: set[str]) -> None:
+        """`names` are those of all the tensors, among which are the biases."""
+        layers_by_size: dict[int, list[str]] = defaultdict(list)
+        for layer, group in self._groups.items():
+            if group and group.rotate:
+                layers_by_size[group.rotate] += dict.fromkeys([layer, self._memory_names[layer]])
+        if not layers_by_size:
+            return
+        quantization_config["transform_config"] = compressed_tensors.transform_config(
+            layers_by_size
+        )
+        self.notes += vllm.rotation_complaints(self._groups, names, self._config)
+        self.notes.append(
+            f"A rotated checkpoint is for checkpoints.from_pretrained, and for {vllm.VLLM} without "
+            "tensor parallelism. transformers 5.27 ignores the rotation, and gives wrong outputs."
+        )
+
+    def add_kv_cache(self, scheme: object) -> None:
+        if scheme and self.quantization_config is not None:
+            self.quantization_config["kv_cache_scheme"] = scheme
+        elif scheme:
+            self.notes.append("The KV cache's scheme is not written, as no weight is quantized.")
 
     def warn(self) -> None:
         for note in self.notes:

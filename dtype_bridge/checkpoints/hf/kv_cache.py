@@ -1,26 +1,74 @@
-"""A KV cache's scheme and scales, from ModelOpt's spelling to that of compressed-tensors."""
+"""A KV cache's scheme and scales, as checkpoints spell them."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
+from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.models.plans.caches import has_cache
+from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.runtime.kv_cache import SCALE_NAMES
 
 _FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
-def scheme_of(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Returns the `kv_cache_scheme` to write for a source's quantization config."""
-    scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
-    if not scheme or config.get("quant_method") == "compressed-tensors":
-        return scheme
-    if isinstance(scheme, Mapping) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8):
+def _is_fp8(scheme: object) -> bool:
+    if isinstance(scheme, Mapping):
+        return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+    return str(scheme).lower() == "fp8"
+
+
+def scheme_of(checkpoint: Checkpoint) -> object:
+    """Returns the `kv_cache_scheme` to write for a source, in compressed-tensors' spelling."""
+    config = checkpoint._quantization
+    if config is None or not config.kv_cache:
+        return None
+    if config.method == "compressed-tensors":
+        return config.kv_cache
+    if _is_fp8(config.kv_cache):
         return _FP8
-    if str(scheme).lower() == "fp8":
-        return _FP8
-    raise CheckpointError(f"The KV cache scheme {scheme!r} cannot be written. Only FP8 can.")
+    raise CheckpointError(
+        f"The KV cache scheme {config.kv_cache!r} cannot be written. Only FP8 can."
+    )
+
+
+def scheme_for(scales: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Returns the `kv_cache_scheme` of these scales."""
+    is_by_head = any(scale.numel() > 1 for scale in scales.values())
+    return _FP8 | {"strategy": "attn_head"} if is_by_head else _FP8
 
 
 def usual_name(name: str) -> str:
     """ModelOpt puts a cache's scale under its projection, and the others under the attention."""
     return re.sub(r"\.([kv])_proj\.\1_scale$", r".\1_scale", name)
+
+
+def stored_names(
+    checkpoint: Checkpoint, survey: Survey, names: DiskNames
+) -> dict[str, dict[str, str]]:
+    """Returns, for each attention with an FP8 cache, what the checkpoint calls its two scales."""
+    config = checkpoint._quantization
+    if config is None or not _is_fp8(config.kv_cache):
+        return {}
+    stored = {usual_name(name): name for name in checkpoint if name.endswith(SCALE_NAMES)}
+    by_attention = {}
+    for module, (path, *_) in survey.aliases.items():
+        for spelling in names.spellings(joined(path, "k_scale")) if has_cache(module) else ():
+            if all(joined(spelling, key) in stored for key in SCALE_NAMES):
+                by_attention[path] = {key: stored[joined(spelling, key)] for key in SCALE_NAMES}
+                break
+    return by_attention
+
+
+def read_scale(checkpoint: Checkpoint, name: str) -> Tensor:
+    scale = torch.atleast_1d(dequantized(checkpoint[name]).float())
+    if not (scale.numel() and scale.isfinite().all() and scale.min() > 0):
+        raise CheckpointError(f"{name} is not a positive and finite scale.")
+    return scale

@@ -101,6 +101,14 @@ def _numeric_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
+def _in_new_attention(name: str) -> str:
+    """The VAEs of Stable Diffusion have these older names on disk, which diffusers replaces."""
+    new_names = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+    layer, _, leaf = name.rpartition(".")
+    attention, _, old_name = layer.rpartition(".")
+    return f"{attention}.{new_names[old_name]}.{leaf}" if old_name in new_names else name
+
+
 class _SourceMatcher:
     """Takes a checkpoint's names one by one, and collects the source of each model tensor."""
 
@@ -124,7 +132,13 @@ class _SourceMatcher:
         """Looks a name up with and without the prefix that a head gives its base model."""
         prefix = f"{self.names.prefix}."
         text_only = name.replace("model.language_model.", "model.").removeprefix("language_model.")
-        for spelling in (name, prefix + name, name.removeprefix(prefix), text_only):
+        for spelling in (
+            name,
+            prefix + name,
+            name.removeprefix(prefix),
+            text_only,
+            _in_new_attention(name),
+        ):
             if spelling in self.targets:
                 return self.targets[spelling]
         return None

@@ -1,10 +1,11 @@
 """What vLLM refuses or misreads in a compressed-tensors checkpoint. .ci/vllm tests these rules."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
 from dtype_bridge.models.plans.fused import fused_sets
+from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.tensors.storage import format_of
 
 VLLM = "vLLM 0.36"
@@ -83,6 +84,19 @@ def complaints(layers: Mapping[str, ConfigGroup | None], rows: Mapping[str, int]
         if any(rows[name] % height for name in parts[:-1]):
             yield f"vLLM fuses {' and '.join(parts)}, so it needs whole blocks of {height} rows."
             return
+
+
+def rotation_complaints(
+    layers: Mapping[str, ConfigGroup | None], tensors: Container[str], config: Mapping[str, object]
+) -> Iterator[str]:
+    rotated = [name for name, group in layers.items() if group and group.rotate]
+    if biased := [name for name in rotated if f"{name}.bias" in tensors]:
+        yield (
+            f"{VLLM} cannot rotate a layer that has a bias: {titles(biased)}. "
+            'Give those the override {"rotate": None}.'
+        )
+    if rotated and ("text_config" in config or "vision_config" in config):
+        yield f"{VLLM} renames a multimodal model's layers, and may then not find their rotations."
 
 
 def scale_complaints(global_scales: Mapping[str, float]) -> Iterator[str]:

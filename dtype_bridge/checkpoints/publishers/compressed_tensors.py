@@ -18,6 +18,7 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
 from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.casts import decode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.rounding.hadamard import sylvester
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, packed_bytes
 
@@ -118,6 +119,7 @@ class ConfigGroup(NamedTuple):
     weights: Scheme
     activations: Scheme | None = None
     static: bool = False
+    rotate: int | None = None
 
     @property
     def format(self) -> str:
@@ -223,6 +225,23 @@ def _arguments(scheme: Scheme, row_strategy: str = "channel") -> dict[str, objec
     if block == (-1,):
         return common | {"strategy": row_strategy}
     return common | {"strategy": "group", "group_size": block[0]}
+
+
+def rotation_tensors(size: int) -> dict[str, Tensor]:
+    """Returns what is stored beside a rotated weight, by the suffix of its name."""
+    return {f"hadamard{size}_input.weight": sylvester(size, torch.bfloat16, "cpu")}
+
+
+def transform_config(layers_by_size: Mapping[int, list[str]]) -> dict[str, Any]:
+    """Returns the config of a Hadamard transform of these layers' inputs, undone in the weights."""
+    groups = {}
+    for size, layers in layers_by_size.items():
+        uses = [
+            {"targets": layers, "location": "input", "inverse": False},
+            {"targets": layers, "location": "weight_input", "inverse": True},
+        ]
+        groups[f"hadamard{size}"] = {"type": "hadamard", "head_dim": size, "apply": uses}
+    return {"config_groups": groups}
 
 
 def quantization_config(

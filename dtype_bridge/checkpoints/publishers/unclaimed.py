@@ -27,6 +27,7 @@ _UNREADABLE_NAMES = {
         "pre_quant_scale": "scales the inputs first, as AWQ does, which is not supported",
         r"weight_(?:scale|scale_inv|scale_2|global_scale|packed|zero_point)": _INCOMPLETE,
         "scale_weight": _INCOMPLETE,
+        r"weight_codes\w*": "is part of a convolution, which needs the rest and dtype_bridge.json",
         r"\w+_proj_(?:scale_inv|blocks|scales|weight_scale)|_\w+_qdata": _INCOMPLETE,
     }.items()
 }

@@ -112,7 +112,7 @@ def _ranks_with(model: nn.Module) -> "distributed.ProcessGroup":
     if len(ranks_by_model) == 1:
         return typing.cast("distributed.ProcessGroup", distributed.group.WORLD)
     own_group, _ = distributed.new_subgroups_by_enumeration(list(ranks_by_model.values()))
-    return own_group
+    return typing.cast("distributed.ProcessGroup", own_group)
 
 
 class Batches:
@@ -135,11 +135,14 @@ class Batches:
             given = [copied(batch) for batch in given]
         self._given = given
         self.run = run
+        self.current: object = None  # The batch that is being run.
         is_distributed = distributed.is_available() and distributed.is_initialized()
         self.group = _ranks_with(model) if across_ranks and is_distributed else None
 
     def __iter__(self) -> Iterator[Any]:
-        return map(copied, self._given)
+        for batch in self._given:
+            self.current = copied(batch)
+            yield self.current
 
     def steps(self, passes: int) -> int | None:
         """Returns how many runs this many passes take, or None if that is unknown."""

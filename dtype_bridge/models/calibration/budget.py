@@ -12,7 +12,7 @@ from torch import nn
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
 from dtype_bridge.models.calibration.ranges import require_ordinary
-from dtype_bridge.models.calibration.sensitivity import kl_by_module
+from dtype_bridge.models.calibration.sensitivity import ClassAxis, checked_class_axis, kl_by_module
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.plans.inventory import Survey
@@ -60,7 +60,9 @@ def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
     return [unit for name, unit in unit_of.items() if name == unit[0]]
 
 
-def _kl_under_plan(survey: Survey, candidate: Plan, batches: Batches) -> dict[str, float]:
+def _kl_under_plan(
+    survey: Survey, candidate: Plan, batches: Batches, class_axis: ClassAxis
+) -> dict[str, float]:
     """Returns the KL divergence that converting each module alone would cause."""
     chosen = {name: entry for name, entry in candidate.layers.items() if entry.scheme is not None}
     make_parts = PartMaker(survey, chosen)
@@ -69,7 +71,7 @@ def _kl_under_plan(survey: Survey, candidate: Plan, batches: Batches) -> dict[st
         for module, names in by_module(chosen).items():
             entries = {name: chosen[name] for name in names}
             replacements[module] = trial_layer(survey, entries, make_parts).forward
-    return kl_by_module(survey, replacements, batches)
+    return kl_by_module(survey, replacements, batches, class_axis)
 
 
 def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_Option]:
@@ -113,6 +115,7 @@ def fit(
     max_bytes: float,
     schemes: Sequence[object] | None = None,
     *,
+    class_axis: ClassAxis = "auto",
     run: Run = call,
     across_ranks: bool = True,
     **options: Any,
@@ -122,6 +125,7 @@ def fit(
     By default they are nvfp4 and fp8_row, and int8_row for experts with unquantized inputs.
     The limit applies to `plan.nbytes`. None among the schemes leaves a layer as it is. The batches
     are as in `calibrate`, and the options are those of `models.plan`. The model is not changed.
+    `class_axis` is as in `compare`. An output with no classes is kept close in squared error.
     """
     survey = Survey(model)
     require_ordinary(survey)
@@ -157,7 +161,7 @@ def fit(
     given = Batches(model, batches, run, across_ranks)
     options_by_unit: list[list[_Option]] = [[] for _ in units]
     for plan_index, candidate in enumerate(plans):
-        module_kl = _kl_under_plan(survey, candidate, given)
+        module_kl = _kl_under_plan(survey, candidate, given, checked_class_axis(class_axis))
         for unit, of_unit in zip(units, options_by_unit, strict=True):
             modules = sorted({survey.layers[name].module for name in unit})
             kl = sum(module_kl.get(module, 0.0) for module in modules)

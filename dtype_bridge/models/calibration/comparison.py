@@ -18,7 +18,12 @@ from dtype_bridge.models.calibration.batches import (
     require_weights,
 )
 from dtype_bridge.models.calibration.meter import decibels
-from dtype_bridge.models.calibration.sensitivity import kl_by_module, main_output
+from dtype_bridge.models.calibration.sensitivity import (
+    ClassAxis,
+    checked_class_axis,
+    kl_by_module,
+    main_output,
+)
 from dtype_bridge.models.plans.entries import shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan_table import lined_up
@@ -29,7 +34,7 @@ _LAYERS_SHOWN = 10
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    kl: float  # In nats a token. It and `top1` are NaN for an output of one number a token.
+    kl: float  # In nats a token. It and `top1` are NaN for an output that has no classes.
     top1: float  # The share of tokens for which both models rank the same class first.
     sqnr: float  # Of the outputs, in decibels.
     layers: dict[str, float]  # The KL that each layer alone is estimated to cause, worst first.
@@ -50,7 +55,8 @@ class Comparison:
         ]
         if not rows:
             return summary
-        by_layer = lined_up([["layer", "KL alone", "share"], *rows])
+        measure = "error alone" if math.isnan(self.top1) else "KL alone"
+        by_layer = lined_up([["layer", measure, "share"], *rows])
         return f"{summary}\n\n{by_layer}"
 
 
@@ -66,7 +72,7 @@ def _total(by_token: Tensor) -> float:
     return float(by_token.double().sum())
 
 
-def _token_sums(exact: Tensor, approximate: Tensor) -> _TokenSums:
+def _token_sums(exact: Tensor, approximate: Tensor, are_logits: bool) -> _TokenSums:
     """Compares the two models' outputs for one batch, each as [tokens, classes]."""
     if exact.shape != approximate.shape:
         raise ArgumentError(
@@ -75,10 +81,10 @@ def _token_sums(exact: Tensor, approximate: Tensor) -> _TokenSums:
         )
     approximate = approximate.to(exact.device)
     masked = exact == -torch.inf
-    tokens, classes = exact.shape
+    tokens = len(exact)
     signal = _total(exact.masked_fill(masked, 0).square().sum(1))
     noise = _total((exact - approximate).masked_fill(masked, 0).square().sum(1))
-    if classes == 1:  # With no classes to rank, any two models would agree perfectly.
+    if not are_logits:  # With no classes to rank, any two models would agree perfectly.
         return _TokenSums(tokens, kl=math.nan, agreed=math.nan, signal=signal, noise=noise)
     log_p = exact.log_softmax(1)
     log_q = approximate.log_softmax(1)
@@ -88,14 +94,16 @@ def _token_sums(exact: Tensor, approximate: Tensor) -> _TokenSums:
     return _TokenSums(tokens, kl, agreed, signal, noise)
 
 
-def _worst_layers(reference: Survey, converted: Survey, batches: Batches) -> dict[str, float]:
+def _worst_layers(
+    reference: Survey, converted: Survey, batches: Batches, class_axis: ClassAxis
+) -> dict[str, float]:
     """Returns the KL divergence that each converted layer causes alone, largest first."""
     replacements = {
         entry.module: converted.modules[entry.module].forward
         for name, entry in converted.layers.items()
         if name in reference.layers
     }
-    kl = kl_by_module(reference, replacements, batches)
+    kl = kl_by_module(reference, replacements, batches, class_axis)
     return dict(sorted(kl.items(), key=lambda item: -item[1]))
 
 
@@ -105,27 +113,32 @@ def compare(
     batches: Iterable[Any],
     *,
     layers: bool = True,
+    class_axis: ClassAxis = "auto",
     run: Run = call,
     across_ranks: bool = True,
 ) -> Comparison:
     """Runs both models in eval mode. The batches are as in `calibrate`.
 
-    The output's `logits` are compared, or else its first floating tensor, with the classes along
-    the last axis. Finding the `layers` that hurt most takes a backward pass through the reference.
+    The output's `logits` are compared, or else its first floating tensor. `class_axis` is where
+    its classes are, or None if it has none. Finding the `layers` that hurt most takes a backward
+    pass through the reference.
     """
     reference_survey, model_survey = Survey(reference), Survey(model)
     if reference is model:
         raise ArgumentError(
             "These are the same model, since convert works in place. Convert a copy.deepcopy of it."
         )
+    class_axis = checked_class_axis(class_axis)
     require_weights(reference)
     given = Batches(reference, batches, run, across_ranks)
     own_sums = []
     with evaluating(reference, model), progress("Comparing", given.steps(1)) as advance:
         for batch in given:
-            exact, _ = main_output(run(reference, copied(batch)), batch)
-            approximate, _ = main_output(run(model, batch), batch)
-            own_sums.append(_token_sums(exact, approximate))
+            exact, are_logits = main_output(
+                reference, run(reference, copied(batch)), batch, class_axis
+            )
+            approximate, _ = main_output(reference, run(model, batch), batch, class_axis)
+            own_sums.append(_token_sums(exact, approximate, are_logits))
             del exact, approximate  # Logits are large, so they go before the next run.
             advance()
     given.require_some(sum(sums.tokens for sums in own_sums))
@@ -140,5 +153,5 @@ def compare(
         kl=max(kl / tokens, 0.0),
         top1=agreed / tokens,
         sqnr=decibels(signal, noise),
-        layers=_worst_layers(reference_survey, model_survey, given) if layers else {},
+        layers=_worst_layers(reference_survey, model_survey, given, class_axis) if layers else {},
     )

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import math
 import typing
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +16,10 @@ from dtype_bridge._compat.torch import padding_of, version_of
 from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
 from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
-from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
 from dtype_bridge.models.runtime.installation import by_module
-from dtype_bridge.models.runtime.weight_parts import PartMaker, Parts
 from dtype_bridge.models.stored import StoredWeight, held
 
 # The Hessians of one round may take this many bytes, or this share of the model's if it is more.
@@ -29,18 +27,39 @@ _MIN_ROUND_BYTES = 256 << 20
 _SHARE_OF_MODEL = 1 / 8
 
 
+_PANEL = 192  # X^T X is symmetric, so only its upper triangle is summed, this many rows at a time.
+# From a weight's name, its Hessian and the experts that this covers. For any other weight, that
+# slice covers all.
+UseHessian = Callable[[str, Tensor, slice], None]
+
+
 class _Sum(NamedTuple):
-    gram: Tensor  # X^T X, as [experts or groups, inputs, inputs].
+    gram: Tensor  # The upper triangle of X^T X, as [experts or groups, inputs, inputs].
     rows: Tensor  # How many rows of X each expert or group has summed.
 
     @classmethod
     def zeros(cls, matrices: int, size: int, device: torch.device) -> "_Sum":
-        gram = torch.zeros(matrices, size, size, device=device)
-        return cls(gram, rows=torch.zeros(matrices, device=device))
+        gram = torch.zeros(matrices, size, size, dtype=torch.float32, device=device)
+        return cls(gram, rows=gram.new_zeros(matrices))
 
     def add_(self, other: "_Sum") -> None:
         self.gram.add_(other.gram.to(self.gram.device))
         self.rows.add_(other.rows.to(self.rows.device))
+
+    def add_rows(self, matrix: int, x: Tensor) -> None:
+        columns = x.mT.float().contiguous()
+        panel = _PANEL if x.is_cpu else len(columns)  # A GPU is quicker with one large product.
+        for start in range(0, len(columns), panel):
+            top = slice(start, start + panel)
+            self.gram[matrix, top, start:].addmm_(columns[top], columns[start:].mT)
+        self.rows[matrix] += len(x)
+
+
+class _Piece(NamedTuple):
+    """A weight, or those experts of a stack whose Hessians are held at once."""
+
+    name: str
+    experts: slice
 
 
 class _LatestInput(NamedTuple):
@@ -76,27 +95,22 @@ def _patches(layer: Convolution, x: Tensor) -> Iterator[Tensor]:
         yield rows.reshape(len(rows), layer.groups, -1).transpose(0, 1)
 
 
-def _sum_of_call(
-    layer: nn.Module, entry: LayerPlan, x: Tensor, offsets: Tensor | None, batch: object
-) -> _Sum:
-    """Returns X^T X for the input of one call. `offsets` is given for a stack of experts."""
+def _sum_of_call(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object) -> _Sum:
+    """Returns X^T X for the input of one call."""
     count, size = _hessian_shape(layer, entry)
-    x = x.float()
     total = _Sum.zeros(count, size, x.device)
-    if offsets is not None:
-        for expert, start, end in each_expert(offsets, len(x)):
-            total.gram[expert].addmm_(x[start:end].mT, x[start:end])
-            total.rows[expert] += end - start
-        return total
-
     kind = kind_of(layer)
     convolution = typing.cast(Convolution, layer)  # Read only where the kind says so.
     if kind is CONV_TRANSPOSE:  # Each input pixel is a row, and each tap of the kernel an output.
         x = x.movedim(-len(convolution.stride) - 1, -1)
     matrices = _patches(convolution, x) if kind is CONV else [real_rows(x, batch)[None]]
     for rows in matrices:
-        if rows.shape[-1] == size:  # A subclass with its own forward may take something else.
-            total.gram.baddbmm_(rows.mT, rows)
+        if rows.shape[-1] != size:  # A subclass with its own forward may take something else.
+            continue
+        if count == 1:
+            total.add_rows(0, rows[0])
+        else:
+            total.gram.baddbmm_(rows.mT.float(), rows.float())
             total.rows.add_(rows.shape[1])
     if kind is CONV_TRANSPOSE:
         group_of_input = torch.arange(size, device=x.device) // (size // convolution.groups)
@@ -111,13 +125,23 @@ class _Round:
     Weights that are given the same tensor one after another, such as q, k and v, share a sum.
     """
 
-    def __init__(self, layers: Mapping[str, LayerPlan]) -> None:
+    def __init__(self, layers: Mapping[str, LayerPlan], experts: Mapping[str, slice]) -> None:
         self.layers = layers
+        self.experts = experts  # Those of each stack that this round measures.
         self.sums: dict[tuple[str, ...], _Sum] = {}  # By the weights that share each.
         self.batch: object = None  # The batch that is being run.
         self._latest: _LatestInput | None = None
 
-    def add(self, name: str, layer: nn.Module, x: Tensor, offsets: Tensor | None) -> None:
+    def add_experts(self, name: str, x: Tensor, offsets: Tensor) -> None:
+        """Their sums are large, so each is added to where it is."""
+        first, end = self.experts[name].start, self.experts[name].stop
+        if (name,) not in self.sums:
+            self.sums[name,] = _Sum.zeros(end - first, x.shape[-1], x.device)
+        for expert, start, stop in each_expert(offsets, len(x)):
+            if first <= expert < end:
+                self.sums[name,].add_rows(expert - first, x[start:stop])
+
+    def add(self, name: str, layer: nn.Module, x: Tensor) -> None:
         entry = self.layers[name]
         can_share = len(entry.shape) == 2 and not x.is_inference()
         version = version_of(x) if can_share else None
@@ -125,8 +149,7 @@ class _Round:
             self._latest.readers.append(name)
             return
         self.flush()
-        with torch.autocast(x.device.type, enabled=False):
-            total = _sum_of_call(layer, entry, x, offsets, self.batch)
+        total = _sum_of_call(layer, entry, x, self.batch)
         self._latest = _LatestInput(x, version, total, readers=[name])
 
     def flush(self) -> None:
@@ -146,43 +169,57 @@ class _Round:
 
 
 def _hessian(
-    sums: list[_Sum], layer: nn.Module, entry: LayerPlan, batches: Batches
+    sums: list[_Sum], layer: nn.Module, entry: LayerPlan, experts: slice, batches: Batches
 ) -> Tensor | None:
     """Adds the sums up, across ranks too. Returns None if no input reached the weight."""
     weight = held(layer, entry.weight)
     assert weight is not None
     device = weight.quantized().device if isinstance(weight, StoredWeight) else weight.device
     count, size = _hessian_shape(layer, entry)
-    total = _Sum.zeros(count, size, device)
-    for partial_sum in sums:
-        total.add_(partial_sum)
+    if entry.batch_dims and len(sums) == 1:  # No other weight shares it, so it needs no copy.
+        total = sums[0]
+    else:
+        total = _Sum.zeros(len(range(count)[experts]), size, device)
+        for partial_sum in sums:
+            total.add_(partial_sum)
     if batches.group is not None:
         distributed.all_reduce(total.gram, group=batches.group)
         distributed.all_reduce(total.rows, group=batches.group)
-    if not total.rows.any():
+    is_whole = experts.start is None or experts == slice(0, count)
+    if is_whole and not total.rows.any():
         return None
+    for gram in total.gram:
+        gram.triu_().add_(gram.triu(1).mT)
     # From few rows, the correlations between inputs are mostly chance, so they are trusted less.
     damping = 1 + size / total.rows.clamp(min=1)
     total.gram.diagonal(dim1=1, dim2=2).mul_(damping[:, None])
     return total.gram if count > 1 or entry.batch_dims else total.gram[0]
 
 
+def _pieces(name: str, entry: LayerPlan, most_experts: int) -> list[_Piece]:
+    if not entry.batch_dims:
+        return [_Piece(name, slice(None))]
+    count = entry.shape[0]
+    starts = range(0, count, most_experts)
+    return [_Piece(name, slice(start, min(start + most_experts, count))) for start in starts]
+
+
 def _split_into_rounds(
-    survey: Survey, ties: dict[str, list[str]], layers: Mapping[str, LayerPlan]
-) -> list[list[str]]:
+    survey: Survey, names: Iterable[str], layers: Mapping[str, LayerPlan], round_bytes: float
+) -> list[list[_Piece]]:
     """Splits the weights into lists whose Hessians fit in memory together."""
-    model_bytes = survey.other_bytes + sum(entry.held_bytes for entry in survey.layers.values())
-    round_bytes = max(_MIN_ROUND_BYTES, _SHARE_OF_MODEL * model_bytes)
-    rounds: list[list[str]] = []
+    rounds: list[list[_Piece]] = []
     free_bytes = 0.0
-    for name in ties:
+    for name in names:
         count, size = _hessian_shape(survey.layer(name), layers[name])
-        hessian_bytes = count * size**2 * torch.float32.itemsize
-        if free_bytes < hessian_bytes:
-            rounds.append([])
-            free_bytes = round_bytes
-        rounds[-1].append(name)
-        free_bytes -= hessian_bytes
+        matrix_bytes = size**2 * torch.float32.itemsize
+        for piece in _pieces(name, layers[name], max(int(round_bytes // matrix_bytes), 1)):
+            piece_bytes = len(range(count)[piece.experts]) * matrix_bytes
+            if free_bytes < piece_bytes:
+                rounds.append([])
+                free_bytes = round_bytes
+            rounds[-1].append(piece)
+            free_bytes -= piece_bytes
     return rounds
 
 
@@ -218,16 +255,21 @@ class _Collector:
         if not name_of_weight:
             return
         for weight, (x, offsets) in inputs_of(layer, args, kwargs, this_round.batch).items():
-            if weight in name_of_weight:
-                this_round.add(name_of_weight[weight], layer, x, offsets)
+            if weight not in name_of_weight:
+                continue
+            with torch.autocast(x.device.type, enabled=False):
+                if offsets is None:
+                    this_round.add(name_of_weight[weight], layer, x)
+                else:
+                    this_round.add_experts(name_of_weight[weight], x, offsets)
         if self.calls_left is not None:
             self.calls_left -= 1
             if self.calls_left <= 0:
                 raise _StopForward
 
-    def collect(self, names: list[str], advance: Callable[[], None]) -> _Round:
-        """Runs all the batches, and returns the sums for these weights."""
-        this_round = _Round({name: self.layers[name] for name in names})
+    def collect(self, experts: dict[str, slice], advance: Callable[[], None]) -> _Round:
+        """Runs all the batches, and returns the sums for these experts of these weights."""
+        this_round = _Round({name: self.layers[name] for name in experts}, experts)
         round_modules = by_module(this_round.layers)
         # Ranks that stopped at different places could wait for each other for ever.
         earlier_counts = self.call_counts if self.batches.group is None else []
@@ -271,50 +313,33 @@ def each_hessian(
     survey: Survey,
     layers: Mapping[str, LayerPlan],
     batches: Batches,
-    use: Callable[[str, Tensor | None], None],
-) -> None:
-    """Calls `use` with each weight's name and Hessian, which is None if no batch reached it."""
+    use: UseHessian,
+    share_of_model: float = _SHARE_OF_MODEL,
+) -> list[str]:
+    """Calls `use` with each weight's Hessian, and returns the weights that no batch reached.
+
+    The Hessians that are held at once take at most this share of the model's bytes, or 256 MiB.
+    """
     ties = _ties_to_measure(survey, layers)
     measured = {name: layers[name] for holders in ties.values() for name in holders}
-    rounds = _split_into_rounds(survey, ties, layers)
+    model_bytes = survey.other_bytes + sum(entry.held_bytes for entry in survey.layers.values())
+    round_bytes = max(_MIN_ROUND_BYTES, share_of_model * model_bytes)
+    rounds = _split_into_rounds(survey, ties, layers, round_bytes)
     collector = _Collector(survey, measured, batches)
     runs = batches.steps(len(rounds))
-    steps = runs + len(ties) if runs else runs
-    unreached = []
+    steps = runs + sum(map(len, rounds)) if runs else runs
+    reached = set()
     with evaluating(survey.model), progress("GPTQ", steps) as advance:
-        for names in rounds:
-            holders = [holder for name in names for holder in ties[name]]
-            collected = collector.collect(holders, advance)
-            for name in names:
-                layer = survey.layer(name)
-                hessian = _hessian(collected.sums_for(ties[name]), layer, layers[name], batches)
-                if hessian is None:
-                    unreached.append(name)
-                use(name, hessian)
+        for pieces in rounds:
+            wanted = {holder: experts for name, experts in pieces for holder in ties[name]}
+            collected = collector.collect(wanted, advance)
+            for name, experts in pieces:
+                sums = collected.sums_for(ties[name])
+                hessian = _hessian(sums, survey.layer(name), layers[name], experts, batches)
+                if hessian is not None:
+                    use(name, hessian, experts)
+                    reached.add(name)
+                del sums, hessian
                 advance()
             del collected  # Frees these sums before the next round makes its own.
-    if unreached:
-        more = f" and {len(unreached) - 1} more layers" if len(unreached) > 1 else ""
-        message = f"No batch reached {shown(unreached[0])}{more}, so rounding there is to nearest."
-        warnings.warn(message, stacklevel=4)
-
-
-def gptq_parts(
-    survey: Survey, layers: Mapping[str, LayerPlan], batches: Batches
-) -> dict[str, Parts]:
-    """Returns the parts of every layer, quantized by GPTQ where there is a Hessian.
-
-    The model is not changed, so each layer sees the unquantized model's inputs.
-    """
-    make_parts = PartMaker(survey, layers, headroom=True)
-    parts: dict[str, Parts] = {}
-
-    def quantize_weight(name: str, hessian: Tensor | None) -> None:
-        parts[name] = make_parts(name, hessian)
-
-    each_hessian(survey, layers, batches, quantize_weight)
-    with evaluating(survey.model):
-        for name in layers:
-            if name not in parts:
-                parts[name] = make_parts(name)
-    return parts
+    return [name for name in ties if name not in reached]

@@ -9,6 +9,7 @@ from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
+from dtype_bridge.models.calibration.input_ranges import RangeWatcher
 from dtype_bridge.models.calibration.meter import Meter, with_sqnr
 from dtype_bridge.models.plans.choices import SKIPPED
 from dtype_bridge.models.plans.entries import (
@@ -43,6 +44,7 @@ def _follower(trace: Trace, name: str, kind: str) -> str | None:
 
 def _layer_plan(name: str, entry: LayerPlan, trace: Trace, fuse: bool) -> LayerPlan:
     entry = replace(entry, input_range=None, norm=None, relu=None, fuse=fuse)
+    entry = replace(entry, convolution=trace.convolutions.get(name))
     if entry.is_quantized and fuse:
         norm = _follower(trace, name, "batch_norm")
         entry = replace(entry, norm=norm, relu=_follower(trace, name, "relu"))
@@ -147,8 +149,9 @@ def calibrate(
     chosen = check_fit(plan, survey)
     with evaluating(model), progress("Calibrating", given.steps(2)) as advance:
         tracer = Tracer(survey, chosen, percentile if observer_name == "percentile" else None)
+        cache_watcher = RangeWatcher(survey, given, layers={}, caches=plan.caches)
         for batch in given:
-            with tracer.watching(batch):
+            with tracer.watching(batch), cache_watcher.watching():
                 run(model, batch)
             tracer.trace.batches += 1
             advance()
@@ -157,6 +160,7 @@ def calibrate(
             trace.merge(of_rank)
         given.require_some(trace.batches)
         plan = _calibrated_plan(plan, survey, trace, bool(operators), bool(fuse))
+        plan = replace(plan, caches=cache_watcher.caches())
         meter = Meter(survey, check_fit(plan, survey), plan)
         for batch in given:
             with meter.watching(batch):

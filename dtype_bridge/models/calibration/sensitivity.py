@@ -8,36 +8,60 @@ causes, to second order. An output that is not logits is projected on random dir
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, evaluating, real_rows
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
 
+ClassAxis = int | Literal["auto"] | None
+_LOGITS_KEYS = "logits", "out"  # transformers' name, and that of torchvision's segmentation models.
+_NEEDS_GRADIENT = "Measuring each layer takes a backward pass through the model"
 
-def main_output(output: object, batch: object) -> tuple[Tensor, bool]:
-    """Returns the output as float32 rows, and whether they are logits, as a bare tensor's are."""
-    if isinstance(output, Mapping):
-        logits = output.get("logits")
-        leaves = tree_leaves(dict(output))
-    else:
-        logits = getattr(output, "logits", None)
-        leaves = tree_leaves(output)
-    floats = [y for y in (logits, *leaves) if isinstance(y, Tensor) and y.is_floating_point()]
+
+def checked_class_axis(class_axis: object) -> ClassAxis:
+    if class_axis is None or class_axis == "auto" or type(class_axis) is int:
+        return class_axis
+    raise ArgumentError(f'class_axis is an axis, "auto" or None, not {class_axis!r}.')
+
+
+def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: bool) -> int | None:
+    """Returns where the classes are, or None for an output that is not logits."""
+    if not is_named:
+        is_other_field = isinstance(output, Mapping) or hf.is_diffusers_model(model)
+        return None if is_other_field or y.dim() > 3 else -1
+    vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
+    return 1 if y.dim() > 3 and y.shape[-1] != vocabulary else -1
+
+
+def main_output(
+    model: nn.Module, output: object, batch: object, class_axis: ClassAxis = "auto"
+) -> tuple[Tensor, bool]:
+    """Returns the output as float32 rows, and whether each row is the logits of some classes."""
+    fields = dict(output) if isinstance(output, Mapping) else {}
+    named = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
+    leaves = [*named, *tree_leaves(fields or output)]
+    floats = [y for y in leaves if isinstance(y, Tensor) and y.is_floating_point()]
     if not floats:
         raise ArgumentError(
             f"The model's output, a {type(output).__name__}, holds no floating tensor. Pass "
             "run=lambda model, batch: ... to pick one."
         )
-    first_with_axes = next((y for y in floats if y.dim()), floats[0])
-    rows = real_rows(first_with_axes, batch).float()
-    may_be_logits = logits is not None or not isinstance(output, Mapping)
-    return rows, may_be_logits and rows.shape[1] > 1
+    y = next((y for y in floats if y.dim()), floats[0])
+    if class_axis == "auto":
+        class_axis = _usual_class_axis(model, y, output, any(y is each for each in named))
+    if class_axis is None or not y.dim():
+        return real_rows(y, batch).float(), False
+    if not -y.dim() <= class_axis < y.dim():
+        raise ArgumentError(f"class_axis={class_axis} is no axis of an output of {tuple(y.shape)}.")
+    rows = real_rows(y if y.is_nested else y.movedim(class_axis, -1), batch).float()
+    return rows, rows.shape[1] > 1
 
 
 def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
@@ -45,18 +69,26 @@ def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
     if not rows.isfinite().any(1).all() or rows.isnan().any():
         raise ArgumentError("The model's output held NaN or infinity.")
     if not are_logits:
-        directions = torch.randn(rows.shape, generator=generator, device="cpu").to(rows)
+        directions = torch.randn(
+            rows.shape, generator=generator, dtype=rows.dtype, device="cpu"
+        ).to(rows)
         return (rows * directions).sum()
-    uniform = torch.rand(len(rows), 1, generator=generator, device="cpu").to(rows)
+    uniform = torch.rand(len(rows), 1, generator=generator, dtype=rows.dtype, device="cpu").to(rows)
     labels = torch.searchsorted(rows.detach().softmax(1).cumsum(1), uniform)[:, 0]
     labels = labels.clamp(max=rows.shape[1] - 1)
     return torch.nn.functional.cross_entropy(rows, labels, reduction="sum")
 
 
 def kl_by_module(
-    survey: Survey, replacements: Mapping[str, Callable[..., Tensor]], batches: Batches
+    survey: Survey,
+    replacements: Mapping[str, Callable[..., Tensor]],
+    batches: Batches,
+    class_axis: ClassAxis,
 ) -> dict[str, float]:
-    """Estimates the KL divergence, in nats a token, of replacing each module's forward alone."""
+    """Estimates the KL divergence, in nats a token, of replacing each module's forward alone.
+
+    For an output that is not logits, it is half the squared error of a row instead.
+    """
     if not replacements:
         return {}
     totals = dict.fromkeys(replacements, 0.0)
@@ -77,8 +109,9 @@ def kl_by_module(
     ) -> object:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return output
-        if not torch.is_grad_enabled():
-            return output
+        if torch.is_inference_mode_enabled():
+            raise ArgumentError(f"{_NEEDS_GRADIENT}, but it runs under torch.inference_mode().")
+        torch.set_grad_enabled(True)  # It stays so until a caller's torch.no_grad() ends.
         hooked = output + anchor.to(output)
         saved_args = [x.detach().clone() if isinstance(x, Tensor) else x for x in args]
         hooked.register_hook(
@@ -93,15 +126,20 @@ def kl_by_module(
         progress("Measuring", batches.steps(1)) as advance,
     ):
         # This zero is added to every output. Its gradient needs theirs, and none of the weights'.
-        anchor = torch.zeros((), device="cpu", requires_grad=True)
+        anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
         for module in replacements:
             hook = functools.partial(hook_gradient, module)
             layer = survey.modules[module]
             hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
         for batch in batches:
-            rows, are_logits = main_output(batches.run(survey.model, batch), batch)
-            if rows.requires_grad:
-                torch.autograd.grad(_loss(rows, are_logits, generator), anchor, allow_unused=True)
+            output = batches.run(survey.model, batch)
+            rows, are_logits = main_output(survey.model, output, batch, class_axis)
+            if not rows.requires_grad:
+                raise ArgumentError(
+                    f"{_NEEDS_GRADIENT}, but its output is detached from the layers."
+                )
+            torch.autograd.grad(_loss(rows, are_logits, generator), anchor, allow_unused=True)
+            del output
             tokens += len(rows)
             advance()
     batches.require_some(tokens)

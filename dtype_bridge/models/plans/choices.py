@@ -1,6 +1,7 @@
 """From the user's options, or a config's rules, to a decision for each layer."""
 
 import itertools
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +16,9 @@ from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import Names, Pattern, lineage, parent_of, patterns
+from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.stored import plans_of
+from dtype_bridge.tensors.rounding.hadamard import check_size
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.storage import format_of, wide_float
 
@@ -27,7 +30,42 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "activations": as_scheme,
     "compute": lambda dtype: wide_float(dtype, "compute"),
     "scale_rule": lambda rule: str(rule).strip().lower(),
+    "rotate": lambda size: check_size(size, "rotate"),
 }
+# The names that llm-compressor and vLLM have for a pair of schemes: the weights', and the inputs'.
+_PAIRS: dict[str, tuple[object, str | None]] = {
+    "w4a16": ("int4_group", None),
+    "w4a16_asym": (Scheme("int4", 128, zero_point=True), None),
+    "w8a16": ("int8_row", None),
+    "w8a8": ("int8_row", "int8_row"),
+    "w4a8": ("int4_group", "int8_row"),
+    "w4afp8": ("int4_group", "fp8_row"),
+    "fp8_dynamic": ("fp8_row", "fp8_row"),
+    "nvfp4a16": ("nvfp4", None),
+    "mxfp4a16": ("mxfp4", None),
+    "mxfp8a16": ("mxfp8", None),
+}
+
+
+def spelled_out(scheme: object, activations: object) -> tuple[object, object]:
+    """Returns the schemes of the weights and of the inputs, which a name such as W8A8 joins."""
+    name = scheme.strip().lower().replace("-", "_") if isinstance(scheme, str) else ""
+    if name in _PAIRS:
+        weights, inputs = _PAIRS[name]
+        if activations is not None and (
+            inputs is None or as_scheme(activations) != as_scheme(inputs)
+        ):
+            raise ArgumentError(
+                f"{scheme} means {inputs or 'unquantized'} inputs. For {activations} inputs, "
+                f"give {weights} as the scheme."
+            )
+        return weights, inputs
+    if re.fullmatch(r"w\d+a\d+", name):
+        raise ArgumentError(
+            f"{scheme} does not say which formats. Name those of the weights and the activations, "
+            f"such as nvfp4 for both, or use one of {', '.join(_PAIRS).upper()}."
+        )
+    return scheme, activations
 
 
 def choice_of(options: Mapping[str, Any]) -> Choice:
@@ -35,6 +73,9 @@ def choice_of(options: Mapping[str, Any]) -> Choice:
     for key in options:
         if key not in _READERS:
             raise ArgumentError(f"Unknown option {key!r}. {suggest(str(key), list(_READERS))}")
+    weights, inputs = spelled_out(options.get("scheme"), options.get("activations"))
+    if weights is not options.get("scheme"):
+        options = {**options, "scheme": weights, "activations": inputs}
     choice = {
         key: None if value is None else _READERS[key](value) for key, value in options.items()
     }
@@ -133,8 +174,10 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
     kind = kind_of(layer)
     if is_only_read or kind is None or not kind.takes_inputs:
-        choice = choice | {"activations": None}
-    return replace(entry, **choice)
+        choice = choice | {"activations": None, "rotate": None}
+    decided = replace(entry, **choice)
+    can_be_rotated = decided.takes_rotation and len(survey.tie(name)) == 1
+    return decided if can_be_rotated else replace(decided, rotate=None)
 
 
 def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list[str]:
@@ -194,6 +237,21 @@ def grouped(
             for name in names:
                 layers[name] = replace(layers[name], group=names[0])
     return layers, tried
+
+
+def unrotated(layers: Mapping[str, LayerPlan], choices: Mapping[str, Choice]) -> list[str]:
+    """Returns a note if some quantized layers cannot take the rotation that was asked for."""
+    names = [
+        name
+        for name, entry in layers.items()
+        if entry.is_quantized and choices[name].get("rotate") and not entry.rotate
+    ]
+    if not names:
+        return []
+    return [
+        "Only an untied linear layer whose inputs are a multiple of the rotation's size is "
+        f"rotated, so these are not: {titles(names)}."
+    ]
 
 
 def coarse_scales(layers: Mapping[str, LayerPlan]) -> list[str]:

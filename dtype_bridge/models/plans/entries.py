@@ -62,6 +62,22 @@ def _scale_bytes(scheme: Scheme, count: int, tensors: int = 1) -> int:
     return total
 
 
+def grouped_shape(shape: tuple[int, ...], groups: int) -> tuple[int, ...]:
+    return shape if groups == 1 else (groups, shape[0] // groups, *shape[1:])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionCall:
+    """The largest input that a convolution was given, and its geometry."""
+
+    input_shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...] | str
+    dilation: tuple[int, ...]
+    groups: int
+    output_padding: tuple[int, ...] | None = None  # None unless it is transposed.
+
+
 @dataclass(frozen=True, kw_only=True)
 class LayerPlan:
     """What becomes of one weight."""
@@ -80,6 +96,7 @@ class LayerPlan:
     relu: str | None = None  # compiled or exported graph fuses with it.
     fuse: bool = True  # Whether such a graph may.
     sqnr: float | None = None
+    convolution: ConvolutionCall | None = None
 
     # What the layer is.
     module: str
@@ -90,6 +107,7 @@ class LayerPlan:
     out_axes: tuple[int, ...]
     in_axis: int
     batch_dims: int = 0  # 1 for a stack of experts.
+    transposed_groups: int = 1  # Those of a transposed convolution.
     tied_to: str | None = None  # The first layer that holds the same weight.
     bias_values: int = 0
     bias_bytes: int = 0
@@ -104,12 +122,34 @@ class LayerPlan:
         return can_be_static(self.activations) and self.input_range is not None
 
     @property
+    def takes_rotation(self) -> bool:
+        """Whether it is a quantized matrix whose inputs are whole runs of `rotate` values."""
+        is_matrix = self.is_quantized and len(self.shape) == 2
+        return is_matrix and self.shape[self.in_axis] % (self.rotate or 1) == 0
+
+    @property
     def is_swizzled(self) -> bool:
         """Whether the layer holds its scales in the tiles that block-scaled tensor cores read."""
         is_matrix = len(self.shape) - self.batch_dims == 2
         return is_matrix and self.scheme == self.activations and self.scheme in _BLOCK_SCALED
 
+    @property
+    def held_groups(self) -> int:
+        """A grouped transposed convolution's weight is held with its groups as a first axis.
+
+        An output channel reads only its group's inputs, so a `_row` scheme needs that axis.
+        """
+        has_rows = isinstance(self.scheme, Scheme) and self.scheme.block == (-1,)
+        return self.transposed_groups if has_rows else 1
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        return grouped_shape(self.shape, self.held_groups)
+
     def axis(self, scheme: Scheme) -> Axis:
+        """Returns the axis, or axes, along which the weight is quantized in its `held_shape`."""
+        if self.held_groups > 1:
+            return Kind(out_axes=(0, 2), in_axis=1).axis(scheme, len(self.shape) + 1)
         return Kind(self.out_axes, self.in_axis).axis(scheme, len(self.shape))
 
     def _input_scale_bytes(self) -> int:
@@ -120,8 +160,8 @@ class LayerPlan:
         return _scale_bytes(self.activations, count=1)
 
     def _quantized_weight_bytes(self, scheme: Scheme) -> int:
-        axis = normalize_axis(self.axis(scheme), len(self.shape), scheme)
-        layout = layout_of(self.shape, scheme, axis, self.batch_dims)
+        axis = normalize_axis(self.axis(scheme), len(self.held_shape), scheme)
+        layout = layout_of(self.held_shape, scheme, axis, self.batch_dims)
         tensors = math.prod(self.shape[: self.batch_dims])
         scales = math.prod(layout.scale_shape(self.is_swizzled))
         return math.prod(layout.data) + _scale_bytes(scheme, scales, tensors)
@@ -163,6 +203,18 @@ class OperatorPlan:
     def nbytes(self) -> int:
         """A scale and a zero point for each input."""
         return 0 if self.activations is None else 2 * _FLOAT32_BYTES * len(self.input_ranges)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachePlan:
+    """The FP8 KV cache of one attention layer, with the largest magnitudes that calibration saw."""
+
+    key_amax: float | None = None
+    value_amax: float | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * _FLOAT32_BYTES
 
 
 def operator_name(module: str, kind: str, index: int) -> str:

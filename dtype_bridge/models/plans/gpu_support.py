@@ -7,18 +7,20 @@ from dataclasses import replace
 import torch
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.functional import graph, grouped_linear, linear
+from dtype_bridge.graphs.functional import conv_graph, graph, grouped_linear, linear
 from dtype_bridge.graphs.graph import Graph
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.support import Support
-from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan
 from dtype_bridge.models.plans.plan_table import alike, lined_up
 from dtype_bridge.models.progress import progress
+from dtype_bridge.models.runtime.activations import input_axis
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import Scheme
 
 _LOOKUP = Support("native", None, "It looks rows up, and multiplies nothing.", "torch")
-_NO_SIZE = Support("unknown", None, "A plan does not know its input's size. Use conv_graph.")
+_NO_SIZE = Support("unknown", None, "Calibrate the plan, which finds the size of its input.")
+_DEQUANTIZED = Support("emulated", None, "Its weight is dequantized at each call.", "torch")
 
 
 class SupportTable(dict[str, Support]):
@@ -51,6 +53,29 @@ def graph_of(entry: LayerPlan, rows: int) -> Graph:
     return graph(linear, x, w, bias)
 
 
+def _graph_of_convolution(entry: LayerPlan, call: ConvolutionCall) -> Graph:
+    empty = functools.partial(torch.empty, dtype=entry.compute or entry.dtype, device="meta")
+    w: Operand = empty(entry.shape)
+    x: Operand = empty(call.input_shape)
+    if isinstance(entry.scheme, Scheme) and entry.held_groups == 1:
+        w = quantize(w, entry.scheme, entry.axis(entry.scheme))
+    if entry.activations is not None:
+        x = quantize(x, entry.activations, input_axis(entry.activations, len(call.stride)))
+    is_transposed = call.output_padding is not None
+    out_channels = entry.shape[1] * call.groups if is_transposed else entry.shape[0]
+    return conv_graph(
+        x,
+        w,
+        empty(out_channels) if entry.bias_values else None,
+        stride=call.stride,
+        padding=call.padding,
+        dilation=call.dilation,
+        groups=call.groups,
+        transposed=is_transposed,
+        output_padding=call.output_padding or 0,
+    )
+
+
 def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> SupportTable:
     if type(rows) is not int or rows < 1:
         raise ArgumentError(f"rows is a whole number from 1 up, not {rows!r}.")
@@ -59,6 +84,9 @@ def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> Suppor
     def support_of(entry: LayerPlan) -> Support:
         if "Embedding" in entry.type:
             return _LOOKUP
+        if entry.convolution is not None:
+            support = _graph_of_convolution(entry, entry.convolution).check(gpu)
+            return _DEQUANTIZED if entry.held_groups > 1 and support.status == "native" else support
         is_matmul = len(entry.shape) == 2 + entry.batch_dims
         return graph_of(entry, rows).check(gpu) if is_matmul else _NO_SIZE
 
@@ -67,7 +95,9 @@ def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> Suppor
     with progress("Checking", len(converted)) as advance:
         for name, entry in converted.items():
             # Without these fields, layers that run the same graph are equal, and are checked once.
-            anonymous = replace(entry, module="", group=None, sqnr=None, input_range=None)
+            anonymous = replace(
+                entry, module="", group=None, sqnr=None, input_range=None, norm=None, relu=None
+            )
             table[name] = support_of(anonymous)
             advance()
     return table

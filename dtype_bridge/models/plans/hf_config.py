@@ -13,6 +13,7 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.json_files import as_path, read_json
 from dtype_bridge.models.plans.entries import can_be_static, naming
 from dtype_bridge.models.plans.patterns import composed, lineage, regex
+from dtype_bridge.tensors.rounding.hadamard import check_size
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
 Choice = dict[str, Any]
@@ -45,6 +46,7 @@ class HfQuantization(NamedTuple):
     text_only: bool = False  # It stands in the text_config of a multimodal model.
     packing: Packing | None = None  # Set if the weights are in GPTQ's or AWQ's tensors.
     is_symmetric: bool = False  # Of those.
+    kv_cache: object = None  # The scheme of the KV cache, as the config spells it.
 
 
 def _get(block: object, kind: type | UnionType, *keys: str) -> Any:
@@ -259,12 +261,37 @@ def _compressed_matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence
     return closeness
 
 
+def _rotations(transforms: _Block) -> Callable[[Sequence[str], Sequence[str]], int | None]:
+    """Returns the size of the Hadamard transform of a layer's input and weight, by its names."""
+    rules = []
+    for title, group in (_get(transforms, Mapping, "config_groups") or {}).items():
+        uses = _get(group, list | tuple, "apply") or []
+        locations = sorted((_word(use, "location"), bool(use.get("inverse"))) for use in uses)
+        layers = {(tuple(_names(use, "targets")), tuple(_names(use, "ignore"))) for use in uses}
+        is_sylvester = _word(group, "type") == "hadamard" and not group.get("randomize")
+        is_of_inputs = locations == [("input", False), ("weight_input", True)] and len(layers) == 1
+        if not (is_sylvester and is_of_inputs and group.get("head_dim")):
+            raise ArgumentError(
+                f"transform_config's {title!r} is not supported. Only a block Hadamard transform "
+                "of layers' inputs and weights is."
+            )
+        targets, ignored = (_compressed_matcher(list(entries)) for entries in layers.pop())
+        rules.append((targets, ignored, check_size(group["head_dim"], "head_dim")))
+
+    def size_for(names: Sequence[str], classes: Sequence[str]) -> int | None:
+        for targets, ignored, size in rules:
+            if targets(names, classes) and not ignored(names, classes):
+                return size
+        return None
+
+    return size_for
+
+
 def _compressed_tensors(block: _Block) -> HfQuantization:
     sparse = _get(block, Mapping, "sparsity_config") or {}
     if _word(sparse, "format") not in ("", "dense"):
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
-    if _get(block, Mapping, "transform_config"):
-        raise ArgumentError("transform_config, which rotates the weights, is not supported.")
+    rotation_of = _rotations(_get(block, Mapping, "transform_config") or {})
     groups, targets = [], []
     for title, group in (_get(block, Mapping, "config_groups") or {}).items():
         with naming(title):
@@ -283,14 +310,15 @@ def _compressed_tensors(block: _Block) -> HfQuantization:
     ignores = _compressed_matcher(_names(block, "ignore"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        size = rotation_of(names, classes)
         if ignores(names, classes):
-            return IGNORED
+            return IGNORED if size is None else IGNORED | {"rotate": size}
         best_closeness, best_choice = _Closeness.NONE, _NO_TARGET
         for matcher, choice in groups:
             closeness = matcher(names, classes)
             if closeness > best_closeness:
                 best_closeness, best_choice = closeness, choice
-        return best_choice
+        return best_choice if size is None else best_choice | {"rotate": size}
 
     return HfQuantization("compressed-tensors", choose, targets=targets)
 
@@ -432,6 +460,5 @@ def read_recipe(config: object) -> HfQuantization:
         )
     with naming(f"The {method} config"):
         recipe = _METHODS[method](block)
-    quantizes_cache = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
-    notes = ("The config's KV cache scheme is not applied.",) if quantizes_cache else ()
-    return recipe._replace(notes=recipe.notes + notes, text_only=bool(block.get(_NESTED)))
+    kv_cache = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
+    return recipe._replace(kv_cache=kv_cache, text_only=bool(block.get(_NESTED)))

@@ -1,17 +1,22 @@
 """What a model holds: the layers that can be converted, their ties, and everything else."""
 
+import re
+import typing
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat import offloading
+from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.layer_kinds import EMBEDDING, Kind, kind_of
+from dtype_bridge.models.layer_kinds import CONV_TRANSPOSE, EMBEDDING, Kind, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
 from dtype_bridge.models.plans.patterns import joined, lineage, parent_of
 from dtype_bridge.models.stored import (
+    KV_CACHE,
     SCALES,
     Stored,
     StoredWeight,
@@ -54,7 +59,7 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
     distinct_axes = {axis % rank for axis in axes if -rank <= axis < rank}
     if len(distinct_axes) < len(axes):
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
-    if "forward" in vars(layer):
+    if "forward" in vars(layer) and not offloading.has_only_offload_hooks(layer):
         return "its forward was replaced"
     for name in (*kind.weights, *map(input_slot, kind.weights)):
         if hasattr(layer, slot(name)) and not isinstance(getattr(layer, slot(name)), Stored):
@@ -101,6 +106,11 @@ class Survey:
             if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks and no class.
                 self.aliases[module].append(name)
         self.model = model
+        self._hf_models = {
+            name
+            for name, module in self.modules.items()
+            if hasattr(type(module), "save_pretrained")
+        }
         self.layers: dict[str, LayerPlan] = {}
         self.holders: dict[int, list[str]] = defaultdict(list)  # By each parameter's id.
         self._counted: set[int] = set()
@@ -112,7 +122,9 @@ class Survey:
                     self.layers[label(name, weight)] = self._entry(name, weight, kind)
         self.others = self._count_once(dict(model.named_parameters()))
         buffers = {
-            name: buffer for name, buffer in model.named_buffers() if not name.endswith(SCALES)
+            name: buffer
+            for name, buffer in model.named_buffers()
+            if not name.endswith(SCALES) and not parent_of(name).endswith(KV_CACHE)
         }
         other_buffers = self._count_once(buffers)
         self.other_bytes = _nbytes([*self.others.values(), *other_buffers.values()])
@@ -156,7 +168,18 @@ class Survey:
         for parent, child in zip(lineage(module), module.split("."), strict=False):
             if child in _ROUTERS and "experts" in children_of(self.modules[parent]):
                 return "a router"
-        return None
+        return "kept in high precision by the model" if self._is_kept_by_model(module) else None
+
+    def _is_kept_by_model(self, module: str) -> bool:
+        """Whether a Hugging Face model that holds the module lists it as sensitive."""
+        for owner in lineage(module)[:-1]:
+            relative_name = module.removeprefix(f"{owner}.")
+            patterns = (
+                hf.high_precision_patterns(self.modules[owner]) if owner in self._hf_models else []
+            )
+            if any(re.search(pattern, relative_name) for pattern in patterns):
+                return True
+        return False
 
     def _entry(self, name: str, attribute: str, kind: Kind) -> LayerPlan:
         """Returns the entry that leaves this weight unconverted."""
@@ -205,6 +228,7 @@ class Survey:
             out_axes=kind.out_axes,
             in_axis=kind.in_axis,
             batch_dims=kind.batch_dims,
+            transposed_groups=typing.cast(int, layer.groups) if kind is CONV_TRANSPOSE else 1,
             tied_to=tied_to,
             bias_values=bias_values,
             bias_bytes=bias_values * dtype.itemsize if was_cast else _nbytes(biases),

@@ -10,6 +10,7 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.support import Support
 from dtype_bridge.models.json_files import PathLike, as_path, read_json, write_whole
 from dtype_bridge.models.plans import (
+    caches,
     choices,
     fused,
     gpu_support,
@@ -19,6 +20,7 @@ from dtype_bridge.models.plans import (
     plan_table,
 )
 from dtype_bridge.models.plans.entries import (
+    CachePlan,
     LayerPlan,
     OperatorPlan,
     Target,
@@ -37,6 +39,7 @@ class Plan:
 
     layers: dict[str, LayerPlan]
     operators: dict[str, OperatorPlan] = field(default_factory=dict)
+    caches: dict[str, CachePlan] = field(default_factory=dict)  # By attention module.
     notes: tuple[str, ...] = ()
     # What `calibrate` gives to functional operators, and the modules in which it leaves them.
     scheme: Target | None = None
@@ -66,8 +69,8 @@ class Plan:
     @property
     def nbytes(self) -> int:
         """The bytes of all the parameters and buffers that the converted model holds."""
-        layers = sum(entry.nbytes for entry in self.layers.values())
-        return self.other_bytes + layers + sum(entry.nbytes for entry in self.operators.values())
+        entries = [*self.layers.values(), *self.operators.values(), *self.caches.values()]
+        return self.other_bytes + sum(entry.nbytes for entry in entries)  # type: ignore[attr-defined]
 
     def without(self, *skip: str | Iterable[str]) -> "Plan":
         """Returns the same plan and calibration, with these layers and operators unconverted."""
@@ -92,7 +95,9 @@ class Plan:
         for name, entry in self.layers.items():
             if (entry.tied_to or name) in skipped_weights:
                 reason = entry.reason or choices.SKIPPED
-                layers[name] = replace(entry, scheme=None, scale_rule=None, reason=reason)
+                layers[name] = replace(
+                    entry, scheme=None, scale_rule=None, rotate=None, reason=reason
+                )
         operators = dict(self.operators)
         for name, operator in self.operators.items():
             caller, _ = operator_place(name)
@@ -125,14 +130,19 @@ class Plan:
         notes = [f"The config's target {name} is not in the model." for name in absent[:1]]
         layers = fused.sharing_scales(choices.decide(survey, layer_choices))
         warned = choices.report(survey, tried=[], skipped=[], more_notes=notes)
-        return cls(layers=layers, notes=warned + recipe.notes, other_bytes=survey.other_bytes)
+        of_cache = ("The config's KV cache scheme is not applied.",) if recipe.kv_cache else ()
+        return cls(
+            layers=layers, notes=warned + recipe.notes + of_cache, other_bytes=survey.other_bytes
+        )
 
     def check(self, gpu: object = None, rows: int = 1) -> dict[str, Support]:
         """Returns how a GPU would run each converted layer on `rows` rows. It prints as a table."""
         return gpu_support.of_layers(self.layers, gpu, rows)
 
     def __repr__(self) -> str:
-        return plan_table.table(self.layers, self.operators, self.other_bytes, self.notes)
+        return plan_table.table(
+            self.layers, self.operators, self.caches, self.other_bytes, self.notes
+        )
 
 
 def plan(
@@ -147,30 +157,41 @@ def plan(
     embeddings: bool = False,
     groups: Iterable[Sequence[str]] = (),
     share_fused: bool = True,
+    rotate: int | None = None,
+    kv_cache: object = None,
 ) -> Plan:
     """Decides each layer's scheme, or why it is left alone. A meta-device model is enough.
 
     `scheme` is a scheme or a plain dtype. `overrides` maps a pattern to another, to None, or to a
-    dict of this function's `scheme`, `activations`, `compute` and `scale_rule`; the last match
-    wins, and `skip` wins over all. The layers of each of `groups` share a tensor-level scale.
-    With `share_fused`, the layers that vLLM fuses share their global scale too.
+    dict of this function's `scheme`, `activations`, `compute`, `scale_rule` and `rotate`; the
+    last match wins, and `skip` wins over all. The layers of each of `groups` share a tensor-level
+    scale. With `share_fused`, the layers that vLLM fuses share their global scale too.
+
+    `rotate` is the size of a block Hadamard transform of each linear layer's input and weight.
+    `kv_cache="fp8"` quantizes the keys and values, with scales that calibration finds.
     """
     survey = Survey(model)
     if scheme is None and not overrides:
         raise ArgumentError("With no scheme and no overrides, nothing would be converted.")
     default = choices.choice_of(
-        {"scheme": scheme, "activations": activations, "compute": compute, "scale_rule": scale_rule}
+        {
+            "scheme": scheme,
+            "activations": activations,
+            "compute": compute,
+            "scale_rule": scale_rule,
+            "rotate": rotate,
+        }
     )
     layer_choices, skipped, tried = choices.choose(
         survey, default, skip, overrides or {}, embeddings
     )
     layers = choices.decide(survey, layer_choices)
     layers, group_patterns = choices.grouped(survey, layers, groups or ())
+    notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
     return Plan(
+        caches=caches.planned(survey, kv_cache),
         layers=fused.sharing_scales(layers) if share_fused else layers,
-        notes=choices.report(
-            survey, tried + group_patterns, skipped, choices.coarse_scales(layers)
-        ),
+        notes=choices.report(survey, tried + group_patterns, skipped, notes),
         scheme=default["scheme"],
         activations=default["activations"],
         skipped=tuple(skipped),

@@ -6,14 +6,22 @@ from typing import Any
 
 import torch
 
-from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, Target, target_name
+from dtype_bridge.models.plans.entries import (
+    CachePlan,
+    ConvolutionCall,
+    LayerPlan,
+    OperatorPlan,
+    Target,
+    target_name,
+)
 from dtype_bridge.tensors.schemes import Scheme, to_fields
 
 FORMAT = "dtype_bridge.plan"
-VERSION = 2  # It added batch_dims. A plan with no experts is still written as version 1.
+# Version 2 added batch_dims, and 3 added rotate, fuse, convolution, transposed_groups and caches.
+VERSION = 3
 
 
-def _as_json(value: Target | LayerPlan | OperatorPlan) -> object:
+def _as_json(value: Target | LayerPlan | OperatorPlan | CachePlan | ConvolutionCall) -> object:
     if isinstance(value, Scheme):
         return value.name or to_fields(value)
     if isinstance(value, torch.dtype):
@@ -40,7 +48,6 @@ def _section(value: object) -> str:
 
 def to_text(fields: dict[str, Any]) -> str:
     """Returns the text of the file, given the fields of a Plan."""
-    has_experts = any(entry.batch_dims for entry in fields["layers"].values())
-    header = {"format": FORMAT, "version": VERSION if has_experts else 1}
+    header = {"format": FORMAT, "version": VERSION}
     lines = [f"  {_one_line(key)}: {_section(value)}" for key, value in (header | fields).items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"

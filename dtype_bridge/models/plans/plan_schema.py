@@ -10,6 +10,8 @@ from pydantic import AfterValidator, Field, PlainValidator, StrictBool, StrictIn
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
 from dtype_bridge.models.plans.choices import choice_of
 from dtype_bridge.models.plans.entries import (
+    CachePlan,
+    ConvolutionCall,
     LayerPlan,
     OperatorPlan,
     Target,
@@ -85,11 +87,29 @@ class _OperatorFields(_Fields):
     sqnr: _Number | None = None
 
 
+_Sizes = Annotated[tuple[_Count, ...], Field(max_length=5)]
+
+
+class _ConvolutionFields(_Fields):
+    input_shape: _Sizes
+    stride: _Sizes
+    padding: _Sizes | StrictStr
+    dilation: _Sizes
+    groups: _Count
+    output_padding: _Sizes | None = None
+
+
+class _CacheFields(_Fields):
+    key_amax: Annotated[_Number, Field(ge=0)] | None = None
+    value_amax: Annotated[_Number, Field(ge=0)] | None = None
+
+
 class _LayerFields(_Fields):
     scheme: _Target | None
     activations: _Scheme | None = None
     compute: StrictStr | None = None
     scale_rule: StrictStr | None = None
+    rotate: StrictInt | None = None
     group: StrictStr | None = None
     reason: StrictStr = ""
     input_range: _Range | None = None
@@ -97,6 +117,7 @@ class _LayerFields(_Fields):
     relu: StrictStr | None = None
     fuse: StrictBool = True
     sqnr: _Number | None = None
+    convolution: _ConvolutionFields | None = None
     module: StrictStr
     weight: StrictStr
     type: StrictStr
@@ -105,6 +126,7 @@ class _LayerFields(_Fields):
     out_axes: tuple[_Axis, ...]
     in_axis: _Axis
     batch_dims: Annotated[StrictInt, Field(ge=0, le=1)] = 0
+    transposed_groups: Annotated[_Count, Field(ge=1)] = 1
     tied_to: StrictStr | None = None
     bias_values: _Count = 0
     bias_bytes: _Count = 0
@@ -114,6 +136,7 @@ class _LayerFields(_Fields):
 class _PlanFields(_Fields):
     layers: dict[str, _LayerFields]
     operators: dict[_OperatorName, _OperatorFields] = {}
+    caches: dict[str, _CacheFields] = {}
     notes: tuple[StrictStr, ...] = ()
     scheme: _Target | None = None
     activations: _Scheme | None = None
@@ -123,8 +146,11 @@ class _PlanFields(_Fields):
 
 
 def _layer_plan(fields: _LayerFields) -> LayerPlan:
-    options = {"scheme": fields.scheme, "compute": fields.compute, "scale_rule": fields.scale_rule}
-    entry = LayerPlan(**dict(fields) | choice_of(options))
+    given = dict(fields)
+    if fields.convolution is not None:
+        given["convolution"] = ConvolutionCall(**dict(fields.convolution))
+    options = {key: given[key] for key in ("scheme", "compute", "scale_rule", "rotate")}
+    entry = LayerPlan(**given | choice_of(options))
     if entry.scheme is not None and (len(entry.shape) < 2 or not entry.out_axes):
         raise ArgumentError(f"It cannot be converted: {entry.reason or 'it has no two axes'}.")
     if math.prod(entry.shape) >= 2**63 or entry.nbytes < 0:
@@ -148,8 +174,8 @@ def plan_fields(content: dict[str, Any]) -> dict[str, Any]:
     """Returns the arguments of Plan, from a file's JSON."""
     if content.pop("format", None) != FORMAT:
         raise ArgumentError(f'This is no plan: it lacks "format": "{FORMAT}".')
-    if (version := content.pop("version", None)) not in (1, VERSION):
-        raise ArgumentError(f"This dtype_bridge reads versions 1 and {VERSION}, not {version!r}.")
+    if (version := content.pop("version", None)) not in (1, 2, VERSION):
+        raise ArgumentError(f"This dtype_bridge reads versions 1 to {VERSION}, not {version!r}.")
     try:
         fields = _PlanFields.model_validate(content)
     except pydantic.ValidationError as error:
@@ -159,4 +185,5 @@ def plan_fields(content: dict[str, Any]) -> dict[str, Any]:
         with naming(f"layers: {shown(name)}"):
             layers[name] = _layer_plan(layer)
     operators = {name: OperatorPlan(**dict(each)) for name, each in fields.operators.items()}
-    return dict(fields) | {"layers": layers, "operators": operators}
+    caches = {name: CachePlan(**dict(each)) for name, each in fields.caches.items()}
+    return dict(fields) | {"layers": layers, "operators": operators, "caches": caches}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, shown, target_name
+from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, OperatorPlan, shown, target_name
 
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
 _HEADINGS = ("layer", "type", "shape", "weights", "inputs", "SQNR", "bytes", "")
@@ -72,6 +72,8 @@ def _remarks(entry: LayerPlan) -> Iterator[str]:
         yield f"tied to {entry.tied_to}"
     if entry.scale_rule:
         yield f"{entry.scale_rule} scales"
+    if entry.rotate:
+        yield f"rotated by {entry.rotate}"
     if entry.compute:
         yield f"computes in {target_name(entry.compute)}"
     if entry.group is not None:
@@ -117,6 +119,7 @@ def _operator_line(name: str, entry: OperatorPlan) -> _Line:
 def table(
     layers: dict[str, LayerPlan],
     operators: dict[str, OperatorPlan],
+    caches: dict[str, CachePlan],
     other_bytes: int,
     notes: Sequence[str],
 ) -> str:
@@ -127,10 +130,17 @@ def table(
         rows.append(layer_lines[names[0]]._replace(title=title, nbytes=f"{nbytes:,}"))
     for name, operator in operators.items():
         rows.append(_operator_line(name, operator))
+    for title, names in alike({name: cache.key_amax is None for name, cache in caches.items()}):
+        nbytes = sum(caches[name].nbytes for name in names)
+        remark = "not calibrated" if caches[names[0]].key_amax is None else ""
+        rows.append(
+            _Line(title, "KV cache", inputs="fp8, static", nbytes=str(nbytes), remark=remark)
+        )
     rows.append(_Line("everything else", nbytes=f"{other_bytes:,}"))
     before = other_bytes + sum(entry.held_bytes for entry in layers.values())
     after = other_bytes + sum(entry.nbytes for entry in layers.values())
     after += sum(operator.nbytes for operator in operators.values())
+    after += sum(cache.nbytes for cache in caches.values())
     rows.append(_Line("total", nbytes=f"{after:,}", remark=f"from {before:,}"))
     return "\n".join([lined_up(rows), *notes])
 

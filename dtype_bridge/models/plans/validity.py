@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
 from dtype_bridge.models.layer_kinds import kind_of
+from dtype_bridge.models.plans.caches import has_cache
 from dtype_bridge.models.plans.entries import LayerPlan, naming, shown
 from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.plan import Plan
@@ -39,6 +40,15 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
         raise ArgumentError("The weights of one layer are all quantized, or all of one dtype.")
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
+    if entry.rotate and not (
+        entry.takes_rotation and kind.takes_inputs and len(survey.tie(name)) == 1
+    ):
+        raise ArgumentError(
+            f"Only an untied, quantized linear layer with a multiple of {entry.rotate} inputs "
+            "can be rotated."
+        )
+    if entry.transposed_groups not in (1, actual.transposed_groups):
+        raise ArgumentError(f"It does not have the plan's {entry.transposed_groups} groups.")
 
 
 def check_fit(plan: Plan, survey: Survey) -> dict[str, LayerPlan]:
@@ -47,6 +57,11 @@ def check_fit(plan: Plan, survey: Survey) -> dict[str, LayerPlan]:
     for name, entry in chosen.items():
         with naming(shown(name)):
             _check_layer(name, entry, plan, survey)
+    for name in plan.caches:
+        if name not in survey.modules or not has_cache(survey.modules[name]):
+            raise ArgumentError(
+                f"The plan has a KV cache in {shown(name)}, but the model does not."
+            )
     return {
         name: replace(entry, tied_to=survey.layers[name].tied_to) for name, entry in chosen.items()
     }

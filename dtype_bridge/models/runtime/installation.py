@@ -13,7 +13,7 @@ from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime import static_setup
+from dtype_bridge.models.runtime import kv_cache, static_setup
 from dtype_bridge.models.runtime.layers import Converted
 from dtype_bridge.models.runtime.save_guard import guard_saving
 from dtype_bridge.models.runtime.weight_parts import Parts, values_of
@@ -73,7 +73,7 @@ def _make_ordinary(layer: nn.Module, dequantized: dict[Stored, nn.Parameter] | N
             _cast_parameters(layer, stored.dtype)
         elif dequantized is not None:
             if stored not in dequantized:
-                values = values_of(layer, weight).contiguous()
+                values = values_of(layer, weight)
                 dequantized[stored] = nn.Parameter(values, stored.trainable)
             parameters_of(layer)[weight] = dequantized[stored]
     for name in [name for name, child in children_of(layer).items() if isinstance(child, Stored)]:
@@ -126,12 +126,18 @@ def install(
     *,
     restored: Collection[nn.Module] = (),
     fill: Callable[[], None] | None = None,
+    cache_scales: Mapping[str, dict[str, Tensor]] | None = None,
 ) -> None:
     """Converts `layers`, which are the plan's, and makes the `restored` modules ordinary.
 
     `parts_of` may fail, and is called twice for a layer if its result cannot be kept. `fill` must
     not fail: it gives the restored modules new weights, in place of their dequantized ones.
+    `cache_scales` stands for the plan's KV caches, if it is given.
     """
+    if cache_scales is None:
+        cache_scales = {
+            name: kv_cache.scales_for(name, cache) for name, cache in plan.caches.items()
+        }
     scripts = static_setup.scripts(plan, survey)
     with (
         torch.inference_mode(False),
@@ -162,6 +168,10 @@ def install(
             if fill is not None:
                 fill()
             static_setup.set_up(survey, scripts)
+            for attention in survey.aliases:
+                kv_cache.detach(attention)
+            for name, scales in cache_scales.items():
+                kv_cache.attach(survey.modules[name], scales)
             guard_saving(survey.modules[""])
 
 

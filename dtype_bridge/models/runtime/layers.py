@@ -15,15 +15,16 @@ from dtype_bridge._compat.torch import (
     PARAMETERS,
     before_loading_state,
     children_of,
-    tree_leaves,
-    tree_map,
+    is_jit_tracing,
+    is_read_by_a_forward,
+    parameters_of,
 )
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layer_kinds import EMBEDDING, Bind, is_stock, listed_kind
 from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
 from dtype_bridge.models.runtime import experts, old_folds
-from dtype_bridge.models.runtime.activations import autocast_dtype, dequantized, input_axis
+from dtype_bridge.models.runtime.activations import autocast_dtype, dequantized, input_axis, rotated
 from dtype_bridge.models.runtime.decoded import guarded
 from dtype_bridge.models.static.replay import PathError
 from dtype_bridge.models.stored import PLANS, input_slot, slot
@@ -34,7 +35,9 @@ from dtype_bridge.tensors.views.slicing import gathered
 
 
 def _input(layer: "Converted", entry: LayerPlan, x: Tensor) -> Operand:
-    """Returns the input, quantized if the plan says so."""
+    """Returns the input, rotated and quantized if the plan says so."""
+    if entry.rotate is not None:
+        x = rotated(x, entry.rotate)
     if entry.activations is None:
         return x
     fixed = children_of(layer).get(slot(input_slot(entry.weight)))
@@ -50,9 +53,10 @@ def _input(layer: "Converted", entry: LayerPlan, x: Tensor) -> Operand:
 
 
 def _weight(layer: "Converted", entry: LayerPlan, dtype: torch.dtype) -> Operand:
-    if entry.is_quantized:
-        return children_of(layer)[slot(entry.weight)].forward(dtype)
-    return getattr(layer, entry.weight).to(dtype)
+    if not entry.is_quantized:
+        return typing.cast(Tensor, parameters_of(layer)[entry.weight]).to(dtype)
+    stored = children_of(layer)[slot(entry.weight)]
+    return stored.forward(dtype) if stored.groups == 1 else stored.values(dtype)
 
 
 def _dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
@@ -99,8 +103,10 @@ def _look_up(layer: "Converted", indices: Tensor) -> Tensor:
     """The forward pass of an embedding. Where it can, it dequantizes only the rows asked for."""
     stored = children_of(layer)[slot("weight")]
     if not layer._dtype_bridge_plans["weight"].is_quantized:
-        rows: Tensor = super(Converted, layer).forward(indices)
-        return rows.to(stored.dtype)
+        table = typing.cast(nn.Embedding, layer)
+        weight = typing.cast(Tensor, parameters_of(layer)["weight"])
+        options = {"scale_grad_by_freq": table.scale_grad_by_freq, "sparse": table.sparse}
+        return functional.embedding(indices, weight, table.padding_idx, **options).to(stored.dtype)
     q = stored.forward()
     if axes_of(q.axis)[-1] != 1:
         return functional.embedding(indices, q.dequantize())
@@ -108,31 +114,29 @@ def _look_up(layer: "Converted", indices: Tensor) -> Tensor:
     return rows.view(*indices.shape, q.shape[1])
 
 
-def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
-
-
-def _cast_all(tree: Any, dtype: torch.dtype) -> Any:
-    return tree_map(lambda x: x.to(dtype) if _is_float(x) else x, tree)
-
-
 def _own_forward(layer: "Converted", *args: Any, **kwargs: Any) -> Any:
-    """Runs the forward of the layer's own class, which reads dequantized weights."""
+    """Runs the forward of the layer's own class, which reads weights as the original held them."""
     entry = next(iter(layer._dtype_bridge_plans.values()))
-    forward = super(Converted, layer).forward
     if args and isinstance(args[0], Tensor):
-        x = dequantized(_input(layer, entry, args[0]))
+        x = rotated(dequantized(_input(layer, entry, args[0])), entry.rotate)
         args = (x, *args[1:])
-    if entry.is_quantized:
-        return forward(*args, **kwargs)
-    # The class reads its parameters as they are, so the inputs have to match them.
-    floats = [x for x in tree_leaves((args, kwargs)) if _is_float(x)]
-    if floats:
-        out_dtype = autocast_dtype(floats[0]) or floats[0].dtype
-    else:
-        out_dtype = children_of(layer)[slot(entry.weight)].dtype
-    args, kwargs = _cast_all((args, kwargs), getattr(layer, entry.weight).dtype)
-    return _cast_all(forward(*args, **kwargs), out_dtype)
+    return super(Converted, layer).forward(*args, **kwargs)
+
+
+def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
+    """Gives a forward pass the parameters of a layer in a plain dtype in the dtype that they had.
+
+    A parent may multiply by them, or cast its activations to their dtype. Outside a forward pass
+    they are the Parameters themselves, which optimizers and loaders need.
+    """
+    value = super(Converted, layer).__getattr__(name)
+    if not (
+        isinstance(value, nn.Parameter) and value.is_floating_point() and is_read_by_a_forward()
+    ):
+        return value
+    weight = next(iter(layer._dtype_bridge_plans))
+    dtype = children_of(layer)[slot(weight)].dtype
+    return value if value.dtype == dtype else guarded(value.to(dtype))
 
 
 def _stand_in(base: type[nn.Module]) -> Callable[..., Tensor] | None:
@@ -158,7 +162,7 @@ class Converted(Derived):
     def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: str) -> dict[str, Any]:
         def reader(name: str) -> property:
             def read(layer: Converted) -> Tensor:
-                return guarded(children_of(layer)[slot(name)].forward().dequantize())
+                return guarded(children_of(layer)[slot(name)].values())
 
             return property(read)
 
@@ -166,6 +170,8 @@ class Converted(Derived):
             "__name__": f"Converted{base.__name__}",
             "_dtype_bridge_forward": (_stand_in(base),),
         }
+        if not quantized:
+            members["__getattr__"] = _attribute_of_cast_layer
         members |= before_loading_state(base, old_folds.unfold_state)
         return members | {name: reader(name) for name in quantized}
 
@@ -192,6 +198,10 @@ class Converted(Derived):
         return ", ".join(filter(None, parts))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and is_jit_tracing():
+            raise ArgumentError(
+                "torch.jit.trace cannot record a converted layer. Use torch.export."
+            )
         (stand_in,) = self._dtype_bridge_forward
         if stand_in is not None and not args:
             keyword = "input" if "input" in kwargs else "x"

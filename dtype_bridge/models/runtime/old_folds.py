@@ -35,7 +35,7 @@ def _unfolded(stored: StoredWeight, gain: Tensor, entry: LayerPlan) -> StoredWei
     gain = gain.to(folded.device).view(shape)
     values = torch.where(gain == 0, 0, folded / gain)
     q = quantize(values, stored.scheme, stored.axis, entry.scale_rule)
-    unfolded = StoredWeight(q._with(dtype=stored.dtype))
+    unfolded = StoredWeight(q._with(dtype=stored.dtype), entry)
     unfolded.trainable = stored.trainable
     return unfolded
 

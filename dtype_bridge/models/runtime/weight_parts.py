@@ -1,21 +1,25 @@
 """From a layer's weight to what is stored for it. `rounded` is the one place that rounds one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge._compat.torch import children_of
+from dtype_bridge._compat.torch import children_of, suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.plans.entries import LayerPlan, Range, Target, can_be_static, naming, shown
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.runtime.activations import fixed_scales
+from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.models.runtime.activations import fixed_scales, rotated
+from dtype_bridge.models.runtime.smoothing import Smoothing
 from dtype_bridge.models.stored import Stored, StoredWeight, held, input_slot, slot
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.gptq import HEADROOM
 from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.views.joining import cat, stack
 
 Parts = dict[str, Stored]  # A layer's new children, by the names that `slot` takes.
 
@@ -29,6 +33,24 @@ def extremes(values: Tensor, dtype: Target | None = None, what: str = "weights")
     if not max(-low, high) <= torch.finfo(dtype).max:
         raise ArgumentError(f"Its {what} span {low:g} to {high:g}, which is not finite in {dtype}.")
     return low, high
+
+
+def _as_held(values: Tensor, entry: LayerPlan) -> Tensor:
+    """Returns a weight, or some of a stack's experts, as they are quantized."""
+    if entry.rotate is not None:
+        return rotated(values.float(), entry.rotate, entry.in_axis).contiguous()
+    return values.reshape(entry.held_shape) if entry.held_groups > 1 else values
+
+
+def _by_groups(values: Tensor, entry: LayerPlan, hessian: Tensor) -> QuantizedTensor:
+    """Runs GPTQ on each group of a transposed convolution, with that group's inputs."""
+    size = values.shape[1]
+    row_axes = (0, *range(2, values.dim() - 1))
+    groups = []
+    for index, group in enumerate(values):
+        own = slice(index * size, (index + 1) * size)
+        groups.append(quantize(group, entry.scheme, row_axes, hessian=hessian[own, own]))
+    return stack(groups)
 
 
 class SharedRanges:
@@ -51,7 +73,7 @@ class SharedRanges:
             spans = []
             for member in self._members[entry.group]:
                 with naming(shown(member)):
-                    spans.append(extremes(self._values(member)))
+                    spans.append(extremes(_as_held(self._values(member), self._layers[member])))
             self._ranges[entry.group] = min(low for low, _ in spans), max(high for _, high in spans)
         return self._ranges[entry.group]
 
@@ -76,10 +98,16 @@ def rounded(
         fixed = fixed_scales(scheme, shared, None if scheme.block else rule)
     if headroom and "global_scale" in fixed:
         fixed["global_scale"] *= HEADROOM
+    held_values = _as_held(values, entry)
+    if hessian is not None and entry.held_groups > 1:
+        return _by_groups(held_values, entry, hessian)
+    if hessian is not None:
+        hessian = rotated(rotated(hessian, entry.rotate), entry.rotate, axis=-2)
     axis = entry.axis(scheme)
-    return quantize(
-        values, scheme, axis, rule, batch_dims=entry.batch_dims, hessian=hessian, **fixed
+    q = quantize(
+        held_values, scheme, axis, rule, batch_dims=entry.batch_dims, hessian=hessian, **fixed
     )
+    return q._with(dtype=values.dtype)
 
 
 def values_of(layer: nn.Module, weight: str) -> Tensor:
@@ -90,33 +118,56 @@ def values_of(layer: nn.Module, weight: str) -> Tensor:
         stored = children_of(layer).get(slot(weight))
         original_dtype = stored.dtype if isinstance(stored, Stored) else current.dtype
         return current.detach().to(original_dtype)
-    return current.forward().dequantize()
+    return current.values()
 
 
 class PartMaker:
     """Makes the parts of a model's layers, and changes nothing in the model."""
 
     def __init__(
-        self, survey: Survey, layers: Mapping[str, LayerPlan], headroom: bool = False
+        self,
+        survey: Survey,
+        layers: Mapping[str, LayerPlan],
+        headroom: bool = False,
+        smoothing: Smoothing | None = None,
     ) -> None:
         self._survey = survey
         self._layers = layers
         self._headroom = headroom
+        self._smoothing = smoothing or Smoothing()
         self._shared = SharedRanges(layers, self._values)
+        self._by_gptq: dict[str, list[QuantizedTensor]] = defaultdict(list)
 
     def _values(self, name: str) -> Tensor:
-        return values_of(self._survey.layer(name), self._layers[name].weight)
+        entry = self._layers[name]
+        values = values_of(self._survey.layer(name), entry.weight)
+        return self._smoothing.applied(joined(entry.module, entry.weight), values)
 
-    def __call__(self, name: str, hessian: Tensor | None = None) -> Parts:
+    def run_gptq(self, name: str, hessian: Tensor, experts: slice) -> None:
+        """Quantizes a weight, or the next experts of a stack, and keeps the result."""
+        shared = self._shared.of(name)
+        with naming(shown(name)):
+            values = self._values(name)[experts]
+            q = rounded(values, self._layers[name], shared, hessian, self._headroom)
+        self._by_gptq[name].append(q)
+
+    def _quantized(self, name: str, values: Tensor) -> QuantizedTensor:
+        pieces = self._by_gptq.pop(name, None)
+        if pieces is None:
+            return rounded(values, self._layers[name], self._shared.of(name), None, self._headroom)
+        return pieces[0] if len(pieces) == 1 else cat(pieces)
+
+    def __call__(self, name: str) -> Parts:
         entry = self._layers[name]
         dtype = self._survey.layers[name].dtype
-        shared = self._shared.of(name)
+        self._shared.of(name)  # Its errors name the member of the group that is at fault.
         parts: Parts = {}
         with naming(shown(name)):
             values = self._values(name)
             if entry.is_quantized:
-                q = rounded(values, entry, shared, hessian, self._headroom)
-                parts[entry.weight] = StoredWeight(q._with(dtype=dtype), entry.is_swizzled)
+                stored = StoredWeight(self._quantized(name, values)._with(dtype=dtype), entry)
+                stored.note_memory_format(suggest_memory_format(values))
+                parts[entry.weight] = stored
             else:  # The parameters are cast on installation. Here it is checked that they fit.
                 extremes(values, entry.scheme)
                 for key, other in self._survey.layer(name).named_parameters(recurse=False):
@@ -125,6 +176,6 @@ class PartMaker:
                 parts[entry.weight] = Stored(dtype)
         if entry.activations and entry.is_static and entry.input_range:
             fixed = fixed_scales(entry.activations, entry.input_range)
-            part = Stored(values.dtype, entry.activations, **fixed)
+            part = Stored(dtype, entry.activations, **fixed)
             parts[input_slot(entry.weight)] = part.to(values.device)
         return parts

@@ -1,6 +1,7 @@
 """Watches real runs of a model: which module calls what, and with which inputs."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.models.calibration.batches import inputs_of, without_padding
 from dtype_bridge.models.calibration.observers import Observer
-from dtype_bridge.models.plans.entries import LayerPlan, operator_name
+from dtype_bridge.models.layer_kinds import Convolution
+from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan, operator_name
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.runtime.activations import rotated
 from dtype_bridge.models.runtime.installation import by_module
@@ -37,10 +39,17 @@ class Trace:
     followers: dict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
     masks: set[str] = field(default_factory=set)  # The adds whose sum went into a softmax.
     read_weights: set[str] = field(default_factory=set)  # Those that a function was given.
+    convolutions: dict[str, ConvolutionCall] = field(default_factory=dict)
     # The sequences of steps that a module's forward took.
     paths: dict[str, set[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(set))
 
+    def note_convolution(self, name: str, call: ConvolutionCall) -> None:
+        calls = self.convolutions.get(name, call), call
+        self.convolutions[name] = max(calls, key=lambda each: math.prod(each.input_shape))
+
     def merge(self, other: "Trace") -> None:
+        for name, call in other.convolutions.items():
+            self.note_convolution(name, call)
         self.batches += other.batches
         self.masks |= other.masks
         self.read_weights |= other.read_weights
@@ -141,6 +150,17 @@ def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def _call_of(layer: Convolution, x: Tensor) -> ConvolutionCall:
+    return ConvolutionCall(
+        input_shape=tuple(x.shape),
+        stride=layer.stride,
+        padding=layer.padding,
+        dilation=layer.dilation,
+        groups=layer.groups,
+        output_padding=layer.output_padding if layer.transposed else None,
+    )
+
+
 class Tracer(Watcher):
     """Records the Trace of a model's runs."""
 
@@ -191,6 +211,8 @@ class Tracer(Watcher):
             return
         self._mark_quantized([*inputs, output])
         self.makers[output] = name
+        if isinstance(layer, Convolution) and inputs:
+            self.trace.note_convolution(name, _call_of(layer, inputs[0]))
 
     def _is_worth_quantizing(self, needs: str | None, inputs: list[Tensor]) -> bool:
         if needs == "none":

@@ -317,7 +317,7 @@ def quantize_with_gptq(
     if x.is_meta or x.numel() == 0 or x.dim() == 0:
         return usual
     values, hessian = x.detach().float(), hessian.detach()
-    if not hessian.isfinite().all():
+    if hessian.numel() and not torch.stack(hessian.aminmax()).isfinite().all():  # It makes no copy.
         raise ArgumentError(
             "hessian holds NaN or infinity. Sum X^T X in float32, on finite inputs."
         )

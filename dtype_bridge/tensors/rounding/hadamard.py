@@ -11,9 +11,10 @@ from dtype_bridge.tensors.storage import check_tensor, wide_float
 MAX_SIZE = 4096  # The transform is a product with a dense matrix of this size.
 
 
-def check_size(size: object, role: str) -> None:
+def check_size(size: object, role: str) -> int:
     if type(size) is not int or not 2 <= size <= MAX_SIZE or size & (size - 1):
         raise ArgumentError(f"{role} is a power of two from 2 to {MAX_SIZE}, not {size!r}.")
+    return size
 
 
 def sylvester(size: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:

@@ -1,0 +1,1 @@
+"""Converts a language model's checkpoint with data, holding one block at a time."""

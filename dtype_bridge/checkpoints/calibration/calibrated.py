@@ -1,0 +1,337 @@
+"""Converts a checkpoint with GPTQ, smoothing and static scales, one block at a time.
+
+Each block sees the inputs that it has in the unquantized model.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge.checkpoints.calibration.blocks import (
+    REST,
+    BlockIsRepeated,
+    BlockwiseModel,
+    block_names,
+)
+from dtype_bridge.checkpoints.calibration.results import CalibratedBlock, Results
+from dtype_bridge.checkpoints.calibration.samples import CalibrationData, Window, windows_of
+from dtype_bridge.checkpoints.converter import Converter
+from dtype_bridge.checkpoints.files.folder_swap import check_free, forget_progress, keeping_progress
+from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
+from dtype_bridge.checkpoints.files.writer import is_launched
+from dtype_bridge.checkpoints.hf.architectures import blank_model
+from dtype_bridge.checkpoints.hf.export_rules import ExportedTensor
+from dtype_bridge.checkpoints.hf.tensor_mapping import Assembly
+from dtype_bridge.checkpoints.loading import checked_device
+from dtype_bridge.checkpoints.pretrained import own_dtype
+from dtype_bridge.checkpoints.reader import Value
+from dtype_bridge.dtypes.version import __version__
+from dtype_bridge.models.calibration.batches import Batches, evaluating
+from dtype_bridge.models.calibration.hessians import each_hessian
+from dtype_bridge.models.calibration.input_ranges import RangeWatcher
+from dtype_bridge.models.calibration.smoothing_scales import find_smoothing
+from dtype_bridge.models.conversion import NOTHING_TO_SMOOTH
+from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range, can_be_static
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.plans.patterns import joined, lineage
+from dtype_bridge.models.plans.plan_table import titles
+from dtype_bridge.models.progress import progress
+from dtype_bridge.models.runtime.smoothing import Smoothing
+from dtype_bridge.models.runtime.weight_parts import SharedRanges, rounded
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.views.joining import cat
+
+_MAX_FLOAT32_PARAMETERS = 2 * 10**9  # A CPU runs a model up to this size in float32: it is quicker.
+_HESSIANS_FOR_EACH_BYTE = 4  # Of a block. Those of a dense block in 16 bits then fit in one round.
+_LOG = logging.getLogger("dtype_bridge")
+_ANY_RANGE = 0.0, 1.0
+
+
+@dataclass(frozen=True)
+class CalibrationReport:
+    samples: int
+    tokens: int
+    resumed_blocks: int  # Those that an earlier run had finished.
+    unreached: tuple[str, ...]  # The layers that stay unquantized, as no sample reached them.
+
+    def __str__(self) -> str:
+        lines = [f"Calibrated on {self.tokens:,} tokens in {self.samples:,} samples."]
+        if self.resumed_blocks:
+            lines.append(f"An earlier run had finished {self.resumed_blocks} blocks.")
+        if self.unreached:
+            lines.append(f"Not reached, and left unquantized: {titles(self.unreached)}.")
+        return "\n".join(lines)
+
+
+class _BlockCalibration:
+    """The work on one block that is in memory. Its layers go by their names within the block."""
+
+    def __init__(
+        self, converter: "CalibratedConverter", blockwise: BlockwiseModel, block: str
+    ) -> None:
+        self.converter, self.block = converter, block
+        self.survey = Survey(blockwise.model.get_submodule(block))
+        self.batches = Batches(
+            self.survey.model, blockwise.batches, blockwise.run, across_ranks=False
+        )
+        self.layers: dict[str, LayerPlan] = {}
+        for name, entry in self.survey.layers.items():
+            if self._is_own(name) and self._stored_names(name) and not entry.reason:
+                chosen = converter.layers[self._stored_names(name)[0]]
+                self.layers[name] = replace(
+                    entry,
+                    scheme=chosen.scheme,
+                    activations=chosen.activations,
+                    rotate=chosen.rotate,
+                )
+        self.caches = [
+            name
+            for name in self.survey.modules
+            if self._is_own(name) and self._whole(name) in converter.caches
+        ]
+        self.smoothing = Smoothing()
+        self.pieces: dict[str, list[QuantizedTensor]] = defaultdict(list)  # By stored name.
+
+    def _whole(self, name: str) -> str:
+        return joined(self.block, name)
+
+    def _is_own(self, name: str) -> bool:
+        return self.block != REST or self.converter.blocks.isdisjoint(lineage(name))
+
+    def _stored_names(self, layer: str) -> list[str]:
+        return self.converter.stored_names.get(self._whole(layer), [])
+
+    def _smooth(self) -> dict[str, Value]:
+        """Finds the smoothing, and returns the unquantized tensors that it changes."""
+        converter = self.converter
+        stored_names = {
+            name: converter.rewritable.get(self._whole(name)) if self._is_own(name) else None
+            for name, _ in self.survey.model.named_parameters()
+        }
+        fixed = {name for name, stored_name in stored_names.items() if stored_name is None}
+        self.smoothing = find_smoothing(self.survey, self.layers, self.batches, fixed)
+        changed: dict[str, Value] = {}
+        for name in self.smoothing.parameter_names:
+            stored_name = stored_names[name]
+            assert stored_name is not None
+            converter.smoothed[stored_name] = functools.partial(self.smoothing.applied, name)
+            if name.removesuffix(".weight") not in self.layers:
+                dtype = converter.checkpoint.describe(stored_name).dtype
+                changed[stored_name] = converter.values(stored_name).to(dtype)
+        return changed
+
+    def _run_gptq(self, layer: str, hessian: Tensor, experts: slice) -> None:
+        converter = self.converter
+        hessian = self.smoothing.smoothed_hessian(layer, hessian)
+        for name in self._stored_names(layer):
+            target, source = converter.source.mapped[name]
+            own_hessian, own_experts = hessian, experts
+            if source.assembly is Assembly.STACKED:  # On disk, each expert has its own matrices.
+                matrices_each = len(source.stored_names) // target.current.shape[0]
+                expert = source.stored_names.index(name) // matrices_each
+                if not experts.start <= expert < experts.stop:
+                    continue
+                own_hessian, own_experts = hessian[expert - experts.start], slice(None)
+            shared = converter.shared_ranges.of(name)
+            values = converter.values(name)[own_experts].to(hessian.device)
+            with errors_about(name):
+                q = rounded(values, converter.layers[name], shared, own_hessian, headroom=True)
+            self.pieces[name].append(q.to("cpu"))
+
+    def _tensors(self, reached: list[str]) -> dict[str, Value]:
+        """Returns the weights that GPTQ has rounded."""
+        converter, tensors = self.converter, dict[str, Value]()
+        for name in reached:
+            entry, pieces = converter.layers[name], self.pieces.get(name)
+            if pieces:
+                q = pieces[0] if len(pieces) == 1 else cat(pieces)
+                tensors[name] = q._with(dtype=entry.dtype)
+        return tensors
+
+    def run(self, smooth: bool) -> CalibratedBlock:
+        if not self.layers and not self.caches:
+            return CalibratedBlock({}, {}, {})
+        tensors = self._smooth() if smooth else {}
+        static = {
+            name: entry for name, entry in self.layers.items() if can_be_static(entry.activations)
+        }
+        watcher = RangeWatcher(self.survey, self.batches, static, self.caches, self.smoothing)
+        called: set[nn.Module] = set()
+        with contextlib.ExitStack() as hooks, watcher.watching():
+            for layer in set(map(self.survey.layer, self.layers)):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: called.add(own)))
+            each_hessian(
+                self.survey, self.layers, self.batches, self._run_gptq, _HESSIANS_FOR_EACH_BYTE
+            )
+            if not called:  # No layer has a Hessian, so nothing has run yet.
+                for batch in self.batches:
+                    self.batches.run(self.survey.model, batch)
+
+        ranges = {name: entry.input_range or None for name, entry in watcher.layers().items()}
+        reached = {
+            stored_name: ranges.get(name)
+            for name in self.layers
+            if self.survey.layer(name) in called and (name in ranges or name not in static)
+            for stored_name in self._stored_names(name)
+        }
+        caches = {
+            self._whole(name): (cache.key_amax, cache.value_amax)
+            for name, cache in watcher.caches().items()
+        }
+        return CalibratedBlock(tensors | self._tensors(list(reached)), reached, caches)
+
+
+class CalibratedConverter(Converter):
+    """Calibrates each block and keeps the result on disk, and then writes the checkpoint."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.blocks: set[str] = set()
+        self.unwritable: set[str] = set()  # Weights that the layout cannot hold quantized.
+        self.results: Results | None = None
+        self.smoothed: dict[str, functools.partial[Tensor]] = {}  # By stored name.
+        self.stored_names: dict[str, list[str]] = defaultdict(list)  # Of each layer of the model.
+        self.rewritable: dict[str, str] = {}  # The stored name of a parameter that may be smoothed.
+
+    def values(self, name: str) -> Tensor:
+        values = super().values(name)
+        return self.smoothed[name](values) if name in self.smoothed else values
+
+    def _quantize(self, name: str, entry: LayerPlan) -> QuantizedTensor:
+        assert self.results is not None
+        q = self.results[name] if name in self.results else super()._quantize(name, entry)
+        assert isinstance(q, QuantizedTensor)
+        return q
+
+    def _exported(self, name: str) -> ExportedTensor:
+        exported = super()._exported(name)
+        if self.results is None or name not in self.results or exported.group:
+            return exported
+        return exported._replace(make=functools.partial(self.results.__getitem__, name))
+
+    def _warn_before_the_work(self) -> None:
+        """Plans the writing with stand-ins for the scales, and finds what will be quantized."""
+        for name, entry in self.layers.items():
+            if entry.is_quantized and can_be_static(entry.activations):
+                self.layers[name] = replace(entry, input_range=_ANY_RANGE)
+        self.caches = dict.fromkeys(self.caches, CachePlan(key_amax=1.0, value_amax=1.0))
+        self.unwritable = self.export_plan().dequantized_names
+        for name, (target, source) in self.source.mapped.items():
+            scheme = self.layers[name].scheme if name in self.layers else None
+            is_quantized = isinstance(scheme, Scheme) and name not in self.unwritable
+            if is_quantized:
+                self.stored_names[self.source.layer_of(name)].append(name)
+            is_copied = scheme is None and name not in self.checkpoint._quantized
+            if source.assembly is Assembly.RENAMED and (is_quantized or is_copied):
+                self.rewritable[target.name] = name
+
+    def _job(self, windows: list[Window], smooth: bool, device: torch.device) -> str:
+        """Returns a digest of all that the results depend on."""
+        stats = {str(file.resolve()): file.stat() for file in self.checkpoint._shards.files}
+        files = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+        tokens = [window["input_ids"].tolist() for window in windows]
+        settings = self.layers, self.stored_names.keys(), self.caches, smooth, device.type
+        facts = __version__, files, self.checkpoint.config, tokens, settings
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+    def _blank_model(self, device: torch.device) -> Any:
+        model = blank_model(self.checkpoint.config, own_dtype(self.checkpoint))
+        is_small = (
+            sum(parameter.numel() for parameter in model.parameters()) <= _MAX_FLOAT32_PARAMETERS
+        )
+        return model.float() if device.type == "cpu" and is_small else model
+
+    def _calibrate(
+        self, windows: list[Window], smooth: bool, device: torch.device, by_blocks: bool
+    ) -> tuple[list[str], int]:
+        """Returns the blocks that were reached, and how many an earlier run had finished."""
+        assert self.results is not None
+        model = self._blank_model(device)
+        self.blocks = set(block_names(model) if by_blocks else ())
+        reached, resumed = [], 0
+        with evaluating(model), progress("Calibrating blocks", len(self.blocks) + 1) as advance:
+            blockwise = BlockwiseModel(model, sorted(self.blocks), self.checkpoint, windows, device)
+            for block in blockwise.each_block():
+                key = block if by_blocks else "the whole model"
+                if self.results.has_block(key):
+                    resumed += block != REST
+                else:
+                    self.results.write(key, _BlockCalibration(self, blockwise, block).run(smooth))
+                reached.append(key)
+                advance()
+                _LOG.info("Calibrated %s.", block or "the layers outside the blocks")
+        return reached, resumed
+
+    def _take_results(self, blocks: list[str]) -> list[str]:
+        """Gives the layers and caches their ranges, and returns the layers not reached."""
+        assert self.results is not None
+        reached: dict[str, Range | None] = {}
+        self.caches = {}
+        for block in blocks:
+            result = self.results.read(block)
+            reached |= result.reached
+            for name, (key_amax, value_amax) in result.caches.items():
+                self.caches[name] = CachePlan(key_amax=key_amax, value_amax=value_amax)
+        unreached = []
+        for name, entry in self.layers.items():
+            if name in reached:
+                self.layers[name] = replace(entry, input_range=reached[name])
+            elif entry.is_quantized and name not in self.unwritable:
+                self.layers[name] = replace(entry, scheme=None, activations=None, rotate=None)
+                unreached.append(name.removesuffix(".weight"))
+        return unreached
+
+    def run(self, data: CalibrationData, smooth: bool, device: object) -> CalibrationReport:
+        if is_launched():
+            raise CheckpointError("Calibration runs in one process. Start it without torchrun.")
+        if self.is_plain_dtype:
+            raise CheckpointError(
+                f"Calibration is for a scheme, and {self.plan.scheme} is a dtype."
+            )
+        self.output = self.output._replace(across_ranks=False)
+        check_free(self.output.folder, self.output.overwrite)
+        usual_device = "cuda" if torch.cuda.is_available() else "cpu"
+        on_device = torch.device(checked_device(device) or usual_device)
+        if on_device.type == "meta" or not _is_present(on_device):
+            raise CheckpointError(f"There is no device {on_device} to calibrate on.")
+        windows = windows_of(data, self.checkpoint._folder, self._blank_model(on_device))
+        self._warn_before_the_work()
+
+        job = self._job(windows, smooth, on_device)
+        with keeping_progress(self.output.folder, self.output.overwrite, job) as folder:
+            self.results = Results(folder)
+            try:
+                blocks, resumed = self._calibrate(windows, smooth, on_device, by_blocks=True)
+            except BlockIsRepeated:
+                self.smoothed.clear()
+                self.shared_ranges = SharedRanges(self.layers, self.values)
+                blocks, resumed = self._calibrate(windows, smooth, on_device, by_blocks=False)
+            unreached = self._take_results(blocks)
+        if smooth and not (self.smoothed or resumed):
+            warnings.warn(NOTHING_TO_SMOOTH, stacklevel=3)
+        if unreached:
+            message = (
+                f"No sample reached these layers, which stay unquantized: {titles(unreached)}."
+            )
+            warnings.warn(message, stacklevel=3)
+        self.write(self.export_plan())
+        forget_progress(folder)
+        tokens = sum(window["input_ids"].numel() for window in windows)
+        return CalibrationReport(len(windows), tokens, resumed, tuple(unreached))
+
+
+def _is_present(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    is_of_that_kind = accelerator is not None and accelerator.type == device.type
+    return is_of_that_kind and (device.index or 0) < torch.accelerator.device_count()

@@ -1,0 +1,59 @@
+"""Writes a safetensors file a tensor at a time. The library's own writer needs them all at once."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
+from dtype_bridge.dtypes.registry import library_type
+from dtype_bridge.tensors.storage import FP4_PAIRS, as_bytes
+
+_WORD = 8  # The bytes of the header's length, and the alignment of the data after the header.
+
+
+def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The widest elements come first, so that every tensor is aligned."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, like in sorted(outline.items(), key=lambda item: (-item[1].itemsize, item[0])):
+        if like.layout != torch.strided or name in header:
+            raise CheckpointError(f"{file.name} could not be written: it cannot hold {name}.")
+        with errors_about(f"{file.name} could not be written: {name}"):
+            dtype = library_type(like.dtype, "safetensors")
+        shape = list(like.shape)
+        if like.dtype == FP4_PAIRS and shape:
+            shape[-1] *= 2
+        header[name] = {
+            "dtype": dtype,
+            "shape": shape,
+            "data_offsets": [offset, offset + like.nbytes],
+        }
+        offset += like.nbytes
+    return header
+
+
+@contextlib.contextmanager
+def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str, Tensor], None]]:
+    """Yields the function that writes a tensor. `outline` has them all, with no values needed."""
+    header = _header(file, outline)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _WORD)
+
+    with file.open("wb") as stream:
+
+        def write_tensor(name: str, tensor: Tensor) -> None:
+            like = outline[name]
+            assert (tensor.shape, tensor.dtype) == (like.shape, like.dtype), name
+            values = as_bytes(tensor.resolve_conj().resolve_neg()).contiguous()
+            if values.numel():
+                run = values.as_strided([values.numel()], [1])
+                stream.seek(_WORD + len(text) + header[name]["data_offsets"][0])
+                stream.write(run.view(torch.uint8).numpy().data)
+
+        stream.write(len(text).to_bytes(_WORD, "little") + text)
+        yield write_tensor

@@ -1,0 +1,85 @@
+"""Our own layout for convolutions, which compressed-tensors cannot hold.
+
+A weight's codes and scales are stored as they are held, and `dtype_bridge.json` describes them.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.publishers.weight_layout import Weight
+from dtype_bridge.models.plans.hf_config import Choice
+from dtype_bridge.tensors.base import tensors_of
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme, to_fields
+from dtype_bridge.tensors.storage import as_bytes
+
+SECTION = "convolutions"  # Of the notes.
+_SUFFIXES = "_codes", "_codes_scale", "_codes_global_scale", "_codes_zero_point"
+
+
+def description(q: QuantizedTensor, activations: Scheme | None, static: bool) -> dict[str, Any]:
+    return {
+        "scheme": to_fields(q.scheme),
+        "shape": list(q.shape),
+        "axis": list(axes_of(q.axis)),
+        "activations": None if activations is None else to_fields(activations),
+        "static": static,
+    }
+
+
+def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
+    """Returns what is stored for a weight. The codes have their packed axis last."""
+    codes, *scales = [None if part is None else as_bytes(part) for part in tensors_of(q)]
+    assert codes is not None
+    parts = zip(_SUFFIXES, [codes.movedim(axes_of(q.axis)[-1], -1), *scales], strict=True)
+    return {name + suffix: part for suffix, part in parts if part is not None}
+
+
+def choice_of(described: Any) -> Choice:
+    """Returns a description as a config's choice for the layer."""
+    try:
+        inputs = described["activations"]
+        return {
+            "scheme": Scheme(**described["scheme"]),
+            "activations": None if inputs is None else Scheme(**inputs),
+            "static": bool(described["static"]),
+        }
+    except (TypeError, KeyError) as error:
+        raise CheckpointError(f"A convolution's description is damaged: {error!r}.") from error
+
+
+def _read(
+    described: Mapping[str, Any],
+    scheme: Scheme,
+    codes: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    zero_point: Tensor | None,
+) -> QuantizedTensor:
+    try:
+        axis, shape = described["axis"], described["shape"]
+        data = codes.movedim(-1, axis[-1])
+        return QuantizedTensor(
+            data,
+            scale,
+            scheme,
+            global_scale=global_scale,
+            zero_point=zero_point,
+            shape=shape,
+            axis=axis,
+        )
+    except (TypeError, LookupError) as error:
+        raise CheckpointError(f"Its description is damaged: {error!r}.") from error
+
+
+def weights(shards: Shards, notes: Mapping[str, Any]) -> Iterator[Weight]:
+    section = notes.get(SECTION)
+    for name, described in section.items() if isinstance(section, dict) else ():
+        stored = [name + end if name + end in shards.headers else None for end in _SUFFIXES]
+        if None not in stored[:2]:
+            yield Weight(name, stored, functools.partial(_read, described))

@@ -1,0 +1,96 @@
+"""Rounds an attention layer's keys and values to FP8 on their way into transformers' cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import children_of, remove_forward_hooks
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.plans.entries import CachePlan, shown
+from dtype_bridge.models.runtime.activations import fixed_scales
+from dtype_bridge.models.stored import KV_CACHE, Stored
+from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.schemes import PRESETS
+
+SCALE_NAMES = "k_scale", "v_scale"
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Intercept = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class _InterceptedCache:
+    """Stands in for a call's cache, or for its lack of one, and sees the keys and values first."""
+
+    def __init__(self, cache: Any, intercept: Intercept) -> None:
+        self.cache, self.intercept = cache, intercept
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        keys, values = self.intercept(keys, values)
+        if self.cache is None:
+            return keys, values
+        return self.cache.update(keys, values, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)
+
+
+def intercepted(
+    attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], intercept: Intercept
+) -> Arguments:
+    """Returns an attention's arguments with a cache that passes its inputs through `intercept`."""
+    keyword, position = hf.cache_argument(type(attention))
+    if position < len(args):
+        cache = _InterceptedCache(args[position], intercept)
+        return (*args[:position], cache, *args[position + 1 :]), kwargs
+    keyword = next((name for name in hf.CACHE_KEYWORDS if name in kwargs), keyword)
+    return args, kwargs | {keyword: _InterceptedCache(kwargs.get(keyword), intercept)}
+
+
+def _rounded(x: Tensor, scale: Tensor) -> Tensor:
+    """`scale` is one number, or one for each head of `x` [batch, heads, tokens, size]."""
+    scale = scale.view(-1, 1, 1)
+    return (quantize(x / scale, "fp8", scale=1.0).dequantize() * scale).to(x.dtype)
+
+
+def round_keys_and_values(
+    attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    """The hook of an attention with a quantized cache. Pickles name this function."""
+    scales = children_of(attention)[KV_CACHE].forward()
+
+    def intercept(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return _rounded(keys, scales["k_scale"]), _rounded(values, scales["v_scale"])
+
+    return intercepted(attention, args, kwargs, intercept)
+
+
+def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
+    scales = {}
+    for key, amax in zip(SCALE_NAMES, (cache.key_amax, cache.value_amax), strict=True):
+        if amax is None:
+            raise ArgumentError(
+                f"The KV cache of {shown(name)} has no scales. Calibrate the plan, or give convert "
+                "data to calibrate on."
+            )
+        scales[key] = fixed_scales(PRESETS["fp8"], (0.0, amax))["scale"].reshape(1)
+    return scales
+
+
+def scales_of(attention: nn.Module) -> dict[str, Tensor]:
+    """Returns the scales that an attention applies, if its cache is quantized."""
+    stored = children_of(attention).get(KV_CACHE)
+    return stored.forward() if isinstance(stored, Stored) else {}
+
+
+def attach(attention: nn.Module, scales: dict[str, Tensor]) -> None:
+    tensors = [*attention.parameters(), *attention.buffers()]
+    children_of(attention)[KV_CACHE] = Stored(torch.float32, **scales).to(tensors[0].device)  # type: ignore[arg-type]
+    attention.register_forward_pre_hook(round_keys_and_values, with_kwargs=True)
+
+
+def detach(attention: nn.Module) -> None:
+    if isinstance(children_of(attention).get(KV_CACHE), Stored):
+        del children_of(attention)[KV_CACHE]
+        remove_forward_hooks(attention, lambda hook: hook is round_keys_and_values)
