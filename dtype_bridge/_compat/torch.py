@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.autograd.forward_ad
@@ -246,3 +246,12 @@ def compile_with_inductor(
 
     patches = list_mode_options(mode or "default") | (options or {})
     return compile_fx.compile_fx(module, inputs, config_patches=patches)  # type: ignore[arg-type, return-value]
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant_for_compiler(function: Function) -> Function:
+    """Does what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -86,6 +86,7 @@ def _conv_transpose(layer: Convolution, x: Tensor, output_size: list[int] | None
 
 
 LINEAR = Kind(out_axes=(0,), in_axis=1, bind=_linear)
+TRANSPOSED_LINEAR = Kind(out_axes=(1,), in_axis=0, bind=_matmul)  # As in GPT-2.
 CONV = Kind(out_axes=(0,), in_axis=1, bind=_conv)
 CONV_TRANSPOSE = Kind(out_axes=(1,), in_axis=0, bind=_conv_transpose)
 EMBEDDING = Kind(out_axes=(0,), in_axis=1)
@@ -98,7 +99,7 @@ _KINDS: dict[type | str, Kind] = {
     nn.Embedding: EMBEDDING,
     **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], CONV),
     **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], CONV_TRANSPOSE),
-    hf.CONV1D_CLASS: Kind(out_axes=(1,), in_axis=0, bind=_matmul),
+    hf.CONV1D_CLASS: TRANSPOSED_LINEAR,
     hf.LLAMA4_EXPERTS_CLASS: TRANSPOSED_EXPERTS,
 }
 

@@ -48,6 +48,7 @@ class ScaleOptions(NamedTuple):
     zero_point: Tensor | int | None = None
     rounding: str = "nearest"
     generator: torch.Generator | None = None
+    seed: Tensor | None = None  # For stochastic rounding, if it is drawn already.
 
     @property
     def fixes_scales(self) -> bool:
@@ -86,9 +87,7 @@ def _request(
     axis = normalize_axis(axis, len(shape), scheme)
     check_batch_dims(batch_dims, axis)
     element, record = format_of(scheme.element), format_of(scheme.scale)
-    rule = scale_rule_for(scheme, scale_rule)
-    if stochastic and scale_rule is None and (record.bits == 8 or scheme.zero_point):
-        rule = "up"  # The nearest scale may clip a block's largest value, which would bias it.
+    rule = scale_rule_for(scheme, scale_rule, stochastic)
     swizzled_batch_rank = None
     if swizzle:
         least_rank = min(batch_dims, len(shape) - 2)
@@ -228,7 +227,9 @@ def scaled_and_rounded(
 ) -> Quantized:
     """Quantizes `x`. Every layer with dynamic activations calls this, so it is kept terse."""
     check_tensor(x, "x")
-    seed = seed_for(x, options.rounding, options.generator) if options.is_stochastic else None
+    seed = (
+        seed_for(x, options.rounding, options.generator) if options.is_stochastic else options.seed
+    )
     is_eager = backends.is_eager(x)
     is_dense = x.is_contiguous()
     rule = options.scale_rule

@@ -138,9 +138,11 @@ def as_scheme(scheme: object) -> Scheme:
     return Scheme(record.name, zero_point=record.kind == "int" and not record.is_signed)
 
 
-def scale_rule_for(scheme: Scheme, rule: str | None) -> str:
+def scale_rule_for(scheme: Scheme, rule: str | None, stochastic: bool = False) -> str:
     """Returns the rule to use, checked against those that the scheme's scale type has."""
     record = format_of(scheme.scale)
+    if stochastic and rule is None and (record.bits == 8 or scheme.zero_point):
+        return "up"  # The nearest scale may clip a block's largest value, which would bias it.
     # The first rule of each list is the default.
     if record.name == "float32":
         rules = ["nearest"]

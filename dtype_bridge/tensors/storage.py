@@ -82,7 +82,9 @@ def wide_float(dtype: object, role: str) -> torch.dtype:
 def check_tensor(tensor: object, role: str) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError(f"{role} must be a torch.Tensor, but is a {type(tensor).__name__}.")
-    if tensor.layout != torch.strided or tensor.is_nested:
+    # torch.compile takes no sparse tensor, and does not let a backward pass read the layout.
+    is_strided = torch.compiler.is_dynamo_compiling() or tensor.layout == torch.strided
+    if not is_strided or tensor.is_nested:
         raise ArgumentError(f"{role} is sparse or nested. Only dense tensors are supported.")
     if type(tensor) is not torch.Tensor and _is_wrapper(type(tensor)):
         raise ArgumentError(

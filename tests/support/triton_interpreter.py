@@ -43,8 +43,8 @@ def interpret(launch):
     ]
     function = launch.kernel.fn
     work = _worker().submit(_run, function.__module__, function.__name__, launch.grid, arguments)
-    for place, written in work.result().items():
-        arguments[place].allocation[:] = written
+    for place, (is_changed, written) in work.result().items():  # Two may share an allocation.
+        arguments[place].allocation[is_changed] = written[is_changed]
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def _worker():
 
 
 def _run(module, name, grid, arguments):
-    """Returns the allocations that the kernel changed, by the argument's place."""
+    """Returns each allocation that the kernel changed, after a mask of the changes."""
     pointers = {place: x for place, x in enumerate(arguments) if isinstance(x, Pointer)}
     before = {place: pointer.allocation.copy() for place, pointer in pointers.items()}
     for place, pointer in pointers.items():
@@ -64,7 +64,7 @@ def _run(module, name, grid, arguments):
     with np.errstate(all="ignore"):
         kernel[grid](*arguments)
     return {
-        place: pointer.allocation
+        place: (pointer.allocation != before[place], pointer.allocation)
         for place, pointer in pointers.items()
         if not np.array_equal(pointer.allocation, before[place])
     }

@@ -56,8 +56,11 @@ def accumulator(factors: Sequence[Operand]) -> torch.dtype:
 
 
 def gradient_dtype(factors: Sequence[Operand], grad: Tensor) -> torch.dtype:
-    uses_tensor_cores = grad.is_cuda and compute_dtype(factors) == grad.dtype
-    return grad.dtype if uses_tensor_cores else accumulator(factors)
+    """Returns the model's own dtype, or on the CPU, where 16 bits are slower, that of the sums."""
+    is_models_dtype = grad.dtype == compute_dtype(factors) or all(
+        [x.dtype == grad.dtype for x in factors]
+    )
+    return grad.dtype if is_models_dtype and not grad.is_cpu else accumulator(factors)
 
 
 def check_factors(factors: Sequence[Operand]) -> None:

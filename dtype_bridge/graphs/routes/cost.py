@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from dtype_bridge._compat import torch as compat
+from dtype_bridge.tensors import two_way
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 
 
@@ -21,8 +22,13 @@ def _storages(tree: object) -> dict[int, UntypedStorage]:
     return {id(storage): storage for storage in storages}
 
 
-def _reduces_first(job: Job) -> bool:
-    """Returns whether quantizing has to find a scale for the whole tensor."""
+def _reduces_first(operator: object, arguments: Sequence[Any]) -> bool:
+    """Returns whether an operator quantizes, and has to find a scale for the whole tensor first."""
+    if operator is two_way.OPERATOR:
+        return bool(two_way.job_of(*arguments[2:5]).measured)
+    if operator is not torch.ops.dtype_bridge.quantize.default:
+        return False
+    job = Job(*arguments[len(Buffers._fields) :])
     is_one_block = (job.batch, job.rows, job.columns) == (1, job.block_rows, job.block_columns)
     return job.find_global or (is_one_block and job.rule not in ("none", "given"))
 
@@ -48,8 +54,7 @@ class _CostMeter(compat.TorchDispatchMode):
         self.allocated |= new
         if compat.writes_to_an_argument(func) or (new and "empty" not in func.__name__):
             self.launches += 1
-        is_quantize = func is torch.ops.dtype_bridge.quantize.default
-        if is_quantize and _reduces_first(Job(*args[len(Buffers._fields) :])):
+        if _reduces_first(func, args):
             self.launches += 2  # One clears a buffer, and one takes the maximum into it.
         return result
 

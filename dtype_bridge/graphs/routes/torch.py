@@ -41,6 +41,7 @@ from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
 from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.views import shapes
+from dtype_bridge.tensors.views.restating import for_tensor_cores
 
 NAME = "torch"
 _UNCOMPILED = "This rests on torch's documentation, not on a compiled kernel."
@@ -102,7 +103,16 @@ def _with_scale(x: Operand) -> QuantizedTensor:
     return assembled(spec, x, x.new_ones((), dtype=torch.float32))
 
 
-def _scaled(recipes: tuple[str, str], written: torch.dtype, is_whole: bool) -> Multiply:
+def _restated(
+    x: QuantizedTensor, w: QuantizedTensor, gpu: Gpu
+) -> tuple[QuantizedTensor, QuantizedTensor]:
+    has_block_scaling = gpu.has(Ability.BLOCK_SCALED)
+    return for_tensor_cores(x, has_block_scaling), for_tensor_cores(w, has_block_scaling)
+
+
+def _scaled(
+    recipes: tuple[str, str], written: torch.dtype, is_whole: bool, restated_for: Gpu | None
+) -> Multiply:
     """The kernel writes `written`. If it `is_whole`, it also takes the bias and global scales."""
     # cuBLASLt reads the scales of blocks of 128 four rows at a time.
     row_multiple = 4 if "128" in recipes[0] else 1
@@ -111,6 +121,8 @@ def _scaled(recipes: tuple[str, str], written: torch.dtype, is_whole: bool) -> M
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         left, right = as_matrix(_with_scale(x)), _with_scale(w)
+        if restated_for is not None:
+            left, right = _restated(left, right, restated_for)
         rows = left.shape[0]
         if rows % row_multiple:
             left = with_rows(left, ceil_div(rows, row_multiple) * row_multiple)
@@ -194,6 +206,9 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     columns, depth = w.shape
     left, right = shapes.with_row_scales(as_matrix(_with_scale(x))), _with_scale(w)
     recipes, bits = scaled_mm.recipes(left, right), element_of(x).bits
+    restated_for = gpu if recipes is None else None
+    if restated_for is not None:
+        recipes = scaled_mm.recipes(*_restated(left, right, gpu))
     if recipes is None or columns % 16:
         return None
     recipe = recipes[0]
@@ -208,11 +223,13 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     takes_scales = not has_two_levels or compat.scaled_mm_keeps_global_scales_apart()
     writable = scaled_mm.output_dtypes(recipe, bits, gpu.capability)
     if dtype in writable and takes_bias and takes_scales:
-        return _NativeMultiply(_scaled(recipes, dtype, is_whole=True), is_one_kernel=True)
+        multiply = _scaled(recipes, dtype, is_whole=True, restated_for=restated_for)
+        return _NativeMultiply(multiply, is_one_kernel=restated_for is None)
     written = torch.float32 if torch.float32 in writable else torch.bfloat16
     if written == torch.bfloat16 != dtype:
         return None  # Rounding to bfloat16 on the way would show.
-    return _NativeMultiply(_scaled(recipes, written, is_whole=False), is_one_kernel=False)
+    multiply = _scaled(recipes, written, is_whole=False, restated_for=restated_for)
+    return _NativeMultiply(multiply, is_one_kernel=False)
 
 
 def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:

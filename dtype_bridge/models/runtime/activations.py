@@ -12,9 +12,13 @@ from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.schemes import Scheme
 
 
-def fixed_scales(scheme: Scheme, span: Range, rule: str | None = None) -> dict[str, Tensor]:
+def fixed_scales(
+    scheme: Scheme, span: Range | Tensor, rule: str | None = None
+) -> dict[str, Tensor]:
     """Returns the arguments that make `quantize` use the scale that this range gets."""
-    q = quantize(torch.tensor(span, dtype=torch.float32, device="cpu"), scheme, scale_rule=rule)
+    if not isinstance(span, Tensor):
+        span = torch.tensor(span, dtype=torch.float32, device="cpu")
+    q = quantize(span, scheme, scale_rule=rule)
     if q.global_scale is not None:
         return {"global_scale": q.global_scale}
     if q.zero_point is not None:

@@ -14,6 +14,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import ceil_div, check_tensor, format_of
 from dtype_bridge.tensors.views import shapes
+from dtype_bridge.tensors.views.restating import for_tensor_cores
 
 Scaling: Any = functional.ScalingType
 Swizzle: Any = functional.SwizzleType
@@ -156,6 +157,9 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
             f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT, and a batch as x.reshape(-1, K)."
         )
     x, w = with_scale(a), with_scale(b.mT)
+    capability = capability_of(a.device)
+    if x is not None and w is not None and recipes(x, w) is None:
+        x, w = (for_tensor_cores(q, has_block_scaling=capability >= 1000) for q in (x, w))
     if x is None or w is None or (names := recipes(x, w)) is None:
         left, right = (getattr(t, "scheme", t.dtype) for t in (a, b))
         raise NoEquivalentError(
@@ -164,7 +168,6 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
             "nvfp4, all with blocks along K. db.matmul takes any pair."
         )
     dtype = x.dtype if x.dtype.itemsize < 8 else torch.float32
-    capability = capability_of(x.device)
     bits = format_of(x.element_type).bits
     if capability and dtype not in output_dtypes(names[0], bits, capability):
         dtype = torch.bfloat16

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Hashable, Iterable
 
 import torch
 
@@ -20,13 +21,13 @@ from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
 _TILE = 8192  # The values that a program usually takes.
 _LARGEST_BLOCK = 16384  # The most values that one program can hold.
 # Each of these would change the last bit: a fused multiply-add, and subnormals flushed to zero.
-_OPTIONS = {"enable_fp_fusion": False}
+OPTIONS = {"enable_fp_fusion": False}
 if not torch.version.hip:  # AMD's back end lacks this option, and does not flush.
-    _OPTIONS["enable_reflect_ftz"] = False
+    OPTIONS["enable_reflect_ftz"] = False
 # (element, bits, device) -> the PTX that converts to the element there, or "" for none
 _conversions: dict[tuple[str, int, torch.device], str] = {}
 # (kernel name, config) -> why the kernel could not be built or launched
-_failures: dict[tuple[str, QuantizeConfig], str] = {}
+_failures: dict[tuple[str, Hashable], str] = {}
 
 
 def _next_power_of_two(n: int) -> int:
@@ -112,7 +113,7 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
         signed = buffers.zero_point is not None
         measuring = values, extremes, run_length, finite_only, signed, _LARGEST_BLOCK
         programs = runs * ceil_div(run_length, _LARGEST_BLOCK)
-        options = {"num_warps": 8, **_OPTIONS}
+        options = {"num_warps": 8, **OPTIONS}
         steps.append(Launch(triton_kernels.measure, (programs,), measuring, options))
 
     pieces = batch * ceil_div(rows, config.height) * ceil_div(columns, config.width)
@@ -123,20 +124,17 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     row_bytes = packed_bytes(columns, job.bits)
     sizes = batch, rows, columns, row_bytes, block_rows, block_columns
     arguments = values, *other_buffers, extremes, *sizes, config
-    options = {"num_warps": 16 if config.rule == "search" else 4, **_OPTIONS}
+    options = {"num_warps": 16 if config.rule == "search" else 4, **OPTIONS}
     steps.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
     return steps
 
 
-def _try_launching(name: str, buffers: Buffers, job: Job, convert: str) -> bool:
+def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
     """Returns whether Triton did the job. A kernel that has failed once is not tried again."""
-    config = config_for(job, buffers.values.dtype, convert)
-    if config is None:
-        return False
     cause = _failures.get((name, config)) if _failures else None
     if cause is None:
         try:
-            for launch in launches(name, buffers, job, convert):
+            for launch in steps:
                 launch.run()
             return True
         except NOT_THE_KERNELS_FAULT:
@@ -149,7 +147,8 @@ def _try_launching(name: str, buffers: Buffers, job: Job, convert: str) -> bool:
 
 
 def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
-    if not _try_launching(name, buffers, job, convert):
+    config = config_for(job, buffers.values.dtype, convert)
+    if config is None or not try_launching(name, config, launches(name, buffers, job, convert)):
         getattr(reference, name)(buffers, job)
 
 
@@ -171,7 +170,7 @@ def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
     return torch.equal(codes.cpu(), expected)
 
 
-def _conversion(job: Job, device: torch.device) -> str:
+def conversion(job: Job, device: torch.device) -> str:
     """Returns the PTX of the GPU's conversion instruction, or "" to convert in software.
 
     An instruction is checked at its first use, which waits for the GPU.
@@ -192,7 +191,7 @@ def _conversion(job: Job, device: torch.device) -> str:
 
 
 def quantize(buffers: Buffers, job: Job) -> None:
-    _run("quantize", buffers, job, _conversion(job, buffers.values.device))
+    _run("quantize", buffers, job, conversion(job, buffers.values.device))
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.tensors.storage import as_bytes
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes, format_of
 
 
 class Job(NamedTuple):
@@ -49,3 +50,42 @@ class Buffers(NamedTuple):
             zero_point=None if self.zero_point is None else as_bytes(self.zero_point),
             global_scale=None if self.global_scale is None else self.global_scale.view(()),
         )
+
+
+SIGN_BITS = 0xD7E8  # Those of the 16 values that TransformerEngine negates before its transform.
+
+
+class TwoWayJob(NamedTuple):
+    """How a matrix is quantized along its rows, and along its columns."""
+
+    scheme: Scheme
+    stored: Scheme  # The `tensor_core_scheme` that the results are in.
+    swizzled: bool
+    hadamard: int  # The size of the transform along the columns, or 1 for none.
+
+    @property
+    def measured(self) -> str:
+        """What has a scale that a pass over the whole matrix has to find first, if anything."""
+        if self.scheme.block == (-1,):
+            return "row"
+        return "tensor" if self.scheme.global_scale or not self.scheme.block else ""
+
+    @property
+    def fits_tiles(self) -> bool:
+        """Whether the kernel that takes both directions from one read can do it."""
+        block = self.scheme.block
+        is_tiled = len(set(block)) == 1 and block[0] in (16, 32, 64, 128)
+        is_whole = block in ((), (-1,)) and not self.scheme.global_scale
+        has_plain_codes = (
+            format_of(self.scheme.element).bits in (4, 8) and not self.scheme.zero_point
+        )
+        return (is_tiled or is_whole) and has_plain_codes and self.hadamard <= 64
+
+
+class OneWay(NamedTuple):
+    """The outputs of one direction of a TwoWayJob, and its seed."""
+
+    data: Tensor
+    scale: Tensor
+    global_scale: Tensor | None
+    seed: Tensor | None

@@ -85,7 +85,7 @@ def measure(
 
 
 @triton.jit
-def _swizzled_index(band: tl.tensor, m: tl.tensor, k: tl.tensor, across: tl.tensor) -> tl.tensor:
+def swizzled_index(band: tl.tensor, m: tl.tensor, k: tl.tensor, across: tl.tensor) -> tl.tensor:
     """Returns the index of the swizzled scale at row `m` and column `k`. A band is 128 rows."""
     return (band * ((across + 3) // 4) + k // 4) * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4
 
@@ -107,7 +107,7 @@ def _locate(
         rows_left = (piece < batch * rows * across).to(tl.int32)
         if config.swizzled:  # The matrices are whole bands of tiles, or there is only one.
             m = piece.to(tl.uint32) // across.to(tl.uint32)
-            scale_index = _swizzled_index(
+            scale_index = swizzled_index(
                 m // 128, m, piece.to(tl.uint32) - m * across.to(tl.uint32), across
             )
     else:
@@ -117,7 +117,7 @@ def _locate(
         grid_rows, grid_columns = (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1
         m, k = row // block_rows, column // block_columns
         if config.swizzled:
-            scale_index = _swizzled_index(
+            scale_index = swizzled_index(
                 entry.to(tl.int64) * ((grid_rows + 127) // 128) + m // 128, m, k, grid_columns
             )
         else:
@@ -185,7 +185,7 @@ def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
+def divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
     """Divides many values by one scale. Equals `_divide` wherever that could decide a code.
 
     A product with the rounded reciprocal and one step of refinement is the rounded quotient
@@ -209,14 +209,20 @@ def _at_least_subnormal(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_down(x: tl.tensor, scale: tl.tensor, outer_scale: tl.tensor) -> tl.tensor:
+def global_scale_for(amax_bits: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    scale = _at_least_subnormal(_divide(as_float(amax_bits), config.reach))
+    return tl.where(amax_bits == 0, 1.0, scale)
+
+
+@triton.jit
+def scale_down(x: tl.tensor, scale: tl.tensor, outer_scale: tl.tensor) -> tl.tensor:
     lift = tl.where(outer_scale < 2.0**-64, 2.0**64, 1.0)
     inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), outer_scale * lift)
     return x * lift * _divide(inverse, scale)
 
 
 @triton.jit
-def _float32_scale(
+def float32_scale(
     below: tl.tensor, above: tl.tensor, affine: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
     amax_bits = tl.maximum(below, above)
@@ -240,7 +246,7 @@ def _squared_error(
     scale_codec: tl.constexpr = config.scale
     scale = decode(code, scale_codec)
     nearest = decode(
-        encode(_scale_down(x, scale, outer_scale), tl.zeros_like(x), elements), elements
+        encode(scale_down(x, scale, outer_scale), tl.zeros_like(x), elements), elements
     )
     restored = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * outer_scale), LARGEST)
     difference = (as_float(restored) - as_float(magnitude(x))).to(tl.float64)
@@ -248,7 +254,7 @@ def _squared_error(
 
 
 @triton.jit
-def _scale_code(
+def scale_code(
     x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     scale_codec: tl.constexpr = config.scale
@@ -307,7 +313,7 @@ def _load_in_runs(
 
 
 @triton.jit
-def _packed(
+def packed_codes(
     x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Returns the codes of scaled values, a pack in each word."""
@@ -366,10 +372,7 @@ def quantize(
     else:
         outer_scale = tl.full((), 1.0, tl.float32)
         if config.find_global:
-            amax_bits = tl.load(extremes + 1)
-            outer_scale = tl.where(
-                amax_bits == 0, 1.0, _at_least_subnormal(_divide(as_float(amax_bits), config.reach))
-            )
+            outer_scale = global_scale_for(tl.load(extremes + 1), config)
             tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
         elif global_scale is not None:
             outer_scale = tl.load(global_scale)
@@ -390,10 +393,10 @@ def quantize(
             else:
                 above = largest(x)
             if config.scale is None:
-                scale = _float32_scale(below, above, zero_points is not None, config)
+                scale = float32_scale(below, above, zero_points is not None, config)
                 tl.store(scales + scale_index, scale, writes)
             else:
-                code = _scale_code(x, tl.maximum(below, above), outer_scale, config)
+                code = scale_code(x, tl.maximum(below, above), outer_scale, config)
                 tl.store(scales + scale_index, code.to(tl.uint8), writes)
                 scale = decode(code, scale_codec)
             if zero_points is not None:
@@ -405,14 +408,14 @@ def quantize(
                 tl.store(zero_points + scale_index, zero_code.to(tl.uint8), writes)
                 zero_point = decode(zero_code, elements)
         if config.scale is None:
-            x = _divide_many(x, scale, config.rule == "given")
+            x = divide_many(x, scale, config.rule == "given")
         elif not config.scale.has_zero and config.rule != "given":
             # The reciprocal of a power of two is another one.
             x *= decode(254 - tl.minimum(code, 254), scale_codec)
         elif global_scale is None:
             x *= _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
         else:
-            x = _scale_down(x, scale, outer_scale)
+            x = scale_down(x, scale, outer_scale)
         if seed is not None:
             x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
         has_nan_scale = magnitude(scale * outer_scale) > INFINITY
@@ -421,7 +424,7 @@ def quantize(
                 tl.where(has_nan_scale, 0.0, x),
                 tl.where(has_nan_scale, 0.0, zero_point),
             )
-    codes = _packed(x, zero_point, mask, config)
+    codes = packed_codes(x, zero_point, mask, config)
     offsets, mask = _offsets_and_mask(
         row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
     )

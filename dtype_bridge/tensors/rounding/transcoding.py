@@ -8,11 +8,13 @@ from torch import Tensor
 from dtype_bridge.tensors.base import TENSORS
 from dtype_bridge.tensors.casts import encode, pack
 from dtype_bridge.tensors.kernels.reference import in_blocks
-from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.layout import axes_of, normalize_axis
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
+from dtype_bridge.tensors.views.restating import along, is_cut_from
+from dtype_bridge.tensors.views.shapes import cloned, with_row_scales
 
 
 def _steps(q: QuantizedTensor) -> Tensor:
@@ -78,12 +80,16 @@ def transcode(
     options: ScaleOptions,
 ) -> QuantizedTensor:
     """Requantizes with the source's scales if they lose next to nothing, else the usual ones."""
+    is_free = not (options.scale_rule or options.fixes_scales or options.is_stochastic)
+    block_axis = axes_of(normalize_axis(axis, source.ndim, scheme))[-1]
+    if is_free and batch_dims in (0, source.batch_dims) and is_cut_from(source, scheme, block_axis):
+        return cloned(with_row_scales(along(source, block_axis), scheme.block[0]))
     x = source.dequantize(torch.float32)
     if source.batch_dims and not batch_dims and axis in (-1, x.dim() - 1):
         batch_dims = source.batch_dims if len(scheme.block) < 2 else 0
     usual = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
     usual = usual._with(dtype=source.dtype)
-    if options.scale_rule or options.fixes_scales or options.is_stochastic or x.numel() == 0:
+    if not is_free or x.numel() == 0:
         return usual
     x = x.detach()
     fixed = _inherited_scales(source, torch.atleast_1d(x), usual)

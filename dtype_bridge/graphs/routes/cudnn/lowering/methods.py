@@ -22,6 +22,7 @@ from dtype_bridge.graphs.routes.cudnn.lowering.operands import (
 from dtype_bridge.graphs.runtime.route import Upcast, why_emulated, why_native
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.views.restating import HARDWARE_BLOCKS
 
 
 class Method(enum.Enum):
@@ -45,20 +46,6 @@ class Multiplication(NamedTuple):
     def blank_description(self) -> Description:
         name = self.method.name.lower()
         return Description(name, self.upcast, self.reason, cublas_only=self.cublas_only)
-
-
-class HardwareBlock(NamedTuple):
-    family: str  # Only operands of one family are multiplied with each other.
-    size: int
-
-
-# The (element, scale type) that Blackwell's tensor cores take.
-HARDWARE_BLOCKS = {
-    (DataType.FLOAT8_E4M3FN, DataType.FLOAT8_E8M0FNU): HardwareBlock("MXFP8", 32),
-    (DataType.FLOAT8_E5M2, DataType.FLOAT8_E8M0FNU): HardwareBlock("MXFP8", 32),
-    (DataType.FLOAT4_E2M1FN, DataType.FLOAT8_E8M0FNU): HardwareBlock("MXFP4", 32),
-    (DataType.FLOAT4_E2M1FN, DataType.FLOAT8_E4M3FN): HardwareBlock("NVFP4", 16),
-}
 
 
 def _block_family(side: Side) -> str | None:

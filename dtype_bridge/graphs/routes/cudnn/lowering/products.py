@@ -24,13 +24,13 @@ from dtype_bridge.graphs.routes.cudnn.lowering.matrices import (
     vector_layout,
 )
 from dtype_bridge.graphs.routes.cudnn.lowering.methods import (
-    HARDWARE_BLOCKS,
     Method,
     is_int4_groups,
 )
 from dtype_bridge.graphs.routes.cudnn.lowering.operands import grid_of
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant
 from dtype_bridge.tensors.storage import format_of
+from dtype_bridge.tensors.views.restating import HARDWARE_BLOCKS
 
 
 class Products:

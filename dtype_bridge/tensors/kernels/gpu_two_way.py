@@ -1,0 +1,96 @@
+"""Launches the Triton kernels that quantize a matrix in both directions."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.formats import DataType
+from dtype_bridge.tensors.kernels import gpu, triton_two_way
+from dtype_bridge.tensors.kernels.job import SIGN_BITS, Job, OneWay, TwoWayJob
+from dtype_bridge.tensors.kernels.triton_launch import Launch
+from dtype_bridge.tensors.kernels.triton_two_way import TileConfig
+from dtype_bridge.tensors.schemes import Scheme, scale_rule_for
+from dtype_bridge.tensors.storage import ceil_div, format_of
+
+_ALL = 2**30  # The size of a block that spans a whole axis.
+
+
+def _block_of(scheme: Scheme) -> tuple[int, int]:
+    height, width = (1, *scheme.block)[-2:] if scheme.block else (_ALL, _ALL)
+    return height, _ALL if width == -1 else width
+
+
+@functools.lru_cache(maxsize=256)
+def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
+    """Returns one tile as a job of the ordinary kernel, whose blocks are the tile's pieces."""
+    scheme, element = job.scheme, format_of(job.scheme.element)
+    tile = 128 if 128 in scheme.block else 64
+    _, stored_width = _block_of(job.stored)
+    return Job(
+        element.name,
+        element.bits,
+        batch=1,
+        rows=tile,
+        columns=tile,
+        block_rows=1,
+        block_columns=min(stored_width, tile),
+        scale=format_of(scheme.scale).name,
+        rule=scale_rule_for(scheme, None, is_stochastic),
+        find_global=scheme.global_scale,
+        swizzled=job.swizzled,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _config(job: TwoWayJob, of_tile: Job, convert: str) -> TileConfig:
+    codes = gpu.config_for(of_tile, torch.float32, convert)
+    assert codes is not None
+    tile = of_tile.rows
+    block_height, block_width = _block_of(job.scheme)
+    stored_height, stored_width = _block_of(job.stored)
+    return TileConfig(
+        codes=codes._replace(pieces=tile * tile // codes.width),
+        tile=tile,
+        block_height=min(block_height, tile),
+        block_width=min(block_width, tile),
+        stored_height=stored_height,
+        stored_width=stored_width,
+        measured=job.measured,
+        stores_float32=job.stored.scale == DataType.FLOAT32,
+        hadamard_stages=job.hadamard.bit_length() - 1,
+        sign_bits=SIGN_BITS,
+    )
+
+
+def _arguments(way: OneWay | None, maxima: Tensor | None) -> tuple[Tensor | int | None, ...]:
+    if way is None:
+        return None, None, None, None, None, 0, 0
+    scale_strides = way.scale.stride() if way.scale.dim() == 2 else (0, 0)
+    return way.data, way.scale, way.global_scale, maxima, way.seed, *scale_strides
+
+
+def _launches(
+    x: Tensor, by_rows: OneWay, by_columns: OneWay | None, config: TileConfig
+) -> list[Launch]:
+    rows, columns = x.shape
+    values = x.view(torch.int16) if x.dtype == torch.bfloat16 else x
+    geometry = rows, columns, *x.stride(), config
+    grid = (ceil_div(rows, 128) * ceil_div(columns, 128) * (128 // config.tile) ** 2,)
+    options = {"num_warps": 16 if config.tile == 128 else 4, **gpu.OPTIONS}
+    steps = []
+    row_maxima = column_maxima = None
+    if config.measured:
+        counts = [rows, columns] if config.measured == "row" else [1, 1]
+        row_maxima, column_maxima = x.new_zeros(sum(counts), dtype=torch.int32).split(counts)
+        measuring = values, row_maxima, by_columns and column_maxima, *geometry
+        steps.append(Launch(triton_two_way.measure, grid, measuring, options))
+    outputs = *_arguments(by_rows, row_maxima), *_arguments(by_columns, column_maxima)
+    return [*steps, Launch(triton_two_way.quantize, grid, (values, *outputs, *geometry), options)]
+
+
+def try_quantizing(x: Tensor, by_rows: OneWay, by_columns: OneWay | None, job: TwoWayJob) -> bool:
+    """Returns whether Triton filled the outputs."""
+    of_tile = _job_of_tile(job, is_stochastic=by_rows.seed is not None)
+    config = _config(job, of_tile, gpu.conversion(of_tile, x.device))
+    return gpu.try_launching("two-way quantize", config, _launches(x, by_rows, by_columns, config))

@@ -1,0 +1,65 @@
+"""The three casts of a step, each to the form that the device's products read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import constant_for_compiler
+from dtype_bridge.graphs import gpus
+from dtype_bridge.graphs.gpus import Ability, Gpu
+from dtype_bridge.graphs.ops.matmul import LINEAR
+from dtype_bridge.tensors.kernels.job import TwoWayJob
+from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.two_way import BothWays, in_one_pass, in_two_passes
+from dtype_bridge.tensors.views.restating import tensor_core_scheme
+from dtype_bridge.training.recipes import Recipe
+
+
+class Hardware(NamedTuple):
+    is_nvidia_gpu: bool
+    has_block_scaling: bool
+
+    @classmethod
+    def of(cls, gpu: Gpu | None) -> "Hardware":
+        return cls(gpu is not None, gpu is not None and gpu.has(Ability.BLOCK_SCALED))
+
+
+@constant_for_compiler
+def _facts_of(device: torch.device) -> tuple[bool, bool]:
+    is_nvidia_gpu, has_block_scaling = Hardware.of(gpus.target_on(device, LINEAR.tf32_switch).gpu)
+    return is_nvidia_gpu, has_block_scaling
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    return Hardware(*_facts_of(device))
+
+
+class Caster(NamedTuple):
+    """Casts the operands of a recipe that has all three schemes."""
+
+    recipe: Recipe
+    hardware: Hardware
+
+    def job(self, scheme: Scheme | None, hadamard: int | None) -> TwoWayJob:
+        assert scheme is not None
+        is_nvidia_gpu, has_block_scaling = self.hardware
+        stored = tensor_core_scheme(scheme, has_block_scaling) if is_nvidia_gpu else scheme
+        swizzled = has_block_scaling and can_swizzle(stored)
+        return TwoWayJob(scheme, stored, swizzled, hadamard or 1)
+
+    def _cast(self, x: Tensor, job: TwoWayJob, seeds: Tensor | None, both: bool) -> BothWays:
+        is_fused = self.hardware.is_nvidia_gpu and job.fits_tiles and x.numel() > 0
+        cast = in_one_pass if is_fused else in_two_passes
+        return cast(x.detach().resolve_neg(), job, seeds, both)
+
+    def input(self, x: Tensor, both: bool) -> BothWays:
+        return self._cast(x, self.job(self.recipe.input, self.recipe.hadamard), None, both)
+
+    def weight(self, w: Tensor, both: bool) -> BothWays:
+        return self._cast(w, self.job(self.recipe.weight, hadamard=None), None, both)
+
+    def gradient(self, dy: Tensor, both: bool) -> BothWays:
+        seeds = torch.randint(2**62, (2,), device=dy.device) if self.recipe.stochastic else None
+        return self._cast(dy, self.job(self.recipe.gradient, self.recipe.hadamard), seeds, both)

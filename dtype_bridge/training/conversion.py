@@ -1,0 +1,139 @@
+"""Puts a model's linear layers on a recipe, and takes them off."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from torch import nn
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.interrupts import uninterrupted
+from dtype_bridge.models.layer_kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, kind_of
+from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.inventory import Survey, check_model
+from dtype_bridge.models.plans.patterns import parent_of
+from dtype_bridge.models.plans.plan import Plan, plan
+from dtype_bridge.models.plans.plan_table import titles
+from dtype_bridge.models.plans.validity import check_fit
+from dtype_bridge.models.static.replay import Step
+from dtype_bridge.models.stored import plans_of
+from dtype_bridge.models.subclasses import derived, original_class, revert
+from dtype_bridge.training.aware import Details
+from dtype_bridge.training.layers import LEFT_OUT, SETTINGS, LayerSettings, Trained
+from dtype_bridge.training.recipes import Recipe, as_recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
+    """Returns why a layer that was not skipped cannot be on a recipe, or "" if it can."""
+    layer = survey.layer(name)
+    if entry.scheme is None:
+        return survey.layers[name].reason.replace("a DTensor", "sharded: convert before sharding")
+    if entry.batch_dims:
+        return "experts are not trained in low precision"
+    if kind_of(layer) not in (LINEAR, TRANSPOSED_LINEAR) or not entry.is_quantized:
+        return "only quantized linear layers are trained in low precision"
+    if not is_stock(original_class(layer)) or "forward" in vars(layer):
+        return "it has a forward of its own"
+    if isinstance(survey.modules[parent_of(entry.module)], nn.MultiheadAttention):
+        return "MultiheadAttention reads its weight, and does not call it"
+    return ""
+
+
+def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
+    names_by_obstacle = defaultdict(list)
+    for name, obstacle in obstacles.items():
+        names_by_obstacle[obstacle].append(name)
+    operators = [name for name, entry in chosen_plan.operators.items() if entry.activations]
+    names_by_obstacle["they are not layers"] = [*operators, *chosen_plan.caches]
+    for obstacle, names in names_by_obstacle.items():
+        if obstacle and names:
+            warnings.warn(f"Not quantized, since {obstacle}: {titles(names)}.", stacklevel=3)
+
+
+def _settings(
+    survey: Survey, entries: Mapping[str, LayerPlan], recipe: Recipe | None
+) -> Iterator[tuple[str, LayerSettings]]:
+    """With no recipe, each layer gets the quantization-aware one that its entry calls for."""
+    groups = defaultdict(list)
+    for name, entry in entries.items():
+        if entry.group is not None and (recipe is None or recipe.gradient is None):
+            groups[entry.group].append(survey.layer(name))
+    for name, entry in entries.items():
+        settings = LayerSettings(
+            recipe=recipe or Recipe(entry.activations, entry.scheme, gradient=None),
+            is_transposed=kind_of(survey.layer(name)) is TRANSPOSED_LINEAR,
+            details=Details.of(entry),
+            fused=tuple(groups.get(entry.group or "", ())),
+        )
+        yield name, settings
+
+
+def _put_on(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> None:
+    vars(layer)[SETTINGS] = settings
+    if not isinstance(layer, Trained):
+        layer.__class__ = derived(Trained, type(layer))
+    if isinstance(parent, nn.TransformerEncoderLayer):
+        Step().attach(layer)  # With no hook, the parent's fast path would read the weight.
+
+
+def convert(
+    model: Model, recipe: Recipe | str | Plan, skip: Iterable[str | type] | str | type | None = ()
+) -> Model:
+    """Puts the linear layers on a recipe, in place, and returns the model.
+
+    The parameters stay the same objects. `skip` is as in `models.plan`, and the layers that a plan
+    leaves alone by default are left alone here too. A Plan in place of the recipe means
+    quantization-aware training for that plan, with its static scales.
+    """
+    survey = Survey(model)
+    for name, module in survey.modules.items():
+        if plans_of(module):
+            raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
+    if isinstance(recipe, Plan):
+        if skip:
+            raise ArgumentError("Give skip to models.plan: a Plan is already decided.")
+        check_fit(recipe, survey)
+        chosen_plan, common_recipe = recipe, None
+    else:
+        common_recipe = as_recipe(recipe)
+        chosen_plan = plan(model, common_recipe.weight, skip)
+
+    entries = {name: entry for name, entry in chosen_plan.layers.items() if name in survey.layers}
+    obstacles = {name: _obstacle(survey, name, entry) for name, entry in entries.items()}
+    chosen = {
+        name: entry for name, entry in entries.items() if entry.scheme and not obstacles[name]
+    }
+    reasons = {
+        name: obstacles[name] or entry.reason
+        for name, entry in entries.items()
+        if name not in chosen
+    }
+    if not chosen:
+        causes = "".join(f" {shown(name)}: {why}." for name, why in list(reasons.items())[:3])
+        raise ArgumentError(f"The model has no linear layer that can be put on a recipe.{causes}")
+    _warn_of_omissions(obstacles, chosen_plan)
+
+    settings = dict(_settings(survey, chosen, common_recipe))
+    with uninterrupted():
+        restore(model)
+        for name, reason in reasons.items():
+            vars(survey.layer(name))[LEFT_OUT] = reason
+        for name, of_layer in settings.items():
+            _put_on(survey.layer(name), survey.modules[parent_of(name)], of_layer)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Makes the layers ordinary again, with the same parameters, and returns the model."""
+    check_model(model)
+    for layer in model.modules():
+        vars(layer).pop(LEFT_OUT, None)
+        if vars(layer).pop(SETTINGS, None) is not None:
+            Step.detach(layer)
+        # Under a class that was given later, such as FSDP's, ours stays and does nothing.
+        if isinstance(layer, Trained) and Trained in type(layer).__bases__:
+            revert(layer)
+    return model

@@ -1,0 +1,127 @@
+"""A linear layer's three products: y = x W^T, dx = dy W and dW = dy^T x."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs import functional
+from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.models.runtime.activations import autocast_dtype
+from dtype_bridge.tensors.base import tensors_of
+from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.tensors.spec import QuantizedSpec
+from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, holder
+from dtype_bridge.training.aware import Details, forward_operands
+from dtype_bridge.training.casts import Caster, Hardware, hardware_of
+from dtype_bridge.training.recipes import Recipe, as_recipe
+
+
+def _product(
+    a: Operand | None,
+    b: Operand | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    hardware: Hardware,
+) -> Tensor:
+    assert a is not None and b is not None
+    # The CPU's own route saves memory, which costs time where both operands are temporaries.
+    route = None if hardware.is_nvidia_gpu else "torch"
+    y = functional.linear(a, b, bias, out_dtype=dtype, route=route)
+    assert isinstance(y, Tensor)
+    return y
+
+
+def _to_save(q: QuantizedTensor | None) -> list[Tensor | None]:
+    """Returns four plain tensors or Nones, which hooks and checkpointing can handle."""
+    parts = [None] * 4 if q is None else tensors_of(q)
+    return [None if part is None else as_bytes(part) for part in parts]
+
+
+def _restored(spec: QuantizedSpec, saved: Sequence[Any]) -> QuantizedTensor:
+    data, scale, global_scale, zero_point = saved
+    codes = holder(format_of(spec.scheme.element))
+    scale = scale.view(holder(format_of(spec.scheme.scale)))
+    zero_point = None if zero_point is None else zero_point.view(codes)
+    return assembled(spec, data.view(codes), scale, global_scale, zero_point)
+
+
+class _QuantizedProducts(torch.autograd.Function):
+    """It saves only the quantized transposes of x and W."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        caster: Caster,
+        wants_dx: bool,
+        wants_dw: bool,
+    ) -> Tensor:
+        x_rows, x_columns = caster.input(x, both=wants_dw)
+        w_rows, w_columns = caster.weight(w, both=wants_dx)
+        ctx.save_for_backward(*_to_save(x_columns), *_to_save(w_columns))
+        ctx.x_spec = None if x_columns is None else x_columns._spec
+        ctx.w_spec = None if w_columns is None else w_columns._spec
+        ctx.caster, ctx.weight_dtype, ctx.has_bias = caster, w.dtype, bias is not None
+        return _product(x_rows, w_rows, bias, x.dtype, caster.hardware)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise ArgumentError(
+                "A quantized backward pass has no gradient of its own, so create_graph=True is not "
+                "supported. A recipe with gradient=None has one."
+            )
+        caster, saved = ctx.caster, ctx.saved_tensors
+        dy_rows, dy_columns = caster.gradient(dy, both=ctx.x_spec is not None)
+        dx = dw = None
+        if ctx.w_spec is not None:
+            w_columns = _restored(ctx.w_spec, saved[4:])
+            dx = _product(dy_rows, w_columns, None, dy.dtype, caster.hardware)
+        if ctx.x_spec is not None:
+            x_columns = _restored(ctx.x_spec, saved[:4])
+            dw = _product(dy_columns, x_columns, None, ctx.weight_dtype, caster.hardware)
+        dbias = dy.sum(0) if ctx.has_bias else None
+        return dx, dw, dbias, None, None, None
+
+
+def multiply(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    details: Details,
+    fused_weights: Sequence[Tensor] = (),
+) -> Tensor:
+    check_tensor(x, "x")
+    check_tensor(w, "w")
+    if w.dim() != 2 or x.dim() == 0 or x.shape[-1] != w.shape[1]:
+        raise ArgumentError(
+            f"x [..., in] and w [out, in] cannot be {list(x.shape)} and {list(w.shape)}."
+        )
+    dtype = autocast_dtype(x) if x.is_floating_point() else None
+    if dtype is None and x.dtype != w.dtype:
+        raise ArgumentError(f"x is {x.dtype} and w is {w.dtype}. Cast one, or use torch.autocast.")
+    if dtype is not None:  # The weight is quantized from all of its precision.
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+
+    hardware = hardware_of(x.device)
+    if recipe.gradient is None:
+        operands = forward_operands(x, w, recipe, hardware, details, fused_weights)
+        y = functional.linear(*operands, bias)
+        assert isinstance(y, Tensor)
+        return y
+    tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    wants_dx, wants_dw = [torch.is_grad_enabled() and t.requires_grad for t in (x, w)]
+    y = _QuantizedProducts.apply(tokens, w, bias, Caster(recipe, hardware), wants_dx, wants_dw)
+    return y.view(*x.shape[:-1], w.shape[0])
+
+
+def linear(x: Tensor, w: Tensor, bias: Tensor | None, recipe: Recipe | str) -> Tensor:
+    """torch's `linear`, with its output and its gradients computed as the recipe says."""
+    return multiply(x, w, bias, as_recipe(recipe), Details())

@@ -1,0 +1,133 @@
+"""check: how a GPU would run the three products of each layer."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs import gpus
+from dtype_bridge.graphs.functional import graph, linear
+from dtype_bridge.graphs.ops.matmul import LINEAR
+from dtype_bridge.graphs.routes.cost import cost_of
+from dtype_bridge.graphs.support import Support
+from dtype_bridge.models.plans.inventory import check_model
+from dtype_bridge.models.plans.plan_table import alike, lined_up
+from dtype_bridge.tensors.storage import wide_float
+from dtype_bridge.training.aware import Details, forward_operands
+from dtype_bridge.training.casts import Caster, Hardware
+from dtype_bridge.training.layers import LEFT_OUT, settings_of, weight_of
+from dtype_bridge.training.recipes import Recipe
+
+
+class Products(NamedTuple):
+    y: Support
+    dx: Support
+    dw: Support
+
+
+class Casts(NamedTuple):
+    """The casts of one step of a layer."""
+
+    tensors: int
+    launches: int
+
+
+class _Layer(NamedTuple):
+    """All that decides how a layer runs."""
+
+    recipe: Recipe
+    details: Details
+    out_features: int
+    in_features: int
+    has_bias: bool
+    weight_dtype: torch.dtype
+    dtype: torch.dtype
+
+
+class Report(dict[str, Products]):
+    """The three products of each layer that is on a recipe. It prints as a table."""
+
+    def __init__(self) -> None:
+        self.casts: dict[str, Casts] = {}
+        self.unquantized: dict[str, str] = {}  # Each of the other layers, with the reason.
+
+    def __repr__(self) -> str:
+        rows = [["layer", "product", "status", "route", "launches", "staged bytes", "reason"]]
+        for title, (name, *_) in alike({name: repr(products) for name, products in self.items()}):
+            for product, support in zip(("y", "dx", "dW"), self[name], strict=True):
+                costs = [str(support.launches), f"{support.staged_bytes:,}"]
+                cells = [product, support.status, support.route or "", *costs, support.reason]
+                rows.append([title if product == "y" else "", *cells])
+            casts = self.casts[name]
+            rows.append(["", f"{casts.tensors} casts", "", "", str(casts.launches), "", ""])
+        for title, (name, *_) in alike(self.unquantized):
+            rows.append([title, "", "unquantized", "", "", "", self.unquantized[name]])
+        return lined_up(rows)
+
+
+def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[Products, Casts]:
+    empty = functools.partial(torch.empty, dtype=layer.dtype, device="meta")
+    x, dy = empty(rows, layer.in_features), empty(rows, layer.out_features)
+    w = empty(layer.out_features, layer.in_features, dtype=layer.weight_dtype)
+    bias = empty(layer.out_features) if layer.has_bias else None
+    recipe, hardware = layer.recipe, Hardware.of(gpus.target_for(gpu, LINEAR.tf32_switch).gpu)
+
+    if recipe.gradient is None:
+        cast_forward = functools.partial(forward_operands, x, w, recipe, hardware, layer.details)
+        casts = Casts(1 + (recipe.input is not None), cost_of(cast_forward).launches)
+        graphs = [
+            graph(linear, *cast_forward(), bias),
+            graph(linear, dy, w.to(layer.dtype).mT),
+            graph(linear, dy.mT, x.mT),
+        ]
+    else:
+        caster = Caster(recipe, hardware)
+
+        def cast_all() -> list[Any]:
+            return [caster.input(x, True), caster.weight(w, True), caster.gradient(dy, True)]
+
+        operands = inputs, weights, gradients = cast_all()
+        casts = Casts(len(operands), cost_of(cast_all).launches)
+        graphs = [
+            graph(linear, inputs.by_rows, weights.by_rows, bias, out_dtype=layer.dtype),
+            graph(linear, gradients.by_rows, weights.by_columns, out_dtype=layer.dtype),
+            graph(linear, gradients.by_columns, inputs.by_columns, out_dtype=layer.weight_dtype),
+        ]
+    return Products(*[product.check(gpu) for product in graphs]), casts
+
+
+def check(
+    model: nn.Module, gpu: object = None, rows: int = 4096, *, autocast: object = None
+) -> Report:
+    """Returns how a GPU would run y, dx and dW of each layer, on `rows` tokens.
+
+    The GPU need not be here. `autocast` is the dtype of the autocast that the model will run under.
+    """
+    check_model(model)
+    if type(rows) is not int or rows < 1:
+        raise ArgumentError(f"rows is a whole number from 1 up, not {rows!r}.")
+    autocast_dtype = None if autocast is None else wide_float(autocast, "autocast")
+    check_once = functools.cache(lambda layer: _check_layer(layer, gpu, rows))
+    report = Report()
+    for name, module in model.named_modules():
+        if LEFT_OUT in vars(module):
+            report.unquantized[name] = vars(module)[LEFT_OUT]
+        if (settings := settings_of(module)) is None:
+            continue
+        weight = weight_of(module)
+        out_features, in_features = weight.shape
+        layer = _Layer(
+            settings.recipe,
+            settings.details,
+            out_features,
+            in_features,
+            has_bias=module.bias is not None,
+            weight_dtype=weight.dtype,
+            dtype=autocast_dtype or weight.dtype,
+        )
+        report[name], report.casts[name] = check_once(layer)
+    if not report:
+        raise ArgumentError("No layer of the model is on a recipe. Call training.convert first.")
+    return report

@@ -1,0 +1,89 @@
+"""The kernel that quantizes both directions from one read, against two plain `quantize` calls."""
+
+import dry_run
+import pytest
+import scipy.linalg
+import torch
+
+import dtype_bridge as db
+from dtype_bridge.tensors import two_way
+from dtype_bridge.tensors.kernels import gpu
+from dtype_bridge.tensors.kernels.job import TwoWayJob
+from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge.tensors.schemes import as_scheme
+from dtype_bridge.tensors.storage import as_bytes
+from dtype_bridge.tensors.views.restating import tensor_core_scheme
+
+SQUARE_NVFP4 = db.Scheme("fp4", (16, 16), "e4m3", global_scale=True)
+# The scheme, the transform's size, and whether rounding is stochastic.
+CASTS = [
+    ("e5m2", 1, False),
+    ("int8_row", 1, True),
+    (db.Scheme("e4m3", -1, "e8m0"), 1, False),
+    (db.Scheme("e4m3", 128, "e8m0"), 1, False),
+    (db.Scheme("e4m3", (128, 128), "e8m0"), 1, False),
+    ("mxfp8", 1, False),
+    ("mxfp4", 4, True),
+    ("nvfp4", 16, True),
+    (SQUARE_NVFP4, 1, False),
+]
+
+
+def job_for(scheme, hadamard, is_blackwell):
+    stored = tensor_core_scheme(as_scheme(scheme), is_blackwell)
+    return TwoWayJob(as_scheme(scheme), stored, is_blackwell and can_swizzle(stored), hadamard)
+
+
+def hard_matrix(device):
+    """Ragged and transposed, with a block of zeros. Its values' sums in 16s are exact."""
+    x = torch.randint(-200, 200, (133, 147)) * 2.0 ** torch.randint(-3, 3, (133, 1))
+    x[:32, :32] = 0
+    return x.to(device, torch.bfloat16).mT
+
+
+def assert_same_bytes(results, expected):
+    for q, wanted in zip(results, expected, strict=True):
+        assert (q.scheme, q.shape, q.swizzled) == (wanted.scheme, wanted.shape, wanted.swizzled)
+        values = [each.dequantize(torch.float32) for each in (q, wanted)]
+        torch.testing.assert_close(*values, rtol=0, atol=0, equal_nan=True)
+        scales = [as_bytes(each.scale) for each in (q, wanted)]
+        torch.testing.assert_close(*scales, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("is_blackwell", [False, True], ids=["hopper", "blackwell"])
+@pytest.mark.parametrize(("scheme", "hadamard", "stochastic"), CASTS, ids=str)
+def test_one_pass_equals_two(triton_device, scheme, hadamard, stochastic, is_blackwell):
+    x, job = hard_matrix(triton_device), job_for(scheme, hadamard, is_blackwell)
+    seeds = torch.tensor([2**40 + 1, 77], device=triton_device) if stochastic else None
+    with dry_run.triton_on(triton_device, 1000 if is_blackwell else 900):
+        results = two_way.in_one_pass(x, job, seeds, wants_columns=True)
+    assert_same_bytes(results, two_way.in_two_passes(x, job, seeds, wants_columns=True))
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "mxfp8", SQUARE_NVFP4], ids=str)
+def test_nan_and_infinity_spoil_only_their_blocks(triton_device, scheme):
+    x, job = torch.randn(40, 70, device=triton_device), job_for(scheme, 1, True)
+    x[3, 40], x[35, 2] = torch.nan, torch.inf
+    with dry_run.triton_on(triton_device):
+        results = two_way.in_one_pass(x, job, None, wants_columns=True)
+        (by_rows, nothing) = two_way.in_one_pass(x, job, None, wants_columns=False)
+    expected = two_way.in_two_passes(x, job, None, wants_columns=True)
+    assert nothing is None
+    assert_same_bytes([*results, by_rows], [*expected, expected.by_rows])
+
+
+@pytest.mark.parametrize(("scheme", "hadamard"), [("nvfp4", 16), (SQUARE_NVFP4, 1), ("fp8", 1)])
+def test_the_results_are_the_same_if_triton_fails(monkeypatch, scheme, hadamard):
+    monkeypatch.setattr(gpu, "try_launching", lambda *arguments: False)
+    x, job = hard_matrix("cpu"), job_for(scheme, hadamard, True)
+    results = two_way.in_one_pass(x, job, None, wants_columns=True)
+    assert_same_bytes(results, two_way.in_two_passes(x, job, None, wants_columns=True))
+
+
+def test_the_columns_go_through_transformer_engines_transform():
+    signs = torch.tensor([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
+    matrix = signs[:, None] * torch.from_numpy(scipy.linalg.hadamard(16)).float() / 4
+    x = hard_matrix("cpu")[:144].float()
+    expected = db.quantize((x.T.reshape(-1, 16) @ matrix).view(133, 144), "nvfp4")
+    _, by_columns = two_way.in_two_passes(x, job_for("nvfp4", 16, False), None, True)
+    assert torch.equal(by_columns.dequantize(), expected.dequantize())

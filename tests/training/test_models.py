@@ -1,0 +1,231 @@
+"""Whole models on a recipe: conversion, reports, checkpoints and the tools of training."""
+
+import copy
+import io
+
+import pytest
+import torch
+import transformers
+from families import TOKENS, mixture
+from helpers import ROOT, python
+from torch import nn
+
+import dtype_bridge as db
+from dtype_bridge import checkpoints, models, training
+
+
+def llama():
+    config = transformers.LlamaConfig(
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        vocab_size=96,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def gpt2():
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
+    config = transformers.GPT2Config(n_embd=128, n_layer=1, n_head=4, vocab_size=96, **dropouts)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def gradients(model):
+    model.zero_grad()
+    model(TOKENS, labels=TOKENS).loss.backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize("make", [llama, gpt2])
+def test_converting_keeps_the_parameters_and_restoring_undoes_it(make):
+    model = make()
+    parameters, classes = dict(model.named_parameters()), list(map(type, model.modules()))
+    keys, exact = list(model.state_dict()), gradients(model)
+    assert training.convert(model, " MXFP8 ", skip=["lm_head"]) is model
+    assert all(parameters[name] is parameter for name, parameter in model.named_parameters())
+    assert list(model.state_dict()) == keys
+    assert 0.005 < (gradients(model) - exact).norm() / exact.norm() < 0.1
+    assert torch.equal(gradients(training.restore(model)), exact)
+    assert list(map(type, model.modules())) == classes
+
+
+def test_converting_again_replaces_the_recipe_and_the_choice_of_layers():
+    model = llama()
+    expected = gradients(training.convert(copy.deepcopy(model), "fp8", skip="mlp"))
+    training.convert(training.convert(model, "nvfp4"), "fp8", skip="mlp")
+    assert torch.equal(gradients(model), expected)
+
+
+def test_a_model_on_a_recipe_is_copied_and_pickled():
+    model, file = training.convert(llama(), training.Recipe("nvfp4", "nvfp4", None)), io.BytesIO()
+    expected = gradients(model)
+    torch.save(model, file)
+    twins = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    nn.init.ones_(model.model.layers[0].self_attn.q_proj.weight)
+    assert all(torch.equal(gradients(twin), expected) for twin in twins)
+
+
+def test_version_1_of_a_pickled_model_on_a_recipe():
+    stored = torch.load(ROOT / "tests/samples/training-v1.pt", weights_only=False)
+    assert "recipe=nvfp4" in repr(stored["model"])
+    torch.testing.assert_close(stored["model"](stored["x"]), stored["y"])
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.driver
+def test_layers_that_stay_unquantized_are_named():
+    layers = {
+        "own": Doubling(32, 32),
+        "conv": nn.Conv1d(32, 32, 1),
+        "encoder": nn.TransformerEncoderLayer(32, 2, 64),
+        "odd": nn.Linear(32, 7),
+    }
+    with pytest.warns(UserWarning) as warned:
+        model = training.convert(nn.ModuleDict(layers), "fp8", skip="linear2")
+    left_out = ["own", "conv", "encoder.self_attn.out_proj"]
+    assert [str(warning.message).split(": ")[-1] for warning in warned] == [
+        f"{n}." for n in left_out
+    ]
+    report = training.check(model, "a100", rows=64, autocast="bf16")
+    assert list(report) == ["encoder.linear1", "odd"]
+    assert list(report.unquantized) == [*left_out, "encoder.linear2"]
+    assert {support.status for support in report["odd"]} == {"emulated"}
+    assert "a forward of its own" in repr(report) and "3 casts" in repr(report)
+
+
+def test_experts_stay_unquantized_with_a_warning():
+    with pytest.warns(UserWarning, match="experts are not trained in low precision"):
+        training.convert(mixture("Mixtral"), "mxfp8")
+
+
+def test_torchs_fast_path_does_not_bypass_the_recipe():
+    model, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
+    with pytest.warns(UserWarning, match="MultiheadAttention"):
+        training.convert(model, "nvfp4")
+    expected = model(x)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), expected)
+
+
+def test_a_model_that_cannot_take_a_recipe_is_refused():
+    with pytest.raises(db.ArgumentError, match="no linear layer.*only quantized linear layers"):
+        training.convert(nn.Conv2d(3, 3, 3), "fp8")
+    with pytest.raises(db.ArgumentError, match="models.restore"):
+        training.convert(models.convert(llama(), "fp8"), "fp8")
+    with pytest.raises(db.ArgumentError, match="training.convert first"):
+        training.check(llama(), "h100")
+
+
+def tuned_logits(model):
+    optimizer, first_loss = torch.optim.Adam(model.parameters()), model(TOKENS, labels=TOKENS).loss
+    for _ in range(5):
+        gradients(model)
+        optimizer.step()
+    output = model(TOKENS, labels=TOKENS)
+    assert output.loss < 0.8 * first_loss
+    return output.logits
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("inputs", "weights"), [("mxfp4", "mxfp4"), (None, "nvfp4"), (None, "int4_group")]
+)
+def test_quantization_aware_training_gives_a_checkpoint_with_its_forward_values(
+    inputs, weights, tmp_path
+):
+    model = training.convert(llama(), training.Recipe(inputs, weights, None), skip="lm_head")
+    logits = tuned_logits(model)
+    models.convert(model, weights, activations=inputs, skip="lm_head")
+    checkpoints.save(model, tmp_path / "tuned")
+    torch.testing.assert_close(
+        checkpoints.from_pretrained(tmp_path / "tuned")(TOKENS).logits, logits
+    )
+    assert "recipe" not in repr(models.restore(model))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", [{}, {"rotate": 32, "scale_rule": "search"}])
+def test_training_for_a_calibrated_plan_keeps_its_static_scales(options, tmp_path):
+    model = llama()
+    plan = models.plan(model, "nvfp4", activations="nvfp4", skip="lm_head", **options)
+    plan = models.calibrate(model, plan, [TOKENS])
+    logits = tuned_logits(training.convert(model, plan))
+    checkpoints.save(models.convert(training.restore(model), plan), tmp_path / "tuned")
+    torch.testing.assert_close(
+        checkpoints.from_pretrained(tmp_path / "tuned")(TOKENS).logits, logits
+    )
+
+
+def test_a_whole_model_compiles_under_autocast():
+    model = training.convert(llama(), "mxfp8", skip="lm_head")
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = gradients(model)
+        compiled = gradients(torch.compile(model, fullgraph=True, backend="aot_eager"))
+    assert (compiled - expected).norm() < 0.02 * expected.norm()
+
+
+def test_the_trainer_trains_and_saves_it(tmp_path):
+    model = training.convert(llama(), "nvfp4", skip="lm_head")
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        max_steps=12,
+        learning_rate=3e-3,
+        logging_steps=4,
+        bf16=True,
+        use_cpu=True,
+        gradient_checkpointing=True,
+        report_to=[],
+    )
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    trainer.train()
+    first, *_, last = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert last < first / 2
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-12")
+    assert all(map(torch.equal, saved.parameters(), model.parameters()))
+
+
+def test_ddp_and_fsdp2_give_the_mean_of_each_ranks_gradients(tmp_path):
+    (tmp_path / "ranks.py").write_text("""
+import copy, pytest, torch, torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from dtype_bridge import training
+
+def gradients(model, x):
+    torch.manual_seed(1)
+    model(x).square().sum().backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in model[0], model[2], model:
+        fully_shard(module, mesh=mesh)
+    return model
+
+def main(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    for recipe in "fp8", "mxfp8", "nvfp4", training.Recipe("nvfp4", "nvfp4", None):
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 40))
+        inputs = torch.randn(2, 48, 64)
+        converted = lambda: training.convert(copy.deepcopy(plain), recipe)
+        expected = [(a + b) / 2 for a, b in zip(*[gradients(converted(), x) for x in inputs])]
+        ddp = nn.parallel.DistributedDataParallel(converted())
+        torch.testing.assert_close(gradients(ddp, inputs[rank]), expected)
+        model = sharded(converted())
+        whole = [gradient.full_tensor() for gradient in gradients(model, inputs[rank])]
+        torch.testing.assert_close(whole, expected)
+        torch.testing.assert_close(training.restore(model)(inputs[0]), plain(inputs[0]))
+    with pytest.raises(ValueError, match="convert before sharding"):
+        training.convert(model, "fp8")
+    dist.destroy_process_group()
+""")
+    spawn = f"torch.multiprocessing.spawn(ranks.main, ({str(tmp_path / 'store')!r},), 2)"
+    python(f"import torch, ranks; {spawn}", cwd=tmp_path)
