@@ -1,12 +1,15 @@
 """A pretrained ResNet-18 in static int8, beside torch's FX quantization."""
 
 import copy
+import functools
+import itertools
 import warnings
+from collections import Counter
 
 import skimage.data
 import timm
 import torch
-from timing import print_table
+from timing import print_table, race
 from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 
 from dtype_bridge import models
@@ -38,11 +41,23 @@ if __name__ == "__main__":
         for batch in batches:
             prepared(batch)
         candidates[f"torch FX, {backend} defaults"] = quantize_fx.convert_fx(prepared)
-    for observer in ("minmax", "percentile"):
-        plan = models.plan(model, "int8_row", activations="uint8")
-        plan = models.calibrate(model, plan, batches, observer=observer)
-        candidates[f"dtype_bridge, {observer}"] = models.convert(copy.deepcopy(model), plan)
-    exact = model(unseen)
-    ratios = {name: exact.norm() / (exact - m(unseen)).norm() for name, m in candidates.items()}
-    rows = [[name, f"{20 * ratio.log10():.1f} dB"] for name, ratio in ratios.items()]
-    print_table(["ResNet-18, static int8", "SQNR of the logits"], rows)
+    plans = {}
+    for activations, observer in itertools.product(["int8", "uint8"], ["minmax", "percentile"]):
+        plan = models.plan(model, "int8_row", activations=activations)
+        name = f"{activations} inputs, {observer}"
+        plans[name] = models.calibrate(model, plan, batches, observer=observer)
+        candidates[name] = models.convert(copy.deepcopy(model), plans[name])
+
+    exact, batch = model(unseen), unseen[:8]
+    works = [functools.partial(each, batch) for each in (model, *candidates.values())]
+    plain_seconds, *seconds = race(*works, warm=1)
+    rows = []
+    for (name, candidate), taken in zip(candidates.items(), seconds, strict=True):
+        sqnr = 20 * (exact.norm() / (exact - candidate(unseen)).norm()).log10()
+        rows.append([name, f"{sqnr:.1f} dB", f"{taken / plain_seconds:.2f}x"])
+    print_table(["ResNet-18, static int8", "SQNR of the logits", "Time over float32"], rows)
+
+    convolutions = plans["int8 inputs, minmax"].without("fc")
+    statuses = {gpu: convolutions.check(gpu).values() for gpu in ("h100", "b200")}
+    counts = [[gpu, dict(Counter(s.status for s in each))] for gpu, each in statuses.items()]
+    print_table(["GPU", "Convolutions with int8 inputs"], counts)

@@ -255,3 +255,17 @@ def constant_for_compiler(function: Function) -> Function:
     """Does what `torch.compiler.assume_constant_result` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def int8_convolution(
+    codes: Tensor, zero_point: int, w: Tensor, scales: Tensor, bias: Tensor | None, *geometry: Any
+) -> Tensor:
+    """oneDNN's convolution of uint8 by int8, in float32 and channels-last, with a scale a channel.
+
+    `geometry` is the stride, the padding, the dilation and the groups.
+    """
+    onednn = torch.ops.onednn
+    packed = onednn.qconv_prepack(w, scales, 1.0, zero_point, *geometry, list(codes.shape))
+    weight = packed, scales, torch.zeros(len(scales), dtype=torch.int64, device="cpu")
+    output = 1.0, 0, torch.float32, "none", [], ""
+    return onednn.qconv_pointwise(codes, 1.0, zero_point, *weight, bias, *geometry, *output)

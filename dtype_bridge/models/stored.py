@@ -200,7 +200,8 @@ class StoredWeight(Stored):
         element = holder(format_of(self.scheme.element))
         shape = torch.Size(grouped_shape(self.shape, self.groups))
         spec = QuantizedSpec(self.scheme, shape, self.axis, dtype or self.dtype, self.swizzled)
-        links = Links(source_format=getattr(torch, self.memory_format)) if len(shape) > 3 else None
+        formats = getattr(torch, self.memory_format), torch.contiguous_format
+        links = Links(source_formats=formats) if len(shape) > 3 else None
         scale = scale.view(holder(format_of(self.scheme.scale)))
         zero_point = None if zero_point is None else zero_point.view(element)
         return assembled(spec, data.view(element), scale, global_scale, zero_point, links)

@@ -18,6 +18,12 @@ class Derived(nn.Module):
     def __init_subclass__(cls) -> None:
         """The user's class is not told of these subclasses: it may register or refuse them."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(layer)(...)`, by which peft makes an adapter, gives an ordinary layer."""
+        if (args or kwargs) and _base_of(cls) is not None:
+            return _original(cls)(*args, **kwargs)
+        return super().__new__(cls)
+
     @classmethod
     def _dtype_bridge_members(cls, base: type[nn.Module], *details: str) -> dict[str, Any]:
         """Returns the attributes to add to the subclass of `base`."""
@@ -70,11 +76,14 @@ def _blank(*construction: Any) -> nn.Module:
     return object.__new__(_constructed(*construction))
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
-    cls = type(module)
+def _original(cls: type[nn.Module]) -> type[nn.Module]:
     while base := _base_of(cls):
         cls = base
     return cls
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return _original(type(module))
 
 
 def revert(module: Derived) -> None:

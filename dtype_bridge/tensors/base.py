@@ -32,8 +32,8 @@ class Links(NamedTuple):
     proxy: Tensor | None = None  # See gradients.py.
     shared: tuple[str, ...] = ()  # The fields that also scale values outside this view.
     is_copy: bool = False  # torch would give a view here, but the swizzled scales allowed none.
-    # That of the images that it was made from, if the scheme made the codes lie otherwise.
-    source_format: torch.memory_format | None = None
+    # The `image_formats` of what it was made from, if the scheme may have moved the codes.
+    source_formats: tuple[torch.memory_format, torch.memory_format] | None = None
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -183,13 +183,18 @@ def tensors_of(q: QuantizedBase) -> list[Tensor | None]:
     return [q.data, q.scale, q.global_scale, q.zero_point]
 
 
-def source_format_of(q: QuantizedBase) -> torch.memory_format:
-    """Returns the memory format of the tensor that it was made from, as far as that is known."""
-    if q._links is not None and q._links.source_format is not None:
-        return q._links.source_format
-    if q.scheme.block or format_of(q.scheme.element).bits < 8:  # These dictate the codes' layout.
-        return torch.contiguous_format
-    return suggest_memory_format(q.data)
+def image_formats(x: Tensor) -> tuple[torch.memory_format, torch.memory_format]:
+    """Returns the memory format of `x` as a batch of images, and as one image."""
+    if x.is_contiguous() and x.dim() < 4:
+        return torch.contiguous_format, torch.contiguous_format
+    return suggest_memory_format(x), suggest_memory_format(x[None])
+
+
+def formats_of_codes(q: QuantizedBase) -> tuple[torch.memory_format, torch.memory_format]:
+    """Returns their `image_formats`. A layout that blocks or packing dictate does not count."""
+    if q.scheme.block or format_of(q.scheme.element).bits < 8:
+        return torch.contiguous_format, torch.contiguous_format
+    return image_formats(as_bytes(q.data))
 
 
 def tensor_names(scheme: Scheme) -> list[str]:

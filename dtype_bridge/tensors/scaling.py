@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge._compat.torch import suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import FORMATS, Format
-from dtype_bridge.tensors.base import Links, Quantized
+from dtype_bridge.tensors.base import Links, Quantized, image_formats
 from dtype_bridge.tensors.casts import cast, decode, encode, seed_for
 from dtype_bridge.tensors.constructor_checks import check_optional
 from dtype_bridge.tensors.gradients import proxy_for
@@ -266,6 +265,6 @@ def scaled_and_rounded(
         scales = scales if swizzle else layout.from_kernel(scales)
         zero_points = None if zero_points is None else layout.from_kernel(zero_points)
     links = None if proxy is None else Links(proxy)
-    if x.dim() > 3 and not (is_dense and layout.is_plain):
-        links = Links(proxy, source_format=suggest_memory_format(x))
+    if x.dim() > 2 and not (is_dense and layout.is_plain):
+        links = Links(proxy, source_formats=image_formats(x))
     return cls._assemble(request.spec, data, scales, buffers.global_scale, zero_points, links)

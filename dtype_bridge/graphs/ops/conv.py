@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge._compat.torch import suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops import epilogue
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.ops.epilogue import ProductOperator
-from dtype_bridge.graphs.ops.operands import Operand, data_of, element_of, gradient_dtype, values_of
+from dtype_bridge.graphs.ops.operands import Operand, gradient_dtype, values_of
 from dtype_bridge.graphs.ops.operator import Call, Output, RunCall
 from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
+from dtype_bridge.tensors.base import formats_of_codes, image_formats
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 
 Sizes = int | Sequence[int]
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # By the weight's rank.
 ConvOperands = tuple[Operand, Operand, Tensor | None, Tensor | None]
 
 
@@ -36,6 +37,7 @@ class ConvOptions(NamedTuple):
     end_padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+    channels_last: bool | None = None  # Of the output. None goes by a batch's strides as they are.
 
     @property
     def output_padding(self) -> list[int]:
@@ -48,18 +50,30 @@ def at_the_ends(amounts: Sequence[int]) -> list[int]:
     return [side for amount in amounts[::-1] for side in (0, amount)]
 
 
-def _memory_format(x: Operand, w: Operand) -> torch.memory_format:
-    """As in torch, channels-last if an operand is. A layout that blocks dictate does not count."""
-    if x.ndim != w.ndim:
-        return torch.contiguous_format
-    for operand in x, w:
-        has_blocks = isinstance(operand, QuantizedTensor) and operand.scheme.block
-        if has_blocks or element_of(operand).bits < 8:
-            continue
-        memory_format = suggest_memory_format(data_of(operand))
-        if memory_format != torch.contiguous_format:
-            return memory_format
-    return torch.contiguous_format
+def _formats_of(
+    operand: Operand, by_source: bool
+) -> tuple[torch.memory_format, torch.memory_format]:
+    if not isinstance(operand, QuantizedTensor):
+        return image_formats(operand)
+    links = operand._links
+    if by_source and links is not None and links.source_formats is not None:
+        return links.source_formats
+    return formats_of_codes(operand)
+
+
+def _is_channels_last(x: Operand, w: Operand, by_source: bool) -> bool:
+    """As in torch, the output is if an operand is, or `by_source`, was before it was quantized."""
+    wanted = _CHANNELS_LAST.get(w.ndim)
+    as_batch, as_image = _formats_of(x, by_source)
+    of_weight, _ = _formats_of(w, by_source)
+    return wanted in (as_batch if x.ndim == w.ndim else as_image, of_weight)
+
+
+def _memory_format(options: ConvOptions, x: Operand, w: Operand) -> torch.memory_format:
+    is_channels_last = options.channels_last
+    if is_channels_last is None:
+        is_channels_last = x.ndim == w.ndim and _is_channels_last(x, w, by_source=False)
+    return _CHANNELS_LAST[w.ndim] if is_channels_last else torch.contiguous_format
 
 
 def _biased(options: ConvOptions, y: Tensor, bias: Tensor | None) -> Tensor:
@@ -108,7 +122,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
     def outputs(self, options: ConvOptions, operands: ConvOperands) -> list[Output]:
         x, w, bias, out_scale = operands
         shape = self._shape(options, x.shape, w.shape)
-        memory_format = _memory_format(x, w)
+        memory_format = _memory_format(options, x, w)
         outputs = epilogue.outputs(options, [x, w], {"bias": bias}, out_scale, shape, memory_format)
         out_channels = shape[-1 - len(options.stride)]
         if bias is not None and tuple(bias.shape) != (out_channels,):
@@ -158,7 +172,9 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         if sums.itemsize == 2 and not self.is_bare(options, operands):
             sums = sums.float()
         biased = _biased(options, sums, bias)
-        return epilogue.finished(options, biased, x, out_scale, memory_format=_memory_format(x, w))
+        return epilogue.finished(
+            options, biased, x, out_scale, memory_format=_memory_format(options, x, w)
+        )
 
     def compute(
         self, options: ConvOptions, operands: ConvOperands, arithmetic: Arithmetic
@@ -272,5 +288,6 @@ def conv_call(
     (group_count,) = _sizes(groups, 1, "groups", 1)
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     fused = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
-    options = ConvOptions(*fused, strides, starts, ends, dilations, group_count)
+    channels_last = _is_channels_last(x, w, by_source=True)
+    options = ConvOptions(*fused, strides, starts, ends, dilations, group_count, channels_last)
     return Call(kind, options, operands, route, strict)

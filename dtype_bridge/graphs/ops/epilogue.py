@@ -16,6 +16,7 @@ from dtype_bridge.graphs.ops.operands import (
     Operand,
     check_factors,
     compute_dtype,
+    in_format,
     is_high_precision,
     values_of,
 )
@@ -246,7 +247,7 @@ def finished(
         y = ACTIVATIONS[options.activation](y)
     if residual is not None:
         y = y + residual
-    output = _as_output(options, y.contiguous(memory_format=memory_format), x, out_scale)
+    output = _as_output(options, in_format(y, memory_format), x, out_scale)
     return [output, _amax(y)] if options.amax else [output]
 
 

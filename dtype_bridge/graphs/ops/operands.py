@@ -77,3 +77,27 @@ def check_factors(factors: Sequence[Operand]) -> None:
     for dtype in dtypes:
         if dtype != dtypes[0]:
             raise ArgumentError(f"The operands are {dtypes[0]} and {dtype}. Cast one to the other.")
+
+
+def _lacks_batch_axis(rank: int, memory_format: torch.memory_format) -> bool:
+    return (rank, memory_format) in ((3, torch.channels_last), (4, torch.channels_last_3d))
+
+
+def in_format(y: Tensor, memory_format: torch.memory_format) -> Tensor:
+    """Does what `contiguous` does, also for one image with no batch axis."""
+    if _lacks_batch_axis(y.dim(), memory_format):
+        return y[None].contiguous(memory_format=memory_format)[0]
+    return y.contiguous(memory_format=memory_format)
+
+
+def empty_in_format(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    memory_format: torch.memory_format,
+) -> Tensor:
+    if memory_format is not torch.contiguous_format and _lacks_batch_axis(
+        len(shape), memory_format
+    ):
+        return empty_in_format((1, *shape), dtype, device, memory_format)[0]
+    return torch.empty(size=shape, dtype=dtype, device=device, memory_format=memory_format)

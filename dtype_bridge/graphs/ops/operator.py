@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic, Product, reference_arithmetic
-from dtype_bridge.graphs.ops.operands import Operand, Operands, gradient_dtype, values_of
+from dtype_bridge.graphs.ops.operands import (
+    Operand,
+    Operands,
+    empty_in_format,
+    gradient_dtype,
+    values_of,
+)
 from dtype_bridge.graphs.ops.parts import Part
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -27,9 +33,7 @@ class Output(NamedTuple):
     scheme: Scheme | None = None
 
     def empty(self, device: torch.device) -> Tensor:
-        return torch.empty(
-            self.shape, dtype=self.dtype, device=device, memory_format=self.memory_format
-        )
+        return empty_in_format(self.shape, self.dtype, device, self.memory_format)
 
 
 class Operator(Generic[OptionsT, OperandsT]):

@@ -26,6 +26,7 @@ _ABSENT, _PLAIN, _QUANTIZED = range(3)
 # An option's annotation -> its type in an operator's schema.
 SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
+    bool | None: "bool?",
     int: "int",
     float | None: "float?",
     str | None: "str?",

@@ -136,6 +136,8 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
         return [by_place.get(place) for place in range(len(tensors))], *of_other_arguments
 
     options = [f"{SCHEMA_TYPES[kind]} {name}" for name, kind in annotations.items()]
+    if "channels_last" in annotations:  # The first exported programs do not pass it.
+        options[-1] += "=None"
     arguments = [*_COMMON_ARGUMENTS, *options]
     defined = define(f"{operator.name}({', '.join(arguments)}) -> Tensor[]", real, fake)
     torch.library.register_autograd(defined, backward, setup_context=save)

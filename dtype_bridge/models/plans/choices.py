@@ -14,7 +14,7 @@ from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
 from dtype_bridge.models.layer_kinds import kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
-from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.plans.inventory import FORWARD_REPLACED, Survey
 from dtype_bridge.models.plans.patterns import Names, Pattern, lineage, parent_of, patterns
 from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.stored import plans_of
@@ -274,6 +274,13 @@ def report(
     """Warns of what the user probably did not intend, and returns the warnings."""
     notes = [f"{pattern} matches nothing in the model." for pattern in tried if not pattern.matched]
     notes += more_notes
+    wrapped = [
+        name
+        for name, entry in survey.layers.items()
+        if entry.reason == FORWARD_REPLACED and set(lineage(name)).isdisjoint(skipped)
+    ]
+    if wrapped:
+        notes.append(f"Not converted, since a hook has replaced the forward: {titles(wrapped)}.")
     large = [
         name
         for name, parameter in survey.others.items()

@@ -28,6 +28,7 @@ from dtype_bridge.models.stored import (
 from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
+FORWARD_REPLACED = "its forward was replaced"
 _ROUTERS = "router", "gate", "shared_expert_gate"  # As siblings of a module called "experts".
 
 
@@ -60,7 +61,7 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
     if len(distinct_axes) < len(axes):
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
     if "forward" in vars(layer) and not offloading.has_only_offload_hooks(layer):
-        return "its forward was replaced"
+        return FORWARD_REPLACED
     for name in (*kind.weights, *map(input_slot, kind.weights)):
         if hasattr(layer, slot(name)) and not isinstance(getattr(layer, slot(name)), Stored):
             return f"it has an attribute {slot(name)} of its own"

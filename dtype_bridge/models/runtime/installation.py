@@ -16,6 +16,7 @@ from dtype_bridge.models.progress import progress
 from dtype_bridge.models.runtime import kv_cache, static_setup
 from dtype_bridge.models.runtime.layers import Converted
 from dtype_bridge.models.runtime.save_guard import guard_saving
+from dtype_bridge.models.runtime.weight_lookup import offer_weights
 from dtype_bridge.models.runtime.weight_parts import Parts, values_of
 from dtype_bridge.models.stored import PLANS, Stored, StoredWeight, held, plans_of, slot
 from dtype_bridge.models.subclasses import Derived, derived, original_class, revert, shallow_copy
@@ -172,7 +173,8 @@ def install(
                 kv_cache.detach(attention)
             for name, scales in cache_scales.items():
                 kv_cache.attach(survey.modules[name], scales)
-            guard_saving(survey.modules[""])
+            guard_saving(survey.model)
+            offer_weights(survey.model)
 
 
 def is_trainable(weight: Tensor | StoredWeight | None) -> bool:

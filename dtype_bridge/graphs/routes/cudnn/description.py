@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.ops.operands import Operand, empty_in_format
 from dtype_bridge.graphs.routes.cudnn.known_faults import Feature
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant, staged_at
 from dtype_bridge.graphs.runtime.route import Fusion, Upcast
@@ -85,9 +85,7 @@ class GraphOutput(NamedTuple):
     def allocate(self, device: torch.device) -> Tensor:
         if self.is_zeroed:
             return torch.zeros(size=self.shape, dtype=self.dtype, device=device)
-        return torch.empty(
-            size=self.shape, dtype=self.dtype, device=device, memory_format=self.memory_format
-        )
+        return empty_in_format(self.shape, self.dtype, device, self.memory_format)
 
 
 @dataclass

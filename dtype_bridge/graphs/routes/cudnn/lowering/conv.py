@@ -15,6 +15,7 @@ from dtype_bridge.graphs.ops.operands import (
     compute_dtype,
     element_of,
     has_zero_point,
+    in_format,
     is_high_precision,
 )
 from dtype_bridge.graphs.ops.operator import Output
@@ -109,7 +110,7 @@ class _ConvGraph:
         def reorder(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
             y, *amax = buffers
             y = y.permute(inverse(order)).reshape(output.shape)
-            return [y.contiguous(memory_format=output.memory_format), *amax]
+            return [in_format(y, output.memory_format), *amax]
 
         self.graph.final_steps.append(reorder)
         shape = tuple(in_memory_order.shape)
