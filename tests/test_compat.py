@@ -6,6 +6,8 @@ import pkgutil
 import re
 from pathlib import Path
 
+import accelerate
+import diffusers
 import pytest
 import torch
 import transformers
@@ -55,6 +57,11 @@ OWNERS = {
     "_from_config _init_weights _keep_in_fp32_modules _keep_in_fp32_modules_strict": lambda: (
         transformers.PreTrainedModel
     ),
+    "_skip_layerwise_casting_patterns": lambda: diffusers.ModelMixin,
+    "_no_split_modules": lambda: transformers.LlamaModel,
+    "_apply_group_offloading": lambda: diffusers.hooks.group_offloading,
+    "_hf_hook _old_forward": lambda: accelerate.cpu_offload(nn.Linear(1, 1), torch.device("cpu")),
+    "_dynamo_marked_constant": lambda: torch.compiler.assume_constant_result(lambda: None),
     "_apply_gate is_transposed has_gate has_bias": experts,
 }
 

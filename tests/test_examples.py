@@ -39,6 +39,19 @@ def test_an_example_runs(name, expected):
     assert expected in run(f"{name}.py")
 
 
+def test_the_training_example_plots_each_recipe(tmp_path):
+    printed = run("train_in_low_precision.py", "8", str(tmp_path / "losses.svg"))
+    losses = [float(loss) for loss in re.findall(r"held-out loss (.*)", printed)]
+    assert len(losses) == 6 and max(losses) < 4.5  # Guessing gives 5.55.
+    assert "mxfp8" in (tmp_path / "losses.svg").read_text()
+
+
+def test_the_diffusion_example_shrinks_a_real_pipeline_and_keeps_its_images():
+    printed = run("convert_diffusion_pipeline.py", "4")
+    held, original, psnr = map(float, re.findall(r"([\d.]+) [Md]B", printed))
+    assert held < 0.3 * original and psnr > 25
+
+
 @pytest.mark.driver
 def test_the_demo_gives_errors_and_verdicts():
     printed = run("demo.py")
@@ -116,7 +129,7 @@ def test_the_docs_links_lead_somewhere(page):
 def test_the_reference_lists_every_public_name_and_argument():
     sections = (ROOT / "docs/api.md").read_text().split("\n## ")[1:]
     for module, reference in zip(
-        (db, db.testing, db.models, db.checkpoints), sections, strict=True
+        (db, db.testing, db.models, db.training, db.checkpoints), sections, strict=True
     ):
         for name in module.__all__:
             assert re.search(rf"`{name}\b", reference), name

@@ -11,6 +11,8 @@ import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor, nn
 
+from dtype_bridge.dtypes.errors import ArgumentError
+
 # Every call asks these, and their public forms take several times as long.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
@@ -110,11 +112,8 @@ def is_read_by_a_forward() -> bool:
     if torch.compiler.is_compiling():
         return True
     frame = sys._getframe().f_back
-    while frame is not None and frame.f_code.co_name not in (
-        "forward",
-        "new_forward",
-        "_call_impl",
-    ):
+    ends = "forward", "new_forward", "_call_impl"  # The last two call the hooks.
+    while frame is not None and frame.f_code.co_name not in ends:
         frame = frame.f_back
     return frame is not None and frame.f_code.co_name == "forward"
 
@@ -269,3 +268,31 @@ def int8_convolution(
     weight = packed, scales, torch.zeros(len(scales), dtype=torch.int64, device="cpu")
     output = 1.0, 0, torch.float32, "none", [], ""
     return onednn.qconv_pointwise(codes, 1.0, zero_point, *weight, bias, *geometry, *output)
+
+
+def _refuse_writes(context: Any) -> None:
+    """Dynamo calls this as it traces. The check runs on the graph once that is whole."""
+    watched = context.get_local("copy").as_fake()
+    message = context.get_local("message").as_python_constant()
+
+    def check(module: torch.fx.GraphModule) -> None:
+        graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+        examples = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
+        for x in tree_leaves(examples):
+            is_counted = (
+                isinstance(x, Tensor) and x.layout == torch.strided and not x.is_inference()
+            )
+            if is_counted and x._version and torch._C._is_alias_of(x, watched):
+                raise ArgumentError(message)
+
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    translator.output.add_graph_finalizer(check)
+
+
+def unwritable_when_compiled(values: Tensor, message: str) -> Tensor:
+    """Returns a copy. Compiling fails with the message if the graph writes to it or to a view."""
+    from torch._dynamo.comptime import comptime
+
+    copy = values.clone()
+    comptime(_refuse_writes)
+    return copy

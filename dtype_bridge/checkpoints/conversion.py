@@ -64,13 +64,9 @@ def convert(
     if calibration is not None:
         calibrated = CalibratedConverter(root, output, scheme, other_parts, kv_cache, **options)
         return calibrated.run(CalibrationData(calibration, samples, length), bool(smooth), device)
-    for name, value in {
-        "smooth": smooth,
-        "samples": samples,
-        "length": length,
-        "device": device,
-    }.items():
-        if value not in (None, False):
+    for_calibration = {"smooth": smooth, "samples": samples, "length": length, "device": device}
+    for name, value in for_calibration.items():
+        if value is not None and value is not False:
             raise CheckpointError(f"{name} needs data to calibrate on: calibration= (--calibrate).")
     converter = Converter(root, output, scheme, other_parts, kv_cache, **options)
     converter.write(converter.export_plan())

@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 
-from dtype_bridge.checkpoints.files.source_files import converted_parts, located, variant_of
+from dtype_bridge.checkpoints.files.source_files import (
+    converted_parts,
+    located,
+    sole_part,
+    variant_of,
+)
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.architectures import blank_model, is_diffusers
 from dtype_bridge.checkpoints.loading import load_base
@@ -60,7 +65,9 @@ def from_pretrained(
         dtype = own_dtype(Checkpoint(root / names[0]))
     wide_dtype = wide_float(dtype, "dtype")
     parts = {name: _model_in(root / name, wide_dtype, device, activations) for name in names}
-    if "" in parts:
+    if (name := sole_part(root)) is not None:
+        parts = {name: parts[""]}
+    elif "" in parts:
         return parts[""]
     pipelines = require("diffusers", None).DiffusionPipeline
     pipeline = pipelines.from_pretrained(

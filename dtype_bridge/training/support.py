@@ -21,7 +21,7 @@ from dtype_bridge.training.layers import LEFT_OUT, settings_of, weight_of
 from dtype_bridge.training.recipes import Recipe
 
 
-class Products(NamedTuple):
+class LayerSupport(NamedTuple):
     y: Support
     dx: Support
     dw: Support
@@ -46,7 +46,7 @@ class _Layer(NamedTuple):
     dtype: torch.dtype
 
 
-class Report(dict[str, Products]):
+class Report(dict[str, LayerSupport]):
     """The three products of each layer that is on a recipe. It prints as a table."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Report(dict[str, Products]):
         return lined_up(rows)
 
 
-def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[Products, Casts]:
+def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, Casts]:
     empty = functools.partial(torch.empty, dtype=layer.dtype, device="meta")
     x, dy = empty(rows, layer.in_features), empty(rows, layer.out_features)
     w = empty(layer.out_features, layer.in_features, dtype=layer.weight_dtype)
@@ -95,7 +95,7 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[Products, Casts
             graph(linear, gradients.by_rows, weights.by_columns, out_dtype=layer.dtype),
             graph(linear, gradients.by_columns, inputs.by_columns, out_dtype=layer.weight_dtype),
         ]
-    return Products(*[product.check(gpu) for product in graphs]), casts
+    return LayerSupport(*[product.check(gpu) for product in graphs]), casts
 
 
 def check(

@@ -57,7 +57,9 @@ def test_it_writes_the_same_tensors_and_leaves_the_same_ones_exact(tmp_path, fam
     extra = {"model.layers.0.self_attn.k_scale": torch.ones(()), "mtp.fc.weight": torch.ones(8, 32)}
     unquantized = load_file(source / "model.safetensors") | extra
     save_file(unquantized, source / "model.safetensors")
-    checkpoints.convert(source, tmp_path / "plain", "fp8_row", skip)
+    checkpoints.convert(
+        source, tmp_path / "plain", "fp8_row", [*skip, "mtp"]
+    )  # No text reaches it.
     written = convert(source, tmp_path / "out", "fp8_row", skip=skip)
     assert outline(tmp_path / "out") == outline(tmp_path / "plain")
     kept = [name for name in written if isinstance(written[name], torch.Tensor)]

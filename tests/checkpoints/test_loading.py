@@ -47,16 +47,20 @@ def test_a_loaded_model_is_the_converted_one(tmp_path, make):
     assert len(list(loaded.buffers())) == len(list(model.buffers()))
 
 
-def test_a_layer_that_the_layout_cannot_hold_is_written_dequantized(tmp_path):
+def test_convolutions_are_written_quantized_and_functional_operators_are_not(tmp_path):
     model, x = resnet(), torch.randn(4, 3, 12, 12)
     plan = models.calibrate(model, models.plan(model, "int8_row", activations="int8"), [x])
-    with pytest.warns(UserWarning) as caught:
+    expected = models.convert(copy.deepcopy(model), plan.without(*plan.operators))(x)
+    with pytest.warns(UserWarning, match="operators"):
         checkpoints.save(models.convert(model, plan), tmp_path)
-    assert "0 and 4 more: written dequantized" in str(caught[0].message)
-    assert "operators" in str(caught[1].message)
-    assert_close(
-        checkpoints.load(resnet(), tmp_path, activations=False)(x), models.restore(model)(x)
-    )
+    assert_close(checkpoints.load(resnet(), tmp_path)(x), expected)
+
+
+def test_a_layer_that_the_layout_cannot_hold_is_written_dequantized(tmp_path):
+    model, fresh = (nn.Sequential(nn.ConvTranspose1d(4, 4, 2, groups=2)) for _ in range(2))
+    with pytest.warns(UserWarning, match="written dequantized"):
+        checkpoints.save(models.convert(model, "int8_row"), tmp_path)
+    assert_close(checkpoints.load(fresh, tmp_path)[0].weight, models.restore(model)[0].weight)
 
 
 def test_a_name_that_the_layout_uses_is_refused(tmp_path):

@@ -34,8 +34,10 @@ LAYERS = [  # A layer, the shape of its input, and the axis of its output channe
 def test_a_layer_computes_what_torch_does_with_rounded_weights(make, shape, axis):
     layer, x = make(), torch.randn(shape, requires_grad=True)
     expected = copy.deepcopy(layer)
-    w = expected.weight.data
-    scale = w.abs().amax([n for n in range(w.dim()) if n != axis], keepdim=True) / 127
+    w, kept_axes = expected.weight.data, [axis]
+    if getattr(layer, "transposed", False):  # An output channel reads only its group's inputs.
+        w, kept_axes = w.unflatten(0, (layer.groups, -1)), [0, 2]
+    scale = w.abs().amax([n for n in range(w.dim()) if n not in kept_axes], keepdim=True) / 127
     w.copy_((w / scale).round() * scale)
     assert models.convert(layer, "int8_row") is layer
     assert_close(layer(x), expected(x))

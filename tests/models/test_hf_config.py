@@ -118,7 +118,10 @@ def test_transformers_objects_and_folders_are_read(tmp_path):
         (compressed({"num_bits": 4, "group_size": 8, "actorder": "group"}), "actorder"),
         (compressed({"strategy": "attn_head"}), "attn_head"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
-        (compressed(transform_config={"config_groups": {}}), "transform_config"),
+        (
+            compressed(transform_config={"config_groups": {"R1": {"type": "random-matrix"}}}),
+            "transform_config",
+        ),
         ({"model_type": "llama"}, "no quantization_config"),
         ("absent.json", "no file absent.json"),
     ],

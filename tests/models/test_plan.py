@@ -161,8 +161,8 @@ def test_a_wrong_edit_names_the_layer(tmp_path, edit, message):
 
 
 def test_a_later_version_is_refused(tmp_path):
-    with pytest.raises(db.DTypeBridgeError, match="reads versions 1 and 2, not 3"):
-        edited(tmp_path, lambda content: content.update(version=3))
+    with pytest.raises(db.DTypeBridgeError, match="reads versions 1 to 3, not 4"):
+        edited(tmp_path, lambda content: content.update(version=4))
 
 
 def test_what_version_1_stored_still_opens():

@@ -49,7 +49,7 @@ def test_converting_adds_no_name_that_a_user_could_have():
     before = {module: set(dir(module)) for module in model.eval().modules()}
     calibrated(model)
     added = set().union(*[set(dir(module)) - names for module, names in before.items()])
-    assert "stored_norm" in added
+    assert "stored_input" in added
     assert not {name for name in added if not name.startswith(("_dtype_bridge_", "stored_", "__"))}
     assert torch.equal(pickle.loads(pickle.dumps(model))(X), model(X))
     (layer := nn.Linear(4, 4)).stored_input = 3

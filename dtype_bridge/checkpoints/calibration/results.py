@@ -13,9 +13,7 @@ from dtype_bridge.models.plans.entries import Range
 
 class CalibratedBlock(NamedTuple):
     tensors: dict[str, Value]  # Those that GPTQ or smoothing made, by their stored names.
-    reached: dict[
-        str, Range | None
-    ]  # The stored weights whose layers ran, and their inputs' ranges.
+    reached: dict[str, Range | None]  # The stored weights that ran, and their inputs' ranges.
     caches: dict[str, tuple[float | None, float | None]]  # The amax of the keys and of the values.
 
 

@@ -1,5 +1,6 @@
 """From a file or a list of texts, chats or tokens, to the windows that a model is calibrated on."""
 
+import itertools
 import json
 import os
 import warnings
@@ -49,10 +50,8 @@ def _records_in(path: Path) -> list[Any]:
         raise CheckpointError(f"{path} is not UTF-8 text: {error}.") from error
     if "\0" in text:
         raise CheckpointError(f"{path} is not UTF-8 text: it holds NUL bytes.")
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(
-        '{"'
-    )
-    if not is_json:
+    has_json_suffix = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if not has_json_suffix and not text.lstrip().startswith('{"'):
         return [text]
     records: list[Any] = []
     decoder, position, text = json.JSONDecoder(), 0, text.strip()
@@ -134,9 +133,7 @@ class _Windows:
         is_special = framed["special_tokens_mask"]
         first = is_special.index(0) if 0 in is_special else len(is_special)
         before = framed.input_ids[:first]
-        after = [token for token, added in zip(framed.input_ids, is_special, strict=True) if added][
-            first:
-        ]
+        after = list(itertools.compress(framed.input_ids[first:], is_special[first:]))
         room = max(self.length - len(before) - len(after), 1)
         return [
             before + tokens[start : start + room] + after for start in range(0, len(tokens), room)

@@ -7,7 +7,7 @@ from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
 from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models import pipelines
-from dtype_bridge.models.json_files import PathLike, as_path
+from dtype_bridge.models.json_files import PathLike, as_path, read_json
 
 _FETCHED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _FETCHED += ["*.py", "*.pt", "*_Dense/*"]
@@ -49,6 +49,15 @@ def is_pipeline_folder(path: Path) -> bool:
     return (path / "model_index.json").is_file()
 
 
+def sole_part(path: Path) -> str | None:
+    """Returns the name of the denoiser of an early pipeline, which has no subfolders."""
+    if not is_pipeline_folder(path) or _model_folders(path):
+        return None
+    index = read_json(path / "model_index.json")
+    names = index if isinstance(index, dict) else ()
+    return next(filter(pipelines.DENOISER.fullmatch, names), None)
+
+
 def parts_of(path: Path, parts: pipelines.PartNames = None) -> list[str]:
     """Returns the subfolders of the models to convert in a diffusers pipeline, or else [""]."""
     if not is_pipeline_folder(path):
@@ -56,6 +65,9 @@ def parts_of(path: Path, parts: pipelines.PartNames = None) -> list[str]:
             raise CheckpointError(f"parts is for a diffusers pipeline, and {path} is none.")
         return [""]
     with errors_about(path):
+        if (name := sole_part(path)) is not None:
+            pipelines.chosen_parts([name], parts)  # It refuses any other name.
+            return [""]
         return pipelines.chosen_parts(_model_folders(path), parts)
 
 
@@ -64,9 +76,8 @@ def converted_parts(path: Path) -> list[str]:
     folders = _model_folders(path) if is_pipeline_folder(path) else []
     ours = [name for name in folders if (path / name / NOTES).exists()]
     denoisers = [name for name in folders if pipelines.DENOISER.fullmatch(name)]
-    return sorted({*ours, *denoisers}, key=lambda name: (name not in denoisers, name)) or parts_of(
-        path
-    )
+    others = [name for name in ours if name not in denoisers]
+    return [*denoisers, *others] or parts_of(path)
 
 
 def variant_of(pipeline: Path) -> str | None:

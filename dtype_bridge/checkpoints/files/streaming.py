@@ -38,13 +38,21 @@ def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
+def _naming_failures(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"{file.name} could not be written: {error}") from error
+
+
+@contextlib.contextmanager
 def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str, Tensor], None]]:
     """Yields the function that writes a tensor. `outline` has them all, with no values needed."""
     header = _header(file, outline)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _WORD)
 
-    with file.open("wb") as stream:
+    with _naming_failures(file), file.open("wb") as stream:
 
         def write_tensor(name: str, tensor: Tensor) -> None:
             like = outline[name]

@@ -36,7 +36,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 _PAIRS: dict[str, tuple[object, str | None]] = {
     "w4a16": ("int4_group", None),
     "w4a16_asym": (Scheme("int4", 128, zero_point=True), None),
-    "w8a16": ("int8_row", None),
+    "w8a16": (Scheme("int8", 128), None),
     "w8a8": ("int8_row", "int8_row"),
     "w4a8": ("int4_group", "int8_row"),
     "w4afp8": ("int4_group", "fp8_row"),

@@ -14,6 +14,7 @@ from dtype_bridge._compat.torch import (
     subclasses_disabled,
     tree_leaves,
     tree_map_only,
+    unwritable_when_compiled,
     version_of,
 )
 from dtype_bridge.dtypes.errors import ArgumentError
@@ -22,9 +23,6 @@ _WRITE_WOULD_BE_LOST = (
     "The weight is quantized, and this is a dequantized copy, so the write would be lost. Call "
     "models.restore first, change the weight, and convert again. For a copy to keep, call clone()."
 )
-_WRITERS = "__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"
-# `__get__` reads `data`, `T` and `mT`.
-_VIEWS = "__get__", "__getitem__", "detach", "narrow", "permute", "select", "t", "transpose", "view"
 
 
 def _versioned(tensor: Tensor) -> Tensor:
@@ -83,29 +81,10 @@ class DecodedWeight(torch.nn.Parameter):
         return repr(self.clone())
 
 
-class TracedWeight(Tensor):
-    """The same for torch.compile, which cannot count writes, and so knows them by their names."""
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
-        is_on_weight = len(args) > 0 and isinstance(args[0], cls)
-        is_in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-        targets = [kwargs.get("out"), kwargs.get("tensor") if is_in_place else None]
-        if (is_on_weight and is_in_place) or any([isinstance(x, cls) for x in targets]):
-            raise ArgumentError(_WRITE_WOULD_BE_LOST)
-        with subclasses_disabled():
-            result = func(*args, **kwargs)
-        is_view = is_on_weight and name in _VIEWS and isinstance(result, Tensor)
-        return result.as_subclass(cls) if is_view else result
-
-
 def guarded(values: Tensor) -> Tensor:
     """Returns the values as a DecodedWeight. Only a weight's property may call this."""
     if torch.compiler.is_dynamo_compiling():
-        return values.as_subclass(TracedWeight)
+        return unwritable_when_compiled(values, _WRITE_WOULD_BE_LOST)
     if torch.compiler.is_compiling() or type(values) is not Tensor:
         return values
     if is_called_by_fused_layer(frames_up=2):

@@ -6,6 +6,7 @@ is rounded under several scales, of which each row keeps the one that moves the 
 coordinate descent revisits each code, now that the columns after it are rounded too.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,9 @@ from dtype_bridge.tensors.views.shapes import extents_of
 
 _DAMPING = 0.01, 0.1, 1.0  # Of the mean diagonal. Each is tried until the Hessian factorizes.
 _TINY = torch.finfo(torch.float32).tiny
+# torch wraps a Python number at each call, which takes as long as the operation on a column.
+_as_tensor = functools.cache(functools.partial(torch.tensor, dtype=torch.float32, device="cpu"))
+_EXPONENT_BITS = torch.tensor(0x7F800000, dtype=torch.int32, device="cpu")
 _PANEL = 128  # The columns whose errors reach the rest of the weight in one matmul.
 _TRIED_IN_FULL = 32  # Wider blocks choose their scale before they are rounded.
 _SWEEPS = 2  # Of coordinate descent. The first gains the most, and a third next to nothing.
@@ -54,8 +58,8 @@ def _nearest(x: Tensor, scales: _Scales, element: Format) -> Tensor:
         x = x.round_().add_(scales.zero).clamp_(element.min, element.max).sub_(scales.zero)
         return x.mul_(scales.step)
     x = x.clamp_(-element.max, element.max)
-    binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
-    spacing = binade.clamp_(min=element.smallest_normal).mul_(element.eps)
+    binade = x.view(torch.int32).bitwise_and(_EXPONENT_BITS).view(torch.float32)
+    spacing = binade.clamp_(min=element.smallest_normal).mul_(_as_tensor(element.eps))
     return x.div_(spacing).round_().mul_(spacing).mul_(scales.step)
 
 
@@ -98,13 +102,15 @@ def _damped(hessian: Tensor) -> tuple[Tensor, Tensor]:
 def _round_panel(w: Tensor, upper: Tensor, scales: _Scales, element: Format) -> Tensor:
     """Rounds w [columns, candidates, rows] in place, and returns each column's weighted error."""
     errors = torch.empty_like(w)
-    flat, flat_errors = w.flatten(1), errors.flatten(1)
-    for column in range(len(w)):
-        if column:
-            flat[column].addmv_(flat_errors[:column].mT, upper[:column, column], alpha=-1)
-        rounded = _nearest(w[column], scales, element)
-        torch.sub(w[column], rounded, out=errors[column]).div_(upper[column, column])
-        w[column] = rounded
+    flat_errors = errors.flatten(1).mT
+    # Each step is short, so the views are made beforehand, several in one call.
+    steps = zip(w, w.flatten(1), errors, upper.mT, upper.diagonal(), strict=True)
+    for done, (column, flat_column, error, coupling, pivot) in enumerate(steps):
+        if done:
+            flat_column.addmv_(flat_errors[:, :done], coupling[:done], alpha=-1)
+        rounded = _nearest(column, scales, element)
+        torch.sub(column, rounded, out=error).div_(pivot)
+        column.copy_(rounded)
     return errors
 
 
@@ -178,7 +184,7 @@ class _Rounder:
             scales = scales.picked(best)
             ahead = slice(panel.stop, self.reached)
             self.w[ahead].addmm_(self.upper[panel, ahead].mT, self.errors[panel], alpha=-1)
-        self.scales += [scales] * (end - start)
+        self.scales += [_Scales(*[part[0] for part in scales])] * (end - start)
         return scales
 
     def refine(self) -> None:
@@ -190,13 +196,14 @@ class _Rounder:
             panel = slice(first, first + _PANEL)
             targets = torch.addmm(w[panel], coupling[panel], errors, alpha=-1)
             moves = torch.empty_like(targets)
-            for done, target in enumerate(targets):
-                column = first + done
+            moves_by_row = moves.mT
+            steps = zip(targets, w[panel], moves, coupling[panel, panel], strict=True)
+            for done, (target, column, move, weights) in enumerate(steps):
                 if done:
-                    target.addmv_(moves[:done].mT, coupling[column, first:column], alpha=-1)
-                rounded = _nearest(target, self.scales[column], self.element)[0]
-                torch.sub(rounded, w[column], out=moves[done])
-                w[column] = rounded
+                    target.addmv_(moves_by_row[:, :done], weights[:done], alpha=-1)
+                rounded = _nearest(target, self.scales[first + done], self.element)
+                torch.sub(rounded, column, out=move)
+                column.copy_(rounded)
             errors[panel] += moves
 
 
@@ -281,18 +288,18 @@ def _compensated(
         distinct, row_blocks = torch.unique(cells, return_inverse=True)
         order, cells, row_blocks = (t.to(x.device) for t in (order, cells, row_blocks))
         shared = row_blocks if len(distinct) < len(cells) else None
-        rounder = _Rounder(
-            matrix.mT[order], matrix_hessian[order][:, order], q.scheme, global_scale, shared
-        )
-        start = 0
-        for block, size in zip(blocks, sizes, strict=True):
-            fixed = _scales_of(q, cells + block, global_scale) if keep_scales else None
-            scales = rounder.block(start, start + size, fixed)
-            stored.view(-1)[cells + block] = scales.stored[0]
-            zero.view(-1)[cells + block] = scales.zero[0]
-            start += size
-        for _ in range(_SWEEPS):
-            rounder.refine()
+        with torch.inference_mode():  # It makes each of the many small operations quicker.
+            ordered_hessian = matrix_hessian[order].index_select(1, order)
+            rounder = _Rounder(matrix.mT[order], ordered_hessian, q.scheme, global_scale, shared)
+            start = 0
+            for block, size in zip(blocks, sizes, strict=True):
+                fixed = _scales_of(q, cells + block, global_scale) if keep_scales else None
+                scales = rounder.block(start, start + size, fixed)
+                stored.view(-1)[cells + block] = scales.stored[0]
+                zero.view(-1)[cells + block] = scales.zero[0]
+                start += size
+            for _ in range(_SWEEPS):
+                rounder.refine()
         matrix[:, order] = rounder.w.mT
     values = matrices.view(arranged.shape).permute(inverse([*rows, *columns]))
     zero_point = zero if q.scheme.zero_point else None

@@ -1,0 +1,135 @@
+"""Smoothing and rotation: they change no function, and shrink the error of quantized inputs."""
+
+import copy
+
+import pytest
+import scipy.linalg
+import torch
+import transformers as tf
+from helpers import ROOT, sqnr
+from networks import Function, held_bytes, llama
+from torch import nn
+
+import dtype_bridge as db
+from dtype_bridge import checkpoints, models
+
+TOKENS = torch.randint(96, (4, 32), generator=torch.Generator().manual_seed(0))
+SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("size", [2, 32, 512])
+def test_the_transform_is_scipys_matrix_on_each_run(size, axis):
+    x, signs = torch.randn(1024, 1024).double(), torch.randn(size).sign()
+    matrix = signs[:, None] * torch.from_numpy(scipy.linalg.hadamard(size)) / size**0.5
+    blocks = torch.block_diag(*[matrix.double()] * (1024 // size))
+    expected = x @ blocks if axis == -1 else blocks.T @ x
+    torch.testing.assert_close(db.hadamard(x, size, axis, signs), expected)
+    torch.testing.assert_close(db.hadamard(db.hadamard(x, size, axis), size, axis), x)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((12,), "power of two"),
+        ((16,), "no multiple"),
+        ((8, 2), "no axis"),
+        ((8, 1, torch.ones(4)), "signs"),
+    ],
+)
+def test_a_transform_that_does_not_fit_is_refused(arguments, message):
+    with pytest.raises(db.ArgumentError, match=message):
+        db.hadamard(torch.ones(2, 24), *arguments)
+
+
+def with_outliers(family):
+    """A few channels of each norm are far larger, and their weights as much smaller."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(family, **SIZES, **heads))
+    for name, parameter in model.eval().requires_grad_(False).named_parameters():
+        if parameter.dim() == 1 and ("norm" in name or "ln_" in name):
+            parameter.uniform_(0.5, 1.5)[::16] *= 30
+        elif parameter.dim() == 2 and any(
+            word in name for word in ("q_", "k_", "v_", "gate", "up_", "fc1")
+        ):
+            parameter[:, ::16] /= 30
+    return model
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma", "opt"])
+def test_smoothing_helps_and_adds_nothing_to_the_model(family):
+    model = with_outliers(family)
+    options = {"activations": "int8_row", "skip": "lm_head", "batches": [TOKENS]}
+    plain, smoothed = (
+        models.convert(copy.deepcopy(model), "int8_row", smooth=smooth, **options)
+        for smooth in (False, True)
+    )
+    errors = [
+        sqnr(model(TOKENS).logits, converted(TOKENS).logits) for converted in (plain, smoothed)
+    ]
+    assert errors[1] > errors[0] + 6
+    assert held_bytes(smoothed) == held_bytes(plain) and repr(smoothed) == repr(plain)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.fc(y := self.norm(x)) + y,
+        lambda self, x: self.fc(self.norm(x).tanh()),
+        lambda self, x: self.fc(self.norm(x)) + self.norm.weight,
+        lambda self, x: self.fc(self.norm(x)) + self.fc(x),
+        lambda self, x: self.fc(self.norm(x).flip(-1)),
+    ],
+)
+def test_a_norm_that_anything_else_reads_is_not_smoothed(forward):
+    model, x = Function(forward, norm=nn.LayerNorm(32), fc=nn.Linear(32, 32)), torch.randn(64, 32)
+    model.norm.weight.data[::8] = 10
+    expected = model(x)
+    with pytest.warns(UserWarning, match="Nothing was smoothed"):
+        models.convert(model, "int8_row", batches=[x], smooth=True)
+    assert sqnr(expected, model(x)) > 35
+
+
+def test_a_rotated_layer_multiplies_the_rotated_operands_and_keeps_its_weights_meaning():
+    layer, x = nn.Linear(64, 8, bias=False), torch.randn(5, 64)
+    w = layer.weight.detach().clone()
+    left, right = (db.quantize(db.hadamard(t, 32), "mxfp8").dequantize() for t in (x, w))
+    models.convert(layer, "mxfp8", activations="mxfp8", rotate=32)
+    torch.testing.assert_close(layer(x), left @ right.T)
+    torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+    assert sqnr(w, layer.weight) > 28 and sqnr(w, models.restore(layer).weight) > 28
+
+
+def test_a_state_dict_does_not_load_under_another_rotation():
+    rotated, plain = (models.convert(nn.Linear(64, 8), "fp8", rotate=size) for size in (32, None))
+    with pytest.raises(RuntimeError, match="rotate"):
+        plain.load_state_dict(rotated.state_dict())
+
+
+def test_a_layer_that_cannot_be_rotated_is_named():
+    with pytest.warns(UserWarning, match="so these are not: 1"):
+        models.plan(nn.Sequential(nn.Linear(64, 48), nn.Linear(48, 8)), "fp8", rotate=32)
+
+
+def test_generating_with_a_quantized_cache_equals_running_the_whole_sequence():
+    model = llama()
+    models.convert(model, "fp8_row", kv_cache="fp8", batches=[TOKENS])
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    generated = model.generate(TOKENS[:1], do_sample=False, **options)
+    whole = model(generated.sequences, use_cache=False).logits[:, -2]
+    assert sqnr(whole, generated.logits[-1]) > 50
+    assert sqnr(whole, models.restore(model)(generated.sequences).logits[:, -2]) < 50
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_stored_rotations_and_kv_caches_still_open():
+    """Version 3 of plans and checkpoints, and version 4 of state dicts."""
+    samples = ROOT / "tests/samples"
+    stored = torch.load(samples / "state-v4.pt")
+    loaded = checkpoints.from_pretrained(samples / "checkpoint-v3")
+    fresh = tf.LlamaForCausalLM(loaded.config).eval()
+    models.convert(fresh, models.Plan.load(samples / "plan-v3.json")).load_state_dict(
+        stored["state"]
+    )
+    for model in loaded, fresh:
+        torch.testing.assert_close(model(stored["x"]).logits, stored["y"])
