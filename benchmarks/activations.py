@@ -5,6 +5,7 @@ pick the trials whose titles have them all. Each trial is a process with one thr
 the checkpoint on disk to a calibrated model.
 """
 
+import importlib
 import sys
 import tempfile
 import time
@@ -102,7 +103,10 @@ def measure(index: int) -> list[float]:
     torch.set_num_threads(1)
     trial, original = TRIALS[index], loaded(SMOL)
     calibrate = by_us if trial.library == OURS else by_llm_compressor
-    __import__("dtype_bridge.checkpoints" if trial.library == OURS else "llmcompressor")
+    # Importing is not part of the time.
+    importlib.import_module(
+        "dtype_bridge.checkpoints" if trial.library == OURS else "llmcompressor"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
         model = calibrate(trial, Path(scratch, "converted"))

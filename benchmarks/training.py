@@ -62,7 +62,8 @@ def beside_torchao() -> Rows:
             list(map(distance, products(name, *given), three_products(theirs, *given)))
             for given in operands()
         ]
-        yield [name, *[f"{max(column):.0e}" for column in zip(*by_layer, strict=True)]]
+        by_product = zip(*by_layer, strict=True)
+        yield [name, *[f"{statistics.median(each):.0e}, {max(each):.0e}" for each in by_product]]
 
 
 def step_times() -> Rows:
@@ -109,7 +110,7 @@ def losses() -> Rows:
 
 
 TABLES = {
-    "torchao": (["Distance from torchao", "y", "dx", "dW"], beside_torchao),
+    "torchao": (["Distance from torchao: median, worst", "y", "dx", "dW"], beside_torchao),
     "speed": (["Recipe", "A step", "Over float32"], step_times),
     "gradients": (["Recipe", "Error of dx", "Error of dW", "Bias of dW"], gradient_errors),
     "losses": (["Recipe", "Held-out loss", "Above float32", "By seed"], losses),

@@ -266,13 +266,13 @@ def int8_convolution(
     onednn = torch.ops.onednn
     packed = onednn.qconv_prepack(w, scales, 1.0, zero_point, *geometry, list(codes.shape))
     weight = packed, scales, torch.zeros(len(scales), dtype=torch.int64, device="cpu")
-    output = 1.0, 0, torch.float32, "none", [], ""
+    output: tuple[object, ...] = 1.0, 0, torch.float32, "none", [], ""
     return onednn.qconv_pointwise(codes, 1.0, zero_point, *weight, bias, *geometry, *output)
 
 
 def _refuse_writes(context: Any) -> None:
     """Dynamo calls this as it traces. The check runs on the graph once that is whole."""
-    watched = context.get_local("copy").as_fake()
+    memory = context.get_local("copy").as_fake().untyped_storage()
     message = context.get_local("message").as_python_constant()
 
     def check(module: torch.fx.GraphModule) -> None:
@@ -282,7 +282,7 @@ def _refuse_writes(context: Any) -> None:
             is_counted = (
                 isinstance(x, Tensor) and x.layout == torch.strided and not x.is_inference()
             )
-            if is_counted and x._version and torch._C._is_alias_of(x, watched):
+            if is_counted and x._version and x.untyped_storage() is memory:
                 raise ArgumentError(message)
 
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

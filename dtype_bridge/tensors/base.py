@@ -3,6 +3,7 @@
 Views, joins and `quantize` are written against this class, and QuantizedTensor's methods call them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
@@ -16,7 +17,7 @@ from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.tensors.gradients import blank_proxy, check_is_current
 from dtype_bridge.tensors.kernels import backends
-from dtype_bridge.tensors.kernels.job import Buffers
+from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.layout import Axis, Layout, layout_of
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
@@ -34,6 +35,16 @@ class Links(NamedTuple):
     is_copy: bool = False  # torch would give a view here, but the swizzled scales allowed none.
     # The `image_formats` of what it was made from, if the scheme may have moved the codes.
     source_formats: tuple[torch.memory_format, torch.memory_format] | None = None
+
+
+def _decoding(
+    spec: QuantizedSpec, batch_dims: int, apart: int | None, memory: tuple[int, ...]
+) -> tuple[Layout, Job]:
+    layout = layout_of(spec.shape, spec.scheme, spec.axis, batch_dims, apart, memory)
+    return layout, layout.job(spec.scheme, "given", find_global=False, swizzled=spec.swizzled)
+
+
+_cached_decoding = functools.lru_cache(maxsize=4096)(_decoding)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -111,7 +122,9 @@ class QuantizedBase:
     def dequantize(self, dtype: object = None) -> Tensor:
         """The values, by default in the dtype that they were made from."""
         dtype = self.dtype if dtype is None else wide_float(dtype, "dtype")
-        layout = self._layout(memory_order(self.data))
+        apart = self.scale.dim() - 1 if self.swizzled else None
+        find = _cached_decoding if backends.is_eager(self.data) else _decoding
+        layout, job = find(self._spec, self.batch_dims, apart, tuple(memory_order(self.data)))
         data = layout.to_kernel(as_bytes(self.data))
         scale, zero_point, global_scale = as_bytes(self.scale), self.zero_point, self.global_scale
         buffers = Buffers(
@@ -121,7 +134,7 @@ class QuantizedBase:
             None if zero_point is None else layout.to_kernel(as_bytes(zero_point)),
             None if global_scale is None else global_scale.contiguous(),
         )
-        backends.dequantize(buffers, layout.job(self.scheme, "given", False, self.swizzled))
+        backends.dequantize(buffers, job)
         values = layout.from_kernel(buffers.values) if self.shape else buffers.values.view(())
         proxy = self._proxy
         return values if proxy is None else values.add_(proxy)

@@ -156,3 +156,30 @@ def test_experts_that_only_vllm_loads_quantized(load, tmp_path, family, scheme):
         assert any(".experts.3." in name for name in checkpoints.open(folder)._quantized)
         assert_same_weights(load(folder), folder)
         assert checkpoints.verify(folder).status == "unknown"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_smoothed_checkpoint_with_kv_cache_scales(load, tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "source")
+    options = {"activations": "nvfp4", "smooth": True, "kv_cache": "fp8", "calibration": TOKENS}
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "nvfp4", **options)
+    theirs, written = load(tmp_path / "out"), checkpoints.open(tmp_path / "out")
+    assert_same_weights(theirs, tmp_path / "out")
+    for name in "k_scale", "v_scale":
+        scale = getattr(theirs.model.layers[0].self_attn.attn, name)
+        assert float(scale) == pytest.approx(float(written[f"model.layers.0.self_attn.{name}"]))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_rotated_checkpoint(load, tmp_path):
+    (original := tiny("llama")).save_pretrained(tmp_path / "source")
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row", rotate=32)
+    theirs, x = load(tmp_path / "out").model.layers[0], torch.randn(5, 128).bfloat16()
+    for parent, leaf in ("self_attn", "qkv_proj"), ("mlp", "gate_up_proj"), ("mlp", "down_proj"):
+        siblings = original.model.layers[0].get_submodule(parent)
+        w = torch.cat([getattr(siblings, part).weight for part in FUSED.get(leaf, [leaf])]).float()
+        layer = theirs.get_submodule(f"{parent}.{leaf}")
+        transform = layer.quant_method.input_transform
+        transform.process_weights_after_loading()
+        y = transform(x).float() @ matrix_of(layer, w.shape).T
+        assert (y - x.float() @ w.T).norm() < 0.03 * y.norm()

@@ -66,7 +66,9 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
         matrix = signs.to(matrix)[:, None] * matrix
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         if values.dim() == 2 and values.mT.is_contiguous():  # Whole runs are quicker to transpose.
-            runs = (values.mT.unflatten(0, (x.shape[axis] // size, size)).mT @ matrix).transpose(0, 1)
+            runs = (values.mT.unflatten(0, (x.shape[axis] // size, size)).mT @ matrix).transpose(
+                0, 1
+            )
         else:
             runs = values.reshape(-1, size) @ matrix
     return runs.reshape(values.shape).to(x.dtype).movedim(-1, axis)
