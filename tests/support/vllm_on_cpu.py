@@ -1,7 +1,7 @@
 """Runs vLLM's loader with no GPU, and decodes the parameters that it ends with.
 
 The config's parser, the choice of scheme, the model, the fusing and the loaders are vLLM's. Only
-the choice of a GPU kernel is replaced, and so is the repacking for that kernel.
+the choice of a GPU kernel is replaced, with its repacking, and so is the Hadamard kernel.
 """
 
 import contextlib
@@ -22,13 +22,15 @@ os.environ |= {
 
 import ml_dtypes
 import numpy as np
+import scipy.linalg
 import torch
-from vllm import distributed
+from vllm import _custom_ops, distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import compressed_tensors as scheme_package
 from vllm.model_executor.model_loader import base_loader, default_loader, get_model
 from vllm.model_executor.models import registry
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 KERNEL_CHOOSER = re.compile(r"init_\w+_linear_kernel|choose_mp_linear_kernel")
 BACKEND_CHOOSER = re.compile(r"select_\w+_moe_backend")
@@ -57,6 +59,12 @@ def any_backend(chooser):
     return lambda *_, **__: (backend, None)
 
 
+def hadacore(x, inplace):
+    """vLLM's GPU kernel for the orthonormal transform by Sylvester's matrix."""
+    size = x.shape[-1]
+    return x @ torch.from_numpy(scipy.linalg.hadamard(size) / size**0.5).to(x.dtype)
+
+
 @contextlib.contextmanager
 def without_gpu_kernels(rendezvous):
     replacements = [
@@ -64,6 +72,8 @@ def without_gpu_kernels(rendezvous):
         (torch.accelerator, "empty_cache", lambda: None),
         (base_loader, "process_weights_after_loading", lambda *_, **__: None),
         (default_loader, "_CONFIG_BUILT_PARAMS", default_loader._CONFIG_BUILT_PARAMS + UNUSED),
+        (CPUAttentionBackend, "supports_kv_cache_dtype", classmethod(lambda cls, dtype: True)),
+        (_custom_ops, "hadacore_transform", hadacore),
     ]
     for module in modules_that_choose_kernels():
         for name, value in vars(module).items():
