@@ -70,6 +70,8 @@ def by_llm_compressor(trial: Trial, folder: Path) -> Any:
     from llmcompressor.modifiers import transform
     from llmcompressor.modifiers.quantization import GPTQModifier
 
+    if not torch.cuda.is_available():  # Its AWQ pins memory, which takes a GPU.
+        torch.Tensor.pin_memory = lambda tensor: tensor
     # Its own mappings leave down_proj out, which ours smooths.
     mappings = [
         (["re:.*q_proj", "re:.*k_proj", "re:.*v_proj"], "re:.*input_layernorm"),

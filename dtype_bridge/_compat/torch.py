@@ -107,15 +107,20 @@ def is_called_by_fused_layer(frames_up: int) -> bool:
     return sys._getframe(frames_up + 1).f_globals.get("__name__") in FUSED_LAYER_MODULES
 
 
+_RUNNING_METHODS = {"forward", "forward_features", "forward_head", "encode", "decode", "predict"}
+_CALLERS_OF_HOOKS = "_call_impl", "new_forward"  # torch's, and that of accelerate and diffusers.
+
+
 def is_read_by_a_forward() -> bool:
     """Whether the caller runs within a module's forward, and not in one of its hooks."""
     if torch.compiler.is_compiling():
         return True
     frame = sys._getframe().f_back
-    ends = "forward", "new_forward", "_call_impl"  # The last two call the hooks.
-    while frame is not None and frame.f_code.co_name not in ends:
+    while frame is not None and frame.f_code.co_name not in _CALLERS_OF_HOOKS:
+        if frame.f_code.co_name in _RUNNING_METHODS:
+            return True
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "forward"
+    return False
 
 
 # A module's own tables. Unlike the public iterators, they keep None and can be changed in place.

@@ -13,6 +13,7 @@ from dtype_bridge.checkpoints.files.source_files import (
 )
 from dtype_bridge.checkpoints.hf import adapters
 from dtype_bridge.checkpoints.hf.architectures import blank_model, is_diffusers
+from dtype_bridge.checkpoints.hf.part_dtypes import noted_dtypes
 from dtype_bridge.checkpoints.loading import load_base
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.dtypes.libraries import require
@@ -31,7 +32,9 @@ def own_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return checkpoint._dtype
 
 
-def _model_in(path: Path, dtype: torch.dtype, device: object, activations: bool) -> Any:
+def _model_in(
+    path: Path, dtype: torch.dtype, device: object, activations: bool, is_part: bool
+) -> Any:
     checkpoint = Checkpoint(path)
     folder = checkpoint._folder
     model = blank_model(checkpoint.config, dtype)
@@ -41,7 +44,9 @@ def _model_in(path: Path, dtype: torch.dtype, device: object, activations: bool)
     if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
         transformers = require("transformers", None)
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return adapters.attached(model, folder) if adapters.stored_in(folder) else model
+    if not adapters.stored_in(folder):
+        return model
+    return adapters.injected(model, folder) if is_part else adapters.attached(model, folder)
 
 
 def from_pretrained(
@@ -61,16 +66,19 @@ def from_pretrained(
     """
     root = located(name_or_folder)
     names = converted_parts(root)
-    if dtype is None:
-        dtype = own_dtype(Checkpoint(root / names[0]))
-    wide_dtype = wide_float(dtype, "dtype")
-    parts = {name: _model_in(root / name, wide_dtype, device, activations) for name in names}
+    of_parts = noted_dtypes(root) if dtype is None else {}
+    usual = own_dtype(Checkpoint(root / names[0])) if dtype is None else wide_float(dtype, "dtype")
+    parts = {
+        name: _model_in(root / name, of_parts.get(name, usual), device, activations, bool(name))
+        for name in names
+    }
     if (name := sole_part(root)) is not None:
         parts = {name: parts[""]}
     elif "" in parts:
         return parts[""]
     pipelines = require("diffusers", None).DiffusionPipeline
+    dtypes = {"default": usual, **of_parts}
     pipeline = pipelines.from_pretrained(
-        root, torch_dtype=wide_dtype, variant=variant_of(root), **parts
+        root, torch_dtype=dtypes, variant=variant_of(root), **parts
     )
     return pipeline if device is None else pipeline.to(device)

@@ -19,6 +19,7 @@ from dtype_bridge.checkpoints.files.source_files import cached_folder
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder, write
 from dtype_bridge.checkpoints.hf import adapters, kv_cache
 from dtype_bridge.checkpoints.hf.export_rules import GROUPED_ROWS, ExportedTensor, ExportPlan
+from dtype_bridge.checkpoints.hf.part_dtypes import note_dtypes
 from dtype_bridge.checkpoints.hf.tensor_mapping import ModelTensor, model_tensors
 from dtype_bridge.checkpoints.publishers import convolutions
 from dtype_bridge.models import pipelines
@@ -32,6 +33,7 @@ from dtype_bridge.models.runtime.kv_cache import scales_of
 from dtype_bridge.models.runtime.weight_parts import values_of
 from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.stored import StoredWeight, input_slot, plans_of, slot
+from dtype_bridge.models.subclasses import RECIPE_SETTINGS
 
 
 def _exported(tensor: ModelTensor, names: DiskNames, tied: list[ModelTensor]) -> ExportedTensor:
@@ -110,6 +112,12 @@ def _unsaved_features(survey: Survey) -> Iterator[str]:
     for name, module in survey.modules.items():
         if SCRIPT in vars(module) and vars(module)[SCRIPT].operators:
             yield f"Quantized functional operators, as in {shown(name)}, are not written."
+        settings = vars(module).get(RECIPE_SETTINGS)
+        if settings is not None and settings.recipe.gradient is None:
+            yield (
+                f"Layers in quantization-aware training, such as {shown(name)}, are written "
+                "unquantized. To quantize them, call models.convert first."
+            )
         if any(entry.activations and not entry.is_quantized for entry in plans_of(module).values()):
             yield f"Quantized inputs on a plain weight, as in {shown(name)}, are not written."
 
@@ -142,6 +150,7 @@ def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: in
     """The parts that are not converted are saved by their own libraries."""
     with drafting(folder, overwrite) as draft:
         pipeline.save_config(draft)
+        note_dtypes(draft, pipelines.modules_of(pipeline))
         for name, part in pipeline.components.items():
             if isinstance(part, nn.Module) and any(map(plans_of, part.modules())):
                 save(part, draft / name, shard_bytes=shard_bytes)

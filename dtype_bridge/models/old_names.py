@@ -11,19 +11,20 @@ _MOVED = {
     "layers": ["runtime.layers", "runtime.old_folds"],
     "planning": ["plans.plan"],
     "replay": ["static.replay"],
+    "runtime.layers": ["runtime.old_folds"],
     "runtime.replay": ["static.replay"],
 }
 
 
 def register() -> None:
-    """Makes each old module importable, as an alias of the new ones.
+    """Makes each old module importable, with the objects that have moved out of it.
 
     pickle imports the package first, and then finds the old module among those loaded.
     """
     for old, homes in _MOVED.items():
-        alias = ModuleType(f"{__package__}.{old}")
-        sys.modules[alias.__name__] = alias
+        path = f"{__package__}.{old}"
+        alias = sys.modules.setdefault(path, ModuleType(path))
         for home in homes:
             for name, value in vars(importlib.import_module(f"{__package__}.{home}")).items():
                 if not name.startswith("__"):
-                    setattr(alias, name, value)
+                    vars(alias).setdefault(name, value)

@@ -3,6 +3,7 @@
 Whatever such a class adds is named `_dtype_bridge_...`, so that it hides nothing of the user's.
 """
 
+import typing
 from typing import Any, ClassVar, SupportsIndex
 
 from torch import nn
@@ -98,3 +99,17 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module] | None = None) -> nn.Mo
     for table in MODULE_TABLES:
         vars(twin)[table] = dict(getattr(module, table).items())
     return twin
+
+
+# What `training.convert` gives a layer: its settings, or else the reason that it is left out.
+RECIPE_SETTINGS, LEFT_OUT = "_dtype_bridge_training", "_dtype_bridge_left_out"
+
+
+def take_off_recipe(layer: nn.Module) -> bool:
+    """Undoes `training.convert` for one layer, and returns whether it was on a recipe."""
+    vars(layer).pop(LEFT_OUT, None)
+    was_on_recipe = vars(layer).pop(RECIPE_SETTINGS, None) is not None
+    # Under a class that was given later, such as FSDP's, ours stays and does nothing.
+    if was_on_recipe and _base_of(type(layer)) is not None:
+        revert(typing.cast(Derived, layer))
+    return was_on_recipe

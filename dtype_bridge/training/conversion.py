@@ -18,9 +18,15 @@ from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.static.replay import Step
 from dtype_bridge.models.stored import plans_of
-from dtype_bridge.models.subclasses import derived, original_class, revert
+from dtype_bridge.models.subclasses import (
+    LEFT_OUT,
+    RECIPE_SETTINGS,
+    derived,
+    original_class,
+    take_off_recipe,
+)
 from dtype_bridge.training.aware import Details
-from dtype_bridge.training.layers import LEFT_OUT, SETTINGS, LayerSettings, Trained
+from dtype_bridge.training.layers import LayerSettings, Trained
 from dtype_bridge.training.recipes import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,7 +78,7 @@ def _settings(
 
 
 def _put_on(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> None:
-    vars(layer)[SETTINGS] = settings
+    vars(layer)[RECIPE_SETTINGS] = settings
     if not isinstance(layer, Trained):
         layer.__class__ = derived(Trained, type(layer))
     if isinstance(parent, nn.TransformerEncoderLayer):
@@ -130,10 +136,6 @@ def restore(model: Model) -> Model:
     """Makes the layers ordinary again, with the same parameters, and returns the model."""
     check_model(model)
     for layer in model.modules():
-        vars(layer).pop(LEFT_OUT, None)
-        if vars(layer).pop(SETTINGS, None) is not None:
+        if take_off_recipe(layer):
             Step.detach(layer)
-        # Under a class that was given later, such as FSDP's, ours stays and does nothing.
-        if isinstance(layer, Trained) and Trained in type(layer).__bases__:
-            revert(layer)
     return model

@@ -5,13 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dtype_bridge.models.subclasses import Derived
+from dtype_bridge.models.subclasses import RECIPE_SETTINGS, Derived
 from dtype_bridge.training.aware import Details
 from dtype_bridge.training.products import multiply
 from dtype_bridge.training.recipes import Recipe
-
-SETTINGS = "_dtype_bridge_training"  # The attribute that holds a layer's LayerSettings.
-LEFT_OUT = "_dtype_bridge_left_out"  # That of a layer that is not on the recipe, with the reason.
 
 
 class LayerSettings(NamedTuple):
@@ -22,7 +19,7 @@ class LayerSettings(NamedTuple):
 
 
 def settings_of(layer: nn.Module) -> LayerSettings | None:
-    return vars(layer).get(SETTINGS)
+    return vars(layer).get(RECIPE_SETTINGS)
 
 
 def weight_of(layer: Any) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat.torch import are_function_transforms_active
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs import functional
 from dtype_bridge.graphs.ops.operands import Operand
@@ -116,6 +117,8 @@ def multiply(
         y = functional.linear(*operands, bias)
         assert isinstance(y, Tensor)
         return y
+    if not torch.compiler.is_compiling() and are_function_transforms_active():
+        raise ArgumentError("vmap and torch.func take only a recipe with gradient=None.")
     tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     wants_dx, wants_dw = [torch.is_grad_enabled() and t.requires_grad for t in (x, w)]
     y = _QuantizedProducts.apply(tokens, w, bias, Caster(recipe, hardware), wants_dx, wants_dw)

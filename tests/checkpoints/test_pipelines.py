@@ -3,6 +3,7 @@
 import copy
 
 import diffusers
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -122,3 +123,28 @@ def test_the_layers_that_a_model_lists_are_those_that_diffusers_leaves():
         is_cast = model.get_submodule(name).weight.dtype == torch.float8_e4m3fn
         assert entry.is_quantized == is_cast, name
     assert asked.layers["condition_embedder.time_embedder.linear_1"].is_quantized
+
+
+def test_each_part_is_loaded_in_the_dtype_that_it_had(tmp_path):
+    pipeline = stable_diffusion()
+    pipeline.unet.bfloat16()
+    pipeline.text_encoder.half()
+    checkpoints.save(models.convert(pipeline, "fp8"), tmp_path / "out")
+    loaded = checkpoints.from_pretrained(tmp_path / "out")
+    dtypes = [getattr(loaded, part).dtype for part in PARTS]
+    assert dtypes == [torch.bfloat16, torch.float16, torch.float32]
+
+
+def test_a_saved_lora_is_the_pipelines_own_again(tmp_path):
+    pipeline = models.convert(stable_diffusion(), "int8_row")
+    plain = image(pipeline)
+    config = peft.LoraConfig(target_modules=["to_q", "conv1"], init_lora_weights=False)
+    pipeline.unet.add_adapter(config, "style")
+    checkpoints.save(pipeline, tmp_path / "out")
+    loaded = checkpoints.from_pretrained(tmp_path / "out")
+    assert sqnr(image(pipeline), image(loaded)) > 80 > sqnr(plain, image(loaded))
+    loaded.set_adapters(["style"], [0.3])
+    with pytest.raises(checkpoints.CheckpointError, match="strength"):
+        checkpoints.save(loaded, tmp_path / "weaker")
+    loaded.unload_lora_weights()
+    assert sqnr(plain, image(loaded)) > 80

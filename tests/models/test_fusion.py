@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import sqnr
+from helpers import ROOT, sqnr
 from networks import Function, batch_norm, resnet
 from torch import nn
 from torch.nn import functional
@@ -166,3 +166,9 @@ def test_a_graph_that_was_fused_for_inference_refuses_to_lose_a_gradient():
         fused = models.fuse(program)
     with pytest.raises(db.ArgumentError, match="fused for inference"):
         fused(X)
+
+
+def test_a_folded_model_that_version_2_pickled_is_unfolded():
+    stored = torch.load(ROOT / "tests/samples/folded-v2.pt", weights_only=False)
+    model, x = stored["model"], stored["x"]
+    assert sqnr(stored["y"], model(x)) > 35 and sqnr(stored["first"], model[0](x)) > 35

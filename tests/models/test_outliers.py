@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import scipy.linalg
 import torch
@@ -133,3 +134,21 @@ def test_stored_rotations_and_kv_caches_still_open():
     )
     for model in loaded, fresh:
         torch.testing.assert_close(model(stored["x"]).logits, stored["y"])
+
+
+def test_an_inactive_adapter_survives_smoothing():
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(with_outliers("llama"), config)
+    model.add_adapter("other", config)
+    smoothed = models.convert(copy.deepcopy(model), "int8_row", batches=[TOKENS], smooth=True)
+    for each in model, smoothed:
+        each.set_adapter("other")
+    assert sqnr(model(TOKENS).logits, smoothed(TOKENS).logits) > 25
+
+
+def test_a_second_conversion_keeps_the_caches_scales():
+    model = tf.MptForCausalLM(tf.MptConfig(d_model=64, n_heads=2, n_layers=1, vocab_size=96))
+    models.convert(model, "fp8_row", kv_cache="fp8", batches=[TOKENS])
+    models.convert(model, "int8_row", skip="attn")
+    assert sum(key.endswith("k_scale") for key in model.state_dict()) == 1
+    assert model(TOKENS, use_cache=False).logits.isfinite().all()

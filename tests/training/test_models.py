@@ -229,3 +229,10 @@ def main(rank, store):
 """)
     spawn = f"torch.multiprocessing.spawn(ranks.main, ({str(tmp_path / 'store')!r},), 2)"
     python(f"import torch, ranks; {spawn}", cwd=tmp_path)
+
+
+def test_converting_for_inference_takes_the_recipe_off_every_layer(tmp_path):
+    model = training.convert(llama(), training.Recipe(None, "nvfp4", None))
+    with pytest.warns(UserWarning, match="call models.convert first"):
+        checkpoints.save(model, tmp_path / "unquantized")
+    assert "recipe" not in repr(models.convert(model, "nvfp4", skip="lm_head"))

@@ -181,6 +181,7 @@ def test_a_second_gradient_is_an_error():
         (lambda x: training.linear(x, x[:, :3], None, "fp8"), r"\[4, 4\] and \[4, 3\]"),
         (lambda x: training.linear(x, x.half(), None, "fp8"), "autocast"),
         (lambda x: training.linear(x.int(), x.int(), None, "fp8"), "float"),
+        (lambda x: torch.vmap(in_recipe("fp8"), (0, None))(x, x), "gradient=None"),
         (lambda x: training.Recipe(None, "fp8", "fp8"), "input scheme"),
         (lambda x: training.Recipe("fp8", "fp8", None, stochastic=True), "gradient is None"),
         (lambda x: training.Recipe("fp8", "fp8", "fp8", hadamard=12), "power of two"),

@@ -1,6 +1,7 @@
 """peft's adapters, which are kept beside the base model's shards in peft's own files."""
 
 import copy
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,19 @@ def _active_names(peft_model: Any) -> list[str]:
     return active() if callable(active) else active
 
 
+def _is_rescaled(layer: Any) -> bool:
+    """Whether a LoRA's scaling is not the one that its config gives, in any of LoRA's variants."""
+    for name, alpha in getattr(layer, "lora_alpha", {}).items():
+        scaling, rank = layer.scaling.get(name), layer.r.get(name)
+        if not (isinstance(scaling, float) and rank):
+            continue
+        if not any(
+            math.isclose(scaling, usual) for usual in (alpha / rank, alpha / rank**0.5, alpha)
+        ):
+            return True
+    return False
+
+
 def of_model(model: nn.Module) -> dict[str, bool]:
     """Returns whether each of a model's adapters is active."""
     peft_model = _peft_model(model)
@@ -72,6 +86,11 @@ def of_model(model: nn.Module) -> dict[str, bool]:
         raise CheckpointError(
             "The model's adapters are disabled, and every loader would apply them. "
             "Enable them, or save the model without them: model.unload()."
+        )
+    if any(map(_is_rescaled, layers)):
+        raise CheckpointError(
+            "An adapter's strength was changed, and peft's files cannot hold that. Set it back to "
+            "1 before saving, and set it again after loading."
         )
     return {name: name in _active_names(peft_model) for name in peft_model.peft_config}
 
@@ -117,6 +136,18 @@ def attached(model: nn.Module, folder: Path) -> Any:
     if len(active) > 1:
         peft_model.base_model.set_adapter(active, inference_mode=True)
     return peft_model
+
+
+def injected(model: Any, folder: Path) -> Any:
+    """Returns the model itself with the folder's adapters, as a pipeline expects of its parts."""
+    stored, peft = stored_in(folder), require("peft", None)
+    for name in stored:
+        config = _already_initialized(peft.PeftConfig.from_pretrained(folder_of(folder, name)))
+        _dequantize_targets(model, config)
+        model.add_adapter(config, name)
+    put(model, read(model, folder) or {})
+    model.set_adapter([name for name, is_active in stored.items() if is_active])
+    return model.eval()
 
 
 def _key_prefix(peft_model: Any) -> str:

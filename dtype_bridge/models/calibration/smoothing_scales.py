@@ -220,6 +220,8 @@ def find_smoothing(
             advance()
 
     frozen = set().union(*batches.gathered(flow.read))
+    # An adapter that is inactive now reads the same input, unseen.
+    frozen |= {name for name in flow.linears if name.endswith("base_layer")}
     for offsets in batches.gathered(flow.offsets):
         frozen.update(name for name, offset in offsets.items() if offset is None)
         flow.offsets |= offsets

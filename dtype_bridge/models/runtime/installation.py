@@ -19,7 +19,14 @@ from dtype_bridge.models.runtime.save_guard import guard_saving
 from dtype_bridge.models.runtime.weight_lookup import offer_weights
 from dtype_bridge.models.runtime.weight_parts import Parts, values_of
 from dtype_bridge.models.stored import PLANS, Stored, StoredWeight, held, plans_of, slot
-from dtype_bridge.models.subclasses import Derived, derived, original_class, revert, shallow_copy
+from dtype_bridge.models.subclasses import (
+    Derived,
+    derived,
+    original_class,
+    revert,
+    shallow_copy,
+    take_off_recipe,
+)
 from dtype_bridge.tensors.casts import cast
 
 
@@ -151,6 +158,8 @@ def install(
         ties: dict[str, Stored] = {}
         with uninterrupted():
             static_setup.take_down(survey)
+            for layer in survey.aliases:
+                take_off_recipe(layer)
             for module, names in by_module(layers).items():
                 layer = survey.modules[module]
                 changes = []
@@ -169,7 +178,7 @@ def install(
             if fill is not None:
                 fill()
             static_setup.set_up(survey, scripts)
-            for attention in survey.aliases:
+            for attention in [*restored, *[survey.modules[name] for name in cache_scales]]:
                 kv_cache.detach(attention)
             for name, scales in cache_scales.items():
                 kv_cache.attach(survey.modules[name], scales)

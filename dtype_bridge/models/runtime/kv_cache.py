@@ -32,6 +32,9 @@ class _InterceptedCache:
             return keys, values
         return self.cache.update(keys, values, *args, **kwargs)
 
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> Any:
+        return 0 if self.cache is None else self.cache.get_seq_length(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.cache, name)
 

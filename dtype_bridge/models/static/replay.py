@@ -85,7 +85,8 @@ class _Replay(TorchFunctionMode):
             raise PathError(
                 f"{shown(self.script.module)} took another path than in calibration: {after}, "
                 f"{expected} was expected, but {name or 'the return'} came. Calibrate on batches "
-                "that take this path too, or leave the module out with plan.without(...)."
+                "that take this path too, or leave the module out with plan.without(...). If it "
+                "loops over the sequence, calibrate with operators=False."
             )
         self.paths = [path for path, step in zip(self.paths, ahead, strict=True) if step == name]
         self.taken.append(name or "")
