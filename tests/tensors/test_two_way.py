@@ -1,9 +1,13 @@
-"""The kernel that quantizes both directions from one read, against two plain `quantize` calls."""
+"""The kernel that quantizes both directions in one pass, against two plain `quantize` calls."""
+
+import re
+import subprocess
 
 import dry_run
 import pytest
 import scipy.linalg
 import torch
+from helpers import NVDISASM
 
 import dtype_bridge as db
 from dtype_bridge.tensors import two_way
@@ -87,3 +91,24 @@ def test_the_columns_go_through_transformer_engines_transform():
     expected = db.quantize((x.T.reshape(-1, 16) @ matrix).view(133, 144), "nvfp4")
     _, by_columns = two_way.in_two_passes(x, job_for("nvfp4", 16, False), None, True)
     assert torch.equal(by_columns.dequantize(), expected.dequantize())
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("gpu_name", ["h100", "b200"])
+@pytest.mark.parametrize(
+    ("scheme", "hadamard", "stochastic"), [CASTS[n] for n in (0, 2, 3, 4, 5, 7, 8)], ids=str
+)
+def test_the_recipes_kernels_spill_no_registers(gpu_name, scheme, hadamard, stochastic, tmp_path):
+    x, job = (
+        torch.ones(128, 128, dtype=torch.bfloat16),
+        job_for(scheme, hadamard, gpu_name == "b200"),
+    )
+    with dry_run.on(gpu_name) as launches:
+        two_way.in_one_pass(
+            x, job, torch.tensor([1, 2]) if stochastic else None, wants_columns=True
+        )
+    assert launches.triton
+    for kernel in launches.triton:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        listing = subprocess.check_output([NVDISASM, "-c", tmp_path / "kernel.cubin"], text=True)
+        assert not re.search(r"\bSTL\b", listing)

@@ -13,6 +13,7 @@ from dtype_bridge.tensors.kernels.triton_two_way import TileConfig
 from dtype_bridge.tensors.schemes import Scheme, scale_rule_for
 from dtype_bridge.tensors.storage import ceil_div, format_of
 
+_WIDEST_PIECE = 32  # The values of one thread.
 _ALL = 2**30  # The size of a block that spans a whole axis.
 
 
@@ -34,7 +35,7 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
         rows=tile,
         columns=tile,
         block_rows=1,
-        block_columns=min(stored_width, tile),
+        block_columns=min(stored_width, _WIDEST_PIECE),
         scale=format_of(scheme.scale).name,
         rule=scale_rule_for(scheme, None, is_stochastic),
         find_global=scheme.global_scale,
@@ -83,7 +84,10 @@ def _launches(
     if config.measured:
         counts = [rows, columns] if config.measured == "row" else [1, 1]
         row_maxima, column_maxima = x.new_zeros(sum(counts), dtype=torch.int32).split(counts)
-        measuring = values, row_maxima, by_columns and column_maxima, *geometry
+        if config.measured == "tensor" and not config.hadamard_stages:
+            column_maxima = row_maxima
+        measures_columns = by_columns is not None and column_maxima is not row_maxima
+        measuring = values, row_maxima, column_maxima if measures_columns else None, *geometry
         steps.append(Launch(triton_two_way.measure, grid, measuring, options))
     outputs = *_arguments(by_rows, row_maxima), *_arguments(by_columns, column_maxima)
     return [*steps, Launch(triton_two_way.quantize, grid, (values, *outputs, *geometry), options)]

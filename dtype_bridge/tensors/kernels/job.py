@@ -72,7 +72,7 @@ class TwoWayJob(NamedTuple):
 
     @property
     def fits_tiles(self) -> bool:
-        """Whether the kernel that takes both directions from one read can do it."""
+        """Whether the kernel that takes both directions in one pass can do it."""
         block = self.scheme.block
         is_tiled = len(set(block)) == 1 and block[0] in (16, 32, 64, 128)
         is_whole = block in ((), (-1,)) and not self.scheme.global_scale

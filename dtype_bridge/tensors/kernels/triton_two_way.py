@@ -1,6 +1,7 @@
-"""The Triton kernels that quantize a matrix along its rows and its columns from one read.
+"""The Triton kernels that quantize a matrix along its rows and its columns in one pass.
 
-A program takes a square tile, and treats its transpose just as it treats the tile itself.
+A program takes a square tile, and treats its transpose just as it treats the tile itself. It loads
+that again, from the cache, which takes fewer instructions than moving values between threads.
 """
 
 from typing import NamedTuple
@@ -45,26 +46,75 @@ class TileConfig(NamedTuple):
 
 
 @triton.jit
-def _load_tile(
+def _corner(columns: tl.tensor, tile: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns the first row and column of this program's tile. Tiles cover whole bands of 128."""
+    across = (columns + 127) // 128 * (128 // tile)
+    return tl.program_id(0) // across * tile, tl.program_id(0) % across * tile
+
+
+@triton.jit
+def _load_joined(
+    pointers: tl.tensor,
+    index: tl.tensor,
+    end: tl.tensor,
+    stride: tl.tensor,
+    first: tl.constexpr,
+    step: tl.constexpr,
+    count: tl.constexpr,
+) -> tl.tensor:
+    """Loads `count` values `step` apart after each pointer, onto new last axes of size 2.
+
+    Triton keeps what is joined in one thread, which can then find a piece's scale alone.
+    """
+    if count == 1:
+        x = load_wide(pointers + first * stride, index + first < end)
+    else:
+        even = _load_joined(pointers, index, end, stride, first, 2 * step, count // 2)
+        odd = _load_joined(pointers, index, end, stride, first + step, 2 * step, count // 2)
+        x = tl.join(even, odd)
+    return x
+
+
+@triton.jit
+def _load_rows(
     values: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    tile: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Returns the tile, and its first row and column. Tiles cover whole bands of 128."""
-    across = (columns + 127) // 128 * (128 // tile)
-    top, left = tl.program_id(0) // across * tile, tl.program_id(0) % across * tile
-    row, column = top + tl.arange(0, tile)[:, None], left + tl.arange(0, tile)[None, :]
-    offsets = row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
-    return load_wide(values + offsets, (row < rows) & (column < columns)), top, left
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Returns the tile, loaded in vectors of eight."""
+    width: tl.constexpr = config.codes.width
+    top, left = _corner(columns, config.tile)
+    piece = tl.arange(0, config.codes.pieces)[:, None]
+    row = top + piece // (config.tile // width)
+    column = left + piece % (config.tile // width) * width + tl.arange(0, 8)[None, :]
+    pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+    end = (row < rows) * columns
+    x = _load_joined(pointers, column, end, tl.cast(column_stride, tl.int64), 0, 8, width // 8)
+    x = tl.permute(tl.reshape(x, (config.codes.pieces, 8, width // 8)), (0, 2, 1))
+    return tl.reshape(x, (config.tile, config.tile))
 
 
 @triton.jit
-def _transposed(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns the transpose, with each run of its rows through the Hadamard transform."""
-    x = tl.trans(x)
+def _load_columns(
+    values: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Returns the tile's transpose, with each run of its rows through the Hadamard transform."""
+    width: tl.constexpr = config.codes.width
+    top, left = _corner(columns, config.tile)
+    row = top + tl.arange(0, config.tile // width)[None, :] * width
+    column = left + tl.arange(0, config.tile)[:, None]
+    pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+    end = (column < columns) * rows
+    x = _load_joined(pointers, row, end, tl.cast(row_stride, tl.int64), 0, 1, width)
+    x = tl.reshape(x, (config.tile, config.tile))
     if config.hadamard_stages > 0:
         size: tl.constexpr = 1 << config.hadamard_stages
         runs: tl.constexpr = config.tile * config.tile // size
@@ -103,10 +153,12 @@ def measure(
     config: tl.constexpr,
 ) -> None:
     """Finds the bits of the largest magnitudes that no tile can find alone. They start as zeros."""
-    x, top, left = _load_tile(values, rows, columns, row_stride, column_stride, config.tile)
+    top, left = _corner(columns, config.tile)
+    x = _load_rows(values, rows, columns, row_stride, column_stride, config)
     _measure_rows(x, row_maxima, top, rows, config)
     if column_maxima is not None:
-        _measure_rows(_transposed(x, config), column_maxima, left, columns, config)
+        x = _load_columns(values, rows, columns, row_stride, column_stride, config)
+        _measure_rows(x, column_maxima, left, columns, config)
 
 
 @triton.jit
@@ -117,7 +169,7 @@ def _block_maxima(pieces: tl.tensor, config: tl.constexpr) -> tl.tensor:
     within: tl.constexpr = config.block_width // config.codes.width
     grid = tl.reshape(largest(pieces), (down, config.block_height, across, within))
     of_blocks = tl.max(tl.max(grid, 3, keep_dims=True), 1, keep_dims=True)
-    return tl.reshape(tl.broadcast_to(of_blocks, grid.shape), (config.codes.pieces, 1))
+    return tl.reshape(tl.maximum(grid, of_blocks), (config.codes.pieces, 1))
 
 
 @triton.jit
@@ -188,7 +240,10 @@ def _quantize_rows(
         code = scale_code(x, amax_bits, outer_scale, codes)
         scale = decode(code, scale_codec)
         stored = scale if config.stores_float32 else code.to(tl.uint8)
-        x = scale_down(x, scale, outer_scale)
+        if config.codes.scale.has_zero:
+            x = scale_down(x, scale, outer_scale)
+        else:  # The reciprocal of a power of two is another one.
+            x *= decode(254 - tl.minimum(code, 254), scale_codec)
     _store_scales(scales, stored, row, column, rows, columns, down_stride, across_stride, config)
 
     if seed is not None:
@@ -231,7 +286,8 @@ def quantize(
     column_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    x, top, left = _load_tile(values, rows, columns, row_stride, column_stride, config.tile)
+    top, left = _corner(columns, config.tile)
+    x = _load_rows(values, rows, columns, row_stride, column_stride, config)
     _quantize_rows(
         x,
         top,
@@ -250,7 +306,7 @@ def quantize(
     if column_data is not None:
         run: tl.constexpr = 1 << config.hadamard_stages
         _quantize_rows(
-            _transposed(x, config),
+            _load_columns(values, rows, columns, row_stride, column_stride, config),
             left,
             top,
             columns,
