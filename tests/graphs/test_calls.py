@@ -95,7 +95,7 @@ def test_a_convolution_has_torchs_memory_format(device, x_format, w_format):
     for ours, theirs in ((db.conv, torch.conv2d), (db.conv_transpose, torch.conv_transpose2d)):
         assert ours(x, w).stride() == theirs(x, w).stride()
         assert ours(db.quantize(x, "fp8"), db.quantize(w, "fp8")).stride() == theirs(x, w).stride()
-    assert db.conv(x, db.quantize(w, "nvfp4", axis=1)).is_contiguous(memory_format=x_format)
+    assert db.conv(x, db.quantize(w, "nvfp4", axis=1)).stride() == torch.conv2d(x, w).stride()
 
 
 @pytest.mark.parametrize("device", DEVICES)
