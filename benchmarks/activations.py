@@ -39,7 +39,6 @@ TRIALS = [
     Trial("NVFP4 W4A16", THEIRS, "GPTQ"),
     Trial("NVFP4 W4A4", OURS, "smoothing, GPTQ"),
     Trial("NVFP4 W4A4", THEIRS, "smoothing, GPTQ"),
-    Trial("NVFP4 W4A4", THEIRS, "AWQ, GPTQ"),
     Trial("MXFP4 W4A4", OURS, "smoothing, rotation, GPTQ"),
     Trial("MXFP4 W4A4", THEIRS, "smoothing, rotation, GPTQ"),
     Trial("INT8 W8A8", OURS, "smoothing, GPTQ"),
