@@ -12,6 +12,7 @@ import torch
 import triton
 from cases import BF16, exact, meta
 from helpers import sqnr
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 import dtype_bridge as db
@@ -101,10 +102,15 @@ def test_a_write_through_data_reaches_the_kernel():
     assert min(map(sqnr, expected, results)) > 45
 
 
+def allocation_of(tensor):
+    """Not the data pointer: torch.compile's caches keep tensors alive that have none."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
 def live_allocations():
     gc.collect()
     tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.is_cpu and t.numel()]
-    return {t.untyped_storage().data_ptr() for t in tensors}
+    return set(map(allocation_of, tensors))
 
 
 @pytest.mark.parametrize("route", ["torch", "cudnn"])
@@ -117,7 +123,7 @@ def test_only_the_result_outlives_a_first_call(kind, route):
         before = live_allocations()
         y = db.linear(x, w, out_dtype=BF16, route=route)
         launches.cudnn.clear(), launches.scaled_mm.clear()
-        assert live_allocations() - before == {y.untyped_storage().data_ptr()}
+        assert live_allocations() - before == {allocation_of(y)}
 
 
 def attention_graph(scheme, queries, keys, value_size=128):
