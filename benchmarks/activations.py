@@ -69,8 +69,6 @@ def by_llm_compressor(trial: Trial, folder: Path) -> Any:
     from llmcompressor.modifiers import transform
     from llmcompressor.modifiers.quantization import GPTQModifier
 
-    if not torch.cuda.is_available():  # Its AWQ pins memory, which takes a GPU.
-        torch.Tensor.pin_memory = lambda tensor: tensor
     # Its own mappings leave down_proj out, which ours smooths.
     mappings = [
         (["re:.*q_proj", "re:.*k_proj", "re:.*v_proj"], "re:.*input_layernorm"),
@@ -79,7 +77,6 @@ def by_llm_compressor(trial: Trial, folder: Path) -> Any:
     ]
     steps = {
         "smoothing": lambda: transform.SmoothQuantModifier(mappings=mappings),
-        "AWQ": transform.AWQModifier,
         "rotation": lambda: transform.QuIPModifier(
             rotations=["v"], transform_type="hadamard", transform_block_size=32
         ),
