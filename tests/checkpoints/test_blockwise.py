@@ -86,7 +86,10 @@ def test_it_gives_what_calibrating_the_whole_model_gives(tmp_path, family, smoot
     assert sqnr(expected, loaded(**batches[0])[0]) > sqnr(exact, expected) + 10
 
 
-def test_peak_memory_grows_by_a_small_part_of_the_weights_added(tmp_path):
+def test_peak_memory_grows_by_a_small_part_of_the_weights_added(tmp_path, monkeypatch):
+    # glibc otherwise moves this threshold as it runs, and keeps some 50 MB more in one run than
+    # in the next. That is several times the growth that is allowed here.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(128 * 1024))
     peaks, sizes = [], []
     for layers in (2, 14):
         folder = tmp_path / str(layers)
