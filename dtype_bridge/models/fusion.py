@@ -23,6 +23,7 @@ from dtype_bridge.graphs.runtime.flat_arguments import (
 from dtype_bridge.graphs.runtime.torch_operators import TORCH_OPERATORS
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block
+from dtype_bridge.tensors.storage import with_trailing_axes
 
 _ATEN = torch.ops.aten
 _CONV = TORCH_OPERATORS["conv"]
@@ -74,7 +75,7 @@ def conv_with_norm(norm_arguments: Sequence[Any], *arguments: Any) -> list[Tenso
         gain = gain * norm.weight
     centered = -norm.running_mean if bias is None else bias.float() - norm.running_mean
     shift = centered * gain if norm.bias is None else centered * gain + norm.bias
-    scale = w.scale * gain.view(-1, *[1] * (w.ndim - 1))
+    scale = w.scale * with_trailing_axes(gain, w.ndim)
     by_channel = w._with(scheme=with_block(w.scheme, -1), axis=tuple(range(1, w.ndim)), scale=scale)
     return _CONV(*flatten_operands((x, by_channel, shift, out_scale)), *arguments[3:])
 

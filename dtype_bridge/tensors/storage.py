@@ -99,6 +99,13 @@ def _is_wrapper(cls: type[torch.Tensor]) -> bool:
     return overrides and cls.__name__ not in ("FakeTensor", "FunctionalTensor")
 
 
+def with_trailing_axes(tensor: torch.Tensor, rank: int) -> torch.Tensor:
+    """Returns the tensor with axes of size 1 appended, until it has `rank` axes."""
+    while tensor.dim() < rank:
+        tensor = tensor.unsqueeze(-1)
+    return tensor
+
+
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 

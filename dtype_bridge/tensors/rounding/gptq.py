@@ -22,7 +22,14 @@ from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes, ceil_div, check_tensor, format_of, inverse
+from dtype_bridge.tensors.storage import (
+    as_bytes,
+    ceil_div,
+    check_tensor,
+    format_of,
+    inverse,
+    with_trailing_axes,
+)
 from dtype_bridge.tensors.views.shapes import extents_of
 
 _DAMPING = 0.01, 0.1, 1.0  # Of the mean diagonal. Each is tried until the Hessian factorizes.
@@ -272,9 +279,7 @@ def _compensated(
     row_cells = _scale_offsets(q, rows).view(len(hessians), -1)
     column_cells = _scale_offsets(q, columns)
     global_scale = x.new_ones(()) if q.global_scale is None else q.global_scale
-    global_scales = global_scale.reshape(
-        *global_scale.shape, *[1] * (len(rows) - global_scale.dim())
-    )
+    global_scales = with_trailing_axes(global_scale, len(rows))
     global_scales = global_scales.expand(arranged.shape[: len(rows)]).reshape(row_cells.shape)
     # The groups of a convolution are rounded one by one, and cannot each choose a common scale.
     keep_scales |= len(row_cells.unique()) < sum(len(cells.unique()) for cells in row_cells)

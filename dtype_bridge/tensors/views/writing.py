@@ -13,7 +13,7 @@ from dtype_bridge.tensors.base import TENSORS, Links, Quantized, QuantizedBase
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
-from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of
+from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, with_trailing_axes
 from dtype_bridge.tensors.views import shapes
 from dtype_bridge.tensors.views.joining import require_equal
 
@@ -73,10 +73,11 @@ def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
             f"copy_ moves codes, so it needs the layout of {q}, not that of {other}. "
             "Convert it first with quantize(other, q.scheme, q.axis)."
         )
-    new_axes = (..., *[None] * (q.batch_dims - other.batch_dims))
     for name in ["global_scale"] if q.scheme.block else ["scale", "zero_point"]:
         if (tensor := getattr(other, name)) is not None:
-            other = other._with(**{name: tensor[new_axes].expand(getattr(q, name).shape)})
+            shape = getattr(q, name).shape
+            expanded = with_trailing_axes(tensor, len(shape)).expand(shape)
+            other = other._with(**{name: expanded})
     return shapes.retiled(other.to(q.device), shapes.tiling_of(q))
 
 

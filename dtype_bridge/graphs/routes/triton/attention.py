@@ -33,7 +33,7 @@ from dtype_bridge.graphs.runtime.route import (
 )
 from dtype_bridge.tensors.kernels.triton_codec import codec_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, with_trailing_axes
 from dtype_bridge.tensors.views import shapes
 
 _MOST_ROWS = 64  # The queries of all the heads that share a key head.
@@ -88,9 +88,7 @@ def _parts_of(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]:
         return _in_rows(x), None, None
     if not x.scheme.block and not x.batch_dims:
         return _in_rows(x.data), None, x.scale
-    scales = shapes.retiled(x, None).scale
-    if scales.dim() < 4:
-        scales = scales[(..., *[None] * (4 - scales.dim()))]
+    scales = with_trailing_axes(shapes.retiled(x, None).scale, 4)
     return _in_rows(x.data), _in_rows(scales), x.global_scale
 
 

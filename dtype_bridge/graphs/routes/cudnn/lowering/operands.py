@@ -10,6 +10,7 @@ from dtype_bridge.graphs.gpus import Ability
 from dtype_bridge.graphs.ops.operands import Operand, element_of, is_high_precision, values_of
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import with_trailing_axes
 from dtype_bridge.tensors.views.shapes import extents_of
 
 # An element -> the tensor cores that multiply it with others of its kind.
@@ -48,7 +49,7 @@ def grid_of(operand: Staged, name: str = "scale") -> Staged | None:
     rank = operand.sample.ndim
 
     def with_all_axes(grid: Tensor) -> Tensor:
-        return grid[(..., *[None] * (rank - grid.dim()))] if 0 < grid.dim() < rank else grid
+        return grid if grid.dim() == 0 else with_trailing_axes(grid, rank)
 
     return operand.field(name).then(with_all_axes)
 
