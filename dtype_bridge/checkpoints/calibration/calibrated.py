@@ -103,7 +103,8 @@ class CalibratedConverter(SmoothedConverter):
         tokens = [window["input_ids"].tolist() for window in windows]
         settings = self.layers, self.stored_names.keys(), self.caches, smooth, device.type
         facts = __version__, files, self.checkpoint.config, tokens, settings
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr(facts).encode())
+        return digest.hexdigest()[:16]
 
     def _blank_model(self, device: torch.device) -> Any:
         model = blank_model(self.checkpoint.config, own_dtype(self.checkpoint))

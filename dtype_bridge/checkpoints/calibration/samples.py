@@ -154,7 +154,9 @@ class _Windows:
             raise CheckpointError(
                 f"The chat template refuses {messages!r:.120}: {error}"
             ) from error
-        return [self._tokens(text[: _CHARACTERS_A_TOKEN * self.length])[: self.length]]
+        beginning = text[: _CHARACTERS_A_TOKEN * self.length]
+        tokens = self._tokens(beginning)
+        return [tokens[: self.length]]
 
     def of(self, content: Any) -> list[list[int]]:
         """A long text gives several windows. A chat or a row of tokens gives its beginning."""

@@ -50,7 +50,8 @@ def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str
     """Yields the function that writes a tensor. `outline` has them all, with no values needed."""
     header = _header(file, outline)
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _WORD)
+    padding = -len(text) % _WORD
+    text += b" " * padding
 
     with _naming_failures(file), file.open("wb") as stream:
 

@@ -258,7 +258,8 @@ def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str |
 
 def _check_lengths(lengths: Tensor, q: object) -> None:
     check_tensor(lengths, "lengths")
-    batch = tuple(getattr(q, "shape", ())[:1])
+    q_shape = getattr(q, "shape", ())  # q itself has not been checked yet.
+    batch = tuple(q_shape[:1])
     if lengths.dtype not in (torch.int32, torch.int64) or tuple(lengths.shape) != batch:
         raise ArgumentError(
             f"lengths counts the valid keys of each sequence, as int32 or int64 of shape "

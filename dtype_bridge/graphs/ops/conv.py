@@ -107,7 +107,8 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
             )
         sizes = []
         for axis, (size, stride) in enumerate(zip(x[-rank:], options.stride, strict=True)):
-            reach = options.dilation[axis] * (w[2 + axis] - 1) + 1
+            kernel_size = w[2 + axis]
+            reach = options.dilation[axis] * (kernel_size - 1) + 1
             margin = options.padding[axis] + options.end_padding[axis] - reach
             if self.transposed:
                 sizes.append((size - 1) * stride - margin)

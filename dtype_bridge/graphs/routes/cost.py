@@ -25,7 +25,8 @@ def _storages(tree: object) -> dict[int, UntypedStorage]:
 def _reduces_first(operator: object, arguments: Sequence[Any]) -> bool:
     """Returns whether an operator quantizes, and has to find a scale for the whole tensor first."""
     if operator is two_way.OPERATOR:
-        return bool(two_way.job_of(*arguments[2:5]).measured)
+        _x, _seeds, schemes, swizzled, size, _wants_columns = arguments
+        return bool(two_way.job_of(schemes, swizzled, size).measured)
     if operator is not torch.ops.dtype_bridge.quantize.default:
         return False
     job = Job(*arguments[len(Buffers._fields) :])

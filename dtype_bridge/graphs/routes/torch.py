@@ -156,7 +156,9 @@ def _integers(
     matrix = as_matrix(x)
     rows = matrix.shape[0]
     codes = with_rows(data_of(matrix), max(rows, 32))  # The operator takes more than 16 rows.
-    y = compat.int8_matmul(_row_major(codes), _row_major(data_of(w)).mT)[:rows]
+    weight_codes = _row_major(data_of(w))
+    padded_sums = compat.int8_matmul(_row_major(codes), weight_codes.mT)
+    y = padded_sums[:rows]
     if isinstance(matrix, QuantizedTensor):
         y = y * matrix.scale
     if isinstance(w, QuantizedTensor):

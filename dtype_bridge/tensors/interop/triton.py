@@ -69,7 +69,9 @@ def triton_operand(q: QuantizedTensor, block: Sequence[int] = (128, 128)) -> Tri
     codes = q.data if bits == 8 else as_bytes(q.data)  # Triton has no FP4 or E8M0 type.
     if not is_tma_aligned(codes if q.ndim == 3 else codes[None], unit_axis=2):
         codes = with_aligned_rows(codes)
-    codes_box = [*[1] * (q.ndim - 2), block_rows, block_depth * bits // 8]
+    batch_box = [1] * (q.ndim - 2)
+    depth_bytes = block_depth * bits // 8
+    codes_box = [*batch_box, block_rows, depth_bytes]
 
     scales = as_bytes(q.scale) if scheme.scale == DataType.FLOAT8_E8M0FNU else q.scale
     tile_depth = 4 * scheme.block[0]
