@@ -29,13 +29,13 @@ from dtype_bridge.checkpoints.publishers.weight_layout import FP8
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
 from dtype_bridge.checkpoints.source import SourceCheckpoint, meta_tensor
 from dtype_bridge.checkpoints.stored_plan import stored_plan
+from dtype_bridge.models.layers.activations import fixed_scales
+from dtype_bridge.models.layers.kv_cache import scales_for
+from dtype_bridge.models.layers.rounding import SharedRanges, rounded
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.hf_config import is_expert, without_block
 from dtype_bridge.models.plans.patterns import joined, lineage
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.runtime.activations import fixed_scales
-from dtype_bridge.models.runtime.kv_cache import scales_for
-from dtype_bridge.models.runtime.weight_parts import SharedRanges, rounded
 from dtype_bridge.tensors.casts import cast
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

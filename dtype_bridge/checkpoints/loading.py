@@ -31,7 +31,10 @@ from dtype_bridge.checkpoints.reader import Checkpoint, Value, high_precision_dt
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.conversion import Model
 from dtype_bridge.models.json_files import PathLike
-from dtype_bridge.models.layer_kinds import kind_of
+from dtype_bridge.models.layers.installation import install, is_trainable
+from dtype_bridge.models.layers.kinds import kind_of
+from dtype_bridge.models.layers.rounding import Parts
+from dtype_bridge.models.layers.storage import Stored, StoredWeight, input_slot, plans_of, slot
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.hf_choices import spellings_of
@@ -39,9 +42,6 @@ from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.patterns import joined, lineage
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime.installation import install, is_trainable
-from dtype_bridge.models.runtime.weight_parts import Parts
-from dtype_bridge.models.stored import Stored, StoredWeight, input_slot, plans_of, slot
 from dtype_bridge.models.subclasses import original_class, shallow_copy
 from dtype_bridge.tensors.base import tensors_of
 from dtype_bridge.tensors.quantized import QuantizedTensor

@@ -24,15 +24,15 @@ from dtype_bridge.checkpoints.hf.tensor_mapping import ModelTensor, model_tensor
 from dtype_bridge.checkpoints.publishers import convolutions
 from dtype_bridge.models import pipelines
 from dtype_bridge.models.json_files import PathLike, as_path
+from dtype_bridge.models.layers.kv_cache import scales_of
+from dtype_bridge.models.layers.rounding import values_of
+from dtype_bridge.models.layers.storage import StoredWeight, input_slot, plans_of, slot
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import shown, target_name
 from dtype_bridge.models.plans.hf_config import without_block
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined
-from dtype_bridge.models.runtime.kv_cache import scales_of
-from dtype_bridge.models.runtime.weight_parts import values_of
 from dtype_bridge.models.static.replay import SCRIPT
-from dtype_bridge.models.stored import StoredWeight, input_slot, plans_of, slot
 from dtype_bridge.models.subclasses import RECIPE_SETTINGS
 
 

@@ -19,7 +19,7 @@ from dtype_bridge.checkpoints.hf.tensor_mapping import (
 )
 from dtype_bridge.checkpoints.publishers.weight_layout import FP8
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
-from dtype_bridge.models.layer_kinds import Convolution, kind_of
+from dtype_bridge.models.layers.kinds import Convolution, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.patterns import Pattern, lineage

@@ -10,9 +10,9 @@ import torch
 import dtype_bridge as db
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
-from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE
+from dtype_bridge.models.layers.activations import input_axis
+from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE
 from dtype_bridge.models.plans.entries import as_target, can_be_static
-from dtype_bridge.models.runtime.activations import input_axis
 from dtype_bridge.tensors.schemes import as_scheme
 
 

@@ -6,7 +6,7 @@ from dtype_bridge.models.calibration.comparison import compare
 from dtype_bridge.models.calibration.ranges import calibrate
 from dtype_bridge.models.conversion import convert, restore
 from dtype_bridge.models.fusion import fuse
-from dtype_bridge.models.layer_kinds import register_layer
+from dtype_bridge.models.layers.kinds import register_layer
 from dtype_bridge.models.plans.plan import Plan, plan
 from dtype_bridge.models.static.replay import PathError
 

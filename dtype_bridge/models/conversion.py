@@ -16,15 +16,15 @@ from dtype_bridge.models.calibration.input_ranges import RangeWatcher
 from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.smoothing_scales import find_smoothing
 from dtype_bridge.models.interrupts import uninterrupted
+from dtype_bridge.models.layers.installation import install
+from dtype_bridge.models.layers.rounding import PartMaker
+from dtype_bridge.models.layers.smoothing import Smoothing
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.plan import plan as make_plan
 from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
-from dtype_bridge.models.runtime.installation import install
-from dtype_bridge.models.runtime.smoothing import Smoothing
-from dtype_bridge.models.runtime.weight_parts import PartMaker
 
 Model = TypeVar("Model", bound=nn.Module)
 ModelOrPipeline = TypeVar("ModelOrPipeline")

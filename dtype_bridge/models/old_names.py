@@ -1,18 +1,28 @@
 """Where the private objects that stored pickles name are today."""
 
-import importlib
+import pkgutil
 import sys
 from types import ModuleType
 
-# A module that an earlier version's pickles name -> the modules that have those objects now.
+_REPLAY = {name: f"static.replay:{name}" for name in ("Script", "Scripted", "Step", "scripted")}
+_LAYERS = {"Converted": "layers.converted:Converted", "Folded": "layers.migrations:Folded"}
+# A module that an earlier version's pickles name -> its objects, each with today's place.
 _MOVED = {
-    "derived": ["subclasses"],
-    "entries": ["plans.entries"],
-    "layers": ["runtime.layers", "runtime.old_folds"],
-    "planning": ["plans.plan"],
-    "replay": ["static.replay"],
-    "runtime.layers": ["runtime.old_folds"],
-    "runtime.replay": ["static.replay"],
+    "derived": {"_blank": "subclasses:_blank"},
+    "entries": {
+        "LayerPlan": "plans.entries:LayerPlan",
+        "OperatorPlan": "plans.entries:OperatorPlan",
+    },
+    "layers": _LAYERS,
+    "planning": {"Plan": "plans.plan:Plan"},
+    "replay": _REPLAY,
+    "runtime": {},
+    "runtime.kv_cache": {"round_keys_and_values": "layers.kv_cache:round_keys_and_values"},
+    "runtime.layers": _LAYERS,
+    "runtime.replay": _REPLAY,
+    "runtime.save_guard": {"SaveGuard": "layers.save_guard:SaveGuard"},
+    "runtime.weight_lookup": {"WeightLookup": "layers.weight_lookup:WeightLookup"},
+    "stored": {"Stored": "layers.storage:Stored", "StoredWeight": "layers.storage:StoredWeight"},
 }
 
 
@@ -21,10 +31,8 @@ def register() -> None:
 
     pickle imports the package first, and then finds the old module among those loaded.
     """
-    for old, homes in _MOVED.items():
-        path = f"{__package__}.{old}"
+    for old_module, places in _MOVED.items():
+        path = f"{__package__}.{old_module}"
         alias = sys.modules.setdefault(path, ModuleType(path))
-        for home in homes:
-            for name, value in vars(importlib.import_module(f"{__package__}.{home}")).items():
-                if not name.startswith("__"):
-                    vars(alias).setdefault(name, value)
+        for name, place in places.items():
+            setattr(alias, name, pkgutil.resolve_name(f"{__package__}.{place}"))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.models.layers.activations import fixed_scales, rotated
 from dtype_bridge.models.plans.entries import LayerPlan
-from dtype_bridge.models.runtime.activations import fixed_scales, rotated
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.training.casts import Hardware

@@ -9,7 +9,8 @@ from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.interrupts import uninterrupted
-from dtype_bridge.models.layer_kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, kind_of
+from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, kind_of
+from dtype_bridge.models.layers.storage import plans_of
 from dtype_bridge.models.plans.entries import LayerPlan, shown
 from dtype_bridge.models.plans.inventory import Survey, check_model
 from dtype_bridge.models.plans.patterns import parent_of
@@ -17,7 +18,6 @@ from dtype_bridge.models.plans.plan import Plan, plan
 from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.static.replay import Step
-from dtype_bridge.models.stored import plans_of
 from dtype_bridge.models.subclasses import (
     LEFT_OUT,
     RECIPE_SETTINGS,

@@ -11,7 +11,7 @@ from dtype_bridge._compat.torch import are_function_transforms_active
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs import functional
 from dtype_bridge.graphs.ops.operands import Operand
-from dtype_bridge.models.runtime.activations import autocast_dtype
+from dtype_bridge.models.layers.activations import autocast_dtype
 from dtype_bridge.tensors.base import tensors_of
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.spec import QuantizedSpec

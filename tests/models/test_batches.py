@@ -140,7 +140,7 @@ def test_the_experts_hessians_stay_near_their_limit():
     printed = python_with_peak("""
         import torch, transformers as tf
         from dtype_bridge import models
-        from dtype_bridge.models.runtime.weight_parts import PartMaker
+        from dtype_bridge.models.layers.rounding import PartMaker
         PartMaker.run_gptq = lambda *arguments: None  # The rounding is not the subject.
         config = tf.Qwen3MoeConfig(
             hidden_size=512, num_hidden_layers=1, num_attention_heads=4, vocab_size=64,

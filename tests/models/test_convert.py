@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 import dtype_bridge as db
 from dtype_bridge import models
-from dtype_bridge.models.runtime import installation
+from dtype_bridge.models.layers import installation
 
 LAYERS = [  # A layer, the shape of its input, and the axis of its output channels.
     (lambda: nn.Linear(40, 24), (2, 3, 40), 0),

@@ -18,9 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dtype_bridge as db
 from dtype_bridge import models
-from dtype_bridge.models import layer_kinds
+from dtype_bridge.models.layers import kinds, rounding
 from dtype_bridge.models.plans.patterns import Pattern
-from dtype_bridge.models.runtime import weight_parts
 
 X, TOKENS = (
     torch.randn(8, 64, generator=torch.Generator().manual_seed(1)),
@@ -122,10 +121,8 @@ def test_accelerate_offloads_the_codes(where, tmp_path):
 
 def test_inputs_are_quantized_whether_or_not_a_gradient_is_wanted(monkeypatch):
     layer, seen = models.convert(nn.Linear(64, 8), "fp8_row", activations="fp8_row"), []
-    linear = layer_kinds.linear
-    monkeypatch.setattr(
-        layer_kinds, "linear", lambda x, *a, **k: seen.append(x) or linear(x, *a, **k)
-    )
+    linear = kinds.linear
+    monkeypatch.setattr(kinds, "linear", lambda x, *a, **k: seen.append(x) or linear(x, *a, **k))
     layer(x := X.clone().requires_grad_()).sum().backward()
     assert isinstance(seen[0], db.QuantizedTensor)
     assert_close(x.grad, layer.weight.sum(0).expand(8, 64))
@@ -200,8 +197,8 @@ def test_calibration_rounds_each_weight_once_and_copies_a_reused_buffer(monkeypa
         buffer = torch.empty(8, 64)
         yield from (buffer.fill_(size) for size in (100, 1, 1))
 
-    model, calls, rounded = mlp(), [], weight_parts.rounded
-    monkeypatch.setattr(weight_parts, "rounded", lambda *a: calls.append(1) or rounded(*a))
+    model, calls, rounded = mlp(), [], rounding.rounded
+    monkeypatch.setattr(rounding, "rounded", lambda *a: calls.append(1) or rounded(*a))
     plan = models.calibrate(model, models.plan(model, "int8", activations="int8"), batches())
     assert (plan.layers["0"].input_range, len(calls)) == ((1, 100), 2)
 

@@ -32,10 +32,10 @@ from dtype_bridge.checkpoints.pretrained import own_dtype
 from dtype_bridge.dtypes.version import __version__
 from dtype_bridge.models.calibration.batches import evaluating
 from dtype_bridge.models.conversion import NOTHING_TO_SMOOTH
+from dtype_bridge.models.layers.rounding import SharedRanges
 from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range, can_be_static
 from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime.weight_parts import SharedRanges
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 

@@ -21,11 +21,11 @@ from dtype_bridge.models.calibration.batches import Batches
 from dtype_bridge.models.calibration.hessians import each_hessian
 from dtype_bridge.models.calibration.input_ranges import RangeWatcher
 from dtype_bridge.models.calibration.smoothing_scales import find_smoothing
+from dtype_bridge.models.layers.rounding import rounded
+from dtype_bridge.models.layers.smoothing import Smoothing
 from dtype_bridge.models.plans.entries import LayerPlan, can_be_static
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined, lineage
-from dtype_bridge.models.runtime.smoothing import Smoothing
-from dtype_bridge.models.runtime.weight_parts import rounded
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.views.joining import cat
 

@@ -15,9 +15,9 @@ from dtype_bridge.checkpoints.reader import NOTES, Checkpoint, Value
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.conversion import restore
 from dtype_bridge.models.json_files import read_json
+from dtype_bridge.models.layers.storage import plans_of
 from dtype_bridge.models.plans.disk_names import unwrapped
 from dtype_bridge.models.plans.patterns import joined
-from dtype_bridge.models.stored import plans_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

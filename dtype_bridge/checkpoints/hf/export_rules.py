@@ -19,7 +19,7 @@ from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
 from dtype_bridge.checkpoints.publishers import compressed_tensors, convolutions, gpt_oss
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup, input_tensors
 from dtype_bridge.checkpoints.reader import Value
-from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, kind_of
+from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.plans.patterns import parent_of

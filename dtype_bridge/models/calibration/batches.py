@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.layer_kinds import is_stock, kind_of
-from dtype_bridge.models.runtime.experts import Experts, product, run_experts
+from dtype_bridge.models.layers.experts import Experts, product, run_experts
+from dtype_bridge.models.layers.kinds import is_stock, kind_of
 from dtype_bridge.models.subclasses import original_class
 
 Run = Callable[[Any, Any], Any]  # From the model and a batch to the output.

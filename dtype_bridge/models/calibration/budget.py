@@ -13,12 +13,12 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
 from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.sensitivity import ClassAxis, checked_class_axis, kl_by_module
+from dtype_bridge.models.layers.installation import by_module, trial_layer
+from dtype_bridge.models.layers.rounding import PartMaker
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan, plan
-from dtype_bridge.models.runtime.installation import by_module, trial_layer
-from dtype_bridge.models.runtime.weight_parts import PartMaker
 from dtype_bridge.tensors.schemes import PRESETS
 
 

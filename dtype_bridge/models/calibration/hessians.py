@@ -15,12 +15,12 @@ from torch.nn import functional
 from dtype_bridge._compat.torch import padding_of, version_of
 from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
-from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
+from dtype_bridge.models.layers.installation import by_module
+from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
+from dtype_bridge.models.layers.storage import StoredWeight, held
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime.installation import by_module
-from dtype_bridge.models.stored import StoredWeight, held
 
 # The Hessians of one round may take this many bytes, or this share of the model's if it is more.
 _MIN_ROUND_BYTES = 256 << 20

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, inputs_of, without_padding
 from dtype_bridge.models.calibration.observers import Observer
+from dtype_bridge.models.layers import kv_cache
+from dtype_bridge.models.layers.activations import rotated
+from dtype_bridge.models.layers.installation import by_module
+from dtype_bridge.models.layers.smoothing import Smoothing
 from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range, shown
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.runtime import kv_cache
-from dtype_bridge.models.runtime.activations import rotated
-from dtype_bridge.models.runtime.installation import by_module
-from dtype_bridge.models.runtime.smoothing import Smoothing
 
 
 class RangeWatcher:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge.models.calibration.batches import without_padding
+from dtype_bridge.models.layers.installation import trial_layer
+from dtype_bridge.models.layers.rounding import PartMaker
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.runtime.installation import trial_layer
-from dtype_bridge.models.runtime.weight_parts import PartMaker
 from dtype_bridge.models.static.functions import Args, Kwargs, TracedCall, run_quantized, scale_rows
 from dtype_bridge.models.static.tracer import Watcher
 

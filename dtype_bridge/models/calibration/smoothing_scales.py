@@ -17,12 +17,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_bridge._compat.torch import parameters_of, tree_leaves
 from dtype_bridge.models.calibration.batches import Batches, evaluating, real_rows
-from dtype_bridge.models.layer_kinds import is_stock, kind_of
+from dtype_bridge.models.layers.kinds import is_stock, kind_of
+from dtype_bridge.models.layers.smoothing import Smoothing
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime.smoothing import Smoothing
 from dtype_bridge.models.subclasses import shallow_copy
 
 # f(x * s) = f(x) * s for each of these, if s is positive and the last axis keeps its size.

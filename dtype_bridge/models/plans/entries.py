@@ -9,7 +9,7 @@ import torch
 
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.models.layer_kinds import Kind
+from dtype_bridge.models.layers.kinds import Kind
 from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
 from dtype_bridge.tensors.schemes import PRESETS, Scheme, as_scheme
 from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float

@@ -12,10 +12,8 @@ from dtype_bridge._compat import offloading
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.layer_kinds import CONV_TRANSPOSE, EMBEDDING, Kind, kind_of
-from dtype_bridge.models.plans.entries import LayerPlan, shown
-from dtype_bridge.models.plans.patterns import joined, lineage, parent_of
-from dtype_bridge.models.stored import (
+from dtype_bridge.models.layers.kinds import CONV_TRANSPOSE, EMBEDDING, Kind, kind_of
+from dtype_bridge.models.layers.storage import (
     KV_CACHE,
     SCALES,
     Stored,
@@ -25,6 +23,8 @@ from dtype_bridge.models.stored import (
     plans_of,
     slot,
 )
+from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.patterns import joined, lineage, parent_of
 from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dtype_bridge.dtypes.errors import ArgumentError, suggest
-from dtype_bridge.models.layer_kinds import kind_of
+from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.plans.caches import has_cache
 from dtype_bridge.models.plans.entries import LayerPlan, naming, shown
 from dtype_bridge.models.plans.inventory import Survey, label

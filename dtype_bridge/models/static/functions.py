@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from dtype_bridge.graphs.functional import conv, conv_transpose, linear, matmul
 from dtype_bridge.graphs.runtime.dispatch import Result
-from dtype_bridge.models.layer_kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
-from dtype_bridge.models.plans.entries import OperatorPlan
-from dtype_bridge.models.runtime.activations import (
+from dtype_bridge.models.layers.activations import (
     autocast_dtype,
     dequantized,
     fixed_scales,
     input_axis,
 )
+from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
+from dtype_bridge.models.plans.entries import OperatorPlan
 from dtype_bridge.tensors.casts import cast, decode
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes

@@ -17,9 +17,9 @@ from dtype_bridge._compat.torch import (
     tree_leaves,
 )
 from dtype_bridge.dtypes.errors import DTypeBridgeError
+from dtype_bridge.models.layers.storage import SCALES
 from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, operator_place, shown
 from dtype_bridge.models.static.functions import Args, Kwargs, as_call, run_quantized
-from dtype_bridge.models.stored import SCALES
 from dtype_bridge.models.subclasses import Derived, derived, original_class, shallow_copy
 
 # A step is an operator's kind followed by "()".

@@ -14,13 +14,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.models.calibration.batches import inputs_of, without_padding
 from dtype_bridge.models.calibration.observers import Observer
-from dtype_bridge.models.layer_kinds import Convolution
+from dtype_bridge.models.layers.activations import rotated
+from dtype_bridge.models.layers.installation import by_module
+from dtype_bridge.models.layers.kinds import Convolution
+from dtype_bridge.models.layers.storage import held
 from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan, operator_name
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.runtime.activations import rotated
-from dtype_bridge.models.runtime.installation import by_module
 from dtype_bridge.models.static.functions import OPERATORS, Args, Kwargs, TracedCall, as_call
-from dtype_bridge.models.stored import held
 
 _FOLLOWERS = {"relu": nn.ReLU.forward, "batch_norm": nn.BatchNorm2d.forward}
 _CASTS = {"to", "float", "type_as"}

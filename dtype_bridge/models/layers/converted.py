@@ -21,13 +21,13 @@ from dtype_bridge._compat.torch import (
 )
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
-from dtype_bridge.models.layer_kinds import EMBEDDING, Bind, is_stock, listed_kind
+from dtype_bridge.models.layers import experts, migrations
+from dtype_bridge.models.layers.activations import autocast_dtype, dequantized, input_axis, rotated
+from dtype_bridge.models.layers.kinds import EMBEDDING, Bind, is_stock, listed_kind
+from dtype_bridge.models.layers.lazy_weight import guarded
+from dtype_bridge.models.layers.storage import PLANS, input_slot, slot
 from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
-from dtype_bridge.models.runtime import experts, old_folds
-from dtype_bridge.models.runtime.activations import autocast_dtype, dequantized, input_axis, rotated
-from dtype_bridge.models.runtime.decoded import guarded
 from dtype_bridge.models.static.replay import PathError
-from dtype_bridge.models.stored import PLANS, input_slot, slot
 from dtype_bridge.models.subclasses import Derived
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantization import quantize
@@ -172,7 +172,7 @@ class Converted(Derived):
         }
         if not quantized:
             members["__getattr__"] = _attribute_of_cast_layer
-        members |= before_loading_state(base, old_folds.unfold_state)
+        members |= before_loading_state(base, migrations.unfold_state)
         return members | {name: reader(name) for name in quantized}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -188,7 +188,7 @@ class Converted(Derived):
             weights = [name for name in state[PARAMETERS] if slot(name) in children]
             state[PLANS] = {name: replace(entry, weight=name) for name in weights}
         super().__setstate__(state)
-        old_folds.unfold_pickled(self)
+        migrations.unfold_pickled(self)
 
     def extra_repr(self) -> str:
         entry = next(iter(self._dtype_bridge_plans.values()))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dtype_bridge.models.stored import StoredWeight
+from dtype_bridge.models.layers.storage import StoredWeight
 
 _METHOD = "state_dict"
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import children_of
+from dtype_bridge.models.layers.storage import StoredWeight, plans_of, slot
 from dtype_bridge.models.plans.entries import LayerPlan
-from dtype_bridge.models.stored import StoredWeight, plans_of, slot
 from dtype_bridge.models.subclasses import Derived, revert
 from dtype_bridge.tensors.quantization import quantize
 

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import children_of, parameters_of
 from dtype_bridge.models.interrupts import uninterrupted
+from dtype_bridge.models.layers import kv_cache, static_setup
+from dtype_bridge.models.layers.converted import Converted
+from dtype_bridge.models.layers.rounding import Parts, values_of
+from dtype_bridge.models.layers.save_guard import guard_saving
+from dtype_bridge.models.layers.storage import PLANS, Stored, StoredWeight, held, plans_of, slot
+from dtype_bridge.models.layers.weight_lookup import offer_weights
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.progress import progress
-from dtype_bridge.models.runtime import kv_cache, static_setup
-from dtype_bridge.models.runtime.layers import Converted
-from dtype_bridge.models.runtime.save_guard import guard_saving
-from dtype_bridge.models.runtime.weight_lookup import offer_weights
-from dtype_bridge.models.runtime.weight_parts import Parts, values_of
-from dtype_bridge.models.stored import PLANS, Stored, StoredWeight, held, plans_of, slot
 from dtype_bridge.models.subclasses import (
     Derived,
     derived,

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of, remove_forward_hooks
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.activations import fixed_scales
+from dtype_bridge.models.layers.storage import KV_CACHE, Stored
 from dtype_bridge.models.plans.entries import CachePlan, shown
-from dtype_bridge.models.runtime.activations import fixed_scales
-from dtype_bridge.models.stored import KV_CACHE, Stored
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import PRESETS
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.stored import StoredWeight
+from dtype_bridge.models.layers.storage import StoredWeight
 
 _METHOD = "save_pretrained"
 

@@ -8,11 +8,12 @@ from torch import nn
 
 from dtype_bridge._compat.torch import buffers_of
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.converted import Converted
+from dtype_bridge.models.layers.storage import SCALES
 from dtype_bridge.models.plans.entries import OperatorPlan, naming, operator_place, shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.runtime.layers import Converted
 from dtype_bridge.models.static.functions import TABLE, TracedOperator, scale_rows
 from dtype_bridge.models.static.replay import (
     SCRIPT,
@@ -23,7 +24,6 @@ from dtype_bridge.models.static.replay import (
     scripted,
     shortened,
 )
-from dtype_bridge.models.stored import SCALES
 from dtype_bridge.models.subclasses import revert
 
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import children_of, suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.activations import fixed_scales, rotated
+from dtype_bridge.models.layers.smoothing import Smoothing
+from dtype_bridge.models.layers.storage import Stored, StoredWeight, held, input_slot, slot
 from dtype_bridge.models.plans.entries import LayerPlan, Range, Target, can_be_static, naming, shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined
-from dtype_bridge.models.runtime.activations import fixed_scales, rotated
-from dtype_bridge.models.runtime.smoothing import Smoothing
-from dtype_bridge.models.stored import Stored, StoredWeight, held, input_slot, slot
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.gptq import HEADROOM
