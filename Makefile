@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
 # Without a GPU driver, cuDNN compiles kernels with the libcuda that `make driver` fetches.
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(CURDIR)/.driver/cuda-compat
 
-.PHONY: demo test lint driver
+.PHONY: demo test test-all lint driver
 
 # Checking for a GPU needs libcuda. If it is missing and cannot be fetched, the demo says how to get it.
 demo: .venv/built
@@ -15,7 +16,10 @@ demo: .venv/built
 	$(BIN)/python examples/demo.py
 
 test: .venv/built .venv/developed
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: .venv/built .venv/developed
 	$(BIN)/ruff check .

@@ -59,6 +59,7 @@ def test_convert_and_inspect(run, tmp_path):
     assert "0.weight  96x64  mxfp4    3,264" in run("inspect", out)
 
 
+@pytest.mark.slow
 def test_doctor(run):
     import torch
 
@@ -116,6 +117,7 @@ def test_version_and_a_closed_pipe(run):
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 def test_selftest_passes_on_the_cpu(run):
     report = json.loads(run("selftest", "--json"))
     assert report["ok"]
@@ -134,6 +136,7 @@ def test_group_size_and_json_whatever_rank_says(run, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_from_a_hub_name_to_a_verified_checkpoint(run, tmp_path):
     text = tmp_path / "text"
     text.write_text("Le caf\xe9 ouvre t\xf4t le matin. " * 8, encoding="utf-8-sig")

@@ -26,6 +26,7 @@ def run(*arguments, **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -39,6 +40,7 @@ def test_an_example_runs(name, expected):
     assert expected in run(f"{name}.py")
 
 
+@pytest.mark.slow
 def test_the_training_example_plots_each_recipe(tmp_path):
     printed = run("train_in_low_precision.py", "8", str(tmp_path / "losses.svg"))
     losses = [float(loss) for loss in re.findall(r"held-out loss (.*)", printed)]
@@ -46,12 +48,14 @@ def test_the_training_example_plots_each_recipe(tmp_path):
     assert "mxfp8" in (tmp_path / "losses.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_diffusion_example_shrinks_a_real_pipeline_and_keeps_its_images():
     printed = run("convert_diffusion_pipeline.py", "4")
     held, original, psnr = map(float, re.findall(r"([\d.]+) [Md]B", printed))
     assert held < 0.3 * original and psnr > 25
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_the_demo_gives_errors_and_verdicts():
     printed = run("demo.py")
@@ -61,6 +65,7 @@ def test_the_demo_gives_errors_and_verdicts():
     assert len(re.findall(r"h100 +native", printed)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_the_nvfp4_block_matches_float64_and_its_products_are_native_on_b200():
     printed = run("nvfp4_block.py")
@@ -68,6 +73,7 @@ def test_the_nvfp4_block_matches_float64_and_its_products_are_native_on_b200():
     assert (printed.count("b200 native"), printed.count("h100 emulated")) == (6, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_smollm2_generates_and_a_second_run_compiles_nothing(tmp_path):
     first, second = (run("serve_smollm2.py", "4", DTYPE_BRIDGE_CACHE=str(tmp_path)) for _ in "12")
@@ -75,6 +81,7 @@ def test_smollm2_generates_and_a_second_run_compiles_nothing(tmp_path):
     assert "\n0 kernels compiled" not in first and "\n0 kernels compiled" in second
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_the_test_for_users_passes():
     python("import test_native_on_b200 as t; t.test_the_up_projection_is_native_on_b200()",
@@ -85,6 +92,7 @@ def blocks(page):
     return re.findall(r"```(python|pycon)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
@@ -102,6 +110,7 @@ def test_the_docs_examples_run(page, tmp_path, monkeypatch):
             names = transcript.globs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [

@@ -14,6 +14,7 @@ def q(request):
     return db.quantize(torch.randn(128, 256), request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_a_cudnn_graph(q):
     graph = db.pygraph("b200")

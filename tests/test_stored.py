@@ -20,6 +20,7 @@ def test_version_2_of_a_pickled_tensor():
     assert (stack.batch_dims, as_rows.swizzled, as_rows.scale.shape) == (1, True, (512,))
 
 
+@pytest.mark.slow
 def test_the_first_exported_program_runs_in_a_new_process():
     python(f"""
         import torch

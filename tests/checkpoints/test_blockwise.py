@@ -62,6 +62,7 @@ def keywords(model, tokens):
     return dict.fromkeys(names, tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smooth", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_gives_what_calibrating_the_whole_model_gives(tmp_path, family, smooth):
@@ -86,6 +87,7 @@ def test_it_gives_what_calibrating_the_whole_model_gives(tmp_path, family, smoot
     assert sqnr(expected, loaded(**batches[0])[0]) > sqnr(exact, expected) + 10
 
 
+@pytest.mark.slow
 def test_peak_memory_grows_by_a_small_part_of_the_weights_added(tmp_path, monkeypatch):
     # glibc otherwise moves this threshold as it runs, and keeps some 50 MB more in one run than
     # in the next. That is several times the growth that is allowed here.
@@ -111,6 +113,7 @@ def test_peak_memory_grows_by_a_small_part_of_the_weights_added(tmp_path, monkey
     assert peaks[1] - peaks[0] < 0.15 * (sizes[1] - sizes[0])
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_files(tmp_path, monkeypatch):
     llama(num_hidden_layers=3).save_pretrained(tmp_path / "source")
     write = Results.write
@@ -348,3 +351,15 @@ def test_the_kv_caches_scales_are_made_applied_and_kept(tmp_path):
         assert float(scale) == pytest.approx(float(getattr(exact, name).abs().max()) / 448, 1e-5)
         codes = getattr(cached, name) / scale
         torch.testing.assert_close(codes, codes.to(torch.float8_e4m3fn).float())
+
+
+def test_a_shared_global_scale_leaves_gptq_room_to_raise_a_blocks_scale(tmp_path):
+    model = causal("llama", num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "source")
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "nvfp4", calibration=WINDOWS)
+    attention, stored = model.model.layers[0].self_attn, checkpoints.open(tmp_path / "out")
+    fused = attention.q_proj, attention.k_proj, attention.v_proj
+    amax = max(layer.weight.abs().max().item() for layer in fused)
+    for name in "qkv":
+        q = stored[f"model.layers.0.self_attn.{name}_proj.weight"]
+        assert q.global_scale.item() == pytest.approx(1.5 * amax / (6 * 448))

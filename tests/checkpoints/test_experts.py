@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings(
 STACKED_ON_DISK = "GraniteMoe", "Gemma4", "GptOss"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [*[(family, "fp8_row") for family in FAMILIES], ("GptOss", "mxfp4"), ("Llama4", "nvfp4"),

@@ -58,6 +58,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*written dequantized")
 @pytest.mark.parametrize("scheme", ["int8_row", "nvfp4"])
 @pytest.mark.parametrize("name", MODELS)

@@ -70,6 +70,7 @@ def test_by_default_only_the_denoiser_is_converted():
         models.convert(original, "fp8", parts="text_encodr")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", "int8_row", "nvfp4"])
 def test_the_named_parts_are_saved_and_loaded_quantized(tmp_path, scheme):
     original = stable_diffusion()
@@ -81,6 +82,7 @@ def test_the_named_parts_are_saved_and_loaded_quantized(tmp_path, scheme):
     assert sqnr(image(converted), image(loaded)) > 80 and sqnr(image(original), image(loaded)) > 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [None, "fp16"])
 @pytest.mark.parametrize("parts", [None, PARTS])
 def test_a_folder_is_converted_as_the_pipeline_in_memory_is(tmp_path, variant, parts):
@@ -94,6 +96,7 @@ def test_a_folder_is_converted_as_the_pipeline_in_memory_is(tmp_path, variant, p
     assert sqnr(image(converted), image(loaded)) > 80
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_calibrated_on_prompts():
     original = stable_diffusion()
     nearest = models.convert(copy.deepcopy(original), "nvfp4")

@@ -39,6 +39,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "activations"),
     [
@@ -190,6 +191,7 @@ def test_a_destination_is_replaced_only_when_asked(source, tmp_path):
     assert (out / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "accident",
     [
@@ -214,6 +216,7 @@ def test_an_accident_leaves_the_old_checkpoint_whole(source, tmp_path, accident)
     assert sorted(os.listdir(tmp_path)) == ["out", "source"] and not list(out.glob(".*"))
 
 
+@pytest.mark.slow
 def test_two_ranks_write_the_same_bytes_as_one(source, tmp_path):
     checkpoints.convert(source, tmp_path / "one", "nvfp4", shard_bytes=50_000)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

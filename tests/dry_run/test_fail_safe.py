@@ -56,6 +56,7 @@ def layer(columns=32, scheme="fp8_row"):
     return torch.randn(2, 64, dtype=BF16), db.quantize(torch.randn(columns, 64, dtype=BF16), scheme)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "cause"), BUILD_ERRORS)
 def test_a_product_that_triton_cannot_build_runs_elsewhere(error, cause, empty_cache):
     layers = [layer(32, "nvfp4"), layer(48, "nvfp4")]
@@ -88,6 +89,7 @@ def test_a_kernel_that_passed_in_an_earlier_process_may_still_fail_to_build(empt
     assert sqnr(exact(x) @ exact(w).mT, y) > 40 and len(messages) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [NotImplementedError("not here"), RuntimeError("not here")])
 def test_a_plan_that_cudnn_cannot_build_runs_elsewhere_and_is_tried_again(error, empty_cache):
     x, w = (db.quantize(torch.randn(rows, 64, dtype=BF16), "fp8_row") for rows in (8, 32))
@@ -101,6 +103,7 @@ def test_a_plan_that_cudnn_cannot_build_runs_elsewhere_and_is_tried_again(error,
     assert launches.cudnn
 
 
+@pytest.mark.slow
 def test_check_names_the_cache_that_triton_cannot_write(tmp_path):
     (tmp_path / "file").touch()
     code = """

@@ -28,6 +28,7 @@ def random(scheme, *shape, dtype=BF16, **options):
     return db.quantize(torch.randn(shape, dtype=dtype), scheme, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", "int8", "uint8", "nvfp4"])
 @pytest.mark.parametrize("operator", [db.linear, db.gated_linear])
 def test_memory_after_the_input_does_not_reach_the_outputs_scale(operator, scheme):
@@ -40,6 +41,7 @@ def test_memory_after_the_input_does_not_reach_the_outputs_scale(operator, schem
     assert sqnr(expected.dequantize(), y.dequantize()) > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["2.11.0", "2.13.0", "2.14.1"])
 @pytest.mark.parametrize(
     ("gpu", "scheme"),
@@ -113,6 +115,7 @@ def live_allocations():
     return set(map(allocation_of, tensors))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["torch", "cudnn"])
 @pytest.mark.parametrize("kind", ["nvfp4", "e4m3"])
 def test_only_the_result_outlives_a_first_call(kind, route):
@@ -151,6 +154,7 @@ def test_a_described_gpu_is_not_given_the_engines_of_the_host(built_plans):
     assert built_plans and not any("sm100" in name for name in built_plans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", "mxfp8"])
 def test_long_attention_avoids_the_split_plan_that_cudnn_gets_wrong(scheme, built_plans):
     attention_graph(scheme, 1, 8192).check("b200")
@@ -171,6 +175,7 @@ def test_fp8_experts_avoid_the_cudnn_that_computes_only_the_first(monkeypatch, e
     assert graph.check("rtx5090").route == "triton"
 
 
+@pytest.mark.slow
 def test_a_kernel_whose_name_cannot_be_read_is_not_called_native(monkeypatch, empty_cache):
     serialize = cudnn.pygraph.serialize
 
@@ -182,6 +187,7 @@ def test_a_kernel_whose_name_cannot_be_read_is_not_called_native(monkeypatch, em
     assert db.graph(db.linear, x, x, route="cudnn").check("b200").status == "emulated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "route", "input_scheme"),
     [("h100", "triton", None), ("h100", "torch", "fp8_row"), ("b200", "cudnn", "fp8_row")],

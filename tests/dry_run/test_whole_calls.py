@@ -90,6 +90,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("gpu", dry_run.GPUS)
 def test_an_operator_is_right(gpu, name):
@@ -99,6 +100,7 @@ def test_an_operator_is_right(gpu, name):
     case.assert_right(result, widened=True, coarse=case.fp8_step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", "fp8_block", "nvfp4"])
 @pytest.mark.parametrize("gpu", dry_run.GPUS)
 def test_quantizing_gives_the_bits_of_the_cpu(gpu, scheme):
@@ -111,6 +113,7 @@ def test_quantizing_gives_the_bits_of_the_cpu(gpu, scheme):
     assert_same_values(values, q.dequantize())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8_row", "nvfp4"])
 @pytest.mark.parametrize("gpu", dry_run.GPUS)
 def test_a_converted_layer_gives_what_it_gives_on_the_cpu(gpu, scheme):
@@ -121,6 +124,7 @@ def test_a_converted_layer_gives_what_it_gives_on_the_cpu(gpu, scheme):
     assert sqnr(expected, y) > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", dry_run.GPUS)
 def test_a_graph_takes_the_route_that_check_names(gpu):
     case = linear("fp8_row", "fp8_row", 5, activation="silu")
@@ -132,6 +136,7 @@ def test_a_graph_takes_the_route_that_check_names(gpu):
     assert (bool(launches.cudnn), ran_triton) == (route == "cudnn", route == "triton")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", dry_run.GPUS)
 def test_a_users_own_graph_is_right(gpu):
     x, w = random("fp8_row", 128, 256), random("fp8_row", 128, 256)

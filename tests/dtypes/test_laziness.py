@@ -31,6 +31,7 @@ print(db.data_type(numpy.zeros(1, "float16")).name, loaded())
     assert python(LOADED + code) == "FLOAT16 ['numpy']"
 
 
+@pytest.mark.slow
 def test_first_use_from_16_threads():
     code = """
         import sys, threading, dtype_bridge as db
@@ -48,6 +49,7 @@ def test_first_use_from_16_threads():
     assert python(code) == "4 {'float8_e4m3fn'}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

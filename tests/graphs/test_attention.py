@@ -68,6 +68,7 @@ def test_only_the_valid_keys_count_on_the_cpu(scheme, queries, causal):
     assert attended(None, scheme, queries, causal, contextlib.nullcontext()) > 45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("query_scheme", "scheme", "size", "least"),
     [
@@ -91,6 +92,7 @@ def test_the_decoding_kernel(triton_device, query_scheme, scheme, size, least, q
     )
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.parametrize(
     ("gpu", "scheme", "queries", "causal"),
@@ -116,6 +118,7 @@ def test_cudnn_reads_a_cache_where_it_lies(gpu, scheme, queries, causal):
     assert support.staged_bytes < cache.nbytes / 10
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.compiles
 @pytest.mark.parametrize(
@@ -188,6 +191,7 @@ def test_the_mask_of_views_equals_torchs_lower_right_mask():
     torch.testing.assert_close(db.attention(q, k, v, "bottom_right"), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

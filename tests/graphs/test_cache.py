@@ -192,6 +192,7 @@ def test_a_strict_graph_is_not_precompiled_for_a_card_that_would_widen_it():
         db.graph(db.linear, x, x, strict=True).precompile("h100")
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.parametrize(
     ("gpu", "most", "kernels"),
@@ -213,6 +214,7 @@ def test_check_and_a_second_process_use_the_precompiled_kernels(gpu, most, kerne
     assert python(code, cwd=ROOT / "tests/support") == f"0 {kernels}"
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_another_card_or_setting_is_another_kernel(empty_cache):
     graph = db.graph(db.linear, meta(BF16, 64, 64), meta(BF16, 64, 64), route="cudnn")
@@ -226,3 +228,14 @@ def test_another_card_or_setting_is_another_kernel(empty_cache):
     assert [compiles(gpu) for gpu in ("b200", "b200", "gb200")] == [True, False, True]
     torch.backends.cuda.matmul.allow_tf32 = True
     assert compiles("b200")
+
+
+@pytest.mark.parametrize("scheme", ["fp8_group", "int4_group", "mxfp4"])
+def test_the_cache_tells_apart_weights_that_differ_only_in_their_scales_strides(
+    scheme, empty_cache
+):
+    x, w = torch.randn(2, 256), db.quantize(torch.randn(8, 256), scheme)
+    by_columns = db.QuantizedTensor(w.data, w.scale.mT.contiguous().mT, scheme)
+    assert by_columns.scale.stride() != w.scale.stride()
+    for weight in w, by_columns:
+        torch.testing.assert_close(db.linear(x, weight), x @ w.dequantize().mT)

@@ -24,6 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DOUBLES = (torch.float64, torch.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     "problems",
@@ -112,6 +113,7 @@ def test_autocast_does_not_narrow_the_accumulator():
     assert torch.equal(y, x @ x.mT)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
 @pytest.mark.parametrize("device", DEVICES)
 def test_calls_trace_whole_under_torch_compile(device):
@@ -142,6 +144,7 @@ def block(x, w, stack, offsets):
     return db.attention(*[h[None, None]] * 3, is_causal=True)
 
 
+@pytest.mark.slow
 def test_a_dynamic_number_of_rows_is_one_graph():
     w, stack = db.quantize(torch.randn(64, 64) / 8, "nvfp4"), torch.randn(2, 64, 64) / 8
     counter = CompileCounterWithBackend("aot_eager")
@@ -269,6 +272,7 @@ def test_a_plain_fp8_input_does_not_clip_the_result_to_fp8(operator, weight, dty
     assert y.dtype == dtype and y.flatten().tolist() == pytest.approx([512] * 64)
 
 
+@pytest.mark.slow
 def test_the_experts_gradient_takes_memory_for_the_stack_a_few_times():
     w, x, offsets = torch.randn(300, 8, 8), torch.randn(300, 8), torch.arange(1, 301)
     with torch.profiler.profile(profile_memory=True) as profile:

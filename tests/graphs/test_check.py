@@ -71,6 +71,7 @@ NARROW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.verdicts
 @pytest.mark.parametrize("gpu", USUAL_GPUS)
 @pytest.mark.parametrize("scheme", NARROW)
@@ -85,6 +86,7 @@ def test_native_is_the_narrow_instruction_and_emulated_is_not_tf32(scheme, gpu, 
     assert "TF32" not in instructions
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.parametrize(
     ("graph", "gpu", "expected"),
@@ -135,6 +137,7 @@ def test_one_cudnn_kernel_does_it_with_the_right_instruction(graph, gpu, expecte
     assert candidate.fusion == 0
 
 
+@pytest.mark.slow
 @pytest.mark.verdicts
 @pytest.mark.parametrize("gpu", ["h100", "b200"])
 @pytest.mark.parametrize("operator", ["linear", "conv"])
@@ -171,6 +174,7 @@ def conv(kind, *shapes, **options):
     return db.conv_graph(*[meta(kind, *shape) for shape in shapes], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.verdicts
 @pytest.mark.parametrize(
     ("graph", "gpu", "status"),
@@ -288,6 +292,7 @@ def test_a_bad_card_is_named(gpu, message):
         layer(BF16, BF16).check(gpu)
 
 
+@pytest.mark.slow
 def test_with_no_libcuda_check_says_what_to_install(tmp_path):
     (tmp_path / "libcuda.so.1").write_text("not a library")
     code = """
@@ -316,6 +321,7 @@ def test_strict_and_empty_graphs_never_reach_cudnn():
         layer(BF16, BF16, columns=0).to_cudnn("h100")
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_cublaslt_matches_the_order_of_the_nodes():
     # With no device, a graph that matches gets as far as asking for a cuBLAS handle.

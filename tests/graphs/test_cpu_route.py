@@ -25,6 +25,7 @@ def weight(scheme, *shape, **options):
     return db.quantize(values, scheme, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.native
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -83,6 +84,7 @@ def test_each_expert_has_its_own_scales(scheme):
     assert_float32_product(y[3:], x[3:], w[2])
 
 
+@pytest.mark.slow
 def test_a_call_takes_a_few_megabytes_whatever_the_weights_size():
     code = """
         import torch, dtype_bridge as db
@@ -96,6 +98,7 @@ def test_a_call_takes_a_few_megabytes_whatever_the_weights_size():
     assert 4 <= int(python_with_peak(code)) < 24
 
 
+@pytest.mark.slow
 @pytest.mark.native
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("scheme", PRESETS)

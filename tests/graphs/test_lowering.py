@@ -28,6 +28,7 @@ def lowered_results(case, gpus=USUAL_GPUS):
         yield candidate, (y, *rest) if rest else y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problems", every_problem())
 @settings(max_examples=1 + settings().max_examples // 20)
 @given(st.data())

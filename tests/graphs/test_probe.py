@@ -33,6 +33,7 @@ def fault_of(graph, change=lambda results: results):
     return probe.fault_on_seeded_operands(run, problem, CPU, tf32=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problems", every_problem()[::3])
 @settings(max_examples=1 + settings().max_examples // 40)
 @given(st.data())
@@ -87,6 +88,7 @@ def test_a_wrong_amax_is_rejected():
     assert "amax" in fault_of(graph, lambda results: [results[0], results[1] * 1.1])
 
 
+@pytest.mark.slow
 def test_right_bfloat16_arithmetic_passes_with_a_result_of_one_value():
     def in_bfloat16(operands):
         return [(operands[0].double() @ operands[1].dequantize().double().mT).to(BF16)]

@@ -24,6 +24,7 @@ def runs_of(graph, gpus=USUAL_GPUS):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problems", [linears, gated_layers, expert_layers])
 @pytest.mark.parametrize("pair", LAYER_PAIRS, ids=str)
 @settings(max_examples=1 + settings().max_examples // 20)
@@ -74,6 +75,7 @@ def test_it_is_native_on_the_cards_that_torch_documents(x, w, gpus):
     assert tuple(gpu for gpu in USUAL_GPUS if "native" in runs_of(graph, [gpu])) == gpus
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("swizzle", [False, True])
 @pytest.mark.parametrize("batch_dims", [0, 1])

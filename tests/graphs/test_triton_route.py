@@ -30,6 +30,7 @@ def on_device(device, gpu="a100"):
     return dry_run.on(gpu, compiles=False) if device == "cpu" else contextlib.nullcontext()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
 @pytest.mark.parametrize(
     ("scheme", "rows"), list(zip(TAKEN, itertools.cycle([1, 70, 3]), strict=False)), ids=str
@@ -54,6 +55,7 @@ def test_it_equals_float64_with_both_kinds_of_tile_and_with_experts(
     torch.testing.assert_close([y.cpu().double() for y in results], expected, atol=slack, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
 @pytest.mark.parametrize("element", ["fp4", "int4", "e4m3", "e5m2", "e2m3", "int8"])
 @pytest.mark.parametrize("first", [36, 37, 38])
@@ -69,6 +71,7 @@ def test_every_code_has_its_value(triton_device, element, dtype, first):
     torch.testing.assert_close(y[0].cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["a100", "b200"])
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
 def test_every_fp4_code_has_its_value_under_every_scale(triton_device, scheme, gpu):
@@ -92,6 +95,7 @@ def test_every_fp4_code_has_its_value_under_every_scale(triton_device, scheme, g
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swizzle", [False, True])
 @pytest.mark.parametrize(
     ("gpu", "schemes", "rows"),
@@ -112,6 +116,7 @@ def test_quantized_inputs_stay_on_low_precision_tensor_cores(gpu, schemes, rows,
         testing.assert_product(db.matmul(a, b, strict=True, route="triton"), a, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "scheme"), [("b200", "nvfp4"), ("rtx5090", "mxfp8"), ("l40s", "fp8_group")]
 )
@@ -134,6 +139,7 @@ def test_block_scaled_experts_take_one_launch_and_stage_nothing(gpu, scheme):
     assert (support.status, support.launches, support.staged_bytes) == ("native", 1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 @pytest.mark.parametrize(
     ("scheme", "depth"), [("nvfp4", 1792), ("int4_group", 640), ("mxfp6", 600)]
@@ -197,6 +203,7 @@ def test_later_calls_hand_the_compiled_kernel_the_same_arguments(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_fusions_are_one_launch_and_many_rows_go_to_cublas():
     x, w = meta(BF16, 1, 4096), meta("nvfp4", 14336, 4096)
@@ -230,6 +237,7 @@ def compiled_for(gpu, graph, monkeypatch):
     return only
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("scheme", "dtype"), list(zip(TAKEN, itertools.cycle(INPUTS), strict=False)), ids=str
@@ -240,6 +248,7 @@ def test_every_scheme_compiles_for_experts(scheme, dtype, monkeypatch):
     assert compiled_for("l40s", graph, monkeypatch).asm["cubin"].startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("gpu", "scheme", "rows", "instruction"),
@@ -273,6 +282,7 @@ def test_it_uses_tensor_cores_and_spills_nothing(
     assert instruction in listing and not re.search(r"\b(STL|LDL)\b", listing)
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("gpu", "scheme", "instruction"),

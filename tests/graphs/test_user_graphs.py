@@ -32,6 +32,7 @@ def operands(scheme, device="cpu"):
     return {"a": a, "b": w.mT, "shift": shift}, expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "gpu", "status"),
     [
@@ -129,6 +130,7 @@ def test_an_output_whose_values_would_share_memory_is_refused():
         db.compile(graph)
 
 
+@pytest.mark.slow
 def test_check_and_compile_take_our_own_graph_too(empty_cache):
     x, w = (db.quantize(torch.randn(rows, 256).to(BF16), "nvfp4") for rows in (64, 128))
     graph = db.graph(db.linear, x, w, activation="relu")

@@ -17,6 +17,8 @@ from transformers.pytorch_utils import Conv1D
 import dtype_bridge as db
 from dtype_bridge import models
 from dtype_bridge.models.calibration import hessians
+from dtype_bridge.models.calibration.batches import Batches, call
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.tensors.schemes import PRESETS
 
 
@@ -104,6 +106,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_round_as_one_process_with_all_the_batches(tmp_path):
     command, support = [sys.executable, "-c", RANK], ROOT / "tests/support"
     ranks = [subprocess.Popen([*command, str(n), tmp_path], cwd=support) for n in range(2)]
@@ -191,3 +194,18 @@ def test_compare_never_gives_a_perfect_score_by_default():
     assert math.isnan(report.kl) and math.isnan(report.top1) and "n/a" in repr(report)
     with pytest.raises(db.ArgumentError, match="same model"):
         models.compare(reference, reference, x)
+
+
+def test_a_hessian_of_few_tokens_is_damped_by_the_inputs_for_each_token():
+    """Undamped, GPTQ fits chance correlations, and loses to rounding to nearest on other tokens."""
+    layer, x, seen = nn.Linear(256, 64), torch.randn(4096, 256), []
+    few = x[:128]
+    survey, batches = Survey(layer), Batches(layer, [few], call, across_ranks=False)
+    entries = models.plan(layer, "nvfp4").layers
+    hessians.each_hessian(survey, entries, batches, lambda _, hessian, __: seen.append(hessian))
+    gram = few.T @ few
+    torch.testing.assert_close(seen[0], gram + (256 / 128) * gram.diag().diag())
+
+    plain = models.convert(copy.deepcopy(layer), "nvfp4")
+    ours = models.convert(copy.deepcopy(layer), "nvfp4", batches=[few])
+    assert sqnr(layer(x), ours(x)) > sqnr(layer(x), plain(x))

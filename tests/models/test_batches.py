@@ -119,6 +119,7 @@ def test_padding_counts_in_no_statistic():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_ranks_that_hold_different_models_keep_their_own_ranges(tmp_path):
     (tmp_path / "ranks.py").write_text("""
 import torch
@@ -136,6 +137,7 @@ def main(rank, store):
     python(f"import torch, ranks; {spawn}", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_experts_hessians_stay_near_their_limit():
     printed = python_with_peak("""
         import torch, transformers as tf

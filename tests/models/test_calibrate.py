@@ -189,6 +189,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_get_the_plan_of_one_process_with_all_the_batches(tmp_path):
     ranks = [
         subprocess.Popen([sys.executable, "-c", RANK, rank, tmp_path], cwd=ROOT / "tests/support")

@@ -125,6 +125,7 @@ class TestAConvertedModelSurvives:
             results = list(pool.map(model, [x] * 32))
         assert all(torch.equal(y, results[0]) for y in [*results, model(x)])
 
+    @pytest.mark.slow
     def test_compile_and_backward(self, kind):
         model, _, x = converted(kind)
         torch.compiler.reset()

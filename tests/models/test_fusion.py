@@ -63,6 +63,7 @@ def fused_by_compiling(model):
 X = torch.randn(16, 8, 9, 9, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(
     "forward", [usual, reading_the_weight, writing_through_a_view, reading_before_the_relu]
@@ -129,6 +130,7 @@ def count(word, targets):
     return sum(word in target for target in targets)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("weights", ["int8_row", "fp8"])
 def test_graphs_have_no_norm_left_and_only_the_relus_after_adds(weights):
@@ -172,3 +174,15 @@ def test_a_folded_model_that_version_2_pickled_is_unfolded():
     stored = torch.load(ROOT / "tests/samples/folded-v2.pt", weights_only=False)
     model, x = stored["model"], stored["x"]
     assert sqnr(stored["y"], model(x)) > 35 and sqnr(stored["first"], model[0](x)) > 35
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("eps", [1e-5, 1e-3, 0.5])
+def test_a_folded_norm_keeps_its_own_eps(eps):
+    original = block()
+    original.norm.eps = eps
+    original.norm.running_var.mul_(1e-4)
+    model = models.convert(original, "int8_row")
+    fused = models.fuse(torch.export.export(model, (X,)))
+    assert "batch_norm" not in fused.code
+    assert sqnr(model(X), fused(X)) > 100

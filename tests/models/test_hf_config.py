@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -203,3 +204,19 @@ def test_modelopts_nvfp4_is_weight_only_if_its_groups_have_no_inputs():
         config = {"quant_algo": "NVFP4", "config_groups": {"0": {"input_activations": inputs}}}
         entry = models.Plan.from_hf_config(config, with_linears("fc")).layers["fc"]
         assert (str(entry.scheme), str(entry.activations)) == ("nvfp4", expected)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_the_closest_target_wins_whatever_the_order_of_the_groups(order):
+    """compressed-tensors prefers a layer's name to a regex, and a regex to its class."""
+    targets = [("Linear", 4), ("re:.*attn.*", 2), ("attn.out", 8)]
+    groups = {
+        f"group_{place}": {
+            "targets": [targets[index][0]],
+            "weights": {"num_bits": targets[index][1], "type": "int", "strategy": "channel"},
+        }
+        for place, index in enumerate(order)
+    }
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    elements = [scheme_of(config, name).element for name in ("mlp.up", "attn.q", "attn.out")]
+    assert [db.info(element).bits for element in elements] == [4, 2, 8]

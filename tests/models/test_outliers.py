@@ -57,6 +57,7 @@ def with_outliers(family):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma", "opt"])
 def test_smoothing_helps_and_adds_nothing_to_the_model(family):
     model = with_outliers(family)

@@ -22,6 +22,7 @@ def photographs():
     return (torch.stack(crops) - 0.45) / 0.225
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_resnet_in_static_int8(tmp_path):
     original, x = (
@@ -49,6 +50,7 @@ def test_a_vision_transformer_in_fp8(tmp_path):
     )
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_whisper_in_int8(tmp_path):
     original = tf.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")

@@ -107,6 +107,7 @@ def test_wide_casts_keep_the_gradient():
     assert x.grad.item() == 1
 
 
+@pytest.mark.slow
 @given(tensors(), st.sampled_from(NARROW), st.booleans())
 def test_native_casts_equal_the_reference(instruction_set, x, name, saturate):
     codes = db.encode(x, name, saturate)
@@ -140,6 +141,7 @@ def test_threads_of_the_kernel_and_of_the_caller_agree():
     assert [torch.equal(result, expected) for result in results] == [True] * 4
 
 
+@pytest.mark.slow
 def test_a_forked_child_can_cast():
     code = """
         import os, signal, numpy, torch, dtype_bridge as db

@@ -83,6 +83,7 @@ def test_every_code_decodes_as_in_gfloat(name):
     assert_same_values(db.decode(torch.tensor(codes, dtype=torch.uint8), name), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", WIDE)
 @pytest.mark.parametrize("name", GFLOAT)
 def test_saturating_rounding_is_gfloats(name, dtype):
@@ -119,6 +120,7 @@ def test_e8m0_rounds_up(dtype):
         assert torch.equal(db.encode(x, "e8m0", saturate).long(), codes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INTEGERS)
 def test_integers_round_to_even_and_saturate(name):
     bits, signed = int(name[-1]), name[0] == "i"

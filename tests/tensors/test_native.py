@@ -30,6 +30,7 @@ def check(x, scheme, options, dtype):
         assert_same_values(values, q.dequantize(dtype))
 
 
+@pytest.mark.slow
 @settings(max_examples=4 * settings().max_examples)
 @given(quantize_calls(), st.sampled_from(WIDE))
 @pytest.mark.native
@@ -37,6 +38,7 @@ def test_quantizing_equals_the_reference(instruction_set, call, dtype):
     check(*call, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(("shape", "count"), [((3, 129, 2048), 3), ((5, 110_001), 2)])
 @pytest.mark.native
@@ -46,6 +48,7 @@ def test_large_tensors_on_several_threads_equal_the_reference(scheme, shape, cou
         check(x, scheme, {}, torch.bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize("dtype", WIDE)
 @pytest.mark.native
@@ -159,6 +162,7 @@ def test_the_product_checks_what_it_is_given(changes, message):
         multiply(**changes)
 
 
+@pytest.mark.slow
 def test_a_medium_call_leaves_torchs_threads_alive():
     code = """
         import os, torch, dtype_bridge as db
@@ -198,6 +202,7 @@ def test_every_bfloat16_takes_the_same_code_as_its_float32(element, rule, instru
         )
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     assert (
         python("""
@@ -222,6 +227,7 @@ def test_a_large_fp4_tensor_decodes_as_it_does_through_float32(block, instructio
         assert torch.equal(q.dequantize(dtype), q.dequantize().to(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "rule"),
     [

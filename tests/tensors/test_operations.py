@@ -86,6 +86,7 @@ def operations(draw, shape):
     return lambda t, _: t.clone().contiguous()
 
 
+@pytest.mark.slow
 @settings(max_examples=8 * settings().max_examples)
 @given(st.data())
 def test_an_operation_is_exact_or_names_the_way_out(data):
@@ -255,6 +256,7 @@ def test_q_k_and_v_fuse_under_one_global_scale():
     torch.testing.assert_close(db.linear(x, db.cat(parts)), separate)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_layer_between_them():
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command += ["--local-addr=127.0.0.1", ROOT / "examples/tensor_parallel.py"]
@@ -295,6 +297,7 @@ def test_the_gradient_passes_straight_through(scheme):
     assert_same_values(db.quantize(x, scheme).dequantize().detach(), plain.dequantize())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["nvfp4", "fp8_block", "uint8"])
 def test_the_operations_trace_whole(scheme):
     def step(x, other):

@@ -103,6 +103,7 @@ def test_any_shape_comes_back(scheme, shape, device):
             torch.testing.assert_close(back, x, rtol=0.04, atol=0)
 
 
+@pytest.mark.slow
 @given(quantize_calls())
 def test_strides_change_nothing(call):
     x, scheme, options = call
@@ -176,6 +177,7 @@ def test_a_tensors_own_scales_reproduce_it(scheme):
     assert_same_quantized(db.quantize(x, scheme, axis=0, **fixed), q)
 
 
+@pytest.mark.slow
 def test_peak_memory_is_the_output():
     code = """
         import torch, dtype_bridge as db

@@ -128,6 +128,7 @@ def test_every_code_reaches_fnuz_without_loss(scheme):
     assert_same_values(converted.dequantize() + 0.0, q.dequantize() + 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_it_passes_through_torch_compile(scheme):
     def step(x, weight):
@@ -144,6 +145,7 @@ def test_it_passes_through_torch_compile(scheme):
         assert torch.equal(y, expected_y)
 
 
+@pytest.mark.slow
 def test_everything_compiles_with_inductor_on_first_use():
     code = """
         import torch, dtype_bridge as db

@@ -19,6 +19,7 @@ from dtype_bridge.tensors.kernels.triton_launch import Launch
 from dtype_bridge.tensors.schemes import PRESETS
 
 
+@pytest.mark.slow
 @given(quantize_calls(most=20_000), st.sampled_from(WIDE))
 def test_quantizing_equals_the_native_kernels(triton_device, call, dtype):
     x, scheme, options = call
@@ -30,6 +31,7 @@ def test_quantizing_equals_the_native_kernels(triton_device, call, dtype):
     assert_same_values(values, expected.dequantize(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NARROW)
 def test_every_bfloat16_and_every_code_is_cast_as_natively(triton_device, name):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
@@ -46,6 +48,7 @@ def test_every_bfloat16_and_every_code_is_cast_as_natively(triton_device, name):
         assert_same_values(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [800, 1000], ids=["in software", "by instruction"])
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_the_quick_paths_at_every_magnitude_and_next_to_each_tie(triton_device, scheme, capability):
@@ -111,6 +114,7 @@ def every_kind_of_job(gpu_name):
     db.cast(db.cast(x.float(), "fp8"), "fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize("gpu_name", ["a100", "h100", "b200", "rtx5090"])
 def test_the_kernels_compile_and_keep_every_bit(gpu_name):
@@ -123,6 +127,7 @@ def test_the_kernels_compile_and_keep_every_bit(gpu_name):
         assert not re.findall(r"\S+\.ftz\S*|div\.(?:full|approx)\S*", ptx)
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize("gpu_name", ["a100", "h100"])
 @pytest.mark.parametrize(

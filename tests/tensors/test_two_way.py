@@ -54,6 +54,7 @@ def assert_same_bytes(results, expected):
         torch.testing.assert_close(*scales, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_blackwell", [False, True], ids=["hopper", "blackwell"])
 @pytest.mark.parametrize(("scheme", "hadamard", "stochastic"), CASTS, ids=str)
 def test_one_pass_equals_two(triton_device, scheme, hadamard, stochastic, is_blackwell):
@@ -93,6 +94,7 @@ def test_the_columns_go_through_transformer_engines_transform():
     assert torch.equal(by_columns.dequantize(), expected.dequantize())
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize("gpu_name", ["h100", "b200"])
 @pytest.mark.parametrize(

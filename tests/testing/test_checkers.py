@@ -25,6 +25,7 @@ def times(y, gain):
     return db.quantize(y.dequantize(torch.float32) * gain, y.scheme, y.axis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problems", [*every_problem()[::5], *map(attentions, ["nvfp4", "mxfp8"])])
 @settings(max_examples=6)
 @given(st.data())
@@ -57,6 +58,7 @@ def test_the_verifier_of_checkpoints(gain):
     assert verification._judged(findings).status == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", GAINS)
 def test_every_case_of_the_selftest(gain, monkeypatch):
     def spoiled(values):

@@ -57,6 +57,7 @@ def cause_of(check, *arguments):
     return caught.value.cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheme", [*PRESETS, ("mxfp8", "mxfp4"), db.Scheme("e5m2", 32, "e8m0")], ids=str
 )
@@ -89,6 +90,7 @@ def test_operands_have_every_code_and_no_equal_neighbours_among_their_scales(sch
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", MISTAKES)
 @pytest.mark.parametrize("where", ["a", "b", "ab"])
 @pytest.mark.parametrize("sizes", [(M, N, K), (200, 200, 288)])
@@ -144,6 +146,7 @@ def spread(*shape):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "rule"),
     [

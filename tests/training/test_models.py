@@ -161,6 +161,7 @@ def test_training_for_a_calibrated_plan_keeps_its_static_scales(options, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_a_whole_model_compiles_under_autocast():
     model = training.convert(llama(), "mxfp8", skip="lm_head")
     with torch.autocast("cpu", torch.bfloat16):
@@ -190,6 +191,7 @@ def test_the_trainer_trains_and_saves_it(tmp_path):
     assert all(map(torch.equal, saved.parameters(), model.parameters()))
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2_give_the_mean_of_each_ranks_gradients(tmp_path):
     (tmp_path / "ranks.py").write_text("""
 import copy, pytest, torch, torch.distributed as dist

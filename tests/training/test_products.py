@@ -142,6 +142,7 @@ def test_autocast_gives_its_dtype_and_the_weights_gradient_keeps_float32(recipe)
     assert not torch.equal(dw, dw.bfloat16().float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "backend"),
     [*[(recipe, "aot_eager") for recipe in (*RECIPES, QAT)], ("fp8_block", "inductor")],
@@ -250,6 +251,7 @@ def test_square_blocks_become_rows_by_repeating_their_scales(square, rows, axis)
     assert q.dequantize().any()
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.newest_torch
 @pytest.mark.parametrize(
@@ -274,6 +276,7 @@ def test_square_blocks_and_powers_of_two_are_native_in_the_inputs_gradient(gpu, 
 ON_GPUS = [*[("b200", recipe) for recipe in RECIPES], *[("h100", recipe) for recipe in RECIPES[:3]]]
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.newest_torch
 @pytest.mark.parametrize(("gpu", "recipe"), ON_GPUS)
