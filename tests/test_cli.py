@@ -38,6 +38,7 @@ def test_show_and_table(run):
     assert "CUDNN_DATA_FP4_E2M1" in run("table") and "57344" in run("show", "e5m2")
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_check_exits_by_the_support_that_it_finds(run):
     nvfp4 = "check", "matmul", "256x256x256", "--scheme", "nvfp4"

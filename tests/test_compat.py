@@ -59,7 +59,7 @@ OWNERS = {
     ),
     "_skip_layerwise_casting_patterns": lambda: diffusers.ModelMixin,
     "_no_split_modules": lambda: transformers.LlamaModel,
-    "_apply_group_offloading": lambda: diffusers.hooks.group_offloading,
+    "_to_cpu": lambda: diffusers.hooks.group_offloading.ModuleGroup,
     "_hf_hook _old_forward": lambda: accelerate.cpu_offload(nn.Linear(1, 1), torch.device("cpu")),
     "_dynamo_marked_constant": lambda: torch.compiler.assume_constant_result(lambda: None),
     "_apply_gate is_transposed has_gate has_bias": experts,
@@ -76,18 +76,6 @@ def test_the_object_still_has(name, make_owner):
 
 def test_fsdp_names_its_child_as_expected():
     assert fsdp.FSDP_WRAPPED_MODULE in compat.WRAPPER_CHILDREN
-
-
-def test_a_parameter_made_of_a_subclass_is_marked():
-    subclass = type("Subclass", (torch.Tensor,), {})
-    tensor = torch.zeros(1).as_subclass(subclass)
-    assert not compat.is_marked_as_parameter(tensor)
-    assert compat.is_marked_as_parameter(nn.Parameter(tensor))
-
-
-def test_the_fused_layers_are_where_they_are_expected():
-    modules = nn.TransformerEncoderLayer.__module__, nn.MultiheadAttention.__module__
-    assert modules == compat.FUSED_LAYER_MODULES
 
 
 @pytest.mark.parametrize("path", [hf.CONV1D_CLASS, hf.LLAMA4_EXPERTS_CLASS])

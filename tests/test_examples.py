@@ -82,6 +82,18 @@ def test_smollm2_generates_and_a_second_run_compiles_nothing(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.newest_torch
+def test_smollm2_generates_and_trains_on_two_ranks():
+    launcher = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
+    printed = run(*launcher, "shard_smollm2.py", "4")
+    whole, by_tensor_parallelism, by_fsdp = map(float, re.findall(r"([\d.]+) MB", printed))
+    first_loss, *_, last_loss = map(float, re.findall(r"loss (.*)", printed))
+    assert "134,515,008 parameters" in printed and "Paris" in printed
+    assert by_fsdp < 0.51 * whole and by_tensor_parallelism < 0.75 * whole
+    assert last_loss < first_loss - 0.1
+
+
+@pytest.mark.slow
 @pytest.mark.driver
 def test_the_test_for_users_passes():
     python("import test_native_on_b200 as t; t.test_the_up_projection_is_native_on_b200()",

@@ -36,6 +36,7 @@ def test_numpy(q):
         assert torch.equal(*[t.reshape(-1).view(torch.uint8) for t in (part, back)])
 
 
+@pytest.mark.slow
 def test_triton_reads_8_bit_codes_as_their_own_type(tmp_path):
     (tmp_path / "recipe.py").write_text("""
 import torch, triton, triton.language as tl, dtype_bridge as db

@@ -1,9 +1,8 @@
 """torch's private functions, and what differs between its versions."""
 
-import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.autograd.forward_ad
@@ -26,8 +25,6 @@ assert_without_waiting = torch._assert_async
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
 function_mode_stack = torch.overrides._get_current_function_mode_stack
-subclasses_disabled = torch._C.DisableTorchFunctionSubclass
-get_base_of_view = inspect.getattr_static(Tensor, "_base").__get__
 
 GetAttrKey = torch.utils._pytree.GetAttrKey
 register_pytree_node = torch.utils._pytree.register_pytree_node
@@ -88,23 +85,14 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def is_marked_as_parameter(tensor: Tensor) -> bool:
-    """nn.Parameter marks a tensor subclass in this way, and keeps its class."""
-    return bool(vars(tensor).get("_is_param"))
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def checkpointing_state() -> tuple[object, bool]:
     """Returns what changes on the way into torch.utils.checkpoint, in either of its forms."""
     saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return saved_tensor_hooks, torch._C._is_fwd_grad_enabled()
-
-
-# These layers read their children's weights, and take a slower path on seeing a subclass.
-FUSED_LAYER_MODULES = "torch.nn.modules.transformer", "torch.nn.modules.activation"
-
-
-def is_called_by_fused_layer(frames_up: int) -> bool:
-    return sys._getframe(frames_up + 1).f_globals.get("__name__") in FUSED_LAYER_MODULES
 
 
 _RUNNING_METHODS = {"forward", "forward_features", "forward_head", "encode", "decode", "predict"}
@@ -139,6 +127,12 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Returns the module's parameters and buffers, without its children's."""
+    tables = [*module._parameters.items(), *module._buffers.items()]
+    return {name: tensor for name, tensor in tables if tensor is not None}
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
@@ -160,46 +154,74 @@ def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[object], bool
             module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
+def remove_state_dict_hook(module: nn.Module, hook: object) -> None:
+    hooks = module._state_dict_hooks
+    for key in [key for key, registered in hooks.items() if registered is hook]:
+        del hooks[key]
+
+
+class LoadReport(NamedTuple):
+    """The arguments that torch gives a module besides the state dict and its prefix."""
+
+    metadata: dict[str, Any]
+    strict: bool
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    errors: list[str]
+
+
 class ModuleWithStorageHooks(nn.Module):
-    """Gives public names to the methods by which a module is moved, cast, saved and loaded."""
+    """Gives names of our own to the methods by which a module is moved, cast, saved and loaded."""
 
-    def transform_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
-        super()._apply(function)
+    def _dtype_bridge_transform(self, function: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        super()._apply(function, recurse)
 
-    def save_tensors(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
+    def _dtype_bridge_metadata(self) -> dict[str, Any]:
+        """Returns what to add to the metadata of a state dict."""
+        return {}
 
-    def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
-        """`report` is the metadata, `strict`, and lists of missing keys, extra keys and errors."""
+    def _dtype_bridge_load(self, state: dict[str, Any], prefix: str, report: LoadReport) -> None:
         super()._load_from_state_dict(state, prefix, *report)
 
-    def __init_subclass__(cls, state_version: int | None = None) -> None:
-        if state_version is not None:
-            cls._version = state_version
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.transform_tensors(fn)
+        self._dtype_bridge_transform(fn, recurse)
         return self
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        self.save_tensors(destination, prefix, keep_vars)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata = getattr(destination, "_metadata", {})
+        metadata.get(prefix[:-1], {}).update(self._dtype_bridge_metadata())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *report: Any) -> None:
-        self.load_tensors(state_dict, prefix, *report)
+        self._dtype_bridge_load(state_dict, prefix, LoadReport(*report))
 
 
-def before_loading_state(
-    base: type[nn.Module], prepare: Callable[[nn.Module, dict[str, Any], str], None]
-) -> dict[str, Callable[..., None]]:
-    """Returns a method for a subclass, which lets `prepare` edit a state dict that is loaded."""
+class TensorWithoutMemory(Tensor):
+    """A tensor that has a shape, a dtype and a device. Its subclass runs every operator on it."""
 
-    def load(module: nn.Module, state: dict[str, Any], prefix: str, *report: Any) -> None:
-        prepare(module, state, prefix)
-        base._load_from_state_dict(module, state, prefix, *report)
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    return {"_load_from_state_dict": load}
+    @classmethod
+    def shaped_like(cls, outline: Tensor, device: torch.device) -> Self:
+        layout = outline.shape, outline.stride(), outline.storage_offset()
+        return Tensor._make_wrapper_subclass(cls, *layout, dtype=outline.dtype, device=device)
+
+    def become_parameter(self) -> None:
+        """Is called on the result of `nn.Parameter(tensor)`, which would keep this class."""
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "_is_param":
+            self.become_parameter()
+        else:
+            super().__setattr__(name, value)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the tensors that a call of an operator writes to."""
+    declared = operator._schema.arguments
+    given = dict(zip([argument.name for argument in declared], args, strict=False)) | kwargs
+    return tree_leaves([given.get(argument.name) for argument in declared if argument.is_write])
 
 
 # The children through which torch.compile, activation checkpointing and FSDP hold a module.

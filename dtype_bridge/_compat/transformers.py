@@ -16,6 +16,9 @@ LLAMA4_EXPERTS_CLASS = "transformers.models.llama4.modeling_llama4.Llama4TextExp
 # The experts of every other family have these attributes.
 EXPERT_FLAGS = frozenset({"is_transposed", "has_gate", "has_bias"})
 
+# Its tensor parallelism sets this on a module each time that it has cut one of the parameters.
+SHARDED_FLAG = "_is_hooked"
+
 # One step in transformers' renaming or rearranging of a checkpoint's tensors.
 WeightTransform = Any
 

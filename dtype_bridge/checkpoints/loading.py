@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import (
     buffers_of,
-    children_of,
-    parameters_of,
+    own_tensors,
     suggest_memory_format,
     unsaved_buffer_names,
 )
@@ -30,11 +29,12 @@ from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, 
 from dtype_bridge.checkpoints.reader import Checkpoint, Value, high_precision_dtype
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.conversion import Model
+from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.json_files import PathLike
-from dtype_bridge.models.layers.installation import install, is_trainable
+from dtype_bridge.models.layers.changes import RoundedWeight
+from dtype_bridge.models.layers.installation import install
 from dtype_bridge.models.layers.kinds import kind_of
-from dtype_bridge.models.layers.rounding import Parts
-from dtype_bridge.models.layers.storage import Stored, StoredWeight, input_slot, plans_of, slot
+from dtype_bridge.models.layers.storage import StoredWeight
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.hf_choices import spellings_of
@@ -73,10 +73,10 @@ def source_of_each(
     """Returns each target's source, or that of a tensor tied to it, and checks that it fits."""
     tied_names = defaultdict(list)
     for target in targets:
-        tied_names[id(target.current)].append(target.name)
+        tied_names[target.identity].append(target.name)
     matched = {}
     for target in targets:
-        names = [target.name, *tied_names[id(target.current)]]
+        names = [target.name, *tied_names[target.identity]]
         source = next((sources[name] for name in names if name in sources), None)
         if source is None:
             raise CheckpointError(
@@ -90,8 +90,7 @@ def source_of_each(
             raise CheckpointError(
                 f"{stored_name} has shape {stored_shape}, but the model's has {model_shape}."
             )
-        is_parameter = target.attribute in parameters_of(target.module)
-        wants_floats = is_parameter and target.current.dtype.is_floating_point
+        wants_floats = target.is_parameter and target.dtype.is_floating_point
         if wants_floats and not like.dtype.is_floating_point:
             raise CheckpointError(
                 f"{stored_name} holds {like.dtype} codes with no scale, and the model wants values."
@@ -154,21 +153,21 @@ def check_fits(name: str, value: Value, dtype: torch.dtype) -> None:
             )
 
 
-def _fitted(target: ModelTensor, stored_name: str, value: Value, device: _Device | None) -> Value:
-    """Returns a stored value on the target's device and in its dtype."""
+def _device_for(target: ModelTensor, survey: Survey) -> torch.device:
+    """Returns the device of the model's tensor, or the CPU if that holds no values."""
     current = target.current
-    dtype = current.dtype
-    is_parameter = target.attribute in parameters_of(target.module)
-    for weight, entry in plans_of(target.module).items():
-        if is_parameter and not entry.is_quantized and dtype.is_floating_point:
-            dtype = children_of(target.module)[slot(weight)].dtype
-    if device is None:
-        tensor = current.quantized() if isinstance(current, StoredWeight) else current
-        device = "cpu" if tensor.device.type == "meta" else tensor.device
-    check_fits(stored_name, value, dtype)
-    if isinstance(value, QuantizedTensor) and is_parameter:
-        return value.to(device)._with(dtype=dtype)
-    return dequantized(value, torch.float32).to(device, dtype).contiguous()
+    if isinstance(current, StoredWeight):
+        current = own_tensors(target.module)[current.dtype_name]
+    stays_on_host = current.is_meta or target.module in survey.places
+    return torch.device("cpu") if stays_on_host else current.device
+
+
+def _fitted(target: ModelTensor, stored_name: str, value: Value, device: _Device) -> Value:
+    """Returns a stored value on the device, and in the target's dtype."""
+    check_fits(stored_name, value, target.dtype)
+    if isinstance(value, QuantizedTensor) and target.is_parameter:
+        return value.to(device)._with(dtype=target.dtype)
+    return dequantized(value, torch.float32).to(device, target.dtype).contiguous()
 
 
 def _are_equal(a: Value | None, b: Value | None) -> bool:
@@ -183,7 +182,7 @@ def _read_values(
     targets: list[ModelTensor],
     sources: dict[str, TensorSource],
     checkpoint: Checkpoint,
-    device: _Device | None,
+    device_for: Callable[[ModelTensor], _Device],
 ) -> dict[str, Value]:
     """Returns each target's value. Tied targets get one object, unless their values differ."""
     values: dict[str, Value] = {}
@@ -194,8 +193,8 @@ def _read_values(
             source = sources[target.name]
             if id(source) not in by_source:
                 value = source.assemble(checkpoint.__getitem__)
-                value = _fitted(target, source.stored_names[0], value, device)
-                first = first_of_tie.setdefault(id(target.current), value)
+                value = _fitted(target, source.stored_names[0], value, device_for(target))
+                first = first_of_tie.setdefault(target.identity, value)
                 by_source[id(source)] = (
                     first if first is value or _are_equal(first, value) else value
                 )
@@ -225,37 +224,6 @@ def _memory_format_of(weight: Tensor | StoredWeight) -> torch.memory_format:
     if isinstance(weight, StoredWeight):
         return getattr(torch, weight.memory_format)
     return suggest_memory_format(weight)
-
-
-def _overwrite(parameter: nn.Parameter, value: Tensor) -> None:
-    with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-        if parameter.device == value.device:
-            parameter.copy_(value)
-        else:
-            parameter.data = value
-
-
-def _fill_unquantized(targets: list[ModelTensor], values: dict[str, Value]) -> None:
-    """Sets the unquantized tensors. A Parameter stays the same object, for an optimizer's sake."""
-    parameter_of_value: dict[int, nn.Parameter] = {}
-    overwritten = set()
-    for target in targets:
-        value = values[target.name]
-        if isinstance(value, QuantizedTensor):
-            continue
-        parameters = parameters_of(target.module)
-        if target.attribute not in parameters:
-            buffers_of(target.module)[target.attribute] = value
-            continue
-        if id(value) not in parameter_of_value:
-            parameter = parameters[target.attribute]
-            if parameter is None or parameter.is_meta or id(parameter) in overwritten:
-                parameter = nn.Parameter(value, is_trainable(target.current))
-            else:
-                _overwrite(parameter, value)
-                overwritten.add(id(parameter))
-            parameter_of_value[id(value)] = parameter
-        parameters[target.attribute] = parameter_of_value[id(value)]
 
 
 def checked_device(device: object) -> _Device | None:
@@ -325,14 +293,20 @@ def load_base(
             warnings.warn("The config's KV cache scheme is not applied.", stacklevel=3)
     with torch.inference_mode(False), torch.no_grad():
         buffers = {path: rebuilt_buffers(survey, path) for path in survey.modules}
-        values = _read_values(targets, sources, checkpoint, new_device)
+        values = _read_values(
+            targets, sources, checkpoint, lambda target: new_device or _device_for(target, survey)
+        )
 
     layers: dict[str, LayerPlan] = {}
-    parts: dict[str, Parts] = {}
+    weights: dict[str, RoundedWeight] = {}
+    new_values = {survey.modules[path]: rebuilt for path, rebuilt in buffers.items() if rebuilt}
     first_name_of_value: dict[int, str] = {}
     for target in targets:
         q = values[target.name]
-        if not isinstance(q, QuantizedTensor) or survey.aliases[target.module][0] != target.path:
+        if not isinstance(q, QuantizedTensor):
+            new_values.setdefault(target.module, {})[target.attribute] = q
+            continue
+        if survey.aliases[target.module][0] != target.path:
             continue
         name = label(target.path, target.attribute)
         stored_names = sources[target.name].stored_names
@@ -350,33 +324,24 @@ def load_base(
             compute=high_precision_dtype(checkpoint._noted("compute", names.bare(target.name))),
             tied_to=None if first_name == name else first_name,
         )
-        stored = StoredWeight(q, layers[name])
-        stored.note_memory_format(_memory_format_of(target.current))
-        parts[name] = {target.attribute: stored}
+        input_scales = {}
         if input_scheme and choice.get("static"):
-            scales = static_input_scale(checkpoint, stored_names, input_scheme)
-            input_scale = Stored(q.dtype, input_scheme, **scales)
-            parts[name][input_slot(target.attribute)] = input_scale.to(q.device)
+            input_scales = static_input_scale(checkpoint, stored_names, input_scheme)
+        memory_format = _memory_format_of(target.current)
+        weights[name] = RoundedWeight(q, q.dtype, q.device, input_scales, memory_format)
 
-    def fill() -> None:
-        _fill_unquantized(targets, values)
-        for path, rebuilt in buffers.items():
-            for name, buffer in rebuilt.items():
-                buffers_of(survey.modules[path])[name] = buffer
+    with uninterrupted():
+        install(
+            survey,
+            Plan(layers={}),
+            layers,
+            weights.__getitem__,
+            restored=survey.aliases,
+            new_values=new_values,
+            cache_scales=cache_scales,
+        )
         if adapter_tensors is not None:
             adapters.put(model, adapter_tensors)
         if new_device is not None:
             model.to(new_device)
-
-    converted = {entry.module for entry in layers.values()}
-    others = [module for module, (path, *_) in survey.aliases.items() if path not in converted]
-    install(
-        survey,
-        Plan(layers={}),
-        layers,
-        parts.__getitem__,
-        restored=others,
-        fill=fill,
-        cache_scales=cache_scales,
-    )
     return model

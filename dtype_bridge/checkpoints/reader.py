@@ -90,6 +90,7 @@ class Checkpoint(Mapping[str, Value]):
                 f"{NOTES} has version {self._notes.get('version')!r}. Upgrade dtype_bridge."
             )
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
+        stated = stated or self._notes.get("dtype")  # A plain torch model has no config.
         self._dtype = high_precision_dtype(stated) or torch.bfloat16
 
     def _noted(self, section: str, name: str) -> object:

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge._compat.torch import children_of
+from dtype_bridge._compat.distributed import is_dtensor
+from dtype_bridge._compat.torch import own_tensors, unsaved_buffer_names
 from dtype_bridge.checkpoints.files import companions
 from dtype_bridge.checkpoints.files.folder_swap import MORE_TEMPLATES, TOKENIZER_FILES, drafting
 from dtype_bridge.checkpoints.files.shards import CheckpointError
@@ -25,8 +27,8 @@ from dtype_bridge.checkpoints.publishers import convolutions
 from dtype_bridge.models import pipelines
 from dtype_bridge.models.json_files import PathLike, as_path
 from dtype_bridge.models.layers.kv_cache import scales_of
-from dtype_bridge.models.layers.rounding import values_of
-from dtype_bridge.models.layers.storage import StoredWeight, input_slot, plans_of, slot
+from dtype_bridge.models.layers.storage import StoredWeight, plans_of
+from dtype_bridge.models.layers.whole_tensors import WholeTensors
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import shown, target_name
 from dtype_bridge.models.plans.hf_config import without_block
@@ -34,35 +36,45 @@ from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined
 from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.subclasses import RECIPE_SETTINGS
+from dtype_bridge.tensors.views.shapes import retiled
 
 
-def _exported(tensor: ModelTensor, names: DiskNames, tied: list[ModelTensor]) -> ExportedTensor:
+def _outline(layer: nn.Module) -> dict[str, Tensor]:
+    """Returns meta tensors with the whole shapes of the layer's own."""
+    return {
+        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        for name, tensor in own_tensors(layer).items()
+    }
+
+
+def _exported(
+    tensor: ModelTensor, whole: WholeTensors, names: DiskNames, tied: list[ModelTensor]
+) -> ExportedTensor:
     """Returns what to write for a tensor. `tied` is all that share its values, itself too."""
     layer, current = tensor.module, tensor.current
     memory_name = names.bare(tensor.name)
     disk_name = names.on_disk(memory_name)
     if not isinstance(current, StoredWeight):
-        return ExportedTensor(
-            disk_name, current, current.detach, memory_name=memory_name, layer=layer
-        )
-    entry = plans_of(layer)[tensor.attribute]
-    input_scale = children_of(layer).get(slot(input_slot(tensor.attribute)))
+        like = _outline(layer)[tensor.attribute]
+        read = functools.partial(whole.__getitem__, tensor.attribute)
+        return ExportedTensor(disk_name, like, read, memory_name=memory_name, layer=layer)
+    entry = current.entry
     # An earlier version's plan may give static scales to a layer that calibration never called.
-    is_unreached = entry.is_static and input_scale is None
+    is_unreached = entry.is_static and not current.input_names
     is_linear = [isinstance(other.module, nn.Linear) for other in tied]
     is_tied_across_kinds = any(is_linear) and not all(is_linear)
     obstacle = "its weight is an embedding's too" if is_tied_across_kinds else ""
-    if current.groups > 1:
+    if entry.held_groups > 1:
         obstacle = GROUPED_ROWS
     return ExportedTensor(
         disk_name,
-        like=current.quantized().unswizzle(),
-        make=lambda: current.forward().unswizzle(),
-        make_unquantized=functools.partial(values_of, layer, tensor.attribute),
+        like=current.quantized(_outline(layer)).unswizzle(),
+        make=lambda: retiled(current.quantized(whole), None),
+        make_unquantized=functools.partial(whole.ordinary, tensor.attribute),
         memory_name=memory_name,
         layer=layer,
         activations=None if is_unreached else entry.activations,
-        input_scale={} if input_scale is None else input_scale.forward(),
+        input_scale=current.input_scales(whole),
         rotate=entry.rotate,
         obstacle=obstacle,
     )
@@ -87,23 +99,37 @@ def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[Exp
             yield ExportedTensor(disk_name, values, values.detach)
 
 
-def _exported_tensors(survey: Survey, names: DiskNames) -> list[ExportedTensor]:
+def _is_sharded(model: nn.Module) -> bool:
+    return any(map(is_dtensor, model.parameters()))
+
+
+def _readers(survey: Survey) -> dict[nn.Module, WholeTensors]:
+    """Offloaded tensors are read as they are written. Shards are gathered now, by every rank."""
+    readers = {}
+    for path, module in survey.modules.items():
+        readers[module] = survey.tensors(module).with_shards_gathered()
+        for name, tensor in own_tensors(module).items():
+            is_saved = name not in unsaved_buffer_names(module)
+            if is_saved and tensor.is_meta and module not in survey.places:
+                raise CheckpointError(f"{joined(path, name)} holds no values to save.")
+    return readers
+
+
+def _exported_tensors(
+    survey: Survey, names: DiskNames, readers: dict[nn.Module, WholeTensors]
+) -> list[ExportedTensor]:
     ties: dict[int, list[ModelTensor]] = defaultdict(list)
     for tensor in model_tensors(survey):
-        current = tensor.current
-        data = current.forward().data if isinstance(current, StoredWeight) else current
-        if data.is_meta:
-            raise CheckpointError(f"{tensor.name} holds no values to save.")
         if not (names.has_adapters and survey.in_adapter(tensor.name)):
-            ties[id(current)].append(tensor)
+            ties[tensor.identity].append(tensor)
     exported = []
     for tied in ties.values():
         # A tied weight is written once, under its first name. A quantized one is written under
         # every name, because loaders do not tie quantized layers.
-        first = _exported(tied[0], names, tied)
+        first, *others = [_exported(each, readers[each.module], names, tied) for each in tied]
         exported.append(first)
         if first.group and not first.obstacle:
-            exported += [_exported(tensor, names, tied) for tensor in tied[1:]]
+            exported += others
     return sorted(_rearranged(exported, names), key=lambda tensor: tensor.name)
 
 
@@ -170,7 +196,7 @@ def save(
 
     With `overwrite`, the files of an old checkpoint are replaced, and all others are left alone.
     `for_vllm` keeps the experts quantized in the families that transformers cannot load so.
-    `model` may be a diffusers pipeline.
+    `model` may be a diffusers pipeline. If it is sharded, every rank has to make the call.
     """
     if pipelines.is_pipeline(model):
         _save_pipeline(model, as_path(folder), overwrite, shard_bytes)
@@ -188,7 +214,8 @@ def save(
         for module, (path, *_) in survey.aliases.items()
         for key, scale in scales_of(module).items()
     }
-    tensors = _exported_tensors(survey, names)
+    readers = _readers(survey)
+    tensors = _exported_tensors(survey, names, readers)
     tensors += [ExportedTensor(name, scale, scale.detach) for name, scale in cache_scales.items()]
     export = ExportPlan(tensors, names, config or {}, by_class=False)
     export.add_kv_cache(kv_cache.scheme_for(cache_scales) if cache_scales else None)
@@ -210,10 +237,14 @@ def save(
         if generation := getattr(names.model, "generation_config", None):
             generation.to_json_file(draft / "generation_config.json")
         if names.has_adapters:
-            adapters.write(model, draft)
+            adapters.write(model, draft, readers)
 
-    notes = {"compute": compute, convolutions.SECTION: export.convolutions} | adapters.note(
-        adapter_states
-    )
-    output = OutputFolder(as_path(folder), overwrite, shard_bytes)
+    notes: dict[str, object] = {
+        "compute": compute,
+        convolutions.SECTION: export.convolutions,
+    } | adapters.note(adapter_states)
+    quantized = [tensor.like for tensor in tensors if tensor.group]
+    if quantized:
+        notes["dtype"] = target_name(quantized[0].dtype)
+    output = OutputFolder(as_path(folder), overwrite, shard_bytes, across_ranks=_is_sharded(model))
     write(output, export.tensors, config, quantization, add_files, notes)

@@ -7,6 +7,7 @@ from dtype_bridge.models.calibration.ranges import calibrate
 from dtype_bridge.models.conversion import convert, restore
 from dtype_bridge.models.fusion import fuse
 from dtype_bridge.models.layers.kinds import register_layer
+from dtype_bridge.models.layers.weight_access import quantized_weight
 from dtype_bridge.models.plans.plan import Plan, plan
 from dtype_bridge.models.static.replay import PathError
 
@@ -19,6 +20,7 @@ __all__ = [
     "fit",
     "fuse",
     "plan",
+    "quantized_weight",
     "register_layer",
     "restore",
 ]

@@ -20,7 +20,7 @@ from dtype_bridge.graphs.runtime.flat_arguments import (
     flatten_operands,
     unflatten_operands,
 )
-from dtype_bridge.graphs.runtime.torch_operators import TORCH_OPERATORS
+from dtype_bridge.graphs.runtime.torch_operators import TORCH_OPERATORS, wants_gradient
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import with_trailing_axes
@@ -63,12 +63,12 @@ def _operands(arguments: Sequence[Any]) -> list[Any]:
 def conv_with_norm(norm_arguments: Sequence[Any], *arguments: Any) -> list[Tensor]:
     """Runs a convolution with a norm's gain in the weight's scales, and its shift in the bias."""
     norm = _Norm(*norm_arguments)
-    if norm.needs_gradient:
+    x, w, bias, out_scale = _operands(arguments)
+    if norm.needs_gradient or wants_gradient(w):
         raise ArgumentError(
             "This graph was fused for inference, so its batch norms get no gradient. Call it "
             "under torch.no_grad(), or fuse it with gradients enabled."
         )
-    x, w, bias, out_scale = _operands(arguments)
     assert isinstance(w, QuantizedTensor) and not isinstance(bias, QuantizedTensor)
     gain = (norm.running_var.float() + norm.eps).rsqrt()
     if norm.weight is not None:
@@ -101,7 +101,7 @@ def _result_of(product: fx.Node) -> fx.Node | None:
 def _can_take_gain(convolution: fx.Node) -> bool:
     """Whether its input is a batch, and its weight has float32 scales that span whole channels."""
     x, w, *_ = _operands(_examples(convolution.args[:3]))
-    if not isinstance(w, QuantizedTensor) or x.ndim != w.ndim or w._proxy is not None:
+    if not isinstance(w, QuantizedTensor) or x.ndim != w.ndim or wants_gradient(w):
         return False
     is_by_channel = w.scheme.block == (-1,) and w.axis == tuple(range(1, w.ndim))
     is_by_tensor = not w.scheme.block and not w.batch_dims and w.data.shape == w.shape

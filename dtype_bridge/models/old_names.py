@@ -20,9 +20,9 @@ _MOVED = {
     "runtime.kv_cache": {"round_keys_and_values": "layers.kv_cache:round_keys_and_values"},
     "runtime.layers": _LAYERS,
     "runtime.replay": _REPLAY,
-    "runtime.save_guard": {"SaveGuard": "layers.save_guard:SaveGuard"},
-    "runtime.weight_lookup": {"WeightLookup": "layers.weight_lookup:WeightLookup"},
-    "stored": {"Stored": "layers.storage:Stored", "StoredWeight": "layers.storage:StoredWeight"},
+    "runtime.save_guard": {"SaveGuard": "layers.migrations:old_save_guard"},
+    "runtime.weight_lookup": {"WeightLookup": "layers.model_methods:WeightLookup"},
+    "stored": dict.fromkeys(["Stored", "StoredWeight"], "layers.migrations:OldChild"),
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, SupportsIndex
 
 from torch import nn
 
+from dtype_bridge._compat.forward_wrappers import innermost_slot
 from dtype_bridge._compat.torch import MODULE_TABLES
 
 
@@ -87,9 +88,17 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return _original(type(module))
 
 
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Changes the module's class, also for the offloading and sharding that wrap its forward."""
+    slot = innermost_slot(module)
+    module.__class__ = cls
+    if slot is not None:
+        slot.point_at(module)
+
+
 def revert(module: Derived) -> None:
     """Takes the module's latest role away."""
-    module.__class__ = module._dtype_bridge_origin[1]
+    set_class(module, module._dtype_bridge_origin[1])
 
 
 def shallow_copy(module: nn.Module, cls: type[nn.Module] | None = None) -> nn.Module:

@@ -15,7 +15,7 @@ from dtype_bridge._compat.torch import suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.tensors.gradients import blank_proxy, check_is_current
+from dtype_bridge.tensors.gradients import blank_proxy, check_is_current, is_recording
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.layout import Axis, Layout, layout_of
@@ -32,7 +32,7 @@ class Links(NamedTuple):
 
     proxy: Tensor | None = None  # See gradients.py.
     shared: tuple[str, ...] = ()  # The fields that also scale values outside this view.
-    is_copy: bool = False  # torch would give a view here, but the swizzled scales allowed none.
+    is_copy: bool = False  # It stands for a view that could not be had, so it refuses writes.
     # The `image_formats` of what it was made from, if the scheme may have moved the codes.
     source_formats: tuple[torch.memory_format, torch.memory_format] | None = None
 
@@ -161,7 +161,7 @@ class QuantizedBase:
     @property
     def _proxy(self) -> Tensor | None:
         """What takes the gradient of the values, if one is being recorded."""
-        if self._links is None or self._links.proxy is None or not torch.is_grad_enabled():
+        if self._links is None or self._links.proxy is None or not is_recording():
             return None
         check_is_current(self._links.proxy)
         return self._links.proxy

@@ -5,13 +5,14 @@ Whatever reads the values also reads the proxy, and hands it their gradient.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from dtype_bridge._compat.torch import version_of
+from dtype_bridge._compat.torch import is_exporting, version_of
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.kernels.backends import define
 
 
 def blank_proxy(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -35,13 +36,50 @@ class _Proxy(torch.autograd.Function):
         return grad
 
 
-def proxy_for(x: Tensor) -> Tensor | None:
-    return _Proxy.apply(x) if x.requires_grad and torch.is_grad_enabled() else None
+def _blank_like(x: Tensor) -> Tensor:
+    return blank_proxy(x, x.shape, x.dtype)
+
+
+def _no_gradient(ctx: Any, grad: Tensor) -> NoReturn:
+    raise ArgumentError(ctx.reason)
+
+
+def _keep_reason(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *_, ctx.reason = inputs
+
+
+def _copy_of_result(y: Tensor, sources: list[Tensor], reason: str) -> Tensor:
+    return y.clone()
+
+
+# torch.export keeps only the forward of an autograd.Function, so it is given these operators.
+_EXPORTED_PROXY = define("gradient_proxy(Tensor x) -> Tensor", _blank_like, _blank_like)
+torch.library.register_autograd(_EXPORTED_PROXY, _Proxy.backward)
+# Returns y. Asking for the gradient of `sources` through it is an error that gives the reason.
+refusing_gradient = define(
+    "refuse_gradient(Tensor y, Tensor[] sources, str reason) -> Tensor",
+    _copy_of_result,
+    _copy_of_result,
+)
+torch.library.register_autograd(refusing_gradient, _no_gradient, setup_context=_keep_reason)
+
+
+def is_recording() -> bool:
+    """An exported program may be run with gradients, however it was exported."""
+    return torch.is_grad_enabled() or is_exporting()
+
+
+def may_need_gradient(x: Tensor) -> bool:
+    return (x.requires_grad and torch.is_grad_enabled()) or is_exporting()
 
 
 def own_proxy(proxy: Tensor) -> Tensor:
     """Returns a proxy for a copy of the values, which a write to the original leaves valid."""
-    return _Proxy.apply(proxy)
+    return _EXPORTED_PROXY(proxy) if is_exporting() else _Proxy.apply(proxy)
+
+
+def proxy_for(x: Tensor) -> Tensor | None:
+    return own_proxy(x) if may_need_gradient(x) else None
 
 
 def retire(proxy: Tensor) -> None:

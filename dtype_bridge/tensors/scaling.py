@@ -239,7 +239,7 @@ def scaled_and_rounded(
         x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, seed is not None
     )
     layout, proxy = request.layout, proxy_for(x)
-    if x.requires_grad:
+    if x.requires_grad or proxy is not None:
         x = x.detach()
     if not is_eager or x.is_neg():
         x = x.resolve_neg()

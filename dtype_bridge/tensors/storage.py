@@ -94,9 +94,9 @@ def check_tensor(tensor: object, role: str) -> None:
 
 
 def _is_wrapper(cls: type[torch.Tensor]) -> bool:
-    """Whether a subclass runs its own operators. torch's tracers stand for ordinary tensors."""
+    """Whether a subclass runs its own operators. Those named here stand for ordinary tensors."""
     overrides = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return overrides and cls.__name__ not in ("FakeTensor", "FunctionalTensor")
+    return overrides and cls.__name__ not in ("FakeTensor", "FunctionalTensor", "LazyWeight")
 
 
 def with_trailing_axes(tensor: torch.Tensor, rank: int) -> torch.Tensor:

@@ -18,7 +18,8 @@ from dtype_bridge.tensors.kernels.job import SIGN_BITS, OneWay, TwoWayJob
 from dtype_bridge.tensors.layout import layout_of, normalize_axis
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.rounding.hadamard import hadamard
-from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
+from dtype_bridge.tensors.scaling import ScaleOptions
+from dtype_bridge.tensors.shards import Cuts, quantize_part
 from dtype_bridge.tensors.spec import QuantizedSpec, scheme_from_numbers, scheme_to_numbers
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, holder
 from dtype_bridge.tensors.views.restating import restated
@@ -39,15 +40,22 @@ def _transformed(x: Tensor, size: int) -> Tensor:
     return hadamard(padded.float(), size, axis=0, signs=1 - 2 * is_negated)
 
 
-def _one_way(x: Tensor, job: TwoWayJob, seed: Tensor | None) -> QuantizedTensor:
-    q = scaled_and_rounded(QuantizedTensor, x, job.scheme, -1, 0, ScaleOptions(seed=seed))
+def _one_way(
+    x: Tensor, job: TwoWayJob, seed: Tensor | None, cuts: Cuts | None = None
+) -> QuantizedTensor:
+    q = quantize_part(x, job.scheme, cuts, ScaleOptions(seed=seed))
     q = restated(q, job.stored)
     return retiled(q, 0) if job.swizzled else q
 
 
-def in_two_passes(x: Tensor, job: TwoWayJob, seeds: Tensor | None, wants_columns: bool) -> BothWays:
-    """The definition, for any scheme and device. `seeds` holds one for each direction."""
-    by_rows = _one_way(x, job, None if seeds is None else seeds[:1])
+def in_two_passes(
+    x: Tensor, job: TwoWayJob, seeds: Tensor | None, wants_columns: bool, cuts: Cuts | None = None
+) -> BothWays:
+    """The definition, for any scheme and device. `seeds` holds one for each direction.
+
+    With `cuts`, x is one rank's part of a matrix, and gets the scales of the whole.
+    """
+    by_rows = _one_way(x, job, None if seeds is None else seeds[:1], cuts)
     if not wants_columns:
         return BothWays(by_rows, None)
     block = job.scheme.block
@@ -55,7 +63,9 @@ def in_two_passes(x: Tensor, job: TwoWayJob, seeds: Tensor | None, wants_columns
     if is_symmetric and job.stored == job.scheme and job.hadamard == 1 and seeds is None:
         return BothWays(by_rows, by_rows.mT)
     transpose = _transformed(x, job.hadamard).mT
-    return BothWays(by_rows, _one_way(transpose, job, None if seeds is None else seeds[1:]))
+    transposed_cuts = None if cuts is None else cuts.moved({0: 1, 1: 0})
+    seed = None if seeds is None else seeds[1:]
+    return BothWays(by_rows, _one_way(transpose, job, seed, transposed_cuts))
 
 
 def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec]:

@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dtype_bridge._compat.distributed import gathered, is_dtensor
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layers.activations import fixed_scales, rotated
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.tensors.layout import can_swizzle
-from dtype_bridge.tensors.quantization import quantize
-from dtype_bridge.training.casts import Hardware
-from dtype_bridge.training.recipes import Recipe
+from dtype_bridge.tensors.scaling import ScaleOptions
+from dtype_bridge.tensors.shards import Cuts, quantize_part, whole_extremes
+from dtype_bridge.training.casts import Caster
 
 
 class Details(NamedTuple):
     """What a plan says of a layer besides its schemes."""
 
-    input_scales: tuple[tuple[str, float], ...] = ()  # Static ones, as arguments of `quantize`.
+    # Static ones, as arguments of `quantize`. torch.compile would compile anew for each number, so
+    # they are scalar tensors. They stay on the CPU, and are no part of the model's state.
+    input_scales: tuple[tuple[str, Tensor | float], ...] = ()
     scale_rule: str | None = None
     rotate: int | None = None
 
@@ -30,37 +33,58 @@ class Details(NamedTuple):
         fixed = {}
         if entry.activations is not None and entry.is_static and entry.input_range:
             fixed = fixed_scales(entry.activations, entry.input_range)
-        numbers = tuple((name, scale.item()) for name, scale in fixed.items())
+        numbers = tuple(
+            (name, torch.tensor(float(scale.item()), device="cpu")) for name, scale in fixed.items()
+        )
         return cls(numbers, entry.scale_rule, entry.rotate)
+
+    def with_unit_scales(self) -> "Details":
+        """Returns details that are equal for all layers that run alike."""
+        return self._replace(input_scales=tuple((name, 1.0) for name, _ in self.input_scales))
 
 
 def _as_held(w: Tensor, rotate: int | None) -> Tensor:
     return w if rotate is None else rotated(w.float(), rotate)
 
 
+def _range_of_fused(
+    fused_weights: Sequence[Tensor], w: Tensor, cuts: Cuts | None, rotate: int | None
+) -> Tensor:
+    """Returns values that span the range of all these weights, whichever are sharded now."""
+    extremes = [whole_extremes(_as_held(w.detach(), rotate), cuts)]
+    for weight in fused_weights:
+        weight, weight_cuts = weight.detach(), None
+        if is_dtensor(weight) and rotate is None:
+            weight_cuts = Cuts.of(weight.device_mesh, weight.placements)
+            weight = weight.to_local()
+        # FSDP's mixed precision casts only the weights that it has gathered.
+        values = _as_held(gathered(weight).to(w.dtype), rotate)
+        extremes.append(whole_extremes(values, weight_cuts).to(w.device))
+    return torch.cat(extremes).float()
+
+
 def forward_operands(
-    x: Tensor,
-    w: Tensor,
-    recipe: Recipe,
-    hardware: Hardware,
-    details: Details,
-    fused_weights: Sequence[Tensor] = (),
+    x: Tensor, w: Tensor, caster: Caster, details: Details, fused_weights: Sequence[Tensor] = ()
 ) -> tuple[Operand, Operand]:
-    """`fused_weights` share their tensor-level scale in a checkpoint. `w` is among them."""
+    """`fused_weights` are the others that have the same tensor-level scale in a checkpoint."""
+    recipe, hardware, cuts = caster
     scheme, rule = recipe.weight, details.scale_rule
     shared: dict[str, Any] = {}
     if fused_weights:
-        held = [_as_held(weight.detach(), details.rotate) for weight in fused_weights]
-        extremes = torch.stack([end.float() for weight in held for end in weight.aminmax()])
-        span = torch.stack([extremes.amin(), extremes.amax()])
-        shared = fixed_scales(scheme, span, None if scheme.block else rule)
+        span = _range_of_fused(fused_weights, w, cuts, details.rotate)
+        shared = fixed_scales(scheme, torch.stack(span.aminmax()), None if scheme.block else rule)
 
     are_block_scaled = hardware.has_block_scaling and recipe.input is not None
     swizzle = are_block_scaled and can_swizzle(scheme)
-    weight = quantize(_as_held(w, details.rotate), scheme, -1, rule, swizzle=swizzle, **shared)
+    options = ScaleOptions(scale_rule=rule, **shared)
+    weight = quantize_part(_as_held(w, details.rotate), scheme, cuts, options, swizzle)
     x = rotated(x, details.rotate)
     if recipe.input is None:
         return x, weight
-    static: dict[str, Any] = dict(details.input_scales)
+    # Multiplying hands a scalar to the GPU as an argument, where a copy would wait for it.
+    static: dict[str, Any] = {
+        name: x.new_ones((), dtype=torch.float32) * scale for name, scale in details.input_scales
+    }
     swizzle = are_block_scaled and can_swizzle(recipe.input)
-    return quantize(x, recipe.input, swizzle=swizzle, **static), weight
+    input_cuts = None if cuts is None else cuts.moved({1: -1})
+    return quantize_part(x, recipe.input, input_cuts, ScaleOptions(**static), swizzle), weight

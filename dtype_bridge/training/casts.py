@@ -12,6 +12,7 @@ from dtype_bridge.graphs.ops.matmul import LINEAR
 from dtype_bridge.tensors.kernels.job import TwoWayJob
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.shards import Cuts
 from dtype_bridge.tensors.two_way import BothWays, in_one_pass, in_two_passes
 from dtype_bridge.tensors.views.restating import tensor_core_scheme
 from dtype_bridge.training.recipes import Recipe
@@ -41,6 +42,7 @@ class Caster(NamedTuple):
 
     recipe: Recipe
     hardware: Hardware
+    weight_cuts: Cuts | None = None  # Under tensor parallelism, those of W [out, in].
 
     def job(self, scheme: Scheme | None, hadamard: int | None) -> TwoWayJob:
         assert scheme is not None
@@ -49,17 +51,30 @@ class Caster(NamedTuple):
         swizzled = has_block_scaling and can_swizzle(stored)
         return TwoWayJob(scheme, stored, swizzled, hadamard or 1)
 
-    def _cast(self, x: Tensor, job: TwoWayJob, seeds: Tensor | None, both: bool) -> BothWays:
+    def _cuts(self, axes: dict[int, int]) -> Cuts | None:
+        """`axes` maps those of the weight to the same ones of an operand."""
+        return None if self.weight_cuts is None else self.weight_cuts.moved(axes)
+
+    def _cast(
+        self, x: Tensor, job: TwoWayJob, seeds: Tensor | None, both: bool, cuts: Cuts | None
+    ) -> BothWays:
+        x, scheme = x.detach().resolve_neg(), job.scheme
+        has_own_scales = bool(scheme.block) and -1 not in scheme.block and not scheme.global_scale
+        if cuts is not None and not has_own_scales:  # The one kernel would find those of the part.
+            return in_two_passes(x, job, seeds, both, cuts)
         is_fused = self.hardware.is_nvidia_gpu and job.fits_tiles and x.numel() > 0
         cast = in_one_pass if is_fused else in_two_passes
-        return cast(x.detach().resolve_neg(), job, seeds, both)
+        return cast(x, job, seeds, both)
 
     def input(self, x: Tensor, both: bool) -> BothWays:
-        return self._cast(x, self.job(self.recipe.input, self.recipe.hadamard), None, both)
+        job = self.job(self.recipe.input, self.recipe.hadamard)
+        return self._cast(x, job, None, both, self._cuts({1: 1}))
 
     def weight(self, w: Tensor, both: bool) -> BothWays:
-        return self._cast(w, self.job(self.recipe.weight, hadamard=None), None, both)
+        job = self.job(self.recipe.weight, hadamard=None)
+        return self._cast(w, job, None, both, self.weight_cuts)
 
     def gradient(self, dy: Tensor, both: bool) -> BothWays:
+        job = self.job(self.recipe.gradient, self.recipe.hadamard)
         seeds = torch.randint(2**62, (2,), device=dy.device) if self.recipe.stochastic else None
-        return self._cast(dy, self.job(self.recipe.gradient, self.recipe.hadamard), seeds, both)
+        return self._cast(dy, job, seeds, both, self._cuts({0: 1}))

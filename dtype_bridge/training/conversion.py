@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from torch import nn
 
+from dtype_bridge._compat.distributed import is_managed_by_fsdp
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, kind_of
 from dtype_bridge.models.layers.storage import plans_of
-from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.entries import LayerPlan, naming, shown
 from dtype_bridge.models.plans.inventory import Survey, check_model
 from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.models.plans.plan import Plan, plan
@@ -23,10 +24,11 @@ from dtype_bridge.models.subclasses import (
     RECIPE_SETTINGS,
     derived,
     original_class,
+    set_class,
     take_off_recipe,
 )
 from dtype_bridge.training.aware import Details
-from dtype_bridge.training.layers import LayerSettings, Trained
+from dtype_bridge.training.layers import LayerSettings, Trained, check_cut, cut_of
 from dtype_bridge.training.recipes import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,12 +38,14 @@ def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
     """Returns why a layer that was not skipped cannot be on a recipe, or "" if it can."""
     layer = survey.layer(name)
     if entry.scheme is None:
-        return survey.layers[name].reason.replace("a DTensor", "sharded: convert before sharding")
+        return survey.layers[name].reason
+    if is_managed_by_fsdp(layer):
+        return "FSDP has sharded it: convert before sharding"
     if entry.batch_dims:
         return "experts are not trained in low precision"
     if kind_of(layer) not in (LINEAR, TRANSPOSED_LINEAR) or not entry.is_quantized:
         return "only quantized linear layers are trained in low precision"
-    if not is_stock(original_class(layer)) or "forward" in vars(layer):
+    if not is_stock(original_class(layer)):
         return "it has a forward of its own"
     if isinstance(survey.modules[parent_of(entry.module)], nn.MultiheadAttention):
         return "MultiheadAttention reads its weight, and does not call it"
@@ -68,19 +72,24 @@ def _settings(
         if entry.group is not None and (recipe is None or recipe.gradient is None):
             groups[entry.group].append(survey.layer(name))
     for name, entry in entries.items():
+        is_transposed = kind_of(survey.layer(name)) is TRANSPOSED_LINEAR
         settings = LayerSettings(
             recipe=recipe or Recipe(entry.activations, entry.scheme, gradient=None),
-            is_transposed=kind_of(survey.layer(name)) is TRANSPOSED_LINEAR,
+            is_transposed=is_transposed,
             details=Details.of(entry),
             fused=tuple(groups.get(entry.group or "", ())),
+            cut=cut_of(survey.layer(name), is_transposed),
         )
+        if settings.cut is not None:
+            with naming(shown(name)):
+                check_cut(settings.cut, settings.recipe, entry.rotate)
         yield name, settings
 
 
 def _put_on(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> None:
     vars(layer)[RECIPE_SETTINGS] = settings
     if not isinstance(layer, Trained):
-        layer.__class__ = derived(Trained, type(layer))
+        set_class(layer, derived(Trained, type(layer)))
     if isinstance(parent, nn.TransformerEncoderLayer):
         Step().attach(layer)  # With no hook, the parent's fast path would read the weight.
 

@@ -1,11 +1,20 @@
 """The class that a linear layer has while it is on a recipe."""
 
+import functools
+import math
 import typing
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from dtype_bridge._compat import offloading
+from dtype_bridge._compat.distributed import is_dtensor, local
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.nested import over_nested
+from dtype_bridge.models.layers.sharded_products import CutMatrix, sharded_product
+from dtype_bridge.models.layers.sharding import cuts_fall_on
 from dtype_bridge.models.subclasses import RECIPE_SETTINGS, Derived
+from dtype_bridge.tensors.shards import Cuts
 from dtype_bridge.training.aware import Details
 from dtype_bridge.training.products import multiply
 from dtype_bridge.training.recipes import Recipe
@@ -16,15 +25,52 @@ class LayerSettings(NamedTuple):
     is_transposed: bool  # Whether the weight is [in, out].
     details: Details
     fused: tuple[nn.Module, ...]  # Those that share a tensor-level scale with it, itself included.
+    # How tensor parallelism had cut the weight when it was converted. transformers takes a layer's
+    # DTensors off for some of its calls.
+    cut: CutMatrix | None = None
 
 
 def settings_of(layer: nn.Module) -> LayerSettings | None:
     return vars(layer).get(RECIPE_SETTINGS)
 
 
+def _as_out_by_in(layer: Any, weight: Tensor) -> Tensor:
+    return weight.mT if layer._dtype_bridge_training.is_transposed else weight
+
+
 def weight_of(layer: Any) -> Tensor:
     """Returns the weight of a layer that is on a recipe, as [out, in]."""
-    return layer.weight.mT if layer._dtype_bridge_training.is_transposed else layer.weight
+    return _as_out_by_in(layer, layer.weight)
+
+
+def cut_of(layer: Any, is_transposed: bool) -> CutMatrix | None:
+    weight = layer.weight
+    if not is_dtensor(weight):
+        return None
+    return CutMatrix(weight.device_mesh, weight.placements, weight.shape, 0 if is_transposed else 1)
+
+
+def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
+    """Raises, on every rank, unless each block lies on one rank. Blocks run along both axes."""
+    for axis, size in enumerate(cut.shape):
+        is_input_axis = axis == cut.in_axis
+        sizes = [rotate or 1] if is_input_axis else []
+        for scheme in recipe.weight, recipe.input if is_input_axis else recipe.gradient:
+            block = () if scheme is None else scheme.block
+            sizes += block if is_input_axis or recipe.gradient is not None else block[:-1]
+        unit = math.lcm(*[max(extent, 1) for extent in sizes])
+        if not cuts_fall_on(unit, size, axis, cut.mesh, cut.placements):
+            raise ArgumentError(
+                f"A layer of shape {list(cut.shape)} cannot be sharded on the recipe {recipe}: "
+                f"cutting axis {axis} among {cut.mesh.size()} ranks falls inside a block of "
+                f"{unit}. Use fewer ranks or another recipe, or skip the layer."
+            )
+
+
+def _weight_of_sibling(layer: nn.Module) -> Tensor:
+    """A hook that offloads each layer alone has brought only the weight of the one that runs."""
+    place = offloading.own_place(layer)
+    return weight_of(layer) if place is None else _as_out_by_in(layer, place.read("weight"))
 
 
 class Trained(Derived):
@@ -42,8 +88,24 @@ class Trained(Derived):
         inputs = [*args, *kwargs.values()]
         if settings is None or len(inputs) != 1:
             return super().forward(*args, **kwargs)
+        (x,) = inputs
         bias = typing.cast(Tensor | None, self.bias)
-        fused_weights = [weight_of(layer) for layer in settings.fused]
-        return multiply(
-            inputs[0], weight_of(self), bias, settings.recipe, settings.details, fused_weights
-        )
+        fused_weights = [_weight_of_sibling(layer) for layer in settings.fused if layer is not self]
+        cut = cut_of(self, settings.is_transposed) or settings.cut
+        cuts = None
+        if cut is not None:
+            check_cut(cut, settings.recipe, settings.details.rotate)
+            cuts = Cuts.of(cut.mesh, cut.placements).moved({1 - cut.in_axis: 0, cut.in_axis: 1})
+        w = weight_of(self)
+
+        def product(x: Tensor, bias: Tensor | None) -> Tensor:
+            own_weight = local(w) if is_dtensor(inputs[0]) else w
+            return multiply(
+                x, own_weight, bias, settings.recipe, settings.details, fused_weights, cuts
+            )
+
+        if cut is not None and is_dtensor(x):
+            return sharded_product(product, x, bias, cut)
+        if isinstance(x, Tensor) and x.is_nested:
+            return over_nested(functools.partial(product, bias=bias), x)
+        return product(x, bias)

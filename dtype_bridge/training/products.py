@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge._compat.torch import are_function_transforms_active
+from dtype_bridge._compat.torch import are_function_transforms_active, is_exporting
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs import functional
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layers.activations import autocast_dtype
 from dtype_bridge.tensors.base import tensors_of
+from dtype_bridge.tensors.gradients import refusing_gradient
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.tensors.shards import Cuts
 from dtype_bridge.tensors.spec import QuantizedSpec
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, holder
 from dtype_bridge.training.aware import Details, forward_operands
@@ -91,6 +93,18 @@ class _QuantizedProducts(torch.autograd.Function):
         return dx, dw, dbias, None, None, None
 
 
+def _exported_product(x: Tensor, w: Tensor, bias: Tensor | None, caster: Caster) -> Tensor:
+    """torch.export records a forward pass alone, so the quantized backward pass would be lost."""
+    x_rows, _ = caster.input(x, both=False)
+    w_rows, _ = caster.weight(w, both=False)
+    y = _product(x_rows, w_rows, bias, x.dtype, caster.hardware)
+    reason = (
+        "An exported program has no quantized backward pass. Train the model itself, under "
+        "torch.compile if you like, or export it on a recipe with gradient=None."
+    )
+    return refusing_gradient(y, [x, w], reason)
+
+
 def multiply(
     x: Tensor,
     w: Tensor,
@@ -98,7 +112,9 @@ def multiply(
     recipe: Recipe,
     details: Details,
     fused_weights: Sequence[Tensor] = (),
+    cuts: Cuts | None = None,
 ) -> Tensor:
+    """With `cuts`, `w` is this rank's part of the weight, and `x` what that part multiplies."""
     check_tensor(x, "x")
     check_tensor(w, "w")
     if w.dim() != 2 or x.dim() == 0 or x.shape[-1] != w.shape[1]:
@@ -111,17 +127,20 @@ def multiply(
     if dtype is not None:  # The weight is quantized from all of its precision.
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
 
-    hardware = hardware_of(x.device)
+    caster = Caster(recipe, hardware_of(x.device), cuts)
     if recipe.gradient is None:
-        operands = forward_operands(x, w, recipe, hardware, details, fused_weights)
+        operands = forward_operands(x, w, caster, details, fused_weights)
         y = functional.linear(*operands, bias)
         assert isinstance(y, Tensor)
         return y
     if not torch.compiler.is_compiling() and are_function_transforms_active():
         raise ArgumentError("vmap and torch.func take only a recipe with gradient=None.")
     tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    wants_dx, wants_dw = [torch.is_grad_enabled() and t.requires_grad for t in (x, w)]
-    y = _QuantizedProducts.apply(tokens, w, bias, Caster(recipe, hardware), wants_dx, wants_dw)
+    if is_exporting():
+        y = _exported_product(tokens, w, bias, caster)
+    else:
+        wants_dx, wants_dw = [torch.is_grad_enabled() and t.requires_grad for t in (x, w)]
+        y = _QuantizedProducts.apply(tokens, w, bias, caster, wants_dx, wants_dw)
     return y.view(*x.shape[:-1], w.shape[0])
 
 

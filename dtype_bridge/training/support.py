@@ -74,9 +74,10 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
     w = empty(layer.out_features, layer.in_features, dtype=layer.weight_dtype)
     bias = empty(layer.out_features) if layer.has_bias else None
     recipe, hardware = layer.recipe, Hardware.of(gpus.target_for(gpu, LINEAR.tf32_switch).gpu)
+    caster = Caster(recipe, hardware)
 
     if recipe.gradient is None:
-        cast_forward = functools.partial(forward_operands, x, w, recipe, hardware, layer.details)
+        cast_forward = functools.partial(forward_operands, x, w, caster, layer.details)
         casts = Casts(1 + (recipe.input is not None), cost_of(cast_forward).launches)
         graphs = [
             graph(linear, *cast_forward(), bias),
@@ -84,7 +85,6 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
             graph(linear, dy.mT, x.mT),
         ]
     else:
-        caster = Caster(recipe, hardware)
 
         def cast_all() -> list[Any]:
             return [caster.input(x, True), caster.weight(w, True), caster.gradient(dy, True)]
@@ -121,7 +121,7 @@ def check(
         out_features, in_features = weight.shape
         layer = _Layer(
             settings.recipe,
-            settings.details,
+            settings.details.with_unit_scales(),
             out_features,
             in_features,
             has_bias=module.bias is not None,

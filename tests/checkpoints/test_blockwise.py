@@ -180,6 +180,7 @@ SHAREGPT = [{"from": "human", "value": "red green"}, {"from": "gpt", "value": "b
 TEMPLATED = {"<s> user red green </s> <s> assistant blue </s>"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text", "length", "expected"),
     [
@@ -329,7 +330,7 @@ def test_a_rotation_is_written_as_compressed_tensors_applies_it(tmp_path):
     apply_transform_config(theirs, TransformConfig.model_validate(config["transform_config"]))
     for name in "self_attn.q_proj", "mlp.down_proj":
         layer, ours = (model.get_submodule(f"model.layers.1.{name}") for model in (theirs, loaded))
-        assert sqnr(layer.weight, ours.stored_weight().dequantize()) > 35
+        assert sqnr(layer.weight, models.quantized_weight(ours).dequantize()) > 35
     torch.testing.assert_close(theirs(WINDOWS[0]).logits, original(WINDOWS[0]).logits)
 
 

@@ -37,6 +37,7 @@ def outline(folder):
     return {n: (t.dtype, t.shape) for n, t in load_file(folder / "model.safetensors").items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Mixtral", "Llama4", "GptOss"])
 def test_it_runs_gptq_as_models_convert_does(tmp_path, family):
     source = stored(model := mixture(family), tmp_path / "source")

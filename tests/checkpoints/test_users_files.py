@@ -148,6 +148,7 @@ def test_a_gguf_destination_is_refused():
         checkpoints.convert("source", "model.GGUF", "int8_row")
 
 
+@pytest.mark.slow
 def test_ranks_with_different_sources_write_nothing():
     checkpoints.save(mlp(), "source1")
     printed = python(f"""

@@ -163,7 +163,7 @@ def test_convert_goes_between_schemes_and_back(source, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     models.convert(model, "nvfp4", skip=["layers.0"], scale_rule="search", groups=groups)
     q = checkpoints.open(first)[f"{UP}.weight"]
-    assert_same_quantized(q, model.get_submodule(UP).stored_weight.quantized())
+    assert_same_quantized(q, models.quantized_weight(model.get_submodule(UP)))
     assert sqnr(model(TOKENS).logits, by_transformers(first)(TOKENS).logits) > 35
     checkpoints.convert(first, second, "mxfp8", skip="down_proj")
     schemes = {

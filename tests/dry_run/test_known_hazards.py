@@ -60,6 +60,7 @@ def test_scaled_mm_is_asked_only_for_what_that_torch_computes(
     assert launches.scaled_mm or (dtype, activation) != (BF16, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", "fp8_row"])
 def test_scaled_mm_is_given_no_strided_or_misaligned_view(scheme):
     x, w = random(scheme, 9, 64)[1:], random(scheme, 3, 32, 64, batch_dims=1)[1]
@@ -86,7 +87,7 @@ def test_a_layer_hands_its_own_scales_to_the_kernel(mode):
     layer = nvfp4_layer()
     with dry_run.on("b200", "2.14.1") as launches, mode():
         layer(torch.randn(5, 256, dtype=BF16))
-    addresses = [buffer.data_ptr() for buffer in layer.buffers()]
+    addresses = [parameter.data_ptr() for parameter in layer.parameters()]
     assert launches.scaled_mm[-1]["scale_b"][0].data_ptr() in addresses
 
 
@@ -96,7 +97,9 @@ def test_a_write_through_data_reaches_the_kernel():
     expected = other(x), db.linear(db.quantize(x, "nvfp4"), new)
     with dry_run.on("b200"), torch.no_grad():
         layer(x), db.linear(db.quantize(x, "nvfp4"), w)
-        for ours, theirs in zip(layer.buffers(), other.buffers(), strict=True):
+        for ours, theirs in zip(
+            layer.state_dict().values(), other.state_dict().values(), strict=True
+        ):
             ours.data.copy_(theirs)
         for name in "data", "scale", "global_scale":
             getattr(w, name).data.copy_(getattr(new, name))
@@ -224,6 +227,7 @@ def test_few_kernels_quantize_every_number_of_rows(scheme):
     assert len({kernel.hash for kernel in launches.triton if kernel.name == "quantize"}) == 1
 
 
+@pytest.mark.slow
 def test_decoding_warns_and_probes_once_however_the_cache_grows(empty_cache):
     q, k = torch.randn(1, 4, 1, 64, dtype=BF16), random("fp8", 1, 2, 320, 64)
     with dry_run.on("h100"), warnings.catch_warnings(record=True, action="always") as caught:

@@ -87,6 +87,7 @@ def test_a_staged_view_is_bound_at_its_own_address():
     assert staged.then(lambda t: t[2:]).buffer((x,)).data_ptr() == x[2:].data_ptr()
 
 
+@pytest.mark.slow
 def test_a_process_that_is_forked_while_a_thread_chooses_a_kernel_does_not_hang():
     code = """
         import os, signal, threading, torch, dtype_bridge as db

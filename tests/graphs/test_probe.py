@@ -75,6 +75,7 @@ GRAPHS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_sample_shows_zeros_and_a_gain_of_a_tenth(name):
     graph = GRAPHS[name]()

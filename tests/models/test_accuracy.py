@@ -178,6 +178,7 @@ def test_check_gives_each_layers_support_and_checks_a_problem_once(monkeypatch):
     assert "model.layers.{0-1}.mlp.up_proj (x2)" in str(both)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Mixtral", "Llama4"])
 def test_padding_does_not_reach_the_experts_or_layers_with_flattened_tokens(family):
     tokens, mask = torch.randint(60, (2, 24)), (torch.arange(24) < 12).long().expand(2, -1)

@@ -78,6 +78,7 @@ HABITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Nothing was smoothed")
 @pytest.mark.parametrize("habit", HABITS)
 @pytest.mark.parametrize("use", [gptq, static_ranges, compared, fitted])
@@ -142,8 +143,8 @@ def test_the_experts_hessians_stay_near_their_limit():
     printed = python_with_peak("""
         import torch, transformers as tf
         from dtype_bridge import models
-        from dtype_bridge.models.layers.rounding import PartMaker
-        PartMaker.run_gptq = lambda *arguments: None  # The rounding is not the subject.
+        from dtype_bridge.models.layers.rounding import WeightRounder
+        WeightRounder.run_gptq = lambda *arguments: None  # The rounding is not the subject.
         config = tf.Qwen3MoeConfig(
             hidden_size=512, num_hidden_layers=1, num_attention_heads=4, vocab_size=64,
             num_experts=768, moe_intermediate_size=16, num_experts_per_tok=2,

@@ -44,6 +44,7 @@ def test_a_layer_computes_what_torch_does_with_rounded_weights(make, shape, axis
     assert_close(*[torch.autograd.grad(m(x).square().sum(), x) for m in (layer, expected)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["fp8", "uint8", "fp8_row", "fp8_block", "nvfp4", "mxfp6"])
 @pytest.mark.parametrize(("make", "shape", "axis"), LAYERS)
 def test_inputs_are_quantized_on_the_fly(make, shape, axis, scheme):
@@ -67,7 +68,7 @@ def test_a_plain_dtype_casts_the_layers_and_leaves_the_norms():
     expected = copy.deepcopy(model)
     expected[0].bfloat16().float(), expected[3].bfloat16().float()
     models.convert(model, "bf16")
-    dtypes = [p.dtype for p in model.parameters()]
+    dtypes = [p.dtype for p in model.parameters() if p.numel()]
     assert dtypes == [torch.bfloat16] * 2 + [torch.float32] * 2 + [torch.bfloat16] * 2
     assert_close(model(x), expected(x))
     assert_close(models.restore(model).state_dict(), expected.state_dict(), rtol=0, atol=0)
@@ -113,7 +114,9 @@ class TestAConvertedModelSurvives:
     def test_moves_and_casts(self, kind):
         model, _, x = converted(kind)
         expected = model(x)
-        stored = {k: t.clone() for k, t in model.state_dict().items() if "stored" in k}
+        stored = {
+            k: t.clone() for k, t in model.state_dict().items() if "stored" in k and t.numel()
+        }
         assert sqnr(expected, model.half()(x.half())) > 20
         assert model[0].weight.dtype == torch.float16
         assert_close({k: model.state_dict()[k] for k in stored}, stored, rtol=0, atol=0)
@@ -145,7 +148,9 @@ class TestAConvertedModelSurvives:
 
 def test_a_state_dict_of_another_scheme_is_refused():
     state = models.convert(mlp(), "int8_row").state_dict()
-    with pytest.raises(RuntimeError, match="data_float8_e4m3fn .* state dict has data_int8"):
+    with pytest.raises(
+        RuntimeError, match="data_float8_e4m3fn .* state dict has stored_weight_data_int8"
+    ):
         models.convert(mlp(), "fp8_row").load_state_dict(state, strict=False)
 
 
@@ -184,7 +189,7 @@ def test_a_group_shares_its_tensor_level_scale(scheme, field, top):
     largest = [max(layer.weight.abs().max() for layer in trio) for trio in trios]
     models.convert(model, scheme, groups=[names])
     for trio, amax in zip(trios, largest, strict=True):
-        assert {getattr(m.stored_weight.quantized(), field).item() for m in trio} == {
+        assert {getattr(models.quantized_weight(m), field).item() for m in trio} == {
             (amax / top).item()
         }
 
@@ -222,14 +227,14 @@ def interruptible():
 
 def test_weights_are_freed_one_by_one_and_ctrl_c_waits_for_the_end(monkeypatch, interruptible):
     model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(3)])
-    old, alive, install = [weakref.ref(m.weight) for m in model], [], installation._make_converted
+    old, alive, install = [weakref.ref(m.weight) for m in model], [], installation._apply
 
     def spy(*arguments):
         alive.append(sum(ref() is not None for ref in old))
         signal.raise_signal(signal.SIGINT)
         install(*arguments)
 
-    monkeypatch.setattr(installation, "_make_converted", spy)
+    monkeypatch.setattr(installation, "_apply", spy)
     with pytest.raises(KeyboardInterrupt):
         models.convert(model, "fp8")
     assert alive == [3, 2, 1]

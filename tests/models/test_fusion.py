@@ -155,6 +155,7 @@ def test_fuse_false_keeps_them_apart():
     assert (count("batch_norm", targets), count("relu", targets)) == (1, 1)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_backend_has_a_name():
     torch.compiler.reset()

@@ -3,14 +3,13 @@
 import copy
 import io
 
-import accelerate
 import diffusers
 import peft
 import pytest
 import torch
 import transformers as tf
 from helpers import sqnr
-from networks import Function
+from networks import Function, flux
 from torch import nn
 
 import dtype_bridge as db
@@ -20,6 +19,7 @@ SCHEMES = "fp8", "fp8_row", "int8_row", "mxfp8", "nvfp4", "bf16"
 FORMATS = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [*SCHEMES, "int8"])
 @pytest.mark.parametrize("cls", [nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d])
 def test_a_convolutions_output_has_torchs_strides(cls, scheme):
@@ -114,11 +114,14 @@ def test_a_parent_that_reads_a_childs_weight_still_works(make, target):
     assert y.dtype == expected.dtype and sqnr(expected, y) > 30
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("target", ["bf16", "int8_row"])
 def test_such_parents_compile_whole(target):
     attention = Function(
-        lambda self, x: self.attention(x, x, x), attention=nn.MultiheadAttention(32, 2)
+        lambda self, x: self.attention(self.first(x), x, x),
+        first=nn.Linear(32, 32),
+        attention=nn.MultiheadAttention(32, 2),
     )
     for model, x in reading_parent(), t5_with_large_activations(), (attention, torch.randn(5, 32)):
         torch.compiler.reset()
@@ -140,41 +143,6 @@ def test_such_a_parent_is_saved_after_calibration(make, tmp_path):
     assert sqnr(expected, checkpoints.load(fresh, tmp_path / "out").eval()(x)[0]) > 25
 
 
-def set_row(layer):
-    layer.weight[0] = 0
-
-
-def add_to_view(layer):
-    view = layer.weight.T[:4]
-    view += 1
-
-
-WRITES = [
-    lambda layer: layer.weight.data.mul_(0),
-    lambda layer: layer.weight.detach().view(-1).zero_(),
-    lambda layer: torch.mul(layer.bias.detach(), torch.ones(32, 1), out=layer.weight),
-    set_row,
-    add_to_view,
-]
-
-
-@pytest.mark.parametrize("write", WRITES)
-def test_a_write_under_torch_compile_is_an_error(write):
-    torch.compiler.reset()
-    layer = models.convert(nn.Linear(32, 32), "int8_row")
-    with pytest.raises((db.ArgumentError, RuntimeError), match="would be lost"):
-        torch.compile(write, backend="eager")(layer)
-
-
-def test_numpy_reads_a_weight_and_cannot_write_to_it():
-    layer = models.convert(nn.Linear(32, 32), "int8_row")
-    for array in layer.weight.detach().numpy(), layer.weight[:2].__array__():
-        assert array[1, 1] == layer.weight[1, 1]
-        with pytest.raises(ValueError, match="read-only"):
-            array.fill(0)
-    layer.weight.clone().numpy().fill(0)
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_jit_trace_gets_our_own_error():
     with pytest.raises(db.ArgumentError, match="torch.export"):
@@ -191,22 +159,6 @@ def test_lora_trains_on_a_converted_convolution(cls):
         y = peft.get_peft_model(model, config)(x)
         results.append([y, *torch.autograd.grad(y.sum(), model[0].lora_A.default.weight)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
-def flux():
-    sizes = {"joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rope": [8, 8, 16]}
-    model = diffusers.FluxTransformer2DModel(
-        in_channels=32,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=32,
-        num_attention_heads=2,
-        **sizes,
-    )
-    inputs = [
-        torch.rand(shape) for shape in [(1, 16, 32), (1, 5, 32), (1, 32), (1,), (16, 3), (5, 3)]
-    ]
-    return model.eval(), inputs
 
 
 @torch.no_grad()
@@ -231,25 +183,6 @@ def test_flux_loads_one_lora_and_then_another():
     file = io.BytesIO()
     torch.save(converted.state_dict(), file)
     assert list(torch.load(io.BytesIO(file.getvalue()))) == keys
-
-
-CPU = torch.device("cpu")
-OFFLOADS = {
-    "leaves": lambda model: model.enable_group_offload(CPU, offload_type="leaf_level"),
-    "blocks": lambda model: model.enable_group_offload(CPU, num_blocks_per_group=1),
-    "accelerate": lambda model: accelerate.cpu_offload(model, CPU),
-}
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("offload", OFFLOADS)
-def test_a_model_with_offload_hooks_converts_and_is_restored(offload):
-    model, inputs = flux()
-    expected = models.convert(copy.deepcopy(model), "nvfp4")(*inputs).sample
-    OFFLOADS[offload](model)
-    assert torch.equal(models.convert(model, "nvfp4")(*inputs).sample, expected)
-    assert any(t.is_meta for t in model.buffers()) == (offload == "accelerate")
-    assert sqnr(expected, models.restore(model)(*inputs).sample) > 80
 
 
 def test_a_layer_under_an_unknown_hook_is_named():

@@ -37,6 +37,7 @@ def test_resnet_in_static_int8(tmp_path):
     assert sqnr(logits, models.fuse(torch.export.export(model, (x[3:],)))(x[3:]).logits) > 20
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_vision_transformer_in_fp8(tmp_path):
     original, x = tf.AutoModel.from_pretrained("facebook/dinov2-small"), photographs()[:1]

@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 
-import accelerate
 import peft
 import pytest
 import safetensors.torch
@@ -48,11 +47,11 @@ def test_converting_adds_no_name_that_a_user_could_have():
     before = {module: set(dir(module)) for module in model.eval().modules()}
     calibrated(model)
     added = set().union(*[set(dir(module)) - names for module, names in before.items()])
-    assert "stored_input" in added
+    assert "stored_weight_dtype" in added
     assert not {name for name in added if not name.startswith(("_dtype_bridge_", "stored_", "__"))}
     assert torch.equal(pickle.loads(pickle.dumps(model))(X), model(X))
-    (layer := nn.Linear(4, 4)).stored_input = 3
-    assert "stored_input of its own" in models.plan(layer, "fp8").layers[""].reason
+    (layer := nn.Linear(4, 4)).stored_weight_scale = 3
+    assert "stored_weight_scale of its own" in models.plan(layer, "fp8").layers[""].reason
 
 
 def test_a_class_that_registers_its_subclasses_is_not_told_of_ours():
@@ -66,35 +65,6 @@ def test_a_class_that_registers_its_subclasses_is_not_told_of_ours():
     assert models.convert(Mine(64, 4), "fp8").key == "mine"
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "write",
-    ["layer.weight.data += 1", "layer.weight.data = torch.ones(8, 64)", "layer.weight[0] = 1",
-     "layer.weight.detach().T[1].zero_()", "nn.init.normal_(layer.weight)",
-     "layer.reset_parameters()",
-     "torch.ones(8, 64, out=layer.weight)", "torch._foreach_zero_([layer.weight])"],
-)  # fmt: skip
-def test_a_write_to_a_quantized_weight_is_an_error(write, mode):
-    layer = models.convert(nn.Linear(64, 8), "fp8_row")
-    with mode(), pytest.raises(db.ArgumentError, match="restore"):
-        exec(write, {"layer": layer, "torch": torch, "nn": nn})
-
-
-def test_what_is_made_from_a_dequantized_weight_is_the_users_own():
-    layer = models.convert(nn.Linear(64, 8), "fp8_row")
-    for made in (
-        layer.weight.clone(),
-        layer.weight * 1,
-        copy.deepcopy(layer.weight),
-        pickle.loads(pickle.dumps(layer.weight)),
-    ):
-        assert type(made) is torch.Tensor and torch.equal(made.add_(0), layer.weight)
-    own = nn.Parameter(layer.weight)
-    own.square().sum().backward()
-    torch.optim.SGD([own], 0.5).step()
-    assert not own.any() and layer.weight.any()
-
-
 def test_lora_adapters_stay_trainable_and_a_merge_names_restore():
     model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear", r=4))
     trained = [p for p in model.parameters() if p.requires_grad]
@@ -104,19 +74,6 @@ def test_lora_adapters_stay_trainable_and_a_merge_names_restore():
     )
     with pytest.raises(db.ArgumentError, match="restore"):
         model.merge_and_unload()
-
-
-@pytest.mark.parametrize("where", ["cpu", "disk"])
-@torch.no_grad()
-def test_accelerate_offloads_the_codes(where, tmp_path):
-    model = models.convert(llama(), "nvfp4", activations="mxfp8")
-    expected = model(TOKENS).logits
-    if where == "cpu":
-        accelerate.cpu_offload(model, "cpu")
-    else:
-        accelerate.disk_offload(model, tmp_path, "cpu")
-    assert torch.equal(model(TOKENS).logits, expected)
-    assert all(t.is_meta for name, t in model.named_buffers() if "stored" in name)
 
 
 def test_inputs_are_quantized_whether_or_not_a_gradient_is_wanted(monkeypatch):

@@ -61,3 +61,20 @@ class Function(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+def flux():
+    """Returns a tiny denoiser, and its inputs."""
+    import diffusers
+
+    sizes = {"joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rope": [8, 8, 16]}
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=32,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=32,
+        num_attention_heads=2,
+        **sizes,
+    )
+    shapes = [(1, 16, 32), (1, 5, 32), (1, 32), (1,), (16, 3), (5, 3)]
+    return model.eval(), [torch.rand(shape) for shape in shapes]

@@ -15,6 +15,7 @@ def error(x, w, q):
     return float((x @ (q.dequantize(torch.float32) - w).mT).norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_the_layout_is_the_usual_one_and_the_output_is_closer(scheme):
     x, w = inputs(800, 150), torch.randn(40, 150).bfloat16()

@@ -28,6 +28,7 @@ def read_codes(source: cute.Tensor, target: cute.Tensor):
     target.store(values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tensor", "expected"),
     [

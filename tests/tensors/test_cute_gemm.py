@@ -27,6 +27,7 @@ def stacked(scheme, batch, m, n, k):
     return db.stack([a for a, _ in pairs]), db.stack([b.mT for _, b in pairs]).mT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "batch", "m", "n", "k"),
     [("nvfp4", 2, 200, 136, 96), ("mxfp8", 1, 256, 8, 288), ("mxfp6", 3, 130, 16, 128)],

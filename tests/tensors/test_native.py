@@ -187,6 +187,7 @@ def test_repacking_checks_its_lengths():
         extension.repack(codes, data, 1, 7, 4, False, 1, "portable")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", ["e4m3", "e5m2", "e4m3fnuz", "e2m3", "e3m2", "e2m1"])
 @pytest.mark.parametrize("rule", ["up", "floor"])
 @pytest.mark.native

@@ -134,6 +134,7 @@ def as_cublas_reads(matrix, scales, recipes):
     return values
 
 
+@pytest.mark.slow
 @every_pair
 @every_size
 def test_scaled_mm_args_hold_the_product_in_the_kernels_layout(pair, size):

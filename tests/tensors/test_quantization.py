@@ -110,6 +110,7 @@ def test_strides_change_nothing(call):
     assert_same_quantized(*(repeatably(t, scheme, options) for t in (x, x.contiguous())))
 
 
+@pytest.mark.slow
 @given(quantize_calls())
 def test_finite_stays_finite_and_zero_stays_zero(call):
     x, scheme, options = call

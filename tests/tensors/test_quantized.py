@@ -39,6 +39,7 @@ def test_it_survives(scheme, trip):
     assert_same_quantized(trip(q), q)
 
 
+@pytest.mark.slow
 def test_format_1_still_loads_in_a_new_process():
     code = f"""
         import torch, dtype_bridge

@@ -101,6 +101,7 @@ def test_bad_input_names_its_cause(options, message):
             function(torch.ones(2), "fp8", **options)
 
 
+@pytest.mark.slow
 def test_inputs_stay_resizable_and_flushing_subnormals_changes_nothing():
     code = """
         import torch, dtype_bridge as db

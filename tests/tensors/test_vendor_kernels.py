@@ -58,6 +58,7 @@ def column_major(q):
     return db.QuantizedTensor(codes, q.scale, q.scheme, axis=q.axis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "majors", "dynamic"),
     [("nvfp4", "kkn", False), ("mxfp8", "mnn", False), ("mxfp4", "kkn", True)],

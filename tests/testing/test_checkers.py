@@ -74,6 +74,7 @@ def test_every_case_of_the_selftest(gain, monkeypatch):
     assert all(row["error"] is not None for row in rows)
 
 
+@pytest.mark.slow
 def test_a_selftest_case_that_raises_does_not_end_the_run(monkeypatch):
     def refuse():
         raise ValueError("scaled_mm refuses this")
@@ -94,6 +95,7 @@ def test_the_selftests_oracle_does_not_run_our_kernels(monkeypatch):
     assert exact_values(q).tolist() == [[1.0, 2.0, 12.0, -12.0]]
 
 
+@pytest.mark.slow
 @given(quantize_calls(most=2000))
 def test_the_oracle_reads_every_layout_as_dequantize_does(call):
     q = repeatably(*call)

@@ -7,8 +7,10 @@ import pytest
 import torch
 import transformers
 from families import TOKENS, mixture
-from helpers import ROOT, python
+from helpers import ROOT, sqnr
+from ranks import mesh_of, on_ranks, whole
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models, training
@@ -170,6 +172,7 @@ def test_a_whole_model_compiles_under_autocast():
     assert (compiled - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.slow
 def test_the_trainer_trains_and_saves_it(tmp_path):
     model = training.convert(llama(), "nvfp4", skip="lm_head")
     arguments = transformers.TrainingArguments(
@@ -192,45 +195,41 @@ def test_the_trainer_trains_and_saves_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_ddp_and_fsdp2_give_the_mean_of_each_ranks_gradients(tmp_path):
-    (tmp_path / "ranks.py").write_text("""
-import copy, pytest, torch, torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from dtype_bridge import training
+@on_ranks(2)
+def test_ddp_and_fsdp2_give_the_mean_of_each_ranks_gradients():
+    def gradients(model, x):
+        torch.manual_seed(1)
+        model(x).square().sum().backward()
+        return [whole(parameter.grad) for parameter in model.parameters()]
 
-def gradients(model, x):
-    torch.manual_seed(1)
-    model(x).square().sum().backward()
-    return [parameter.grad for parameter in model.parameters()]
-
-def sharded(model):
-    mesh = init_device_mesh("cpu", (2,))
-    for module in model[0], model[2], model:
-        fully_shard(module, mesh=mesh)
-    return model
-
-def main(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    rank = torch.distributed.get_rank()
     for recipe in "fp8", "mxfp8", "nvfp4", training.Recipe("nvfp4", "nvfp4", None):
         torch.manual_seed(0)
         plain = nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 40))
         inputs = torch.randn(2, 48, 64)
-        converted = lambda: training.convert(copy.deepcopy(plain), recipe)
-        expected = [(a + b) / 2 for a, b in zip(*[gradients(converted(), x) for x in inputs])]
-        ddp = nn.parallel.DistributedDataParallel(converted())
+        *alone, ddp, model = [training.convert(copy.deepcopy(plain), recipe) for _ in range(4)]
+        expected = [(a + b) / 2 for a, b in zip(*map(gradients, alone, inputs), strict=True)]
+        ddp = nn.parallel.DistributedDataParallel(ddp)
         torch.testing.assert_close(gradients(ddp, inputs[rank]), expected)
-        model = sharded(converted())
-        whole = [gradient.full_tensor() for gradient in gradients(model, inputs[rank])]
-        torch.testing.assert_close(whole, expected)
+        for module in model[0], model[2], model:
+            fully_shard(module, mesh=mesh_of(dp=2))
+        torch.testing.assert_close(gradients(model, inputs[rank]), expected)
         torch.testing.assert_close(training.restore(model)(inputs[0]), plain(inputs[0]))
     with pytest.raises(ValueError, match="convert before sharding"):
         training.convert(model, "fp8")
-    dist.destroy_process_group()
-""")
-    spawn = f"torch.multiprocessing.spawn(ranks.main, ({str(tmp_path / 'store')!r},), 2)"
-    python(f"import torch, ranks; {spawn}", cwd=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@torch.no_grad()
+def test_torchs_encoder_is_evaluated_on_a_padded_batch():
+    model = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2
+    ).eval()
+    x, padding = torch.randn(2, 8, 64), torch.arange(8) >= torch.tensor([[8], [5]])
+    expected = model(x, src_key_padding_mask=padding)
+    assert (
+        25 < sqnr(expected, training.convert(model, "mxfp8")(x, src_key_padding_mask=padding)) < 60
+    )
 
 
 def test_converting_for_inference_takes_the_recipe_off_every_layer(tmp_path):

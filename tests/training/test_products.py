@@ -72,6 +72,7 @@ def test_nvfp4_uses_one_weight_in_both_passes():
     torch.testing.assert_close(dx / 6, db.quantize(w, SQUARE_NVFP4).dequantize())
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_leaves_the_gradient_unbiased():
     _, _, dy = operands(16, 16, 64)
     identity = torch.eye(16) * 6
@@ -302,6 +303,7 @@ def test_a_step_is_three_casts_and_three_native_products_with_the_cpus_numbers(g
     assert report.casts[""] == (3, len(names) + 3 * needs_amax + (recipe == "nvfp4"))
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.parametrize(("gpu", "recipe"), [("b200", "nvfp4"), ("h100", "fp8_block")])
 def test_the_gpus_path_compiles_whole(gpu, recipe):

@@ -107,7 +107,7 @@ class BlockwiseModel:
     def _load(self, block: str) -> None:
         loaded: dict[int, Tensor] = {}  # Tied tensors are read once.
         for target in self._targets[block]:
-            key, dtype = id(target.current), target.current.dtype
+            key, dtype = target.identity, target.dtype
             if key not in loaded:
                 stored = self._sources[target.name].assemble(self._checkpoint.__getitem__)
                 values = dequantized(stored, dtype).to(self._device, dtype).contiguous()

@@ -1,15 +1,18 @@
 """peft's adapters, which are kept beside the base model's shards in peft's own files."""
 
 import copy
+import functools
 import math
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import nn
+from torch import Tensor, nn
 
-from dtype_bridge._compat.torch import uncompiled
+from dtype_bridge._compat.distributed import is_dtensor
+from dtype_bridge._compat.torch import own_tensors, uncompiled
 from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint, Value
 from dtype_bridge.dtypes.libraries import require
@@ -155,14 +158,26 @@ def _key_prefix(peft_model: Any) -> str:
     return "" if hasattr(type(peft_model), "get_base_model") else "base_model.model."
 
 
-def _tensors_of(peft_model: Any, name: str) -> dict[str, Any]:
+def _tensors_of(
+    peft_model: Any, name: str, state: dict[str, Tensor] | None = None
+) -> dict[str, Any]:
+    """Returns an adapter's part of the state dict, by the names that its file has."""
     peft = require("peft", "peft")
-    tensors = peft.get_peft_model_state_dict(peft_model, None, name, save_embedding_layers=False)
+    tensors = peft.get_peft_model_state_dict(peft_model, state, name, save_embedding_layers=False)
     return {_key_prefix(peft_model) + key: tensor for key, tensor in tensors.items()}
 
 
-def write(model: nn.Module, draft: Path) -> None:
+def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
+    """`readers` has each module's own tensors, whole and with their values."""
     peft_model = _peft_model(model)
+    read_by_id = {
+        id(tensor): functools.partial(reader.__getitem__, key)
+        for module, reader in readers.items()
+        for key, tensor in own_tensors(module).items()
+    }
+    state = peft_model.state_dict(keep_vars=True)
+    # peft would gather shards itself, and only one rank comes here.
+    state |= {key: read_by_id[id(tensor)]() for key, tensor in state.items() if is_dtensor(tensor)}
     for name, config in peft_model.peft_config.items():
         folder = folder_of(draft, name)
         saved_config = _already_initialized(config)
@@ -170,10 +185,11 @@ def write(model: nn.Module, draft: Path) -> None:
         base_class = type(unwrapped(model))  # With no task, AutoPeftModel goes by this.
         origin = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
         saved_config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
-        tensors = _tensors_of(peft_model, name)
-        copies = {
-            key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()
-        }
+        tensors = _tensors_of(peft_model, name, state)
+        copies = {}
+        for key, tensor in tensors.items():
+            read = read_by_id.get(id(tensor), tensor.detach)
+            copies[key] = read().cpu().contiguous().clone()
         safetensors.torch.save_file(copies, folder / WEIGHTS, {"format": "pt"})
         (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
 

@@ -9,7 +9,6 @@ from torch import nn
 
 from dtype_bridge.checkpoints.files.source_files import is_pipeline_folder
 from dtype_bridge.models.json_files import read_json
-from dtype_bridge.models.layers.storage import Stored
 from dtype_bridge.models.plans.entries import target_name
 from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
 
@@ -17,16 +16,9 @@ _INDEX = "model_index.json"
 _KEY = "_dtype_bridge_dtypes"  # diffusers passes over a key that begins with an underscore.
 
 
-def _dtype_of(model: nn.Module) -> torch.dtype | None:
-    """That of a converted model is the one that it had, in which it takes its inputs."""
-    stored = [module.dtype for module in model.modules() if isinstance(module, Stored)]
-    dtypes = [*stored, getattr(model, "dtype", None)]
-    return next((dtype for dtype in dtypes if dtype in WIDE_FLOATS), None)
-
-
 def note_dtypes(folder: Path, parts: Mapping[str, nn.Module]) -> None:
-    dtypes = {name: _dtype_of(part) for name, part in parts.items()}
-    names = {name: target_name(dtype) for name, dtype in dtypes.items() if dtype is not None}
+    dtypes = {name: getattr(part, "dtype", None) for name, part in parts.items()}
+    names = {name: target_name(dtype) for name, dtype in dtypes.items() if dtype in WIDE_FLOATS}
     index = read_json(folder / _INDEX) | {_KEY: names}
     (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 

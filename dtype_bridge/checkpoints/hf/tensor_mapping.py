@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
@@ -16,7 +17,15 @@ from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.hf import expert_stacks
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
 from dtype_bridge.models.layers.kinds import kind_of
-from dtype_bridge.models.layers.storage import SCALES, StoredWeight, held
+from dtype_bridge.models.layers.storage import (
+    SCALES,
+    StoredWeight,
+    held,
+    identity_of,
+    ordinary_dtype,
+    stored_names,
+    stored_weights,
+)
 from dtype_bridge.models.plans.disk_names import Destination, DiskNames
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import composed, joined
@@ -37,6 +46,20 @@ class ModelTensor(NamedTuple):
     @property
     def name(self) -> str:
         return joined(self.path, self.attribute)
+
+    @property
+    def identity(self) -> int:
+        """It is the same for tied tensors."""
+        return identity_of(self.current)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that it has in the ordinary model."""
+        return ordinary_dtype(self.module, self.attribute)
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.attribute not in buffers_of(self.module)
 
 
 class Assembly(enum.Enum):
@@ -60,10 +83,10 @@ def model_tensors(survey: Survey) -> Iterator[ModelTensor]:
     for path, module in survey.modules.items():
         tensors: dict[str, Tensor | StoredWeight | None] = dict(parameters_of(module).items())
         tensors.update(buffers_of(module).items())
+        tensors.update({name: held(module, name) for name in stored_weights(module)})
+        left_out = {SCALES, *unsaved_buffer_names(module), *stored_names(module)}
         for attribute, current in tensors.items():
-            if current is None and module in survey.aliases:
-                current = held(module, attribute)
-            if current is not None and attribute not in (SCALES, *unsaved_buffer_names(module)):
+            if current is not None and attribute not in left_out:
                 yield ModelTensor(path, module, attribute, current)
 
 

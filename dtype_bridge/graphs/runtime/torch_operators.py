@@ -30,7 +30,7 @@ from dtype_bridge.graphs.runtime.flat_arguments import (
 )
 from dtype_bridge.graphs.runtime.problem import checked_outputs
 from dtype_bridge.tensors.base import Links
-from dtype_bridge.tensors.gradients import blank_proxy, own_proxy
+from dtype_bridge.tensors.gradients import blank_proxy, proxy_for
 from dtype_bridge.tensors.kernels.backends import define
 from dtype_bridge.tensors.layout import can_swizzle, normalize_axis
 from dtype_bridge.tensors.quantization import quantize
@@ -55,7 +55,7 @@ _NO_FP8_GRADIENT = (
 
 def wants_gradient(x: Operand | None) -> bool:
     if isinstance(x, QuantizedTensor):
-        return x._proxy is not None
+        return wants_gradient(x._proxy)
     return x is not None and x.requires_grad and torch.is_grad_enabled()
 
 
@@ -173,5 +173,6 @@ def recorded(call: Call) -> list[Operand]:
         return [y, *others]
     axis = normalize_axis(-1, y.dim(), scheme)
     spec = QuantizedSpec(scheme, y.shape, axis, y.dtype, swizzled=can_swizzle(scheme))
-    quantized = from_leaves(spec, iter(others), Links(own_proxy(y)) if y.requires_grad else None)
+    proxy = proxy_for(y)
+    quantized = from_leaves(spec, iter(others), None if proxy is None else Links(proxy))
     return [quantized, *others[len(leaves_of(quantized)) :]]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from dtype_bridge._compat.distributed import is_dtensor, is_managed_by_fsdp
 from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.experts import Experts, product, run_experts
@@ -52,6 +53,17 @@ def call(model: nn.Module, batch: Any) -> Any:
 
 
 def require_weights(model: nn.Module) -> None:
+    is_cut = [
+        is_dtensor(weight)
+        for layer in model.modules()
+        if not is_managed_by_fsdp(layer)
+        for weight in layer.parameters(recurse=False)
+    ]
+    if any(is_cut):
+        raise ArgumentError(
+            "Calibration needs whole layers, and tensor parallelism has cut the model's. Calibrate "
+            "before you shard it. A converted model can be sharded."
+        )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ArgumentError(
             "Calibration needs real weights, and the model's are on the meta device. If they are "

@@ -14,7 +14,8 @@ from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluati
 from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.sensitivity import ClassAxis, checked_class_axis, kl_by_module
 from dtype_bridge.models.layers.installation import by_module, trial_layer
-from dtype_bridge.models.layers.rounding import PartMaker
+from dtype_bridge.models.layers.rounding import WeightRounder
+from dtype_bridge.models.plans.choices import LEFT_UNQUANTIZED
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.plans.inventory import Survey
@@ -65,12 +66,12 @@ def _kl_under_plan(
 ) -> dict[str, float]:
     """Returns the KL divergence that converting each module alone would cause."""
     chosen = {name: entry for name, entry in candidate.layers.items() if entry.scheme is not None}
-    make_parts = PartMaker(survey, chosen)
+    rounder = WeightRounder(survey, chosen)
     replacements = {}
     with evaluating(survey.model):
         for module, names in by_module(chosen).items():
             entries = {name: chosen[name] for name in names}
-            replacements[module] = trial_layer(survey, entries, make_parts).forward
+            replacements[module] = trial_layer(survey, entries, rounder).forward
     return kl_by_module(survey, replacements, batches, class_axis)
 
 
@@ -140,7 +141,7 @@ def fit(
         raise ArgumentError(f"schemes needs at least one scheme, but is {schemes!r}.")
     if any(scheme is None for scheme in wanted):
         unconverted = {
-            name: replace(entry, reason=entry.reason or "left unquantized")
+            name: replace(entry, reason=entry.reason or LEFT_UNQUANTIZED)
             for name, entry in survey.layers.items()
         }
         plans.append(replace(plans[0], layers=unconverted))

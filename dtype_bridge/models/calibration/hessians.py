@@ -17,7 +17,6 @@ from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
 from dtype_bridge.models.layers.installation import by_module
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
-from dtype_bridge.models.layers.storage import StoredWeight, held
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.progress import progress
@@ -169,13 +168,11 @@ class _Round:
 
 
 def _hessian(
-    sums: list[_Sum], layer: nn.Module, entry: LayerPlan, experts: slice, batches: Batches
+    sums: list[_Sum], survey: Survey, entry: LayerPlan, experts: slice, batches: Batches
 ) -> Tensor | None:
     """Adds the sums up, across ranks too. Returns None if no input reached the weight."""
-    weight = held(layer, entry.weight)
-    assert weight is not None
-    device = weight.quantized().device if isinstance(weight, StoredWeight) else weight.device
-    count, size = _hessian_shape(layer, entry)
+    device = survey.device_of(entry.module)
+    count, size = _hessian_shape(survey.modules[entry.module], entry)
     if entry.batch_dims and len(sums) == 1:  # No other weight shares it, so it needs no copy.
         total = sums[0]
     else:
@@ -335,7 +332,7 @@ def each_hessian(
             collected = collector.collect(wanted, advance)
             for name, experts in pieces:
                 sums = collected.sums_for(ties[name])
-                hessian = _hessian(sums, survey.layer(name), layers[name], experts, batches)
+                hessian = _hessian(sums, survey, layers[name], experts, batches)
                 if hessian is not None:
                     use(name, hessian, experts)
                     reached.add(name)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dtype_bridge.models.calibration.batches import without_padding
 from dtype_bridge.models.layers.installation import trial_layer
-from dtype_bridge.models.layers.rounding import PartMaker
+from dtype_bridge.models.layers.rounding import WeightRounder
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
@@ -44,9 +44,9 @@ class Meter(Watcher):
     def __init__(self, survey: Survey, layers: dict[str, LayerPlan], plan: Plan) -> None:
         super().__init__(survey, layers)
         self.plan = plan
-        make_parts = PartMaker(survey, layers)
+        rounder = WeightRounder(survey, layers)
         self.trials = {
-            module: trial_layer(survey, {name: layers[name] for name in names}, make_parts)
+            module: trial_layer(survey, {name: layers[name] for name in names}, rounder)
             for module, names in self.layers.items()
         }
         self.energies: dict[str, Energies] = defaultdict(Energies)

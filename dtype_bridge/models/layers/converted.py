@@ -1,126 +1,32 @@
-"""The classes of converted layers, and what their forward passes do."""
+"""The class of a converted layer, and how it takes part in what torch does to modules."""
 
 import functools
-import typing
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.distributed import FSDP_TAKES_INTEGERS, is_called_by_fsdp, is_dtensor
 from dtype_bridge._compat.torch import (
-    CHILDREN,
-    PARAMETERS,
-    before_loading_state,
-    children_of,
+    LoadReport,
+    ModuleWithStorageHooks,
     is_jit_tracing,
     is_read_by_a_forward,
     parameters_of,
 )
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.ops.operands import Operand
-from dtype_bridge.models.layers import experts, migrations
-from dtype_bridge.models.layers.activations import autocast_dtype, dequantized, input_axis, rotated
-from dtype_bridge.models.layers.kinds import EMBEDDING, Bind, is_stock, listed_kind
-from dtype_bridge.models.layers.lazy_weight import guarded
-from dtype_bridge.models.layers.storage import PLANS, input_slot, slot
-from dtype_bridge.models.plans.entries import LayerPlan, shown, target_name
-from dtype_bridge.models.static.replay import PathError
+from dtype_bridge.models.layers import migrations, moving, sharding, state_dicts
+from dtype_bridge.models.layers.forward import StandIn, rounded_input, stand_in_for
+from dtype_bridge.models.layers.frozen import freeze
+from dtype_bridge.models.layers.lazy_weight import lazily_cast
+from dtype_bridge.models.layers.nested import over_nested
+from dtype_bridge.models.layers.rereading import rereading
+from dtype_bridge.models.layers.storage import WEIGHTS, StoredWeight, stored_names, stored_weights
+from dtype_bridge.models.layers.weight_access import lazy_weight
+from dtype_bridge.models.plans.entries import target_name
 from dtype_bridge.models.subclasses import Derived
-from dtype_bridge.tensors.layout import axes_of
-from dtype_bridge.tensors.quantization import quantize
-from dtype_bridge.tensors.views.slicing import gathered
-
-
-def _input(layer: "Converted", entry: LayerPlan, x: Tensor) -> Operand:
-    """Returns the input, rotated and quantized if the plan says so."""
-    if entry.rotate is not None:
-        x = rotated(x, entry.rotate)
-    if entry.activations is None:
-        return x
-    fixed = children_of(layer).get(slot(input_slot(entry.weight)))
-    if fixed is None and entry.is_static:
-        raise PathError(
-            f"{shown(entry.module)} was called, but calibration never reached it, so its input "
-            "has no scale. Calibrate on batches that take this path, or skip the layer."
-        )
-    spatial_axes = len(entry.shape) - entry.batch_dims - 2
-    axis = input_axis(entry.activations, spatial_axes)
-    static_scales = {} if fixed is None else fixed.forward()
-    return quantize(x, entry.activations, axis, **static_scales)
-
-
-def _weight(layer: "Converted", entry: LayerPlan, dtype: torch.dtype) -> Operand:
-    if not entry.is_quantized:
-        return typing.cast(Tensor, parameters_of(layer)[entry.weight]).to(dtype)
-    stored = children_of(layer)[slot(entry.weight)]
-    return stored.forward(dtype) if stored.groups == 1 else stored.values(dtype)
-
-
-def _dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
-    """Returns the dtype to compute in, and that of the output."""
-    if not x.is_floating_point():
-        raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
-    autocast = autocast_dtype(x)
-    return autocast or entry.compute or x.dtype, autocast or x.dtype
-
-
-def _product(bind: Bind, layer: "Converted", x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The forward pass of a linear layer or a convolution."""
-    entry = layer._dtype_bridge_plans["weight"]
-    dtype, out_dtype = _dtypes(entry, x)
-    if x.dtype != dtype:  # Comparing costs less than a call of `to` that does nothing.
-        x = x.to(dtype)
-    x, operator = bind(layer, x, *args, **kwargs)
-    operand = _input(layer, entry, x)
-    w = _weight(layer, entry, dtype)
-    y = operator(operand, w, layer.bias)
-    assert isinstance(y, Tensor)
-    if not entry.fuse and torch.compiler.is_compiling():
-        y = y.view_as(y)  # No pattern of fusion.py matches across this.
-    return y if y.dtype == out_dtype else y.to(out_dtype)
-
-
-def _expert_product(layer: "Converted", name: str, x: Tensor, offsets: Tensor) -> Tensor:
-    entry = layer._dtype_bridge_plans.get(name)
-    if entry is None:  # A checkpoint may hold one of the two stacks unquantized.
-        (other,) = layer._dtype_bridge_plans.values()
-        entry = replace(other, weight=name, scheme=None, activations=None)
-    dtype, out_dtype = _dtypes(entry, x)
-    operand = _input(layer, entry, x.to(dtype))
-    w = _weight(layer, entry, dtype)
-    return experts.product(layer, name, entry.in_axis, operand, w, offsets).to(out_dtype)
-
-
-def _experts(layer: "Converted", *args: Any, **kwargs: Any) -> Tensor:
-    multiply = functools.partial(_expert_product, layer)
-    return experts.run_experts(typing.cast(experts.Experts, layer), multiply, *args, **kwargs)
-
-
-def _look_up(layer: "Converted", indices: Tensor) -> Tensor:
-    """The forward pass of an embedding. Where it can, it dequantizes only the rows asked for."""
-    stored = children_of(layer)[slot("weight")]
-    if not layer._dtype_bridge_plans["weight"].is_quantized:
-        table = typing.cast(nn.Embedding, layer)
-        weight = typing.cast(Tensor, parameters_of(layer)["weight"])
-        options = {"scale_grad_by_freq": table.scale_grad_by_freq, "sparse": table.sparse}
-        return functional.embedding(indices, weight, table.padding_idx, **options).to(stored.dtype)
-    q = stored.forward()
-    if axes_of(q.axis)[-1] != 1:
-        return functional.embedding(indices, q.dequantize())
-    rows = gathered(q, 0, indices.reshape(-1)).dequantize()
-    return rows.view(*indices.shape, q.shape[1])
-
-
-def _own_forward(layer: "Converted", *args: Any, **kwargs: Any) -> Any:
-    """Runs the forward of the layer's own class, which reads weights as the original held them."""
-    entry = next(iter(layer._dtype_bridge_plans.values()))
-    if args and isinstance(args[0], Tensor):
-        x = rotated(dequantized(_input(layer, entry, args[0])), entry.rotate)
-        args = (x, *args[1:])
-    return super(Converted, layer).forward(*args, **kwargs)
 
 
 def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
@@ -134,71 +40,132 @@ def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
         isinstance(value, nn.Parameter) and value.is_floating_point() and is_read_by_a_forward()
     ):
         return value
-    weight = next(iter(layer._dtype_bridge_plans))
-    dtype = children_of(layer)[slot(weight)].dtype
-    return value if value.dtype == dtype else guarded(value.to(dtype))
+    stored = next(iter(layer._dtype_bridge_weights.values()))
+    dtype = super(Converted, layer).__getattr__(stored.dtype_name).dtype
+    return value if value.dtype == dtype else lazily_cast(value, dtype)  # type: ignore[arg-type]
 
 
-def _stand_in(base: type[nn.Module]) -> Callable[..., Tensor] | None:
-    """Returns what runs in place of the class's own forward, if we know what that computes."""
-    kind = listed_kind(base)
-    if not is_stock(base):
-        return None
-    if kind is None or kind.batch_dims:
-        return _experts
-    if kind is EMBEDDING:
-        return _look_up
-    assert kind.bind is not None
-    return functools.partial(_product, kind.bind)
+def _buffers_unless_for_fsdp(layer: "Converted", recurse: bool = True) -> Iterator[Tensor]:
+    """FSDP asks for a layer's buffers before it changes anything."""
+    if not torch.compiler.is_compiling() and is_called_by_fsdp(frames_up=1):
+        raise ArgumentError(
+            f"FSDP in torch {torch.__version__} cannot shard the integer Parameters that hold a "
+            "quantized weight. Use torch 2.12 or later, or DistributedDataParallel."
+        )
+    return super(Converted, layer).buffers(recurse)
 
 
-class Converted(Derived):
-    """A layer with low-precision weights. Reading a quantized weight dequantizes it."""
+def _weight_property(name: str) -> property:
+    def read(layer: "Converted") -> Tensor:
+        return lazy_weight(layer, layer._dtype_bridge_weights[name])
 
-    _dtype_bridge_forward: ClassVar[tuple[Callable[..., Tensor] | None]]  # A tuple is not bound.
-    _dtype_bridge_plans: dict[str, LayerPlan]
+    return property(read)
+
+
+def _freeze_stored(layer: nn.Module) -> None:
+    for name in stored_names(layer):
+        if (parameter := parameters_of(layer).get(name)) is not None:
+            freeze(parameter)
+
+
+def _refuse_to_set(layer: nn.Module, name: str) -> None:
+    stored = stored_weights(layer).get(name)
+    if stored is not None and stored.entry.is_quantized:
+        raise ArgumentError(f"{name} is quantized and cannot be set. Call models.restore first.")
+
+
+class Converted(Derived, ModuleWithStorageHooks):
+    """A layer with low-precision weights, which it holds as `storage.py` describes."""
+
+    _dtype_bridge_forward: ClassVar[tuple[StandIn | None]]  # In a tuple, it is not bound.
+    _dtype_bridge_weights: dict[str, StoredWeight]
 
     @classmethod
     def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: str) -> dict[str, Any]:
-        def reader(name: str) -> property:
-            def read(layer: Converted) -> Tensor:
-                return guarded(children_of(layer)[slot(name)].values())
-
-            return property(read)
-
         members: dict[str, Any] = {
             "__name__": f"Converted{base.__name__}",
-            "_dtype_bridge_forward": (_stand_in(base),),
+            "_dtype_bridge_forward": (stand_in_for(base),),
         }
         if not quantized:
             members["__getattr__"] = _attribute_of_cast_layer
-        members |= before_loading_state(base, migrations.unfold_state)
-        return members | {name: reader(name) for name in quantized}
+        elif not FSDP_TAKES_INTEGERS:
+            members["buffers"] = _buffers_unless_for_fsdp
+        return members | {name: _weight_property(name) for name in quantized}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get(PLANS, ()) and self._dtype_bridge_plans[name].is_quantized:
-            raise ArgumentError(
-                f"{name} is quantized and cannot be set. Call models.restore first."
-            )
+        _refuse_to_set(self, name)
+        if isinstance(value, nn.Parameter) and name in parameters_of(self):
+            # FSDP swaps Parameters so. Only tensor parallelism is to reach `register_parameter`.
+            parameters_of(self)[name] = value
+            if name in stored_names(self):
+                freeze(value)
+            return
         super().__setattr__(name, value)
+        if name == hf.SHARDED_FLAG:
+            for key, parameter in list(parameters_of(self).items()):
+                if is_dtensor(parameter):
+                    sharding.follow_cut(self, key, parameter)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if is_dtensor(param) and name in parameters_of(self):
+            sharding.follow_cut(self, name, param)
+        elif is_dtensor(param) and name in stored_weights(self):
+            # RowwiseParallel cuts the weight by its name, and then replicates each Parameter.
+            sharding.note_cut(self, name, param)
+        else:
+            _refuse_to_set(self, name)
+            super().register_parameter(name, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if PLANS not in state:  # Version 1 kept one entry for all of a layer's weights.
-            entry, children = state.pop("planned"), state[CHILDREN]
-            weights = [name for name in state[PARAMETERS] if slot(name) in children]
-            state[PLANS] = {name: replace(entry, weight=name) for name in weights}
         super().__setstate__(state)
-        migrations.unfold_pickled(self)
+        if WEIGHTS not in state:
+            migrations.upgrade_layer(self)
+        _freeze_stored(self)
+
+    def _dtype_bridge_transform(self, function: moving.Transform, recurse: bool) -> None:
+        super()._dtype_bridge_transform(moving.sparing_stored(self, function), recurse)
+        vars(self)[WEIGHTS] = {
+            name: moving.with_memory_format(stored, function)
+            for name, stored in self._dtype_bridge_weights.items()
+        }
+        _freeze_stored(self)
+
+    def _dtype_bridge_metadata(self) -> dict[str, Any]:
+        return {state_dicts.VERSION_KEY: state_dicts.STATE_VERSION}
+
+    def _dtype_bridge_load(self, state: dict[str, Any], prefix: str, report: LoadReport) -> None:
+        refusal: str | None
+        if report.metadata.get(state_dicts.VERSION_KEY, 0) > state_dicts.STATE_VERSION:
+            refusal = f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it."
+        else:
+            refusal = migrations.upgrade_state(self, state, prefix)
+            refusal = refusal or state_dicts.fit_to_layer(self, state, prefix)
+        if refusal is not None:
+            report.errors.append(refusal)
+            return
+        super()._dtype_bridge_load(state, prefix, report)
+        _freeze_stored(self)
 
     def extra_repr(self) -> str:
-        entry = next(iter(self._dtype_bridge_plans.values()))
+        entry = next(iter(self._dtype_bridge_weights.values())).entry
         parts = [super().extra_repr(), f"scheme={entry.scheme and target_name(entry.scheme)}"]
         if entry.activations:
             parts.append(f"activations={entry.activations}")
         return ", ".join(filter(None, parts))
 
+    def _dtype_bridge_run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        (stand_in,) = self._dtype_bridge_forward
+        weights = self._dtype_bridge_weights
+        if stand_in is None:
+            stored = next(iter(weights.values()))
+            return super().forward(rounded_input(self, stored, x), *args, **kwargs)
+        if x.is_nested:
+            return over_nested(functools.partial(stand_in, self, weights), x)
+        return stand_in(self, weights, x, *args, **kwargs)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and is_jit_tracing():
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and is_jit_tracing():
             raise ArgumentError(
                 "torch.jit.trace cannot record a converted layer. Use torch.export."
             )
@@ -207,8 +174,10 @@ class Converted(Derived):
             keyword = "input" if "input" in kwargs else "x"
             if keyword in kwargs:
                 args = (kwargs.pop(keyword),)
-        if stand_in is None or not (args and isinstance(args[0], Tensor)):
-            return _own_forward(self, *args, **kwargs)
-        if args[0].is_nested:  # nn.TransformerEncoder makes these from padded batches.
-            return torch.nested.as_nested_tensor([self.forward(x) for x in args[0].unbind()])
-        return stand_in(self, *args, **kwargs)
+        if not (args and isinstance(args[0], Tensor)):
+            return super().forward(*args, **kwargs)
+        may_be_offloaded = is_eager and "forward" in vars(self)
+        if may_be_offloaded and stand_in is not None and torch.is_grad_enabled():
+            with rereading(self):
+                return self._dtype_bridge_run(*args, **kwargs)
+        return self._dtype_bridge_run(*args, **kwargs)

@@ -130,7 +130,11 @@ def kind_of(layer: nn.Module) -> Kind | None:
     kind = TRANSPOSED_EXPERTS if attributes["is_transposed"] else EXPERTS
     if not attributes["has_gate"]:
         kind = kind._replace(weights=("up_proj", "down_proj"))
-    return kind if all(name in parameters_of(layer) for name in kind.weights) else None
+    # A quantized weight is a property of the layer's class.
+    has_weights = [
+        name in parameters_of(layer) or hasattr(type(layer), name) for name in kind.weights
+    ]
+    return kind if all(has_weights) else None
 
 
 def is_stock(cls: type[nn.Module]) -> bool:

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge._compat.torch import children_of, remove_forward_hooks
+from dtype_bridge._compat.torch import (
+    ModuleWithStorageHooks,
+    children_of,
+    own_tensors,
+    remove_forward_hooks,
+)
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.activations import fixed_scales
-from dtype_bridge.models.layers.storage import KV_CACHE, Stored
+from dtype_bridge.models.layers.moving import Transform, moved_only
+from dtype_bridge.models.layers.storage import KV_CACHE
 from dtype_bridge.models.plans.entries import CachePlan, shown
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import PRESETS
@@ -18,6 +24,22 @@ from dtype_bridge.tensors.schemes import PRESETS
 SCALE_NAMES = "k_scale", "v_scale"
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Intercept = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class CacheScales(ModuleWithStorageHooks):
+    """The child of an attention that holds its scales, which a cast of the model leaves alone."""
+
+    def __init__(self, scales: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, scale in scales.items():
+            self.register_buffer(name, scale)
+
+    def forward(self) -> dict[str, Tensor]:
+        """They are read through this, which is when an offloading hook brings them."""
+        return own_tensors(self)
+
+    def _dtype_bridge_transform(self, function: Transform, recurse: bool) -> None:
+        super()._dtype_bridge_transform(lambda scale: moved_only(scale, function), recurse)
 
 
 class _InterceptedCache:
@@ -84,16 +106,15 @@ def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
 def scales_of(attention: nn.Module) -> dict[str, Tensor]:
     """Returns the scales that an attention applies, if its cache is quantized."""
     stored = children_of(attention).get(KV_CACHE)
-    return stored.forward() if isinstance(stored, Stored) else {}
+    return stored.forward() if isinstance(stored, CacheScales) else {}
 
 
-def attach(attention: nn.Module, scales: dict[str, Tensor]) -> None:
-    tensors = [*attention.parameters(), *attention.buffers()]
-    children_of(attention)[KV_CACHE] = Stored(torch.float32, **scales).to(tensors[0].device)  # type: ignore[arg-type]
+def attach(attention: nn.Module, scales: dict[str, Tensor], device: torch.device) -> None:
+    children_of(attention)[KV_CACHE] = CacheScales(scales).to(device)
     attention.register_forward_pre_hook(round_keys_and_values, with_kwargs=True)
 
 
 def detach(attention: nn.Module) -> None:
-    if isinstance(children_of(attention).get(KV_CACHE), Stored):
+    if isinstance(children_of(attention).get(KV_CACHE), CacheScales):
         del children_of(attention)[KV_CACHE]
         remove_forward_hooks(attention, lambda hook: hook is round_keys_and_values)

@@ -1,21 +1,19 @@
-"""What reading a quantized weight gives: a dequantized copy, on which a write is an error."""
+"""What reading a converted layer's weight gives: a tensor that is decoded when it is used."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, SupportsIndex
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import (
-    get_base_of_view,
-    is_called_by_fused_layer,
-    is_marked_as_parameter,
-    subclasses_disabled,
-    tree_leaves,
+    TensorWithoutMemory,
+    are_function_transforms_active,
     tree_map_only,
     unwritable_when_compiled,
-    version_of,
+    written_arguments,
 )
 from dtype_bridge.dtypes.errors import ArgumentError
 
@@ -23,70 +21,143 @@ _WRITE_WOULD_BE_LOST = (
     "The weight is quantized, and this is a dequantized copy, so the write would be lost. Call "
     "models.restore first, change the weight, and convert again. For a copy to keep, call clone()."
 )
+_CANNOT_BE_TRAINED = (
+    "The weight is quantized, so it takes no gradient. Train an adapter, or call models.restore."
+)
 
 
-def _versioned(tensor: Tensor) -> Tensor:
-    """Returns the same memory as a tensor that counts its changes, as inference tensors do not."""
-    if not tensor.is_inference():
-        return tensor
-    with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        storage = tensor.untyped_storage()
-        return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+class LazyWeight(TensorWithoutMemory):
+    """A read-only tensor that knows its shape, dtype and device, and is decoded at its first use.
 
-
-class DecodedWeight(torch.nn.Parameter):
-    """A dequantized copy of a weight, which refuses writes.
-
-    Its views refuse them too. Everything else that is made from it is an ordinary tensor.
+    Its views are lazy and read-only too. All else that is made from it is an ordinary tensor.
     """
 
+    _outline: Tensor  # A meta tensor with the same layout.
+    _decode: Callable[[], Tensor]
+    _is_the_weight: bool  # And no view of it.
+
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    def of(
+        cls,
+        outline: Tensor,
+        device: torch.device,
+        decode: Callable[[], Tensor],
+        is_the_weight: bool = False,
+    ) -> Self:
+        weight = cls.shaped_like(outline, device)
+        vars(weight).update(_outline=outline, _decode=decode, _is_the_weight=is_the_weight)
+        return weight
+
+    @functools.cached_property
+    def _decoded(self) -> Tensor:
+        return self._decode()
+
+    def _view(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outlines = operator(self._outline, *args, **kwargs)
+        decode = functools.cache(lambda: operator(self._decoded, *args, **kwargs))
+        # torch requires a view to be an inference tensor exactly if its base is one.
+        with torch.inference_mode(self.is_inference()):
+            if isinstance(outlines, Tensor):
+                return self.of(outlines, self.device, decode)
+            return [
+                self.of(outline, self.device, functools.partial(lambda n: decode()[n], index))
+                for index, outline in enumerate(outlines)
+            ]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with subclasses_disabled():
-            # One that was wrapped in a Parameter is somebody's own weight by now.
-            copies = [x for x in tree_leaves((args, kwargs)) if type(x) is cls]
-            copies = [x for x in copies if not is_marked_as_parameter(x)]
-            if func == Tensor.data.__set__ and any(x is args[0] for x in copies):  # type: ignore[attr-defined]
-                raise ArgumentError(_WRITE_WOULD_BE_LOST)
-            versions = [version_of(x) for x in copies]
-            result = func(*args, **kwargs or {})
-            if versions != [version_of(x) for x in copies]:
-                raise ArgumentError(_WRITE_WOULD_BE_LOST)
-            if isinstance(result, numpy.ndarray) and copies and not result.flags.owndata:
-                result.flags.writeable = False
-            storages = [x.untyped_storage() for x in copies]
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # Operators such as `to` then arrive whole.
+            result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if any(isinstance(tensor, cls) for tensor in written_arguments(func, args, kwargs)):
+            raise ArgumentError(_WRITE_WOULD_BE_LOST)
+        if func.is_view and isinstance(args[0], cls):
+            return args[0]._view(func, args[1:], kwargs)
+        args, kwargs = tree_map_only(cls, lambda weight: weight._decoded, (args, kwargs))
+        return func(*args, **kwargs)
 
-            def guarded_view(y: Tensor) -> Tensor:
-                if type(y) is not Tensor or y.layout != torch.strided or func == get_base_of_view:
-                    return y
-                is_view = any(y.untyped_storage() is storage for storage in storages)
-                return _versioned(y).as_subclass(cls) if is_view else y
+    # The rest are the ways to a tensor's memory that pass through no operator.
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
 
-            is_container = type(result) in (list, tuple) or isinstance(result, Tensor)
-            return tree_map_only(Tensor, guarded_view, result) if is_container else result
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        raise ArgumentError(_WRITE_WOULD_BE_LOST)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if requires_grad and self._is_the_weight:
+            raise ArgumentError(_CANNOT_BE_TRAINED)
+        return super().requires_grad_(requires_grad)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(bool(value))
+        else:
+            super().__setattr__(name, value)
+
+    def numpy(self, *, force: bool = False) -> numpy.ndarray[Any, Any]:
+        array = self._decoded.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> list[Any]:
+        return self._decoded.tolist()
+
+    def data_ptr(self) -> int:
+        return self._decoded.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._decoded.untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ArgumentError(
+            "The weight is quantized, so a write through DLPack would be lost. Pass a clone()."
+        )
+
+    def become_parameter(self) -> None:
+        torch.utils.swap_tensors(self, nn.Parameter(self._decoded.clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        copy = self.detach().clone()
-        if is_marked_as_parameter(self):
-            return torch.nn.Parameter(copy, self.requires_grad)
-        return copy
+        return self.detach().clone()
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.clone())
 
 
-def guarded(values: Tensor) -> Tensor:
-    """Returns the values as a DecodedWeight. Only a weight's property may call this."""
+def is_traced() -> bool:
+    """Whether a tracer runs, which has to see how a weight's values are made."""
+    return torch.compiler.is_compiling() or are_function_transforms_active()
+
+
+def traced_copy(values: Tensor) -> Tensor:
+    """Returns a weight's values for a tracer. Under torch.compile, a write to them is an error."""
     if torch.compiler.is_dynamo_compiling():
         return unwritable_when_compiled(values, _WRITE_WOULD_BE_LOST)
-    if torch.compiler.is_compiling() or type(values) is not Tensor:
-        return values
-    if is_called_by_fused_layer(frames_up=2):
-        return values
-    return _versioned(values).as_subclass(DecodedWeight)
+    return values
+
+
+class _LazyCast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        values = parameter.detach()
+        outline = torch.empty_like(values, dtype=dtype, device="meta")
+        return LazyWeight.of(outline, values.device, functools.partial(values.to, dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None  # Autograd casts it to the parameter's dtype.
+
+
+def lazily_cast(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a read-only copy in another dtype, which passes its gradient on."""
+    if is_traced() or type(parameter) is not nn.Parameter:
+        return traced_copy(parameter.to(dtype))
+    return _LazyCast.apply(parameter, dtype)

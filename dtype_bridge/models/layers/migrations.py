@@ -1,22 +1,72 @@
-"""Migrates models stored by versions up to 0.2, whose weights had a batch norm's gain folded in."""
+"""Opens the pickles and state dicts of versions 1 to 4, whose layers held weights in child modules.
 
-import copy
-from typing import Any
+A child called `stored_weight` had the codes and scales, `stored_input` the input's static scales,
+and up to version 0.2 `stored_norm` had the gain of a batch norm that was folded into the weight.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge._compat.torch import children_of
-from dtype_bridge.models.layers.storage import StoredWeight, plans_of, slot
+from dtype_bridge._compat.torch import children_of, own_tensors, parameters_of
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.changes import (
+    ChangeApplier,
+    RoundedWeight,
+    change_of,
+    record_for,
+    side_tensors,
+)
+from dtype_bridge.models.layers.kv_cache import SCALE_NAMES, CacheScales
+from dtype_bridge.models.layers.model_methods import ParameterCount, SaveGuard
+from dtype_bridge.models.layers.state_dicts import OTHER_PLAN, summary
+from dtype_bridge.models.layers.storage import (
+    SWIZZLED,
+    StoredWeight,
+    as_integers,
+    stored_weights,
+)
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.subclasses import Derived, revert
+from dtype_bridge.tensors.layout import Axis, axes_of
 from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme, to_fields
+from dtype_bridge.tensors.storage import format_of
 
-_NORM = slot("norm")  # The child that held the gain, and the folded bias.
+_NORM = "stored_norm"
+_SCHEME = "scheme"  # The key of the scheme's fields in a state dict, as the bytes of their JSON.
+
+
+class _Upgraded(NamedTuple):
+    """What the first of the tied layers that shared a child has made of it."""
+
+    stored: StoredWeight
+    codes: dict[str, Tensor]
+    applier: ChangeApplier
+
+
+class OldChild(nn.Module):
+    """What such a child is unpickled as."""
+
+    dtype: torch.dtype
+    trainable: bool
+    axis: Axis
+    memory_format = "contiguous_format"
+    upgraded: _Upgraded | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if own_tensors(self).keys() == set(SCALE_NAMES):
+            self.__class__ = CacheScales  # type: ignore[assignment]
 
 
 class Folded(Derived):
-    """The role of such a norm in a pickle. The norm sheds it as it is loaded."""
+    """The role of a folded norm in a pickle. The norm sheds it as it is loaded."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name in "_step", "_dtype_bridge_step":
@@ -25,42 +75,147 @@ class Folded(Derived):
         revert(self)
 
 
-def _unfolded(stored: StoredWeight, gain: Tensor, entry: LayerPlan) -> StoredWeight:
-    """Divides the gain out. With a scale for each channel, the codes stay as they are.
+def old_save_guard(model: nn.Module) -> SaveGuard:
+    """What a pickle's guard is made by. Such a model also lacks the count of its parameters."""
+    if hasattr(type(model), ParameterCount.needs):
+        vars(model)[ParameterCount.name] = ParameterCount(model)
+    return SaveGuard(model)
+
+
+def _child_names(weight: str) -> tuple[str, str]:
+    """Returns the names of the children for a weight and for its input."""
+    return f"stored_{weight}", "stored_input" if weight == "weight" else f"stored_{weight}_input"
+
+
+def _quantized(
+    entry: LayerPlan, tensors: Mapping[str, Tensor], axis: Axis, dtype: torch.dtype
+) -> QuantizedTensor:
+    """Returns the weight that a child's tensors make. It raises if they are of another plan."""
+    scheme = entry.scheme
+    assert isinstance(scheme, Scheme)
+    scale_name = f"scale_{format_of(scheme.scale).name}"
+    is_swizzled = scale_name + SWIZZLED in tensors
+    data = tensors[f"data_{format_of(scheme.element).name}"]
+    packed_axis = axes_of(axis)[-1]
+    data = data.movedim(packed_axis, -1).contiguous().movedim(-1, packed_axis)
+    return QuantizedTensor(
+        data,
+        tensors[scale_name + SWIZZLED if is_swizzled else scale_name],
+        scheme,
+        global_scale=tensors.get("global_scale"),
+        zero_point=tensors.get("zero_point"),
+        shape=entry.held_shape,
+        axis=axis,
+        dtype=dtype,
+        swizzled=is_swizzled,
+    )
+
+
+def _unfolded(q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan) -> QuantizedTensor:
+    """Divides any norm's gain out. With a scale for each channel, the codes stay as they are.
 
     The weights of a channel whose gain was zero were not stored, and become zeros.
     """
-    folded = stored.quantized().dequantize(torch.float32)
+    if gain is None:
+        return q
+    folded = q.dequantize(torch.float32)
     shape = [-1 if axis == entry.out_axes[0] else 1 for axis in range(folded.dim())]
     gain = gain.to(folded.device).view(shape)
     values = torch.where(gain == 0, 0, folded / gain)
-    q = quantize(values, stored.scheme, stored.axis, entry.scale_rule)
-    unfolded = StoredWeight(q._with(dtype=stored.dtype), entry)
-    unfolded.trainable = stored.trainable
-    return unfolded
+    return quantize(values, q.scheme, q.axis, entry.scale_rule)._with(dtype=q.dtype)
 
 
-def unfold_pickled(layer: nn.Module) -> None:
-    children = children_of(layer)
-    if (norm := children.pop(_NORM, None)) is not None:
-        weight = slot("weight")
-        children[weight] = _unfolded(children[weight], norm.gain, plans_of(layer)["weight"])
+def _pickled_entries(layer: nn.Module) -> dict[str, LayerPlan]:
+    if "planned" not in vars(layer):
+        return vars(layer).pop("_dtype_bridge_plans")
+    entry = vars(layer).pop("planned")  # Version 1 kept one for all of a layer's weights.
+    weights = [name for name in parameters_of(layer) if f"stored_{name}" in children_of(layer)]
+    return {name: replace(entry, weight=name) for name in weights}
 
 
-def unfold_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Rewrites a layer's part of a state dict. One that does not fit is left to be refused."""
-    gain_key, weight_prefix = f"{prefix}{_NORM}.gain", f"{prefix}{slot('weight')}."
-    own = children_of(layer).get(slot("weight"))
-    if gain_key not in state or not isinstance(own, StoredWeight):
-        return
-    given = {
-        key[len(weight_prefix) :]: t for key, t in state.items() if key.startswith(weight_prefix)
-    }
-    folded = copy.deepcopy(own)
+def upgrade_layer(layer: nn.Module) -> None:
+    """Moves the tensors of an unpickled layer out of its children."""
+    entries, children = _pickled_entries(layer), children_of(layer)
+    gain = children.pop(_NORM).gain if _NORM in children else None
+    weights: dict[str, StoredWeight] = {}
+    values: dict[str, Tensor] = {}
+    applier = ChangeApplier()
+    for weight, entry in entries.items():
+        child, of_input = [children.pop(name, None) for name in _child_names(weight)]
+        q = None
+        if entry.is_quantized:
+            q = _unfolded(
+                _quantized(entry, own_tensors(child), child.axis, child.dtype), gain, entry
+            )
+        rounded = RoundedWeight(
+            q,
+            child.dtype,
+            device=getattr(layer, weight).device if q is None else q.device,
+            input_scales={} if of_input is None else own_tensors(of_input),
+            memory_format=getattr(torch, child.memory_format),
+        )
+        stored = replace(record_for(entry, rounded), trainable=child.trainable)
+        values |= side_tensors(stored, rounded)
+        if q is not None:
+            if child.upgraded is None:
+                child.upgraded = _Upgraded(stored, stored.held_tensors(q), applier)
+            else:
+                child.upgraded.stored.tie.is_shared = True
+            first, codes, applier = child.upgraded
+            stored = stored.tied_to(first)
+            values |= codes
+        weights[weight] = stored
+    applier.apply(layer, change_of(layer, weights, values))
+
+
+def _is_of_scheme(given: dict[str, Tensor], scheme: Scheme | None, rotate: int | None) -> bool:
+    """Takes the scheme out of a child's tensors, and compares it. Version 1 stored none."""
+    if _SCHEME not in given:
+        return True
+    rotation = {} if rotate is None else {"rotate": rotate}
+    text = bytes(given.pop(_SCHEME).tolist()).decode(errors="replace")
+    return scheme is not None and text == json.dumps(to_fields(scheme) | rotation)
+
+
+def _taken(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    keys = [key for key in state if key.startswith(prefix)]
+    return {key.removeprefix(prefix): state.pop(key) for key in keys}
+
+
+def _upgraded_tensors(
+    stored: StoredWeight, given: dict[str, Tensor], of_input: dict[str, Tensor], gain: Tensor | None
+) -> dict[str, Tensor] | None:
+    """Returns a weight's tensors as a layer holds them now, or None if they are of another plan."""
+    entry = stored.entry
+    scheme = entry.scheme if isinstance(entry.scheme, Scheme) else None
+    is_alike = _is_of_scheme(given, scheme, entry.rotate)
+    is_alike &= _is_of_scheme(of_input, entry.activations, rotate=None)
+    if not is_alike or of_input.keys() != stored.input_names.keys() or bool(given) != bool(scheme):
+        return None
+    tensors = {stored.input_names[keyword]: as_integers(x) for keyword, x in of_input.items()}
+    if scheme is None:
+        return tensors
     try:
-        folded.load_state_dict(given, assign=True)
-    except RuntimeError:
-        return
-    unfolded = _unfolded(folded, state.pop(gain_key), plans_of(layer)["weight"])
-    state.pop(f"{prefix}{_NORM}.bias", None)
-    state.update(unfolded.state_dict(prefix=weight_prefix))
+        q = _quantized(entry, given, stored.axis, torch.float32)
+    except (KeyError, IndexError, ArgumentError):
+        return None
+    return tensors | stored.held_tensors(_unfolded(q, gain, entry))
+
+
+def upgrade_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
+    """Rewrites a layer's part of a state dict. Returns why it does not fit the layer, if so."""
+    gain = _taken(state, f"{prefix}{_NORM}.").get("gain")
+    for weight, stored in stored_weights(layer).items():
+        given, of_input = [_taken(state, f"{prefix}{name}.") for name in _child_names(weight)]
+        if not given and not of_input:
+            continue
+        found = summary(given | {f"input {name}": tensor for name, tensor in of_input.items()})
+        tensors = _upgraded_tensors(stored, given, of_input, gain)
+        if tensors is None:
+            scheme = stored.entry.scheme
+            return f"{prefix}{weight} is in {scheme}, but the state dict has {found}. {OTHER_PLAN}"
+        empty = own_tensors(layer)[stored.dtype_name]
+        device = next(iter(tensors.values())).device
+        tensors[stored.dtype_name] = torch.empty(empty.shape, dtype=empty.dtype, device=device)
+        state.update({prefix + name: tensor for name, tensor in tensors.items()})
+    return None

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dtype_bridge._compat.torch import children_of, suggest_memory_format
+from dtype_bridge._compat.torch import suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.activations import fixed_scales, rotated
+from dtype_bridge.models.layers.changes import RoundedWeight
 from dtype_bridge.models.layers.smoothing import Smoothing
-from dtype_bridge.models.layers.storage import Stored, StoredWeight, held, input_slot, slot
 from dtype_bridge.models.plans.entries import LayerPlan, Range, Target, can_be_static, naming, shown
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import joined
@@ -20,8 +20,6 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.gptq import HEADROOM
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.views.joining import cat, stack
-
-Parts = dict[str, Stored]  # A layer's new children, by the names that `slot` takes.
 
 
 def extremes(values: Tensor, dtype: Target | None = None, what: str = "weights") -> Range:
@@ -110,19 +108,8 @@ def rounded(
     return q._with(dtype=values.dtype)
 
 
-def values_of(layer: nn.Module, weight: str) -> Tensor:
-    """Returns the weight that the ordinary layer would hold."""
-    current = held(layer, weight)
-    assert current is not None, "A computed weight is never converted."
-    if not isinstance(current, StoredWeight):
-        stored = children_of(layer).get(slot(weight))
-        original_dtype = stored.dtype if isinstance(stored, Stored) else current.dtype
-        return current.detach().to(original_dtype)
-    return current.values()
-
-
-class PartMaker:
-    """Makes the parts of a model's layers, and changes nothing in the model."""
+class WeightRounder:
+    """Rounds the weights of a model's layers, and changes nothing in the model."""
 
     def __init__(
         self,
@@ -140,7 +127,7 @@ class PartMaker:
 
     def _values(self, name: str) -> Tensor:
         entry = self._layers[name]
-        values = values_of(self._survey.layer(name), entry.weight)
+        values = self._survey.tensors(self._survey.layer(name)).ordinary(entry.weight)
         return self._smoothing.applied(joined(entry.module, entry.weight), values)
 
     def run_gptq(self, name: str, hessian: Tensor, experts: slice) -> None:
@@ -152,30 +139,38 @@ class PartMaker:
         self._by_gptq[name].append(q)
 
     def _quantized(self, name: str, values: Tensor) -> QuantizedTensor:
-        pieces = self._by_gptq.pop(name, None)
-        if pieces is None:
+        pieces = self._by_gptq.get(name)
+        if not pieces:
             return rounded(values, self._layers[name], self._shared.of(name), None, self._headroom)
-        return pieces[0] if len(pieces) == 1 else cat(pieces)
+        if len(pieces) > 1:
+            pieces[:] = [cat(pieces)]
+        return pieces[0]
 
-    def __call__(self, name: str) -> Parts:
+    def _check_parameters_fit(self, name: str, values: Tensor) -> None:
+        """A plain dtype casts all of the layer's parameters, on installation."""
+        entry, layer = self._layers[name], self._survey.layer(name)
+        extremes(values, entry.scheme)
+        for key, other in layer.named_parameters(recurse=False):
+            if other.is_floating_point() and key != entry.weight:
+                extremes(self._survey.tensors(layer)[key], entry.scheme, f"{key} values")
+
+    def __call__(self, name: str) -> RoundedWeight:
         entry = self._layers[name]
-        dtype = self._survey.layers[name].dtype
         self._shared.of(name)  # Its errors name the member of the group that is at fault.
-        parts: Parts = {}
+        q = None
         with naming(shown(name)):
             values = self._values(name)
             if entry.is_quantized:
-                stored = StoredWeight(self._quantized(name, values)._with(dtype=dtype), entry)
-                stored.note_memory_format(suggest_memory_format(values))
-                parts[entry.weight] = stored
-            else:  # The parameters are cast on installation. Here it is checked that they fit.
-                extremes(values, entry.scheme)
-                for key, other in self._survey.layer(name).named_parameters(recurse=False):
-                    if other.is_floating_point() and key != entry.weight:
-                        extremes(other, entry.scheme, f"{key} values")
-                parts[entry.weight] = Stored(dtype)
+                q = self._quantized(name, values)
+            else:
+                self._check_parameters_fit(name, values)
+        input_scales = {}
         if entry.activations and entry.is_static and entry.input_range:
-            fixed = fixed_scales(entry.activations, entry.input_range)
-            part = Stored(dtype, entry.activations, **fixed)
-            parts[input_slot(entry.weight)] = part.to(values.device)
-        return parts
+            input_scales = fixed_scales(entry.activations, entry.input_range)
+        return RoundedWeight(
+            q,
+            dtype=self._survey.layers[name].dtype,
+            device=values.device,
+            input_scales=input_scales,
+            memory_format=suggest_memory_format(values),
+        )

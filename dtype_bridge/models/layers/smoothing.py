@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 @dataclass
@@ -40,10 +39,3 @@ class Smoothing:
         if (scale := self.input_scales.get(layer)) is None:
             return hessian
         return hessian / scale / scale[:, None]
-
-    def write_into(self, model: nn.Module) -> None:
-        """Changes the parameters that the model still holds, which are those not quantized."""
-        for name, parameter in model.named_parameters():
-            if name in self.factors or name in self.replacements:
-                with torch.inference_mode(parameter.is_inference()):
-                    parameter.data.copy_(self.applied(name, parameter.data))

@@ -1,6 +1,5 @@
 """Sets up, and takes down, what a calibrated model needs beyond its layers."""
 
-import itertools
 from collections import defaultdict
 
 import torch
@@ -78,8 +77,7 @@ def set_up(survey: Survey, module_scripts: list[Script]) -> None:
     for script in module_scripts:
         module = survey.modules[script.module]
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
-        first_tensor = next(itertools.chain(module.parameters(), module.buffers(), rows))
-        scripted(module, script, torch.cat(rows).to(first_tensor.device))
+        scripted(module, script, torch.cat(rows).to(survey.device_of(script.module)))
     for module, (name, *_) in survey.aliases.items():
         # With no hook to keep it, nn.TransformerEncoderLayer reads the weights and runs no layer.
         parent = survey.modules[parent_of(name)]

@@ -1,222 +1,264 @@
-"""The modules that hold a converted layer's codes and scales, and where the layer keeps them."""
+"""How a converted layer holds a weight: which of its own tensors are what, and how they are read.
 
-import json
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+Codes and scales are held as integers, which no cast of a model changes, and contiguous, as FSDP and
+safetensors need. Those with an axis are Parameters, so that they are sharded and offloaded. A
+scale for the whole tensor is a buffer. Their names spell out the scheme, so a state dict of
+another scheme has other keys.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge._compat.torch import (
-    ModuleWithStorageHooks,
-    buffers_of,
-    children_of,
-    is_exporting,
-    parameters_of,
-    suggest_memory_format,
-)
-from dtype_bridge.models.plans.entries import LayerPlan, grouped_shape
-from dtype_bridge.tensors.base import TENSORS, Links, tensors_of
-from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge._compat.torch import parameters_of
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.tensors.base import Links
+from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.rounding.hadamard import hadamard
-from dtype_bridge.tensors.schemes import Scheme, to_fields
+from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
-from dtype_bridge.tensors.storage import as_bytes, format_of, holder
-from dtype_bridge.tensors.views.shapes import retiled, tiling_of
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, holder, inverse
+from dtype_bridge.tensors.views.shapes import retiled
 
-PLANS = "_dtype_bridge_plans"  # The attribute of a converted layer: weight -> LayerPlan.
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Placement
+
+WEIGHTS = "_dtype_bridge_weights"  # The attribute of a converted layer: name -> StoredWeight.
 SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
 KV_CACHE = "stored_kv_cache"  # The child of an attention module that has its cache's scales.
-_TILES = "_128x4"  # Ends the name of a buffer of swizzled scales.
-_SCHEME = "scheme"  # The key in a state dict of the scheme's fields, as the bytes of their JSON.
-# Of the state dict. Version 2 added the scheme, 3 swizzled scales, and 4 rotations and KV caches.
-_STATE_VERSION = 4
+SWIZZLED = "_128x4"  # Ends the name of swizzled scales.
+TILE_ROWS, TILE_COLUMNS = 128, 4  # Of scales.
 
 
-def slot(name: str) -> str:
-    """Returns the name of the child that stores a weight, or its `input_slot`."""
-    return f"stored_{name}"
+def prefix_of(weight: str) -> str:
+    """Returns what the name of each tensor that is stored for this weight begins with."""
+    return f"stored_{weight}_"
 
 
-def input_slot(weight: str) -> str:
-    """Returns the name under which the static scales of this weight's input are stored."""
-    return "input" if weight == "weight" else f"{weight}_input"
+def as_integers(tensor: Tensor) -> Tensor:
+    """Returns the bits of codes or scales, as uint8 or int32."""
+    return tensor.view(torch.int32) if tensor.dtype == torch.float32 else as_bytes(tensor)
+
+
+def from_integers(bits: Tensor) -> Tensor:
+    """Returns float32 scales as such, and codes as uint8."""
+    return bits.view(torch.float32) if bits.dtype == torch.int32 else bits
+
+
+def _scales_label(scheme: Scheme) -> str:
+    sizes = ["row" if size == -1 else str(size) for size in scheme.block]
+    return f"{format_of(scheme.scale).name}_per_{'x'.join(sizes) or 'tensor'}"
+
+
+class TensorNames(NamedTuple):
+    """The names of a quantized weight's tensors, by the fields of a QuantizedTensor."""
+
+    data: str
+    scale: str
+    global_scale: str | None
+    zero_point: str | None
+
+    @classmethod
+    def of(cls, entry: LayerPlan) -> "TensorNames":
+        scheme, prefix = entry.scheme, prefix_of(entry.weight)
+        assert isinstance(scheme, Scheme)
+        rotation = f"_rotated_{entry.rotate}" if entry.rotate else ""
+        layout = SWIZZLED if entry.is_swizzled else ""
+        return cls(
+            data=f"{prefix}data_{format_of(scheme.element).name}{rotation}",
+            scale=f"{prefix}scale_{_scales_label(scheme)}{layout}",
+            global_scale=f"{prefix}global_scale" if scheme.global_scale else None,
+            zero_point=f"{prefix}zero_point" if scheme.zero_point else None,
+        )
+
+
+def input_scale_name(entry: LayerPlan, keyword: str) -> str:
+    """Returns the name of the input's static scale that `quantize` takes by this keyword."""
+    scheme = entry.activations
+    assert scheme is not None
+    label = f"{format_of(scheme.element).name}_{_scales_label(scheme)}"
+    return f"{prefix_of(entry.weight)}input_{keyword}_for_{label}"
+
+
+class Sharding(NamedTuple):
+    """How tensor parallelism has cut a weight."""
+
+    mesh: "DeviceMesh"
+    placements: tuple["Placement", ...]  # Those that the unquantized weight would have.
+    local_shape: tuple[int, ...]
+    # Whether a cut falls inside a tile of swizzled scales. Every rank then holds all of them.
+    splits_tiles: bool
+
+
+@dataclass(eq=False)
+class Tie:
+    """Tied weights have the same one, even once offloading has given each its own tensors."""
+
+    is_shared: bool = False
+
+
+def name_of_format(memory_format: torch.memory_format) -> str:
+    return str(memory_format).removeprefix("torch.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredWeight:
+    """All that a layer knows of a converted weight besides its tensors. Pickles hold it."""
+
+    entry: LayerPlan
+    # An empty floating Parameter that comes before the others. Casts of the model act on it, so it
+    # has the dtype that the ordinary layer's weight would have.
+    dtype_name: str
+    input_names: dict[str, str] = field(default_factory=dict)  # By the keywords of `quantize`.
+    trainable: bool = True  # Whether the weight that `restore` makes requires a gradient.
+    sharding: Sharding | None = None
+
+    # The rest is for a quantized weight. One in a plain dtype stays the layer's own Parameter.
+    names: TensorNames | None = None
+    axis: Axis = -1
+    order: tuple[int, ...] = ()  # The weight's axes, in the order in which its tensors have them.
+    memory_format: str = "contiguous_format"  # The original's, by name: pickle takes no format.
+    tie: Tie = field(default_factory=Tie)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
+
+    @property
+    def tensor_names(self) -> list[str]:
+        of_weight = [name for name in self.names or () if name is not None]
+        return [self.dtype_name, *of_weight, *self.input_names.values()]
+
+    def tied_to(self, first: "StoredWeight") -> "StoredWeight":
+        """Returns the record of this weight once it holds the tensors of another layer's."""
+        return replace(self, names=first.names, axis=first.axis, order=first.order, tie=first.tie)
+
+    def input_scales(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the arguments that make `quantize` use the input's static scales."""
+        return {keyword: from_integers(tensors[name]) for keyword, name in self.input_names.items()}
+
+    def _in_weights_order(self, held: Tensor) -> Tensor:
+        is_permuted = held.dim() == len(self.order) and list(self.order) != sorted(self.order)
+        return held.permute(inverse(self.order)) if is_permuted else held
+
+    def quantized(
+        self,
+        tensors: Mapping[str, Tensor],
+        dtype: torch.dtype | None = None,
+        shape: tuple[int, ...] | None = None,
+    ) -> QuantizedTensor:
+        """Returns the weight that these tensors make. `shape` is given if they are a shard."""
+        entry, names, scheme = self.entry, self.names, self.entry.scheme
+        assert names is not None and isinstance(scheme, Scheme)
+        element = holder(format_of(scheme.element))
+        data = self._in_weights_order(tensors[names.data].view(element))
+
+        def part(name: str, part_dtype: torch.dtype) -> Tensor:
+            # Offloading moves a layer's Parameters, and leaves its buffers where they are.
+            held = tensors[name]
+            return (held if held.dim() else held.to(data.device)).view(part_dtype)
+
+        is_swizzled = names.scale.endswith(SWIZZLED)
+        scale = part(names.scale, holder(format_of(scheme.scale)))
+        scale = scale.flatten(-2) if is_swizzled else self._in_weights_order(scale)
+        global_scale = zero_point = links = None
+        if names.global_scale is not None:
+            global_scale = part(names.global_scale, torch.float32)
+        if names.zero_point is not None:
+            zero_point = self._in_weights_order(part(names.zero_point, element))
+        if data.dim() > 3:
+            memory_format = getattr(torch, self.memory_format)
+            links = Links(source_formats=(memory_format, torch.contiguous_format))
+        spec = QuantizedSpec(
+            scheme,
+            torch.Size(shape or entry.held_shape),
+            self.axis,
+            dtype or tensors[self.dtype_name].dtype,
+            is_swizzled,
+        )
+        return assembled(spec, data, scale, global_scale, zero_point, links)
+
+    def decoded(self, q: QuantizedTensor) -> Tensor:
+        """Returns the values of the weight, or of a shard, as the ordinary layer holds them."""
+        entry = self.entry
+        if entry.rotate is not None:
+            rotated = q.dequantize(torch.promote_types(q.dtype, torch.float32))
+            return hadamard(rotated, entry.rotate, entry.in_axis).to(q.dtype).contiguous()
+        values = q.dequantize()
+        if entry.held_groups > 1:
+            values = values.flatten(0, 1)
+        return values.contiguous(memory_format=getattr(torch, self.memory_format))
+
+    def held_tensors(self, q: QuantizedTensor) -> dict[str, Tensor]:
+        """Returns the tensors that hold `q`. It is the inverse of `quantized`."""
+        assert self.names is not None
+        is_swizzled = self.names.scale.endswith(SWIZZLED)
+        q = retiled(q, q.ndim - 2 if is_swizzled else None)
+        held = {}
+        for part_name, name in self.names._asdict().items():
+            if name is None:
+                continue
+            bits = as_integers(getattr(q, part_name).detach())
+            if part_name == "scale" and is_swizzled:  # Each band of tiles is a row, to be cut.
+                bands = ceil_div(q.shape[self.order[-2]], TILE_ROWS)
+                bits = bits.unflatten(-1, (bands, bits.shape[-1] // max(bands, 1)))
+            elif bits.dim() == len(self.order):
+                bits = bits.permute(self.order)
+            held[name] = bits.contiguous()
+        return held
+
+
+def order_for(entry: LayerPlan, q: QuantizedTensor) -> tuple[int, ...]:
+    """Returns the order of axes in which kernels read the weight.
+
+    Unpacked codes fit any order. They get the plan's, wherever they come from.
+    """
+    is_packed = format_of(q.scheme.element).bits < 8
+    axis = q.axis if is_packed else normalize_axis(entry.axis(q.scheme), q.ndim, q.scheme)
+    return tuple(layout_of(q.shape, q.scheme, axis).order)
+
+
+def stored_weights(layer: nn.Module) -> dict[str, StoredWeight]:
+    return vars(layer).get(WEIGHTS, {})
 
 
 def plans_of(layer: nn.Module) -> dict[str, LayerPlan]:
-    return vars(layer).get(PLANS, {})
+    return {name: stored.entry for name, stored in stored_weights(layer).items()}
 
 
-def held(layer: nn.Module, weight: str) -> "nn.Parameter | StoredWeight | None":
+def stored_names(layer: nn.Module) -> list[str]:
+    """Returns the names of the tensors that converting has added to the layer."""
+    return [name for stored in stored_weights(layer).values() for name in stored.tensor_names]
+
+
+def held(layer: nn.Module, weight: str) -> nn.Parameter | StoredWeight | None:
     """Returns the weight as the layer holds it, or None if the layer computes it."""
-    stored = children_of(layer).get(slot(weight))
-    return stored if isinstance(stored, StoredWeight) else parameters_of(layer).get(weight)
+    stored = stored_weights(layer).get(weight)
+    if stored is not None and stored.entry.is_quantized:
+        return stored
+    return parameters_of(layer).get(weight)
 
 
-class Stored(ModuleWithStorageHooks, state_version=_STATE_VERSION):
-    """Buffers whose bits `.half()` and its kin leave alone. Those change `dtype` instead."""
-
-    scheme: Scheme | None = None
-
-    def __init__(self, dtype: torch.dtype, scheme: Scheme | None = None, **buffers: Tensor) -> None:
-        super().__init__()
-        self.dtype = dtype
-        self.scheme = scheme
-        self.trainable = True  # Whether the weight that `restore` makes requires a gradient.
-        for name, tensor in buffers.items():
-            self.register_buffer(name, as_bytes(tensor))
-
-    def tensors(self) -> dict[str, Any]:
-        return dict(buffers_of(self))
-
-    def forward(self, *unused: Any) -> Any:
-        """Layers read their tensors through this, which is when an offloading hook brings them."""
-        return self.tensors()
-
-    # accelerate offloads what a module itself lists as parameters. To the model they stay buffers,
-    # which optimizers and requires_grad_() pass over.
-    def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return super().named_buffers(prefix, *args, **kwargs)
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return iter(())
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        return self
-
-    def transform_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
-        device = next((t.device for t in buffers_of(self).values() if t is not None), "cpu")
-        probe = function(torch.empty(0, dtype=self.dtype, device=device))
-        self.dtype = probe.dtype
-
-        def moved(tensor: Tensor) -> Tensor:
-            result = function(tensor)
-            return result if result.dtype == tensor.dtype else tensor.to(probe.device)
-
-        super().transform_tensors(moved)
-
-    def _scheme_text(self) -> str:
-        return json.dumps(self.scheme and to_fields(self.scheme))
-
-    def save_tensors(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super().save_tensors(state, prefix, keep_vars)
-        if self.scheme is not None and not is_exporting():
-            text = list(self._scheme_text().encode())
-            state[prefix + _SCHEME] = torch.tensor(text, dtype=torch.uint8, device="cpu")
-
-    def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
-        """Loads all of the tensors or none, since half of another scheme's would fit."""
-        given = {key[len(prefix) :]: t for key, t in state.items() if key.startswith(prefix)}
-        metadata, *_, errors = report
-        given_scheme = given.pop(_SCHEME, None)
-        theirs = _summary(given)
-        ours = _summary(self.tensors())
-        if theirs == ours and given_scheme is not None and self.scheme is not None:
-            theirs = bytes(given_scheme.tolist()).decode(errors="replace")
-            ours = self._scheme_text()
-        if metadata.get("version", 1) > _STATE_VERSION:
-            errors.append(f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it.")
-        elif given and theirs != ours:
-            errors.append(
-                f"{prefix[:-1]} holds {ours}, but the state dict has {theirs}. "
-                "Convert the model with the plan that the state dict was made with."
-            )
-        else:
-            tensors = {prefix + name: tensor for name, tensor in given.items()}
-            super().load_tensors(tensors, prefix, *report)
+def identity_of(weight: Tensor | StoredWeight | None) -> int:
+    """Returns a number that is the same for weights that are tied."""
+    return id(weight.tie if isinstance(weight, StoredWeight) else weight)
 
 
-def _summary(tensors: dict[str, Tensor]) -> str:
-    return ", ".join(f"{name} ({t.dtype}, {list(t.shape)})" for name, t in sorted(tensors.items()))
+def ordinary_dtype(layer: nn.Module, name: str) -> torch.dtype:
+    """Returns the dtype that one of the layer's tensors would have, were it not converted."""
+    weights = stored_weights(layer)
+    parameter = parameters_of(layer).get(name)
+    is_cast = parameter is not None and parameter.is_floating_point()
+    stored = weights.get(name)
+    if stored is None and is_cast:
+        stored = next((each for each in weights.values() if not each.entry.is_quantized), None)
+    return getattr(layer, name if stored is None else stored.dtype_name).dtype
 
 
-class StoredWeight(Stored):
-    """One quantized weight. Tied layers share this module, so that moving them keeps the tie."""
-
-    scheme: Scheme
-
-    rotate: int | None = None  # The codes are of the weight after this rotation.
-    rotated_axis = -1
-    groups = 1  # As `LayerPlan.held_groups`.
-    memory_format = "contiguous_format"  # The name of the original's. The codes have their own.
-
-    def __init__(self, q: QuantizedTensor, entry: LayerPlan) -> None:
-        """It holds the layout that the layer's kernel reads, so no second copy can go stale."""
-        swizzled = entry.is_swizzled
-        q = retiled(q, q.ndim - 2 if swizzled else None)
-        # Low-precision tensors are kept as bytes, so their names say what they hold.
-        element = format_of(q.scheme.element)
-        scale = format_of(q.scheme.scale)
-        scale_name = f"scale_{scale.name}{_TILES if swizzled else ''}"
-        names = f"data_{element.name}", scale_name, *TENSORS[2:]
-        pairs = zip(names, tensors_of(q), strict=True)
-        super().__init__(q.dtype, q.scheme, **{name: t for name, t in pairs if t is not None})
-        self.names = names
-        self.shape = entry.shape
-        self.axis = q.axis
-        self.rotate, self.rotated_axis, self.groups = entry.rotate, entry.in_axis, entry.held_groups
-
-    def note_memory_format(self, memory_format: torch.memory_format) -> None:
-        self.memory_format = str(memory_format).removeprefix("torch.")  # pickle takes no format.
-
-    def transform_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
-        """`to(memory_format=...)` shows in what it does to a sample."""
-        super().transform_tensors(function)
-        if len(self.shape) in (4, 5):
-            sample = torch.empty(
-                [2] * len(self.shape), memory_format=getattr(torch, self.memory_format)
-            )
-            self.note_memory_format(suggest_memory_format(function(sample)))
-
-    def _scheme_text(self) -> str:
-        rotation = {} if self.rotate is None else {"rotate": self.rotate}
-        return json.dumps(to_fields(self.scheme) | rotation)
-
-    @property
-    def _scale_name(self) -> str:
-        return self.names[1]
-
-    @property
-    def swizzled(self) -> bool:
-        return self._scale_name.endswith(_TILES)
-
-    def load_tensors(self, state: dict[str, Any], prefix: str, *report: Any) -> None:
-        """The scales may come in the other layout: from an earlier version, or another plan."""
-        own_name = prefix + self._scale_name
-        other_name = own_name.removesuffix(_TILES) if self.swizzled else own_name + _TILES
-        if other_name in state and can_swizzle(self.scheme):
-            own, scale = self.quantized(), state[other_name]
-            other_shape = own._layout().scale_shape(not self.swizzled)
-            if scale.dtype == torch.uint8 and scale.shape == other_shape:
-                given = own._with(scale=state.pop(other_name), swizzled=not self.swizzled)
-                state[own_name] = retiled(given, tiling_of(own)).scale
-        super().load_tensors(state, prefix, *report)
-
-    def quantized(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
-        buffers = buffers_of(self)
-        data, scale, global_scale, zero_point = [buffers.get(name) for name in self.names]
-        assert data is not None and scale is not None
-        element = holder(format_of(self.scheme.element))
-        shape = torch.Size(grouped_shape(self.shape, self.groups))
-        spec = QuantizedSpec(self.scheme, shape, self.axis, dtype or self.dtype, self.swizzled)
-        formats = getattr(torch, self.memory_format), torch.contiguous_format
-        links = Links(source_formats=formats) if len(shape) > 3 else None
-        scale = scale.view(holder(format_of(self.scheme.scale)))
-        zero_point = None if zero_point is None else zero_point.view(element)
-        return assembled(spec, data.view(element), scale, global_scale, zero_point, links)
-
-    def forward(self, dtype: torch.dtype | None = None) -> QuantizedTensor:
-        return self.quantized(dtype)
-
-    def values(self, dtype: torch.dtype | None = None) -> Tensor:
-        """Returns the dequantized weight as the ordinary layer would hold it."""
-        dtype = dtype or self.dtype
-        if self.rotate is not None:
-            rotated = self.forward().dequantize(torch.promote_types(dtype, torch.float32))
-            return hadamard(rotated, self.rotate, self.rotated_axis).to(dtype).contiguous()
-        values = self.forward().dequantize(dtype).reshape(self.shape)
-        return values.contiguous(memory_format=getattr(torch, self.memory_format))
-
-    def extra_repr(self) -> str:
-        return f"{self.scheme}, shape={self.shape}"
+def is_trainable(weight: Tensor | StoredWeight) -> bool:
+    return weight.trainable if isinstance(weight, StoredWeight) else weight.requires_grad

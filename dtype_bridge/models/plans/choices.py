@@ -24,6 +24,7 @@ from dtype_bridge.tensors.storage import format_of, wide_float
 
 Choice = dict[str, Any]  # The fields of a LayerPlan that are decided.
 SKIPPED = "skipped"
+LEFT_UNQUANTIZED = "left unquantized"  # By `fit`.
 _LARGE = 1 << 20  # An unconverted weight with this many values is worth a warning.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "scheme": as_target,
@@ -193,7 +194,7 @@ def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]
     for parameter in parameters_of(survey.layer(name)).values():  # A plain dtype casts them all.
         if parameter is None:
             continue
-        for holder in survey.holders[id(parameter)]:
+        for holder in survey.holders.get(id(parameter), ()):
             owner = holder if holder in layers else parent_of(holder)
             if parent_of(holder) != entry.module and not is_converted(owner):
                 sharers.append(holder)

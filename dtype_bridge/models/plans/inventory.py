@@ -10,19 +10,25 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat import offloading
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge._compat.torch import children_of, parameters_of
+from dtype_bridge._compat.distributed import is_dtensor
+from dtype_bridge._compat.forward_wrappers import reaches_own_forward
+from dtype_bridge._compat.offloading.accelerate import tie_placeholders
+from dtype_bridge._compat.torch import children_of, own_tensors, parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.kinds import CONV_TRANSPOSE, EMBEDDING, Kind, kind_of
 from dtype_bridge.models.layers.storage import (
     KV_CACHE,
     SCALES,
-    Stored,
     StoredWeight,
     held,
-    input_slot,
+    identity_of,
+    ordinary_dtype,
     plans_of,
-    slot,
+    prefix_of,
+    stored_names,
+    stored_weights,
 )
+from dtype_bridge.models.layers.whole_tensors import WholeTensors
 from dtype_bridge.models.plans.entries import LayerPlan, shown
 from dtype_bridge.models.plans.patterns import joined, lineage, parent_of
 from dtype_bridge.models.subclasses import original_class
@@ -49,7 +55,7 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
     if weight is None:
         return "its weight is computed, not a parameter"
     if not isinstance(weight, StoredWeight):
-        if type(weight) is not nn.Parameter:
+        if type(weight) is not nn.Parameter and not is_dtensor(weight):
             return f"its weight is a {type(weight).__name__}"
         if weight.layout != torch.strided:
             return "its weight is sparse"
@@ -60,11 +66,12 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
     distinct_axes = {axis % rank for axis in axes if -rank <= axis < rank}
     if len(distinct_axes) < len(axes):
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
-    if "forward" in vars(layer) and not offloading.has_only_offload_hooks(layer):
+    if not reaches_own_forward(layer):
         return FORWARD_REPLACED
-    for name in (*kind.weights, *map(input_slot, kind.weights)):
-        if hasattr(layer, slot(name)) and not isinstance(getattr(layer, slot(name)), Stored):
-            return f"it has an attribute {slot(name)} of its own"
+    prefixes = tuple(map(prefix_of, kind.weights))
+    for name in {*vars(layer), *own_tensors(layer), *children_of(layer)} - {*stored_names(layer)}:
+        if name.startswith(prefixes):
+            return f"it has an attribute {name} of its own"
     return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
 
 
@@ -73,15 +80,9 @@ def _bias_parameters(layer: nn.Module, kind: Kind) -> dict[str, nn.Parameter]:
     return {
         name: parameter
         for name, parameter in parameters_of(layer).items()
-        if name not in kind.weights and parameter is not None and parameter.is_floating_point()
+        if name not in (*kind.weights, *stored_names(layer))
+        if parameter is not None and parameter.is_floating_point()
     }
-
-
-def _stored_parts(layer: nn.Module, weight: str) -> list[Stored]:
-    """Returns what an earlier conversion stored for this weight."""
-    slots = [slot(weight), slot(input_slot(weight))]
-    children = children_of(layer)
-    return [children[name] for name in slots if children.get(name) is not None]
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:
@@ -93,15 +94,16 @@ class Survey:
 
     `layers` starts with every weight unconverted. A weight that cannot be converted carries the
     reason. `others` has the parameters that belong to no such layer, and `other_bytes` counts
-    those and the buffers. `aliases` has all the names of each module.
+    those and the buffers. `aliases` has all the names of each module, and `places` says where
+    the offloaded ones have their tensors.
     """
 
     def __init__(self, model: nn.Module) -> None:
         check_model(model)
         everywhere = model.named_modules(remove_duplicate=False)
-        self.modules = {
-            name: module for name, module in everywhere if not isinstance(module, Stored)
-        }
+        self.modules = {name: module for name, module in everywhere if not name.endswith(KV_CACHE)}
+        self.places = offloading.places_in(model)
+        tie_placeholders(model, self.places)
         self.aliases: dict[nn.Module, list[str]] = defaultdict(list)
         for name, module in self.modules.items():
             if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks and no class.
@@ -113,11 +115,11 @@ class Survey:
             if hasattr(type(module), "save_pretrained")
         }
         self.layers: dict[str, LayerPlan] = {}
-        self.holders: dict[int, list[str]] = defaultdict(list)  # By each parameter's id.
+        self.holders: dict[int, list[str]] = defaultdict(list)  # By each weight's identity.
         self._counted: set[int] = set()
         for module, (name, *_) in self.aliases.items():
-            for weight in {*parameters_of(module), *plans_of(module)}:
-                self.holders[id(held(module, weight))].append(label(name, weight))
+            for weight in {*parameters_of(module), *plans_of(module)} - {*stored_names(module)}:
+                self.holders[identity_of(held(module, weight))].append(label(name, weight))
             if kind := kind_of(module):
                 for weight in kind.weights:
                     self.layers[label(name, weight)] = self._entry(name, weight, kind)
@@ -140,11 +142,23 @@ class Survey:
         self._counted.update(id(tensor) for tensor in uncounted.values())
         return uncounted
 
+    def tensors(self, module: nn.Module) -> WholeTensors:
+        return WholeTensors(module, self.places.get(module))
+
+    def device_of(self, name: str) -> torch.device:
+        """Returns the device on which a module computes."""
+        for module in self.modules[name].modules():
+            if module in self.places:
+                return self.places[module].device
+            for tensor in own_tensors(module).values():
+                return tensor.device
+        return torch.device("cpu")
+
     def tie(self, name: str) -> list[str]:
         """Returns the names of all that hold this layer's weight, its own included."""
         entry = self.layers[name]
         weight = held(self.modules[entry.module], entry.weight)
-        return [name] if weight is None else self.holders[id(weight)]
+        return [name] if weight is None else self.holders[identity_of(weight)]
 
     def layer(self, name: str) -> nn.Module:
         return self.modules[self.layers[name].module]
@@ -196,14 +210,15 @@ class Survey:
 
         # The parameters of a layer that cannot be converted are counted among the others.
         biases: list[Tensor] = []
-        own_tensors: dict[str, Tensor | None] = {}
+        of_weight: dict[str, Tensor | None] = {}
         if not reason:
             biases = list(self._count_once(_bias_parameters(layer, kind)).values())
-            own_tensors[attribute] = parameters_of(layer).get(attribute)
-        stored_parts = _stored_parts(layer, attribute)
-        for index, part in enumerate(stored_parts):
-            for key, tensor in part.tensors().items():
-                own_tensors[f"{index}.{key}"] = tensor
+            of_weight[attribute] = parameters_of(layer).get(attribute)
+        if attribute in stored_weights(layer):
+            tensors = own_tensors(layer)
+            of_weight |= {
+                key: tensors[key] for key in stored_weights(layer)[attribute].tensor_names
+            }
 
         shape: tuple[int, ...] = ()
         dtype = torch.float32
@@ -211,11 +226,9 @@ class Survey:
         is_lazy = isinstance(weight, Tensor) and nn.parameter.is_lazy(weight)
         if weight is not None and not is_lazy:
             shape = tuple(weight.shape)
-            dtype = weight.dtype
-            holders = self.holders[id(weight)]
+            dtype = ordinary_dtype(layer, attribute)
+            holders = self.holders[identity_of(weight)]
             tied_to = next((holder for holder in holders if holder in self.layers), None)
-        if stored_parts:
-            dtype = stored_parts[0].dtype
 
         bias_values = sum(bias.numel() for bias in biases)
         was_cast = any(not entry.is_quantized for entry in plans_of(layer).values())
@@ -233,5 +246,5 @@ class Survey:
             tied_to=tied_to,
             bias_values=bias_values,
             bias_bytes=bias_values * dtype.itemsize if was_cast else _nbytes(biases),
-            held_bytes=_nbytes([*self._count_once(own_tensors).values(), *biases]),
+            held_bytes=_nbytes([*self._count_once(of_weight).values(), *biases]),
         )

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from dtype_bridge._compat.torch import (
+    ModuleWithStorageHooks,
     buffers_of,
     checkpointing_state,
     function_mode_stack,
@@ -17,10 +18,11 @@ from dtype_bridge._compat.torch import (
     tree_leaves,
 )
 from dtype_bridge.dtypes.errors import DTypeBridgeError
+from dtype_bridge.models.layers.moving import Transform, moved_only
 from dtype_bridge.models.layers.storage import SCALES
 from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, operator_place, shown
 from dtype_bridge.models.static.functions import Args, Kwargs, as_call, run_quantized
-from dtype_bridge.models.subclasses import Derived, derived, original_class, shallow_copy
+from dtype_bridge.models.subclasses import Derived, derived, original_class, set_class, shallow_copy
 
 # A step is an operator's kind followed by "()".
 Path = tuple[str, ...]
@@ -143,7 +145,7 @@ class Step:
         remove_forward_hooks(module, is_ours)
 
 
-class Scripted(Derived):
+class Scripted(Derived, ModuleWithStorageHooks):
     """A module whose own forward runs under a replay."""
 
     _dtype_bridge_script: Script
@@ -169,6 +171,14 @@ class Scripted(Derived):
             return {"forward": forward, "__deepcopy__": None, "__reduce_ex__": _reduce_traced}
         return {"forward": forward}
 
+    def _dtype_bridge_transform(self, function: Transform, recurse: bool) -> None:
+        scales = buffers_of(self).get(SCALES)
+
+        def spare(tensor: Tensor) -> Tensor:
+            return moved_only(tensor, function) if tensor is scales else function(tensor)
+
+        super()._dtype_bridge_transform(spare, recurse)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if SCRIPT not in state and isinstance(state.get("_script"), Script):  # Version 1.
             state[SCRIPT] = state.pop("_script")
@@ -177,7 +187,7 @@ class Scripted(Derived):
 
 def scripted(module: nn.Module, script: Script, scales: Tensor | None) -> nn.Module:
     """Makes the module's forward run under this script. Pickles name this function."""
-    module.__class__ = derived(Scripted, type(module))
+    set_class(module, derived(Scripted, type(module)))
     vars(module)[SCRIPT] = script
     if scales is not None:
         module.register_buffer(SCALES, scales)

@@ -111,8 +111,9 @@ def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
     links = q._links or Links()
     if links.is_copy:
         raise ArgumentError(
-            "This is a copy, since swizzled scales have no such view, and a write would not reach "
-            "the original. Cut at multiples of 128 rows, unswizzle() first, or write to a clone()."
+            "This is a copy, of swizzled scales that have no such view or of an offloaded weight, "
+            "and a write would not reach the original. Cut at multiples of 128 rows, unswizzle() "
+            "first, or write to a clone()."
         )
     is_eager = not torch.compiler.is_compiling()
     if is_eager and q._proxy is not None and q.data.nbytes < q.data.untyped_storage().nbytes():

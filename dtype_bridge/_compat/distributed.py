@@ -1,0 +1,84 @@
+"""DTensor and FSDP. DTensor is slow to import, so only a call that has met one imports it."""
+
+import sys
+import typing
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
+# Before 2.12, FSDP2 fails on a Parameter that is not floating.
+FSDP_TAKES_INTEGERS = torch.__version__ >= "2.12"
+
+
+def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
+    return type(tensor).__name__ == "DTensor"
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's part of a DTensor, and any other tensor as it is."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """Returns the whole of a DTensor, which every rank has to ask for, and any other as it is."""
+    if not is_dtensor(tensor):
+        return tensor
+    if tensor.is_meta:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    whole = tensor.full_tensor()
+    return whole.wait() if hasattr(whole, "wait") else whole
+
+
+def distributed(whole: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"]) -> "DTensor":
+    """Cuts a tensor that every rank has. Nothing is sent, and the rest of it can be freed."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return typing.cast(
+        "DTensor", distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
+    )
+
+
+def assembled_dtensor(
+    part: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"], shape: Sequence[int]
+) -> "DTensor":
+    """Returns the DTensor of this whole shape whose local tensor is `part`. It may be uneven."""
+    from torch.distributed.tensor import DTensor
+
+    stride = torch._prims_common.make_contiguous_strides_for(tuple(shape))
+    return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def axis_cut_by(placement: "Placement") -> int | None:
+    return getattr(placement, "dim", None)
+
+
+def runs_of(placement: "Placement") -> int:
+    """Returns how many runs of its axis each rank gets. A fused gate and up projection has two."""
+    return int(getattr(placement, "split_factor", 1))
+
+
+def cut_along(placement: "Placement", axis: int | None) -> "Placement":
+    """Returns the same kind of cut along another axis, or with None, no cut."""
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    if axis is None:
+        return Replicate()
+    if runs_of(placement) > 1:
+        return _StridedShard(axis, split_factor=runs_of(placement))
+    return Shard(axis)
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def is_called_by_fsdp(frames_up: int) -> bool:
+    caller = sys._getframe(frames_up + 1).f_globals.get("__name__", "")
+    return caller.startswith("torch.distributed.fsdp")

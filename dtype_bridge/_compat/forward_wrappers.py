@@ -1,0 +1,75 @@
+"""The wrappers that accelerate, diffusers and transformers put in place of a module's forward.
+
+Each keeps the method that it found, which is that of the module's class at the time.
+"""
+
+import inspect
+from typing import Any, NamedTuple
+
+from torch import nn
+
+_DIFFUSERS_OFFLOAD_HOOKS = {
+    "group_offloading",
+    "layer_execution_tracker",
+    "lazy_prefetch_group_offloading",
+}
+
+
+class ForwardSlot(NamedTuple):
+    """An attribute that holds a forward."""
+
+    owner: object
+    attribute: str
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.attribute)
+
+    def point_at(self, module: nn.Module) -> None:
+        """Makes it hold the forward of the module's present class."""
+        setattr(self.owner, self.attribute, type(module).forward.__get__(module))
+
+
+def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    registry = vars(module).get("_diffusers_hook")
+    return {} if registry is None else registry.hooks
+
+
+def _wrapped_slot(module: nn.Module, wrapper: Any) -> ForwardSlot | None:
+    """Returns where a wrapper keeps the forward that it calls, or None if we do not know it."""
+    function = getattr(wrapper, "func", wrapper)
+    if not inspect.isfunction(function):
+        return None
+    library = function.__globals__.get("__name__", "").partition(".")[0]
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if library == "accelerate" and function.__name__ == "new_forward":
+        return ForwardSlot(module, "_old_forward")
+    if library == "diffusers" and "function_reference" in cells:
+        reference = cells["function_reference"].cell_contents
+        is_called_through = reference.original_forward is None
+        return ForwardSlot(reference, "forward" if is_called_through else "original_forward")
+    if library == "transformers" and "original_forward" in cells:  # Its tensor parallelism.
+        return ForwardSlot(cells["original_forward"], "cell_contents")
+    return None
+
+
+def innermost_slot(module: nn.Module) -> ForwardSlot | None:
+    """Returns where the wrappers keep the class's own forward.
+
+    It is None if there are no wrappers, or if one of them is unknown.
+    """
+    slot = ForwardSlot(module, "forward") if "forward" in vars(module) else None
+    while slot is not None:
+        forward = slot.get()
+        is_bound = getattr(forward, "__self__", None) is module
+        if is_bound and forward.__func__ is type(module).forward:
+            return slot
+        slot = _wrapped_slot(module, forward)
+    return None
+
+
+def reaches_own_forward(module: nn.Module) -> bool:
+    """Whether only offloading and sharding stand between a call and the class's own forward."""
+    if "forward" not in vars(module):
+        return True
+    only_offloads = diffusers_hooks(module).keys() <= _DIFFUSERS_OFFLOAD_HOOKS
+    return only_offloads and innermost_slot(module) is not None

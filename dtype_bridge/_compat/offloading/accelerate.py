@@ -1,0 +1,192 @@
+"""The tensors that accelerate offloads, as `device_map` has it do."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.offloading.places import NewTensors, Place, SpillFiles, StagedOffload
+from dtype_bridge._compat.torch import buffers_of, own_tensors, parameters_of
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    def flattened(hook: Any) -> Iterator[Any]:
+        for part in getattr(hook, "hooks", ()):
+            yield from flattened(part)
+        yield hook
+
+    return list(flattened(vars(module)["_hf_hook"])) if "_hf_hook" in vars(module) else []
+
+
+class _AcceleratePlace:
+    """accelerate leaves meta tensors in the module, and its hook has a map of their values."""
+
+    def __init__(self, module: nn.Module, hook: Any, path: str) -> None:
+        self._module = module
+        self._hook = hook
+        self._path = path  # From the hook's module to this one: empty, or ending in a dot.
+
+    @property
+    def store(self) -> Any:
+        return getattr(self._hook.weights_map, "dataset", self._hook.weights_map)
+
+    @property
+    def offloads_buffers(self) -> bool:
+        return self._hook.offload_buffers
+
+    def key(self, name: str) -> str:
+        return getattr(self._hook.weights_map, "prefix", "") + self._path + name
+
+    def _in_memory(self, name: str) -> Tensor | None:
+        return getattr(self.store, "state_dict", self.store).get(self.key(name))
+
+    @property
+    def is_on_disk(self) -> bool:
+        index = getattr(self.store, "index", {})
+        return any(self.key(name) in index for name in own_tensors(self._module))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._hook.execution_device)
+
+    def source_of(self, name: str) -> object:
+        """Returns something that is equal for two tensors that are read from the same memory."""
+        values = self._in_memory(name)
+        if values is None or not values.numel():
+            return None
+        return values.data_ptr(), values.shape, values.stride()
+
+    def read(self, name: str) -> Tensor:
+        tensor = own_tensors(self._module)[name]
+        return self.store[self.key(name)].to(tensor.dtype) if tensor.is_meta else tensor
+
+    def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
+        placeholders = {}
+        offloaded: dict[str, Any] = {}
+        for name, tensor in new.values.items():
+            if self.offloads_buffers or name not in new.buffers:
+                placeholders[name] = tensor.to("meta")
+                offloaded[name] = tensor.cpu()
+            else:
+                placeholders[name] = tensor.to(self.device)
+        if self.is_on_disk:
+            by_key = {self.key(name): tensor for name, tensor in offloaded.items()}
+            offloaded = dict.fromkeys(offloaded, files.write(self.store.save_folder, by_key))
+        return StagedOffload(new._replace(values=placeholders), offloaded)
+
+    def finish_staging(self, files: SpillFiles) -> None:
+        pass
+
+    def commit(self, staged: StagedOffload) -> None:
+        loader = self.store
+        # The hook puts the tensors back on these devices when it is removed.
+        homes = self._hook.original_devices
+        home = next((homes[key] for key in homes if key.startswith(self._path)), None)
+        for name in staged.placeholders.outdated:
+            loader.state_dict.pop(self.key(name), None)
+            loader.index.pop(self.key(name), None)
+            homes.pop(self._path + name, None)
+        for name, values in staged.offloaded.items():
+            homes[self._path + name] = home or torch.device("cpu")
+            if isinstance(values, Path):
+                entry = {"safetensors_file": str(values), "weight_name": self.key(name)}
+                loader.index[self.key(name)] = entry
+            else:
+                loader.state_dict[self.key(name)] = values
+
+
+def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
+    for owner in model.modules():
+        for hook in _hooks_of(owner):
+            if not getattr(hook, "offload", False):
+                continue
+            covered = owner.named_modules() if hook.place_submodules else [("", owner)]
+            for name, module in covered:
+                yield module, _AcceleratePlace(module, hook, f"{name}." if name else "")
+
+
+def _copy_maps(model: nn.Module) -> None:
+    """Gives accelerate's hooks copies of their maps' tables, which may be the user's own."""
+    hooks = [hook for module in model.modules() for hook in _hooks_of(module)]
+    copies: dict[
+        int, tuple[object, Any]
+    ] = {}  # Each original is held, so that its id stays its own.
+    for hook in hooks:
+        if hasattr(hook, "tied_params_map"):  # It goes by addresses, which new tensors may get.
+            hook.tied_params_map = None
+            hook.tied_params_names = set()
+        if not getattr(hook, "offload", False):
+            continue
+        from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
+
+        store = getattr(hook.weights_map, "dataset", hook.weights_map)
+        if id(store) not in copies:
+            is_loader = isinstance(store, OffloadedWeightsLoader)
+            loader = copy.copy(store) if is_loader else OffloadedWeightsLoader(store)
+            loader.state_dict = dict(loader.state_dict)
+            loader.index = dict(loader.index)
+            copies[id(store)] = store, loader
+        _, loader = copies[id(store)]
+        hook.weights_map = PrefixedDataset(loader, getattr(hook.weights_map, "prefix", ""))
+
+
+def _complete_maps(model: nn.Module) -> None:
+    """Lists the maps' keys anew, and adds any new buffer that a parent's hook will look for."""
+    loaders = {}
+    for module, place in places_in(model):
+        assert isinstance(place, _AcceleratePlace)
+        loaders[id(place.store)] = loader = place.store
+        for name, buffer in buffers_of(module).items():
+            is_known = place.key(name) in loader.state_dict or place.key(name) in loader.index
+            if buffer is not None and place.offloads_buffers and not is_known:
+                loader.state_dict[place.key(name)] = buffer
+    for loader in loaders.values():
+        loader.all_keys = list(loader.state_dict | loader.index)
+
+
+@contextlib.contextmanager
+def committing(model: nn.Module) -> Iterator[None]:
+    """The context in which the model's modules change, and their places commit."""
+    _copy_maps(model)
+    yield
+    _complete_maps(model)
+
+
+def tie_placeholders(model: nn.Module, places: Mapping[nn.Module, Place]) -> None:
+    """Makes tied parameters one object again. accelerate parts them at each call."""
+    first_of_source: dict[object, nn.Parameter | None] = {}
+    for module, place in places.items():
+        for name, parameter in parameters_of(module).items():
+            is_placeholder = parameter is not None and parameter.is_meta
+            if is_placeholder and isinstance(place, _AcceleratePlace) and place.source_of(name):
+                first = first_of_source.setdefault(place.source_of(name), parameter)
+                parameters_of(module)[name] = first
+
+    # On disk, only transformers' own list shows a tie. The user may have undone it since.
+    for owner in model.modules() if places else ():
+        for names in vars(owner).get("all_tied_weights_keys", {}).items():
+            for name, other_name in itertools.permutations(names):
+                _tie_if_equal(owner, name, other_name, places)
+
+
+def _tie_if_equal(
+    model: nn.Module, name: str, other_name: str, places: Mapping[nn.Module, Place]
+) -> None:
+    """Puts another parameter in place of a placeholder, if the two have the same values."""
+    try:
+        placeholder, other = model.get_parameter(name), model.get_parameter(other_name)
+    except AttributeError:  # It is quantized, or an adapter has moved it.
+        return
+    path, _, leaf = name.rpartition(".")
+    other_path, _, other_leaf = other_name.rpartition(".")
+    module, other_module = model.get_submodule(path), model.get_submodule(other_path)
+    if placeholder is other or not placeholder.is_meta or module not in places:
+        return
+    other_values = places[other_module].read(other_leaf) if other_module in places else other
+    if torch.equal(places[module].read(leaf).cpu(), other_values.cpu()):
+        parameters_of(module)[leaf] = other

@@ -1,0 +1,135 @@
+"""The tensors that diffusers offloads in groups."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.forward_wrappers import diffusers_hooks
+from dtype_bridge._compat.offloading.places import NewTensors, Place, SpillFiles, StagedOffload
+from dtype_bridge._compat.torch import own_tensors, parameters_of
+
+
+class _Group:
+    """One of diffusers' groups, which loads the tensors of several modules together."""
+
+    def __init__(self, group: Any) -> None:
+        self.theirs = group
+        self.staged: list[
+            tuple[Path, list[str]]
+        ] = []  # New tensors' files, with the outdated keys.
+        self.new_file: Path | None = None
+
+    def write_new_file(self, files: SpillFiles) -> None:
+        if self.new_file is not None or not self.staged:
+            return
+        tensors = safetensors.torch.load_file(self.theirs.safetensors_file_path)
+        for file, outdated_keys in self.staged:
+            for key in outdated_keys:
+                tensors.pop(key, None)
+            tensors |= safetensors.torch.load_file(file)
+        self.new_file = files.write(self.theirs.offload_to_disk_path, tensors)
+        for file, _ in self.staged:
+            file.unlink()
+
+
+class _GroupPlace:
+    """diffusers swaps the memory of the module's tensors. With a disk, it leaves it unset."""
+
+    def __init__(self, module: nn.Module, group: _Group) -> None:
+        self._module = module
+        self._group = group
+        self._outdated: list[Tensor] = []  # As `stage` found them, for `commit`.
+
+    @property
+    def is_on_disk(self) -> bool:
+        return bool(self._group.theirs.offload_to_disk_path)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._group.theirs.onload_device)
+
+    def _key(self, name: str) -> str:
+        return f"{id(self._module)}.{name}"
+
+    def read(self, name: str) -> Tensor:
+        group = self._group.theirs
+        tensor = own_tensors(self._module)[name]
+        if not self.is_on_disk or tensor not in group.tensor_to_key:
+            return tensor
+        with safetensors.safe_open(group.safetensors_file_path, "pt") as file:
+            return file.get_tensor(group.tensor_to_key[tensor])
+
+    def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
+        group = self._group.theirs
+        present = own_tensors(self._module)
+        self._outdated = [present[name] for name in new.outdated]
+        on_host = {name: tensor.to(group.offload_device) for name, tensor in new.values.items()}
+        if not self.is_on_disk:
+            return StagedOffload(new._replace(values=on_host), {})
+        by_key = {self._key(name): tensor for name, tensor in on_host.items()}
+        file = files.write(group.offload_to_disk_path, by_key)
+        outdated_keys = [group.tensor_to_key.get(tensor) for tensor in self._outdated]
+        self._group.staged.append((file, outdated_keys))
+        placeholders = {
+            name: tensor if name in new.buffers else torch.empty_like(tensor)
+            for name, tensor in on_host.items()
+        }
+        return StagedOffload(new._replace(values=placeholders), dict.fromkeys(on_host, file))
+
+    def finish_staging(self, files: SpillFiles) -> None:
+        self._group.write_new_file(files)
+
+    def commit(self, staged: StagedOffload) -> None:
+        group = self._group.theirs
+        present = own_tensors(self._module)
+        new = {name: present[name] for name in staged.placeholders.values}
+        new_buffers = [new[name] for name in staged.placeholders.buffers]
+        outdated, self._outdated = set(self._outdated), []
+        if not outdated.isdisjoint([*group.parameters, *group.buffers]):  # It lists them by hand.
+            group.parameters = [tensor for tensor in group.parameters if tensor not in outdated]
+            group.parameters += [new[name] for name in new if name in parameters_of(self._module)]
+            group.buffers = [tensor for tensor in group.buffers if tensor not in outdated]
+            group.buffers += new_buffers
+        if not self.is_on_disk:
+            for tensor in outdated:
+                group.cpu_param_dict.pop(tensor, None)
+            if group.keep_cpu_copies:
+                for tensor in new.values():
+                    group.cpu_param_dict[tensor] = group._to_cpu(tensor, group.low_cpu_mem_usage)
+            return
+        for tensor in outdated:
+            group.key_to_tensor.pop(group.tensor_to_key.pop(tensor, None), None)
+            group.cpu_buffer_dict.pop(tensor, None)
+        for name, tensor in new.items():
+            group.tensor_to_key[tensor] = self._key(name)
+            group.key_to_tensor[self._key(name)] = tensor
+        group.cpu_buffer_dict |= {buffer: buffer.data for buffer in new_buffers}
+        group.safetensors_file_path = str(self._group.new_file)
+
+
+def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
+    hooks = [diffusers_hooks(module).get("group_offloading") for module in model.modules()]
+    groups = {id(hook.group): _Group(hook.group) for hook in hooks if hook is not None}
+    group_of_tensor = {}
+    for group in groups.values():
+        for owner in group.theirs.modules:
+            yield from ((module, _GroupPlace(module, group)) for module in owner.modules())
+        for tensor in *group.theirs.parameters, *group.theirs.buffers:
+            group_of_tensor[id(tensor)] = group
+    for module in model.modules() if group_of_tensor else ():
+        for tensor in own_tensors(module).values():
+            if id(tensor) in group_of_tensor:
+                yield module, _GroupPlace(module, group_of_tensor[id(tensor)])
+
+
+def unset_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yields the name and the values of each parameter whose memory diffusers has left unset."""
+    places = dict(places_in(model))
+    for path, module in model.named_modules(remove_duplicate=False) if places else ():
+        if module in places and places[module].is_on_disk:
+            for key, _ in module.named_parameters(path, recurse=False):
+                yield key, places[module].read(key.rpartition(".")[2])

@@ -1,0 +1,166 @@
+"""A change to one layer: working it out touches nothing, and applying it cannot fail."""
+
+import typing
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.distributed import is_dtensor
+from dtype_bridge._compat.offloading.places import NewTensors
+from dtype_bridge._compat.torch import buffers_of, own_tensors, parameters_of
+from dtype_bridge.models.layers.frozen import freeze
+from dtype_bridge.models.layers.storage import (
+    WEIGHTS,
+    StoredWeight,
+    TensorNames,
+    as_integers,
+    held,
+    input_scale_name,
+    is_trainable,
+    name_of_format,
+    order_for,
+    prefix_of,
+    stored_names,
+    stored_weights,
+)
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.tensors.quantized import QuantizedTensor
+
+
+class RoundedWeight(NamedTuple):
+    """What converting gives for one weight."""
+
+    quantized: QuantizedTensor | None  # None for a plain dtype.
+    dtype: torch.dtype  # That of the ordinary layer's weight.
+    device: torch.device
+    input_scales: Mapping[str, Tensor] = {}  # The arguments of `quantize` for a static input.
+    memory_format: torch.memory_format = torch.contiguous_format
+
+
+def record_for(entry: LayerPlan, weight: RoundedWeight) -> StoredWeight:
+    stored = StoredWeight(
+        entry=entry,
+        dtype_name=f"{prefix_of(entry.weight)}dtype",
+        input_names={keyword: input_scale_name(entry, keyword) for keyword in weight.input_scales},
+    )
+    q = weight.quantized
+    if q is None:
+        return stored
+    return replace(
+        stored,
+        names=TensorNames.of(entry),
+        axis=q.axis,
+        order=order_for(entry, q),
+        memory_format=name_of_format(weight.memory_format),
+    )
+
+
+def side_tensors(stored: StoredWeight, weight: RoundedWeight) -> dict[str, Tensor]:
+    """Returns the stored tensors that tied layers do not share: the dtype's, and the input's."""
+    empty = torch.empty([0] * len(stored.shape), dtype=weight.dtype, device=weight.device)
+    tensors = {stored.dtype_name: empty}
+    for keyword, name in stored.input_names.items():
+        tensors[name] = as_integers(weight.input_scales[keyword]).to(weight.device, copy=True)
+    return tensors
+
+
+class LayerChange(NamedTuple):
+    weights: dict[str, StoredWeight]  # Those that are converted afterwards.
+    tensors: NewTensors
+
+
+def change_of(
+    layer: nn.Module, weights: dict[str, StoredWeight], values: Mapping[str, Tensor]
+) -> LayerChange:
+    """`values` has every stored tensor of `weights`, and any other tensor that changes."""
+    new_names = [name for stored in weights.values() for name in stored.tensor_names]
+    buffers = [name for name in new_names if not values[name].dim()]
+    buffers += [name for name in values if name in buffers_of(layer) and name not in new_names]
+    quantized = [name for name, stored in weights.items() if stored.entry.is_quantized]
+    replaced = {*stored_names(layer), *quantized, *values}
+    outdated = [name for name in own_tensors(layer) if name in replaced]
+    return LayerChange(weights, NewTensors(values, buffers, outdated))
+
+
+def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
+    """A weight's stored tensors take its place, so that `restore` gives the original order."""
+    weight_at = {stored.dtype_name: name for name, stored in stored_weights(layer).items()}
+    old_names = set(stored_names(layer)) - weight_at.keys()
+    ordinary = [weight_at.get(name, name) for name in parameters_of(layer) if name not in old_names]
+    order = []
+    for name in dict.fromkeys(ordinary):
+        stored = change.weights.get(name)
+        if stored is not None:
+            order += [key for key in stored.tensor_names if key not in change.tensors.buffers]
+        if stored is None or not stored.entry.is_quantized:
+            order.append(name)
+    return order
+
+
+def _overwrite(parameter: nn.Parameter, values: Tensor) -> None:
+    with torch.inference_mode(parameter.is_inference()), torch.no_grad():
+        if (parameter.dtype, parameter.device) == (values.dtype, values.device):
+            parameter.copy_(values)
+        else:
+            parameter.grad = None
+            parameter.data = values.clone() if parameter.is_inference() else values
+
+
+class ChangeApplier:
+    """Changes the tensors of several layers. Those that get one tensor share one Parameter."""
+
+    def __init__(self) -> None:
+        # Each tensor is held, so that its id stays its own.
+        self._parameter_of: dict[int, tuple[Tensor, nn.Parameter]] = {}
+        self._overwritten: set[int] = set()
+
+    def _ordinary_parameter(self, old: Tensor | StoredWeight, values: Tensor) -> nn.Parameter:
+        """A Parameter stays the same object where it can, for an optimizer's sake."""
+        if isinstance(old, nn.Parameter) and id(old) not in self._overwritten:
+            keeps_class = old.is_meta == values.is_meta
+            if keeps_class and (old.dtype == values.dtype or not is_dtensor(old)):
+                _overwrite(old, values)
+                self._overwritten.add(id(old))
+                return old
+        return nn.Parameter(values, is_trainable(old))
+
+    def _parameter(self, old: Tensor | StoredWeight | None, values: Tensor) -> nn.Parameter:
+        """`old` is None for a stored tensor."""
+        if id(values) not in self._parameter_of:
+            if old is None:
+                parameter = nn.Parameter(values, requires_grad=False)
+                freeze(parameter)
+            else:
+                parameter = self._ordinary_parameter(old, values)
+            self._parameter_of[id(values)] = values, parameter
+        _, parameter = self._parameter_of[id(values)]
+        return parameter
+
+    def apply(self, layer: nn.Module, change: LayerChange) -> None:
+        """Changes the layer's tensors and records. Its class is left to the caller."""
+        parameters, buffers = parameters_of(layer), buffers_of(layer)
+        new_names = {name for stored in change.weights.values() for name in stored.tensor_names}
+        new_parameters = {
+            name: self._parameter(None if name in new_names else held(layer, name), values)
+            for name, values in change.tensors.values.items()
+            if name not in change.tensors.buffers
+        }
+        if change.weights or stored_weights(layer):
+            table = parameters | new_parameters
+            new_parameters = {
+                name: typing.cast(nn.Parameter, table[name])
+                for name in _parameter_order(layer, change)
+            }
+            parameters.clear()
+            for name in stored_names(layer):
+                buffers.pop(name, None)
+        for name, parameter in new_parameters.items():
+            parameters[name] = parameter
+        for name in change.tensors.buffers:
+            buffers[name] = change.tensors.values[name]
+        vars(layer).pop(WEIGHTS, None)
+        if change.weights:
+            vars(layer)[WEIGHTS] = change.weights

@@ -1,0 +1,188 @@
+"""The forward passes that stand in for those of the layers' own classes."""
+
+import functools
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dtype_bridge._compat.distributed import assembled_dtensor, is_dtensor, local
+from dtype_bridge._compat.torch import own_tensors
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.models.layers import experts
+from dtype_bridge.models.layers.activations import autocast_dtype, dequantized, input_axis, rotated
+from dtype_bridge.models.layers.kinds import EMBEDDING, Bind, is_stock, listed_kind
+from dtype_bridge.models.layers.sharded_products import CutMatrix, sharded_lookup, sharded_product
+from dtype_bridge.models.layers.sharding import local_weight
+from dtype_bridge.models.layers.storage import StoredWeight
+from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.static.replay import PathError
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.scaling import ScaleOptions
+from dtype_bridge.tensors.shards import Cuts, quantize_part
+from dtype_bridge.tensors.views.slicing import gathered
+
+Tensors = Mapping[str, Tensor]  # A layer's own.
+Weights = Mapping[str, StoredWeight]
+StandIn = Callable[
+    ..., Tensor
+]  # It takes the layer, its weights, and the arguments of its forward.
+
+
+def _input(stored: StoredWeight, tensors: Tensors, x: Tensor) -> Operand:
+    """Returns the input, or this rank's part of it, rotated and quantized if the plan says so."""
+    entry = stored.entry
+    if entry.rotate is not None:
+        x = rotated(x, entry.rotate)
+    if entry.activations is None:
+        return x
+    if not stored.input_names and entry.is_static:
+        raise PathError(
+            f"{shown(entry.module)} was called, but calibration never reached it, so its input "
+            "has no scale. Calibrate on batches that take this path, or skip the layer."
+        )
+    static_scales: dict[str, Any] = stored.input_scales(tensors)
+    if stored.sharding is not None:
+        static_scales = {keyword: local(scale) for keyword, scale in static_scales.items()}
+        weight_cuts = Cuts.of(stored.sharding.mesh, stored.sharding.placements)
+        if (cuts := weight_cuts.moved({entry.in_axis: -1})) is not None:
+            return quantize_part(x, entry.activations, cuts, ScaleOptions(**static_scales))
+    spatial_axes = len(entry.shape) - entry.batch_dims - 2
+    axis = input_axis(entry.activations, spatial_axes)
+    return quantize(x, entry.activations, axis, **static_scales)
+
+
+def _weight(stored: StoredWeight, tensors: Tensors, dtype: torch.dtype) -> Operand:
+    if stored.names is None:
+        weight = tensors[stored.entry.weight]
+        return (weight if stored.sharding is None else local(weight)).to(dtype)
+    q = local_weight(stored, tensors, dtype)
+    return q if stored.entry.held_groups == 1 else stored.decoded(q)
+
+
+def _dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """Returns the dtype to compute in, and that of the output."""
+    if not x.is_floating_point():
+        raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
+    autocast = autocast_dtype(x)
+    return autocast or entry.compute or x.dtype, autocast or x.dtype
+
+
+def _cut_matrix(
+    stored: StoredWeight, tensors: Tensors, x: Tensor, in_axis: int
+) -> CutMatrix | None:
+    """Returns how the weight is cut if the call is on DTensors, and None if it is on plain ones.
+
+    transformers calls a sharded layer on plain ones too, and adds up the ranks' results itself.
+    """
+    is_distributed = is_dtensor(x)
+    sharding = stored.sharding
+    if sharding is None and not is_distributed:
+        return None
+    if sharding is None or is_distributed != is_dtensor(tensors[stored.dtype_name]):
+        raise ArgumentError(
+            f"Of the input and the weight of {shown(stored.entry.module)}, only one is a DTensor. "
+            "Shard the layer with parallelize_module, and call it as a module."
+        )
+    if not is_distributed:
+        return None
+    return CutMatrix(sharding.mesh, sharding.placements, stored.shape, in_axis)
+
+
+def _product(
+    bind: Bind, layer: nn.Module, weights: Weights, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """The forward pass of a linear layer or a convolution."""
+    stored, tensors = weights["weight"], own_tensors(layer)
+    dtype, out_dtype = _dtypes(stored.entry, x)
+
+    def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dtype != dtype:  # Comparing costs less than a call of `to` that does nothing.
+            x = x.to(dtype)
+        x, operator = bind(layer, x, *args, **kwargs)
+        y = operator(_input(stored, tensors, x), _weight(stored, tensors, dtype), bias)
+        assert isinstance(y, Tensor)
+        if not stored.entry.fuse and torch.compiler.is_compiling():
+            y = y.view_as(y)  # No pattern of fusion.py matches across this.
+        return y if y.dtype == out_dtype else y.to(out_dtype)
+
+    # A parametrization computes the bias, which is then none of the layer's tensors.
+    bias = tensors["bias"] if "bias" in tensors else typing.cast(Tensor | None, layer.bias)
+    if bias is not None and stored.names is None:
+        bias = bias.to(tensors[stored.dtype_name].dtype)
+    matrix = _cut_matrix(stored, tensors, x, stored.entry.in_axis)
+    if matrix is None:
+        return multiply(x, bias)
+    assert is_dtensor(x)
+    return sharded_product(multiply, x, bias, matrix)
+
+
+def _expert_product(
+    layer: nn.Module, weights: Weights, name: str, x: Tensor, offsets: Tensor
+) -> Tensor:
+    stored, tensors = weights.get(name), own_tensors(layer)
+    if stored is None:  # A checkpoint may hold one of the two stacks unquantized.
+        (other,) = weights.values()
+        entry = replace(other.entry, weight=name, scheme=None, activations=None)
+        stored = StoredWeight(entry=entry, dtype_name=other.dtype_name)
+    dtype, out_dtype = _dtypes(stored.entry, x)
+    operand = _input(stored, tensors, x.to(dtype))
+    w = _weight(stored, tensors, dtype)
+    return experts.product(layer, name, stored.entry.in_axis, operand, w, offsets).to(out_dtype)
+
+
+def _experts(layer: nn.Module, weights: Weights, *args: Any, **kwargs: Any) -> Tensor:
+    multiply = functools.partial(_expert_product, layer, weights)
+    return experts.run_experts(typing.cast(experts.Experts, layer), multiply, *args, **kwargs)
+
+
+def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
+    """The forward pass of an embedding. Where it can, it dequantizes only the rows asked for."""
+    stored, tensors = weights["weight"], own_tensors(table)
+    if stored.names is None:
+        options = {"scale_grad_by_freq": table.scale_grad_by_freq, "sparse": table.sparse}
+        rows = functional.embedding(indices, tensors["weight"], table.padding_idx, **options)
+        return rows.to(tensors[stored.dtype_name].dtype)
+    q = local_weight(stored, tensors)
+
+    def rows_at(indices: Tensor) -> Tensor:
+        if axes_of(q.axis)[-1] != 1:
+            return functional.embedding(indices, q.dequantize())
+        rows = gathered(q, 0, indices.reshape(-1)).dequantize()
+        return rows.view(*indices.shape, q.shape[1])
+
+    matrix = _cut_matrix(stored, tensors, indices, in_axis=0)
+    if matrix is None:
+        return rows_at(indices)
+    assert is_dtensor(indices)
+    return sharded_lookup(rows_at, indices, matrix)
+
+
+def rounded_input(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor:
+    """Returns the values of the quantized input, for a class that runs its own forward."""
+    if stored.entry.activations is None:
+        return x
+    quantized = _input(stored, own_tensors(layer), local(x))
+    values = rotated(dequantized(quantized), stored.entry.rotate)
+    if is_dtensor(x):
+        return assembled_dtensor(values, x.device_mesh, x.placements, x.shape)
+    return values
+
+
+def stand_in_for(base: type[nn.Module]) -> StandIn | None:
+    """Returns what runs in place of the class's own forward, if we know what that computes."""
+    kind = listed_kind(base)
+    if not is_stock(base):
+        return None
+    if kind is None or kind.batch_dims:
+        return _experts
+    if kind is EMBEDDING:
+        return _look_up
+    assert kind.bind is not None
+    return functools.partial(_product, kind.bind)

@@ -1,0 +1,151 @@
+"""The methods of a whole model that would misjudge its converted layers, and what replaces them."""
+
+import math
+import weakref
+from collections import OrderedDict
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.offloading.diffusers import unset_tensors
+from dtype_bridge._compat.torch import parameters_of, remove_state_dict_hook
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.storage import StoredWeight, held, prefix_of, stored_weights
+
+
+def _holds_quantized_weights(model: nn.Module) -> bool:
+    weights = (stored for module in model.modules() for stored in stored_weights(module).values())
+    return any(stored.entry.is_quantized for stored in weights)
+
+
+class ModelMethod:
+    """Stands in for one model's method. It holds the model weakly, so that `del` frees it."""
+
+    name: ClassVar[str]
+    needs: ClassVar[str]  # It is for the models whose class has this attribute.
+
+    def __init__(self, model: nn.Module) -> None:
+        self._reference = weakref.ref(model)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self._reference(),)
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._reference()
+        if model is None:
+            raise ArgumentError(f"The model is gone. Keep a reference to it to call {self.name}.")
+        return model
+
+    def call_original(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+
+
+def _saves_only_adapters(model: nn.Module) -> bool:
+    """peft's models do, and so do transformers' once they have adapters of their own."""
+    is_transformers = hasattr(type(model), "base_model_prefix")
+    return hasattr(type(model), "get_base_model") or (
+        is_transformers and hf.has_own_adapters(model)
+    )
+
+
+class SaveGuard(ModelMethod):
+    """Stops `save_pretrained` from writing a folder whose quantized weights no loader finds."""
+
+    name = needs = "save_pretrained"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _holds_quantized_weights(self.model) and not _saves_only_adapters(self.model):
+            raise ArgumentError(
+                "save_pretrained cannot write quantized weights: they would load as random ones. "
+                "Use dtype_bridge.checkpoints.save(model, folder)."
+            )
+        return self.call_original(*args, **kwargs)
+
+
+class ParameterCount(ModelMethod):
+    """Counts a quantized weight by its values, and not by the bytes of its codes and scales."""
+
+    name = needs = "num_parameters"
+
+    def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        count = self.call_original(only_trainable, exclude_embeddings)
+        if only_trainable:
+            return count
+        stored_sizes: dict[int, int] = {}  # By each Parameter's id.
+        weight_sizes: dict[int, int] = {}  # By each tie's id.
+        for layer in self.model.modules():
+            for stored in stored_weights(layer).values():
+                parameters = [parameters_of(layer).get(name) for name in stored.tensor_names]
+                stored_sizes |= {id(each): each.numel() for each in parameters if each is not None}
+                is_excluded = exclude_embeddings and isinstance(layer, nn.Embedding)
+                if stored.entry.is_quantized:
+                    size = 0 if is_excluded else math.prod(stored.shape)
+                    weight_sizes.setdefault(id(stored.tie), size)
+        return count - sum(stored_sizes.values()) + sum(weight_sizes.values())
+
+
+class _State(OrderedDict[str, Any]):
+    """An ordinary state dict, in which looking up a quantized weight gives the layer's."""
+
+    model: "weakref.ref[nn.Module]"
+
+    def __missing__(self, key: str) -> Tensor:
+        path, _, name = key.rpartition(".")
+        model = self.model()
+        for layer_path in path, f"{path}.base_layer":
+            if model is not None and f"{layer_path}.{prefix_of(name)}dtype" in self:
+                layer = model.get_submodule(layer_path)
+                if isinstance(held(layer, name), StoredWeight):
+                    return getattr(layer, name)
+        raise KeyError(key)
+
+    def copy(self) -> Any:
+        return OrderedDict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        attributes = {name: value for name, value in vars(self).items() if name != "model"}
+        return OrderedDict, (), attributes, None, iter(self.items())
+
+
+class WeightLookup(ModelMethod):
+    """Lets diffusers find a quantized weight in a state dict, where it looks to load a LoRA."""
+
+    name = "state_dict"
+    needs = "load_lora_adapter"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = self.call_original(*args, **kwargs)
+        if args or kwargs.keys() & {"destination", "prefix"}:
+            return state
+        with_lookup = _State(state)
+        vars(with_lookup).update(vars(state), model=self._reference)
+        return with_lookup
+
+
+def read_unset_tensors(
+    model: nn.Module, state: dict[str, Any], prefix: str, metadata: object
+) -> None:
+    """Keeps uninitialised memory out of a state dict. Pickles name this hook."""
+    for name, values in unset_tensors(model):
+        if prefix + name in state:
+            state[prefix + name] = values
+
+
+def update_methods(model: nn.Module) -> None:
+    """Gives the methods to the models in this one that hold quantized weights, and to no others."""
+    for module in model.modules():
+        methods = [SaveGuard, ParameterCount, WeightLookup]
+        methods = [method for method in methods if hasattr(type(module), method.needs)]
+        if not methods and module is not model:
+            continue
+        is_quantized = _holds_quantized_weights(module)
+        for method in methods:
+            if is_quantized:
+                vars(module).setdefault(method.name, method(module))
+            elif isinstance(vars(module).get(method.name), method):
+                del vars(module)[method.name]
+        remove_state_dict_hook(module, read_unset_tensors)
+        if is_quantized:
+            module.register_state_dict_post_hook(read_unset_tensors)

@@ -1,0 +1,65 @@
+"""What `to`, `half` and their kin do to a converted layer: they move its tensors, and cast none."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.distributed import is_dtensor
+from dtype_bridge._compat.torch import own_tensors, suggest_memory_format
+from dtype_bridge.models.layers.storage import StoredWeight, name_of_format, stored_weights
+
+Transform = Callable[[Tensor], Tensor]
+
+
+def _in_own_layout(tensor: Tensor, transform: Transform) -> Tensor:
+    """A flat view has no memory format to be changed."""
+    if is_dtensor(tensor):
+        return transform(tensor)
+    return transform(tensor.detach().view(-1)).view(tensor.shape).detach()
+
+
+def moved_only(tensor: Tensor, transform: Transform) -> Tensor:
+    """Moves a tensor of bits, and keeps its dtype and layout. `Module.type` casts integers too."""
+    result = _in_own_layout(tensor, transform)
+    return result if result.dtype == tensor.dtype else tensor.detach().to(result.device)
+
+
+def _moved_in_place(tensor: Tensor, transform: Transform) -> Tensor:
+    """torch would give each of two tied layers a new tensor, and nothing could tie them again."""
+    moved = moved_only(tensor, transform)
+    if moved.is_meta == tensor.is_meta:
+        tensor.data = moved
+    elif isinstance(tensor, nn.Parameter):
+        torch.utils.swap_tensors(tensor, nn.Parameter(moved, requires_grad=False))
+    else:
+        torch.utils.swap_tensors(tensor, moved)
+    return tensor
+
+
+def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
+    """Returns the transform as the layer's tensors are to get it."""
+    tensors = own_tensors(layer)
+    treatments = {}
+    for stored in stored_weights(layer).values():
+        is_whole = not is_dtensor(tensors[stored.dtype_name])
+        for name in stored.tensor_names:
+            keeps_tie = stored.tie.is_shared and is_whole
+            treatments[id(tensors[name])] = _moved_in_place if keeps_tie else moved_only
+        treatments[id(tensors[stored.dtype_name])] = _in_own_layout
+
+    def spare(tensor: Tensor) -> Tensor:
+        treat = treatments.get(id(tensor))
+        return transform(tensor) if treat is None else treat(tensor, transform)
+
+    return spare
+
+
+def with_memory_format(stored: StoredWeight, transform: Transform) -> StoredWeight:
+    """Follows `to(memory_format=...)`, which shows in what it does to a sample."""
+    if len(stored.shape) not in (4, 5):
+        return stored
+    memory_format = getattr(torch, stored.memory_format)
+    sample = torch.empty([2] * len(stored.shape), memory_format=memory_format)
+    return replace(stored, memory_format=name_of_format(suggest_memory_format(transform(sample))))

@@ -1,0 +1,49 @@
+"""Has an offloaded layer's backward pass read its codes again, so that none are kept for it."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat import offloading
+from dtype_bridge._compat.torch import has_saved_tensor_hooks, own_tensors
+from dtype_bridge.models.layers.storage import stored_names
+
+
+class _ViewOfStored(NamedTuple):
+    name: str
+    outline: Tensor  # A meta tensor with the view's dtype, shape and strides.
+    device: torch.device
+
+
+def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """Returns a context for the layer's forward pass.
+
+    It does nothing under activation checkpointing, whose own hooks it would hide.
+    """
+    place = offloading.own_place(layer)
+    if place is None or has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    tensors = own_tensors(layer)
+    name_at = {
+        (tensors[name].data_ptr(), tensors[name].nbytes): name
+        for name in stored_names(layer)
+        if tensors[name].numel() > 1
+    }
+
+    def pack(saved: Tensor) -> Tensor | _ViewOfStored:
+        name = name_at.get((saved.data_ptr(), saved.nbytes)) if type(saved) is Tensor else None
+        if name is None:
+            return saved.detach()
+        outline = torch.empty_strided(saved.shape, saved.stride(), dtype=saved.dtype, device="meta")
+        return _ViewOfStored(name, outline, saved.device)
+
+    def unpack(packed: Tensor | _ViewOfStored) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        name, outline, device = packed
+        stored = place.read(name).to(device).view(outline.dtype)
+        return stored.as_strided(outline.shape, outline.stride())
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -1,0 +1,93 @@
+"""Runs a linear layer or an embedding on DTensors, by running it on each rank's own parts."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.distributed import (
+    assembled_dtensor,
+    axis_cut_by,
+    cut_along,
+    distributed,
+    local,
+)
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
+
+class CutMatrix(NamedTuple):
+    """How a layer's weight is divided among ranks."""
+
+    mesh: "DeviceMesh"
+    placements: Sequence["Placement"]
+    shape: Sequence[int]
+    in_axis: int  # The one that a product sums, or that an embedding's indices go along.
+
+
+def _output(y: Tensor, weight: CutMatrix) -> "DTensor":
+    """Returns the DTensor of which `y` is this rank's columns, or its share of the sum."""
+    from torch.distributed.tensor import Partial
+
+    placements: list[Placement] = []
+    shape = list(y.shape)
+    for placement in weight.placements:
+        axis = axis_cut_by(placement)
+        if axis is None:
+            placements.append(placement)
+        elif axis == weight.in_axis:
+            placements.append(Partial())
+        else:
+            placements.append(cut_along(placement, y.dim() - 1))
+            shape[-1] = weight.shape[axis]
+    return assembled_dtensor(y, weight.mesh, placements, shape)
+
+
+def sharded_product(
+    multiply: Callable[[Tensor, Tensor | None], Tensor],
+    x: "DTensor",
+    bias: Tensor | None,
+    weight: CutMatrix,
+) -> Tensor:
+    """`multiply` takes this rank's part of the input and of the bias."""
+    from torch.distributed.tensor import Partial
+
+    input_placements, gradient_placements = [], []
+    is_partial_sum = False
+    for placement in weight.placements:
+        axis = axis_cut_by(placement)
+        cuts_inputs = axis == weight.in_axis
+        of_input = cut_along(placement, x.dim() - 1 if cuts_inputs else None)
+        input_placements.append(of_input)
+        gradient_placements.append(of_input if axis is None or cuts_inputs else Partial())
+        is_partial_sum |= cuts_inputs
+    own_input = x.redistribute(placements=input_placements).to_local(
+        grad_placements=gradient_placements
+    )
+    if bias is None or not is_partial_sum:
+        return _output(multiply(own_input, None if bias is None else local(bias)), weight)
+    y = _output(multiply(own_input, None), weight)
+    return y + bias.to(y.dtype)
+
+
+def sharded_lookup(
+    look_up: Callable[[Tensor], Tensor], indices: "DTensor", table: CutMatrix
+) -> Tensor:
+    """`look_up` takes indices into this rank's rows. The rows of other ranks count as zeros."""
+    whole_indices = indices.full_tensor()
+    rows = table.shape[0]
+    row_placements = [
+        cut_along(placement, 0 if axis_cut_by(placement) == 0 else None)
+        for placement in table.placements
+    ]
+    every_row = torch.arange(rows, device=whole_indices.device)
+    own_rows = distributed(every_row, table.mesh, row_placements).to_local()
+    place_of_row = torch.full_like(every_row, -1).index_copy(
+        0, own_rows, every_row[: len(own_rows)]
+    )
+    places = place_of_row.index_select(0, whole_indices.flatten()).view(whole_indices.shape)
+    y = look_up(places.clamp(min=0)).masked_fill(places[..., None] < 0, 0)
+    return _output(y, table)

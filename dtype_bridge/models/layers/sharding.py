@@ -1,0 +1,222 @@
+"""A converted weight under tensor parallelism: where it may be cut, and how its tensors follow."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.distributed import (
+    axis_cut_by,
+    cut_along,
+    distributed,
+    is_dtensor,
+    local,
+    runs_of,
+)
+from dtype_bridge._compat.torch import parameters_of
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.frozen import freeze
+from dtype_bridge.models.layers.storage import (
+    SWIZZLED,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    WEIGHTS,
+    Sharding,
+    StoredWeight,
+    held,
+    stored_weights,
+)
+from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.tensors.layout import block_extents, normalize_axis
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, pack_size
+from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
+
+def cuts_fall_on(
+    unit: int, size: int, axis: int, mesh: "DeviceMesh", placements: Sequence["Placement"]
+) -> bool:
+    """Whether every rank's part of an axis of this size begins at a multiple of `unit`."""
+    counts = [
+        count
+        for dimension, placement in enumerate(placements)
+        if axis_cut_by(placement) == axis
+        for count in (mesh.size(dimension), runs_of(placement))
+        if count > 1
+    ]
+    if unit == 1 or not counts:
+        return True
+    if len(counts) == 1:
+        return ceil_div(size, counts[0]) % unit == 0
+    return size % (math.prod(counts) * unit) == 0
+
+
+def _extents(entry: LayerPlan) -> list[int]:
+    """Returns how far one of the weight's scales reaches along each axis. -1 is all the way."""
+    scheme = entry.scheme
+    assert isinstance(scheme, Scheme)
+    axis = normalize_axis(entry.axis(scheme), len(entry.shape), scheme)
+    return block_extents(entry.shape, scheme, axis, entry.batch_dims)
+
+
+def _unit_along(entry: LayerPlan, axis: int) -> int:
+    """Returns how many values along this axis have to stay on one rank."""
+    units = [1]
+    is_input_axis = axis == entry.in_axis % len(entry.shape)
+    if isinstance(entry.scheme, Scheme):
+        units.append(max(_extents(entry)[axis], 1))
+        if is_input_axis:
+            units.append(pack_size(format_of(entry.scheme.element).bits))
+    if is_input_axis and entry.activations is not None and entry.activations.block:
+        units.append(max(entry.activations.block[-1], 1))
+    if is_input_axis and entry.rotate is not None:
+        units.append(entry.rotate)
+    return math.lcm(*units)
+
+
+def sharding_for(
+    entry: LayerPlan, mesh: "DeviceMesh", placements: Sequence["Placement"]
+) -> Sharding:
+    """Checks that the weight can be cut so. It looks at no shard, so every rank raises alike."""
+    cut_axes = sorted({axis for axis in map(axis_cut_by, placements) if axis is not None})
+    if cut_axes and len(entry.shape) != 2 + entry.batch_dims:
+        raise ArgumentError(
+            f"{shown(entry.module)} is a {entry.type}. Only converted linear layers, embeddings "
+            "and experts can be sharded by tensor parallelism."
+        )
+    splits_tiles = False
+    for axis in cut_axes:
+        size, unit = entry.shape[axis], _unit_along(entry, axis)
+        if not cuts_fall_on(unit, size, axis, mesh, placements):
+            raise ArgumentError(
+                f"{shown(entry.module)} cannot be sharded: cutting the {size} values of axis "
+                f"{axis} among {mesh.size()} ranks falls inside a block of {unit}. Use fewer ranks "
+                "or a scheme with smaller blocks, or skip the layer."
+            )
+        if entry.is_swizzled and axis >= entry.batch_dims:
+            tile = TILE_COLUMNS * _extents(entry)[axis] if axis == entry.in_axis else TILE_ROWS
+            splits_tiles |= not cuts_fall_on(tile, size, axis, mesh, placements)
+    outline = distributed(torch.empty(entry.shape, device="meta"), mesh, placements)
+    return Sharding(mesh, tuple(placements), tuple(outline.to_local().shape), splits_tiles)
+
+
+def layout_of_weight(
+    layer: nn.Module, weight: str
+) -> "tuple[DeviceMesh, Sequence[Placement]] | None":
+    """Returns how a weight is cut, whether it is converted or not, or None if it is whole."""
+    current = held(layer, weight)
+    if isinstance(current, StoredWeight):
+        return current.sharding and (current.sharding.mesh, current.sharding.placements)
+    return (current.device_mesh, current.placements) if is_dtensor(current) else None
+
+
+def _held_axis(stored: StoredWeight, name: str, rank: int, axis: int) -> int | None:
+    """Returns the axis of a stored tensor that is cut with this axis of the weight, if one is."""
+    assert stored.sharding is not None
+    if stored.names is None or name == stored.dtype_name:
+        return axis
+    if name == stored.names.data:
+        return stored.order.index(axis)
+    if rank < len(stored.order):  # It has a scale for each expert.
+        return axis if axis < rank else None
+    is_tiled_axis = name.endswith(SWIZZLED) and axis >= stored.entry.batch_dims
+    if _extents(stored.entry)[axis] == -1 or (is_tiled_axis and stored.sharding.splits_tiles):
+        return None
+    return stored.order.index(axis)
+
+
+def _placements_of(stored: StoredWeight, name: str, rank: int) -> list["Placement"]:
+    assert stored.sharding is not None
+    placements = []
+    for placement in stored.sharding.placements:
+        axis = axis_cut_by(placement)
+        held_axis = None if axis is None else _held_axis(stored, name, rank, axis)
+        placements.append(cut_along(placement, held_axis))
+    return placements
+
+
+def cut(stored: StoredWeight, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns this rank's part of a weight's stored tensors. Those with no axis stay whole."""
+    parts = dict(whole)
+    for name, tensor in whole.items():
+        if stored.sharding is not None and tensor.dim():
+            placements = _placements_of(stored, name, tensor.dim())
+            parts[name] = distributed(tensor, stored.sharding.mesh, placements)
+    return parts
+
+
+def note_cut(layer: nn.Module, weight: str, like: "DTensor") -> None:
+    """Records that a weight is being cut as this tensor is, unless a cut is known already."""
+    stored = stored_weights(layer)[weight]
+    if stored.sharding is None:
+        sharding = sharding_for(stored.entry, like.device_mesh, like.placements)
+        vars(layer)[WEIGHTS] = stored_weights(layer) | {weight: replace(stored, sharding=sharding)}
+
+
+def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
+    """Takes a Parameter that tensor parallelism has cut, and cuts it as its weight requires.
+
+    Tensor parallelism cuts every Parameter of a layer alike. The first one, which only holds the
+    dtype, shows how. A scale that covers a whole row, for one, must not follow a cut of that row.
+    """
+    for weight, before in stored_weights(layer).items():
+        if name == weight or name in before.tensor_names:
+            note_cut(layer, weight, parameter)
+        if name not in before.tensor_names:
+            continue
+        placements = _placements_of(stored_weights(layer)[weight], name, parameter.dim())
+        if list(parameter.placements) != placements:
+            mended = distributed(parameter.full_tensor(), parameter.device_mesh, placements)
+            parameter = nn.Parameter(mended, requires_grad=False)  # type: ignore[assignment]
+        freeze(parameter)  # type: ignore[arg-type]
+    parameters_of(layer)[name] = parameter  # type: ignore[assignment]
+
+
+def is_cut_by_fsdp(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether FSDP holds the weight in shards now, as it does between calls."""
+    first = tensors[stored.dtype_name]
+    if not is_dtensor(first):
+        return False
+    return stored.sharding is None or first.device_mesh.ndim > stored.sharding.mesh.ndim
+
+
+def _own_tiles(stored: StoredWeight, sharding: Sharding, all_tiles: Tensor) -> Tensor:
+    """Returns the swizzled scales of this rank's part, given those of whole matrices."""
+    entry = stored.entry
+    sizes = [
+        ceil_div(size, extent) for size, extent in zip(entry.shape, _extents(entry), strict=True)
+    ]
+    *_, rows, columns = [sizes[axis] for axis in stored.order]
+    grid = unswizzle_scales(as_bytes(all_tiles), (*all_tiles.shape[:-1], rows, columns))
+    placements = []
+    for placement in sharding.placements:
+        axis = axis_cut_by(placement)
+        is_in_matrix = axis is not None and axis >= entry.batch_dims
+        placements.append(cut_along(placement, stored.order.index(axis) if is_in_matrix else None))
+    own_grid = distributed(grid, sharding.mesh, placements).to_local()
+    return swizzle_scales(own_grid).view(all_tiles.dtype)
+
+
+def local_weight(
+    stored: StoredWeight, tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None
+) -> QuantizedTensor:
+    """Returns this rank's part of a quantized weight, given the layer's own tensors."""
+    if is_cut_by_fsdp(stored, tensors):
+        raise ArgumentError(
+            f"FSDP holds the weight of {shown(stored.entry.module)} in shards. Call the module "
+            "that fully_shard was given, or its unshard() first."
+        )
+    sharding = stored.sharding
+    if sharding is None:
+        return stored.quantized(tensors, dtype)
+    parts = {name: local(tensors[name]) for name in stored.tensor_names}
+    q = stored.quantized(parts, dtype, sharding.local_shape)
+    return q._with(scale=_own_tiles(stored, sharding, q.scale)) if sharding.splits_tiles else q

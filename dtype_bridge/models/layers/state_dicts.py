@@ -1,0 +1,60 @@
+"""Loads a converted layer's part of a state dict: all of it, or none if it is of another plan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from dtype_bridge._compat.torch import own_tensors
+from dtype_bridge.models.layers.storage import SWIZZLED, StoredWeight, prefix_of, stored_weights
+from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge.tensors.schemes import Scheme
+
+VERSION_KEY = "dtype_bridge_version"  # In the metadata of each converted layer.
+STATE_VERSION = 5
+OTHER_PLAN = "Convert the model with the plan that the state dict was made with."
+
+
+def summary(tensors: Mapping[str, Tensor]) -> str:
+    return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in sorted(tensors.items()))
+
+
+def _in_own_layout(
+    stored: StoredWeight, given: dict[str, Tensor], own: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Scales are swizzled only for quantized inputs, so another plan may give the other layout."""
+    names, scheme = stored.names, stored.entry.scheme
+    if names is None or not (isinstance(scheme, Scheme) and can_swizzle(scheme)):
+        return given
+    is_swizzled = names.scale.endswith(SWIZZLED)
+    other_name = names.scale.removesuffix(SWIZZLED) if is_swizzled else names.scale + SWIZZLED
+    other = replace(stored, names=names._replace(scale=other_name))
+    if given.keys() != set(other.tensor_names) or given[names.data].shape != own[names.data].shape:
+        return given
+    scales = stored.held_tensors(other.quantized(given))[names.scale]
+    return {name: scales if name == names.scale else given[name] for name in own}
+
+
+def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
+    """Puts the given scales in the layer's layout. Returns why they do not fit, if so."""
+    tensors = own_tensors(layer)
+    for weight, stored in stored_weights(layer).items():
+        if stored.names is not None and prefix + weight in state:
+            return (
+                f"{prefix}{weight} is quantized, and the state dict has it unquantized. Load it "
+                "before models.convert, or after models.restore."
+            )
+        own = {name: tensors[name] for name in stored.tensor_names}
+        keys = [key for key in state if key.startswith(prefix + prefix_of(weight))]
+        given = {key.removeprefix(prefix): state.pop(key) for key in keys}
+        if not given.keys() - {stored.dtype_name}:
+            # It is empty, so nothing is lost if an ordinary model's state dict lacks it.
+            given.setdefault(stored.dtype_name, own[stored.dtype_name].detach())
+        elif summary(given := _in_own_layout(stored, given, own)) != summary(own):
+            return (
+                f"{prefix}{weight} holds {summary(own)}, but the state dict has {summary(given)}. "
+                + OTHER_PLAN
+            )
+        state.update({prefix + name: tensor for name, tensor in given.items()})
+    return None

@@ -1,0 +1,87 @@
+"""A converted layer's weight as others read it: as a lazy tensor, or as the QuantizedTensor."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat import offloading
+from dtype_bridge._compat.distributed import assembled_dtensor, cut_along, gathered, is_dtensor
+from dtype_bridge._compat.offloading.places import Place
+from dtype_bridge._compat.torch import own_tensors
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.lazy_weight import LazyWeight, is_traced, traced_copy
+from dtype_bridge.models.layers.sharding import is_cut_by_fsdp, local_weight
+from dtype_bridge.models.layers.storage import StoredWeight, stored_weights
+from dtype_bridge.tensors.quantized import QuantizedTensor
+
+
+def _own_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
+    return stored.decoded(local_weight(stored, tensors))
+
+
+def _offloaded_weight(stored: StoredWeight, place: Place) -> QuantizedTensor:
+    tensors = {name: place.read(name) for name in stored.tensor_names}
+    return stored.quantized(tensors).to(place.device)
+
+
+def _offloaded_values(stored: StoredWeight, place: Place) -> Tensor:
+    return stored.decoded(_offloaded_weight(stored, place))
+
+
+def _gathered_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
+    whole = {name: gathered(tensors[name]) for name in stored.tensor_names}
+    return stored.decoded(stored.quantized(whole))
+
+
+def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
+    """Returns what the ordinary layer would hold now. That is a DTensor if the codes are."""
+    tensors = own_tensors(layer)
+    first = tensors[stored.dtype_name]
+    is_gathered = is_cut_by_fsdp(stored, tensors)
+    sharding = None if is_gathered else stored.sharding
+    decode: Callable[[], Tensor] = functools.partial(
+        _gathered_values if is_gathered else _own_values, stored, tensors
+    )
+    device = first.device
+    if (place := offloading.own_place(layer)) is not None:  # peft puts adapters on this device.
+        device = place.device
+        decode = functools.partial(_offloaded_values, stored, place)
+    if is_traced():
+        values = traced_copy(decode())
+    else:
+        outline = torch.empty(
+            stored.shape if sharding is None else sharding.local_shape,
+            dtype=first.dtype,
+            device="meta",
+            memory_format=getattr(torch, stored.memory_format),
+        )
+        values = LazyWeight.of(outline, device, decode, is_the_weight=True)
+    if not is_dtensor(first):
+        return values
+    whole_on_each_rank = [cut_along(placement, None) for placement in first.placements]
+    placements = whole_on_each_rank if sharding is None else sharding.placements
+    return assembled_dtensor(values, first.device_mesh, placements, stored.shape)
+
+
+def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:
+    """Returns a converted layer's weight, which shares the layer's memory.
+
+    Under tensor parallelism it is this rank's part, and of an offloaded layer it is a read-only
+    copy. The codes of a rotated layer are those of the weight after its rotation.
+    """
+    if not isinstance(layer, nn.Module):
+        raise ArgumentError(f"quantized_weight takes a layer, not a {type(layer).__name__}.")
+    quantized = {weight: stored for weight, stored in stored_weights(layer).items() if stored.names}
+    if name not in quantized:
+        way_out = "Call models.convert, and pass the layer itself."
+        if quantized:
+            way_out = f"It has {' and '.join(map(repr, quantized))}."
+        raise ArgumentError(f"This {type(layer).__name__} has no quantized {name!r}. {way_out}")
+    stored = quantized[name]
+    if (place := offloading.own_place(layer)) is not None:
+        return _offloaded_weight(stored, place)._linked(is_copy=True)
+    q = local_weight(stored, own_tensors(layer))
+    has_copied_scales = stored.sharding is not None and stored.sharding.splits_tiles
+    return q._linked(is_copy=True) if has_copied_scales else q  # A copy refuses writes.

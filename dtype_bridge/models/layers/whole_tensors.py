@@ -1,0 +1,46 @@
+"""Reads a module's tensors whole and with their values, wherever they are offloaded or sharded."""
+
+import copy
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor, nn
+
+from dtype_bridge._compat.distributed import gathered, is_dtensor
+from dtype_bridge._compat.offloading.places import Place
+from dtype_bridge._compat.torch import own_tensors
+from dtype_bridge.models.layers.storage import StoredWeight, held, ordinary_dtype
+
+
+class WholeTensors(Mapping[str, Tensor]):
+    """A module's own tensors. Looking one up reads it from disk, or gathers it from every rank."""
+
+    def __init__(self, module: nn.Module, place: Place | None = None) -> None:
+        self._module = module
+        self._place = place
+        self._tensors = own_tensors(module)
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors[name] if self._place is None else self._place.read(name)
+        return gathered(tensor.detach())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def with_shards_gathered(self) -> "WholeTensors":
+        """Returns the same, but gathered onto the CPU, so that one rank can read it alone."""
+        twin = copy.copy(self)
+        twin._tensors = {
+            name: gathered(tensor.detach()).cpu() if is_dtensor(tensor) else tensor
+            for name, tensor in self._tensors.items()
+        }
+        return twin
+
+    def ordinary(self, name: str) -> Tensor:
+        """Returns what the module would hold under this name, were it not converted."""
+        weight = held(self._module, name)
+        if isinstance(weight, StoredWeight):
+            return weight.decoded(weight.quantized(self))
+        return self[name].to(ordinary_dtype(self._module, name))

@@ -1,0 +1,87 @@
+"""Quantizes one rank's part of a tensor with the scales that the whole tensor would get."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.distributed import axis_cut_by, gathered
+from dtype_bridge.tensors.layout import block_extents, normalize_axis
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
+from dtype_bridge.tensors.schemes import Scheme
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Placement
+
+
+class Cuts(NamedTuple):
+    """How a tensor is divided among ranks."""
+
+    mesh: "DeviceMesh"
+    axes: tuple[int | None, ...]  # For each dimension of the mesh, the axis that it cuts.
+
+    @classmethod
+    def of(cls, mesh: "DeviceMesh", placements: Sequence["Placement"]) -> "Cuts":
+        return cls(mesh, tuple([axis_cut_by(placement) for placement in placements]))
+
+    def moved(self, new_axes: dict[int, int]) -> "Cuts | None":
+        """Returns the cuts of a tensor that has some of these axes, or None if it is whole."""
+        axes = tuple([None if axis is None else new_axes.get(axis) for axis in self.axes])
+        return Cuts(self.mesh, axes) if any([axis is not None for axis in axes]) else None
+
+
+def _extremes(x: Tensor, axes: list[int]) -> Tensor:
+    """Shrinks these axes to the least and the greatest value, which lie along the first of them."""
+    if x.numel() == 0:
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        x = x.new_zeros(shape)
+    return torch.cat([x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)], axes[0])
+
+
+def _extremes_of_ranks(x: Tensor, axes: list[int], cuts: Cuts) -> Tensor:
+    """Returns `_extremes` for every rank that has a part of these axes, side by side."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    cut_axes = [None if axis is None else axis % x.dim() for axis in cuts.axes]
+    placements = [Shard(axes[0]) if axis in axes else Replicate() for axis in cut_axes]
+    return gathered(DTensor.from_local(_extremes(x, axes), cuts.mesh, placements))
+
+
+def whole_extremes(x: Tensor, cuts: Cuts | None) -> Tensor:
+    """Returns a few values whose range is that of the whole tensor."""
+    axes = list(range(x.dim()))
+    extremes = _extremes(x, axes) if cuts is None else _extremes_of_ranks(x, axes, cuts)
+    return extremes.flatten()
+
+
+def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptions) -> ScaleOptions:
+    """Fixes the scales that cover more than this rank's part. `x` is quantized along its last axis.
+
+    A scale follows from the extremes of what it covers, so quantizing those alone finds it.
+    """
+    if options.scale is not None:
+        return options
+    x = x.detach()
+    if scheme.global_scale and options.global_scale is None:
+        extremes = whole_extremes(x.nan_to_num(0, 0, 0), cuts)
+        of_whole = scaled_and_rounded(QuantizedTensor, extremes, scheme, -1, 0, options)
+        options = options._replace(global_scale=of_whole.global_scale)
+    extents = block_extents(x.shape, scheme, normalize_axis(-1, x.dim(), scheme))
+    spanned_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
+    if not any([axis is not None and extents[axis] == -1 for axis in cuts.axes]):
+        return options
+    extremes = _extremes_of_ranks(x, spanned_axes, cuts)
+    of_whole = scaled_and_rounded(QuantizedTensor, extremes, scheme, -1, 0, options)
+    return options._replace(scale=of_whole.scale, zero_point=of_whole.zero_point)
+
+
+def quantize_part(
+    x: Tensor, scheme: Scheme, cuts: Cuts | None, options: ScaleOptions, swizzle: bool = False
+) -> QuantizedTensor:
+    """Quantizes along the last axis. With `cuts`, every rank of their mesh has to call it."""
+    if cuts is not None:
+        options = with_whole_scales(x, scheme, cuts, options)
+    return scaled_and_rounded(QuantizedTensor, x, scheme, -1, 0, options, swizzle)
