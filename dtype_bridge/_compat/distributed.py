@@ -31,8 +31,20 @@ def gathered(tensor: Tensor) -> Tensor:
         return tensor
     if tensor.is_meta:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    if tensor.device_mesh.ndim == 1 and runs_of(tensor.placements[0]) > 1:
+        return _gathered_runs(tensor)
     whole = tensor.full_tensor()
     return whole.wait() if hasattr(whole, "wait") else whole
+
+
+def _gathered_runs(tensor: "DTensor") -> Tensor:
+    """Gathers a tensor of which each rank has several runs, which torch 2.11 cannot do."""
+    (placement,) = tensor.placements
+    mesh, axis = tensor.device_mesh, typing.cast(int, axis_cut_by(placement))
+    parts = [torch.empty_like(tensor.to_local()) for _ in range(mesh.size())]
+    torch.distributed.all_gather(parts, tensor.to_local().contiguous(), mesh.get_group())
+    runs_by_rank = [part.chunk(runs_of(placement), axis) for part in parts]
+    return torch.cat([run for runs in zip(*runs_by_rank, strict=True) for run in runs], axis)
 
 
 def distributed(whole: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"]) -> "DTensor":
@@ -50,7 +62,7 @@ def assembled_dtensor(
     """Returns the DTensor of this whole shape whose local tensor is `part`. It may be uneven."""
     from torch.distributed.tensor import DTensor
 
-    stride = torch._prims_common.make_contiguous_strides_for(tuple(shape))
+    stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 

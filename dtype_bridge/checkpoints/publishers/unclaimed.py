@@ -15,7 +15,7 @@ _INCOMPLETE = (
 _UNREADABLE_NAMES = {
     re.compile(rf"(?:^|\.)(?:{names})$"): meaning
     for names, meaning in {
-        r"stored_\w+\.data_\w+": (
+        r"stored_\w+[._]data_\w+": (
             "is from a converted model's state dict. Load that into a model converted with the "
             "same plan, or write the model with checkpoints.save"
         ),

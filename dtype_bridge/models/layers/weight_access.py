@@ -38,6 +38,8 @@ def _gathered_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Ten
 def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
     """Returns what the ordinary layer would hold now. That is a DTensor if the codes are."""
     tensors = own_tensors(layer)
+    if is_traced():  # Under a function mode, torch 2.11 cannot trace a subclass's attributes.
+        tensors = {name: tensors[name].detach() for name in stored.tensor_names}
     first = tensors[stored.dtype_name]
     is_gathered = is_cut_by_fsdp(stored, tensors)
     sharding = None if is_gathered else stored.sharding
