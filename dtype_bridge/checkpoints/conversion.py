@@ -6,10 +6,10 @@ from typing import Any
 from dtype_bridge.checkpoints.calibration.calibrated import CalibratedConverter, CalibrationReport
 from dtype_bridge.checkpoints.calibration.samples import CalibrationData
 from dtype_bridge.checkpoints.converter import Converter
-from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.files.source_files import located, parts_of
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder
-from dtype_bridge.models.json_files import PathLike, as_path
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.plumbing.json_files import PathLike, as_path
 
 
 def convert(

@@ -16,21 +16,18 @@ from dtype_bridge._compat.torch import (
     suggest_memory_format,
     unsaved_buffer_names,
 )
-from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.hf import adapters, kv_cache
-from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
-from dtype_bridge.checkpoints.hf.tensor_mapping import (
+from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, static_input_scale
+from dtype_bridge.checkpoints.reader import Checkpoint, Value, high_precision_dtype
+from dtype_bridge.checkpoints.readers import adapters, kv_cache
+from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
+from dtype_bridge.checkpoints.readers.tensor_mapping import (
     ModelTensor,
     TensorSource,
     match_sources,
     model_tensors,
 )
-from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, static_input_scale
-from dtype_bridge.checkpoints.reader import Checkpoint, Value, high_precision_dtype
-from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
 from dtype_bridge.models.conversion import Model
-from dtype_bridge.models.interrupts import uninterrupted
-from dtype_bridge.models.json_files import PathLike
 from dtype_bridge.models.layers.changes import RoundedWeight
 from dtype_bridge.models.layers.installation import install
 from dtype_bridge.models.layers.kinds import kind_of
@@ -39,10 +36,12 @@ from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.hf_choices import spellings_of
 from dtype_bridge.models.plans.inventory import Survey, label
-from dtype_bridge.models.plans.patterns import joined, lineage
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.progress import progress
 from dtype_bridge.models.subclasses import original_class, shallow_copy
+from dtype_bridge.plumbing.interrupts import uninterrupted
+from dtype_bridge.plumbing.json_files import PathLike
+from dtype_bridge.plumbing.module_names import joined, lineage
+from dtype_bridge.plumbing.progress import progress
 from dtype_bridge.tensors.base import tensors_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes

@@ -11,13 +11,13 @@ from dtype_bridge.checkpoints.files.source_files import (
     sole_part,
     variant_of,
 )
-from dtype_bridge.checkpoints.hf import adapters
-from dtype_bridge.checkpoints.hf.architectures import blank_model, is_diffusers
-from dtype_bridge.checkpoints.hf.part_dtypes import noted_dtypes
 from dtype_bridge.checkpoints.loading import load_base
 from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.readers import adapters
+from dtype_bridge.checkpoints.readers.architectures import blank_model, is_diffusers
+from dtype_bridge.checkpoints.readers.part_dtypes import noted_dtypes
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.models.json_files import PathLike
+from dtype_bridge.plumbing.json_files import PathLike
 from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
 
 

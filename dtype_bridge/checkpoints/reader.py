@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards, check_link, errors_about
+from dtype_bridge.checkpoints.files.shards import Shards, check_link
 from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui, convolutions
 from dtype_bridge.checkpoints.publishers.unclaimed import check_accounted_for
+from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.models.json_files import PathLike, as_path, read_json
 from dtype_bridge.models.plans.hf_config import (
     SIDECAR,
     Choice,
@@ -20,7 +20,8 @@ from dtype_bridge.models.plans.hf_config import (
     find_block,
     read_recipe,
 )
-from dtype_bridge.models.plans.patterns import composed
+from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json
+from dtype_bridge.plumbing.module_names import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS

@@ -9,20 +9,21 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of, parameters_of
-from dtype_bridge.checkpoints.hf.architectures import is_diffusers, known_model
-from dtype_bridge.checkpoints.hf.tensor_mapping import (
+from dtype_bridge.checkpoints.publishers.weight_layout import FP8
+from dtype_bridge.checkpoints.reader import Checkpoint, Value
+from dtype_bridge.checkpoints.readers.architectures import is_diffusers, known_model
+from dtype_bridge.checkpoints.readers.tensor_mapping import (
     Assembly,
     ModelTensor,
     TensorSource,
     match_sources,
     model_tensors,
 )
-from dtype_bridge.checkpoints.publishers.weight_layout import FP8
-from dtype_bridge.checkpoints.reader import Checkpoint, Value
 from dtype_bridge.models.layers.kinds import Convolution, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey, label
-from dtype_bridge.models.plans.patterns import Pattern, lineage
+from dtype_bridge.models.plans.patterns import Pattern
+from dtype_bridge.plumbing.module_names import lineage
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
 # A matrix called "weight" is converted unless its module is named like an embedding, an output

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.source import SourceCheckpoint
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.plans import caches, fused
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import joined, patterns
+from dtype_bridge.models.plans.patterns import patterns
 from dtype_bridge.models.plans.plan import Plan, plan
+from dtype_bridge.plumbing.module_names import joined
 
 _CHOSEN = "scheme", "activations", "scale_rule", "rotate", "group", "input_range"
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.checkpoints import serving
-from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.files.source_files import converted_parts
-from dtype_bridge.checkpoints.hf import adapters, vllm
-from dtype_bridge.checkpoints.hf.architectures import is_diffusers, library_of, model_class
 from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.readers import adapters, vllm
+from dtype_bridge.checkpoints.readers.architectures import is_diffusers, library_of, model_class
 from dtype_bridge.checkpoints.source import SourceCheckpoint
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.calibration.meter import decibels
 from dtype_bridge.models.calibration.sensitivity import main_output
 from dtype_bridge.models.conversion import restore
-from dtype_bridge.models.json_files import PathLike, as_path
+from dtype_bridge.plumbing.json_files import PathLike, as_path
 
 # In decibels. A loader that rounds the scales to bfloat16 gives about 48 for a weight, and a wrong
 # scale under 10. Outputs differ more, as one flipped rounding of an input spreads.

@@ -130,9 +130,10 @@ def convert(
 ) -> None:
     """Rewrite a checkpoint in another scheme, in the compressed-tensors layout."""
     from dtype_bridge import checkpoints
-    from dtype_bridge.checkpoints.files import source_files, writer
+    from dtype_bridge.checkpoints.files import source_files
     from dtype_bridge.models import Plan
     from dtype_bridge.models.plans.choices import spelled_out
+    from dtype_bridge.plumbing.ranks import is_first_rank
 
     if (to is None) == (plan is None) or (plan is not None and group_size is not None):
         raise db.ArgumentError("Give either --to SCHEME, with any --group-size, or --plan FILE.")
@@ -160,7 +161,7 @@ def convert(
             shard_bytes=shard_bytes,
             for_vllm=for_vllm,
         )
-    if not writer.is_first_rank():
+    if not is_first_rank():
         return
     before = reports.checkpoint_report(root, parts)
     after = reports.checkpoint_report(destination, parts)

@@ -12,8 +12,8 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layers.activations import input_axis
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE
-from dtype_bridge.models.plans.entries import as_target, can_be_static
-from dtype_bridge.tensors.schemes import as_scheme
+from dtype_bridge.models.plans.entries import as_target
+from dtype_bridge.tensors.schemes import as_scheme, can_be_static
 
 
 class SizesSyntax(NamedTuple):

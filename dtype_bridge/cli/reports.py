@@ -53,7 +53,7 @@ def _described(root: Path, parts: str | None) -> Iterator[tuple[str, Any]]:
 
 
 def checkpoint_report(path: str | Path, parts: str | None = None) -> dict[str, Any]:
-    from dtype_bridge.models.json_files import as_path
+    from dtype_bridge.plumbing.json_files import as_path
 
     root = as_path(path)
     tensors = []

@@ -16,7 +16,7 @@ from dtype_bridge.cli.selftest_cases import Case, operator_cases, random_values
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.graphs.runtime.selection import seconds
-from dtype_bridge.models.progress import progress
+from dtype_bridge.plumbing.progress import progress
 from dtype_bridge.tensors.kernels.failures import cause_of
 from dtype_bridge.tensors.schemes import PRESETS
 from dtype_bridge.testing.exact import exact_values

@@ -1,5 +1,8 @@
 """The errors that dtype_bridge raises."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class DTypeBridgeError(Exception):
     """The base of every error of this package."""
@@ -23,6 +26,28 @@ class UnsupportedGraphError(DTypeBridgeError):
 
 class ArgumentError(DTypeBridgeError, ValueError):
     """An argument breaks a rule, which the message names."""
+
+
+class CheckpointError(DTypeBridgeError, ValueError):
+    """A checkpoint is damaged, does not fit the model, or cannot express it."""
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Puts the place in front of any of our errors."""
+    try:
+        yield
+    except DTypeBridgeError as error:
+        raise type(error)(f"{place}: {error}") from error
+
+
+@contextlib.contextmanager
+def errors_about(subject: object) -> Iterator[None]:
+    """Turns any of our errors into a CheckpointError that begins with the subject."""
+    try:
+        yield
+    except DTypeBridgeError as error:
+        raise CheckpointError(f"{subject}: {error}") from error
 
 
 def suggest(name: str, known: list[str]) -> str:

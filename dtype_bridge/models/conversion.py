@@ -21,11 +21,11 @@ from dtype_bridge.models.layers.smoothing import Smoothing
 from dtype_bridge.models.plans.choices import LEFT_UNQUANTIZED, SKIPPED
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import joined
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.plan import plan as make_plan
-from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
+from dtype_bridge.plumbing.module_names import joined
+from dtype_bridge.plumbing.tables import titles
 
 Model = TypeVar("Model", bound=nn.Module)
 ModelOrPipeline = TypeVar("ModelOrPipeline")

@@ -157,3 +157,8 @@ def scale_rule_for(scheme: Scheme, rule: str | None, stochastic: bool = False) -
             f"{' or '.join(map(repr, rules))}, not {rule!r}."
         )
     return key
+
+
+def can_be_static(scheme: Scheme | None) -> bool:
+    """Whether the scheme has a scale for the whole tensor, which calibration can fix."""
+    return scheme is not None and (scheme.global_scale or not scheme.block)

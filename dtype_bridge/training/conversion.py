@@ -8,15 +8,12 @@ from typing import TypeVar
 from torch import nn
 
 from dtype_bridge._compat.distributed import is_managed_by_fsdp
-from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.interrupts import uninterrupted
+from dtype_bridge.dtypes.errors import ArgumentError, naming
 from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, kind_of
 from dtype_bridge.models.layers.storage import plans_of
-from dtype_bridge.models.plans.entries import LayerPlan, naming, shown
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey, check_model
-from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.models.plans.plan import Plan, plan
-from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.static.replay import Step
 from dtype_bridge.models.subclasses import (
@@ -27,6 +24,9 @@ from dtype_bridge.models.subclasses import (
     set_class,
     take_off_recipe,
 )
+from dtype_bridge.plumbing.interrupts import uninterrupted
+from dtype_bridge.plumbing.module_names import parent_of, shown
+from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.training.aware import Details
 from dtype_bridge.training.layers import LayerSettings, Trained, check_cut, cut_of
 from dtype_bridge.training.recipes import Recipe, as_recipe

@@ -13,8 +13,8 @@ from dtype_bridge.graphs.ops.matmul import LINEAR
 from dtype_bridge.graphs.routes.cost import cost_of
 from dtype_bridge.graphs.support import Support
 from dtype_bridge.models.plans.inventory import check_model
-from dtype_bridge.models.plans.plan_table import alike, lined_up
 from dtype_bridge.models.subclasses import LEFT_OUT
+from dtype_bridge.plumbing.tables import alike, lined_up
 from dtype_bridge.tensors.storage import wide_float
 from dtype_bridge.training.aware import Details, forward_operands
 from dtype_bridge.training.casts import Caster, Hardware

@@ -11,7 +11,7 @@ from torch import nn
 
 import dtype_bridge as db
 from dtype_bridge import models
-from dtype_bridge.checkpoints.hf.architectures import blank_model
+from dtype_bridge.checkpoints.readers.architectures import blank_model
 
 CONFIGS = ROOT.parent / "shared/data/hf-configs"
 

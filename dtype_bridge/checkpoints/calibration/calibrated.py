@@ -22,22 +22,22 @@ from dtype_bridge.checkpoints.calibration.one_block import BlockCalibration, Smo
 from dtype_bridge.checkpoints.calibration.results import Results
 from dtype_bridge.checkpoints.calibration.samples import CalibrationData, Window, windows_of
 from dtype_bridge.checkpoints.files.folder_swap import check_free, forget_progress, keeping_progress
-from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.files.writer import is_launched
-from dtype_bridge.checkpoints.hf.architectures import blank_model
-from dtype_bridge.checkpoints.hf.export_rules import ExportedTensor
-from dtype_bridge.checkpoints.hf.tensor_mapping import Assembly
 from dtype_bridge.checkpoints.loading import checked_device
 from dtype_bridge.checkpoints.pretrained import own_dtype
+from dtype_bridge.checkpoints.readers.architectures import blank_model
+from dtype_bridge.checkpoints.readers.export_rules import ExportedTensor
+from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.version import __version__
 from dtype_bridge.models.calibration.batches import evaluating
 from dtype_bridge.models.conversion import NOTHING_TO_SMOOTH
 from dtype_bridge.models.layers.rounding import SharedRanges
-from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range, can_be_static
-from dtype_bridge.models.plans.plan_table import titles
-from dtype_bridge.models.progress import progress
+from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range
+from dtype_bridge.plumbing.progress import progress
+from dtype_bridge.plumbing.ranks import is_launched
+from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.schemes import Scheme, can_be_static
 
 _MAX_FLOAT32_PARAMETERS = 2 * 10**9  # A CPU runs a model up to this size in float32: it is quicker.
 _LOG = logging.getLogger("dtype_bridge")

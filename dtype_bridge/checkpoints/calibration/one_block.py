@@ -14,19 +14,20 @@ from dtype_bridge.checkpoints.calibration.blocks import (
 )
 from dtype_bridge.checkpoints.calibration.results import CalibratedBlock
 from dtype_bridge.checkpoints.converter import Converter
-from dtype_bridge.checkpoints.files.shards import errors_about
-from dtype_bridge.checkpoints.hf.tensor_mapping import Assembly
 from dtype_bridge.checkpoints.reader import Value
+from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly
+from dtype_bridge.dtypes.errors import errors_about
 from dtype_bridge.models.calibration.batches import Batches
 from dtype_bridge.models.calibration.hessians import each_hessian
 from dtype_bridge.models.calibration.input_ranges import RangeWatcher
 from dtype_bridge.models.calibration.smoothing_scales import find_smoothing
 from dtype_bridge.models.layers.rounding import rounded
 from dtype_bridge.models.layers.smoothing import Smoothing
-from dtype_bridge.models.plans.entries import LayerPlan, can_be_static
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import joined, lineage
+from dtype_bridge.plumbing.module_names import joined, lineage
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import can_be_static
 from dtype_bridge.tensors.views.joining import cat
 
 _HESSIANS_FOR_EACH_BYTE = 4  # Of a block. Those of a dense block in 16 bits then fit in one round.

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.checkpoints.files.companions import is_for_preprocessing
-from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.calibration.batches import copied
-from dtype_bridge.models.json_files import PathLike, as_path
+from dtype_bridge.plumbing.json_files import PathLike, as_path
 
 _SAMPLES, _LENGTH = 128, 512
 _FEW_TOKENS = 2048  # With fewer, a range is likely to miss values that the model makes in use.

@@ -15,8 +15,9 @@ from dtype_bridge.checkpoints.files.folder_swap import (
     holds_weights,
 )
 from dtype_bridge.checkpoints.files.permissions import restrict
-from dtype_bridge.checkpoints.files.shards import CheckpointError, check_link
+from dtype_bridge.checkpoints.files.shards import check_link
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.plans.hf_config import SIDECAR
 
 _MOST_NAMED = 12  # Of the files that are left out, in a warning.

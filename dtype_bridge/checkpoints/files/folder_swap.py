@@ -13,18 +13,13 @@ from typing import NamedTuple
 import filelock
 
 from dtype_bridge.checkpoints.files.permissions import restrict
-from dtype_bridge.checkpoints.files.shards import (
-    JOURNAL,
-    STEMS,
-    WORK_FOLDER,
-    CheckpointError,
-    is_shard,
-)
-from dtype_bridge.checkpoints.hf import adapters
+from dtype_bridge.checkpoints.files.shards import JOURNAL, STEMS, WORK_FOLDER, is_shard
 from dtype_bridge.checkpoints.reader import NOTES
-from dtype_bridge.models.interrupts import uninterrupted
-from dtype_bridge.models.json_files import write_whole
+from dtype_bridge.checkpoints.readers import adapters
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.plans.hf_config import SIDECAR
+from dtype_bridge.plumbing.interrupts import uninterrupted
+from dtype_bridge.plumbing.json_files import write_whole
 
 # Only these exact names, since an overwrite removes them.
 TOKENIZER_FILES = re.compile(

@@ -1,11 +1,9 @@
 """The safetensors files of a checkpoint, as one set of raw tensors."""
 
-import contextlib
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -13,10 +11,10 @@ import safetensors
 import torch
 from torch import Tensor
 
-from dtype_bridge.dtypes.errors import DTypeBridgeError
+from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.locks import ForkSafeLock
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.models.json_files import read_json
+from dtype_bridge.plumbing.json_files import read_json
 from dtype_bridge.tensors.storage import FP4_PAIRS, TORCH_DTYPES
 
 TRANSFORMERS_STEM = "model"
@@ -26,19 +24,6 @@ WORK_FOLDER = (
     ".dtype_bridge.partial"  # Inside a folder, where its next checkpoint is being written.
 )
 JOURNAL = "moves.json"  # In the work folder, for as long as files are being swapped.
-
-
-class CheckpointError(DTypeBridgeError, ValueError):
-    """A checkpoint is damaged, does not fit the model, or cannot express it."""
-
-
-@contextlib.contextmanager
-def errors_about(subject: object) -> Iterator[None]:
-    """Turns any of our errors into a CheckpointError that begins with the subject."""
-    try:
-        yield
-    except DTypeBridgeError as error:
-        raise CheckpointError(f"{subject}: {error}") from error
 
 
 def check_link(path: Path) -> None:

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
 from dtype_bridge.checkpoints.reader import NOTES
+from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models import pipelines
-from dtype_bridge.models.json_files import PathLike, as_path, read_json
+from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json
 
 _FETCHED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _FETCHED += ["*.py", "*.pt", "*_Dense/*"]

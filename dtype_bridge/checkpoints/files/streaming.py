@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, errors_about
+from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.registry import library_type
 from dtype_bridge.tensors.storage import FP4_PAIRS, as_bytes
 

@@ -2,36 +2,28 @@
 
 import contextlib
 import json
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from dtype_bridge.checkpoints.files import streaming
 from dtype_bridge.checkpoints.files.folder_swap import drafting
-from dtype_bridge.checkpoints.files.shards import (
-    DIFFUSERS_STEM,
-    TRANSFORMERS_STEM,
-    CheckpointError,
-    errors_about,
-)
-from dtype_bridge.checkpoints.hf import vllm
-from dtype_bridge.checkpoints.hf.architectures import is_diffusers
+from dtype_bridge.checkpoints.files.shards import DIFFUSERS_STEM, TRANSFORMERS_STEM
 from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint, Value
-from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.json_files import read_json
+from dtype_bridge.checkpoints.readers import vllm
+from dtype_bridge.checkpoints.readers.architectures import is_diffusers
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError, errors_about
 from dtype_bridge.models.plans.hf_config import without_block
-from dtype_bridge.models.progress import progress
+from dtype_bridge.plumbing.json_files import read_json
+from dtype_bridge.plumbing.progress import progress
+from dtype_bridge.plumbing.ranks import joined_ranks
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 SHARD_BYTES = 2 * 10**9
-
-
-_Result = TypeVar("_Result")
 
 
 class PendingTensor(NamedTuple):
@@ -115,51 +107,6 @@ def _write_shard(
     return _WrittenShard(file.name, tensor_bytes, global_scales)
 
 
-class _Ranks(NamedTuple):
-    rank: int = 0
-    size: int = 1
-
-    def gather(self, work: Callable[[], _Result]) -> list[_Result]:
-        """Returns every rank's result. If one fails, all do, and none is left waiting."""
-        if self.size == 1:
-            return [work()]
-        results: list[Any] = [None] * self.size
-        try:
-            own_result = work()
-        except Exception as error:
-            distributed.all_gather_object(results, CheckpointError(f"Rank {self.rank}: {error}"))
-            raise
-        distributed.all_gather_object(results, own_result)
-        for result in results:
-            if isinstance(result, CheckpointError):
-                raise result
-        return results
-
-
-def is_launched() -> bool:
-    """Returns whether torchrun started this process. RANK alone may be left over from anything."""
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def is_first_rank() -> bool:
-    return not is_launched() or os.environ.get("RANK") == "0"
-
-
-@contextlib.contextmanager
-def _ranks(across_ranks: bool) -> Iterator[_Ranks]:
-    if not (across_ranks and distributed.is_available()):
-        yield _Ranks()
-        return
-    with contextlib.ExitStack() as stack:
-        if is_launched() and not distributed.is_initialized():
-            distributed.init_process_group("gloo")
-            stack.callback(distributed.destroy_process_group)
-        if distributed.is_initialized():
-            yield _Ranks(distributed.get_rank(), distributed.get_world_size())
-        else:
-            yield _Ranks()
-
-
 def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, object]) -> None:
     """Writes our own file, with the global scales that change when stored as reciprocals."""
     global_scales = dict(sorted(pair for shard in shards for pair in shard.global_scales.items()))
@@ -219,7 +166,11 @@ def write(
     """Writes a checkpoint. With no `config`, the one in the folder is kept."""
     stem = DIFFUSERS_STEM if is_diffusers(config or {}) else TRANSFORMERS_STEM
     shards = _shards(tensors, output.shard_bytes, stem)
-    with _ranks(output.across_ranks) as ranks, contextlib.ExitStack() as stack, torch.no_grad():
+    with (
+        joined_ranks(output.across_ranks) as ranks,
+        contextlib.ExitStack() as stack,
+        torch.no_grad(),
+    ):
         is_leader = ranks.rank == 0
         own_files = list(shards)[ranks.rank :: ranks.size]
 

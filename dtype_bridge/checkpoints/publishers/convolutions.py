@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.files.shards import Shards
 from dtype_bridge.checkpoints.publishers.weight_layout import Weight
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.plans.hf_config import Choice
 from dtype_bridge.tensors.base import tensors_of
 from dtype_bridge.tensors.layout import axes_of

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.files.shards import Shards
 from dtype_bridge.checkpoints.publishers.weight_layout import (
     Weight,
     WeightLayout,
     quantized_from,
     weights_in,
 )
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.plans.hf_config import HfQuantization, Packing
 from dtype_bridge.tensors.casts import unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
 from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import format_of
 

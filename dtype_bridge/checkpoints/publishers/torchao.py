@@ -7,13 +7,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError, Shards
+from dtype_bridge.checkpoints.files.shards import Shards
 from dtype_bridge.checkpoints.publishers.weight_layout import (
     FP8,
     Weight,
     WeightLayout,
     quantized_from,
 )
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

@@ -24,10 +24,10 @@ from dtype_bridge.models.calibration.sensitivity import (
     kl_by_module,
     main_output,
 )
-from dtype_bridge.models.plans.entries import shown
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.plan_table import lined_up
-from dtype_bridge.models.progress import progress
+from dtype_bridge.plumbing.module_names import shown
+from dtype_bridge.plumbing.progress import progress
+from dtype_bridge.plumbing.tables import lined_up
 
 _LAYERS_SHOWN = 10
 

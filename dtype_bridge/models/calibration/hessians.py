@@ -19,7 +19,7 @@ from dtype_bridge.models.layers.installation import by_module
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.progress import progress
+from dtype_bridge.plumbing.progress import progress
 
 # The Hessians of one round may take this many bytes, or this share of the model's if it is more.
 _MIN_ROUND_BYTES = 256 << 20

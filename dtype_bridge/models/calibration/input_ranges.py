@@ -16,8 +16,9 @@ from dtype_bridge.models.layers import kv_cache
 from dtype_bridge.models.layers.activations import rotated
 from dtype_bridge.models.layers.installation import by_module
 from dtype_bridge.models.layers.smoothing import Smoothing
-from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range, shown
+from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range
 from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.plumbing.module_names import shown
 
 
 class RangeWatcher:

@@ -12,23 +12,17 @@ from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluati
 from dtype_bridge.models.calibration.input_ranges import RangeWatcher
 from dtype_bridge.models.calibration.meter import Meter, with_sqnr
 from dtype_bridge.models.plans.choices import SKIPPED
-from dtype_bridge.models.plans.entries import (
-    LayerPlan,
-    OperatorPlan,
-    can_be_static,
-    operator_place,
-    shown,
-)
+from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, operator_place
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import lineage
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.plans.plan_table import titles
 from dtype_bridge.models.plans.validity import check_fit
-from dtype_bridge.models.progress import progress
 from dtype_bridge.models.static.functions import TABLE
 from dtype_bridge.models.static.tracer import Trace, Tracer
 from dtype_bridge.models.subclasses import Derived
-from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.plumbing.module_names import lineage, shown
+from dtype_bridge.plumbing.progress import progress
+from dtype_bridge.plumbing.tables import titles
+from dtype_bridge.tensors.schemes import Scheme, can_be_static
 
 _OPERATOR_OF_KIND = {row.kind: row for row in TABLE}
 

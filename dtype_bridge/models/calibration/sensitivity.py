@@ -18,7 +18,7 @@ from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, evaluating, real_rows
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.progress import progress
+from dtype_bridge.plumbing.progress import progress
 
 ClassAxis = int | Literal["auto"] | None
 _LOGITS_KEYS = "logits", "out"  # transformers' name, and that of torchvision's segmentation models.

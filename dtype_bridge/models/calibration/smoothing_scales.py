@@ -21,9 +21,9 @@ from dtype_bridge.models.layers.kinds import is_stock, kind_of
 from dtype_bridge.models.layers.smoothing import Smoothing
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import joined
-from dtype_bridge.models.progress import progress
 from dtype_bridge.models.subclasses import shallow_copy
+from dtype_bridge.plumbing.module_names import joined
+from dtype_bridge.plumbing.progress import progress
 
 # f(x * s) = f(x) * s for each of these, if s is positive and the last axis keeps its size.
 _KEEPS_SCALE = {"to", "type_as", "float", "contiguous", "view", "reshape", "dropout", "relu"}

@@ -20,8 +20,9 @@ from dtype_bridge.models.layers.kinds import EMBEDDING, Bind, is_stock, listed_k
 from dtype_bridge.models.layers.sharded_products import CutMatrix, sharded_lookup, sharded_product
 from dtype_bridge.models.layers.sharding import local_weight
 from dtype_bridge.models.layers.storage import StoredWeight
-from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.static.replay import PathError
+from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.scaling import ScaleOptions

@@ -12,17 +12,15 @@ from dtype_bridge._compat.offloading import accelerate
 from dtype_bridge._compat.offloading.places import SpillFiles, StagedOffload
 from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.interrupts import uninterrupted
 from dtype_bridge.models.layers import kv_cache, static_setup
 from dtype_bridge.models.layers.change_maker import ChangeMaker, NewValues, WeightOf
 from dtype_bridge.models.layers.changes import ChangeApplier, LayerChange
 from dtype_bridge.models.layers.converted import Converted
 from dtype_bridge.models.layers.model_methods import update_methods
 from dtype_bridge.models.layers.storage import stored_weights
-from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.progress import progress
 from dtype_bridge.models.subclasses import (
     derived,
     original_class,
@@ -30,6 +28,9 @@ from dtype_bridge.models.subclasses import (
     shallow_copy,
     take_off_recipe,
 )
+from dtype_bridge.plumbing.interrupts import uninterrupted
+from dtype_bridge.plumbing.module_names import shown
+from dtype_bridge.plumbing.progress import progress
 
 
 def by_module(layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:

@@ -17,7 +17,8 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.moving import Transform, moved_only
 from dtype_bridge.models.layers.storage import KV_CACHE
-from dtype_bridge.models.plans.entries import CachePlan, shown
+from dtype_bridge.models.plans.entries import CachePlan
+from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import PRESETS
 

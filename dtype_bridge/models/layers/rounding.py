@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from dtype_bridge._compat.torch import suggest_memory_format
-from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.errors import ArgumentError, naming
 from dtype_bridge.models.layers.activations import fixed_scales, rotated
 from dtype_bridge.models.layers.changes import RoundedWeight
 from dtype_bridge.models.layers.smoothing import Smoothing
-from dtype_bridge.models.plans.entries import LayerPlan, Range, Target, can_be_static, naming, shown
+from dtype_bridge.models.plans.entries import LayerPlan, Range, Target
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.plumbing.module_names import joined, shown
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.gptq import HEADROOM
-from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.schemes import Scheme, can_be_static
 from dtype_bridge.tensors.views.joining import cat, stack
 
 

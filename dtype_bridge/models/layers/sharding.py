@@ -29,7 +29,8 @@ from dtype_bridge.models.layers.storage import (
     held,
     stored_weights,
 )
-from dtype_bridge.models.plans.entries import LayerPlan, shown
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.layout import block_extents, normalize_axis
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

@@ -6,12 +6,11 @@ import torch
 from torch import nn
 
 from dtype_bridge._compat.torch import buffers_of
-from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.errors import ArgumentError, naming
 from dtype_bridge.models.layers.converted import Converted
 from dtype_bridge.models.layers.storage import SCALES
-from dtype_bridge.models.plans.entries import OperatorPlan, naming, operator_place, shown
+from dtype_bridge.models.plans.entries import OperatorPlan, operator_place
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import parent_of
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.static.functions import TABLE, TracedOperator, scale_rows
 from dtype_bridge.models.static.replay import (
@@ -24,6 +23,7 @@ from dtype_bridge.models.static.replay import (
     shortened,
 )
 from dtype_bridge.models.subclasses import revert
+from dtype_bridge.plumbing.module_names import parent_of, shown
 
 
 def _count_inputs(operator: TracedOperator) -> int:

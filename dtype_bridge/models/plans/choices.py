@@ -11,15 +11,16 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge._compat.torch import parameters_of
-from dtype_bridge.dtypes.errors import ArgumentError, suggest
+from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.layers.storage import plans_of
-from dtype_bridge.models.plans.entries import LayerPlan, as_target, can_be_static, naming, shown
+from dtype_bridge.models.plans.entries import LayerPlan, as_target
 from dtype_bridge.models.plans.inventory import FORWARD_REPLACED, Survey
-from dtype_bridge.models.plans.patterns import Names, Pattern, lineage, parent_of, patterns
-from dtype_bridge.models.plans.plan_table import titles
+from dtype_bridge.models.plans.patterns import Names, Pattern, patterns
+from dtype_bridge.plumbing.module_names import lineage, parent_of, shown
+from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.rounding.hadamard import check_size
-from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
+from dtype_bridge.tensors.schemes import Scheme, as_scheme, can_be_static, scale_rule_for
 from dtype_bridge.tensors.storage import format_of, wide_float
 
 Choice = dict[str, Any]  # The fields of a LayerPlan that are decided.

@@ -9,8 +9,8 @@ from torch import nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import WRAPPER_CHILDREN, uncompiled
-from dtype_bridge.models.plans.patterns import joined, parent_of
 from dtype_bridge.models.subclasses import original_class
+from dtype_bridge.plumbing.module_names import joined, parent_of
 
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPER_CHILDREN)})(?:\.|$)")
 _PEFT = re.compile(r"^base_model\.model\.|\.(?:base_layer|original_module)(?=\.|$)")

@@ -1,17 +1,14 @@
 """The lines of a plan: one for each weight, and one for each functional operator."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.layers.kinds import Kind
 from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
-from dtype_bridge.tensors.schemes import PRESETS, Scheme, as_scheme
+from dtype_bridge.tensors.schemes import PRESETS, Scheme, as_scheme, can_be_static
 from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float
 
 Target = Scheme | torch.dtype
@@ -31,25 +28,6 @@ def as_target(target: object) -> Target:
 
 def target_name(target: Target) -> str:
     return str(target) if isinstance(target, Scheme) else format_of(target).name
-
-
-def can_be_static(scheme: Scheme | None) -> bool:
-    """Whether the scheme has a scale for the whole tensor, which calibration can fix."""
-    return scheme is not None and (scheme.global_scale or not scheme.block)
-
-
-@contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Puts the place in front of any of our errors."""
-    try:
-        yield
-    except DTypeBridgeError as error:
-        raise type(error)(f"{place}: {error}") from error
-
-
-def shown(name: str) -> str:
-    """Returns a module's name for a message. The root's own name is empty."""
-    return name or "(the model)"
 
 
 def _scale_bytes(scheme: Scheme, count: int, tensors: int = 1) -> int:

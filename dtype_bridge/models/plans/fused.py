@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from dtype_bridge.models.plans.entries import LayerPlan
-from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.plumbing.module_names import joined
 from dtype_bridge.tensors.schemes import Scheme
 
 _FUSED = {

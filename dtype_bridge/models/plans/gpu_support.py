@@ -13,8 +13,8 @@ from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.support import Support
 from dtype_bridge.models.layers.activations import input_axis
 from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan
-from dtype_bridge.models.plans.plan_table import alike, lined_up
-from dtype_bridge.models.progress import progress
+from dtype_bridge.plumbing.progress import progress
+from dtype_bridge.plumbing.tables import alike, lined_up
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import Scheme
 

@@ -7,8 +7,8 @@ from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.fused import fused_sets
 from dtype_bridge.models.plans.hf_config import IGNORED, Choice, HfQuantization
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import composed, joined, lineage
 from dtype_bridge.models.subclasses import original_class
+from dtype_bridge.plumbing.module_names import composed, joined, lineage
 
 
 def _never_quantized(recipe: HfQuantization, model: nn.Module) -> list[str]:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
 from typing import Any, NamedTuple
 
-from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.json_files import as_path, read_json
-from dtype_bridge.models.plans.entries import can_be_static, naming
-from dtype_bridge.models.plans.patterns import composed, lineage, regex
+from dtype_bridge.dtypes.errors import ArgumentError, naming
+from dtype_bridge.plumbing.json_files import as_path, read_json
+from dtype_bridge.plumbing.module_names import composed, lineage, regex
 from dtype_bridge.tensors.rounding.hadamard import check_size
-from dtype_bridge.tensors.schemes import PRESETS, Scheme
+from dtype_bridge.tensors.schemes import PRESETS, Scheme, can_be_static
 
 Choice = dict[str, Any]
 _Block = Mapping[str, Any]  # A JSON object in a config.

@@ -29,9 +29,9 @@ from dtype_bridge.models.layers.storage import (
     stored_weights,
 )
 from dtype_bridge.models.layers.whole_tensors import WholeTensors
-from dtype_bridge.models.plans.entries import LayerPlan, shown
-from dtype_bridge.models.plans.patterns import joined, lineage, parent_of
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.subclasses import original_class
+from dtype_bridge.plumbing.module_names import joined, lineage, parent_of, shown
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
 FORWARD_REPLACED = "its forward was replaced"

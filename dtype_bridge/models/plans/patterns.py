@@ -2,37 +2,11 @@
 
 import fnmatch
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from dtype_bridge.dtypes.errors import ArgumentError
-
-
-def regex(source: str, entry: str) -> re.Pattern[str]:
-    try:
-        return re.compile(source)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ArgumentError(f"{entry!r} is not a valid pattern: {error}.") from error
-
-
-def lineage(name: str) -> list[str]:
-    """Returns the root's name, "", and then each module's on the way down to this one."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
-
-
-def parent_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def joined(module: str, child: str) -> str:
-    return f"{module}.{child}" if module else child
-
-
-def composed(name: str) -> str:
-    """Returns the name in Unicode's NFC, since an accent can be typed in two ways."""
-    return unicodedata.normalize("NFC", name)
+from dtype_bridge.plumbing.module_names import composed, regex
 
 
 class Pattern:

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.errors import ArgumentError, naming
 from dtype_bridge.graphs.support import Support
-from dtype_bridge.models.json_files import PathLike, as_path, read_json, write_whole
 from dtype_bridge.models.plans import (
     caches,
     choices,
@@ -24,12 +23,12 @@ from dtype_bridge.models.plans.entries import (
     LayerPlan,
     OperatorPlan,
     Target,
-    naming,
     operator_place,
-    shown,
 )
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import Names, lineage, patterns
+from dtype_bridge.models.plans.patterns import Names, patterns
+from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json, write_whole
+from dtype_bridge.plumbing.module_names import lineage, shown
 from dtype_bridge.tensors.schemes import Scheme
 
 

@@ -7,7 +7,7 @@ import pydantic
 import torch
 from pydantic import AfterValidator, Field, PlainValidator, StrictBool, StrictInt, StrictStr
 
-from dtype_bridge.dtypes.errors import ArgumentError, suggest
+from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
 from dtype_bridge.models.plans.choices import choice_of
 from dtype_bridge.models.plans.entries import (
     CachePlan,
@@ -16,10 +16,9 @@ from dtype_bridge.models.plans.entries import (
     OperatorPlan,
     Target,
     as_target,
-    naming,
-    shown,
 )
 from dtype_bridge.models.plans.plan_file import FORMAT, VERSION
+from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.schemes import Scheme, as_scheme
 from dtype_bridge.tensors.storage import TORCH_DTYPES, format_of
 

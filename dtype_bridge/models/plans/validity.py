@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from dtype_bridge.dtypes.errors import ArgumentError, suggest
+from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.plans.caches import has_cache
-from dtype_bridge.models.plans.entries import LayerPlan, naming, shown
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.plumbing.module_names import shown
 
 
 def _storage_of(entry: LayerPlan | None) -> object:

@@ -20,9 +20,10 @@ from dtype_bridge._compat.torch import (
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.models.layers.moving import Transform, moved_only
 from dtype_bridge.models.layers.storage import SCALES
-from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, operator_place, shown
+from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, operator_place
 from dtype_bridge.models.static.functions import Args, Kwargs, as_call, run_quantized
 from dtype_bridge.models.subclasses import Derived, derived, original_class, set_class, shallow_copy
+from dtype_bridge.plumbing.module_names import shown
 
 # A step is an operator's kind followed by "()".
 Path = tuple[str, ...]

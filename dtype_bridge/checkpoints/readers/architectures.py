@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge.checkpoints.files.shards import CheckpointError
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.plans.hf_config import without_block
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import buffers_of, parameters_of, unsaved_buffer_names
-from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.hf import expert_stacks
 from dtype_bridge.checkpoints.reader import Checkpoint, Value
+from dtype_bridge.checkpoints.readers import expert_stacks
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.layers.storage import (
     SCALES,
@@ -28,7 +28,7 @@ from dtype_bridge.models.layers.storage import (
 )
 from dtype_bridge.models.plans.disk_names import Destination, DiskNames
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import composed, joined
+from dtype_bridge.plumbing.module_names import composed, joined
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 Fetch = Callable[[str], Value]  # A checkpoint's `describe`, or its `__getitem__`.

@@ -7,10 +7,9 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
 from dtype_bridge.checkpoints.reader import Value
-from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import format_of

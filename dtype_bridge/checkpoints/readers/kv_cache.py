@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import CheckpointError
-from dtype_bridge.checkpoints.hf.expert_stacks import dequantized
 from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.layers.kv_cache import SCALE_NAMES
 from dtype_bridge.models.plans.caches import has_cache
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.plumbing.module_names import joined
 
 _FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat.distributed import is_dtensor
 from dtype_bridge._compat.torch import own_tensors, uncompiled
-from dtype_bridge.checkpoints.files.shards import CheckpointError
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint, Value
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.models.conversion import restore
-from dtype_bridge.models.json_files import read_json
 from dtype_bridge.models.layers.storage import plans_of
 from dtype_bridge.models.plans.disk_names import unwrapped
-from dtype_bridge.models.plans.patterns import joined
+from dtype_bridge.plumbing.json_files import read_json
+from dtype_bridge.plumbing.module_names import joined
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from dtype_bridge.checkpoints.files.source_files import is_pipeline_folder
-from dtype_bridge.models.json_files import read_json
 from dtype_bridge.models.plans.entries import target_name
+from dtype_bridge.plumbing.json_files import read_json
 from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
 
 _INDEX = "model_index.json"

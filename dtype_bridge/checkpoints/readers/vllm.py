@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping
 
 from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
 from dtype_bridge.models.plans.fused import fused_sets
-from dtype_bridge.models.plans.plan_table import titles
+from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.storage import format_of
 
 VLLM = "vLLM 0.36"

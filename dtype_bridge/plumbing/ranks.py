@@ -1,0 +1,57 @@
+"""The processes that share a job, under torchrun or torch.distributed."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from torch import distributed
+
+from dtype_bridge.dtypes.errors import CheckpointError
+
+_Result = TypeVar("_Result")
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, work: Callable[[], _Result]) -> list[_Result]:
+        """Returns every rank's result. If one fails, all do, and none is left waiting."""
+        if self.size == 1:
+            return [work()]
+        results: list[Any] = [None] * self.size
+        try:
+            own_result = work()
+        except Exception as error:
+            distributed.all_gather_object(results, CheckpointError(f"Rank {self.rank}: {error}"))
+            raise
+        distributed.all_gather_object(results, own_result)
+        for result in results:
+            if isinstance(result, CheckpointError):
+                raise result
+        return results
+
+
+def is_launched() -> bool:
+    """Returns whether torchrun started this process. RANK alone may be left over from anything."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_first_rank() -> bool:
+    return not is_launched() or os.environ.get("RANK") == "0"
+
+
+@contextlib.contextmanager
+def joined_ranks(across_ranks: bool) -> Iterator[Ranks]:
+    if not (across_ranks and distributed.is_available()):
+        yield Ranks()
+        return
+    with contextlib.ExitStack() as stack:
+        if is_launched() and not distributed.is_initialized():
+            distributed.init_process_group("gloo")
+            stack.callback(distributed.destroy_process_group)
+        if distributed.is_initialized():
+            yield Ranks(distributed.get_rank(), distributed.get_world_size())
+        else:
+            yield Ranks()

@@ -1,0 +1,63 @@
+"""Tables of layers, in which those that differ only in their numbers share a line."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+from dtype_bridge.plumbing.module_names import shown
+
+_INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
+_NUMERIC = "SQNR", "bytes", "launches", "staged bytes", "share"
+
+
+def _spans(numbers: set[int]) -> str:
+    """Returns "{0-2,5}" for 0, 1, 2 and 5."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{text}}}" if len(numbers) > 1 else text
+
+
+def _title(names: list[str]) -> str:
+    """Returns one title, such as "layers.{0-1}.mlp (x2)", for names that differ only in numbers."""
+    if len(names) == 1:
+        return shown(names[0])
+    split_names = [_INDEX.split(name) for name in names]  # Text and numbers take turns.
+    title = ""
+    for position, pieces in enumerate(zip(*split_names, strict=True)):
+        is_number = position % 2 == 1
+        title += _spans({int(piece) for piece in pieces}) if is_number else pieces[0]
+    return f"{title} (x{len(names)})"
+
+
+def alike(cells: Mapping[str, Hashable]) -> Iterator[tuple[str, list[str]]]:
+    """Groups layers whose cells are equal and whose names differ only in numbers, under titles."""
+    groups = defaultdict(list)
+    for name, row in cells.items():
+        without_numbers = tuple(_INDEX.split(name)[::2])
+        groups[without_numbers, row].append(name)
+    return ((_title(names), names) for names in groups.values())
+
+
+def titles(names: Iterable[str]) -> str:
+    """Returns the names for a message, with those that differ only in numbers as one."""
+    return ", ".join(title for title, _ in alike(dict.fromkeys(names)))
+
+
+def lined_up(rows: Sequence[Sequence[str]]) -> str:
+    """Returns the rows as aligned text.
+
+    The first row has the headings. A column with nothing under its heading is left out.
+    """
+    columns = [_aligned(column) for column in zip(*rows, strict=True) if any(column[1:])]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def _aligned(column: Sequence[str]) -> list[str]:
+    justify = str.rjust if column[0] in _NUMERIC else str.ljust
+    width = max(map(len, column))
+    return [justify(cell, width) for cell in column]
