@@ -13,13 +13,9 @@ from dtype_bridge.checkpoints.files.folder_swap import holds_weights
 from dtype_bridge.checkpoints.files.permissions import restrict
 from dtype_bridge.checkpoints.files.writer import OutputFolder, write
 from dtype_bridge.checkpoints.loading import check_fits
-from dtype_bridge.checkpoints.publishers import convolutions
-from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, static_input_scale
-from dtype_bridge.checkpoints.publishers.weight_layout import FP8
-from dtype_bridge.checkpoints.reader import Checkpoint, Value
+from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.readers import adapters, kv_cache
 from dtype_bridge.checkpoints.readers.architectures import is_diffusers
-from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
 from dtype_bridge.checkpoints.readers.export_rules import GROUPED_ROWS, ExportedTensor, ExportPlan
 from dtype_bridge.checkpoints.readers.repacking import repacked
 from dtype_bridge.checkpoints.readers.tensor_mapping import (
@@ -29,11 +25,15 @@ from dtype_bridge.checkpoints.readers.tensor_mapping import (
 from dtype_bridge.checkpoints.source import SourceCheckpoint, meta_tensor
 from dtype_bridge.checkpoints.stored_plan import stored_plan
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
+from dtype_bridge.layouts import convolutions
+from dtype_bridge.layouts.config import is_expert, without_block
+from dtype_bridge.layouts.input_scales import input_scale_names, static_input_scale
+from dtype_bridge.layouts.stored import Value, dequantized
+from dtype_bridge.layouts.weight_layout import FP8
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.kv_cache import scales_for
 from dtype_bridge.models.layers.rounding import SharedRanges, rounded
 from dtype_bridge.models.plans.entries import LayerPlan
-from dtype_bridge.models.plans.hf_config import is_expert, without_block
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.plumbing.module_names import joined, lineage
 from dtype_bridge.tensors.casts import cast

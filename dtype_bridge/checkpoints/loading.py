@@ -16,10 +16,8 @@ from dtype_bridge._compat.torch import (
     suggest_memory_format,
     unsaved_buffer_names,
 )
-from dtype_bridge.checkpoints.publishers.input_scales import input_scale_names, static_input_scale
-from dtype_bridge.checkpoints.reader import Checkpoint, Value, high_precision_dtype
+from dtype_bridge.checkpoints.reader import Checkpoint, high_precision_dtype
 from dtype_bridge.checkpoints.readers import adapters, kv_cache
-from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
 from dtype_bridge.checkpoints.readers.tensor_mapping import (
     ModelTensor,
     TensorSource,
@@ -27,6 +25,8 @@ from dtype_bridge.checkpoints.readers.tensor_mapping import (
     model_tensors,
 )
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
+from dtype_bridge.layouts.input_scales import input_scale_names, static_input_scale
+from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.models.conversion import Model
 from dtype_bridge.models.layers.changes import RoundedWeight
 from dtype_bridge.models.layers.installation import install

@@ -9,17 +9,13 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.checkpoints.files.shards import Shards, check_link
-from dtype_bridge.checkpoints.publishers import PUBLISHERS, comfyui, convolutions
-from dtype_bridge.checkpoints.publishers.unclaimed import check_accounted_for
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.models.plans.hf_config import (
-    SIDECAR,
-    Choice,
-    HfQuantization,
-    find_block,
-    read_recipe,
-)
+from dtype_bridge.layouts import comfyui, convolutions
+from dtype_bridge.layouts.config import SIDECAR, Choice, HfQuantization, find_block
+from dtype_bridge.layouts.publishers import PUBLISHERS, read_quantization
+from dtype_bridge.layouts.stored import Value
+from dtype_bridge.layouts.unclaimed import check_accounted_for
 from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json
 from dtype_bridge.plumbing.module_names import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -32,7 +28,6 @@ from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
 # descriptions of convolutions.
 NOTES, VERSION = "dtype_bridge.json", 3
 _ROTATION_MATRIX = re.compile(r"(?P<layer>.+)\.\w+_input\.weight")
-Value = Tensor | QuantizedTensor
 
 
 def high_precision_dtype(name: object) -> torch.dtype | None:
@@ -84,7 +79,9 @@ class Checkpoint(Mapping[str, Value]):
         self._quantization_config = find_block(self._folder)
         self._quantization: HfQuantization | None = None
         if self._quantization_config is not None:
-            self._quantization = read_recipe({"quantization_config": self._quantization_config})
+            self._quantization = read_quantization(
+                {"quantization_config": self._quantization_config}
+            )
         self._notes = read_json(notes) if notes.exists() else {}
         if notes.exists() and self._notes.get("version") not in (1, 2, VERSION):
             raise CheckpointError(

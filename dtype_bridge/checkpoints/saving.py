@@ -18,19 +18,19 @@ from dtype_bridge.checkpoints.files import companions
 from dtype_bridge.checkpoints.files.folder_swap import MORE_TEMPLATES, TOKENIZER_FILES, drafting
 from dtype_bridge.checkpoints.files.source_files import cached_folder
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder, write
-from dtype_bridge.checkpoints.publishers import convolutions
 from dtype_bridge.checkpoints.readers import adapters, kv_cache
 from dtype_bridge.checkpoints.readers.export_rules import GROUPED_ROWS, ExportedTensor, ExportPlan
 from dtype_bridge.checkpoints.readers.part_dtypes import note_dtypes
 from dtype_bridge.checkpoints.readers.tensor_mapping import ModelTensor, model_tensors
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts import convolutions
+from dtype_bridge.layouts.config import without_block
 from dtype_bridge.models import pipelines
 from dtype_bridge.models.layers.kv_cache import scales_of
 from dtype_bridge.models.layers.storage import StoredWeight, plans_of
 from dtype_bridge.models.layers.whole_tensors import WholeTensors
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import target_name
-from dtype_bridge.models.plans.hf_config import without_block
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.subclasses import RECIPE_SETTINGS

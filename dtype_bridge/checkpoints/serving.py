@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.readers import expert_stacks, vllm
 from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly
 from dtype_bridge.checkpoints.source import SourceCheckpoint
-from dtype_bridge.models.plans.hf_config import is_expert
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.layouts.config import is_expert
 from dtype_bridge.plumbing.module_names import parent_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import children_of, parameters_of
-from dtype_bridge.checkpoints.publishers.weight_layout import FP8
-from dtype_bridge.checkpoints.reader import Checkpoint, Value
+from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.readers.architectures import is_diffusers, known_model
 from dtype_bridge.checkpoints.readers.tensor_mapping import (
     Assembly,
@@ -19,6 +18,8 @@ from dtype_bridge.checkpoints.readers.tensor_mapping import (
     match_sources,
     model_tensors,
 )
+from dtype_bridge.layouts.stored import Value
+from dtype_bridge.layouts.weight_layout import FP8
 from dtype_bridge.models.layers.kinds import Convolution, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey, label

@@ -8,11 +8,12 @@ from torch import nn
 
 from dtype_bridge.checkpoints.source import SourceCheckpoint
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans import caches, fused
+from dtype_bridge.models.plans import caches
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import patterns
 from dtype_bridge.models.plans.plan import Plan, plan
+from dtype_bridge.models.plans.shared_scales import sharing_scales
 from dtype_bridge.plumbing.module_names import joined
 
 _CHOSEN = "scheme", "activations", "scale_rule", "rotate", "group", "input_range"
@@ -45,7 +46,7 @@ def _translated(source: SourceCheckpoint, given: Plan) -> Plan:
             )
     # An expert's gate and up are one matrix in the model, and so have one global scale.
     experts = {name: entry for name, entry in layers.items() if ".experts." in name}
-    return Plan(layers=layers | fused.sharing_scales(experts), caches=given.caches)
+    return Plan(layers=layers | sharing_scales(experts), caches=given.caches)
 
 
 def stored_plan(

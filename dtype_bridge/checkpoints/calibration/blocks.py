@@ -17,12 +17,12 @@ from dtype_bridge._compat.torch import buffers_of, parameters_of, tree_map_only
 from dtype_bridge.checkpoints.calibration.samples import Window
 from dtype_bridge.checkpoints.loading import rebuilt_buffers, source_of_each
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
 from dtype_bridge.checkpoints.readers.tensor_mapping import (
     ModelTensor,
     match_sources,
     model_tensors,
 )
+from dtype_bridge.layouts.stored import dequantized
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.module_names import lineage, parent_of

@@ -14,9 +14,9 @@ from dtype_bridge.checkpoints.calibration.blocks import (
 )
 from dtype_bridge.checkpoints.calibration.results import CalibratedBlock
 from dtype_bridge.checkpoints.converter import Converter
-from dtype_bridge.checkpoints.reader import Value
 from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly
 from dtype_bridge.dtypes.errors import errors_about
+from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.calibration.batches import Batches
 from dtype_bridge.models.calibration.hessians import each_hessian
 from dtype_bridge.models.calibration.input_ranges import RangeWatcher

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dtype_bridge.checkpoints.reader import Value
+from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.plans.entries import Range
 
 

@@ -18,7 +18,7 @@ from dtype_bridge.checkpoints.files.permissions import restrict
 from dtype_bridge.checkpoints.files.shards import check_link
 from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import SIDECAR
+from dtype_bridge.layouts.config import SIDECAR
 
 _MOST_NAMED = 12  # Of the files that are left out, in a warning.
 _PREPROCESSING = re.compile(

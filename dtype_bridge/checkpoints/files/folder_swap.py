@@ -17,7 +17,7 @@ from dtype_bridge.checkpoints.files.shards import JOURNAL, STEMS, WORK_FOLDER, i
 from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.checkpoints.readers import adapters
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import SIDECAR
+from dtype_bridge.layouts.config import SIDECAR
 from dtype_bridge.plumbing.interrupts import uninterrupted
 from dtype_bridge.plumbing.json_files import write_whole
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.locks import ForkSafeLock
 from dtype_bridge.dtypes.registry import named
+from dtype_bridge.layouts.stored import Header
 from dtype_bridge.plumbing.json_files import read_json
 from dtype_bridge.tensors.storage import FP4_PAIRS, TORCH_DTYPES
 
@@ -29,17 +30,6 @@ JOURNAL = "moves.json"  # In the work folder, for as long as files are being swa
 def check_link(path: Path) -> None:
     if path.is_symlink() and not path.exists():
         raise CheckpointError(f"{path} is a broken link, to {os.readlink(path)}.")
-
-
-class Header(NamedTuple):
-    file: Path
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    from_end: int = 0  # The bytes of the file that follow it.
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def _open(file: Path) -> Any:

@@ -13,11 +13,12 @@ from torch import Tensor
 from dtype_bridge.checkpoints.files import streaming
 from dtype_bridge.checkpoints.files.folder_swap import drafting
 from dtype_bridge.checkpoints.files.shards import DIFFUSERS_STEM, TRANSFORMERS_STEM
-from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint, Value
+from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint
 from dtype_bridge.checkpoints.readers import vllm
 from dtype_bridge.checkpoints.readers.architectures import is_diffusers
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError, errors_about
-from dtype_bridge.models.plans.hf_config import without_block
+from dtype_bridge.layouts.config import without_block
+from dtype_bridge.layouts.stored import Value
 from dtype_bridge.plumbing.json_files import read_json
 from dtype_bridge.plumbing.progress import progress
 from dtype_bridge.plumbing.ranks import joined_ranks

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat.distributed import is_dtensor
 from dtype_bridge._compat.torch import own_tensors, uncompiled
-from dtype_bridge.checkpoints.reader import NOTES, Checkpoint, Value
+from dtype_bridge.checkpoints.reader import NOTES, Checkpoint
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.conversion import restore
 from dtype_bridge.models.layers.storage import plans_of
 from dtype_bridge.models.plans.disk_names import unwrapped

@@ -14,7 +14,7 @@ from torch import nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.models.plans.hf_config import without_block
+from dtype_bridge.layouts.config import without_block
 
 
 def is_diffusers(config: Mapping[str, Any]) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
-from dtype_bridge.checkpoints.reader import Value
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import format_of
@@ -22,11 +22,6 @@ PARTS = {
     **dict.fromkeys(["up_proj", "w3"], (("gate_up_proj", 1), ("up_proj", 0))),
     **dict.fromkeys(["down_proj", "w2"], (("down_proj", 0),)),
 }
-
-
-def dequantized(value: Value, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Returns a quantized tensor's values in `dtype`, and any other tensor as it is."""
-    return value.dequantize(dtype) if isinstance(value, QuantizedTensor) else value
 
 
 def _tensor_scale(q: QuantizedTensor) -> torch.Tensor | None:

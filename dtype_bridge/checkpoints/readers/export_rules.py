@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.checkpoints.files.writer import PendingTensor
-from dtype_bridge.checkpoints.publishers import compressed_tensors, convolutions, gpt_oss
-from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup, input_tensors
-from dtype_bridge.checkpoints.reader import Value
 from dtype_bridge.checkpoints.readers import expert_stacks, vllm
 from dtype_bridge.checkpoints.readers.architectures import is_diffusers, known_model
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts import compressed_tensors, convolutions, gpt_oss
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup, input_tensors
+from dtype_bridge.layouts.config import is_expert
+from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
-from dtype_bridge.models.plans.hf_config import is_expert
 from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.plumbing.module_names import parent_of
 from dtype_bridge.tensors.quantized import QuantizedTensor

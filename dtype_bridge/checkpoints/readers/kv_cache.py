@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.stored import dequantized
 from dtype_bridge.models.layers.kv_cache import SCALE_NAMES
 from dtype_bridge.models.plans.caches import has_cache
 from dtype_bridge.models.plans.disk_names import DiskNames

@@ -2,7 +2,7 @@
 
 import torch
 
-from dtype_bridge.checkpoints.reader import Value
+from dtype_bridge.layouts.stored import Value
 from dtype_bridge.tensors.casts import decode, encode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import buffers_of, parameters_of, unsaved_buffer_names
-from dtype_bridge.checkpoints.reader import Checkpoint, Value
+from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.readers import expert_stacks
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.layers.storage import (
     SCALES,
@@ -212,7 +213,7 @@ class _SourceMatcher:
                 message = f"transformers rearranges {stored_name}, so it is dequantized."
                 warnings.warn(message, stacklevel=2)
             pattern = destinations[stored_name].pattern
-            inputs.append((stored_name, pattern, expert_stacks.dequantized(value)))
+            inputs.append((stored_name, pattern, dequantized(value)))
         converter = destinations[stored_names[0]].converter
         return hf.rearranged(converter, self.names.model, key, inputs)
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Container, Iterator, Mapping
 
-from dtype_bridge.checkpoints.publishers.compressed_tensors import ConfigGroup
-from dtype_bridge.models.plans.fused import fused_sets
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.storage import format_of
 

@@ -3,9 +3,9 @@
 from torch import nn
 
 from dtype_bridge._compat import transformers as hf
+from dtype_bridge.layouts.config import IGNORED, Choice, HfQuantization
+from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.models.plans.disk_names import DiskNames
-from dtype_bridge.models.plans.fused import fused_sets
-from dtype_bridge.models.plans.hf_config import IGNORED, Choice, HfQuantization
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.plumbing.module_names import composed, joined, lineage

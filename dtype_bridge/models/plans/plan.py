@@ -8,13 +8,12 @@ from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError, naming
 from dtype_bridge.graphs.support import Support
+from dtype_bridge.layouts.publishers import read_quantization
 from dtype_bridge.models.plans import (
     caches,
     choices,
-    fused,
     gpu_support,
     hf_choices,
-    hf_config,
     plan_file,
     plan_table,
 )
@@ -27,6 +26,7 @@ from dtype_bridge.models.plans.entries import (
 )
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.patterns import Names, patterns
+from dtype_bridge.models.plans.shared_scales import sharing_scales
 from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json, write_whole
 from dtype_bridge.plumbing.module_names import lineage, shown
 from dtype_bridge.tensors.schemes import Scheme
@@ -123,11 +123,11 @@ class Plan:
 
         `config` is a file, a checkpoint's folder, a dict or a transformers object.
         """
-        recipe = hf_config.read_recipe(config)
+        recipe = read_quantization(config)
         survey = Survey(model)
         layer_choices, absent = hf_choices.choices_for(recipe, survey)
         notes = [f"The config's target {name} is not in the model." for name in absent[:1]]
-        layers = fused.sharing_scales(choices.decide(survey, layer_choices))
+        layers = sharing_scales(choices.decide(survey, layer_choices))
         warned = choices.report(survey, tried=[], skipped=[], more_notes=notes)
         of_cache = ("The config's KV cache scheme is not applied.",) if recipe.kv_cache else ()
         return cls(
@@ -189,7 +189,7 @@ def plan(
     notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
     return Plan(
         caches=caches.planned(survey, kv_cache),
-        layers=fused.sharing_scales(layers) if share_fused else layers,
+        layers=sharing_scales(layers) if share_fused else layers,
         notes=choices.report(survey, tried + group_patterns, skipped, notes),
         scheme=default["scheme"],
         activations=default["activations"],

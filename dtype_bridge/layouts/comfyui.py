@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import (
+from dtype_bridge.dtypes.errors import CheckpointError, errors_about
+from dtype_bridge.layouts.config import HfQuantization
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
     FP4,
     FP8,
     Weight,
@@ -18,14 +20,13 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
-from dtype_bridge.dtypes.errors import CheckpointError, errors_about
-from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div
 from dtype_bridge.tensors.swizzle import unswizzle_scales
 
 MARKERS = "comfy_quant", "scaled_fp8"  # These tensors are no weights.
+INPUT_SCALE = "scale_input"
 _MAX_JSON_BYTES = 1 << 16  # For one layer.
 _SCALED = "weight", "weight_scale"
 
@@ -72,7 +73,7 @@ def _parsed(text: str | bytes) -> Any:
         raise CheckpointError(f"ComfyUI's description is not valid JSON: {error}.") from error
 
 
-def _descriptions(shards: Shards) -> Iterator[tuple[str, Any]]:
+def _descriptions(shards: RawTensors) -> Iterator[tuple[str, Any]]:
     """Yields the stem of each layer's tensors, and the JSON that describes the layer."""
     metadata = _parsed(shards.metadata.get("_quantization_metadata", "{}"))
     layers = metadata.get("layers", {}) if isinstance(metadata, dict) else None
@@ -95,7 +96,7 @@ def _descriptions(shards: Shards) -> Iterator[tuple[str, Any]]:
             yield stem, next((layers[key] for key in keys if key in layers), None)
 
 
-def _weight(shards: Shards, stem: str, description: Any) -> Weight | None:
+def _weight(shards: RawTensors, stem: str, description: Any) -> Weight | None:
     if not isinstance(description, dict):
         description = {"format": description}
     name, options = description.get("format"), description.get("params")
@@ -117,7 +118,7 @@ def _weight(shards: Shards, stem: str, description: Any) -> Weight | None:
     return weight
 
 
-def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     for stem, description in list(_descriptions(shards)):
         with errors_about(f"{stem}weight"):
             weight = _weight(shards, stem, description)

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import Weight
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import Choice
+from dtype_bridge.layouts.config import Choice
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import Weight
 from dtype_bridge.tensors.base import tensors_of
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -78,7 +78,7 @@ def _read(
         raise CheckpointError(f"Its description is damaged: {error!r}.") from error
 
 
-def weights(shards: Shards, notes: Mapping[str, Any]) -> Iterator[Weight]:
+def weights(shards: RawTensors, notes: Mapping[str, Any]) -> Iterator[Weight]:
     section = notes.get(SECTION)
     for name, described in section.items() if isinstance(section, dict) else ():
         stored = [name + end if name + end in shards.headers else None for end in _SUFFIXES]

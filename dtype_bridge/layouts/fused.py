@@ -1,12 +1,9 @@
-"""The layers that vLLM fuses into one, keeping one scheme and one global scale for them."""
+"""The layers that vLLM fuses into one, and its names for them, which configs use too."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 
-from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.plumbing.module_names import joined
-from dtype_bridge.tensors.schemes import Scheme
 
 _FUSED = {
     ("q_proj", "k_proj", "v_proj"): "qkv_proj",
@@ -19,6 +16,8 @@ _FUSED = {
     ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
     ("in_proj_b", "in_proj_a"): "in_proj_ba",
 }
+
+
 _PARTS = {part for parts in _FUSED for part in parts}
 
 
@@ -36,21 +35,3 @@ def fused_sets(names: Iterable[str]) -> dict[str, list[str]]:
             if len(present) > 1:
                 sets[joined(parent, whole)] = present
     return sets
-
-
-def sharing_scales(layers: dict[str, LayerPlan]) -> dict[str, LayerPlan]:
-    """Groups the fused layers that have a global scale, where the user has not grouped them."""
-    layers = dict(layers)
-    with_global_scale = [
-        name
-        for name, entry in layers.items()
-        if isinstance(entry.scheme, Scheme) and entry.scheme.global_scale
-    ]
-    for names in fused_sets(with_global_scale).values():
-        entries = [layers[name] for name in names]
-        groups = {entry.group for entry in entries} - {None}
-        are_quantized_alike = len({(entry.scheme, entry.scale_rule) for entry in entries}) == 1
-        if are_quantized_alike and len(groups) <= 1:
-            group = groups.pop() if groups else names[0]
-            layers |= {name: replace(layers[name], group=group) for name in names}
-    return layers

@@ -5,20 +5,22 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import (
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
+from dtype_bridge.layouts import modelopt
+from dtype_bridge.layouts.config import Block, HfQuantization, for_linears, setting, word
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
     FP8,
     Weight,
     WeightLayout,
     quantized_from,
     weights_in,
 )
-from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, as_bytes, ceil_div
 
+INPUT_SCALE = "activation_scale"
 _CODES = *FP8, torch.int8, FP4_PAIRS
 
 
@@ -46,10 +48,28 @@ def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> Quantiz
     return _read(declared, data, scale)
 
 
-def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     return weights_in(
         shards.headers,
         WeightLayout(("weight", "weight_scale_inv"), _CODES, _read),
         WeightLayout(("weight", "scale"), _CODES, _read),
         WeightLayout(("_proj", "_proj_scale_inv"), _CODES, _read_stack, leaf="_proj"),
     )
+
+
+def read_config(block: Block) -> HfQuantization:
+    element = word(block, "fmt") or "e4m3"
+    expert_dtype = word(block, "expert_dtype")
+    if expert_dtype not in ("", "fp8", "fp4"):
+        raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
+    is_mx = word(block, "quant_method") == "mxfp8"
+    size = setting(block, list | tuple, "weight_block_size") or ((1, 32) if is_mx else ())
+    their_scale = word(block, "scale_fmt") or ("e8m0" if is_mx else "float32")
+    scale = {"float": "float32", "ue8m0": "e8m0"}.get(their_scale, their_scale)
+    static = word(block, "activation_scheme") == "static"
+    inputs = Scheme(element) if static else Scheme(element, size[-1:], scale)
+    dense = {"scheme": Scheme(element, size, scale), "activations": inputs, "static": static}
+    experts = dense | {"scheme": PRESETS["mxfp4"]} if expert_dtype == "fp4" else dense
+    if algorithm := word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
+        experts = modelopt.choice_for({"quant_algo": algorithm})
+    return for_linears("fp8", block, dense, experts)

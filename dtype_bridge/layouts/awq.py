@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.gptq import SUFFIXES, codes_in
-from dtype_bridge.checkpoints.publishers.weight_layout import (
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.config import HfQuantization, Packing
+from dtype_bridge.layouts.gptq import SUFFIXES, codes_in
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
     Weight,
     WeightLayout,
     quantized_from,
     weights_in,
 )
-from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import HfQuantization, Packing
 from dtype_bridge.plumbing.module_names import parent_of
 from dtype_bridge.tensors.casts import pack
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -43,7 +43,7 @@ def _read_divided(
     return _read(declared, words, zeros, scales).dequantize(torch.float32) / divisor.float()
 
 
-def _layer_after(divisor: str, shards: Shards, layers: dict[str, Weight]) -> str:
+def _layer_after(divisor: str, shards: RawTensors, layers: dict[str, Weight]) -> str:
     """Returns the one weight beside an activation that has as many inputs as it has scales."""
     block = parent_of(parent_of(divisor))
     fitting = []
@@ -56,7 +56,7 @@ def _layer_after(divisor: str, shards: Shards, layers: dict[str, Weight]) -> str
     return fitting[0]
 
 
-def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     if config is None or config.packing is not Packing.AWQ:
         return
     layout = WeightLayout(SUFFIXES, (torch.int32,), _read)

@@ -1,13 +1,25 @@
 """compressed-tensors: the layout that we write, and that llm-compressor and vLLM use."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import (
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError, naming
+from dtype_bridge.layouts.config import (
+    IGNORED,
+    NO_TARGET,
+    Block,
+    Choice,
+    HfQuantization,
+    names_in,
+    setting,
+    word,
+)
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
     FP4,
     FP8,
     Weight,
@@ -15,12 +27,11 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
-from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import HfQuantization
+from dtype_bridge.plumbing.module_names import regex
 from dtype_bridge.tensors.casts import decode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.rounding.hadamard import sylvester
-from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.rounding.hadamard import check_size, sylvester
+from dtype_bridge.tensors.schemes import Scheme, can_be_static
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, packed_bytes
 
 
@@ -29,6 +40,9 @@ class _MicroscaledNames(NamedTuple):
     scale_dtype: str
 
 
+INPUT_SCALE = "input_scale"
+INPUT_DIVISOR = "input_global_scale"  # It is stored as a reciprocal, as a weight's is.
+INPUT_ZERO_POINT = "input_zero_point"
 _MICROSCALED = {
     "nvfp4": _MicroscaledNames("nvfp4-pack-quantized", "torch.float8_e4m3fn"),
     "mxfp4": _MicroscaledNames("mxfp4-pack-quantized", "torch.uint8"),
@@ -104,7 +118,7 @@ def _read_fp4(
     return quantized_from(declared, data, scale, global_scale)
 
 
-def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     packed, zero_point = ("weight_packed", "weight_scale"), ("weight_zero_point",)
     return weights_in(
         shards.headers,
@@ -192,11 +206,11 @@ def _int8_zero_point(zero_point: Tensor, scheme: Scheme) -> Tensor:
 def input_tensors(scheme: Scheme, input_scale: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns what is stored for a static input scale, by the suffix of each name."""
     if "global_scale" in input_scale:
-        return {"input_global_scale": input_scale["global_scale"].reciprocal().reshape(1)}
+        return {INPUT_DIVISOR: input_scale["global_scale"].reciprocal().reshape(1)}
     scale = input_scale["scale"].reshape(1)
-    stored = {"input_scale": scale if scale.dtype == torch.float32 else decode(scale, scheme.scale)}
+    stored = {INPUT_SCALE: scale if scale.dtype == torch.float32 else decode(scale, scheme.scale)}
     if "zero_point" in input_scale:
-        stored["input_zero_point"] = _int8_zero_point(input_scale["zero_point"].reshape(1), scheme)
+        stored[INPUT_ZERO_POINT] = _int8_zero_point(input_scale["zero_point"].reshape(1), scheme)
     return stored
 
 
@@ -269,3 +283,118 @@ def quantization_config(
         "config_groups": described,
         "ignore": list(ignored),
     }
+
+
+def _scheme_of(arguments: Block, packing: str) -> Scheme:
+    kind = word(arguments, "type") or "int"
+    bits = setting(arguments, int, "num_bits") or 8
+    size = setting(arguments, int, "group_size")
+    affine = arguments.get("symmetric") is False
+    strategy = word(arguments, "strategy") or ("tensor" if not size else "group")
+    tile = setting(arguments, list | tuple | str, "block_structure")
+    if isinstance(tile, str):
+        tile = [int(n) if n.strip().isdecimal() else n for n in tile.split("x")]
+    blocks = {
+        "tensor": (),
+        "channel": -1,
+        "token": -1,
+        "group": size,
+        "tensor_group": size,
+        "block": tile,
+    }
+    element = {("float", 8): "e4m3", ("float", 4): "e2m1"}.get((kind, bits), f"{kind}{bits}")
+    if blocks.get(strategy) is None or kind not in ("int", "float") or bits > 8:
+        raise ArgumentError(f"{bits}-bit {kind} values by strategy {strategy!r} are not supported.")
+    if arguments.get("actorder") in (True, "group", "dynamic"):
+        raise ArgumentError("actorder='group', which reorders the columns, is not supported.")
+    if strategy == "tensor_group":
+        return Scheme(element, size, "e4m3", global_scale=True)
+    is_mx = packing.startswith("mxfp") or str(arguments.get("scale_dtype")).endswith("uint8")
+    return Scheme(element, blocks[strategy], "e8m0" if is_mx else "float32", zero_point=affine)
+
+
+class _Closeness(enum.IntEnum):
+    """How a compressed-tensors list matches a layer. The closest match wins."""
+
+    NONE = 0
+    BY_CLASS = 1
+    BY_PREFIX = 2  # By a regex from the start, or by an entry that ends in a dot.
+    BY_NAME = 3
+
+
+def _matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Closeness]:
+    exact = set(entries)
+    prefixes = tuple(entry for entry in entries if entry.endswith("."))
+    regexes = [regex(entry[3:], entry) for entry in entries if entry.startswith("re:")]
+
+    def closeness(names: Sequence[str], classes: Sequence[str]) -> _Closeness:
+        if not exact.isdisjoint(names):
+            return _Closeness.BY_NAME
+        for name in names:
+            if f"{name}.".startswith(prefixes) or any(pattern.match(name) for pattern in regexes):
+                return _Closeness.BY_PREFIX
+        return _Closeness.NONE if exact.isdisjoint(classes) else _Closeness.BY_CLASS
+
+    return closeness
+
+
+def _rotations(transforms: Block) -> Callable[[Sequence[str], Sequence[str]], int | None]:
+    """Returns the size of the Hadamard transform of a layer's input and weight, by its names."""
+    rules = []
+    for title, group in (setting(transforms, Mapping, "config_groups") or {}).items():
+        uses = setting(group, list | tuple, "apply") or []
+        locations = sorted((word(use, "location"), bool(use.get("inverse"))) for use in uses)
+        layers = {(tuple(names_in(use, "targets")), tuple(names_in(use, "ignore"))) for use in uses}
+        is_sylvester = word(group, "type") == "hadamard" and not group.get("randomize")
+        is_of_inputs = locations == [("input", False), ("weight_input", True)] and len(layers) == 1
+        if not (is_sylvester and is_of_inputs and group.get("head_dim")):
+            raise ArgumentError(
+                f"transform_config's {title!r} is not supported. Only a block Hadamard transform "
+                "of layers' inputs and weights is."
+            )
+        targets, ignored = (_matcher(list(entries)) for entries in layers.pop())
+        rules.append((targets, ignored, check_size(group["head_dim"], "head_dim")))
+
+    def size_for(names: Sequence[str], classes: Sequence[str]) -> int | None:
+        for targets, ignored, size in rules:
+            if targets(names, classes) and not ignored(names, classes):
+                return size
+        return None
+
+    return size_for
+
+
+def read_config(block: Block) -> HfQuantization:
+    sparse = setting(block, Mapping, "sparsity_config") or {}
+    if word(sparse, "format") not in ("", "dense"):
+        raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
+    rotation_of = _rotations(setting(block, Mapping, "transform_config") or {})
+    groups, targets = [], []
+    for title, group in (setting(block, Mapping, "config_groups") or {}).items():
+        with naming(title):
+            packing = word(group, "format") or word(block, "format")
+            if "marlin" in packing:
+                raise ArgumentError(f"The format {packing!r} is not supported.")
+            weights = group.get("weights")
+            inputs = group.get("input_activations")
+            scheme = _scheme_of(weights, packing) if weights else None
+            activations = _scheme_of(inputs, packing) if inputs else None
+            static = can_be_static(activations) and inputs.get("dynamic") is not True
+            choice: Choice = {"scheme": scheme, "activations": activations, "static": static}
+            entries = names_in(group, "targets")
+            targets += [entry for entry in entries if "." in entry and not entry.startswith("re:")]
+            groups.append((_matcher(entries), choice))
+    ignores = _matcher(names_in(block, "ignore"))
+
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        size = rotation_of(names, classes)
+        if ignores(names, classes):
+            return IGNORED if size is None else IGNORED | {"rotate": size}
+        best_closeness, best_choice = _Closeness.NONE, NO_TARGET
+        for matcher, choice in groups:
+            closeness = matcher(names, classes)
+            if closeness > best_closeness:
+                best_closeness, best_choice = closeness, choice
+        return best_choice if size is None else best_choice | {"rotate": size}
+
+    return HfQuantization("compressed-tensors", choose, targets=targets)

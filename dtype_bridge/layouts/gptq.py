@@ -1,20 +1,34 @@
 """GPTQ's integers: words [K x bits / 32, N], with a zero point for each group."""
 
 import functools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import (
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
+from dtype_bridge.layouts.config import (
+    IGNORED,
+    NO_TARGET,
+    Block,
+    Choice,
+    HfQuantization,
+    Packing,
+    for_linears,
+    method_of,
+    names_in,
+    setting,
+    word,
+)
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
     Weight,
     WeightLayout,
     quantized_from,
     weights_in,
 )
-from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import HfQuantization, Packing
+from dtype_bridge.plumbing.module_names import regex
 from dtype_bridge.tensors.casts import unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -91,7 +105,7 @@ def _is_in_order(groups: Tensor) -> bool:
     return torch.equal(groups.long(), torch.arange(groups.numel(), device="cpu") // size)
 
 
-def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     if config is None or config.packing in (None, Packing.AWQ):
         return
     layout = WeightLayout(SUFFIXES, (torch.int32,), functools.partial(_read, config), ("g_idx",))
@@ -102,3 +116,63 @@ def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
         else:
             read = functools.partial(_read_reordered, config)
             yield weight._replace(read=read, why_dequantized="g_idx reorders its columns")
+
+
+_PACKINGS = {
+    ("awq", "gemm"): Packing.AWQ,
+    ("gptq", "gemm"): Packing.GPTQ,
+    ("gptq", "gptq"): Packing.GPTQ,
+    ("gptq", "gptq_v2"): Packing.GPTQ_V2,
+    ("auto-round", "auto_round:auto_awq"): Packing.AWQ,
+    ("auto-round", "auto_round:auto_gptq"): Packing.GPTQ,
+    ("auto-round", "auto_round:gptqmodel"): Packing.GPTQ_V2,
+    ("auto-round", "auto_round"): Packing.GPTQ_V2,
+}
+
+
+def _packed_choice(block: Block) -> Choice:
+    bits = setting(block, int, "bits", "w_bit") or 4
+    if bits >= 16:
+        return IGNORED
+    if bits not in (2, 4, 8) or word(block, "data_type") not in ("", "int"):
+        kind = word(block, "data_type") or "int"
+        raise ArgumentError(f"Integers of 2, 4 and 8 bits are read, not {bits}-bit {kind}.")
+    size = setting(block, int, "group_size", "q_group_size") or 128
+    return {"scheme": Scheme(f"uint{bits}", size, zero_point=True)}
+
+
+def _packed_exceptions(block: Block) -> list[tuple[re.Pattern[str], Choice]]:
+    """Returns GPTQModel's `dynamic` rules and AutoRound's `extra_config`. The first match wins."""
+    exceptions = []
+    for key in "dynamic", "extra_config":
+        for rule, changes in (setting(block, Mapping, key) or {}).items():
+            if not isinstance(changes, Mapping):
+                raise ArgumentError(f"{key} must give {rule!r} an object, not {changes!r:.80}.")
+            source = rule.removeprefix("+:").removeprefix("-:")
+            if key == "extra_config" and re.fullmatch(r"[\w.]+", rule):
+                source = rf"{re.escape(rule)}$"
+            choice = IGNORED if rule.startswith("-:") else _packed_choice({**block, **changes})
+            exceptions.append((regex(source, rule), choice))
+    return exceptions
+
+
+def read_config(block: Block) -> HfQuantization:
+    """GPTQ, AWQ and AutoRound, which all store a zero point for each group."""
+    method = method_of(block)
+    usual_form = "auto_round:auto_gptq" if method == "auto-round" else "gemm"
+    keys = "packing_format", "checkpoint_format", "format", "version"
+    form = word(block, *keys if method == "auto-round" else keys[1:]) or usual_form
+    if (packing := _PACKINGS.get((method, form))) is None:
+        raise ArgumentError(f"{method} in the format {form!r} is not supported.")
+    writers = names_in(setting(block, Mapping, "meta") or {}, "quantizer")
+    if packing is Packing.GPTQ and any(writer.startswith("gptqmodel") for writer in writers):
+        packing = Packing.GPTQ_BY_WORD
+    usual = for_linears(method, block, _packed_choice(block))
+    exceptions = _packed_exceptions(block)
+
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        choice = usual.choose(names, classes)
+        matching = (other for rule, other in exceptions if any(map(rule.match, names)))
+        return choice if choice is NO_TARGET else next(matching, choice)
+
+    return HfQuantization(method, choose, packing=packing, is_symmetric=block.get("sym") is True)

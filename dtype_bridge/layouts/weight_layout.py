@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Header
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.stored import Header
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, as_bytes, ceil_div, format_of

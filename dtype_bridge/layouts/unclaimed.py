@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
-from dtype_bridge.checkpoints.files.shards import Header
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.stored import Header
 from dtype_bridge.tensors.storage import FP4_PAIRS
 
 _INCOMPLETE = (

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import (
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.config import Block, HfQuantization
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
     FP8,
     Weight,
     WeightLayout,
     quantized_from,
 )
-from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 
@@ -37,7 +37,7 @@ def _read(
     return quantized_from(groups, data, scale, zero_point=zero_point)
 
 
-def _block_of(name: str, shards: Shards) -> tuple[int, ...]:
+def _block_of(name: str, shards: RawTensors) -> tuple[int, ...]:
     """The header's metadata has each tensor's class, parts and block."""
     try:
         entry = json.loads(shards.metadata[name])
@@ -53,7 +53,7 @@ def _block_of(name: str, shards: Shards) -> tuple[int, ...]:
     return block
 
 
-def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     for name in shards.headers:
         if name.endswith(_SUFFIXES[0]):
             stem = name.removesuffix(_SUFFIXES[0])
@@ -61,3 +61,11 @@ def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
             layout = WeightLayout(_SUFFIXES, (*FP8, torch.int8), read, ("_weight_zero_point",))
             if weight := layout.weight_at(stem, shards.headers):
                 yield weight
+
+
+def read_config(block: Block) -> HfQuantization:
+    """Only the weights are taken from it. Each one's scheme follows from its tensors."""
+    unknown = {"reason": "torchao's config is not read"}
+    quantizes_inputs = "Activation" in repr(block.get("quant_type"))
+    notes = ("torchao's scheme for the inputs is not applied.",) if quantizes_inputs else ()
+    return HfQuantization("torchao", lambda names, classes: unknown, notes)

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from dtype_bridge.checkpoints.files.shards import Shards
-from dtype_bridge.checkpoints.publishers.weight_layout import (
+from dtype_bridge.layouts.config import NO_TARGET, Block, HfQuantization, for_linears
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
     FP4,
     Weight,
     WeightLayout,
@@ -14,9 +15,8 @@ from dtype_bridge.checkpoints.publishers.weight_layout import (
     quantized_from,
     weights_in,
 )
-from dtype_bridge.models.plans.hf_config import HfQuantization
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import as_bytes
 
 
@@ -25,7 +25,7 @@ def _read(declared: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedT
     return quantized_from(declared, as_bytes(blocks).flatten(-2), scales).mT
 
 
-def weights(shards: Shards, config: HfQuantization | None) -> Iterator[Weight]:
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
     return weights_in(shards.headers, WeightLayout(("_blocks", "_scales"), FP4, _read, leaf=""))
 
 
@@ -38,3 +38,7 @@ def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
 
 def quantization_config(unquantized: Sequence[str]) -> dict[str, Any]:
     return {"quant_method": "mxfp4", "modules_to_not_convert": list(unquantized)}
+
+
+def read_config(block: Block) -> HfQuantization:
+    return for_linears("mxfp4", block, NO_TARGET, {"scheme": PRESETS["mxfp4"]})

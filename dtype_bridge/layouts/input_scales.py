@@ -1,28 +1,30 @@
 """The static scale of a layer's input, under each publisher's name for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.readers.expert_stacks import dequantized
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.compressed_tensors import INPUT_DIVISOR, INPUT_ZERO_POINT
+from dtype_bridge.layouts.publishers import INPUT_SCALES
+from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import format_of
 
-_DIVISOR, _ZERO_POINT = "input_global_scale", "input_zero_point"
-_SUFFIXES = _DIVISOR, "input_scale", "activation_scale", "scale_input", _ZERO_POINT
 
-
-def input_scale_names(checkpoint: Checkpoint, weight: str) -> dict[str, str]:
+def input_scale_names(checkpoint: Mapping[str, Value], weight: str) -> dict[str, str]:
     """Returns the tensors that hold the input scale of a quantized weight, by their suffixes."""
     stem = weight.removesuffix("weight") if weight.endswith("weight") else f"{weight}_"
-    return {suffix: stem + suffix for suffix in _SUFFIXES if stem + suffix in checkpoint}
+    return {
+        suffix: stem + suffix
+        for suffix in (*INPUT_SCALES, INPUT_ZERO_POINT)
+        if stem + suffix in checkpoint
+    }
 
 
 def static_input_scale(
-    checkpoint: Checkpoint, weights: Iterable[str], scheme: Scheme
+    checkpoint: Mapping[str, Value], weights: Iterable[str], scheme: Scheme
 ) -> dict[str, Tensor]:
     """Returns the arguments of `quantize`. Stacked experts take the largest of their scales."""
     scales = []
@@ -30,15 +32,15 @@ def static_input_scale(
     for weight in weights:
         names = input_scale_names(checkpoint, weight)
         stored = {suffix: dequantized(checkpoint[name]).float() for suffix, name in names.items()}
-        if _ZERO_POINT in stored:
-            zero_point = stored.pop(_ZERO_POINT).reshape(-1)[0]
+        if INPUT_ZERO_POINT in stored:
+            zero_point = stored.pop(INPUT_ZERO_POINT).reshape(-1)[0]
         suffix = next(iter(stored), None)
         if suffix is None or not stored[suffix].numel():
             raise CheckpointError(
                 f"The config gives the input of {weight} a static scale, but it is missing. "
                 "To keep the inputs unquantized, pass activations=False."
             )
-        multipliers = stored[suffix].reciprocal() if suffix == _DIVISOR else stored[suffix]
+        multipliers = stored[suffix].reciprocal() if suffix == INPUT_DIVISOR else stored[suffix]
         scale = multipliers.max()
         if not 0 < scale < torch.inf:
             raise CheckpointError(f"{names[suffix]} is not a positive and finite scale.")

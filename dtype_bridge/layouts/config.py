@@ -1,0 +1,159 @@
+"""What Hugging Face quantization configs have in common, whoever publishes them."""
+
+import enum
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
+from typing import Any, NamedTuple
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.plumbing.json_files import as_path, read_json
+from dtype_bridge.plumbing.module_names import composed, regex
+
+Choice = dict[str, Any]
+Block = Mapping[str, Any]  # A JSON object in a config.
+IGNORED: Choice = {"reason": "skipped by the config"}
+NO_TARGET: Choice = {"reason": "not a target of the config"}
+SIDECAR = "hf_quant_config.json"
+_BLOCKS = "quantization_config", "compression_config", "quantization"
+NESTED = "in_text_config"  # A key that `find_block` adds.
+
+
+class Packing(enum.Enum):
+    """The writers of `qweight` and `qzeros` differ in ways that only the config tells."""
+
+    AWQ = enum.auto()
+    GPTQ = enum.auto()  # Each zero point is stored one too low.
+    GPTQ_BY_WORD = enum.auto()  # The same by one subtraction from a word, so a 0 borrows.
+    GPTQ_V2 = enum.auto()  # Zero points are stored as they are.
+
+
+class HfQuantization(NamedTuple):
+    """A quantization config, as the rule by which it picks each layer's scheme."""
+
+    method: str
+    # From the names that a module goes by and those of its classes, to its scheme and activations.
+    # "static" says that the checkpoint holds a scale for its input.
+    choose: Callable[[Sequence[str], Sequence[str]], Choice]
+    notes: tuple[str, ...] = ()
+    targets: Sequence[str] = ()  # The modules that it names in full.
+    text_only: bool = False  # It stands in the text_config of a multimodal model.
+    packing: Packing | None = None  # Set if the weights are in GPTQ's or AWQ's tensors.
+    is_symmetric: bool = False  # Of those.
+    kv_cache: object = None  # The scheme of the KV cache, as the config spells it.
+
+
+def setting(block: object, kind: type | UnionType, *keys: str) -> Any:
+    """Returns the value of the first of these keys that is set, which must be of this kind."""
+    if not isinstance(block, Mapping):
+        raise ArgumentError(f"An object with {keys[0]!r} was expected, not {block!r:.80}.")
+    value = next((block[key] for key in keys if block.get(key) is not None), None)
+    if value is not None and not isinstance(value, kind):
+        raise ArgumentError(f"{keys[0]} cannot be {value!r:.80}.")
+    return value
+
+
+def word(block: object, *keys: str) -> str:
+    """Returns a string or enum value in lower case, or "" if none of the keys is set."""
+    value = setting(block, str, *keys) or ""
+    return str(getattr(value, "value", value)).strip().lower().removeprefix("torch.")
+
+
+def names_in(block: object, *keys: str) -> list[str]:
+    names = setting(block, list | tuple | str, *keys) or []
+    if isinstance(names, str):
+        names = [names]
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"{keys[0]} must list strings, not {names!r:.80}.")
+    return [composed(name.strip()) for name in names if name.strip()]
+
+
+def is_expert(name: str) -> bool:
+    return ".experts." in f".{name}."
+
+
+def any_of(regexes: list[str], key: str) -> re.Pattern[str]:
+    matches_nothing = "(?!)"
+    return regex("|".join(regexes) or matches_nothing, key)
+
+
+def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
+    """Returns the test of whether transformers skips a layer that has these names.
+
+    An entry of its list is a regex from the start to a dot, or else a plain suffix.
+    """
+    keys = "modules_to_not_convert", "ignored_layers"
+    entries = ["lm_head"] if setting(block, object, *keys) is None else names_in(block, *keys)
+
+    def source(entry: str) -> str:
+        if re.fullmatch(r"[\w.]+", entry):  # As a regex, "layers.1." would take layers.10 too.
+            return re.escape(entry.rstrip("."))
+        # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
+        return fnmatch.translate(entry) if entry.startswith("*") else entry
+
+    prefix = any_of([rf"(?:{source(entry)})(?:\.|$)" for entry in entries], keys[0])
+    suffixes = tuple(entries)
+    return lambda names: any(prefix.match(name) or name.endswith(suffixes) for name in names)
+
+
+def for_linears(
+    method: str, block: Block, dense: Choice, experts: Choice | None = None
+) -> HfQuantization:
+    """A method that transformers applies to every Linear and every expert not on its skip list."""
+    skips = _transformers_skips(block)
+
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        if skips(names):
+            return IGNORED
+        if is_expert(names[0]):
+            return experts or dense
+        return dense if "Linear" in classes else NO_TARGET
+
+    return HfQuantization(method, choose)
+
+
+def find_block(config: object) -> Block | None:
+    """Returns the quantization block of a folder, file, dict or transformers object, or None."""
+    if isinstance(config, str | os.PathLike):
+        path = as_path(config)
+        if not path.is_dir():
+            return find_block(read_json(path))
+        for file in (path / "config.json", path / SIDECAR):
+            if file.exists() and (block := find_block(file)):
+                return block
+        return None
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, Mapping):
+        raise ArgumentError(
+            f"A config is a path, a dict or a transformers object, not {config!r:.80}."
+        )
+    for holder in (config, setting(config, Mapping, "text_config") or {}):
+        for key in _BLOCKS:
+            value = holder.get(key)
+            if not value or isinstance(value, str):
+                continue
+            if hasattr(value, "to_dict"):
+                value = value.to_dict()
+            context = {"expert_dtype": holder.get("expert_dtype"), NESTED: holder is not config}
+            return context | dict(setting(value, Mapping, "quantization") or value)
+    return config if config.keys() & {"quant_method", "quant_algo", "config_groups"} else None
+
+
+def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config without its quantization blocks."""
+    rest = {key: value for key, value in config.items() if key not in _BLOCKS}
+    nested = rest.get("text_config")
+    return rest | {"text_config": without_block(nested)} if isinstance(nested, Mapping) else rest
+
+
+def method_of(block: Block) -> str:
+    """Returns the block's quant_method. Where it names none, its keys tell."""
+    method = word(block, "quant_method").replace("_", "-")
+    if method:
+        return "modelopt" if method.startswith("modelopt") else method
+    if "quant_algo" in block:
+        return "modelopt"
+    return "compressed-tensors" if "config_groups" in block else ""

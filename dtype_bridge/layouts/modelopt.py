@@ -1,0 +1,137 @@
+"""NVIDIA ModelOpt: NVFP4 with a global scale that multiplies, MXFP4, FP8 in blocks, and experts."""
+
+import fnmatch
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
+from dtype_bridge.layouts.config import (
+    IGNORED,
+    NO_TARGET,
+    Block,
+    Choice,
+    HfQuantization,
+    any_of,
+    names_in,
+    setting,
+    word,
+)
+from dtype_bridge.layouts.stored import RawTensors
+from dtype_bridge.layouts.weight_layout import (
+    FP4,
+    FP8,
+    Weight,
+    WeightLayout,
+    check_codes,
+    quantized_from,
+    weights_in,
+)
+from dtype_bridge.plumbing.module_names import composed, lineage
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import PRESETS, Scheme, can_be_static
+from dtype_bridge.tensors.storage import as_bytes
+
+
+def _read_blocks(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
+    """Reads FP8 whose scales are [N / 128, 1, K / 128, 1]."""
+    return quantized_from(declared, data, scale.squeeze((1, 3)))
+
+
+def _read_stack(
+    declared: Scheme | None, data: Tensor, scale: Tensor, global_scale: Tensor | None
+) -> QuantizedTensor:
+    """Reads experts [E, K, N], which are quantized as [E, N, K] and then transposed."""
+    check_codes(data, rank=3)
+    if scale.numel() == 1:
+        return QuantizedTensor(data, scale.float().reshape(()), data.dtype)
+    if scale.dim() != 3:
+        raise CheckpointError(f"Scales of shape {tuple(scale.shape)} fit no stack of experts.")
+    codes, scales = (as_bytes(part).mT.contiguous().view(part.dtype) for part in (data, scale))
+    return quantized_from(declared, codes, scales, global_scale).mT
+
+
+def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    headers = shards.headers
+    nvfp4 = WeightLayout(("weight", "weight_scale", "weight_scale_2"), FP4, quantized_from)
+    fp8_blocks = WeightLayout(("weight", "weight_scale"), FP8, _read_blocks)
+    suffixes, global_scale = ("_proj", "_proj_weight_scale"), ("_proj_weight_scale_2",)
+    stacks = WeightLayout(suffixes, (*FP8, *FP4), _read_stack, global_scale, leaf="_proj")
+    yield from weights_in(headers, nvfp4, stacks)
+    if config is not None and config.method == "modelopt":
+        yield from weights_in(
+            headers, WeightLayout(("weight", "weight_scale"), FP4, quantized_from)
+        )
+    for weight in weights_in(headers, fp8_blocks):
+        is_matrix = len(headers[weight.name].shape) == 2
+        scale_shape = headers[f"{weight.name}_scale"].shape
+        if is_matrix and len(scale_shape) == 4 and scale_shape[1] == scale_shape[3] == 1:
+            yield weight
+
+
+_ALGORITHMS = {  # weights, activations
+    "fp8": ("fp8", "fp8"),
+    "fp8_per_channel_per_token": ("fp8_row", "fp8_row"),
+    "fp8_pb_wo": ("fp8_block", None),
+    "mxfp8": ("mxfp8", "mxfp8"),
+    "mxfp4": ("mxfp4", "mxfp4"),
+    "w4a16_mxfp4": ("mxfp4", None),
+    "w4a8_mxfp4_fp8": ("mxfp4", "fp8"),
+    "w8a16": ("int8_row", None),
+    "nvfp4": ("nvfp4", "nvfp4"),
+    "w4a16_nvfp4": ("nvfp4", None),
+}
+
+
+def choice_for(block: Block) -> Choice:
+    algorithm = word(block, "quant_algo")
+    size = setting(block, int, "group_size") or 16
+    if algorithm not in _ALGORITHMS:
+        raise ArgumentError(f"modelopt's quant_algo {block.get('quant_algo')!r} is not supported.")
+    known = PRESETS | {"nvfp4": Scheme("e2m1", size, "e4m3", global_scale=True)}
+    weights, inputs = _ALGORITHMS[algorithm]
+    groups = (setting(block, Mapping, "config_groups") or {}).values()
+    if inputs is None or (
+        groups and not any(setting(group, object, "input_activations") for group in groups)
+    ):
+        return {"scheme": known[weights], "activations": None}
+    scheme = known[inputs]
+    return {"scheme": known[weights], "activations": scheme, "static": can_be_static(scheme)}
+
+
+def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
+    """Returns the test of whether ModelOpt skips a layer that has these names.
+
+    An entry of its list is some whole parts of a name, or a glob. It covers all that is below it.
+    """
+    stems = [entry.removesuffix("*").strip(".") or "*" for entry in entries]
+    plain = {stem for stem in stems if not set(stem) & set("*?[")}
+    globs = [fnmatch.translate(stem + end) for stem in set(stems) - plain for end in ("", ".*")]
+    any_glob = any_of(globs, "ignore")
+
+    def skips(name: str) -> bool:
+        if any_glob.match(name):
+            return True
+        parts = name.split(".")
+        runs = itertools.combinations(range(len(parts) + 1), 2)
+        return any(".".join(parts[start:end]) in plain for start, end in runs)
+
+    return lambda names: any(map(skips, names))
+
+
+def read_config(block: Block) -> HfQuantization:
+    mixed = word(block, "quant_algo") == "mixed_precision"
+    default = NO_TARGET if mixed else choice_for(block)
+    listed = setting(block, Mapping, "quantized_layers") or {}
+    by_name = {composed(name): choice_for(layer) for name, layer in listed.items()}
+    skips = _skips(names_in(block, "ignore", "exclude_modules"))
+
+    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+        if skips(names):
+            return IGNORED
+        parents = [parent for name in names for parent in lineage(name)[::-1]]
+        choice = next((by_name[parent] for parent in parents if parent in by_name), default)
+        return choice if "Linear" in classes else NO_TARGET
+
+    return HfQuantization("modelopt", choose)

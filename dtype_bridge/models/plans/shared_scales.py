@@ -1,0 +1,25 @@
+"""Keeps one global scale for the layers that vLLM fuses into one."""
+
+from dataclasses import replace
+
+from dtype_bridge.layouts.fused import fused_sets
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.tensors.schemes import Scheme
+
+
+def sharing_scales(layers: dict[str, LayerPlan]) -> dict[str, LayerPlan]:
+    """Groups the fused layers that have a global scale, where the user has not grouped them."""
+    layers = dict(layers)
+    with_global_scale = [
+        name
+        for name, entry in layers.items()
+        if isinstance(entry.scheme, Scheme) and entry.scheme.global_scale
+    ]
+    for names in fused_sets(with_global_scale).values():
+        entries = [layers[name] for name in names]
+        groups = {entry.group for entry in entries} - {None}
+        are_quantized_alike = len({(entry.scheme, entry.scale_rule) for entry in entries}) == 1
+        if are_quantized_alike and len(groups) <= 1:
+            group = groups.pop() if groups else names[0]
+            layers |= {name: replace(layers[name], group=group) for name in names}
+    return layers
