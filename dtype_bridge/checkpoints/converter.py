@@ -26,7 +26,7 @@ from dtype_bridge.checkpoints.source import SourceCheckpoint, meta_tensor
 from dtype_bridge.checkpoints.stored_plan import stored_plan
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.layouts import convolutions
-from dtype_bridge.layouts.config import is_expert, without_block
+from dtype_bridge.layouts.config import LayerConfig, is_expert, without_block
 from dtype_bridge.layouts.input_scales import input_scale_names, static_input_scale
 from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.layouts.weight_layout import FP8
@@ -118,16 +118,13 @@ class Converter:
         entry = self.layers.get(name)
         if activations and entry and entry.is_static and entry.input_range:
             return fixed_scales(activations, entry.input_range)
-        choice = self.checkpoint._choice(name) if name in self.checkpoint._quantized else {}
-        keeps_rotation = choice.get("rotate") == (entry and entry.rotate)
-        if (
-            activations
-            and choice.get("static")
-            and choice["activations"] == activations
-            and keeps_rotation
-        ):
+        choice = (
+            self.checkpoint._choice(name) if name in self.checkpoint._quantized else LayerConfig()
+        )
+        keeps_rotation = choice.rotate == (entry and entry.rotate)
+        if activations and choice.static and choice.activations == activations and keeps_rotation:
             return static_input_scale(self.checkpoint, [name], activations)
-        if choice:
+        if name in self.checkpoint._quantized:
             self.dropped_input_scales += input_scale_names(self.checkpoint, name).values()
         return {}
 
@@ -150,7 +147,7 @@ class Converter:
             like = meta_tensor(like.shape, dtype)
             make = functools.partial(self._cast, name, dtype)
         elif isinstance(like, QuantizedTensor):
-            activations = self.checkpoint._choice(name).get("activations")
+            activations = self.checkpoint._choice(name).activations
         return ExportedTensor(
             kv_cache.usual_name(name),
             like,

@@ -312,19 +312,19 @@ def load_base(
         kind = kind_of(target.module)
         choice = checkpoint._choice(stored_names[0], spellings.get(name, ()))
         takes_inputs = kind is not None and kind.takes_inputs
-        input_scheme = choice.get("activations") if activations and takes_inputs else None
-        if choice.get("rotate") and not (takes_inputs and q.ndim == 2):
+        input_scheme = choice.activations if activations and takes_inputs else None
+        if choice.rotate and not (takes_inputs and q.ndim == 2):
             raise CheckpointError(f"{stored_names[0]} is rotated, and its layer is no Linear.")
         first_name = first_name_of_value.setdefault(id(q), name)
         layers[name] = replace(
             _layer_plan(target, q, survey),
             activations=input_scheme,
-            rotate=choice.get("rotate"),
+            rotate=choice.rotate,
             compute=high_precision_dtype(checkpoint._noted("compute", names.bare(target.name))),
             tied_to=None if first_name == name else first_name,
         )
         input_scales = {}
-        if input_scheme and choice.get("static"):
+        if input_scheme and choice.static:
             input_scales = static_input_scale(checkpoint, stored_names, input_scheme)
         memory_format = _memory_format_of(target.current)
         weights[name] = RoundedWeight(q, q.dtype, q.device, input_scales, memory_format)

@@ -12,7 +12,7 @@ from dtype_bridge.checkpoints.files.shards import Shards, check_link
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.layouts import comfyui, convolutions
-from dtype_bridge.layouts.config import SIDECAR, Choice, HfQuantization, find_block
+from dtype_bridge.layouts.config import SIDECAR, HfQuantization, LayerConfig, find_block
 from dtype_bridge.layouts.publishers import PUBLISHERS, read_quantization
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.layouts.unclaimed import check_accounted_for
@@ -96,26 +96,26 @@ class Checkpoint(Mapping[str, Value]):
         by_name = self._notes.get(section)
         return by_name.get(name) if isinstance(by_name, dict) else None
 
-    def _choice(self, name: str, spellings: Sequence[str] = ()) -> Choice:
+    def _choice(self, name: str, spellings: Sequence[str] = ()) -> LayerConfig:
         """Returns what the config says of a weight's layer."""
         if (convolution := self._noted(convolutions.SECTION, name)) is not None:
             return convolutions.choice_of(convolution)
         names = [composed(name.rpartition(".")[0]), *spellings]
-        return self._quantization.choose(names, ["Linear"]) if self._quantization else {}
+        return self._quantization.choose(names, ["Linear"]) if self._quantization else LayerConfig()
 
     def _rotation_matrices(self) -> Iterator[str]:
         """Yields the stored copies of Sylvester's matrix, which loaders compute themselves."""
         for name in self._shards.headers:
             match = _ROTATION_MATRIX.fullmatch(name)
-            if match and self._choice(f"{match['layer']}.weight").get("rotate"):
+            if match and self._choice(f"{match['layer']}.weight").rotate:
                 yield name
 
     def _rotation_to_undo(self, name: str) -> int | None:
-        return self._choice(name).get("rotate") if self._undoes_rotations else None
+        return self._choice(name).rotate if self._undoes_rotations else None
 
     def _warn_if_config_disagrees(self) -> None:
         for name in self._quantized:
-            declared = self._choice(name).get("scheme")
+            declared = self._choice(name).scheme
             q = self._described[name]
             if not declared or not isinstance(q, QuantizedTensor) or q.ndim != 2:
                 continue
@@ -149,10 +149,11 @@ class Checkpoint(Mapping[str, Value]):
         if (weight := self._quantized.get(name)) is None:
             is_matrix = len(self._shards.headers[name].shape) == 2 and name.endswith(".weight")
             is_rotated = is_matrix and name in self._rotated_layers
-            return hadamard(read(name), self._choice(name)["rotate"]) if is_rotated else read(name)
+            size = self._choice(name).rotate if is_rotated else None
+            return hadamard(read(name), size) if size else read(name)
         with errors_about(name):
             tensors = [None if stored is None else read(stored) for stored in weight.tensors]
-            declared = self._choice(name).get("scheme")
+            declared = self._choice(name).scheme
             value = weight.read(declared, *tensors)
             if size := self._rotation_to_undo(name):
                 rotated = value if isinstance(value, Tensor) else value.dequantize(torch.float32)

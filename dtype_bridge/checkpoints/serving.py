@@ -28,9 +28,9 @@ def _groups(checkpoint: Checkpoint) -> dict[str, ConfigGroup | None]:
             continue
         groups[parent_of(name)] = None
         if isinstance(like, QuantizedTensor):
-            scheme = choice.get("scheme") or like.scheme
-            inputs, is_static = choice.get("activations"), bool(choice.get("static"))
-            groups[parent_of(name)] = ConfigGroup(scheme, inputs, is_static, choice.get("rotate"))
+            scheme = choice.scheme or like.scheme
+            inputs, is_static = choice.activations, bool(choice.static)
+            groups[parent_of(name)] = ConfigGroup(scheme, inputs, is_static, choice.rotate)
     return groups
 
 
@@ -46,7 +46,7 @@ def _wrongly_declared(source: SourceCheckpoint) -> Iterator[str]:
             in_vllm = f"{vllm.experts_beside(parent_of(name))}.0.down_proj.weight"
         elif like.ndim == 2 and name.endswith(".weight"):
             in_vllm = None if isinstance(target.module, nn.Embedding) else name
-        if in_vllm and checkpoint._choice(in_vllm).get("scheme"):
+        if in_vllm and checkpoint._choice(in_vllm).scheme:
             yield name
 
 

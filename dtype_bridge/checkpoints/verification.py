@@ -156,7 +156,7 @@ def _verified(checkpoint: Checkpoint) -> Verification:
     method = checkpoint._quantization.method if checkpoint._quantization else None
     if method == "compressed-tensors":
         require("compressed_tensors", "compressed-tensors")
-    if any(checkpoint._choice(name).get("rotate") for name in checkpoint._quantized):
+    if any(checkpoint._choice(name).rotate for name in checkpoint._quantized):
         cause = "transformers ignores rotations, so it cannot judge. Every tensor loads in ours."
         return Verification("unknown", cause, library)
     if what := serving.misread_experts(source):

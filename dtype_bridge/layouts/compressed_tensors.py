@@ -12,8 +12,8 @@ from dtype_bridge.layouts.config import (
     IGNORED,
     NO_TARGET,
     Block,
-    Choice,
     HfQuantization,
+    LayerConfig,
     names_in,
     setting,
     word,
@@ -380,21 +380,21 @@ def read_config(block: Block) -> HfQuantization:
             scheme = _scheme_of(weights, packing) if weights else None
             activations = _scheme_of(inputs, packing) if inputs else None
             static = can_be_static(activations) and inputs.get("dynamic") is not True
-            choice: Choice = {"scheme": scheme, "activations": activations, "static": static}
+            choice = LayerConfig(scheme, activations, static)
             entries = names_in(group, "targets")
             targets += [entry for entry in entries if "." in entry and not entry.startswith("re:")]
             groups.append((_matcher(entries), choice))
     ignores = _matcher(names_in(block, "ignore"))
 
-    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+    def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         size = rotation_of(names, classes)
         if ignores(names, classes):
-            return IGNORED if size is None else IGNORED | {"rotate": size}
+            return IGNORED._replace(rotate=size)
         best_closeness, best_choice = _Closeness.NONE, NO_TARGET
         for matcher, choice in groups:
             closeness = matcher(names, classes)
             if closeness > best_closeness:
                 best_closeness, best_choice = closeness, choice
-        return best_choice if size is None else best_choice | {"rotate": size}
+        return best_choice._replace(rotate=size)
 
     return HfQuantization("compressed-tensors", choose, targets=targets)

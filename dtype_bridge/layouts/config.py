@@ -11,14 +11,26 @@ from typing import Any, NamedTuple
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.plumbing.json_files import as_path, read_json
 from dtype_bridge.plumbing.module_names import composed, regex
+from dtype_bridge.tensors.schemes import Scheme
 
-Choice = dict[str, Any]
 Block = Mapping[str, Any]  # A JSON object in a config.
-IGNORED: Choice = {"reason": "skipped by the config"}
-NO_TARGET: Choice = {"reason": "not a target of the config"}
 SIDECAR = "hf_quant_config.json"
 _BLOCKS = "quantization_config", "compression_config", "quantization"
 NESTED = "in_text_config"  # A key that `find_block` adds.
+
+
+class LayerConfig(NamedTuple):
+    """What a config says of one layer."""
+
+    scheme: Scheme | None = None
+    activations: Scheme | None = None
+    static: bool = False  # Whether the checkpoint holds a scale for its input.
+    rotate: int | None = None
+    reason: str = ""  # Why it has no scheme.
+
+
+IGNORED = LayerConfig(reason="skipped by the config")
+NO_TARGET = LayerConfig(reason="not a target of the config")
 
 
 class Packing(enum.Enum):
@@ -34,9 +46,8 @@ class HfQuantization(NamedTuple):
     """A quantization config, as the rule by which it picks each layer's scheme."""
 
     method: str
-    # From the names that a module goes by and those of its classes, to its scheme and activations.
-    # "static" says that the checkpoint holds a scale for its input.
-    choose: Callable[[Sequence[str], Sequence[str]], Choice]
+    # It takes the names that a module goes by, and those of its classes.
+    choose: Callable[[Sequence[str], Sequence[str]], LayerConfig]
     notes: tuple[str, ...] = ()
     targets: Sequence[str] = ()  # The modules that it names in full.
     text_only: bool = False  # It stands in the text_config of a multimodal model.
@@ -99,12 +110,12 @@ def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
 
 
 def for_linears(
-    method: str, block: Block, dense: Choice, experts: Choice | None = None
+    method: str, block: Block, dense: LayerConfig, experts: LayerConfig | None = None
 ) -> HfQuantization:
     """A method that transformers applies to every Linear and every expert not on its skip list."""
     skips = _transformers_skips(block)
 
-    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+    def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         if skips(names):
             return IGNORED
         if is_expert(names[0]):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.layouts.config import Choice
+from dtype_bridge.layouts.config import LayerConfig
 from dtype_bridge.layouts.stored import RawTensors
 from dtype_bridge.layouts.weight_layout import Weight
 from dtype_bridge.tensors.base import tensors_of
@@ -41,15 +41,15 @@ def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
     return {name + suffix: part for suffix, part in parts if part is not None}
 
 
-def choice_of(described: Any) -> Choice:
+def choice_of(described: Any) -> LayerConfig:
     """Returns a description as a config's choice for the layer."""
     try:
         inputs = described["activations"]
-        return {
-            "scheme": Scheme(**described["scheme"]),
-            "activations": None if inputs is None else Scheme(**inputs),
-            "static": bool(described["static"]),
-        }
+        return LayerConfig(
+            scheme=Scheme(**described["scheme"]),
+            activations=None if inputs is None else Scheme(**inputs),
+            static=bool(described["static"]),
+        )
     except (TypeError, KeyError) as error:
         raise CheckpointError(f"A convolution's description is damaged: {error!r}.") from error
 

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
 from dtype_bridge.layouts import modelopt
-from dtype_bridge.layouts.config import Block, HfQuantization, for_linears, setting, word
+from dtype_bridge.layouts.config import (
+    Block,
+    HfQuantization,
+    LayerConfig,
+    for_linears,
+    setting,
+    word,
+)
 from dtype_bridge.layouts.stored import RawTensors
 from dtype_bridge.layouts.weight_layout import (
     FP8,
@@ -68,8 +75,8 @@ def read_config(block: Block) -> HfQuantization:
     scale = {"float": "float32", "ue8m0": "e8m0"}.get(their_scale, their_scale)
     static = word(block, "activation_scheme") == "static"
     inputs = Scheme(element) if static else Scheme(element, size[-1:], scale)
-    dense = {"scheme": Scheme(element, size, scale), "activations": inputs, "static": static}
-    experts = dense | {"scheme": PRESETS["mxfp4"]} if expert_dtype == "fp4" else dense
+    dense = LayerConfig(Scheme(element, size, scale), inputs, static)
+    experts = dense._replace(scheme=PRESETS["mxfp4"]) if expert_dtype == "fp4" else dense
     if algorithm := word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
         experts = modelopt.choice_for({"quant_algo": algorithm})
     return for_linears("fp8", block, dense, experts)

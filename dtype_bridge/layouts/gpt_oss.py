@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dtype_bridge.layouts.config import NO_TARGET, Block, HfQuantization, for_linears
+from dtype_bridge.layouts.config import NO_TARGET, Block, HfQuantization, LayerConfig, for_linears
 from dtype_bridge.layouts.stored import RawTensors
 from dtype_bridge.layouts.weight_layout import (
     FP4,
@@ -41,4 +41,4 @@ def quantization_config(unquantized: Sequence[str]) -> dict[str, Any]:
 
 
 def read_config(block: Block) -> HfQuantization:
-    return for_linears("mxfp4", block, NO_TARGET, {"scheme": PRESETS["mxfp4"]})
+    return for_linears("mxfp4", block, NO_TARGET, LayerConfig(PRESETS["mxfp4"]))

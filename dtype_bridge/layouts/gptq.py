@@ -12,8 +12,8 @@ from dtype_bridge.layouts.config import (
     IGNORED,
     NO_TARGET,
     Block,
-    Choice,
     HfQuantization,
+    LayerConfig,
     Packing,
     for_linears,
     method_of,
@@ -130,7 +130,7 @@ _PACKINGS = {
 }
 
 
-def _packed_choice(block: Block) -> Choice:
+def _packed_choice(block: Block) -> LayerConfig:
     bits = setting(block, int, "bits", "w_bit") or 4
     if bits >= 16:
         return IGNORED
@@ -138,10 +138,10 @@ def _packed_choice(block: Block) -> Choice:
         kind = word(block, "data_type") or "int"
         raise ArgumentError(f"Integers of 2, 4 and 8 bits are read, not {bits}-bit {kind}.")
     size = setting(block, int, "group_size", "q_group_size") or 128
-    return {"scheme": Scheme(f"uint{bits}", size, zero_point=True)}
+    return LayerConfig(Scheme(f"uint{bits}", size, zero_point=True))
 
 
-def _packed_exceptions(block: Block) -> list[tuple[re.Pattern[str], Choice]]:
+def _packed_exceptions(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]]:
     """Returns GPTQModel's `dynamic` rules and AutoRound's `extra_config`. The first match wins."""
     exceptions = []
     for key in "dynamic", "extra_config":
@@ -170,9 +170,9 @@ def read_config(block: Block) -> HfQuantization:
     usual = for_linears(method, block, _packed_choice(block))
     exceptions = _packed_exceptions(block)
 
-    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+    def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         choice = usual.choose(names, classes)
         matching = (other for rule, other in exceptions if any(map(rule.match, names)))
-        return choice if choice is NO_TARGET else next(matching, choice)
+        return choice if choice == NO_TARGET else next(matching, choice)
 
     return HfQuantization(method, choose, packing=packing, is_symmetric=block.get("sym") is True)

@@ -11,8 +11,8 @@ from dtype_bridge.layouts.config import (
     IGNORED,
     NO_TARGET,
     Block,
-    Choice,
     HfQuantization,
+    LayerConfig,
     any_of,
     names_in,
     setting,
@@ -84,7 +84,7 @@ _ALGORITHMS = {  # weights, activations
 }
 
 
-def choice_for(block: Block) -> Choice:
+def choice_for(block: Block) -> LayerConfig:
     algorithm = word(block, "quant_algo")
     size = setting(block, int, "group_size") or 16
     if algorithm not in _ALGORITHMS:
@@ -95,9 +95,9 @@ def choice_for(block: Block) -> Choice:
     if inputs is None or (
         groups and not any(setting(group, object, "input_activations") for group in groups)
     ):
-        return {"scheme": known[weights], "activations": None}
+        return LayerConfig(known[weights])
     scheme = known[inputs]
-    return {"scheme": known[weights], "activations": scheme, "static": can_be_static(scheme)}
+    return LayerConfig(known[weights], scheme, static=can_be_static(scheme))
 
 
 def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
@@ -127,7 +127,7 @@ def read_config(block: Block) -> HfQuantization:
     by_name = {composed(name): choice_for(layer) for name, layer in listed.items()}
     skips = _skips(names_in(block, "ignore", "exclude_modules"))
 
-    def choose(names: Sequence[str], classes: Sequence[str]) -> Choice:
+    def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         if skips(names):
             return IGNORED
         parents = [parent for name in names for parent in lineage(name)[::-1]]

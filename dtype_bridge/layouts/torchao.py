@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.layouts.config import Block, HfQuantization
+from dtype_bridge.layouts.config import Block, HfQuantization, LayerConfig
 from dtype_bridge.layouts.stored import RawTensors
 from dtype_bridge.layouts.weight_layout import (
     FP8,
@@ -65,7 +65,7 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
 
 def read_config(block: Block) -> HfQuantization:
     """Only the weights are taken from it. Each one's scheme follows from its tensors."""
-    unknown = {"reason": "torchao's config is not read"}
+    unknown = LayerConfig(reason="torchao's config is not read")
     quantizes_inputs = "Activation" in repr(block.get("quant_type"))
     notes = ("torchao's scheme for the inputs is not applied.",) if quantizes_inputs else ()
     return HfQuantization("torchao", lambda names, classes: unknown, notes)

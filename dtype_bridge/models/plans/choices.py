@@ -165,7 +165,7 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     entry = survey.layers[name]
     layer = survey.layer(name)
     if entry.reason or not choice.get("scheme"):
-        reason = entry.reason or choice.get("reason", SKIPPED)
+        reason = entry.reason or choice.get("reason") or SKIPPED
         earlier = plans_of(layer).get(entry.weight)
         if earlier:
             reason += f", and stays {earlier.scheme}"

@@ -3,8 +3,9 @@
 from torch import nn
 
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge.layouts.config import IGNORED, Choice, HfQuantization
+from dtype_bridge.layouts.config import IGNORED, HfQuantization
 from dtype_bridge.layouts.fused import fused_sets
+from dtype_bridge.models.plans.choices import Choice
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.subclasses import original_class
@@ -46,19 +47,24 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
             return True
         return survey.in_adapter(name)
 
-    choices = {}
+    choices: dict[str, Choice] = {}
     known_names = set(survey.modules)
     for name, spellings in spellings_of(survey, names).items():
         for spelling in spellings:
             known_names.update(lineage(spelling))
         if is_exempt(name):
-            choices[name] = IGNORED
+            choices[name] = {"reason": IGNORED.reason}
             continue
         classes = [cls.__name__ for cls in original_class(survey.layer(name)).__mro__]
         if survey.layers[name].batch_dims:  # To a config, each expert is a Linear.
             classes.append("Linear")
-        choice = recipe.choose(spellings, classes)
-        choices[name] = {key: value for key, value in choice.items() if key != "static"}
+        declared = recipe.choose(spellings, classes)
+        choices[name] = {
+            "scheme": declared.scheme,
+            "activations": declared.activations,
+            "rotate": declared.rotate,
+            "reason": declared.reason,
+        }
     absent = [
         target for target in recipe.targets if target.partition(".experts.")[0] not in known_names
     ]
