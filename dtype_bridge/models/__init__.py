@@ -3,7 +3,7 @@
 from dtype_bridge.models import old_names as _old_names
 from dtype_bridge.models.calibration.budget import fit
 from dtype_bridge.models.calibration.comparison import compare
-from dtype_bridge.models.calibration.ranges import calibrate
+from dtype_bridge.models.calibration.static_scales import calibrate
 from dtype_bridge.models.conversion import convert, restore
 from dtype_bridge.models.fusion import fuse
 from dtype_bridge.models.layers.kinds import register_layer

@@ -13,8 +13,8 @@ from dtype_bridge.models import pipelines
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
 from dtype_bridge.models.calibration.hessians import each_hessian
 from dtype_bridge.models.calibration.input_ranges import RangeWatcher
-from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.smoothing_scales import find_smoothing
+from dtype_bridge.models.calibration.static_scales import require_ordinary
 from dtype_bridge.models.layers.installation import install
 from dtype_bridge.models.layers.rounding import WeightRounder
 from dtype_bridge.models.layers.smoothing import Smoothing

@@ -13,8 +13,8 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.layouts.config import is_expert
 from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
-from dtype_bridge.models.calibration.ranges import require_ordinary
 from dtype_bridge.models.calibration.sensitivity import ClassAxis, checked_class_axis, kl_by_module
+from dtype_bridge.models.calibration.static_scales import require_ordinary
 from dtype_bridge.models.layers.installation import by_module, trial_layer
 from dtype_bridge.models.layers.rounding import WeightRounder
 from dtype_bridge.models.plans.choices import LEFT_UNQUANTIZED

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.calibration.batches import Batches, inputs_of, without_padding
-from dtype_bridge.models.calibration.observers import Observer
+from dtype_bridge.models.calibration.value_range import ValueRange
 from dtype_bridge.models.layers import kv_cache
 from dtype_bridge.models.layers.activations import rotated
 from dtype_bridge.models.layers.installation import by_module
@@ -38,7 +38,7 @@ class RangeWatcher:
         self._caches = caches
         self._smoothing = smoothing or Smoothing()
         # By the name of a layer or an attention, and "input", "keys" or "values".
-        self._observers: dict[tuple[str, str], Observer] = defaultdict(lambda: Observer(None))
+        self._observers: dict[tuple[str, str], ValueRange] = defaultdict(lambda: ValueRange(None))
 
     def _before_layer(
         self, names: list[str], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -74,7 +74,7 @@ class RangeWatcher:
             yield
 
     def _ranges(self, role: str) -> dict[str, Range]:
-        merged: dict[str, Observer] = defaultdict(lambda: Observer(None))
+        merged: dict[str, ValueRange] = defaultdict(lambda: ValueRange(None))
         for observers in self._batches.gathered(dict(self._observers)):
             for (name, own_role), observer in observers.items():
                 if own_role == role:

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.models.calibration.batches import inputs_of, without_padding
-from dtype_bridge.models.calibration.observers import Observer
+from dtype_bridge.models.calibration.value_range import ValueRange
 from dtype_bridge.models.layers.activations import rotated
 from dtype_bridge.models.layers.installation import by_module
 from dtype_bridge.models.layers.kinds import Convolution
@@ -32,7 +32,7 @@ class Trace:
     """What the calibration runs showed, by the name of a layer, norm, operator or module."""
 
     batches: int = 0
-    inputs: dict[str, list[Observer]] = field(default_factory=dict)
+    inputs: dict[str, list[ValueRange]] = field(default_factory=dict)
     # Whether an operator's inputs made it worth quantizing, over all its calls.
     worthwhile: dict[str, set[bool]] = field(default_factory=lambda: defaultdict(set))
     # The relus and batch norms that took a result as it was, by that result's maker and their kind.
@@ -187,7 +187,9 @@ class Tracer(Watcher):
             self.quantized[x] = True
 
     def _observe(self, name: str, inputs: list[list[Tensor]]) -> None:
-        observers = self.trace.inputs.setdefault(name, [Observer(self.percentile) for _ in inputs])
+        observers = self.trace.inputs.setdefault(
+            name, [ValueRange(self.percentile) for _ in inputs]
+        )
         for observer, shared in zip(observers, inputs, strict=True):
             for x in shared:
                 observer.observe(without_padding(x, self.batch))

@@ -9,7 +9,7 @@ from torch import Tensor
 from dtype_bridge.models.plans.entries import Range
 
 
-class Observer:
+class ValueRange:
     """The extremes and, for a percentile, a histogram over the top 16 bits of each float32."""
 
     def __init__(self, percentile: float | None) -> None:
@@ -30,7 +30,7 @@ class Observer:
             bins = counts.nonzero()[:, 0]
             self.counts.update(dict(zip(bins.tolist(), counts[bins].tolist(), strict=True)))
 
-    def merge(self, other: "Observer") -> None:
+    def merge(self, other: "ValueRange") -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.counts.update(other.counts)
 
