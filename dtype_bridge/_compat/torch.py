@@ -27,6 +27,7 @@ current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
 function_mode_stack = torch.overrides._get_current_function_mode_stack
 
 GetAttrKey = torch.utils._pytree.GetAttrKey
+PARAMETER_FLAG = "_is_param"  # A subclass with this attribute set counts as an nn.Parameter.
 register_pytree_node = torch.utils._pytree.register_pytree_node
 tree_flatten = torch.utils._pytree.tree_flatten
 tree_leaves = torch.utils._pytree.tree_leaves

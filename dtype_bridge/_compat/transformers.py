@@ -156,6 +156,10 @@ def block_class_names(model: nn.Module) -> set[str]:
     return {name for names in lists for name in names}
 
 
+def output_head(model: Any) -> nn.Module | None:
+    return model.get_output_embeddings()
+
+
 def is_diffusers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "enable_layerwise_casting")
 

@@ -1,26 +1,137 @@
 """convert: from one checkpoint to another, a tensor or a block at a time."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from dtype_bridge.checkpoints.calibration.calibrated import CalibratedConverter, CalibrationReport
-from dtype_bridge.checkpoints.calibration.samples import CalibrationData
-from dtype_bridge.checkpoints.converter import Converter
+import torch
+
+from dtype_bridge.checkpoints.calibration import CalibrationReport, FolderCalibration
+from dtype_bridge.checkpoints.files import companions
+from dtype_bridge.checkpoints.files.folder_swap import holds_weights
+from dtype_bridge.checkpoints.files.permissions import restrict
 from dtype_bridge.checkpoints.files.source_files import located, parts_of
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder
+from dtype_bridge.checkpoints.planning import plan_of
+from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.readers import adapters, kv_cache
+from dtype_bridge.checkpoints.readers.architectures import is_diffusers
+from dtype_bridge.checkpoints.rewriting import Rewriting
+from dtype_bridge.checkpoints.sink import FolderContents, FolderSink
+from dtype_bridge.checkpoints.source import folder_source
 from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.config import without_block
+from dtype_bridge.models.calibration.data.samples import CalibrationData, refuse_without_data
+from dtype_bridge.models.driver import Calibration, Outcome, drive
+from dtype_bridge.models.plans.plan import Plan, PlanOptions, reasons_to_leave
+from dtype_bridge.models.sources import Conversion
 from dtype_bridge.plumbing.json_files import PathLike, as_path
+from dtype_bridge.plumbing.ranks import joined_ranks
+
+_MODEL_KEYS = frozenset({"model_type", "architectures", "_class_name", "dtype", "torch_dtype"})
+
+
+class _Job:
+    """The conversion of a checkpoint, or of some parts of a pipeline.
+
+    `output.subfolder` names the first part, and `other_parts` the rest.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        output: OutputFolder,
+        scheme: Plan | object,
+        options: PlanOptions,
+        other_parts: Sequence[str] = (),
+    ) -> None:
+        checkpoint = Checkpoint(root / output.subfolder, undoes_rotations=True)
+        self._root = root
+        self._scheme = scheme
+        self._options = options
+        self._other_parts = other_parts
+        self._companions = companions.companions_of(checkpoint, root, other_parts)
+        companions.check_apart(checkpoint, self._companions, output.folder)
+        if checkpoint._shards.files[0].name == adapters.WEIGHTS:
+            raise CheckpointError(
+                f"{root} is a peft adapter. Convert its base model, or merge it first."
+            )
+        self.output = output._replace(
+            job=repr([file.resolve() for file in checkpoint._shards.files])
+        )
+        self.source = folder_source(checkpoint, output.for_vllm)
+        self.plan = plan_of(self.source, scheme, options)
+        schemes = [entry.scheme for entry in self.plan.layers.values()]
+        if not any(schemes) and not isinstance(self.plan.scheme, torch.dtype):
+            causes = reasons_to_leave(self.plan)
+            if self.source.names is None:
+                causes.append("No library builds the model of its config, so only matrices count.")
+            lack = f"{checkpoint._path} has no Linear weight left to convert."
+            raise CheckpointError(" ".join([lack, *causes]))
+        if any(
+            entry.activations and entry.scheme and not entry.is_quantized
+            for entry in self.plan.layers.values()
+        ):
+            raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
+
+    def _config(self) -> dict[str, Any]:
+        checkpoint = self.source.checkpoint
+        config = without_block(checkpoint.config)
+        if not checkpoint._path.is_dir() and _MODEL_KEYS.isdisjoint(config):
+            config = {}  # It lies beside the file, and belongs to something else.
+        if isinstance(self.plan.scheme, torch.dtype) and not is_diffusers(config):
+            dtype_keys = (config.keys() & {"dtype", "torch_dtype"}) or {"dtype"}
+            config |= dict.fromkeys(dtype_keys, str(self.plan.scheme).removeprefix("torch."))
+        return config
+
+    def _add_files(self, draft: Path) -> None:
+        """Adds all but this model's weights and config, and keeps private what was private."""
+        checkpoint, written = self.source.checkpoint, draft / self.output.subfolder
+        for file in written.iterdir():
+            is_weights = holds_weights(file.name)
+            originals = checkpoint._shards.files if is_weights else [checkpoint._folder / file.name]
+            for original in filter(Path.exists, [*originals, checkpoint._folder, self._root]):
+                restrict(file, original)
+        restrict(written, checkpoint._folder)
+        restrict(draft, self._companions.root)
+        companions.copy(self._companions, self.output.folder, draft)
+        for name in self._other_parts:
+            output = OutputFolder(draft / name, shard_bytes=self.output.shard_bytes)
+            _Job(self._root / name, output, self._scheme, self._options).run()
+
+    def _contents(self, plan: Plan, conversion: Conversion) -> FolderContents:
+        checkpoint = self.source.checkpoint
+        rewriting = Rewriting(self.source, plan, conversion)
+        tensors = rewriting.tensors()
+        has_new_scales = bool(plan.caches)
+        return FolderContents(
+            tensors,
+            self.source.names,
+            self._config(),
+            self._add_files,
+            cache_scales=rewriting.cache_scales(),
+            compute=rewriting.compute(),
+            adapters=adapters.listed(checkpoint._folder),
+            caveats=[*rewriting.caveats(tensors), *companions.notes_on_left_out(self._companions)],
+            kv_cache_scheme=None if has_new_scales else kv_cache.scheme_of(checkpoint),
+            targets_by_class=True,
+        )
+
+    def run(self, calibration: Calibration | None = None) -> Outcome:
+        return drive(self.source, self.plan, FolderSink(self.output, self._contents), calibration)
 
 
 def convert(
     source: PathLike,
     destination: PathLike,
     scheme: object,
-    skip: Iterable[str] | str | None = (),
+    skip: Iterable[str | type] | str | type | None = (),
     scale_rule: str | None = None,
     *,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[Any, Any] | None = None,
     activations: object = None,
+    compute: object = None,
+    embeddings: bool = False,
     groups: Iterable[Sequence[str]] = (),
     share_fused: bool = True,
     rotate: int | None = None,
@@ -28,6 +139,7 @@ def convert(
     calibration: PathLike | Iterable[Any] | None = None,
     samples: int | None = None,
     length: int | None = None,
+    processor: Any = None,
     smooth: bool = False,
     device: object = None,
     parts: Iterable[str] | str | None = None,
@@ -41,33 +153,42 @@ def convert(
     The source is a file, a folder or a hub name. Of a diffusers pipeline, the denoisers are
     converted, or else the `parts` that are named. The options up to `kv_cache` are those of
     `models.plan`. Under torchrun or torch.distributed, every rank calls it and they share out the
-    shards. `for_vllm` also quantizes the experts of the families that transformers cannot load so.
+    samples and the shards. `for_vllm` also quantizes the experts of the families that transformers
+    loads only unquantized.
 
-    `calibration` is a file of text or JSONL, or a list of texts, chats or tokens. Up to `samples`
-    windows of `length` tokens run through one block at a time on `device`, for GPTQ, static scales
-    and `smooth`. A run that was stopped goes on from its last block, and a report is returned.
+    `calibration` is text, chats, images or audio, as a file, a folder or a list. Up to `samples` of
+    them, with text in windows of `length` tokens, run through one block at a time on `device`, for
+    GPTQ, static scales and `smooth`. A run that was stopped goes on from its last block, and a
+    report is returned.
     """
     root = located(source)
     first_part, *other_parts = parts_of(root, parts)
     output = OutputFolder(
         as_path(destination), overwrite, shard_bytes, across_ranks, first_part, for_vllm
     )
-    options: dict[str, Any] = {
-        "skip": skip,
-        "scale_rule": scale_rule,
-        "overrides": overrides,
-        "activations": activations,
-        "groups": groups,
-        "share_fused": share_fused,
-        "rotate": rotate,
-    }
-    if calibration is not None:
-        calibrated = CalibratedConverter(root, output, scheme, other_parts, kv_cache, **options)
-        return calibrated.run(CalibrationData(calibration, samples, length), bool(smooth), device)
-    for_calibration = {"smooth": smooth, "samples": samples, "length": length, "device": device}
-    for name, value in for_calibration.items():
-        if value is not None and value is not False:
-            raise CheckpointError(f"{name} needs data to calibrate on: calibration= (--calibrate).")
-    converter = Converter(root, output, scheme, other_parts, kv_cache, **options)
-    converter.write(converter.export_plan())
-    return None
+    options = PlanOptions(
+        skip=skip,
+        overrides=overrides,
+        activations=activations,
+        compute=compute,
+        scale_rule=scale_rule,
+        embeddings=embeddings,
+        groups=groups,
+        share_fused=share_fused,
+        rotate=rotate,
+        kv_cache=kv_cache,
+    )
+    if calibration is None:
+        refuse_without_data(
+            smooth=smooth, samples=samples, length=length, processor=processor, device=device
+        )
+        _Job(root, output, scheme, options, other_parts).run()
+        return None
+    if other_parts:
+        raise CheckpointError("Calibration from disk is for one model, and not for several parts.")
+    job = _Job(root, output, scheme, options)
+    data = CalibrationData(calibration, samples, length, processor)
+    calibrating = FolderCalibration(job.source, data, device)
+    with joined_ranks(across_ranks) as ranks:
+        outcome = job.run(calibrating.for_driver(job.plan, bool(smooth), job.output, ranks))
+    return calibrating.report(outcome)

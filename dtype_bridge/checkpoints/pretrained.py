@@ -12,24 +12,13 @@ from dtype_bridge.checkpoints.files.source_files import (
     variant_of,
 )
 from dtype_bridge.checkpoints.loading import load_base
-from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.reader import Checkpoint, own_dtype
 from dtype_bridge.checkpoints.readers import adapters
 from dtype_bridge.checkpoints.readers.architectures import blank_model, is_diffusers
 from dtype_bridge.checkpoints.readers.part_dtypes import noted_dtypes
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.plumbing.json_files import PathLike
-from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
-
-
-def own_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """Returns the config's dtype, or else that of the first high-precision tensor."""
-    if checkpoint.config.keys() & {"dtype", "torch_dtype"}:
-        return checkpoint._dtype
-    for name in checkpoint:
-        like = checkpoint.describe(name)
-        if name not in checkpoint._quantized and like.dtype in WIDE_FLOATS and like.ndim > 0:
-            return like.dtype
-    return checkpoint._dtype
+from dtype_bridge.tensors.storage import wide_float
 
 
 def _model_in(

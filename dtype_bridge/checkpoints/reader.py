@@ -204,3 +204,14 @@ class Checkpoint(Mapping[str, Value]):
 def open(path: PathLike) -> Checkpoint:
     """Reads the headers of a safetensors file or folder. A tensor is read when it is asked for."""
     return Checkpoint(path, undoes_rotations=True)
+
+
+def own_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """Returns the config's dtype, or else that of the first high-precision tensor."""
+    if checkpoint.config.keys() & {"dtype", "torch_dtype"}:
+        return checkpoint._dtype
+    for name in checkpoint:
+        like = checkpoint.describe(name)
+        if name not in checkpoint._quantized and like.dtype in WIDE_FLOATS and like.ndim > 0:
+            return like.dtype
+    return checkpoint._dtype

@@ -7,7 +7,7 @@ from torch import nn
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.readers import expert_stacks, vllm
 from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly
-from dtype_bridge.checkpoints.source import SourceCheckpoint
+from dtype_bridge.checkpoints.source import FolderSource
 from dtype_bridge.layouts.compressed_tensors import ConfigGroup
 from dtype_bridge.layouts.config import is_expert
 from dtype_bridge.plumbing.module_names import parent_of
@@ -34,7 +34,7 @@ def _groups(checkpoint: Checkpoint) -> dict[str, ConfigGroup | None]:
     return groups
 
 
-def _wrongly_declared(source: SourceCheckpoint) -> Iterator[str]:
+def _wrongly_declared(source: FolderSource) -> Iterator[str]:
     """Yields the tensors that are stored unquantized, and that vLLM would build quantized."""
     checkpoint = source.checkpoint
     for name in checkpoint:
@@ -50,7 +50,7 @@ def _wrongly_declared(source: SourceCheckpoint) -> Iterator[str]:
             yield name
 
 
-def complaints(source: SourceCheckpoint) -> Iterator[str]:
+def complaints(source: FolderSource) -> Iterator[str]:
     """Yields what vLLM would refuse or misread, if this is a model of the kind that it serves."""
     checkpoint = source.checkpoint
     architectures = str(checkpoint.config.get("architectures"))
@@ -70,7 +70,7 @@ def complaints(source: SourceCheckpoint) -> Iterator[str]:
     yield from vllm.scale_complaints(global_scales)
 
 
-def misread_experts(source: SourceCheckpoint) -> str | None:
+def misread_experts(source: FolderSource) -> str | None:
     """Returns which of the checkpoint's experts transformers is known to get wrong, if any."""
     if source.names is None or not _is_compressed(source.checkpoint):
         return None

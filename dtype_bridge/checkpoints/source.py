@@ -1,38 +1,28 @@
-"""A checkpoint that is to be converted, and what its architecture says of each tensor."""
+"""A folder as the source of a conversion: its tensors, as those of a model."""
 
-import re
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from dtype_bridge._compat import transformers as hf
-from dtype_bridge._compat.torch import children_of, parameters_of
-from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.readers.architectures import is_diffusers, known_model
+from dtype_bridge.checkpoints.reader import Checkpoint, own_dtype
+from dtype_bridge.checkpoints.readers.architectures import known_model
 from dtype_bridge.checkpoints.readers.tensor_mapping import (
     Assembly,
-    ModelTensor,
     TensorSource,
+    fetch_as_is,
     match_sources,
-    model_tensors,
 )
-from dtype_bridge.layouts.stored import Value
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.input_scales import input_scale_names
+from dtype_bridge.layouts.stored import Value, dequantized, meta_tensor
 from dtype_bridge.layouts.weight_layout import FP8
-from dtype_bridge.models.layers.kinds import Convolution, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
-from dtype_bridge.models.plans.inventory import Survey, label
-from dtype_bridge.models.plans.patterns import Pattern
-from dtype_bridge.plumbing.module_names import lineage
+from dtype_bridge.models.plans.inventory import ModelTensor, Survey
+from dtype_bridge.models.sources import ALL_EXPERTS
+from dtype_bridge.plumbing.module_names import joined, lineage
 from dtype_bridge.tensors.storage import WIDE_FLOATS
-
-# A matrix called "weight" is converted unless its module is named like an embedding, an output
-# head or the router of a mixture of experts, or the architecture says that it is no Linear.
-_NOT_LINEAR = re.compile(
-    r"(?:^|\.)(?:\w*embed\w*|\w*_emb|emb|wte|wpe|shared|\w*_bias|lm_head|head|gate|router(\.\w+)?)$"
-)
-_CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
 
 
 class MappedTensor(NamedTuple):
@@ -42,148 +32,160 @@ class MappedTensor(NamedTuple):
     source: TensorSource
 
 
-class SourceCheckpoint:
-    """A checkpoint, and what its architecture says of each tensor, where its library knows it."""
+def _check_nothing_learned_is_lost(
+    unused: list[str], used: set[str], checkpoint: Checkpoint
+) -> None:
+    """Raises if the model takes only part of a layer. It may lack a whole one, such as a head."""
+    for name in unused:
+        layer, _, leaf = name.rpartition(".")
+        # AutoGPTQ stored a bias of zeros for every layer that has none.
+        if leaf == "bias" and f"{layer}.weight" in used and dequantized(checkpoint[name]).any():
+            raise CheckpointError(
+                f"The model's {layer} has no place for the stored {leaf}, and without it would "
+                "compute something else."
+            )
 
-    def __init__(self, checkpoint: Checkpoint, for_vllm: bool = False) -> None:
+
+class FolderSource:
+    """A checkpoint, and the model that its tensors go into.
+
+    `sources` says how each of the model's tensors is made. Tensors that the model lacks may have
+    stand-ins in the survey. `names` is None if no library knows the architecture.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        survey: Survey,
+        names: DiskNames | None,
+        sources: Mapping[str, TensorSource],
+    ) -> None:
         self.checkpoint = checkpoint
-        self.names: DiskNames | None = None
-        self.mapped: dict[str, MappedTensor] = {}  # By the stored name.
-        self.tied_ids: set[int] = set()
-        self.head: nn.Module | None = None
-        self.survey: Survey | None = None  # Of the model, on the meta device.
-        model = known_model(checkpoint.config)
-        if model is None:
-            return
-        self.names = DiskNames(model, splits_experts=for_vllm)
-        survey = Survey(model)
-        targets = {target.name: target for target in model_tensors(survey)}
-        for name, source in match_sources(list(targets.values()), self.names, checkpoint).items():
-            self.mapped |= dict.fromkeys(source.stored_names, MappedTensor(targets[name], source))
-        self.tied_ids = {key for key, holders in survey.holders.items() if len(holders) > 1}
         self.survey = survey
-        self.head = model.get_output_embeddings() if hf.is_transformers_model(model) else None
-
-    def target_of(self, name: str) -> ModelTensor | None:
-        """Returns the model's tensor for a stored one. A part, such as one expert, has none."""
-        mapped = self.mapped.get(name)
-        return mapped.target if mapped and mapped.source.assembly is Assembly.RENAMED else None
-
-    def obstacle(self, name: str) -> str:
-        """Returns why a tensor cannot be written quantized, or "" if it can."""
-        mapped = self.mapped.get(name)
-        if mapped is None:
-            if self.names is None and self.checkpoint.config.get("model_type") in _CONV1D_MODELS:
-                return "compressed-tensors holds Linear layers, not a Conv1D"
-        elif mapped.source.assembly is Assembly.REARRANGED:
-            return "transformers rearranges it"
-        elif id(mapped.target.current) in self.tied_ids:
-            return "its weight is tied"
-        return ""
-
-    def is_converted_by_default(self, name: str) -> bool:
-        quantized = self.checkpoint._quantized
-        return name in quantized if quantized else self._is_ordinary_layer(name)
-
-    def layer_of(self, name: str) -> str:
-        """Returns what a plan for the model calls the layer of a stored weight."""
-        if name in self.mapped:
-            return label(self.mapped[name].target.path, self.mapped[name].target.attribute)
-        return name.removesuffix(".weight")
-
-    def _convolution_of(self, name: str) -> nn.Module | None:
-        target = self.target_of(name)
-        is_weight = target is not None and target.attribute == "weight"
-        return (
-            target.module
-            if target and is_weight and isinstance(target.module, Convolution)
-            else None
-        )
-
-    def _is_ordinary_layer(self, name: str) -> bool:
-        checkpoint = self.checkpoint
-        if (target := self.target_of(name)) is not None:
-            assert self.survey is not None
-            if kind_of(target.module) is None or self.survey.special_role(self.layer_of(name)):
-                return False
-            if is_diffusers(checkpoint.config):  # Its own lists say what is sensitive.
-                return True
-            if self._convolution_of(name) is not None:  # transformers loads none quantized.
-                return False
-            is_head = id(target.current) in self.tied_ids or target.module is self.head
-            if is_head:
-                return False
-        path = name.rpartition(".")[0]
-        rows = checkpoint.describe(name).shape[0]
-        is_token_table = rows == checkpoint.config.get("vocab_size") and path.count(".") < 2
-        return not (is_token_table or _NOT_LINEAR.search(path))
-
-    def _expert_flags(self, name: str) -> dict[str, bool] | None:
-        """Returns the attributes that mark a module as experts, if this tensor is their stack."""
-        target = self.target_of(name)
-        if target is None or self.checkpoint.describe(name).shape != target.current.shape:
-            return None
-        kind = kind_of(target.module)
-        if kind is None or not kind.batch_dims or target.attribute not in kind.weights:
-            return None
-        return {
-            "is_transposed": kind.in_axis == 1,
-            "has_gate": "up_proj" not in kind.weights,
-            "has_bias": False,
+        self.names = names
+        self.targets = {target.name: target for target in survey.saved_tensors()}
+        self.mapped: dict[str, MappedTensor] = {}  # By the stored name.
+        of_tie: dict[int, TensorSource] = {}
+        for name, target in self.targets.items():
+            if name in sources:
+                self.mapped |= dict.fromkeys(
+                    sources[name].stored_names, MappedTensor(target, sources[name])
+                )
+                of_tie.setdefault(target.identity, sources[name])
+        self.sources = {
+            name: sources.get(name) or of_tie[target.identity]
+            for name, target in self.targets.items()
+            if target.identity in of_tie
         }
 
-    def values_like(self, name: str) -> Value:
-        """Returns a tensor on the meta device. FP8 with no scale counts as the values it holds."""
-        like = self.checkpoint.describe(name)
-        is_plain_fp8 = isinstance(like, Tensor) and like.dtype in FP8
-        return meta_tensor(like.shape, self.checkpoint._dtype) if is_plain_fp8 else like
+    def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
+        source = self.sources[name]
+        if source.stack is not None:
+            value = source.stack.assemble(self.checkpoint.__getitem__, experts)
+        else:
+            whole = source.assemble(self.checkpoint.__getitem__)
+            value = whole if experts == ALL_EXPERTS else whole[experts]
+        return value.float() if isinstance(value, Tensor) and value.dtype in FP8 else value
 
-    def _is_asked_for(self, name: str, overrides: list[Pattern]) -> bool:
-        """Returns whether an override reaches a Linear that a quantized source left unquantized."""
-        modules = lineage(name)[:-1]
-        is_covered = any(pattern.matches(module) for pattern in overrides for module in modules)
-        return is_covered and self._is_ordinary_layer(name)
+    def is_stand_in(self, target: ModelTensor) -> bool:
+        return isinstance(target.module, MatrixStandIn)
 
-    def outline_name(self, name: str) -> str:
-        """A stack of experts is known by its attribute, which some families rename on disk."""
-        target = self.target_of(name)
-        if target is None or name.endswith(target.attribute) or not self._expert_flags(name):
-            return name
-        return target.name
+    def target_of(self, stored_name: str) -> ModelTensor | None:
+        """Returns the model's own tensor for a stored one. A part, such as one expert, has none."""
+        mapped = self.mapped.get(stored_name)
+        if mapped is None or self.is_stand_in(mapped.target):
+            return None
+        return mapped.target if mapped.source.assembly is Assembly.RENAMED else None
 
-    def outline(self, overrides: list[Pattern]) -> nn.Module:
-        """Returns a meta model with the checkpoint's own names, for `models.plan` to decide on."""
-        root = nn.Module()
-        for name in self.checkpoint:
-            like = self.values_like(name)
-            path, _, leaf = self.outline_name(name).rpartition(".")
-            layer = root
-            for child_name in path.split(".") if path else ():
-                layer = children_of(layer).setdefault(child_name, nn.Module())
-            if like.dtype not in WIDE_FLOATS:
-                continue
-            if leaf == "weight" and like.ndim == 2:
-                is_linear = self.is_converted_by_default(name) or self._is_asked_for(
-                    name, overrides
-                )
-                layer.__class__ = nn.Linear if is_linear else nn.Embedding
-            elif (convolution := self._convolution_of(name)) is not None:
-                is_named = any(pattern.matches(path, convolution) for pattern in overrides)
-                if not (
-                    is_named
-                    or self.is_converted_by_default(name)
-                    or self._is_asked_for(name, overrides)
-                ):
-                    continue
-                layer.__class__ = type(convolution)
-                vars(layer)["groups"] = convolution.groups
-            elif flags := self._expert_flags(name):
-                vars(layer).update(flags)
-            else:
-                continue
-            parameters_of(layer)[leaf] = nn.Parameter(meta_tensor(like.shape, like.dtype))
-        return root
+    def _check_target(self, target: ModelTensor) -> None:
+        source = self.sources.get(target.name)
+        if source is None:
+            raise CheckpointError(
+                f"The model has {target.name}, but {self.checkpoint} does not. If it is stored "
+                "under another name, pass rename=."
+            )
+        like = source.assemble(self.checkpoint.describe)
+        stored_name = source.stored_names[0]
+        stored_shape, model_shape = tuple(like.shape), tuple(target.current.shape)
+        if stored_shape != model_shape:
+            raise CheckpointError(
+                f"{stored_name} has shape {stored_shape}, but the model's has {model_shape}."
+            )
+        wants_floats = target.is_parameter and target.dtype.is_floating_point
+        if wants_floats and not like.dtype.is_floating_point:
+            raise CheckpointError(
+                f"{stored_name} holds {like.dtype} codes with no scale, and the model wants values."
+            )
+
+    def check_fills(self, targets: Collection[ModelTensor]) -> list[str]:
+        """Raises unless it has each of these tensors. Returns the stored ones left over."""
+        for target in targets:
+            self._check_target(target)
+        used = {name for target in targets for name in self.sources[target.name].stored_names}
+        for weight in self.checkpoint._quantized:
+            used.update(input_scale_names(self.checkpoint, weight).values())
+        unused = [name for name in self.checkpoint if name not in used]
+        _check_nothing_learned_is_lost(unused, used, self.checkpoint)
+        return unused
 
 
-def meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
+class MatrixStandIn(nn.Linear):
+    """Stands for a matrix that the model lacks, so that a plan can name it."""
+
+    def __init__(self, like: Value) -> None:
+        nn.Module.__init__(self)  # Linear's own would compute first values.
+        self.weight = nn.Parameter(meta_tensor(like.shape, like.dtype))
+
+
+def values_like(checkpoint: Checkpoint, name: str) -> Value:
+    """Returns a tensor on the meta device. FP8 with no scale counts as the values it holds."""
+    like = checkpoint.describe(name)
+    is_plain_fp8 = isinstance(like, Tensor) and like.dtype in FP8
+    return meta_tensor(like.shape, checkpoint._dtype) if is_plain_fp8 else like
+
+
+def _stand_ins(
+    checkpoint: Checkpoint, stored_names: list[str], taken: Container[str]
+) -> dict[str, nn.Module]:
+    """Returns a module for each name above these tensors. That of a matrix is a layer."""
+    modules: dict[str, nn.Module] = {}
+    for name in stored_names:
+        path, _, leaf = name.rpartition(".")
+        for above in lineage(path):
+            if above not in taken and above not in modules:
+                modules[above] = nn.Module()
+        like = values_like(checkpoint, name)
+        if path not in taken and leaf == "weight" and like.ndim == 2 and like.dtype in WIDE_FLOATS:
+            modules[path] = MatrixStandIn(like)
+    return modules
+
+
+def _fits(checkpoint: Checkpoint, survey: Survey, sources: Mapping[str, TensorSource]) -> bool:
+    """Whether the stored weights have the shapes that the config gives the model's."""
+    for entry in survey.layers.values():
+        source = sources.get(entry.tensor_name)
+        is_whole = source is not None and source.assembly is Assembly.RENAMED
+        if source and is_whole and tuple(source.assemble(checkpoint.describe).shape) != entry.shape:
+            return False
+    return True
+
+
+def folder_source(checkpoint: Checkpoint, for_vllm: bool = False) -> FolderSource:
+    """Returns it with the model of its config on the meta device, if a library can build that."""
+    model = known_model(checkpoint.config, own_dtype(checkpoint))
+    names, sources = None, {}
+    if model is not None:
+        survey, names = Survey(model), DiskNames(model, splits_experts=for_vllm)
+        sources = match_sources(list(survey.saved_tensors()), names, checkpoint)
+        if not _fits(checkpoint, survey, sources):
+            names, sources = None, {}
+    used = {name for source in sources.values() for name in source.stored_names}
+    unused = [name for name in checkpoint if name not in used]
+    stand_ins = _stand_ins(checkpoint, unused, taken=survey.modules if names else ())
+    for path, module in stand_ins.items():
+        if isinstance(module, MatrixStandIn):
+            name = joined(path, "weight")
+            sources[name] = TensorSource([name], functools.partial(fetch_as_is, name))
+    return FolderSource(
+        checkpoint, Survey(model if names else nn.Module(), stand_ins), names, sources
+    )

@@ -13,11 +13,10 @@ from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.readers import adapters, vllm
 from dtype_bridge.checkpoints.readers.architectures import is_diffusers, library_of, model_class
-from dtype_bridge.checkpoints.source import SourceCheckpoint
+from dtype_bridge.checkpoints.source import folder_source
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.models.calibration.meter import decibels
-from dtype_bridge.models.calibration.sensitivity import main_output
+from dtype_bridge.models.calibration.outputs import decibels, main_output
 from dtype_bridge.models.conversion import restore
 from dtype_bridge.plumbing.json_files import PathLike, as_path
 
@@ -57,10 +56,11 @@ def _sample_inputs(model: Any) -> dict[str, Tensor] | None:
 
 def _optional_names(checkpoint: Checkpoint) -> set[str]:
     """Returns what a loader may leave out: input scales, and tensors that the model lacks."""
-    source = SourceCheckpoint(checkpoint)
+    source = folder_source(checkpoint)
     if source.names is None:
         return set()
-    names = [name for name in checkpoint if name not in source.mapped]
+    of_model = {name for name, each in source.mapped.items() if not source.is_stand_in(each.target)}
+    names = [name for name in checkpoint if name not in of_model]
     for name in checkpoint._quantized.keys() & names:
         names += filter(None, checkpoint._quantized[name].tensors)
     return {*names, *map(source.names.renamed, names)}
@@ -142,7 +142,7 @@ def _our_model(checkpoint: Checkpoint) -> Any:
 
 
 def _verified(checkpoint: Checkpoint) -> Verification:
-    library, source = library_of(checkpoint.config), SourceCheckpoint(checkpoint)
+    library, source = library_of(checkpoint.config), folder_source(checkpoint)
     if complaint := next(serving.complaints(source), None):
         return Verification("wrong", complaint, loader=vllm.VLLM)
     try:

@@ -1,15 +1,20 @@
 """The tensors of a checkpoint as a layout sees them, and as it gives them."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 Value = Tensor | QuantizedTensor
+
+
+CACHE_SCALES = "k_scale", "v_scale"  # Of an attention whose KV cache is quantized.
 
 
 def dequantized(value: Value, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -35,3 +40,20 @@ class RawTensors(Protocol):
     metadata: dict[str, str]
 
     def read(self, name: str) -> Tensor: ...
+
+
+def check_fits(name: str, value: Value, dtype: torch.dtype) -> None:
+    """Raises if a finite value would overflow in `dtype`."""
+    if not (dtype.is_floating_point and value.dtype.is_floating_point) or not value.shape.numel():
+        return
+    source = torch.float32 if isinstance(value, QuantizedTensor) else value.dtype
+    if torch.finfo(source).max > 2 * torch.finfo(dtype).max:
+        largest = dequantized(value, torch.float32).nan_to_num(0, 0, 0).abs().max()
+        if largest.to(dtype).float().isinf():
+            raise CheckpointError(
+                f"{name} holds {largest:g}, which overflows {dtype}. Use a wider dtype."
+            )
+
+
+def meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")

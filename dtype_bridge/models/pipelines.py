@@ -55,8 +55,8 @@ def as_module(model: Any, parts: PartNames) -> nn.Module:
     return model
 
 
-def run(pipeline: Any, users_run: Run, batch: object) -> object:
-    """A pipeline's batch may be a prompt, besides all that a model's may be."""
+def run(pipeline: Any, users_run: Run, parts: nn.Module, batch: object) -> object:
+    """Runs the whole pipeline in place of its parts. A batch may also be a prompt."""
     if users_run is call and isinstance(batch, str | list):
         return pipeline(batch)
     return users_run(pipeline, batch)

@@ -32,6 +32,13 @@ class Ranks(NamedTuple):
                 raise result
         return results
 
+    def check_same_job(self, job: object) -> None:
+        if any(other != job for other in self.gather(lambda: job)):
+            raise CheckpointError(
+                "The ranks share out one conversion, but their sources, destinations or options "
+                "differ. To give each rank its own, pass across_ranks=False."
+            )
+
 
 def is_launched() -> bool:
     """Returns whether torchrun started this process. RANK alone may be left over from anything."""

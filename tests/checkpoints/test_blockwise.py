@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, pre_tokenizers, processors
 from tokenizers.models import WordLevel
 
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints.calibration.results import Results
+from dtype_bridge.checkpoints.stage_files import StageFiles
 from dtype_bridge.cli.app import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -116,7 +116,7 @@ def test_peak_memory_grows_by_a_small_part_of_the_weights_added(tmp_path, monkey
 @pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_files(tmp_path, monkeypatch):
     llama(num_hidden_layers=3).save_pretrained(tmp_path / "source")
-    write = Results.write
+    write = StageFiles.__setitem__
 
     def convert(name, windows=WINDOWS):
         options = {"activations": "nvfp4", "smooth": True, "kv_cache": "fp8"}
@@ -130,7 +130,7 @@ def test_a_stopped_run_resumes_to_the_same_files(tmp_path, monkeypatch):
         write(results, block, result)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Results, "write", stopping)
+        patch.setattr(StageFiles, "__setitem__", stopping)
         for name in "resumed", "other data":
             with pytest.raises(KeyboardInterrupt):
                 convert(name)
@@ -213,10 +213,10 @@ def test_the_model_sees_the_data_as_it_will_be_served(
     ("options", "message"),
     [
         ({"calibration": ["some text"]}, "has no tokenizer"),
-        ({"calibration": [{"question": "?"}]}, "no messages, text, prompt or input_ids"),
+        ({"calibration": [{"title": "?"}]}, "no messages, text, prompt or input_ids"),
         ({"calibration": [[1000]]}, "outside the model's 96"),
         ({"calibration": []}, "holds no text"),
-        ({"calibration": "."}, "is no file"),
+        ({"calibration": "missing"}, "no file or folder missing"),
         ({"calibration": WINDOWS, "samples": 0}, "samples is a whole number"),
         ({"calibration": WINDOWS, "device": "cuda:99"}, "no device cuda:99"),
         ({"smooth": True}, "needs data"),

@@ -92,7 +92,7 @@ def test_static_input_scales_come_from_the_text(tmp_path):
 
 def test_what_cannot_be_calibrated_is_refused(tmp_path):
     source = stored(llama(), tmp_path / "source")
-    with pytest.raises(checkpoints.CheckpointError, match="is for a scheme"):
+    with pytest.raises(ValueError, match="is for a scheme"):
         convert(source, tmp_path / "out", "bf16")
     (source / "text").write_text("1 2 3", encoding="utf-16-le")
     with pytest.raises(checkpoints.CheckpointError, match="not UTF-8"):

@@ -59,7 +59,7 @@ MODELS = {
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*written dequantized")
+@pytest.mark.filterwarnings("ignore:.*written unquantized")
 @pytest.mark.parametrize("scheme", ["int8_row", "nvfp4"])
 @pytest.mark.parametrize("name", MODELS)
 def test_transformers_loads_what_save_and_convert_write(tmp_path, name, scheme):
@@ -102,7 +102,7 @@ def dit():
     ).eval()
 
 
-@pytest.mark.filterwarnings("ignore:.*written dequantized")
+@pytest.mark.filterwarnings("ignore:.*written unquantized")
 def test_a_diffusers_pipeline_keeps_its_configs_and_file_names(tmp_path):
     vae = diffusers.AutoencoderKL(block_out_channels=[32])
     diffusers.DiTPipeline(model := dit(), vae, diffusers.DDIMScheduler()).save_pretrained(

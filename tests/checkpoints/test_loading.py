@@ -58,7 +58,7 @@ def test_convolutions_are_written_quantized_and_functional_operators_are_not(tmp
 
 def test_a_layer_that_the_layout_cannot_hold_is_written_dequantized(tmp_path):
     model, fresh = (nn.Sequential(nn.ConvTranspose1d(4, 4, 2, groups=2)) for _ in range(2))
-    with pytest.warns(UserWarning, match="written dequantized"):
+    with pytest.warns(UserWarning, match="written unquantized"):
         checkpoints.save(models.convert(model, "int8_row"), tmp_path)
     assert_close(checkpoints.load(fresh, tmp_path)[0].weight, models.restore(model)[0].weight)
 

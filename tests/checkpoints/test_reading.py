@@ -86,7 +86,7 @@ def test_gpt_oss_loads_as_transformers_dequantizes_it(tmp_path):
     assert_close(
         dict(checkpoints.open(tmp_path / "unquantized")), theirs.state_dict(), rtol=0, atol=0
     )
-    with pytest.raises(checkpoints.CheckpointError, match="no Linear weight left.* holds matrices"):
+    with pytest.raises(checkpoints.CheckpointError, match="no Linear weight left.* only matrices"):
         checkpoints.convert(source, tmp_path / "other", "nvfp4")
 
 

@@ -16,8 +16,10 @@ from transformers.pytorch_utils import Conv1D
 
 import dtype_bridge as db
 from dtype_bridge import models
+from dtype_bridge.models import conversion
 from dtype_bridge.models.calibration import hessians
 from dtype_bridge.models.calibration.batches import Batches, call
+from dtype_bridge.models.calibration.runner import Runner, Stage
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.tensors.schemes import PRESETS
 
@@ -69,13 +71,10 @@ def test_few_tokens_are_no_worse_than_rounding_to_nearest():
 def test_hessians_are_shared_and_few_are_held_at_once(monkeypatch):
     model, batches, held = llama(), list(torch.randint(96, (3, 2, 32))), []
     expected = models.convert(copy.deepcopy(model), "nvfp4", batches=batches).state_dict()
-    collect = hessians._Collector.collect
-    monkeypatch.setattr(
-        hessians, "_MIN_ROUND_BYTES", 10 * 4 * 128**2
-    )  # One block's, were none shared.
-    monkeypatch.setattr(
-        hessians._Collector, "collect", lambda *a: held.append(collect(*a)) or held[-1]
-    )
+    new_round = hessians._Round
+    # This has room for one block's Hessians, were none shared.
+    monkeypatch.setattr(conversion, "MIN_SPARE_BYTES", 10 * 4 * 128**2)
+    monkeypatch.setattr(hessians, "_Round", lambda *a: held.append(new_round(*a)) or held[-1])
     models.convert(model, "nvfp4", batches=iter(batches))
     assert [sorted(map(len, one_round.sums)) for one_round in held] == [[1, 1, 2, 3]] * 2
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
@@ -90,8 +89,11 @@ def test_bad_batches_are_named_and_change_nothing():
         with pytest.raises(db.ArgumentError, match=message):
             models.convert(model, "nvfp4", batches=batches)
     assert type(model.used) is nn.Linear
-    with pytest.warns(UserWarning, match="No batch reached idle"):
+    with pytest.raises(db.ArgumentError, match="reached any of the layers to convert: idle"):
+        models.convert(model, "nvfp4", batches=[torch.ones(2, 16)], skip="used")
+    with pytest.warns(UserWarning, match="stay unquantized: idle"):
         models.convert(model, "nvfp4", batches=[torch.ones(2, 16)])
+    assert type(model.idle) is nn.Linear and type(model.used) is not nn.Linear
 
 
 RANK = """
@@ -201,9 +203,10 @@ def test_a_hessian_of_few_tokens_is_damped_by_the_inputs_for_each_token():
     """Undamped, GPTQ fits chance correlations, and loses to rounding to nearest on other tokens."""
     layer, x, seen = nn.Linear(256, 64), torch.randn(4096, 256), []
     few = x[:128]
-    survey, batches = Survey(layer), Batches(layer, [few], call, across_ranks=False)
+    runner = Runner(Survey(layer), Batches(layer, [few], call, across_ranks=False))
+    stage = Stage("", runner, [""], spare_bytes=1e9)
     entries = models.plan(layer, "nvfp4").layers
-    hessians.each_hessian(survey, entries, batches, lambda _, hessian, __: seen.append(hessian))
+    hessians.each_hessian(stage, entries, lambda _, hessian, __: seen.append(hessian))
     gram = few.T @ few
     torch.testing.assert_close(seen[0], gram + (256 / 128) * gram.diag().diag())
 

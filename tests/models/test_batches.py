@@ -143,8 +143,9 @@ def test_the_experts_hessians_stay_near_their_limit():
     printed = python_with_peak("""
         import torch, transformers as tf
         from dtype_bridge import models
-        from dtype_bridge.models.layers.rounding import WeightRounder
-        WeightRounder.run_gptq = lambda *arguments: None  # The rounding is not the subject.
+        from dtype_bridge.models.sources import Conversion
+        nearest = Conversion.quantized  # The rounding is not the subject, and GPTQ is slow.
+        Conversion.quantized = lambda *arguments: nearest(*arguments[:3])
         config = tf.Qwen3MoeConfig(
             hidden_size=512, num_hidden_layers=1, num_attention_heads=4, vocab_size=64,
             num_experts=768, moe_intermediate_size=16, num_experts_per_tok=2,

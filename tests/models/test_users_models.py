@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dtype_bridge as db
 from dtype_bridge import models
-from dtype_bridge.models.layers import kinds, rounding
+from dtype_bridge.models import sources
+from dtype_bridge.models.layers import kinds
 from dtype_bridge.models.plans.patterns import Pattern
 
 X, TOKENS = (
@@ -154,8 +155,8 @@ def test_calibration_rounds_each_weight_once_and_copies_a_reused_buffer(monkeypa
         buffer = torch.empty(8, 64)
         yield from (buffer.fill_(size) for size in (100, 1, 1))
 
-    model, calls, rounded = mlp(), [], rounding.rounded
-    monkeypatch.setattr(rounding, "rounded", lambda *a: calls.append(1) or rounded(*a))
+    model, calls, rounded = mlp(), [], sources.rounded
+    monkeypatch.setattr(sources, "rounded", lambda *a: calls.append(1) or rounded(*a))
     plan = models.calibrate(model, models.plan(model, "int8", activations="int8"), batches())
     assert (plan.layers["0"].input_range, len(calls)) == ((1, 100), 2)
 

@@ -166,13 +166,12 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
     return companions
 
 
-def warn_of_left_out(companions: Companions) -> None:
+def notes_on_left_out(companions: Companions) -> Iterator[str]:
     names = [str(path) for path in companions.left_out]
     if len(names) > _MOST_NAMED:
         names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
     if names:
-        message = f"Left out, as copies of the weights or no part of the model: {', '.join(names)}."
-        warnings.warn(message, stacklevel=2)
+        yield f"Left out, as copies of the weights or no part of the model: {', '.join(names)}."
 
 
 def copy(companions: Companions, folder: Path, draft: Path) -> None:

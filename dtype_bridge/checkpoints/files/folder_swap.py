@@ -163,13 +163,26 @@ def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
                     work_folder.rmdir()
 
 
+def _work_folder_beside(folder: Path) -> Path:
+    return folder.parent / f".{folder.name}.partial"
+
+
 def _work_folder_of(folder: Path) -> Path:
-    return folder / WORK_FOLDER if folder.exists() else folder.with_name(f".{folder.name}.partial")
+    return folder / WORK_FOLDER if folder.exists() else _work_folder_beside(folder)
 
 
 def _clear(work_folder: Path) -> None:
     for name in ("new", "old"):
         shutil.rmtree(work_folder / name, ignore_errors=True)
+
+
+def _forget_progress(folder: Path) -> None:
+    """The job may have begun before the folder was there, and so may have worked beside it."""
+    for work_folder in _work_folder_beside(folder), folder / WORK_FOLDER:
+        for results in work_folder.glob(f"{_PROGRESS}-*"):
+            shutil.rmtree(results, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            work_folder.rmdir()  # Only if it is empty, and so not locked.
 
 
 @contextlib.contextmanager
@@ -202,13 +215,14 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
                 raise CheckpointError(f"Something else wrote in {folder} meanwhile.")
             else:
                 draft.rename(folder)
+            _forget_progress(folder)
 
 
 @contextlib.contextmanager
 def keeping_progress(folder: Path, overwrite: bool, job: str) -> Iterator[Path]:
     """Gives a folder for a long job's results, which a later run of the same job finds there.
 
-    The results of any other job are removed. `forget_progress` removes these.
+    The results of any other job are removed. So are these, once the folder is written.
     """
     folder = folder.resolve()
     check_free(folder, overwrite)
@@ -224,9 +238,3 @@ def keeping_progress(folder: Path, overwrite: bool, job: str) -> Iterator[Path]:
         finally:
             with contextlib.suppress(OSError):
                 results.rmdir()  # Only if it is empty.
-
-
-def forget_progress(results: Path) -> None:
-    shutil.rmtree(results, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        results.parent.rmdir()

@@ -180,12 +180,7 @@ def write(
                 return None
             return stack.enter_context(drafting(output.folder, output.overwrite))
 
-        jobs = ranks.gather(lambda: (output.job, output.folder.resolve(), list(shards)))
-        if any(job != jobs[0] for job in jobs):
-            raise CheckpointError(
-                "The ranks share out one conversion, but their sources, destinations or options "
-                "differ. To give each rank its own, pass across_ranks=False."
-            )
+        ranks.check_same_job((output.job, output.folder.resolve(), list(shards)))
         draft = ranks.gather(start)[0]
         assert draft is not None
         model_folder = draft / output.subfolder

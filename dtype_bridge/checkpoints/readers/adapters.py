@@ -18,7 +18,7 @@ from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.conversion import restore
-from dtype_bridge.models.layers.storage import plans_of
+from dtype_bridge.models.model_source import converted_weights
 from dtype_bridge.models.plans.disk_names import unwrapped
 from dtype_bridge.plumbing.json_files import read_json
 from dtype_bridge.plumbing.module_names import joined
@@ -111,7 +111,7 @@ def _dequantize_targets(model: nn.Module, config: Any) -> None:
     """peft adds such an adapter to the parameter itself, and so would pass over quantized ones."""
     targets = tuple(getattr(config, "target_parameters", None) or ())
     for path, module in model.named_modules():
-        if any(joined(path, weight).endswith(targets) for weight in plans_of(module)):
+        if any(joined(path, weight).endswith(targets) for weight in converted_weights(module)):
             restore(module)
             message = "The weights that an adapter names in target_parameters are held dequantized."
             warnings.warn(message, stacklevel=2)

@@ -112,12 +112,12 @@ def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
         ) from error
 
 
-def known_model(config: Mapping[str, Any]) -> Any:
+def known_model(config: Mapping[str, Any], dtype: torch.dtype = torch.bfloat16) -> Any:
     """Returns a blank model if its library is installed and can build it, and otherwise None."""
     names_class = "architectures" in config or is_diffusers(config)
     if not names_class or importlib.util.find_spec(library_of(config)) is None:
         return None
     try:
-        return _built(config, torch.bfloat16)
+        return _built(config, dtype)
     except Exception:  # A config that its classes do not expect fails in any way.
         return None

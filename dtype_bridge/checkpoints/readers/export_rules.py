@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,9 +19,8 @@ from dtype_bridge.layouts import compressed_tensors, convolutions, gpt_oss
 from dtype_bridge.layouts.compressed_tensors import ConfigGroup, input_tensors
 from dtype_bridge.layouts.config import is_expert
 from dtype_bridge.layouts.stored import Value
-from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, kind_of
+from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, class_name, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
-from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.plumbing.module_names import parent_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
@@ -45,6 +43,7 @@ class ExportedTensor(NamedTuple):
     activations: Scheme | None = None
     input_scale: Mapping[str, Tensor] = {}  # The arguments of `quantize` for a static input.
     rotate: int | None = None
+    plan_name: str | None = None  # Of its layer, if the conversion changes it.
     obstacle: str = ""  # Why it cannot be written quantized, if the caller knows a reason.
 
     @property
@@ -81,7 +80,7 @@ class ExportedTensor(NamedTuple):
 def _is_gpt_oss_stack(tensor: ExportedTensor) -> bool:
     if tensor.layer is None or not tensor.is_stack:
         return False
-    return original_class(tensor.layer).__name__ == "GptOssExperts"
+    return class_name(tensor.layer) == "GptOssExperts"
 
 
 def _is_gpt_oss_mxfp4(tensor: ExportedTensor) -> bool:
@@ -120,6 +119,7 @@ class ExportPlan:
         self._groups: dict[str, ConfigGroup | None] = {}
         self._rows: dict[str, int] = {}
         self._memory_names: dict[str, str] = {}
+        self._embeddings: set[str] = set()  # Those of the matrices that are quantized embeddings.
         self._unquantized_stacks: set[str] = set()  # As patterns for the config's `ignore`.
         self._last_stack: tuple[ExportedTensor, Value] | None = None
         self._uses_gpt_oss_layout = any(map(_is_gpt_oss_mxfp4, tensors))
@@ -170,8 +170,12 @@ class ExportPlan:
                 self._names.model
             )
             return "transformers loads convolutions only unquantized" if is_transformers else ""
+        elif isinstance(layer, nn.Embedding):
+            is_read = group.format == "pack-quantized" and len(group.weights.block) == 1
+            if not is_read or group.weights.zero_point:
+                return "loaders take an embedding only in symmetric integers, such as int8_row"
         elif layer is not None and not isinstance(layer, nn.Linear):
-            return f"compressed-tensors holds Linear layers, not a {original_class(layer).__name__}"
+            return f"compressed-tensors holds Linear layers, not a {class_name(layer)}"
         elif len(shape) != 2:
             return f"compressed-tensors holds matrices, not shape {shape}"
         kind = None if layer is None else kind_of(layer)
@@ -207,7 +211,7 @@ class ExportPlan:
                 "store model.state_dict() and plan.save(...)."
             )
         for obstacle, names in names_by_obstacle.items():
-            self.notes.append(f"{_first_and_count(names)}: written dequantized, as {obstacle}.")
+            self.notes.append(f"{_first_and_count(names)}: written unquantized, as {obstacle}.")
         return writable
 
     def _expert_matrix(
@@ -277,6 +281,8 @@ class ExportPlan:
         if is_matrix and (group or not isinstance(tensor.layer, nn.Embedding)):
             layer = stem.removesuffix(".")
             self._groups[layer] = group
+            if isinstance(tensor.layer, nn.Embedding):
+                self._embeddings.add(layer)
             self._rows[layer] = tensor.like.shape[0]
             self._memory_names[layer] = (tensor.memory_name or name).rpartition(".")[0]
         if group and group.activations and group.static and not self._uses_gpt_oss_layout:
@@ -296,7 +302,7 @@ class ExportPlan:
         for layer, group in self._groups.items():
             if match := vllm.ONE_EXPERT.fullmatch(layer):
                 stacks[match["stem"]][layer] = group
-            else:
+            elif layer not in self._embeddings:
                 dense[group] += dict.fromkeys([layer, self._memory_names[layer]])
         for stem, layers in stacks.items():
             groups = set(layers.values())
@@ -318,7 +324,10 @@ class ExportPlan:
             return
         for path, module in self._names.model.named_modules(remove_duplicate=False):
             name = self._names.bare(path)
-            if isinstance(module, nn.Linear) and name not in quantized:
+            is_targeted = isinstance(module, nn.Linear) or (
+                self._embeddings and isinstance(module, nn.Embedding)
+            )
+            if is_targeted and name not in quantized:
                 yield name
                 yield self._names.on_disk(f"{name}.weight")[: -len(".weight")]
 
@@ -330,6 +339,14 @@ class ExportPlan:
         if self._by_class and dense:
             largest = max(dense, key=lambda group: len(dense[group]))
             dense[largest] = ["Linear"]
+        for layer in sorted(self._embeddings):
+            dense[self._groups[layer]] += dict.fromkeys([layer, self._memory_names[layer]])
+        if self._embeddings:  # vLLM gives most embeddings no name, and so goes by their class.
+            dense[self._groups[min(self._embeddings)]].append("Embedding")
+            self.notes.append(
+                f"{vllm.VLLM} loads a quantized embedding in some families, such as Llama, and "
+                "refuses it in others."
+            )
         groups = [(group, names) for group, names in (*dense.items(), *experts.items()) if group]
         return compressed_tensors.quantization_config(groups, sorted(ignored - quantized))
 
@@ -403,7 +420,3 @@ class ExportPlan:
             self.quantization_config["kv_cache_scheme"] = scheme
         elif scheme:
             self.notes.append("The KV cache's scheme is not written, as no weight is quantized.")
-
-    def warn(self) -> None:
-        for note in self.notes:
-            warnings.warn(note, stacklevel=2)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.layouts.stored import dequantized
-from dtype_bridge.models.layers.kv_cache import SCALE_NAMES
-from dtype_bridge.models.plans.caches import has_cache
+from dtype_bridge.layouts.stored import CACHE_SCALES, dequantized
+from dtype_bridge.models.layers.kinds import has_cache
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.module_names import joined
@@ -57,12 +56,12 @@ def stored_names(
     config = checkpoint._quantization
     if config is None or not _is_fp8(config.kv_cache):
         return {}
-    stored = {usual_name(name): name for name in checkpoint if name.endswith(SCALE_NAMES)}
+    stored = {usual_name(name): name for name in checkpoint if name.endswith(CACHE_SCALES)}
     by_attention = {}
     for module, (path, *_) in survey.aliases.items():
         for spelling in names.spellings(joined(path, "k_scale")) if has_cache(module) else ():
-            if all(joined(spelling, key) in stored for key in SCALE_NAMES):
-                by_attention[path] = {key: stored[joined(spelling, key)] for key in SCALE_NAMES}
+            if all(joined(spelling, key) in stored for key in CACHE_SCALES):
+                by_attention[path] = {key: stored[joined(spelling, key)] for key in CACHE_SCALES}
                 break
     return by_attention
 

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from dtype_bridge.checkpoints.files.source_files import is_pipeline_folder
-from dtype_bridge.models.plans.entries import target_name
 from dtype_bridge.plumbing.json_files import read_json
-from dtype_bridge.tensors.storage import WIDE_FLOATS, wide_float
+from dtype_bridge.tensors.storage import WIDE_FLOATS, format_of, wide_float
 
 _INDEX = "model_index.json"
 _KEY = "_dtype_bridge_dtypes"  # diffusers passes over a key that begins with an underscore.
@@ -18,7 +17,7 @@ _KEY = "_dtype_bridge_dtypes"  # diffusers passes over a key that begins with an
 
 def note_dtypes(folder: Path, parts: Mapping[str, nn.Module]) -> None:
     dtypes = {name: getattr(part, "dtype", None) for name, part in parts.items()}
-    names = {name: target_name(dtype) for name, dtype in dtypes.items() if dtype in WIDE_FLOATS}
+    names = {name: format_of(dtype).name for name, dtype in dtypes.items() if dtype in WIDE_FLOATS}
     index = read_json(folder / _INDEX) | {_KEY: names}
     (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 

@@ -5,62 +5,24 @@ import functools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge._compat.torch import buffers_of, parameters_of, unsaved_buffer_names
 from dtype_bridge.checkpoints.reader import Checkpoint
 from dtype_bridge.checkpoints.readers import expert_stacks
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.models.layers.kinds import kind_of
-from dtype_bridge.models.layers.storage import (
-    SCALES,
-    StoredWeight,
-    held,
-    identity_of,
-    ordinary_dtype,
-    stored_names,
-    stored_weights,
-)
 from dtype_bridge.models.plans.disk_names import Destination, DiskNames
-from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.plumbing.module_names import composed, joined
+from dtype_bridge.models.plans.inventory import ModelTensor
+from dtype_bridge.plumbing.module_names import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 Fetch = Callable[[str], Value]  # A checkpoint's `describe`, or its `__getitem__`.
 _EXPERT_WEIGHT = re.compile(r"(?P<stem>.*)\.(?P<expert>\d{1,9})\.(?P<matrix>\w+)\.weight")
-
-
-class ModelTensor(NamedTuple):
-    """A tensor of the model that a checkpoint has to fill."""
-
-    path: str
-    module: nn.Module
-    attribute: str
-    current: Tensor | StoredWeight  # What the model holds there now.
-
-    @property
-    def name(self) -> str:
-        return joined(self.path, self.attribute)
-
-    @property
-    def identity(self) -> int:
-        """It is the same for tied tensors."""
-        return identity_of(self.current)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype that it has in the ordinary model."""
-        return ordinary_dtype(self.module, self.attribute)
-
-    @property
-    def is_parameter(self) -> bool:
-        return self.attribute not in buffers_of(self.module)
 
 
 class Assembly(enum.Enum):
@@ -71,27 +33,28 @@ class Assembly(enum.Enum):
     REARRANGED = enum.auto()  # By transformers' own operations.
 
 
+class ExpertMatrices(NamedTuple):
+    """A stack of experts that is stored as matrices."""
+
+    name: str
+    stored_names: list[list[str]]  # For each expert, with the gate's first.
+    is_transposed: bool
+
+    def assemble(self, fetch: Fetch, experts: slice = slice(None)) -> Value:
+        matrices = [list(map(fetch, parts)) for parts in self.stored_names[experts]]
+        return expert_stacks.stacked(self.name, matrices, self.is_transposed)
+
+
 class TensorSource(NamedTuple):
     """The tensors of a checkpoint that make one tensor of a model."""
 
     stored_names: list[str]
     assemble: Callable[[Fetch], Value]
     assembly: Assembly = Assembly.RENAMED
+    stack: ExpertMatrices | None = None  # Set if it is STACKED.
 
 
-def model_tensors(survey: Survey) -> Iterator[ModelTensor]:
-    """Yields the parameters, quantized weights and buffers that belong in a checkpoint."""
-    for path, module in survey.modules.items():
-        tensors: dict[str, Tensor | StoredWeight | None] = dict(parameters_of(module).items())
-        tensors.update(buffers_of(module).items())
-        tensors.update({name: held(module, name) for name in stored_weights(module)})
-        left_out = {SCALES, *unsaved_buffer_names(module), *stored_names(module)}
-        for attribute, current in tensors.items():
-            if current is not None and attribute not in left_out:
-                yield ModelTensor(path, module, attribute, current)
-
-
-def _fetch_as_is(stored_name: str, fetch: Fetch) -> Value:
+def fetch_as_is(stored_name: str, fetch: Fetch) -> Value:
     return fetch(stored_name)
 
 
@@ -113,11 +76,10 @@ def _stacked_source(target: ModelTensor, stored_names: dict[tuple[int, int], str
             f"{target.name} has {len(experts)} experts, and expert {expert} is missing or extra."
         )
 
-    def assemble(fetch: Fetch) -> Value:
-        matrices = [[fetch(stored_names[expert, part]) for part in parts] for expert in experts]
-        return expert_stacks.stacked(target.name, matrices, is_transposed)
-
-    return TensorSource([stored_names[key] for key in expected], assemble, Assembly.STACKED)
+    by_expert = [[stored_names[expert, part] for part in parts] for expert in experts]
+    stack = ExpertMatrices(target.name, by_expert, is_transposed)
+    names = [stored_names[key] for key in expected]
+    return TensorSource(names, stack.assemble, Assembly.STACKED, stack)
 
 
 def _numeric_order(name: str) -> str:
@@ -188,7 +150,7 @@ class _SourceMatcher:
         if not is_memory_name and same_named is None and self._add_expert(stored_name, name):
             return
         target = None if is_memory_name else self.target_named(destination.name)
-        assemble = functools.partial(_fetch_as_is, stored_name)
+        assemble = functools.partial(fetch_as_is, stored_name)
         is_already_stacked = same_named is not None and hf.stacks_experts(destination.converter)
         if target is None or is_already_stacked:
             target = same_named or self.target_named(self.names.bare(name))

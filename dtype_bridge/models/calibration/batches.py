@@ -2,36 +2,24 @@
 
 import contextlib
 import copy
-import functools
 import hashlib
 import inspect
 import typing
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy
 import torch
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from dtype_bridge._compat.distributed import is_dtensor, is_managed_by_fsdp
 from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.layers.experts import Experts, product, run_experts
-from dtype_bridge.models.layers.kinds import is_stock, kind_of
-from dtype_bridge.models.subclasses import original_class
 
 Run = Callable[[Any, Any], Any]  # From the model and a batch to the output.
 _Value = TypeVar("_Value")
 _COMPARED_VALUES = 64  # Of each parameter, to tell whether two ranks hold the same model.
-
-
-class WeightInput(NamedTuple):
-    """What a weight is multiplied with."""
-
-    x: Tensor
-    offsets: Tensor | None = None  # For a stack of experts, where each expert's rows end.
 
 
 def call(model: nn.Module, batch: Any) -> Any:
@@ -52,25 +40,6 @@ def call(model: nn.Module, batch: Any) -> Any:
     return model(*batch)
 
 
-def require_weights(model: nn.Module) -> None:
-    is_cut = [
-        is_dtensor(weight)
-        for layer in model.modules()
-        if not is_managed_by_fsdp(layer)
-        for weight in layer.parameters(recurse=False)
-    ]
-    if any(is_cut):
-        raise ArgumentError(
-            "Calibration needs whole layers, and tensor parallelism has cut the model's. Calibrate "
-            "before you shard it. A converted model can be sharded."
-        )
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ArgumentError(
-            "Calibration needs real weights, and the model's are on the meta device. If they are "
-            "offloaded, calibrate first, or use checkpoints.convert, which reads block by block."
-        )
-
-
 @contextlib.contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
     """Puts the models in eval mode without gradients, and restores their modes afterwards."""
@@ -85,18 +54,20 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _copy_of_array(array: Tensor | numpy.ndarray[Any, Any]) -> object:
-    return array.detach().clone() if isinstance(array, Tensor) else array.copy()
+def _copy_of(leaf: Tensor | numpy.ndarray[Any, Any] | torch.Generator) -> object:
+    if isinstance(leaf, torch.Generator):
+        return leaf.clone_state()
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf.copy()
 
 
 def copied(batch: Any) -> Any:
-    """Returns a batch with its own tensors and arrays, which are no inference tensors."""
+    """Returns a batch with its own arrays, generators and tensors, none made for inference."""
     if isinstance(batch, UserDict):  # Such as a tokenizer's output, which stays of its class.
         twin = copy.copy(batch)
         twin.data = copied(batch.data)
         return twin
     with torch.inference_mode(False):
-        return tree_map_only((Tensor, numpy.ndarray), _copy_of_array, batch)
+        return tree_map_only((Tensor, numpy.ndarray, torch.Generator), _copy_of, batch)
 
 
 def _can_be_read_again(given: object) -> bool:
@@ -147,14 +118,23 @@ class Batches:
             given = [copied(batch) for batch in given]
         self._given = given
         self.run = run
-        self.current: object = None  # The batch that is being run.
         is_distributed = distributed.is_available() and distributed.is_initialized()
         self.group = _ranks_with(model) if across_ranks and is_distributed else None
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in self._given:
-            self.current = copied(batch)
-            yield self.current
+        return map(copied, self._given)
+
+    def only(self, chosen: list[Any]) -> "Batches":
+        """Returns these batches, to be run in the same way and by the same ranks."""
+        twin = copy.copy(self)
+        twin._given = chosen
+        return twin
+
+    def share_of(self, items: list[_Value]) -> list[_Value]:
+        """Returns this rank's share of a list that every rank has."""
+        if self.group is None:
+            return items
+        return items[distributed.get_rank(self.group) :: distributed.get_world_size(self.group)]
 
     def steps(self, passes: int) -> int | None:
         """Returns how many runs this many passes take, or None if that is unknown."""
@@ -173,63 +153,3 @@ class Batches:
     def require_some(self, count: int) -> None:
         if not sum(self.gathered(count)):
             raise ArgumentError("Calibration needs at least one batch.")
-
-
-def _real_tokens(batch: object) -> Tensor | None:
-    """Returns a mask of the tokens that are not padding, if the batch has an attention_mask."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    return mask != 0 if isinstance(mask, Tensor) and mask.numel() else None
-
-
-def without_padding(x: Tensor, batch: object) -> Tensor:
-    """Returns only the real tokens' rows, if `x` has a row for each token of a padded batch."""
-    real = _real_tokens(batch)
-    if x.is_nested:
-        return torch.cat([part.flatten(0, -2) for part in x.unbind()])
-    if real is None or x.shape[:-1] not in (real.shape, (real.numel(),)):
-        return x
-    return x.flatten(0, -2)[real.flatten().to(x.device)]
-
-
-def real_rows(x: Tensor, batch: object) -> Tensor:
-    """Returns `x` as [rows, features], without padding. Its tokens may be flattened already."""
-    real = without_padding(x, batch)
-    return real.reshape(-1, real.shape[-1] if real.dim() else 1)
-
-
-def _routed_rows(experts: int, real: Tensor, x: Tensor) -> Tensor:
-    """Drops padding from an argument of the experts. Llama 4 repeats the tokens for each one."""
-    if x.dim() != 2 or len(x) not in (real.numel(), experts * real.numel()):
-        return x
-    repeats = len(x) // real.numel()
-    return x[real.flatten().repeat(repeats).to(x.device)]
-
-
-def inputs_of(
-    layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], batch: object = None
-) -> dict[str, WeightInput]:
-    """Returns what each weight of a layer is multiplied with in this call."""
-    kind = kind_of(layer)
-    assert kind is not None
-    if not kind.batch_dims:
-        first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        if first is None or not first.is_floating_point() or kind.weights != ("weight",):
-            return {}
-        return {"weight": WeightInput(first)}
-    if not is_stock(original_class(layer)):
-        return {}
-
-    experts = typing.cast(Experts, layer)
-    inputs = {}
-
-    def record_and_multiply(name: str, x: Tensor, offsets: Tensor) -> Tensor:
-        inputs[name] = WeightInput(x, offsets)
-        w = getattr(layer, name).detach()
-        return product(experts, name, kind.in_axis, x.to(w.dtype), w, offsets)
-
-    real = _real_tokens(batch)
-    if real is not None:
-        drop_padding = functools.partial(_routed_rows, experts.num_experts, real)
-        args, kwargs = tree_map_only(Tensor, drop_padding, (args, kwargs))
-    run_experts(experts, record_and_multiply, *args, **kwargs)
-    return inputs

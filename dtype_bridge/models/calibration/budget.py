@@ -1,6 +1,7 @@
 """fit: the plan with the least KL divergence within a number of bytes."""
 
 import heapq
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,15 +13,22 @@ from torch import nn
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.layouts.config import is_expert
 from dtype_bridge.layouts.fused import fused_sets
-from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
-from dtype_bridge.models.calibration.sensitivity import ClassAxis, checked_class_axis, kl_by_module
-from dtype_bridge.models.calibration.static_scales import require_ordinary
-from dtype_bridge.models.layers.installation import by_module, trial_layer
-from dtype_bridge.models.layers.rounding import WeightRounder
+from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating
+from dtype_bridge.models.calibration.outputs import ClassAxis, checked_class_axis
+from dtype_bridge.models.calibration.runner import Runner, require_ordinary, require_weights
+from dtype_bridge.models.calibration.sensitivity import kl_by_module
+from dtype_bridge.models.layers.installation import trial_layer
+from dtype_bridge.models.model_source import ModelSource
 from dtype_bridge.models.plans.choices import LEFT_UNQUANTIZED
+from dtype_bridge.models.plans.entries import by_module
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan, plan
+from dtype_bridge.models.sources import Conversion
+from dtype_bridge.plumbing.linked_sets import linked_sets
+from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.schemes import PRESETS
+
+_UNKNOWN_KL = 1e30  # Divided by its bytes, it stands for the KL of a layer that was not reached.
 
 
 class _Option(NamedTuple):
@@ -53,26 +61,23 @@ def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
     linked += fused_sets(survey.layers).values()
     linked += groups.values()
 
-    unit_of = {name: [name] for name in survey.layers}
-    for names in linked:
-        merged = list(dict.fromkeys(member for name in names for member in unit_of[name]))
-        for member in merged:
-            unit_of[member] = merged
-    return [unit for name, unit in unit_of.items() if name == unit[0]]
+    return linked_sets([*[[name] for name in survey.layers], *linked])
 
 
 def _kl_under_plan(
-    survey: Survey, candidate: Plan, batches: Batches, class_axis: ClassAxis
-) -> dict[str, float]:
-    """Returns the KL divergence that converting each module alone would cause."""
+    runner: Runner, candidate: Plan, class_axis: ClassAxis
+) -> dict[str, float | None]:
+    """Returns the KL divergence that each module alone causes, or None if it is unknown."""
+    survey = runner.survey
     chosen = {name: entry for name, entry in candidate.layers.items() if entry.scheme is not None}
-    rounder = WeightRounder(survey, chosen)
+    conversion = Conversion(ModelSource(survey), chosen)
     replacements = {}
     with evaluating(survey.model):
         for module, names in by_module(chosen).items():
             entries = {name: chosen[name] for name in names}
-            replacements[module] = trial_layer(survey, entries, rounder).forward
-    return kl_by_module(survey, replacements, batches, class_axis)
+            replacements[module] = trial_layer(survey, entries, conversion.for_layer)
+    measured = kl_by_module(runner, replacements, class_axis)
+    return {module: measured.get(module) for module in replacements}
 
 
 def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_Option]:
@@ -158,15 +163,27 @@ def fit(
             f"With these schemes the model takes at least {min_bytes} bytes, "
             f"and max_bytes is {max_bytes}."
         )
-    require_weights(model)
-    given = Batches(model, batches, run, across_ranks)
+    require_weights(survey)
+    runner = Runner(survey, Batches(model, batches, run, across_ranks))
     options_by_unit: list[list[_Option]] = [[] for _ in units]
+    unmeasured: dict[str, None] = {}
     for plan_index, candidate in enumerate(plans):
-        module_kl = _kl_under_plan(survey, candidate, given, checked_class_axis(class_axis))
+        module_kl = _kl_under_plan(runner, candidate, checked_class_axis(class_axis))
         for unit, of_unit in zip(units, options_by_unit, strict=True):
+            nbytes = unit_bytes(unit, candidate)
             modules = sorted({survey.layers[name].module for name in unit})
-            kl = sum(module_kl.get(module, 0.0) for module in modules)
-            of_unit.append(_Option(unit_bytes(unit, candidate), kl, plan_index))
+            estimates = [module_kl[module] for module in modules if module in module_kl]
+            kl = sum(estimate or 0.0 for estimate in estimates)
+            if estimates and all(estimate is None for estimate in estimates):
+                unmeasured |= dict.fromkeys(modules)
+                kl = _UNKNOWN_KL / max(nbytes, 1)
+            of_unit.append(_Option(nbytes, kl, plan_index))
+    if unmeasured:
+        warnings.warn(
+            f"No batch reached these layers, so they are the first to get more bytes: "
+            f"{titles(unmeasured)}.",
+            stacklevel=2,
+        )
 
     chosen = _choose_greedily(options_by_unit, spare_bytes=float(max_bytes) - min_bytes)
     layers = {}

@@ -1,6 +1,7 @@
 """compare: how far a converted model is from the one that it came from."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,25 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import (
-    Batches,
-    Run,
-    call,
-    copied,
-    evaluating,
-    require_weights,
-)
-from dtype_bridge.models.calibration.meter import decibels
-from dtype_bridge.models.calibration.sensitivity import (
+from dtype_bridge.models.calibration.batches import Batches, Run, call, copied, evaluating
+from dtype_bridge.models.calibration.outputs import (
     ClassAxis,
     checked_class_axis,
-    kl_by_module,
+    decibels,
     main_output,
 )
+from dtype_bridge.models.calibration.runner import Runner, require_weights
+from dtype_bridge.models.calibration.sensitivity import kl_by_module
+from dtype_bridge.models.layers.storage import plans_of
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.plumbing.progress import progress
-from dtype_bridge.plumbing.tables import lined_up
+from dtype_bridge.plumbing.tables import lined_up, titles
 
 _LAYERS_SHOWN = 10
 
@@ -99,11 +95,16 @@ def _worst_layers(
 ) -> dict[str, float]:
     """Returns the KL divergence that each converted layer causes alone, largest first."""
     replacements = {
-        entry.module: converted.modules[entry.module].forward
+        entry.module: converted.modules[entry.module]
         for name, entry in converted.layers.items()
         if name in reference.layers
     }
-    kl = kl_by_module(reference, replacements, batches, class_axis)
+    kl = kl_by_module(Runner(reference, batches), replacements, class_axis)
+    if unmeasured := [
+        name for name in replacements if name not in kl and plans_of(replacements[name])
+    ]:
+        message = f"No batch reached these layers, so their error is unknown: {titles(unmeasured)}."
+        warnings.warn(message, stacklevel=3)
     return dict(sorted(kl.items(), key=lambda item: -item[1]))
 
 
@@ -129,7 +130,7 @@ def compare(
             "These are the same model, since convert works in place. Convert a copy.deepcopy of it."
         )
     class_axis = checked_class_axis(class_axis)
-    require_weights(reference)
+    require_weights(reference_survey)
     given = Batches(reference, batches, run, across_ranks)
     own_sums = []
     with evaluating(reference, model), progress("Comparing", given.steps(1)) as advance:

@@ -1,12 +1,10 @@
 """GPTQ for a model: sums X^T X over each weight's inputs, some layers at a time."""
 
-import contextlib
-import functools
 import math
 import typing
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -14,17 +12,13 @@ from torch.nn import functional
 
 from dtype_bridge._compat.torch import padding_of, version_of
 from dtype_bridge.graphs.ops.experts import each_expert
-from dtype_bridge.models.calibration.batches import Batches, evaluating, inputs_of, real_rows
-from dtype_bridge.models.layers.installation import by_module
+from dtype_bridge.models.calibration.batches import Batches
+from dtype_bridge.models.calibration.layer_inputs import inputs_of, real_rows
+from dtype_bridge.models.calibration.runner import ModuleCall, Observer, Stage, StopRun
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
-from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.entries import LayerPlan, by_module
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.progress import progress
-
-# The Hessians of one round may take this many bytes, or this share of the model's if it is more.
-_MIN_ROUND_BYTES = 256 << 20
-_SHARE_OF_MODEL = 1 / 8
-
 
 _PANEL = 192  # X^T X is symmetric, so only its upper triangle is summed, this many rows at a time.
 # From a weight's name, its Hessian and the experts that this covers. For any other weight, that
@@ -66,10 +60,6 @@ class _LatestInput(NamedTuple):
     version: int | None  # None if its sum cannot be shared.
     total: _Sum
     readers: list[str]  # The weights that it was given to.
-
-
-class _StopForward(Exception):
-    """Ends a forward pass once the layers of this round have had their inputs."""
 
 
 def _hessian_shape(layer: nn.Module, entry: LayerPlan) -> tuple[int, int]:
@@ -118,8 +108,8 @@ def _sum_of_call(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object) -
     return total
 
 
-class _Round:
-    """The sums for the weights that one pass over the batches measures.
+class _Round(Observer):
+    """Sums the inputs of the weights that one pass over the batches measures.
 
     Weights that are given the same tensor one after another, such as q, k and v, share a sum.
     """
@@ -128,8 +118,24 @@ class _Round:
         self.layers = layers
         self.experts = experts  # Those of each stack that this round measures.
         self.sums: dict[tuple[str, ...], _Sum] = {}  # By the weights that share each.
-        self.batch: object = None  # The batch that is being run.
+        self._names_in = by_module(layers)
+        self.modules = list(self._names_in)
         self._latest: _LatestInput | None = None
+
+    def before_module(self, call: ModuleCall) -> None:
+        inputs = inputs_of(call)
+        for name in self._names_in[call.name]:
+            if self.layers[name].weight not in inputs:
+                continue
+            x, offsets = inputs[self.layers[name].weight]
+            with torch.autocast(x.device.type, enabled=False):
+                if offsets is None:
+                    self.add(name, call, x)
+                else:
+                    self.add_experts(name, x, offsets)
+
+    def after_batch(self, output: object) -> None:
+        self.flush()
 
     def add_experts(self, name: str, x: Tensor, offsets: Tensor) -> None:
         """Their sums are large, so each is added to where it is."""
@@ -140,7 +146,7 @@ class _Round:
             if first <= expert < end:
                 self.sums[name,].add_rows(expert - first, x[start:stop])
 
-    def add(self, name: str, layer: nn.Module, x: Tensor) -> None:
+    def add(self, name: str, call: ModuleCall, x: Tensor) -> None:
         entry = self.layers[name]
         can_share = len(entry.shape) == 2 and not x.is_inference()
         version = version_of(x) if can_share else None
@@ -148,7 +154,7 @@ class _Round:
             self._latest.readers.append(name)
             return
         self.flush()
-        total = _sum_of_call(layer, entry, x, self.batch)
+        total = _sum_of_call(call.module, entry, x, call.batch)
         self._latest = _LatestInput(x, version, total, readers=[name])
 
     def flush(self) -> None:
@@ -220,77 +226,38 @@ def _split_into_rounds(
     return rounds
 
 
-class _Collector:
-    """Runs the batches once for each round.
+class _CallCounter(Observer):
+    """Counts the calls of each module, for each batch."""
 
-    The first round counts the calls of each module, so that later ones can stop a forward pass
-    as soon as their layers have had all their inputs.
-    """
+    def __init__(self, modules: Collection[str]) -> None:
+        self.modules = modules
+        self.counts: list[Counter[str]] = []
 
-    def __init__(self, survey: Survey, layers: Mapping[str, LayerPlan], batches: Batches) -> None:
-        self.survey = survey
-        self.layers = layers
-        self.batches = batches
-        self.call_counts: list[Counter[str]] = []  # For each batch, by module.
-        self.calls_left: int | None = None  # In this forward pass. None while counting.
+    def before_batch(self, batch: object) -> None:
+        self.counts.append(Counter())
 
-    def _before_layer(
-        self,
-        module: str,
-        this_round: _Round,
-        layer: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        if self.calls_left is None:
-            self.call_counts[-1][module] += 1
-        name_of_weight = {
-            entry.weight: name
-            for name, entry in this_round.layers.items()
-            if entry.module == module
-        }
-        if not name_of_weight:
-            return
-        for weight, (x, offsets) in inputs_of(layer, args, kwargs, this_round.batch).items():
-            if weight not in name_of_weight:
-                continue
-            with torch.autocast(x.device.type, enabled=False):
-                if offsets is None:
-                    this_round.add(name_of_weight[weight], layer, x)
-                else:
-                    this_round.add_experts(name_of_weight[weight], x, offsets)
-        if self.calls_left is not None:
-            self.calls_left -= 1
-            if self.calls_left <= 0:
-                raise _StopForward
+    def before_module(self, call: ModuleCall) -> None:
+        self.counts[-1][call.name] += 1
 
-    def collect(self, experts: dict[str, slice], advance: Callable[[], None]) -> _Round:
-        """Runs all the batches, and returns the sums for these experts of these weights."""
-        this_round = _Round({name: self.layers[name] for name in experts}, experts)
-        round_modules = by_module(this_round.layers)
-        # Ranks that stopped at different places could wait for each other for ever.
-        earlier_counts = self.call_counts if self.batches.group is None else []
-        self.call_counts = []
-        with contextlib.ExitStack() as hooks:
-            for module in by_module(self.layers):
-                hook = functools.partial(self._before_layer, module, this_round)
-                layer = self.survey.modules[module]
-                hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-            for index, batch in enumerate(self.batches):
-                if index < len(earlier_counts):
-                    counts = earlier_counts[index]
-                    self.calls_left = sum(counts[module] for module in round_modules)
-                else:
-                    counts = Counter()
-                    self.calls_left = None
-                self.call_counts.append(counts)
-                this_round.batch = batch
-                with contextlib.suppress(_StopForward):
-                    self.batches.run(self.survey.model, batch)
-                this_round.flush()
-                advance()
-        self.batches.require_some(len(self.call_counts))
-        return this_round
+
+class _EarlyStop(Observer):
+    """Ends each run as soon as these modules have had the calls that they had before."""
+
+    def __init__(self, modules: Collection[str], counts: list[Counter[str]]) -> None:
+        self.modules = modules
+        self._counts = iter(counts)
+        self._calls_left = math.inf
+
+    def before_batch(self, batch: object) -> None:
+        counts = next(self._counts, None)
+        self._calls_left = (
+            math.inf if counts is None else sum(counts[name] for name in self.modules)
+        )
+
+    def before_module(self, call: ModuleCall) -> None:
+        self._calls_left -= 1
+        if self._calls_left <= 0:
+            raise StopRun
 
 
 def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
@@ -307,36 +274,39 @@ def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[st
 
 
 def each_hessian(
-    survey: Survey,
+    stage: Stage,
     layers: Mapping[str, LayerPlan],
-    batches: Batches,
     use: UseHessian,
-    share_of_model: float = _SHARE_OF_MODEL,
-) -> list[str]:
-    """Calls `use` with each weight's Hessian, and returns the weights that no batch reached.
+    alongside: Sequence[Observer] = (),
+) -> None:
+    """Calls `use` with the Hessian of each weight that is given an input.
 
-    The Hessians that are held at once take at most this share of the model's bytes, or 256 MiB.
+    The batches run once for each round of Hessians that fit in memory together, and at least once.
+    The observers that are given `alongside` see the first round.
     """
+    runner, survey = stage.runner, stage.runner.survey
     ties = _ties_to_measure(survey, layers)
-    measured = {name: layers[name] for holders in ties.values() for name in holders}
-    model_bytes = survey.other_bytes + sum(entry.held_bytes for entry in survey.layers.values())
-    round_bytes = max(_MIN_ROUND_BYTES, share_of_model * model_bytes)
-    rounds = _split_into_rounds(survey, ties, layers, round_bytes)
-    collector = _Collector(survey, measured, batches)
-    runs = batches.steps(len(rounds))
+    rounds = _split_into_rounds(survey, ties, layers, stage.spare_bytes) or [[]]
+    runs = runner.batches.steps(len(rounds))
     steps = runs + sum(map(len, rounds)) if runs else runs
-    reached = set()
-    with evaluating(survey.model), progress("GPTQ", steps) as advance:
+    counter = _CallCounter(list(by_module(layers)))
+    with progress("GPTQ", steps) as advance:
         for pieces in rounds:
-            wanted = {holder: experts for name, experts in pieces for holder in ties[name]}
-            collected = collector.collect(wanted, advance)
+            experts_of = {holder: experts for name, experts in pieces for holder in ties[name]}
+            this_round = _Round({name: layers[name] for name in experts_of}, experts_of)
+            observers: list[Observer] = [this_round]
+            if pieces is rounds[0]:
+                observers += [counter, *alongside]
+            elif runner.batches.group is None:  # Ranks that stop apart could wait for ever.
+                observers.append(_EarlyStop(this_round.modules, counter.counts))
+            if pieces is rounds[-1]:
+                stage.before_last_pass()
+            runner.run(observers, advance)
             for name, experts in pieces:
-                sums = collected.sums_for(ties[name])
-                hessian = _hessian(sums, survey, layers[name], experts, batches)
+                sums = this_round.sums_for(ties[name])
+                hessian = _hessian(sums, survey, layers[name], experts, runner.batches)
                 if hessian is not None:
                     use(name, hessian, experts)
-                    reached.add(name)
                 del sums, hessian
                 advance()
-            del collected  # Frees these sums before the next round makes its own.
-    return [name for name in ties if name not in reached]
+            del this_round, observers  # Frees these sums before the next round makes its own.

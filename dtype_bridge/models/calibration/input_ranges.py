@@ -1,104 +1,144 @@
-"""Watches a model's runs for the ranges that static input scales and KV caches have to cover."""
+"""Observes which layers the batches reach, and the ranges that static scales have to cover."""
 
-import contextlib
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import Batches, inputs_of, without_padding
+from dtype_bridge.models.calibration.layer_inputs import inputs_of, without_padding
+from dtype_bridge.models.calibration.runner import (
+    FunctionCall,
+    ModuleCall,
+    Observer,
+    Runner,
+    tensors_in,
+)
 from dtype_bridge.models.calibration.value_range import ValueRange
 from dtype_bridge.models.layers import kv_cache
 from dtype_bridge.models.layers.activations import rotated
-from dtype_bridge.models.layers.installation import by_module
 from dtype_bridge.models.layers.smoothing import Smoothing
-from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range
-from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.layers.storage import held
+from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, Range, by_module
 from dtype_bridge.plumbing.module_names import shown
+from dtype_bridge.plumbing.tables import titles
+
+UNREACHED = "not reached in calibration"
 
 
-class RangeWatcher:
-    """Takes the extremes of these layers' inputs as they will be after smoothing and rotation."""
+class ReachObserver(Observer):
+    """Notes the layers that are called, and those whose weight a parent reads."""
+
+    watches_functions = True
+
+    def __init__(self, runner: Runner, layers: Mapping[str, LayerPlan]) -> None:
+        self._runner = runner
+        self._names_in = by_module(layers)
+        self.modules = list(self._names_in)
+        self._name_of_weight = {
+            id(held(runner.survey.layer(name), entry.weight)): name
+            for name, entry in layers.items()
+        }
+        self._used: set[str] = set()
+
+    def before_module(self, call: ModuleCall) -> None:
+        self._used.update(self._names_in[call.name])
+
+    def after_function(self, call: FunctionCall, output: object) -> object:
+        names = [self._name_of_weight[id(x)] for x in call.inputs if id(x) in self._name_of_weight]
+        if names and tensors_in(output):  # Asking for a weight's dtype is no use of it.
+            self._used.update(names)
+        return output
+
+    def unreached(self) -> list[str]:
+        """Returns the layers whose weight no rank used, under any of its names."""
+        used = set().union(*self._runner.batches.gathered(self._used))
+        names = itertools.chain.from_iterable(self._names_in.values())
+        return [name for name in names if used.isdisjoint(self._runner.survey.tie(name))]
+
+
+class RangeObserver(Observer):
+    """Takes the ranges of KV caches, and of layers' inputs after smoothing and rotation."""
 
     def __init__(
         self,
-        survey: Survey,
-        batches: Batches,
+        runner: Runner,
         layers: Mapping[str, LayerPlan],
         caches: Collection[str],
         smoothing: Smoothing | None = None,
+        percentile: float | None = None,
     ) -> None:
-        self._survey = survey
-        self._batches = batches
+        self._batches = runner.batches
         self._layers = layers
-        self._caches = caches
+        self._names_in = by_module(layers)
         self._smoothing = smoothing or Smoothing()
-        # By the name of a layer or an attention, and "input", "keys" or "values".
-        self._observers: dict[tuple[str, str], ValueRange] = defaultdict(lambda: ValueRange(None))
+        self.modules = [*self._names_in, *caches]
+        self._inputs = defaultdict[str, ValueRange](lambda: ValueRange(percentile))
+        self._keys = defaultdict[str, ValueRange](ValueRange)
+        self._values = defaultdict[str, ValueRange](ValueRange)
 
-    def _before_layer(
-        self, names: list[str], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        batch = self._batches.current
-        inputs = inputs_of(layer, args, kwargs, batch)
-        for name in names:
+    def before_module(self, call: ModuleCall) -> None:
+        if call.name in self._names_in:
+            self._observe_inputs(call)
+            return
+        observe = functools.partial(self._observe_cache, call)
+        call.args, call.kwargs = kv_cache.intercepted(call.module, call.args, call.kwargs, observe)
+
+    def _observe_inputs(self, call: ModuleCall) -> None:
+        inputs = inputs_of(call)
+        for name in self._names_in[call.name]:
             entry = self._layers[name]
             if entry.weight in inputs:
-                x = self._smoothing.smoothed_input(
-                    name, without_padding(inputs[entry.weight].x, batch)
-                )
-                self._observers[name, "input"].observe(rotated(x, entry.rotate))
+                x = without_padding(inputs[entry.weight].x, call.batch)
+                smoothed = self._smoothing.smoothed_input(name, x)
+                self._inputs[name].observe(rotated(smoothed, entry.rotate))
 
-    def _observe_cache(self, name: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        for role, x in ("keys", keys), ("values", values):
+    def _observe_cache(
+        self, call: ModuleCall, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        for ranges, x in (self._keys, keys), (self._values, values):
             by_token = x.transpose(1, 2).flatten(2)
-            self._observers[name, role].observe(without_padding(by_token, self._batches.current))
+            ranges[call.name].observe(without_padding(by_token, call.batch))
         return keys, values
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        hooks: list[tuple[str, Any]] = []
-        for module, names in by_module(self._layers).items():
-            hooks.append((module, functools.partial(self._before_layer, names)))
-        for name in self._caches:
-            observe = functools.partial(self._observe_cache, name)
-            hooks.append((name, functools.partial(kv_cache.intercepted, intercept=observe)))
-        with contextlib.ExitStack() as stack:
-            for name, hook in hooks:
-                module = self._survey.modules[name]
-                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            yield
-
-    def _ranges(self, role: str) -> dict[str, Range]:
-        merged: dict[str, ValueRange] = defaultdict(lambda: ValueRange(None))
-        for observers in self._batches.gathered(dict(self._observers)):
-            for (name, own_role), observer in observers.items():
-                if own_role == role:
-                    merged[name].merge(observer)
-        for name, observer in merged.items():
-            if not observer.is_finite:
+    def _over_all_ranks(self, own: Mapping[str, ValueRange], role: str) -> dict[str, Range]:
+        merged: dict[str, ValueRange] = {}
+        for of_rank in self._batches.gathered(dict(own)):
+            for name, seen in of_rank.items():
+                merged.setdefault(name, ValueRange(seen.percentile)).merge(seen)
+        for name, seen in merged.items():
+            if not seen.is_finite:
                 raise ArgumentError(
                     f"The {role} of {shown(name)} held NaN or infinity in calibration."
                 )
-        return {name: observer.range() for name, observer in merged.items()}
+        return {name: seen.range() for name, seen in merged.items()}
 
-    def layers(self) -> dict[str, LayerPlan]:
-        """Returns the entries of the layers that were reached, with their ranges."""
-        ranges = self._ranges("input")
-        return {
-            name: replace(self._layers[name], input_range=span) for name, span in ranges.items()
-        }
+    def input_ranges(self) -> dict[str, Range | None]:
+        """Returns each layer's range, or None if it was given no input."""
+        ranges = self._over_all_ranks(self._inputs, "input")
+        return {name: ranges.get(name) for name in self._layers}
 
     def caches(self) -> dict[str, CachePlan]:
         """Returns the caches that were written to. Some layers read another layer's."""
-        keys, values = self._ranges("keys"), self._ranges("values")
+        keys = self._over_all_ranks(self._keys, "keys")
+        values = self._over_all_ranks(self._values, "values")
         return {
             name: CachePlan(
                 key_amax=max(map(abs, keys[name])), value_amax=max(map(abs, values[name]))
             )
             for name in keys
         }
+
+
+def with_input_range(entry: LayerPlan, span: Range | None) -> LayerPlan:
+    """A parent may multiply by a layer's weight and never call it. Its input is not quantized."""
+    if span is None:
+        return replace(entry, activations=None, input_range=None)
+    return replace(entry, input_range=span)
+
+
+def note_on_unreached(names: Iterable[str]) -> str:
+    return f"No batch reached these layers, which stay unquantized: {titles(names)}."

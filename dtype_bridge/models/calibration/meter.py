@@ -3,27 +3,22 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dtype_bridge.models.calibration.batches import without_padding
+from dtype_bridge.models.calibration.layer_inputs import without_padding
+from dtype_bridge.models.calibration.outputs import decibels
+from dtype_bridge.models.calibration.runner import FunctionCall, ModuleCall
 from dtype_bridge.models.layers.installation import trial_layer
-from dtype_bridge.models.layers.rounding import WeightRounder
+from dtype_bridge.models.model_source import ModelSource
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
-from dtype_bridge.models.static.functions import Args, Kwargs, TracedCall, run_quantized, scale_rows
-from dtype_bridge.models.static.tracer import Watcher
-
-_EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no infinity.
-
-
-def decibels(signal: float, noise: float) -> float:
-    if not noise:
-        return _EXACT
-    ratio = signal / noise
-    return -math.inf if ratio == 0 else 10 * math.log10(ratio)
+from dtype_bridge.models.sources import Conversion
+from dtype_bridge.models.static.functions import run_quantized, scale_rows
+from dtype_bridge.models.static.tracer import OperatorObserver
 
 
 @dataclass
@@ -38,18 +33,21 @@ def _energy(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x)) ** 2
 
 
-class Meter(Watcher):
+class Meter(OperatorObserver):
     """Runs a quantized copy beside each layer and operator, and sums the error."""
 
     def __init__(self, survey: Survey, layers: dict[str, LayerPlan], plan: Plan) -> None:
         super().__init__(survey, layers)
         self.plan = plan
-        rounder = WeightRounder(survey, layers)
+        conversion = Conversion(ModelSource(survey), layers)
         self.trials = {
-            module: trial_layer(survey, {name: layers[name] for name in names}, rounder)
-            for module, names in self.layers.items()
+            module: trial_layer(
+                survey, {name: layers[name] for name in names}, conversion.for_layer
+            )
+            for module, names in self.names_in.items()
         }
         self.energies: dict[str, Energies] = defaultdict(Energies)
+        self._approximate: tuple[str, Tensor] | None = None  # Of the operator that is running.
 
     def _add(self, name: str, exact: Tensor, approximate: Tensor) -> None:
         exact = without_padding(exact, self.batch).float()
@@ -57,23 +55,28 @@ class Meter(Watcher):
         self.energies[name].signal += _energy(exact)
         self.energies[name].noise += _energy(exact - approximate)
 
-    def on_layer(
-        self, module: str, layer: nn.Module, args: Args, kwargs: Kwargs, output: object
-    ) -> None:
-        if not isinstance(output, Tensor):
-            return
-        approximate = self.trials[module].forward(*args, **kwargs)
-        for name in self.layers[module]:
-            self._add(name, output, approximate)
+    def after_module(self, call: ModuleCall, output: object) -> object:
+        self.leave(call)
+        if call.name in self.trials and isinstance(output, Tensor):
+            approximate = self.trials[call.name].forward(*call.args, **call.kwargs)
+            for name in self.names_in[call.name]:
+                self._add(name, output, approximate)
+        return output
 
-    def on_operator(self, name: str, call: TracedCall, args: Args, kwargs: Kwargs) -> Tensor:
-        entry = self.plan.operators.get(name)
-        if entry is None or entry.activations is None:
-            return call.function(*args, **kwargs)
-        approximate = run_quantized(call, entry, scale_rows(entry), write=False)
-        exact = call.function(*args, **kwargs)
-        self._add(name, exact, approximate)
-        return exact
+    def before_function(self, call: FunctionCall) -> None:
+        """The quantized operator runs first, since the model's own may write to its input."""
+        self._approximate = None
+        running = self.operator_of(call)
+        entry = None if running is None else self.plan.operators.get(running.name)
+        if running is not None and entry is not None and entry.activations is not None:
+            result = run_quantized(running.call, entry, scale_rows(entry), write=False)
+            self._approximate = running.name, result
+
+    def after_function(self, call: FunctionCall, output: Any) -> object:
+        if self._approximate is not None:
+            name, approximate = self._approximate
+            self._add(name, output, approximate)
+        return output
 
 
 def with_sqnr(plan: Plan, energies_by_rank: list[dict[str, Energies]]) -> Plan:

@@ -5,63 +5,31 @@ at a layer's output . the change in that output)^2 is then twice the KL divergen
 causes, to second order. An output that is not logits is projected on random directions instead.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge._compat import transformers as hf
-from dtype_bridge._compat.torch import tree_leaves
+from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import Batches, evaluating, real_rows
+from dtype_bridge.models.calibration.outputs import ClassAxis, main_output
+from dtype_bridge.models.calibration.runner import (
+    FunctionCall,
+    ModuleCall,
+    Observer,
+    Runner,
+    tensors_in,
+)
+from dtype_bridge.models.layers.storage import held
+from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.static.functions import Args, Kwargs
 from dtype_bridge.plumbing.progress import progress
 
-ClassAxis = int | Literal["auto"] | None
-_LOGITS_KEYS = "logits", "out"  # transformers' name, and that of torchvision's segmentation models.
 _NEEDS_GRADIENT = "Measuring each layer takes a backward pass through the model"
-
-
-def checked_class_axis(class_axis: object) -> ClassAxis:
-    if class_axis is None or class_axis == "auto" or type(class_axis) is int:
-        return class_axis
-    raise ArgumentError(f'class_axis is an axis, "auto" or None, not {class_axis!r}.')
-
-
-def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: bool) -> int | None:
-    """Returns where the classes are, or None for an output that is not logits."""
-    if not is_named:
-        is_other_field = isinstance(output, Mapping) or hf.is_diffusers_model(model)
-        return None if is_other_field or y.dim() > 3 else -1
-    vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-    return 1 if y.dim() > 3 and y.shape[-1] != vocabulary else -1
-
-
-def main_output(
-    model: nn.Module, output: object, batch: object, class_axis: ClassAxis = "auto"
-) -> tuple[Tensor, bool]:
-    """Returns the output as float32 rows, and whether each row is the logits of some classes."""
-    fields = dict(output) if isinstance(output, Mapping) else {}
-    named = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
-    leaves = [*named, *tree_leaves(fields or output)]
-    floats = [y for y in leaves if isinstance(y, Tensor) and y.is_floating_point()]
-    if not floats:
-        raise ArgumentError(
-            f"The model's output, a {type(output).__name__}, holds no floating tensor. Pass "
-            "run=lambda model, batch: ... to pick one."
-        )
-    y = next((y for y in floats if y.dim()), floats[0])
-    if class_axis == "auto":
-        class_axis = _usual_class_axis(model, y, output, any(y is each for each in named))
-    if class_axis is None or not y.dim():
-        return real_rows(y, batch).float(), False
-    if not -y.dim() <= class_axis < y.dim():
-        raise ArgumentError(f"class_axis={class_axis} is no axis of an output of {tuple(y.shape)}.")
-    rows = real_rows(y if y.is_nested else y.movedim(class_axis, -1), batch).float()
-    return rows, rows.shape[1] > 1
 
 
 def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
@@ -79,73 +47,143 @@ def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
     return torch.nn.functional.cross_entropy(rows, labels, reduction="sum")
 
 
-def kl_by_module(
-    survey: Survey,
-    replacements: Mapping[str, Callable[..., Tensor]],
-    batches: Batches,
-    class_axis: ClassAxis,
-) -> dict[str, float]:
-    """Estimates the KL divergence, in nats a token, of replacing each module's forward alone.
+def _first_float(output: object) -> Tensor | None:
+    return next((y for y in tensors_in(output) if y.is_floating_point()), None)
 
-    For an output that is not logits, it is half the squared error of a row instead.
-    """
-    if not replacements:
-        return {}
-    totals = dict.fromkeys(replacements, 0.0)
-    generator = torch.Generator().manual_seed(0)
-    tokens = 0
 
-    def add_effect(
-        module: str, args: Sequence[Any], kwargs: dict[str, Any], exact: Tensor, grad: Tensor
+class _Sensitivity(Observer):
+    """Sums the effect of each replacement, where its layer is called or its weight is read."""
+
+    watches_functions = True
+    sees_output_first = True
+
+    def __init__(
+        self, survey: Survey, replacements: Mapping[str, nn.Module], class_axis: ClassAxis
     ) -> None:
-        change = replacements[module](*args, **kwargs).float() - exact.float()
-        effect = grad.float() * change
-        is_image = hasattr(survey.modules[module], "kernel_size")
-        by_token = effect.flatten(1 if is_image else -1).sum(-1)
-        totals[module] += float(by_token.square().sum())
+        self.modules = list(replacements)
+        self.totals: dict[str, float] = defaultdict(float)  # Of the modules that were measured.
+        self.tokens = 0
+        self._survey = survey
+        self._replacements = replacements
+        self._class_axis = class_axis
+        self._entry_of_weight = {
+            id(held(survey.layer(name), entry.weight)): entry
+            for name, entry in survey.layers.items()
+            if entry.module in replacements
+        }
+        self._generator = torch.Generator().manual_seed(0)
+        # This zero is added to every output. Its gradient needs theirs, and none of the weights'.
+        with torch.inference_mode(False):
+            self._anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        self._depth = 0  # Of the calls of those layers.
+        self._batch: object = None
 
-    def hook_gradient(
-        module: str, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], output: object
+    def _add_effect(
+        self,
+        module: str,
+        replaced: Callable[[], object],
+        exact: Tensor,
+        token_axes: int,
+        grad: Tensor,
+    ) -> None:
+        approximate = _first_float(replaced())
+        assert approximate is not None
+        effect = grad.float() * (approximate.float() - exact.float())
+        by_token = torch.atleast_1d(effect).flatten(token_axes).sum(-1)
+        self.totals[module] += float(by_token.square().sum())
+
+    def _watched(
+        self,
+        module: str,
+        function: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
+        output: object,
+        token_axes: int,
     ) -> object:
-        if not isinstance(output, Tensor) or not output.is_floating_point():
+        """Returns the output with a hook for its gradient. `function` computes its replacement."""
+        exact = _first_float(output)
+        if exact is None:
             return output
         if torch.is_inference_mode_enabled():
             raise ArgumentError(f"{_NEEDS_GRADIENT}, but it runs under torch.inference_mode().")
         torch.set_grad_enabled(True)  # It stays so until a caller's torch.no_grad() ends.
-        hooked = output + anchor.to(output)
-        saved_args = [x.detach().clone() if isinstance(x, Tensor) else x for x in args]
+        self.totals[module] += 0.0
+        hooked = exact + self._anchor.to(exact)
+        saved_args = [x.detach().clone() if type(x) is Tensor else x for x in args]
+        replaced = functools.partial(function, *saved_args, **kwargs)
         hooked.register_hook(
-            functools.partial(add_effect, module, saved_args, kwargs, output.detach())
+            functools.partial(self._add_effect, module, replaced, exact.detach(), token_axes)
         )
-        return hooked
+        return tree_map_only(Tensor, lambda y: hooked if y is exact else y, output)
 
-    with (
-        evaluating(survey.model),
-        torch.enable_grad(),
-        contextlib.ExitStack() as hooks,
-        progress("Measuring", batches.steps(1)) as advance,
-    ):
-        # This zero is added to every output. Its gradient needs theirs, and none of the weights'.
-        anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-        for module in replacements:
-            hook = functools.partial(hook_gradient, module)
-            layer = survey.modules[module]
-            hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
-        for batch in batches:
-            output = batches.run(survey.model, batch)
-            rows, are_logits = main_output(survey.model, output, batch, class_axis)
-            if not rows.requires_grad:
-                raise ArgumentError(
-                    f"{_NEEDS_GRADIENT}, but its output is detached from the layers."
-                )
-            torch.autograd.grad(_loss(rows, are_logits, generator), anchor, allow_unused=True)
-            del output
-            tokens += len(rows)
-            advance()
-    batches.require_some(tokens)
-    totals_by_rank = batches.gathered(totals)
-    all_tokens = sum(batches.gathered(tokens))
-    return {
-        module: sum(of_rank[module] for of_rank in totals_by_rank) / (2 * all_tokens)
-        for module in totals
-    }
+    def before_batch(self, batch: object) -> None:
+        self._batch = batch
+        self._depth = 0
+
+    def before_module(self, call: ModuleCall) -> None:
+        self._depth += 1
+
+    def after_module(self, call: ModuleCall, output: object) -> object:
+        self._depth -= 1
+        is_image = hasattr(call.module, "kernel_size")
+        forward = self._replacements[call.name].forward
+        return self._watched(
+            call.name, forward, call.args, call.kwargs, output, 1 if is_image else -1
+        )
+
+    def _with_replaced_weight(
+        self, function: Callable[..., object], entry: LayerPlan, /, *args: Any, **kwargs: Any
+    ) -> object:
+        original = held(self._survey.modules[entry.module], entry.weight)
+        weight = getattr(self._replacements[entry.module], entry.weight).to(entry.dtype, copy=True)
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: weight if x is original else x, (args, kwargs)
+        )
+        return function(*args, **kwargs)
+
+    def after_function(self, call: FunctionCall, output: object) -> object:
+        """A parent may multiply by a layer's weight itself, as nn.MultiheadAttention does."""
+        inputs = [] if self._depth else call.inputs
+        has_tokens = any(not isinstance(x, nn.Parameter) for x in inputs)
+        for entry in [
+            self._entry_of_weight[id(x)] for x in inputs if id(x) in self._entry_of_weight
+        ]:
+            replaced = functools.partial(self._with_replaced_weight, call.function, entry)
+            output = self._watched(
+                entry.module, replaced, call.args, call.kwargs, output, -1 if has_tokens else 0
+            )
+        return output
+
+    def after_batch(self, output: object) -> None:
+        rows, are_logits = main_output(self._survey.model, output, self._batch, self._class_axis)
+        self.tokens += len(rows)
+        if not self.totals:
+            return
+        if not rows.requires_grad:
+            raise ArgumentError(f"{_NEEDS_GRADIENT}, but its output is detached from the layers.")
+        loss = _loss(rows, are_logits, self._generator)
+        torch.autograd.grad(loss, self._anchor, allow_unused=True)
+
+
+def kl_by_module(
+    runner: Runner, replacements: Mapping[str, nn.Module], class_axis: ClassAxis
+) -> dict[str, float]:
+    """Estimates the KL divergence, in nats a token, of replacing each module alone.
+
+    For an output that is not logits, it is half the squared error of a row instead. A module that
+    no batch reaches is left out.
+    """
+    if not replacements:
+        return {}
+    batches = runner.batches
+    sensitivity = _Sensitivity(runner.survey, replacements, class_axis)
+    with progress("Measuring", batches.steps(1)) as advance:
+        runner.run([sensitivity], advance, with_gradients=True)
+    batches.require_some(sensitivity.tokens)
+    all_tokens = sum(batches.gathered(sensitivity.tokens))
+    kl: dict[str, float] = defaultdict(float)
+    for totals in batches.gathered(dict(sensitivity.totals)):
+        for module, total in totals.items():
+            kl[module] += total / (2 * all_tokens)
+    return {module: kl[module] for module in replacements if module in kl}

@@ -8,26 +8,27 @@ from typing import Any
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.batches import Batches, Run, call, evaluating, require_weights
-from dtype_bridge.models.calibration.input_ranges import RangeWatcher
+from dtype_bridge.models.calibration.batches import Batches, Run, call
+from dtype_bridge.models.calibration.input_ranges import (
+    UNREACHED,
+    RangeObserver,
+    ReachObserver,
+    note_on_unreached,
+    with_input_range,
+)
 from dtype_bridge.models.calibration.meter import Meter, with_sqnr
-from dtype_bridge.models.plans.choices import SKIPPED
-from dtype_bridge.models.plans.entries import LayerPlan, OperatorPlan, operator_place
+from dtype_bridge.models.calibration.runner import Runner, require_ordinary, require_weights
+from dtype_bridge.models.plans.entries import SKIPPED, LayerPlan, OperatorPlan, operator_place
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.validity import check_fit
 from dtype_bridge.models.static.functions import TABLE
 from dtype_bridge.models.static.tracer import Trace, Tracer
-from dtype_bridge.models.subclasses import Derived
-from dtype_bridge.plumbing.module_names import lineage, shown
+from dtype_bridge.plumbing.module_names import lineage
 from dtype_bridge.plumbing.progress import progress
-from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.schemes import Scheme, can_be_static
 
 _OPERATOR_OF_KIND = {row.kind: row for row in TABLE}
-
-
-_UNREACHED = "not reached in calibration"
 
 
 def _follower(trace: Trace, name: str, kind: str) -> str | None:
@@ -36,39 +37,23 @@ def _follower(trace: Trace, name: str, kind: str) -> str | None:
     return next(iter(followers)) if len(followers) == 1 else None
 
 
-def _layer_plan(name: str, entry: LayerPlan, trace: Trace, fuse: bool) -> LayerPlan:
-    entry = replace(entry, input_range=None, norm=None, relu=None, fuse=fuse)
-    entry = replace(entry, convolution=trace.convolutions.get(name))
-    if entry.is_quantized and fuse:
-        norm = _follower(trace, name, "batch_norm")
-        entry = replace(entry, norm=norm, relu=_follower(trace, name, "relu"))
-    if entry.scheme is None or not can_be_static(entry.activations):
-        return entry
-    if name not in trace.inputs:  # A parent may multiply by its weight, and never call it.
-        return replace(entry, activations=None)
-    (observer,) = trace.inputs[name]
-    if not observer.is_finite:
-        raise ArgumentError(f"The input of {shown(name)} held NaN or infinity in calibration.")
-    return replace(entry, input_range=observer.range())
-
-
-def _unreached(plan: Plan, survey: Survey, trace: Trace) -> list[str]:
-    """Returns the layers that need a static scale, and whose weight nothing used."""
-    used = trace.inputs.keys() | trace.read_weights
-    return [
-        name
-        for name, entry in plan.layers.items()
-        if entry.scheme is not None and can_be_static(entry.activations)
-        if used.isdisjoint(survey.tie(name))
-    ]
+def _with_what_follows(name: str, entry: LayerPlan, trace: Trace, fuse: bool) -> LayerPlan:
+    is_fused = entry.is_quantized and fuse
+    return replace(
+        entry,
+        fuse=fuse,
+        convolution=trace.convolutions.get(name),
+        norm=_follower(trace, name, "batch_norm") if is_fused else None,
+        relu=_follower(trace, name, "relu") if is_fused else None,
+    )
 
 
 def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorPlan:
     module, kind = operator_place(name)
-    observers = trace.inputs[name]
-    if not all(observer.is_finite for observer in observers):
+    ranges = trace.inputs[name]
+    if not all(seen.is_finite for seen in ranges):
         return OperatorPlan(reason="an input held NaN or infinity")
-    entry = OperatorPlan(input_ranges=tuple(observer.range() for observer in observers))
+    entry = OperatorPlan(input_ranges=tuple(seen.range() for seen in ranges))
     if not set(plan.skipped).isdisjoint(lineage(module)):
         return replace(entry, reason=SKIPPED)
     if False in trace.worthwhile[name]:
@@ -86,14 +71,11 @@ def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorP
     )
 
 
-def _calibrated_plan(plan: Plan, survey: Survey, trace: Trace, operators: bool, fuse: bool) -> Plan:
-    layers = {name: _layer_plan(name, entry, trace, fuse) for name, entry in plan.layers.items()}
-    notes = plan.notes
-    if unreached := _unreached(plan, survey, trace):
-        layers |= {name: replace(survey.layers[name], reason=_UNREACHED) for name in unreached}
-        notes += (f"No batch reached these layers, which stay unquantized: {titles(unreached)}.",)
-        warnings.warn(notes[-1], stacklevel=3)
-
+def _with_operators(plan: Plan, trace: Trace, operators: bool, fuse: bool) -> Plan:
+    """Returns the plan with its functional operators, and with what follows each layer."""
+    layers = {
+        name: _with_what_follows(name, entry, trace, fuse) for name, entry in plan.layers.items()
+    }
     operator_plans = {}
     if operators and plan.activations is not None and not plan.activations.block:
         for name in trace.worthwhile:
@@ -102,12 +84,21 @@ def _calibrated_plan(plan: Plan, survey: Survey, trace: Trace, operators: bool, 
     paths = {
         module: tuple(sorted(seen)) for module, seen in trace.paths.items() if module in callers
     }
-    return replace(plan, layers=layers, operators=operator_plans, paths=paths, notes=notes)
+    return replace(plan, layers=layers, operators=operator_plans, paths=paths)
 
 
-def require_ordinary(survey: Survey) -> None:
-    if any(isinstance(module, Derived) for module in survey.aliases):
-        raise ArgumentError("The model is converted. Calibrate the original, or restore it first.")
+def _with_ranges(plan: Plan, survey: Survey, ranges: RangeObserver, reach: ReachObserver) -> Plan:
+    """Returns the plan with static scales. A layer that needs one and was not reached is left."""
+    layers = {name: replace(entry, input_range=None) for name, entry in plan.layers.items()}
+    input_ranges = ranges.input_ranges()
+    for name, span in input_ranges.items():
+        layers[name] = with_input_range(layers[name], span)
+    notes = plan.notes
+    if unreached := [name for name in reach.unreached() if name in input_ranges]:
+        layers |= {name: replace(survey.layers[name], reason=UNREACHED) for name in unreached}
+        notes += (note_on_unreached(unreached),)
+        warnings.warn(notes[-1], stacklevel=3)
+    return replace(plan, layers=layers, caches=ranges.caches(), notes=notes)
 
 
 def calibrate(
@@ -133,7 +124,7 @@ def calibrate(
     if not isinstance(plan, Plan):
         raise ArgumentError(f"calibrate takes what models.plan returns, not {plan!r}.")
     require_ordinary(survey)
-    require_weights(model)
+    require_weights(survey)
     given = Batches(model, batches, run, across_ranks)
     observer_name = "".join(filter(str.isalpha, str(observer).lower()))
     if observer_name not in ("minmax", "percentile"):
@@ -141,23 +132,19 @@ def calibrate(
     if not 50 < percentile <= 100:
         raise ArgumentError(f"percentile is above 50 and at most 100, not {percentile}.")
     chosen = check_fit(plan, survey)
-    with evaluating(model), progress("Calibrating", given.steps(2)) as advance:
-        tracer = Tracer(survey, chosen, percentile if observer_name == "percentile" else None)
-        cache_watcher = RangeWatcher(survey, given, layers={}, caches=plan.caches)
-        for batch in given:
-            with tracer.watching(batch), cache_watcher.watching():
-                run(model, batch)
-            tracer.trace.batches += 1
-            advance()
+    static = {name: entry for name, entry in chosen.items() if can_be_static(entry.activations)}
+    clipped_at = percentile if observer_name == "percentile" else None
+    runner = Runner(survey, given)
+    with progress("Calibrating", given.steps(2)) as advance:
+        tracer = Tracer(survey, chosen, clipped_at)
+        ranges = RangeObserver(runner, static, plan.caches, percentile=clipped_at)
+        reach = ReachObserver(runner, chosen)
+        runner.run([tracer, ranges, reach], advance)
         trace = Trace()
         for of_rank in given.gathered(tracer.trace):
             trace.merge(of_rank)
-        given.require_some(trace.batches)
-        plan = _calibrated_plan(plan, survey, trace, bool(operators), bool(fuse))
-        plan = replace(plan, caches=cache_watcher.caches())
+        plan = _with_ranges(plan, survey, ranges, reach)
+        plan = _with_operators(plan, trace, bool(operators), bool(fuse))
         meter = Meter(survey, check_fit(plan, survey), plan)
-        for batch in given:
-            with meter.watching(batch):
-                run(model, batch)
-            advance()
+        runner.run([meter], advance)
     return with_sqnr(plan, given.gathered(dict(meter.energies)))

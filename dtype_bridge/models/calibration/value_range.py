@@ -1,4 +1,4 @@
-"""The statistics of an input, in forms that add up across batches and ranks."""
+"""The range of a tensor's values, in a form that adds up across batches and ranks."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from dtype_bridge.models.plans.entries import Range
 class ValueRange:
     """The extremes and, for a percentile, a histogram over the top 16 bits of each float32."""
 
-    def __init__(self, percentile: float | None) -> None:
+    def __init__(self, percentile: float | None = None) -> None:
         self.percentile = percentile
         self.low, self.high = math.inf, -math.inf
         self.counts: Counter[int] = Counter()

@@ -1,6 +1,5 @@
 """The one function that changes a model: it installs a plan, all of it or nothing."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from dtype_bridge.models.layers.changes import ChangeApplier, LayerChange
 from dtype_bridge.models.layers.converted import Converted
 from dtype_bridge.models.layers.model_methods import update_methods
 from dtype_bridge.models.layers.storage import stored_weights
-from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.entries import LayerPlan, by_module
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.subclasses import (
@@ -31,14 +30,6 @@ from dtype_bridge.models.subclasses import (
 from dtype_bridge.plumbing.interrupts import uninterrupted
 from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.plumbing.progress import progress
-
-
-def by_module(layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
-    """Returns the names of each module's weights."""
-    names = defaultdict(list)
-    for name, entry in layers.items():
-        names[entry.module].append(name)
-    return dict(names)
 
 
 def _class_after(layer: nn.Module, change: LayerChange) -> type[nn.Module] | None:
@@ -139,7 +130,7 @@ class _Installation:
             advance()
 
 
-def _refuse_fsdp(survey: Survey, changed: Collection[nn.Module]) -> None:
+def refuse_fsdp(survey: Survey, changed: Collection[nn.Module]) -> None:
     for name, module in survey.modules.items():
         if module in changed and is_managed_by_fsdp(module):
             raise ArgumentError(
@@ -154,25 +145,20 @@ def install(
     layers: Mapping[str, LayerPlan],
     weight_of: WeightOf,
     *,
-    restored: Collection[nn.Module] = (),
-    new_values: NewValues | None = None,
-    cache_scales: Mapping[str, dict[str, Tensor]] | None = None,
+    restored: Collection[nn.Module],
+    new_values: NewValues,
+    cache_scales: Mapping[str, dict[str, Tensor]],
 ) -> None:
-    """Converts `layers`, which are the plan's, and makes the `restored` modules ordinary.
+    """Converts `layers`, and makes the `restored` modules ordinary.
 
     `weight_of` may fail, and may be called twice for a weight. `new_values` replace those of
-    tensors that are not quantized. `cache_scales` stands for the plan's KV caches, if it is given.
+    tensors that are not quantized. `cache_scales` are by attention. The plan gives the operators.
     """
-    new_values = new_values or {}
-    if cache_scales is None:
-        cache_scales = {
-            name: kv_cache.scales_for(name, cache) for name, cache in plan.caches.items()
-        }
     scripts = static_setup.scripts(plan, survey)
     names_of = {survey.modules[module]: names for module, names in by_module(layers).items()}
     for module in *filter(stored_weights, restored), *new_values:
         names_of.setdefault(module, [])
-    _refuse_fsdp(survey, names_of)
+    refuse_fsdp(survey, names_of)
     installation = _Installation(
         survey, ChangeMaker(survey, layers, weight_of, new_values), names_of
     )

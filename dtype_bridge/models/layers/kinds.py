@@ -11,6 +11,7 @@ from torch.nn import functional
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import (
     COMPUTING_METHODS,
+    children_of,
     output_padding_of,
     padding_of,
     parameters_of,
@@ -18,6 +19,7 @@ from dtype_bridge._compat.torch import (
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.functional import conv, conv_transpose, linear, matmul
 from dtype_bridge.graphs.runtime.dispatch import Result
+from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.tensors.layout import Axis
 from dtype_bridge.tensors.schemes import Scheme
 
@@ -135,6 +137,23 @@ def kind_of(layer: nn.Module) -> Kind | None:
         name in parameters_of(layer) or hasattr(type(layer), name) for name in kind.weights
     ]
     return kind if all(has_weights) else None
+
+
+# Latent attention has none of these. Servers cache its latent vector, and not keys and values.
+_KEY_PROJECTIONS = {"k_proj", "qkv_proj", "c_attn", "query_key_value", "Wqkv"}
+
+
+def has_cache(module: nn.Module) -> bool:
+    """Whether it is a self-attention of transformers' that puts its keys and values in a cache."""
+    projects_keys = not _KEY_PROJECTIONS.isdisjoint(children_of(module))
+    is_attention = projects_keys and type(module).__name__.endswith("Attention")
+    is_in_decoder_only = not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    return is_attention and is_in_decoder_only and hf.cache_argument(type(module))[0] != ""
+
+
+def class_name(layer: nn.Module) -> str:
+    """Returns the name that the layer's class had before any conversion."""
+    return original_class(layer).__name__
 
 
 def is_stock(cls: type[nn.Module]) -> bool:

@@ -14,6 +14,7 @@ from dtype_bridge._compat.torch import (
     remove_forward_hooks,
 )
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.layouts.stored import CACHE_SCALES
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.moving import Transform, moved_only
 from dtype_bridge.models.layers.storage import KV_CACHE
@@ -22,7 +23,6 @@ from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import PRESETS
 
-SCALE_NAMES = "k_scale", "v_scale"
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Intercept = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -94,7 +94,7 @@ def round_keys_and_values(
 
 def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
     scales = {}
-    for key, amax in zip(SCALE_NAMES, (cache.key_amax, cache.value_amax), strict=True):
+    for key, amax in zip(CACHE_SCALES, (cache.key_amax, cache.value_amax), strict=True):
         if amax is None:
             raise ArgumentError(
                 f"The KV cache of {shown(name)} has no scales. Calibrate the plan, or give convert "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import (
+    PARAMETER_FLAG,
     TensorWithoutMemory,
     are_function_transforms_active,
     tree_map_only,
@@ -46,6 +47,7 @@ class LazyWeight(TensorWithoutMemory):
     ) -> Self:
         weight = cls.shaped_like(outline, device)
         vars(weight).update(_outline=outline, _decode=decode, _is_the_weight=is_the_weight)
+        vars(weight)[PARAMETER_FLAG] = is_the_weight
         return weight
 
     @functools.cached_property

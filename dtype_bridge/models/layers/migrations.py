@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat.torch import children_of, own_tensors, parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.layouts.stored import CACHE_SCALES
 from dtype_bridge.models.layers.changes import (
     ChangeApplier,
     RoundedWeight,
@@ -21,7 +22,7 @@ from dtype_bridge.models.layers.changes import (
     record_for,
     side_tensors,
 )
-from dtype_bridge.models.layers.kv_cache import SCALE_NAMES, CacheScales
+from dtype_bridge.models.layers.kv_cache import CacheScales
 from dtype_bridge.models.layers.model_methods import ParameterCount, SaveGuard
 from dtype_bridge.models.layers.state_dicts import OTHER_PLAN, summary
 from dtype_bridge.models.layers.storage import (
@@ -61,7 +62,7 @@ class OldChild(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if own_tensors(self).keys() == set(SCALE_NAMES):
+        if own_tensors(self).keys() == set(CACHE_SCALES):
             self.__class__ = CacheScales  # type: ignore[assignment]
 
 

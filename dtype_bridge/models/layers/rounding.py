@@ -1,25 +1,20 @@
 """From a layer's weight to what is stored for it. `rounded` is the one place that rounds one."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_bridge._compat.torch import suggest_memory_format
 from dtype_bridge.dtypes.errors import ArgumentError, naming
 from dtype_bridge.models.layers.activations import fixed_scales, rotated
-from dtype_bridge.models.layers.changes import RoundedWeight
-from dtype_bridge.models.layers.smoothing import Smoothing
 from dtype_bridge.models.plans.entries import LayerPlan, Range, Target
-from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.plumbing.module_names import joined, shown
+from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.gptq import HEADROOM
 from dtype_bridge.tensors.schemes import Scheme, can_be_static
-from dtype_bridge.tensors.views.joining import cat, stack
+from dtype_bridge.tensors.views.joining import stack
 
 
 def extremes(values: Tensor, dtype: Target | None = None, what: str = "weights") -> Range:
@@ -106,71 +101,3 @@ def rounded(
         held_values, scheme, axis, rule, batch_dims=entry.batch_dims, hessian=hessian, **fixed
     )
     return q._with(dtype=values.dtype)
-
-
-class WeightRounder:
-    """Rounds the weights of a model's layers, and changes nothing in the model."""
-
-    def __init__(
-        self,
-        survey: Survey,
-        layers: Mapping[str, LayerPlan],
-        headroom: bool = False,
-        smoothing: Smoothing | None = None,
-    ) -> None:
-        self._survey = survey
-        self._layers = layers
-        self._headroom = headroom
-        self._smoothing = smoothing or Smoothing()
-        self._shared = SharedRanges(layers, self._values)
-        self._by_gptq: dict[str, list[QuantizedTensor]] = defaultdict(list)
-
-    def _values(self, name: str) -> Tensor:
-        entry = self._layers[name]
-        values = self._survey.tensors(self._survey.layer(name)).ordinary(entry.weight)
-        return self._smoothing.applied(joined(entry.module, entry.weight), values)
-
-    def run_gptq(self, name: str, hessian: Tensor, experts: slice) -> None:
-        """Quantizes a weight, or the next experts of a stack, and keeps the result."""
-        shared = self._shared.of(name)
-        with naming(shown(name)):
-            values = self._values(name)[experts]
-            q = rounded(values, self._layers[name], shared, hessian, self._headroom)
-        self._by_gptq[name].append(q)
-
-    def _quantized(self, name: str, values: Tensor) -> QuantizedTensor:
-        pieces = self._by_gptq.get(name)
-        if not pieces:
-            return rounded(values, self._layers[name], self._shared.of(name), None, self._headroom)
-        if len(pieces) > 1:
-            pieces[:] = [cat(pieces)]
-        return pieces[0]
-
-    def _check_parameters_fit(self, name: str, values: Tensor) -> None:
-        """A plain dtype casts all of the layer's parameters, on installation."""
-        entry, layer = self._layers[name], self._survey.layer(name)
-        extremes(values, entry.scheme)
-        for key, other in layer.named_parameters(recurse=False):
-            if other.is_floating_point() and key != entry.weight:
-                extremes(self._survey.tensors(layer)[key], entry.scheme, f"{key} values")
-
-    def __call__(self, name: str) -> RoundedWeight:
-        entry = self._layers[name]
-        self._shared.of(name)  # Its errors name the member of the group that is at fault.
-        q = None
-        with naming(shown(name)):
-            values = self._values(name)
-            if entry.is_quantized:
-                q = self._quantized(name, values)
-            else:
-                self._check_parameters_fit(name, values)
-        input_scales = {}
-        if entry.activations and entry.is_static and entry.input_range:
-            input_scales = fixed_scales(entry.activations, entry.input_range)
-        return RoundedWeight(
-            q,
-            dtype=self._survey.layers[name].dtype,
-            device=values.device,
-            input_scales=input_scales,
-            memory_format=suggest_memory_format(values),
-        )

@@ -1,5 +1,6 @@
 """Smoothing, as changes to a model's parameters that together leave its outputs the same."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -39,3 +40,13 @@ class Smoothing:
         if (scale := self.input_scales.get(layer)) is None:
             return hessian
         return hessian / scale / scale[:, None]
+
+
+def combined(smoothings: Iterable[Smoothing]) -> Smoothing:
+    whole = Smoothing()
+    for smoothing in smoothings:
+        whole.input_scales |= smoothing.input_scales
+        whole.replacements |= smoothing.replacements
+        for parameter, factors in smoothing.factors.items():
+            whole.factors.setdefault(parameter, []).extend(factors)
+    return whole

@@ -1,5 +1,6 @@
 """From the user's options, or a config's rules, to a decision for each layer."""
 
+import functools
 import itertools
 import re
 import warnings
@@ -14,8 +15,9 @@ from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.layers.storage import plans_of
-from dtype_bridge.models.plans.entries import LayerPlan, as_target
-from dtype_bridge.models.plans.inventory import FORWARD_REPLACED, Survey
+from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.models.plans.entries import SKIPPED, LayerPlan, as_target
+from dtype_bridge.models.plans.inventory import FORWARD_REPLACED, Reservation, Survey
 from dtype_bridge.models.plans.patterns import Names, Pattern, patterns
 from dtype_bridge.plumbing.module_names import lineage, parent_of, shown
 from dtype_bridge.plumbing.tables import titles
@@ -24,7 +26,6 @@ from dtype_bridge.tensors.schemes import Scheme, as_scheme, can_be_static, scale
 from dtype_bridge.tensors.storage import format_of, wide_float
 
 Choice = dict[str, Any]  # The fields of a LayerPlan that are decided.
-SKIPPED = "skipped"
 LEFT_UNQUANTIZED = "left unquantized"  # By `fit`.
 _LARGE = 1 << 20  # An unconverted weight with this many values is worth a warning.
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -98,24 +99,40 @@ def _overridden(default: Choice, override: object) -> Choice:
         return default | own | {"scale_rule": None}
 
 
+def _layers_below(spellings: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Returns the layers at or below each name, given all the names of each layer."""
+    below = defaultdict(list)
+    for layer, names in spellings.items():
+        for ancestor in {above for name in names for above in lineage(name)}:
+            below[ancestor].append(layer)
+    return dict(below)
+
+
 class Selection:
     """Finds the layers that a pattern names or covers."""
 
     def __init__(self, survey: Survey) -> None:
+        self._survey = survey
         self._names = Names(dict.fromkeys(survey.layers) | survey.modules)
         self.spellings = {
             name: [name, *survey.aliases[survey.layer(name)]] for name in survey.layers
         }
         self._position = {name: position for position, name in enumerate(survey.layers)}
-        self._layers_below = defaultdict(list)
-        for layer, names in self.spellings.items():
-            ancestors = {above for name in names for above in lineage(name)}
-            for ancestor in ancestors:
-                self._layers_below[ancestor].append(layer)
+        self._layers_below = _layers_below(self.spellings)
+
+    @functools.cached_property
+    def _layers_below_on_disk(self) -> dict[str, list[str]]:
+        return _layers_below(DiskNames(self._survey.model).spellings_of_layers(self._survey))
 
     def named(self, pattern: Pattern) -> set[str]:
-        """Returns the modules and weights that the pattern itself matches."""
-        return self._names.matching(pattern)
+        """Returns the modules and weights that the pattern itself matches.
+
+        If there are none, it is tried on the names that transformers gives the layers on disk.
+        """
+        if names := self._names.matching(pattern):
+            return names
+        on_disk = Names(dict.fromkeys(self._layers_below_on_disk)).matching(pattern)
+        return {layer for name in on_disk for layer in self._layers_below_on_disk[name]}
 
     def covered(self, named: set[str]) -> list[str]:
         """Returns the layers at or below these names, in the model's order."""
@@ -124,7 +141,11 @@ class Selection:
 
 
 def choose(
-    survey: Survey, default: Choice, skip: object, overrides: object, embeddings: bool
+    survey: Survey,
+    default: Choice,
+    skip: object,
+    overrides: object,
+    reserved: Mapping[str, Reservation],
 ) -> tuple[dict[str, Choice], list[str], list[Pattern]]:
     """Returns each layer's choice, the modules that `skip` names, and the patterns tried."""
     if not isinstance(overrides, Mapping):
@@ -133,12 +154,8 @@ def choose(
     skip_patterns = patterns(skip)
     override_patterns = patterns(list(overrides))
 
-    only_on_request: dict[str, Choice] = {}
-    for name in survey.layers:
-        role = survey.special_role(name)
-        if role and not (embeddings and role == "an embedding"):
-            only_on_request[name] = {"reason": f"{role}, converted only on request"}
-    choices = dict.fromkeys(survey.layers, default) | only_on_request
+    choices = dict.fromkeys(survey.layers, default)
+    choices |= {name: {"reason": reservation.reason} for name, reservation in reserved.items()}
 
     overridden: dict[str, Choice] = {}
     for pattern in override_patterns:
@@ -147,7 +164,7 @@ def choose(
         named = selection.named(pattern)
         for name in selection.covered(named):
             is_named_itself = not named.isdisjoint(selection.spellings[name])
-            if is_named_itself or name not in only_on_request:
+            if is_named_itself or name not in reserved or not reserved[name].must_be_named:
                 overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
     for name, choice in overridden.items():  # An override for one of a tie holds for all of it.
         for holder in survey.tie(name):
@@ -297,5 +314,5 @@ def report(
             "models.register_layer adds a kind of layer."
         )
     for note in notes:
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, stacklevel=4)
     return tuple(notes)

@@ -9,8 +9,10 @@ from torch import nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import WRAPPER_CHILDREN, uncompiled
+from dtype_bridge.layouts.fused import fused_sets
+from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.subclasses import original_class
-from dtype_bridge.plumbing.module_names import joined, parent_of
+from dtype_bridge.plumbing.module_names import composed, joined, parent_of
 
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPER_CHILDREN)})(?:\.|$)")
 _PEFT = re.compile(r"^base_model\.model\.|\.(?:base_layer|original_module)(?=\.|$)")
@@ -84,6 +86,20 @@ class DiskNames:
         """Returns the checkpoint's name for a tensor that is stored as it is held."""
         return self._renamed(self.bare(name), self._reverse)
 
+    def _possible_on_disk(self, name: str) -> list[str]:
+        """Returns every name that transformers renames to this one, the one that it saves first.
+
+        Run backwards, a renaming can match too much. Kimi's "blocks" become "layers" in its vision
+        tower alone, and yet every "layers" would become "blocks".
+        """
+        candidates = [name]
+        for transform in self._reverse:
+            if not hf.rearranges(transform):
+                renamed = [hf.renamed_by(transform, each)[0] for each in candidates]
+                candidates = list(dict.fromkeys([*renamed, *candidates]))
+        saved, *others = candidates
+        return [saved, *[other for other in others if self.renamed(other) == name]]
+
     def reverse_converter(self, name: str) -> hf.WeightTransform | None:
         """Returns what transformers does to this tensor on saving, if more than a renaming."""
         return self._converted(self.bare(name), self._reverse).converter
@@ -110,19 +126,22 @@ class DiskNames:
     def _layer_spellings(self, name: str) -> list[str]:
         module = parent_of(self.bare(name))
         source = self._converted(self.bare(name), self._reverse)
-        module_on_disk = parent_of(self._renamed(source.name, self._reverse))
+        on_disk = list(map(parent_of, self._possible_on_disk(source.name)))
         own_leaf = module.rpartition(".")[2]
-        return [module_on_disk, module, joined(parent_of(module_on_disk), own_leaf)]
+        return [*on_disk, module, *[joined(parent_of(each), own_leaf) for each in on_disk]]
 
     def _stack_spellings(self, name: str, experts: nn.Module) -> list[str]:
         """Returns the names of the first expert's Linears, of the stack, and of its module."""
         module, _, weight = self.bare(name).rpartition(".")
         layers_on_disk = self.expert_layers(name, experts) or []
-        stems = [module]
+        stems = [*map(parent_of, self._possible_on_disk(f"{module}.0")), module]
         if layers_on_disk:
             stems.insert(0, layers_on_disk[0].partition(".*.")[0])
         usual_parts = _USUAL_PARTS.get(weight, (weight,))
-        usual_layers = [f"{stem}.*.{part}" for stem in stems for part in usual_parts]
+        parts = dict.fromkeys(
+            [*[layer.rpartition(".")[2] for layer in layers_on_disk], *usual_parts]
+        )
+        usual_layers = [f"{stem}.*.{part}" for stem in stems for part in parts]
         first_expert = [layer.replace("*", "0") for layer in (*layers_on_disk, *usual_layers)]
         return [*first_expert, self.on_disk(name).removesuffix(".weight"), *stems]
 
@@ -141,3 +160,15 @@ class DiskNames:
             names += [spelling.removeprefix(f"{self.prefix}.") for spelling in names]
             names.append(f"{self.prefix}.{module}")
         return list(dict.fromkeys(names))
+
+    def spellings_of_layers(self, survey: Survey) -> dict[str, list[str]]:
+        """Returns all that a config may call each layer: on disk, in transformers, or in vLLM."""
+        by_layer = {}
+        for name, entry in survey.layers.items():
+            experts = survey.layer(name) if entry.batch_dims else None
+            by_layer[name] = list(map(composed, self.spellings(entry.tensor_name, experts)))
+        layer_of_disk_name = {spellings[0]: name for name, spellings in by_layer.items()}
+        for fused_name, parts in fused_sets(layer_of_disk_name).items():
+            for part in parts:
+                by_layer[layer_of_disk_name[part]].append(fused_name)
+        return by_layer

@@ -1,18 +1,22 @@
 """The lines of a plan: one for each weight, and one for each functional operator."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from dtype_bridge.dtypes.registry import named
 from dtype_bridge.models.layers.kinds import Kind
+from dtype_bridge.plumbing.module_names import joined
 from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
 from dtype_bridge.tensors.schemes import PRESETS, Scheme, as_scheme, can_be_static
 from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float
 
 Target = Scheme | torch.dtype
 Range = tuple[float, float]
+SKIPPED = "skipped"
 _FLOAT32_BYTES = 4
 _BLOCK_SCALED = PRESETS["mxfp8"], PRESETS["mxfp4"], PRESETS["nvfp4"]
 
@@ -92,8 +96,17 @@ class LayerPlan:
     held_bytes: int = 0  # Before conversion.
 
     @property
+    def tensor_name(self) -> str:
+        """The weight's name in a state dict of the unconverted model."""
+        return joined(self.module, self.weight)
+
+    @property
     def is_quantized(self) -> bool:
         return isinstance(self.scheme, Scheme)
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.reason == SKIPPED
 
     @property
     def is_static(self) -> bool:
@@ -203,3 +216,11 @@ def operator_place(name: str) -> tuple[str, str]:
     """Returns the module that calls an operator, and the operator's kind."""
     module, _, call = name.rpartition(":")
     return module, call.partition("#")[0]
+
+
+def by_module(layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
+    """Returns the names of each module's weights."""
+    names = defaultdict(list)
+    for name, entry in layers.items():
+        names[entry.module].append(name)
+    return dict(names)

@@ -4,12 +4,11 @@ from torch import nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.layouts.config import IGNORED, HfQuantization
-from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.models.plans.choices import Choice
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.subclasses import original_class
-from dtype_bridge.plumbing.module_names import composed, joined, lineage
+from dtype_bridge.plumbing.module_names import lineage
 
 
 def _never_quantized(recipe: HfQuantization, model: nn.Module) -> list[str]:
@@ -17,20 +16,6 @@ def _never_quantized(recipe: HfQuantization, model: nn.Module) -> list[str]:
     if recipe.method != "fp8":
         return []
     return hf.float32_modules(model) + hf.strict_float32_modules(model)
-
-
-def spellings_of(survey: Survey, names: DiskNames) -> dict[str, list[str]]:
-    """Returns all that a config may call each layer: on disk, in transformers, or in vLLM."""
-    by_layer = {}
-    for name, entry in survey.layers.items():
-        experts = survey.layer(name) if entry.batch_dims else None
-        spellings = names.spellings(joined(entry.module, entry.weight), experts)
-        by_layer[name] = [composed(spelling) for spelling in spellings]
-    layer_of_disk_name = {spellings[0]: name for name, spellings in by_layer.items()}
-    for fused_name, parts in fused_sets(layer_of_disk_name).items():
-        for part in parts:
-            by_layer[layer_of_disk_name[part]].append(fused_name)
-    return by_layer
 
 
 def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choice], list[str]]:
@@ -49,7 +34,7 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
 
     choices: dict[str, Choice] = {}
     known_names = set(survey.modules)
-    for name, spellings in spellings_of(survey, names).items():
+    for name, spellings in names.spellings_of_layers(survey).items():
         for spelling in spellings:
             known_names.update(lineage(spelling))
         if is_exempt(name):

@@ -3,7 +3,8 @@
 import re
 import typing
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,13 @@ from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.distributed import is_dtensor
 from dtype_bridge._compat.forward_wrappers import reaches_own_forward
 from dtype_bridge._compat.offloading.accelerate import tie_placeholders
-from dtype_bridge._compat.torch import children_of, own_tensors, parameters_of
+from dtype_bridge._compat.torch import (
+    buffers_of,
+    children_of,
+    own_tensors,
+    parameters_of,
+    unsaved_buffer_names,
+)
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.kinds import CONV_TRANSPOSE, EMBEDDING, Kind, kind_of
 from dtype_bridge.models.layers.storage import (
@@ -89,19 +96,59 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
     return sum(t.numel() * t.dtype.itemsize for t in tensors if not nn.parameter.is_lazy(t))
 
 
+class Reservation(NamedTuple):
+    """Why a layer is converted only if an override asks for it."""
+
+    reason: str
+    must_be_named: bool = True  # Or else an override for a module above it is enough.
+
+
+class ModelTensor(NamedTuple):
+    """A tensor that the unconverted model would have."""
+
+    path: str
+    module: nn.Module
+    attribute: str
+    current: Tensor | StoredWeight  # What the model holds there now.
+
+    @property
+    def name(self) -> str:
+        return joined(self.path, self.attribute)
+
+    @property
+    def label(self) -> str:
+        """Its name in a plan, if it is a layer's weight."""
+        return label(self.path, self.attribute)
+
+    @property
+    def identity(self) -> int:
+        """It is the same for tied tensors."""
+        return identity_of(self.current)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that it has in the ordinary model."""
+        return ordinary_dtype(self.module, self.attribute)
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.attribute not in buffers_of(self.module)
+
+
 class Survey:
     """An inventory of a model's modules and tensors, in which each tensor is counted once.
 
     `layers` starts with every weight unconverted. A weight that cannot be converted carries the
     reason. `others` has the parameters that belong to no such layer, and `other_bytes` counts
     those and the buffers. `aliases` has all the names of each module, and `places` says where
-    the offloaded ones have their tensors.
+    the offloaded ones have their tensors. `stand_ins` count as further modules of the model.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, stand_ins: Mapping[str, nn.Module] | None = None) -> None:
         check_model(model)
         everywhere = model.named_modules(remove_duplicate=False)
         self.modules = {name: module for name, module in everywhere if not name.endswith(KV_CACHE)}
+        self.modules |= stand_ins or {}
         self.places = offloading.places_in(model)
         tie_placeholders(model, self.places)
         self.aliases: dict[nn.Module, list[str]] = defaultdict(list)
@@ -160,6 +207,17 @@ class Survey:
         weight = held(self.modules[entry.module], entry.weight)
         return [name] if weight is None else self.holders[identity_of(weight)]
 
+    def saved_tensors(self) -> Iterator[ModelTensor]:
+        """Yields the parameters, quantized weights and buffers that belong in a checkpoint."""
+        for path, module in self.modules.items():
+            tensors: dict[str, Tensor | StoredWeight | None] = dict(parameters_of(module).items())
+            tensors.update(buffers_of(module).items())
+            tensors.update({name: held(module, name) for name in stored_weights(module)})
+            left_out = {SCALES, *unsaved_buffer_names(module), *stored_names(module)}
+            for attribute, current in tensors.items():
+                if current is not None and attribute not in left_out:
+                    yield ModelTensor(path, module, attribute, current)
+
     def layer(self, name: str) -> nn.Module:
         return self.modules[self.layers[name].module]
 
@@ -171,7 +229,7 @@ class Survey:
             for owner, part in zip(owners, name.split("."), strict=False)
         )
 
-    def special_role(self, name: str) -> str | None:
+    def _special_role(self, name: str) -> str | None:
         """Returns what a layer is, if it is one that is converted only on request."""
         module = self.layers[name].module
         # peft copies a module that an adapter trains whole from its original, so neither of the
@@ -181,9 +239,19 @@ class Survey:
         if kind_of(self.modules[module]) is EMBEDDING:
             return "an embedding"
         for parent, child in zip(lineage(module), module.split("."), strict=False):
-            if child in _ROUTERS and "experts" in children_of(self.modules[parent]):
+            is_beside_experts = child in _ROUTERS and "experts" in children_of(self.modules[parent])
+            if is_beside_experts or (child == "router" and self._hf_models):
                 return "a router"
         return "kept in high precision by the model" if self._is_kept_by_model(module) else None
+
+    def reservations(self, embeddings: bool) -> dict[str, Reservation]:
+        """Returns the layers that are converted only on request. `embeddings` requests those."""
+        roles = {name: self._special_role(name) for name in self.layers}
+        return {
+            name: Reservation(f"{role}, converted only on request")
+            for name, role in roles.items()
+            if role and not (embeddings and role == "an embedding")
+        }
 
     def _is_kept_by_model(self, module: str) -> bool:
         """Whether a Hugging Face model that holds the module lists it as sensitive."""

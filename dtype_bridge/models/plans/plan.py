@@ -1,8 +1,9 @@
 """Plan: what becomes of each layer of a model."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -18,17 +19,19 @@ from dtype_bridge.models.plans import (
     plan_table,
 )
 from dtype_bridge.models.plans.entries import (
+    SKIPPED,
     CachePlan,
     LayerPlan,
     OperatorPlan,
     Target,
     operator_place,
 )
-from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.plans.inventory import Reservation, Survey
 from dtype_bridge.models.plans.patterns import Names, patterns
 from dtype_bridge.models.plans.shared_scales import sharing_scales
 from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json, write_whole
 from dtype_bridge.plumbing.module_names import lineage, shown
+from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.schemes import Scheme
 
 
@@ -93,7 +96,7 @@ class Plan:
         layers = dict(self.layers)
         for name, entry in self.layers.items():
             if (entry.tied_to or name) in skipped_weights:
-                reason = entry.reason or choices.SKIPPED
+                reason = entry.reason or SKIPPED
                 layers[name] = replace(
                     entry, scheme=None, scale_rule=None, rotate=None, reason=reason
                 )
@@ -101,7 +104,7 @@ class Plan:
         for name, operator in self.operators.items():
             caller, _ = operator_place(name)
             if name in named or is_covered(caller):
-                operators[name] = replace(operator, activations=None, reason=choices.SKIPPED)
+                operators[name] = replace(operator, activations=None, reason=SKIPPED)
         return replace(self, layers=layers, operators=operators)
 
     def save(self, path: PathLike) -> None:
@@ -144,6 +147,85 @@ class Plan:
         )
 
 
+def reasons_to_leave(plan: Plan) -> list[str]:
+    """Returns a sentence for each reason why some of the plan's layers are not converted."""
+    names_by_reason = defaultdict(list)
+    for name, entry in plan.layers.items():
+        if entry.scheme is None:
+            names_by_reason[entry.reason].append(name)
+    return [f"{titles(names)}: {reason}." for reason, names in names_by_reason.items()]
+
+
+class PlanOptions(NamedTuple):
+    """The arguments of `plan` after the scheme."""
+
+    skip: Iterable[str | type] | str | type | None = ()
+    overrides: Mapping[Any, Any] | None = None
+    activations: object = None
+    compute: object = None
+    scale_rule: str | None = None
+    embeddings: bool = False
+    groups: Iterable[Sequence[str]] = ()
+    share_fused: bool = True
+    rotate: int | None = None
+    kv_cache: object = None
+
+    def classes(self) -> list[type]:
+        """Returns those among the patterns."""
+        overridden = list(self.overrides) if isinstance(self.overrides, Mapping) else []
+        given = [pattern.given for pattern in (*patterns(self.skip), *patterns(overridden))]
+        return [each for each in given if isinstance(each, type)]
+
+    def check_unused(self) -> None:
+        defaults = PlanOptions()
+        given = [
+            name
+            for name, value, default in zip(self._fields, self, defaults, strict=True)
+            if bool(value) != bool(default)
+        ]
+        if given:
+            raise ArgumentError(
+                f"Give {', '.join(given)} to models.plan: a Plan is already decided."
+            )
+
+
+def plan_for(
+    survey: Survey,
+    scheme: object,
+    options: PlanOptions,
+    reserved: Mapping[str, Reservation] | None = None,
+) -> Plan:
+    """The one planner. `reserved` replaces the usual layers that are converted only on request."""
+    if scheme is None and not options.overrides:
+        raise ArgumentError("With no scheme and no overrides, nothing would be converted.")
+    default = choices.choice_of(
+        {
+            "scheme": scheme,
+            "activations": options.activations,
+            "compute": options.compute,
+            "scale_rule": options.scale_rule,
+            "rotate": options.rotate,
+        }
+    )
+    if reserved is None:
+        reserved = survey.reservations(options.embeddings)
+    layer_choices, skipped, tried = choices.choose(
+        survey, default, options.skip, options.overrides or {}, reserved
+    )
+    layers = choices.decide(survey, layer_choices)
+    layers, group_patterns = choices.grouped(survey, layers, options.groups or ())
+    notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
+    return Plan(
+        caches=caches.planned(survey, options.kv_cache),
+        layers=sharing_scales(layers) if options.share_fused else layers,
+        notes=choices.report(survey, tried + group_patterns, skipped, notes),
+        scheme=default["scheme"],
+        activations=default["activations"],
+        skipped=tuple(skipped),
+        other_bytes=survey.other_bytes,
+    )
+
+
 def plan(
     model: nn.Module,
     scheme: object,
@@ -169,30 +251,16 @@ def plan(
     `rotate` is the size of a block Hadamard transform of each linear layer's input and weight.
     `kv_cache="fp8"` quantizes the keys and values, with scales that calibration finds.
     """
-    survey = Survey(model)
-    if scheme is None and not overrides:
-        raise ArgumentError("With no scheme and no overrides, nothing would be converted.")
-    default = choices.choice_of(
-        {
-            "scheme": scheme,
-            "activations": activations,
-            "compute": compute,
-            "scale_rule": scale_rule,
-            "rotate": rotate,
-        }
+    options = PlanOptions(
+        skip=skip,
+        overrides=overrides,
+        activations=activations,
+        compute=compute,
+        scale_rule=scale_rule,
+        embeddings=embeddings,
+        groups=groups,
+        share_fused=share_fused,
+        rotate=rotate,
+        kv_cache=kv_cache,
     )
-    layer_choices, skipped, tried = choices.choose(
-        survey, default, skip, overrides or {}, embeddings
-    )
-    layers = choices.decide(survey, layer_choices)
-    layers, group_patterns = choices.grouped(survey, layers, groups or ())
-    notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
-    return Plan(
-        caches=caches.planned(survey, kv_cache),
-        layers=sharing_scales(layers) if share_fused else layers,
-        notes=choices.report(survey, tried + group_patterns, skipped, notes),
-        scheme=default["scheme"],
-        activations=default["activations"],
-        skipped=tuple(skipped),
-        other_bytes=survey.other_bytes,
-    )
+    return plan_for(Survey(model), scheme, options)

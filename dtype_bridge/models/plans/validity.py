@@ -3,19 +3,11 @@
 from dataclasses import replace
 
 from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
-from dtype_bridge.models.layers.kinds import kind_of
-from dtype_bridge.models.plans.caches import has_cache
+from dtype_bridge.models.layers.kinds import has_cache, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey, label
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.plumbing.module_names import shown
-
-
-def _storage_of(entry: LayerPlan | None) -> object:
-    """Returns "quantized", a plain dtype, or None for a weight that is left unconverted."""
-    if entry is None:
-        return None
-    return "quantized" if entry.is_quantized else entry.scheme
 
 
 def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
@@ -37,8 +29,10 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
     kind = kind_of(survey.layer(name))
     assert kind is not None
     siblings = [plan.layers.get(label(entry.module, weight)) for weight in kind.weights]
-    if len({_storage_of(sibling) for sibling in siblings}) > 1:
-        raise ArgumentError("The weights of one layer are all quantized, or all of one dtype.")
+    if not entry.is_quantized and {sibling and sibling.scheme for sibling in siblings} != {
+        entry.scheme
+    }:
+        raise ArgumentError("A plain dtype is for all the weights of one layer, or for none.")
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
     if entry.rotate and not (

@@ -1,26 +1,21 @@
 """Watches real runs of a model: which module calls what, and with which inputs."""
 
-import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_bridge._compat.torch import tree_leaves
-from dtype_bridge.models.calibration.batches import inputs_of, without_padding
+from dtype_bridge.models.calibration.layer_inputs import inputs_of, without_padding
+from dtype_bridge.models.calibration.runner import FunctionCall, ModuleCall, Observer, tensors_in
 from dtype_bridge.models.calibration.value_range import ValueRange
-from dtype_bridge.models.layers.activations import rotated
-from dtype_bridge.models.layers.installation import by_module
 from dtype_bridge.models.layers.kinds import Convolution
-from dtype_bridge.models.layers.storage import held
-from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan, operator_name
+from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan, by_module, operator_name
 from dtype_bridge.models.plans.inventory import Survey
-from dtype_bridge.models.static.functions import OPERATORS, Args, Kwargs, TracedCall, as_call
+from dtype_bridge.models.static.functions import OPERATORS, TracedCall, as_call
 
 _FOLLOWERS = {"relu": nn.ReLU.forward, "batch_norm": nn.BatchNorm2d.forward}
 _CASTS = {"to", "float", "type_as"}
@@ -31,14 +26,12 @@ _SOFTMAXES = {"softmax", "log_softmax", "scaled_dot_product_attention"}
 class Trace:
     """What the calibration runs showed, by the name of a layer, norm, operator or module."""
 
-    batches: int = 0
-    inputs: dict[str, list[ValueRange]] = field(default_factory=dict)
+    inputs: dict[str, list[ValueRange]] = field(default_factory=dict)  # Of each operator.
     # Whether an operator's inputs made it worth quantizing, over all its calls.
     worthwhile: dict[str, set[bool]] = field(default_factory=lambda: defaultdict(set))
     # The relus and batch norms that took a result as it was, by that result's maker and their kind.
     followers: dict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
     masks: set[str] = field(default_factory=set)  # The adds whose sum went into a softmax.
-    read_weights: set[str] = field(default_factory=set)  # Those that a function was given.
     convolutions: dict[str, ConvolutionCall] = field(default_factory=dict)
     # The sequences of steps that a module's forward took.
     paths: dict[str, set[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(set))
@@ -50,18 +43,21 @@ class Trace:
     def merge(self, other: "Trace") -> None:
         for name, call in other.convolutions.items():
             self.note_convolution(name, call)
-        self.batches += other.batches
         self.masks |= other.masks
-        self.read_weights |= other.read_weights
-        for name, observers in other.inputs.items():
+        for name, ranges in other.inputs.items():
             if name not in self.inputs:
-                self.inputs[name] = observers
+                self.inputs[name] = ranges
                 continue
-            for ours, theirs in zip(self.inputs[name], observers, strict=True):
+            for ours, theirs in zip(self.inputs[name], ranges, strict=True):
                 ours.merge(theirs)
         for part in ("worthwhile", "followers", "paths"):
             for name, seen in getattr(other, part).items():
                 getattr(self, part)[name] |= seen
+
+
+class NamedOperator(NamedTuple):
+    name: str
+    call: TracedCall
 
 
 @dataclass(eq=False)
@@ -73,81 +69,41 @@ class _Frame:
     steps: list[str] = field(default_factory=list)
 
 
-class Watcher(TorchFunctionMode):
-    """Calls an `on_` method for each layer and operator, named as in a converted model."""
+class OperatorObserver(Observer):
+    """Names each functional operator as a converted model does, by the module that calls it."""
 
-    def __init__(self, survey: Survey, layers: dict[str, LayerPlan]) -> None:
-        super().__init__()
-        self.survey = survey
-        self.layer_modules = {entry.module for entry in survey.layers.values()}
-        self.entries = layers
-        self.layers = by_module(layers)
+    watches_functions = True
+
+    def __init__(self, survey: Survey, layers: Mapping[str, LayerPlan]) -> None:
+        self.modules = [name for name, *_ in survey.aliases.values()]
+        self.names_in = by_module(layers)
         self.frames: list[_Frame] = []
-        self.is_paused = False
         self.batch: object = None
+        self._layer_modules = {entry.module for entry in survey.layers.values()}
 
-    @contextlib.contextmanager
-    def watching(self, batch: object) -> Iterator[None]:
+    def before_batch(self, batch: object) -> None:
         self.batch = batch
-        with contextlib.ExitStack() as stack:
-            for module in self.survey.aliases:
-                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
-                stack.enter_context(
-                    module.register_forward_hook(self._leave, with_kwargs=True, always_call=True)
-                )
-            with self:
-                yield
 
-    def _enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        if not self.is_paused:
-            self.frames.append(_Frame(self.survey.aliases[module][0], module))
+    def before_module(self, call: ModuleCall) -> None:
+        self.frames.append(_Frame(call.name, call.module))
 
-    def _leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: object = None) -> None:
-        if self.is_paused or not self.frames or self.frames[-1].module is not module:
-            return
-        frame = self.frames.pop()
-        self.is_paused = True  # What the `on_` methods run is no part of the model.
-        try:
-            self.on_return(frame)
-            if frame.name in self.layers and output is not None:
-                self.on_layer(frame.name, module, args, kwargs, output)
-        finally:
-            self.is_paused = False
+    def leave(self, call: ModuleCall) -> _Frame | None:
+        """Returns the frame of the module that has returned. It has none if a hook raised first."""
+        is_innermost = bool(self.frames) and self.frames[-1].module is call.module
+        return self.frames.pop() if is_innermost else None
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self.is_paused:
-            return func(*args, **kwargs)
-        if not self.frames or self.frames[-1].name in self.layer_modules:
-            return self.on_other(func, args, kwargs)
-        call = as_call(func, args, kwargs)
-        if call is None:
-            return self.on_other(func, args, kwargs)
+    def operator_of(self, call: FunctionCall) -> NamedOperator | None:
+        """Counts the call as a step of its module, if it is an operator that can be quantized."""
+        if not self.frames or self.frames[-1].name in self._layer_modules:
+            return None
+        traced = as_call(call.function, call.args, call.kwargs)
+        if traced is None:
+            return None
         frame = self.frames[-1]
-        step = f"{call.operator.kind}()"
-        name = operator_name(frame.name, call.operator.kind, frame.steps.count(step))
+        step = f"{traced.operator.kind}()"
+        name = operator_name(frame.name, traced.operator.kind, frame.steps.count(step))
         frame.steps.append(step)
-        return self.on_operator(name, call, args, kwargs)
-
-    def on_return(self, frame: _Frame) -> None:
-        pass
-
-    def on_layer(
-        self, module: str, layer: nn.Module, args: Args, kwargs: Kwargs, output: object
-    ) -> None:
-        raise NotImplementedError
-
-    def on_operator(self, name: str, call: TracedCall, args: Args, kwargs: Kwargs) -> Tensor:
-        raise NotImplementedError
-
-    def on_other(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        return func(*args, **kwargs)
-
-
-def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+        return NamedOperator(name, traced)
 
 
 def _call_of(layer: Convolution, x: Tensor) -> ConvolutionCall:
@@ -161,60 +117,62 @@ def _call_of(layer: Convolution, x: Tensor) -> ConvolutionCall:
     )
 
 
-class Tracer(Watcher):
+class Tracer(OperatorObserver):
     """Records the Trace of a model's runs."""
 
     def __init__(
-        self, survey: Survey, layers: dict[str, LayerPlan], percentile: float | None
+        self, survey: Survey, layers: Mapping[str, LayerPlan], percentile: float | None
     ) -> None:
         super().__init__(survey, layers)
         self.percentile = percentile
         self.trace = Trace()
-        self.weights = {
-            id(held(survey.layer(name), entry.weight)): name for name, entry in layers.items()
-        }
         self.makers = WeakIdKeyDictionary()  # A result -> the layer, norm or operator that made it.
         self.sums = WeakIdKeyDictionary()  # A tensor -> the adds that it is the sum of.
         self.quantized = WeakIdKeyDictionary()  # The tensors that an 8-bit network holds in 8 bits.
-
-    def _enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        if not self.frames:
-            self._mark_quantized(_tensors((args, kwargs)))
-        super()._enter(module, args, kwargs)
+        self._running: NamedOperator | None = None
 
     def _mark_quantized(self, tensors: list[Tensor]) -> None:
         for x in tensors:
             self.quantized[x] = True
 
-    def _observe(self, name: str, inputs: list[list[Tensor]]) -> None:
-        observers = self.trace.inputs.setdefault(
-            name, [ValueRange(self.percentile) for _ in inputs]
-        )
-        for observer, shared in zip(observers, inputs, strict=True):
-            for x in shared:
-                observer.observe(without_padding(x, self.batch))
+    def before_module(self, call: ModuleCall) -> None:
+        if not self.frames:
+            self._mark_quantized(tensors_in((call.args, call.kwargs)))
+        super().before_module(call)
 
-    def _note_weights(self, tensors: list[Tensor]) -> None:
-        names = [self.weights.get(id(x)) for x in tensors]
-        self.trace.read_weights.update(name for name in names if name is not None)
+    def after_module(self, call: ModuleCall, output: object) -> object:
+        frame = self.leave(call)
+        if frame is None:
+            return output
+        self.trace.paths[call.name].add(tuple(frame.steps))
+        has_one_weight = self.names_in.get(call.name) == [call.name]
+        if has_one_weight and isinstance(output, Tensor):
+            inputs = [given.x for given in inputs_of(call).values()]
+            self._mark_quantized([*inputs, output])
+            self.makers[output] = call.name
+            if isinstance(call.module, Convolution) and inputs:
+                self.trace.note_convolution(call.name, _call_of(call.module, inputs[0]))
+        return output
 
-    def on_return(self, frame: _Frame) -> None:
-        self.trace.paths[frame.name].add(tuple(frame.steps))
-
-    def on_layer(
-        self, module: str, layer: nn.Module, args: Args, kwargs: Kwargs, output: object
-    ) -> None:
-        weight_inputs = inputs_of(layer, args, kwargs, self.batch)
-        for name in self.layers[module]:
-            weight = self.survey.layers[name].weight
-            inputs = [weight_inputs[weight].x] if weight in weight_inputs else []
-            self._observe(name, [[rotated(x, self.entries[name].rotate) for x in inputs]])
-        if name != module or not isinstance(output, Tensor):  # Experts, and other kinds of layer.
+    def before_function(self, call: FunctionCall) -> None:
+        """An operator's inputs are observed first, since it may write to them."""
+        self._running = self.operator_of(call)
+        if self._running is None:
             return
-        self._mark_quantized([*inputs, output])
-        self.makers[output] = name
-        if isinstance(layer, Convolution) and inputs:
-            self.trace.note_convolution(name, _call_of(layer, inputs[0]))
+        inputs = self._running.call.inputs()
+        new_ranges = [ValueRange(self.percentile) for _ in inputs]
+        ranges = self.trace.inputs.setdefault(self._running.name, new_ranges)
+        for seen, shared in zip(ranges, inputs, strict=True):
+            for x in shared:
+                seen.observe(without_padding(x, self.batch))
+
+    def after_function(self, call: FunctionCall, output: object) -> object:
+        running, self._running = self._running, None
+        if running is None:
+            self._after_other(call, output)
+        else:
+            self._after_operator(running, output)
+        return output
 
     def _is_worth_quantizing(self, needs: str | None, inputs: list[Tensor]) -> bool:
         if needs == "none":
@@ -223,41 +181,35 @@ class Tracer(Watcher):
             return any(x in self.quantized or isinstance(x, nn.Parameter) for x in inputs)
         return all(x in self.quantized for x in inputs)
 
-    def on_operator(self, name: str, call: TracedCall, args: Args, kwargs: Kwargs) -> Tensor:
+    def _after_operator(self, running: NamedOperator, output: Any) -> None:
+        name, call = running
         inputs = [x for shared in call.inputs() for x in shared]
-        self._observe(name, call.inputs())
         worthwhile = self._is_worth_quantizing(call.operator.needs, inputs)
         self.trace.worthwhile[name].add(worthwhile)
-        self._note_weights(_tensors((args, kwargs)))
-        output = call.function(*args, **kwargs)
         self.makers[output] = name
         if call.operator.kind == "add":
             self.sums[output] = {name}.union(*[self.sums.get(x, ()) for x in inputs])
         self.quantized.pop(output, None)
         if worthwhile:
             self._mark_quantized([*inputs, output])
-        return output
 
-    def on_other(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        output = func(*args, **kwargs)
-        inputs, outputs = _tensors((args, kwargs)), _tensors(output)
+    def _after_other(self, call: FunctionCall, output: object) -> None:
+        inputs, outputs = call.inputs, tensors_in(output)
         if not (inputs and outputs):
-            return output
-        self._note_weights(inputs)
-        function_name, operator = getattr(func, "__name__", ""), OPERATORS.get(func)
-        if function_name in _SOFTMAXES:
+            return
+        operator = OPERATORS.get(call.function)
+        if call.name in _SOFTMAXES:
             scores = inputs[3:] if len(inputs) > 1 else inputs  # Attention's are after q, k and v.
             self.trace.masks.update(*[self.sums.get(x, ()) for x in scores])
-        keeps_values = function_name in _CASTS or (operator and operator.kind == "shape")
+        keeps_values = call.name in _CASTS or (operator and operator.kind == "shape")
         if keeps_values and inputs[0] in self.sums:
             self.sums[outputs[0]] = self.sums[inputs[0]]
         if operator is None:
-            return output
+            return
         if inputs[0] in self.quantized:
             self._mark_quantized(outputs)
         if operator.kind in _FOLLOWERS and self.frames:
             self._note_follower(operator.kind, inputs[0], outputs[0])
-        return output
 
     def _note_follower(self, kind: str, x: Tensor, y: Tensor) -> None:
         """A relu or a norm goes by its module's name, if it is a module of its own."""

@@ -1,1 +1,0 @@
-"""Converts a language model's checkpoint with data, holding one block at a time."""

@@ -1,0 +1,99 @@
+"""What the one planner has to know of a folder, beyond the model of its config."""
+
+import re
+from dataclasses import replace
+
+from torch import nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge.checkpoints.source import FolderSource, MatrixStandIn
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, EMBEDDING, kind_of
+from dtype_bridge.models.plans.inventory import Reservation
+from dtype_bridge.models.plans.plan import Plan, PlanOptions, plan_for
+
+# A matrix that the model lacks is taken for a Linear's, unless its module is named like an
+# embedding, an output head or the router of a mixture of experts.
+_NOT_LINEAR = re.compile(
+    r"(?:^|\.)(?:\w*embed\w*|\w*_emb|emb|wte|wpe|shared|\w*_bias|lm_head|head|gate|router(\.\w+)?)$"
+)
+
+
+def _is_head(source: FolderSource, name: str) -> bool:
+    model, layer = source.survey.model, source.survey.layer(name)
+    is_listed = hf.is_transformers_model(model) and layer is hf.output_head(model)
+    return is_listed or name.rpartition(".")[2] == "lm_head"
+
+
+def _reason_to_leave(source: FolderSource, name: str) -> str:
+    """Returns why a layer that is converted in memory is not by default converted on disk."""
+    entry, layer = source.survey.layers[name], source.survey.layer(name)
+    if isinstance(layer, MatrixStandIn):
+        vocabulary = source.checkpoint.config.get("vocab_size")
+        is_token_table = entry.shape[0] == vocabulary and name.count(".") < 2
+        return "named as no linear layer" if is_token_table or _NOT_LINEAR.search(name) else ""
+    if _is_head(source, name) and len(source.survey.tie(name)) == 1:
+        return "an output head"
+    is_transformers = hf.is_transformers_model(source.survey.model)
+    if is_transformers and kind_of(layer) in (CONV, CONV_TRANSPOSE):
+        return "a convolution, which transformers loads only unquantized"
+    return ""
+
+
+def _reservations(source: FolderSource, embeddings: bool) -> dict[str, Reservation]:
+    """Of a quantized checkpoint, what is quantized is converted, whatever it is."""
+    reserved = source.survey.reservations(embeddings)
+    quantized = source.checkpoint._quantized
+    for name, entry in source.survey.layers.items():
+        stored = source.sources.get(entry.tensor_name)
+        if stored is not None and stored.stored_names[0] in quantized:
+            reserved.pop(name, None)
+        elif reason := _reason_to_leave(source, name):
+            reserved[name] = Reservation(reason)
+        elif quantized and kind_of(source.survey.layer(name)) is not EMBEDDING:
+            reserved.setdefault(name, Reservation("unquantized in the source", must_be_named=False))
+    return reserved
+
+
+def _check_names_suffice(options: PlanOptions) -> None:
+    """Where no library knows the architecture, each matrix is only a name and a shape."""
+    needs = [
+        f"The class {cls.__name__}" for cls in options.classes() if cls not in nn.Linear.__mro__
+    ]
+    if options.embeddings:
+        needs.append("embeddings=True")
+    if needs:
+        raise CheckpointError(
+            f"{needs[0]} needs the model, and neither transformers nor diffusers builds one of "
+            "this checkpoint's config. Name the layers instead."
+        )
+
+
+def _fitted(source: FolderSource, plan: Plan) -> Plan:
+    """A checkpoint has a tied weight only once, and the plan has it under each name."""
+    layers = {}
+    for name, entry in plan.layers.items():
+        if entry.tensor_name in source.sources or (
+            entry.scheme is None and name in source.survey.layers
+        ):
+            layers[name] = entry
+        elif entry.scheme is not None and entry.tied_to is None:
+            raise CheckpointError(
+                f"The plan converts {name}, and the checkpoint has no such weight."
+            )
+    kept = {
+        name: entry
+        for name, entry in layers.items()
+        if entry.tied_to is None or entry.tied_to in layers
+    }
+    return replace(plan, layers=kept)
+
+
+def plan_of(source: FolderSource, scheme: Plan | object, options: PlanOptions) -> Plan:
+    """Takes a plan for the model, or else a scheme and the options of `models.plan`."""
+    if isinstance(scheme, Plan):
+        options.check_unused()
+        return _fitted(source, scheme)
+    if source.names is None:
+        _check_names_suffice(options)
+    return plan_for(source.survey, scheme, options, _reservations(source, options.embeddings))

@@ -1,0 +1,228 @@
+"""What each stored tensor of a checkpoint becomes: it is quantized, cast or copied."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.checkpoints.reader import high_precision_dtype
+from dtype_bridge.checkpoints.readers import kv_cache
+from dtype_bridge.checkpoints.readers.expert_stacks import part_of
+from dtype_bridge.checkpoints.readers.export_rules import GROUPED_ROWS, ExportedTensor
+from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly, ExpertMatrices, TensorSource
+from dtype_bridge.checkpoints.source import FolderSource, MappedTensor, values_like
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
+from dtype_bridge.layouts.config import is_expert
+from dtype_bridge.layouts.input_scales import input_scale_names, static_input_scale
+from dtype_bridge.layouts.stored import Value, check_fits, dequantized, meta_tensor
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.sources import ALL_EXPERTS, Conversion, cache_scales_of
+from dtype_bridge.plumbing.module_names import joined, lineage
+from dtype_bridge.tensors.casts import cast
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import WIDE_FLOATS
+
+_CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
+
+
+def _quantized(conversion: Conversion, name: str, experts: slice = ALL_EXPERTS) -> QuantizedTensor:
+    try:
+        return conversion.quantized(name, experts)
+    except ArgumentError as error:  # It is the checkpoint's weight that is at fault.
+        raise CheckpointError(str(error)) from error
+
+
+class Rewriting:
+    """Each tensor keeps the name that it has in the source, and experts stay in their matrices."""
+
+    def __init__(self, source: FolderSource, plan: Plan, conversion: Conversion) -> None:
+        self._source = source
+        self._checkpoint = source.checkpoint
+        self._plan = plan
+        self._conversion = conversion
+        self._skipped = set(plan.skipped)
+        self._dropped_input_scales: list[str] = []
+        self._outline = functools.cache(conversion.outline)
+        # An expert's gate and up are quantized together, and its down may be written between them.
+        self._expert = functools.lru_cache(maxsize=2)(self._quantized_expert)
+        self._places = {  # Of each expert's matrix: the expert, and which part of it.
+            stored_name: (expert, part)
+            for each in source.sources.values()
+            if each.stack is not None
+            for expert, parts in enumerate(each.stack.stored_names)
+            for part, stored_name in enumerate(parts)
+        }
+
+    def _quantized_expert(self, name: str, expert: int) -> QuantizedTensor:
+        return _quantized(self._conversion, name, slice(expert, expert + 1))
+
+    def _expert_matrix(self, name: str, stack: ExpertMatrices, expert: int, part: int) -> Value:
+        parts = len(stack.stored_names[expert])
+        return part_of(self._expert(name, expert), 0, part, parts, stack.is_transposed)
+
+    def _cast(self, name: str, dtype: torch.dtype, source: TensorSource | None = None) -> Tensor:
+        fetch = self._checkpoint.__getitem__
+        value = fetch(name) if source is None else source.assemble(fetch)
+        check_fits(name, value, dtype)
+        return cast(dequantized(value, dtype), dtype)
+
+    def _smoothed(self, name: str, dtype: torch.dtype) -> Tensor:
+        return cast(dequantized(self._conversion.calibrated[name]), dtype)
+
+    def _obstacle(self, mapped: MappedTensor | None) -> str:
+        """Returns why a tensor cannot be written quantized, or "" if it can."""
+        if (
+            self._source.names is None
+            and self._checkpoint.config.get("model_type") in _CONV1D_MODELS
+        ):
+            return "compressed-tensors holds Linear layers, not a Conv1D"
+        if mapped is None:
+            return ""
+        if mapped.source.assembly is Assembly.REARRANGED:
+            return "transformers rearranges it"
+        is_tied = len(self._source.survey.holders.get(mapped.target.identity, ())) > 1
+        return "its weight is tied" if is_tied else ""
+
+    def _plain_dtype(self, name: str, mapped: MappedTensor | None) -> torch.dtype | None:
+        """A plan of one plain dtype casts every matrix and layer's bias that it does not skip."""
+        like = values_like(self._checkpoint, name)
+        model_name = name if mapped is None else mapped.target.name
+        path, _, leaf = model_name.rpartition(".")
+        layer = path if leaf == "bias" or mapped is None else mapped.target.label
+        if like.dtype not in WIDE_FLOATS or (like.ndim < 2 and leaf != "bias"):
+            return None
+        entry = self._plan.layers.get(layer)
+        if entry is not None and (entry.scheme is not None or entry.is_skipped):
+            scheme = entry.scheme
+        elif self._skipped.isdisjoint(lineage(model_name)) and (like.ndim > 1 or entry):
+            scheme = self._plan.scheme
+        else:
+            return None
+        return scheme if isinstance(scheme, torch.dtype) else None
+
+    def _kept_input_scale(self, name: str, tensor: ExportedTensor) -> dict[str, Tensor]:
+        """Returns the source's static scale, if the inputs stay as they are."""
+        if name not in self._checkpoint._quantized:
+            return {}
+        declared = self._checkpoint._choice(name)
+        is_same = (declared.activations, declared.rotate) == (tensor.activations, tensor.rotate)
+        if tensor.activations and declared.static and is_same:
+            return static_input_scale(self._checkpoint, [name], tensor.activations)
+        self._dropped_input_scales += input_scale_names(self._checkpoint, name).values()
+        return {}
+
+    def _quantized_tensor(
+        self, name: str, copied: ExportedTensor, mapped: MappedTensor
+    ) -> ExportedTensor:
+        layer, stack = mapped.target.label, mapped.source.stack
+        entry = self._conversion.layers[layer]
+        like: Value = self._outline(layer)
+        make: Callable[[], Value] = functools.partial(_quantized, self._conversion, layer)
+        if stack is not None:
+            expert, part = self._places[name]
+            like = part_of(like, 0, part, len(stack.stored_names[expert]), stack.is_transposed)
+            make = functools.partial(self._expert_matrix, layer, stack, expert, part)
+        return copied._replace(
+            like=like,
+            make=make,
+            activations=entry.activations,
+            input_scale=self._conversion.input_scales(layer),
+            rotate=entry.rotate,
+            obstacle=GROUPED_ROWS if entry.held_groups > 1 else copied.obstacle,
+        )
+
+    def _rewritten(self, name: str) -> ExportedTensor:
+        checkpoint, mapped = self._checkpoint, self._source.mapped.get(name)
+        target = self._source.target_of(name)
+        dtype = values_like(checkpoint, name).dtype
+        entry = None if mapped is None else self._conversion.layers.get(mapped.target.label)
+        tensor = ExportedTensor(
+            kv_cache.usual_name(name),
+            like=checkpoint.describe(name),
+            make=functools.partial(checkpoint.__getitem__, name),
+            make_unquantized=functools.partial(self._cast, name, dtype),
+            memory_name=None if target is None else target.name,
+            layer=None if target is None else target.module,
+            plan_name=mapped.target.label if mapped and entry else None,
+            obstacle=self._obstacle(mapped),
+        )
+        new_dtype = self._plain_dtype(name, mapped)
+        if mapped and entry and entry.is_quantized:
+            tensor = self._quantized_tensor(name, tensor, mapped)
+        elif target is not None and target.name in self._conversion.calibrated:
+            make = functools.partial(self._smoothed, target.name, new_dtype or dtype)
+            tensor = tensor._replace(
+                like=meta_tensor(tensor.like.shape, new_dtype or dtype), make=make
+            )
+        elif new_dtype is not None:
+            make = functools.partial(self._cast, name, new_dtype)
+            tensor = tensor._replace(like=meta_tensor(tensor.like.shape, new_dtype), make=make)
+        elif isinstance(tensor.like, QuantizedTensor):
+            tensor = tensor._replace(activations=checkpoint._choice(name).activations)
+        return tensor._replace(
+            input_scale=tensor.input_scale or self._kept_input_scale(name, tensor)
+        )
+
+    def _restacked(self, tensors: list[ExportedTensor]) -> Iterator[ExportedTensor]:
+        """Stacks experts that are stored apart only while they are quantized, as Llama 4's are."""
+        names = self._source.names
+        if names is None or names.has_stacks or any(tensor.group for tensor in tensors):
+            yield from tensors
+            return
+        for tensor in tensors:
+            mapped = self._source.mapped.get(tensor.name)
+            if mapped is None or mapped.source.stack is None:
+                yield tensor
+            elif tensor.name == mapped.source.stored_names[0]:
+                like = meta_tensor(mapped.target.current.shape, tensor.like.dtype)
+                make = functools.partial(self._cast, mapped.target.name, like.dtype, mapped.source)
+                disk_name = names.on_disk(mapped.target.name)
+                yield ExportedTensor(disk_name, like, make, plan_name=tensor.plan_name)
+
+    def tensors(self) -> list[ExportedTensor]:
+        checkpoint = self._checkpoint
+        input_scales: set[str] = set()  # These are written with their weights, if at all.
+        for weight in checkpoint._quantized:
+            input_scales.update(input_scale_names(checkpoint, weight).values())
+        tensors = [self._rewritten(name) for name in checkpoint if name not in input_scales]
+        return list(self._restacked(tensors))
+
+    def caveats(self, tensors: list[ExportedTensor]) -> Iterator[str]:
+        """Yields a warning for each thing that these tensors, which it has made, lose."""
+        if self._dropped_input_scales:
+            example = self._dropped_input_scales[0]
+            yield f"Static input scales, such as {example}, are not carried over."
+        if any(entry.activations for entry in self._plan.operators.values()):
+            yield "The plan's quantized functional operators are not written."
+        for tensor in tensors if isinstance(self._plan.scheme, Scheme) else ():
+            is_unknown_stack = (
+                tensor.like.ndim == 3 and is_expert(tensor.name) and not tensor.is_stack
+            )
+            if is_unknown_stack and not tensor.group:
+                yield (
+                    f"Stacked experts, such as {tensor.name}, stay unquantized: transformers is "
+                    "needed, and has to know the model."
+                )
+                return
+
+    def cache_scales(self) -> dict[str, Tensor]:
+        """Returns the scales of the plan's KV caches, by their names on disk."""
+        names = self._source.names
+        return {
+            (names.on_disk if names else str)(joined(attention, key)): scale
+            for attention, scales in cache_scales_of(self._plan.caches).items()
+            for key, scale in scales.items()
+        }
+
+    def compute(self) -> dict[str, torch.dtype]:
+        """Returns each weight's `compute`. One that is not converted keeps the source's."""
+        layers = self._conversion.layers
+        compute = {}
+        for name, entry in self._source.survey.layers.items():
+            noted = high_precision_dtype(self._checkpoint._noted("compute", entry.tensor_name))
+            dtype = layers[name].compute if name in layers else noted
+            if dtype is not None:
+                compute[entry.tensor_name] = dtype
+        return compute

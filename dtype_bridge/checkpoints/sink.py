@@ -1,0 +1,97 @@
+"""A folder as the sink of a conversion."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.checkpoints.files.folder_swap import check_free
+from dtype_bridge.checkpoints.files.writer import OutputFolder, write
+from dtype_bridge.checkpoints.readers import adapters, kv_cache
+from dtype_bridge.checkpoints.readers.export_rules import ExportedTensor, ExportPlan
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts import convolutions
+from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.sources import Conversion
+from dtype_bridge.tensors.storage import format_of
+
+
+class FolderContents(NamedTuple):
+    """All that a model or a checkpoint has to be written with."""
+
+    tensors: list[ExportedTensor]
+    names: DiskNames | None
+    config: dict[str, Any] | None  # None keeps the one that is in the folder.
+    add_files: Callable[[Path], None]  # To the folder's draft.
+    cache_scales: Mapping[str, Tensor]  # By their names on disk.
+    compute: Mapping[str, torch.dtype]  # By the names of weights in the model.
+    adapters: dict[str, bool]  # Whether each is active.
+    caveats: list[str]
+    kv_cache_scheme: object = None  # Of scales that are among the tensors.
+    targets_by_class: bool = False  # As in ExportPlan.
+
+
+class FolderSink:
+    """`contents_of` says what the source becomes under a conversion."""
+
+    def __init__(
+        self, output: OutputFolder, contents_of: Callable[[Plan, Conversion], FolderContents]
+    ) -> None:
+        self._output = output
+        self._contents_of = contents_of
+        self._warned: set[str] = set()
+
+    def _export_plan(self, contents: FolderContents) -> ExportPlan:
+        scales = contents.cache_scales
+        tensors = [tensor for tensor in contents.tensors if tensor.name not in scales]
+        tensors += [ExportedTensor(name, scale, scale.clone) for name, scale in scales.items()]
+        export = ExportPlan(
+            tensors, contents.names, contents.config or {}, contents.targets_by_class
+        )
+        if scales:
+            export.add_kv_cache(kv_cache.scheme_for(scales))
+        elif export.quantization_config:
+            export.add_kv_cache(contents.kv_cache_scheme)
+        return export
+
+    def _warn(self, notes: list[str]) -> None:
+        for note in notes:
+            if note not in self._warned:
+                self._warned.add(note)
+                warnings.warn(note, stacklevel=4)
+
+    def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
+        check_free(self._output.folder, self._output.overwrite)
+        contents = self._contents_of(plan, conversion)
+        export = self._export_plan(contents)
+        writable = {
+            tensor.plan_name
+            for tensor in contents.tensors
+            if tensor.plan_name is not None and tensor.name not in export.dequantized_names
+        }
+        if not writable:
+            cause = "The checkpoint has no Linear weight left to convert."
+            raise CheckpointError(" ".join([cause, *export.notes]))
+        self._warn(export.notes + contents.caveats)
+        return conversion.layers.keys() - writable
+
+    def write(self, plan: Plan, conversion: Conversion) -> None:
+        contents = self._contents_of(plan, conversion)
+        export = self._export_plan(contents)
+        self._warn(export.notes + contents.caveats)
+        quantization = export.quantization_config
+        if contents.adapters and quantization and len(quantization.get("config_groups", ())) == 1:
+            quantization["dequantize"] = True  # Or peft casts the adapter to the codes' dtype.
+        notes: dict[str, object] = {
+            "compute": {name: format_of(dtype).name for name, dtype in contents.compute.items()},
+            convolutions.SECTION: export.convolutions,
+            **adapters.note(contents.adapters),
+        }
+        if quantized := [tensor.like for tensor in contents.tensors if tensor.group]:
+            notes["dtype"] = format_of(quantized[0].dtype).name
+        output = self._output._replace(job=repr((self._output.job, conversion.layers)))
+        write(output, export.tensors, contents.config, quantization, contents.add_files, notes)

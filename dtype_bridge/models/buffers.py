@@ -1,0 +1,84 @@
+"""Computes, as transformers does, the buffers that no checkpoint holds, such as rotary tables."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import buffers_of, children_of, parameters_of, unsaved_buffer_names
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.subclasses import shallow_copy
+from dtype_bridge.plumbing.module_names import joined, lineage, parent_of
+
+
+def _empty_buffers(survey: Survey) -> dict[str, Tensor]:
+    """Returns the buffers that are on the meta device and are not saved, by their names."""
+    empty = {}
+    for module, (path, *_) in survey.aliases.items():
+        for leaf in unsaved_buffer_names(module):
+            buffer = buffers_of(module).get(leaf)
+            if buffer is not None and buffer.is_meta:
+                empty[joined(path, leaf)] = buffer
+    return empty
+
+
+def _twin(module: nn.Module) -> nn.Module:
+    """Returns a copy whose tensors are on the meta device, so that initializing it is free."""
+    twin = shallow_copy(module)
+    for name, parameter in parameters_of(module).items():
+        if parameter is not None:
+            outline = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            parameters_of(twin)[name] = nn.Parameter(outline, requires_grad=False)
+    for name, buffer in buffers_of(module).items():
+        buffers_of(twin)[name] = None if buffer is None else buffer.to("meta")
+    for name, child in children_of(module).items():
+        if child is not None:
+            children_of(twin)[name] = _twin(child)
+    return twin
+
+
+def _initialized(
+    survey: Survey, path: str, empty: Mapping[str, Tensor], filler: int
+) -> dict[str, Tensor]:
+    """Returns these buffers, which lie at or below a module, once that module is initialized."""
+    twin = _twin(survey.modules[path])
+    names_below = {name: name.removeprefix(f"{path}.") if path else name for name in empty}
+    for name, name_below in names_below.items():
+        owner, _, leaf = name_below.rpartition(".")
+        buffers_of(twin.get_submodule(owner))[leaf] = torch.full_like(
+            empty[name], filler, device="cpu"
+        )
+    owners = [survey.modules[name] for name in reversed(lineage(path))]
+    if initialize := next(filter(None, map(hf.initializer_of, owners)), None):
+        initialize(twin)
+    return {name: twin.get_buffer(name_below) for name, name_below in names_below.items()}
+
+
+def rebuilt_buffers(survey: Survey) -> dict[str, Tensor]:
+    """Returns them by their names. A buffer is filled by its own module, or else by one above."""
+    empty = _empty_buffers(survey)
+    names_below = defaultdict(list)
+    for name in empty:
+        for path in lineage(parent_of(name)):
+            names_below[path].append(name)
+    rebuilt: dict[str, Tensor] = {}
+    for path in sorted(names_below, key=lambda path: -len(lineage(path))):
+        missing = {name: empty[name] for name in names_below[path] if name not in rebuilt}
+        if not missing:
+            continue
+        # A buffer that is not initialized keeps its filler, and so differs between the two.
+        from_zeros = _initialized(survey, path, missing, filler=0)
+        from_ones = _initialized(survey, path, missing, filler=1)
+        for name, buffer in from_zeros.items():
+            if not buffer.is_meta and torch.equal(buffer, from_ones[name]):
+                rebuilt[name] = buffer
+    for name in empty:
+        if name not in rebuilt:
+            raise CheckpointError(
+                f"{name} is on the meta device, and no checkpoint holds it. "
+                "Give that buffer its values first."
+            )
+    return rebuilt

@@ -1,0 +1,113 @@
+"""Finds, from a run, the order of a model's blocks and which of their outputs each one needs."""
+
+import contextlib
+import graphlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import tree_flatten
+from dtype_bridge.models.calibration.block_outputs import LeafKey, handed_on, result_of
+from dtype_bridge.models.calibration.runner import (
+    QUERIES,
+    FunctionCall,
+    ModuleCall,
+    Observer,
+    tensors_in,
+    tensors_inside,
+)
+from dtype_bridge.models.static.functions import Args, Kwargs
+from dtype_bridge.plumbing.module_names import lineage, parent_of
+
+REST = ""  # The name of all that is in no block, which is calibrated last.
+
+
+def block_names(model: nn.Module) -> list[str]:
+    """Returns the outermost modules that the model repeats in a list."""
+    classes, modules = hf.block_class_names(model), dict(model.named_modules())
+    blocks: dict[str, None] = {}
+    for name, module in modules.items():
+        is_in_list = isinstance(modules[parent_of(name)], nn.ModuleList)
+        if is_in_list and type(module).__name__ in classes and not blocks.keys() & lineage(name):
+            blocks[name] = None
+    return list(blocks)
+
+
+class BlockOrder(Observer):
+    """Follows each tensor that a block gives, through the code between the blocks.
+
+    A vision tower's last block but one may feed the text model, and an encoder's last feeds every
+    block of the decoder. Tensors go by their storage, so that views and writes are followed too.
+    """
+
+    watches_functions = True
+
+    def __init__(self, layers_outside_blocks: Collection[str]) -> None:
+        self.modules = layers_outside_blocks
+        self.repeated: set[str] = set()
+        self._earlier: dict[str, set[str]] = defaultdict(set)  # The block before each, in any run.
+        self._needs: dict[str, set[LeafKey]] = defaultdict(set)
+        self._called: list[str] = []
+        self._origins = WeakIdKeyDictionary()  # A storage -> the outputs that it was computed from.
+        self._is_in_block = False
+
+    def _origins_of(self, tree: object) -> set[LeafKey]:
+        storages = [x.untyped_storage() for x in tensors_inside(tree) if x.layout == torch.strided]
+        return set().union(*[self._origins.get(storage, ()) for storage in storages])
+
+    def before_batch(self, batch: object) -> None:
+        self._called = []
+
+    def before_module(self, call: ModuleCall) -> None:
+        self._needs[REST] |= self._origins_of((call.args, call.kwargs))
+
+    def after_function(self, call: FunctionCall, output: object) -> object:
+        outputs = tensors_in(output)
+        if self._is_in_block or (call.name in QUERIES and not outputs):
+            return output
+        origins = self._origins_of(call.inputs)
+        if call.name == "__setitem__":
+            outputs = call.inputs[:1]
+        if not outputs or not all(x.is_floating_point() for x in outputs):
+            self._needs[REST] |= origins  # An index or a number may decide what runs next.
+        for x in outputs if origins else ():
+            self._origins[x.untyped_storage()] = origins
+        return output
+
+    @contextlib.contextmanager
+    def inside_a_block(self) -> Iterator[None]:
+        self._is_in_block = True
+        try:
+            yield
+        finally:
+            self._is_in_block = False
+
+    def run_block(self, name: str, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        self._needs[name] |= self._origins_of((args, kwargs))
+        if name in self._called:
+            self.repeated.add(name)
+        self._earlier[name].update(self._called[-1:])
+        self._called.append(name)
+        leaves, structure = tree_flatten(result_of(block, args, kwargs))
+        for place, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                leaves[place] = leaf.clone()  # It may be an input, or share one's storage.
+                self._origins[leaves[place].untyped_storage()] = {(name, place)}
+                if not leaf.is_floating_point():
+                    self._needs[REST].add((name, place))
+        return handed_on(structure.unflatten(leaves), args, kwargs)
+
+    def needed_after_each(self) -> dict[str, set[LeafKey]]:
+        """Returns the blocks in order, each with the outputs that are still needed after it."""
+        order = list(graphlib.TopologicalSorter(self._earlier).static_order())
+        needed = set(self._needs[REST])
+        needed_after = {}
+        for block in reversed(order):
+            needed_after[block] = set(needed)
+            needed = {key for key in needed if key[0] != block} | self._needs[block]
+        return {block: needed_after[block] for block in order}

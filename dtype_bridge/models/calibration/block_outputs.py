@@ -1,0 +1,131 @@
+"""What a block gave for each sample, kept on the CPU for as long as a later stage needs it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, MutableMapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.torch import tree_flatten
+from dtype_bridge.models.static.functions import Args, Kwargs
+
+LeafKey = tuple[str, int]  # A block, and the place of a tensor among all that it gave.
+
+
+class BlockResult(NamedTuple):
+    output: Any
+    added: dict[int | str, dict[Any, Any]]  # What it put in each dict among its arguments.
+
+
+def _dict_arguments(args: Args, kwargs: Kwargs) -> dict[int | str, Any]:
+    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return {key: value for key, value in arguments if isinstance(value, MutableMapping)}
+
+
+def result_of(block: nn.Module, args: Args, kwargs: Kwargs) -> BlockResult:
+    """Runs a block. It may hand tensors on through a dict, as Gemma 4's do with their keys."""
+    dicts = _dict_arguments(args, kwargs)
+    before = {key: dict(given) for key, given in dicts.items()}
+    output = type(block).forward(block, *args, **kwargs)
+    added = {
+        key: {name: value for name, value in given.items() if before[key].get(name) is not value}
+        for key, given in dicts.items()
+    }
+    return BlockResult(output, added)
+
+
+def handed_on(result: BlockResult, args: Args, kwargs: Kwargs) -> Any:
+    """Does to a call's arguments what the block did, and returns its output."""
+    for key, given in _dict_arguments(args, kwargs).items():
+        given.update(result.added[key])
+    return result.output
+
+
+@dataclass
+class _Storage:
+    values: Tensor
+
+
+class _Kept:
+    """One tensor of one sample. Once it is dropped, only its shape and dtype are known."""
+
+    def __init__(self, like: Tensor, storage: _Storage | None) -> None:
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.storage = storage
+
+
+def _corner(whole: Tensor, shape: torch.Size) -> Tensor:
+    return whole[tuple(map(slice, shape))]
+
+
+def _is_corner_of(part: Tensor, whole: Tensor) -> bool:
+    if (part.dim(), part.dtype) != (whole.dim(), whole.dtype):
+        return False
+    return torch.equal(part, _corner(whole, part.shape))
+
+
+class BlockOutputs:
+    """A tensor that is the same for all samples, or a corner of one such, is held once.
+
+    T5's position bias is like that, and is several times as large as its hidden states.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._results: dict[tuple[str, int], tuple[list[Any], Any]] = {}  # By block and sample.
+        self._kept: dict[int, dict[LeafKey, _Kept]] = defaultdict(dict)  # By sample.
+        self._latest: dict[LeafKey, _Storage] = {}
+
+    def has(self, block: str, sample: int) -> bool:
+        return (block, sample) in self._results
+
+    def _storage_for(self, key: LeafKey, tensor: Tensor) -> _Storage:
+        values = tensor.to("cpu", copy=True)
+        latest = self._latest.get(key)
+        if latest is not None and _is_corner_of(values, latest.values):
+            return latest
+        if latest is not None and _is_corner_of(latest.values, values):
+            latest.values = values
+            return latest
+        self._latest[key] = _Storage(values)
+        return self._latest[key]
+
+    def keep(
+        self, block: str, sample: int, result: BlockResult, needed: Container[LeafKey]
+    ) -> None:
+        """Keeps the result. Of all that is held for the sample, only what is `needed` stays."""
+        leaves, structure = tree_flatten(result)
+        kept = self._kept[sample]
+        for key in [key for key in kept if key not in needed]:
+            kept.pop(key).storage = None
+            self._latest.pop(key, None)
+        for place, leaf in enumerate(leaves):
+            if not isinstance(leaf, Tensor):
+                continue
+            key = block, place
+            if key in needed:
+                leaves[place] = kept[key] = _Kept(leaf, self._storage_for(key, leaf))
+            else:
+                leaves[place] = _Kept(leaf, storage=None)
+        self._results[block, sample] = leaves, structure
+
+    def replayed(self, block: str, sample: int, placeholders: dict[object, Tensor]) -> BlockResult:
+        """What was dropped is NaN, so that a use of it shows. One run shares `placeholders`."""
+        kept_leaves, structure = self._results[block, sample]
+        leaves = []
+        for leaf in kept_leaves:
+            if isinstance(leaf, _Kept) and leaf.storage is not None:
+                leaf = _corner(leaf.storage.values, leaf.shape).to(self._device, copy=True)
+            elif isinstance(leaf, _Kept):
+                kind = leaf.shape, leaf.dtype
+                if kind not in placeholders:
+                    placeholders[kind] = torch.full(
+                        leaf.shape, math.nan, dtype=leaf.dtype, device=self._device
+                    )
+                leaf = placeholders[kind]
+            leaves.append(leaf)
+        return structure.unflatten(leaves)

@@ -1,0 +1,212 @@
+"""Runs a model with only one of its blocks in memory.
+
+The model's own forward runs each time, so that it makes each block's masks and positions. The
+blocks that are done give back what they computed, and the run ends after the current one.
+"""
+
+import contextlib
+import functools
+import math
+import typing
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.torch import buffers_of
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.layouts.stored import dequantized
+from dtype_bridge.models.buffers import rebuilt_buffers
+from dtype_bridge.models.calibration.batches import Batches, evaluating
+from dtype_bridge.models.calibration.block_order import REST, BlockOrder, block_names
+from dtype_bridge.models.calibration.block_outputs import (
+    BlockOutputs,
+    BlockResult,
+    LeafKey,
+    handed_on,
+    result_of,
+)
+from dtype_bridge.models.calibration.data.samples import Sample, for_model
+from dtype_bridge.models.calibration.runner import MIN_SPARE_BYTES, Runner, Stage, tensors_in
+from dtype_bridge.models.plans.entries import by_module
+from dtype_bridge.models.plans.inventory import ModelTensor, Survey
+from dtype_bridge.models.sources import Source
+from dtype_bridge.plumbing.module_names import lineage
+from dtype_bridge.plumbing.progress import progress
+
+_SPARE_BYTES_FOR_EACH = 4  # Of a block. The Hessians of a dense one in 16 bits then fit at once.
+
+
+class _EndOfRun(Exception):
+    def __init__(self, result: BlockResult | None) -> None:
+        self.result = result
+
+
+class BlockwiseModel:
+    """Takes a model on the meta device, and fills each part from the source while it is needed."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        source: Source,
+        samples: Sequence[Sample],
+        device: torch.device,
+        across_ranks: bool,
+    ) -> None:
+        self._model = model
+        self._survey = Survey(model)
+        self._source = source
+        self._samples = samples
+        self._device = device
+        everyones = Batches(model, range(len(samples)), self._run, across_ranks)
+        self._batches = everyones.only(everyones.share_of(list(range(len(samples)))))
+        self._outputs = BlockOutputs(device)
+        self._modules: dict[str, set[str]] = {}  # Of each block, and of REST.
+        self._tensors: dict[str, list[ModelTensor]] = {}
+
+        self._current = REST
+        self._needed: Container[LeafKey] | None = None  # Set while the current outputs are kept.
+        self._done: set[str] = set()
+        self._sample = 0
+        self._called: set[str] = set()  # In this run.
+        self._placeholders: dict[object, Tensor] = {}
+
+    def _divide(self, blocks: Collection[str]) -> None:
+        """A tensor that several blocks share counts as outside them all."""
+        self._modules = {name: set() for name in (REST, *blocks)}
+        owner_of = {}
+        for path in self._survey.modules:
+            owner_of[path] = [name for name in lineage(path) if name in self._modules][-1]
+            self._modules[owner_of[path]].add(path)
+        ties = defaultdict(list)
+        for tensor in self._survey.saved_tensors():
+            ties[tensor.identity].append(tensor)
+        self._tensors = {name: [] for name in self._modules}
+        for tied in ties.values():
+            owners = {owner_of[tensor.path] for tensor in tied}
+            self._tensors[owners.pop() if len(owners) == 1 else REST].append(tied[0])
+
+    def _leave_meta_device(self) -> None:
+        """Each tensor stays the same object from here on, so that ties and the survey hold."""
+        for name, buffer in rebuilt_buffers(self._survey).items():
+            path, _, leaf = name.rpartition(".")
+            buffers_of(self._survey.modules[path])[leaf] = buffer.to(self._device)
+        for tensor in *self._model.parameters(), *self._model.buffers():
+            if tensor.is_meta:
+                filler = math.nan if tensor.is_floating_point() else 0
+                one_value = torch.full((), filler, dtype=tensor.dtype, device=self._device)
+                blank = one_value.expand(tensor.shape).detach()
+                if isinstance(tensor, nn.Parameter):
+                    blank = nn.Parameter(blank, requires_grad=False)
+                torch.utils.swap_tensors(tensor, blank)
+
+    @contextlib.contextmanager
+    def _loaded(self, part: str) -> Iterator[None]:
+        with contextlib.ExitStack() as unloading:
+            for tensor in self._tensors[part]:
+                own = typing.cast(Tensor, tensor.current)
+                stored = dequantized(self._source.read(tensor.name), own.dtype)
+                unloading.callback(setattr, own, "data", own.data)
+                own.data = stored.to(self._device, own.dtype).contiguous()
+            yield
+
+    @contextlib.contextmanager
+    def _blocks_calling(self, function: Callable[..., Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as restoring:
+            for name in self._modules.keys() - {REST}:
+                attributes = vars(self._survey.modules[name])
+                attributes["forward"] = functools.partial(function, name)
+                restoring.callback(attributes.pop, "forward", None)
+            yield
+
+    def _run(self, model: nn.Module, sample: int) -> object:
+        """Runs a sample to the end of the current block, and returns what that gave."""
+        self._sample = sample
+        self._called = set()
+        self._placeholders = {}
+        try:
+            output = model(**for_model(self._samples[sample], model, self._device))
+        except _EndOfRun as end:
+            return end.result
+        return output if self._current == REST else None
+
+    def _probe(self) -> BlockOrder:
+        """Runs the largest sample of each kind through the whole model, a block at a time."""
+        outside = [name for name in by_module(self._survey.layers) if name in self._modules[REST]]
+        order = BlockOrder(outside)
+
+        def run_block(block: str, /, *args: Any, **kwargs: Any) -> Any:
+            with order.inside_a_block(), self._loaded(block):
+                return order.run_block(block, self._survey.modules[block], args, kwargs)
+
+        sizes = [sum(x.numel() for x in tensors_in(sample)) for sample in self._samples]
+        by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+        of_each_kind = {frozenset(self._samples[index]): index for index in by_size}
+        with self._loaded(REST), self._blocks_calling(run_block):
+            Runner(self._survey, self._batches.only(list(of_each_kind.values()))).run([order])
+        return order
+
+    def _block_order(self) -> dict[str, set[LeafKey]]:
+        """A block that is called more than once, as ALBERT's is, stays in memory throughout."""
+        blocks = block_names(self._model)
+        while True:
+            self._divide(blocks)
+            if not blocks:
+                return {}
+            order = self._probe()
+            if not order.repeated:
+                return order.needed_after_each()
+            blocks = [name for name in blocks if name not in order.repeated]
+
+    def _call_block(self, block: str, /, *args: Any, **kwargs: Any) -> Any:
+        is_repeated = block in self._called
+        self._called.add(block)
+        if block in self._done and self._outputs.has(block, self._sample) and not is_repeated:
+            result = self._outputs.replayed(block, self._sample, self._placeholders)
+            return handed_on(result, args, kwargs)
+        if block in self._done or self._current == REST:
+            raise ArgumentError(
+                f"The samples take different ways to {block}, so the blocks cannot be calibrated "
+                "one by one. Load the model, and call models.convert."
+            )
+        if block != self._current:  # This sample passes the current block by.
+            raise _EndOfRun(None)
+        result = result_of(self._survey.modules[block], args, kwargs)
+        if self._needed is not None:
+            self._outputs.keep(block, self._sample, result, self._needed)
+        raise _EndOfRun(result)
+
+    def _stage(self, part: str, before_last_pass: Callable[[], None]) -> Stage:
+        nbytes = sum(typing.cast(Tensor, each.current).nbytes for each in self._tensors[part])
+        spare_bytes = max(MIN_SPARE_BYTES, _SPARE_BYTES_FOR_EACH * nbytes if part else nbytes / 8)
+        runner = Runner(self._survey, self._batches)
+        return Stage(part, runner, self._modules[part], spare_bytes, before_last_pass)
+
+    def _keep_outputs(self, needed: Container[LeafKey]) -> None:
+        self._needed = needed
+
+    def stages(self) -> Generator[Stage, None, None]:
+        """Yields each block that the samples reach while it is in memory, and then the rest."""
+        self._leave_meta_device()
+        needed_after = self._block_order()
+        with (
+            self._loaded(REST),
+            self._blocks_calling(self._call_block),
+            progress("Calibrating blocks", len(needed_after) + 1) as advance,
+        ):
+            for block, needed in needed_after.items():
+                self._current = block
+                with self._loaded(block):
+                    yield self._stage(block, functools.partial(self._keep_outputs, needed))
+                    self._keep_outputs(needed)
+                    with evaluating(self._model):
+                        for sample in self._batches:
+                            if not self._outputs.has(block, sample):
+                                self._run(self._model, sample)
+                self._needed = None
+                self._done.add(block)
+                advance()
+            self._current = REST
+            yield self._stage(REST, lambda: None)

@@ -1,0 +1,104 @@
+"""Puts a chat through a model's template, and finds out what the template leaves out."""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.calibration.data.records import DataRecord, Turn, from_json
+
+Message = dict[str, Any]
+
+
+def _with_parsed_arguments(others: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's format has a call's arguments as a string, and transformers' has them as a dict."""
+    parsed = copy.deepcopy(dict(others))
+    for call in parsed.get("tool_calls", ()):
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict) and "arguments" in function:
+            function["arguments"] = from_json(function["arguments"])
+    return parsed
+
+
+def texts_of(turn: Turn) -> list[str]:
+    return [part for part in turn.parts if isinstance(part, str)]
+
+
+def _message(turn: Turn, in_parts: bool, parses_arguments: bool) -> Message:
+    """An image or a recording is still a Media here."""
+    content: str | list[dict[str, Any]] = "\n".join(texts_of(turn))
+    if in_parts:
+        content = [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": part.kind, part.kind: part}
+            for part in turn.parts
+        ]
+    others = _with_parsed_arguments(turn.others) if parses_arguments else turn.others
+    return {"role": turn.role, "content": content, **others}
+
+
+class RenderedChat(NamedTuple):
+    messages: list[Message]  # In the form that the template takes.
+    text: str
+    left_out: list[str]  # What the template passed over.
+
+
+class Template:
+    """That of a tokenizer or a processor. Some take a turn as one string, and some in parts."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def _text(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+        return str(self._owner.apply_chat_template(messages, tokenize=False, **options))
+
+    def _is_ignored(self, text: str, messages: list[Message], options: Mapping[str, Any]) -> bool:
+        """Whether the text stays the same when something is taken from the chat."""
+        try:
+            return self._text(messages, options) == text
+        except Exception:  # The template needs it.
+            return False
+
+    def _left_out(self, record: DataRecord, messages: list[Message], text: str) -> list[str]:
+        options = record.template_options
+        left_out = [
+            f"text of the {turn.role}"
+            for turn in record.turns
+            if any(part.strip() not in text for part in texts_of(turn))
+        ]
+        for key in options:
+            others = {name: value for name, value in options.items() if name != key}
+            if self._is_ignored(text, messages, others):
+                left_out.append(key)
+        for key in {key for turn in record.turns for key in turn.others}:
+            without = [
+                {name: value for name, value in each.items() if name != key} for each in messages
+            ]
+            if self._is_ignored(text, without, options):
+                left_out.append(key)
+        return left_out
+
+    def rendered(self, record: DataRecord) -> RenderedChat:
+        """Tries the chat in each form, and returns the one of which the template keeps the most."""
+        results: list[RenderedChat] = []
+        errors = []
+        part_forms = [True] if record.all_media else [False, True]
+        for in_parts, parses_arguments in itertools.product(part_forms, [True, False]):
+            messages = [_message(turn, in_parts, parses_arguments) for turn in record.turns]
+            try:
+                text = self._text(messages, record.template_options)
+            except Exception as error:  # A template raises whatever it likes.
+                errors.append(error)
+                continue
+            if "'type': 'text'" in text and in_parts and results:  # It printed the list of parts.
+                continue
+            results.append(RenderedChat(messages, text, self._left_out(record, messages, text)))
+            if not results[-1].left_out:
+                break
+        if not results:
+            raise ArgumentError(
+                f"The chat template refuses {messages!r:.120}: {errors[0]}"
+            ) from errors[0]
+        return min(results, key=lambda result: len(result.left_out))

@@ -1,0 +1,134 @@
+"""Finds the records in a file, a folder or a list."""
+
+import csv
+import io
+import itertools
+import json
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sized
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.calibration.batches import copied
+from dtype_bridge.models.calibration.data.media import kind_of_file
+from dtype_bridge.models.calibration.data.records import is_chat
+from dtype_bridge.plumbing.json_files import as_path
+
+_MAX_FILE_BYTES = 2 << 30
+_JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
+_TEXT_SUFFIXES = *_JSON_SUFFIXES, ".txt", ".md", ".csv"
+_METADATA = "metadata.jsonl", "metadata.csv"  # Of a folder of images or audio, as on the hub.
+
+
+class Located(NamedTuple):
+    record: Any
+    folder: Path  # Where its relative paths start.
+
+
+def _text_of(path: Path) -> str:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ArgumentError(f"{path} is larger than 2 GiB. A few megabytes of it are enough.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"{path} is not UTF-8 text: {error}.") from error
+    if "\0" in text:
+        raise ArgumentError(f"{path} is not UTF-8 text: it holds NUL bytes.")
+    return text
+
+
+def _json_values(text: str, path: Path) -> list[Any]:
+    """Returns the values that follow each other in the text, on one line each or on several."""
+    values: list[Any] = []
+    decoder = json.JSONDecoder()
+    text = text.strip()
+    position = 0
+    try:
+        while position < len(text):
+            value, position = decoder.raw_decode(text, position)
+            values.append(value)
+            while text[position : position + 1].isspace():
+                position += 1
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{path} is not valid JSONL: {error}.") from error
+    return values
+
+
+def _records_in_file(path: Path) -> list[Any]:
+    if kind := kind_of_file(path):
+        return [{kind: path.name}]
+    text = _text_of(path)
+    if path.suffix.lower() == ".csv":
+        try:
+            return list(csv.DictReader(io.StringIO(text, newline="")))
+        except csv.Error as error:
+            raise ArgumentError(f"{path} is not valid CSV: {error}.") from error
+    if path.suffix.lower() not in _JSON_SUFFIXES and not text.lstrip().startswith('{"'):
+        return [{"text": text}]
+    values = _json_values(text, path)
+    is_one_array = len(values) == 1 and isinstance(values[0], list) and not is_chat(values[0])
+    return values[0] if is_one_array else values
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Returns the folder's metadata, or else its images and audio, or else its texts."""
+    below = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    visible = [
+        folder / path for path in below if not any(part.startswith(".") for part in path.parts)
+    ]
+    if metadata := [path for path in visible if path.name in _METADATA]:
+        return metadata
+    chosen = [path for path in visible if kind_of_file(path)]
+    chosen = chosen or [path for path in visible if path.suffix.lower() in _TEXT_SUFFIXES]
+    if not chosen:
+        raise ArgumentError(f"{folder} holds no images, audio, text or JSONL.")
+    if others := sorted(set(visible) - set(chosen)):
+        more = f" and {len(others) - 1} more files" if len(others) > 1 else ""
+        warnings.warn(f"Calibration leaves out {others[0]}{more}.", stacklevel=2)
+    return chosen
+
+
+def _located_at(path: Path) -> list[Located]:
+    if not (path.is_file() or path.is_dir()):
+        raise ArgumentError(f"There is no file or folder {path} to calibrate on.")
+    files = _files_in(path) if path.is_dir() else [path]
+    return [Located(record, file.parent) for file in files for record in _records_in_file(file)]
+
+
+class _Rows:
+    """A data set that is read only where it is asked for, since a row may decode an image."""
+
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Located:
+        return Located(self._rows[index], Path())
+
+
+def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
+    if isinstance(given, str | os.PathLike):
+        return _located_at(as_path(given))
+    if isinstance(given, Tensor | numpy.ndarray | Mapping) or is_chat(given):
+        return [Located(given, Path())]
+    is_indexed = isinstance(given, Sized) and hasattr(given, "__getitem__")
+    if is_indexed and not isinstance(given, list | tuple | IterableDataset):
+        return _Rows(given)
+    if not isinstance(given, Iterable):
+        raise ArgumentError(f"calibration is a file, a folder or a list, not {given!r:.80}.")
+    is_stream = not isinstance(given, list | tuple)
+    located = []
+    for item in itertools.islice(given, most_from_a_stream if is_stream else None):
+        if isinstance(item, os.PathLike):
+            located += _located_at(as_path(item))
+        else:  # A stream may refill one buffer.
+            located.append(Located(copied(item) if is_stream else item, Path()))
+    return located

@@ -1,0 +1,69 @@
+"""A model's tokenizer and processor, each loaded only if the data needs it."""
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import nn
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.libraries import require
+from dtype_bridge.models.calibration.data.chats import Template
+
+
+def _knows_words(tokenizer: Any) -> bool:
+    """From a config alone, transformers makes a tokenizer of little but special tokens."""
+    return len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1
+
+
+class Processors:
+    """`given` is the user's tokenizer or processor. By default the model's folder has them."""
+
+    def __init__(self, model: nn.Module, given: Any) -> None:
+        self._given = given
+        self._origin = getattr(getattr(model, "config", None), "name_or_path", "")
+
+    def _loaded(self, auto_class: str, what: str) -> Any:
+        if not self._origin:
+            raise ArgumentError(
+                f"The model came from no folder, so its {what} is unknown. Pass processor=."
+            )
+        loader = getattr(require("transformers", None), auto_class)
+        try:
+            return loader.from_pretrained(self._origin, trust_remote_code=False)
+        except (OSError, ValueError, ImportError, TypeError) as error:
+            raise ArgumentError(f"{self._origin} has no {what} that loads: {error}") from error
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        return self._loaded("AutoProcessor", "processor") if self._given is None else self._given
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        if self._given is None:
+            tokenizer = self._loaded("AutoTokenizer", "tokenizer")
+        else:
+            tokenizer = getattr(self._given, "tokenizer", self._given)
+        if not hasattr(tokenizer, "get_vocab") or not _knows_words(tokenizer):
+            owner = self._origin if self._given is None else "The processor"
+            raise ArgumentError(f"{owner} has no tokenizer. Add it, or calibrate on tokens.")
+        return tokenizer
+
+    @functools.cached_property
+    def text_template(self) -> Template | None:
+        """The template for chats without media. A multimodal model may keep it in its processor."""
+        if self.tokenizer.chat_template is not None:
+            return Template(self.tokenizer)
+        with contextlib.suppress(ArgumentError):
+            if getattr(self.processor, "chat_template", None) is not None:
+                return Template(self.processor)
+        return None
+
+    def part_for(self, kind: str) -> Any:
+        """Returns what prepares an image or a recording alone."""
+        attribute = "image_processor" if kind == "image" else "feature_extractor"
+        part = getattr(self.processor, attribute, self.processor)
+        is_for_text = hasattr(part, "get_vocab") or hasattr(part, "tokenizer")
+        if is_for_text or hasattr(part, "sampling_rate") != (kind == "audio"):
+            raise ArgumentError(f"The data has {kind} files, and the model's processor takes none.")
+        return part

@@ -1,0 +1,270 @@
+"""What a record holds, under the names that data sets give their fields."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.calibration.data.media import Media, kind_of_file
+
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names.
+_CHATS = "messages", "conversations", "conversation"
+_PROMPTS = "prompt", "instruction", "question", "problem", "query"
+_CONTEXTS = "input", "context"
+_RESPONSES = "completion", "response", "output", "answer", "solution", "chosen"
+_TEXTS = "text", "content", "sentence", "transcription", "transcript", "caption"
+_FOR_THE_TEMPLATE = "tools", "documents"
+_MEDIA_FIELDS = "image", "images", "audio", "audios", "file_name"
+_PART_KINDS: dict[str, Literal["image", "audio"]] = {
+    "image": "image",
+    "image_url": "image",
+    "input_image": "image",
+    "audio": "audio",
+    "audio_url": "audio",
+    "input_audio": "audio",
+}
+_MARKERS = re.compile(r"<(?:image|audio)>\n?")  # Where LLaVA's records want their media.
+Part = str | Media
+
+
+class Turn(NamedTuple):
+    role: str
+    parts: list[Part]
+    others: dict[str, Any]  # Such as its tool calls.
+
+
+@dataclass
+class DataRecord:
+    """A text, a chat or rows of tokens. A text may come with media, and a chat has its own."""
+
+    text: str = ""
+    media: list[Media] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    is_instruction: bool = False  # Its turns were fields, and make a text if there is no template.
+    template_options: dict[str, Any] = field(default_factory=dict)
+    token_rows: list[list[int]] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # The fields that mean nothing to us.
+
+    @property
+    def all_media(self) -> list[Media]:
+        parts = [part for turn in self.turns for part in turn.parts]
+        return self.media + [part for part in parts if isinstance(part, Media)]
+
+    @property
+    def is_blank(self) -> bool:
+        has_turns = any(turn.parts or turn.others for turn in self.turns)
+        return not (self.text.strip() or self.media or has_turns or self.token_rows)
+
+
+def is_chat(given: object) -> bool:
+    if not isinstance(given, list) or not given:
+        return False
+    return all(isinstance(turn, Mapping) and turn.keys() & {"role", "from"} for turn in given)
+
+
+def _is_empty(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list | dict) and not value)
+
+
+def from_json(value: object) -> Any:
+    """Data sets hold tools, and a call's arguments, as JSON in a string."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _token_rows(given: object, mask: object = True) -> list[list[int]]:
+    try:
+        tokens = torch.atleast_2d(torch.as_tensor(given))
+        is_real = torch.as_tensor(mask).bool().expand(tokens.shape)
+    except (TypeError, ValueError, RuntimeError):
+        tokens = None
+    if tokens is None or tokens.dim() > 2 or (tokens.numel() and tokens.is_floating_point()):
+        raise ArgumentError(
+            f"A sample is a text, a chat, tokens, an image or a recording, not {given!r:.80}. "
+            "Inputs that are ready go to models.convert as batches=."
+        )
+    rows = [row[real].tolist() for row, real in zip(tokens, is_real, strict=True)]
+    return [row for row in rows if row]
+
+
+class _FieldReader:
+    """Takes the fields of one record, so that what is left at the end can be named."""
+
+    def __init__(self, fields: Mapping[str, Any], folder: Path) -> None:
+        self._fields = {key: value for key, value in fields.items() if not _is_empty(value)}
+        self._folder = folder
+        self._record = DataRecord()
+
+    def _take(self, *keys: str) -> Any:
+        key = next((key for key in keys if key in self._fields), "")
+        return self._fields.pop(key, None)
+
+    def _take_media(self) -> None:
+        for key in _MEDIA_FIELDS:
+            value = self._take(key)
+            if value is None:
+                continue
+            kind = kind_of_file(Path(value)) if key == "file_name" else _PART_KINDS[key.rstrip("s")]
+            if kind is None:
+                raise ArgumentError(f"{value} is named as no image or recording that is read.")
+            items = value if isinstance(value, list) else [value]
+            self._record.media += [Media(kind, item, self._folder) for item in items]
+
+    def _next_of_the_media(self, kind: str) -> Media:
+        for index, media in enumerate(self._record.media):
+            if media.kind == kind:
+                return self._record.media.pop(index)
+        raise ArgumentError(f"A chat has a place for one more {kind} than its record holds.")
+
+    def _text_parts(self, text: str) -> Iterator[Part]:
+        start = 0
+        for marker in _MARKERS.finditer(text):
+            kind = marker[0].strip("<>\n")
+            if any(media.kind == kind for media in self._record.media):
+                yield text[start : marker.start()]
+                yield self._next_of_the_media(kind)
+                start = marker.end()
+        yield text[start:]
+
+    def _parts(self, part: Any) -> Iterator[Part]:
+        if not isinstance(part, Mapping):
+            yield from self._text_parts(part if isinstance(part, str) else json.dumps(part))
+            return
+        part_type = part.get("type") or "text"
+        if part_type in _PART_KINDS:
+            kind = _PART_KINDS[part_type]
+            keys = part_type, "path", "url", "base64"
+            given = next((part[key] for key in keys if part.get(key) is not None), None)
+            if isinstance(given, Mapping) and "data" in given:
+                given = f"data:,{given['data']}"
+            elif "base64" in part and given is part["base64"]:
+                given = f"data:,{given}"
+            yield (
+                self._next_of_the_media(kind) if given is None else Media(kind, given, self._folder)
+            )
+        elif isinstance(part.get("text"), str):
+            yield from self._text_parts(part["text"])
+        elif "type" in part:
+            self._record.unused.append(f"parts of the type {part_type}")
+        else:  # A tool's result.
+            yield json.dumps(part, ensure_ascii=False)
+
+    def _turn(self, given: Mapping[str, Any]) -> Turn:
+        others = {key: value for key, value in given.items() if not _is_empty(value)}
+        role = others.pop("role", None) or others.pop("from", "user")
+        content = others.pop("content", None) or others.pop("value", [])
+        parts = [
+            part
+            for each in (content if isinstance(content, list) else [content])
+            for part in self._parts(each)
+        ]
+        return Turn(
+            _ROLES.get(role, role),
+            [part for part in parts if not isinstance(part, str) or part],
+            others,
+        )
+
+    def _messages(self) -> list[Mapping[str, Any]]:
+        """Returns the record's chat, or makes one of its prompt and response."""
+        if (chat := from_json(self._take(*_CHATS))) is not None:
+            if not is_chat(chat):
+                raise ArgumentError(f"A chat is a list of turns with roles, not {chat!r:.80}.")
+            return list(chat)
+        prompt = self._take(*_PROMPTS, *_CONTEXTS)
+        if prompt is None:
+            return []
+        if is_chat(prompt):
+            messages = list(prompt)
+        else:
+            context = self._take(*_CONTEXTS)
+            messages = [
+                {"role": "user", "content": prompt if context is None else f"{prompt}\n\n{context}"}
+            ]
+            self._record.is_instruction = True
+        if (response := self._take(*_RESPONSES)) is not None:
+            messages += (
+                response if is_chat(response) else [{"role": "assistant", "content": response}]
+            )
+        return messages
+
+    def _take_chat(self) -> None:
+        record = self._record
+        messages = self._messages()
+        if not messages:
+            return
+        if (system := self._take("system", "system_prompt")) is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        record.turns = [self._turn(message) for message in messages]
+        first_of_user = next(
+            (turn for turn in record.turns if turn.role == "user"), record.turns[0]
+        )
+        first_of_user.parts[:0] = record.media
+        record.media = []
+        record.template_options = dict(from_json(self._take("chat_template_kwargs")) or {})
+        for key in _FOR_THE_TEMPLATE:
+            if value := from_json(self._take(key)):
+                record.template_options[key] = value
+
+    def _take_text(self) -> None:
+        """A prompt and its completion are one text, as they are in training."""
+        prompt, completion = self._fields.get("prompt"), self._fields.get("completion")
+        if isinstance(prompt, str) and isinstance(completion, str):
+            self._record.text = self._take("prompt") + self._take("completion")
+        elif self._fields.keys().isdisjoint(_CHATS):
+            text = self._take(*_TEXTS)
+            is_lone_prompt = isinstance(prompt, str) and self._fields.keys().isdisjoint(_RESPONSES)
+            if text is None and is_lone_prompt:
+                text = self._take("prompt")
+            self._record.text = (
+                "\n".join(map(str, text)) if isinstance(text, list) else str(text or "")
+            )
+
+    def record(self) -> DataRecord:
+        record = self._record
+        if "input_ids" in self._fields:
+            mask = self._fields.pop("attention_mask", True)
+            record.token_rows = _token_rows(self._take("input_ids"), mask)
+            self._take("labels")  # They are the tokens again.
+        else:
+            self._take_media()
+            self._take_text()
+            if not record.text:
+                self._take_chat()
+        record.unused += map(str, self._fields)
+        return record
+
+
+def _names_a_media_file(text: str) -> bool:
+    if "\n" in text or not kind_of_file(Path(text)):
+        return False
+    return os.path.isfile(text) or " " not in text
+
+
+def record_of(given: Any, folder: Path) -> DataRecord:
+    if given is None:
+        return DataRecord()
+    if isinstance(given, str):
+        given = {"file_name" if _names_a_media_file(given) else "text": given}
+    elif is_chat(given):
+        given = {"messages": given}
+    elif hasattr(given, "getexif"):  # An image of Pillow's.
+        given = {"image": given}
+    elif isinstance(given, Mapping) and "sampling_rate" in given:
+        given = {"audio": given}
+    elif isinstance(given, Tensor | numpy.ndarray) and given.ndim == 1:
+        given = {"audio" if torch.as_tensor(given).is_floating_point() else "input_ids": given}
+    if not isinstance(given, Mapping):
+        return DataRecord(token_rows=_token_rows(given))
+    return _FieldReader(given, folder).record()

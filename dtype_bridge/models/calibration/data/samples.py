@@ -1,0 +1,281 @@
+"""Chooses records from all over the data, and makes the model's inputs of them."""
+
+import functools
+import inspect
+import random
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import tree_map_only
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.calibration.batches import evaluating
+from dtype_bridge.models.calibration.data.chats import RenderedChat, Template, texts_of
+from dtype_bridge.models.calibration.data.files import records_of
+from dtype_bridge.models.calibration.data.media import Media, read_audio, read_image
+from dtype_bridge.models.calibration.data.processors import Processors
+from dtype_bridge.models.calibration.data.records import DataRecord, Turn, record_of
+from dtype_bridge.models.calibration.data.windows import Window, WindowCutter, cut_tokens, spread
+from dtype_bridge.models.plans.disk_names import unwrapped
+from dtype_bridge.plumbing.json_files import PathLike
+
+_SAMPLES, _LENGTH = 128, 512
+_FEW_TOKENS = 2048  # With fewer, a range is likely to miss values that the model makes in use.
+_FROM_A_STREAM = 100  # The records that are read for each sample, since a stream may never end.
+_SECONDS = 30  # Of audio in one sample, which is all that Whisper hears at once.
+_GENERATED_TOKENS = 128
+_QUESTIONS = {"image": "Describe this image.", "audio": "Transcribe this recording."}
+Sample = dict[str, Any]  # A model's keyword arguments.
+_ONLY_ARGUMENT = ""  # Its key, for a model that takes one tensor under any name.
+
+
+class CalibrationData(NamedTuple):
+    given: PathLike | Iterable[Any]
+    samples: int | None = None  # The most that are taken.
+    length: int | None = None  # The most tokens in a window.
+    processor: Any = None
+
+
+def refuse_without_data(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ArgumentError(f"{name} needs data to calibrate on: calibration= (--calibrate).")
+
+
+def _chosen_records(data: CalibrationData) -> list[DataRecord]:
+    """Returns records from all over the data. Each that is blank makes way for another."""
+    for name, value in ("samples", data.samples), ("length", data.length):
+        if value is not None and (type(value) is not int or value < 1):
+            raise ArgumentError(f"{name} is a whole number from 1 up, not {value!r}.")
+    count = data.samples or _SAMPLES
+    located = records_of(data.given, _FROM_A_STREAM * count)
+    indices = range(len(located))
+    shuffled = random.Random(0).sample(indices, len(indices))
+    records = {}
+    unused: dict[str, None] = {}
+    for index in dict.fromkeys([*spread(indices, count), *shuffled]):
+        record = record_of(*located[index])
+        unused |= dict.fromkeys(record.unused)
+        if not record.is_blank:
+            records[index] = record
+        if len(records) == count:
+            break
+    names = ", ".join(unused)
+    if not records:
+        cause = (
+            f" Its records have {names}, but no messages, text, prompt or input_ids."
+            if unused
+            else ""
+        )
+        raise ArgumentError(f"The calibration data holds no text, images or audio.{cause}")
+    if unused:
+        warnings.warn(f"Calibration leaves out these fields of the records: {names}.", stacklevel=2)
+    return [records[index] for index in sorted(records)]
+
+
+def prompts_in(data: CalibrationData) -> list[str]:
+    """Returns the prompts for a diffusers pipeline. A text has one on each line."""
+    lines = [line for record in _chosen_records(data) for line in record.text.splitlines()]
+    prompts = spread([line for line in lines if line.strip()], data.samples or _SAMPLES)
+    if not prompts:
+        raise ArgumentError("A pipeline is calibrated on prompts, and the data has none.")
+    return prompts
+
+
+class _SampleMaker:
+    def __init__(self, model: Any, data: CalibrationData, with_weights: Callable[[], Any]) -> None:
+        self._model = model
+        self._with_weights = functools.cache(with_weights)
+        self._processors = Processors(model, data.processor)
+        self._is_transformers = hf.is_transformers_model(unwrapped(model))
+        self._has_decoder = self._is_transformers and model.config.is_encoder_decoder
+        self._takes_text = "input_ids" in inspect.signature(unwrapped(model).forward).parameters
+        self._count = data.samples or _SAMPLES
+        self._length = data.length or _LENGTH
+        text_config = model.config.get_text_config() if self._is_transformers else None
+        for field in "max_position_embeddings", "max_target_positions":
+            if positions := getattr(text_config, field, None):
+                self._length = min(self._length, positions - 2)  # RoBERTa keeps two for itself.
+        self.left_out: dict[str, None] = {}  # By the chat template.
+
+    @functools.cached_property
+    def _cutter(self) -> WindowCutter:
+        return WindowCutter(self._processors.tokenizer, self._length, self._count)
+
+    def _rendered(self, template: Template, record: DataRecord) -> RenderedChat:
+        chat = template.rendered(record)
+        self.left_out |= dict.fromkeys(chat.left_out)
+        return chat
+
+    def windows(self, record: DataRecord) -> list[Window]:
+        if self._is_transformers and not self._takes_text:
+            raise ArgumentError(
+                f"The model takes {self._model.main_input_name} and no text. Give it images "
+                "or audio."
+            )
+        if record.token_rows:
+            return [window for row in record.token_rows for window in cut_tokens(row, self._length)]
+        if not record.turns:
+            return self._cutter.of_text(record.text)
+        if (template := self._processors.text_template) is not None:
+            return self._cutter.of_chat(self._rendered(template, record).text)
+        if not record.is_instruction:
+            raise ArgumentError("The data has chats, and the model has no chat template.")
+        return self._cutter.of_text(
+            "\n".join(text for turn in record.turns for text in texts_of(turn))
+        )
+
+    def of_window(self, window: Window) -> Sample:
+        tokens = torch.tensor([window], device="cpu")
+        if not self._is_transformers:
+            return {"input_ids" if self._takes_text else _ONLY_ARGUMENT: tokens}
+        vocabulary = self._model.get_input_embeddings().num_embeddings
+        if tokens.min() < 0 or tokens.max() >= vocabulary:
+            raise ArgumentError(
+                f"The calibration data has tokens outside the model's {vocabulary}."
+            )
+        sample = {"input_ids": tokens}
+        return sample | {"decoder_input_ids": tokens} if self._has_decoder else sample
+
+    def _read(self, media: Media) -> Any:
+        part = self._processors.part_for(media.kind)
+        return read_image(media) if media.kind == "image" else read_audio(media, part.sampling_rate)
+
+    def _with_text(self, record: DataRecord) -> Sample:
+        """Returns the inputs of a model that takes text with its images or audio."""
+        processor = self._processors.processor
+        kind = record.all_media[0].kind
+        self._processors.part_for(kind)
+        if getattr(processor, "chat_template", None) is None:
+            text = "\n".join(
+                [record.text, *[text for turn in record.turns for text in texts_of(turn)]]
+            )
+            places = getattr(processor, f"{kind}_token", "") * len(record.all_media)
+            inputs = {
+                "images" if kind == "image" else "audio": list(map(self._read, record.all_media))
+            }
+            text = places + (text.strip() or _QUESTIONS[kind])
+            return dict(processor(text=[text], return_tensors="pt", **inputs))
+        if not record.turns:
+            turns = [Turn("user", [*record.media, _QUESTIONS[kind]], {})]
+            if record.text:
+                turns.append(Turn("assistant", [record.text], {}))
+            record = DataRecord(turns=turns)
+        messages = self._rendered(Template(processor), record).messages
+        for message in messages:
+            for part in message["content"]:
+                if part["type"] != "text":
+                    part[part["type"]] = self._read(part[part["type"]])
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return dict(processor.apply_chat_template(messages, **options, **record.template_options))
+
+    def _alone(self, media: Media) -> list[Sample]:
+        """Returns the inputs for one image, or for each stretch of a recording."""
+        part, read = self._processors.part_for(media.kind), self._read(media)
+        if media.kind == "audio":
+            size = _SECONDS * part.sampling_rate
+            starts = spread(range(0, len(read), size), self._count)
+            options = {"sampling_rate": part.sampling_rate, "return_tensors": "pt"}
+            return [dict(part(read[start : start + size], **options)) for start in starts]
+        if hasattr(part, "preprocess"):
+            return [dict(part(read, return_tensors="pt"))]
+        return [{_ONLY_ARGUMENT: part(read)[None]}]  # A transform of torchvision's or timm's.
+
+    def _decoder_tokens(self, sample: Sample, transcript: str) -> Tensor:
+        """Without a transcript or a caption, the decoder gets what the model generates."""
+        if transcript:
+            tokens = self._processors.tokenizer(transcript)["input_ids"]
+            start = self._model.generation_config.decoder_start_token_id
+            if start is not None and tokens[:1] != [start]:
+                tokens = [start, *tokens]
+            return torch.tensor([tokens[: self._length]], device="cpu")
+        model = self._with_weights()
+        inputs = for_model(sample, model, model.device)
+        inputs.pop("use_cache", None)
+        with evaluating(model):
+            generated = model.generate(
+                **inputs,
+                max_new_tokens=min(self._length // 2 + 1, _GENERATED_TOKENS),
+                do_sample=False,
+                num_beams=1,
+                return_dict_in_generate=True,
+            )
+        return torch.tensor(generated["sequences"].tolist(), device="cpu")
+
+    def of_media(self, record: DataRecord) -> list[Sample]:
+        if self._takes_text:
+            samples = [self._with_text(record)]
+        elif record.turns:
+            raise ArgumentError("The data has chats, and the model takes no text.")
+        else:
+            samples = [sample for media in record.media for sample in self._alone(media)]
+        if self._has_decoder:
+            transcript = record.text if len(samples) == 1 and not self._takes_text else ""
+            for sample in samples:
+                sample["decoder_input_ids"] = self._decoder_tokens(sample, transcript)
+        return samples
+
+
+def token_count(samples: Iterable[Sample]) -> int:
+    """Counts the tokens of the text, or else those that a decoder is given."""
+    rows = [sample.get("input_ids", sample.get("decoder_input_ids")) for sample in samples]
+    return sum(row.numel() for row in rows if row is not None)
+
+
+def samples_for(
+    model: nn.Module, data: CalibrationData, with_weights: Callable[[], Any] | None = None
+) -> list[Sample]:
+    """Returns the model's inputs, on the CPU. `with_weights` loads a model that is on meta."""
+    records = _chosen_records(data)
+    maker = _SampleMaker(model, data, with_weights or (lambda: model))
+    seen: set[Window] = set()  # What all chats begin with, such as a system prompt, counts once.
+    candidates: list[Window | Sample] = []
+    for record in records:
+        if record.all_media:
+            candidates += maker.of_media(record)
+            continue
+        for window in maker.windows(record):
+            if window not in seen:
+                seen.add(window)
+                candidates.append(window)
+    if maker.left_out:
+        message = f"In calibration, the chat template leaves out: {', '.join(maker.left_out)}."
+        warnings.warn(message, stacklevel=2)
+
+    count = min(data.samples or _SAMPLES, len(candidates))
+    if len(records) == 1:
+        chosen = spread(candidates, count)
+    else:  # Even steps could take the same window of every record.
+        indices = random.Random(0).sample(range(len(candidates)), count)
+        chosen = [candidates[index] for index in sorted(indices)]
+    samples = [maker.of_window(each) if isinstance(each, tuple) else each for each in chosen]
+    if not samples:
+        raise ArgumentError("The calibration data holds no text, images or audio.")
+    tokens = sum(len(each) for each in chosen if isinstance(each, tuple))
+    if tokens < _FEW_TOKENS and not any(record.all_media for record in records):
+        warnings.warn(
+            f"Calibration has only {tokens} tokens, so static scales may clip and GPTQ gains "
+            f"little. Give it {_FEW_TOKENS} at the least, and better ten times as many.",
+            stacklevel=2,
+        )
+    return samples
+
+
+def for_model(sample: Any, model: nn.Module, device: torch.device) -> Any:
+    """Returns a sample as a batch: on the device, and with its floats in the model's dtype."""
+    if not isinstance(sample, dict):  # A pipeline's prompt.
+        return sample
+    dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
+
+    def moved(x: Tensor) -> Tensor:
+        return x.to(device, dtype if x.is_floating_point() else None, copy=True)
+
+    batch = tree_map_only(Tensor, moved, sample)
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "get_text_config") and hasattr(config.get_text_config(), "use_cache"):
+        batch["use_cache"] = False
+    return batch.get(_ONLY_ARGUMENT, batch)

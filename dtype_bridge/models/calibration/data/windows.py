@@ -1,0 +1,60 @@
+"""Cuts text and tokens into the windows that a language model is calibrated on."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from dtype_bridge.dtypes.errors import ArgumentError
+
+_CHARACTERS_A_TOKEN = 16  # No tokenizer needs more on average, so no more text is tokenized.
+_Item = TypeVar("_Item")
+Window = tuple[int, ...]
+
+
+def spread(items: Sequence[_Item], count: int) -> list[_Item]:
+    """Returns up to `count` of the items, from all over the sequence."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def cut_tokens(tokens: Sequence[int], length: int) -> list[Window]:
+    return [tuple(tokens[start : start + length]) for start in range(0, len(tokens), length)]
+
+
+class WindowCutter:
+    """`length` is the most tokens in a window, and `count` the most windows that are wanted."""
+
+    def __init__(self, tokenizer: Any, length: int, count: int) -> None:
+        self._tokenizer = tokenizer
+        self._length = length
+        self._count = count
+        framed = tokenizer("a", return_special_tokens_mask=True)
+        is_special = framed["special_tokens_mask"]
+        first = is_special.index(0) if 0 in is_special else len(is_special)
+        # The tokens that the tokenizer puts around a prompt.
+        self._before = tuple(framed["input_ids"][:first])
+        self._after = tuple(itertools.compress(framed["input_ids"][first:], is_special[first:]))
+
+    def _tokens(self, text: str) -> list[int]:
+        size = _CHARACTERS_A_TOKEN * self._length
+        if len(text) > size * self._count:
+            starts = spread(range(0, len(text), size), self._count)
+            text = "\n".join(text[start : start + size] for start in starts)
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _framed(self, tokens: Sequence[int]) -> list[Window]:
+        room = max(self._length - len(self._before) - len(self._after), 1)
+        return [self._before + window + self._after for window in cut_tokens(tokens, room)]
+
+    def of_text(self, text: str) -> list[Window]:
+        tokens = self._tokens(text)
+        if tokens.count(self._tokenizer.unk_token_id) > len(tokens) / 2:
+            raise ArgumentError(f"The tokenizer knows few of the words of {text!r:.60}.")
+        return self._framed(tokens)
+
+    def of_chat(self, text: str) -> list[Window]:
+        """The template has put the special tokens in the first window. The rest go on as text."""
+        tokens = self._tokens(text)
+        return cut_tokens(tokens[: self._length], self._length) + self._framed(
+            tokens[self._length :]
+        )

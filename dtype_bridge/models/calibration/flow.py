@@ -1,0 +1,202 @@
+"""Follows the output of each norm and linear layer, to find where a channel's scale can be folded.
+
+Such a module is a source. It can be smoothed if all that its output reaches is linear layers, by
+way of operations through which a channel's scale passes unchanged.
+"""
+
+import typing
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dtype_bridge._compat.torch import parameters_of
+from dtype_bridge.models.calibration.batches import copied
+from dtype_bridge.models.calibration.layer_inputs import real_rows
+from dtype_bridge.models.calibration.runner import (
+    QUERIES,
+    FunctionCall,
+    ModuleCall,
+    Observer,
+    Stage,
+    tensors_in,
+    tensors_inside,
+)
+from dtype_bridge.models.layers.kinds import is_stock, kind_of
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.static.functions import Args
+from dtype_bridge.models.subclasses import shallow_copy
+from dtype_bridge.plumbing.module_names import parent_of
+
+# f(x * s) = f(x) * s for each of these, if s is positive and the last axis keeps its size.
+_KEEPS_SCALE = {"to", "type_as", "float", "contiguous", "view", "reshape", "dropout", "relu"}
+_PRODUCTS = {"mul", "__mul__", "__rmul__"}
+
+
+def _is_linear(survey: Survey, name: str) -> bool:
+    entry = survey.layers.get(name)
+    if entry is None or entry.reason or len(entry.shape) != 2:
+        return False
+    layer = survey.layer(name)
+    kind = kind_of(layer)
+    return kind is not None and kind.takes_inputs and is_stock(type(layer))
+
+
+def _is_norm(module: nn.Module) -> bool:
+    weight = parameters_of(module).get("weight")
+    return "Norm" in type(module).__name__ and weight is not None and weight.dim() == 1
+
+
+def _weight_offset(norm: nn.Module, args: Args) -> float | None:
+    """Returns c if the norm multiplies its last axis by weight + c. Gemma's c is 1.
+
+    It is tried with gains that are powers of two, which change no rounding.
+    """
+    weight = typing.cast(Tensor, norm.weight)
+    gains = 2 ** (torch.arange(len(weight), device=weight.device) % 3).float()
+
+    def output_with(new_weight: Tensor) -> Tensor:
+        trial = shallow_copy(norm)
+        parameters = typing.cast(dict[str, Tensor | None], parameters_of(trial))
+        parameters["weight"] = new_weight.to(weight.dtype)
+        if (bias := parameters.get("bias")) is not None:
+            parameters["bias"] = torch.zeros_like(bias)
+        return trial.forward(*args).float()
+
+    for offset in 0.0, 1.0:
+        normalized = output_with(torch.ones_like(gains) - offset)
+        if normalized.shape[-1:] != weight.shape or not normalized.any():
+            continue
+        if torch.allclose(output_with(gains - offset), normalized * gains, rtol=0.01, atol=1e-4):
+            return offset
+    return None
+
+
+@dataclass
+class Flow:
+    """What the runs showed, by the names of modules."""
+
+    # For each linear layer, the sources of its inputs. None stands for any other tensor.
+    sources: dict[str, set[str | None]] = field(default_factory=lambda: defaultdict(set))
+    input_squares: dict[str, Tensor] = field(default_factory=dict)  # Summed for each channel.
+    offsets: dict[str, float | None] = field(default_factory=dict)  # Of each norm that ran.
+    escaped: set[str] = field(default_factory=set)  # Sources whose output something else used.
+    read: set[str] = field(default_factory=set)  # Modules whose parameters something else used.
+    epsilon: float = 0.0  # Of the least precise dtype that a source gave.
+
+    def add_squares(self, layer: str, squares: Tensor) -> None:
+        self.input_squares[layer] = self.input_squares.get(layer, 0) + squares
+
+    def merge(self, other: "Flow") -> None:
+        for layer, seen in other.sources.items():
+            self.sources[layer] |= seen
+        for layer, squares in other.input_squares.items():
+            self.add_squares(layer, squares)
+        self.offsets |= other.offsets
+        self.escaped |= other.escaped
+        self.read |= other.read
+        self.epsilon = max(self.epsilon, other.epsilon)
+
+
+class FlowObserver(Observer):
+    """Records the Flow of a stage, and keeps each batch that was the first to reach a source."""
+
+    watches_functions = True
+    sees_output_first = True
+
+    def __init__(self, stage: Stage, through_products: bool) -> None:
+        survey = stage.runner.survey
+        own = [name for name, *_ in survey.aliases.values() if name in stage.modules]
+        self.flow = Flow()
+        self.witnesses: list[object] = []
+        self._linears = {name for name in own if _is_linear(survey, name)}
+        self._norms = {name for name in own if _is_norm(survey.modules[name])}
+        self._outermost = stage.runner.outermost
+        self._absent = {
+            name
+            for name in survey.modules
+            if name not in stage.modules and parent_of(name) in stage.modules
+        }
+        self.modules = {*self._linears, *self._norms, *self._outermost, *self._absent}
+        self._owners: dict[int, list[str]] = defaultdict(list)  # By a parameter's identity.
+        for name in *self._linears, *self._norms:
+            for parameter in survey.modules[name].parameters(recurse=False):
+                self._owners[id(parameter)].append(name)
+        self._through_products = through_products
+        self._source_of = WeakIdKeyDictionary()  # A tensor -> the source whose scale it would have.
+        self._depth = 0  # Of the calls of sources, whose inner workings are known.
+        self._reached: set[str] = set()
+        self._new_batch: list[object] = []  # This batch, unless it is among the witnesses.
+
+    def _escape(self, tensors: Iterable[Tensor]) -> None:
+        self.flow.escaped.update(self._source_of[x] for x in tensors if x in self._source_of)
+
+    def _is_source(self, name: str) -> bool:
+        return name in self._linears or name in self._norms
+
+    def before_batch(self, batch: object) -> None:
+        self._depth = 0
+        self._new_batch = [copied(batch)]
+
+    def before_module(self, call: ModuleCall) -> None:
+        inputs = tensors_in((call.args, call.kwargs))
+        self._depth += self._is_source(call.name)
+        if call.name in self._linears:
+            self.flow.sources[call.name].add(self._source_of.get(inputs[0]))
+            rows = real_rows(inputs[0], call.batch).float()
+            self.flow.add_squares(call.name, rows.square().sum(0).cpu())
+        elif call.name in self._norms or call.name in self._absent:
+            self._escape(inputs)
+
+    def _note_source(self, call: ModuleCall, output: Tensor) -> None:
+        self._source_of[output] = call.name
+        self.flow.epsilon = max(self.flow.epsilon, torch.finfo(output.dtype).eps)
+        if call.name in self._reached:
+            return
+        self._reached.add(call.name)
+        self.witnesses += self._new_batch
+        self._new_batch = []
+        if call.name in self._norms:
+            has_one_input = len(call.args) == 1 and not call.kwargs
+            offset = _weight_offset(call.module, call.args) if has_one_input else None
+            self.flow.offsets[call.name] = offset
+
+    def after_module(self, call: ModuleCall, output: object) -> object:
+        if self._is_source(call.name):
+            self._depth -= 1
+            if isinstance(output, Tensor):
+                self._note_source(call, output)
+        if call.name in self._outermost:  # `run` may drop a part of what the model returns.
+            self._escape(tensors_inside(output))
+        return output
+
+    def _carrier(self, call: FunctionCall, inputs: list[Tensor], output: object) -> Tensor | None:
+        """Returns the input whose scale the output would have, if there is one."""
+        candidates = []
+        if call.name in _KEEPS_SCALE:
+            candidates = inputs[:1]
+        elif call.name in _PRODUCTS and self._through_products and inputs[0] is not inputs[-1]:
+            candidates = inputs[::-1]
+        for x in candidates:
+            keeps_channels = isinstance(output, Tensor) and output.shape[-1:] == x.shape[-1:]
+            if keeps_channels and x in self._source_of:
+                return x
+        return None
+
+    def after_function(self, call: FunctionCall, output: object) -> object:
+        if self._depth or (call.name in QUERIES and not tensors_in(output)):
+            return output
+        inputs = call.inputs
+        for x in inputs:
+            self.flow.read.update(self._owners.get(id(x), ()))
+        carrier = self._carrier(call, inputs, output) if inputs else None
+        self._escape(x for x in inputs if x is not carrier)
+        if carrier is not None:
+            self._source_of[output] = self._source_of[carrier]
+        return output
+
+    def after_batch(self, output: object) -> None:
+        self._escape(tensors_inside(output))

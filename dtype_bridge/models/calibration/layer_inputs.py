@@ -1,0 +1,81 @@
+"""What a layer's weights are multiplied with in one call, without the padding."""
+
+import functools
+import typing
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import tree_map_only
+from dtype_bridge.models.calibration.runner import ModuleCall
+from dtype_bridge.models.layers.experts import Experts, product, run_experts
+from dtype_bridge.models.layers.kinds import is_stock, kind_of
+from dtype_bridge.models.subclasses import original_class
+
+
+class WeightInput(NamedTuple):
+    """What a weight is multiplied with."""
+
+    x: Tensor
+    offsets: Tensor | None = None  # For a stack of experts, where each expert's rows end.
+
+
+def _real_tokens(batch: object) -> Tensor | None:
+    """Returns a mask of the tokens that are not padding, if the batch has an attention_mask."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    return mask != 0 if isinstance(mask, Tensor) and mask.numel() else None
+
+
+def without_padding(x: Tensor, batch: object) -> Tensor:
+    """Returns only the real tokens' rows, if `x` has a row for each token of a padded batch."""
+    real = _real_tokens(batch)
+    if x.is_nested:
+        return torch.cat([part.flatten(0, -2) for part in x.unbind()])
+    if real is None or x.shape[:-1] not in (real.shape, (real.numel(),)):
+        return x
+    return x.flatten(0, -2)[real.flatten().to(x.device)]
+
+
+def real_rows(x: Tensor, batch: object) -> Tensor:
+    """Returns `x` as [rows, features], without padding. Its tokens may be flattened already."""
+    real = without_padding(x, batch)
+    return real.reshape(-1, real.shape[-1] if real.dim() else 1)
+
+
+def _routed_rows(experts: int, real: Tensor, x: Tensor) -> Tensor:
+    """Drops padding from an argument of the experts. Llama 4 repeats the tokens for each one."""
+    if x.dim() != 2 or len(x) not in (real.numel(), experts * real.numel()):
+        return x
+    repeats = len(x) // real.numel()
+    return x[real.flatten().repeat(repeats).to(x.device)]
+
+
+def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
+    """Returns what each weight of a layer is multiplied with in this call."""
+    layer, args, kwargs = call.module, call.args, call.kwargs
+    kind = kind_of(layer)
+    assert kind is not None
+    if not kind.batch_dims:
+        first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        if first is None or not first.is_floating_point() or kind.weights != ("weight",):
+            return {}
+        return {"weight": WeightInput(first)}
+    if not is_stock(original_class(layer)):
+        return {}
+
+    experts = typing.cast(Experts, layer)
+    inputs = {}
+
+    def record_and_multiply(name: str, x: Tensor, offsets: Tensor) -> Tensor:
+        inputs[name] = WeightInput(x, offsets)
+        w = getattr(layer, name).detach()
+        return product(experts, name, kind.in_axis, x.to(w.dtype), w, offsets)
+
+    real = _real_tokens(call.batch)
+    if real is not None:
+        drop_padding = functools.partial(_routed_rows, experts.num_experts, real)
+        args, kwargs = tree_map_only(Tensor, drop_padding, (args, kwargs))
+    run_experts(experts, record_and_multiply, *args, **kwargs)
+    return inputs

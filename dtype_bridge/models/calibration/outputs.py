@@ -1,0 +1,62 @@
+"""Which output of a model is compared, and how errors are stated."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+from torch import Tensor, nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import tree_leaves
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.calibration.layer_inputs import real_rows
+
+ClassAxis = int | Literal["auto"] | None
+_LOGITS_KEYS = "logits", "out"  # transformers' name, and that of torchvision's segmentation models.
+_EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no infinity.
+
+
+def decibels(signal: float, noise: float) -> float:
+    if not noise:
+        return _EXACT
+    ratio = signal / noise
+    return -math.inf if ratio == 0 else 10 * math.log10(ratio)
+
+
+def checked_class_axis(class_axis: object) -> ClassAxis:
+    if class_axis is None or class_axis == "auto" or type(class_axis) is int:
+        return class_axis
+    raise ArgumentError(f'class_axis is an axis, "auto" or None, not {class_axis!r}.')
+
+
+def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: bool) -> int | None:
+    """Returns where the classes are, or None for an output that is not logits."""
+    if not is_named:
+        is_other_field = isinstance(output, Mapping) or hf.is_diffusers_model(model)
+        return None if is_other_field or y.dim() > 3 else -1
+    vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
+    return 1 if y.dim() > 3 and y.shape[-1] != vocabulary else -1
+
+
+def main_output(
+    model: nn.Module, output: object, batch: object, class_axis: ClassAxis = "auto"
+) -> tuple[Tensor, bool]:
+    """Returns the output as float32 rows, and whether each row is the logits of some classes."""
+    fields = dict(output) if isinstance(output, Mapping) else {}
+    named = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
+    leaves = [*named, *tree_leaves(fields or output)]
+    floats = [y for y in leaves if isinstance(y, Tensor) and y.is_floating_point()]
+    if not floats:
+        raise ArgumentError(
+            f"The model's output, a {type(output).__name__}, holds no floating tensor. Pass "
+            "run=lambda model, batch: ... to pick one."
+        )
+    y = next((y for y in floats if y.dim()), floats[0])
+    if class_axis == "auto":
+        class_axis = _usual_class_axis(model, y, output, any(y is each for each in named))
+    if class_axis is None or not y.dim():
+        return real_rows(y, batch).float(), False
+    if not -y.dim() <= class_axis < y.dim():
+        raise ArgumentError(f"class_axis={class_axis} is no axis of an output of {tuple(y.shape)}.")
+    rows = real_rows(y if y.is_nested else y.movedim(class_axis, -1), batch).float()
+    return rows, rows.shape[1] > 1

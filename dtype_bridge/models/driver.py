@@ -1,0 +1,187 @@
+"""The one driver of conversions. It takes a plan from a source to a sink.
+
+A model in memory and a folder are each both. Saving and loading are conversions by an empty plan.
+"""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.layouts.stored import Value
+from dtype_bridge.models.calibration.block_order import REST
+from dtype_bridge.models.calibration.input_ranges import note_on_unreached, with_input_range
+from dtype_bridge.models.calibration.runner import Stage
+from dtype_bridge.models.calibration.stages import CalibratedStage, calibrated_stage
+from dtype_bridge.models.plans.entries import CachePlan, LayerPlan
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.plans.validity import check_fit
+from dtype_bridge.models.sources import Conversion, Source
+from dtype_bridge.plumbing.tables import titles
+from dtype_bridge.tensors.schemes import can_be_static
+
+_LOG = logging.getLogger("dtype_bridge")
+_ANY_RANGE = 0.0, 1.0
+_NOTHING_TO_SMOOTH = "Nothing was smoothed: no norm or layer feeds only linear layers."
+
+
+class Sink(Protocol):
+    def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
+        """Returns the layers that it cannot hold converted. It warns and raises before any work."""
+
+    def write(self, plan: Plan, conversion: Conversion) -> None:
+        """Takes all of the result, or else raises and is unchanged."""
+
+
+class StageResults(Protocol):
+    """Where the stages' results wait for the sink. Those of an earlier run may be there."""
+
+    def __contains__(self, stage: str, /) -> bool: ...
+
+    def __getitem__(self, stage: str, /) -> tuple[Any, ...]: ...
+
+    def __setitem__(self, stage: str, result: tuple[Any, ...], /) -> None: ...
+
+
+def _in_memory(job: str) -> contextlib.AbstractContextManager[StageResults]:
+    return contextlib.nullcontext(dict[str, tuple[Any, ...]]())
+
+
+class Calibration(NamedTuple):
+    stages: Generator[Stage, None, None]  # Each is calibrated before the next is asked for.
+    smooth: bool
+    fixed: Collection[str] = ()  # The parameters whose new values the sink could not take.
+    # From a description of what is done, to the place for its results.
+    results: Callable[[str], contextlib.AbstractContextManager[StageResults]] = _in_memory
+
+
+class Outcome(NamedTuple):
+    unreached: tuple[str, ...] = ()  # The layers that stay unquantized, as no batch reached them.
+    resumed_blocks: int = 0  # Those that an earlier run had finished.
+
+
+class _CalibratedTensors(Mapping[str, Value]):
+    """The tensors of all stages, each read from its stage's result when it is asked for."""
+
+    def __init__(self, results: StageResults) -> None:
+        self._results = results
+        self.stage_of: dict[str, str] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        return CalibratedStage(*self._results[self.stage_of[name]]).tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stage_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stage_of)
+
+    def __len__(self) -> int:
+        return len(self.stage_of)
+
+
+def _needs_data(entry: LayerPlan) -> bool:
+    return entry.is_quantized or can_be_static(entry.activations)
+
+
+def _as_if_calibrated(
+    plan: Plan, layers: Mapping[str, LayerPlan]
+) -> tuple[Plan, dict[str, LayerPlan]]:
+    """Returns them with stand-ins for the scales that calibration will find."""
+    caches = dict.fromkeys(plan.caches, CachePlan(key_amax=1.0, value_amax=1.0))
+    static = {
+        name: replace(entry, input_range=_ANY_RANGE)
+        for name, entry in layers.items()
+        if can_be_static(entry.activations)
+    }
+    return replace(plan, caches=caches), {**layers, **static}
+
+
+class _Findings:
+    """What the stages found, all together."""
+
+    def __init__(self, plan: Plan, layers: Mapping[str, LayerPlan], results: StageResults) -> None:
+        self.layers = {name: entry for name, entry in layers.items() if not _needs_data(entry)}
+        self.caches = {
+            name: cache for name, cache in plan.caches.items() if cache.key_amax is not None
+        }
+        self.tensors = _CalibratedTensors(results)
+        self.is_smoothed = False
+        self.not_smoothed: list[str] = []
+        self.resumed_blocks = 0
+        self._planned = layers
+
+    def add(self, stage: str, result: CalibratedStage) -> None:
+        for name in result.reached:
+            entry = self._planned[name]
+            if name in result.input_ranges:
+                entry = with_input_range(entry, result.input_ranges[name])
+            self.layers[name] = entry
+        for name, (key_amax, value_amax) in result.cache_amax.items():
+            self.caches[name] = CachePlan(key_amax=key_amax, value_amax=value_amax)
+        self.tensors.stage_of |= dict.fromkeys(result.tensors, stage)
+        self.is_smoothed |= result.is_smoothed
+        self.not_smoothed += result.not_smoothed
+
+    @property
+    def unreached(self) -> list[str]:
+        return [name for name in self._planned if name not in self.layers]
+
+    def notes(self, smooth: bool) -> Iterator[str]:
+        if self.not_smoothed:
+            yield (
+                "These are not smoothed, as a run could not show that the model's outputs stay the "
+                f"same: {titles(self.not_smoothed)}."
+            )
+        elif smooth and not self.is_smoothed:
+            yield _NOTHING_TO_SMOOTH
+        if self.unreached:
+            yield note_on_unreached(self.unreached)
+
+
+def _calibrate(
+    source: Source, plan: Plan, layers: Mapping[str, LayerPlan], calibration: Calibration
+) -> _Findings:
+    job = repr((layers, plan.caches, calibration.smooth))
+    with calibration.results(job) as results, contextlib.closing(calibration.stages):
+        findings = _Findings(plan, layers, results)
+        for stage in calibration.stages:
+            if stage.name not in results:
+                results[stage.name] = calibrated_stage(
+                    stage, source, plan, layers, calibration.smooth, calibration.fixed
+                )
+            elif stage.name != REST:
+                findings.resumed_blocks += 1
+            findings.add(stage.name, CalibratedStage(*results[stage.name]))
+            _LOG.info("Calibrated %s.", stage.name or "the layers outside any block")
+    if not findings.layers and not findings.caches:
+        raise ArgumentError(f"No batch reached any of the layers to convert: {titles(layers)}.")
+    return findings
+
+
+def drive(
+    source: Source, plan: Plan, sink: Sink, calibration: Calibration | None = None
+) -> Outcome:
+    """Converts the source's layers as the plan says, and gives the sink the result."""
+    layers = check_fit(plan, source.survey)
+    expected_plan, expected_layers = plan, layers
+    if calibration is not None:
+        if not plan.caches and not any(map(_needs_data, layers.values())):
+            raise ArgumentError("Calibration is for a scheme, and the plan quantizes nothing.")
+        expected_plan, expected_layers = _as_if_calibrated(plan, layers)
+    if layers:
+        unwritable = sink.unwritable(expected_plan, Conversion(source, expected_layers))
+        layers = {name: entry for name, entry in layers.items() if name not in unwritable}
+    if calibration is None:
+        sink.write(plan, Conversion(source, layers))
+        return Outcome()
+
+    findings = _calibrate(source, plan, layers, calibration)
+    for note in findings.notes(calibration.smooth):
+        warnings.warn(note, stacklevel=3)
+    reached = {name: findings.layers[name] for name in layers if name in findings.layers}
+    sink.write(replace(plan, caches=findings.caches), Conversion(source, reached, findings.tensors))
+    return Outcome(tuple(findings.unreached), findings.resumed_blocks)

@@ -1,0 +1,213 @@
+"""A model in memory as the sink of a conversion."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.torch import own_tensors
+from dtype_bridge.layouts.stored import Value, check_fits, dequantized
+from dtype_bridge.models.buffers import rebuilt_buffers
+from dtype_bridge.models.layers.changes import RoundedWeight
+from dtype_bridge.models.layers.installation import install, refuse_fsdp
+from dtype_bridge.models.layers.storage import StoredWeight, held, stored_weights
+from dtype_bridge.models.plans.entries import LayerPlan, by_module
+from dtype_bridge.models.plans.inventory import ModelTensor, Survey, label
+from dtype_bridge.models.plans.plan import Plan
+from dtype_bridge.models.sources import Conversion, cache_scales_of, memory_format_of
+from dtype_bridge.models.subclasses import original_class
+from dtype_bridge.plumbing.interrupts import uninterrupted
+from dtype_bridge.plumbing.progress import progress
+from dtype_bridge.tensors.base import tensors_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes
+
+
+class LoadedTensor(NamedTuple):
+    """A tensor that a checkpoint has for the model. All but `read` is for a quantized weight."""
+
+    stored_name: str
+    read: Callable[[], Value]
+    identity: int  # It is the same for tensors that are read from the same place.
+    activations: Scheme | None = None
+    input_scales: Mapping[str, Tensor] = {}
+    rotate: int | None = None
+    compute: torch.dtype | None = None
+
+
+class Loaded(NamedTuple):
+    """All that a checkpoint has for the model."""
+
+    tensors: Mapping[str, LoadedTensor]  # By their names in the model.
+    cache_scales: Mapping[str, dict[str, Tensor]]  # By attention.
+    finish: Callable[[], None]  # What else changes with the model, once all has been read.
+    device: torch.device | None = None  # By default each tensor goes where the model has it.
+
+
+def _device_for(target: ModelTensor, survey: Survey) -> torch.device:
+    """Returns the device of the model's tensor, or the CPU if that holds no values."""
+    current = target.current
+    if isinstance(current, StoredWeight):
+        current = own_tensors(target.module)[current.dtype_name]
+    stays_on_host = current.is_meta or target.module in survey.places
+    return torch.device("cpu") if stays_on_host else current.device
+
+
+def _are_equal(a: Value | None, b: Value | None) -> bool:
+    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
+        return a.scheme == b.scheme and all(map(_are_equal, tensors_of(a), tensors_of(b)))
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or (a.device == b.device and torch.equal(as_bytes(a), as_bytes(b)))
+    return a is None and b is None
+
+
+def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> LayerPlan:
+    """Returns the plan of a quantized parameter, which may be in a layer of an unknown kind."""
+    known = survey.layers.get(target.label)
+    if known is not None:
+        return replace(known, scheme=q.scheme, reason="", transposed_groups=1)
+    return LayerPlan(
+        scheme=q.scheme,
+        module=target.path,
+        weight=target.attribute,
+        shape=tuple(q.shape),
+        type=original_class(target.module).__name__,
+        dtype=q.dtype,
+        out_axes=(0,),
+        in_axis=-1,
+    )
+
+
+def _fitted(target: ModelTensor, tensor: LoadedTensor, device: torch.device) -> Value:
+    """Reads a tensor onto the device, in the target's dtype."""
+    value = tensor.read()
+    check_fits(tensor.stored_name, value, target.dtype)
+    if isinstance(value, QuantizedTensor) and target.is_parameter:
+        return value.to(device)._with(dtype=target.dtype)
+    return dequantized(value, torch.float32).to(device, target.dtype).contiguous()
+
+
+def _read_values(survey: Survey, targets: list[ModelTensor], loaded: Loaded) -> dict[str, Value]:
+    """Returns each target's value. Tied targets get one object, unless their values differ."""
+    values: dict[str, Value] = {}
+    first_of_tie: dict[int, Value] = {}
+    by_identity: dict[int, Value] = {}
+    with progress("Loading", len(targets)) as advance:
+        for target in targets:
+            tensor = loaded.tensors[target.name]
+            if tensor.identity not in by_identity:
+                value = _fitted(target, tensor, loaded.device or _device_for(target, survey))
+                first = first_of_tie.setdefault(target.identity, value)
+                is_same = first is value or _are_equal(first, value)
+                by_identity[tensor.identity] = first if is_same else value
+            values[target.name] = by_identity[tensor.identity]
+            advance()
+    return values
+
+
+class _Changes:
+    """Collects the arguments of `install`."""
+
+    def __init__(self, survey: Survey, conversion: Conversion) -> None:
+        self._survey = survey
+        self._conversion = conversion
+        self._ready: dict[str, RoundedWeight] = {}  # The weights that come quantized already.
+        self.layers = dict(conversion.layers)
+        self.new_values: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
+
+    def weight_of(self, name: str) -> RoundedWeight:
+        return self._ready[name] if name in self._ready else self._conversion.for_layer(name)
+
+    def add_value(self, name: str, values: Tensor) -> None:
+        path, _, leaf = name.rpartition(".")
+        self.new_values[self._survey.modules[path]][leaf] = values
+
+    def _add_quantized(
+        self, entry: LayerPlan, q: QuantizedTensor, input_scales: Mapping[str, Tensor]
+    ) -> None:
+        name = label(entry.module, entry.weight)
+        memory_format = memory_format_of(held(self._survey.modules[entry.module], entry.weight))
+        self.layers[name] = entry
+        self._ready[name] = RoundedWeight(q, q.dtype, q.device, input_scales, memory_format)
+
+    def keep_other_stacks(self) -> None:
+        """A layer is installed whole, so a quantized weight that the plan skips is given again."""
+        for path in by_module(self.layers):
+            layer = self._survey.modules[path]
+            for weight, stored in stored_weights(layer).items():
+                if stored.entry.is_quantized and label(path, weight) not in self.layers:
+                    tensors = self._survey.tensors(layer)
+                    entry = replace(stored.entry, module=path)
+                    self._add_quantized(
+                        entry, stored.quantized(tensors), stored.input_scales(tensors)
+                    )
+
+    def add_loaded(self, loaded: Loaded) -> None:
+        survey = self._survey
+        for name, buffer in rebuilt_buffers(survey).items():
+            self.add_value(name, buffer)
+        targets = [target for target in survey.saved_tensors() if target.name in loaded.tensors]
+        values = _read_values(survey, targets, loaded)
+        first_holders: dict[int, str] = {}
+        for target in targets:
+            value, tensor = values[target.name], loaded.tensors[target.name]
+            if not isinstance(value, QuantizedTensor):
+                self.add_value(target.name, value)
+            elif survey.aliases[target.module][0] == target.path:
+                first_holder = first_holders.setdefault(id(value), target.label)
+                entry = replace(
+                    _layer_plan(target, value, survey),
+                    activations=tensor.activations,
+                    rotate=tensor.rotate,
+                    compute=tensor.compute,
+                    tied_to=None if first_holder == target.label else first_holder,
+                )
+                self._add_quantized(entry, value, tensor.input_scales)
+
+
+class ModelSink:
+    """Changes the model in place. What is `loaded` replaces all that the model held and did.
+
+    With `restores`, the layers that are not converted now become ordinary.
+    """
+
+    def __init__(
+        self, survey: Survey, loaded: Loaded | None = None, restores: bool = False
+    ) -> None:
+        self._survey = survey
+        self._loaded = loaded
+        self._restores = restores or loaded is not None
+
+    def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
+        refuse_fsdp(self._survey, set(map(self._survey.layer, conversion.layers)))
+        return ()
+
+    def write(self, plan: Plan, conversion: Conversion) -> None:
+        changes = _Changes(self._survey, conversion)
+        cache_scales = cache_scales_of(plan.caches)
+        with torch.inference_mode(False), torch.no_grad():
+            changes.keep_other_stacks()
+            for name, value in conversion.calibrated.items():
+                if isinstance(value, Tensor):
+                    changes.add_value(name, value)
+            if self._loaded is not None:
+                changes.add_loaded(self._loaded)
+                cache_scales |= self._loaded.cache_scales
+        # Loading does all its reading above, so Ctrl-C can wait for the rest.
+        with uninterrupted() if self._loaded else contextlib.nullcontext():
+            install(
+                self._survey,
+                plan,
+                changes.layers,
+                changes.weight_of,
+                restored=self._survey.aliases if self._restores else (),
+                new_values=changes.new_values,
+                cache_scales=cache_scales,
+            )
+            if self._loaded is not None:
+                self._loaded.finish()

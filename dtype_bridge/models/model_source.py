@@ -1,0 +1,138 @@
+"""A model in memory as the source of a conversion."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat.distributed import is_dtensor
+from dtype_bridge._compat.torch import own_tensors, unsaved_buffer_names
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.stored import Value
+from dtype_bridge.models.layers.kv_cache import scales_of
+from dtype_bridge.models.layers.storage import StoredWeight, held, plans_of
+from dtype_bridge.models.layers.whole_tensors import WholeTensors
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.inventory import ModelTensor, Survey
+from dtype_bridge.models.sources import ALL_EXPERTS
+from dtype_bridge.models.static.replay import SCRIPT
+from dtype_bridge.models.subclasses import RECIPE_SETTINGS
+from dtype_bridge.plumbing.module_names import joined, shown
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.views.shapes import retiled
+
+
+class HeldTensor(NamedTuple):
+    """A tensor as the model holds it. All after `read_unquantized` is for a quantized weight."""
+
+    like: Value  # What `read` returns, on the meta device.
+    read: Callable[[], Value]
+    read_unquantized: Callable[[], Tensor]
+    activations: Scheme | None = None
+    input_scales: Mapping[str, Tensor] = {}
+    rotate: int | None = None
+    has_grouped_rows: bool = False  # As a grouped transposed convolution may.
+
+
+def _outline(layer: nn.Module) -> dict[str, Tensor]:
+    """Returns meta tensors with the whole shapes of the layer's own."""
+    return {
+        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        for name, tensor in own_tensors(layer).items()
+    }
+
+
+def converted_weights(module: nn.Module) -> list[str]:
+    return list(plans_of(module))
+
+
+def _is_held_as_it_is(entry: LayerPlan) -> bool:
+    return not entry.rotate and entry.held_groups == 1
+
+
+class ModelSource:
+    """A model in memory, which may be converted, offloaded or sharded."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+
+    def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
+        path, _, leaf = name.rpartition(".")
+        module = self.survey.modules[path]
+        tensors = self.survey.tensors(module)
+        weight = held(module, leaf)
+        value: Value
+        if isinstance(weight, StoredWeight) and _is_held_as_it_is(weight.entry):
+            value = retiled(weight.quantized(tensors), None)
+        else:
+            value = tensors.ordinary(leaf)
+        return value if experts == ALL_EXPERTS else value[experts]
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(map(is_dtensor, self.survey.model.parameters()))
+
+    @functools.cached_property
+    def readers(self) -> Mapping[nn.Module, WholeTensors]:
+        """Each module's tensors, for one rank to read alone. Every rank has to ask for this."""
+        survey = self.survey
+        readers = {}
+        for path, module in survey.modules.items():
+            readers[module] = survey.tensors(module).with_shards_gathered()
+            for name, tensor in own_tensors(module).items():
+                is_saved = name not in unsaved_buffer_names(module)
+                if is_saved and tensor.is_meta and module not in survey.places:
+                    raise CheckpointError(f"{joined(path, name)} holds no values to save.")
+        return readers
+
+    def held(self, tensor: ModelTensor) -> HeldTensor:
+        whole, stored = self.readers[tensor.module], tensor.current
+        if not isinstance(stored, StoredWeight):
+            read = functools.partial(whole.__getitem__, tensor.attribute)
+            return HeldTensor(_outline(tensor.module)[tensor.attribute], read, read)
+        entry = stored.entry
+        # An earlier version's plan may give static scales to a layer that calibration never called.
+        is_unreached = entry.is_static and not stored.input_names
+        return HeldTensor(
+            like=stored.quantized(_outline(tensor.module)).unswizzle(),
+            read=lambda: retiled(stored.quantized(whole), None),
+            read_unquantized=functools.partial(whole.ordinary, tensor.attribute),
+            activations=None if is_unreached else entry.activations,
+            input_scales=stored.input_scales(whole),
+            rotate=entry.rotate,
+            has_grouped_rows=entry.held_groups > 1,
+        )
+
+    def cache_scales(self) -> dict[str, Tensor]:
+        """Returns those of the KV caches, each named as a tensor of its attention."""
+        return {
+            joined(path, key): scale.detach()
+            for module, (path, *_) in self.survey.aliases.items()
+            for key, scale in scales_of(module).items()
+        }
+
+    def compute_dtypes(self) -> dict[str, torch.dtype]:
+        return {
+            joined(path, weight): entry.compute
+            for path, module in self.survey.modules.items()
+            for weight, entry in plans_of(module).items()
+            if entry.compute
+        }
+
+    def unsaved_features(self) -> Iterator[str]:
+        """Yields a warning for each thing that the model does and a checkpoint cannot express."""
+        for name, module in self.survey.modules.items():
+            if SCRIPT in vars(module) and vars(module)[SCRIPT].operators:
+                yield f"Quantized functional operators, as in {shown(name)}, are not written."
+            settings = vars(module).get(RECIPE_SETTINGS)
+            if settings is not None and settings.recipe.gradient is None:
+                yield (
+                    f"Layers in quantization-aware training, such as {shown(name)}, are written "
+                    "unquantized. To quantize them, call models.convert first."
+                )
+            if any(
+                entry.activations and not entry.is_quantized for entry in plans_of(module).values()
+            ):
+                yield f"Quantized inputs on a plain weight, as in {shown(name)}, are not written."

@@ -1,0 +1,126 @@
+"""Where a conversion's weights come from, and what a plan makes of each."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import suggest_memory_format
+from dtype_bridge.dtypes.errors import naming
+from dtype_bridge.layouts.stored import Value, dequantized
+from dtype_bridge.models.layers.activations import fixed_scales
+from dtype_bridge.models.layers.changes import RoundedWeight
+from dtype_bridge.models.layers.kv_cache import scales_for
+from dtype_bridge.models.layers.repacking import repacked
+from dtype_bridge.models.layers.rounding import SharedRanges, extremes, rounded
+from dtype_bridge.models.layers.storage import StoredWeight, held
+from dtype_bridge.models.plans.entries import CachePlan, LayerPlan
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.plumbing.module_names import joined, shown
+from dtype_bridge.tensors.quantized import QuantizedTensor
+
+ALL_EXPERTS = slice(None)
+
+
+class Source(Protocol):
+    """A model in memory, or a folder with the model of its config on the meta device."""
+
+    survey: Survey
+
+    def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
+        """Returns the tensor of this name in the model, or some experts of a stack.
+
+        It is quantized only if it is held so, and if its codes need no rotation undone.
+        """
+
+
+def memory_format_of(weight: Tensor | StoredWeight | None) -> torch.memory_format:
+    if isinstance(weight, StoredWeight):
+        return getattr(torch, weight.memory_format)
+    return torch.contiguous_format if weight is None else suggest_memory_format(weight)
+
+
+class Conversion:
+    """What these layers' weights become. Each is made when it is asked for, and none is kept.
+
+    `calibrated` has the tensors that calibration has made, by their names in the model.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        layers: Mapping[str, LayerPlan],
+        calibrated: Mapping[str, Value] | None = None,
+        headroom: bool = False,
+    ) -> None:
+        self.source = source
+        self.layers = layers
+        self.calibrated = {} if calibrated is None else calibrated
+        self._headroom = headroom
+        self._shared = SharedRanges(layers, self._values)
+
+    def _values(self, name: str) -> Tensor:
+        return dequantized(self.source.read(self.layers[name].tensor_name), torch.float32)
+
+    def quantized(
+        self, name: str, experts: slice = ALL_EXPERTS, hessian: Tensor | None = None
+    ) -> QuantizedTensor:
+        """Returns a layer's weight, or some of its experts. A Hessian has it rounded by GPTQ."""
+        entry = self.layers[name]
+        first_holder = entry if entry.tied_to is None else self.layers.get(entry.tied_to, entry)
+        if (ready := self.calibrated.get(first_holder.tensor_name)) is not None:
+            assert isinstance(ready, QuantizedTensor)
+            return ready if experts == ALL_EXPERTS else ready[experts]
+        shared = self._shared.of(name)  # Its errors name the member of the group that is at fault.
+        with naming(shown(name)):
+            stored = self.source.read(entry.tensor_name, experts)
+            q = None
+            if isinstance(stored, QuantizedTensor) and shared is None and hessian is None:
+                q = repacked(stored, entry)
+            if q is None:
+                device = stored.device if hessian is None else hessian.device
+                values = dequantized(stored, torch.float32).to(device)
+                q = rounded(values, entry, shared, hessian, self._headroom).to(stored.device)
+        return q._with(dtype=self.source.survey.layers[name].dtype)
+
+    def outline(self, name: str) -> QuantizedTensor:
+        """Returns what `quantized` does, on the meta device."""
+        entry = self.layers[name]
+        dtype = self.source.survey.layers[name].dtype
+        return rounded(torch.empty(entry.shape, dtype=dtype, device="meta"), entry, shared=None)
+
+    def input_scales(self, name: str) -> dict[str, Tensor]:
+        """Returns the arguments that make `quantize` use the static scales of a layer's input."""
+        entry = self.layers[name]
+        if entry.activations and entry.is_static and entry.input_range:
+            return fixed_scales(entry.activations, entry.input_range)
+        return {}
+
+    def _device_after_cast(self, name: str) -> torch.device:
+        """Raises unless all the layer's parameters fit in its plain dtype, which casts them all."""
+        entry, layer = self.layers[name], self.source.survey.layer(name)
+        with naming(shown(name)):
+            weight = self._values(name)
+            extremes(weight, entry.scheme)
+            for leaf, other in layer.named_parameters(recurse=False):
+                if other.is_floating_point() and leaf != entry.weight:
+                    values = dequantized(self.source.read(joined(entry.module, leaf)))
+                    extremes(values, entry.scheme, f"{leaf} values")
+        return weight.device
+
+    def for_layer(self, name: str) -> RoundedWeight:
+        """Returns all that a layer in memory needs of its weight."""
+        survey, entry = self.source.survey, self.layers[name]
+        q = self.quantized(name) if entry.is_quantized else None
+        return RoundedWeight(
+            q,
+            dtype=survey.layers[name].dtype,
+            device=self._device_after_cast(name) if q is None else q.device,
+            input_scales=self.input_scales(name),
+            memory_format=memory_format_of(held(survey.layer(name), entry.weight)),
+        )
+
+
+def cache_scales_of(caches: Mapping[str, CachePlan]) -> dict[str, dict[str, Tensor]]:
+    return {attention: scales_for(attention, cache) for attention, cache in caches.items()}

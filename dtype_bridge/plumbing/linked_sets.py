@@ -1,0 +1,29 @@
+"""Joins sets that have a member in common."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+_Member = TypeVar("_Member", bound=Hashable)
+
+
+def linked_sets(links: Iterable[Iterable[_Member]]) -> list[list[_Member]]:
+    """Returns the sets of members that some chain of links joins, in the order of first mention."""
+    neighbours: dict[_Member, list[_Member]] = defaultdict(list)
+    for link in map(list, links):
+        for member in link:
+            neighbours[member].append(link[0])
+            neighbours[link[0]].append(member)
+    sets = []
+    seen = set()
+    for first in neighbours:
+        if first in seen:
+            continue
+        seen.add(first)
+        members = [first]
+        for member in members:  # The list grows as it is read.
+            unseen = [other for other in dict.fromkeys(neighbours[member]) if other not in seen]
+            seen.update(unseen)
+            members += unseen
+        sets.append(members)
+    return sets
