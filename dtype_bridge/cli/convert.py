@@ -97,14 +97,17 @@ def convert(
     skip: Annotated[_Names, Option(help="A name, glob or re: pattern to leave as it is.")] = None,
     scale_rule: Annotated[str | None, Option(help="How scales are chosen, such as search.")] = None,
     activations: Annotated[str | None, Option(help="A scheme for the inputs.")] = None,
+    compute: Annotated[str | None, Option(help="The dtype that the layers multiply in.")] = None,
+    embeddings: Annotated[bool, Option("--embeddings", help="Convert the embeddings too.")] = False,
     group: Annotated[
         _Names, Option(help="Layers that share a scale: q_proj,k_proj,v_proj.")
     ] = None,
     group_size: Annotated[int | None, Option(help="How many values share a scale.")] = None,
     calibrate: Annotated[
-        str | None, Option(metavar="FILE", help="Run GPTQ, calibrated on this text or JSONL.")
+        str | None,
+        Option(metavar="DATA", help="Run GPTQ on this text, JSONL, or folder of images or audio."),
     ] = None,
-    samples: Annotated[int | None, Option(help="The most windows to calibrate on: 128.")] = None,
+    samples: Annotated[int | None, Option(help="The most samples to calibrate on: 128.")] = None,
     length: Annotated[int | None, Option(help="The most tokens in a window: 512.")] = None,
     smooth: Annotated[
         bool, Option("--smooth", help="Move the inputs' outliers into the weights.")
@@ -148,6 +151,8 @@ def convert(
             skip=_skip_patterns(skip or []),
             scale_rule=scale_rule,
             activations=inputs,
+            compute=compute,
+            embeddings=embeddings,
             groups=[names.split(",") for names in group or []],
             rotate=rotate,
             kv_cache=kv_cache,

@@ -1,15 +1,23 @@
 """Calibrating a checkpoint block by block: its result, its memory, its data and its resuming."""
 
 import copy
+import gc
 import json
+import logging
+import os
+import re
+import subprocess
+import sys
 
 import pytest
+import soundfile
 import torch
 import transformers as tf
 from families import mixture
 from files import contents
 from helpers import python_with_peak, sqnr
 from networks import llama
+from processors import llava, picture, tone, vit, whisper
 from tokenizers import Tokenizer, pre_tokenizers, processors
 from tokenizers.models import WordLevel
 
@@ -72,16 +80,11 @@ def test_it_gives_what_calibrating_the_whole_model_gives(tmp_path, family, smoot
         tmp_path / "source", tmp_path / "out", "mxfp4", calibration=WINDOWS, smooth=smooth
     )
     loaded = checkpoints.from_pretrained(tmp_path / "out")
-    left = [
-        name
-        for name, layer in loaded.named_modules()
-        if "Converted" not in type(layer).__name__ and hasattr(layer, "weight")
-    ]
 
     batches = [keywords(model, window) for window in WINDOWS]
     exact = model(**batches[0])[0]
     models.convert(
-        model, "mxfp4", skip=[f"re:^{name}$" for name in left], batches=batches, smooth=smooth
+        model, "mxfp4", skip=["lm_head"] * hasattr(model, "lm_head"), batches=batches, smooth=smooth
     )
     expected = model(**batches[0])[0]
     assert sqnr(expected, loaded(**batches[0])[0]) > sqnr(exact, expected) + 10
@@ -93,9 +96,9 @@ def test_peak_memory_grows_by_a_small_part_of_the_weights_added(tmp_path, monkey
     # in the next. That is several times the growth that is allowed here.
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(128 * 1024))
     peaks, sizes = [], []
-    for layers in (2, 14):
+    for layers in (4, 32):
         folder = tmp_path / str(layers)
-        llama(hidden_size=256, intermediate_size=2048, num_hidden_layers=layers).save_pretrained(
+        llama(hidden_size=256, intermediate_size=1024, num_hidden_layers=layers).save_pretrained(
             folder
         )
         sizes.append((folder / "model.safetensors").stat().st_size)
@@ -265,6 +268,174 @@ def test_a_vision_tower_stays_unquantized_and_the_report_names_it(tmp_path, caps
     assert "Calibrated model.language_model.layers.2" in printed.err
     quantized = checkpoints.open(tmp_path / "out")._quantized
     assert len(quantized) == 21 and not any("vision" in name for name in quantized)
+
+
+def pictures(folder):
+    for seed in range(3):
+        picture(seed).save(folder / f"{seed}.jpg")
+    return folder
+
+
+def recordings(folder):
+    for hertz in 200, 900:
+        soundfile.write(folder / f"{hertz}.wav", tone(hertz, 1, 22_050), 22_050)
+    return folder
+
+
+def chats_with_and_without_pictures(folder):
+    pictures(folder)
+    records = [{"messages": CHAT, "image": image} for image in (None, "0.jpg", None, "1.jpg")]
+    records[2]["images"] = ["1.jpg", "2.jpg"]
+    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return folder / "chats.jsonl"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make_model", "make_data", "skip"),
+    [
+        (vit, pictures, ["projection"]),
+        (whisper, recordings, ["conv?"]),
+        (llava, pictures, ["patch_embedding", "lm_head"]),
+        (llava, chats_with_and_without_pictures, ["patch_embedding", "lm_head"]),
+    ],
+)
+def test_images_and_audio_calibrate_from_the_command_line_as_in_memory(
+    tmp_path, capsys, make_model, make_data, skip
+):
+    """A folder holds no quantized convolution of transformers'."""
+    model = make_model(tmp_path / "source")
+    (tmp_path / "data").mkdir()
+    data = make_data(tmp_path / "data")
+    options = "--to", "int8_row", "--activations", "int8", "--smooth", "--json"
+    assert (
+        command("convert", tmp_path / "source", tmp_path / "out", "--calibrate", data, *options)
+        == 0
+    )
+    assert json.loads(capsys.readouterr().out)["calibration"]["unreached"] == []
+    models.convert(model, "int8_row", activations="int8", smooth=True, calibration=data, skip=skip)
+    loaded = checkpoints.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+class AfterEachBlock(logging.Handler):
+    def __init__(self, action):
+        super().__init__()
+        self.emit = lambda record: action(record.getMessage())
+
+    def __enter__(self):
+        logging.getLogger("dtype_bridge").addHandler(self)
+        logging.getLogger("dtype_bridge").setLevel(logging.INFO)
+
+    def __exit__(self, *error):
+        logging.getLogger("dtype_bridge").removeHandler(self)
+        logging.getLogger("dtype_bridge").setLevel(logging.NOTSET)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_sample_of_t5_holds_its_hidden_states_and_no_position_bias(tmp_path):
+    config = tf.T5Config(vocab_size=96, d_model=64, d_ff=64, d_kv=8, num_heads=8, num_layers=2)
+    tf.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "source")
+    held = {2: [], 6: []}
+    for count, sizes in held.items():
+
+        def measure(message, sizes=sizes):
+            gc.collect()
+            storages = [x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor]
+            sizes.append(sum({each.data_ptr(): each.nbytes() for each in storages}.values()))
+
+        lengths = [*range(256 - count + 1, 257)]
+        tokens = [torch.randint(3, 96, (length,)) for length in lengths]
+        with AfterEachBlock(measure):
+            checkpoints.convert(
+                tmp_path / "source", tmp_path / str(count), "int8_row", calibration=tokens
+            )
+    hidden_bytes = 256 * 64 * 4  # The encoder's last and the decoder's latest are held.
+    assert (max(held[6]) - max(held[2])) / 4 < 2.2 * hidden_bytes
+
+
+def stopped_after_the_first_block(source, out):
+    def stop(message):
+        raise KeyboardInterrupt
+
+    with AfterEachBlock(stop), pytest.raises(KeyboardInterrupt):
+        checkpoints.convert(source, out, "int8_row", calibration=WINDOWS)
+
+
+def test_a_run_does_not_resume_from_other_weights_of_the_same_size_and_date(tmp_path):
+    def write_source():
+        llama().save_pretrained(tmp_path / "source")
+        os.utime(tmp_path / "source/model.safetensors", (0, 0))
+
+    write_source()
+    stopped_after_the_first_block(tmp_path / "source", tmp_path / "out")
+    write_source()
+    report = checkpoints.convert(
+        tmp_path / "source", tmp_path / "out", "int8_row", calibration=WINDOWS
+    )
+    assert report.resumed_blocks == 0
+
+
+@pytest.mark.parametrize("folder_appears", [False, True])
+def test_any_finished_write_clears_a_stopped_calibration(tmp_path, folder_appears):
+    llama().save_pretrained(tmp_path / "source")
+    stopped_after_the_first_block(tmp_path / "source", tmp_path / "out")
+    assert list(tmp_path.rglob(".*"))
+    if folder_appears:
+        (tmp_path / "out").mkdir()
+    checkpoints.save(llama(), tmp_path / "out")
+    assert not list(tmp_path.rglob(".*"))
+
+
+RANK = """
+import sys, torch
+from dtype_bridge import checkpoints
+seen = set()
+def note(module, inputs):
+    if isinstance(module, torch.nn.Embedding):
+        seen.add(int(inputs[0][0, 0]))
+torch.nn.modules.module.register_module_forward_pre_hook(note)
+folder = sys.argv[1]
+tokens = torch.load(f"{folder}/tokens")
+options = {"activations": "nvfp4", "smooth": True, "kv_cache": "fp8"}
+checkpoints.convert(f"{folder}/source", f"{folder}/two", "nvfp4", calibration=tokens, **options)
+print("saw", len(seen), flush=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "seen"), [(8, ["saw 4", "saw 5"]), (1, ["saw 1", "saw 1"])])
+def test_two_ranks_divide_the_samples(tmp_path, count, seen):
+    """Each also runs the last sample once, to find the order of the blocks."""
+    model, tokens = llama(), torch.randint(3, 96, (count, 64))
+    tokens[:, 0] = torch.arange(count)
+    model.save_pretrained(tmp_path / "source")
+    torch.save(tokens, tmp_path / "tokens")
+    (tmp_path / "rank.py").write_text(RANK)
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node=2",
+        "--local-addr=127.0.0.1",
+    ]
+    done = subprocess.run(
+        [sys.executable, *launch, tmp_path / "rank.py", tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert sorted(re.findall(r"saw \d+", done.stdout)) == seen, done.stderr
+    options = {"activations": "nvfp4", "smooth": True, "kv_cache": "fp8", "calibration": tokens}
+    checkpoints.convert(tmp_path / "source", tmp_path / "one", "nvfp4", **options)
+    one, two = (checkpoints.open(tmp_path / name) for name in ("one", "two"))
+    assert list(one) == list(two)
+    for name, value in one.items():
+        if isinstance(value, torch.Tensor):
+            torch.testing.assert_close(two[name], value, rtol=1e-2, atol=0)
+        else:
+            assert sqnr(value.dequantize(), two[name].dequantize()) > 25
 
 
 def test_a_saved_plan_converts_a_checkpoint_as_it_converts_the_model(tmp_path):

@@ -220,3 +220,29 @@ def test_the_closest_target_wins_whatever_the_order_of_the_groups(order):
     config = {"quant_method": "compressed-tensors", "config_groups": groups}
     elements = [scheme_of(config, name).element for name in ("mlp.up", "attn.q", "attn.out")]
     assert [db.info(element).bits for element in elements] == [4, 2, 8]
+
+
+@pytest.mark.filterwarnings("ignore:The large weight")
+@pytest.mark.parametrize(
+    "published",
+    [
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "FP8",
+            "ignore": ["language_model.model.layers.1*"],
+        },
+        {"quant_method": "fp8", "modules_to_not_convert": ["language_model.model.layers.1"]},
+    ],
+)
+def test_a_skip_list_reaches_layers_that_transformers_names_wrongly_when_it_saves(published):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        "kimi_k25", text_config={"num_hidden_layers": 2, "first_k_dense_replace": 0}
+    )
+    with torch.device("meta"):
+        model = transformers.Kimi_K25ForConditionalGeneration(config)
+    layers = models.Plan.from_hf_config(published, model).layers
+    for leaf in "self_attn.o_proj", "mlp.experts.down_proj":
+        first, second = (layers[f"model.language_model.layers.{n}.{leaf}"] for n in (0, 1))
+        assert first.scheme is not None and second.scheme is None

@@ -183,3 +183,20 @@ def test_a_rotated_checkpoint(load, tmp_path):
         transform.process_weights_after_loading()
         y = transform(x).float() @ matrix_of(layer, w.shape).T
         assert (y - x.float() @ w.T).norm() < 0.03 * y.norm()
+
+
+@pytest.mark.parametrize("scheme", ["int8_row", "int4_group"])
+def test_a_quantized_embedding_is_read_or_refused(load, tmp_path, scheme):
+    for family in "llama", "mixtral":
+        tiny(family).save_pretrained(tmp_path / family)
+        with pytest.warns(UserWarning, match="embedding in some families"):
+            checkpoints.convert(
+                tmp_path / family, tmp_path / f"{family}-out", scheme, embeddings=True
+            )
+    expected = checkpoints.open(tmp_path / "llama-out")["model.embed_tokens.weight"].dequantize(
+        torch.float32
+    )
+    embedding = load(tmp_path / "llama-out").model.embed_tokens
+    assert_equal_values(matrix_of(embedding, expected.shape), expected, embedding)
+    with pytest.raises((KeyError, ValueError)):
+        load(tmp_path / "mixtral-out")

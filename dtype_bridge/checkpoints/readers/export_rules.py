@@ -352,6 +352,8 @@ class ExportPlan:
 
     def _initializer_needs_packed_weights(self) -> bool:
         """Returns whether transformers would look for a `weight` that a packed layer lacks."""
+        if self._embeddings:
+            return True
         packed = [name for name, group in self._groups.items() if group and "pack" in group.format]
         model = known_model(self._config) if packed else None
         if model is None:

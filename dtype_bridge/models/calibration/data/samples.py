@@ -1,6 +1,7 @@
 """Chooses records from all over the data, and makes the model's inputs of them."""
 
 import functools
+import heapq
 import inspect
 import random
 import warnings
@@ -226,6 +227,16 @@ def token_count(samples: Iterable[Sample]) -> int:
     return sum(row.numel() for row in rows if row is not None)
 
 
+def _drawn(candidates: list[Window | Sample], count: int) -> list[Window | Sample]:
+    """Draws by size, with a fixed seed. Even steps could take the same window of every record."""
+    longest = max([len(each) for each in candidates if isinstance(each, tuple)], default=1)
+    sizes = [len(each) if isinstance(each, tuple) else longest for each in candidates]
+    generator = random.Random(0)
+    waiting_times = [generator.expovariate(size) for size in sizes]
+    first = heapq.nsmallest(count, range(len(candidates)), key=waiting_times.__getitem__)
+    return [candidates[index] for index in sorted(first)]
+
+
 def samples_for(
     model: nn.Module, data: CalibrationData, with_weights: Callable[[], Any] | None = None
 ) -> list[Sample]:
@@ -246,12 +257,8 @@ def samples_for(
         message = f"In calibration, the chat template leaves out: {', '.join(maker.left_out)}."
         warnings.warn(message, stacklevel=2)
 
-    count = min(data.samples or _SAMPLES, len(candidates))
-    if len(records) == 1:
-        chosen = spread(candidates, count)
-    else:  # Even steps could take the same window of every record.
-        indices = random.Random(0).sample(range(len(candidates)), count)
-        chosen = [candidates[index] for index in sorted(indices)]
+    count = data.samples or _SAMPLES
+    chosen = spread(candidates, count) if len(records) == 1 else _drawn(candidates, count)
     samples = [maker.of_window(each) if isinstance(each, tuple) else each for each in chosen]
     if not samples:
         raise ArgumentError("The calibration data holds no text, images or audio.")

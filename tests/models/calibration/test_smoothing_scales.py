@@ -1,6 +1,8 @@
 """Smoothing and rotation: they change no function, and shrink the error of quantized inputs."""
 
 import copy
+import dataclasses
+import types
 
 import peft
 import pytest
@@ -153,3 +155,114 @@ def test_a_second_conversion_keeps_the_caches_scales():
     models.convert(model, "int8_row", skip="attn")
     assert sum(key.endswith("k_scale") for key in model.state_dict()) == 1
     assert model(TOKENS, use_cache=False).logits.isfinite().all()
+
+
+def smoothed_only(model, batches, **options):
+    """Smooths for a layer in int8, which keeps the outputs within a percent or so."""
+    return models.convert(model, "int8_row", batches=batches, smooth=True, **options)
+
+
+def outlier_norm(first=0):
+    norm = nn.LayerNorm(64)
+    norm.weight.data[first::8] = 10.0
+    return norm
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_norm_that_adds_one_to_large_weights_is_smoothed_rightly():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 96}
+    config = tf.Gemma3TextConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, head_dim=16)
+    model = tf.Gemma3ForCausalLM(config).eval().requires_grad_(False)
+    norm, v_proj = model.model.layers[0].input_layernorm, model.model.layers[0].self_attn.v_proj
+    norm.weight.copy_(torch.logspace(0, 2.5, 64) - 0.9)
+    before, expected = norm.weight.clone(), v_proj(norm(torch.eye(64)))
+    smoothed_only(model, list(torch.randint(96, (4, 1, 64))), skip=["v_proj"])
+    assert not torch.equal(norm.weight, before)
+    torch.testing.assert_close(v_proj(norm(torch.eye(64))), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "tie", ["linears", "norms", "one layer called twice", "beside a skipped one"]
+)
+def test_tied_layers_are_smoothed_together(tie):
+    layers = [outlier_norm(), nn.Linear(64, 64), nn.Tanh(), outlier_norm(3), nn.Linear(64, 64)]
+    model, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(512, 64)
+    if tie == "linears":
+        model[4].weight = model[1].weight
+    elif tie == "one layer called twice":
+        model[4] = model[1]
+    else:
+        model[3].weight = model[0].weight
+    expected, before = model(x), [model[index].weight.clone() for index in (0, 3)]
+    smoothed_only(model, x.split(128), skip=["4"] if "skipped" in tie else [])
+    assert sqnr(expected, model(x)) > 33
+    assert not any(map(torch.equal, before, [model[0].weight, model[3].weight]))
+
+
+@dataclasses.dataclass
+class Outputs:
+    embedding: torch.Tensor
+    logits: torch.Tensor
+
+
+@pytest.mark.parametrize("container", [Outputs, types.SimpleNamespace])
+@pytest.mark.parametrize("run", [lambda model, x: model(x), lambda model, x: model(x).logits])
+def test_a_norm_whose_output_is_returned_is_not_smoothed(container, run):
+    def forward(self, x):
+        embedding = self.norm(x)
+        return container(embedding=embedding, logits=self.head(embedding))
+
+    model, x = Function(forward, norm=outlier_norm(), head=nn.Linear(64, 8)), torch.randn(256, 64)
+    expected = model(x).embedding
+    with pytest.warns(UserWarning, match="Nothing was smoothed"):
+        smoothed_only(model, [x], run=run)
+    assert torch.equal(model(x).embedding, expected)
+
+
+class Block(nn.Module):
+    """`hidden` reads the norm's output in a way that no analysis in Python can see."""
+
+    def __init__(self, hidden=None):
+        super().__init__()
+        self.norm, self.dense, self.hidden = outlier_norm(), nn.Linear(64, 64), hidden
+
+    def forward(self, x):
+        normalized = self.norm(x)
+        return x + self.dense(normalized) + (self.hidden(normalized) if self.hidden else 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+def test_a_run_finds_the_one_group_that_changes_the_outputs(precision):
+    hidden = torch.jit.CompilationUnit("def third(x):\n  return x / 3\n").third
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    model = nn.Sequential(*[Block(hidden if index == 3 else None) for index in range(6)]).to(dtype)
+    x = torch.randn(512, 64, dtype=dtype)
+    expected, before = model(x), copy.deepcopy([block.norm.weight for block in model])
+    run = torch.autocast("cpu", enabled=precision == "autocast")(lambda model, x: model(x))
+    with pytest.warns(UserWarning, match=r"outputs stay the same: 3\.norm\.$"):
+        smoothed_only(model, x.split(128), run=run)
+    unchanged = [
+        torch.equal(block.norm.weight, old) for block, old in zip(model, before, strict=True)
+    ]
+    assert unchanged == [index == 3 for index in range(6)] and sqnr(expected, model(x)) > 30
+
+
+def test_a_group_that_only_a_later_batch_reaches_is_checked_too():
+    hidden = torch.jit.CompilationUnit("def same(x):\n  return x + 0\n").same
+    model = Function(
+        lambda self, x, which: self.blocks[which](x), blocks=nn.ModuleList([Block(), Block(hidden)])
+    )
+    with pytest.warns(UserWarning, match=r"stay the same: blocks\.1\.norm\.$"):
+        smoothed_only(model, [(torch.randn(64, 64), which) for which in (0, 0, 1)])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_model_that_draws_noise_passes_the_check():
+    def forward(self, x, generator):
+        return self.block(x + torch.randn(x.shape, generator=generator) + torch.randn_like(x))
+
+    model = Function(forward, block=Block())
+    smoothed_only(model, [(torch.randn(256, 64), torch.Generator())])
+    assert model.block.norm.weight.max() < 10
