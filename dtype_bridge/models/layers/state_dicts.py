@@ -6,10 +6,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dtype_bridge._compat.torch import own_tensors
-from dtype_bridge.models.layers.storage import SWIZZLED, StoredWeight, prefix_of, stored_weights
+from dtype_bridge._compat.torch import buffers_of, own_tensors
+from dtype_bridge.models.layers.activations import fixed_scales
+from dtype_bridge.models.layers.storage import (
+    SWIZZLED,
+    WEIGHTS,
+    StoredWeight,
+    input_scale_name,
+    prefix_of,
+    stored_weights,
+)
 from dtype_bridge.tensors.layout import can_swizzle
-from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.schemes import Scheme, can_be_static
 
 VERSION_KEY = "dtype_bridge_version"  # In the metadata of each converted layer.
 STATE_VERSION = 5
@@ -36,6 +44,31 @@ def _in_own_layout(
     return {name: scales if name == names.scale else given[name] for name in own}
 
 
+def _input_names_in(stored: StoredWeight, given: Mapping[str, Tensor]) -> dict[str, str]:
+    """Returns the names of the static input scales that are given, and that the layer lacks.
+
+    Converting with data gives a layer such scales, which its plan does not have.
+    """
+    scheme = stored.entry.activations
+    if scheme is None or stored.input_names or not can_be_static(scheme):
+        return {}
+    keywords = fixed_scales(scheme, (0.0, 1.0))
+    names = {keyword: input_scale_name(stored.entry, keyword) for keyword in keywords}
+    return names if all(name in given and not given[name].dim() for name in names.values()) else {}
+
+
+def _add_input_scales(
+    layer: nn.Module, stored: StoredWeight, names: dict[str, str], scales: Mapping[str, Tensor]
+) -> None:
+    device = own_tensors(layer)[stored.dtype_name].device
+    for name, scale in scales.items():  # An offloaded layer's Parameters are on the meta device.
+        buffers_of(layer)[name] = scale.to(
+            scale.device if device.type == "meta" else device, copy=True
+        )
+    with_scales = replace(stored, input_names=names)
+    vars(layer)[WEIGHTS] = stored_weights(layer) | {stored.entry.weight: with_scales}
+
+
 def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
     """Puts the given scales in the layer's layout. Returns why they do not fit, if so."""
     tensors = own_tensors(layer)
@@ -48,6 +81,8 @@ def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | 
         own = {name: tensors[name] for name in stored.tensor_names}
         keys = [key for key in state if key.startswith(prefix + prefix_of(weight))]
         given = {key.removeprefix(prefix): state.pop(key) for key in keys}
+        input_names = _input_names_in(stored, given)
+        new_scales = {name: given.pop(name) for name in input_names.values()}
         if not given.keys() - {stored.dtype_name}:
             # It is empty, so nothing is lost if an ordinary model's state dict lacks it.
             given.setdefault(stored.dtype_name, own[stored.dtype_name].detach())
@@ -56,5 +91,7 @@ def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | 
                 f"{prefix}{weight} holds {summary(own)}, but the state dict has {summary(given)}. "
                 + OTHER_PLAN
             )
-        state.update({prefix + name: tensor for name, tensor in given.items()})
+        if new_scales:
+            _add_input_scales(layer, stored, input_names, new_scales)
+        state.update({prefix + name: tensor for name, tensor in (given | new_scales).items()})
     return None

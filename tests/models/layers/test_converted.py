@@ -229,3 +229,13 @@ def test_a_conversion_that_would_convert_nothing_is_an_error_with_the_reason():
     with pytest.raises(db.ArgumentError, match="skipped"):
         models.convert(model, "fp8", skip=nn.Linear)
     assert models.convert(model, models.plan(model, "fp8").without("0", "3")) is model
+
+
+@pytest.mark.parametrize(("scheme", "inputs"), [("nvfp4", "nvfp4"), ("int8_row", "uint8")])
+def test_the_static_scales_that_data_gave_load_with_the_plan_that_lacks_them(scheme, inputs):
+    model, x = mlp(), torch.randn(64, 64)
+    plan = models.plan(model, scheme, activations=inputs)
+    models.convert(model, plan, batches=[x])
+    fresh = models.convert(mlp(), plan)
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh(3 * x), model(3 * x))
