@@ -201,10 +201,10 @@ class Rewriting:
                 tensor.like.ndim == 3 and is_expert(tensor.name) and not tensor.is_stack
             )
             if is_unknown_stack and not tensor.group:
-                yield (
-                    f"Stacked experts, such as {tensor.name}, stay unquantized: transformers is "
-                    "needed, and has to know the model."
-                )
+                cause = "their class is not one of transformers' usual ones"
+                if self._source.names is None:
+                    cause = "transformers is needed, and has to know the model"
+                yield f"Stacked experts, such as {tensor.name}, stay unquantized: {cause}."
                 return
 
     def cache_scales(self) -> dict[str, Tensor]:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.calibration.block_order import REST
@@ -179,7 +181,8 @@ def drive(
         sink.write(plan, Conversion(source, layers))
         return Outcome()
 
-    findings = _calibrate(source, plan, layers, calibration)
+    with torch.inference_mode(False), torch.no_grad():
+        findings = _calibrate(source, plan, layers, calibration)
     for note in findings.notes(calibration.smooth):
         warnings.warn(note, stacklevel=3)
     reached = {name: findings.layers[name] for name in layers if name in findings.layers}

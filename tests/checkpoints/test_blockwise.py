@@ -535,3 +535,12 @@ def test_a_shared_global_scale_leaves_gptq_room_to_raise_a_blocks_scale(tmp_path
     for name in "qkv":
         q = stored[f"model.layers.0.self_attn.{name}_proj.weight"]
         assert q.global_scale.item() == pytest.approx(1.5 * amax / (6 * 448))
+
+
+def test_a_model_that_writes_to_its_blocks_weights_is_loaded_whole(tmp_path):
+    tf.RwkvModel(tf.RwkvConfig(**SMALL)).save_pretrained(tmp_path / "source")
+    with pytest.warns(UserWarning, match="loaded whole"):
+        report = checkpoints.convert(
+            tmp_path / "source", tmp_path / "out", "fp8", calibration=WINDOWS
+        )
+    assert report.unreached == ()

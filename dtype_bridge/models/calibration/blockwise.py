@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import typing
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Generator, Iterator, Sequence
 from typing import Any
@@ -37,6 +38,9 @@ from dtype_bridge.plumbing.module_names import lineage
 from dtype_bridge.plumbing.progress import progress
 
 _SPARE_BYTES_FOR_EACH = 4  # Of a block. The Hessians of a dense one in 16 bits then fit at once.
+
+
+_WRITE_TO_A_BLANK = "refers to a single memory location"  # In torch's error. RWKV rescales weights.
 
 
 class _EndOfRun(Exception):
@@ -155,7 +159,15 @@ class BlockwiseModel:
             self._divide(blocks)
             if not blocks:
                 return {}
-            order = self._probe()
+            try:
+                order = self._probe()
+            except RuntimeError as error:
+                if _WRITE_TO_A_BLANK not in str(error):
+                    raise
+                message = "The model changes its blocks' weights as it runs, so it is loaded whole."
+                warnings.warn(message, stacklevel=2)
+                blocks = []
+                continue
             if not order.repeated:
                 return order.needed_after_each()
             blocks = [name for name in blocks if name not in order.repeated]
