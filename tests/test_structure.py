@@ -42,7 +42,8 @@ def test_no_two_classes_share_a_name():
         for node in ast.walk(tree):
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(module)
-    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
+    shared = {name for name, modules in homes.items() if len(modules) > 1}
+    assert shared == {"DTypeBridgeConfig"}  # Each library has its own, under its usual name.
 
 
 def is_private(name):

@@ -3,8 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +17,9 @@ EXPERT_FLAGS = frozenset({"is_transposed", "has_gate", "has_bias"})
 
 # Its tensor parallelism sets this on a module each time that it has cut one of the parameters.
 SHARDED_FLAG = "_is_hooked"
+
+# Its initializers pass over a module or a tensor that has this attribute.
+INITIALIZED_FLAG = "_is_hf_initialized"
 
 # One step in transformers' renaming or rearranging of a checkpoint's tensors.
 WeightTransform = Any
@@ -112,8 +114,8 @@ def class_names_for(model_type: str) -> list[str]:
     return [str(table[model_type]) for table in tables if model_type in table]
 
 
-def model_from_config_file(cls: Any, file: Path, dtype: torch.dtype) -> nn.Module:
-    return cls._from_config(cls.config_class.from_json_file(file), dtype=dtype)
+def model_from_config(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+    return cls._from_config(config, dtype=dtype)
 
 
 def float32_modules(model: nn.Module) -> list[str]:
@@ -132,7 +134,49 @@ def initializer_of(model: nn.Module) -> Callable[[nn.Module], None] | None:
 
 
 def mark_as_loaded(module: nn.Module) -> None:
-    vars(module)["_is_hf_initialized"] = True
+    vars(module)[INITIALIZED_FLAG] = True
+
+
+def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = {
+        *(model._keys_to_ignore_on_load_unexpected or ()),
+        *patterns,
+    }
+
+
+def forget_quantizer(model: Any) -> None:
+    """Leaves a transformers or diffusers model with no sign that a quantizer loaded it."""
+    for module in model.modules():
+        if is_transformers_model(module):
+            for config in module.config, module.config.get_text_config(decoder=True):
+                vars(config).pop("_is_quantized", None)
+                vars(config).pop("quantization_config", None)
+    for name in "hf_quantizer", "quantization_method", "is_quantized":
+        vars(model).pop(name, None)
+    if is_diffusers_model(model):
+        rest = {key: value for key, value in model.config.items() if key != "quantization_config"}
+        model._internal_dict = type(model.config)(rest)
+
+
+def prefer_config(auto_quantizer: Any, ours: type) -> None:
+    """Lets a config of this class load a folder that has its own. Other configs act as before.
+
+    transformers refuses a config of another class than the folder's, and diffusers passes over it.
+    """
+    merge = auto_quantizer.merge_quantization_configs
+
+    def merged(of_folder: Any, given: Any) -> Any:
+        return given if isinstance(given, ours) else merge(of_folder, given)
+
+    auto_quantizer.merge_quantization_configs = staticmethod(merged)
+
+
+def adapter_children(module: nn.Module | None) -> Collection[str]:
+    """Returns the children of a module that are peft's, and no part of the model."""
+    if module is not None and "prompt_encoder" in dict(module.named_children()):
+        is_peft = hasattr(type(module), "get_base_model")
+        return ("prompt_encoder", "word_embeddings") if is_peft else ()
+    return getattr(module, "adapter_layer_names", ())
 
 
 def has_own_adapters(model: nn.Module) -> bool:
@@ -166,6 +210,10 @@ def is_diffusers_model(module: nn.Module) -> bool:
 
 def is_transformers_model(module: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+
+
+def generates(module: Any) -> bool:
+    return is_transformers_model(module) and bool(module.can_generate())
 
 
 # diffusers leaves these out of its own low-precision storage in every model.

@@ -31,7 +31,7 @@ from dtype_bridge.plumbing.ranks import joined_ranks
 _MODEL_KEYS = frozenset({"model_type", "architectures", "_class_name", "dtype", "torch_dtype"})
 
 
-class _Job:
+class _FolderConversion:
     """The conversion of a checkpoint, or of some parts of a pipeline.
 
     `output.subfolder` names the first part, and `other_parts` the rest.
@@ -97,7 +97,7 @@ class _Job:
         companions.copy(self._companions, self.output.folder, draft)
         for name in self._other_parts:
             output = OutputFolder(draft / name, shard_bytes=self.output.shard_bytes)
-            _Job(self._root / name, output, self._scheme, self._options).run()
+            _FolderConversion(self._root / name, output, self._scheme, self._options).run()
 
     def _contents(self, plan: Plan, conversion: Conversion) -> FolderContents:
         checkpoint = self.source.checkpoint
@@ -115,6 +115,7 @@ class _Job:
             caveats=[*rewriting.caveats(tensors), *companions.notes_on_left_out(self._companions)],
             kv_cache_scheme=None if has_new_scales else kv_cache.scheme_of(checkpoint),
             targets_by_class=True,
+            is_for_sentences=(checkpoint._folder / "modules.json").exists(),
         )
 
     def run(self, calibration: Calibration | None = None) -> Outcome:
@@ -182,11 +183,11 @@ def convert(
         refuse_without_data(
             smooth=smooth, samples=samples, length=length, processor=processor, device=device
         )
-        _Job(root, output, scheme, options, other_parts).run()
+        _FolderConversion(root, output, scheme, options, other_parts).run()
         return None
     if other_parts:
         raise CheckpointError("Calibration from disk is for one model, and not for several parts.")
-    job = _Job(root, output, scheme, options)
+    job = _FolderConversion(root, output, scheme, options)
     data = CalibrationData(calibration, samples, length, processor)
     calibrating = FolderCalibration(job.source, data, device)
     with joined_ranks(across_ranks) as ranks:

@@ -11,15 +11,14 @@ from torch import nn
 
 from dtype_bridge.checkpoints.reader import Checkpoint, high_precision_dtype
 from dtype_bridge.checkpoints.readers import adapters, kv_cache
-from dtype_bridge.checkpoints.readers.tensor_mapping import match_sources
-from dtype_bridge.checkpoints.source import FolderSource
+from dtype_bridge.checkpoints.source import FolderSource, source_for
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
 from dtype_bridge.layouts.input_scales import static_input_scale
 from dtype_bridge.models.driver import drive
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.model_sink import Loaded, LoadedTensor, ModelSink
 from dtype_bridge.models.plans.disk_names import DiskNames
-from dtype_bridge.models.plans.inventory import ModelTensor, Survey
+from dtype_bridge.models.plans.inventory import ModelTensor
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.plumbing.json_files import PathLike
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -97,6 +96,49 @@ def load(
     return load_base(model, checkpoint, device, activations, rename)
 
 
+def _drive_load(
+    source: FolderSource,
+    targets: list[ModelTensor],
+    activations: bool,
+    finish: Callable[[], None] = lambda: None,
+    is_whole: bool = True,
+    device: torch.device | None = None,
+) -> set[str]:
+    """Loads these of the model's tensors, and returns the stored names that were not needed."""
+    checkpoint, survey, names = source.checkpoint, source.survey, source.names
+    assert names is not None
+    left_over = source.check_fills(targets, is_whole)
+    cache_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
+    cache_scales = {
+        attention: {key: kv_cache.read_scale(checkpoint, name) for key, name in stored.items()}
+        for attention, stored in cache_names.items()
+    }
+    scale_names = {name for stored in cache_names.values() for name in stored.values()}
+    unused = [name for name in left_over if name not in scale_names]
+    for note in _notes(checkpoint, unused if is_whole else [], activations, bool(cache_scales)):
+        warnings.warn(note, stacklevel=4)
+    spellings = names.spellings_of_layers(survey)
+    tensors = {
+        target.name: _loaded_tensor(source, target, spellings.get(target.label, ()), activations)
+        for target in targets
+    }
+    loaded = Loaded(tensors, cache_scales, finish, is_whole, device)
+    drive(source, Plan(layers={}), ModelSink(survey, loaded))
+    return set(unused)
+
+
+def load_quantized(source: FolderSource) -> set[str]:
+    """Loads what only we can read, and returns the stored names that are left to the library."""
+    checkpoint = source.checkpoint
+    special = checkpoint._quantized.keys() | checkpoint._rotated_layers
+    targets = [
+        source.targets[name]
+        for name, stored in source.sources.items()
+        if not special.isdisjoint(stored.stored_names)
+    ]
+    return _drive_load(source, targets, activations=True, is_whole=False)
+
+
 def load_base(
     model: Model,
     checkpoint: Checkpoint,
@@ -106,30 +148,14 @@ def load_base(
 ) -> Model:
     """Does what `load` does, but passes over the stored adapters if the model has none."""
     new_device = checked_device(device)
-    survey, names = Survey(model), DiskNames(model)
-    targets = list(survey.saved_tensors())
-    source = FolderSource(
-        checkpoint, survey, names, match_sources(targets, names, checkpoint, rename)
-    )
-    adapter_tensors = adapters.read(model, checkpoint._folder) if names.has_adapters else None
+    source = source_for(model, checkpoint, rename)
+    assert source.names is not None
+    targets = list(source.targets.values())
+    adapter_tensors = None
+    if source.names.has_adapters:
+        adapter_tensors = adapters.read(model, checkpoint._folder)
     if adapter_tensors is not None:
-        targets = [target for target in targets if not survey.in_adapter(target.name)]
-    left_over = source.check_fills(targets)
-
-    cache_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
-    cache_scales = {
-        attention: {key: kv_cache.read_scale(checkpoint, name) for key, name in stored.items()}
-        for attention, stored in cache_names.items()
-    }
-    scale_names = {name for stored in cache_names.values() for name in stored.values()}
-    unused = [name for name in left_over if name not in scale_names]
-    for note in _notes(checkpoint, unused, activations, has_caches=bool(cache_scales)):
-        warnings.warn(note, stacklevel=3)
-    spellings = names.spellings_of_layers(survey)
-    tensors = {
-        target.name: _loaded_tensor(source, target, spellings.get(target.label, ()), activations)
-        for target in targets
-    }
+        targets = [target for target in targets if not source.survey.in_adapter(target.name)]
 
     def finish() -> None:
         if adapter_tensors is not None:
@@ -137,6 +163,5 @@ def load_base(
         if new_device is not None:
             model.to(new_device)
 
-    loaded = Loaded(tensors, cache_scales, finish, new_device)
-    drive(source, Plan(layers={}), ModelSink(survey, loaded))
+    _drive_load(source, targets, activations, finish, device=new_device)
     return model

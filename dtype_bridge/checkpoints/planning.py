@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import nn
 
 from dtype_bridge._compat import transformers as hf
+from dtype_bridge.checkpoints.readers.obstacles import TRANSFORMERS_CONVOLUTION
 from dtype_bridge.checkpoints.source import FolderSource, MatrixStandIn
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, EMBEDDING, kind_of
@@ -36,7 +37,7 @@ def _reason_to_leave(source: FolderSource, name: str) -> str:
         return "an output head"
     is_transformers = hf.is_transformers_model(source.survey.model)
     if is_transformers and kind_of(layer) in (CONV, CONV_TRANSPOSE):
-        return "a convolution, which transformers loads only unquantized"
+        return TRANSFORMERS_CONVOLUTION
     return ""
 
 

@@ -1,33 +1,57 @@
 """from_pretrained: a checkpoint as its library's own model, with the weights kept quantized."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from dtype_bridge._compat.offloading import accelerate
 from dtype_bridge.checkpoints.files.source_files import (
     converted_parts,
+    is_pipeline_folder,
     located,
     sole_part,
     variant_of,
+    weights_of_variant,
 )
 from dtype_bridge.checkpoints.loading import load_base
 from dtype_bridge.checkpoints.reader import Checkpoint, own_dtype
 from dtype_bridge.checkpoints.readers import adapters
-from dtype_bridge.checkpoints.readers.architectures import blank_model, is_diffusers
+from dtype_bridge.checkpoints.readers.architectures import BuildOptions, blank_model, is_diffusers
 from dtype_bridge.checkpoints.readers.part_dtypes import noted_dtypes
+from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.plumbing.json_files import PathLike
 from dtype_bridge.tensors.storage import wide_float
 
+_HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
+_ALWAYS_SO = "low_cpu_mem_usage", "use_safetensors", "weights_only"
+
+
+class _Placement(NamedTuple):
+    device: object = None
+    device_map: object = None
+    max_memory: object = None
+    offload_folder: object = None
+
 
 def _model_in(
-    path: Path, dtype: torch.dtype, device: object, activations: bool, is_part: bool
+    path: Path,
+    dtype: torch.dtype,
+    placement: _Placement,
+    activations: bool,
+    building: BuildOptions,
+    is_part: bool,
 ) -> Any:
     checkpoint = Checkpoint(path)
     folder = checkpoint._folder
-    model = blank_model(checkpoint.config, dtype)
-    load_base(model, checkpoint, device, activations)
+    model = blank_model(checkpoint.config, dtype, building)
+    load_base(model, checkpoint, placement.device, activations)
+    if placement.device_map is not None:
+        accelerate.dispatch(
+            model, placement.device_map, placement.max_memory, placement.offload_folder
+        )
     if not is_diffusers(checkpoint.config):
         model.config.name_or_path = str(folder.resolve())  # `save` looks for the tokenizer there.
     if (folder / "generation_config.json").exists() and hasattr(model, "generation_config"):
@@ -38,12 +62,57 @@ def _model_in(
     return adapters.injected(model, folder) if is_part else adapters.attached(model, folder)
 
 
+def _pipeline_in(
+    root: Path,
+    dtypes: Mapping[str, torch.dtype],
+    placement: _Placement,
+    activations: bool,
+    variant: str | None,
+    options: Mapping[str, Any],
+) -> Any:
+    """We load the parts that are converted, and diffusers the rest, with the user's options."""
+    parts = {}
+    for folder in converted_parts(root):
+        name = folder or sole_part(root) or ""
+        if name not in options:
+            path, dtype = (
+                weights_of_variant(root / folder, variant),
+                dtypes.get(name, dtypes["default"]),
+            )
+            parts[name] = _model_in(
+                path, dtype, _Placement(placement.device), activations, BuildOptions(), bool(folder)
+            )
+    placing = {key: value for key, value in placement._asdict().items() if value is not None}
+    device = placing.pop("device", None)
+    pipeline = require("diffusers", None).DiffusionPipeline.from_pretrained(
+        root,
+        torch_dtype=dict(dtypes),
+        variant=variant or variant_of(root),
+        **parts,
+        **placing,
+        **options,
+    )
+    device_map = getattr(
+        pipeline, "hf_device_map", None
+    )  # diffusers moves no part that it is given.
+    for name, part in parts.items() if device_map else ():
+        part.to(device_map[name] if isinstance(device_map, Mapping) else device_map)
+    return pipeline if device is None else pipeline.to(device)
+
+
 def from_pretrained(
     name_or_folder: PathLike,
     *,
     dtype: object = None,
     device: object = None,
     activations: bool = True,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    device_map: object = None,
+    max_memory: object = None,
+    offload_folder: PathLike | None = None,
+    trust_remote_code: bool = False,
+    **options: Any,
 ) -> Any:
     """Returns the transformers or diffusers model, in eval mode, with its weights still quantized.
 
@@ -51,23 +120,29 @@ def from_pretrained(
     loads, and experts that cannot be stacked under one scheme.
 
     `dtype` is that of the tensors that are not quantized, by default the checkpoint's. A diffusers
-    pipeline's folder gives the pipeline. The other arguments are as in `load`.
+    pipeline's folder gives the pipeline. `device` and `activations` are as in `load`. The other
+    arguments are those of the library's own `from_pretrained`, such as `revision`, `token` and
+    `attn_implementation`. Code that comes with a model is run only with `trust_remote_code`.
     """
-    root = located(name_or_folder)
-    names = converted_parts(root)
-    of_parts = noted_dtypes(root) if dtype is None else {}
-    usual = own_dtype(Checkpoint(root / names[0])) if dtype is None else wide_float(dtype, "dtype")
-    parts = {
-        name: _model_in(root / name, of_parts.get(name, usual), device, activations, bool(name))
-        for name in names
-    }
-    if (name := sole_part(root)) is not None:
-        parts = {name: parts[""]}
-    elif "" in parts:
-        return parts[""]
-    pipelines = require("diffusers", None).DiffusionPipeline
-    dtypes = {"default": usual, **of_parts}
-    pipeline = pipelines.from_pretrained(
-        root, torch_dtype=dtypes, variant=variant_of(root), **parts
-    )
-    return pipeline if device is None else pipeline.to(device)
+    if device is not None and device_map is not None:
+        raise ArgumentError("Give either device or device_map, not both.")
+    dtype = options.pop("torch_dtype", dtype)
+    hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    options = {key: value for key, value in options.items() if key not in _ALWAYS_SO}
+    root = located(name_or_folder, subfolder or "", variant, **hub_options)
+    first_path = weights_of_variant(root / converted_parts(root)[0], variant)
+    if dtype is None or dtype == "auto":
+        dtypes = {"default": own_dtype(Checkpoint(first_path)), **noted_dtypes(root)}
+    else:
+        given = dict(dtype) if isinstance(dtype, Mapping) else {"default": dtype}
+        dtypes = {
+            part: wide_float(each, "dtype")
+            for part, each in ({"default": torch.float32} | given).items()
+        }
+    placement = _Placement(device, device_map, max_memory, offload_folder)
+    if is_pipeline_folder(root):
+        options |= {"trust_remote_code": True} if trust_remote_code else {}
+        return _pipeline_in(root, dtypes, placement, activations, variant, options)
+    folder = root if root.is_dir() else root.parent
+    building = BuildOptions(folder if trust_remote_code else None, options)
+    return _model_in(first_path, dtypes["default"], placement, activations, building, is_part=False)

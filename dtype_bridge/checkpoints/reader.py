@@ -11,7 +11,7 @@ from torch import Tensor
 from dtype_bridge.checkpoints.files.shards import Shards, check_link
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
 from dtype_bridge.dtypes.registry import named
-from dtype_bridge.layouts import comfyui, convolutions
+from dtype_bridge.layouts import comfyui, conv1d, convolutions
 from dtype_bridge.layouts.config import SIDECAR, HfQuantization, LayerConfig, find_block
 from dtype_bridge.layouts.publishers import PUBLISHERS, read_quantization
 from dtype_bridge.layouts.stored import Value
@@ -25,8 +25,8 @@ from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
 # Ours, beside what the layout defines: the format's version, the global scales that do not survive
 # being stored as their reciprocals, and each layer's `compute`. Version 2 added the last of those,
 # and names a transformers model's tensors as transformers does on disk. Version 3 added the
-# descriptions of convolutions.
-NOTES, VERSION = "dtype_bridge.json", 3
+# descriptions of convolutions, and version 4 the list of Conv1D weights.
+NOTES, VERSION = "dtype_bridge.json", 4
 _ROTATION_MATRIX = re.compile(r"(?P<layer>.+)\.\w+_input\.weight")
 
 
@@ -54,6 +54,7 @@ class Checkpoint(Mapping[str, Value]):
         for publisher in PUBLISHERS:
             for weight in publisher.weights(self._shards, self._quantization):
                 self._quantized.setdefault(weight.name, weight)
+        self._quantized |= conv1d.as_held(self._quantized, self._notes)
         claimed = {name for weight in self._quantized.values() for name in weight.tensors}
         matrices = list(self._rotation_matrices())
         claimed.update(matrices)
@@ -83,7 +84,7 @@ class Checkpoint(Mapping[str, Value]):
                 {"quantization_config": self._quantization_config}
             )
         self._notes = read_json(notes) if notes.exists() else {}
-        if notes.exists() and self._notes.get("version") not in (1, 2, VERSION):
+        if notes.exists() and self._notes.get("version") not in (1, 2, 3, VERSION):
             raise CheckpointError(
                 f"{NOTES} has version {self._notes.get('version')!r}. Upgrade dtype_bridge."
             )

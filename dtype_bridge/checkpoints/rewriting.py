@@ -9,7 +9,7 @@ from torch import Tensor
 from dtype_bridge.checkpoints.reader import high_precision_dtype
 from dtype_bridge.checkpoints.readers import kv_cache
 from dtype_bridge.checkpoints.readers.expert_stacks import part_of
-from dtype_bridge.checkpoints.readers.export_rules import GROUPED_ROWS, ExportedTensor
+from dtype_bridge.checkpoints.readers.exported import GROUPED_ROWS, ExportedTensor
 from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly, ExpertMatrices, TensorSource
 from dtype_bridge.checkpoints.source import FolderSource, MappedTensor, values_like
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
@@ -77,7 +77,7 @@ class Rewriting:
             self._source.names is None
             and self._checkpoint.config.get("model_type") in _CONV1D_MODELS
         ):
-            return "compressed-tensors holds Linear layers, not a Conv1D"
+            return "only transformers tells a Conv1D from a Linear, and it does not know this model"
         if mapped is None:
             return ""
         if mapped.source.assembly is Assembly.REARRANGED:

@@ -4,11 +4,11 @@ import itertools
 import json
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, distributed, nn
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.checkpoints.files import companions
@@ -16,7 +16,7 @@ from dtype_bridge.checkpoints.files.folder_swap import MORE_TEMPLATES, TOKENIZER
 from dtype_bridge.checkpoints.files.source_files import cached_folder
 from dtype_bridge.checkpoints.files.writer import SHARD_BYTES, OutputFolder
 from dtype_bridge.checkpoints.readers import adapters
-from dtype_bridge.checkpoints.readers.export_rules import GROUPED_ROWS, ExportedTensor
+from dtype_bridge.checkpoints.readers.exported import GROUPED_ROWS, ExportedTensor
 from dtype_bridge.checkpoints.readers.part_dtypes import note_dtypes
 from dtype_bridge.checkpoints.sink import FolderContents, FolderSink
 from dtype_bridge.dtypes.errors import CheckpointError
@@ -24,10 +24,19 @@ from dtype_bridge.layouts.config import without_block
 from dtype_bridge.models import pipelines
 from dtype_bridge.models.driver import drive
 from dtype_bridge.models.model_source import ModelSource, converted_weights
-from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.models.plans.disk_names import DiskNames, unwrapped
 from dtype_bridge.models.plans.inventory import ModelTensor, Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.plumbing.json_files import PathLike, as_path
+
+# The options of the libraries' `save_pretrained` that have to have these values.
+_AS_WE_SAVE = {
+    "variant": None,
+    "push_to_hub": False,
+    "safe_serialization": True,
+    "use_flashpack": False,
+    "distributed_checkpoint": False,
+}
 
 
 def _exported(
@@ -92,7 +101,7 @@ def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTen
 
 
 def _config(model: Any) -> dict[str, Any] | None:
-    if hasattr(getattr(model, "config", None), "to_diff_dict"):  # A transformers model.
+    if hf.is_transformers_model(model):
         config = json.loads(model.config.to_json_string())
         config["architectures"] = [type(model).__name__]
         config["dtype"] = str(model.dtype).removeprefix("torch.")
@@ -103,14 +112,15 @@ def _config(model: Any) -> dict[str, Any] | None:
 
 
 def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
-    """Copies it from where the model was loaded, unless the folder has one already."""
+    """Copies it from where the model was loaded unless the folder has one, and any code."""
     name_or_path = getattr(getattr(model, "config", None), "name_or_path", None)
-    has_one = any(TOKENIZER_FILES.fullmatch(path.name) for path in folder.glob("*"))
-    if has_one or not name_or_path or (origin := cached_folder(name_or_path)) is None:
+    if not name_or_path or (origin := cached_folder(name_or_path)) is None:
         return
-    files = [path for path in sorted(origin.iterdir()) if path.is_file()]
-    files = list(filter(companions.is_for_preprocessing, files))
-    files += [*(origin / MORE_TEMPLATES).glob("*.jinja"), *companions.code_of(origin)]
+    files = sorted(companions.code_of(origin))
+    if not any(TOKENIZER_FILES.fullmatch(path.name) for path in folder.glob("*")):
+        beside = [path for path in sorted(origin.iterdir()) if path.is_file()]
+        files += filter(companions.is_for_preprocessing, beside)
+        files += (origin / MORE_TEMPLATES).glob("*.jinja")
     own = [path.relative_to(origin) for path in files]
     companions.copy(companions.Companions(origin, own, []), folder, draft)
 
@@ -150,6 +160,29 @@ def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: in
                 part.save_pretrained(draft / name)
 
 
+def _write_model(source: ModelSource, output: OutputFolder) -> None:
+    classes = {type(module) for module in source.survey.aliases}
+    if any(cls.get_extra_state is not nn.Module.get_extra_state for cls in classes):
+        raise CheckpointError(
+            "The model has extra state, which safetensors cannot hold. Use its state_dict."
+        )
+    names = DiskNames(source.survey.model, splits_experts=output.for_vllm)
+    contents = _contents(source, names, output.folder)
+    output = output._replace(across_ranks=source.is_sharded)
+    drive(source, Plan(layers={}), FolderSink(output, lambda *_: contents))
+
+
+def _is_a_wrapper(model: Any) -> bool:
+    """Whether it holds a transformers model and saves itself, as a SentenceTransformer does."""
+    if not isinstance(model, nn.Module) or not hasattr(type(model), "save_pretrained"):
+        return False
+    inner = unwrapped(model)
+    is_a_librarys = hf.is_transformers_model(inner) or hf.is_diffusers_model(inner)
+    return (
+        not is_a_librarys and inner is model and any(map(hf.is_transformers_model, model.modules()))
+    )
+
+
 def save(
     model: Any,
     folder: PathLike,
@@ -167,13 +200,45 @@ def save(
     if pipelines.is_pipeline(model):
         _save_pipeline(model, as_path(folder), overwrite, shard_bytes)
         return
-    survey, names = Survey(model), DiskNames(model, splits_experts=for_vllm)
-    classes = {type(module) for module in survey.aliases}
-    if any(cls.get_extra_state is not nn.Module.get_extra_state for cls in classes):
-        raise CheckpointError(
-            "The model has extra state, which safetensors cannot hold. Use its state_dict."
-        )
-    source = ModelSource(survey)
-    contents = _contents(source, names, as_path(folder))
-    output = OutputFolder(as_path(folder), overwrite, shard_bytes, across_ranks=source.is_sharded)
-    drive(source, Plan(layers={}), FolderSink(output, lambda *_: contents))
+    if _is_a_wrapper(model):
+        with drafting(as_path(folder), overwrite) as draft:
+            model.save_pretrained(str(draft))
+        return
+    output = OutputFolder(as_path(folder), overwrite, shard_bytes, for_vllm=for_vllm)
+    _write_model(ModelSource(Survey(model)), output)
+
+
+def save_pretrained(
+    model: nn.Module,
+    save_directory: PathLike,
+    is_main_process: bool = True,
+    *,
+    state_dict: Mapping[str, Tensor] | None = None,
+    max_shard_size: int | str | None = None,
+    for_vllm: bool = False,
+    **options: Any,
+) -> None:
+    """Is a converted model's `save_pretrained`. It overwrites, as its library's does."""
+    for name, value in options.items():
+        if value != _AS_WE_SAVE.get(name, value):
+            raise CheckpointError(
+                f"A quantized model is saved as safetensors under the usual names, and not with "
+                f"{name}={value!r}. To upload it, call push_to_hub."
+            )
+    source = ModelSource(Survey(model), state_dict)
+    is_first_rank = (
+        not (distributed.is_available() and distributed.is_initialized())
+        or distributed.get_rank() == 0
+    )
+    if not (source.is_sharded or (is_main_process and is_first_rank)):
+        return
+    shard_bytes = SHARD_BYTES
+    if isinstance(max_shard_size, str):
+        from pydantic import ByteSize, TypeAdapter  # It is slow to import.
+
+        shard_bytes = int(TypeAdapter(ByteSize).validate_python(max_shard_size))
+    elif max_shard_size is not None:
+        shard_bytes = max_shard_size
+    _write_model(
+        source, OutputFolder(as_path(save_directory), True, shard_bytes, for_vllm=for_vllm)
+    )

@@ -1,15 +1,20 @@
 """Applies the known rules of vLLM and transformers to a checkpoint that is already written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from dtype_bridge.checkpoints.files.source_files import is_pipeline_folder
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.readers import expert_stacks, vllm
+from dtype_bridge.checkpoints.readers import transformers_rules, vllm
+from dtype_bridge.checkpoints.readers.exported import Matrix
 from dtype_bridge.checkpoints.readers.tensor_mapping import Assembly
-from dtype_bridge.checkpoints.source import FolderSource
+from dtype_bridge.checkpoints.source import FolderSource, folder_source
+from dtype_bridge.graphs.gpus import Gpu
+from dtype_bridge.layouts import conv1d
 from dtype_bridge.layouts.compressed_tensors import ConfigGroup
 from dtype_bridge.layouts.config import is_expert
+from dtype_bridge.plumbing.json_files import PathLike, as_path
 from dtype_bridge.plumbing.module_names import parent_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
@@ -19,19 +24,21 @@ def _is_compressed(checkpoint: Checkpoint) -> bool:
     return config is not None and config.method == "compressed-tensors"
 
 
-def _groups(checkpoint: Checkpoint) -> dict[str, ConfigGroup | None]:
-    """Returns the group of each matrix by its layer's name, or None if it is not quantized."""
-    groups: dict[str, ConfigGroup | None] = {}
+def _matrices(checkpoint: Checkpoint) -> dict[str, Matrix]:
+    """Returns each matrix by its layer's name."""
+    matrices = {}
+    conv1d_names = set(conv1d.listed_in(checkpoint._notes))
     for name in checkpoint:
         like, choice = checkpoint.describe(name), checkpoint._choice(name)
         if like.ndim != 2 or not name.endswith(".weight"):
             continue
-        groups[parent_of(name)] = None
+        group = None
         if isinstance(like, QuantizedTensor):
             scheme = choice.scheme or like.scheme
-            inputs, is_static = choice.activations, bool(choice.static)
-            groups[parent_of(name)] = ConfigGroup(scheme, inputs, is_static, choice.rotate)
-    return groups
+            group = ConfigGroup(scheme, choice.activations, bool(choice.static), choice.rotate)
+        out_features, in_features = reversed(like.shape) if name in conv1d_names else like.shape
+        matrices[parent_of(name)] = Matrix(group, out_features, in_features)
+    return matrices
 
 
 def _wrongly_declared(source: FolderSource) -> Iterator[str]:
@@ -50,36 +57,46 @@ def _wrongly_declared(source: FolderSource) -> Iterator[str]:
             yield name
 
 
-def complaints(source: FolderSource) -> Iterator[str]:
-    """Yields what vLLM would refuse or misread, if this is a model of the kind that it serves."""
+def causes_by_gpu(
+    source: FolderSource, gpus: Sequence[Gpu] = (), tensor_parallel: int = 1
+) -> dict[str, str | None]:
+    """Returns why vLLM would refuse or misread it on each GPU, or nothing if that is not known."""
     checkpoint = source.checkpoint
-    architectures = str(checkpoint.config.get("architectures"))
-    is_decoder = "ForCausalLM" in architectures or "text_config" in checkpoint.config
-    if not (is_decoder and _is_compressed(checkpoint)):
-        return
-    for name in _wrongly_declared(source):
-        yield f"{name} is not quantized, but the config does not ignore it, so vLLM misreads it."
-    groups = _groups(checkpoint)
-    rows = {layer: checkpoint.describe(f"{layer}.weight").shape[0] for layer in groups}
-    yield from vllm.complaints(groups, rows)
-    yield from vllm.rotation_complaints(groups, checkpoint, checkpoint.config)
-    global_scales = {}
-    for layer, group in groups.items():
-        if group is not None and f"{layer}.weight_global_scale" in checkpoint._shards.headers:
-            global_scales[layer] = float(checkpoint._shards.read(f"{layer}.weight_global_scale"))
-    yield from vllm.scale_complaints(global_scales)
+    has_known_layout = checkpoint._quantization is None or _is_compressed(checkpoint)
+    if not (vllm.is_served(checkpoint.config) and has_known_layout):
+        return {}
+    matrices = _matrices(checkpoint)
+    global_scales = {
+        layer: float(checkpoint._shards.read(f"{layer}.weight_global_scale"))
+        for layer, matrix in matrices.items()
+        if matrix.group and f"{layer}.weight_global_scale" in checkpoint._shards.headers
+    }
+    served = vllm.Served(matrices, checkpoint.config, checkpoint, global_scales)
+    by_gpu = vllm.causes(served, gpus, tensor_parallel)
+    if name := next(_wrongly_declared(source), None):
+        cause = f"{name} is not quantized, but the config does not ignore it, so vLLM misreads it."
+        return dict.fromkeys(by_gpu, cause)
+    return by_gpu
 
 
-def misread_experts(source: FolderSource) -> str | None:
-    """Returns which of the checkpoint's experts transformers is known to get wrong, if any."""
-    if source.names is None or not _is_compressed(source.checkpoint):
+def causes_in(folder: PathLike, gpus: Sequence[Gpu], tensor_parallel: int) -> dict[str, str | None]:
+    """Does the same for a folder, which may be a pipeline's."""
+    root = as_path(folder)
+    if is_pipeline_folder(root):
+        return {}
+    return causes_by_gpu(folder_source(Checkpoint(root)), gpus, tensor_parallel)
+
+
+def misread_by_transformers(source: FolderSource) -> str | None:
+    """Returns what transformers' own loader is known to get wrong, if anything."""
+    checkpoint, names = source.checkpoint, source.names
+    if names is None or not _is_compressed(checkpoint):
         return None
-    for target, stored in source.mapped.values():
-        is_split = stored.assembly is Assembly.STACKED
-        if is_split and source.names.expert_layers(target.name, target.module) is None:
-            return "this family's experts once they are quantized"
-    if not source.names.has_stacks:
-        return None
-    groups = _groups(source.checkpoint)
-    of_experts = {group for layer, group in groups.items() if group and is_expert(layer)}
-    return expert_stacks.misread_by_transformers(of_experts)
+    split = [
+        (target.name, target.module)
+        for target, stored in source.mapped.values()
+        if stored.assembly is Assembly.STACKED
+    ]
+    has_conv1d = bool(conv1d.listed_in(checkpoint._notes))
+    unstackable = transformers_rules.cannot_stack(names, split)
+    return transformers_rules.misread(_matrices(checkpoint), names, has_conv1d, unstackable)

@@ -1,7 +1,8 @@
 """A folder as the sink of a conversion."""
 
+import math
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from torch import Tensor
 from dtype_bridge.checkpoints.files.folder_swap import check_free
 from dtype_bridge.checkpoints.files.writer import OutputFolder, write
 from dtype_bridge.checkpoints.readers import adapters, kv_cache
-from dtype_bridge.checkpoints.readers.export_rules import ExportedTensor, ExportPlan
+from dtype_bridge.checkpoints.readers.export_rules import ExportPlan, ServingWarning
+from dtype_bridge.checkpoints.readers.exported import ExportedTensor
+from dtype_bridge.checkpoints.readers.obstacles import TRANSFORMERS_CONVOLUTION
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.layouts import convolutions
+from dtype_bridge.layouts import conv1d, convolutions
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.sources import Conversion
@@ -33,6 +36,31 @@ class FolderContents(NamedTuple):
     caveats: list[str]
     kv_cache_scheme: object = None  # Of scales that are among the tensors.
     targets_by_class: bool = False  # As in ExportPlan.
+    is_for_sentences: bool = False  # Whether sentence-transformers will load it.
+
+
+def _require_most(
+    plan: Plan, writable: Collection[str], unwritable: Collection[str], causes: Sequence[str]
+) -> None:
+    """Raises if most of the values that were asked for would stay unquantized."""
+
+    def values_in(names: Iterable[str]) -> int:
+        entries = [plan.layers[name] for name in names]
+        return sum(math.prod(entry.shape) for entry in entries if entry.tied_to is None)
+
+    left_out = [
+        name for name, entry in plan.layers.items() if entry.reason == TRANSFORMERS_CONVOLUTION
+    ]
+    left, converted = values_in([*unwritable, *left_out]), values_in(writable)
+    if left <= converted or not any(plan.layers[name].is_quantized for name in writable):
+        return
+    if left_out:
+        causes = [*causes, f"{left_out[0]} is {TRANSFORMERS_CONVOLUTION}."]
+    raise CheckpointError(
+        f"{left / (left + converted):.0%} of the values that were asked for would stay "
+        f"unquantized. {' '.join(causes)} To convert the rest all the same, skip those layers. To "
+        "quantize them as the model loads, use quantization_config=DTypeBridgeConfig(...)."
+    )
 
 
 class FolderSink:
@@ -50,7 +78,11 @@ class FolderSink:
         tensors = [tensor for tensor in contents.tensors if tensor.name not in scales]
         tensors += [ExportedTensor(name, scale, scale.clone) for name, scale in scales.items()]
         export = ExportPlan(
-            tensors, contents.names, contents.config or {}, contents.targets_by_class
+            tensors,
+            contents.names,
+            contents.config or {},
+            by_class=contents.targets_by_class,
+            is_wrapped=bool(contents.adapters) or contents.is_for_sentences,
         )
         if scales:
             export.add_kv_cache(kv_cache.scheme_for(scales))
@@ -58,11 +90,13 @@ class FolderSink:
             export.add_kv_cache(contents.kv_cache_scheme)
         return export
 
-    def _warn(self, notes: list[str]) -> None:
-        for note in notes:
+    def _warn(self, export: ExportPlan, contents: FolderContents) -> None:
+        categories: dict[str, type[Warning]] = dict.fromkeys(export.serving_notes, ServingWarning)
+        categories |= dict.fromkeys(export.notes + contents.caveats, UserWarning)
+        for note, category in categories.items():
             if note not in self._warned:
                 self._warned.add(note)
-                warnings.warn(note, stacklevel=4)
+                warnings.warn(note, category, stacklevel=4)
 
     def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
         check_free(self._output.folder, self._output.overwrite)
@@ -76,19 +110,20 @@ class FolderSink:
         if not writable:
             cause = "The checkpoint has no Linear weight left to convert."
             raise CheckpointError(" ".join([cause, *export.notes]))
-        self._warn(export.notes + contents.caveats)
-        return conversion.layers.keys() - writable
+        unwritable = conversion.layers.keys() - writable
+        _require_most(plan, writable, unwritable, export.obstacle_notes)
+        self._warn(export, contents)
+        return unwritable
 
     def write(self, plan: Plan, conversion: Conversion) -> None:
         contents = self._contents_of(plan, conversion)
         export = self._export_plan(contents)
-        self._warn(export.notes + contents.caveats)
+        self._warn(export, contents)
         quantization = export.quantization_config
-        if contents.adapters and quantization and len(quantization.get("config_groups", ())) == 1:
-            quantization["dequantize"] = True  # Or peft casts the adapter to the codes' dtype.
         notes: dict[str, object] = {
             "compute": {name: format_of(dtype).name for name, dtype in contents.compute.items()},
             convolutions.SECTION: export.convolutions,
+            conv1d.SECTION: export.conv1d_names,
             **adapters.note(contents.adapters),
         }
         if quantized := [tensor.like for tensor in contents.tensors if tensor.group]:

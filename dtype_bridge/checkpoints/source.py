@@ -1,7 +1,7 @@
 """A folder as the source of a conversion: its tensors, as those of a model."""
 
 import functools
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -117,7 +117,7 @@ class FolderSource:
                 f"{stored_name} holds {like.dtype} codes with no scale, and the model wants values."
             )
 
-    def check_fills(self, targets: Collection[ModelTensor]) -> list[str]:
+    def check_fills(self, targets: Collection[ModelTensor], is_whole: bool = True) -> list[str]:
         """Raises unless it has each of these tensors. Returns the stored ones left over."""
         for target in targets:
             self._check_target(target)
@@ -125,8 +125,19 @@ class FolderSource:
         for weight in self.checkpoint._quantized:
             used.update(input_scale_names(self.checkpoint, weight).values())
         unused = [name for name in self.checkpoint if name not in used]
-        _check_nothing_learned_is_lost(unused, used, self.checkpoint)
+        of_model = used if is_whole else self.mapped.keys()
+        lacking = [name for name in unused if name not in of_model]
+        _check_nothing_learned_is_lost(lacking, used, self.checkpoint)
         return unused
+
+
+def source_for(
+    model: nn.Module, checkpoint: Checkpoint, rename: Callable[[str], str] = str
+) -> FolderSource:
+    """Returns the checkpoint as the source for a model that the user or a library has built."""
+    survey, names = Survey(model), DiskNames(model)
+    sources = match_sources(list(survey.saved_tensors()), names, checkpoint, rename)
+    return FolderSource(checkpoint, survey, names, sources)
 
 
 class MatrixStandIn(nn.Linear):

@@ -1,22 +1,24 @@
 """Loads a checkpoint with the library that it is for, and compares that model with ours."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from dtype_bridge.checkpoints import serving
+from dtype_bridge.checkpoints import jobs, serving
 from dtype_bridge.checkpoints.files.source_files import converted_parts
 from dtype_bridge.checkpoints.pretrained import from_pretrained
 from dtype_bridge.checkpoints.reader import Checkpoint
-from dtype_bridge.checkpoints.readers import adapters, vllm
+from dtype_bridge.checkpoints.readers import adapters, transformers_rules, vllm
 from dtype_bridge.checkpoints.readers.architectures import is_diffusers, library_of, model_class
-from dtype_bridge.checkpoints.source import folder_source
-from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.checkpoints.source import FolderSource, folder_source
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError, DTypeBridgeError
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.models.calibration.outputs import decibels, main_output
+from dtype_bridge.graphs.gpus import Gpu, find_gpu
+from dtype_bridge.models.calibration.outputs import decibels
 from dtype_bridge.models.conversion import restore
 from dtype_bridge.plumbing.json_files import PathLike, as_path
 
@@ -32,28 +34,6 @@ def _sqnr(exact: Tensor, other: Tensor) -> float:
     return round(sqnr, 1) if math.isfinite(sqnr) else -200.0  # JSON has no infinity.
 
 
-def _sample_inputs(model: Any) -> dict[str, Tensor] | None:
-    """Returns seeded inputs for a model of text, images or speech, and None for any other."""
-    config = model.config
-    generator = torch.Generator().manual_seed(0)
-    name = getattr(model, "main_input_name", "")
-    if name == "input_ids":
-        vocabulary = min(config.get_text_config().vocab_size // 2, 1000)
-        sample = torch.randint(vocabulary, (2, 16), generator=generator)
-    elif name == "pixel_values" and isinstance(size := getattr(config, "image_size", 224), int):
-        channels = getattr(config, "num_channels", 3)
-        sample = torch.randn((2, channels, size, size), generator=generator).to(model.dtype)
-    elif name == "input_features" and hasattr(config, "max_source_positions"):
-        frames = 2 * config.max_source_positions
-        sample = torch.randn((1, config.num_mel_bins, frames), generator=generator).to(model.dtype)
-    else:
-        return None
-    inputs = {name: sample}
-    if config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = torch.ones(len(sample), 4, dtype=torch.int64)
-    return inputs
-
-
 def _optional_names(checkpoint: Checkpoint) -> set[str]:
     """Returns what a loader may leave out: input scales, and tensors that the model lacks."""
     source = folder_source(checkpoint)
@@ -64,6 +44,16 @@ def _optional_names(checkpoint: Checkpoint) -> set[str]:
     for name in checkpoint._quantized.keys() & names:
         names += filter(None, checkpoint._quantized[name].tensors)
     return {*names, *map(source.names.renamed, names)}
+
+
+def gpu_rows(gpus: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns a row for each GPU. One that fails like an earlier one refers to that."""
+    rows = {}
+    first_with: dict[str, str] = {}
+    for gpu, cause in gpus.items():
+        first = gpu if cause is None else first_with.setdefault(cause, gpu)
+        rows[f"vLLM on {gpu}"] = (cause or "runs") if first == gpu else f"as on {first}"
+    return rows
 
 
 @dataclass(frozen=True)
@@ -78,6 +68,9 @@ class Verification:
     unused: tuple[str, ...] = ()  # Tensors that were carried over, and that no loader needs.
     weights_sqnr: float | None = None
     outputs_sqnr: float | None = None
+    job: str | None = None  # What the loaded model was made to do.
+    # By GPU, why vLLM would refuse or misread it there, or None. Empty if its rules are not known.
+    gpus: dict[str, str | None] = field(default_factory=dict)
 
     def __str__(self) -> str:
         rows = {"loader": self.loader}
@@ -86,6 +79,8 @@ class Verification:
             rows[f"{kind} tensors"] = " ".join([str(len(names)), *names[:3]])
         for what, sqnr in ("weights", self.weights_sqnr), ("outputs", self.outputs_sqnr):
             rows[f"{what} agree to"] = "not compared" if sqnr is None else f"{sqnr:.1f} dB"
+        rows["job"] = self.job or "none is known"
+        rows |= gpu_rows(self.gpus)
         verdict = f"It is {self.status}: {self.cause}" if self.cause else f"It is {self.status}."
         return "\n".join([*[f"{title:20}{text}" for title, text in rows.items()], verdict])
 
@@ -101,7 +96,9 @@ def _judged(findings: Verification) -> Verification:
     return findings
 
 
-def _compared_with_library(checkpoint: Checkpoint, ours: Any) -> Verification:
+def _compared_with_library(
+    checkpoint: Checkpoint, ours: Any, inputs: dict[str, Tensor] | None
+) -> Verification:
     cls = model_class(checkpoint.config)
     dtype_keyword = "torch_dtype" if is_diffusers(checkpoint.config) else "dtype"
     theirs, loading_info = cls.from_pretrained(
@@ -118,10 +115,10 @@ def _compared_with_library(checkpoint: Checkpoint, ours: Any) -> Verification:
     if findings.missing or findings.unexpected:
         return _judged(findings)
     # The first forward pass is also when compressed-tensors dequantizes its weights.
-    if (inputs := _sample_inputs(ours)) is not None:
-        our_output = main_output(ours, ours(**inputs), None)[0]
-        their_output = main_output(ours, theirs(**inputs), None)[0]
-        findings = replace(findings, outputs_sqnr=_sqnr(our_output, their_output))
+    if inputs is not None:
+        jobs.do_job(theirs, inputs)
+        sqnr = _sqnr(jobs.output_of(ours, inputs), jobs.output_of(theirs, inputs))
+        findings = replace(findings, outputs_sqnr=sqnr)
     their_weights = dict(theirs.named_parameters())
     sqnrs = []
     for name, weight in restore(ours).named_parameters():
@@ -141,10 +138,31 @@ def _our_model(checkpoint: Checkpoint) -> Any:
     return ours.unload() if stored_adapters else ours
 
 
-def _verified(checkpoint: Checkpoint) -> Verification:
-    library, source = library_of(checkpoint.config), folder_source(checkpoint)
-    if complaint := next(serving.complaints(source), None):
-        return Verification("wrong", complaint, loader=vllm.VLLM)
+def _inputs_for(ours: Any) -> dict[str, Tensor] | None:
+    """Returns inputs on which our own model has done its job, or None if none are known."""
+    try:
+        inputs = jobs.sample_inputs(ours)
+        if inputs is not None:
+            jobs.do_job(ours, inputs)
+            jobs.output_of(ours, inputs)
+    except DTypeBridgeError:
+        raise
+    except Exception:  # The model wants other inputs, and says so in any way.
+        return None
+    return inputs
+
+
+def _why_library_cannot_judge(source: FolderSource) -> str | None:
+    block = source.checkpoint._quantization_config or {}
+    if block.get(transformers_rules.STATUS_KEY) == transformers_rules.REFUSAL:
+        return "the folder makes transformers' own loader raise"
+    misread = serving.misread_by_transformers(source)
+    return misread and f"transformers misreads {misread}"
+
+
+def _in_library(source: FolderSource) -> Verification:
+    checkpoint = source.checkpoint
+    library = library_of(checkpoint.config)
     try:
         model_class(checkpoint.config)
     except CheckpointError:
@@ -156,30 +174,53 @@ def _verified(checkpoint: Checkpoint) -> Verification:
     method = checkpoint._quantization.method if checkpoint._quantization else None
     if method == "compressed-tensors":
         require("compressed_tensors", "compressed-tensors")
-    if any(checkpoint._choice(name).rotate for name in checkpoint._quantized):
-        cause = "transformers ignores rotations, so it cannot judge. Every tensor loads in ours."
-        return Verification("unknown", cause, library)
-    if what := serving.misread_experts(source):
-        cause = f"transformers misreads {what}, so it cannot judge. Every tensor loads in ours."
-        return Verification("unknown", cause, library)
+    inputs = _inputs_for(ours)
+    job = None if inputs is None else jobs.job_of(ours)
+    if why := _why_library_cannot_judge(source):
+        cause = f"{why}, so it cannot judge. Every tensor loads in ours."
+        return Verification("unknown", cause, library, job=job)
     try:
-        return _compared_with_library(checkpoint, ours)
+        return replace(_compared_with_library(checkpoint, ours, inputs), job=job)
     except Exception as error:  # Whatever the library raises, it did not load the checkpoint.
         is_our_layout = method in (None, "compressed-tensors", "mxfp4")
         cause = f"{library} fails with {type(error).__name__}: {error}"
-        return Verification("wrong" if is_our_layout else "unknown", cause, library)
+        return Verification("wrong" if is_our_layout else "unknown", cause, library, job=job)
+
+
+def _verified(checkpoint: Checkpoint, gate: Gpu | None, tensor_parallel: int) -> Verification:
+    source = folder_source(checkpoint)
+    gpus = serving.causes_by_gpu(source, [gate] if gate else [], tensor_parallel)
+    causes = [gpus[gate.name]] if gate and gpus else list(gpus.values())
+    if causes and all(causes):
+        return Verification("wrong", causes[0], loader=vllm.VLLM, gpus=gpus)
+    findings = replace(_in_library(source), gpus=gpus)
+    if findings.status == "right" and not gpus and (gate or tensor_parallel > 1):
+        cause = "vLLM's rules are known only for language models in compressed-tensors."
+        return replace(findings, status="unknown", cause=cause)
+    return findings
+
+
+def checked_deployment(gpu: object, tensor_parallel: object) -> Gpu | None:
+    """Returns the GPU that was named, if any."""
+    if type(tensor_parallel) is not int or tensor_parallel < 1:
+        raise ArgumentError(f"tensor_parallel is a number of GPUs, not {tensor_parallel!r}.")
+    return None if gpu is None else find_gpu(gpu)
 
 
 @torch.no_grad()
-def verify(folder: PathLike) -> Verification:
-    """Says whether a checkpoint loads rightly in its own library, and keeps to vLLM's rules."""
+def verify(folder: PathLike, gpu: object = None, tensor_parallel: int = 1) -> Verification:
+    """Says whether a checkpoint does its job in its own library, and keeps to vLLM's rules.
+
+    With `gpu`, it is wrong if vLLM would fail there. Without, only if it would on every usual GPU.
+    """
+    gate = checked_deployment(gpu, tensor_parallel)
     root = as_path(folder)
     if not root.exists():
         raise CheckpointError(f"There is no file or folder {root}.")
     findings = []
     for name in converted_parts(root):
         try:
-            findings.append(_verified(Checkpoint(root / name)))
+            findings.append(_verified(Checkpoint(root / name), gate, tensor_parallel))
         except CheckpointError as error:
             findings.append(Verification("wrong", str(error), "checkpoints.from_pretrained"))
     return min(findings, key=lambda each: ("wrong", "unknown", "right").index(each.status))

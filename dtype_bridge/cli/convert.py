@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
     from dtype_bridge.models.plans.entries import Target
 
 _Names = list[str] | None
+_Gpu = Annotated[
+    str | None, Option(help="Exit with 1 if vLLM would fail on this GPU, such as h100.")
+]
+_TensorParallel = Annotated[
+    int, Option(help="The number of GPUs that vLLM will cut the model for.")
+]
 
 
 def _target(to: object, size: int | None) -> "Target":
@@ -73,11 +80,13 @@ def _print_verification(findings: "Verification") -> None:
     print("\n".join(map(printable, str(findings).splitlines())))
 
 
-def verify(folder: str, json: Json = False) -> None:
+def verify(
+    folder: str, gpu: _Gpu = None, tensor_parallel: _TensorParallel = 1, json: Json = False
+) -> None:
     """Say whether a checkpoint is right, wrong or unknown. Exits with 1 if it is wrong."""
     from dtype_bridge import checkpoints
 
-    findings = checkpoints.verify(folder)
+    findings = checkpoints.verify(folder, gpu, tensor_parallel)
     if json:
         print_json(_as_json(findings))
     else:
@@ -123,6 +132,8 @@ def convert(
     verify: Annotated[
         bool, Option("--verify", help="Run the verify command on the result.")
     ] = False,
+    gpu: _Gpu = None,
+    tensor_parallel: _TensorParallel = 1,
     for_vllm: Annotated[
         bool,
         Option("--for-vllm", help="Quantize experts even where transformers cannot load them."),
@@ -133,7 +144,9 @@ def convert(
 ) -> None:
     """Rewrite a checkpoint in another scheme, in the compressed-tensors layout."""
     from dtype_bridge import checkpoints
+    from dtype_bridge.checkpoints import serving, verification
     from dtype_bridge.checkpoints.files import source_files
+    from dtype_bridge.checkpoints.readers.export_rules import ServingWarning
     from dtype_bridge.models import Plan
     from dtype_bridge.models.plans.choices import spelled_out
     from dtype_bridge.plumbing.ranks import is_first_rank
@@ -142,8 +155,10 @@ def convert(
         raise db.ArgumentError("Give either --to SCHEME, with any --group-size, or --plan FILE.")
     weights, inputs = spelled_out(to, activations)
     scheme = _target(weights, group_size) if plan is None else Plan.load(plan)
+    gate = verification.checked_deployment(gpu, tensor_parallel)
     root = source_files.located(source)
-    with _logging_progress():
+    with _logging_progress(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ServingWarning)  # The GPUs' rows say the same.
         calibration = checkpoints.convert(
             root,
             destination,
@@ -178,9 +193,15 @@ def convert(
     if not json:
         summary = f"Wrote {destination}: {after['bytes']:,} bytes, from {before['bytes']:,}."
         print(printable(summary))
-    findings = checkpoints.verify(destination) if verify else None
+    gpus = serving.causes_in(destination, [gate] if gate else [], tensor_parallel)
+    findings = checkpoints.verify(destination, gpu, tensor_parallel) if verify else None
     if json:
+        report["gpus"] = gpus
         print_json(report | ({"verification": _as_json(findings)} if findings else {}))
     elif findings:
         _print_verification(findings)
-    raise typer.Exit(1 if findings and findings.status == "wrong" else 0)
+    else:
+        for title, text in verification.gpu_rows(gpus).items():
+            print(printable(f"{title:20}{text}"))
+    fails_on_gate = gate is not None and gpus.get(gate.name) is not None
+    raise typer.Exit(1 if fails_on_gate or (findings and findings.status == "wrong") else 0)

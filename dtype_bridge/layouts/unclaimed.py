@@ -33,7 +33,6 @@ _UNREADABLE_NAMES = {
     }.items()
 }
 _CODE_NAMES = re.compile(r"_?q?data|codes|\w*weights?\w*|w_q|q_?w", re.IGNORECASE)
-_INTEGERS = torch.int8, torch.uint8, torch.int16, torch.int32, FP4_PAIRS
 
 
 def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[str]) -> bool:
@@ -41,12 +40,13 @@ def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[
     leaf = name.rpartition(".")[2]
     is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
     is_fp8 = header.dtype.is_floating_point and header.dtype.itemsize == 1
-    if len(header.shape) < 2 or not (is_fp8 or header.dtype in _INTEGERS):
+    is_integer = not (header.dtype.is_floating_point or header.dtype.is_complex)
+    if len(header.shape) < 2 or header.dtype == torch.bool or not (is_fp8 or is_integer):
         return False
     has_scale_nearby = any("scale" in sibling for sibling in siblings if sibling != leaf)
     if not is_weight:  # Another tool's name for its codes.
         return has_scale_nearby and bool(_CODE_NAMES.fullmatch(leaf))
-    return not is_fp8 or is_quantized or has_scale_nearby
+    return is_integer or header.dtype == FP4_PAIRS or is_quantized or has_scale_nearby
 
 
 def check_accounted_for(
@@ -72,4 +72,5 @@ def check_accounted_for(
     for name in plain:
         siblings = layers[name.rpartition(".")[0]]
         if name in quantized or _is_codes(name, headers[name], is_quantized, siblings):
-            refuse(name, _INCOMPLETE)
+            is_mlx = headers[name].dtype == torch.uint32 and "scales" in siblings
+            refuse(name, "is from MLX, whose layout is not supported" if is_mlx else _INCOMPLETE)

@@ -36,7 +36,7 @@ ModelOrPipeline = TypeVar("ModelOrPipeline")
 _SPARE_SHARE = 1 / 8  # Of the model's bytes, that calibration may hold beside it.
 
 
-def _require_a_change(plan: Plan, is_users_own: bool) -> None:
+def require_a_change(plan: Plan, is_users_own: bool) -> None:
     """Raises if the plan converts nothing, unless it is a Plan that chooses to."""
     converts_layers = any(entry.scheme for entry in plan.layers.values())
     converts_operators = any(entry.activations for entry in plan.operators.values())
@@ -114,7 +114,7 @@ def convert(
         PlanOptions(**options).check_unused()
     else:
         plan = plan_for(survey, plan, PlanOptions(**options))
-    _require_a_change(plan, is_users_plan)
+    require_a_change(plan, is_users_plan)
 
     if module is not model:
         run = functools.partial(pipelines.run, model, run)

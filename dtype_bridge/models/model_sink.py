@@ -46,6 +46,7 @@ class Loaded(NamedTuple):
     tensors: Mapping[str, LoadedTensor]  # By their names in the model.
     cache_scales: Mapping[str, dict[str, Tensor]]  # By attention.
     finish: Callable[[], None]  # What else changes with the model, once all has been read.
+    is_whole: bool = True  # Or else the rest, unsaved buffers included, is loaded by others.
     device: torch.device | None = None  # By default each tensor goes where the model has it.
 
 
@@ -149,8 +150,9 @@ class _Changes:
 
     def add_loaded(self, loaded: Loaded) -> None:
         survey = self._survey
-        for name, buffer in rebuilt_buffers(survey).items():
-            self.add_value(name, buffer)
+        if loaded.is_whole:
+            for name, buffer in rebuilt_buffers(survey).items():
+                self.add_value(name, buffer)
         targets = [target for target in survey.saved_tensors() if target.name in loaded.tensors]
         values = _read_values(survey, targets, loaded)
         first_holders: dict[int, str] = {}

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtype_bridge._compat.distributed import is_dtensor
 from dtype_bridge._compat.torch import own_tensors, unsaved_buffer_names
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.layouts.stored import Value
@@ -55,8 +54,19 @@ def _is_held_as_it_is(entry: LayerPlan) -> bool:
 class ModelSource:
     """A model in memory, which may be converted, offloaded or sharded."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, state: Mapping[str, Tensor] | None = None) -> None:
+        """What a `state` dict has is saved in place of the model's own tensors."""
         self.survey = survey
+        self._state = state or {}
+
+    def _to_save(self, module: nn.Module) -> WholeTensors:
+        given = {
+            name: tensor
+            for path in self.survey.aliases.get(module, ())
+            for name in own_tensors(module)
+            if (tensor := self._state.get(joined(path, name))) is not None and not tensor.is_meta
+        }
+        return self.survey.tensors(module).with_values(given)
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
         path, _, leaf = name.rpartition(".")
@@ -72,7 +82,7 @@ class ModelSource:
 
     @property
     def is_sharded(self) -> bool:
-        return any(map(is_dtensor, self.survey.model.parameters()))
+        return any(self._to_save(module).is_sharded for module in self.survey.aliases)
 
     @functools.cached_property
     def readers(self) -> Mapping[nn.Module, WholeTensors]:
@@ -80,7 +90,7 @@ class ModelSource:
         survey = self.survey
         readers = {}
         for path, module in survey.modules.items():
-            readers[module] = survey.tensors(module).with_shards_gathered()
+            readers[module] = self._to_save(module).with_shards_gathered()
             for name, tensor in own_tensors(module).items():
                 is_saved = name not in unsaved_buffer_names(module)
                 if is_saved and tensor.is_meta and module not in survey.places:

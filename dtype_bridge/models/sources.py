@@ -12,13 +12,14 @@ from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.changes import RoundedWeight
 from dtype_bridge.models.layers.kv_cache import scales_for
-from dtype_bridge.models.layers.repacking import repacked
+from dtype_bridge.models.layers.repacking import is_mxfp4, repacked
 from dtype_bridge.models.layers.rounding import SharedRanges, extremes, rounded
 from dtype_bridge.models.layers.storage import StoredWeight, held
 from dtype_bridge.models.plans.entries import CachePlan, LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.module_names import joined, shown
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import PRESETS
 
 ALL_EXPERTS = slice(None)
 
@@ -63,6 +64,15 @@ class Conversion:
     def _values(self, name: str) -> Tensor:
         return dequantized(self.source.read(self.layers[name].tensor_name), torch.float32)
 
+    def _is_all_mxfp4(self, name: str) -> bool:
+        """Whether a layer's whole group goes from MXFP4 to NVFP4 with its values unchanged."""
+        entries = [self.layers[member] for member in self._shared.members(name)]
+        if any(
+            each.scheme != PRESETS["nvfp4"] or each.rotate or each.scale_rule for each in entries
+        ):
+            return False
+        return all(is_mxfp4(self.source.read(each.tensor_name)) for each in entries)
+
     def quantized(
         self, name: str, experts: slice = ALL_EXPERTS, hessian: Tensor | None = None
     ) -> QuantizedTensor:
@@ -76,8 +86,9 @@ class Conversion:
         with naming(shown(name)):
             stored = self.source.read(entry.tensor_name, experts)
             q = None
-            if isinstance(stored, QuantizedTensor) and shared is None and hessian is None:
-                q = repacked(stored, entry)
+            may_keep_codes = shared is None or (is_mxfp4(stored) and self._is_all_mxfp4(name))
+            if isinstance(stored, QuantizedTensor) and may_keep_codes and hessian is None:
+                q = repacked(stored, entry, shared)
             if q is None:
                 device = stored.device if hessian is None else hessian.device
                 values = dequantized(stored, torch.float32).to(device)

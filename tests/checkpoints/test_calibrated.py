@@ -51,7 +51,7 @@ def test_it_runs_gptq_as_models_convert_does(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "skip"), [("Mixtral", ["block_sparse_moe"]), ("GraniteMoe", [])]
+    ("family", "skip"), [("Mixtral", ["block_sparse_moe"]), ("GraniteMoe", ["experts"])]
 )
 def test_it_writes_the_same_tensors_and_leaves_the_same_ones_exact(tmp_path, family, skip):
     source = stored(mixture(family), tmp_path / "source")

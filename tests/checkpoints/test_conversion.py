@@ -1,5 +1,6 @@
 """Converting from disk means what converting in memory and saving means."""
 
+import copy
 import json
 
 import pytest
@@ -35,6 +36,7 @@ def meaning_of_config(folder):
     rest = {
         key: block.pop(key, None) for key in ("transform_config", "dequantize", "kv_cache_scheme")
     }
+    rest["status"] = block.pop("quantization_status")
     apply_quantization_config(model, QuantizationConfig.model_validate(block))
     schemes = {
         name: module.quantization_scheme.model_dump(exclude={"targets"})
@@ -192,3 +194,19 @@ def test_a_converted_models_state_dict_is_no_checkpoint(tmp_path):
     save_file(models.convert(mlp(), "fp8_row").state_dict(), tmp_path / "model.safetensors")
     with pytest.raises(checkpoints.CheckpointError, match="converted model's state dict"):
         checkpoints.open(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mixtral", "Llama4"])
+def test_mxfp4_becomes_nvfp4_with_the_same_values(tmp_path, family):
+    model = models.convert(llama() if family == "Llama" else mixture(family), "mxfp4")
+    checkpoints.save(model, tmp_path / "mxfp4")
+    checkpoints.convert(tmp_path / "mxfp4", tmp_path / "nvfp4", "nvfp4")
+    written = checkpoints.open(tmp_path / "nvfp4")
+    assert {written[name].scheme.name for name in written._quantized} == {"nvfp4"}
+    assert not any(
+        checkpoints.verify(tmp_path / "nvfp4").gpus.values()
+    )  # q, k and v share a scale.
+    in_memory = models.convert(copy.deepcopy(model), "nvfp4")
+    expected = models.restore(model).state_dict()
+    for restated in in_memory, checkpoints.from_pretrained(tmp_path / "nvfp4"):
+        torch.testing.assert_close(models.restore(restated).state_dict(), expected, rtol=0, atol=0)

@@ -23,9 +23,10 @@ STACKED_ON_DISK = "GraniteMoe", "Gemma4", "GptOss"
 )  # fmt: skip
 def test_transformers_and_we_load_the_experts_that_we_write(tmp_path, family, scheme):
     (model := mixture(family)).save_pretrained(tmp_path / "source")
-    checkpoints.convert(tmp_path / "source", tmp_path / "converted", scheme)
-    checkpoints.save(models.convert(model, scheme), tmp_path / "saved")
     is_quantized = family not in STACKED_ON_DISK or scheme == "mxfp4"
+    skip = [] if is_quantized else ["experts"]
+    checkpoints.convert(tmp_path / "source", tmp_path / "converted", scheme, skip)
+    checkpoints.save(models.convert(model, scheme), tmp_path / "saved")
     for folder in (tmp_path / "converted", tmp_path / "saved"):
         ours = checkpoints.from_pretrained(folder)
         theirs, loading_info = type(model).from_pretrained(folder, output_loading_info=True)
@@ -40,7 +41,7 @@ def test_transformers_and_we_load_the_experts_that_we_write(tmp_path, family, sc
 def test_mixtrals_experts_have_the_names_that_vllm_reads_and_static_input_scales(tmp_path):
     model = mixture("Mixtral")
     plan = models.calibrate(model, models.plan(model, "nvfp4", activations="nvfp4"), [TOKENS])
-    with pytest.warns(UserWarning, match="transformers.* does not load nvfp4 experts"):
+    with pytest.warns(UserWarning, match="cannot read nvfp4 experts"):
         checkpoints.save(models.convert(model, plan), tmp_path)
     written, stem = checkpoints.open(tmp_path), "model.layers.0.block_sparse_moe"
     scales = [

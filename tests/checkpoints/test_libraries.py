@@ -1,8 +1,6 @@
 """The library that a model came from loads what we write, and so would vLLM."""
 
-import copy
 import json
-import pickle
 import warnings
 
 import diffusers
@@ -14,7 +12,6 @@ from helpers import sqnr
 from networks import held_bytes, llama
 from torch.testing import assert_close
 
-import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 from dtype_bridge.checkpoints import verify
 
@@ -49,11 +46,7 @@ MODELS = {
     "biogpt": (lambda: tf.BioGptForCausalLM(tf.BioGptConfig(**TEXT)), []),
     "vit": (
         lambda: tf.ViTForImageClassification(tf.ViTConfig(**SIZES, image_size=32)),
-        ["attention"],
-    ),
-    "gpt2": (
-        lambda: tf.GPT2LMHeadModel(tf.GPT2Config(n_embd=64, n_layer=1, n_head=4, vocab_size=128)),
-        [],
+        ["attention", "patch_embeddings"],
     ),
 }
 
@@ -70,7 +63,7 @@ def test_transformers_loads_what_save_and_convert_write(tmp_path, name, scheme):
     for folder in ("converted", "saved"):
         report = verify(tmp_path / folder)
         assert report.status == "right" and report.outputs_sqnr > 35, report
-        assert bool(checkpoints.open(tmp_path / folder)._quantized) == (name != "gpt2")
+        assert checkpoints.open(tmp_path / folder)._quantized
     loaded = models.restore(checkpoints.from_pretrained(tmp_path / "saved"))
     assert_close(loaded.state_dict(), models.restore(model).state_dict(), rtol=0, atol=0)
 
@@ -108,7 +101,7 @@ def test_a_diffusers_pipeline_keeps_its_configs_and_file_names(tmp_path):
     diffusers.DiTPipeline(model := dit(), vae, diffusers.DDIMScheduler()).save_pretrained(
         tmp_path / "a"
     )
-    with pytest.warns(UserWarning, match="diffusers has no loader"):
+    with pytest.warns(UserWarning, match="own loader cannot read"):
         checkpoints.convert(tmp_path / "a", tmp_path / "b", "int8_row")
         checkpoints.save(models.convert(dit(), "int8_row"), tmp_path / "saved")
     checkpoints.convert(tmp_path / "b", tmp_path / "c", "float32")
@@ -138,37 +131,6 @@ def test_the_layers_that_vllm_fuses_share_their_global_scale(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "options", "taken"),
-    [
-        ("fp8", {}, True), ("fp8_row", {"activations": "fp8_row"}, True), ("int8_row", {}, True),
-        ("fp8_block", {"activations": "fp8_group"}, True),
-        ("mxfp4", {"activations": "mxfp8"}, True),
-        ("int8_row", {"activations": "int8_row"}, True),
-        (db.Scheme("uint4", 32, zero_point=True), {}, True),
-        ("fp8_block", {}, True), ("int8", {}, False), ("int8_row", {"activations": "int8"}, False),
-        ("uint8", {"activations": "int8_row"}, False), ("nvfp4", {"activations": "fp8_row"}, False),
-        ("nvfp4", {"share_fused": False}, False), ("fp8_row", {"skip": "k_proj"}, False),
-    ],
-    ids=str,
-)  # fmt: skip
-def test_a_warning_names_vllm_just_where_it_would_not_load(tmp_path, scheme, options, taken):
-    model = models.convert(llama().bfloat16(), scheme, **options)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        checkpoints.save(model, tmp_path)
-    assert any("vLLM" in str(warning.message) for warning in caught) != taken
-
-
-def test_save_pretrained_refuses_quantized_weights_until_they_are_restored(tmp_path):
-    model = models.convert(llama(), "nvfp4")
-    for each in model, model.model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        with pytest.raises(ValueError, match="checkpoints.save"):
-            each.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-    models.restore(model).save_pretrained(tmp_path)
-    assert verify(tmp_path).status == "right"
-
-
-@pytest.mark.parametrize(
     ("field", "value"),
     [
         ("hidden_act", "SiLU"),
@@ -188,7 +150,7 @@ def test_a_bad_config_is_named_with_its_field(tmp_path, field, value):
 @pytest.mark.parametrize(("family", "unquantized"), [("Qwen3Moe", "gate"), ("GptOss", "experts")])
 def test_verify_notices_what_vllm_would_build_quantized(tmp_path, family, unquantized):
     mixture(family).save_pretrained(tmp_path / "source")
-    checkpoints.convert(tmp_path / "source", out := tmp_path / "out", "int8_row")
+    checkpoints.convert(tmp_path / "source", out := tmp_path / "out", "int4_group", [unquantized])
     assert verify(out).status == "right"
     config = json.loads((out / "config.json").read_text())
     ignored = config["quantization_config"]["ignore"]

@@ -201,3 +201,11 @@ def test_a_file_that_changes_after_open_is_an_error(tmp_path, change):
     with pytest.raises(checkpoints.CheckpointError, match="has changed"):
         opened["b"]
     assert torch.equal(first, tensors["a"])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint32, torch.uint16, torch.int64, torch.uint64])
+def test_another_tools_codes_are_refused_in_any_integer(tmp_path, dtype):
+    codes = torch.zeros(8, 4, dtype=dtype)
+    save_file({"fc.weight": codes, "fc.scales": torch.ones(8, 1)}, tmp_path / "model.safetensors")
+    with pytest.raises(checkpoints.CheckpointError, match="MLX" if dtype == torch.uint32 else "fc"):
+        checkpoints.convert(tmp_path, tmp_path.parent / "out", "float16")

@@ -243,7 +243,7 @@ def test_transformers_finds_the_scales_of_layers_that_it_renames(tmp_path):
         transformers.ViTConfig(num_hidden_layers=1, **sizes)
     ).eval()
     model.save_pretrained(tmp_path / "source")
-    checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row")
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row", ["patch_embeddings"])
     theirs, x = type(model).from_pretrained(tmp_path / "out"), torch.randn(4, 3, 32, 32)
     assert sqnr(model(x).logits, theirs(x).logits) > 30
 

@@ -8,6 +8,7 @@ import transformers as tf
 import vllm_on_cpu
 from vllm_on_cpu import matrix_of
 
+import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 
 SIZES = {
@@ -96,7 +97,7 @@ def assert_same_weights(theirs, folder):
 def assert_loads_unless_warned(load, write, folder):
     with warnings.catch_warnings(record=True, action="always") as caught:
         write()
-    is_warned = any("does not load" in str(w.message) and "vLLM" in str(w.message) for w in caught)
+    is_warned = any(str(w.message).startswith("vLLM 0.36 does not load") for w in caught)
     findings = checkpoints.verify(folder)
     assert (findings.status == "wrong") == is_warned, findings.cause
     if is_warned:
@@ -128,9 +129,9 @@ def test_what_save_writes_after_calibration(load, tmp_path, family, weights, inp
 
 def test_what_fit_chooses_by_default(load, tmp_path):
     model = tiny("mixtral")
-    widest = models.plan(model, "fp8_row", skip=["lm_head"]).nbytes
+    widest = 1.1 * models.plan(model, "fp8_row", skip=["lm_head"]).nbytes
     plan = models.fit(model, TOKENS, widest, skip=["lm_head"])
-    assert "int8_row" in {str(entry.scheme) for entry in plan.layers.values()}
+    assert db.Scheme("int8", 128) in {entry.scheme for entry in plan.layers.values()}
     checkpoints.save(models.convert(model, plan), tmp_path)
     assert_same_weights(load(tmp_path), tmp_path)
 
@@ -139,8 +140,7 @@ def test_what_fit_chooses_by_default(load, tmp_path):
 @pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
 def test_experts_that_stay_unquantized(load, tmp_path, family, scheme):
     tiny(family).save_pretrained(tmp_path / "source")
-    with pytest.warns(UserWarning, match="experts"):
-        checkpoints.convert(tmp_path / "source", tmp_path / "out", scheme)
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", scheme, skip=["experts"])
     experts = [p for name, p in load(tmp_path / "out").named_parameters() if "experts" in name]
     assert experts and all(parameter.dtype == torch.bfloat16 for parameter in experts)
 
@@ -200,3 +200,28 @@ def test_a_quantized_embedding_is_read_or_refused(load, tmp_path, scheme):
     assert_equal_values(matrix_of(embedding, expected.shape), expected, embedding)
     with pytest.raises((KeyError, ValueError)):
         load(tmp_path / "mixtral-out")
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "int4_group", "nvfp4", "W8A8"])
+def test_gpt2s_conv1d_layers(load, tmp_path, scheme):
+    config = tf.GPT2Config(n_embd=128, n_layer=1, n_head=2, vocab_size=256, n_positions=64)
+    tf.GPT2LMHeadModel(config).bfloat16().save_pretrained(tmp_path / "source")
+    with pytest.warns(UserWarning, match="makes it raise"):
+        checkpoints.convert(tmp_path / "source", tmp_path / "out", scheme)
+    theirs, written = load(tmp_path / "out"), checkpoints.open(tmp_path / "out")
+    assert len(written._quantized) == 4
+    for name in written._quantized:
+        expected, layer = (
+            written[name].dequantize(torch.float32).T,
+            theirs.get_submodule(name.removesuffix(".weight")),
+        )
+        assert_equal_values(matrix_of(layer, expected.shape), expected, layer)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_rotated_model_with_biases_loads_by_default(load, tmp_path):
+    config = tf.Qwen2Config(**SIZES)
+    tf.Qwen2ForCausalLM(config).bfloat16().save_pretrained(tmp_path / "source")
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row", rotate=32)
+    assert not any(checkpoints.verify(tmp_path / "out").gpus.values())
+    assert load(tmp_path / "out").model.layers[0].mlp.down_proj.quant_method.input_transform

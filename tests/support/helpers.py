@@ -105,3 +105,11 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def assert_same_bits(actual, expected):
+    ours, theirs = actual.state_dict(), expected.state_dict()
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(raw(ours[name].reshape(-1)), raw(tensor.reshape(-1))), name

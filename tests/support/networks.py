@@ -78,3 +78,38 @@ def flux():
     )
     shapes = [(1, 16, 32), (1, 5, 32), (1, 32), (1,), (16, 3), (5, 3)]
     return model.eval(), [torch.rand(shape) for shape in shapes]
+
+
+def stable_diffusion():
+    import diffusers
+    import transformers as tf
+
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(64,),
+        layers_per_block=1,
+        sample_size=8,
+        cross_attention_dim=64,
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("CrossAttnUpBlock2D",),
+    )
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 256,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 2,
+    }
+    text_encoder = tf.CLIPTextModel(
+        tf.CLIPTextConfig(**sizes, vocab_size=8, bos_token_id=0, eos_token_id=2)
+    )
+    words = {"<|startoftext|>": 0, "a</w>": 1, "<|endoftext|>": 2}
+    pipeline = diffusers.StableDiffusionPipeline(
+        diffusers.AutoencoderKL(block_out_channels=(32,)).eval(),
+        text_encoder.eval(),
+        tf.CLIPTokenizer(vocab=words, merges=[], model_max_length=8),
+        unet.eval(),
+        diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    return pipeline

@@ -27,6 +27,7 @@ import torch
 from vllm import _custom_ops, distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.quantization import compressed_tensors as scheme_package
 from vllm.model_executor.model_loader import base_loader, default_loader, get_model
 from vllm.model_executor.models import registry
@@ -73,6 +74,7 @@ def without_gpu_kernels(rendezvous):
         (base_loader, "process_weights_after_loading", lambda *_, **__: None),
         (default_loader, "_CONFIG_BUILT_PARAMS", default_loader._CONFIG_BUILT_PARAMS + UNUSED),
         (CPUAttentionBackend, "supports_kv_cache_dtype", classmethod(lambda cls, dtype: True)),
+        (activation.NewGELU, "__init__", torch.nn.Module.__init__),  # It looks up a native kernel.
         (_custom_ops, "hadacore_transform", hadacore),
     ]
     for module in modules_that_choose_kernels():

@@ -12,6 +12,10 @@ from torch import Tensor, nn
 
 from dtype_bridge._compat.offloading.places import NewTensors, Place, SpillFiles, StagedOffload
 from dtype_bridge._compat.torch import buffers_of, own_tensors, parameters_of
+from dtype_bridge._compat.transformers import block_class_names
+from dtype_bridge.dtypes.libraries import require
+
+_STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
 
 
 def _hooks_of(module: nn.Module) -> list[Any]:
@@ -190,3 +194,46 @@ def _tie_if_equal(
     other_values = places[other_module].read(other_leaf) if other_module in places else other
     if torch.equal(places[module].read(leaf).cpu(), other_values.cpu()):
         parameters_of(module)[leaf] = other
+
+
+def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
+    """Gives the hooks the values of tensors that were hidden while the model was dispatched."""
+    device_map = vars(model).get("hf_device_map", {})
+    on_disk = {
+        module
+        for name, device in device_map.items()
+        if device == "disk"
+        for module in model.get_submodule(name).modules()
+    }
+    files = SpillFiles()
+    with committing(model):
+        for module, place in places_in(model):
+            assert isinstance(place, _AcceleratePlace)
+            placeholders = own_tensors(module)
+            own = values.get(module, {})
+            offloaded = {place.key(name): own[name] for name in own if placeholders[name].is_meta}
+            if module not in on_disk:
+                place.store.state_dict.update(offloaded)
+            elif offloaded:
+                file = str(files.write(place.store.save_folder, offloaded))
+                place.store.index |= {
+                    key: {"safetensors_file": file, "weight_name": key} for key in offloaded
+                }
+
+
+def dispatch(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> None:
+    """Places a loaded model as `from_pretrained(device_map=...)` of its library would."""
+    if not isinstance(device_map, Mapping) and device_map not in _STRATEGIES:
+        model.to(device_map)
+        return
+    accelerate = require("accelerate", None)
+    if isinstance(device_map, str):
+        unsplit = {"no_split_module_classes": sorted(block_class_names(model))}
+        if device_map != "sequential":
+            spares_first = device_map == "balanced_low_0"
+            max_memory = accelerate.utils.get_balanced_memory(
+                model, max_memory, low_zero=spares_first, **unsplit
+            )
+        device_map = accelerate.infer_auto_device_map(model, max_memory, **unsplit)
+    skip_keys = getattr(model, "_skip_keys_device_placement", None)
+    accelerate.dispatch_model(model, device_map, offload_dir=offload_folder, skip_keys=skip_keys)

@@ -151,6 +151,11 @@ def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     return files, {}
 
 
+def shard_files(path: Path) -> list[Path]:
+    files, _ = _files(path)
+    return files
+
+
 class Shards:
     def __init__(self, path: Path) -> None:
         self.files, weight_map = _files(path)

@@ -1,7 +1,11 @@
 """A checkpoint's source (a file, folder, pipeline or hub name), and where it lies."""
 
+import fnmatch
+import functools
 import re
+import warnings
 from pathlib import Path
+from typing import Any
 
 from dtype_bridge.checkpoints.reader import NOTES
 from dtype_bridge.dtypes.errors import CheckpointError, errors_about
@@ -16,24 +20,36 @@ _NOT_FETCHED += ["*model.pt", "optimizer*", "checkpoint-*"]
 _WEIGHTS_FILE = re.compile(r"\w*model(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
-def located(source: PathLike) -> Path:
+def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: Any) -> Path:
+    hub = require("huggingface_hub", "huggingface_hub")
+    download = functools.partial(hub.snapshot_download, name, **hub_options)
+    fetched = [f"{subfolder}/{pattern}" for pattern in _FETCHED] if subfolder else _FETCHED
+    left = [
+        each
+        for each in _NOT_FETCHED
+        if each != f"*.{variant}*" and not fnmatch.fnmatch(f"{subfolder}/", each)
+    ]
+    folder = Path(download(allow_patterns=fetched, ignore_patterns=left))
+    for part in _model_folders(folder) if is_pipeline_folder(folder) and not subfolder else ():
+        if not any((folder / part).glob("*.safetensors")):  # It may have only this variant.
+            download(allow_patterns=[f"{part}/*.fp16*.safetensors"])
+    return folder
+
+
+def located(
+    source: PathLike, subfolder: str = "", variant: str | None = None, **hub_options: Any
+) -> Path:
     """Returns the source's path. A name such as "owner/model" that is no path is downloaded."""
     path = as_path(source)
     if not isinstance(source, str):
-        return path
+        return path / subfolder
     name = source.strip().removeprefix("https://huggingface.co/").rstrip("/")
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".safetensors")
     if path.exists() or not is_name or Path(name.partition("/")[0]).exists():
-        return path
-    hub = require("huggingface_hub", "huggingface_hub")
+        return path / subfolder
+    require("huggingface_hub", "huggingface_hub")
     try:
-        folder = Path(
-            hub.snapshot_download(name, allow_patterns=_FETCHED, ignore_patterns=_NOT_FETCHED)
-        )
-        for part in _model_folders(folder) if is_pipeline_folder(folder) else ():
-            if not any((folder / part).glob("*.safetensors")):  # It may have only this variant.
-                hub.snapshot_download(name, allow_patterns=[f"{part}/*.fp16*.safetensors"])
-        return folder
+        return _downloaded(name, subfolder, variant, **hub_options) / subfolder
     except Exception as error:  # The hub's errors have no class in common.
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
@@ -88,6 +104,40 @@ def variant_of(pipeline: Path) -> str | None:
         if variants and None not in variants:
             return min(variants)
     return None
+
+
+def weights_of_variant(folder: Path, variant: str | None) -> Path:
+    """Returns the index or the file of a variant, such as "fp16", or the folder if it has none."""
+    patterns = f"*.safetensors.index.{variant}.json", f"*.{variant}.safetensors"
+    files = [file for pattern in patterns for file in folder.glob(pattern)] if variant else []
+    return files[0] if files else folder
+
+
+def fetch_notes(folder: Path) -> None:
+    """Adds our own file to a folder of the hub's cache, where a library has put only its files."""
+    snapshots = next((above for above in folder.parents if above.name == "snapshots"), None)
+    if snapshots is None or not snapshots.parent.name.startswith("models--"):
+        return
+    hub = require("huggingface_hub", "huggingface_hub")
+    commit, *subfolder = folder.relative_to(snapshots).parts
+    name = snapshots.parent.name.removeprefix("models--").replace("--", "/")
+    where = {
+        "filename": "/".join([*subfolder, NOTES]),
+        "revision": commit,
+        "cache_dir": snapshots.parents[1],
+    }
+    if hub.try_to_load_from_cache(name, **where) is not None:  # It is there, or known not to be.
+        return
+    try:
+        hub.hf_hub_download(name, **where)
+    except hub.errors.RemoteEntryNotFoundError:
+        pass
+    except Exception as error:  # The hub's errors have no class in common.
+        warnings.warn(
+            f"{NOTES} of {name} could not be fetched, so any `compute` is not applied, and global "
+            f"scales may differ in their last bit: {type(error).__name__}.",
+            stacklevel=2,
+        )
 
 
 def cached_folder(name_or_path: str) -> Path | None:

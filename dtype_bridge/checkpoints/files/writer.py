@@ -118,8 +118,8 @@ def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, o
             exact_scales[name] = value
     write_json(draft / NOTES, {"version": VERSION, "global_scales": exact_scales, **notes})
     by_layer = {name.removesuffix(".weight"): scale for name, scale in global_scales.items()}
-    for complaint in vllm.scale_complaints(by_layer):
-        warnings.warn(complaint, stacklevel=2)
+    if failure := next(vllm.scale_failures(by_layer), None):
+        warnings.warn(f"{vllm.VLLM} {failure}", stacklevel=2)
 
 
 def _write_index(file: Path, shards: list[_WrittenShard]) -> None:

@@ -4,15 +4,15 @@ import contextlib
 import importlib.util
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dtype_bridge._compat import transformers as hf
-from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.layouts.config import without_block
 
@@ -25,8 +25,29 @@ def library_of(config: Mapping[str, Any]) -> str:
     return "diffusers" if is_diffusers(config) else "transformers"
 
 
-def model_class(config: Mapping[str, Any]) -> Any:
-    """Returns the library's own class for a config. No code from a checkpoint is run."""
+def is_causal(config: Mapping[str, Any]) -> bool:
+    """Returns whether it is of a language model that is only a decoder."""
+    architectures = str(config.get("architectures"))
+    return "ForCausalLM" in architectures or "LMHeadModel" in architectures
+
+
+def stated_dtype(config: Mapping[str, Any]) -> object:
+    return config.get("dtype") or config.get("torch_dtype")
+
+
+def _own_class(config: Mapping[str, Any], name: str, folder: Path) -> Any:
+    """Returns the class of this name from the model's own code, if its config names one."""
+    auto_map = config.get("auto_map")
+    references = auto_map.values() if isinstance(auto_map, dict) else ()
+    for reference in references:
+        if isinstance(reference, str) and reference.endswith(f".{name}"):
+            modules = require("transformers.dynamic_module_utils", "transformers")
+            return modules.get_class_from_dynamic_module(reference, folder)
+    return None
+
+
+def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -> Any:
+    """Returns the library's class for a config. Only the code of a `trusted_folder` is ever run."""
     library = library_of(config)
     architectures = config.get("architectures")
     name = config.get("_class_name")
@@ -37,14 +58,18 @@ def model_class(config: Mapping[str, Any]) -> Any:
             "The config.json names no architecture. Build the model, and call load."
         )
     module = require(library, library)
-    cls = getattr(module, name, None)
+    cls = None if trusted_folder is None else _own_class(config, name, trusted_folder)
+    cls = cls or getattr(module, name, None)
     if cls is None and config.get("model_type") in getattr(module, "CONFIG_MAPPING", ()):
         names = hf.class_names_for(config["model_type"])  # The class may have been renamed.
         task = name.rpartition("For")[2]
         same_task = [other for other in names if other.endswith(f"For{task}")]
         cls = getattr(module, same_task[0]) if same_task else None
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
-        raise CheckpointError(f"{library} has no model {name}. Build the model, and call load.")
+        way_out = "Build the model, and call load."
+        if "auto_map" in config and trusted_folder is None:
+            way_out = "To run the code that comes with it, pass trust_remote_code=True."
+        raise CheckpointError(f"{library} has no model {name}. {way_out}")
     return cls
 
 
@@ -62,20 +87,42 @@ def _meta_parameters() -> Iterator[None]:
         yield
 
 
-def _built(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
+class BuildOptions(NamedTuple):
+    trusted_folder: Path | None = None
+    settings: Mapping[str, Any] = {}  # Such as attn_implementation, or a field of the config.
+
+
+def _refuse_unused(unused: Collection[str], library: str) -> None:
+    if unused:
+        raise ArgumentError(
+            f"checkpoints.from_pretrained has no option {', '.join(unused)}. For all that "
+            f"{library} "
+            "takes, give its own from_pretrained quantization_config=DTypeBridgeConfig()."
+        )
+
+
+def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> Any:
     """Returns the config's model in eval mode, with its parameters on the meta device."""
-    cls = model_class(config)
+    cls = model_class(config, options.trusted_folder)
     unquantized_config = without_block(config)
     if is_diffusers(config):
         with _meta_parameters():
-            model = cls.from_config(unquantized_config)
+            model, unused = cls.from_config(
+                unquantized_config, return_unused_kwargs=True, **options.settings
+            )
+        _refuse_unused(unused.keys() & options.settings.keys(), "diffusers")
         float32_modules = hf.float32_modules(model)
     else:
-        with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
+        with tempfile.TemporaryDirectory() as folder:
             # Only from a file does transformers read its own spelling of infinity.
-            file = Path(folder, "config.json")
-            file.write_text(json.dumps(unquantized_config))
-            model = hf.model_from_config_file(cls, file, dtype)
+            Path(folder, "config.json").write_text(json.dumps(unquantized_config))
+            parsed, unused = cls.config_class.from_pretrained(
+                folder, return_unused_kwargs=True, **options.settings
+            )
+        _refuse_unused(unused.keys() & options.settings.keys(), "transformers")
+        parsed.name_or_path = ""
+        with torch.device("meta"):
+            model = hf.model_from_config(cls, parsed, dtype)
         float32_modules = hf.strict_float32_modules(model)
         if dtype == torch.float16:
             float32_modules += hf.float32_modules(model)
@@ -86,24 +133,29 @@ def _built(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def _builds(config: Mapping[str, Any], dtype: torch.dtype) -> bool:
+def _builds(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> bool:
     try:
-        _built(config, dtype)
+        _built(config, dtype, options)
     except Exception:
         return False
     return True
 
 
-def blank_model(config: Mapping[str, Any], dtype: torch.dtype) -> Any:
+def blank_model(
+    config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions | None = None
+) -> Any:
     """The same, with an error that names the fields without which the config would build."""
-    model_class(config)
+    options = options or BuildOptions()
+    model_class(config, options.trusted_folder)
     try:
-        return _built(config, dtype)
+        return _built(config, dtype, options)
+    except ArgumentError:
+        raise
     except Exception as error:  # A config that its classes do not expect fails in any way.
         suspects = []
         for field, value in config.items():
             rest = {key: other for key, other in config.items() if key != field}
-            if _builds(rest, dtype):
+            if _builds(rest, dtype, options):
                 suspects.append(f"{field}={value!r:.60}")
         where = f", at {' or '.join(suspects)}" if suspects else ""
         raise CheckpointError(
@@ -118,6 +170,6 @@ def known_model(config: Mapping[str, Any], dtype: torch.dtype = torch.bfloat16) 
     if not names_class or importlib.util.find_spec(library_of(config)) is None:
         return None
     try:
-        return _built(config, dtype)
+        return _built(config, dtype, BuildOptions())
     except Exception:  # A config that its classes do not expect fails in any way.
         return None

@@ -3,16 +3,14 @@
 import contextlib
 import typing
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
-from dtype_bridge.layouts.compressed_tensors import ConfigGroup
 from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block
-from dtype_bridge.tensors.storage import format_of
 from dtype_bridge.tensors.views.joining import cat, stack
 from dtype_bridge.tensors.views.shapes import extents_of, with_row_scales
 
@@ -85,17 +83,3 @@ def part_of(whole: Value, expert: int, part: int, parts: int, transposed: bool) 
     if isinstance(matrix, QuantizedTensor) and matrix.global_scale is not None:
         return matrix._with(global_scale=matrix.global_scale.reshape(-1)[0])
     return matrix
-
-
-def misread_by_transformers(groups: Collection[ConfigGroup]) -> str | None:
-    """Returns which experts transformers gets wrong as it stacks them, given all their groups."""
-    if len(groups) > 1:
-        return "experts in several schemes"
-    for group in groups:
-        scheme = group.weights
-        if group.format == "int-quantized":
-            return f"{scheme} experts with quantized inputs"
-        has_known_blocks = scheme.block in ((), (-1,)) or format_of(scheme.element).bits < 8
-        if scheme.global_scale or scheme.zero_point or not has_known_blocks:
-            return f"{scheme} experts"
-    return None

@@ -1,15 +1,38 @@
 """What vLLM refuses or misreads in a compressed-tensors checkpoint. .ci/vllm tests these rules."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from dtype_bridge.checkpoints.readers.architectures import is_causal, stated_dtype
+from dtype_bridge.checkpoints.readers.exported import ONE_EXPERT, Matrix
+from dtype_bridge.checkpoints.readers.vllm_kernels import Use, failure_of, is_w4a8_fp8
+from dtype_bridge.graphs.gpus import USUAL_GPUS, Gpu, find_gpu
 from dtype_bridge.layouts.compressed_tensors import ConfigGroup
 from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.plumbing.tables import titles
-from dtype_bridge.tensors.storage import format_of
 
 VLLM = "vLLM 0.36"
-ONE_EXPERT = re.compile(r"(?P<stem>.*\bexperts)\.\d+\.\w+")  # The name of its Linear.
+# What families call the layers that tensor parallelism cuts along their inputs, or their outputs.
+_CUT_BY_INPUTS = frozenset(
+    {"o_proj", "out_proj", "down_proj", "w2", "c_proj", "fc2", "dense", "dense_4h_to_h"}
+)
+_W4A8_EXPERTS_STEP = 256
+_KEYS_AND_VALUES = frozenset({"k_proj", "v_proj"})  # No rank gets less than a head of these.
+_CUT_BY_OUTPUTS = _KEYS_AND_VALUES | {
+    "q_proj",
+    "qkv_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "w1",
+    "w3",
+    "fc1",
+    "c_fc",
+    "q_b_proj",
+    "kv_b_proj",
+}
 
 
 def experts_beside(module: str) -> str:
@@ -23,88 +46,138 @@ def pattern_for(module: str) -> str:
     return rf"re:(.*\.)?{re.escape(tail)}(\.|$)"
 
 
-def _dense_remedy(group: ConfigGroup) -> str | None:
-    """Returns what to change so that vLLM loads the group, or None if it does already."""
-    weights, inputs = group.weights, group.activations
-    element = format_of(weights.element)
-    same_element = inputs is not None and inputs.element == weights.element
-    by_tensor_or_row = weights.block in ((), (-1,))
-    if weights.name in ("mxfp4", "mxfp8"):
-        return None
-    if weights.name == "nvfp4":
-        return None if inputs in (None, weights) else "Use nvfp4 inputs, or unquantized ones."
-    if element.kind == "float" and len(weights.block) == 2:
-        loads = inputs is None or (same_element and not group.static)
-        return None if loads else "Use fp8_group inputs, or unquantized ones."
-    if element.kind == "float":
-        loads = by_tensor_or_row and (inputs is None or same_element)
-        return None if loads else "Use fp8_row, with FP8 inputs or unquantized ones."
-    if inputs is None:
-        return None if weights.block else "Use int8_row or int4_group."
-    if element.bits == 4:
-        weights_fit = len(weights.block) == 1 and inputs.name == "int8_row"
-    else:
-        weights_fit = by_tensor_or_row
-    input_block = () if group.static else (-1,)
-    inputs_fit = inputs.block == input_block and format_of(inputs.element).name in ("int8", "uint8")
-    if weights_fit and inputs_fit and not weights.zero_point:
-        return None
-    return "Use int8_row, with int8_row inputs or calibrated int8 ones."
+class Served(NamedTuple):
+    """A checkpoint in the compressed-tensors layout."""
+
+    matrices: Mapping[str, Matrix]  # By their layers' names.
+    config: Mapping[str, Any]
+    tensor_names: Container[str]
+    global_scales: Mapping[str, float] = {}  # By layer, where they are known.
+
+    def setting(self, key: str) -> int | None:
+        """Returns a size of the language model."""
+        text_config = self.config.get("text_config")
+        value = (text_config if isinstance(text_config, Mapping) else self.config).get(key)
+        return value if isinstance(value, int) and value > 0 else None
+
+    @property
+    def groups(self) -> dict[str, ConfigGroup]:
+        return {layer: matrix.group for layer, matrix in self.matrices.items() if matrix.group}
 
 
-def _experts_remedy(group: ConfigGroup) -> str | None:
-    """vLLM has fewer kernels for experts than for dense layers."""
-    weights, inputs = group.weights, group.activations
-    element = format_of(weights.element)
-    is_plain_fp8 = element.is_fp8 and format_of(weights.scale).bits == 32
-    if is_plain_fp8 and (inputs is None or (inputs.block == ()) != (weights.block == ())):
-        return "Use fp8_row with fp8_row inputs, or int8_row with unquantized ones."
-    if element.kind == "int" and inputs is not None and (group.static or element.bits < 8):
-        return "Use unquantized inputs, or int8_row with int8_row inputs."
-    return _dense_remedy(group)
+def is_served(config: Mapping[str, Any]) -> bool:
+    """Returns whether it is of a language model, for which vLLM's rules are known."""
+    return is_causal(config) or "text_config" in config
 
 
-def complaints(layers: Mapping[str, ConfigGroup | None], rows: Mapping[str, int]) -> Iterator[str]:
-    """Yields what vLLM would refuse. `layers` has every Linear, with None if it is unquantized."""
-    uses = {(group, bool(ONE_EXPERT.fullmatch(name))): None for name, group in layers.items()}
-    for group, is_expert in uses:
-        if group and (remedy := _experts_remedy(group) if is_expert else _dense_remedy(group)):
-            scheme = group.activations or "unquantized"
-            inputs = f"static {scheme}" if group.static else scheme
-            what = "experts" if is_expert else "weights"
-            yield f"{VLLM} does not load {group.weights} {what} with {inputs} inputs. {remedy}"
-    for parts in fused_sets(layers).values():
-        group, *others = [layers[name] for name in parts]
-        if any(other != group for other in others):
-            yield f"vLLM fuses {' and '.join(parts)}, so it needs one scheme for them, or none."
-            return
-        if group is None or len(group.weights.block) != 2:
-            continue
-        height = group.weights.block[0]
-        if any(rows[name] % height for name in parts[:-1]):
-            yield f"vLLM fuses {' and '.join(parts)}, so it needs whole blocks of {height} rows."
-            return
-
-
-def rotation_complaints(
-    layers: Mapping[str, ConfigGroup | None], tensors: Container[str], config: Mapping[str, object]
-) -> Iterator[str]:
-    rotated = [name for name, group in layers.items() if group and group.rotate]
-    if biased := [name for name in rotated if f"{name}.bias" in tensors]:
-        yield (
-            f"{VLLM} cannot rotate a layer that has a bias: {titles(biased)}. "
-            'Give those the override {"rotate": None}.'
-        )
-    if rotated and ("text_config" in config or "vision_config" in config):
-        yield f"{VLLM} renames a multimodal model's layers, and may then not find their rotations."
-
-
-def scale_complaints(global_scales: Mapping[str, float]) -> Iterator[str]:
+def scale_failures(global_scales: Mapping[str, float]) -> Iterator[str]:
     for parts in fused_sets(global_scales).values():
         if len({global_scales[name] for name in parts}) > 1:
             yield (
-                f"vLLM fuses {' and '.join(parts)} and keeps one global scale, "
-                "but theirs differ, so it would give wrong outputs. "
-                "Convert with share_fused=True, which is the default."
+                f"fuses {' and '.join(parts)} and keeps one global scale, but theirs differ, so it "
+                "would give wrong outputs. Convert with share_fused=True, which is the default."
             )
-            return
+
+
+def _fusing_failures(served: Served) -> Iterator[str]:
+    matrices = served.matrices
+    for parts in fused_sets(matrices).values():
+        fuses = f"fuses {' and '.join(parts)}"
+        group, *others = [matrices[name].group for name in parts]
+        if any(other != group for other in others):
+            yield f"{fuses}, so it needs one scheme for them, or none."
+        elif group is not None and len(group.weights.block) == 2:
+            height = group.weights.block[0]
+            if any(matrices[name].out_features % height for name in parts[:-1]):
+                yield f"{fuses}, so it needs whole blocks of {height} rows."
+    groups_of_experts = defaultdict(set)
+    for layer, matrix in matrices.items():
+        if match := ONE_EXPERT.fullmatch(layer):
+            groups_of_experts[match["stem"]].add(matrix.group)
+    for stem, groups in groups_of_experts.items():
+        if len(groups) > 1:
+            yield f"needs one scheme for all of {stem}, or none."
+
+
+def _rotation_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
+    rotated = [layer for layer, group in served.groups.items() if group.rotate]
+    if biased := [layer for layer in rotated if f"{layer}.bias" in served.tensor_names]:
+        yield (
+            f"cannot rotate a layer that has a bias: {titles(biased)}. "
+            'Give those the override {"rotate": None}.'
+        )
+    if rotated and tensor_parallel > 1:
+        yield "has no rotations under tensor parallelism."
+
+
+def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
+    """Yields where a rank's part of a layer would not be whole heads, groups or blocks."""
+    heads = served.setting("num_attention_heads") or tensor_parallel
+    kv_heads = served.setting("num_key_value_heads") or heads
+    if heads % tensor_parallel or max(kv_heads, tensor_parallel) % min(kv_heads, tensor_parallel):
+        yield f"cannot share {heads} heads, and {kv_heads} for keys, among {tensor_parallel} GPUs."
+    for layer, group in served.groups.items():
+        matrix, block = served.matrices[layer], group.weights.block
+        leaf, is_expert = layer.rpartition(".")[2], bool(ONE_EXPERT.fullmatch(layer))
+        ranks = min(tensor_parallel, kv_heads) if leaf in _KEYS_AND_VALUES else tensor_parallel
+        if is_expert and is_w4a8_fp8(group):
+            size, step = matrix.in_features, _W4A8_EXPERTS_STEP
+            ranks = ranks if leaf in _CUT_BY_INPUTS else 1
+        elif ranks > 1 and leaf in _CUT_BY_INPUTS and block and block[-1] > 0:
+            size, step = matrix.in_features, block[-1]
+        elif ranks > 1 and leaf in _CUT_BY_OUTPUTS and len(block) == 2:
+            size, step = matrix.out_features, block[0]
+        else:
+            continue
+        if size % (ranks * step):
+            yield (
+                f"needs each GPU's part of {layer} to be a multiple of {step} wide, and "
+                f"{size} / {ranks} is not. Use fewer GPUs, or another group size or scheme."
+            )
+
+
+def causes(
+    served: Served, gpus: Sequence[Gpu] = (), tensor_parallel: int = 1
+) -> dict[str, str | None]:
+    """Returns why vLLM would refuse or misread it, or None, for the usual GPUs and for `gpus`."""
+    everywhere = [
+        *_fusing_failures(served),
+        *scale_failures(served.global_scales),
+        *_rotation_failures(served, tensor_parallel),
+        *_cutting_failures(served, tensor_parallel),
+    ]
+    kinds = {
+        (group, bool(ONE_EXPERT.fullmatch(name))): None for name, group in served.groups.items()
+    }
+    hidden_size = served.setting("hidden_size") or 0
+    is_float16 = stated_dtype(served.config) == "float16"
+    by_gpu = {}
+    for gpu in *map(find_gpu, USUAL_GPUS), *gpus:
+        uses = [Use(*kind, hidden_size, is_float16, gpu.capability) for kind in kinds]
+        failures = [*filter(None, map(failure_of, uses)), *everywhere]
+        by_gpu[gpu.name] = f"{VLLM} {failures[0]}" if failures else None
+    return by_gpu
+
+
+def notes_by_cause(by_gpu: Mapping[str, str | None]) -> list[str]:
+    """Returns each cause once, with its GPUs unless it holds on all."""
+    gpus_by_cause = defaultdict(list)
+    for gpu, cause in by_gpu.items():
+        if cause is not None:
+            gpus_by_cause[cause].append(gpu)
+    return [
+        cause if len(gpus) == len(by_gpu) else f"On {', '.join(gpus)}: {cause}"
+        for cause, gpus in gpus_by_cause.items()
+    ]
+
+
+def caveats(served: Served) -> Iterator[str]:
+    """Yields what depends on the model's family, and so is no verdict."""
+    if any(matrix.is_embedding for matrix in served.matrices.values()):
+        yield (
+            f"{VLLM} loads a quantized embedding in some families, such as Llama, and refuses it "
+            "in others."
+        )
+    is_multimodal = "text_config" in served.config or "vision_config" in served.config
+    if is_multimodal and any(group.rotate for group in served.groups.values()):
+        yield f"{VLLM} renames a multimodal model's layers, and may then not find their rotations."

@@ -1,6 +1,7 @@
 """fit: the plan with the least KL divergence within a number of bytes."""
 
 import heapq
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -26,7 +27,7 @@ from dtype_bridge.models.plans.plan import Plan, plan
 from dtype_bridge.models.sources import Conversion
 from dtype_bridge.plumbing.linked_sets import linked_sets
 from dtype_bridge.plumbing.tables import titles
-from dtype_bridge.tensors.schemes import PRESETS
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
 _UNKNOWN_KL = 1e30  # Divided by its bytes, it stands for the KL of a layer that was not reached.
 
@@ -106,13 +107,18 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
 
 
 def _with_int8_experts(candidate: Plan) -> Plan:
-    """vLLM loads no FP8 experts with unquantized inputs. int8 takes the same bytes."""
-    layers = dict(candidate.layers)
-    for name, entry in layers.items():
-        is_weight_only_fp8 = entry.scheme == PRESETS["fp8_row"] and entry.activations is None
-        if is_weight_only_fp8 and (entry.batch_dims or is_expert(name)):
-            layers[name] = replace(entry, scheme=PRESETS["int8_row"])
-    return replace(candidate, layers=layers)
+    """With unquantized inputs, vLLM takes 8-bit experts on every GPU only as int8 in groups."""
+    experts = {
+        name: entry
+        for name, entry in candidate.layers.items()
+        if entry.scheme == PRESETS["fp8_row"] and entry.activations is None
+        if entry.batch_dims or is_expert(name)
+    }
+    in_features = [entry.shape[entry.in_axis] for entry in experts.values()]
+    group_size = math.gcd(128, *in_features)
+    scheme = Scheme("int8", group_size if group_size >= 32 else -1)
+    in_groups = {name: replace(entry, scheme=scheme) for name, entry in experts.items()}
+    return replace(candidate, layers=candidate.layers | in_groups)
 
 
 def fit(
@@ -128,7 +134,7 @@ def fit(
 ) -> Plan:
     """Gives each layer one of `schemes`, for the least KL divergence within `max_bytes`.
 
-    By default they are nvfp4 and fp8_row, and int8_row for experts with unquantized inputs.
+    By default they are nvfp4 and fp8_row, and int8 in groups for experts with unquantized inputs.
     The limit applies to `plan.nbytes`. None among the schemes leaves a layer as it is. The batches
     are as in `calibrate`, and the options are those of `models.plan`. The model is not changed.
     `class_axis` is as in `compare`. An output with no classes is kept close in squared error.

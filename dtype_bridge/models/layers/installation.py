@@ -105,7 +105,8 @@ class _Installation:
                 free_bytes -= sum(
                     stored.entry.nbytes for stored in prepared.change.weights.values()
                 )
-                if free_bytes >= 0:
+                frees_nothing = all(each.is_meta for each in layer.parameters(recurse=False))
+                if free_bytes >= 0 or (frees_nothing and layer not in places):
                     self._kept[layer] = prepared
                 del prepared
             advance()

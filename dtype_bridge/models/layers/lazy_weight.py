@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import (
     PARAMETER_FLAG,
     TensorWithoutMemory,
@@ -47,7 +48,7 @@ class LazyWeight(TensorWithoutMemory):
     ) -> Self:
         weight = cls.shaped_like(outline, device)
         vars(weight).update(_outline=outline, _decode=decode, _is_the_weight=is_the_weight)
-        vars(weight)[PARAMETER_FLAG] = is_the_weight
+        vars(weight).update(dict.fromkeys([PARAMETER_FLAG, hf.INITIALIZED_FLAG], is_the_weight))
         return weight
 
     @functools.cached_property

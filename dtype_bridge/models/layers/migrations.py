@@ -23,7 +23,7 @@ from dtype_bridge.models.layers.changes import (
     side_tensors,
 )
 from dtype_bridge.models.layers.kv_cache import CacheScales
-from dtype_bridge.models.layers.model_methods import ParameterCount, SaveGuard
+from dtype_bridge.models.layers.model_methods import ParameterCount, QuantizedSave
 from dtype_bridge.models.layers.state_dicts import OTHER_PLAN, summary
 from dtype_bridge.models.layers.storage import (
     SWIZZLED,
@@ -76,11 +76,11 @@ class Folded(Derived):
         revert(self)
 
 
-def old_save_guard(model: nn.Module) -> SaveGuard:
+def old_save_guard(model: nn.Module) -> QuantizedSave:
     """What a pickle's guard is made by. Such a model also lacks the count of its parameters."""
     if hasattr(type(model), ParameterCount.needs):
         vars(model)[ParameterCount.name] = ParameterCount(model)
-    return SaveGuard(model)
+    return QuantizedSave(model)
 
 
 def _child_names(weight: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """The methods of a whole model that would misjudge its converted layers, and what replaces them."""
 
 import math
+import pkgutil
 import weakref
 from collections import OrderedDict
 from typing import Any, ClassVar
@@ -50,18 +51,24 @@ def _saves_only_adapters(model: nn.Module) -> bool:
     )
 
 
-class SaveGuard(ModelMethod):
-    """Stops `save_pretrained` from writing a folder whose quantized weights no loader finds."""
+def _is_a_librarys(model: nn.Module) -> bool:
+    """A wrapper, such as a SentenceTransformer, saves the model within it by that one's method."""
+    return hf.is_transformers_model(model) or hf.is_diffusers_model(model)
+
+
+class QuantizedSave(ModelMethod):
+    """Has `save_pretrained` write what `checkpoints.save` writes."""
 
     name = needs = "save_pretrained"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _holds_quantized_weights(self.model) and not _saves_only_adapters(self.model):
-            raise ArgumentError(
-                "save_pretrained cannot write quantized weights: they would load as random ones. "
-                "Use dtype_bridge.checkpoints.save(model, folder)."
-            )
-        return self.call_original(*args, **kwargs)
+        if not _holds_quantized_weights(self.model) or _saves_only_adapters(self.model):
+            return self.call_original(*args, **kwargs)
+        if not _is_a_librarys(self.model):
+            return self.call_original(*args, **kwargs)
+        # checkpoints builds on models, so it is looked up only now.
+        save = pkgutil.resolve_name("dtype_bridge.checkpoints.saving:save_pretrained")
+        return save(self.model, *args, **kwargs)
 
 
 class ParameterCount(ModelMethod):
@@ -136,7 +143,7 @@ def read_unset_tensors(
 def update_methods(model: nn.Module) -> None:
     """Gives the methods to the models in this one that hold quantized weights, and to no others."""
     for module in model.modules():
-        methods = [SaveGuard, ParameterCount, WeightLookup]
+        methods = [QuantizedSave, ParameterCount, WeightLookup]
         methods = [method for method in methods if hasattr(type(module), method.needs)]
         if not methods and module is not model:
             continue

@@ -2,11 +2,13 @@
 
 import torch
 
-from dtype_bridge.models.plans.entries import LayerPlan
-from dtype_bridge.tensors.casts import decode, encode, pack, unpack
+from dtype_bridge.layouts.stored import Value
+from dtype_bridge.models.plans.entries import LayerPlan, Range
+from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes, format_of
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
+from dtype_bridge.tensors.views.shapes import retiled
 
 
 def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | None:
@@ -24,13 +26,54 @@ def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | N
     return QuantizedTensor(data, stored.scale, scheme, shape=stored.shape)
 
 
-def repacked(stored: QuantizedTensor, entry: LayerPlan) -> QuantizedTensor | None:
-    """Returns a matrix or a stack in its entry's scheme with the same values, if there is such."""
+def is_mxfp4(value: Value) -> bool:
+    return isinstance(value, QuantizedTensor) and value.scheme == PRESETS["mxfp4"]
+
+
+def _mxfp4_in_nvfp4(
+    stored: QuantizedTensor, entry: LayerPlan, shared: Range | None
+) -> QuantizedTensor | None:
+    """Keeps the codes, and states each scale as a power of two in E4M3 times a global one.
+
+    Only a block that is about 2^14 times smaller than the largest value is lost.
+    """
+    in_axis = entry.in_axis % stored.ndim
+    amax = stored.dequantize(torch.float32).abs().amax((-2, -1))
+    if stored.axis != in_axis or not amax.isfinite().all():
+        return None
+    if shared is not None:
+        amax = torch.full_like(amax, max(-shared[0], shared[1]))
+    # The smallest code is 0.5, so no scale is then above 2^8 times the global one.
+    exponent = torch.frexp(amax).exponent - 8
+    global_scale = torch.ldexp(torch.ones_like(amax), exponent.clamp(min=-126))
+    block_scales = decode(as_bytes(retiled(stored, None).scale), "e8m0")
+    relative_scales = block_scales / global_scale[..., None, None]
+    blocks_of_16 = ceil_div(stored.shape[in_axis], 16)
+    halves = relative_scales.repeat_interleave(2, in_axis).narrow(in_axis, 0, blocks_of_16)
+    return QuantizedTensor(
+        stored.data,
+        cast(halves, torch.float8_e4m3fn),
+        "nvfp4",
+        axis=in_axis,
+        global_scale=global_scale,
+        shape=stored.shape,
+    )
+
+
+def repacked(
+    stored: QuantizedTensor, entry: LayerPlan, shared: Range | None = None
+) -> QuantizedTensor | None:
+    """Returns a matrix or a stack in its entry's scheme with the same values, if there is such.
+
+    `shared` is the range of the layer's group, all of which is in MXFP4.
+    """
     scheme = entry.scheme
     assert isinstance(scheme, Scheme)
     is_matrix = stored.ndim - entry.batch_dims == 2
     if not is_matrix or entry.rotate or entry.scale_rule or stored.data.is_meta:
         return None
+    if is_mxfp4(stored) and scheme == PRESETS["nvfp4"]:
+        return _mxfp4_in_nvfp4(stored, entry, shared)
     if stored.scheme == scheme:
         global_scale = stored.global_scale
         has_one_for_each_row = global_scale is not None and global_scale.dim() > entry.batch_dims

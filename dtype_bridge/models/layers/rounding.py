@@ -57,6 +57,9 @@ class SharedRanges:
         for name, entry in layers.items():
             self._members.setdefault(entry.group, []).append(name)
 
+    def members(self, name: str) -> list[str]:
+        return self._members[self._layers[name].group]
+
     def of(self, name: str) -> Range | None:
         entry = self._layers[name]
         has_tensor_scale = isinstance(entry.scheme, Scheme) and can_be_static(entry.scheme)

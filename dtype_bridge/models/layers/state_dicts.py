@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from dtype_bridge._compat.distributed import is_dtensor
 from dtype_bridge._compat.torch import buffers_of, own_tensors
+from dtype_bridge.layouts import conv1d
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.storage import (
     SWIZZLED,
@@ -18,6 +22,8 @@ from dtype_bridge.models.layers.storage import (
 )
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.schemes import Scheme, can_be_static
+from dtype_bridge.tensors.storage import as_bytes
+from dtype_bridge.tensors.views.shapes import retiled
 
 VERSION_KEY = "dtype_bridge_version"  # In the metadata of each converted layer.
 STATE_VERSION = 5
@@ -69,10 +75,45 @@ def _add_input_scales(
     vars(layer)[WEIGHTS] = stored_weights(layer) | {stored.entry.weight: with_scales}
 
 
+def _take_as_saved(
+    layer: nn.Module, stored: StoredWeight, state: dict[str, Any], prefix: str
+) -> bool:
+    """Takes a weight out of the state if it is there as in a checkpoint, and is the layer's own.
+
+    That is how the Trainer resumes: it hands the tensors of `save_pretrained` to `load_state_dict`.
+    """
+    entry = stored.entry
+    name = prefix + entry.weight
+    if (
+        f"{name}_scale" not in state
+        or len(entry.shape) != 2
+        or not isinstance(entry.scheme, Scheme)
+    ):
+        return False
+    own = own_tensors(layer)
+    if own[stored.dtype_name].is_meta or is_dtensor(own[stored.dtype_name]):
+        return False
+    q = retiled(stored.quantized(own), None)
+    group = ConfigGroup(entry.scheme, entry.activations)
+    expected = group.tensors(name, q) if entry.in_axis == 1 else conv1d.tensors(group, name, q)
+    for key, tensor in expected.items():
+        if key not in state or not torch.equal(as_bytes(state[key]).cpu(), as_bytes(tensor).cpu()):
+            return False
+    for key in [key for key in state if key in expected or key.startswith(f"{prefix}input_")]:
+        del state[key]
+    state.update({prefix + key: own[key].detach() for key in stored.tensor_names})
+    return True
+
+
 def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
     """Puts the given scales in the layer's layout. Returns why they do not fit, if so."""
     tensors = own_tensors(layer)
     for weight, stored in stored_weights(layer).items():
+        if not _take_as_saved(layer, stored, state, prefix) and f"{prefix}{weight}_scale" in state:
+            return (
+                f"{prefix}{weight} is not the weight that this checkpoint has. Load the checkpoint "
+                "with checkpoints.load."
+            )
         if stored.names is not None and prefix + weight in state:
             return (
                 f"{prefix}{weight} is quantized, and the state dict has it unquantized. Load it "

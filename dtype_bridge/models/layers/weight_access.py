@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dtype_bridge._compat import offloading
+from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.distributed import assembled_dtensor, cut_along, gathered, is_dtensor
 from dtype_bridge._compat.offloading.places import Place
 from dtype_bridge._compat.torch import own_tensors
@@ -64,7 +65,10 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
         return values
     whole_on_each_rank = [cut_along(placement, None) for placement in first.placements]
     placements = whole_on_each_rank if sharding is None else sharding.placements
-    return assembled_dtensor(values, first.device_mesh, placements, stored.shape)
+    weight = assembled_dtensor(values, first.device_mesh, placements, stored.shape)
+    if not is_traced():
+        vars(weight)[hf.INITIALIZED_FLAG] = True
+    return weight
 
 
 def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:

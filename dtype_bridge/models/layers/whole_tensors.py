@@ -1,7 +1,7 @@
 """Reads a module's tensors whole and with their values, wherever they are offloaded or sharded."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -18,16 +18,22 @@ class WholeTensors(Mapping[str, Tensor]):
         self._module = module
         self._place = place
         self._tensors = own_tensors(module)
+        self._given: Collection[str] = ()
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor = self._tensors[name] if self._place is None else self._place.read(name)
-        return gathered(tensor.detach())
+        if self._place is None or name in self._given:
+            return gathered(self._tensors[name].detach())
+        return gathered(self._place.read(name).detach())
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(map(is_dtensor, self._tensors.values()))
 
     def with_shards_gathered(self) -> "WholeTensors":
         """Returns the same, but gathered onto the CPU, so that one rank can read it alone."""
@@ -36,6 +42,13 @@ class WholeTensors(Mapping[str, Tensor]):
             name: gathered(tensor.detach()).cpu() if is_dtensor(tensor) else tensor
             for name, tensor in self._tensors.items()
         }
+        return twin
+
+    def with_values(self, given: Mapping[str, Tensor]) -> "WholeTensors":
+        """Returns the same, but with these tensors in place of the module's own."""
+        twin = copy.copy(self)
+        twin._tensors = {**self._tensors, **given}
+        twin._given = given.keys()
         return twin
 
     def ordinary(self, name: str) -> Tensor:

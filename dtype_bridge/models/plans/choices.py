@@ -11,8 +11,10 @@ from typing import Any
 
 from torch import nn
 
+from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
+from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.layers.storage import plans_of
 from dtype_bridge.models.plans.disk_names import DiskNames
@@ -140,6 +142,22 @@ class Selection:
         return sorted(layers, key=lambda layer: self._position[layer])
 
 
+def served_with_bias(survey: Survey) -> set[str]:
+    """Returns a language model's layers that have a bias, and those that vLLM fuses with them.
+
+    No loader but ours rotates these, so only an override does.
+    """
+    if not any(map(hf.generates, survey.aliases)):
+        return set()
+    biased = {
+        name for name in survey.layers if getattr(survey.layer(name), "bias", None) is not None
+    }
+    for parts in fused_sets(survey.layers).values():
+        if not biased.isdisjoint(parts):
+            biased.update(parts)
+    return biased
+
+
 def choose(
     survey: Survey,
     default: Choice,
@@ -154,15 +172,19 @@ def choose(
     skip_patterns = patterns(skip)
     override_patterns = patterns(list(overrides))
 
-    choices = dict.fromkeys(survey.layers, default)
+    biased = served_with_bias(survey) if default.get("rotate") else set()
+    unrotated_default = default | {"rotate": None}
+    choices = {name: unrotated_default if name in biased else default for name in survey.layers}
     choices |= {name: {"reason": reservation.reason} for name, reservation in reserved.items()}
 
     overridden: dict[str, Choice] = {}
     for pattern in override_patterns:
         with naming(f"The override for {pattern}"):
-            choice = _overridden(default, overrides[pattern.given])
+            usual_choice = _overridden(default, overrides[pattern.given])
+            biased_choice = _overridden(unrotated_default, overrides[pattern.given])
         named = selection.named(pattern)
         for name in selection.covered(named):
+            choice = biased_choice if name in biased else usual_choice
             is_named_itself = not named.isdisjoint(selection.spellings[name])
             if is_named_itself or name not in reserved or not reserved[name].must_be_named:
                 overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
@@ -270,6 +292,21 @@ def unrotated(layers: Mapping[str, LayerPlan], choices: Mapping[str, Choice]) ->
     return [
         "Only an untied linear layer whose inputs are a multiple of the rotation's size is "
         f"rotated, so these are not: {titles(names)}."
+    ]
+
+
+def unrotated_for_bias(survey: Survey, layers: Mapping[str, LayerPlan]) -> list[str]:
+    biased = served_with_bias(survey)
+    names = [
+        name
+        for name, entry in layers.items()
+        if name in biased and entry.is_quantized and not entry.rotate
+    ]
+    if not names:
+        return []
+    return [
+        f"vLLM cannot rotate a layer that has a bias, so these are not rotated: {titles(names)}. "
+        'An override such as {"rotate": 32} rotates them.'
     ]
 
 

@@ -15,7 +15,7 @@ from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.plumbing.module_names import composed, joined, parent_of
 
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPER_CHILDREN)})(?:\.|$)")
-_PEFT = re.compile(r"^base_model\.model\.|\.(?:base_layer|original_module)(?=\.|$)")
+_PEFT_LAYERS = re.compile(r"\.(?:base_layer|original_module)(?=\.|$)")
 _USUAL_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -47,6 +47,9 @@ class DiskNames:
         self.splits_experts = splits_experts
         self.model = unwrapped(model)
         self.has_adapters = self.model is not uncompiled(model) or hf.has_own_adapters(self.model)
+        # peft has the model at `base_model.model`, or at `base_model` if it learns a prompt.
+        paths = (path for path, module in uncompiled(model).named_modules() if module is self.model)
+        self._peft_prefix = f"{next(paths, '')}."
         self.prefix: str = getattr(self.model, "base_model_prefix", "")
         self._transforms = hf.weight_transforms(self.model)
         self._reverse = hf.reversed_transforms(self._transforms)
@@ -59,7 +62,9 @@ class DiskNames:
     def bare(self, name: str) -> str:
         """Returns the name without the parts that wrappers such as FSDP and peft add."""
         name = _WRAPPERS.sub("", name).removesuffix(".")
-        return _PEFT.sub("", name) if self.has_adapters else name
+        if not self.has_adapters:
+            return name
+        return _PEFT_LAYERS.sub("", name.removeprefix(self._peft_prefix))
 
     @staticmethod
     def _renamed(name: str, transforms: list[hf.WeightTransform]) -> str:

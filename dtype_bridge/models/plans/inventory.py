@@ -225,7 +225,7 @@ class Survey:
         """Whether a module or tensor belongs to one of peft's adapters."""
         owners = [self.modules.get(above) for above in lineage(name)]
         return any(
-            part in (*getattr(owner, "adapter_layer_names", ()), "prompt_encoder")
+            part in hf.adapter_children(owner)
             for owner, part in zip(owners, name.split("."), strict=False)
         )
 
@@ -238,6 +238,8 @@ class Survey:
             return "an adapter"
         if kind_of(self.modules[module]) is EMBEDDING:
             return "an embedding"
+        if type(self.modules[parent_of(module)]).__module__.startswith("sentence_transformers."):
+            return "saved only unquantized by sentence-transformers"
         for parent, child in zip(lineage(module), module.split("."), strict=False):
             is_beside_experts = child in _ROUTERS and "experts" in children_of(self.modules[parent])
             if is_beside_experts or (child == "router" and self._hf_models):

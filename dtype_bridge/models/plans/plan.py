@@ -176,6 +176,18 @@ class PlanOptions(NamedTuple):
         given = [pattern.given for pattern in (*patterns(self.skip), *patterns(overridden))]
         return [each for each in given if isinstance(each, type)]
 
+    def default_choice(self, scheme: object) -> choices.Choice:
+        """Returns what a layer gets unless it is skipped or overridden. Raises for a bad name."""
+        return choices.choice_of(
+            {
+                "scheme": scheme,
+                "activations": self.activations,
+                "compute": self.compute,
+                "scale_rule": self.scale_rule,
+                "rotate": self.rotate,
+            }
+        )
+
     def check_unused(self) -> None:
         defaults = PlanOptions()
         given = [
@@ -198,15 +210,7 @@ def plan_for(
     """The one planner. `reserved` replaces the usual layers that are converted only on request."""
     if scheme is None and not options.overrides:
         raise ArgumentError("With no scheme and no overrides, nothing would be converted.")
-    default = choices.choice_of(
-        {
-            "scheme": scheme,
-            "activations": options.activations,
-            "compute": options.compute,
-            "scale_rule": options.scale_rule,
-            "rotate": options.rotate,
-        }
-    )
+    default = options.default_choice(scheme)
     if reserved is None:
         reserved = survey.reservations(options.embeddings)
     layer_choices, skipped, tried = choices.choose(
@@ -215,6 +219,8 @@ def plan_for(
     layers = choices.decide(survey, layer_choices)
     layers, group_patterns = choices.grouped(survey, layers, options.groups or ())
     notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
+    if options.rotate:
+        notes += choices.unrotated_for_bias(survey, layers)
     return Plan(
         caches=caches.planned(survey, options.kv_cache),
         layers=sharing_scales(layers) if options.share_fused else layers,

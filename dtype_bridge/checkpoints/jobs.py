@@ -1,0 +1,92 @@
+"""What a model is for, done on seeded inputs as its users do it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.models.calibration.outputs import main_output
+
+_NEW_TOKENS = 2
+
+
+def _image(model: Any, generator: torch.Generator) -> Tensor | None:
+    config = getattr(model.config, "vision_config", model.config)
+    size = getattr(config, "image_size", 224)
+    height_and_width = (size, size) if isinstance(size, int) else tuple(size)
+    shape = (2, getattr(config, "num_channels", 3), *height_and_width)
+    return torch.randn(shape, generator=generator).to(model.dtype)
+
+
+def _tokens(model: Any, generator: torch.Generator) -> Tensor | None:
+    vocabulary = min(model.config.get_text_config().vocab_size // 2, 1000)
+    return torch.randint(vocabulary, (2, 16), generator=generator)
+
+
+def _spectrogram(model: Any, generator: torch.Generator) -> Tensor | None:
+    config = model.config
+    if not hasattr(config, "max_source_positions"):
+        return None
+    shape = 1, config.num_mel_bins, 2 * config.max_source_positions
+    return torch.randn(shape, generator=generator).to(model.dtype)
+
+
+def _waveform(model: Any, generator: torch.Generator) -> Tensor | None:
+    if hasattr(model.config, "num_mel_bins"):  # AST gives a spectrogram this name.
+        shape = 1, model.config.max_length, model.config.num_mel_bins
+        return torch.randn(shape, generator=generator).to(model.dtype)
+    return torch.randn((1, 16_000), generator=generator).to(model.dtype)
+
+
+_SAMPLES = {
+    "input_ids": _tokens,
+    "pixel_values": _image,
+    "input_features": _spectrogram,
+    "input_values": _waveform,
+}
+
+
+def sample_inputs(model: Any) -> dict[str, Tensor] | None:
+    """Returns seeded inputs for a model of text, images or speech, and None for any other."""
+    generator = torch.Generator().manual_seed(0)
+    names = [getattr(model, "main_input_name", "")]
+    if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):  # As CLIP.
+        names = ["input_ids", "pixel_values"]
+    inputs = {}
+    for name in names:
+        sample = _SAMPLES[name](model, generator) if name in _SAMPLES else None
+        if sample is None:
+            return None
+        inputs[name] = sample
+    return inputs
+
+
+def job_of(model: Any) -> str:
+    if model.can_generate():
+        return "generate"
+    return "see an image" if model.main_input_name == "pixel_values" else "encode"
+
+
+def do_job(model: Any, inputs: Mapping[str, Tensor]) -> None:
+    """Starts a model that was just loaded in the way that its users do."""
+    if model.can_generate():
+        settings = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1}
+        if (
+            model.config.is_encoder_decoder
+            and model.generation_config.decoder_start_token_id is None
+        ):
+            settings["decoder_start_token_id"] = 0
+        model.generate(**inputs, **settings)
+    elif model.base_model is model:  # With no head, sentence-transformers calls it so.
+        model.forward(**inputs)
+    else:
+        model(**inputs)
+
+
+def output_of(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Returns the main output of one pass. A decoder is given the same tokens in every model."""
+    if model.config.is_encoder_decoder:
+        batch = len(next(iter(inputs.values())))
+        inputs = {**inputs, "decoder_input_ids": torch.ones(batch, 4, dtype=torch.int64)}
+    return main_output(model, model(**inputs), None)[0]

@@ -1,0 +1,134 @@
+"""Which quantized tensors a folder cannot hold, and so gets unquantized."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge.checkpoints.readers.exported import ONE_EXPERT, ExportedTensor
+from dtype_bridge.dtypes.errors import CheckpointError
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.models.layers.kinds import class_name, kind_of
+from dtype_bridge.models.plans.disk_names import DiskNames
+
+TRANSFORMERS_CONVOLUTION = "a convolution, which transformers loads only unquantized"
+
+
+def _is_gpt_oss_stack(tensor: ExportedTensor) -> bool:
+    if tensor.layer is None or not tensor.is_stack:
+        return False
+    return class_name(tensor.layer) == "GptOssExperts"
+
+
+def _is_gpt_oss_mxfp4(tensor: ExportedTensor) -> bool:
+    group = tensor.group
+    return _is_gpt_oss_stack(tensor) and group is not None and group.weights.name == "mxfp4"
+
+
+def _first_and_count(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def expert_layers(tensor: ExportedTensor, names: DiskNames | None) -> list[str] | None:
+    """Returns the Linears that a stack is on disk, or None if the tensor is not split."""
+    if names is None or tensor.memory_name is None or tensor.layer is None or not tensor.is_stack:
+        return None
+    return names.expert_layers(tensor.memory_name, tensor.layer)
+
+
+def _obstacle_of_kind(tensor: ExportedTensor, group: ConfigGroup, names: DiskNames | None) -> str:
+    """Returns why this kind of layer is not held quantized, or "" if it is."""
+    layer = tensor.layer
+    if tensor.is_stack:
+        if expert_layers(tensor, names) is not None:
+            return ""
+        reason = "transformers loads this family's experts only unquantized"
+        if _is_gpt_oss_stack(tensor):
+            return f"{reason}, or in mxfp4"
+        return f"{reason}. vLLM loads them quantized, with for_vllm=True (--for-vllm)"
+    if tensor.is_convolution:
+        is_transformers = names is not None and hf.is_transformers_model(names.model)
+        return "transformers loads convolutions only unquantized" if is_transformers else ""
+    if isinstance(layer, nn.Embedding):
+        is_read = group.format == "pack-quantized" and len(group.weights.block) == 1
+        if not is_read or group.weights.zero_point:
+            return "loaders take an embedding only in symmetric integers, such as int8_row"
+    elif layer is not None and not (isinstance(layer, nn.Linear) or tensor.is_conv1d):
+        return f"compressed-tensors holds Linear layers, not a {class_name(layer)}"
+    elif tensor.like.ndim != 2:
+        return f"compressed-tensors holds matrices, not shape {tuple(tensor.like.shape)}"
+    return ""
+
+
+def _in_features(tensor: ExportedTensor) -> int:
+    kind = None if tensor.layer is None else kind_of(tensor.layer)
+    in_axis = kind.in_axis if kind and (tensor.is_stack or tensor.is_conv1d) else -1
+    return int(tensor.like.shape[in_axis])
+
+
+def _experts_of(tensor: ExportedTensor) -> object:
+    """Returns what the experts of one layer have in common, or None for any other tensor."""
+    if tensor.layer is not None:
+        kind = kind_of(tensor.layer)
+        return tensor.layer if kind is not None and kind.batch_dims else None
+    match = ONE_EXPERT.fullmatch(tensor.module_name)
+    return match and match["stem"]
+
+
+class Writable:
+    """The tensors, with those that the layout cannot hold dequantized."""
+
+    def __init__(self, tensors: Sequence[ExportedTensor], names: DiskNames | None) -> None:
+        self.uses_gpt_oss_layout = any(map(_is_gpt_oss_mxfp4, tensors))
+        self._names = names
+        self._scheme_errors: list[str] = []
+        quantized = [tensor for tensor in tensors if tensor.group]
+        obstacles = {tensor.name: self._obstacle(tensor) for tensor in quantized}
+        # Every loader wants all the experts of a layer quantized, or none.
+        of_experts = {
+            _experts_of(each): obstacles[each.name] for each in quantized if obstacles[each.name]
+        }
+        of_experts.pop(None, None)
+        self.obstacles = {  # By the names of the tensors that are dequantized.
+            tensor.name: obstacle
+            for tensor in quantized
+            if (obstacle := obstacles[tensor.name] or of_experts.get(_experts_of(tensor)))
+        }
+        if self._scheme_errors and len(self.obstacles) == len(quantized):
+            raise CheckpointError(
+                f"{self._scheme_errors[0]} Or use models.convert, and "
+                "store model.state_dict() and plan.save(...)."
+            )
+        self.tensors = [
+            tensor.unquantized() if tensor.name in self.obstacles else tensor for tensor in tensors
+        ]
+
+    def _obstacle(self, tensor: ExportedTensor) -> str:
+        group, name = tensor.group, tensor.name.removesuffix(".weight")
+        assert group is not None
+        if self.uses_gpt_oss_layout:
+            fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % 32 == 0
+            return "" if fits else "gpt-oss's layout holds only MXFP4 experts"
+        inputs = tensor.activations
+        if inputs and inputs.global_scale and not (tensor.input_scale or tensor.is_convolution):
+            raise CheckpointError(
+                f"{name}: Calibrate first: compressed-tensors stores "
+                f"a global scale for {inputs} inputs."
+            )
+        obstacle = tensor.obstacle or _obstacle_of_kind(tensor, group, self._names)
+        if obstacle or tensor.is_convolution:
+            return obstacle
+        try:
+            group.check(_in_features(tensor))
+        except CheckpointError as error:
+            self._scheme_errors.append(f"{name}: {error}")
+            return str(error).removesuffix(".")
+        return ""
+
+    def notes(self) -> Iterator[str]:
+        names_by_obstacle = defaultdict(list)
+        for name, obstacle in self.obstacles.items():
+            names_by_obstacle[obstacle].append(name.removesuffix(".weight"))
+        for obstacle, names in names_by_obstacle.items():
+            yield f"{_first_and_count(names)}: written unquantized, as {obstacle}."

@@ -1,0 +1,90 @@
+"""Which layers each group of a compressed-tensors config targets, and which it ignores."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from dtype_bridge.checkpoints.readers.exported import ONE_EXPERT, Matrix
+from dtype_bridge.layouts import compressed_tensors
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.models.plans.disk_names import DiskNames
+
+# Output heads, which a checkpoint leaves out if they are tied. For when the model is not at hand.
+_HEADS = "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "proj_out"
+
+
+# For each group, the names and patterns that it targets. None stands for the unquantized layers.
+_Targets = dict[ConfigGroup | None, list[str]]
+
+
+def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_Targets, _Targets]:
+    """Returns the dense layers' targets and the experts', named as on disk and in memory."""
+    dense: _Targets = defaultdict(list)
+    experts: _Targets = defaultdict(list)
+    stacks: dict[str, dict[str, ConfigGroup | None]] = defaultdict(dict)
+    for layer, matrix in matrices.items():
+        if match := ONE_EXPERT.fullmatch(layer):
+            stacks[match["stem"]][layer] = matrix.group
+        elif not matrix.is_embedding:
+            dense[matrix.group] += dict.fromkeys([layer, matrix.memory_name])
+    for stem, layers in stacks.items():
+        groups = set(layers.values())
+        if len(groups) == 1:
+            memory_stem = names.renamed(f"{stem}.")[:-1] if names else stem
+            spellings = dict.fromkeys([stem, memory_stem])
+            experts[groups.pop()] += [rf"re:{re.escape(name)}\." for name in spellings]
+        else:
+            for layer, group in layers.items():
+                experts[group].append(f"re:{re.escape(layer)}$")
+    return dense, experts
+
+
+def _unquantized_layers(
+    names: DiskNames | None, quantized: set[str], classes: tuple[type, ...]
+) -> Iterator[str]:
+    """Yields the layers of these classes to ignore, with the tied heads that are not stored."""
+    if names is None:
+        for head in _HEADS:
+            if not any(name.endswith(head) for name in quantized):
+                yield f"re:.*{re.escape(head)}$"
+        return
+    for path, module in names.model.named_modules(remove_duplicate=False):
+        name = names.bare(path)
+        if isinstance(module, classes) and name not in quantized:
+            yield name
+            yield names.on_disk(f"{name}.weight").removesuffix(".weight")
+
+
+def config_for(
+    matrices: Mapping[str, Matrix],
+    names: DiskNames | None,
+    unquantized_stacks: Collection[str],
+    by_class: bool,
+) -> dict[str, Any]:
+    """With `by_class`, the largest group targets every Linear that is not listed elsewhere."""
+    dense, experts = _targets(matrices, names)
+    embeddings = sorted(layer for layer, matrix in matrices.items() if matrix.is_embedding)
+    quantized = {matrix.memory_name for matrix in matrices.values() if matrix.group}
+    ignored = {*dense.pop(None, []), *experts.pop(None, []), *unquantized_stacks}
+    targeted_classes = (nn.Linear, nn.Embedding) if embeddings else (nn.Linear,)
+    ignored.update(_unquantized_layers(names, quantized, targeted_classes))
+    if by_class and dense:
+        largest = max(dense, key=lambda group: len(dense[group]))
+        dense[largest] = ["Linear"]
+    for layer in embeddings:
+        dense[matrices[layer].group] += dict.fromkeys([layer, matrices[layer].memory_name])
+    if embeddings:  # vLLM gives most embeddings no name, and so goes by their class.
+        dense[matrices[embeddings[0]].group].append("Embedding")
+    groups = [(group, layers) for group, layers in (*dense.items(), *experts.items()) if group]
+    config = compressed_tensors.quantization_config(groups, sorted(ignored - quantized))
+
+    rotated_by_size: dict[int, list[str]] = defaultdict(list)
+    for layer, matrix in matrices.items():
+        if matrix.group and matrix.group.rotate:
+            rotated_by_size[matrix.group.rotate] += dict.fromkeys([layer, matrix.memory_name])
+    if rotated_by_size:
+        config["transform_config"] = compressed_tensors.transform_config(rotated_by_size)
+    return config

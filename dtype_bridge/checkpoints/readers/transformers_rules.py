@@ -1,0 +1,138 @@
+"""What transformers misreads in a compressed-tensors checkpoint, and how it is kept from that."""
+
+import enum
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.torch import parameters_of
+from dtype_bridge.checkpoints.readers.architectures import is_causal, known_model, stated_dtype
+from dtype_bridge.checkpoints.readers.exported import Matrix
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.layouts.config import Block, is_expert
+from dtype_bridge.models.layers.kinds import kind_of
+from dtype_bridge.models.plans.disk_names import DiskNames
+from dtype_bridge.tensors.storage import format_of
+
+# In place of "compressed", this makes transformers raise an error that quotes it, if it is no
+# longer than about 50 characters. vLLM does not read the key.
+STATUS_KEY = "quantization_status"
+REFUSAL = "use dtype_bridge.checkpoints.from_pretrained"
+
+
+def _misread_experts(groups: Collection[ConfigGroup]) -> str | None:
+    """Returns which experts transformers gets wrong as it stacks them, given all their groups."""
+    if len(groups) > 1:
+        return "experts in several schemes"
+    for group in groups:
+        scheme = group.weights
+        if group.format == "int-quantized":
+            return f"{scheme} experts with quantized inputs"
+        has_known_blocks = scheme.block in ((), (-1,)) or format_of(scheme.element).bits < 8
+        if scheme.global_scale or scheme.zero_point or not has_known_blocks:
+            return f"{scheme} experts"
+    return None
+
+
+def cannot_stack(names: DiskNames, weights: Iterable[tuple[str, nn.Module]]) -> bool:
+    """Returns whether these quantized weights include experts that transformers cannot join."""
+    own_names = DiskNames(names.model) if names.splits_experts else names
+    for name, layer in set(weights):
+        kind = kind_of(layer)
+        if kind is not None and kind.batch_dims and own_names.expert_layers(name, layer) is None:
+            return True
+    return False
+
+
+def misread(
+    matrices: Mapping[str, Matrix], names: DiskNames | None, has_conv1d: bool, unstackable: bool
+) -> str | None:
+    """Returns what transformers' own loader would get wrong with no error, if anything."""
+    groups = {layer: matrix.group for layer, matrix in matrices.items() if matrix.group}
+    if any(group.rotate for group in groups.values()):
+        return "rotated layers"
+    if has_conv1d:
+        return "quantized Conv1D layers"
+    if unstackable:
+        return "this family's experts once they are quantized"
+    if names is None or not names.has_stacks:
+        return None
+    return _misread_experts({group for layer, group in groups.items() if is_expert(layer)})
+
+
+def _initializer_needs_packed_weights(matrices: Mapping[str, Matrix], config: Block) -> bool:
+    """Returns whether transformers would look for a `weight` that a packed layer lacks."""
+    if any(matrix.is_embedding for matrix in matrices.values()):
+        return True
+    packed = [each for each in matrices.values() if each.group and "pack" in each.group.format]
+    model = known_model(config) if packed else None
+    if model is None:
+        return False
+    modules = dict(model.named_modules())
+    for matrix in packed:
+        if module := modules.get(matrix.memory_name):
+            parameters_of(module).pop("weight", None)
+            hf.mark_as_loaded(module)
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return True
+    return False
+
+
+class _Need(enum.Enum):
+    """Whether transformers has to dequantize as it loads, and not in its model's first call."""
+
+    NO = enum.auto()
+    FOR_SOME_USES = enum.auto()
+    ALWAYS = enum.auto()
+
+
+def _need_to_dequantize(matrices: Mapping[str, Matrix], config: Block, is_wrapped: bool) -> _Need:
+    # compressed-tensors dequantizes in a hook of the whole model. That never runs if `generate`
+    # starts with an encoder, or if sentence-transformers calls `forward` itself.
+    architecture = "".join(map(str, config.get("architectures") or ()))
+    has_head = "For" in architecture or "Head" in architecture
+    has_encoder = config.get("is_encoder_decoder") or "ConditionalGeneration" in architecture
+    if is_wrapped or has_encoder or (architecture and not has_head):
+        return _Need.ALWAYS
+    # In that hook, it makes these bfloat16 whatever the model's dtype.
+    dense = {each.group for name, each in matrices.items() if each.group and not is_expert(name)}
+    has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
+    if _initializer_needs_packed_weights(matrices, config):
+        return _Need.ALWAYS
+    if has_8_bit_scales and stated_dtype(config) in ("float32", "float16"):
+        return _Need.FOR_SOME_USES
+    return _Need.FOR_SOME_USES if architecture and not is_causal(config) else _Need.NO
+
+
+def adapt(
+    quantization_config: dict[str, Any],
+    matrices: Mapping[str, Matrix],
+    config: Block,
+    misread_part: str | None,
+    is_wrapped: bool,
+) -> Iterator[str]:
+    """Has transformers load the folder rightly or refuse it, and yields a note if it may not load.
+
+    `is_wrapped` says that peft or sentence-transformers will hold the model.
+    """
+    dense = {each.group for name, each in matrices.items() if each.group and not is_expert(name)}
+    need = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
+    if need is not _Need.NO and len(dense) == 1:
+        quantization_config["dequantize"] = True
+    elif need is _Need.ALWAYS and dense:
+        misread_part = "this model in several schemes"
+    elif need is _Need.FOR_SOME_USES and dense:
+        yield (
+            "As it has several schemes, transformers runs this model only through its own call, "
+            "and perhaps only in bfloat16. With DTypeBridgeConfig() it has no such limit."
+        )
+    if misread_part:
+        quantization_config[STATUS_KEY] = REFUSAL
+        yield (
+            f"transformers' own loader cannot read {misread_part}, so the folder makes it raise. "
+            "Use checkpoints.from_pretrained, or quantization_config=DTypeBridgeConfig()."
+        )

@@ -1,0 +1,172 @@
+"""Which schemes vLLM has a kernel for, on which GPU.
+
+.ci/vllm runs vLLM's own choice of kernels against these rules. Where a kernel is chosen and then
+fails or quantizes more than it was asked to, the rule comes from reading that kernel's source.
+"""
+
+from typing import NamedTuple
+
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.tensors.schemes import PRESETS
+from dtype_bridge.tensors.storage import format_of
+
+_HOPPER = range(900, 1000)
+_BLACKWELL = range(1000, 10_000)
+_RTX_BLACKWELL = range(1200, 10_000)
+_FP8_BLOCK = 128, 128
+_INTEGER_EXPERTS = "Use int4_group, or int8 in groups (--to int8_row --group-size 64)."
+_ANYWHERE = "Use fp8_row with fp8_row inputs, or nvfp4."
+
+
+class Use(NamedTuple):
+    """A group of the config, where vLLM is to run it."""
+
+    group: ConfigGroup
+    is_expert: bool
+    hidden_size: int  # Of the model.
+    is_float16: bool
+    capability: int  # As cuDNN counts it: 900 for 9.0.
+
+    def __str__(self) -> str:
+        scheme = self.group.activations or "unquantized"
+        inputs = f"static {scheme}" if self.group.static else scheme
+        what = "experts" if self.is_expert else "weights"
+        return f"{self.group.weights} {what} with {inputs} inputs"
+
+
+def is_w4a8_fp8(group: ConfigGroup) -> bool:
+    weights = group.weights
+    is_int4 = format_of(weights.element).name == "int4" and not weights.zero_point
+    is_in_groups = len(weights.block) == 1 and weights.block != (-1,)
+    return is_int4 and is_in_groups and group.activations == PRESETS["fp8_row"]
+
+
+def _dense_remedy(group: ConfigGroup) -> str | None:
+    """Returns what to change so that vLLM loads the group, or None if it does already."""
+    weights, inputs = group.weights, group.activations
+    element = format_of(weights.element)
+    same_element = inputs is not None and inputs.element == weights.element
+    by_tensor_or_row = weights.block in ((), (-1,))
+    if weights.name in ("mxfp4", "mxfp8"):
+        return None
+    if weights.name == "nvfp4":
+        return None if inputs in (None, weights) else "Use nvfp4 inputs, or unquantized ones."
+    if element.kind == "float" and len(weights.block) == 2:
+        loads = inputs is None or (same_element and not group.static)
+        return None if loads else "Use fp8_group inputs, or unquantized ones."
+    if element.kind == "float":
+        loads = by_tensor_or_row and (inputs is None or same_element)
+        return None if loads else _ANYWHERE
+    if inputs is None:
+        return None if weights.block else "Use int8_row or int4_group."
+    if element.bits == 4:
+        weights_fit = len(weights.block) == 1 and inputs.name == "int8_row"
+    else:
+        weights_fit = by_tensor_or_row
+    input_block = () if group.static else (-1,)
+    inputs_fit = inputs.block == input_block and format_of(inputs.element).name in ("int8", "uint8")
+    if weights_fit and inputs_fit and not weights.zero_point:
+        return None
+    return _ANYWHERE
+
+
+def _experts_remedy(group: ConfigGroup) -> str | None:
+    """vLLM has fewer kernels for experts than for dense layers."""
+    weights, inputs = group.weights, group.activations
+    element = format_of(weights.element)
+    is_plain_fp8 = element.is_fp8 and format_of(weights.scale).bits == 32
+    if is_plain_fp8 and (inputs is None or (inputs.block == ()) != (weights.block == ())):
+        return "Use fp8_row with fp8_row inputs, or int4_group with unquantized ones."
+    if element.kind == "int" and inputs is not None and (group.static or element.bits < 8):
+        return "Use int4_group with unquantized inputs, or fp8_row with fp8_row inputs."
+    if element.kind == "int" and not weights.block:
+        return _INTEGER_EXPERTS
+    return _dense_remedy(group)
+
+
+def _not_loaded(use: Use) -> str | None:
+    if is_w4a8_fp8(use.group):
+        has_kernel = use.is_expert or use.capability in _HOPPER
+        remedy = None if has_kernel and use.group.weights.block == (128,) else _ANYWHERE
+    else:
+        remedy = _experts_remedy(use.group) if use.is_expert else _dense_remedy(use.group)
+    return remedy and f"does not load {use}. {remedy}"
+
+
+def _other_fp8_blocks(use: Use) -> str | None:
+    block = use.group.weights.block
+    if len(block) == 2 and block != _FP8_BLOCK:
+        return f"takes every FP8 block for 128 x 128, and so fails on {use}. Use fp8_block."
+    return None
+
+
+def _integer_experts(use: Use) -> str | None:
+    """Only Marlin takes a scale for each row, and on Hopper vLLM prefers Humming where it can."""
+    weights = use.group.weights
+    element = format_of(weights.element)
+    if not use.is_expert or element.kind != "int" or use.group.activations is not None:
+        return None
+    gets_marlin = use.hidden_size % 128 == 0 and (
+        weights.zero_point or use.capability not in _HOPPER
+    )
+    is_by_row = weights.block == (-1,)
+    if (weights.zero_point and element.bits == 8) or (is_by_row and not gets_marlin):
+        return f"does not start {use}. {_INTEGER_EXPERTS}"
+    return None
+
+
+def _int8_products(use: Use) -> str | None:
+    if use.group.format == "int-quantized" and not use.is_expert and use.capability in _BLACKWELL:
+        return f"has no int8 product on Blackwell, so it fails on {use}. {_ANYWHERE}"
+    return None
+
+
+def _mx_inputs(use: Use) -> str | None:
+    """vLLM passes over an MX group's input scheme, and takes whichever kernel is the fastest."""
+    name, inputs = use.group.weights.name, use.group.activations
+    if name == "mxfp8" and inputs is None:
+        is_quantized = use.capability in _BLACKWELL and not (
+            use.is_expert and use.capability in _RTX_BLACKWELL
+        )
+        return f"quantizes the inputs of {use}. {_ANYWHERE}" if is_quantized else None
+    if name != "mxfp4" or use.is_expert:
+        return None
+    has_fp8_inputs = (
+        inputs is not None and format_of(inputs.element).is_fp8 and not use.group.static
+    )
+    if has_fp8_inputs and inputs is not None and inputs.block:
+        return None
+    remedy = "Convert this folder to nvfp4, which keeps its values."
+    if use.capability in _RTX_BLACKWELL:
+        return f"chooses a kernel for {use} that this GPU lacks. {remedy}"
+    is_fp4 = use.capability in _BLACKWELL and inputs != use.group.weights
+    if is_fp4 or (inputs is None and use.capability in _HOPPER):
+        return f"quantizes the inputs of {use}, to {'FP4' if is_fp4 else 'FP8'}. {remedy}"
+    return None
+
+
+def _float16(use: Use) -> str | None:
+    """Marlin with E8M0 scales, and some of FlashInfer's kernels, exist for bfloat16 alone."""
+    name, inputs = use.group.weights.name, use.group.activations
+    is_datacenter_blackwell = use.capability in _BLACKWELL and use.capability not in _RTX_BLACKWELL
+    is_before_hopper = use.capability < _HOPPER.start
+    if name == "nvfp4":
+        lacks_kernel = is_datacenter_blackwell and inputs is None and not use.is_expert
+    elif name == "mxfp4" and use.is_expert:
+        lacks_kernel = is_before_hopper or (inputs is None and use.capability in _BLACKWELL)
+    elif name == "mxfp8" and use.is_expert:
+        lacks_kernel = is_before_hopper or use.capability in _RTX_BLACKWELL
+    else:
+        gets_humming = name == "mxfp4" and inputs is not None and format_of(inputs.element).is_fp8
+        lacks_kernel = name in ("mxfp4", "mxfp8") and is_before_hopper and not gets_humming
+    if use.is_float16 and lacks_kernel:
+        return f"has no float16 kernel for {use}. Start it with --dtype bfloat16."
+    return None
+
+
+_RULES = _not_loaded, _other_fp8_blocks, _integer_experts, _int8_products, _mx_inputs, _float16
+
+
+def failure_of(use: Use) -> str | None:
+    """Returns what vLLM does wrong, as the end of a sentence and a remedy, or None."""
+    return next(filter(None, (rule(use) for rule in _RULES)), None)

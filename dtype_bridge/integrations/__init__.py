@@ -1,0 +1,1 @@
+"""One module for each library that is served. Each imports its library."""

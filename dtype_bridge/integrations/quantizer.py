@@ -1,0 +1,222 @@
+"""What the quantizers for transformers and diffusers share.
+
+Before the library loads a model, the driver fills the layers that are quantized straight from the
+checkpoint's files, one at a time. Those layers are then hidden from the library, which loads the
+rest. What could not be done early, such as a new head, is converted once the library has finished.
+"""
+
+import contextlib
+import enum
+import warnings
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtype_bridge._compat import transformers as hf
+from dtype_bridge._compat.offloading import accelerate
+from dtype_bridge.checkpoints.files.shards import shard_files
+from dtype_bridge.checkpoints.files.source_files import fetch_notes
+from dtype_bridge.checkpoints.loading import load_quantized
+from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.source import FolderSource, source_for
+from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
+from dtype_bridge.layouts.stored import Value, dequantized
+from dtype_bridge.models.conversion import require_a_change
+from dtype_bridge.models.driver import drive
+from dtype_bridge.models.layers.storage import stored_weights
+from dtype_bridge.models.model_sink import ModelSink
+from dtype_bridge.models.model_source import ModelSource
+from dtype_bridge.models.plans.entries import LayerPlan
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.plans.plan import Plan, PlanOptions, plan_for
+from dtype_bridge.models.sources import ALL_EXPERTS
+from dtype_bridge.plumbing.module_names import parent_of
+
+
+class QuantizationMethod(enum.StrEnum):
+    DTYPE_BRIDGE = "dtype_bridge"
+
+
+class ConfigFields:
+    """A scheme with the options of `models.plan`, or a Plan. With neither, it only loads."""
+
+    def __init__(self, scheme: Plan | object = None, *args: Any, **options: Any) -> None:
+        self.quant_method: Any = QuantizationMethod.DTYPE_BRIDGE
+        self.scheme = scheme
+        self.options = PlanOptions(*args, **options)
+        if isinstance(scheme, Plan):
+            self.options.check_unused()
+        elif scheme is None and not self.options.overrides and self.options != PlanOptions():
+            raise ArgumentError("The options of DTypeBridgeConfig need a scheme or overrides.")
+        elif self.options.kv_cache is not None:
+            raise ArgumentError(
+                "kv_cache needs data. Give DTypeBridgeConfig a Plan from models.calibrate."
+            )
+        else:
+            self.options.default_choice(scheme)  # A mistake shows before anything is downloaded.
+
+    @property
+    def converts(self) -> bool:
+        return self.scheme is not None or bool(self.options.overrides)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Describes it in JSON's types. No folder holds this: each says what its tensors are."""
+        scheme = "a Plan" if isinstance(self.scheme, Plan) else self.scheme
+        settings = {"scheme": scheme, **self.options._asdict()}
+        described = {key: str(value) for key, value in settings.items() if value}
+        return {"quant_method": self.quant_method.value, **described}
+
+    to_diff_dict = to_dict
+
+    def plan_for(self, survey: Survey) -> Plan:
+        plan = (
+            self.scheme
+            if isinstance(self.scheme, Plan)
+            else plan_for(survey, self.scheme, self.options)
+        )
+        require_a_change(plan, is_users_own=plan is self.scheme)
+        return plan
+
+
+class _InModelsDtype:
+    """Gives each weight as the library would have loaded it."""
+
+    def __init__(self, source: FolderSource) -> None:
+        self.survey = source.survey
+        self._source = source
+
+    def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
+        return dequantized(self._source.read(name, experts)).to(self._source.targets[name].dtype)
+
+
+def _checkpoint_of(files: Sequence[str]) -> Checkpoint | None:
+    """Returns None unless these are safetensors, alone or with an index that lists them."""
+    paths = sorted(map(Path, files))
+    if not paths or any(path.suffix != ".safetensors" for path in paths):
+        return None
+    candidates = (
+        paths if len(paths) == 1 else sorted(paths[0].parent.glob("*.safetensors.index*.json"))
+    )
+    for candidate in candidates:
+        if shard_files(candidate) == paths:
+            return Checkpoint(candidate)
+    return None
+
+
+def _early_layers(plan: Plan, source: FolderSource, tied: Container[str]) -> set[str]:
+    """Returns the layers that can be quantized from the files, with the same result.
+
+    The library may yet undo a tie, keep a listed layer in float32, or make a weight anew.
+    """
+    reserved = source.survey.reservations(embeddings=True)
+
+    def is_ready(name: str, entry: LayerPlan) -> bool:
+        stored = source.sources.get(entry.tensor_name)
+        if (
+            stored is None
+            or name in reserved
+            or entry.tensor_name in tied
+            or len(source.survey.tie(name)) > 1
+        ):
+            return False
+        return tuple(stored.assemble(source.checkpoint.describe).shape) == entry.shape
+
+    quantized = {name: entry for name, entry in plan.layers.items() if entry.is_quantized}
+    ready = {name for name, entry in quantized.items() if is_ready(name, entry)}
+    waiting_groups = {entry.group for name, entry in quantized.items() if name not in ready} - {
+        None
+    }
+    return {name for name in ready if quantized[name].group not in waiting_groups}
+
+
+def _tied_names(model: nn.Module) -> dict[str, str]:
+    """Returns transformers' own table, from a tied weight to the one that it takes."""
+    return vars(model).get("all_tied_weights_keys", {})
+
+
+class Loading:
+    """One model's loading, in the steps that a library's quantizer is called for."""
+
+    def __init__(self, config: ConfigFields, is_quantized: bool) -> None:
+        self._config = config
+        self._is_quantized = is_quantized
+        self._done: set[str] = set()  # The layers that were converted early.
+        self._filled: dict[nn.Module, dict[str, Tensor]] = {}
+        self._hiding = contextlib.ExitStack()
+
+    def _convert_early(self, model: nn.Module, source: FolderSource) -> set[str]:
+        """Returns the stored names that are left to the library."""
+        tied = {*_tied_names(model), *_tied_names(model).values()}
+        with warnings.catch_warnings(action="ignore"):  # The final plan gives them.
+            plan = self._config.plan_for(source.survey)
+        self._done = _early_layers(plan, source, tied)
+        chosen = {name: entry for name, entry in plan.layers.items() if name in self._done}
+        drive(_InModelsDtype(source), Plan(layers=chosen), ModelSink(source.survey))
+        used = {
+            name
+            for entry in chosen.values()
+            for name in source.sources[entry.tensor_name].stored_names
+        }
+        return set(source.checkpoint) - used
+
+    def _hide_what_is_filled(self, model: nn.Module, real_before: Container[str]) -> None:
+        """The library then neither misses these tensors, nor loads anything into them."""
+        hidden = []
+        for name, tensor in model.state_dict().items():
+            if not tensor.is_meta and name not in real_before:
+                path, _, leaf = name.rpartition(".")
+                module = model.get_submodule(path)
+                vars(getattr(module, leaf))[hf.INITIALIZED_FLAG] = True
+                self._filled.setdefault(module, {})[leaf] = tensor
+                hidden.append(name)
+        for name in list(_tied_names(model)):
+            if stored_weights(model.get_submodule(parent_of(name))):
+                del _tied_names(model)[name]
+
+        def hide(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+            for name in hidden:
+                state.pop(prefix + name, None)
+
+        self._hiding.enter_context(model.register_state_dict_post_hook(hide))
+
+    def before_library(self, model: nn.Module, files: Sequence[str]) -> list[str]:
+        """Takes the model on the meta device. Returns the files' tensors that need no loading."""
+        if self._is_quantized and files:
+            fetch_notes(Path(files[0]).parent)
+        checkpoint = _checkpoint_of(files)
+        if checkpoint is None and self._is_quantized:
+            raise CheckpointError("A quantized model is read only from safetensors files.")
+        has_codes = checkpoint is not None and bool(checkpoint._quantized)
+        if not has_codes and not self._config.converts:
+            raise ArgumentError(
+                'The model is not quantized. Give a scheme, as in DTypeBridgeConfig("fp8_row").'
+            )
+        if checkpoint is None:
+            return []
+        real_before = {name for name, tensor in model.state_dict().items() if not tensor.is_meta}
+        with torch.device("cpu"), checkpoint:
+            source = source_for(model, checkpoint)
+            left = load_quantized(source) if has_codes else self._convert_early(model, source)
+        self._hide_what_is_filled(model, real_before)
+        return [name for name in checkpoint._shards.headers if name not in left]
+
+    def after_library(self, model: nn.Module, device_map: Mapping[str, Any] | None) -> None:
+        """Leaves a model that is just like one from `models.convert`."""
+        self._hiding.close()
+        hf.forget_quantizer(model)
+        devices = set((device_map or {}).values())
+        if "disk" in devices or len(devices) > 1:
+            accelerate.hand_to_hooks(model, self._filled)
+        elif devices:
+            model.to(devices.pop())
+        self._filled = {}
+        if not self._config.converts:
+            return
+        survey = Survey(model)
+        plan = self._config.plan_for(survey)
+        done = {name: replace(plan.layers[name], scheme=None) for name in self._done}
+        drive(ModelSource(survey), replace(plan, layers=plan.layers | done), ModelSink(survey))

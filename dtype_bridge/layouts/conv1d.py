@@ -1,0 +1,46 @@
+"""GPT-2's Conv1D, whose weight is [K, N], in the compressed-tensors layout as vLLM reads it.
+
+Its tensors are those of the Linear that computes the same. vLLM transposes whatever is called
+`weight`, so codes of that name are stored as [K, N]. `dtype_bridge.json` lists these weights.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.layouts.stored import Value
+from dtype_bridge.layouts.weight_layout import Weight, check_codes
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import as_bytes
+
+SECTION = "conv1d"  # Of the notes.
+
+
+def tensors(group: ConfigGroup, name: str, q: QuantizedTensor) -> dict[str, Tensor]:
+    stored = group.tensors(name, q.mT)
+    return {key: tensor.mT if key == name else tensor for key, tensor in stored.items()}
+
+
+def _read(weight: Weight, declared: Scheme | None, codes: Tensor, *others: Tensor | None) -> Value:
+    if weight.tensors[0] == weight.name:
+        check_codes(codes)
+        codes = as_bytes(codes).mT.contiguous().view(codes.dtype)
+    return weight.read(declared, codes, *others).mT
+
+
+def listed_in(notes: Mapping[str, Any]) -> list[str]:
+    listed = notes.get(SECTION)
+    return [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
+
+
+def as_held(weights: Mapping[str, Weight], notes: Mapping[str, Any]) -> dict[str, Weight]:
+    """Returns those of the weights that are listed, each read as the layer holds it."""
+    return {
+        name: weights[name]._replace(read=functools.partial(_read, weights[name]))
+        for name in listed_in(notes)
+        if name in weights
+    }
