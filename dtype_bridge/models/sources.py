@@ -12,14 +12,13 @@ from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.changes import RoundedWeight
 from dtype_bridge.models.layers.kv_cache import scales_for
-from dtype_bridge.models.layers.repacking import is_mxfp4, repacked
+from dtype_bridge.models.layers.repacking import keeps_mxfp4_codes, repacked
 from dtype_bridge.models.layers.rounding import SharedRanges, extremes, rounded
 from dtype_bridge.models.layers.storage import StoredWeight, held
 from dtype_bridge.models.plans.entries import CachePlan, LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.module_names import joined, shown
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.tensors.schemes import PRESETS
 
 ALL_EXPERTS = slice(None)
 
@@ -60,18 +59,20 @@ class Conversion:
         self.calibrated = {} if calibrated is None else calibrated
         self._headroom = headroom
         self._shared = SharedRanges(layers, self._values)
+        self._mxfp4_groups: dict[str | None, bool] = {}
 
     def _values(self, name: str) -> Tensor:
         return dequantized(self.source.read(self.layers[name].tensor_name), torch.float32)
 
     def _is_all_mxfp4(self, name: str) -> bool:
         """Whether a layer's whole group goes from MXFP4 to NVFP4 with its values unchanged."""
-        entries = [self.layers[member] for member in self._shared.members(name)]
-        if any(
-            each.scheme != PRESETS["nvfp4"] or each.rotate or each.scale_rule for each in entries
-        ):
-            return False
-        return all(is_mxfp4(self.source.read(each.tensor_name)) for each in entries)
+        group = self.layers[name].group
+        if group not in self._mxfp4_groups:  # A model's layers are replaced one after another.
+            self._mxfp4_groups[group] = all(
+                keeps_mxfp4_codes(entry, self.source.read(entry.tensor_name))
+                for entry in map(self.layers.__getitem__, self._shared.members(name))
+            )
+        return self._mxfp4_groups[group]
 
     def quantized(
         self, name: str, experts: slice = ALL_EXPERTS, hessian: Tensor | None = None
@@ -86,7 +87,9 @@ class Conversion:
         with naming(shown(name)):
             stored = self.source.read(entry.tensor_name, experts)
             q = None
-            may_keep_codes = shared is None or (is_mxfp4(stored) and self._is_all_mxfp4(name))
+            may_keep_codes = shared is None or (
+                keeps_mxfp4_codes(entry, stored) and self._is_all_mxfp4(name)
+            )
             if isinstance(stored, QuantizedTensor) and may_keep_codes and hessian is None:
                 q = repacked(stored, entry, shared)
             if q is None:

@@ -26,8 +26,9 @@ def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | N
     return QuantizedTensor(data, stored.scale, scheme, shape=stored.shape)
 
 
-def is_mxfp4(value: Value) -> bool:
-    return isinstance(value, QuantizedTensor) and value.scheme == PRESETS["mxfp4"]
+def keeps_mxfp4_codes(entry: LayerPlan, stored: Value) -> bool:
+    is_mxfp4 = isinstance(stored, QuantizedTensor) and stored.scheme == PRESETS["mxfp4"]
+    return is_mxfp4 and entry.scheme == PRESETS["nvfp4"] and not (entry.rotate or entry.scale_rule)
 
 
 def _mxfp4_in_nvfp4(
@@ -72,7 +73,7 @@ def repacked(
     is_matrix = stored.ndim - entry.batch_dims == 2
     if not is_matrix or entry.rotate or entry.scale_rule or stored.data.is_meta:
         return None
-    if is_mxfp4(stored) and scheme == PRESETS["nvfp4"]:
+    if keeps_mxfp4_codes(entry, stored):
         return _mxfp4_in_nvfp4(stored, entry, shared)
     if stored.scheme == scheme:
         global_scale = stored.global_scale
