@@ -20,6 +20,20 @@ from dtype_bridge import checkpoints
 checkpoints.convert("{0}", "{0}-out", "nvfp4", shard_bytes=20_000_000)
 print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
 """
+LOADING = """
+from transformers import AutoModelForCausalLM
+from dtype_bridge.integrations.transformers import DTypeBridgeConfig
+def kibibytes(key):
+    return int(next(line.split()[1] for line in open("/proc/self/status") if key in line))
+def load():
+    config = DTypeBridgeConfig("nvfp4")
+    return AutoModelForCausalLM.from_pretrained("{0}", quantization_config=config)
+import transformers.models.llama.modeling_llama
+before = kibibytes("VmRSS")
+model = load()
+model.lm_head.weight.max()  # It is mapped from the file, and counts only once it is read.
+print(kibibytes("VmHWM") - before, sum(each.nbytes for each in model.parameters()) / 1024)
+"""
 
 
 def by_us(source: str, folder: Path) -> None:
@@ -50,6 +64,13 @@ def peak(shards: int, folder: Path) -> list[object]:
     return [shards, f"{in_new_process(PEAK.format(folder))[0] / 1024:.0f} MiB"]
 
 
+def peak_while_loading(name: str) -> list[object]:
+    source = snapshot_download(name, allow_patterns=["model.safetensors", "config.json"])
+    original = Path(source, "model.safetensors").stat().st_size / 1024
+    added, held = in_new_process(LOADING.format(source))
+    return ["SmolLM2 to nvfp4", *[f"{size / 1024:.0f} MiB" for size in (original, held, added)]]
+
+
 if __name__ == "__main__":
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     source = snapshot_download(name, allow_patterns=["model.safetensors", "config.json", "token*"])
@@ -66,3 +87,5 @@ if __name__ == "__main__":
         print_table(["Checkpoint", "Ours", "compressed-tensors", "Speed-up"], [row])
         rows = [peak(count, Path(scratch, str(count))) for count in (2, 8, 32)]
         print_table(["Shards of 64 MiB", "Peak memory of the process"], rows)
+    titles = ["DTypeBridgeConfig", "Unquantized", "Quantized", "Peak memory that loading adds"]
+    print_table(titles, [peak_while_loading(name)])

@@ -1,12 +1,13 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 from families import mixture
 from helpers import python
-from networks import mlp
+from networks import llama, mlp
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints
@@ -154,6 +155,17 @@ def test_verify_fails_only_what_is_wrong(run, tmp_path):
     run("convert", tmp_path / "a", tmp_path / "c", "--to=fp8_row")
     assert "It is wrong: vLLM 0.36 does not load" in run("verify", tmp_path / "c", status=1)
     assert json.loads(run("verify", tmp_path / "a", "--json"))["status"] == "right"
+
+
+def test_each_gpu_gets_a_row_and_a_named_one_is_the_gate(run, tmp_path):
+    llama(num_hidden_layers=1).bfloat16().save_pretrained(tmp_path / "a")
+    printed = run("convert", tmp_path / "a", tmp_path / "b", "--to=W8A8")
+    assert re.search(r"b200 +.*no int8 product", printed) and "h100" in printed
+    run("convert", tmp_path / "a", tmp_path / "c", "--to=W8A8", "--gpu=b200", status=1)
+    run("verify", tmp_path / "b", "--gpu=h100")
+    run("verify", tmp_path / "b", "--gpu=b200", status=1)
+    report = json.loads(run("verify", tmp_path / "b", "--json", "--tensor-parallel=3", status=1))
+    assert "among 3 GPUs" in report["gpus"]["h100"]
 
 
 def test_a_missing_library_gives_the_install_command(run, monkeypatch):

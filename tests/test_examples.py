@@ -148,7 +148,7 @@ def test_the_docs_links_lead_somewhere(page):
 
 
 def test_the_reference_lists_every_public_name_and_argument():
-    sections = (ROOT / "docs/api.md").read_text().split("\n## ")[1:]
+    sections = (ROOT / "docs/api.md").read_text().split("\n## ")[1:-1]
     for module, reference in zip(
         (db, db.testing, db.models, db.training, db.checkpoints), sections, strict=True
     ):

@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT, python
 
 import dtype_bridge as db
-from dtype_bridge import testing
+from dtype_bridge import checkpoints, testing
 
 SAMPLES = ROOT / "tests/samples"
 
@@ -18,6 +18,14 @@ def test_version_2_of_a_pickled_tensor():
     testing.assert_equal(stack, db.quantize(x, "nvfp4", batch_dims=1))
     testing.assert_equal(as_rows, db.quantize(x, "mxfp4"))
     assert (stack.batch_dims, as_rows.swizzled, as_rows.scale.shape) == (1, True, (512,))
+
+
+def test_version_4_of_a_checkpoint():
+    # Row i of this Conv1D's [in, out] weight holds i % 5 - 2, times the number of the column.
+    expected = (torch.arange(32.0) % 5 - 2).outer(torch.arange(1.0, 33))
+    model = checkpoints.from_pretrained(SAMPLES / "checkpoint-v4")
+    weight = db.models.quantized_weight(model.transformer.h[0].attn.c_proj)
+    torch.testing.assert_close(weight.dequantize(), expected, rtol=0.005, atol=0)
 
 
 @pytest.mark.slow

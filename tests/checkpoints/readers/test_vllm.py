@@ -1,10 +1,12 @@
 """What we say of vLLM on each GPU. .ci/vllm holds these answers against vLLM itself."""
 
+import re
 import warnings
 
 import pytest
 import torch
 from families import mixture
+from helpers import ROOT
 from networks import llama
 
 import dtype_bridge as db
@@ -124,3 +126,16 @@ def test_a_gpu_is_no_gate_where_the_rules_are_not_known(tmp_path):
     checkpoints.save(models.convert(tf.BertModel(config), "int8_row"), tmp_path)
     report = checkpoints.verify(tmp_path, "h100")
     assert (report.status, report.gpus) == ("unknown", {})
+
+
+@pytest.mark.slow
+def test_the_docs_table_of_readers_is_what_verify_finds(tmp_path):
+    page = (ROOT / "docs/checkpoints.md").read_text()
+    rows = re.findall(r"(?m)^\| `(\w+)` \| (?:`(\w+)` )?\| Reads \|(.*?)\|", page)
+    assert len(rows) == 10
+    for number, (scheme, inputs, gpus) in enumerate(rows):
+        model = llama(num_hidden_layers=1).bfloat16()
+        models.convert(model, scheme, activations=inputs or None)
+        checkpoints.save(model, tmp_path / str(number))
+        report = checkpoints.verify(tmp_path / str(number))
+        assert (report.status, failing(report)) == ("right", gpus.strip().replace(",", ""))
