@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtype_bridge as db
-from dtype_bridge.graphs.routes import cpu
+from dtype_bridge.graphs.routes.cpu import weight_only as cpu
 from dtype_bridge.tensors.schemes import PRESETS
 
 

@@ -17,7 +17,7 @@ from dtype_bridge.graphs.gpus import Target
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.graphs.ops.operands import Operand, accumulator, is_high_precision, values_of
-from dtype_bridge.graphs.routes import cpu_int8
+from dtype_bridge.graphs.routes.cpu import integers
 from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix, stored_matrix
 from dtype_bridge.graphs.runtime.problem import Problem, spec_of
 from dtype_bridge.graphs.runtime.route import Candidate, Kernel, Upcast, computed_with, fusion_of
@@ -179,7 +179,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     is_cpu = target.gpu is None and target.device is not None and target.device.type == "cpu"
     if not is_cpu or torch.float64 in (accumulator(problem.factors), problem.outputs[0].dtype):
         return
-    yield from cpu_int8.candidates(problem)
+    yield from integers.candidates(problem)
     if not problem.products or not all(_can_be_tiled(product.w) for product in problem.products):
         return
     kernels = [

@@ -1,0 +1,1 @@
+"""The CPU route, whose kernels are in the extension."""
