@@ -2,14 +2,13 @@
 
 import copy
 import functools
-import itertools
 import warnings
 from collections import Counter
 
 import skimage.data
 import timm
 import torch
-from timing import print_table, race
+from timing import decibels, on_one_thread, print_table, race
 from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 
 from dtype_bridge import models
@@ -29,6 +28,7 @@ def crops(*names: str) -> torch.Tensor:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # torch.ao.quantization is deprecated.
+    print(on_one_thread())
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
@@ -42,22 +42,25 @@ if __name__ == "__main__":
             prepared(batch)
         candidates[f"torch FX, {backend} defaults"] = quantize_fx.convert_fx(prepared)
     plans = {}
-    for activations, observer in itertools.product(["int8", "uint8"], ["minmax", "percentile"]):
+    for activations in "int8", "uint8":
         plan = models.plan(model, "int8_row", activations=activations)
-        name = f"{activations} inputs, {observer}"
-        plans[name] = models.calibrate(model, plan, batches, observer=observer)
-        candidates[name] = models.convert(copy.deepcopy(model), plans[name])
+        plans[activations] = models.calibrate(model, plan, batches)
+        converted = models.convert(copy.deepcopy(model), plans[activations])
+        candidates[f"{activations} inputs, eager"] = converted
+        compiled = torch.compile(converted, backend="dtype_bridge", fullgraph=True, dynamic=False)
+        candidates[f"{activations} inputs, compiled"] = compiled
 
-    exact, batch = model(unseen), unseen[:8]
-    works = [functools.partial(each, batch) for each in (model, *candidates.values())]
-    plain_seconds, *seconds = race(*works, warm=1)
-    rows = []
-    for (name, candidate), taken in zip(candidates.items(), seconds, strict=True):
-        sqnr = 20 * (exact.norm() / (exact - candidate(unseen)).norm()).log10()
-        rows.append([name, f"{sqnr:.1f} dB", f"{taken / plain_seconds:.2f}x"])
-    print_table(["ResNet-18, static int8", "SQNR of the logits", "Time over float32"], rows)
+    speeds = []
+    for images in unseen[:1], unseen[:8]:
+        works = [functools.partial(each, images) for each in (model, *candidates.values())]
+        plain_seconds, *seconds = race(*works, warm=2)
+        speeds.append([f"{plain_seconds / taken:.2f}" for taken in seconds])
+    exact = model(unseen)
+    outputs = [torch.cat([each(half) for half in unseen.split(8)]) for each in candidates.values()]
+    rows = zip(candidates, [decibels(exact, y) for y in outputs], *speeds, strict=True)
+    print_table(["ResNet-18, static int8", "SQNR of the logits", "1 image", "8 images"], rows)
 
-    convolutions = plans["int8 inputs, minmax"].without("fc")
+    convolutions = plans["int8"].without("fc")
     statuses = {gpu: convolutions.check(gpu).values() for gpu in ("h100", "b200")}
     counts = [[gpu, dict(Counter(s.status for s in each))] for gpu, each in statuses.items()]
     print_table(["GPU", "Convolutions with int8 inputs"], counts)

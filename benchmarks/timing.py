@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 Work = Callable[[], object]
 
@@ -26,6 +27,22 @@ def race(*works: Work, rounds: int = 7, warm: int = 3, wait: Work = lambda: None
     calls = [max(1, int(0.05 / timed(work, 1))) for work in works]
     times = [list(map(timed, works, calls)) for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def on_one_thread() -> str:
+    """Also holds our kernels to AVX2 if torch's are. Returns the instruction set's name."""
+    import torch
+
+    from dtype_bridge.tensors.kernels import cpu
+
+    torch.set_num_threads(1)
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        cpu.instruction_set = "avx2"
+    return cpu.instruction_set
+
+
+def decibels(exact: Any, found: Any) -> str:
+    return f"{20 * (exact.norm() / (exact - found).norm()).log10():.1f} dB"
 
 
 def in_new_process(code: str, python: str = sys.executable) -> list[float]:

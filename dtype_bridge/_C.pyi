@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from typing import Any
 
 INTERFACE: int
+DEEPEST_SUM: int
 
 class DataType(enum.Enum):
     FLOAT64 = 1
@@ -69,6 +70,7 @@ def quantize(
     rule: str,
     find_global: bool,
     saturate: bool,
+    swizzled: bool,
     threads: int,
     instruction_set: str,
 ) -> None: ...
@@ -82,9 +84,32 @@ def dequantize(
     shape: tuple[int, int, int],
     block: tuple[int, int],
     bits: int,
+    swizzled: bool,
     threads: int,
     instruction_set: str,
 ) -> None: ...
+def normalize(
+    x: object,
+    residual: object,
+    weight: object,
+    bias: object,
+    total: object,
+    out: object,
+    scale: object,
+    global_scale: object,
+    norm_types: tuple[int, int, int],
+    types: tuple[int, int, int],
+    rows: int,
+    columns: int,
+    block: int,
+    rule: str,
+    swizzled: bool,
+    centers: bool,
+    eps: float,
+    threads: int,
+    instruction_set: str,
+) -> None: ...
+def signature(tensors: list[Any], classes: tuple[type, ...]) -> bytes | None: ...
 def memoized(
     function: Any, answers: dict[str, dict[int, Any]], default_library: str, traced_call: Any
 ) -> Any: ...
@@ -117,7 +142,7 @@ class Multiplier:
     def run(
         self,
         x: object,
-        weight: list[object],
+        weight: list[Any],
         expert: int,
         bias: object,
         out: object,
@@ -131,7 +156,7 @@ class Multiplier:
     ) -> None: ...
     def decode(
         self,
-        weight: list[object],
+        weight: list[Any],
         expert: int,
         place: tuple[int, int, int, int],
         out: object,
@@ -139,3 +164,41 @@ class Multiplier:
         instruction_set: str,
     ) -> None: ...
     def stride(self) -> int: ...
+
+class IntegerMultiplier:
+    def __init__(
+        self,
+        rows: int,
+        depth: int,
+        bits: int,
+        group_depth: int,
+        one_scale: bool,
+        x_is_signed: bool,
+        x_has_one_scale: bool,
+    ) -> None: ...
+    def multiply(
+        self,
+        x: list[Any],
+        w: list[Any],
+        bias: object,
+        out: object,
+        types: tuple[int, int],
+        rows: int,
+        threads: int,
+        instruction_set: str,
+    ) -> bool: ...
+    def convolve(
+        self,
+        x: list[Any],
+        w: list[Any],
+        bias: object,
+        out: object,
+        out_scale: object,
+        types: tuple[int, int],
+        images: int,
+        height: Sequence[int],
+        width: Sequence[int],
+        has_relu: bool,
+        threads: int,
+        instruction_set: str,
+    ) -> bool: ...

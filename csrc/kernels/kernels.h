@@ -98,11 +98,77 @@ struct ProductKernels {
   void (*decode)(const Product&, const Tile&, float* out);
 };
 
+// Signed codes [rows, depth], with a float32 scale for each group along a row.
+struct IntegerWeight {
+  const uint8_t *codes, *scales;
+  int bits;  // 8 or 4
+  int64_t rows, depth, row_bytes, group_depth, groups;
+  int64_t scale_stride;  // From one row's scales to the next's. It is 0 if they share one.
+};
+
+// Where a convolution's output pixels begin to read its padded input.
+struct Images {
+  int64_t height, width;  // Of the output.
+  int64_t image_stride, line_stride;
+};
+
+// out = x W^T + bias for 8-bit x, with each group's sum exact in int32.
+struct IntegerProduct {
+  IntegerWeight weight;
+  const uint8_t* x;
+  bool x_is_signed;
+  int zero_point;         // Of x as unsigned codes, so 128 for signed ones.
+  const float* x_scales;  // One for each row, or for each image.
+  int64_t rows;           // Of x, or the pixels of all the output's images.
+  DataType bias_type, out_type;
+  const char* bias;  // May be null.
+  char* out;
+
+  // The rest is for a convolution, whose x is padded and unsigned. `taps` is null without one.
+  const int64_t* taps;  // For each column of W, how far from a pixel's start its code lies.
+  Images images;
+  bool has_relu;
+  float out_scale;  // If the output is int8.
+};
+
+// The most rows of x in a panel, and the rows of W that all panels meet before the next ones do.
+inline constexpr int64_t kLongestPanel = 64, kBandRows = 24;
+
+// One thread's memory for a tile of the output.
+struct PanelRoom {
+  char *panels, *band;
+  int64_t band_stride;
+  int32_t* offsets;  // One for each group of the band.
+};
+
+// Those that multiply return whether every result is finite.
+struct IntegerKernels {
+  bool (*is_supported)();
+  int code_bytes;  // In a panel.
+  int few_rows;    // Up to so many, `multiply_rows` is the quicker.
+  void (*arrange_rows)(const IntegerProduct&, char* room);
+  bool (*multiply_rows)(const IntegerProduct&, const IntegerWeight& part, const char* arranged,
+                        int64_t first_column);
+  bool (*multiply_panels)(const IntegerProduct&, const Tile&, const PanelRoom&);
+};
+
+// A norm over the columns of x + residual. All but x may be null, and `total` is if `residual` is.
+struct Norm {
+  DataType type, weight_type, bias_type;
+  int64_t columns;
+  bool centers;  // Whether it takes the mean off, as a layer norm does.
+  float eps;
+  const char *x, *residual, *weight, *bias;
+  char* total;
+};
+
 // What each file of sets/ defines.
 struct InstructionSet {
   int rank;
   Kernels blocks;
   ProductKernels product;
+  IntegerKernels integers;
+  void (*normalize)(const Norm&, int64_t row, float* room, DataType out_type, char* out);
 };
 
 }  // namespace dtype_bridge

@@ -307,7 +307,7 @@ class Kernel {
               read<Floats>(&sums_[m][row]) * read<Floats>(factors_ + row) * w_.global_scale + bias;
           overflowed |= (Ints(y) & 0x7F800000) == 0x7F800000;
           char values[8 * wide.kSize];
-          wide.store(values, select(y == y, y, Floats(splat(kNan))));
+          wide.store(values, with_plain_nan(y));
           std::memcpy(p_.out + ((input + m) * w_.rows + first_row + row) * wide.kSize, values,
                       count * wide.kSize);
         }

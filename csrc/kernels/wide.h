@@ -64,5 +64,19 @@ INLINE auto with_wide(DataType type, Function function) {
   return function(Float64{});
 }
 
+// Stores the first `count` of eight results.
+INLINE void store_some(DataType type, char* out, int64_t index, Floats y, int64_t count) {
+  with_wide(type, [&](auto wide) {
+    char* const first = out + index * wide.kSize;
+    if (count >= 8) return wide.store(first, y);
+    char values[8 * wide.kSize];
+    wide.store(values, y);
+    std::memcpy(first, values, count * wide.kSize);
+  });
+}
+
+// `BFloat16::store` takes no other NaN.
+INLINE Floats with_plain_nan(Floats x) { return select(x == x, x, Floats(splat(kNan))); }
+
 }  // namespace
 }  // namespace dtype_bridge

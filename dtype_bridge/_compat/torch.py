@@ -23,6 +23,7 @@ float32_precision = torch._C._get_fp32_precision_getter
 are_function_transforms_active = torch._C._are_functorch_transforms_active
 assert_without_waiting = torch._assert_async
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+HigherOrderOperator = torch._ops.HigherOrderOperator
 current_dispatch_mode = torch.utils._python_dispatch._get_current_dispatch_mode
 function_mode_stack = torch.overrides._get_current_function_mode_stack
 
@@ -41,8 +42,22 @@ def untraced_view(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.view(dtype)
 
 
+def real_number(tensor: Tensor) -> float | None:
+    """Reads a tensor of one value unseen by a tracer. Returns None for a meta or fake one."""
+    if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
+        return None
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        return tensor.item()
+
+
 def is_in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode, a function transform, jit.trace or forward-mode autograd is on."""
+    is_transformed = count_dispatch_modes() or are_function_transforms_active() or is_jit_tracing()
+    return bool(is_transformed) or torch.autograd.forward_ad._current_level >= 0
 
 
 def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
@@ -56,6 +71,14 @@ def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
 def writes_to_an_argument(operator: Callable[..., Any]) -> bool:
     assert isinstance(operator, torch._ops.OpOverload)
     return operator._schema.is_mutable
+
+
+def is_writing_operator(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload) and writes_to_an_argument(function)
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
 
 
 # torch's CPU build lacks the next three, so they are looked up at the call.
@@ -126,6 +149,12 @@ def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
+
+
+def tensors_named(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """Returns these of the module's own parameters and buffers, with None for any that it lacks."""
+    parameters, buffers = module._parameters, module._buffers
+    return [parameters[name] if name in parameters else buffers.get(name) for name in names]
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -284,18 +313,13 @@ def constant_for_compiler(function: Function) -> Function:
     return function
 
 
-def int8_convolution(
-    codes: Tensor, zero_point: int, w: Tensor, scales: Tensor, bias: Tensor | None, *geometry: Any
-) -> Tensor:
-    """oneDNN's convolution of uint8 by int8, in float32 and channels-last, with a scale a channel.
+def specialized(value: Any) -> Any:
+    """Returns a number, or a list of them as a tuple, fixed where a tracer has made it symbolic."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-    `geometry` is the stride, the padding, the dilation and the groups.
-    """
-    onednn = torch.ops.onednn
-    packed = onednn.qconv_prepack(w, scales, 1.0, zero_point, *geometry, list(codes.shape))
-    weight = packed, scales, torch.zeros(len(scales), dtype=torch.int64, device="cpu")
-    output: tuple[object, ...] = 1.0, 0, torch.float32, "none", [], ""
-    return onednn.qconv_pointwise(codes, 1.0, zero_point, *weight, bias, *geometry, *output)
+    if isinstance(value, list | tuple):
+        return tuple([guard_scalar(number) for number in value])
+    return value if value is None or isinstance(value, str) else guard_scalar(value)
 
 
 def _refuse_writes(context: Any) -> None:

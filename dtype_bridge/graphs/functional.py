@@ -14,6 +14,7 @@ from dtype_bridge.graphs.ops.conv import Sizes, conv_call
 from dtype_bridge.graphs.ops.gated import gated_linear_call
 from dtype_bridge.graphs.ops.grouped import grouped_linear_call
 from dtype_bridge.graphs.ops.matmul import linear_call, matmul_call
+from dtype_bridge.graphs.ops.norm import LAYER_NORM, RMS_NORM, norm_call
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.ops.operator import Call
 from dtype_bridge.graphs.runtime.dispatch import Result, dispatch
@@ -188,6 +189,41 @@ def attention(
     return dispatch(attention_call(q, k, v, is_causal, scale, out_dtype, lengths, strict, route))
 
 
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    out_scheme: object = None,
+    out_scale: Tensor | float | None = None,
+    *,
+    residual: Tensor | None = None,
+    route: str | None = None,
+) -> Result:
+    """x / sqrt(mean(x^2) + eps) x weight over the last axis, in float32 and in one kernel.
+
+    With `residual`, it returns the norm of x + residual, and that total. `out_scheme` and
+    `out_scale` quantize the norm as in `linear`.
+    """
+    return dispatch(norm_call(RMS_NORM, x, weight, eps, residual, out_scheme, out_scale, route))
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    out_scheme: object = None,
+    out_scale: Tensor | float | None = None,
+    *,
+    residual: Tensor | None = None,
+    route: str | None = None,
+) -> Result:
+    """torch's layer_norm over the last axis. The rest is as in `rms_norm`."""
+    return dispatch(
+        norm_call(LAYER_NORM, x, weight, eps, residual, out_scheme, out_scale, route, bias)
+    )
+
+
 # Each public function -> the function that sorts out the same arguments.
 _CALLS: dict[Callable[..., object], Callable[..., Call]] = {
     matmul: matmul_call,
@@ -197,6 +233,8 @@ _CALLS: dict[Callable[..., object], Callable[..., Call]] = {
     conv: conv_call,
     conv_transpose: functools.partial(conv_call, transposed=True),
     attention: attention_call,
+    rms_norm: functools.partial(norm_call, RMS_NORM),
+    layer_norm: functools.partial(norm_call, LAYER_NORM),
 }
 
 

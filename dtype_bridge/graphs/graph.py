@@ -54,7 +54,8 @@ class Graph:
         if out is not None:
             check_out(out, output, operands[0].device)
         self._problem = Problem.of(operator, options, operands)
-        self._samples = self._problem.samples  # torch.compile cannot follow a cached property.
+        # Meta operands are kept, since the room after their rows decides what padding costs.
+        self._samples = operands if operands[0].device.type == "meta" else self._problem.samples
         self._policy = Policy(route, bool(strict))
         selection.check_policy(self._policy)
         self._out = None if out is None else spec_of(out).sample()
@@ -135,7 +136,7 @@ class Graph:
         run, out = choice.kernel.prepare(problem), self._out
 
         def call() -> list[Operand]:
-            y, *amax = run(problem.samples, directly_writable(out, problem.samples))
+            y, *amax = run(self._samples, directly_writable(out, self._samples))
             return [y if out is None or y is out else copied_into(out, y), *amax]
 
         status = "emulated" if choice.candidate.upcast else "native"

@@ -58,7 +58,7 @@ class ScaleOptions(NamedTuple):
         return self.rounding != "nearest" or self.generator is not None
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     """All that follows from the arguments of a call, whatever the values are."""
 
     spec: QuantizedSpec
@@ -70,7 +70,7 @@ class _Request(NamedTuple):
     scale_dtype: torch.dtype
 
 
-def _request(
+def request_for(
     shape: torch.Size,
     dtype: torch.dtype,
     memory: tuple[int, ...] | None,
@@ -80,7 +80,7 @@ def _request(
     swizzle: object,
     batch_dims: int,
     stochastic: bool,
-) -> _Request:
+) -> Request:
     scheme = as_scheme(scheme)
     wide_float(dtype, "x")
     axis = normalize_axis(axis, len(shape), scheme)
@@ -103,7 +103,7 @@ def _request(
     job = layout.job(scheme, rule, find_global=scheme.global_scale, swizzled=bool(swizzle))
     scale_shape = layout.scale_shape(swizzled=True) if swizzle else layout.arranged(layout.grid)
     spec = QuantizedSpec(scheme, shape, axis, dtype, job.swizzled)
-    return _Request(
+    return Request(
         spec,
         layout,
         job,
@@ -114,7 +114,7 @@ def _request(
     )
 
 
-_cached_request = functools.lru_cache(maxsize=4096, typed=True)(_request)
+_cached_request = functools.lru_cache(maxsize=4096, typed=True)(request_for)
 
 
 def _given_on_grid(
@@ -171,7 +171,7 @@ def _buffer(
 
 
 def _fixed_buffers(
-    x: Tensor, request: _Request, batch_dims: int, options: ScaleOptions
+    x: Tensor, request: Request, batch_dims: int, options: ScaleOptions
 ) -> tuple[Buffers, Job]:
     """Returns byte buffers that hold any scales fixed beforehand, and the job for them."""
     scheme, layout, job = request.spec.scheme, request.layout, request.job
@@ -184,7 +184,7 @@ def _fixed_buffers(
     if scale is None and zero_point is not None:
         raise ArgumentError("A zero_point fixed beforehand needs its scale as well.")
     if job.swizzled and scale is None:
-        scales = x.new_zeros(request.scale_shape, dtype=torch.uint8)
+        scales = x.new_empty(request.scale_shape, dtype=torch.uint8)
     else:
         scales = _buffer(scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
         scales = swizzle_scales(scales.view(layout.tiled_grid)) if job.swizzled else scales
@@ -203,7 +203,7 @@ def _fixed_buffers(
     return Buffers(x, data, scales, zero_points, global_scales), job
 
 
-def _new_buffers(values: Tensor, request: _Request, seed: Tensor | None) -> Buffers:
+def _new_buffers(values: Tensor, request: Request, seed: Tensor | None) -> Buffers:
     """Allocates the outputs in their final dtypes, which saves views on a hot path."""
     device, zero_points, global_scale = values.device, None, None
     data = torch.empty(size=request.data_shape, dtype=request.data_dtype, device=device)
@@ -234,7 +234,7 @@ def scaled_and_rounded(
     rule = options.scale_rule
     memory = None if is_dense else tuple(memory_order(x))
     is_hashable = is_eager and type(axis) is int and type(scheme) in (str, Scheme) and not rule
-    make_request: Callable[..., _Request] = _cached_request if is_hashable else _request
+    make_request: Callable[..., Request] = _cached_request if is_hashable else request_for
     request = make_request(
         x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, seed is not None
     )

@@ -33,6 +33,11 @@ def is_narrow(record: Format) -> bool:
     return record.bits <= 8 and record.kind != "bool"
 
 
+def next_power_of_two(size: int) -> int:
+    """Returns the least power of two that is not below `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 def holder(record: Format) -> torch.dtype:
     """The dtype of a tensor of packed codes: the format's own if torch has it, else uint8."""
     padded = record.kind == "int" and record.bits < 8

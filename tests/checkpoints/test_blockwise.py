@@ -400,7 +400,7 @@ folder = sys.argv[1]
 tokens = torch.load(f"{folder}/tokens")
 options = {"activations": "nvfp4", "smooth": True, "kv_cache": "fp8"}
 checkpoints.convert(f"{folder}/source", f"{folder}/two", "nvfp4", calibration=tokens, **options)
-print("saw", len(seen), flush=True)
+print(f"saw {len(seen)}.", flush=True)  # In one piece, as the ranks share the pipe.
 """
 
 

@@ -17,13 +17,14 @@ from dtype_bridge.graphs.ops import buckets
 from dtype_bridge.graphs.routes.cudnn.staging import staged_operands
 from dtype_bridge.graphs.runtime import disk
 from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.tensors.row_buckets import bucket
 
 
 def test_few_buckets_serve_every_size_and_pad_little():
     sizes = range(1, 4097)
-    assert len({buckets.bucket(rows) for rows in sizes}) <= 32
-    assert all(rows <= buckets.bucket(rows) <= max(128, 1.25 * rows) for rows in sizes)
-    assert buckets.buckets_up_to(4096) == sorted({buckets.bucket(rows) for rows in sizes})
+    assert len({bucket(rows) for rows in sizes}) <= 32
+    assert all(rows <= bucket(rows) <= max(128, 1.25 * rows) for rows in sizes)
+    assert buckets.buckets_up_to(4096) == sorted({bucket(rows) for rows in sizes})
 
 
 def test_the_cache_tells_apart_what_a_kernel_depends_on(empty_cache):

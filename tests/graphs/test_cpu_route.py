@@ -54,7 +54,7 @@ def test_any_shape_and_dtype(scheme, data):
 
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_every_preset_is_decoded_in_registers(scheme):
-    assert cpu._kernel_for(weight(scheme, 256, 256), 1) is not cpu._by_slices
+    assert cpu._kernel_for(weight(scheme, 256, 256), 1) is not cpu.by_slices
 
 
 @pytest.mark.native

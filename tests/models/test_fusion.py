@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import dtype_bridge as db
 from dtype_bridge import models
-from dtype_bridge.models import fusion
+from dtype_bridge.models.fusion.passes import fuse_in_place
 
 
 def calibrated(original, batch, weights="int8_row", inputs="int8", **options):
@@ -53,7 +53,7 @@ def fused_by_compiling(model):
     targets = []
 
     def backend(module, inputs):
-        targets.extend(str(node.target) for node in fusion._fuse_in_place(module).graph.nodes)
+        targets.extend(str(node.target) for node in fuse_in_place(module, inputs).graph.nodes)
         return module
 
     torch.compiler.reset()
@@ -141,7 +141,7 @@ def test_graphs_have_no_norm_left_and_only_the_relus_after_adds(weights):
     exported = models.fuse(torch.export.export(model, (x,)))
     assert min(sqnr(model(x), fused(x)) for fused in (compiled, exported)) > 45
     for targets in compiled_targets, [str(node.target) for node in exported.graph.nodes]:
-        assert [count(word, targets) for word in ("conv_with_norm", "batch_norm", "relu")] == [
+        assert [count(word, targets) for word in ("folded", "batch_norm", "relu")] == [
             5,
             0,
             2,
@@ -185,5 +185,5 @@ def test_a_folded_norm_keeps_its_own_eps(eps):
     original.norm.running_var.mul_(1e-4)
     model = models.convert(original, "int8_row")
     fused = models.fuse(torch.export.export(model, (X,)))
-    assert "batch_norm" not in fused.code
+    assert "aten.batch_norm" not in fused.code
     assert sqnr(model(X), fused(X)) > 100

@@ -1,9 +1,10 @@
 import json
 import re
 
+import dry_run
 import pytest
 import torch
-from helpers import ROOT, SCHEMES
+from helpers import ROOT, SCHEMES, sqnr
 from networks import held_bytes, llama, mlp, resnet
 from torch import nn
 
@@ -172,3 +173,33 @@ def test_what_version_1_stored_still_opens():
     model.load_state_dict(stored["state"])
     for candidate in (model, torch.load(samples / "model-v1.pt", weights_only=False)):
         torch.testing.assert_close(candidate(stored["x"]), stored["y"], rtol=0.02, atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.driver
+@pytest.mark.newest_torch
+@pytest.mark.parametrize(
+    ("gpu", "weights", "inputs", "is_static", "launches"),
+    [
+        ("b200", "nvfp4", "nvfp4", True, 2),
+        ("b200", "nvfp4", "nvfp4", False, 3),
+        ("rtx5090", "mxfp8", "mxfp8", False, 2),
+        ("h100", "fp8_row", "fp8", True, 2),
+        ("h100", "int8_row", "int8_row", False, 2),
+        ("a100", "int8_row", "int8", True, 2),
+    ],
+)
+def test_check_counts_what_the_layers_launch(gpu, weights, inputs, is_static, launches):
+    model = nn.Sequential(*[nn.Linear(256, 256, bias=False) for _ in range(2)]).bfloat16()
+    x, plan = torch.randn(3, 256).bfloat16(), models.plan(model, weights, activations=inputs)
+    plan = models.calibrate(model, plan, [x]) if is_static else plan
+    table = plan.check(gpu, rows=3)
+    assert [support.launches for support in table.values()] == [launches] * 2
+    assert re.search(rf"total +{2 * launches} ", repr(table))
+    expected = models.convert(model, plan).requires_grad_(False)(x)
+    with dry_run.on(gpu) as launched:
+        model(x)
+        for kind in vars(launched).values():
+            kind.clear()
+        assert sqnr(expected, model(x)) > 25
+    assert sum(map(len, vars(launched).values())) == table.launches

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <cstring>
 
+#define EMULATES_AVX512
+
 namespace emulated {
 
 template <class Half>
@@ -54,6 +56,14 @@ Result converted(Vector x) {
 template <class T, class Vector>
 Vector permuted(__m512i indexes, Vector x) {
   return each_lane<Vector, T>([&](int i) { return lane<T>(x, lane<T>(indexes, i) & 15); });
+}
+
+inline __m512i dpbusd(__m512i sums, __m512i a, __m512i b) {
+  const auto left = bits<Lanes<uint8_t>>(a);
+  const auto right = bits<Lanes<int8_t>>(b);
+  auto totals = bits<Lanes<uint32_t>>(sums);
+  for (int i = 0; i < 64; ++i) totals.at[i / 4] += uint32_t(left.at[i] * right.at[i]);
+  return bits<__m512i>(totals);
 }
 
 template <class T, class Vector>

@@ -3,7 +3,6 @@
 That Python runs this file, and needs only NumPy and its own build of the extension.
 """
 
-import functools
 import pickle
 import subprocess
 import sys
@@ -11,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-KERNELS = "quantize", "dequantize", "repack", "multiplies", "instruction_sets"
+KERNELS = "quantize", "dequantize", "repack", "normalize", "multiplies", "instruction_sets"
+CLASSES = "Multiplier", "IntegerMultiplier"
 
 
 class Request(NamedTuple):
     name: str
     arguments: list  # Tensors travel as arrays of their bytes.
     keywords: dict
-    multiplier: tuple | None  # The arguments of the Multiplier, if `name` is one of its methods.
+    multiplier: tuple | None  # A class and its arguments, if `name` is one of its methods.
 
 
 def mapped(function, arguments):
@@ -41,7 +41,7 @@ def serve():
 
     while sys.stdin.buffer.peek():
         name, arguments, keywords, multiplier = pickle.load(sys.stdin.buffer)
-        owner = _C if multiplier is None else _C.Multiplier(*multiplier)
+        owner = _C if multiplier is None else getattr(_C, multiplier[0])(*multiplier[1:])
         result = getattr(owner, name)(*mapped(capsule, arguments), **keywords)
         pickle.dump((result, list(arrays_in(arguments))), sys.stdout.buffer)
         sys.stdout.buffer.flush()
@@ -54,13 +54,10 @@ def connect(extension, command):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen([*command, __file__], **pipes)
 
-    opened = functools.lru_cache(64)(torch.from_dlpack)  # A capsule opens once, and may come again.
-
-    def bytes_of(x):
-        if type(x).__name__ != "PyCapsule":
-            return x
-        tensor = opened(x)
-        return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+    def bytes_of(tensor):
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
     def remote(name, multiplier=None):
         def call(*arguments, **keywords):
@@ -79,9 +76,10 @@ def connect(extension, command):
             self.arguments = arguments
 
         def __getattr__(self, name):
-            return remote(name, self.arguments)
+            return remote(name, (type(self).__name__, *self.arguments))
 
-    vars(extension).update({name: remote(name) for name in KERNELS}, Multiplier=Multiplier)
+    vars(extension).update({name: remote(name) for name in KERNELS})
+    vars(extension).update({name: type(name, (Multiplier,), {}) for name in CLASSES})
 
 
 if __name__ == "__main__":

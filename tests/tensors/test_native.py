@@ -78,7 +78,8 @@ def arguments(**changes):
         "scale": np.zeros(4, np.uint8), "zero_point": None, "global_scale": np.ones(1, np.float32),
         "seed": None, "types": numbers, "shape": (1, 2, 32), "block": (1, 16),
         "bits": 4, "rule": "nearest",
-        "find_global": True, "saturate": True, "threads": 1, "instruction_set": "portable",
+        "find_global": True, "saturate": True, "swizzled": False,
+        "threads": 1, "instruction_set": "portable",
     }  # fmt: skip
     return with_capsules(good | changes)
 
@@ -122,7 +123,7 @@ def multiply(**changes):
         "zero_point": False, "levels": 0, "one_scale": False, "swizzled": False,
     }  # fmt: skip
     call = {
-        "x": np.ones(128, np.float32), "weight": [CODES, SCALES, None, None], "expert": 1,
+        "x": np.ones(128, np.float32), "weight": [CODES, SCALES], "expert": 1,
         "bias": None, "out": np.zeros(4, np.float32), "types": (fp32, fp32, fp32), "rows": 1,
         "threads": 1, "instruction_set": "portable",
     }  # fmt: skip
@@ -141,17 +142,17 @@ CODES, SCALES = np.full(512, 0x22, np.uint8), np.full(32, 128, np.uint8)
         ({"x": np.ones(127, np.float32)}, "x has 508 bytes"),
         ({"out": np.ones(3, np.float32)}, "out has 12 bytes"),
         ({"bias": np.ones(5, np.float32)}, "bias has 20 bytes"),
-        ({"weight": [CODES[:-1], SCALES, None, None]}, "data has 511 bytes"),
-        ({"weight": [CODES, SCALES[:-1], None, None]}, "scale has 31 bytes"),
+        ({"weight": [CODES[:-1], SCALES]}, "data has 511 bytes"),
+        ({"weight": [CODES, SCALES[:-1]]}, "scale has 31 bytes"),
         ({"expert": 2}, "no such expert"),
         ({"expert": -1}, "no such expert"),
         ({"rows": -1}, "negative"),
         ({"swizzled": True}, "scale has 32 bytes"),
         ({"levels": 3}, "levels is"),
-        ({"levels": 1}, "not a DLPack capsule"),
+        ({"levels": 1}, "lacks a tensor"),
         ({"one_scale": True}, "one block"),
         ({"zero_point": True}, "zero points"),
-        ({"block": (1, 24), "weight": [CODES, SCALES, None, None]}, "no decoder"),
+        ({"block": (1, 24), "weight": [CODES, SCALES]}, "no decoder"),
         ({"types": (6, 2, 2)}, "values are"),
     ],
 )

@@ -66,6 +66,33 @@ struct SmallFloats : AsHalves<kBits> {
   }
 };
 
+// The instruction for bytes saturates, so 8-bit codes are multiplied in 16 bits.
+struct Dots {
+  using Code = int16_t;
+  static constexpr bool kInputIsSigned = true;
+  static constexpr int kPanelVectors = 2;
+  static bool is_supported() { return true; }
+
+  static INLINE Words add(Words sums, Words inputs, Words weights) {
+    const __m256i products = _mm256_madd_epi16(__m256i(inputs), __m256i(weights));
+    sums = Words(_mm256_add_epi32(__m256i(sums), products));
+    asm("" : "+x"(sums));  // GCC would otherwise multiply ahead, and run out of registers.
+    return sums;
+  }
+
+  static INLINE Words add_bytes(Words sums, Words weights, Words inputs) {
+    const auto even = [](Words x) { return Words(Shorts(_mm256_slli_epi16(__m256i(x), 8)) >> 8); };
+    const auto odd = [](Words x) { return Words(Shorts(x) >> 8); };
+    return add(add(sums, even(inputs), even(weights)), odd(inputs), odd(weights));
+  }
+
+  static INLINE Words add_nibbles(Words sums, Words low, Words even, Words high, Words odd) {
+    const __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(low), __m256i(even)),
+                                           _mm256_maddubs_epi16(__m256i(high), __m256i(odd)));
+    return add(sums, Words(pairs), Words(Shorts{} + 1));
+  }
+};
+
 }  // namespace
 }  // namespace dtype_bridge
 

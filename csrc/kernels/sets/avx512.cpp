@@ -365,6 +365,35 @@ struct SmallFloats : AsHalves<kBits> {
   }
 };
 
+// VNNI multiplies uint8 by int8. It is written in assembly, since a compiler flag for it would let
+// it into the other kernels, which must also run without it.
+struct Dots {
+  using Code = int8_t;
+  static constexpr bool kInputIsSigned = false;
+  static constexpr int kPanelVectors = 4;
+
+#ifdef EMULATES_AVX512
+  static bool is_supported() { return true; }
+  static INLINE Words add(Words sums, Words unsigned_codes, Words signed_codes) {
+    return Words(emulated::dpbusd(__m512i(sums), __m512i(unsigned_codes), __m512i(signed_codes)));
+  }
+#else
+  static bool is_supported() { return __builtin_cpu_supports("avx512vnni"); }
+  static INLINE Words add(Words sums, Words unsigned_codes, Words signed_codes) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_codes), "v"(signed_codes));
+    return sums;
+  }
+#endif
+
+  static INLINE Words add_bytes(Words sums, Words weights, Words inputs) {
+    return add(sums, Words(Uints16(weights) ^ 0x80808080), inputs);
+  }
+
+  static INLINE Words add_nibbles(Words sums, Words low, Words even, Words high, Words odd) {
+    return add(add(sums, low, even), high, odd);
+  }
+};
+
 }  // namespace
 }  // namespace dtype_bridge
 

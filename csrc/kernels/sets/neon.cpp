@@ -2,6 +2,9 @@
 // processors: aarch64|arm64
 // flags:
 #include <arm_neon.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
 
 #include "vectors_128.h"
 
@@ -119,6 +122,43 @@ struct SmallFloats {
       out[2 * i] = vcvt_f32_f16(vget_low_f16(halves));
       out[2 * i + 1] = vcvt_high_f32_f16(halves);
     }
+  }
+};
+
+// The dot product of int8, which most processors have had since ARMv8.2. It is written in assembly,
+// so that the other kernels need no compiler flag and still run without it.
+struct Dots {
+  using Code = int8_t;
+  static constexpr bool kInputIsSigned = true;
+  static constexpr int kPanelVectors = 4;
+
+  static bool is_supported() {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return true;
+#elif defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+  }
+
+  static INLINE Words add(Words sums, Words inputs, Words weights) {
+#ifdef __ARM_FEATURE_DOTPROD
+    return vdotq_s32(sums, int8x16_t(inputs), int8x16_t(weights));
+#else
+    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sums)
+        : "w"(inputs), "w"(weights));
+    return sums;
+#endif
+  }
+
+  static INLINE Words add_bytes(Words sums, Words weights, Words inputs) {
+    return add(sums, inputs, weights);
+  }
+
+  static INLINE Words add_nibbles(Words sums, Words low, Words even, Words high, Words odd) {
+    return add(add(sums, low, even), high, odd);
   }
 };
 

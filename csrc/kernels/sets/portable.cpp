@@ -68,6 +68,34 @@ struct SmallFloats {
   }
 };
 
+struct Dots {
+  using Code = int16_t;
+  static constexpr bool kInputIsSigned = true;
+  static constexpr int kPanelVectors = 2;
+  static bool is_supported() { return true; }
+
+  template <class T>
+  static INLINE Words add_products(Words sums, Words a, Words b) {
+    constexpr int kCount = sizeof(Words) / sizeof(T);
+    T left[kCount], right[kCount];
+    write(left, a), write(right, b);
+    for (int i = 0; i < kCount; ++i) sums[i * kLanes / kCount] += left[i] * right[i];
+    return sums;
+  }
+
+  static INLINE Words add(Words sums, Words inputs, Words weights) {
+    return add_products<int16_t>(sums, inputs, weights);
+  }
+
+  static INLINE Words add_bytes(Words sums, Words weights, Words inputs) {
+    return add_products<int8_t>(sums, weights, inputs);
+  }
+
+  static INLINE Words add_nibbles(Words sums, Words low, Words even, Words high, Words odd) {
+    return add_bytes(add_bytes(sums, low, even), high, odd);
+  }
+};
+
 }  // namespace
 }  // namespace dtype_bridge
 

@@ -142,6 +142,13 @@ struct PortableLanes {
 
   static INLINE EightShorts greater_half(Shorts x) { return greatest(x.low, x.high); }
 
+  static INLINE void transpose(Floats x[8]) {
+    float given[8][8], turned[8][8];
+    std::memcpy(given, x, sizeof given);
+    for (int i = 0; i < 64; ++i) turned[i / 8][i % 8] = given[i % 8][i / 8];
+    std::memcpy(x, turned, sizeof turned);
+  }
+
   // Lane i of the result is the greatest lane of x[i].
   static INLINE Ints greatest_of_each(const Ints x[8]) {
     int32_t lanes[8];

@@ -63,6 +63,23 @@ struct Lanes {
     return EightShorts(_mm_max_epi16(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
   }
 
+  static INLINE void transpose(Floats x[8]) {
+    __m256 pairs[8], quads[8];
+    for (int i = 0; i < 8; i += 2) {
+      pairs[i] = _mm256_unpacklo_ps(x[i], x[i + 1]);
+      pairs[i + 1] = _mm256_unpackhi_ps(x[i], x[i + 1]);
+    }
+    for (int i = 0; i < 4; ++i) {
+      const int first = i / 2 * 4 + i % 2;
+      quads[2 * i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+      quads[2 * i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xEE);
+    }
+    for (int i = 0; i < 4; ++i) {
+      x[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+      x[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+  }
+
   // Lane i of the result is the greatest lane of x[i].
   static INLINE Ints greatest_of_each(const Ints x[8]) {
     Ints pairs[4], quads[2];

@@ -13,7 +13,6 @@ from torch.nn import functional
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops import sdpa
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic
-from dtype_bridge.graphs.ops.buckets import bucket
 from dtype_bridge.graphs.ops.epilogue import FP8_OUTPUTS
 from dtype_bridge.graphs.ops.operands import (
     Operand,
@@ -29,6 +28,7 @@ from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT, TOP_LEFT
 from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.layout import layout_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.row_buckets import bucket
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import (
     TORCH_DTYPES,

@@ -1,4 +1,4 @@
-"""The sizes that kernels are built for. This is the one place where a size is rounded up."""
+"""Cuts and pads operands to the sizes that kernels are built for."""
 
 import math
 import typing
@@ -11,22 +11,12 @@ from torch import Tensor
 from dtype_bridge.graphs.ops.operands import Operand, Operands
 from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.row_buckets import bucket
 from dtype_bridge.tensors.storage import as_bytes, ceil_div
 from dtype_bridge.tensors.views import shapes, slicing
 
 _OperandsT = TypeVar("_OperandsT", bound=Operands)
 _OperandT = TypeVar("_OperandT", Tensor, QuantizedTensor, Operand)
-
-
-def bucket(size: int) -> int:
-    """1, 4, 8 and so on to 128, then four steps to each doubling: 27 sizes up to 4096."""
-    if size <= 1:
-        return size
-    power_of_two = 1 << (size - 1).bit_length()
-    if size <= 128:
-        return max(power_of_two, 4)
-    step = power_of_two // 8
-    return ceil_div(size, step) * step
 
 
 def buckets_up_to(size: int) -> list[int]:

@@ -43,6 +43,8 @@ class Operator(Generic[OptionsT, OperandsT]):
     options_type: ClassVar[type]
     operand_names: ClassVar[tuple[str, ...]]
     weight_names: ClassVar[tuple[str, ...]]  # The operands that are summed against the first.
+    # If all of these operands are given, the last output is their total, and has a gradient too.
+    summands: ClassVar[tuple[int, ...]] = ()
     tf32_switch: ClassVar[tuple[str, str]] = "cuda", "matmul"  # Which of torch's applies.
 
     def outputs(self, options: OptionsT, operands: OperandsT) -> list[Output]:

@@ -22,16 +22,15 @@ def _storages(tree: object) -> dict[int, UntypedStorage]:
     return {id(storage): storage for storage in storages}
 
 
-def _reduces_first(operator: object, arguments: Sequence[Any]) -> bool:
-    """Returns whether an operator quantizes, and has to find a scale for the whole tensor first."""
+def _launches_before(operator: object, arguments: Sequence[Any]) -> int:
+    """Returns the launches in which an operator that quantizes has to find a range first."""
     if operator is two_way.OPERATOR:
         _x, _seeds, schemes, swizzled, size, _wants_columns = arguments
-        return bool(two_way.job_of(schemes, swizzled, size).measured)
-    if operator is not torch.ops.dtype_bridge.quantize.default:
-        return False
-    job = Job(*arguments[len(Buffers._fields) :])
-    is_one_block = (job.batch, job.rows, job.columns) == (1, job.block_rows, job.block_columns)
-    return job.find_global or (is_one_block and job.rule not in ("none", "given"))
+        # One clears a buffer, and one takes the maxima into it.
+        return 2 if two_way.job_of(schemes, swizzled, size).measured else 0
+    if operator is torch.ops.dtype_bridge.quantize.default:
+        return int(Job(*arguments[len(Buffers._fields) :]).is_measured_first)
+    return 0
 
 
 class _CostMeter(compat.TorchDispatchMode):
@@ -55,8 +54,7 @@ class _CostMeter(compat.TorchDispatchMode):
         self.allocated |= new
         if compat.writes_to_an_argument(func) or (new and "empty" not in func.__name__):
             self.launches += 1
-        if _reduces_first(func, args):
-            self.launches += 2  # One clears a buffer, and one takes the maximum into it.
+        self.launches += _launches_before(func, args)
         return result
 
 

@@ -110,12 +110,16 @@ def _restated(
     return for_tensor_cores(x, has_block_scaling), for_tensor_cores(w, has_block_scaling)
 
 
+def _row_multiple(recipe: str) -> int:
+    """cuBLASLt reads the scales of blocks of 128 four rows at a time."""
+    return 4 if "128" in recipe else 1
+
+
 def _scaled(
     recipes: tuple[str, str], written: torch.dtype, is_whole: bool, restated_for: Gpu | None
 ) -> Multiply:
     """The kernel writes `written`. If it `is_whole`, it also takes the bias and global scales."""
-    # cuBLASLt reads the scales of blocks of 128 four rows at a time.
-    row_multiple = 4 if "128" in recipes[0] else 1
+    row_multiple = _row_multiple(recipes[0])
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
@@ -226,7 +230,10 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     writable = scaled_mm.output_dtypes(recipe, bits, gpu.capability)
     if dtype in writable and takes_bias and takes_scales:
         multiply = _scaled(recipes, dtype, is_whole=True, restated_for=restated_for)
-        return _NativeMultiply(multiply, is_one_kernel=restated_for is None)
+        rows = left.shape[0]
+        repeats_scale = recipe == "RowWise" and rows > 1 and not left.scheme.block
+        is_staged = restated_for is not None or repeats_scale or rows % _row_multiple(recipe)
+        return _NativeMultiply(multiply, is_one_kernel=not is_staged)
     written = torch.float32 if torch.float32 in writable else torch.bfloat16
     if written == torch.bfloat16 != dtype:
         return None  # Rounding to bfloat16 on the way would show.
@@ -300,7 +307,9 @@ def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    if target.gpu is None or problem.is_empty:
+    if len(problem.factors) == 1:
+        yield _reference(problem, "torch's operators do it, in several kernels.")
+    elif target.gpu is None or problem.is_empty:
         yield _reference(problem, "torch multiplies the dequantized values.")
     elif problem.fits_32_bits:
         yield from _candidates_on(target.gpu, problem)

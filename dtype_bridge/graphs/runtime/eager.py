@@ -18,7 +18,7 @@ from dtype_bridge.tensors.kernels.backends import PLAIN_TENSORS
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 
-def _first_run(
+def first_run(
     operator: AnyOperator, options: object, operands: Operands, policy: Policy, out: Tensor | None
 ) -> tuple[Run, list[Operand]]:
     """Checks and runs a call that the cache lacks. Returns what to cache, and the results."""
@@ -101,6 +101,6 @@ def run(
     calls, whole_key = CACHE.calls[is_cuda], tuple(key)
     if (prepared := calls.get(whole_key)) is not None:
         return prepared(operands, out)
-    prepared, results = _first_run(operator, options, operands, Policy(route, bool(strict)), out)
+    prepared, results = first_run(operator, options, operands, Policy(route, bool(strict)), out)
     calls.keep(whole_key, prepared)
     return results

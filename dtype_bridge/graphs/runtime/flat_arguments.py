@@ -3,31 +3,33 @@
 Exported programs hold this form, so it only ever grows.
 """
 
+import functools
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from dtype_bridge.graphs.ops.operands import Operand, Operands
-from dtype_bridge.tensors.base import Links, tensors_of
-from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.graphs.ops.operator import AnyOperator
+from dtype_bridge.tensors.base import Links
+from dtype_bridge.tensors.leaves import from_leaves, leaves_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import (
-    QuantizedSpec,
     scheme_from_numbers,
     scheme_to_numbers,
     spec_from_numbers,
     spec_to_numbers,
 )
-from dtype_bridge.tensors.storage import as_bytes, format_of, holder
 
-_ABSENT, _PLAIN, _QUANTIZED = range(3)
+ABSENT, PLAIN, QUANTIZED = range(3)
 # An option's annotation -> its type in an operator's schema.
 SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     bool | None: "bool?",
     int: "int",
+    float: "float",
     float | None: "float?",
     str | None: "str?",
     tuple[int, ...]: "int[]?",
@@ -41,38 +43,21 @@ class FlatOperands(NamedTuple):
     sizes: list[int]  # A zero, and then the shapes of the quantized ones, which may be symbolic.
 
 
-def leaves_of(q: QuantizedTensor) -> list[Tensor]:
-    return [as_bytes(tensor) for tensor in tensors_of(q) if tensor is not None]
-
-
-def from_leaves(
-    spec: QuantizedSpec, leaves: Iterator[Tensor], links: Links | None = None
-) -> QuantizedTensor:
-    """Takes as many leaves as the scheme has."""
-    scheme = spec.scheme
-    code_dtype, scale_dtype = holder(format_of(scheme.element)), holder(format_of(scheme.scale))
-    data = next(leaves).view(code_dtype)
-    scale = next(leaves).view(scale_dtype)
-    global_scale = next(leaves) if scheme.global_scale else None
-    zero_point = next(leaves).view(code_dtype) if scheme.zero_point else None
-    return assembled(spec, data, scale, global_scale, zero_point, links)
-
-
 def flatten_operands(operands: Operands) -> FlatOperands:
     tensors: list[Tensor] = []
     facts: list[int] = []
     sizes = [0]  # Autograd would take an empty list for one of tensors.
     for x in operands:
         if x is None:
-            facts.append(_ABSENT)
+            facts.append(ABSENT)
         elif isinstance(x, QuantizedTensor):
             proxy = x._proxy
             tensors += leaves_of(x) if proxy is None else [*leaves_of(x), proxy]
-            facts += [_QUANTIZED, *spec_to_numbers(x._spec), int(proxy is not None)]
+            facts += [QUANTIZED, *spec_to_numbers(x._spec), int(proxy is not None)]
             sizes += x.shape
         else:
             tensors.append(x)
-            facts.append(_PLAIN)
+            facts.append(PLAIN)
     return FlatOperands(tensors, facts, sizes)
 
 
@@ -86,10 +71,10 @@ def unflatten_operands(
     taken = 0
     for kind in numbers:
         operand: Operand | None = None
-        takes_gradient = kind == _PLAIN
-        if kind == _PLAIN:
+        takes_gradient = kind == PLAIN
+        if kind == PLAIN:
             operand = flat.tensors[taken]
-        elif kind == _QUANTIZED:
+        elif kind == QUANTIZED:
             operand = from_leaves(spec_from_numbers(numbers, sizes), iter(flat.tensors[taken:]))
             taken += len(leaves_of(operand))
             takes_gradient = bool(next(numbers))
@@ -102,6 +87,16 @@ def unflatten_operands(
     return typing.cast(Operands, tuple(operands)), places
 
 
+def unflatten_options(operator: AnyOperator, values: Sequence[object]) -> Any:
+    annotations = option_types(operator).values()
+    return operator.options_type(*map(_unflatten_option, annotations, values))
+
+
+@functools.cache
+def option_types(operator: AnyOperator) -> dict[str, Any]:
+    return typing.get_type_hints(operator.options_type)
+
+
 def flatten_option(value: object) -> object:
     if isinstance(value, Scheme):
         return scheme_to_numbers(value)
@@ -110,7 +105,7 @@ def flatten_option(value: object) -> object:
     return value
 
 
-def unflatten_option(annotation: object, value: Any) -> object:
+def _unflatten_option(annotation: object, value: Any) -> object:
     if annotation == Scheme | None:
         return None if value is None else scheme_from_numbers(iter(value))
     if annotation == tuple[int, ...]:

@@ -73,6 +73,14 @@ def _check_amax(y: Operand, amax: Tensor, allowed: float) -> None:
         raise _WrongResultError(f"its amax is {claimed:.3g}, but its output reaches {largest:.3g}")
 
 
+def _check_total(total: Tensor, problem: Problem, operands: Operands, allowed: float) -> None:
+    summands = [operands[place] for place in problem.operator.summands]
+    expected = sum(values_of(x, torch.float32) for x in summands if x is not None)
+    assert isinstance(expected, Tensor)
+    if not (total - expected).norm() <= allowed * expected.norm():
+        raise _WrongResultError("its total is not that of its operands")
+
+
 def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sampled]:
     operator, output = problem.operator, problem.outputs[0]
     arithmetic = reference_arithmetic(accumulator(operator.factors(operands)))
@@ -118,10 +126,12 @@ def _judge(comparison: Sampled, allowed: float) -> None:
 def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Sampled:
     results = run(operands)
     _check_form(problem, results)
-    y, *amax = results
+    y, *others = results
     comparison = _joined(_compare_parts(problem, operands, y))
-    if amax:
-        _check_amax(y, values_of(amax[0], torch.float32), allowed)
+    if others and problem.operator.summands:
+        _check_total(values_of(others[0], torch.float32), problem, operands, allowed)
+    elif others:
+        _check_amax(y, values_of(others[0], torch.float32), allowed)
     return comparison
 
 

@@ -22,6 +22,20 @@ from dtype_bridge.tensors.storage import format_of
 Run = Callable[[Operands, Tensor | None], list[Operand]]
 
 
+# The leaves of a call's operands, in order -> those of its results. See tensors/leaves.py.
+LeafRun = Callable[[list[Tensor]], list[Tensor]]
+
+
+class RunWithShortcut(NamedTuple):
+    """A Run whose kernel can also take its operands' leaves, which spares assembling them."""
+
+    run: Run
+    on_leaves: Callable[[list[Tensor]], list[Tensor] | None]  # None leaves the call to `run`.
+
+    def __call__(self, operands: Operands, out: Tensor | None) -> list[Operand]:
+        return self.run(operands, out)
+
+
 class Upcast(enum.IntEnum):
     """Where quantized operands become high-precision ones. `selection` ranks candidates by it."""
 

@@ -1,51 +1,38 @@
 """Each operator as a torch operator, for autograd, torch.compile, torch.export and meta tensors."""
 
-import typing
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_bridge._compat.torch import are_function_transforms_active
+from dtype_bridge._compat.torch import are_function_transforms_active, is_exporting, specialized
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.arithmetic import reference_arithmetic
-from dtype_bridge.graphs.ops.attention import ATTENTION
-from dtype_bridge.graphs.ops.conv import CONV, CONV_TRANSPOSE
-from dtype_bridge.graphs.ops.gated import GATED_LINEAR
-from dtype_bridge.graphs.ops.grouped import GROUPED_LINEAR
-from dtype_bridge.graphs.ops.matmul import LINEAR, MATMUL
 from dtype_bridge.graphs.ops.operands import Operand, accumulator
-from dtype_bridge.graphs.ops.operator import AnyOperator, Call, Output
-from dtype_bridge.graphs.runtime import eager
+from dtype_bridge.graphs.ops.operator import AnyOperator, Call
+from dtype_bridge.graphs.ops.table import OPERATORS
+from dtype_bridge.graphs.runtime import eager, inference_operator
 from dtype_bridge.graphs.runtime.flat_arguments import (
     SCHEMA_TYPES,
     FlatOperands,
     flatten_operands,
     flatten_option,
-    from_leaves,
-    leaves_of,
+    option_types,
     unflatten_operands,
-    unflatten_option,
+    unflatten_options,
 )
+from dtype_bridge.graphs.runtime.inference_operator import blank_result
 from dtype_bridge.graphs.runtime.problem import checked_outputs
 from dtype_bridge.tensors.base import Links
 from dtype_bridge.tensors.gradients import blank_proxy, proxy_for
 from dtype_bridge.tensors.kernels.backends import define
 from dtype_bridge.tensors.layout import can_swizzle, normalize_axis
-from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.leaves import from_leaves, leaf_count, leaves_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.spec import QuantizedSpec
 
-_OPERATORS: tuple[AnyOperator, ...] = (
-    MATMUL,
-    LINEAR,
-    GATED_LINEAR,
-    GROUPED_LINEAR,
-    CONV,
-    CONV_TRANSPOSE,
-    ATTENTION,
-)
 _COMMON_ARGUMENTS = "Tensor[] tensors", "int[] facts", "SymInt[] sizes", "str? route", "bool strict"
 _NO_FP8_GRADIENT = (
     "No gradient flows through an FP8 output with no scale, and an operand requires one. "
@@ -70,13 +57,6 @@ def _flat_results(results: Sequence[Operand]) -> list[Tensor]:
     return tensors
 
 
-def _blank(output: Output, device: torch.device) -> Operand:
-    y = output.empty(device)
-    if output.scheme is None:
-        return y
-    return quantize(y, output.scheme, swizzle="rows" if can_swizzle(output.scheme) else False)
-
-
 def _run_for_gradient(call: Call) -> Tensor:
     (y,) = recorded(call)
     assert isinstance(y, Tensor)
@@ -84,10 +64,8 @@ def _run_for_gradient(call: Call) -> Tensor:
 
 
 def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
-    annotations = typing.get_type_hints(operator.options_type)
-
-    def options_of(values: Sequence[object]) -> Any:
-        return operator.options_type(*map(unflatten_option, annotations.values(), values))
+    annotations = option_types(operator)
+    options_of = functools.partial(unflatten_options, operator)
 
     def real(
         tensors: list[Tensor],
@@ -113,11 +91,15 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
     ) -> list[Tensor]:
         operands, _ = unflatten_operands(FlatOperands(tensors, facts, sizes))
         outputs = checked_outputs(operator, options_of(values), operands)
-        return _flat_results([_blank(output, operands[0].device) for output in outputs])
+        return _flat_results([blank_result(output, operands[0].device) for output in outputs])
+
+    def is_summed(facts: list[int]) -> bool:
+        """Whether the last output is the total of `operator.summands`, which are all plain."""
+        return bool(operator.summands) and all(facts[place] for place in operator.summands)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         tensors, ctx.facts, ctx.sizes, _route, _strict, *ctx.values = inputs
-        ctx.mark_non_differentiable(*output[1:])
+        ctx.mark_non_differentiable(*(output[1:-1] if is_summed(ctx.facts) else output[1:]))
         ctx.save_for_backward(*tensors)
 
     def backward(ctx: Any, grads: list[Tensor]) -> tuple[object, ...]:
@@ -131,6 +113,9 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
         options = options_of(ctx.values)
         with torch.autocast("cpu" if grad.is_meta else grad.device.type, enabled=False):
             gradients = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
+        for place in operator.summands if is_summed(ctx.facts) else ():
+            if (through_output := gradients[place]) is not None:
+                gradients[place] = through_output + grads[-1]
         by_place = dict(zip(places, gradients, strict=True))
         of_other_arguments = [None] * (len(arguments) - 1)
         return [by_place.get(place) for place in range(len(tensors))], *of_other_arguments
@@ -144,7 +129,7 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
     return defined
 
 
-TORCH_OPERATORS = {operator.name: _define(operator) for operator in _OPERATORS}
+TORCH_OPERATORS = {operator.name: _define(operator) for operator in OPERATORS.values()}
 
 
 def _in_torch_operations(call: Call) -> list[Operand]:
@@ -154,6 +139,12 @@ def _in_torch_operations(call: Call) -> list[Operand]:
         raise ArgumentError("Under vmap and torch.func, operands are upcast, on the route 'torch'.")
     dtype = accumulator(call.operator.factors(call.operands))
     return call.operator.compute(call.options, call.operands, reference_arithmetic(dtype))
+
+
+def needs_no_autograd(tensors: Sequence[Tensor]) -> bool:
+    """Whether torch.compile traces a call that no gradient can pass through."""
+    is_compiling = torch.compiler.is_compiling() and not is_exporting()
+    return is_compiling and not any([wants_gradient(tensor) for tensor in tensors])
 
 
 def recorded(call: Call) -> list[Operand]:
@@ -166,13 +157,25 @@ def recorded(call: Call) -> list[Operand]:
     if are_function_transforms_active():
         return _in_torch_operations(call)
     values = [flatten_option(value) for value in options]
-    torch_operator = TORCH_OPERATORS[operator.name]
-    y, *others = torch_operator(*flatten_operands(operands), route, bool(strict), *values)
+    tensors, facts, sizes = flatten_operands(operands)
+    proxy = None
+    if needs_no_autograd(tensors):
+        constants = tuple([specialized(value) for value in values])
+        text = inference_operator.as_text(
+            operator.name, specialized(facts), route, bool(strict), constants
+        )
+        results = inference_operator.OPERATOR(tensors, sizes, text)
+    else:
+        results = TORCH_OPERATORS[operator.name](
+            tensors, facts, sizes, route, bool(strict), *values
+        )
+        if output.scheme is not None:
+            proxy, results = proxy_for(results[0]), results[1:]
     scheme = output.scheme
     if scheme is None:
-        return [y, *others]
-    axis = normalize_axis(-1, y.dim(), scheme)
-    spec = QuantizedSpec(scheme, y.shape, axis, y.dtype, swizzled=can_swizzle(scheme))
-    proxy = proxy_for(y)
-    quantized = from_leaves(spec, iter(others), None if proxy is None else Links(proxy))
-    return [quantized, *others[len(leaves_of(quantized)) :]]
+        return list(results)
+    axis = normalize_axis(-1, len(output.shape), scheme)
+    shape = torch.Size(output.shape)
+    spec = QuantizedSpec(scheme, shape, axis, output.dtype, swizzled=can_swizzle(scheme))
+    quantized = from_leaves(spec, iter(results), None if proxy is None else Links(proxy))
+    return [quantized, *results[leaf_count(scheme) :]]

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
-from dtype_bridge.models.plans.entries import Range
-from dtype_bridge.tensors.layout import Axis
+from dtype_bridge.models.plans.entries import LayerPlan, Range
+from dtype_bridge.plumbing.module_names import shown
+from dtype_bridge.tensors.inputs import InputFormat
+from dtype_bridge.tensors.layout import Axis, as_axis, can_swizzle
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.hadamard import hadamard
@@ -33,13 +36,32 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if active else None
 
 
+def dtypes_for(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """Returns the dtype to compute in, and that of the output."""
+    if not x.is_floating_point():
+        raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
+    autocast = autocast_dtype(x)
+    return autocast or entry.compute or x.dtype, autocast or x.dtype
+
+
 def input_axis(scheme: Scheme, spatial: int) -> Axis:
     """Returns the axis, or axes, along which an input with `spatial` spatial axes is quantized.
 
     Blocks run along the channels, and a row is one token or one whole image.
     """
     channel_axis = -spatial - 1
-    return tuple(range(channel_axis, 0)) if scheme.block == (-1,) else channel_axis
+    return as_axis(range(channel_axis, 0)) if scheme.block == (-1,) else channel_axis
+
+
+def input_format(entry: LayerPlan) -> InputFormat:
+    """Returns how a layer quantizes its input. A matrix product reads 8-bit scales in tiles."""
+    scheme = entry.activations
+    assert scheme is not None
+    spatial_axes = len(entry.shape) - entry.batch_dims - 2
+    is_one_matrix = len(entry.shape) == 2
+    return InputFormat(
+        scheme, input_axis(scheme, spatial_axes), is_one_matrix and can_swizzle(scheme)
+    )
 
 
 def rotated(x: Tensor, size: int | None, axis: int = -1) -> Tensor:

@@ -18,8 +18,10 @@ from dtype_bridge._compat.torch import (
 )
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers import migrations, moving, sharding, state_dicts
+from dtype_bridge.models.layers.direct import multiplied_directly
 from dtype_bridge.models.layers.forward import StandIn, rounded_input, stand_in_for
 from dtype_bridge.models.layers.frozen import freeze
+from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, listed_kind
 from dtype_bridge.models.layers.lazy_weight import lazily_cast
 from dtype_bridge.models.layers.nested import over_nested
 from dtype_bridge.models.layers.rereading import rereading
@@ -78,6 +80,7 @@ class Converted(Derived, ModuleWithStorageHooks):
     """A layer with low-precision weights, which it holds as `storage.py` describes."""
 
     _dtype_bridge_forward: ClassVar[tuple[StandIn | None]]  # In a tuple, it is not bound.
+    _dtype_bridge_is_matrix: ClassVar[bool]  # Whether it is an ordinary Linear or Conv1D.
     _dtype_bridge_weights: dict[str, StoredWeight]
 
     @classmethod
@@ -85,6 +88,8 @@ class Converted(Derived, ModuleWithStorageHooks):
         members: dict[str, Any] = {
             "__name__": f"Converted{base.__name__}",
             "_dtype_bridge_forward": (stand_in_for(base),),
+            "_dtype_bridge_is_matrix": is_stock(base)
+            and listed_kind(base) in (LINEAR, TRANSPOSED_LINEAR),
         }
         if not quantized:
             members["__getattr__"] = _attribute_of_cast_layer
@@ -165,6 +170,10 @@ class Converted(Derived, ModuleWithStorageHooks):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_eager = not torch.compiler.is_compiling()
+        if is_eager and self._dtype_bridge_is_matrix and len(args) == 1 and not kwargs:
+            y = multiplied_directly(self, self._dtype_bridge_weights["weight"], args[0])
+            if y is not None:
+                return y
         if is_eager and is_jit_tracing():
             raise ArgumentError(
                 "torch.jit.trace cannot record a converted layer. Use torch.export."

@@ -11,20 +11,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dtype_bridge._compat.distributed import assembled_dtensor, is_dtensor, local
-from dtype_bridge._compat.torch import own_tensors
+from dtype_bridge._compat.torch import are_function_transforms_active, own_tensors
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layers import experts
-from dtype_bridge.models.layers.activations import autocast_dtype, dequantized, input_axis, rotated
+from dtype_bridge.models.layers.activations import (
+    dequantized,
+    dtypes_for,
+    input_format,
+    rotated,
+)
 from dtype_bridge.models.layers.kinds import EMBEDDING, Bind, is_stock, listed_kind
 from dtype_bridge.models.layers.sharded_products import CutMatrix, sharded_lookup, sharded_product
 from dtype_bridge.models.layers.sharding import local_weight
 from dtype_bridge.models.layers.storage import StoredWeight
-from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.static.replay import PathError
 from dtype_bridge.plumbing.module_names import shown
+from dtype_bridge.tensors.inputs import quantized_input
 from dtype_bridge.tensors.layout import axes_of
-from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.scaling import ScaleOptions
 from dtype_bridge.tensors.shards import Cuts, quantize_part
 from dtype_bridge.tensors.views.slicing import gathered
@@ -36,7 +40,9 @@ StandIn = Callable[
 ]  # It takes the layer, its weights, and the arguments of its forward.
 
 
-def _input(stored: StoredWeight, tensors: Tensors, x: Tensor) -> Operand:
+def _input(
+    stored: StoredWeight, tensors: Tensors, x: Tensor, for_operator: bool = False
+) -> Operand:
     """Returns the input, or this rank's part of it, rotated and quantized if the plan says so."""
     entry = stored.entry
     if entry.rotate is not None:
@@ -48,31 +54,27 @@ def _input(stored: StoredWeight, tensors: Tensors, x: Tensor) -> Operand:
             f"{shown(entry.module)} was called, but calibration never reached it, so its input "
             "has no scale. Calibrate on batches that take this path, or skip the layer."
         )
-    static_scales: dict[str, Any] = stored.input_scales(tensors)
+    static = [tensors[name] for name in stored.static_names]
     if stored.sharding is not None:
-        static_scales = {keyword: local(scale) for keyword, scale in static_scales.items()}
+        static = [local(scale) for scale in static]
         weight_cuts = Cuts.of(stored.sharding.mesh, stored.sharding.placements)
         if (cuts := weight_cuts.moved({entry.in_axis: -1})) is not None:
-            return quantize_part(x, entry.activations, cuts, ScaleOptions(**static_scales))
-    spatial_axes = len(entry.shape) - entry.batch_dims - 2
-    axis = input_axis(entry.activations, spatial_axes)
-    return quantize(x, entry.activations, axis, **static_scales)
+            by_keyword = stored.input_scales(tensors).items()
+            scales: dict[str, Any] = {keyword: local(scale) for keyword, scale in by_keyword}
+            return quantize_part(x, entry.activations, cuts, ScaleOptions(**scales))
+    return quantized_input(x, input_format(entry), static, for_operator)
 
 
-def _weight(stored: StoredWeight, tensors: Tensors, dtype: torch.dtype) -> Operand:
+def _weight(
+    stored: StoredWeight, tensors: Tensors, dtype: torch.dtype, for_operator: bool = False
+) -> Operand:
     if stored.names is None:
         weight = tensors[stored.entry.weight]
         return (weight if stored.sharding is None else local(weight)).to(dtype)
+    if for_operator and stored.sharding is None and stored.entry.held_groups == 1:
+        return stored.quantized(tensors, dtype, for_operator=True)
     q = local_weight(stored, tensors, dtype)
     return q if stored.entry.held_groups == 1 else stored.decoded(q)
-
-
-def _dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
-    """Returns the dtype to compute in, and that of the output."""
-    if not x.is_floating_point():
-        raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
-    autocast = autocast_dtype(x)
-    return autocast or entry.compute or x.dtype, autocast or x.dtype
 
 
 def _cut_matrix(
@@ -101,16 +103,18 @@ def _product(
 ) -> Tensor:
     """The forward pass of a linear layer or a convolution."""
     stored, tensors = weights["weight"], own_tensors(layer)
-    dtype, out_dtype = _dtypes(stored.entry, x)
+    dtype, out_dtype = dtypes_for(stored.entry, x)
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
         if x.dtype != dtype:  # Comparing costs less than a call of `to` that does nothing.
             x = x.to(dtype)
         x, operator = bind(layer, x, *args, **kwargs)
-        y = operator(_input(stored, tensors, x), _weight(stored, tensors, dtype), bias)
+        is_traced = torch.compiler.is_compiling() and not are_function_transforms_active()
+        operand = _input(stored, tensors, x, for_operator=is_traced)
+        y = operator(operand, _weight(stored, tensors, dtype, for_operator=is_traced), bias)
         assert isinstance(y, Tensor)
         if not stored.entry.fuse and torch.compiler.is_compiling():
-            y = y.view_as(y)  # No pattern of fusion.py matches across this.
+            y = y.view_as(y)  # No pattern of fusion/ matches across this.
         return y if y.dtype == out_dtype else y.to(out_dtype)
 
     # A parametrization computes the bias, which is then none of the layer's tensors.
@@ -132,7 +136,7 @@ def _expert_product(
         (other,) = weights.values()
         entry = replace(other.entry, weight=name, scheme=None, activations=None)
         stored = StoredWeight(entry=entry, dtype_name=other.dtype_name)
-    dtype, out_dtype = _dtypes(stored.entry, x)
+    dtype, out_dtype = dtypes_for(stored.entry, x)
     operand = _input(stored, tensors, x.to(dtype))
     w = _weight(stored, tensors, dtype)
     return experts.product(layer, name, stored.entry.in_axis, operand, w, offsets).to(out_dtype)

@@ -7,7 +7,7 @@ another scheme has other keys.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -17,11 +17,12 @@ from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.tensors.base import Links
 from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
-from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.tensors.leaves import for_operators_alone, from_leaves
+from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
-from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, holder, inverse
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, inverse
 from dtype_bridge.tensors.views.shapes import retiled
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ WEIGHTS = "_dtype_bridge_weights"  # The attribute of a converted layer: name ->
 SCALES = "stored_operator_scales"  # The buffer of a module that has quantized operators.
 KV_CACHE = "stored_kv_cache"  # The child of an attention module that has its cache's scales.
 SWIZZLED = "_128x4"  # Ends the name of swizzled scales.
+_STATIC_KEYWORDS = "scale", "global_scale", "zero_point"
 TILE_ROWS, TILE_COLUMNS = 128, 4  # Of scales.
 
 
@@ -125,6 +127,10 @@ class StoredWeight:
     memory_format: str = "contiguous_format"  # The original's, by name: pickle takes no format.
     tie: Tie = field(default_factory=Tie)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out what calls have noted on it."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.entry.shape
@@ -142,46 +148,64 @@ class StoredWeight:
         """Returns the arguments that make `quantize` use the input's static scales."""
         return {keyword: from_integers(tensors[name]) for keyword, name in self.input_names.items()}
 
+    @property
+    def static_names(self) -> list[str]:
+        """The names of the input's static scale, and then of any zero point."""
+        return [
+            self.input_names[keyword] for keyword in _STATIC_KEYWORDS if keyword in self.input_names
+        ]
+
     def _in_weights_order(self, held: Tensor) -> Tensor:
         is_permuted = held.dim() == len(self.order) and list(self.order) != sorted(self.order)
         return held.permute(inverse(self.order)) if is_permuted else held
+
+    def _leaves(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """Returns the weight's tensors as the integers that they are held as, in its own order."""
+        names = self.names
+        assert names is not None
+        data = self._in_weights_order(tensors[names.data])
+        leaves = [data]
+        for name in names.scale, names.global_scale, names.zero_point:
+            if name is None:
+                continue
+            held = tensors[name]
+            if name.endswith(SWIZZLED):
+                leaves.append(held.flatten(-2))
+            elif held.dim():
+                leaves.append(self._in_weights_order(held))
+            else:  # Offloading moves a layer's Parameters, and leaves its buffers where they are.
+                leaves.append(held if held.device == data.device else held.to(data.device))
+        return leaves
 
     def quantized(
         self,
         tensors: Mapping[str, Tensor],
         dtype: torch.dtype | None = None,
         shape: tuple[int, ...] | None = None,
+        for_operator: bool = False,
     ) -> QuantizedTensor:
-        """Returns the weight that these tensors make. `shape` is given if they are a shard."""
-        entry, names, scheme = self.entry, self.names, self.entry.scheme
-        assert names is not None and isinstance(scheme, Scheme)
-        element = holder(format_of(scheme.element))
-        data = self._in_weights_order(tensors[names.data].view(element))
+        """Returns the weight that these tensors make. `shape` is given if they are a shard.
 
-        def part(name: str, part_dtype: torch.dtype) -> Tensor:
-            # Offloading moves a layer's Parameters, and leaves its buffers where they are.
-            held = tensors[name]
-            return (held if held.dim() else held.to(data.device)).view(part_dtype)
-
-        is_swizzled = names.scale.endswith(SWIZZLED)
-        scale = part(names.scale, holder(format_of(scheme.scale)))
-        scale = scale.flatten(-2) if is_swizzled else self._in_weights_order(scale)
-        global_scale = zero_point = links = None
-        if names.global_scale is not None:
-            global_scale = part(names.global_scale, torch.float32)
-        if names.zero_point is not None:
-            zero_point = self._in_weights_order(part(names.zero_point, element))
-        if data.dim() > 3:
+        `for_operator` says that it goes to an operator of a graph that is being traced.
+        """
+        scheme = self.entry.scheme
+        assert self.names is not None and isinstance(scheme, Scheme)
+        # Dynamo cannot ask a subclass of Parameter for its device, under a function mode.
+        leaves = self._leaves({name: tensors[name].detach() for name in self.names if name})
+        links = None
+        if leaves[0].dim() > 3:
             memory_format = getattr(torch, self.memory_format)
             links = Links(source_formats=(memory_format, torch.contiguous_format))
         spec = QuantizedSpec(
             scheme,
-            torch.Size(shape or entry.held_shape),
+            torch.Size(shape or self.entry.held_shape),
             self.axis,
             dtype or tensors[self.dtype_name].dtype,
-            is_swizzled,
+            swizzled=self.names.scale.endswith(SWIZZLED),
         )
-        return assembled(spec, data, scale, global_scale, zero_point, links)
+        if for_operator:
+            return for_operators_alone(spec, leaves, links)
+        return from_leaves(spec, iter(leaves), links)
 
     def decoded(self, q: QuantizedTensor) -> Tensor:
         """Returns the values of the weight, or of a shard, as the ordinary layer holds them."""

@@ -1,20 +1,23 @@
 """plan.check: how a GPU would run each layer."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.functional import conv_graph, graph, grouped_linear, linear
 from dtype_bridge.graphs.graph import Graph
 from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.routes.cost import Cost, cost_of
 from dtype_bridge.graphs.support import Support
-from dtype_bridge.models.layers.activations import input_axis
+from dtype_bridge.models.layers.activations import input_format, rotated
 from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan
 from dtype_bridge.plumbing.progress import progress
 from dtype_bridge.plumbing.tables import alike, lined_up
+from dtype_bridge.tensors.inputs import quantized_input, static_count
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import Scheme
 
@@ -24,7 +27,16 @@ _DEQUANTIZED = Support("emulated", None, "Its weight is dequantized at each call
 
 
 class SupportTable(dict[str, Support]):
-    """The result of `check` for each layer. It prints as a table."""
+    """The result of `check` for each layer. It prints as a table, with the model's total."""
+
+    @property
+    def launches(self) -> int:
+        """Those of one call of each layer."""
+        return sum(support.launches for support in self.values())
+
+    @property
+    def staged_bytes(self) -> int:
+        return sum(support.staged_bytes for support in self.values())
 
     def __repr__(self) -> str:
         rows = [["layer", "status", "route", "launches", "staged bytes", "reason"]]
@@ -32,41 +44,59 @@ class SupportTable(dict[str, Support]):
             support = self[names[0]]
             costs = [str(support.launches), f"{support.staged_bytes:,}"]
             rows.append([title, support.status, support.route or "", *costs, support.reason])
+        rows.append(["total", "", "", str(self.launches), f"{self.staged_bytes:,}", ""])
         return lined_up(rows)
 
 
-def graph_of(entry: LayerPlan, rows: int) -> Graph:
+def _meta(entry: LayerPlan, shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, dtype=entry.compute or entry.dtype, device="meta")
+
+
+def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Cost]:
+    """Returns the input as the layer hands it to its operator, and what making it costs."""
+    x = torch.empty(shape, dtype=entry.dtype, device="meta")
+    static = []
+    if entry.activations is not None and entry.is_static:
+        dtypes = [torch.float32, torch.uint8][: static_count(entry.activations)]
+        static = [x.new_empty((), dtype=dtype) for dtype in dtypes]
+    made: list[Operand] = []
+
+    def prepare() -> None:
+        values = rotated(x.to(entry.compute or entry.dtype), entry.rotate)
+        is_quantized = entry.activations is not None
+        made.append(
+            quantized_input(values, input_format(entry), static) if is_quantized else values
+        )
+
+    cost = cost_of(prepare)
+    return made[0], cost
+
+
+def _graph_of_product(entry: LayerPlan, x: Operand) -> Graph:
     """Returns the graph that a Linear, a Conv1D or a stack of experts runs."""
-    empty = functools.partial(torch.empty, dtype=entry.compute or entry.dtype, device="meta")
-    w: Operand = empty(entry.shape)
-    x: Operand = empty(rows, entry.shape[entry.in_axis])
+    w: Operand = _meta(entry, entry.shape)
     if isinstance(entry.scheme, Scheme):
-        w = quantize(w, entry.scheme, entry.axis(entry.scheme), batch_dims=entry.batch_dims)
+        axis = entry.axis(entry.scheme)
+        w = quantize(w, entry.scheme, axis, swizzle=entry.is_swizzled, batch_dims=entry.batch_dims)
     if entry.in_axis not in (-1, w.ndim - 1):
         w = w.mT
-    if entry.activations is not None:
-        x = quantize(x, entry.activations)
-    bias = empty(w.shape[:-1]) if entry.bias_values else None
+    bias = _meta(entry, w.shape[:-1]) if entry.bias_values else None
     if entry.batch_dims:
-        offsets = empty(w.shape[0], dtype=torch.int32)
+        offsets = torch.empty(w.shape[0], dtype=torch.int32, device="meta")
         return graph(grouped_linear, x, w, offsets, bias)
     return graph(linear, x, w, bias)
 
 
-def _graph_of_convolution(entry: LayerPlan, call: ConvolutionCall) -> Graph:
-    empty = functools.partial(torch.empty, dtype=entry.compute or entry.dtype, device="meta")
-    w: Operand = empty(entry.shape)
-    x: Operand = empty(call.input_shape)
+def _graph_of_convolution(entry: LayerPlan, x: Operand, call: ConvolutionCall) -> Graph:
+    w: Operand = _meta(entry, entry.shape)
     if isinstance(entry.scheme, Scheme) and entry.held_groups == 1:
         w = quantize(w, entry.scheme, entry.axis(entry.scheme))
-    if entry.activations is not None:
-        x = quantize(x, entry.activations, input_axis(entry.activations, len(call.stride)))
     is_transposed = call.output_padding is not None
     out_channels = entry.shape[1] * call.groups if is_transposed else entry.shape[0]
     return conv_graph(
         x,
         w,
-        empty(out_channels) if entry.bias_values else None,
+        _meta(entry, [out_channels]) if entry.bias_values else None,
         stride=call.stride,
         padding=call.padding,
         dilation=call.dilation,
@@ -76,27 +106,42 @@ def _graph_of_convolution(entry: LayerPlan, call: ConvolutionCall) -> Graph:
     )
 
 
+def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
+    if "Embedding" in entry.type:
+        return _LOOKUP
+    if entry.convolution is not None:
+        x, before = _prepared_input(entry, entry.convolution.input_shape)
+        support = _graph_of_convolution(entry, x, entry.convolution).check(gpu)
+    elif len(entry.shape) == 2 + entry.batch_dims:
+        x, before = _prepared_input(entry, (rows, entry.shape[entry.in_axis]))
+        support = _graph_of_product(entry, x).check(gpu)
+    else:
+        return _NO_SIZE
+    if entry.held_groups > 1 and support.status == "native":
+        return _DEQUANTIZED
+    if not support.launches:
+        return support
+    launches = support.launches + before.launches
+    return Support(*support, support.route, launches, support.staged_bytes + before.staged_bytes)
+
+
 def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> SupportTable:
     if type(rows) is not int or rows < 1:
         raise ArgumentError(f"rows is a whole number from 1 up, not {rows!r}.")
-
-    @functools.cache
-    def support_of(entry: LayerPlan) -> Support:
-        if "Embedding" in entry.type:
-            return _LOOKUP
-        if entry.convolution is not None:
-            support = _graph_of_convolution(entry, entry.convolution).check(gpu)
-            return _DEQUANTIZED if entry.held_groups > 1 and support.status == "native" else support
-        is_matmul = len(entry.shape) == 2 + entry.batch_dims
-        return graph_of(entry, rows).check(gpu) if is_matmul else _NO_SIZE
-
+    support_of = functools.cache(functools.partial(_support_of, gpu=gpu, rows=rows))
     converted = {name: entry for name, entry in layers.items() if entry.scheme is not None}
     table = SupportTable()
     with progress("Checking", len(converted)) as advance:
         for name, entry in converted.items():
             # Without these fields, layers that run the same graph are equal, and are checked once.
             anonymous = replace(
-                entry, module="", group=None, sqnr=None, input_range=None, norm=None, relu=None
+                entry,
+                module="",
+                group=None,
+                sqnr=None,
+                input_range=() if entry.is_static else None,
+                norm=None,
+                relu=None,
             )
             table[name] = support_of(anonymous)
             advance()

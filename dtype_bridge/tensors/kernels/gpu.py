@@ -11,15 +11,15 @@ from dtype_bridge.tensors.kernels import reference, triton_kernels
 from dtype_bridge.tensors.kernels.codec import float_bits
 from dtype_bridge.tensors.kernels.devices import capability_of
 from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_of, warn_once
-from dtype_bridge.tensors.kernels.job import Buffers, Job
+from dtype_bridge.tensors.kernels.job import LARGEST_BLOCK, Buffers, Job
 from dtype_bridge.tensors.kernels.reference import spare_steps
 from dtype_bridge.tensors.kernels.triton_codec import codec_of, conversion_for
-from dtype_bridge.tensors.kernels.triton_kernels import QuantizeConfig
+from dtype_bridge.tensors.kernels.triton_kernels import MOST_MEASURERS, QuantizeConfig
 from dtype_bridge.tensors.kernels.triton_launch import Launch
-from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
+from dtype_bridge.tensors.storage import ceil_div, next_power_of_two, pack_size, packed_bytes
+from dtype_bridge.tensors.swizzle import padded_grid
 
 _TILE = 8192  # The values that a program usually takes.
-_LARGEST_BLOCK = 16384  # The most values that one program can hold.
 # Each of these would change the last bit: a fused multiply-add, and subnormals flushed to zero.
 OPTIONS = {"enable_fp_fusion": False}
 if not torch.version.hip:  # AMD's back end lacks this option, and does not flush.
@@ -30,8 +30,9 @@ _conversions: dict[tuple[str, int, torch.device], str] = {}
 _failures: dict[tuple[str, Hashable], str] = {}
 
 
-def _next_power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
+def _has_padding(job: Job) -> bool:
+    grid = ceil_div(job.rows, job.block_rows), ceil_div(job.columns, job.block_columns)
+    return padded_grid(*grid) != grid
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,14 +46,14 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
     # A piece is a part of the tensor that has one scale. Usually it is a whole block.
     height, width = block_height, block_width
     if block_width == columns:  # Any wider piece will do, and fewer widths mean fewer kernels.
-        width = _next_power_of_two(max(width, pack))
+        width = next_power_of_two(max(width, pack))
     if job.block_rows >= rows:  # And so will any taller one.
-        tallest = max(_LARGEST_BLOCK // _next_power_of_two(width), height)
-        height = min(_next_power_of_two(job.block_rows), tallest)
+        tallest = max(LARGEST_BLOCK // next_power_of_two(width), height)
+        height = min(next_power_of_two(job.block_rows), tallest)
 
     # A block that is too large is split, if its scale is given or `measure` can find its range.
     measured = False
-    if _next_power_of_two(height) * _next_power_of_two(width) > _LARGEST_BLOCK:
+    if next_power_of_two(height) * next_power_of_two(width) > LARGEST_BLOCK:
         if job.rule in ("none", "given"):
             can_split = width >= columns or width % _TILE == 0
         else:
@@ -62,9 +63,9 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         if can_split:
             height, width = 1, min(width, _TILE)
 
-    size = _next_power_of_two(height) * _next_power_of_two(width)
+    size = next_power_of_two(height) * next_power_of_two(width)
     pieces = batch * ceil_div(rows, height) * ceil_div(columns, width)
-    if size > _LARGEST_BLOCK or width % pack or max(pieces, rows) >= 2**31 - _TILE:
+    if size > LARGEST_BLOCK or width % pack or max(pieces, rows) >= 2**31 - _TILE:
         return None
     scales_in_order = not job.swizzled or ((batch == 1 or rows % 128 == 0) and pieces < 2**24)
     piece_is_block = block_height == 1 and block_width == size
@@ -75,6 +76,7 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         rule=job.rule,
         spare=spare_steps(element, job.rule),
         swizzled=job.swizzled,
+        pads_scales=job.swizzled and job.rule != "given" and _has_padding(job),
         find_global=job.find_global,
         measured=measured,
         flat=flat,
@@ -88,7 +90,7 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         pack_bytes=packed_bytes(pack, job.bits),
         height=height,
         width=width,
-        span=_next_power_of_two(width),
+        span=next_power_of_two(width),
         size=size,
         # Rows that are not aligned are loaded one value at a time, with an address for each.
         pieces=max((_TILE if columns % 16 == 0 else _TILE // 4) // size, 1),
@@ -104,17 +106,17 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
         values = values.view(torch.int16)
     batch, rows, columns = job.shape
     steps = []
-    extremes = None
+    extremes, measurers = None, 0
     if config.measured or config.find_global:
         run_length = min(job.block_rows, rows) * columns if config.measured else values.numel()
         runs = values.numel() // run_length
-        extremes = values.new_zeros(2 * runs, dtype=torch.int32)
+        measurers = min(ceil_div(run_length, LARGEST_BLOCK), MOST_MEASURERS.value)
+        extremes = values.new_empty(2 * runs * measurers, dtype=torch.int32)
         finite_only = config.find_global
         signed = buffers.zero_point is not None
-        measuring = values, extremes, run_length, finite_only, signed, _LARGEST_BLOCK
-        programs = runs * ceil_div(run_length, _LARGEST_BLOCK)
+        measuring = values, extremes, run_length, measurers, finite_only, signed, LARGEST_BLOCK
         options = {"num_warps": 8, **OPTIONS}
-        steps.append(Launch(triton_kernels.measure, (programs,), measuring, options))
+        steps.append(Launch(triton_kernels.measure, (runs * measurers,), measuring, options))
 
     pieces = batch * ceil_div(rows, config.height) * ceil_div(columns, config.width)
     programs = ceil_div(pieces, config.pieces)
@@ -123,7 +125,7 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     block_columns = min(job.block_columns, columns)
     row_bytes = packed_bytes(columns, job.bits)
     sizes = batch, rows, columns, row_bytes, block_rows, block_columns
-    arguments = values, *other_buffers, extremes, *sizes, config
+    arguments = values, *other_buffers, extremes, measurers, *sizes, config
     options = {"num_warps": 16 if config.rule == "search" else 4, **OPTIONS}
     steps.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
     return steps

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes, format_of
+from dtype_bridge.tensors.storage import as_bytes, format_of, next_power_of_two
+
+LARGEST_BLOCK = 16384  # The most values that one program of a GPU can hold.
 
 
 class Job(NamedTuple):
@@ -29,6 +31,13 @@ class Job(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.batch, self.rows, self.columns
+
+    @property
+    def is_measured_first(self) -> bool:
+        """Whether a GPU has to find the range of the tensor or of a block in a launch before."""
+        height, width = min(self.block_rows, self.rows), min(self.block_columns, self.columns)
+        is_long = next_power_of_two(height) * next_power_of_two(width) > LARGEST_BLOCK
+        return self.find_global or (is_long and self.rule not in ("none", "given"))
 
 
 class Buffers(NamedTuple):

@@ -30,6 +30,8 @@ from dtype_bridge.tensors.kernels.triton_codec import (
     store_wide,
 )
 
+MOST_MEASURERS = tl.constexpr(256)  # The programs that share the search for one range.
+
 
 class QuantizeConfig(NamedTuple):
     """All that a kernel is specialised on. Triton's compile hooks turn it into JSON."""
@@ -39,6 +41,7 @@ class QuantizeConfig(NamedTuple):
     rule: str
     spare: int  # The steps of an affine range that are left unused.
     swizzled: bool
+    pads_scales: bool  # Whether swizzled scales that are found end in padding, to be cleared.
     find_global: bool
     measured: bool  # A block is too long for one program, and `measure` has found its range.
     flat: bool  # Each piece is a block, and they lie one after another with no ragged ends.
@@ -57,37 +60,68 @@ class QuantizeConfig(NamedTuple):
     pieces: int  # The pieces that one program takes.
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["measurers"])
 def measure(
     values: tl.tensor,
     extremes: tl.tensor,
     length: tl.tensor,
+    measurers: tl.tensor,
     finite_only: tl.constexpr,
     signed: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
-    """Finds the bits of the largest magnitude in each run of `length` values.
+    """Finds the bits of the largest magnitude in a share of a run of `length` values.
 
-    `extremes` starts as zeros and has a pair for each run, whose second entry takes the result.
-    If `signed`, the values below zero are measured apart, into the first.
+    Each run has `measurers` programs, and each of those a pair in `extremes`, whose second entry
+    takes its result. If `signed`, the values below zero are measured apart, into the first.
     """
-    parts = (length - 1) // size + 1
-    run, index = tl.program_id(0) // parts, tl.arange(0, size)[None, :]
-    start = (tl.program_id(0) % parts).to(tl.int64) * size
-    inside = index < tl.minimum(length - start, size).to(tl.int32)
-    x = load_wide(values + (run.to(tl.int64) * length + start) + index, inside)
-    if finite_only:
-        x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
-    if signed:
-        tl.atomic_max(extremes + 2 * run, tl.max(largest(tl.where(x < 0, x, 0.0))), sem="relaxed")
-        x = tl.where(x < 0, 0.0, x)
-    tl.atomic_max(extremes + 2 * run + 1, tl.max(largest(x)), sem="relaxed")
+    run, index = tl.program_id(0) // measurers, tl.arange(0, size)[None, :]
+    values += run.to(tl.int64) * length
+    below, above = tl.zeros((1, 1), tl.int32), tl.zeros((1, 1), tl.int32)
+    for part in range(tl.program_id(0) % measurers, (length - 1) // size + 1, measurers):
+        start = tl.cast(part, tl.int64) * size
+        x = load_wide(values + start + index, index < tl.minimum(length - start, size).to(tl.int32))
+        if finite_only:
+            x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
+        if signed:
+            below = tl.maximum(below, largest(tl.where(x < 0, x, 0.0)))
+            x = tl.where(x < 0, 0.0, x)
+        above = tl.maximum(above, largest(x))
+    tl.store(extremes + 2 * tl.program_id(0), tl.max(below))
+    tl.store(extremes + 2 * tl.program_id(0) + 1, tl.max(above))
+
+
+@triton.jit
+def _measured(
+    extremes: tl.tensor, run: tl.tensor, is_live: tl.tensor, measurers: tl.tensor
+) -> tl.tensor:
+    """Returns the largest of what the measurers of each run have found, given its first entry."""
+    measurer = tl.arange(0, MOST_MEASURERS)[None, :]
+    pointers = extremes + 2 * (run * measurers + measurer)
+    return tl.max(tl.load(pointers, is_live & (measurer < measurers), other=0), 1, keep_dims=True)
 
 
 @triton.jit
 def swizzled_index(band: tl.tensor, m: tl.tensor, k: tl.tensor, across: tl.tensor) -> tl.tensor:
     """Returns the index of the swizzled scale at row `m` and column `k`. A band is 128 rows."""
     return (band * ((across + 3) // 4) + k // 4) * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4
+
+
+@triton.jit
+def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, across: tl.tensor) -> None:
+    """Writes this program's share of the zeros that fill up each matrix of swizzled scales."""
+    step: tl.constexpr = 512
+    bands, width = (rows + 127) // 128, (across + 3) // 4 * 4
+    below_last_row = (bands * 128 - rows).to(tl.int64) * width
+    beside_a_row = tl.maximum(width - across, 1)
+    in_a_matrix = below_last_row + rows.to(tl.int64) * (width - across)
+    for part in range(tl.program_id(0), tl.cdiv(batch * in_a_matrix, step), tl.num_programs(0)):
+        index = tl.cast(part, tl.int64) * step + tl.arange(0, step)
+        entry, cell = index // in_a_matrix, index % in_a_matrix
+        beside = cell - below_last_row
+        m = tl.where(beside < 0, rows + cell // width, beside // beside_a_row)
+        k = tl.where(beside < 0, cell % width, across + beside % beside_a_row)
+        tl.store(scales + swizzled_index(entry * bands + m // 128, m, k, across), 0, entry < batch)
 
 
 @triton.jit
@@ -336,7 +370,7 @@ def packed_codes(
     return codes
 
 
-@triton.jit(do_not_specialize=["batch", "rows"])
+@triton.jit(do_not_specialize=["measurers", "batch", "rows"])
 def quantize(
     values: tl.tensor,
     data: tl.tensor,
@@ -345,6 +379,7 @@ def quantize(
     global_scale: tl.tensor,
     seed: tl.tensor,
     extremes: tl.tensor,
+    measurers: tl.tensor,
     batch: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -372,7 +407,8 @@ def quantize(
     else:
         outer_scale = tl.full((), 1.0, tl.float32)
         if config.find_global:
-            outer_scale = global_scale_for(tl.load(extremes + 1), config)
+            amax_bits = tl.max(_measured(extremes + 1, 0, True, measurers))
+            outer_scale = global_scale_for(amax_bits, config)
             tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
         elif global_scale is not None:
             outer_scale = tl.load(global_scale)
@@ -384,10 +420,9 @@ def quantize(
             writes, below = rows_left > 0, tl.zeros(scale_index.shape, tl.int32)
             if config.measured:
                 writes &= (row % block_rows == 0) & (column == 0)
-                below, above = (
-                    tl.load(extremes + 2 * scale_index, rows_left > 0),
-                    tl.load(extremes + 2 * scale_index + 1, rows_left > 0),
-                )
+                above = _measured(extremes + 1, scale_index, rows_left > 0, measurers)
+                if zero_points is not None:
+                    below = _measured(extremes, scale_index, rows_left > 0, measurers)
             elif zero_points is not None:
                 below, above = largest(tl.where(x < 0, x, 0.0)), largest(tl.where(x < 0, 0.0, x))
             else:
@@ -434,9 +469,11 @@ def quantize(
         mask &= ~has_nan_scale
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         tl.store(data + offsets + byte, (codes >> (8 * byte)).to(tl.uint8), mask)
+    if config.pads_scales:
+        clear_padding(scales, batch, rows, (columns - 1) // block_columns + 1)
 
 
-@triton.jit(do_not_specialize=["batch", "rows"])
+@triton.jit(do_not_specialize=["measurers", "batch", "rows"])
 def dequantize(
     values: tl.tensor,
     data: tl.tensor,
@@ -445,6 +482,7 @@ def dequantize(
     global_scale: tl.tensor,
     seed: tl.tensor,
     extremes: tl.tensor,
+    measurers: tl.tensor,
     batch: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,

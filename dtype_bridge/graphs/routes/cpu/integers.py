@@ -1,91 +1,120 @@
-"""The CPU route's int8 convolution, which is torch's own, wherever that is exact.
-
-Without VNNI, a processor adds each pair of products in 16 bits, and saturates. That cannot happen
-if the input's codes are at most 128, as those of int8 are after a relu.
-"""
+"""The CPU's product of 8-bit integers by int8 or int4 weights, whose sums are exact in int32."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from dtype_bridge._compat.torch import int8_convolution
-from dtype_bridge.graphs.ops.arithmetic import reference_arithmetic
-from dtype_bridge.graphs.ops.conv import CONV, ConvOperands, ConvOptions
+from dtype_bridge.dtypes.formats import DataType
+from dtype_bridge.dtypes.native import extension
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic
+from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.graphs.ops.operands import Operand
-from dtype_bridge.graphs.runtime.problem import Problem
-from dtype_bridge.graphs.runtime.route import Candidate, Fusion, Kernel, Upcast
+from dtype_bridge.graphs.routes.cpu import shortcut
+from dtype_bridge.graphs.routes.cpu.shortcut import LeafProduct
+from dtype_bridge.graphs.routes.cpu.weight_only import by_slices
+from dtype_bridge.graphs.routes.stored_matrix import stored_matrix
+from dtype_bridge.graphs.runtime.problem import Problem, spec_of
+from dtype_bridge.graphs.runtime.route import Candidate, Kernel, Upcast, fusion_of
+from dtype_bridge.tensors.kernels import cpu
+from dtype_bridge.tensors.kernels.cpu import NUMBERS
+from dtype_bridge.tensors.leaves import leaves_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS
 
-_SAFE_CODE, _HIGHEST_CODE = 128, 255
-_MOST_TERMS = 2**31 // (255 * 128)  # That an int32 can sum.
+_CPU = torch.device("cpu")
 
 
-@functools.cache
-def _is_exact(highest_code: int, has_zero_point: bool) -> bool:
-    """Whether this build and processor get the largest sums right, and those at the border."""
-    zero_point = 77 if has_zero_point else 0
-    codes = torch.full((1, 32, 5, 5), highest_code, dtype=torch.uint8, device="cpu")
-    w = torch.tensor([127, -128] * 8, dtype=torch.int8, device="cpu").view(-1, 1, 1, 1)
-    w = w.repeat(1, 32, 3, 3)
-    scales = torch.ones(len(w), dtype=torch.float32, device="cpu")
-    try:
-        sums = int8_convolution(codes, zero_point, w, scales, None, [1, 1], [1, 1], [1, 1], 1)
-    except (RuntimeError, AttributeError):  # This build of torch has no oneDNN.
-        return False
-    expected = torch.conv2d(codes.double() - zero_point, w.double(), padding=1)
-    return torch.equal(sums.double(), expected)
+def has_one_scale(x: QuantizedTensor) -> bool:
+    """Whether it is 8-bit integers that all share a scale, and any zero point."""
+    return x.scheme in (PRESETS["int8"], PRESETS["uint8"]) and not x.batch_dims
 
 
-def _unsigned(x: QuantizedTensor) -> tuple[Tensor, int] | None:
-    """Returns uint8 codes and their zero point, or None if they would not be summed exactly."""
-    codes = x.data.view(torch.uint8)
-    is_small = int(codes.amax()) < _SAFE_CODE
-    if x.zero_point is not None:
-        zero_point = int(x.zero_point)
-    elif is_small:  # No code is negative.
-        zero_point = 0
-    else:
-        zero_point = 128
-    if not _is_exact(_SAFE_CODE if is_small else _HIGHEST_CODE, zero_point != 0):
+def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
+    """Returns the kernel for any number of x's rows by w, or by one of its experts."""
+    stored = stored_matrix(w)
+    if stored is None or not isinstance(x, QuantizedTensor):
         return None
-    is_shifted = x.zero_point is None and not is_small
-    return codes ^ 0x80 if is_shifted else codes, zero_point
+    is_by_row = x.scheme == PRESETS["int8_row"] and x.axis == x.ndim - 1
+    has_codes = stored.element.name in ("int8", "int4") and not stored.zero_point
+    has_one_group = stored.block_depth >= stored.depth
+    shares_scale = has_one_group and stored.block_rows >= stored.rows
+    has_row_scales = stored.block_rows == 1 and (has_one_group or stored.block_depth % 8 == 0)
+    has_scales = stored.scale.data_type == DataType.FLOAT32 and (shares_scale or has_row_scales)
+    fits = has_codes and has_scales and stored.depth <= extension.DEEPEST_SUM
+    if not fits or not (is_by_row or has_one_scale(x)):
+        return None
+    multiplier = extension.IntegerMultiplier(
+        stored.rows,
+        stored.depth,
+        stored.element.bits,
+        stored.block_depth,
+        shares_scale,
+        not x.scheme.zero_point,
+        not is_by_row,
+    )
+    columns = stored.rows
+    is_dense = all(leaf.is_contiguous() for leaf in leaves_of(x))
+
+    def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
+        return multiplier.multiply(
+            x if is_dense else [leaf.contiguous() for leaf in x],
+            w,
+            None if bias is None else bias.contiguous(),
+            out,
+            (0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]),
+            out.numel() // columns,
+            torch.get_num_threads(),
+            cpu.instruction_set,
+        )
+
+    return product
 
 
-def _convolve(options: ConvOptions, operands: ConvOperands, out: Tensor | None) -> list[Operand]:
-    x, w, bias, out_scale = operands
-    assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
-    scales = (w.scale.flatten() * x.scale).expand(w.shape[0]).contiguous()
-    unsigned = _unsigned(x)
-    if unsigned is None or not scales.isfinite().all():
-        return CONV.compute(options, operands, reference_arithmetic(torch.float32))
-    geometry = options.stride, options.padding, options.dilation, options.groups
-    bias = None if bias is None else bias.detach().float().contiguous()
-    sums = int8_convolution(*unsigned, w.data.contiguous(), scales, bias, *geometry)
-    return CONV.finish(options, sums, (x, w, None, out_scale))
+def _cut(leaves: list[Tensor], index: int | slice) -> list[Tensor]:
+    """Indexes the first axis of each leaf, but for a scale or zero point that is shared."""
+    return [leaf[index] if leaf.dim() else leaf for leaf in leaves]
 
 
-def _fits(problem: Problem) -> bool:
-    x, w = problem.factors
-    if not (isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)):
-        return False
-    is_by_channel = w.scheme == PRESETS["int8_row"] and w.axis == (1, 2, 3)
-    weight_fits = is_by_channel or (w.scheme == PRESETS["int8"] and not w.batch_dims)
-    input_fits = x.scheme in (PRESETS["int8"], PRESETS["uint8"]) and not x.batch_dims
-    options = problem.options
-    is_usual = x.ndim == w.ndim == 4 and options.groups == 1 and not any(options.output_padding)
-    sums_fit = CONV.depth(options, (x, w, None, None)) <= _MOST_TERMS
-    return weight_fits and input_fits and is_usual and sums_fit and x.dtype != torch.float64
+def _arithmetic(problem: Problem) -> Arithmetic:
+    kernels = {spec_of(p.w): _leaf_product(p.x, p.w) for p in problem.products}
+    only_kernel = next(iter(kernels.values())) if len(kernels) == 1 else None
+
+    def multiply(
+        x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """What is not finite may only have overflowed on the way, so float32 does that again."""
+        assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
+        product = only_kernel or kernels[spec_of(w)]
+        assert product is not None
+        shape = (*x.shape[:-1], w.shape[-2])
+        if offsets is None:
+            out = torch.empty(size=shape, dtype=dtype, device=_CPU)
+            if not product(leaves_of(x), leaves_of(w), bias, out):
+                by_slices(x.dequantize(torch.float32), w, 0, bias, out)
+            return out
+        out = torch.zeros(size=shape, dtype=dtype, device=_CPU)
+        inputs, experts = leaves_of(x), leaves_of(w)
+        for expert, start, end in each_expert(offsets, math.prod(x.shape[:-1])):
+            rows = slice(start, end)
+            if not product(_cut(inputs, rows), _cut(experts, expert), None, out[rows]):
+                by_slices(x.dequantize(torch.float32)[rows], w, expert, None, out[rows])
+        return out
+
+    return Arithmetic(torch.float32, multiply)
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
-    if problem.operator is not CONV or not _fits(problem):
-        return
-    kernel = Kernel("onednn", lambda problem: functools.partial(_convolve, problem.options))
-    reason = "The CPU multiplies in int8 if that is exact for this input, and else in float32."
-    yield Candidate(
-        "int8", Upcast.NONE, Fusion.WHOLE, reason, lambda: iter([kernel]), is_proven=True
-    )
+    if all(_leaf_product(product.x, product.w) for product in problem.products):
+        kernel = Kernel("usual", functools.partial(shortcut.prepared, _arithmetic, _leaf_product))
+        reason = "The CPU multiplies integers, with exact sums."
+        yield Candidate(
+            "integers",
+            Upcast.NONE,
+            fusion_of(problem),
+            reason,
+            lambda: iter([kernel]),
+            is_proven=True,
+        )

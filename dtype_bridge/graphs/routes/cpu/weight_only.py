@@ -1,4 +1,4 @@
-"""The CPU route: a weight-only product that never holds the whole weight dequantized.
+"""The CPU's weight-only product, which never holds the whole weight dequantized.
 
 For a few rows, a native kernel decodes it in registers. For many, tiles of it are decoded into the
 cache, and torch's matmul takes each.
@@ -10,24 +10,29 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from dtype_bridge.dtypes.native import extension
-from dtype_bridge.graphs.gpus import Target
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.ops.experts import each_expert
-from dtype_bridge.graphs.ops.operands import Operand, accumulator, is_high_precision, values_of
-from dtype_bridge.graphs.routes.cpu import integers
+from dtype_bridge.graphs.ops.operands import Operand, is_high_precision, values_of
+from dtype_bridge.graphs.routes.cpu import shortcut
+from dtype_bridge.graphs.routes.cpu.shortcut import LeafProduct
 from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix, stored_matrix
 from dtype_bridge.graphs.runtime.problem import Problem, spec_of
-from dtype_bridge.graphs.runtime.route import Candidate, Kernel, Upcast, computed_with, fusion_of
-from dtype_bridge.tensors.base import tensors_of
+from dtype_bridge.graphs.runtime.route import (
+    Candidate,
+    Kernel,
+    Run,
+    Upcast,
+    fusion_of,
+)
 from dtype_bridge.tensors.kernels import cpu
 from dtype_bridge.tensors.kernels.cpu import NUMBERS
+from dtype_bridge.tensors.kernels.job import Buffers
+from dtype_bridge.tensors.leaves import leaves_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.views import shapes, slicing
 
-NAME = "cpu"
 _CPU = torch.device("cpu")
 # A kernel's name -> the most rows for which it decodes in registers. Up to 64, decoding again for
 # every four rows is usually quicker than torch's matmul. The others are for `autotune`.
@@ -38,9 +43,7 @@ _SLICE_VALUES = 1 << 20  # A weight up to this size is one tile, and takes a sin
 MultiplyInto = Callable[[Tensor, QuantizedTensor, int, Tensor | None, Tensor], None]
 
 
-def _by_slices(
-    x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
-) -> None:
+def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor) -> None:
     """Takes any layout, and dequantizes some rows of the weight at a time."""
     w = w._with(_links=None)
     if w.ndim == 3:
@@ -54,10 +57,6 @@ def _by_slices(
         end = min(start + height, columns)
         y = inputs @ slicing.sliced(w, 0, start, end).dequantize(torch.float32).mT
         results[:, start:end] = y if bias is None else y.add_(bias[start:end])
-
-
-def _capsules(w: QuantizedTensor) -> list[object]:
-    return [None if tensor is None else to_dlpack(tensor) for tensor in tensors_of(w)]
 
 
 class _NativeProduct:
@@ -82,32 +81,36 @@ class _NativeProduct:
     ) -> None:
         rows = x.numel() // self.depth
         if rows > self.most_rows_in_registers:
-            multiply = self.by_tiles if self.columns * self.depth > _SLICE_VALUES else _by_slices
+            multiply = self.by_tiles if self.columns * self.depth > _SLICE_VALUES else by_slices
             multiply(x, w, expert, bias, out.view(rows, self.columns))
             return
-        is_finite = self.kernels.run(
-            to_dlpack(x.contiguous()),
-            _capsules(w),
+        if not self.in_registers([x], leaves_of(w), bias, out, expert):
+            by_slices(x, w, expert, bias, out)
+
+    def in_registers(
+        self, x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor, expert: int = 0
+    ) -> bool:
+        """Returns whether the result is finite. It scales after its sums, which may overflow."""
+        (values,) = x
+        return self.kernels.run(
+            values.contiguous(),
+            w,
             expert,
-            None if bias is None else to_dlpack(bias.contiguous()),
-            to_dlpack(out),
-            (NUMBERS[x.dtype], 0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]),
-            rows,
+            None if bias is None else bias.contiguous(),
+            out,
+            (NUMBERS[values.dtype], 0 if bias is None else NUMBERS[bias.dtype], NUMBERS[out.dtype]),
+            values.numel() // self.depth,
             torch.get_num_threads(),
             cpu.instruction_set,
         )
-        if not is_finite:  # The kernel scales after its sums, which may overflow on the way.
-            _by_slices(x, w, expert, bias, out)
 
     def by_tiles(
         self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
     ) -> None:
-        rows, weight = len(out), _capsules(w)
+        rows, weight = len(out), leaves_of(w)
         threads, instruction_set = torch.get_num_threads(), cpu.instruction_set
         inputs = out.new_empty(rows, self.kernels.stride(), dtype=torch.float32)
-        self.kernels.arrange(
-            to_dlpack(x.contiguous()), NUMBERS[x.dtype], rows, to_dlpack(inputs), instruction_set
-        )
+        self.kernels.arrange(x.contiguous(), NUMBERS[x.dtype], rows, inputs, instruction_set)
         input_tiles = inputs.split(self.tile_depth, 1)
         height = min(_TILE_VALUES * min(threads, 8) // self.tile_depth, self.columns)
         memory = inputs.new_empty(height * self.tile_depth)
@@ -118,9 +121,7 @@ class _NativeProduct:
                 depth = input_tile.shape[1]
                 tile = memory.as_strided((end - start, depth), (depth, 1))
                 region = start, end - start, index * self.tile_depth, depth
-                self.kernels.decode(
-                    weight, expert, region, to_dlpack(tile), threads, instruction_set
-                )
+                self.kernels.decode(weight, expert, region, tile, threads, instruction_set)
                 sums.addmm_(input_tile, tile.mT, beta=1 if index else 0)
             out[:, start:end] = sums if bias is None else sums.add_(bias[start:end])
 
@@ -130,15 +131,51 @@ def _partial_block(stored: StoredMatrix) -> int:
     return stored.block_depth if stored.block_depth < stored.depth else 0
 
 
-def _kernel_for(w: Operand, most_rows_in_registers: int) -> MultiplyInto:
+def _native_product(w: Operand, most_rows_in_registers: int) -> _NativeProduct | None:
     stored = stored_matrix(w)
     if stored is None:
-        return _by_slices
+        return None
     element, block = NUMBERS[stored.element.name], _partial_block(stored)
     # Every instruction set has to take it, since tests and benchmarks switch between them.
     if all(extension.multiplies(element, block, name) for name in extension.instruction_sets()):
-        return _NativeProduct(stored, most_rows_in_registers).multiply_into
-    return _by_slices
+        return _NativeProduct(stored, most_rows_in_registers)
+    return None
+
+
+def _kernel_for(w: Operand, most_rows_in_registers: int) -> MultiplyInto:
+    native = _native_product(w, most_rows_in_registers)
+    return by_slices if native is None else native.multiply_into
+
+
+def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduct | None:
+    layout, shape, scheme = x._layout(), x.shape, x.scheme
+    if not layout.is_plain or x.batch_dims or not all(t.is_contiguous() for t in leaves_of(x)):
+        return None
+    job = layout.job(scheme, "given", find_global=False, swizzled=x.swizzled)
+
+    def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
+        values = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
+        zero_point = x[2] if scheme.zero_point else None
+        global_scale = x[2] if scheme.global_scale else None
+        cpu.dequantize(Buffers(values, x[0], x[1], zero_point, global_scale), job)
+        return multiply([values], w, bias, out)
+
+    return product
+
+
+def _leaf_product(most_rows_in_registers: int, x: Operand, w: Operand) -> LeafProduct | None:
+    native = _native_product(w, most_rows_in_registers)
+    if native is None or math.prod(x.shape[:-1]) > most_rows_in_registers:
+        return None
+    if isinstance(x, QuantizedTensor):
+        return _after_dequantizing(x, native.in_registers)
+    return native.in_registers if is_high_precision(x) else None
+
+
+def _prepare(most_rows_in_registers: int, problem: Problem) -> Run:
+    arithmetic_for = functools.partial(_arithmetic, most_rows_in_registers)
+    product_for = functools.partial(_leaf_product, most_rows_in_registers)
+    return shortcut.prepared(arithmetic_for, product_for, problem)
 
 
 def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
@@ -154,7 +191,7 @@ def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
         if not takes_x_as_it_is:
             x = values_of(x, torch.float32)
         assert isinstance(x, Tensor) and isinstance(w, QuantizedTensor)
-        multiply_into = only_kernel or kernels.get(spec_of(w), _by_slices)
+        multiply_into = only_kernel or kernels.get(spec_of(w), by_slices)
         if offsets is None:
             out = torch.empty(size=shape, dtype=dtype, device=_CPU)
             multiply_into(x, w, 0, bias, out)
@@ -175,15 +212,11 @@ def _can_be_tiled(w: Operand) -> bool:
     return not spans_experts and shapes.extents_of(w)[-2] <= 4096
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    is_cpu = target.gpu is None and target.device is not None and target.device.type == "cpu"
-    if not is_cpu or torch.float64 in (accumulator(problem.factors), problem.outputs[0].dtype):
-        return
-    yield from integers.candidates(problem)
-    if not problem.products or not all(_can_be_tiled(product.w) for product in problem.products):
+def candidates(problem: Problem) -> Iterator[Candidate]:
+    if not all(_can_be_tiled(product.w) for product in problem.products):
         return
     kernels = [
-        Kernel(name, computed_with(functools.partial(_arithmetic, rows)))
+        Kernel(name, functools.partial(_prepare, rows))
         for name, rows in _MOST_ROWS_IN_REGISTERS.items()
     ]
     yield Candidate(

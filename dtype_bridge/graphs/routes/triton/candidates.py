@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dtype_bridge.dtypes.registry import is_available
 from dtype_bridge.graphs.gpus import Ability, Target
 from dtype_bridge.graphs.ops.attention import Attention
+from dtype_bridge.graphs.ops.norm import RmsNorm
 from dtype_bridge.graphs.ops.operands import is_high_precision
 from dtype_bridge.graphs.runtime.problem import Problem
 from dtype_bridge.graphs.runtime.route import Candidate
@@ -16,14 +17,19 @@ NAME = "triton"
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     is_interpreted = target.gpu is None and os.environ.get("TRITON_INTERPRET") == "1"
     has_tensor_cores = target.gpu is not None and target.gpu.has(Ability.BFLOAT16)
-    if not (is_interpreted or has_tensor_cores) or is_high_precision(problem.factors[1]):
+    if not (is_interpreted or has_tensor_cores):
+        return
+    is_norm = isinstance(problem.operator, RmsNorm)
+    if not is_norm and is_high_precision(problem.factors[1]):
         return
     if not is_available("triton"):
         return
     # Triton is slow to import, and absent beside torch's CPU build.
-    from dtype_bridge.graphs.routes.triton import attention, products
+    from dtype_bridge.graphs.routes.triton import attention, norm, products
 
-    if problem.products:
+    if is_norm:
+        yield from norm.candidates(problem, target)
+    elif problem.products:
         yield from products.candidates(problem, target)
     elif isinstance(problem.operator, Attention) and target.gpu is not None:
         yield from attention.candidates(problem, target)

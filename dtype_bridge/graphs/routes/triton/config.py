@@ -15,6 +15,7 @@ from dtype_bridge.tensors.swizzle import padded_grid
 
 # The methods of steps.py. Triton takes a string as a constant, but no enum.
 GENERAL, PACKED, FP8_BLOCKS, DOT_SCALED = "general", "packed", "fp8_blocks", "dot_scaled"
+WHOLE_ROWS = "whole_rows"
 _FP4, _E4M3, _E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu"
 _WARPS_PER_PROCESSOR = 6  # With fewer, too few loads are in flight to use the memory's bandwidth.
 _MOST_SPLITS = 16
@@ -185,7 +186,7 @@ def tiles_for(
         return [Tile(128, 128, 128, 8 if is_gated else 4, 3)]
     if method == DOT_SCALED:
         return [Tile(32 if rows <= 32 else 64, 128, 128, 4, 3)]
-    if method == FP8_BLOCKS:
+    if method in (FP8_BLOCKS, WHOLE_ROWS):
         if rows <= 16:  # With fewer than 4 warps, Hopper and Blackwell upcast FP8 to float16.
             return [Tile(16, 64, 128, 4, 4), Tile(16, 128, 128, 4, 4)]
         warps = 4 if has_async_mma else 8  # mma.sync keeps its operands in registers too.

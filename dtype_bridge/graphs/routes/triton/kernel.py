@@ -81,6 +81,8 @@ def _sums(
     if all_steps % config.steps_per_split:
         step_count = tl.minimum(config.steps_per_split, all_steps - first_step)
     total = tl.full((config.tile_columns, config.tile_rows), 0, tl.float32)
+    if config.method == "whole_rows" and not matrix.element.is_float:
+        total = total.to(tl.int32)
     if config.rows_first:
         total = tl.trans(total)
     for turn in range(step_count):
@@ -98,6 +100,8 @@ def _sums(
             total = steps.fp8_blocks(
                 total, inputs, x_scales, own_row, w, scales, column, step, config
             )
+        elif config.method == "whole_rows":
+            total = steps.whole_rows(total, inputs, w, step, config)
         elif config.method == "dot_scaled":
             total = steps.dot_scaled(
                 total, inputs, x_scales, own_row, w, scales, column, step, config
@@ -109,7 +113,10 @@ def _sums(
 
     if config.rows_first:
         total = tl.trans(total)
-    if matrix.grid_columns == 1 and config.x is None:
+    if config.method == "whole_rows":
+        total = total.to(tl.float32) * steps.scale_values(scales, column, 0, matrix)
+        total *= steps.scale_values(x_scales, own_row, 0, x_matrix)
+    elif matrix.grid_columns == 1 and config.x is None:
         total *= steps.scale_values(scales, column, 0, matrix)
     is_nvfp4: tl.constexpr = matrix.format == "e2m1" and matrix.block_depth == 16
     if config.method == "packed" and is_nvfp4 and config.decoder != "gpu":

@@ -25,9 +25,10 @@ class Launcher:
         warps: int,
         stages: int,
         compile_for: Gpu | None,
+        **options: bool,
     ) -> None:
         self._kernel, self._grid, self._compile_for = kernel, grid, compile_for
-        self._options = {"num_warps": warps, "num_stages": stages}
+        self._options = {"num_warps": warps, "num_stages": stages, **options}
         self._relaunch: Callable[..., None] | None = None
         self._device = -1
 

@@ -31,6 +31,8 @@ from dtype_bridge.tensors.storage import WIDE_FLOATS, ceil_div
 from dtype_bridge.tensors.views import shapes
 
 _ABSENT_WEIGHT = None, None, None, None
+_FEW_ROWS = 16
+_TENSOR_CORES = {"int8": Ability.INT8, "float8_e4m3fn": Ability.FP8}
 
 
 class _Approach(NamedTuple):
@@ -144,7 +146,19 @@ def _takes(w: StoredMatrix) -> bool:
     return w.element.bits in (2, 4, 6, 8) and has_whole_blocks and is_small_enough
 
 
+def _multiplies_whole_rows(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool:
+    """For a few rows, which other routes would pad, or whose one scale they would repeat."""
+    for matrix in x, w:
+        if matrix.block_depth < matrix.depth or matrix.zero_point or matrix.scale.bits != 32:
+            return False
+    ability = _TENSOR_CORES.get(x.element.name) if x.element == w.element else None
+    sizes_fit = x.rows <= _FEW_ROWS and w.depth % 128 == 0 and w.depth <= 2**16
+    return ability is not None and gpu.has(ability) and sizes_fit
+
+
 def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu) -> str | None:
+    if not is_grouped and _multiplies_whole_rows(x, w, gpu):
+        return configs.WHOLE_ROWS
     x_format, w_format = configs.matrix_config(x).format, configs.matrix_config(w).format
     if not x_format or not w_format or w.depth % 128 or x.block_depth != w.block_depth:
         return None

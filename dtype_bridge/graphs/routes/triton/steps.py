@@ -214,6 +214,8 @@ def typed(codes: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
         codes = codes.to(tl.pointer_type(tl.float8e4nv))
     elif matrix.format == "e5m2":
         codes = codes.to(tl.pointer_type(tl.float8e5))
+    elif not matrix.element.is_float:
+        codes = codes.to(tl.pointer_type(tl.int8))
     return codes
 
 
@@ -245,6 +247,15 @@ def fp8_blocks(
     else:
         total += sums * x_scale * scale_values(scales, column, step, w_matrix)
     return total
+
+
+@triton.jit
+def whole_rows(
+    total: tl.tensor, x: tl.tensor, w: tl.tensor, step: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Both operands have a scale for each row at most, which waits for the sum."""
+    codes = _load_codes(w, step * config.tile_depth, config)
+    return total + tl.dot(codes, x, out_dtype=total.dtype)
 
 
 @triton.jit

@@ -20,4 +20,5 @@ _LOWERINGS: dict[str, Callable[[Problem, Gpu], Iterator[Description]]] = {
 
 def descriptions(problem: Problem, gpu: Gpu) -> Iterator[Description]:
     """Yields the graphs that compute a problem, best first."""
-    return _LOWERINGS[problem.operator.name](problem, gpu)
+    lower = _LOWERINGS.get(problem.operator.name)
+    return iter(()) if lower is None else lower(problem, gpu)

@@ -1,0 +1,146 @@
+"""rms_norm and layer_norm, over the last axis, with a residual before and quantizing after."""
+
+import math
+from collections.abc import Iterator
+from numbers import Real
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.ops import buckets, epilogue
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic
+from dtype_bridge.graphs.ops.epilogue import Epilogue
+from dtype_bridge.graphs.ops.operands import Operand, is_high_precision, name_of, values_of
+from dtype_bridge.graphs.ops.operator import Call, Operator, Output
+from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
+from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.schemes import Scheme, as_scheme
+from dtype_bridge.tensors.storage import check_tensor, format_of
+
+NormOperands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_X, _RESIDUAL = 0, 3  # Places among the operands.
+
+
+class NormOptions(NamedTuple):
+    out_dtype: str | None
+    out_scheme: Scheme | None
+    eps: float
+
+
+def is_quantized_by_rows(scheme: Scheme, has_out_scale: bool) -> bool:
+    """Whether a row can be quantized before the others are known, to whole bytes."""
+    has_tensor_scale = scheme.global_scale or not scheme.block
+    is_usual = len(scheme.block) < 2 and not scheme.zero_point
+    return (
+        is_usual and has_tensor_scale == has_out_scale and format_of(scheme.element).bits in (4, 8)
+    )
+
+
+def quantized_result(
+    options: NormOptions, y: Tensor, dtype: torch.dtype, out_scale: Tensor | None
+) -> Operand:
+    """Turns the norm, in float32 or wider, into the first output."""
+    scheme = options.out_scheme
+    if scheme is None:
+        return values_of(y, dtype)
+    swizzle = "rows" if can_swizzle(scheme) else False
+    return quantize(y.contiguous(), scheme, scale=out_scale, swizzle=swizzle)._with(dtype=dtype)
+
+
+class RmsNorm(Operator[NormOptions, NormOperands]):
+    name = "rms_norm"
+    options_type = NormOptions
+    operand_names = "x", "weight", "bias", "residual", "out_scale"
+    weight_names = ()
+    summands = _X, _RESIDUAL
+    centers: ClassVar[bool] = False
+
+    def check_types(self, operands: NormOperands) -> None:
+        check_tensor(operands[_X], "x")
+        super().check_types(operands)
+
+    def outputs(self, options: NormOptions, operands: NormOperands) -> list[Output]:
+        x, weight, bias, residual, out_scale = operands
+        if not is_high_precision(x) or not x.dim():
+            raise ArgumentError(
+                f"x is a float tensor of 16 bits or more with an axis to normalize, not "
+                f"{name_of(x)}{list(x.shape)}."
+            )
+        for name, vector in ("weight", weight), ("bias", bias):
+            if vector is not None and vector.shape != x.shape[-1:]:
+                raise ArgumentError(
+                    f"{name} has shape {tuple(vector.shape)}, not ({x.shape[-1]},)."
+                )
+        if residual is not None and (residual.shape != x.shape or residual.dtype != x.dtype):
+            raise ArgumentError(
+                f"residual is {name_of(residual)}{list(residual.shape)}, and has to be "
+                f"{name_of(x)}{list(x.shape)} as x is."
+            )
+        result_type = Epilogue(out_dtype=options.out_dtype, out_scheme=options.out_scheme)
+        addends = {"weight": weight, "bias": bias}
+        (output,) = epilogue.outputs(result_type, [x], addends, out_scale, tuple(x.shape))
+        return [output] if residual is None else [output, Output(tuple(x.shape), x.dtype)]
+
+    def compute(
+        self, options: NormOptions, operands: NormOperands, arithmetic: Arithmetic
+    ) -> list[Operand]:
+        x, weight, bias, residual, out_scale = operands
+        dtype = self.outputs(options, operands)[0].dtype if options.out_dtype else x.dtype
+        total = x if residual is None else (x + residual).contiguous()
+        values = total.to(torch.promote_types(x.dtype, torch.float32))
+        normalize = functional.layer_norm if self.centers else functional.rms_norm
+        y = normalize(values, values.shape[-1:], eps=options.eps).contiguous()
+        if weight is not None:
+            y = y * weight.to(y.dtype)
+        if bias is not None:
+            y = y + bias.to(y.dtype)
+        result = quantized_result(options, y, dtype, out_scale)
+        return [result] if residual is None else [result, total]
+
+    def row_operands(self, options: NormOptions, operands: NormOperands) -> tuple[int, ...]:
+        return (_X,) if operands[_RESIDUAL] is None else (_X, _RESIDUAL)
+
+    def padded(self, options: NormOptions, operands: NormOperands) -> NormOperands:
+        return buckets.all_with_rows(operands, self.row_operands(options, operands))
+
+    def fixed_sizes(self, operands: NormOperands) -> list[tuple[int, ...]]:
+        return [tuple(operands[_X].shape[-1:])]
+
+    def parts(self, options: NormOptions, operands: NormOperands) -> Iterator[Part]:
+        *leading, width = operands[_X].shape
+        places = self.row_operands(options, operands)
+        axes = [
+            OutputAxis(size, TILE if axis == len(leading) - 1 else 1, dict.fromkeys(places, axis))
+            for axis, size in enumerate(leading)
+        ]
+        return parts_along(options, operands, [*axes, OutputAxis(width, width, {})], across=0)
+
+
+class LayerNorm(RmsNorm):
+    name = "layer_norm"
+    centers = True
+
+
+RMS_NORM, LAYER_NORM = RmsNorm(), LayerNorm()
+
+
+def norm_call(
+    operator: RmsNorm,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    out_scheme: object,
+    out_scale: Tensor | float | None,
+    route: str | None,
+    bias: Tensor | None = None,
+) -> Call:
+    if not isinstance(eps, Real | torch.SymFloat) or not 0 <= float(eps) < math.inf:
+        raise ArgumentError(f"eps is a finite number from 0 up, not {eps!r:.80}.")
+    scheme = None if out_scheme is None else as_scheme(out_scheme)
+    operands = x, weight, bias, residual, epilogue.as_scale(out_scale, x)
+    return Call(operator, NormOptions(None, scheme, float(eps)), operands, route)

@@ -1,0 +1,28 @@
+"""The CPU route's candidates, best first."""
+
+from collections.abc import Iterator
+
+import torch
+
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.ops.conv import CONV
+from dtype_bridge.graphs.ops.norm import RmsNorm
+from dtype_bridge.graphs.ops.operands import accumulator
+from dtype_bridge.graphs.routes.cpu import convolution, integers, norm, weight_only
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Candidate
+
+NAME = "cpu"
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    is_cpu = target.gpu is None and target.device is not None and target.device.type == "cpu"
+    if not is_cpu or torch.float64 in (accumulator(problem.factors), problem.outputs[0].dtype):
+        return
+    if problem.operator is CONV:
+        yield from convolution.candidates(problem)
+    elif isinstance(problem.operator, RmsNorm):
+        yield from norm.candidates(problem)
+    elif problem.products:
+        yield from integers.candidates(problem)
+        yield from weight_only.candidates(problem)

@@ -1,0 +1,66 @@
+"""The CPU's kernel for a norm, which quantizes a few rows at a time while they are in the cache."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.native import extension
+from dtype_bridge.graphs.ops.norm import RmsNorm, is_quantized_by_rows
+from dtype_bridge.graphs.routes.norms import NormBuffers, norm_run
+from dtype_bridge.graphs.routes.quantized_results import quantizer_of
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Candidate, Fusion, Kernel, Run, Upcast
+from dtype_bridge.tensors.kernels import cpu
+from dtype_bridge.tensors.kernels.cpu import NUMBERS
+
+
+def _quantizes(problem: Problem) -> bool:
+    scheme, has_out_scale = problem.outputs[0].scheme, problem.sample_named("out_scale") is not None
+    return scheme is not None and is_quantized_by_rows(scheme, has_out_scale)
+
+
+def _type_of(x: Tensor | None) -> int:
+    return 0 if x is None else NUMBERS[x.dtype]
+
+
+def _prepare(problem: Problem) -> Run:
+    assert isinstance(problem.operator, RmsNorm)
+    *leading, columns = problem.outputs[0].shape
+    rows, centers, eps = math.prod(leading), problem.operator.centers, problem.options.eps
+    job = quantizer_of(problem).job if _quantizes(problem) else None
+
+    def launch(buffers: NormBuffers) -> None:
+        x, residual, weight, bias, given_scale, total, out, scales, own_scale = buffers
+        if own_scale is not None and given_scale is not None:
+            own_scale.fill_(given_scale.item())
+        if job is None:
+            scale, global_scale = None, None
+            types, block, rule, swizzled = (NUMBERS[out.dtype], 0, 0), 0, "none", False
+        else:
+            scale, global_scale = (own_scale, None) if scales is None else (scales, own_scale)
+            types = 0, NUMBERS[job.element], NUMBERS[job.scale]
+            block, rule, swizzled = job.block_columns, job.rule, job.swizzled
+        # A hot path, so the arguments go by position. _C.pyi names them.
+        extension.normalize(
+            *(x, residual, weight, bias, total, out, scale, global_scale),
+            (NUMBERS[x.dtype], _type_of(weight), _type_of(bias)),
+            *(types, rows, columns, block, rule, swizzled, centers, eps),
+            torch.get_num_threads(),
+            cpu.instruction_set,
+        )
+
+    return norm_run(problem, job is not None, launch)
+
+
+def candidates(problem: Problem) -> Iterator[Candidate]:
+    is_whole = problem.outputs[0].scheme is None or _quantizes(problem)
+    yield Candidate(
+        "norm",
+        Upcast.NONE,
+        Fusion.WHOLE if is_whole else Fusion.PRODUCTS,
+        "One kernel normalizes, in float32.",
+        lambda: iter([Kernel("by rows", _prepare)]),
+        is_proven=True,
+    )

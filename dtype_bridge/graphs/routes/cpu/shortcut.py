@@ -1,0 +1,139 @@
+"""Runs a linear or gated layer on its operands' leaves, with next to no work besides the kernels'.
+
+Every call of a converted layer on a few rows comes this way, so all is decided beforehand.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.graphs.ops import epilogue
+from dtype_bridge.graphs.ops.arithmetic import Arithmetic
+from dtype_bridge.graphs.ops.gated import GATED_LINEAR
+from dtype_bridge.graphs.ops.matmul import MATMUL, Matmul
+from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.routes.quantized_results import quantizer_of
+from dtype_bridge.graphs.runtime.leaf_calls import all_leaves
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Run, RunWithShortcut, computed_with
+from dtype_bridge.tensors.storage import WIDE_FLOATS
+
+_CPU = torch.device("cpu")
+# (the input's leaves, the weight's, bias, out) -> whether it has written x @ w^T + bias.
+LeafProduct = Callable[[list[Tensor], list[Tensor], Tensor | None, Tensor], bool]
+OnLeaves = Callable[[list[Tensor]], list[Tensor] | None]
+
+
+def _places(operands: Sequence[Operand | None]) -> list[slice]:
+    """Returns where each operand's leaves are among all."""
+    places, start = [], 0
+    for operand in operands:
+        end = start + len(all_leaves([operand]))
+        places.append(slice(start, end))
+        start = end
+    return places
+
+
+def _finisher(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]]:
+    """Returns what makes the result's leaves of its float32 values and of any `out_scale`."""
+    output = problem.outputs[0]
+    if output.scheme is None:
+        dtype = output.dtype
+        return lambda y, out_scale: [y if dtype == torch.float32 else y.to(dtype)]
+    quantizer = quantizer_of(problem)
+
+    def quantized(y: Tensor, out_scale: list[Tensor]) -> list[Tensor]:
+        static = [scale.reshape(()).clone() for scale in out_scale]
+        return [*quantizer.found(y, static), *static]
+
+    return quantized
+
+
+def _bare(problem: Problem, multiply: LeafProduct) -> OnLeaves:
+    x, w, bias, *_ = _places(problem.samples)
+    shape, dtype = problem.outputs[0].shape, problem.outputs[0].dtype
+    has_bias = bias.stop > bias.start
+
+    def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
+        y = torch.empty(size=shape, dtype=dtype, device=_CPU)
+        return [y] if multiply(leaves[x], leaves[w], leaves[-1] if has_bias else None, y) else None
+
+    return on_leaves
+
+
+def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
+    x, w, bias, residual, out_scale = _places(problem.samples)
+    shape, finish = problem.outputs[0].shape, _finisher(problem)
+    activation = epilogue.ACTIVATIONS.get(problem.options.activation)
+
+    def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
+        y = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
+        if not multiply(leaves[x], leaves[w], next(iter(leaves[bias]), None), y):
+            return None
+        if activation is not None:
+            y = activation(y)
+        for addend in leaves[residual]:
+            y.add_(addend)
+        return finish(y, leaves[out_scale])
+
+    return on_leaves
+
+
+def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduct) -> OnLeaves:
+    x, gate, up, out_scale = _places(problem.samples)
+    shape, finish = problem.outputs[0].shape, _finisher(problem)
+    activation = epilogue.ACTIVATIONS.get(problem.options.activation)
+
+    def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
+        gates = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
+        ups = torch.empty_like(gates)
+        if not multiply_gate(leaves[x], leaves[gate], None, gates):
+            return None
+        if not multiply_up(leaves[x], leaves[up], None, ups):
+            return None
+        ups.mul_(gates if activation is None else activation(gates))
+        return finish(ups, leaves[out_scale])
+
+    return on_leaves
+
+
+def _on_transposed(
+    multiply: LeafProduct, x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor
+) -> bool:
+    """matmul's weight is [in, out], over the memory of an [out, in] one."""
+    return multiply(x, [leaf if leaf.is_contiguous() else leaf.mT for leaf in w], bias, out)
+
+
+def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
+    operator, options, output = problem.operator, problem.options, problem.outputs[0]
+    # A product multiplies by the reciprocal of an FP8 output's scale, where a layer divides by it.
+    has_fixed_fp8 = output.scheme in epilogue.FP8_OUTPUT_SCHEMES
+    if options.amax or output.dtype not in WIDE_FLOATS or has_fixed_fp8:
+        return None
+    if operator is GATED_LINEAR:
+        return _gated(problem, *products)
+    if not isinstance(operator, Matmul):
+        return None
+    (multiply,) = products
+    if operator is MATMUL:
+        multiply = functools.partial(_on_transposed, multiply)
+    if operator.is_bare(options, problem.samples):  # type: ignore[arg-type]
+        return _bare(problem, multiply)
+    bias = problem.sample_named("bias")
+    has_row_as_bias = bias is None or tuple(bias.shape) == output.shape[-1:]
+    return _with_epilogue(problem, multiply) if has_row_as_bias else None
+
+
+def prepared(
+    arithmetic_for: Callable[[Problem], Arithmetic],
+    product_for: Callable[[Operand, Operand], LeafProduct | None],
+    problem: Problem,
+) -> Run:
+    """Returns a run with this arithmetic, and with a shortcut if each product has a kernel."""
+    run = computed_with(arithmetic_for)(problem)
+    products = [product_for(product.x, product.w) for product in problem.products]
+    found = [product for product in products if product is not None]
+    shortcut = _shortcut(problem, found) if len(found) == len(products) else None
+    return run if shortcut is None else RunWithShortcut(run, shortcut)

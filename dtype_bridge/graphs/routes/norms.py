@@ -1,0 +1,64 @@
+"""What the two kernels for norms share: the memory for their results, and what follows them."""
+
+import typing
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.graphs.ops.norm import NormOperands, quantized_result
+from dtype_bridge.graphs.ops.operands import Operand, Operands
+from dtype_bridge.graphs.routes.quantized_results import quantizer_of
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Run
+from dtype_bridge.tensors.inputs import check_static_scale
+from dtype_bridge.tensors.leaves import from_leaves
+
+
+class NormBuffers(NamedTuple):
+    """A kernel's operands, all contiguous, and the memory that it writes."""
+
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    given_scale: Tensor | None
+    total: Tensor | None
+    out: Tensor  # Values, or codes.
+    scales: Tensor | None  # Those that it finds.
+    own_scale: Tensor | None  # For a copy of the given one.
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], None]) -> Run:
+    """Returns a run around a kernel. Unless that `quantizes`, its result is quantized after it."""
+    output = problem.outputs[0]
+    quantizer = quantizer_of(problem) if quantizes else None
+    dtype = output.dtype if output.scheme is None else torch.float32
+
+    def run(operands: Operands, out: Tensor | None) -> list[Operand]:
+        x, weight, bias, residual, out_scale = typing.cast(NormOperands, operands)
+        total = None if residual is None else x.new_empty(output.shape)
+        given = x.contiguous(), _dense(residual), _dense(weight), _dense(bias)
+        y: Operand
+        if quantizer is None:
+            values = x.new_empty(output.shape, dtype=dtype)
+            launch(NormBuffers(*given, None, total, values, None, None))
+            y = quantized_result(problem.options, values, output.dtype, out_scale)
+        else:
+            leaves = quantizer.blank(x)
+            scales = leaves[1] if quantizer.finds_scales else None
+            own_scale = None
+            if out_scale is not None:
+                check_static_scale(out_scale)
+                own_scale = out_scale.new_empty(())
+                leaves.append(own_scale)
+            launch(NormBuffers(*given, out_scale, total, leaves[0], scales, own_scale))
+            y = from_leaves(quantizer.request.spec, iter(leaves))
+        return [y] if total is None else [y, total]
+
+    return run

@@ -1,0 +1,65 @@
+"""Triton's candidate for a norm."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from dtype_bridge.graphs.gpus import Gpu, Target
+from dtype_bridge.graphs.ops.norm import RmsNorm, is_quantized_by_rows
+from dtype_bridge.graphs.routes.norms import norm_run
+from dtype_bridge.graphs.routes.triton.launcher import Launcher
+from dtype_bridge.graphs.routes.triton.norm_kernel import NormConfig, normalize
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.route import Candidate, Fusion, Kernel, Run, Upcast
+from dtype_bridge.tensors.kernels.gpu import OPTIONS
+from dtype_bridge.tensors.kernels.triton_kernels import QuantizeConfig
+from dtype_bridge.tensors.kernels.triton_rows import row_config
+from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge.tensors.storage import next_power_of_two
+
+_LONGEST_ROW = 2**15  # That a program holds in registers.
+
+
+def _quantizing(problem: Problem, span: int, target: Target) -> QuantizeConfig | None:
+    scheme, has_out_scale = problem.outputs[0].scheme, problem.sample_named("out_scale") is not None
+    if scheme is None or not is_quantized_by_rows(scheme, has_out_scale):
+        return None
+    config = row_config(scheme, span, target.gpu.capability if target.gpu else 0, target.device)
+    return config and config._replace(swizzled=can_swizzle(scheme), pads_scales=can_swizzle(scheme))
+
+
+def _prepare(config: NormConfig, compile_for: Gpu | None, problem: Problem) -> Run:
+    rows, eps = math.prod(problem.outputs[0].shape[:-1]), problem.options.eps
+    warps = min(max(config.span // 1024, 4), 16)
+    launch = Launcher(normalize, (rows, 1, 1), warps, stages=1, compile_for=compile_for, **OPTIONS)
+    quantizes = config.quantizing is not None
+    return norm_run(problem, quantizes, lambda buffers: launch((*buffers, eps, config)))
+
+
+def _kernels(config: NormConfig, problem: Problem, target: Target) -> Iterator[Kernel]:
+    if target.device is None:
+        _prepare(config, target.gpu, problem)(problem.samples, None)
+    dtypes = [None if x is None else x.dtype for x in problem.samples]
+    yield Kernel(
+        "a row each", functools.partial(_prepare, config, None), key=repr((config, dtypes))
+    )
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    assert isinstance(problem.operator, RmsNorm)
+    output = problem.outputs[0]
+    columns = output.shape[-1]
+    if columns > _LONGEST_ROW or output.dtype == torch.float64 or not problem.fits_32_bits:
+        return
+    span = max(next_power_of_two(columns), 32)
+    config = NormConfig(columns, span, problem.operator.centers, _quantizing(problem, span, target))
+    fusion, reason = Fusion.WHOLE, "One kernel does it all, in float32."
+    if output.scheme is not None and config.quantizing is None:
+        fusion, reason = (
+            Fusion.PRODUCTS,
+            "One kernel normalizes, and the result is quantized afterwards.",
+        )
+    kernels = functools.partial(_kernels, config, problem, target)
+    yield Candidate("norm", Upcast.NONE, fusion, reason, kernels)

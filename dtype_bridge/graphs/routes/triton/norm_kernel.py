@@ -1,0 +1,91 @@
+"""Adds a residual, normalizes and quantizes. Each program takes one row."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from dtype_bridge.tensors.kernels.triton_kernels import (
+    QuantizeConfig,
+    clear_padding,
+    swizzled_index,
+)
+from dtype_bridge.tensors.kernels.triton_rows import codes_and_scales
+
+
+class NormConfig(NamedTuple):
+    columns: int
+    span: int  # The next power of two.
+    centers: bool
+    quantizing: QuantizeConfig | None  # Its `swizzled` and `pads_scales` apply.
+
+
+@triton.jit
+def _store_quantized(
+    y: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    given_scale: tl.tensor,
+    own_scale: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    quantizing: tl.constexpr = config.quantizing
+    row = tl.program_id(0).to(tl.int64)
+    tensor_scale = tl.full((), 1.0, tl.float32)
+    if given_scale is not None:
+        tensor_scale = tl.load(given_scale)
+        tl.store(own_scale, tensor_scale, row == 0)
+    blocks = tl.reshape(y, (quantizing.pieces, quantizing.size))
+    codes, stored = codes_and_scales(blocks, tensor_scale, quantizing)
+
+    block = tl.arange(0, quantizing.pieces)[:, None]
+    block_bytes: tl.constexpr = quantizing.size // quantizing.pack
+    row_bytes: tl.constexpr = (config.columns + quantizing.pack - 1) // quantizing.pack
+    byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
+    tl.store(out + row * row_bytes + byte, codes, byte < row_bytes)
+    if scales is not None:
+        across: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
+        if quantizing.swizzled:
+            index = swizzled_index(row // 128, row, block, across)
+        else:
+            index = row * across + block
+        tl.store(scales + index, stored, block < across)
+        if quantizing.pads_scales:
+            clear_padding(scales, 1, tl.num_programs(0), across)
+
+
+@triton.jit
+def normalize(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    given_scale: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    own_scale: tl.tensor,
+    eps: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """`own_scale` gets a copy of `given_scale`, which is for the whole tensor."""
+    column = tl.arange(0, config.span)
+    is_inside = column < config.columns
+    place = tl.program_id(0).to(tl.int64) * config.columns + column
+    values = tl.load(x + place, is_inside, other=0).to(tl.float32)
+    if residual is not None:
+        summed = values + tl.load(residual + place, is_inside, other=0).to(tl.float32)
+        rounded = summed.to(total.dtype.element_ty)
+        tl.store(total + place, rounded, is_inside)
+        values = rounded.to(tl.float32)
+    if config.centers:
+        values = tl.where(is_inside, values - tl.sum(values) / config.columns, 0.0)
+    y = values * tl.rsqrt(tl.sum(values * values) / config.columns + eps)
+    if weight is not None:
+        y *= tl.load(weight + column, is_inside, other=0).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + column, is_inside, other=0).to(tl.float32)
+    if config.quantizing is None:
+        tl.store(out + place, y.to(out.dtype.element_ty), is_inside)
+    else:
+        _store_quantized(tl.where(is_inside, y, 0.0), out, scales, given_scale, own_scale, config)

@@ -1,0 +1,88 @@
+"""The one torch operator that stands for all of ours in a compiled graph that needs no gradient.
+
+It has no autograd kernel, and takes all that is constant as one string. So calling it costs a third
+of what `torch_operators.py` costs, and it reaches its kernel by one lookup.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import constant_for_compiler
+from dtype_bridge.dtypes.native import extension
+from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.ops.operator import AnyOperator, Call, Output
+from dtype_bridge.graphs.ops.table import OPERATORS
+from dtype_bridge.graphs.runtime.cache import CACHE
+from dtype_bridge.graphs.runtime.flat_arguments import (
+    FlatOperands,
+    unflatten_operands,
+    unflatten_options,
+)
+from dtype_bridge.graphs.runtime.leaf_calls import all_leaves, first_call, settings_key
+from dtype_bridge.graphs.runtime.problem import checked_outputs
+from dtype_bridge.tensors.kernels.backends import define
+from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge.tensors.quantization import quantize
+
+
+class Constants(NamedTuple):
+    """The arguments of an operator's own torch operator, but for its tensors and sizes."""
+
+    operator: AnyOperator
+    facts: list[int]
+    route: str | None
+    strict: bool
+    values: list[Any]  # Its options.
+
+
+@constant_for_compiler
+def as_text(
+    name: str, facts: Sequence[int], route: str | None, strict: bool, values: Sequence[object]
+) -> str:
+    return json.dumps([name, facts, route, strict, values])
+
+
+@functools.lru_cache(maxsize=4096)
+def from_text(text: str) -> Constants:
+    name, *rest = json.loads(text)
+    return Constants(OPERATORS[name], *rest)
+
+
+def blank_result(output: Output, device: torch.device) -> Operand:
+    y = output.empty(device)
+    if output.scheme is None:
+        return y
+    return quantize(y, output.scheme, swizzle="rows" if can_swizzle(output.scheme) else False)
+
+
+def _call_of(tensors: list[Tensor], sizes: list[int], text: str) -> Call:
+    operator, facts, route, strict, values = from_text(text)
+    operands, _ = unflatten_operands(FlatOperands(tensors, facts, sizes))
+    return Call(operator, unflatten_options(operator, values), operands, route, strict)
+
+
+def _run(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+    """Every compiled layer's call runs this, so it is terse."""
+    is_cuda = tensors[0].is_cuda
+    signature = extension.signature(tensors, ())  # No subclass that has its own ways gets here.
+    key = text, signature, *sizes, is_cuda and settings_key(from_text(text).operator, is_cuda)
+    if (run := CACHE.calls[is_cuda].get(key)) is not None:
+        return run(tensors)
+    run, results = first_call(_call_of(tensors, sizes, text), tensors)
+    if signature is not None:
+        CACHE.calls[is_cuda].keep(key, run)
+    return results
+
+
+def _fake(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+    operator, options, operands, *_ = _call_of(tensors, sizes, text)
+    outputs = checked_outputs(operator, options, operands)
+    return all_leaves([blank_result(output, operands[0].device) for output in outputs])
+
+
+OPERATOR = define("infer(Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]", _run, _fake)

@@ -1,0 +1,84 @@
+"""Prepares a call to run on bare tensors, as converted layers and compiled graphs hold them.
+
+The first call is checked in full. A later one is looked up by the `signature` of its tensors, which
+covers all that those checks depend on.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import is_any_autocast_enabled
+from dtype_bridge.graphs import gpus
+from dtype_bridge.graphs.ops.operands import Operand, Operands
+from dtype_bridge.graphs.ops.operator import AnyOperator, Call
+from dtype_bridge.graphs.runtime import eager
+from dtype_bridge.graphs.runtime.route import LeafRun, Run, RunWithShortcut
+from dtype_bridge.graphs.runtime.selection import Policy
+from dtype_bridge.tensors.leaves import from_leaves, leaves_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+
+
+def all_leaves(operands: Sequence[Operand | None]) -> list[Tensor]:
+    leaves = []
+    for x in operands:
+        if isinstance(x, QuantizedTensor):
+            leaves += leaves_of(x)
+        elif x is not None:
+            leaves.append(x)
+    return leaves
+
+
+def settings_key(operator: AnyOperator, is_cuda: bool) -> Hashable:
+    """Returns those of torch's settings that the choice of a kernel depends on."""
+    return gpus.current_settings(operator.tf32_switch) if is_cuda else None
+
+
+def _without_autocast(run: Run, operands: Operands) -> list[Operand]:
+    """Autocast would narrow the accumulators of torch's operators."""
+    if not is_any_autocast_enabled():
+        return run(operands, None)
+    with torch.autocast(operands[0].device.type, enabled=False):
+        return run(operands, None)
+
+
+def _assembling(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
+    """Returns a function that makes operands like these of leaves like these, and runs on them."""
+    specs = [x._spec if isinstance(x, QuantizedTensor) else None for x in operands]
+    are_present = [x is not None for x in operands]
+    # A layer may hold a tensor with its axes in another order, or flattened.
+    restrided = [
+        (place, part.shape, part.stride())
+        for place, (leaf, part) in enumerate(zip(leaves, all_leaves(operands), strict=True))
+        if (leaf.shape, leaf.stride()) != (part.shape, part.stride())
+    ]
+
+    def run_on_leaves(leaves: list[Tensor]) -> list[Tensor]:
+        for place, shape, strides in restrided:
+            leaves[place] = leaves[place].as_strided(shape, strides)
+        remaining = iter(leaves)
+        assembled: list[Operand | None] = []
+        for spec, is_present in zip(specs, are_present, strict=True):
+            if spec is not None:
+                assembled.append(from_leaves(spec, remaining))
+            else:
+                assembled.append(next(remaining) if is_present else None)
+        return all_leaves(_without_autocast(run, tuple(assembled)))  # type: ignore[arg-type]
+
+    return run_on_leaves
+
+
+def first_call(call: Call, leaves: list[Tensor]) -> tuple[LeafRun, list[Tensor]]:
+    """Checks and runs a call whose operands are views of these leaves.
+
+    Returns what runs it on other leaves of the same signature, and the results' leaves.
+    """
+    operator, options, operands, route, strict, _ = call
+    with torch.autocast(operands[0].device.type, enabled=False):
+        run, results = eager.first_run(operator, options, operands, Policy(route, strict), None)
+    general = _assembling(run, operands, leaves)
+    if not isinstance(run, RunWithShortcut):
+        return general, all_leaves(results)
+    shortcut = run.on_leaves
+    return lambda leaves: shortcut(leaves) or general(leaves), all_leaves(results)

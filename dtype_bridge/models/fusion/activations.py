@@ -1,0 +1,36 @@
+"""An activation goes into the product before it."""
+
+from torch import fx
+
+from dtype_bridge.graphs.ops.conv import CONV, CONV_TRANSPOSE
+from dtype_bridge.graphs.ops.matmul import LINEAR, MATMUL
+from dtype_bridge.models.fusion.calls import computed_by, products_in
+from dtype_bridge.models.fusion.nodes import (
+    are_alike,
+    hand_over,
+    is_clear_between,
+    is_in_place,
+    name_of,
+)
+
+
+def _activation_of(node: fx.Node) -> str | None:
+    name = name_of(node).removesuffix("_")
+    if name == "gelu":
+        return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else "gelu"
+    return name if name in ("relu", "silu") else None
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for node, call, result in products_in(graph, LINEAR, MATMUL, CONV, CONV_TRANSPOSE):
+        user = min(result.users)
+        activation = _activation_of(user)
+        if activation is None or not call.ends_at_its_bias or not are_alike(user, result):
+            continue
+        # One in place may have other users after it, which see its result anyway.
+        has_no_other_reader = len(result.users) == 1 or (
+            is_in_place(user) and "out" not in user.kwargs
+        )
+        if has_no_other_reader and is_clear_between(node, user):
+            hand_over(result, user)
+            computed_by(call.with_options(activation=activation), user)

@@ -1,0 +1,111 @@
+"""A frozen batch norm goes into the scales and the bias of the convolution before it."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import DataType
+from dtype_bridge.graphs.ops.conv import CONV
+from dtype_bridge.models.fusion.calls import QuantizedNodes, computed_by, products_in
+from dtype_bridge.models.fusion.nodes import (
+    add_node,
+    are_alike,
+    example,
+    is_clear_between,
+    only_user,
+)
+from dtype_bridge.tensors.schemes import with_block
+from dtype_bridge.tensors.storage import format_of, with_trailing_axes
+
+_ATEN = torch.ops.aten
+_IN_ATEN = "input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"
+_IN_FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", *_IN_ATEN[5:]
+# Each spelling of a batch norm -> the names of its arguments.
+_NORMS: dict[object, tuple[str, ...]] = {
+    functional.batch_norm: _IN_FUNCTIONAL,
+    torch.batch_norm: _IN_ATEN,
+    _ATEN.batch_norm.default: _IN_ATEN,
+}
+
+
+class _Norm(NamedTuple):
+    running_mean: Tensor
+    running_var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(each is not None and each.requires_grad for each in (self.weight, self.bias))
+
+
+def folded(
+    norm_arguments: Sequence[Any], scale_bits: Tensor, bias: Tensor | None, rank: int
+) -> tuple[Tensor, Tensor]:
+    """Returns a weight's scales with the norm's gain in them, and the bias with its shift."""
+    norm = _Norm(*norm_arguments)
+    if norm.is_trainable and torch.is_grad_enabled():
+        raise ArgumentError(
+            "This graph was fused for inference, so its batch norms get no gradient. Call it "
+            "under torch.no_grad(), or fuse it with gradients enabled."
+        )
+    gain = (norm.running_var.float() + norm.eps).rsqrt()
+    if norm.weight is not None:
+        gain = gain * norm.weight
+    centered = -norm.running_mean if bias is None else bias.float() - norm.running_mean
+    shift = centered * gain if norm.bias is None else centered * gain + norm.bias
+    return scale_bits.view(torch.float32) * with_trailing_axes(gain, rank), shift
+
+
+def _can_take_gain(w: QuantizedNodes) -> bool:
+    """Whether the weight has float32 scales that span whole channels."""
+    scheme, rank = w.spec.scheme, len(w.sizes)
+    is_by_channel = scheme.block == (-1,) and w.spec.axis == tuple(range(1, rank))
+    has_one_scale = not scheme.block and example(w.leaves[1]).dim() == 0
+    is_by_tensor = has_one_scale and format_of(scheme.element).bits == 8
+    has_plain_scales = scheme.scale == DataType.FLOAT32 and not scheme.zero_point
+    return has_plain_scales and w.proxy is None and (is_by_channel or is_by_tensor)
+
+
+def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
+    """Returns the fields of a _Norm, if the node is one of `result` that needs no gradient."""
+    if node.op != "call_function" or node.target not in _NORMS:
+        return None
+    given = dict(zip(_NORMS[node.target], node.args, strict=False)) | dict(node.kwargs)
+    given.setdefault("eps", 1e-5)
+    if given["input"] is not result or given.get("training") or given["running_var"] is None:
+        return None
+    arguments = [given.get(name) for name in _Norm._fields]
+    # Only Dynamo notes whether gradients were on at the node itself.
+    records_gradients = (
+        example(node).requires_grad if "example_value" in node.meta else torch.is_grad_enabled()
+    )
+    is_trained = records_gradients and _Norm(*map(example, arguments)).is_trainable
+    return None if is_trained else arguments
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for node, call, result in products_in(graph, CONV):
+        norm, w = only_user(result), call.operands["w"]
+        if norm is None or not isinstance(w, QuantizedNodes) or not call.ends_at_its_bias:
+            continue
+        rank, arguments = len(w.sizes), _frozen_norm(norm, result)
+        is_batch = example(result).dim() == rank and are_alike(norm, result)
+        if arguments is None or not (
+            is_batch and _can_take_gain(w) and is_clear_between(node, norm)
+        ):
+            continue
+        codes, scale_bits = w.leaves
+        pair = add_node(norm, folded, (arguments, scale_bits, call.operands.get("bias"), rank), ())
+        scale, shift = (
+            add_node(norm, operator.getitem, (pair, i), example(scale_bits)) for i in (0, 1)
+        )
+        spec = w.spec._replace(scheme=with_block(w.spec.scheme, -1), axis=tuple(range(1, rank)))
+        by_channel = w._replace(spec=spec, leaves=(codes, scale))
+        computed_by(call.with_operands(w=by_channel, bias=shift), norm)

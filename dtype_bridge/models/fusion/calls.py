@@ -1,0 +1,166 @@
+"""A call of one of our operators in a graph, as a record that patterns change and write back."""
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from torch import fx
+
+from dtype_bridge.graphs.ops.operator import AnyOperator
+from dtype_bridge.graphs.ops.table import OPERATORS
+from dtype_bridge.graphs.runtime import inference_operator
+from dtype_bridge.graphs.runtime.flat_arguments import (
+    ABSENT,
+    PLAIN,
+    QUANTIZED,
+    flatten_option,
+    unflatten_options,
+)
+from dtype_bridge.graphs.runtime.torch_operators import TORCH_OPERATORS
+from dtype_bridge.models.fusion.nodes import add_node, example, only_user, replace
+from dtype_bridge.tensors.leaves import leaf_count
+from dtype_bridge.tensors.spec import QuantizedSpec, spec_from_numbers, spec_to_numbers
+
+_BY_TARGET = {target: OPERATORS[name] for name, target in TORCH_OPERATORS.items()}
+
+
+class QuantizedNodes(NamedTuple):
+    spec: QuantizedSpec  # Its shape is all zeros, since `sizes` may be nodes.
+    sizes: tuple[int | fx.Node, ...]
+    leaves: tuple[fx.Node, ...]
+    proxy: fx.Node | None
+
+
+OperandNodes = fx.Node | QuantizedNodes
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphCall:
+    operator: AnyOperator
+    operands: Mapping[str, OperandNodes]  # Those that are given, by name.
+    options: Any
+    route: str | None = None
+    strict: bool = False
+    is_inference: bool = False  # Whether it is a call of the operator that has no gradient.
+
+    def with_operands(self, **operands: OperandNodes) -> Self:
+        return dataclasses.replace(self, operands={**self.operands, **operands})
+
+    def with_options(self, **options: object) -> Self:
+        return dataclasses.replace(self, options=self.options._replace(**options))
+
+    @property
+    def has_plain_result(self) -> bool:
+        """Whether its one result is an unquantized tensor."""
+        is_narrowed = self.options.out_dtype or self.options.out_scheme
+        return not (is_narrowed or self.options.amax or "out_scale" in self.operands)
+
+    @property
+    def ends_at_its_bias(self) -> bool:
+        return self.has_plain_result and not (
+            self.options.activation or "residual" in self.operands
+        )
+
+
+def _operands(
+    names: Sequence[str], tensors: Sequence[fx.Node], facts: Sequence[int], sizes: Sequence[Any]
+) -> dict[str, OperandNodes]:
+    operands: dict[str, OperandNodes] = {}
+    nodes, numbers, extents = iter(tensors), iter(facts), iter(sizes[1:])
+    for name, kind in zip(names, numbers, strict=False):
+        if kind == PLAIN:
+            operands[name] = next(nodes)
+        elif kind == QUANTIZED:
+            spec = spec_from_numbers(numbers, itertools.repeat(0))
+            own_sizes = tuple(itertools.islice(extents, len(spec.shape)))
+            leaves = tuple(itertools.islice(nodes, leaf_count(spec.scheme)))
+            operands[name] = QuantizedNodes(
+                spec, own_sizes, leaves, next(nodes) if next(numbers) else None
+            )
+    return operands
+
+
+def read_call(node: fx.Node) -> GraphCall | None:
+    """Returns None for a node that calls anything else, or whose constants are not fixed."""
+    arguments: Any = node.args
+    is_inference = node.target is inference_operator.OPERATOR
+    if is_inference:
+        tensors, sizes, text = arguments
+        own, facts, route, strict, values = inference_operator.from_text(text)
+    elif node.op == "call_function" and node.target in _BY_TARGET and not node.kwargs:
+        own = _BY_TARGET[node.target]
+        tensors, facts, sizes, route, strict, *values = arguments
+    else:
+        return None
+    symbolic: list[fx.Node] = []
+    fx.map_arg([facts, values], symbolic.append)
+    if symbolic:
+        return None
+    operands = _operands(own.operand_names, tensors, facts, sizes)
+    return GraphCall(own, operands, unflatten_options(own, values), route, strict, is_inference)
+
+
+class Product(NamedTuple):
+    """A call that has one plain result."""
+
+    node: fx.Node
+    call: GraphCall
+    result: fx.Node
+
+
+def product_behind(result: object, *operators: AnyOperator) -> Product | None:
+    """Returns the call of one of these operators that gives this result, and no other."""
+    if not isinstance(result, fx.Node) or result.target is not operator.getitem:
+        return None
+    node = result.args[0]
+    if not isinstance(node, fx.Node) or only_user(node) is not result:
+        return None
+    call = read_call(node)
+    if call is None or call.operator not in operators or not call.has_plain_result:
+        return None
+    return Product(node, call, result)
+
+
+def products_in(graph: fx.Graph, *operators: AnyOperator) -> Iterator[Product]:
+    for node in list(graph.nodes):
+        if node.users and (product := product_behind(node, *operators)) is not None:
+            yield product
+
+
+def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
+    tensors: list[fx.Node] = []
+    facts: list[int] = []
+    sizes: list[int | fx.Node] = [0]
+    for name in call.operator.operand_names:
+        operand = call.operands.get(name)
+        if isinstance(operand, QuantizedNodes):
+            proxies = [] if operand.proxy is None else [operand.proxy]
+            tensors += [*operand.leaves, *proxies]
+            facts += [QUANTIZED, *spec_to_numbers(operand.spec), len(proxies)]
+            sizes += operand.sizes
+        elif operand is None:
+            facts.append(ABSENT)
+        else:
+            tensors.append(operand)
+            facts.append(PLAIN)
+    name, values = call.operator.name, [flatten_option(value) for value in call.options]
+    if call.is_inference:
+        text = inference_operator.as_text(name, facts, call.route, call.strict, values)
+        return add_node(before, inference_operator.OPERATOR, (tensors, sizes, text), [])
+    arguments = tensors, facts, sizes, call.route, call.strict, *values
+    return add_node(before, TORCH_OPERATORS[name], arguments, [])
+
+
+def take_item(node: fx.Node, index: int, in_place_of: fx.Node) -> None:
+    item = add_node(node.next, operator.getitem, (node, index), None)
+    item.meta = dict(in_place_of.meta)
+    replace(in_place_of, item)
+
+
+def computed_by(call: GraphCall, last: fx.Node) -> None:
+    """Replaces the last node of a pattern by a call that has one result."""
+    if example(last).requires_grad:
+        call = dataclasses.replace(call, is_inference=False)
+    take_item(add_call(last, call), 0, in_place_of=last)

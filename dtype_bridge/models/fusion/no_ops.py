@@ -1,0 +1,29 @@
+"""Removes the nodes that hand their input on as it is, which would hide patterns."""
+
+from torch import fx
+
+from dtype_bridge.models.fusion.nodes import are_alike, argument, name_of, replace
+
+CASTS = "to", "float", "type_as"
+
+
+def _hands_input_on(node: fx.Node) -> bool:
+    name = name_of(node)
+    if name == "dropout":
+        is_training = argument(node, 2, "training", node.kwargs.get("train", True))
+        return is_training is False or argument(node, 1, "p") == 0
+    is_copy = any(each is True for each in (*node.args, *node.kwargs.values()))
+    has_format = node.kwargs.get("memory_format") is not None
+    return name in CASTS and are_alike(node, node.args[0]) and not (is_copy or has_format)
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        source = node.args[0] if node.args else None
+        if not isinstance(source, fx.Node):
+            continue
+        # torch.export states the dtype of whatever is cast. Only an input's can change.
+        if name_of(node) == "_assert_tensor_metadata" and source.op != "placeholder":
+            graph.erase_node(node)
+        elif _hands_input_on(node):
+            replace(node, source)

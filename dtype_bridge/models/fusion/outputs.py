@@ -1,0 +1,63 @@
+"""A result that is only quantized for the next layer comes quantized from its own operator."""
+
+import dataclasses
+
+import torch
+from torch import fx
+
+from dtype_bridge.graphs.ops.conv import CONV
+from dtype_bridge.graphs.ops.gated import GATED_LINEAR
+from dtype_bridge.graphs.ops.matmul import LINEAR
+from dtype_bridge.models.fusion.calls import GraphCall, add_call, products_in, take_item
+from dtype_bridge.models.fusion.inputs import QuantizedInput, only_quantized
+from dtype_bridge.models.fusion.nodes import add_node, example, is_clear_between, results_of
+from dtype_bridge.tensors.layout import can_swizzle
+from dtype_bridge.tensors.schemes import PRESETS, can_be_static
+
+# The schemes that some kernel writes. A scale for the whole tensor has to be static.
+_OF_MATRICES = [PRESETS[name] for name in ("fp8", "mxfp8", "mxfp4", "nvfp4")]
+
+
+def has_operators_layout(quantized: QuantizedInput) -> bool:
+    """Whether it is what an operator gives for `out_scheme`, with all that it needs beforehand."""
+    scheme, axis, swizzled = quantized.how
+    has_its_scale = can_be_static(scheme) == bool(quantized.static) and not scheme.zero_point
+    return has_its_scale and (axis == -1 or not scheme.block) and swizzled == can_swizzle(scheme)
+
+
+def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
+    """Adds the call with a quantized result, in place of the nodes that have quantized it."""
+    call = call.with_options(out_scheme=quantized.how.scheme)
+    if quantized.proxy is not None:
+        call = dataclasses.replace(call, is_inference=False)
+    for bits in quantized.static:
+        if bits > quantized.first:
+            quantized.first.prepend(bits)
+        scale = add_node(
+            quantized.first, torch.ops.aten.view.dtype, (bits, torch.float32), example(bits)
+        )
+        call = call.with_operands(out_scale=scale)
+    node = add_call(quantized.first, call)
+    if quantized.proxy is not None:
+        take_item(node, 0, in_place_of=quantized.proxy)
+    first_leaf = 0 if call.is_inference else 1
+    for index, leaf in results_of(quantized.node).items():
+        take_item(node, first_leaf + index, in_place_of=leaf)
+    return node
+
+
+def can_replace(quantized: QuantizedInput, start: fx.Node) -> bool:
+    are_held = all(scale.op in ("placeholder", "get_attr") for scale in quantized.static)
+    return are_held and has_operators_layout(quantized) and is_clear_between(start, quantized.node)
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for node, call, result in products_in(graph, LINEAR, GATED_LINEAR, CONV):
+        quantized = only_quantized(result)
+        if quantized is None:
+            continue
+        written = _OF_MATRICES
+        if call.operator is CONV:
+            written = [PRESETS["int8" if example(result).is_cpu else "fp8"]]
+        if quantized.how.scheme in written and can_replace(quantized, node):
+            quantized_by(call, quantized)

@@ -1,0 +1,66 @@
+"""Applies the patterns to a compiled or exported graph.
+
+A graph shows every use of a result, for the very call that runs. Nothing is fused in eager mode,
+where a hook, another branch or a view may read what lies between two layers.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from dtype_bridge._compat.torch import compile_with_inductor, real_number
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.fusion import (
+    activations,
+    batch_norms,
+    gates,
+    inputs,
+    no_ops,
+    norms,
+    outputs,
+    residuals,
+)
+
+
+def fuse_in_place(module: fx.GraphModule, arguments: Sequence[object] = ()) -> fx.GraphModule:
+    """`arguments` are the graph's inputs, where the static scales are among them."""
+    graph = module.graph
+    given = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=False))
+
+    def read_scale(node: fx.Node) -> float | None:
+        is_attribute = node.op == "get_attr"
+        scale = operator.attrgetter(str(node.target))(module) if is_attribute else given.get(node)
+        return real_number(scale) if isinstance(scale, Tensor) else None
+
+    no_ops.rewrite(graph)
+    batch_norms.rewrite(graph)
+    activations.rewrite(graph)  # Those in place would keep inputs from being shared.
+    inputs.rewrite(graph, read_scale)
+    gates.rewrite(graph)
+    norms.rewrite(graph)  # A norm adds for nothing, where a residual narrows a product's kernels.
+    residuals.rewrite(graph)
+    outputs.rewrite(graph)
+    graph.lint()
+    module.recompile()
+    return module
+
+
+def fuse(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    """Returns an exported program's module, with what lies between our operators fused into them.
+
+    A batch norm is folded only if it is in eval mode, and needs no gradient when this is called.
+    """
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise ArgumentError(
+            f"fuse takes what torch.export.export returns, not a {type(program).__name__}. "
+            'For a model, use torch.compile(model, backend="dtype_bridge").'
+        )
+    return fuse_in_place(program.module())
+
+
+def backend(module: fx.GraphModule, arguments: list[Any], **settings: Any) -> Callable[..., Any]:
+    """What torch.compile calls for backend="dtype_bridge". It fuses, and Inductor does the rest."""
+    return compile_with_inductor(fuse_in_place(module, arguments), arguments, **settings)

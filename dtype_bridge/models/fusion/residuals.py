@@ -1,0 +1,33 @@
+"""A sum with a linear layer's result goes into that layer."""
+
+from torch import fx
+
+from dtype_bridge.graphs.ops.matmul import LINEAR, MATMUL
+from dtype_bridge.models.fusion.calls import computed_by, products_in
+from dtype_bridge.models.fusion.nodes import (
+    addends_of,
+    example,
+    is_clear_between,
+    is_in_place,
+    only_user,
+)
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for node, call, result in products_in(graph, LINEAR, MATMUL):
+        total = only_user(result)
+        addends = addends_of(total)
+        if total is None or addends is None or "residual" in call.operands:
+            continue
+        first, second = addends
+        residual = second if first is result else first
+        writes_to_residual = is_in_place(total) and first is not result
+        # A sum takes its strides from its addends, and a product's result is contiguous.
+        is_dense = example(total).is_contiguous()
+        if (
+            residual is not result
+            and is_dense
+            and not writes_to_residual
+            and is_clear_between(node, total)
+        ):
+            computed_by(call.with_operands(residual=residual), total)

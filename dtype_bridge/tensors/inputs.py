@@ -1,0 +1,208 @@
+"""Quantizes a layer's input: laid out for the product, and with no copy of a static scale.
+
+A traced graph gets one operator that writes to no argument, so that layers can share it.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import constant_for_compiler, specialized
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import Links, image_formats
+from dtype_bridge.tensors.gradients import proxy_for
+from dtype_bridge.tensors.kernels import backends
+from dtype_bridge.tensors.kernels.job import Buffers
+from dtype_bridge.tensors.layout import Axis, as_axis, axes_of, normalize_axis
+from dtype_bridge.tensors.leaves import for_operators_alone, from_leaves
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.row_buckets import bucket
+from dtype_bridge.tensors.scaling import request_for
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.spec import QuantizedSpec, scheme_from_numbers, scheme_to_numbers
+from dtype_bridge.tensors.storage import ceil_div, check_tensor, memory_order
+
+
+class InputFormat(NamedTuple):
+    """How an input is quantized."""
+
+    scheme: Scheme
+    axis: Axis
+    swizzled: bool  # If so, all leading axes count as rows.
+
+
+def static_count(scheme: Scheme) -> int:
+    """Returns how many tensors a static input has: its one scale, and any zero point."""
+    return 2 if scheme.zero_point else 1
+
+
+def check_static_scale(scale: Tensor) -> None:
+    # On other devices, reading it would mean waiting.
+    if scale.is_cpu and backends.is_eager(scale):
+        value = scale.item()
+        if value <= 0 or value == math.inf:
+            raise ArgumentError(f"A static scale must be positive and finite, not {value}.")
+
+
+class InputQuantizer:
+    """Quantizes inputs of one shape, dtype and order in memory."""
+
+    def __init__(
+        self,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        memory: tuple[int, ...] | None,
+        how: InputFormat,
+        is_static: bool,
+    ) -> None:
+        swizzle = "rows" if how.swizzled else False
+        self.request = request_for(
+            shape,
+            dtype,
+            memory,
+            how.scheme,
+            how.axis,
+            None,
+            swizzle,
+            batch_dims=0,
+            stochastic=False,
+        )
+        self.scheme = how.scheme
+        self.finds_scales = bool(how.scheme.block) or how.scheme.global_scale or not is_static
+        self.job = self.request.job
+        if is_static:
+            rule = self.job.rule if self.finds_scales else "given"
+            self.job = self.job._replace(rule=rule, find_global=False)
+        self.has_rows = how.axis == -1 and self.request.layout.is_plain
+        self.is_empty = math.prod(shape) == 0
+        # The shape and dtype of each leaf that is not static.
+        self.outputs = [(tuple(self.request.data_shape), torch.uint8)]
+        if self.finds_scales:
+            is_wide = self.request.scale_dtype == torch.float32
+            scale_shape = tuple(self.request.scale_shape)
+            self.outputs.append((scale_shape, torch.float32 if is_wide else torch.uint8))
+            if how.scheme.zero_point:
+                self.outputs.append((scale_shape, torch.uint8))
+        if self.job.find_global:
+            self.outputs.append(((), torch.float32))
+
+    def _with_room(self, x: Tensor) -> list[Tensor]:
+        """Allocates with room for a bucket's rows after the last, so padding copies nothing."""
+        rows = math.prod(x.shape[:-1])
+        padded_rows = bucket(rows)
+        found = []
+        for place, (size, dtype) in enumerate(self.outputs):
+            count = room = math.prod(size)
+            if place == 1 and self.job.swizzled:
+                room = count // ceil_div(rows, 128) * ceil_div(padded_rows, 128)
+            elif size:
+                room = ceil_div(count * padded_rows, rows)
+            memory = x.new_empty(room, dtype=dtype) if room > count else None
+            found.append(
+                x.new_empty(size, dtype=dtype) if memory is None else memory[:count].view(size)
+            )
+        return found
+
+    def _in_own_order(self, found: list[Tensor]) -> list[Tensor]:
+        layout = self.request.layout
+        if layout.is_plain:
+            return found
+        data, *scales = found
+        if not self.job.swizzled:
+            scales = [layout.from_kernel(each) for each in scales]
+        return [layout.from_kernel(data), *scales]
+
+    def blank(self, x: Tensor) -> list[Tensor]:
+        return self._in_own_order([x.new_empty(size, dtype=dtype) for size, dtype in self.outputs])
+
+    def found(self, x: Tensor, static: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the leaves that come before the static ones. Every such layer's call runs it."""
+        if self.is_empty:
+            return [each.fill_(1) for each in self.blank(x)]
+        if x.is_cpu or not self.has_rows:
+            found = [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
+        else:
+            found = self._with_room(x)
+        leaves = found
+        if static:
+            scale = static[0].view(torch.float32)
+            check_static_scale(scale)
+            leaves = [*found, scale, *static[1:]]
+        values = self.request.layout.to_kernel(x)
+        zero_point = leaves[2] if self.scheme.zero_point else None
+        global_scale = leaves[2] if self.scheme.global_scale else None
+        backends.quantize(Buffers(values, leaves[0], leaves[1], zero_point, global_scale), self.job)
+        return self._in_own_order(found)
+
+
+_cached_quantizer = functools.lru_cache(maxsize=4096)(InputQuantizer)
+
+
+def quantizer_for(x: Tensor, how: InputFormat, is_static: bool) -> InputQuantizer:
+    memory = None if x.is_contiguous() else tuple(memory_order(x))
+    make = _cached_quantizer if backends.is_eager(x) else InputQuantizer
+    return make(x.shape, x.dtype, memory, how, is_static)
+
+
+@constant_for_compiler
+def _as_text(scheme: tuple[int, ...], axes: tuple[int, ...], swizzled: bool) -> str:
+    return json.dumps([scheme, axes, swizzled])
+
+
+@functools.lru_cache(maxsize=256)
+def format_from_text(text: str) -> InputFormat:
+    """Exported programs hold this text, so it only ever grows."""
+    scheme, axes, swizzled = json.loads(text)
+    return InputFormat(scheme_from_numbers(iter(scheme)), as_axis(axes), swizzled)
+
+
+def _run(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
+    """Where layers share the result, `static` has each one's scales in turn."""
+    how = format_from_text(text)
+    count = static_count(how.scheme)
+    if len(static) > count and x.is_cpu:
+        numbers = [each.item() for each in static]
+        if numbers[count:] != numbers[:-count]:
+            raise ArgumentError(
+                "These layers were fused to share a quantized input, and their static scales have "
+                "since come to differ. Fuse the model again, or call torch.compiler.reset()."
+            )
+    return quantizer_for(x, how, bool(static)).found(x, static[:count])
+
+
+def _fake(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
+    return quantizer_for(x, format_from_text(text), bool(static)).blank(x)
+
+
+OPERATOR = backends.define(
+    "quantize_input(Tensor x, Tensor[] static, str how) -> Tensor[]", _run, _fake
+)
+
+
+def quantized_input(
+    x: Tensor, how: InputFormat, static: Sequence[Tensor], for_operator: bool = False
+) -> QuantizedTensor:
+    """`static` is the one scale, as float32 or its bits, and any zero point. It may be empty.
+
+    `for_operator` says that the result goes to an operator of a graph that is being traced.
+    """
+    check_tensor(x, "x")
+    axis = normalize_axis(how.axis, x.dim(), how.scheme)
+    spec = QuantizedSpec(how.scheme, x.shape, axis, x.dtype, how.swizzled)
+    proxy = proxy_for(x)
+    links = None if proxy is None else Links(proxy)
+    if x.dim() > 2 and (how.axis != -1 or not x.is_contiguous()):
+        links = Links(proxy, source_formats=image_formats(x))
+    values = x.detach() if x.requires_grad or proxy is not None else x
+    static = [each if each.device == x.device else each.to(x.device) for each in static]
+    if not for_operator:
+        found = quantizer_for(values, how, bool(static)).found(values.resolve_neg(), static)
+        return from_leaves(spec, iter([*found, *static]), links)
+    numbers = specialized(scheme_to_numbers(how.scheme))
+    text = _as_text(numbers, specialized(axes_of(how.axis)), how.swizzled)
+    return for_operators_alone(spec, [*OPERATOR(values, static, text), *static], links)

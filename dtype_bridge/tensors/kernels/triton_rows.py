@@ -1,0 +1,74 @@
+"""Quantizes rows that a Triton kernel holds in registers, as `triton_kernels.quantize` would."""
+
+import torch
+import triton
+import triton.language as tl
+
+from dtype_bridge.tensors.kernels import gpu
+from dtype_bridge.tensors.kernels.triton_codec import (
+    INFINITY,
+    conversion_for,
+    decode,
+    largest,
+    magnitude,
+)
+from dtype_bridge.tensors.kernels.triton_kernels import (
+    QuantizeConfig,
+    divide_many,
+    float32_scale,
+    packed_codes,
+    scale_code,
+    scale_down,
+)
+from dtype_bridge.tensors.layout import layout_of
+from dtype_bridge.tensors.schemes import Scheme, scale_rule_for
+from dtype_bridge.tensors.storage import next_power_of_two
+
+
+def row_config(
+    scheme: Scheme, span: int, capability: int, device: torch.device | None
+) -> QuantizeConfig | None:
+    """Returns how to quantize `span` values, a power of two, or None if its blocks do not fit.
+
+    The scale of a whole tensor has to be given. `device` is None for a GPU that is only described.
+    """
+    (block,) = scheme.block or (-1,)
+    block = span if block == -1 else min(block, span)
+    if block != next_power_of_two(block):
+        return None
+    rule = scale_rule_for(scheme, None) if scheme.block else "given"
+    job = layout_of((1, span), scheme, axis=1).job(scheme, rule, find_global=False, swizzled=False)
+    if device is None:
+        convert = conversion_for(job.element, job.bits, capability)
+    else:
+        convert = gpu.conversion(job, device)
+    config = gpu.config_for(job._replace(columns=16, block_columns=16), torch.float32, convert)
+    assert config is not None
+    return config._replace(flat=True, width=block, span=block, size=block, pieces=span // block)
+
+
+@triton.jit
+def codes_and_scales(
+    x: tl.tensor, tensor_scale: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Takes float32 [blocks, size]. Returns their packed codes, and their scales as stored.
+
+    `tensor_scale` is the scale of the whole tensor, or 1.
+    """
+    scale_codec: tl.constexpr = config.scale
+    zeros = tl.zeros((config.pieces, 1), tl.float32)
+    if config.rule == "given":
+        scale = zeros + tensor_scale
+        stored = scale
+        scaled = divide_many(x, scale, True)
+    elif config.scale is None:
+        scale = float32_scale(zeros.to(tl.int32), largest(x), False, config)
+        stored = scale
+        scaled = divide_many(x, scale, False)
+    else:
+        code = scale_code(x, largest(x), tensor_scale, config)
+        scale = decode(code, scale_codec)
+        stored = code.to(tl.uint8)
+        scaled = scale_down(x, scale, tensor_scale)
+    scaled = tl.where(magnitude(scale * tensor_scale) > INFINITY, 0.0, scaled)
+    return packed_codes(scaled, zeros, True, config).to(tl.uint8), stored

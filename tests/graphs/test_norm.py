@@ -1,0 +1,141 @@
+"""rms_norm and layer_norm, against their definitions in float64."""
+
+import contextlib
+
+import dry_run
+import pytest
+import torch
+from helpers import sqnr
+from torch.nn import functional
+
+import dtype_bridge as db
+from dtype_bridge import testing
+
+SCHEMES = [("nvfp4", 0.01), ("nvfp4", None), ("mxfp8", None), ("mxfp4", None), ("mxfp6", None),
+           ("fp8", 0.02), ("fp8", None), ("fp8_row", None), ("fp8_group", None), ("int8", 0.05),
+           ("int8_row", None), ("uint8", None)]  # fmt: skip
+PLACES = ["cpu", "torch", pytest.param("b200", marks=[pytest.mark.slow, pytest.mark.driver])]
+
+
+def exact(operator, x, weight, bias=None):
+    x = x.double()
+    if operator is db.layer_norm:
+        x = x - x.mean(-1, keepdim=True)
+    y = x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt() * weight.double()
+    return y if bias is None else y + bias.double()
+
+
+def called(place, operator, *arguments, **options):
+    is_gpu = place in dry_run.GPUS
+    with dry_run.on(place) if is_gpu else contextlib.nullcontext():
+        return operator(*arguments, eps=1e-3, route="triton" if is_gpu else place, **options)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("operator", [db.rms_norm, db.layer_norm])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 3, 100), torch.float32), ((5, 64), torch.bfloat16), ((7,), torch.float16)],
+)
+def test_the_norm_is_that_of_the_rounded_total(place, operator, shape, dtype):
+    x, residual = (torch.randn(2, *shape) + 1).to(dtype)
+    vectors = torch.randn(1 + (operator is db.layer_norm), shape[-1]).to(dtype)
+    y, total = called(place, operator, x, *vectors, residual=residual)
+    assert torch.equal(total, x + residual)
+    torch.testing.assert_close(y, exact(operator, total, *vectors).to(dtype))
+    torch.testing.assert_close(
+        called(place, operator, x), exact(operator, x, torch.ones(1)).to(dtype)
+    )
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("scheme", "scale"), SCHEMES)
+def test_a_quantized_result_is_laid_out_for_the_next_product(place, scheme, scale):
+    x, weight = torch.randn(2, 3, 176), torch.randn(176)
+    x[1, 1, 5] = torch.inf if scheme not in ("fp8", "int8", "uint8") else 9
+    y = called(place, db.rms_norm, x, weight, out_scheme=scheme, out_scale=scale)
+    swizzle = "rows" if scheme.startswith(("mx", "nv")) else False
+    expected = db.quantize(
+        called(place, db.rms_norm, x, weight), scheme, scale=scale, swizzle=swizzle
+    )
+    testing.assert_equal(y, expected)
+    assert y.swizzled == bool(swizzle)
+    assert torch.equal(*[q.scale.reshape(-1).view(torch.uint8) for q in (y, expected)])
+
+
+@pytest.mark.native
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(
+    ("scheme", "scale"), [(None, None), ("nvfp4", 0.01), ("int8", 0.05), ("int8_row", None)]
+)
+def test_many_rows_with_any_strides(scheme, scale):
+    x, weight, bias = torch.randn(1001, 300).T, torch.randn(2002)[::2], torch.randn(1001).bfloat16()
+    y = db.layer_norm(x, weight, bias, 1e-3, scheme, scale)
+    if scheme is None:
+        torch.testing.assert_close(y, exact(db.layer_norm, x, weight, bias).float())
+    else:
+        testing.assert_equal(
+            y, db.quantize(db.layer_norm(x, weight, bias, 1e-3), scheme, scale=scale)
+        )
+
+
+@pytest.mark.parametrize("scheme", [None, "mxfp8"])
+def test_both_results_pass_their_gradients_on(scheme):
+    x, residual, weight, bias = tensors = [
+        torch.randn(size, requires_grad=True) for size in ((4, 32), (4, 32), 32, 32)
+    ]
+    of_norm, of_total = torch.randn(2, 4, 32)
+    y, total = db.layer_norm(x, weight, bias, out_scheme=scheme, residual=residual)
+    values = y if scheme is None else y.dequantize()
+    found = torch.autograd.grad((values * of_norm + total * of_total).sum(), tensors)
+    plain = functional.layer_norm(x + residual, [32], weight, bias)
+    expected = torch.autograd.grad((plain * of_norm + (x + residual) * of_total).sum(), tensors)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_it_compiles_with_any_number_of_rows():
+    def block(x, residual):
+        y, total = db.rms_norm(x, None, 1e-6, "mxfp4", residual=residual)
+        return db.linear(y, w), total
+
+    w, compiled = (
+        db.quantize(torch.randn(8, 64), "mxfp4"),
+        torch.compile(block, fullgraph=True, dynamic=True),
+    )
+    for rows in 3, 200:
+        x, residual = torch.randn(2, rows, 64)
+        assert min(map(sqnr, block(x, residual), compiled(x, residual))) > 100
+
+
+@pytest.mark.driver
+@pytest.mark.parametrize(
+    ("gpu", "scheme", "scale"), [("b200", "nvfp4", 0.01), ("h100", "fp8_row", None)]
+)
+def test_a_gpu_takes_one_launch_and_stages_nothing(gpu, scheme, scale):
+    x = torch.empty(3, 4096, dtype=torch.bfloat16, device="meta")
+    support = db.graph(db.rms_norm, x, x[0], 1e-6, scheme, scale, residual=x).check(gpu)
+    assert (support.status, support.launches, support.staged_bytes) == ("native", 1, 0)
+
+
+def test_an_empty_batch():
+    assert db.rms_norm(torch.ones(0, 32), out_scheme="mxfp8").shape == (0, 32)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x": torch.ones(2, 8).int()}, "float tensor"),
+        ({"x": db.quantize(torch.ones(2, 8), "fp8")}, "must be a torch.Tensor"),
+        ({"weight": torch.ones(4)}, "weight has shape"),
+        ({"residual": torch.ones(8)}, "residual is"),
+        ({"residual": torch.ones(2, 8).half()}, "residual is"),
+        ({"eps": -1}, "eps is"),
+        ({"out_scale": 2.0}, "out_scale goes with"),
+        ({"out_scheme": "fp8", "out_scale": torch.zeros(())}, "positive"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(db.ArgumentError, match=message):
+        db.rms_norm(**{"x": torch.ones(2, 8)} | options)
