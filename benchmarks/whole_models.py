@@ -24,7 +24,7 @@ from transformers import AutoModel, StaticCache
 
 from dtype_bridge import Scheme, models
 
-BERT = "distilbert/distilbert-base-uncased"
+BERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 INT4 = Scheme("int4", 64)  # SmolLM2's 576 columns are no multiple of 128.
 
 

@@ -31,6 +31,11 @@ from dtype_bridge.dtypes.registry import (  # noqa: E402
 from dtype_bridge.dtypes.version import __version__ as __version__  # noqa: E402
 
 if _typing.TYPE_CHECKING:
+    from dtype_bridge.graphs.custom.building import cudnn_conv, cudnn_matmul
+    from dtype_bridge.graphs.custom.outputs import cudnn_output
+    from dtype_bridge.graphs.custom.record import pygraph
+    from dtype_bridge.graphs.custom.running import check
+    from dtype_bridge.graphs.custom.running import compile as compile
     from dtype_bridge.graphs.functional import (
         attention,
         conv,
@@ -49,8 +54,6 @@ if _typing.TYPE_CHECKING:
     from dtype_bridge.graphs.runtime.cache import cache_info, clear_cache
     from dtype_bridge.graphs.runtime.selection import EmulationWarning
     from dtype_bridge.graphs.support import Support
-    from dtype_bridge.graphs.user_graphs import check, cudnn_matmul, pygraph
-    from dtype_bridge.graphs.user_graphs import compile as compile
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
     from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.interop.cute import cute_tensor
@@ -90,7 +93,7 @@ __all__ = [
     "conv",
     "conv_graph",
     "conv_transpose",
-    "cudnn_matmul",
+    "cudnn_conv", "cudnn_matmul", "cudnn_output",
     "cudnn_tensor",
     "cute_gemm_args",
     "cute_tensor",
@@ -145,7 +148,10 @@ _LAZY = {
     "tensors.interop.tensor_spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",
     "graphs.runtime.cache": "cache_info clear_cache",
-    "graphs.user_graphs": "check compile cudnn_matmul pygraph",
+    "graphs.custom.building": "cudnn_conv cudnn_matmul",
+    "graphs.custom.outputs": "cudnn_output",
+    "graphs.custom.record": "pygraph",
+    "graphs.custom.running": "check compile",
     "graphs.graph": "Graph",
     "graphs.support": "Support",
     "graphs.functional": "attention conv conv_graph conv_transpose gated_linear graph "

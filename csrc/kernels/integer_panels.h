@@ -14,6 +14,36 @@ constexpr int kCodesInAWord = 4 / sizeof(Code);
 constexpr int kPanel = Dots::kPanelVectors * kLanes, kTileRows = 6;
 static_assert(kLongestPanel % kPanel == 0 && kBandRows % kTileRows == 0 && kBandRows % 8 == 0);
 
+// Multiplies some words of a panel by those of six weight rows. It is a function of its own, since
+// the sums fill the registers, and any other value that lives across its loop would push one out.
+template <int kVectors>
+__attribute__((noinline)) void multiply_tile(const char* panel, const char* const* rows,
+                                             int64_t first_word, int64_t last_word,
+                                             Words (*results)[kVectors]) {
+  const char* weights[kTileRows];
+  for (int i = 0; i < kTileRows; ++i) weights[i] = rows[i];
+  Words sums[kTileRows][kVectors] = {};
+  panel += first_word * kPanel * 4;
+  int64_t word = first_word;
+  do {
+    Words inputs[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) inputs[v] = read<Words>(panel + v * sizeof(Words));
+#pragma GCC unroll 6
+    for (int i = 0; i < kTileRows; ++i) {
+      const Words codes = Words{} + read<int32_t>(weights[i] + 4 * word);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[i][v] = Dots::add(sums[i][v], inputs[v], codes);
+    }
+    panel += kPanel * 4;
+  } while (++word < last_word);
+#pragma GCC unroll 6
+  for (int i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) results[i][v] = sums[i][v];
+  }
+}
+
 class PanelKernel {
  public:
   PanelKernel(const IntegerProduct& product, const PanelRoom& room)
@@ -164,42 +194,22 @@ class PanelKernel {
 
   // Multiplies a panel by six rows of the band, in the fewest vectors that hold its rows.
   template <int kVectors>
-  __attribute__((noinline)) void add_up(const char* panel, int64_t rows, int first) {
+  INLINE void add_up(const char* panel, int64_t rows, int first) {
     if constexpr (kVectors > 1) {
       if (rows <= (kVectors - 1) * kLanes) return add_up<kVectors - 1>(panel, rows, first);
     }
-    const char* weights[kTileRows];
-    for (int i = 0; i < kTileRows; ++i) weights[i] = band_[first + i];
     const int64_t group_words = w_.groups == 1 ? words_ : w_.group_depth / kCodesInAWord;
     for (int64_t group = 0; group < w_.groups; ++group) {
       Words sums[kTileRows][kVectors];
-#pragma GCC unroll 6
+      const int64_t last_word = least(words_, (group + 1) * group_words);
+      multiply_tile<kVectors>(panel, band_ + first, group * group_words, last_word, sums);
       for (int i = 0; i < kTileRows; ++i) {
-        const Words start = Words{} - room_.offsets[(first + i) * w_.groups + group];
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[i][v] = start;
-      }
-      const int64_t end = 4 * least(words_, (group + 1) * group_words);
-#pragma GCC unroll 2
-      for (int64_t byte = 4 * group * group_words; byte < end; byte += 4) {
-        Words inputs[kVectors];
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v)
-          inputs[v] = read<Words>(panel + byte * kPanel + v * sizeof(Words));
-#pragma GCC unroll 6
-        for (int i = 0; i < kTileRows; ++i) {
-          const Words word = Words{} + read<int32_t>(weights[i] + byte);
-#pragma GCC unroll 4
-          for (int v = 0; v < kVectors; ++v) sums[i][v] = Dots::add(sums[i][v], inputs[v], word);
-        }
-      }
-#pragma GCC unroll 6
-      for (int i = 0; i < kTileRows; ++i) {
+        const Words offset = Words{} + room_.offsets[(first + i) * w_.groups + group];
         const Vector scale = broadcast(read<float>(scales_[first + i] + 4 * group));
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
           float* const total = totals_[first + i] + v * kLanes;
-          const Vector part = as_floats(sums[i][v]) * scale;
+          const Vector part = as_floats(minus(sums[i][v], offset)) * scale;
           write(total, group ? read<Vector>(total) + part : part);
         }
       }

@@ -138,6 +138,14 @@ LIBRARIES = {
     "cuda": _enumerated("CUDA", "cudaDataType_t", _with_codes(names.CUDA, "cuda")),
     "cudnn_c": _enumerated("cuDNN's C API", "cudnnDataType_t", _with_codes(names.CUDNN_C, "cudnn")),
     "cutlass_cpp": Library("CUTLASS C++", names.CUTLASS_CPP.copy, names.CUTLASS_CPP),
+    "cutile": _imported("cuTile", "cuda.tile", "cuda-tile", names.CUTILE,
+                        lambda tile: _attributes(names.CUTILE, tile)),
+    "tilelang": _imported("TileLang", "tilelang.language", "tilelang", names.TILELANG,
+                          lambda language: _attributes(names.TILELANG, language)),
+    "warp": _imported("Warp", "warp", "warp-lang", names.WARP,
+                      lambda warp: _attributes(names.WARP, warp)),
+    "nvmath": _imported("nvmath-python", "nvmath", "nvmath-python", names.NVMATH,
+                        lambda nvmath: _attributes(names.NVMATH, nvmath.CudaDataType)),
 }
 # fmt: on
 
@@ -148,6 +156,16 @@ def _numpy_scalar_name(scalar: type) -> str:
 
 def _numpy_name(dtype: Any) -> str:
     return str(dtype.name if dtype.isnative else dtype.str)
+
+
+def _tilelang_name(dtype: Any) -> str:
+    """Its float8_e4m3 is the GPU's own: float8_e4m3fn on NVIDIA's, and float8_e4m3fnuz on AMD's."""
+    name = str.__str__(dtype)
+    return (
+        str(dtype.as_torch())
+        if name == "float8_e4m3"
+        else name.removeprefix("custom[").removesuffix("]")
+    )
 
 
 class _TypeClass(NamedTuple):
@@ -167,6 +185,11 @@ _CLASSES = (
     _TypeClass("triton.language", "dtype", "triton", str),
     _TypeClass("cuda.bindings.runtime", "cudaDataType", "cuda", lambda member: member.name),
     _TypeClass("cuda.bindings.runtime", "cudaDataType_t", "cuda", lambda member: member.name),
+    _TypeClass("nvmath", "CudaDataType", "cuda", lambda member: member.name),
+    _TypeClass("cuda.tile", "DType", "cutile", lambda dtype: dtype.name),
+    # These two are one class, so TileLang's reading wins once it is loaded.
+    _TypeClass("tilelang.language", "dtype", "tilelang", _tilelang_name),
+    _TypeClass("tvm_ffi", "dtype", "dlpack", str.__str__),
 )
 # For libraries whose types are subclasses of one.
 _BASES = (
@@ -177,6 +200,8 @@ _BASES = (
 
 def spelling(thing: object) -> tuple[str, str] | None:
     """Returns the library that a type object is from, and its name there. Imports nothing."""
+    if isinstance(thing, type) and getattr(sys.modules.get("warp"), thing.__name__, None) is thing:
+        return "warp", thing.__name__  # Its types share no public class.
     candidates = _BASES if isinstance(thing, type) else _CLASSES
     for module, class_name, library, name_of in candidates:
         cls = getattr(sys.modules.get(module), class_name, None)

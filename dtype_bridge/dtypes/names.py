@@ -13,6 +13,10 @@ def _integers(signed: str, unsigned: str, *widths: int) -> dict[str, str]:
     return {f"{kind}{n}": pattern.format(n) for kind, pattern in patterns.items() for n in widths}
 
 
+def _same(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
 def _all_but(*absent: str) -> dict[str, str]:
     return {name: name for name in FORMATS if name not in absent}
 
@@ -46,6 +50,7 @@ CUDA = _rows(
     float64="CUDA_R_64F", float32="CUDA_R_32F", float16="CUDA_R_16F", bfloat16="CUDA_R_16BF",
     float8_e4m3fn="CUDA_R_8F_E4M3", float8_e5m2="CUDA_R_8F_E5M2",
     float8_e8m0fnu="CUDA_R_8F_UE8M0", float8_e4m3fnu="CUDA_R_8F_UE4M3",
+    float8_e5m3fnu="CUDA_R_8F_UE5M3",
     float6_e2m3fn="CUDA_R_6F_E2M3", float6_e3m2fn="CUDA_R_6F_E3M2", float4_e2m1fn="CUDA_R_4F_E2M1",
     complex128="CUDA_C_64F", complex64="CUDA_C_32F", complex32="CUDA_C_16F",
     bcomplex32="CUDA_C_16BF",
@@ -79,6 +84,28 @@ TRITON = _rows(
     float8_e4m3fn="fp8e4nv", float8_e5m2="fp8e5",
     float8_e4m3fnuz="fp8e4b8", float8_e5m2fnuz="fp8e5b16",
 ) | _integers("int{}", "uint{}", 8, 16, 32, 64)
+
+_USUAL = _same("float64 float32 float16 bfloat16 bool")
+_USUAL |= _integers("int{}", "uint{}", 8, 16, 32, 64)
+
+WARP = _USUAL
+
+CUTILE = _USUAL | _rows(bool="bool_") | _same(
+    "tfloat32 float8_e4m3fn float8_e5m2 float8_e8m0fnu float8_e5m3fnu float4_e2m1fn"
+)
+
+# Its float8_e4m3 is left out: that is a second name for float8_e4m3fn.
+TILELANG = _USUAL | _same(
+    "tfloat32 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz "
+    "float8_e3m4 float8_e8m0fnu float6_e2m3fn float6_e3m2fn float4_e2m1fn int4"
+)
+# Names that a library reads otherwise than we do -> the format that they are there.
+FALSE_FRIENDS = {"tilelang": {"float8_e4m3": "float8_e4m3fn"}}
+
+NVMATH = {
+    name: theirs for name, theirs in CUDA.items()
+    if name in ("float8_e4m3fn", "float8_e5m2") or not name.startswith(("float8", "float6"))
+}
 
 SAFETENSORS = _rows(
     float64="F64", float32="F32", float16="F16", bfloat16="BF16",

@@ -1,6 +1,7 @@
 """Any library's type in, any library's type out, with `DataType` as the hub."""
 
 import contextlib
+import enum
 import functools
 import numbers
 import re
@@ -18,14 +19,14 @@ from dtype_bridge.dtypes.errors import (
 from dtype_bridge.dtypes.formats import FORMATS, DataType, Format
 from dtype_bridge.dtypes.libraries import LIBRARIES, Code, Library, Table, require, spelling
 from dtype_bridge.dtypes.locks import ForkSafeLock
-from dtype_bridge.dtypes.names import ALIASES
+from dtype_bridge.dtypes.names import ALIASES, FALSE_FRIENDS
 from dtype_bridge.dtypes.native import extension
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _RAISE = object()  # Stands for a `default` that was not given.
 _PREFIXES = (
     "torch.", "numpy.", "np.", "ml_dtypes.", "jnp.", "cutlass.", "cutlass::", "tl.",
-    "triton.language.", "cudnn.", "data_type.", "db.", "datatype.",
+    "triton.language.", "cudnn.", "data_type.", "db.", "datatype.", "ct.", "wp.",
 )  # fmt: skip
 
 _tables: dict[str, Table] = {}
@@ -50,6 +51,7 @@ def clean(name: str) -> str:
 
 _NAMES_BY_LIBRARY = {
     key: {clean(theirs): name for name, theirs in library.names.items()}
+    | FALSE_FRIENDS.get(key, {})
     for key, library in LIBRARIES.items()
 }
 # Our own names come last and so win: "int1" is a one-bit integer, though Triton's is a bool.
@@ -60,8 +62,18 @@ _NAMES = (
 )
 
 
+def is_text(name: object) -> bool:
+    """Some libraries' types are subclasses of str, and need not mean what we do by their text."""
+    is_numpy_text = type(name).__module__ == "numpy"
+    return type(name) is str or (
+        isinstance(name, str) and (is_numpy_text or isinstance(name, enum.Enum))
+    )
+
+
 def named(name: str, library: str = "") -> Format | None:
     """Returns the format of this name as `library` reads it, or None for an unknown name."""
+    if not is_text(name):
+        return None
     key = clean(name)
     our_name = _NAMES_BY_LIBRARY.get(library, _NAMES).get(key) or _NAMES.get(key)
     return None if our_name is None else FORMATS[our_name]
@@ -158,7 +170,7 @@ def _resolve(thing: object, source: str) -> Format:
         return thing
     if isinstance(thing, DataType):
         return FORMATS[thing.name.lower()]
-    if isinstance(thing, str):
+    if isinstance(thing, str) and is_text(thing):
         return _from_name(thing, source)
     if isinstance(thing, Code):
         return _from_name(thing.name, "")
@@ -175,6 +187,12 @@ def _resolve(thing: object, source: str) -> Format:
         return _from_dlpack(tuple(thing))
     if record := _search_registered(thing):
         return record
+    if isinstance(thing, str):
+        raise UnknownTypeError(
+            f"{thing!r:.80} is a {type(thing).__qualname__} of a library that we do not know, "
+            "which may mean "
+            "another format by it. Add the library with register_library, or pass a plain str."
+        )
     # A QuantizedTensor, a CuTe tensor, or an array of any library.
     for attribute in ("element_type", "dtype"):
         inner = getattr(thing, attribute, None)
@@ -264,7 +282,7 @@ def library_type(
     key = _library_key(library)
     record = info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
     types = table(key)
-    packs_integers = key.startswith("cu")  # cuDNN, CUDA and CUTLASS do.
+    packs_integers = key.startswith("cu") or key in ("nvmath", "tilelang")
     padded = packs_integers and _is_padded_tensor(dtype, record)
     if padded or record.name not in types:
         if default is not _RAISE:

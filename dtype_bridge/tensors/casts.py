@@ -68,10 +68,12 @@ def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor |
     return data.permute(storage.inverse(order))
 
 
-def _decode(data: Tensor, record: Format, bits: int, dtype: torch.dtype) -> Tensor:
+def _decode(
+    data: Tensor, record: Format, bits: int, dtype: torch.dtype, packed_axis: int | None = None
+) -> Tensor:
     order = storage.memory_order(data)
     if bits < 8:
-        axis = storage.paired_axis(data)
+        axis = storage.paired_axis(data, packed_axis)
         order = [other for other in order if other != axis] + [axis]
     data = data.detach().view(torch.uint8).permute(order)
     shape = data.shape if bits == 8 else (*data.shape[:-1], data.shape[-1] * 8 // bits)
@@ -134,12 +136,14 @@ def cast(
     *,
     rounding: str = "nearest",
     generator: torch.Generator | None = None,
+    packed_axis: int | None = None,
 ) -> Tensor:
     """Converts by value, rounding to nearest even once, to any dtype that torch can hold.
 
     Into 8 bits or fewer, overflow gives the largest value; with `saturate=False` it gives infinity
     or NaN where the format has one. FP4 is packed in pairs, which halves the last axis.
-    `rounding="stochastic"` takes one of the two neighbours at random, with no bias.
+    `rounding="stochastic"` takes one of the two neighbours at random, with no bias. If x is FP4
+    and several of its axes have unit stride, `packed_axis` names that of the pairs.
     """
     check_tensor(x, "x")
     record = format_of(dtype)
@@ -150,6 +154,9 @@ def cast(
     clamps_infinity = saturate and is_narrow(record) and record.has_infinity
     if x.dtype == target and not clamps_infinity:
         return x
+    if x.dtype == FP4_PAIRS:
+        exact = target if target in WIDE_FLOATS else torch.float32
+        x = _decode(x, format_of(x.dtype), 4, exact, packed_axis)
     seed = seed_for(x, rounding, generator)
     if seed is not None and not (is_narrow(record) and record.has_zero):
         x, seed = _round_stochastically(x, record, seed), None
@@ -220,7 +227,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 def unpack(data: Tensor, bits: int) -> Tensor:
     """Undoes `pack`, and returns one uint8 for each code."""
     rows, codes = _repacking_buffers(data, "data", bits, old=8, new=bits)
-    if data.dtype == FP4_PAIRS and storage.paired_axis(data) != data.dim() - 1:
+    if data.dtype == FP4_PAIRS and data.numel() and data.stride(-1) != 1:
         raise ArgumentError("These FP4 pairs do not lie along the last axis. Transpose them back.")
     backends.unpack(codes, rows, bits)
     return codes.view(*data.shape[:-1], codes.shape[-1])

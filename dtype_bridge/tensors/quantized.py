@@ -36,7 +36,6 @@ from dtype_bridge.tensors.storage import (
     as_bytes,
     check_tensor,
     format_of,
-    paired_axis,
     wide_float,
 )
 from dtype_bridge.tensors.swizzle import in_tile_order
@@ -105,7 +104,8 @@ class QuantizedTensor(QuantizedBase):
         check_shape(data, layout.data, "data", owner)
         if data.dtype == FP4_PAIRS and data.numel() and data.stride(packed) != 1:
             raise ArgumentError(
-                f"The FP4 pairs of data lie along axis {paired_axis(data)}, but axis is {packed}."
+                f"FP4 pairs lie along the axis with unit stride, but axis is {packed}, "
+                f"and the strides of data are {data.stride()}."
             )
         check_optional(scheme, "global_scale", global_scale, required=True)
         check_optional(scheme, "zero_point", zero_point, required=True)

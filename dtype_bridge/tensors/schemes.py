@@ -6,7 +6,7 @@ from typing import Any
 
 from dtype_bridge.dtypes.errors import ArgumentError, UnknownTypeError, suggest
 from dtype_bridge.dtypes.formats import FORMATS, DataType
-from dtype_bridge.dtypes.registry import named
+from dtype_bridge.dtypes.registry import is_text, named
 from dtype_bridge.tensors.storage import format_of, is_narrow
 
 
@@ -126,7 +126,7 @@ def as_scheme(scheme: object) -> Scheme:
     """Returns the scheme for a Scheme, a preset's name, or a dtype, which is scaled per tensor."""
     if isinstance(scheme, Scheme):
         return scheme
-    if isinstance(scheme, str):
+    if isinstance(scheme, str) and is_text(scheme):
         key = scheme.strip().lower().replace("-", "_")
         if key in PRESETS:
             return PRESETS[key]

@@ -140,13 +140,23 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     return order if tensor.permute(order).is_contiguous() else identity
 
 
-def paired_axis(tensor: torch.Tensor) -> int:
-    """The axis along which a tensor of FP4 pairs holds them: the one with unit stride."""
-    unit = [axis for axis in range(tensor.dim()) if tensor.stride(axis) == 1]
-    if not unit:
+def paired_axis(tensor: torch.Tensor, named: int | None = None) -> int:
+    """Returns the axis along which a tensor of FP4 pairs holds them: the one with unit stride."""
+    rank = tensor.dim()
+    if named is not None:
+        if type(named) is not int or not -rank <= named < rank:
+            raise ArgumentError(f"packed_axis={named!r} is not an axis of a {rank}-D tensor.")
+        return named % rank
+    unit_axes = [axis for axis in range(rank) if tensor.stride(axis) == 1]
+    if not unit_axes:
         raise ArgumentError(
             f"FP4 pairs lie along the axis with unit stride, and a tensor with shape "
             f"{tuple(tensor.shape)} and strides {tensor.stride()} has none. Slice it in steps of 1."
         )
-    # Two axes share the unit stride only if the inner one holds a single pair.
-    return ([axis for axis in unit if tensor.shape[axis] <= 1] or unit)[-1]
+    if len(unit_axes) > 1 and tensor.numel():
+        raise ArgumentError(
+            f"FP4 pairs lie along the axis with unit stride, "
+            f"and in shape {tuple(tensor.shape)} the "
+            f"axes {unit_axes} all have it. Say which with packed_axis=."
+        )
+    return unit_axes[-1]

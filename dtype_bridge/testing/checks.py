@@ -14,9 +14,10 @@ from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.dtypes.registry import info
 from dtype_bridge.tensors.interop.tensor_spec import as_operand, has_memory
 from dtype_bridge.tensors.quantized import QuantizedTensor
-from dtype_bridge.testing import mistakes, rounding
+from dtype_bridge.testing import dead_kernels, mistakes, rounding
 from dtype_bridge.testing.exact import Reading, exact_values, reading_of
 
+_ALL_LOST = 0.99  # The relative error of a tensor that holds nothing of the original.
 _SAMPLE = 16  # The rows and columns on which a mistake is tried first.
 
 
@@ -67,11 +68,26 @@ class _Roundings(NamedTuple):
     accumulator_bits: int
     upcast: Format | None
 
-    def bound(self, a: Tensor, b: Tensor, exact: Tensor) -> Tensor:
-        depth = a.shape[-1]
+    def of_sums(self, depth: int) -> float:
         # Tensor cores truncate once for each 16 terms, which adds up. Roundings to nearest do not.
         roundings = depth / 16 + math.sqrt(depth) + 4
-        bound = roundings * 2.0 ** (1 - self.accumulator_bits) * (a.abs() @ b.abs())
+        return roundings * 2.0 ** (1 - self.accumulator_bits)
+
+    def gross_faults(
+        self, c: Tensor, a: Tensor, b: Tensor, exact: Tensor
+    ) -> list[dead_kernels.GrossFault]:
+        bound = self.bound(a, b, exact)
+        is_usable = (exact.abs() < self.output.max) & c.isfinite()
+        if self.output.kind == "float":
+            is_usable &= (a.square() @ b.square()).sqrt() > 4 * self.output.smallest_subnormal
+        # On average, a truncation loses half a step.
+        found = dead_kernels.Comparison(
+            c, a, b, exact, bound, is_usable, self.of_sums(a.shape[-1]) / 2
+        )
+        return dead_kernels.gross_faults(found)
+
+    def bound(self, a: Tensor, b: Tensor, exact: Tensor) -> Tensor:
+        bound = self.of_sums(a.shape[-1]) * (a.abs() @ b.abs())
         if self.upcast is not None:
             bound += self.upcast.eps * (3 * (a.square() @ b.square()).sqrt() + exact.abs())
         if self.output.kind == "int":
@@ -146,7 +162,8 @@ def assert_product(
 
     The bound follows from K, the size of each sum's terms, and the dtype of c. It allows sums with
     `accumulator_bits` significant bits: 24 is float32, and Hopper's FP8 tensor cores keep about 14.
-    If the kernel rounds its dequantized operands to a dtype, give that as `upcast`.
+    If the kernel rounds its dequantized operands to a dtype, give that as `upcast`. Where all that
+    would hide a gain of a tenth or a missing tile, it raises ArgumentError.
     """
     c, a, b = _with_values(c, "c"), _with_values(a, "a"), _with_values(b, "b")
     if isinstance(c, QuantizedTensor):
@@ -166,10 +183,19 @@ def assert_product(
         raise Mismatch(f"c has shape {tuple(c.shape)}, but the product has {shape}.")
     allowed = _Roundings(info(c), accumulator_bits, None if upcast is None else info(upcast))
     actual = exact_values(c)
-    wrong, expected = allowed.misses(actual, exact_values(a), exact_values(b))
+    left, right = exact_values(a), exact_values(b)
+    wrong, expected = allowed.misses(actual, left, right)
     if wrong.any():
         cause = _cause_of_product(actual, a, b, wrong, allowed)
         raise _mismatch(wrong, actual, expected, "are further off than rounding explains", cause)
+    for description, is_certain in allowed.gross_faults(actual, left, right, expected):
+        if is_certain:
+            raise Mismatch(f"Each value of c could be right alone, but {description}.")
+        raise ArgumentError(
+            f"With K = {a.shape[-1]}, {accumulator_bits} bits and {actual.numel()} values of "
+            f"{info(c).name}, the check "
+            f"cannot tell whether {description}. Use a smaller K, more values or a wider output."
+        )
 
 
 def _cause_in(reading: Reading, wrong: Tensor, wrong_in: Callable[[Reading], Tensor]) -> str | None:
@@ -210,6 +236,15 @@ def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True
         if check_scales and (wrong := as_tensor(rounding.misscaled(reading, values))).any():
             rule = "have a scale that clips their block, or that is far too large for it"
             raise _mismatch(wrong, reading.values(), original, rule, cause=None)
+        wrong = as_tensor(rounding.has_wrong_global_scale(reading, values))
+        if check_scales and wrong.any():
+            rule = "have a global scale under which their blocks' scales overflow or underflow"
+            raise _mismatch(wrong, reading.values(), original, rule, cause=None)
+    decoded = reading.values()
+    kept = decoded.nan_to_num(0, 0, 0)
+    whole = original.masked_fill(decoded.isnan(), 0).nan_to_num(0, 0, 0)
+    if (kept - whole).norm() > _ALL_LOST * whole.norm():
+        raise Mismatch("The codes are the nearest under their scales, but those lose every value.")
 
 
 def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:

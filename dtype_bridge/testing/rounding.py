@@ -90,3 +90,17 @@ def misscaled(reading: Reading, x: Values) -> Mask:
     is_searched = (scale.bits == 8) & (error <= usual_error * (1 + 2.0**-12))
     is_exempt = (fitting == 0) | ~np.isfinite(fitting)
     return np.broadcast_to(for_each_value(~(is_usual | is_searched | is_exempt), q), x.shape)
+
+
+def has_wrong_global_scale(reading: Reading, x: Values) -> Mask:
+    """Returns the values of each tensor whose largest block has no scale that fits it."""
+    q, scale = reading.q, info(reading.q.scheme.scale)
+    if q.global_scale is None:
+        return np.zeros(x.shape, dtype=np.bool_)
+    fitting = np.nan_to_num(_fitting_scales(reading, x), nan=0, posinf=0)
+    largest = fitting.max(axis=tuple(range(q.batch_dims, fitting.ndim)), keepdims=True)
+    is_too_large = largest > scale.max * (1 + scale.eps)
+    is_too_small = (largest > 0) & (largest < scale.smallest_normal)
+    # float32 has no global scale for values so small.
+    is_least = reading.global_scales <= np.finfo(np.float32).smallest_normal
+    return np.broadcast_to((is_too_large | is_too_small) & ~is_least, x.shape)

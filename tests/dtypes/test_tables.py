@@ -1,6 +1,7 @@
 """Each table against the library that it describes, or that library's header."""
 
 import ctypes
+import enum
 import importlib.util
 import json
 import re
@@ -148,7 +149,8 @@ def test_the_header_agrees_with_those_of_cudnn_cuda_and_dlpack(tmp_path):
     cudnn_header = (SITE / "nvidia/cudnn/include/cudnn_graph.h").read_text()
     for library, column in (("cudnn_c", "cudnn"), ("cuda", "cuda")):
         for name, code in table(library).items():
-            if code.name != "CUDNN_DATA_FP8_E5M3" or code.name in cudnn_header:  # From 9.26 on.
+            # cuDNN has that one from 9.26 on, and CUDA's bindings have it before its headers.
+            if "E5M3" not in code.name or code.name in cudnn_header:
                 claims.append(f"info(DataType::{name.upper()}).{column} == {code.name}")
                 claims.append(f"{code.name} == {int(code)}")
     dlpack_header = (SITE / "torch/include/ATen/dlpack.h").read_text()
@@ -182,3 +184,47 @@ def test_cutlass_cpp_names_are_types_of_our_widths_and_fields(tmp_path):
         CUDA_RUNTIME_INCLUDE,
     )
     assert_compiles(tmp_path, lines, *folders)
+
+
+def test_every_type_of_cuda_cudnn_and_triton_is_mapped_or_listed_as_left_out():
+    from cuda.bindings.runtime import cudaDataType
+
+    def unknown(types):
+        found = set()
+        for theirs in types:
+            try:
+                db.info(theirs)
+            except db.UnknownTypeError:
+                found.add(theirs.name)
+        return found
+
+    assert unknown(cudaDataType) == {
+        f"CUDA_C_{bits}{sign}" for bits in (4, 8, 16, 32, 64) for sign in "IU"
+    }
+    assert unknown(cudnn.data_type.__members__.values()) == {
+        "NOT_SET",
+        "FAST_FLOAT_FOR_FP8",
+        "INT8x4",
+        "INT8x32",
+        "UINT8x4",
+    }
+    assert unknown(each for each in vars(tl).values() if type(each) is tl.dtype) == {
+        "void",
+        "fp8e4b15",
+    }
+    assert all(int(cudaDataType[code.name]) == code for code in table("cuda").values())
+
+
+def test_a_subclass_of_str_is_not_taken_for_a_name():
+    class Foreign(str):
+        pass
+
+    for use in (
+        db.info,
+        lambda dtype: db.cast(torch.ones(1), dtype),
+        lambda dtype: db.quantize(torch.ones(1), dtype),
+    ):
+        with pytest.raises(db.UnknownTypeError, match="plain str"):
+            use(Foreign("e4m3"))
+    names = np.str_("bf16"), enum.StrEnum("Names", ["bf16"]).bf16
+    assert {db.info(name).name for name in names} == {"bfloat16"}

@@ -4,7 +4,7 @@ import described
 import pytest
 import torch
 from cases import Case, every_problem, fused
-from cudnn_interpreter import tensors
+from cudnn_launch import tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -57,31 +57,31 @@ def test_the_card_computes_the_problem(problems, data):
 
 
 def tensor(graph, name):
-    return next(spec for spec in tensors(graph) if spec["name"] == name)
+    return next(each for each in tensors(graph) if each.name == name)
 
 
 def swap_strides(graph):
-    tensor(graph, "a")["stride"][1:] = [1, 96]
+    tensor(graph, "a").strides = tensor(graph, "a").strides[0], 1, 96
 
 
 def halve_k(graph):
-    tensor(graph, "a")["dim"][2] = tensor(graph, "b")["dim"][1] = 64
-    for spec in tensors(graph):
-        spec["dim"] = None if spec["is_virtual"] else spec["dim"]
+    tensor(graph, "a").dims, tensor(graph, "b").dims = (1, 96, 64), (1, 64, 80)
+    for each in tensors(graph):
+        each.dims = None if each.is_virtual else each.dims
 
 
 def drop_scale(graph):
-    node = next(node for node in graph["nodes"] if node.get("mode") == "MUL")
-    node["mode"] = "IDENTITY"
-    del node["inputs"]["IN_1"]
+    node = next(node for node in graph.nodes if node.attributes.get("mode") == "mul")
+    node.attributes["mode"] = "identity"
+    del node.inputs["IN_1"]
 
 
 def forget_tiles(graph):
-    tensor(graph, "b.scale")["reordering_type"] = "NONE"
+    tensor(graph, "b.scale").reordering = None
 
 
 @pytest.mark.parametrize("fault", [swap_strides, halve_k, drop_scale, forget_tiles])
-def test_the_interpreter_catches(fault):
+def test_the_reference_catches(fault):
     a, b = (db.quantize(torch.randn(rows, 128), "nvfp4") for rows in (96, 80))
     case = Case(db.matmul, (a, b.mT), {}, fused(torch.matmul))
     with described.interpreting():

@@ -8,7 +8,7 @@ import described
 import pytest
 import torch
 from cases import BF16
-from cudnn_interpreter import tensors
+from cudnn_launch import tensors
 from helpers import sqnr
 
 import dtype_bridge as db
@@ -129,8 +129,8 @@ def test_a_compiled_plan_passes_its_probe_and_runs_on_a_buckets_rows(gpu, scheme
 @pytest.mark.newest_torch
 def test_a_plan_that_reads_its_scales_wrongly_gives_way_to_another_route(empty_cache, monkeypatch):
     def forget_scale(graph):
-        for spec in tensors(graph):
-            spec["stride"] = [0, 0, 0] if spec["name"] == "a.scale" else spec["stride"]
+        for tensor in tensors(graph):
+            tensor.strides = (0, 0, 0) if tensor.name == "a.scale" else tensor.strides
 
     x, w, expected = layer("fp8_row", 200)
     every_kernel = selection.Search.built

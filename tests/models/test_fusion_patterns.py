@@ -29,7 +29,7 @@ def counted(graph):
     counts = Counter()
     for node in graph.nodes:
         if (call := read_call(node)) is None:
-            counts[name_of(node)] += 1
+            counts[name_of(node).replace("linear", "theirs")] += 1
             continue
         activation = getattr(call.options, "activation", None)
         parts = [activation, "residual" in call.operands and "residual", call.options.out_scheme]
@@ -49,7 +49,10 @@ def fused(model, x, exports, dynamic=False):
         return module
 
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    if dynamic:
+        x = x.clone()
+        torch._dynamo.maybe_mark_dynamic(x, 1)
     compiled(x)
     return compiled, counts
 
@@ -110,10 +113,10 @@ def test_other_families_with_any_length(family, scheme):
     if family != "GPT2":
         sizes |= {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 32}
     inner = tf.AutoModelForCausalLM.from_config(getattr(tf, f"{family}Config")(**sizes)).eval()
-    model = models.convert(Function(logits, model=inner), scheme)
+    model = models.convert(Function(logits, model=inner), scheme, skip="model.lm_head")
     module, counts = fused(model, TOKENS, exports=False, dynamic=True)
+    assert counts["quantize_input"] == 2  # Of the attention's result, and of the MLP's middle.
     assert min(sqnr(model(x), module(x)) for x in (TOKENS, TOKENS[:, :7].clone())) > 45
-    assert counts["quantize_input"] <= 4
 
 
 def mlp(self, x):
@@ -260,3 +263,18 @@ def test_inductor_takes_the_fused_graph(mode):
     with mode():
         compiled = torch.compile(copy.deepcopy(model), backend="dtype_bridge", fullgraph=True)
         assert sqnr(model(x), compiled(x)) > 80
+
+
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("inputs", ["int8", "uint8"])
+def test_a_static_sum_is_rounded_alike_when_it_is_compiled(inputs):
+    model, x = Function(lambda self, x: x + x.flip(0), unused=nn.Linear(1, 1)), torch.randn(64, 64)
+    models.convert(
+        model, models.calibrate(model, models.plan(model, "int8_row", activations=inputs), [x])
+    )
+    x = x * 2
+    x[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
+    assert not torch.equal(model(x)[1:-1], (x + x.flip(0))[1:-1])

@@ -1,9 +1,9 @@
-"""Runs what would run on a GPU, on the CPU: the interpreter replaces only the launch."""
+"""Runs what would run on a GPU, on the CPU: the reference replaces only the launch."""
 
 import contextlib
 from unittest import mock
 
-import cudnn_interpreter
+import cudnn_launch
 import torch
 
 from dtype_bridge.graphs import gpus
@@ -21,10 +21,7 @@ def interpreting(tamper=lambda graph: None):
 
     def execute(plan, bound, workspace, overrides):
         if not workspace.is_meta:
-            graph = cudnn_interpreter.parsed(plan.request.build())
-            cudnn_interpreter.override(graph, **overrides)
-            tamper(graph)
-            cudnn_interpreter.interpret(graph, bound)
+            cudnn_launch.interpret(plan, bound, workspace, overrides, tamper)
             launches.append(bound)
 
     with mock.patch.object(launch, "execute", execute):
@@ -38,7 +35,7 @@ def uncompiled(request, where):
             plans.unless_refused() as refusals,
             mock.patch.object(library, "planned", lambda graph: graph),
         ):
-            cudnn_interpreter.parsed(request.build())
+            request.build().key()
         if refusals:
             return
     yield plans.ExecutionPlan(request, "eng0", request.text, 0, None, b"")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
-import cudnn_interpreter
+import cudnn_launch
 import torch
 import triton
 import triton_interpreter
@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from dtype_bridge.graphs import gpus
-from dtype_bridge.graphs.routes.cudnn import launch as cudnn_launch
+from dtype_bridge.graphs.routes.cudnn import launch as real_launch
 from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.tensors.kernels import backends
 from dtype_bridge.tensors.kernels import gpu as triton_backend
@@ -130,18 +130,16 @@ def on(name, torch_version=None, compiles=True):
             launches.triton.append(compile_as_a_launch_does(launch, gpu))
         triton_interpreter.interpret(launch)
 
-    def launch_cudnn(plan, bound, workspace, overrides, real=cudnn_launch.execute):
+    def launch_cudnn(plan, bound, workspace, overrides, real=real_launch.execute):
         if workspace.is_meta:
             return real(plan, bound, workspace, overrides)
         launches.cudnn.append((plan, bound))
-        content = cudnn_interpreter.parsed(plan.request.build())
-        cudnn_interpreter.override(content, **overrides)
-        return cudnn_interpreter.interpret(content, bound)
+        return cudnn_launch.interpret(plan, bound, workspace, overrides)
 
     replacements = [
         (gpus, "target_on", target_on),
         (Launch, "run", launch_triton),
-        (cudnn_launch, "execute", launch_cudnn),
+        (real_launch, "execute", launch_cudnn),
     ]
     with contextlib.ExitStack() as stack:
         stack.enter_context(triton_on("cpu", gpu.capability))

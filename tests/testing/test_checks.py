@@ -185,7 +185,7 @@ def test_a_tie_may_go_either_way():
         )
 
 
-@pytest.mark.parametrize("factor", [0.5, 1e6])
+@pytest.mark.parametrize("factor", [0.5, 1e5])
 def test_a_scale_that_does_not_suit_its_values_is_refused(factor):
     x = spread(8, 64)
     q = db.quantize(x, "fp8", scale=x.abs().max() / 448 * factor)

@@ -25,7 +25,7 @@
   X(FLOAT8_E4M3B11FNUZ, 11, Float,     8, 1,  4,  3,   11, SignNan,  -1,  -1,   9) \
   X(FLOAT8_E3M4,        12, Float,     8, 1,  3,  4,    3, Ieee,     -1,  -1,   7) \
   X(FLOAT8_E8M0FNU,     13, Float,     8, 0,  8,  0,  127, TopNan,   15,  30,  14) \
-  X(FLOAT8_E5M3FNU,     14, Float,     8, 0,  5,  3,   15, TopNan,   23,  -1,  -1) \
+  X(FLOAT8_E5M3FNU,     14, Float,     8, 0,  5,  3,   15, TopNan,   23,  34,  -1) \
   X(FLOAT8_E4M3FNU,     15, Float,     8, 0,  4,  3,    7, TopNan,   -1,  28,  -1) \
   X(FLOAT6_E2M3FN,      16, Float,     6, 1,  2,  3,    1, None,     -1,  31,  15) \
   X(FLOAT6_E3M2FN,      17, Float,     6, 1,  3,  2,    3, None,     -1,  32,  16) \

@@ -74,9 +74,10 @@ struct Dots {
   static bool is_supported() { return true; }
 
   static INLINE Words add(Words sums, Words inputs, Words weights) {
-    const __m256i products = _mm256_madd_epi16(__m256i(inputs), __m256i(weights));
-    sums = Words(_mm256_add_epi32(__m256i(sums), products));
-    asm("" : "+x"(sums));  // GCC would otherwise multiply ahead, and run out of registers.
+    Words products;  // Given intrinsics, GCC multiplies ahead, and runs out of registers.
+    asm("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0"
+        : "+x"(sums), "=&x"(products)
+        : "x"(inputs), "x"(weights));
     return sums;
   }
 

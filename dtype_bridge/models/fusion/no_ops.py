@@ -1,4 +1,4 @@
-"""Removes the nodes that hand their input on as it is, which would hide patterns."""
+"""Removes the nodes that do nothing, which would hide patterns."""
 
 from torch import fx
 
@@ -23,7 +23,9 @@ def rewrite(graph: fx.Graph) -> None:
         if not isinstance(source, fx.Node):
             continue
         # torch.export states the dtype of whatever is cast. Only an input's can change.
-        if name_of(node) == "_assert_tensor_metadata" and source.op != "placeholder":
+        is_known_dtype = name_of(node) == "_assert_tensor_metadata" and source.op != "placeholder"
+        is_read_for_strides = name_of(node) == "unsqueeze" and not node.users
+        if is_known_dtype or is_read_for_strides:
             graph.erase_node(node)
         elif _hands_input_on(node):
             replace(node, source)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dtype_bridge.dtypes.registry import named
+from dtype_bridge.dtypes.registry import is_text, named
 from dtype_bridge.models.layers.kinds import Kind
 from dtype_bridge.plumbing.module_names import joined
 from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
@@ -23,7 +23,8 @@ _BLOCK_SCALED = PRESETS["mxfp8"], PRESETS["mxfp4"], PRESETS["nvfp4"]
 
 def as_target(target: object) -> Target:
     """Returns the scheme, or the plain floating dtype, that the argument names."""
-    if isinstance(target, Scheme) or (isinstance(target, str) and named(target) is None):
+    is_schemes_name = isinstance(target, str) and is_text(target) and named(target) is None
+    if isinstance(target, Scheme) or is_schemes_name:
         return as_scheme(target)
     if is_narrow(format_of(target)):
         return as_scheme(target)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from dtype_bridge.graphs.functional import conv, conv_transpose, linear, matmul
 from dtype_bridge.graphs.runtime.dispatch import Result
+from dtype_bridge.graphs.runtime.torch_operators import needs_no_autograd
 from dtype_bridge.models.layers.activations import (
     autocast_dtype,
     dequantized,
@@ -18,9 +19,11 @@ from dtype_bridge.models.layers.activations import (
 )
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
 from dtype_bridge.models.plans.entries import OperatorPlan
-from dtype_bridge.tensors.casts import cast, decode
+from dtype_bridge.tensors.casts import cast, decode, encode
+from dtype_bridge.tensors.inputs import InputFormat, quantized_input
 from dtype_bridge.tensors.quantization import quantize
-from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes, format_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -136,6 +139,27 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
     return rows.view(torch.int32)
 
 
+def _static_scales(scheme: Scheme, row: Tensor) -> list[Tensor]:
+    return [row[0], encode(row[1], scheme.element)] if scheme.zero_point else [row[0]]
+
+
+def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
+    """Returns the values of x once it is quantized under a row's scale and zero point."""
+    element = format_of(how.scheme.element)
+    has_one_integer_scale = (
+        element.kind == "int" and not how.scheme.block and not how.scheme.global_scale
+    )
+    if not (has_one_integer_scale and x.dtype != torch.float64 and needs_no_autograd([x])):
+        return quantized_input(x, how, _static_scales(how.scheme, row)).dequantize()
+    # The same in torch's own operators, which Inductor fuses with their neighbours.
+    scale, zero_point = row.unbind()
+    steps = (
+        (x.float() / scale).nan_to_num(0).clamp(element.min - zero_point, element.max - zero_point)
+    )
+    largest = torch.finfo(x.dtype).max
+    return (steps.round() * scale).clamp(-largest, largest).to(x.dtype)
+
+
 def run_quantized(
     call: TracedCall, entry: OperatorPlan, rows: Tensor, write: bool = True
 ) -> Tensor:
@@ -147,20 +171,21 @@ def run_quantized(
     operands = list(call.operands)
     scheme = entry.activations
     assert scheme is not None
-    scales: list[dict[str, Any]] = [
-        {"scale": row[0], "zero_point": row[1] if scheme.zero_point else None}
-        for row in rows[: len(entry.input_ranges)].view(torch.float32).unbind()
-    ]
+    scales = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
     dtype = autocast_dtype(operands[0]) if operator.graph else None
     if dtype is not None:
         operands = [x.to(dtype) for x in operands]
     spatial = operands[1].dim() - 2 if operator.weight else 0
-    axis = input_axis(scheme, spatial)
+    how = InputFormat(scheme, input_axis(scheme, spatial), swizzled=False)
     if operator.kind == "cat":
-        operands = [[dequantized(quantize(x, scheme, axis, **scales[0])) for x in operands[0]]]
+        operands = [[_rounded(x, how, scales[0]) for x in operands[0]]]
+    elif operator.graph is None:
+        operands[: len(scales)] = [
+            _rounded(x, how, row) for x, row in zip(operands, scales, strict=False)
+        ]
     else:
-        for index, fixed in enumerate(scales):
-            operands[index] = quantize(operands[index], scheme, axis, **fixed)
+        for index, row in enumerate(scales):
+            operands[index] = quantized_input(operands[index], how, _static_scales(scheme, row))
     if operator.weight is not None and entry.scheme is not None:
         w = operands[1]
         operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))

@@ -15,10 +15,11 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, check_tensor, paired_axis
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
-def to_numpy(tensor: Tensor) -> Any:
+def to_numpy(tensor: Tensor, *, packed_axis: int | None = None) -> Any:
     """The array with the same bits, in ml_dtypes' types where NumPy has none.
 
-    It shares memory, unless FP4 has to be unpacked or the tensor is not on the CPU.
+    It shares memory, unless FP4 has to be unpacked or the tensor is not on the CPU. `packed_axis`
+    names the axis of FP4 pairs, where several axes have unit stride.
     """
     check_tensor(tensor, "tensor")
     if tensor.is_meta:
@@ -26,7 +27,7 @@ def to_numpy(tensor: Tensor) -> Any:
     dtype, tensor = library_type(tensor.dtype, "numpy"), tensor.detach()
     carrier = tensor.resolve_conj().resolve_neg().view(getattr(torch, _CARRIERS[dtype.itemsize]))
     if tensor.dtype == FP4_PAIRS:
-        axis = paired_axis(tensor)
+        axis = paired_axis(tensor, packed_axis)
         carrier = unpack(carrier.movedim(axis, -1), 4).movedim(-1, axis)
     return carrier.cpu().numpy().view(dtype)
 

@@ -1,5 +1,6 @@
 """Any library's array as a torch tensor on the same memory."""
 
+import re
 from typing import Any
 
 import numpy
@@ -8,6 +9,8 @@ from torch.utils.dlpack import from_dlpack
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.registry import info, library_type
+
+_PACKED_ELSEWHERE = re.compile(r"float[46]_e\dm\dfn|u?int[124]")  # As JAX names them.
 
 
 def _from_numpy(array: Any) -> Tensor:
@@ -32,6 +35,14 @@ def borrowed(array: Any, role: str) -> Tensor:
     strides = getattr(array, "strides", None)
     if isinstance(strides, tuple) and any(stride < 0 for stride in strides):  # torch would abort.
         raise ArgumentError(f"{role} has a negative stride, {strides}. Pass a copy.")
+    packed = _PACKED_ELSEWHERE.fullmatch(str(getattr(array, "dtype", "")))
+    if packed and not isinstance(array, numpy.ndarray):
+        way = "from_numpy(array) makes a packed copy"
+        if packed[0] != "float4_e2m1fn":
+            way = f'Pack a copy with pack(encode(values, "{packed[0]}"), bits)'
+        raise ArgumentError(
+            f"{role} holds {packed[0]}, which torch cannot borrow through DLPack. {way}."
+        )
     try:
         return _from_numpy(array) if isinstance(array, numpy.ndarray) else from_dlpack(array)
     except (BufferError, RuntimeError, TypeError) as error:

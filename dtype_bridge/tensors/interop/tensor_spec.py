@@ -57,21 +57,6 @@ def _packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: int) -> T
     return TensorSpec(dtype, tuple(shape), tuple(strides), alignment(data))
 
 
-def _axis_of_pairs(pairs: Tensor, named: int | None) -> int:
-    rank = pairs.dim()
-    if named is not None:
-        if type(named) is not int or not -rank <= named < rank:
-            raise ArgumentError(f"packed_axis={named!r} is not an axis of a {rank}-D tensor.")
-        return named % rank
-    unit_axes = [axis for axis, stride in enumerate(pairs.stride()) if stride == 1]
-    if len(unit_axes) > 1 and pairs.numel():
-        raise ArgumentError(
-            f"FP4 pairs lie along the axis with unit stride, and in shape {tuple(pairs.shape)} the "
-            f"axes {unit_axes} all have it. Say which with packed_axis=."
-        )
-    return paired_axis(pairs)
-
-
 def as_operand(array: object) -> Tensor | QuantizedTensor:
     if isinstance(array, (Tensor, QuantizedTensor)):
         return array
@@ -101,7 +86,7 @@ def describe(
         )
     dtype = tensor.dtype
     if dtype == FP4_PAIRS or (interpret_uint8_as_fp4x2 and dtype == torch.uint8):
-        axis = _axis_of_pairs(tensor, packed_axis)
+        axis = paired_axis(tensor, packed_axis)
         return _packed(tensor, DataType.FLOAT4_E2M1FN, 4, axis, 2 * tensor.shape[axis])
     record = format_of(dtype)
     if record.bits < 8:

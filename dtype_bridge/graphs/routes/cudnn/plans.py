@@ -21,6 +21,7 @@ from dtype_bridge.tensors.kernels.failures import cause_of, warn_once
 from dtype_bridge.tensors.storage import ceil_div
 
 _USUAL_TILES = list(itertools.product((64, 128, 256), (32, 64, 128)))
+_LONGEST_REASON = 400
 
 
 class PlanRequest(NamedTuple):
@@ -53,6 +54,11 @@ class ExecutionPlan(NamedTuple):
 def _is_refusal(error: Exception) -> bool:
     is_declined = isinstance(error, library.frontend().cudnnGraphNotSupportedError)
     return is_declined or (isinstance(error, RuntimeError) and compat.is_refusal(error))
+
+
+def reason_of(refusal: Exception) -> str:
+    """Returns cuDNN's own words, on one line."""
+    return " ".join(str(refusal).split())[:_LONGEST_REASON].rstrip(".") + "."
 
 
 @contextlib.contextmanager
@@ -225,19 +231,25 @@ def _digest(request: PlanRequest, target: Target) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def plans(request: PlanRequest, target: Target) -> Iterator[ExecutionPlan]:
-    """Each is compiled when it is asked for. The cache holds them by their place in this order."""
+def plans(
+    request: PlanRequest, target: Target, reasons: list[str] | None = None
+) -> Iterator[ExecutionPlan]:
+    """Each is compiled when it is asked for. The cache holds them by their place in this order.
+
+    Once there is no other, `reasons` gets cuDNN's for what it has refused.
+    """
     digest = _digest(request, target)
     compiler = functools.cache(lambda: _Compiler(request, target))
     is_present = target.device is not None
     taken: list[str] = []
 
-    def compiled_plan(place: int) -> ExecutionPlan | None:
+    def compiled_plan(place: int) -> ExecutionPlan | list[str]:
         name = compiler().next_plan(taken)
         if name is None:
+            given = list(dict.fromkeys(map(reason_of, compiler().refusals)))
             if not compiler().may_build_later:
-                disk.write((digest, place), {"name": None, "present": is_present})
-            return None
+                disk.write((digest, place), {"name": None, "present": is_present, "reasons": given})
+            return given
         graph, index = compiler().graph, compiler().indexes[name]
         workspace = graph.get_workspace_size_plan_at_index(index)
         if blob := compiler().blob(name) or b"":
@@ -245,14 +257,15 @@ def plans(request: PlanRequest, target: Target) -> Iterator[ExecutionPlan]:
         execute = functools.partial(graph.execute_plan_at_index, index=index)
         return ExecutionPlan(request, name, f"{digest}/{name}", workspace, execute, blob)
 
-    def plan_at(place: int) -> ExecutionPlan | None:
+    def plan_at(place: int) -> ExecutionPlan | list[str]:
         entry = disk.read((digest, place))
         if entry is None:
             return compiled_plan(place)
         header, blob = entry
         name = header["name"]
         if name is None:  # A GPU that is present has engines that a described one lacks.
-            return None if header["present"] == is_present else compiled_plan(place)
+            is_known = header["present"] == is_present and "reasons" in header
+            return header["reasons"] if is_known else compiled_plan(place)
         is_usable = name not in taken and (is_present or compat.engine_of(name) is not None)
         if is_usable and (graph := loaded(blob, target)):
             return ExecutionPlan(
@@ -266,7 +279,9 @@ def plans(request: PlanRequest, target: Target) -> Iterator[ExecutionPlan]:
             plan = CACHE.kernels[key]
         except KeyError:
             plan = CACHE.kernels.keep(key, plan_at(place))
-        if plan is None:
+        if not isinstance(plan, ExecutionPlan):
+            if reasons is not None:
+                reasons += plan
             return
         taken.append(plan.name)
         yield plan

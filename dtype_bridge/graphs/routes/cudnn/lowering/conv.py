@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dtype_bridge.graphs.gpus import Gpu
+from dtype_bridge.graphs.gpus import Ability, Gpu
 from dtype_bridge.graphs.ops.conv import Conv, ConvOptions, at_the_ends
 from dtype_bridge.graphs.ops.operands import (
     Operand,
@@ -45,6 +45,7 @@ class _Convolution(NamedTuple):
     bias: Staged | None
     out_scale: Staged | None
     output: Output
+    names: Sequence[str] = ("x", "w")
 
 
 class _ConvGraph:
@@ -91,8 +92,10 @@ class _ConvGraph:
         self.graph.multiplies = element.name
         return self.graph.node(
             "conv_dgrad" if transposed else "conv_fprop",
-            self._input("x", image, element.name),
-            self._input("w", codes_of(w).then(self._lifted), element_of(w.sample).name),
+            self._input(self.conv.names[0], image, element.name),
+            self._input(
+                self.conv.names[1], codes_of(w).then(self._lifted), element_of(w.sample).name
+            ),
             compute="int32" if element.kind == "int" else "",
             pre_padding=starts,
             post_padding=ends,
@@ -116,19 +119,25 @@ class _ConvGraph:
         shape = tuple(in_memory_order.shape)
         return output._replace(shape=shape, memory_format=torch.contiguous_format)
 
-    def described(self) -> Description:
-        graph, (options, transposed, x, w, bias, out_scale, output) = self.graph, self.conv
-        result = self._lifted(output.empty(torch.device("meta")))
-        shape = tuple(result.shape)
+    def add_scaled_sums(self) -> str:
+        graph, (options, transposed, x, w, _, _, output, (x_name, w_name)) = self.graph, self.conv
+        shape = tuple(self._lifted(output.empty(torch.device("meta"))).shape)
         # cuDNN would infer a wrong shape for a data gradient, and channels-last for every result.
-        graph.result_layout = port = Port("out", "float32", shape, dense_strides(shape, self.order))
+        graph.result_layout = Port("out", "float32", shape, dense_strides(shape, self.order))
         value = self._add_sums()
         if scale := grid_of(x):
-            value = graph.node("mul", value, self._vector("x.scale", scale, axis=0))
+            value = graph.node("mul", value, self._vector(f"{x_name}.scale", scale, axis=0))
         if scale := grid_of(w):
             if transposed and options.groups > 1 and scale.sample.numel() > 1:
                 scale = scale.then(lambda t: t.flatten().repeat(options.groups))
-            value = graph.node("mul", value, self._vector("w.scale", scale, axis=1))
+            value = graph.node("mul", value, self._vector(f"{w_name}.scale", scale, axis=1))
+        return value
+
+    def described(self) -> Description:
+        graph, (options, _, _, _, bias, out_scale, output, _) = self.graph, self.conv
+        value = self.add_scaled_sums()
+        result, port = self._lifted(output.empty(torch.device("meta"))), graph.result_layout
+        assert port is not None
         if bias is not None and bias.sample is not None:
             value = graph.node("add", value, self._vector("bias", bias, axis=1))
         written = self._as_written(result)
@@ -144,25 +153,60 @@ def _dense_graphs(conv: _Convolution, where: Upcast, reason: str) -> Iterator[De
     yield _ConvGraph(Description("dense", where, reason), conv, channels_last=True).described()
 
 
+def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
+    """Returns those of this GPU that multiply both operands' codes as they are, if any do."""
+    x, w = conv.x.sample, conv.w.sample
+    cores = tensor_cores_for(x, range(1 - w.ndim, 0))
+    are_paired = cores is tensor_cores_for(w, _summed_axes(conv)) and not any(
+        map(has_zero_point, (x, w))
+    )
+    return cores if cores is not None and are_paired and gpu.has(cores) else None
+
+
+def _summed_axes(conv: _Convolution) -> tuple[int, ...]:
+    return 0 if conv.transposed else 1, *range(2, conv.w.sample.ndim)
+
+
+def add_scaled_sums(
+    graph: Description,
+    options: ConvOptions,
+    x: Staged,
+    w: Staged,
+    output: Output,
+    names: Sequence[str],
+    gpu: Gpu,
+) -> str:
+    """Adds a convolution to a user's graph, with its operands upcast if they have to be."""
+    conv, factors = (
+        _Convolution(options, False, x, w, None, None, output, names),
+        [x.sample, w.sample],
+    )
+    if not all(map(is_high_precision, factors)) and _tensor_cores(conv, gpu) is None:
+        dtype = compute_dtype(factors)
+        conv = conv._replace(
+            x=upcast(x, dtype), w=upcast(w, dtype), names=[f"{name}.upcast" for name in names]
+        )
+        graph.upcast, graph.reason = Upcast.IN_MEMORY, why_emulated(factors)
+    value = _ConvGraph(graph, conv, channels_last=True).add_scaled_sums()
+    graph.result_layout = None
+    return value
+
+
 def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
-    x, w = factors = [conv.x.sample, conv.w.sample]
+    _, w = factors = [conv.x.sample, conv.w.sample]
     dtype = compute_dtype(factors)
     if all(map(is_high_precision, factors)):
         yield from _dense_graphs(conv, Upcast.NONE, why_native(format_of(dtype).name))
         return
-    summed_axes = (0 if conv.transposed else 1, *range(2, w.ndim))
-    cores, weight_cores = (
-        tensor_cores_for(x, range(1 - w.ndim, 0)),
-        tensor_cores_for(w, summed_axes),
-    )
-    are_paired = cores is weight_cores and not any(map(has_zero_point, factors))
-    if cores is not None and are_paired and gpu.has(cores):
+    if (cores := _tensor_cores(conv, gpu)) is not None:
         graph = Description(cores.name.lower(), Upcast.NONE, why_native(TYPE_NAMES[cores]))
         yield _ConvGraph(graph, conv, channels_last=True).described()
     if conv.output.dtype == torch.int32:
         return
     reason = why_emulated(factors)
-    if isinstance(w, QuantizedTensor) and w.scheme.block == (-1,) and weight_cores is None:
+    summed_axes = _summed_axes(conv)
+    is_by_row = isinstance(w, QuantizedTensor) and w.scheme.block == (-1,)
+    if is_by_row and tensor_cores_for(w, summed_axes) is None:
         reason += f" For one scale on each output channel, quantize with axis={summed_axes}."
     conv = conv._replace(x=upcast(conv.x, dtype), w=upcast(conv.w, dtype))
     yield from _dense_graphs(conv, Upcast.IN_MEMORY, reason)

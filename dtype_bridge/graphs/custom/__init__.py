@@ -1,0 +1,1 @@
+"""Users' own cuDNN graphs, and the reference that computes any cuDNN graph."""

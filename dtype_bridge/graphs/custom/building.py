@@ -1,0 +1,109 @@
+"""Adds a product or a convolution to a user's graph, with its operands and their scales."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.custom.record import GraphRecord, open_record_of
+from dtype_bridge.graphs.ops.conv import CONV, Sizes, conv_call
+from dtype_bridge.graphs.ops.matmul import MATMUL
+from dtype_bridge.graphs.ops.operands import Operand, check_factors
+from dtype_bridge.graphs.routes.cudnn import library
+from dtype_bridge.graphs.routes.cudnn.lowering.conv import add_scaled_sums
+from dtype_bridge.graphs.routes.cudnn.lowering.matmul import sides
+from dtype_bridge.graphs.routes.cudnn.lowering.methods import multiplications
+from dtype_bridge.graphs.routes.cudnn.lowering.products import Products
+from dtype_bridge.graphs.routes.cudnn.staging import Staged, staged_at
+from dtype_bridge.graphs.runtime.problem import OperandSpec, spec_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import check_tensor
+
+
+def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence[str]) -> None:
+    are_names = isinstance(names, tuple | list) and all(isinstance(n, str) and n for n in names)
+    if not are_names or len(names) != 2 or names[0] == names[1]:
+        raise ArgumentError(f"names are two different strings, not {names!r}.")
+    if record.specs.keys() >= set(names):
+        raise ArgumentError(
+            f"{names[0]} and {names[1]} are multiplied already. Pass names= for new ones."
+        )
+    for name, x in zip(names, (a, b), strict=True):
+        if not isinstance(x, QuantizedTensor):
+            check_tensor(x, name)
+        if name in record.specs and record.specs[name] != spec_of(x):
+            raise ArgumentError(f"The graph has another operand named {name}. Pass names=.")
+    check_factors([a, b])
+    if 0 in (*a.shape, *b.shape):
+        raise ArgumentError("An axis is empty, and cuDNN takes no empty tensor.")
+
+
+def _staged(
+    record: GraphRecord, a: Operand, b: Operand, names: Sequence[str]
+) -> tuple[dict[str, OperandSpec], Staged, Staged]:
+    """Returns the specs of all the graph's operands, and these two among them."""
+    _check_operands(record, a, b, names)
+    specs = record.specs | {names[0]: spec_of(a), names[1]: spec_of(b)}
+    first, second = (staged_at(list(specs).index(name), specs[name].sample()) for name in names)
+    return specs, first, second
+
+
+def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a", "b")) -> Any:
+    """Adds a @ b with its operands and their scales, and gives the float32 result [batch, M, N].
+
+    The operands may be meta tensors. `names` are theirs when the graph runs, and an operand that
+    two products share has the same name in both.
+    """
+    record = open_record_of(graph)
+    specs, staged_a, staged_b = _staged(record, a, b, names)
+    left, right, shape = sides(MATMUL, staged_a, staged_b, names)
+    multiplication = next(multiplications(left, [right], record.target.nvidia_gpu))
+    description, method_name = record.products, multiplication.method.name
+    shares_an_operand = not record.specs.keys().isdisjoint(names)
+    if shares_an_operand and description.name != method_name:
+        raise ArgumentError("Products that share an operand need weights of one scheme.")
+
+    record.specs = specs
+    if multiplication.upcast >= description.upcast:
+        description.upcast, description.reason = multiplication.upcast, multiplication.reason
+    description.name, description.cublas_only = method_name, multiplication.cublas_only
+    value = Products(description, shape).multiply(multiplication.method, left, right)
+    library.add_to(graph, description, record.values, numbered=False)
+    return record.values[value]
+
+
+def cudnn_conv(
+    graph: Any,
+    x: Operand,
+    w: Operand,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    names: Sequence[str] = ("x", "w"),
+    *,
+    groups: int = 1,
+) -> Any:
+    """Adds torch's conv2d or conv3d, and gives the float32 result, channels last.
+
+    The rest is as in `cudnn_matmul`.
+    """
+    record = open_record_of(graph)
+    specs, staged_x, staged_w = _staged(record, x, w, names)
+    if w.ndim not in (4, 5) or x.ndim != w.ndim:
+        raise ArgumentError(
+            f"cuDNN convolves batches of images or volumes, and the shapes are "
+            f"{tuple(x.shape)} and "
+            f"{tuple(w.shape)}. Give a signal a height of 1, and one image a batch axis."
+        )
+    call = conv_call(
+        x, w, None, stride, padding, dilation, groups,
+        activation=None, out_dtype=torch.float32, out_scale=None,
+        return_amax=False, strict=False, route=None,
+    )  # fmt: skip
+    (output,) = CONV.outputs(call.options, (x, w, None, None))
+    gpu, description = record.target.nvidia_gpu, record.products
+    record.specs = specs
+    value = add_scaled_sums(description, call.options, staged_x, staged_w, output, names, gpu)
+    library.add_to(graph, description, record.values, numbered=False)
+    return record.values[value]

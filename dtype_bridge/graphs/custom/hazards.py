@@ -1,0 +1,106 @@
+"""What in a user's graph cuDNN would get wrong without a word, or crash on."""
+
+from collections import Counter
+from typing import Any
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.custom.declared import overlaps_itself
+from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode
+from dtype_bridge.graphs.routes.cudnn.known_faults import Feature, attention_features
+from dtype_bridge.tensors.storage import ceil_div
+
+_PRODUCTS = "MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "MOE_GROUPED_MATMUL"
+# cuDNN takes three times as long to read a graph with each further branch: 2 seconds for these.
+_MOST_BRANCHES = 12
+
+
+def _check_tiles(node: GraphNode) -> None:
+    codes, scales, block = (
+        node.inputs["input"],
+        node.inputs["descale"],
+        node.attributes["block_size"],
+    )
+    sizes = [block] if isinstance(block, int) else list(block)
+    sizes = [1] * (len(codes.shape) - len(sizes)) + sizes
+    needed = [ceil_div(length, size) for length, size in zip(codes.shape, sizes, strict=True)]
+    for axis in (-2, -1):
+        tile = 4 if scales.strides[axis] == 1 else 128
+        needed[axis] = ceil_div(needed[axis], tile) * tile
+    if list(scales.shape[-2:]) != needed[-2:]:
+        raise ArgumentError(
+            f"The swizzled scales {scales.name} have dims {list(scales.shape)}, "
+            "but whole tiles for "
+            f"{list(codes.shape)} values are {needed}. cudnn_matmul declares them for you."
+        )
+
+
+def check_tensors(graph: CudnnGraph) -> None:
+    """Refuses a graph that is wrong wherever it runs."""
+    tensors = [*graph.inputs, *graph.outputs]
+    for tensor in tensors:
+        if not tensor.dims or 0 in tensor.dims:
+            raise ArgumentError(f"{tensor.name} is empty, and cuDNN takes no empty tensor.")
+    for node in graph.nodes:
+        if node.kind == "BLOCK_SCALE_DEQUANTIZE" and node.inputs["descale"].reordering:
+            _check_tiles(node)
+    names = [tensor.name for tensor in tensors]
+    if "" in names or len(set(names)) < len(names):
+        raise ArgumentError(f"Each input and output needs a name of its own, but they are {names}.")
+    if not graph.outputs:
+        raise ArgumentError(
+            "The graph has no output. Mark one with cudnn_output or set_output(True)."
+        )
+    for output in filter(overlaps_itself, graph.outputs):
+        raise ArgumentError(
+            f"The output {output.name} has strides {list(output.strides)}, so its values would "
+            "share memory. cuDNN copies the strides of an expanded input: pass that input "
+            "unexpanded, as cuDNN broadcasts, or give the output strides with set_stride."
+        )
+
+
+def too_many_branches(pygraph: Any) -> str | None:
+    """Returns why cuDNN would run out of memory in reading the graph, if it would."""
+    depth_of_tensor: dict[int, int] = {}
+    nodes_by_depth: Counter[int] = Counter()
+    for node in pygraph.nodes:
+        depths = [depth_of_tensor.get(tensor.uid, 0) for tensor in node.inputs.values()]
+        depth = max(depths, default=0) + 1
+        depth_of_tensor |= {tensor.uid: depth for tensor in node.outputs.values()}
+        nodes_by_depth[depth] += 1
+    branches = max(nodes_by_depth.values(), default=0)
+    if branches <= _MOST_BRANCHES:
+        return None
+    return f"It has {branches} branches side by side, and cuDNN can read {_MOST_BRANCHES}."
+
+
+def crash_in(graph: CudnnGraph) -> str | None:
+    """Returns why planning the graph would kill the process, if it would."""
+    is_block_scaled = any(node.kind == "BLOCK_SCALE_DEQUANTIZE" for node in graph.nodes)
+    for node in graph.nodes:
+        if is_block_scaled and node.attributes.get("mode") == "SCATTER":
+            return "cuDNN crashes on block-scaled experts with SCATTER. Scatter afterwards."
+        if node.kind == "SDPA_MXFP8" and node.inputs["q"].shape[2] == 1:
+            return "cuDNN crashes on MXFP8 attention with one query row. Use attention()."
+    return None
+
+
+def features_of(graph: CudnnGraph) -> frozenset[Feature]:
+    features: set[Feature] = set()
+    for node in graph.nodes:
+        takes_fp8 = any(tensor.format.is_fp8 for tensor in node.inputs.values())
+        if node.kind.startswith("SDPA"):
+            q, v = node.inputs["q"], node.inputs["v"]
+            features |= attention_features(takes_fp8, q.shape[-1], v.shape[-1])
+        elif node.kind == "MOE_GROUPED_MATMUL" and takes_fp8:
+            features.add(Feature.FP8_EXPERTS)
+    return frozenset(features)
+
+
+def multiplied_types(graph: CudnnGraph) -> set[str]:
+    """Returns the formats that go into products as they are, with no block scales."""
+    factors = [x for node in graph.nodes if node.kind in _PRODUCTS for x in node.inputs.values()]
+    makers = [graph.maker_of(x) for x in factors]
+    pairs = zip(factors, makers, strict=True)
+    return {
+        x.format.name for x, maker in pairs if not maker or maker.kind != "BLOCK_SCALE_DEQUANTIZE"
+    }

@@ -1,0 +1,132 @@
+"""Runs a graph's nodes in order, and rounds each result to the type that it is declared with."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError, DTypeBridgeError
+from dtype_bridge.graphs.custom.reference import (
+    attention,
+    block_scales,
+    memory,
+    norms,
+    pointwise,
+    products,
+    shapes,
+)
+from dtype_bridge.graphs.custom.reference.graph import (
+    NORMS,
+    CudnnGraph,
+    GraphNode,
+    GraphTensor,
+    NodeCall,
+)
+
+_NODES: dict[str, Callable[[NodeCall], dict[str, Tensor]]] = {
+    "POINTWISE": pointwise.pointwise,
+    "REDUCTION": pointwise.reduction,
+    "MATMUL": products.matmul,
+    "MOE_GROUPED_MATMUL": products.experts,
+    "MOE_GROUPED_MATMUL_BWD": products.experts_weight_gradient,
+    "CONV_FPROP": products.convolution,
+    "CONV_DGRAD": products.data_gradient,
+    "CONV_WGRAD": products.weight_gradient,
+    "BLOCK_SCALE_DEQUANTIZE": block_scales.dequantize,
+    "BLOCK_SCALE_QUANTIZE": block_scales.quantize,
+    **dict.fromkeys(NORMS, norms.forward),
+    **{f"{norm}_BWD": norms.backward for norm in NORMS},
+    "BATCHNORM_INFERENCE": norms.inference,
+    "GENSTATS": norms.statistics,
+    **dict.fromkeys(["SDPA", "SDPA_FP8", "SDPA_MXFP8"], attention.forward),
+    **dict.fromkeys(["SDPA_BWD", "SDPA_FP8_BWD"], attention.backward),
+    "RESHAPE": shapes.reshape,
+    "SLICE": shapes.sliced,
+    "TRANSPOSE": shapes.transpose,
+    "CONCATENATE": shapes.concatenate,
+}
+
+
+def _results(node: GraphNode, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    call = NodeCall(node, inputs)
+    if node.kind not in _NODES:
+        call.refuse(f"the node {node.kind}")
+    try:
+        results = _NODES[node.kind](call)
+    except (DTypeBridgeError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, IndexError) as error:
+        raise ArgumentError(f"The tensors of {node.name} do not fit each other: {error}") from error
+    call.check_all_read(results)
+    return results
+
+
+def _check_dims(node: GraphNode, output: GraphTensor, result: Tensor) -> None:
+    if output.dims is None or output.dims == result.shape:
+        return
+    pairs = zip(output.dims, result.shape, strict=False)
+    is_padded = (
+        output.reordering and len(output.dims) == result.dim() and all(a >= b for a, b in pairs)
+    )
+    if not is_padded:
+        raise ArgumentError(
+            f"{node.name} gives {list(result.shape)}, "
+            f"but {output.name} has dims {list(output.dims)}."
+        )
+
+
+class Evaluation:
+    """The values of a graph's tensors, from buffers by their uids. They stay on `device`."""
+
+    def __init__(
+        self, graph: CudnnGraph, buffers: Mapping[int, Tensor], device: torch.device
+    ) -> None:
+        self.graph, self._buffers, self._device = graph, buffers, device
+        self._values: dict[GraphTensor, Tensor] = {}
+        self._expert_of_row: dict[GraphTensor, Tensor] = {}
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            for node in graph.nodes:
+                self._run(node)
+
+    def offsets_of(self, tensor: GraphTensor) -> Tensor | None:
+        return None if tensor.ragged_offsets is None else self.value_of(tensor.ragged_offsets)
+
+    def value_of(self, tensor: GraphTensor) -> Tensor:
+        if tensor not in self._values:
+            if tensor.constant is not None:
+                value = torch.tensor(tensor.constant, dtype=torch.float64, device=self._device)
+            elif tensor.uid in self._buffers:
+                value = memory.read(self._buffers[tensor.uid], tensor, self.offsets_of(tensor))
+            else:
+                raise ArgumentError(f"{tensor.name} is virtual, and no node computes it.")
+            self._values[tensor] = value.to(self._device)
+        return self._values[tensor]
+
+    def _run(self, node: GraphNode) -> None:
+        inputs = {port: self.value_of(tensor) for port, tensor in node.inputs.items()}
+        routings = [
+            self._expert_of_row[x] for x in node.inputs.values() if x in self._expert_of_row
+        ]
+        expert_of_row = routings[0] if routings and node.kind == "POINTWISE" else None
+        if expert_of_row is not None:  # After the experts' product, a first axis counts experts.
+            for port, x in inputs.items():
+                if x.dim() == 3 and len(x) > 1:
+                    inputs[port] = x[expert_of_row, 0][None]
+        results = _results(node, inputs)
+        expert_of_row = results.get(products.EXPERT_OF_ROW, expert_of_row)
+        for port, output in node.outputs.items():
+            if port not in results:
+                continue
+            if expert_of_row is None:
+                _check_dims(node, output, results[port])
+            else:
+                self._expert_of_row[output] = expert_of_row
+            self._values[output] = memory.rounded(results[port], output.format)
+
+    def write(self, buffers: Mapping[int, Tensor]) -> None:
+        """Writes the outputs. As in cuDNN, an amax is taken with what its buffer holds."""
+        for output in self.graph.outputs:
+            values, maker = self.value_of(output), self.graph.maker_of(output)
+            if maker is not None and maker.attributes.get("mode") == "AMAX":
+                values = values.maximum(memory.read(buffers[output.uid], output, None))
+            memory.write(buffers[output.uid], output, self.offsets_of(output), values)

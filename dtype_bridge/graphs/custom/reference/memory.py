@@ -1,0 +1,182 @@
+"""Reads and writes a tensor as cuDNN would: from an address, by its dims, strides and type."""
+
+import functools
+import math
+
+import numpy
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError, UnsupportedGraphError
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.dtypes.registry import library_type
+from dtype_bridge.graphs.custom.reference.graph import GraphTensor
+
+
+def rounded(x: Tensor, record: Format) -> Tensor:
+    """Rounds to nearest even. As on a GPU, integers and floats of 8 bits or fewer saturate."""
+    if record.kind == "bool":
+        return torch.where(x.isnan(), x, (x != 0).double())
+    if record.kind == "int":
+        return x.round().clamp(record.min, record.max)
+    if record.bits == 64:
+        return x
+    if record.bits <= 8:
+        x = x.clamp(record.min, record.max)
+    _, exponent = torch.frexp(x.abs().clamp(min=record.smallest_normal))
+    step = torch.exp2(exponent.double() - 1 - record.mantissa_bits)
+    nearest = (x / step).round() * step
+    return torch.where(nearest.abs() > record.max, nearest * math.inf, nearest)
+
+
+@functools.cache
+def _values_of_codes(record: Format) -> Tensor:
+    dtype = library_type(record, "numpy", default=None)
+    if dtype is None:
+        raise UnsupportedGraphError(f"The reference does not read {record.name}.")
+    codes = numpy.arange(2**record.bits, dtype=numpy.uint8)
+    with numpy.errstate(invalid="ignore"):
+        return torch.from_numpy(codes.view(dtype).astype(numpy.float64))
+
+
+def _is_coded(record: Format) -> bool:
+    return record.bits <= 8 and record.kind != "bool"
+
+
+def _decoded(elements: Tensor, record: Format) -> Tensor:
+    if _is_coded(record):
+        return _values_of_codes(record).to(elements.device)[elements.int()]
+    return elements.double()
+
+
+def _encoded(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
+    """Takes values that the format holds. NaN becomes its code for that, or else its largest."""
+    if not _is_coded(record):
+        return values.to(dtype) if record.kind == "float" else values.nan_to_num(0).to(dtype)
+    table = _values_of_codes(record).to(values.device)
+    ordered, codes = table.nan_to_num(math.inf, math.inf, -math.inf).sort(stable=True)
+    places = torch.searchsorted(ordered, values.nan_to_num(record.max).contiguous())
+    is_nan = table.isnan()
+    nan_code = is_nan.byte().argmax() if is_nan.any() else table.argmax()
+    return torch.where(values.isnan(), nan_code, codes[places]).to(dtype)
+
+
+def _bits_of(tensor: GraphTensor) -> int:
+    if tensor.format.kind == "bool":
+        return 1 if tensor.has_packed_bits else 8
+    return tensor.format.bits
+
+
+def _bytes_from(buffer: Tensor) -> Tensor:
+    """Returns the bytes from the buffer's address to the end of its allocation."""
+    whole = torch.empty(0, dtype=torch.uint8, device=buffer.device).set_(buffer.untyped_storage())
+    return whole[buffer.storage_offset() * buffer.itemsize :]
+
+
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    return torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
+
+
+def _elements(raw: Tensor, tensor: GraphTensor) -> Tensor:
+    """Views the bytes as a flat list of elements. Those of less than a byte are copied out."""
+    bits = _bits_of(tensor)
+    if bits < 8:
+        return (raw[:, None] >> _shifts(bits, raw.device) & (2**bits - 1)).flatten()
+    if bits == 8:
+        return raw
+    size = bits // 8
+    return raw[: len(raw) // size * size].view(library_type(tensor.format, "torch"))
+
+
+def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
+    """Returns each axis's indexes, shaped to broadcast with the others'."""
+    ranges = [torch.arange(size, device=device) for size in shape]
+    return [each.view(-1, *[1] * (len(shape) - 1 - axis)) for axis, each in enumerate(ranges)]
+
+
+def _in_tiles(row: Tensor, column: Tensor, columns: int) -> Tensor:
+    tile = row // 128 * (columns // 4) + column // 4
+    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+
+
+def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
+    shape, strides = tensor.shape, tensor.strides
+    indexes = _indexes(shape, device)
+    if tensor.tiles_span_heads:
+        entry, head, block, value = indexes
+        column = (entry * shape[1] + head) * shape[2] + block
+        return _in_tiles(value, column, math.prod(shape[:3]))
+    down, across = (-2, -1) if strides[-1] == 1 else (-1, -2)
+    if shape[down] % 128 or shape[across] % 4 or strides[down] != shape[across]:
+        raise ArgumentError(f"The swizzled scales {tensor.name} are not whole, dense tiles.")
+    start = sum(stride * index for stride, index in zip(strides[:-2], indexes, strict=False))
+    return start + _in_tiles(indexes[down], indexes[across], shape[across])
+
+
+def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns where each element would be, and whether it lies before the next sequence's start."""
+    batch, edges = tensor.shape[0], offsets.flatten().long() * tensor.ragged_multiplier
+    if len(edges) != batch + 1 or edges[0] < 0 or (edges.diff() < 0).any():
+        raise ArgumentError(
+            f"The ragged offsets of {tensor.name} are {batch + 1} that rise from 0 up."
+        )
+    entry, *inner = _indexes(tensor.shape, offsets.device)
+    steps = [stride * index for stride, index in zip(tensor.strides[1:], inner, strict=True)]
+    places = edges[entry] + sum(steps)
+    along_sequence = steps[1]
+    return places, (along_sequence < edges.diff()[entry]).expand(places.shape)
+
+
+def _places(
+    tensor: GraphTensor, offsets: Tensor | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    if offsets is not None:
+        return _ragged_places(tensor, offsets)
+    if tensor.reordering != "F8_128x4":
+        raise UnsupportedGraphError(
+            f"The reference does not read the reordering {tensor.reordering} of {tensor.name}."
+        )
+    places = _tiled_places(tensor, device).expand(tensor.shape)
+    return places, torch.ones_like(places, dtype=torch.bool)
+
+
+def _check_reach(tensor: GraphTensor, reach: int, elements: Tensor) -> None:
+    if reach > len(elements):
+        raise ArgumentError(
+            f"{tensor.name} reaches over {reach} elements, and its buffer has {len(elements)}."
+        )
+
+
+def _strided(elements: Tensor, tensor: GraphTensor) -> Tensor:
+    pairs = zip(tensor.shape, tensor.strides, strict=True)
+    _check_reach(tensor, 1 + sum((size - 1) * stride for size, stride in pairs), elements)
+    return elements.as_strided(tensor.shape, tensor.strides)
+
+
+def read(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None) -> Tensor:
+    """Returns its values in float64. What a ragged tensor does not hold is NaN."""
+    elements = _elements(_bytes_from(buffer), tensor)
+    if tensor.reordering is None and offsets is None:
+        return _decoded(_strided(elements, tensor), tensor.format)
+    places, is_held = _places(tensor, offsets, buffer.device)
+    places = places * is_held
+    _check_reach(tensor, 1 + int(places.max()), elements)
+    return _decoded(elements[places], tensor.format).masked_fill(~is_held, math.nan)
+
+
+def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: Tensor) -> None:
+    """`values` may stop short of the tensor's dims, as scales do of their padding."""
+    raw = _bytes_from(buffer)
+    elements = _elements(raw, tensor)
+    encoded = _encoded(values, tensor.format, elements.dtype)
+    region = tuple(slice(size) for size in values.shape)
+    if tensor.reordering is None and offsets is None:
+        _strided(elements, tensor)[region].copy_(encoded)
+    else:
+        places, is_held = (each[region] for each in _places(tensor, offsets, buffer.device))
+        _check_reach(tensor, 1 + int((places * is_held).max()), elements)
+        elements[places[is_held]] = encoded[is_held]
+    bits = _bits_of(tensor)
+    if bits < 8:
+        fields = elements.view(len(raw), -1) << _shifts(bits, raw.device)
+        raw.copy_(fields.sum(1))

@@ -1,0 +1,146 @@
+"""Pointwise nodes and reductions."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.custom.reference.graph import NodeCall
+
+_TANH_GAIN, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    return torch.erfc(-x / math.sqrt(2)) / 2
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    return _normal_cdf(x) + x * torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return torch.tanh(_TANH_GAIN * (x + _TANH_CUBIC * x**3))
+
+
+def _gelu_tanh_slope(x: Tensor) -> Tensor:
+    tanh, inner_slope = _gelu_tanh(x), _TANH_GAIN * (1 + 3 * _TANH_CUBIC * x * x)
+    return (1 + tanh) / 2 + x * (1 - tanh * tanh) * inner_slope / 2
+
+
+_AS_IN_TORCH = (
+    "abs ceil cos erf exp floor log neg reciprocal rsqrt sigmoid sin sqrt tan tanh "
+    "add sub mul div pow "
+    "logical_and logical_or logical_not"
+)
+# A backward mode takes the gradient, and the input of the forward one.
+_MODES: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in _AS_IN_TORCH.split()},
+    "identity": torch.clone,
+    "bias": torch.add,
+    "scale": torch.mul,
+    "add_square": lambda a, b: a + b * b,
+    "max": torch.fmax,
+    "min": torch.fmin,
+    "mod": torch.fmod,
+    "cmp_eq": torch.eq,
+    "cmp_neq": torch.ne,
+    "cmp_ge": torch.ge,
+    "cmp_gt": torch.gt,
+    "cmp_le": torch.le,
+    "cmp_lt": torch.lt,
+    "binary_select": lambda chosen, otherwise, mask: torch.where(mask != 0, chosen, otherwise),
+    "elu": lambda x: torch.where(x > 0, x, x.expm1()),
+    "elu_backward": lambda grad, x: torch.where(x > 0, grad, grad * x.exp()),
+    "gelu": lambda x: x * _normal_cdf(x),
+    "gelu_backward": lambda grad, x: grad * _gelu_slope(x),
+    "gelu_approx_tanh": lambda x: x * (1 + _gelu_tanh(x)) / 2,
+    "gelu_approx_tanh_backward": lambda grad, x: grad * _gelu_tanh_slope(x),
+    "softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
+    "softplus_backward": lambda grad, x: grad * x.sigmoid(),
+    "sigmoid_backward": lambda grad, x: grad * x.sigmoid() * (-x).sigmoid(),
+    "tanh_backward": lambda grad, x: grad * (1 - x.tanh() ** 2),
+}
+
+
+def _clips(call: NodeCall) -> tuple[float, float, float]:
+    lower = call.attribute("lower_clip", default=0.0)
+    upper = call.attribute("upper_clip", default=math.inf)
+    return lower, upper, call.attribute("negative_slope", default=0.0)
+
+
+def _relu(call: NodeCall, x: Tensor) -> Tensor:
+    lower, upper, slope = _clips(call)
+    clipped = x.clamp(lower, upper)
+    return torch.where(x < lower, lower + slope * (x - lower), clipped) if slope else clipped
+
+
+def _relu_backward(call: NodeCall, grad: Tensor, x: Tensor) -> Tensor:
+    lower, upper, slope = _clips(call)
+    return torch.where(x > lower, torch.where(x < upper, grad, 0), grad * slope)
+
+
+def _swish(call: NodeCall, x: Tensor) -> Tensor:
+    return x * (call.attribute("swish_beta", default=1.0) * x).sigmoid()
+
+
+def _swish_backward(call: NodeCall, grad: Tensor, x: Tensor) -> Tensor:
+    scaled = call.attribute("swish_beta", default=1.0) * x
+    return grad * scaled.sigmoid() * (1 + scaled * (-scaled).sigmoid())
+
+
+def _index(call: NodeCall, x: Tensor) -> Tensor:
+    axis = call.attribute("axis") % x.dim()
+    indexes = torch.arange(x.shape[axis], dtype=x.dtype, device=x.device)
+    return indexes.view(-1, *[1] * (x.dim() - 1 - axis)).expand(x.shape)
+
+
+_MODES_WITH_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
+    "relu": _relu,
+    "leaky_relu": _relu,
+    "relu_backward": _relu_backward,
+    "leaky_relu_backward": _relu_backward,
+    "swish": _swish,
+    "swish_backward": _swish_backward,
+    "gen_index": _index,
+}
+
+
+def pointwise(call: NodeCall) -> dict[str, Tensor]:
+    mode, inputs = call.attribute("mode"), [call.tensor(port) for port in call.node.inputs]
+    if mode in _MODES_WITH_ATTRIBUTES:
+        return {"OUT_0": _MODES_WITH_ATTRIBUTES[mode](call, *inputs)}
+    if mode not in _MODES:
+        call.refuse(f"the pointwise mode {mode}")
+    y = _MODES[mode](*inputs).double()
+    is_in_integers = call.node.compute is not None and call.node.compute.kind == "int"
+    return {"OUT_0": y.trunc() if is_in_integers else y}
+
+
+# Each reduces the last axis.
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "ADD": lambda x: x.sum(-1),
+    "AVG": lambda x: x.mean(-1),
+    "MUL": lambda x: x.prod(-1),
+    "MUL_NO_ZEROS": lambda x: x.masked_fill(x == 0, 1).prod(-1),
+    "MIN": lambda x: x.amin(-1),
+    "MAX": lambda x: x.amax(-1),
+    "AMAX": lambda x: x.abs().amax(-1),
+    "NORM1": lambda x: x.abs().sum(-1),
+    "NORM2": lambda x: x.square().sum(-1).sqrt(),
+}
+
+
+def reduction(call: NodeCall) -> dict[str, Tensor]:
+    """Reduces the axes along which the result has size 1."""
+    mode, x, shape = call.attribute("mode"), call.tensor("input"), call.output_shape("OUT_0")
+    if mode not in _REDUCTIONS:
+        call.refuse(f"the reduction mode {mode}")
+    if len(shape) != x.dim() or any(
+        size not in (1, x.shape[axis]) for axis, size in enumerate(shape)
+    ):
+        raise ArgumentError(f"{call.node.name} cannot reduce {list(x.shape)} to {list(shape)}.")
+    kept = [axis for axis, size in enumerate(shape) if size > 1]
+    rows = x.movedim(kept, list(range(len(kept)))).reshape(math.prod(shape), -1)
+    return {"OUT_0": _REDUCTIONS[mode](rows).reshape(shape)}

@@ -1,0 +1,167 @@
+"""check and compile. A user's graph runs in cuDNN on a GPU, and in the reference on the CPU."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import MissingLibraryError, UnsupportedGraphError
+from dtype_bridge.graphs import gpus
+from dtype_bridge.graphs.custom import first_use, planning
+from dtype_bridge.graphs.custom.binding import Binding, BoundInputs
+from dtype_bridge.graphs.custom.record import GraphRecord, record_of
+from dtype_bridge.graphs.custom.reference.evaluation import Evaluation
+from dtype_bridge.graphs.gpus import Target
+from dtype_bridge.graphs.graph import Graph
+from dtype_bridge.graphs.ops.matmul import MATMUL
+from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.routes.cost import cost_of
+from dtype_bridge.graphs.routes.cudnn import launch, plans
+from dtype_bridge.graphs.routes.cudnn.plans import ExecutionPlan
+from dtype_bridge.graphs.runtime import disk
+from dtype_bridge.graphs.support import Support
+
+_MOST_KERNELS = 4  # That are tried before a graph is given up.
+
+
+def _launch(plan: ExecutionPlan, inputs: BoundInputs, outputs: Mapping[int, Tensor]) -> None:
+    launch.execute(
+        plan, {**inputs.buffers, **outputs}, launch.workspace_for(plan, inputs.device), {}
+    )
+
+
+class _CompiledGraph:
+    def __init__(self, pygraph: Any, record: GraphRecord) -> None:
+        self._pygraph, self._record = pygraph, record
+        self._graph = planning.read_once(pygraph, record)
+        self.binding = Binding(record, self._graph)
+        self._checked_plans: dict[torch.device, ExecutionPlan] = {}
+
+    def _best_plan(self) -> ExecutionPlan:
+        kernel = planning.best_kernel(self._pygraph, self._record)
+        if kernel is None:
+            raise UnsupportedGraphError(planning.without_kernel(self._pygraph, self._record).reason)
+        return kernel.plan
+
+    def _loaded(self, plan: ExecutionPlan, target: Target) -> ExecutionPlan:
+        own = self._record.target
+        if target.device == own.device:
+            return plan
+        graph = None if target.gpu is None else plans.loaded(plan.blob, target)
+        if graph is None:
+            raise UnsupportedGraphError(
+                f"This graph was compiled for {own.nvidia_gpu.name}, "
+                f"and does not load on {target.device}."
+            )
+        return plan._replace(execute=graph.execute)
+
+    def _first_right_plan(
+        self, reference: Evaluation, inputs: BoundInputs, target: Target
+    ) -> ExecutionPlan:
+        faults: list[str] = []
+        kernels = planning.kernels(self._pygraph, self._record)
+        for _, kernel in zip(range(_MOST_KERNELS), kernels, strict=False):
+            plan, outputs = (
+                self._loaded(kernel.plan, target),
+                self.binding.output_buffers(inputs, {}),
+            )
+            _launch(plan, inputs, outputs)
+            fault = first_use.fault_in(reference, outputs)
+            if fault is None:
+                if faults:
+                    warnings.warn(
+                        f"{faults[0]} {plan.name} runs in its place.", RuntimeWarning, stacklevel=4
+                    )
+                disk.write(("right", plan.key), {})
+                return plan
+            faults.append(f"cuDNN's kernel {plan.name} is dropped: {fault}.")
+        raise UnsupportedGraphError(f"No kernel passed its first-use check. {' '.join(faults)}")
+
+    def _plan_on(self, inputs: BoundInputs, target: Target) -> ExecutionPlan:
+        """The first call that gives more than zeros is checked, unless a process has done so."""
+        device, plan = inputs.device, self._loaded(self._best_plan(), target)
+        if target.is_real_gpu and torch.cuda.is_current_stream_capturing():
+            raise UnsupportedGraphError(
+                "Run this graph once, on more than zeros, before capturing it."
+            )
+        if disk.read(("right", plan.key)) is None:
+            try:
+                reference = Evaluation(self._graph, inputs.buffers, device)
+            except UnsupportedGraphError:
+                reference = None  # The docs list what it does not cover.
+            except torch.OutOfMemoryError:
+                reference = None
+                warnings.warn(
+                    "There is no memory to check this graph's kernel.", RuntimeWarning, stacklevel=3
+                )
+            if reference is not None and not first_use.proves_anything(reference):
+                return plan
+            if reference is not None:
+                plan = self._first_right_plan(reference, inputs, target)
+        self._checked_plans[device] = plan
+        return plan
+
+    def __call__(
+        self, /, *, out: Mapping[str, Operand] | None = None, **tensors: Operand
+    ) -> dict[str, Operand]:
+        """Inputs and outputs go by name. `out` has buffers for any of the outputs."""
+        out = {} if out is None else out
+        inputs = self.binding.inputs(tensors)
+        plan, reference = self._checked_plans.get(inputs.device), None
+        if inputs.device.type == "meta":
+            plan = self._best_plan()
+        elif plan is None:
+            target = gpus.target_on(inputs.device, MATMUL.tf32_switch)
+            if target.gpu is None and inputs.device.type == "cpu":
+                reference = Evaluation(self._graph, inputs.buffers, inputs.device)
+            else:
+                plan = self._plan_on(inputs, target)
+        outputs = self.binding.output_buffers(inputs, out)
+        if plan is not None:
+            _launch(plan, inputs, outputs)
+        elif reference is not None:
+            reference.write(outputs)
+        return self.binding.results(inputs, outputs, out)
+
+
+def check(graph: Any, gpu: object = None) -> Support:
+    """Compiles a graph for a GPU, present or not, and says how it would run there.
+
+    It takes a `Graph`, or a graph from `pygraph`, which knows its GPU already.
+    """
+    if isinstance(graph, Graph):
+        return graph.check(gpu)
+    record = record_of(graph, gpu)
+    kernel = planning.best_kernel(graph, record)
+    if kernel is None:
+        return planning.without_kernel(graph, record)
+    run = _CompiledGraph(graph, record)
+    cost = cost_of(functools.partial(run, **run.binding.samples()))
+    status, reason = (
+        "emulated" if kernel.upcast else "native",
+        kernel.reason or "cuDNN compiled a kernel for it.",
+    )
+    return Support(status, kernel.plan.engine, reason, "cudnn", *cost)
+
+
+def compile(graph: Any, gpu: object = None) -> Callable[..., Any]:
+    """Compiles a graph, and returns what runs it.
+
+    A `Graph` is compiled for `gpu`, or else for the GPU at hand if there is one, and is called as
+    before. A graph from `pygraph` gives a function that takes and gives tensors by name. On CPU
+    tensors that computes the graph's reference, whether or not cuDNN has a kernel for it.
+    """
+    if isinstance(graph, Graph):
+        if gpu is not None or gpus.is_gpu_present():
+            graph.precompile(gpu)
+        return graph
+    record = record_of(graph, gpu)
+    if record.target.is_real_gpu and planning.best_kernel(graph, record) is None:
+        raise UnsupportedGraphError(planning.without_kernel(graph, record).reason)
+    with contextlib.suppress(MissingLibraryError):  # The reference needs no compiler.
+        planning.best_kernel(graph, record)
+    return _CompiledGraph(graph, record)
