@@ -32,7 +32,7 @@ def test_show_and_table(run):
     assert list(report["names"].values()) == [
         "data_type.FP8_E4M3", "cutlass.Float8E4M3FN", "torch.float8_e4m3fn", "float8_e4m3fn",
         "fp8e4nv", "(10, 8, 1)", "FLOAT8E4M3FN", "F8_E4M3", "CUDA_R_8F_E4M3", "CUDNN_DATA_FP8_E4M3",
-        "cutlass::float_e4m3_t",
+        "cutlass::float_e4m3_t", "float8_e4m3fn", "float8_e4m3fn", None, "CUDA_R_8F_E4M3",
     ]  # fmt: skip
     assert json.loads(run("show", "nvfp4", "--json"))["block"] == [16]
     assert report in json.loads(run("table", "--json"))

@@ -200,8 +200,9 @@ _BASES = (
 
 def spelling(thing: object) -> tuple[str, str] | None:
     """Returns the library that a type object is from, and its name there. Imports nothing."""
-    if isinstance(thing, type) and getattr(sys.modules.get("warp"), thing.__name__, None) is thing:
-        return "warp", thing.__name__  # Its types share no public class.
+    own_name = thing.__name__ if isinstance(thing, type) else None
+    if own_name and getattr(sys.modules.get("warp"), own_name, None) is thing:
+        return "warp", own_name  # Its types share no public class.
     candidates = _BASES if isinstance(thing, type) else _CLASSES
     for module, class_name, library, name_of in candidates:
         cls = getattr(sys.modules.get(module), class_name, None)

@@ -81,7 +81,7 @@ class _Roundings(NamedTuple):
         if self.output.kind == "float":
             is_usable &= (a.square() @ b.square()).sqrt() > 4 * self.output.smallest_subnormal
         # On average, a truncation loses half a step.
-        found = dead_kernels.Comparison(
+        found = dead_kernels.BoundedResult(
             c, a, b, exact, bound, is_usable, self.of_sums(a.shape[-1]) / 2
         )
         return dead_kernels.gross_faults(found)

@@ -19,7 +19,7 @@ _FEWEST_VALUES = 32  # From which the size of the noise can be told.
 _SURE = 6  # In standard deviations.
 
 
-class Comparison(NamedTuple):
+class BoundedResult(NamedTuple):
     """A result whose values are all within their bounds, in float64."""
 
     c: Tensor
@@ -51,7 +51,7 @@ def _share(error: Tensor, suspect: Tensor) -> _Share:
     return _Share(value, float(unexplained.norm()) / energy)
 
 
-def _weights(found: Comparison) -> Tensor:
+def _weights(found: BoundedResult) -> Tensor:
     """Makes the sums of all values about the same size."""
     sizes = (found.a.square() @ found.b.square()).sqrt()
     return torch.where(found.is_usable & (sizes > 0), sizes.reciprocal(), 0)
@@ -62,7 +62,7 @@ def _would_show(change: Tensor, bound: Tensor) -> bool:
     return bool((change.abs() > 2 * bound).any())
 
 
-def _wrong_gain(found: Comparison, error: Tensor, result: Tensor) -> Iterator[GrossFault]:
+def _wrong_gain(found: BoundedResult, error: Tensor, result: Tensor) -> Iterator[GrossFault]:
     share = _share(error, result)
     allowed = found.shrinkage + _SURE * share.deviation
     if abs(share.value) > max(allowed, _GAIN / 2):
@@ -82,7 +82,7 @@ def _missing_outputs(error: Tensor, result: Tensor) -> Iterator[GrossFault]:
         yield GrossFault("a tile of the result is missing", is_certain=True)
 
 
-def _missing_terms(found: Comparison, error: Tensor, weights: Tensor) -> Iterator[GrossFault]:
+def _missing_terms(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterator[GrossFault]:
     rows, columns = (slice(None, None, math.ceil(size / _MOST_SIDE)) for size in error.shape[-2:])
     error, weights, bound = (each[..., rows, columns] for each in (error, weights, found.bound))
     lefts = found.a[..., rows, :].split(_TILE_DEPTH, -1)
@@ -103,7 +103,7 @@ def _missing_terms(found: Comparison, error: Tensor, weights: Tensor) -> Iterato
         yield GrossFault("a tile of K is missing", is_certain=False)
 
 
-def gross_faults(found: Comparison) -> list[GrossFault]:
+def gross_faults(found: BoundedResult) -> list[GrossFault]:
     """Returns those that are certain first."""
     if not found.exact.nan_to_num(0, 0, 0).any():
         return []

@@ -212,7 +212,7 @@ def test_every_type_of_cuda_cudnn_and_triton_is_mapped_or_listed_as_left_out():
         "void",
         "fp8e4b15",
     }
-    assert all(int(cudaDataType[code.name]) == code for code in table("cuda").values())
+    assert all(int(getattr(cudaDataType, code.name)) == code for code in table("cuda").values())
 
 
 def test_a_subclass_of_str_is_not_taken_for_a_name():

@@ -207,10 +207,17 @@ def test_norms_forward_and_backward(name):
     eps = torch.full([1] * len(shape), 0.1, dtype=F64)
 
     def forward(graph, x, scale, bias, eps):
-        phase = {"norm_forward_phase": TRAINING}
-        if name == "batchnorm":
-            phase = dict.fromkeys(["in_running_mean", "in_running_var", "momentum"])
-        return getattr(graph, name)(input=x, scale=scale, bias=bias, epsilon=eps, **phase)
+        if name == "batchnorm":  # The frontend always wants running statistics.
+            return graph.batchnorm(
+                x,
+                scale,
+                bias,
+                in_running_mean=bias,
+                in_running_var=scale,
+                epsilon=eps,
+                momentum=eps,
+            )[:3]
+        return getattr(graph, name)(x, scale, bias, epsilon=eps, norm_forward_phase=TRAINING)
 
     def backward(graph, **inputs):
         options = {"has_dbias": True} if name == "rmsnorm" else {}

@@ -30,8 +30,8 @@ def test_fp4_is_packed_and_unpacked():
     array = np.array([[1, 6], [-0.5, 3], [0, 2]], ml_dtypes.float4_e2m1fn)
     tensor = db.from_numpy(array)
     assert tensor.view(torch.uint8).tolist() == [[0x72], [0x59], [0x40]]
-    assert db.to_numpy(tensor).tolist() == array.tolist()
-    assert db.to_numpy(tensor.mT).tolist() == array.T.tolist()
+    assert db.to_numpy(tensor, packed_axis=1).tolist() == array.tolist()
+    assert db.to_numpy(tensor.mT, packed_axis=0).tolist() == array.T.tolist()
 
 
 def test_int4_takes_a_byte_on_both_sides():

@@ -1,3 +1,4 @@
+import functools
 import threading
 from fractions import Fraction
 
@@ -77,8 +78,16 @@ def test_fp4_pairs_follow_the_unit_stride():
     assert pairs.shape == (3, 2)
     assert torch.equal(db.cast(pairs.mT, "fp32"), x.mT)
     assert torch.equal(db.cast(pairs[1:, 1:], "fp32"), x[1:, 2:])
-    assert torch.equal(db.cast(db.cast(x[:, :2], "fp4").mT, "fp32"), x[:, :2].mT)
     assert torch.equal(db.cast(db.cast(x.mT.contiguous().mT, "fp4"), "e4m3").float(), x)
+
+
+def test_the_packed_axis_of_a_pointwise_convolutions_weight_is_never_guessed():
+    values = torch.tensor([[0, 0.5, 1, 1.5], [2, 3, 4, 6]])
+    pairs = db.cast(values, "fp4")[..., None, None]
+    for read in functools.partial(db.cast, dtype="fp32"), db.to_numpy:
+        with pytest.raises(db.ArgumentError, match="packed_axis="):
+            read(pairs)
+        assert read(pairs, packed_axis=1).tolist() == values[..., None, None].tolist()
 
 
 def test_the_memory_format_is_kept():

@@ -106,7 +106,7 @@ PAIRS = DATA.view(torch.float4_e2m1fn_x2)
         (lambda: db.QuantizedTensor(DATA.view(torch.float8_e5m2), 1, "fp8"), "float8_e4m3fn"),
         (lambda: db.QuantizedTensor(DATA, SCALE.to("meta"), "mxfp4"), "is on meta"),
         (lambda: db.QuantizedTensor(DATA, SCALE, "nvfp4"), "needs a global_scale"),
-        (lambda: db.QuantizedTensor(PAIRS.mT, 1, "fp4"), "lie along axis 0"),
+        (lambda: db.QuantizedTensor(PAIRS.mT, 1, "fp4"), "axis with unit stride, but axis is 1"),
         (lambda: db.QuantizedTensor(DATA, 1, "fp8").to(torch.float16), "dequantize"),
         (lambda: db.QuantizedTensor(DATA, 1, "fp8").dequantize("int8"), "dtype must be"),
         (lambda: db.QuantizedTensor(DATA, 1, "int8").to_fnuz(), "e4m3fn elements"),

@@ -140,7 +140,7 @@ def check(graph: Any, gpu: object = None) -> Support:
     if kernel is None:
         return planning.without_kernel(graph, record)
     run = _CompiledGraph(graph, record)
-    cost = cost_of(functools.partial(run, **run.binding.samples()))
+    cost = cost_of(functools.partial(run, out=None, **run.binding.samples()))
     status, reason = (
         "emulated" if kernel.upcast else "native",
         kernel.reason or "cuDNN compiled a kernel for it.",

@@ -108,10 +108,12 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         return buckets.all_with_rows(operands, self.row_operands(options, operands))
 
     def fixed_sizes(self, operands: NormOperands) -> list[tuple[int, ...]]:
-        return [tuple(operands[_X].shape[-1:])]
+        x, *_ = operands
+        return [tuple(x.shape[-1:])]
 
     def parts(self, options: NormOptions, operands: NormOperands) -> Iterator[Part]:
-        *leading, width = operands[_X].shape
+        x, *_ = operands
+        *leading, width = x.shape
         places = self.row_operands(options, operands)
         axes = [
             OutputAxis(size, TILE if axis == len(leading) - 1 else 1, dict.fromkeys(places, axis))

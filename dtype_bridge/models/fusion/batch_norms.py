@@ -33,7 +33,7 @@ _NORMS: dict[object, tuple[str, ...]] = {
 }
 
 
-class _Norm(NamedTuple):
+class _BatchNorm(NamedTuple):
     running_mean: Tensor
     running_var: Tensor
     weight: Tensor | None
@@ -49,7 +49,7 @@ def folded(
     norm_arguments: Sequence[Any], scale_bits: Tensor, bias: Tensor | None, rank: int
 ) -> tuple[Tensor, Tensor]:
     """Returns a weight's scales with the norm's gain in them, and the bias with its shift."""
-    norm = _Norm(*norm_arguments)
+    norm = _BatchNorm(*norm_arguments)
     if norm.is_trainable and torch.is_grad_enabled():
         raise ArgumentError(
             "This graph was fused for inference, so its batch norms get no gradient. Call it "
@@ -74,19 +74,19 @@ def _can_take_gain(w: QuantizedNodes) -> bool:
 
 
 def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
-    """Returns the fields of a _Norm, if the node is one of `result` that needs no gradient."""
+    """Returns the fields of a _BatchNorm, if the node is one of `result` that needs no gradient."""
     if node.op != "call_function" or node.target not in _NORMS:
         return None
     given = dict(zip(_NORMS[node.target], node.args, strict=False)) | dict(node.kwargs)
     given.setdefault("eps", 1e-5)
     if given["input"] is not result or given.get("training") or given["running_var"] is None:
         return None
-    arguments = [given.get(name) for name in _Norm._fields]
+    arguments = [given.get(name) for name in _BatchNorm._fields]
     # Only Dynamo notes whether gradients were on at the node itself.
     records_gradients = (
         example(node).requires_grad if "example_value" in node.meta else torch.is_grad_enabled()
     )
-    is_trained = records_gradients and _Norm(*map(example, arguments)).is_trainable
+    is_trained = records_gradients and _BatchNorm(*map(example, arguments)).is_trainable
     return None if is_trained else arguments
 
 

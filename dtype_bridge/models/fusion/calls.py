@@ -102,7 +102,7 @@ def read_call(node: fx.Node) -> GraphCall | None:
     return GraphCall(own, operands, unflatten_options(own, values), route, strict, is_inference)
 
 
-class Product(NamedTuple):
+class ProductCall(NamedTuple):
     """A call that has one plain result."""
 
     node: fx.Node
@@ -110,7 +110,7 @@ class Product(NamedTuple):
     result: fx.Node
 
 
-def product_behind(result: object, *operators: AnyOperator) -> Product | None:
+def product_behind(result: object, *operators: AnyOperator) -> ProductCall | None:
     """Returns the call of one of these operators that gives this result, and no other."""
     if not isinstance(result, fx.Node) or result.target is not operator.getitem:
         return None
@@ -120,10 +120,10 @@ def product_behind(result: object, *operators: AnyOperator) -> Product | None:
     call = read_call(node)
     if call is None or call.operator not in operators or not call.has_plain_result:
         return None
-    return Product(node, call, result)
+    return ProductCall(node, call, result)
 
 
-def products_in(graph: fx.Graph, *operators: AnyOperator) -> Iterator[Product]:
+def products_in(graph: fx.Graph, *operators: AnyOperator) -> Iterator[ProductCall]:
     for node in list(graph.nodes):
         if node.users and (product := product_behind(node, *operators)) is not None:
             yield product

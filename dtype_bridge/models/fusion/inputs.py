@@ -41,7 +41,7 @@ def only_quantized(value: fx.Node) -> QuantizedInput | None:
     return QuantizedInput(node, how, own_static, by_name.get("gradient_proxy"), min(value.users))
 
 
-def _key(node: fx.Node, read_scale: ReadScale) -> Hashable:
+def _key(node: fx.Node, read_scale: ReadScale) -> tuple[object, ...] | None:
     """Returns what is equal for nodes that compute the same, or None for any other kind of node."""
     if name_of(node) in _AROUND_IT:
         return name_of(node), node.args[0]

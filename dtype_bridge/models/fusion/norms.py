@@ -29,7 +29,7 @@ from dtype_bridge.tensors.leaves import leaf_count
 from dtype_bridge.tensors.storage import WIDE_FLOATS
 
 
-class _Norm(NamedTuple):
+class _RowNorm(NamedTuple):
     operator: RmsNorm
     x: fx.Node
     weight: fx.Node | None
@@ -38,7 +38,7 @@ class _Norm(NamedTuple):
     start: fx.Node  # Its first node.
 
 
-def _called_norm(node: fx.Node) -> _Norm | None:
+def _called_norm(node: fx.Node) -> _RowNorm | None:
     """Reads a call of torch's layer_norm or rms_norm."""
     name = name_of(node)
     if name not in ("layer_norm", "rms_norm") or len(argument(node, 1, "normalized_shape")) != 1:
@@ -46,10 +46,10 @@ def _called_norm(node: fx.Node) -> _Norm | None:
     x, weight = argument(node, 0, "input"), argument(node, 2, "weight")
     if name == "layer_norm":
         bias, eps = argument(node, 3, "bias"), argument(node, 4, "eps", 1e-5)
-        return _Norm(LAYER_NORM, x, weight, bias, eps, node)
+        return _RowNorm(LAYER_NORM, x, weight, bias, eps, node)
     eps = argument(node, 3, "eps")
     default_eps = torch.finfo(torch.promote_types(example(x).dtype, torch.float32)).eps
-    return _Norm(RMS_NORM, x, weight, None, default_eps if eps is None else eps, node)
+    return _RowNorm(RMS_NORM, x, weight, None, default_eps if eps is None else eps, node)
 
 
 def _inputs(node: object, name: str, count: int) -> tuple[object, ...] | None:
@@ -67,7 +67,7 @@ def _uncast(node: object) -> object:
     return node.args[0] if is_between_floats and before.device == after.device else node
 
 
-def _spelt_out_rms(node: object) -> _Norm | None:
+def _spelt_out_rms(node: object) -> _RowNorm | None:
     """Reads x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps), where x may be cast first."""
     x, root = _inputs(node, "mul", 2) or (None, None)
     (shifted,) = _inputs(root, "rsqrt", 1) or (None,)
@@ -82,10 +82,10 @@ def _spelt_out_rms(node: object) -> _Norm | None:
         return None
     source = _uncast(x)
     assert isinstance(source, fx.Node) and isinstance(x, fx.Node) and isinstance(squares, fx.Node)
-    return _Norm(RMS_NORM, source, None, None, eps, start=squares if source is x else x)
+    return _RowNorm(RMS_NORM, source, None, None, eps, start=squares if source is x else x)
 
 
-def _norm_behind(y: fx.Node) -> _Norm | None:
+def _norm_behind(y: fx.Node) -> _RowNorm | None:
     """transformers spells its RMS norms out, with a cast before or after the weight."""
     if (norm := _called_norm(y)) is not None:
         return norm
@@ -98,7 +98,7 @@ def _norm_behind(y: fx.Node) -> _Norm | None:
     return None
 
 
-def _total_before(norm: _Norm, place: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+def _total_before(norm: _RowNorm, place: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """Returns the addends of the norm's input, if the sum can be made at this later place."""
     addends = addends_of(norm.x)
     if addends is None or is_in_place(norm.x) or not example(norm.x).is_contiguous():

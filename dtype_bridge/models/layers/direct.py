@@ -24,25 +24,25 @@ from dtype_bridge.tensors.inputs import quantizer_for
 from dtype_bridge.tensors.leaves import from_leaves
 
 _PLAIN = Tensor, nn.Parameter, FrozenParameter
-_RECIPE = "_direct_recipe"  # Where a StoredWeight keeps its own.
+_DIRECT_CALL = "_direct_call"  # Where a StoredWeight keeps its own.
 # The input, then the input's static scales, the weight's tensors and any bias -> the output.
 _Run = Callable[[list[Tensor]], list[Tensor]]
 
 
-class _Recipe(NamedTuple):
+class _DirectCall(NamedTuple):
     names: tuple[str, ...]  # Of the layer's tensors, in the order in which a run takes them.
     key: str  # Equal for layers that make the same call.
     changes_input: bool  # Whether it is cast or rotated.
 
 
-def _recipe_for(stored: StoredWeight) -> _Recipe | None:
+def _direct_call_for(stored: StoredWeight) -> _DirectCall | None:
     entry = stored.entry
     lacks_scales = entry.is_static and not stored.input_names
     if stored.names is None or stored.sharding is not None or lacks_scales:
         return None
     names = *stored.static_names, *filter(None, stored.names)
     call = entry.scheme, entry.activations, entry.shape, entry.in_axis, stored.axis, stored.order
-    return _Recipe(names, repr((*call, names)), bool(entry.rotate or entry.compute))
+    return _DirectCall(names, repr((*call, names)), bool(entry.rotate or entry.compute))
 
 
 def _first_run(
@@ -68,8 +68,10 @@ def _first_run(
 def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor | None:
     """Returns the output of a Linear or a Conv1D, or None if the call has to go the general way."""
     known = vars(stored)
-    recipe = known[_RECIPE] if _RECIPE in known else known.setdefault(_RECIPE, _recipe_for(stored))
-    if recipe is None or type(x) is not Tensor or x.is_nested or compat.is_observed() or x.is_neg():
+    if _DIRECT_CALL not in known:
+        known[_DIRECT_CALL] = _direct_call_for(stored)
+    direct = known[_DIRECT_CALL]
+    if direct is None or type(x) is not Tensor or x.is_nested or compat.is_observed() or x.is_neg():
         return None
     # With a parametrization, the bias is none of the layer's tensors.
     bias = compat.parameters_of(layer).get("bias", layer)
@@ -78,15 +80,15 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
     out_dtype = None
-    if recipe.changes_input or compat.is_any_autocast_enabled():
+    if direct.changes_input or compat.is_any_autocast_enabled():
         dtype, out_dtype = dtypes_for(stored.entry, x)
         x = rotated(x.to(dtype), stored.entry.rotate)
-    tensors = [x, *compat.tensors_named(layer, recipe.names)]
+    tensors = [x, *compat.tensors_named(layer, direct.names)]
     if bias is not None:
         tensors.append(bias)
     is_cuda = x.is_cuda
     signature = extension.signature(tensors, _PLAIN)
-    key = recipe.key, signature, is_cuda and settings_key(LINEAR, is_cuda)
+    key = direct.key, signature, is_cuda and settings_key(LINEAR, is_cuda)
     if (run := CACHE.calls[is_cuda].get(key)) is not None:
         (y,) = run(tensors)
     else:

@@ -136,4 +136,6 @@ def prepared(
     products = [product_for(product.x, product.w) for product in problem.products]
     found = [product for product in products if product is not None]
     shortcut = _shortcut(problem, found) if len(found) == len(products) else None
-    return run if shortcut is None else RunWithShortcut(run, shortcut)
+    if shortcut is None:
+        return run
+    return RunWithShortcut(run, shortcut)
