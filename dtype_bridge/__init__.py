@@ -54,6 +54,7 @@ if _typing.TYPE_CHECKING:
     from dtype_bridge.graphs.runtime.cache import cache_info, clear_cache
     from dtype_bridge.graphs.runtime.selection import EmulationWarning
     from dtype_bridge.graphs.support import Support
+    from dtype_bridge.tensors.caches.writing import write_cache
     from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
     from dtype_bridge.tensors.interop.arrays import from_numpy, to_numpy
     from dtype_bridge.tensors.interop.cute import cute_tensor
@@ -129,6 +130,7 @@ __all__ = [
     "triton_operand",
     "unpack",
     "unswizzle_scales",
+    "write_cache",
 ]  # fmt: skip
 
 # These need torch, so they load on first use.
@@ -144,6 +146,7 @@ _LAZY = {
     "tensors.quantization": "quantize",
     "tensors.quantized": "QuantizedTensor dequantize",
     "tensors.rounding.hadamard": "hadamard",
+    "tensors.caches.writing": "write_cache",
     "tensors.schemes": "Scheme",
     "tensors.interop.tensor_spec": "TensorSpec cudnn_tensor describe",
     "tensors.swizzle": "swizzle_scales unswizzle_scales",

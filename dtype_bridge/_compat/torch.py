@@ -99,6 +99,19 @@ def scaled_mm_keeps_global_scales_apart() -> bool:
     return torch.__version__ >= "2.14"
 
 
+def keep_address_when_compiled(tensor: Tensor) -> None:
+    """Lets a CUDA graph of torch.compile's write to the tensor where it lies."""
+    if not torch.compiler.is_compiling():
+        torch._dynamo.mark_static_address(tensor)
+
+
+def may_get_one_query_wrong(q: Tensor) -> bool:
+    """Before 2.14, torch sends 16-bit attention of one query row to cuDNN plans that are wrong."""
+    if not q.is_cuda or q.itemsize != 2 or torch.__version__ >= "2.14":
+        return False
+    return torch.cuda.get_device_capability(q.device)[0] in (10, 11)
+
+
 def cutlass_row_scaling_writes_any_dtype() -> bool:
     """Before 2.14, that kernel of `scaled_mm` writes bfloat16 into whatever output it is given."""
     return torch.__version__ >= "2.14"

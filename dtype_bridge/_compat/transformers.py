@@ -194,6 +194,33 @@ def cache_argument(attention: type[nn.Module]) -> tuple[str, int]:
     return places[0] if places else ("", 0)
 
 
+def attention_choice(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def has_attention_interface(attention: type[nn.Module]) -> bool:
+    """Returns whether the class looks its attention function up by its config."""
+    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(attention.forward).__code__.co_names
+
+
+def eager_attention_of(attention: type[nn.Module]) -> Callable[..., Any] | None:
+    """Returns the function that the class calls if its config chooses no other."""
+    return inspect.unwrap(attention.forward).__globals__.get("eager_attention_forward")
+
+
+class ChoosingConfig:
+    """Stands for a module's config, but chooses another attention function."""
+
+    def __init__(self, config: Any, choice: str) -> None:
+        self.own_config = config
+        self._attn_implementation = choice
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "own_config":  # While it is copied, it has none yet.
+            raise AttributeError(name)
+        return getattr(self.own_config, name)
+
+
 def block_class_names(model: nn.Module) -> set[str]:
     """Returns the classes of the blocks that a model and its submodels repeat."""
     lists = [getattr(module, "_no_split_modules", None) or () for module in model.modules()]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.graph import Graph
-from dtype_bridge.graphs.ops.attention import attention_call
+from dtype_bridge.graphs.ops.attention_call import attention_call
 from dtype_bridge.graphs.ops.conv import Sizes, conv_call
 from dtype_bridge.graphs.ops.gated import gated_linear_call
 from dtype_bridge.graphs.ops.grouped import grouped_linear_call
@@ -172,6 +172,10 @@ def attention(
     out_dtype: object = None,
     *,
     lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     strict: bool = False,
     route: str | None = None,
 ) -> Tensor:
@@ -184,9 +188,14 @@ def attention(
     1 / sqrt(head size).
 
     With `lengths` [batch], k and v are a cache, and only the first `lengths[i]` keys of sequence i
-    are valid. The rest may hold anything. One kernel then serves every length.
+    are valid. The rest may hold anything. One kernel then serves every length. With
+    `block_table` [batch, pages a sequence] too, they are [pages, heads, page size, head size].
+
+    `window` counts the keys that a query sees, its own included. `softcap` turns each score s into
+    softcap x tanh(s / softcap). `sinks` [heads] are logits that take weight and add no value.
     """
-    return dispatch(attention_call(q, k, v, is_causal, scale, out_dtype, lengths, strict, route))
+    extras = lengths, block_table, window, softcap, sinks
+    return dispatch(attention_call(q, k, v, is_causal, scale, out_dtype, *extras, strict, route))
 
 
 def rms_norm(

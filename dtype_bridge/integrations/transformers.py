@@ -1,4 +1,4 @@
-"""Quantizes a transformers model while it loads, or keeps a quantized folder quantized."""
+"""Quantizes a transformers model while it loads, and gives it a quantized KV cache."""
 
 import re
 from typing import Any
@@ -12,10 +12,11 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from dtype_bridge._compat import transformers as hf
+from dtype_bridge.integrations.decoding.cache import KVCache
 from dtype_bridge.integrations.quantizer import ConfigFields, Loading, QuantizationMethod
 from dtype_bridge.models.plans.disk_names import DiskNames
 
-__all__ = ["DTypeBridgeConfig"]
+__all__ = ["DTypeBridgeConfig", "KVCache"]
 
 
 @register_quantization_config(QuantizationMethod.DTYPE_BRIDGE)

@@ -40,6 +40,7 @@ from dtype_bridge.tensors.storage import (
 )
 from dtype_bridge.tensors.swizzle import in_tile_order
 from dtype_bridge.tensors.views import shapes, slicing
+from dtype_bridge.tensors.views.scattering import scatter
 from dtype_bridge.tensors.views.writing import overwrite
 
 # Version 2 added a tensor-level scale for each entry of a batch, and tiles that span its matrices.
@@ -140,8 +141,11 @@ class QuantizedTensor(QuantizedBase):
         return slicing.indexed(self, index)
 
     def __setitem__(self, index: Any, value: "QuantizedTensor | Tensor") -> None:
-        """`self[index].copy_(value)`, for an index of integers and slices."""
-        slicing.view_at(self, index).copy_(value)
+        """As a tensor is written. A plain value is quantized first."""
+        if slicing.gives_view(index):
+            self[index].copy_(value)
+        else:
+            scatter(self, index, value)
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["QuantizedTensor", ...]:
         """As `torch.split`."""

@@ -6,7 +6,11 @@ from typing import Any
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.custom.declared import overlaps_itself
 from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode
-from dtype_bridge.graphs.routes.cudnn.known_faults import Feature, attention_features
+from dtype_bridge.graphs.routes.cudnn.known_faults import (
+    AttentionTraits,
+    Feature,
+    attention_features,
+)
 from dtype_bridge.tensors.storage import ceil_div
 
 _PRODUCTS = "MATMUL", "CONV_FPROP", "CONV_DGRAD", "CONV_WGRAD", "MOE_GROUPED_MATMUL"
@@ -84,13 +88,31 @@ def crash_in(graph: CudnnGraph) -> str | None:
     return None
 
 
+def _traits_of(attention: GraphNode, takes_fp8: bool) -> AttentionTraits:
+    inputs = attention.inputs
+    q, k, v, bias = inputs["q"], inputs["k"], inputs["v"], inputs.get("bias")
+    has_lengths = bool(attention.attributes.get("use_padding_mask"))
+    return AttentionTraits(
+        is_fp8=takes_fp8,
+        queries=q.shape[2],
+        key_size=q.shape[3],
+        value_size=v.shape[3],
+        has_lengths=has_lengths,
+        may_be_empty=has_lengths,
+        is_paged=any(port.startswith("paged") for port in inputs),
+        has_ragged_queries=q.ragged_offsets is not None,
+        has_ragged_keys=k.ragged_offsets is not None or v.ragged_offsets is not None,
+        has_float32_bias=bias is not None and bias.format.name == "float32",
+        is_backward="dO" in inputs,
+    )
+
+
 def features_of(graph: CudnnGraph) -> frozenset[Feature]:
     features: set[Feature] = set()
     for node in graph.nodes:
         takes_fp8 = any(tensor.format.is_fp8 for tensor in node.inputs.values())
         if node.kind.startswith("SDPA"):
-            q, v = node.inputs["q"], node.inputs["v"]
-            features |= attention_features(takes_fp8, q.shape[-1], v.shape[-1])
+            features |= attention_features(_traits_of(node, takes_fp8))
         elif node.kind == "MOE_GROUPED_MATMUL" and takes_fp8:
             features.add(Feature.FP8_EXPERTS)
     return frozenset(features)

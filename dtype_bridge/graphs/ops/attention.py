@@ -1,9 +1,7 @@
 """attention: softmax(q k^T x scale) v, in 16 bits, FP8 or MXFP8."""
 
 import enum
-import math
 from collections.abc import Iterator
-from numbers import Real
 from typing import NamedTuple
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.graphs.ops import sdpa
+from dtype_bridge.graphs.ops import caches, sdpa
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.ops.epilogue import FP8_OUTPUTS
 from dtype_bridge.graphs.ops.operands import (
@@ -22,11 +20,12 @@ from dtype_bridge.graphs.ops.operands import (
     is_high_precision,
     values_of,
 )
-from dtype_bridge.graphs.ops.operator import Call, Operator, Output
+from dtype_bridge.graphs.ops.operator import Operator, Output
 from dtype_bridge.graphs.ops.parts import TILE, Part, cut, windows
 from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT, TOP_LEFT
 from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.layout import layout_of
+from dtype_bridge.tensors.pages import capacity_of, check_pages
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.row_buckets import bucket
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
@@ -34,19 +33,18 @@ from dtype_bridge.tensors.storage import (
     TORCH_DTYPES,
     WIDE_FLOATS,
     ceil_div,
-    check_tensor,
-    format_of,
-    wide_float,
 )
 from dtype_bridge.tensors.views import shapes
 
-AttentionOperands = tuple[Operand, Operand, Operand, Tensor | None]
+AttentionOperands = tuple[Operand, Operand, Operand, Tensor | None, Tensor | None, Tensor | None]
 
 
 class AttentionOptions(NamedTuple):
     causal: str | None
     scale: float | None
     out_dtype: str | None
+    window: int | None = None
+    softcap: float | None = None
 
 
 class Precision(enum.Enum):
@@ -110,6 +108,38 @@ def _lengthened(x: Operand, length: int) -> Operand:
     return x._with(data=_padded_to(x.data, length), scale=scale, shape=shape)
 
 
+def _is_cache(lengths: Tensor | None) -> bool:
+    return lengths is not None and lengths.ndim == 1
+
+
+def _check_sinks(sinks: Tensor | None, heads: int) -> None:
+    if sinks is not None and (sinks.dtype not in WIDE_FLOATS or sinks.shape != (heads,)):
+        raise ArgumentError(
+            f"sinks holds one logit for each of the {heads} heads of q, but is "
+            f"{sinks.dtype}{list(sinks.shape)}."
+        )
+
+
+def _keys_of(cache: Operand, entry: slice, head: slice, block_table: Tensor | None) -> Tensor:
+    """Returns one head of one sequence, in order."""
+    if block_table is None:
+        return cut(cache, {0: entry, 1: head})
+    return caches.unpaged(cache, block_table[entry], torch.float32)[:, head]
+
+
+def _used_part(operands: AttentionOperands, causal: str | None) -> AttentionOperands:
+    """Cuts a cache on the CPU to its longest sequence, so that the rest costs nothing."""
+    q, k, v, lengths, block_table, sinks = operands
+    assert lengths is not None
+    counts = lengths.tolist()
+    longest = min(max(*counts, 1), capacity_of(k.shape, block_table))
+    if block_table is not None:
+        return q, k, v, lengths, block_table[:, : ceil_div(longest, k.shape[2])], sinks
+    k, v = caches.first_keys(k, v, longest)
+    is_full = min(counts) == k.shape[2] and (causal is None or q.shape[2] <= k.shape[2])
+    return q, k, v, None if is_full else lengths, None, sinks
+
+
 class Attention(Operator[AttentionOptions, AttentionOperands]):
     """A user's `lengths` is [batch], and counts the valid keys.
 
@@ -118,85 +148,94 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
 
     name = "attention"
     options_type = AttentionOptions
-    operand_names = "q", "k", "v", "lengths"
+    operand_names = "q", "k", "v", "lengths", "block_table", "sinks"
     weight_names = "k", "v"
 
     def outputs(self, options: AttentionOptions, operands: AttentionOperands) -> list[Output]:
-        q, k, v, _ = operands
+        q, k, v, _, block_table, sinks = operands
         check_factors([q, k, v])
         given = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         if (
             (q.ndim, k.ndim, v.ndim) != (4, 4, 4)
             or k.shape[:3] != v.shape[:3]
-            or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
+            or q.shape[3] != k.shape[3]
+            or (block_table is None and q.shape[0] != k.shape[0])
         ):
             raise ArgumentError(
                 "q, k and v are [batch, heads, sequence, head size], with one batch, one head size "
                 f"for q and k, and one sequence for k and v, but the shapes are {given}."
             )
         batch, heads, queries, head_size = q.shape
-        _, key_heads, keys, value_size = v.shape
+        _, key_heads, _, value_size = v.shape
         if key_heads == 0 or heads % key_heads or head_size == 0:
             raise ArgumentError(
                 f"The heads of q must be a multiple of those of k and v, and not empty: {given}."
             )
-        if options.causal == BOTTOM_RIGHT and queries > keys:
+        _check_sinks(sinks, heads)
+        if block_table is not None and 0 in (block_table.shape[1], k.shape[0], k.shape[2]):
+            raise ArgumentError(f"A paged cache and its block_table cannot be empty: {given}.")
+        if options.causal == BOTTOM_RIGHT and queries > capacity_of(k.shape, block_table):
             raise ArgumentError(f"With more queries than keys, the first would see none: {given}.")
         return [Output((batch, heads, queries, value_size), _output_dtype(options, q))]
 
     def check_values(self, options: AttentionOptions, operands: AttentionOperands) -> None:
-        _, k, _, lengths = operands
-        if lengths is not None and ((lengths < 0) | (lengths > k.shape[2])).any():
+        _, k, _, lengths, block_table, _ = operands
+        if lengths is None:
+            return
+        capacity, counts = capacity_of(k.shape, block_table), lengths.tolist()
+        if not all(0 <= count <= capacity for count in counts):
             raise ArgumentError(
-                f"lengths are from 0 to the {k.shape[2]} keys that the cache has room for, but are "
-                f"{lengths.tolist()!r:.80}."
+                f"lengths are from 0 to the {capacity} keys that the cache has room for, but are "
+                f"{counts!r:.80}."
             )
+        if block_table is not None:
+            starts = torch.arange(0, capacity, k.shape[2], device="cpu")
+            check_pages(block_table[starts < lengths[:, None]], k.shape[0])
 
     def probe_operand(
         self, name: str, operands: AttentionOperands, device: torch.device
     ) -> Tensor | None:
-        """The lengths end inside tiles, and differ from one sequence to the next."""
-        if name != "lengths":
-            return None
-        batch, _, capacity, _ = operands[1].shape
-        longest = capacity - capacity // 3
-        entry = torch.arange(batch, device="cpu")
-        return (longest // (1 + 2 * (entry % 4))).to(device)
+        q, k, _, _, block_table, _ = operands
+        if name == "lengths":
+            return caches.hard_lengths(q.shape[0], capacity_of(k.shape, block_table)).to(device)
+        if name == "block_table" and block_table is not None:
+            return caches.hard_block_table(block_table.shape, k.shape[0]).to(device)
+        return None
 
     def spoil_unused(self, operands: AttentionOperands) -> None:
         """A cache may hold anything past its lengths, so a kernel has to pass with NaN there."""
-        _, k, v, lengths = operands
-        if lengths is None:
-            return
-        for x in k, v:
-            if element_of(x).has_nan and element_of(x).has_negative_zero:
-                data_of(x)[:, :, int(lengths.max()) :].fill_(math.nan)
+        _, k, v, lengths, block_table, _ = operands
+        if lengths is not None:
+            caches.spoil_unused(k, lengths, block_table)
+            caches.spoil_unused(v, lengths, block_table)
 
     def fixed_sizes(self, operands: AttentionOperands) -> list[tuple[int, ...]]:
         return [(x.shape[1], x.shape[3]) for x in self.factors(operands)]
 
     def parts(self, options: AttentionOptions, operands: AttentionOperands) -> Iterator[Part]:
         """Each part is some queries of one head, with only the keys that they see."""
-        q, k, v, lengths = operands
+        q, k, v, lengths, block_table, sinks = operands
         batch, heads, queries, _ = q.shape
-        group = heads // k.shape[1]
+        group, capacity = heads // k.shape[1], capacity_of(k.shape, block_table)
         places = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
         for entry, head, rows in places:
-            keys = k.shape[2] if lengths is None else min(max(int(lengths[entry]), 0), k.shape[2])
-            causal, seen = options.causal, keys
-            if keys < queries and lengths is not None:  # Some queries may see no key at all.
-                whole = [cut(x, {0: entry}) for x in (q, k, v)]
-                yield Part(options, (*whole, lengths[entry]), (entry,))
-                continue
-            if causal == BOTTOM_RIGHT:
+            keys = capacity if lengths is None else min(max(int(lengths[entry]), 0), capacity)
+            key_head = slice(head.start // group, head.start // group + 1)
+            own_k, own_v = (_keys_of(cache, entry, key_head, block_table) for cache in (k, v))
+            own_sinks = None if sinks is None else sinks[head]
+            causal, seen, own_lengths = options.causal, keys, None
+            if keys < queries and (lengths is not None or options.window):
+                # Some queries may see no key at all.
+                rows, seen = slice(0, queries), capacity
+                own_lengths = None if lengths is None else lengths[entry]
+            elif causal == BOTTOM_RIGHT:
                 seen = keys - queries + rows.stop
             elif causal == TOP_LEFT and rows.stop <= keys:
                 causal, seen = BOTTOM_RIGHT, rows.stop
             elif causal == TOP_LEFT:  # Queries past the last key see them all.
                 causal, rows = None, slice(max(rows.start, keys - 1), rows.stop)
-            key_head = slice(head.start // group, head.start // group + 1)
-            of_keys = {0: entry, 1: key_head, 2: slice(0, seen)}
-            pieces = cut(q, {0: entry, 1: head, 2: rows}), cut(k, of_keys), cut(v, of_keys), None
+            own_q = cut(q, {0: entry, 1: head, 2: rows})
+            pieces = own_q, own_k[:, :, :seen], own_v[:, :, :seen], own_lengths, None, own_sinks
             yield Part(options._replace(causal=causal), pieces, (entry, head, rows))
 
     def depth(self, options: AttentionOptions, operands: AttentionOperands) -> int:
@@ -209,23 +248,27 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         return 2 * element_of(operands[0]).eps / 3
 
     def is_bare(self, options: AttentionOptions, operands: AttentionOperands) -> bool:
-        return True
+        _, _, _, lengths, _, sinks = operands
+        return not (_is_cache(lengths) or options.window or options.softcap or sinks is not None)
 
     def compute(
         self, options: AttentionOptions, operands: AttentionOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
-        q, k, v, lengths = operands
+        lengths, dtype = operands[3], arithmetic.dtype
         if lengths is not None and lengths.is_cpu and is_eager(lengths) and lengths.numel():
-            # The rest of the cache need not be dequantized. A pack has 8 codes at most.
-            used = ceil_div(max(int(lengths.max()), 1), 8) * 8
-            k, v = k[:, :, :used], v[:, :, :used]
-        q, k, v = (values_of(x, arithmetic.dtype) for x in (q, k, v))
-        y = sdpa.attend(q, k, v, options.causal, options.scale, lengths)
+            operands = _used_part(operands, options.causal)
+        q, k, v, lengths, block_table, sinks = operands
+        if block_table is not None:
+            k, v = caches.unpaged(k, block_table, dtype), caches.unpaged(v, block_table, dtype)
+        q, k, v = (values_of(x, dtype) for x in (q, k, v))
+        scale = options.scale or q.shape[3] ** -0.5
+        rule = sdpa.ScoreRule(scale, options.causal, options.window, options.softcap, sinks)
+        y = sdpa.attend(q, k, v, rule, lengths)
         return [values_of(y, _output_dtype(options, operands[0])).contiguous()]
 
     def padded(self, options: AttentionOptions, operands: AttentionOperands) -> AttentionOperands:
         """The keys grow at each step of decoding, so both sequences are rounded up, and masked."""
-        q, k, v, lengths = operands
+        q, k, v, lengths, _, sinks = operands
         if lengths is not None or precision_of(q, k, v) is None:
             return operands
         batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
@@ -234,55 +277,10 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         lengths[1].fill_(keys)
         capacity = max(bucket(keys), 128)
         padded_q = _lengthened(q, bucket(queries))
-        return padded_q, _lengthened(k, capacity), _lengthened(v, capacity), lengths
+        return padded_q, _lengthened(k, capacity), _lengthened(v, capacity), lengths, None, sinks
 
     def trimmed(self, result: Operand, output: Output) -> Operand:
         return result[:, :, : output.shape[2]].contiguous()
 
 
 ATTENTION = Attention()
-
-
-def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
-    if isinstance(is_causal, Tensor) and is_causal.dim():
-        raise ArgumentError("attention takes no mask. Its fourth argument is is_causal.")
-    if not isinstance(is_causal, str):
-        return TOP_LEFT if is_causal else None
-    corner = is_causal.strip().upper()
-    if corner not in (TOP_LEFT, BOTTOM_RIGHT):
-        raise ArgumentError(f'is_causal is True, False or "bottom_right", not {is_causal!r}.')
-    is_square = getattr(q, "shape", ())[2:3] == getattr(k, "shape", ())[2:3]
-    # Where both corners give the same mask, more kernels take the first.
-    return TOP_LEFT if is_square and not has_lengths else corner
-
-
-def _check_lengths(lengths: Tensor, q: object) -> None:
-    check_tensor(lengths, "lengths")
-    q_shape = getattr(q, "shape", ())  # q itself has not been checked yet.
-    batch = tuple(q_shape[:1])
-    if lengths.dtype not in (torch.int32, torch.int64) or tuple(lengths.shape) != batch:
-        raise ArgumentError(
-            f"lengths counts the valid keys of each sequence, as int32 or int64 of shape "
-            f"{list(batch)}, but is {lengths.dtype}{list(lengths.shape)}."
-        )
-
-
-def attention_call(
-    q: Operand,
-    k: Operand,
-    v: Operand,
-    is_causal: bool | str,
-    scale: float | None,
-    out_dtype: object,
-    lengths: Tensor | None,
-    strict: bool,
-    route: str | None,
-) -> Call:
-    causal = _corner(is_causal, q, k, has_lengths=lengths is not None)
-    if lengths is not None:
-        _check_lengths(lengths, q)
-    if scale is not None and not (isinstance(scale, Real) and 0 < scale < math.inf):
-        raise ArgumentError(f"scale must be a positive, finite number, not {scale!r}.")
-    dtype = None if out_dtype is None else format_of(wide_float(out_dtype, "out_dtype")).name
-    options = AttentionOptions(causal, None if scale is None else float(scale), dtype)
-    return Call(ATTENTION, options, (q, k, v, lengths), route, strict)

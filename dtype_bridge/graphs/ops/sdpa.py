@@ -1,16 +1,28 @@
 """Attention through torch's scaled_dot_product_attention, without a mask of queries x keys."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dtype_bridge._compat import torch as compat
 from dtype_bridge.tensors.kernels.backends import is_eager
 
 # The corner of a causal mask that its diagonal starts from, as cuDNN names it.
 TOP_LEFT, BOTTOM_RIGHT = "TOP_LEFT", "BOTTOM_RIGHT"
-_MASKED_QUERIES = 128  # With lengths, a causal mask is built for so many queries at a time.
+_MASKED_QUERIES = 128  # A mask is built for so many queries at a time.
+
+
+class ScoreRule(NamedTuple):
+    """How a query's products with the keys become their weights."""
+
+    scale: float
+    causal: str | None
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
 
 
 def _fused(
@@ -29,10 +41,16 @@ def _fused(
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     if q.is_meta:  # There torch would spell it out, where a GPU runs one kernel.
         return q.new_ones(*q.shape[:3], value_size)
+    batch, heads, queries, _ = q.shape
+    if queries == 1 and q.is_cpu and not is_causal:  # A key head is then read once for its group.
+        q = q.reshape(batch, k.shape[1], heads // k.shape[1], q.shape[3])
+    elif queries == 1 and compat.may_get_one_query_wrong(q):
+        q = torch.cat([q, q], 2)
     y = functional.scaled_dot_product_attention(
         q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
-    return y[..., :value_size]
+    y = y[..., :value_size]
+    return y[:, :, :queries] if q.shape[1] == heads else y.reshape(batch, heads, 1, value_size)
 
 
 def _bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -51,35 +69,60 @@ def _bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return _fused(q.flip(2), k, v, scale, mask).flip(2)
 
 
-def _with_lengths(
-    q: Tensor, k: Tensor, v: Tensor, causal: str | None, scale: float, lengths: Tensor
-) -> Tensor:
+def _spelled_out(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor) -> Tensor:
+    """For a softcap or sinks, which torch's operator lacks."""
+    batch, heads, queries, head_size = q.shape
+    _, key_heads, keys, value_size = v.shape
+    rows = heads // key_heads * queries
+    products = q.reshape(batch, key_heads, rows, head_size) @ k.mT
+    scores = products.view(batch, heads, queries, keys) * rule.scale
+    if rule.softcap is not None:
+        scores = rule.softcap * torch.tanh(scores / rule.softcap)
+    scores = scores.masked_fill(~mask, -math.inf)
+    # A sink is one more key, whose value is zero. The faintest stands in for none, and takes the
+    # weight of a query that sees no key.
+    faintest = torch.finfo(scores.dtype).min
+    sinks = scores.new_full((heads,), faintest) if rule.sinks is None else rule.sinks
+    sink_scores = sinks.to(scores.dtype).clamp(min=faintest).view(heads, 1, 1)
+    with_sinks = torch.cat([scores, sink_scores.expand(batch, heads, queries, 1)], 3)
+    weights = with_sinks.softmax(3)[..., :keys]
+    y = weights.reshape(batch, key_heads, rows, keys) @ v
+    return y.view(batch, heads, queries, value_size)
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None) -> Tensor:
     """A query that sees no key gives zeros."""
-    queries, key = q.shape[2], torch.arange(k.shape[2], device=q.device)
-    lengths = lengths.clamp(max=k.shape[2]).view(-1, 1, 1, 1)
-    is_valid = key < lengths
-    # A mask alone would let NaN through from the unused part of the cache.
-    k, v = k.masked_fill(~is_valid.mT, 0), v.masked_fill(~is_valid.mT, 0)
-    if causal is None:
-        return _fused(q, k, v, scale, is_valid)
-    results = q.new_empty(*q.shape[:3], v.shape[3])
+    queries, keys = q.shape[2], k.shape[2]
+    key = torch.arange(keys, device=q.device)
+    if lengths is None:
+        ends = key.new_full((1, 1, 1, 1), keys)
+    else:
+        ends = lengths.clamp(max=keys).view(-1, 1, 1, 1)
+        # A mask alone would let NaN through from the unused part of the cache.
+        is_unused = (key >= ends).mT
+        k, v = k.masked_fill(is_unused, 0), v.masked_fill(is_unused, 0)
+    results = []
     for start in range(0, max(queries, 1), _MASKED_QUERIES):
         own = q[:, :, start : start + _MASKED_QUERIES]
         query = torch.arange(start, start + own.shape[2], device=q.device)[:, None]
-        last_seen = query + lengths - queries if causal == BOTTOM_RIGHT else query
-        mask = key <= last_seen.minimum(lengths - 1)
-        results[:, :, start : start + _MASKED_QUERIES] = _fused(own, k, v, scale, mask)
-    return results
+        own_key = query + ends - queries if rule.causal == BOTTOM_RIGHT else query
+        mask = key < ends
+        if rule.causal is not None:
+            mask = mask & (key <= own_key)
+        if rule.window is not None:
+            mask = mask & (key > own_key - rule.window)
+        if rule.softcap is None and rule.sinks is None:
+            results.append(_fused(own, k, v, rule.scale, mask))
+        else:
+            results.append(_spelled_out(own, k, v, rule, mask))
+    return results[0] if len(results) == 1 else torch.cat(results, 2)
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, causal: str | None, scale: float | None, lengths: Tensor | None
-) -> Tensor:
-    scale = scale or q.shape[3] ** -0.5
+def attend(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
-    if lengths is not None:
-        return _with_lengths(q, k, v, causal, scale, lengths)
-    if causal == BOTTOM_RIGHT and 1 < queries < keys:
-        return _bottom_right(q, k, v, scale)
-    is_causal = causal == TOP_LEFT or (causal == BOTTOM_RIGHT and queries == keys)
-    return _fused(q, k, v, scale, is_causal=bool(is_causal))
+    if lengths is not None or rule.window or rule.softcap or rule.sinks is not None:
+        return _masked(q, k, v, rule, lengths)
+    if rule.causal == BOTTOM_RIGHT and 1 < queries < keys:
+        return _bottom_right(q, k, v, rule.scale)
+    is_causal = rule.causal == TOP_LEFT or (rule.causal == BOTTOM_RIGHT and queries == keys)
+    return _fused(q, k, v, rule.scale, is_causal=bool(is_causal))

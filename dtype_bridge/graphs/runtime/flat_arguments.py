@@ -29,6 +29,7 @@ SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     bool | None: "bool?",
     int: "int",
+    int | None: "int?",
     float: "float",
     float | None: "float?",
     str | None: "str?",
@@ -85,6 +86,12 @@ def unflatten_operands(
         if takes_gradient:
             taken += 1
     return typing.cast(Operands, tuple(operands)), places
+
+
+def completed(operator: AnyOperator, operands: Operands) -> Operands:
+    """An exported program lacks the operands that its operator has gained since."""
+    missing = len(operator.operand_names) - len(operands)
+    return typing.cast(Operands, (*operands, *[None] * missing))
 
 
 def unflatten_options(operator: AnyOperator, values: Sequence[object]) -> Any:

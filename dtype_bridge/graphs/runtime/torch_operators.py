@@ -17,6 +17,7 @@ from dtype_bridge.graphs.runtime import eager, inference_operator
 from dtype_bridge.graphs.runtime.flat_arguments import (
     SCHEMA_TYPES,
     FlatOperands,
+    completed,
     flatten_operands,
     flatten_option,
     option_types,
@@ -34,6 +35,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.spec import QuantizedSpec
 
 _COMMON_ARGUMENTS = "Tensor[] tensors", "int[] facts", "SymInt[] sizes", "str? route", "bool strict"
+_LATER_OPTIONS = "channels_last", "window", "softcap"  # The first exported programs lack them.
 _NO_FP8_GRADIENT = (
     "No gradient flows through an FP8 output with no scale, and an operand requires one. "
     "Pass out_scale=, detach it, or call under torch.no_grad()."
@@ -77,6 +79,7 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
     ) -> list[Tensor]:
         detached = [tensor.detach() for tensor in tensors]
         operands, _ = unflatten_operands(FlatOperands(detached, facts, sizes))
+        operands = completed(operator, operands)
         results = eager.run(operator, options_of(values), operands, route, strict)
         assert results is not None
         return _flat_results(results)
@@ -90,7 +93,7 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
         *values: object,
     ) -> list[Tensor]:
         operands, _ = unflatten_operands(FlatOperands(tensors, facts, sizes))
-        outputs = checked_outputs(operator, options_of(values), operands)
+        outputs = checked_outputs(operator, options_of(values), completed(operator, operands))
         return _flat_results([blank_result(output, operands[0].device) for output in outputs])
 
     def is_summed(facts: list[int]) -> bool:
@@ -109,6 +112,8 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
         # With their proxies, quantized operands pass a second gradient on as well.
         flat = FlatOperands(tensors, ctx.facts, ctx.sizes)
         operands, places = unflatten_operands(flat, with_proxies=True)
+        operands = completed(operator, operands)
+        places += [None] * (len(operands) - len(places))
         wanted = [place is not None and tensors[place].requires_grad for place in places]
         options = options_of(ctx.values)
         with torch.autocast("cpu" if grad.is_meta else grad.device.type, enabled=False):
@@ -120,9 +125,10 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
         of_other_arguments = [None] * (len(arguments) - 1)
         return [by_place.get(place) for place in range(len(tensors))], *of_other_arguments
 
-    options = [f"{SCHEMA_TYPES[kind]} {name}" for name, kind in annotations.items()]
-    if "channels_last" in annotations:  # The first exported programs do not pass it.
-        options[-1] += "=None"
+    options = [
+        f"{SCHEMA_TYPES[kind]} {name}{'=None' if name in _LATER_OPTIONS else ''}"
+        for name, kind in annotations.items()
+    ]
     arguments = [*_COMMON_ARGUMENTS, *options]
     defined = define(f"{operator.name}({', '.join(arguments)}) -> Tensor[]", real, fake)
     torch.library.register_autograd(defined, backward, setup_context=save)

@@ -43,6 +43,10 @@ class CacheScales(ModuleWithStorageHooks):
         super()._dtype_bridge_transform(lambda scale: moved_only(scale, function), recurse)
 
 
+class QuantizingCache:
+    """The base of a cache that rounds keys and values itself, so that no layer does it first."""
+
+
 class _InterceptedCache:
     """Stands in for a call's cache, or for its lack of one, and sees the keys and values first."""
 
@@ -84,6 +88,9 @@ def round_keys_and_values(
     attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
     """The hook of an attention with a quantized cache. Pickles name this function."""
+    caches = [*args, *[kwargs.get(name) for name in hf.CACHE_KEYWORDS]]
+    if any([isinstance(cache, QuantizingCache) for cache in caches]):
+        return args, kwargs
     scales = children_of(attention)[KV_CACHE].forward()
 
     def intercept(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -105,6 +105,10 @@ def _backend(tensor: Tensor) -> KernelBackend:
     return _cuda_backend() if tensor.is_cuda else reference
 
 
+def uses_triton(tensor: Tensor) -> bool:
+    return _backend(tensor) not in (cpu, reference)
+
+
 def _entry_of(buffers: Buffers, entry: int, count: int) -> Buffers:
     """Returns the buffers of one of `count` equal parts of a batch."""
 

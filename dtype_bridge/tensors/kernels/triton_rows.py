@@ -49,11 +49,11 @@ def row_config(
 
 @triton.jit
 def codes_and_scales(
-    x: tl.tensor, tensor_scale: tl.tensor, config: tl.constexpr
+    x: tl.tensor, tensor_scale: tl.tensor, zero_point: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Takes float32 [blocks, size]. Returns their packed codes, and their scales as stored.
+    """Takes float32 [blocks, size]. Returns their codes, a pack in a word, and their scales.
 
-    `tensor_scale` is the scale of the whole tensor, or 1.
+    `tensor_scale` and `zero_point` are those of the whole tensor, or 1 and 0.
     """
     scale_codec: tl.constexpr = config.scale
     zeros = tl.zeros((config.pieces, 1), tl.float32)
@@ -71,4 +71,4 @@ def codes_and_scales(
         stored = code.to(tl.uint8)
         scaled = scale_down(x, scale, tensor_scale)
     scaled = tl.where(magnitude(scale * tensor_scale) > INFINITY, 0.0, scaled)
-    return packed_codes(scaled, zeros, True, config).to(tl.uint8), stored
+    return packed_codes(scaled, zeros + zero_point, True, config), stored

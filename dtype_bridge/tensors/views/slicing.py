@@ -260,11 +260,9 @@ def indexed(q: Quantized, index: Any) -> Quantized:
     return shapes.regrouped(part, (*q.shape[:dim], *indexes.shape, *q.shape[dim + 1 :]))
 
 
-def view_at(q: Quantized, index: Any) -> Quantized:
-    for item in index if isinstance(index, tuple) else [index]:
-        if not (isinstance(item, NoneType | EllipsisType | slice) or _is_integer(item)):
-            raise ArgumentError(f"Assignment takes integers and slices, not {item!r:.80}.")
-    return indexed(q, index)
+def gives_view(index: Any) -> bool:
+    items = index if isinstance(index, tuple) else [index]
+    return all([isinstance(x, NoneType | EllipsisType | slice) or _is_integer(x) for x in items])
 
 
 def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized, ...]:

@@ -87,9 +87,13 @@ def _is_expanded(tensor: Tensor) -> bool:
     )
 
 
-def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
+def check_unexpanded(targets: list[Tensor]) -> None:
     if any(map(_is_expanded, targets)):
         raise ArgumentError("This tensor is expanded, so its values cannot differ. clone() it.")
+
+
+def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
+    check_unexpanded(targets)
     if sources[0].untyped_storage() is targets[0].untyped_storage():
         sources = [as_bytes(source).clone() for source in sources]
     with torch.inference_mode():  # Which may write to every kind of tensor.

@@ -1,4 +1,4 @@
-"""Triton's candidate for attention: decoding from a quantized cache, with no copy of it."""
+"""Triton's candidate for attention: reading a cache, with no copy of it."""
 
 import functools
 import typing
@@ -28,15 +28,18 @@ from dtype_bridge.graphs.runtime.route import (
     Kernel,
     Run,
     Upcast,
+    fusion_of,
     why_emulated,
     why_native,
 )
 from dtype_bridge.tensors.kernels.triton_codec import codec_of
+from dtype_bridge.tensors.pages import capacity_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, with_trailing_axes
 from dtype_bridge.tensors.views import shapes
 
-_MOST_ROWS = 64  # The queries of all the heads that share a key head.
+_TILE_ROWS = 64  # Rows are the queries of all the heads that share a key head.
+_MOST_ROW_TILES = 2**16 - 1
 _LARGEST_HEAD = 256
 _MOST_SPLITS = 32
 _KEYS_PER_SPLIT = 512  # The fewest that are worth a program of their own.
@@ -46,18 +49,22 @@ def _power_of_two_from(size: int, least: int) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
-def _cache_config(x: Operand) -> CacheConfig | None:
+def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
     """Returns None for a layout that the kernel does not read."""
     element, size = element_of(x), x.shape[3]
-    if (
-        is_high_precision(x)
-        or element.bits not in (4, 8)
-        or has_zero_point(x)
-        or size > _LARGEST_HEAD
-    ):
+    is_plain_half = is_high_precision(x) and element.bits == 16
+    if not (is_plain_half or element.bits in (4, 8)) or has_zero_point(x) or size > _LARGEST_HEAD:
         return None
     span = _power_of_two_from(size, 32)
-    config = CacheConfig(codec_of(element), None, size, span, block=span, keys_per_scale=1)
+    config = CacheConfig(
+        element=None if is_plain_half else codec_of(element),
+        is_converted=element.name == "float8_e4m3fn" and gpu.has(Ability.FP8),
+        scale=None,
+        size=size,
+        span=span,
+        block=span,
+        keys_per_scale=1,
+    )
     if not isinstance(x, QuantizedTensor):
         return config
     if element.bits == 4 and (shapes.pack_along(x, 3) == 1 or size % 2):
@@ -101,7 +108,12 @@ def _strides(tensor: Tensor | None) -> list[int]:
 
 def _splits(problem: Problem, gpu: Gpu) -> int:
     """A power of two, so that few kernels serve every batch size and capacity."""
-    batch, key_heads, capacity, _ = problem.factors[1].shape
+    q, k, _, _, block_table, _ = typing.cast(AttentionOperands, problem.samples)
+    batch, heads, queries, _ = q.shape
+    key_heads, capacity = k.shape[1], capacity_of(k.shape, block_table)
+    if heads // key_heads * queries > _TILE_ROWS:
+        return 1
+    capacity = min(capacity, problem.options.window or capacity)
     wanted = _power_of_two_from(ceil_div(2 * gpu.processors, batch * key_heads), 1)
     affordable = _power_of_two_from(max(capacity // _KEYS_PER_SPLIT, 1), 1)
     return min(wanted, affordable, _MOST_SPLITS)
@@ -110,19 +122,21 @@ def _splits(problem: Problem, gpu: Gpu) -> int:
 def _prepare(
     config: AttentionConfig, dtype: torch.dtype, compile_for: Gpu | None, problem: Problem
 ) -> Run:
-    q, k, v = problem.factors
+    q, k, v, _, table, _ = typing.cast(AttentionOperands, problem.samples)
     batch, _, queries, head_size = q.shape
-    rows = config.group * queries
-    config = config._replace(queries=queries, tile_rows=_power_of_two_from(rows, config.tile_rows))
-    pairs, output = batch * config.key_heads, problem.outputs[0]
-    launch = Launcher(attend, (pairs, config.splits, 1), warps=4, stages=2, compile_for=compile_for)
+    rows, options, output = config.group * queries, problem.options, problem.outputs[0]
+    pairs = batch * config.key_heads
+    grid = pairs, config.splits, ceil_div(rows, config.tile_rows)
+    assert config.splits == 1 or grid[2] == 1
+    launch = Launcher(attend, grid, warps=4, stages=2, compile_for=compile_for)
     workspace_size = (pairs * (2 + config.splits * rows * (config.v.span + 2)),)
-    score_scale = problem.options.scale or head_size**-0.5
+    score_rule = options.scale or head_size**-0.5, options.softcap, options.window
+    sizes = queries, capacity_of(k.shape, table), k.shape[0]
     strides = [stride for x in (k, v) for part in _parts_of(x)[:2] for stride in _strides(part)]
-    constants = score_scale, k.shape[2], *strides, config
+    constants = *score_rule, *sizes, *strides, config
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
-        q, k, v, lengths = typing.cast(AttentionOperands, operands)
+        q, k, v, *extras = typing.cast(AttentionOperands, operands)
         if config.in_fp8:
             of_q = as_bytes(data_of(q)).contiguous(), getattr(q, "scale", None)
         else:
@@ -131,8 +145,8 @@ def _prepare(
         workspace = None
         if config.splits > 1:
             workspace = torch.empty(size=workspace_size, dtype=torch.float32, device=q.device)
-        lengths = None if lengths is None else lengths.contiguous()
-        launch((*of_q, *_parts_of(k), *_parts_of(v), lengths, y, workspace, *constants))
+        dense = [None if x is None else x.contiguous() for x in extras]
+        launch((*of_q, *_parts_of(k), *_parts_of(v), *dense, y, workspace, *constants))
         return [y]
 
     return run
@@ -143,7 +157,7 @@ def _kernels(
 ) -> Iterator[Kernel]:
     if target.device is None:
         _prepare(config, dtype, target.gpu, problem)(problem.samples, None)
-    key = repr((config._replace(queries=0), dtype, problem.outputs[0].dtype))
+    key = repr((config, dtype, problem.outputs[0].dtype))
     yield Kernel(
         f"{config.splits} splits", functools.partial(_prepare, config, dtype, None), key=key
     )
@@ -152,14 +166,14 @@ def _kernels(
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     q, k, v = problem.factors
     gpu, dtype = target.nvidia_gpu, compute_dtype(problem.factors)
-    k_config, v_config = _cache_config(k), _cache_config(v)
-    group, queries = q.shape[1] // k.shape[1], q.shape[2]
-    if (
-        k_config is None
-        or v_config is None
-        or group * queries > _MOST_ROWS
-        or not problem.fits_32_bits
-    ):
+    k_config, v_config = _cache_config(k, gpu), _cache_config(v, gpu)
+    if k_config is None or v_config is None or not problem.fits_32_bits:
+        return
+    group = q.shape[1] // k.shape[1]
+    rows = group * q.shape[2]
+    # For a whole prompt with no cache, dequantizing once and torch's kernel do better.
+    most_rows = _TILE_ROWS * (1 if fusion_of(problem) == Fusion.WHOLE else _MOST_ROW_TILES)
+    if rows > most_rows:
         return
     if dtype.itemsize > 2 or problem.outputs[0].dtype == torch.float64:
         return
@@ -172,17 +186,15 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         v=v_config,
         key_heads=k.shape[1],
         group=group,
-        queries=queries,
+        page_size=0 if problem.sample_named("block_table") is None else k.shape[2],
         causal=problem.options.causal or "",
         in_fp8=in_fp8,
-        tile_rows=_power_of_two_from(group * queries, least_rows),
+        tile_rows=min(_power_of_two_from(rows, least_rows), _TILE_ROWS),
         tile_keys=64 if max(k_config.span, v_config.span) <= 128 else 32,
         splits=_splits(problem, gpu),
     )
     kernels = functools.partial(_kernels, config, dtype, problem, target)
-    if in_fp8:
-        yield Candidate("decoding", Upcast.NONE, Fusion.WHOLE, why_native("FP8"), kernels)
-    else:
-        yield Candidate(
-            "decoding", Upcast.IN_REGISTERS, Fusion.WHOLE, why_emulated(problem.factors), kernels
-        )
+    upcast, reason = Upcast.IN_REGISTERS, why_emulated(problem.factors)
+    if in_fp8 or all(map(is_high_precision, problem.factors)):
+        upcast, reason = Upcast.NONE, why_native("FP8" if in_fp8 else format_of(dtype).name)
+    yield Candidate("decoding", upcast, Fusion.WHOLE, reason, kernels)

@@ -1,7 +1,7 @@
-"""Attention of a few queries over a quantized cache, which is read once and where it lies.
+"""Attention over a cache, which is read where it lies.
 
-A program takes one key head, with all the queries of the heads that share it as its rows, and one
-share of the valid keys. Nothing past a sequence's length is loaded.
+A program takes one key head, a tile of rows, and one share of the keys that those see. The rows are
+the queries of all the heads that share the key head. Nothing past a sequence's length is loaded.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,16 @@ from dtype_bridge.graphs.routes.triton import arrivals
 from dtype_bridge.tensors.kernels.triton_codec import Codec, decode, decode_quickly
 
 _NO_SCORE = tl.constexpr(-1e38)  # Finite, so that a row that has seen no key gives no NaN.
+_LOG2_E = tl.constexpr(1.4426950408889634)
+# Weights are 2 ** 8 times too large, so that FP8 keeps small ones.
+_WEIGHT_EXPONENT = tl.constexpr(8.0)
 
 
 class CacheConfig(NamedTuple):
     """Of k or v. One scale serves `keys_per_scale` keys and `block` values of each."""
 
-    element: Codec
+    element: Codec | None  # None for 16-bit floats.
+    is_converted: bool  # Whether the GPU has an instruction that decodes it.
     scale: Codec | None  # None for float32.
     size: int  # Of a head.
     span: int  # The next power of two.
@@ -31,7 +35,7 @@ class AttentionConfig(NamedTuple):
     v: CacheConfig
     key_heads: int
     group: int  # The query heads for each of those.
-    queries: int
+    page_size: int  # 0 without a block table.
     causal: str
     in_fp8: bool  # Whether both products run on FP8 tensor cores.
     tile_rows: int
@@ -40,29 +44,43 @@ class AttentionConfig(NamedTuple):
 
 
 @triton.jit
+def _slots(
+    key: tl.tensor,
+    is_valid: tl.tensor,
+    entry: tl.tensor,
+    block_table: tl.tensor,
+    capacity: tl.tensor,
+    page_count: tl.tensor,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns each key's page, its slot there, and whether it may be loaded."""
+    page, slot = entry, key
+    if block_table is not None:
+        own_table = block_table + entry * (capacity // config.page_size)
+        page = tl.load(own_table + key // config.page_size, is_valid, other=0).to(tl.int64)
+        slot = key % config.page_size
+        is_valid &= (page >= 0) & (page < page_count)
+    return page, slot.to(tl.int64), is_valid
+
+
+@triton.jit
 def _codes(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
     """Returns one code for each value. `rows` points to each key's codes."""
     element: tl.constexpr = cache.element
-    byte = tl.arange(0, cache.span * element.bits // 8)[None, :]
-    codes = tl.load(rows + byte, is_valid & (byte < cache.size * element.bits // 8), other=0)
-    if element.bits == 4:
+    pack: tl.constexpr = 2 if cache.element is not None and element.bits == 4 else 1
+    place = tl.arange(0, cache.span // pack)[None, :]
+    codes = tl.load(rows + place, is_valid & (place < cache.size // pack), other=0)
+    if pack == 2:
         codes = tl.reshape(tl.join(codes & 15, codes >> 4), (rows.shape[0], cache.span))
     return codes
 
 
 @triton.jit
-def _scales(
-    scales: tl.tensor,
-    key_stride: tl.tensor,
-    key: tl.tensor,
-    is_valid: tl.tensor,
-    cache: tl.constexpr,
-) -> tl.tensor:
+def _scales(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
     """Returns [keys, blocks], with zeros for what is not there."""
     codec: tl.constexpr = cache.scale
     block = tl.arange(0, cache.span // cache.block)[None, :]
-    is_there = is_valid & (block * cache.block < cache.size)
-    values = tl.load(scales + key // cache.keys_per_scale * key_stride + block, is_there, other=0)
+    values = tl.load(rows + block, is_valid & (block * cache.block < cache.size), other=0)
     if cache.scale is not None:
         values = decode(values.to(tl.int32), codec)
     return values
@@ -70,22 +88,43 @@ def _scales(
 
 @triton.jit
 def _values(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    key_stride: tl.tensor,
-    key: tl.tensor,
-    is_valid: tl.tensor,
-    dtype: tl.constexpr,
-    cache: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, cell: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr
 ) -> tl.tensor:
     """Returns [keys, head size], without the scale that the whole tensor may have."""
     element: tl.constexpr = cache.element
-    values = decode_quickly(codes.to(tl.int32), element)
+    if cache.element is None:
+        values = codes
+    elif cache.is_converted:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    else:
+        values = decode_quickly(codes.to(tl.int32), element)
     if scales is not None:
+        factors = _scales(scales + cell, is_valid, cache)
         by_block = tl.reshape(values, (codes.shape[0], cache.span // cache.block, cache.block))
-        factors = _scales(scales, key_stride, key, is_valid, cache)
         values = tl.reshape(by_block * factors[:, :, None], (codes.shape[0], cache.span))
-    return values.to(dtype)
+    return values
+
+
+@triton.jit
+def _seen_keys(
+    row: tl.tensor, queries: tl.tensor, length: tl.tensor, window: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns where the keys that each row sees start and end."""
+    end = row % queries + 1
+    if config.causal == "BOTTOM_RIGHT":
+        end += length - queries
+    elif config.causal == "":
+        end = tl.zeros_like(row) + length
+    start = tl.zeros_like(row)
+    if window is not None:
+        start = tl.maximum(end, window) - window
+    return start, tl.minimum(end, length)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero, the exponential would lose the digits that a large softcap brings back."""
+    return tl.where(tl.abs(x) < 0.03, x - x * x * x / 3, 1 - 2 / (tl.exp2(2 * _LOG2_E * x) + 1))
 
 
 @triton.jit
@@ -95,12 +134,11 @@ def _number(pointer: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _joined(
-    parts: tl.tensor, part_size: tl.constexpr, config: tl.constexpr
+    parts: tl.tensor, part_size: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Adds up every split's weighted values and weights, in a fixed order."""
     cache: tl.constexpr = config.v
     row, value = tl.arange(0, config.tile_rows)[:, None], tl.arange(0, cache.span)[None, :]
-    rows: tl.constexpr = config.group * config.queries
     top = tl.full((config.tile_rows, 1), _NO_SCORE, tl.float32)
     weight = tl.full((config.tile_rows, 1), 0, tl.float32)
     total = tl.full((config.tile_rows, cache.span), 0, tl.float32)
@@ -114,10 +152,10 @@ def _joined(
         weight = weight * old_share + own_weight * own_share
         total = total * old_share + own_total * own_share
         top = new_top
-    return total, weight
+    return total, weight, top
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["window", "queries", "capacity", "page_count"])
 def attend(
     q: tl.tensor,
     q_scale: tl.tensor,
@@ -128,80 +166,94 @@ def attend(
     v_scales: tl.tensor,
     v_scale: tl.tensor,
     lengths: tl.tensor,
+    block_table: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     workspace: tl.tensor,
     score_scale: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
+    queries: tl.tensor,
     capacity: tl.tensor,
-    k_batch: tl.tensor,
+    page_count: tl.tensor,
+    k_page: tl.tensor,
     k_head: tl.tensor,
     k_key: tl.tensor,
-    k_scales_batch: tl.tensor,
+    k_scales_page: tl.tensor,
     k_scales_head: tl.tensor,
     k_scales_key: tl.tensor,
-    v_batch: tl.tensor,
+    v_page: tl.tensor,
     v_head: tl.tensor,
     v_key: tl.tensor,
-    v_scales_batch: tl.tensor,
+    v_scales_page: tl.tensor,
     v_scales_head: tl.tensor,
     v_scales_key: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """The grid is [batch x key heads, splits]. The last twelve numbers are strides.
+    """The grid is [batch x key heads, splits, tiles of rows]. The last twelve numbers are strides.
 
     `q_scale`, `k_scale` and `v_scale` are for whole tensors, and the `_scales` for their blocks.
+    There are several splits only if there is one tile of rows.
     """
     k_cache: tl.constexpr = config.k
     v_cache: tl.constexpr = config.v
-    rows: tl.constexpr = config.group * config.queries
     pair = tl.program_id(0).to(tl.int64)
     entry, head = pair // config.key_heads, pair % config.key_heads
-    k += entry * k_batch + head * k_head
-    v += entry * v_batch + head * v_head
+    k += head * k_head
+    v += head * v_head
     if k_scales is not None:
-        k_scales += entry * k_scales_batch + head * k_scales_head
+        k_scales += head * k_scales_head
     if v_scales is not None:
-        v_scales += entry * v_scales_batch + head * v_scales_head
+        v_scales += head * v_scales_head
     length = capacity
     if lengths is not None:
         length = tl.minimum(tl.maximum(tl.load(lengths + entry), 0), capacity).to(tl.int32)
 
-    row, along_head = tl.arange(0, config.tile_rows)[:, None], tl.arange(0, k_cache.span)[None, :]
+    rows = config.group * queries
+    row = tl.program_id(2) * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
+    along_head = tl.arange(0, k_cache.span)[None, :]
     is_query = (row < rows) & (along_head < k_cache.size)
-    queries = tl.load(q + (pair * rows + row) * k_cache.size + along_head, is_query, other=0)
+    tile = tl.load(q + (pair * rows + row) * k_cache.size + along_head, is_query, other=0)
     if config.in_fp8:
-        queries = queries.to(tl.float8e4nv, bitcast=True)
-    seen = tl.full((config.tile_rows, 1), 0, tl.int32) + length
-    if config.causal == "BOTTOM_RIGHT":
-        seen -= config.queries - 1 - row % config.queries
-    elif config.causal == "TOP_LEFT":
-        seen = tl.minimum(seen, row % config.queries + 1)
+        tile = tile.to(tl.float8e4nv, bitcast=True)
+    seen_start, seen_end = _seen_keys(tl.minimum(row, rows - 1), queries, length, window, config)
 
-    score_scale *= 1.4426950408889634 * _number(q_scale) * _number(k_scale)  # For exp2.
-    share = tl.cdiv(tl.cdiv(length, config.tile_keys), config.splits) * config.tile_keys
-    first = tl.program_id(1) * share
+    first_tile = tl.min(seen_start) // config.tile_keys
+    end = tl.maximum(tl.max(seen_end), first_tile * config.tile_keys)
+    share = tl.cdiv(tl.cdiv(end, config.tile_keys) - first_tile, config.splits)
+    own_start = (first_tile + tl.program_id(1) * share) * config.tile_keys
+    own_end = tl.minimum(own_start + share * config.tile_keys, end)
+
+    score_scale *= _number(q_scale) * _number(k_scale)
     top = tl.full((config.tile_rows, 1), _NO_SCORE, tl.float32)
     weight = tl.full((config.tile_rows, 1), 0, tl.float32)
     total = tl.full((config.tile_rows, v_cache.span), 0, tl.float32)
-    for start in range(first, tl.minimum(first + share, length), config.tile_keys):
+    for start in range(own_start, own_end, config.tile_keys):
         key = start + tl.arange(0, config.tile_keys)
-        key_row, is_valid = key[:, None].to(tl.int64), key[:, None] < length
-        keys = _codes(k + key_row * k_key, is_valid, k_cache)
-        values = _codes(v + key_row * v_key, is_valid, v_cache)
+        page, slot, is_valid = _slots(
+            key[:, None], key[:, None] < length, entry, block_table, capacity, page_count, config
+        )
+        keys = _codes(k + page * k_page + slot * k_key, is_valid, k_cache)
+        values = _codes(v + page * v_page + slot * v_key, is_valid, v_cache)
         if config.in_fp8:
-            keys, values = (
-                keys.to(tl.float8e4nv, bitcast=True),
-                values.to(tl.float8e4nv, bitcast=True),
-            )
+            keys = keys.to(tl.float8e4nv, bitcast=True)
+            values = values.to(tl.float8e4nv, bitcast=True)
         else:
-            keys = _values(keys, k_scales, k_scales_key, key_row, is_valid, queries.dtype, k_cache)
-            values = _values(
-                values, v_scales, v_scales_key, key_row, is_valid, queries.dtype, v_cache
-            )
-        scores = tl.dot(queries, tl.trans(keys)) * score_scale
-        scores = tl.where(key[None, :] < seen, scores, -float("inf"))
+            k_cell = page * k_scales_page + slot // k_cache.keys_per_scale * k_scales_key
+            v_cell = page * v_scales_page + slot // v_cache.keys_per_scale * v_scales_key
+            keys = _values(keys, k_scales, k_cell, is_valid, k_cache).to(tile.dtype)
+            values = _values(values, v_scales, v_cell, is_valid, v_cache).to(tile.dtype)
+        scores = tl.dot(tile, tl.trans(keys))
+        if softcap is None:
+            scores *= score_scale * _LOG2_E
+        else:
+            scores = _tanh(scores * (score_scale / softcap)) * (softcap * _LOG2_E)
+        is_seen = key[None, :] < seen_end
+        if window is not None:
+            is_seen &= key[None, :] >= seen_start
+        scores = tl.where(is_seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1)[:, None])
-        # Times 256, so that FP8 keeps small probabilities.
-        chances = tl.exp2(scores - new_top + 8).to(values.dtype)
+        chances = tl.exp2(scores - new_top + _WEIGHT_EXPONENT).to(values.dtype)
         old_share = tl.exp2(top - new_top)
         weight = weight * old_share + tl.sum(chances.to(tl.float32), 1)[:, None]
         total = total * old_share + tl.dot(chances, values)
@@ -210,7 +262,7 @@ def attend(
     value = tl.arange(0, v_cache.span)[None, :]
     is_complete = True
     if config.splits > 1:
-        part_size: tl.constexpr = rows * (v_cache.span + 2)
+        part_size = rows * (v_cache.span + 2)
         parts = workspace + 2 * tl.num_programs(0) + pair * config.splits * part_size
         own = parts + tl.program_id(1) * part_size + row * (v_cache.span + 2)
         tl.store(own + value, total, row < rows)
@@ -219,7 +271,10 @@ def attend(
         is_complete = arrivals.is_last(workspace + 2 * pair, config.splits)
     if is_complete:
         if config.splits > 1:
-            total, weight = _joined(parts, part_size, config)
+            total, weight, top = _joined(parts, part_size, rows, config)
+        if sinks is not None:
+            sink = tl.load(sinks + head * config.group + row // queries, row < rows, other=0)
+            weight += tl.exp2(sink.to(tl.float32) * _LOG2_E - top + _WEIGHT_EXPONENT)
         y = tl.where(weight == 0, 0.0, total / weight * _number(v_scale))
         place = (pair * rows + row) * v_cache.size + value
         tl.store(out + place, y.to(out.dtype.element_ty), (row < rows) & (value < v_cache.size))

@@ -1,4 +1,4 @@
-"""Triton's candidates: products with a quantized weight, and attention over a quantized cache."""
+"""Triton's candidates: products with a quantized weight, and attention over a cache."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from dtype_bridge.graphs.ops.attention import Attention
 from dtype_bridge.graphs.ops.norm import RmsNorm
 from dtype_bridge.graphs.ops.operands import is_high_precision
 from dtype_bridge.graphs.runtime.problem import Problem
-from dtype_bridge.graphs.runtime.route import Candidate
+from dtype_bridge.graphs.runtime.route import Candidate, Fusion, fusion_of
 
 NAME = "triton"
 
@@ -20,7 +20,10 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     if not (is_interpreted or has_tensor_cores):
         return
     is_norm = isinstance(problem.operator, RmsNorm)
-    if not is_norm and is_high_precision(problem.factors[1]):
+    # torch's attention takes a cache, a window, a softcap or sinks only with copies or masks.
+    is_attention = isinstance(problem.operator, Attention)
+    is_beyond_torch = is_attention and fusion_of(problem) != Fusion.WHOLE
+    if not (is_norm or is_beyond_torch) and is_high_precision(problem.factors[1]):
         return
     if not is_available("triton"):
         return
@@ -31,5 +34,5 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         yield from norm.candidates(problem, target)
     elif problem.products:
         yield from products.candidates(problem, target)
-    elif isinstance(problem.operator, Attention) and target.gpu is not None:
+    elif is_attention and target.gpu is not None:
         yield from attention.candidates(problem, target)

@@ -36,13 +36,13 @@ def _store_quantized(
         tensor_scale = tl.load(given_scale)
         tl.store(own_scale, tensor_scale, row == 0)
     blocks = tl.reshape(y, (quantizing.pieces, quantizing.size))
-    codes, stored = codes_and_scales(blocks, tensor_scale, quantizing)
+    codes, stored = codes_and_scales(blocks, tensor_scale, 0.0, quantizing)
 
     block = tl.arange(0, quantizing.pieces)[:, None]
     block_bytes: tl.constexpr = quantizing.size // quantizing.pack
     row_bytes: tl.constexpr = (config.columns + quantizing.pack - 1) // quantizing.pack
     byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
-    tl.store(out + row * row_bytes + byte, codes, byte < row_bytes)
+    tl.store(out + row * row_bytes + byte, codes.to(tl.uint8), byte < row_bytes)
     if scales is not None:
         across: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
         if quantizing.swizzled:

@@ -20,11 +20,16 @@ from dtype_bridge.graphs.routes.cudnn.description import (
     Port,
     dense_port,
 )
-from dtype_bridge.graphs.routes.cudnn.known_faults import attention_features
+from dtype_bridge.graphs.routes.cudnn.known_faults import (
+    AttentionTraits,
+    attention_features,
+    may_get_one_query_wrong,
+)
 from dtype_bridge.graphs.routes.cudnn.lowering.operands import codes_of, grid_of
 from dtype_bridge.graphs.routes.cudnn.staging import Staged, constant, staged_operands
 from dtype_bridge.graphs.runtime.problem import ALIGNMENT, Problem
 from dtype_bridge.graphs.runtime.route import Upcast, why_native
+from dtype_bridge.tensors.pages import capacity_of
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
 from dtype_bridge.tensors.schemes import Scheme
@@ -118,25 +123,45 @@ class _AttentionGraph:
         self.gpu, self.precision, self.node = gpu, precision, _NODES[precision]
         self.options, self.output = problem.options, problem.outputs[0]
         self.operand_count = len(problem.samples)
-        self.q, self.k, self.v, self.lengths = staged_operands(problem.samples)
+        staged = staged_operands(problem.samples)
+        self.q, self.k, self.v, self.lengths, self.block_table, self.sinks = staged
+        self.capacity = capacity_of(self.k.sample.shape, self.block_table.sample)
         self.causal = self.options.causal
         self.row_factor = 1  # How many rows the graph has for each query.
         is_half = precision is Precision.HALF
         reason = why_native(element_of(self.q.sample).name if is_half else precision.name)
         operation = self.node.operation
         self.graph = Description(operation, Upcast.NONE, reason, multiplies=operation)
-        head_size, value_size = self.q.sample.shape[3], self.v.sample.shape[3]
-        self.graph.features = attention_features(not is_half, head_size, value_size)
+
+    def _traits(self) -> AttentionTraits:
+        lengths = self.lengths.sample
+        return AttentionTraits(
+            is_fp8=self.precision is not Precision.HALF,
+            queries=self.q.sample.shape[2],
+            key_size=self.q.sample.shape[3],
+            value_size=self.v.sample.shape[3],
+            has_lengths=lengths is not None,
+            may_be_empty=lengths is not None and lengths.dim() == 1,
+            is_paged=self.block_table.sample is not None,
+        )
+
+    @property
+    def _needs_more_query_rows(self) -> bool:
+        """With one, the FP8 kernels do not build, the MXFP8 one kills the process, and some in
+        16 bits are wrong."""
+        if self.q.sample.shape[2] != 1:
+            return False
+        if self.precision is not Precision.HALF:
+            return True
+        has_alike_rows = self.options.window is None and self.sinks.sample is None
+        return has_alike_rows and may_get_one_query_wrong(self.gpu)
 
     @property
     def _named_operands(self) -> list[tuple[str, Staged]]:
         return [("q", self.q), ("k", self.k), ("v", self.v)]
 
     def _avoid_one_query_row(self) -> None:
-        """With one query row, the FP8 kernels do not build and the MXFP8 one kills the process.
-
-        So the heads that share a key head are posed as its rows, or else the row is given twice.
-        """
+        """Poses the heads that share a key head as its rows, or else gives the row twice."""
         heads, key_heads = self.q.sample.shape[1], self.k.sample.shape[1]
         if self.causal == BOTTOM_RIGHT:  # The one query sees every key.
             self.causal = None
@@ -191,7 +216,7 @@ class _AttentionGraph:
             return {}
         shape, row_factor = (self.output.shape[0], 1, 1, 1), self.row_factor
         if self.lengths.sample.dim() == 1:  # A user's, which counts the keys alone.
-            rows, capacity = self.q.sample.shape[2], self.k.sample.shape[2]
+            rows, capacity = self.q.sample.shape[2], self.capacity
             of_q = self.lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
             of_k = self.lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
         else:
@@ -202,6 +227,22 @@ class _AttentionGraph:
             "seq_len_kv": self.graph.dense_input("k.lengths", of_k, shape),
         }
 
+    def _add_pages(self) -> dict[str, str]:
+        if self.block_table.sample is None:
+            return {}
+        last_page = self.k.sample.shape[0] - 1
+        batch, width = self.block_table.sample.shape
+        clamped = self.block_table.then(lambda t: t.clamp(0, last_page).int().contiguous())
+        table = self.graph.dense_input("block_table", clamped, (batch, 1, width, 1))
+        return {"paged_attention_k_table": table, "paged_attention_v_table": table}
+
+    def _add_sinks(self) -> dict[str, str]:
+        if self.sinks.sample is None:
+            return {}
+        logits = self.sinks.then(lambda t: t.float().contiguous())
+        shape = 1, self.output.shape[1], 1, 1
+        return {"sink_token": self.graph.dense_input("sinks", logits, shape)}
+
     def _attributes(self) -> dict[str, object]:
         scale = self.options.scale or self.q.sample.shape[3] ** -0.5
         attributes: dict[str, object] = {"attn_scale": scale, "generate_stats": False}
@@ -210,6 +251,10 @@ class _AttentionGraph:
             attributes["diagonal_alignment"] = EnumMember("diagonal_alignment", self.causal)
         if self.lengths.sample is not None:
             attributes["use_padding_mask"] = True
+        if self.options.window is not None:
+            attributes["diagonal_band_left_bound"] = self.options.window
+        if self.block_table.sample is not None:
+            attributes["paged_attention_max_seq_len_kv"] = self.capacity
         return attributes
 
     def _as_output(self, buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
@@ -223,14 +268,15 @@ class _AttentionGraph:
 
     def described(self) -> Description:
         graph = self.graph
-        if self.precision is not Precision.HALF and self.q.sample.shape[2] == 1:
+        if self._needs_more_query_rows:
             self._avoid_one_query_row()
+        graph.features = attention_features(self._traits())
         if self.precision is Precision.MXFP8 and self.v.sample.axis == 3:
             self._scale_v_along_the_sequence()
         inputs = []
         for name, x in self._named_operands:
             inputs.append(graph.input(*_in_place(name, x)))
-        lengths = self._add_lengths()
+        named = self._add_lengths() | self._add_pages() | self._add_sinks()
         dtype = self._written_dtype()
         inputs += self._add_scales(writes_fp8=dtype.itemsize == 1)
 
@@ -238,7 +284,7 @@ class _AttentionGraph:
         port = dense_port("out", format_of(dtype).name, shape)
         statistics, amax = Port("", "float32"), dense_port("", "float32", (1, 1, 1, 1))
         results = [port, statistics, *[amax] * self.node.amax_results]
-        value, *_ = graph.call(self.node.operation, inputs, results, lengths, **self._attributes())
+        value, *_ = graph.call(self.node.operation, inputs, results, named, **self._attributes())
         graph.outputs.append(GraphOutput(port, value, shape, dtype))
         if shape != self.output.shape or dtype != self.output.dtype:
             graph.final_steps.append(self._as_output)
@@ -253,7 +299,10 @@ def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
     multiple = _NODES[precision].head_multiple
     if q.shape[3] % multiple or v.shape[3] % multiple:
         return
-    lengths = problem.sample_named("lengths")
+    _, _, _, lengths, block_table, sinks = problem.samples
+    needs_16_bits = block_table is not None or sinks is not None or problem.options.window
+    if problem.options.softcap or (needs_16_bits and precision is not Precision.HALF):
+        return
     is_cache = lengths is not None and lengths.ndim == 1
     if is_cache and precision is Precision.MXFP8 and getattr(v, "axis", None) == 3:
         return  # All of v would be scaled again for each token, its unused part included.

@@ -1,0 +1,83 @@
+"""Checks and sorts out attention's arguments."""
+
+import math
+from numbers import Integral, Real
+
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.graphs.ops.attention import ATTENTION, AttentionOptions
+from dtype_bridge.graphs.ops.operands import Operand
+from dtype_bridge.graphs.ops.operator import Call
+from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT, TOP_LEFT
+from dtype_bridge.tensors.pages import check_block_table, check_integers
+from dtype_bridge.tensors.storage import format_of, wide_float
+
+_WIDEST_WINDOW = 2**31 - 1  # No cache is longer.
+
+
+def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
+    if isinstance(is_causal, Tensor) and is_causal.dim():
+        raise ArgumentError("attention takes no mask. Its fourth argument is is_causal.")
+    if not isinstance(is_causal, str):
+        return TOP_LEFT if is_causal else None
+    corner = is_causal.strip().upper()
+    if corner not in (TOP_LEFT, BOTTOM_RIGHT):
+        raise ArgumentError(f'is_causal is True, False or "bottom_right", not {is_causal!r}.')
+    is_square = getattr(q, "shape", ())[2:3] == getattr(k, "shape", ())[2:3]
+    # Where both corners give the same mask, more kernels take the first.
+    return TOP_LEFT if is_square and not has_lengths else corner
+
+
+def _positive(number: object, name: str) -> float | None:
+    if number is None:
+        return None
+    if not (isinstance(number, Real) and 0 < float(number) < math.inf):
+        raise ArgumentError(f"{name} must be a positive, finite number, not {number!r}.")
+    return float(number)
+
+
+def _window(window: object, causal: str | None) -> int | None:
+    if window is None:
+        return None
+    if not isinstance(window, Integral) or isinstance(window, bool) or int(window) < 1:
+        raise ArgumentError(f"window counts the keys that a query sees, from 1, not {window!r}.")
+    if causal is None:
+        raise ArgumentError(
+            'A window ends at its query, so it needs is_causal: "bottom_right" for a cache.'
+        )
+    return min(int(window), _WIDEST_WINDOW)
+
+
+def attention_call(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    is_causal: bool | str,
+    scale: float | None,
+    out_dtype: object,
+    lengths: Tensor | None,
+    block_table: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    strict: bool,
+    route: str | None,
+) -> Call:
+    causal = _corner(is_causal, q, k, has_lengths=lengths is not None)
+    batch, *_ = getattr(q, "shape", ()) or (0,)  # q itself has not been checked yet.
+    if lengths is not None:
+        check_integers(lengths, "lengths", "counts the valid keys", batch)
+    if block_table is not None:
+        check_block_table(block_table, batch)
+        if lengths is None:
+            raise ArgumentError("A block_table needs lengths, which say where each sequence ends.")
+    dtype = None if out_dtype is None else format_of(wide_float(out_dtype, "out_dtype")).name
+    options = AttentionOptions(
+        causal=causal,
+        scale=_positive(scale, "scale"),
+        out_dtype=dtype,
+        window=_window(window, causal),
+        softcap=_positive(softcap, "softcap"),
+    )
+    return Call(ATTENTION, options, (q, k, v, lengths, block_table, sinks), route, strict)

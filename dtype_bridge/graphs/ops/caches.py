@@ -1,0 +1,75 @@
+"""What attention needs of a cache besides its kernels: the reference's view, and hard inputs."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.graphs.ops.operands import Operand, data_of, element_of, values_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import ceil_div, format_of
+from dtype_bridge.tensors.views import shapes
+
+
+def unpaged(cache: Operand, block_table: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the values [batch, heads, capacity, size]. Page numbers are clamped."""
+    pages = block_table.clamp(0, cache.shape[0] - 1)
+    values = values_of(cache[pages.flatten()], dtype)
+    return values.unflatten(0, pages.shape).transpose(1, 2).flatten(2, 3)
+
+
+def first_keys(k: Operand, v: Operand, count: int) -> tuple[Operand, Operand]:
+    """Returns at least so many of each sequence, with no copy."""
+    if any(isinstance(x, QuantizedTensor) and shapes.pack_along(x, 2) > 1 for x in (k, v)):
+        count = ceil_div(count, 8) * 8  # A pack has 8 codes at most.
+    return k[:, :, :count], v[:, :, :count]
+
+
+def hard_lengths(batch: int, capacity: int) -> Tensor:
+    """They are odd, so that each ends inside a tile, and differ. The last of several is 0."""
+    longest = capacity - capacity // 3
+    entry = torch.arange(batch, device="cpu")
+    lengths = (longest // (1 + 2 * (entry % 4)) | 1).clamp(max=capacity)
+    if batch > 1:
+        lengths[-1] = 0
+    return lengths
+
+
+def hard_block_table(shape: torch.Size, page_count: int) -> Tensor:
+    """Each sequence's pages lie apart, and in falling order."""
+    batch, width = shape
+    numbers = torch.arange(batch * width, device="cpu").view(width, batch).T
+    return page_count - 1 - numbers % page_count
+
+
+def _used_slots(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> Tensor:
+    """Returns [pages, 1, page size, 1], true where some sequence has a valid key."""
+    page_count, _, page_size, _ = cache.shape
+    if block_table is None:
+        block_table = torch.arange(page_count, device=lengths.device)[:, None]
+    starts = torch.arange(block_table.shape[1], device=lengths.device) * page_size
+    own_counts = (lengths[:, None] - starts).flatten()
+    counts = own_counts.new_zeros(page_count)
+    counts.scatter_reduce_(0, block_table.flatten().long(), own_counts, "amax")
+    slot = torch.arange(page_size, device=lengths.device)
+    return (slot < counts[:, None])[:, None, :, None]
+
+
+def _spoil(part: Tensor, is_used: Tensor) -> None:
+    for axis, stride in enumerate(part.stride()):
+        if stride == 0:  # An expanded axis is one slot for all.
+            part, is_used = part.narrow(axis, 0, 1), is_used.any(axis, keepdim=True)
+    nan = torch.full((), math.nan, device=part.device).to(part.dtype)
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[part.itemsize]
+    part.view(bits).masked_fill_(~is_used, nan.view(bits))
+
+
+def spoil_unused(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> None:
+    """Puts NaN in the codes and scales past each sequence's own length."""
+    is_used = _used_slots(cache, lengths, block_table)
+    if element_of(cache).has_nan:
+        _spoil(data_of(cache), is_used)
+    if isinstance(cache, QuantizedTensor) and cache.scheme.block and not cache.swizzled:
+        has_scales_by_key = cache.scale.shape[:3] == cache.shape[:3]
+        if has_scales_by_key and format_of(cache.scheme.scale).has_nan:
+            _spoil(cache.scale, is_used)

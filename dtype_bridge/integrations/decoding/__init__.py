@@ -1,0 +1,1 @@
+"""A quantized KV cache for transformers' models."""

@@ -1,0 +1,138 @@
+"""One attention layer's quantized keys and values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from dtype_bridge._compat.torch import assert_without_waiting, keep_address_when_compiled
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import tensors_of
+from dtype_bridge.tensors.kernels.backends import is_eager
+from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+
+_OTHER_USE = (
+    "This model computes with the keys between its cache and its attention, as latent and "
+    "differential attention do. KVCache cannot serve it."
+)
+
+
+def require(condition: Tensor, message: str) -> None:
+    if not (condition.is_cpu and is_eager(condition)):
+        assert_without_waiting(condition, message)
+    elif not condition:
+        raise ArgumentError(message)
+
+
+class NewKeys:
+    """What a model gets in place of all its keys. Its attention function stores them."""
+
+    def __init__(self, layer: "KVCacheLayer", keys: Tensor) -> None:
+        self.layer, self.keys = layer, keys
+
+    @property
+    def shape(self) -> torch.Size:
+        raise ArgumentError(_OTHER_USE)
+
+    def __getitem__(self, index: object) -> Tensor:
+        raise ArgumentError(_OTHER_USE)
+
+
+class KVCacheLayer(CacheLayerMixin):
+    """Each sequence's keys lie at the start of its row, with no padding among them."""
+
+    is_compileable = True
+    is_croppable = True
+    is_sliding = False  # It keeps every key, so its masks are those of a whole sequence.
+    keys: QuantizedTensor
+    values: QuantizedTensor
+    lengths: Tensor  # The keys of each sequence.
+    seen: Tensor  # The tokens that transformers has passed, padding included.
+
+    def __init__(
+        self,
+        capacity: int,
+        scheme: Scheme,
+        window: int | None,
+        scales: tuple[Tensor, Tensor] | None,
+    ) -> None:
+        """`scales` are the calibrated FP8 ones of keys and values: one, or one for each head."""
+        super().__init__()
+        self.capacity, self.scheme, self.window, self.scales = capacity, scheme, window, scales
+
+    def _blank(self, like: Tensor, calibrated: Tensor | None) -> QuantizedTensor:
+        batch, heads, _, size = like.shape
+        zeros = like.new_zeros(batch, heads, self.capacity, size)
+        scale = torch.ones(1) if calibrated is None else calibrated.flatten()
+        scale = scale.to(like.device, torch.float32, copy=True)
+        if self.scheme.global_scale:  # An FP8 scale leaves NVFP4 room for six times as much.
+            return quantize(zeros, self.scheme, global_scale=scale.max())
+        if self.scheme.block:
+            return quantize(zeros, self.scheme)
+        if len(scale) == 1:
+            return quantize(zeros, self.scheme, scale=scale[0])
+        return quantize(zeros, self.scheme, scale=scale.repeat(batch, 1), batch_dims=2)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        key_scale, value_scale = self.scales or (None, None)
+        self.batch_size, self.device = key_states.shape[0], key_states.device
+        self.keys = self._blank(key_states, key_scale)
+        self.values = self._blank(value_states, value_scale)
+        self.lengths = torch.zeros(self.batch_size, dtype=torch.int32, device=self.device)
+        self.seen = torch.zeros((), dtype=torch.int64, device=self.device)
+        for tensor in *tensors_of(self.keys), *tensors_of(self.values), self.lengths, self.seen:
+            if tensor is not None:
+                keep_address_when_compiled(tensor)
+        self.is_initialized = True
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Tensor]:
+        """Only the attention function sees the mask, which tells the tokens from the padding."""
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        return NewKeys(self, key_states), value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.capacity, 0
+
+    def get_seq_length(self) -> Any:
+        return self.seen if self.is_initialized else 0
+
+    def get_max_length(self) -> int:
+        return self.capacity
+
+    def reset(self) -> None:
+        if self.is_initialized:
+            self.lengths.zero_()
+            self.seen.zero_()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As for transformers' static cache, the count is negative."""
+        if tokens_to_remove > 0:
+            raise ArgumentError(f"crop(-n) removes n tokens, so {tokens_to_remove} removes none.")
+        if self.is_initialized:
+            self.lengths.add_(tokens_to_remove).clamp_(min=0)
+            self.seen.add_(tokens_to_remove).clamp_(min=0)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """The addresses stay, for a compiled step."""
+        if self.is_initialized:
+            order = beam_idx.to(self.device)
+            self.keys.copy_(self.keys[order])
+            self.values.copy_(self.values[order])
+            self.lengths.copy_(self.lengths[order])
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.is_initialized:
+            chosen = torch.as_tensor(indices, device=self.device)
+            self.keys, self.values = self.keys[chosen], self.values[chosen]
+            self.lengths = self.lengths[chosen]
+            self.batch_size = len(self.lengths)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.is_initialized:
+            self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))

@@ -1,0 +1,126 @@
+"""write_cache: its checks, and its operator for compiled graphs."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.tensors.base import Links
+from dtype_bridge.tensors.caches import in_torch
+from dtype_bridge.tensors.caches.job import CacheWrite
+from dtype_bridge.tensors.kernels import backends
+from dtype_bridge.tensors.pages import capacity_of, check_block_table, check_integers
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.spec import scheme_from_numbers, scheme_to_numbers
+from dtype_bridge.tensors.storage import WIDE_FLOATS, check_tensor, format_of
+from dtype_bridge.tensors.views.writing import check_unexpanded
+
+_PLAIN_CACHES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def _run(job: CacheWrite, scheme: Scheme | None) -> None:
+    written = [x for x in (job.codes, job.scales, job.zero_points) if x is not None]
+    check_unexpanded(written)
+    if not job.values.numel():
+        return
+    writer: Any = in_torch
+    if backends.uses_triton(job.codes):
+        writer = importlib.import_module("dtype_bridge.tensors.caches.in_triton")
+    with torch.inference_mode():  # Which may write to every kind of tensor.
+        writer.write(job, scheme)
+    torch.autograd.graph.increment_version(written)
+
+
+def _run_flattened(*arguments: Any) -> None:
+    *tensors, numbers = arguments
+    _run(CacheWrite(*tensors), None if numbers is None else scheme_from_numbers(iter(numbers)))
+
+
+_OPERATOR = backends.define(
+    "write_cache(Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? zero_points, "
+    "Tensor? tensor_scale, Tensor? tensor_zero_point, Tensor values, Tensor positions, "
+    "Tensor? block_table, int[]? scheme) -> ()",
+    _run_flattened,
+    fake=lambda *_: None,
+)
+
+
+def _check_layout(cache: QuantizedTensor) -> None:
+    """A new key has to bring all the scales that it changes."""
+    scheme, links = cache.scheme, cache._links or Links()
+    depends_on_axis = bool(scheme.block) or format_of(scheme.element).bits < 8
+    if len(scheme.block) > 1 or (depends_on_axis and cache.axis != 3) or cache.swizzled:
+        raise ArgumentError(
+            f"In {cache}, a key shares blocks or bytes with other keys. Quantize the cache along "
+            "its last axis, in a scheme whose blocks have one axis, and do not swizzle it."
+        )
+    if cache.batch_dims > (0 if scheme.block or scheme.zero_point else 2):
+        raise ArgumentError(f"A cache in {scheme} cannot have batch_dims={cache.batch_dims}.")
+    if links.is_copy or (scheme.block and "scale" in links.shared):
+        raise ArgumentError("This is a copy, or a cut inside a block. Write to the whole cache.")
+
+
+def _check_operands(
+    cache: Tensor | QuantizedTensor, values: Tensor, positions: Tensor, block_table: Tensor | None
+) -> None:
+    check_tensor(values, "values")
+    if cache.ndim != 4 or values.dim() != 4 or values.dtype not in WIDE_FLOATS:
+        raise ArgumentError(
+            "The cache is [batch, heads, capacity, size] and the values are floats [batch, heads, "
+            f"new, size], but the shapes are {tuple(cache.shape)} and {tuple(values.shape)}, in "
+            f"{values.dtype}."
+        )
+    batch, heads, _, size = values.shape
+    has_batch = block_table is not None or cache.shape[0] == batch
+    if not has_batch or (cache.shape[1], cache.shape[3]) != (heads, size):
+        raise ArgumentError(
+            f"Values of shape {tuple(values.shape)} do not fit a cache of {tuple(cache.shape)}."
+        )
+    check_integers(positions, "positions", "holds the first new key's place", batch)
+    if block_table is not None:
+        check_block_table(block_table, batch)
+    if values.numel() and not (cache.shape[0] and capacity_of(cache.shape, block_table)):
+        raise ArgumentError(f"A cache of shape {tuple(cache.shape)} has no room for a key.")
+    for name, x in ("values", values), ("positions", positions), ("block_table", block_table):
+        if x is not None and x.device != cache.device:
+            raise ArgumentError(f"{name} is on {x.device}, but the cache is on {cache.device}.")
+    is_learned = cache.requires_grad if isinstance(cache, Tensor) else cache._proxy is not None
+    if torch.is_grad_enabled() and (values.requires_grad or is_learned):
+        raise ArgumentError("No gradient flows through a cache. Decode under torch.no_grad().")
+
+
+def write_cache(
+    cache: Tensor | QuantizedTensor,
+    values: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None = None,
+) -> None:
+    """Quantizes `values` [batch, heads, new, size], and stores them from `positions[i]` onwards.
+
+    The cache is as for `attention`. A negative position skips its sequence, and a scale that the
+    whole cache shares saturates. A place outside the cache is an error on the CPU, and is skipped
+    on a GPU, where this is one launch and waits for nothing.
+    """
+    of_cache: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+    if isinstance(cache, QuantizedTensor):
+        _check_operands(cache, values, positions, block_table)
+        _check_layout(cache)
+        scheme = cache.scheme
+        if scheme.block:
+            of_cache = cache.data, cache.scale, cache.zero_point, cache.global_scale, None
+        else:
+            of_cache = cache.data, None, None, cache.scale, cache.zero_point
+    else:
+        check_tensor(cache, "cache")
+        _check_operands(cache, values, positions, block_table)
+        if cache.dtype not in _PLAIN_CACHES:
+            raise ArgumentError(f"A cache of {cache.dtype} needs scales. Make it with quantize.")
+        scheme, of_cache = None, (cache, None, None, None, None)
+    job = CacheWrite(*of_cache, values.detach().resolve_neg(), positions, block_table)
+    if backends.is_eager(job.codes):
+        _run(job, scheme)
+    else:
+        _OPERATOR(*job, None if scheme is None else scheme_to_numbers(scheme))

@@ -1,0 +1,100 @@
+"""Quantizes new keys or values into a cache. Each program takes one head of one token."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from dtype_bridge.tensors.kernels.triton_codec import decode
+from dtype_bridge.tensors.kernels.triton_kernels import QuantizeConfig
+from dtype_bridge.tensors.kernels.triton_rows import codes_and_scales
+
+
+class WriteConfig(NamedTuple):
+    heads: int
+    size: int  # Of a head.
+    span: int  # The next power of two.
+    quantizing: QuantizeConfig | None
+
+
+@triton.jit
+def _store_quantized(
+    row: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tensor_scale: tl.tensor,
+    tensor_zero_point: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    quantizing: tl.constexpr = config.quantizing
+    element: tl.constexpr = quantizing.element
+    scale, zero_point = tl.full((), 1.0, tl.float32), tl.full((), 0.0, tl.float32)
+    if tensor_scale is not None:
+        scale = tl.load(tensor_scale)
+    if tensor_zero_point is not None:
+        zero_point = decode(tl.load(tensor_zero_point).to(tl.int32), element)
+    blocks = tl.reshape(row.to(tl.float32), (quantizing.pieces, quantizing.size))
+    packs, block_scales = codes_and_scales(blocks, scale, zero_point, quantizing)
+
+    block = tl.arange(0, quantizing.pieces)[:, None]
+    block_packs: tl.constexpr = quantizing.size // quantizing.pack
+    pack = block * block_packs + tl.arange(0, block_packs)[None, :]
+    is_inside = pack * quantizing.pack < config.size
+    for byte in tl.static_range(tl.constexpr(quantizing.pack_bytes)):
+        place = pack * quantizing.pack_bytes + byte
+        tl.store(codes + place, (packs >> (8 * byte)).to(tl.uint8), is_inside)
+    if scales is not None:
+        tl.store(scales + block, block_scales, block * quantizing.size < config.size)
+
+
+@triton.jit(do_not_specialize=["tokens", "capacity", "page_count", "page_size"])
+def write_rows(
+    values: tl.tensor,
+    positions: tl.tensor,
+    block_table: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tensor_scale: tl.tensor,
+    tensor_zero_point: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    page_count: tl.tensor,
+    page_size: tl.tensor,
+    values_entry: tl.tensor,
+    values_head: tl.tensor,
+    values_token: tl.tensor,
+    codes_page: tl.tensor,
+    codes_head: tl.tensor,
+    codes_slot: tl.tensor,
+    scales_page: tl.tensor,
+    scales_head: tl.tensor,
+    scales_slot: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """The last nine numbers are strides. Without `scales`, theirs are those of `tensor_scale`."""
+    program = tl.program_id(0).to(tl.int64)
+    head = program % config.heads
+    token = program // config.heads % tokens
+    entry = program // config.heads // tokens
+    first_position = tl.load(positions + entry).to(tl.int64)
+    if (first_position >= 0) & (first_position < capacity - token):
+        position = first_position + token
+        page, slot = entry, position % page_size
+        if block_table is not None:
+            own_table = block_table + entry * (capacity // page_size)
+            page = tl.load(own_table + position // page_size).to(tl.int64)
+        if (page >= 0) & (page < page_count):
+            column = tl.arange(0, config.span)
+            source = values + entry * values_entry + head * values_head + token * values_token
+            row = tl.load(source + column, column < config.size, other=0)
+            target = codes + page * codes_page + head * codes_head + slot * codes_slot
+            scale_place = page * scales_page + head * scales_head + slot * scales_slot
+            if config.quantizing is None:
+                tl.store(target + column, row.to(codes.dtype.element_ty), column < config.size)
+            elif scales is not None:
+                _store_quantized(row, target, scales + scale_place, tensor_scale, None, config)
+            elif tensor_scale is not None:
+                own_scale = tensor_scale + scale_place
+                _store_quantized(row, target, None, own_scale, tensor_zero_point, config)
+            else:
+                _store_quantized(row, target, None, None, None, config)
