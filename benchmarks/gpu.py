@@ -162,8 +162,8 @@ def attention() -> Rows:
         lengths = torch.full((batch,), length, dtype=torch.int32, device=DEVICE)
         attend = partial(functional.scaled_dot_product_attention, q, enable_gqa=True)
         bf16 = rotating("bf16", attend, cache, cache)
-        for scheme in "fp8", "nvfp4":
-            quantized = db.quantize(cache, scheme)
+        for scheme in "bf16", "fp8", "fp8_row", "nvfp4":
+            quantized = cache if scheme == "bf16" else db.quantize(cache, scheme)
             ours = rotating("ours", partial(db.attention, q, lengths=lengths), quantized, quantized)
             yield row(f"{scheme} cache, {batch} x {length} keys", ours, bf16)
 

@@ -194,8 +194,8 @@ def cache_argument(attention: type[nn.Module]) -> tuple[str, int]:
     return places[0] if places else ("", 0)
 
 
-def attention_choice(config: Any) -> str | None:
-    return config._attn_implementation
+def attention_choice(config: Any) -> str:
+    return config._attn_implementation or "eager"
 
 
 def has_attention_interface(attention: type[nn.Module]) -> bool:

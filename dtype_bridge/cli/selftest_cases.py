@@ -90,6 +90,19 @@ def _attention(scheme: str, queries: int, keys: int) -> Case:
     return Case(db.attention, formulas.attention, arguments, allowed, in_torch=_sdpa)
 
 
+def _windowed_attention(scheme: str) -> Case:
+    arguments = {
+        "q": _operand("bf16", 1, 4, _ROWS, 64),
+        "k": _operand(scheme, 1, 2, _ROWS, 64, size=0.9),
+        "v": _operand(scheme, 1, 2, _ROWS, 64, size=1.1),
+        "is_causal": True,
+        "window": 70,
+        "softcap": 2.0,
+        "sinks": random_values(4),
+    }
+    return Case(db.attention, formulas.attention, arguments)
+
+
 def _convolution(operator: Callable[..., Any], formula: Callable[..., Tensor], scheme: str) -> Case:
     x, w = _operand(scheme, 4, 64, 14, 14), _operand(scheme, 64, 64, 3, 3, size=0.04)
     arguments = {"x": x, "w": w, "bias": random_values(64), "padding": 1, "activation": "relu"}
@@ -120,6 +133,8 @@ def operator_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"{scheme}, causal", case(_attention, scheme, _ROWS, _ROWS)
         yield f"{scheme}, one query", case(_attention, scheme, 1, 300)
         yield f"{scheme}, 8,192 keys", case(_attention, scheme, 1, 8192)
+    for scheme in ("bf16", "fp8_row"):
+        yield f"{scheme}, window, softcap and sinks", case(_windowed_attention, scheme)
     for scheme in ("bf16", "fp8", "int8"):
         yield scheme, case(_convolution, db.conv, formulas.conv, scheme)
     yield "bf16", case(_convolution, db.conv_transpose, formulas.conv_transpose, "bf16")

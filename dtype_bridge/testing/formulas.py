@@ -40,14 +40,28 @@ def grouped_linear(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
     return y
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    is_causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     group = q.shape[1] // k.shape[1]
     k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     scores = q @ k.mT / math.sqrt(q.shape[-1])
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
     if is_causal:
-        is_later = torch.ones_like(scores, dtype=torch.bool).triu(1)
-        scores = scores.masked_fill(is_later, -math.inf)
-    return scores.softmax(-1) @ v
+        is_seen = torch.ones_like(scores, dtype=torch.bool).tril()
+        is_seen = is_seen if window is None else is_seen.triu(1 - window)
+        scores = scores.masked_fill(~is_seen, -math.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_total = log_total.logaddexp(sinks[:, None, None])
+    return (scores - log_total).exp() @ v
 
 
 def conv(x: Tensor, w: Tensor, bias: Tensor, padding: int, activation: str | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 Triton decides at import whether a process interprets kernels or compiles them, and the tests do
 both. Its interpreter has no bfloat16 or FP8 arithmetic and no inline PTX: those are added here.
+So is a check that every load and store lies within the allocation of some argument.
 """
 
 import functools
@@ -21,6 +22,7 @@ TRITON_TYPES = {
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
     "fp8e5": ml_dtypes.float8_e5m2,
 }
+_allocations = []  # The first and the end address of each that the running kernel was given.
 
 
 class Pointer(NamedTuple):
@@ -56,6 +58,7 @@ def _run(module, name, grid, arguments):
     """Returns each allocation that the kernel changed, after a mask of the changes."""
     pointers = {place: x for place, x in enumerate(arguments) if isinstance(x, Pointer)}
     before = {place: pointer.allocation.copy() for place, pointer in pointers.items()}
+    _allocations[:] = [np.lib.array_utils.byte_bounds(x.allocation) for x in pointers.values()]
     for place, pointer in pointers.items():
         whole_items = len(pointer.allocation) // pointer.dtype.itemsize * pointer.dtype.itemsize
         memory = torch.from_numpy(pointer.allocation[:whole_items]).view(pointer.dtype)
@@ -81,10 +84,32 @@ def _start_worker():
     tl.dot_scaled = functools.partial(_dot_scaled, interpreter)
 
     _count_with_any_numpy(interpreter)
+    _check_addresses(interpreter.InterpreterBuilder)
 
     # Triton patches its language again at each nested call, which takes most of a kernel's time.
     interpreter._patch_lang(tl.zeros.fn)
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+
+def _check_addresses(builder):
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def check(pointers, mask):
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if used.size:
+            first, last = int(used.min()), int(used.max())
+            is_inside = any(start <= first and last < end for start, end in _allocations)
+            assert is_inside, "the kernel reaches outside its arguments"
+
+    def checked_load(self, pointers, mask, *options):
+        check(pointers, mask)
+        return load(self, pointers, mask, *options)
+
+    def checked_store(self, pointers, value, mask, *options):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *options)
+
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
 
 
 def _count_with_any_numpy(interpreter):

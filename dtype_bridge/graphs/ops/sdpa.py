@@ -101,9 +101,10 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | 
         # A mask alone would let NaN through from the unused part of the cache.
         is_unused = (key >= ends).mT
         k, v = k.masked_fill(is_unused, 0), v.masked_fill(is_unused, 0)
-    results = []
+    y = q.new_empty(*q.shape[:3], v.shape[3])
     for start in range(0, max(queries, 1), _MASKED_QUERIES):
-        own = q[:, :, start : start + _MASKED_QUERIES]
+        rows = slice(start, start + _MASKED_QUERIES)
+        own = q[:, :, rows]
         query = torch.arange(start, start + own.shape[2], device=q.device)[:, None]
         own_key = query + ends - queries if rule.causal == BOTTOM_RIGHT else query
         mask = key < ends
@@ -112,10 +113,10 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | 
         if rule.window is not None:
             mask = mask & (key > own_key - rule.window)
         if rule.softcap is None and rule.sinks is None:
-            results.append(_fused(own, k, v, rule.scale, mask))
+            y[:, :, rows] = _fused(own, k, v, rule.scale, mask)
         else:
-            results.append(_spelled_out(own, k, v, rule, mask))
-    return results[0] if len(results) == 1 else torch.cat(results, 2)
+            y[:, :, rows] = _spelled_out(own, k, v, rule, mask)
+    return y
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None) -> Tensor:

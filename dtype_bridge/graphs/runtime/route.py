@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -26,7 +27,8 @@ Run = Callable[[Operands, Tensor | None], list[Operand]]
 LeafRun = Callable[[list[Tensor]], list[Tensor]]
 
 
-class RunWithShortcut(NamedTuple):
+@dataclass(frozen=True)
+class RunWithShortcut:
     """A Run whose kernel can also take its operands' leaves, which spares assembling them."""
 
     run: Run

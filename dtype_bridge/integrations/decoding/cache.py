@@ -100,5 +100,6 @@ class KVCache(Cache, QuantizingCache):
     @property
     def nbytes(self) -> int:
         """Those of the codes and scales."""
-        allocated: list[Any] = [layer for layer in self.layers if layer.is_initialized]
+        layers = [layer for layer in self.layers if isinstance(layer, KVCacheLayer)]
+        allocated = [layer for layer in layers if layer.is_initialized]
         return sum(layer.keys.nbytes + layer.values.nbytes for layer in allocated)

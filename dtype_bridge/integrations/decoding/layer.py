@@ -47,8 +47,8 @@ class KVCacheLayer(CacheLayerMixin):
     is_compileable = True
     is_croppable = True
     is_sliding = False  # It keeps every key, so its masks are those of a whole sequence.
-    keys: QuantizedTensor
-    values: QuantizedTensor
+    keys: QuantizedTensor  # type: ignore[assignment]
+    values: QuantizedTensor  # type: ignore[assignment]
     lengths: Tensor  # The keys of each sequence.
     seen: Tensor  # The tokens that transformers has passed, padding included.
 

@@ -15,7 +15,7 @@ from dtype_bridge.tensors.pages import capacity_of, check_block_table, check_int
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import scheme_from_numbers, scheme_to_numbers
-from dtype_bridge.tensors.storage import WIDE_FLOATS, check_tensor, format_of
+from dtype_bridge.tensors.storage import WIDE_FLOATS, as_bytes, check_tensor, format_of
 from dtype_bridge.tensors.views.writing import check_unexpanded
 
 _PLAIN_CACHES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -92,6 +92,21 @@ def _check_operands(
         raise ArgumentError("No gradient flows through a cache. Decode under torch.no_grad().")
 
 
+def _job_for(
+    cache: Tensor | QuantizedTensor, values: Tensor, positions: Tensor, block_table: Tensor | None
+) -> CacheWrite:
+    if isinstance(cache, Tensor):
+        return CacheWrite(cache, None, None, None, None, values, positions, block_table)
+    job = CacheWrite(cache.data, None, None, None, None, values, positions, block_table)
+    if not cache.scheme.block:
+        return job._replace(tensor_scale=cache.scale, tensor_zero_point=cache.zero_point)
+    # Inductor cannot write to E8M0.
+    scales = as_bytes(cache.scale)
+    return job._replace(
+        scales=scales, zero_points=cache.zero_point, tensor_scale=cache.global_scale
+    )
+
+
 def write_cache(
     cache: Tensor | QuantizedTensor,
     values: Tensor,
@@ -104,22 +119,17 @@ def write_cache(
     whole cache shares saturates. A place outside the cache is an error on the CPU, and is skipped
     on a GPU, where this is one launch and waits for nothing.
     """
-    of_cache: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
     if isinstance(cache, QuantizedTensor):
         _check_operands(cache, values, positions, block_table)
         _check_layout(cache)
-        scheme = cache.scheme
-        if scheme.block:
-            of_cache = cache.data, cache.scale, cache.zero_point, cache.global_scale, None
-        else:
-            of_cache = cache.data, None, None, cache.scale, cache.zero_point
+        scheme: Scheme | None = cache.scheme
     else:
         check_tensor(cache, "cache")
         _check_operands(cache, values, positions, block_table)
         if cache.dtype not in _PLAIN_CACHES:
             raise ArgumentError(f"A cache of {cache.dtype} needs scales. Make it with quantize.")
-        scheme, of_cache = None, (cache, None, None, None, None)
-    job = CacheWrite(*of_cache, values.detach().resolve_neg(), positions, block_table)
+        scheme = None
+    job = _job_for(cache, values.detach().resolve_neg(), positions, block_table)
     if backends.is_eager(job.codes):
         _run(job, scheme)
     else:

@@ -124,7 +124,7 @@ def _seen_keys(
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """Near zero, the exponential would lose the digits that a large softcap brings back."""
-    return tl.where(tl.abs(x) < 0.03, x - x * x * x / 3, 1 - 2 / (tl.exp2(2 * _LOG2_E * x) + 1))
+    return tl.where(tl.abs(x) < 0.03, x - x * x * x / 3, 1 - 2 / (tl.exp(2 * x) + 1))
 
 
 @triton.jit
@@ -247,7 +247,7 @@ def attend(
         if softcap is None:
             scores *= score_scale * _LOG2_E
         else:
-            scores = _tanh(scores * (score_scale / softcap)) * (softcap * _LOG2_E)
+            scores = _tanh(scores * (score_scale / softcap)) * softcap * _LOG2_E
         is_seen = key[None, :] < seen_end
         if window is not None:
             is_seen &= key[None, :] >= seen_start

@@ -299,7 +299,7 @@ def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
     multiple = _NODES[precision].head_multiple
     if q.shape[3] % multiple or v.shape[3] % multiple:
         return
-    _, _, _, lengths, block_table, sinks = problem.samples
+    lengths, block_table, sinks = map(problem.sample_named, ("lengths", "block_table", "sinks"))
     needs_16_bits = block_table is not None or sinks is not None or problem.options.window
     if problem.options.softcap or (needs_16_bits and precision is not Precision.HALF):
         return
