@@ -18,7 +18,7 @@ from transformers import DynamicCache
 import dtype_bridge as db
 from dtype_bridge import models
 from dtype_bridge.graphs import gpus
-from dtype_bridge.integrations.transformers import KVCache
+from dtype_bridge.integrations.decoding.cache import KVCache
 
 CONTEXT, CAPACITIES = 2048, (2049, 32768)
 SCHEMES = "fp8", "fp8_row", "int8_row", "mxfp8", "nvfp4", "mxfp4"
@@ -53,12 +53,14 @@ def bytes_over_bfloat16(model: Any, scheme: str) -> float:
 
 
 def whole_model() -> None:
-    plain, calibrated = loaded(SMOL), loaded(SMOL)
-    models.convert(calibrated, None, kv_cache="fp8", batches=windows(SMOL, "calibration")[:4])
+    plain, batches = loaded(SMOL), windows(SMOL, "calibration")[:4]
+    # Scales are calibrated along with some weights, so both sides get the same 8-bit ones.
+    plan = models.calibrate(plain, models.plan(plain, "int8_row", kv_cache="fp8"), batches)
+    with_fp8_scales = models.convert(loaded(SMOL), "int8_row"), models.convert(loaded(SMOL), plan)
     rows = []
     for scheme in SCHEMES:
-        model = calibrated if scheme == "fp8" else plain
-        size, loss = bytes_over_bfloat16(model, scheme), divergence(plain, model, scheme)
+        reference, model = with_fp8_scales if scheme == "fp8" else (plain, plain)
+        size, loss = bytes_over_bfloat16(model, scheme), divergence(reference, model, scheme)
         rows.append([scheme, f"{size:.3f}", f"{loss:.4f}"])
     print_table(["SmolLM2's cache", "Bytes over bf16's", "KL divergence"], rows)
 

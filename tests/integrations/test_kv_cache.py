@@ -11,7 +11,7 @@ from helpers import sqnr
 
 import dtype_bridge as db
 from dtype_bridge import models
-from dtype_bridge.integrations.transformers import KVCache
+from dtype_bridge.integrations.decoding.cache import KVCache
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
 SIZES = {

@@ -269,12 +269,15 @@ def test_inductor_takes_the_fused_graph(mode):
 @torch.no_grad()
 @pytest.mark.parametrize("inputs", ["int8", "uint8"])
 def test_a_static_sum_is_rounded_alike_when_it_is_compiled(inputs):
-    model, x = Function(lambda self, x: x + x.flip(0), unused=nn.Linear(1, 1)), torch.randn(64, 64)
+    model, x = (
+        Function(lambda self, x: (x + x.mT, self.layer(x)), layer=nn.Linear(64, 1)),
+        torch.randn(64, 64),
+    )
     models.convert(
         model, models.calibrate(model, models.plan(model, "int8_row", activations=inputs), [x])
     )
     x = x * 2
     x[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     torch.compiler.reset()
-    assert torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
-    assert not torch.equal(model(x)[1:-1], (x + x.flip(0))[1:-1])
+    assert torch.equal(torch.compile(model, fullgraph=True)(x)[0], model(x)[0])
+    assert not torch.equal(model(x)[0][3:, 3:], (x + x.mT)[3:, 3:])
