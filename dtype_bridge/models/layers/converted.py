@@ -27,6 +27,8 @@ from dtype_bridge.models.layers.nested import over_nested
 from dtype_bridge.models.layers.rereading import rereading
 from dtype_bridge.models.layers.storage import WEIGHTS, StoredWeight, stored_names, stored_weights
 from dtype_bridge.models.layers.weight_access import lazy_weight
+from dtype_bridge.models.onnx import layers as onnx_layers
+from dtype_bridge.models.onnx.exporter import is_exporting_to_onnx
 from dtype_bridge.models.plans.entries import target_name
 from dtype_bridge.models.subclasses import Derived
 
@@ -161,6 +163,12 @@ class Converted(Derived, ModuleWithStorageHooks):
     def _dtype_bridge_run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         (stand_in,) = self._dtype_bridge_forward
         weights = self._dtype_bridge_weights
+        if is_exporting_to_onnx():
+            stored = next(iter(weights.values()))
+            if self._dtype_bridge_is_matrix and stored.names is not None:
+                return onnx_layers.linear(self, stored, x)
+            x = onnx_layers.input_for_own_forward(self, stored, x)
+            return super().forward(x, *args, **kwargs)
         if stand_in is None:
             stored = next(iter(weights.values()))
             return super().forward(rounded_input(self, stored, x), *args, **kwargs)
@@ -176,7 +184,8 @@ class Converted(Derived, ModuleWithStorageHooks):
                 return y
         if is_eager and is_jit_tracing():
             raise ArgumentError(
-                "torch.jit.trace cannot record a converted layer. Use torch.export."
+                "torch.jit.trace cannot record a converted layer. Use torch.export, or for ONNX, "
+                "dtype_bridge.integrations.onnx.export."
             )
         (stand_in,) = self._dtype_bridge_forward
         if stand_in is not None and not args:

@@ -18,10 +18,12 @@ from dtype_bridge.layouts.stored import CACHE_SCALES
 from dtype_bridge.models.layers.activations import fixed_scales
 from dtype_bridge.models.layers.moving import Transform, moved_only
 from dtype_bridge.models.layers.storage import KV_CACHE
+from dtype_bridge.models.onnx import exporter
 from dtype_bridge.models.plans.entries import CachePlan
 from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import PRESETS
+from dtype_bridge.tensors.storage import format_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Intercept = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -81,6 +83,8 @@ def intercepted(
 def _rounded(x: Tensor, scale: Tensor) -> Tensor:
     """`scale` is one number, or one for each head of `x` [batch, heads, tokens, size]."""
     scale = scale.view(-1, 1, 1)
+    if exporter.is_exporting_to_onnx():
+        return (exporter.current().nearest(x / scale, format_of("fp8")) * scale).to(x.dtype)
     return (quantize(x / scale, "fp8", scale=1.0).dequantize() * scale).to(x.dtype)
 
 

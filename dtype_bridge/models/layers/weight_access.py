@@ -15,6 +15,8 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.lazy_weight import LazyWeight, is_traced, traced_copy
 from dtype_bridge.models.layers.sharding import is_cut_by_fsdp, local_weight
 from dtype_bridge.models.layers.storage import StoredWeight, stored_weights
+from dtype_bridge.models.onnx.exporter import is_exporting_to_onnx
+from dtype_bridge.models.onnx.layers import weight_values
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 
@@ -39,6 +41,8 @@ def _gathered_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Ten
 def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
     """Returns what the ordinary layer would hold now. That is a DTensor if the codes are."""
     tensors = own_tensors(layer)
+    if is_exporting_to_onnx():
+        return weight_values(stored, tensors)
     if is_traced():  # Under a function mode, torch 2.11 cannot trace a subclass's attributes.
         tensors = {name: tensors[name].detach() for name in stored.tensor_names}
     first = tensors[stored.dtype_name]

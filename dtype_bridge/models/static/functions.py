@@ -18,6 +18,8 @@ from dtype_bridge.models.layers.activations import (
     input_axis,
 )
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, LINEAR, Kind
+from dtype_bridge.models.onnx import rounding
+from dtype_bridge.models.onnx.exporter import FixedScale, float_from_bits, is_exporting_to_onnx
 from dtype_bridge.models.plans.entries import OperatorPlan
 from dtype_bridge.tensors.casts import cast, decode, encode
 from dtype_bridge.tensors.inputs import InputFormat, quantized_input
@@ -160,6 +162,34 @@ def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
     return (steps.round() * scale).clamp(-largest, largest).to(x.dtype)
 
 
+def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> list[Any]:
+    """Returns the values that the quantized operands have."""
+    scheme, kind, operands = entry.activations, call.operator.weight, list(call.operands)
+    assert scheme is not None
+    axis = input_axis(scheme, operands[1].dim() - 2 if kind else 0)
+
+    def rounded(x: Tensor, place: int) -> Tensor:
+        scale, zero_point = float_from_bits(rows[place]).unbind()
+        fixed = FixedScale(scale, zero_point if scheme.zero_point else None)
+        return rounding.rounded(x, scheme, axis, fixed)
+
+    if call.operator.kind == "cat":
+        return [[rounded(x, 0) for x in operands[0]]]
+    for place in range(len(entry.input_ranges)):
+        operands[place] = rounded(operands[place], place)
+    if kind is not None and entry.scheme is not None:
+        w = operands[1]
+        operands[1] = rounding.rounded(w, entry.scheme, kind.axis(entry.scheme, w.dim()), None)
+    return operands
+
+
+def _called_on(call: TracedCall, values: list[Any], write: bool) -> Tensor:
+    y = call.function(*values, *call.args, **call.kwargs)
+    if write and call.function in _IN_PLACE:
+        return call.operands[0].copy_(y)
+    return y
+
+
 def run_quantized(
     call: TracedCall, entry: OperatorPlan, rows: Tensor, write: bool = True
 ) -> Tensor:
@@ -167,6 +197,8 @@ def run_quantized(
 
     `rows` begins with the operator's `scale_rows`. An in-place call writes only with `write`.
     """
+    if is_exporting_to_onnx():
+        return _called_on(call, _operands_for_onnx(call, entry, rows), write)
     operator = call.operator
     operands = list(call.operands)
     scheme = entry.activations
@@ -191,7 +223,4 @@ def run_quantized(
         operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))
     if operator.graph is not None:
         return typing.cast(Tensor, operator.graph(*operands, *call.args, **call.kwargs))
-    y = call.function(*[dequantized(x) for x in operands], *call.args, **call.kwargs)
-    if write and call.function in _IN_PLACE:
-        return call.operands[0].copy_(y)
-    return y
+    return _called_on(call, [dequantized(x) for x in operands], write)

@@ -1,0 +1,61 @@
+"""Adds nodes and initializers to an ONNX graph, and reads those that are there."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+
+class GraphEditor:
+    """Adds nodes in front of one that is there."""
+
+    def __init__(self, root: ir.Graph, place: ir.Node) -> None:
+        self.root, self.place = root, place
+
+    def constant(self, name: str, array: np.ndarray[Any, Any]) -> ir.Value:
+        """The same name gives the same initializer, so tied weights are stored once."""
+        if name not in self.root.initializers:
+            tensor = ir.tensor(np.array(array, order="C", copy=None), name=name)
+            self.root.register_initializer(
+                ir.Value(
+                    name=name,
+                    shape=tensor.shape,
+                    type=ir.TensorType(tensor.dtype),
+                    const_value=tensor,
+                )
+            )
+        return self.root.initializers[name]
+
+    def node(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        domain, _, name = operator.rpartition("::")
+        node = ir.node(name, list(inputs), attributes, domain=domain)
+        assert self.place.graph is not None
+        self.place.graph.insert_before(self.place, node)
+        return node.outputs[0]
+
+
+def array_of(value: ir.Value | None) -> np.ndarray[Any, Any] | None:
+    """Returns None unless it is a constant."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def sole_reader(value: ir.Value, operator: str) -> ir.Node | None:
+    readers = value.consumers()
+    is_sole = len(value.uses()) == 1 and not value.is_graph_output()
+    return readers[0] if is_sole and readers[0].op_type == operator else None
+
+
+def maker(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in operators else None
+
+
+def replace(node: ir.Node, value: ir.Value) -> None:
+    """Removes a node with one output, whose readers then read `value`."""
+    (old,) = node.outputs
+    if old.is_graph_output():
+        value.name, value.type, value.shape = old.name, old.type, old.shape
+    old.replace_all_uses_with(value, replace_graph_outputs=True)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)

@@ -1,0 +1,88 @@
+"""What each reader of ONNX can run, and the opset that a scheme needs."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dtype_bridge.dtypes.errors import ArgumentError, suggest
+from dtype_bridge.tensors.schemes import PRESETS, Scheme
+from dtype_bridge.tensors.storage import format_of
+
+ONNX, ONNX_RUNTIME, TENSORRT = TARGETS = "onnx", "onnxruntime", "tensorrt"
+LOWEST_OPSET = 18  # Of torch's exporter.
+_OPSET_FOR_BLOCKS = 21
+# The first in which DequantizeLinear takes each type.
+_OPSETS = {
+    "float32": 13,
+    "int8": 13,
+    "uint8": 13,
+    "float8_e4m3fn": 19,
+    "float8_e5m2": 19,
+    "int4": 21,
+    "uint4": 21,
+    "float4_e2m1fn": 23,
+    "float8_e8m0fnu": 24,
+}
+_NEWEST_IN_ONNX_RUNTIME = 21  # It has no CPU kernels for the later types.
+_TENSORRT_INPUTS = [PRESETS[name] for name in ("int8", "fp8", "mxfp8", "nvfp4")]
+_TENSORRT_WEIGHTS = [*_TENSORRT_INPUTS, PRESETS["int8_row"], PRESETS["fp8_row"]]
+_WAYS_OUT = {
+    ONNX: "Use int8_row, fp8_row, int4_group, mxfp8, mxfp4 or nvfp4.",
+    ONNX_RUNTIME: 'Use int8_row, fp8_row or int4_group, or for another runtime, target="onnx".',
+    TENSORRT: "Use int8_row, fp8_row, int4_group, mxfp8 or nvfp4 for weights. For inputs, use "
+    "mxfp8, or calibrate int8, fp8 or nvfp4.",
+}
+
+
+class SchemeUse(NamedTuple):
+    owner: str
+    scheme: Scheme
+    is_input: bool
+    is_static: bool = False
+    is_matrix: bool = True
+    has_groups: bool = False  # Its rows span two axes.
+
+
+def target_named(given: object) -> str:
+    name = str(given).strip().lower()
+    if name not in TARGETS:
+        raise ArgumentError(f"Unknown target {given!r}. {suggest(name, list(TARGETS))}")
+    return name
+
+
+def _opset_for(use: SchemeUse) -> int | None:
+    """Returns None if no opset holds it. An input's scales are found and applied in float32."""
+    scheme = use.scheme
+    opsets = [_OPSETS.get(format_of(each).name) for each in (scheme.element, scheme.scale)]
+    if None in opsets:
+        return None
+    has_blocks = scheme.block not in ((), (-1,)) or use.has_groups
+    return max(*filter(None, opsets), _OPSET_FOR_BLOCKS if has_blocks else LOWEST_OPSET)
+
+
+def _runs_in_tensorrt(use: SchemeUse) -> bool:
+    scheme = use.scheme
+    if scheme.block not in ((), (-1,)) and not use.is_matrix:
+        return False
+    if use.is_input:
+        return scheme in _TENSORRT_INPUTS and (use.is_static or scheme == PRESETS["mxfp8"])
+    is_int4 = scheme in (Scheme("int4", 64), Scheme("int4", 128))
+    return (is_int4 or scheme in _TENSORRT_WEIGHTS) and not use.has_groups
+
+
+def lowest_opset(uses: Iterable[SchemeUse], target: str) -> int:
+    """Raises for a scheme that the target cannot run."""
+    lowest = LOWEST_OPSET
+    for use in uses:
+        opset = _opset_for(use)
+        if (
+            opset is None
+            or (target == ONNX_RUNTIME and opset > _NEWEST_IN_ONNX_RUNTIME)
+            or (target == TENSORRT and not _runs_in_tensorrt(use))
+        ):
+            role = "inputs" if use.is_input else "weights"
+            raise ArgumentError(
+                f"{use.owner} has {role} in {use.scheme}, which the target {target!r} cannot run. "
+                f"{_WAYS_OUT[target]}"
+            )
+        lowest = max(lowest, opset)
+    return lowest

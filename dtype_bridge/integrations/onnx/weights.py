@@ -1,0 +1,113 @@
+"""A quantized weight as initializers and DequantizeLinear nodes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from dtype_bridge.dtypes.registry import library_type
+from dtype_bridge.integrations.onnx.nodes import GraphEditor
+from dtype_bridge.tensors.casts import unpack
+from dtype_bridge.tensors.layout import axes_of
+from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.storage import as_bytes, format_of
+from dtype_bridge.tensors.views import shapes
+
+Array = np.ndarray[Any, Any]
+_E8M0 = np.dtype(library_type("e8m0", "numpy"))
+
+
+@dataclass(frozen=True)
+class OnnxWeight:
+    """Arrays of ml_dtypes' types, laid out as DequantizeLinear reads them."""
+
+    name: str
+    codes: Array
+    scales: Array
+    zero_points: Array | None
+    global_scale: Array | None
+    attributes: dict[str, int]
+
+
+def _array(tensor: Tensor, dtype: object) -> Array:
+    return as_bytes(tensor.detach()).cpu().numpy().view(library_type(dtype, "numpy"))
+
+
+def _codes(q: QuantizedTensor) -> Tensor:
+    bits, axis = format_of(q.scheme.element).bits, axes_of(q.axis)[-1]
+    if bits == 8:
+        return q.data
+    rows = unpack(as_bytes(q.data).movedim(axis, -1).contiguous(), bits)
+    return rows[..., : q.shape[axis]].movedim(-1, axis)
+
+
+def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
+    """Its scales are one, or one along an axis, or blocks along one axis."""
+    q = shapes.retiled(q, None)
+    extents = shapes.extents_of(q)
+    whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
+    attributes = {}
+    if q.scheme.block and len(whole_axes) == q.ndim - 1:
+        attributes = {"axis": extents.index(1)}
+    elif q.scheme.block:
+        axis = axes_of(q.axis)[-1]
+        block = q.shape[axis] if extents[axis] == -1 else extents[axis]
+        attributes = {"axis": axis, "block_size": block}
+
+    def laid_out(grid: Array) -> Array:
+        if "block_size" not in attributes:
+            return grid.reshape([-1] if attributes else [])
+        for other, extent in enumerate(extents):
+            if other != attributes["axis"] and extent != 1:
+                size = q.shape[other]
+                grid = grid.take(np.arange(size) // (size if extent == -1 else extent), other)
+        return grid
+
+    element = q.scheme.element
+    return OnnxWeight(
+        name=name,
+        codes=_array(_codes(q), element),
+        scales=laid_out(_array(q.scale, q.scheme.scale)),
+        zero_points=None if q.zero_point is None else laid_out(_array(q.zero_point, element)),
+        global_scale=None if q.global_scale is None else _array(q.global_scale, torch.float32),
+        attributes=attributes,
+    )
+
+
+def unsigned(weight: OnnxWeight) -> OnnxWeight:
+    """Returns int8 codes as uint8 around 128. Without VNNI, ONNX Runtime's sums of uint8 by int8
+    saturate, and those of uint8 by uint8 do not."""
+    if weight.codes.dtype != np.int8:
+        return weight
+    zero_points = weight.zero_points
+    if zero_points is None:
+        zero_points = np.zeros(weight.scales.shape, np.int8)
+    return replace(
+        weight,
+        codes=weight.codes.view(np.uint8) ^ 128,
+        zero_points=zero_points.view(np.uint8) ^ np.uint8(128),
+    )
+
+
+def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool) -> ir.Value:
+    name, attributes = weight.name, weight.attributes
+    codes = editor.constant(f"{name}.codes", weight.codes)
+    if weight.scales.dtype == _E8M0:
+        attributes = attributes | {"output_dtype": int(ir.DataType.FLOAT)}
+        if for_tensorrt:
+            scale_bits = editor.constant(f"{name}.scales", weight.scales.view(np.uint8))
+            return editor.node("trt::TRT_MXFP8DequantizeLinear", codes, scale_bits, **attributes)
+    scales = editor.constant(f"{name}.scales", weight.scales)
+    if weight.scales.dtype not in (np.float32, _E8M0):
+        global_scale = (
+            np.ones((), np.float32) if weight.global_scale is None else weight.global_scale
+        )
+        outer = editor.constant(f"{name}.global_scale", global_scale)
+        scales = editor.node("DequantizeLinear", scales, outer)
+    inputs = [codes, scales]
+    if weight.zero_points is not None:
+        inputs.append(editor.constant(f"{name}.zero_points", weight.zero_points))
+    return editor.node("DequantizeLinear", *inputs, **attributes)

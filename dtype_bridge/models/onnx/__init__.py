@@ -1,0 +1,1 @@
+"""What a converted model computes while torch.onnx.export traces it."""

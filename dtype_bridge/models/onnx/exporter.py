@@ -1,0 +1,134 @@
+"""How weights and roundings are written. This is the way for plain torch.onnx.export.
+
+It sees no tensor's values, and ONNX cannot view bits as another type. So it decodes in arithmetic,
+which every runtime gets right. `integrations.onnx` has the subclass that writes typed codes.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_bridge._compat.torch import constant_for_compiler, is_exporting
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.dtypes.formats import Format
+from dtype_bridge.models.layers.storage import StoredWeight
+from dtype_bridge.tensors.layout import Axis, block_extents
+from dtype_bridge.tensors.schemes import Scheme
+from dtype_bridge.tensors.storage import format_of, inverse
+
+_USE_OURS = "Use dtype_bridge.integrations.onnx.export."
+_PLAIN_ELEMENTS = "int8", "uint8", "float8_e4m3fn"
+
+
+class FixedScale(NamedTuple):
+    """A scale for a whole tensor, and any zero point, as float32 scalars."""
+
+    scale: Tensor
+    zero_point: Tensor | None = None
+
+
+def float_from_bits(bits: Tensor) -> Tensor:
+    """Returns the finite float32 values that these int32 hold."""
+    numbers = bits.double()
+    magnitude = torch.where(numbers < 0, numbers + 2.0**31, numbers)
+    exponent = (magnitude / 2**23).floor()
+    fraction = magnitude - exponent * 2**23
+    significand = torch.where(exponent > 0, fraction + 2**23, fraction)
+    size = significand * 2.0 ** (exponent.clamp(min=1) - 150)
+    return torch.where(numbers < 0, -size, size).float()
+
+
+def values_of_bytes(codes: Tensor, element: Format) -> Tensor:
+    numbers = codes.float()
+    if element.kind == "int":
+        return torch.where(numbers > element.max, numbers - 256, numbers)
+    magnitude, steps = numbers % 128, 2**element.mantissa_bits
+    exponent, fraction = (magnitude / steps).floor(), magnitude % steps
+    significand = torch.where(exponent > 0, fraction + steps, fraction) / steps
+    size = significand * 2.0 ** (exponent.clamp(min=1) - element.bias)
+    return torch.where(numbers < 128, size, -size)
+
+
+def _check_is_plain(scheme: Scheme) -> None:
+    has_8_bits = format_of(scheme.element).name in _PLAIN_ELEMENTS
+    if not has_8_bits or format_of(scheme.scale).bits != 32:
+        raise ArgumentError(f"torch.onnx.export cannot write {scheme}. {_USE_OURS}")
+
+
+class Exporter:
+    def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
+        """Returns the float32 values in their `held_shape`, or a matrix `in_first` as [in, out]."""
+        entry, names = stored.entry, stored.names
+        assert names is not None and isinstance(entry.scheme, Scheme)
+        _check_is_plain(entry.scheme)
+        element = format_of(entry.scheme.element)
+        extents = block_extents(entry.held_shape, entry.scheme, stored.axis, 0)
+
+        def in_order(name: str) -> Tensor:
+            held = tensors[name]
+            return held.permute(inverse(stored.order)) if held.dim() else held
+
+        def for_each_value(grid: Tensor) -> Tensor:
+            for axis, extent in enumerate(extents):
+                if extent > 1:
+                    cell = torch.arange(entry.held_shape[axis], device=grid.device) // extent
+                    grid = grid.index_select(axis, cell)
+            return grid
+
+        values = values_of_bytes(in_order(names.data), element)
+        if names.zero_point is not None:
+            values = values - for_each_value(values_of_bytes(in_order(names.zero_point), element))
+        values = values * for_each_value(float_from_bits(in_order(names.scale)))
+        return values.T if in_first and entry.in_axis == 1 else values
+
+    def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
+        """Returns what float32 values become under this scale, which is 1 if it is not given."""
+        if element.name not in _PLAIN_ELEMENTS:
+            raise ArgumentError(f"torch.onnx.export cannot write {element.name}. {_USE_OURS}")
+        scaled = x if fixed is None else x / fixed.scale
+        if element.kind == "float":
+            codes = scaled.clamp(element.min, element.max).to(torch.float8_e4m3fn).float()
+        elif fixed is None or fixed.zero_point is None:
+            codes = scaled.round().clamp(element.min, element.max)
+        else:
+            codes = (scaled.round() + fixed.zero_point).clamp(element.min, element.max)
+            codes = codes - fixed.zero_point
+        return codes if fixed is None else codes * fixed.scale
+
+    def in_own_nodes(
+        self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None
+    ) -> Tensor | None:
+        """Returns x rounded in blocks, if the target has operators of its own for that."""
+        _check_is_plain(scheme)
+        return None
+
+
+_PLAIN = Exporter()
+_chosen = contextvars.ContextVar[Exporter]("exporter", default=_PLAIN)
+
+
+@constant_for_compiler
+def _is_onnx_at_work() -> bool:
+    """Dynamo would answer False by itself, and let our own operators into the graph."""
+    return torch.onnx.is_in_onnx_export()
+
+
+def is_exporting_to_onnx() -> bool:
+    return is_exporting() and _is_onnx_at_work()
+
+
+def current() -> Exporter:
+    return _chosen.get()
+
+
+@contextlib.contextmanager
+def using(exporter: Exporter) -> Iterator[None]:
+    token = _chosen.set(exporter)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)

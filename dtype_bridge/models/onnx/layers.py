@@ -1,0 +1,79 @@
+"""A converted layer as an ordinary one, on a dequantized weight and a rounded input."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from dtype_bridge._compat.torch import own_tensors
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.layers.activations import dtypes_for, input_format, rotated
+from dtype_bridge.models.layers.storage import StoredWeight
+from dtype_bridge.models.onnx import exporter, rounding
+from dtype_bridge.models.onnx.exporter import FixedScale, float_from_bits
+from dtype_bridge.plumbing.module_names import shown
+from dtype_bridge.tensors.storage import format_of
+
+
+def check_exportable(stored: StoredWeight) -> None:
+    entry = stored.entry
+    refusals = {
+        "is a stack of experts": entry.batch_dims > 0,
+        "is sharded": stored.sharding is not None,
+        "has no scale for its input": entry.is_static and not stored.input_names,
+    }
+    for reason, applies in refusals.items():
+        if applies:
+            raise ArgumentError(f"{shown(entry.module)} {reason}, so it cannot go to ONNX.")
+
+
+def weight_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Returns the weight as the ordinary layer would hold it."""
+    check_exportable(stored)
+    values = exporter.current().weight(stored, tensors, in_first=False)
+    values = rotated(values, stored.entry.rotate, stored.entry.in_axis)
+    return values.reshape(stored.shape).to(tensors[stored.dtype_name].dtype)
+
+
+def _static_scale(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> FixedScale | None:
+    if not stored.static_names:
+        return None
+    scale, *zero_points = (tensors[name].reshape(()) for name in stored.static_names)
+    if not zero_points:
+        return FixedScale(float_from_bits(scale))
+    assert stored.entry.activations is not None
+    zero_point = exporter.values_of_bytes(
+        zero_points[0], format_of(stored.entry.activations.element)
+    )
+    return FixedScale(float_from_bits(scale), zero_point)
+
+
+def _rounded_input(stored: StoredWeight, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    if stored.entry.activations is None:
+        return x
+    scheme, axis, _ = input_format(stored.entry)
+    return rounding.rounded(x, scheme, axis, _static_scale(stored, tensors))
+
+
+def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
+    """The product reads the weight's DequantizeLinear directly, as runtimes need to fuse them."""
+    check_exportable(stored)
+    entry, tensors = stored.entry, own_tensors(layer)
+    dtype, out_dtype = dtypes_for(entry, x)
+    x = rotated(x.to(dtype), entry.rotate)
+    w = exporter.current().weight(stored, tensors, in_first=True)
+    if entry.activations is not None and rounding.has_scaled_rows(entry.activations):
+        codes, scales = rounding.scaled_rows(x, entry.activations)
+        y = codes @ w * scales
+    else:
+        y = _rounded_input(stored, tensors, x) @ w.to(dtype)
+    return (y if layer.bias is None else y + layer.bias).to(out_dtype)
+
+
+def input_for_own_forward(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
+    """Returns what the layer's ordinary class is given. That class reads `weight_values`."""
+    check_exportable(stored)
+    if stored.entry.activations is None:
+        return x
+    rounded = _rounded_input(stored, own_tensors(layer), rotated(x, stored.entry.rotate))
+    return rotated(rounded, stored.entry.rotate)

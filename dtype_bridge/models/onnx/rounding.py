@@ -1,0 +1,96 @@
+"""Rounds an input as `quantize` does, in the operators that ONNX has. See docs/schemes.md."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dtype_bridge.dtypes.errors import ArgumentError
+from dtype_bridge.models.onnx import exporter
+from dtype_bridge.models.onnx.exporter import FixedScale
+from dtype_bridge.tensors.kernels.reference import spare_steps
+from dtype_bridge.tensors.layout import Axis, axes_of
+from dtype_bridge.tensors.schemes import Scheme, scale_rule_for
+from dtype_bridge.tensors.storage import format_of
+
+_E8M0_EXPONENTS = -127, 127
+
+
+class ScaledRows(NamedTuple):
+    """Their product is the rounded input. A matrix product can take the scales afterwards."""
+
+    codes: Tensor
+    scales: Tensor
+
+
+def _one_if_zero(scale: Tensor) -> Tensor:
+    return torch.where(scale > 0, scale, 1.0)
+
+
+def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
+    element = format_of(scheme.element)
+    if scheme.global_scale:
+        reach = element.max * format_of(scheme.scale).max
+        return FixedScale(_one_if_zero(x.abs().max() / reach))
+    if not scheme.zero_point:
+        return FixedScale(_one_if_zero(x.abs().max() / element.max))
+    spare = spare_steps(element, scale_rule_for(scheme, None))
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = _one_if_zero((high - low) / (element.max - element.min - spare))
+    zero_point = (-low / scale + spare / 2).round() + element.min
+    return FixedScale(scale, zero_point.clamp(element.min, element.max))
+
+
+def _power_of_two_from(ratio: Tensor) -> Tensor:
+    """A runtime's logarithm is inexact, so it only gives a guess."""
+    guess = 2.0 ** ratio.log2().round().clamp(*_E8M0_EXPONENTS)
+    return torch.where(guess < ratio, 2 * guess, guess)
+
+
+def _scaled_along(
+    x: Tensor, scheme: Scheme, axes: tuple[int, ...], fixed: FixedScale | None
+) -> ScaledRows:
+    element, scale_format = format_of(scheme.element), format_of(scheme.scale)
+    nearest = exporter.current().nearest
+    ratio = x.abs().amax(axes, keepdim=True) / element.max
+    if scale_format.bits == 32 or not scale_format.has_zero:
+        scales = _one_if_zero(ratio) if scale_format.bits == 32 else _power_of_two_from(ratio)
+        return ScaledRows(nearest(x / scales, element), scales)
+    global_scale = x.new_ones(()) if fixed is None else fixed.scale
+    scales = nearest(ratio / global_scale, scale_format).clamp(min=scale_format.smallest_subnormal)
+    return ScaledRows(nearest(x * (1 / global_scale / scales), element), scales * global_scale)
+
+
+def has_scaled_rows(scheme: Scheme) -> bool:
+    return scheme.block == (-1,) and not (scheme.zero_point or scheme.global_scale)
+
+
+def scaled_rows(x: Tensor, scheme: Scheme) -> ScaledRows:
+    return _scaled_along(x.float(), scheme, (-1,), None)
+
+
+def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
+    (block,) = scheme.block
+    if block == -1:
+        codes, scales = _scaled_along(x, scheme, axes_of(axis), fixed)
+        return codes * scales
+    (along,) = axes_of(axis)
+    rows = x.movedim(along, -1)
+    size = rows.shape[-1]
+    blocks = functional.pad(rows, (0, -size % block)).unflatten(-1, (-1, block))
+    codes, scales = _scaled_along(blocks, scheme, (-1,), fixed)
+    return (codes * scales).flatten(-2)[..., :size].movedim(-1, along)
+
+
+def rounded(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
+    """Returns the values of x once it is quantized. `fixed` is its static scale, if it has one."""
+    if len(scheme.block) > 1 or (scheme.block and scheme.zero_point):
+        raise ArgumentError(f"{scheme} cannot be found in an ONNX graph. Use fp8_row or int8_row.")
+    values = x.float()
+    if fixed is None and (scheme.global_scale or not scheme.block):
+        fixed = _scale_of_tensor(values, scheme)
+    if not scheme.block:
+        return exporter.current().nearest(values, format_of(scheme.element), fixed).to(x.dtype)
+    own = exporter.current().in_own_nodes(values, scheme, axis, fixed)
+    return (_rounded_in_blocks(values, scheme, axis, fixed) if own is None else own).to(x.dtype)
