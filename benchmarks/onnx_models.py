@@ -1,7 +1,11 @@
-"""Exported models in ONNX Runtime on one thread, beside those of its own quantizer."""
+"""Exported models in ONNX Runtime on one thread, beside those of its own quantizer.
+
+python benchmarks/onnx_models.py [resnet] [minilm] [smollm2]
+"""
 
 import copy
 import functools
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -82,7 +86,7 @@ def row(plain: nn.Module, ours: nn.Module, inputs: Tensor, by_peer: Quantizer) -
 def resnet() -> list[str]:
     plain = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     images = crops("astronaut", "coffee", "immunohistochemistry")
-    plan = models.plan(plain, "int8_row", activations="uint8")
+    plan = models.plan(plain, "int8_row", activations="int8")
     ours = models.convert(copy.deepcopy(plain), models.calibrate(plain, plan, images.split(8)))
 
     def by_peer(source: Path, target: Path) -> None:
@@ -132,4 +136,5 @@ if __name__ == "__main__":
         "Speed",
         "Bytes",
     ]
-    print_table(headings, ([name, *case()] for name, case in cases.items()))
+    chosen = [name for name, case in cases.items() if case.__name__ in sys.argv[1:]] or list(cases)
+    print_table(headings, ([name, *cases[name]()] for name in chosen))

@@ -145,9 +145,13 @@ def test_a_cnn_runs_on_integer_kernels_whose_sums_cannot_saturate(path, activati
     export(model, (x[:2],), path, **ANY_BATCH)
     y, kernels = in_runtime(path, x)
     assert kernels.count("QLinearConv") == 2 and sqnr(model(x), y) > 50
-    assert onnx.TensorProto.INT8 not in {
-        each.data_type for each in onnx.load(path).graph.initializer
-    }
+    # Without VNNI, two products of uint8 by int8 are added in int16. Only 7-bit inputs are safe.
+    signed = [
+        w.name for w in onnx.load(path).graph.initializer if w.data_type == onnx.TensorProto.INT8
+    ]
+    follows_relu = {"branch", "head"} if activations == "int8" else set()
+    assert {name.split(".")[0] for name in signed} <= follows_relu
+    assert bool(signed) == bool(follows_relu)
 
 
 @slow

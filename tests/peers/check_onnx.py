@@ -18,6 +18,17 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 PASSED_OVER = "Cast", "Transpose", "Identity", "Reshape"
 
 
+@pytest.fixture(autouse=True)
+def _without_cuda(monkeypatch):
+    """The exporter first runs the model for the shapes of its outputs, which needs CUDA."""
+    traced = mtq.tensor_quant._dynamic_block_quantize_forward
+
+    def forward(x, *arguments):
+        return traced(x, *arguments) if torch.compiler.is_exporting() else x.clone()
+
+    monkeypatch.setattr(mtq.tensor_quant, "_dynamic_block_quantize_forward", forward)
+
+
 def pattern_of(model):
     """Returns the quantizing nodes that lead to each operand of the one product."""
     makers = {name: node for node in model.graph.node for name in node.output}
@@ -48,9 +59,7 @@ def pattern_of(model):
         ("NVFP4_DEFAULT_CFG", "nvfp4", "nvfp4"),
     ],
 )
-def test_the_patterns_are_modelopts(tmp_path, monkeypatch, config, scheme, activations):
-    # The exporter first runs the model for the shapes of its outputs, and this kernel needs CUDA.
-    monkeypatch.setattr(mtq.tensor_quant, "_dynamic_block_quantize_impl", lambda x, *_: x.clone())
+def test_the_patterns_are_modelopts(tmp_path, config, scheme, activations):
     model, x = nn.Sequential(nn.Linear(256, 128)).eval(), torch.randn(2, 4, 256)
     theirs = mtq.quantize(copy.deepcopy(model), getattr(mtq, config), lambda model: model(x))
     written, _ = get_onnx_bytes_and_metadata(

@@ -81,7 +81,7 @@ def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[st
 
 
 def _add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
-    layers = {}  # The first that holds each weight.
+    layers: dict[int, tuple[str, nn.Module]] = {}  # The first that holds each weight.
     with_quantized_inputs = set()
     for name, layer in model.named_modules():
         for stored in stored_weights(layer).values():
@@ -96,7 +96,8 @@ def _add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> No
         weight = onnx_weight(label, q.mT if is_transposed else q)
         editor = nodes.GraphEditor(graph, marker)
         if exporter.target == ONNX_RUNTIME and identity_of(stored) in with_quantized_inputs:
-            weight = unsigned(integer_kernels.with_integer_bias(editor, marker, weight))
+            weight = integer_kernels.with_integer_bias(editor, marker, weight)
+            weight = weight if integer_kernels.cannot_saturate(marker) else unsigned(weight)
         values = add_dequantized(editor, weight, for_tensorrt=exporter.target == TENSORRT)
         is_weight_only = identity_of(stored) not in with_quantized_inputs
         if exporter.target == ONNX_RUNTIME and is_weight_only and weight.codes.dtype.name in _BYTES:

@@ -3,6 +3,7 @@
 It does so where a Conv has DequantizeLinear on all its inputs, and QuantizeLinear right after it.
 """
 
+import typing
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from dtype_bridge.integrations.onnx import nodes
 from dtype_bridge.integrations.onnx.nodes import GraphEditor, array_of, maker, sole_reader
 from dtype_bridge.integrations.onnx.weights import Array, OnnxWeight
 
+_HAS_7_BITS = "has_7_bits"  # A note on a DequantizeLinear.
 _LARGEST_BIAS = 2**30  # In steps. The other half of int32 is for the sum.
 _NEGLIGIBLE = 2.0**-10  # Of one step of the output.
 
@@ -23,22 +25,50 @@ def _is_static_uint8(node: ir.Node | None) -> bool:
     return scale is not None and zero_point is not None and zero_point.dtype == np.uint8
 
 
+def _commuting_nodes(quantize: ir.Node) -> list[ir.Node]:
+    """Returns the run of Relu and MaxPool that leads to this node alone, the earliest first."""
+    run, reader = [], quantize
+    while before := maker(reader.inputs[0], "Relu", "MaxPool"):
+        is_alone = sole_reader(before.outputs[0], reader.op_type) is reader
+        if not is_alone or any(output.uses() for output in before.outputs[1:]):
+            break
+        run.insert(0, before)
+        reader = before
+    return run
+
+
+def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> None:
+    """A Relu becomes a zero point of 0, under which negative values saturate."""
+    editor, (_, scale, zero_point) = GraphEditor(root, quantize), quantize.inputs
+    old_zero = int(typing.cast(Array, array_of(zero_point)))
+    has_relu = any(node.op_type == "Relu" for node in run)
+    if has_relu:
+        zero_point = editor.constant("uint8_0", np.zeros((), np.uint8))
+        for dequantize in quantize.outputs[0].consumers():
+            dequantize.replace_input_with(2, zero_point)
+            dequantize.meta[_HAS_7_BITS] = old_zero >= 128
+    codes = editor.node("QuantizeLinear", run[0].inputs[0], scale, zero_point)
+    for pool in [node for node in run if node.op_type == "MaxPool"]:
+        codes = editor.node("MaxPool", codes, **pool.attributes)
+    if has_relu and old_zero:
+        highest = editor.constant(f"uint8_{255 - old_zero}", np.array(255 - old_zero, np.uint8))
+        codes = editor.node("Clip", codes, None, highest)
+    nodes.replace(quantize, codes)
+    root.remove(run, safe=True)
+
+
 def quantize_earlier(root: ir.Graph) -> None:
     """Moves each QuantizeLinear above the Relu and MaxPool before it, which commute with it."""
     for node in [each for each in root if each.op_type == "QuantizeLinear"]:
-        while _is_static_uint8(node) and (before := maker(node.inputs[0], "Relu", "MaxPool")):
-            is_alone = sole_reader(before.outputs[0], "QuantizeLinear") is node
-            if not is_alone or any(output.uses() for output in before.outputs[1:]):
-                break
-            editor, (_, scale, zero_point) = GraphEditor(root, node), node.inputs
-            codes = result = editor.node("QuantizeLinear", before.inputs[0], scale, zero_point)
-            if before.op_type == "MaxPool":
-                result = editor.node("MaxPool", codes, **before.attributes)
-            elif array_of(zero_point):
-                result = editor.node("Clip", codes, zero_point)
-            nodes.replace(node, result)
-            root.remove(before, safe=True)
-            node = codes.producer()  # type: ignore[assignment]
+        if _is_static_uint8(node) and (run := _commuting_nodes(node)):
+            _quantize_above(root, node, run)
+
+
+def cannot_saturate(marker: ir.Node) -> bool:
+    """Whether the weight meets only codes below 128, two of whose products fit in int16."""
+    conv = sole_reader(marker.outputs[0], "Conv")
+    of_input = None if conv is None else maker(conv.inputs[0], "DequantizeLinear")
+    return of_input is not None and bool(of_input.meta.get(_HAS_7_BITS))
 
 
 def _gain_and_bias(
@@ -50,7 +80,7 @@ def _gain_and_bias(
     if bias is None or norm is None:
         return None if bias is None else (np.ones(channels), bias)
     constants = [array for array in map(array_of, norm.inputs[1:]) if array is not None]
-    if len(constants) < 4 or norm.attributes.get_int("training_mode", 0):
+    if len(constants) < 4 or norm.attributes.get_int("training_mode"):
         return None
     weight, shift, mean, variance = (array.astype(np.float64) for array in constants)
     gain = weight / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))

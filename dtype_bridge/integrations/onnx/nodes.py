@@ -19,7 +19,7 @@ class GraphEditor:
             self.root.register_initializer(
                 ir.Value(
                     name=name,
-                    shape=tensor.shape,
+                    shape=ir.Shape(array.shape),
                     type=ir.TensorType(tensor.dtype),
                     const_value=tensor,
                 )

@@ -87,6 +87,7 @@ def unsigned(weight: OnnxWeight) -> OnnxWeight:
         zero_points = np.zeros(weight.scales.shape, np.int8)
     return replace(
         weight,
+        name=f"{weight.name}.unsigned",
         codes=weight.codes.view(np.uint8) ^ 128,
         zero_points=zero_points.view(np.uint8) ^ np.uint8(128),
     )
