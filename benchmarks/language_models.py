@@ -54,19 +54,6 @@ def gpt2_rows(model: Any, windows: list[torch.Tensor]) -> Iterator[list[str]]:
     ]
 
 
-def generating(prompt: torch.Tensor, count: int = 32) -> Iterator[list[str]]:
-    schemes = ["nvfp4", "int4_group", "fp8_row"]
-    narrow = [models.convert(loaded(SMOL, "bfloat16"), scheme) for scheme in schemes]
-    options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-    works = [
-        functools.partial(m.generate, prompt, attention_mask=torch.ones_like(prompt), **options)
-        for m in (loaded(SMOL, "bfloat16"), *narrow)
-    ]
-    times = race(*works, rounds=5, warm=1)
-    for name, taken in zip(["bf16", *schemes], times, strict=True):
-        yield [name, f"{count / taken:.1f}", f"{times[0] / taken:.2f}x"]
-
-
 def seconds(convert: Callable[[Any], object], model: Any) -> float:
     def once(fresh: Any) -> float:
         start = time.perf_counter()
@@ -82,7 +69,6 @@ if __name__ == "__main__":
     headings = ["Model", "Perplexity", "torchao's", "Forward time over unconverted"]
     gpt2 = gpt2_rows(loaded(GPT2), texts.windows(GPT2, "test"))
     print_table(headings, [*smol_rows(smol, windows), *gpt2])
-    print_table(["SmolLM2", "Tokens a second", "Over bf16"], generating(windows[0][:, :4]))
     ours = seconds(lambda m: models.convert(m, "nvfp4"), smol.bfloat16())
     theirs = seconds(lambda m: ao.quantize_(m.model.layers, NVFP4WeightOnlyConfig()), smol)
     row = ["SmolLM2 to nvfp4", duration(ours), duration(theirs), f"{theirs / ours:.1f}x"]
