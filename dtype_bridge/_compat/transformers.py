@@ -208,12 +208,25 @@ def eager_attention_of(attention: type[nn.Module]) -> Callable[..., Any] | None:
     return inspect.unwrap(attention.forward).__globals__.get("eager_attention_forward")
 
 
-class ChoosingConfig:
-    """Stands for a module's config, but chooses another attention function."""
+def drops_long_caches(model: nn.Module) -> bool:
+    """Phi-3's generate starts a cache of its own past its original length."""
+    prepare = getattr(type(model), "prepare_inputs_for_generation", None)
+    names = () if prepare is None else inspect.unwrap(prepare).__code__.co_names
+    return "original_max_position_embeddings" in names
 
-    def __init__(self, config: Any, choice: str) -> None:
+
+class ChoosingConfig:
+    """Stands for a module's config, but may choose another attention function."""
+
+    def __init__(self, config: Any) -> None:
         self.own_config = config
-        self._attn_implementation = choice
+
+    def other_choice(self) -> str | None:
+        raise NotImplementedError
+
+    @property
+    def _attn_implementation(self) -> str | None:
+        return self.other_choice() or self.own_config._attn_implementation
 
     def __getattr__(self, name: str) -> Any:
         if name == "own_config":  # While it is copied, it has none yet.

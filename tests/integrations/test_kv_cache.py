@@ -155,7 +155,8 @@ def test_its_bytes(scheme, bits):
 def test_the_model_is_as_it_was_with_any_other_cache(attention):
     model = tiny(attention=attention)
     _, expected = generated(model, None)
-    KVCache(model, 8)
+    generated(model, KVCache(model, 16))
+    assert model.model.layers[0].self_attn.config._attn_implementation == attention
     for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert torch.equal(generated(each, None)[1], expected)
     model.set_attn_implementation("eager")
@@ -167,6 +168,8 @@ def test_the_model_is_as_it_was_with_any_other_cache(attention):
     [
         ("deepseek_v3", {"num_key_value_heads": 4}, None, "latent attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, None, "'conv'"),
+        ("gemma", {"use_bidirectional_attention": True}, None, "bidirectional"),
+        ("phi3", {"original_max_position_embeddings": 4}, None, "past 4 tokens"),
         ("llama", {}, "fp8", "calibrate"),
         ("llama", {}, "fp8_block", "span tokens"),
     ],
@@ -186,3 +189,25 @@ def test_a_call_that_it_cannot_serve_leaves_it_as_it_was():
     with pytest.raises(db.ArgumentError, match="full"):
         model(MASK, past_key_values=cache)
     assert cache.get_seq_length() == 7
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "mask", "named"),
+    [
+        ("diffllama", {}, None, "differential"),
+        ("llama", {"sliding_window": 2}, None, "sliding window"),
+        ("llama", {}, torch.eye(7, 8).bool().expand(2, 1, 7, 8), "hides other keys"),
+    ],
+)
+def test_attention_that_it_would_get_wrong_is_refused(family, options, mask, named):
+    model = tiny(family, **options)
+    with pytest.raises(db.ArgumentError, match=named):
+        model(MASK, mask, past_key_values=KVCache(model, 8))
+
+
+def test_cropping_padding_removes_no_key():
+    cache = KVCache(model := tiny(), 8)
+    with torch.inference_mode():
+        model(MASK, MASK.flip(1), past_key_values=cache)
+    cache.crop(-2)
+    assert cache.layers[0].lengths.tolist() == [5, 4]

@@ -9,7 +9,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.functional import attention
-from dtype_bridge.integrations.decoding.layer import KVCacheLayer, NewKeys, require
+from dtype_bridge.integrations.decoding.layer import (
+    NEW_KEYS,
+    OTHER_USE,
+    KVCacheLayer,
+    NewKeys,
+    require,
+)
 from dtype_bridge.tensors.caches.writing import write_cache
 
 _CHOICE = "dtype_bridge"
@@ -20,40 +26,54 @@ class RoutedConfig(hf.ChoosingConfig):
     """An attention layer's config, once the model has had a KVCache. Pickles name this class."""
 
     def __init__(self, config: Any, eager_attention: Any) -> None:
-        super().__init__(config, _CHOICE)
+        super().__init__(config)
         self.eager_attention = eager_attention
+
+    def other_choice(self) -> str | None:
+        return _CHOICE if getattr(NEW_KEYS, "is_pending", False) else None
 
 
 def route(layer: nn.Module) -> None:
-    """Sends the layer's attention here. With any other cache, it goes on to where it went."""
+    """Sends the layer's attention here whenever it has just given its keys to a KVCache."""
     if not isinstance(layer.config, RoutedConfig):
         vars(layer)["config"] = RoutedConfig(layer.config, hf.eager_attention_of(type(layer)))
 
 
-def _new_tokens(mask: Any, layer: KVCacheLayer, count: int) -> Tensor | None:
-    """Returns [batch, count], true for a token and false for padding. None stands for all true."""
+def _is_seen(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask > _HIDDEN
+
+
+def _new_tokens(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
+    """Returns [batch, new], true for a token and false for padding."""
+    shape = len(layer.lengths), len(columns)
     if mask is None:
-        return None
+        return layer.is_token.new_ones(shape)
     if not isinstance(mask, Tensor) or (mask.dim() == 4 and mask.shape[1] > 1):
         raise ArgumentError(
-            "KVCache reads padding from a tensor that all heads share, and this mask is none. "
-            'Load the model with attn_implementation="sdpa" or "eager".'
+            "KVCache reads padding from a tensor that all heads share. It takes neither flex "
+            "attention nor a mask for each head."
         )
-    columns = layer.seen + torch.arange(count, device=mask.device)
     if mask.dim() == 2:  # Flash attention's.
         return mask.index_select(1, columns).bool()
-    block = mask[:, 0].index_select(2, columns)
-    is_seen = block if block.dtype == torch.bool else block > _HIDDEN
-    is_token = is_seen.diagonal(dim1=1, dim2=2)
-    if count > 1:
-        sees_ahead = is_seen.triu(1) & is_token[:, :, None]
-        has_bias = block.dtype != torch.bool and is_seen & (block != 0)
-        require(
-            ~(sees_ahead | has_bias).any(),
-            "KVCache takes a causal mask with padding. This one has a bias, or lets tokens see "
-            "later ones, as those of an image may.",
-        )
-    return is_token.expand(len(layer.lengths), count)
+    own_column = columns[:, None].expand(len(mask), -1, 1)
+    return _is_seen(mask[:, 0].gather(2, own_column)[..., 0]).expand(shape)
+
+
+def _check_mask(mask: Tensor, layer: KVCacheLayer, columns: Tensor, is_new_token: Tensor) -> None:
+    """The operators take no mask, so it has to be the one that they apply."""
+    column = torch.arange(mask.shape[3], device=mask.device)
+    is_in_reach = column <= columns[:, None]
+    if layer.window is not None:
+        is_in_reach &= column > columns[:, None] - layer.window
+    expected = is_in_reach & layer.is_token[:, None, : len(column)]
+    is_wrong = _is_seen(mask[:, 0]) != expected
+    if mask.dtype != torch.bool:
+        is_wrong |= expected & (mask[:, 0] != 0)
+    require(
+        ~(is_wrong.any(2) & is_new_token).any(),
+        "KVCache takes a causal mask with padding, and the config's sliding window. This one has a "
+        "bias, hides other keys, or lets tokens see later ones, as those of an image may.",
+    )
 
 
 def _in_order(x: Tensor, order: Tensor) -> Tensor:
@@ -82,16 +102,20 @@ def _attend_to_cache(
         f"The KVCache is full. Its max_length, {layer.capacity}, counts the prompt, its padding "
         "and the new tokens.",
     )
-    is_token = _new_tokens(mask, layer, count)
+    columns = layer.seen + torch.arange(count, device=k.device)
+    is_token = _new_tokens(mask, layer, columns)
+    layer.is_token.index_copy_(1, columns, is_token)
+    if layer.checks_mask and mask is not None and mask.dim() == 4:
+        _check_mask(mask, layer, columns, is_token)
     query_order = None
-    if is_token is not None and count > 1:
+    if mask is not None and count > 1:
         # Keys close up towards the start, and queries towards the end, where the mask aligns them.
         key_order = (~is_token).byte().argsort(dim=1, stable=True)
         query_order = is_token.byte().argsort(dim=1, stable=True)
         q, k, v = _in_order(q, query_order), _in_order(k, key_order), _in_order(v, key_order)
     write_cache(layer.keys, k, layer.lengths)
     write_cache(layer.values, v, layer.lengths)
-    layer.lengths.add_(count if is_token is None else is_token.sum(1))
+    layer.lengths.add_(is_token.sum(1))
     layer.seen.add_(count)
     y = attention(
         q,
@@ -110,10 +134,13 @@ def _attend_to_cache(
 def _attend(
     module: Any, query: Tensor, key: Any, value: Tensor, *args: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(key, NewKeys):
+    NEW_KEYS.is_pending = False
+    if not isinstance(key, NewKeys):  # An earlier call has failed between its update and here.
         choice = hf.attention_choice(module.config.own_config)
         usual = ALL_ATTENTION_FUNCTIONS.get_interface(choice, module.config.eager_attention)
         return usual(module, query, key, value, *args, **options)
+    if value is not key.values:
+        raise ArgumentError(OTHER_USE)
     mask = args[0] if args else options.get("attention_mask")
     y = _attend_to_cache(key.layer, query, key.keys, value, mask, options)
     return y.transpose(1, 2).contiguous(), None

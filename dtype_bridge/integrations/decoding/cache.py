@@ -51,6 +51,8 @@ def _attentions(model: Any, count: int) -> list[nn.Module]:
     ]
     if [getattr(module, "layer_idx", None) for module in found] != list(range(count)):
         raise _refusal(model, "layers that do not use transformers' attention interface")
+    if not all(getattr(module, "is_causal", True) for module in found):
+        raise _refusal(model, "bidirectional attention")
     return found
 
 
@@ -85,13 +87,19 @@ class KVCache(Cache, QuantizingCache):
             raise ArgumentError(f"KVCache takes a transformers model, not {type(model).__name__}.")
         if type(max_length) is not int or max_length < 1:
             raise ArgumentError(f"max_length is a number of tokens, not {max_length!r}.")
-        windows = _windows(model, model.config.get_text_config(decoder=True))
+        config = model.config.get_text_config(decoder=True)
+        if hf.drops_long_caches(model) and max_length > config.original_max_position_embeddings:
+            limit = config.original_max_position_embeddings
+            raise _refusal(model, f"a cache of its own past {limit} tokens")
+        windows = _windows(model, config)
         attentions = _attentions(model, len(windows))
         scales = [_calibrated_scales(attention) for attention in attentions]
         self.scheme = _checked_scheme(scheme, is_calibrated=None not in scales)
         layers = [
-            KVCacheLayer(max_length, self.scheme, window, own_scales)
-            for window, own_scales in zip(windows, scales, strict=True)
+            KVCacheLayer(
+                max_length, self.scheme, window, scales[place], windows.index(window) == place
+            )
+            for place, window in enumerate(windows)
         ]
         super().__init__(layers=list(layers))
         for attention in attentions:

@@ -1,5 +1,6 @@
 """One attention layer's quantized keys and values."""
 
+import threading
 from typing import Any
 
 import torch
@@ -14,10 +15,14 @@ from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 
-_OTHER_USE = (
+OTHER_USE = (
     "This model computes with the keys between its cache and its attention, as latent and "
     "differential attention do. KVCache cannot serve it."
 )
+
+
+# `is_pending` is true from a KVCache's update until the attention that follows it.
+NEW_KEYS = threading.local()
 
 
 def require(condition: Tensor, message: str) -> None:
@@ -30,15 +35,14 @@ def require(condition: Tensor, message: str) -> None:
 class NewKeys:
     """What a model gets in place of all its keys. Its attention function stores them."""
 
-    def __init__(self, layer: "KVCacheLayer", keys: Tensor) -> None:
-        self.layer, self.keys = layer, keys
+    def __init__(self, layer: "KVCacheLayer", keys: Tensor, values: Tensor) -> None:
+        self.layer, self.keys, self.values = layer, keys, values
 
-    @property
-    def shape(self) -> torch.Size:
-        raise ArgumentError(_OTHER_USE)
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else ArgumentError(OTHER_USE)
 
     def __getitem__(self, index: object) -> Tensor:
-        raise ArgumentError(_OTHER_USE)
+        raise ArgumentError(OTHER_USE)
 
 
 class KVCacheLayer(CacheLayerMixin):
@@ -51,6 +55,7 @@ class KVCacheLayer(CacheLayerMixin):
     values: QuantizedTensor  # type: ignore[assignment]
     lengths: Tensor  # The keys of each sequence.
     seen: Tensor  # The tokens that transformers has passed, padding included.
+    is_token: Tensor  # [batch, capacity]: which of those were no padding.
 
     def __init__(
         self,
@@ -58,10 +63,12 @@ class KVCacheLayer(CacheLayerMixin):
         scheme: Scheme,
         window: int | None,
         scales: tuple[Tensor, Tensor] | None,
+        checks_mask: bool,
     ) -> None:
         """`scales` are the calibrated FP8 ones of keys and values: one, or one for each head."""
         super().__init__()
         self.capacity, self.scheme, self.window, self.scales = capacity, scheme, window, scales
+        self.checks_mask = checks_mask  # One layer does so for all that share its mask.
 
     def _blank(self, like: Tensor, calibrated: Tensor | None) -> QuantizedTensor:
         batch, heads, _, size = like.shape
@@ -77,13 +84,22 @@ class KVCacheLayer(CacheLayerMixin):
         return quantize(zeros, self.scheme, scale=scale.repeat(batch, 1), batch_dims=2)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            self._allocate(key_states, value_states)
+            return
+        with torch.inference_mode(False), torch.no_grad():  # So that any mode may write to it.
+            self._allocate(key_states, value_states)
+
+    def _allocate(self, key_states: Tensor, value_states: Tensor) -> None:
         key_scale, value_scale = self.scales or (None, None)
         self.batch_size, self.device = key_states.shape[0], key_states.device
         self.keys = self._blank(key_states, key_scale)
         self.values = self._blank(value_states, value_scale)
         self.lengths = torch.zeros(self.batch_size, dtype=torch.int32, device=self.device)
         self.seen = torch.zeros((), dtype=torch.int64, device=self.device)
-        for tensor in *tensors_of(self.keys), *tensors_of(self.values), self.lengths, self.seen:
+        self.is_token = self.seen.new_zeros(self.batch_size, self.capacity, dtype=torch.bool)
+        counts = self.lengths, self.seen, self.is_token
+        for tensor in *tensors_of(self.keys), *tensors_of(self.values), *counts:
             if tensor is not None:
                 keep_address_when_compiled(tensor)
         self.is_initialized = True
@@ -94,7 +110,8 @@ class KVCacheLayer(CacheLayerMixin):
         """Only the attention function sees the mask, which tells the tokens from the padding."""
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        return NewKeys(self, key_states), value_states
+        NEW_KEYS.is_pending = True
+        return NewKeys(self, key_states, value_states), value_states
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.capacity, 0
@@ -115,8 +132,9 @@ class KVCacheLayer(CacheLayerMixin):
         if tokens_to_remove > 0:
             raise ArgumentError(f"crop(-n) removes n tokens, so {tokens_to_remove} removes none.")
         if self.is_initialized:
-            self.lengths.add_(tokens_to_remove).clamp_(min=0)
             self.seen.add_(tokens_to_remove).clamp_(min=0)
+            is_kept = torch.arange(self.capacity, device=self.device) < self.seen
+            self.lengths.copy_((self.is_token & is_kept).sum(1))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """The addresses stay, for a compiled step."""
@@ -125,12 +143,13 @@ class KVCacheLayer(CacheLayerMixin):
             self.keys.copy_(self.keys[order])
             self.values.copy_(self.values[order])
             self.lengths.copy_(self.lengths[order])
+            self.is_token.copy_(self.is_token[order])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.is_initialized:
             chosen = torch.as_tensor(indices, device=self.device)
             self.keys, self.values = self.keys[chosen], self.values[chosen]
-            self.lengths = self.lengths[chosen]
+            self.lengths, self.is_token = self.lengths[chosen], self.is_token[chosen]
             self.batch_size = len(self.lengths)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
