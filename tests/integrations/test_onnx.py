@@ -155,6 +155,24 @@ def test_a_cnn_runs_on_integer_kernels_whose_sums_cannot_saturate(path, activati
 
 
 @slow
+@pytest.mark.parametrize("gain", [1e-7, 0])
+def test_a_bias_that_int32_cannot_hold_is_kept(path, gain):
+    model, x = mlp(), 30 * torch.randn(5, 192)
+    model[0].weight[0] *= gain
+    model[0].bias[0] = 20.3
+    export(converted(model, "int8_row", x, activations="int8"), (x,), path)
+    assert sqnr(model(x), in_runtime(path, x)[0]) > 100
+
+
+@slow
+def test_a_convolution_that_is_called_three_times_is_stored_once(path):
+    conv, x = nn.Conv2d(64, 64, 3), torch.randn(1, 64, 9, 9)
+    model = converted(nn.Sequential(conv, conv, conv).eval(), "int8_row", x, activations="uint8")
+    export(model, (x,), path)
+    assert path.with_name("model.onnx.data").stat().st_size < 1.1 * conv.weight.numel()
+
+
+@slow
 def test_a_weight_that_its_parent_reads_and_one_in_a_plain_dtype(path):
     model, x = nn.TransformerEncoderLayer(32, 2, 64).eval(), torch.randn(3, 2, 32)
     converted(model, "int8_row", overrides={"linear2": "bf16"})

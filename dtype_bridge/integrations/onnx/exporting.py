@@ -13,26 +13,20 @@ from onnx_ir.passes import common as passes
 from torch import nn
 
 from dtype_bridge.dtypes.errors import ArgumentError, DTypeBridgeError
-from dtype_bridge.integrations.onnx import integer_kernels, nodes, targets
-from dtype_bridge.integrations.onnx.targets import ONNX_RUNTIME, TENSORRT, SchemeUse
+from dtype_bridge.integrations.onnx import integer_kernels, targets
+from dtype_bridge.integrations.onnx.markers import add_weights
+from dtype_bridge.integrations.onnx.targets import ONNX_RUNTIME, SchemeUse
 from dtype_bridge.integrations.onnx.tracing import MARKERS, QdqExporter
-from dtype_bridge.integrations.onnx.weights import add_dequantized, onnx_weight, unsigned
 from dtype_bridge.models.layers.kv_cache import scales_of
-from dtype_bridge.models.layers.storage import identity_of, ordinary_dtype, stored_weights
-from dtype_bridge.models.layers.weight_access import quantized_weight
+from dtype_bridge.models.layers.storage import ordinary_dtype, stored_weights
 from dtype_bridge.models.onnx.exporter import using
 from dtype_bridge.models.onnx.layers import check_exportable
 from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
-_BYTES = "int8", "uint8"
-# Of torch.onnx.export's options, those that are for saving -> their names there, and defaults.
-_SAVING_OPTIONS = {
-    "external_data": ("external_data", True),
-    "export_params": ("include_initializers", True),
-    "keep_initializers_as_inputs": ("keep_initializers_as_inputs", False),
-}
+# Of torch.onnx.export's options, those that are for saving -> their defaults.
+_SAVING_OPTIONS = {"external_data": True, "keep_initializers_as_inputs": False}
 
 
 def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
@@ -49,19 +43,25 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
         for operator, _ in (
             vars(module)[SCRIPT].operators.values() if SCRIPT in vars(module) else ()
         ):
-            yield SchemeUse(owner, operator.activations, is_input=True, is_static=True)
+            yield SchemeUse(
+                owner, operator.activations, is_input=True, is_static=True, is_matrix=False
+            )
             if operator.scheme is not None:
-                yield SchemeUse(owner, operator.scheme, is_input=False)
+                yield SchemeUse(owner, operator.scheme, is_input=False, is_matrix=False)
         if scales_of(module):
             yield SchemeUse(owner, PRESETS["fp8"], is_input=True, is_static=True)
 
 
 def _opset(model: nn.Module, target: str, given: int | None) -> int:
     dtypes = {
-        ordinary_dtype(layer, name) for layer in model.modules() for name in stored_weights(layer)
+        stored.entry.compute or ordinary_dtype(layer, name)
+        for layer in model.modules()
+        for name, stored in stored_weights(layer).items()
     }
     if target == ONNX_RUNTIME and torch.bfloat16 in dtypes:
-        raise ArgumentError("ONNX Runtime does not multiply bfloat16. Call model.float() first.")
+        raise ArgumentError(
+            "ONNX Runtime does not multiply bfloat16. Call model.float(), and leave compute= out."
+        )
     lowest = targets.lowest_opset(_scheme_uses(model), target)
     if given is not None and given < lowest:
         raise ArgumentError(f"This model needs opset {lowest} or later, not {given}.")
@@ -78,33 +78,6 @@ def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[st
         if isinstance(error.__cause__, DTypeBridgeError):
             raise error.__cause__ from None
         raise
-
-
-def _add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
-    layers: dict[int, tuple[str, nn.Module]] = {}  # The first that holds each weight.
-    with_quantized_inputs = set()
-    for name, layer in model.named_modules():
-        for stored in stored_weights(layer).values():
-            layers.setdefault(identity_of(stored), (name, layer))
-            if stored.entry.activations is not None:
-                with_quantized_inputs.add(identity_of(stored))
-    for marker in [node for node in graph.all_nodes() if node.domain == MARKERS]:
-        stored, is_transposed = exporter.weights[marker.attributes["number"].as_int()]
-        name, layer = layers[identity_of(stored)]
-        q = quantized_weight(layer, stored.entry.weight)
-        label = ".".join(filter(None, [name, stored.entry.weight, "T" if is_transposed else ""]))
-        weight = onnx_weight(label, q.mT if is_transposed else q)
-        editor = nodes.GraphEditor(graph, marker)
-        if exporter.target == ONNX_RUNTIME and identity_of(stored) in with_quantized_inputs:
-            weight = integer_kernels.with_integer_bias(editor, marker, weight)
-            weight = weight if integer_kernels.cannot_saturate(marker) else unsigned(weight)
-        values = add_dequantized(editor, weight, for_tensorrt=exporter.target == TENSORRT)
-        is_weight_only = identity_of(stored) not in with_quantized_inputs
-        if exporter.target == ONNX_RUNTIME and is_weight_only and weight.codes.dtype.name in _BYTES:
-            # Fused with the product, it would round the input to 8 bits too, and double the error.
-            values = editor.node("Sum", values)
-        values.type, values.shape = marker.outputs[0].type, marker.outputs[0].shape
-        nodes.replace(marker, values)
 
 
 def _tidy(model: ir.Model, opset: int) -> None:
@@ -149,11 +122,13 @@ def export(
     target, file = targets.target_named(target), Path(path).expanduser()
     if file.is_dir() or not file.parent.is_dir():
         raise ArgumentError(f"{file} has to name a file in a folder that exists.")
+    if not options.get("export_params", True):
+        raise ArgumentError("The codes and scales are part of the graph, so export_params is True.")
     exporter = QdqExporter(target, _opset(model, target, options.get("opset_version")))
-    saving = {own: options.pop(name, default) for name, (own, default) in _SAVING_OPTIONS.items()}
+    saving = {name: options.pop(name, default) for name, default in _SAVING_OPTIONS.items()}
     program = _traced(model, args, exporter, options)
     if target == ONNX_RUNTIME:
         integer_kernels.quantize_earlier(program.model.graph)
-    _add_weights(program.model.graph, model, exporter)
+    add_weights(program.model.graph, model, exporter)
     _tidy(program.model, exporter.opset)
     _save(program, file, saving)

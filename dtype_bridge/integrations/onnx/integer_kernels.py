@@ -4,7 +4,6 @@ It does so where a Conv has DequantizeLinear on all its inputs, and QuantizeLine
 """
 
 import typing
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from dtype_bridge.integrations.onnx.weights import Array, OnnxWeight
 
 _HAS_7_BITS = "has_7_bits"  # A note on a DequantizeLinear.
 _LARGEST_BIAS = 2**30  # In steps. The other half of int32 is for the sum.
+_WIDEST_SPREAD = 100
 _NEGLIGIBLE = 2.0**-10  # Of one step of the output.
 
 
@@ -64,6 +64,13 @@ def quantize_earlier(root: ir.Graph) -> None:
             _quantize_above(root, node, run)
 
 
+def has_bias_for_int32(weight: OnnxWeight, input_scale: float, largest_bias: float) -> bool:
+    """ONNX Runtime rounds a float bias to int32 in steps of both scales, however that ends."""
+    steps = weight.scales.astype(np.float64) * input_scale
+    is_coarse = steps.max() > _WIDEST_SPREAD * np.median(steps)  # As for a row of zeros.
+    return bool(largest_bias < _LARGEST_BIAS * steps.min() and not is_coarse)
+
+
 def cannot_saturate(marker: ir.Node) -> bool:
     """Whether the weight meets only codes below 128, two of whose products fit in int16."""
     conv = sole_reader(marker.outputs[0], "Conv")
@@ -87,21 +94,23 @@ def _gain_and_bias(
     return gain, (bias - mean) * gain + shift
 
 
-def with_integer_bias(editor: GraphEditor, marker: ir.Node, weight: OnnxWeight) -> OnnxWeight:
+def with_integer_bias(
+    editor: GraphEditor, marker: ir.Node, weight: OnnxWeight
+) -> OnnxWeight | None:
     """Gives the weight's Conv an int32 bias, and returns the weight with any batch norm folded in.
 
-    It does nothing unless the Conv can then run on integers.
+    It does nothing, and returns None, unless the Conv can then run on integers.
     """
     conv = sole_reader(marker.outputs[0], "Conv")
     is_int8 = weight.codes.dtype == np.int8 and weight.zero_points is None
     if conv is None or not is_int8 or weight.attributes not in ({}, {"axis": 0}):
-        return weight
+        return None
     norm = sole_reader(conv.outputs[0], "BatchNormalization")
     of_input = maker(conv.inputs[0], "DequantizeLinear")
     of_output = sole_reader((norm or conv).outputs[0], "QuantizeLinear")
     found = _gain_and_bias(conv, norm, len(weight.codes))
     if found is None or not (_is_static_uint8(of_input) and _is_static_uint8(of_output)):
-        return weight
+        return None
     assert of_input is not None and of_output is not None
     input_scale, output_scale = (np.float64(array_of(n.inputs[1])) for n in (of_input, of_output))
     gain, bias = found
@@ -114,7 +123,7 @@ def with_integer_bias(editor: GraphEditor, marker: ir.Node, weight: OnnxWeight) 
     scales = np.where(is_off, _NEGLIGIBLE * output_scale / input_scale, scales).astype(np.float32)
     steps = scales * np.float32(input_scale)
     if not (np.abs(bias) < _LARGEST_BIAS * np.abs(steps)).all():
-        return weight
+        return None
     codes = weight.codes.copy()
     codes[is_off] = 0
 
@@ -125,4 +134,5 @@ def with_integer_bias(editor: GraphEditor, marker: ir.Node, weight: OnnxWeight) 
     conv.replace_input_with(2, editor.node("DequantizeLinear", bias_codes, bias_steps, axis=0))
     if norm is not None:
         nodes.replace(norm, conv.outputs[0])
-    return replace(weight, name=name, codes=codes, scales=scales, attributes={"axis": 0})
+    codes_name = name if is_off.any() else weight.codes_name  # A layer may be called many times.
+    return OnnxWeight(name, codes_name, codes, scales, None, None, {"axis": 0})

@@ -25,6 +25,7 @@ class OnnxWeight:
     """Arrays of ml_dtypes' types, laid out as DequantizeLinear reads them."""
 
     name: str
+    codes_name: str
     codes: Array
     scales: Array
     zero_points: Array | None
@@ -50,7 +51,7 @@ def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
     extents = shapes.extents_of(q)
     whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
     attributes = {}
-    if q.scheme.block and len(whole_axes) == q.ndim - 1:
+    if q.scheme.block and len(whole_axes) == q.ndim - 1 and 1 in extents:
         attributes = {"axis": extents.index(1)}
     elif q.scheme.block:
         axis = axes_of(q.axis)[-1]
@@ -69,6 +70,7 @@ def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
     element = q.scheme.element
     return OnnxWeight(
         name=name,
+        codes_name=name,
         codes=_array(_codes(q), element),
         scales=laid_out(_array(q.scale, q.scheme.scale)),
         zero_points=None if q.zero_point is None else laid_out(_array(q.zero_point, element)),
@@ -88,6 +90,7 @@ def unsigned(weight: OnnxWeight) -> OnnxWeight:
     return replace(
         weight,
         name=f"{weight.name}.unsigned",
+        codes_name=f"{weight.codes_name}.unsigned",
         codes=weight.codes.view(np.uint8) ^ 128,
         zero_points=zero_points.view(np.uint8) ^ np.uint8(128),
     )
@@ -95,7 +98,7 @@ def unsigned(weight: OnnxWeight) -> OnnxWeight:
 
 def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool) -> ir.Value:
     name, attributes = weight.name, weight.attributes
-    codes = editor.constant(f"{name}.codes", weight.codes)
+    codes = editor.constant(f"{weight.codes_name}.codes", weight.codes)
     if weight.scales.dtype == _E8M0:
         attributes = attributes | {"output_dtype": int(ir.DataType.FLOAT)}
         if for_tensorrt:
