@@ -216,7 +216,7 @@ def test_norms_forward_and_backward(name):
                 in_running_var=scale,
                 epsilon=eps,
                 momentum=eps,
-            )[:3]
+            )
         return getattr(graph, name)(x, scale, bias, epsilon=eps, norm_forward_phase=TRAINING)
 
     def backward(graph, **inputs):
@@ -228,7 +228,7 @@ def test_norms_forward_and_backward(name):
 
     y, *statistics = computed(forward, by_value=["eps"], x=x, scale=scale, bias=bias, eps=eps)
     close(y, whole(x, scale, bias))
-    saved = dict(zip(["inv_variance", "mean"], statistics[::-1], strict=False))
+    saved = dict(zip(["inv_variance", "mean"], statistics[:2][::-1], strict=False))
     close(
         computed(backward, [shape], grad=grad, input=x, scale=scale, **saved),
         list(gradients(whole, grad, x, scale, bias)),
@@ -454,15 +454,15 @@ def test_the_nodes_that_move_values():
     ],
 )
 def test_what_it_does_not_know_is_named(options, named):
-    def build(graph, x, seed):
-        return graph.sdpa(x, x, x, generate_stats=False, **options(graph, seed))
+    def build(graph, q, k, v, seed):
+        return graph.sdpa(q, k, v, generate_stats=False, **options(graph, seed))
 
     with pytest.raises(db.UnsupportedGraphError, match=named):
         computed(
             build,
             [(1, 1, 8, 16)],
             BF16,
-            x=torch.ones(1, 1, 8, 16, dtype=BF16),
+            **dict.fromkeys("qkv", torch.ones(1, 1, 8, 16, dtype=BF16)),
             seed=lengths(1).long(),
         )
 

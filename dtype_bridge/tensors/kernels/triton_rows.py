@@ -56,7 +56,7 @@ def codes_and_scales(
     `tensor_scale` and `zero_point` are those of the whole tensor, or 1 and 0.
     """
     scale_codec: tl.constexpr = config.scale
-    zeros = tl.zeros((config.pieces, 1), tl.float32)
+    zeros = tl.full((config.pieces, 1), 0, tl.float32)
     if config.rule == "given":
         scale = zeros + tensor_scale
         stored = scale
