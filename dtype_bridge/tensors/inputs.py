@@ -201,7 +201,7 @@ def quantized_input(
     values = x.detach() if x.requires_grad or proxy is not None else x
     static = [each if each.device == x.device else each.to(x.device) for each in static]
     if not for_operator:
-        found = quantizer_for(values, how, bool(static)).found(values.resolve_neg(), static)
+        found = quantizer_for(values, how, len(static) > 0).found(values.resolve_neg(), static)
         return from_leaves(spec, iter([*found, *static]), links)
     numbers = specialized(scheme_to_numbers(how.scheme))
     text = _as_text(numbers, specialized(axes_of(how.axis)), how.swizzled)

@@ -65,7 +65,8 @@ def swap_strides(graph):
 
 
 def halve_k(graph):
-    tensor(graph, "a").dims, tensor(graph, "b").dims = (1, 96, 64), (1, 64, 80)
+    a, b = tensor(graph, "a"), tensor(graph, "b")
+    a.dims, b.dims = (*a.dims[:2], 64), (1, 64, 80)
     for each in tensors(graph):
         each.dims = None if each.is_virtual else each.dims
 

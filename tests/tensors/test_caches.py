@@ -109,7 +109,11 @@ def test_a_scale_for_each_page_and_head(is_interpreted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "fp8", torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "kind",
+    ["nvfp4", pytest.param("mxfp8", marks=pytest.mark.newest_torch), "fp8", torch.bfloat16],
+    ids=str,
+)
 def test_it_compiles(kind):
     compiled = torch.compile(db.write_cache, fullgraph=True)
     assert_written(new_cache(kind, 6, 4, 32), [3, 1, -1], TABLE, write=compiled)

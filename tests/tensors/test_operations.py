@@ -178,12 +178,11 @@ def test_values_that_vanish_under_a_shared_scale_give_a_warning():
         q[:32].copy_(torch.randn(32, 64) * 1e-9)
 
 
-def test_assignment_writes_through_a_view_and_refuses_a_gather():
+def test_assignment_writes_through_a_view_and_at_indices():
     q, new = db.quantize(varied(8, 64), "mxfp4"), db.quantize(varied(2, 64), "mxfp4")
     expected = q.dequantize()
     q[3:5], expected[3:5] = new, new.dequantize()
-    with pytest.raises(db.ArgumentError, match="integers and slices"):
-        q[[0, 1]] = new
+    q[[7, 0]], expected[[7, 0]] = new, new.dequantize()
     assert torch.equal(q.dequantize(), expected)
 
 

@@ -122,7 +122,8 @@ def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
             if (through_output := gradients[place]) is not None:
                 gradients[place] = through_output + grads[-1]
         by_place = dict(zip(places, gradients, strict=True))
-        of_other_arguments = [None] * (len(arguments) - 1)
+        # The dispatcher leaves out the last arguments where they have their defaults.
+        of_other_arguments = [None] * (len(ctx.needs_input_grad) - 1)
         return [by_place.get(place) for place in range(len(tensors))], *of_other_arguments
 
     options = [
