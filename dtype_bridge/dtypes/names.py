@@ -104,7 +104,7 @@ FALSE_FRIENDS = {"tilelang": {"float8_e4m3": "float8_e4m3fn"}}
 
 NVMATH = {
     name: theirs for name, theirs in CUDA.items()
-    if name in ("float8_e4m3fn", "float8_e5m2") or not name.startswith(("float8", "float6"))
+    if name in ("float8_e4m3fn", "float8_e5m2") or not name.startswith(("float8_", "float6_"))
 }
 
 SAFETENSORS = _rows(
