@@ -27,7 +27,8 @@ def _is_static_uint8(node: ir.Node | None) -> bool:
 
 def _commuting_nodes(quantize: ir.Node) -> list[ir.Node]:
     """Returns the run of Relu and MaxPool that leads to this node alone, the earliest first."""
-    run, reader = [], quantize
+    run: list[ir.Node] = []
+    reader = quantize
     while before := maker(reader.inputs[0], "Relu", "MaxPool"):
         is_alone = sole_reader(before.outputs[0], reader.op_type) is reader
         if not is_alone or any(output.uses() for output in before.outputs[1:]):
