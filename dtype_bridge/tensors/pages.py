@@ -30,6 +30,14 @@ def capacity_of(cache_shape: Sequence[int], block_table: Tensor | None) -> int:
     return cache_shape[2] * (1 if block_table is None else block_table.shape[1])
 
 
+def page_strides(tensor: Tensor | None) -> list[int]:
+    """Returns the strides of pages, heads and slots. An axis of size 1, or none, is broadcast."""
+    if tensor is None:
+        return [0, 0, 0]
+    sizes, strides = tensor.shape, tensor.stride()
+    return [strides[axis] if axis < len(sizes) and sizes[axis] > 1 else 0 for axis in range(3)]
+
+
 def check_pages(pages: Tensor, page_count: int) -> None:
     """Takes the entries of a block table that are used, on the CPU."""
     wrong = pages[(pages < 0) | (pages >= page_count)]

@@ -9,27 +9,19 @@ from dtype_bridge.tensors.kernels import gpu
 from dtype_bridge.tensors.kernels.triton_cache import WriteConfig, write_rows
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 from dtype_bridge.tensors.kernels.triton_rows import row_config
-from dtype_bridge.tensors.pages import capacity_of
+from dtype_bridge.tensors.pages import capacity_of, page_strides
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, next_power_of_two
 
 _LARGEST_HEAD = 4096
 
 
-def _strides(tensor: Tensor | None) -> list[int]:
-    """Those of the first three axes. An axis of size 1 is broadcast."""
-    if tensor is None:
-        return [0, 0, 0]
-    sizes, strides = tensor.shape, tensor.stride()
-    return [strides[axis] if axis < len(sizes) and sizes[axis] > 1 else 0 for axis in range(3)]
-
-
 def _has_dense_rows(tensor: Tensor | None) -> bool:
     return tensor is None or tensor.stride(3) == 1 or tensor.shape[3] == 1
 
 
-def launch_for(job: CacheWrite, scheme: Scheme | None, capability: int = 0) -> Launch | None:
-    """Returns None for a cache that the kernel does not write. `capability` is for meta tensors."""
+def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
+    """Returns None for a cache that the kernel does not write."""
     batch, heads, tokens, size = job.values.shape
     is_usual = job.zero_points is None and job.values.dtype != torch.float64
     is_small = size <= _LARGEST_HEAD and batch * heads * tokens < 2**31
@@ -37,8 +29,9 @@ def launch_for(job: CacheWrite, scheme: Scheme | None, capability: int = 0) -> L
         return None
     span, quantizing = max(next_power_of_two(size), 32), None
     if scheme is not None or job.codes.itemsize == 1:
-        device = None if job.codes.is_meta else job.codes.device
-        quantizing = row_config(scheme or Scheme(job.codes.dtype), span, capability, device)
+        quantizing = row_config(
+            scheme or Scheme(job.codes.dtype), span, capability=0, device=job.codes.device
+        )
         if quantizing is None:
             return None
     values = job.values if _has_dense_rows(job.values) else job.values.contiguous()
@@ -54,9 +47,9 @@ def launch_for(job: CacheWrite, scheme: Scheme | None, capability: int = 0) -> L
         capacity_of(job.codes.shape, block_table),
         page_count,
         page_size,
-        *_strides(values),
-        *_strides(job.codes),
-        *_strides(job.tensor_scale if job.scales is None else job.scales),
+        *page_strides(values),
+        *page_strides(job.codes),
+        *page_strides(job.tensor_scale if job.scales is None else job.scales),
         WriteConfig(heads, size, span, quantizing),
     )
     options = {"num_warps": max(span // 512, 1), **gpu.OPTIONS}
@@ -64,6 +57,6 @@ def launch_for(job: CacheWrite, scheme: Scheme | None, capability: int = 0) -> L
 
 
 def write(job: CacheWrite, scheme: Scheme | None) -> None:
-    launch = launch_for(job, scheme)
+    launch = _launch_for(job, scheme)
     if launch is None or not gpu.try_launching("write_cache", launch.arguments[-1], [launch]):
         in_torch.write(job, scheme)

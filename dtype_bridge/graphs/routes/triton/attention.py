@@ -33,7 +33,7 @@ from dtype_bridge.graphs.runtime.route import (
     why_native,
 )
 from dtype_bridge.tensors.kernels.triton_codec import codec_of
-from dtype_bridge.tensors.pages import capacity_of
+from dtype_bridge.tensors.pages import capacity_of, page_strides
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, with_trailing_axes
 from dtype_bridge.tensors.views import shapes
@@ -99,13 +99,6 @@ def _parts_of(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]:
     return _in_rows(x.data), _in_rows(scales), x.global_scale
 
 
-def _strides(tensor: Tensor | None) -> list[int]:
-    """An axis of size 1 is broadcast."""
-    if tensor is None:
-        return [0, 0, 0]
-    return [tensor.stride(axis) if tensor.shape[axis] > 1 else 0 for axis in range(3)]
-
-
 def _splits(problem: Problem, gpu: Gpu) -> int:
     """A power of two, so that few kernels serve every batch size and capacity."""
     q, k, _, _, block_table, _ = typing.cast(AttentionOperands, problem.samples)
@@ -132,7 +125,7 @@ def _prepare(
     workspace_size = (pairs * (2 + config.splits * rows * (config.v.span + 2)),)
     score_rule = options.scale or head_size**-0.5, options.softcap, options.window
     sizes = queries, capacity_of(k.shape, table), k.shape[0]
-    strides = [stride for x in (k, v) for part in _parts_of(x)[:2] for stride in _strides(part)]
+    strides = [stride for x in (k, v) for part in _parts_of(x)[:2] for stride in page_strides(part)]
     constants = *score_rule, *sizes, *strides, config
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
