@@ -146,6 +146,7 @@ def test_with_no_cache_they_trace_and_pass_gradients(options):
         return db.attention(q, k, v, True, **options | {"sinks": sinks})
 
     assert torch.autograd.gradcheck(attend, (q, k, v, sinks))
+    torch.compiler.reset()  # torch 2.11 would reuse the graph of a dict with fewer keys.
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
     expected = expected_of(q, k, v, True, lengths=[3], **options | {"sinks": sinks})
     torch.testing.assert_close(compiled(q, k, v, sinks), expected)
