@@ -38,11 +38,13 @@ def torchs_own(x: Tensor) -> dict[int, Work]:
 def products(w: Tensor) -> Iterator[list[str]]:
     one, wide = torch.randn(1, K).to(w), w.float()
     private = torchs_own(one)
-    for scheme in PRESETS:
-        q = db.quantize(w, scheme)
-        peers = partial(functional.linear, one, w), private[4 if db.info(q).bits == 4 else 8]
-        ours, *theirs = race(partial(db.linear, one, q), *peers)
-        ratios = [other / ours for other in theirs]
+    weights = [db.quantize(w, scheme) for scheme in PRESETS]
+    # One race for all the rows of the table, so that they share each peer's time.
+    peers = partial(functional.linear, one, w), private[4], private[8]
+    bf16, int4, int8, *seconds = race(*peers, *[partial(db.linear, one, q) for q in weights])
+    for scheme, q, ours in zip(PRESETS, weights, seconds, strict=True):
+        same_bits = int4 if db.info(q).bits == 4 else int8
+        ratios = [bf16 / ours, same_bits / ours]
         for x in (torch.randn(4, K), torch.randn(256, K)):
             works = partial(db.linear, x, q), partial(functional.linear, x, wide)
             mine, other = race(*works, rounds=5, warm=1)
@@ -52,8 +54,9 @@ def products(w: Tensor) -> Iterator[list[str]]:
 
 def quantizing(w: Tensor) -> Iterator[list[str]]:
     room, row = torch.empty_like(w), w[:1].clone()
-    for scheme in PRESETS:
-        whole, copying = race(partial(db.quantize, w, scheme), partial(room.copy_, w))
+    whole_weights = [partial(db.quantize, w, scheme) for scheme in PRESETS]
+    copying, *seconds = race(partial(room.copy_, w), *whole_weights)
+    for scheme, whole in zip(PRESETS, seconds, strict=True):
         works = partial(db.quantize, row, scheme), partial(row.to, torch.float8_e4m3fn)
         one, casting = race(*works, rounds=15)
         cells = duration(whole), f"{copying / whole:.2f}x", duration(one), f"{one / casting:.1f}x"
