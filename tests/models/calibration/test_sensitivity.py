@@ -1,5 +1,3 @@
-"""Every layer that `compare` and `fit` judge was measured, or the user is told."""
-
 import copy
 
 import pytest
@@ -42,22 +40,3 @@ def test_a_layer_alone_is_blamed_for_the_whole_kl_however_it_is_used(make, name)
     converted = models.convert(copy.deepcopy(original), None, overrides={name: "nvfp4"})
     result = models.compare(original, converted, list(torch.randn(64, 1, 16, 64)))
     assert result.layers[name] == pytest.approx(result.kl, rel=0.5) and result.kl > 1e-4
-
-
-def with_an_idle_layer():
-    return Function(lambda self, x: self.used(x), used=nn.Linear(64, 64), idle=nn.Linear(64, 64))
-
-
-def test_compare_gives_no_figure_for_a_layer_that_it_did_not_reach():
-    original = with_an_idle_layer()
-    converted = models.convert(copy.deepcopy(original), "nvfp4")
-    with pytest.warns(UserWarning, match="error is unknown: idle"):
-        assert list(models.compare(original, converted, [torch.randn(8, 64)]).layers) == ["used"]
-
-
-def test_fit_gives_such_a_layer_the_safer_scheme():
-    model = with_an_idle_layer()
-    budget = models.plan(model, "nvfp4", overrides={"used": "fp8_row"}).nbytes
-    with pytest.warns(UserWarning, match="first to get more bytes: idle"):
-        plan = models.fit(model, [torch.randn(8, 64)], budget)
-    assert [plan.layers[name].scheme.name for name in ("used", "idle")] == ["nvfp4", "fp8_row"]

@@ -1,5 +1,3 @@
-"""What a model is given, for data as people have it."""
-
 import base64
 import io
 import itertools
@@ -20,13 +18,21 @@ from dtype_bridge import models
 from dtype_bridge.models.calibration.data.samples import CalibrationData, samples_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:Calibration has only")
+
+
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "w1 w2"}}]
+
+
 CALL = {"type": "function", "function": {"name": "w3", "arguments": '{"color": "red"}'}}
+
+
 WITH_TOOLS = (
     "{% for tool in tools or [] %}tool {{ tool.function.description }} {% endfor %}"
     "{% for m in messages %}{{ m.role + ' ' + m.content }} {% for call in m.tool_calls or [] %}"
     "{{ call.function.name }} {{ call.function.arguments.color }} {% endfor %}{% endfor %}"
 )
+
+
 ANSWERED = "<s> user red </s> <s> assistant blue </s>"
 
 

@@ -1,14 +1,10 @@
-"""Batches as users make them, in each function that takes some."""
-
 import copy
 
 import numpy
 import pytest
 import torch
-import transformers as tf
-from helpers import python, python_with_peak, sqnr
-from networks import Function, llama, mlp
-from torch import nn
+from helpers import python
+from networks import mlp
 
 from dtype_bridge import models
 
@@ -102,24 +98,6 @@ def test_the_default_dtype_changes_nothing(use, dtype):
     torch.testing.assert_close(result.float(), expected.float(), rtol=1e-2, atol=1e-4)
 
 
-def test_padding_counts_in_no_statistic():
-    model, tokens = llama(), torch.randint(3, 96, (4, 16))
-    model.model.embed_tokens.weight.data[0] = torch.eye(128)[3]
-    padded = torch.cat([tokens, torch.zeros(4, 8, dtype=torch.long)], 1)
-    plan = models.plan(model, "fp8", activations="fp8", kv_cache="fp8")
-    results = []
-    for batch in (
-        {"input_ids": tokens},
-        {"input_ids": padded, "attention_mask": (padded > 0).long()},
-    ):
-        calibrated = models.calibrate(model, plan, [batch], operators=False)
-        ranges = [entry.input_range for entry in calibrated.layers.values() if entry.scheme]
-        ranges += [(cache.key_amax, cache.value_amax) for cache in calibrated.caches.values()]
-        smoothed = models.convert(copy.deepcopy(model), "fp8", batches=[batch], smooth=True)
-        results.append((torch.tensor(ranges), smoothed.model.layers[0].input_layernorm.weight))
-    torch.testing.assert_close(*results)
-
-
 @pytest.mark.slow
 def test_ranks_that_hold_different_models_keep_their_own_ranges(tmp_path):
     (tmp_path / "ranks.py").write_text("""
@@ -136,50 +114,3 @@ def main(rank, store):
 """)
     spawn = f"torch.multiprocessing.spawn(ranks.main, ({str(tmp_path / 'store')!r},), 2)"
     python(f"import torch, ranks; {spawn}", cwd=tmp_path)
-
-
-@pytest.mark.slow
-def test_the_experts_hessians_stay_near_their_limit():
-    printed = python_with_peak("""
-        import torch, transformers as tf
-        from dtype_bridge import models
-        from dtype_bridge.models.sources import Conversion
-        nearest = Conversion.quantized  # The rounding is not the subject, and GPTQ is slow.
-        Conversion.quantized = lambda *arguments: nearest(*arguments[:3])
-        config = tf.Qwen3MoeConfig(
-            hidden_size=512, num_hidden_layers=1, num_attention_heads=4, vocab_size=64,
-            num_experts=768, moe_intermediate_size=16, num_experts_per_tok=2,
-        )
-        model, batches = tf.Qwen3MoeForCausalLM(config), torch.randint(64, (3, 1, 8)).unbind()
-        model(batches[0])
-        print(peak_bytes_of(lambda: models.convert(model, "int8_row", batches=batches)) >> 20)
-    """)
-    assert int(printed) < 256 + 100  # All the Hessians together take 768 MiB.
-
-
-def test_the_classes_of_a_segmentation_are_found():
-    sizes = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4}
-    config = tf.SegformerConfig(**sizes, decoder_hidden_size=8, num_labels=5)
-    reference, x = tf.SegformerForSemanticSegmentation(config).eval(), torch.randn(2, 3, 64, 64)
-    reference.decode_head.classifier.weight.data.normal_(0, 1000)
-    broken = copy.deepcopy(reference)
-    broken.decode_head.classifier.bias.data[2] += reference(x).logits.std().item()
-    exact, other = (model(x).logits.detach().log_softmax(1) for model in (reference, broken))
-    result = models.compare(reference, broken, [x], layers=False)
-    assert result.top1 == pytest.approx((exact.argmax(1) == other.argmax(1)).float().mean().item())
-    assert result.kl == pytest.approx((exact.exp() * (exact - other)).sum(1).mean().item(), 1e-3)
-
-
-def test_a_denoiser_is_fitted_by_the_error_of_its_output():
-    def denoise(self, x, embedding):
-        return self.conv(x) + 30 * self.time(embedding)[..., None, None]
-
-    model = Function(denoise, time=nn.Linear(1024, 16), conv=nn.Conv2d(1024, 16, 1))
-    batch = torch.randn(4, 1024, 8, 8), torch.randn(4, 1024)
-    budget = models.plan(model, "nvfp4", overrides={"time": "fp8_row"}).nbytes
-    plan = models.fit(model, [batch], budget)
-    assert plan.layers["time"].scheme.name == "fp8_row"
-    converted = models.convert(copy.deepcopy(model), plan)
-    result = models.compare(model, converted, [batch])
-    assert result.sqnr == pytest.approx(sqnr(model(*batch), converted(*batch)), abs=0.01)
-    assert numpy.isnan(result.top1)

@@ -1,5 +1,3 @@
-"""A model on a recipe under tensor parallelism and FSDP2 has the gradients of one process."""
-
 import copy
 
 import pytest
@@ -19,6 +17,8 @@ from dtype_bridge import training
 from dtype_bridge.training.recipes import PRESETS
 
 NVFP4 = PRESETS["nvfp4"]
+
+
 RECIPES = {name: recipe for name, recipe in PRESETS.items() if not recipe.stochastic} | {
     "nvfp4 to nearest": training.Recipe(NVFP4.input, NVFP4.weight, NVFP4.gradient, hadamard=16),
     "aware": training.Recipe("nvfp4", "nvfp4", None),

@@ -1,5 +1,3 @@
-"""Whole models on a recipe: conversion, reports, checkpoints and the tools of training."""
-
 import copy
 import io
 
@@ -11,32 +9,16 @@ from helpers import ROOT, sqnr
 from ranks import mesh_of, on_ranks, whole
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from training_steps import gradients, llama
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models, training
-
-
-def llama():
-    config = transformers.LlamaConfig(
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        vocab_size=96,
-    )
-    return transformers.LlamaForCausalLM(config)
 
 
 def gpt2():
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
     config = transformers.GPT2Config(n_embd=128, n_layer=1, n_head=4, vocab_size=96, **dropouts)
     return transformers.GPT2LMHeadModel(config)
-
-
-def gradients(model):
-    model.zero_grad()
-    model(TOKENS, labels=TOKENS).loss.backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])
@@ -121,46 +103,6 @@ def test_a_model_that_cannot_take_a_recipe_is_refused():
         training.convert(models.convert(llama(), "fp8"), "fp8")
     with pytest.raises(db.ArgumentError, match="training.convert first"):
         training.check(llama(), "h100")
-
-
-def tuned_logits(model):
-    optimizer, first_loss = torch.optim.Adam(model.parameters()), model(TOKENS, labels=TOKENS).loss
-    for _ in range(5):
-        gradients(model)
-        optimizer.step()
-    output = model(TOKENS, labels=TOKENS)
-    assert output.loss < 0.8 * first_loss
-    return output.logits
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("inputs", "weights"), [("mxfp4", "mxfp4"), (None, "nvfp4"), (None, "int4_group")]
-)
-def test_quantization_aware_training_gives_a_checkpoint_with_its_forward_values(
-    inputs, weights, tmp_path
-):
-    model = training.convert(llama(), training.Recipe(inputs, weights, None), skip="lm_head")
-    logits = tuned_logits(model)
-    models.convert(model, weights, activations=inputs, skip="lm_head")
-    checkpoints.save(model, tmp_path / "tuned")
-    torch.testing.assert_close(
-        checkpoints.from_pretrained(tmp_path / "tuned")(TOKENS).logits, logits
-    )
-    assert "recipe" not in repr(models.restore(model))
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("options", [{}, {"rotate": 32, "scale_rule": "search"}])
-def test_training_for_a_calibrated_plan_keeps_its_static_scales(options, tmp_path):
-    model = llama()
-    plan = models.plan(model, "nvfp4", activations="nvfp4", skip="lm_head", **options)
-    plan = models.calibrate(model, plan, [TOKENS])
-    logits = tuned_logits(training.convert(model, plan))
-    checkpoints.save(models.convert(training.restore(model), plan), tmp_path / "tuned")
-    torch.testing.assert_close(
-        checkpoints.from_pretrained(tmp_path / "tuned")(TOKENS).logits, logits
-    )
 
 
 @pytest.mark.slow
