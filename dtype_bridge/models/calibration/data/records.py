@@ -78,13 +78,14 @@ def _is_empty(value: object) -> bool:
 
 
 def from_json(value: object) -> Any:
-    """Data sets hold tools, and a call's arguments, as JSON in a string."""
+    """Parses a string of JSON, in which data sets hold tools. Anything else stays as it is."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value
 
 
 def _token_rows(given: object, mask: object = True) -> list[list[int]]:
+    """Returns the rows of tokens without their padding, and without the empty ones."""
     try:
         tokens = torch.atleast_2d(torch.as_tensor(given))
         is_real = torch.as_tensor(mask).bool().expand(tokens.shape)
@@ -99,6 +100,18 @@ def _token_rows(given: object, mask: object = True) -> list[list[int]]:
     return [row for row in rows if row]
 
 
+def _content_of(part: Mapping[str, Any], part_type: str) -> object:
+    """Returns the image or recording in a part of a turn, or None if it only marks a place."""
+    keys = part_type, "path", "url", "base64"
+    key = next((key for key in keys if part.get(key) is not None), None)
+    if key is None:
+        return None
+    given = part[key]
+    if isinstance(given, Mapping) and "data" in given:
+        return f"data:,{given['data']}"
+    return f"data:,{given}" if key == "base64" else given
+
+
 class _FieldReader:
     """Takes the fields of one record, so that what is left at the end can be named."""
 
@@ -108,8 +121,11 @@ class _FieldReader:
         self._record = DataRecord()
 
     def _take(self, *keys: str) -> Any:
-        key = next((key for key in keys if key in self._fields), "")
-        return self._fields.pop(key, None)
+        """Removes and returns the first of these fields that the record has, or None."""
+        for key in keys:
+            if key in self._fields:
+                return self._fields.pop(key)
+        return None
 
     def _take_media(self) -> None:
         for key in _MEDIA_FIELDS:
@@ -123,12 +139,14 @@ class _FieldReader:
             self._record.media += [Media(kind, item, self._folder) for item in items]
 
     def _next_of_the_media(self, kind: str) -> Media:
+        """Removes and returns the record's next image or recording, for a place in its chat."""
         for index, media in enumerate(self._record.media):
             if media.kind == kind:
                 return self._record.media.pop(index)
         raise ArgumentError(f"A chat has a place for one more {kind} than its record holds.")
 
     def _text_parts(self, text: str) -> Iterator[Part]:
+        """Splits a text at each <image> or <audio> for which the record still has one."""
         start = 0
         for marker in _MARKERS.finditer(text):
             kind = marker[0].strip("<>\n")
@@ -139,21 +157,18 @@ class _FieldReader:
         yield text[start:]
 
     def _parts(self, part: Any) -> Iterator[Part]:
+        """Yields the texts and media in one item of a turn's content."""
         if not isinstance(part, Mapping):
             yield from self._text_parts(part if isinstance(part, str) else json.dumps(part))
             return
         part_type = part.get("type") or "text"
         if part_type in _PART_KINDS:
             kind = _PART_KINDS[part_type]
-            keys = part_type, "path", "url", "base64"
-            given = next((part[key] for key in keys if part.get(key) is not None), None)
-            if isinstance(given, Mapping) and "data" in given:
-                given = f"data:,{given['data']}"
-            elif "base64" in part and given is part["base64"]:
-                given = f"data:,{given}"
-            yield (
-                self._next_of_the_media(kind) if given is None else Media(kind, given, self._folder)
-            )
+            given = _content_of(part, part_type)
+            if given is None:
+                yield self._next_of_the_media(kind)
+            else:
+                yield Media(kind, given, self._folder)
         elif isinstance(part.get("text"), str):
             yield from self._text_parts(part["text"])
         elif "type" in part:
@@ -164,17 +179,11 @@ class _FieldReader:
     def _turn(self, given: Mapping[str, Any]) -> Turn:
         others = {key: value for key, value in given.items() if not _is_empty(value)}
         role = others.pop("role", None) or others.pop("from", "user")
-        content = others.pop("content", None) or others.pop("value", [])
-        parts = [
-            part
-            for each in (content if isinstance(content, list) else [content])
-            for part in self._parts(each)
-        ]
-        return Turn(
-            _ROLES.get(role, role),
-            [part for part in parts if not isinstance(part, str) or part],
-            others,
-        )
+        content = others.pop("content" if "content" in others else "value", [])
+        items = content if isinstance(content, list) else [content]
+        parts = [part for item in items for part in self._parts(item)]
+        nonempty_parts = [part for part in parts if isinstance(part, Media) or part]
+        return Turn(_ROLES.get(role, role), nonempty_parts, others)
 
     def _messages(self) -> list[Mapping[str, Any]]:
         """Returns the record's chat, or makes one of its prompt and response."""
@@ -188,18 +197,19 @@ class _FieldReader:
         if is_chat(prompt):
             messages = list(prompt)
         else:
-            context = self._take(*_CONTEXTS)
-            messages = [
-                {"role": "user", "content": prompt if context is None else f"{prompt}\n\n{context}"}
-            ]
+            if (context := self._take(*_CONTEXTS)) is not None:
+                prompt = f"{prompt}\n\n{context}"
+            messages = [{"role": "user", "content": prompt}]
             self._record.is_instruction = True
-        if (response := self._take(*_RESPONSES)) is not None:
-            messages += (
-                response if is_chat(response) else [{"role": "assistant", "content": response}]
-            )
+        response = self._take(*_RESPONSES)
+        if is_chat(response):
+            messages += response
+        elif response is not None:
+            messages.append({"role": "assistant", "content": response})
         return messages
 
     def _take_chat(self) -> None:
+        """Reads the turns and the options. Media with no place of their own go to the user."""
         record = self._record
         messages = self._messages()
         if not messages:
@@ -207,9 +217,8 @@ class _FieldReader:
         if (system := self._take("system", "system_prompt")) is not None:
             messages.insert(0, {"role": "system", "content": system})
         record.turns = [self._turn(message) for message in messages]
-        first_of_user = next(
-            (turn for turn in record.turns if turn.role == "user"), record.turns[0]
-        )
+        turns_of_user = (turn for turn in record.turns if turn.role == "user")
+        first_of_user = next(turns_of_user, record.turns[0])
         first_of_user.parts[:0] = record.media
         record.media = []
         record.template_options = dict(from_json(self._take("chat_template_kwargs")) or {})
@@ -218,8 +227,9 @@ class _FieldReader:
                 record.template_options[key] = value
 
     def _take_text(self) -> None:
-        """A prompt and its completion are one text, as they are in training."""
-        prompt, completion = self._fields.get("prompt"), self._fields.get("completion")
+        """Reads a plain text. A prompt and its completion are one, as they are in training."""
+        prompt = self._fields.get("prompt")
+        completion = self._fields.get("completion")
         if isinstance(prompt, str) and isinstance(completion, str):
             self._record.text = self._take("prompt") + self._take("completion")
         elif self._fields.keys().isdisjoint(_CHATS):
@@ -227,9 +237,9 @@ class _FieldReader:
             is_lone_prompt = isinstance(prompt, str) and self._fields.keys().isdisjoint(_RESPONSES)
             if text is None and is_lone_prompt:
                 text = self._take("prompt")
-            self._record.text = (
-                "\n".join(map(str, text)) if isinstance(text, list) else str(text or "")
-            )
+            if isinstance(text, list):
+                text = "\n".join(map(str, text))
+            self._record.text = str(text or "")
 
     def record(self) -> DataRecord:
         record = self._record
@@ -242,7 +252,7 @@ class _FieldReader:
             self._take_text()
             if not record.text:
                 self._take_chat()
-        record.unused += map(str, self._fields)
+        record.unused += [str(key) or "one with no name" for key in self._fields]
         return record
 
 
@@ -253,6 +263,7 @@ def _names_a_media_file(text: str) -> bool:
 
 
 def record_of(given: Any, folder: Path) -> DataRecord:
+    """Returns what one item of the data holds. Its relative paths start at `folder`."""
     if given is None:
         return DataRecord()
     if isinstance(given, str):
