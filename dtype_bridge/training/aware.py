@@ -44,6 +44,7 @@ class Details(NamedTuple):
 
 
 def _as_held(w: Tensor, rotate: int | None) -> Tensor:
+    """Returns the weight as a converted layer quantizes it: rotated, in float32, if it is to be."""
     return w if rotate is None else rotated(w.float(), rotate)
 
 
@@ -53,7 +54,8 @@ def _range_of_fused(
     """Returns values that span the range of all these weights, whichever are sharded now."""
     extremes = [whole_extremes(_as_held(w.detach(), rotate), cuts)]
     for weight in fused_weights:
-        weight, weight_cuts = weight.detach(), None
+        weight = weight.detach()
+        weight_cuts = None
         if is_dtensor(weight) and rotate is None:
             weight_cuts = Cuts.of(weight.device_mesh, weight.placements)
             weight = weight.to_local()
@@ -66,13 +68,18 @@ def _range_of_fused(
 def forward_operands(
     x: Tensor, w: Tensor, caster: Caster, details: Details, fused_weights: Sequence[Tensor] = ()
 ) -> tuple[Operand, Operand]:
-    """`fused_weights` are the others that have the same tensor-level scale in a checkpoint."""
+    """Returns x and w, rotated and quantized as a converted layer would have them.
+
+    `fused_weights` are the others that have the same tensor-level scale in a checkpoint.
+    """
     recipe, hardware, cuts = caster
-    scheme, rule = recipe.weight, details.scale_rule
+    scheme = recipe.weight
+    rule = details.scale_rule
     shared: dict[str, Any] = {}
     if fused_weights:
         span = _range_of_fused(fused_weights, w, cuts, details.rotate)
-        shared = fixed_scales(scheme, torch.stack(span.aminmax()), None if scheme.block else rule)
+        tensor_rule = None if scheme.block else rule  # With blocks, the rule is for their scales.
+        shared = fixed_scales(scheme, torch.stack(span.aminmax()), tensor_rule)
 
     are_block_scaled = hardware.has_block_scaling and recipe.input is not None
     swizzle = are_block_scaled and can_swizzle(scheme)

@@ -45,6 +45,7 @@ class Caster(NamedTuple):
     weight_cuts: Cuts | None = None  # Under tensor parallelism, those of W [out, in].
 
     def job(self, scheme: Scheme | None, hadamard: int | None) -> TwoWayJob:
+        """Returns how to cast to this scheme, in the form that the device's products read."""
         assert scheme is not None
         is_nvidia_gpu, has_block_scaling = self.hardware
         stored = tensor_core_scheme(scheme, has_block_scaling) if is_nvidia_gpu else scheme
@@ -52,13 +53,15 @@ class Caster(NamedTuple):
         return TwoWayJob(scheme, stored, swizzled, hadamard or 1)
 
     def _cuts(self, axes: dict[int, int]) -> Cuts | None:
-        """`axes` maps those of the weight to the same ones of an operand."""
+        """Returns how an operand is cut. `axes` maps the weight's axes to the operand's."""
         return None if self.weight_cuts is None else self.weight_cuts.moved(axes)
 
     def _cast(
         self, x: Tensor, job: TwoWayJob, seeds: Tensor | None, both: bool, cuts: Cuts | None
     ) -> BothWays:
-        x, scheme = x.detach().resolve_neg(), job.scheme
+        """Quantizes x by rows and, if `both`, by columns. A GPU does so in one pass if it can."""
+        x = x.detach().resolve_neg()
+        scheme = job.scheme
         has_own_scales = bool(scheme.block) and -1 not in scheme.block and not scheme.global_scale
         if cuts is not None and not has_own_scales:  # The one kernel would find those of the part.
             return in_two_passes(x, job, seeds, both, cuts)

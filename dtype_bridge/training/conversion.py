@@ -66,7 +66,7 @@ def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
 def _settings(
     survey: Survey, entries: Mapping[str, LayerPlan], recipe: Recipe | None
 ) -> Iterator[tuple[str, LayerSettings]]:
-    """With no recipe, each layer gets the quantization-aware one that its entry calls for."""
+    """Yields each layer's settings. With no recipe, its entry gives a quantization-aware one."""
     groups = defaultdict(list)
     for name, entry in entries.items():
         if entry.group is not None and (recipe is None or recipe.gradient is None):
@@ -111,7 +111,8 @@ def convert(
         if skip:
             raise ArgumentError("Give skip to models.plan: a Plan is already decided.")
         check_fit(recipe, survey)
-        chosen_plan, common_recipe = recipe, None
+        chosen_plan = recipe
+        common_recipe = None
     else:
         common_recipe = as_recipe(recipe)
         chosen_plan = plan(model, common_recipe.weight, skip)

@@ -44,21 +44,31 @@ def weight_of(layer: Any) -> Tensor:
 
 
 def cut_of(layer: Any, is_transposed: bool) -> CutMatrix | None:
+    """Returns how tensor parallelism has cut the layer's weight, or None if it is whole."""
     weight = layer.weight
     if not is_dtensor(weight):
         return None
-    return CutMatrix(weight.device_mesh, weight.placements, weight.shape, 0 if is_transposed else 1)
+    in_axis = 0 if is_transposed else 1
+    return CutMatrix(weight.device_mesh, weight.placements, weight.shape, in_axis)
+
+
+def _indivisible_run(recipe: Recipe, is_input_axis: bool, rotate: int | None) -> int:
+    """Returns how many values along an axis of the weight have to lie on one rank."""
+    extents: tuple[int, ...]
+    if is_input_axis:
+        input_block = () if recipe.input is None else recipe.input.block
+        extents = (*recipe.weight.block, *input_block, rotate or 1)
+    elif recipe.gradient is not None:
+        extents = (*recipe.weight.block, *recipe.gradient.block)
+    else:  # With no backward pass to quantize, only two-dimensional blocks span outputs.
+        extents = recipe.weight.block[:-1]
+    return math.lcm(*[max(extent, 1) for extent in extents])  # The ranks can share a row, -1.
 
 
 def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
     """Raises, on every rank, unless each block lies on one rank. Blocks run along both axes."""
     for axis, size in enumerate(cut.shape):
-        is_input_axis = axis == cut.in_axis
-        sizes = [rotate or 1] if is_input_axis else []
-        for scheme in recipe.weight, recipe.input if is_input_axis else recipe.gradient:
-            block = () if scheme is None else scheme.block
-            sizes += block if is_input_axis or recipe.gradient is not None else block[:-1]
-        unit = math.lcm(*[max(extent, 1) for extent in sizes])
+        unit = _indivisible_run(recipe, axis == cut.in_axis, rotate)
         if not cuts_fall_on(unit, size, axis, cut.mesh, cut.placements):
             raise ArgumentError(
                 f"A layer of shape {list(cut.shape)} cannot be sharded on the recipe {recipe}: "
@@ -68,7 +78,7 @@ def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
 
 
 def _weight_of_sibling(layer: nn.Module) -> Tensor:
-    """A hook that offloads each layer alone has brought only the weight of the one that runs."""
+    """Returns a fused layer's weight as [out, in], even while a hook has offloaded it."""
     place = offloading.own_place(layer)
     return weight_of(layer) if place is None else _as_out_by_in(layer, place.read("weight"))
 
@@ -95,7 +105,8 @@ class Trained(Derived):
         cuts = None
         if cut is not None:
             check_cut(cut, settings.recipe, settings.details.rotate)
-            cuts = Cuts.of(cut.mesh, cut.placements).moved({1 - cut.in_axis: 0, cut.in_axis: 1})
+            out_axis = 1 - cut.in_axis
+            cuts = Cuts.of(cut.mesh, cut.placements).moved({out_axis: 0, cut.in_axis: 1})
         w = weight_of(self)
 
         def product(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -30,6 +30,7 @@ def _product(
     dtype: torch.dtype,
     hardware: Hardware,
 ) -> Tensor:
+    """Returns a b^T + bias in this dtype."""
     assert a is not None and b is not None
     # The CPU's own route saves memory, which costs time where both operands are temporaries.
     route = None if hardware.is_nvidia_gpu else "torch"
@@ -45,6 +46,7 @@ def _to_save(q: QuantizedTensor | None) -> list[Tensor | None]:
 
 
 def _restored(spec: QuantizedSpec, saved: Sequence[Any]) -> QuantizedTensor:
+    """Returns the QuantizedTensor that `_to_save` took apart."""
     data, scale, global_scale, zero_point = saved
     codes = holder(format_of(spec.scheme.element))
     scale = scale.view(holder(format_of(spec.scheme.scale)))
@@ -70,7 +72,9 @@ class _QuantizedProducts(torch.autograd.Function):
         ctx.save_for_backward(*_to_save(x_columns), *_to_save(w_columns))
         ctx.x_spec = None if x_columns is None else x_columns._spec
         ctx.w_spec = None if w_columns is None else w_columns._spec
-        ctx.caster, ctx.weight_dtype, ctx.has_bias = caster, w.dtype, bias is not None
+        ctx.caster = caster
+        ctx.weight_dtype = w.dtype
+        ctx.has_bias = bias is not None
         return _product(x_rows, w_rows, bias, x.dtype, caster.hardware)
 
     @staticmethod
@@ -80,7 +84,8 @@ class _QuantizedProducts(torch.autograd.Function):
                 "A quantized backward pass has no gradient of its own, so create_graph=True is not "
                 "supported. A recipe with gradient=None has one."
             )
-        caster, saved = ctx.caster, ctx.saved_tensors
+        caster = ctx.caster
+        saved = ctx.saved_tensors  # Four of x, and then four of W.
         dy_rows, dy_columns = caster.gradient(dy, both=ctx.x_spec is not None)
         dx = dw = None
         if ctx.w_spec is not None:
@@ -94,7 +99,7 @@ class _QuantizedProducts(torch.autograd.Function):
 
 
 def _exported_product(x: Tensor, w: Tensor, bias: Tensor | None, caster: Caster) -> Tensor:
-    """torch.export records a forward pass alone, so the quantized backward pass would be lost."""
+    """Returns y, which refuses a backward pass: torch.export would lose the quantized one."""
     x_rows, _ = caster.input(x, both=False)
     w_rows, _ = caster.weight(w, both=False)
     y = _product(x_rows, w_rows, bias, x.dtype, caster.hardware)
@@ -114,7 +119,10 @@ def multiply(
     fused_weights: Sequence[Tensor] = (),
     cuts: Cuts | None = None,
 ) -> Tensor:
-    """With `cuts`, `w` is this rank's part of the weight, and `x` what that part multiplies."""
+    """Returns x w^T + bias, computed as the recipe says.
+
+    With `cuts`, `w` is this rank's part of the weight, and `x` what that part multiplies.
+    """
     check_tensor(x, "x")
     check_tensor(w, "w")
     if w.dim() != 2 or x.dim() == 0 or x.shape[-1] != w.shape[1]:
@@ -125,7 +133,8 @@ def multiply(
     if dtype is None and x.dtype != w.dtype:
         raise ArgumentError(f"x is {x.dtype} and w is {w.dtype}. Cast one, or use torch.autocast.")
     if dtype is not None:  # The weight is quantized from all of its precision.
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        x = x.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
 
     caster = Caster(recipe, hardware_of(x.device), cuts)
     if recipe.gradient is None:
@@ -139,7 +148,8 @@ def multiply(
     if is_exporting():
         y = _exported_product(tokens, w, bias, caster)
     else:
-        wants_dx, wants_dw = [torch.is_grad_enabled() and t.requires_grad for t in (x, w)]
+        wants_dx = torch.is_grad_enabled() and x.requires_grad
+        wants_dw = torch.is_grad_enabled() and w.requires_grad
         y = _QuantizedProducts.apply(tokens, w, bias, caster, wants_dx, wants_dw)
     return y.view(*x.shape[:-1], w.shape[0])
 

@@ -1,7 +1,7 @@
 """check: how a GPU would run the three products of each layer."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from dtype_bridge.models.plans.inventory import check_model
 from dtype_bridge.models.subclasses import LEFT_OUT
 from dtype_bridge.plumbing.tables import alike, lined_up
 from dtype_bridge.tensors.storage import wide_float
+from dtype_bridge.tensors.two_way import BothWays
 from dtype_bridge.training.aware import Details, forward_operands
 from dtype_bridge.training.casts import Caster, Hardware
 from dtype_bridge.training.layers import settings_of, weight_of
@@ -69,16 +70,19 @@ class Report(dict[str, LayerSupport]):
 
 
 def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, Casts]:
+    """Returns how the GPU runs a layer's three products, and what their casts cost."""
     empty = functools.partial(torch.empty, dtype=layer.dtype, device="meta")
-    x, dy = empty(rows, layer.in_features), empty(rows, layer.out_features)
+    x = empty(rows, layer.in_features)
+    dy = empty(rows, layer.out_features)
     w = empty(layer.out_features, layer.in_features, dtype=layer.weight_dtype)
     bias = empty(layer.out_features) if layer.has_bias else None
-    recipe, hardware = layer.recipe, Hardware.of(gpus.target_for(gpu, LINEAR.tf32_switch).gpu)
-    caster = Caster(recipe, hardware)
+    recipe = layer.recipe
+    caster = Caster(recipe, Hardware.of(gpus.target_for(gpu, LINEAR.tf32_switch).gpu))
 
     if recipe.gradient is None:
         cast_forward = functools.partial(forward_operands, x, w, caster, layer.details)
-        casts = Casts(1 + (recipe.input is not None), cost_of(cast_forward).launches)
+        quantized_operands = 1 if recipe.input is None else 2
+        casts = Casts(quantized_operands, cost_of(cast_forward).launches)
         graphs = [
             graph(linear, *cast_forward(), bias),
             graph(linear, dy, w.to(layer.dtype).mT),
@@ -86,11 +90,15 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
         ]
     else:
 
-        def cast_all() -> list[Any]:
-            return [caster.input(x, True), caster.weight(w, True), caster.gradient(dy, True)]
+        def cast_all() -> list[BothWays]:
+            return [
+                caster.input(x, both=True),
+                caster.weight(w, both=True),
+                caster.gradient(dy, both=True),
+            ]
 
-        operands = inputs, weights, gradients = cast_all()
-        casts = Casts(len(operands), cost_of(cast_all).launches)
+        inputs, weights, gradients = cast_all()
+        casts = Casts(tensors=3, launches=cost_of(cast_all).launches)
         graphs = [
             graph(linear, inputs.by_rows, weights.by_rows, bias, out_dtype=layer.dtype),
             graph(linear, gradients.by_rows, weights.by_columns, out_dtype=layer.dtype),

@@ -71,6 +71,7 @@ def copied(batch: Any) -> Any:
 
 
 def _can_be_read_again(given: object) -> bool:
+    """Whether a second iteration gives the same batches, as that of a list or a data set does."""
     source = given.dataset if isinstance(given, DataLoader) else given
     return hasattr(source, "__getitem__") and not isinstance(source, IterableDataset | Iterator)
 
@@ -151,5 +152,6 @@ class Batches:
         return by_rank
 
     def require_some(self, count: int) -> None:
+        """Raises unless some rank had something to count. `count` is this rank's."""
         if not sum(self.gathered(count)):
             raise ArgumentError("Calibration needs at least one batch.")

@@ -57,6 +57,7 @@ class BlockOrder(Observer):
         self._is_in_block = False
 
     def _origins_of(self, tree: object) -> set[LeafKey]:
+        """Returns the blocks' outputs from which these tensors were computed."""
         storages = [x.untyped_storage() for x in tensors_inside(tree) if x.layout == torch.strided]
         return set().union(*[self._origins.get(storage, ()) for storage in storages])
 
@@ -67,6 +68,7 @@ class BlockOrder(Observer):
         self._needs[REST] |= self._origins_of((call.args, call.kwargs))
 
     def after_function(self, call: FunctionCall, output: object) -> object:
+        """Passes the origins of a function's inputs on to its outputs."""
         outputs = tensors_in(output)
         if self._is_in_block or (call.name in QUERIES and not outputs):
             return output
@@ -75,8 +77,9 @@ class BlockOrder(Observer):
             outputs = call.inputs[:1]
         if not outputs or not all(x.is_floating_point() for x in outputs):
             self._needs[REST] |= origins  # An index or a number may decide what runs next.
-        for x in outputs if origins else ():
-            self._origins[x.untyped_storage()] = origins
+        if origins:
+            for x in outputs:
+                self._origins[x.untyped_storage()] = origins
         return output
 
     @contextlib.contextmanager
@@ -88,6 +91,7 @@ class BlockOrder(Observer):
             self._is_in_block = False
 
     def run_block(self, name: str, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Runs a block, notes which outputs it took, and marks its outputs as its own."""
         self._needs[name] |= self._origins_of((args, kwargs))
         if name in self._called:
             self.repeated.add(name)
@@ -109,5 +113,6 @@ class BlockOrder(Observer):
         needed_after = {}
         for block in reversed(order):
             needed_after[block] = set(needed)
-            needed = {key for key in needed if key[0] != block} | self._needs[block]
+            from_other_blocks = {(maker, place) for maker, place in needed if maker != block}
+            needed = from_other_blocks | self._needs[block]
         return {block: needed_after[block] for block in order}

@@ -59,6 +59,7 @@ class _Kept:
 
 
 def _corner(whole: Tensor, shape: torch.Size) -> Tensor:
+    """Returns the part of this shape that starts at index 0 of every axis."""
     return whole[tuple(map(slice, shape))]
 
 
@@ -84,6 +85,7 @@ class BlockOutputs:
         return (block, sample) in self._results
 
     def _storage_for(self, key: LeafKey, tensor: Tensor) -> _Storage:
+        """Returns a storage with the tensor in its corner: the previous sample's, if possible."""
         values = tensor.to("cpu", copy=True)
         latest = self._latest.get(key)
         if latest is not None and _is_corner_of(values, latest.values):
@@ -114,18 +116,23 @@ class BlockOutputs:
         self._results[block, sample] = leaves, structure
 
     def replayed(self, block: str, sample: int, placeholders: dict[object, Tensor]) -> BlockResult:
-        """What was dropped is NaN, so that a use of it shows. One run shares `placeholders`."""
+        """Returns what the block gave for this sample.
+
+        A tensor that was dropped is NaN, so that a use of it shows. One run shares `placeholders`.
+        """
         kept_leaves, structure = self._results[block, sample]
-        leaves = []
-        for leaf in kept_leaves:
-            if isinstance(leaf, _Kept) and leaf.storage is not None:
-                leaf = _corner(leaf.storage.values, leaf.shape).to(self._device, copy=True)
-            elif isinstance(leaf, _Kept):
-                kind = leaf.shape, leaf.dtype
-                if kind not in placeholders:
-                    placeholders[kind] = torch.full(
-                        leaf.shape, math.nan, dtype=leaf.dtype, device=self._device
-                    )
-                leaf = placeholders[kind]
-            leaves.append(leaf)
+        leaves = [
+            self._tensor_for(leaf, placeholders) if isinstance(leaf, _Kept) else leaf
+            for leaf in kept_leaves
+        ]
         return structure.unflatten(leaves)
+
+    def _tensor_for(self, kept: _Kept, placeholders: dict[object, Tensor]) -> Tensor:
+        if kept.storage is not None:
+            return _corner(kept.storage.values, kept.shape).to(self._device, copy=True)
+        kind = kept.shape, kept.dtype
+        if kind not in placeholders:
+            placeholders[kind] = torch.full(
+                kept.shape, math.nan, dtype=kept.dtype, device=self._device
+            )
+        return placeholders[kind]

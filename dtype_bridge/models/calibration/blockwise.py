@@ -37,9 +37,9 @@ from dtype_bridge.models.sources import Source
 from dtype_bridge.plumbing.module_names import lineage
 from dtype_bridge.plumbing.progress import progress
 
-_SPARE_BYTES_FOR_EACH = 4  # Of a block. The Hessians of a dense one in 16 bits then fit at once.
-
-
+# What a stage may hold beside its weights, for each of their bytes.
+_SPARE_IN_A_BLOCK = 4  # The Hessians of a dense block in 16 bits then fit at once.
+_SPARE_IN_THE_REST = 1 / 8
 _WRITE_TO_A_BLANK = "refers to a single memory location"  # In torch's error. RWKV rescales weights.
 
 
@@ -78,7 +78,10 @@ class BlockwiseModel:
         self._placeholders: dict[object, Tensor] = {}
 
     def _divide(self, blocks: Collection[str]) -> None:
-        """A tensor that several blocks share counts as outside them all."""
+        """Gives each module and tensor to its block, or to REST.
+
+        A tensor that several blocks share goes to REST.
+        """
         self._modules = {name: set() for name in (REST, *blocks)}
         owner_of = {}
         for path in self._survey.modules:
@@ -90,10 +93,14 @@ class BlockwiseModel:
         self._tensors = {name: [] for name in self._modules}
         for tied in ties.values():
             owners = {owner_of[tensor.path] for tensor in tied}
-            self._tensors[owners.pop() if len(owners) == 1 else REST].append(tied[0])
+            owner = owners.pop() if len(owners) == 1 else REST
+            self._tensors[owner].append(tied[0])
 
     def _leave_meta_device(self) -> None:
-        """Each tensor stays the same object from here on, so that ties and the survey hold."""
+        """Gives each meta tensor one repeated value, which takes no memory.
+
+        Each tensor stays the same object from here on, so that ties and the survey hold.
+        """
         for name, buffer in rebuilt_buffers(self._survey).items():
             path, _, leaf = name.rpartition(".")
             buffers_of(self._survey.modules[path])[leaf] = buffer.to(self._device)
@@ -108,6 +115,7 @@ class BlockwiseModel:
 
     @contextlib.contextmanager
     def _loaded(self, part: str) -> Iterator[None]:
+        """Fills the tensors of a block, or of REST, from the source until the context ends."""
         with contextlib.ExitStack() as unloading:
             for tensor in self._tensors[part]:
                 own = typing.cast(Tensor, tensor.current)
@@ -118,6 +126,7 @@ class BlockwiseModel:
 
     @contextlib.contextmanager
     def _blocks_calling(self, function: Callable[..., Any]) -> Iterator[None]:
+        """Replaces each block's forward with `function(name, *args, **kwargs)`."""
         with contextlib.ExitStack() as restoring:
             for name in self._modules.keys() - {REST}:
                 attributes = vars(self._survey.modules[name])
@@ -147,13 +156,17 @@ class BlockwiseModel:
 
         sizes = [sum(x.numel() for x in tensors_in(sample)) for sample in self._samples]
         by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+        # A kind is a set of keys, and its largest sample comes last.
         of_each_kind = {frozenset(self._samples[index]): index for index in by_size}
         with self._loaded(REST), self._blocks_calling(run_block):
             Runner(self._survey, self._batches.only(list(of_each_kind.values()))).run([order])
         return order
 
     def _block_order(self) -> dict[str, set[LeafKey]]:
-        """A block that is called more than once, as ALBERT's is, stays in memory throughout."""
+        """Returns the blocks in order, each with the outputs that are still needed after it.
+
+        A block that is called more than once, as ALBERT's is, stays in memory throughout.
+        """
         blocks = block_names(self._model)
         while True:
             self._divide(blocks)
@@ -173,6 +186,7 @@ class BlockwiseModel:
             blocks = [name for name in blocks if name not in order.repeated]
 
     def _call_block(self, block: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Replays a block that is done. Runs the current one, and ends the run there."""
         is_repeated = block in self._called
         self._called.add(block)
         if block in self._done and self._outputs.has(block, self._sample) and not is_repeated:
@@ -192,7 +206,8 @@ class BlockwiseModel:
 
     def _stage(self, part: str, before_last_pass: Callable[[], None]) -> Stage:
         nbytes = sum(typing.cast(Tensor, each.current).nbytes for each in self._tensors[part])
-        spare_bytes = max(MIN_SPARE_BYTES, _SPARE_BYTES_FOR_EACH * nbytes if part else nbytes / 8)
+        spare_per_byte = _SPARE_IN_THE_REST if part == REST else _SPARE_IN_A_BLOCK
+        spare_bytes = max(MIN_SPARE_BYTES, spare_per_byte * nbytes)
         runner = Runner(self._survey, self._batches)
         return Stage(part, runner, self._modules[part], spare_bytes, before_last_pass)
 

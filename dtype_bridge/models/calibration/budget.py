@@ -4,7 +4,7 @@ import heapq
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -107,7 +107,10 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
 
 
 def _with_int8_experts(candidate: Plan) -> Plan:
-    """With unquantized inputs, vLLM takes 8-bit experts on every GPU only as int8 in groups."""
+    """Returns the plan with int8 in groups for the experts that had fp8_row and no input scheme.
+
+    With unquantized inputs, vLLM takes 8-bit experts on every GPU only in that form.
+    """
     experts = {
         name: entry
         for name, entry in candidate.layers.items()
@@ -119,6 +122,57 @@ def _with_int8_experts(candidate: Plan) -> Plan:
     scheme = Scheme("int8", group_size if group_size >= 32 else -1)
     in_groups = {name: replace(entry, scheme=scheme) for name, entry in experts.items()}
     return replace(candidate, layers=candidate.layers | in_groups)
+
+
+def _candidate_plans(
+    survey: Survey, schemes: Sequence[object] | None, options: Mapping[str, Any]
+) -> list[Plan]:
+    """Returns a plan for each scheme. That for None converts nothing, and comes last."""
+    if schemes is None:
+        small = plan(survey.model, "nvfp4", **options)
+        large = plan(survey.model, "fp8_row", **options)
+        return [small, _with_int8_experts(large)]
+    wanted = list(schemes) if isinstance(schemes, list | tuple) else [schemes]
+    plans = [plan(survey.model, scheme, **options) for scheme in wanted if scheme is not None]
+    if not plans:
+        raise ArgumentError(f"schemes needs at least one scheme, but is {schemes!r}.")
+    if any(scheme is None for scheme in wanted):
+        unconverted = {
+            name: replace(entry, reason=entry.reason or LEFT_UNQUANTIZED)
+            for name, entry in survey.layers.items()
+        }
+        plans.append(replace(plans[0], layers=unconverted))
+    return plans
+
+
+def _unit_bytes(unit: list[str], candidate: Plan) -> int:
+    return sum(candidate.layers[name].nbytes for name in unit)
+
+
+def _measured_options(
+    runner: Runner, units: list[list[str]], plans: list[Plan], class_axis: ClassAxis
+) -> list[list[_Option]]:
+    """Returns, for each unit, its bytes and its KL divergence under each plan."""
+    options_by_unit: list[list[_Option]] = [[] for _ in units]
+    unmeasured: dict[str, None] = {}
+    for plan_index, candidate in enumerate(plans):
+        module_kl = _kl_under_plan(runner, candidate, class_axis)
+        for unit, of_unit in zip(units, options_by_unit, strict=True):
+            nbytes = _unit_bytes(unit, candidate)
+            modules = sorted({runner.survey.layers[name].module for name in unit})
+            estimates = [module_kl[module] for module in modules if module in module_kl]
+            kl = sum(estimate or 0.0 for estimate in estimates)
+            if estimates and all(estimate is None for estimate in estimates):
+                unmeasured |= dict.fromkeys(modules)
+                kl = _UNKNOWN_KL / max(nbytes, 1)
+            of_unit.append(_Option(nbytes, kl, plan_index))
+    if unmeasured:
+        warnings.warn(
+            f"No batch reached these layers, so they are the first to get more bytes: "
+            f"{titles(unmeasured)}.",
+            stacklevel=3,
+        )
+    return options_by_unit
 
 
 def fit(
@@ -143,27 +197,11 @@ def fit(
     require_ordinary(survey)
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, Real) or not float(max_bytes) >= 0:
         raise ArgumentError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
-    given_schemes = ("nvfp4", "fp8_row") if schemes is None else schemes
-    wanted = list(given_schemes) if isinstance(given_schemes, list | tuple) else [given_schemes]
-    plans = [plan(model, scheme, **options) for scheme in wanted if scheme is not None]
-    if schemes is None:
-        plans[1] = _with_int8_experts(plans[1])
-    if not plans:
-        raise ArgumentError(f"schemes needs at least one scheme, but is {schemes!r}.")
-    if any(scheme is None for scheme in wanted):
-        unconverted = {
-            name: replace(entry, reason=entry.reason or LEFT_UNQUANTIZED)
-            for name, entry in survey.layers.items()
-        }
-        plans.append(replace(plans[0], layers=unconverted))
-
-    def unit_bytes(unit: list[str], candidate: Plan) -> int:
-        return sum(candidate.layers[name].nbytes for name in unit)
-
+    plans = _candidate_plans(survey, schemes, options)
     units = _units(survey, plans)
     min_bytes = survey.other_bytes
     for unit in units:
-        min_bytes += min(unit_bytes(unit, candidate) for candidate in plans)
+        min_bytes += min(_unit_bytes(unit, candidate) for candidate in plans)
     if min_bytes > float(max_bytes):
         raise ArgumentError(
             f"With these schemes the model takes at least {min_bytes} bytes, "
@@ -171,26 +209,7 @@ def fit(
         )
     require_weights(survey)
     runner = Runner(survey, Batches(model, batches, run, across_ranks))
-    options_by_unit: list[list[_Option]] = [[] for _ in units]
-    unmeasured: dict[str, None] = {}
-    for plan_index, candidate in enumerate(plans):
-        module_kl = _kl_under_plan(runner, candidate, checked_class_axis(class_axis))
-        for unit, of_unit in zip(units, options_by_unit, strict=True):
-            nbytes = unit_bytes(unit, candidate)
-            modules = sorted({survey.layers[name].module for name in unit})
-            estimates = [module_kl[module] for module in modules if module in module_kl]
-            kl = sum(estimate or 0.0 for estimate in estimates)
-            if estimates and all(estimate is None for estimate in estimates):
-                unmeasured |= dict.fromkeys(modules)
-                kl = _UNKNOWN_KL / max(nbytes, 1)
-            of_unit.append(_Option(nbytes, kl, plan_index))
-    if unmeasured:
-        warnings.warn(
-            f"No batch reached these layers, so they are the first to get more bytes: "
-            f"{titles(unmeasured)}.",
-            stacklevel=2,
-        )
-
+    options_by_unit = _measured_options(runner, units, plans, checked_class_axis(class_axis))
     chosen = _choose_greedily(options_by_unit, spare_bytes=float(max_bytes) - min_bytes)
     layers = {}
     for unit, option in zip(units, chosen, strict=True):

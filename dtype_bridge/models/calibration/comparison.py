@@ -37,9 +37,10 @@ class Comparison:
 
     def __repr__(self) -> str:
         if math.isnan(self.top1):
-            kl, top1 = "n/a", "n/a"
+            kl = top1 = "n/a"
         else:
-            kl, top1 = f"{self.kl:.4f}", f"{self.top1:.1%}"
+            kl = f"{self.kl:.4f}"
+            top1 = f"{self.top1:.1%}"
         summary = lined_up([["KL", "top-1", "SQNR"], [kl, top1, f"{self.sqnr:.1f} dB"]])
 
         total = sum(self.layers.values())
@@ -100,9 +101,8 @@ def _worst_layers(
         if name in reference.layers
     }
     kl = kl_by_module(Runner(reference, batches), replacements, class_axis)
-    if unmeasured := [
-        name for name in replacements if name not in kl and plans_of(replacements[name])
-    ]:
+    unmeasured = [name for name in replacements if name not in kl and plans_of(replacements[name])]
+    if unmeasured:
         message = f"No batch reached these layers, so their error is unknown: {titles(unmeasured)}."
         warnings.warn(message, stacklevel=3)
     return dict(sorted(kl.items(), key=lambda item: -item[1]))
@@ -124,7 +124,8 @@ def compare(
     its classes are, or None if it has none. Finding the `layers` that hurt most takes a backward
     pass through the reference.
     """
-    reference_survey, model_survey = Survey(reference), Survey(model)
+    reference_survey = Survey(reference)
+    model_survey = Survey(model)
     if reference is model:
         raise ArgumentError(
             "These are the same model, since convert works in place. Convert a copy.deepcopy of it."

@@ -37,6 +37,7 @@ _PRODUCTS = {"mul", "__mul__", "__rmul__"}
 
 
 def _is_linear(survey: Survey, name: str) -> bool:
+    """Whether the module is a stock linear layer that can be converted."""
     entry = survey.layers.get(name)
     if entry is None or entry.reason or len(entry.shape) != 2:
         return False
@@ -115,6 +116,7 @@ class FlowObserver(Observer):
         self._linears = {name for name in own if _is_linear(survey, name)}
         self._norms = {name for name in own if _is_norm(survey.modules[name])}
         self._outermost = stage.runner.outermost
+        # The children of the stage's modules that belong to another stage, and so are not seen.
         self._absent = {
             name
             for name in survey.modules
@@ -132,6 +134,7 @@ class FlowObserver(Observer):
         self._new_batch: list[object] = []  # This batch, unless it is among the witnesses.
 
     def _escape(self, tensors: Iterable[Tensor]) -> None:
+        """Notes that these tensors went where a scale could not be undone."""
         self.flow.escaped.update(self._source_of[x] for x in tensors if x in self._source_of)
 
     def _is_source(self, name: str) -> bool:
@@ -143,7 +146,8 @@ class FlowObserver(Observer):
 
     def before_module(self, call: ModuleCall) -> None:
         inputs = tensors_in((call.args, call.kwargs))
-        self._depth += self._is_source(call.name)
+        if self._is_source(call.name):
+            self._depth += 1
         if call.name in self._linears:
             self.flow.sources[call.name].add(self._source_of.get(inputs[0]))
             rows = real_rows(inputs[0], call.batch).float()
@@ -152,6 +156,7 @@ class FlowObserver(Observer):
             self._escape(inputs)
 
     def _note_source(self, call: ModuleCall, output: Tensor) -> None:
+        """Marks the output as this source's. Its first call keeps the batch and tries a norm."""
         self._source_of[output] = call.name
         self.flow.epsilon = max(self.flow.epsilon, torch.finfo(output.dtype).eps)
         if call.name in self._reached:
@@ -187,6 +192,7 @@ class FlowObserver(Observer):
         return None
 
     def after_function(self, call: FunctionCall, output: object) -> object:
+        """Passes a source on from the input that carries its scale. The other inputs escape."""
         if self._depth or (call.name in QUERIES and not tensors_in(output)):
             return output
         inputs = call.inputs

@@ -40,6 +40,7 @@ class _Sum(NamedTuple):
         self.rows.add_(other.rows.to(self.rows.device))
 
     def add_rows(self, matrix: int, x: Tensor) -> None:
+        """Adds x^T x to one of the matrices."""
         columns = x.mT.float().contiguous()
         panel = _PANEL if x.is_cpu else len(columns)  # A GPU is quicker with one large product.
         for start in range(0, len(columns), panel):
@@ -77,10 +78,11 @@ def _patches(layer: Convolution, x: Tensor) -> Iterator[Tensor]:
     images = x if x.dim() == rank + 2 else x[None]
     for image in functional.pad(images, padding_of(layer), padding_mode):
         geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+        # Each turn replaces a spatial axis with its positions, and adds one for the kernel's taps.
         for axis, (size, stride, dilation) in enumerate(geometry, 1):
             window = (size - 1) * dilation + 1
             image = image.unfold(axis, window, stride)[..., ::dilation]
-        rows = image.movedim(0, rank).flatten(0, rank - 1)
+        rows = image.movedim(0, rank).flatten(0, rank - 1)  # [positions, channels, *taps]
         yield rows.reshape(len(rows), layer.groups, -1).transpose(0, 1)
 
 
@@ -101,7 +103,7 @@ def _sum_of_call(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object) -
         else:
             total.gram.baddbmm_(rows.mT.float(), rows.float())
             total.rows.add_(rows.shape[1])
-    if kind is CONV_TRANSPOSE:
+    if kind is CONV_TRANSPOSE:  # No output reads the inputs of two groups.
         group_of_input = torch.arange(size, device=x.device) // (size // convolution.groups)
         in_same_group = group_of_input[:, None] == group_of_input
         total.gram.mul_(in_same_group)
@@ -138,8 +140,9 @@ class _Round(Observer):
         self.flush()
 
     def add_experts(self, name: str, x: Tensor, offsets: Tensor) -> None:
-        """Their sums are large, so each is added to where it is."""
-        first, end = self.experts[name].start, self.experts[name].stop
+        """Adds each expert's rows to its sum. These sums are large, so they are not copied."""
+        first = self.experts[name].start
+        end = self.experts[name].stop
         if (name,) not in self.sums:
             self.sums[name,] = _Sum.zeros(end - first, x.shape[-1], x.device)
         for expert, start, stop in each_expert(offsets, len(x)):
@@ -147,11 +150,13 @@ class _Round(Observer):
                 self.sums[name,].add_rows(expert - first, x[start:stop])
 
     def add(self, name: str, call: ModuleCall, x: Tensor) -> None:
+        """Sums one call's input, or shares the previous call's sum if it is the same tensor."""
         entry = self.layers[name]
         can_share = len(entry.shape) == 2 and not x.is_inference()
         version = version_of(x) if can_share else None
-        if can_share and self._latest and self._latest.x is x and self._latest.version == version:
-            self._latest.readers.append(name)
+        latest = self._latest
+        if can_share and latest is not None and latest.x is x and latest.version == version:
+            latest.readers.append(name)
             return
         self.flush()
         total = _sum_of_call(call.module, entry, x, call.batch)
@@ -173,6 +178,16 @@ class _Round(Observer):
         return [total for readers, total in self.sums.items() for name in readers if name in names]
 
 
+def _damp_(total: _Sum) -> None:
+    """Multiplies each diagonal by 1 + inputs / rows.
+
+    From few rows, the correlations between inputs are mostly chance, so they are trusted less.
+    """
+    inputs = total.gram.shape[-1]
+    damping = 1 + inputs / total.rows.clamp(min=1)
+    total.gram.diagonal(dim1=1, dim2=2).mul_(damping[:, None])
+
+
 def _hessian(
     sums: list[_Sum], survey: Survey, entry: LayerPlan, experts: slice, batches: Batches
 ) -> Tensor | None:
@@ -192,14 +207,13 @@ def _hessian(
     if is_whole and not total.rows.any():
         return None
     for gram in total.gram:
-        gram.triu_().add_(gram.triu(1).mT)
-    # From few rows, the correlations between inputs are mostly chance, so they are trusted less.
-    damping = 1 + size / total.rows.clamp(min=1)
-    total.gram.diagonal(dim1=1, dim2=2).mul_(damping[:, None])
+        gram.triu_().add_(gram.triu(1).mT)  # Mirrors the upper triangle.
+    _damp_(total)
     return total.gram if count > 1 or entry.batch_dims else total.gram[0]
 
 
 def _pieces(name: str, entry: LayerPlan, most_experts: int) -> list[_Piece]:
+    """Splits a stack into runs of at most this many experts. Any other weight is one piece."""
     if not entry.batch_dims:
         return [_Piece(name, slice(None))]
     count = entry.shape[0]
@@ -216,7 +230,8 @@ def _split_into_rounds(
     for name in names:
         count, size = _hessian_shape(survey.layer(name), layers[name])
         matrix_bytes = size**2 * torch.float32.itemsize
-        for piece in _pieces(name, layers[name], max(int(round_bytes // matrix_bytes), 1)):
+        most_experts = max(int(round_bytes // matrix_bytes), 1)
+        for piece in _pieces(name, layers[name], most_experts):
             piece_bytes = len(range(count)[piece.experts]) * matrix_bytes
             if free_bytes < piece_bytes:
                 rounds.append([])
@@ -250,9 +265,10 @@ class _EarlyStop(Observer):
 
     def before_batch(self, batch: object) -> None:
         counts = next(self._counts, None)
-        self._calls_left = (
-            math.inf if counts is None else sum(counts[name] for name in self.modules)
-        )
+        if counts is None:
+            self._calls_left = math.inf
+        else:
+            self._calls_left = sum(counts[name] for name in self.modules)
 
     def before_module(self, call: ModuleCall) -> None:
         self._calls_left -= 1
@@ -284,11 +300,13 @@ def each_hessian(
     The batches run once for each round of Hessians that fit in memory together, and at least once.
     The observers that are given `alongside` see the first round.
     """
-    runner, survey = stage.runner, stage.runner.survey
+    runner = stage.runner
+    survey = runner.survey
     ties = _ties_to_measure(survey, layers)
     rounds = _split_into_rounds(survey, ties, layers, stage.spare_bytes) or [[]]
-    runs = runner.batches.steps(len(rounds))
-    steps = runs + sum(map(len, rounds)) if runs else runs
+    steps = runner.batches.steps(len(rounds))  # One for each run, and one for each Hessian.
+    if steps:
+        steps += sum(len(pieces) for pieces in rounds)
     counter = _CallCounter(list(by_module(layers)))
     with progress("GPTQ", steps) as advance:
         for pieces in rounds:

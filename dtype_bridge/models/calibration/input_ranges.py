@@ -105,6 +105,7 @@ class RangeObserver(Observer):
         return keys, values
 
     def _over_all_ranks(self, own: Mapping[str, ValueRange], role: str) -> dict[str, Range]:
+        """Merges every rank's ranges. `role` says what they are of, for the error."""
         merged: dict[str, ValueRange] = {}
         for of_rank in self._batches.gathered(dict(own)):
             for name, seen in of_rank.items():
@@ -126,15 +127,21 @@ class RangeObserver(Observer):
         keys = self._over_all_ranks(self._keys, "keys")
         values = self._over_all_ranks(self._values, "values")
         return {
-            name: CachePlan(
-                key_amax=max(map(abs, keys[name])), value_amax=max(map(abs, values[name]))
-            )
+            name: CachePlan(key_amax=_amax(keys[name]), value_amax=_amax(values[name]))
             for name in keys
         }
 
 
+def _amax(span: Range) -> float:
+    low, high = span
+    return max(abs(low), abs(high))
+
+
 def with_input_range(entry: LayerPlan, span: Range | None) -> LayerPlan:
-    """A parent may multiply by a layer's weight and never call it. Its input is not quantized."""
+    """Returns the entry with this range, or with unquantized inputs if it has none.
+
+    That is so where a parent multiplies by the weight, and never calls the layer.
+    """
     if span is None:
         return replace(entry, activations=None, input_range=None)
     return replace(entry, input_range=span)

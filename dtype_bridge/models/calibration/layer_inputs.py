@@ -54,25 +54,29 @@ def _routed_rows(experts: int, real: Tensor, x: Tensor) -> Tensor:
 
 def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
     """Returns what each weight of a layer is multiplied with in this call."""
-    layer, args, kwargs = call.module, call.args, call.kwargs
-    kind = kind_of(layer)
+    kind = kind_of(call.module)
     assert kind is not None
-    if not kind.batch_dims:
-        first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        if first is None or not first.is_floating_point() or kind.weights != ("weight",):
-            return {}
-        return {"weight": WeightInput(first)}
-    if not is_stock(original_class(layer)):
+    if kind.batch_dims:
+        is_known = is_stock(original_class(call.module))
+        return _inputs_of_experts(call, kind.in_axis) if is_known else {}
+    tensors = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, Tensor))
+    first = next(tensors, None)
+    if first is None or not first.is_floating_point() or kind.weights != ("weight",):
         return {}
+    return {"weight": WeightInput(first)}
 
-    experts = typing.cast(Experts, layer)
+
+def _inputs_of_experts(call: ModuleCall, in_axis: int) -> dict[str, WeightInput]:
+    """Runs the experts on the real tokens, and returns what each stack was multiplied with."""
+    experts = typing.cast(Experts, call.module)
     inputs = {}
 
     def record_and_multiply(name: str, x: Tensor, offsets: Tensor) -> Tensor:
         inputs[name] = WeightInput(x, offsets)
-        w = getattr(layer, name).detach()
-        return product(experts, name, kind.in_axis, x.to(w.dtype), w, offsets)
+        w = getattr(call.module, name).detach()
+        return product(experts, name, in_axis, x.to(w.dtype), w, offsets)
 
+    args, kwargs = call.args, call.kwargs
     real = _real_tokens(call.batch)
     if real is not None:
         drop_padding = functools.partial(_routed_rows, experts.num_experts, real)

@@ -35,7 +35,8 @@ def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: boo
         is_other_field = isinstance(output, Mapping) or hf.is_diffusers_model(model)
         return None if is_other_field or y.dim() > 3 else -1
     vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-    return 1 if y.dim() > 3 and y.shape[-1] != vocabulary else -1
+    is_segmentation = y.dim() > 3 and y.shape[-1] != vocabulary  # [images, classes, *pixels]
+    return 1 if is_segmentation else -1
 
 
 def main_output(
@@ -51,9 +52,10 @@ def main_output(
             f"The model's output, a {type(output).__name__}, holds no floating tensor. Pass "
             "run=lambda model, batch: ... to pick one."
         )
-    y = next((y for y in floats if y.dim()), floats[0])
+    y = next((y for y in floats if y.dim()), floats[0])  # A scalar is likely to be a loss.
     if class_axis == "auto":
-        class_axis = _usual_class_axis(model, y, output, any(y is each for each in named))
+        is_named = any(y is each for each in named)
+        class_axis = _usual_class_axis(model, y, output, is_named)
     if class_axis is None or not y.dim():
         return real_rows(y, batch).float(), False
     if not -y.dim() <= class_axis < y.dim():

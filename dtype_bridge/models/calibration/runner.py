@@ -182,6 +182,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _hooked(self, dispatcher: _Dispatcher, observer: Observer) -> Iterator[None]:
+        """Tells the observer of the calls of its modules until the context ends."""
         with contextlib.ExitStack() as hooks:
             for name in observer.modules:
                 module = self.survey.modules[name]
@@ -199,6 +200,7 @@ class Runner:
             yield
 
     def _output(self, dispatcher: _Dispatcher, batch: object) -> object:
+        """Runs one batch. Returns the model's output, or None if an observer stopped the run."""
         dispatcher.batch = batch
         mode = dispatcher if dispatcher.function_observers else contextlib.nullcontext()
         with contextlib.suppress(StopRun), mode:

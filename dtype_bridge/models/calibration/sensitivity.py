@@ -42,8 +42,9 @@ def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
         ).to(rows)
         return (rows * directions).sum()
     uniform = torch.rand(len(rows), 1, generator=generator, dtype=rows.dtype, device="cpu").to(rows)
-    labels = torch.searchsorted(rows.detach().softmax(1).cumsum(1), uniform)[:, 0]
-    labels = labels.clamp(max=rows.shape[1] - 1)
+    cumulative = rows.detach().softmax(1).cumsum(1)
+    labels = torch.searchsorted(cumulative, uniform)[:, 0]
+    labels = labels.clamp(max=rows.shape[1] - 1)  # The probabilities may add up to just under 1.
     return torch.nn.functional.cross_entropy(rows, labels, reduction="sum")
 
 
@@ -86,6 +87,10 @@ class _Sensitivity(Observer):
         token_axes: int,
         grad: Tensor,
     ) -> None:
+        """Adds each token's (gradient . change)^2 to the module's total.
+
+        The axes before `token_axes` count the tokens.
+        """
         approximate = _first_float(replaced())
         assert approximate is not None
         effect = grad.float() * (approximate.float() - exact.float())
@@ -108,7 +113,7 @@ class _Sensitivity(Observer):
         if torch.is_inference_mode_enabled():
             raise ArgumentError(f"{_NEEDS_GRADIENT}, but it runs under torch.inference_mode().")
         torch.set_grad_enabled(True)  # It stays so until a caller's torch.no_grad() ends.
-        self.totals[module] += 0.0
+        self.totals.setdefault(module, 0.0)  # It was reached, even if no gradient comes back.
         hooked = exact + self._anchor.to(exact)
         saved_args = [x.detach().clone() if type(x) is Tensor else x for x in args]
         replaced = functools.partial(function, *saved_args, **kwargs)
@@ -127,14 +132,14 @@ class _Sensitivity(Observer):
     def after_module(self, call: ModuleCall, output: object) -> object:
         self._depth -= 1
         is_image = hasattr(call.module, "kernel_size")
+        token_axes = 1 if is_image else -1  # A whole image counts as one token.
         forward = self._replacements[call.name].forward
-        return self._watched(
-            call.name, forward, call.args, call.kwargs, output, 1 if is_image else -1
-        )
+        return self._watched(call.name, forward, call.args, call.kwargs, output, token_axes)
 
     def _with_replaced_weight(
         self, function: Callable[..., object], entry: LayerPlan, /, *args: Any, **kwargs: Any
     ) -> object:
+        """Calls the function with the replacement's weight in place of the original's."""
         original = held(self._survey.modules[entry.module], entry.weight)
         weight = getattr(self._replacements[entry.module], entry.weight).to(entry.dtype, copy=True)
         args, kwargs = tree_map_only(
@@ -143,19 +148,22 @@ class _Sensitivity(Observer):
         return function(*args, **kwargs)
 
     def after_function(self, call: FunctionCall, output: object) -> object:
-        """A parent may multiply by a layer's weight itself, as nn.MultiheadAttention does."""
-        inputs = [] if self._depth else call.inputs
+        """Watches a function that takes a layer's weight, as in nn.MultiheadAttention."""
+        if self._depth:
+            return output
+        inputs = call.inputs
         has_tokens = any(not isinstance(x, nn.Parameter) for x in inputs)
-        for entry in [
-            self._entry_of_weight[id(x)] for x in inputs if id(x) in self._entry_of_weight
-        ]:
+        token_axes = -1 if has_tokens else 0
+        entries = [self._entry_of_weight[id(x)] for x in inputs if id(x) in self._entry_of_weight]
+        for entry in entries:
             replaced = functools.partial(self._with_replaced_weight, call.function, entry)
             output = self._watched(
-                entry.module, replaced, call.args, call.kwargs, output, -1 if has_tokens else 0
+                entry.module, replaced, call.args, call.kwargs, output, token_axes
             )
         return output
 
     def after_batch(self, output: object) -> None:
+        """Runs the backward pass, which calls the hooks that add up the effects."""
         rows, are_logits = main_output(self._survey.model, output, self._batch, self._class_axis)
         self.tokens += len(rows)
         if not self.totals:

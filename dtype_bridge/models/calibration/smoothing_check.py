@@ -60,7 +60,10 @@ class _OutputObserver(Observer):
 
 
 def _relative_error(expected: Tensor, actual: Tensor) -> float:
-    """Returns that of a typical row. Each column counts alike, so that outliers hide no error."""
+    """Returns the relative error of a typical row.
+
+    Each column is divided by its size first, so that outliers hide no error.
+    """
     if expected.shape != actual.shape:
         return math.inf
     column_sizes = expected.square().mean(0).sqrt()
@@ -122,6 +125,7 @@ class SmoothingCheck:
         return all(self._runner.batches.gathered(is_true))
 
     def _passes(self, smoothing: Smoothing) -> bool:
+        """Whether the smoothing changes no output by much more than rounding noise does."""
         errors = self._errors_with(smoothing.parameter_names, smoothing.applied)
         if self._on_all_ranks(all(error <= _ALWAYS_PASSES for error in errors)):
             return True
@@ -130,7 +134,7 @@ class SmoothingCheck:
         return self._on_all_ranks(all(map(operator.le, errors, limits)))
 
     def failures(self, candidates: Mapping[str, Smoothing]) -> list[str]:
-        """Returns the names of those that change an output. They are found by halving."""
+        """Returns the names of the candidates that change an output. They are found by halving."""
         names = list(candidates)
         if self._on_all_ranks(not self._expected):  # There is no output to judge by.
             return names

@@ -28,6 +28,7 @@ def _balancing_scale(survey: Survey, readers: list[str], input_squares: Tensor) 
     for name in readers:
         by_column = _weight_of(survey, name).float().square().sum(survey.layers[name].out_axes)
         weight_squares += by_column.to(input_squares)
+    # inputs / scale^2 = weights * scale^2, so the scale is the fourth root of their ratio.
     logarithm = (input_squares / weight_squares).log() / 4
     is_measured = logarithm.isfinite()
     centered = logarithm - logarithm[is_measured].mean()
@@ -62,10 +63,9 @@ def _groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
             links.append([("source", name) for name in holders])
     groups = []
     for members in linked_sets(links):
-        sources_in_set = [name for role, name in members if role == "source"]
-        groups.append(
-            _ScaleGroup(sources_in_set, [name for role, name in members if role == "reader"])
-        )
+        own_sources = [name for role, name in members if role == "source"]
+        own_readers = [name for role, name in members if role == "reader"]
+        groups.append(_ScaleGroup(own_sources, own_readers))
     return [group for group in groups if group.sources and group.readers]
 
 
@@ -105,16 +105,17 @@ def _exact_for_norm(weight: Tensor, offset: float, scale: Tensor) -> tuple[Tenso
 
 
 def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
+    """Returns the changes that divide the sources' outputs and multiply the readers' weights."""
     smoothing = Smoothing()
     input_squares = torch.stack([flow.input_squares[name] for name in group.readers]).sum(0)
     device = survey.device_of(group.readers[0])
     scale = _balancing_scale(survey, group.readers, input_squares.to(device))
-    offsets = {
+    offsets = {  # Of the sources that are norms.
         name: offset for name in group.sources if (offset := flow.offsets.get(name)) is not None
     }
     for name, offset in offsets.items():
         weight = _weight_of(survey, name)
-        if smoothing.replacements:
+        if smoothing.replacements:  # The first norm has settled the scale.
             new_weight = _divided_gain(weight, offset, scale)
         else:
             new_weight, scale = _exact_for_norm(weight, offset, scale)
@@ -139,7 +140,8 @@ def find_smoothing(
 
     `fixed` names the parameters that have to stay as they are. Nothing is changed.
     """
-    runner, survey = stage.runner, stage.runner.survey
+    runner = stage.runner
+    survey = runner.survey
     observer = FlowObserver(stage, through_products)
     with progress("Smoothing", runner.batches.steps(1)) as advance:
         runner.run([observer], advance)

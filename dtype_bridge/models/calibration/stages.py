@@ -70,6 +70,22 @@ def _smoothed_parameters(
     return parameters
 
 
+def _layers_in(stage: Stage, layers: Mapping[str, LayerPlan]) -> dict[str, LayerPlan]:
+    return {name: entry for name, entry in layers.items() if entry.module in stage.modules}
+
+
+def _smoothing_in(
+    stage: Stage, plan: Plan, layers: Mapping[str, LayerPlan], fixed: Collection[str]
+) -> tuple[Smoothing, list[str]]:
+    """Returns the stage's smoothing, and the sources whose smoothing failed its check."""
+    # A product that is quantized itself has static scales, which smoothing would not keep.
+    has_operators = any(entry.activations for entry in plan.operators.values())
+    unchangeable = {*fixed, *_in_groups_across_stages(stage, layers)}
+    return find_smoothing(
+        stage, _layers_in(stage, layers), unchangeable, through_products=not has_operators
+    )
+
+
 def calibrated_stage(
     stage: Stage,
     source: Source,
@@ -79,7 +95,7 @@ def calibrated_stage(
     fixed: Collection[str],
 ) -> CalibratedStage:
     """Calibrates those of `layers` that are in the stage. Smoothing changes nothing in `fixed`."""
-    own = {name: entry for name, entry in layers.items() if entry.module in stage.modules}
+    own = _layers_in(stage, layers)
     caches = [
         name
         for name, cache in plan.caches.items()
@@ -91,10 +107,7 @@ def calibrated_stage(
     smoothing = Smoothing()
     not_smoothed: list[str] = []
     if smooth:
-        # A product that is quantized itself has static scales, which smoothing would not keep.
-        has_operators = any(entry.activations for entry in plan.operators.values())
-        fixed = {*fixed, *_in_groups_across_stages(stage, layers)}
-        smoothing, not_smoothed = find_smoothing(stage, own, fixed, not has_operators)
+        smoothing, not_smoothed = _smoothing_in(stage, plan, layers, fixed)
 
     needing_ranges = {
         name: entry
@@ -118,11 +131,10 @@ def calibrated_stage(
     tensors: dict[str, Value] = {}
     for name in quantized:
         if own[name].tied_to is None:  # One with no Hessian, such as an embedding, is rounded now.
-            first, *others = pieces.pop(name, None) or [conversion.quantized(name)]
-            tensors[own[name].tensor_name] = cat([first, *others]) if others else first
-    tensors |= _smoothed_parameters(
-        source, smoothing, {own[name].tensor_name for name in quantized}
-    )
+            parts = pieces.pop(name, None) or [conversion.quantized(name)]
+            tensors[own[name].tensor_name] = parts[0] if len(parts) == 1 else cat(parts)
+    quantized_tensors = {own[name].tensor_name for name in quantized}
+    tensors |= _smoothed_parameters(source, smoothing, quantized_tensors)
     return CalibratedStage(
         tensors,
         reached,

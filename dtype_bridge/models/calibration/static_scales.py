@@ -38,6 +38,7 @@ def _follower(trace: Trace, name: str, kind: str) -> str | None:
 
 
 def _with_what_follows(name: str, entry: LayerPlan, trace: Trace, fuse: bool) -> LayerPlan:
+    """Returns the entry with its convolution's sizes, and the norm and relu to fuse with it."""
     is_fused = entry.is_quantized and fuse
     return replace(
         entry,
@@ -49,6 +50,7 @@ def _with_what_follows(name: str, entry: LayerPlan, trace: Trace, fuse: bool) ->
 
 
 def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorPlan:
+    """Returns the entry of a functional operator: its schemes, or why it stays unquantized."""
     module, kind = operator_place(name)
     ranges = trace.inputs[name]
     if not all(seen.is_finite for seen in ranges):

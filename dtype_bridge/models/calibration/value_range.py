@@ -14,24 +14,33 @@ class ValueRange:
 
     def __init__(self, percentile: float | None = None) -> None:
         self.percentile = percentile
-        self.low, self.high = math.inf, -math.inf
+        self.low = math.inf
+        self.high = -math.inf
         self.counts: Counter[int] = Counter()
+
+    def _widen(self, low: float, high: float) -> None:
+        self.low = min(self.low, low)
+        self.high = max(self.high, high)
+
+    def _clamped(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
 
     def observe(self, x: Tensor) -> None:
         if x.numel() == 0:
             return
         low, high = map(float, torch.aminmax(x))
         if math.isnan(low):
-            low, high = -math.inf, math.inf
-        self.low, self.high = min(self.low, low), max(self.high, high)
+            self._widen(-math.inf, math.inf)
+        else:
+            self._widen(low, high)
         if self.percentile is not None:
             bits = x.float().reshape(-1).view(torch.int32)
-            counts = torch.bincount((bits >> 16) & 0xFFFF)
+            counts = torch.bincount((bits >> 16) & 0xFFFF)  # The mask undoes the sign's extension.
             bins = counts.nonzero()[:, 0]
             self.counts.update(dict(zip(bins.tolist(), counts[bins].tolist(), strict=True)))
 
     def merge(self, other: "ValueRange") -> None:
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self._widen(other.low, other.high)
         self.counts.update(other.counts)
 
     @property
@@ -49,6 +58,7 @@ class ValueRange:
             return self.low, self.high
         bins = torch.tensor(list(self.counts), device="cpu")
         counts = torch.tensor(list(self.counts.values()), device="cpu")
+        # With its low 16 bits set, a float32 has the largest magnitude of its bin.
         outer_edge_bits = ((bins << 16) | 0xFFFF).int()
         edges, order = outer_edge_bits.view(torch.float32).sort()
         cumulative = counts[order].cumsum(0)
@@ -60,4 +70,4 @@ class ValueRange:
         tail = math.floor(total * (100 - self.percentile) / 100)
         low = nth_smallest(tail)
         high = nth_smallest(total - tail - 1)
-        return min(max(low, self.low), self.high), max(min(high, self.high), self.low)
+        return self._clamped(low), self._clamped(high)

@@ -8,6 +8,7 @@ from dtype_bridge.tensors.schemes import PRESETS, as_scheme
 
 
 def planned(survey: Survey, scheme: object) -> dict[str, CachePlan]:
+    """Returns an uncalibrated entry for each attention layer, or none if `scheme` is None."""
     if scheme is None:
         return {}
     if as_scheme(scheme) != PRESETS["fp8"]:

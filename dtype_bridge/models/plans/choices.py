@@ -52,14 +52,16 @@ _PAIRS: dict[str, tuple[object, str | None]] = {
 }
 
 
+def _are_same_scheme(given: object, expected: str | None) -> bool:
+    return expected is not None and as_scheme(given) == as_scheme(expected)
+
+
 def spelled_out(scheme: object, activations: object) -> tuple[object, object]:
     """Returns the schemes of the weights and of the inputs, which a name such as W8A8 joins."""
     name = scheme.strip().lower().replace("-", "_") if isinstance(scheme, str) else ""
     if name in _PAIRS:
         weights, inputs = _PAIRS[name]
-        if activations is not None and (
-            inputs is None or as_scheme(activations) != as_scheme(inputs)
-        ):
+        if activations is not None and not _are_same_scheme(activations, inputs):
             raise ArgumentError(
                 f"{scheme} means {inputs or 'unquantized'} inputs. For {activations} inputs, "
                 f"give {weights} as the scheme."
@@ -92,6 +94,7 @@ def choice_of(options: Mapping[str, Any]) -> Choice:
 
 
 def _overridden(default: Choice, override: object) -> Choice:
+    """Returns the default choice with an override, a scheme or a dict of options, applied."""
     own = choice_of(override if isinstance(override, Mapping) else {"scheme": override})
     try:
         return choice_of(default | own)
@@ -165,7 +168,10 @@ def choose(
     overrides: object,
     reserved: Mapping[str, Reservation],
 ) -> tuple[dict[str, Choice], list[str], list[Pattern]]:
-    """Returns each layer's choice, the modules that `skip` names, and the patterns tried."""
+    """Returns each layer's choice, the modules that `skip` names, and the patterns tried.
+
+    The default gives way to a reservation, that to an override, and that to `skip`.
+    """
     if not isinstance(overrides, Mapping):
         raise ArgumentError(f"overrides maps patterns to schemes, but is {overrides!r}.")
     selection = Selection(survey)
@@ -177,7 +183,7 @@ def choose(
     choices = {name: unrotated_default if name in biased else default for name in survey.layers}
     choices |= {name: {"reason": reservation.reason} for name, reservation in reserved.items()}
 
-    overridden: dict[str, Choice] = {}
+    overridden: dict[str, Choice] = {}  # A later override replaces an earlier one.
     for pattern in override_patterns:
         with naming(f"The override for {pattern}"):
             usual_choice = _overridden(default, overrides[pattern.given])
@@ -186,7 +192,8 @@ def choose(
         for name in selection.covered(named):
             choice = biased_choice if name in biased else usual_choice
             is_named_itself = not named.isdisjoint(selection.spellings[name])
-            if is_named_itself or name not in reserved or not reserved[name].must_be_named:
+            must_be_named = name in reserved and reserved[name].must_be_named
+            if is_named_itself or not must_be_named:
                 overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
     for name, choice in overridden.items():  # An override for one of a tie holds for all of it.
         for holder in survey.tie(name):
@@ -296,6 +303,7 @@ def unrotated(layers: Mapping[str, LayerPlan], choices: Mapping[str, Choice]) ->
 
 
 def unrotated_for_bias(survey: Survey, layers: Mapping[str, LayerPlan]) -> list[str]:
+    """Returns a note if some quantized layers are not rotated because of a bias."""
     biased = served_with_bias(survey)
     names = [
         name

@@ -68,6 +68,7 @@ class DiskNames:
 
     @staticmethod
     def _renamed(name: str, transforms: list[hf.WeightTransform]) -> str:
+        """Applies the transforms that change only a name."""
         for transform in transforms:
             if not hf.rearranges(transform):
                 name, _ = hf.renamed_by(transform, name)
@@ -75,6 +76,7 @@ class DiskNames:
 
     @staticmethod
     def _converted(name: str, transforms: list[hf.WeightTransform]) -> Destination:
+        """Applies the first matching transform that joins, splits or stacks tensors."""
         for transform in filter(hf.rearranges, transforms):
             renamed, pattern = hf.renamed_by(transform, name)
             if pattern is not None:
@@ -118,9 +120,8 @@ class DiskNames:
         parts = hf.expert_parts(self.reverse_converter(name))
         if parts is None:
             is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
-            is_plain = getattr(experts, "is_concatenated", True) and not getattr(
-                experts, "has_bias", False
-            )
+            is_concatenated = getattr(experts, "is_concatenated", True)
+            is_plain = is_concatenated and not getattr(experts, "has_bias", False)
             if not (is_llama4 or (self.splits_experts and is_plain)):
                 return None
             parts = list(_USUAL_PARTS.get(weight, (weight,)))
@@ -129,6 +130,7 @@ class DiskNames:
         return [f"{stem}.*.{part}" for part in parts]
 
     def _layer_spellings(self, name: str) -> list[str]:
+        """Returns the names of a weight's layer: on disk, in memory, and mixed from the two."""
         module = parent_of(self.bare(name))
         source = self._converted(self.bare(name), self._reverse)
         on_disk = list(map(parent_of, self._possible_on_disk(source.name)))

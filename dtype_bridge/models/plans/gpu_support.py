@@ -63,10 +63,10 @@ def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Co
 
     def prepare() -> None:
         values = rotated(x.to(entry.compute or entry.dtype), entry.rotate)
-        is_quantized = entry.activations is not None
-        made.append(
-            quantized_input(values, input_format(entry), static) if is_quantized else values
-        )
+        if entry.activations is None:
+            made.append(values)
+        else:
+            made.append(quantized_input(values, input_format(entry), static))
 
     cost = cost_of(prepare)
     return made[0], cost
@@ -107,6 +107,7 @@ def _graph_of_convolution(entry: LayerPlan, x: Operand, call: ConvolutionCall) -
 
 
 def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
+    """Returns how the GPU runs a layer, with the cost of preparing its input added."""
     if "Embedding" in entry.type:
         return _LOOKUP
     if entry.convolution is not None:
@@ -126,6 +127,7 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
 
 
 def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> SupportTable:
+    """Returns how the GPU runs each converted layer."""
     if type(rows) is not int or rows < 1:
         raise ArgumentError(f"rows is a whole number from 1 up, not {rows!r}.")
     support_of = functools.cache(functools.partial(_support_of, gpu=gpu, rows=rows))

@@ -76,7 +76,8 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
     if not reaches_own_forward(layer):
         return FORWARD_REPLACED
     prefixes = tuple(map(prefix_of, kind.weights))
-    for name in {*vars(layer), *own_tensors(layer), *children_of(layer)} - {*stored_names(layer)}:
+    attributes = {*vars(layer), *own_tensors(layer), *children_of(layer)}
+    for name in attributes - {*stored_names(layer)}:  # Converting adds some with these prefixes.
         if name.startswith(prefixes):
             return f"it has an attribute {name} of its own"
     return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
@@ -90,6 +91,14 @@ def _bias_parameters(layer: nn.Module, kind: Kind) -> dict[str, nn.Parameter]:
         if name not in (*kind.weights, *stored_names(layer))
         if parameter is not None and parameter.is_floating_point()
     }
+
+
+def _stored_tensors(layer: nn.Module, weight: str) -> dict[str, Tensor | None]:
+    """Returns the codes and scales of a quantized weight, or nothing for any other."""
+    if weight not in stored_weights(layer):
+        return {}
+    tensors = own_tensors(layer)
+    return {key: tensors[key] for key in stored_weights(layer)[weight].tensor_names}
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:
@@ -165,11 +174,7 @@ class Survey:
         self.holders: dict[int, list[str]] = defaultdict(list)  # By each weight's identity.
         self._counted: set[int] = set()
         for module, (name, *_) in self.aliases.items():
-            for weight in {*parameters_of(module), *plans_of(module)} - {*stored_names(module)}:
-                self.holders[identity_of(held(module, weight))].append(label(name, weight))
-            if kind := kind_of(module):
-                for weight in kind.weights:
-                    self.layers[label(name, weight)] = self._entry(name, weight, kind)
+            self._add_module(name, module)
         self.others = self._count_once(dict(model.named_parameters()))
         buffers = {
             name: buffer
@@ -178,6 +183,14 @@ class Survey:
         }
         other_buffers = self._count_once(buffers)
         self.other_bytes = _nbytes([*self.others.values(), *other_buffers.values()])
+
+    def _add_module(self, name: str, module: nn.Module) -> None:
+        """Notes the module as a holder of its parameters, and adds its weights to `layers`."""
+        for weight in {*parameters_of(module), *plans_of(module)} - {*stored_names(module)}:
+            self.holders[identity_of(held(module, weight))].append(label(name, weight))
+        if kind := kind_of(module):
+            for weight in kind.weights:
+                self.layers[label(name, weight)] = self._entry(name, weight, kind)
 
     def _count_once(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
         """Returns the tensors that were not counted before, and marks them as counted."""
@@ -258,10 +271,10 @@ class Survey:
     def _is_kept_by_model(self, module: str) -> bool:
         """Whether a Hugging Face model that holds the module lists it as sensitive."""
         for owner in lineage(module)[:-1]:
+            if owner not in self._hf_models:
+                continue
             relative_name = module.removeprefix(f"{owner}.")
-            patterns = (
-                hf.high_precision_patterns(self.modules[owner]) if owner in self._hf_models else []
-            )
+            patterns = hf.high_precision_patterns(self.modules[owner])
             if any(re.search(pattern, relative_name) for pattern in patterns):
                 return True
         return False
@@ -275,20 +288,15 @@ class Survey:
             )
         weight = held(layer, attribute)
         reason = _obstacle(layer, weight, kind)
-        if hasattr(self.modules[parent_of(name)], "parameter_name") and name.endswith("base_layer"):
+        is_in_parameter_wrapper = hasattr(self.modules[parent_of(name)], "parameter_name")
+        if is_in_parameter_wrapper and name.endswith("base_layer"):
             reason = "a peft adapter is added to its weight at each call"
 
         # The parameters of a layer that cannot be converted are counted among the others.
-        biases: list[Tensor] = []
-        of_weight: dict[str, Tensor | None] = {}
+        biases = [] if reason else list(self._count_once(_bias_parameters(layer, kind)).values())
+        of_weight = _stored_tensors(layer, attribute)
         if not reason:
-            biases = list(self._count_once(_bias_parameters(layer, kind)).values())
             of_weight[attribute] = parameters_of(layer).get(attribute)
-        if attribute in stored_weights(layer):
-            tensors = own_tensors(layer)
-            of_weight |= {
-                key: tensors[key] for key in stored_weights(layer)[attribute].tensor_names
-            }
 
         shape: tuple[int, ...] = ()
         dtype = torch.float32

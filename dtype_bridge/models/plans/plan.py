@@ -171,7 +171,7 @@ class PlanOptions(NamedTuple):
     kv_cache: object = None
 
     def classes(self) -> list[type]:
-        """Returns those among the patterns."""
+        """Returns the classes that `skip` and `overrides` name."""
         overridden = list(self.overrides) if isinstance(self.overrides, Mapping) else []
         given = [pattern.given for pattern in (*patterns(self.skip), *patterns(overridden))]
         return [each for each in given if isinstance(each, type)]
@@ -189,6 +189,7 @@ class PlanOptions(NamedTuple):
         )
 
     def check_unused(self) -> None:
+        """Raises if any option is set, since none can be applied to a finished Plan."""
         defaults = PlanOptions()
         given = [
             name

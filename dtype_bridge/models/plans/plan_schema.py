@@ -145,6 +145,7 @@ class _PlanFields(_Fields):
 
 
 def _layer_plan(fields: _LayerFields) -> LayerPlan:
+    """Returns a layer's entry, after checking that its fields go together."""
     given = dict(fields)
     if fields.convolution is not None:
         given["convolution"] = ConvolutionCall(**dict(fields.convolution))
@@ -158,6 +159,7 @@ def _layer_plan(fields: _LayerFields) -> LayerPlan:
 
 
 def _first_problem(error: pydantic.ValidationError) -> str:
+    """Returns pydantic's first complaint as a sentence, after the keys that lead to it."""
     problem = error.errors()[0]
     place = [shown(str(step)) for step in problem["loc"]]
     if problem["type"] == "value_error":

@@ -82,6 +82,7 @@ def table(
     other_bytes: int,
     notes: Sequence[str],
 ) -> str:
+    """Returns a line for each set of like layers, operator and cache, the total, and the notes."""
     rows: list[Sequence[str]] = [_HEADINGS]
     layer_lines = {name: _layer_line(entry) for name, entry in layers.items()}
     for title, names in alike(layer_lines):

@@ -11,6 +11,7 @@ from dtype_bridge.plumbing.module_names import shown
 
 
 def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> None:
+    """Raises unless the model's layer can become what its entry says."""
     if name not in survey.layers:
         raise ArgumentError(f"The model has no such layer. {suggest(name, list(survey.layers))}")
     actual = survey.layers[name]
@@ -29,15 +30,13 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
     kind = kind_of(survey.layer(name))
     assert kind is not None
     siblings = [plan.layers.get(label(entry.module, weight)) for weight in kind.weights]
-    if not entry.is_quantized and {sibling and sibling.scheme for sibling in siblings} != {
-        entry.scheme
-    }:
+    are_alike = all(sibling is not None and sibling.scheme == entry.scheme for sibling in siblings)
+    if not entry.is_quantized and not are_alike:
         raise ArgumentError("A plain dtype is for all the weights of one layer, or for none.")
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
-    if entry.rotate and not (
-        entry.takes_rotation and kind.takes_inputs and len(survey.tie(name)) == 1
-    ):
+    can_be_rotated = entry.takes_rotation and kind.takes_inputs and len(survey.tie(name)) == 1
+    if entry.rotate and not can_be_rotated:
         raise ArgumentError(
             f"Only an untied, quantized linear layer with a multiple of {entry.rotate} inputs "
             "can be rotated."

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.data.records import DataRecord, Turn, from_json
+from dtype_bridge.models.calibration.data.records import DataRecord, Part, Turn, from_json
 
 Message = dict[str, Any]
 
 
 def _with_parsed_arguments(others: Mapping[str, Any]) -> dict[str, Any]:
-    """OpenAI's format has a call's arguments as a string, and transformers' has them as a dict."""
+    """Returns a copy in which each tool call's arguments are a dict, not OpenAI's string."""
     parsed = copy.deepcopy(dict(others))
     for call in parsed.get("tool_calls", ()):
         function = call.get("function") if isinstance(call, dict) else None
@@ -25,16 +25,21 @@ def texts_of(turn: Turn) -> list[str]:
     return [part for part in turn.parts if isinstance(part, str)]
 
 
+def _typed(part: Part) -> dict[str, Part]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": part.kind, part.kind: part}
+
+
+def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}
+
+
 def _message(turn: Turn, in_parts: bool, parses_arguments: bool) -> Message:
-    """An image or a recording is still a Media here."""
+    """Returns a turn as a template takes it. An image or a recording is still a Media here."""
     content: str | list[dict[str, Any]] = "\n".join(texts_of(turn))
     if in_parts:
-        content = [
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else {"type": part.kind, part.kind: part}
-            for part in turn.parts
-        ]
+        content = [_typed(part) for part in turn.parts]
     others = _with_parsed_arguments(turn.others) if parses_arguments else turn.others
     return {"role": turn.role, "content": content, **others}
 
@@ -62,6 +67,7 @@ class Template:
             return False
 
     def _left_out(self, record: DataRecord, messages: list[Message], text: str) -> list[str]:
+        """Returns what the text lacks: turns, options such as tools, and fields of the turns."""
         options = record.template_options
         left_out = [
             f"text of the {turn.role}"
@@ -69,14 +75,10 @@ class Template:
             if any(part.strip() not in text for part in texts_of(turn))
         ]
         for key in options:
-            others = {name: value for name, value in options.items() if name != key}
-            if self._is_ignored(text, messages, others):
+            if self._is_ignored(text, messages, _without(options, key)):
                 left_out.append(key)
-        for key in {key for turn in record.turns for key in turn.others}:
-            without = [
-                {name: value for name, value in each.items() if name != key} for each in messages
-            ]
-            if self._is_ignored(text, without, options):
+        for key in dict.fromkeys(key for turn in record.turns for key in turn.others):
+            if self._is_ignored(text, [_without(each, key) for each in messages], options):
                 left_out.append(key)
         return left_out
 
@@ -92,7 +94,8 @@ class Template:
             except Exception as error:  # A template raises whatever it likes.
                 errors.append(error)
                 continue
-            if "'type': 'text'" in text and in_parts and results:  # It printed the list of parts.
+            printed_the_list = in_parts and "'type': 'text'" in text
+            if printed_the_list and results:
                 continue
             results.append(RenderedChat(messages, text, self._left_out(record, messages, text)))
             if not results[-1].left_out:

@@ -61,6 +61,7 @@ def _json_values(text: str, path: Path) -> list[Any]:
 
 
 def _records_in_file(path: Path) -> list[Any]:
+    """Returns the rows of a CSV, the values of a JSON file, or else the file as one record."""
     if kind := kind_of_file(path):
         return [{kind: path.name}]
     text = _text_of(path)
@@ -115,6 +116,7 @@ class _Rows:
 
 
 def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
+    """Returns the records of a path, a data set, a list or a stream, or the one that is given."""
     if isinstance(given, str | os.PathLike):
         return _located_at(as_path(given))
     if isinstance(given, Tensor | numpy.ndarray | Mapping) or is_chat(given):

@@ -47,13 +47,14 @@ def _file_of(media: Media) -> Path | io.BytesIO:
         return io.BytesIO(base64.b64decode(given.partition(",")[2]))
     if isinstance(given, str) and given.startswith(("http://", "https://")):
         raise ValueError("calibration fetches nothing. Download it, and give its path")
-    return media.folder / as_path(
-        given.removeprefix("file://") if isinstance(given, str) else given
-    )
+    if isinstance(given, str):
+        given = given.removeprefix("file://")
+    return media.folder / as_path(given)
 
 
 @contextlib.contextmanager
 def _reading(media: Media) -> Iterator[None]:
+    """Turns any failure into an ArgumentError that names the image or recording."""
     try:
         yield
     except MissingLibraryError:
@@ -64,14 +65,14 @@ def _reading(media: Media) -> Iterator[None]:
 
 
 def read_image(media: Media) -> Any:
-    """Returns it in RGB, and upright as its camera noted. An array stays as it is."""
+    """Returns the image in RGB, and upright as its camera noted. An array stays as it is."""
     pillow = require("PIL.Image", "pillow")
     if isinstance(media.given, Tensor | numpy.ndarray):
         return media.given
     with _reading(media):
-        image = (
-            media.given if isinstance(media.given, pillow.Image) else pillow.open(_file_of(media))
-        )
+        image = media.given
+        if not isinstance(image, pillow.Image):
+            image = pillow.open(_file_of(media))
         return require("PIL.ImageOps", "pillow").exif_transpose(image).convert("RGB")
 
 
@@ -80,9 +81,10 @@ def _waveform_and_rate(media: Media, rate: int) -> tuple[Any, int]:
     given = media.given
     if isinstance(given, Tensor | numpy.ndarray):
         return given, rate
-    is_decoded = (
-        "array" in given if isinstance(given, Mapping) else hasattr(given, "get_all_samples")
-    )
+    if isinstance(given, Mapping):
+        is_decoded = "array" in given
+    else:  # The decoder that `datasets` gives is indexed like the dict.
+        is_decoded = hasattr(given, "get_all_samples")
     if is_decoded:
         return given["array"], given["sampling_rate"]
     frames, own_rate = require("soundfile", "soundfile").read(_file_of(media), dtype="float32")
@@ -90,7 +92,7 @@ def _waveform_and_rate(media: Media, rate: int) -> tuple[Any, int]:
 
 
 def read_audio(media: Media, rate: int) -> Waveform:
-    """Returns it in mono, with this many samples a second."""
+    """Returns the recording in mono, with this many samples a second."""
     with _reading(media):
         channels, own_rate = _waveform_and_rate(media, rate)
         mono: Waveform = numpy.atleast_2d(numpy.asarray(channels, numpy.float32)).mean(0)

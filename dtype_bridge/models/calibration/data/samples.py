@@ -67,11 +67,9 @@ def _chosen_records(data: CalibrationData) -> list[DataRecord]:
             break
     names = ", ".join(unused)
     if not records:
-        cause = (
-            f" Its records have {names}, but no messages, text, prompt or input_ids."
-            if unused
-            else ""
-        )
+        cause = ""
+        if unused:
+            cause = f" Its records have {names}, but no messages, text, prompt or input_ids."
         raise ArgumentError(f"The calibration data holds no text, images or audio.{cause}")
     if unused:
         warnings.warn(f"Calibration leaves out these fields of the records: {names}.", stacklevel=2)
@@ -85,6 +83,18 @@ def prompts_in(data: CalibrationData) -> list[str]:
     if not prompts:
         raise ArgumentError("A pipeline is calibrated on prompts, and the data has none.")
     return prompts
+
+
+def _texts_of_turns(record: DataRecord) -> list[str]:
+    return [text for turn in record.turns for text in texts_of(turn)]
+
+
+def _as_chat(record: DataRecord, kind: str) -> DataRecord:
+    """Returns a chat in which the user asks about the record's media, and its text answers."""
+    turns = [Turn("user", [*record.media, _QUESTIONS[kind]], {})]
+    if record.text:
+        turns.append(Turn("assistant", [record.text], {}))
+    return DataRecord(turns=turns)
 
 
 class _SampleMaker:
@@ -113,6 +123,7 @@ class _SampleMaker:
         return chat
 
     def windows(self, record: DataRecord) -> list[Window]:
+        """Returns the windows of tokens of a record that has no images or audio."""
         if self._is_transformers and not self._takes_text:
             raise ArgumentError(
                 f"The model takes {self._model.main_input_name} and no text. Give it images "
@@ -126,11 +137,10 @@ class _SampleMaker:
             return self._cutter.of_chat(self._rendered(template, record).text)
         if not record.is_instruction:
             raise ArgumentError("The data has chats, and the model has no chat template.")
-        return self._cutter.of_text(
-            "\n".join(text for turn in record.turns for text in texts_of(turn))
-        )
+        return self._cutter.of_text("\n".join(_texts_of_turns(record)))
 
     def of_window(self, window: Window) -> Sample:
+        """Returns the model's inputs for a window of tokens."""
         tokens = torch.tensor([window], device="cpu")
         if not self._is_transformers:
             return {"input_ids" if self._takes_text else _ONLY_ARGUMENT: tokens}
@@ -146,26 +156,24 @@ class _SampleMaker:
         part = self._processors.part_for(media.kind)
         return read_image(media) if media.kind == "image" else read_audio(media, part.sampling_rate)
 
+    def _without_template(self, record: DataRecord, kind: str) -> Sample:
+        """Returns the processor's inputs for a token for each of the media, and then the text."""
+        processor = self._processors.processor
+        text = "\n".join([record.text, *_texts_of_turns(record)]).strip() or _QUESTIONS[kind]
+        places = getattr(processor, f"{kind}_token", "") * len(record.all_media)
+        argument = "images" if kind == "image" else "audio"
+        inputs = {argument: [self._read(media) for media in record.all_media]}
+        return dict(processor(text=[places + text], return_tensors="pt", **inputs))
+
     def _with_text(self, record: DataRecord) -> Sample:
         """Returns the inputs of a model that takes text with its images or audio."""
         processor = self._processors.processor
         kind = record.all_media[0].kind
-        self._processors.part_for(kind)
+        self._processors.part_for(kind)  # Raises if the model takes no such media.
         if getattr(processor, "chat_template", None) is None:
-            text = "\n".join(
-                [record.text, *[text for turn in record.turns for text in texts_of(turn)]]
-            )
-            places = getattr(processor, f"{kind}_token", "") * len(record.all_media)
-            inputs = {
-                "images" if kind == "image" else "audio": list(map(self._read, record.all_media))
-            }
-            text = places + (text.strip() or _QUESTIONS[kind])
-            return dict(processor(text=[text], return_tensors="pt", **inputs))
+            return self._without_template(record, kind)
         if not record.turns:
-            turns = [Turn("user", [*record.media, _QUESTIONS[kind]], {})]
-            if record.text:
-                turns.append(Turn("assistant", [record.text], {}))
-            record = DataRecord(turns=turns)
+            record = _as_chat(record, kind)
         messages = self._rendered(Template(processor), record).messages
         for message in messages:
             for part in message["content"]:
@@ -176,7 +184,8 @@ class _SampleMaker:
 
     def _alone(self, media: Media) -> list[Sample]:
         """Returns the inputs for one image, or for each stretch of a recording."""
-        part, read = self._processors.part_for(media.kind), self._read(media)
+        part = self._processors.part_for(media.kind)
+        read = self._read(media)
         if media.kind == "audio":
             size = _SECONDS * part.sampling_rate
             starts = spread(range(0, len(read), size), self._count)
@@ -187,7 +196,7 @@ class _SampleMaker:
         return [{_ONLY_ARGUMENT: part(read)[None]}]  # A transform of torchvision's or timm's.
 
     def _decoder_tokens(self, sample: Sample, transcript: str) -> Tensor:
-        """Without a transcript or a caption, the decoder gets what the model generates."""
+        """Returns the tokens of a transcript or a caption, or else what the model generates."""
         if transcript:
             tokens = self._processors.tokenizer(transcript)["input_ids"]
             start = self._model.generation_config.decoder_start_token_id
@@ -208,6 +217,7 @@ class _SampleMaker:
         return torch.tensor(generated["sequences"].tolist(), device="cpu")
 
     def of_media(self, record: DataRecord) -> list[Sample]:
+        """Returns the model's inputs for a record that has images or audio."""
         if self._takes_text:
             samples = [self._with_text(record)]
         elif record.turns:
@@ -232,6 +242,7 @@ def _drawn(candidates: list[Window | Sample], count: int) -> list[Window | Sampl
     longest = max([len(each) for each in candidates if isinstance(each, tuple)], default=1)
     sizes = [len(each) if isinstance(each, tuple) else longest for each in candidates]
     generator = random.Random(0)
+    # The shortest of exponential waiting times are a draw without replacement, weighted by rate.
     waiting_times = [generator.expovariate(size) for size in sizes]
     first = heapq.nsmallest(count, range(len(candidates)), key=waiting_times.__getitem__)
     return [candidates[index] for index in sorted(first)]

@@ -36,6 +36,7 @@ class WindowCutter:
         self._after = tuple(itertools.compress(framed["input_ids"][first:], is_special[first:]))
 
     def _tokens(self, text: str) -> list[int]:
+        """Tokenizes the text, or stretches from all over it if it is far more than is wanted."""
         size = _CHARACTERS_A_TOKEN * self._length
         if len(text) > size * self._count:
             starts = spread(range(0, len(text), size), self._count)
@@ -43,6 +44,7 @@ class WindowCutter:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _framed(self, tokens: Sequence[int]) -> list[Window]:
+        """Cuts the tokens into windows, each between the tokenizer's special tokens."""
         room = max(self._length - len(self._before) - len(self._after), 1)
         return [self._before + window + self._after for window in cut_tokens(tokens, room)]
 
@@ -53,8 +55,7 @@ class WindowCutter:
         return self._framed(tokens)
 
     def of_chat(self, text: str) -> list[Window]:
-        """The template has put the special tokens in the first window. The rest go on as text."""
+        """Returns a chat's windows. The first has the template's special tokens already."""
         tokens = self._tokens(text)
-        return cut_tokens(tokens[: self._length], self._length) + self._framed(
-            tokens[self._length :]
-        )
+        first_window = cut_tokens(tokens[: self._length], self._length)
+        return first_window + self._framed(tokens[self._length :])
