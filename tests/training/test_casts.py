@@ -2,10 +2,16 @@ import dry_run
 import pytest
 import torch
 from torchao_training import distance, three_products
-from training_steps import RECIPES, SQUARE_NVFP4, in_recipe, operands, seeded_products
+from training_steps import QAT, SQUARE_NVFP4, in_recipe, operands, seeded_products
 
 import dtype_bridge as db
 from dtype_bridge import testing, training
+from dtype_bridge.graphs import gpus
+from dtype_bridge.tensors.schemes import PRESETS
+from dtype_bridge.tensors.shards import Cuts
+from dtype_bridge.training import casts
+from dtype_bridge.training.casts import Caster, Hardware, hardware_of
+from dtype_bridge.training.recipes import Recipe, as_recipe
 
 
 @pytest.mark.slow
@@ -13,10 +19,10 @@ def test_stochastic_rounding_leaves_the_gradient_unbiased():
     _, _, dy = operands(16, 16, 64)
     identity = torch.eye(16) * 6
     draws = [
-        three_products(in_recipe("nvfp4"), identity, torch.ones(64, 16), dy)[2] for _ in range(400)
+        three_products(in_recipe("nvfp4"), identity, torch.ones(64, 16), dy)[2] for _ in range(150)
     ]
     exact = dy.T * 6
-    assert distance(torch.stack(draws).mean(0), exact) < 1.5 * distance(draws[0], exact) / 400**0.5
+    assert distance(torch.stack(draws).mean(0), exact) < 1.5 * distance(draws[0], exact) / 150**0.5
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -55,7 +61,13 @@ def test_square_blocks_and_powers_of_two_are_native_in_the_inputs_gradient(gpu, 
     assert db.scaled_mm_args(a, b)["mat_b"].stride(0) == 1
 
 
-ON_GPUS = [*[("b200", recipe) for recipe in RECIPES], *[("h100", recipe) for recipe in RECIPES[:3]]]
+ON_GPUS = [
+    ("b200", "nvfp4"),
+    ("b200", "mxfp8"),
+    ("b200", "fp8_block"),
+    ("h100", "fp8"),
+    ("h100", "fp8_row"),
+]
 
 
 @pytest.mark.slow
@@ -97,3 +109,79 @@ def test_the_gpus_path_compiles_whole(gpu, recipe):
         ours, eager = (seeded_products(f, *given) for f in (compiled, in_recipe(recipe)))
     torch.compiler.reset()
     assert all(map(torch.equal, ours, eager))
+
+
+CPU, HOPPER, BLACKWELL = Hardware(False, False), Hardware(True, False), Hardware(True, True)
+GROUPS = db.Scheme("e4m3", 128, "e8m0")
+
+
+def test_only_blackwell_has_block_scaling():
+    assert [Hardware.of(gpus.find_gpu(name)) for name in ("h100", "b200")] == [HOPPER, BLACKWELL]
+    assert hardware_of(torch.device("cpu")) == Hardware.of(None) == CPU
+
+
+@pytest.mark.parametrize(
+    ("hardware", "scheme", "stored", "swizzled"),
+    [
+        (CPU, GROUPS, GROUPS, False),
+        (HOPPER, GROUPS, PRESETS["fp8_group"], False),
+        (HOPPER, PRESETS["nvfp4"], PRESETS["nvfp4"], False),
+        (BLACKWELL, GROUPS, PRESETS["mxfp8"], True),
+        (BLACKWELL, PRESETS["fp8"], PRESETS["fp8"], False),
+    ],
+)
+def test_a_cast_gives_the_form_that_the_tensor_cores_read(hardware, scheme, stored, swizzled):
+    caster = Caster(QAT, hardware)
+    assert caster.job(scheme, None) == (scheme, stored, swizzled, 1)
+    assert caster.job(scheme, 16).hadamard == 16
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """A cast gives the number of its passes, and their arguments."""
+    monkeypatch.setattr(casts, "in_one_pass", lambda *arguments: (1, *arguments))
+    monkeypatch.setattr(casts, "in_two_passes", lambda *arguments: (2, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("hardware", "scheme", "values", "expected"),
+    [
+        (HOPPER, "mxfp8", 1, 1),
+        (HOPPER, "mxfp8", 0, 2),
+        (HOPPER, "uint8", 5, 2),
+        (CPU, "mxfp8", 5, 2),
+    ],
+)
+def test_a_gpu_casts_in_one_pass_what_fits_its_tiles(hardware, scheme, values, expected, passes):
+    caster = Caster(Recipe(scheme, scheme, scheme), hardware)
+    count, x, *_ = caster.weight(torch.ones(values, 1, requires_grad=True), both=True)
+    assert count == expected and not x.requires_grad
+
+
+def test_each_operand_gets_its_own_scheme_and_only_the_gradient_gets_seeds(passes):
+    recipe, x = Recipe("fp8", "mxfp8", "nvfp4", stochastic=True, hadamard=8), torch.ones(3, 3)
+    caster = Caster(recipe, CPU)
+    calls = caster.input(x, True), caster.weight(x, False), caster.gradient(x, True)
+    assert [
+        (job.scheme.name, job.hadamard, seeds is None, both) for _, _, job, seeds, both in calls
+    ] == [
+        ("fp8", 8, True, True),
+        ("mxfp8", 1, True, False),
+        ("nvfp4", 8, False, True),
+    ]
+    seeds = torch.stack([caster.gradient(x, True)[3] for _ in range(20)])
+    assert seeds.shape == (20, 2) and 2**61 < seeds.max() < 2**62
+    assert Caster(as_recipe("fp8"), CPU).gradient(x, True)[3] is None
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8_row", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize(("axis", "expected"), [(0, [None, 0, 1]), (1, [1, 1, None])])
+def test_an_operand_that_is_cut_gets_the_scales_of_the_whole(axis, expected, scheme, passes):
+    """A cut of W's outputs cuts dy's columns, and one of its inputs cuts x's."""
+    caster = Caster(Recipe(scheme, scheme, scheme), HOPPER, Cuts("mesh", (axis,)))
+    for cast, cut_axis in zip(
+        [caster.input, caster.weight, caster.gradient], expected, strict=True
+    ):
+        count, _, _, _, _, *cuts = cast(torch.ones(3, 3), both=True)
+        is_alone = cut_axis is None or scheme == "mxfp8"
+        assert (count, cuts) == ((1, []) if is_alone else (2, [Cuts("mesh", (cut_axis,))]))

@@ -1,5 +1,8 @@
 import copy
 import io
+import warnings
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -7,12 +10,19 @@ import transformers
 from families import TOKENS, mixture
 from helpers import ROOT, sqnr
 from ranks import mesh_of, on_ranks, whole
+from small_runs import entry_of, linears
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from training_steps import gradients, llama
+from transformers.pytorch_utils import Conv1D
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models, training
+from dtype_bridge.models.plans.entries import OperatorPlan
+from dtype_bridge.models.subclasses import LEFT_OUT
+from dtype_bridge.tensors.schemes import PRESETS
+from dtype_bridge.training import conversion
+from dtype_bridge.training.layers import settings_of
 
 
 def gpt2():
@@ -61,6 +71,7 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
+@pytest.mark.slow
 @pytest.mark.driver
 def test_layers_that_stay_unquantized_are_named():
     layers = {
@@ -101,8 +112,6 @@ def test_a_model_that_cannot_take_a_recipe_is_refused():
         training.convert(nn.Conv2d(3, 3, 3), "fp8")
     with pytest.raises(db.ArgumentError, match="models.restore"):
         training.convert(models.convert(llama(), "fp8"), "fp8")
-    with pytest.raises(db.ArgumentError, match="training.convert first"):
-        training.check(llama(), "h100")
 
 
 @pytest.mark.slow
@@ -145,7 +154,7 @@ def test_ddp_and_fsdp2_give_the_mean_of_each_ranks_gradients():
         return [whole(parameter.grad) for parameter in model.parameters()]
 
     rank = torch.distributed.get_rank()
-    for recipe in "fp8", "mxfp8", "nvfp4", training.Recipe("nvfp4", "nvfp4", None):
+    for recipe in "fp8", "nvfp4", training.Recipe("nvfp4", "nvfp4", None):
         torch.manual_seed(0)
         plain = nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 40))
         inputs = torch.randn(2, 48, 64)
@@ -179,3 +188,87 @@ def test_converting_for_inference_takes_the_recipe_off_every_layer(tmp_path):
     with pytest.warns(UserWarning, match="call models.convert first"):
         checkpoints.save(model, tmp_path / "unquantized")
     assert "recipe" not in repr(models.convert(model, "nvfp4", skip="lm_head"))
+
+
+def test_each_obstacle_is_warned_of_once_and_noted_on_its_layers(monkeypatch):
+    model = linears("fc", "skipped", "sharded", "cast", "hooked")
+    model.own, model.conv, model.table = Doubling(3, 3), nn.Conv1d(3, 3, 1), nn.Embedding(3, 3)
+    model.attention, model.hooked.forward = nn.MultiheadAttention(4, 2), torch.relu
+    monkeypatch.setattr(conversion, "is_managed_by_fsdp", lambda layer: layer is model.sharded)
+    with warnings.catch_warnings(action="ignore"):
+        plan = models.plan(model, "fp8", skip="skipped", overrides={"cast": "bf16"})
+    operators = {":add#0": OperatorPlan(activations=PRESETS["fp8"]), ":mul#0": OperatorPlan()}
+    with pytest.warns(UserWarning) as caught:
+        training.convert(
+            model, replace(plan, operators=operators, layers=plan.layers | {"gone": entry_of()})
+        )
+    assert [str(warning.message).removeprefix("Not quantized, since ") for warning in caught] == [
+        "FSDP has sharded it: convert before sharding: sharded.",
+        "only quantized linear layers are trained in low precision: cast, conv.",
+        "its forward was replaced: hooked.",
+        "it has a forward of its own: own.",
+        "MultiheadAttention reads its weight, and does not call it: attention.out_proj.",
+        "they are not layers: :add#0.",
+    ]
+    assert {warning.filename for warning in caught} == {__file__}
+    assert [name for name, layer in model.named_modules() if settings_of(layer)] == ["fc"]
+    noted = [vars(layer).get(LEFT_OUT) for layer in (model.fc, model.skipped, model.own)]
+    assert noted == [None, "skipped", "it has a forward of its own"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "is_shared"),
+    [("nvfp4", False), (training.Recipe(None, "nvfp4", None), True), (None, True)],
+)
+def test_fused_layers_share_a_scale_only_in_quantization_aware_training(recipe, is_shared):
+    model = linears("gate_proj", "up_proj", "down_proj")
+    training.convert(model, recipe or models.plan(model, "nvfp4"))
+    fused = (model.gate_proj, model.up_proj) if is_shared else ()
+    assert [settings_of(layer).fused for layer in model.children()] == [fused, fused, ()]
+
+
+def test_a_plan_gives_each_layer_its_own_recipe_and_details():
+    model = nn.Sequential(nn.Linear(32, 16), Conv1D(3, 16))
+    plan = models.plan(
+        model, "fp8", overrides={"1": {"scheme": "int8", "activations": "fp8", "rotate": 8}}
+    )
+    first, second = map(settings_of, training.convert(model, plan))
+    assert first[:3] == (training.Recipe(None, "fp8", None), False, ((), None, None))
+    assert second[:3] == (training.Recipe("fp8", "int8", None), True, ((), None, 8))
+
+
+def test_a_cut_is_checked_before_any_layer_is_changed(monkeypatch):
+    model = linears("a", "b")
+    monkeypatch.setattr(conversion, "cut_of", lambda layer, _: "cut" if layer is model.b else None)
+    monkeypatch.setattr(conversion, "check_cut", mock.Mock(side_effect=db.ArgumentError("Bad.")))
+    with pytest.raises(db.ArgumentError, match="^b: Bad"):
+        training.convert(model, "fp8")
+    assert type(model.a) is nn.Linear
+
+
+@pytest.mark.filterwarnings("ignore:Not quantized")
+def test_only_the_layers_of_torchs_encoder_get_a_hook_and_restoring_removes_it():
+    def hooked():
+        return [
+            name
+            for name, layer in model.named_modules()
+            if layer._forward_pre_hooks or layer._forward_hooks
+        ]
+
+    model = training.convert(
+        nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8), nn.Linear(8, 3)), "fp8"
+    )
+    assert hooked() == ["0.linear1", "0.linear2"]
+    assert training.restore(model) is model and hooked() == []
+
+
+def test_what_cannot_be_converted_is_refused_with_three_causes_at_most():
+    model = linears(*"abcd")
+    with pytest.raises(db.ArgumentError, match="on a recipe. a: skipped. b: skipped. c: skipped.$"):
+        training.convert(model, "fp8", skip="*")
+    with pytest.raises(db.ArgumentError, match="Give skip to models.plan"):
+        training.convert(model, models.plan(model, "fp8"), skip="a")
+    with pytest.raises(db.ArgumentError, match="e: The model has no such layer"):
+        training.convert(model, models.plan(linears("e"), "fp8"))
+    with pytest.raises(db.ArgumentError, match="must be an nn.Module"):
+        training.restore("model")

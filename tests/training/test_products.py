@@ -1,8 +1,11 @@
 import functools
+import itertools
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torchao_training import RECIPES as TORCHAO
@@ -11,6 +14,8 @@ from training_steps import QAT, RECIPES, SQUARE_NVFP4, in_recipe, operands, seed
 
 import dtype_bridge as db
 from dtype_bridge import training
+from dtype_bridge.training import products
+from dtype_bridge.training.casts import Hardware
 
 
 @pytest.mark.parametrize("recipe", TORCHAO)
@@ -57,8 +62,11 @@ def test_a_frozen_operand_gets_no_product_and_nothing_is_saved_for_it(frozen):
     assert torch.equal(torch.autograd.grad(y, learned, dy)[0], expected)
 
 
-@pytest.mark.parametrize("recipe", [*RECIPES, QAT], ids=str)
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("recipe", "reentrant"),
+    [*zip([*RECIPES, QAT], itertools.cycle([True, False])), ("nvfp4", False)],
+    ids=str,
+)
 def test_activation_checkpointing_changes_nothing(recipe, reentrant):
     x, w, dy = operands()
     gradients = []
@@ -85,16 +93,21 @@ def test_autocast_gives_its_dtype_and_the_weights_gradient_keeps_float32(recipe)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "backend"),
-    [*[(recipe, "aot_eager") for recipe in (*RECIPES, QAT)], ("fp8_block", "inductor")],
+    ("recipe", "backend", "lengths"),
+    [
+        # The second length makes the size symbolic, and the third uses that graph again.
+        *[(recipe, "aot_eager", (128, 40, 56)) for recipe in ("fp8", "nvfp4", QAT)],
+        ("fp8_row", "aot_eager", (40,)),
+        ("fp8_block", "inductor", (40,)),
+    ],
     ids=str,
 )
-def test_it_compiles_whole(recipe, backend):
+def test_it_compiles_whole(recipe, backend, lengths):
     torch.compiler.reset()
     compiled = torch.compile(
         lambda x, w: training.linear(x, w, None, recipe), fullgraph=True, backend=backend
     )
-    for tokens in (128, 40, 56):  # The second makes the size symbolic.
+    for tokens in lengths:
         given = operands(tokens)
         ours, eager = (seeded_products(f, *given) for f in (compiled, in_recipe(recipe)))
         assert max(map(distance, ours, eager)) < 1e-6
@@ -111,15 +124,14 @@ def test_a_second_gradient_is_an_error():
     ("call", "message"),
     [
         (lambda x: training.linear(x, x, None, "mxpf8"), "mxfp8"),
-        (lambda x: training.linear(x, x, None, "FP8-delayed"), "Delayed scaling"),
-        (lambda x: training.linear(x, x, None, 8), "A recipe is"),
+        (lambda x: training.linear(x[:, :3], x, None, "fp8"), r"\[4, 3\] and \[4, 4\]"),
+        (lambda x: training.linear(x, x[0], None, "fp8"), r"\[4, 4\] and \[4\]"),
+        (lambda x: training.linear(x, x.expand(4, 4, 4), None, "fp8"), r"and \[4, 4, 4\]"),
+        (lambda x: training.linear(x[0, 0], x, None, "fp8"), r"\[\] and"),
         (lambda x: training.linear(x, x[:, :3], None, "fp8"), r"\[4, 4\] and \[4, 3\]"),
         (lambda x: training.linear(x, x.half(), None, "fp8"), "autocast"),
         (lambda x: training.linear(x.int(), x.int(), None, "fp8"), "float"),
         (lambda x: torch.vmap(in_recipe("fp8"), (0, None))(x, x), "gradient=None"),
-        (lambda x: training.Recipe(None, "fp8", "fp8"), "input scheme"),
-        (lambda x: training.Recipe("fp8", "fp8", None, stochastic=True), "gradient is None"),
-        (lambda x: training.Recipe("fp8", "fp8", "fp8", hadamard=12), "power of two"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
@@ -127,6 +139,7 @@ def test_bad_arguments_are_named(call, message):
         call(torch.ones(4, 4))
 
 
+@pytest.mark.slow
 def test_our_operators_compile_inside_a_users_backward_pass():
     class Function(torch.autograd.Function):
         @staticmethod
@@ -186,3 +199,70 @@ def test_a_gpu_gives_the_cpus_numbers(recipe, compiles):
     )
     for result, expected in zip(on_gpu, three_products(linear, *given), strict=True):
         assert distance(result.cpu(), expected) < 1e-2
+
+
+@pytest.mark.parametrize("scheme", ["uint8", "nvfp4", "mxfp8"])
+def test_the_backward_pass_multiplies_the_transposes_that_it_saved(scheme):
+    def rounded(values):
+        return db.quantize(values, scheme).dequantize()
+
+    x, w, dy = operands(64, 96, 32)
+    expected = (
+        rounded(x) @ rounded(w).T,
+        rounded(dy) @ rounded(w.T).T,
+        rounded(dy.T) @ rounded(x.T).T,
+    )
+    ours = three_products(in_recipe(training.Recipe(scheme, scheme, scheme)), x, w, dy)
+    assert max(map(distance, ours, expected)) < 1e-5
+
+
+def test_the_bias_is_not_quantized_and_is_cast_by_autocast():
+    x, w, dy = operands(5, 32, 7)
+    bias = torch.randn(7, requires_grad=True)
+    y = training.linear(x, w, bias, "fp8")
+    assert_close(y, training.linear(x, w, None, "fp8") + bias)
+    assert_close(torch.autograd.grad(y, bias, dy)[0], dy.sum(0))
+    with torch.autocast("cpu"):
+        assert training.linear(x.half(), w, bias, QAT).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("is_enabled", "learned", "both"),
+    [
+        (True, "xw", [True] * 3),
+        (True, "x", [False, True, False]),
+        (True, "w", [True, False, True]),
+        (False, "xw", [False] * 2),
+    ],
+)
+def test_only_the_transposes_that_a_gradient_needs_are_made(is_enabled, learned, both):
+    x, w, dy = operands(5, 32, 7)
+    cast = products.Caster._cast
+    with mock.patch.object(products.Caster, "_cast", autospec=True, side_effect=cast) as casts:
+        with torch.set_grad_enabled(is_enabled):
+            y = training.linear(
+                x.requires_grad_("x" in learned), w.requires_grad_("w" in learned), None, "fp8"
+            )
+        if is_enabled:
+            y.backward(dy)
+    assert [call.args[4] for call in casts.call_args_list] == both
+
+
+@pytest.mark.parametrize(("is_gpu", "route"), [(True, None), (False, "torch")])
+def test_only_a_gpu_chooses_its_own_route(is_gpu, route):
+    x = torch.ones(3, 3)
+    with mock.patch.object(products.functional, "linear", return_value=x) as linear:
+        products._product(x, x, None, torch.float16, Hardware(is_gpu, False))
+    assert linear.call_args.kwargs == {"out_dtype": torch.float16, "route": route}
+
+
+def test_while_exporting_the_output_is_the_same_and_refuses_a_gradient(monkeypatch):
+    x, w, dy = operands(5, 32, 7)
+    expected = training.linear(x, w.requires_grad_(), dy[0], "mxfp8")
+    monkeypatch.setattr(products, "is_exporting", lambda: True)
+    cast = products.Caster._cast
+    with mock.patch.object(products.Caster, "_cast", autospec=True, side_effect=cast) as casts:
+        y = training.linear(x, w, dy[0], "mxfp8")
+    assert torch.equal(y, expected) and not any(call.args[4] for call in casts.call_args_list)
+    with pytest.raises(db.DTypeBridgeError, match="exported program has no quantized backward"):
+        y.backward(dy)

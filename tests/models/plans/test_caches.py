@@ -1,9 +1,15 @@
+import pytest
 import torch
 import transformers as tf
 from helpers import sqnr
 from networks import llama
+from small_runs import linears, small_llama
 
+import dtype_bridge as db
 from dtype_bridge import models
+from dtype_bridge.models.plans.caches import planned
+from dtype_bridge.models.plans.entries import CachePlan
+from dtype_bridge.models.plans.inventory import Survey
 
 TOKENS = torch.randint(96, (4, 32), generator=torch.Generator().manual_seed(0))
 
@@ -24,3 +30,19 @@ def test_a_second_conversion_keeps_the_caches_scales():
     models.convert(model, "int8_row", skip="attn")
     assert sum(key.endswith("k_scale") for key in model.state_dict()) == 1
     assert model(TOKENS, use_cache=False).logits.isfinite().all()
+
+
+def test_each_attention_gets_one_cache_under_its_first_name():
+    model = small_llama()
+    model.alias = model.model.layers[1].self_attn
+    expected = {f"model.layers.{n}.self_attn": CachePlan() for n in range(2)}
+    assert planned(Survey(model), "e4m3") == expected and planned(Survey(model), None) == {}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"),
+    [("fp8_row", "servers read, not 'fp8_row'"), ("fp8", "no such attention")],
+)
+def test_another_scheme_or_a_model_with_no_cache_is_refused(scheme, message):
+    with pytest.raises(db.ArgumentError, match=message):
+        planned(Survey(linears("k_proj")), scheme)

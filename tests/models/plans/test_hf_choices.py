@@ -1,17 +1,22 @@
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from families import mixture
 from helpers import ROOT
-from networks import llama
+from networks import Function, llama
+from small_runs import linears, small_experts
 from torch import nn
 
 import dtype_bridge as db
 from dtype_bridge import models
 from dtype_bridge.checkpoints.readers.architectures import blank_model
+from dtype_bridge.layouts.config import HfQuantization, LayerConfig
+from dtype_bridge.models.plans.hf_choices import choices_for
+from dtype_bridge.models.plans.inventory import Survey
 
 CONFIGS = ROOT.parent / "shared/data/hf-configs"
 
@@ -133,6 +138,7 @@ def test_what_we_cannot_represent_is_refused_by_name(config, message):
 
 
 # The bytes of the routed experts, by arithmetic: layers x experts x 3 x H x I x width.
+@pytest.mark.slow
 @pytest.mark.outside_data
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
@@ -222,6 +228,7 @@ def test_the_closest_target_wins_whatever_the_order_of_the_groups(order):
     assert [db.info(element).bits for element in elements] == [4, 2, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The large weight")
 @pytest.mark.parametrize(
     "published",
@@ -235,8 +242,6 @@ def test_the_closest_target_wins_whatever_the_order_of_the_groups(order):
     ],
 )
 def test_a_skip_list_reaches_layers_that_transformers_names_wrongly_when_it_saves(published):
-    import transformers
-
     config = transformers.AutoConfig.for_model(
         "kimi_k25", text_config={"num_hidden_layers": 2, "first_k_dense_replace": 0}
     )
@@ -246,3 +251,49 @@ def test_a_skip_list_reaches_layers_that_transformers_names_wrongly_when_it_save
     for leaf in "self_attn.o_proj", "mlp.experts.down_proj":
         first, second = (layers[f"model.language_model.layers.{n}.{leaf}"] for n in (0, 1))
         assert first.scheme is not None and second.scheme is None
+
+
+def exempt(model, method="fp8", **options):
+    recipe = HfQuantization(method, lambda names, classes: LayerConfig(), **options)
+    return [
+        name for name, choice in choices_for(recipe, Survey(model))[0].items() if choice["reason"]
+    ]
+
+
+def test_the_rule_gets_each_layers_names_and_classes_and_its_answer_is_the_choice():
+    declared = LayerConfig("weights", "inputs", static=True, rotate=16, reason="why")
+    choose = mock.Mock(return_value=declared)
+    model = Function(None, conv=nn.Conv1d(1, 1, 1), stack=small_experts())
+    chosen, _ = choices_for(HfQuantization("any", choose), Survey(model))
+    assert chosen["conv"] == {
+        "scheme": "weights",
+        "activations": "inputs",
+        "rotate": 16,
+        "reason": "why",
+    }
+    asked = [
+        (call.args[0][0], call.args[1][0], "Linear" in call.args[1]) for call in choose.mock_calls
+    ]
+    assert asked[::2] == [("conv", "Conv1d", False), ("stack.0.down_proj", "MixtralExperts", True)]
+
+
+@pytest.mark.parametrize("method", ["FP8".lower(), "awq", "gptq"])
+def test_only_fp8_leaves_out_what_the_model_keeps_in_float32(method):
+    model = linears("a.wo", "a.wo_b", "head.fc", "q.lora")
+    model._keep_in_fp32_modules, model._keep_in_fp32_modules_strict = ["wo"], ["head"]
+    model.q.adapter_layer_names = ["lora"]
+    assert exempt(model, method) == (["a.wo", "head.fc"] if method == "fp8" else []) + ["q.lora"]
+
+
+def test_a_config_of_the_text_model_leaves_out_the_other_towers():
+    model = linears("model.language_model.fc", "lm_head", "model.vision.fc")
+    assert exempt(model, text_only=True) == ["model.vision.fc"]
+    assert exempt(model) == exempt(linears("model.fc"), text_only=True) == []
+
+
+def test_a_target_is_absent_unless_a_module_goes_by_its_name():
+    targets = ["a.fc", "language_model.a", "norm", "a.experts.7.up", "b.experts.7.up", "fc"]
+    model = linears("a.fc")
+    model.norm = nn.LayerNorm(3)
+    recipe = HfQuantization("any", lambda names, classes: LayerConfig(), targets=targets)
+    assert choices_for(recipe, Survey(model))[1] == ["b.experts.7.up", "fc"]
