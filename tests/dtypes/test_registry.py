@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from helpers import python
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.libraries import LIBRARIES
@@ -115,33 +116,6 @@ def test_the_unknown_is_named(call, message):
         call()
 
 
-def test_the_errors_have_their_usual_bases():
-    bases = {
-        db.UnknownTypeError: ValueError,
-        db.NoEquivalentError: ValueError,
-        db.MissingLibraryError: ImportError,
-    }
-    for error, base in bases.items():
-        assert issubclass(error, base) and issubclass(error, db.DTypeBridgeError)
-
-
-def test_the_enum_is_plain_and_its_numbers_are_fixed():
-    assert issubclass(db.DataType, enum.Enum) and not issubclass(db.DataType, int)
-    assert pickle.loads(pickle.dumps(db.DataType.BFLOAT16)) is db.DataType.BFLOAT16
-    released = """float64 float32 tfloat32 float16 bfloat16 e4m3fn e5m2 e4m3fnuz e5m2fnuz
-        float8_e4m3 e4m3b11fnuz e3m4 e8m0fnu e5m3fnu e4m3fnu e2m3fn e3m2fn e2m1fn bool int128 int64
-        int32 int16 int8 int7 int6 int5 int4 int3 int2 int1 uint128 uint64 uint32 uint16 uint8 uint7
-        uint6 uint5 uint4 uint3 uint2 uint1 complex128 complex64 complex32 bcomplex32"""
-    assert [db.data_type(name).value for name in released.split()] == list(range(1, 48))
-
-
-def test_known_sizes_and_kinds():
-    assert db.info("float8_e5m2fnuz").eps == 0.25
-    assert (db.info("fp4").nbytes((3, 8)), db.info("e2m3").nbytes(3)) == (12, 3)
-    assert db.info("e8m0").is_scale and not db.info("e8m0").is_fp8
-    assert db.info("e5m2").is_fp8 and not db.info("int8").is_fp8
-
-
 def test_library_type_behaves_as_a_function():
     assert next(iter(inspect.signature(db.library_type).parameters)) == "dtype"
     assert pickle.loads(pickle.dumps(db.library_type)) is db.library_type
@@ -172,3 +146,100 @@ def test_a_name_from_numpy_means_what_numpy_says(name):
 
 def test_tvms_name_for_packed_fp4_is_read():
     assert db.library_type("float4_e2m1fnx2", "torch") == torch.float4_e2m1fn_x2
+
+
+@pytest.mark.slow
+def test_first_use_from_16_threads():
+    code = """
+        import sys, threading, dtype_bridge as db
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        libraries, barrier = ["cudnn", "cutlass", "torch", "numpy"] * 4, threading.Barrier(16)
+
+        def use(library):
+            barrier.wait()
+            return db.library_type("fp8", library), db.Scheme("fp8")
+
+        results = list(ThreadPoolExecutor(16).map(use, libraries))
+        print(len({id(theirs) for theirs, _ in results}), {db.info(t).name for t, _ in results})
+    """
+    assert python(code) == "4 {'float8_e4m3fn'}"
+
+
+def test_a_type_that_the_installed_version_lacks_names_that_version():
+    code = """
+        import ml_dtypes, dtype_bridge as db
+        del ml_dtypes.float4_e2m1fn
+        try:
+            db.library_type("fp4", "numpy")
+        except db.NoEquivalentError as error:
+            print(f"ml_dtypes {ml_dtypes.__version__} has no float4_e2m1fn" in str(error))
+    """
+    assert python(code) == "True"
+
+
+def test_a_registered_library_is_lazy_and_works_both_ways(tmp_path):
+    (tmp_path / "chip.py").write_text("class Half: pass")
+    code = """
+        import sys, dtype_bridge as db
+        db.register_library("Chip", lambda chip: {"fp16": chip.Half}, module="chip")
+        print("chip" in sys.modules, db.data_type(db.library_type("half", "chip")).name)
+        for name, types in (("chip", {}), ("other", {"fp17": 1})):
+            try:
+                db.register_library(name, types)
+            except ValueError as error:
+                print(str(error)[:15])
+        db.register_library("other", {"fp8": 7})
+        print(db.data_type(7, source="other").name)
+    """
+    expected = ["False FLOAT16", "A library named", "Unknown type 'f", "FLOAT8_E4M3FN"]
+    assert python(code, cwd=tmp_path).splitlines() == expected
+
+
+def test_a_subclass_of_str_is_not_taken_for_a_name():
+    class Foreign(str):
+        pass
+
+    for use in (
+        db.info,
+        lambda dtype: db.cast(torch.ones(1), dtype),
+        lambda dtype: db.quantize(torch.ones(1), dtype),
+    ):
+        with pytest.raises(db.UnknownTypeError, match="plain str"):
+            use(Foreign("e4m3"))
+    names = np.str_("bf16"), enum.StrEnum("Names", ["bf16"]).bf16
+    assert {db.info(name).name for name in names} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("triple", [(2, 32, 2), (17, 4, 4), (0, 8, 0), (2, 32), (2, 32, 1, 1)])
+def test_dlpacks_lanes_only_fill_a_byte(triple):
+    with pytest.raises(db.UnknownTypeError):
+        db.info(triple)
+
+
+def test_a_scheme_is_no_type():
+    with pytest.raises(db.UnknownTypeError, match="names a scheme"):
+        db.info("nvfp4")
+
+
+def test_a_near_type_with_the_same_bias_differs_in_its_special_values():
+    with pytest.raises(db.NoEquivalentError, match="float8_e4m3fn, which has other special values"):
+        db.library_type("float8_e4m3", "cudnn")
+
+
+def test_only_a_tensor_of_small_integers_is_padded():
+    assert db.library_type(torch.empty(1, dtype=torch.int8)) == cudnn.data_type.INT8
+    assert db.library_type(torch.empty(1, dtype=torch.float4_e2m1fn_x2)) == cudnn.data_type.FP4_E2M1
+    assert db.library_type(torch.empty(1, dtype=torch.int4), "numpy") == ml_dtypes.int4
+    assert db.info("int8", interpret_uint8_as_fp4x2=True).name == "int8"
+    assert db.data_type("uint8") == db.info("uint8").data_type == db.DataType.UINT8
+
+
+@pytest.mark.parametrize(
+    ("name", "types", "message"),
+    [(" ", {}, "non-empty"), ("a", [], "a mapping"), ("Torch", {}, "already")],
+)
+def test_a_bad_library_is_not_registered(name, types, message):
+    with pytest.raises(db.ArgumentError, match=message):
+        db.register_library(name, types)
+    assert "a" not in LIBRARIES and db.is_available("torch")

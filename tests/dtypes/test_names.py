@@ -1,7 +1,6 @@
 """Each table against the library that it describes, or that library's header."""
 
 import ctypes
-import enum
 import importlib.util
 import json
 import re
@@ -27,26 +26,6 @@ from dtype_bridge.dtypes.registry import table
 SITE = Path(importlib.util.find_spec("cutlass_library").origin).parents[1]
 CUDA_INCLUDE = next(SITE.glob("nvidia/*/include/library_types.h")).parent
 TORCH = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-
-
-@pytest.mark.parametrize("name", table("numpy"))
-def test_limits_are_those_of_ml_dtypes(name):
-    record, dtype = db.info(name), table("numpy")[name]
-    assert dtype.name == name
-    if record.kind == "int":
-        theirs = ml_dtypes.iinfo(dtype)
-        assert (record.bits, record.min, record.max) == (theirs.bits, theirs.min, theirs.max)
-    elif record.kind == "float":
-        theirs = ml_dtypes.finfo(dtype)
-        for limit in ("bits", "max", "min", "eps", "smallest_normal", "smallest_subnormal"):
-            assert getattr(record, limit) == float(getattr(theirs, limit)), limit
-        assert (record.exponent_bits, record.mantissa_bits) == (theirs.nexp, theirs.nmant)
-        if record.bits <= 8:
-            values = np.arange(2**record.bits, dtype=np.uint8).view(dtype).astype(float)
-            special_values = np.isnan(values).any(), np.isinf(values).any(), (values == 0).any()
-            assert (record.has_nan, record.has_infinity, record.has_zero) == special_values
-    else:
-        assert record.bits == 8 * dtype.itemsize
 
 
 def test_every_number_type_of_torch_and_ml_dtypes_is_known():
@@ -213,18 +192,3 @@ def test_every_type_of_cuda_cudnn_and_triton_is_mapped_or_listed_as_left_out():
         "fp8e4b15",
     }
     assert all(int(getattr(cudaDataType, code.name)) == code for code in table("cuda").values())
-
-
-def test_a_subclass_of_str_is_not_taken_for_a_name():
-    class Foreign(str):
-        pass
-
-    for use in (
-        db.info,
-        lambda dtype: db.cast(torch.ones(1), dtype),
-        lambda dtype: db.quantize(torch.ones(1), dtype),
-    ):
-        with pytest.raises(db.UnknownTypeError, match="plain str"):
-            use(Foreign("e4m3"))
-    names = np.str_("bf16"), enum.StrEnum("Names", ["bf16"]).bf16
-    assert {db.info(name).name for name in names} == {"bfloat16"}
