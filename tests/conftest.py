@@ -85,3 +85,14 @@ def empty_cache(tmp_path, monkeypatch):
     db.clear_cache()
     yield tmp_path / "cache"
     db.clear_cache()
+
+
+@pytest.fixture
+def onnx_file(tmp_path, no_gradients):
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield

@@ -14,7 +14,7 @@ from helpers import ROOT, python
 import dtype_bridge as db
 
 DRIVER = pytest.mark.driver
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run(*arguments, **variables):

@@ -1,60 +1,16 @@
-"""The checks pass right results, and name each mistake. They are made here, on the bytes."""
+"""The checks pass right results, and refuse those just outside their bounds."""
+
+import math
 
 import pytest
 import torch
+from mismatches import cause_of, product, spread
 
 import dtype_bridge as db
 from dtype_bridge import testing
 from dtype_bridge.tensors.schemes import PRESETS
 
-M, N, K = 256, 256, 544
-
-
-def with_parts(q, **parts):
-    fields = {"data": q.data, "scale": q.scale, "global_scale": q.global_scale} | parts
-    return db.QuantizedTensor(scheme=q.scheme, shape=q.shape, **fields)
-
-
-def filled(scales, size):
-    """What a kernel finds in and after a buffer."""
-    flat = scales.view(torch.uint8).flatten()
-    return torch.cat([flat, torch.full((size,), 120, dtype=torch.uint8)])[:size]
-
-
-def as_tiles(q, scales):
-    return with_parts(q, scale=filled(scales, q.scales_as("128x4").numel()), swizzled=True)
-
-
-def swapped_nibbles(q):
-    codes = q.data.view(torch.uint8)
-    return with_parts(q, data=codes >> 4 | codes << 4)
-
-
-MISTAKES = {
-    "plain_scales_read_as_tiles": lambda q: as_tiles(q, q.scale),
-    "tiles_read_as_plain": lambda q: with_parts(
-        q, scale=filled(q.scales_as("128x4"), q.scale.numel()).view(q.scale.shape)
-    ),
-    "wrong_tile_size": lambda q: as_tiles(q, q.scales_as("8x4")),
-    "nibbles_swapped": swapped_nibbles,
-    "global_scale_dropped": lambda q: with_parts(q, global_scale=1.0),
-    "global_scale_inverted": lambda q: with_parts(q, global_scale=1 / q.global_scale),
-    "e8m0_bias": lambda q: with_parts(q, scale=q.scale.view(torch.uint8) + 1),
-}
-
-
-def scheme_for(cause):
-    return "mxfp4" if cause == "e8m0_bias" else "nvfp4"
-
-
-def product(a, w, dtype=torch.bfloat16):
-    return (a.dequantize(torch.float32) @ w.dequantize(torch.float32).mT).to(dtype)
-
-
-def cause_of(check, *arguments):
-    with pytest.raises(testing.Mismatch, match=r"The first is at \(\d+, \d+") as caught:
-        check(*arguments)
-    return caught.value.cause
+K = 544
 
 
 @pytest.mark.slow
@@ -75,114 +31,12 @@ def test_a_right_product_passes_and_one_that_is_a_little_off_does_not(scheme, dt
         assert cause_of(testing.assert_product, wrong, a, b) is None
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8", "mxfp6", "fp8_group", "int4_group"])
-def test_operands_have_every_code_and_no_equal_neighbours_among_their_scales(scheme):
-    a, b = testing.operands(scheme, 64, 48, 512, seed=3)
-    assert (a.shape, b.shape, a.axis, b.axis) == ((64, 512), (512, 48), 1, 0)
-    bits = db.info(a).bits
-    numbers = db.decode(torch.arange(2**bits, dtype=torch.uint8), a.element_type).isfinite().sum()
-    for q in a, b.mT:
-        assert len(db.unpack(q.data.view(torch.uint8), bits).unique()) == numbers
-        assert q.scale.float().diff(dim=0).all() and q.scale.float().diff(dim=1).all()
-    testing.assert_equal(a, testing.operands(scheme, 64, 48, 512, seed=3)[0])
-    assert (
-        cause_of(testing.assert_equal, a, testing.operands(scheme, 64, 48, 512, seed=4)[0]) is None
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("cause", MISTAKES)
-@pytest.mark.parametrize("where", ["a", "b", "ab"])
-@pytest.mark.parametrize("sizes", [(M, N, K), (200, 200, 288)])
-def test_a_mistake_in_reading_an_operand_is_named(cause, where, sizes):
-    a, b = testing.operands(scheme_for(cause), *sizes)
-    left = MISTAKES[cause](a) if "a" in where else a
-    right = MISTAKES[cause](b.mT) if "b" in where else b.mT
-    if (cause, where) == ("nibbles_swapped", "ab"):  # The same pairs meet.
-        testing.assert_product(product(left, right), a, b)
-    else:
-        assert cause_of(testing.assert_product, product(left, right), a, b) == cause
-
-
-def test_a_read_past_a_small_buffer_is_named_if_zeros_lie_there():
-    a, b = testing.operands("nvfp4", 16, 16, K)
-    memory = torch.zeros_like(a.scales_as("128x4").view(torch.uint8))
-    memory[: a.scale.numel()] = a.scale.view(torch.uint8).flatten()
-    c = product(as_tiles(a, memory), b.mT)
-    assert cause_of(testing.assert_product, c, a, b) == "plain_scales_read_as_tiles"
-
-
-@pytest.mark.parametrize("rows", [M, 128])
-def test_exchanged_scales_are_named(rows):
-    a, b = testing.operands("mxfp8", rows, N, K)
-    c = product(as_tiles(a, b.scales_as("128x4")), as_tiles(b.mT, a.scales_as("128x4")))
-    assert cause_of(testing.assert_product, c, a, b) == "scales_exchanged"
-
-
-@pytest.mark.parametrize(("depth", "summed"), [(544, 512), (512, 384), (512, 256), (4128, 4096)])
-def test_a_dropped_end_of_k_is_named(depth, summed):
-    a, b = testing.operands("nvfp4", 64, 64, depth)
-    c = product(a[:, :summed], b.mT[:, :summed])
-    assert cause_of(testing.assert_product, c, a, b) == "k_tail_dropped"
-
-
-def test_a_mistake_is_named_in_a_batch_with_a_plain_operand():
-    x, (_, b) = torch.randn(3, 5, K), testing.operands("nvfp4", 1, N, K)
-    c = x @ swapped_nibbles(b.mT).dequantize().mT
-    assert cause_of(testing.assert_product, c, x, b) == "nibbles_swapped"
-
-
 def test_a_kernel_may_declare_coarser_arithmetic():
     a, b = testing.operands("nvfp4", 64, 64, K)
     c = a.dequantize(torch.bfloat16).float() @ b.dequantize(torch.bfloat16).float()
     testing.assert_product(c, a, b, upcast="bf16")
     testing.assert_product(c, a, b, accumulator_bits=14)
     assert cause_of(testing.assert_product, c, a, b) is None
-
-
-def spread(*shape):
-    return (
-        torch.randn(shape) * torch.randn(shape[0], 1).mul(2).exp2() * torch.randn(shape[1]).exp2()
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("scheme", "rule"),
-    [
-        *[(name, None) for name in PRESETS],
-        *[("mxfp4", rule) for rule in ("floor", "even", "search")],
-        ("mxfp8", "floor"),
-        ("nvfp4", "search"),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_right_rounding_passes_and_a_wrong_one_does_not(scheme, rule, dtype):
-    x = spread(200, 300).to(dtype)
-    x[3], x[5, 7] = 0, torch.inf if PRESETS[scheme].block else 1
-    q = db.quantize(x, scheme, scale_rule=rule)
-    testing.assert_quantized(q, x)
-    for wrong in x * 1.1, torch.zeros_like(x):
-        with pytest.raises(testing.Mismatch):
-            testing.assert_quantized(db.quantize(wrong, scheme), x)
-    with pytest.raises(testing.Mismatch, match="nearer code"):
-        testing.assert_quantized(db.quantize(x, scheme, rounding="stochastic"), x)
-
-
-def test_torchaos_rounding_passes():
-    from torchao.prototype.mx_formats.mx_tensor import MXTensor
-
-    x = spread(64, 256).bfloat16()
-    testing.assert_quantized(db.from_torchao(MXTensor.to_mx(x, torch.float8_e4m3fn)), x)
-
-
-def test_a_tie_may_go_either_way():
-    x = torch.tensor([[6.0, 2.5] * 16])  # 2.5 lies between the codes 4 and 5, which are 2 and 3.
-    for code in 4, 5:
-        codes = torch.full((1, 16), 7 | code << 4, dtype=torch.uint8)
-        testing.assert_quantized(
-            db.QuantizedTensor(codes, torch.tensor([[127]], dtype=torch.uint8), "mxfp4"), x
-        )
 
 
 @pytest.mark.parametrize("factor", [0.5, 1e5])
@@ -192,21 +46,6 @@ def test_a_scale_that_does_not_suit_its_values_is_refused(factor):
     testing.assert_quantized(q, x, check_scales=False)
     with pytest.raises(testing.Mismatch, match="scale that clips"):
         testing.assert_quantized(q, x)
-
-
-@pytest.mark.parametrize("cause", [cause for cause in MISTAKES if cause != "global_scale_dropped"])
-def test_a_quantizers_mistake_is_named(cause):
-    x = spread(M, K)
-    right = db.quantize(x, scheme_for(cause))
-    wrong = MISTAKES[cause](right)
-    assert cause_of(testing.assert_quantized, wrong, x) == cause
-    assert cause_of(testing.assert_equal, wrong, right) == cause
-
-
-def test_a_quantizer_that_leaves_the_global_scale_out_is_named():
-    x = spread(M, K)
-    wrong = with_parts(db.quantize(x, "nvfp4", global_scale=1.0), global_scale=0.01)
-    assert cause_of(testing.assert_quantized, wrong, x) == "global_scale_dropped"
 
 
 def test_equality_looks_past_layouts_and_sees_one_code():
@@ -235,3 +74,160 @@ def test_equality_looks_past_layouts_and_sees_one_code():
 def test_bad_input_is_no_mismatch(call, message):
     with pytest.raises(db.ArgumentError, match=message):
         call(*testing.operands("mxfp8", 4, 8, 32))
+
+
+@pytest.mark.parametrize("check_scales", [True, False])
+@pytest.mark.parametrize("global_scale", [3e4, 1e-9])
+def test_a_global_scale_that_loses_every_value(global_scale, check_scales):
+    x = torch.randn(64, 256) * 0.02
+    with pytest.raises(testing.Mismatch):
+        testing.assert_quantized(
+            db.quantize(x, "nvfp4", global_scale=global_scale), x, check_scales=check_scales
+        )
+
+
+def passes(c, a, b, **options):
+    try:
+        testing.assert_product(c, a, b, **options)
+    except testing.Mismatch:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("options", "bound"),
+    [
+        # 80 terms of 1.5: a truncation for each 16, the root of their number, and four to spare.
+        ({}, (5 + math.sqrt(80) + 4) * 2**-23 * 120),
+        ({"accumulator_bits": 14}, (5 + math.sqrt(80) + 4) * 2**-13 * 120),
+        ({"accumulator_bits": 53, "upcast": "fp16"}, 2**-10 * (3 * 1.5 * math.sqrt(80) + 120)),
+    ],
+)
+def test_the_bound_on_a_sum(options, bound, sign):
+    a, b = torch.full((1, 80), 0.5), torch.full((80, 1), 3.0)
+    for share in 0.99, 1.01:
+        c = torch.tensor([[120 + sign * share * bound]], dtype=torch.float64)
+        assert passes(c, a, b, **options) == (share < 1)
+
+
+@pytest.mark.parametrize(
+    ("exact", "found", "dtype", "is_right"),
+    [
+        (257.0, 256.0, torch.bfloat16, True),
+        (257.1, 256.0, torch.bfloat16, False),
+        (100.49 * 2**-24, 100 * 2**-24, torch.float16, True),
+        (100.6 * 2**-24, 100 * 2**-24, torch.float16, False),
+        (-1e5, -65504.0, torch.float16, True),
+        (1e5, math.inf, torch.float16, True),
+        (1e5, -math.inf, torch.float16, False),
+        (math.inf, math.nan, torch.float32, True),
+        (3.0, math.nan, torch.float32, False),
+        (2.0**24, 2**24, torch.int32, True),
+        (2.0**24, 2**24 + 1, torch.int32, False),
+    ],
+)
+def test_the_output_is_rounded_once_and_may_saturate(exact, found, dtype, is_right):
+    c = torch.tensor([[found]], dtype=dtype)
+    assert passes(c, torch.tensor([[exact]]), torch.ones(1, 1)) == is_right
+
+
+def test_a_mismatch_counts_the_wrong_values_and_shows_the_first():
+    c = torch.full((2, 3, 4), 5.0)
+    c[1, 0, 2] = c[1, 2, 1] = 7
+    message = r"2 of 24 values .* at \(1, 0, 2\): it is 7, and should be 5. None of the usual"
+    with pytest.raises(testing.Mismatch, match=message):
+        testing.assert_product(c, torch.ones(2, 3, 5), torch.ones(5, 4))
+
+
+@pytest.mark.parametrize("wrong_in", ["a", "b", "ab"])
+def test_a_cause_comes_with_its_advice(wrong_in):
+    a, b = testing.operands("nvfp4", 20, 24, 64)
+    gain = math.prod(
+        float(q.global_scale) for name, q in zip("ab", (a, b), strict=True) if name in wrong_in
+    )
+    with pytest.raises(testing.Mismatch, match="global_scale_dropped: .* as alpha"):
+        testing.assert_product(product(a, b.mT, torch.float32) / gain, a, b)
+
+
+def test_a_cause_has_to_explain_every_value():
+    a, b = testing.operands("nvfp4", 40, 24, 64)
+    c = product(a, b.mT, torch.float32) / a.global_scale
+    c[-1] = 0
+    assert cause_of(testing.assert_product, c, a, b) is None
+
+
+def test_the_end_of_k_and_exchanged_scales_are_among_the_suspects():
+    a, b = testing.operands("mxfp8", 8, 8, 96)
+    assert (
+        cause_of(testing.assert_product, product(a[:, :64], b.mT[:, :64]), a, b) == "k_tail_dropped"
+    )
+    with_other_scales = db.QuantizedTensor(a.data, b.mT.scale, "mxfp8")
+    assert (
+        cause_of(testing.assert_product, product(with_other_scales, b.mT), a, b)
+        == "scales_exchanged"
+    )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "error", "message"),
+    [
+        ([(2,), (3,), (3, 2)], {}, db.ArgumentError, "the shapes are"),
+        ([(2,), (2, 3), (3,)], {}, db.ArgumentError, "the shapes are"),
+        ([(2, 5), (2, 3), (4, 5)], {}, db.ArgumentError, "the shapes are"),
+        ([(2, 5), (2, 2, 3), (3, 3, 5)], {}, db.ArgumentError, "do not broadcast"),
+        ([(2, 5), (4, 2, 3), (3, 5)], {}, testing.Mismatch, r"product has \(4, 2, 5\)"),
+        ([(5, 2), (2, 3), (3, 5)], {}, testing.Mismatch, r"product has \(2, 5\)"),
+        *[
+            ([(2, 5), (2, 3), (3, 5)], {"accumulator_bits": bits}, db.ArgumentError, "1 to 53")
+            for bits in (0, 54, 14.0)
+        ],
+    ],
+)
+def test_shapes_and_options_that_do_not_fit(shapes, options, error, message):
+    with pytest.raises(error, match=message):
+        testing.assert_product(*map(torch.ones, shapes), **options)
+
+
+def test_packed_codes_are_not_taken_for_values():
+    codes = db.cast(torch.ones(2, 4), "fp4")
+    with pytest.raises(db.ArgumentError, match="a holds packed codes"):
+        testing.assert_product(torch.ones(2, 2), codes, codes.mT)
+
+
+def test_a_gross_fault_within_the_bounds_is_a_mismatch_or_an_error():
+    a, b = torch.randn(32, 4096), torch.randn(4096, 32)
+    with pytest.raises(testing.Mismatch, match="could be right alone, but it is 1.20 times"):
+        testing.assert_product(1.2 * a @ b, a, b, accumulator_bits=14)
+    with pytest.raises(db.ArgumentError, match="K = 4096, 8 bits and 1024 values of float32"):
+        testing.assert_product(a @ b, a, b, accumulator_bits=8)
+
+
+def test_a_quantized_tensor_has_the_shape_of_its_source_and_may_be_empty():
+    q = db.quantize(torch.ones(0, 32), "mxfp4")
+    testing.assert_quantized(q, torch.ones(0, 32))
+    with pytest.raises(testing.Mismatch, match=r"x has \(1, 32\)"):
+        testing.assert_quantized(q, torch.ones(1, 32))
+
+
+def test_a_quantizers_wrong_exponent_is_named():
+    x = spread(4, 64)
+    right = db.quantize(x, "mxfp4")
+    wrong = db.QuantizedTensor(right.data, right.scale.view(torch.uint8) + 1, "mxfp4")
+    assert cause_of(testing.assert_quantized, wrong, x) == "e8m0_bias"
+    assert cause_of(testing.assert_equal, wrong, right) == "e8m0_bias"
+
+
+def test_equality_sees_the_last_bit_of_a_scale_and_takes_nan_for_nan():
+    q = db.quantize(torch.tensor([[1.0, 2.0], [torch.nan, 1.0]]), "fp8_row")
+    testing.assert_equal(q, q.clone())
+    other = db.QuantizedTensor(q.data, q.scale.nextafter(torch.ones(1)), "fp8_row")
+    assert cause_of(testing.assert_equal, q, other) is None
+
+
+def test_the_axis_counts_only_where_there_are_blocks():
+    x = torch.ones(4, 4)
+    testing.assert_equal(db.quantize(x, "fp8", 0), db.quantize(x, "fp8", 1))
+    for other in db.quantize(x, "fp8_row", 1), db.quantize(x[:3], "fp8_row", 0):
+        with pytest.raises(testing.Mismatch, match="shape or axis"):
+            testing.assert_equal(db.quantize(x, "fp8_row", 0), other)

@@ -1,70 +1,19 @@
-"""KVCache, against transformers' own attention on the same rounded keys and values."""
-
 import copy
 import pickle
 
 import dry_run
 import pytest
 import torch
-import transformers
+from decoders import FAMILIES, MASK, RoundingCache, assert_same, generated, tiny
 from helpers import sqnr
 
 import dtype_bridge as db
-from dtype_bridge import models
 from dtype_bridge.integrations.decoding.cache import KVCache
 
-pytestmark = pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
-SIZES = {
-    "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2,
-    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
-}  # fmt: skip
-FAMILIES = {
-    "llama": {},
-    "mistral": {"sliding_window": 4},
-    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.5},
-    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
-}
-MASK = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
-
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def tiny(family="llama", attention="eager", **options):
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | options)
-    return transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=attention
-    ).eval()
-
-
-class RoundingCache(transformers.DynamicCache):
-    def __init__(self, scheme):
-        super().__init__()
-        self.scheme, self.options = scheme, {"global_scale": 1.0} if scheme == "nvfp4" else {}
-
-    def update(self, keys, values, *args, **kwargs):
-        keys, values = (
-            db.quantize(x, self.scheme, **self.options).dequantize() for x in (keys, values)
-        )
-        return super().update(keys, values, *args, **kwargs)
-
-
-def generated(model, cache, tokens=5, **options):
-    ids = torch.randint(2, 64, MASK.shape, generator=torch.Generator().manual_seed(1)) * MASK
-    output = model.generate(
-        ids, attention_mask=MASK, past_key_values=cache, max_new_tokens=tokens, do_sample=False,
-        return_dict_in_generate=True, output_logits=True, **options,
-    )  # fmt: skip
-    return output.sequences, torch.stack(output.logits)
-
-
-def assert_same(found, expected):
-    assert torch.equal(found[0], expected[0])
-    assert sqnr(expected[1], found[1]) > 60
+pytestmark = [
+    pytest.mark.usefixtures("no_gradients"),
+    pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning", "ignore::FutureWarning"),
+]
 
 
 @pytest.mark.parametrize("scheme", ["fp8_row", "nvfp4"])
@@ -74,12 +23,6 @@ def test_a_padded_batch(family, scheme):
     expected = generated(model, RoundingCache(scheme))
     assert_same(generated(model, KVCache(model, 16, scheme)), expected)
     assert sqnr(generated(model, None)[1], expected[1]) < 50
-
-
-def test_beam_search():
-    model = tiny(attention="sdpa")
-    expected = generated(model, RoundingCache("mxfp8"), num_beams=3)
-    assert_same(generated(model, KVCache(model, 12, "mxfp8"), num_beams=3), expected)
 
 
 def test_a_second_turn_with_padding_between_and_after_its_tokens():
@@ -99,7 +42,7 @@ def test_a_second_turn_with_padding_between_and_after_its_tokens():
 
 @pytest.mark.slow
 @pytest.mark.driver
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_it_takes_two_kernels_on_a_gpu(family, empty_cache):
     model, ids = tiny(family).half(), torch.randint(64, (2, 8))
     mask = torch.cat([MASK, MASK[:, -1:]], 1)
@@ -132,25 +75,6 @@ def test_one_compiled_step_serves_every_length(family, scheme, backend):
         assert sqnr(model(token[:, None], past_key_values=eager).logits, found) > 60
 
 
-@pytest.mark.parametrize("by_head", [False, True])
-def test_calibrated_scales_are_used(by_head):
-    model = tiny()
-    models.convert(model, "int8_row", kv_cache="fp8", batches=[torch.randint(64, (4, 8))])
-    for name, scale in model.named_buffers():
-        if by_head and name.endswith("k_scale"):
-            scale.data = scale * torch.tensor([1.0, 1.7])
-    expected, cache = generated(model, None), KVCache(model, 16)
-    assert_same(generated(model, cache), expected)
-    assert cache.scheme.name == "fp8"
-
-
-@pytest.mark.parametrize(("scheme", "bits"), [("fp8_row", 9), ("nvfp4", 4.5)])
-def test_its_bytes(scheme, bits):
-    cache = KVCache(model := tiny(), 1000, scheme)
-    generated(model, cache, tokens=1)
-    assert cache.nbytes == pytest.approx(2 * 2 * (2 * 2 * 1000 * 32) * bits / 8, rel=1e-3)
-
-
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_the_model_is_as_it_was_with_any_other_cache(attention):
     model = tiny(attention=attention)
@@ -161,22 +85,6 @@ def test_the_model_is_as_it_was_with_any_other_cache(attention):
         assert torch.equal(generated(each, None)[1], expected)
     model.set_attn_implementation("eager")
     assert model(MASK, output_attentions=True).attentions[0].shape == (2, 4, 7, 7)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "scheme", "named"),
-    [
-        ("deepseek_v3", {"num_key_value_heads": 4}, None, "latent attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, None, "'conv'"),
-        ("gemma", {"use_bidirectional_attention": True}, None, "bidirectional"),
-        ("phi3", {"original_max_position_embeddings": 4}, None, "past 4 tokens"),
-        ("llama", {}, "fp8", "calibrate"),
-        ("llama", {}, "fp8_block", "span tokens"),
-    ],
-)
-def test_what_it_cannot_hold_is_named(family, options, scheme, named):
-    with torch.device("meta"), pytest.raises(db.ArgumentError, match=named):
-        KVCache(tiny(family, **options), 8, scheme)
 
 
 def test_a_call_that_it_cannot_serve_leaves_it_as_it_was():
@@ -196,6 +104,8 @@ def test_a_call_that_it_cannot_serve_leaves_it_as_it_was():
     [
         ("diffllama", {}, None, "differential"),
         ("llama", {"sliding_window": 2}, None, "sliding window"),
+        ("llama", {}, torch.ones(2, 4, 7, 8).tril().bool(), "a mask for each head"),
+        ("llama", {}, torch.full((2, 1, 7, 8), -1e9).triu(1) - 1, "has a bias"),
         ("llama", {}, torch.eye(7, 8).bool().expand(2, 1, 7, 8), "hides other keys"),
     ],
 )
@@ -205,9 +115,10 @@ def test_attention_that_it_would_get_wrong_is_refused(family, options, mask, nam
         model(MASK, mask, past_key_values=KVCache(model, 8))
 
 
-def test_cropping_padding_removes_no_key():
-    cache = KVCache(model := tiny(), 8)
-    with torch.inference_mode():
-        model(MASK, MASK.flip(1), past_key_values=cache)
-    cache.crop(-2)
-    assert cache.layers[0].lengths.tolist() == [5, 4]
+@pytest.mark.parametrize("option", [{"position_bias": MASK}, {"is_causal": False}])
+def test_an_option_that_the_operator_lacks_is_refused(option):
+    model = tiny()
+    with pytest.raises(db.ArgumentError, match="over a KVCache has no"):
+        model.model.layers[0].self_attn(
+            torch.ones(1, 1, 64), (torch.ones(1, 1, 32),) * 2, None, KVCache(model, 8), **option
+        )
