@@ -54,8 +54,13 @@ def test_a_bias_that_int32_cannot_hold_is_kept(onnx_file, gain):
 def test_a_weight_is_fused_with_its_product_only_where_that_is_right(
     onnx_file, scheme, activations, kernel
 ):
-    x = torch.randn(2, 5, 192)
-    model = converted(mlp()[:1], scheme, x if activations else None, activations=activations)
+    x = torch.randn(5, 192)
+    model = converted(
+        nn.Linear(192, 160, bias=False).eval(),
+        scheme,
+        x if activations else None,
+        activations=activations,
+    )
     export(model, (x,), onnx_file)
     kernels = set(in_runtime(onnx_file, x)[1]) & {"MatMulNBits", "MatMulIntegerToFloat"}
     assert kernels == ({kernel} if kernel else set())
