@@ -127,6 +127,7 @@ def _numpy_reading(name: str) -> object:
 
 
 def _from_name(name: str, source: str) -> Format:
+    """Returns the format of a name, as the library `source` reads it."""
     if source == "numpy" and (dtype := _numpy_reading(name.strip())) is not None:
         return _resolve(dtype, "")
     if source in _registered and (record := _search(name, source)):
@@ -166,6 +167,7 @@ def _from_dlpack(triple: tuple[int, ...]) -> Format:
 
 
 def _resolve(thing: object, source: str) -> Format:
+    """Returns the format of anything that stands for a type. `source` is a library, or empty."""
     if isinstance(thing, Format):
         return thing
     if isinstance(thing, DataType):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +29,17 @@ class Mismatch(AssertionError):
         self.cause = cause
 
 
+def _first_index(mask: Tensor) -> tuple[int, ...]:
+    """Returns the index of the first true value."""
+    flat_index = int(mask.flatten().byte().argmax())
+    return tuple(int(index) for index in np.unravel_index(flat_index, mask.shape))
+
+
 def _mismatch(
     wrong: Tensor, actual: Tensor, expected: Tensor, rule: str, cause: str | None
 ) -> Mismatch:
-    first = tuple(
-        int(index) for index in np.unravel_index(int(wrong.flatten().byte().argmax()), wrong.shape)
-    )
+    """Returns the error that counts the wrong values, shows the first, and gives the advice."""
+    first = _first_index(wrong)
     advice = "None of the usual mistakes explains it."
     if cause is not None:
         advice = f"The cause is {cause}: {mistakes.ADVICE[cause]}"
@@ -46,6 +51,7 @@ def _mismatch(
 
 
 def _with_values(x: object, role: str) -> Tensor | QuantizedTensor:
+    """Returns an argument as a tensor, or raises if it has no values to compare."""
     operand = as_operand(x)
     if not has_memory(operand if isinstance(operand, Tensor) else operand.data):
         raise ArgumentError(f"{role} is a meta or fake tensor, so it has no values to check.")
@@ -69,6 +75,7 @@ class _Roundings(NamedTuple):
     upcast: Format | None
 
     def of_sums(self, depth: int) -> float:
+        """Returns the error of a sum of `depth` terms, relative to the sum of their magnitudes."""
         # Tensor cores truncate once for each 16 terms, which adds up. Roundings to nearest do not.
         roundings = depth / 16 + math.sqrt(depth) + 4
         return roundings * 2.0 ** (1 - self.accumulator_bits)
@@ -76,31 +83,40 @@ class _Roundings(NamedTuple):
     def gross_faults(
         self, c: Tensor, a: Tensor, b: Tensor, exact: Tensor
     ) -> list[dead_kernels.GrossFault]:
-        bound = self.bound(a, b, exact)
+        """Returns the faults that c has or may have, though each value is within its bound."""
         is_usable = (exact.abs() < self.output.max) & c.isfinite()
         if self.output.kind == "float":
-            is_usable &= (a.square() @ b.square()).sqrt() > 4 * self.output.smallest_subnormal
-        # On average, a truncation loses half a step.
-        found = dead_kernels.BoundedResult(
-            c, a, b, exact, bound, is_usable, self.of_sums(a.shape[-1]) / 2
+            is_usable &= dead_kernels.typical_sums(a, b) > 4 * self.output.smallest_subnormal
+        result = dead_kernels.BoundedResult(
+            c=c,
+            a=a,
+            b=b,
+            exact=exact,
+            bound=self.bound(a, b, exact),
+            is_usable=is_usable,
+            shrinkage=self.of_sums(a.shape[-1]) / 2,  # On average, a truncation loses half a step.
         )
-        return dead_kernels.gross_faults(found)
+        return dead_kernels.gross_faults(result)
 
     def bound(self, a: Tensor, b: Tensor, exact: Tensor) -> Tensor:
-        bound = self.of_sums(a.shape[-1]) * (a.abs() @ b.abs())
-        if self.upcast is not None:
-            bound += self.upcast.eps * (3 * (a.square() @ b.square()).sqrt() + exact.abs())
+        """Returns how far each value of a right product may be from the exact one."""
         if self.output.kind == "int":
-            return torch.zeros_like(bound)
-        of_output = self.output.eps / 2 * (exact.abs() + bound) + self.output.smallest_subnormal / 2
-        return bound + of_output
+            return torch.zeros_like(exact)
+        sum_error = self.of_sums(a.shape[-1]) * (a.abs() @ b.abs())
+        if self.upcast is not None:
+            # Rounding the operands gives random errors, and a common one if their scale is rounded.
+            random_part = 3 * dead_kernels.typical_sums(a, b)
+            sum_error += self.upcast.eps * (random_part + exact.abs())
+        output_step = self.output.eps * (exact.abs() + sum_error) + self.output.smallest_subnormal
+        return sum_error + output_step / 2
 
     def misses(self, c: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Returns where c is not a @ b, and that product."""
         exact = a @ b
         bound = self.bound(a, b, exact).nan_to_num(0, 0, 0)
         largest = self.output.max  # Past it, the output may saturate or overflow.
-        lowest, highest = ((exact + side * bound).clamp(-largest, largest) for side in (-1, 1))
+        lowest = (exact - bound).clamp(-largest, largest)
+        highest = (exact + bound).clamp(-largest, largest)
         saturated = c.clamp(-largest, largest)
         is_close = (lowest <= saturated) & (saturated <= highest)
         is_nan_alike = c.isnan() & ~exact.isfinite()
@@ -111,11 +127,13 @@ def _suspects(
     a: Tensor | QuantizedTensor, b: Tensor | QuantizedTensor
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yields each cause with the operands that a kernel would have multiplied."""
-    true_a, true_b = exact_values(a), exact_values(b)
-    of_a, of_b = (reading_of(x) if isinstance(x, QuantizedTensor) else None for x in (a, b))
+    true_a = exact_values(a)
+    true_b = exact_values(b)
+    reading_a = reading_of(a) if isinstance(a, QuantizedTensor) else None
+    reading_b = reading_of(b) if isinstance(b, QuantizedTensor) else None
 
     def in_either_or_both(
-        cause: str, wrong_a: Iterator[Reading], wrong_b: Iterator[Reading]
+        cause: str, wrong_a: Iterable[Reading], wrong_b: Iterable[Reading]
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         lefts = [true_a, *[reading.values() for reading in wrong_a]]
         rights = [true_b, *[reading.values() for reading in wrong_b]]
@@ -124,10 +142,12 @@ def _suspects(
                 yield cause, left, right
 
     for cause, misread in mistakes.MISREADINGS.items():
-        wrong_a, wrong_b = (iter(()) if x is None else misread(x, False) for x in (of_a, of_b))
+        wrong_a = () if reading_a is None else misread(reading_a, False)
+        wrong_b = () if reading_b is None else misread(reading_b, False)
         yield from in_either_or_both(cause, wrong_a, wrong_b)
-    if of_a is not None and of_b is not None:
-        wrong_a, wrong_b = mistakes.with_scales_of(of_a, of_b), mistakes.with_scales_of(of_b, of_a)
+    if reading_a is not None and reading_b is not None:
+        wrong_a = mistakes.with_scales_of(reading_a, reading_b)
+        wrong_b = mistakes.with_scales_of(reading_b, reading_a)
         yield from in_either_or_both("scales_exchanged", wrong_a, wrong_b)
     for depth in mistakes.shortened_depths(true_a.shape[-1]):
         yield "k_tail_dropped", true_a[..., :depth], true_b[..., :depth, :]
@@ -140,7 +160,8 @@ def _cause_of_product(
     wrong: Tensor,
     allowed: _Roundings,
 ) -> str | None:
-    *_, row, column = np.unravel_index(int(wrong.flatten().byte().argmax()), wrong.shape)
+    """Returns the usual mistake that gives c, if one does. A small sample rules most out first."""
+    *_, row, column = _first_index(wrong)
     rows, columns = slice(row, row + _SAMPLE), slice(column, column + _SAMPLE)
     for cause, left, right in _suspects(a, b):
         misses, product = allowed.misses(

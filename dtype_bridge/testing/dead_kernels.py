@@ -51,9 +51,14 @@ def _share(error: Tensor, suspect: Tensor) -> _Share:
     return _Share(value, float(unexplained.norm()) / energy)
 
 
+def typical_sums(a: Tensor, b: Tensor) -> Tensor:
+    """Returns the size that each sum of a @ b has if the signs of its terms are random."""
+    return (a.square() @ b.square()).sqrt()
+
+
 def _weights(found: BoundedResult) -> Tensor:
-    """Makes the sums of all values about the same size."""
-    sizes = (found.a.square() @ found.b.square()).sqrt()
+    """Returns the factors that make all the sums about the same size, and 0 for unusable ones."""
+    sizes = typical_sums(found.a, found.b)
     return torch.where(found.is_usable & (sizes > 0), sizes.reciprocal(), 0)
 
 
@@ -63,6 +68,7 @@ def _would_show(change: Tensor, bound: Tensor) -> bool:
 
 
 def _wrong_gain(found: BoundedResult, error: Tensor, result: Tensor) -> Iterator[GrossFault]:
+    """Yields a fault if the error follows the result, or a doubt if noise would hide that."""
     share = _share(error, result)
     allowed = found.shrinkage + _SURE * share.deviation
     if abs(share.value) > max(allowed, _GAIN / 2):
@@ -72,6 +78,8 @@ def _wrong_gain(found: BoundedResult, error: Tensor, result: Tensor) -> Iterator
 
 
 def _missing_outputs(error: Tensor, result: Tensor) -> Iterator[GrossFault]:
+    """Yields a fault if the error cancels more than half of some tile of the result."""
+
     def by_tiles(values: Tensor) -> Tensor:
         matrices = values.reshape(-1, 1, *values.shape[-2:])
         return functional.avg_pool2d(matrices, _TILE_SIDE, ceil_mode=True, divisor_override=1)
@@ -82,35 +90,50 @@ def _missing_outputs(error: Tensor, result: Tensor) -> Iterator[GrossFault]:
         yield GrossFault("a tile of the result is missing", is_certain=True)
 
 
-def _missing_terms(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterator[GrossFault]:
-    rows, columns = (slice(None, None, math.ceil(size / _MOST_SIDE)) for size in error.shape[-2:])
-    error, weights, bound = (each[..., rows, columns] for each in (error, weights, found.bound))
+class _TileOfK(NamedTuple):
+    size: float  # The norm of its part of the product.
+    share: _Share  # Of that part in the error: -1 if it is missing.
+    would_show: bool  # Whether the bounds alone would reject a result without it.
+
+
+def _tiles_of_k(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterator[_TileOfK]:
+    """Measures each tile of K, on an even sample of the rows and columns."""
+    rows = slice(None, None, math.ceil(error.shape[-2] / _MOST_SIDE))
+    columns = slice(None, None, math.ceil(error.shape[-1] / _MOST_SIDE))
     lefts = found.a[..., rows, :].split(_TILE_DEPTH, -1)
     rights = found.b[..., columns].split(_TILE_DEPTH, -2)
-    tiles = []
     for left, right in zip(lefts, rights, strict=True):
         terms = (left @ right).nan_to_num(0, 0, 0)
-        weighted = terms * weights
-        tiles.append((float(terms.norm()), _share(error, weighted), _would_show(terms, bound)))
-    usual_size, usual_share, usual_would_show = sorted(tiles)[len(tiles) // 2]
-    for number, (size, share, _) in enumerate(tiles):
+        yield _TileOfK(
+            size=float(terms.norm()),
+            share=_share(error[..., rows, columns], terms * weights[..., rows, columns]),
+            would_show=_would_show(terms, found.bound[..., rows, columns]),
+        )
+
+
+def _missing_terms(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterator[GrossFault]:
+    """Yields each tile of K that the sums lack, and a doubt if noise would hide a typical one."""
+    tiles = list(_tiles_of_k(found, error, weights))
+    median = sorted(tiles)[len(tiles) // 2]
+    for number, tile in enumerate(tiles):
         # The sum may rightly swallow terms that are far smaller than the rest.
-        if size > usual_size / 4 and share.value < -max(0.5, _SURE * share.deviation):
-            yield GrossFault(
-                f"the terms from K = {number * _TILE_DEPTH} are missing", is_certain=True
-            )
-    if usual_size and not usual_would_show and _SURE * usual_share.deviation >= 1:
+        matters = tile.size > median.size / 4
+        is_missing = tile.share.value < -max(0.5, _SURE * tile.share.deviation)
+        if matters and is_missing:
+            start = number * _TILE_DEPTH
+            yield GrossFault(f"the terms from K = {start} are missing", is_certain=True)
+    is_hidden_by_noise = _SURE * median.share.deviation >= 1
+    if median.size and is_hidden_by_noise and not median.would_show:
         yield GrossFault("a tile of K is missing", is_certain=False)
 
 
 def gross_faults(found: BoundedResult) -> list[GrossFault]:
-    """Returns those that are certain first."""
+    """Returns the faults that the result has or may have, those that are certain first."""
     if not found.exact.nan_to_num(0, 0, 0).any():
         return []
     weights = _weights(found)
-    error, result = (
-        (each * weights).nan_to_num(0, 0, 0) for each in (found.c - found.exact, found.exact)
-    )
+    error = ((found.c - found.exact) * weights).nan_to_num(0, 0, 0)
+    result = (found.exact * weights).nan_to_num(0, 0, 0)
     faults = [
         *_wrong_gain(found, error, result),
         *_missing_outputs(error, result),

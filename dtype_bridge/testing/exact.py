@@ -21,6 +21,7 @@ def bytes_of(tensor: Tensor) -> Codes:
 
 
 def values_of_codes(codes: Codes, record: Format) -> Values:
+    """Returns what each code stands for. A signed integer is in two's complement."""
     if record.kind != "int":
         return codes.view(library_type(record.name, "numpy")).astype(np.float64)
     numbers = codes.astype(np.float64) % 2**record.bits
@@ -51,7 +52,7 @@ def codes_of(q: QuantizedTensor) -> Codes:
     bits, axis = info(q.element_type).bits, quantized_axes(q)[-1]
     packed = np.moveaxis(bytes_of(q.data), axis, -1)
     if bits < 8:
-        count = (*q.shape, 1)[axis]
+        count = q.shape[axis] if q.ndim else 1
         stream = np.unpackbits(packed, -1, count * bits, bitorder="little")
         fields = stream.reshape(*packed.shape[:-1], count, bits)
         packed = np.packbits(fields, -1, bitorder="little")[..., 0]
@@ -75,8 +76,10 @@ def tile_offsets(rows: int, columns: int, tile_rows: int = 128) -> NDArray[np.in
     """Returns where each scale of a matrix lies among tiles of 128 x 4, or of 8 x 4."""
     row, column = np.indices((rows, columns))
     tile = row // tile_rows * math.ceil(columns / 4) + column // 4
-    within = row % 32 * 4 + row % 128 // 32 if tile_rows == 128 else row % tile_rows
-    return (tile * tile_rows + within) * 4 + column % 4
+    line = row % tile_rows  # Each line of a tile holds four scales of one row.
+    if tile_rows == 128:  # Rows that are 32 apart are neighbours.
+        line = line % 32 * 4 + line // 32
+    return (tile * tile_rows + line) * 4 + column % 4
 
 
 def scales_of(q: QuantizedTensor) -> Values:

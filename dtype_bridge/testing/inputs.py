@@ -24,6 +24,7 @@ _GLOBAL_SCALES = 0.37, 0.59
 
 
 def _every_code(record: Format, shape: tuple[int, int], generator: np.random.Generator) -> Tensor:
+    """Returns a matrix of finite codes in random order, each about as often as the others."""
     codes = np.resize(generator.permutation(finite_codes(record)), math.prod(shape))
     return torch.from_numpy(generator.permutation(codes).reshape(shape))
 
@@ -39,41 +40,44 @@ def _unlike_neighbours(
 
 
 def _scales(scheme: Scheme, grid: tuple[int, int], generator: np.random.Generator) -> Tensor:
-    record, largest = info(scheme.scale), _LARGEST_VALUE / info(scheme.element).max
-    if record.bits > 8:
-        exponents = generator.permutation(math.prod(grid)).reshape(grid) + generator.random()
-        return torch.from_numpy(largest * 8 ** (-exponents / max(math.prod(grid), 1))).float()
+    """Returns varied scales, under which the largest code is worth up to `_LARGEST_VALUE`."""
+    record = info(scheme.scale)
+    largest = _LARGEST_VALUE / info(scheme.element).max
+    if record.bits > 8:  # All differ, and are spread evenly over a factor of 8.
+        cells = math.prod(grid)
+        ranks = generator.permutation(cells).reshape(grid) + generator.random()
+        return torch.from_numpy(largest * 8 ** (-ranks / max(cells, 1))).float()
     codes = finite_codes(record)
-    values = values_of_codes(codes, record)
-    codes, values = codes[values > 0], values[values > 0]
-    count = 8 if record.mantissa_bits == 0 else 24
-    end = max(int(np.searchsorted(values, largest, side="right")), count)
-    return torch.from_numpy(codes[end - count : end][_unlike_neighbours(count, grid, generator)])
+    positive_codes = codes[values_of_codes(codes, record) > 0]
+    fitting = int((values_of_codes(positive_codes, record) <= largest).sum())
+    count = 8 if record.mantissa_bits == 0 else 24  # Eight powers of two, or three binades of E4M3.
+    end = max(fitting, count)
+    choices = positive_codes[end - count : end]
+    return torch.from_numpy(choices[_unlike_neighbours(count, grid, generator)])
+
+
+def _block_count(size: int, extent: int) -> int:
+    return 1 if extent == -1 else math.ceil(size / extent)
 
 
 def _operand(
     scheme: Scheme, shape: tuple[int, int], global_scale: float, generator: np.random.Generator
 ) -> QuantizedTensor:
+    """Returns a matrix with every code, and with blocks along its rows."""
     element = info(scheme.element)
-    block = (-1, -1) if not scheme.block else (1, *scheme.block)[-2:]
-    rows, blocks = (
-        1 if extent == -1 else math.ceil(size / extent)
-        for size, extent in zip(shape, block, strict=True)
-    )
-    scale = _scales(scheme, (rows, blocks), generator)
-    zero_point = _every_code(element, (rows, blocks), generator) if scheme.zero_point else None
-    if not scheme.block:
-        scale = scale.reshape(())
-        zero_point = None if zero_point is None else zero_point.reshape(())
+    height, width = (1, *scheme.block)[-2:] if scheme.block else (-1, -1)
+    grid = _block_count(shape[0], height), _block_count(shape[1], width)
+    scale_shape = grid if scheme.block else ()
+    scale = _scales(scheme, grid, generator).reshape(scale_shape)
+    zero_point = None
+    if scheme.zero_point:
+        zero_point = _every_code(element, grid, generator).reshape(scale_shape)
+    outer_scale = None
+    if scheme.global_scale:
+        outer_scale = torch.tensor(global_scale, dtype=torch.float32, device="cpu")
+    data = pack(_every_code(element, shape, generator), element.bits)
     return QuantizedTensor(
-        pack(_every_code(element, shape, generator), element.bits),
-        scale,
-        scheme,
-        global_scale=torch.tensor(global_scale, dtype=torch.float32, device="cpu")
-        if scheme.global_scale
-        else None,
-        zero_point=zero_point,
-        shape=shape,
+        data, scale, scheme, global_scale=outer_scale, zero_point=zero_point, shape=shape
     )
 
 

@@ -39,17 +39,21 @@ class _ScaleBuffer(NamedTuple):
 
 
 def _buffer(layout: str, grid: tuple[int, ...]) -> _ScaleBuffer:
+    """Returns where a layout keeps each scale of a grid: one padded matrix after another."""
     *batch, rows, blocks = (1, *grid)
     tile_rows = 8 if layout == "8x4" else 128
-    height, width = math.ceil(rows / tile_rows) * tile_rows, math.ceil(blocks / 4) * 4
-    if layout == "plain":
-        height, width = rows, blocks
+    height = rows
+    width = blocks
+    if layout != "plain":
+        height = math.ceil(rows / tile_rows) * tile_rows
+        width = math.ceil(blocks / 4) * 4
     if layout in ("plain", "padded"):
-        within = np.arange(rows)[:, None] * width + np.arange(blocks)
+        within_matrix = np.arange(rows)[:, None] * width + np.arange(blocks)
     else:
-        within = tile_offsets(rows, blocks, tile_rows)
-    starts = np.arange(math.prod(batch))[:, None, None] * height * width
-    return _ScaleBuffer((starts + within).reshape(grid), math.prod(batch) * height * width)
+        within_matrix = tile_offsets(rows, blocks, tile_rows)
+    matrices = math.prod(batch)
+    starts = np.arange(matrices)[:, None, None] * height * width
+    return _ScaleBuffer((starts + within_matrix).reshape(grid), size=matrices * height * width)
 
 
 def _blocks_last(reading: Reading) -> Values:
@@ -66,7 +70,8 @@ def _reread(
 ) -> Reading:
     """Returns `reading` with the scales of `source`, written in one layout and read in another."""
     grid = _blocks_last(source)
-    written, read = _buffer(written_as, grid.shape), _buffer(read_as, _blocks_last(reading).shape)
+    written = _buffer(written_as, grid.shape)
+    read = _buffer(read_as, _blocks_last(reading).shape)
     memory = np.full(max(written.size, read.size), beyond)
     memory[: written.size] = padding
     memory[written.offsets] = grid
@@ -79,8 +84,12 @@ def _has_block_scales(reading: Reading) -> bool:
 
 
 def _misread_layouts(*pairs: tuple[str, str]) -> Callable[[Reading, bool], Iterator[Reading]]:
+    """Returns the mistake of taking scales in each pair's first layout for its second."""
+
     def misread(reading: Reading, undo: bool) -> Iterator[Reading]:
-        for written_as, read_as in pairs if _has_block_scales(reading) else ():
+        if not _has_block_scales(reading):
+            return
+        for written_as, read_as in pairs:
             if undo:
                 yield _reread(reading, reading, read_as, written_as, padding=np.nan)
             else:
@@ -91,6 +100,7 @@ def _misread_layouts(*pairs: tuple[str, str]) -> Callable[[Reading, bool], Itera
 
 
 def _swapped_nibbles(reading: Reading, undo: bool) -> Iterator[Reading]:
+    """Yields a 4-bit operand with the codes of each pair exchanged. An odd one meets a zero."""
     axis = quantized_axes(reading.q)[-1]
     size = reading.elements.shape[axis]
     if info(reading.q.element_type).bits == 4:

@@ -22,12 +22,14 @@ _TIE_WIDTH = 2.0**-21
 
 
 def _nearest(scaled: Values, record: Format) -> Values:
+    """Returns the nearest finite value of a format, by a search among all of them."""
     table = values_of_codes(finite_codes(record), record)
     midpoints = (table[:-1] + table[1:]) / 2
     return table[np.searchsorted(midpoints, scaled)]
 
 
 def _per_block(reduce: np.ufunc, values: Values, q: QuantizedTensor) -> Values:
+    """Reduces the values of each block of `q` to one."""
     for axis, size in enumerate(block_shape(q)):
         if size > 1:
             values = reduce.reduceat(values, np.arange(0, values.shape[axis], size), axis)
@@ -63,33 +65,45 @@ def _fitting_scales(reading: Reading, x: Values) -> Values:
     return (highest - lowest) / (element.max - element.min)
 
 
+def _most_clipping(element: Format, scale: Format) -> float:
+    """Returns the largest factor by which a usual rule's scale is below the fitting one."""
+    if scale.mantissa_bits == 0:  # The MX specification's rule fills the top binade.
+        next_power_of_two = 2.0 ** (np.floor(np.log2(element.max)) + 1)
+        return next_power_of_two / element.max
+    rounding_of_scale = scale.eps / 2
+    if element.kind == "int":  # Some rules count the one more negative integer too.
+        return 1 + max(rounding_of_scale, 1 / (element.max - element.min))
+    return 1 + rounding_of_scale
+
+
+def _beats_usual_scale(reading: Reading, x: Values, fitting: Values) -> Mask:
+    """Returns the blocks whose error is no larger than under the usual 8-bit scale."""
+    scale = info(reading.q.scheme.scale)
+    if scale.mantissa_bits == 0:
+        usual_scales = 2.0 ** np.ceil(np.log2(fitting))
+    else:
+        usual_scales = _nearest(fitting, scale)
+    usual_values = nearest_values(reading._replace(scales=usual_scales), x)
+    usual_error = _per_block(np.add, (usual_values - x) ** 2, reading.q)
+    error = _per_block(np.add, (reading.elements * reading.steps() - x) ** 2, reading.q)
+    return error <= usual_error * (1 + 2.0**-12)  # A search sums its errors in float32.
+
+
 def misscaled(reading: Reading, x: Values) -> Mask:
     """Returns the values whose block has a scale that no usual rule gives.
 
     Rules round the fitting scale up or down. One that searches may go further, for less error.
     """
-    q, element, scale = reading.q, info(reading.q.element_type), info(reading.q.scheme.scale)
+    element = info(reading.q.element_type)
+    scale = info(reading.q.scheme.scale)
     fitting = _fitting_scales(reading, x)
-    if scale.mantissa_bits == 0:  # The MX specification's rule fills the top binade, and may clip.
-        most_clipping = 2.0 ** (np.floor(np.log2(element.max)) + 1) / element.max
-    else:
-        most_clipping = 1 + max(
-            scale.eps / 2, 1 / (element.max - element.min) if element.kind == "int" else 0
-        )
-    least = fitting / most_clipping * (1 - _TIE_WIDTH) - scale.smallest_subnormal
+    least = fitting / _most_clipping(element, scale) * (1 - _TIE_WIDTH) - scale.smallest_subnormal
     most = np.maximum(2 * fitting * (1 + _TIE_WIDTH), 2 * scale.smallest_normal)
-    is_usual = (reading.scales >= least) & (reading.scales <= most)
-
-    usual = fitting if scale.bits > 8 else _nearest(fitting, scale)
-    if scale.mantissa_bits == 0:
-        usual = 2.0 ** np.ceil(np.log2(fitting))
-    error = _per_block(np.add, (reading.elements * reading.steps() - x) ** 2, q)
-    usual_error = _per_block(
-        np.add, (nearest_values(reading._replace(scales=usual), x) - x) ** 2, q
-    )
-    is_searched = (scale.bits == 8) & (error <= usual_error * (1 + 2.0**-12))
-    is_exempt = (fitting == 0) | ~np.isfinite(fitting)
-    return np.broadcast_to(for_each_value(~(is_usual | is_searched | is_exempt), q), x.shape)
+    is_right = (least <= reading.scales) & (reading.scales <= most)
+    if scale.bits == 8:
+        is_right |= _beats_usual_scale(reading, x, fitting)
+    is_right |= (fitting == 0) | ~np.isfinite(fitting)  # Any scale suits such a block.
+    return np.broadcast_to(for_each_value(~is_right, reading.q), x.shape)
 
 
 def has_wrong_global_scale(reading: Reading, x: Values) -> Mask:

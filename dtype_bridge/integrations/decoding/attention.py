@@ -60,7 +60,7 @@ def _new_tokens(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
 
 
 def _check_mask(mask: Tensor, layer: KVCacheLayer, columns: Tensor, is_new_token: Tensor) -> None:
-    """The operators take no mask, so it has to be the one that they apply."""
+    """Raises unless the mask is the one that the operators apply, since they take none."""
     column = torch.arange(mask.shape[3], device=mask.device)
     is_in_reach = column <= columns[:, None]
     if layer.window is not None:
@@ -95,6 +95,7 @@ def _check_options(options: dict[str, Any]) -> None:
 def _attend_to_cache(
     layer: KVCacheLayer, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
 ) -> Tensor:
+    """Appends the new keys and values without their padding, and attends to all that are held."""
     _check_options(options)
     count = k.shape[2]
     require(
@@ -134,6 +135,7 @@ def _attend_to_cache(
 def _attend(
     module: Any, query: Tensor, key: Any, value: Tensor, *args: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
+    """The attention function that transformers calls. `key` is what the cache's update returned."""
     NEW_KEYS.is_pending = False
     if not isinstance(key, NewKeys):  # An earlier call has failed between its update and here.
         choice = hf.attention_choice(module.config.own_config)

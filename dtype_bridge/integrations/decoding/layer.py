@@ -26,6 +26,7 @@ NEW_KEYS = threading.local()
 
 
 def require(condition: Tensor, message: str) -> None:
+    """Raises unless the condition holds. Off the CPU it asserts, without waiting for the device."""
     if not (condition.is_cpu and is_eager(condition)):
         assert_without_waiting(condition, message)
     elif not condition:
@@ -71,6 +72,7 @@ class KVCacheLayer(CacheLayerMixin):
         self.checks_mask = checks_mask  # One layer does so for all that share its mask.
 
     def _blank(self, like: Tensor, calibrated: Tensor | None) -> QuantizedTensor:
+        """Returns an empty cache for keys or values like these, under any calibrated scale."""
         batch, heads, _, size = like.shape
         zeros = like.new_zeros(batch, heads, self.capacity, size)
         scale = torch.ones(1) if calibrated is None else calibrated.flatten()
@@ -128,7 +130,7 @@ class KVCacheLayer(CacheLayerMixin):
             self.seen.zero_()
 
     def crop(self, tokens_to_remove: int) -> None:
-        """As for transformers' static cache, the count is negative."""
+        """Forgets the last tokens. As for transformers' static cache, the count is negative."""
         if tokens_to_remove > 0:
             raise ArgumentError(f"crop(-n) removes n tokens, so {tokens_to_remove} removes none.")
         if self.is_initialized:
@@ -137,7 +139,7 @@ class KVCacheLayer(CacheLayerMixin):
             self.lengths.copy_((self.is_token & is_kept).sum(1))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """The addresses stay, for a compiled step."""
+        """Reorders the sequences in place, so that a compiled step keeps its addresses."""
         if self.is_initialized:
             order = beam_idx.to(self.device)
             self.keys.copy_(self.keys[order])

@@ -30,6 +30,7 @@ _SAVING_OPTIONS = {"external_data": True, "keep_initializers_as_inputs": False}
 
 
 def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
+    """Yields each scheme that the model uses: for weights, inputs, operators and KV caches."""
     for name, module in model.named_modules():
         owner = shown(name)
         for stored in stored_weights(module).values():
@@ -37,12 +38,20 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
             entry, is_matrix = stored.entry, len(stored.shape) == 2
             if isinstance(entry.scheme, Scheme):
                 has_groups = entry.held_groups > 1
-                yield SchemeUse(owner, entry.scheme, False, False, is_matrix, has_groups)
+                yield SchemeUse(
+                    owner, entry.scheme, is_input=False, is_matrix=is_matrix, has_groups=has_groups
+                )
             if entry.activations is not None:
-                yield SchemeUse(owner, entry.activations, True, entry.is_static, is_matrix)
-        for operator, _ in (
-            vars(module)[SCRIPT].operators.values() if SCRIPT in vars(module) else ()
-        ):
+                yield SchemeUse(
+                    owner,
+                    entry.activations,
+                    is_input=True,
+                    is_static=entry.is_static,
+                    is_matrix=is_matrix,
+                )
+        script = vars(module).get(SCRIPT)
+        operators = {} if script is None else script.operators
+        for operator, _ in operators.values():
             yield SchemeUse(
                 owner, operator.activations, is_input=True, is_static=True, is_matrix=False
             )
@@ -53,6 +62,7 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
 
 
 def _opset(model: nn.Module, target: str, given: int | None) -> int:
+    """Returns the opset to write. Raises if the target or the given opset cannot hold the model."""
     dtypes = {
         stored.entry.compute or ordinary_dtype(layer, name)
         for layer in model.modules()
@@ -69,7 +79,7 @@ def _opset(model: nn.Module, target: str, given: int | None) -> int:
 
 
 def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[str, Any]) -> Any:
-    """The optimizer is always run, since it turns the static scales' bits into constants."""
+    """Returns torch's ONNX program, optimized, which turns the scales' bits into constants."""
     own = {"opset_version": exporter.opset, "dynamo": True, "optimize": True}
     try:
         with using(exporter):
@@ -81,6 +91,7 @@ def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[st
 
 
 def _tidy(model: ir.Model, opset: int) -> None:
+    """Declares the opsets in use, and removes what only tracing needed."""
     model.opset_imports.pop(MARKERS, None)
     if any(node.domain == "trt" for node in model.graph.all_nodes()):
         model.opset_imports["trt"] = 1
@@ -97,7 +108,7 @@ def _tidy(model: ir.Model, opset: int) -> None:
 
 
 def _save(program: Any, path: Path, options: dict[str, Any]) -> None:
-    """Nothing is at `path` until all of it has been written."""
+    """Writes the file and its data. Nothing is at `path` until all of it has been written."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
         draft = Path(folder, path.name)
         program.save(draft, **options)

@@ -19,6 +19,7 @@ _NEGLIGIBLE = 2.0**-10  # Of one step of the output.
 
 
 def _is_static_uint8(node: ir.Node | None) -> bool:
+    """Whether a QuantizeLinear or DequantizeLinear has a constant scale and a uint8 zero point."""
     if node is None or len(node.inputs) < 3:
         return False
     scale, zero_point = map(array_of, node.inputs[1:])
@@ -39,7 +40,11 @@ def _commuting_nodes(quantize: ir.Node) -> list[ir.Node]:
 
 
 def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> None:
-    """A Relu becomes a zero point of 0, under which negative values saturate."""
+    """Quantizes before a run of Relu and MaxPool, and pools the codes.
+
+    A Relu becomes a zero point of 0, under which negative values saturate. A Clip then keeps the
+    largest value what it was.
+    """
     editor, (_, scale, zero_point) = GraphEditor(root, quantize), quantize.inputs
     old_zero = int(typing.cast(Array, array_of(zero_point)))
     has_relu = any(node.op_type == "Relu" for node in run)
@@ -66,7 +71,7 @@ def quantize_earlier(root: ir.Graph) -> None:
 
 
 def has_bias_for_int32(weight: OnnxWeight, input_scale: float, largest_bias: float) -> bool:
-    """ONNX Runtime rounds a float bias to int32 in steps of both scales, however that ends."""
+    """Whether a bias survives ONNX Runtime's rounding to int32, in steps of both scales."""
     steps = weight.scales.astype(np.float64) * input_scale
     is_coarse = steps.max() > _WIDEST_SPREAD * np.median(steps)  # As for a row of zeros.
     return bool(largest_bias < _LARGEST_BIAS * steps.min() and not is_coarse)
@@ -82,11 +87,13 @@ def cannot_saturate(marker: ir.Node) -> bool:
 def _gain_and_bias(
     conv: ir.Node, norm: ir.Node | None, channels: int
 ) -> tuple[Array, Array] | None:
-    """Returns them for each channel, if they are constants."""
+    """Returns each channel's gain and bias with the norm folded in, if they are constants."""
     has_bias = len(conv.inputs) > 2 and conv.inputs[2] is not None
     bias = array_of(conv.inputs[2]) if has_bias else np.zeros(channels)
-    if bias is None or norm is None:
-        return None if bias is None else (np.ones(channels), bias)
+    if bias is None:
+        return None
+    if norm is None:
+        return np.ones(channels), bias
     constants = [array for array in map(array_of, norm.inputs[1:]) if array is not None]
     if len(constants) < 4 or norm.attributes.get_int("training_mode"):
         return None

@@ -38,6 +38,10 @@ def _add_for_onnx_runtime(
     weight: OnnxWeight,
     meets_codes: bool,
 ) -> ir.Value:
+    """Adds a weight in the form that ONNX Runtime runs rightly and fastest.
+
+    `meets_codes` says whether any layer multiplies it by a quantized input.
+    """
     folded = integer_kernels.with_integer_bias(editor, editor.place, weight)
     may_fuse = folded is not None or _is_right_when_fused(layer, stored, weight)
     weight = folded or weight
@@ -48,6 +52,7 @@ def _add_for_onnx_runtime(
 
 
 def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
+    """Replaces each marker with the nodes and initializers that give its weight's values."""
     layers: dict[int, nn.Module] = {}
     names: dict[int, str] = {}  # Tied weights go by the first layer's.
     with_quantized_inputs = set()

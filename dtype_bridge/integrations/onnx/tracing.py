@@ -43,7 +43,10 @@ class QdqExporter(Exporter):
         )
 
     def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
-        """TensorRT reads a matrix as torch holds it, and the others read it as [in, out]."""
+        """Writes a marker that stands for the weight's values.
+
+        TensorRT reads a matrix as torch holds it, and the others read it as [in, out].
+        """
         entry = stored.entry
         is_out_first = len(entry.shape) == 2 and entry.in_axis == 1
         wants_transpose = is_out_first and in_first
@@ -57,6 +60,7 @@ class QdqExporter(Exporter):
         return values if is_transposed == wants_transpose else values.T
 
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
+        """Writes a QuantizeLinear and a DequantizeLinear, and returns the rounded values."""
         if self.target == ONNX_RUNTIME and fixed is not None and element.kind == "float":
             # Its optimizer deletes a ReLU that comes right before such a QuantizeLinear.
             return self.nearest(x / fixed.scale, element) * fixed.scale
@@ -79,6 +83,7 @@ class QdqExporter(Exporter):
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None
     ) -> Tensor | None:
+        """Rounds x to MXFP8 or NVFP4 in TensorRT's own nodes. For other targets, returns None."""
         if self.target != TENSORRT or scheme.block == (-1,):
             return None
         (block,) = scheme.block

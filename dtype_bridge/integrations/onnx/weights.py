@@ -38,6 +38,7 @@ def _array(tensor: Tensor, dtype: object) -> Array:
 
 
 def _codes(q: QuantizedTensor) -> Tensor:
+    """Returns one byte for each code."""
     bits, axis = format_of(q.scheme.element).bits, axes_of(q.axis)[-1]
     if bits == 8:
         return q.data
@@ -46,7 +47,7 @@ def _codes(q: QuantizedTensor) -> Tensor:
 
 
 def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
-    """Its scales are one, or one along an axis, or blocks along one axis."""
+    """Lays a weight out for DequantizeLinear: one scale, one along an axis, or blocks along one."""
     q = shapes.retiled(q, None)
     extents = shapes.extents_of(q)
     whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
@@ -59,6 +60,7 @@ def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
         attributes = {"axis": axis, "block_size": block}
 
     def laid_out(grid: Array) -> Array:
+        """Flattens a grid, or for blocks repeats it along every axis but theirs."""
         if "block_size" not in attributes:
             return grid.reshape([-1] if attributes else [])
         for other, extent in enumerate(extents):
@@ -97,6 +99,7 @@ def unsigned(weight: OnnxWeight) -> OnnxWeight:
 
 
 def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool) -> ir.Value:
+    """Adds the weight's initializers and DequantizeLinear nodes, and returns its values."""
     name, attributes = weight.name, weight.attributes
     codes = editor.constant(f"{weight.codes_name}.codes", weight.codes)
     if weight.scales.dtype == _E8M0:

@@ -32,17 +32,21 @@ class FixedScale(NamedTuple):
 
 
 def float_from_bits(bits: Tensor) -> Tensor:
-    """Returns the finite float32 values that these int32 hold."""
+    """Returns the finite float32 values that these int32 hold.
+
+    The fields are a sign, 8 bits of exponent with a bias of 127, and 23 bits of fraction.
+    """
     numbers = bits.double()
     magnitude = torch.where(numbers < 0, numbers + 2.0**31, numbers)
     exponent = (magnitude / 2**23).floor()
     fraction = magnitude - exponent * 2**23
     significand = torch.where(exponent > 0, fraction + 2**23, fraction)
-    size = significand * 2.0 ** (exponent.clamp(min=1) - 150)
+    size = significand * 2.0 ** (exponent.clamp(min=1) - 127 - 23)
     return torch.where(numbers < 0, -size, size).float()
 
 
 def values_of_bytes(codes: Tensor, element: Format) -> Tensor:
+    """Returns the values of 8-bit codes, by arithmetic on their sign, exponent and fraction."""
     numbers = codes.float()
     if element.kind == "int":
         return torch.where(numbers > element.max, numbers - 256, numbers)

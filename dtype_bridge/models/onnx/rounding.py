@@ -29,6 +29,7 @@ def _one_if_zero(scale: Tensor) -> Tensor:
 
 
 def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
+    """Returns the dynamic scale of a whole tensor, or its global scale, and any zero point."""
     element = format_of(scheme.element)
     if scheme.global_scale:
         reach = element.max * format_of(scheme.scale).max
@@ -43,7 +44,7 @@ def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
 
 
 def _power_of_two_from(ratio: Tensor) -> Tensor:
-    """A runtime's logarithm is inexact, so it only gives a guess."""
+    """Returns the least power of two that reaches `ratio`. A runtime's logarithm only guesses."""
     guess = 2.0 ** ratio.log2().round().clamp(*_E8M0_EXPONENTS)
     return torch.where(guess < ratio, 2 * guess, guess)
 
@@ -51,11 +52,15 @@ def _power_of_two_from(ratio: Tensor) -> Tensor:
 def _scaled_along(
     x: Tensor, scheme: Scheme, axes: tuple[int, ...], fixed: FixedScale | None
 ) -> ScaledRows:
+    """Returns the codes' values, and one scale over `axes`. `fixed` is the global scale."""
     element, scale_format = format_of(scheme.element), format_of(scheme.scale)
     nearest = exporter.current().nearest
     ratio = x.abs().amax(axes, keepdim=True) / element.max
-    if scale_format.bits == 32 or not scale_format.has_zero:
-        scales = _one_if_zero(ratio) if scale_format.bits == 32 else _power_of_two_from(ratio)
+    if scale_format.bits == 32:
+        scales = _one_if_zero(ratio)
+        return ScaledRows(nearest(x / scales, element), scales)
+    if not scale_format.has_zero:  # E8M0
+        scales = _power_of_two_from(ratio)
         return ScaledRows(nearest(x / scales, element), scales)
     global_scale = x.new_ones(()) if fixed is None else fixed.scale
     scales = nearest(ratio / global_scale, scale_format).clamp(min=scale_format.smallest_subnormal)
@@ -71,6 +76,7 @@ def scaled_rows(x: Tensor, scheme: Scheme) -> ScaledRows:
 
 
 def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
+    """Rounds x with a scale for each row or each block along an axis."""
     (block,) = scheme.block
     if block == -1:
         codes, scales = _scaled_along(x, scheme, axes_of(axis), fixed)
