@@ -9,6 +9,7 @@ import torch
 from helpers import NARROW, assert_same_values, python, raw, threads, using
 from hypothesis import given
 from hypothesis import strategies as st
+from quantized_samples import seeded
 from strategies import tensors
 
 import dtype_bridge as db
@@ -190,3 +191,43 @@ BYTES = torch.zeros(2, 6, dtype=torch.uint8)
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(db.DTypeBridgeError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "low", "high"),
+    [
+        ("fp4", 4.5, 4, 6),
+        ("fp4", -0.1, -0.5, 0),
+        ("fp8", 1.1, 1, 1.125),
+        ("fp8", 2**-11, 0, 2**-9),
+        ("e5m2", -300, -320, -256),
+        ("e8m0", 5, 4, 8),
+        ("int8", -2.75, -3, -2),
+        ("int32", 7.1, 7, 8),
+        ("bf16", 1 + 2**-10, 1, 1 + 2**-7),
+        ("fp16", 2049.5, 2048, 2050),
+    ],
+)
+def test_a_cast_takes_each_neighbour_as_often_as_it_is_near(dtype, value, low, high):
+    count = 200_000
+    y = db.cast(db.cast(torch.full((count,), float(value)), dtype, **seeded()), torch.float64)
+    assert y.unique().tolist() == [low, high]
+    chance = (value - low) / (high - low)
+    ups = (y == high).double()
+    assert ups.mean() == pytest.approx(chance, abs=4 * (chance * (1 - chance) / count) ** 0.5)
+    assert abs(torch.corrcoef(torch.stack([ups[1:], ups[:-1]]))[0, 1]) < 4 / count**0.5
+
+
+def test_exact_and_special_values_are_not_moved():
+    x = torch.tensor([0.0, -0.0, 448, -1.125, 1e9, -torch.inf, torch.nan, 2**-9])
+    assert torch.equal(raw(db.cast(x, "fp8", **seeded())), raw(db.cast(x, "fp8")))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"rounding": "up"}, "not 'up'"), ({"generator": torch.Generator()}, "goes with")],
+)
+def test_a_wrong_rounding_is_named(options, message):
+    for function in (db.cast, db.quantize):
+        with pytest.raises(db.ArgumentError, match=message):
+            function(torch.ones(2), "fp8", **options)

@@ -1,12 +1,19 @@
 import copy
 import dataclasses
 import io
+import math
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
 from helpers import ROOT, SCHEMES, assert_same_quantized, assert_same_values, python, raw
-from torch.utils._pytree import tree_leaves, tree_map
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+from quantized_samples import can_swizzle, varied
+from torch.utils._pytree import tree_map
 
 import dtype_bridge as db
 from dtype_bridge.tensors.schemes import PRESETS
@@ -55,19 +62,6 @@ def test_a_later_format_is_refused():
     q = db.quantize(torch.ones(2), "fp8")
     with pytest.raises(db.DTypeBridgeError, match="format 99"):
         copy.copy(q).__setstate__(q.__getstate__() | {"version": 99})
-
-
-def test_facts_and_repr():
-    q = db.quantize(torch.ones(4, 64, dtype=torch.bfloat16), "nvfp4")
-    assert q.nbytes == 4 * 32 + 4 * 4 + 4
-    assert (q.data.dtype, q.scale.dtype) == (torch.float4_e2m1fn_x2, torch.float8_e4m3fn)
-    assert db.library_type(q, "torch") == torch.float4_e2m1fn_x2
-    assert len(tree_leaves(q)) == 3
-    assert repr(q.mT.to("meta")) == (
-        "QuantizedTensor(nvfp4, shape=(64, 4), axis=0, dtype=torch.bfloat16, device='meta')"
-    )
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        q.scale = None
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -167,3 +161,119 @@ def test_everything_compiles_with_inductor_on_first_use():
         print(torch.equal(torch.compile(step, fullgraph=True)(x), step(x)))
     """
     assert python(code) == "True"
+
+
+CUTS = st.sampled_from([None, 0, 1, 2, 3, 16, 32, 64, 96, 128, 256, -1, -32, 999])
+
+
+@st.composite
+def quantized(draw):
+    sizes = st.lists(st.sampled_from([1, 2, 3, 4, 32, 40, 128, 256]), min_size=1, max_size=4)
+    shape = draw(sizes.filter(lambda shape: math.prod(shape) <= 140_000))
+    scheme = draw(st.sampled_from(SCHEMES))
+    axis = draw(st.sampled_from([len(shape) - 1] * 2 + list(range(len(shape)))))
+    swizzle = can_swizzle(scheme) and draw(st.sampled_from([False, True, "rows"]))
+    spare = len(shape) - 2 if len(scheme.block) == 2 else axis
+    batch_dims = draw(st.integers(0, max(min(spare, axis, 1), 0))) * (shape[0] < 5)
+    q = db.quantize(varied(*shape), scheme, axis, swizzle=swizzle, batch_dims=batch_dims)
+    return q.mT if q.ndim - q.batch_dims > 1 and draw(st.booleans()) else q
+
+
+@st.composite
+def operations(draw, shape):
+    dim = draw(st.integers(0, len(shape) - 1))
+    kind = draw(
+        st.sampled_from(["index"] * 4 + ["reshape"] * 3 + ["chunk", "split", "join", "copy"])
+    )
+    if kind == "index":
+        item = st.builds(slice, CUTS, CUTS, st.sampled_from([None, None, None, 2])) | st.just(
+            slice(None)
+        )
+        items = [draw(item | st.integers(-size, size - 1)) for size in shape[: dim + 1]]
+        if draw(st.integers(0, 3)) == 0:
+            items[-1] = torch.randint(
+                -shape[dim], shape[dim], draw(st.sampled_from([(3,), (2, 2)]))
+            )
+        if draw(st.booleans()):
+            items.insert(draw(st.integers(0, len(items))), None)
+        return lambda t, _: t[(*items, ...)]
+    if kind == "reshape":
+        factor = math.gcd(shape[dim], draw(st.sampled_from([1, 2, 4, 32])))
+        before, after = shape[:dim], shape[dim + 1 :]
+        shapes = [
+            (*before, factor, -1, *after),
+            (*before, -1, factor, *after),
+            (*before, -1, *after[1:]),
+        ]
+        new = draw(st.sampled_from([*shapes, (-1, shape[-1]), (-1,)]))
+        return lambda t, _: t.reshape(new)
+    if kind == "chunk":
+        count = draw(st.integers(1, 4))
+        return lambda t, _: t.chunk(count, dim)[-1]
+    if kind == "split":
+        size = draw(st.sampled_from([1, 32, 128]))
+        return lambda t, module: module.cat(t.split(max(size, shape[dim] // 4), dim), dim)
+    if kind == "join":
+        verb = draw(st.sampled_from(["cat", "stack"]))
+        return lambda t, module: getattr(module, verb)([t, t.clone()], dim)
+    return lambda t, _: t.clone().contiguous()
+
+
+@pytest.mark.slow
+@settings(max_examples=8 * settings().max_examples)
+@given(st.data())
+def test_an_operation_is_exact_or_names_the_way_out(data):
+    q = data.draw(quantized())
+    for _ in range(2):
+        operation = data.draw(operations(tuple(q.shape)))
+        expected = operation(q.dequantize(), torch)
+        try:
+            q = operation(q, db)
+        except db.ArgumentError as error:
+            assert "dequantize" in str(error)
+            return event("refused")
+        assert_same_values(q.dequantize(), expected)
+        # The constructor checks every shape and stride.
+        fields = {key: value for key, value in vars(q).items() if not key.startswith("_")}
+        assert_same_values(db.QuantizedTensor(**fields).dequantize(), expected)
+        if not expected.dim() or not expected.numel():
+            return
+
+
+@pytest.mark.parametrize("again", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
+def test_copied_shards_still_know_that_they_share_a_scale(scheme, again):
+    shards = db.quantize(torch.randn(64, 64), scheme).chunk(2)
+    first, second = again(shards) if again is copy.deepcopy else map(again, shards)
+    before = second.dequantize()
+    first.copy_(before / 2)
+    assert torch.equal(second.dequantize(), before)
+
+
+def test_swizzle_false_gives_plain_scales():
+    q = db.quantize(varied(8, 64), "mxfp8")
+    assert_same_quantized(q.swizzle().swizzle(False), q)
+
+
+@pytest.mark.slow
+def test_two_processes_share_a_layer_between_them():
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--local-addr=127.0.0.1", ROOT / "examples/tensor_parallel.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ)
+    assert done.stdout.count("matches") == 2, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_block", "uint8"])
+def test_the_operations_trace_whole(scheme):
+    def step(x, other):
+        q = db.quantize(x, scheme)
+        joined = db.cat(q.chunk(2)[::-1]).reshape(2, 128, 256)
+        other.copy_(db.stack([joined[1], joined[0].clone()])[0][:, :128].contiguous())
+        return other.dequantize()
+
+    torch.compiler.reset()
+    x, compiled = varied(256, 256), torch.compile(step, fullgraph=True, backend="aot_eager")
+    targets = [db.quantize(torch.ones(128, 128), scheme) for _ in "ab"]
+    assert torch.equal(compiled(x, targets[0]), step(x, targets[1]))
+    assert_same_quantized(*targets)

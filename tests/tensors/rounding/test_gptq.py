@@ -1,14 +1,9 @@
 import pytest
 import torch
 from helpers import SCHEMES, sqnr
+from quantized_samples import correlated_inputs
 
 import dtype_bridge as db
-
-
-def inputs(rows, columns):
-    """Correlated, as a layer's are."""
-    mixing = torch.randn(columns, columns) * torch.logspace(0, -2, columns)[:, None]
-    return torch.randn(rows, columns) @ mixing
 
 
 def error(x, w, q):
@@ -18,14 +13,14 @@ def error(x, w, q):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_the_layout_is_the_usual_one_and_the_output_is_closer(scheme):
-    x, w = inputs(800, 150), torch.randn(40, 150).bfloat16()
+    x, w = correlated_inputs(800, 150), torch.randn(40, 150).bfloat16()
     usual, ours = db.quantize(w, scheme), db.quantize(w, scheme, hessian=x.T @ x)
     assert (repr(ours), ours.nbytes) == (repr(usual), usual.nbytes)
     assert error(x, w, ours) < 0.6 * error(x, w, usual)
 
 
 def test_under_fixed_scales_it_is_optimal_brain_quantization_and_coordinate_descent():
-    x, w = inputs(900, 200).double(), torch.randn(6, 200).double()
+    x, w = correlated_inputs(900, 200).double(), torch.randn(6, 200).double()
     hessian, left, expected = x.T @ x, w.clone(), torch.empty_like(w)
     damped = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(200)
     inverse, order = damped.inverse(), hessian.diagonal().argsort(descending=True)
@@ -43,7 +38,7 @@ def test_under_fixed_scales_it_is_optimal_brain_quantization_and_coordinate_desc
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "fp8", "fp8_block"])
 def test_experts_and_transposed_weights_are_each_rounded_as_if_alone(scheme):
-    hessians = torch.stack([(x := inputs(300, 48)).T @ x for _ in range(3)])
+    hessians = torch.stack([(x := correlated_inputs(300, 48)).T @ x for _ in range(3)])
     w = torch.randn(3, 48, 48) * torch.tensor([1, 9, 0.1]).view(3, 1, 1)
     alone = torch.stack(
         [db.quantize(m, scheme, hessian=h).dequantize() for m, h in zip(w, hessians, strict=True)]
@@ -77,6 +72,6 @@ def test_a_wrong_hessian_is_named(hessian, message):
 
 @pytest.mark.gpu
 def test_it_runs_on_the_weights_device():
-    x, w = inputs(800, 256).cuda(), torch.randn(64, 256, device="cuda")
+    x, w = correlated_inputs(800, 256).cuda(), torch.randn(64, 256, device="cuda")
     q = db.quantize(w, "nvfp4", hessian=x.T @ x)
     assert q.device == w.device and error(x, w, q) < 0.6 * error(x, w, db.quantize(w, "nvfp4"))
