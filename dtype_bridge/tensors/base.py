@@ -24,6 +24,7 @@ from dtype_bridge.tensors.spec import QuantizedSpec
 from dtype_bridge.tensors.storage import as_bytes, format_of, memory_order, wide_float
 
 TENSORS = ("data", "scale", "global_scale", "zero_point")
+SCALE_FIELDS = ("scale", "global_scale", "zero_point")
 _FIELDS = (*TENSORS, *QuantizedSpec._fields, "_spec", "_links")
 
 
@@ -40,6 +41,7 @@ class Links(NamedTuple):
 def _decoding(
     spec: QuantizedSpec, batch_dims: int, apart: int | None, memory: tuple[int, ...]
 ) -> tuple[Layout, Job]:
+    """Returns the layout and the job with which a tensor is dequantized."""
     layout = layout_of(spec.shape, spec.scheme, spec.axis, batch_dims, apart, memory)
     return layout, layout.job(spec.scheme, "given", find_global=False, swizzled=spec.swizzled)
 
@@ -71,7 +73,7 @@ class QuantizedBase:
         zero_point: Tensor | None = None,
         links: Links | None = None,
     ) -> Self:
-        """Checks nothing: a pytree's leaves need not even be tensors."""
+        """Makes an instance with no checks: a pytree's leaves need not even be tensors."""
         q = object.__new__(cls)
         q._fill(spec, (data, scale, global_scale, zero_point), links)
         return q
@@ -79,6 +81,7 @@ class QuantizedBase:
     def _fill(
         self, spec: QuantizedSpec, tensors: Sequence[Tensor | None], links: Links | None
     ) -> None:
+        """Sets every field of the frozen instance."""
         fields = zip(_FIELDS, (*tensors, *spec, spec, links), strict=True)
         if torch.compiler.is_compiling():  # It follows this, but not the quicker way below.
             for name, value in fields:
@@ -111,7 +114,7 @@ class QuantizedBase:
         return sum(t.numel() * t.dtype.itemsize for t in tensors_of(self) if t is not None)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
-        """The same codes and scales on another device."""
+        """Returns the same codes and scales on another device."""
         if isinstance(device, torch.dtype) or (isinstance(device, str) and named(device)):
             raise ArgumentError(f"to() takes a device. For values, call dequantize({device!r}).")
         moved = self._map(lambda t: as_bytes(t).to(device, None, non_blocking).view(t.dtype))
@@ -120,22 +123,24 @@ class QuantizedBase:
         return moved._with(_links=None)._with_proxy([self], lambda proxy: proxy.to(device))
 
     def dequantize(self, dtype: object = None) -> Tensor:
-        """The values, by default in the dtype that they were made from."""
+        """Returns the values, by default in the dtype that they were made from."""
         dtype = self.dtype if dtype is None else wide_float(dtype, "dtype")
         apart = self.scale.dim() - 1 if self.swizzled else None
-        find = _cached_decoding if backends.is_eager(self.data) else _decoding
-        layout, job = find(self._spec, self.batch_dims, apart, tuple(memory_order(self.data)))
+        decoding = _cached_decoding if backends.is_eager(self.data) else _decoding
+        layout, job = decoding(self._spec, self.batch_dims, apart, tuple(memory_order(self.data)))
+
+        # The kernels take contiguous tensors with the quantized axes last.
         data = layout.to_kernel(as_bytes(self.data))
-        scale, zero_point, global_scale = as_bytes(self.scale), self.zero_point, self.global_scale
-        buffers = Buffers(
-            data.new_empty(layout.arranged(self.shape or (1,)), dtype=dtype),
-            data,
-            scale.contiguous() if self.swizzled else layout.to_kernel(scale),
-            None if zero_point is None else layout.to_kernel(as_bytes(zero_point)),
-            None if global_scale is None else global_scale.contiguous(),
-        )
-        backends.dequantize(buffers, job)
-        values = layout.from_kernel(buffers.values) if self.shape else buffers.values.view(())
+        scale = as_bytes(self.scale)
+        scale = scale.contiguous() if self.swizzled else layout.to_kernel(scale)
+        zero_point = None
+        if self.zero_point is not None:
+            zero_point = layout.to_kernel(as_bytes(self.zero_point))
+        global_scale = None if self.global_scale is None else self.global_scale.contiguous()
+        values = data.new_empty(layout.arranged(self.shape or (1,)), dtype=dtype)
+        backends.dequantize(Buffers(values, data, scale, zero_point, global_scale), job)
+
+        values = layout.from_kernel(values) if self.shape else values.view(())
         proxy = self._proxy
         return values if proxy is None else values.add_(proxy)
 
@@ -155,6 +160,7 @@ class QuantizedBase:
         return self._assemble(spec, data, scale, global_scale, zero_point, links)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Returns it with `function` applied to the codes and to each tensor of scales."""
         tensors = zip(TENSORS, tensors_of(self), strict=True)
         return self._with(**{name: function(part) for name, part in tensors if part is not None})
 
@@ -167,12 +173,17 @@ class QuantizedBase:
         return self._links.proxy
 
     def _linked(self, **changes: Any) -> Self:
-        return self._with(_links=(self._links or Links())._replace(**changes))
+        """Returns it with some fields of its `Links` replaced."""
+        links = self._links or Links()
+        return self._with(_links=links._replace(**changes))
 
     def _with_proxy(
         self, sources: Sequence["QuantizedBase"], function: Callable[..., Tensor]
     ) -> Self:
-        """`function` does to the sources' proxies what was done to their values."""
+        """Returns it with a gradient that reaches the `sources` from which it was made.
+
+        `function` does to their proxies what was done to their values.
+        """
         if all([q._proxy is None for q in sources]):
             return self if self._links is None else self._linked(proxy=None)
         proxies = [
@@ -204,7 +215,7 @@ def image_formats(x: Tensor) -> tuple[torch.memory_format, torch.memory_format]:
 
 
 def formats_of_codes(q: QuantizedBase) -> tuple[torch.memory_format, torch.memory_format]:
-    """Returns their `image_formats`. A layout that blocks or packing dictate does not count."""
+    """Returns the codes' `image_formats`, unless blocks or packing dictate their layout."""
     if q.scheme.block or format_of(q.scheme.element).bits < 8:
         return torch.contiguous_format, torch.contiguous_format
     return image_formats(as_bytes(q.data))
@@ -212,5 +223,14 @@ def formats_of_codes(q: QuantizedBase) -> tuple[torch.memory_format, torch.memor
 
 def tensor_names(scheme: Scheme) -> list[str]:
     """Returns the fields that hold a tensor under this scheme."""
-    is_present = True, True, scheme.global_scale, scheme.zero_point
-    return [name for name, present in zip(TENSORS, is_present, strict=True) if present]
+    names = ["data", "scale"]
+    if scheme.global_scale:
+        names.append("global_scale")
+    if scheme.zero_point:
+        names.append("zero_point")
+    return names
+
+
+def tensor_level_fields(scheme: Scheme) -> tuple[str, ...]:
+    """Returns the fields that, if present, hold one number for each tensor of a batch."""
+    return ("global_scale",) if scheme.block else SCALE_FIELDS

@@ -12,8 +12,13 @@ from dtype_bridge.tensors.kernels import backends, codec
 from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, check_tensor, format_of, is_narrow
 
+_INT64_MAX = 2**63 - 1
+_FLOAT64_PRECISION = 53  # In bits.
+_EXCESS_BITS = 64 - _FLOAT64_PRECISION
+
 
 def _code_format(dtype: object) -> Format:
+    """Returns the format of a type of 8 bits or fewer, and refuses any other."""
     record = format_of(dtype)
     if not is_narrow(record):
         raise ArgumentError(f"Codes are numbers of 8 bits or fewer, not {record.name}. Use cast().")
@@ -58,8 +63,10 @@ def _cast_job(record: Format, bits: int, count: int, saturate: bool = True) -> J
 
 
 def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor | None) -> Tensor:
+    """Returns the codes of `x` as uint8. Each takes `bits` bits, along the last axis."""
     # The noise follows the index, so a stochastic result does not depend on the strides.
-    order = storage.memory_order(x) if bits == 8 and seed is None else list(range(x.dim()))
+    keeps_memory_order = bits == 8 and seed is None
+    order = storage.memory_order(x) if keeps_memory_order else list(range(x.dim()))
     x = _to_float(x).detach().permute(order)
     shape = x.shape if bits == 8 else (*x.shape[:-1], x.shape[-1] * bits // 8)
     data = x.new_empty(shape, dtype=torch.uint8)
@@ -71,6 +78,7 @@ def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor |
 def _decode(
     data: Tensor, record: Format, bits: int, dtype: torch.dtype, packed_axis: int | None = None
 ) -> Tensor:
+    """Returns the values of codes that take `bits` bits each, in the same order in memory."""
     order = storage.memory_order(data)
     if bits < 8:
         axis = storage.paired_axis(data, packed_axis)
@@ -83,6 +91,24 @@ def _decode(
     return values.permute(storage.inverse(order))
 
 
+def _decoding_dtype(target: torch.dtype | None) -> torch.dtype:
+    """Returns the float type to decode codes to, on their way to `target`."""
+    return target if target is not None and target in WIDE_FLOATS else torch.float32
+
+
+def _rounded_to_odd(x: Tensor) -> Tensor:
+    """Returns 64-bit integers as float64, rounded so that a second rounding is still correct.
+
+    Where bits have to be dropped, the lowest one that stays is set if any of those was.
+    """
+    bits = x.view(torch.int64)
+    excess_mask = (1 << _EXCESS_BITS) - 1
+    is_inexact = (bits & excess_mask) != 0
+    odd = (bits & ~excess_mask) | (is_inexact.long() << _EXCESS_BITS)
+    fits_float64 = x.double().abs() < 2.0**_FLOAT64_PRECISION
+    return torch.where(fits_float64, bits, odd).view(x.dtype).double()
+
+
 def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
     """Returns `x` in a float type of 16 bits or more, so that a later rounding is the only one."""
     if x.dtype in WIDE_FLOATS:
@@ -92,30 +118,41 @@ def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
         raise ArgumentError(f"{x.dtype} has no real value. Convert `.real` or `.abs()`.")
     if is_narrow(record):
         return _decode(x, record, 4 if x.dtype == FP4_PAIRS else 8, decode_to)
-    if record.bits < 64:
-        return x.to(torch.float64 if record.bits == 32 else torch.float32)
-    # An integer of more than 53 bits is rounded to odd, so that a second rounding is correct.
-    bits = x.view(torch.int64)
-    is_inexact = (bits & 0x7FF) != 0
-    odd = (bits & ~0x7FF) | (is_inexact.long() << 11)
-    return torch.where(x.double().abs() < 2.0**53, bits, odd).view(x.dtype).double()
+    if record.bits == 64:
+        return _rounded_to_odd(x)
+    return x.to(torch.float64 if record.bits == 32 else torch.float32)
 
 
 def _to_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
+    """Rounds and saturates to an integer type of 16 bits or more. NaN becomes 0."""
     source = format_of(x.dtype)
-    if source.kind == "int" and source.bits == 64:
-        bits = x.view(torch.int64)
-        bits = bits if source.is_signed else bits.masked_fill(bits < 0, 2**63 - 1)
-        return bits.clamp(record.min, min(record.max, 2**63 - 1)).to(dtype)
+    if source.kind == "int" and source.bits == 64:  # torch has few operators for uint64.
+        signed = x.view(torch.int64)
+        if not source.is_signed:
+            signed = signed.masked_fill(signed < 0, _INT64_MAX)
+        return signed.clamp(record.min, min(record.max, _INT64_MAX)).to(dtype)
     nearest = _to_float(x).detach().double().nan_to_num(0).round()
     if record.bits < 64:
         return nearest.clamp(record.min, record.max).to(dtype)
-    # The largest 64-bit integer is not a float64.
+    # The largest 64-bit integer is not a float64, so it is put in after the conversion.
     overflows = nearest >= float(record.max)
-    inside = (
-        nearest.masked_fill(overflows, 0).clamp(min=float(record.min)).to(dtype).view(torch.int64)
-    )
-    return inside.masked_fill(overflows, 2**63 - 1 if record.is_signed else -1).view(dtype)
+    in_range = nearest.masked_fill(overflows, 0).clamp(min=float(record.min)).to(dtype)
+    bits_of_largest = _INT64_MAX if record.is_signed else -1
+    return in_range.view(torch.int64).masked_fill(overflows, bits_of_largest).view(dtype)
+
+
+def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor:
+    """Converts to bool, a complex type, or a float type of 16 bits or more."""
+    holds_codes = is_narrow(format_of(x.dtype))
+    if not holds_codes and record.kind != "float":
+        return x.to(target)
+    if not holds_codes and target == torch.float64 and not x.is_complex():
+        return x.to(target)
+    values = _to_float(x, _decoding_dtype(target))
+    result = values.to(target)
+    if values.dtype == torch.float64 and record.bits == 16:  # torch would round twice.
+        result.detach().copy_(codec.to_float32(values.detach()))
+    return result
 
 
 def _round_stochastically(x: Tensor, record: Format, seed: Tensor) -> Tensor:
@@ -155,11 +192,12 @@ def cast(
     if x.dtype == target and not clamps_infinity:
         return x
     if x.dtype == FP4_PAIRS:
-        exact = target if target in WIDE_FLOATS else torch.float32
-        x = _decode(x, format_of(x.dtype), 4, exact, packed_axis)
+        x = _decode(x, format_of(x.dtype), 4, _decoding_dtype(target), packed_axis)
     seed = seed_for(x, rounding, generator)
-    if seed is not None and not (is_narrow(record) and record.has_zero):
-        x, seed = _round_stochastically(x, record, seed), None
+    kernels_take_seed = is_narrow(record) and record.has_zero
+    if seed is not None and not kernels_take_seed:
+        x = _round_stochastically(x, record, seed)
+        seed = None
     if target == FP4_PAIRS:
         if x.dim() == 0 or x.shape[-1] % 2:
             raise ArgumentError(
@@ -171,15 +209,7 @@ def cast(
         return _encode(_to_float(x), record, bits=8, saturate=saturate, seed=seed).view(target)
     if record.kind == "int":
         return _to_integer(x, record, target)
-    if not is_narrow(format_of(x.dtype)) and record.kind != "float":
-        return x.to(target)
-    if target == torch.float64 and not (x.is_complex() or is_narrow(format_of(x.dtype))):
-        return x.to(target)
-    values = _to_float(x, target if target in WIDE_FLOATS else torch.float32)
-    result = values.to(target)
-    if values.dtype == torch.float64 and record.bits == 16:  # torch would round twice.
-        result.detach().copy_(codec.to_float32(values.detach()))
-    return result
+    return _to_high_precision(x, record, target)
 
 
 def encode(x: Tensor, dtype: object, saturate: bool = True) -> Tensor:
@@ -194,8 +224,7 @@ def decode(codes: Tensor, dtype: object, out_dtype: object = torch.float32) -> T
     if codes.dtype == FP4_PAIRS:
         raise ArgumentError("These codes are packed in pairs. Use cast(), or unpack() them first.")
     target = storage.TORCH_DTYPES.get(format_of(out_dtype).name)
-    decode_to = target if target is not None and target in WIDE_FLOATS else torch.float32
-    values = _decode(codes, _code_format(dtype), bits=8, dtype=decode_to)
+    values = _decode(codes, _code_format(dtype), bits=8, dtype=_decoding_dtype(target))
     return cast(values, out_dtype)
 
 
@@ -212,7 +241,8 @@ def _repacking_buffers(
             f"For {bits}-bit codes the last axis of {role} must be a multiple of {multiple}, "
             f"but the shape is {tuple(tensor.shape)}. Pad it with zeros."
         )
-    count, width = math.prod(tensor.shape[:-1]), tensor.shape[-1]
+    count = math.prod(tensor.shape[:-1])
+    width = tensor.shape[-1]
     rows = tensor.detach().view(torch.uint8).contiguous().view(count, width)
     return rows, rows.new_empty(count, width * old // new)
 

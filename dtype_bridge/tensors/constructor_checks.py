@@ -11,28 +11,61 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.tensors.layout import Axis, Layout, layout_of
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes, check_tensor, holder
+from dtype_bridge.tensors.storage import FP4_PAIRS, as_bytes, check_tensor, holder
 
 
-def batch_dims_of(level: object, shape: Sequence[int]) -> int:
-    """From the shape of the tensor-level scale, which may end in axes of size 1."""
-    if not isinstance(level, Tensor):
+def batch_dims_of(tensor_scale: object, shape: Sequence[int]) -> int:
+    """Returns how many leading axes of `shape` a user's tensor-level scale varies along."""
+    if not isinstance(tensor_scale, Tensor):
         return 0
-    if level.numel() == 1 and tuple(level.shape) != tuple(shape[: len(shape) - 2]):
+    sizes = tuple(tensor_scale.shape)
+    is_one_for_each_matrix = sizes == tuple(shape[: len(shape) - 2])
+    if tensor_scale.numel() == 1 and not is_one_for_each_matrix:
         return 0
-    rank = level.dim()
-    while rank and (rank >= len(shape) or level.shape[rank - 1] == 1 != shape[rank - 1]):
+    # It may end in axes of size 1 that only broadcast, and the last axis is never a batch's.
+    rank = min(len(sizes), max(len(shape) - 1, 0))
+    while rank and sizes[rank - 1] == 1 and shape[rank - 1] != 1:
         rank -= 1
-    return rank if tuple(level.shape[:rank]) == tuple(shape[:rank]) else 0
+    return rank if sizes[:rank] == tuple(shape[:rank]) else 0
+
+
+def checked_codes(data: Tensor, element: Format) -> Tensor:
+    """Returns a user's codes in the dtype that we hold them in, with one axis at least."""
+    check_tensor(data, "data")
+    if element.bits < 8 and element.kind == "float" and data.dtype == torch.int8:
+        data = data.view(torch.uint8)  # DeepGEMM holds packed FP4 so.
+    return torch.atleast_1d(as_codes(data, element, "data"))
+
+
+def shape_of_values(
+    data: Tensor, shape: Sequence[int] | None, packed_axis: int, bits: int
+) -> Sequence[int]:
+    """Returns a user's shape with its rank checked, or else that of all the codes in `data`."""
+    if shape is None:
+        sizes = list(data.shape)
+        sizes[packed_axis] = sizes[packed_axis] * 8 // bits
+        return sizes
+    if max(len(shape), 1) != data.dim() or any(size < 0 for size in shape):
+        raise ArgumentError(f"data of shape {tuple(data.shape)} cannot hold {tuple(shape)}.")
+    return shape
+
+
+def check_pairs_are_adjacent(data: Tensor, packed_axis: int) -> None:
+    if data.dtype == FP4_PAIRS and data.numel() and data.stride(packed_axis) != 1:
+        raise ArgumentError(
+            f"FP4 pairs lie along the axis with unit stride, but axis is {packed_axis}, "
+            f"and the strides of data are {data.stride()}."
+        )
 
 
 def as_codes(tensor: Tensor, record: Format, role: str) -> Tensor:
-    """A user's tensor in the dtype that we hold this format in."""
+    """Returns a user's tensor in the dtype that we hold this format in."""
     wanted = holder(record)
     if wanted == torch.float32 and tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor.detach().float()
-    if tensor.dtype != wanted and (tensor.dtype != torch.uint8 or wanted == torch.float32):
-        carrier = "" if wanted in (torch.float32, torch.uint8) else " or uint8"
+    may_be_bytes = wanted not in (torch.float32, torch.uint8)
+    if tensor.dtype != wanted and not (may_be_bytes and tensor.dtype == torch.uint8):
+        carrier = " or uint8" if may_be_bytes else ""
         raise ArgumentError(
             f"{role} holds {record.name}, so it must be {wanted}{carrier}, not {tensor.dtype}."
         )
@@ -40,6 +73,7 @@ def as_codes(tensor: Tensor, record: Format, role: str) -> Tensor:
 
 
 def from_number(value: float, record: Format, role: str, device: torch.device) -> Tensor:
+    """Returns a number as a float32 scale, or as the two's-complement code of a zero point."""
     if record.name == "float32":
         return torch.full((), value, dtype=torch.float32, device=device)
     if record.kind == "int" and record.min <= value <= record.max and value == int(value):
@@ -73,7 +107,10 @@ def fitted_part(
     owner: str,
     any_shape: bool = False,
 ) -> Tensor:
-    """Returns a user's scales or zero points in the dtype and shape that we hold them in."""
+    """Returns a user's scales or zero points in the dtype and shape that we hold them in.
+
+    `role` and `owner` name them in errors. With `any_shape`, only their number has to be right.
+    """
     if isinstance(value, Real):
         value = from_number(float(value), record, role, device)
     check_tensor(value, role)
@@ -96,6 +133,7 @@ def check_shape(tensor: Tensor, wanted: tuple[int, ...], role: str, owner: str) 
 
 
 def check_optional(scheme: Scheme, name: str, value: object, required: bool) -> None:
+    """Refuses a global_scale or zero_point that the scheme lacks, or a required one missing."""
     if value is not None and not getattr(scheme, name):
         raise ArgumentError(f"{scheme} has no {name}, but one was given.")
     if value is None and required and getattr(scheme, name):

@@ -16,11 +16,13 @@ from dtype_bridge.tensors.kernels.backends import define
 
 
 def blank_proxy(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    # Adding -0 changes no value, not even the sign of a zero.
+    """Returns -0 in this shape. Adding that changes no value, not even the sign of a zero."""
     return like.new_full((), -0.0, dtype=dtype).expand(shape)
 
 
 class _Proxy(torch.autograd.Function):
+    """Makes a blank proxy, and hands its gradient to the input unchanged."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -65,7 +67,7 @@ torch.library.register_autograd(refusing_gradient, _no_gradient, setup_context=_
 
 
 def is_recording() -> bool:
-    """An exported program may be run with gradients, however it was exported."""
+    """Returns whether gradients are recorded. An exported program may always be run with them."""
     return torch.is_grad_enabled() or is_exporting()
 
 
@@ -79,6 +81,7 @@ def own_proxy(proxy: Tensor) -> Tensor:
 
 
 def proxy_for(x: Tensor) -> Tensor | None:
+    """Returns a proxy whose gradient reaches `x`, or None if `x` needs none."""
     return own_proxy(x) if may_need_gradient(x) else None
 
 
@@ -88,7 +91,9 @@ def retire(proxy: Tensor) -> None:
 
 
 def check_is_current(proxy: Tensor) -> None:
-    if not torch.compiler.is_compiling() and not proxy.is_inference() and version_of(proxy):
+    """Refuses a proxy that was retired. Nothing else ever changes its version."""
+    has_version = not torch.compiler.is_compiling() and not proxy.is_inference()
+    if has_version and version_of(proxy) > 0:
         raise ArgumentError(
             "This tensor was overwritten through another view of it, so its gradient would reach "
             "the old values. Use the view that was written to, or write under torch.no_grad()."

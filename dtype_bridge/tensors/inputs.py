@@ -26,6 +26,9 @@ from dtype_bridge.tensors.scaling import request_for
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec, scheme_from_numbers, scheme_to_numbers
 from dtype_bridge.tensors.storage import ceil_div, check_tensor, memory_order
+from dtype_bridge.tensors.swizzle import TILE_ROWS
+
+_SCALE_LEAF = 1  # The scales follow the codes.
 
 
 class InputFormat(NamedTuple):
@@ -42,7 +45,7 @@ def static_count(scheme: Scheme) -> int:
 
 
 def check_static_scale(scale: Tensor) -> None:
-    # On other devices, reading it would mean waiting.
+    """Refuses a scale that is not positive and finite, unless reading it would mean waiting."""
     if scale.is_cpu and backends.is_eager(scale):
         value = scale.item()
         if value <= 0 or value == math.inf:
@@ -50,7 +53,11 @@ def check_static_scale(scale: Tensor) -> None:
 
 
 class InputQuantizer:
-    """Quantizes inputs of one shape, dtype and order in memory."""
+    """Quantizes inputs of one shape, dtype and order in memory.
+
+    It finds the first of the leaves that `leaves.py` describes. A static input's one scale, and any
+    zero point, are given to it and are the last.
+    """
 
     def __init__(
         self,
@@ -67,8 +74,8 @@ class InputQuantizer:
             memory,
             how.scheme,
             how.axis,
-            None,
-            swizzle,
+            scale_rule=None,
+            swizzle=swizzle,
             batch_dims=0,
             stochastic=False,
         )
@@ -80,44 +87,51 @@ class InputQuantizer:
             self.job = self.job._replace(rule=rule, find_global=False)
         self.has_rows = how.axis == -1 and self.request.layout.is_plain
         self.is_empty = math.prod(shape) == 0
-        # The shape and dtype of each leaf that is not static.
-        self.outputs = [(tuple(self.request.data_shape), torch.uint8)]
+        self.outputs = self._output_types()
+
+    def _output_types(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Returns the shape and dtype of each leaf that is not static."""
+        outputs = [(tuple(self.request.data_shape), torch.uint8)]
         if self.finds_scales:
-            is_wide = self.request.scale_dtype == torch.float32
             scale_shape = tuple(self.request.scale_shape)
-            self.outputs.append((scale_shape, torch.float32 if is_wide else torch.uint8))
-            if how.scheme.zero_point:
-                self.outputs.append((scale_shape, torch.uint8))
+            is_float32 = self.request.scale_dtype == torch.float32
+            outputs.append((scale_shape, torch.float32 if is_float32 else torch.uint8))
+            if self.scheme.zero_point:
+                outputs.append((scale_shape, torch.uint8))
         if self.job.find_global:
-            self.outputs.append(((), torch.float32))
+            outputs.append(((), torch.float32))
+        return outputs
 
     def _with_room(self, x: Tensor) -> list[Tensor]:
         """Allocates with room for a bucket's rows after the last, so padding copies nothing."""
         rows = math.prod(x.shape[:-1])
         padded_rows = bucket(rows)
-        found = []
-        for place, (size, dtype) in enumerate(self.outputs):
-            count = room = math.prod(size)
-            if place == 1 and self.job.swizzled:
-                room = count // ceil_div(rows, 128) * ceil_div(padded_rows, 128)
-            elif size:
-                room = ceil_div(count * padded_rows, rows)
-            memory = x.new_empty(room, dtype=dtype) if room > count else None
-            found.append(
-                x.new_empty(size, dtype=dtype) if memory is None else memory[:count].view(size)
-            )
-        return found
+        leaves = []
+        for index, (shape, dtype) in enumerate(self.outputs):
+            count = padded_count = math.prod(shape)
+            if self.job.swizzled and index == _SCALE_LEAF:  # Tiles grow by whole bands of rows.
+                band_bytes = count // ceil_div(rows, TILE_ROWS)
+                padded_count = band_bytes * ceil_div(padded_rows, TILE_ROWS)
+            elif shape:
+                padded_count = ceil_div(count * padded_rows, rows)
+            if padded_count > count:
+                leaves.append(x.new_empty(padded_count, dtype=dtype)[:count].view(shape))
+            else:
+                leaves.append(x.new_empty(shape, dtype=dtype))
+        return leaves
 
-    def _in_own_order(self, found: list[Tensor]) -> list[Tensor]:
+    def _in_own_order(self, leaves: list[Tensor]) -> list[Tensor]:
+        """Returns the kernels' outputs with their axes in the order of the input's."""
         layout = self.request.layout
         if layout.is_plain:
-            return found
-        data, *scales = found
+            return leaves
+        data, *scales = leaves
         if not self.job.swizzled:
-            scales = [layout.from_kernel(each) for each in scales]
+            scales = [layout.from_kernel(scale) for scale in scales]
         return [layout.from_kernel(data), *scales]
 
     def blank(self, x: Tensor) -> list[Tensor]:
+        """Returns uninitialized tensors in the shapes and strides of those of `found`."""
         return self._in_own_order([x.new_empty(size, dtype=dtype) for size, dtype in self.outputs])
 
     def found(self, x: Tensor, static: Sequence[Tensor]) -> list[Tensor]:
@@ -134,6 +148,7 @@ class InputQuantizer:
             check_static_scale(scale)
             leaves = [*found, scale, *static[1:]]
         values = self.request.layout.to_kernel(x)
+        # A hot path, so the leaves go by position: codes, scales, and then one of these two.
         zero_point = leaves[2] if self.scheme.zero_point else None
         global_scale = leaves[2] if self.scheme.global_scale else None
         backends.quantize(Buffers(values, leaves[0], leaves[1], zero_point, global_scale), self.job)
@@ -144,6 +159,7 @@ _cached_quantizer = functools.lru_cache(maxsize=4096)(InputQuantizer)
 
 
 def quantizer_for(x: Tensor, how: InputFormat, is_static: bool) -> InputQuantizer:
+    """Returns the quantizer for inputs like `x`, from a cache unless `x` is being traced."""
     memory = None if x.is_contiguous() else tuple(memory_order(x))
     make = _cached_quantizer if backends.is_eager(x) else InputQuantizer
     return make(x.shape, x.dtype, memory, how, is_static)
@@ -156,18 +172,19 @@ def _as_text(scheme: tuple[int, ...], axes: tuple[int, ...], swizzled: bool) -> 
 
 @functools.lru_cache(maxsize=256)
 def format_from_text(text: str) -> InputFormat:
-    """Exported programs hold this text, so it only ever grows."""
+    """Reads what `_as_text` wrote. Exported programs hold this text, so it only ever grows."""
     scheme, axes, swizzled = json.loads(text)
     return InputFormat(scheme_from_numbers(iter(scheme)), as_axis(axes), swizzled)
 
 
 def _run(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
-    """Where layers share the result, `static` has each one's scales in turn."""
+    """Runs the operator. Where layers share the result, `static` has each one's scales in turn."""
     how = format_from_text(text)
     count = static_count(how.scheme)
     if len(static) > count and x.is_cpu:
         numbers = [each.item() for each in static]
-        if numbers[count:] != numbers[:-count]:
+        each_equals_the_next = numbers[count:] == numbers[:-count]
+        if not each_equals_the_next:
             raise ArgumentError(
                 "These layers were fused to share a quantized input, and their static scales have "
                 "since come to differ. Fuse the model again, or call torch.compiler.reset()."
@@ -187,8 +204,9 @@ OPERATOR = backends.define(
 def quantized_input(
     x: Tensor, how: InputFormat, static: Sequence[Tensor], for_operator: bool = False
 ) -> QuantizedTensor:
-    """`static` is the one scale, as float32 or its bits, and any zero point. It may be empty.
+    """Returns `x` quantized as `how` says, with scales that are found now or are static.
 
+    `static` is the one scale, as float32 or its bits, and any zero point. It may be empty.
     `for_operator` says that the result goes to an operator of a graph that is being traced.
     """
     check_tensor(x, "x")
@@ -197,11 +215,12 @@ def quantized_input(
     proxy = proxy_for(x)
     links = None if proxy is None else Links(proxy)
     if x.dim() > 2 and (how.axis != -1 or not x.is_contiguous()):
-        links = Links(proxy, source_formats=image_formats(x))
+        links = Links(proxy, source_formats=image_formats(x))  # A convolution's result keeps it.
     values = x.detach() if x.requires_grad or proxy is not None else x
     static = [each if each.device == x.device else each.to(x.device) for each in static]
     if not for_operator:
-        found = quantizer_for(values, how, len(static) > 0).found(values.resolve_neg(), static)
+        quantizer = quantizer_for(values, how, is_static=len(static) > 0)
+        found = quantizer.found(values.resolve_neg(), static)
         return from_leaves(spec, iter([*found, *static]), links)
     numbers = specialized(scheme_to_numbers(how.scheme))
     text = _as_text(numbers, specialized(axes_of(how.axis)), how.swizzled)

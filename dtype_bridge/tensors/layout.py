@@ -17,6 +17,8 @@ Axis = int | tuple[int, ...]
 
 
 class Layout(NamedTuple):
+    """A tensor as the kernels see it: a batch of matrices, cut into blocks that share a scale."""
+
     order: list[int]  # The tensor's axes as the kernels see them: the quantized ones last.
     matrix: tuple[int, int, int]  # batch, rows, columns
     block: tuple[int, int]
@@ -25,7 +27,16 @@ class Layout(NamedTuple):
     matrices: tuple[int, ...]  # The leading sizes, in the kernels' order, that `batch` counts.
     is_plain: bool  # Whether the kernels' order is the tensor's own.
 
+    @property
+    def rows(self) -> int:
+        return self.matrix[1]
+
+    @property
+    def columns(self) -> int:
+        return self.matrix[2]
+
     def _permutes(self, rank: int) -> bool:
+        """Returns whether a tensor of this rank is reordered. Tensor-level scales never are."""
         return not self.is_plain and rank == len(self.order)
 
     def arranged(self, shape: Sequence[int]) -> Sequence[int]:
@@ -35,20 +46,25 @@ class Layout(NamedTuple):
     @property
     def tiled_grid(self) -> tuple[int, ...]:
         """The shape of the scales as the matrices that are swizzled one by one."""
-        return *self.matrices, self.matrix[1], self.arranged(self.grid)[-1]
+        return *self.matrices, self.rows, self.arranged(self.grid)[-1]
 
     def scale_shape(self, swizzled: bool) -> tuple[int, ...]:
         return swizzled_shape(self.tiled_grid) if swizzled else self.grid
 
     def to_kernel(self, tensor: Tensor) -> Tensor:
         """Returns values, codes or scales, contiguous in the kernels' order."""
-        return (tensor.permute(self.order) if self._permutes(tensor.dim()) else tensor).contiguous()
+        if self._permutes(tensor.dim()):
+            tensor = tensor.permute(self.order)
+        return tensor.contiguous()
 
     def from_kernel(self, tensor: Tensor) -> Tensor:
+        """Returns a view of a kernel's result in the tensor's own order of axes."""
         return tensor.permute(inverse(self.order)) if self._permutes(tensor.dim()) else tensor
 
     def job(self, scheme: Scheme, rule: str, find_global: bool, swizzled: bool) -> Job:
-        element, scale = format_of(scheme.element), format_of(scheme.scale)
+        """Returns the description of this tensor that the kernels take."""
+        element = format_of(scheme.element)
+        scale = format_of(scheme.scale)
         batch, rows, columns = self.matrix
         block_rows, block_columns = self.block
         saturate = True
@@ -71,14 +87,16 @@ class Layout(NamedTuple):
 
 def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis:
     """Returns the axis counted from 0: an int, or a tuple if a block spans several axes."""
-    rank = max(rank, 1)
+    rank = max(rank, 1)  # A scalar is held as a vector.
+    items = axis if isinstance(axis, Sequence) else [axis]
     try:
-        given = [operator.index(n) for n in (axis if isinstance(axis, Sequence) else [axis])]
+        given = [operator.index(item) for item in items]
     except TypeError:
         given = []
-    axes = [n % rank for n in given if -rank <= n < rank]
+    axes = [number % rank for number in given if -rank <= number < rank]
     if not given or len(set(axes)) != len(given):
         raise ArgumentError(f"axis={axis!r} does not name distinct axes of a {rank}-D tensor.")
+    # Where one axis is named for a 2-D block, the last of the other axes holds its rows.
     if len(scheme.block) == 2 and len(axes) == 1 and rank > 1:
         last_other_axis = rank - 2 if axes[0] == rank - 1 else rank - 1
         axes.insert(0, last_other_axis)
@@ -108,11 +126,36 @@ def block_extents(
 ) -> list[int]:
     """Returns how far one block reaches along each axis. -1 is all the way."""
     axes = axes_of(axis)
-    extents = [1 if scheme.block or n < batch_dims else -1 for n in range(max(len(shape), 1))]
+    rank = max(len(shape), 1)
+    if not scheme.block:
+        return [1 if dim < batch_dims else -1 for dim in range(rank)]
+    # One size serves every quantized axis. A vector has only the second size of a 2-D block.
     sizes = scheme.block * len(axes) if len(scheme.block) == 1 else scheme.block[-len(axes) :]
+    extents = [1] * rank
     for index, size in enumerate(sizes):
         extents[axes[index]] = size
     return extents
+
+
+def block_counts(shape: Sequence[int], extents: Sequence[int]) -> list[int]:
+    """Returns how many blocks lie along each axis. The last one may be partly filled."""
+    pairs = zip(shape, extents, strict=True)
+    return [1 if extent == -1 else ceil_div(size, extent) for size, extent in pairs]
+
+
+def packed_shape(shape: Sequence[int], packed_axis: int, bits: int) -> tuple[int, ...]:
+    """Returns the shape of the bytes that hold codes of this shape."""
+    sizes = list(shape)
+    sizes[packed_axis] = packed_bytes(sizes[packed_axis], bits)
+    return tuple(sizes)
+
+
+def _matrix_batch_rank(rank: int, scheme: Scheme, axes: tuple[int, ...]) -> int:
+    """Returns how many leading axes, in the kernels' order, count matrices and not their rows."""
+    if not scheme.block:
+        return 0
+    # A matrix holds the quantized axes. If there is only one, the axis before it holds the rows.
+    return rank - max(len(axes), 2)
 
 
 def layout_of(
@@ -131,49 +174,63 @@ def layout_of(
     shape = tuple(shape) or (1,)
     axes = axes_of(axis)
     bits = format_of(scheme.element).bits
-    identity = list(range(len(shape)))
-    order = [n for n in identity if n not in axes] + list(axes)
-    extents = block_extents(shape, scheme, axis)
-    sizes = [shape[n] for n in order]
-    # Rows run through the whole tensor, through the other quantized axes, or along the next axis.
-    if tiled_apart is not None:
-        batch_rank = tiled_apart
-    else:
-        batch_rank = len(shape) - max(len(axes), 2) if scheme.block else 0
-    batch_rank = max(batch_rank, batch_dims)
-    matrices = tuple(sizes[:batch_rank])
-    batch, rows, columns = math.prod(matrices), math.prod(sizes[batch_rank:-1]), sizes[-1]
+    own_order = list(range(len(shape)))
+    order = [dim for dim in own_order if dim not in axes] + list(axes)
 
-    row_axis = order[-2] if len(order) > 1 else order[0]
-    height = 1 if scheme.block and len(axes) == 1 else extents[row_axis]
-    width = extents[order[-1]]
+    batch_rank = tiled_apart
+    if batch_rank is None:
+        batch_rank = _matrix_batch_rank(len(shape), scheme, axes)
+    batch_rank = max(batch_rank, batch_dims)
+    sizes = [shape[dim] for dim in order]
+    matrices = tuple(sizes[:batch_rank])
+    rows = math.prod(sizes[batch_rank:-1])
+    columns = sizes[-1]
+
+    extents = block_extents(shape, scheme, axis)
+    width = extents[axes[-1]]
+    if not scheme.block:
+        height = -1
+    elif len(axes) == 1:
+        height = 1
+    else:
+        height = extents[axes[-2]]
     if height == width == -1 and bits == 8:  # One scale and no packing: a matrix is one long row.
-        rows, columns = 1, rows * columns
+        columns = rows * columns
+        rows = 1
         if memory and not scheme.block and not batch_dims:
             order = list(memory)
-    block = (rows if height == -1 else height), (columns if width == -1 else width)
+    block_rows = rows if height == -1 else height
+    block_columns = columns if width == -1 else width
 
-    data = tuple([packed_bytes(n, bits) if i == axes[-1] else n for i, n in enumerate(shape)])
-    cells = [1 if e == -1 else ceil_div(n, e) for n, e in zip(shape, extents, strict=True)]
-    grid = tuple(cells) if scheme.block else shape[:batch_dims]
-    matrix = batch, rows, columns
-    is_plain = order == identity
-    return Layout(order, matrix, block, data, grid, matrices, is_plain)
+    return Layout(
+        order=order,
+        matrix=(math.prod(matrices), rows, columns),
+        block=(block_rows, block_columns),
+        data=packed_shape(shape, axes[-1], bits),
+        grid=tuple(block_counts(shape, extents)) if scheme.block else shape[:batch_dims],
+        matrices=matrices,
+        is_plain=order == own_order,
+    )
 
 
 def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axis) -> int:
     """Returns `layout_of`'s `tiled_apart` for a `swizzle`. "rows" makes all leading axes rows."""
     check_swizzle(scheme)
-    if isinstance(swizzle, str) and swizzle.strip().lower() != "rows":
-        raise ArgumentError(f'swizzle is True, False or "rows", not {swizzle!r}.')
-    *batch, rows = [size for n, size in enumerate(shape) if n != axis] or [1]
-    # Many short matrices are a batch of decoding steps, whose tiles would be mostly padding.
-    if isinstance(swizzle, str) or (rows < 16 and math.prod(batch) >= 8):
+    if isinstance(swizzle, str):
+        if swizzle.strip().lower() != "rows":
+            raise ArgumentError(f'swizzle is True, False or "rows", not {swizzle!r}.')
         return 0
-    return len(batch)
+    other_sizes = [size for dim, size in enumerate(shape) if dim != axis]
+    if not other_sizes:
+        return 0
+    *batch, rows = other_sizes
+    # Many short matrices are a batch of decoding steps, whose tiles would be mostly padding.
+    is_decoding = rows < 16 and math.prod(batch) >= 8
+    return 0 if is_decoding else len(batch)
 
 
 def can_swizzle(scheme: Scheme) -> bool:
+    """Returns whether the scheme has 8-bit scales for blocks of a fixed size along one axis."""
     return format_of(scheme.scale).bits == 8 and len(scheme.block) == 1 and scheme.block != (-1,)
 
 

@@ -27,9 +27,10 @@ def leaves_of(q: QuantizedTensor) -> list[Tensor]:
 def from_leaves(
     spec: QuantizedSpec, leaves: Iterator[Tensor], links: Links | None = None
 ) -> QuantizedTensor:
-    """Takes as many leaves as the scheme has."""
+    """Builds a tensor from the next leaves, as many as its scheme has."""
     scheme = spec.scheme
-    code_dtype, scale_dtype = holder(format_of(scheme.element)), holder(format_of(scheme.scale))
+    code_dtype = holder(format_of(scheme.element))
+    scale_dtype = holder(format_of(scheme.scale))
     data = next(leaves).view(code_dtype)
     scale = next(leaves).view(scale_dtype)
     global_scale = next(leaves).view(torch.float32) if scheme.global_scale else None

@@ -10,7 +10,7 @@ from dtype_bridge.tensors.storage import check_tensor
 
 
 def check_integers(tensor: Tensor, name: str, meaning: str, batch: int, rank: int = 1) -> None:
-    """`meaning` says what it holds for each sequence."""
+    """Checks a tensor of integers for each sequence. `meaning` says what they are, in errors."""
     check_tensor(tensor, name)
     has_shape = tensor.dim() == rank and tensor.shape[0] == batch
     if tensor.dtype not in (torch.int32, torch.int64) or not has_shape:
@@ -27,19 +27,22 @@ def check_block_table(block_table: Tensor, batch: int) -> None:
 
 def capacity_of(cache_shape: Sequence[int], block_table: Tensor | None) -> int:
     """Returns how many keys a sequence has room for."""
-    return cache_shape[2] * (1 if block_table is None else block_table.shape[1])
+    page_size = cache_shape[2]
+    pages_per_sequence = 1 if block_table is None else block_table.shape[1]
+    return page_size * pages_per_sequence
 
 
 def page_strides(tensor: Tensor | None) -> list[int]:
     """Returns the strides of pages, heads and slots. An axis of size 1, or none, is broadcast."""
     if tensor is None:
         return [0, 0, 0]
-    sizes, strides = tensor.shape, tensor.stride()
+    sizes = tensor.shape
+    strides = tensor.stride()
     return [strides[axis] if axis < len(sizes) and sizes[axis] > 1 else 0 for axis in range(3)]
 
 
 def check_pages(pages: Tensor, page_count: int) -> None:
-    """Takes the entries of a block table that are used, on the CPU."""
+    """Refuses pages outside the cache. It takes the used entries of a block table, on the CPU."""
     wrong = pages[(pages < 0) | (pages >= page_count)]
     if wrong.numel():
         raise ArgumentError(

@@ -1,7 +1,7 @@
 """A QuantizedTensor as a pytree, whose leaves are its codes and scales."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch import Tensor
 from dtype_bridge._compat.torch import GetAttrKey, is_exporting, register_pytree_node
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors.base import Links, Quantized, QuantizedBase, tensor_names
-from dtype_bridge.tensors.layout import as_axis, axes_of, layout_of
+from dtype_bridge.tensors.layout import as_axis, axes_of, layout_of, packed_shape
 from dtype_bridge.tensors.spec import QuantizedSpec, spec_from_numbers, spec_to_numbers
 from dtype_bridge.tensors.storage import as_saved, format_of, from_saved, packed_bytes
-from dtype_bridge.tensors.views.shapes import noting_shared_scales
+from dtype_bridge.tensors.views.shapes import noting_shared_scales, packed_axis_of, tiling_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _flatten_with_keys(q: QuantizedBase) -> tuple[list[Any], _Context]:
 
 def _parts_agree(q: QuantizedBase) -> bool:
     """Returns whether the codes, scales and zero points have the shapes that the spec calls for."""
-    apart = q.scale.dim() - 1 if q.swizzled else None
+    apart = tiling_of(q)
     if q.batch_dims > min(axes_of(q.axis)) or (apart or 0) >= q.ndim:
         return False
     layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
@@ -54,27 +54,47 @@ def _parts_agree(q: QuantizedBase) -> bool:
     return all(part is None or tuple(part.shape) == shape for part, shape in wanted)
 
 
+def _in_shape_of_codes(q: Quantized) -> Quantized | None:
+    """Returns `q` with the shape and axis that its codes imply, or None if the axis is gone."""
+    old_shape = q.shape or (1,)
+    added_axes = q.data.dim() - len(old_shape)
+    axes = [axis + added_axes for axis in axes_of(q.axis)]
+    if min(axes) < 0:
+        return None
+    bits = format_of(q.scheme.element).bits
+    old_count = old_shape[packed_axis_of(q)]
+    byte_count = q.data.shape[axes[-1]]
+    shape = list(q.data.shape)
+    if byte_count == packed_bytes(old_count, bits):  # Then any padding is still padding.
+        shape[axes[-1]] = old_count
+    else:
+        shape[axes[-1]] = byte_count * 8 // bits
+    return q._with(shape=torch.Size(shape), axis=as_axis(axes), _links=None)
+
+
+def _cuts_tiles(q: QuantizedBase, old_shape: Sequence[int]) -> bool:
+    """Returns whether an axis within the tiles has changed, which their padding would hide."""
+    apart = tiling_of(q)
+    if apart is None:
+        return False
+    tiled_sizes = list(q.shape[apart:])
+    return tiled_sizes != list(old_shape[len(old_shape) - len(tiled_sizes) :])
+
+
 def _refitted(q: Quantized, may_be_cut: bool) -> Quantized:
     """Gives `q` the shape of its leaves, which may be cut, or have gained or lost leading axes."""
-    old_shape, data, bits = q.shape or (1,), q.data, format_of(q.scheme.element).bits
-    packed_axis = axes_of(q.axis)[-1]
-    old_data_shape = list(old_shape)
-    old_data_shape[packed_axis] = old_bytes = packed_bytes(old_shape[packed_axis], bits)
-    if list(data.shape) == old_data_shape:
+    old_shape = q.shape or (1,)
+    data = q.data
+    bits = format_of(q.scheme.element).bits
+    if tuple(data.shape) == packed_shape(old_shape, packed_axis_of(q), bits):
         return q._with_proxy([q], lambda proxy: proxy.to(data.device))
 
-    axes = [axis + data.dim() - len(old_shape) for axis in axes_of(q.axis)]
-    if min(axes) >= 0:
-        shape, new_bytes = list(data.shape), data.shape[axes[-1]]
-        shape[axes[-1]] = (
-            old_shape[packed_axis] if new_bytes == old_bytes else new_bytes * 8 // bits
-        )
-        q = q._with(shape=torch.Size(shape), axis=as_axis(axes), _links=None)
-        # Tiles are padded, so their size does not show that they were cut with the codes.
-        tiled = shape[q.scale.dim() - 1 :] if q.swizzled else []
-        are_tiles_whole = not may_be_cut or tiled == list(old_shape[len(old_shape) - len(tiled) :])
-        if are_tiles_whole and _parts_agree(q):
-            return noting_shared_scales(q) if may_be_cut else q
+    fitted = _in_shape_of_codes(q)
+    if fitted is not None and _parts_agree(fitted):
+        if not may_be_cut:
+            return fitted
+        if not _cuts_tiles(fitted, old_shape):
+            return noting_shared_scales(fitted)
     raise ArgumentError(
         f"Codes of shape {tuple(data.shape)} and scales of shape {tuple(q.scale.shape)} make no "
         f"{q.scheme} tensor. Index, split or reshape the QuantizedTensor itself."
@@ -87,6 +107,7 @@ def _in_own_dtypes(q: Quantized) -> Quantized:
 
 
 def _unflatten(cls: type[Quantized], leaves: Iterable[Any], context: _Context) -> Quantized:
+    """Builds a tensor from leaves that a `tree_map` may have replaced with anything."""
     parts = dict(zip(tensor_names(context.spec.scheme), leaves, strict=True))
     q = cls._assemble(context.spec, links=context.links, **parts)
     if not all(isinstance(leaf, Tensor) for leaf in parts.values()):
@@ -105,14 +126,13 @@ def _to_json(context: _Context) -> dict[str, list[int]]:
 
 
 def _size_hint(size: int) -> int:
-    """A symbolic size is stored as 0. The leaves then give the tensor its shape."""
+    """Returns a size to store: 0 for a symbolic one. The leaves then give the tensor its shape."""
     return size if isinstance(size, int) else 0
 
 
 def _from_json(stored: dict[str, list[int]]) -> _Context:
-    return _Context(
-        spec_from_numbers(iter(stored["spec"]), iter(stored["shape"])), links=None, is_exported=True
-    )
+    spec = spec_from_numbers(iter(stored["spec"]), iter(stored["shape"]))
+    return _Context(spec, links=None, is_exported=True)
 
 
 def register(cls: type[QuantizedBase]) -> None:

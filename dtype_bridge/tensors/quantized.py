@@ -13,12 +13,14 @@ from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.tensors import pytree
 from dtype_bridge.tensors.base import TENSORS, Links, QuantizedBase, tensors_of
 from dtype_bridge.tensors.constructor_checks import (
-    as_codes,
     batch_dims_of,
     check_optional,
+    check_pairs_are_adjacent,
     check_shape,
+    checked_codes,
     fitted_part,
     layout_of_tiles,
+    shape_of_values,
 )
 from dtype_bridge.tensors.interop import scale_layouts
 from dtype_bridge.tensors.layout import (
@@ -32,7 +34,6 @@ from dtype_bridge.tensors.layout import (
 from dtype_bridge.tensors.schemes import Scheme, as_scheme
 from dtype_bridge.tensors.spec import QuantizedSpec, spec_to_state
 from dtype_bridge.tensors.storage import (
-    FP4_PAIRS,
     as_bytes,
     check_tensor,
     format_of,
@@ -45,6 +46,33 @@ from dtype_bridge.tensors.views.writing import overwrite
 
 # Version 2 added a tensor-level scale for each entry of a batch, and tiles that span its matrices.
 _STORED_VERSION = 2
+
+
+def _read_scale_layout(
+    scale: Tensor | float, name: str, values: scale_layouts.ScaledValues, swizzled: bool
+) -> tuple[Tensor, bool]:
+    """Returns scales in a named layout as a QuantizedTensor holds them, and if that is swizzled."""
+    check_tensor(scale, "scale")
+    assert isinstance(scale, Tensor)
+    held, is_tiled = scale_layouts.held_scales(scale, name, values)
+    if swizzled and not is_tiled:
+        raise ArgumentError(f"swizzled=True contradicts scale_layout={name!r}.")
+    return held, is_tiled
+
+
+def _as_fnuz_codes(data: Tensor) -> Tensor:
+    """Returns e4m3fn codes as e4m3fnuz, which has no -0, and uses that code for its only NaN."""
+    negative_zero = 0x80
+    magnitude_bits = 0x7F  # In e4m3fn, they are all set in NaN.
+    codes = as_bytes(data)
+    is_nan = (codes & magnitude_bits) == magnitude_bits
+    mended = codes.masked_fill(codes == negative_zero, 0).masked_fill(is_nan, negative_zero)
+    return mended.view(torch.float8_e4m3fnuz)
+
+
+def _doubled_e8m0(codes: Tensor) -> Tensor:
+    nan_code = 255
+    return torch.where(codes == nan_code, codes, codes + 1)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -73,41 +101,28 @@ class QuantizedTensor(QuantizedBase):
     ) -> None:
         scheme = as_scheme(scheme)
         element = format_of(scheme.element)
-        check_tensor(data, "data")
-        if element.bits < 8 and element.kind == "float" and data.dtype == torch.int8:
-            data = data.view(torch.uint8)  # DeepGEMM holds packed FP4 so.
-        data = torch.atleast_1d(as_codes(data, element, "data"))
+        data = checked_codes(data, element)
         axis = normalize_axis(axis, data.dim(), scheme)
-        packed = axes_of(axis)[-1]
-        if shape is None:
-            shape = [n * 8 // element.bits if i == packed else n for i, n in enumerate(data.shape)]
-        if max(len(shape), 1) != data.dim() or any(size < 0 for size in shape):
-            raise ArgumentError(f"data of shape {tuple(data.shape)} cannot hold {tuple(shape)}.")
-        level = global_scale if scheme.block else scale
-        batch_dims = batch_dims_of(level, shape)
+        packed_axis = axes_of(axis)[-1]
+        shape = shape_of_values(data, shape, packed_axis, element.bits)
+        tensor_level_scale = global_scale if scheme.block else scale
+        batch_dims = batch_dims_of(tensor_level_scale, shape)
         check_batch_dims(batch_dims, axis)
+
         scaled_values = scale_layouts.ScaledValues(shape, scheme, axis)
         if scale_layout is not None:
-            check_tensor(scale, "scale")
-            assert isinstance(scale, Tensor)
-            scale, is_tiled = scale_layouts.held_scales(scale, scale_layout, scaled_values)
-            if swizzled and not is_tiled:
-                raise ArgumentError(f"swizzled=True contradicts scale_layout={scale_layout!r}.")
-            swizzled = is_tiled
+            scale, swizzled = _read_scale_layout(scale, scale_layout, scaled_values, swizzled)
         if swizzled:
             check_swizzle(scheme)
         layout = layout_of(shape, scheme, axis, batch_dims)
         if swizzled and isinstance(scale, Tensor):
             layout = layout_of_tiles(scale, shape, scheme, axis, batch_dims)
-            if scale_layout is None and scale.shape != layout.scale_shape(True):
+            if scale_layout is None and scale.shape != layout.scale_shape(swizzled=True):
                 scale = in_tile_order(scale)
+
         owner = f"{scheme} values of shape {tuple(shape)}"
         check_shape(data, layout.data, "data", owner)
-        if data.dtype == FP4_PAIRS and data.numel() and data.stride(packed) != 1:
-            raise ArgumentError(
-                f"FP4 pairs lie along the axis with unit stride, but axis is {packed}, "
-                f"and the strides of data are {data.stride()}."
-            )
+        check_pairs_are_adjacent(data, packed_axis)
         check_optional(scheme, "global_scale", global_scale, required=True)
         check_optional(scheme, "zero_point", zero_point, required=True)
 
@@ -119,15 +134,13 @@ class QuantizedTensor(QuantizedBase):
             hint = "" if scale_layout else scale_layouts.layout_hint(scale, scaled_values)
             raise ArgumentError(f"{error}{hint}") from None
         if global_scale is not None:
-            global_scale = fit(
-                global_scale, "global_scale", format_of("float32"), tuple(shape[:batch_dims])
-            )
+            batch_shape = tuple(shape[:batch_dims])
+            global_scale = fit(global_scale, "global_scale", format_of("float32"), batch_shape)
         if zero_point is not None:
             zero_point = fit(zero_point, "zero_point", element, layout.grid)
-        spec = QuantizedSpec(
-            scheme, torch.Size(shape), axis, wide_float(dtype, "dtype"), bool(swizzled)
-        )
-        self._fill(spec, (data, scale, global_scale, zero_point), None)
+        dtype = wide_float(dtype, "dtype")
+        spec = QuantizedSpec(scheme, torch.Size(shape), axis, dtype, bool(swizzled))
+        self._fill(spec, (data, scale, global_scale, zero_point), links=None)
 
     @property
     def mT(self) -> "QuantizedTensor":
@@ -137,34 +150,34 @@ class QuantizedTensor(QuantizedBase):
         return shapes.permuted(self, [*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
-        """As a tensor is indexed. A cut has to fall between blocks."""
+        """Indexes it as a tensor is indexed. A cut has to fall between blocks."""
         return slicing.indexed(self, index)
 
     def __setitem__(self, index: Any, value: "QuantizedTensor | Tensor") -> None:
-        """As a tensor is written. A plain value is quantized first."""
+        """Writes to it as a tensor is written. A plain value is quantized first."""
         if slicing.gives_view(index):
             self[index].copy_(value)
         else:
             scatter(self, index, value)
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["QuantizedTensor", ...]:
-        """As `torch.split`."""
+        """Cuts it into parts of these sizes, as `torch.split` does."""
         return slicing.split(self, sizes, dim)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["QuantizedTensor", ...]:
-        """As `torch.chunk`."""
+        """Cuts it into this many parts, as `torch.chunk` does."""
         return slicing.chunk(self, chunks, dim)
 
     def reshape(self, *shape: int | Sequence[int]) -> "QuantizedTensor":
-        """As `torch.reshape`, to any shape that keeps the blocks whole."""
+        """Reshapes it as `torch.reshape` does, to any shape that keeps the blocks whole."""
         return shapes.reshaped(self, shape[0] if len(shape) == 1 else shape)
 
     def clone(self) -> "QuantizedTensor":
-        """A copy that shares no memory."""
+        """Returns a copy that shares no memory."""
         return shapes.cloned(self)
 
     def contiguous(self) -> "QuantizedTensor":
-        """With no gaps in memory. Codes of fewer than 8 bits stay adjacent along `axis`."""
+        """Returns it with no gaps in memory. Packed codes stay adjacent along `axis`."""
         return shapes.contiguous(self)
 
     def copy_(self, other: "QuantizedTensor | Tensor") -> "QuantizedTensor":
@@ -173,16 +186,16 @@ class QuantizedTensor(QuantizedBase):
         return self
 
     def swizzle(self, layout: bool | str = True) -> "QuantizedTensor":
-        """A copy with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
+        """Returns it with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
         apart = tiled_apart(layout, self.shape, self.scheme, self.axis) if layout else None
         return shapes.separated(self, shapes.retiled(self, apart))
 
     def unswizzle(self) -> "QuantizedTensor":
-        """A copy with the scales in a plain grid, or itself if they are."""
+        """Returns a copy with the scales in a plain grid, or itself if they are."""
         return self.swizzle(False)
 
     def scales_as(self, layout: str) -> Tensor:
-        """The block scales as another library's kernels read them.
+        """Returns the block scales as another library's kernels read them.
 
         `layout` is "128x4", "atoms", "8x4", "padded", "mn_major" or "mn_major_packed". The first
         two share the memory of scales that are swizzled already.
@@ -190,25 +203,31 @@ class QuantizedTensor(QuantizedBase):
         return scale_layouts.scales_as(self, layout)
 
     def to_fnuz(self) -> "QuantizedTensor":
-        """The same values with e4m3fnuz elements, which AMD's GPUs multiply."""
+        """Returns the same values with e4m3fnuz elements, which AMD's GPUs multiply."""
         old = self.scheme
         if old.element != DataType.FLOAT8_E4M3FN:
             raise ArgumentError(f"to_fnuz() converts e4m3fn elements, and {old} has others.")
-        # The same bits are worth half as much, and the code of -0 is NaN.
-        codes = as_bytes(self.data)
-        mended = codes.masked_fill(codes == 0x80, 0).masked_fill(codes & 0x7F == 0x7F, 0x80)
-        changes: dict[str, Any] = {"data": mended.view(torch.float8_e4m3fnuz)}
-        if self.global_scale is not None:
-            changes["global_scale"] = self.global_scale * 2
-        elif old.scale == DataType.FLOAT32:
-            changes["scale"] = self.scale * 2
+        # The same bits are worth half as much, so a scale is doubled.
+        scale = self.scale
+        global_scale = self.global_scale
+        swizzled = self.swizzled
+        if old.scale == DataType.FLOAT32:
+            scale = scale * 2
         elif old.scale == DataType.FLOAT8_E8M0FNU:
-            plain = as_bytes(self.unswizzle().scale)
-            changes |= {"scale": (plain + (plain < 255)).view(self.scale.dtype), "swizzled": False}
+            scale = shapes.on_bytes(self.unswizzle().scale, _doubled_e8m0)  # Not the padding.
+            swizzled = False
         else:
-            changes["global_scale"] = codes.new_full((), 2.0, dtype=torch.float32)
-        scheme = Scheme("e4m3fnuz", old.block, old.scale, global_scale="global_scale" in changes)
-        converted = self._with(scheme=scheme, **{"scale": self.scale.clone()} | changes)
+            scale = scale.clone()
+            if global_scale is None:
+                global_scale = torch.ones((), dtype=torch.float32, device=self.device)
+            global_scale = global_scale * 2
+        converted = self._with(
+            data=_as_fnuz_codes(self.data),
+            scale=scale,
+            global_scale=global_scale,
+            scheme=Scheme("e4m3fnuz", old.block, old.scale, global_scale=global_scale is not None),
+            swizzled=swizzled,
+        )
         return shapes.retiled(converted, shapes.tiling_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -221,7 +240,8 @@ class QuantizedTensor(QuantizedBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
-        if (version := fields.pop("version", None)) not in (1, _STORED_VERSION):
+        version = fields.pop("version", None)
+        if version not in (1, _STORED_VERSION):
             raise ArgumentError(
                 f"This QuantizedTensor was stored in format {version}. Upgrade dtype_bridge."
             )
@@ -236,7 +256,7 @@ assembled = QuantizedTensor._assemble
 
 
 def dequantize(q: QuantizedTensor, dtype: object = None) -> Tensor:
-    """The values of `q`, by default in the dtype that they were made from."""
+    """Returns the values of `q`, by default in the dtype that they were made from."""
     if not isinstance(q, QuantizedTensor):
         raise ArgumentError(f"dequantize takes a QuantizedTensor, not a {type(q).__name__}.")
     return q.dequantize(dtype)

@@ -1,14 +1,17 @@
 """The numbers of rows that GPU kernels are built for."""
 
-from dtype_bridge.tensors.storage import ceil_div
+from dtype_bridge.tensors.storage import ceil_div, next_power_of_two
 
 
 def bucket(size: int) -> int:
-    """1, 4, 8 and so on to 128, then four steps to each doubling: 27 sizes up to 4096."""
+    """Rounds a number of rows up to the next size that a kernel is built for.
+
+    The sizes are 1, 4, 8 and so on to 128, then four steps to each doubling: 27 up to 4096.
+    """
     if size <= 1:
         return size
-    power_of_two = 1 << (size - 1).bit_length()
+    power_of_two = next_power_of_two(size)
     if size <= 128:
         return max(power_of_two, 4)
-    step = power_of_two // 8
+    step = power_of_two // 8  # A quarter of the way from the power of two below.
     return ceil_div(size, step) * step

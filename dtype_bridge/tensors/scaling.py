@@ -55,7 +55,11 @@ class ScaleOptions(NamedTuple):
 
     @property
     def is_stochastic(self) -> bool:
-        return self.rounding != "nearest" or self.generator is not None
+        """Whether to ask `seed_for`, which also refuses a wrong rounding or generator."""
+        if self.generator is not None:
+            return True
+        # The first comparison settles the usual case, on a hot path.
+        return self.rounding != "nearest" and str(self.rounding).strip().lower() != "nearest"
 
 
 class Request(NamedTuple):
@@ -81,24 +85,27 @@ def request_for(
     batch_dims: int,
     stochastic: bool,
 ) -> Request:
+    """Checks the arguments of a call, and returns its layout, job and outputs' types.
+
+    `memory` is the order of the input's axes in memory, or None if it is contiguous.
+    """
     scheme = as_scheme(scheme)
     wide_float(dtype, "x")
     axis = normalize_axis(axis, len(shape), scheme)
     check_batch_dims(batch_dims, axis)
-    element, record = format_of(scheme.element), format_of(scheme.scale)
     rule = scale_rule_for(scheme, scale_rule, stochastic)
     swizzled_batch_rank = None
     if swizzle:
         least_rank = min(batch_dims, len(shape) - 2)
         swizzled_batch_rank = max(tiled_apart(swizzle, shape, scheme, axis), least_rank)
-    scale_batch_dims = batch_dims if scheme.global_scale or not scheme.block else 0
+    has_tensor_level_scale = scheme.global_scale or not scheme.block
     layout = layout_of(
         shape,
         scheme,
         axis,
-        batch_dims=scale_batch_dims,
+        batch_dims=batch_dims if has_tensor_level_scale else 0,
         tiled_apart=swizzled_batch_rank,
-        memory=None if stochastic else memory,
+        memory=None if stochastic else memory,  # The noise follows the index, not the address.
     )
     job = layout.job(scheme, rule, find_global=scheme.global_scale, swizzled=bool(swizzle))
     scale_shape = layout.scale_shape(swizzled=True) if swizzle else layout.arranged(layout.grid)
@@ -108,13 +115,58 @@ def request_for(
         layout,
         job,
         data_shape=layout.arranged(layout.data),
-        data_dtype=holder(element),
+        data_dtype=holder(format_of(scheme.element)),
         scale_shape=scale_shape,
-        scale_dtype=holder(record),
+        scale_dtype=holder(format_of(scheme.scale)),
     )
 
 
 _cached_request = functools.lru_cache(maxsize=4096, typed=True)(request_for)
+
+
+def _number_as_tensor(number: float, record: Format, like: Tensor, role: str) -> Tensor:
+    """Returns a caller's scale or zero point as float32, after checking its range."""
+    if record.kind == "int":
+        lowest = record.min
+        highest = record.max
+    else:
+        lowest = _FLOAT32.smallest_subnormal
+        highest = _FLOAT32.max
+    if not lowest <= float(number) <= highest:
+        raise ArgumentError(f"{role} must be from {lowest:g} to {highest:g}, but is {number}.")
+    return like.new_full((), float(number), dtype=torch.float32)
+
+
+def _as_stored(given: Tensor, record: Format, role: str) -> Tensor:
+    """Returns a caller's values or codes as float32 or uint8 codes. Scales have to be positive."""
+    is_coded = record.bits <= 8
+    values = None  # Unless the caller gave codes.
+    if is_coded and given.dtype in (torch.uint8, holder(record)):
+        stored = as_bytes(given)
+    else:
+        values = cast(given, torch.float32)
+        stored = encode(given, record.name) if is_coded else values
+    # On other devices, reading the values would force a sync.
+    if record.kind == "float" and stored.is_cpu and backends.is_eager(stored):
+        rounded = decode(stored, record.name) if is_coded else stored
+        is_invalid = (rounded <= 0) | rounded.isinf()
+        if values is not None:  # E8M0 has no sign and no zero, so rounding hides these.
+            is_invalid |= values <= 0
+        if is_invalid.any():
+            raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
+    return stored
+
+
+def _broadcastable(given: Tensor, grid: Sequence[int], role: str) -> Tensor:
+    """Returns a caller's tensor in a shape that expands to the grid. [N] also fits [N, 1]."""
+    if given.numel() == 1:
+        return given.reshape(())
+    if list(given.shape) == [size for size in grid if size != 1]:
+        return given.reshape(grid)
+    sizes = zip(given.shape, grid, strict=False)
+    if given.dim() != len(grid) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ArgumentError(f"{role} must fit the grid {tuple(grid)}, not {tuple(given.shape)}.")
+    return given
 
 
 def _given_on_grid(
@@ -122,34 +174,11 @@ def _given_on_grid(
 ) -> Tensor:
     """Returns the caller's number or tensor as float32 or codes, broadcast to the grid."""
     if isinstance(value, Real):
-        lowest = record.min if record.kind == "int" else _FLOAT32.smallest_subnormal
-        highest = record.max if record.kind == "int" else _FLOAT32.max
-        if not lowest <= float(value) <= highest:
-            raise ArgumentError(f"{role} must be from {lowest:g} to {highest:g}, but is {value}.")
-        value = x.new_full((), float(value), dtype=torch.float32)
+        value = _number_as_tensor(value, record, x, role)
     check_tensor(value, role)
     assert isinstance(value, Tensor)
-    value = value.detach()
-    is_codes = record.bits <= 8 and value.dtype in (torch.uint8, holder(record))
-    numbers = value if is_codes else cast(value, torch.float32)
-    value = as_bytes(numbers if is_codes or record.bits > 8 else encode(value, record.name))
-    # On other devices, reading the values would force a sync.
-    if record.kind == "float" and value.is_cpu and backends.is_eager(value):
-        stored = value if record.bits > 8 else decode(value, record.name)
-        is_invalid = (stored <= 0) | stored.isinf()
-        if not is_codes:
-            is_invalid |= numbers <= 0
-        if is_invalid.any():
-            raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
-    squeezed_grid = [size for size in grid if size != 1]
-    if value.numel() == 1:
-        value = value.reshape(())
-    elif list(value.shape) == squeezed_grid:
-        value = value.reshape(grid)
-    sizes = zip(value.shape, grid, strict=False)
-    if value.dim() not in (0, len(grid)) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ArgumentError(f"{role} must fit the grid {tuple(grid)}, not {tuple(value.shape)}.")
-    return value.to(x.device).expand(grid)
+    stored = _as_stored(value.detach(), record, role)
+    return _broadcastable(stored, grid, role).to(x.device).expand(grid)
 
 
 def _buffer(
@@ -163,49 +192,59 @@ def _buffer(
     """Returns a buffer for the kernels to fill, or a copy of `value` if one was given."""
     dtype = torch.float32 if record.bits == 32 else torch.uint8
     buffer = x.new_empty(layout.arranged(grid), dtype=dtype)
-    if value is None and x.numel() == 0:
+    if value is None and x.numel() == 0:  # No kernel will run.
         value = 0 if record.kind == "int" else 1
     if value is not None:
         layout.from_kernel(buffer).copy_(_given_on_grid(value, record, grid, x, role))
     return buffer
 
 
+def _fixed_scales(scheme: Scheme, options: ScaleOptions) -> ScaleOptions:
+    """Checks which scales were given. In a scheme with two levels, one number is the global one."""
+    scale = options.scale
+    is_for_blocks = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
+    global_scale = options.global_scale
+    if scheme.global_scale and global_scale is None and not is_for_blocks:
+        global_scale = scale
+        scale = None
+    check_optional(scheme, "global_scale", global_scale, required=scale is not None)
+    check_optional(scheme, "zero_point", options.zero_point, required=scale is not None)
+    if scale is None and options.zero_point is not None:
+        raise ArgumentError("A zero_point fixed beforehand needs its scale as well.")
+    return ScaleOptions(scale=scale, global_scale=global_scale, zero_point=options.zero_point)
+
+
 def _fixed_buffers(
     x: Tensor, request: Request, batch_dims: int, options: ScaleOptions
 ) -> tuple[Buffers, Job]:
     """Returns byte buffers that hold any scales fixed beforehand, and the job for them."""
-    scheme, layout, job = request.spec.scheme, request.layout, request.job
-    scale, global_scale, zero_point = options.scale, options.global_scale, options.zero_point
-    is_codes = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
-    if scheme.global_scale and global_scale is None and not is_codes:
-        scale, global_scale = None, scale  # A single number is the global scale.
-    check_optional(scheme, "global_scale", global_scale, required=scale is not None)
-    check_optional(scheme, "zero_point", zero_point, required=scale is not None)
-    if scale is None and zero_point is not None:
-        raise ArgumentError("A zero_point fixed beforehand needs its scale as well.")
-    if job.swizzled and scale is None:
+    scheme = request.spec.scheme
+    layout = request.layout
+    job = request.job
+    fixed = _fixed_scales(scheme, options)
+    if job.swizzled and fixed.scale is None:
         scales = x.new_empty(request.scale_shape, dtype=torch.uint8)
     else:
-        scales = _buffer(scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
-        scales = swizzle_scales(scales.view(layout.tiled_grid)) if job.swizzled else scales
+        scales = _buffer(fixed.scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
+        if job.swizzled:
+            scales = swizzle_scales(scales.view(layout.tiled_grid))
     zero_points = global_scales = None
     if scheme.zero_point:
-        zero_points = _buffer(
-            zero_point, FORMATS[job.element], layout.grid, x, layout, "zero_point"
-        )
+        element = FORMATS[job.element]
+        zero_points = _buffer(fixed.zero_point, element, layout.grid, x, layout, "zero_point")
     if scheme.global_scale:
-        global_scales = _buffer(
-            global_scale, _FLOAT32, x.shape[:batch_dims], x, layout, "global_scale"
-        )
+        batch = x.shape[:batch_dims]
+        global_scales = _buffer(fixed.global_scale, _FLOAT32, batch, x, layout, "global_scale")
     data = x.new_empty(request.data_shape, dtype=torch.uint8)
-    rule = job.rule if scale is None else "given"
-    job = job._replace(rule=rule, find_global=job.find_global and global_scale is None)
+    rule = job.rule if fixed.scale is None else "given"
+    job = job._replace(rule=rule, find_global=job.find_global and fixed.global_scale is None)
     return Buffers(x, data, scales, zero_points, global_scales), job
 
 
 def _new_buffers(values: Tensor, request: Request, seed: Tensor | None) -> Buffers:
     """Allocates the outputs in their final dtypes, which saves views on a hot path."""
-    device, zero_points, global_scale = values.device, None, None
+    device = values.device
+    zero_points = global_scale = None
     data = torch.empty(size=request.data_shape, dtype=request.data_dtype, device=device)
     scales = torch.empty(size=request.scale_shape, dtype=request.scale_dtype, device=device)
     if request.job.find_global:
@@ -224,11 +263,11 @@ def scaled_and_rounded(
     options: ScaleOptions,
     swizzle: bool | str = False,
 ) -> Quantized:
-    """Quantizes `x`. Every layer with dynamic activations calls this, so it is kept terse."""
+    """Quantizes `x`. Every layer with dynamic activations calls this, so it makes few calls."""
     check_tensor(x, "x")
-    seed = (
-        seed_for(x, options.rounding, options.generator) if options.is_stochastic else options.seed
-    )
+    seed = options.seed
+    if options.is_stochastic:
+        seed = seed_for(x, options.rounding, options.generator)
     is_eager = backends.is_eager(x)
     is_dense = x.is_contiguous()
     rule = options.scale_rule
@@ -238,14 +277,16 @@ def scaled_and_rounded(
     request = make_request(
         x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, seed is not None
     )
-    layout, proxy = request.layout, proxy_for(x)
+    layout = request.layout
+    proxy = proxy_for(x)
     if x.requires_grad or proxy is not None:
         x = x.detach()
     if not is_eager or x.is_neg():
         x = x.resolve_neg()
     values = x if is_dense and layout.is_plain else layout.to_kernel(x)
 
-    if swizzle or batch_dims or options.fixes_scales or not (is_eager and x.numel()):
+    is_usual_call = is_eager and not (swizzle or batch_dims or options.fixes_scales)
+    if not is_usual_call or x.numel() == 0:
         buffers, job = _fixed_buffers(x, request, batch_dims, options)
         backends.quantize(buffers._replace(values=values, seed=seed), job)
         assert buffers.scale is not None
@@ -258,7 +299,9 @@ def scaled_and_rounded(
         buffers = _new_buffers(values, request, seed)
         backends.run("quantize", buffers, request.job)
         assert buffers.scale is not None
-        data, scales, zero_points = buffers.data, buffers.scale, buffers.zero_point
+        data = buffers.data
+        scales = buffers.scale
+        zero_points = buffers.zero_point
 
     if not layout.is_plain:
         data = layout.from_kernel(data)

@@ -9,13 +9,19 @@ from dtype_bridge.dtypes.formats import FORMATS, DataType
 from dtype_bridge.dtypes.registry import is_text, named
 from dtype_bridge.tensors.storage import format_of, is_narrow
 
+_BLOCK_SIZE_LIMIT = 2**48  # Beyond any tensor's size, and safe to add to in the kernels' int64.
+
+
+def _is_block_size(size: object) -> bool:
+    return type(size) is int and (0 < size < _BLOCK_SIZE_LIMIT or size == -1)
+
 
 def _block_sizes(block: int | Sequence[int] | None) -> tuple[int, ...]:
     """Returns a block as a checked tuple of sizes. (1, n) becomes (n,), which means the same."""
     if block is None:
         return ()
     sizes = tuple(block) if isinstance(block, Sequence) else (block,)
-    if len(sizes) > 2 or not all(type(n) is int and (0 < n < 2**48 or n == -1) for n in sizes):
+    if len(sizes) > 2 or not all(_is_block_size(size) for size in sizes):
         raise ArgumentError(f"A block is up to two sizes, each positive or -1, not {block!r}.")
     if len(sizes) == 2 and sizes[0] == 1:
         return sizes[1:]
@@ -44,7 +50,8 @@ class Scheme:
         global_scale: bool = False,
         zero_point: bool = False,
     ) -> None:
-        values, scales = format_of(element), format_of(scale)
+        values = format_of(element)
+        scales = format_of(scale)
         sizes = _block_sizes(block)
         if not is_narrow(values) or values.is_scale or values.max < 1:
             raise ArgumentError(
@@ -160,5 +167,5 @@ def scale_rule_for(scheme: Scheme, rule: str | None, stochastic: bool = False) -
 
 
 def can_be_static(scheme: Scheme | None) -> bool:
-    """Whether the scheme has a scale for the whole tensor, which calibration can fix."""
+    """Returns whether the scheme has a scale for the whole tensor, which calibration can fix."""
     return scheme is not None and (scheme.global_scale or not scheme.block)

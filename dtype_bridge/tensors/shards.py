@@ -70,9 +70,10 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
         of_whole = scaled_and_rounded(QuantizedTensor, extremes, scheme, -1, 0, options)
         options = options._replace(global_scale=of_whole.global_scale)
     extents = block_extents(x.shape, scheme, normalize_axis(-1, x.dim(), scheme))
-    spanned_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
-    if not any([axis is not None and extents[axis] == -1 for axis in cuts.axes]):
+    spans_ranks = any([axis is not None and extents[axis] == -1 for axis in cuts.axes])
+    if not spans_ranks:
         return options
+    spanned_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
     extremes = _extremes_of_ranks(x, spanned_axes, cuts)
     of_whole = scaled_and_rounded(QuantizedTensor, extremes, scheme, -1, 0, options)
     return options._replace(scale=of_whole.scale, zero_point=of_whole.zero_point)

@@ -37,17 +37,20 @@ def _format_number(dtype: object) -> int:
 
 
 def _counted(numbers: Iterator[int]) -> list[int]:
+    """Reads a count, and then returns that many numbers."""
     count = next(numbers)
     return [next(numbers) for _ in range(count)]
 
 
 def scheme_to_numbers(scheme: Scheme) -> list[int]:
+    """Returns the scheme as an exported program holds it."""
     formats = _format_number(scheme.element), _format_number(scheme.scale)
     flags = int(scheme.global_scale), int(scheme.zero_point)
     return [*formats, *flags, len(scheme.block), *scheme.block]
 
 
 def scheme_from_numbers(numbers: Iterator[int]) -> Scheme:
+    """Reads what `scheme_to_numbers` wrote, and leaves any later numbers in the iterator."""
     element, scale, global_scale, zero_point = (next(numbers) for _ in range(4))
     return _scheme(element, tuple(_counted(numbers)), scale, bool(global_scale), bool(zero_point))
 
@@ -62,11 +65,13 @@ def _scheme(
 def spec_to_numbers(spec: QuantizedSpec) -> list[int]:
     """Returns the spec as an exported program holds it. The sizes may be symbolic, and go apart."""
     axes = axes_of(spec.axis)
-    rest = len(spec.shape), _format_number(spec.dtype), int(spec.swizzled)
-    return [*scheme_to_numbers(spec.scheme), len(axes), *axes, *rest]
+    rank = len(spec.shape)
+    dtype = _format_number(spec.dtype)
+    return [*scheme_to_numbers(spec.scheme), len(axes), *axes, rank, dtype, int(spec.swizzled)]
 
 
 def spec_from_numbers(numbers: Iterator[int], sizes: Iterator[int]) -> QuantizedSpec:
+    """Reads what `spec_to_numbers` wrote, and takes the shape from `sizes`."""
     scheme = scheme_from_numbers(numbers)
     axis = as_axis(_counted(numbers))
     rank, dtype, swizzled = (next(numbers) for _ in range(3))

@@ -20,7 +20,7 @@ _RECORDS = {record.data_type: record for record in FORMATS.values()}
 
 
 def format_of(dtype: object) -> Format:
-    """`info`, by way of lookups that torch.compile can follow."""
+    """Returns what `info` does, by way of lookups that torch.compile can follow."""
     if isinstance(dtype, DataType):
         return _RECORDS[dtype]
     if isinstance(dtype, torch.dtype) and dtype in _FORMATS:
@@ -30,6 +30,7 @@ def format_of(dtype: object) -> Format:
 
 
 def is_narrow(record: Format) -> bool:
+    """Returns whether this is a format for numbers of 8 bits or fewer."""
     return record.bits <= 8 and record.kind != "bool"
 
 
@@ -39,11 +40,12 @@ def next_power_of_two(size: int) -> int:
 
 
 def holder(record: Format) -> torch.dtype:
-    """The dtype of a tensor of packed codes: the format's own if torch has it, else uint8."""
-    padded = record.kind == "int" and record.bits < 8
+    """Returns the dtype of a tensor of packed codes: the format's own in torch, or else uint8."""
     if record.name in _NOT_EXPORTED and is_exporting():
         return torch.uint8
-    return torch.uint8 if padded else TORCH_DTYPES.get(record.name, torch.uint8)
+    if record.kind == "int" and record.bits < 8:  # torch's own take a byte for each value.
+        return torch.uint8
+    return TORCH_DTYPES.get(record.name, torch.uint8)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,11 +73,12 @@ def from_saved(tensor: torch.Tensor, record: Format) -> torch.Tensor:
 
 
 def _is_constant(tensor: torch.Tensor) -> bool:
-    """While torch.export runs a module, only the tensors that it did not replace are real."""
+    """Returns whether a tensor is real. Under torch.export, only those it did not replace are."""
     return not torch.compiler.is_dynamo_compiling() and type(tensor) is torch.Tensor
 
 
 def wide_float(dtype: object, role: str) -> torch.dtype:
+    """Returns torch's dtype for a float type of 16 bits or more, and refuses any other."""
     in_torch = TORCH_DTYPES.get(format_of(dtype).name)
     if in_torch is None or in_torch not in WIDE_FLOATS:
         raise ArgumentError(
@@ -85,6 +88,7 @@ def wide_float(dtype: object, role: str) -> torch.dtype:
 
 
 def check_tensor(tensor: object, role: str) -> None:
+    """Refuses anything but a dense tensor whose memory holds its values. `role` names it."""
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError(f"{role} must be a torch.Tensor, but is a {type(tensor).__name__}.")
     # torch.compile takes no sparse tensor, and does not let a backward pass read the layout.
@@ -99,7 +103,7 @@ def check_tensor(tensor: object, role: str) -> None:
 
 
 def _is_wrapper(cls: type[torch.Tensor]) -> bool:
-    """Whether a subclass runs its own operators. Those named here stand for ordinary tensors."""
+    """Returns whether a subclass runs its own operators. Those named stand for plain tensors."""
     overrides = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return overrides and cls.__name__ not in ("FakeTensor", "FunctionalTensor", "LazyWeight")
 
@@ -116,25 +120,30 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def pack_size(bits: int) -> int:
-    """The fewest codes that fill whole bytes."""
-    return 8 // (bits & -bits)
+    """Returns the fewest codes that fill whole bytes."""
+    lowest_set_bit = bits & -bits  # Up to 8 bits, this is the greatest common divisor with 8.
+    return 8 // lowest_set_bit
 
 
 def packed_bytes(count: int, bits: int) -> int:
-    return ceil_div(count, pack_size(bits)) * (pack_size(bits) * bits // 8)
+    """Returns the bytes that `count` codes take, padded to whole packs."""
+    codes_per_pack = pack_size(bits)
+    bytes_per_pack = codes_per_pack * bits // 8
+    return ceil_div(count, codes_per_pack) * bytes_per_pack
 
 
 def inverse(order: Sequence[int]) -> list[int]:
+    """Returns the permutation that undoes `order`."""
     return [order.index(axis) for axis in range(len(order))]
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The permutation that makes a tensor contiguous with no copy, if any; else the identity."""
+    """Returns the permutation that makes a tensor contiguous, if any does, else the identity."""
     identity = list(range(tensor.dim()))
     if tensor.is_contiguous():
         return identity
     order: list[int] = []
-    for axis in identity:  # torch.compile cannot sort symbolic strides.
+    for axis in identity:  # An insertion sort: torch.compile cannot sort symbolic strides.
         outer = [other for other in order if tensor.stride(other) >= tensor.stride(axis)]
         order.insert(len(outer), axis)
     return order if tensor.permute(order).is_contiguous() else identity
@@ -155,8 +164,7 @@ def paired_axis(tensor: torch.Tensor, named: int | None = None) -> int:
         )
     if len(unit_axes) > 1 and tensor.numel():
         raise ArgumentError(
-            f"FP4 pairs lie along the axis with unit stride, "
-            f"and in shape {tuple(tensor.shape)} the "
-            f"axes {unit_axes} all have it. Say which with packed_axis=."
+            f"FP4 pairs lie along the axis with unit stride, and in shape {tuple(tensor.shape)} "
+            f"the axes {unit_axes} all have it. Say which with packed_axis=."
         )
     return unit_axes[-1]

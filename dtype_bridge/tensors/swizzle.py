@@ -10,14 +10,29 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, check_tensor
 
+TILE_ROWS = 128
+_TILE_COLUMNS = 4
+# A tile's rows are stored interleaved, as 4 groups of 32: 0, 32, 64, 96, 1, 33 and so on.
+_GROUPS = 4
+_GROUP_ROWS = 32
+_TILE_SHAPE = _GROUP_ROWS, _GROUPS, _TILE_COLUMNS  # In the order of its bytes.
+
+
+def _rows_and_columns(shape: Sequence[int]) -> tuple[int, int]:
+    """Returns the last two sizes. A vector is one row, and a scalar one entry."""
+    rows, columns = (1, 1, *shape)[-2:]
+    return rows, columns
+
 
 def padded_grid(rows: int, columns: int) -> tuple[int, int]:
-    return ceil_div(rows, 128) * 128, ceil_div(columns, 4) * 4
+    """Returns the rows and columns of scales, rounded up to whole tiles."""
+    return ceil_div(rows, TILE_ROWS) * TILE_ROWS, ceil_div(columns, _TILE_COLUMNS) * _TILE_COLUMNS
 
 
 def swizzled_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    rows, columns = padded_grid(*(1, 1, *shape)[-2:])
-    return (*shape[:-2], rows * columns)
+    """Returns the shape `[..., bytes]` that a grid `[..., rows, columns]` has once swizzled."""
+    height, width = padded_grid(*_rows_and_columns(shape))
+    return (*shape[:-2], height * width)
 
 
 def _bytes(scales: Tensor) -> Tensor:
@@ -30,38 +45,39 @@ def _bytes(scales: Tensor) -> Tensor:
 def swizzle_scales(scales: Tensor) -> Tensor:
     """Lays out 8-bit scales `[..., rows, columns]` in tiles, padded with zeros: `[..., bytes]`."""
     codes = _bytes(scales)
-    rows, columns = (1, 1, *scales.shape)[-2:]
+    rows, columns = _rows_and_columns(scales.shape)
     height, width = padded_grid(rows, columns)
     batch = math.prod(scales.shape[:-2])
     padded = codes.new_zeros(batch, height, width)
     padded[:, :rows, :columns] = codes.reshape(batch, rows, columns)
     # The four scales of a tile's row move together, so they are moved as one word.
-    words = padded.view(-1).view(torch.int32).view(batch, height // 128, 4, 32, width // 4)
-    tiles = words.permute(0, 1, 4, 3, 2).reshape(-1).view(torch.uint8)
+    words = padded.view(-1).view(torch.int32)
+    words = words.view(batch, height // TILE_ROWS, _GROUPS, _GROUP_ROWS, width // _TILE_COLUMNS)
+    tiles = words.transpose(2, 4).reshape(-1).view(torch.uint8)
     return tiles.view(swizzled_shape(scales.shape)).view(scales.dtype)
 
 
 def as_atoms(tiles: Tensor, grid_shape: Sequence[int]) -> Tensor:
     """Views swizzled scales as CUTLASS does: (32, 4, rows / 128, 4, blocks / 4, batch)."""
     *batch, rows, columns = (1, 1, *grid_shape)
-    in_memory = math.prod(batch), ceil_div(rows, 128), ceil_div(columns, 4), 32, 4, 4
-    return as_bytes(tiles).reshape(in_memory).permute(3, 4, 1, 5, 2, 0).view(tiles.dtype)
+    tile_counts = ceil_div(rows, TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
+    in_memory = as_bytes(tiles).reshape(math.prod(batch), *tile_counts, *_TILE_SHAPE)
+    return in_memory.permute(3, 4, 1, 5, 2, 0).view(tiles.dtype)
 
 
 def in_tile_order(tiles: Tensor) -> Tensor:
     """Returns swizzled scales in a shape whose order of indexes is that of the tiles' bytes."""
     shape = tuple(tiles.shape)
-    if len(shape) in (5, 6) and (shape[0], shape[1], shape[3]) == (32, 4, 4):
-        # Without the batch axis, the bytes in their own order could have this shape too.
-        if len(shape) == 6:
-            return tiles.permute(5, 2, 4, 0, 1, 3)
-        if shape[2:] != (32, 4, 4) or not tiles.is_contiguous():
+    has_shape_of_atoms = len(shape) in (5, 6) and (shape[0], shape[1], shape[3]) == _TILE_SHAPE
+    if has_shape_of_atoms and len(shape) == 6:
+        return tiles.permute(5, 2, 4, 0, 1, 3)  # This undoes `as_atoms`.
+    if has_shape_of_atoms:
+        # Without the batch axis, 32 x 4 tiles in their own order have this shape too.
+        is_in_order_already = shape[2:] == _TILE_SHAPE and tiles.is_contiguous()
+        if not is_in_order_already:
             return tiles.permute(2, 4, 0, 1, 3)
-    strides = [
-        stride
-        for size, stride in zip(shape, tiles.stride(), strict=True)
-        if size > 1 and stride != 0
-    ]
+    axes = zip(shape, tiles.stride(), strict=True)
+    strides = [stride for size, stride in axes if size > 1 and stride != 0]
     if tiles.numel() and any([outer < inner for outer, inner in itertools.pairwise(strides)]):
         raise ArgumentError(
             f"These swizzled scales are a permuted view, with shape {shape} and strides "
@@ -72,7 +88,7 @@ def in_tile_order(tiles: Tensor) -> Tensor:
 
 
 def unswizzle_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:
-    """The plain grid of this `shape`, from its swizzled scales: flat, as atoms, or in any shape."""
+    """Returns the plain grid of this `shape`, from tiles that are flat, atoms or in any shape."""
     codes = _bytes(scales)
     if tuple(codes.shape) != swizzled_shape(shape):
         codes = in_tile_order(codes)
@@ -81,9 +97,9 @@ def unswizzle_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:
             f"Scales of shape {tuple(shape)} do not swizzle to {scales.numel()} bytes. "
             "Pass the shape of the grid of scales, not that of the values."
         )
-    rows, columns = (1, 1, *shape)[-2:]
+    rows, columns = _rows_and_columns(shape)
     height, width = padded_grid(rows, columns)
     batch = math.prod(shape[:-2])
-    tiles = codes.reshape(batch, height // 128, width // 4, 32, 4, 4).transpose(2, 4)
-    grid = tiles.reshape(batch, height, width)[:, :rows, :columns]
+    tiles = codes.reshape(batch, height // TILE_ROWS, width // _TILE_COLUMNS, *_TILE_SHAPE)
+    grid = tiles.transpose(2, 4).reshape(batch, height, width)[:, :rows, :columns]
     return grid.reshape(tuple(shape)).contiguous().view(scales.dtype)

@@ -4,7 +4,6 @@ Both results are [rows, K] operands of `linear`: the second is that of the trans
 """
 
 import importlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,12 +15,13 @@ from dtype_bridge.dtypes.registry import is_available
 from dtype_bridge.tensors.kernels.backends import define
 from dtype_bridge.tensors.kernels.job import SIGN_BITS, OneWay, TwoWayJob
 from dtype_bridge.tensors.layout import layout_of, normalize_axis
-from dtype_bridge.tensors.quantized import QuantizedTensor, assembled
+from dtype_bridge.tensors.leaves import from_leaves
+from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.scaling import ScaleOptions
 from dtype_bridge.tensors.shards import Cuts, quantize_part
 from dtype_bridge.tensors.spec import QuantizedSpec, scheme_from_numbers, scheme_to_numbers
-from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, holder
+from dtype_bridge.tensors.storage import as_bytes, ceil_div
 from dtype_bridge.tensors.views.restating import restated
 from dtype_bridge.tensors.views.shapes import retiled
 
@@ -35,14 +35,22 @@ def _transformed(x: Tensor, size: int) -> Tensor:
     """Returns x with zeros after its last row, up to whole runs, through the signed transform."""
     if size == 1:
         return x
-    is_negated = (SIGN_BITS >> torch.arange(size, device=x.device) % 16) & 1
-    padded = functional.pad(x, (0, 0, 0, -len(x) % size)) if len(x) % size else x
+    sign_positions = torch.arange(size, device=x.device) % 16  # The 16 signs repeat.
+    is_negated = (SIGN_BITS >> sign_positions) & 1
+    missing_rows = -len(x) % size
+    padded = functional.pad(x, (0, 0, 0, missing_rows)) if missing_rows else x
     return hadamard(padded.float(), size, axis=0, signs=1 - 2 * is_negated)
+
+
+def _seed_of(seeds: Tensor | None, direction: int) -> Tensor | None:
+    """Returns the seed for the rows, which are direction 0, or for the columns."""
+    return None if seeds is None else seeds[direction : direction + 1]
 
 
 def _one_way(
     x: Tensor, job: TwoWayJob, seed: Tensor | None, cuts: Cuts | None = None
 ) -> QuantizedTensor:
+    """Quantizes along the last axis, and lays the result out as the job stores it."""
     q = quantize_part(x, job.scheme, cuts, ScaleOptions(seed=seed))
     q = restated(q, job.stored)
     return retiled(q, 0) if job.swizzled else q
@@ -51,28 +59,32 @@ def _one_way(
 def in_two_passes(
     x: Tensor, job: TwoWayJob, seeds: Tensor | None, wants_columns: bool, cuts: Cuts | None = None
 ) -> BothWays:
-    """The definition, for any scheme and device. `seeds` holds one for each direction.
+    """Quantizes each direction in turn, for any scheme and device. `in_one_pass` has to agree.
 
-    With `cuts`, x is one rank's part of a matrix, and gets the scales of the whole.
+    `seeds` holds one for each direction. With `cuts`, x is one rank's part of a matrix, and gets
+    the scales of the whole.
     """
-    by_rows = _one_way(x, job, None if seeds is None else seeds[:1], cuts)
+    by_rows = _one_way(x, job, _seed_of(seeds, 0), cuts)
     if not wants_columns:
         return BothWays(by_rows, None)
     block = job.scheme.block
     is_symmetric = not block or block == (block[0], block[0])
-    if is_symmetric and job.stored == job.scheme and job.hadamard == 1 and seeds is None:
+    has_same_codes = job.stored == job.scheme and job.hadamard == 1 and seeds is None
+    if is_symmetric and has_same_codes:
         return BothWays(by_rows, by_rows.mT)
     transpose = _transformed(x, job.hadamard).mT
     transposed_cuts = None if cuts is None else cuts.moved({0: 1, 1: 0})
-    seed = None if seeds is None else seeds[1:]
-    return BothWays(by_rows, _one_way(transpose, job, seed, transposed_cuts))
+    return BothWays(by_rows, _one_way(transpose, job, _seed_of(seeds, 1), transposed_cuts))
 
 
 def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec]:
+    """Returns the spec of the result for each direction."""
     rows, columns = x.shape
-    transpose = columns, ceil_div(rows, job.hadamard) * job.hadamard
-    axis = normalize_axis(-1, 2, job.stored)
-    shapes = [(rows, columns), transpose] if wants_columns else [(rows, columns)]
+    shapes = [(rows, columns)]
+    if wants_columns:
+        padded_rows = ceil_div(rows, job.hadamard) * job.hadamard
+        shapes.append((columns, padded_rows))
+    axis = normalize_axis(-1, rank=2, scheme=job.stored)
     return [
         QuantizedSpec(job.stored, torch.Size(shape), axis, x.dtype, job.swizzled)
         for shape in shapes
@@ -90,23 +102,17 @@ def _blank(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
         scale = x.new_empty(layout.grid[::-1], dtype=torch.float32).mT
     else:
         scale = x.new_empty(layout.grid, dtype=torch.float32)
-    return (
-        [data, scale, x.new_empty((), dtype=torch.float32)]
-        if scheme.global_scale
-        else [data, scale]
-    )
-
-
-def _assembled(spec: QuantizedSpec, tensors: Iterator[Tensor]) -> QuantizedTensor:
-    data = next(tensors).view(holder(format_of(spec.scheme.element)))
-    scale = next(tensors).view(holder(format_of(spec.scheme.scale)))
-    return assembled(spec, data, scale, next(tensors) if spec.scheme.global_scale else None)
+    if scheme.global_scale:
+        return [data, scale, x.new_empty((), dtype=torch.float32)]
+    return [data, scale]
 
 
 def job_of(schemes: list[int], swizzled: bool, size: int) -> TwoWayJob:
+    """Returns the job that the operator's arguments describe. `size` is that of the transform."""
     numbers = iter(schemes)
     scheme = scheme_from_numbers(numbers)
-    return TwoWayJob(scheme, scheme_from_numbers(numbers), swizzled, size)
+    stored = scheme_from_numbers(numbers)
+    return TwoWayJob(scheme, stored, swizzled, hadamard=size)
 
 
 def _allocate(
@@ -117,8 +123,29 @@ def _allocate(
     size: int,
     wants_columns: bool,
 ) -> list[Tensor]:
+    """Returns the operator's outputs, uninitialized."""
     specs = _specs(x, job_of(schemes, swizzled, size), wants_columns)
     return [tensor for spec in specs for tensor in _blank(spec, x)]
+
+
+def _try_kernel(x: Tensor, ways: list[OneWay], job: TwoWayJob) -> bool:
+    """Fills the outputs of one or both directions in Triton, and returns whether that worked."""
+    if not is_available("triton"):
+        return False
+    kernels = importlib.import_module("dtype_bridge.tensors.kernels.gpu_two_way")
+    by_columns = ways[1] if len(ways) == 2 else None
+    return bool(kernels.try_quantizing(x, ways[0], by_columns, job))
+
+
+def _fill_without_kernel(x: Tensor, ways: list[OneWay], job: TwoWayJob) -> None:
+    """Fills the outputs of one or both directions, each with a pass of its own."""
+    matrices = x, _transformed(x, job.hadamard).mT
+    for way, matrix in zip(ways, matrices, strict=False):
+        q = _one_way(matrix, job, way.seed)
+        way.data.copy_(as_bytes(q.data))
+        way.scale.copy_(as_bytes(q.scale))
+        if way.global_scale is not None and q.global_scale is not None:
+            way.global_scale.copy_(q.global_scale)
 
 
 def _run(
@@ -129,26 +156,18 @@ def _run(
     size: int,
     wants_columns: bool,
 ) -> list[Tensor]:
+    """Runs the operator, and returns the leaves of each direction in turn."""
     job = job_of(schemes, swizzled, size)
     ways = []
-    for index, spec in enumerate(_specs(x, job, wants_columns)):
-        data, scale, *rest = _blank(spec, x)
-        seed = None if seeds is None else seeds[index : index + 1]
-        ways.append(OneWay(data, scale, rest[0] if rest else None, seed))
-
-    is_done = False
-    if is_available("triton"):
-        kernels = importlib.import_module("dtype_bridge.tensors.kernels.gpu_two_way")
-        is_done = kernels.try_quantizing(x, ways[0], ways[1] if wants_columns else None, job)
-    if not is_done:
-        for way, matrix in zip(ways, (x, _transformed(x, size).mT), strict=False):
-            q = _one_way(matrix, job, way.seed)
-            way.data.copy_(as_bytes(q.data))
-            way.scale.copy_(as_bytes(q.scale))
-            if way.global_scale is not None and q.global_scale is not None:
-                way.global_scale.copy_(q.global_scale)
-    outputs = [tensor for way in ways for tensor in (way.data, way.scale, way.global_scale)]
-    return [tensor for tensor in outputs if tensor is not None]
+    outputs = []
+    for direction, spec in enumerate(_specs(x, job, wants_columns)):
+        leaves = _blank(spec, x)
+        global_scale = leaves[2] if spec.scheme.global_scale else None
+        ways.append(OneWay(leaves[0], leaves[1], global_scale, _seed_of(seeds, direction)))
+        outputs += leaves
+    if not _try_kernel(x, ways, job):
+        _fill_without_kernel(x, ways, job)
+    return outputs
 
 
 OPERATOR = define(
@@ -163,5 +182,5 @@ def in_one_pass(x: Tensor, job: TwoWayJob, seeds: Tensor | None, wants_columns: 
     """Does what `in_two_passes` does with one kernel, for a job that `fits_tiles`, on a GPU."""
     schemes = scheme_to_numbers(job.scheme) + scheme_to_numbers(job.stored)
     tensors = iter(OPERATOR(x, seeds, schemes, job.swizzled, job.hadamard, wants_columns))
-    results = [_assembled(spec, tensors) for spec in _specs(x, job, wants_columns)]
+    results = [from_leaves(spec, tensors) for spec in _specs(x, job, wants_columns)]
     return BothWays(results[0], results[1] if wants_columns else None)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.tensors.base import Quantized, QuantizedBase
@@ -36,35 +37,46 @@ def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
     hardware = HARDWARE_BLOCKS.get((scheme.element, scheme.scale))
     if hardware is None:
         return scheme
-    size = hardware.size
-    can_be_cut = bool(scheme.block) and scheme.block[-1] > 0 and scheme.block[-1] % size == 0
+    has_fixed_width = bool(scheme.block) and scheme.block[-1] != -1
+    can_be_cut = has_fixed_width and scheme.block[-1] % hardware.size == 0
     fits_float32 = format_of(scheme.element).bits == 8 and scheme.block in _FLOAT32_BLOCKS
     if fits_float32 and not (can_be_cut and has_block_scaling):
         return Scheme(scheme.element, scheme.block)
-    return with_block(scheme, size) if can_be_cut else scheme
+    return with_block(scheme, hardware.size) if can_be_cut else scheme
+
+
+def _has_tiles(scheme: Scheme) -> bool:
+    """Returns whether the blocks reach further than one value along each of two axes."""
+    return len(scheme.block) == 2 and 1 not in scheme.block
+
+
+def _repacked(q: QuantizedBase, new_axis: int) -> Tensor:
+    """Returns codes of fewer than 8 bits, packed along another axis."""
+    bits = format_of(q.scheme.element).bits
+    old_axis = shapes.packed_axis_of(q)
+    old_rows = unpack(as_bytes(q.data).movedim(old_axis, -1), bits)
+    codes = old_rows[..., : q.shape[old_axis]].movedim(-1, old_axis)
+    padding = -q.shape[new_axis] % pack_size(bits)
+    new_rows = torch.nn.functional.pad(codes.movedim(new_axis, -1), (0, padding))
+    return pack(new_rows, bits).movedim(-1, new_axis).view(q.data.dtype)
 
 
 def along(q: Quantized, axis: int) -> Quantized:
     """Returns two-dimensional blocks with their codes packed along this one of their axes."""
     axes = axes_of(q.axis)
-    if len(q.scheme.block) != 2 or 1 in q.scheme.block or axes[0] != axis or len(axes) != 2:
+    if not _has_tiles(q.scheme) or len(axes) != 2 or axes[0] != axis:
         return q
-    data, bits = q.data, format_of(q.scheme.element).bits
-    if bits < 8:
-        codes = unpack(as_bytes(data).movedim(axes[1], -1), bits)[..., : q.shape[axes[1]]]
-        codes = codes.movedim(-1, axes[1]).movedim(axis, -1)
-        padded = torch.nn.functional.pad(codes, (0, -q.shape[axis] % pack_size(bits)))
-        data = pack(padded, bits).movedim(-1, axis).view(data.dtype)
+    data = _repacked(q, axis) if shapes.is_packed(q) else q.data
     return q._with(data=data, scheme=with_block(q.scheme, q.scheme.block[::-1]), axis=axes[::-1])
 
 
 def is_cut_from(q: QuantizedBase, scheme: Scheme, axis: int) -> bool:
-    """Whether each block of `q` is whole blocks of this scheme along the axis, in its types."""
-    if len(scheme.block) != 1 or scheme.block == (-1,) or len(q.scheme.block) != 2:
+    """Returns whether `scheme` only cuts the 2-D blocks of `q` into 1-D ones along this axis."""
+    if len(scheme.block) != 1 or scheme.block == (-1,) or not _has_tiles(q.scheme):
         return False
     extent = shapes.extents_of(q)[axis]
-    is_whole = extent > 1 and extent % scheme.block[0] == 0
-    return is_whole and 1 not in q.scheme.block and with_block(q.scheme, scheme.block) == scheme
+    divides_evenly = extent > 1 and extent % scheme.block[0] == 0
+    return divides_evenly and with_block(q.scheme, scheme.block) == scheme
 
 
 def restated(q: Quantized, scheme: Scheme) -> Quantized:

@@ -7,225 +7,240 @@ tensor would leave the other with new codes under old scales.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex, overload
 
 import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors.base import TENSORS, Quantized, QuantizedBase
+from dtype_bridge.tensors.base import SCALE_FIELDS, Quantized, QuantizedBase
 from dtype_bridge.tensors.gradients import own_proxy
 from dtype_bridge.tensors.kernels.backends import is_eager
-from dtype_bridge.tensors.layout import as_axis, axes_of, block_extents, layout_of
+from dtype_bridge.tensors.layout import Layout, as_axis, axes_of, block_extents, layout_of
 from dtype_bridge.tensors.schemes import with_block
-from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
-from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, pack_size
+from dtype_bridge.tensors.swizzle import TILE_ROWS, swizzle_scales, unswizzle_scales
 
 WAY_OUT = "Or dequantize it, and quantize the result."
 
 
-def on_bytes(tensor: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """torch has few operators for low-precision dtypes, and all of them for uint8."""
-    return None if tensor is None else function(as_bytes(tensor)).view(tensor.dtype)
+@overload
+def on_bytes(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor: ...
+@overload
+def on_bytes(tensor: None, function: Callable[[Tensor], Tensor]) -> None: ...
+def on_bytes(tensor: Tensor | None, function: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """Applies a function to codes as uint8, since torch has few operators for their own dtypes."""
+    if tensor is None:
+        return None
+    return function(as_bytes(tensor)).view(tensor.dtype)
 
 
 def extents_of(q: QuantizedBase) -> list[int]:
+    """Returns how many values share a scale along each axis. -1 is all of them."""
     return block_extents(q.shape, q.scheme, q.axis, q.batch_dims)
 
 
+def packed_axis_of(q: QuantizedBase) -> int:
+    """Returns the last quantized axis, along which codes of fewer than 8 bits are packed."""
+    return axes_of(q.axis)[-1]
+
+
 def pack_along(q: QuantizedBase, axis: int) -> int:
-    """The fewest codes along this axis that fill whole bytes."""
-    return pack_size(format_of(q.scheme.element).bits) if axis == axes_of(q.axis)[-1] else 1
+    """Returns the fewest codes along this axis that fill whole bytes."""
+    if axis != packed_axis_of(q):
+        return 1
+    return pack_size(format_of(q.scheme.element).bits)
+
+
+def is_packed(q: QuantizedBase) -> bool:
+    """Returns whether codes share bytes."""
+    return format_of(q.scheme.element).bits < 8
+
+
+def depends_on_axis(q: QuantizedBase) -> bool:
+    """Returns whether `axis` matters. It does not for 8-bit codes under one scale."""
+    return bool(q.scheme.block) or is_packed(q)
 
 
 def tiling_of(q: QuantizedBase) -> int | None:
-    """How many leading axes are swizzled matrix by matrix. None if the scales are plain."""
+    """Returns how many leading axes are swizzled matrix by matrix, or None for plain scales."""
     return q.scale.dim() - 1 if q.swizzled else None
 
 
+def _fill_whole_tiles(first: Layout, second: Layout) -> bool:
+    """Returns whether neither pads its rows, so that their tiles lie in the same order."""
+    return first.rows % TILE_ROWS == 0 and second.rows % TILE_ROWS == 0
+
+
 def retiled(q: Quantized, apart: int | None) -> Quantized:
-    """With this `tiling_of`. The codes are shared, so only the library's own temporaries use it."""
+    """Returns `q` with its scales laid out so that `tiling_of` is `apart`, or the nearest possible.
+
+    The codes are shared, so only the library's own temporaries use it.
+    """
     if apart is not None:
-        apart = max(min(apart, q.ndim - 2), q.batch_dims, 0)
+        # A matrix keeps two axes, and no tile spans two tensors of a batch.
+        apart = max(min(apart, q.ndim - 2), q.batch_dims)
     if tiling_of(q) == apart:
         return q
-    old, scale = q._layout(), q.scale
+    old = q._layout()
     new = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
-    if q.swizzled and apart is not None and old.matrix[1] % 128 == new.matrix[1] % 128 == 0:
-        return q._with(scale=on_bytes(scale, lambda t: t.reshape(new.scale_shape(True))))
+    if q.swizzled and apart is not None and _fill_whole_tiles(old, new):
+        tiles_shape = new.scale_shape(swizzled=True)
+        return q._with(scale=on_bytes(q.scale, lambda tiles: tiles.reshape(tiles_shape)))
+    scale = q.scale
     if q.swizzled:
-        scale = unswizzle_scales(scale, old.tiled_grid).view(old.arranged(old.grid))
-        scale = old.from_kernel(scale)
+        in_kernel_order = unswizzle_scales(scale, old.tiled_grid).view(old.arranged(old.grid))
+        scale = old.from_kernel(in_kernel_order)
     if apart is not None:
         scale = swizzle_scales(on_bytes(scale, new.to_kernel).view(new.tiled_grid))
     return q._with(scale=scale, swizzled=apart is not None)
 
 
-def _packed_copy(q: QuantizedBase) -> Tensor:
-    """A copy of the codes. Those of fewer than 8 bits have to stay adjacent along their axis."""
-    axis = axes_of(q.axis)[-1]
-    if pack_along(q, axis) == 1:
+def _copy_of_codes(q: QuantizedBase) -> Tensor:
+    """Returns a copy of the codes, in which packed ones are adjacent along their axis."""
+    if not is_packed(q):
         return on_bytes(q.data, torch.clone)
-    dense = torch.contiguous_format
-    return on_bytes(
-        q.data, lambda t: t.movedim(axis, -1).clone(memory_format=dense).movedim(-1, axis)
-    )
+    axis = packed_axis_of(q)
+    packed_last = as_bytes(q.data).movedim(axis, -1)
+    copy = packed_last.clone(memory_format=torch.contiguous_format)
+    return copy.movedim(-1, axis).view(q.data.dtype)
 
 
 def packed_in_order(q: Quantized) -> Quantized:
-    """After an operator that copied the codes into its own order."""
-    axis = axes_of(q.axis)[-1]
-    return (
-        q._with(data=_packed_copy(q)) if pack_along(q, axis) > 1 and q.data.stride(axis) != 1 else q
-    )
+    """Makes packed codes adjacent along their axis again, after an operator has reordered them."""
+    if is_packed(q) and q.data.stride(packed_axis_of(q)) != 1:
+        return q._with(data=_copy_of_codes(q))
+    return q
 
 
 def cloned(q: Quantized) -> Quantized:
-    scales = q._with(data=None)._map(lambda t: on_bytes(t, torch.clone))
-    return scales._with(data=_packed_copy(q), _links=None)._with_proxy([q], own_proxy)
+    """Returns a copy that shares no memory. Its gradient still reaches the source of `q`."""
+    copy = q._with(
+        data=_copy_of_codes(q),
+        scale=on_bytes(q.scale, torch.clone),
+        global_scale=on_bytes(q.global_scale, torch.clone),
+        zero_point=on_bytes(q.zero_point, torch.clone),
+        _links=None,
+    )
+    return copy._with_proxy([q], own_proxy)
+
+
+def copy_in_place_of_view(q: Quantized, apart: int | None) -> Quantized:
+    """Returns a retiled copy that refuses writes, for a view that swizzled scales cannot give."""
+    return cloned(retiled(q, apart))._linked(is_copy=True)
 
 
 def separated(source: Quantized, result: Quantized) -> Quantized:
-    """The result if it shares all of the source's memory, or else a copy that shares none."""
+    """Returns the result if it shares all the source's memory, or else a copy that shares none."""
     if result is source:
         return result
     if not torch.compiler.is_compiling():
-        pairs = [(getattr(source, name), getattr(result, name)) for name in ("data", "scale")]
-        if all(old.untyped_storage() is new.untyped_storage() for old, new in pairs):
+        shares_codes = source.data.untyped_storage() is result.data.untyped_storage()
+        shares_scales = source.scale.untyped_storage() is result.scale.untyped_storage()
+        if shares_codes and shares_scales:
             return result
     return cloned(result)
 
 
-def _share_of_storage(tensor: Tensor) -> float:
+def _fraction_of_storage(tensor: Tensor) -> float:
     return tensor.nbytes / max(tensor.untyped_storage().nbytes(), 1)
 
 
 def noting_shared_scales(q: Quantized) -> Quantized:
-    """For a tensor that another library may have cut out of a larger one.
+    """Marks the scales that `q` shares with a larger tensor, from which another library cut it.
 
     A scale that covers more of its memory than the codes do of theirs also serves other codes.
     """
     if not is_eager(q.data):
         return q
-    codes = _share_of_storage(q.data)
-    scales = {name: getattr(q, name) for name in TENSORS[1:]}
-    shared = [name for name, t in scales.items() if t is not None and _share_of_storage(t) > codes]
-    return q._linked(shared=tuple(shared)) if shared and codes < 1 else q
+    fraction_of_codes = _fraction_of_storage(q.data)
+    if fraction_of_codes >= 1:
+        return q
+    shared = []
+    for name in SCALE_FIELDS:
+        tensor = getattr(q, name)
+        if tensor is not None and _fraction_of_storage(tensor) > fraction_of_codes:
+            shared.append(name)
+    return q._linked(shared=tuple(shared)) if shared else q
 
 
 def contiguous(q: Quantized) -> Quantized:
-    axis = axes_of(q.axis)[-1]
-    packed = pack_along(q, axis) > 1
+    """Returns `q` if it has no gaps in memory, or else a copy that has none.
+
+    Packed codes and their grids of scales count as contiguous with the quantized axes last.
+    """
     layout = q._layout()
 
-    def dense(tensor: Tensor) -> Tensor:
-        in_order = packed and tensor.dim() == q.ndim and not (q.swizzled and tensor is q.scale)
-        return tensor.permute(layout.order) if in_order and q.ndim else tensor
+    def in_wanted_order(tensor: Tensor) -> Tensor:
+        is_tiles = q.swizzled and tensor is q.scale
+        has_every_axis = q.ndim > 0 and tensor.dim() == q.ndim and not is_tiles
+        return tensor.permute(layout.order) if is_packed(q) and has_every_axis else tensor
 
-    if all([t is None or dense(t).is_contiguous() for t in (q.data, q.scale, q.zero_point)]):
+    def without_gaps(tensor: Tensor) -> Tensor:
+        ordered = in_wanted_order(tensor)
+        dense = on_bytes(ordered, Tensor.contiguous)
+        return dense if ordered is tensor else layout.from_kernel(dense)
+
+    tensors = [tensor for tensor in (q.data, q.scale, q.zero_point) if tensor is not None]
+    if all([in_wanted_order(tensor).is_contiguous() for tensor in tensors]):
         return q
-
-    def packed_densely(tensor: Tensor) -> Tensor:
-        laid_out = on_bytes(dense(tensor), Tensor.contiguous)
-        return laid_out if dense(tensor) is tensor else layout.from_kernel(laid_out)
-
-    return cloned(q._map(packed_densely))
+    return cloned(q._map(without_gaps))
 
 
 def permuted(q: Quantized, order: list[int]) -> Quantized:
+    """Returns `q` with its axes in this order, as a view unless its tiles would hold other rows."""
     if order[: q.batch_dims] != list(range(q.batch_dims)):
         raise ArgumentError(
             f"Axes with a tensor-level scale for each index stay in front. {WAY_OUT}"
         )
-    others = [axis for axis in order if axis not in axes_of(q.axis)]
-    if q.swizzled and others != sorted(others):  # The tiles would hold other rows.
-        moved = retiled(permuted(retiled(q, None), order), tiling_of(q))
-        return cloned(moved)._linked(is_copy=True)
-    gridded = bool(q.scheme.block)
-    zero = q.zero_point
-    return q._with(
+    row_axes = [axis for axis in order if axis not in axes_of(q.axis)]
+    if q.swizzled and row_axes != sorted(row_axes):
+        return copy_in_place_of_view(permuted(retiled(q, None), order), tiling_of(q))
+    scale = q.scale
+    zero_point = q.zero_point
+    if q.scheme.block and not q.swizzled:
+        scale = scale.permute(order)
+    if q.scheme.block and zero_point is not None:
+        zero_point = zero_point.permute(order)
+    result = q._with(
         data=q.data.permute(order),
-        scale=q.scale.permute(order) if gridded and not q.swizzled else q.scale,
-        zero_point=zero.permute(order) if gridded and zero is not None else zero,
+        scale=scale,
+        zero_point=zero_point,
         shape=torch.Size([q.shape[axis] for axis in order]),
         axis=as_axis([order.index(axis) for axis in axes_of(q.axis)]),
-    )._with_proxy([q], lambda proxy: proxy.permute(order))  # fmt: skip
-
-
-def _resolved(sizes: Any, old: Sequence[int]) -> list[int]:
-    """A user's shape, with its -1 filled in."""
-    sizes = list(sizes) if isinstance(sizes, Sequence) else [sizes]
-    if all(isinstance(n, int | torch.SymInt) or hasattr(n, "__index__") for n in sizes):
-        shape = [n if isinstance(n, int | torch.SymInt) else operator.index(n) for n in sizes]
-        known = math.prod([n for n in shape if n != -1])
-        if len([n for n in shape if n == -1]) == 1 and known > 0:
-            shape = [math.prod(old) // known if n == -1 else n for n in shape]
-        if all(n >= 0 for n in shape) and math.prod(shape) == math.prod(old):
-            return shape  # type: ignore[return-value]
-    raise ArgumentError(f"A tensor of shape {tuple(old)} cannot be reshaped to {tuple(sizes)}.")
-
-
-def _moved_axes(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
-    """The axes of the new shape that the blocks and the packing run along, if they stay whole."""
-    extents, axes = extents_of(q), axes_of(q.axis)
-    before, after = ([math.prod(sizes[n + 1 :]) for n in range(len(sizes))] for sizes in (old, new))
-
-    def match(axis: int, multiple: int) -> int | None:
-        fits = [n for n in range(len(new)) if after[n] == before[axis]]
-        equal = [n for n in fits if new[n] == old[axis]]
-        whole = [n for n in fits if multiple and new[n] % multiple == old[axis] % multiple == 0]
-        if equal:
-            return equal[-1]
-        return whole[0] if whole else None
-
-    pack = pack_along(q, axes[-1])
-    if not q.scheme.block:
-        matches = [match(axes[-1], pack) if pack > 1 else len(new) - 1]
-    else:
-        multiples = [
-            0 if extents[n] == -1 else math.lcm(extents[n], pack_along(q, n)) for n in axes
-        ]
-        matches = [match(axis, multiple) for axis, multiple in zip(axes, multiples, strict=True)]
-    if (
-        None in matches
-        and q.scheme.block == (-1,)
-        and list(axes) == list(range(axes[0], axes[-1] + 1))
-    ):
-        # A row may be spread over any run of axes.
-        inner, outer = before[axes[-1]], before[axes[0]] * old[axes[0]]
-        run = [n for n in range(len(new)) if after[n] >= inner and after[n] * new[n] <= outer]
-        run = [n for n in run if new[n] > 1]
-        if (
-            run
-            and math.prod([new[n] for n in run]) * inner == outer
-            and match(axes[-1], pack) is not None
-        ):
-            return run
-    return None if None in matches or len(set(matches)) < len(matches) else matches  # type: ignore[return-value]
+    )
+    return result._with_proxy([q], lambda proxy: proxy.permute(order))
 
 
 def with_row_blocks(q: Quantized) -> Quantized:
-    """A vector in 2-D blocks has only their second size, and keeps that as it gains axes."""
+    """Gives a vector in 2-D blocks the 1-D blocks that it really has, to keep as it gains axes."""
     is_lone_row = len(q.scheme.block) > len(axes_of(q.axis))
-    return q._with(scheme=with_block(q.scheme, q.scheme.block[1])) if is_lone_row else q
+    if not is_lone_row:
+        return q
+    return q._with(scheme=with_block(q.scheme, q.scheme.block[1]))
 
 
 def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
-    """With each scale repeated for the rows of its tile, and for each `width` values along them.
+    """Returns the same values in 1-D blocks along the packed axis, by repeating the scales.
 
-    The last of its axes becomes the only one. The codes are shared, as by `retiled`.
+    `width` is the size of the new blocks, and divides that of the old, which is the default.
+    The codes are shared, as by `retiled`.
     """
-    if len(q.scheme.block) != 2 and (width is None or q.scheme.block == (width,)):
+    keeps_width = width is None or q.scheme.block == (width,)
+    if len(q.scheme.block) != 2 and keeps_width:
         return q
-    q, axis, extents = retiled(q, None), axes_of(q.axis)[-1], extents_of(q)
-    finer = q._with(scheme=with_block(q.scheme, width or extents[axis]), axis=axis)
+    q = retiled(q, None)
+    axis = packed_axis_of(q)
+    old_extents = extents_of(q)
+    finer = q._with(scheme=with_block(q.scheme, width or old_extents[axis]), axis=axis)
+    new_extents = extents_of(finer)
 
     def repeated(grid: Tensor) -> Tensor:
-        for dim, (old, new) in enumerate(zip(extents, extents_of(finer), strict=True)):
+        for dim, (old, new) in enumerate(zip(old_extents, new_extents, strict=True)):
             if old != new:
-                count = -(-q.shape[dim] // new)
-                grid = grid.repeat_interleave(count if old == -1 else old // new, dim)
-                grid = grid.narrow(dim, 0, count)
+                block_count = ceil_div(q.shape[dim], new)
+                repeats = block_count if old == -1 else old // new
+                grid = grid.repeat_interleave(repeats, dim).narrow(dim, 0, block_count)
         return grid
 
     return finer._with(
@@ -233,53 +248,153 @@ def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
     )
 
 
+def as_size(number: SupportsIndex) -> int:
+    """Returns any integer as an int. A symbolic one stays so, where `operator.index` fixes it."""
+    if isinstance(number, int | torch.SymInt):
+        return number  # type: ignore[return-value]
+    return operator.index(number)
+
+
+def _resolved_shape(given: int | Sequence[object], old: Sequence[int]) -> list[int]:
+    """Returns a user's shape as checked integers, with its -1 filled in."""
+    sizes: list[Any] = list(given) if isinstance(given, Sequence) else [given]
+    if all(isinstance(size, int | torch.SymInt) or hasattr(size, "__index__") for size in sizes):
+        shape = [as_size(size) for size in sizes]
+        known_sizes = [size for size in shape if size != -1]
+        known_count = math.prod(known_sizes)
+        if len(known_sizes) == len(shape) - 1 and known_count > 0:
+            missing_size = math.prod(old) // known_count
+            shape = [missing_size if size == -1 else size for size in shape]
+        if all(size >= 0 for size in shape) and math.prod(shape) == math.prod(old):
+            return shape
+    raise ArgumentError(f"A tensor of shape {tuple(old)} cannot be reshaped to {tuple(sizes)}.")
+
+
+def _stride(shape: Sequence[int], axis: int) -> int:
+    """Returns the stride that this axis has in a contiguous tensor."""
+    return math.prod(shape[axis + 1 :])
+
+
+def _matching_axis(
+    old: Sequence[int], new: Sequence[int], axis: int, unit: int | None
+) -> int | None:
+    """Returns the axis of the new shape that runs through the same values as `axis`, if any.
+
+    The axis may change its size if both sizes are multiples of `unit`. With None it may not.
+    """
+    same_stride = [n for n in range(len(new)) if _stride(new, n) == _stride(old, axis)]
+    same_size = [n for n in same_stride if new[n] == old[axis]]
+    if same_size:
+        return same_size[-1]
+    if unit is None:
+        return None
+    whole_units = [n for n in same_stride if new[n] % unit == 0 and old[axis] % unit == 0]
+    return whole_units[0] if whole_units else None
+
+
+def _spread_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+    """Returns the run of new axes that holds exactly the values under one row's scale, if any."""
+    axes = axes_of(q.axis)
+    first = axes[0]
+    last = axes[-1]
+    if list(axes) != list(range(first, last + 1)):
+        return None
+    inner_stride = _stride(old, last)
+    outer_stride = _stride(old, first) * old[first]
+    run = []
+    for axis, size in enumerate(new):
+        stride = _stride(new, axis)
+        if stride >= inner_stride and stride * size <= outer_stride and size > 1:
+            run.append(axis)
+    if not run or math.prod([new[axis] for axis in run]) * inner_stride != outer_stride:
+        return None
+    keeps_bytes_whole = _matching_axis(old, new, last, pack_along(q, last)) is not None
+    return run if keeps_bytes_whole else None
+
+
+def _moved_axes(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+    """Returns the new axes that the blocks and the packing run along, if these stay whole."""
+    if not depends_on_axis(q):
+        return [len(new) - 1]
+    extents = extents_of(q)
+    moved = []
+    for axis in axes_of(q.axis):
+        unit: int | None = None  # A block that spans its axis needs all of it.
+        if not q.scheme.block:
+            unit = pack_along(q, axis)
+        elif extents[axis] != -1:
+            unit = math.lcm(extents[axis], pack_along(q, axis))
+        match = _matching_axis(old, new, axis, unit)
+        if match is None:
+            return _spread_row(q, old, new) if q.scheme.block == (-1,) else None
+        moved.append(match)
+    return moved if len(set(moved)) == len(moved) else None
+
+
+def _moved_batch_dims(tensor_count: int, leading_sizes: Sequence[int]) -> int | None:
+    """Returns how many of the leading axes hold a batch of `tensor_count` tensors, if any do."""
+    for rank in range(len(leading_sizes) + 1):
+        if math.prod(leading_sizes[:rank]) == tensor_count:
+            return rank
+    return None
+
+
+def _keeps_tiles(q: QuantizedBase, new: Layout, new_axes: list[int]) -> bool:
+    """Returns whether the swizzled scales of `q` are those of the new layout, byte for byte."""
+    old = q._layout()
+    has_same_rows = old.rows == new.rows or _fill_whole_tiles(old, new)
+    stays_last = q.axis == len(old.order) - 1 and new_axes == [len(new.order) - 1]
+    return stays_last and has_same_rows and old.columns == new.columns
+
+
 def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
-    """`reshape` for the library's own temporaries, which may share the codes and not the scales."""
+    """Reshapes one of the library's own temporaries, which may share the codes but not scales."""
     if tuple(shape) == tuple(q.shape):
         return q
-    q, old, new = with_row_blocks(q), q.shape or (1,), tuple(shape) or (1,)
+    q = with_row_blocks(q)
+    old = q.shape or (1,)
+    new = tuple(shape) or (1,)
+    is_empty = 0 in old
     axes = _moved_axes(q, old, new)
-    if axes is None and 0 in old:
+    if axes is None and is_empty:  # With no values, the last axes serve as well as any.
         axes = list(range(len(new)))[-len(axes_of(q.axis)) :]
-    entries, batch_dims = math.prod(old[: q.batch_dims]), 0
-    if axes is not None and entries != 1:
-        counts = [n for n in range(1, min(axes) + 1) if math.prod(new[:n]) == entries]
-        axes, batch_dims = (axes, counts[0]) if counts else (None, 0)
-    if axes is None:
+    batch_dims = None
+    if axes is not None:
+        batch_dims = _moved_batch_dims(math.prod(old[: q.batch_dims]), new[: min(axes)])
+    if axes is None or batch_dims is None:
         raise ArgumentError(
             f"Reshaping {q.scheme} from {tuple(q.shape)} to {tuple(shape)} would split its blocks "
             f"or bytes along axis {q.axis}, or join values with different scales. Keep that axis, "
             f"or cut it at whole blocks. {WAY_OUT}"
         )
-    source, apart = q, None
-    if q.swizzled:
-        apart = max(len(new) - 2 if tiling_of(q) else 0, batch_dims)
-    layout = layout_of(new, q.scheme, as_axis(axes), batch_dims, apart)
-    if q.swizzled:
-        rows, columns = q._layout().matrix[1:]
-        same_rows = rows == layout.matrix[1] or rows % 128 == layout.matrix[1] % 128 == 0
-        last = q.axis == len(old) - 1 and axes == [len(new) - 1]
-        q = q if last and same_rows and columns == layout.matrix[2] else retiled(q, None)
 
-    def fitted(tensor: Any, sizes: Sequence[int]) -> Any:
-        if 0 in old:
-            return on_bytes(tensor, lambda t: t.new_ones(sizes))
-        return on_bytes(tensor, lambda t: t.reshape(sizes))
+    apart = None
+    if q.swizzled:  # Tiles that span the matrices go on doing so.
+        apart = max(len(new) - 2, batch_dims) if tiling_of(q) else batch_dims
+    layout = layout_of(new, q.scheme, as_axis(axes), batch_dims, apart)
+    source = q
+    if q.swizzled and not _keeps_tiles(q, layout, axes):
+        q = retiled(q, None)
+
+    def to_shape(sizes: Sequence[int]) -> Callable[[Tensor], Tensor]:
+        # An empty tensor may have another number of scales in its new shape.
+        return lambda tensor: tensor.new_ones(sizes) if is_empty else tensor.reshape(sizes)
 
     result = q._with(
-        data=fitted(q.data, layout.data),
-        scale=fitted(q.scale, layout.scale_shape(q.swizzled)),
-        zero_point=fitted(q.zero_point, layout.grid),
-        global_scale=fitted(q.global_scale, new[:batch_dims]),
+        data=on_bytes(q.data, to_shape(layout.data)),
+        scale=on_bytes(q.scale, to_shape(layout.scale_shape(q.swizzled))),
+        zero_point=on_bytes(q.zero_point, to_shape(layout.grid)),
+        global_scale=on_bytes(q.global_scale, to_shape(new[:batch_dims])),
         shape=torch.Size(shape),
         axis=as_axis(axes),
     )
-    return retiled(packed_in_order(result), apart)._with_proxy(
-        [source], lambda proxy: proxy.reshape(shape)
-    )
+    result = retiled(packed_in_order(result), apart)
+    return result._with_proxy([source], lambda proxy: proxy.reshape(shape))
 
 
-def reshaped(q: Quantized, sizes: Any) -> Quantized:
-    result = regrouped(q, _resolved(sizes, q.shape))
-    kept = separated(q, result)
-    return kept._linked(is_copy=True) if kept is not result and q.swizzled else kept
+def reshaped(q: Quantized, sizes: int | Sequence[object]) -> Quantized:
+    """Returns `q` in a user's shape, as a view if it can be one and else as a copy."""
+    maybe_shared = regrouped(q, _resolved_shape(sizes, q.shape))
+    result = separated(q, maybe_shared)
+    was_copied = result is not maybe_shared
+    return result._linked(is_copy=True) if was_copied and q.swizzled else result

@@ -1,19 +1,21 @@
 """Parts of a QuantizedTensor. Codes and scales are cut together, and nothing is rounded."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.tensors.base import Quantized, QuantizedBase
+from dtype_bridge.tensors.base import SCALE_FIELDS, Quantized, QuantizedBase, tensor_level_fields
 from dtype_bridge.tensors.layout import as_axis, axes_of
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import ceil_div, format_of, packed_bytes
+from dtype_bridge.tensors.swizzle import TILE_ROWS
 from dtype_bridge.tensors.views import shapes
 from dtype_bridge.tensors.views.shapes import WAY_OUT, extents_of, on_bytes, pack_along
 
@@ -23,251 +25,350 @@ class IndexOutOfRangeError(ArgumentError, IndexError):
 
 
 def normalize_dim(dim: int, rank: int) -> int:
+    """Returns a user's `dim`, checked and counted from 0."""
     if not isinstance(dim, int) or not -rank <= dim < rank:
         raise IndexOutOfRangeError(f"dim={dim!r} is not an axis of a {rank}-D tensor.")
     return dim % rank
 
 
-def _cut(
-    q: Quantized, dim: int, of_data: Callable[..., Tensor], of_grid: Callable[..., Tensor]
+def _map_along(
+    q: Quantized,
+    dim: int,
+    of_codes: Callable[[Tensor], Tensor],
+    of_grid: Callable[[Tensor], Tensor],
 ) -> Quantized:
     """Applies one function to the codes, and the other to each grid of scales with this axis."""
-    gridded = {name: getattr(q, name) for name in ("scale", "zero_point", "global_scale")}
-    changes = {name: of_grid(t) for name, t in gridded.items() if t is not None and dim < t.dim()}
-    return q._with(data=of_data(q.data), **changes)
+    changes = {"data": of_codes(q.data)}
+    for name in SCALE_FIELDS:
+        grid = getattr(q, name)
+        is_tiles = name == "scale" and q.swizzled
+        if grid is not None and not is_tiles and dim < grid.dim():
+            changes[name] = of_grid(grid)
+    return q._with(**changes)
 
 
-def _sharing(q: Quantized, dim: int, whole_blocks: bool) -> Quantized:
+def _marking_shared(part: Quantized, dim: int, has_whole_blocks: bool) -> Quantized:
     """Notes the scales that a part shares with the rest, so that `copy_` leaves them alone."""
-    names = [] if whole_blocks else ["scale", "zero_point"]
-    if dim >= q.batch_dims:
+    names = [] if has_whole_blocks else ["scale", "zero_point"]
+    if dim >= part.batch_dims:
         names.append("global_scale")
-    before = q._links.shared if q._links else ()
-    shared = [name for name in names if getattr(q, name) is not None and name not in before]
-    return q._linked(shared=(*before, *shared)) if shared else q
+    before = part._links.shared if part._links else ()
+    added = [name for name in names if getattr(part, name) is not None and name not in before]
+    return part._linked(shared=(*before, *added)) if added else part
 
 
 def _resized(shape: Sequence[int], dim: int, size: int) -> torch.Size:
-    return torch.Size([size if n == dim else old for n, old in enumerate(shape)])
+    return torch.Size([size if axis == dim else old for axis, old in enumerate(shape)])
 
 
 def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[Tensor], Tensor]:
-    """torch.compile would fix the bounds of a slice object."""
-    return lambda t: torch.ops.aten.slice.Tensor(t, dim, start, stop, step)
+    """Returns a function that slices a tensor. With a slice object, torch.compile fixes bounds."""
+    return lambda tensor: torch.ops.aten.slice.Tensor(tensor, dim, start, stop, step)
 
 
 def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) -> Tensor | None:
-    """The swizzled scales of a slice, if they are a slice of the tiles."""
-    layout, tiles = q._layout(), q.scale
-    place, apart = layout.order.index(dim), tiles.dim() - 1
-    if place < apart:
-        return _slicer(place, start, stop, step)(tiles)
-    rows = layout.matrix[1]
-    inner = rows // max(q.shape[dim], 1)
-    first, last = start * inner, stop * inner
-    if dim == q.axis or place > apart or step > 1 or first % 128 or (last % 128 and last < rows):
+    """Returns the swizzled scales of a slice as a view of the tiles, or None if there is none."""
+    layout = q._layout()
+    tiles = q.scale
+    kernel_dim = layout.order.index(dim)
+    apart = tiles.dim() - 1
+    if kernel_dim < apart:  # It takes whole matrices.
+        return _slicer(kernel_dim, start, stop, step)(tiles)
+    # Otherwise it has to take a run of rows, so it cuts the outermost of the axes that hold them.
+    if dim == q.axis or kernel_dim > apart or step > 1:
         return None
-    band = tiles.shape[-1] // max(ceil_div(rows, 128), 1)
-    return tiles[..., first // 128 * band : ceil_div(last, 128) * band]
+    rows_per_index = layout.rows // max(q.shape[dim], 1)
+    first_row = start * rows_per_index
+    end_row = stop * rows_per_index
+    if first_row % TILE_ROWS or (end_row % TILE_ROWS and end_row < layout.rows):
+        return None
+    # A band is the tiles that lie side by side. They are adjacent in memory.
+    band_bytes = tiles.shape[-1] // max(ceil_div(layout.rows, TILE_ROWS), 1)
+    first_band = first_row // TILE_ROWS
+    end_band = ceil_div(end_row, TILE_ROWS)
+    return tiles[..., first_band * band_bytes : end_band * band_bytes]
 
 
-def _swizzled_copy(q: Quantized, plain_part: Quantized) -> Quantized:
-    return shapes.cloned(shapes.retiled(plain_part, shapes.tiling_of(q)))._linked(is_copy=True)
+def _check_cut(q: QuantizedBase, dim: int, start: int, stop: int, step: int) -> None:
+    """Refuses a slice whose blocks would start elsewhere than they do in `q`, or a split byte."""
+    extent = extents_of(q)[dim]
+    pack = pack_along(q, dim)
+    splits_blocks = False
+    if extent > 1:
+        is_in_one_block = start // extent == (stop - 1) // extent
+        splits_blocks = not is_in_one_block and (step > 1 or start % extent != 0)
+    splits_bytes = False
+    if pack > 1:
+        splits_bytes = step > 1 or start % pack != 0 or (stop % pack != 0 and stop < q.shape[dim])
+    if splits_blocks or splits_bytes:
+        units = f"blocks of {extent}" if splits_blocks else f"packs of {pack} codes"
+        cut = f"{start}:{stop}:{step}" if step > 1 else f"{start}:{stop}"
+        raise ArgumentError(
+            f"Along axis {dim}, {q.scheme} has {units}, which the cut {cut} would split. "
+            f"Cut at multiples of {math.lcm(extent, pack)}. {WAY_OUT}"
+        )
+
+
+def _takes_whole_blocks(size: int, extent: int, start: int, stop: int, step: int) -> bool:
+    """Returns whether no value outside the slice shares a block with one inside."""
+    if extent == 1:
+        return True
+    if extent == -1 or step > 1:
+        return False
+    return start % extent == 0 and (stop % extent == 0 or stop == size)
 
 
 def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quantized:
-    """The bounds lie within the axis, and `start <= stop`."""
-    size, extent, pack = q.shape[dim], extents_of(q)[dim], pack_along(q, dim)
+    """Returns `start:stop:step` along `dim`, where `0 <= start <= stop <= q.shape[dim]`."""
+    size = q.shape[dim]
     count = ceil_div(stop - start, step)
     if count == size:
         return q
-    start, stop, step = (start, start + count, 1) if count == 1 else (start, stop, step)
-    start, stop, step = (0, 0, 1) if count == 0 else (start, stop, step)
-    in_one_block = extent > 1 and count and start // extent == (stop - 1) // extent
-    splits_block = extent > 1 and (step > 1 or start % extent) and not in_one_block
-    if splits_block or (pack > 1 and (step > 1 or start % pack or (stop % pack and stop < size))):
-        what = f"blocks of {extent}" if splits_block else f"packs of {pack} codes"
-        shown = f"{start}:{stop}:{step}" if step > 1 else f"{start}:{stop}"
-        raise ArgumentError(
-            f"Along axis {dim}, {q.scheme} has {what}, which the cut {shown} would split. "
-            f"Cut at multiples of {max(extent, pack)}. {WAY_OUT}"
-        )
-    of_data = of_grid = cut = _slicer(dim, start, stop, step)
-    if pack > 1:
-        bits = format_of(q.scheme.element).bits
-        of_data = _slicer(dim, packed_bytes(start, bits), packed_bytes(stop, bits))
-    if extent != 1:
-        cells = (0, None) if extent == -1 else (start // extent, ceil_div(stop, extent))
-        of_grid = _slicer(dim, *cells)
+    # A slice of one value or none takes its simplest form, which splits the least.
+    if count == 1:
+        stop = start + 1
+        step = 1
+    elif count == 0:
+        start = stop = 0
+        step = 1
+    _check_cut(q, dim, start, stop, step)
+
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
     if q.swizzled and tiles is None:
-        return _swizzled_copy(q, sliced(shapes.retiled(q, None), dim, start, stop, step))
-    part = _cut(q, dim, of_data, of_grid)
-    part = part._with(
-        shape=_resized(q.shape, dim, count), scale=part.scale if tiles is None else tiles
-    )
-    part = part._with_proxy([q], cut)
-    ends_with_blocks = extent > 0 and start % extent == 0 and (stop % extent == 0 or stop == size)
-    whole_blocks = ends_with_blocks and (step == 1 or extent == 1)
-    return _sharing(part, dim, whole_blocks)
+        plain_part = sliced(shapes.retiled(q, None), dim, start, stop, step)
+        return shapes.copy_in_place_of_view(plain_part, shapes.tiling_of(q))
+
+    extent = extents_of(q)[dim]
+    of_values = of_codes = of_grid = _slicer(dim, start, stop, step)
+    if pack_along(q, dim) > 1:
+        bits = format_of(q.scheme.element).bits
+        of_codes = _slicer(dim, packed_bytes(start, bits), packed_bytes(stop, bits))
+    if extent == -1:
+        of_grid = _slicer(dim, 0, None)
+    elif extent > 1:
+        of_grid = _slicer(dim, start // extent, ceil_div(stop, extent))
+    part = _map_along(q, dim, of_codes, of_grid)
+    scale = part.scale if tiles is None else tiles
+    part = part._with(shape=_resized(q.shape, dim, count), scale=scale)
+    part = part._with_proxy([q], of_values)
+    return _marking_shared(part, dim, _takes_whole_blocks(size, extent, start, stop, step))
 
 
-def _by_row(q: Quantized, dim: int, whole_rows: bool = False) -> Quantized:
-    """Before single indexes are taken: 2-D blocks become 1-D along the other axis, if need be."""
-    axes, old = axes_of(q.axis), q.scheme
-    is_last_left = not whole_rows and 0 < q.batch_dims == dim == q.ndim - 1
-    if (
-        is_last_left
-        or pack_along(q, dim) > 1
-        or (old.block and axes == (dim,) and not (whole_rows and old.block == (-1,)))
-    ):
+def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
+    """Refuses single indexes along an axis of blocks or packed codes.
+
+    `keeps_axis` says that the result has the axis too, as with a tensor of indexes.
+    """
+    holds_blocks = bool(q.scheme.block) and axes_of(q.axis) == (dim,)
+    if keeps_axis and q.scheme.block == (-1,):  # Any values of a row can keep its scale.
+        holds_blocks = False
+    leaves_only_batch_axes = not keeps_axis and 0 < q.batch_dims == dim == q.ndim - 1
+    if holds_blocks or leaves_only_batch_axes or pack_along(q, dim) > 1:
         raise ArgumentError(
-            f"Axis {dim} holds the scaled blocks or the packed codes of {old}, so it takes slices, "
-            f"not single indexes. {WAY_OUT}"
+            f"Axis {dim} holds the scaled blocks or the packed codes of {q.scheme}, so it takes "
+            f"slices, not single indexes. {WAY_OUT}"
         )
-    if len(old.block) < 2 or dim not in axes:
+
+
+def _without_blocks_along(q: Quantized, dim: int) -> Quantized:
+    """Relabels 2-D blocks that span `dim` as 1-D blocks along their other axis."""
+    axes = axes_of(q.axis)
+    if len(q.scheme.block) < 2 or dim not in axes:
         return q
-    kept = 1 - axes.index(dim)
-    return q._with(scheme=with_block(old, old.block[kept]), axis=axes[kept])
+    other = 1 if axes[0] == dim else 0
+    return q._with(scheme=with_block(q.scheme, q.scheme.block[other]), axis=axes[other])
+
+
+def _squeezed(q: Quantized, dim: int) -> Quantized:
+    """Removes an axis of size 1."""
+
+    def squeeze(tensor: Tensor) -> Tensor:
+        return tensor.squeeze(dim)
+
+    result = _map_along(q, dim, squeeze, squeeze)
+    scale = result.scale
+    apart = shapes.tiling_of(q)
+    if apart is not None:
+        kernel_dim = q._layout().order.index(dim)
+        if kernel_dim < apart:
+            scale = scale.squeeze(kernel_dim)
+    shape = torch.Size([*q.shape[:dim], *q.shape[dim + 1 :]])
+    axes = [axis - 1 if axis > dim else axis for axis in axes_of(q.axis) if axis != dim]
+    last_axis = max(len(shape) - 1, 0)
+    result = result._with(
+        data=torch.atleast_1d(result.data),
+        scale=scale,
+        shape=shape,
+        axis=as_axis(axes or [last_axis]),
+    )
+    if apart is not None:
+        most_apart = max(result.ndim - 2, result.batch_dims)
+        if scale.dim() - 1 > most_apart:  # What were matrices are now rows, which share tiles.
+            result = shapes.copy_in_place_of_view(result, apart)
+    return result._with_proxy([q], squeeze)
 
 
 def selected(q: Quantized, dim: int, index: int) -> Quantized:
+    """Returns the entry at one index along `dim`, without that axis."""
     size = q.shape[dim]
     if not -size <= index < size:
         raise IndexOutOfRangeError(f"Index {index} is out of range for axis {dim} of size {size}.")
-    _by_row(q, dim)
-    index = index + size if index < 0 else index
-    part = _by_row(sliced(q, dim, index, index + 1), dim)
-    apart, plain = shapes.tiling_of(part), part
-    keeps_tiles = apart is not None and part._layout().order.index(dim) < apart
-    if apart is not None:
-        tiles = part.scale.squeeze(part._layout().order.index(dim)) if keeps_tiles else part.scale
-        plain = part._with(scale=None)
-    result = _cut(plain, dim, lambda t: t.squeeze(dim), lambda t: t.squeeze(dim))
-    axes = [axis - (axis > dim) for axis in axes_of(part.axis) if axis != dim]
-    result = result._with(
-        data=torch.atleast_1d(result.data),
-        scale=result.scale if apart is None else tiles,
-        shape=torch.Size([size for n, size in enumerate(q.shape) if n != dim]),
-        axis=as_axis(axes or [max(q.ndim - 2, 0)]),
-    )
-    if apart is not None and result.scale.dim() - 1 > max(result.ndim - 2, result.batch_dims):
-        result = shapes.cloned(shapes.retiled(result, apart))._linked(is_copy=True)
-    return result._with_proxy([part], lambda proxy: proxy.squeeze(dim))
+    _check_single_indexes(q, dim, keeps_axis=False)
+    if index < 0:
+        index = index + size
+    part = sliced(q, dim, index, index + 1)
+    return _squeezed(_without_blocks_along(part, dim), dim)
 
 
 def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
-    """A copy of the entries at these indexes, which are 1-D and not negative."""
-    extent, plain = extents_of(q)[dim], _by_row(shapes.retiled(q, None), dim, whole_rows=True)
+    """Returns a copy of the entries at these indexes, which are 1-D and not negative."""
+    _check_single_indexes(q, dim, keeps_axis=True)
+    extent = extents_of(q)[dim]
+    plain = _without_blocks_along(shapes.retiled(q, None), dim)
+
+    def of_values(values: Tensor) -> Tensor:
+        return values.index_select(dim, indexes)
 
     def of_grid(grid: Tensor) -> Tensor:
-        if extent == -1 and plain.scheme == q.scheme:
+        if extent == -1 and plain.scheme == q.scheme:  # One scale still covers the whole axis.
             return grid
-        cells = indexes if extent == 1 else indexes // (q.shape[dim] if extent == -1 else extent)
-        return on_bytes(grid, lambda t: t.index_select(dim, cells))
+        block_size = q.shape[dim] if extent == -1 else extent
+        blocks = indexes if extent == 1 else indexes // block_size
+        return on_bytes(grid, lambda scales: scales.index_select(dim, blocks))
 
-    part = _cut(
-        plain, dim, lambda data: on_bytes(data, lambda t: t.index_select(dim, indexes)), of_grid
-    )
+    part = _map_along(plain, dim, lambda codes: on_bytes(codes, of_values), of_grid)
     part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
     part = shapes.retiled(shapes.packed_in_order(part), shapes.tiling_of(q))
-    return part._with_proxy([q], lambda proxy: proxy.index_select(dim, indexes))
+    return part._with_proxy([q], of_values)
+
+
+def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
+    """Returns the swizzled scales for `unsqueezed`. A new axis among the rows changes none."""
+    apart = q.scale.dim() - 1
+    kernel_dim = dim - 1 if dim > axes_of(q.axis)[0] else dim  # The quantized axis goes last.
+    counts_matrices = kernel_dim < apart or (own_scale and kernel_dim == apart)
+    return q.scale.unsqueeze(kernel_dim) if counts_matrices else q.scale
 
 
 def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
-    """With `own_scale`, the new axis is one more along which the tensor-level scale varies."""
-    levels = {"global_scale"} if q.scheme.block else {"scale", "zero_point"}
-    changes: dict[str, Any] = {}
-    for name in ("scale", "zero_point", "global_scale"):
+    """Inserts an axis of size 1. With `own_scale`, it counts as one more of the `batch_dims`."""
+    is_batch_axis = dim < q.batch_dims or (own_scale and dim == q.batch_dims)
+    changes: dict[str, object] = {}
+    for name in SCALE_FIELDS:
         tensor = getattr(q, name)
-        if tensor is None or (name in levels and dim >= q.batch_dims + own_scale):
+        if tensor is None:
             continue
-        if name == "scale" and q.swizzled:
-            place = dim - (dim > axes_of(q.axis)[0])
-            apart = place < tensor.dim() - 1 or (own_scale and place < tensor.dim())
-            changes[name] = tensor.unsqueeze(place) if apart else tensor
-        elif q.ndim or name in levels:
+        if name in tensor_level_fields(q.scheme):
+            if is_batch_axis:
+                changes[name] = tensor.unsqueeze(dim)
+        elif q.swizzled and name == "scale":
+            changes[name] = _unsqueezed_tiles(q, dim, own_scale)
+        elif q.ndim:
             changes[name] = tensor.unsqueeze(dim)
+    if q.ndim:  # The codes and block scales of a scalar have one axis already.
+        changes["data"] = q.data.unsqueeze(dim)
+        changes["axis"] = as_axis([axis + 1 if axis >= dim else axis for axis in axes_of(q.axis)])
     shape = torch.Size([*q.shape[:dim], 1, *q.shape[dim:]])
-    if q.ndim:
-        axes = [axis + (axis >= dim) for axis in axes_of(q.axis)]
-        changes |= {"data": q.data.unsqueeze(dim), "axis": as_axis(axes)}
     result = shapes.with_row_blocks(q)._with(shape=shape, **changes)
     return result._with_proxy([q], lambda proxy: proxy.unsqueeze(dim))
 
 
-def _as_indexes(q: QuantizedBase, dim: int, given: Any) -> Tensor:
-    indexes, size = torch.as_tensor(given, device=q.device), q.shape[dim]
+def _as_indexes(q: QuantizedBase, dim: int, given: object) -> Tensor:
+    """Returns a user's indexes or mask for one axis as int64 indexes that are not negative."""
+    indexes = torch.as_tensor(given, device=q.device)
+    size = q.shape[dim]
     if indexes.dtype == torch.bool and indexes.shape == (size,):
         return indexes.nonzero()[:, 0]
     if indexes.numel() and indexes.dtype not in (torch.int32, torch.int64):
         raise ArgumentError(f"Indexes are int32, int64, or a mask of one axis, not {given!r:.80}.")
-    checked = indexes.is_cpu and not torch.compiler.is_compiling()
-    if checked and ((indexes < -size) | (indexes >= size)).any():
+    can_read_values = indexes.is_cpu and not torch.compiler.is_compiling()
+    if can_read_values and ((indexes < -size) | (indexes >= size)).any():
         raise IndexOutOfRangeError(f"An index is out of range for axis {dim} of size {size}.")
     return torch.where(indexes < 0, indexes + size, indexes).long()
 
 
-def _is_integer(item: Any) -> bool:
+def _is_integer(item: object) -> bool:
+    """Returns whether an item of an index is one integer that the CPU can read."""
     if isinstance(item, Tensor):
         return item.dim() == 0 and item.is_cpu and item.dtype in (torch.int32, torch.int64)
-    return (
-        not isinstance(item, bool) and hasattr(item, "__index__") and not getattr(item, "ndim", 0)
-    )
+    if isinstance(item, bool) or not hasattr(item, "__index__"):
+        return False
+    return getattr(item, "ndim", 0) == 0
 
 
-def _bound(given: Any, default: int, size: int) -> int:
-    """As `slice.indices`, which would make torch.compile fix the size."""
+def _is_array(item: object) -> bool:
+    return isinstance(item, Tensor | list | range) or hasattr(item, "__array__")
+
+
+def _bound(given: SupportsIndex | None, default: int, size: int) -> int:
+    """Returns a slice's bound within the axis. `slice.indices` makes torch.compile fix the size."""
     if given is None:
         return default
-    given = given if isinstance(given, int | torch.SymInt) else operator.index(given)
-    bound: int = given + size if given < 0 else given
-    return 0 if bound < 0 else size if bound > size else bound
+    bound = shapes.as_size(given)
+    if bound < 0:
+        bound = bound + size
+    if bound < 0:
+        return 0
+    return size if bound > size else bound
+
+
+def _with_slice(q: Quantized, dim: int, item: slice) -> Quantized:
+    """Applies a user's slice along one axis."""
+    if item.step is not None and item.step < 1:
+        raise ArgumentError(f"A slice's step must be positive, not {item.step}.")
+    size = q.shape[dim]
+    start = _bound(item.start, default=0, size=size)
+    stop = _bound(item.stop, default=size, size=size)
+    if stop < start:
+        stop = start
+    return sliced(q, dim, start, stop, operator.index(item.step or 1))
 
 
 def indexed(q: Quantized, index: Any) -> Quantized:
+    """Returns `q[index]`, for integers, slices, None, an ellipsis and at most one array."""
     items = list(index) if isinstance(index, tuple) else [index]
     # Not `is`, with which torch.compile would fix the bounds of a slice.
-    taken = len([item for item in items if not isinstance(item, NoneType | EllipsisType)])
-    if taken > q.ndim or len([item for item in items if isinstance(item, EllipsisType)]) > 1:
+    named_axes = len([item for item in items if not isinstance(item, NoneType | EllipsisType)])
+    ellipses = len([item for item in items if isinstance(item, EllipsisType)])
+    if named_axes > q.ndim or ellipses > 1:
         raise IndexOutOfRangeError(f"There are too many indexes for shape {tuple(q.shape)}.")
-    dim, skipped, listed = 0, q.ndim - taken, None
+    unnamed_axes = q.ndim - named_axes
+    dim = 0
+    array_dim = 0
+    array = None  # It is applied last, so that only what is left gets copied.
     for item in items:
         if isinstance(item, EllipsisType):
-            dim += skipped
+            dim += unnamed_axes
         elif isinstance(item, NoneType):
-            q, dim = unsqueezed(q, dim), dim + 1
+            q = unsqueezed(q, dim)
+            dim += 1
         elif isinstance(item, slice):
-            if item.step is not None and item.step < 1:
-                raise ArgumentError(f"A slice's step must be positive, not {item.step}.")
-            size, step = q.shape[dim], operator.index(item.step or 1)
-            start, stop = _bound(item.start, 0, size), _bound(item.stop, size, size)
-            q, dim = sliced(q, dim, start, start if stop < start else stop, step), dim + 1
+            q = _with_slice(q, dim, item)
+            dim += 1
         elif _is_integer(item):
             q = selected(q, dim, operator.index(item))
-        elif listed is None and (
-            isinstance(item, Tensor | list | range) or hasattr(item, "__array__")
-        ):
-            listed, dim = (dim, _as_indexes(q, dim, item)), dim + 1
+        elif array is None and _is_array(item):
+            array = _as_indexes(q, dim, item)
+            array_dim = dim
+            dim += 1
         else:
             raise ArgumentError(
                 f"An index is made of integers, slices, None, ... and one tensor, not {item!r:.80}."
             )
-    if listed is None:
+    if array is None:
         return q
-    dim, indexes = listed
-    part = shapes.cloned(gathered(q, dim, indexes.reshape(-1)))
-    return shapes.regrouped(part, (*q.shape[:dim], *indexes.shape, *q.shape[dim + 1 :]))
+    part = shapes.cloned(gathered(q, array_dim, array.reshape(-1)))
+    return shapes.regrouped(part, (*q.shape[:array_dim], *array.shape, *q.shape[array_dim + 1 :]))
 
 
-def gives_view(index: Any) -> bool:
+def gives_view(index: object) -> bool:
+    """Returns whether an index holds no array, so that a tensor would answer it with a view."""
     items = index if isinstance(index, tuple) else [index]
     return all([isinstance(x, NoneType | EllipsisType | slice) or _is_integer(x) for x in items])
 
 
-def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized, ...]:
-    dim = normalize_dim(dim, q.ndim)
-    size = q.shape[dim]
+def _part_sizes(sizes: int | Sequence[int], size: int, dim: int) -> Sequence[int]:
+    """Returns the size of each part of an axis, given those or the size of all but the last."""
     if isinstance(sizes, int) and sizes > 0:
         whole_parts, rest = divmod(size, sizes)
         sizes = [sizes] * whole_parts
@@ -275,24 +376,33 @@ def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized
             sizes.append(rest)
     if not isinstance(sizes, Sequence) or sum(sizes) != size or any(n < 0 for n in sizes):
         raise ArgumentError(f"The sizes {sizes!r} do not add up to the {size} of axis {dim}.")
-    edges = [0, *itertools.accumulate(sizes)]
-    plain, parts = None, []
+    return sizes
+
+
+def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized, ...]:
+    """Cuts `q` into parts along `dim`, as `torch.split` does."""
+    dim = normalize_dim(dim, q.ndim)
+    size = q.shape[dim]
+    edges = [0, *itertools.accumulate(_part_sizes(sizes, size, dim))]
+    unswizzled = None  # Made once, and not for each part that needs it.
+    parts = []
     for start, stop in itertools.pairwise(edges):
-        if (
-            not q.swizzled
-            or stop - start == size
-            or _sliced_tiles(q, dim, start, stop, 1) is not None
-        ):
+        cuts_tiles = q.swizzled and stop - start != size
+        if not cuts_tiles or _sliced_tiles(q, dim, start, stop, step=1) is not None:
             parts.append(sliced(q, dim, start, stop))
             continue
-        if plain is None:  # All the scales are unswizzled once, and not once for each part.
-            plain = shapes.retiled(q, None)
-        parts.append(_swizzled_copy(q, sliced(plain, dim, start, stop)))
+        if unswizzled is None:
+            unswizzled = shapes.retiled(q, None)
+        plain_part = sliced(unswizzled, dim, start, stop)
+        parts.append(shapes.copy_in_place_of_view(plain_part, shapes.tiling_of(q)))
     return tuple(parts)
 
 
 def chunk(q: Quantized, chunks: int, dim: int) -> tuple[Quantized, ...]:
+    """Cuts `q` into at most `chunks` parts along `dim`, as `torch.chunk` does."""
     if not isinstance(chunks, int) or chunks < 1:
         raise ArgumentError(f"chunks is a whole number from 1 up, not {chunks!r}.")
     size = q.shape[normalize_dim(dim, q.ndim)]
-    return split(q, ceil_div(size, chunks) if size else [0] * chunks, dim)
+    if size == 0:
+        return split(q, [0] * chunks, dim)
+    return split(q, ceil_div(size, chunks), dim)

@@ -9,9 +9,14 @@ from torch import Tensor
 from dtype_bridge._compat.torch import assert_without_waiting
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors import gradients
-from dtype_bridge.tensors.base import TENSORS, Links, Quantized, QuantizedBase
+from dtype_bridge.tensors.base import (
+    Links,
+    Quantized,
+    QuantizedBase,
+    tensor_level_fields,
+    tensor_names,
+)
 from dtype_bridge.tensors.kernels import backends
-from dtype_bridge.tensors.layout import axes_of
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, with_trailing_axes
 from dtype_bridge.tensors.views import shapes
@@ -22,17 +27,19 @@ def _would_be_clipped(values: Tensor, quantized: Callable[[Tensor], QuantizedBas
     """Returns whether any value lies further outside the scales' reach than rounding explains."""
     huge = torch.full_like(values, torch.finfo(values.dtype).max)
     top = quantized(huge)
-    highest, lowest = top.dequantize(), quantized(-huge).dequantize()
+    highest = top.dequantize()
+    lowest = quantized(-huge).dequantize()
     element = format_of(top.element_type)
     if element.kind == "int":
         half_step = (highest - lowest) / (2 * (element.max - element.min))
-    else:
+    else:  # The top value is nearly twice its power of two, at which a step is `eps` of that.
         half_step = highest * (element.eps / 4)
     is_outside = (values > highest + half_step) | (values < lowest - half_step)
     return (is_outside & values.isfinite()).any()
 
 
 def _quantized_like(q: Quantized, x: Tensor, shared: tuple[str, ...]) -> Quantized:
+    """Quantizes `x` as `q` is, under the `shared` scales of `q`, which must suit its values."""
     check_tensor(x, "other")
     plain = shapes.retiled(q, None)
     options = ScaleOptions(**{name: getattr(plain, name) for name in shared})
@@ -55,7 +62,8 @@ def _quantized_like(q: Quantized, x: Tensor, shared: tuple[str, ...]) -> Quantiz
         return new
     if is_clipped:
         raise ArgumentError(refusal)
-    error, largest = (new.dequantize(torch.float32) - values).abs().max(), values.abs().max()
+    error = (new.dequantize(torch.float32) - values).abs().max()
+    largest = values.abs().max()
     if error > largest / 3:
         warnings.warn(
             f"{keeps}. Under it, these values of up to {largest:.3g} are off by up to {error:.3g}.",
@@ -66,14 +74,13 @@ def _quantized_like(q: Quantized, x: Tensor, shared: tuple[str, ...]) -> Quantiz
 
 def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
     """Returns `other` on the device of `q`, with tensors of the same shapes."""
-    depends_on_axis = bool(q.scheme.block) or shapes.pack_along(q, axes_of(q.axis)[-1]) > 1
-    has_other_axis = depends_on_axis and other.axis != q.axis
+    has_other_axis = shapes.depends_on_axis(q) and other.axis != q.axis
     if other.scheme != q.scheme or has_other_axis or other.batch_dims > q.batch_dims:
         raise ArgumentError(
             f"copy_ moves codes, so it needs the layout of {q}, not that of {other}. "
             "Convert it first with quantize(other, q.scheme, q.axis)."
         )
-    for name in ["global_scale"] if q.scheme.block else ["scale", "zero_point"]:
+    for name in tensor_level_fields(q.scheme):  # One scale may serve a whole batch.
         if (tensor := getattr(other, name)) is not None:
             shape = getattr(q, name).shape
             expanded = with_trailing_axes(tensor, len(shape)).expand(shape)
@@ -81,18 +88,18 @@ def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
     return shapes.retiled(other.to(q.device), shapes.tiling_of(q))
 
 
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(
-        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-
-
 def check_unexpanded(targets: list[Tensor]) -> None:
-    if any(map(_is_expanded, targets)):
-        raise ArgumentError("This tensor is expanded, so its values cannot differ. clone() it.")
+    """Refuses tensors in which several entries have one address."""
+    for target in targets:
+        for size, stride in zip(target.shape, target.stride(), strict=True):
+            if size > 1 and stride == 0:
+                raise ArgumentError(
+                    "This tensor is expanded, so its values cannot differ. clone() it."
+                )
 
 
 def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies each source to its target, even where the two overlap. The codes come first."""
     check_unexpanded(targets)
     if sources[0].untyped_storage() is targets[0].untyped_storage():
         sources = [as_bytes(source).clone() for source in sources]
@@ -103,6 +110,7 @@ def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def _hand_over_gradient(q: QuantizedBase, other: QuantizedBase) -> None:
+    """Sends the gradient of `q` to the source of `other`, and marks its older views as stale."""
     old_proxy = q._proxy
     links = q._with_proxy([other], gradients.own_proxy)._links
     if old_proxy is not None:
@@ -110,21 +118,27 @@ def _hand_over_gradient(q: QuantizedBase, other: QuantizedBase) -> None:
     object.__setattr__(q, "_links", links)
 
 
-def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
-    """Everything is checked before anything is written."""
-    links = q._links or Links()
-    if links.is_copy:
+def _check_writable(q: QuantizedBase) -> None:
+    """Refuses a write that would miss the original, or leave a gradient for the old values."""
+    if q._links is not None and q._links.is_copy:
         raise ArgumentError(
             "This is a copy, of swizzled scales that have no such view or of an offloaded weight, "
             "and a write would not reach the original. Cut at multiples of 128 rows, unswizzle() "
             "first, or write to a clone()."
         )
-    is_eager = not torch.compiler.is_compiling()
-    if is_eager and q._proxy is not None and q.data.nbytes < q.data.untyped_storage().nbytes():
+    if torch.compiler.is_compiling() or q._proxy is None:
+        return
+    if q.data.nbytes < q.data.untyped_storage().nbytes():
         raise ArgumentError(
             "This is part of a tensor whose gradient is being recorded, and that gradient would "
             "still reach the old values. Join the parts with cat(), or write under no_grad()."
         )
+
+
+def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
+    """Writes `other` to the memory of `q`. Everything is checked before anything is written."""
+    _check_writable(q)
+    links = q._links or Links()
     if getattr(other, "shape", None) != q.shape:
         shape = getattr(other, "shape", type(other).__name__)
         raise ArgumentError(f"copy_ needs a tensor of shape {tuple(q.shape)}, not {shape}.")
@@ -138,12 +152,10 @@ def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
         )
         require_equal(getattr(q, name), [getattr(other, name)], message)
 
-    names = [name for name in TENSORS if name not in links.shared and getattr(q, name) is not None]
-    targets, sources = (
-        [getattr(q, name) for name in names],
-        [getattr(other, name) for name in names],
-    )
-    if not is_eager:
+    names = [name for name in tensor_names(q.scheme) if name not in links.shared]
+    targets = [getattr(q, name) for name in names]
+    sources = [getattr(other, name) for name in names]
+    if torch.compiler.is_compiling():
         for target, source in zip(targets, sources, strict=True):
             as_bytes(target).copy_(as_bytes(source))
         return
