@@ -6,37 +6,45 @@ from torch import Tensor
 from dtype_bridge._compat.torch import is_capturing
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors.kernels.backends import is_eager
-from dtype_bridge.tensors.storage import check_tensor, wide_float
+from dtype_bridge.tensors.storage import check_tensor, next_power_of_two, wide_float
 
 MAX_SIZE = 4096  # The transform is a product with a dense matrix of this size.
+_LARGEST_CACHED_SIZE = 128
 
 
 def check_size(size: object, role: str) -> int:
-    if type(size) is not int or not 2 <= size <= MAX_SIZE or size & (size - 1):
+    """Returns a user's size of a transform, after checking it."""
+    if type(size) is not int or not 2 <= size <= MAX_SIZE or size != next_power_of_two(size):
         raise ArgumentError(f"{role} is a power of two from 2 to {MAX_SIZE}, not {size!r}.")
     return size
 
 
 def sylvester(size: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """Returns Sylvester's matrix of ones and minus ones. It is symmetric."""
+    """Returns Sylvester's matrix of ones and minus ones. It is symmetric.
+
+    An entry is negative where its row and column have an odd number of set bits in common.
+    """
     index = torch.arange(size, device=device)
     bits = index[:, None] & index
     for shift in 8, 4, 2, 1:  # This leaves the parity of the set bits in the lowest one.
         bits = bits ^ (bits >> shift)
-    return (1 - 2 * (bits & 1)).to(dtype)
+    is_negative = bits & 1
+    return (1 - 2 * is_negative).to(dtype)
 
 
 _MATRICES: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
 def _orthonormal(size: int, like: Tensor) -> Tensor:
-    """Every call of a rotated layer needs it, so a small one is kept."""
+    """Returns the orthonormal matrix. Each call of a rotated layer needs it, so some are cached."""
     key = size, like.dtype, like.device
-    can_keep = size <= 128 and is_eager(like) and not (like.is_cuda and is_capturing())
+    can_keep = (
+        size <= _LARGEST_CACHED_SIZE and is_eager(like) and not (like.is_cuda and is_capturing())
+    )
     if not can_keep:
         return sylvester(size, like.dtype, like.device) * size**-0.5
     if key not in _MATRICES:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False):  # A later call may record a gradient.
             on_host = sylvester(size, like.dtype, "cpu") * size**-0.5
             _MATRICES[key] = on_host.to(like.device)
     return _MATRICES[key]
@@ -66,9 +74,8 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
         matrix = signs.to(matrix)[:, None] * matrix
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         if values.dim() == 2 and values.mT.is_contiguous():  # Whole runs are quicker to transpose.
-            runs = (values.mT.unflatten(0, (x.shape[axis] // size, size)).mT @ matrix).transpose(
-                0, 1
-            )
+            runs_by_column = values.mT.unflatten(0, (x.shape[axis] // size, size)).mT
+            runs = (runs_by_column @ matrix).transpose(0, 1)
         else:
             runs = values.reshape(-1, size) @ matrix
     return runs.reshape(values.shape).to(x.dtype).movedim(-1, axis)

@@ -5,27 +5,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dtype_bridge.tensors.base import TENSORS
+from dtype_bridge.tensors.base import tensor_names
 from dtype_bridge.tensors.casts import encode, pack
 from dtype_bridge.tensors.kernels.reference import in_blocks
 from dtype_bridge.tensors.layout import axes_of, normalize_axis
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.storage import as_bytes, format_of, pack_size
+from dtype_bridge.tensors.storage import as_bytes, format_of, with_trailing_axes
 from dtype_bridge.tensors.views.restating import along, is_cut_from
-from dtype_bridge.tensors.views.shapes import cloned, with_row_scales
+from dtype_bridge.tensors.views.shapes import cloned, packed_axis_of, with_row_scales
+
+_SMALLEST_NORMAL_FLOAT32 = 2.0**-126
+_LEAST_GAIN = 8  # The source's scales are kept only if they divide the error by more than this.
 
 
 def _steps(q: QuantizedTensor) -> Tensor:
-    """Returns, for each value, what a code of 1 is worth."""
-    element, axis = format_of(q.scheme.element), axes_of(q.axis)[-1]
-    shape = list(q.data.shape)
-    shape.append(shape.pop(axis) * 8 // element.bits)
-    one = encode(torch.ones(pack_size(element.bits), device=q.device), element.name)
-    ones = pack(one[:1].expand(shape), element.bits).movedim(-1, axis)
-    zeros = None if q.zero_point is None else torch.zeros_like(as_bytes(q.zero_point))
-    return q._with(data=ones, zero_point=zeros).dequantize(torch.float32)
+    """Returns, for each value, what a code of 1 is worth: it decodes `q` with every code 1."""
+    element = format_of(q.scheme.element)
+    axis = packed_axis_of(q)
+    other_sizes = list(q.data.shape)
+    padded_count = other_sizes.pop(axis) * 8 // element.bits
+    code_of_one = encode(torch.ones(1, device=q.device), element.name)
+    codes = code_of_one.expand(*other_sizes, padded_count)
+    data = pack(codes, element.bits).movedim(-1, axis)
+    zero_point = None if q.zero_point is None else torch.zeros_like(as_bytes(q.zero_point))
+    return q._with(data=data, zero_point=zero_point).dequantize(torch.float32)
 
 
 def _block_maxima(x: Tensor, like: QuantizedTensor) -> Tensor:
@@ -33,7 +38,7 @@ def _block_maxima(x: Tensor, like: QuantizedTensor) -> Tensor:
     layout = like._layout()
     job = layout.job(like.scheme, rule="", find_global=False, swizzled=False)
     blocks = in_blocks(layout.to_kernel(x).view(layout.matrix), job)
-    maxima = blocks.amax((2, 4)).clamp(min=0)
+    maxima = blocks.amax((2, 4)).clamp(min=0)  # These axes are each block's rows and columns.
     return layout.from_kernel(maxima.view(layout.arranged(layout.grid)))
 
 
@@ -43,33 +48,67 @@ def _raised_by_power_of_two(step: Tensor, least: Tensor) -> Tensor:
     return step * ratio.log2().ceil().exp2().float()
 
 
+def _inherited_global_scale(
+    source: QuantizedTensor, block_scales: Tensor, like: QuantizedTensor
+) -> Tensor:
+    """Returns a global scale under which the largest block scale fits the scale type of `like`."""
+    scale_format = format_of(like.scheme.scale)
+    batch_shape = like.shape[: like.batch_dims]
+    largest = block_scales.reshape(*batch_shape, -1).amax(-1)
+    if source.global_scale is not None and source.batch_dims <= like.batch_dims:
+        source_scale = with_trailing_axes(source.global_scale, like.batch_dims)
+        global_scale = _raised_by_power_of_two(source_scale, largest / scale_format.max)
+    else:
+        top_power_of_two = 2.0 ** (int(scale_format.max).bit_length() - 1)
+        global_scale = largest / top_power_of_two
+    is_usable = global_scale > 0  # Not for a tensor of zeros, and not if it is NaN.
+    return global_scale.masked_fill(~is_usable, 1)
+
+
 def _inherited_scales(source: QuantizedTensor, x: Tensor, like: QuantizedTensor) -> ScaleOptions:
-    """Returns scales that differ from the source's by powers of two, which only move exponents."""
-    element, record = format_of(like.scheme.element), format_of(like.scheme.scale)
+    """Returns scales that differ from the source's by powers of two, which only move exponents.
+
+    `x` holds the values of `source`, and `like` has the layout that the scales are for.
+    """
+    scheme = like.scheme
+    element = format_of(scheme.element)
+    scale_format = format_of(scheme.scale)
+    # Zeros fit any scale, and NaN and infinity none, so these have no say.
     x = x.nan_to_num(0, 0, 0)
     steps = _steps(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
-    step, below, above = (_block_maxima(t, like) for t in (steps, -x, x))
-    if like.scheme.zero_point:
-        least = (below + above) / (element.max - element.min)
+    source_step = _block_maxima(steps, like)
+    reach_below = _block_maxima(-x, like)
+    reach_above = _block_maxima(x, like)
+    if scheme.zero_point:
+        least_scale = (reach_below + reach_above) / (element.max - element.min)
     else:
-        least = torch.maximum(above / element.max, below / -element.min)
-    scale = _raised_by_power_of_two(step, least).nan_to_num(0, 0, 0)
-    global_scale = zero_point = None
-    if like.scheme.global_scale:
-        by_tensor = scale.reshape(*x.shape[: like.batch_dims], -1).amax(-1)
-        top = 2.0 ** (int(record.max).bit_length() - 1)
-        global_scale = by_tensor / top
-        if source.global_scale is not None and source.batch_dims in (0, like.batch_dims):
-            global_scale = _raised_by_power_of_two(source.global_scale, by_tensor / record.max)
-        global_scale = global_scale.masked_fill(~(global_scale > 0), 1)
-        new_axes = [None] * (scale.dim() - global_scale.dim())
-        scale = scale / global_scale[(..., *new_axes)]
-    scale = scale.clamp(min=max(record.smallest_subnormal, 2.0**-126))
-    if like.scheme.zero_point:
-        zero_point = (below / scale).round() + element.min
-    elif like.scheme.global_scale:  # One number would be taken for the global scale.
-        scale = encode(scale, record.name)
-    return ScaleOptions(scale=scale, global_scale=global_scale, zero_point=zero_point)
+        least_scale = torch.maximum(reach_above / element.max, reach_below / -element.min)
+    scale = _raised_by_power_of_two(source_step, least_scale).nan_to_num(0, 0, 0)
+
+    global_scale = None
+    if scheme.global_scale:
+        global_scale = _inherited_global_scale(source, scale, like)
+        scale = scale / with_trailing_axes(global_scale, scale.dim())
+    scale = scale.clamp(min=max(scale_format.smallest_subnormal, _SMALLEST_NORMAL_FLOAT32))
+    if scheme.zero_point:
+        return ScaleOptions(scale=scale, zero_point=(reach_below / scale).round() + element.min)
+    if scheme.global_scale:  # As codes, since a single number would be taken for the global scale.
+        return ScaleOptions(scale=encode(scale, scale_format.name), global_scale=global_scale)
+    return ScaleOptions(scale=scale)
+
+
+def _error(q: QuantizedTensor, x: Tensor) -> Tensor:
+    return (q.dequantize(torch.float32).detach() - x).double().norm()
+
+
+def _where(condition: Tensor, chosen: QuantizedTensor, other: QuantizedTensor) -> QuantizedTensor:
+    """Returns `other`, with the codes and scales of `chosen` if `condition`. It does not sync."""
+    fields = {}
+    for name in tensor_names(other.scheme):
+        otherwise = getattr(other, name)
+        field = torch.where(condition, as_bytes(getattr(chosen, name)), as_bytes(otherwise))
+        fields[name] = field.view(otherwise.dtype)
+    return other._with(**fields)
 
 
 def transcode(
@@ -80,30 +119,24 @@ def transcode(
     options: ScaleOptions,
 ) -> QuantizedTensor:
     """Requantizes with the source's scales if they lose next to nothing, else the usual ones."""
-    is_free = not (options.scale_rule or options.fixes_scales or options.is_stochastic)
+    may_choose_scales = not (options.scale_rule or options.fixes_scales or options.is_stochastic)
     block_axis = axes_of(normalize_axis(axis, source.ndim, scheme))[-1]
-    if is_free and batch_dims in (0, source.batch_dims) and is_cut_from(source, scheme, block_axis):
+    keeps_batch = batch_dims in (0, source.batch_dims)
+    if may_choose_scales and keeps_batch and is_cut_from(source, scheme, block_axis):
         return cloned(with_row_scales(along(source, block_axis), scheme.block[0]))
+
     x = source.dequantize(torch.float32)
-    if source.batch_dims and not batch_dims and axis in (-1, x.dim() - 1):
-        batch_dims = source.batch_dims if len(scheme.block) < 2 else 0
+    is_quantized_by_rows = axis in (-1, x.dim() - 1) and len(scheme.block) < 2
+    if not batch_dims and is_quantized_by_rows:
+        batch_dims = source.batch_dims
     usual = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
     usual = usual._with(dtype=source.dtype)
-    if not is_free or x.numel() == 0:
+    if not may_choose_scales or x.numel() == 0:
         return usual
+
     x = x.detach()
-    fixed = _inherited_scales(source, torch.atleast_1d(x), usual)
-    inherited = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, fixed)
-
-    def error_of(q: QuantizedTensor) -> Tensor:
-        return (q.dequantize(torch.float32).detach() - x).double().norm()
-
+    scales = _inherited_scales(source, torch.atleast_1d(x), usual)
+    inherited = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, scales)
     # A NaN error picks the usual scales: only they make a block with NaN decode to NaN as a whole.
-    inherits = error_of(inherited) * 8 < error_of(usual)
-    chosen = {}
-    for name in TENSORS:
-        usual_part = getattr(usual, name)
-        if usual_part is not None:
-            part = torch.where(inherits, as_bytes(getattr(inherited, name)), as_bytes(usual_part))
-            chosen[name] = part.view(usual_part.dtype)
-    return usual._with(**chosen)
+    is_much_closer = _error(inherited, x) * _LEAST_GAIN < _error(usual, x)
+    return _where(is_much_closer, inherited, usual)
