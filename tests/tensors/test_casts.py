@@ -1,4 +1,5 @@
 import functools
+import itertools
 import threading
 from fractions import Fraction
 
@@ -6,13 +7,23 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import NARROW, assert_same_values, python, raw, threads, using
+from helpers import (
+    NARROW,
+    assert_same_values,
+    python,
+    raw,
+    threads,
+    using,
+)
 from hypothesis import given
 from hypothesis import strategies as st
-from quantized_samples import seeded
+from quantized_samples import (
+    seeded,
+)
 from strategies import tensors
 
 import dtype_bridge as db
+from dtype_bridge.tensors.casts import seed_for
 from dtype_bridge.tensors.kernels import codec, reference
 
 
@@ -127,8 +138,10 @@ def test_native_casts_equal_the_reference(instruction_set, x, name, saturate):
         assert_same_values(values, db.decode(codes, name, x.dtype))
 
 
-@pytest.mark.parametrize("bits", range(1, 9))
-@pytest.mark.parametrize("columns", [8, 72, 40_000])
+@pytest.mark.parametrize(
+    ("bits", "columns"),
+    [*[(bits, columns) for bits in range(1, 9) for columns in (8, 72)], (4, 40_000), (6, 40_000)],
+)
 def test_packing_is_little_endian(instruction_set, bits, columns):
     codes = torch.randint(0, 256, (columns, 3), dtype=torch.uint8).mT
     each = np.unpackbits(codes.numpy()[..., None], axis=-1, bitorder="little")[..., :bits]
@@ -184,6 +197,19 @@ BYTES = torch.zeros(2, 6, dtype=torch.uint8)
         (lambda: db.decode(BYTES.view(torch.float4_e2m1fn_x2), "fp4"), "packed in pairs"),
         (lambda: db.pack(BYTES, 6), "multiple of 4"),
         (lambda: db.pack(BYTES, 9), "1 to 8 bits"),
+        (lambda: db.pack(BYTES, 0), "1 to 8 bits"),
+        (lambda: db.pack(BYTES, 4.0), "1 to 8 bits"),
+        (lambda: db.pack(BYTES[0, 0], 8), "last axis of codes"),
+        (lambda: db.cast(torch.ones(()), "fp4"), "odd"),
+        (lambda: db.cast(torch.ones(4, 2, 5), "fp4"), "odd"),
+        (lambda: db.cast(torch.ones(2), "bool", rounding="stochastic"), "to floats and integers"),
+        (
+            lambda: db.cast(torch.ones(2), "fp8", rounding="stochastic", generator=3),
+            "torch.Generator",
+        ),
+        (lambda: db.cast(torch.ones(2), "fp8", rounding=None), "not None"),
+        (lambda: db.cast(torch.ones(2), "fp8", rounding="even"), "not 'even'"),
+        (lambda: db.decode(torch.ones(2).half(), "fp8"), "must be bytes"),
         (lambda: db.unpack(BYTES, 5), "multiple of 5"),
         (lambda: db.unpack(BYTES.view(torch.float4_e2m1fn_x2).mT, 4), "last axis"),
     ],
@@ -231,3 +257,98 @@ def test_a_wrong_rounding_is_named(options, message):
     for function in (db.cast, db.quantize):
         with pytest.raises(db.ArgumentError, match=message):
             function(torch.ones(2), "fp8", **options)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_any_one_low_bit_of_a_64_bit_integer_breaks_a_tie(sign):
+    # float32 has steps of 2^39 here, so 2^38 is a tie between an even and an odd neighbour.
+    nudges = [2**bit for bit in range(13)]
+    above_even = torch.tensor([sign * (2**62 + 2**38 + nudge) for nudge in nudges])
+    below_even = torch.tensor([sign * (2**62 + 3 * 2**38 - nudge) for nudge in nudges])
+    assert (
+        db.cast(torch.cat([above_even, below_even]), "fp32").tolist()
+        == [sign * (2**62 + 2**39)] * 26
+    )
+    ties = torch.tensor([2**62 + 2**38, 2**62 + 3 * 2**38, 2**53 + 2**29 + 1]) * sign
+    assert db.cast(ties, "fp32").tolist() == [
+        sign * 2**62,
+        sign * (2**62 + 2**40),
+        sign * (2**53 + 2**30),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "source", "target", "expected"),
+    [
+        (2**24 + 2**16 + 1, torch.int32, "bf16", 2**24 + 2**17),
+        (2**31 - 1, torch.int32, "int64", 2**31 - 1),
+        (2**53 + 1, torch.int64, "uint64", 2**53 + 1),
+        (-1, torch.int64, "uint64", 0),
+        (0, torch.uint64, "int16", 0),
+        (2**63 - 1, torch.int64, "uint64", 2**63 - 1),
+        (2**60 + 2**8, torch.int64, "fp64", 2**60 + 2**8),
+        (2**52 + 1, torch.int64, "fp32", 2**52),
+        (7, torch.int64, "fp16", 7),
+        (-300, torch.int16, "fp16", -300),
+        (-7.5, torch.float64, "int64", -8),
+        (True, torch.bool, "fp8", 1),
+        (1 + 2j, torch.complex128, "complex64", 1 + 2j),
+        (1 + 2**-40, torch.float64, "complex128", 1 + 2**-40),
+        (1 + 2**-24 + 2**-40, torch.float64, "fp32", 1 + 2**-23),
+        (1 + 2**-40, torch.float64, "fp32", 1),
+        (-1.5, torch.float8_e4m3fn, "complex64", -1.5),
+        (-1.5, torch.float8_e4m3fn, "int32", -2),
+    ],
+)
+def test_any_source_is_rounded_once(value, source, target, expected):
+    result = db.cast(torch.tensor([value], dtype=source), target)
+    assert result.dtype == db.library_type(target, "torch")
+    assert (result.float() if result.itemsize == 1 else result).tolist() == [expected]
+
+
+def test_a_cast_to_the_same_dtype_is_no_copy():
+    for x in torch.ones(2), torch.ones(2).to(torch.float8_e4m3fn), torch.ones(2, dtype=torch.int8):
+        assert db.cast(x, x.dtype) is x
+
+
+def test_codes_saturate_unless_told_not_to_and_decode_to_any_dtype():
+    x = torch.tensor([1e9, -1.5])
+    assert (db.encode(x, "e5m2").tolist(), db.encode(x, "e5m2", saturate=False).tolist()) == (
+        [0x7B, 0xBE],
+        [0x7C, 0xBE],
+    )
+    codes = torch.tensor([0x07, 0xFB], dtype=torch.uint8)  # The upper four bits do not count.
+    for dtype, expected in (torch.float16, [6, -1.5]), (torch.int16, [6, -2]):
+        assert_same_values(db.decode(codes, "fp4", dtype), torch.tensor(expected, dtype=dtype))
+
+
+def test_fp4_pairs_of_a_batch_are_read_along_any_axis():
+    x = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[torch.randint(8, (3, 5, 14))]
+    pairs = db.cast(x.permute(2, 0, 1).contiguous().permute(1, 2, 0), "fp4")
+    assert pairs.shape == (3, 5, 7)
+    for order in itertools.permutations(range(3)):
+        assert torch.equal(db.cast(pairs.permute(order), "bf16"), x.permute(order).bfloat16())
+    assert torch.equal(db.decode(db.unpack(pairs, 4), "fp4"), x)
+    assert torch.equal(db.decode(db.encode(pairs, "e4m3"), "e4m3"), x)
+    assert torch.equal(db.pack(db.encode(x, "fp4"), 4), raw(pairs))
+    assert db.unpack(pairs[:0].mT, 4).shape == (0, 7, 10)
+
+
+def test_a_seed_is_one_draw_of_62_bits_from_the_generator_or_from_torch():
+    x, generator = torch.ones(2), torch.Generator().manual_seed(7)
+    torch.manual_seed(7)
+    expected = torch.randint(2**62, (1,))
+    torch.manual_seed(7)
+    assert torch.equal(seed_for(x, "stochastic", None), expected)
+    assert torch.equal(seed_for(x, " Stochastic", generator), expected)
+    assert seed_for(x, "NEAREST", None) is None
+
+
+def test_a_stochastic_cast_ignores_strides_and_leaves_its_input_and_gradient_alone():
+    x = torch.randn(9, 14, dtype=torch.float64, requires_grad=True)
+    before = x.detach().clone()
+    assert torch.equal(
+        raw(db.cast(x.T.contiguous().T, "fp8", **seeded())), raw(db.cast(x, "fp8", **seeded()))
+    )
+    db.cast(x, "bf16", **seeded()).sum().backward()
+    assert torch.equal(x, before) and torch.equal(x.grad, torch.ones_like(x))

@@ -1,6 +1,11 @@
 import pytest
 import torch
-from helpers import SCHEMES, python, raw, sqnr
+from helpers import (
+    SCHEMES,
+    python,
+    raw,
+    sqnr,
+)
 from hypothesis import given
 from strategies import quantize_calls
 from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
@@ -132,3 +137,15 @@ def test_inputs_stay_resizable_and_flushing_subnormals_changes_nothing():
         x.untyped_storage().resize_(0)
     """
     assert python(code) == "True tensor(True)"
+
+
+@pytest.mark.parametrize("swizzle", [False, True, "rows"])
+@pytest.mark.parametrize("source", ["plain", "quantized", "hessian"])
+def test_each_way_to_quantize_swizzles_on_request(source, swizzle):
+    x = torch.tensor([6.0, 1, -2, 0.5]).repeat(3, 20, 8)
+    options = {"hessian": torch.eye(32)} if source == "hessian" else {}
+    q = db.quantize(
+        db.quantize(x, "mxfp8") if source == "quantized" else x, "mxfp4", swizzle=swizzle, **options
+    )
+    assert q.scale.shape == {False: (3, 20, 1), True: (3, 512), "rows": (512,)}[swizzle]
+    assert q.axis == 2 and torch.equal(q.dequantize(), x)

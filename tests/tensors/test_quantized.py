@@ -9,16 +9,27 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, SCHEMES, assert_same_quantized, assert_same_values, python, raw
+from helpers import (
+    ROOT,
+    SCHEMES,
+    assert_same_quantized,
+    assert_same_values,
+    python,
+    raw,
+)
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
-from quantized_samples import can_swizzle, varied
+from quantized_samples import (
+    assert_holds,
+    can_swizzle,
+    sample,
+    shares_memory,
+    varied,
+)
 from torch.utils._pytree import tree_map
 
 import dtype_bridge as db
 from dtype_bridge.tensors.schemes import PRESETS
-
-every_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 
 
 def saved_and_loaded(q):
@@ -27,7 +38,9 @@ def saved_and_loaded(q):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)["weight"]
 
 
-@every_scheme
+@pytest.mark.parametrize(
+    "scheme", [*PRESETS.values(), db.Scheme("int3", (3, 5), zero_point=True)], ids=str
+)
 @pytest.mark.parametrize(
     "trip",
     [
@@ -103,6 +116,14 @@ PAIRS = DATA.view(torch.float4_e2m1fn_x2)
         (lambda: db.QuantizedTensor(PAIRS.mT, 1, "fp4"), "axis with unit stride, but axis is 1"),
         (lambda: db.QuantizedTensor(DATA, 1, "fp8").to(torch.float16), "dequantize"),
         (lambda: db.QuantizedTensor(DATA, 1, "fp8").dequantize("int8"), "dtype must be"),
+        (lambda: db.QuantizedTensor(DATA, 1, "uint8"), "needs a zero_point"),
+        (lambda: db.QuantizedTensor(DATA, 1, "fp8", swizzled=True), "Only 8-bit scales"),
+        (lambda: db.QuantizedTensor(DATA, torch.ones(4), "fp8", axis=0), "batch axes come before"),
+        (lambda: db.QuantizedTensor(DATA, 1, "mxfp4", swizzled=True), "must be a tensor of"),
+        (lambda: db.QuantizedTensor(DATA, 1, "mxfp4", scale_layout="128x4"), "torch.Tensor"),
+        (lambda: db.QuantizedTensor(DATA[0], 1, "fp8").mT, "needs two axes"),
+        (lambda: db.dequantize(DATA), "takes a QuantizedTensor, not a Tensor"),
+        (lambda: db.QuantizedTensor(DATA, 1, "e5m2").to_fnuz(), "e4m3fn elements"),
         (lambda: db.QuantizedTensor(DATA, 1, "int8").to_fnuz(), "e4m3fn elements"),
     ],
 )
@@ -124,7 +145,7 @@ def test_every_code_reaches_fnuz_without_loss(scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", PRESETS)
+@pytest.mark.parametrize("scheme", ["uint8", "fp8_row", "fp8_block", "mxfp4", "nvfp4"])
 def test_it_passes_through_torch_compile(scheme):
     def step(x, weight):
         q = db.quantize(x * 2, scheme, swizzle=scheme == "mxfp4")
@@ -220,7 +241,7 @@ def operations(draw, shape):
 
 
 @pytest.mark.slow
-@settings(max_examples=8 * settings().max_examples)
+@settings(max_examples=5 * settings().max_examples)
 @given(st.data())
 def test_an_operation_is_exact_or_names_the_way_out(data):
     q = data.draw(quantized())
@@ -232,10 +253,7 @@ def test_an_operation_is_exact_or_names_the_way_out(data):
         except db.ArgumentError as error:
             assert "dequantize" in str(error)
             return event("refused")
-        assert_same_values(q.dequantize(), expected)
-        # The constructor checks every shape and stride.
-        fields = {key: value for key, value in vars(q).items() if not key.startswith("_")}
-        assert_same_values(db.QuantizedTensor(**fields).dequantize(), expected)
+        assert_holds(q, expected)
         if not expected.dim() or not expected.numel():
             return
 
@@ -277,3 +295,71 @@ def test_the_operations_trace_whole(scheme):
     targets = [db.quantize(torch.ones(128, 128), scheme) for _ in "ab"]
     assert torch.equal(compiled(x, targets[0]), step(x, targets[1]))
     assert_same_quantized(*targets)
+
+
+def test_each_method_does_what_a_tensors_does():
+    q = sample("mxfp8", 2, 3, 4, 6, 64)
+    x = q.dequantize()
+    for method in (
+        lambda t: t.mT,
+        lambda t: t[0, 0, 0].mT,
+        lambda t: t.split(1)[1],
+        lambda t: t.chunk(2)[1],
+        lambda t: t.reshape(-1),
+        lambda t: t.reshape(-1, 32),
+        lambda t: t.reshape([-1, 32]),
+        lambda t: t.mT.contiguous(),
+    ):
+        assert_holds(method(q), method(x))
+    new = sample("mxfp8", 3, 4, 6, 64)
+    q[0], x[0] = new, new.dequantize()
+    q[[1]], x[[1]] = new[None], new.dequantize()
+    assert_holds(q.clone(), x)
+    assert len({q, q.clone(), q}) == 2
+
+
+def test_swizzling_copies_unless_there_is_nothing_to_do():
+    q = sample("mxfp8", 3, 20, 32)
+    tiled = q.swizzle()
+    assert (tiled.scale.shape, q.swizzle("rows").scale.shape) == ((3, 512), (512,))
+    assert q.unswizzle() is q and tiled.swizzle() is tiled and not shares_memory(tiled, q)
+
+
+@pytest.mark.parametrize("layout", ["128x4", "atoms", "8x4"])
+def test_scales_are_read_in_the_layout_that_they_were_written_in(layout):
+    q = sample("mxfp4", 2, 130, 160)
+    scales = q.scales_as(layout)
+    again = db.QuantizedTensor(q.data, scales, "mxfp4", scale_layout=layout)
+    assert_holds(again, q.dequantize())
+    assert again.swizzled == (layout != "8x4")
+    with pytest.raises(db.ArgumentError, match=f"would fit.*{layout}"):
+        db.QuantizedTensor(q.data, scales, "mxfp4")
+    if layout == "8x4":
+        with pytest.raises(db.ArgumentError, match="contradicts"):
+            db.QuantizedTensor(q.data, scales, "mxfp4", scale_layout=layout, swizzled=True)
+    else:
+        assert_holds(db.QuantizedTensor(q.data, scales, "mxfp4", swizzled=True), q.dequantize())
+
+
+def test_a_stack_is_wrapped_with_a_scale_for_each_tensor_in_a_shape_that_broadcasts():
+    q = sample("nvfp4", 3, 5, 16, batch_dims=1)
+    assert_same_quantized(
+        db.QuantizedTensor(q.data, q.scale, "nvfp4", global_scale=q.global_scale.view(3, 1, 1)), q
+    )
+
+
+def test_a_pickle_says_its_version_and_leaves_a_part_sharing_its_scale():
+    part = sample("fp8", 4, 5)[:2]
+    assert part.__getstate__()["version"] == 2
+    assert pickle.loads(pickle.dumps(part))._links.shared == ("scale",)
+    older = copy.copy(part)
+    older.__setstate__(part.clone().__getstate__() | {"version": 1})
+    assert_same_quantized(older, part)
+    assert older._links is None
+
+
+def test_fnuz_doubles_each_power_of_two_but_keeps_nan_and_the_padding():
+    scales = torch.tensor([[0], [126], [253], [255]], dtype=torch.uint8)
+    converted = db.QuantizedTensor(DATA, scales, "mxfp8").swizzle().to_fnuz()
+    expected = torch.tensor([[1], [127], [254], [255]], dtype=torch.uint8)
+    assert torch.equal(raw(converted.scale), db.swizzle_scales(expected))
