@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -124,7 +124,7 @@ def request_for(
 _cached_request = functools.lru_cache(maxsize=4096, typed=True)(request_for)
 
 
-def _number_as_tensor(number: float, record: Format, like: Tensor, role: str) -> Tensor:
+def _number_as_tensor(number: SupportsFloat, record: Format, like: Tensor, role: str) -> Tensor:
     """Returns a caller's scale or zero point as float32, after checking its range."""
     if record.kind == "int":
         lowest = record.min

@@ -159,7 +159,7 @@ def _run(
     """Runs the operator, and returns the leaves of each direction in turn."""
     job = job_of(schemes, swizzled, size)
     ways = []
-    outputs = []
+    outputs: list[Tensor] = []
     for direction, spec in enumerate(_specs(x, job, wants_columns)):
         leaves = _blank(spec, x)
         global_scale = leaves[2] if spec.scheme.global_scale else None

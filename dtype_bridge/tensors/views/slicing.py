@@ -89,10 +89,10 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
     return tiles[..., first_band * band_bytes : end_band * band_bytes]
 
 
-def _check_cut(q: QuantizedBase, dim: int, start: int, stop: int, step: int) -> None:
+def _check_cut(
+    q: QuantizedBase, dim: int, extent: int, pack: int, start: int, stop: int, step: int
+) -> None:
     """Refuses a slice whose blocks would start elsewhere than they do in `q`, or a split byte."""
-    extent = extents_of(q)[dim]
-    pack = pack_along(q, dim)
     splits_blocks = False
     if extent > 1:
         is_in_one_block = start // extent == (stop - 1) // extent
@@ -131,16 +131,17 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     elif count == 0:
         start = stop = 0
         step = 1
-    _check_cut(q, dim, start, stop, step)
+    extent = extents_of(q)[dim]
+    pack = pack_along(q, dim)
+    _check_cut(q, dim, extent, pack, start, stop, step)
 
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
     if q.swizzled and tiles is None:
         plain_part = sliced(shapes.retiled(q, None), dim, start, stop, step)
         return shapes.copy_in_place_of_view(plain_part, shapes.tiling_of(q))
 
-    extent = extents_of(q)[dim]
     of_values = of_codes = of_grid = _slicer(dim, start, stop, step)
-    if pack_along(q, dim) > 1:
+    if pack > 1:
         bits = format_of(q.scheme.element).bits
         of_codes = _slicer(dim, packed_bytes(start, bits), packed_bytes(stop, bits))
     if extent == -1:
@@ -293,7 +294,7 @@ def _is_integer(item: object) -> bool:
         return item.dim() == 0 and item.is_cpu and item.dtype in (torch.int32, torch.int64)
     if isinstance(item, bool) or not hasattr(item, "__index__"):
         return False
-    return getattr(item, "ndim", 0) == 0
+    return not getattr(item, "ndim", 0)  # numpy's arrays have `__index__` too.
 
 
 def _is_array(item: object) -> bool:
@@ -335,7 +336,7 @@ def indexed(q: Quantized, index: Any) -> Quantized:
     unnamed_axes = q.ndim - named_axes
     dim = 0
     array_dim = 0
-    array = None  # It is applied last, so that only what is left gets copied.
+    array: Tensor | None = None  # It is applied last, so that only what is left gets copied.
     for item in items:
         if isinstance(item, EllipsisType):
             dim += unnamed_axes
@@ -384,7 +385,7 @@ def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized
     dim = normalize_dim(dim, q.ndim)
     size = q.shape[dim]
     edges = [0, *itertools.accumulate(_part_sizes(sizes, size, dim))]
-    unswizzled = None  # Made once, and not for each part that needs it.
+    unswizzled: Quantized | None = None  # Made once, and not for each part that needs it.
     parts = []
     for start, stop in itertools.pairwise(edges):
         cuts_tiles = q.swizzled and stop - start != size
