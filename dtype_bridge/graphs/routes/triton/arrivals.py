@@ -14,12 +14,17 @@ _MARK = tl.constexpr(0x5D1C_E7A9_3B64_F200)  # Arbitrary. No ordinary data holds
 
 @triton.jit
 def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Call it once this program's part is stored. `counter` points to 8 bytes of any content."""
+    """Counts this program in, and returns whether it is the last of `programs` to arrive.
+
+    Call it once this program's part is stored. `counter` points to 8 bytes of any content.
+    """
     counter = counter.to(tl.pointer_type(tl.int64))
-    zero, mark = tl.full((), 0, tl.int64), tl.full((), _MARK, tl.int64)
-    tl.debug_barrier()
+    zero = tl.full((), 0, tl.int64)
+    mark = tl.full((), _MARK, tl.int64)
+    tl.debug_barrier()  # Every thread of this program has stored its share.
     before = tl.atomic_cas(counter, zero, mark)
-    if (before != 0) & (before >> 8 != mark >> 8):
+    holds_other_data = (before != 0) & (before >> 8 != mark >> 8)  # The low byte is the count.
+    if holds_other_data:
         tl.atomic_cas(counter, before, mark)  # This fails if another program has done it since.
     is_last_to_arrive = tl.atomic_add(counter, 1) == mark + programs - 1
     if is_last_to_arrive:

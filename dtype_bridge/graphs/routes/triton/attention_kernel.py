@@ -2,6 +2,9 @@
 
 A program takes one key head, a tile of rows, and one share of the keys that those see. The rows are
 the queries of all the heads that share the key head. Nothing past a sequence's length is loaded.
+
+The softmax is online, in base 2. Each row keeps `top`, its largest score so far, `weight`, the sum
+of 2 ** (score - top), and `total`, the sum of the values under those weights.
 """
 
 from typing import NamedTuple
@@ -36,7 +39,7 @@ class AttentionConfig(NamedTuple):
     key_heads: int
     group: int  # The query heads for each of those.
     page_size: int  # 0 without a block table.
-    causal: str
+    causal: str  # "TOP_LEFT", "BOTTOM_RIGHT", or "" for no mask.
     in_fp8: bool  # Whether both products run on FP8 tensor cores.
     tile_rows: int
     tile_keys: int
@@ -54,7 +57,8 @@ def _slots(
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Returns each key's page, its slot there, and whether it may be loaded."""
-    page, slot = entry, key
+    page = entry
+    slot = key
     if block_table is not None:
         own_table = block_table + entry * (capacity // config.page_size)
         page = tl.load(own_table + key // config.page_size, is_valid, other=0).to(tl.int64)
@@ -67,6 +71,7 @@ def _slots(
 def _codes(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
     """Returns one code for each value. `rows` points to each key's codes."""
     element: tl.constexpr = cache.element
+    # The codes in one stored element.
     pack: tl.constexpr = 2 if cache.element is not None and element.bits == 4 else 1
     place = tl.arange(0, cache.span // pack)[None, :]
     codes = tl.load(rows + place, is_valid & (place < cache.size // pack), other=0)
@@ -110,7 +115,8 @@ def _seen_keys(
     row: tl.tensor, queries: tl.tensor, length: tl.tensor, window: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Returns where the keys that each row sees start and end."""
-    end = row % queries + 1
+    query = row % queries
+    end = query + 1
     if config.causal == "BOTTOM_RIGHT":
         end += length - queries
     elif config.causal == "":
@@ -123,12 +129,18 @@ def _seen_keys(
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero, the exponential would lose the digits that a large softcap brings back."""
-    return tl.where(tl.abs(x) < 0.03, x - x * x * x / 3, 1 - 2 / (tl.exp(2 * x) + 1))
+    """Returns tanh(x).
+
+    Near zero, the exponential would lose the digits that a large softcap brings back.
+    """
+    is_near_zero = tl.abs(x) < 0.03
+    by_series = x - x * x * x / 3
+    by_exponential = 1 - 2 / (tl.exp(2 * x) + 1)
+    return tl.where(is_near_zero, by_series, by_exponential)
 
 
 @triton.jit
-def _number(pointer: tl.tensor) -> tl.tensor:
+def _scale_or_one(pointer: tl.tensor) -> tl.tensor:
     return 1.0 if pointer is None else tl.load(pointer)
 
 
@@ -136,23 +148,51 @@ def _number(pointer: tl.tensor) -> tl.tensor:
 def _joined(
     parts: tl.tensor, part_size: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Adds up every split's weighted values and weights, in a fixed order."""
+    """Returns the total, weight and top of all the splits, which it adds up in a fixed order."""
     cache: tl.constexpr = config.v
-    row, value = tl.arange(0, config.tile_rows)[:, None], tl.arange(0, cache.span)[None, :]
+    row = tl.arange(0, config.tile_rows)[:, None]
+    value = tl.arange(0, cache.span)[None, :]
     top = tl.full((config.tile_rows, 1), _NO_SCORE, tl.float32)
     weight = tl.full((config.tile_rows, 1), 0, tl.float32)
     total = tl.full((config.tile_rows, cache.span), 0, tl.float32)
     for split in range(config.splits):
         own = parts + split * part_size + row * (cache.span + 2)
+        # ".cg" reads past the L1 cache, which does not see what other programs have written.
         own_top = tl.load(own + cache.span, row < rows, other=0.0, cache_modifier=".cg")
         own_weight = tl.load(own + cache.span + 1, row < rows, other=0.0, cache_modifier=".cg")
         own_total = tl.load(own + value, row < rows, other=0.0, cache_modifier=".cg")
         new_top = tl.maximum(top, own_top)
-        old_share, own_share = tl.exp2(top - new_top), tl.exp2(own_top - new_top)
+        old_share = tl.exp2(top - new_top)
+        own_share = tl.exp2(own_top - new_top)
         weight = weight * old_share + own_weight * own_share
         total = total * old_share + own_total * own_share
         top = new_top
     return total, weight, top
+
+
+@triton.jit
+def _keys_of_split(
+    seen_start: tl.tensor, seen_end: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns where this program's keys start and end. The splits share out whole tiles of keys."""
+    first_tile = tl.min(seen_start) // config.tile_keys
+    end = tl.maximum(tl.max(seen_end), first_tile * config.tile_keys)
+    tiles_per_split = tl.cdiv(tl.cdiv(end, config.tile_keys) - first_tile, config.splits)
+    own_start = (first_tile + tl.program_id(1) * tiles_per_split) * config.tile_keys
+    return own_start, tl.minimum(own_start + tiles_per_split * config.tile_keys, end)
+
+
+@triton.jit
+def _with_more_keys(
+    total: tl.tensor, weight: tl.tensor, top: tl.tensor, scores: tl.tensor, values: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Returns the total, weight and top after one more tile of keys."""
+    new_top = tl.maximum(top, tl.max(scores, 1)[:, None])
+    key_weights = tl.exp2(scores - new_top + _WEIGHT_EXPONENT).to(values.dtype)
+    old_share = tl.exp2(top - new_top)
+    weight = weight * old_share + tl.sum(key_weights.to(tl.float32), 1)[:, None]
+    total = total * old_share + tl.dot(key_weights, values)
+    return total, weight, new_top
 
 
 @triton.jit(do_not_specialize=["window", "queries", "capacity", "page_count"])
@@ -190,15 +230,17 @@ def attend(
     v_scales_key: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """The grid is [batch x key heads, splits, tiles of rows]. The last twelve numbers are strides.
+    """Writes softmax(q @ k^T) @ v for one tile of rows.
 
+    The grid is [batch x key heads, splits, tiles of rows]. The last twelve numbers are strides.
     `q_scale`, `k_scale` and `v_scale` are for whole tensors, and the `_scales` for their blocks.
     There are several splits only if there is one tile of rows.
     """
     k_cache: tl.constexpr = config.k
     v_cache: tl.constexpr = config.v
     pair = tl.program_id(0).to(tl.int64)
-    entry, head = pair // config.key_heads, pair % config.key_heads
+    entry = pair // config.key_heads
+    head = pair % config.key_heads
     k += head * k_head
     v += head * v_head
     if k_scales is not None:
@@ -213,18 +255,13 @@ def attend(
     row = tl.program_id(2) * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
     along_head = tl.arange(0, k_cache.span)[None, :]
     is_query = (row < rows) & (along_head < k_cache.size)
-    tile = tl.load(q + (pair * rows + row) * k_cache.size + along_head, is_query, other=0)
+    q_tile = tl.load(q + (pair * rows + row) * k_cache.size + along_head, is_query, other=0)
     if config.in_fp8:
-        tile = tile.to(tl.float8e4nv, bitcast=True)
+        q_tile = q_tile.to(tl.float8e4nv, bitcast=True)
     seen_start, seen_end = _seen_keys(tl.minimum(row, rows - 1), queries, length, window, config)
+    own_start, own_end = _keys_of_split(seen_start, seen_end, config)
 
-    first_tile = tl.min(seen_start) // config.tile_keys
-    end = tl.maximum(tl.max(seen_end), first_tile * config.tile_keys)
-    share = tl.cdiv(tl.cdiv(end, config.tile_keys) - first_tile, config.splits)
-    own_start = (first_tile + tl.program_id(1) * share) * config.tile_keys
-    own_end = tl.minimum(own_start + share * config.tile_keys, end)
-
-    score_scale *= _number(q_scale) * _number(k_scale)
+    score_scale *= _scale_or_one(q_scale) * _scale_or_one(k_scale)
     top = tl.full((config.tile_rows, 1), _NO_SCORE, tl.float32)
     weight = tl.full((config.tile_rows, 1), 0, tl.float32)
     total = tl.full((config.tile_rows, v_cache.span), 0, tl.float32)
@@ -241,9 +278,9 @@ def attend(
         else:
             k_cell = page * k_scales_page + slot // k_cache.keys_per_scale * k_scales_key
             v_cell = page * v_scales_page + slot // v_cache.keys_per_scale * v_scales_key
-            keys = _values(keys, k_scales, k_cell, is_valid, k_cache).to(tile.dtype)
-            values = _values(values, v_scales, v_cell, is_valid, v_cache).to(tile.dtype)
-        scores = tl.dot(tile, tl.trans(keys))
+            keys = _values(keys, k_scales, k_cell, is_valid, k_cache).to(q_tile.dtype)
+            values = _values(values, v_scales, v_cell, is_valid, v_cache).to(q_tile.dtype)
+        scores = tl.dot(q_tile, tl.trans(keys))
         if softcap is None:
             scores *= score_scale * _LOG2_E
         else:
@@ -252,16 +289,12 @@ def attend(
         if window is not None:
             is_seen &= key[None, :] >= seen_start
         scores = tl.where(is_seen, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1)[:, None])
-        chances = tl.exp2(scores - new_top + _WEIGHT_EXPONENT).to(values.dtype)
-        old_share = tl.exp2(top - new_top)
-        weight = weight * old_share + tl.sum(chances.to(tl.float32), 1)[:, None]
-        total = total * old_share + tl.dot(chances, values)
-        top = new_top
+        total, weight, top = _with_more_keys(total, weight, top, scores, values)
 
     value = tl.arange(0, v_cache.span)[None, :]
     is_complete = True
     if config.splits > 1:
+        # After two words of a counter for each pair come the rows: a total, a top and a weight.
         part_size = rows * (v_cache.span + 2)
         parts = workspace + 2 * tl.num_programs(0) + pair * config.splits * part_size
         own = parts + tl.program_id(1) * part_size + row * (v_cache.span + 2)
@@ -272,9 +305,9 @@ def attend(
     if is_complete:
         if config.splits > 1:
             total, weight, top = _joined(parts, part_size, rows, config)
-        if sinks is not None:
+        if sinks is not None:  # A sink takes weight, and adds no value.
             sink = tl.load(sinks + head * config.group + row // queries, row < rows, other=0)
             weight += tl.exp2(sink.to(tl.float32) * _LOG2_E - top + _WEIGHT_EXPONENT)
-        y = tl.where(weight == 0, 0.0, total / weight * _number(v_scale))
+        y = tl.where(weight == 0, 0.0, total / weight * _scale_or_one(v_scale))
         place = (pair * rows + row) * v_cache.size + value
         tl.store(out + place, y.to(out.dtype.element_ty), (row < rows) & (value < v_cache.size))

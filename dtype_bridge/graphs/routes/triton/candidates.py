@@ -15,16 +15,19 @@ NAME = "triton"
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    """Yields the candidates of the Triton kernel that suits this problem, if one does."""
     is_interpreted = target.gpu is None and os.environ.get("TRITON_INTERPRET") == "1"
     has_tensor_cores = target.gpu is not None and target.gpu.has(Ability.BFLOAT16)
     if not (is_interpreted or has_tensor_cores):
         return
     is_norm = isinstance(problem.operator, RmsNorm)
-    # torch's attention takes a cache, a window, a softcap or sinks only with copies or masks.
     is_attention = isinstance(problem.operator, Attention)
+    # torch's attention takes a cache, a window, a softcap or sinks only with copies or masks.
     is_beyond_torch = is_attention and fusion_of(problem) != Fusion.WHOLE
-    if not (is_norm or is_beyond_torch) and is_high_precision(problem.factors[1]):
-        return
+    if not (is_norm or is_beyond_torch):
+        weight_or_keys = problem.factors[1]
+        if is_high_precision(weight_or_keys):
+            return
     if not is_available("triton"):
         return
     # Triton is slow to import, and absent beside torch's CPU build.

@@ -10,18 +10,27 @@ from dtype_bridge.graphs.gpus import Ability, Gpu
 from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix
 from dtype_bridge.tensors.interop.triton import DOT_SCALED_FORMATS
 from dtype_bridge.tensors.kernels.triton_codec import Codec, codec_of
-from dtype_bridge.tensors.storage import ceil_div, pack_size, packed_bytes
+from dtype_bridge.tensors.storage import ceil_div, next_power_of_two, pack_size, packed_bytes
 from dtype_bridge.tensors.swizzle import padded_grid
 
 # The methods of steps.py. Triton takes a string as a constant, but no enum.
-GENERAL, PACKED, FP8_BLOCKS, DOT_SCALED = "general", "packed", "fp8_blocks", "dot_scaled"
+GENERAL = "general"
+PACKED = "packed"
+FP8_BLOCKS = "fp8_blocks"
+DOT_SCALED = "dot_scaled"
 WHOLE_ROWS = "whole_rows"
-_FP4, _E4M3, _E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e8m0fnu"
+
+_FP4 = "float4_e2m1fn"
+_E4M3 = "float8_e4m3fn"
+_E8M0 = "float8_e8m0fnu"
 _WARPS_PER_PROCESSOR = 6  # With fewer, too few loads are in flight to use the memory's bandwidth.
 _MOST_SPLITS = 16
+_BYTES_PER_PARTIAL_SUM = 8  # A float32 is written, and read back.
 
 
 class Tile(NamedTuple):
+    """One program's share of the output, its step along K, and its launch options."""
+
     rows: int
     columns: int
     depth: int
@@ -47,6 +56,8 @@ class MatrixConfig(NamedTuple):
 
 
 class ProductConfig(NamedTuple):
+    """The constants of one compiled product kernel."""
+
     method: str
     w: MatrixConfig
     x: MatrixConfig | None  # None if the input is high-precision.
@@ -69,9 +80,16 @@ class ProductConfig(NamedTuple):
 
 
 def matrix_config(matrix: StoredMatrix) -> MatrixConfig:
+    """Returns the constants by which the kernel finds a matrix's codes and scales."""
     bits = matrix.element.bits
-    grid = ceil_div(matrix.rows, matrix.block_rows), ceil_div(matrix.depth, matrix.block_depth)
-    scales = math.prod(padded_grid(*grid) if matrix.swizzled else grid)
+    grid_rows = ceil_div(matrix.rows, matrix.block_rows)
+    grid_columns = ceil_div(matrix.depth, matrix.block_depth)
+    if matrix.one_scale or matrix.experts == 1:
+        scales_per_expert = 0
+    elif matrix.swizzled:
+        scales_per_expert = math.prod(padded_grid(grid_rows, grid_columns))
+    else:
+        scales_per_expert = grid_rows * grid_columns
     return MatrixConfig(
         element=codec_of(matrix.element),
         scale=None if matrix.scale.bits == 32 else codec_of(matrix.scale),
@@ -81,9 +99,9 @@ def matrix_config(matrix: StoredMatrix) -> MatrixConfig:
         row_bytes=packed_bytes(matrix.depth, bits),
         block_rows=matrix.block_rows,
         block_depth=matrix.block_depth,
-        grid_columns=grid[1],
+        grid_columns=grid_columns,
         swizzled=matrix.swizzled,
-        scales_per_expert=0 if matrix.one_scale or matrix.experts == 1 else scales,
+        scales_per_expert=scales_per_expert,
         global_scales_per_expert=1 if matrix.global_scales > 1 else 0,
     )
 
@@ -94,11 +112,14 @@ def has_packed_decoder(w: StoredMatrix, dtype: torch.dtype) -> bool:
         return False
     if w.element.name == _FP4:
         return (w.scale.name, w.block_depth) in ((_E4M3, 16), (_E8M0, 32))
-    is_scaled_after_sum = w.block_depth >= w.depth or (w.block_depth >= 64 and w.scale.bits == 32)
+    has_one_block = w.block_depth >= w.depth
+    has_deep_float32_blocks = w.block_depth >= 64 and w.scale.bits == 32
+    is_scaled_after_sum = has_one_block or has_deep_float32_blocks
     return w.element.name in ("int4", _E4M3) and is_scaled_after_sum
 
 
 def _decoder(method: str, w: StoredMatrix, dtype: torch.dtype, gpu: Gpu | None) -> str:
+    """Returns the quickest way from the weight's codes to `dtype`. See ProductConfig.decoder."""
     if gpu is None or dtype.itemsize > 2 or w.zero_point:
         return ""
     if w.element.name == _E4M3 and gpu.has(Ability.FP8):
@@ -110,13 +131,16 @@ def _decoder(method: str, w: StoredMatrix, dtype: torch.dtype, gpu: Gpu | None) 
 
 
 def _tile_depth(method: str, w: StoredMatrix, tile: Tile) -> int:
+    """Returns the tile's depth, cut down to what the weight's blocks and the method allow."""
     depth = tile.depth
     has_several_blocks = w.block_depth < w.depth
     if w.scale.bits == 32 and has_several_blocks and w.block_depth >= 32:
         depth = min(depth, w.block_depth)  # A float32 scale is applied to the sums of one tile.
     if w.element.bits == 6:
         depth = min(depth, 64)
-    return math.gcd(depth, w.depth) if method == PACKED else depth
+    if method == PACKED:  # It loads with no mask, so its tiles have to end with the row.
+        depth = math.gcd(depth, w.depth)
+    return depth
 
 
 def _splits(w: StoredMatrix, rows: int, row_tiles: int, tile: Tile, gpu: Gpu | None) -> int:
@@ -124,14 +148,19 @@ def _splits(w: StoredMatrix, rows: int, row_tiles: int, tile: Tile, gpu: Gpu | N
     if gpu is None:
         return 1
     warps = row_tiles * ceil_div(w.rows, tile.columns) * tile.warps
-    wanted = 1 << (ceil_div(_WARPS_PER_PROCESSOR * gpu.processors, warps) - 1).bit_length()
+    wanted = next_power_of_two(ceil_div(_WARPS_PER_PROCESSOR * gpu.processors, warps))
     # The partial sums must stay small beside the codes that are read.
-    affordable = packed_bytes(w.depth, w.element.bits) * min(w.experts, rows) // (8 * rows)
+    used_experts = min(w.experts, rows)
+    code_bytes_per_column = packed_bytes(w.depth, w.element.bits) * used_experts
+    affordable = code_bytes_per_column // (_BYTES_PER_PARTIAL_SUM * rows)
     return max(min(wanted, affordable, _MOST_SPLITS), 1)
 
 
 def row_tiles_of(rows: int, experts: int | None, tile_rows: int) -> int:
-    """Each expert may end inside a tile, and so may the rows that have no expert."""
+    """Returns the most tiles that the rows can take, however they are divided among the experts.
+
+    Each expert may end inside a tile, and so may the rows that have no expert.
+    """
     whole_tiles = ceil_div(rows, tile_rows)
     return whole_tiles if experts is None else min(whole_tiles + experts, rows)
 
@@ -146,13 +175,18 @@ def product_config(
     tile: Tile,
     gpu: Gpu | None,
 ) -> ProductConfig:
-    """`dtype` is what the weight is upcast to, and `x` is given if both stay quantized."""
+    """Returns the kernel's constants for one tile.
+
+    `dtype` is what the weight is upcast to, and `x` is given if both stay quantized.
+    """
     tile_depth = _tile_depth(method, w, tile)
     steps = ceil_div(w.depth, tile_depth)
     row_tiles = row_tiles_of(rows, w.experts if w.experts > 1 else None, tile.rows)
     steps_per_split = ceil_div(steps, _splits(w, rows, row_tiles, tile, gpu))
-    is_scaled_early = w.block_depth < min(tile_depth, w.depth)
+    is_scaled_before_sum = w.block_depth < min(tile_depth, w.depth)
+    has_global_scale = w.global_scales > 0
     fits_half = w.element.max * w.scale.max <= torch.finfo(torch.float16).max
+    overflows_half = has_global_scale and is_scaled_before_sum and not fits_half
     return ProductConfig(
         method=method,
         w=matrix_config(w),
@@ -163,10 +197,7 @@ def product_config(
         depth=w.depth,
         activation=activation or "",
         decoder=_decoder(method, w, dtype, gpu),
-        overflows_half=method == GENERAL
-        and w.global_scales > 0
-        and is_scaled_early
-        and not fits_half,
+        overflows_half=method == GENERAL and overflows_half,
         scales_in_half=w.scale.bits == 8 and (dtype == torch.bfloat16 or fits_half),
         rows_first=method == FP8_BLOCKS and tile.rows >= 64,
         tile_rows=tile.rows,
@@ -177,36 +208,61 @@ def product_config(
     )
 
 
+def _dot_scaled_tiles(rows: int, has_async_mma: bool, is_gated: bool) -> list[Tile]:
+    if has_async_mma:  # tcgen05 scales tiles of no other size.
+        warps = 8 if is_gated else 4
+        return [Tile(128, 128, 128, warps=warps, stages=3)]
+    height = 32 if rows <= 32 else 64
+    return [Tile(height, 128, 128, warps=4, stages=3)]
+
+
+def _eight_bit_tiles(rows: int, has_async_mma: bool, is_gated: bool) -> list[Tile]:
+    if rows <= 16:  # With fewer than 4 warps, Hopper and Blackwell upcast FP8 to float16.
+        return [Tile(16, 64, 128, warps=4, stages=4), Tile(16, 128, 128, warps=4, stages=4)]
+    width = 64 if is_gated else 128
+    warps = 4 if has_async_mma else 8  # mma.sync keeps its operands in registers too.
+    return [Tile(64, width, 128, warps=warps, stages=3), Tile(128, 128, 128, warps=8, stages=3)]
+
+
+def _tiles_for_few_rows(method: str, w: StoredMatrix, rows: int) -> list[Tile]:
+    """Returns the tiles for up to 16 rows, where reading the weight takes all the time."""
+    if method != PACKED:
+        return [
+            Tile(16, 32, 256, warps=2, stages=3),
+            Tile(16, 16, 256, warps=1, stages=3),
+            Tile(16, 64, 128, warps=4, stages=4),
+        ]
+    height = 8 if rows <= 8 else 16
+    if w.element.name == "int4":
+        return [Tile(height, 128, 128, warps=2, stages=3), Tile(height, 64, 128, warps=2, stages=4)]
+    return [Tile(height, 64, 256, warps=2, stages=3), Tile(height, 32, 256, warps=2, stages=4)]
+
+
+def _tiles_for_many_rows(rows: int, has_async_mma: bool, is_gated: bool) -> list[Tile]:
+    """Returns the tiles for more than 16 rows, by a weight that is upcast to 16 bits."""
+    if rows <= 64 and (has_async_mma or is_gated):
+        return [Tile(64, 64, 128, warps=4, stages=3), Tile(32, 64, 128, warps=4, stages=4)]
+    if rows <= 64:  # With mma.sync, a deeper tile spills registers on some versions of Triton.
+        return [Tile(64, 128, 32, warps=4, stages=4), Tile(32, 64, 128, warps=4, stages=4)]
+    if is_gated:  # Two tiles of sums have to fit in the registers.
+        return [Tile(64, 128, 64, warps=8, stages=3)]
+    if has_async_mma:
+        return [Tile(128, 128, 64, warps=8, stages=3), Tile(64, 128, 64, warps=8, stages=4)]
+    # With mma.sync, the warps that share a column each decode it, so there are fewer of them.
+    return [Tile(64, 128, 32, warps=4, stages=4), Tile(128, 128, 64, warps=8, stages=3)]
+
+
 def tiles_for(
     method: str, w: StoredMatrix, rows: int, dtype: torch.dtype, gpu: Gpu | None, is_gated: bool
 ) -> list[Tile]:
     """Returns the tiles to try for so many rows of an expert, best first by instruction counts."""
     has_async_mma = gpu is not None and gpu.has(Ability.ASYNC_MMA)
-    if method == DOT_SCALED and has_async_mma:  # tcgen05 scales tiles of no other size.
-        return [Tile(128, 128, 128, 8 if is_gated else 4, 3)]
     if method == DOT_SCALED:
-        return [Tile(32 if rows <= 32 else 64, 128, 128, 4, 3)]
+        return _dot_scaled_tiles(rows, has_async_mma, is_gated)
     if method in (FP8_BLOCKS, WHOLE_ROWS):
-        if rows <= 16:  # With fewer than 4 warps, Hopper and Blackwell upcast FP8 to float16.
-            return [Tile(16, 64, 128, 4, 4), Tile(16, 128, 128, 4, 4)]
-        warps = 4 if has_async_mma else 8  # mma.sync keeps its operands in registers too.
-        return [Tile(64, 64 if is_gated else 128, 128, warps, 3), Tile(128, 128, 128, 8, 3)]
+        return _eight_bit_tiles(rows, has_async_mma, is_gated)
     if dtype == torch.float32 and gpu is not None:  # Full float32 has no tensor cores.
-        return [Tile(16, 64, 16, 4, 2)]
-    if rows <= 16 and method == PACKED:
-        height = 8 if rows <= 8 else 16
-        if w.element.name == "int4":
-            return [Tile(height, 128, 128, 2, 3), Tile(height, 64, 128, 2, 4)]
-        return [Tile(height, 64, 256, 2, 3), Tile(height, 32, 256, 2, 4)]
+        return [Tile(16, 64, 16, warps=4, stages=2)]
     if rows <= 16:
-        return [Tile(16, 32, 256, 2, 3), Tile(16, 16, 256, 1, 3), Tile(16, 64, 128, 4, 4)]
-    if rows <= 64 and (has_async_mma or is_gated):
-        return [Tile(64, 64, 128, 4, 3), Tile(32, 64, 128, 4, 4)]
-    if rows <= 64:  # With mma.sync, a deeper tile spills registers on some versions of Triton.
-        return [Tile(64, 128, 32, 4, 4), Tile(32, 64, 128, 4, 4)]
-    if is_gated:  # Two tiles of sums have to fit in the registers.
-        return [Tile(64, 128, 64, 8, 3)]
-    if has_async_mma:
-        return [Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 8, 4)]
-    # With mma.sync, the warps that share a column each decode it, so there are fewer of them.
-    return [Tile(64, 128, 32, 4, 4), Tile(128, 128, 64, 8, 3)]
+        return _tiles_for_few_rows(method, w, rows)
+    return _tiles_for_many_rows(rows, has_async_mma, is_gated)

@@ -5,6 +5,9 @@ import triton.language as tl
 
 from dtype_bridge.graphs.routes.triton import arrivals, ptx, steps
 
+_ONE_OVER_SQRT_2 = tl.constexpr(0.7071067811865476)
+_MINUS_2_SQRT_2_OVER_PI = tl.constexpr(-1.5957691216057308)
+
 
 @triton.jit
 def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
@@ -15,9 +18,13 @@ def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _ends_of(
     offsets: tl.tensor, expert: tl.tensor, rows: tl.tensor, experts: tl.constexpr
 ) -> tl.tensor:
-    """The running maximum within x, so that no two experts share a row whatever the offsets are."""
-    ends = tl.load(offsets + expert, (expert >= 0) & (expert < experts), other=0)
-    ends = tl.where(expert < experts, tl.minimum(tl.maximum(ends, 0), rows).to(tl.int32), rows)
+    """Returns where each expert's rows end: at 0 for expert -1, and at `rows` after the last.
+
+    The ends stay within x and never fall, so no two experts share a row whatever the offsets are.
+    """
+    given = tl.load(offsets + expert, (expert >= 0) & (expert < experts), other=0)
+    within_x = tl.minimum(tl.maximum(given, 0), rows).to(tl.int32)
+    ends = tl.where(expert < experts, within_x, rows)
     return tl.associative_scan(ends, 0, _later)
 
 
@@ -33,16 +40,18 @@ def rows_of_tile(
 
     The rows past the last offset count as one more expert.
     """
-    tile, expert = tl.program_id(0), tl.arange(0, span)
-    starts, ends = (
-        _ends_of(offsets, expert - 1, rows, experts),
-        _ends_of(offsets, expert, rows, experts),
-    )
+    tile = tl.program_id(0)
+    expert = tl.arange(0, span)
+    starts = _ends_of(offsets, expert - 1, rows, experts)
+    ends = _ends_of(offsets, expert, rows, experts)
     tiles = (ends - starts + height - 1) // height
     tiles_before = tl.cumsum(tiles, 0) - tiles
     is_mine = (tiles_before <= tile) & (tile < tiles_before + tiles)
+    # One expert at most has this tile, so each sum picks one number, or gives 0.
     first = tl.sum(tl.where(is_mine, starts + (tile - tiles_before) * height, 0))
-    return tl.sum(tl.where(is_mine, expert, 0)), first, tl.sum(tl.where(is_mine, ends, 0))
+    own_expert = tl.sum(tl.where(is_mine, expert, 0))
+    end = tl.sum(tl.where(is_mine, ends, 0))
+    return own_expert, first, end
 
 
 @triton.jit
@@ -65,7 +74,10 @@ def _sums(
     x_depth: tl.constexpr = config.tile_depth // x_pack
     if config.x is not None:
         x_matrix: tl.constexpr = config.x
-        x, w = steps.typed(x, x_matrix), steps.typed(w, matrix)
+        x = steps.typed(x, x_matrix)
+        w = steps.typed(w, matrix)
+
+    # Each pointer moves to this program's rows, columns and expert.
     own_row = tl.minimum(row, end - 1)
     x += own_row.to(tl.int64) * (config.depth // x_pack) + tl.arange(0, x_depth)[:, None]
     w += (expert.to(tl.int64) * config.columns + column) * matrix.row_bytes
@@ -78,7 +90,7 @@ def _sums(
     all_steps: tl.constexpr = (config.depth + config.tile_depth - 1) // config.tile_depth
     first_step = tl.program_id(2) * config.steps_per_split
     step_count = config.steps_per_split
-    if all_steps % config.steps_per_split:
+    if all_steps % config.steps_per_split:  # The last split is shorter.
         step_count = tl.minimum(config.steps_per_split, all_steps - first_step)
     total = tl.full((config.tile_columns, config.tile_rows), 0, tl.float32)
     if config.method == "whole_rows" and not matrix.element.is_float:
@@ -87,7 +99,8 @@ def _sums(
         total = tl.trans(total)
     for turn in range(step_count):
         step = first_step + turn
-        start, is_inside = step * config.tile_depth, row < end
+        start = step * config.tile_depth
+        is_inside = row < end
         if config.depth % config.tile_depth:
             is_inside &= start + tl.arange(0, x_depth)[:, None] < config.depth
         if config.x is None:
@@ -113,6 +126,7 @@ def _sums(
 
     if config.rows_first:
         total = tl.trans(total)
+    # A scale that serves a whole row has waited for the sum.
     if config.method == "whole_rows":
         total = total.to(tl.float32) * steps.scale_values(scales, column, 0, matrix)
         total *= steps.scale_values(x_scales, own_row, 0, x_matrix)
@@ -128,14 +142,16 @@ def _sums(
 
 @triton.jit
 def _activated(y: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    """Returns the activation of this name, or y itself if the name is empty."""
     if name == "relu":
         y = tl.where(y < 0, 0.0, y)  # NaN stays.
     elif name == "silu":
         y = y / (1 + tl.exp(-y))
     elif name == "gelu":
-        y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
+        y = 0.5 * y * (1 + tl.erf(y * _ONE_OVER_SQRT_2))
     elif name == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
-        y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
+        cubic = y + 0.044715 * y * y * y
+        y = y / (1 + tl.exp(cubic * _MINUS_2_SQRT_2_OVER_PI))
     return y
 
 
@@ -143,8 +159,10 @@ def _activated(y: tl.tensor, name: tl.constexpr) -> tl.tensor:
 def _sum_of_parts(
     parts: tl.tensor, size: tl.tensor, is_inside: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
+    """Returns the sum of every split's tile, in a fixed order. They lie `size` values apart."""
     total = tl.full((config.tile_columns, config.tile_rows), 0, tl.float32)
     for split in range(config.splits):
+        # ".cg" reads past the L1 cache, which does not see what other programs have written.
         total += tl.load(parts + split * size, is_inside, other=0.0, cache_modifier=".cg")
     return total
 
@@ -170,11 +188,13 @@ def multiply(
     rows: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """The grid is [row tiles, column tiles, splits of K].
+    """Writes one tile of `out`. The grid is [row tiles, column tiles, splits of K].
 
     With splits, `workspace` has two words of a counter for each tile, and then the partial sums.
     """
-    expert, first, end = tl.full((), 0, tl.int32), tl.program_id(0) * config.tile_rows, rows
+    expert = tl.full((), 0, tl.int32)
+    first = tl.program_id(0) * config.tile_rows
+    end = rows
     if offsets is not None:
         expert, first, end = rows_of_tile(
             offsets,
@@ -190,7 +210,7 @@ def multiply(
         column = tl.minimum(column, config.columns - 1)
     place = row.to(tl.int64) * config.columns + column
 
-    if expert == config.experts:
+    if expert == config.experts:  # The rows past the last offset are zeros.
         tl.store(out + place, tl.full(place.shape, 0, out.dtype.element_ty), is_inside)
     elif first < end:
         y = _sums(
@@ -207,7 +227,7 @@ def multiply(
             config,
         )
         if up is not None:
-            ups = _sums(
+            up_sums = _sums(
                 x,
                 x_scales,
                 up,
@@ -222,28 +242,26 @@ def multiply(
             )
         is_complete = True
         if config.splits > 1:
-            tiles, size = (
-                tl.num_programs(0) * tl.num_programs(1),
-                rows.to(tl.int64) * config.columns,
-            )
+            tiles = tl.num_programs(0) * tl.num_programs(1)
+            size = rows.to(tl.int64) * config.columns
             parts = workspace + 2 * tiles + place
             tl.store(parts + tl.program_id(2) * size, y, is_inside)
             if up is not None:
-                tl.store(parts + (config.splits + tl.program_id(2)) * size, ups, is_inside)
+                tl.store(parts + (config.splits + tl.program_id(2)) * size, up_sums, is_inside)
             tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
             is_complete = arrivals.is_last(workspace + 2 * tile, config.splits)
         if is_complete:
             if config.splits > 1:
                 y = _sum_of_parts(parts, size, is_inside, config)
                 if up is not None:
-                    ups = _sum_of_parts(parts + config.splits * size, size, is_inside, config)
+                    up_sums = _sum_of_parts(parts + config.splits * size, size, is_inside, config)
             x_gain = 1.0 if x_global_scale is None else tl.load(x_global_scale)
             y *= x_gain
             if bias is not None:
                 y += tl.load(bias + expert * config.columns + column).to(tl.float32)
             y = _activated(y, tl.constexpr(config.activation))
             if up is not None:
-                y *= ups * x_gain
+                y *= up_sums * x_gain
             if residual is not None:
                 y += tl.load(residual + place, is_inside).to(tl.float32)
             tl.store(out + place, y.to(out.dtype.element_ty), is_inside)

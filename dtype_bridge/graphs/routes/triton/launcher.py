@@ -27,13 +27,19 @@ class Launcher:
         compile_for: Gpu | None,
         **options: bool,
     ) -> None:
-        self._kernel, self._grid, self._compile_for = kernel, grid, compile_for
+        self._kernel = kernel
+        self._grid = grid
+        self._compile_for = compile_for
         self._options = {"num_warps": warps, "num_stages": stages, **options}
         self._relaunch: Callable[..., None] | None = None
-        self._device = -1
+        self._device = -1  # The index of the GPU that has loaded the kernel. The CPU's is -1.
 
     def __call__(self, arguments: Sequence[Any]) -> None:
-        """The first argument is a tensor on the device."""
+        """Runs the kernel on the device of the first argument, which is a tensor.
+
+        On meta tensors it only compiles the kernel, or counts the launch.
+        """
+        # Every call comes this way, so the condition is written out in place.
         if self._relaunch is not None and (
             self._device < 0 or self._device == current_cuda_device()
         ):

@@ -20,46 +20,56 @@ from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.storage import next_power_of_two
 
 _LONGEST_ROW = 2**15  # That a program holds in registers.
+_VALUES_PER_WARP = 1024
 
 
-def _quantizing(problem: Problem, span: int, target: Target) -> QuantizeConfig | None:
-    scheme, has_out_scale = problem.outputs[0].scheme, problem.sample_named("out_scale") is not None
+def _quantize_config(problem: Problem, span: int, target: Target) -> QuantizeConfig | None:
+    """Returns how the kernel quantizes its row, or None if it writes plain values."""
+    scheme = problem.outputs[0].scheme
+    has_out_scale = problem.sample_named("out_scale") is not None
     if scheme is None or not is_quantized_by_rows(scheme, has_out_scale):
         return None
-    config = row_config(scheme, span, target.gpu.capability if target.gpu else 0, target.device)
-    return config and config._replace(swizzled=can_swizzle(scheme), pads_scales=can_swizzle(scheme))
+    capability = 0 if target.gpu is None else target.gpu.capability
+    config = row_config(scheme, span, capability, target.device)
+    if config is None:
+        return None
+    return config._replace(swizzled=can_swizzle(scheme), pads_scales=can_swizzle(scheme))
 
 
 def _prepare(config: NormConfig, compile_for: Gpu | None, problem: Problem) -> Run:
-    rows, eps = math.prod(problem.outputs[0].shape[:-1]), problem.options.eps
-    warps = min(max(config.span // 1024, 4), 16)
+    """Returns the function that launches one program for each row."""
+    rows = math.prod(problem.outputs[0].shape[:-1])
+    eps = problem.options.eps
+    warps = min(max(config.span // _VALUES_PER_WARP, 4), 16)
     launch = Launcher(normalize, (rows, 1, 1), warps, stages=1, compile_for=compile_for, **OPTIONS)
     quantizes = config.quantizing is not None
     return norm_run(problem, quantizes, lambda buffers: launch((*buffers, eps, config)))
 
 
 def _kernels(config: NormConfig, problem: Problem, target: Target) -> Iterator[Kernel]:
+    """Yields the one kernel. For a GPU that is only described, it is compiled first."""
     if target.device is None:
         _prepare(config, target.gpu, problem)(problem.samples, None)
     dtypes = [None if x is None else x.dtype for x in problem.samples]
-    yield Kernel(
-        "a row each", functools.partial(_prepare, config, None), key=repr((config, dtypes))
-    )
+    prepare = functools.partial(_prepare, config, None)
+    yield Kernel("a row each", prepare, key=repr((config, dtypes)))
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    """Yields the candidate, unless a row is too long or the result is float64."""
     assert isinstance(problem.operator, RmsNorm)
     output = problem.outputs[0]
     columns = output.shape[-1]
     if columns > _LONGEST_ROW or output.dtype == torch.float64 or not problem.fits_32_bits:
         return
     span = max(next_power_of_two(columns), 32)
-    config = NormConfig(columns, span, problem.operator.centers, _quantizing(problem, span, target))
-    fusion, reason = Fusion.WHOLE, "One kernel does it all, in float32."
-    if output.scheme is not None and config.quantizing is None:
-        fusion, reason = (
-            Fusion.PRODUCTS,
-            "One kernel normalizes, and the result is quantized afterwards.",
-        )
+    quantizing = _quantize_config(problem, span, target)
+    config = NormConfig(columns, span, problem.operator.centers, quantizing)
+    if output.scheme is not None and quantizing is None:
+        fusion = Fusion.PRODUCTS
+        reason = "One kernel normalizes, and the result is quantized afterwards."
+    else:
+        fusion = Fusion.WHOLE
+        reason = "One kernel does it all, in float32."
     kernels = functools.partial(_kernels, config, problem, target)
     yield Candidate("norm", Upcast.NONE, fusion, reason, kernels)

@@ -16,7 +16,7 @@ from dtype_bridge.tensors.kernels.triton_rows import codes_and_scales
 class NormConfig(NamedTuple):
     columns: int
     span: int  # The next power of two.
-    centers: bool
+    centers: bool  # Whether the mean is subtracted first, as in layer_norm.
     quantizing: QuantizeConfig | None  # Its `swizzled` and `pads_scales` apply.
 
 
@@ -29,6 +29,7 @@ def _store_quantized(
     own_scale: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    """Quantizes this program's row `y`, and stores its codes and scales."""
     quantizing: tl.constexpr = config.quantizing
     row = tl.program_id(0).to(tl.int64)
     tensor_scale = tl.full((), 1.0, tl.float32)
@@ -36,7 +37,7 @@ def _store_quantized(
         tensor_scale = tl.load(given_scale)
         tl.store(own_scale, tensor_scale, row == 0)
     blocks = tl.reshape(y, (quantizing.pieces, quantizing.size))
-    codes, stored = codes_and_scales(blocks, tensor_scale, 0.0, quantizing)
+    codes, block_scales = codes_and_scales(blocks, tensor_scale, 0.0, quantizing)
 
     block = tl.arange(0, quantizing.pieces)[:, None]
     block_bytes: tl.constexpr = quantizing.size // quantizing.pack
@@ -44,14 +45,14 @@ def _store_quantized(
     byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
     tl.store(out + row * row_bytes + byte, codes.to(tl.uint8), byte < row_bytes)
     if scales is not None:
-        across: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
+        block_count: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
         if quantizing.swizzled:
-            index = swizzled_index(row // 128, row, block, across)
+            index = swizzled_index(row // 128, row, block, block_count)
         else:
-            index = row * across + block
-        tl.store(scales + index, stored, block < across)
+            index = row * block_count + block
+        tl.store(scales + index, block_scales, block < block_count)
         if quantizing.pads_scales:
-            clear_padding(scales, 1, tl.num_programs(0), across)
+            clear_padding(scales, 1, tl.num_programs(0), block_count)
 
 
 @triton.jit
@@ -68,7 +69,10 @@ def normalize(
     eps: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """`own_scale` gets a copy of `given_scale`, which is for the whole tensor."""
+    """Writes one row of x + residual to `total`, and the norm of that row to `out`.
+
+    `own_scale` gets a copy of `given_scale`, which is for the whole tensor.
+    """
     column = tl.arange(0, config.span)
     is_inside = column < config.columns
     place = tl.program_id(0).to(tl.int64) * config.columns + column
@@ -79,8 +83,10 @@ def normalize(
         tl.store(total + place, rounded, is_inside)
         values = rounded.to(tl.float32)
     if config.centers:
-        values = tl.where(is_inside, values - tl.sum(values) / config.columns, 0.0)
-    y = values * tl.rsqrt(tl.sum(values * values) / config.columns + eps)
+        mean = tl.sum(values) / config.columns
+        values = tl.where(is_inside, values - mean, 0.0)
+    mean_square = tl.sum(values * values) / config.columns
+    y = values * tl.rsqrt(mean_square + eps)
     if weight is not None:
         y *= tl.load(weight + column, is_inside, other=0).to(tl.float32)
     if bias is not None:

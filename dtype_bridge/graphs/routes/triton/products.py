@@ -30,7 +30,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import WIDE_FLOATS, ceil_div
 from dtype_bridge.tensors.views import shapes
 
-_ABSENT_WEIGHT = None, None, None, None
+_ABSENT_WEIGHT = None, None, None, None  # Its codes, scales, global scale and zero points.
 _FEW_ROWS = 16
 _TENSOR_CORES = {"int8": Ability.INT8, "float8_e4m3fn": Ability.FP8}
 
@@ -46,12 +46,13 @@ class _Approach(NamedTuple):
 
 
 def _is_fusible(problem: Problem) -> bool:
-    output, bias = problem.outputs[0], problem.sample_named("bias")
-    has_plain_output = (
-        output.scheme is None and output.dtype in WIDE_FLOATS and not problem.options.amax
-    )
+    """Returns whether the kernel can add this bias and write this output by itself."""
+    output = problem.outputs[0]
+    if output.scheme is not None or output.dtype not in WIDE_FLOATS or problem.options.amax:
+        return False
+    bias = problem.sample_named("bias")
     *experts, columns, _ = problem.products[0].w.shape
-    return has_plain_output and (bias is None or tuple(bias.shape) == (*experts, columns))
+    return bias is None or tuple(bias.shape) == (*experts, columns)
 
 
 def _as_stored_rows(x: QuantizedTensor) -> QuantizedTensor:
@@ -70,44 +71,50 @@ def _prepare(
     compile_for: Gpu | None,
     problem: Problem,
 ) -> Run:
-    operator, options, output = problem.operator, problem.options, problem.outputs[0]
+    """Returns the function that launches the kernel on this problem's operands."""
+    operator = problem.operator
     assert isinstance(operator, epilogue.ProductOperator)
+    options = problem.options
+    output = problem.outputs[0]
+    keeps_x_quantized = approach.x is not None
+    dtype = approach.dtype
+    is_fused = approach.is_fused
+
     places = {name: place for place, name in enumerate(operator.operand_names)}
-    up_place, offsets_place = places.get("up"), places.get("offsets")
-    bias_place = places.get("bias") if approach.is_fused else None
-    residual_place = places.get("residual") if approach.is_fused else None
-    keeps_x, dtype, is_fused = approach.x is not None, approach.dtype, approach.is_fused
+    up_place = places.get("up")
+    offsets_place = places.get("offsets")
+    bias_place = places.get("bias") if is_fused else None
+    residual_place = places.get("residual") if is_fused else None
 
     rows = math.prod(output.shape[:-1])
     experts = None if offsets_place is None else config.experts
     row_tiles = configs.row_tiles_of(rows, experts, config.tile_rows)
     column_tiles = ceil_div(config.columns, config.tile_columns)
-    launch = Launcher(
-        kernel.multiply,
-        (row_tiles, column_tiles, config.splits),
-        tile.warps,
-        tile.stages,
-        compile_for,
-    )
+    grid = row_tiles, column_tiles, config.splits
+    launch = Launcher(kernel.multiply, grid, tile.warps, tile.stages, compile_for)
+
+    counter_words = 2 * row_tiles * column_tiles  # Each tile has a counter of 8 bytes.
     partial_sums = len(problem.products) * config.splits * rows * config.columns
-    workspace_size = (2 * row_tiles * column_tiles + partial_sums,) if config.splits > 1 else None
-    shape, out_dtype = output.shape, output.dtype if is_fused else torch.float32
+    workspace_size = (counter_words + partial_sums,) if config.splits > 1 else None
+    shape = output.shape
+    out_dtype = output.dtype if is_fused else torch.float32
 
     # Every token of every layer comes this way, so it makes no view and calls few functions.
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
-        given: Any = operands
-        x, w = given[0], given[1]
-        of_x: tuple[Tensor | None, ...]
-        if keeps_x:
+        given: Any = operands  # Narrowing each operand's type would take a call.
+        x = given[0]
+        w = given[1]
+        x_args: tuple[Tensor | None, ...]
+        if keeps_x_quantized:
             x = _as_stored_rows(x)
-            of_x = x.data, x.scale, x.global_scale
+            x_args = x.data, x.scale, x.global_scale
         else:
-            of_x = values_of(x, dtype).contiguous(), None, None
-        of_up: tuple[Tensor | None, ...] = _ABSENT_WEIGHT
+            x_args = values_of(x, dtype).contiguous(), None, None
+        up_args: tuple[Tensor | None, ...] = _ABSENT_WEIGHT
         if up_place is not None:
             up = given[up_place]
-            of_up = up.data, up.scale, up.global_scale, up.zero_point
-        device = of_x[0].device
+            up_args = up.data, up.scale, up.global_scale, up.zero_point
+        device = x_args[0].device
         if out is None or not is_fused:
             out = torch.empty(size=shape, dtype=out_dtype, device=device)
         workspace = None
@@ -116,21 +123,22 @@ def _prepare(
         offsets = None if offsets_place is None else given[offsets_place].contiguous()
         bias = None if bias_place is None else _contiguous(given[bias_place])
         residual = None if residual_place is None else _contiguous(given[residual_place])
-        of_w = w.data, w.scale, w.global_scale, w.zero_point
-        launch((*of_x, *of_w, *of_up, offsets, bias, residual, out, workspace, rows, config))
+        w_args = w.data, w.scale, w.global_scale, w.zero_point
+        launch((*x_args, *w_args, *up_args, offsets, bias, residual, out, workspace, rows, config))
         return [out] if is_fused else operator.finish(options, out, operands)
 
     return run
 
 
 def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[Kernel]:
+    """Yields a kernel for each tile. For a GPU that is only described, each is compiled first."""
     method, w, x, dtype, is_fused = approach
     rows = math.prod(problem.outputs[0].shape[:-1])
     # The gate's activation comes before the other product, so it is always in the kernel.
     is_gated = len(problem.products) > 1
     activation = problem.options.activation if is_fused or is_gated else None
-    tile_rows = ceil_div(rows, w.experts)
-    for tile in configs.tiles_for(method, w, tile_rows, dtype, target.gpu, is_gated):
+    rows_per_expert = ceil_div(rows, w.experts)
+    for tile in configs.tiles_for(method, w, rows_per_expert, dtype, target.gpu, is_gated):
         config = configs.product_config(method, w, x, rows, dtype, activation, tile, target.gpu)
         if target.device is None:
             _prepare(approach, config, tile, target.gpu, problem)(problem.samples, None)
@@ -139,42 +147,89 @@ def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[
         yield Kernel(name, functools.partial(_prepare, approach, config, tile, None), key=key)
 
 
-def _takes(w: StoredMatrix) -> bool:
-    is_power_of_two = w.block_depth & (w.block_depth - 1) == 0
-    has_whole_blocks = w.block_depth >= w.depth or (w.block_depth >= 16 and is_power_of_two)
-    is_small_enough = w.rows < 2**20 and w.rows * w.depth < 2**31
-    return w.element.bits in (2, 4, 6, 8) and has_whole_blocks and is_small_enough
+def _can_read(w: StoredMatrix) -> bool:
+    """Returns whether the kernel can address this weight, and its tiles hold whole blocks."""
+    has_one_block = w.block_depth >= w.depth
+    blocks_divide_tiles = w.block_depth >= 16 and w.block_depth.bit_count() == 1
+    fits_32_bit_indexes = w.rows < 2**20 and w.rows * w.depth < 2**31
+    has_known_packing = w.element.bits in (2, 4, 6, 8)
+    return has_known_packing and (has_one_block or blocks_divide_tiles) and fits_32_bit_indexes
 
 
 def _multiplies_whole_rows(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool:
-    """For a few rows, which other routes would pad, or whose one scale they would repeat."""
+    """Returns whether these are a few rows of FP8 or int8, with a scale for each row at most.
+
+    Other routes would pad those rows, or repeat their one scale.
+    """
     for matrix in x, w:
         if matrix.block_depth < matrix.depth or matrix.zero_point or matrix.scale.bits != 32:
             return False
-    ability = _TENSOR_CORES.get(x.element.name) if x.element == w.element else None
-    sizes_fit = x.rows <= _FEW_ROWS and w.depth % 128 == 0 and w.depth <= 2**16
-    return ability is not None and gpu.has(ability) and sizes_fit
+    ability = _TENSOR_CORES.get(x.element.name)
+    if ability is None or x.element != w.element or not gpu.has(ability):
+        return False
+    sums_fit_int32 = w.depth <= 2**16
+    return x.rows <= _FEW_ROWS and w.depth % 128 == 0 and sums_fit_int32
+
+
+def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
+    """Returns whether both have the blocks of the MX formats, or both are NVFP4."""
+    blocks = {(x.scale.name, x.block_depth), (w.scale.name, w.block_depth)}
+    is_mx = blocks == {("float8_e8m0fnu", 32)}
+    are_fp4 = x.element.name == w.element.name == "float4_e2m1fn"
+    is_nvfp4 = are_fp4 and blocks == {("float8_e4m3fn", 16)}
+    return is_mx or is_nvfp4
 
 
 def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu) -> str | None:
+    """Returns the method by which this GPU's tensor cores take both as stored, if there is one."""
     if not is_grouped and _multiplies_whole_rows(x, w, gpu):
         return configs.WHOLE_ROWS
-    x_format, w_format = configs.matrix_config(x).format, configs.matrix_config(w).format
-    if not x_format or not w_format or w.depth % 128 or x.block_depth != w.block_depth:
+    are_tensor_core_floats = all(configs.matrix_config(matrix).format for matrix in (x, w))
+    if not are_tensor_core_floats or w.depth % 128 or x.block_depth != w.block_depth:
         return None
-    if x.global_scales > 1 or x.rows * x.depth >= 2**35:
+    if x.global_scales > 1 or x.rows * x.depth >= 2**35:  # Its scales are indexed in 32 bits.
         return None
     if x.element.bits == w.element.bits == 8 and w.block_depth == 128:
         return configs.FP8_BLOCKS if gpu.has(Ability.FP8) else None
-    blocks = {(x.scale.name, x.block_depth), (w.scale.name, w.block_depth)}
-    is_mx = blocks == {("float8_e8m0fnu", 32)}
-    is_nvfp4 = blocks == {("float8_e4m3fn", 16)} and x_format == w_format == "e2m1"
-    if not (is_mx or is_nvfp4) or not gpu.has(Ability.BLOCK_SCALED):
+    if not _are_block_scaled_alike(x, w) or not gpu.has(Ability.BLOCK_SCALED):
         return None
     if x.element.bits != w.element.bits:  # With mma.sync, Triton would upcast a mixed pair.
         return configs.DOT_SCALED if gpu.has(Ability.ASYNC_MMA) else None
     # For dense operands, cuBLASLt and cuDNN have tuned kernels that read them in place.
     return configs.DOT_SCALED if is_grouped else None
+
+
+def _native_approach(problem: Problem, w: StoredMatrix, gpu: Gpu | None) -> _Approach | None:
+    """Returns how to multiply with no upcast, or None if the input or the GPU rules that out."""
+    x = problem.factors[0]
+    if gpu is None or not isinstance(x, QuantizedTensor) or not buckets.has_rows(x):
+        return None
+    stored_x = stored_matrix(_as_stored_rows(x))
+    if stored_x is None:
+        return None
+    is_grouped = problem.products[0].offsets is not None
+    method = _native_method(stored_x, w, is_grouped, gpu)
+    if method is None:
+        return None
+    return _Approach(method, w, stored_x, compute_dtype(problem.factors), _is_fusible(problem))
+
+
+def _upcast_approach(problem: Problem, w: StoredMatrix, gpu: Gpu | None) -> _Approach:
+    """Returns how to multiply a high-precision input by a weight that is decoded in registers."""
+    dtype = compute_dtype(problem.factors)
+    is_fused = _is_fusible(problem)
+    if gpu is None:  # Triton's interpreter has no 16-bit arithmetic to rely on.
+        dtype = torch.float32
+        is_fused = is_fused and problem.outputs[0].dtype == torch.float32
+    method = configs.PACKED if configs.has_packed_decoder(w, dtype) else configs.GENERAL
+    return _Approach(method, w, None, dtype, is_fused)
+
+
+def _has_float64(problem: Problem) -> bool:
+    """Returns whether the output, or any operand but the first weight, is float64."""
+    x, _, *others = list(problem.samples)
+    dtypes = [operand.dtype for operand in (x, *others) if operand is not None]
+    return torch.float64 in (*dtypes, problem.outputs[0].dtype)
 
 
 def _candidate(
@@ -186,31 +241,17 @@ def _candidate(
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    w, *others = {stored_matrix(product.w) for product in problem.products}
-    x, dtype = problem.factors[0], compute_dtype(problem.factors)
-    if w is None or others or not _takes(w) or math.prod(x.shape[:-1]) >= 2**31:
+    """Yields the native candidate if the GPU has one, and then the one that upcasts."""
+    # A gate and its up projection have to be stored alike.
+    w, *other_layouts = {stored_matrix(product.w) for product in problem.products}
+    if w is None or other_layouts or not _can_read(w):
         return
-    after_weight = list(problem.samples)[2:]
-    dtypes = [each.dtype for each in (x, *after_weight) if each is not None]
-    if torch.float64 in (*dtypes, problem.outputs[0].dtype):
+    rows = math.prod(problem.factors[0].shape[:-1])
+    if rows >= 2**31 or _has_float64(problem):
         return
-    is_fused = _is_fusible(problem)
-    if target.gpu is not None and isinstance(x, QuantizedTensor) and buckets.has_rows(x):
-        stored_x = stored_matrix(_as_stored_rows(x))
-        is_grouped = problem.products[0].offsets is not None
-        if stored_x is not None and (method := _native_method(stored_x, w, is_grouped, target.gpu)):
-            reason = why_native(" by ".join(dict.fromkeys(map(name_of, problem.factors))))
-            yield _candidate(
-                _Approach(method, w, stored_x, dtype, is_fused),
-                Upcast.NONE,
-                reason,
-                problem,
-                target,
-            )
-    if target.gpu is None:  # Triton's interpreter has no 16-bit arithmetic to rely on.
-        dtype, is_fused = torch.float32, is_fused and problem.outputs[0].dtype == torch.float32
-    method = configs.PACKED if configs.has_packed_decoder(w, dtype) else configs.GENERAL
-    reason = why_emulated(problem.factors)
-    yield _candidate(
-        _Approach(method, w, None, dtype, is_fused), Upcast.IN_REGISTERS, reason, problem, target
-    )
+    native = _native_approach(problem, w, target.gpu)
+    if native is not None:
+        type_names = dict.fromkeys(map(name_of, problem.factors))
+        yield _candidate(native, Upcast.NONE, why_native(" by ".join(type_names)), problem, target)
+    upcast = _upcast_approach(problem, w, target.gpu)
+    yield _candidate(upcast, Upcast.IN_REGISTERS, why_emulated(problem.factors), problem, target)

@@ -10,24 +10,30 @@ import triton.language as tl
 
 
 def _block(registers: str, *lines: str) -> tl.constexpr:
+    """Returns PTX in a scope of its own, so that its registers may be declared again."""
     return tl.constexpr(f"{{ {registers} {' '.join(lines)} }}")
 
 
-def _power_of_two(exponent: int, mantissa: int = 0) -> str:
+def _bfloat16_pair(exponent: int, mantissa: int = 0) -> str:
     """Returns (1 + mantissa / 128) x 2 ** exponent in both halves of a word."""
-    return hex(((127 + exponent) << 7 | mantissa) * 0x10001)
+    bits = (127 + exponent) << 7 | mantissa
+    return hex(bits * 0x10001)
 
 
 def _product(result: str, value: str, factor: str) -> str:
+    """Returns PTX that multiplies both halves by a constant. It leaves -0 in the register z."""
     return f"mov.b32 k, {factor}; mov.b32 z, 0x80008000; fma.rn.bf16x2 {result}, {value}, k, z;"
 
 
 # E4M3's NaN decodes as 480. Times this factor it overflows, where 448 does not, and one more step
 # turns that infinity into NaN.
-_OVERFLOWS_480 = _power_of_two(119, mantissa=16)
+_OVERFLOWS_480 = _bfloat16_pair(119, mantissa=16)
 _MINUS_A_NINTH = "0xBDE4BDE4"
 
 
+# $0 and on are the results, and the last operand has the four bytes. Each hex digit of a `prmt`
+# selector picks one of the 8 bytes of its two sources, and with 8 added, spreads that byte's sign.
+#
 # One permute puts a byte's nibbles in the two halves. Times 0x1040, each lies both at the sign and
 # across the exponent's end, and the mask leaves its value over 2 ** 126.
 _FP4_TINY = _block(
@@ -60,7 +66,7 @@ _E4M3 = _block(
     ".reg .b32 t, k, z, v;",
     *[
         f"prmt.b32 t, $2, 0, {selector}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; "
-        f"{_product('v', 't', _power_of_two(120))} {_product('t', 'v', _OVERFLOWS_480)} "
+        f"{_product('v', 't', _bfloat16_pair(120))} {_product('t', 'v', _OVERFLOWS_480)} "
         f"fma.rn.bf16x2 ${word}, t, z, v;"
         for word, selector in enumerate((0x9180, 0xB3A2))
     ],
@@ -69,7 +75,7 @@ _E4M3 = _block(
 _E4M3_SCALE_HUGE = _block(
     ".reg .b32 t, k, z, v; .reg .b16 half;",
     "shl.b16 half, $1, 4; and.b16 half, half, 0x87F0; mov.b32 t, {half, half};",
-    _product("v", "t", _power_of_two(120)),
+    _product("v", "t", _bfloat16_pair(120)),
     _product("v", "v", _OVERFLOWS_480),
     # Less a ninth, 1.125 times a value of 4 bits rounds to that value.
     f"mov.b32 k, {_MINUS_A_NINTH}; fma.rn.bf16x2 $0, v, k, v;",
@@ -83,7 +89,7 @@ _E8M0_SCALE = _block(
     "mul.lo.u32 t, $1, 0x800080; max.u32 t, t, 0x400040;",
     "mov.b32 z, 0; fma.rn.bf16x2 $0, t, z, t;",
 )
-_TIMES_2_126 = _block(".reg .b32 k, z;", _product("$0", "$1", _power_of_two(126)))
+_TIMES_2_126 = _block(".reg .b32 k, z;", _product("$0", "$1", _bfloat16_pair(126)))
 _TIMES = _block(".reg .b32 z;", "mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;")
 _HALVES = tl.constexpr("mov.b32 {$0, $1}, $2;")
 # NVFP4 without the GPU's conversions comes out this much too small: 2 ** (126 - 119).
@@ -92,16 +98,19 @@ NVFP4_GAIN = tl.constexpr(128.0)
 
 @triton.jit
 def _words(text: tl.constexpr, codes: tl.tensor) -> tl.tensor:
+    """Runs PTX that turns each byte into a word, four at a time."""
     return tl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [codes], tl.uint32, True, 4)
 
 
 @triton.jit
 def _word(text: tl.constexpr, constraints: tl.constexpr, value: tl.tensor) -> tl.tensor:
+    """Runs PTX that turns each value into a word."""
     return tl.inline_asm_elementwise(text, constraints, [value], tl.uint32, True, 1)
 
 
 @triton.jit
 def _as_values(words: tl.tensor) -> tl.tensor:
+    """Returns [rows, words] as bfloat16 [rows, 2 x words]."""
     first, second = tl.inline_asm_elementwise(
         _HALVES, "=h,=h,r", [words], (tl.bfloat16, tl.bfloat16), True, 1
     )
@@ -110,11 +119,13 @@ def _as_values(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def int4_values(codes: tl.tensor) -> tl.tensor:
+    """Returns the two int4 values of each byte, the low one first."""
     return _as_values(_words(_INT4, codes))
 
 
 @triton.jit
 def e4m3_values(codes: tl.tensor) -> tl.tensor:
+    """Returns the E4M3 value of each byte."""
     return tl.inline_asm_elementwise(_E4M3, "=r,=r,r", [codes], tl.bfloat16, True, 4)
 
 
@@ -122,7 +133,10 @@ def e4m3_values(codes: tl.tensor) -> tl.tensor:
 def scaled_fp4_values(
     codes: tl.tensor, scales: tl.tensor, is_e8m0: tl.constexpr, has_conversions: tl.constexpr
 ) -> tl.tensor:
-    """Takes [rows, bytes] and [rows, blocks]. See NVFP4_GAIN."""
+    """Returns the FP4 values of `codes` [rows, bytes] times their `scales` [rows, blocks].
+
+    The scales are E8M0, or else E4M3. With those and no conversions, see NVFP4_GAIN.
+    """
     pairs = _words(_FP4_CONVERTED if has_conversions else _FP4_TINY, codes)
     if is_e8m0:
         factors = _word(_E8M0_SCALE, "=r,r", scales.to(tl.uint32))
@@ -132,10 +146,10 @@ def scaled_fp4_values(
         factors = _word(_E4M3_SCALE_CONVERTED, "=r,h", scales.to(tl.uint16))
     else:
         factors = _word(_E4M3_SCALE_HUGE, "=r,h", scales.to(tl.int8, bitcast=True).to(tl.int16))
+    bytes_per_block: tl.constexpr = codes.shape[1] // scales.shape[1]
     by_block = tl.broadcast_to(
-        factors[:, :, None], (scales.shape[0], scales.shape[1], codes.shape[1] // scales.shape[1])
+        factors[:, :, None], (scales.shape[0], scales.shape[1], bytes_per_block)
     )
     factors = tl.reshape(by_block, (codes.shape[0], codes.shape[1]))
-    return _as_values(
-        tl.inline_asm_elementwise(_TIMES, "=r,r,r", [pairs, factors], tl.uint32, True, 1)
-    )
+    products = tl.inline_asm_elementwise(_TIMES, "=r,r,r", [pairs, factors], tl.uint32, True, 1)
+    return _as_values(products)

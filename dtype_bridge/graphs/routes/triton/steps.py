@@ -11,11 +11,13 @@ import triton.language as tl
 from dtype_bridge.graphs.routes.triton import ptx
 from dtype_bridge.tensors.kernels.triton_codec import decode, decode_quickly
 
+_BOTH_HALVES = tl.constexpr(0x10001)  # Times this, a 16-bit number is in both halves of a word.
+
 
 @triton.jit
 def _cells(grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
     """Points to the scales or zero points of these rows of a matrix, and these blocks."""
-    if matrix.swizzled:
+    if matrix.swizzled:  # A tile of 128 rows by 4 blocks is stored as [row % 32, row // 32, block].
         tile = row // 128 * ((matrix.grid_columns + 3) // 4) + block // 4
         cell = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
     else:
@@ -27,7 +29,7 @@ def _cells(grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constex
 def _load_cells(
     grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr
 ) -> tl.tensor:
-    """Past the last block, that block is read again."""
+    """Returns the scales or zero points as stored. Past the last block, it is read again."""
     return tl.load(_cells(grid, row, tl.minimum(block, matrix.grid_columns - 1), matrix))
 
 
@@ -35,6 +37,7 @@ def _load_cells(
 def scale_values(
     scales: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr
 ) -> tl.tensor:
+    """Returns the scales of these rows and blocks in float32."""
     codec: tl.constexpr = matrix.scale
     values = _load_cells(scales, row, block, matrix)
     if matrix.scale is not None:
@@ -43,32 +46,50 @@ def scale_values(
 
 
 @triton.jit
+def _halves_of(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Returns the two 16-bit floats of each word along a new last axis, the low one first."""
+    return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _floats_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
+    """Moves each code's fields to where `dtype` has them, and mends the bias with one product."""
+    mantissa_bits: tl.constexpr = 7 if dtype == tl.bfloat16 else 10
+    code_mantissa_bits: tl.constexpr = 23 - element.shift
+    magnitudes = pairs & (element.magnitudes * _BOTH_HALVES)
+    signs = (pairs & (element.sign * _BOTH_HALVES)) * (1 << (16 - element.bits))
+    words = signs + (magnitudes << (mantissa_bits - code_mantissa_bits))
+    if element.has_nan:  # NaN is all ones, so it alone carries into the sign bit when 1 is added.
+        is_nan = ((magnitudes + _BOTH_HALVES) >> (element.bits - 1)) & _BOTH_HALVES
+        words |= is_nan * 0x7FFF
+    # bfloat16's exponent bias is 112 above float16's, for which `half_gain` is.
+    gain: tl.constexpr = element.half_gain * (2.0**112 if dtype == tl.bfloat16 else 1.0)
+    return _halves_of(words, dtype) * tl.full((), gain, dtype)
+
+
+@triton.jit
+def _integers_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
+    """Makes each code the low bits of the float whose last bit is worth 1, and subtracts that."""
+    base: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
+    bits_of_base: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
+    # Flipping the sign bit adds its worth to the value, so that none is negative.
+    words = pairs ^ ((element.sign + bits_of_base) * _BOTH_HALVES)
+    return _halves_of(words, dtype) - tl.full((), element.sign + base, dtype)
+
+
+@triton.jit
 def _from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
-    """Each half of a word has a code in its low bits. Both are decoded at once, in 16 bits."""
-    both: tl.constexpr = 0x10001
-    exponent_bits: tl.constexpr = 8 if dtype == tl.bfloat16 else 5
+    """Decodes two codes at once, in 16 bits. Each half of a word has one in its low bits."""
     if element.is_float:
-        # The fields move to where the wide type has them, and one product mends the bias.
-        mantissa_shift: tl.constexpr = 15 - exponent_bits - (23 - element.shift)
-        sizes = pairs & (element.magnitudes * both)
-        words = (pairs & (element.sign * both)) * (1 << (16 - element.bits)) + (
-            sizes << mantissa_shift
-        )
-        if element.has_nan:
-            words |= (((sizes + both) >> (element.bits - 1)) & both) * 0x7FFF
-    else:  # The code becomes the low bits of 128 or of 1024.
-        words = pairs ^ ((element.sign + (0x4300 if dtype == tl.bfloat16 else 0x6400)) * both)
-    halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(dtype, bitcast=True)
-    if element.is_float:
-        gain: tl.constexpr = element.half_gain * (2.0**112 if dtype == tl.bfloat16 else 1.0)
-        values = halves * tl.full((), gain, dtype)
+        values = _floats_from_pairs(pairs, dtype, element)
     else:
-        values = halves - tl.full((), element.sign + (1 << (15 - exponent_bits)), dtype)
+        values = _integers_from_pairs(pairs, dtype, element)
     return values
 
 
 @triton.jit
 def _by_the_gpu(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Decodes E4M3 with the GPU's own conversion, which gives float16."""
     return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32).to(dtype)
 
 
@@ -76,11 +97,15 @@ def _by_the_gpu(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _unscaled_tile(
     w: tl.tensor, start: tl.tensor, dtype: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
-    """Takes any format, a byte at a time. `w` points to each of the tile's rows."""
+    """Returns the values of the codes from `start` on, as [tile_columns, tile_depth].
+
+    It takes any format, a byte at a time. `w` points to each of the tile's rows.
+    """
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
     packs = start // matrix.pack + tl.arange(0, config.tile_depth // matrix.pack)
     first_bytes = packs[None, :] * matrix.pack_bytes
+    # A word gathers one pack: the fewest codes that fill whole bytes.
     words = tl.full((config.tile_columns, config.tile_depth // matrix.pack), 0, tl.uint32)
     for byte in tl.static_range(tl.constexpr(matrix.pack_bytes)):
         if config.depth % config.tile_depth:
@@ -91,15 +116,18 @@ def _unscaled_tile(
     if config.decoder == "gpu":
         values = _by_the_gpu(loaded, dtype)
     elif config.decoder == "pairs" and matrix.pack == 2:
+        # The product adds a copy 12 bits up, which puts the high nibble in the high half.
         values = _from_pairs(words * 0x1001 & 0xF000F, dtype, element)
     elif config.decoder == "pairs":
         even, odd = tl.split(tl.reshape(words, (config.tile_columns, config.tile_depth // 2, 2)))
         values = _from_pairs(even | odd << 16, dtype, element)
-    else:
+    else:  # Each code is shifted to the low bits of a word of its own.
         if matrix.pack == 2:
             words = tl.join(words, words >> element.bits)
         elif matrix.pack == 4:
-            odd, two_codes = words >> element.bits, 2 * element.bits
+            odd = words >> element.bits
+            two_codes = 2 * element.bits
+            # The outer join is the last axis, so the order is 0, 1, 2, 3.
             words = tl.join(tl.join(words, words >> two_codes), tl.join(odd, odd >> two_codes))
         values = decode_quickly(words.to(tl.int32), element)
     return tl.reshape(values, (config.tile_columns, config.tile_depth))
@@ -115,7 +143,11 @@ def _add_scaled_afterwards(
     start: tl.tensor,
     matrix: tl.constexpr,
 ) -> tl.tensor:
-    """The codes are exact in 16 bits, so a scale for the whole tile waits for the sum."""
+    """Adds the product of a tile that lies within one block along K.
+
+    The codes are exact in 16 bits, so the block's scale waits for the sum. If it is the row's only
+    one, the kernel applies it after the last step.
+    """
     if matrix.grid_columns > 1:
         scale = scale_values(scales, column, start // matrix.block_depth, matrix)
         total += tl.dot(values, x, input_precision="ieee") * scale
@@ -136,6 +168,7 @@ def general(
     start: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
+    """Adds a tile of any format. With several blocks in it, they are scaled before the dot."""
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
     values = _unscaled_tile(w, start, x.dtype, config)
@@ -163,7 +196,7 @@ def general(
 
 @triton.jit
 def _load_codes(w: tl.tensor, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Takes a tile that lies wholly within the rows."""
+    """Returns the bytes of a tile that lies wholly within the rows."""
     matrix: tl.constexpr = config.w
     first = tl.multiple_of(start // matrix.pack, 16)
     return tl.load(w + first + tl.arange(0, config.tile_depth // matrix.pack)[None, :])
@@ -173,7 +206,10 @@ def _load_codes(w: tl.tensor, start: tl.tensor, config: tl.constexpr) -> tl.tens
 def _load_block_scales(
     scales: tl.tensor, row: tl.tensor, step: tl.tensor, matrix: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
-    """With no clamp on the blocks, the compiler sees a tile and copies it asynchronously."""
+    """Returns the scales of one step as stored, [rows, blocks].
+
+    With no clamp on the blocks, the compiler sees a tile and copies it asynchronously.
+    """
     count: tl.constexpr = config.tile_depth // matrix.block_depth
     return tl.load(_cells(scales, row, step * count + tl.arange(0, count)[None, :], matrix))
 
@@ -188,6 +224,7 @@ def packed(
     step: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
+    """Adds a tile of FP4, int4 or E4M3, which ptx.py decodes to bfloat16."""
     matrix: tl.constexpr = config.w
     start = step * config.tile_depth
     codes = _load_codes(w, start, config)
@@ -209,7 +246,10 @@ def packed(
 
 @triton.jit
 def typed(codes: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
-    """Points to FP8 as such. Loaded as bytes, it would be shuffled on its way to tensor cores."""
+    """Returns a pointer to FP8 or int8 as such.
+
+    Loaded as bytes, FP8 would be shuffled on its way to tensor cores.
+    """
     if matrix.format == "e4m3":
         codes = codes.to(tl.pointer_type(tl.float8e4nv))
     elif matrix.format == "e5m2":
@@ -231,13 +271,14 @@ def fp8_blocks(
     step: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """A tile is one block deep. Its FP8 sums are scaled, and added up in float32."""
+    """Adds a tile that is one block deep. Its FP8 sums are scaled, and added up in float32."""
     x_matrix: tl.constexpr = config.x
     w_matrix: tl.constexpr = config.w
     codes = _load_codes(w, step * config.tile_depth, config)
     if config.rows_first:
         sums = tl.dot(tl.trans(x), tl.trans(codes))
-        row, column = tl.trans(row), tl.trans(column)
+        row = tl.trans(row)
+        column = tl.trans(column)
     else:
         sums = tl.dot(codes, x)
     x_scale = scale_values(x_scales, row, step, x_matrix)
@@ -253,13 +294,14 @@ def fp8_blocks(
 def whole_rows(
     total: tl.tensor, x: tl.tensor, w: tl.tensor, step: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Both operands have a scale for each row at most, which waits for the sum."""
+    """Adds a tile of unscaled codes. A scale serves a whole row, so it waits for the sum."""
     codes = _load_codes(w, step * config.tile_depth, config)
     return total + tl.dot(codes, x, out_dtype=total.dtype)
 
 
 @triton.jit
 def _for_dot_scaled(scales: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
+    """Returns scales in the type that tells `tl.dot_scaled` what they are. Bytes mean E8M0."""
     if matrix.block_depth == 16:
         scales = scales.to(tl.float8e4nv, bitcast=True)
     return scales
@@ -277,6 +319,7 @@ def dot_scaled(
     step: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
+    """Adds a tile of MX or NVFP4 operands, whose scales the tensor cores apply."""
     x_matrix: tl.constexpr = config.x
     w_matrix: tl.constexpr = config.w
     x_format: tl.constexpr = x_matrix.format
