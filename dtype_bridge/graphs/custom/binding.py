@@ -9,8 +9,8 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.custom import declared, outputs
 from dtype_bridge.graphs.custom.record import GraphRecord
-from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode, GraphTensor
-from dtype_bridge.graphs.ops.operands import Operand, data_of
+from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphTensor
+from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.runtime.problem import spec_of, summary
 from dtype_bridge.graphs.runtime.torch_operators import wants_gradient
 from dtype_bridge.tensors.base import tensors_of
@@ -19,46 +19,63 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor
 
 _META = torch.device("meta")
-_OF_KEYS = {"dK": "k", "dV": "v"}  # Attention's other results have a row for each query.
+# Attention's other results have a row for each query.
+_OPERAND_OF_RESULT = {"dK": "k", "dV": "v"}
 
 
 class BoundInputs(NamedTuple):
+    """The inputs of one call, as the graph reads them."""
+
     device: torch.device
     buffers: dict[int, Tensor]  # By uid.
     scales: dict[str, Tensor]  # Of the quantized outputs that have one for the whole tensor.
 
 
 class Binding:
+    """A graph's inputs and outputs, by the names under which a call gives and gets them.
+
+    A call gives the operands of `cudnn_matmul` and `cudnn_conv`, the tensors that the user has
+    declared, and `<name>_scale` for each output whose scale was declared as a meta tensor.
+    """
+
     def __init__(self, record: GraphRecord, graph: CudnnGraph) -> None:
-        self._graph, self._specs, self._quantized = graph, record.specs, record.quantized_outputs
+        self._graph = graph
+        self._operand_specs = record.specs
+        self._quantized_outputs = record.quantized_outputs
+        # How each input of our own products is made from the operands.
         self._sources = {port.name: source for port, source in record.products.inputs}
-        self._scaled = {
-            name: each.scale for name, each in self._quantized.items() if each.scale is not None
+        self._output_scales = {
+            name: output.scale
+            for name, output in record.quantized_outputs.items()
+            if output.scale is not None
         }
-        ours = {*self._sources, *map(outputs.inverse_scale_name, self._scaled)}
-        self._users_inputs = [each for each in graph.inputs if each.name not in ours]
-        self._given_scales = {
-            f"{name}_scale": name
-            for name, scale in self._scaled.items()
+        self._scale_arguments = [
+            _scale_argument(name)
+            for name, scale in self._output_scales.items()
             if isinstance(scale, Tensor) and scale.is_meta
-        }
-        self._makers = {output: node for node in graph.nodes for output in node.outputs.values()}
-        self.input_names = [
-            *self._specs,
-            *[each.name for each in self._users_inputs],
-            *self._given_scales,
         ]
+        our_inputs = {*self._sources, *map(outputs.inverse_scale_name, self._output_scales)}
+        self._users_inputs = [each for each in graph.inputs if each.name not in our_inputs]
+        self._makers = {output: node for node in graph.nodes for output in node.outputs.values()}
+
+        users_names = [each.name for each in self._users_inputs]
+        self.input_names = [*self._operand_specs, *users_names, *self._scale_arguments]
         if "out" in self.input_names:
             raise ArgumentError("A call takes its outputs as out=, so no input can be named out.")
 
     def samples(self) -> dict[str, Operand]:
-        samples: dict[str, Operand] = {name: spec.sample() for name, spec in self._specs.items()}
-        samples |= {
-            name: torch.empty((), dtype=torch.float32, device=_META) for name in self._given_scales
-        }
-        return samples | {each.name: declared.allocated(each, _META) for each in self._users_inputs}
+        """Returns a meta tensor for each of a call's inputs."""
+        samples: dict[str, Operand] = {}
+        for name, spec in self._operand_specs.items():
+            samples[name] = spec.sample()
+        for name in self._scale_arguments:
+            samples[name] = torch.empty((), dtype=torch.float32, device=_META)
+        for tensor in self._users_inputs:
+            samples[tensor.name] = declared.allocated(tensor, _META)
+        return samples
 
     def _check(self, tensors: Mapping[str, Operand]) -> None:
+        """Refuses other names than the graph's, gradients, and operands unlike their samples."""
         if tensors.keys() != set(self.input_names):
             raise ArgumentError(
                 f"The graph takes {', '.join(self.input_names)}, "
@@ -66,19 +83,31 @@ class Binding:
             )
         for name, x in tensors.items():
             _check_has_no_gradient(x, name)
-        for name, spec in self._specs.items():
+        for name, spec in self._operand_specs.items():
             if spec_of(tensors[name]) != spec:
                 raise ArgumentError(
                     f"The graph was built for {summary(spec.sample())} as {name}. It got "
                     f"{summary(tensors[name])}, or the same with other strides or alignment."
                 )
 
+    def _device_of(self, tensors: Mapping[str, Operand]) -> torch.device:
+        """Returns the one device of the tensors. Those passed by value stay on the CPU."""
+        by_value = {each.name for each in self._users_inputs if each.by_value}
+        devices = {x.device for name, x in tensors.items() if name not in by_value}
+        device, *others = devices or {torch.device("cpu")}
+        if others:
+            raise ArgumentError(f"The tensors are on both {device} and {others[0]}.")
+        host_types = ("cpu", "meta") if device == _META else ("cpu",)
+        for name in by_value:
+            if tensors[name].device.type not in host_types:
+                raise ArgumentError(f"{name} is passed by value, so it has to be on the CPU.")
+        return device
+
     def _scale_on(self, name: str, tensors: Mapping[str, Operand], device: torch.device) -> Tensor:
-        scale = (
-            tensors[f"{name}_scale"]
-            if f"{name}_scale" in self._given_scales
-            else self._scaled[name]
-        )
+        """Returns the scale of the whole output `name`, which was declared or the call gives."""
+        scale: Operand | float = self._output_scales[name]
+        if _scale_argument(name) in self._scale_arguments:
+            scale = tensors[_scale_argument(name)]
         if isinstance(scale, float):
             return torch.full((), scale, dtype=torch.float32, device=device)
         if not isinstance(scale, Tensor) or scale.dtype != torch.float32 or scale.numel() != 1:
@@ -87,31 +116,23 @@ class Binding:
         return scale.detach().to(device)
 
     def inputs(self, tensors: Mapping[str, Operand]) -> BoundInputs:
+        """Checks a call's tensors, and returns a buffer for each input of the graph."""
         self._check(tensors)
-        on_host = {each.name for each in self._users_inputs if each.by_value}
-        devices = {x.device for name, x in tensors.items() if name not in on_host}
-        device, *others = devices or {torch.device("cpu")}
-        if others:
-            raise ArgumentError(f"The tensors are on both {device} and {others[0]}.")
-        for name in on_host:
-            if tensors[name].device.type not in ("cpu", "meta" if device == _META else ""):
-                raise ArgumentError(f"{name} is passed by value, so it has to be on the CPU.")
-        operands = [tensors[name] for name in self._specs]
-        scales = {name: self._scale_on(name, tensors, device) for name in self._scaled}
+        device = self._device_of(tensors)
+        operands = [tensors[name] for name in self._operand_specs]
+        scales = {name: self._scale_on(name, tensors, device) for name in self._output_scales}
         by_name = {name: source.buffer(operands) for name, source in self._sources.items()}
-        by_name |= {
-            outputs.inverse_scale_name(name): scale.reciprocal() for name, scale in scales.items()
-        }
-        by_name |= {
-            each.name: declared.checked(each, tensors[each.name]) for each in self._users_inputs
-        }
-        return BoundInputs(
-            device, {each.uid: by_name[each.name] for each in self._graph.inputs}, scales
-        )
+        for name, scale in scales.items():
+            by_name[outputs.inverse_scale_name(name)] = scale.reciprocal()
+        for tensor in self._users_inputs:
+            by_name[tensor.name] = declared.checked(tensor, tensors[tensor.name])
+        by_uid = {tensor.uid: by_name[tensor.name] for tensor in self._graph.inputs}
+        return BoundInputs(device, by_uid, scales)
 
     def _given_outputs(self, out: Mapping[str, Operand]) -> dict[str, Operand]:
-        of_scales = set(map(outputs.scales_name, self._quantized))
-        names = [each.name for each in self._graph.outputs if each.name not in of_scales]
+        """Returns a call's `out` by the graph's names, in which block scales have their own."""
+        scales_names = set(map(outputs.scales_name, self._quantized_outputs))
+        names = [each.name for each in self._graph.outputs if each.name not in scales_names]
         if not isinstance(out, Mapping) or not out.keys() <= set(names):
             raise ArgumentError(
                 f"out maps some of the outputs {', '.join(names)} to their buffers."
@@ -119,37 +140,47 @@ class Binding:
         given: dict[str, Operand] = {}
         for name, y in out.items():
             _check_has_no_gradient(y, name)
-            is_quantized = name in self._quantized
-            given |= (
-                outputs.buffers_of(name, self._quantized[name], y) if is_quantized else {name: y}
-            )
+            if name in self._quantized_outputs:
+                given |= outputs.buffers_of(name, self._quantized_outputs[name], y)
+            else:
+                given[name] = y
         return given
 
-    def _tokens(self, output: GraphTensor, maker: GraphNode, inputs: BoundInputs) -> int | None:
-        """A ragged result of attention has as many tokens as the packed operand that it is like."""
-        port = next(port for port, made in maker.outputs.items() if made is output)
-        like = maker.inputs.get(_OF_KEYS.get(port, "q"))
-        buffer = None if like is None else inputs.buffers.get(like.uid)
-        return len(buffer) if buffer is not None and buffer.dim() == 3 else None
+    def _tokens(self, output: GraphTensor, inputs: BoundInputs) -> int | None:
+        """Returns the tokens of a ragged result of attention: those of the packed q, k or v."""
+        maker = self._makers[output]
+        operand_port = _OPERAND_OF_RESULT.get(maker.port_of(output), "q")
+        operand = maker.inputs.get(operand_port)
+        buffer = None if operand is None else inputs.buffers.get(operand.uid)
+        if buffer is None or buffer.dim() != 3:  # A packed one is [tokens, heads, size].
+            return None
+        return len(buffer)
+
+    def _checked_output(self, output: GraphTensor, given: Operand, inputs: BoundInputs) -> Tensor:
+        """Returns the buffer of a given output, which has to lie apart from the inputs."""
+        buffer = declared.checked(output, given)
+        if buffer.device != inputs.device:
+            raise ArgumentError(f"The tensors are on both {inputs.device} and {buffer.device}.")
+        storage = buffer.untyped_storage()
+        is_shared = any(storage is each.untyped_storage() for each in inputs.buffers.values())
+        may_be_shared = self._makers[output].kind == "BATCHNORM"  # It updates statistics in place.
+        if is_shared and not may_be_shared:
+            raise ArgumentError(
+                f"out[{output.name!r}] shares its memory with another of the graph's tensors."
+            )
+        return buffer
 
     def output_buffers(self, inputs: BoundInputs, out: Mapping[str, Operand]) -> dict[int, Tensor]:
-        given, buffers = self._given_outputs(out), {}
-        taken = [buffer.untyped_storage() for buffer in inputs.buffers.values()]
+        """Returns each output's buffer by its uid, from `out` or new, and ready to be written."""
+        given = self._given_outputs(out)
+        buffers = {}
         for output in self._graph.outputs:
-            if output.name not in given:
-                tokens = self._tokens(output, self._makers[output], inputs)
+            if output.name in given:
+                buffers[output.uid] = self._checked_output(output, given[output.name], inputs)
+            else:
+                tokens = self._tokens(output, inputs)
                 buffers[output.uid] = declared.allocated(output, inputs.device, tokens)
-                continue
-            buffer = buffers[output.uid] = declared.checked(output, given[output.name])
-            if buffer.device != inputs.device:
-                raise ArgumentError(f"The tensors are on both {inputs.device} and {buffer.device}.")
-            is_running = (
-                self._makers[output].kind == "BATCHNORM"
-            )  # Statistics are updated in place.
-            if not is_running and any(buffer.untyped_storage() is storage for storage in taken):
-                raise ArgumentError(
-                    f"out[{output.name!r}] shares its memory with another of the graph's tensors."
-                )
+        # Nothing is written until every buffer has passed.
         for output in self._graph.outputs:
             declared.prepare_output(buffers[output.uid], output, self._makers[output])
         return buffers
@@ -157,18 +188,25 @@ class Binding:
     def results(
         self, inputs: BoundInputs, buffers: Mapping[int, Tensor], out: Mapping[str, Operand]
     ) -> dict[str, Operand]:
+        """Returns what a call gives, once the buffers are written. Those of `out` come back."""
         by_name = {output.name: buffers[output.uid] for output in self._graph.outputs}
         results: dict[str, Operand] = dict(by_name)
-        for name, output in self._quantized.items():
+        for name, output in self._quantized_outputs.items():
             results[name] = outputs.assembled_output(name, output, by_name, inputs.scales.get(name))
             results.pop(outputs.scales_name(name), None)
         for name, y in out.items():
             if isinstance(y, QuantizedTensor) and name in inputs.scales:
-                own_scale = y.scale if y.global_scale is None else y.global_scale
-                own_scale.copy_(inputs.scales[name].reshape(()))
-            written = tensors_of(y) if isinstance(y, QuantizedTensor) else [data_of(y)]
+                tensor_scale = y.scale if y.global_scale is None else y.global_scale
+                tensor_scale.copy_(inputs.scales[name].reshape(()))
+            # cuDNN writes by address, so autograd has to be told.
+            written = tensors_of(y) if isinstance(y, QuantizedTensor) else [y]
             torch.autograd.graph.increment_version([each for each in written if each is not None])
         return results | dict(out)
+
+
+def _scale_argument(output: str) -> str:
+    """Returns the keyword by which a call gives an output's scale."""
+    return f"{output}_scale"
 
 
 def _check_has_no_gradient(x: Operand, name: str) -> None:

@@ -22,6 +22,7 @@ from dtype_bridge.tensors.storage import check_tensor
 
 
 def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence[str]) -> None:
+    """Refuses bad names, a name that another operand has, and what cannot be multiplied."""
     are_names = isinstance(names, tuple | list) and all(isinstance(n, str) and n for n in names)
     if not are_names or len(names) != 2 or names[0] == names[1]:
         raise ArgumentError(f"names are two different strings, not {names!r}.")
@@ -44,9 +45,13 @@ def _staged(
 ) -> tuple[dict[str, OperandSpec], Staged, Staged]:
     """Returns the specs of all the graph's operands, and these two among them."""
     _check_operands(record, a, b, names)
-    specs = record.specs | {names[0]: spec_of(a), names[1]: spec_of(b)}
-    first, second = (staged_at(list(specs).index(name), specs[name].sample()) for name in names)
-    return specs, first, second
+    a_name, b_name = names
+    specs = record.specs | {a_name: spec_of(a), b_name: spec_of(b)}
+    # A call's operands are listed in the order in which their names were first used.
+    places = list(specs)
+    staged_a = staged_at(places.index(a_name), specs[a_name].sample())
+    staged_b = staged_at(places.index(b_name), specs[b_name].sample())
+    return specs, staged_a, staged_b
 
 
 def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a", "b")) -> Any:
@@ -59,15 +64,18 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     specs, staged_a, staged_b = _staged(record, a, b, names)
     left, right, shape = sides(MATMUL, staged_a, staged_b, names)
     multiplication = next(multiplications(left, [right], record.target.nvidia_gpu))
-    description, method_name = record.products, multiplication.method.name
+    description = record.products
+    method_name = multiplication.method.name
     shares_an_operand = not record.specs.keys().isdisjoint(names)
     if shares_an_operand and description.name != method_name:
         raise ArgumentError("Products that share an operand need weights of one scheme.")
 
     record.specs = specs
-    if multiplication.upcast >= description.upcast:
-        description.upcast, description.reason = multiplication.upcast, multiplication.reason
-    description.name, description.cublas_only = method_name, multiplication.cublas_only
+    if multiplication.upcast >= description.upcast:  # `check` reports the worst of the products.
+        description.upcast = multiplication.upcast
+        description.reason = multiplication.reason
+    description.name = method_name
+    description.cublas_only = multiplication.cublas_only
     value = Products(description, shape).multiply(multiplication.method, left, right)
     library.add_to(graph, description, record.values, numbered=False)
     return record.values[value]
@@ -92,9 +100,8 @@ def cudnn_conv(
     specs, staged_x, staged_w = _staged(record, x, w, names)
     if w.ndim not in (4, 5) or x.ndim != w.ndim:
         raise ArgumentError(
-            f"cuDNN convolves batches of images or volumes, and the shapes are "
-            f"{tuple(x.shape)} and "
-            f"{tuple(w.shape)}. Give a signal a height of 1, and one image a batch axis."
+            f"cuDNN convolves batches of images or volumes, and the shapes are {tuple(x.shape)} "
+            f"and {tuple(w.shape)}. Give a signal a height of 1, and one image a batch axis."
         )
     call = conv_call(
         x, w, None, stride, padding, dilation, groups,
@@ -102,7 +109,8 @@ def cudnn_conv(
         return_amax=False, strict=False, route=None,
     )  # fmt: skip
     (output,) = CONV.outputs(call.options, (x, w, None, None))
-    gpu, description = record.target.nvidia_gpu, record.products
+    gpu = record.target.nvidia_gpu
+    description = record.products
     record.specs = specs
     value = add_scaled_sums(description, call.options, staged_x, staged_w, output, names, gpu)
     library.add_to(graph, description, record.values, numbered=False)

@@ -20,6 +20,7 @@ _STARTS = {"MIN": math.inf, "MAX": -math.inf, "MUL": 1, "MUL_NO_ZEROS": 1}
 
 
 def _layout(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns the size and stride of each axis whose stride matters: all but those of size 1."""
     return [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
 
 
@@ -30,8 +31,9 @@ def packed_axis(tensor: GraphTensor) -> int:
 
 
 def overlaps_itself(tensor: GraphTensor) -> bool:
-    is_ragged = tensor.ragged_offsets is not None  # Its first stride is not used.
-    layout = _layout(tensor.shape[is_ragged:], tensor.strides[is_ragged:])
+    """Returns whether an axis steps into the memory that those with smaller strides reach over."""
+    first_axis = 0 if tensor.ragged_offsets is None else 1  # Offsets stand for the first stride.
+    layout = _layout(tensor.shape[first_axis:], tensor.strides[first_axis:])
     reach = 1
     for size, stride in sorted(layout, key=operator.itemgetter(1)):
         if stride < reach:
@@ -44,24 +46,27 @@ def _as_tokens(tensor: GraphTensor, tokens: int) -> tuple[list[int], list[int]] 
     """Returns the shape and strides of a ragged tensor as [tokens, heads, size], if it is so."""
     if tensor.ragged_offsets is None or len(tensor.shape) != 4:
         return None
-    (_, heads, _, size), (_, by_head, by_token, by_value) = tensor.shape, tensor.strides
-    if by_token <= (heads - 1) * by_head + (size - 1) * by_value:
+    _, heads, _, size = tensor.shape
+    _, head_stride, token_stride, value_stride = tensor.strides
+    last_place_in_token = (heads - 1) * head_stride + (size - 1) * value_stride
+    if token_stride <= last_place_in_token:
         return None
-    return [tokens, heads, size], [by_token, by_head, by_value]
+    return [tokens, heads, size], [token_stride, head_stride, value_stride]
 
 
 def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
-    given = _layout(spec.shape, spec.strides)
+    """Returns whether `data`, which `spec` describes, has the declared type and layout."""
     if tensor.has_packed_bits:
-        is_whole = data.is_contiguous() and 8 * data.numel() >= math.prod(tensor.shape)
-        return is_whole and data.dtype == torch.uint8
+        has_every_bit = 8 * data.numel() >= math.prod(tensor.shape)
+        return data.dtype == torch.uint8 and data.is_contiguous() and has_every_bit
     if spec.dtype != tensor.format.data_type:
         return False
-    has_layout = given == _layout(tensor.shape, tensor.strides)
-    if tensor.reordering:
-        return (has_layout or data.is_contiguous()) and data.numel() == math.prod(tensor.shape)
+    given_layout = _layout(spec.shape, spec.strides)
+    is_as_declared = given_layout == _layout(tensor.shape, tensor.strides)
+    if tensor.reordering:  # Tiles are bytes in a fixed order, so they may come in any shape.
+        return (is_as_declared or data.is_contiguous()) and data.numel() == math.prod(tensor.shape)
     as_tokens = _as_tokens(tensor, spec.shape[0]) if spec.shape else None
-    return has_layout or (as_tokens is not None and given == _layout(*as_tokens))
+    return is_as_declared or (as_tokens is not None and given_layout == _layout(*as_tokens))
 
 
 def checked(tensor: GraphTensor, given: Operand) -> Tensor:
@@ -82,27 +87,40 @@ def checked(tensor: GraphTensor, given: Operand) -> Tensor:
 
 
 def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = None) -> Tensor:
-    """A ragged tensor is made with so many tokens, or else with room for the most."""
+    """Returns an empty buffer with the declared type and layout.
+
+    A ragged tensor is made with so many tokens, or else with room for the most.
+    """
     if tensor.has_packed_bits:  # With room for a byte each, should some engine write that.
         values = math.prod(tensor.shape)
         return torch.empty(values, dtype=torch.uint8, device=device)[: ceil_div(values, 8)]
-    shape, strides = list(tensor.shape), list(tensor.strides)
+    shape = list(tensor.shape)
+    strides = list(tensor.strides)
     if tensor.ragged_offsets is not None and len(shape) == 4:
-        shape, strides = _as_tokens(tensor, tokens or shape[0] * shape[2]) or (shape, strides)
+        batch, _, longest, _ = shape
+        as_tokens = _as_tokens(tensor, tokens or batch * longest)
+        if as_tokens is not None:
+            shape, strides = as_tokens
     per_byte = max(8 // tensor.format.bits, 1)
     if per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
         axis = packed_axis(tensor)
         shape[axis] = ceil_div(shape[axis], per_byte)
-        strides = [1 if n == axis else stride // per_byte for n, stride in enumerate(strides)]
+        strides = [stride // per_byte for stride in strides]
+        strides[axis] = 1
     return torch.empty_strided(shape, strides, dtype=holder(tensor.format), device=device)
 
 
 def prepare_output(buffer: Tensor, tensor: GraphTensor, maker: GraphNode) -> None:
-    """cuDNN combines a reduction with what is there, and does not write the padding of scales."""
-    port = next(port for port, output in maker.outputs.items() if output is tensor)
-    start = _STARTS.get(maker.attributes.get("mode", "")) if maker.kind == "REDUCTION" else None
-    if start is not None:
-        record = tensor.format
-        buffer.fill_(start if record.kind == "float" else min(max(start, record.min), record.max))
-    elif maker.kind == "REDUCTION" or port.lower().startswith("amax") or tensor.reordering:
+    """Fills an output's buffer where cuDNN expects that.
+
+    It combines a reduction or an amax with what is there, and does not write the padding of scales.
+    """
+    is_reduction = maker.kind == "REDUCTION"
+    mode = maker.attributes.get("mode", "")
+    if is_reduction and mode in _STARTS:
+        start = _STARTS[mode]
+        if tensor.format.kind != "float":  # It has no infinity.
+            start = min(max(start, tensor.format.min), tensor.format.max)
+        buffer.fill_(start)
+    elif is_reduction or maker.port_of(tensor).lower().startswith("amax") or tensor.reordering:
         as_bytes(buffer).zero_()

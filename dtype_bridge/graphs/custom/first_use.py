@@ -15,21 +15,21 @@ _USUAL_ERROR = 0.02  # Of 16-bit values on the way, and of TF32.
 _FP8_ATTENTION_ERROR = 0.15  # It rounds its probabilities and their gradients to FP8.
 _BOOLEAN_ERROR = 0.15  # A value next to a threshold may fall on either side.
 _GAIN_ERROR = 0.05
-_UNSPECIFIED = (
-    "Amax_S",
-    "amax_dP",
-    "score_max",
-    "score_sum_exp",
-)  # Kernels differ in what these are.
+_INTEGER_ERROR_IN_STEPS = 16  # Over the format's largest value, since few results fill its range.
+# Kernels differ in what they write to these ports.
+_UNSPECIFIED = "Amax_S", "amax_dP", "score_max", "score_sum_exp"
 
 
 def _allowed_error(graph: CudnnGraph, output: GraphTensor) -> float:
+    """Returns the largest relative error of an output that rounding explains."""
     record = output.format
     if record.kind == "bool":
         return _BOOLEAN_ERROR
     is_fp8_attention = any(node.kind.startswith(("SDPA_FP8", "SDPA_MXFP8")) for node in graph.nodes)
-    of_rounding = record.eps / 2 if record.kind == "float" else 16 / record.max
-    return (_FP8_ATTENTION_ERROR if is_fp8_attention else _USUAL_ERROR) + of_rounding
+    computing_error = _FP8_ATTENTION_ERROR if is_fp8_attention else _USUAL_ERROR
+    if record.kind == "float":
+        return computing_error + record.eps / 2
+    return computing_error + _INTEGER_ERROR_IN_STEPS / record.max
 
 
 def _comparisons(
@@ -39,13 +39,15 @@ def _comparisons(
 
     def written(tensor: GraphTensor) -> Tensor:
         values = memory.read(buffers[tensor.uid], tensor, reference.offsets_of(tensor))
-        return values[tuple(slice(size) for size in reference.value_of(tensor).shape)]
+        without_padding = tuple(slice(size) for size in reference.value_of(tensor).shape)
+        return values[without_padding]
 
     for node in reference.graph.nodes:
         outputs = {port: tensor for port, tensor in node.outputs.items() if not tensor.is_virtual}
-        if node.kind == "BLOCK_SCALE_QUANTIZE" and len(outputs) == 2:
+        if node.kind == "BLOCK_SCALE_QUANTIZE" and outputs.keys() == {"Y", "scale"}:
             # A scale may be rounded the other way, which changes all its codes and few values.
-            codes, scales = outputs["Y"], outputs["scale"]
+            codes = outputs["Y"]
+            scales = outputs["scale"]
             block = [1] * len(codes.shape)
             block[node.attributes.get("axis", -1)] = node.attributes["block_size"]
             expected = descaled(reference.value_of(codes), reference.value_of(scales), block)
@@ -57,16 +59,20 @@ def _comparisons(
 
 
 def proves_anything(reference: Evaluation) -> bool:
-    """A first call on zeros, as for warming up, would let a dead kernel pass."""
+    """Returns whether some output has a finite value other than zero.
+
+    A first call on zeros, as for warming up, would let a dead kernel pass.
+    """
     values = [reference.value_of(output) for output in reference.graph.outputs]
-    return any(bool(each.nan_to_num(0, 0, 0).any()) for each in values)
+    return any(bool(each.nan_to_num(nan=0, posinf=0, neginf=0).any()) for each in values)
 
 
 def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None:
     """Returns what is wrong with the outputs that a kernel has written, if anything."""
     for output, written, right in _comparisons(reference, buffers):
         is_defined = right.isfinite()
-        actual, expected = written[is_defined], right[is_defined]
+        actual = written[is_defined]
+        expected = right[is_defined]
         if torch.equal(actual, expected) or not expected.any():
             continue
         error = float(((actual - expected).norm() / expected.norm()).nan_to_num(math.inf))
@@ -74,6 +80,8 @@ def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None
         if error > allowed:
             return f"{output.name} is off by {error:.2g}, where rounding explains {allowed:.2g}"
         gain = float(actual @ expected / expected.square().sum())
-        if abs(gain - 1) > _GAIN_ERROR + 3 * error / math.sqrt(len(expected)):
+        # A wrong scale can hide within that error. Noise moves the gain only by this deviation.
+        deviation = error / math.sqrt(len(expected))
+        if abs(gain - 1) > _GAIN_ERROR + 3 * deviation:
             return f"{output.name} is {gain:.2f} times the right one"
     return None

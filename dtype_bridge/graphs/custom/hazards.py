@@ -5,6 +5,7 @@ from typing import Any
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.custom.declared import overlaps_itself
+from dtype_bridge.graphs.custom.reference.block_scales import block_sizes
 from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode
 from dtype_bridge.graphs.routes.cudnn.known_faults import (
     AttentionTraits,
@@ -19,22 +20,18 @@ _MOST_BRANCHES = 12
 
 
 def _check_tiles(node: GraphNode) -> None:
-    codes, scales, block = (
-        node.inputs["input"],
-        node.inputs["descale"],
-        node.attributes["block_size"],
-    )
-    sizes = [block] if isinstance(block, int) else list(block)
-    sizes = [1] * (len(codes.shape) - len(sizes)) + sizes
-    needed = [ceil_div(length, size) for length, size in zip(codes.shape, sizes, strict=True)]
+    """Refuses a dequantize node whose swizzled scales are not declared with their padding."""
+    codes = node.inputs["input"]
+    scales = node.inputs["descale"]
+    block = block_sizes(node.attributes["block_size"], codes.shape, scales.shape)
+    needed = [ceil_div(length, size) for length, size in zip(codes.shape, block, strict=True)]
     for axis in (-2, -1):
         tile = 4 if scales.strides[axis] == 1 else 128
         needed[axis] = ceil_div(needed[axis], tile) * tile
     if list(scales.shape[-2:]) != needed[-2:]:
         raise ArgumentError(
-            f"The swizzled scales {scales.name} have dims {list(scales.shape)}, "
-            "but whole tiles for "
-            f"{list(codes.shape)} values are {needed}. cudnn_matmul declares them for you."
+            f"The swizzled scales {scales.name} have dims {list(scales.shape)}, but whole tiles "
+            f"for {list(codes.shape)} values are {needed}. cudnn_matmul declares them for you."
         )
 
 
@@ -54,16 +51,18 @@ def check_tensors(graph: CudnnGraph) -> None:
         raise ArgumentError(
             "The graph has no output. Mark one with cudnn_output or set_output(True)."
         )
-    for output in filter(overlaps_itself, graph.outputs):
-        raise ArgumentError(
-            f"The output {output.name} has strides {list(output.strides)}, so its values would "
-            "share memory. cuDNN copies the strides of an expanded input: pass that input "
-            "unexpanded, as cuDNN broadcasts, or give the output strides with set_stride."
-        )
+    for output in graph.outputs:
+        if overlaps_itself(output):
+            raise ArgumentError(
+                f"The output {output.name} has strides {list(output.strides)}, so its values would "
+                "share memory. cuDNN copies the strides of an expanded input: pass that input "
+                "unexpanded, as cuDNN broadcasts, or give the output strides with set_stride."
+            )
 
 
 def too_many_branches(pygraph: Any) -> str | None:
     """Returns why cuDNN would run out of memory in reading the graph, if it would."""
+    # A depth counts the nodes on the longest path from an input. Branches have the same depth.
     depth_of_tensor: dict[int, int] = {}
     nodes_by_depth: Counter[int] = Counter()
     for node in pygraph.nodes:
@@ -89,8 +88,10 @@ def crash_in(graph: CudnnGraph) -> str | None:
 
 
 def _traits_of(attention: GraphNode, takes_fp8: bool) -> AttentionTraits:
+    """Returns what decides which of cuDNN's known faults apply to an attention node."""
     inputs = attention.inputs
-    q, k, v, bias = inputs["q"], inputs["k"], inputs["v"], inputs.get("bias")
+    q, k, v = (inputs[port] for port in "qkv")
+    bias = inputs.get("bias")
     has_lengths = bool(attention.attributes.get("use_padding_mask"))
     return AttentionTraits(
         is_fp8=takes_fp8,
@@ -108,6 +109,7 @@ def _traits_of(attention: GraphNode, takes_fp8: bool) -> AttentionTraits:
 
 
 def features_of(graph: CudnnGraph) -> frozenset[Feature]:
+    """Returns the graph's features for which some of cuDNN's plans are known to be wrong."""
     features: set[Feature] = set()
     for node in graph.nodes:
         takes_fp8 = any(tensor.format.is_fp8 for tensor in node.inputs.values())
@@ -121,8 +123,9 @@ def features_of(graph: CudnnGraph) -> frozenset[Feature]:
 def multiplied_types(graph: CudnnGraph) -> set[str]:
     """Returns the formats that go into products as they are, with no block scales."""
     factors = [x for node in graph.nodes if node.kind in _PRODUCTS for x in node.inputs.values()]
-    makers = [graph.maker_of(x) for x in factors]
-    pairs = zip(factors, makers, strict=True)
-    return {
-        x.format.name for x, maker in pairs if not maker or maker.kind != "BLOCK_SCALE_DEQUANTIZE"
-    }
+    names = set()
+    for factor in factors:
+        maker = graph.maker_of(factor)
+        if maker is None or maker.kind != "BLOCK_SCALE_DEQUANTIZE":
+            names.add(factor.format.name)
+    return names

@@ -12,6 +12,7 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.registry import library_type, named
 from dtype_bridge.graphs.custom.record import QuantizedOutput, open_record_of
 from dtype_bridge.graphs.ops.epilogue import as_scale
+from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.routes.cudnn import library
 from dtype_bridge.graphs.routes.cudnn.description import dense_strides
 from dtype_bridge.tensors.layout import can_swizzle
@@ -30,23 +31,27 @@ def inverse_scale_name(output: str) -> str:
     return f"1/{output}.scale"
 
 
+def _names_a_scheme(kind: object) -> bool:
+    """Returns whether it is a Scheme, a preset's name such as "fp8", or no dtype's name."""
+    if isinstance(kind, str):
+        return kind.strip().lower() in PRESETS or named(kind) is None
+    return isinstance(kind, Scheme)
+
+
 def _scheme_of(kind: object, scale: object) -> Scheme | None:
-    """Returns None for a plain dtype."""
-    is_preset = isinstance(kind, str) and (named(kind) is None or kind.strip().lower() in PRESETS)
-    if not (isinstance(kind, Scheme) or is_preset or scale is not None):
+    """Returns the scheme that an output's `dtype` and `scale` ask for, or None if it is plain."""
+    if scale is None and not _names_a_scheme(kind):
         return None
     scheme = as_scheme(kind)
     if scheme.zero_point or (scheme.block and not can_swizzle(scheme)):
         raise ArgumentError(
-            f"cuDNN writes one scale that is given, or 8-bit scales of blocks, "
-            f"and {scheme} has others. "
-            "Declare a plain output, and quantize it."
+            f"cuDNN writes one scale that is given, or 8-bit scales of blocks, and {scheme} has "
+            "others. Declare a plain output, and quantize it."
         )
     if can_be_static(scheme) and scale is None:
         raise ArgumentError(
-            f"A graph cannot find the scale of a whole tensor before it writes it, "
-            f"so {scheme} needs scale=. "
-            "For codes with no scale, pass a torch dtype."
+            "A graph cannot find the scale of a whole tensor before it writes it, "
+            f"so {scheme} needs scale=. For codes with no scale, pass a torch dtype."
         )
     if scale is not None and not can_be_static(scheme):
         raise ArgumentError(f"{scheme} has no scale for the whole tensor, so it takes no scale=.")
@@ -54,36 +59,76 @@ def _scheme_of(kind: object, scale: object) -> Scheme | None:
 
 
 def _checked_scale(scale: object) -> Tensor | float | None:
+    """Returns a user's tensor as it is, since it is read at each call, and a number as a float."""
     tensor = as_scale(scale, None)
-    if tensor is not None and (tensor.dtype != torch.float32 or tensor.numel() != 1):
+    if tensor is None:
+        return None
+    if tensor.dtype != torch.float32 or tensor.numel() != 1:
         raise ArgumentError(
             f"scale is one float32, not {tensor.dtype} of shape {tuple(tensor.shape)}."
         )
-    return tensor if tensor is None or tensor is scale else float(tensor)
+    return tensor if isinstance(scale, Tensor) else float(tensor)
 
 
 def _block_axis(graph: Any, shape: list[int]) -> int:
-    """Blocks run along the last axis, or the channels of an image or of a norm's [N, C, 1, 1]."""
+    """Returns the last axis, or that of the channels of an image or of a norm's [N, C, 1, 1]."""
     has_images = any(node.node_type.name.startswith("CONV") for node in graph.nodes)
-    return 1 if len(shape) > 3 and (has_images or math.prod(shape[2:]) == 1) else len(shape) - 1
+    has_channels = len(shape) > 3 and (has_images or math.prod(shape[2:]) == 1)
+    return 1 if has_channels else len(shape) - 1
+
+
+def _quantized_spec(graph: Any, y: Any, name: str, scheme: Scheme) -> QuantizedSpec:
+    """Returns what the output `y` will be in this scheme, or refuses it. It adds nothing."""
+    shape = infer_dims(graph, y)
+    for data_type in scheme.element, scheme.scale:
+        library_type(data_type)  # It raises for a type that cuDNN lacks.
+    if not shape:
+        raise ArgumentError(f"cuDNN cannot infer the dims of {name}. Call set_dim first.")
+    axis = _block_axis(graph, shape)
+    codes_per_byte = 8 // format_of(scheme.element).bits
+    multiple = scheme.block[0] if scheme.block else codes_per_byte
+    if shape[axis] % multiple:
+        raise ArgumentError(
+            f"{scheme} takes whole runs of {multiple}, and axis {axis} of {shape} has none."
+        )
+    # cuDNN writes swizzled scales at rank 3, and plain ones at any other.
+    swizzled = bool(scheme.block) and len(shape) == 3
+    return QuantizedSpec(scheme, torch.Size(shape), axis, torch.bfloat16, swizzled)
 
 
 def _declare(tensor: Any, name: str, dtype: object, shape: list[int], last_axis: int) -> None:
-    order = [*[axis for axis in range(len(shape)) if axis != last_axis], last_axis]
-    tensor.set_dim(shape).set_stride(list(dense_strides(shape, order)))
+    """Makes a tensor a dense output, in which `last_axis` has unit stride."""
+    other_axes = [axis for axis in range(len(shape)) if axis != last_axis]
+    strides = dense_strides(shape, [*other_axes, last_axis])
+    tensor.set_dim(shape).set_stride(list(strides))
     tensor.set_output(True).set_name(name).set_data_type(library_type(dtype))
 
 
 def _add_blocks(graph: Any, y: Any, name: str, spec: QuantizedSpec) -> None:
-    (block,), shape, axis = spec.scheme.block, list(spec.shape), spec.axis
+    """Adds the node that quantizes `y` by blocks, and makes outputs of its codes and scales."""
+    (block,) = spec.scheme.block
+    axis = spec.axis
     assert isinstance(axis, int)
     codes, scales = graph.block_scale_quantize(y, block_size=block, axis=axis)
-    grid = [size // block if other == axis else size for other, size in enumerate(shape)]
+    grid = list(spec.shape)
+    grid[axis] //= block
     if spec.swizzled:
         grid[-2:] = padded_grid(*grid[-2:])
         scales.set_reordering_type(library.frontend().tensor_reordering.F8_128x4)
-    _declare(codes, name, spec.scheme.element, shape, axis)
+    _declare(codes, name, spec.scheme.element, list(spec.shape), axis)
     _declare(scales, scales_name(name), spec.scheme.scale, grid, axis)
+
+
+def _check_new_output(graph: Any, y: Any, name: object) -> None:
+    """Refuses a name that is taken, and a tensor that is not one of the graph's virtual results."""
+    taken_names = graph.tensors.keys() - {getattr(y, "name", "")}
+    if not isinstance(name, str) or not name or name in taken_names:
+        raise ArgumentError(f"An output needs a name of its own, and {name!r} is none.")
+    is_result = any(y is made for node in graph.nodes for made in node.outputs.values())
+    if not (is_result and y.is_virtual):
+        raise ArgumentError(
+            f"{name} has to be the result of one of this graph's nodes, and no output yet."
+        )
 
 
 def cudnn_output(
@@ -95,62 +140,50 @@ def cudnn_output(
     call, and a meta tensor says that each call gives it, as `<name>_scale`.
     """
     record = open_record_of(graph)
-    taken_names = graph.tensors.keys() - {getattr(y, "name", "")}
-    if not isinstance(name, str) or not name or name in taken_names:
-        raise ArgumentError(f"An output needs a name of its own, and {name!r} is none.")
-    is_result = any(y is made for node in graph.nodes for made in node.outputs.values())
-    if not (is_result and y.is_virtual):
-        raise ArgumentError(
-            f"{name} has to be the result of one of this graph's nodes, and no output yet."
-        )
+    _check_new_output(graph, y, name)
     scheme = _scheme_of(dtype, scale)
     if scheme is None:
         y.set_data_type(library_type(dtype)).set_output(True).set_name(name)
         return
-    tensor_scale, shape = _checked_scale(scale), infer_dims(graph, y)
-    library_type(scheme.element), library_type(scheme.scale)  # Raises before anything is added.
-    if not shape:
-        raise ArgumentError(f"cuDNN cannot infer the dims of {name}. Call set_dim first.")
-    axis = _block_axis(graph, shape)
-    multiple = scheme.block[0] if scheme.block else 8 // min(format_of(scheme.element).bits, 8)
-    if shape[axis] % multiple:
-        raise ArgumentError(
-            f"{scheme} takes whole runs of {multiple}, and axis {axis} of {shape} has none."
-        )
-    # cuDNN writes swizzled scales at rank 3, and plain ones at any other.
-    swizzled = bool(scheme.block) and len(shape) == 3
-    spec = QuantizedSpec(scheme, torch.Size(shape), axis, torch.bfloat16, swizzled)
+    tensor_scale = _checked_scale(scale)
+    spec = _quantized_spec(graph, y, name, scheme)
 
     if tensor_scale is not None:
-        ones = [1] * len(shape)
-        y = graph.mul(
-            y, graph.tensor(ones, ones, library_type("float32"), name=inverse_scale_name(name))
-        )
+        ones = [1] * len(spec.shape)
+        inverse = graph.tensor(ones, ones, library_type("float32"), name=inverse_scale_name(name))
+        y = graph.mul(y, inverse)
     if scheme.block:
         _add_blocks(graph, y, name, spec)
     else:
-        _declare(y, name, scheme.element, shape, axis)
+        assert isinstance(spec.axis, int)
+        _declare(y, name, scheme.element, list(spec.shape), spec.axis)
     record.quantized_outputs[name] = QuantizedOutput(spec, tensor_scale)
 
 
-def buffers_of(name: str, output: QuantizedOutput, q: object) -> dict[str, Any]:
+def buffers_of(name: str, output: QuantizedOutput, q: object) -> dict[str, Operand]:
     """Returns the parts of a QuantizedTensor given as `out`, by their names in the graph."""
     spec = output.spec
-    is_alike = isinstance(q, QuantizedTensor) and q._spec._replace(dtype=spec.dtype) == spec
-    if not is_alike:
+    # The dtype that it dequantizes to is the one thing that may differ.
+    if not isinstance(q, QuantizedTensor) or q._spec._replace(dtype=spec.dtype) != spec:
         raise ArgumentError(
             f"out[{name!r}] has to be a QuantizedTensor like the one that a call gives."
         )
-    assert isinstance(q, QuantizedTensor)
-    return {name: q, scales_name(name): q.scale} if spec.scheme.block else {name: q}
+    if not spec.scheme.block:
+        return {name: q}
+    return {name: q, scales_name(name): q.scale}
 
 
 def assembled_output(
     name: str, output: QuantizedOutput, buffers: Mapping[str, Tensor], scale: Tensor | None
 ) -> QuantizedTensor:
-    spec, own_scale = output.spec, None if scale is None else scale.reshape(()).clone()
+    """Returns the QuantizedTensor of the written buffers, with a copy of the tensor's `scale`."""
+    spec = output.spec
+    codes = buffers[name]
+    tensor_scale = None if scale is None else scale.reshape(()).clone()
     if not spec.scheme.block:
-        assert own_scale is not None
-        return assembled(spec, buffers[name], own_scale)
-    scales = buffers[scales_name(name)]
-    return assembled(spec, buffers[name], scales.flatten(1) if spec.swizzled else scales, own_scale)
+        assert tensor_scale is not None
+        return assembled(spec, codes, tensor_scale)
+    block_scales = buffers[scales_name(name)]
+    if spec.swizzled:
+        block_scales = block_scales.flatten(1)
+    return assembled(spec, codes, block_scales, global_scale=tensor_scale)

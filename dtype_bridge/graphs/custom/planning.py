@@ -16,10 +16,14 @@ from dtype_bridge.graphs.runtime.route import Upcast
 from dtype_bridge.graphs.support import Support
 
 _FP8 = "float8_e4m3fn", "float8_e5m2"
+_MOST_REASONS = 3  # Of cuDNN's, in one message.
 
 
 def read_once(pygraph: Any, record: GraphRecord) -> CudnnGraph:
-    """The layouts that the user has left open are cuDNN's, unless it refuses the graph."""
+    """Returns the graph's records. The first call builds and checks it, and notes any refusal.
+
+    The layouts that the user has left open are cuDNN's, unless it refuses the graph.
+    """
     if record.graph is not None:
         return record.graph
     try:
@@ -35,47 +39,60 @@ def read_once(pygraph: Any, record: GraphRecord) -> CudnnGraph:
     graph = read_graph(pygraph)
     hazards.check_tensors(graph)
     record.graph = graph
-    record.refusals += filter(None, [*map(plans.reason_of, refusals), hazards.crash_in(graph)])
-    record.is_planned = bool(record.refusals)
+    record.refusals += map(plans.reason_of, refusals)
+    if crash := hazards.crash_in(graph):
+        record.refusals.append(crash)
+    record.is_planned = bool(record.refusals)  # Planning it would fail, or worse.
     return graph
 
 
+def _cublas_rule(graph: CudnnGraph, record: GraphRecord) -> bool | None:
+    """Returns True if only cuBLASLt may run the graph, False if it may not, and else None."""
+    if record.products.cublas_only:
+        return True
+    if any(node.attributes.get("mode") == "gelu" for node in graph.nodes):
+        return False  # cuBLASLt would compute the tanh form.
+    return None
+
+
 def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
-    """Yields the best first. Each is compiled when it is asked for."""
-    graph, products, target = read_once(pygraph, record), record.products, record.target
-    multiplied, cublas = hazards.multiplied_types(graph), None
-    if products.cublas_only:
-        cublas = True
-    elif any(node.attributes.get("mode") == "gelu" for node in graph.nodes):
-        cublas = False  # cuBLASLt would compute the tanh form.
+    """Yields the graph's kernels, the best first. Each is compiled when it is asked for."""
+    graph = read_once(pygraph, record)
+    target = record.target
+    multiplied_types = hazards.multiplied_types(graph)
     text = json.dumps(compat.description_of(pygraph))
     request = plans.PlanRequest(
         build=functools.partial(_planned_once, pygraph),
         text=text,
         family=text,
-        product=products.product,
-        cublas=cublas,
-        full_float32="float32" in multiplied,
+        product=record.products.product,
+        cublas=_cublas_rule(graph, record),
+        full_float32="float32" in multiplied_types,
         features=hazards.features_of(graph),
     )
-    upcast, reason = products.upcast, products.reason
-    multiplies_fp8 = not multiplied.isdisjoint(_FP8)
+    upcast = record.products.upcast
+    reason = record.products.reason
+    multiplies_fp8 = not multiplied_types.isdisjoint(_FP8)
     if multiplies_fp8 and not upcast and has_fp8_kernels_that_upcast(target.nvidia_gpu):
+        # Only the kernels that were written for this very GPU count as native.
         for plan in plans.plans(request._replace(own_architecture=True), target):
             yield GraphKernel(plan, upcast, reason)
-        upcast, reason = Upcast.IN_REGISTERS, "No kernel for it is known to multiply in FP8."
+        upcast = Upcast.IN_REGISTERS
+        reason = "No kernel for it is known to multiply in FP8."
     for plan in plans.plans(request, target, record.refusals):
         yield GraphKernel(plan, upcast, reason)
 
 
 def _planned_once(pygraph: Any) -> Any:
+    """Returns the graph with its list of plans, which the frontend makes only once."""
     return pygraph if compat.has_plans(pygraph) else library.planned(pygraph)
 
 
 def best_kernel(pygraph: Any, record: GraphRecord) -> GraphKernel | None:
+    """Returns the first kernel, which the first call compiles, or None if there is none."""
     read_once(pygraph, record)
-    needs_real_gpu = not (compat.is_for_backend(pygraph) or record.target.is_real_gpu)
-    if not record.is_planned and not needs_real_gpu:
+    can_be_planned = compat.is_for_backend(pygraph) or record.target.is_real_gpu
+    if can_be_planned and not record.is_planned:
         library.require_compiler()
         try:
             record.kernel = next(kernels(pygraph, record), None)
@@ -86,17 +103,15 @@ def best_kernel(pygraph: Any, record: GraphRecord) -> GraphKernel | None:
 
 
 def without_kernel(pygraph: Any, record: GraphRecord) -> Support:
-    """Says why there is no kernel."""
+    """Returns what `check` says of a graph that has no kernel, with the reason."""
     if not record.target.is_real_gpu:
         if not compat.is_for_backend(pygraph):
             reason = "Only the frontend's own engines may take it, which need the real GPU."
             return Support("unknown", None, reason, "cudnn")
         multiplies_float32 = "float32" in hazards.multiplied_types(read_once(pygraph, record))
         if record.products.cublas_only or multiplies_float32:
-            return Support(
-                "unknown", None, "Only cuBLASLt may take it, which needs the real GPU.", "cudnn"
-            )
-    reasons = list(dict.fromkeys(record.refusals))[:3]
-    return Support(
-        "unsupported", None, " ".join(["cuDNN has no kernel for this graph on this GPU.", *reasons])
-    )
+            reason = "Only cuBLASLt may take it, which needs the real GPU."
+            return Support("unknown", None, reason, "cudnn")
+    distinct_refusals = list(dict.fromkeys(record.refusals))[:_MOST_REASONS]
+    reason = " ".join(["cuDNN has no kernel for this graph on this GPU.", *distinct_refusals])
+    return Support("unsupported", None, reason)

@@ -27,6 +27,8 @@ class QuantizedOutput(NamedTuple):
 
 
 class GraphKernel(NamedTuple):
+    """A compiled plan, with where it upcasts and what `check` says of it."""
+
     plan: ExecutionPlan
     upcast: Upcast
     reason: str
@@ -34,6 +36,8 @@ class GraphKernel(NamedTuple):
 
 @dataclass
 class GraphRecord:
+    """One graph's GPU, what our helpers have added to it, and its kernel once it has one."""
+
     target: Target
     specs: dict[str, OperandSpec] = field(default_factory=dict)  # The products' operands, by name.
     products: Description = field(default_factory=lambda: Description("", Upcast.NONE, ""))
@@ -59,6 +63,7 @@ def pygraph(gpu: object = None, **options: Any) -> Any:
 
 
 def record_of(graph: object, gpu: object = None) -> GraphRecord:
+    """Returns the record of a graph from `pygraph`. A `gpu`, if given, has to be its own."""
     try:
         record = _records[graph]
     except (KeyError, TypeError):
@@ -74,6 +79,7 @@ def record_of(graph: object, gpu: object = None) -> GraphRecord:
 
 
 def open_record_of(graph: object) -> GraphRecord:
+    """Returns the record of a graph that still takes nodes."""
     record = record_of(graph)
     if record.graph is not None:
         raise ArgumentError("This graph has been checked or compiled, so it takes no more nodes.")

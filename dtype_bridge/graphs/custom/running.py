@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,14 +30,16 @@ _MOST_KERNELS = 4  # That are tried before a graph is given up.
 
 
 def _launch(plan: ExecutionPlan, inputs: BoundInputs, outputs: Mapping[int, Tensor]) -> None:
-    launch.execute(
-        plan, {**inputs.buffers, **outputs}, launch.workspace_for(plan, inputs.device), {}
-    )
+    workspace = launch.workspace_for(plan, inputs.device)
+    launch.execute(plan, {**inputs.buffers, **outputs}, workspace, {})
 
 
 class _CompiledGraph:
+    """What `compile` gives for a user's graph. It is called with the graph's tensors by name."""
+
     def __init__(self, pygraph: Any, record: GraphRecord) -> None:
-        self._pygraph, self._record = pygraph, record
+        self._pygraph = pygraph
+        self._record = record
         self._graph = planning.read_once(pygraph, record)
         self.binding = Binding(record, self._graph)
         self._checked_plans: dict[torch.device, ExecutionPlan] = {}
@@ -48,6 +51,7 @@ class _CompiledGraph:
         return kernel.plan
 
     def _loaded(self, plan: ExecutionPlan, target: Target) -> ExecutionPlan:
+        """Returns the plan for the target's device, on which it may have to be loaded."""
         own = self._record.target
         if target.device == own.device:
             return plan
@@ -62,13 +66,12 @@ class _CompiledGraph:
     def _first_right_plan(
         self, reference: Evaluation, inputs: BoundInputs, target: Target
     ) -> ExecutionPlan:
+        """Returns the first plan that agrees with the reference, and notes that on the disk."""
         faults: list[str] = []
         kernels = planning.kernels(self._pygraph, self._record)
-        for _, kernel in zip(range(_MOST_KERNELS), kernels, strict=False):
-            plan, outputs = (
-                self._loaded(kernel.plan, target),
-                self.binding.output_buffers(inputs, {}),
-            )
+        for kernel in itertools.islice(kernels, _MOST_KERNELS):
+            plan = self._loaded(kernel.plan, target)
+            outputs = self.binding.output_buffers(inputs, {})
             _launch(plan, inputs, outputs)
             fault = first_use.fault_in(reference, outputs)
             if fault is None:
@@ -81,28 +84,35 @@ class _CompiledGraph:
             faults.append(f"cuDNN's kernel {plan.name} is dropped: {fault}.")
         raise UnsupportedGraphError(f"No kernel passed its first-use check. {' '.join(faults)}")
 
+    def _reference_for(self, inputs: BoundInputs) -> Evaluation | None:
+        """Returns the reference's values, or None if it cannot compute them."""
+        try:
+            return Evaluation(self._graph, inputs.buffers, inputs.device)
+        except UnsupportedGraphError:
+            return None  # The docs list what it does not cover.
+        except torch.OutOfMemoryError:
+            warnings.warn(
+                "There is no memory to check this graph's kernel.", RuntimeWarning, stacklevel=4
+            )
+            return None
+
     def _plan_on(self, inputs: BoundInputs, target: Target) -> ExecutionPlan:
-        """The first call that gives more than zeros is checked, unless a process has done so."""
-        device, plan = inputs.device, self._loaded(self._best_plan(), target)
+        """Returns the plan for a device that has no checked one yet.
+
+        The first call that gives more than zeros is checked, unless a process has done so.
+        """
+        plan = self._loaded(self._best_plan(), target)
         if target.is_real_gpu and torch.cuda.is_current_stream_capturing():
             raise UnsupportedGraphError(
                 "Run this graph once, on more than zeros, before capturing it."
             )
-        if disk.read(("right", plan.key)) is None:
-            try:
-                reference = Evaluation(self._graph, inputs.buffers, device)
-            except UnsupportedGraphError:
-                reference = None  # The docs list what it does not cover.
-            except torch.OutOfMemoryError:
-                reference = None
-                warnings.warn(
-                    "There is no memory to check this graph's kernel.", RuntimeWarning, stacklevel=3
-                )
-            if reference is not None and not first_use.proves_anything(reference):
+        has_passed = disk.read(("right", plan.key)) is not None
+        reference = None if has_passed else self._reference_for(inputs)
+        if reference is not None:
+            if not first_use.proves_anything(reference):
                 return plan
-            if reference is not None:
-                plan = self._first_right_plan(reference, inputs, target)
-        self._checked_plans[device] = plan
+            plan = self._first_right_plan(reference, inputs, target)
+        self._checked_plans[inputs.device] = plan
         return plan
 
     def __call__(
@@ -111,7 +121,8 @@ class _CompiledGraph:
         """Inputs and outputs go by name. `out` has buffers for any of the outputs."""
         out = {} if out is None else out
         inputs = self.binding.inputs(tensors)
-        plan, reference = self._checked_plans.get(inputs.device), None
+        plan = self._checked_plans.get(inputs.device)
+        reference = None
         if inputs.device.type == "meta":
             plan = self._best_plan()
         elif plan is None:
@@ -141,10 +152,8 @@ def check(graph: Any, gpu: object = None) -> Support:
         return planning.without_kernel(graph, record)
     run = _CompiledGraph(graph, record)
     cost = cost_of(functools.partial(run, out=None, **run.binding.samples()))
-    status, reason = (
-        "emulated" if kernel.upcast else "native",
-        kernel.reason or "cuDNN compiled a kernel for it.",
-    )
+    status = "emulated" if kernel.upcast else "native"
+    reason = kernel.reason or "cuDNN compiled a kernel for it."
     return Support(status, kernel.plan.engine, reason, "cudnn", *cost)
 
 

@@ -17,16 +17,22 @@ _HINTS = (
     "implementation", "is_inference", "generate_stats", "unfuse_fma", "use_deterministic_algorithm",
     "max_total_seq_len_q", "max_total_seq_len_kv",
 )  # fmt: skip
+# Each bound of the mask's band has several spellings.
+_LEFT_BOUND = "diagonal_band_left_bound", "left_bound", "sliding_window_length", "sliding_window"
+_RIGHT_BOUND = "diagonal_band_right_bound", "right_bound"
 _MX_BLOCK = 32
 
 
 def _number(call: NodeCall, port: str) -> Tensor | float:
+    """Returns the one number at a port, or 1 if the node has none there."""
     value = call.optional(port)
     return 1.0 if value is None else value.reshape(())
 
 
 def _lengths(call: NodeCall, side: str, batch: int, longest: int) -> list[int]:
-    lengths, cumulative = call.optional(f"seq_len_{side}"), call.optional(f"cu_seq_len_{side}")
+    """Returns how many queries or keys each sequence has. `side` is "q" or "kv"."""
+    lengths = call.optional(f"seq_len_{side}")
+    cumulative = call.optional(f"cu_seq_len_{side}")
     if cumulative is not None:
         lengths = cumulative.flatten().diff()
     if not call.attribute("use_padding_mask") or lengths is None:
@@ -37,24 +43,31 @@ def _lengths(call: NodeCall, side: str, batch: int, longest: int) -> list[int]:
 
 
 def _capacity(call: NodeCall, name: str) -> int:
-    table, positions = call.optional(f"paged_attention_{name}_table"), call.tensor(name).shape[2]
-    if table is None:
-        return positions
-    return call.attribute("paged_attention_max_seq_len_kv", default=table.shape[2] * positions)
+    """Returns how many positions one sequence has room for in "k" or "v"."""
+    table = call.optional(f"paged_attention_{name}_table")
+    page_size = call.tensor(name).shape[2]
+    if table is None:  # Each sequence is one page.
+        return page_size
+    return call.attribute("paged_attention_max_seq_len_kv", default=table.shape[2] * page_size)
 
 
-def _sequence(call: NodeCall, name: str, values: Tensor, entry: int, length: int) -> Tensor:
-    """Returns the valid keys or values of one sequence, [heads, length, size]."""
+def _sequence(call: NodeCall, name: str, head: Tensor, entry: int, length: int) -> Tensor:
+    """Returns the valid keys or values of one sequence, [length, size].
+
+    `head` is one head of "k" or "v": [sequences or pages, positions, size].
+    """
     table = call.optional(f"paged_attention_{name}_table")
     if table is None:
-        return values[entry, :, :length]
-    pages = table[entry, 0, : math.ceil(length / values.shape[2]), 0]
-    if not ((pages >= 0) & (pages < len(values))).all():
-        raise ArgumentError(f"A page of sequence {entry} is outside the {len(values)} of {name}.")
-    return values[pages.long()].transpose(0, 1).flatten(1, 2)[:, :length]
+        return head[entry, :length]
+    page_count, page_size, _ = head.shape
+    pages = table[entry, 0, : math.ceil(length / page_size), 0]
+    if not ((pages >= 0) & (pages < page_count)).all():
+        raise ArgumentError(f"A page of sequence {entry} is outside the {page_count} of {name}.")
+    return head[pages.long()].flatten(0, 1)[:length]
 
 
 def _operand(call: NodeCall, name: str) -> Tensor:
+    """Returns the values at a port, times their scale or their block scales."""
     if call.node.kind != "SDPA_MXFP8":
         return call.tensor(name) * _number(call, f"descale_{name}")
     block = (_MX_BLOCK, 1) if name == "v" else (1, _MX_BLOCK)
@@ -62,26 +75,29 @@ def _operand(call: NodeCall, name: str) -> Tensor:
 
 
 def _alibi_slope(head: int, heads: int) -> float:
-    """The heads past the last power of two take every other slope of the next one."""
-    whole = 1 << heads.bit_length() - 1
-    exponent = (head + 1) / whole if head < whole else (2 * (head - whole) + 1) / (2 * whole)
-    return 2 ** (-8 * exponent)
+    """Returns how much a head's scores fall with each key further back.
+
+    The heads past the last power of two take every other slope of the next power's.
+    """
+    power_of_two = 2 ** (heads.bit_length() - 1)
+    if head < power_of_two:
+        return 2 ** (-8 * (head + 1) / power_of_two)
+    return _alibi_slope(2 * (head - power_of_two), 2 * power_of_two)
 
 
 def _is_seen(call: NodeCall, queries: int, keys: int) -> Tensor:
-    is_from_bottom = call.attribute("use_causal_mask_bottom_right", default=False)
-    is_causal = call.attribute("use_causal_mask", default=False) or is_from_bottom
-    is_from_bottom |= call.attribute("diagonal_alignment") == "BOTTOM_RIGHT"
-    ahead = call.attribute(
-        "diagonal_band_right_bound", "right_bound", default=0 if is_causal else math.inf
-    )
-    spellings = "diagonal_band_left_bound", "left_bound", "sliding_window_length", "sliding_window"
-    behind = call.attribute(*spellings, default=math.inf)
-    diagonal = (
-        torch.arange(queries, device=call.device)[:, None] + (keys - queries) * is_from_bottom
-    )
+    """Returns [queries, keys]: whether a key lies within the band around a query's diagonal."""
+    has_bottom_right_mask = call.attribute("use_causal_mask_bottom_right", default=False)
+    is_causal = call.attribute("use_causal_mask", default=False) or has_bottom_right_mask
+    is_from_bottom = call.attribute("diagonal_alignment") == "BOTTOM_RIGHT" or has_bottom_right_mask
+    keys_ahead = call.attribute(*_RIGHT_BOUND, default=0 if is_causal else math.inf)
+    window = call.attribute(*_LEFT_BOUND, default=math.inf)  # It counts the diagonal's own key.
+
+    diagonal = torch.arange(queries, device=call.device)[:, None]
+    if is_from_bottom:
+        diagonal += keys - queries
     distance = torch.arange(keys, device=call.device) - diagonal
-    return (distance <= ahead) & (distance > -behind)
+    return (distance <= keys_ahead) & (distance > -window)
 
 
 class _Head(NamedTuple):
@@ -98,33 +114,36 @@ class _Head(NamedTuple):
 
 
 def _score_scale(call: NodeCall) -> Tensor | float:
+    """Returns the scale of the scores, which is a tensor or an attribute."""
     return _number(call, "attn_scale") * call.attribute("attn_scale", default=1.0)
 
 
 def _heads(call: NodeCall) -> Iterator[_Head]:
+    """Yields each query head of each sequence, with its scores."""
     call.attribute(*_HINTS)
     q, k, v = (_operand(call, name) for name in "qkv")
-    batch, heads, longest, _ = q.shape
-    bias, sinks, has_alibi = (
-        call.optional("bias"),
-        call.optional("sink_token"),
-        call.attribute("use_alibi_mask"),
-    )
+    batch, heads, most_queries, _ = q.shape
+    bias = call.optional("bias")
+    sinks = call.optional("sink_token")
+    has_alibi = call.attribute("use_alibi_mask")
     capacity = min(_capacity(call, "k"), _capacity(call, "v"))
-    lengths = zip(
-        _lengths(call, "q", batch, longest), _lengths(call, "kv", batch, capacity), strict=True
-    )
+    query_counts = _lengths(call, "q", batch, most_queries)
+    key_counts = _lengths(call, "kv", batch, capacity)
+
+    lengths = zip(query_counts, key_counts, strict=True)
     for (entry, (queries, keys)), head in itertools.product(enumerate(lengths), range(heads)):
-        key_head, value_head = (head * each.shape[1] // heads for each in (k, v))
-        own_k = _sequence(call, "k", k[:, key_head, None], entry, keys)[0]
-        own_v = _sequence(call, "v", v[:, value_head, None], entry, keys)[0]
+        key_head = head * k.shape[1] // heads
+        value_head = head * v.shape[1] // heads
         own_q = q[entry, head, :queries]
+        own_k = _sequence(call, "k", k[:, key_head], entry, keys)
+        own_v = _sequence(call, "v", v[:, value_head], entry, keys)
         scores = own_q @ own_k.mT * _score_scale(call)
         if bias is not None:
             scores = scores + bias.expand(batch, heads, -1, -1)[entry, head, :queries, :keys]
         if has_alibi:
-            rows, columns = (torch.arange(size, device=q.device) for size in (queries, keys))
-            scores = scores + _alibi_slope(head, heads) * (columns - rows[:, None]).double()
+            rows = torch.arange(queries, device=q.device)[:, None]
+            distance = torch.arange(keys, device=q.device) - rows
+            scores = scores + _alibi_slope(head, heads) * distance.double()
         yield _Head(
             rows=(entry, head, slice(queries)),
             key_rows=(entry, key_head, slice(keys)),
@@ -138,25 +157,29 @@ def _heads(call: NodeCall) -> Iterator[_Head]:
 
 
 def _probabilities(logits: Tensor, log_total: Tensor) -> Tensor:
-    """A row that sees no key has none."""
+    """Returns the softmax, given its log-sum-exp. A row that sees no key has only zeros."""
     return torch.where(logits == -math.inf, 0, (logits - log_total).exp())
 
 
 def _amax(x: Tensor) -> Tensor:
+    """Returns the largest magnitude that is not NaN, in the dims that cuDNN gives it."""
     return x.nan_to_num(0).abs().max().reshape(1, 1, 1, 1)
 
 
 def forward(call: NodeCall) -> dict[str, Tensor]:
+    """Returns the attention, the statistics of each row's softmax, and the amaxes of FP8."""
     q = call.tensor("q")
-    y = q.new_full((*q.shape[:3], call.tensor("v").shape[3]), math.nan)
-    log_totals, tops = q.new_full((2, *q.shape[:3], 1), math.nan)
+    rows_shape = q.shape[:3]
+    y = q.new_full((*rows_shape, call.tensor("v").shape[3]), math.nan)
+    log_totals = q.new_full((*rows_shape, 1), math.nan)
+    top_logits = log_totals.clone()
     largest_probability = q.new_zeros(1, 1, 1, 1)
     for head in _heads(call):
         # A last logit of minus infinity lets a row have no key.
-        extra = torch.cat([head.sink, q.new_full((1,), -math.inf)])
-        logits = torch.cat([head.scores, extra.expand(len(head.q), -1)], 1)
+        extra_logits = torch.cat([head.sink, q.new_full((1,), -math.inf)])
+        logits = torch.cat([head.scores, extra_logits.expand(len(head.q), -1)], 1)
         log_totals[head.rows] = logits.logsumexp(1, keepdim=True)
-        tops[head.rows] = logits.amax(1, keepdim=True)
+        top_logits[head.rows] = logits.amax(1, keepdim=True)
         probabilities = _probabilities(head.scores, log_totals[head.rows])
         y[head.rows] = probabilities @ head.v
         if probabilities.numel():
@@ -165,40 +188,55 @@ def forward(call: NodeCall) -> dict[str, Tensor]:
     return {
         "O": y * _number(call, "scale_o"),
         "Stats": log_totals / math.log(2) if call.attribute("stats_use_log2") else log_totals,
-        "score_max": tops,
-        "score_sum_exp": (log_totals - tops).exp(),
+        "score_max": top_logits,
+        "score_sum_exp": (log_totals - top_logits).exp(),
         "Amax_S": largest_probability,
         "Amax_O": _amax(y),
     }
 
 
+def _add_to_bias_gradient(grad_bias: Tensor, head: _Head, grad_scores: Tensor) -> None:
+    """Adds one head's share. Any axis of the bias may have size 1, and is then summed over."""
+    entry, head_number, queries = head.rows
+    _, _, keys = head.key_rows
+    entries, heads, _, _ = grad_bias.shape
+    share = grad_bias[entry % entries, head_number % heads, queries, keys]
+    share += grad_scores.sum_to_size(share.shape)
+
+
 def backward(call: NodeCall) -> dict[str, Tensor]:
-    """It uses the output and the statistics that it is given, as cuDNN does."""
-    y, grad, log_totals = _operand(call, "o"), _operand(call, "dO"), call.tensor("stats")
-    of_q, of_k, of_v = (torch.zeros_like(call.tensor(name)) for name in "qkv")
-    of_sinks, largest_of_scores = y.new_zeros(1, y.shape[1], 1, 1), y.new_zeros(1, 1, 1, 1)
+    """Returns the gradients. It uses the output and statistics that it is given, as cuDNN does."""
+    y = _operand(call, "o")
+    grad_y = _operand(call, "dO")
+    log_totals = call.tensor("stats")
     bias = call.optional("bias")
-    of_bias = y.new_zeros(()) if bias is None else torch.zeros_like(bias)
+    grad_q, grad_k, grad_v = (torch.zeros_like(call.tensor(name)) for name in "qkv")
+    grad_bias = y.new_zeros(()) if bias is None else torch.zeros_like(bias)
+    grad_sinks = y.new_zeros(1, y.shape[1], 1, 1)
+    amax_of_scores = y.new_zeros(1, 1, 1, 1)
     # In FP8 these two are rounded under scales, which are then taken off again.
     probability_gain = _number(call, "scale_s") * _number(call, "descale_s")
     score_gain = _number(call, "scale_dP") * _number(call, "descale_dP") * _score_scale(call)
+
     for head in _heads(call):
-        entry, number, rows = head.rows
-        own_grad, log_total = grad[head.rows], log_totals[head.rows]
+        own_grad = grad_y[head.rows]
+        log_total = log_totals[head.rows]
         probabilities = _probabilities(head.scores, log_total)
-        mean_slope = (own_grad * y[head.rows]).sum(1, keepdim=True)
-        of_scores = probabilities * (own_grad @ head.v.mT - mean_slope)
-        of_q[head.rows] = of_scores @ head.k * score_gain
-        of_k[head.key_rows] += of_scores.mT @ head.q * score_gain
-        of_v[head.value_rows] += probabilities.mT @ own_grad * probability_gain
-        of_sinks[0, number] -= (_probabilities(head.sink, log_total) * mean_slope).sum()
+        # The softmax subtracts from each probability's gradient their mean under it.
+        mean_grad = (own_grad * y[head.rows]).sum(1, keepdim=True)
+        grad_scores = probabilities * (own_grad @ head.v.mT - mean_grad)
+        grad_q[head.rows] = grad_scores @ head.k * score_gain
+        grad_k[head.key_rows] += grad_scores.mT @ head.q * score_gain
+        grad_v[head.value_rows] += probabilities.mT @ own_grad * probability_gain
+        _, head_number, _ = head.rows
+        grad_sinks[0, head_number] -= (_probabilities(head.sink, log_total) * mean_grad).sum()
         if bias is not None:
-            own = of_bias[entry % len(bias), number % bias.shape[1], rows, head.key_rows[2]]
-            own += of_scores.sum_to_size(own.shape)
-        if of_scores.numel():
-            largest_of_scores = largest_of_scores.maximum(_amax(of_scores * _score_scale(call)))
-    results = {"dBias": of_bias, "dSink_token": of_sinks, "amax_dP": largest_of_scores}
-    for name, gradient in ("dQ", of_q), ("dK", of_k), ("dV", of_v):
+            _add_to_bias_gradient(grad_bias, head, grad_scores)
+        if grad_scores.numel():
+            amax_of_scores = amax_of_scores.maximum(_amax(grad_scores * _score_scale(call)))
+
+    results = {"dBias": grad_bias, "dSink_token": grad_sinks, "amax_dP": amax_of_scores}
+    for name, gradient in ("dQ", grad_q), ("dK", grad_k), ("dV", grad_v):
         results[name] = gradient * _number(call, f"scale_{name}")
         results[f"amax_{name}"] = _amax(gradient)
     return results

@@ -11,39 +11,64 @@ from dtype_bridge.graphs.custom.reference.memory import rounded
 
 
 def descaled(codes: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
-    """`block` has the sizes along the last axes. Any scales past the codes are padding."""
+    """Returns each code times the scale of its block.
+
+    `block` has the sizes along the last axes. Any scales past the codes are padding.
+    """
     sizes = [1] * (codes.dim() - len(block)) + list(block)
     for axis, size in enumerate(sizes):
-        if scales.shape[axis] > 1 or size > 1:
+        is_broadcast = scales.shape[axis] == 1 and size == 1
+        if not is_broadcast:
             scales = scales.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
     return codes * scales
 
 
+def block_sizes(
+    block_size: int | Sequence[int], codes_shape: Sequence[int], scales_shape: Sequence[int]
+) -> list[int]:
+    """Returns a dequantize node's block, with a size for every axis.
+
+    Several sizes are those of the last axes. One alone runs along the last axis that has fewer
+    scales than codes.
+    """
+    given = [block_size] if isinstance(block_size, int) else list(block_size)
+    rank = len(codes_shape)
+    if len(given) > 1:
+        return [1] * (rank - len(given)) + given
+    with_fewer_scales = [axis for axis in range(rank) if scales_shape[axis] < codes_shape[axis]]
+    sizes = [1] * rank
+    sizes[max(with_fewer_scales, default=-1)] = given[0]
+    return sizes
+
+
 def dequantize(call: NodeCall) -> dict[str, Tensor]:
-    codes, scales, block = (
-        call.tensor("input"),
-        call.tensor("descale"),
-        call.attribute("block_size"),
-    )
-    sizes = [block] if isinstance(block, int) else list(block)
-    if len(sizes) == 1:  # It runs along the axis that has fewer scales than codes.
-        fewer = [axis for axis, size in enumerate(codes.shape) if scales.shape[axis] < size]
-        sizes += [1] * (codes.dim() - 1 - max(fewer, default=codes.dim() - 1))
-    return {"OUT_0": descaled(codes, scales, sizes)}
+    codes = call.tensor("input")
+    scales = call.tensor("descale")
+    block = block_sizes(call.attribute("block_size"), codes.shape, scales.shape)
+    return {"OUT_0": descaled(codes, scales, block)}
 
 
 def quantize(call: NodeCall) -> dict[str, Tensor]:
-    """A scale is the largest magnitude over the element's, rounded up if it is a power of two."""
-    x, size = call.tensor("input"), call.attribute("block_size")
-    axis = call.attribute("axis", default=-1) % x.dim()
+    """Returns each block's scale, and its values over that scale, which are not yet rounded.
+
+    A scale is the block's largest magnitude over the element's. A format that has only powers of
+    two rounds it up, and any other to the nearest.
+    """
+    x = call.tensor("input")
+    block_size = call.attribute("block_size")
+    axis = call.attribute("axis", default=-1)
     call.attribute("transpose")  # It only chooses the result's strides.
-    element, scale_format = (call.node.outputs[port].format for port in ("Y", "scale"))
-    rows = functional.pad(x.movedim(axis, -1), (0, -x.shape[axis] % size))
-    blocks = rows.unflatten(-1, (-1, size))
+    element = call.node.outputs["Y"].format
+    scale_format = call.node.outputs["scale"].format
+
+    length = x.shape[axis]
+    padded_rows = functional.pad(x.movedim(axis, -1), (0, -length % block_size))
+    blocks = padded_rows.unflatten(-1, (-1, block_size))
     scales = blocks.abs().amax(-1) / element.max
     if scale_format.mantissa_bits == 0:
         scales = scales.log2().ceil().exp2()
     scales = rounded(scales, scale_format)
-    codes = torch.where(scales[..., None] == 0, 0, blocks / scales[..., None])
-    codes = codes.flatten(-2)[..., : x.shape[axis]]
-    return {"Y": codes.movedim(-1, axis), "scale": scales.movedim(-1, axis)}
+    divisors = scales[..., None]
+    scaled_blocks = torch.where(divisors == 0, 0, blocks / divisors)
+    scaled_rows = scaled_blocks.flatten(-2)[..., :length]
+    return {"Y": scaled_rows.movedim(-1, axis), "scale": scales.movedim(-1, axis)}

@@ -48,6 +48,7 @@ _NODES: dict[str, Callable[[NodeCall], dict[str, Tensor]]] = {
 
 
 def _results(node: GraphNode, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns what the node computes, by its ports, before any rounding."""
     call = NodeCall(node, inputs)
     if node.kind not in _NODES:
         call.refuse(f"the node {node.kind}")
@@ -62,17 +63,23 @@ def _results(node: GraphNode, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _check_dims(node: GraphNode, output: GraphTensor, result: Tensor) -> None:
+    """Refuses a result that has not the declared dims. Swizzled scales may be declared larger."""
     if output.dims is None or output.dims == result.shape:
         return
     pairs = zip(output.dims, result.shape, strict=False)
-    is_padded = (
-        output.reordering and len(output.dims) == result.dim() and all(a >= b for a, b in pairs)
-    )
+    has_room = len(output.dims) == result.dim() and all(room >= size for room, size in pairs)
+    is_padded = output.reordering is not None and has_room
     if not is_padded:
         raise ArgumentError(
             f"{node.name} gives {list(result.shape)}, "
             f"but {output.name} has dims {list(output.dims)}."
         )
+
+
+def _for_each_row(x: Tensor, expert_of_row: Tensor) -> Tensor:
+    """Returns an operand [experts, 1, columns] as [1, rows, columns], and any other as it is."""
+    has_one_for_each_expert = x.dim() == 3 and len(x) > 1
+    return x[expert_of_row, 0][None] if has_one_for_each_expert else x
 
 
 class Evaluation:
@@ -81,37 +88,47 @@ class Evaluation:
     def __init__(
         self, graph: CudnnGraph, buffers: Mapping[int, Tensor], device: torch.device
     ) -> None:
-        self.graph, self._buffers, self._device = graph, buffers, device
+        self.graph = graph
+        self._buffers = buffers
+        self._device = device
         self._values: dict[GraphTensor, Tensor] = {}
+        # For the result of the experts' product, and those of the pointwise nodes that follow it.
         self._expert_of_row: dict[GraphTensor, Tensor] = {}
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             for node in graph.nodes:
                 self._run(node)
 
     def offsets_of(self, tensor: GraphTensor) -> Tensor | None:
+        """Returns the values of a tensor's ragged offsets, if it has any."""
         return None if tensor.ragged_offsets is None else self.value_of(tensor.ragged_offsets)
 
     def value_of(self, tensor: GraphTensor) -> Tensor:
+        """Returns a tensor's values in float64. An input is read when it is first asked for."""
         if tensor not in self._values:
-            if tensor.constant is not None:
-                value = torch.tensor(tensor.constant, dtype=torch.float64, device=self._device)
-            elif tensor.uid in self._buffers:
-                value = memory.read(self._buffers[tensor.uid], tensor, self.offsets_of(tensor))
-            else:
-                raise ArgumentError(f"{tensor.name} is virtual, and no node computes it.")
-            self._values[tensor] = value.to(self._device)
+            self._values[tensor] = self._read(tensor).to(self._device)
         return self._values[tensor]
 
+    def _read(self, tensor: GraphTensor) -> Tensor:
+        if tensor.constant is not None:
+            return torch.tensor(tensor.constant, dtype=torch.float64, device=self._device)
+        if tensor.uid not in self._buffers:
+            raise ArgumentError(f"{tensor.name} is virtual, and no node computes it.")
+        return memory.read(self._buffers[tensor.uid], tensor, self.offsets_of(tensor))
+
+    def _routing_of(self, node: GraphNode) -> Tensor | None:
+        """Returns the expert of each row, for a pointwise node after the experts' product."""
+        if node.kind == "POINTWISE":
+            for tensor in node.inputs.values():
+                if tensor in self._expert_of_row:
+                    return self._expert_of_row[tensor]
+        return None
+
     def _run(self, node: GraphNode) -> None:
+        """Computes a node, and keeps each of its results, rounded to its declared type."""
         inputs = {port: self.value_of(tensor) for port, tensor in node.inputs.items()}
-        routings = [
-            self._expert_of_row[x] for x in node.inputs.values() if x in self._expert_of_row
-        ]
-        expert_of_row = routings[0] if routings and node.kind == "POINTWISE" else None
-        if expert_of_row is not None:  # After the experts' product, a first axis counts experts.
-            for port, x in inputs.items():
-                if x.dim() == 3 and len(x) > 1:
-                    inputs[port] = x[expert_of_row, 0][None]
+        expert_of_row = self._routing_of(node)
+        if expert_of_row is not None:
+            inputs = {port: _for_each_row(x, expert_of_row) for port, x in inputs.items()}
         results = _results(node, inputs)
         expert_of_row = results.get(products.EXPERT_OF_ROW, expert_of_row)
         for port, output in node.outputs.items():
@@ -126,7 +143,8 @@ class Evaluation:
     def write(self, buffers: Mapping[int, Tensor]) -> None:
         """Writes the outputs. As in cuDNN, an amax is taken with what its buffer holds."""
         for output in self.graph.outputs:
-            values, maker = self.value_of(output), self.graph.maker_of(output)
+            values = self.value_of(output)
+            maker = self.graph.maker_of(output)
             if maker is not None and maker.attributes.get("mode") == "AMAX":
                 values = values.maximum(memory.read(buffers[output.uid], output, None))
             memory.write(buffers[output.uid], output, self.offsets_of(output), values)

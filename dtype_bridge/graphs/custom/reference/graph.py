@@ -17,6 +17,8 @@ NORMS = "RMSNORM", "LAYERNORM", "ADALAYERNORM", "INSTANCENORM", "BATCHNORM"
 
 @dataclass(eq=False)
 class GraphTensor:
+    """A tensor as the graph declares it. Two are equal only if they are the same."""
+
     uid: int
     name: str
     format: Format
@@ -39,6 +41,8 @@ class GraphTensor:
 
 @dataclass
 class GraphNode:
+    """An operation, with its tensors by the names of their ports."""
+
     kind: str
     name: str
     compute: Format | None
@@ -46,79 +50,104 @@ class GraphNode:
     outputs: dict[str, GraphTensor]
     attributes: dict[str, Any]  # A member of an enum is given by its name.
 
+    def port_of(self, output: GraphTensor) -> str:
+        """Returns the name of the port at which this node gives a tensor."""
+        return next(port for port, tensor in self.outputs.items() if tensor is output)
+
 
 @dataclass
 class CudnnGraph:
+    """The nodes in order, and the tensors for which a call gives buffers."""
+
     nodes: list[GraphNode]
     inputs: list[GraphTensor]
     outputs: list[GraphTensor]
 
     def maker_of(self, tensor: GraphTensor) -> GraphNode | None:
+        """Returns the node that computes a tensor, or None for an input."""
         return next((node for node in self.nodes if tensor in node.outputs.values()), None)
 
 
-def _format(data_type: object, what: str) -> Format:
-    if data_type is None or getattr(data_type, "name", None) == "NOT_SET":
-        raise ArgumentError(f"{what} has no data type. Give it one with set_data_type.")
-    return info(
-        "float32" if getattr(data_type, "name", None) == "FAST_FLOAT_FOR_FP8" else data_type
-    )
-
-
-def _attribute(value: object) -> object:
+def _plain(value: object) -> object:
+    """Returns the name of a member of an enum, Python's or pybind11's, or any other value."""
     return value.name if hasattr(type(value), "__members__") else value  # type: ignore[attr-defined]
 
 
-def read_graph(pygraph: Any) -> CudnnGraph:
-    """Takes a `cudnn.pygraph` that has been validated."""
-    has_norm = any(node.node_type.name.startswith(NORMS) for node in pygraph.nodes)
-    found: dict[int, GraphTensor] = {}
+def _is_set(data_type: object) -> bool:
+    return _plain(data_type) not in (None, "NOT_SET")
 
-    def read_tensor(theirs: Any) -> GraphTensor:
-        if theirs.uid not in found:
-            is_constant = theirs.pass_by_value is not None
-            data_type = "float64" if is_constant else theirs.data_type
-            offsets, reordering = theirs.ragged_offset, _attribute(theirs.reordering_type)
-            found[theirs.uid] = GraphTensor(
-                uid=theirs.uid,
-                name=theirs.name,
-                format=_format(data_type, theirs.name),
-                dims=tuple(theirs.dim) or None,
-                strides=tuple(theirs.stride),
-                is_virtual=theirs.is_virtual,
-                by_value=theirs.is_pass_by_value,
-                constant=theirs.pass_by_value,
-                reordering=None if reordering in (None, "NONE") else str(reordering),
-                ragged_offsets=None if offsets is None else read_tensor(offsets),
-                ragged_multiplier=theirs.ragged_offset_multiplier,
-                has_packed_bits=has_norm and _attribute(data_type) == "BOOLEAN",
-            )
-        return found[theirs.uid]
 
-    def read_node(theirs: Any) -> GraphNode:
+def _format(data_type: object, owner: str) -> Format:
+    """Returns the format for one of cuDNN's data types. `owner` is named if there is none."""
+    if not _is_set(data_type):
+        raise ArgumentError(f"{owner} has no data type. Give it one with set_data_type.")
+    if _plain(data_type) == "FAST_FLOAT_FOR_FP8":
+        return info("float32")
+    return info(data_type)
+
+
+class _GraphReader:
+    """Makes records of the frontend's nodes and tensors, with one for each tensor."""
+
+    def __init__(self, packs_booleans: bool) -> None:
+        self._packs_booleans = packs_booleans
+        self.tensors: dict[int, GraphTensor] = {}  # By uid.
+
+    def tensor(self, theirs: Any) -> GraphTensor:
+        if theirs.uid not in self.tensors:
+            self.tensors[theirs.uid] = self._new_tensor(theirs)
+        return self.tensors[theirs.uid]
+
+    def _new_tensor(self, theirs: Any) -> GraphTensor:
+        is_constant = theirs.pass_by_value is not None
+        data_type = "float64" if is_constant else theirs.data_type
+        offsets = theirs.ragged_offset
+        reordering = _plain(theirs.reordering_type)
+        return GraphTensor(
+            uid=theirs.uid,
+            name=theirs.name,
+            format=_format(data_type, theirs.name),
+            dims=tuple(theirs.dim) or None,
+            strides=tuple(theirs.stride),
+            is_virtual=theirs.is_virtual,
+            by_value=theirs.is_pass_by_value,
+            constant=theirs.pass_by_value,
+            reordering=None if reordering in (None, "NONE") else str(reordering),
+            ragged_offsets=None if offsets is None else self.tensor(offsets),
+            ragged_multiplier=theirs.ragged_offset_multiplier,
+            has_packed_bits=self._packs_booleans and _plain(data_type) == "BOOLEAN",
+        )
+
+    def node(self, theirs: Any) -> GraphNode:
         compute = theirs.compute_data_type
         return GraphNode(
             kind=theirs.node_type.name,
             name=theirs.name,
-            compute=None
-            if _attribute(compute) in (None, "NOT_SET")
-            else _format(compute, theirs.name),
-            inputs={port: read_tensor(each) for port, each in theirs.inputs.items()},
-            outputs={port: read_tensor(each) for port, each in theirs.outputs.items()},
-            attributes={key: _attribute(value) for key, value in theirs.params.items()},
+            compute=_format(compute, theirs.name) if _is_set(compute) else None,
+            inputs={port: self.tensor(each) for port, each in theirs.inputs.items()},
+            outputs={port: self.tensor(each) for port, each in theirs.outputs.items()},
+            attributes={key: _plain(value) for key, value in theirs.params.items()},
         )
 
-    nodes = [read_node(node) for node in pygraph.nodes]
+
+def read_graph(pygraph: Any) -> CudnnGraph:
+    """Returns the records of a `cudnn.pygraph` that has been validated."""
+    has_norm = any(node.node_type.name.startswith(NORMS) for node in pygraph.nodes)
+    reader = _GraphReader(packs_booleans=has_norm)  # Only the norms' engines pack them.
+    nodes = [reader.node(node) for node in pygraph.nodes]
     for node in nodes:
         if node.kind == "SDPA_MXFP8":
             node.inputs["descale_v"].tiles_span_heads = True
         if any(map(callable, node.attributes.values())):  # A callback may read any tensor.
             for theirs in pygraph.tensors.values():
-                read_tensor(theirs)
-    made = {tensor for node in nodes for tensor in node.outputs.values()}
-    real = [each for each in found.values() if not each.is_virtual and each.constant is None]
-    outputs = [each for each in real if each in made]
-    return CudnnGraph(nodes, [each for each in real if each not in made], outputs)
+                reader.tensor(theirs)
+
+    computed = {tensor for node in nodes for tensor in node.outputs.values()}
+    tensors = reader.tensors.values()
+    in_memory = [each for each in tensors if not each.is_virtual and each.constant is None]
+    inputs = [each for each in in_memory if each not in computed]
+    outputs = [each for each in in_memory if each in computed]
+    return CudnnGraph(nodes, inputs, outputs)
 
 
 @dataclass
@@ -130,6 +159,7 @@ class NodeCall:
     read: set[str] = field(default_factory=set)
 
     def optional(self, port: str) -> Tensor | None:
+        """Returns the values at an input port, or None if the node has none there."""
         self.read.add(port)
         return self.values.get(port)
 
@@ -158,12 +188,15 @@ class NodeCall:
         )
 
     def check_all_read(self, made: Collection[str]) -> None:
+        """Refuses a node with an input or an option that was not read, or an output not `made`."""
         attributes = self.node.attributes.items()
-        are_set = [name for name, value in attributes if value is not None and value is not False]
+        options = [name for name, value in attributes if value is not None and value is not False]
+        unread = [name for name in (*self.node.inputs, *options) if name not in self.read]
         wanted = [port for port, output in self.node.outputs.items() if not output.is_virtual]
-        unread = [name for name in (*self.node.inputs, *are_set) if name not in self.read]
-        for name in *unread, *[port for port in wanted if port not in made]:
-            self.refuse("dropout, which is random" if "dropout" in name else name)
+        passed_over = unread + [port for port in wanted if port not in made]
+        if passed_over:
+            first = passed_over[0]
+            self.refuse("dropout, which is random" if "dropout" in first else first)
 
     @functools.cached_property
     def device(self) -> torch.device:

@@ -23,14 +23,17 @@ def rounded(x: Tensor, record: Format) -> Tensor:
         return x
     if record.bits <= 8:
         x = x.clamp(record.min, record.max)
+    # Subnormal values have the step of the smallest normal one.
     _, exponent = torch.frexp(x.abs().clamp(min=record.smallest_normal))
-    step = torch.exp2(exponent.double() - 1 - record.mantissa_bits)
+    leading_bit = exponent.double() - 1  # frexp's fraction is from 1/2 up to 1.
+    step = torch.exp2(leading_bit - record.mantissa_bits)
     nearest = (x / step).round() * step
     return torch.where(nearest.abs() > record.max, nearest * math.inf, nearest)
 
 
 @functools.cache
 def _values_of_codes(record: Format) -> Tensor:
+    """Returns the value of each code of a format, as NumPy or ml_dtypes reads it."""
     dtype = library_type(record, "numpy", default=None)
     if dtype is None:
         raise UnsupportedGraphError(f"The reference does not read {record.name}.")
@@ -40,6 +43,7 @@ def _values_of_codes(record: Format) -> Tensor:
 
 
 def _is_coded(record: Format) -> bool:
+    """Returns whether its elements are read as bytes, and looked up in a table."""
     return record.bits <= 8 and record.kind != "bool"
 
 
@@ -50,18 +54,24 @@ def _decoded(elements: Tensor, record: Format) -> Tensor:
 
 
 def _encoded(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
-    """Takes values that the format holds. NaN becomes its code for that, or else its largest."""
+    """Returns the elements for values that the format holds.
+
+    In 8 bits or fewer, NaN becomes the code for NaN, or else that of the largest value. In a wider
+    integer or a boolean it becomes 0.
+    """
     if not _is_coded(record):
         return values.to(dtype) if record.kind == "float" else values.nan_to_num(0).to(dtype)
     table = _values_of_codes(record).to(values.device)
-    ordered, codes = table.nan_to_num(math.inf, math.inf, -math.inf).sort(stable=True)
-    places = torch.searchsorted(ordered, values.nan_to_num(record.max).contiguous())
+    with_nan_last = table.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
+    ordered_values, ordered_codes = with_nan_last.sort(stable=True)
+    places = torch.searchsorted(ordered_values, values.nan_to_num(record.max).contiguous())
     is_nan = table.isnan()
     nan_code = is_nan.byte().argmax() if is_nan.any() else table.argmax()
-    return torch.where(values.isnan(), nan_code, codes[places]).to(dtype)
+    return torch.where(values.isnan(), nan_code, ordered_codes[places]).to(dtype)
 
 
 def _bits_of(tensor: GraphTensor) -> int:
+    """Returns how many bits one element takes in memory."""
     if tensor.format.kind == "bool":
         return 1 if tensor.has_packed_bits else 8
     return tensor.format.bits
@@ -74,6 +84,7 @@ def _bytes_from(buffer: Tensor) -> Tensor:
 
 
 def _shifts(bits: int, device: torch.device) -> Tensor:
+    """Returns where each element of a byte starts. The first is in the low bits."""
     return torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
 
 
@@ -81,41 +92,58 @@ def _elements(raw: Tensor, tensor: GraphTensor) -> Tensor:
     """Views the bytes as a flat list of elements. Those of less than a byte are copied out."""
     bits = _bits_of(tensor)
     if bits < 8:
-        return (raw[:, None] >> _shifts(bits, raw.device) & (2**bits - 1)).flatten()
+        shifted = raw[:, None] >> _shifts(bits, raw.device)
+        return (shifted & (2**bits - 1)).flatten()
     if bits == 8:
         return raw
-    size = bits // 8
-    return raw[: len(raw) // size * size].view(library_type(tensor.format, "torch"))
+    itemsize = bits // 8
+    whole_elements = raw[: len(raw) // itemsize * itemsize]
+    return whole_elements.view(library_type(tensor.format, "torch"))
 
 
 def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
     """Returns each axis's indexes, shaped to broadcast with the others'."""
-    ranges = [torch.arange(size, device=device) for size in shape]
-    return [each.view(-1, *[1] * (len(shape) - 1 - axis)) for axis, each in enumerate(ranges)]
+    indexes = []
+    for axis, size in enumerate(shape):
+        along_axis = [1] * len(shape)
+        along_axis[axis] = size
+        indexes.append(torch.arange(size, device=device).view(along_axis))
+    return indexes
 
 
 def _in_tiles(row: Tensor, column: Tensor, columns: int) -> Tensor:
+    """Returns where the scales of a matrix lie once it is swizzled.
+
+    A tile of 128 rows by 4 columns is stored as [row % 32, row // 32, column].
+    """
     tile = row // 128 * (columns // 4) + column // 4
     return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
 
 
 def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
-    shape, strides = tensor.shape, tensor.strides
+    """Returns where each element of swizzled scales lies."""
+    shape = tensor.shape
+    strides = tensor.strides
     indexes = _indexes(shape, device)
     if tensor.tiles_span_heads:
+        _, heads, blocks, _ = shape
         entry, head, block, value = indexes
-        column = (entry * shape[1] + head) * shape[2] + block
+        column = (entry * heads + head) * blocks + block
         return _in_tiles(value, column, math.prod(shape[:3]))
-    down, across = (-2, -1) if strides[-1] == 1 else (-1, -2)
-    if shape[down] % 128 or shape[across] % 4 or strides[down] != shape[across]:
+    # The four columns of a tile run along the axis with unit stride.
+    row_axis, column_axis = (-2, -1) if strides[-1] == 1 else (-1, -2)
+    columns = shape[column_axis]
+    are_whole_tiles = shape[row_axis] % 128 == 0 and columns % 4 == 0
+    if not are_whole_tiles or strides[row_axis] != columns:
         raise ArgumentError(f"The swizzled scales {tensor.name} are not whole, dense tiles.")
-    start = sum(stride * index for stride, index in zip(strides[:-2], indexes, strict=False))
-    return start + _in_tiles(indexes[down], indexes[across], shape[across])
+    matrix_start = sum(stride * index for stride, index in zip(strides[:-2], indexes, strict=False))
+    return matrix_start + _in_tiles(indexes[row_axis], indexes[column_axis], columns)
 
 
 def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """Returns where each element would be, and whether it lies before the next sequence's start."""
-    batch, edges = tensor.shape[0], offsets.flatten().long() * tensor.ragged_multiplier
+    batch = tensor.shape[0]
+    edges = offsets.flatten().long() * tensor.ragged_multiplier
     if len(edges) != batch + 1 or edges[0] < 0 or (edges.diff() < 0).any():
         raise ArgumentError(
             f"The ragged offsets of {tensor.name} are {batch + 1} that rise from 0 up."
@@ -123,13 +151,15 @@ def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor
     entry, *inner = _indexes(tensor.shape, offsets.device)
     steps = [stride * index for stride, index in zip(tensor.strides[1:], inner, strict=True)]
     places = edges[entry] + sum(steps)
-    along_sequence = steps[1]
-    return places, (along_sequence < edges.diff()[entry]).expand(places.shape)
+    along_sequence = steps[1]  # The axes are [batch, heads, sequence, size].
+    is_held = along_sequence < edges.diff()[entry]
+    return places, is_held.expand(places.shape)
 
 
 def _places(
     tensor: GraphTensor, offsets: Tensor | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:
+    """Returns where each element of a ragged or swizzled tensor lies, and whether it is held."""
     if offsets is not None:
         return _ragged_places(tensor, offsets)
     if tensor.reordering != "F8_128x4":
@@ -148,8 +178,10 @@ def _check_reach(tensor: GraphTensor, reach: int, elements: Tensor) -> None:
 
 
 def _strided(elements: Tensor, tensor: GraphTensor) -> Tensor:
+    """Views the flat elements by the tensor's dims and strides."""
     pairs = zip(tensor.shape, tensor.strides, strict=True)
-    _check_reach(tensor, 1 + sum((size - 1) * stride for size, stride in pairs), elements)
+    last_place = sum((size - 1) * stride for size, stride in pairs)
+    _check_reach(tensor, last_place + 1, elements)
     return elements.as_strided(tensor.shape, tensor.strides)
 
 
@@ -159,13 +191,16 @@ def read(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None) -> Tensor:
     if tensor.reordering is None and offsets is None:
         return _decoded(_strided(elements, tensor), tensor.format)
     places, is_held = _places(tensor, offsets, buffer.device)
-    places = places * is_held
-    _check_reach(tensor, 1 + int(places.max()), elements)
+    places = torch.where(is_held, places, 0)
+    _check_reach(tensor, int(places.max()) + 1, elements)
     return _decoded(elements[places], tensor.format).masked_fill(~is_held, math.nan)
 
 
 def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: Tensor) -> None:
-    """`values` may stop short of the tensor's dims, as scales do of their padding."""
+    """Stores values that the format holds, and leaves the rest of the buffer as it is.
+
+    `values` may stop short of the tensor's dims, as scales do of their padding.
+    """
     raw = _bytes_from(buffer)
     elements = _elements(raw, tensor)
     encoded = _encoded(values, tensor.format, elements.dtype)
@@ -173,10 +208,12 @@ def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: T
     if tensor.reordering is None and offsets is None:
         _strided(elements, tensor)[region].copy_(encoded)
     else:
-        places, is_held = (each[region] for each in _places(tensor, offsets, buffer.device))
-        _check_reach(tensor, 1 + int((places * is_held).max()), elements)
+        places, is_held = _places(tensor, offsets, buffer.device)
+        is_held = is_held[region]
+        places = torch.where(is_held, places[region], 0)
+        _check_reach(tensor, int(places.max()) + 1, elements)
         elements[places[is_held]] = encoded[is_held]
     bits = _bits_of(tensor)
-    if bits < 8:
+    if bits < 8:  # The elements are a copy, so they are packed back into their bytes.
         fields = elements.view(len(raw), -1) << _shifts(bits, raw.device)
         raw.copy_(fields.sum(1))

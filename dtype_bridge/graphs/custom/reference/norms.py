@@ -10,13 +10,15 @@ from dtype_bridge.graphs.custom.reference.graph import NodeCall
 
 def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
     """Returns the axes that share one mean and one variance."""
-    node, spatial = call.node, list(range(2, x.dim()))
+    node = call.node
+    spatial = list(range(2, x.dim()))
     call.attribute("norm_forward_phase", "has_dbias")  # These say which outputs there are.
     is_adaptive = call.attribute("adaptive") or node.kind.startswith("ADA")
     if node.kind.startswith(("BATCHNORM", "GENSTATS")):
         return [0, *spatial]
     if node.kind.startswith("INSTANCENORM"):
         return spatial
+    # A layer norm's axes follow from the dims of its statistics, or else from those of its scale.
     statistics = node.outputs.get("inv_var") or node.inputs.get("inv_variance")
     if statistics is not None and statistics.dims is not None:
         return [axis for axis, size in enumerate(statistics.dims) if size == 1]
@@ -24,60 +26,76 @@ def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
         return [1, *spatial]
     if is_adaptive and x.dim() == 3:
         return [2]
-    return [axis for axis, size in enumerate(scale.shape) if size > 1 and (axis or not is_adaptive)]
+    first_axis = 1 if is_adaptive else 0  # An adaptive norm has a scale for each entry of a batch.
+    return [axis for axis in range(first_axis, scale.dim()) if scale.shape[axis] > 1]
 
 
 def _affine(call: NodeCall, normalized: Tensor) -> Tensor:
-    scale, bias = call.optional("scale"), call.optional("bias")
+    """Returns normalized x scale + bias, with whichever of those the node has."""
+    scale = call.optional("scale")
+    bias = call.optional("bias")
     scaled = normalized if scale is None else normalized * scale
     return scaled if bias is None else scaled + bias
 
 
-def _running(call: NodeCall, mean: Tensor, variance: Tensor, count: int) -> dict[str, Tensor]:
-    running_mean, momentum = call.optional("in_running_mean"), call.optional("momentum")
+def _running_statistics(
+    call: NodeCall, mean: Tensor, variance: Tensor, count: int
+) -> dict[str, Tensor]:
+    """Returns a batch norm's next running mean and variance, or nothing if it keeps none."""
+    running_mean = call.optional("in_running_mean")
+    momentum = call.optional("momentum")
     if running_mean is None or momentum is None:
         return {}
-    unbiased = variance * count / (count - 1)
+    momentum = momentum.reshape(())
+    unbiased_variance = variance * count / (count - 1)
     return {
-        "next_running_mean": torch.lerp(running_mean, mean, momentum.reshape(())),
-        "next_running_var": torch.lerp(
-            call.tensor("in_running_var"), unbiased, momentum.reshape(())
-        ),
+        "next_running_mean": torch.lerp(running_mean, mean, momentum),
+        "next_running_var": torch.lerp(call.tensor("in_running_var"), unbiased_variance, momentum),
     }
 
 
 def forward(call: NodeCall) -> dict[str, Tensor]:
+    """Returns any kind of norm of the input, with the statistics that it has found."""
     x = call.tensor("input")
     axes = _axes(call, x, call.optional("scale"))
     mean = x.mean(axes, keepdim=True)
     centered = x if call.node.kind == "RMSNORM" else x - mean
     variance = centered.square().mean(axes, keepdim=True)
-    inverse = (variance + call.tensor("epsilon").reshape(())).rsqrt()
-    running = _running(call, mean, variance, math.prod(x.shape[axis] for axis in axes))
-    return {"Y": _affine(call, centered * inverse), "mean": mean, "inv_var": inverse, **running}
+    inverse_deviation = (variance + call.tensor("epsilon").reshape(())).rsqrt()
+    y = _affine(call, centered * inverse_deviation)
+    count = math.prod(x.shape[axis] for axis in axes)
+    running = _running_statistics(call, mean, variance, count)
+    return {"Y": y, "mean": mean, "inv_var": inverse_deviation, **running}
 
 
 def inference(call: NodeCall) -> dict[str, Tensor]:
+    """Returns the batch norm of the input, by statistics that are given."""
     centered = call.tensor("input") - call.tensor("mean")
     return {"Y": _affine(call, centered * call.tensor("inv_variance"))}
 
 
 def statistics(call: NodeCall) -> dict[str, Tensor]:
+    """Returns the sum and the sum of squares of each channel."""
     x = call.tensor("input")
     axes = _axes(call, x, None)
     return {"SUM": x.sum(axes, keepdim=True), "SQ_SUM": x.square().sum(axes, keepdim=True)}
 
 
 def backward(call: NodeCall) -> dict[str, Tensor]:
-    """It uses the statistics that it is given, as cuDNN does."""
-    grad, x, scale = call.tensor("grad"), call.tensor("input"), call.optional("scale")
-    inverse, axes = call.tensor("inv_variance"), _axes(call, x, scale)
+    """Returns the gradients of any kind of norm. It uses the given statistics, as cuDNN does."""
+    grad = call.tensor("grad")
+    x = call.tensor("input")
+    scale = call.optional("scale")
+    inverse_deviation = call.tensor("inv_variance")
+    axes = _axes(call, x, scale)
     centers = call.node.kind != "RMSNORM_BWD"
-    normalized = (x - call.tensor("mean") if centers else x) * inverse
-    of_normalized = grad if scale is None else grad * scale
-    through_variance = normalized * (of_normalized * normalized).mean(axes, keepdim=True)
-    through_mean = of_normalized.mean(axes, keepdim=True) if centers else 0
-    gradients = {"DX": inverse * (of_normalized - through_variance - through_mean)}
+
+    centered = x - call.tensor("mean") if centers else x
+    normalized = centered * inverse_deviation
+    grad_normalized = grad if scale is None else grad * scale
+    through_variance = normalized * (grad_normalized * normalized).mean(axes, keepdim=True)
+    through_mean = grad_normalized.mean(axes, keepdim=True) if centers else 0
+    gradients = {"DX": inverse_deviation * (grad_normalized - through_variance - through_mean)}
     if scale is not None:
         gradients["DScale"] = (grad * normalized).sum_to_size(scale.shape)
         gradients["DBias"] = grad.sum_to_size(scale.shape)

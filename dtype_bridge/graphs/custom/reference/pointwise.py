@@ -9,7 +9,9 @@ from torch import Tensor
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.custom.reference.graph import NodeCall
 
-_TANH_GAIN, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# The constants of GELU's approximation with tanh.
+_TANH_GAIN = math.sqrt(2 / math.pi)
+_TANH_CUBIC = 0.044715
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
@@ -17,15 +19,20 @@ def _normal_cdf(x: Tensor) -> Tensor:
 
 
 def _gelu_slope(x: Tensor) -> Tensor:
-    return _normal_cdf(x) + x * torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    """Returns the derivative of x times the normal distribution function."""
+    density = torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    return _normal_cdf(x) + x * density
 
 
-def _gelu_tanh(x: Tensor) -> Tensor:
+def _approximate_erf(x: Tensor) -> Tensor:
+    """Returns the tanh that stands for erf(x / sqrt(2)) in the approximate GELU."""
     return torch.tanh(_TANH_GAIN * (x + _TANH_CUBIC * x**3))
 
 
 def _gelu_tanh_slope(x: Tensor) -> Tensor:
-    tanh, inner_slope = _gelu_tanh(x), _TANH_GAIN * (1 + 3 * _TANH_CUBIC * x * x)
+    """Returns the derivative of the approximate GELU."""
+    tanh = _approximate_erf(x)
+    inner_slope = _TANH_GAIN * (1 + 3 * _TANH_CUBIC * x * x)
     return (1 + tanh) / 2 + x * (1 - tanh * tanh) * inner_slope / 2
 
 
@@ -55,7 +62,7 @@ _MODES: dict[str, Callable[..., Tensor]] = {
     "elu_backward": lambda grad, x: torch.where(x > 0, grad, grad * x.exp()),
     "gelu": lambda x: x * _normal_cdf(x),
     "gelu_backward": lambda grad, x: grad * _gelu_slope(x),
-    "gelu_approx_tanh": lambda x: x * (1 + _gelu_tanh(x)) / 2,
+    "gelu_approx_tanh": lambda x: x * (1 + _approximate_erf(x)) / 2,
     "gelu_approx_tanh_backward": lambda grad, x: grad * _gelu_tanh_slope(x),
     "softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
     "softplus_backward": lambda grad, x: grad * x.sigmoid(),
@@ -65,6 +72,7 @@ _MODES: dict[str, Callable[..., Tensor]] = {
 
 
 def _clips(call: NodeCall) -> tuple[float, float, float]:
+    """Returns a ReLU's lower clip, its upper clip, and its slope below the lower one."""
     lower = call.attribute("lower_clip", default=0.0)
     upper = call.attribute("upper_clip", default=math.inf)
     return lower, upper, call.attribute("negative_slope", default=0.0)
@@ -73,12 +81,15 @@ def _clips(call: NodeCall) -> tuple[float, float, float]:
 def _relu(call: NodeCall, x: Tensor) -> Tensor:
     lower, upper, slope = _clips(call)
     clipped = x.clamp(lower, upper)
-    return torch.where(x < lower, lower + slope * (x - lower), clipped) if slope else clipped
+    if not slope:  # Minus infinity times 0 would be NaN.
+        return clipped
+    return torch.where(x < lower, lower + slope * (x - lower), clipped)
 
 
 def _relu_backward(call: NodeCall, grad: Tensor, x: Tensor) -> Tensor:
     lower, upper, slope = _clips(call)
-    return torch.where(x > lower, torch.where(x < upper, grad, 0), grad * slope)
+    above_lower_clip = torch.where(x < upper, grad, 0)
+    return torch.where(x > lower, above_lower_clip, grad * slope)
 
 
 def _swish(call: NodeCall, x: Tensor) -> Tensor:
@@ -91,9 +102,12 @@ def _swish_backward(call: NodeCall, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _index(call: NodeCall, x: Tensor) -> Tensor:
-    axis = call.attribute("axis") % x.dim()
+    """Returns each value's index along the node's axis."""
+    axis = call.attribute("axis")
     indexes = torch.arange(x.shape[axis], dtype=x.dtype, device=x.device)
-    return indexes.view(-1, *[1] * (x.dim() - 1 - axis)).expand(x.shape)
+    shape = [1] * x.dim()
+    shape[axis] = len(indexes)
+    return indexes.view(shape).expand(x.shape)
 
 
 _MODES_WITH_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
@@ -108,7 +122,9 @@ _MODES_WITH_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
 
 
 def pointwise(call: NodeCall) -> dict[str, Tensor]:
-    mode, inputs = call.attribute("mode"), [call.tensor(port) for port in call.node.inputs]
+    """Applies the node's mode to its inputs, in the order of their ports."""
+    mode = call.attribute("mode")
+    inputs = [call.tensor(port) for port in call.node.inputs]
     if mode in _MODES_WITH_ATTRIBUTES:
         return {"OUT_0": _MODES_WITH_ATTRIBUTES[mode](call, *inputs)}
     if mode not in _MODES:
@@ -134,13 +150,15 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def reduction(call: NodeCall) -> dict[str, Tensor]:
     """Reduces the axes along which the result has size 1."""
-    mode, x, shape = call.attribute("mode"), call.tensor("input"), call.output_shape("OUT_0")
+    mode = call.attribute("mode")
+    x = call.tensor("input")
+    shape = call.output_shape("OUT_0")
     if mode not in _REDUCTIONS:
         call.refuse(f"the reduction mode {mode}")
-    if len(shape) != x.dim() or any(
-        size not in (1, x.shape[axis]) for axis, size in enumerate(shape)
-    ):
+    sizes_fit = all(size in (1, length) for size, length in zip(shape, x.shape, strict=False))
+    if len(shape) != x.dim() or not sizes_fit:
         raise ArgumentError(f"{call.node.name} cannot reduce {list(x.shape)} to {list(shape)}.")
-    kept = [axis for axis, size in enumerate(shape) if size > 1]
-    rows = x.movedim(kept, list(range(len(kept)))).reshape(math.prod(shape), -1)
+    kept_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    kept_axes_first = x.movedim(kept_axes, list(range(len(kept_axes))))
+    rows = kept_axes_first.reshape(math.prod(shape), -1)  # One for each value of the result.
     return {"OUT_0": _REDUCTIONS[mode](rows).reshape(shape)}

@@ -19,36 +19,50 @@ def matmul(call: NodeCall) -> dict[str, Tensor]:
 
 
 def _groups(call: NodeCall, rows: int, experts: int) -> list[tuple[int, slice]]:
-    """Returns each group's expert and rows. The last takes all that are left."""
+    """Returns each group's expert and rows. Further groups go round the experts again.
+
+    The offsets give each group's first row, and may end with the number of rows.
+    """
     starts = call.tensor("first_token_offset").flatten().long().tolist()
-    edges = [*starts, rows] if len(starts) % experts == 0 else starts
-    if (len(edges) - 1) % experts or edges != sorted(edges) or edges[0] != 0 or edges[-1] != rows:
+    lacks_the_end = len(starts) % experts == 0
+    edges = [*starts, rows] if lacks_the_end else starts
+    has_whole_rounds = (len(edges) - 1) % experts == 0
+    cover_the_rows = edges == sorted(edges) and edges[0] == 0 and edges[-1] == rows
+    if not (has_whole_rounds and cover_the_rows):
         raise ArgumentError(
             f"The first tokens of {call.node.name} rise from 0 up to {rows} at most, "
-            "with one for each of "
-            f"{experts} experts, but are {starts!r:.80}."
+            f"with one for each of {experts} experts, but are {starts!r:.80}."
         )
     return [(group % experts, slice(*span)) for group, span in enumerate(itertools.pairwise(edges))]
 
 
 def _row_numbers(call: NodeCall, numbers: Tensor, rows: int) -> Tensor:
+    """Returns the numbers as a flat index into so many rows, or refuses them."""
     if numbers.min() < 0 or numbers.max() >= rows:
         raise ArgumentError(f"A token's index in {call.node.name} is outside its {rows} rows.")
     return numbers.flatten().long()
 
 
 def experts(call: NodeCall) -> dict[str, Tensor]:
-    """GATHER picks each row's token first. SCATTER puts a row at its token's place for its rank."""
-    mode, top_k = call.attribute("mode", default="NONE"), call.attribute("top_k", default=0)
-    tokens, weights = call.tensor("token")[0], call.tensor("weight")
+    """Returns each row times its expert's weight, and the expert of each row of that result.
+
+    GATHER picks each row's token first. SCATTER puts a row at its token's place for its rank.
+    """
+    mode = call.attribute("mode", default="NONE")
+    top_k = call.attribute("top_k", default=0)
+    tokens = call.tensor("token")[0]
+    weights = call.tensor("weight")
     if mode not in ("NONE", "GATHER", "SCATTER"):
         call.refuse(f"the experts' mode {mode}")
     if mode == "GATHER":
         tokens = tokens[_row_numbers(call, call.tensor("token_index"), len(tokens))]
+
     y = tokens.new_empty(len(tokens), weights.shape[2])
     expert_of_row = torch.empty(len(tokens), dtype=torch.int64, device=y.device)
     for expert, rows in _groups(call, len(tokens), len(weights)):
-        y[rows], expert_of_row[rows] = tokens[rows] @ weights[expert], expert
+        y[rows] = tokens[rows] @ weights[expert]
+        expert_of_row[rows] = expert
+
     if mode == "SCATTER":
         places = call.tensor("token_index") * top_k + call.tensor("token_ks")
         order = _row_numbers(call, places, len(y))
@@ -58,7 +72,8 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
 
 
 def experts_weight_gradient(call: NodeCall) -> dict[str, Tensor]:
-    grad, tokens = call.tensor("doutput")[0], call.tensor("token")[0]
+    grad = call.tensor("doutput")[0]
+    tokens = call.tensor("token")[0]
     gradient = grad.new_zeros(call.output_shape("dweight"))
     for expert, rows in _groups(call, len(tokens), len(gradient)):
         gradient[expert] += tokens[rows].mT @ grad[rows]
@@ -66,17 +81,19 @@ def experts_weight_gradient(call: NodeCall) -> dict[str, Tensor]:
 
 
 def _convolved(call: NodeCall, x: Tensor, w: Tensor) -> Tensor:
+    """Returns the convolution of x by w, with the node's padding, stride, dilation and mode."""
     rank = x.dim() - 2
     before = call.attribute("pre_padding", "padding", default=[0] * rank)
     after = call.attribute("post_padding", "padding", default=[0] * rank)
-    stride, dilation = (call.attribute(name, default=[1] * rank) for name in ("stride", "dilation"))
-    if call.attribute("convolution_mode") == "CONVOLUTION":
+    stride = call.attribute("stride", default=[1] * rank)
+    dilation = call.attribute("dilation", default=[1] * rank)
+    if call.attribute("convolution_mode") == "CONVOLUTION":  # torch's is a cross-correlation.
         w = w.flip(list(range(2, w.dim())))
+    # torch's `pad` takes the last axis first.
     margins = [margin for pair in zip(before[::-1], after[::-1], strict=True) for margin in pair]
+    padded = functional.pad(x, margins)
     convolve = getattr(functional, f"conv{rank}d")
-    return convolve(
-        functional.pad(x, margins), w, None, stride, 0, dilation, x.shape[1] // w.shape[1]
-    )
+    return convolve(padded, w, stride=stride, dilation=dilation, groups=x.shape[1] // w.shape[1])
 
 
 def convolution(call: NodeCall) -> dict[str, Tensor]:
@@ -87,11 +104,13 @@ def _pulled_back(
     call: NodeCall, shape: Sequence[int], x: Tensor | None, w: Tensor | None
 ) -> Tensor:
     """Returns the gradient of the operand that is None, which has this shape."""
+    # Autograd takes no tensor that was made in inference mode, so each is cloned outside it.
     with torch.inference_mode(False), torch.enable_grad():
         grad = call.tensor("loss").clone()
         unknown = grad.new_zeros(shape, requires_grad=True)
         operands = [unknown if known is None else known.clone() for known in (x, w)]
-        return torch.autograd.grad(_convolved(call, *operands), unknown, grad)[0]
+        (gradient,) = torch.autograd.grad(_convolved(call, *operands), unknown, grad)
+        return gradient
 
 
 def data_gradient(call: NodeCall) -> dict[str, Tensor]:

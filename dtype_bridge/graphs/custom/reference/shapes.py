@@ -7,14 +7,17 @@ from dtype_bridge.graphs.custom.reference.graph import NodeCall
 
 
 def reshape(call: NodeCall) -> dict[str, Tensor]:
-    """Unless it is logical, it reads its input's memory by its result's dims and strides."""
-    x, shape = call.tensor("input"), call.output_shape("OUT_0")
+    """Returns the input in the result's dims.
+
+    Unless the mode is LOGICAL, that is the input's memory, read by the result's dims and strides.
+    """
+    x = call.tensor("input")
+    shape = call.output_shape("OUT_0")
     if call.attribute("reshape_mode") == "LOGICAL":
         return {"OUT_0": x.reshape(shape)}
-    memory = torch.empty_strided(
-        x.shape, call.node.inputs["input"].strides, dtype=x.dtype, device=x.device
-    )
-    return {"OUT_0": memory.copy_(x).as_strided(shape, call.node.outputs["OUT_0"].strides)}
+    input_strides = call.node.inputs["input"].strides
+    memory = torch.empty_strided(x.shape, input_strides, dtype=x.dtype, device=x.device).copy_(x)
+    return {"OUT_0": memory.as_strided(shape, call.node.outputs["OUT_0"].strides)}
 
 
 def sliced(call: NodeCall) -> dict[str, Tensor]:
@@ -26,7 +29,6 @@ def transpose(call: NodeCall) -> dict[str, Tensor]:
 
 
 def concatenate(call: NodeCall) -> dict[str, Tensor]:
-    call.attribute("_n_inputs")
-    return {
-        "OUT_0": torch.cat([call.tensor(port) for port in call.node.inputs], call.attribute("axis"))
-    }
+    call.attribute("_n_inputs")  # The ports say as much.
+    parts = [call.tensor(port) for port in call.node.inputs]
+    return {"OUT_0": torch.cat(parts, call.attribute("axis"))}
