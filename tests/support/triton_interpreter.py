@@ -5,6 +5,8 @@ both. Its interpreter has no bfloat16 or FP8 arithmetic and no inline PTX: those
 So is a check that every load and store lies within the allocation of some argument.
 """
 
+import atexit
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -23,6 +25,7 @@ TRITON_TYPES = {
     "fp8e5": ml_dtypes.float8_e5m2,
 }
 _allocations = []  # The first and the end address of each that the running kernel was given.
+_is_reordered = False  # See `last_axis_outermost`.
 
 
 class Pointer(NamedTuple):
@@ -44,18 +47,34 @@ def interpret(launch):
         for x in launch.arguments
     ]
     function = launch.kernel.fn
-    work = _worker().submit(_run, function.__module__, function.__name__, launch.grid, arguments)
+    name = function.__module__, function.__name__
+    work = _worker().submit(_run, *name, launch.grid, arguments, _is_reordered)
     for place, (is_changed, written) in work.result().items():  # Two may share an allocation.
         arguments[place].allocation[is_changed] = written[is_changed]
 
 
+@contextlib.contextmanager
+def last_axis_outermost():
+    """Runs a grid's programs with its first axis fastest. Triton's interpreter has it slowest."""
+    global _is_reordered
+    _is_reordered = True
+    try:
+        yield
+    finally:
+        _is_reordered = False
+
+
 @functools.cache
 def _worker():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker)
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker)
+    atexit.register(pool.shutdown)  # A forked parent may leave without joining its threads.
+    return pool
 
 
-def _run(module, name, grid, arguments):
+def _run(module, name, grid, arguments, is_reordered):
     """Returns each allocation that the kernel changed, after a mask of the changes."""
+    global _is_reordered
+    _is_reordered = is_reordered
     pointers = {place: x for place, x in enumerate(arguments) if isinstance(x, Pointer)}
     before = {place: pointer.allocation.copy() for place, pointer in pointers.items()}
     _allocations[:] = [np.lib.array_utils.byte_bounds(x.allocation) for x in pointers.values()]
@@ -85,10 +104,23 @@ def _start_worker():
 
     _count_with_any_numpy(interpreter)
     _check_addresses(interpreter.InterpreterBuilder)
+    _allow_reordering(interpreter.InterpreterBuilder)
 
     # Triton patches its language again at each nested call, which takes most of a kernel's time.
     interpreter._patch_lang(tl.zeros.fn)
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+
+def _allow_reordering(builder):
+    set_grid_idx = builder.set_grid_idx
+
+    def set_reordered_grid_idx(self, *index):
+        if _is_reordered:
+            turn = np.ravel_multi_index(index, self.grid_dim)
+            index = map(int, np.unravel_index(turn, self.grid_dim, order="F"))
+        set_grid_idx(self, *index)
+
+    builder.set_grid_idx = set_reordered_grid_idx
 
 
 def _check_addresses(builder):
