@@ -66,13 +66,9 @@ class Graph:
         if len(positional) > len(names):
             raise ArgumentError(f"This graph takes {len(names)} operands at most.")
         given = dict(zip(names, positional, strict=False))
-        aliases = {"a": names[0], "b": names[1]}
-        for keyword, value in named.items():
-            name = keyword if keyword in names else aliases.get(keyword)
-            if name is None or name in given:
-                raise ArgumentError(
-                    f"This graph takes {', '.join(names)}, each once, not {keyword}."
-                )
+        for name, value in named.items():
+            if name not in names or name in given:
+                raise ArgumentError(f"This graph takes {', '.join(names)}, each once, not {name}.")
             given[name] = value
         given["out_scale"] = as_scale(given.get("out_scale"), given.get(names[0]))
         operands = typing.cast(Operands, tuple([given.get(name) for name in names]))
