@@ -248,6 +248,7 @@ _CALLS: dict[Callable[..., object], Callable[..., Call]] = {
 
 
 def call_of(operator: Callable[..., object], /, *args: Any, **kwargs: Any) -> Call:
+    """Returns the Call that a public operator would make of these arguments, and runs nothing."""
     if not inspect.isfunction(operator) or operator not in _CALLS:
         raise ArgumentError(
             f"graph takes an operator such as dtype_bridge.linear, not {operator!r:.80}."

@@ -53,6 +53,7 @@ _ABILITIES = {
 
 @functools.cache
 def _abilities_at(capability: int) -> frozenset[Ability]:
+    """Returns the abilities of the last row that this compute capability reaches."""
     row = max(least for least in _ABILITIES if least <= capability)
     return frozenset(Ability[name] for name in _ABILITIES[row].split())
 
@@ -109,6 +110,7 @@ USUAL_GPUS = GPU_NAMES[:5]  # One of each kind of tensor core.
 
 
 def _from_properties(exported: object) -> Gpu:
+    """Checks cuDNN's description of a GPU, parsed from JSON, and returns that GPU."""
     if not isinstance(exported, dict):
         raise ArgumentError(f"A GPU is one of {GPU_NAMES}, or cuDNN's JSON description of one.")
     # cuDNN 9.29 needs the bus width, which earlier versions do not export.
@@ -130,8 +132,10 @@ def _from_properties(exported: object) -> Gpu:
 
 
 def _named(given: str) -> Gpu:
+    """Returns the GPU of the table that has this name or architecture, however it is spelled."""
     letters = "".join(filter(str.isalnum, given[:200].lower()))
-    name = _ARCHITECTURES.get(letters.rstrip("af")) or _VENDOR_WORDS.sub("", letters)
+    architecture = letters.rstrip("af")  # As in sm90a and sm100f.
+    name = _ARCHITECTURES.get(architecture) or _VENDOR_WORDS.sub("", letters)
     if name not in _GPUS:
         raise ArgumentError(f"Unknown GPU {given!r}. {suggest(name, [*_GPUS, *_ARCHITECTURES])}")
     own_properties = dict(zip(_COLUMNS, _GPUS[name], strict=True))
@@ -139,7 +143,7 @@ def _named(given: str) -> Gpu:
 
 
 def find_gpu(gpu: object) -> Gpu:
-    """Takes a name, or what `cudnn.create_device_properties(0).serialize()` gave on a GPU."""
+    """Returns the GPU for a name, or for `cudnn.create_device_properties(0).serialize()`."""
     if isinstance(gpu, str) and "{" not in gpu:
         return _named(gpu)
     try:
@@ -152,6 +156,7 @@ def find_gpu(gpu: object) -> Gpu:
 
 @functools.cache
 def gpu_at(index: int) -> Gpu:
+    """Returns the GPU that is this CUDA device."""
     properties: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack a field.
     return Gpu(
         name=properties.name,
@@ -175,7 +180,8 @@ class Settings(NamedTuple):
 def current_settings(tf32_switch: tuple[str, str]) -> tuple[bool, bool]:
     """Returns the fields of Settings as a plain tuple, since every call on a GPU asks."""
     deterministic = compat.are_algorithms_deterministic()
-    if tf32_switch[1] == "conv":
+    _, operation = tf32_switch
+    if operation == "conv":
         deterministic = deterministic or compat.is_cudnn_deterministic()
     return compat.float32_precision(*tf32_switch) == "tf32", deterministic
 
@@ -199,13 +205,14 @@ class Target(NamedTuple):
 
 
 def target_on(device: torch.device, tf32_switch: tuple[str, str]) -> Target:
+    """Returns the target for operands on this device, under torch's current settings."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     gpu = gpu_at(device.index) if is_nvidia else None
     return Target(gpu, device, Settings(*current_settings(tf32_switch)))
 
 
 def target_for(gpu: object, tf32_switch: tuple[str, str]) -> Target:
-    """Takes a user's `gpu`: a name, an exported description, or None for the current device."""
+    """Returns the target for a user's `gpu`: a name, a description, or None for the current one."""
     if gpu is not None:
         return Target(find_gpu(gpu), None, Settings(*current_settings(tf32_switch)))
     if not is_gpu_present():

@@ -15,7 +15,7 @@ from dtype_bridge.graphs.ops import buckets
 from dtype_bridge.graphs.ops.epilogue import as_scale
 from dtype_bridge.graphs.ops.operands import Operand, Operands
 from dtype_bridge.graphs.ops.operator import Call
-from dtype_bridge.graphs.routes.cost import cost_of
+from dtype_bridge.graphs.routes.cost import Cost, cost_of
 from dtype_bridge.graphs.routes.cudnn import library, lowering
 from dtype_bridge.graphs.routes.cudnn.description import Description
 from dtype_bridge.graphs.runtime import selection
@@ -27,6 +27,7 @@ from dtype_bridge.graphs.runtime.dispatch import (
     dispatch,
 )
 from dtype_bridge.graphs.runtime.problem import Problem, checked_outputs, spec_of, summary
+from dtype_bridge.graphs.runtime.route import Kernel
 from dtype_bridge.graphs.runtime.selection import Policy
 from dtype_bridge.graphs.support import Support
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -40,7 +41,8 @@ def _identity(x: Operand | None) -> tuple[object, ...]:
     if x is None:
         return ()
     if isinstance(x, QuantizedTensor):
-        return tuple(x.shape), x.dtype, x.scheme, x.axis if x.scheme.block else None
+        block_axis = x.axis if x.scheme.block else None
+        return tuple(x.shape), x.dtype, x.scheme, block_axis
     return tuple(x.shape), x.dtype
 
 
@@ -61,6 +63,7 @@ class Graph:
         self._out = None if out is None else spec_of(out).sample()
 
     def _operands(self, positional: Sequence[object], named: Mapping[str, object]) -> Operands:
+        """Puts a caller's operands in order, and checks that they are like the graph's own."""
         operator = self._problem.operator
         names = operator.operand_names
         if len(positional) > len(names):
@@ -89,8 +92,11 @@ class Graph:
         **named: Operand | float | None,
     ) -> Result:
         """Runs on operands like those that it was built for, with any strides, on any device."""
-        problem, given = self._problem, self._operands(operands, named)
-        return dispatch(Call(problem.operator, problem.options, given, *self._policy, out))
+        given = self._operands(operands, named)
+        route, strict = self._policy
+        return dispatch(
+            Call(self._problem.operator, self._problem.options, given, route, strict, out)
+        )
 
     def _target(self, gpu: object) -> Target:
         return gpus.target_for(gpu, self._problem.operator.tf32_switch)
@@ -119,7 +125,9 @@ class Graph:
 
     def check(self, gpu: object = None) -> Support:
         """Says how a GPU would run this, and compiles the kernel. The GPU need not be here."""
-        problem, target, route = self._problem, self._target(gpu), self._policy.route
+        problem = self._problem
+        target = self._target(gpu)
+        route = self._policy.route
         library.require_compiler()
         if problem.is_empty:
             return Support("native", None, _EMPTY, "torch")
@@ -129,17 +137,31 @@ class Graph:
             return Support("unknown", None, reason, "cudnn")
         if choice is None:
             return Support("unsupported", None, selection.no_kernel(problem, target, route))
-        run, out = choice.kernel.prepare(problem), self._out
+        cost = self._cost_with(choice.kernel)
+        return Support(
+            status="emulated" if choice.candidate.upcast else "native",
+            engine=choice.kernel.engine,
+            reason=choice.candidate.reason,
+            route=choice.route,
+            launches=cost.launches,
+            staged_bytes=cost.staged_bytes,
+        )
+
+    def _cost_with(self, kernel: Kernel) -> Cost:
+        """Returns what one call costs with this kernel, with any copy into `out`."""
+        run = kernel.prepare(self._problem)
+        out = self._out
 
         def call() -> list[Operand]:
             y, *amax = run(self._samples, directly_writable(out, self._samples))
-            return [y if out is None or y is out else copied_into(out, y), *amax]
+            if out is not None and y is not out:
+                y = copied_into(out, y)
+            return [y, *amax]
 
-        status = "emulated" if choice.candidate.upcast else "native"
-        engine, reason = choice.kernel.engine, choice.candidate.reason
-        return Support(status, engine, reason, choice.route, *cost_of(call))
+        return cost_of(call)
 
     def _problems_up_to(self, max_rows: int) -> list[Problem]:
+        """Returns the problem at each bucket of rows up to that of `max_rows`."""
         problem = self._problem
         if type(max_rows) is not int or not 1 <= max_rows <= _MOST_ROWS:
             raise ArgumentError(f"max_rows is from 1 to {_MOST_ROWS}, not {max_rows!r}.")
@@ -153,10 +175,12 @@ class Graph:
         If torch's operator would take the call, this compiles the kernel that serves as its
         fallback. Returns how many kernels serve those sizes.
         """
-        target, route = self._target(gpu), self._policy.route
+        target = self._target(gpu)
+        route = self._policy.route
         library.require_compiler()
         keys = set()
-        for problem in [self._problem] if max_rows is None else self._problems_up_to(max_rows):
+        problems = [self._problem] if max_rows is None else self._problems_up_to(max_rows)
+        for problem in problems:
             choices = selection.choice_and_fallbacks(problem, target, route)
             if not choices:
                 raise UnsupportedGraphError(selection.no_kernel(self._problem, target, route))
@@ -177,7 +201,8 @@ class Graph:
 
         Every later call of about this size uses it, in this process and in later ones.
         """
-        operator, options = self._problem.operator, self._problem.options
+        operator = self._problem.operator
+        options = self._problem.options
         given = self._operands(operands, named)
         checked_outputs(operator, options, given)
         device = given[0].device
@@ -200,7 +225,8 @@ class Graph:
     def __str__(self) -> str:
         """Shows cuDNN's graph for the GPU at hand, or else those for the usual GPUs."""
         names_by_text = defaultdict(list)
-        for name in [None] if gpus.is_gpu_present() else gpus.USUAL_GPUS:
+        gpu_names = [None] if gpus.is_gpu_present() else gpus.USUAL_GPUS
+        for name in gpu_names:
             gpu = self._target(name).nvidia_gpu
             if (description := self._best_description(gpu)) is not None:
                 names_by_text[str(description)].append(gpu.name)

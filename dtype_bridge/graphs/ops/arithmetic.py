@@ -32,24 +32,27 @@ class Arithmetic(NamedTuple):
 
 
 def _by_experts(x: Tensor, w: Operand, offsets: Tensor) -> Tensor:
-    blocks_span_experts = isinstance(w, QuantizedTensor) and w.scheme.block and w.axis == 0
-    if blocks_span_experts or (isinstance(w, QuantizedTensor) and w._proxy is not None):
-        w = values_of(w, x.dtype)
+    """Returns each row's product with its expert's weight, or zeros if it has no expert."""
+    if isinstance(w, QuantizedTensor):
+        blocks_span_experts = bool(w.scheme.block) and w.axis == 0
+        takes_gradient = w._proxy is not None
+        if blocks_span_experts or takes_gradient:  # Otherwise one expert is dequantized at a time.
+            w = values_of(w, x.dtype)
     spans = [] if x.is_meta else list(each_expert(offsets, len(x)))
+    counts = [span.end - span.start for span in spans]
+    unrouted_rows = len(x) - sum(counts)
     # The gradient of each single index or slice would be as large as the whole tensor.
     weights = w if isinstance(w, QuantizedTensor) else w.unbind()
-    counts = [span.end - span.start for span in spans]
-    *inputs, _ = x.split([*counts, len(x) - sum(counts)])
+    *inputs, _ = x.split([*counts, unrouted_rows])
     products = [
         rows @ values_of(weights[span.expert], x.dtype).mT
         for rows, span in zip(inputs, spans, strict=True)
     ]
-    unrouted_rows = len(x) - sum(map(len, products))
     return torch.cat([*products, x.new_zeros(unrouted_rows, w.shape[1])])
 
 
 def reference_arithmetic(dtype: torch.dtype) -> Arithmetic:
-    """Operands are dequantized to `dtype`, and torch multiplies them."""
+    """Returns the arithmetic in which operands are dequantized to `dtype`, and torch multiplies."""
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype

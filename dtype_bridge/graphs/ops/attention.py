@@ -22,18 +22,14 @@ from dtype_bridge.graphs.ops.operands import (
 )
 from dtype_bridge.graphs.ops.operator import Operator, Output
 from dtype_bridge.graphs.ops.parts import TILE, Part, cut, windows
-from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT, TOP_LEFT
+from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT
 from dtype_bridge.tensors.kernels.backends import is_eager
 from dtype_bridge.tensors.layout import layout_of
 from dtype_bridge.tensors.pages import capacity_of, check_pages
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.row_buckets import bucket
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
-from dtype_bridge.tensors.storage import (
-    TORCH_DTYPES,
-    WIDE_FLOATS,
-    ceil_div,
-)
+from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS, ceil_div
 from dtype_bridge.tensors.views import shapes
 
 AttentionOperands = tuple[Operand, Operand, Operand, Tensor | None, Tensor | None, Tensor | None]
@@ -56,6 +52,7 @@ class Precision(enum.Enum):
 
 
 def _has_one_fp8_scale(x: Operand, dtype: torch.dtype) -> bool:
+    """Returns whether it is in this FP8 dtype, with one scale or none."""
     if isinstance(x, QuantizedTensor):
         return x.scheme == Scheme(dtype) and not x.batch_dims
     return x.dtype == dtype
@@ -66,6 +63,7 @@ def _is_mxfp8(x: Operand, axes: tuple[int, ...]) -> bool:
 
 
 def precision_of(q: Operand, k: Operand, v: Operand) -> Precision | None:
+    """Returns the kind of attention kernel that takes these operands as they are, if any does."""
     if all(map(is_high_precision, (q, k, v))):
         return Precision.HALF if q.dtype.itemsize == 2 else None
     if _is_mxfp8(q, axes=(3,)) and _is_mxfp8(k, axes=(3,)) and _is_mxfp8(v, axes=(2, 3)):
@@ -88,6 +86,7 @@ def _with_dense_strides(tensor: Tensor) -> Tensor:
 
 
 def _padded_to(tensor: Tensor, length: int) -> Tensor:
+    """Returns a dense, aligned tensor, with zeros added to make its third axis so long."""
     is_aligned = tensor.data_ptr() % 16 == 0 and tensor.storage_offset() % 16 == 0
     if tensor.shape[2] == length and tensor.is_contiguous() and is_aligned:
         return _with_dense_strides(tensor)
@@ -96,7 +95,7 @@ def _padded_to(tensor: Tensor, length: int) -> Tensor:
 
 
 def _lengthened(x: Operand, length: int) -> Operand:
-    """Returns it dense, with zeros at the end of the sequence."""
+    """Returns a dense operand, with zeros added at the end of its sequence."""
     if not isinstance(x, QuantizedTensor):
         return _padded_to(x, length)
     batch, heads, _, head_size = x.shape
@@ -109,6 +108,7 @@ def _lengthened(x: Operand, length: int) -> Operand:
 
 
 def _is_cache(lengths: Tensor | None) -> bool:
+    """Returns whether these are a user's lengths, and not those that `Attention.padded` adds."""
     return lengths is not None and lengths.ndim == 1
 
 
@@ -127,6 +127,11 @@ def _keys_of(cache: Operand, entry: slice, head: slice, block_table: Tensor | No
     return caches.unpaged(cache, block_table[entry], torch.float32)[:, head]
 
 
+def _can_read(lengths: Tensor) -> bool:
+    """Returns whether it has values that can be looked at with no wait."""
+    return lengths.is_cpu and is_eager(lengths) and lengths.numel() > 0
+
+
 def _used_part(operands: AttentionOperands, causal: str | None) -> AttentionOperands:
     """Cuts a cache on the CPU to its longest sequence, so that the rest costs nothing."""
     q, k, v, lengths, block_table, sinks = operands
@@ -136,8 +141,35 @@ def _used_part(operands: AttentionOperands, causal: str | None) -> AttentionOper
     if block_table is not None:
         return q, k, v, lengths, block_table[:, : ceil_div(longest, k.shape[2])], sinks
     k, v = caches.first_keys(k, v, longest)
-    is_full = min(counts) == k.shape[2] and (causal is None or q.shape[2] <= k.shape[2])
-    return q, k, v, None if is_full else lengths, None, sinks
+    is_full = min(counts) == k.shape[2]
+    all_queries_see_a_key = causal is None or q.shape[2] <= k.shape[2]
+    if is_full and all_queries_see_a_key:  # The lengths mask nothing.
+        return q, k, v, None, None, sinks
+    return q, k, v, lengths, None, sinks
+
+
+def _shapes_agree(q: Operand, k: Operand, v: Operand, is_paged: bool) -> bool:
+    """Returns whether all have four axes, and the same sizes along those that they share."""
+    if (q.ndim, k.ndim, v.ndim) != (4, 4, 4):
+        return False
+    if k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
+        return False
+    return is_paged or q.shape[0] == k.shape[0]
+
+
+def _as_own_problem(
+    causal: str | None, rows: slice, queries: int, keys: int
+) -> tuple[str | None, slice, int]:
+    """Returns the mask, the rows and the number of keys with which some queries stand alone."""
+    if causal is None:
+        return None, rows, keys
+    if causal == BOTTOM_RIGHT:
+        later_queries = queries - rows.stop
+        return BOTTOM_RIGHT, rows, keys - later_queries
+    if rows.stop <= keys:  # The last of these queries sees its own key last.
+        return BOTTOM_RIGHT, rows, rows.stop
+    # The queries from the last key on see all the keys.
+    return None, slice(max(rows.start, keys - 1), rows.stop), keys
 
 
 class Attention(Operator[AttentionOptions, AttentionOperands]):
@@ -155,12 +187,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         q, k, v, _, block_table, sinks = operands
         check_factors([q, k, v])
         given = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-        if (
-            (q.ndim, k.ndim, v.ndim) != (4, 4, 4)
-            or k.shape[:3] != v.shape[:3]
-            or q.shape[3] != k.shape[3]
-            or (block_table is None and q.shape[0] != k.shape[0])
-        ):
+        if not _shapes_agree(q, k, v, is_paged=block_table is not None):
             raise ArgumentError(
                 "q, k and v are [batch, heads, sequence, head size], with one batch, one head size "
                 f"for q and k, and one sequence for k and v, but the shapes are {given}."
@@ -182,15 +209,17 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         _, k, _, lengths, block_table, _ = operands
         if lengths is None:
             return
-        capacity, counts = capacity_of(k.shape, block_table), lengths.tolist()
+        capacity = capacity_of(k.shape, block_table)
+        counts = lengths.tolist()
         if not all(0 <= count <= capacity for count in counts):
             raise ArgumentError(
                 f"lengths are from 0 to the {capacity} keys that the cache has room for, but are "
                 f"{counts!r:.80}."
             )
         if block_table is not None:
-            starts = torch.arange(0, capacity, k.shape[2], device="cpu")
-            check_pages(block_table[starts < lengths[:, None]], k.shape[0])
+            page_starts = torch.arange(0, capacity, k.shape[2], device="cpu")
+            used_pages = block_table[page_starts < lengths[:, None]]
+            check_pages(used_pages, k.shape[0])
 
     def probe_operand(
         self, name: str, operands: AttentionOperands, device: torch.device
@@ -203,7 +232,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         return None
 
     def spoil_unused(self, operands: AttentionOperands) -> None:
-        """A cache may hold anything past its lengths, so a kernel has to pass with NaN there."""
+        """Puts NaN past the lengths. A cache may hold anything there, so a kernel has to pass."""
         _, k, v, lengths, block_table, _ = operands
         if lengths is not None:
             caches.spoil_unused(k, lengths, block_table)
@@ -213,36 +242,41 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         return [(x.shape[1], x.shape[3]) for x in self.factors(operands)]
 
     def parts(self, options: AttentionOptions, operands: AttentionOperands) -> Iterator[Part]:
-        """Each part is some queries of one head, with only the keys that they see."""
+        """Yields some queries of one head, with only the keys that they see."""
         q, k, v, lengths, block_table, sinks = operands
         batch, heads, queries, _ = q.shape
-        group, capacity = heads // k.shape[1], capacity_of(k.shape, block_table)
+        group = heads // k.shape[1]
+        capacity = capacity_of(k.shape, block_table)
         places = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
         for entry, head, rows in places:
-            keys = capacity if lengths is None else min(max(int(lengths[entry]), 0), capacity)
-            key_head = slice(head.start // group, head.start // group + 1)
-            own_k, own_v = (_keys_of(cache, entry, key_head, block_table) for cache in (k, v))
-            own_sinks = None if sinks is None else sinks[head]
-            causal, seen, own_lengths = options.causal, keys, None
-            if keys < queries and (lengths is not None or options.window):
-                # Some queries may see no key at all.
-                rows, seen = slice(0, queries), capacity
-                own_lengths = None if lengths is None else lengths[entry]
-            elif causal == BOTTOM_RIGHT:
-                seen = keys - queries + rows.stop
-            elif causal == TOP_LEFT and rows.stop <= keys:
-                causal, seen = BOTTOM_RIGHT, rows.stop
-            elif causal == TOP_LEFT:  # Queries past the last key see them all.
-                causal, rows = None, slice(max(rows.start, keys - 1), rows.stop)
+            keys = capacity
+            if lengths is not None:
+                keys = min(max(int(lengths[entry]), 0), capacity)
+            own_lengths = None
+            some_may_see_no_key = keys < queries and (lengths is not None or options.window)
+            if some_may_see_no_key:  # The part is then the whole head.
+                causal = options.causal
+                rows = slice(0, queries)
+                seen = capacity
+                if lengths is not None:
+                    own_lengths = lengths[entry]
+            else:
+                causal, rows, seen = _as_own_problem(options.causal, rows, queries, keys)
+
+            first_key_head = head.start // group
+            key_head = slice(first_key_head, first_key_head + 1)
             own_q = cut(q, {0: entry, 1: head, 2: rows})
-            pieces = own_q, own_k[:, :, :seen], own_v[:, :, :seen], own_lengths, None, own_sinks
+            own_k = _keys_of(k, entry, key_head, block_table)[:, :, :seen]
+            own_v = _keys_of(v, entry, key_head, block_table)[:, :, :seen]
+            own_sinks = None if sinks is None else sinks[head]
+            pieces = own_q, own_k, own_v, own_lengths, None, own_sinks
             yield Part(options._replace(causal=causal), pieces, (entry, head, rows))
 
     def depth(self, options: AttentionOptions, operands: AttentionOperands) -> int:
         return 1  # The scale brings the scores back to size 1.
 
     def tolerance(self, options: AttentionOptions, operands: AttentionOperands) -> float:
-        """The probabilities may be rounded to the type of q."""
+        """Returns the error of rounding the probabilities to the type of q, as kernels may."""
         if all(map(is_high_precision, self.factors(operands))):
             return 0.0
         return 2 * element_of(operands[0]).eps / 3
@@ -254,12 +288,14 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     def compute(
         self, options: AttentionOptions, operands: AttentionOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
-        lengths, dtype = operands[3], arithmetic.dtype
-        if lengths is not None and lengths.is_cpu and is_eager(lengths) and lengths.numel():
+        _, _, _, lengths, _, _ = operands
+        if lengths is not None and _can_read(lengths):
             operands = _used_part(operands, options.causal)
+        dtype = arithmetic.dtype
         q, k, v, lengths, block_table, sinks = operands
         if block_table is not None:
-            k, v = caches.unpaged(k, block_table, dtype), caches.unpaged(v, block_table, dtype)
+            k = caches.unpaged(k, block_table, dtype)
+            v = caches.unpaged(v, block_table, dtype)
         q, k, v = (values_of(x, dtype) for x in (q, k, v))
         scale = options.scale or q.shape[3] ** -0.5
         rule = sdpa.ScoreRule(scale, options.causal, options.window, options.softcap, sinks)
@@ -267,12 +303,14 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         return [values_of(y, _output_dtype(options, operands[0])).contiguous()]
 
     def padded(self, options: AttentionOptions, operands: AttentionOperands) -> AttentionOperands:
-        """The keys grow at each step of decoding, so both sequences are rounded up, and masked."""
+        """Rounds both sequences up, since keys grow at each step, and adds lengths to mask them."""
         q, k, v, lengths, _, sinks = operands
         if lengths is not None or precision_of(q, k, v) is None:
             return operands
-        batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
-        lengths = torch.empty(2, ceil_div(batch, 4) * 4, dtype=torch.int32, device=q.device)
+        batch, _, queries, _ = q.shape
+        keys = k.shape[2]
+        aligned_batch = ceil_div(batch, 4) * 4  # Both rows then start at a multiple of 16 bytes.
+        lengths = torch.empty(2, aligned_batch, dtype=torch.int32, device=q.device)
         lengths[0].fill_(queries)
         lengths[1].fill_(keys)
         capacity = max(bucket(keys), 128)

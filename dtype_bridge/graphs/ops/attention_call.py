@@ -17,6 +17,7 @@ _WIDEST_WINDOW = 2**31 - 1  # No cache is longer.
 
 
 def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
+    """Returns the corner at which the causal mask starts, or None if there is no mask."""
     if isinstance(is_causal, Tensor) and is_causal.dim():
         raise ArgumentError("attention takes no mask. Its fourth argument is is_causal.")
     if not isinstance(is_causal, str):
@@ -24,12 +25,15 @@ def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str |
     corner = is_causal.strip().upper()
     if corner not in (TOP_LEFT, BOTTOM_RIGHT):
         raise ArgumentError(f'is_causal is True, False or "bottom_right", not {is_causal!r}.')
-    is_square = getattr(q, "shape", ())[2:3] == getattr(k, "shape", ())[2:3]
+    query_count = getattr(q, "shape", ())[2:3]  # Neither operand has been checked yet.
+    key_count = getattr(k, "shape", ())[2:3]
+    is_square = query_count == key_count
     # Where both corners give the same mask, more kernels take the first.
     return TOP_LEFT if is_square and not has_lengths else corner
 
 
 def _positive(number: object, name: str) -> float | None:
+    """Checks an optional argument, and returns it as a float."""
     if number is None:
         return None
     if not (isinstance(number, Real) and 0 < float(number) < math.inf):
@@ -38,6 +42,7 @@ def _positive(number: object, name: str) -> float | None:
 
 
 def _window(window: object, causal: str | None) -> int | None:
+    """Checks a window, and returns it as an integer of 32 bits."""
     if window is None:
         return None
     if not isinstance(window, Integral) or isinstance(window, bool) or int(window) < 1:
@@ -64,6 +69,7 @@ def attention_call(
     strict: bool,
     route: str | None,
 ) -> Call:
+    """Checks an `attention`'s arguments, all but its operands' shapes, and returns its Call."""
     causal = _corner(is_causal, q, k, has_lengths=lengths is not None)
     batch, *_ = getattr(q, "shape", ()) or (0,)  # q itself has not been checked yet.
     if lengths is not None:

@@ -17,9 +17,12 @@ from dtype_bridge.tensors.views import shapes, slicing
 
 _OperandsT = TypeVar("_OperandsT", bound=Operands)
 _OperandT = TypeVar("_OperandT", Tensor, QuantizedTensor, Operand)
+_ALIGNMENT = 16  # In bytes. Kernels want their buffers to start at a multiple of it.
+_BAND_ROWS = 128  # Swizzled scales lie in bands, each of which serves so many rows.
 
 
 def buckets_up_to(size: int) -> list[int]:
+    """Returns the bucket of every number of rows from 1 to `size`, each once."""
     sizes = [1]
     while sizes[-1] < size:
         sizes.append(bucket(sizes[-1] + 1))
@@ -28,7 +31,10 @@ def buckets_up_to(size: int) -> list[int]:
 
 def override_size(rows: int) -> int:
     """Returns what to build a kernel for that takes its number of rows at each call."""
-    return 128 if rows <= 128 else max(4096, 1 << (rows - 1).bit_length())
+    if rows <= 128:
+        return 128
+    next_power_of_two = 1 << (rows - 1).bit_length()
+    return max(4096, next_power_of_two)
 
 
 def has_rows(x: Operand) -> bool:
@@ -37,7 +43,9 @@ def has_rows(x: Operand) -> bool:
         return x.ndim > 0
     if x.ndim == 0 or x.batch_dims:
         return False
-    axes, last = axes_of(x.axis), x.ndim - 1
+    axes = axes_of(x.axis)
+    last = x.ndim - 1
+    # Under one scale any axis will do, unless codes are packed along it.
     has_one_scale = not x.scheme.block and shapes.pack_along(x, axes[-1]) == 1
     has_tiles = len(x.scheme.block) == 2 and axes == (last - 1, last)
     return has_one_scale or has_tiles or axes == (last,)
@@ -53,51 +61,64 @@ def as_matrix(x: _OperandT) -> _OperandT:
         return x.reshape(shape)
     has_plain_blocks = len(x.scheme.block) == 1 and not x.swizzled and x.zero_point is None
     if rows and has_plain_blocks and x.data.is_contiguous() and x.scale.is_contiguous():
-        return x._with(
-            data=x.data.view(rows, -1), scale=x.scale.view(rows, -1), shape=shape, axis=1
-        )
+        data = x.data.view(rows, -1)
+        scale = x.scale.view(rows, -1)
+        return x._with(data=data, scale=scale, shape=shape, axis=1)
     return shapes.regrouped(shapes.with_row_scales(x), shape)
 
 
-def _filled(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
-    """Returns a dense, aligned matrix. `with_copies` makes the added rows copies of the last."""
-    count, width = matrix.shape
-    start = matrix.storage_offset() * matrix.itemsize
-    if matrix.is_contiguous() and start % 16 == 0 and matrix.data_ptr() % 16 == 0:
-        if rows == count and matrix.stride() == (width, 1):
+def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
+    """Returns a dense, aligned matrix of so many rows, in the same memory where that can be.
+
+    Added rows hold anything, or `with_copies`, copies of the last row.
+    """
+    own_rows, width = matrix.shape
+    dense_strides = width, 1
+    start_byte = matrix.storage_offset() * matrix.itemsize
+    # A meta tensor has no address, so its offset is looked at too.
+    is_aligned = start_byte % _ALIGNMENT == 0 and matrix.data_ptr() % _ALIGNMENT == 0
+    if is_aligned and matrix.is_contiguous():
+        if rows == own_rows and matrix.stride() == dense_strides:
             return matrix
         # The result of a padded call has room after its rows, so the next call copies nothing.
-        has_room = start + rows * width * matrix.itemsize <= matrix.untyped_storage().nbytes()
-        if rows <= count or (has_room and not with_copies):
-            return matrix.as_strided((rows, width), (width, 1))
-    added_rows = as_bytes(matrix)[-1:].expand(max(rows - count, 0), -1)
-    joined = torch.cat([as_bytes(matrix)[:rows], added_rows]).contiguous()
-    return joined.view(matrix.dtype).as_strided((rows, width), (width, 1))
+        end_byte = start_byte + rows * width * matrix.itemsize
+        has_room = end_byte <= matrix.untyped_storage().nbytes()
+        if rows <= own_rows or (has_room and not with_copies):
+            return matrix.as_strided((rows, width), dense_strides)
+    stored = as_bytes(matrix)  # torch cannot join every low-precision dtype.
+    added_rows = stored[-1:].expand(max(rows - own_rows, 0), -1)
+    joined = torch.cat([stored[:rows], added_rows]).contiguous()
+    return joined.view(matrix.dtype).as_strided((rows, width), dense_strides)
 
 
 def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> QuantizedTensor:
+    """Resizes the codes, and the scales and zero points if each row has its own."""
     q = shapes.with_row_scales(as_matrix(x))
-    count, width = q.shape
-    if q.swizzled and with_copies and rows > count:  # The zeros that pad a tile are no scales.
-        return shapes.retiled(_quantized_with_rows(shapes.retiled(q, None), rows, with_copies), 0)
-    filled = {"data": _filled(q.data, rows, with_copies)}
+    own_rows, width = q.shape
+    if q.swizzled and with_copies and rows > own_rows:
+        # A band is filled up with zeros, and the added rows need the scales of the last row.
+        unswizzled = shapes.retiled(q, None)
+        return shapes.retiled(_quantized_with_rows(unswizzled, rows, with_copies), 0)
+
+    fields = {"data": _resized(q.data, rows, with_copies)}
     if q.swizzled:
-        bands = q.scale.reshape(ceil_div(count, 128), -1)
-        filled["scale"] = _filled(bands, ceil_div(rows, 128), with_copies=False).view(-1)
+        bands = q.scale.reshape(ceil_div(own_rows, _BAND_ROWS), -1)
+        fields["scale"] = _resized(bands, ceil_div(rows, _BAND_ROWS), with_copies=False).view(-1)
     elif q.scheme.block:
-        filled["scale"] = _filled(q.scale, rows, with_copies)
+        fields["scale"] = _resized(q.scale, rows, with_copies)
         if q.zero_point is not None:
-            filled["zero_point"] = _filled(q.zero_point, rows, with_copies)
-    is_unchanged = all(tensor is getattr(q, name) for name, tensor in filled.items())
-    if is_unchanged and count == rows and q.axis == 1:
+            fields["zero_point"] = _resized(q.zero_point, rows, with_copies)
+
+    is_unchanged = all(tensor is getattr(q, name) for name, tensor in fields.items())
+    if is_unchanged and q.axis == 1:
         return q
-    return q._with(shape=torch.Size([rows, width]), axis=1, **filled)
+    return q._with(shape=torch.Size([rows, width]), axis=1, **fields)
 
 
 def with_rows(x: _OperandT, rows: int, with_copies: bool = False) -> _OperandT:
     """Returns an operand that `has_rows` as a dense matrix, cut or padded to so many rows."""
     if isinstance(x, Tensor):
-        return _filled(as_matrix(x), rows, with_copies)
+        return _resized(as_matrix(x), rows, with_copies)
     return _quantized_with_rows(x, rows, with_copies)
 
 
@@ -123,11 +144,14 @@ def first_rows(result: Operand, shape: Sequence[int]) -> Operand:
     if isinstance(result, Tensor):
         return result[:rows].view(shape)
     if not result.swizzled:
-        return shapes.regrouped(slicing.sliced(result, 0, 0, rows), shape)._with(_links=None)
-    scales_per_band = len(result.scale) // ceil_div(result.shape[0], 128)
+        kept_rows = slicing.sliced(result, 0, 0, rows)
+        # Nobody else holds the padded result, so the new one need not be linked to it.
+        return shapes.regrouped(kept_rows, shape)._with(_links=None)
+    scales_per_band = len(result.scale) // ceil_div(result.shape[0], _BAND_ROWS)
+    kept_bands = ceil_div(rows, _BAND_ROWS)
     return result._with(
         data=result.data[:rows].view(*shape[:-1], -1),
-        scale=result.scale[: ceil_div(rows, 128) * scales_per_band],
+        scale=result.scale[: kept_bands * scales_per_band],
         shape=torch.Size(shape),
         axis=len(shape) - 1,
     )

@@ -19,24 +19,26 @@ def unpaged(cache: Operand, block_table: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def first_keys(k: Operand, v: Operand, count: int) -> tuple[Operand, Operand]:
-    """Returns at least so many of each sequence, with no copy."""
+    """Returns at least the first `count` keys and values of each sequence, with no copy."""
     if any(isinstance(x, QuantizedTensor) and shapes.pack_along(x, 2) > 1 for x in (k, v)):
         count = ceil_div(count, 8) * 8  # A pack has 8 codes at most.
     return k[:, :, :count], v[:, :, :count]
 
 
 def hard_lengths(batch: int, capacity: int) -> Tensor:
-    """They are odd, so that each ends inside a tile, and differ. The last of several is 0."""
+    """Returns lengths that differ, and are odd to end inside a tile. The last of several is 0."""
     longest = capacity - capacity // 3
     entry = torch.arange(batch, device="cpu")
-    lengths = (longest // (1 + 2 * (entry % 4)) | 1).clamp(max=capacity)
+    divisors = 1 + 2 * (entry % 4)  # 1, 3, 5, 7, and again.
+    odd_lengths = longest // divisors | 1
+    lengths = odd_lengths.clamp(max=capacity)
     if batch > 1:
         lengths[-1] = 0
     return lengths
 
 
 def hard_block_table(shape: torch.Size, page_count: int) -> Tensor:
-    """Each sequence's pages lie apart, and in falling order."""
+    """Returns a block table in which each sequence's pages lie apart, and in falling order."""
     batch, width = shape
     numbers = torch.arange(batch * width, device="cpu").view(width, batch).T
     return page_count - 1 - numbers % page_count
@@ -48,18 +50,22 @@ def _used_slots(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> 
     if block_table is None:
         block_table = torch.arange(page_count, device=lengths.device)[:, None]
     starts = torch.arange(block_table.shape[1], device=lengths.device) * page_size
-    own_counts = (lengths[:, None] - starts).flatten()
-    counts = own_counts.new_zeros(page_count)
-    counts.scatter_reduce_(0, block_table.flatten().long(), own_counts, "amax")
+    keys_from_page_on = (lengths[:, None] - starts).flatten()  # For each entry of the table.
+    counts = keys_from_page_on.new_zeros(page_count)
+    # Of sequences that share a page, the one that uses the most of it decides.
+    counts.scatter_reduce_(0, block_table.flatten().long(), keys_from_page_on, "amax")
     slot = torch.arange(page_size, device=lengths.device)
     return (slot < counts[:, None])[:, None, :, None]
 
 
 def _spoil(part: Tensor, is_used: Tensor) -> None:
+    """Writes NaN to the unused slots of a cache's codes or scales."""
     for axis, stride in enumerate(part.stride()):
         if stride == 0:  # An expanded axis is one slot for all.
-            part, is_used = part.narrow(axis, 0, 1), is_used.any(axis, keepdim=True)
+            part = part.narrow(axis, 0, 1)
+            is_used = is_used.any(axis, keepdim=True)
     nan = torch.full((), math.nan, device=part.device).to(part.dtype)
+    # torch cannot fill every low-precision dtype, so this writes integers of the same size.
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[part.itemsize]
     part.view(bits).masked_fill_(~is_used, nan.view(bits))
 

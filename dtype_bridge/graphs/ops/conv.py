@@ -23,6 +23,7 @@ from dtype_bridge.tensors.schemes import Scheme
 Sizes = int | Sequence[int]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # By the weight's rank.
 ConvOperands = tuple[Operand, Operand, Tensor | None, Tensor | None]
+_X, _W, _BIAS = range(3)  # Places among the operands.
 
 
 class ConvOptions(NamedTuple):
@@ -33,26 +34,36 @@ class ConvOptions(NamedTuple):
     out_scheme: Scheme | None
     amax: bool
     stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    end_padding: tuple[int, ...]
+    padding: tuple[int, ...]  # At the start of each axis.
+    end_padding: tuple[int, ...]  # If transposed, `padding` less torch's `output_padding`.
     dilation: tuple[int, ...]
     groups: int
     channels_last: bool | None = None  # Of the output. None goes by a batch's strides as they are.
 
     @property
     def output_padding(self) -> list[int]:
-        """In a plain convolution it is negative, where "same" pads an even kernel unevenly."""
+        """How much less each axis is padded at its end than at its start.
+
+        In a plain convolution it is negative, where "same" pads an even kernel unevenly.
+        """
         return [start - end for start, end in zip(self.padding, self.end_padding, strict=True)]
 
 
 def at_the_ends(amounts: Sequence[int]) -> list[int]:
     """Returns the argument with which `functional.pad` lengthens the last axes by these amounts."""
-    return [side for amount in amounts[::-1] for side in (0, amount)]
+    sides = []
+    for amount in amounts[::-1]:  # `pad` takes a start and an end for each axis, the last first.
+        sides += [0, amount]
+    return sides
 
 
 def _formats_of(
     operand: Operand, by_source: bool
 ) -> tuple[torch.memory_format, torch.memory_format]:
+    """Returns an operand's memory format as a batch of images, and as one image.
+
+    With `by_source`, a quantized one has those of the tensor that it was quantized from.
+    """
     if not isinstance(operand, QuantizedTensor):
         return image_formats(operand)
     links = operand._links
@@ -62,21 +73,24 @@ def _formats_of(
 
 
 def _is_channels_last(x: Operand, w: Operand, by_source: bool) -> bool:
-    """As in torch, the output is if an operand is, or `by_source`, was before it was quantized."""
-    wanted = _CHANNELS_LAST.get(w.ndim)
-    as_batch, as_image = _formats_of(x, by_source)
-    of_weight, _ = _formats_of(w, by_source)
-    return wanted in (as_batch if x.ndim == w.ndim else as_image, of_weight)
+    """Returns whether the input or the weight is channels-last. As in torch, the output then is."""
+    x_as_batch, x_as_image = _formats_of(x, by_source)
+    x_format = x_as_batch if x.ndim == w.ndim else x_as_image
+    w_format, _ = _formats_of(w, by_source)
+    return _CHANNELS_LAST.get(w.ndim) in (x_format, w_format)
 
 
 def _memory_format(options: ConvOptions, x: Operand, w: Operand) -> torch.memory_format:
+    """Returns the memory format of the output."""
     is_channels_last = options.channels_last
     if is_channels_last is None:
-        is_channels_last = x.ndim == w.ndim and _is_channels_last(x, w, by_source=False)
+        is_batched = x.ndim == w.ndim
+        is_channels_last = is_batched and _is_channels_last(x, w, by_source=False)
     return _CHANNELS_LAST[w.ndim] if is_channels_last else torch.contiguous_format
 
 
 def _biased(options: ConvOptions, y: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns `y` with each channel's bias added."""
     if bias is None:
         return y
     spatial_ones = [1] * len(options.stride)
@@ -92,40 +106,55 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
     tf32_switch = "cuda", "conv"
     transposed: ClassVar[bool] = False
 
-    def _shape(self, options: ConvOptions, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
-        rank, groups = len(w) - 2, options.groups
-        if len(x) - rank not in (1, 2):
-            raise ArgumentError(f"A {rank}-D convolution cannot take an input of shape {tuple(x)}.")
-        *batch, channels = x[:-rank]
-        in_channels, out_channels = w[1] * groups, w[0]
+    def _output_size(self, options: ConvOptions, axis: int, size: int, kernel_size: int) -> int:
+        """Returns the output's size along one spatial axis, from the input's."""
+        stride = options.stride[axis]
+        dilated_size = options.dilation[axis] * (kernel_size - 1) + 1
+        padding = options.padding[axis] + options.end_padding[axis]
         if self.transposed:
-            in_channels, out_channels = out_channels, in_channels
-        if channels != in_channels or w[0] % groups or any(size == 0 for size in w):
+            return (size - 1) * stride + dilated_size - padding
+        return (size + padding - dilated_size) // stride + 1
+
+    def _output_shape(
+        self, options: ConvOptions, x_shape: Sequence[int], w_shape: Sequence[int]
+    ) -> tuple[int, ...]:
+        """Checks that the input fits the weight, and returns the shape of the output."""
+        kernel = w_shape[2:]
+        rank = len(kernel)
+        if len(x_shape) - rank not in (1, 2):  # The channels, and perhaps a batch.
             raise ArgumentError(
-                f"A weight of shape {tuple(w)} in {groups} groups does not fit the "
-                f"{channels} channels of an input of shape {tuple(x)}."
+                f"A {rank}-D convolution cannot take an input of shape {tuple(x_shape)}."
             )
-        sizes = []
-        for axis, (size, stride) in enumerate(zip(x[-rank:], options.stride, strict=True)):
-            kernel_size = w[2 + axis]
-            reach = options.dilation[axis] * (kernel_size - 1) + 1
-            margin = options.padding[axis] + options.end_padding[axis] - reach
-            if self.transposed:
-                sizes.append((size - 1) * stride - margin)
-            else:
-                sizes.append((size + margin) // stride + 1)
-        if any(size < 1 for size in (*sizes, *x[-rank:])):
+        *batch, channels = x_shape[:-rank]
+        image = x_shape[-rank:]
+
+        # A weight is [out, in / groups, ...], or if transposed, [in, out / groups, ...].
+        groups = options.groups
+        in_channels = w_shape[0] if self.transposed else w_shape[1] * groups
+        out_channels = w_shape[1] * groups if self.transposed else w_shape[0]
+        is_empty = any(size == 0 for size in w_shape)
+        if channels != in_channels or w_shape[0] % groups or is_empty:
             raise ArgumentError(
-                f"An input of shape {tuple(x)} is too small for the kernel {tuple(w)}."
+                f"A weight of shape {tuple(w_shape)} in {groups} groups does not fit the "
+                f"{channels} channels of an input of shape {tuple(x_shape)}."
+            )
+
+        sizes = [
+            self._output_size(options, axis, image[axis], kernel[axis]) for axis in range(rank)
+        ]
+        if any(size < 1 for size in (*sizes, *image)):
+            raise ArgumentError(
+                f"An input of shape {tuple(x_shape)} is too small for the kernel {tuple(w_shape)}."
             )
         return (*batch, out_channels, *sizes)
 
     def outputs(self, options: ConvOptions, operands: ConvOperands) -> list[Output]:
         x, w, bias, out_scale = operands
-        shape = self._shape(options, x.shape, w.shape)
+        shape = self._output_shape(options, x.shape, w.shape)
         memory_format = _memory_format(options, x, w)
         outputs = epilogue.outputs(options, [x, w], {"bias": bias}, out_scale, shape, memory_format)
-        out_channels = shape[-1 - len(options.stride)]
+        rank = len(options.stride)
+        out_channels = shape[-rank - 1]
         if bias is not None and tuple(bias.shape) != (out_channels,):
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}, not ({out_channels},).")
         return outputs
@@ -140,15 +169,22 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return math.prod(w.shape) // w.shape[self._out_axis]
 
     def parts(self, options: ConvOptions, operands: ConvOperands) -> Iterator[Part]:
+        """Yields whole images, one at a time, in some of their output channels."""
         x, w, bias, _ = operands
-        shape = self._shape(options, x.shape, w.shape)
-        batch = [OutputAxis(shape[0], 1, {0: 0})] if x.ndim == w.ndim else []
-        count = shape[len(batch)]
-        channels = OutputAxis(count, count, {})  # A channel of a group needs the whole group.
+        shape = self._output_shape(options, x.shape, w.shape)
+        axes = []
+        if x.ndim == w.ndim:
+            axes.append(OutputAxis(shape[0], width=1, operand_axes={_X: 0}))
+        channel_axis = len(axes)
+        out_channels = shape[channel_axis]
         if options.groups == 1:
-            of_bias = {} if bias is None else {2: 0}
-            channels = OutputAxis(count, TILE, {1: self._out_axis} | of_bias)
-        return parts_along(options, operands, [*batch, channels], across=len(batch))
+            operand_axes = {_W: self._out_axis}
+            if bias is not None:
+                operand_axes[_BIAS] = 0
+            axes.append(OutputAxis(out_channels, width=TILE, operand_axes=operand_axes))
+        else:  # A channel of a group needs the whole group.
+            axes.append(OutputAxis(out_channels, width=out_channels, operand_axes={}))
+        return parts_along(options, operands, axes, across=channel_axis)
 
     def is_bare(self, options: ConvOptions, operands: ConvOperands) -> bool:
         x, _, bias, _ = operands
@@ -158,24 +194,45 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         """Returns the input and output padding for torch, which pads both ends of an axis alike."""
         if self.transposed or not any(options.output_padding):
             return x, options.output_padding
-        uneven = [-amount for amount in options.output_padding]
-        return functional.pad(x, at_the_ends(uneven)), [0] * len(uneven)
+        excess = [-amount for amount in options.output_padding]
+        return functional.pad(x, at_the_ends(excess)), [0] * len(excess)
 
     def _convolve(self, options: ConvOptions, x: Tensor, w: Tensor) -> Tensor:
+        """Returns torch's convolution of a batch or of one image, with no bias."""
         is_batched = x.dim() == w.dim()
-        images, output_padding = self._evenly_padded(options, x if is_batched else x[None])
+        images = x if is_batched else x[None]
+        padded, output_padding = self._evenly_padded(options, images)
         geometry = options.stride, options.padding, options.dilation, self.transposed
-        y = torch.convolution(images, w, None, *geometry, output_padding, options.groups)
+        y = torch.convolution(padded, w, None, *geometry, output_padding, options.groups)
         return y if is_batched else y[0]
+
+    def _convolution_gradients(
+        self,
+        options: ConvOptions,
+        images: Tensor,
+        w: Tensor,
+        grad: Tensor,
+        wants_x: bool,
+        wants_w: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the gradients of a batch of images and of the weight in `_convolve`."""
+        padded, output_padding = self._evenly_padded(options, images)
+        geometry = options.stride, options.padding, options.dilation, self.transposed
+        output_mask = [wants_x, wants_w, False]  # The last is for a bias.
+        grad_images, grad_w, _ = torch.ops.aten.convolution_backward(
+            grad, padded, w, None, *geometry, output_padding, options.groups, output_mask
+        )
+        if wants_x and padded is not images:  # Negative amounts cut the added padding off.
+            grad_images = functional.pad(grad_images, at_the_ends(options.output_padding))
+        return (grad_images if wants_x else None), (grad_w if wants_w else None)
 
     def finish(self, options: ConvOptions, sums: Tensor, operands: ConvOperands) -> list[Operand]:
         x, w, bias, out_scale = operands
         if sums.itemsize == 2 and not self.is_bare(options, operands):
-            sums = sums.float()
+            sums = sums.float()  # So that the epilogue rounds only once.
         biased = _biased(options, sums, bias)
-        return epilogue.finished(
-            options, biased, x, out_scale, memory_format=_memory_format(options, x, w)
-        )
+        memory_format = _memory_format(options, x, w)
+        return epilogue.finished(options, biased, x, out_scale, memory_format=memory_format)
 
     def compute(
         self, options: ConvOptions, operands: ConvOperands, arithmetic: Arithmetic
@@ -193,33 +250,26 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
-        """Only an activation makes the convolution be computed again."""
+        """Returns the gradients. Only an activation makes the convolution be computed again."""
         x, w, bias, _ = operands
         wants_x, wants_w, wants_bias, _ = wanted
         dtype = gradient_dtype([x, w], grad)
-        x, w, grad = values_of(x, dtype), values_of(w, dtype), grad.to(dtype)
+        x = values_of(x, dtype)
+        w = values_of(w, dtype)
+        grad = grad.to(dtype)
         if options.activation:
             biased = _biased(options, self._convolve(options, x, w), bias)
             grad = epilogue.through_activation(options.activation, grad, biased)
-        images, grad = (x, grad) if x.dim() == w.dim() else (x[None], grad[None])
-        grad_bias = grad.sum([0, *range(2, grad.dim())]) if wants_bias else None
-
-        padded, output_padding = self._evenly_padded(options, images)
-        geometry = options.stride, options.padding, options.dilation, self.transposed
-        grad_x, grad_w, _ = torch.ops.aten.convolution_backward(
-            grad,
-            padded,
-            w,
-            None,
-            *geometry,
-            output_padding,
-            options.groups,
-            [wants_x, wants_w, False],
-        )
-        if wants_x and padded is not images:
-            grad_x = functional.pad(grad_x, at_the_ends(options.output_padding))
-        grad_x = grad_x.reshape(x.shape) if wants_x else None
-        return [grad_x, grad_w if wants_w else None, grad_bias, None]
+        images = x
+        if x.dim() != w.dim():  # One image becomes a batch.
+            images = x[None]
+            grad = grad[None]
+        all_but_channels = [0, *range(2, grad.dim())]
+        grad_bias = grad.sum(all_but_channels) if wants_bias else None
+        grad_x, grad_w = self._convolution_gradients(options, images, w, grad, wants_x, wants_w)
+        if grad_x is not None:
+            grad_x = grad_x.reshape(x.shape)
+        return [grad_x, grad_w, grad_bias, None]
 
 
 class ConvTranspose(Conv):
@@ -227,7 +277,8 @@ class ConvTranspose(Conv):
     transposed = True
 
 
-CONV, CONV_TRANSPOSE = Conv(), ConvTranspose()
+CONV = Conv()
+CONV_TRANSPOSE = ConvTranspose()
 
 
 def _sizes(value: object, rank: int, name: str, least: int) -> tuple[int, ...]:
@@ -241,6 +292,34 @@ def _sizes(value: object, rank: int, name: str, least: int) -> tuple[int, ...]:
         several = f" or {rank} of them" if rank > 1 else ""
         raise ArgumentError(f"{name} is an integer from {least} up{several}, not {value!r}.")
     return tuple(sizes * (rank // len(sizes)))
+
+
+def _same_padding(
+    kernel: Sequence[int], dilations: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the padding at each axis's start and end that keeps its size. An odd one is last."""
+    starts = []
+    ends = []
+    for size, dilation in zip(kernel, dilations, strict=True):
+        total = dilation * (operator.index(size) - 1)  # `index` fixes a symbolic size.
+        starts.append(total // 2)
+        ends.append(total - total // 2)
+    return tuple(starts), tuple(ends)
+
+
+def _given_padding(
+    padding: object, output_padding: object, strides: Sequence[int], dilations: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Checks torch's two arguments, and returns the padding at each axis's start and end."""
+    rank = len(strides)
+    starts = _sizes(padding, rank, "padding", least=0)
+    extras = _sizes(output_padding, rank, "output_padding", least=0)
+    ends = []
+    for start, extra, stride, dilation in zip(starts, extras, strides, dilations, strict=True):
+        if extra >= max(stride, dilation):
+            raise ArgumentError("output_padding must be less than the stride or the dilation.")
+        ends.append(start - extra)
+    return starts, tuple(ends)
 
 
 def conv_call(
@@ -260,13 +339,15 @@ def conv_call(
     transposed: bool = False,
     output_padding: Sizes = 0,
 ) -> Call:
+    """Checks the geometry of a `conv` or `conv_transpose`, and returns its Call."""
     kind = CONV_TRANSPOSE if transposed else CONV
     operands = x, w, bias, epilogue.as_scale(out_scale, x)
     kind.check_types(operands)
     rank = w.ndim - 2
     if rank not in (1, 2, 3):
         raise ArgumentError(f"A convolution's weight has 3 to 5 axes, not shape {tuple(w.shape)}.")
-    strides, dilations = _sizes(stride, rank, "stride", 1), _sizes(dilation, rank, "dilation", 1)
+    strides = _sizes(stride, rank, "stride", least=1)
+    dilations = _sizes(dilation, rank, "dilation", least=1)
     if not transposed and output_padding != 0:
         raise ArgumentError("output_padding is for a transposed convolution.")
 
@@ -274,21 +355,24 @@ def conv_call(
     if word == "same":
         if transposed or any(step != 1 for step in strides):
             raise ArgumentError('padding="same" is for a plain convolution with a stride of 1.')
-        kernel = [operator.index(size) for size in w.shape[2:]]
-        totals = [gap * (size - 1) for gap, size in zip(dilations, kernel, strict=True)]
-        starts = tuple([total // 2 for total in totals])
-        ends = tuple([total - total // 2 for total in totals])
+        starts, ends = _same_padding(w.shape[2:], dilations)
     else:
-        starts = _sizes(0 if word == "valid" else padding, rank, "padding", 0)
-        extras = _sizes(output_padding, rank, "output_padding", 0)
-        limits = [max(step, gap) for step, gap in zip(strides, dilations, strict=True)]
-        if any(extra >= limit for extra, limit in zip(extras, limits, strict=True)):
-            raise ArgumentError("output_padding must be less than the stride or the dilation.")
-        ends = tuple([start - extra for start, extra in zip(starts, extras, strict=True)])
+        amounts = 0 if word == "valid" else padding
+        starts, ends = _given_padding(amounts, output_padding, strides, dilations)
 
-    (group_count,) = _sizes(groups, 1, "groups", 1)
+    (group_count,) = _sizes(groups, 1, "groups", least=1)
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     fused = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
-    channels_last = _is_channels_last(x, w, by_source=True)
-    options = ConvOptions(*fused, strides, starts, ends, dilations, group_count, channels_last)
+    options = ConvOptions(
+        activation=fused.activation,
+        out_dtype=fused.out_dtype,
+        out_scheme=None,
+        amax=fused.amax,
+        stride=strides,
+        padding=starts,
+        end_padding=ends,
+        dilation=dilations,
+        groups=group_count,
+        channels_last=_is_channels_last(x, w, by_source=True),
+    )
     return Call(kind, options, operands, route, strict)

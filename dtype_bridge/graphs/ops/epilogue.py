@@ -80,8 +80,9 @@ class ProductOperator(Operator[_OptionsT, OperandsT]):
         # Any padding but copies of a row could raise the amax, or the scale of the whole output.
         scheme = options.out_scheme
         has_tensor_scale = scheme is not None and (scheme.global_scale or not scheme.block)
+        needs_copies = options.amax or has_tensor_scale
         places = self.row_operands(options, operands)
-        return buckets.all_with_rows(operands, places, with_copies=options.amax or has_tensor_scale)
+        return buckets.all_with_rows(operands, places, with_copies=needs_copies)
 
     def trimmed(self, result: Operand, output: Output) -> Operand:
         return buckets.first_rows(result, output.shape)
@@ -90,7 +91,7 @@ class ProductOperator(Operator[_OptionsT, OperandsT]):
 def epilogue_of(
     activation: object, out_dtype: object, out_scheme: object, amax: object
 ) -> Epilogue:
-    """Takes the arguments as users write them."""
+    """Checks the arguments as users write them, and returns their Epilogue."""
     if activation is None and out_dtype is None and out_scheme is None and not amax:
         return NO_EPILOGUE
     name = activation.strip().lower() if isinstance(activation, str) else None
@@ -119,6 +120,7 @@ def as_scale(out_scale: object, x: object) -> Tensor | None:
 
 
 def _requested_dtype(options: EpilogueOptions, x: Operand) -> torch.dtype:
+    """Returns `out_dtype`, or else the input's dtype. Sums of plain int8 are int32."""
     if options.out_dtype is None:
         return torch.int32 if x.dtype == torch.int8 else x.dtype
     if options.out_dtype not in TORCH_DTYPES:
@@ -140,23 +142,36 @@ def result_type(
     dtype = _requested_dtype(options, x)
     dequantized_dtype = x.dtype if x.dtype in WIDE_FLOATS else torch.float32
     if options.out_scheme is not None:
-        return dequantized_dtype if options.out_dtype is None else dtype, options.out_scheme
+        if options.out_dtype is None:
+            return dequantized_dtype, options.out_scheme
+        return dtype, options.out_scheme
     if out_scale is not None and dtype in FP8_OUTPUTS:
         return dequantized_dtype, Scheme(dtype)
     return dtype, None
 
 
 def _check_out_scale(out_scale: Tensor, scheme: Scheme | None) -> None:
+    """Checks that it is one float32, and that the output has a tensor-level scale to fix."""
     if out_scale.dtype != torch.float32 or out_scale.numel() != 1:
         raise ArgumentError(
             f"out_scale is one float32, not {out_scale.dtype} of shape {tuple(out_scale.shape)}."
         )
     has_one_scale = scheme is not None and not scheme.block and not scheme.zero_point
-    if not has_one_scale and not (scheme is not None and scheme.global_scale):
+    has_global_scale = scheme is not None and scheme.global_scale
+    if not has_one_scale and not has_global_scale:
         raise ArgumentError(
             "out_scale goes with an FP8 out_dtype, or with an out_scheme that has one scale for "
             "the tensor."
         )
+
+
+def _is_integer_sum(
+    options: EpilogueOptions, factors: Sequence[Operand], addends: Mapping[str, Tensor | None]
+) -> bool:
+    """Returns whether the output is the product of two plain int8 operands, with nothing fused."""
+    are_integers = len(factors) == 2 and all([x.dtype == torch.int8 for x in factors])
+    has_addends = any([addend is not None for addend in addends.values()])
+    return are_integers and not (options.activation or options.amax or has_addends)
 
 
 def outputs(
@@ -175,12 +190,11 @@ def outputs(
                 f"{name} must be a float tensor of 16 bits or more, not {addend.dtype}."
             )
     dtype, scheme = result_type(options, factors[0], out_scale)
-    are_integers = len(factors) == 2 and factors[0].dtype == factors[1].dtype == torch.int8
-    has_addends = any([addend is not None for addend in addends.values()])
-    is_integer_sum = are_integers and not (options.activation or options.amax or has_addends)
-    is_raw_output = dtype in FP8_OUTPUTS or (dtype == torch.int32 and is_integer_sum)
-    if dtype not in WIDE_FLOATS and not (is_raw_output and scheme is None):
-        raise _unwritable(options.out_dtype or factors[0].dtype)
+    if dtype not in WIDE_FLOATS:
+        is_exact_int32 = dtype == torch.int32 and _is_integer_sum(options, factors, addends)
+        is_writable = scheme is None and (dtype in FP8_OUTPUTS or is_exact_int32)
+        if not is_writable:
+            raise _unwritable(options.out_dtype or factors[0].dtype)
     if out_scale is not None:
         _check_out_scale(out_scale, scheme)
     output = Output(shape, dtype, memory_format, scheme)
@@ -195,7 +209,10 @@ def is_plain(options: EpilogueOptions, x: Operand) -> bool:
 
 
 def keeps_rows_apart(options: EpilogueOptions) -> bool:
-    """A tile of the output would mix rows, and so would depend on those that pad them."""
+    """Returns whether each row of the output is quantized apart from the others.
+
+    A tile would mix rows, and so would depend on those that pad them.
+    """
     return options.out_scheme is None or len(options.out_scheme.block) < 2
 
 
@@ -209,26 +226,39 @@ def with_fixed_scale(
     codes: Tensor, scale: Tensor, dtype: torch.dtype, proxy: Tensor | None = None
 ) -> QuantizedTensor:
     """Wraps FP8 codes with a copy of their one scale."""
-    spec = QuantizedSpec(Scheme(codes.dtype), codes.shape, max(codes.dim() - 1, 0), dtype)
+    last_axis = max(codes.dim() - 1, 0)
+    spec = QuantizedSpec(Scheme(codes.dtype), codes.shape, last_axis, dtype)
+    own_scale = scale.detach().reshape(()).clone()
     links = None if proxy is None else Links(proxy)
-    return assembled(spec, torch.atleast_1d(codes), scale.detach().reshape(()).clone(), links=links)
+    return assembled(spec, torch.atleast_1d(codes), own_scale, links=links)
+
+
+def quantized_for_next_product(
+    y: Tensor, scheme: Scheme, out_scale: Tensor | None = None
+) -> QuantizedTensor:
+    """Quantizes a result along its last axis, with its scales swizzled if they can be."""
+    swizzle = "rows" if can_swizzle(scheme) else False
+    return quantize(y, scheme, scale=out_scale, swizzle=swizzle)
 
 
 def _amax(y: Tensor) -> Tensor:
-    return y.detach().abs().amax().float() if y.numel() else y.new_zeros((), dtype=torch.float32)
+    """Returns the largest magnitude in float32, or 0 for an empty tensor."""
+    if not y.numel():
+        return y.new_zeros((), dtype=torch.float32)
+    return y.detach().abs().amax().float()
 
 
 def _as_output(
     options: EpilogueOptions, y: Tensor, x: Operand, out_scale: Tensor | None
 ) -> Operand:
+    """Rounds or quantizes the finished values to the output's type."""
     dtype, scheme = result_type(options, x, out_scale)
     if scheme is None:
         return values_of(y, dtype)
     if out_scale is None or scheme not in FP8_OUTPUT_SCHEMES:
-        swizzle = "rows" if can_swizzle(scheme) else False
-        return quantize(y, scheme, scale=out_scale, swizzle=swizzle)._with(dtype=dtype)
-    # On other devices, looking would mean waiting.
-    if out_scale.is_cpu and is_eager(out_scale) and (out_scale <= 0) | out_scale.isinf():
+        return quantized_for_next_product(y, scheme, out_scale)._with(dtype=dtype)
+    can_look = out_scale.is_cpu and is_eager(out_scale)  # Elsewhere that would mean waiting.
+    if can_look and (out_scale <= 0) | out_scale.isinf():
         raise ArgumentError(f"out_scale must be positive and finite, not {out_scale.item()}.")
     codes = cast(y * out_scale.reshape(()).reciprocal(), FP8_OUTPUT_SCHEMES[scheme])
     return with_fixed_scale(codes, out_scale, dtype, proxy_for(y))

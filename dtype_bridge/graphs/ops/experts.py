@@ -35,16 +35,18 @@ def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     starts = functional.pad(tiles.cumsum(0, dtype=torch.int32) * _TILE_ROWS, (1, 0))
     row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
     expert = torch.searchsorted(edges[1:], row, right=True)
-    return starts, row + (starts - edges)[expert]
+    shifts = starts - edges  # How far each expert's rows move.
+    return starts, row + shifts[expert]
 
 
 def tiled_height(rows: int, experts: int) -> int:
     """Returns how many rows hold `places_on_tiles` under any routing."""
-    return (ceil_div(rows, _TILE_ROWS) + min(experts, rows)) * _TILE_ROWS
+    partial_tiles = min(experts, rows)  # Each expert that has rows may leave a tile part empty.
+    return (ceil_div(rows, _TILE_ROWS) + partial_tiles) * _TILE_ROWS
 
 
 def expert_of_each_row(offsets: Tensor, rows: int) -> Tensor:
-    """Rows past the last offset get the number of experts."""
+    """Returns each row's expert. Rows past the last offset get the number of experts."""
     row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
     return torch.searchsorted(expert_ends(offsets, rows), row, right=True)
 

@@ -11,9 +11,10 @@ from dtype_bridge.graphs.ops.arithmetic import Arithmetic, Product
 from dtype_bridge.graphs.ops.epilogue import Epilogue, ProductOperator
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.ops.operator import Call, Output
-from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
+from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, leading_axes, parts_along
 
 GatedOperands = tuple[Operand, Operand, Operand, Tensor | None]
+_X, _GATE, _UP = range(3)  # Places among the operands.
 
 
 class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
@@ -24,7 +25,8 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
 
     def outputs(self, options: Epilogue, operands: GatedOperands) -> list[Output]:
         x, gate, up, out_scale = operands
-        if gate.ndim != 2 or gate.shape != up.shape or not x.ndim or x.shape[-1] != gate.shape[1]:
+        are_like_matrices = gate.ndim == 2 and gate.shape == up.shape
+        if not are_like_matrices or not x.ndim or x.shape[-1] != gate.shape[1]:
             raise ArgumentError(
                 f"x is [..., in], and gate and up are both [out, in], but the shapes are "
                 f"{tuple(x.shape)}, {tuple(gate.shape)} and {tuple(up.shape)}."
@@ -49,18 +51,18 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
         gates = arithmetic.multiply(x, gate, None, None, dtype)
         if options.activation:
             gates = epilogue.ACTIVATIONS[options.activation](gates)
-        return self.finish(options, gates * arithmetic.multiply(x, up, None, None, dtype), operands)
+        gated = gates * arithmetic.multiply(x, up, None, None, dtype)
+        return self.finish(options, gated, operands)
 
     def row_operands(self, options: Epilogue, operands: GatedOperands) -> tuple[int, ...]:
-        return (0,) if buckets.has_rows(operands[0]) and epilogue.keeps_rows_apart(options) else ()
+        are_rows_apart = buckets.has_rows(operands[_X]) and epilogue.keeps_rows_apart(options)
+        return (_X,) if are_rows_apart else ()
 
     def parts(self, options: Epilogue, operands: GatedOperands) -> Iterator[Part]:
+        """Yields tiles of the output, each within one entry of the batch."""
         x, gate, *_ = operands
-        axes = [
-            OutputAxis(size, TILE if axis == x.ndim - 2 else 1, {0: axis})
-            for axis, size in enumerate(x.shape[:-1])
-        ]
-        columns = OutputAxis(gate.shape[0], TILE, {1: 0, 2: 0})
+        axes = leading_axes(x.shape, places=[_X])
+        columns = OutputAxis(gate.shape[0], width=TILE, operand_axes={_GATE: 0, _UP: 0})
         return parts_along(options, operands, [*axes, columns], across=len(axes))
 
 
@@ -79,6 +81,7 @@ def gated_linear_call(
     route: str | None,
     out: Operand | None,
 ) -> Call:
+    """Returns the Call of a `gated_linear`."""
     if out_scheme is None:
         out_dtype = epilogue.unclipped_dtype(out_dtype, x, gate, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, amax=False)

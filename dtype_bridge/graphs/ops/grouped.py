@@ -24,11 +24,14 @@ _PROBED_EXPERTS = 12
 
 
 def _outer_products(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """Returns grad^T @ x over each expert's own rows, as [experts, out, in]."""
     counts = [0] * len(offsets)
     for expert, start, end in each_expert(offsets, len(x)):
         counts[expert] = end - start
     sizes = [*counts, len(x) - sum(counts)]
-    pairs = zip(grad.split(sizes)[:-1], x.split(sizes)[:-1], strict=True)
+    *grad_by_expert, _ = grad.split(sizes)  # The last rows have no expert.
+    *x_by_expert, _ = x.split(sizes)
+    pairs = zip(grad_by_expert, x_by_expert, strict=True)
     return torch.stack([own_grad.mT @ own_x for own_grad, own_x in pairs])
 
 
@@ -41,7 +44,9 @@ _traced_outer_products = define(
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or type(grad) is not Tensor or grad.is_meta:
+    """Returns `_outer_products`, through a torch operator if the offsets cannot be read."""
+    lacks_values = torch.compiler.is_compiling() or type(grad) is not Tensor or grad.is_meta
+    if lacks_values:
         return _traced_outer_products(grad, x, offsets)
     return _outer_products(grad, x, offsets)  # Autograd follows this, to a second gradient.
 
@@ -65,7 +70,8 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
 
     def outputs(self, options: Epilogue, operands: GroupedOperands) -> list[Output]:
         x, w, offsets, bias = operands
-        if (x.ndim, w.ndim) != (2, 3) or x.shape[1] != w.shape[2] or not w.shape[0]:
+        has_right_ranks = x.ndim == 2 and w.ndim == 3
+        if not has_right_ranks or x.shape[1] != w.shape[2] or not w.shape[0]:
             raise ArgumentError(
                 f"x is [rows, in] and w is [experts, out, in], but the shapes are {tuple(x.shape)} "
                 f"and {tuple(w.shape)}. Experts stored as [experts, in, out] go in as w.mT."
@@ -73,7 +79,8 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         _check_offsets(offsets, w.shape[0])
         if bias is not None and bias.shape != w.shape[:2]:
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}, not {tuple(w.shape[:2])}.")
-        outputs = epilogue.outputs(options, [x, w], {"bias": bias}, None, (x.shape[0], w.shape[1]))
+        shape = x.shape[0], w.shape[1]
+        outputs = epilogue.outputs(options, [x, w], {"bias": bias}, out_scale=None, shape=shape)
         if outputs[0].dtype.itemsize == 1:
             raise ArgumentError(
                 "The output of grouped_linear has 16 bits or more. Pass an out_dtype such as bf16."
@@ -93,15 +100,16 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
     def probe_operand(
         self, name: str, operands: GroupedOperands, device: torch.device
     ) -> Tensor | None:
-        """The offsets give runs of odd lengths, experts with no rows, and a row with no expert."""
+        """Returns offsets with runs of odd lengths, experts with no rows, and a row with none."""
         if name != "offsets":
             return None
         x, w, *_ = operands
-        rows, experts = x.shape[0], w.shape[0]
+        rows = x.shape[0]
+        experts = w.shape[0]
         expert = torch.arange(experts, device="cpu")
         is_probed = expert % ceil_div(experts, _PROBED_EXPERTS) == 0
-        shares = (expert + 1) % 3 * is_probed
-        shares[-1] += 1
+        shares = torch.where(is_probed, (expert + 1) % 3, 0)  # 1, 2, 0, 1, 2, 0 and so on.
+        shares[-1] += 1  # The last expert always has rows.
         routed_rows = rows - 1 if rows > 4 else rows
         return (shares.cumsum(0) * routed_rows // shares.sum()).to(device)
 
@@ -111,20 +119,27 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         rows = x.shape[0]
         spans = list(each_expert(offsets, rows))
 
-        def part(expert: int, run: slice, routed: int, columns: slice) -> Part:
-            of_expert = {0: slice(expert, expert + 1), 1: columns}
-            own_bias = None if bias is None else cut(bias, of_expert)
-            pieces = cut(x, {0: run}), cut(w, of_expert), offsets.new_full((1,), routed), own_bias
-            return Part(options, pieces, (run, columns))
+        column_windows = itertools.cycle(reversed(windows(w.shape[1], TILE)))
+
+        def part(expert: int, run: slice, routed_rows: int) -> Part:
+            """Returns a problem of one expert, on these rows and the next window of columns."""
+            columns = next(column_windows)
+            weight_runs = {0: slice(expert, expert + 1), 1: columns}
+            own_x = cut(x, {0: run})
+            own_w = cut(w, weight_runs)
+            own_offsets = offsets.new_full((1,), routed_rows)
+            own_bias = None if bias is None else cut(bias, weight_runs)
+            return Part(options, (own_x, own_w, own_offsets, own_bias), (run, columns))
 
         step = max(ceil_div(len(spans), _PROBED_EXPERTS - 1), 1)
-        column_windows = itertools.cycle(reversed(windows(w.shape[1], TILE)))
-        for expert, start, end in [*spans[:-1:step], *spans[-1:]]:
-            run = slice(max(start, end - TILE), end)
-            yield part(expert, run, run.stop - run.start, next(column_windows))
+        sampled_spans = [*spans[:-1:step], *spans[-1:]]  # The last is always among them.
+        for expert, start, end in sampled_spans:
+            first_row = max(start, end - TILE)
+            yield part(expert, slice(first_row, end), routed_rows=end - first_row)
         last_end = spans[-1].end if spans else 0
         if last_end < rows:
-            yield part(0, slice(last_end, min(last_end + TILE, rows)), 0, next(column_windows))
+            unrouted = slice(last_end, min(last_end + TILE, rows))
+            yield part(0, unrouted, routed_rows=0)
 
     def products(self, options: Epilogue, operands: GroupedOperands) -> list[Product]:
         x, w, offsets, _ = operands
@@ -162,10 +177,12 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
+        """Returns the gradients. That of x is a grouped product too, and runs on its own kernel."""
         x, w, offsets, bias = operands
         wants_x, wants_w, _, wants_bias = wanted
         dtype = gradient_dtype([x, w], grad)
-        x, grad = values_of(x, dtype), grad.to(dtype)
+        x = values_of(x, dtype)
+        grad = grad.to(dtype)
         if is_high_precision(w):
             w = values_of(w, dtype)
         if options.activation:
@@ -178,7 +195,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
             grad_x = run(Call(self, NO_EPILOGUE, (grad, w.mT, offsets, None)))
         if wants_w:
             grad_w = _weight_gradient(grad, x, offsets)
-        if wants_bias:
+        if wants_bias:  # A bias is a weight for an input of ones.
             grad_bias = _weight_gradient(grad, torch.ones_like(x[:, :1]), offsets)[..., 0]
         return [grad_x, grad_w, None, grad_bias]
 
@@ -196,6 +213,7 @@ def grouped_linear_call(
     strict: bool,
     route: str | None,
 ) -> Call:
+    """Returns the Call of a `grouped_linear`."""
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, None)
     options = epilogue.epilogue_of(activation, out_dtype, None, amax=False)
     return Call(GROUPED_LINEAR, options, (x, w, offsets, bias), route, strict)

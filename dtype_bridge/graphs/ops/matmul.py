@@ -21,12 +21,16 @@ _A, _B, _BIAS, _RESIDUAL = range(4)  # Places among the operands.
 
 
 def batch_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """Returns what the axes before the last two of these shapes broadcast to."""
     rank = max(len(a), len(b), 2)
-    left, right = ((1,) * (rank - len(shape)) + tuple(shape) for shape in (a, b))
-    pairs = list(zip(left[:-2], right[:-2], strict=True))
-    if any(m != n and m != 1 and n != 1 for m, n in pairs):
-        raise ArgumentError(f"The batches of {tuple(a)} and {tuple(b)} do not broadcast.")
-    return tuple(n if m == 1 else m for m, n in pairs)
+    padded_a = (1,) * (rank - len(a)) + tuple(a)
+    padded_b = (1,) * (rank - len(b)) + tuple(b)
+    batch = []
+    for a_size, b_size in zip(padded_a[:-2], padded_b[:-2], strict=True):
+        if a_size != b_size and a_size != 1 and b_size != 1:
+            raise ArgumentError(f"The batches of {tuple(a)} and {tuple(b)} do not broadcast.")
+        batch.append(b_size if a_size == 1 else a_size)
+    return tuple(batch)
 
 
 def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -38,16 +42,22 @@ def _product_gradients(
     a: Tensor, b: Tensor, grad: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     """Returns the gradients of a and b in `a @ b`."""
-    left, right = a, b
-    if b.dim() == 1:
-        right, grad = b[:, None], grad[..., None]
+    left = a
+    right = b
+    if b.dim() == 1:  # A vector becomes one column.
+        right = b[:, None]
+        grad = grad[..., None]
     if right.dim() == 2:  # The batch folds into the rows, so that one product sums over it.
         left = torch.atleast_2d(a).flatten(0, -2)
         grad = torch.atleast_2d(grad).flatten(0, -2)
-    elif a.dim() == 1:
-        left, grad = a[None], grad[..., None, :]
-    grad_a = (grad @ right.mT).sum_to_size(left.shape).reshape(a.shape) if wanted[_A] else None
-    grad_b = (left.mT @ grad).sum_to_size(right.shape).reshape(b.shape) if wanted[_B] else None
+    elif a.dim() == 1:  # A vector becomes one row.
+        left = a[None]
+        grad = grad[..., None, :]
+    grad_a = grad_b = None
+    if wanted[_A]:
+        grad_a = (grad @ right.mT).sum_to_size(left.shape).reshape(a.shape)
+    if wanted[_B]:
+        grad_b = (left.mT @ grad).sum_to_size(right.shape).reshape(b.shape)
     return grad_a, grad_b
 
 
@@ -60,14 +70,17 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     transposes_b: ClassVar[bool] = False  # Whether b is [N, K], as a layer's weight is.
 
     def shape(self, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+        """Checks the shapes of the factors, and returns the output's."""
         if self.transposes_b and len(b) != 2:
             raise ArgumentError(f"A linear weight is [out, in], but the shape is {tuple(b)}.")
         right = tuple(b)[::-1] if self.transposes_b else tuple(b)
         is_matrix = len(right) > 1
-        if not a or not b or a[-1] != right[-2 if is_matrix else 0]:
+        summed_axis = -2 if is_matrix else 0
+        if not a or not b or a[-1] != right[summed_axis]:
             hint = "" if self.transposes_b else " A weight [N, K] enters a matmul as w.mT."
             raise ArgumentError(f"The inner sizes of {tuple(a)} and {tuple(b)} do not match.{hint}")
-        rows, columns = a[-2:-1], right[-1:] if is_matrix else ()
+        rows = a[-2:-1]  # A vector has neither rows nor columns.
+        columns = right[-1:] if is_matrix else ()
         return (*batch_shape(a, right), *rows, *columns)
 
     def outputs(self, options: Epilogue, operands: MatmulOperands) -> list[Output]:
@@ -97,7 +110,8 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         w = self._weight(b)
         if w is None:
             return []
-        return [Product(a, w, bias=bias if self.is_bare(options, operands) else None)]
+        fused_bias = bias if self.is_bare(options, operands) else None
+        return [Product(a, w, bias=fused_bias)]
 
     def is_bare(self, options: Epilogue, operands: MatmulOperands) -> bool:
         a, b, bias, residual, _ = operands
@@ -142,30 +156,46 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         is_weight = b.ndim == 2  # In a batched product, both operands change size.
         return super().fixed_sizes(operands) if is_weight else []
 
+    def _factor_axes(self, a: Operand, b: Operand) -> tuple[list[int], list[int]]:
+        """Returns the axis of a, and that of b, along each axis of the output.
+
+        A negative number says that the operand lacks the axis.
+        """
+        batch_rank = len(batch_shape(a.shape, b.shape))
+        a_rows = a.ndim - 2  # Each operand's batch axes end before this axis.
+        b_rows = b.ndim - 2
+        axes_of_a = list(range(a_rows - batch_rank, a_rows))
+        axes_of_b = list(range(b_rows - batch_rank, b_rows))
+        if a.ndim > 1:  # The output has rows.
+            axes_of_a.append(a_rows)
+            axes_of_b.append(-1)
+        if b.ndim > 1:  # The output has columns.
+            axes_of_a.append(-1)
+            axes_of_b.append(0 if self.transposes_b else b.ndim - 1)
+        return axes_of_a, axes_of_b
+
     def parts(self, options: Epilogue, operands: MatmulOperands) -> Iterator[Part]:
+        """Yields tiles of the output, each within one entry of the batch."""
         a, b, bias, residual, _ = operands
         shape = self.shape(a.shape, b.shape)
         batch_rank = len(batch_shape(a.shape, b.shape))
-        # For each operand, its own axis along each axis of the output. A negative one is absent.
-        of_a = [axis - batch_rank + a.ndim - 2 for axis in range(batch_rank)]
-        of_b = [axis - batch_rank + b.ndim - 2 for axis in range(batch_rank)]
-        if a.ndim > 1:
-            of_a, of_b = [*of_a, a.ndim - 2], [*of_b, -1]
-        if b.ndim > 1:
-            of_a, of_b = [*of_a, -1], [*of_b, 0 if self.transposes_b else b.ndim - 1]
-        own_axes = {_A: (a.shape, of_a), _B: (b.shape, of_b)}
+        axes_of_a, axes_of_b = self._factor_axes(a, b)
+        aligned = [(_A, a.shape, axes_of_a), (_B, b.shape, axes_of_b)]
         for place, addend in (_BIAS, bias), (_RESIDUAL, residual):
-            if addend is not None:
-                own_axes[place] = addend.shape, list(range(addend.ndim - len(shape), addend.ndim))
-        axes = []
-        for number, size in enumerate(shape):
-            unbroadcast = {
-                place: own[number]
-                for place, (own_shape, own) in own_axes.items()
-                if own[number] >= 0 and own_shape[own[number]] == size
-            }
-            axes.append(OutputAxis(size, 1 if number < batch_rank else TILE, unbroadcast))
-        return parts_along(options, operands, axes, across=len(shape) - 1)
+            if addend is not None:  # Its last axis lies along the output's last.
+                addend_axes = list(range(addend.ndim - len(shape), addend.ndim))
+                aligned.append((place, addend.shape, addend_axes))
+
+        output_axes = []
+        for output_axis, size in enumerate(shape):
+            operand_axes = {}
+            for place, operand_shape, axes in aligned:
+                axis = axes[output_axis]
+                if axis >= 0 and operand_shape[axis] == size:  # Otherwise it is broadcast.
+                    operand_axes[place] = axis
+            width = 1 if output_axis < batch_rank else TILE
+            output_axes.append(OutputAxis(size, width, operand_axes))
+        return parts_along(options, operands, output_axes, across=len(shape) - 1)
 
     def gradients(
         self,
@@ -175,10 +205,11 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
-        """Only an activation makes the product be computed again."""
+        """Returns the gradients. Only an activation makes the product be computed again."""
         a, b, bias, *_ = operands
         dtype = gradient_dtype([a, b], grad)
-        left, right = values_of(a, dtype), values_of(b, dtype)
+        left = values_of(a, dtype)
+        right = values_of(b, dtype)
         if self.transposes_b:
             right = right.mT
         grad_residual = grad if wanted[_RESIDUAL] else None
@@ -200,7 +231,8 @@ class Linear(Matmul):
     transposes_b = True
 
 
-MATMUL, LINEAR = Matmul(), Linear()
+MATMUL = Matmul()
+LINEAR = Linear()
 
 
 def matmul_call(
@@ -215,6 +247,7 @@ def matmul_call(
     route: str | None,
     out: Operand | None,
 ) -> Call:
+    """Returns the Call of a `matmul`."""
     out_dtype = epilogue.unclipped_dtype(out_dtype, a, b, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
     operands = a, b, bias, None, epilogue.as_scale(out_scale, a)
@@ -235,6 +268,7 @@ def linear_call(
     route: str | None,
     out: Operand | None,
 ) -> Call:
+    """Returns the Call of a `linear`."""
     if out_scheme is None:
         out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, return_amax)

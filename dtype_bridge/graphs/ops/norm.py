@@ -15,9 +15,7 @@ from dtype_bridge.graphs.ops.arithmetic import Arithmetic
 from dtype_bridge.graphs.ops.epilogue import Epilogue
 from dtype_bridge.graphs.ops.operands import Operand, is_high_precision, name_of, values_of
 from dtype_bridge.graphs.ops.operator import Call, Operator, Output
-from dtype_bridge.graphs.ops.parts import TILE, OutputAxis, Part, parts_along
-from dtype_bridge.tensors.layout import can_swizzle
-from dtype_bridge.tensors.quantization import quantize
+from dtype_bridge.graphs.ops.parts import OutputAxis, Part, leading_axes, parts_along
 from dtype_bridge.tensors.schemes import Scheme, as_scheme
 from dtype_bridge.tensors.storage import check_tensor, format_of
 
@@ -32,12 +30,12 @@ class NormOptions(NamedTuple):
 
 
 def is_quantized_by_rows(scheme: Scheme, has_out_scale: bool) -> bool:
-    """Whether a row can be quantized before the others are known, to whole bytes."""
+    """Returns whether a row can be quantized before the others are known, to whole bytes."""
     has_tensor_scale = scheme.global_scale or not scheme.block
-    is_usual = len(scheme.block) < 2 and not scheme.zero_point
-    return (
-        is_usual and has_tensor_scale == has_out_scale and format_of(scheme.element).bits in (4, 8)
-    )
+    is_tensor_scale_known = has_tensor_scale == has_out_scale
+    has_tiles = len(scheme.block) >= 2
+    fills_bytes = format_of(scheme.element).bits in (4, 8)
+    return is_tensor_scale_known and fills_bytes and not has_tiles and not scheme.zero_point
 
 
 def quantized_result(
@@ -47,8 +45,7 @@ def quantized_result(
     scheme = options.out_scheme
     if scheme is None:
         return values_of(y, dtype)
-    swizzle = "rows" if can_swizzle(scheme) else False
-    return quantize(y.contiguous(), scheme, scale=out_scale, swizzle=swizzle)._with(dtype=dtype)
+    return epilogue.quantized_for_next_product(y.contiguous(), scheme, out_scale)._with(dtype=dtype)
 
 
 class RmsNorm(Operator[NormOptions, NormOperands]):
@@ -57,7 +54,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
     operand_names = "x", "weight", "bias", "residual", "out_scale"
     weight_names = ()
     summands = _X, _RESIDUAL
-    centers: ClassVar[bool] = False
+    centers: ClassVar[bool] = False  # Whether each row's mean is subtracted first.
 
     def check_types(self, operands: NormOperands) -> None:
         check_tensor(operands[_X], "x")
@@ -112,14 +109,11 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         return [tuple(x.shape[-1:])]
 
     def parts(self, options: NormOptions, operands: NormOperands) -> Iterator[Part]:
+        """Yields runs of whole rows."""
         x, *_ = operands
-        *leading, width = x.shape
-        places = self.row_operands(options, operands)
-        axes = [
-            OutputAxis(size, TILE if axis == len(leading) - 1 else 1, dict.fromkeys(places, axis))
-            for axis, size in enumerate(leading)
-        ]
-        return parts_along(options, operands, [*axes, OutputAxis(width, width, {})], across=0)
+        axes = leading_axes(x.shape, places=self.row_operands(options, operands))
+        whole_row = OutputAxis(x.shape[-1], width=x.shape[-1], operand_axes={})
+        return parts_along(options, operands, [*axes, whole_row], across=0)
 
 
 class LayerNorm(RmsNorm):
@@ -127,7 +121,8 @@ class LayerNorm(RmsNorm):
     centers = True
 
 
-RMS_NORM, LAYER_NORM = RmsNorm(), LayerNorm()
+RMS_NORM = RmsNorm()
+LAYER_NORM = LayerNorm()
 
 
 def norm_call(
@@ -141,8 +136,10 @@ def norm_call(
     route: str | None,
     bias: Tensor | None = None,
 ) -> Call:
+    """Checks `eps`, and returns the Call of an `rms_norm` or a `layer_norm`."""
     if not isinstance(eps, Real | torch.SymFloat) or not 0 <= float(eps) < math.inf:
         raise ArgumentError(f"eps is a finite number from 0 up, not {eps!r:.80}.")
     scheme = None if out_scheme is None else as_scheme(out_scheme)
     operands = x, weight, bias, residual, epilogue.as_scale(out_scale, x)
-    return Call(operator, NormOptions(None, scheme, float(eps)), operands, route)
+    options = NormOptions(out_dtype=None, out_scheme=scheme, eps=float(eps))
+    return Call(operator, options, operands, route)

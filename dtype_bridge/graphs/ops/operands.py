@@ -17,12 +17,14 @@ Operands = tuple[Operand, *tuple[Operand | None, ...]]
 
 
 def element_of(operand: Operand) -> Format:
+    """Returns the format of its codes, or of its values if it is plain."""
     if isinstance(operand, QuantizedTensor):
         return format_of(operand.element_type)
     return format_of(operand.dtype)
 
 
 def name_of(operand: Operand) -> str:
+    """Returns the name of its scheme, or of its dtype if it is plain."""
     return str(operand.scheme) if isinstance(operand, QuantizedTensor) else element_of(operand).name
 
 
@@ -40,6 +42,7 @@ def has_zero_point(operand: Operand) -> bool:
 
 
 def values_of(operand: Operand, dtype: torch.dtype) -> Tensor:
+    """Returns its values in `dtype`, with no copy if it is a tensor of that dtype."""
     if isinstance(operand, QuantizedTensor):
         return operand.dequantize(dtype)
     return operand if operand.dtype == dtype else cast(operand, dtype)
@@ -51,15 +54,15 @@ def compute_dtype(factors: Sequence[Operand]) -> torch.dtype:
 
 
 def accumulator(factors: Sequence[Operand]) -> torch.dtype:
-    is_exact = compute_dtype(factors) == torch.float64 or factors[0].dtype == torch.int8
-    return torch.float64 if is_exact else torch.float32
+    """Returns the dtype of the reference's sums. float64 holds those of int8 exactly."""
+    needs_doubles = compute_dtype(factors) == torch.float64 or factors[0].dtype == torch.int8
+    return torch.float64 if needs_doubles else torch.float32
 
 
 def gradient_dtype(factors: Sequence[Operand], grad: Tensor) -> torch.dtype:
     """Returns the model's own dtype, or on the CPU, where 16 bits are slower, that of the sums."""
-    is_models_dtype = grad.dtype == compute_dtype(factors) or all(
-        [x.dtype == grad.dtype for x in factors]
-    )
+    is_dtype_of_all = all([x.dtype == grad.dtype for x in factors])
+    is_models_dtype = is_dtype_of_all or grad.dtype == compute_dtype(factors)
     return grad.dtype if is_models_dtype and not grad.is_cpu else accumulator(factors)
 
 
@@ -80,6 +83,7 @@ def check_factors(factors: Sequence[Operand]) -> None:
 
 
 def _lacks_batch_axis(rank: int, memory_format: torch.memory_format) -> bool:
+    """Returns whether this is one channels-last image, for which torch has no memory format."""
     return (rank, memory_format) in ((3, torch.channels_last), (4, torch.channels_last_3d))
 
 
@@ -96,8 +100,8 @@ def empty_in_format(
     device: torch.device,
     memory_format: torch.memory_format,
 ) -> Tensor:
-    if memory_format is not torch.contiguous_format and _lacks_batch_axis(
-        len(shape), memory_format
-    ):
+    """Does what `torch.empty` does, also for one image with no batch axis."""
+    is_channels_last = memory_format is not torch.contiguous_format  # Most calls stop here.
+    if is_channels_last and _lacks_batch_axis(len(shape), memory_format):
         return empty_in_format((1, *shape), dtype, device, memory_format)[0]
     return torch.empty(size=shape, dtype=dtype, device=device, memory_format=memory_format)

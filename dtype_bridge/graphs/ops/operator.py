@@ -48,7 +48,7 @@ class Operator(Generic[OptionsT, OperandsT]):
     tf32_switch: ClassVar[tuple[str, str]] = "cuda", "matmul"  # Which of torch's applies.
 
     def outputs(self, options: OptionsT, operands: OperandsT) -> list[Output]:
-        """Checks all that a kernel would not. Only the first output has a gradient."""
+        """Checks all that a kernel would not, and returns the shape and type of each result."""
         raise NotImplementedError
 
     def compute(
@@ -79,8 +79,10 @@ class Operator(Generic[OptionsT, OperandsT]):
         return int(operands[0].shape[-1])
 
     def check_types(self, operands: OperandsT) -> None:
+        """Checks that each factor is an operand, and each of the others a tensor or None."""
         for name, operand in zip(self.operand_names, operands, strict=True):
-            if name == self.operand_names[0] or name in self.weight_names:
+            is_factor = name == self.operand_names[0] or name in self.weight_names
+            if is_factor:
                 if not isinstance(operand, QuantizedTensor):
                     check_tensor(operand, name)
             elif operand is not None:
@@ -127,7 +129,7 @@ class Operator(Generic[OptionsT, OperandsT]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
-        """Returns one for each operand. By default, they are those of the reference."""
+        """Returns a gradient or None for each operand. By default, those of the reference."""
         dtype = gradient_dtype(self.factors(operands), grad)
         inputs = {
             place: values_of(operand, dtype)
@@ -138,9 +140,8 @@ class Operator(Generic[OptionsT, OperandsT]):
         def forward(leaves: dict[int, Tensor]) -> Tensor:
             replaced = [leaves.get(place, operand) for place, operand in enumerate(operands)]
             given = typing.cast(OperandsT, tuple(replaced))
-            return values_of(
-                self.compute(options, given, reference_arithmetic(dtype))[0], grad.dtype
-            )
+            y, *_ = self.compute(options, given, reference_arithmetic(dtype))
+            return values_of(y, grad.dtype)
 
         pull_back = torch.func.vjp(forward, inputs)[1]
         (by_place,) = pull_back(grad)

@@ -32,11 +32,22 @@ class OutputAxis(NamedTuple):
     operand_axes: Mapping[int, int]  # The place of each operand that has the axis -> its own axis.
 
 
+def leading_axes(shape: Sequence[int], places: Sequence[int]) -> list[OutputAxis]:
+    """Returns the batch axes and the rows of a result, which the operands at these places share."""
+    row_axis = len(shape) - 2
+    axes = []
+    for axis, size in enumerate(shape[:-1]):
+        width = TILE if axis == row_axis else 1
+        axes.append(OutputAxis(size, width, operand_axes=dict.fromkeys(places, axis)))
+    return axes
+
+
 def windows(size: int, width: int) -> tuple[slice, slice, slice]:
     """Returns the first, middle and last run of `width` indexes."""
-    spare = max(size - width, 0)
-    first, middle, last = (slice(start, start + size - spare) for start in (0, spare // 2, spare))
-    return first, middle, last
+    width = min(width, size)
+    last_start = size - width
+    middle_start = last_start // 2
+    return slice(0, width), slice(middle_start, middle_start + width), slice(last_start, size)
 
 
 def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
@@ -44,6 +55,7 @@ def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
     within = dict(runs)
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
+            # A quantized tensor is sliced only at whole blocks and whole bytes.
             block = max(shapes.extents_of(operand)[axis], 1)
             step = math.lcm(block, shapes.pack_along(operand, axis))
             start = run.start // step * step
@@ -54,22 +66,30 @@ def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
     return operand[tuple(within.get(axis, slice(None)) for axis in range(operand.dim()))]
 
 
+def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]:
+    """Returns each window of the axis `across` with each window of all the other axes."""
+    regions: list[tuple[slice, ...]] = []
+    for across_window, other_window in itertools.product(range(3), repeat=2):
+        runs = []
+        for number, axis in enumerate(axes):
+            window = across_window if number == across else other_window
+            runs.append(windows(axis.size, axis.width)[window])
+        if tuple(runs) not in regions:
+            regions.append(tuple(runs))
+    return regions
+
+
 def parts_along(
     options: object, operands: Operands, axes: Sequence[OutputAxis], across: int
 ) -> Iterator[Part]:
     """Yields up to nine parts: each window of the axis `across`, with each of the other axes'."""
-    indexes: list[tuple[slice, ...]] = []
-    for own_window, other_window in itertools.product(range(3), repeat=2):
-        index = tuple(
-            windows(axis.size, axis.width)[own_window if number == across else other_window]
-            for number, axis in enumerate(axes)
-        )
-        if index not in indexes:
-            indexes.append(index)
-    for index in indexes:
-        runs: list[dict[int, slice]] = [{} for _ in operands]
-        for axis, run in zip(axes, index, strict=True):
+    for region in _regions(axes, across):
+        operand_runs: list[dict[int, slice]] = [{} for _ in operands]
+        for axis, run in zip(axes, region, strict=True):
             for place, operand_axis in axis.operand_axes.items():
-                runs[place][operand_axis] = run
-        pieces = [None if x is None else cut(x, own) for x, own in zip(operands, runs, strict=True)]
-        yield Part(options, tuple(pieces), index)
+                operand_runs[place][operand_axis] = run
+        pieces = [
+            None if x is None else cut(x, runs)
+            for x, runs in zip(operands, operand_runs, strict=True)
+        ]
+        yield Part(options, tuple(pieces), region)

@@ -33,8 +33,9 @@ def _fused(
     mask: Tensor | None = None,
     is_causal: bool = False,
 ) -> Tensor:
-    """torch holds all the scores unless each head is contiguous, and on the CPU of one size."""
+    """Returns torch's attention, with the operands arranged so that it takes a fused kernel."""
     value_size = v.shape[3]
+    # torch holds all the scores unless each head is contiguous, and on the CPU of one size.
     if q.is_cpu and q.shape[3] != value_size:
         size = max(q.shape[3], value_size)
         q, k, v = (functional.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
@@ -50,11 +51,15 @@ def _fused(
         q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
     y = y[..., :value_size]
-    return y[:, :, :queries] if q.shape[1] == heads else y.reshape(batch, heads, 1, value_size)
+    if q.shape[1] != heads:  # Each group's heads went in as the queries of one head.
+        return y.reshape(batch, heads, 1, value_size)
+    return y[:, :, :queries]
 
 
 def _bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    queries, keys = q.shape[2], k.shape[2]
+    """Returns causal attention for queries that are the last of the sequence."""
+    queries = q.shape[2]
+    keys = k.shape[2]
     if q.is_meta:
         return _fused(q, k, v, scale)
     if q.is_cuda and is_eager(q):
@@ -70,10 +75,10 @@ def _bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 
 
 def _spelled_out(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor) -> Tensor:
-    """For a softcap or sinks, which torch's operator lacks."""
+    """Returns attention by products and a softmax, for the softcap and sinks that torch's lacks."""
     batch, heads, queries, head_size = q.shape
     _, key_heads, keys, value_size = v.shape
-    rows = heads // key_heads * queries
+    rows = heads // key_heads * queries  # All the queries that share a key head.
     products = q.reshape(batch, key_heads, rows, head_size) @ k.mT
     scores = products.view(batch, heads, queries, keys) * rule.scale
     if rule.softcap is not None:
@@ -90,9 +95,20 @@ def _spelled_out(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor)
     return y.view(batch, heads, queries, value_size)
 
 
+def _mask_of(key: Tensor, own_key: Tensor, ends: Tensor, rule: ScoreRule) -> Tensor:
+    """Returns which keys each query sees. `own_key` is where it meets the mask's diagonal."""
+    mask = key < ends
+    if rule.causal is not None:
+        mask = mask & (key <= own_key)
+    if rule.window is not None:
+        mask = mask & (key > own_key - rule.window)
+    return mask
+
+
 def _masked(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None) -> Tensor:
-    """A query that sees no key gives zeros."""
-    queries, keys = q.shape[2], k.shape[2]
+    """Returns attention under a mask, some queries at a time. One that sees no key gives zeros."""
+    queries = q.shape[2]
+    keys = k.shape[2]
     key = torch.arange(keys, device=q.device)
     if lengths is None:
         ends = key.new_full((1, 1, 1, 1), keys)
@@ -100,30 +116,30 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | 
         ends = lengths.clamp(max=keys).view(-1, 1, 1, 1)
         # A mask alone would let NaN through from the unused part of the cache.
         is_unused = (key >= ends).mT
-        k, v = k.masked_fill(is_unused, 0), v.masked_fill(is_unused, 0)
+        k = k.masked_fill(is_unused, 0)
+        v = v.masked_fill(is_unused, 0)
     y = q.new_empty(*q.shape[:3], v.shape[3])
     for start in range(0, max(queries, 1), _MASKED_QUERIES):
         rows = slice(start, start + _MASKED_QUERIES)
-        own = q[:, :, rows]
-        query = torch.arange(start, start + own.shape[2], device=q.device)[:, None]
+        own_q = q[:, :, rows]
+        query = torch.arange(start, start + own_q.shape[2], device=q.device)[:, None]
         own_key = query + ends - queries if rule.causal == BOTTOM_RIGHT else query
-        mask = key < ends
-        if rule.causal is not None:
-            mask = mask & (key <= own_key)
-        if rule.window is not None:
-            mask = mask & (key > own_key - rule.window)
+        mask = _mask_of(key, own_key, ends, rule)
         if rule.softcap is None and rule.sinks is None:
-            y[:, :, rows] = _fused(own, k, v, rule.scale, mask)
+            y[:, :, rows] = _fused(own_q, k, v, rule.scale, mask)
         else:
-            y[:, :, rows] = _spelled_out(own, k, v, rule, mask)
+            y[:, :, rows] = _spelled_out(own_q, k, v, rule, mask)
     return y
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None) -> Tensor:
-    queries, keys = q.shape[2], k.shape[2]
+    """Returns attention on plain tensors, in the cheapest way that the rule allows."""
+    queries = q.shape[2]
+    keys = k.shape[2]
     if lengths is not None or rule.window or rule.softcap or rule.sinks is not None:
         return _masked(q, k, v, rule, lengths)
     if rule.causal == BOTTOM_RIGHT and 1 < queries < keys:
         return _bottom_right(q, k, v, rule.scale)
+    # What is left of BOTTOM_RIGHT is a square, which is TOP_LEFT too, or one query that sees all.
     is_causal = rule.causal == TOP_LEFT or (rule.causal == BOTTOM_RIGHT and queries == keys)
     return _fused(q, k, v, rule.scale, is_causal=bool(is_causal))

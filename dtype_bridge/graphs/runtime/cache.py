@@ -23,9 +23,11 @@ class Shelf(dict[Any, Any]):
     """A bounded dict. Reading it takes no lock, and the oldest entry leaves first."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self._lock = limit, ForkSafeLock()
+        self.limit = limit
+        self._lock = ForkSafeLock()
 
     def keep(self, key: Any, value: Any) -> Any:
+        """Stores a value and returns it."""
         with self._lock:
             self[key] = value
             if len(self) > self.limit:
@@ -49,6 +51,7 @@ class Cache:
         self.counts: Counter[str] = Counter()
 
     def forget(self) -> None:
+        """Drops all that is in memory but the counts, and lets each warning be given again."""
         for shelf in (*self.calls, *self.choices, self.kernels, self.kernel_names, self.faults):
             shelf.clear()
         forget_warnings()
@@ -59,9 +62,16 @@ CACHE = Cache()
 
 def cache_info() -> CacheInfo:
     """Where the kernel cache is, how much it holds, and how often it has spared a compile."""
-    sizes, problems = disk.sizes(), sum(map(len, CACHE.choices))
-    counts = CACHE.counts["compiled"], CACHE.counts["loaded"]
-    return CacheInfo(disk.root(), len(sizes), sum(sizes), disk.limit(), problems, *counts)
+    sizes = disk.sizes()
+    return CacheInfo(
+        folder=disk.root(),
+        entries=len(sizes),
+        nbytes=sum(sizes),
+        max_bytes=disk.limit(),
+        problems=sum(len(shelf) for shelf in CACHE.choices),
+        compiled=CACHE.counts["compiled"],
+        loaded=CACHE.counts["loaded"],
+    )
 
 
 def clear_cache() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import stat
 import tempfile
 import time
 import zlib
@@ -14,7 +15,9 @@ from dtype_bridge.dtypes.errors import ArgumentError
 
 _FORMAT = 1  # Part of every key, so that entries of another format are never found.
 _DEFAULT_LIMIT = 256 << 20
-_ENTRY, _DRAFT = ".entry", ".draft"
+_ENTRY = ".entry"
+_DRAFT = ".draft"  # An entry that is still being written.
+_CHECKSUM_BYTES = 32
 
 
 class DiskEntry(NamedTuple):
@@ -29,11 +32,14 @@ class _CacheFile(NamedTuple):
 
 
 def root() -> Path:
+    """Returns the cache's folder, which need not exist."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dtype_bridge")
-    return Path(os.path.abspath(os.path.expanduser(os.environ.get("DTYPE_BRIDGE_CACHE") or usual)))
+    folder = os.environ.get("DTYPE_BRIDGE_CACHE") or usual
+    return Path(os.path.abspath(os.path.expanduser(folder)))
 
 
 def limit() -> int:
+    """Returns the most bytes that the entries may take."""
     given = os.environ.get("DTYPE_BRIDGE_CACHE_BYTES", "").strip() or str(_DEFAULT_LIMIT)
     if not given.isdecimal():
         raise ArgumentError(f"DTYPE_BRIDGE_CACHE_BYTES is a whole number of bytes, not {given!r}.")
@@ -46,22 +52,26 @@ def _folder() -> Path:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+    """Returns whether a file or folder is the user's own, and nobody else may write to it."""
+    others_may_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid == os.getuid() and not others_may_write
 
 
 def _path(key: object) -> Path:
-    return _folder() / (hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest() + _ENTRY)
+    digest = hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()
+    return _folder() / (digest + _ENTRY)
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
-    """It covers the name too. cuDNN would load a damaged kernel without complaint."""
+    """Returns a hash of an entry's name and content. cuDNN would load a damaged kernel silently."""
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
 def read(key: object) -> DiskEntry | None:
-    """An entry that is damaged, or not the user's own, is a miss."""
+    """Returns an entry, or None if it is missing, damaged or not the user's own."""
     path = _path(key)
     try:
+        # Without O_NONBLOCK, a named pipe in the entry's place would hang the process.
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
             if not (_is_private(status) and _is_private(path.parent.stat())):
@@ -69,7 +79,8 @@ def read(key: object) -> DiskEntry | None:
             content = file.read(min(status.st_size, limit()))
     except OSError:
         return None
-    checksum, payload = content[:32], content[32:]
+    checksum = content[:_CHECKSUM_BYTES]
+    payload = content[_CHECKSUM_BYTES:]
     if checksum != _checksum(path, payload):
         return None
     with contextlib.suppress(OSError):
@@ -79,8 +90,9 @@ def read(key: object) -> DiskEntry | None:
 
 
 def write(key: object, header: dict[str, Any], blob: bytes = b"") -> None:
-    """The entry appears whole, by a rename. If it cannot be written, it is left out."""
-    path, payload = _path(key), zlib.compress(json.dumps(header).encode() + b"\n" + blob)
+    """Stores an entry, which appears whole, by a rename. A failure to write it is ignored."""
+    path = _path(key)
+    payload = zlib.compress(json.dumps(header).encode() + b"\n" + blob)
     with contextlib.suppress(OSError):
         root().mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
@@ -97,7 +109,7 @@ def write(key: object, header: dict[str, Any], blob: bytes = b"") -> None:
 
 
 def _files(suffix: str) -> list[_CacheFile]:
-    """Another process may remove any of them at any time."""
+    """Returns the files with this suffix. Another process may remove any of them at any time."""
     files = []
     with contextlib.suppress(OSError):
         for path in _folder().glob(f"*{suffix}"):
@@ -108,6 +120,7 @@ def _files(suffix: str) -> list[_CacheFile]:
 
 
 def sizes() -> list[int]:
+    """Returns the bytes of each entry."""
     return [file.nbytes for file in _files(_ENTRY)]
 
 
@@ -117,7 +130,7 @@ def trim(max_bytes: int) -> None:
     expired = [draft.path for draft in _files(_DRAFT) if draft.last_used < an_hour_ago]
     total = 0
     for file in sorted(_files(_ENTRY), reverse=True):
-        total += max(file.nbytes, 1)
+        total += max(file.nbytes, 1)  # So that a limit of 0 removes empty files too.
         if total > max_bytes:
             expired.append(file.path)
     for path in expired:

@@ -20,6 +20,7 @@ Result = Tensor | QuantizedTensor | tuple[Tensor | QuantizedTensor, Tensor]
 
 
 def check_out(out: Operand, output: Output, device: torch.device) -> None:
+    """Checks that `out` has the type, shape and device of the result."""
     if not isinstance(out, QuantizedTensor):
         check_tensor(out, "out")
     kind = out.scheme if isinstance(out, QuantizedTensor) else out.dtype
@@ -38,10 +39,12 @@ def directly_writable(out: Operand | None, operands: Operands) -> Tensor | None:
     if not out.is_contiguous() or out.is_neg() or out.data_ptr() % ALIGNMENT:
         return None
     storages = [data_of(x).untyped_storage() for x in operands if x is not None]
-    return None if any(storage is out.untyped_storage() for storage in storages) else out
+    shares_memory = any(storage is out.untyped_storage() for storage in storages)
+    return None if shares_memory else out
 
 
 def copied_into(out: Operand, y: Operand) -> Operand:
+    """Copies a result into `out`, which is of the same kind, and returns `out`."""
     if isinstance(out, QuantizedTensor):
         return out.copy_(y)
     assert isinstance(y, Tensor)
@@ -49,6 +52,7 @@ def copied_into(out: Operand, y: Operand) -> Operand:
 
 
 def _results(call: Call) -> list[Operand]:
+    """Runs a call eagerly if it can, and else through its torch operator."""
     operator, options, operands, route, strict, _ = call
     if not is_tracing():
         if is_in_forward_mode():
@@ -60,6 +64,7 @@ def _results(call: Call) -> list[Operand]:
 
 
 def _results_in(out: Operand, call: Call) -> list[Operand]:
+    """Runs a call, and returns its results with the first one written to `out`."""
     operator, options, operands, route, strict, _ = call
     operator.check_types(operands)
     check_out(out, checked_outputs(operator, options, operands)[0], operands[0].device)
@@ -68,11 +73,12 @@ def _results_in(out: Operand, call: Call) -> list[Operand]:
             "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
         )
     direct = None if is_tracing() else directly_writable(out, operands)
-    results = (
-        None if direct is None else eager.run(operator, options, operands, route, strict, direct)
-    )
+    results = None
+    if direct is not None:
+        results = eager.run(operator, options, operands, route, strict, direct)
     y, *amax = results or _results(call)
     if direct is not None and data_of(y).data_ptr() == direct.data_ptr():
+        # The kernel wrote to it unseen, and autograd may have saved its old values.
         torch.autograd.graph.increment_version(direct)
     else:
         copied_into(out, y)

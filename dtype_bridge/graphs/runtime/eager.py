@@ -38,7 +38,7 @@ def first_run(
         operator.check_values(options, operands)
         return prepared(operands, out)
 
-    return checked if checks_values else prepared, results
+    return (checked if checks_values else prepared), results
 
 
 # The next two tell apart whatever `spec_of` does. Every call pays for them, so they build plain
@@ -69,7 +69,10 @@ def run(
     strict: bool,
     out: Tensor | None = None,
 ) -> list[Operand] | None:
-    """Returns the results, or None unless all operands are plain and need no gradient."""
+    """Returns the results, or None unless all operands are plain and need no gradient.
+
+    Every eager call runs this, so it looks at each operand and builds the key in one pass.
+    """
     key: list[Hashable] = [operator, options, route, strict]
     records_gradients = torch.is_grad_enabled()
     x: Any  # What a user passed, whose type is not checked yet.
@@ -91,14 +94,15 @@ def run(
     if operands[0] is None:
         return None
     device_type = operands[0].device.type
-    # Autocast would narrow the accumulators of torch's operators.
+    # Autocast would lower the precision of torch's accumulators.
     if is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
         with torch.autocast(device_type, enabled=False):
             return run(operator, options, operands, route, strict, out)
     is_cuda = device_type == "cuda"
     if is_cuda:
         key += gpus.current_settings(operator.tf32_switch)
-    calls, whole_key = CACHE.calls[is_cuda], tuple(key)
+    calls = CACHE.calls[is_cuda]
+    whole_key = tuple(key)
     if (prepared := calls.get(whole_key)) is not None:
         return prepared(operands, out)
     prepared, results = first_run(operator, options, operands, Policy(route, bool(strict)), out)

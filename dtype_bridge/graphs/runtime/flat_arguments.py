@@ -45,6 +45,7 @@ class FlatOperands(NamedTuple):
 
 
 def flatten_operands(operands: Operands) -> FlatOperands:
+    """Returns the operands' tensors, and the numbers from which they can be put together again."""
     tensors: list[Tensor] = []
     facts: list[int] = []
     sizes = [0]  # Autograd would take an empty list for one of tensors.
@@ -68,17 +69,19 @@ def unflatten_operands(
     """Returns the operands, and for each the place of the tensor that takes its gradient."""
     operands: list[Operand | None] = []
     places: list[int | None] = []
-    numbers, sizes = iter(flat.facts), iter(flat.sizes[1:])
-    taken = 0
+    numbers = iter(flat.facts)
+    sizes = iter(flat.sizes[1:])
+    taken = 0  # Of the tensors.
     for kind in numbers:
         operand: Operand | None = None
         takes_gradient = kind == PLAIN
         if kind == PLAIN:
             operand = flat.tensors[taken]
         elif kind == QUANTIZED:
-            operand = from_leaves(spec_from_numbers(numbers, sizes), iter(flat.tensors[taken:]))
+            spec = spec_from_numbers(numbers, sizes)
+            operand = from_leaves(spec, iter(flat.tensors[taken:]))
             taken += len(leaves_of(operand))
-            takes_gradient = bool(next(numbers))
+            takes_gradient = bool(next(numbers))  # A proxy then follows its leaves.
             if takes_gradient and with_proxies:
                 operand = operand._with(_links=Links(flat.tensors[taken]))
         operands.append(operand)
@@ -89,26 +92,29 @@ def unflatten_operands(
 
 
 def completed(operator: AnyOperator, operands: Operands) -> Operands:
-    """An exported program lacks the operands that its operator has gained since."""
+    """Appends None for each operand that the operator has gained since a program was exported."""
     missing = len(operator.operand_names) - len(operands)
     return typing.cast(Operands, (*operands, *[None] * missing))
 
 
 def unflatten_options(operator: AnyOperator, values: Sequence[object]) -> Any:
+    """Returns the operator's options. Those after the last value have their defaults."""
     annotations = option_types(operator).values()
     return operator.options_type(*map(_unflatten_option, annotations, values))
 
 
 @functools.cache
 def option_types(operator: AnyOperator) -> dict[str, Any]:
+    """Returns the annotation of each of the operator's options, in order."""
     return typing.get_type_hints(operator.options_type)
 
 
 def flatten_option(value: object) -> object:
+    """Returns an option as a value that a schema can hold."""
     if isinstance(value, Scheme):
         return scheme_to_numbers(value)
     if isinstance(value, tuple):
-        return list(value) or None
+        return list(value) or None  # Autograd would take an empty list for one of tensors.
     return value
 
 

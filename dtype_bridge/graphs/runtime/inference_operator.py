@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dtype_bridge._compat.torch import constant_for_compiler
 from dtype_bridge.dtypes.native import extension
+from dtype_bridge.graphs.ops.epilogue import quantized_for_next_product
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.ops.operator import AnyOperator, Call, Output
 from dtype_bridge.graphs.ops.table import OPERATORS
@@ -26,8 +27,6 @@ from dtype_bridge.graphs.runtime.flat_arguments import (
 from dtype_bridge.graphs.runtime.leaf_calls import all_leaves, first_call, settings_key
 from dtype_bridge.graphs.runtime.problem import checked_outputs
 from dtype_bridge.tensors.kernels.backends import define
-from dtype_bridge.tensors.layout import can_swizzle
-from dtype_bridge.tensors.quantization import quantize
 
 
 class Constants(NamedTuple):
@@ -44,6 +43,7 @@ class Constants(NamedTuple):
 def as_text(
     name: str, facts: Sequence[int], route: str | None, strict: bool, values: Sequence[object]
 ) -> str:
+    """Returns a call's constants as JSON, which `from_text` reads."""
     return json.dumps([name, facts, route, strict, values])
 
 
@@ -54,10 +54,11 @@ def from_text(text: str) -> Constants:
 
 
 def blank_result(output: Output, device: torch.device) -> Operand:
+    """Returns a result with the layout of a real one, whose values mean nothing."""
     y = output.empty(device)
     if output.scheme is None:
         return y
-    return quantize(y, output.scheme, swizzle="rows" if can_swizzle(output.scheme) else False)
+    return quantized_for_next_product(y, output.scheme)
 
 
 def _call_of(tensors: list[Tensor], sizes: list[int], text: str) -> Call:
@@ -67,10 +68,11 @@ def _call_of(tensors: list[Tensor], sizes: list[int], text: str) -> Call:
 
 
 def _run(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
-    """Every compiled layer's call runs this, so it is terse."""
+    """Runs a call, and returns its results' leaves. It is terse, since each layer calls it."""
     is_cuda = tensors[0].is_cuda
     signature = extension.signature(tensors, ())  # No subclass that has its own ways gets here.
-    key = text, signature, *sizes, is_cuda and settings_key(from_text(text).operator, is_cuda)
+    settings = settings_key(from_text(text).operator, is_cuda) if is_cuda else None
+    key = text, signature, *sizes, settings
     if (run := CACHE.calls[is_cuda].get(key)) is not None:
         return run(tensors)
     run, results = first_call(_call_of(tensors, sizes, text), tensors)
@@ -80,6 +82,7 @@ def _run(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
 
 
 def _fake(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+    """Returns leaves with the shapes, strides and dtypes that `_run` would give."""
     operator, options, operands, *_ = _call_of(tensors, sizes, text)
     outputs = checked_outputs(operator, options, operands)
     return all_leaves([blank_result(output, operands[0].device) for output in outputs])

@@ -21,6 +21,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 
 
 def all_leaves(operands: Sequence[Operand | None]) -> list[Tensor]:
+    """Returns the tensors of these operands or results, in order."""
     leaves = []
     for x in operands:
         if isinstance(x, QuantizedTensor):
@@ -36,7 +37,7 @@ def settings_key(operator: AnyOperator, is_cuda: bool) -> Hashable:
 
 
 def _without_autocast(run: Run, operands: Operands) -> list[Operand]:
-    """Autocast would narrow the accumulators of torch's operators."""
+    """Runs a call with autocast off, which would lower the precision of torch's accumulators."""
     if not is_any_autocast_enabled():
         return run(operands, None)
     with torch.autocast(operands[0].device.type, enabled=False):
@@ -81,4 +82,8 @@ def first_call(call: Call, leaves: list[Tensor]) -> tuple[LeafRun, list[Tensor]]
     if not isinstance(run, RunWithShortcut):
         return general, all_leaves(results)
     shortcut = run.on_leaves
-    return lambda leaves: shortcut(leaves) or general(leaves), all_leaves(results)
+
+    def by_shortcut(leaves: list[Tensor]) -> list[Tensor]:
+        return shortcut(leaves) or general(leaves)
+
+    return by_shortcut, all_leaves(results)

@@ -25,6 +25,9 @@ from dtype_bridge.tensors.storage import format_of
 # One sum may cancel to nearly nothing, so a smaller result is computed again from other operands.
 _FEWEST_VALUES = 32
 _GAIN_TOLERANCE = 0.04
+# The relative error that a kernel's arithmetic may add: in float32, and in 16 bits or TF32.
+_FLOAT32_ERROR = 1e-4
+_HALF_PRECISION_ERROR = 0.015
 
 RunOnce = Callable[[Operands], list[Operand]]
 
@@ -42,38 +45,49 @@ class _WrongResultError(Exception):
 
 def tolerance(problem: Problem, tf32: bool) -> float:
     """Returns the relative error that rounding the operands and the result explains."""
-    output, factors = problem.outputs[0], problem.factors
-    in_float32 = not tf32 and all(is_high_precision(x) and x.dtype.itemsize > 2 for x in factors)
-    of_operands = 1e-4 if in_float32 or output.dtype == torch.int32 else 0.015
+    output = problem.outputs[0]
+    has_32_bits = all(is_high_precision(x) and x.dtype.itemsize > 2 for x in problem.factors)
+    is_precise = (has_32_bits and not tf32) or output.dtype == torch.int32
+    of_operands = _FLOAT32_ERROR if is_precise else _HALF_PRECISION_ERROR
     # A part is quantized under its own scales, so its roundings are not those of the whole.
     result = format_of(output.scheme.element if output.scheme else output.dtype)
+    # An integer's step is a share of the largest value, which may be many times a usual one.
     of_result = result.eps / 2 if result.kind == "float" else 16 / result.max
-    return of_operands + of_result + problem.operator.tolerance(problem.options, problem.samples)
+    of_operator = problem.operator.tolerance(problem.options, problem.samples)
+    return of_operands + of_result + of_operator
 
 
 def _check_form(problem: Problem, results: list[Operand]) -> None:
+    """Checks the number, shapes and types of the results."""
     actual = [(tuple(y.shape), y.dtype, getattr(y, "scheme", None)) for y in results]
     expected = [(output.shape, output.dtype, output.scheme) for output in problem.outputs]
     if actual != expected:
         raise _WrongResultError(f"it gave {actual} in place of {expected}")
 
 
+def _saturation_point(y: Operand) -> float:
+    """Returns the largest magnitude that an output can hold, under its scales."""
+    largest_code = element_of(y).max
+    if not isinstance(y, QuantizedTensor):
+        return largest_code
+    scales = y.scale
+    if y.global_scale is not None:
+        scales = y.global_scale * format_of(y.scheme.scale).max
+    return largest_code * float(values_of(scales, torch.float32).max())
+
+
 def _check_amax(y: Operand, amax: Tensor, allowed: float) -> None:
-    """It is taken before the output is rounded, and so may exceed an output that saturates."""
+    """Checks an amax against its output, which may saturate below it."""
     values = values_of(y, y.dtype if y.dtype.itemsize > 1 else torch.bfloat16)
-    largest = float(torch.linalg.vector_norm(values, math.inf))
-    ceiling = element_of(y).max
-    if isinstance(y, QuantizedTensor):
-        level = (
-            y.scale if y.global_scale is None else y.global_scale * format_of(y.scheme.scale).max
-        )
-        ceiling *= float(values_of(level, torch.float32).max())
-    largest, claimed = min(largest, ceiling), min(float(amax), ceiling)
+    ceiling = _saturation_point(y)
+    largest = min(float(torch.linalg.vector_norm(values, math.inf)), ceiling)
+    claimed = min(float(amax), ceiling)
     if not abs(claimed - largest) <= 2 * allowed * largest:
         raise _WrongResultError(f"its amax is {claimed:.3g}, but its output reaches {largest:.3g}")
 
 
 def _check_total(total: Tensor, problem: Problem, operands: Operands, allowed: float) -> None:
+    """Checks a norm's second result, the total of its input and its residual."""
     summands = [operands[place] for place in problem.operator.summands]
     expected = sum(values_of(x, torch.float32) for x in summands if x is not None)
     assert isinstance(expected, Tensor)
@@ -81,37 +95,51 @@ def _check_total(total: Tensor, problem: Problem, operands: Operands, allowed: f
         raise _WrongResultError("its total is not that of its operands")
 
 
-def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sampled]:
-    operator, output = problem.operator, problem.outputs[0]
-    arithmetic = reference_arithmetic(accumulator(operator.factors(operands)))
-    # A part's operands are dequantized, and so no longer say which dtype the result has.
+def _options_for_parts(problem: Problem) -> object:
+    """Returns the options with `out_dtype` spelled out, which dequantized parts no longer imply."""
     options = problem.options
-    if options.out_dtype is None:
-        dtype: object = output.dtype
-        if output.scheme is not None and options.out_scheme is None:  # FP8 under `out_scale`.
-            dtype = output.scheme.element
-        options = options._replace(out_dtype=format_of(dtype).name)
-    limit = min(format_of(output.dtype).max, format_of("float32").max)  # Equal infinities agree.
+    if options.out_dtype is not None:
+        return options
+    output = problem.outputs[0]
+    dtype: object = output.dtype
+    if output.scheme is not None and options.out_scheme is None:  # FP8 under `out_scale`.
+        dtype = output.scheme.element
+    return options._replace(out_dtype=format_of(dtype).name)
+
+
+def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sampled]:
+    """Returns each part of a kernel's output `y`, beside the reference's values for it."""
+    operator = problem.operator
+    arithmetic = reference_arithmetic(accumulator(operator.factors(operands)))
+    limit = min(format_of(problem.outputs[0].dtype).max, format_of("float32").max)
+
+    def flat(values: Operand) -> Tensor:
+        # Clamped, so that equal infinities agree.
+        return values_of(values, torch.float32).clamp(-limit, limit).flatten()
+
     comparisons = []
-    for part in operator.parts(options, operands):
+    for part in operator.parts(_options_for_parts(problem), operands):
         expected = operator.compute(part.options, part.operands, arithmetic)[0]
-        pair = cut(y, dict(enumerate(part.region))), expected
-        flat = [values_of(values, torch.float32).clamp(-limit, limit).flatten() for values in pair]
-        comparisons.append(Sampled(*flat))
+        actual = cut(y, dict(enumerate(part.region)))
+        comparisons.append(Sampled(flat(actual), flat(expected)))
     return comparisons
 
 
 def _joined(comparisons: list[Sampled]) -> Sampled:
-    return Sampled(*[torch.cat(values) for values in zip(*comparisons, strict=True)])
+    actual = torch.cat([comparison.actual for comparison in comparisons])
+    expected = torch.cat([comparison.expected for comparison in comparisons])
+    return Sampled(actual, expected)
 
 
 def _judge(comparison: Sampled, allowed: float) -> None:
+    """Checks that the values differ by no more than rounding explains, and not by a factor."""
     actual, expected = (values.cpu().double() for values in comparison)
     if torch.equal(actual, expected):
         return
     difference = actual - expected
     overall = difference.norm() / expected.norm()
     worst = difference.abs().max() / expected.abs().max()
+    # One value may be off by four times as much as all are on average.
     error = float(torch.maximum(overall, worst / 4).nan_to_num(math.inf))
     if error > allowed:
         raise _WrongResultError(
@@ -119,11 +147,13 @@ def _judge(comparison: Sampled, allowed: float) -> None:
         )
     # Coarse rounding allows a large error, but it averages out where a wrong scale does not.
     gain = float(actual @ expected / expected.square().sum())
-    if not abs(gain - 1) <= _GAIN_TOLERANCE + 3 * float(overall) / math.sqrt(len(expected)):
+    standard_error = float(overall) / math.sqrt(len(expected))
+    if not abs(gain - 1) <= _GAIN_TOLERANCE + 3 * standard_error:
         raise _WrongResultError(f"its result is {gain:.2f} times the right one")
 
 
 def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Sampled:
+    """Runs the kernel, checks all but its values, and returns a sample of those."""
     results = run(operands)
     _check_form(problem, results)
     y, *others = results
@@ -156,12 +186,13 @@ def fault_on_seeded_operands(
 def fault_on_own_operands(
     run: RunOnce, problem: Problem, operands: Operands, tf32: bool
 ) -> str | None:
-    """The same on the caller's operands, for when a second set does not fit in memory."""
+    """Returns what is wrong on the caller's operands, for when a second set does not fit."""
     allowed = tolerance(problem, tf32)
     with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
         try:
             comparison = _sample(run, problem, operands, allowed)
-            if comparison.expected.isnan().any() or not comparison.expected.any():
+            proves_nothing = comparison.expected.isnan().any() or not comparison.expected.any()
+            if proves_nothing:
                 raise torch.OutOfMemoryError(
                     f"There is no memory to check the kernel for {problem} before its first use. "
                     "Free some, or make the first call on operands that give more than zeros."

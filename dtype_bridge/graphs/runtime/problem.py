@@ -70,6 +70,7 @@ def _plain_spec(x: Tensor) -> PlainOperandSpec:
 
 
 def spec_of(x: Operand) -> OperandSpec:
+    """Returns all that a kernel depends on in an operand."""
     if not isinstance(x, QuantizedTensor):
         return _plain_spec(x)
     return QuantizedOperandSpec(
@@ -82,6 +83,7 @@ def spec_of(x: Operand) -> OperandSpec:
 
 
 def summary(x: Operand | None) -> str:
+    """Returns an operand's type and shape, for a message."""
     if x is None:
         return "nothing"
     along = f" along axis {x.axis}" if isinstance(x, QuantizedTensor) and x.scheme.block else ""
@@ -89,6 +91,7 @@ def summary(x: Operand | None) -> str:
 
 
 def checked_outputs(operator: AnyOperator, options: object, operands: Operands) -> list[Output]:
+    """Checks that the operands are on one device, and returns the operator's outputs."""
     device = operands[0].device
     for name, operand in zip(operator.operand_names, operands, strict=True):
         if operand is not None and operand.device != device:
@@ -124,6 +127,7 @@ class Problem:
         return Problem.of(self.operator, self.options, operands)
 
     def with_rows(self, rows: int) -> "Problem":
+        """Returns the same problem with its row operands as matrices of so many rows."""
         return self.with_operands(buckets.all_with_rows(self.samples, self.row_operands, rows))
 
     @_cached
@@ -133,7 +137,7 @@ class Problem:
         return typing.cast(Operands, samples)
 
     def sample_named(self, name: str) -> Operand | None:
-        """Returns None for an operand that is absent, or that this operator does not take."""
+        """Returns an operand as a meta tensor, or None if it is absent or not the operator's."""
         return dict(zip(self.operator.operand_names, self.samples, strict=True)).get(name)
 
     @_cached
@@ -154,13 +158,13 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        """An empty axis must never reach cuDNN, which would divide by it and kill the process."""
+        """Whether an axis is empty. cuDNN would divide by it, and kill the process."""
         shapes = [self.outputs[0].shape, *[factor.shape for factor in self.factors]]
         return any(math.prod(shape) == 0 for shape in shapes)
 
     @property
     def fits_32_bits(self) -> bool:
-        """cuBLAS and cuDNN count the indexes along an axis in 32 bits."""
+        """Whether each axis can be counted in 32 bits, as cuBLAS and cuDNN count it."""
         return all(size < 2**31 for factor in self.factors for size in factor.shape)
 
     @_cached
@@ -172,12 +176,12 @@ class Problem:
 
     @property
     def key(self) -> str:
-        """Equal in every process."""
+        """A text that tells this problem from any other, and is equal in every process."""
         return repr((self.operator.name, self.options, self.specs))
 
     @_cached
     def family(self) -> str:
-        """Equal for problems that differ only in their rows, batches, sequences or images."""
+        """A text shared by problems that differ only in rows, batches, sequences or images."""
         types = [None if x is None else (name_of(x), x.dtype, x.ndim) for x in self.samples]
         layouts = [(x.axis, x.swizzled) for x in self.samples if isinstance(x, QuantizedTensor)]
         sizes = self.operator.fixed_sizes(self.samples)

@@ -93,7 +93,8 @@ def computed_with(arithmetic_for: Callable[[Problem], Arithmetic]) -> Callable[[
     """Returns `prepare` for a route that supplies the products, and leaves the rest to torch."""
 
     def prepare(problem: Problem) -> Run:
-        compute, options = problem.operator.compute, problem.options
+        compute = problem.operator.compute
+        options = problem.options
         arithmetic = arithmetic_for(problem)
         return lambda operands, out: compute(options, operands, arithmetic)
 
@@ -111,8 +112,11 @@ def why_native(type_name: str) -> str:
 
 
 def why_emulated(factors: Sequence[Operand]) -> str:
-    names = " by ".join(dict.fromkeys(map(name_of, factors[:2])))
-    cause = f"This GPU has no kernel for this product of {names}"
+    """Returns the reason that `check` and warnings give for upcasting these operands."""
+    distinct_names = dict.fromkeys(name_of(x) for x in factors[:2])
+    names = " by ".join(distinct_names)
     if any(map(is_high_precision, factors)):
         cause = f"No tensor core multiplies {names}"
+    else:
+        cause = f"This GPU has no kernel for this product of {names}"
     return f"{cause}, so quantized operands are upcast to {format_of(compute_dtype(factors)).name}."

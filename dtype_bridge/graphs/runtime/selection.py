@@ -49,7 +49,7 @@ class RouteCandidate(NamedTuple):
         return f"{self.route}/{self.candidate.name}"
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     route: str
     candidate: Candidate
     kernel: Kernel
@@ -75,10 +75,12 @@ def _routes(name: object) -> list[Route]:
 
 
 def check_policy(policy: Policy) -> None:
+    """Raises ArgumentError if it names an unknown route."""
     _routes(policy.route)
 
 
 def _rows_per_weight(problem: Problem) -> int:
+    """Returns how many rows of the bucket a weight multiplies, or an expert does on average."""
     if not problem.products or problem.is_empty:
         return 0
     x, w, *_ = problem.bucketed.products[0]
@@ -86,12 +88,15 @@ def _rows_per_weight(problem: Problem) -> int:
 
 
 def _rank(candidate: Candidate, upcasts_once: bool) -> tuple[int, ...]:
-    """Lower is better. Among equals, the order of the routes decides."""
+    """Returns a key to sort by, the best first. Among equals, the order of the routes decides."""
     best_upcast = Upcast.IN_MEMORY if upcasts_once else Upcast.IN_REGISTERS
+    is_emulated = candidate.upcast != Upcast.NONE
+    is_last_resort = candidate.fusion == Fusion.LAST_RESORT
+    is_slower_upcast = candidate.upcast != best_upcast
     return (
-        candidate.upcast != Upcast.NONE,
-        candidate.fusion == Fusion.LAST_RESORT,
-        candidate.upcast != best_upcast,
+        is_emulated,
+        is_last_resort,
+        is_slower_upcast,
         candidate.leaves_gpu_idle,
         candidate.fusion,
     )
@@ -100,6 +105,7 @@ def _rank(candidate: Candidate, upcasts_once: bool) -> tuple[int, ...]:
 def ranked_candidates(
     problem: Problem, target: Target, route_name: str | None
 ) -> list[RouteCandidate]:
+    """Returns the candidates of one route, or of all, for the problem's bucket, the best first."""
     allowed = _routes(route_name)
     if problem.is_empty:  # No kernel runs, on any route.
         allowed = _routes("torch")
@@ -112,9 +118,15 @@ def ranked_candidates(
     return sorted(candidates, key=lambda entry: _rank(entry.candidate, upcasts_once))
 
 
+def _native_only(candidates: list[RouteCandidate]) -> list[RouteCandidate]:
+    return [entry for entry in candidates if entry.candidate.upcast == Upcast.NONE]
+
+
 def no_kernel(problem: Problem, target: Target, route: str | None) -> str:
+    """Returns the message for a problem that has no kernel."""
     who = "No route has a" if route is None else f"The route {route!r} has no"
-    return f"{who} kernel for {problem} on {target.gpu.name if target.gpu else target.device}."
+    where = target.gpu.name if target.gpu else target.device
+    return f"{who} kernel for {problem} on {where}."
 
 
 @functools.cache
@@ -134,11 +146,15 @@ def _machine(target: Target) -> Hashable:
     return processor, tuple(target.settings), _versions()
 
 
-def _choices(entry: RouteCandidate) -> Iterator[Choice]:
-    return (Choice(entry.route, entry.candidate, kernel) for kernel in entry.candidate.kernels())
+def _choices(entry: RouteCandidate) -> Iterator[KernelChoice]:
+    """Yields a candidate's kernels, each compiled when it is asked for."""
+    return (
+        KernelChoice(entry.route, entry.candidate, kernel) for kernel in entry.candidate.kernels()
+    )
 
 
 def _on_device(target: Target) -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which the target is CUDA's current device, if it is a real GPU."""
     if not target.is_real_gpu:
         return contextlib.nullcontext()
     if torch.cuda.is_current_stream_capturing():
@@ -152,7 +168,10 @@ class Search:
     def __init__(
         self, problem: Problem, target: Target, policy: Policy, operands: Operands
     ) -> None:
-        self.problem, self.target, self.policy, self.operands = problem, target, policy, operands
+        self.problem = problem
+        self.target = target
+        self.policy = policy
+        self.operands = operands
         self.dropped: dict[str, str] = {}  # The name of a kernel or a candidate -> the cause.
         self._chosen = CACHE.choices[target.gpu is not None]
         self._key = problem.bucketed, target, policy
@@ -184,7 +203,7 @@ class Search:
             )
         return run, results
 
-    def choice(self) -> Choice:
+    def choice(self) -> KernelChoice:
         """Returns the bucket's tuned kernel, or else the best one that passes its check."""
         if (known := self._known_choice()) is not None:
             return known
@@ -192,29 +211,28 @@ class Search:
             if (known := self._known_choice()) is not None:
                 return known
             candidates = ranked_candidates(self.problem, self.target, self.policy.route)
-            refuses_upcast = self.policy.strict and self.target.gpu is not None
-            allowed = [
-                entry for entry in candidates if not (refuses_upcast and entry.candidate.upcast)
-            ]
+            allowed = candidates
+            if self.policy.strict and self.target.gpu is not None:
+                allowed = _native_only(candidates)
             for choice in itertools.chain(self._tuned(allowed), self.built(allowed)):
                 if self.passes_check(choice):
                     return self._chosen.keep(self._key, choice)
-        causes = "".join(
-            f" {name} failed: {cause}." for name, cause in self._first_for_each_cause()
-        )
         if len(allowed) < len(candidates):
-            raise UnsupportedGraphError(
-                f"{candidates[-1].candidate.reason} strict=True refuses that.{causes}"
-            )
-        raise UnsupportedGraphError(
-            no_kernel(self.problem, self.target, self.policy.route) + causes
-        )
+            message = f"{candidates[-1].candidate.reason} strict=True refuses that."
+        else:
+            message = no_kernel(self.problem, self.target, self.policy.route)
+        for name, cause in self._first_for_each_cause():
+            message += f" {name} failed: {cause}."
+        raise UnsupportedGraphError(message)
 
-    def _known_choice(self) -> Choice | None:
+    def _known_choice(self) -> KernelChoice | None:
+        """Returns the kernel that the bucket has already, unless this search has dropped it."""
         choice = self._chosen.get(self._key)
         return None if choice is None or choice.name in self.dropped else choice
 
-    def built(self, candidates: list[RouteCandidate], each: int | None = None) -> Iterator[Choice]:
+    def built(
+        self, candidates: list[RouteCandidate], each: int | None = None
+    ) -> Iterator[KernelChoice]:
         """Yields up to `each` kernels of every candidate, passing over any that fail to build."""
         for entry in candidates:
             try:
@@ -230,14 +248,16 @@ class Search:
     def _tuning_key(self) -> Hashable:
         return "tuned", self.policy.route, self.problem.bucketed.key, _machine(self.target)
 
-    def _tuned(self, candidates: list[RouteCandidate]) -> Iterator[Choice]:
+    def _tuned(self, candidates: list[RouteCandidate]) -> Iterator[KernelChoice]:
+        """Yields the kernel that `tune` chose, if the disk names one that can still be built."""
         if (entry := disk.read(self._tuning_key)) is None:
             return iter(())
         name = entry.header["name"]
         own = [ranked for ranked in candidates if name.startswith(f"{ranked.name}/")]
         return itertools.islice((choice for choice in self.built(own) if choice.name == name), 1)
 
-    def passes_check(self, choice: Choice) -> bool:
+    def passes_check(self, choice: KernelChoice) -> bool:
+        """Returns whether a kernel may be used. If not, `dropped` gets the cause."""
         if choice.candidate.is_proven:
             return True
         try:
@@ -248,15 +268,16 @@ class Search:
             self.dropped[choice.name] = fault
         return fault is None
 
-    def _fault_of(self, choice: Choice) -> str | None:
-        """Checks a kernel the first time that any process uses it on this kind of device."""
+    def _fault_of(self, choice: KernelChoice) -> str | None:
+        """Returns what is wrong with a kernel, which is checked once on each kind of device."""
         key = "probe", choice.name, choice.kernel.key, self.problem.family, _machine(self.target)
         if key in CACHE.faults:
             return CACHE.faults[key]
         if (entry := disk.read(key)) is not None:
             return CACHE.faults.keep(key, entry.header["fault"])
         assert self.target.device is not None
-        run, tf32 = functools.partial(self._run, choice), self.target.settings.tf32
+        run = functools.partial(self._run, choice)
+        tf32 = self.target.settings.tf32
         with contextlib.suppress(torch.OutOfMemoryError):
             fault = probe.fault_on_seeded_operands(run, self.problem, self.target.device, tf32)
             disk.write(key, {"fault": fault})
@@ -265,7 +286,8 @@ class Search:
         fault = probe.fault_on_own_operands(run, self.problem, self.operands, tf32)
         return CACHE.faults.keep(key, fault)
 
-    def _run(self, choice: Choice, operands: Operands) -> list[Operand]:
+    def _run(self, choice: KernelChoice, operands: Operands) -> list[Operand]:
+        """Runs a kernel for its check, and marks the errors that are its own."""
         try:
             return choice.kernel.prepare(self.problem)(operands, None)
         except NOT_THE_KERNELS_FAULT:
@@ -274,12 +296,13 @@ class Search:
             raise _KernelRaisedError from error
 
     def _first_for_each_cause(self) -> list[tuple[str, str]]:
+        """Returns each distinct cause in `dropped`, after the first name that has it."""
         first_names: dict[str, str] = {}
         for name, cause in self.dropped.items():
             first_names.setdefault(cause, name)
         return [(name, cause) for cause, name in first_names.items()]
 
-    def _warn_of_dropped(self, choice: Choice) -> None:
+    def _warn_of_dropped(self, choice: KernelChoice) -> None:
         if not self.dropped:
             return
         (name, cause), *others = self._first_for_each_cause()
@@ -296,8 +319,10 @@ class Search:
         # A call that is native stays so: upcasting would change its rounding.
         is_native = self.choice().candidate.upcast == Upcast.NONE
         candidates = ranked_candidates(self.problem, self.target, self.policy.route)
-        candidates = [entry for entry in candidates if not (is_native and entry.candidate.upcast)]
-        times, choices = {}, {}
+        if is_native:
+            candidates = _native_only(candidates)
+        times = {}
+        choices = {}
         with _choosing, _on_device(self.target), torch.no_grad():
             for choice in filter(self.passes_check, self.built(candidates, each)):
                 call = functools.partial(choice.kernel.prepare(self.problem), self.operands, None)
@@ -305,10 +330,13 @@ class Search:
                 choices[choice.name] = choice
             fastest = choices[min(times, key=times.__getitem__)]
             disk.write(self._tuning_key, {"name": fastest.name, "seconds": times})
-            for strict in [False, True] if is_native else [False]:
-                policy = self.policy._replace(strict=strict)
+            policies = [self.policy._replace(strict=False)]
+            if is_native:
+                policies.append(self.policy._replace(strict=True))
+            for policy in policies:
                 self._chosen.keep((self.problem.bucketed, self.target, policy), fastest)
-            CACHE.calls[self.target.device.type == "cuda"].clear()
+            is_cuda = self.target.device.type == "cuda"
+            CACHE.calls[is_cuda].clear()  # They were prepared for the kernel chosen before.
         self._warn_of_dropped(fastest)
 
 
@@ -328,11 +356,12 @@ def seconds(run: Callable[[], object], device: torch.device, repeats: int) -> fl
 
 
 class Forecast(NamedTuple):
-    choice: Choice | None  # What a run would take if every probe passed.
+    choice: KernelChoice | None  # What a run would take if every probe passed.
     real_gpu_may_do_better: bool
 
 
 def forecast(problem: Problem, target: Target, route: str | None) -> Forecast:
+    """Builds the kernel that a run would try first, and says whether a real GPU may do better."""
     undecided: list[Upcast] = []  # Of the candidates that only the real GPU can build.
     for entry in ranked_candidates(problem, target, route):
         if entry.candidate.needs_real_gpu and not target.is_real_gpu:
@@ -343,9 +372,9 @@ def forecast(problem: Problem, target: Target, route: str | None) -> Forecast:
     return Forecast(None, bool(undecided))
 
 
-def choice_and_fallbacks(problem: Problem, target: Target, route: str | None) -> list[Choice]:
+def choice_and_fallbacks(problem: Problem, target: Target, route: str | None) -> list[KernelChoice]:
     """Returns the first choice, and its equally native fallbacks up to one that is compiled."""
-    choices: list[Choice] = []
+    choices: list[KernelChoice] = []
     for entry in ranked_candidates(problem, target, route):
         if choices:
             is_compiled = choices[-1].kernel.key is not None

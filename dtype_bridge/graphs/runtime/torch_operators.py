@@ -10,11 +10,12 @@ from torch import Tensor
 from dtype_bridge._compat.torch import are_function_transforms_active, is_exporting, specialized
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.arithmetic import reference_arithmetic
-from dtype_bridge.graphs.ops.operands import Operand, accumulator
-from dtype_bridge.graphs.ops.operator import AnyOperator, Call
+from dtype_bridge.graphs.ops.operands import Operand, Operands, accumulator
+from dtype_bridge.graphs.ops.operator import AnyOperator, Call, Output
 from dtype_bridge.graphs.ops.table import OPERATORS
 from dtype_bridge.graphs.runtime import eager, inference_operator
 from dtype_bridge.graphs.runtime.flat_arguments import (
+    ABSENT,
     SCHEMA_TYPES,
     FlatOperands,
     completed,
@@ -32,6 +33,7 @@ from dtype_bridge.tensors.kernels.backends import define
 from dtype_bridge.tensors.layout import can_swizzle, normalize_axis
 from dtype_bridge.tensors.leaves import from_leaves, leaf_count, leaves_of
 from dtype_bridge.tensors.quantized import QuantizedTensor
+from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
 
 _COMMON_ARGUMENTS = "Tensor[] tensors", "int[] facts", "SymInt[] sizes", "str? route", "bool strict"
@@ -43,13 +45,14 @@ _NO_FP8_GRADIENT = (
 
 
 def wants_gradient(x: Operand | None) -> bool:
+    """Returns whether autograd would record a call on this operand now."""
     if isinstance(x, QuantizedTensor):
         return wants_gradient(x._proxy)
     return x is not None and x.requires_grad and torch.is_grad_enabled()
 
 
 def _flat_results(results: Sequence[Operand]) -> list[Tensor]:
-    """A quantized result comes as its proxy, and then its leaves."""
+    """Returns the results as tensors. A quantized one comes as its proxy, and then its leaves."""
     tensors = []
     for y in results:
         if isinstance(y, QuantizedTensor):
@@ -60,79 +63,122 @@ def _flat_results(results: Sequence[Operand]) -> list[Tensor]:
 
 
 def _run_for_gradient(call: Call) -> Tensor:
+    """Runs a call with one plain result, as a step of a backward pass."""
     (y,) = recorded(call)
     assert isinstance(y, Tensor)
     return y
 
 
+def _operands_of(operator: AnyOperator, flat: FlatOperands) -> Operands:
+    operands, _ = unflatten_operands(flat)
+    return completed(operator, operands)
+
+
+def _returns_total(operator: AnyOperator, facts: Sequence[int]) -> bool:
+    """Returns whether the last output is the total of `operator.summands`.
+
+    Such an operator's operands are all plain, so each has one fact, at its own place.
+    """
+    are_present = [facts[place] != ABSENT for place in operator.summands]
+    return bool(are_present) and all(are_present)
+
+
+def _schema(operator: AnyOperator) -> str:
+    """Returns the schema of its torch operator: the common arguments, and then its options."""
+    arguments = list(_COMMON_ARGUMENTS)
+    for name, annotation in option_types(operator).items():
+        default = "=None" if name in _LATER_OPTIONS else ""
+        arguments.append(f"{SCHEMA_TYPES[annotation]} {name}{default}")
+    return f"{operator.name}({', '.join(arguments)}) -> Tensor[]"
+
+
+def _run(
+    operator: AnyOperator,
+    tensors: list[Tensor],
+    facts: list[int],
+    sizes: list[int],
+    route: str | None,
+    strict: bool,
+    *option_values: object,
+) -> list[Tensor]:
+    """Runs a torch operator on real tensors."""
+    detached = [tensor.detach() for tensor in tensors]
+    operands = _operands_of(operator, FlatOperands(detached, facts, sizes))
+    options = unflatten_options(operator, option_values)
+    results = eager.run(operator, options, operands, route, strict)
+    assert results is not None
+    return _flat_results(results)
+
+
+def _fake(
+    operator: AnyOperator,
+    tensors: list[Tensor],
+    facts: list[int],
+    sizes: list[int],
+    route: str | None,
+    strict: bool,
+    *option_values: object,
+) -> list[Tensor]:
+    """Returns tensors with the shapes, strides and dtypes that `_run` would give."""
+    operands = _operands_of(operator, FlatOperands(tensors, facts, sizes))
+    options = unflatten_options(operator, option_values)
+    outputs = checked_outputs(operator, options, operands)
+    return _flat_results([blank_result(output, operands[0].device) for output in outputs])
+
+
+def _save_for_backward(
+    operator: AnyOperator, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]
+) -> None:
+    """Keeps the arguments. Only the first output, and any total, pass a gradient on."""
+    tensors, facts, sizes, _route, _strict, *option_values = inputs
+    ctx.facts = facts
+    ctx.sizes = sizes
+    ctx.option_values = option_values
+    without_gradient = output[1:-1] if _returns_total(operator, facts) else output[1:]
+    ctx.mark_non_differentiable(*without_gradient)
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[object, ...]:
+    """Returns a gradient or None for each tensor, and then None for each other argument."""
+    tensors = ctx.saved_tensors
+    grad = grads[0]
+    if grad.dtype.itemsize == 1:
+        raise ArgumentError(_NO_FP8_GRADIENT)
+
+    # With their proxies, quantized operands pass a second gradient on as well.
+    flat = FlatOperands(tensors, ctx.facts, ctx.sizes)
+    operands, tensor_places = unflatten_operands(flat, with_proxies=True)
+    operands = completed(operator, operands)
+    tensor_places += [None] * (len(operands) - len(tensor_places))
+    wanted = [place is not None and tensors[place].requires_grad for place in tensor_places]
+    options = unflatten_options(operator, ctx.option_values)
+
+    device_type = "cpu" if grad.is_meta else grad.device.type  # Autocast does not know meta.
+    with torch.autocast(device_type, enabled=False):
+        gradients = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
+    if _returns_total(operator, ctx.facts):
+        for summand in operator.summands:
+            if (through_first_output := gradients[summand]) is not None:
+                gradients[summand] = through_first_output + grads[-1]
+
+    by_tensor_place = dict(zip(tensor_places, gradients, strict=True))
+    of_tensors = [by_tensor_place.get(place) for place in range(len(tensors))]
+    # The dispatcher leaves out the last arguments where they have their defaults.
+    of_other_arguments = [None] * (len(ctx.needs_input_grad) - 1)
+    return of_tensors, *of_other_arguments
+
+
 def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
-    annotations = option_types(operator)
-    options_of = functools.partial(unflatten_options, operator)
-
-    def real(
-        tensors: list[Tensor],
-        facts: list[int],
-        sizes: list[int],
-        route: str | None,
-        strict: bool,
-        *values: object,
-    ) -> list[Tensor]:
-        detached = [tensor.detach() for tensor in tensors]
-        operands, _ = unflatten_operands(FlatOperands(detached, facts, sizes))
-        operands = completed(operator, operands)
-        results = eager.run(operator, options_of(values), operands, route, strict)
-        assert results is not None
-        return _flat_results(results)
-
-    def fake(
-        tensors: list[Tensor],
-        facts: list[int],
-        sizes: list[int],
-        route: str | None,
-        strict: bool,
-        *values: object,
-    ) -> list[Tensor]:
-        operands, _ = unflatten_operands(FlatOperands(tensors, facts, sizes))
-        outputs = checked_outputs(operator, options_of(values), completed(operator, operands))
-        return _flat_results([blank_result(output, operands[0].device) for output in outputs])
-
-    def is_summed(facts: list[int]) -> bool:
-        """Whether the last output is the total of `operator.summands`, which are all plain."""
-        return bool(operator.summands) and all(facts[place] for place in operator.summands)
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        tensors, ctx.facts, ctx.sizes, _route, _strict, *ctx.values = inputs
-        ctx.mark_non_differentiable(*(output[1:-1] if is_summed(ctx.facts) else output[1:]))
-        ctx.save_for_backward(*tensors)
-
-    def backward(ctx: Any, grads: list[Tensor]) -> tuple[object, ...]:
-        tensors, grad = ctx.saved_tensors, grads[0]
-        if grad.dtype.itemsize == 1:
-            raise ArgumentError(_NO_FP8_GRADIENT)
-        # With their proxies, quantized operands pass a second gradient on as well.
-        flat = FlatOperands(tensors, ctx.facts, ctx.sizes)
-        operands, places = unflatten_operands(flat, with_proxies=True)
-        operands = completed(operator, operands)
-        places += [None] * (len(operands) - len(places))
-        wanted = [place is not None and tensors[place].requires_grad for place in places]
-        options = options_of(ctx.values)
-        with torch.autocast("cpu" if grad.is_meta else grad.device.type, enabled=False):
-            gradients = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
-        for place in operator.summands if is_summed(ctx.facts) else ():
-            if (through_output := gradients[place]) is not None:
-                gradients[place] = through_output + grads[-1]
-        by_place = dict(zip(places, gradients, strict=True))
-        # The dispatcher leaves out the last arguments where they have their defaults.
-        of_other_arguments = [None] * (len(ctx.needs_input_grad) - 1)
-        return [by_place.get(place) for place in range(len(tensors))], *of_other_arguments
-
-    options = [
-        f"{SCHEMA_TYPES[kind]} {name}{'=None' if name in _LATER_OPTIONS else ''}"
-        for name, kind in annotations.items()
-    ]
-    arguments = [*_COMMON_ARGUMENTS, *options]
-    defined = define(f"{operator.name}({', '.join(arguments)}) -> Tensor[]", real, fake)
-    torch.library.register_autograd(defined, backward, setup_context=save)
+    """Registers an operator with torch, with its gradients, and returns the torch operator."""
+    run = functools.partial(_run, operator)
+    fake = functools.partial(_fake, operator)
+    defined = define(_schema(operator), run, fake)
+    torch.library.register_autograd(
+        defined,
+        functools.partial(_backward, operator),
+        setup_context=functools.partial(_save_for_backward, operator),
+    )
     return defined
 
 
@@ -140,7 +186,7 @@ TORCH_OPERATORS = {operator.name: _define(operator) for operator in OPERATORS.va
 
 
 def _in_torch_operations(call: Call) -> list[Operand]:
-    """Function transforms see through torch's own operations alone."""
+    """Computes the reference, since function transforms see only through torch's operations."""
     is_strict_on_gpu = call.strict and call.operands[0].device.type == "cuda"
     if call.route not in (None, "torch") or is_strict_on_gpu:
         raise ArgumentError("Under vmap and torch.func, operands are upcast, on the route 'torch'.")
@@ -149,13 +195,25 @@ def _in_torch_operations(call: Call) -> list[Operand]:
 
 
 def needs_no_autograd(tensors: Sequence[Tensor]) -> bool:
-    """Whether torch.compile traces a call that no gradient can pass through."""
+    """Returns whether torch.compile traces a call that no gradient can pass through."""
     is_compiling = torch.compiler.is_compiling() and not is_exporting()
     return is_compiling and not any([wants_gradient(tensor) for tensor in tensors])
 
 
+def _with_quantized_first(
+    output: Output, scheme: Scheme, leaves: Sequence[Tensor], proxy: Tensor | None
+) -> list[Operand]:
+    """Assembles the first result from the first leaves. The rest are plain results."""
+    axis = normalize_axis(-1, len(output.shape), scheme)
+    shape = torch.Size(output.shape)
+    spec = QuantizedSpec(scheme, shape, axis, output.dtype, swizzled=can_swizzle(scheme))
+    links = None if proxy is None else Links(proxy)
+    quantized = from_leaves(spec, iter(leaves), links)
+    return [quantized, *leaves[leaf_count(scheme) :]]
+
+
 def recorded(call: Call) -> list[Operand]:
-    """Runs a call through its torch operator."""
+    """Runs a call through a torch operator, so that autograd and tracers record it."""
     operator, options, operands, route, strict, _ = call
     output = checked_outputs(operator, options, operands)[0]
     is_fp8 = output.dtype.itemsize == 1
@@ -163,26 +221,22 @@ def recorded(call: Call) -> list[Operand]:
         raise ArgumentError(_NO_FP8_GRADIENT)
     if are_function_transforms_active():
         return _in_torch_operations(call)
-    values = [flatten_option(value) for value in options]
+
+    option_values = [flatten_option(value) for value in options]
     tensors, facts, sizes = flatten_operands(operands)
     proxy = None
     if needs_no_autograd(tensors):
-        constants = tuple([specialized(value) for value in values])
+        constants = tuple([specialized(value) for value in option_values])
         text = inference_operator.as_text(
             operator.name, specialized(facts), route, bool(strict), constants
         )
         results = inference_operator.OPERATOR(tensors, sizes, text)
     else:
-        results = TORCH_OPERATORS[operator.name](
-            tensors, facts, sizes, route, bool(strict), *values
-        )
+        torch_operator = TORCH_OPERATORS[operator.name]
+        results = torch_operator(tensors, facts, sizes, route, bool(strict), *option_values)
         if output.scheme is not None:
-            proxy, results = proxy_for(results[0]), results[1:]
-    scheme = output.scheme
-    if scheme is None:
+            proxy = proxy_for(results[0])
+            results = results[1:]
+    if output.scheme is None:
         return list(results)
-    axis = normalize_axis(-1, len(output.shape), scheme)
-    shape = torch.Size(output.shape)
-    spec = QuantizedSpec(scheme, shape, axis, output.dtype, swizzled=can_swizzle(scheme))
-    quantized = from_leaves(spec, iter(results), None if proxy is None else Links(proxy))
-    return [quantized, *results[leaf_count(scheme) :]]
+    return _with_quantized_first(output, output.scheme, results, proxy)
