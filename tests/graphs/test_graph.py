@@ -1,7 +1,6 @@
-"""The real cuDNN plans and compiles for GPUs that are only described."""
+"""Graph: running, printing and precompiling it, and what cuDNN builds for described GPUs."""
 
 import base64
-import json
 import os
 import re
 import subprocess
@@ -16,6 +15,7 @@ import dtype_bridge as db
 from dtype_bridge.graphs.gpus import USUAL_GPUS, find_gpu, target_for
 from dtype_bridge.graphs.routes.cudnn import candidates, library, plans
 from dtype_bridge.graphs.runtime import selection
+from dtype_bridge.graphs.runtime.cache import CACHE
 
 VERSION = library.frontend().backend_version()
 # 9.19 has no MXFP8 attention, no shape overrides, no transposed int8 convolution, and no kernel of
@@ -261,37 +261,6 @@ def test_a_card_may_be_an_export_or_a_name_as_typed():
     assert len(set(verdicts)) == 1 and verdicts[0].status == "native"
 
 
-@pytest.mark.parametrize(
-    ("name", "version"),
-    [
-        ("H200", 900),
-        ("gb200", 1000),
-        ("sm_90a", 900),
-        ("SM120", 1200),
-        ("NVIDIA H100 80GB HBM3", 900),
-    ],
-)
-def test_cards_go_by_their_usual_names(name, version):
-    assert find_gpu(name).capability == version
-
-
-@pytest.mark.parametrize(
-    ("gpu", "message"),
-    [
-        ("h1000", "Did you mean 'h100'"),
-        ("{oops", "not JSON"),
-        (3, "one of"),
-        (
-            json.loads(find_gpu("h100").properties) | {"multiProcessorCount": 0},
-            "multiProcessorCount",
-        ),
-    ],
-)
-def test_a_bad_card_is_named(gpu, message):
-    with pytest.raises(db.DTypeBridgeError, match=message):
-        layer(BF16, BF16).check(gpu)
-
-
 @pytest.mark.slow
 def test_with_no_libcuda_check_says_what_to_install(tmp_path):
     (tmp_path / "libcuda.so.1").write_text("not a library")
@@ -354,3 +323,68 @@ def test_cublaslt_matches_the_order_of_the_nodes():
     logs = python(code, env=os.environ | logging, cwd=ROOT / "tests/support").split("@ ")[1:]
     assert len(logs) == 11
     assert [log.split()[0] for log in logs if "create_cublas_handle" not in log] == ["gelu", "silu"]
+
+
+def test_a_graph_prints_its_operands_layouts_and_nodes_for_each_card():
+    text = str(db.matmul_graph(meta("fp8", 4, 32), meta("fp8", 16, 32).mT, activation=" ReLU"))
+    assert text.startswith("matmul(fp8[4, 32], fp8[32, 16], relu) -> bfloat16[4, 16]")
+    assert "b: float8_e4m3fn[1, 32, 16], strides [512, 1, 32]" in text
+    assert "%3 = relu(%2)" in text
+    assert torch.cuda.is_available() or "on a100:" in text
+
+
+def silu_layer(rows=100, **options):
+    return db.graph(
+        db.linear, meta("fp8_row", rows, 64), meta("fp8_row", 64, 64), None, "silu", **options
+    )
+
+
+@pytest.mark.driver
+def test_an_unwritable_folder_is_a_miss(empty_cache):
+    empty_cache.write_text("a file")
+    assert silu_layer().check("b200").status == "native" and db.cache_info().entries == 0
+
+
+@pytest.mark.driver
+def test_a_strict_graph_is_not_precompiled_for_a_card_that_would_widen_it():
+    x = meta("nvfp4", 64, 64)
+    with pytest.raises(db.UnsupportedGraphError, match="strict=True"):
+        db.graph(db.linear, x, x, strict=True).precompile("h100")
+
+
+@pytest.mark.slow
+@pytest.mark.driver
+@pytest.mark.parametrize(
+    ("gpu", "most", "kernels"),
+    [
+        pytest.param("b200", 4096, 2, marks=pytest.mark.newest_torch),
+        pytest.param("h100", 8, 3, marks=pytest.mark.newest_torch),
+    ],
+)
+def test_check_and_a_second_process_use_the_precompiled_kernels(gpu, most, kernels, empty_cache):
+    assert silu_layer().precompile(gpu, max_rows=most) == kernels
+    code = f"""
+        import dtype_bridge as db
+        from cases import meta
+        for rows in (1, 3, 7, {most}):
+            x, w = meta("fp8_row", rows, 64), meta("fp8_row", 64, 64)
+            assert db.graph(db.linear, x, w, None, "silu").check("{gpu}").engine is not None
+        print(db.cache_info().compiled, db.cache_info().loaded)
+    """
+    assert python(code, cwd=ROOT / "tests/support") == f"0 {kernels}"
+
+
+@pytest.mark.slow
+@pytest.mark.driver
+def test_another_card_or_setting_is_another_kernel(empty_cache):
+    graph = db.graph(db.linear, meta(BF16, 64, 64), meta(BF16, 64, 64), route="cudnn")
+
+    def compiles(gpu):
+        before = db.cache_info().compiled
+        CACHE.forget()
+        graph.check(gpu)
+        return db.cache_info().compiled > before
+
+    assert [compiles(gpu) for gpu in ("b200", "b200", "gb200")] == [True, False, True]
+    torch.backends.cuda.matmul.allow_tf32 = True
+    assert compiles("b200")

@@ -1,4 +1,4 @@
-"""Choosing, probing and tuning a kernel, for a described GPU whose launches are interpreted."""
+"""Choosing, probing and tuning a kernel."""
 
 import time
 import warnings
@@ -9,7 +9,7 @@ import pytest
 import torch
 from cases import BF16
 from cudnn_launch import tensors
-from helpers import sqnr
+from helpers import python, sqnr
 
 import dtype_bridge as db
 from dtype_bridge.graphs import routes
@@ -148,3 +148,32 @@ def test_emulation_warns_and_strict_refuses_it(empty_cache):
         run_on("h100", db.linear, x, w, policy=Policy("torch"))
     with pytest.raises(db.UnsupportedGraphError, match="strict=True"):
         run_on("h100", db.linear, x, w, policy=Policy(None, True))
+
+
+@pytest.mark.slow
+def test_a_process_that_is_forked_while_a_thread_chooses_a_kernel_does_not_hang():
+    code = """
+        import os, signal, threading, torch, dtype_bridge as db
+        from unittest import mock
+        from dtype_bridge.graphs.ops.matmul import Linear
+
+        def pause(*arguments, real=Linear.padded):
+            if threading.current_thread() is not threading.main_thread():
+                paused.set(), forked.wait()
+            return real(*arguments)
+
+        torch.set_num_threads(1)
+        x, statuses = torch.ones(4, 8), []
+        for rows, name in enumerate(["padded", "products"], 1):
+            paused, forked, real = threading.Event(), threading.Event(), getattr(Linear, name)
+            with mock.patch.object(Linear, name, lambda *given: pause(*given, real=real)):
+                thread = threading.Thread(target=db.linear, args=(x, db.quantize(x[:rows], "fp8")))
+                thread.start(), paused.wait()
+                if os.fork() == 0:
+                    signal.alarm(20)
+                    os._exit(int(db.linear(x[0, :3], x[:1, :3]).item() != 3))
+                forked.set(), thread.join()
+            statuses.append(os.wait()[1])
+        print(statuses)
+    """
+    assert python(code) == "[0, 0]"

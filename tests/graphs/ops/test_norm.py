@@ -17,7 +17,7 @@ SCHEMES = [("nvfp4", 0.01), ("nvfp4", None), ("mxfp8", None), ("mxfp4", None), (
 PLACES = ["cpu", "torch", pytest.param("b200", marks=[pytest.mark.slow, pytest.mark.driver])]
 
 
-def exact(operator, x, weight, bias=None):
+def normalized(operator, x, weight, bias=None):
     x = x.double()
     if operator is db.layer_norm:
         x = x - x.mean(-1, keepdim=True)
@@ -42,9 +42,9 @@ def test_the_norm_is_that_of_the_rounded_total(place, operator, shape, dtype):
     vectors = torch.randn(1 + (operator is db.layer_norm), shape[-1]).to(dtype)
     y, total = called(place, operator, x, *vectors, residual=residual)
     assert torch.equal(total, x + residual)
-    torch.testing.assert_close(y, exact(operator, total, *vectors).to(dtype))
+    torch.testing.assert_close(y, normalized(operator, total, *vectors).to(dtype))
     torch.testing.assert_close(
-        called(place, operator, x), exact(operator, x, torch.ones(1)).to(dtype)
+        called(place, operator, x), normalized(operator, x, torch.ones(1)).to(dtype)
     )
 
 
@@ -72,7 +72,7 @@ def test_many_rows_with_any_strides(scheme, scale):
     x, weight, bias = torch.randn(1001, 300).T, torch.randn(2002)[::2], torch.randn(1001).bfloat16()
     y = db.layer_norm(x, weight, bias, 1e-3, scheme, scale)
     if scheme is None:
-        torch.testing.assert_close(y, exact(db.layer_norm, x, weight, bias).float())
+        torch.testing.assert_close(y, normalized(db.layer_norm, x, weight, bias).float())
     else:
         testing.assert_equal(
             y, db.quantize(db.layer_norm(x, weight, bias, 1e-3), scheme, scale=scale)
