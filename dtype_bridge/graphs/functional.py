@@ -1,4 +1,7 @@
-"""The operators as users call them, and the Graph of any such call."""
+"""The operators as users call them, and the Graph of any such call.
+
+Every eager call passes through here, so arguments are handed on by position, which is faster.
+"""
 
 import functools
 import inspect

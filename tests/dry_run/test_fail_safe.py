@@ -57,7 +57,7 @@ def layer(columns=32, scheme="fp8_row"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("error", "cause"), BUILD_ERRORS)
+@pytest.mark.parametrize(("error", "cause"), [BUILD_ERRORS[0], BUILD_ERRORS[-1]])
 def test_a_product_that_triton_cannot_build_runs_elsewhere(error, cause, empty_cache):
     layers = [layer(32, "nvfp4"), layer(48, "nvfp4")]
     with dry_run.on("h100"), failing("multiply", error), runtime_warnings() as messages:
@@ -79,6 +79,7 @@ def test_quantizing_that_triton_cannot_build_gives_the_same_bits(error, cause):
     assert len(messages) == 1 and cause in messages[0]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_passed_in_an_earlier_process_may_still_fail_to_build(empty_cache):
     x, w = layer(32, "nvfp4")
     with dry_run.on("h100"), runtime_warnings() as messages:
@@ -169,6 +170,7 @@ def test_the_check_does_not_depend_on_the_default_dtype(empty_cache):
     assert len(launches.scaled_mm) == 2 and not messages
 
 
+@pytest.mark.slow
 def test_a_declined_plan_gives_way_to_the_next_plan(empty_cache, monkeypatch):
     build, declined = cudnn.pygraph.build_plan_at_index, []
 

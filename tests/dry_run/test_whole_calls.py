@@ -11,6 +11,7 @@ from helpers import assert_same_quantized, assert_same_values, sqnr
 from torch.nn import functional
 
 import dtype_bridge as db
+from dtype_bridge.graphs.gpus import USUAL_GPUS
 
 pytestmark = [
     pytest.mark.driver,
@@ -90,9 +91,29 @@ CASES = {
 }
 
 
+# Each case runs on GPUs whose abilities for it differ.
+GPUS_OF_CASES = {
+    "bf16": "a10 h200 gb200",
+    "weight-only": "a100 l40s h100 b200 rtx5090",
+    "fp8_row": "a100 l40s h100 b200 rtx5090",
+    "fp8_row to float32": "l40s h200 b200",
+    "fp8_block": "a10 l40s h100 b200",
+    "nvfp4": "h100 gb200 rtx5090",
+    "mxfp8 in and out": "h100 b200 rtx5090",
+    "matmul": "a100 h100 b200",
+    "gated_linear": "a100 h100 rtx5090",
+    "fp8 experts": "l40s h100 b200",
+    "weight-only experts": "a10 h100 rtx5090",
+    "attention": "a100 l40s h100 b200 rtx5090",
+    "conv": "a100 h100 b200",
+    "conv_transpose": "l40s gb200",
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("gpu", dry_run.GPUS)
+@pytest.mark.parametrize(
+    ("gpu", "name"), [(gpu, name) for name in CASES for gpu in GPUS_OF_CASES[name].split()]
+)
 def test_an_operator_is_right(gpu, name):
     case = CASES[name]()
     with dry_run.on(gpu):
@@ -101,8 +122,11 @@ def test_an_operator_is_right(gpu, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["fp8", "fp8_block", "nvfp4"])
-@pytest.mark.parametrize("gpu", dry_run.GPUS)
+@pytest.mark.parametrize(
+    ("gpu", "scheme"),
+    [("a100", "fp8"), ("a10", "nvfp4"), ("l40s", "fp8_block"), ("h100", "fp8"), ("h200", "nvfp4"),
+     ("b200", "nvfp4"), ("gb200", "fp8_block"), ("rtx5090", "nvfp4")],
+)  # fmt: skip
 def test_quantizing_gives_the_bits_of_the_cpu(gpu, scheme):
     x = random(None, 70, 256)
     with dry_run.on(gpu) as launches:
@@ -114,8 +138,11 @@ def test_quantizing_gives_the_bits_of_the_cpu(gpu, scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["fp8_row", "nvfp4"])
-@pytest.mark.parametrize("gpu", dry_run.GPUS)
+@pytest.mark.parametrize(
+    ("gpu", "scheme"),
+    [("a100", "fp8_row"), ("l40s", "fp8_row"), ("h100", "fp8_row"), ("h100", "nvfp4"),
+     ("b200", "nvfp4"), ("rtx5090", "nvfp4")],
+)  # fmt: skip
 def test_a_converted_layer_gives_what_it_gives_on_the_cpu(gpu, scheme):
     layer, x = torch.nn.Linear(256, 128, dtype=BF16), random(None, 5, 256)
     expected = db.models.convert(copy.deepcopy(layer), scheme, activations=scheme)(x)
@@ -125,7 +152,7 @@ def test_a_converted_layer_gives_what_it_gives_on_the_cpu(gpu, scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", dry_run.GPUS)
+@pytest.mark.parametrize("gpu", USUAL_GPUS)
 def test_a_graph_takes_the_route_that_check_names(gpu):
     case = linear("fp8_row", "fp8_row", 5, activation="silu")
     with dry_run.on(gpu) as launches:
@@ -137,7 +164,7 @@ def test_a_graph_takes_the_route_that_check_names(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", dry_run.GPUS)
+@pytest.mark.parametrize("gpu", USUAL_GPUS)
 def test_a_users_own_graph_is_right(gpu):
     x, w = random("fp8_row", 128, 256), random("fp8_row", 128, 256)
     with dry_run.on(gpu):

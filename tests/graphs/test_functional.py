@@ -1,12 +1,111 @@
-"""The public functions hand on each argument, and name the cause of an error."""
+"""The public functions hand on each argument, and have the defaults that they document."""
+
+import inspect
 
 import pytest
 import torch
-from cases import BF16, E4M3
-from operator_calls import DEVICES
+from cases import BF16
+from operator_calls import DEVICES, blank, refusal
 from torch.nn import functional
 
 import dtype_bridge as db
+from dtype_bridge.graphs import functional as public
+from dtype_bridge.graphs.functional import call_of
+
+X, W, BIAS, OUT, SCALE = blank(3, 8), blank(5, 8), blank(5), blank(3, 5), blank()
+IMAGE, KERNEL, HEADS = blank(6, 20), blank(6, 3, 2), blank(2, 1, 4, 8)
+INTEGERS = blank(2, dtype=torch.int32)
+POLICY = {"strict": True, "route": "triton"}
+FUSED = {"activation": "gelu", "out_dtype": "e5m2", "out_scale": SCALE, "return_amax": True}
+GEOMETRY = {"stride": 5, "padding": 4, "dilation": 3, "groups": 2}
+QUANTIZED = {"out_scheme": "nvfp4", "out_scale": SCALE}
+# Each function's operands, and a value other than the default for each other argument.
+ARGUMENTS = {
+    db.matmul: ((X, W.mT), {"bias": BIAS, "out": OUT} | FUSED | POLICY),
+    db.linear: ((X, W), {"bias": BIAS, "residual": X, "out": OUT} | FUSED | QUANTIZED | POLICY),
+    db.gated_linear: (
+        (X, W, OUT),
+        {"activation": "relu", "out_dtype": BF16, "out": BIAS} | QUANTIZED | POLICY,
+    ),
+    db.grouped_linear: (
+        (X, W, INTEGERS),
+        {"bias": BIAS, "activation": "relu", "out_dtype": BF16} | POLICY,
+    ),
+    db.conv: ((IMAGE, KERNEL), {"bias": blank(6)} | GEOMETRY | FUSED | POLICY),
+    db.conv_transpose: (
+        (IMAGE, KERNEL),
+        {"bias": blank(6), "output_padding": 1} | GEOMETRY | FUSED | POLICY,
+    ),
+    db.attention: (
+        (HEADS, X, W),
+        {
+            "is_causal": True,
+            "scale": 0.5,
+            "out_dtype": BF16,
+            "lengths": INTEGERS,
+            "block_table": INTEGERS[:, None],
+            "window": 7,
+            "softcap": 3.0,
+            "sinks": BIAS,
+        }
+        | POLICY,
+    ),
+    db.rms_norm: ((X,), {"weight": W, "eps": 0.5, "residual": OUT, "route": "cpu"} | QUANTIZED),
+    db.layer_norm: (
+        (X,),
+        {"weight": W, "bias": BIAS, "eps": 0.5, "residual": OUT, "route": "cpu"} | QUANTIZED,
+    ),
+}
+
+
+@pytest.mark.parametrize("function", ARGUMENTS, ids=lambda function: function.__name__)
+def test_arguments_are_handed_on_by_position_as_they_are_by_name(function, monkeypatch):
+    monkeypatch.setattr(public, "dispatch", lambda call: call)
+    operands, options = ARGUMENTS[function]
+    assert len(operands) + len(options) == len(inspect.signature(function).parameters)
+    call = function(*operands, **options)
+    assert call == call_of(function, *operands, **options)
+    assert call.operator.name == function.__name__
+    by_default = function(*operands)
+    assert by_default[3:] == (None, False, None) and not getattr(by_default.options, "amax", False)
+
+
+@pytest.mark.parametrize(
+    ("graph_function", "function", "extra"),
+    [
+        (db.matmul_graph, db.matmul, {}),
+        (db.conv_graph, db.conv, {}),
+        (db.conv_graph, db.conv_transpose, {"transposed": True}),
+    ],
+)
+def test_a_graph_is_of_the_same_call(graph_function, function, extra, monkeypatch):
+    monkeypatch.setattr(public, "Graph", lambda call: call)
+    operands, options = ARGUMENTS[function]
+    for given in {}, {name: value for name, value in options.items() if name != "out"}:
+        expected = call_of(function, *operands, **given)
+        assert graph_function(*operands, **given, **extra) == expected
+        assert db.graph(function, *operands, **given) == expected
+
+
+def test_the_defaults_are_torchs_and_those_of_the_usual_models():
+    x, (gate, up), w = torch.randn(1, 4, 6, 8), torch.randn(2, 5, 8), torch.randn(4, 4, 2, 3)
+    small = x / 1000
+    pairs = [
+        (db.conv(x, w), functional.conv2d(x, w)),
+        (db.conv_transpose(x, w), functional.conv_transpose2d(x, w)),
+        (db.attention(x, x, x), functional.scaled_dot_product_attention(x, x, x)),
+        (db.gated_linear(x, gate, up), functional.silu(x @ gate.mT) * (x @ up.mT)),
+        (db.layer_norm(small), functional.layer_norm(small, [8])),
+        (db.rms_norm(small), functional.rms_norm(small, [8], eps=1e-6)),
+    ]
+    for ours, theirs in pairs:
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("operator", [torch.matmul, db.quantize, [], "linear"])
+def test_only_an_operator_has_a_graph(operator):
+    with refusal("graph takes an operator such as dtype_bridge.linear, not"):
+        db.graph(operator, X, X)
 
 
 @pytest.mark.parametrize("device", ["meta", *DEVICES])
@@ -17,61 +116,3 @@ def test_empty_axes_give_what_torch_gives(device, scheme, m, k, n):
     y = db.linear(*([db.quantize(t, scheme) for t in (x, w)] if scheme else (x, w)), bias)
     torch.testing.assert_close(y, functional.linear(x, w, bias))
     assert db.conv(torch.ones(0, 2, 5, device=device), x.new_ones(3, 2, 1)).shape == (0, 3, 5)
-
-
-STACK = torch.ones(2, 6, 8)
-X, IMAGE, KERNEL = torch.ones(4, 8), torch.ones(1, 4, 5, 5), torch.ones(6, 4, 3, 3)
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: db.matmul(X, X), "w.mT"),
-        (lambda: db.matmul(X.expand(2, 4, 8), X.mT.expand(3, 8, 4)), "do not broadcast"),
-        (lambda: db.matmul(X.sum(), X), "inner sizes"),
-        (lambda: db.linear(X, X.numpy()), "w must be a torch.Tensor"),
-        (lambda: db.linear(X, X[None]), r"\[out, in\]"),
-        (lambda: db.linear(X, X.half()), "Cast one"),
-        (lambda: db.linear(X, X.to("meta")), "w is on meta"),
-        (lambda: db.linear(X, db.cast(X, "fp4")), "Wrap other codes"),
-        (lambda: db.linear(X, X, torch.ones(5)), "does not fit"),
-        (lambda: db.linear(X, X, torch.ones(4).int()), "bias must be a float"),
-        (lambda: db.linear(X, X, activation="tanh"), "activation is one of"),
-        (lambda: db.linear(X, X, out_dtype="int32"), "two plain int8"),
-        (lambda: db.linear(X, X, out_scale=2.0), "goes with an FP8"),
-        (lambda: db.linear(X, X, out_dtype=E4M3, out_scale=0), "positive"),
-        (lambda: db.linear(X, X, out_dtype=E4M3, out_scale=torch.tensor(-1.0)), "positive"),
-        (lambda: db.linear(X, X, out_dtype=E4M3, out_scale=torch.ones(()).half()), "float16"),
-        (lambda: db.attention(*[X[None, None]] * 3, torch.ones(4, 4).bool()), "no mask"),
-        (lambda: db.conv(IMAGE, X), "3 to 5 axes"),
-        (lambda: db.conv(X, KERNEL), "2-D convolution"),
-        (lambda: db.conv(IMAGE, KERNEL, groups=2), "in 2 groups"),
-        (lambda: db.conv(IMAGE, KERNEL, stride=0), "stride is an integer from 1"),
-        (lambda: db.conv(IMAGE, KERNEL, padding="full"), "padding is an integer"),
-        (lambda: db.conv(IMAGE, KERNEL, stride=2, padding="same"), "stride of 1"),
-        (lambda: db.conv(IMAGE, KERNEL, dilation=3), "too small"),
-        (lambda: db.conv(IMAGE, KERNEL, torch.ones(4)), r"not \(6,\)"),
-        (lambda: db.conv_transpose(IMAGE, KERNEL[:4], output_padding=1), "less than the stride"),
-        (lambda: db.matmul_graph(X, X.mT)(X.to(BF16), X.mT), r"float32\[4, 8\] as a, not bfloat16"),
-        (lambda: db.matmul_graph(X, X.mT)(X, X.mT, torch.ones(4)), "nothing as bias"),
-        (lambda: db.matmul_graph(X, X.mT).autotune(X.to("meta"), X.mT.to("meta")), "timed on a"),
-        (lambda: db.linear(X, X, route="cudn"), "Did you mean 'cudnn'"),
-        (lambda: db.linear(X, X, route="cudnn"), "no kernel for linear.* on cpu"),
-        (lambda: db.linear(X, X, residual=X), "not the output's"),
-        (lambda: db.linear(X, X, out=X), r"out is float32\[4, 8\]"),
-        (lambda: db.linear(X.clone().requires_grad_(), X, out=X[:, :4]), "through out="),
-        (lambda: db.gated_linear(X, X, X[:2]), "gate and up"),
-        (lambda: db.grouped_linear(X, STACK, torch.tensor([3, 2])), "starts at 3 and ends at 2"),
-        (lambda: db.grouped_linear(X, STACK, torch.tensor([1, 5])), "at most the 4 rows"),
-        (lambda: db.grouped_linear(X, STACK, torch.tensor([-1, 4])), "starts at 0 and ends at -1"),
-        (lambda: db.grouped_linear(X, STACK, torch.tensor([0, 1, 4])), "each of the 2 experts"),
-        (lambda: db.grouped_linear(X, STACK.mT, torch.tensor([1, 4])), "go in as w.mT"),
-        (lambda: db.attention(X, X, X), r"\[batch, heads"),
-        (lambda: db.attention(IMAGE, IMAGE[:, :3], IMAGE[:, :3]), "a multiple of those"),
-        (lambda: db.attention(IMAGE, IMAGE, IMAGE, "left"), "bottom_right"),
-        (lambda: db.graph(torch.matmul, X, X), "such as dtype_bridge.linear"),
-    ],
-)
-def test_bad_input_names_its_cause(call, message):
-    with pytest.raises(db.DTypeBridgeError, match=message):
-        call()

@@ -1,14 +1,28 @@
 """Calls an operator's own methods as the runtime would, with no route and no cache between."""
 
+import itertools
+import re
+
 import pytest
 import torch
+from cases import exact
 
+import dtype_bridge as db
 from dtype_bridge.graphs.functional import call_of
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic, reference_arithmetic
 from dtype_bridge.graphs.runtime.problem import Problem
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOAT64 = reference_arithmetic(torch.float64)
+
+
+def refusal(message, error=db.ArgumentError):
+    """Expects an error whose text holds this very message."""
+    return pytest.raises(error, match=re.escape(message))
+
+
+def blank(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def integers(*shape, dtype=torch.float32):
@@ -74,3 +88,22 @@ def assert_gradients_match(call, reference, wanted):
     )
     actual = ask("gradients", call, grad, [place in wanted for place in places], computed)
     torch.testing.assert_close(actual, [expected.get(place) for place in places])
+
+
+def attention_by_queries(q, k, v, causal, lengths=None, window=None, softcap=None, sinks=None):
+    """Attention in float64, one query at a time. One that sees no key gives zeros."""
+    q, k, v = map(exact, (q, k, v))
+    batch, heads, queries, head_size = q.shape
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    y = q.new_zeros(batch, heads, queries, v.shape[3])
+    for entry, query in itertools.product(range(batch), range(queries)):
+        length = k.shape[2] if lengths is None else int(lengths[entry])
+        own_key = query + length - queries if causal == "bottom_right" else query
+        start = max(own_key + 1 - window, 0) if window else 0
+        stop = min(own_key + 1, length) if causal else length
+        if start < stop:
+            scores = k[entry, :, start:stop] @ q[entry, :, query, :, None] / head_size**0.5
+            weights = (softcap * (scores / softcap).tanh() if softcap else scores).exp()
+            total = weights.sum(1) + (0 if sinks is None else sinks.double().exp()[:, None])
+            y[entry, :, query] = (weights * v[entry, :, start:stop]).sum(1) / total
+    return y

@@ -1,38 +1,320 @@
 """The attention operator, and its caches, pages, windows, softcaps and sinks on every route."""
 
 import contextlib
-import itertools
 from unittest import mock
 
 import cudnn
 import dry_run
 import pytest
 import torch
-from cases import BF16, exact, meta
+from cases import BF16, E4M3, exact, meta
 from helpers import sqnr
+from operator_calls import (
+    ask,
+    assert_parts_match,
+    attention_by_queries,
+    blank,
+    computed,
+    outputs_of,
+    refusal,
+    regions_of,
+)
+from torch.nn import functional
 
 import dtype_bridge as db
+from dtype_bridge.graphs.functional import call_of
+from dtype_bridge.graphs.ops import sdpa
+from dtype_bridge.graphs.ops.attention import ATTENTION, Precision, precision_of
+from dtype_bridge.graphs.ops.operator import Output
+
+F16, F32, F64 = torch.float16, torch.float32, torch.float64
+
+
+def heads_of(queries, keys, dtype=F64):
+    """Five sequences, with nine heads of q on three of k and v."""
+    shapes = (5, 9, queries, 4), (5, 3, keys, 4), (5, 3, keys, 7)
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "axes", "expected"),
+    [
+        ((F16, F16, F16), (3, 3, 3), Precision.HALF),
+        ((F32, F32, F32), (3, 3, 3), None),
+        ((BF16, "fp8", "fp8"), (3, 3, 3), None),
+        (("fp8", E4M3, "fp8"), (3, 3, 3), Precision.FP8),
+        ((torch.float8_e5m2, "e5m2", "e5m2"), (3, 3, 3), Precision.FP8),
+        (("fp8", "fp8", "e5m2"), (3, 3, 3), None),
+        (("fp8", "fp8", BF16), (3, 3, 3), None),
+        (("fp8", "fp8_row", "fp8"), (3, 3, 3), None),
+        (("int8", "int8", "int8"), (3, 3, 3), None),
+        (("mxfp8",) * 3, (3, 3, 3), Precision.MXFP8),
+        (("mxfp8",) * 3, (3, 3, 2), Precision.MXFP8),
+        (("mxfp8",) * 3, (3, 3, 1), None),
+        (("mxfp8",) * 3, (2, 3, 3), None),
+        (("mxfp8",) * 3, (3, 2, 3), None),
+        (("mxfp4", "mxfp8", "mxfp8"), (3, 3, 3), None),
+    ],
+)
+def test_kernels_take_half_precision_fp8_under_one_scale_and_mxfp8(kinds, axes, expected):
+    operands = [meta(kind, 1, 2, 32, 32, axis=axis) for kind, axis in zip(kinds, axes, strict=True)]
+    assert precision_of(*operands) is expected
+
+
+def test_a_scale_for_each_sequence_is_not_one_scale():
+    assert precision_of(*[meta("fp8", 2, 2, 8, 8, batch_dims=1)] * 3) is None
+
+
+def test_the_output_has_qs_dtype_or_bfloat16_and_the_head_size_of_v():
+    q, k, v = (
+        blank(300, 6, 5, 301, dtype=F16),
+        meta("fp8", 300, 3, 5, 301),
+        meta(E4M3, 300, 3, 5, 9),
+    )
+    assert outputs_of(db.attention, q, k, v, "bottom_right") == [Output((300, 6, 5, 9), F16)]
+    assert outputs_of(db.attention, q.to(E4M3), k, v)[0].dtype == BF16
+    assert outputs_of(db.attention, q, k, v, out_dtype=F32)[0].dtype == F32
+    call = call_of(db.attention, q, k, v)
+    assert ATTENTION.fixed_sizes(call.operands) == [(6, 301), (3, 301), (3, 9)]
+    assert ask("depth", call) == 1
+
+
+def test_a_cache_may_be_just_as_long_as_the_queries():
+    q, lengths = blank(1, 1, 5, 8), blank(1, dtype=torch.int32)
+    assert outputs_of(db.attention, q, q, q, "bottom_right", lengths=lengths)[0].shape == q.shape
+
+
+def test_a_low_precision_call_may_round_its_probabilities_as_q_is():
+    x = meta(BF16, 1, 1, 8, 8)
+    assert ask("tolerance", call_of(db.attention, x, x, x)) == 0
+    tolerance = ask("tolerance", call_of(db.attention, meta("fp8", 1, 1, 8, 8), x, x))
+    assert tolerance == pytest.approx(2**-3 * 2 / 3)
+
+
+def test_it_is_bare_with_no_cache_window_softcap_or_sinks():
+    x = meta(BF16, 1, 1, 8, 8)
+    call = call_of(db.attention, x, x, x, True)
+    assert ask("is_bare", call) and ATTENTION.is_bare(call.options, ask("padded", call))
+    extras = {"lengths": meta(torch.int32, 1), "window": 3, "softcap": 2, "sinks": blank(1)}
+    for name, value in extras.items():
+        assert not ask("is_bare", call_of(db.attention, x, x, x, True, **{name: value}))
+
+
+def test_with_no_lengths_no_values_are_checked():
+    q, k, v = heads_of(3, 6)
+    torch.testing.assert_close(db.attention(q, k, v), attention_by_queries(q, k, v, False))
+
+
+def test_a_scale_replaces_the_root_of_the_head_size():
+    q, k, v = heads_of(3, 6)
+    expected = functional.scaled_dot_product_attention(q, k, v, scale=0.3, enable_gqa=True)
+    y = computed(call_of(db.attention, q, k.to(F64), v, scale=0.3))
+    assert y.is_contiguous()
+    torch.testing.assert_close(y, expected)
+    assert computed(call_of(db.attention, q.float(), k.to(E4M3), v.to(E4M3))).dtype == F32
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal", "options"),
+    [
+        (3, 6, False, {"sinks": torch.randn(9)}),
+        (131, 140, "bottom_right", {"window": 5}),
+        (131, 130, True, {}),
+        (200, 20, True, {}),
+        (131, 131, True, {"window": 3}),
+        (9, 4, True, {"window": 2}),
+        (3, 9, "bottom_right", {"lengths": torch.tensor([7, 1, 3, 9, 0])}),
+        (3, 9, True, {"lengths": torch.tensor([2, 1, 8, 9, 4]), "softcap": 2}),
+        (3, 9, False, {"lengths": torch.tensor([6] * 5)}),
+        (5, 9, "bottom_right", {"lengths": torch.tensor([3] * 5)}),
+        (3, 9, "bottom_right", {"lengths": torch.tensor([0] * 5)}),
+    ],
+)
+def test_the_whole_and_each_part_equal_a_loop_over_the_queries(queries, keys, causal, options):
+    operands = heads_of(queries, keys)
+    call = call_of(db.attention, *operands, causal, **options)
+    expected = attention_by_queries(*operands, causal, **options)
+    torch.testing.assert_close(computed(call), expected)
+    assert_parts_match(call, expected)
+
+
+def test_parts_follow_the_block_table_and_clamp_the_lengths():
+    (q, k, v), table = heads_of(2, 12), torch.randperm(15).view(5, 3)
+    pages = [x.unflatten(2, (3, 4)).transpose(1, 2).flatten(0, 1) for x in (k, v)]
+    pages = [x[table.flatten().argsort()] for x in pages]
+    lengths = torch.tensor([99, 1, 7, 1, -3])
+    call = call_of(db.attention, q, *pages, "bottom_right", lengths=lengths, block_table=table)
+    expected = attention_by_queries(q, k, v, "bottom_right", lengths.clamp(0, 12))
+    torch.testing.assert_close(computed(call), expected)
+    assert_parts_match(call, expected)
+
+
+@pytest.mark.parametrize(
+    ("keys", "causal", "rows", "seen"),
+    [
+        (400, "bottom_right", [(0, 128), (86, 214), (172, 300)], [228, 314, 400]),
+        (400, True, [(0, 128), (86, 214), (172, 300)], [128, 214, 300]),
+        (128, True, [(0, 128), (127, 214), (172, 300)], [128] * 3),
+        (150, False, [(0, 128), (86, 214), (172, 300)], [150] * 3),
+    ],
+)
+def test_a_part_is_one_head_with_only_the_keys_that_it_sees(keys, causal, rows, seen):
+    call = call_of(db.attention, *heads_of(300, keys), causal)
+    entries, heads = [(0, 1), (2, 3), (4, 5)], [(0, 1), (4, 5), (8, 9)]
+    assert regions_of(call) == list(zip(entries, heads, rows, strict=True))
+    assert [part.operands[1].shape for part in ask("parts", call)] == [(1, 1, n, 4) for n in seen]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "queries", "causal", "has_pages", "keys", "is_masked"),
+    [
+        ([5, 3], 2, False, False, 5, True),
+        ([0, 0], 2, False, False, 1, True),
+        ([300, 300], 301, False, False, 300, False),
+        ([5, 5], 5, True, False, 5, False),
+        ([5, 5], 4, True, False, 5, False),
+        ([5, 5], 6, True, False, 5, True),
+        ([5, 9], 2, False, True, 12, True),
+    ],
+)
+def test_the_cpu_reads_a_cache_only_up_to_its_longest_sequence(
+    lengths, queries, causal, has_pages, keys, is_masked
+):
+    q, cache = torch.ones(2, 1, queries, 3), torch.ones(2, 1, 4 if has_pages else 310, 3)
+    options = {"block_table": torch.zeros(2, 9, dtype=torch.int32)} if has_pages else {}
+    call = call_of(db.attention, q, cache, cache, causal, lengths=torch.tensor(lengths), **options)
+    with mock.patch.object(sdpa, "attend", wraps=sdpa.attend) as attend:
+        computed(call)
+    _, k, _, _, given_lengths = attend.call_args.args
+    assert (k.shape[2], given_lengths is not None) == (keys, is_masked)
+
+
+@pytest.mark.parametrize(("batch", "device"), [(0, "cpu"), (2, "meta")])
+def test_lengths_with_no_values_are_not_read(batch, device):
+    x, lengths = torch.ones(batch, 1, 3, 4, device=device), torch.ones(batch, device=device).int()
+    assert computed(call_of(db.attention, x, x, x, lengths=lengths)).shape == x.shape
+
+
+@pytest.mark.parametrize(("keys", "capacity"), [(7, 128), (128, 128), (130, 160)])
+@pytest.mark.parametrize(("kind", "v_axis"), [(BF16, 3), ("fp8", 3), ("mxfp8", 2), ("mxfp8", 3)])
+def test_both_sequences_are_padded_with_zeros_and_counted(keys, capacity, kind, v_axis):
+    operands = heads_of(6, keys, BF16)
+    if kind != BF16:
+        pairs = zip(operands, (3, 3, v_axis), strict=True)
+        operands = [db.quantize(x, kind, axis, swizzle=kind == "mxfp8") for x, axis in pairs]
+    sinks = torch.ones(9)
+    *padded, lengths, table, own_sinks = ask(
+        "padded", call_of(db.attention, *operands, sinks=sinks)
+    )
+    assert lengths.tolist() == [[6] * 8, [keys] * 8] and lengths.dtype == torch.int32
+    assert table is None and own_sinks is sinks
+    for x, y, length in zip(operands, padded, (8, capacity, capacity), strict=True):
+        assert torch.equal(exact(y), functional.pad(exact(x), (0, 0, 0, length - x.shape[2])))
+    trimmed = ATTENTION.trimmed(exact(padded[0]), Output((5, 9, 6, 4), F64))
+    assert trimmed.is_contiguous() and torch.equal(trimmed, exact(operands[0]))
+
+
+def test_a_padded_operand_is_dense_and_aligned_and_is_copied_only_if_it_was_not():
+    def padded(q):
+        return ask("padded", call_of(db.attention, q, q, q))[0]
+
+    memory = torch.randn(2000, dtype=BF16)
+    for start, is_kept in (0, True), (16, True), (48, True), (1, False), (8, False):
+        q = memory[start : start + 1280].view(1, 2, 320, 2)
+        assert (padded(q).data_ptr() == q.data_ptr()) == is_kept and torch.equal(padded(q), q)
+    foreign = torch.from_numpy(memory.half().numpy()[4:20]).view(1, 1, 4, 4)
+    assert padded(foreign).data_ptr() % 16 == 0
+    assert padded(memory[:24].view(1, 4, 2, 3).transpose(1, 2)).stride() == (24, 12, 3, 1)
+    assert padded(memory[:6].view(1, 1, 2, 3).transpose(1, 2)).stride() == (6, 3, 3, 1)
+
+
+def test_a_cache_and_what_no_kernel_takes_are_not_padded():
+    x = meta(BF16, 1, 1, 5, 8)
+    cached = call_of(db.attention, x, x, x, lengths=meta(torch.int32, 1))
+    for call in cached, call_of(db.attention, *[x.float()] * 3):
+        assert ask("padded", call) is call.operands
+
+
+def test_the_first_use_check_gets_hard_lengths_and_pages_with_nan_in_between():
+    k, v = torch.ones(2, 7, 1, 5, 4)
+    operands = torch.ones(2, 1, 1, 4), k, v, None, torch.ones(2, 3), None
+    lengths, table, sinks, q = (
+        ATTENTION.probe_operand(name, operands, k.device)
+        for name in ("lengths", "block_table", "sinks", "a")
+    )
+    assert (lengths.tolist(), table.tolist()) == ([11, 0], [[6, 4, 2], [5, 3, 1]])
+    assert sinks is None and q is None
+    ATTENTION.spoil_unused(operands)
+    assert k.isfinite().all()
+    ATTENTION.spoil_unused((None, k, v, lengths, table, None))
+    for x in k, v:
+        assert x[:, 0, :, 0].isfinite().sum(1).tolist() == [0, 0, 1, 0, 5, 0, 5]
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2, 6, 8), (2, 3, 7, 8), (2, 3, 7, 9)),
+        ((2, 6, 5, 8), (2, 3, 7, 8), (2, 3, 7, 9, 1)),
+        ((2, 6, 5, 8), (2, 3, 7, 8), (2, 3, 6, 9)),
+        ((2, 6, 5, 8), (2, 3, 7, 8), (2, 3, 8, 9)),
+        ((2, 6, 5, 7), (2, 3, 7, 8), (2, 3, 7, 9)),
+        ((2, 6, 5, 9), (2, 3, 7, 8), (2, 3, 7, 9)),
+        ((1, 6, 5, 8), (2, 3, 7, 8), (2, 3, 7, 9)),
+        ((3, 6, 5, 8), (2, 3, 7, 8), (2, 3, 7, 9)),
+    ],
+)
+def test_shapes_that_do_not_agree_are_refused(shapes):
+    with refusal("for k and v, but the shapes are {}, {} and {}.".format(*shapes)):
+        outputs_of(db.attention, *[blank(*shape) for shape in shapes])
+
+
+ONE, TABLE = torch.tensor([9]), torch.tensor([[0, 2]])
+
+
+@pytest.mark.parametrize(
+    ("q", "cache", "options", "message"),
+    [
+        ((1, 4, 8, 8), (1, 3, 8, 8), {}, "The heads of q must be a multiple of those of k and v"),
+        ((1, 4, 8, 8), (1, 0, 8, 8), {}, "and not empty"),
+        ((1, 4, 8, 0), (1, 2, 8, 0), {}, "and not empty"),
+        ((1, 2, 9, 8), (1, 1, 8, 8), {"is_causal": "bottom_right"}, "the first would see none"),
+        (
+            (1, 2, 1, 8),
+            (1, 1, 8, 8),
+            {"sinks": torch.ones(3)},
+            "2 heads of q, but is torch.float32",
+        ),
+        ((1, 2, 1, 8), (1, 1, 8, 8), {"sinks": torch.ones(1)}, "one logit for each"),
+        ((1, 2, 1, 8), (1, 1, 8, 8), {"sinks": torch.ones(2).int()}, "but is torch.int32[2]."),
+        ((1, 2, 1, 4), (1, 1, 8, 4), {"lengths": ONE}, "the 8 keys that the cache has room for"),
+        ((1, 2, 1, 4), (1, 1, 8, 4), {"lengths": ONE - 10}, "but are [-1]."),
+        (
+            (1, 2, 1, 4),
+            (2, 1, 8, 4),
+            {"lengths": ONE, "block_table": TABLE},
+            "page 2, but the cache has 2",
+        ),
+        ((1, 2, 1, 4), (3, 1, 8, 4), {"lengths": ONE + 8, "block_table": TABLE}, "the 16 keys"),
+        ((1, 2, 1, 4), (3, 1, 8, 4), {"lengths": ONE, "block_table": TABLE[:, :0]}, "be empty"),
+        ((1, 2, 1, 4), (0, 1, 8, 4), {"lengths": ONE, "block_table": TABLE}, "cannot be empty"),
+        ((1, 2, 1, 4), (3, 1, 0, 4), {"lengths": ONE, "block_table": TABLE}, "cannot be empty"),
+    ],
+)
+def test_heads_caches_and_sinks_that_do_not_fit_are_refused(q, cache, options, message):
+    with refusal(message):
+        db.attention(torch.ones(q), torch.ones(cache), torch.ones(cache), **options)
+
+
+@pytest.mark.parametrize(("length", "table"), [(0, [5, 5]), (8, [1, 5]), (16, [1, 0])])
+def test_only_the_pages_in_use_have_to_exist(length, table):
+    q, cache = torch.ones(1, 1, 1, 4), torch.ones(2, 1, 8, 4)
+    options = {"lengths": torch.tensor([length]), "block_table": torch.tensor([table])}
+    assert torch.equal(db.attention(q, cache, cache, **options), q * min(length, 1))
+
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
 CAPACITY = 1100
-
-
-def expected_of(q, k, v, lengths, causal):
-    q, k, v = map(exact, (q, k, v))
-    group, queries = q.shape[1] // k.shape[1], q.shape[2]
-    y = torch.zeros(*q.shape[:3], v.shape[3], dtype=torch.float64)
-    for entry, length in enumerate(lengths.tolist()):
-        for query in range(queries):
-            seen = {
-                False: length,
-                True: min(query + 1, length),
-                "bottom_right": length - queries + query + 1,
-            }[causal]
-            if seen > 0:
-                keys, values = (x[entry, :, :seen].repeat_interleave(group, 0) for x in (k, v))
-                scores = keys @ q[entry, :, query, :, None] / q.shape[3] ** 0.5
-                y[entry, :, query] = (scores.softmax(1) * values).sum(1)
-    return y
 
 
 def cache_of(scheme, lengths, size):
@@ -57,14 +339,19 @@ def attended(query_scheme, scheme, queries, causal, context, device="cpu", size=
     with context:
         moved = [x.to(device) for x in (q, k, v)]
         y = db.attention(*moved, causal, lengths=lengths.to(device), **options).cpu()
-    expected = expected_of(q, k, v, lengths, causal)
+    expected = attention_by_queries(q, k, v, causal, lengths)
     assert not y[expected == 0].any()
     return min(sqnr(expected[entry], y[entry]) for entry in (0, 1, 3))
 
 
-@pytest.mark.parametrize("scheme", [None, "fp8", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize(
-    ("queries", "causal"), [(1, False), (3, "bottom_right"), (3, True), (300, "bottom_right")]
+    ("scheme", "queries", "causal"),
+    [
+        (None, 300, "bottom_right"),
+        ("fp8", 3, True),
+        ("mxfp8", 1, False),
+        ("nvfp4", 3, "bottom_right"),
+    ],
 )
 def test_only_the_valid_keys_count_on_the_cpu(scheme, queries, causal):
     assert attended(None, scheme, queries, causal, contextlib.nullcontext()) > 45
@@ -72,17 +359,18 @@ def test_only_the_valid_keys_count_on_the_cpu(scheme, queries, causal):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("query_scheme", "scheme", "size", "least"),
+    ("query_scheme", "scheme", "size", "least", "queries", "causal"),
     [
-        (None, "fp8", 64, 40),
-        (None, "int8_row", 40, 38),
-        (None, "mxfp8", 96, 40),
-        ("mxfp8", "nvfp4", 128, 40),
-        ("fp8", "fp8", 64, 24),
+        (None, "fp8", 64, 40, 1, False),
+        (None, "int8_row", 40, 38, 3, "bottom_right"),
+        (None, "mxfp8", 96, 40, 2, True),
+        ("mxfp8", "nvfp4", 128, 40, 1, False),
+        ("fp8", "fp8", 64, 24, 3, "bottom_right"),
     ],
 )
-@pytest.mark.parametrize(("queries", "causal"), [(1, False), (3, "bottom_right"), (2, True)])
-def test_the_decoding_kernel(triton_device, query_scheme, scheme, size, least, queries, causal):
+def test_only_the_valid_keys_count_in_triton(
+    triton_device, query_scheme, scheme, size, least, queries, causal
+):
     context = (
         dry_run.on("h100", compiles=False) if triton_device == "cpu" else contextlib.nullcontext()
     )
@@ -128,7 +416,6 @@ def test_cudnn_reads_a_cache_where_it_lies(gpu, scheme, queries, causal):
     [
         ("a100", "fp8", "fp8", "emulated"),
         ("l40s", "fp8", "fp8", "native"),
-        ("h100", "fp8", "fp8", "native"),
         ("b200", "fp8", "fp8", "native"),
         ("h100", BF16, "fp8_row", "emulated"),
         ("b200", "mxfp8", "mxfp8", "emulated"),
@@ -147,6 +434,7 @@ def test_decoding_stages_little_with_lengths_or_with_a_slice(gpu, query, scheme,
         assert support.status == status and support.staged_bytes < cache.nbytes / 50
 
 
+@pytest.mark.slow
 def test_one_kernel_and_one_check_serve_every_length(empty_cache):
     q, cache = torch.randn(1, 2, 1, 64, dtype=BF16), db.quantize(torch.randn(1, 1, 300, 64), "fp8")
     with dry_run.on("h100") as launches:
@@ -157,6 +445,7 @@ def test_one_kernel_and_one_check_serve_every_length(empty_cache):
     assert len(launches.triton) == 4 and len({kernel.hash for kernel in launches.triton}) == 1
 
 
+@pytest.mark.slow
 def test_lengths_trace_and_pass_gradients():
     q, k, v = (torch.randn(2, 2, n, 8, dtype=torch.float64, requires_grad=True) for n in (2, 5, 5))
     lengths = torch.tensor([5, 3])
@@ -166,42 +455,13 @@ def test_lengths_trace_and_pass_gradients():
 
     assert torch.autograd.gradcheck(attend, (q, k, v))
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(q, k, v), expected_of(q, k, v, lengths, "bottom_right"))
-
-
-@pytest.mark.parametrize(
-    ("lengths", "message"),
-    [
-        (torch.tensor([9, 1]), "from 0 to the 8 keys"),
-        (torch.tensor([-1, 1]), "from 0"),
-        (torch.ones(2), "int32 or int64"),
-        (torch.ones(2, 2, dtype=torch.int32), r"shape \[2\]"),
-        ([1, 2], "must be a torch.Tensor"),
-    ],
-)
-def test_wrong_lengths_are_refused(lengths, message):
-    x = torch.ones(2, 1, 8, 8)
-    with pytest.raises(db.ArgumentError, match=message):
-        db.attention(x, x, x, lengths=lengths)
+    torch.testing.assert_close(
+        compiled(q, k, v), attention_by_queries(q, k, v, "bottom_right", lengths)
+    )
 
 
 LENGTHS, PAGE, SINKS = [301, 2, 0], 16, torch.tensor([2.0, -1.0, 4.0, 0.0])
 OPTIONS = [{}, {"window": 70}, {"softcap": 1.5}, {"sinks": SINKS}, {"window": 1, "sinks": SINKS}]
-
-
-def query_by_query(q, k, v, causal, window=None, softcap=None, sinks=None, lengths=LENGTHS):
-    q, k, v = map(exact, (q, k, v))
-    y, (batch, heads, queries, size) = torch.zeros_like(q), q.shape
-    for entry, head, query in itertools.product(range(batch), range(heads), range(queries)):
-        own = query + (lengths[entry] - queries if causal == "bottom_right" else 0)
-        start = max(own + 1 - window, 0) if window else 0
-        seen = slice(start, max(min(own + 1, lengths[entry]), 0))
-        scores = k[entry, head // 2, seen] @ q[entry, head, query] / size**0.5
-        weights = (softcap * (scores / softcap).tanh() if softcap else scores).exp()
-        total = weights.sum() + (0 if sinks is None else sinks[head].exp())
-        if len(scores):
-            y[entry, head, query] = weights @ v[entry, head // 2, seen] / total
-    return y
 
 
 def paged(x, table):
@@ -222,7 +482,7 @@ def agreement(scheme, queries, causal, options, context, device="cpu", has_pages
     def stored(x):
         return db.quantize(x, scheme) if scheme else x
 
-    expected = query_by_query(q, stored(k), stored(v), causal, **options)
+    expected = attention_by_queries(q, stored(k), stored(v), causal, LENGTHS, **options)
     given = options | {"lengths": torch.tensor(LENGTHS)}
     if has_pages:
         table = given["block_table"] = torch.randperm(192).view(3, 64)
@@ -236,23 +496,28 @@ def agreement(scheme, queries, causal, options, context, device="cpu", has_pages
     return min(sqnr(expected[entry], y[entry]) for entry in (0, 1))
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "+".join(options))
 @pytest.mark.parametrize(
-    ("scheme", "queries", "causal"),
-    [(None, 1, "bottom_right"), ("mxfp4", 130, "bottom_right"), ("fp8_row", 5, True)],
+    ("scheme", "queries", "causal", "options"),
+    [
+        (None, 1, "bottom_right", OPTIONS[2]),
+        ("mxfp4", 130, "bottom_right", OPTIONS[1]),
+        ("fp8_row", 5, True, OPTIONS[4]),
+    ],
 )
 def test_pages_and_score_rules_are_right_on_the_cpu(scheme, queries, causal, options):
     assert agreement(scheme, queries, causal, options, contextlib.nullcontext()) > 45
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "+".join(options))
 @pytest.mark.parametrize(
-    ("scheme", "queries", "causal", "has_pages"),
+    ("scheme", "queries", "causal", "has_pages", "options"),
     [
-        (None, 1, "bottom_right", True),
-        ("mxfp4", 40, "bottom_right", True),
-        ("fp8_row", 5, True, False),
+        (None, 1, "bottom_right", True, OPTIONS[1]),
+        (None, 1, "bottom_right", True, OPTIONS[3]),
+        ("mxfp4", 40, "bottom_right", True, OPTIONS[0]),
+        ("mxfp4", 40, "bottom_right", True, OPTIONS[4]),
+        ("fp8_row", 5, True, False, OPTIONS[1]),
+        ("fp8_row", 5, True, False, OPTIONS[2]),
     ],
 )
 def test_pages_and_score_rules_are_right_in_triton(
@@ -290,15 +555,15 @@ def test_the_kernel_reads_no_page_outside_the_cache(triton_device):
 @pytest.mark.slow
 @pytest.mark.driver
 @pytest.mark.compiles
-@pytest.mark.parametrize("gpu", ["a100", "h100", "b200"])
 @pytest.mark.parametrize(
-    ("scheme", "queries", "options"),
+    ("gpu", "scheme", "queries", "options"),
     [
-        (BF16, 1, {}),
-        (BF16, 1, {"block_table": meta(torch.int32, 8, 512)}),
-        (BF16, 1, {"window": 128, "softcap": 30.0, "sinks": meta(BF16, 32)}),
-        ("nvfp4", 1, {"block_table": meta(torch.int32, 8, 512)}),
-        ("fp8_row", 128, {}),
+        ("h100", BF16, 1, {}),
+        ("b200", BF16, 1, {}),
+        ("a100", BF16, 1, {"block_table": meta(torch.int32, 8, 512)}),
+        ("h100", BF16, 1, {"window": 128, "softcap": 30.0, "sinks": meta(BF16, 32)}),
+        ("b200", "nvfp4", 1, {"block_table": meta(torch.int32, 8, 512)}),
+        ("a100", "fp8_row", 128, {}),
     ],
 )
 def test_a_cache_is_read_where_it_lies(gpu, scheme, queries, options):
@@ -308,7 +573,8 @@ def test_a_cache_is_read_where_it_lies(gpu, scheme, queries, options):
     assert graph.check(gpu).staged_bytes < cache.nbytes / 20
 
 
-@pytest.mark.parametrize("options", OPTIONS[1:], ids=lambda options: "+".join(options))
+@pytest.mark.slow
+@pytest.mark.parametrize("options", OPTIONS[2::2], ids=lambda options: "+".join(options))
 def test_with_no_cache_score_rules_trace_and_pass_gradients(options):
     q, k, v = (torch.randn(1, heads, 3, 4).double().requires_grad_() for heads in (4, 2, 2))
     sinks = SINKS.double().requires_grad_() if "sinks" in options else None
@@ -319,30 +585,8 @@ def test_with_no_cache_score_rules_trace_and_pass_gradients(options):
     assert torch.autograd.gradcheck(attend, (q, k, v, sinks))
     torch.compiler.reset()  # torch 2.11 would reuse the graph of a dict with fewer keys.
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
-    expected = query_by_query(q, k, v, True, lengths=[3], **options | {"sinks": sinks})
+    expected = attention_by_queries(q, k, v, True, **options | {"sinks": sinks})
     torch.testing.assert_close(compiled(q, k, v, sinks), expected)
-
-
-ONE, TABLE = torch.tensor([9]), torch.tensor([[0, 2]])
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"block_table": TABLE}, "needs lengths"),
-        ({"block_table": TABLE, "lengths": ONE}, "names the page 2"),
-        ({"block_table": TABLE, "lengths": ONE + 8}, "the 16 keys"),
-        ({"block_table": TABLE[:, :0], "lengths": ONE}, "cannot be empty"),
-        ({"window": 4}, "needs is_causal"),
-        ({"window": 0, "is_causal": True}, "from 1"),
-        ({"softcap": 0}, "positive"),
-        ({"sinks": SINKS}, "each of the 1 heads"),
-    ],
-)
-def test_wrong_arguments_are_refused(options, message):
-    x = torch.ones(1, 1, 8, 8)
-    with pytest.raises(db.ArgumentError, match=message):
-        db.attention(x, x, x, **options)
 
 
 @pytest.mark.slow

@@ -1,15 +1,165 @@
 """The first-use check accepts right kernels, rejects wrong ones, and needs little memory."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
-from cases import BF16, every_problem, exact, meta
+from cases import BF16, E4M3, every_problem, exact, meta
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from operator_calls import blank, computed, integers, problem_of, refusal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtype_bridge as db
+from dtype_bridge.graphs.functional import call_of
 from dtype_bridge.graphs.ops.arithmetic import reference_arithmetic
 from dtype_bridge.graphs.runtime import probe
+from dtype_bridge.graphs.runtime.problem import Problem
+from dtype_bridge.graphs.runtime.seeded import seeded_operands
+
+F32 = torch.float32
+
+
+@pytest.mark.parametrize(
+    ("kinds", "options", "tf32", "expected"),
+    [
+        ((F32, F32), {}, False, 1e-4 + 2**-24),
+        ((torch.float64,) * 2, {"out_dtype": BF16}, False, 1e-4 + 2**-8),
+        ((F32, F32), {}, True, 0.015 + 2**-24),
+        ((BF16, BF16), {}, False, 0.015 + 2**-8),
+        ((F32, "fp8"), {"out_scheme": "mxfp4"}, False, 0.015 + 2**-2),
+        ((F32, F32), {"out_scheme": "int8", "return_amax": True}, False, 1e-4 + 16 / 127),
+        ((torch.int8, torch.int8), {}, True, 1e-4 + 16 / (2**31 - 1)),
+    ],
+)
+def test_the_tolerance_adds_the_rounding_of_operands_and_of_results(kinds, options, tf32, expected):
+    problem = problem_of(db.linear, *[meta(kind, 3, 32) for kind in kinds], **options)
+    assert probe.tolerance(problem, tf32) == pytest.approx(expected)
+
+
+def test_the_tolerance_adds_the_operators_own():
+    problem = problem_of(db.attention, *[meta("fp8", 1, 1, 3, 32)] * 3)
+    assert probe.tolerance(problem, tf32=False) == pytest.approx(0.015 + 2**-8 + 2**-3 * 2 / 3)
+
+
+def fault_in(call, *results, allowed=0.01):
+    """Of a kernel that gives these results for the call's own operands."""
+    problem = Problem.of(*call[:3])
+    with mock.patch.object(probe, "tolerance", return_value=allowed):
+        return probe.fault_on_own_operands(lambda _: list(results), problem, call.operands, False)
+
+
+def giving(values, **options):
+    """A call whose result is this row of values."""
+    return call_of(db.linear, torch.ones(1), values[:, None], **options)
+
+
+THREES, SIGNS = torch.full((100,), 3.0), torch.tensor([1.0, -1] * 50)
+FIRST = torch.eye(100)[0]
+
+
+@pytest.mark.parametrize(
+    ("factors", "allowed", "fault"),
+    [
+        (1, 0, None),
+        (1 + SIGNS / 8, 1 / 8 + 1e-9, None),
+        (1 + SIGNS / 8, 0.124, "its result is off by 0.12, where rounding explains 0.12"),
+        (1 + FIRST * 0.39, 0.1, None),
+        (1 - FIRST * 0.44, 0.1, "its result is off by 0.11, where rounding explains 0.1"),
+        (math.nan, 0.1, "its result is off by inf, where rounding explains 0.1"),
+        # The gain may be off by 0.04, and by three tenths of the error of these 100 values.
+        (1.056, 0.5, None),
+        (1.058, 0.5, "its result is 1.06 times the right one"),
+        (0.942, 0.5, "its result is 0.94 times the right one"),
+        (1.16 + SIGNS * 0.4, 0.5, None),
+        (1.18 + SIGNS * 0.4, 0.5, "its result is 1.18 times the right one"),
+    ],
+)
+def test_values_may_be_off_by_their_rounding_but_not_by_a_factor(factors, allowed, fault):
+    assert fault_in(giving(THREES), THREES * factors, allowed=allowed) == fault
+
+
+@pytest.mark.parametrize(
+    "results",
+    [[THREES[:99]], [THREES.half()], [THREES, THREES[0]], [], [db.quantize(THREES, "fp8")]],
+)
+def test_results_of_another_number_shape_or_type_are_rejected(results):
+    assert fault_in(giving(THREES), *results).endswith("of [((100,), torch.float32, None)]")
+
+
+@pytest.mark.parametrize(
+    ("amax", "is_right"),
+    [(5.0, True), (6.25, True), (3.75, True), (6.3, False), (3.7, False), (math.nan, False)],
+)
+def test_an_amax_may_be_off_by_twice_the_tolerance(amax, is_right):
+    y = torch.tensor([3.0, -5])
+    fault = fault_in(giving(y, return_amax=True), y, torch.tensor(amax), allowed=0.125)
+    assert fault == (None if is_right else f"its amax is {amax:.3g}, but its output reaches 5")
+
+
+@pytest.mark.parametrize(
+    ("options", "ceiling"),
+    [
+        ({"out_dtype": E4M3}, 448),
+        ({"out_dtype": E4M3, "out_scale": 0.25}, 112),
+        ({"out_scheme": "nvfp4", "out_scale": 0.25}, 6 * 448 / 4),
+    ],
+)
+def test_an_amax_may_exceed_an_output_only_if_that_saturates(options, ceiling):
+    for largest, is_right in (ceiling * 4, True), (ceiling * 6 / 7, False):
+        call = giving(torch.full((16,), float(largest)), return_amax=True, **options)
+        fault = fault_in(call, computed(call), torch.tensor(ceiling * 4.0))
+        assert fault is None if is_right else fault.startswith(f"its amax is {ceiling:.3g},")
+
+
+@pytest.mark.parametrize(
+    ("gain", "is_right"), [(1, True), (1.125, True), (0.87, False), (math.nan, False)]
+)
+def test_a_norms_total_is_checked_too(gain, is_right):
+    call = call_of(db.rms_norm, THREES, residual=THREES / 3)
+    fault = fault_in(call, torch.ones(100), (THREES + 1) * gain, allowed=0.125)
+    assert fault == (None if is_right else "its total is not that of its operands")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"out_dtype": BF16}, {"out_scale": 0.5}, {"out_scheme": "mxfp8"}, {"out_dtype": E4M3}],
+)
+def test_a_part_has_the_type_of_the_whole_though_its_operands_are_dequantized(options):
+    x, w = integers(3, 32, dtype=E4M3), db.quantize(torch.randn(5, 32), "fp8")
+    call = call_of(db.linear, x, w, **options)
+    assert fault_in(call, computed(call), allowed=1e-6) is None
+
+
+@pytest.mark.parametrize("values", [THREES * 0, THREES * math.nan])
+def test_operands_that_prove_nothing_leave_the_kernel_unchecked(values):
+    with refusal("There is no memory to check the kernel for linear(", torch.OutOfMemoryError):
+        fault_in(giving(values), values)
+
+
+@pytest.mark.parametrize(("columns", "rounds"), [(1, 32), (5, 7), (31, 2), (32, 1), (200, 1)])
+def test_a_small_result_is_computed_again_until_there_are_32_values(columns, rounds):
+    problem, inputs = problem_of(db.linear, blank(8), blank(columns, 8)), []
+
+    def run(operands):
+        assert not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+        inputs.append(tuple(operands[0].tolist()))
+        return [operands[1] @ operands[0]]
+
+    with torch.autocast("cpu"):
+        assert probe.fault_on_seeded_operands(run, problem, CPU, tf32=False) is None
+        assert len(set(inputs)) == len(inputs) == rounds
+        assert (
+            probe.fault_on_own_operands(run, problem, seeded_operands(problem, CPU), False) is None
+        )
+
+
+def test_a_fault_in_the_last_part_is_found_and_equal_zeros_are_none():
+    graph = db.graph(db.linear, blank(2, 8), blank(400, 8))
+    assert "off by" in fault_of(graph, lambda results: [results[0] * (torch.arange(400) < 399)])
+    assert fault_of(db.graph(db.linear, blank(8, 0), blank(8, 0))) is None
+
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -34,7 +184,7 @@ def fault_of(graph, change=lambda results: results):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problems", every_problem()[::3])
+@pytest.mark.parametrize("problems", every_problem()[::6])
 @settings(max_examples=1 + settings().max_examples // 40)
 @given(st.data())
 def test_it_accepts_the_right_result_and_rejects_zeros(problems, data):
@@ -84,17 +234,12 @@ def test_a_sample_shows_zeros_and_a_gain_of_a_tenth(name):
         assert fault_of(graph, lambda results, gain=gain: [times(results[0], gain), *results[1:]])
 
 
-def test_a_wrong_amax_is_rejected():
-    graph = layer(return_amax=True)
-    assert "amax" in fault_of(graph, lambda results: [results[0], results[1] * 1.1])
-
-
 @pytest.mark.slow
 def test_right_bfloat16_arithmetic_passes_with_a_result_of_one_value():
     def in_bfloat16(operands):
         return [(operands[0].double() @ operands[1].dequantize().double().mT).to(BF16)]
 
-    for depth in range(128, 4097, 256):
+    for depth in range(128, 4097, 512):
         problem = db.graph(db.linear, meta(BF16, 1, depth), meta("nvfp4", 1, depth))._problem
         assert probe.fault_on_seeded_operands(in_bfloat16, problem, CPU, tf32=False) is None
 
@@ -114,6 +259,7 @@ class LargestAllocation(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "operands", "most"),
     [

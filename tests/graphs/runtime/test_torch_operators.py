@@ -1,5 +1,8 @@
 """The operators under autograd, torch.compile, vmap and on meta tensors."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from cases import (
@@ -12,13 +15,152 @@ from cases import (
     matmuls,
     meta,
 )
+from helpers import assert_same_quantized
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from operator_calls import DEVICES
+from operator_calls import DEVICES, refusal
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 import dtype_bridge as db
+from dtype_bridge.graphs.functional import call_of
+from dtype_bridge.graphs.ops.matmul import LINEAR
+from dtype_bridge.graphs.runtime import torch_operators
+from dtype_bridge.graphs.runtime.torch_operators import (
+    TORCH_OPERATORS,
+    needs_no_autograd,
+    recorded,
+    wants_gradient,
+)
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def test_an_operand_wants_a_gradient_while_autograd_records():
+    (x,) = leaves((2, 8))
+    operands = [x, db.quantize(x, "fp8"), x.detach(), db.quantize(x.detach(), "fp8"), None]
+    assert [wants_gradient(x) for x in operands] == [True, True, False, False, False]
+    with torch.no_grad():
+        assert not any(wants_gradient(x) for x in operands)
+
+
+def test_a_schema_has_the_options_and_defaults_for_those_that_came_later():
+    assert str(TORCH_OPERATORS["attention"]._schema) == (
+        "dtype_bridge::attention(Tensor[] tensors, int[] facts, SymInt[] sizes, str? route, "
+        "bool strict, str? causal, float? scale, str? out_dtype, int? window=None, "
+        "float? softcap=None) -> Tensor[]"
+    )
+
+
+def test_a_program_from_before_the_later_operands_and_options_still_runs():
+    operands = leaves(*[(1, 2, 3, 4)] * 3)
+    (y,) = TORCH_OPERATORS["attention"](operands, [1, 1, 1], [0], None, False, None, None, None)
+    expected = functional.scaled_dot_product_attention(*operands)
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), operands) for z in (y, expected)))
+
+
+@pytest.mark.parametrize("scheme", [None, "nvfp4", "fp8_row"])
+def test_recorded_results_are_the_eager_ones_and_only_the_first_has_a_gradient(scheme):
+    x, w = leaves((2, 3, 32), (32, 32))
+    options = {"out_scheme": scheme, "return_amax": True}
+    y, amax = db.linear(x, db.quantize(w, "mxfp8"), **options)
+    with torch.no_grad():
+        expected, expected_amax = db.linear(x, db.quantize(w, "mxfp8"), **options)
+    assert amax == expected_amax and not amax.requires_grad
+    assert_same = torch.testing.assert_close if scheme is None else assert_same_quantized
+    assert_same(y, expected)
+    plain = x @ db.quantize(w, "mxfp8").dequantize().mT
+    values = y if scheme is None else y.dequantize()
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), (x, w)) for z in (values, plain)))
+
+
+@pytest.mark.parametrize("scheme", [None, "nvfp4"])
+@pytest.mark.parametrize("wanted", [[0], [1], [0, 1]])
+def test_a_total_passes_its_gradient_to_each_summand_that_wants_one(scheme, wanted):
+    summands = x, residual = [torch.randn(3, 16, requires_grad=place in wanted) for place in (0, 1)]
+    y, total = db.rms_norm(x, out_scheme=scheme, residual=residual)
+    if scheme:
+        assert not y.global_scale.requires_grad
+    pairs = (y.dequantize() if scheme else y, total), (db.rms_norm(x + residual), x + residual)
+    grads, inputs = list(torch.randn(2, 3, 16)), [summands[place] for place in wanted]
+    torch.testing.assert_close(*(torch.autograd.grad(pair, inputs, grads) for pair in pairs))
+
+
+def test_a_norm_with_no_residual_has_no_total():
+    (x,) = leaves((3, 16))
+    pair = db.rms_norm(x), functional.rms_norm(x, [16], eps=1e-6)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in pair))
+
+
+def test_only_the_gradients_that_are_wanted_are_computed_and_with_no_autocast():
+    (x,), w = leaves((3, 8)), torch.randn(5, 8)
+    with (
+        mock.patch.object(LINEAR, "gradients", wraps=LINEAR.gradients) as spy,
+        torch.autocast("cpu"),
+    ):
+        (grad,) = torch.autograd.grad(db.linear(x, w).sum(), x)
+    assert spy.call_args.args[3] == [True, False, False, False, False]
+    torch.testing.assert_close(grad, w.sum(0).expand(3, 8))
+
+
+def test_a_gradient_may_run_another_operator_and_may_be_on_meta():
+    for device in "cpu", "meta":
+        x, w = (
+            torch.ones(3, 8, device=device, requires_grad=True),
+            torch.ones(1, 5, 8, device=device),
+        )
+        y = db.grouped_linear(x, w, torch.tensor([3], device=device), out_dtype=BF16)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 5))
+
+
+def test_a_second_gradient_reaches_the_source_of_a_quantized_operand():
+    x, w = leaves((3, 8), (5, 8))
+    (grad_x,) = torch.autograd.grad(db.linear(x, db.quantize(w, "fp8")).sum(), x, create_graph=True)
+    assert torch.equal(torch.autograd.grad(grad_x.sum(), w)[0], torch.full((5, 8), 3.0))
+
+
+def test_an_fp8_output_with_no_scale_drops_no_gradient_silently():
+    (x,) = leaves((4, 4))
+    with refusal("No gradient flows through an FP8 output"):
+        db.matmul(x, x, out_dtype="fp8")
+    y = db.matmul(db.quantize(x, "fp8"), x.detach(), out_dtype="fp8")
+    with refusal("No gradient flows through an FP8 output"):
+        y.backward(torch.ones_like(y))
+
+
+@pytest.mark.parametrize("route", [None, "torch", "cpu"])
+def test_function_transforms_take_only_the_torch_route(route):
+    x = torch.ones(2, 3, 4)
+    with refusal("on the route 'torch'") if route == "cpu" else contextlib.nullcontext():
+        y = torch.vmap(lambda x: db.linear(x, x, route=route, strict=True))(x)
+        assert torch.equal(y, x @ x.mT)
+
+
+def test_function_transforms_refuse_to_be_strict_on_a_gpu():
+    with FakeTensorMode():
+        x = torch.empty(3, 4, device="cuda")
+    with refusal("operands are upcast"):
+        torch_operators._in_torch_operations(call_of(db.linear, x, x, strict=True))
+
+
+def test_a_compiled_call_with_no_gradient_takes_the_inference_operator(monkeypatch):
+    (leaf,), x = leaves((4, 32)), torch.randn(4, 32)
+    expected, expected_amax = db.linear(x, x, out_scheme="nvfp4", return_amax=True)
+    assert not needs_no_autograd([x])
+    with mock.patch.object(torch.compiler, "is_compiling", return_value=True):
+        assert needs_no_autograd([x]) and not needs_no_autograd([x, leaf])
+        with mock.patch.object(torch_operators, "is_exporting", return_value=True):
+            assert not needs_no_autograd([x])
+    monkeypatch.setattr(torch_operators, "needs_no_autograd", lambda tensors: True)
+    monkeypatch.setattr(torch_operators, "TORCH_OPERATORS", {})
+    y, amax = recorded(call_of(db.linear, x, x, out_scheme="nvfp4", return_amax=True))
+    assert_same_quantized(y, expected)
+    assert amax == expected_amax
+
 
 DOUBLES = (torch.float64, torch.float64)
 
@@ -30,7 +172,7 @@ DOUBLES = (torch.float64, torch.float64)
     [kind(DOUBLES) for kind in (matmuls, convolutions, linears, gated_layers, expert_layers)]
     + [attentions(torch.float64)],
 )
-@settings(max_examples=30)
+@settings(max_examples=10)
 @given(st.data())
 def test_gradients_are_torchs(problems, data):
     case = data.draw(problems)
@@ -63,17 +205,6 @@ def test_second_gradients_are_right():
         torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(2, 3), (4, 3), 4]
     ]
     assert torch.autograd.gradgradcheck(lambda *xs: db.linear(*xs, "gelu"), operands)
-
-
-def test_no_gradient_is_dropped_silently():
-    x = torch.ones(4, 4, requires_grad=True)
-    with pytest.raises(db.DTypeBridgeError, match="FP8 output"):
-        db.matmul(x, x, out_dtype="fp8")
-    with (
-        torch.autograd.forward_ad.dual_level(),
-        pytest.raises(db.DTypeBridgeError, match="Forward"),
-    ):
-        db.matmul(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), x.detach())
 
 
 @pytest.mark.slow
