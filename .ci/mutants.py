@@ -8,6 +8,7 @@ import argparse
 import collections
 import difflib
 import enum
+import gc
 import multiprocessing
 import os
 import random
@@ -31,7 +32,9 @@ SECONDS_ALLOWED = 300  # No file's tests take half as long, so a mutant that doe
 COPIED = "dtype_bridge", "tests", "docs", "examples"
 # Each run is forked from a process that has imported these, which saves it ten seconds.
 PRELOADED = [
-    "__main__",
+    "cosmic_ray.mutating",
+    "hypothesis",
+    "pytest",
     "torch._dynamo",
     "torch._inductor.compile_fx",
     "transformers.models.llama.modeling_llama",
@@ -92,6 +95,7 @@ def random_mutants(files: list[Path], seed: int) -> Iterator[Mutant]:
 
 def run_pytest(folder: Path, arguments: list[str]) -> None:
     os.setsid()  # So that any processes of its own can be stopped with it.
+    gc.freeze()  # Collecting would copy every page of the preloaded libraries.
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     os.environ["PYTHONPATH"] = str(folder)
