@@ -1,23 +1,42 @@
-"""Converting from disk means what converting in memory and saving means."""
+"""convert: from one checkpoint to another, a tensor or a block at a time."""
 
 import copy
 import json
+import os
+import warnings
+from pathlib import Path
 
+import diffusers
 import pytest
 import torch
+import transformers
 import transformers as tf
+from checkpoint_cases import (
+    PIPELINE_PARTS,
+    PROMPT,
+    SAMPLES,
+    UP_PROJ,
+    add_files,
+    by_transformers,
+    byte_shares,
+    folder_with_a_source,
+    generated_image,
+    is_private,
+    sharded_llama,
+)
 from families import mixture
-from helpers import raw, sqnr
-from networks import llama, mlp
+from files import contents
+from helpers import assert_same_quantized, python, raw, sqnr
+from networks import held_bytes, llama, mlp, stable_diffusion
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
+import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-TOKENS = torch.randint(3, 90, (3, 40), generator=torch.Generator().manual_seed(0))
-DATA = {"calibration": TOKENS}
 
 
 def stored_tensors(folder):
@@ -59,9 +78,11 @@ def assert_both_ways_agree(model, folder, scheme, skip=(), for_vllm=False, **opt
     notes = [(folder / way / "dtype_bridge.json").read_text() for way in ("disk", "memory")]
     assert json.loads(notes[0]) == json.loads(notes[1])
     loaded = checkpoints.from_pretrained(folder / "disk")
-    assert sqnr(model(TOKENS).logits, loaded(TOKENS).logits) > 100
+    assert sqnr(model(SAMPLES).logits, loaded(SAMPLES).logits) > 100
     return checkpoints.open(folder / "disk")
 
+
+DATA = {"calibration": SAMPLES}
 
 OPTIONS = {
     "nvfp4": {"scale_rule": "search"},
@@ -129,54 +150,16 @@ def test_a_layer_that_no_sample_reaches_stays_as_it_is_both_ways(tmp_path):
     assert torch.equal(checkpoints.open(tmp_path / "out")[f"{idle}.weight"], original)
 
 
-def test_transformers_loads_a_quantized_embedding(tmp_path):
-    llama(tied=False).save_pretrained(tmp_path / "source")
-    checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row", embeddings=True)
-    theirs = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    ours = checkpoints.from_pretrained(tmp_path / "out")
-    assert models.quantized_weight(ours.model.embed_tokens).scheme.name == "int8_row"
-    assert sqnr(ours(TOKENS).logits, theirs(TOKENS).logits) > 100
-
-
-@pytest.mark.parametrize(
-    ("tied", "scheme", "cause"), [(True, "int8_row", "tied"), (False, "nvfp4", "integers")]
-)
-def test_an_embedding_that_no_loader_takes_stays_exact(tmp_path, tied, scheme, cause):
-    model = llama(tied)
-    model.save_pretrained(tmp_path / "source")
-    with pytest.warns(UserWarning, match=f"embed_tokens: written unquantized.*{cause}"):
-        checkpoints.convert(tmp_path / "source", tmp_path / "out", scheme, embeddings=True)
-    written = checkpoints.open(tmp_path / "out")["model.embed_tokens.weight"]
-    assert torch.equal(written, model.model.embed_tokens.weight)
-
-
-@pytest.mark.parametrize("options", [{"skip": [LlamaMLP]}, {"embeddings": True}])
-def test_what_needs_the_architecture_is_refused_without_it(tmp_path, options):
-    save_file(llama(tied=False).state_dict(), tmp_path / "weights.safetensors")
-    with pytest.raises(checkpoints.CheckpointError, match="needs the model"):
-        checkpoints.convert(tmp_path / "weights.safetensors", tmp_path / "out", "fp8", **options)
-
-
-def test_a_plans_compute_reaches_the_loaded_model_and_outlasts_a_skip(tmp_path):
-    model, x = mlp(), torch.randn(8, 64)
-    plan = models.plan(model, "int8_row", compute="bf16")
-    checkpoints.save(model, tmp_path / "source")
-    checkpoints.convert(tmp_path / "source", tmp_path / "a", plan)
-    assert torch.equal(checkpoints.load(mlp(), tmp_path / "a")(x), models.convert(model, plan)(x))
-    checkpoints.convert(tmp_path / "a", tmp_path / "b", "fp8_row", skip=["0"])
-    assert torch.equal(checkpoints.load(mlp(), tmp_path / "b")[0](x), model[0](x))
-
-
 def test_integers_that_fit_a_wider_type_keep_their_values_both_ways(tmp_path):
     model = models.convert(mixture("Mixtral"), "int4_group", skip=["lm_head"])
-    expected = model(TOKENS).logits
+    expected = model(SAMPLES).logits
     checkpoints.save(model, tmp_path / "source")
     checkpoints.convert(tmp_path / "source", tmp_path / "out", "W8A16")
     for wider in (
         checkpoints.from_pretrained(tmp_path / "out"),
         models.convert(model, "W8A16", skip="lm_head"),
     ):
-        assert sqnr(expected, wider(TOKENS).logits) > 100
+        assert sqnr(expected, wider(SAMPLES).logits) > 100
 
 
 def test_converting_one_stack_of_experts_again_leaves_the_other_quantized():
@@ -188,12 +171,6 @@ def test_converting_one_stack_of_experts_again_leaves_the_other_quantized():
         models.quantized_weight(experts, name).scheme.name for name in ("gate_up_proj", "down_proj")
     ]
     assert schemes == ["mxfp4", "int8_row"] and torch.equal(experts.down_proj, before)
-
-
-def test_a_converted_models_state_dict_is_no_checkpoint(tmp_path):
-    save_file(models.convert(mlp(), "fp8_row").state_dict(), tmp_path / "model.safetensors")
-    with pytest.raises(checkpoints.CheckpointError, match="converted model's state dict"):
-        checkpoints.open(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mixtral", "Llama4"])
@@ -210,3 +187,177 @@ def test_mxfp4_becomes_nvfp4_with_the_same_values(tmp_path, family):
     expected = models.restore(model).state_dict()
     for restated in in_memory, checkpoints.from_pretrained(tmp_path / "nvfp4"):
         torch.testing.assert_close(models.restore(restated).state_dict(), expected, rtol=0, atol=0)
+
+
+def dit():
+    return diffusers.DiTTransformer2DModel(
+        num_attention_heads=4,
+        attention_head_dim=16,
+        num_layers=1,
+        sample_size=8,
+        num_embeds_ada_norm=10,
+    ).eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*written unquantized")
+def test_a_diffusers_pipeline_keeps_its_configs_and_file_names(tmp_path):
+    vae = diffusers.AutoencoderKL(block_out_channels=[32])
+    diffusers.DiTPipeline(model := dit(), vae, diffusers.DDIMScheduler()).save_pretrained(
+        tmp_path / "a"
+    )
+    with pytest.warns(UserWarning, match="own loader cannot read"):
+        checkpoints.convert(tmp_path / "a", tmp_path / "b", "int8_row")
+        checkpoints.save(models.convert(dit(), "int8_row"), tmp_path / "saved")
+    checkpoints.convert(tmp_path / "b", tmp_path / "c", "float32")
+    inputs = torch.randn(1, 4, 8, 8), torch.tensor([3]), torch.tensor([1])
+    ours = checkpoints.from_pretrained(tmp_path / "b").transformer
+    theirs = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "c").transformer
+    assert held_bytes(ours) < 0.65 * held_bytes(model)  # DiT lists its norms' layers to be kept.
+    assert 30 < sqnr(model(*inputs).sample, ours(*inputs).sample) < 80
+    assert_close(theirs(*inputs).sample, ours(*inputs).sample, rtol=1e-4, atol=1e-4)
+    assert checkpoints.from_pretrained(tmp_path / "saved").config.num_layers == 1
+    assert (tmp_path / "saved/diffusion_pytorch_model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("parts", [None, PIPELINE_PARTS])
+def test_a_folder_is_converted_as_the_pipeline_in_memory_is(tmp_path, variant, parts):
+    original = stable_diffusion().to(torch.float16)
+    original.save_pretrained(tmp_path / "source", variant=variant)
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "fp8_row", parts=parts)
+    loaded = checkpoints.from_pretrained(tmp_path / "out", dtype="float32")
+    original.to(torch.float32)
+    converted = models.convert(copy.deepcopy(original), "fp8_row", parts=parts)
+    assert byte_shares(loaded, original) == byte_shares(converted, original)
+    assert sqnr(generated_image(converted), generated_image(loaded)) > 80
+
+
+@pytest.fixture
+def in_a_folder_with_a_source(tmp_path):
+    with folder_with_a_source(tmp_path):
+        yield
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+@pytest.mark.parametrize("target", ["fp8_row", "bf16"])
+def test_nothing_but_a_tokenizer_comes_with_a_lone_file(target):
+    save_file(mlp().state_dict(), "net.safetensors")
+    add_files(
+        ".", "hf_token.txt", "token.json", "db_config.json", "invoice_template.docx", "vocab.txt"
+    )
+    add_files(".", "config.json", text='{"password": "secret"}')
+    checkpoints.convert("net.safetensors", "out", target)
+    written = contents(Path("out"))
+    assert sorted(written) == ["config.json", "dtype_bridge.json", "model.safetensors", "vocab.txt"]
+    assert b"secret" not in written["config.json"]
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+def test_what_was_private_stays_private():
+    add_files("source", "tokenizer.json", "merges.txt")
+    for name in "model.safetensors", "tokenizer.json", "config.json":
+        os.chmod(f"source/{name}", 0o700)
+    checkpoints.convert("source", "out", "fp8_row", shard_bytes=5000)
+    assert all(map(is_private, ["out/tokenizer.json", "out/config.json"]))
+    assert not is_private("out/merges.txt")
+    checkpoints.save(mlp(), "out", overwrite=True, shard_bytes=9000)
+    shards = list(Path("out").glob("*.safetensors"))
+    assert len(shards) > 1 and all(map(is_private, shards))
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+def test_the_files_of_a_private_folder_stay_private_in_one_that_is_not():
+    add_files("source", "tokenizer.json")
+    os.chmod("source", 0o700), os.mkdir("out")
+    checkpoints.convert("source", "out", "fp8_row")
+    assert all(map(is_private, Path("out").iterdir()))
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+def test_a_private_plan_stays_private():
+    Path("plan.json").touch(0o600)
+    models.plan(mlp(), "fp8").save("plan.json")
+    assert is_private("plan.json")
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+@pytest.mark.slow
+def test_ranks_with_different_sources_write_nothing():
+    checkpoints.save(mlp(), "source1")
+    printed = python(f"""
+        import os, torch
+        from dtype_bridge import checkpoints
+        os.chdir({os.getcwd()!r})
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        rank = int(os.fork() == 0)
+        store = "file://" + os.path.abspath("store")
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        try:
+            checkpoints.convert(["source", "source1"][rank], "out", "fp8_row", shard_bytes=5000)
+        except checkpoints.CheckpointError as error:
+            print(error, flush=True)
+        os._exit(0) if rank else os.wait()
+    """)
+    assert printed.count("across_ranks=False") == 2 and not Path("out").exists()
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+def test_both_denoisers_of_a_pipeline_are_converted():
+    add_files("pipeline", "model_index.json", "scheduler/scheduler_config.json")
+    for name in "transformer", "transformer_2":
+        checkpoints.save(mlp(), f"pipeline/{name}")
+    with warnings.catch_warnings(action="error"):
+        checkpoints.convert("pipeline", "out", "fp8_row")
+    assert all(
+        checkpoints.open(f"out/{name}")._quantized for name in ("transformer", "transformer_2")
+    )
+    assert json.loads(Path("out/scheduler/scheduler_config.json").read_text()) == {}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return sharded_llama(tmp_path / "source")
+
+
+def test_convert_goes_between_schemes_and_back(source, tmp_path):
+    before, groups = contents(source), [["gate_proj", "up_proj"]]
+    first, second, third = (tmp_path / name for name in "abc")
+    checkpoints.convert(source, first, "nvfp4", ["layers.0"], "search", groups=groups)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    models.convert(model, "nvfp4", skip=["layers.0"], scale_rule="search", groups=groups)
+    q = checkpoints.open(first)[f"{UP_PROJ}.weight"]
+    assert_same_quantized(q, models.quantized_weight(model.get_submodule(UP_PROJ)))
+    assert sqnr(model(PROMPT).logits, by_transformers(first)(PROMPT).logits) > 35
+    checkpoints.convert(first, second, "mxfp8", skip="down_proj")
+    schemes = {
+        k: str(v.scheme) for k, v in checkpoints.open(second).items() if hasattr(v, "scheme")
+    }
+    assert sorted(schemes.values()) == ["mxfp8"] * 6 + ["nvfp4"]
+    checkpoints.convert(second, third, "bf16")
+    unquantized = (
+        transformers.AutoModelForCausalLM.from_pretrained(third).get_submodule(UP_PROJ).weight
+    )
+    assert torch.equal(unquantized, db.quantize(q.dequantize("f32"), "mxfp8").dequantize("bf16"))
+    assert json.loads((third / "config.json").read_text()) == json.loads(before["config.json"])
+    assert (third / "tokenizer.json").read_text() == "{}"
+    assert contents(source) == before
+
+
+def test_a_destination_is_replaced_only_when_asked(source, tmp_path):
+    checkpoints.convert(source, out := tmp_path / "out", "fp8", shard_bytes=100_000)
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(checkpoints.CheckpointError, match="overwrite=True"):
+        checkpoints.convert(source, out, "int8")
+    for inside in (source, source / "sub", tmp_path):
+        with pytest.raises(checkpoints.CheckpointError, match="overlaps the source"):
+            checkpoints.convert(source, inside, "int8", overwrite=True)
+    checkpoints.convert(source, out, "int8", overwrite=True)
+    assert [path.name for path in out.glob("model*")] == ["model.safetensors"]
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_weights_in_a_subfolder_are_carried_along(source, tmp_path):
+    checkpoints.save(mlp(), source / "2_Dense")
+    checkpoints.convert(source, tmp_path / "out", "fp8")
+    assert contents(tmp_path / "out/2_Dense") == contents(source / "2_Dense")

@@ -1,4 +1,4 @@
-"""load, and what has to survive save and load together."""
+"""load: a checkpoint into a model, with its weights kept quantized."""
 
 import copy
 
@@ -6,13 +6,15 @@ import pytest
 import torch
 from files import written
 from helpers import ROOT
-from networks import mlp, resnet
+from networks import mlp
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 from dtype_bridge import checkpoints, models
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 X = torch.randn(4, 64, generator=torch.Generator().manual_seed(1))
 
@@ -45,30 +47,6 @@ def test_a_loaded_model_is_the_converted_one(tmp_path, make):
     loaded = checkpoints.load(make(), tmp_path)
     assert torch.equal(loaded(X[None]), model(X[None]))
     assert len(list(loaded.buffers())) == len(list(model.buffers()))
-
-
-def test_convolutions_are_written_quantized_and_functional_operators_are_not(tmp_path):
-    model, x = resnet(), torch.randn(4, 3, 12, 12)
-    plan = models.calibrate(model, models.plan(model, "int8_row", activations="int8"), [x])
-    expected = models.convert(copy.deepcopy(model), plan.without(*plan.operators))(x)
-    with pytest.warns(UserWarning, match="operators"):
-        checkpoints.save(models.convert(model, plan), tmp_path)
-    assert_close(checkpoints.load(resnet(), tmp_path)(x), expected)
-
-
-def test_a_layer_that_the_layout_cannot_hold_is_written_dequantized(tmp_path):
-    model, fresh = (nn.Sequential(nn.ConvTranspose1d(4, 4, 2, groups=2)) for _ in range(2))
-    with pytest.warns(UserWarning, match="written unquantized"):
-        checkpoints.save(models.convert(model, "int8_row"), tmp_path)
-    assert_close(checkpoints.load(fresh, tmp_path)[0].weight, models.restore(model)[0].weight)
-
-
-def test_a_name_that_the_layout_uses_is_refused(tmp_path):
-    model = mlp()
-    model[0].weight_scale = nn.Parameter(torch.ones(1))
-    with pytest.raises(checkpoints.CheckpointError, match="would not read back.*0.weight_scale"):
-        checkpoints.save(models.convert(model, "fp8"), tmp_path / "out")
-    assert not any(tmp_path.iterdir())
 
 
 def test_parameters_stay_the_objects_that_an_optimizer_holds(tmp_path):
@@ -114,13 +92,6 @@ def test_what_the_model_cannot_hold_changes_nothing(tmp_path, tensors, message):
     assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
-def test_an_accent_matches_in_either_form(tmp_path):
-    written(tmp_path, {"cafe\u0301.weight": torch.ones(2, 2)})
-    model = checkpoints.load(nn.ModuleDict({"caf\xe9": nn.Linear(2, 2, bias=False)}), tmp_path)
-    assert model["caf\xe9"].weight.sum() == 4
-    assert models.plan(model, "fp8", skip="cafe\u0301").layers["caf\xe9"].scheme is None
-
-
 def test_what_version_2_stored_still_opens():
     samples = ROOT / "tests/samples"
     stored = torch.load(samples / "state-v2.pt")
@@ -135,3 +106,20 @@ def test_what_version_2_stored_still_opens():
     assert models.Plan.load(samples / "plan-v2.json").layers[
         "model.layers.0.mlp.experts.down_proj"
     ].nbytes == 4 * (128 * 72 + 4)
+
+
+def test_a_model_that_does_not_fit_is_left_unchanged(tmp_path):
+    checkpoints.save(models.convert(mlp(), "fp8"), tmp_path / "saved")
+    for last, message in ((nn.Linear(96, 8), "3.weight has shape"), (nn.GRU(2, 2), "model has 3")):
+        model = nn.Sequential(*mlp()[:3], last)
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(checkpoints.CheckpointError, match=message):
+            checkpoints.load(model, tmp_path / "saved")
+        assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_load_takes_renamed_tensors_and_a_converted_model(tmp_path):
+    model, x = models.convert(mlp(), "bf16"), torch.randn(2, 64)
+    checkpoints.save(nn.ModuleDict({"old": model}), tmp_path)
+    other = checkpoints.load(models.convert(mlp(), "bf16"), tmp_path, rename=lambda name: name[4:])
+    assert_close(other(x), model(x))

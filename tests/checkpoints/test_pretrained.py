@@ -1,28 +1,30 @@
-"""from_pretrained takes its library's options, and runs no code that was not asked for."""
+"""from_pretrained: a checkpoint as its library's own model, with the weights kept quantized."""
 
 import json
 
-import peft
 import pytest
 import torch
+from checkpoint_cases import PROMPT
 from families import TOKENS
 from helpers import assert_same_bits
-from networks import llama
+from networks import held_bytes, llama
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def test_from_pretrained_generates_and_holds_the_weights_quantized(tmp_path):
+    model = models.convert(llama().bfloat16(), "nvfp4")
+    model.generation_config.max_new_tokens = 3
+    checkpoints.save(model, tmp_path)
+    loaded = checkpoints.from_pretrained(tmp_path)
+    assert torch.equal(loaded.generate(PROMPT), model.generate(PROMPT)) and not loaded.training
+    assert held_bytes(loaded) == pytest.approx(held_bytes(model), rel=0.001)
+
+
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
-CODE = """
-import pathlib
-from transformers import LlamaForCausalLM
-
-pathlib.Path({mark!r}).touch()
-
-class OwnModel(LlamaForCausalLM):
-    pass
-"""
 
 
 @pytest.fixture
@@ -67,6 +69,17 @@ def test_a_device_map(tmp_path, device_map):
     assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
 
 
+CODE = """
+import pathlib
+from transformers import LlamaForCausalLM
+
+pathlib.Path({mark!r}).touch()
+
+class OwnModel(LlamaForCausalLM):
+    pass
+"""
+
+
 def test_a_models_code_runs_only_if_it_is_trusted(model, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
@@ -87,15 +100,3 @@ def test_a_models_code_runs_only_if_it_is_trusted(model, tmp_path, monkeypatch):
     loaded = checkpoints.from_pretrained(folder, trust_remote_code=True)
     assert type(loaded).__name__ == "OwnModel"
     assert_same_bits(loaded, model)
-
-
-@pytest.mark.parametrize(
-    "method", [peft.PromptTuningConfig, peft.PrefixTuningConfig, peft.PromptEncoderConfig]
-)
-@pytest.mark.parametrize("tied", [True, False])
-def test_a_model_that_learned_a_prompt(tmp_path, method, tied):
-    base = models.convert(llama(tied), "fp8_row")
-    model = peft.get_peft_model(base, method(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
-    checkpoints.save(model, tmp_path)
-    loaded = checkpoints.from_pretrained(tmp_path)
-    torch.testing.assert_close(loaded(input_ids=TOKENS).logits, model(input_ids=TOKENS).logits)

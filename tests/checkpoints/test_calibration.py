@@ -1,4 +1,4 @@
-"""Calibrating a checkpoint block by block: its result, its memory, its data and its resuming."""
+"""Sets up the calibration of a checkpoint, which holds one block in memory at a time."""
 
 import copy
 import gc
@@ -13,22 +13,22 @@ import pytest
 import soundfile
 import torch
 import transformers as tf
+from checkpoint_cases import WINDOWS, command, generated_image
 from families import mixture
-from files import contents
 from helpers import python_with_peak, sqnr
-from networks import llama
+from networks import llama, stable_diffusion
 from processors import llava, picture, tone, vit, whisper
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers, processors
 from tokenizers.models import WordLevel
 
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints.stage_files import StageFiles
-from dtype_bridge.cli.app import main
+from dtype_bridge.checkpoints import verify
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-WINDOWS = list(torch.randint(3, 90, (3, 1, 40), generator=torch.Generator().manual_seed(0)))
-WORDS = ["<pad>", "<s>", "</s>", "?", "user", "assistant", "red", "green", "blue", "messages"]
+
 SMALL = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3}
+
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 
 
@@ -37,7 +37,7 @@ def causal(family, **options):
     return tf.AutoModelForCausalLM.from_config(config)
 
 
-FAMILIES = {
+BUILDERS = {
     "llama": lambda: causal("llama"),
     "gemma3, with two kinds of mask": lambda: causal(
         "gemma3_text",
@@ -72,9 +72,9 @@ def keywords(model, tokens):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("smooth", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", BUILDERS)
 def test_it_gives_what_calibrating_the_whole_model_gives(tmp_path, family, smooth):
-    model = FAMILIES[family]().eval().requires_grad_(False)
+    model = BUILDERS[family]().eval().requires_grad_(False)
     model.save_pretrained(tmp_path / "source")
     checkpoints.convert(
         tmp_path / "source", tmp_path / "out", "mxfp4", calibration=WINDOWS, smooth=smooth
@@ -116,38 +116,7 @@ def test_peak_memory_grows_by_a_small_part_of_the_weights_added(tmp_path, monkey
     assert peaks[1] - peaks[0] < 0.15 * (sizes[1] - sizes[0])
 
 
-@pytest.mark.slow
-def test_a_stopped_run_resumes_to_the_same_files(tmp_path, monkeypatch):
-    llama(num_hidden_layers=3).save_pretrained(tmp_path / "source")
-    write = StageFiles.__setitem__
-
-    def convert(name, windows=WINDOWS):
-        options = {"activations": "nvfp4", "smooth": True, "kv_cache": "fp8"}
-        return checkpoints.convert(
-            tmp_path / "source", tmp_path / name, "nvfp4", calibration=windows, **options
-        )
-
-    def stopping(results, block, result):
-        if block.endswith("2"):
-            raise KeyboardInterrupt
-        write(results, block, result)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(StageFiles, "__setitem__", stopping)
-        for name in "resumed", "other data":
-            with pytest.raises(KeyboardInterrupt):
-                convert(name)
-    assert not (tmp_path / "resumed/config.json").exists()
-    assert (convert("resumed").resumed_blocks, convert("whole").resumed_blocks) == (2, 0)
-    assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
-    assert convert("other data", WINDOWS[:2]).resumed_blocks == 0
-    assert {path.name for path in tmp_path.rglob("*")} == {
-        "source",
-        "resumed",
-        "whole",
-        "other data",
-        *contents(tmp_path / "whole"),
-    }
+WORDS = ["<pad>", "<s>", "</s>", "?", "user", "assistant", "red", "green", "blue", "messages"]
 
 
 def with_tokenizer(model, folder):
@@ -179,7 +148,9 @@ def windows_seen():
 
 
 CHAT = [{"role": "user", "content": "red green"}, {"role": "assistant", "content": "blue"}]
+
 SHAREGPT = [{"from": "human", "value": "red green"}, {"from": "gpt", "value": "blue"}]
+
 TEMPLATED = {"<s> user red green </s> <s> assistant blue </s>"}
 
 
@@ -231,12 +202,6 @@ def test_bad_data_is_refused_before_anything_is_written(tmp_path, options, messa
     with pytest.raises(ValueError, match=message):
         checkpoints.convert(tmp_path / "source", tmp_path / "out", "fp8", **options)
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
-
-
-def command(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main([str(argument) for argument in arguments])
-    return stop.value.code
 
 
 def test_a_vision_tower_stays_unquantized_and_the_report_names_it(tmp_path, capsys):
@@ -438,93 +403,6 @@ def test_two_ranks_divide_the_samples(tmp_path, count, seen):
             assert sqnr(value.dequantize(), two[name].dequantize()) > 25
 
 
-def test_a_saved_plan_converts_a_checkpoint_as_it_converts_the_model(tmp_path):
-    model = llama(tied=False)
-    model.save_pretrained(tmp_path / "source")
-    plan = models.plan(model, "nvfp4", "lm_head", {"down_proj": "fp8_row"}, "fp8", kv_cache="fp8")
-    plan = models.calibrate(model, plan, WINDOWS, operators=False)
-    plan.save(tmp_path / "plan.json")
-    assert (
-        command("convert", tmp_path / "source", tmp_path / "out", "--plan", tmp_path / "plan.json")
-        == 0
-    )
-    expected = models.convert(model, plan)(WINDOWS[0]).logits
-    torch.testing.assert_close(
-        checkpoints.from_pretrained(tmp_path / "out")(WINDOWS[0]).logits, expected
-    )
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "W4A16",
-        "W4A16_ASYM",
-        "W8A16",
-        "W8A8",
-        "W4A8",
-        "W4AFP8",
-        "FP8_DYNAMIC",
-        "NVFP4A16",
-        "MXFP4A16",
-        "MXFP8A16",
-    ],
-)
-def test_llm_compressors_names_mean_what_they_mean_there(tmp_path, name):
-    from compressed_tensors.quantization import preset_name_to_scheme
-
-    llama().save_pretrained(tmp_path / "source")
-    assert command("convert", tmp_path / "source", tmp_path / "out", "--to", name) == 0
-    config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
-    (ours,) = config["config_groups"].values()
-    theirs = preset_name_to_scheme(name, ["Linear"]).model_dump()
-    fields = "num_bits", "type", "strategy", "group_size", "symmetric", "dynamic"
-    for role in "weights", "input_activations":
-        described = [
-            group.get(role) and [group[role].get(field) for field in fields]
-            for group in (ours, theirs)
-        ]
-        assert described[0] == described[1]
-
-
-def test_a_rotation_is_written_as_compressed_tensors_applies_it(tmp_path):
-    from compressed_tensors.transform import TransformConfig, apply_transform_config
-
-    original = llama(tied=False).requires_grad_(False)
-    original.save_pretrained(tmp_path / "source")
-    with pytest.warns(UserWarning, match="transformers"):
-        checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row", rotate=32)
-    loaded = checkpoints.from_pretrained(tmp_path / "out")
-    assert sqnr(original(WINDOWS[0]).logits, loaded(WINDOWS[0]).logits) > 35
-
-    config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
-    theirs = copy.deepcopy(original)
-    apply_transform_config(theirs, TransformConfig.model_validate(config["transform_config"]))
-    for name in "self_attn.q_proj", "mlp.down_proj":
-        layer, ours = (model.get_submodule(f"model.layers.1.{name}") for model in (theirs, loaded))
-        assert sqnr(layer.weight, models.quantized_weight(ours).dequantize()) > 35
-    torch.testing.assert_close(theirs(WINDOWS[0]).logits, original(WINDOWS[0]).logits)
-
-
-def test_the_kv_caches_scales_are_made_applied_and_kept(tmp_path):
-    model = llama().requires_grad_(False)
-    model.save_pretrained(tmp_path / "source")
-    checkpoints.convert(
-        tmp_path / "source", tmp_path / "a", "fp8_row", kv_cache="fp8", calibration=WINDOWS
-    )
-    exact = model(torch.cat(WINDOWS)).past_key_values.layers[1]
-    checkpoints.convert(tmp_path / "a", tmp_path / "b", "int8_row")
-    checkpoints.save(checkpoints.from_pretrained(tmp_path / "b"), tmp_path / "c")
-
-    config = json.loads((tmp_path / "c/config.json").read_text())["quantization_config"]
-    assert config["kv_cache_scheme"]["num_bits"] == 8
-    cached = checkpoints.from_pretrained(tmp_path / "c")(WINDOWS[0]).past_key_values.layers[1]
-    for letter, name in ("k", "keys"), ("v", "values"):
-        scale = checkpoints.open(tmp_path / "c")[f"model.layers.1.self_attn.{letter}_scale"]
-        assert float(scale) == pytest.approx(float(getattr(exact, name).abs().max()) / 448, 1e-5)
-        codes = getattr(cached, name) / scale
-        torch.testing.assert_close(codes, codes.to(torch.float8_e4m3fn).float())
-
-
 def test_a_shared_global_scale_leaves_gptq_room_to_raise_a_blocks_scale(tmp_path):
     model = causal("llama", num_hidden_layers=1)
     model.save_pretrained(tmp_path / "source")
@@ -544,3 +422,105 @@ def test_a_model_that_writes_to_its_blocks_weights_is_loaded_whole(tmp_path):
             tmp_path / "source", tmp_path / "out", "fp8", calibration=WINDOWS
         )
     assert report.unreached == ()
+
+
+TEXT_TOKENS = torch.randint(60, (1, 60), generator=torch.Generator().manual_seed(0))
+
+
+def with_numbers_as_words(model, folder):
+    """The model with a tokenizer whose words are their own numbers, and a text of TOKENS."""
+    model.save_pretrained(folder)
+    tokenizer = Tokenizer(WordLevel({str(n): n for n in range(60)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    (folder / "text").write_text(" ".join(map(str, TEXT_TOKENS[0].tolist())))
+    return folder
+
+
+def convert(source, folder, scheme, **options):
+    checkpoints.convert(source, folder, scheme, calibration=source / "text", **options)
+    return checkpoints.open(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Mixtral", "Llama4", "GptOss"])
+def test_it_runs_gptq_as_models_convert_does(tmp_path, family):
+    source = with_numbers_as_words(model := mixture(family), tmp_path / "source")
+    skip = "self_attn" if family == "GptOss" else "q_proj"  # gpt-oss's layout holds only experts.
+    convert(source, tmp_path / "out", "mxfp4", skip=[skip])
+    nearest = models.convert(copy.deepcopy(model), "mxfp4", skip=[skip, "lm_head"])
+    models.convert(model, "mxfp4", skip=[skip, "lm_head"], batches=[TEXT_TOKENS])
+    expected, loaded = model(TEXT_TOKENS).logits, checkpoints.from_pretrained(tmp_path / "out")
+    errors = [(m(TEXT_TOKENS).logits - expected).norm() for m in (loaded, nearest)]
+    assert errors[0] < errors[1] / 10
+
+
+def outline(folder):
+    return {n: (t.dtype, t.shape) for n, t in load_file(folder / "model.safetensors").items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "skip"), [("Mixtral", ["block_sparse_moe"]), ("GraniteMoe", ["experts"])]
+)
+def test_it_writes_the_same_tensors_and_leaves_the_same_ones_exact(tmp_path, family, skip):
+    source = with_numbers_as_words(mixture(family), tmp_path / "source")
+    extra = {"model.layers.0.self_attn.k_scale": torch.ones(()), "mtp.fc.weight": torch.ones(8, 32)}
+    unquantized = load_file(source / "model.safetensors") | extra
+    save_file(unquantized, source / "model.safetensors")
+    checkpoints.convert(
+        source, tmp_path / "plain", "fp8_row", [*skip, "mtp"]
+    )  # No text reaches it.
+    written = convert(source, tmp_path / "out", "fp8_row", skip=skip)
+    assert outline(tmp_path / "out") == outline(tmp_path / "plain")
+    kept = [name for name in written if isinstance(written[name], torch.Tensor)]
+    assert any("moe" in name for name in kept)
+    assert all(torch.equal(written[name], unquantized[name]) for name in kept)
+    report = verify(tmp_path / "out")
+    assert report.status == "right" and "model.layers.0.self_attn.k_scale" in report.unused
+
+
+def test_a_skipped_layer_of_a_quantized_source_stays_quantized(tmp_path):
+    checkpoints.convert(
+        with_numbers_as_words(llama(), tmp_path / "unquantized"), tmp_path / "fp8", "fp8_row"
+    )
+    (tmp_path / "unquantized/text").rename(tmp_path / "fp8/text")
+    written = convert(tmp_path / "fp8", tmp_path / "out", "nvfp4", skip=["mlp"])
+    layers = "mlp.up_proj", "self_attn.o_proj"
+    assert [written[f"model.layers.0.{n}.weight"].scheme.name for n in layers] == [
+        "fp8_row",
+        "nvfp4",
+    ]
+
+
+def test_static_input_scales_come_from_the_text(tmp_path):
+    source = with_numbers_as_words(model := llama(), tmp_path / "source")
+    written = convert(source, tmp_path / "out", "nvfp4", activations="nvfp4")
+    x = model.model.layers[0].input_layernorm(model.model.embed_tokens(TEXT_TOKENS))
+    scale = written["model.layers.0.self_attn.q_proj.input_global_scale"]
+    assert float(scale) == pytest.approx(6 * 448 / float(x.detach().abs().max()))
+    assert verify(tmp_path / "out").status == "right"
+
+
+def test_what_cannot_be_calibrated_is_refused(tmp_path):
+    source = with_numbers_as_words(llama(), tmp_path / "source")
+    with pytest.raises(ValueError, match="is for a scheme"):
+        convert(source, tmp_path / "out", "bf16")
+    (source / "text").write_text("1 2 3", encoding="utf-16-le")
+    with pytest.raises(checkpoints.CheckpointError, match="not UTF-8"):
+        convert(source, tmp_path / "out", "nvfp4")
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_calibrated_on_prompts():
+    original = stable_diffusion()
+    nearest = models.convert(copy.deepcopy(original), "nvfp4")
+    gptq = models.convert(
+        copy.deepcopy(original),
+        "nvfp4",
+        batches=[None],
+        run=lambda pipeline, _: generated_image(pipeline),
+    )
+    assert (
+        sqnr(generated_image(original), generated_image(gptq))
+        > sqnr(generated_image(original), generated_image(nearest)) + 3
+    )

@@ -1,4 +1,4 @@
-"""A peft model is written as its base and its adapters, and each is applied exactly once."""
+"""peft's adapters, which are kept beside the base model's shards in peft's own files."""
 
 import warnings
 
@@ -6,14 +6,15 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from families import mixture
+from checkpoint_cases import PROMPT, generated_image
+from families import TOKENS, mixture
 from helpers import sqnr
-from networks import llama
+from networks import llama, stable_diffusion
 
 from dtype_bridge import checkpoints, models
 from dtype_bridge.checkpoints import verify
 
-TOKENS = torch.tensor([[1, 5, 9, 2]])
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def lora(**options):
@@ -34,7 +35,7 @@ def test_our_loaders_apply_the_adapter_or_refuse(tmp_path, name, options):
     checkpoints.save(model, tmp_path)
     filled = checkpoints.load(adapted(name, **options), tmp_path)
     for ours in (filled, checkpoints.from_pretrained(tmp_path)):
-        assert torch.equal(ours(TOKENS).logits, model(TOKENS).logits)
+        assert torch.equal(ours(PROMPT).logits, model(PROMPT).logits)
     with pytest.raises(checkpoints.CheckpointError, match="has no place for it"):
         checkpoints.load(llama(tied=False), tmp_path)
 
@@ -44,14 +45,14 @@ def test_the_active_adapters_stay_active(tmp_path, active):
     (model := adapted()).add_adapter("sql", lora())
     model.base_model.set_adapter(active)
     checkpoints.save(models.convert(model.eval(), "fp8_row"), tmp_path)
-    assert torch.equal(checkpoints.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+    assert torch.equal(checkpoints.from_pretrained(tmp_path)(PROMPT).logits, model(PROMPT).logits)
 
 
 def test_transformers_loads_it_with_no_options(tmp_path):
     checkpoints.save(model := models.convert(adapted(), "fp8_row"), tmp_path)
     with warnings.catch_warnings(action="ignore"):
         theirs, report = tf.AutoModelForCausalLM.from_pretrained(tmp_path), verify(tmp_path)
-    assert sqnr(model(TOKENS).logits, theirs(TOKENS).logits) > 60
+    assert sqnr(model(PROMPT).logits, theirs(PROMPT).logits) > 60
     assert report.status == "right" and report.weights_sqnr > 60
 
 
@@ -60,7 +61,7 @@ def test_overwriting_takes_the_old_checkpoints_adapter_away(tmp_path, name):
     checkpoints.save(model := adapted(name), tmp_path)
     checkpoints.save(merged := model.merge_and_unload(), tmp_path, overwrite=True)
     assert not list(tmp_path.rglob("adapter_*"))
-    assert torch.equal(checkpoints.from_pretrained(tmp_path)(TOKENS).logits, merged(TOKENS).logits)
+    assert torch.equal(checkpoints.from_pretrained(tmp_path)(PROMPT).logits, merged(PROMPT).logits)
 
 
 def test_an_adapter_that_the_user_put_there_stays_with_a_warning(tmp_path):
@@ -86,7 +87,7 @@ def test_an_adapter_that_changed_the_base_weights_does_not_change_them_again(tmp
         base, tmp_path if name == "default" else tmp_path / name
     )
     for loaded in by_peft, checkpoints.from_pretrained(tmp_path):
-        torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+        torch.testing.assert_close(loaded(PROMPT).logits, model(PROMPT).logits)
 
 
 def test_a_disabled_adapter_is_refused(tmp_path):
@@ -103,7 +104,7 @@ def test_an_adapter_that_transformers_added(tmp_path):
         checkpoints.from_pretrained(tmp_path / "out"),
         checkpoints.load(blank, tmp_path / "out"),
     ):
-        assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+        assert torch.equal(loaded(PROMPT).logits, model(PROMPT).logits)
     model.save_pretrained(tmp_path / "adapter")
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
@@ -115,7 +116,38 @@ def test_an_adapter_on_experts_is_applied(tmp_path):
     config.target_modules = {"q_proj"}
     tuned = peft.get_peft_model(models.restore(base), config).eval()
     tuned.save_pretrained(tmp_path)
-    expected = tuned(TOKENS).logits
+    expected = tuned(PROMPT).logits
     with pytest.warns(UserWarning, match="target_parameters"):
-        assert sqnr(expected, checkpoints.from_pretrained(tmp_path)(TOKENS).logits) > 60
-    assert sqnr(expected, models.convert(tuned, "int8_row")(TOKENS).logits) > 30
+        assert sqnr(expected, checkpoints.from_pretrained(tmp_path)(PROMPT).logits) > 60
+    assert sqnr(expected, models.convert(tuned, "int8_row")(PROMPT).logits) > 30
+
+
+def test_a_saved_lora_is_the_pipelines_own_again(tmp_path):
+    pipeline = models.convert(stable_diffusion(), "int8_row")
+    plain = generated_image(pipeline)
+    config = peft.LoraConfig(target_modules=["to_q", "conv1"], init_lora_weights=False)
+    pipeline.unet.add_adapter(config, "style")
+    checkpoints.save(pipeline, tmp_path / "out")
+    loaded = checkpoints.from_pretrained(tmp_path / "out")
+    assert (
+        sqnr(generated_image(pipeline), generated_image(loaded))
+        > 80
+        > sqnr(plain, generated_image(loaded))
+    )
+    loaded.set_adapters(["style"], [0.3])
+    with pytest.raises(checkpoints.CheckpointError, match="strength"):
+        checkpoints.save(loaded, tmp_path / "weaker")
+    loaded.unload_lora_weights()
+    assert sqnr(plain, generated_image(loaded)) > 80
+
+
+@pytest.mark.parametrize(
+    "method", [peft.PromptTuningConfig, peft.PrefixTuningConfig, peft.PromptEncoderConfig]
+)
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_model_that_learned_a_prompt(tmp_path, method, tied):
+    base = models.convert(llama(tied), "fp8_row")
+    model = peft.get_peft_model(base, method(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
+    checkpoints.save(model, tmp_path)
+    loaded = checkpoints.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded(input_ids=TOKENS).logits, model(input_ids=TOKENS).logits)

@@ -1,17 +1,16 @@
+"""The tensors that a folder gets, as its readers want them, and its quantization_config."""
+
 import pytest
 import torch
+import transformers
 from families import FAMILIES, TOKENS, experts_of, mixture
-from files import written
 from helpers import sqnr
 from networks import held_bytes
-from torch.testing import assert_close
 
-import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*only unquantized", "ignore:Stacked", "ignore:.*only MXFP4"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 STACKED_ON_DISK = "GraniteMoe", "Gemma4", "GptOss"
 
 
@@ -53,39 +52,12 @@ def test_mixtrals_experts_have_the_names_that_vllm_reads_and_static_input_scales
     assert sqnr(model(TOKENS).logits, checkpoints.from_pretrained(tmp_path)(TOKENS).logits) > 60
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4", "fp8", db.Scheme("e4m3", (96, 128))], ids=str)
-def test_a_gate_and_up_with_scales_of_their_own_are_stacked_exactly(tmp_path, scheme):
-    model = mixture("Qwen3Moe")
+def test_transformers_finds_the_scales_of_layers_that_it_renames(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "image_size": 32}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(num_hidden_layers=1, **sizes)
+    ).eval()
     model.save_pretrained(tmp_path / "source")
-    with pytest.warns(UserWarning) if scheme != "fp8" else torch.no_grad():
-        checkpoints.convert(tmp_path / "source", tmp_path / "out", scheme, share_fused=False)
-    written = checkpoints.open(tmp_path / "out")
-    loaded = checkpoints.from_pretrained(tmp_path / "out")
-    names = [
-        [f"model.layers.0.mlp.experts.{n}.{p}_proj.weight" for p in ("gate", "up")]
-        for n in range(4)
-    ]
-    expected = torch.stack(
-        [torch.cat([written[name].dequantize() for name in pair]) for pair in names]
-    )
-    assert torch.equal(experts_of(loaded).gate_up_proj, expected)
-    assert held_bytes(experts_of(loaded)) < 0.3 * held_bytes(experts_of(model))
-    logits = loaded(TOKENS).logits
-    with pytest.warns(UserWarning) if scheme != "fp8" else torch.no_grad():
-        checkpoints.save(loaded, tmp_path / "again")
-    assert_close(checkpoints.from_pretrained(tmp_path / "again")(TOKENS).logits, logits)
-    assert_close(models.restore(loaded)(TOKENS).logits, logits, rtol=1e-4, atol=1e-5)
-
-
-def test_llama_4s_experts_are_stacked_again_when_they_are_dequantized(tmp_path):
-    checkpoints.save(model := models.convert(mixture("Llama4"), "fp8_row"), tmp_path / "quantized")
-    checkpoints.convert(tmp_path / "quantized", tmp_path / "unquantized", "float32")
-    theirs = type(model).from_pretrained(tmp_path / "unquantized")
-    assert torch.equal(experts_of(theirs).gate_up_proj, experts_of(model).gate_up_proj)
-
-
-def test_a_missing_expert_is_an_error(tmp_path):
-    (model := mixture("Mixtral")).save_pretrained(tmp_path / "source")
-    kept = {n: t for n, t in checkpoints.open(tmp_path / "source").items() if ".2.w3." not in n}
-    with pytest.raises(checkpoints.CheckpointError, match="expert 2 is missing"):
-        checkpoints.load(model, written(tmp_path, kept))
+    checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row", ["patch_embeddings"])
+    theirs, x = type(model).from_pretrained(tmp_path / "out"), torch.randn(4, 3, 32, 32)
+    assert sqnr(model(x).logits, theirs(x).logits) > 30

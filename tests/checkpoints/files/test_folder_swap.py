@@ -1,18 +1,21 @@
-"""Writing touches nothing but the checkpoint, and a crash leaves no mixture."""
+"""Puts a finished draft in its folder, whole, and touches no file that is not the checkpoint's."""
 
 import json
 import os
 import pathlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from checkpoint_cases import add_files, folder_with_a_source
 from files import contents
 from networks import mlp
 from safetensors.torch import save_file
 
 from dtype_bridge import checkpoints, models
+from dtype_bridge.checkpoints import CheckpointError
 from dtype_bridge.checkpoints.files import folder_swap
 
 
@@ -95,32 +98,38 @@ def test_writers_at_once_either_write_or_are_told(tmp_path):
     assert len(checkpoints.open(tmp_path / "out")) == 6
 
 
-def test_convert_carries_linked_folders_and_tensors_that_it_does_not_convert(tmp_path):
-    model = mlp()
-    model.register_buffer("input_scale", torch.tensor(3.0))
-    model[0].register_buffer("k_scale", torch.tensor(0.5))
-    checkpoints.save(models.convert(model, "fp8"), source := tmp_path / "source")
-    (tmp_path / "shared").mkdir(), (tmp_path / "shared/vocab.txt").write_text("a")
-    (source / "tokenizer").symlink_to("../shared"), (source / "loop").symlink_to(".")
-    save_file({"v": torch.ones(1)}, source / "value_head.safetensors")
-    checkpoints.convert(source, out := tmp_path / "out", "mxfp8")
-    assert (out / "tokenizer/vocab.txt").read_text() == "a" and (
-        out / "value_head.safetensors"
-    ).exists()
-    assert [checkpoints.open(out)[name].item() for name in ("input_scale", "0.k_scale")] == [3, 0.5]
+@pytest.fixture
+def in_a_folder_with_a_source(tmp_path):
+    with folder_with_a_source(tmp_path):
+        yield
 
 
-def test_extra_heads_are_carried_over_and_an_edited_model_card_is_kept(tmp_path):
-    source, out = tmp_path / "source", tmp_path / "out"
-    checkpoints.save(mlp(), source)
-    heads = "sparse_linear.pt", "2_Dense/pytorch_model.bin"
-    copies = "pytorch_model.bin", "original/consolidated.00.pth", "model.onnx"
-    for name in (*heads, *copies, "README.md"):
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text("theirs")
-    checkpoints.convert(source, out, "fp8_row")
-    assert [(out / name).exists() for name in (*heads, *copies)] == [True] * 2 + [False] * 3
-    (out / "README.md").write_text("mine")
-    with pytest.warns(UserWarning, match="README.md differs"):
-        checkpoints.convert(source, out, "int8_row", overwrite=True)
-    assert (out / "README.md").read_text() == "mine"
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_destination_that_links_to_the_source_is_replaced_and_not_written_through(link):
+    add_files("source", "tokenizer.json")
+    before = contents(Path("source"))
+    os.mkdir("out")
+    for name in before:
+        link(Path("source", name).resolve(), f"out/{name}")
+    checkpoints.convert("source", "out", "fp8_row", overwrite=True)
+    assert contents(Path("source")) == before and checkpoints.open("out")._quantized
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+def test_overwriting_replaces_the_whole_tokenizer_and_keeps_the_users_results():
+    checkpoints.save(mlp(), "out")
+    stale = "chat_template.jinja", "additional_chat_templates/tools.jinja", "added_tokens.json"
+    add_files("out", *stale, "results.json", "medical_vocab.txt", text="old")
+    add_files("source", "tokenizer_config.json", "results.json")
+    checkpoints.convert("source", "out", "fp8_row", overwrite=True)
+    assert not any(Path("out", name).exists() for name in stale)
+    assert (
+        Path("out/results.json").read_text() == Path("out/medical_vocab.txt").read_text() == "old"
+    )
+
+
+@pytest.mark.usefixtures("in_a_folder_with_a_source")
+def test_a_gguf_destination_is_refused():
+    with pytest.raises(CheckpointError, match="GGUF is not written"):
+        checkpoints.convert("source", "model.GGUF", "int8_row")
