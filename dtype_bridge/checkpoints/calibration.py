@@ -55,6 +55,7 @@ def _is_present(device: torch.device) -> bool:
 
 
 def _device_to_use(device: object) -> torch.device:
+    """Returns the device that was named, or else this process's GPU, or else the CPU."""
     chosen = checked_device(device)
     if chosen is None and torch.cuda.is_available():
         own_gpu = torch.cuda.current_device()
@@ -82,6 +83,8 @@ def _fixed_parameters(source: FolderSource, plan: Plan) -> set[str]:
 
 
 class FolderCalibration:
+    """The blank model of a checkpoint, with the samples and the device to calibrate it on."""
+
     def __init__(self, source: FolderSource, data: CalibrationData, device: object) -> None:
         checkpoint = source.checkpoint
         if is_diffusers(checkpoint.config):
@@ -125,6 +128,7 @@ class FolderCalibration:
     def for_driver(
         self, plan: Plan, smooth: bool, output: OutputFolder, ranks: Ranks
     ) -> Calibration:
+        """Returns the stages to calibrate, whose results are kept on disk by the output."""
         blockwise = BlockwiseModel(
             self._model, self._source, self._samples, self._device, ranks.size > 1
         )

@@ -61,12 +61,16 @@ class _FolderConversion:
         )
         self.source = folder_source(checkpoint, output.for_vllm)
         self.plan = plan_of(self.source, scheme, options)
+        self._check_plan()
+
+    def _check_plan(self) -> None:
+        """Raises if the plan converts nothing, or quantizes the inputs of a plain weight."""
         schemes = [entry.scheme for entry in self.plan.layers.values()]
         if not any(schemes) and not isinstance(self.plan.scheme, torch.dtype):
             causes = reasons_to_leave(self.plan)
             if self.source.names is None:
                 causes.append("No library builds the model of its config, so only matrices count.")
-            lack = f"{checkpoint._path} has no Linear weight left to convert."
+            lack = f"{self.source.checkpoint._path} has no Linear weight left to convert."
             raise CheckpointError(" ".join([lack, *causes]))
         if any(
             entry.activations and entry.scheme and not entry.is_quantized
@@ -75,6 +79,7 @@ class _FolderConversion:
             raise CheckpointError("compressed-tensors has no quantized inputs on a plain weight.")
 
     def _config(self) -> dict[str, Any]:
+        """Returns the source's config without its quantization block, and with any new dtype."""
         checkpoint = self.source.checkpoint
         config = without_block(checkpoint.config)
         if not checkpoint._path.is_dir() and _MODEL_KEYS.isdisjoint(config):
@@ -86,7 +91,8 @@ class _FolderConversion:
 
     def _add_files(self, draft: Path) -> None:
         """Adds all but this model's weights and config, and keeps private what was private."""
-        checkpoint, written = self.source.checkpoint, draft / self.output.subfolder
+        checkpoint = self.source.checkpoint
+        written = draft / self.output.subfolder
         for file in written.iterdir():
             is_weights = holds_weights(file.name)
             originals = checkpoint._shards.files if is_weights else [checkpoint._folder / file.name]
@@ -100,6 +106,7 @@ class _FolderConversion:
             _FolderConversion(self._root / name, output, self._scheme, self._options).run()
 
     def _contents(self, plan: Plan, conversion: Conversion) -> FolderContents:
+        """Returns all that the new folder gets under this conversion."""
         checkpoint = self.source.checkpoint
         rewriting = Rewriting(self.source, plan, conversion)
         tensors = rewriting.tensors()

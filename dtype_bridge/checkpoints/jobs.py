@@ -20,6 +20,7 @@ def _image(model: Any, generator: torch.Generator) -> Tensor | None:
 
 
 def _tokens(model: Any, generator: torch.Generator) -> Tensor | None:
+    # Special tokens, such as an image's placeholder, lie at the end of a vocabulary.
     vocabulary = min(model.config.get_text_config().vocab_size // 2, 1000)
     return torch.randint(vocabulary, (2, 16), generator=generator)
 
@@ -28,6 +29,7 @@ def _spectrogram(model: Any, generator: torch.Generator) -> Tensor | None:
     config = model.config
     if not hasattr(config, "max_source_positions"):
         return None
+    # Whisper's encoder halves the frames.
     shape = 1, config.num_mel_bins, 2 * config.max_source_positions
     return torch.randn(shape, generator=generator).to(model.dtype)
 
@@ -63,6 +65,7 @@ def sample_inputs(model: Any) -> dict[str, Tensor] | None:
 
 
 def job_of(model: Any) -> str:
+    """Returns the words for what `do_job` has the model do."""
     if model.can_generate():
         return "generate"
     return "see an image" if model.main_input_name == "pixel_values" else "encode"
@@ -72,10 +75,8 @@ def do_job(model: Any, inputs: Mapping[str, Tensor]) -> None:
     """Starts a model that was just loaded in the way that its users do."""
     if model.can_generate():
         settings = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1}
-        if (
-            model.config.is_encoder_decoder
-            and model.generation_config.decoder_start_token_id is None
-        ):
+        lacks_start = model.generation_config.decoder_start_token_id is None
+        if model.config.is_encoder_decoder and lacks_start:
             settings["decoder_start_token_id"] = 0
         model.generate(**inputs, **settings)
     elif model.base_model is model:  # With no head, sentence-transformers calls it so.

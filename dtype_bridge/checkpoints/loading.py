@@ -36,8 +36,12 @@ def checked_device(device: object) -> torch.device | None:
 def _loaded_tensor(
     source: FolderSource, target: ModelTensor, spellings: Sequence[str], activations: bool
 ) -> LoadedTensor:
-    """`spellings` are the names that the config may give the target's layer."""
-    checkpoint, stored = source.checkpoint, source.sources[target.name]
+    """Returns how to read one of the model's tensors, and what its layer does to its input.
+
+    `spellings` are the names that the config may give the target's layer.
+    """
+    checkpoint = source.checkpoint
+    stored = source.sources[target.name]
     first_name = stored.stored_names[0]
     tensor = LoadedTensor(
         first_name, functools.partial(stored.assemble, checkpoint.__getitem__), id(stored)
@@ -63,6 +67,7 @@ def _loaded_tensor(
 def _notes(
     checkpoint: Checkpoint, unused: list[str], activations: bool, has_caches: bool
 ) -> Iterator[str]:
+    """Yields a warning for each part of the checkpoint that is not applied."""
     if unused:
         more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
         yield f"The model has no place for {unused[0]}{more}."
@@ -105,7 +110,9 @@ def _drive_load(
     device: torch.device | None = None,
 ) -> set[str]:
     """Loads these of the model's tensors, and returns the stored names that were not needed."""
-    checkpoint, survey, names = source.checkpoint, source.survey, source.names
+    checkpoint = source.checkpoint
+    survey = source.survey
+    names = source.names
     assert names is not None
     left_over = source.check_fills(targets, is_whole)
     cache_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}

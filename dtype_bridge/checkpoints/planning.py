@@ -21,14 +21,16 @@ _NOT_LINEAR = re.compile(
 
 
 def _is_head(source: FolderSource, name: str) -> bool:
-    model, layer = source.survey.model, source.survey.layer(name)
+    model = source.survey.model
+    layer = source.survey.layer(name)
     is_listed = hf.is_transformers_model(model) and layer is hf.output_head(model)
     return is_listed or name.rpartition(".")[2] == "lm_head"
 
 
 def _reason_to_leave(source: FolderSource, name: str) -> str:
     """Returns why a layer that is converted in memory is not by default converted on disk."""
-    entry, layer = source.survey.layers[name], source.survey.layer(name)
+    entry = source.survey.layers[name]
+    layer = source.survey.layer(name)
     if isinstance(layer, MatrixStandIn):
         vocabulary = source.checkpoint.config.get("vocab_size")
         is_token_table = entry.shape[0] == vocabulary and name.count(".") < 2
@@ -42,7 +44,10 @@ def _reason_to_leave(source: FolderSource, name: str) -> str:
 
 
 def _reservations(source: FolderSource, embeddings: bool) -> dict[str, Reservation]:
-    """Of a quantized checkpoint, what is quantized is converted, whatever it is."""
+    """Returns the layers that are left alone by default, each with its reason.
+
+    Of a quantized checkpoint, what is quantized is converted, whatever it is.
+    """
     reserved = source.survey.reservations(embeddings)
     quantized = source.checkpoint._quantized
     for name, entry in source.survey.layers.items():
@@ -57,7 +62,7 @@ def _reservations(source: FolderSource, embeddings: bool) -> dict[str, Reservati
 
 
 def _check_names_suffice(options: PlanOptions) -> None:
-    """Where no library knows the architecture, each matrix is only a name and a shape."""
+    """Raises if the options need more than each matrix's name and shape."""
     needs = [
         f"The class {cls.__name__}" for cls in options.classes() if cls not in nn.Linear.__mro__
     ]
@@ -71,12 +76,14 @@ def _check_names_suffice(options: PlanOptions) -> None:
 
 
 def _fitted(source: FolderSource, plan: Plan) -> Plan:
-    """A checkpoint has a tied weight only once, and the plan has it under each name."""
+    """Returns the plan without the layers that the checkpoint lacks.
+
+    It may lack those that stay unconverted, and a tied weight under all its names but one.
+    """
     layers = {}
     for name, entry in plan.layers.items():
-        if entry.tensor_name in source.sources or (
-            entry.scheme is None and name in source.survey.layers
-        ):
+        is_left_alone = entry.scheme is None and name in source.survey.layers
+        if entry.tensor_name in source.sources or is_left_alone:
             layers[name] = entry
         elif entry.scheme is not None and entry.tied_to is None:
             raise CheckpointError(

@@ -44,6 +44,7 @@ def _model_in(
     building: BuildOptions,
     is_part: bool,
 ) -> Any:
+    """Builds, fills and places the model of one checkpoint. `is_part` is for a pipeline's."""
     checkpoint = Checkpoint(path)
     folder = checkpoint._folder
     model = blank_model(checkpoint.config, dtype, building)
@@ -70,17 +71,20 @@ def _pipeline_in(
     variant: str | None,
     options: Mapping[str, Any],
 ) -> Any:
-    """We load the parts that are converted, and diffusers the rest, with the user's options."""
+    """Returns the pipeline. We load its converted parts, and diffusers the rest."""
     parts = {}
     for folder in converted_parts(root):
         name = folder or sole_part(root) or ""
         if name not in options:
-            path, dtype = (
-                weights_of_variant(root / folder, variant),
-                dtypes.get(name, dtypes["default"]),
-            )
+            path = weights_of_variant(root / folder, variant)
+            dtype = dtypes.get(name, dtypes["default"])
             parts[name] = _model_in(
-                path, dtype, _Placement(placement.device), activations, BuildOptions(), bool(folder)
+                path,
+                dtype,
+                _Placement(placement.device),
+                activations,
+                BuildOptions(),
+                is_part=bool(folder),
             )
     placing = {key: value for key, value in placement._asdict().items() if value is not None}
     device = placing.pop("device", None)
@@ -92,12 +96,17 @@ def _pipeline_in(
         **placing,
         **options,
     )
-    device_map = getattr(
-        pipeline, "hf_device_map", None
-    )  # diffusers moves no part that it is given.
-    for name, part in parts.items() if device_map else ():
-        part.to(device_map[name] if isinstance(device_map, Mapping) else device_map)
+    if device_map := getattr(pipeline, "hf_device_map", None):
+        for name, part in parts.items():  # diffusers moves no part that it is given.
+            part.to(device_map[name] if isinstance(device_map, Mapping) else device_map)
     return pipeline if device is None else pipeline.to(device)
+
+
+def _given_dtypes(dtype: object) -> dict[str, torch.dtype]:
+    """Returns the user's dtype for each part of a pipeline, and under "default" for the rest."""
+    given = dict(dtype) if isinstance(dtype, Mapping) else {"default": dtype}
+    by_part = {"default": torch.float32} | given
+    return {part: wide_float(each, "dtype") for part, each in by_part.items()}
 
 
 def from_pretrained(
@@ -134,14 +143,11 @@ def from_pretrained(
     if dtype is None or dtype == "auto":
         dtypes = {"default": own_dtype(Checkpoint(first_path)), **noted_dtypes(root)}
     else:
-        given = dict(dtype) if isinstance(dtype, Mapping) else {"default": dtype}
-        dtypes = {
-            part: wide_float(each, "dtype")
-            for part, each in ({"default": torch.float32} | given).items()
-        }
+        dtypes = _given_dtypes(dtype)
     placement = _Placement(device, device_map, max_memory, offload_folder)
     if is_pipeline_folder(root):
-        options |= {"trust_remote_code": True} if trust_remote_code else {}
+        if trust_remote_code:
+            options["trust_remote_code"] = True
         return _pipeline_in(root, dtypes, placement, activations, variant, options)
     folder = root if root.is_dir() else root.parent
     building = BuildOptions(folder if trust_remote_code else None, options)

@@ -16,6 +16,7 @@ from dtype_bridge.layouts.config import SIDECAR, HfQuantization, LayerConfig, fi
 from dtype_bridge.layouts.publishers import PUBLISHERS, read_quantization
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.layouts.unclaimed import check_accounted_for
+from dtype_bridge.layouts.weight_layout import Weight
 from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json
 from dtype_bridge.plumbing.module_names import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
@@ -48,13 +49,7 @@ class Checkpoint(Mapping[str, Value]):
         self._folder = self._path if self._path.is_dir() else self._path.parent
         with errors_about(self._folder):
             self._read_config()
-        self._quantized = {
-            each.name: each for each in convolutions.weights(self._shards, self._notes)
-        }
-        for publisher in PUBLISHERS:
-            for weight in publisher.weights(self._shards, self._quantization):
-                self._quantized.setdefault(weight.name, weight)
-        self._quantized |= conv1d.as_held(self._quantized, self._notes)
+        self._quantized = self._find_quantized()
         claimed = {name for weight in self._quantized.values() for name in weight.tensors}
         matrices = list(self._rotation_matrices())
         claimed.update(matrices)
@@ -72,8 +67,18 @@ class Checkpoint(Mapping[str, Value]):
         for file in self._shards.files:  # The config was read in between.
             self._shards.check_unchanged(file)
 
+    def _find_quantized(self) -> dict[str, Weight]:
+        """Returns the quantized weights by name. The first layout to find one reads it."""
+        found = {each.name: each for each in convolutions.weights(self._shards, self._notes)}
+        for publisher in PUBLISHERS:
+            for weight in publisher.weights(self._shards, self._quantization):
+                found.setdefault(weight.name, weight)
+        return found | conv1d.as_held(found, self._notes)
+
     def _read_config(self) -> None:
-        config, notes = self._folder / "config.json", self._folder / NOTES
+        """Reads config.json and our notes, and from them the dtype of the quantized weights."""
+        config = self._folder / "config.json"
+        notes = self._folder / NOTES
         for file in config, notes, self._folder / SIDECAR:
             check_link(file)
         self.config: dict[str, Any] = read_json(config) if config.exists() else {}
@@ -112,6 +117,7 @@ class Checkpoint(Mapping[str, Value]):
                 yield name
 
     def _rotation_to_undo(self, name: str) -> int | None:
+        """Returns the size of a weight's Hadamard transform, if that is undone on reading."""
         return self._choice(name).rotate if self._undoes_rotations else None
 
     def _warn_if_config_disagrees(self) -> None:
@@ -141,12 +147,14 @@ class Checkpoint(Mapping[str, Value]):
             )
 
     def _placeholder(self, name: str) -> Tensor:
+        """Returns a stored tensor on the meta device, or with its values if it holds a shape."""
         is_shape = name.endswith("weight_shape")
         if is_shape and self._shards.headers[name].nbytes > 512:
             raise CheckpointError(f"{name} is too long to be a shape.")
         return self._shards.read(name) if is_shape else self._shards.placeholder(name)
 
     def _get(self, name: str, read: Callable[[str], Tensor]) -> Value:
+        """Returns a tensor or a quantized weight, from the stored tensors that `read` gives."""
         if (weight := self._quantized.get(name)) is None:
             is_matrix = len(self._shards.headers[name].shape) == 2 and name.endswith(".weight")
             is_rotated = is_matrix and name in self._rotated_layers
@@ -159,9 +167,9 @@ class Checkpoint(Mapping[str, Value]):
             if size := self._rotation_to_undo(name):
                 rotated = value if isinstance(value, Tensor) else value.dequantize(torch.float32)
                 value = hadamard(rotated, size)
-        return (
-            value.to(self._dtype) if isinstance(value, Tensor) else value._with(dtype=self._dtype)
-        )
+        if isinstance(value, Tensor):
+            return value.to(self._dtype)
+        return value._with(dtype=self._dtype)
 
     def _exact_global_scale(self, name: str, scale: Tensor) -> Tensor:
         """Returns the noted global scale, unless the tensors have changed since it was noted."""

@@ -63,6 +63,7 @@ class Rewriting:
         return part_of(self._expert(name, expert), 0, part, parts, stack.is_transposed)
 
     def _cast(self, name: str, dtype: torch.dtype, source: TensorSource | None = None) -> Tensor:
+        """Returns a stored tensor, or the one that `source` assembles, in a plain dtype."""
         fetch = self._checkpoint.__getitem__
         value = fetch(name) if source is None else source.assemble(fetch)
         check_fits(name, value, dtype)
@@ -73,10 +74,8 @@ class Rewriting:
 
     def _obstacle(self, mapped: MappedTensor | None) -> str:
         """Returns why a tensor cannot be written quantized, or "" if it can."""
-        if (
-            self._source.names is None
-            and self._checkpoint.config.get("model_type") in _CONV1D_MODELS
-        ):
+        may_have_conv1d = self._checkpoint.config.get("model_type") in _CONV1D_MODELS
+        if self._source.names is None and may_have_conv1d:
             return "only transformers tells a Conv1D from a Linear, and it does not know this model"
         if mapped is None:
             return ""
@@ -86,7 +85,10 @@ class Rewriting:
         return "its weight is tied" if is_tied else ""
 
     def _plain_dtype(self, name: str, mapped: MappedTensor | None) -> torch.dtype | None:
-        """A plan of one plain dtype casts every matrix and layer's bias that it does not skip."""
+        """Returns the plain dtype that the plan gives a stored tensor, or None.
+
+        A plan of one plain dtype casts every matrix and layer's bias that it does not skip.
+        """
         like = values_like(self._checkpoint, name)
         model_name = name if mapped is None else mapped.target.name
         path, _, leaf = model_name.rpartition(".")
@@ -116,7 +118,9 @@ class Rewriting:
     def _quantized_tensor(
         self, name: str, copied: ExportedTensor, mapped: MappedTensor
     ) -> ExportedTensor:
-        layer, stack = mapped.target.label, mapped.source.stack
+        """Returns `copied` changed to a weight, or an expert's matrix, that the plan quantizes."""
+        layer = mapped.target.label
+        stack = mapped.source.stack
         entry = self._conversion.layers[layer]
         like: Value = self._outline(layer)
         make: Callable[[], Value] = functools.partial(_quantized, self._conversion, layer)
@@ -134,7 +138,9 @@ class Rewriting:
         )
 
     def _rewritten(self, name: str) -> ExportedTensor:
-        checkpoint, mapped = self._checkpoint, self._source.mapped.get(name)
+        """Returns what to write for a stored tensor: it is quantized, smoothed, cast or copied."""
+        checkpoint = self._checkpoint
+        mapped = self._source.mapped.get(name)
         target = self._source.target_of(name)
         dtype = values_like(checkpoint, name).dtype
         entry = None if mapped is None else self._conversion.layers.get(mapped.target.label)
@@ -182,6 +188,7 @@ class Rewriting:
                 yield ExportedTensor(disk_name, like, make, plan_name=tensor.plan_name)
 
     def tensors(self) -> list[ExportedTensor]:
+        """Returns the record of each tensor to write. None is read yet."""
         checkpoint = self._checkpoint
         input_scales: set[str] = set()  # These are written with their weights, if at all.
         for weight in checkpoint._quantized:
@@ -196,7 +203,9 @@ class Rewriting:
             yield f"Static input scales, such as {example}, are not carried over."
         if any(entry.activations for entry in self._plan.operators.values()):
             yield "The plan's quantized functional operators are not written."
-        for tensor in tensors if isinstance(self._plan.scheme, Scheme) else ():
+        if not isinstance(self._plan.scheme, Scheme):
+            return
+        for tensor in tensors:
             is_unknown_stack = (
                 tensor.like.ndim == 3 and is_expert(tensor.name) and not tensor.is_stack
             )
@@ -210,11 +219,12 @@ class Rewriting:
     def cache_scales(self) -> dict[str, Tensor]:
         """Returns the scales of the plan's KV caches, by their names on disk."""
         names = self._source.names
-        return {
-            (names.on_disk if names else str)(joined(attention, key)): scale
-            for attention, scales in cache_scales_of(self._plan.caches).items()
-            for key, scale in scales.items()
-        }
+        by_name = {}
+        for attention, scales in cache_scales_of(self._plan.caches).items():
+            for key, scale in scales.items():
+                name = joined(attention, key)
+                by_name[names.on_disk(name) if names else name] = scale
+        return by_name
 
     def compute(self) -> dict[str, torch.dtype]:
         """Returns each weight's `compute`. One that is not converted keeps the source's."""

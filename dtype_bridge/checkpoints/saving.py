@@ -84,6 +84,7 @@ def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[Exp
 
 
 def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTensor]:
+    """Returns the model's tensors, but for its adapters', sorted by their names on disk."""
     survey = source.survey
     ties: dict[int, list[ModelTensor]] = defaultdict(list)
     for tensor in survey.saved_tensors():
@@ -101,6 +102,7 @@ def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTen
 
 
 def _config(model: Any) -> dict[str, Any] | None:
+    """Returns the config.json of a transformers or diffusers model, and None for any other."""
     if hf.is_transformers_model(model):
         config = json.loads(model.config.to_json_string())
         config["architectures"] = [type(model).__name__]
@@ -112,7 +114,7 @@ def _config(model: Any) -> dict[str, Any] | None:
 
 
 def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
-    """Copies it from where the model was loaded unless the folder has one, and any code."""
+    """Copies the code from where a model was loaded, and the tokenizer unless `folder` has one."""
     name_or_path = getattr(getattr(model, "config", None), "name_or_path", None)
     if not name_or_path or (origin := cached_folder(name_or_path)) is None:
         return
@@ -149,7 +151,7 @@ def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderCont
 
 
 def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: int) -> None:
-    """The parts that are not converted are saved by their own libraries."""
+    """Saves a pipeline's converted parts, and has their own libraries save the others."""
     with drafting(folder, overwrite) as draft:
         pipeline.save_config(draft)
         note_dtypes(draft, pipelines.modules_of(pipeline))
@@ -173,14 +175,13 @@ def _write_model(source: ModelSource, output: OutputFolder) -> None:
 
 
 def _is_a_wrapper(model: Any) -> bool:
-    """Whether it holds a transformers model and saves itself, as a SentenceTransformer does."""
+    """Returns whether it holds a transformers model and saves itself, as sentence models do."""
     if not isinstance(model, nn.Module) or not hasattr(type(model), "save_pretrained"):
         return False
     inner = unwrapped(model)
-    is_a_librarys = hf.is_transformers_model(inner) or hf.is_diffusers_model(inner)
-    return (
-        not is_a_librarys and inner is model and any(map(hf.is_transformers_model, model.modules()))
-    )
+    if hf.is_transformers_model(inner) or hf.is_diffusers_model(inner):
+        return False
+    return inner is model and any(map(hf.is_transformers_model, model.modules()))
 
 
 def save(
@@ -226,10 +227,8 @@ def save_pretrained(
                 f"{name}={value!r}. To upload it, call push_to_hub."
             )
     source = ModelSource(Survey(model), state_dict)
-    is_first_rank = (
-        not (distributed.is_available() and distributed.is_initialized())
-        or distributed.get_rank() == 0
-    )
+    has_ranks = distributed.is_available() and distributed.is_initialized()
+    is_first_rank = not has_ranks or distributed.get_rank() == 0
     if not (source.is_sharded or (is_main_process and is_first_rank)):
         return
     shard_bytes = SHARD_BYTES

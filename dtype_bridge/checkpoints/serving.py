@@ -29,7 +29,8 @@ def _matrices(checkpoint: Checkpoint) -> dict[str, Matrix]:
     matrices = {}
     conv1d_names = set(conv1d.listed_in(checkpoint._notes))
     for name in checkpoint:
-        like, choice = checkpoint.describe(name), checkpoint._choice(name)
+        like = checkpoint.describe(name)
+        choice = checkpoint._choice(name)
         if like.ndim != 2 or not name.endswith(".weight"):
             continue
         group = None
@@ -45,7 +46,8 @@ def _wrongly_declared(source: FolderSource) -> Iterator[str]:
     """Yields the tensors that are stored unquantized, and that vLLM would build quantized."""
     checkpoint = source.checkpoint
     for name in checkpoint:
-        like, target = checkpoint.describe(name), source.target_of(name)
+        like = checkpoint.describe(name)
+        target = source.target_of(name)
         if name in checkpoint._quantized or target is None:
             continue
         in_vllm = None
@@ -80,7 +82,7 @@ def causes_by_gpu(
 
 
 def causes_in(folder: PathLike, gpus: Sequence[Gpu], tensor_parallel: int) -> dict[str, str | None]:
-    """Does the same for a folder, which may be a pipeline's."""
+    """Returns `causes_by_gpu` for a folder, or nothing for a pipeline's."""
     root = as_path(folder)
     if is_pipeline_folder(root):
         return {}
@@ -89,7 +91,8 @@ def causes_in(folder: PathLike, gpus: Sequence[Gpu], tensor_parallel: int) -> di
 
 def misread_by_transformers(source: FolderSource) -> str | None:
     """Returns what transformers' own loader is known to get wrong, if anything."""
-    checkpoint, names = source.checkpoint, source.names
+    checkpoint = source.checkpoint
+    names = source.names
     if names is None or not _is_compressed(checkpoint):
         return None
     split = [

@@ -51,7 +51,8 @@ def _require_most(
     left_out = [
         name for name, entry in plan.layers.items() if entry.reason == TRANSFORMERS_CONVOLUTION
     ]
-    left, converted = values_in([*unwritable, *left_out]), values_in(writable)
+    left = values_in([*unwritable, *left_out])
+    converted = values_in(writable)
     if left <= converted or not any(plan.layers[name].is_quantized for name in writable):
         return
     if left_out:
@@ -64,7 +65,7 @@ def _require_most(
 
 
 class FolderSink:
-    """`contents_of` says what the source becomes under a conversion."""
+    """Writes a folder. `contents_of` says what the source becomes under a conversion."""
 
     def __init__(
         self, output: OutputFolder, contents_of: Callable[[Plan, Conversion], FolderContents]
@@ -91,6 +92,7 @@ class FolderSink:
         return export
 
     def _warn(self, export: ExportPlan, contents: FolderContents) -> None:
+        """Gives each warning once, though the contents are made for `unwritable` and `write`."""
         categories: dict[str, type[Warning]] = dict.fromkeys(export.serving_notes, ServingWarning)
         categories |= dict.fromkeys(export.notes + contents.caveats, UserWarning)
         for note, category in categories.items():
@@ -99,6 +101,7 @@ class FolderSink:
                 warnings.warn(note, category, stacklevel=4)
 
     def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
+        """Returns the layers that the folder cannot hold converted. Raises if that is most."""
         check_free(self._output.folder, self._output.overwrite)
         contents = self._contents_of(plan, conversion)
         export = self._export_plan(contents)

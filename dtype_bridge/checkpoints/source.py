@@ -79,6 +79,7 @@ class FolderSource:
         }
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
+        """Returns one of the model's tensors, or some experts of it. Plain FP8 comes as float32."""
         source = self.sources[name]
         if source.stack is not None:
             value = source.stack.assemble(self.checkpoint.__getitem__, experts)
@@ -98,6 +99,7 @@ class FolderSource:
         return mapped.target if mapped.source.assembly is Assembly.RENAMED else None
 
     def _check_target(self, target: ModelTensor) -> None:
+        """Raises unless the checkpoint has this tensor, in its shape and with usable values."""
         source = self.sources.get(target.name)
         if source is None:
             raise CheckpointError(
@@ -106,7 +108,8 @@ class FolderSource:
             )
         like = source.assemble(self.checkpoint.describe)
         stored_name = source.stored_names[0]
-        stored_shape, model_shape = tuple(like.shape), tuple(target.current.shape)
+        stored_shape = tuple(like.shape)
+        model_shape = tuple(target.current.shape)
         if stored_shape != model_shape:
             raise CheckpointError(
                 f"{stored_name} has shape {stored_shape}, but the model's has {model_shape}."
@@ -135,7 +138,8 @@ def source_for(
     model: nn.Module, checkpoint: Checkpoint, rename: Callable[[str], str] = str
 ) -> FolderSource:
     """Returns the checkpoint as the source for a model that the user or a library has built."""
-    survey, names = Survey(model), DiskNames(model)
+    survey = Survey(model)
+    names = DiskNames(model)
     sources = match_sources(list(survey.saved_tensors()), names, checkpoint, rename)
     return FolderSource(checkpoint, survey, names, sources)
 
@@ -172,11 +176,12 @@ def _stand_ins(
 
 
 def _fits(checkpoint: Checkpoint, survey: Survey, sources: Mapping[str, TensorSource]) -> bool:
-    """Whether the stored weights have the shapes that the config gives the model's."""
+    """Returns whether the stored weights have the shapes that the config gives the model's."""
     for entry in survey.layers.values():
         source = sources.get(entry.tensor_name)
-        is_whole = source is not None and source.assembly is Assembly.RENAMED
-        if source and is_whole and tuple(source.assemble(checkpoint.describe).shape) != entry.shape:
+        if source is None or source.assembly is not Assembly.RENAMED:
+            continue
+        if tuple(source.assemble(checkpoint.describe).shape) != entry.shape:
             return False
     return True
 
@@ -184,12 +189,15 @@ def _fits(checkpoint: Checkpoint, survey: Survey, sources: Mapping[str, TensorSo
 def folder_source(checkpoint: Checkpoint, for_vllm: bool = False) -> FolderSource:
     """Returns it with the model of its config on the meta device, if a library can build that."""
     model = known_model(checkpoint.config, own_dtype(checkpoint))
-    names, sources = None, {}
+    names = None
+    sources: dict[str, TensorSource] = {}
     if model is not None:
-        survey, names = Survey(model), DiskNames(model, splits_experts=for_vllm)
-        sources = match_sources(list(survey.saved_tensors()), names, checkpoint)
-        if not _fits(checkpoint, survey, sources):
-            names, sources = None, {}
+        survey = Survey(model)
+        model_names = DiskNames(model, splits_experts=for_vllm)
+        matched = match_sources(list(survey.saved_tensors()), model_names, checkpoint)
+        if _fits(checkpoint, survey, matched):
+            names = model_names
+            sources = matched
     used = {name for source in sources.values() for name in source.stored_names}
     unused = [name for name in checkpoint if name not in used]
     stand_ins = _stand_ins(checkpoint, unused, taken=survey.modules if names else ())

@@ -29,6 +29,7 @@ class StageFiles:
         return all(self._ranks.gather(self._file(stage).exists))
 
     def _write(self, stage: str, result: tuple[Any, ...]) -> None:
+        """Writes a stage's file on the first rank. It is there whole or not at all."""
         if self._ranks.rank != 0:
             return
         draft = self._file(stage).with_suffix(".partial")

@@ -28,6 +28,7 @@ _MIN_SQNR = {"weights": 30, "outputs": 3}
 
 
 def _sqnr(exact: Tensor, other: Tensor) -> float:
+    """Returns the SQNR in decibels, to one decimal place."""
     noise = float((exact.float() - other.float()).double().square().sum())
     signal = float(exact.double().square().sum())
     sqnr = decibels(signal, noise)
@@ -51,8 +52,14 @@ def gpu_rows(gpus: Mapping[str, str | None]) -> dict[str, str]:
     rows = {}
     first_with: dict[str, str] = {}
     for gpu, cause in gpus.items():
-        first = gpu if cause is None else first_with.setdefault(cause, gpu)
-        rows[f"vLLM on {gpu}"] = (cause or "runs") if first == gpu else f"as on {first}"
+        if cause is None:
+            text = "runs"
+        elif cause in first_with:
+            text = f"as on {first_with[cause]}"
+        else:
+            first_with[cause] = gpu
+            text = cause
+        rows[f"vLLM on {gpu}"] = text
     return rows
 
 
@@ -86,7 +93,7 @@ class Verification:
 
 
 def _judged(findings: Verification) -> Verification:
-    """Returns them as wrong, if they show anything to be."""
+    """Returns the findings, as "wrong" if tensors are missing or extra, or values differ."""
     for kind, names in ("missing", findings.missing), ("unexpected", findings.unexpected):
         if names:
             return replace(findings, status="wrong", cause=f"{names[0]} is {kind}.")
@@ -99,12 +106,14 @@ def _judged(findings: Verification) -> Verification:
 def _compared_with_library(
     checkpoint: Checkpoint, ours: Any, inputs: dict[str, Tensor] | None
 ) -> Verification:
+    """Loads the checkpoint with its library, and compares the weights and outputs with ours."""
     cls = model_class(checkpoint.config)
     dtype_keyword = "torch_dtype" if is_diffusers(checkpoint.config) else "dtype"
     theirs, loading_info = cls.from_pretrained(
         checkpoint._folder, output_loading_info=True, **{dtype_keyword: ours.dtype}
     )
-    not_loaded, optional = set(loading_info["unexpected_keys"]), _optional_names(checkpoint)
+    not_loaded = set(loading_info["unexpected_keys"])
+    optional = _optional_names(checkpoint)
     findings = Verification(
         "right",
         loader=library_of(checkpoint.config),
@@ -153,6 +162,7 @@ def _inputs_for(ours: Any) -> dict[str, Tensor] | None:
 
 
 def _why_library_cannot_judge(source: FolderSource) -> str | None:
+    """Returns why transformers' own loader is no test of this checkpoint, or None."""
     block = source.checkpoint._quantization_config or {}
     if block.get(transformers_rules.STATUS_KEY) == transformers_rules.REFUSAL:
         return "the folder makes transformers' own loader raise"
@@ -161,6 +171,7 @@ def _why_library_cannot_judge(source: FolderSource) -> str | None:
 
 
 def _in_library(source: FolderSource) -> Verification:
+    """Returns what loading it with transformers or diffusers shows."""
     checkpoint = source.checkpoint
     library = library_of(checkpoint.config)
     try:
@@ -188,6 +199,7 @@ def _in_library(source: FolderSource) -> Verification:
 
 
 def _verified(checkpoint: Checkpoint, gate: Gpu | None, tensor_parallel: int) -> Verification:
+    """Applies vLLM's rules, on the GPU `gate` or else on all usual ones, and then loads it."""
     source = folder_source(checkpoint)
     gpus = serving.causes_by_gpu(source, [gate] if gate else [], tensor_parallel)
     causes = [gpus[gate.name]] if gate and gpus else list(gpus.values())

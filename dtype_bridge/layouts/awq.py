@@ -30,6 +30,7 @@ def _unpacked_by_output(words: Tensor) -> Tensor:
 
 
 def _read(declared: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor) -> QuantizedTensor:
+    """Returns the weight [N, K] from AWQ's tensors, which all have the outputs last."""
     data = pack(_unpacked_by_output(words), 4)
     scale = scales.t().contiguous()
     zero_point = _unpacked_by_output(zeros)
@@ -39,7 +40,7 @@ def _read(declared: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor)
 def _read_divided(
     declared: Scheme | None, words: Tensor, zeros: Tensor, scales: Tensor, divisor: Tensor
 ) -> Tensor:
-    """AWQ divides the activation before this layer, which is the same as dividing its columns."""
+    """Returns the float32 weight with its columns divided, as AWQ divides the layer's inputs."""
     return _read(declared, words, zeros, scales).dequantize(torch.float32) / divisor.float()
 
 
@@ -48,8 +49,9 @@ def _layer_after(divisor: str, shards: RawTensors, layers: dict[str, Weight]) ->
     block = parent_of(parent_of(divisor))
     fitting = []
     for name, weight in layers.items():
-        inputs = shards.headers[str(weight.tensors[0])].shape[:1]
-        if parent_of(parent_of(name)) == block and inputs == shards.headers[divisor].shape:
+        words = shards.headers[str(weight.tensors[0])]
+        has_as_many_inputs = words.shape[:1] == shards.headers[divisor].shape
+        if parent_of(parent_of(name)) == block and has_as_many_inputs:
             fitting.append(name)
     if len(fitting) != 1:
         raise CheckpointError(f"{divisor} scales an activation, and no one layer follows that.")
@@ -57,12 +59,14 @@ def _layer_after(divisor: str, shards: RawTensors, layers: dict[str, Weight]) ->
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    """Yields the weights of a checkpoint whose config says that AWQ packed them."""
     if config is None or config.packing is not Packing.AWQ:
         return
     layout = WeightLayout(SUFFIXES, (torch.int32,), _read)
     layers = {weight.name: weight for weight in weights_in(shards.headers, layout)}
     for name, header in shards.headers.items():
-        if name.endswith(".scales") and len(header.shape) == 1:
+        is_divisor = name.endswith(".scales") and len(header.shape) == 1
+        if is_divisor:
             weight = layers[_layer_after(name, shards, layers)]
             reason = "AWQ's scales for its inputs are folded into it"
             layers[weight.name] = Weight(

@@ -2,8 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -51,7 +50,9 @@ def _read_swizzled(
 
 def _read_plain(element: str, declared: object, data: Tensor, scale: Tensor) -> QuantizedTensor:
     """Reads FP8 or int8. Older files hold FP8 codes as bytes."""
-    return quantized_from(None, data, scale, element=element if data.dtype == torch.uint8 else None)
+    if data.dtype == torch.uint8:
+        return quantized_from(None, data, scale, element=element)
+    return quantized_from(None, data, scale)
 
 
 _BYTES = *FP8, torch.uint8
@@ -66,14 +67,24 @@ _FORMATS = {
 }
 
 
-def _parsed(text: str | bytes) -> Any:
+def _parsed(text: str | bytes) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"ComfyUI's description is not valid JSON: {error}.") from error
 
 
-def _descriptions(shards: RawTensors) -> Iterator[tuple[str, Any]]:
+def _header_entry(weight: str, layers: Mapping[str, object]) -> object:
+    """Returns what the header says of a weight's layer, whose name there may lack a prefix."""
+    parts = weight.split(".")[:-1]
+    for start in range(len(parts)):
+        layer = ".".join(parts[start:])
+        if layer in layers:
+            return layers[layer]
+    return None
+
+
+def _descriptions(shards: RawTensors) -> Iterator[tuple[str, object]]:
     """Yields the stem of each layer's tensors, and the JSON that describes the layer."""
     metadata = _parsed(shards.metadata.get("_quantization_metadata", "{}"))
     layers = metadata.get("layers", {}) if isinstance(metadata, dict) else None
@@ -90,16 +101,15 @@ def _descriptions(shards: RawTensors) -> Iterator[tuple[str, Any]]:
                 text = bytes(shards.read(f"{stem}comfy_quant").reshape(-1).tolist())
                 yield stem, _parsed(text)
         elif layers and shards.headers[name].dtype.itemsize == 1:
-            # The header may leave out a prefix that the tensors have.
-            parts = name.split(".")[:-1]
-            keys = (".".join(parts[start:]) for start in range(len(parts)))
-            yield stem, next((layers[key] for key in keys if key in layers), None)
+            yield stem, _header_entry(name, layers)
 
 
-def _weight(shards: RawTensors, stem: str, description: Any) -> Weight | None:
+def _weight(shards: RawTensors, stem: str, description: object) -> Weight | None:
+    """Returns the weight that a description gives, or None to leave it to another layout."""
     if not isinstance(description, dict):
         description = {"format": description}
-    name, options = description.get("format"), description.get("params")
+    name = description.get("format")
+    options = description.get("params")
     if name is None and shards.headers[f"{stem}weight"].dtype in FP8:
         return None  # FP8 means the same in every layout.
     if not isinstance(name, str) or name not in _FORMATS:
@@ -119,6 +129,7 @@ def _weight(shards: RawTensors, stem: str, description: Any) -> Weight | None:
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    """Yields the weights that ComfyUI describes, and then those of its oldest FP8 layout."""
     for stem, description in list(_descriptions(shards)):
         with errors_about(f"{stem}weight"):
             weight = _weight(shards, stem, description)

@@ -65,6 +65,7 @@ def _from_words(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def _to_words(data: Tensor, bits: int, signed: bool) -> Tensor:
+    """Returns packed bytes as int32 words of unsigned codes, with each row padded to a word."""
     offset_codes = _flip_sign_bits(data, bits) if signed else data
     padded = torch.nn.functional.pad(offset_codes, (0, -data.shape[-1] % 4))
     return padded.contiguous().view(torch.int32)
@@ -114,12 +115,15 @@ def _read_bytes(
 def _read_fp4(
     declared: Scheme | None, data: Tensor, scale: Tensor, divisor: Tensor | None
 ) -> QuantizedTensor:
+    """Reads NVFP4 or MXFP4. The layout stores the reciprocal of a global scale."""
     global_scale = None if divisor is None else divisor.float().reciprocal()
     return quantized_from(declared, data, scale, global_scale)
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
-    packed, zero_point = ("weight_packed", "weight_scale"), ("weight_zero_point",)
+    """Yields the weights that are stored as bytes, as int32 words, or as FP4 pairs."""
+    packed = "weight_packed", "weight_scale"
+    zero_point = ("weight_zero_point",)
     return weights_in(
         shards.headers,
         WeightLayout(("weight", "weight_scale"), (*FP8, torch.int8), _read_bytes, zero_point),
@@ -138,6 +142,7 @@ class ConfigGroup(NamedTuple):
 
     @property
     def format(self) -> str:
+        """The layout's name for the way in which the group's weights are stored."""
         element = format_of(self.weights.element)
         if self.weights.name in _MICROSCALED:
             return _MICROSCALED[self.weights.name].format
@@ -163,9 +168,7 @@ class ConfigGroup(NamedTuple):
         element = format_of(q.scheme.element)
         in_words = self.format == "pack-quantized"
         data = as_bytes(q.data).contiguous()
-        scale = q.scale if q.scheme.block else q.scale.reshape(1)
-        if not format_of(q.scheme.scale).has_zero:  # Only MX keeps E8M0. float32 holds the rest.
-            scale = as_bytes(scale) if q.scheme.block == (32,) else decode(as_bytes(scale), "e8m0")
+        scale = _stored_scale(q)
         stored = {f"{name}_scale": scale}
         if q.global_scale is not None:
             stored[f"{name}_global_scale"] = q.global_scale.reciprocal().reshape(1)
@@ -188,6 +191,17 @@ class ConfigGroup(NamedTuple):
         return stored
 
 
+def _stored_scale(q: QuantizedTensor) -> Tensor:
+    """Returns the scales as the layout has them: E8M0 as bytes for MX, and otherwise as float32."""
+    scale = q.scale if q.scheme.block else q.scale.reshape(1)
+    is_e8m0 = not format_of(q.scheme.scale).has_zero
+    if not is_e8m0:
+        return scale
+    if q.scheme.block == (32,):
+        return as_bytes(scale)
+    return decode(as_bytes(scale), "e8m0")
+
+
 def _packed_zero_point(codes: Tensor, scheme: Scheme) -> Tensor:
     """Returns zero points [N, groups] packed into int32 words along N."""
     element = format_of(scheme.element)
@@ -198,9 +212,10 @@ def _packed_zero_point(codes: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _int8_zero_point(zero_point: Tensor, scheme: Scheme) -> Tensor:
+    """Returns zero points as int8. Unsigned ones move down by half their range, as codes do."""
     element = format_of(scheme.element)
-    half = 0 if element.is_signed else 2 ** (element.bits - 1)
-    return (decode(as_bytes(zero_point), element.name) - half).to(torch.int8)
+    offset = 0 if element.is_signed else 2 ** (element.bits - 1)
+    return (decode(as_bytes(zero_point), element.name) - offset).to(torch.int8)
 
 
 def input_tensors(scheme: Scheme, input_scale: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -216,7 +231,8 @@ def input_tensors(scheme: Scheme, input_scale: Mapping[str, Tensor]) -> dict[str
 
 def _arguments(scheme: Scheme, row_strategy: str = "channel") -> dict[str, object]:
     """Returns a scheme as the config's QuantizationArgs. Raises if it has none."""
-    element, block = format_of(scheme.element), scheme.block
+    element = format_of(scheme.element)
+    block = scheme.block
     common: dict[str, object] = {
         "num_bits": element.bits,
         "type": element.kind,
@@ -267,6 +283,7 @@ def quantization_config(
     for number, (group, targets) in enumerate(groups):
         inputs = None
         if group.activations is not None:
+            # "local" says that the global scale is static, and the scales of blocks are not.
             dynamic = "local" if group.activations.global_scale else not group.static
             inputs = _arguments(group.activations, "token") | {"dynamic": dynamic}
         described[f"group_{number}"] = {
@@ -285,22 +302,30 @@ def quantization_config(
     }
 
 
+def _tile_of(arguments: Block) -> Sequence[int] | None:
+    """Returns block_structure, which older configs spell as "128x128"."""
+    tile = setting(arguments, list | tuple | str, "block_structure")
+    if not isinstance(tile, str):
+        return tile
+    # A size that is no number is left for Scheme to refuse.
+    sizes: list[Any] = [int(size) if size.strip().isdecimal() else size for size in tile.split("x")]
+    return sizes
+
+
 def _scheme_of(arguments: Block, packing: str) -> Scheme:
+    """Returns the scheme of a QuantizationArgs. `packing` is the `format` of its group."""
     kind = word(arguments, "type") or "int"
     bits = setting(arguments, int, "num_bits") or 8
     size = setting(arguments, int, "group_size")
     affine = arguments.get("symmetric") is False
-    strategy = word(arguments, "strategy") or ("tensor" if not size else "group")
-    tile = setting(arguments, list | tuple | str, "block_structure")
-    if isinstance(tile, str):
-        tile = [int(n) if n.strip().isdecimal() else n for n in tile.split("x")]
+    strategy = word(arguments, "strategy") or ("group" if size else "tensor")
     blocks = {
         "tensor": (),
         "channel": -1,
         "token": -1,
         "group": size,
         "tensor_group": size,
-        "block": tile,
+        "block": _tile_of(arguments),
     }
     element = {("float", 8): "e4m3", ("float", 4): "e2m1"}.get((kind, bits), f"{kind}{bits}")
     if blocks.get(strategy) is None or kind not in ("int", "float") or bits > 8:
@@ -323,9 +348,12 @@ class _Closeness(enum.IntEnum):
 
 
 def _matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Closeness]:
+    """Returns the test of how closely a list matches a layer, given its names and classes."""
     exact = set(entries)
     prefixes = tuple(entry for entry in entries if entry.endswith("."))
-    regexes = [regex(entry[3:], entry) for entry in entries if entry.startswith("re:")]
+    regexes = [
+        regex(entry.removeprefix("re:"), entry) for entry in entries if entry.startswith("re:")
+    ]
 
     def closeness(names: Sequence[str], classes: Sequence[str]) -> _Closeness:
         if not exact.isdisjoint(names):
@@ -364,23 +392,31 @@ def _rotations(transforms: Block) -> Callable[[Sequence[str], Sequence[str]], in
     return size_for
 
 
+def _choice_of(group: Block, packing: str) -> LayerConfig:
+    """Returns what one of the config's groups says of the layers that it targets."""
+    if "marlin" in packing:
+        raise ArgumentError(f"The format {packing!r} is not supported.")
+    weights = group.get("weights")
+    inputs = group.get("input_activations")
+    scheme = _scheme_of(weights, packing) if weights else None
+    if not inputs:
+        return LayerConfig(scheme)
+    activations = _scheme_of(inputs, packing)
+    static = can_be_static(activations) and inputs.get("dynamic") is not True
+    return LayerConfig(scheme, activations, static)
+
+
 def read_config(block: Block) -> HfQuantization:
+    """Returns the rule of a config: a layer that is not ignored gets the closest group."""
     sparse = setting(block, Mapping, "sparsity_config") or {}
     if word(sparse, "format") not in ("", "dense"):
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
     rotation_of = _rotations(setting(block, Mapping, "transform_config") or {})
-    groups, targets = [], []
+    groups = []
+    targets = []
     for title, group in (setting(block, Mapping, "config_groups") or {}).items():
         with naming(title):
-            packing = word(group, "format") or word(block, "format")
-            if "marlin" in packing:
-                raise ArgumentError(f"The format {packing!r} is not supported.")
-            weights = group.get("weights")
-            inputs = group.get("input_activations")
-            scheme = _scheme_of(weights, packing) if weights else None
-            activations = _scheme_of(inputs, packing) if inputs else None
-            static = can_be_static(activations) and inputs.get("dynamic") is not True
-            choice = LayerConfig(scheme, activations, static)
+            choice = _choice_of(group, word(group, "format") or word(block, "format"))
             entries = names_in(group, "targets")
             targets += [entry for entry in entries if "." in entry and not entry.startswith("re:")]
             groups.append((_matcher(entries), choice))
@@ -390,11 +426,13 @@ def read_config(block: Block) -> HfQuantization:
         size = rotation_of(names, classes)
         if ignores(names, classes):
             return IGNORED._replace(rotate=size)
-        best_closeness, best_choice = _Closeness.NONE, NO_TARGET
+        best_closeness = _Closeness.NONE
+        best_choice = NO_TARGET
         for matcher, choice in groups:
             closeness = matcher(names, classes)
             if closeness > best_closeness:
-                best_closeness, best_choice = closeness, choice
+                best_closeness = closeness
+                best_choice = choice
         return best_choice._replace(rotate=size)
 
     return HfQuantization("compressed-tensors", choose, targets=targets)

@@ -73,6 +73,7 @@ def word(block: object, *keys: str) -> str:
 
 
 def names_in(block: object, *keys: str) -> list[str]:
+    """Returns the names that a setting lists, stripped and in NFC. It may be a single string."""
     names = setting(block, list | tuple | str, *keys) or []
     if isinstance(names, str):
         names = [names]
@@ -86,6 +87,7 @@ def is_expert(name: str) -> bool:
 
 
 def any_of(regexes: list[str], key: str) -> re.Pattern[str]:
+    """Returns one pattern for all the regexes. `key` is the setting that an error names."""
     matches_nothing = "(?!)"
     return regex("|".join(regexes) or matches_nothing, key)
 
@@ -96,7 +98,8 @@ def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
     An entry of its list is a regex from the start to a dot, or else a plain suffix.
     """
     keys = "modules_to_not_convert", "ignored_layers"
-    entries = ["lm_head"] if setting(block, object, *keys) is None else names_in(block, *keys)
+    has_list = setting(block, object, *keys) is not None
+    entries = names_in(block, *keys) if has_list else ["lm_head"]
 
     def source(entry: str) -> str:
         if re.fullmatch(r"[\w.]+", entry):  # As a regex, "layers.1." would take layers.10 too.
@@ -112,7 +115,7 @@ def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
 def for_linears(
     method: str, block: Block, dense: LayerConfig, experts: LayerConfig | None = None
 ) -> HfQuantization:
-    """A method that transformers applies to every Linear and every expert not on its skip list."""
+    """Returns transformers' usual rule: every Linear and expert that is not on the skip list."""
     skips = _transformers_skips(block)
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
@@ -123,6 +126,18 @@ def for_linears(
         return dense if "Linear" in classes else NO_TARGET
 
     return HfQuantization(method, choose)
+
+
+def _block_in(holder: Block) -> dict[str, Any] | None:
+    """Returns the quantization block under one of a config's usual keys, or None."""
+    for key in _BLOCKS:
+        value = holder.get(key)
+        if not value or isinstance(value, str):
+            continue
+        if hasattr(value, "to_dict"):
+            value = value.to_dict()
+        return dict(setting(value, Mapping, "quantization") or value)  # ModelOpt nests it.
+    return None
 
 
 def find_block(config: object) -> Block | None:
@@ -142,14 +157,10 @@ def find_block(config: object) -> Block | None:
             f"A config is a path, a dict or a transformers object, not {config!r:.80}."
         )
     for holder in (config, setting(config, Mapping, "text_config") or {}):
-        for key in _BLOCKS:
-            value = holder.get(key)
-            if not value or isinstance(value, str):
-                continue
-            if hasattr(value, "to_dict"):
-                value = value.to_dict()
+        if (block := _block_in(holder)) is not None:
+            # DeepSeek puts expert_dtype beside the block.
             context = {"expert_dtype": holder.get("expert_dtype"), NESTED: holder is not config}
-            return context | dict(setting(value, Mapping, "quantization") or value)
+            return context | block
     return config if config.keys() & {"quant_method", "quant_algo", "config_groups"} else None
 
 
@@ -157,7 +168,9 @@ def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config without its quantization blocks."""
     rest = {key: value for key, value in config.items() if key not in _BLOCKS}
     nested = rest.get("text_config")
-    return rest | {"text_config": without_block(nested)} if isinstance(nested, Mapping) else rest
+    if isinstance(nested, Mapping):
+        rest["text_config"] = without_block(nested)
+    return rest
 
 
 def method_of(block: Block) -> str:

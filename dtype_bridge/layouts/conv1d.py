@@ -21,11 +21,13 @@ SECTION = "conv1d"  # Of the notes.
 
 
 def tensors(group: ConfigGroup, name: str, q: QuantizedTensor) -> dict[str, Tensor]:
+    """Returns what is stored for a [K, N] weight."""
     stored = group.tensors(name, q.mT)
     return {key: tensor.mT if key == name else tensor for key, tensor in stored.items()}
 
 
 def _read(weight: Weight, declared: Scheme | None, codes: Tensor, *others: Tensor | None) -> Value:
+    """Reads the Linear's weight that `tensors` stored, and returns it as [K, N]."""
     if weight.tensors[0] == weight.name:
         check_codes(codes)
         codes = as_bytes(codes).mT.contiguous().view(codes.dtype)
@@ -33,6 +35,7 @@ def _read(weight: Weight, declared: Scheme | None, codes: Tensor, *others: Tenso
 
 
 def listed_in(notes: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the Conv1D weights, and passes over any damage to the list."""
     listed = notes.get(SECTION)
     return [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
 

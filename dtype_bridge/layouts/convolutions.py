@@ -24,6 +24,7 @@ _SUFFIXES = "_codes", "_codes_scale", "_codes_global_scale", "_codes_zero_point"
 
 
 def description(q: QuantizedTensor, activations: Scheme | None, static: bool) -> dict[str, Any]:
+    """Returns what our notes record of a convolution's weight and of its input."""
     return {
         "scheme": to_fields(q.scheme),
         "shape": list(q.shape),
@@ -62,8 +63,10 @@ def _read(
     global_scale: Tensor | None,
     zero_point: Tensor | None,
 ) -> QuantizedTensor:
+    """Returns the weight that `tensors` stored, with its packed axis back in place."""
     try:
-        axis, shape = described["axis"], described["shape"]
+        axis = described["axis"]
+        shape = described["shape"]
         data = codes.movedim(-1, axis[-1])
         return QuantizedTensor(
             data,
@@ -79,8 +82,12 @@ def _read(
 
 
 def weights(shards: RawTensors, notes: Mapping[str, Any]) -> Iterator[Weight]:
+    """Yields each convolution that the notes describe, if its codes and scales are there."""
     section = notes.get(SECTION)
-    for name, described in section.items() if isinstance(section, dict) else ():
+    if not isinstance(section, dict):
+        return
+    for name, described in section.items():
         stored = [name + end if name + end in shards.headers else None for end in _SUFFIXES]
-        if None not in stored[:2]:
+        codes, scale, *_ = stored
+        if codes is not None and scale is not None:
             yield Weight(name, stored, functools.partial(_read, described))

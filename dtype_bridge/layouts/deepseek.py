@@ -32,6 +32,7 @@ _CODES = *FP8, torch.int8, FP4_PAIRS
 
 
 def _read(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
+    """Reads FP8, or MXFP4, whose pairs of codes are stored as int8 or as torch's FP4."""
     if data.dtype in FP8:
         return quantized_from(declared, data, scale)
     if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
@@ -41,17 +42,18 @@ def _read(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTens
 
 def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> QuantizedTensor:
     """Reads experts [E, N, K], with a scale for each block, each expert, or each gate and up."""
-    if data.dim() == 3 and data.numel() and data.dtype in FP8 and scale.dtype in WIDE_FLOATS:
-        experts, rows, depth = data.shape
-        block = declared.block if declared and len(declared.block) == 2 else (128, 128)
-        in_blocks = scale.shape == (experts, ceil_div(rows, block[0]), ceil_div(depth, block[1]))
-        if not in_blocks and scale.numel() == experts:
-            return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
-        if not in_blocks and scale.numel() == 2 * experts and rows % 2 == 0:
-            row_scales = scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, dim=1)
-            return quantized_from(None, data, row_scales)
-        if in_blocks:
-            declared = Scheme(data.dtype, block)
+    is_stack = data.dim() == 3 and data.numel() > 0
+    if not (is_stack and data.dtype in FP8 and scale.dtype in WIDE_FLOATS):
+        return _read(declared, data, scale)
+    experts, rows, depth = data.shape
+    block = declared.block if declared and len(declared.block) == 2 else (128, 128)
+    if scale.shape == (experts, ceil_div(rows, block[0]), ceil_div(depth, block[1])):
+        return _read(Scheme(data.dtype, block), data, scale)
+    if scale.numel() == experts:
+        return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
+    if scale.numel() == 2 * experts and rows % 2 == 0:
+        row_scales = scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, dim=1)
+        return quantized_from(None, data, row_scales)
     return _read(declared, data, scale)
 
 
@@ -65,13 +67,16 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
 
 
 def read_config(block: Block) -> HfQuantization:
+    """Returns the rule of an "fp8" or "mxfp8" config. Experts may have their own scheme."""
     element = word(block, "fmt") or "e4m3"
     expert_dtype = word(block, "expert_dtype")
     if expert_dtype not in ("", "fp8", "fp4"):
         raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
     is_mx = word(block, "quant_method") == "mxfp8"
-    size = setting(block, list | tuple, "weight_block_size") or ((1, 32) if is_mx else ())
-    their_scale = word(block, "scale_fmt") or ("e8m0" if is_mx else "float32")
+    usual_size = (1, 32) if is_mx else ()
+    usual_scale = "e8m0" if is_mx else "float32"
+    size = setting(block, list | tuple, "weight_block_size") or usual_size
+    their_scale = word(block, "scale_fmt") or usual_scale
     scale = {"float": "float32", "ue8m0": "e8m0"}.get(their_scale, their_scale)
     static = word(block, "activation_scheme") == "static"
     inputs = Scheme(element) if static else Scheme(element, size[-1:], scale)

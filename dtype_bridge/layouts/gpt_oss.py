@@ -21,6 +21,7 @@ from dtype_bridge.tensors.storage import as_bytes
 
 
 def _read(declared: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedTensor:
+    """Returns the stack as [E, K, N], quantized along K."""
     check_codes(blocks, 3)
     return quantized_from(declared, as_bytes(blocks).flatten(-2), scales).mT
 

@@ -47,6 +47,7 @@ def codes_in(words: Tensor, bits: int) -> Tensor:
 
 
 def _bits(zeros: Tensor, scales: Tensor) -> int:
+    """Returns the bits of a code, from how many words hold one zero point for each output."""
     for bits in _ONE_IN_EACH_PLACE:
         if zeros.dim() == scales.dim() == 2 and zeros.shape[1] * 32 == scales.shape[1] * bits:
             return bits
@@ -56,8 +57,9 @@ def _bits(zeros: Tensor, scales: Tensor) -> int:
 
 
 def _zero_points(zeros: Tensor, bits: int, config: HfQuantization) -> Tensor:
-    """Returns them as [N, groups]."""
-    stored = zero_points = codes_in(zeros, bits)
+    """Returns the true zero points as [N, groups], whichever way the writer offset them."""
+    stored = codes_in(zeros, bits)
+    zero_points = stored
     if config.packing is Packing.GPTQ:
         zero_points = (stored + 1) & (2**bits - 1)
     elif config.packing is Packing.GPTQ_BY_WORD:
@@ -75,8 +77,10 @@ def _read(
     scales: Tensor,
     groups: Tensor | None,
 ) -> QuantizedTensor:
+    """Reads a weight whose groups are runs of columns, so that `groups` adds nothing."""
     bits = _bits(zeros, scales)
-    data, scale = words.t().contiguous().view(torch.uint8), scales.t().contiguous()
+    data = words.t().contiguous().view(torch.uint8)
+    scale = scales.t().contiguous()
     zero_point = _zero_points(zeros, bits, config)
     return quantized_from(declared, data, scale, zero_point=zero_point, element=f"uint{bits}")
 
@@ -89,9 +93,13 @@ def _read_reordered(
     scales: Tensor,
     groups: Tensor,
 ) -> Tensor:
-    """With activation order, `groups` says which group each column is in."""
+    """Returns the float32 values of a weight in activation order.
+
+    `groups` says which group each column is in.
+    """
     bits = _bits(zeros, scales)
-    codes, group = codes_in(words.t(), bits), groups.long()
+    codes = codes_in(words.t(), bits)
+    group = groups.long()
     is_in_range = group.is_meta or bool(((group >= 0) & (group < len(scales))).all())
     if group.shape != codes.shape[1:] or len(codes) != scales.shape[1] or not is_in_range:
         raise CheckpointError("Its g_idx does not give each column one of its groups.")
@@ -106,6 +114,7 @@ def _is_in_order(groups: Tensor) -> bool:
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    """Yields the weights of a checkpoint whose config says that GPTQ packed them."""
     if config is None or config.packing in (None, Packing.AWQ):
         return
     layout = WeightLayout(SUFFIXES, (torch.int32,), functools.partial(_read, config), ("g_idx",))
@@ -131,6 +140,7 @@ _PACKINGS = {
 
 
 def _packed_choice(block: Block) -> LayerConfig:
+    """Returns the scheme of a config's bits and group size. 16 bits or more is unquantized."""
     bits = setting(block, int, "bits", "w_bit") or 4
     if bits >= 16:
         return IGNORED
@@ -156,23 +166,35 @@ def _packed_exceptions(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]
     return exceptions
 
 
-def read_config(block: Block) -> HfQuantization:
-    """GPTQ, AWQ and AutoRound, which all store a zero point for each group."""
-    method = method_of(block)
-    usual_form = "auto_round:auto_gptq" if method == "auto-round" else "gemm"
-    keys = "packing_format", "checkpoint_format", "format", "version"
-    form = word(block, *keys if method == "auto-round" else keys[1:]) or usual_form
+def _packing_of(method: str, block: Block) -> Packing:
+    """Returns how the codes and zero points are stored, by the config's format and writer."""
+    keys = "checkpoint_format", "format", "version"
+    if method == "auto-round":
+        form = word(block, "packing_format", *keys) or "auto_round:auto_gptq"
+    else:
+        form = word(block, *keys) or "gemm"
     if (packing := _PACKINGS.get((method, form))) is None:
         raise ArgumentError(f"{method} in the format {form!r} is not supported.")
     writers = names_in(setting(block, Mapping, "meta") or {}, "quantizer")
     if packing is Packing.GPTQ and any(writer.startswith("gptqmodel") for writer in writers):
-        packing = Packing.GPTQ_BY_WORD
+        return Packing.GPTQ_BY_WORD
+    return packing
+
+
+def read_config(block: Block) -> HfQuantization:
+    """Returns the rule of a GPTQ, AWQ or AutoRound config. All store each group's zero point."""
+    method = method_of(block)
+    packing = _packing_of(method, block)
     usual = for_linears(method, block, _packed_choice(block))
     exceptions = _packed_exceptions(block)
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         choice = usual.choose(names, classes)
-        matching = (other for rule, other in exceptions if any(map(rule.match, names)))
-        return choice if choice == NO_TARGET else next(matching, choice)
+        if choice == NO_TARGET:
+            return choice
+        for rule, exception in exceptions:
+            if any(map(rule.match, names)):
+                return exception
+        return choice
 
     return HfQuantization(method, choose, packing=packing, is_symmetric=block.get("sym") is True)

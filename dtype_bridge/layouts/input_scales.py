@@ -48,6 +48,7 @@ def static_input_scale(
     keyword = "global_scale" if scheme.global_scale else "scale"
     arguments = {keyword: torch.stack(scales).max()}
     if scheme.zero_point:
+        # `quantize` takes the code: the low bits of the two's complement.
         mask = 2 ** format_of(scheme.element).bits - 1
         arguments["zero_point"] = zero_point.to(torch.int8).view(torch.uint8) & mask
     return arguments

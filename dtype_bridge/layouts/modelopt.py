@@ -53,16 +53,17 @@ def _read_stack(
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    """Yields the weights that only ModelOpt stores so. Its plain FP8 is compressed-tensors'."""
     headers = shards.headers
     nvfp4 = WeightLayout(("weight", "weight_scale", "weight_scale_2"), FP4, quantized_from)
     fp8_blocks = WeightLayout(("weight", "weight_scale"), FP8, _read_blocks)
-    suffixes, global_scale = ("_proj", "_proj_weight_scale"), ("_proj_weight_scale_2",)
+    suffixes = "_proj", "_proj_weight_scale"
+    global_scale = ("_proj_weight_scale_2",)
     stacks = WeightLayout(suffixes, (*FP8, *FP4), _read_stack, global_scale, leaf="_proj")
     yield from weights_in(headers, nvfp4, stacks)
     if config is not None and config.method == "modelopt":
-        yield from weights_in(
-            headers, WeightLayout(("weight", "weight_scale"), FP4, quantized_from)
-        )
+        mxfp4 = WeightLayout(("weight", "weight_scale"), FP4, quantized_from)
+        yield from weights_in(headers, mxfp4)
     for weight in weights_in(headers, fp8_blocks):
         is_matrix = len(headers[weight.name].shape) == 2
         scale_shape = headers[f"{weight.name}_scale"].shape
@@ -85,6 +86,7 @@ _ALGORITHMS = {  # weights, activations
 
 
 def choice_for(block: Block) -> LayerConfig:
+    """Returns the schemes that a block's quant_algo stands for."""
     algorithm = word(block, "quant_algo")
     size = setting(block, int, "group_size") or 16
     if algorithm not in _ALGORITHMS:
@@ -92,9 +94,9 @@ def choice_for(block: Block) -> LayerConfig:
     known = PRESETS | {"nvfp4": Scheme("e2m1", size, "e4m3", global_scale=True)}
     weights, inputs = _ALGORITHMS[algorithm]
     groups = (setting(block, Mapping, "config_groups") or {}).values()
-    if inputs is None or (
-        groups and not any(setting(group, object, "input_activations") for group in groups)
-    ):
+    has_quantized_inputs = (setting(group, object, "input_activations") for group in groups)
+    # Where the config lists groups, they overrule what the algorithm's name says of the inputs.
+    if inputs is None or (groups and not any(has_quantized_inputs)):
         return LayerConfig(known[weights])
     scheme = known[inputs]
     return LayerConfig(known[weights], scheme, static=can_be_static(scheme))
@@ -121,6 +123,7 @@ def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
 
 
 def read_config(block: Block) -> HfQuantization:
+    """Returns the rule of a config: one algorithm, or one for each layer that it lists."""
     mixed = word(block, "quant_algo") == "mixed_precision"
     default = NO_TARGET if mixed else choice_for(block)
     listed = setting(block, Mapping, "quantized_layers") or {}
@@ -130,8 +133,12 @@ def read_config(block: Block) -> HfQuantization:
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         if skips(names):
             return IGNORED
-        parents = [parent for name in names for parent in lineage(name)[::-1]]
-        choice = next((by_name[parent] for parent in parents if parent in by_name), default)
-        return choice if "Linear" in classes else NO_TARGET
+        if "Linear" not in classes:
+            return NO_TARGET
+        for name in names:
+            for module in reversed(lineage(name)):  # The nearest entry counts.
+                if module in by_name:
+                    return by_name[module]
+        return default
 
     return HfQuantization("modelopt", choose)

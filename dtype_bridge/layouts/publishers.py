@@ -40,6 +40,7 @@ _METHODS = {
 
 
 def read_quantization(config: object) -> HfQuantization:
+    """Returns the rule of a config, which is a folder, file, dict or transformers object."""
     block = find_block(config)
     if block is None:
         raise ArgumentError("The config has no quantization_config.")

@@ -31,17 +31,18 @@ def _read(
     scale: Tensor,
     zero_point: Tensor | None,
 ) -> QuantizedTensor:
-    """`block` is the rows and columns that one scale covers."""
+    """Reads a weight. `block` is the rows and columns that one scale covers."""
     is_in_groups = len(block) == data.dim() == 2 and block[0] == 1 and block[1] < data.shape[1]
     groups = Scheme(data.dtype, block[1]) if is_in_groups else None
     return quantized_from(groups, data, scale, zero_point=zero_point)
 
 
 def _block_of(name: str, shards: RawTensors) -> tuple[int, ...]:
-    """The header's metadata has each tensor's class, parts and block."""
+    """Returns a weight's block from the header's metadata. Raises for a class that is not read."""
     try:
         entry = json.loads(shards.metadata[name])
-        class_name, parts = entry["_type"], set(entry["_tensor_data_names"])
+        class_name = entry["_type"]
+        parts = set(entry["_tensor_data_names"])
         block = tuple(map(int, entry["_data"].get("block_size") or ()))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"The header does not say which torchao class {name} is.") from error
@@ -64,7 +65,7 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
 
 
 def read_config(block: Block) -> HfQuantization:
-    """Only the weights are taken from it. Each one's scheme follows from its tensors."""
+    """Returns a rule that chooses nothing: each weight's scheme follows from its tensors."""
     unknown = LayerConfig(reason="torchao's config is not read")
     quantizes_inputs = "Activation" in repr(block.get("quant_type"))
     notes = ("torchao's scheme for the inputs is not applied.",) if quantizes_inputs else ()

@@ -40,6 +40,7 @@ class WeightLayout(NamedTuple):
     leaf: str = "weight"  # The suffix of the weight's own name.
 
     def weight_at(self, stem: str, headers: Mapping[str, Header]) -> Weight | None:
+        """Returns the weight whose tensors have this stem, or None if it is not in this layout."""
         needed = [stem + suffix for suffix in self.suffixes]
         if not all(name in headers for name in needed):
             return None
@@ -50,6 +51,7 @@ class WeightLayout(NamedTuple):
 
 
 def weights_in(headers: Mapping[str, Header], *layouts: WeightLayout) -> Iterator[Weight]:
+    """Yields every weight that is stored in one of these layouts."""
     for layout in layouts:
         codes_suffix = layout.suffixes[0]
         stems = [name.removesuffix(codes_suffix) for name in headers if name.endswith(codes_suffix)]
@@ -73,7 +75,7 @@ def _block_size(size: int, count: int) -> int | None:
 
 def _fits(block: tuple[int, ...], matrix: tuple[int, ...], grid: tuple[int, ...]) -> bool:
     """Returns whether these blocks give a matrix of that shape this grid of scales."""
-    extents = (1, *block)[-2:] if block else (-1, -1)
+    extents = (1, *block)[-2:] if block else (-1, -1)  # A group is a block of one row.
     return grid == tuple(
         1 if extent == -1 else ceil_div(size, extent)
         for size, extent in zip(matrix, extents, strict=True)
@@ -85,7 +87,8 @@ def _scale_grid(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...]:
     if scale.numel() == 1:
         return 1, 1
     if tuple(scale.shape) == shape[:-1]:
-        return (shape[-2] if scale.numel() else 1), 1
+        rows = shape[-2] if scale.numel() else 1
+        return rows, 1
     return tuple(scale.shape[-2:])
 
 
@@ -113,6 +116,7 @@ def _inferred_block(
 
 
 def check_codes(data: Tensor, rank: int = 2) -> None:
+    """Raises if the codes are empty, or have fewer than `rank` axes."""
     if data.dim() < rank or data.numel() == 0:
         raise CheckpointError(f"A quantized weight cannot have shape {tuple(data.shape)}.")
 
@@ -132,7 +136,8 @@ def quantized_from(
     Bytes are taken for FP4 pairs, unless `element` says otherwise.
     """
     check_codes(data)
-    element_format = format_of(element or ("e2m1" if data.dtype in FP4 else data.dtype))
+    usual_element = "e2m1" if data.dtype in FP4 else data.dtype
+    element_format = format_of(element or usual_element)
     shape = shape or (*data.shape[:-1], data.shape[-1] * 8 // element_format.bits)
     scale_format = _SCALES.get(scale.dtype)
     has_global_scale = global_scale is not None

@@ -61,7 +61,10 @@ class Companions(NamedTuple):
 
 
 def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yields broken links too. Links to folders are followed, unless they lead back up."""
+    """Yields the files below a folder that are not hidden, and broken links too.
+
+    Links to folders are followed, unless they lead back up to one of those `above`.
+    """
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
@@ -82,6 +85,7 @@ def code_of(folder: Path) -> set[Path]:
     text = "".join(path.read_text("utf-8", "replace") for path in configs if path.is_file())
     pending = []
     for path in (*folder.glob("*.py"), *folder.glob("*/*.py")):
+        # A config names a file as "stem", "stem.Class" or "owner/repository--stem.Class".
         if re.search(rf'("|--){re.escape(path.stem)}[."]', text):
             pending.append(path)
     code = set()
@@ -117,7 +121,7 @@ def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
 
 
 def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[str]) -> bool:
-    """`subfolders` names those that belong to the model."""
+    """Returns whether a file belongs to the model. `subfolders` names the folders that do."""
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
     top = path.relative_to(root).parts[0]
@@ -135,6 +139,7 @@ def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[s
 
 
 def _is_rewritten(source: Checkpoint, path: Path) -> bool:
+    """Returns whether a conversion writes this file anew or drops it, and so does not copy it."""
     if path in source._shards.files:
         return True
     is_about_weights = holds_weights(path.name) or _INDEX.fullmatch(path.name) is not None
@@ -143,7 +148,10 @@ def _is_rewritten(source: Checkpoint, path: Path) -> bool:
 
 
 def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ()) -> Companions:
-    """`root` is the source or its pipeline. The subfolders in `without` are passed over."""
+    """Sorts the files beside a checkpoint's weights into the model's own and the rest.
+
+    `root` is the source or its pipeline. The subfolders in `without` are passed over.
+    """
     if root.is_dir():
         files = list(visible_files(root))
     else:
@@ -153,7 +161,9 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
     tops = {path.relative_to(root).parts[0] for path in files if path.parent != root}
     subfolders = {top for top in tops if _is_models_subfolder(root / top)}
     folders_with_code = {path.parent for path in files if path.suffix == ".py"}
-    code = set().union(*map(code_of, {root, *folders_with_code})) if folders_with_code else set()
+    code: set[Path] = set()
+    if folders_with_code:
+        code.update(*map(code_of, {root, *folders_with_code}))
     for path in files:
         relative = path.relative_to(root)
         if _is_rewritten(source, path) or relative.parts[0] in without:
@@ -161,12 +171,15 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
         is_own = path in code or _is_own(source, root, path, subfolders)
         if is_own:
             check_link(path)
-        is_copied = is_own and path.is_file()
-        (companions.own if is_copied else companions.left_out).append(relative)
+        if is_own and path.is_file():
+            companions.own.append(relative)
+        else:
+            companions.left_out.append(relative)
     return companions
 
 
 def notes_on_left_out(companions: Companions) -> Iterator[str]:
+    """Yields one warning that names the files that are not copied, if there are any."""
     names = [str(path) for path in companions.left_out]
     if len(names) > _MOST_NAMED:
         names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
@@ -177,7 +190,8 @@ def notes_on_left_out(companions: Companions) -> Iterator[str]:
 def copy(companions: Companions, folder: Path, draft: Path) -> None:
     """Copies the model's own files into the draft of `folder`, but keeps a document that it has."""
     for relative in companions.own:
-        original, existing = companions.root / relative, folder / relative
+        original = companions.root / relative
+        existing = folder / relative
         if _DOCUMENTS.fullmatch(relative.name) and existing.is_file():
             if not filecmp.cmp(original, existing, shallow=False):
                 warnings.warn(f"{existing} differs from the source's, and is kept.", stacklevel=2)
@@ -205,7 +219,10 @@ def check_apart(source: Checkpoint, companions: Companions, folder: Path) -> Non
     if real_root.is_relative_to(real_folder) or real_folder.is_relative_to(real_root):
         raise CheckpointError(f"{folder} overlaps the source, which is never changed.")
     files = [*source._shards.files, source._folder / "config.json"]
-    files += visible_files(root) if root.is_dir() else [root.parent / p for p in companions.own]
+    if root.is_dir():
+        files += visible_files(root)
+    else:
+        files += [root.parent / path for path in companions.own]
     for file in filter(os.path.lexists, files):
         if any(place.is_relative_to(real_folder) for place in _places_behind(file)):
             raise CheckpointError(

@@ -38,10 +38,12 @@ class _Move(NamedTuple):
 
 
 def holds_weights(name: str) -> bool:
+    """Returns whether a file of this name is a checkpoint's shard or index."""
     return any(is_shard(name, stem) or name == f"{stem}.safetensors.index.json" for stem in STEMS)
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
+    """Raises unless a checkpoint may be written to this folder."""
     if folder.suffix.lower() == ".gguf":
         raise CheckpointError(
             f"{folder} is named as a GGUF file, and GGUF is not written: a checkpoint is a folder "
@@ -49,11 +51,9 @@ def check_free(folder: Path, overwrite: bool) -> None:
         )
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder.")
-    if (
-        not overwrite
-        and folder.exists()
-        and any(path.name != WORK_FOLDER for path in folder.iterdir())
-    ):
+    if overwrite or not folder.exists():
+        return
+    if any(path.name != WORK_FOLDER for path in folder.iterdir()):
         raise CheckpointError(f"{folder} exists. To replace it, pass overwrite=True (--overwrite).")
 
 
@@ -84,13 +84,19 @@ def _arrival_order(path: Path) -> tuple[bool, bool, Path]:
 
 
 def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: list[Path]) -> None:
-    """Weights take after all the old weights, since they may be sharded anew."""
+    """Makes each new file as private as the one that it replaces.
+
+    Weights take after all the old weights, since they may be sharded anew.
+    """
     new_weights = [path for path in new_files if holds_weights(path.name)]
     for old in old_files:
-        successors = [old] if old in new_files else []
+        if not (folder / old).exists():  # A broken link has no permissions to hand on.
+            continue
         if holds_weights(old.name):
             successors = [path for path in new_weights if path.parent == old.parent]
-        for new in successors if (folder / old).exists() else ():
+        else:
+            successors = [old] if old in new_files else []
+        for new in successors:
             restrict(draft / new, folder / old)
 
 
@@ -120,7 +126,8 @@ def _undo(folder: Path) -> None:
     """Puts back the old checkpoint, if a swap did not finish."""
     if (journal := folder / WORK_FOLDER / JOURNAL).exists():
         for source_name, target_name in reversed(json.loads(journal.read_bytes())):
-            source, target = folder / source_name, folder / target_name
+            source = folder / source_name
+            target = folder / target_name
             is_inside = all(end.parent.resolve().is_relative_to(folder) for end in (source, target))
             if is_inside and os.path.lexists(target) and not os.path.lexists(source):
                 target.rename(source)
@@ -128,7 +135,9 @@ def _undo(folder: Path) -> None:
 
 
 def _swap(folder: Path, draft: Path) -> None:
-    moves, journal = _moves(folder, draft), folder / WORK_FOLDER / JOURNAL
+    """Moves the old files out and the draft's in, and moves them back if any step fails."""
+    moves = _moves(folder, draft)
+    journal = folder / WORK_FOLDER / JOURNAL
     write_whole(journal, json.dumps(moves))
     try:
         for source, target in moves:
@@ -141,6 +150,7 @@ def _swap(folder: Path, draft: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
+    """Holds the lock on writing `folder`, and removes the work folder afterwards if it can."""
     lock = work_folder / "lock"
     busy = CheckpointError(f"Another process is writing {folder}.")
     with contextlib.ExitStack() as stack:
@@ -177,7 +187,10 @@ def _clear(work_folder: Path) -> None:
 
 
 def _forget_progress(folder: Path) -> None:
-    """The job may have begun before the folder was there, and so may have worked beside it."""
+    """Removes a calibration's results, in the folder and beside it.
+
+    The job may have begun before the folder was there, and so may have worked beside it.
+    """
     for work_folder in _work_folder_beside(folder), folder / WORK_FOLDER:
         for results in work_folder.glob(f"{_PROGRESS}-*"):
             shutil.rmtree(results, ignore_errors=True)

@@ -21,9 +21,7 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, TORCH_DTYPES
 TRANSFORMERS_STEM = "model"
 DIFFUSERS_STEM = "diffusion_pytorch_model"
 STEMS = TRANSFORMERS_STEM, DIFFUSERS_STEM  # How the names of the weights' files begin.
-WORK_FOLDER = (
-    ".dtype_bridge.partial"  # Inside a folder, where its next checkpoint is being written.
-)
+WORK_FOLDER = ".dtype_bridge.partial"  # Inside a folder, where its next checkpoint is written.
 JOURNAL = "moves.json"  # In the work folder, for as long as files are being swapped.
 
 
@@ -51,18 +49,20 @@ def _signature(file: Path) -> tuple[int, ...] | None:
 
 
 def _headers(file: Path, handle: Any) -> dict[str, Header]:
+    """Returns the header of each tensor in an open file, sorted by name."""
     headers = {}
     from_end = 0
     for name in reversed(handle.offset_keys()):
         view = handle.get_slice(name)
-        record, shape = named(view.get_dtype(), "safetensors"), view.get_shape()
+        record = named(view.get_dtype(), "safetensors")
+        shape = view.get_shape()
         if record is None or record.name not in TORCH_DTYPES:
             raise CheckpointError(f"{name} in {file} is {view.get_dtype()}, which torch lacks.")
         if len(shape) > 64 or math.prod(filter(None, shape)) >= 2**48:
             raise CheckpointError(f"{name} in {file} has the absurd shape {shape!r:.80}.")
         dtype = TORCH_DTYPES[record.name]
         if dtype == FP4_PAIRS and shape:
-            shape[-1] //= 2
+            shape[-1] //= 2  # safetensors counts values where torch counts pairs.
         headers[name] = Header(file, dtype, tuple(shape), from_end)
         from_end += headers[name].nbytes
     return dict(sorted(headers.items()))
@@ -106,7 +106,9 @@ def _index_or_shards(folder: Path) -> list[Path]:
     for stem in STEMS:
         names = [f"{stem}.safetensors", f"{stem}.safetensors.index.json"]
         # Where both are there, transformers reads the single file, and diffusers the index.
-        for name in names if stem == TRANSFORMERS_STEM else reversed(names):
+        if stem == DIFFUSERS_STEM:
+            names.reverse()
+        for name in names:
             if folder / name in files:
                 return [folder / name]
         if shards := [file for file in files if is_shard(file.name, stem)]:
@@ -157,6 +159,8 @@ def shard_files(path: Path) -> list[Path]:
 
 
 class Shards:
+    """The headers of a checkpoint's files. It reads a tensor when asked, from any thread."""
+
     def __init__(self, path: Path) -> None:
         self.files, weight_map = _files(path)
         self.headers: dict[str, Header] = {}
@@ -200,6 +204,7 @@ class Shards:
                 self.check_unchanged(file)
 
     def placeholder(self, name: str) -> Tensor:
+        """Returns the tensor on the meta device."""
         header = self.headers[name]
         return torch.empty(header.shape, dtype=header.dtype, device="meta")
 

@@ -21,16 +21,20 @@ _WEIGHTS_FILE = re.compile(r"\w*model(\.(?P<variant>\w+))?(-\d+-of-\d+)?\.(safet
 
 
 def _downloaded(name: str, subfolder: str, variant: str | None, **hub_options: Any) -> Path:
+    """Downloads a model's files without the copies of its weights, and returns their folder."""
     hub = require("huggingface_hub", "huggingface_hub")
     download = functools.partial(hub.snapshot_download, name, **hub_options)
     fetched = [f"{subfolder}/{pattern}" for pattern in _FETCHED] if subfolder else _FETCHED
-    left = [
-        each
-        for each in _NOT_FETCHED
-        if each != f"*.{variant}*" and not fnmatch.fnmatch(f"{subfolder}/", each)
+    # The variant or the subfolder that was asked for may be one that is usually left out.
+    ignored = [
+        pattern
+        for pattern in _NOT_FETCHED
+        if pattern != f"*.{variant}*" and not fnmatch.fnmatch(f"{subfolder}/", pattern)
     ]
-    folder = Path(download(allow_patterns=fetched, ignore_patterns=left))
-    for part in _model_folders(folder) if is_pipeline_folder(folder) and not subfolder else ():
+    folder = Path(download(allow_patterns=fetched, ignore_patterns=ignored))
+    if subfolder or not is_pipeline_folder(folder):
+        return folder
+    for part in _model_folders(folder):
         if not any((folder / part).glob("*.safetensors")):  # It may have only this variant.
             download(allow_patterns=[f"{part}/*.fp16*.safetensors"])
     return folder
@@ -70,8 +74,7 @@ def sole_part(path: Path) -> str | None:
     if not is_pipeline_folder(path) or _model_folders(path):
         return None
     index = read_json(path / "model_index.json")
-    names = index if isinstance(index, dict) else ()
-    return next(filter(pipelines.DENOISER.fullmatch, names), None)
+    return next(filter(pipelines.DENOISER.fullmatch, index), None)
 
 
 def parts_of(path: Path, parts: pipelines.PartNames = None) -> list[str]:
@@ -108,9 +111,11 @@ def variant_of(pipeline: Path) -> str | None:
 
 def weights_of_variant(folder: Path, variant: str | None) -> Path:
     """Returns the index or the file of a variant, such as "fp16", or the folder if it has none."""
-    patterns = f"*.safetensors.index.{variant}.json", f"*.{variant}.safetensors"
-    files = [file for pattern in patterns for file in folder.glob(pattern)] if variant else []
-    return files[0] if files else folder
+    if variant:
+        for pattern in f"*.safetensors.index.{variant}.json", f"*.{variant}.safetensors":
+            if file := next(folder.glob(pattern), None):
+                return file
+    return folder
 
 
 def fetch_notes(folder: Path) -> None:

@@ -17,7 +17,7 @@ _WORD = 8  # The bytes of the header's length, and the alignment of the data aft
 
 
 def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The widest elements come first, so that every tensor is aligned."""
+    """Returns the file's header. The widest elements come first, so every tensor is aligned."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, like in sorted(outline.items(), key=lambda item: (-item[1].itemsize, item[0])):
@@ -27,7 +27,7 @@ def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
             dtype = library_type(like.dtype, "safetensors")
         shape = list(like.shape)
         if like.dtype == FP4_PAIRS and shape:
-            shape[-1] *= 2
+            shape[-1] *= 2  # safetensors counts values where torch counts pairs.
         header[name] = {
             "dtype": dtype,
             "shape": shape,
@@ -60,6 +60,7 @@ def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str
             assert (tensor.shape, tensor.dtype) == (like.shape, like.dtype), name
             values = as_bytes(tensor.resolve_conj().resolve_neg()).contiguous()
             if values.numel():
+                # Not reshape, which may leave a single element with a stride other than 1.
                 run = values.as_strided([values.numel()], [1])
                 stream.seek(_WORD + len(text) + header[name]["data_offsets"][0])
                 stream.write(run.view(torch.uint8).numpy().data)

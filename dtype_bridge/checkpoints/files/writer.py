@@ -83,6 +83,7 @@ def _shards(
 
 
 def _stored_parts(pending: PendingTensor, value: Value) -> dict[str, Tensor]:
+    """Returns the tensors that a value is stored as, by their names."""
     if not isinstance(value, QuantizedTensor):
         return {pending.name: value.detach()}
     assert pending.split is not None
@@ -92,6 +93,7 @@ def _stored_parts(pending: PendingTensor, value: Value) -> dict[str, Tensor]:
 def _write_shard(
     file: Path, shard: list[PendingTensor], advance: Callable[[], None]
 ) -> _WrittenShard:
+    """Makes and writes a shard's tensors one by one, and calls `advance` after each."""
     outline: dict[str, Tensor] = {}
     for pending in shard:
         outline |= _stored_parts(pending, pending.like.to("meta"))
@@ -151,6 +153,7 @@ def _check_reads_back(draft: Path, tensors: Sequence[PendingTensor]) -> None:
 
 
 def _users_config(folder: Path) -> dict[str, Any]:
+    """Returns the config that is in the folder, without its quantization block."""
     with errors_about("The config.json that is there has to be kept"):
         file = folder / "config.json"
         return without_block(read_json(file)) if file.exists() else {}

@@ -65,14 +65,14 @@ def _active_names(peft_model: Any) -> list[str]:
 
 
 def _is_rescaled(layer: Any) -> bool:
-    """Whether a LoRA's scaling is not the one that its config gives, in any of LoRA's variants."""
+    """Returns whether a LoRA's scaling is none that its config gives in any of its variants."""
     for name, alpha in getattr(layer, "lora_alpha", {}).items():
-        scaling, rank = layer.scaling.get(name), layer.r.get(name)
+        scaling = layer.scaling.get(name)
+        rank = layer.r.get(name)
         if not (isinstance(scaling, float) and rank):
             continue
-        if not any(
-            math.isclose(scaling, usual) for usual in (alpha / rank, alpha / rank**0.5, alpha)
-        ):
+        usual_scalings = alpha / rank, alpha / rank**0.5, alpha
+        if not any(math.isclose(scaling, usual) for usual in usual_scalings):
             return True
     return False
 
@@ -100,7 +100,10 @@ def of_model(model: nn.Module) -> dict[str, bool]:
 
 
 def _already_initialized(config: Any) -> Any:
-    """PiSSA and its like change the base weights as they start, and would do so again."""
+    """Returns a copy of a config that leaves the base weights alone.
+
+    PiSSA and its like change the base weights as they start, and would do so again.
+    """
     config = copy.copy(config)
     if isinstance(getattr(config, "init_lora_weights", None), str):
         config.init_lora_weights = True
@@ -108,7 +111,10 @@ def _already_initialized(config: Any) -> Any:
 
 
 def _dequantize_targets(model: nn.Module, config: Any) -> None:
-    """peft adds such an adapter to the parameter itself, and so would pass over quantized ones."""
+    """Dequantizes the weights that an adapter names in target_parameters.
+
+    peft adds such an adapter to the parameter itself, and so would pass over quantized ones.
+    """
     targets = tuple(getattr(config, "target_parameters", None) or ())
     for path, module in model.named_modules():
         if any(joined(path, weight).endswith(targets) for weight in converted_weights(module)):
@@ -119,14 +125,16 @@ def _dequantize_targets(model: nn.Module, config: Any) -> None:
 
 def attached(model: nn.Module, folder: Path) -> Any:
     """Returns the model as a PeftModel with the folder's adapters."""
-    stored, saved_with_base = stored_in(folder), listed(folder)
+    stored = stored_in(folder)
+    saved_with_base = listed(folder)
     peft = require("peft", None)
     active = [name for name, is_active in stored.items() if is_active]
     inactive = [name for name, is_active in stored.items() if not is_active]
     peft_model = None
     for name in active + inactive:
         config = peft.PeftConfig.from_pretrained(folder_of(folder, name))
-        config = _already_initialized(config) if name in saved_with_base else config
+        if name in saved_with_base:
+            config = _already_initialized(config)
         config.inference_mode = True
         _dequantize_targets(model, config)
         if peft_model is None:
@@ -144,7 +152,8 @@ def attached(model: nn.Module, folder: Path) -> Any:
 
 def injected(model: Any, folder: Path) -> Any:
     """Returns the model itself with the folder's adapters, as a pipeline expects of its parts."""
-    stored, peft = stored_in(folder), require("peft", None)
+    stored = stored_in(folder)
+    peft = require("peft", None)
     for name in stored:
         config = _already_initialized(peft.PeftConfig.from_pretrained(folder_of(folder, name)))
         _dequantize_targets(model, config)
@@ -169,7 +178,10 @@ def _tensors_of(
 
 
 def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
-    """`readers` has each module's own tensors, whole and with their values."""
+    """Writes each adapter's config and tensors as peft does.
+
+    `readers` has each module's own tensors, whole and with their values.
+    """
     peft_model = _peft_model(model)
     read_by_id = {
         id(tensor): functools.partial(reader.__getitem__, key)

@@ -96,33 +96,41 @@ def _refuse_unused(unused: Collection[str], library: str) -> None:
     if unused:
         raise ArgumentError(
             f"checkpoints.from_pretrained has no option {', '.join(unused)}. For all that "
-            f"{library} "
-            "takes, give its own from_pretrained quantization_config=DTypeBridgeConfig()."
+            f"{library} takes, give its own from_pretrained "
+            "quantization_config=DTypeBridgeConfig()."
         )
+
+
+def _diffusers_model(cls: Any, config: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    with _meta_parameters():
+        model, unused = cls.from_config(config, return_unused_kwargs=True, **settings)
+    _refuse_unused(unused.keys() & settings.keys(), "diffusers")
+    return model
+
+
+def _transformers_model(
+    cls: Any, config: Mapping[str, Any], settings: Mapping[str, Any], dtype: torch.dtype
+) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        # Only from a file does transformers read its own spelling of infinity.
+        Path(folder, "config.json").write_text(json.dumps(config))
+        parsed, unused = cls.config_class.from_pretrained(
+            folder, return_unused_kwargs=True, **settings
+        )
+    _refuse_unused(unused.keys() & settings.keys(), "transformers")
+    parsed.name_or_path = ""
+    with torch.device("meta"):
+        return hf.model_from_config(cls, parsed, dtype)
 
 
 def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions) -> Any:
     """Returns the config's model in eval mode, with its parameters on the meta device."""
     cls = model_class(config, options.trusted_folder)
-    unquantized_config = without_block(config)
     if is_diffusers(config):
-        with _meta_parameters():
-            model, unused = cls.from_config(
-                unquantized_config, return_unused_kwargs=True, **options.settings
-            )
-        _refuse_unused(unused.keys() & options.settings.keys(), "diffusers")
+        model = _diffusers_model(cls, without_block(config), options.settings)
         float32_modules = hf.float32_modules(model)
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            # Only from a file does transformers read its own spelling of infinity.
-            Path(folder, "config.json").write_text(json.dumps(unquantized_config))
-            parsed, unused = cls.config_class.from_pretrained(
-                folder, return_unused_kwargs=True, **options.settings
-            )
-        _refuse_unused(unused.keys() & options.settings.keys(), "transformers")
-        parsed.name_or_path = ""
-        with torch.device("meta"):
-            model = hf.model_from_config(cls, parsed, dtype)
+        model = _transformers_model(cls, without_block(config), options.settings, dtype)
         float32_modules = hf.strict_float32_modules(model)
         if dtype == torch.float16:
             float32_modules += hf.float32_modules(model)
@@ -144,7 +152,10 @@ def _builds(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions
 def blank_model(
     config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions | None = None
 ) -> Any:
-    """The same, with an error that names the fields without which the config would build."""
+    """Returns the config's model in eval mode, with its parameters on the meta device.
+
+    If it cannot be built, the error names the fields without which it could.
+    """
     options = options or BuildOptions()
     model_class(config, options.trusted_folder)
     try:

@@ -37,7 +37,13 @@ def _with_tensor_scale_per_row(q: QuantizedTensor) -> QuantizedTensor:
     return q._with(scheme=with_block(q.scheme, -1), scale=scale, zero_point=zero_point)
 
 
+def _share_tensor_scale(parts: Sequence[QuantizedTensor]) -> bool:
+    """Returns whether an expert's gate and up have the same tensor-level scale."""
+    return not any(_tensor_scale(q) != _tensor_scale(parts[0]) for q in parts)
+
+
 def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedTensor:
+    """Returns the experts as [E, N, K], with row scales where a gate and up cannot share theirs."""
     first = experts[0][0]
     has_gate = len(experts[0]) > 1
     has_2d_blocks = len(first.scheme.block) == 2
@@ -45,9 +51,7 @@ def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedT
         # The gate ends in the middle of a block.
         experts = [[with_row_scales(q) for q in parts] for parts in experts]
     has_tensor_scales = _tensor_scale(first) is not None and not first.data.is_meta
-    if has_tensor_scales and any(
-        _tensor_scale(q) != _tensor_scale(parts[0]) for parts in experts for q in parts
-    ):
+    if has_tensor_scales and not all(map(_share_tensor_scale, experts)):
         experts = [[_with_tensor_scale_per_row(q) for q in parts] for parts in experts]
     return stack([cat(parts) for parts in experts])
 
@@ -73,7 +77,8 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
 def part_of(whole: Value, expert: int, part: int, parts: int, transposed: bool) -> Value:
     """Returns one expert's gate, up or down matrix, as [N, K]."""
     if isinstance(whole, QuantizedTensor) and len(whole.scheme.block) == 2:
-        part_rows = whole.shape[2 if transposed else 1] // parts
+        out_axis = 2 if transposed else 1
+        part_rows = whole.shape[out_axis] // parts
         if parts > 1 and part_rows % whole.scheme.block[0]:  # A block spans the gate and up.
             whole = with_row_scales(whole[expert : expert + 1])
             expert = 0

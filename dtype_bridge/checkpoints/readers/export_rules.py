@@ -82,7 +82,8 @@ class ExportPlan:
         self, tensor: ExportedTensor, is_compressed: bool
     ) -> Iterator[ExportedTensor]:
         """Yields a stack as one Linear for each expert, where the family's loaders want that."""
-        layers, name = expert_layers(tensor, self._names), tensor.memory_name
+        layers = expert_layers(tensor, self._names)
+        name = tensor.memory_name
         is_always_split = name and self._names and self._names.reverse_converter(name)
         if layers is None or not (is_compressed or is_always_split):
             yield tensor
@@ -111,9 +112,18 @@ class ExportPlan:
         return self._names.renamed(f"{name}_scale") != f"{self._names.renamed(name)}_scale"
 
     def _add(self, tensor: ExportedTensor) -> None:
-        name, group = tensor.name, tensor.group
-        if group and tensor.memory_name and self._is_renamed_without_its_scale(name):
-            name = tensor.memory_name
+        """Adds a tensor with all that is stored beside it, and records it for the config."""
+        memory_name = tensor.memory_name
+        if tensor.group and memory_name and self._is_renamed_without_its_scale(tensor.name):
+            tensor = tensor._replace(name=memory_name)
+        self._add_values(tensor)
+        self._record_layer(tensor)
+        self._add_input_tensors(tensor)
+
+    def _add_values(self, tensor: ExportedTensor) -> None:
+        """Adds the tensor itself, in the layout for its kind of layer."""
+        name = tensor.name
+        group = tensor.group
         split = None
         if group is not None and tensor.is_convolution:
             assert isinstance(tensor.like, QuantizedTensor)
@@ -128,7 +138,10 @@ class ExportPlan:
             split = gpt_oss.tensors if self._uses_gpt_oss_layout else group.tensors
         self.tensors.append(PendingTensor(name, tensor.like, tensor.make, split))
 
-        stem = name.removesuffix("weight")
+    def _record_layer(self, tensor: ExportedTensor) -> None:
+        """Records a matrix, or an unquantized stack, which the config must target or ignore."""
+        name = tensor.name
+        group = tensor.group
         is_matrix = tensor.like.ndim == 2 and name.rpartition(".")[2] == "weight"
         if group is None and tensor.like.ndim == 3 and (tensor.is_stack or is_expert(name)):
             for spelling in name, tensor.memory_name or name:
@@ -138,17 +151,24 @@ class ExportPlan:
         if is_matrix and (group or not isinstance(tensor.layer, nn.Embedding)):
             shape = tensor.like.shape
             out_features, in_features = reversed(shape) if tensor.is_conv1d else shape
-            self._matrices[stem.removesuffix(".")] = Matrix(
+            self._matrices[tensor.module_name] = Matrix(
                 group,
                 out_features,
                 in_features,
                 memory_name=parent_of(tensor.memory_name or name),
                 is_embedding=isinstance(tensor.layer, nn.Embedding),
             )
-        if group and group.activations and group.static and not self._uses_gpt_oss_layout:
+
+    def _add_input_tensors(self, tensor: ExportedTensor) -> None:
+        """Adds the static scale of a quantized layer's input, and the matrix that rotates it."""
+        group = tensor.group
+        if group is None:
+            return
+        stem = tensor.name.removesuffix("weight")
+        if group.activations and group.static and not self._uses_gpt_oss_layout:
             for suffix, scale in input_tensors(group.activations, tensor.input_scale).items():
                 self.tensors.append(PendingTensor(stem + suffix, scale, scale.clone))
-        if group and group.rotate:
+        if group.rotate:
             for suffix, matrix in compressed_tensors.rotation_tensors(group.rotate).items():
                 self.tensors.append(
                     PendingTensor(stem + suffix, matrix, matrix.clone, is_listed=False)
@@ -157,13 +177,15 @@ class ExportPlan:
     def _adapt_to_readers(
         self, quantization_config: dict[str, Any], quantized: list[ExportedTensor], is_wrapped: bool
     ) -> None:
+        """Changes the config so that transformers reads it rightly, and notes what loaders lack."""
         if is_diffusers(self._config):
             self.notes.append(
                 "diffusers' own loader cannot read compressed-tensors. Use "
                 "checkpoints.from_pretrained, or quantization_config=DTypeBridgeConfig()."
             )
             return
-        matrices, names = self._matrices, self._names
+        matrices = self._matrices
+        names = self._names
         weights = [
             (each.memory_name, each.layer)
             for each in quantized
@@ -184,6 +206,7 @@ class ExportPlan:
             self.notes += vllm.notes_by_cause(by_gpu)
 
     def add_kv_cache(self, scheme: object) -> None:
+        """Puts a KV cache's scheme in the config, or notes that there is no config to hold it."""
         if scheme and self.quantization_config is not None:
             self.quantization_config["kv_cache_scheme"] = scheme
         elif scheme:

@@ -59,8 +59,9 @@ class ExportedTensor(NamedTuple):
         return self.layer is not None and class_name(self.layer) == "Conv1D" and self.like.ndim == 2
 
     def unquantized(self) -> "ExportedTensor":
+        """Returns the record of the same tensor, to be written dequantized."""
         shape = tuple(self.like.shape)
-        if self.obstacle == GROUPED_ROWS:
+        if self.obstacle == GROUPED_ROWS:  # Quantized, it has an axis for the groups.
             groups, inputs, *rest = shape
             shape = (groups * inputs, *rest)
         like = torch.empty(shape, dtype=self.like.dtype, device="meta")

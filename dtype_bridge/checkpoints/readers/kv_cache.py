@@ -45,7 +45,7 @@ def scheme_for(scales: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def usual_name(name: str) -> str:
-    """ModelOpt puts a cache's scale under its projection, and the others under the attention."""
+    """Returns a cache scale's name under its attention. ModelOpt has it under a projection."""
     return re.sub(r"\.([kv])_proj\.\1_scale$", r".\1_scale", name)
 
 
@@ -59,7 +59,9 @@ def stored_names(
     stored = {usual_name(name): name for name in checkpoint if name.endswith(CACHE_SCALES)}
     by_attention = {}
     for module, (path, *_) in survey.aliases.items():
-        for spelling in names.spellings(joined(path, "k_scale")) if has_cache(module) else ():
+        if not has_cache(module):
+            continue
+        for spelling in names.spellings(joined(path, "k_scale")):
             if all(joined(spelling, key) in stored for key in CACHE_SCALES):
                 by_attention[path] = {key: stored[joined(spelling, key)] for key in CACHE_SCALES}
                 break
@@ -67,6 +69,7 @@ def stored_names(
 
 
 def read_scale(checkpoint: Checkpoint, name: str) -> Tensor:
+    """Returns a cache's stored scale in float32, with at least one axis."""
     scale = torch.atleast_1d(dequantized(checkpoint[name]).float())
     if not (scale.numel() and scale.isfinite().all() and scale.min() > 0):
         raise CheckpointError(f"{name} is not a positive and finite scale.")

@@ -84,17 +84,7 @@ class Writable:
         self._names = names
         self._scheme_errors: list[str] = []
         quantized = [tensor for tensor in tensors if tensor.group]
-        obstacles = {tensor.name: self._obstacle(tensor) for tensor in quantized}
-        # Every loader wants all the experts of a layer quantized, or none.
-        of_experts = {
-            _experts_of(each): obstacles[each.name] for each in quantized if obstacles[each.name]
-        }
-        of_experts.pop(None, None)
-        self.obstacles = {  # By the names of the tensors that are dequantized.
-            tensor.name: obstacle
-            for tensor in quantized
-            if (obstacle := obstacles[tensor.name] or of_experts.get(_experts_of(tensor)))
-        }
+        self.obstacles = self._obstacles(quantized)  # By the names of those to dequantize.
         if self._scheme_errors and len(self.obstacles) == len(quantized):
             raise CheckpointError(
                 f"{self._scheme_errors[0]} Or use models.convert, and "
@@ -104,8 +94,22 @@ class Writable:
             tensor.unquantized() if tensor.name in self.obstacles else tensor for tensor in tensors
         ]
 
+    def _obstacles(self, quantized: Sequence[ExportedTensor]) -> dict[str, str]:
+        """Returns why each tensor that cannot be written quantized cannot, by its name."""
+        own = {tensor.name: self._obstacle(tensor) for tensor in quantized}
+        # Every loader wants all the experts of a layer quantized, or none.
+        of_experts = {_experts_of(each): own[each.name] for each in quantized if own[each.name]}
+        of_experts.pop(None, None)
+        obstacles = {}
+        for tensor in quantized:
+            if obstacle := own[tensor.name] or of_experts.get(_experts_of(tensor)):
+                obstacles[tensor.name] = obstacle
+        return obstacles
+
     def _obstacle(self, tensor: ExportedTensor) -> str:
-        group, name = tensor.group, tensor.name.removesuffix(".weight")
+        """Returns why the layout cannot hold this quantized tensor, or "" if it can."""
+        group = tensor.group
+        name = tensor.name.removesuffix(".weight")
         assert group is not None
         if self.uses_gpt_oss_layout:
             fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % 32 == 0
@@ -127,6 +131,7 @@ class Writable:
         return ""
 
     def notes(self) -> Iterator[str]:
+        """Yields a warning for each obstacle, with the layers that it stops."""
         names_by_obstacle = defaultdict(list)
         for name, obstacle in self.obstacles.items():
             names_by_obstacle[obstacle].append(name.removesuffix(".weight"))

@@ -16,6 +16,7 @@ _KEY = "_dtype_bridge_dtypes"  # diffusers passes over a key that begins with an
 
 
 def note_dtypes(folder: Path, parts: Mapping[str, nn.Module]) -> None:
+    """Records the dtype of each part in the pipeline's index."""
     dtypes = {name: getattr(part, "dtype", None) for name, part in parts.items()}
     names = {name: format_of(dtype).name for name, dtype in dtypes.items() if dtype in WIDE_FLOATS}
     index = read_json(folder / _INDEX) | {_KEY: names}
@@ -23,8 +24,10 @@ def note_dtypes(folder: Path, parts: Mapping[str, nn.Module]) -> None:
 
 
 def noted_dtypes(folder: Path) -> dict[str, torch.dtype]:
-    index = read_json(folder / _INDEX) if is_pipeline_folder(folder) else None
-    names = index.get(_KEY) if isinstance(index, dict) else None
+    """Returns what `note_dtypes` recorded, by the parts' names."""
+    if not is_pipeline_folder(folder):
+        return {}
+    names = read_json(folder / _INDEX).get(_KEY)
     if not isinstance(names, dict):
         return {}
     return {part: wide_float(name, f"The dtype of {part}") for part, name in names.items()}

@@ -20,6 +20,11 @@ _HEADS = "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector",
 _Targets = dict[ConfigGroup | None, list[str]]
 
 
+def _spellings(layer: str, matrix: Matrix) -> list[str]:
+    """Returns a layer's name on disk, and its name in the model if that differs."""
+    return list(dict.fromkeys([layer, matrix.memory_name]))
+
+
 def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_Targets, _Targets]:
     """Returns the dense layers' targets and the experts', named as on disk and in memory."""
     dense: _Targets = defaultdict(list)
@@ -29,7 +34,7 @@ def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_
         if match := ONE_EXPERT.fullmatch(layer):
             stacks[match["stem"]][layer] = matrix.group
         elif not matrix.is_embedding:
-            dense[matrix.group] += dict.fromkeys([layer, matrix.memory_name])
+            dense[matrix.group] += _spellings(layer, matrix)
     for stem, layers in stacks.items():
         groups = set(layers.values())
         if len(groups) == 1:
@@ -58,13 +63,25 @@ def _unquantized_layers(
             yield names.on_disk(f"{name}.weight").removesuffix(".weight")
 
 
+def _rotated_by_size(matrices: Mapping[str, Matrix]) -> dict[int, list[str]]:
+    """Returns the names of the rotated layers, by the size of their Hadamard transform."""
+    layers_by_size: dict[int, list[str]] = defaultdict(list)
+    for layer, matrix in matrices.items():
+        if matrix.group and matrix.group.rotate:
+            layers_by_size[matrix.group.rotate] += _spellings(layer, matrix)
+    return layers_by_size
+
+
 def config_for(
     matrices: Mapping[str, Matrix],
     names: DiskNames | None,
     unquantized_stacks: Collection[str],
     by_class: bool,
 ) -> dict[str, Any]:
-    """With `by_class`, the largest group targets every Linear that is not listed elsewhere."""
+    """Returns the quantization_config of these matrices.
+
+    With `by_class`, the largest group targets every Linear that is not listed elsewhere.
+    """
     dense, experts = _targets(matrices, names)
     embeddings = sorted(layer for layer, matrix in matrices.items() if matrix.is_embedding)
     quantized = {matrix.memory_name for matrix in matrices.values() if matrix.group}
@@ -75,16 +92,11 @@ def config_for(
         largest = max(dense, key=lambda group: len(dense[group]))
         dense[largest] = ["Linear"]
     for layer in embeddings:
-        dense[matrices[layer].group] += dict.fromkeys([layer, matrices[layer].memory_name])
+        dense[matrices[layer].group] += _spellings(layer, matrices[layer])
     if embeddings:  # vLLM gives most embeddings no name, and so goes by their class.
         dense[matrices[embeddings[0]].group].append("Embedding")
     groups = [(group, layers) for group, layers in (*dense.items(), *experts.items()) if group]
     config = compressed_tensors.quantization_config(groups, sorted(ignored - quantized))
-
-    rotated_by_size: dict[int, list[str]] = defaultdict(list)
-    for layer, matrix in matrices.items():
-        if matrix.group and matrix.group.rotate:
-            rotated_by_size[matrix.group.rotate] += dict.fromkeys([layer, matrix.memory_name])
-    if rotated_by_size:
+    if rotated_by_size := _rotated_by_size(matrices):
         config["transform_config"] = compressed_tensors.transform_config(rotated_by_size)
     return config

@@ -59,6 +59,7 @@ def fetch_as_is(stored_name: str, fetch: Fetch) -> Value:
 
 
 def _fetch_in_shape(stored_name: str, shape: tuple[int, ...], fetch: Fetch) -> Value:
+    """Returns a stored stack, transposed unless it has the model's shape already."""
     value = fetch(stored_name)
     return value if tuple(value.shape) == shape else value.mT
 
@@ -88,7 +89,7 @@ def _numeric_order(name: str) -> str:
 
 
 def _in_new_attention(name: str) -> str:
-    """The VAEs of Stable Diffusion have these older names on disk, which diffusers replaces."""
+    """Returns diffusers' name for a tensor of an attention. Older VAEs have others on disk."""
     new_names = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
     layer, _, leaf = name.rpartition(".")
     attention, _, old_name = layer.rpartition(".")

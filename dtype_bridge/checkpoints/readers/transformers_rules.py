@@ -90,7 +90,13 @@ class _Need(enum.Enum):
     ALWAYS = enum.auto()
 
 
+def _dense_groups(matrices: Mapping[str, Matrix]) -> set[ConfigGroup]:
+    """Returns the groups of the quantized layers that are no experts."""
+    return {each.group for name, each in matrices.items() if each.group and not is_expert(name)}
+
+
 def _need_to_dequantize(matrices: Mapping[str, Matrix], config: Block, is_wrapped: bool) -> _Need:
+    """Returns whether the model fails if transformers leaves it compressed until it is called."""
     # compressed-tensors dequantizes in a hook of the whole model. That never runs if `generate`
     # starts with an encoder, or if sentence-transformers calls `forward` itself.
     architecture = "".join(map(str, config.get("architectures") or ()))
@@ -99,7 +105,7 @@ def _need_to_dequantize(matrices: Mapping[str, Matrix], config: Block, is_wrappe
     if is_wrapped or has_encoder or (architecture and not has_head):
         return _Need.ALWAYS
     # In that hook, it makes these bfloat16 whatever the model's dtype.
-    dense = {each.group for name, each in matrices.items() if each.group and not is_expert(name)}
+    dense = _dense_groups(matrices)
     has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
     if _initializer_needs_packed_weights(matrices, config):
         return _Need.ALWAYS
@@ -119,7 +125,7 @@ def adapt(
 
     `is_wrapped` says that peft or sentence-transformers will hold the model.
     """
-    dense = {each.group for name, each in matrices.items() if each.group and not is_expert(name)}
+    dense = _dense_groups(matrices)
     need = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
     if need is not _Need.NO and len(dense) == 1:
         quantization_config["dequantize"] = True

@@ -57,7 +57,8 @@ class Served(NamedTuple):
     def setting(self, key: str) -> int | None:
         """Returns a size of the language model."""
         text_config = self.config.get("text_config")
-        value = (text_config if isinstance(text_config, Mapping) else self.config).get(key)
+        holder = text_config if isinstance(text_config, Mapping) else self.config
+        value = holder.get(key)
         return value if isinstance(value, int) and value > 0 else None
 
     @property
@@ -71,6 +72,7 @@ def is_served(config: Mapping[str, Any]) -> bool:
 
 
 def scale_failures(global_scales: Mapping[str, float]) -> Iterator[str]:
+    """Yields each set of layers that vLLM fuses, and whose global scales differ."""
     for parts in fused_sets(global_scales).values():
         if len({global_scales[name] for name in parts}) > 1:
             yield (
@@ -80,6 +82,7 @@ def scale_failures(global_scales: Mapping[str, float]) -> Iterator[str]:
 
 
 def _fusing_failures(served: Served) -> Iterator[str]:
+    """Yields each set of layers or experts that vLLM fuses, and whose schemes do not allow it."""
     matrices = served.matrices
     for parts in fused_sets(matrices).values():
         fuses = f"fuses {' and '.join(parts)}"
@@ -100,6 +103,7 @@ def _fusing_failures(served: Served) -> Iterator[str]:
 
 
 def _rotation_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
+    """Yields what keeps vLLM from rotating the layers' inputs."""
     rotated = [layer for layer, group in served.groups.items() if group.rotate]
     if biased := [layer for layer in rotated if f"{layer}.bias" in served.tensor_names]:
         yield (
@@ -114,19 +118,26 @@ def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
     """Yields where a rank's part of a layer would not be whole heads, groups or blocks."""
     heads = served.setting("num_attention_heads") or tensor_parallel
     kv_heads = served.setting("num_key_value_heads") or heads
-    if heads % tensor_parallel or max(kv_heads, tensor_parallel) % min(kv_heads, tensor_parallel):
+    # Key heads are either shared out or repeated, so one count has to divide the other.
+    has_uneven_keys = kv_heads % tensor_parallel and tensor_parallel % kv_heads
+    if heads % tensor_parallel or has_uneven_keys:
         yield f"cannot share {heads} heads, and {kv_heads} for keys, among {tensor_parallel} GPUs."
     for layer, group in served.groups.items():
-        matrix, block = served.matrices[layer], group.weights.block
-        leaf, is_expert = layer.rpartition(".")[2], bool(ONE_EXPERT.fullmatch(layer))
+        matrix = served.matrices[layer]
+        block = group.weights.block
+        leaf = layer.rpartition(".")[2]
+        is_expert = bool(ONE_EXPERT.fullmatch(layer))
         ranks = min(tensor_parallel, kv_heads) if leaf in _KEYS_AND_VALUES else tensor_parallel
         if is_expert and is_w4a8_fp8(group):
-            size, step = matrix.in_features, _W4A8_EXPERTS_STEP
+            size = matrix.in_features
+            step = _W4A8_EXPERTS_STEP
             ranks = ranks if leaf in _CUT_BY_INPUTS else 1
         elif ranks > 1 and leaf in _CUT_BY_INPUTS and block and block[-1] > 0:
-            size, step = matrix.in_features, block[-1]
+            size = matrix.in_features
+            step = block[-1]
         elif ranks > 1 and leaf in _CUT_BY_OUTPUTS and len(block) == 2:
-            size, step = matrix.out_features, block[0]
+            size = matrix.out_features
+            step = block[0]
         else:
             continue
         if size % (ranks * step):
@@ -146,14 +157,17 @@ def causes(
         *_rotation_failures(served, tensor_parallel),
         *_cutting_failures(served, tensor_parallel),
     ]
-    kinds = {
-        (group, bool(ONE_EXPERT.fullmatch(name))): None for name, group in served.groups.items()
-    }
+    kinds = dict.fromkeys(  # Each pair once, in the order of the layers.
+        (group, bool(ONE_EXPERT.fullmatch(name))) for name, group in served.groups.items()
+    )
     hidden_size = served.setting("hidden_size") or 0
     is_float16 = stated_dtype(served.config) == "float16"
     by_gpu = {}
     for gpu in *map(find_gpu, USUAL_GPUS), *gpus:
-        uses = [Use(*kind, hidden_size, is_float16, gpu.capability) for kind in kinds]
+        uses = [
+            Use(group, is_expert, hidden_size, is_float16, gpu.capability)
+            for group, is_expert in kinds
+        ]
         failures = [*filter(None, map(failure_of, uses)), *everywhere]
         by_gpu[gpu.name] = f"{VLLM} {failures[0]}" if failures else None
     return by_gpu
@@ -172,7 +186,7 @@ def notes_by_cause(by_gpu: Mapping[str, str | None]) -> list[str]:
 
 
 def caveats(served: Served) -> Iterator[str]:
-    """Yields what depends on the model's family, and so is no verdict."""
+    """Yields warnings of what vLLM loads in some families of models and not in others."""
     if any(matrix.is_embedding for matrix in served.matrices.values()):
         yield (
             f"{VLLM} loads a quantized embedding in some families, such as Llama, and refuses it "

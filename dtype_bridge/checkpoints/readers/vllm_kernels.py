@@ -35,6 +35,7 @@ class Use(NamedTuple):
 
 
 def is_w4a8_fp8(group: ConfigGroup) -> bool:
+    """Returns whether the weights are symmetric int4 in groups, and the inputs FP8 by row."""
     weights = group.weights
     is_int4 = format_of(weights.element).name == "int4" and not weights.zero_point
     is_in_groups = len(weights.block) == 1 and weights.block != (-1,)
@@ -43,7 +44,8 @@ def is_w4a8_fp8(group: ConfigGroup) -> bool:
 
 def _dense_remedy(group: ConfigGroup) -> str | None:
     """Returns what to change so that vLLM loads the group, or None if it does already."""
-    weights, inputs = group.weights, group.activations
+    weights = group.weights
+    inputs = group.activations
     element = format_of(weights.element)
     same_element = inputs is not None and inputs.element == weights.element
     by_tensor_or_row = weights.block in ((), (-1,))
@@ -71,8 +73,9 @@ def _dense_remedy(group: ConfigGroup) -> str | None:
 
 
 def _experts_remedy(group: ConfigGroup) -> str | None:
-    """vLLM has fewer kernels for experts than for dense layers."""
-    weights, inputs = group.weights, group.activations
+    """Does what `_dense_remedy` does for experts, for which vLLM has fewer kernels."""
+    weights = group.weights
+    inputs = group.activations
     element = format_of(weights.element)
     is_plain_fp8 = element.is_fp8 and format_of(weights.scale).bits == 32
     if is_plain_fp8 and (inputs is None or (inputs.block == ()) != (weights.block == ())):
@@ -85,6 +88,7 @@ def _experts_remedy(group: ConfigGroup) -> str | None:
 
 
 def _not_loaded(use: Use) -> str | None:
+    """Returns the failure if vLLM has no method for this pair of schemes."""
     if is_w4a8_fp8(use.group):
         has_kernel = use.is_expert or use.capability in _HOPPER
         remedy = None if has_kernel and use.group.weights.block == (128,) else _ANYWHERE
@@ -94,6 +98,7 @@ def _not_loaded(use: Use) -> str | None:
 
 
 def _other_fp8_blocks(use: Use) -> str | None:
+    """Returns the failure if the weights are in tiles of any size but 128 x 128."""
     block = use.group.weights.block
     if len(block) == 2 and block != _FP8_BLOCK:
         return f"takes every FP8 block for 128 x 128, and so fails on {use}. Use fp8_block."
@@ -101,14 +106,16 @@ def _other_fp8_blocks(use: Use) -> str | None:
 
 
 def _integer_experts(use: Use) -> str | None:
-    """Only Marlin takes a scale for each row, and on Hopper vLLM prefers Humming where it can."""
+    """Returns the failure if no kernel takes these integer experts with unquantized inputs.
+
+    Only Marlin takes a scale for each row, and on Hopper vLLM prefers Humming where it can.
+    """
     weights = use.group.weights
     element = format_of(weights.element)
     if not use.is_expert or element.kind != "int" or use.group.activations is not None:
         return None
-    gets_marlin = use.hidden_size % 128 == 0 and (
-        weights.zero_point or use.capability not in _HOPPER
-    )
+    prefers_humming = use.capability in _HOPPER and not weights.zero_point
+    gets_marlin = use.hidden_size % 128 == 0 and not prefers_humming
     is_by_row = weights.block == (-1,)
     if (weights.zero_point and element.bits == 8) or (is_by_row and not gets_marlin):
         return f"does not start {use}. {_INTEGER_EXPERTS}"
@@ -116,38 +123,45 @@ def _integer_experts(use: Use) -> str | None:
 
 
 def _int8_products(use: Use) -> str | None:
+    """Returns the failure if a dense layer multiplies int8 by int8 on Blackwell."""
     if use.group.format == "int-quantized" and not use.is_expert and use.capability in _BLACKWELL:
         return f"has no int8 product on Blackwell, so it fails on {use}. {_ANYWHERE}"
     return None
 
 
 def _mx_inputs(use: Use) -> str | None:
-    """vLLM passes over an MX group's input scheme, and takes whichever kernel is the fastest."""
-    name, inputs = use.group.weights.name, use.group.activations
+    """Returns the failure if the kernel for MX weights is missing, or quantizes inputs further.
+
+    vLLM passes over an MX group's input scheme, and takes whichever kernel is the fastest.
+    """
+    name = use.group.weights.name
+    inputs = use.group.activations
     if name == "mxfp8" and inputs is None:
-        is_quantized = use.capability in _BLACKWELL and not (
-            use.is_expert and use.capability in _RTX_BLACKWELL
-        )
+        keeps_inputs = use.is_expert and use.capability in _RTX_BLACKWELL
+        is_quantized = use.capability in _BLACKWELL and not keeps_inputs
         return f"quantizes the inputs of {use}. {_ANYWHERE}" if is_quantized else None
     if name != "mxfp4" or use.is_expert:
         return None
-    has_fp8_inputs = (
-        inputs is not None and format_of(inputs.element).is_fp8 and not use.group.static
-    )
-    if has_fp8_inputs and inputs is not None and inputs.block:
+    has_blocked_fp8_inputs = inputs and format_of(inputs.element).is_fp8 and inputs.block
+    if has_blocked_fp8_inputs and not use.group.static:
         return None
     remedy = "Convert this folder to nvfp4, which keeps its values."
     if use.capability in _RTX_BLACKWELL:
         return f"chooses a kernel for {use} that this GPU lacks. {remedy}"
-    is_fp4 = use.capability in _BLACKWELL and inputs != use.group.weights
-    if is_fp4 or (inputs is None and use.capability in _HOPPER):
-        return f"quantizes the inputs of {use}, to {'FP4' if is_fp4 else 'FP8'}. {remedy}"
+    if use.capability in _BLACKWELL and inputs != use.group.weights:
+        return f"quantizes the inputs of {use}, to FP4. {remedy}"
+    if use.capability in _HOPPER and inputs is None:
+        return f"quantizes the inputs of {use}, to FP8. {remedy}"
     return None
 
 
 def _float16(use: Use) -> str | None:
-    """Marlin with E8M0 scales, and some of FlashInfer's kernels, exist for bfloat16 alone."""
-    name, inputs = use.group.weights.name, use.group.activations
+    """Returns the failure if the model is float16 and its kernel exists only for bfloat16.
+
+    That holds for Marlin with E8M0 scales, and for some of FlashInfer's kernels.
+    """
+    name = use.group.weights.name
+    inputs = use.group.activations
     is_datacenter_blackwell = use.capability in _BLACKWELL and use.capability not in _RTX_BLACKWELL
     is_before_hopper = use.capability < _HOPPER.start
     if name == "nvfp4":
