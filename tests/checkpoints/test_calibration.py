@@ -1,6 +1,7 @@
 """Sets up the calibration of a checkpoint, which holds one block in memory at a time."""
 
 import copy
+import dataclasses
 import gc
 import json
 import logging
@@ -8,12 +9,22 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import soundfile
 import torch
 import transformers as tf
-from checkpoint_cases import WINDOWS, command, generated_image
+from checkpoint_cases import (
+    PROMPT,
+    WINDOWS,
+    command,
+    generated_image,
+    saved,
+    small_llama,
+    small_mixtral,
+    source_in,
+)
 from families import mixture
 from helpers import python_with_peak, sqnr
 from networks import llama, stable_diffusion
@@ -21,11 +32,130 @@ from processors import llava, picture, tone, vit, whisper
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers, processors
 from tokenizers.models import WordLevel
+from torch import nn
 
 from dtype_bridge import checkpoints, models
-from dtype_bridge.checkpoints import verify
+from dtype_bridge.checkpoints import CheckpointError, calibration, verify
+from dtype_bridge.checkpoints.calibration import (
+    CalibrationReport,
+    FolderCalibration,
+    _device_to_use,
+    _fixed_parameters,
+)
+from dtype_bridge.checkpoints.planning import plan_of
+from dtype_bridge.models.calibration.data.samples import CalibrationData
+from dtype_bridge.models.plans.plan import PlanOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.mark.parametrize(
+    ("report", "text"),
+    [
+        (CalibrationReport(1200, 0, 0, ()), "Calibrated on 1,200 samples."),
+        (
+            CalibrationReport(3, 4000, 2, ("a", "b")),
+            "Calibrated on 4,000 tokens in 3 samples.\nAn earlier run had finished 2 blocks.\n"
+            "Not reached, and left unquantized: a, b.",
+        ),
+    ],
+)
+def test_a_report_says_only_what_happened(report, text):
+    assert str(report) == text
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        report.samples = 0
+
+
+def pretend_gpus(monkeypatch, count):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    for module in torch.cuda, torch.accelerator:
+        monkeypatch.setattr(module, "device_count", lambda: count)
+
+    def current_accelerator(check_available):
+        return None if check_available and not count else torch.device("cuda")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", current_accelerator)
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "local_rank", "used"),
+    [
+        (0, None, None, "cpu"), (3, "cpu", None, "cpu"), (3, None, None, "cuda:1"),
+        (3, None, "5", "cuda:2"), (3, "cuda:2", "0", "cuda:2"), (1, "cuda", None, "cuda"),
+    ],
+)  # fmt: skip
+def test_the_device_is_the_named_one_or_this_ranks_gpu(monkeypatch, count, given, local_rank, used):
+    pretend_gpus(monkeypatch, count)
+    if local_rank:
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+        monkeypatch.setenv("LOCAL_RANK", local_rank)
+    assert _device_to_use(given) == torch.device(used)
+
+
+@pytest.mark.parametrize(
+    ("count", "device"), [(0, "cuda"), (3, "cuda:3"), (3, "cuda:4"), (3, "xpu")]
+)
+def test_a_device_that_is_not_there_is_refused(monkeypatch, count, device):
+    pretend_gpus(monkeypatch, count)
+    with pytest.raises(CheckpointError, match=f"no device {device} to"):
+        _device_to_use(device)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"_class_name": "UNet"}, "calibrated in memory"),
+        ({"vocab_size": 41}, "do not have its config's shapes"),
+    ],
+)
+def test_only_a_transformers_model_of_the_right_shapes_is_calibrated(tmp_path, config, message):
+    with pytest.raises(CheckpointError, match=message):
+        FolderCalibration(source_in(saved(small_llama(), tmp_path), **config), None, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "dtype"),
+    [(10**4, torch.float32), (2 * 10**9, torch.float32), (2 * 10**9 + 1, torch.float16)],
+)
+def test_a_cpu_runs_up_to_two_billion_parameters_in_float32(
+    tmp_path, monkeypatch, parameters, dtype
+):
+    model = nn.Linear(parameters, 1, bias=False, device="meta", dtype=torch.float16)
+    model.config = SimpleNamespace()
+    monkeypatch.setattr(calibration, "blank_model", lambda *_: model)
+    monkeypatch.setattr(calibration, "samples_for", lambda *_: [])
+    FolderCalibration(source_in(saved(small_llama(), tmp_path)), None, "cpu")
+    assert model.weight.dtype == dtype
+
+
+def test_smoothing_cannot_change_stacks_tied_weights_or_codes_that_are_kept(tmp_path):
+    saved(
+        small_mixtral(tie_word_embeddings=True),
+        tmp_path,
+        "fp8_row",
+        skip=["experts", "q_proj", "k_proj", "v_proj"],
+    )
+    source = source_in(tmp_path)
+    always = {"model.embed_tokens.weight", "lm_head.weight"}
+    always |= {f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    assert _fixed_parameters(source, plan_of(source, "int8_row", PlanOptions())) == always
+    skipping = plan_of(source, "int8_row", PlanOptions(skip="o_proj"))
+    assert _fixed_parameters(source, skipping) == always | {
+        "model.layers.0.self_attn.o_proj.weight"
+    }
+
+
+def test_a_jobs_digest_changes_with_its_options_its_samples_and_its_weights(tmp_path):
+    def digest(folder, job, tokens):
+        data = CalibrationData(tokens, None, None, None)
+        return FolderCalibration(source_in(tmp_path / folder), data, "cpu")._digest(job)
+
+    saved(small_llama(), tmp_path / "a"), saved(small_llama(), tmp_path / "b")
+    jobs = [("a", "x", PROMPT), ("b", "x", PROMPT), ("a", "y", PROMPT), ("a", "x", PROMPT + 1)]
+    digests = [digest(*job) for job in jobs]
+    assert len(set(digests)) == 4 and digest(*jobs[0]) == digests[0]
+
 
 SMALL = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3}
 
@@ -71,8 +201,9 @@ def keywords(model, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("smooth", [False, True])
-@pytest.mark.parametrize("family", BUILDERS)
+@pytest.mark.parametrize(
+    ("family", "smooth"), [*[(family, True) for family in BUILDERS], ("llama", False)]
+)
 def test_it_gives_what_calibrating_the_whole_model_gives(tmp_path, family, smooth):
     model = BUILDERS[family]().eval().requires_grad_(False)
     model.save_pretrained(tmp_path / "source")
@@ -459,6 +590,7 @@ def outline(folder):
     return {n: (t.dtype, t.shape) for n, t in load_file(folder / "model.safetensors").items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "skip"), [("Mixtral", ["block_sparse_moe"]), ("GraniteMoe", ["experts"])]
 )

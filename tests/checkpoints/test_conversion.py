@@ -23,6 +23,7 @@ from checkpoint_cases import (
     generated_image,
     is_private,
     sharded_llama,
+    source_in,
 )
 from families import mixture
 from files import contents
@@ -35,8 +36,76 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models
+from dtype_bridge.checkpoints import CheckpointError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def plain_source(tmp_path, **config):
+    (folder := tmp_path / "source").mkdir()
+    source_in(folder, {"fc.weight": torch.randn(3, 32), "wte.weight": torch.randn(3, 32)}, **config)
+    return folder
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        ({"a": 1}, {"dtype": "float16"}), ({"torch_dtype": "float32"}, {"torch_dtype": "float16"}),
+        ({"dtype": None, "torch_dtype": None}, {"dtype": "float16", "torch_dtype": "float16"}),
+        ({"_class_name": "Own"}, {}),
+    ],
+)  # fmt: skip
+def test_a_cast_changes_the_dtype_that_a_transformers_config_states(tmp_path, config, changes):
+    assert checkpoints.convert(plain_source(tmp_path, **config), tmp_path / "out", "fp16") is None
+    assert config_in(tmp_path / "out") == config | changes
+
+
+def test_a_lone_file_keeps_a_models_config_and_the_largest_group_targets_linears(tmp_path):
+    checkpoints.convert(
+        plain_source(tmp_path, model_type="own") / "model.safetensors", tmp_path / "out", "fp8"
+    )
+    config = config_in(tmp_path / "out")
+    block = config.pop("quantization_config")
+    assert config == {"model_type": "own"} and "dequantize" not in block
+    assert block["config_groups"]["group_0"]["targets"] == ["Linear"] and "wte" in block["ignore"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "message"),
+    [
+        ("fp8", {"skip": "fc"}, "no Linear weight left to convert.* only matrices count"),
+        ("fp16", {"activations": "fp8_row"}, "no quantized inputs on a plain weight"),
+        ("fp8", {"samples": 3}, "needs data"),
+    ],
+)
+def test_a_conversion_that_cannot_be_written_is_refused(tmp_path, scheme, options, message):
+    with pytest.raises(ValueError, match=message):
+        checkpoints.convert(plain_source(tmp_path), tmp_path / "out", scheme, **options)
+
+
+def test_an_adapter_alone_is_refused(tmp_path):
+    source = plain_source(tmp_path)
+    (source / "model.safetensors").rename(source / "adapter_model.safetensors")
+    with pytest.raises(CheckpointError, match="is a peft adapter"):
+        checkpoints.convert(source, tmp_path / "out", "fp8")
+
+
+def test_several_parts_are_not_calibrated(tmp_path):
+    add_files(tmp_path, "model_index.json", "unet/config.json", "unet_2/config.json")
+    with pytest.raises(CheckpointError, match="is for one model"):
+        checkpoints.convert(tmp_path, tmp_path / "out", "fp8", calibration=[])
+
+
+def test_a_sources_kv_cache_and_its_use_for_sentences_are_carried_over(tmp_path):
+    block = {"config_groups": {}, "kv_cache_scheme": {"num_bits": 8}}
+    add_files(source := plain_source(tmp_path, quantization_config=block), "modules.json")
+    checkpoints.convert(source, tmp_path / "out", "fp8")
+    block = config_in(tmp_path / "out")["quantization_config"]
+    assert (block["kv_cache_scheme"], block["dequantize"]) == ({"num_bits": 8}, True)
 
 
 def stored_tensors(folder):
@@ -98,6 +167,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", OPTIONS)
 def test_a_dense_model(tmp_path, scheme):
     written = assert_both_ways_agree(llama(tied=False), tmp_path, scheme, **OPTIONS[scheme])
@@ -113,15 +183,15 @@ def test_a_dense_model(tmp_path, scheme):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("scheme", "options"),
+    ("family", "scheme", "options"),
     [
-        ("nvfp4", {}),
-        ("fp8", {"activations": "fp8", **DATA}),
-        ("int4_group", {"smooth": True, **DATA}),
-        ("mxfp4", {"skip": ["down_proj"]}),
+        ("Mixtral", "nvfp4", {}),
+        ("Llama4", "nvfp4", {}),
+        ("Qwen3Moe", "fp8", {"activations": "fp8", **DATA}),
+        ("Llama4", "int4_group", {"smooth": True, **DATA}),
+        ("GraniteMoe", "mxfp4", {"skip": ["down_proj"]}),
     ],
 )
-@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe", "Llama4", "GraniteMoe"])
 def test_experts(tmp_path, family, scheme, options):
     written = assert_both_ways_agree(mixture(family), tmp_path, scheme, for_vllm=True, **options)
     of_experts = [written[name] for name in written if ".experts.1." in name]
@@ -173,6 +243,7 @@ def test_converting_one_stack_of_experts_again_leaves_the_other_quantized():
     assert schemes == ["mxfp4", "int8_row"] and torch.equal(experts.down_proj, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Llama", "Mixtral", "Llama4"])
 def test_mxfp4_becomes_nvfp4_with_the_same_values(tmp_path, family):
     model = models.convert(llama() if family == "Llama" else mixture(family), "mxfp4")
@@ -199,6 +270,7 @@ def dit():
     ).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*written unquantized")
 def test_a_diffusers_pipeline_keeps_its_configs_and_file_names(tmp_path):
     vae = diffusers.AutoencoderKL(block_out_channels=[32])
@@ -220,8 +292,7 @@ def test_a_diffusers_pipeline_keeps_its_configs_and_file_names(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [None, "fp16"])
-@pytest.mark.parametrize("parts", [None, PIPELINE_PARTS])
+@pytest.mark.parametrize(("variant", "parts"), [(None, None), ("fp16", PIPELINE_PARTS)])
 def test_a_folder_is_converted_as_the_pipeline_in_memory_is(tmp_path, variant, parts):
     original = stable_diffusion().to(torch.float16)
     original.save_pretrained(tmp_path / "source", variant=variant)

@@ -1,10 +1,13 @@
 """load: a checkpoint into a model, with its weights kept quantized."""
 
 import copy
+import warnings
 
+import peft
 import pytest
 import torch
-from files import written
+from checkpoint_cases import PROMPT, messages, recorded_warnings, saved, small_llama
+from files import fp8, written
 from helpers import ROOT
 from networks import mlp
 from safetensors.torch import load_file, save_file
@@ -12,9 +15,101 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
-from dtype_bridge import checkpoints, models
+from dtype_bridge import ArgumentError, checkpoints, models
+from dtype_bridge.checkpoints import CheckpointError
+from dtype_bridge.checkpoints.loading import checked_device, load_quantized
+from dtype_bridge.checkpoints.reader import Checkpoint
+from dtype_bridge.checkpoints.source import source_for
+from dtype_bridge.layouts.compressed_tensors import transform_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def test_a_device_is_one_that_torch_knows():
+    assert checked_device(None) is None and checked_device("cuda:1") == torch.device("cuda", 1)
+    for device in "auto", ["cpu"]:
+        with pytest.raises(ArgumentError, match="device is one device"):
+            checked_device(device)
+
+
+def test_a_device_is_given_to_all_of_the_model(tmp_path):
+    model = mlp()
+    model.register_buffer("unsaved", torch.ones(1), persistent=False)
+    checkpoints.load(model, saved(mlp(), tmp_path), device="meta")
+    assert model.unsaved.is_meta and model[0].weight.is_meta
+
+
+def test_inputs_are_quantized_and_rotated_as_stored_unless_they_are_to_stay(tmp_path):
+    model = models.convert(mlp(), "int8_row", activations="int8", rotate=32, batches=[X])
+    with warnings.catch_warnings(action="ignore"):
+        saved(model, tmp_path)
+    assert torch.equal(checkpoints.load(mlp(), tmp_path)(X), model(X))
+    assert_close(checkpoints.load(mlp(), tmp_path, activations=False)(X), models.restore(model)(X))
+
+
+def test_only_a_linear_can_be_rotated(tmp_path):
+    block = {"config_groups": {}, "transform_config": transform_config({16: ["0"]})}
+    written(tmp_path, {"0.weight": fp8(3, 16), "0.weight_scale": torch.ones(1)}, block)
+    with pytest.raises(CheckpointError, match="0.weight is rotated, and its layer is no Linear"):
+        checkpoints.load(nn.Sequential(nn.Embedding(3, 16)), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("extra", "ending"),
+    [("a", "a."), ("ab", "a and 1 more tensors."), ("abcde", "a and 4 more tensors.")],
+)
+def test_tensors_with_no_place_are_counted_in_a_warning_to_the_caller(tmp_path, extra, ending):
+    written(tmp_path, {name: torch.ones(3) for name in ("weight", *extra)})
+    with recorded_warnings() as caught:
+        checkpoints.load(nn.RMSNorm(3), tmp_path)
+    assert messages(caught) == [f"The model has no place for {ending}"]
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("activations", [True, False])
+def test_a_scheme_for_inputs_or_a_cache_that_is_not_applied_gives_a_warning(tmp_path, activations):
+    block = {"quant_method": "torchao", "quant_type": "DynamicActivation", "kv_cache_scheme": "fp8"}
+    with recorded_warnings() as caught:
+        checkpoints.load(
+            nn.RMSNorm(3),
+            written(tmp_path, {"weight": torch.ones(3)}, block),
+            activations=activations,
+        )
+    assert ["is not applied" in text for text in messages(caught)] == (
+        [True, True] if activations else []
+    )
+
+
+def test_a_kv_caches_scales_are_applied_with_no_warning(tmp_path):
+    model = models.convert(small_llama(), "fp8_row", kv_cache="fp8", batches=[PROMPT])
+    saved(model, tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        loaded = checkpoints.load(small_llama(), tmp_path)
+    assert torch.equal(loaded(PROMPT).logits, model(PROMPT).logits)
+
+
+def test_a_library_is_left_all_but_the_quantized_weights(tmp_path):
+    stored, model = models.convert(mlp(), "fp8_row", activations="fp8_row", skip="3"), mlp()
+    model[0].bias.data = stored[0].bias.data.clone()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        left = load_quantized(source_for(model, Checkpoint(saved(stored, tmp_path))))
+    assert left == {"0.bias", "1.bias", "1.weight", "3.bias", "3.weight"}
+    assert torch.equal(model[0](X), stored[0](X)) and not torch.equal(
+        model[3].weight, stored[3].weight
+    )
+
+
+def test_an_adapter_is_loaded_with_its_model_and_refused_without(tmp_path):
+    def adapted():
+        return peft.get_peft_model(
+            mlp(), peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        )
+
+    saved(model := adapted(), tmp_path)
+    assert torch.equal(checkpoints.load(adapted(), tmp_path)(X), model(X))
+    with pytest.raises(CheckpointError, match="holds a peft adapter"):
+        checkpoints.load(mlp(), tmp_path)
+
 
 X = torch.randn(4, 64, generator=torch.Generator().manual_seed(1))
 
@@ -35,6 +130,7 @@ def encoder():
     return nn.TransformerEncoderLayer(64, 4, 64, batch_first=True).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [tied, flagged, encoder, lambda: nn.Sequential(checkpoint_wrapper(mlp())),

@@ -3,16 +3,116 @@
 import diffusers
 import pytest
 import torch
-from checkpoint_cases import WINDOWS, bert, command, qwen2
+import transformers as tf
+from checkpoint_cases import (
+    SIZES,
+    WINDOWS,
+    bert,
+    command,
+    qwen2,
+    saved,
+    small_llama,
+    source_in,
+    tiny_vit,
+)
 from networks import llama, stable_diffusion
 from safetensors.torch import save_file
+from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from dtype_bridge import checkpoints, models
+from dtype_bridge import ArgumentError, checkpoints, models
+from dtype_bridge.checkpoints import CheckpointError
+from dtype_bridge.checkpoints.planning import plan_of
+from dtype_bridge.checkpoints.readers.obstacles import TRANSFORMERS_CONVOLUTION
+from dtype_bridge.models.plans.plan import PlanOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+def converted_layers(source, scheme="int8_row", **options):
+    plan = plan_of(source, scheme, PlanOptions(**options))
+    return [name for name, entry in plan.layers.items() if entry.scheme]
+
+
+def test_with_no_model_a_matrix_is_a_linear_unless_its_name_or_rows_say_otherwise(tmp_path):
+    rows = {
+        "a.b.words": 40,
+        "a.fc": 39,
+        "a.gate_proj": 41,
+        "a.words": 40,
+        "words": 40,
+        "a.b.c.words": 40,
+    }
+    rows |= dict.fromkeys(["wte", "a.embed_tokens", "a.gate", "a.router.layer", "lm_head"], 8)
+    source = source_in(
+        tmp_path, {f"{name}.weight": torch.ones(n, 5) for name, n in rows.items()}, vocab_size=40
+    )
+    assert sorted(converted_layers(source)) == ["a.b.c.words", "a.b.words", "a.fc", "a.gate_proj"]
+    assert "wte" in converted_layers(source, overrides={"wte": "fp8"})
+    assert converted_layers(source, overrides={nn.Linear: "fp8"})
+    with pytest.raises(CheckpointError, match="^The class Conv1d needs the model"):
+        converted_layers(source, skip=[nn.Conv1d], embeddings=True)
+
+
+def neox():
+    return tf.GPTNeoXForCausalLM(tf.GPTNeoXConfig(**SIZES, vocab_size=40))
+
+
+@pytest.mark.parametrize(
+    ("make", "reasons"),
+    [
+        (small_llama, ["an output head"]), (neox, ["an output head"]),
+        (lambda: small_llama(tied=True), []), (tiny_vit, [TRANSFORMERS_CONVOLUTION]),
+    ],
+)  # fmt: skip
+def test_an_untied_head_and_transformers_convolutions_are_left(tmp_path, make, reasons):
+    plan = plan_of(source_in(saved(make(), tmp_path)), "int8_row", PlanOptions())
+    found = [entry.reason for entry in plan.layers.values()]
+    assert [
+        reason for reason in found if reason in ("an output head", TRANSFORMERS_CONVOLUTION)
+    ] == reasons
+
+
+def test_of_a_quantized_source_only_what_is_quantized_is_converted(tmp_path):
+    source = source_in(
+        saved(small_llama(), tmp_path, "fp8_row", skip=["self_attn", "up_proj", "gate_proj"])
+    )
+    assert converted_layers(source) == ["model.layers.0.mlp.down_proj", "lm_head"]
+    assert converted_layers(source, embeddings=True)[0] == "model.embed_tokens"
+    assert len(converted_layers(source, overrides={"self_attn": "fp8"})) == 6
+
+
+def test_a_plan_loses_the_layers_that_the_checkpoint_lacks_unless_it_converts_them(tmp_path):
+    model = nn.ModuleDict(
+        {name: nn.Linear(5, 3, bias=False) for name in ("a", "tied", "left", "absent")}
+    )
+    model.tied.weight = model.a.weight
+    source = source_in(tmp_path, {"a.weight": torch.ones(3, 5), "left.weight": torch.ones(3, 5)})
+    plan = models.plan(model, "fp8", skip=["left", "absent"])
+    assert list(plan_of(source, plan, PlanOptions()).layers) == ["a", "left"]
+    with pytest.raises(
+        CheckpointError, match="The plan converts absent, and the checkpoint has no"
+    ):
+        plan_of(source, models.plan(model, "fp8"), PlanOptions())
+    with pytest.raises(ArgumentError, match="Give skip to models.plan"):
+        plan_of(source, plan, PlanOptions(skip="a"))
+    source = source_in(tmp_path, {"a.weight": None, "tied.weight": torch.ones(3, 5)})
+    assert list(
+        plan_of(
+            source, models.plan(model, "fp8", skip=["a", "tied", "absent"]), PlanOptions()
+        ).layers
+    ) == ["left"]
+
+
+def test_a_models_layer_that_is_not_stored_stays_in_the_plan_if_it_is_left_alone(tmp_path):
+    source = source_in(saved(model := small_llama(), tmp_path), {"lm_head.weight": None})
+    assert (
+        "lm_head"
+        in plan_of(source, models.plan(model, "fp8", skip="lm_head"), PlanOptions()).layers
+    )
+
+
+@pytest.mark.slow
 def test_a_saved_plan_converts_a_checkpoint_as_it_converts_the_model(tmp_path):
     model = llama(tied=False)
     model.save_pretrained(tmp_path / "source")
@@ -36,6 +136,7 @@ def test_what_needs_the_architecture_is_refused_without_it(tmp_path, options):
         checkpoints.convert(tmp_path / "weights.safetensors", tmp_path / "out", "fp8", **options)
 
 
+@pytest.mark.slow
 def test_an_override_that_names_a_parent_reaches_a_quantized_sources_other_layers(tmp_path):
     llama().save_pretrained(tmp_path / "a")
     checkpoints.convert(tmp_path / "a", tmp_path / "b", "nvfp4", skip=["self_attn"])
@@ -44,6 +145,7 @@ def test_an_override_that_names_a_parent_reaches_a_quantized_sources_other_layer
     assert weight.scheme.name == "fp8_row"
 
 
+@pytest.mark.slow
 def test_an_override_reaches_a_checkpoints_convolutions(tmp_path):
     stable_diffusion().unet.save_pretrained(tmp_path / "source")
     checkpoints.convert(

@@ -4,8 +4,58 @@ import pytest
 import torch
 from checkpoint_cases import weight_values
 from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter
-from files import written
+from files import read_layout, words_of, written
 from torch.testing import assert_close
+
+from dtype_bridge import QuantizedTensor
+from dtype_bridge.checkpoints import CheckpointError
+from dtype_bridge.layouts import awq
+from dtype_bridge.layouts.config import HfQuantization, Packing
+
+AWQ = HfQuantization("awq", None, packing=Packing.AWQ)
+
+
+def awq_layer(stem, inputs=12):
+    """Returns the tensors of a layer with 16 outputs and groups of 4, and its weight."""
+    codes, zeros = torch.randint(16, (inputs, 16)), torch.randint(16, (inputs // 4, 16))
+    scales = torch.rand(inputs // 4, 16)
+    order = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]
+    tensors = {
+        f"{stem}.qweight": words_of(codes[:, order], 4),
+        f"{stem}.qzeros": words_of(zeros[:, order], 4),
+        f"{stem}.scales": scales,
+    }
+    return tensors, ((codes - zeros.repeat_interleave(4, 0)) * scales.repeat_interleave(4, 0)).T
+
+
+def test_a_word_holds_its_even_outputs_first():
+    tensors, expected = awq_layer("fc")
+    assert torch.equal(read_layout(awq, tensors, AWQ)["fc.weight"].dequantize(), expected)
+
+
+@pytest.mark.parametrize("config", [None, HfQuantization("gptq", None, packing=Packing.GPTQ)])
+def test_only_the_config_tells_awqs_tensors_from_gptqs(config):
+    assert read_layout(awq, awq_layer("fc")[0], config) == {}
+
+
+def test_a_divisor_goes_to_the_layer_of_its_block_that_has_as_many_inputs():
+    tensors, expected = awq_layer("m.down")
+    for stem, inputs in ("m.up", 8), ("m.wide", 16), ("a.down", 12), ("z.down", 12):
+        tensors |= awq_layer(stem, inputs)[0]
+    divisor = torch.rand(12) + 1
+    tensors |= {"m.act.scales": divisor, "m.down.bias": torch.ones(12), "x.scales": torch.ones(())}
+    read = read_layout(awq, tensors, AWQ)
+    assert torch.equal(read.pop("m.down.weight"), expected / divisor)
+    assert [type(weight) for weight in read.values()] == [QuantizedTensor] * 4
+
+
+@pytest.mark.parametrize("stems", [["other.fc"], ["m.a", "m.b"]])
+def test_a_divisor_with_no_one_layer_is_refused(stems):
+    tensors = {"m.act.scales": torch.ones(12)}
+    for stem in stems:
+        tensors |= awq_layer(stem)[0]
+    with pytest.raises(CheckpointError, match="m.act.scales scales an activation"):
+        read_layout(awq, tensors, AWQ)
 
 
 def test_awqs_scales_after_an_activation_divide_the_next_layers_columns(tmp_path):

@@ -2,9 +2,31 @@
 
 import warnings
 
+import pytest
 from networks import llama
 
 from dtype_bridge import checkpoints, models
+from dtype_bridge.layouts.fused import fused_sets
+
+
+@pytest.mark.parametrize(
+    ("names", "sets"),
+    [
+        (
+            ["a.v_proj", "a.o_proj", "a.q_proj", "a.k_proj"],
+            {"a.qkv_proj": ["a.q_proj", "a.k_proj", "a.v_proj"]},
+        ),
+        (["a.q_proj", "b.k_proj", "b.v_proj"], {"b.qkv_proj": ["b.k_proj", "b.v_proj"]}),
+        (["w1", "w2", "w3"], {"gate_up_proj": ["w1", "w3"]}),
+        (
+            ["m.gate_proj.base_layer", "m.up_proj"],
+            {"m.gate_up_proj": ["m.gate_proj.base_layer", "m.up_proj"]},
+        ),
+        (["m.up_proj", "m.down_proj"], {}),
+    ],
+)
+def test_two_or_more_siblings_are_fused_in_vllms_order(names, sets):
+    assert fused_sets(names) == sets
 
 
 def test_the_layers_that_vllm_fuses_share_their_global_scale(tmp_path):

@@ -3,11 +3,45 @@
 import pytest
 import torch
 import transformers
-from files import fp4, written
+import transformers as tf
+from files import fp4, read_layout, written
 from networks import held_bytes
 from torch.testing import assert_close
 
 from dtype_bridge import checkpoints
+from dtype_bridge.checkpoints import CheckpointError
+from dtype_bridge.layouts import gpt_oss
+from dtype_bridge.layouts.config import IGNORED, NO_TARGET, LayerConfig
+from dtype_bridge.layouts.gpt_oss import quantization_config, read_config
+from dtype_bridge.tensors.schemes import PRESETS
+
+
+def test_blocks_are_read_as_a_transposed_stack_and_written_as_they_were():
+    blocks, levels = fp4(3, 5, 2, 16)
+    exponents = torch.randint(120, 130, (3, 5, 2), dtype=torch.uint8)
+    stored = {"e.down_proj_blocks": blocks, "e.down_proj_scales": exponents}
+    q = read_layout(gpt_oss, stored)["e.down_proj"]
+    expected = levels * (exponents - 127.0).exp2()[..., None]
+    assert torch.equal(q.dequantize(), expected.view(3, 5, 64).mT)
+    assert_close(gpt_oss.tensors("e.down_proj", q), stored)
+
+
+def test_blocks_have_at_least_three_axes():
+    exponents = torch.full((5, 2), 127, dtype=torch.uint8)
+    assert read_layout(gpt_oss, {"w_blocks": fp4(5, 2, 16)[0], "w_scales": exponents})[
+        "w"
+    ].shape == (64, 5)
+    with pytest.raises(CheckpointError, match=r"cannot have shape \(5, 32\)"):
+        read_layout(gpt_oss, {"w_blocks": fp4(5, 32)[0], "w_scales": exponents})
+
+
+def test_the_config_targets_the_experts_that_it_does_not_list():
+    block = quantization_config(("a.experts",))
+    assert tf.Mxfp4Config.from_dict(block).modules_to_not_convert == ["a.experts"]
+    choices = [
+        read_config(block).choose([name], ["Linear"]) for name in ("a.experts", "b.experts", "fc")
+    ]
+    assert choices == [IGNORED, LayerConfig(PRESETS["mxfp4"]), NO_TARGET]
 
 
 def test_gpt_oss_loads_as_transformers_dequantizes_it(tmp_path):

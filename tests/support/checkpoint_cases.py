@@ -1,18 +1,26 @@
 """Tiny models and steps that the tests of checkpoints and of layouts share."""
 
 import contextlib
+import json
 import os
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 import transformers as tf
+from files import written
 from networks import held_bytes, llama, mlp
+from safetensors.torch import load_file
 
 import dtype_bridge as db
-from dtype_bridge import checkpoints
+from dtype_bridge import checkpoints, models
+from dtype_bridge.checkpoints.readers.exported import ExportedTensor
+from dtype_bridge.checkpoints.source import folder_source
 from dtype_bridge.cli.app import main
+from dtype_bridge.layouts.compressed_tensors import ConfigGroup
+from dtype_bridge.tensors.schemes import PRESETS
 
 PROMPT = torch.tensor([[1, 5, 9, 2]])
 WINDOWS = list(torch.randint(3, 90, (3, 1, 40), generator=torch.Generator().manual_seed(0)))
@@ -151,3 +159,59 @@ def sharded_llama(folder):
     llama().bfloat16().save_pretrained(folder, max_shard_size=200_000)
     (folder / "tokenizer.json").write_text("{}")
     return folder
+
+
+def small_llama(tied=False, **changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 40}
+    return llama(tied, **sizes | changes).requires_grad_(False)
+
+
+def small_mixtral(**changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 40}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 3}
+    return tf.MixtralForCausalLM(tf.MixtralConfig(**sizes | changes)).eval().requires_grad_(False)
+
+
+def group_of(weights, activations=None, static=False, rotate=None):
+    """Returns a config's group for schemes or their names."""
+    weights, activations = (PRESETS.get(each, each) for each in (weights, activations))
+    return ConfigGroup(weights, activations, static, rotate)
+
+
+def exported(name, like, scheme=None, **fields):
+    """Returns the record of a tensor to write, which is quantized if there is a scheme."""
+    value = like if scheme is None else db.quantize(like, scheme)
+    return ExportedTensor(name, value, lambda: value, lambda: like, **fields)
+
+
+def messages(caught):
+    return [str(warning.message) for warning in caught]
+
+
+def recorded_warnings():
+    return warnings.catch_warnings(record=True, action="always")
+
+
+def fused_attention():
+    """Returns a model whose q, k and v are one matrix on disk."""
+    return tf.NomicBertModel(tf.NomicBertConfig(**SIZES, vocab_size=40)).eval()
+
+
+def saved(model, folder, scheme=None, **options):
+    """Returns the folder, in which the model is saved, converted if there is a scheme."""
+    checkpoints.save(model if scheme is None else models.convert(model, scheme, **options), folder)
+    return folder
+
+
+def source_in(folder, tensors=None, **config):
+    """Returns a folder as a source. Any tensors are added to it, and any fields to its config."""
+    if tensors is not None:
+        file = folder / "model.safetensors"
+        old = {name: t.clone() for name, t in load_file(file).items()} if file.exists() else {}
+        written(folder, {name: t for name, t in (old | tensors).items() if t is not None})
+    if config:
+        file = folder / "config.json"
+        file.write_text(
+            json.dumps((json.loads(file.read_text()) if file.exists() else {}) | config)
+        )
+    return folder_source(checkpoints.Checkpoint(folder))
