@@ -319,7 +319,7 @@ def _scheme_of(arguments: Block, packing: str) -> Scheme:
     size = setting(arguments, int, "group_size")
     affine = arguments.get("symmetric") is False
     strategy = word(arguments, "strategy") or ("group" if size else "tensor")
-    blocks = {
+    blocks: dict[str, Any] = {
         "tensor": (),
         "channel": -1,
         "token": -1,

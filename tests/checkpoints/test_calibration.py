@@ -146,6 +146,12 @@ def test_smoothing_cannot_change_stacks_tied_weights_or_codes_that_are_kept(tmp_
     }
 
 
+def test_a_report_counts_the_samples_and_their_tokens(tmp_path):
+    source = saved(small_llama(vocab_size=96), tmp_path / "source")
+    report = checkpoints.convert(source, tmp_path / "out", "int8_row", calibration=WINDOWS)
+    assert report == CalibrationReport(samples=3, tokens=120, resumed_blocks=0, unreached=())
+
+
 def test_a_jobs_digest_changes_with_its_options_its_samples_and_its_weights(tmp_path):
     def digest(folder, job, tokens):
         data = CalibrationData(tokens, None, None, None)
@@ -329,12 +335,13 @@ def test_the_model_sees_the_data_as_it_will_be_served(
     ],
 )
 def test_bad_data_is_refused_before_anything_is_written(tmp_path, options, message):
-    llama().save_pretrained(tmp_path / "source")
+    saved(small_llama(vocab_size=96), tmp_path / "source")
     with pytest.raises(ValueError, match=message):
         checkpoints.convert(tmp_path / "source", tmp_path / "out", "fp8", **options)
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
+@pytest.mark.slow
 def test_a_vision_tower_stays_unquantized_and_the_report_names_it(tmp_path, capsys):
     vision = SMALL | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
     config = tf.Gemma3Config(
@@ -459,6 +466,7 @@ def stopped_after_the_first_block(source, out):
         checkpoints.convert(source, out, "int8_row", calibration=WINDOWS)
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_from_other_weights_of_the_same_size_and_date(tmp_path):
     def write_source():
         llama().save_pretrained(tmp_path / "source")
@@ -546,6 +554,7 @@ def test_a_shared_global_scale_leaves_gptq_room_to_raise_a_blocks_scale(tmp_path
         assert q.global_scale.item() == pytest.approx(1.5 * amax / (6 * 448))
 
 
+@pytest.mark.slow
 def test_a_model_that_writes_to_its_blocks_weights_is_loaded_whole(tmp_path):
     tf.RwkvModel(tf.RwkvConfig(**SMALL)).save_pretrained(tmp_path / "source")
     with pytest.warns(UserWarning, match="loaded whole"):
@@ -624,6 +633,7 @@ def test_a_skipped_layer_of_a_quantized_source_stays_quantized(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_static_input_scales_come_from_the_text(tmp_path):
     source = with_numbers_as_words(model := llama(), tmp_path / "source")
     written = convert(source, tmp_path / "out", "nvfp4", activations="nvfp4")

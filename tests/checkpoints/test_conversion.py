@@ -198,11 +198,13 @@ def test_experts(tmp_path, family, scheme, options):
     assert any(not isinstance(value, torch.Tensor) for value in of_experts)
 
 
+@pytest.mark.slow
 def test_a_pattern_may_name_layers_as_they_are_on_disk(tmp_path):
     written = assert_both_ways_agree(mixture("Mixtral"), tmp_path, "int8_row", ["block_sparse_moe"])
     assert all(isinstance(written[name], torch.Tensor) for name in written if "moe" in name)
 
 
+@pytest.mark.slow
 def test_a_layer_that_no_sample_reaches_stays_as_it_is_both_ways(tmp_path):
     sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     config = tf.BertConfig(
@@ -220,6 +222,7 @@ def test_a_layer_that_no_sample_reaches_stays_as_it_is_both_ways(tmp_path):
     assert torch.equal(checkpoints.open(tmp_path / "out")[f"{idle}.weight"], original)
 
 
+@pytest.mark.slow
 def test_integers_that_fit_a_wider_type_keep_their_values_both_ways(tmp_path):
     model = models.convert(mixture("Mixtral"), "int4_group", skip=["lm_head"])
     expected = model(SAMPLES).logits
@@ -391,6 +394,7 @@ def source(tmp_path):
     return sharded_llama(tmp_path / "source")
 
 
+@pytest.mark.slow
 def test_convert_goes_between_schemes_and_back(source, tmp_path):
     before, groups = contents(source), [["gate_proj", "up_proj"]]
     first, second, third = (tmp_path / name for name in "abc")

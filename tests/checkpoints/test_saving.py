@@ -182,6 +182,7 @@ def test_a_layer_that_the_layout_cannot_hold_is_written_dequantized(tmp_path):
     assert_close(checkpoints.load(fresh, tmp_path)[0].weight, models.restore(model)[0].weight)
 
 
+@pytest.mark.slow
 def test_by_default_only_the_denoiser_is_converted():
     original = stable_diffusion()
     converted = models.convert(copy.deepcopy(original), "fp8")

@@ -139,6 +139,7 @@ def test_our_loaders_apply_the_adapter_or_refuse(tmp_path, name, options):
         checkpoints.load(llama(tied=False), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("active", [["sql"], ["default", "sql"]])
 def test_the_active_adapters_stay_active(tmp_path, active):
     (model := adapted()).add_adapter("sql", lora())
@@ -156,6 +157,7 @@ def test_transformers_loads_it_with_no_options(tmp_path):
     assert report.status == "right" and report.weights_sqnr > 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["default", "sql"])
 def test_overwriting_takes_the_old_checkpoints_adapter_away(tmp_path, name):
     checkpoints.save(model := adapted(name), tmp_path)
@@ -188,6 +190,7 @@ def test_a_disabled_adapter_is_refused(tmp_path):
         checkpoints.save(model, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_transformers_added(tmp_path):
     model, blank = llama(tied=False), llama(tied=False)
     model.add_adapter(lora()), blank.add_adapter(lora())
@@ -201,6 +204,7 @@ def test_an_adapter_that_transformers_added(tmp_path):
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_an_adapter_on_experts_is_applied(tmp_path):
     base = models.convert(mixture("Qwen3Moe"), "int8_row")
     checkpoints.save(base, tmp_path)

@@ -101,6 +101,7 @@ def test_rotated_layers_are_listed_by_their_size():
     assert found == [(16, ["a", "c"]), (64, ["b"])]
 
 
+@pytest.mark.slow
 def test_transformers_loads_a_quantized_embedding(tmp_path):
     llama(tied=False).save_pretrained(tmp_path / "source")
     checkpoints.convert(tmp_path / "source", tmp_path / "out", "int8_row", embeddings=True)
@@ -110,6 +111,7 @@ def test_transformers_loads_a_quantized_embedding(tmp_path):
     assert sqnr(ours(SAMPLES).logits, theirs(SAMPLES).logits) > 100
 
 
+@pytest.mark.slow
 def test_transformers_loads_a_mix_of_schemes(tmp_path):
     model = llama().bfloat16()
     models.convert(model, "nvfp4", overrides={"o_proj": "fp8_row", "mlp": "int4_group"})

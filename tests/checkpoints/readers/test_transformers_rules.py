@@ -169,12 +169,14 @@ def test_what_it_would_misread_makes_it_raise_and_name_our_loader(tmp_path, make
     assert (report.status, report.job) == ("unknown", "generate") and "raise" in report.cause
 
 
+@pytest.mark.slow
 def test_an_encoder_in_several_schemes_is_refused(tmp_path):
     out = converted(t5(), tmp_path, "int8_row", overrides={"wo": "fp8_row", "wi": "fp8_row"})
     with pytest.raises(ValueError, match="dtype_bridge"):
         tf.AutoModelForSeq2SeqLM.from_pretrained(out)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_sentence_transformers_holds_is_dequantized_as_it_loads(tmp_path):
     (model := llama()).save_pretrained(tmp_path / "source")
     (tmp_path / "source/modules.json").write_text("[]")
