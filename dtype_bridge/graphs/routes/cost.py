@@ -17,6 +17,7 @@ class Cost(NamedTuple):
 
 
 def _storages(tree: object) -> dict[int, UntypedStorage]:
+    """Returns the memory of every tensor in a pytree, by its id."""
     tensors = [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, Tensor)]
     storages = [tensor.untyped_storage() for tensor in tensors]
     return {id(storage): storage for storage in storages}
@@ -29,11 +30,14 @@ def _launches_before(operator: object, arguments: Sequence[Any]) -> int:
         # One clears a buffer, and one takes the maxima into it.
         return 2 if two_way.job_of(schemes, swizzled, size).measured else 0
     if operator is torch.ops.dtype_bridge.quantize.default:
-        return int(Job(*arguments[len(Buffers._fields) :]).is_measured_first)
+        job = Job(*arguments[len(Buffers._fields) :])
+        return 1 if job.is_measured_first else 0
     return 0
 
 
 class _CostMeter(compat.TorchDispatchMode):
+    """Counts the kernels that torch's operators would launch, and the memory that they allocate."""
+
     def __init__(self) -> None:
         super().__init__()
         self.launches = 0
@@ -52,7 +56,9 @@ class _CostMeter(compat.TorchDispatchMode):
         given = _storages((args, kwargs))
         new = {key: storage for key, storage in _storages(result).items() if key not in given}
         self.allocated |= new
-        if compat.writes_to_an_argument(func) or (new and "empty" not in func.__name__):
+        # A view launches nothing, and nor does `empty`, which leaves its memory unwritten.
+        fills_new_memory = bool(new) and "empty" not in func.__name__
+        if fills_new_memory or compat.writes_to_an_argument(func):
             self.launches += 1
         self.launches += _launches_before(func, args)
         return result
@@ -65,6 +71,7 @@ def count_launch() -> None:
 
 
 def cost_of(call: Callable[[], object]) -> Cost:
+    """Returns what `call`, which runs on meta tensors and returns its results, would cost."""
     with torch.no_grad(), _CostMeter() as meter:
         results = _storages(call())
     staged = [storage for key, storage in meter.allocated.items() if key not in results]

@@ -23,11 +23,11 @@ class NormBuffers(NamedTuple):
     residual: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    given_scale: Tensor | None
-    total: Tensor | None
+    given_scale: Tensor | None  # The user's `out_scale`.
+    total: Tensor | None  # For x + residual.
     out: Tensor  # Values, or codes.
-    scales: Tensor | None  # Those that it finds.
-    own_scale: Tensor | None  # For a copy of the given one.
+    scales: Tensor | None  # For the scales that the kernel finds.
+    own_scale: Tensor | None  # For the result's own copy of `given_scale`.
 
 
 def _dense(x: Tensor | None) -> Tensor | None:
@@ -38,26 +38,28 @@ def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], 
     """Returns a run around a kernel. Unless that `quantizes`, its result is quantized after it."""
     output = problem.outputs[0]
     quantizer = quantizer_of(problem) if quantizes else None
-    dtype = output.dtype if output.scheme is None else torch.float32
+    values_dtype = output.dtype if output.scheme is None else torch.float32
 
+    # Every norm's call comes this way, so the buffers go by position.
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         x, weight, bias, residual, out_scale = typing.cast(NormOperands, operands)
         total = None if residual is None else x.new_empty(output.shape)
-        given = x.contiguous(), _dense(residual), _dense(weight), _dense(bias)
+        inputs = x.contiguous(), _dense(residual), _dense(weight), _dense(bias)
         y: Operand
         if quantizer is None:
-            values = x.new_empty(output.shape, dtype=dtype)
-            launch(NormBuffers(*given, None, total, values, None, None))
+            values = x.new_empty(output.shape, dtype=values_dtype)
+            launch(NormBuffers(*inputs, None, total, values, None, None))
             y = quantized_result(problem.options, values, output.dtype, out_scale)
         else:
             leaves = quantizer.blank(x)
+            codes = leaves[0]
             scales = leaves[1] if quantizer.finds_scales else None
             own_scale = None
             if out_scale is not None:
                 check_static_scale(out_scale)
                 own_scale = out_scale.new_empty(())
                 leaves.append(own_scale)
-            launch(NormBuffers(*given, out_scale, total, leaves[0], scales, own_scale))
+            launch(NormBuffers(*inputs, out_scale, total, codes, scales, own_scale))
             y = from_leaves(quantizer.request.spec, iter(leaves))
         return [y] if total is None else [y, total]
 

@@ -19,11 +19,11 @@ class StoredMatrix(NamedTuple):
     experts: int
     rows: int
     depth: int
-    block_rows: int
+    block_rows: int  # The rows and the depth that one scale covers.
     block_depth: int
     zero_point: bool
-    global_scales: int  # None, one, or one for each expert.
-    one_scale: bool  # All the experts share it.
+    global_scales: int  # How many there are: none, one, or one for each expert.
+    one_scale: bool  # Whether all the experts share a single scale.
     swizzled: bool
 
 
@@ -33,27 +33,35 @@ def _tiles_follow_rows(w: QuantizedTensor) -> bool:
     return w.axis == w.ndim - 1 and are_tiled_apart
 
 
+def _lies_along_depth(w: QuantizedTensor) -> bool:
+    """Returns whether its tensors are contiguous, and any packing or tiles follow the depth."""
+    if not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w)):
+        return False
+    is_packed = format_of(w.scheme.element).bits < 8
+    if is_packed and shapes.pack_along(w, w.ndim - 1) == 1:
+        return False
+    return not w.swizzled or _tiles_follow_rows(w)
+
+
+def _block_shape(w: QuantizedTensor) -> list[int]:
+    """Returns how many values one scale covers along each axis. An extent of -1 is all of them."""
+    extents = zip(w.shape, shapes.extents_of(w), strict=True)
+    return [size if extent == -1 else extent for size, extent in extents]
+
+
 def stored_matrix(w: Operand) -> StoredMatrix | None:
-    """Returns None for a weight in any other layout."""
-    if not isinstance(w, QuantizedTensor):
+    """Returns a quantized weight's layout, or None if the kernels cannot read it where it is."""
+    if not isinstance(w, QuantizedTensor) or not _lies_along_depth(w):
         return None
     *experts, rows, depth = w.shape
-    extents = zip(w.shape, shapes.extents_of(w), strict=True)
-    *block_experts, block_rows, block_depth = [
-        size if extent == -1 else extent for size, extent in extents
-    ]
-    element = format_of(w.scheme.element)
+    *block_experts, block_rows, block_depth = _block_shape(w)
     one_scale = not w.scheme.block and not w.batch_dims
-    if (
-        not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w))
-        or (element.bits < 8 and shapes.pack_along(w, w.ndim - 1) == 1)
-        or (w.swizzled and not _tiles_follow_rows(w))
-        or (math.prod(block_experts) > 1 and not one_scale)
-        or w.batch_dims > len(experts)
-    ):
+    blocks_span_experts = math.prod(block_experts) > 1 and not one_scale
+    rows_are_a_batch = w.batch_dims > len(experts)
+    if blocks_span_experts or rows_are_a_batch:
         return None
     return StoredMatrix(
-        element=element,
+        element=format_of(w.scheme.element),
         scale=format_of(w.scheme.scale),
         experts=math.prod(experts),
         rows=rows,

@@ -1,6 +1,5 @@
 """The route through torch's operators. It takes any problem, and needs no compile."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -46,6 +45,8 @@ from dtype_bridge.tensors.views.restating import for_tensor_cores
 NAME = "torch"
 _UNCOMPILED = "This rests on torch's documentation, not on a compiled kernel."
 _HALVES = torch.bfloat16, torch.float16
+_INT_MM_ROWS = 32  # What x is padded to, since torch's int8 product takes more than 16 rows.
+_TOO_MANY_EXPERTS = 1024  # For torch's grouped products.
 # scaled_mm's recipe and the elements' bits -> what a GPU needs for torch to run it
 _SCALED_MM_NEEDS = {
     ("TensorWise", 8): Ability.FP8,
@@ -66,22 +67,26 @@ class _NativeMultiply(NamedTuple):
 
 
 def _finished(y: Tensor, x: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    y = values_of(y if bias is None else y + bias, dtype)
+    """Returns a matrix of sums plus the bias, in `dtype` and with the leading axes of `x`."""
+    if bias is not None:
+        y = y + bias
+    y = values_of(y, dtype)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
 
 
 def _row_major(tensor: Tensor) -> Tensor:
-    """Aligns it too. torch checks even the stride of an axis of size 1."""
+    """Returns it dense and aligned. torch checks even the stride of an axis of size 1."""
     return scaled_mm.row_major(tensor.flatten(0, -2)).view(tensor.shape)
 
 
 def _dense(dtype: torch.dtype) -> Multiply:
-    """Multiplies in `dtype`, to which quantized operands are upcast first."""
+    """Returns a product in `dtype`, to which quantized operands are upcast first."""
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype
     ) -> Tensor:
-        x, w = values_of(x, dtype), values_of(w, dtype)
+        x = values_of(x, dtype)
+        w = values_of(w, dtype)
         if offsets is not None:
             ends = expert_ends(offsets, len(x))
             y = functional.grouped_mm(_row_major(x), _row_major(w).mT, offs=ends)
@@ -89,8 +94,10 @@ def _dense(dtype: torch.dtype) -> Multiply:
         if out_dtype == dtype and (bias is None or bias.dtype == dtype):
             return functional.linear(x, w, bias)
         if dtype in _HALVES:
-            return _finished(torch.mm(as_matrix(x), w.mT, torch.float32), x, bias, out_dtype)
-        return _finished(as_matrix(x) @ w.mT, x, bias, out_dtype)
+            sums = torch.mm(as_matrix(x), w.mT, torch.float32)
+        else:
+            sums = as_matrix(x) @ w.mT
+        return _finished(sums, x, bias, out_dtype)
 
     return multiply
 
@@ -106,41 +113,55 @@ def _with_scale(x: Operand) -> QuantizedTensor:
 def _restated(
     x: QuantizedTensor, w: QuantizedTensor, gpu: Gpu
 ) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """Returns both operands with the same values, in schemes that this GPU's tensor cores read."""
     has_block_scaling = gpu.has(Ability.BLOCK_SCALED)
     return for_tensor_cores(x, has_block_scaling), for_tensor_cores(w, has_block_scaling)
 
 
 def _row_multiple(recipe: str) -> int:
-    """cuBLASLt reads the scales of blocks of 128 four rows at a time."""
+    """Returns what the rows of x must divide by. cuBLASLt reads 128-block scales in fours."""
     return 4 if "128" in recipe else 1
 
 
 def _scaled(
     recipes: tuple[str, str], written: torch.dtype, is_whole: bool, restated_for: Gpu | None
 ) -> Multiply:
-    """The kernel writes `written`. If it `is_whole`, it also takes the bias and global scales."""
+    """Returns a product through `scaled_mm`, whose kernel writes the dtype `written`.
+
+    If the kernel `is_whole` it also applies the bias and the global scales, and otherwise torch
+    does so after it.
+    """
     row_multiple = _row_multiple(recipes[0])
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        left, right = as_matrix(_with_scale(x)), _with_scale(w)
+        left = as_matrix(_with_scale(x))
+        right = _with_scale(w)
         if restated_for is not None:
             left, right = _restated(left, right, restated_for)
         rows = left.shape[0]
         if rows % row_multiple:
             left = with_rows(left, ceil_div(rows, row_multiple) * row_multiple)
-        global_scales, fused_bias = [], None
+
+        later_scales = []
+        later_bias = bias
+        fused_bias = None
         if not is_whole:
-            global_scales = [q.global_scale for q in (left, right) if q.global_scale is not None]
-            left, right = left._with(global_scale=None), right._with(global_scale=None)
+            later_scales = [q.global_scale for q in (left, right) if q.global_scale is not None]
+            left = left._with(global_scale=None)
+            right = right._with(global_scale=None)
         elif bias is not None:
-            fused_bias, bias = scaled_mm.aligned_vector(bias), None
+            fused_bias = scaled_mm.aligned_vector(bias)
+            later_bias = None
+
         arguments = scaled_mm.arguments(left, right, recipes)
         y = functional.scaled_mm(**arguments, bias=fused_bias, output_dtype=written)
-        for scale in global_scales:
+        for scale in later_scales:
             y *= scale
-        return _finished(y if len(y) == rows else y[:rows], x, bias, dtype)
+        if len(y) != rows:
+            y = y[:rows]
+        return _finished(y, x, later_bias, dtype)
 
     return multiply
 
@@ -148,6 +169,7 @@ def _scaled(
 def _quantized_experts(
     x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    """Multiplies each expert with its rows, through `scaled_grouped_mm`."""
     assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor) and offsets is not None
     ends = expert_ends(offsets, x.shape[0])
     y = scaled_experts(x, w, ends)
@@ -157,9 +179,10 @@ def _quantized_experts(
 def _integers(
     x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    """Multiplies int8 codes into int32 sums, and then applies any scales."""
     matrix = as_matrix(x)
     rows = matrix.shape[0]
-    codes = with_rows(data_of(matrix), max(rows, 32))  # The operator takes more than 16 rows.
+    codes = with_rows(data_of(matrix), max(rows, _INT_MM_ROWS))
     weight_codes = _row_major(data_of(w))
     padded_sums = compat.int8_matmul(_row_major(codes), weight_codes.mT)
     y = padded_sums[:rows]
@@ -171,77 +194,110 @@ def _integers(
 
 
 def _is_scaled_by_row(x: Operand, element: str) -> bool:
-    return (
-        isinstance(x, QuantizedTensor) and x.scheme == Scheme(element, -1) and x.axis == x.ndim - 1
-    )
+    """Returns whether it has codes of this type, and one float32 scale for each row."""
+    if not isinstance(x, QuantizedTensor):
+        return False
+    return x.scheme == Scheme(element, -1) and x.axis == x.ndim - 1
 
 
 def _is_int8(x: Operand) -> bool:
     """Returns whether it is int8 with no scale, with one, or with one for each row."""
     if not isinstance(x, QuantizedTensor):
         return x.dtype == torch.int8
-    return _is_scaled_by_row(x, "int8") or (x.scheme == Scheme("int8") and not x.batch_dims)
+    has_one_scale = x.scheme == Scheme("int8") and not x.batch_dims
+    return has_one_scale or _is_scaled_by_row(x, "int8")
 
 
 def _takes_experts(w: Operand, gpu: Gpu, multiple: int) -> bool:
+    """Returns whether torch has one kernel for these experts, whose sizes need this multiple."""
     experts, columns, depth = w.shape
-    sizes_fit = experts < 1024 and columns % multiple == 0 and depth % multiple == 0
+    sizes_fit = experts < _TOO_MANY_EXPERTS and columns % multiple == 0 and depth % multiple == 0
     return gpu.has(Ability.TORCH_EXPERTS) and sizes_fit
 
 
 def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
-    is_one_kernel = dtype == torch.bfloat16
+    """Returns torch's grouped product for these operands as they are, if it has one."""
+    is_one_kernel = dtype == torch.bfloat16  # The grouped kernels write nothing else.
     if is_high_precision(x) and is_high_precision(w):
-        takes_them = x.dtype == torch.bfloat16 and _takes_experts(w, gpu, 8)
+        takes_them = x.dtype == torch.bfloat16 and _takes_experts(w, gpu, multiple=8)
         return _NativeMultiply(_dense(x.dtype), is_one_kernel) if takes_them else None
     for codes in data_of(x), data_of(w):
         if not codes.is_contiguous() or codes.storage_offset() % 16:
             return None
     if all(_is_scaled_by_row(operand, "float8_e4m3fn") for operand in (x, w)):
-        takes_them = gpu.has(Ability.TORCH_FP8_EXPERTS) and _takes_experts(w, gpu, 16)
+        takes_them = gpu.has(Ability.TORCH_FP8_EXPERTS) and _takes_experts(w, gpu, multiple=16)
         return _NativeMultiply(_quantized_experts, is_one_kernel) if takes_them else None
-    have_one_recipe = block_recipe(x) is not None and block_recipe(x) == block_recipe(w)
-    if not have_one_recipe or element_of(x) != element_of(w):
+    recipe = block_recipe(x)
+    if recipe is None or recipe != block_recipe(w) or element_of(x) != element_of(w):
         return None
-    takes_them = gpu.has(Ability.TORCH_BLOCK_SCALED_EXPERTS) and _takes_experts(w, gpu, 128)
-    return _NativeMultiply(_quantized_experts, is_one_kernel=False) if takes_them else None
+    if gpu.has(Ability.TORCH_BLOCK_SCALED_EXPERTS) and _takes_experts(w, gpu, multiple=128):
+        return _NativeMultiply(_quantized_experts, is_one_kernel=False)
+    return None
+
+
+def _scaled_mm_takes(recipe: str, w: Operand, gpu: Gpu) -> bool:
+    """Returns whether `scaled_mm` has a kernel for this recipe and this weight on the GPU."""
+    columns, depth = w.shape
+    needs = _SCALED_MM_NEEDS[recipe, element_of(w).bits]
+    if not gpu.has(needs) or columns % 16:
+        return False
+    if needs is Ability.FP8_BLOCKS:
+        return columns % 128 == 0 and depth % 128 == 0
+    if recipe == "RowWise":
+        return element_of(w).name == "float8_e4m3fn"
+    return True
+
+
+def _scaled_mm_adds(bias: Tensor, recipe: str, bits: int, dtype: torch.dtype) -> bool:
+    """Returns whether the kernel of `scaled_mm` adds this bias to a result of `dtype`."""
+    ignores_bias = _SCALED_MM_NEEDS[recipe, bits] is Ability.TORCH_MXFP4
+    return dtype in _HALVES and bias.dtype == dtype and not ignores_bias
+
+
+def _copies_left_operand(left: QuantizedTensor, recipe: str) -> bool:
+    """Returns whether a call has to repeat the one scale of `left` for each row, or to pad it."""
+    rows = left.shape[0]
+    repeats_scale = recipe == "RowWise" and rows > 1 and not left.scheme.block
+    pads_rows = rows % _row_multiple(recipe) != 0
+    return repeats_scale or pads_rows
 
 
 def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
+    """Returns the product through `scaled_mm`, if that takes these FP8 or FP4 operands."""
     x, w, _, bias = product
-    columns, depth = w.shape
-    left, right = shapes.with_row_scales(as_matrix(_with_scale(x))), _with_scale(w)
-    recipes, bits = scaled_mm.recipes(left, right), element_of(x).bits
-    restated_for = gpu if recipes is None else None
-    if restated_for is not None:
+    left = shapes.with_row_scales(as_matrix(_with_scale(x)))
+    right = _with_scale(w)
+    recipes = scaled_mm.recipes(left, right)
+    restated_for = None
+    if recipes is None:
+        restated_for = gpu
         recipes = scaled_mm.recipes(*_restated(left, right, gpu))
-    if recipes is None or columns % 16:
+    if recipes is None or not _scaled_mm_takes(recipes[0], w, gpu):
         return None
+
     recipe = recipes[0]
-    needs = _SCALED_MM_NEEDS[recipe, bits]
-    if not gpu.has(needs) or (needs is Ability.FP8_BLOCKS and (columns % 128 or depth % 128)):
-        return None
-    if recipe == "RowWise" and element_of(w).name != "float8_e4m3fn":
-        return None
-    has_bias_input = dtype in _HALVES and needs is not Ability.TORCH_MXFP4
-    takes_bias = bias is None or (has_bias_input and bias.dtype == dtype)
-    has_two_levels = left.global_scale is not None or right.global_scale is not None
-    takes_scales = not has_two_levels or compat.scaled_mm_keeps_global_scales_apart()
+    bits = element_of(x).bits
     writable = scaled_mm.output_dtypes(recipe, bits, gpu.capability)
+    takes_bias = bias is None or _scaled_mm_adds(bias, recipe, bits, dtype)
+    has_global_scale = left.global_scale is not None or right.global_scale is not None
+    takes_scales = not has_global_scale or compat.scaled_mm_keeps_global_scales_apart()
     if dtype in writable and takes_bias and takes_scales:
         multiply = _scaled(recipes, dtype, is_whole=True, restated_for=restated_for)
-        rows = left.shape[0]
-        repeats_scale = recipe == "RowWise" and rows > 1 and not left.scheme.block
-        is_staged = restated_for is not None or repeats_scale or rows % _row_multiple(recipe)
+        is_staged = restated_for is not None or _copies_left_operand(left, recipe)
         return _NativeMultiply(multiply, is_one_kernel=not is_staged)
-    written = torch.float32 if torch.float32 in writable else torch.bfloat16
-    if written == torch.bfloat16 != dtype:
+
+    if torch.float32 in writable:
+        written = torch.float32
+    elif dtype == torch.bfloat16:
+        written = torch.bfloat16
+    else:
         return None  # Rounding to bfloat16 on the way would show.
     multiply = _scaled(recipes, written, is_whole=False, restated_for=restated_for)
     return _NativeMultiply(multiply, is_one_kernel=False)
 
 
 def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
+    """Returns how torch multiplies the operands into `dtype` with no upcast, if it can."""
     x, w, offsets, _ = product
     if offsets is not None:
         return _native_experts(x, w, gpu, dtype)
@@ -260,54 +316,78 @@ def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply |
 def _candidate(
     name: str, upcast: Upcast, fusion: Fusion, reason: str, arithmetic: Arithmetic, is_proven: bool
 ) -> Candidate:
+    """Returns a candidate whose one kernel is the operator's own `compute` with this arithmetic."""
     kernel = Kernel(name, computed_with(lambda problem: arithmetic))
-    kernels = functools.partial(iter, [kernel])
-    return Candidate(name, upcast, fusion, reason, kernels, is_proven=is_proven)
+    return Candidate(name, upcast, fusion, reason, lambda: iter([kernel]), is_proven=is_proven)
 
 
 def _reference(problem: Problem, reason: str) -> Candidate:
+    """Returns the last resort, which dequantizes and computes in float32 or float64."""
     is_upcast = not problem.is_empty and not all(map(is_high_precision, problem.factors))
     upcast = Upcast.IN_MEMORY if is_upcast else Upcast.NONE
     arithmetic = reference_arithmetic(accumulator(problem.factors))
     return _candidate("reference", upcast, Fusion.LAST_RESORT, reason, arithmetic, is_proven=True)
 
 
+def _fusion(problem: Problem) -> Fusion:
+    """Returns how much torch's product does. It adds only a bias of the output's dtype."""
+    bias = problem.products[0].bias if problem.products else None
+    if bias is not None and bias.dtype != problem.outputs[0].dtype:
+        return Fusion.PRODUCTS
+    return fusion_of(problem)
+
+
+def _has_dense_kernel(
+    problem: Problem, gpu: Gpu, fusion: Fusion, product_dtype: torch.dtype
+) -> bool:
+    """Returns whether torch's operator on upcast operands is precise enough, and a new choice."""
+    dtype = compute_dtype(problem.factors)
+    if product_dtype == torch.int32:
+        return False
+    if not problem.products:
+        # A convolution, attention or batched product rounds its result to the operands' dtype.
+        rounds_once = fusion == Fusion.WHOLE and product_dtype == dtype
+        return rounds_once or dtype.itemsize > 2
+    if all(map(is_high_precision, problem.factors)):
+        return False  # It is the native candidate.
+    _, w, offsets, _ = problem.products[0]
+    if offsets is None:
+        return True
+    is_bfloat16 = dtype == torch.bfloat16 and product_dtype == torch.bfloat16
+    return is_bfloat16 and _takes_experts(w, gpu, multiple=8)
+
+
 def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
-    factors, products = problem.factors, problem.products
-    dtype, out_dtype = compute_dtype(factors), problem.outputs[0].dtype
-    bias = products[0].bias if products else None
-    fusion = fusion_of(problem) if bias is None or bias.dtype == out_dtype else Fusion.PRODUCTS
-    # What the product itself is asked for, if torch does the rest.
-    wanted = out_dtype if fusion == Fusion.WHOLE else torch.float32
+    """Yields torch's native product, its product of upcast operands, and the reference."""
+    factors = problem.factors
+    dtype = compute_dtype(factors)
+    fusion = _fusion(problem)
+    # If torch's other operators finish the result, they start from float32 sums.
+    product_dtype = problem.outputs[0].dtype if fusion == Fusion.WHOLE else torch.float32
     # torch's own operator on unquantized operands is what the reference would call too.
     is_unquantized = all(map(is_high_precision, factors))
 
     reason = f"{why_native(name_of(factors[0]))} {_UNCOMPILED}"
-    weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in products}
-    if len(weight_kinds) == 1 and (native := _native(products[0], gpu, wanted)):
+    # One `multiply` serves all the products, so their weights have to be alike.
+    weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in problem.products}
+    if len(weight_kinds) == 1 and (native := _native(problem.products[0], gpu, product_dtype)):
         own_fusion = fusion if native.is_one_kernel else Fusion.PRODUCTS
         arithmetic = Arithmetic(dtype, native.multiply)
         yield _candidate("native", Upcast.NONE, own_fusion, reason, arithmetic, is_unquantized)
 
     upcast = Upcast.NONE
     if not is_unquantized:
-        upcast, reason = Upcast.IN_MEMORY, f"{why_emulated(factors)} {_UNCOMPILED}"
-    if not products:
-        has_kernel = (fusion == Fusion.WHOLE and wanted == dtype) or dtype.itemsize > 2
-    elif is_unquantized:
-        has_kernel = False  # It is the native candidate.
-    elif products[0].offsets is not None:
-        has_kernel = dtype == torch.bfloat16 == wanted and _takes_experts(products[0].w, gpu, 8)
-    else:
-        has_kernel = True
-    if has_kernel and wanted != torch.int32:
+        upcast = Upcast.IN_MEMORY
+        reason = f"{why_emulated(factors)} {_UNCOMPILED}"
+    if _has_dense_kernel(problem, gpu, fusion, product_dtype):
         arithmetic = Arithmetic(dtype, _dense(dtype))
         yield _candidate("dense", upcast, fusion, reason, arithmetic, is_unquantized)
     yield _reference(problem, reason)
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    if len(problem.factors) == 1:
+    """Yields this route's candidates, best first. Off the GPU there is only the reference."""
+    if len(problem.factors) == 1:  # A norm.
         yield _reference(problem, "torch's operators do it, in several kernels.")
     elif target.gpu is None or problem.is_empty:
         yield _reference(problem, "torch multiplies the dequantized values.")

@@ -26,15 +26,24 @@ def block_recipe(x: Operand) -> str | None:
     """Returns torch's name for blocks along the last axis, if its grouped product takes them."""
     if not isinstance(x, QuantizedTensor) or x.axis != x.ndim - 1:
         return None
-    element, scale = format_of(x.scheme.element), format_of(x.scheme.scale)
-    recipe = _BLOCK_RECIPES.get((element.name, scale.name, shapes.extents_of(x)[-1]))
-    takes_global_scale = recipe == "BlockWise1x16" and (x.ndim == 3 or not x.batch_dims)
-    return recipe if x.global_scale is None or takes_global_scale else None
+    element = format_of(x.scheme.element)
+    scale = format_of(x.scheme.scale)
+    block = shapes.extents_of(x)[-1]
+    recipe = _BLOCK_RECIPES.get((element.name, scale.name, block))
+    if x.global_scale is None:
+        return recipe
+    # Only NVFP4 takes a global scale: one for each expert, and not one for each row of the input.
+    is_one_for_each_expert = x.ndim == 3 or not x.batch_dims
+    return recipe if recipe == "BlockWise1x16" and is_one_for_each_expert else None
 
 
 def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
-    """The codes stay where they are, but each expert's scales have to start a tile."""
-    rows, plain = x.shape[0], shapes.retiled(x, None).scale
+    """Returns the input's scales swizzled, with those of each expert starting a tile.
+
+    The codes stay where they are.
+    """
+    rows = x.shape[0]
+    plain = shapes.retiled(x, None).scale
     _, places = places_on_tiles(ends, rows)
     height = tiled_height(rows, len(ends))
     spread = as_bytes(plain).new_zeros(height, plain.shape[1])
@@ -43,17 +52,22 @@ def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
 
 
 def _global_scales(x: QuantizedTensor, experts: int) -> Tensor:
+    """Returns a global scale for each expert, which is 1 if the operand has none."""
     if x.global_scale is None:
         return x.data.new_ones(experts, dtype=torch.float32)
     return x.global_scale.reshape(-1).expand(experts)
 
 
 def _block_scale_arguments(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor) -> dict[str, Any]:
-    experts, name = len(ends), str(block_recipe(x))
-    of_experts = aligned_vector(shapes.retiled(w, 1).scale).view(experts, -1)
+    """Returns the keywords of `scaled_grouped_mm` for operands that are scaled in blocks."""
+    experts = len(ends)
+    name = str(block_recipe(x))
+    w_scales = aligned_vector(shapes.retiled(w, 1).scale).view(experts, -1)
+    x_scales = _scales_of_rows(x, ends)
     keywords: dict[str, Any] = {}
-    for side, operand, scale in ("a", x, _scales_of_rows(x, ends)), ("b", w, of_experts):
-        scales, recipes = [scale], [getattr(Scaling, name)]
+    for side, operand, block_scales in ("a", x, x_scales), ("b", w, w_scales):
+        scales = [block_scales]
+        recipes = [getattr(Scaling, name)]
         if name == "BlockWise1x16":
             scales.append(_global_scales(operand, experts))
             recipes.append(Scaling.TensorWise)
@@ -64,6 +78,7 @@ def _block_scale_arguments(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor)
 
 
 def _row_scale_arguments(x: QuantizedTensor, w: QuantizedTensor) -> dict[str, Any]:
+    """Returns the keywords of `scaled_grouped_mm` for operands that are scaled by row."""
     keywords: dict[str, Any] = {}
     for side, operand in ("a", x), ("b", w):
         keywords[f"scale_{side}"] = aligned_vector(operand.scale).view(operand.shape[:-1])
@@ -72,7 +87,10 @@ def _row_scale_arguments(x: QuantizedTensor, w: QuantizedTensor) -> dict[str, An
 
 
 def scaled_experts(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor) -> Tensor:
-    """Both are scaled by row, or in the same blocks. Rows past the last expert stay unwritten."""
+    """Returns each expert's rows of x times its weight. Rows past the last one stay unwritten.
+
+    Both operands are scaled by row, or in the same blocks.
+    """
     if block_recipe(x) is None:
         scales = _row_scale_arguments(x, w)
     else:

@@ -16,8 +16,10 @@ NAME = "cpu"
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    """Yields the native kernels' candidates, unless the problem is in float64 or off the CPU."""
     is_cpu = target.gpu is None and target.device is not None and target.device.type == "cpu"
-    if not is_cpu or torch.float64 in (accumulator(problem.factors), problem.outputs[0].dtype):
+    needs_float64 = torch.float64 in (accumulator(problem.factors), problem.outputs[0].dtype)
+    if not is_cpu or needs_float64:
         return
     if problem.operator is CONV:
         yield from convolution.candidates(problem)

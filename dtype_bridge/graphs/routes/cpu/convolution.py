@@ -3,6 +3,7 @@
 import math
 import typing
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,71 +25,107 @@ from dtype_bridge.tensors.storage import WIDE_FLOATS
 
 _CPU = torch.device("cpu")
 _LARGEST_SIZE = 2**30  # Of an axis, a stride or a padding.
-_ONE_LINE = 1, 1, 1, 0, 1, 1  # The height of a convolution in one dimension.
+
+
+class _Axis(NamedTuple):
+    """The height or the width of a convolution, as the kernel takes it."""
+
+    size: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    out_size: int
+
+
+# The height of a convolution in one dimension.
+_ONE_LINE = _Axis(size=1, kernel=1, stride=1, padding=0, dilation=1, out_size=1)
 
 
 def _has_a_scale_for_each(q: QuantizedTensor) -> bool:
-    """Whether it is int8 with a scale for each index of its first axis."""
+    """Returns whether it is int8 with a scale for each index of its first axis."""
     return q.scheme == PRESETS["int8_row"] and q.axis == tuple(range(1, q.ndim))
 
 
-def _axes(problem: Problem) -> list[tuple[int, ...]]:
-    """Returns the height and the width as the kernel takes them."""
-    (x, w), options = problem.factors, problem.options
-    rank = len(options.stride)
-    sizes, out_sizes = x.shape[-rank:], problem.outputs[0].shape[-rank:]
-    geometry = options.stride, options.padding, options.dilation
-    return [_ONE_LINE, *zip(sizes, w.shape[2:], *geometry, out_sizes, strict=True)][-2:]
+def _height_and_width(problem: Problem) -> tuple[_Axis, _Axis]:
+    """Returns the axes of a convolution in one or two dimensions."""
+    x, w = problem.factors
+    options: ConvOptions = problem.options
+
+    def axis_at(index: int) -> _Axis:
+        return _Axis(
+            size=x.shape[index],
+            kernel=w.shape[index],
+            stride=options.stride[index],
+            padding=options.padding[index],
+            dilation=options.dilation[index],
+            out_size=problem.outputs[0].shape[index],
+        )
+
+    height = axis_at(-2) if len(options.stride) == 2 else _ONE_LINE
+    return height, axis_at(-1)
 
 
 def _fits(problem: Problem) -> bool:
+    """Returns whether the kernel takes these schemes and sizes."""
     x, w = problem.factors
     if not (isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)):
         return False
     weight_fits = _has_a_scale_for_each(w) or (has_one_scale(w) and not w.scheme.zero_point)
-    input_fits = has_one_scale(x) or (_has_a_scale_for_each(x) and x.ndim == w.ndim)
+    is_batch = x.ndim == w.ndim
+    input_fits = has_one_scale(x) or (is_batch and _has_a_scale_for_each(x))
     is_usual = w.ndim <= 4 and problem.options.groups == 1 and x.dtype != torch.float64
     if not (weight_fits and input_fits and is_usual):
         return False
-    sizes_fit = all(size < _LARGEST_SIZE for axis in _axes(problem) for size in axis)
+    height, width = _height_and_width(problem)
+    sizes_fit = max(*height, *width) < _LARGEST_SIZE
     return sizes_fit and math.prod(w.shape[1:]) <= extension.DEEPEST_SUM
 
 
 def _writes_codes(problem: Problem) -> bool:
+    """Returns whether the result is int8 under a given scale, which the kernel can round to."""
     has_out_scale = problem.sample_named("out_scale") is not None
     return problem.outputs[0].scheme == PRESETS["int8"] and has_out_scale
 
 
 def _is_whole(problem: Problem) -> bool:
-    """Whether the kernel applies all of the epilogue itself."""
-    options, output = problem.options, problem.outputs[0]
-    is_plain = output.scheme is None and output.dtype in WIDE_FLOATS
-    has_simple_output = (is_plain or _writes_codes(problem)) and not options.amax
-    return has_simple_output and options.activation in (None, "relu")
+    """Returns whether the kernel applies all of the epilogue itself."""
+    options = problem.options
+    output = problem.outputs[0]
+    if options.amax or options.activation not in (None, "relu"):
+        return False
+    writes_floats = output.scheme is None and output.dtype in WIDE_FLOATS
+    return writes_floats or _writes_codes(problem)
 
 
 def _prepare(problem: Problem) -> Run:
+    """Returns the run of the native kernel, after which torch does any rest of the epilogue."""
     x, w = problem.factors
     assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
     options: ConvOptions = problem.options
-    output, depth = problem.outputs[0], math.prod(w.shape[1:])
+    output = problem.outputs[0]
+    out_channels = w.shape[0]
+    depth = math.prod(w.shape[1:])
+    bits = 8
+    group = depth  # One scale covers all the weights of a channel.
+    is_input_signed = not x.scheme.zero_point
     multiplier = extension.IntegerMultiplier(
-        w.shape[0], depth, 8, depth, has_one_scale(w), not x.scheme.zero_point, has_one_scale(x)
+        out_channels, depth, bits, group, has_one_scale(w), is_input_signed, has_one_scale(x)
     )
     images = x.shape[0] if x.ndim == w.ndim else 1
-    height, width = _axes(problem)
+    height, width = _height_and_width(problem)
     is_whole = _is_whole(problem)
     writes_codes = is_whole and _writes_codes(problem)
     has_relu = is_whole and options.activation == "relu"
     dtype = output.dtype if is_whole else torch.float32
-    spec = QuantizedSpec(
-        PRESETS["int8"], torch.Size(output.shape), len(output.shape) - 1, output.dtype
-    )
+    written_dtype = torch.int8 if writes_codes else dtype
+    last_axis = len(output.shape) - 1
+    codes_spec = QuantizedSpec(PRESETS["int8"], torch.Size(output.shape), last_axis, output.dtype)
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         x, w, bias, out_scale = typing.cast(ConvOperands, operands)
         assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
-        y = torch.empty(size=output.shape, dtype=torch.int8 if writes_codes else dtype, device=_CPU)
+        y = torch.empty(size=output.shape, dtype=written_dtype, device=_CPU)
         is_finite = multiplier.convolve(
             [leaf.contiguous() for leaf in leaves_of(x)],
             [leaf.contiguous() for leaf in leaves_of(w)],
@@ -104,18 +141,20 @@ def _prepare(problem: Problem) -> Run:
             cpu.instruction_set,
         )
         if not is_finite:  # It may only have overflowed on the way.
-            return CONV.compute(
-                options, (x, w, bias, out_scale), reference_arithmetic(torch.float32)
-            )
-        if not is_whole:
+            in_float32 = reference_arithmetic(torch.float32)
+            return CONV.compute(options, (x, w, bias, out_scale), in_float32)
+        if not is_whole:  # The kernel has added the bias.
             return CONV.finish(options, y, (x, w, None, out_scale))
         y = in_format(y, output.memory_format)
-        return [y if out_scale is None else assembled(spec, y, out_scale.reshape(()).clone())]
+        if out_scale is None:
+            return [y]
+        return [assembled(codes_spec, y, out_scale.reshape(()).clone())]
 
     return run
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
+    """Yields the one candidate, if the kernel takes the convolution."""
     if _fits(problem):
         fusion = Fusion.WHOLE if _is_whole(problem) else Fusion.PRODUCTS
         reason = "The CPU multiplies integers, with exact sums."

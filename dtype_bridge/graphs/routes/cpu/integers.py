@@ -15,7 +15,7 @@ from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.routes.cpu import shortcut
 from dtype_bridge.graphs.routes.cpu.shortcut import LeafProduct
 from dtype_bridge.graphs.routes.cpu.weight_only import by_slices
-from dtype_bridge.graphs.routes.stored_matrix import stored_matrix
+from dtype_bridge.graphs.routes.stored_matrix import StoredMatrix, stored_matrix
 from dtype_bridge.graphs.runtime.problem import Problem, spec_of
 from dtype_bridge.graphs.runtime.route import Candidate, Kernel, Upcast, fusion_of
 from dtype_bridge.tensors.kernels import cpu
@@ -28,36 +28,48 @@ _CPU = torch.device("cpu")
 
 
 def has_one_scale(x: QuantizedTensor) -> bool:
-    """Whether it is 8-bit integers that all share a scale, and any zero point."""
+    """Returns whether it is 8-bit integers that all share a scale, and any zero point."""
     return x.scheme in (PRESETS["int8"], PRESETS["uint8"]) and not x.batch_dims
+
+
+def _has_one_weight_scale(stored: StoredMatrix) -> bool:
+    """Returns whether one scale covers the weight, or each of its experts."""
+    return stored.block_depth >= stored.depth and stored.block_rows >= stored.rows
+
+
+def _takes_weight(stored: StoredMatrix) -> bool:
+    """Returns whether the kernel reads these codes and scales, and their sums fit in int32."""
+    has_codes = stored.element.name in ("int8", "int4") and not stored.zero_point
+    has_whole_groups = stored.block_depth >= stored.depth or stored.block_depth % 8 == 0
+    has_row_scales = stored.block_rows == 1 and has_whole_groups
+    scales_fit = _has_one_weight_scale(stored) or has_row_scales
+    has_scales = stored.scale.data_type == DataType.FLOAT32 and scales_fit
+    return has_codes and has_scales and stored.depth <= extension.DEEPEST_SUM
 
 
 def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
     """Returns the kernel for any number of x's rows by w, or by one of its experts."""
     stored = stored_matrix(w)
-    if stored is None or not isinstance(x, QuantizedTensor):
+    if stored is None or not _takes_weight(stored) or not isinstance(x, QuantizedTensor):
         return None
     is_by_row = x.scheme == PRESETS["int8_row"] and x.axis == x.ndim - 1
-    has_codes = stored.element.name in ("int8", "int4") and not stored.zero_point
-    has_one_group = stored.block_depth >= stored.depth
-    shares_scale = has_one_group and stored.block_rows >= stored.rows
-    has_row_scales = stored.block_rows == 1 and (has_one_group or stored.block_depth % 8 == 0)
-    has_scales = stored.scale.data_type == DataType.FLOAT32 and (shares_scale or has_row_scales)
-    fits = has_codes and has_scales and stored.depth <= extension.DEEPEST_SUM
-    if not fits or not (is_by_row or has_one_scale(x)):
+    if not is_by_row and not has_one_scale(x):
         return None
+    is_input_signed = not x.scheme.zero_point
+    has_one_input_scale = not is_by_row
     multiplier = extension.IntegerMultiplier(
         stored.rows,
         stored.depth,
         stored.element.bits,
         stored.block_depth,
-        shares_scale,
-        not x.scheme.zero_point,
-        not is_by_row,
+        _has_one_weight_scale(stored),
+        is_input_signed,
+        has_one_input_scale,
     )
     columns = stored.rows
     is_dense = all(leaf.is_contiguous() for leaf in leaves_of(x))
 
+    # A hot path, so the arguments go by position. _C.pyi names them.
     def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
         return multiplier.multiply(
             x if is_dense else [leaf.contiguous() for leaf in x],
@@ -79,13 +91,14 @@ def _cut(leaves: list[Tensor], index: int | slice) -> list[Tensor]:
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
+    """Returns the problem's products in integers. gate and up may each need a kernel."""
     kernels = {spec_of(p.w): _leaf_product(p.x, p.w) for p in problem.products}
     only_kernel = next(iter(kernels.values())) if len(kernels) == 1 else None
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """What is not finite may only have overflowed on the way, so float32 does that again."""
+        """Multiplies again in float32 if a result is not finite: it may only have overflowed."""
         assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
         product = only_kernel or kernels[spec_of(w)]
         assert product is not None
@@ -96,7 +109,8 @@ def _arithmetic(problem: Problem) -> Arithmetic:
                 by_slices(x.dequantize(torch.float32), w, 0, bias, out)
             return out
         out = torch.zeros(size=shape, dtype=dtype, device=_CPU)
-        inputs, experts = leaves_of(x), leaves_of(w)
+        inputs = leaves_of(x)
+        experts = leaves_of(w)
         for expert, start, end in each_expert(offsets, math.prod(x.shape[:-1])):
             rows = slice(start, end)
             if not product(_cut(inputs, rows), _cut(experts, expert), None, out[rows]):
@@ -107,6 +121,7 @@ def _arithmetic(problem: Problem) -> Arithmetic:
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
+    """Yields the one candidate, if the kernel takes every product."""
     if all(_leaf_product(product.x, product.w) for product in problem.products):
         kernel = Kernel("usual", functools.partial(shortcut.prepared, _arithmetic, _leaf_product))
         reason = "The CPU multiplies integers, with exact sums."

@@ -17,31 +17,41 @@ from dtype_bridge.tensors.kernels.cpu import NUMBERS
 
 
 def _quantizes(problem: Problem) -> bool:
-    scheme, has_out_scale = problem.outputs[0].scheme, problem.sample_named("out_scale") is not None
+    """Returns whether the kernel quantizes the result itself."""
+    scheme = problem.outputs[0].scheme
+    has_out_scale = problem.sample_named("out_scale") is not None
     return scheme is not None and is_quantized_by_rows(scheme, has_out_scale)
 
 
 def _type_of(x: Tensor | None) -> int:
+    """Returns the extension's number for a tensor's dtype, and 0 for no tensor."""
     return 0 if x is None else NUMBERS[x.dtype]
 
 
 def _prepare(problem: Problem) -> Run:
+    """Returns the run of the native kernel."""
     assert isinstance(problem.operator, RmsNorm)
     *leading, columns = problem.outputs[0].shape
-    rows, centers, eps = math.prod(leading), problem.operator.centers, problem.options.eps
+    rows = math.prod(leading)
+    centers = problem.operator.centers
+    eps = problem.options.eps
     job = quantizer_of(problem).job if _quantizes(problem) else None
+    block = 0 if job is None else job.block_columns
+    rule = "none" if job is None else job.rule
+    swizzled = job is not None and job.swizzled
 
     def launch(buffers: NormBuffers) -> None:
         x, residual, weight, bias, given_scale, total, out, scales, own_scale = buffers
         if own_scale is not None and given_scale is not None:
             own_scale.fill_(given_scale.item())
+        # The types are those of unquantized values, of codes and of scales.
         if job is None:
-            scale, global_scale = None, None
-            types, block, rule, swizzled = (NUMBERS[out.dtype], 0, 0), 0, "none", False
+            types = NUMBERS[out.dtype], 0, 0
         else:
-            scale, global_scale = (own_scale, None) if scales is None else (scales, own_scale)
             types = 0, NUMBERS[job.element], NUMBERS[job.scale]
-            block, rule, swizzled = job.block_columns, job.rule, job.swizzled
+        # A given scale is the global one above the scales of blocks, or else it is the only one.
+        scale = own_scale if scales is None else scales
+        global_scale = None if scales is None else own_scale
         # A hot path, so the arguments go by position. _C.pyi names them.
         extension.normalize(
             *(x, residual, weight, bias, total, out, scale, global_scale),
@@ -51,10 +61,11 @@ def _prepare(problem: Problem) -> Run:
             cpu.instruction_set,
         )
 
-    return norm_run(problem, job is not None, launch)
+    return norm_run(problem, quantizes=job is not None, launch=launch)
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
+    """Yields the one candidate, which takes every norm."""
     is_whole = problem.outputs[0].scheme is None or _quantizes(problem)
     yield Candidate(
         "norm",

@@ -23,12 +23,14 @@ from dtype_bridge.tensors.storage import WIDE_FLOATS
 _CPU = torch.device("cpu")
 # (the input's leaves, the weight's, bias, out) -> whether it has written x @ w^T + bias.
 LeafProduct = Callable[[list[Tensor], list[Tensor], Tensor | None, Tensor], bool]
+# The operands' leaves -> the result's, or None to leave the call to the general run.
 OnLeaves = Callable[[list[Tensor]], list[Tensor] | None]
 
 
 def _places(operands: Sequence[Operand | None]) -> list[slice]:
     """Returns where each operand's leaves are among all."""
-    places, start = [], 0
+    places = []
+    start = 0
     for operand in operands:
         end = start + len(all_leaves([operand]))
         places.append(slice(start, end))
@@ -37,7 +39,7 @@ def _places(operands: Sequence[Operand | None]) -> list[slice]:
 
 
 def _finisher(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]]:
-    """Returns what makes the result's leaves of its float32 values and of any `out_scale`."""
+    """Returns a function from float32 values and any `out_scale` to the result's leaves."""
     output = problem.outputs[0]
     if output.scheme is None:
         dtype = output.dtype
@@ -52,25 +54,32 @@ def _finisher(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]
 
 
 def _bare(problem: Problem, multiply: LeafProduct) -> OnLeaves:
+    """Returns the shortcut for x @ w^T + bias, which the kernel writes in the output's dtype."""
     x, w, bias, *_ = _places(problem.samples)
-    shape, dtype = problem.outputs[0].shape, problem.outputs[0].dtype
+    shape = problem.outputs[0].shape
+    dtype = problem.outputs[0].dtype
     has_bias = bias.stop > bias.start
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
         y = torch.empty(size=shape, dtype=dtype, device=_CPU)
-        return [y] if multiply(leaves[x], leaves[w], leaves[-1] if has_bias else None, y) else None
+        added = leaves[-1] if has_bias else None
+        return [y] if multiply(leaves[x], leaves[w], added, y) else None
 
     return on_leaves
 
 
 def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
+    """Returns the shortcut for a product with an activation, a residual or a quantized result."""
     x, w, bias, residual, out_scale = _places(problem.samples)
-    shape, finish = problem.outputs[0].shape, _finisher(problem)
+    has_bias = bias.stop > bias.start
+    shape = problem.outputs[0].shape
+    finish = _finisher(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
         y = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
-        if not multiply(leaves[x], leaves[w], next(iter(leaves[bias]), None), y):
+        added = leaves[bias.start] if has_bias else None
+        if not multiply(leaves[x], leaves[w], added, y):
             return None
         if activation is not None:
             y = activation(y)
@@ -82,8 +91,10 @@ def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
 
 
 def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduct) -> OnLeaves:
+    """Returns the shortcut for activation(x @ gate^T) * (x @ up^T)."""
     x, gate, up, out_scale = _places(problem.samples)
-    shape, finish = problem.outputs[0].shape, _finisher(problem)
+    shape = problem.outputs[0].shape
+    finish = _finisher(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
@@ -102,12 +113,15 @@ def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduc
 def _on_transposed(
     multiply: LeafProduct, x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor
 ) -> bool:
-    """matmul's weight is [in, out], over the memory of an [out, in] one."""
+    """Multiplies by matmul's weight, which is [in, out] over the memory of an [out, in] one."""
     return multiply(x, [leaf if leaf.is_contiguous() else leaf.mT for leaf in w], bias, out)
 
 
 def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
-    operator, options, output = problem.operator, problem.options, problem.outputs[0]
+    """Returns the shortcut for this operator and its options, if there is one."""
+    operator = problem.operator
+    options = problem.options
+    output = problem.outputs[0]
     # A product multiplies by the reciprocal of an FP8 output's scale, where a layer divides by it.
     has_fixed_fp8 = output.scheme in epilogue.FP8_OUTPUT_SCHEMES
     if options.amax or output.dtype not in WIDE_FLOATS or has_fixed_fp8:
@@ -135,7 +149,9 @@ def prepared(
     run = computed_with(arithmetic_for)(problem)
     products = [product_for(product.x, product.w) for product in problem.products]
     found = [product for product in products if product is not None]
-    shortcut = _shortcut(problem, found) if len(found) == len(products) else None
+    if len(found) < len(products):
+        return run
+    shortcut = _shortcut(problem, found)
     if shortcut is None:
         return run
     return RunWithShortcut(run, shortcut)

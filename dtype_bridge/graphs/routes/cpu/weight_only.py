@@ -37,24 +37,30 @@ _CPU = torch.device("cpu")
 # A kernel's name -> the most rows for which it decodes in registers. Up to 64, decoding again for
 # every four rows is usually quicker than torch's matmul. The others are for `autotune`.
 _MOST_ROWS_IN_REGISTERS = {"usual": 64, "in registers": 2**62, "by tiles": 0}
-_TILE_DEPTH, _TILE_VALUES = 256, 1 << 17  # For each thread. It stays in the second level of cache.
+_TILE_DEPTH = 256
+_TILE_VALUES = 1 << 17  # For each thread. It stays in the second level of cache.
+_MOST_THREADS_ON_A_TILE = 8  # With more, a tile grows no further.
+_TALLEST_BLOCK = 4096  # In rows. A slice holds whole blocks, so taller ones would take much memory.
 _SLICE_VALUES = 1 << 20  # A weight up to this size is one tile, and takes a single matmul.
 # (x, w, expert, bias, out): writes x @ w^T + bias, where w is a matrix or else its expert is.
 MultiplyInto = Callable[[Tensor, QuantizedTensor, int, Tensor | None, Tensor], None]
 
 
 def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor) -> None:
-    """Takes any layout, and dequantizes some rows of the weight at a time."""
+    """Writes x @ w^T + bias for a weight in any layout, dequantizing some rows of it at a time."""
     w = w._with(_links=None)
     if w.ndim == 3:
         w = slicing.selected(w, 0, expert)
     columns, depth = w.shape
-    inputs, results = x.reshape(-1, depth).float(), out.view(-1, columns)
+    inputs = x.reshape(-1, depth).float()
+    results = out.view(-1, columns)
+    # A slice holds whole blocks, whole bytes, and whole tiles of swizzled scales.
     block_rows = max(shapes.extents_of(w)[0], 1)
     step = math.lcm(block_rows, shapes.pack_along(w, 0), 128 if w.swizzled else 16)
     height = max(_SLICE_VALUES // depth // step, 1) * step
     for start in range(0, columns, height):
         end = min(start + height, columns)
+        # The slice has no name, so it is freed before the next one is made.
         y = inputs @ slicing.sliced(w, 0, start, end).dequantize(torch.float32).mT
         results[:, start:end] = y if bias is None else y.add_(bias[start:end])
 
@@ -63,7 +69,8 @@ class _NativeProduct:
     """The native kernels, for a weight that they read as it is stored."""
 
     def __init__(self, stored: StoredMatrix, most_rows_in_registers: int) -> None:
-        self.columns, self.depth = stored.rows, stored.depth
+        self.columns = stored.rows  # Of the result.
+        self.depth = stored.depth
         self.kernels = extension.Multiplier(
             (NUMBERS[stored.element.name], NUMBERS[stored.scale.name]),
             (stored.experts, stored.rows, stored.depth),
@@ -79,6 +86,7 @@ class _NativeProduct:
     def multiply_into(
         self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
     ) -> None:
+        """Writes x @ w^T + bias, in the way that suits this many rows."""
         rows = x.numel() // self.depth
         if rows > self.most_rows_in_registers:
             multiply = self.by_tiles if self.columns * self.depth > _SLICE_VALUES else by_slices
@@ -90,8 +98,12 @@ class _NativeProduct:
     def in_registers(
         self, x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor, expert: int = 0
     ) -> bool:
-        """Returns whether the result is finite. It scales after its sums, which may overflow."""
+        """Writes x @ w^T + bias, and returns whether that is finite.
+
+        The kernel scales after its sums, so they may overflow where the true result does not.
+        """
         (values,) = x
+        # A hot path, so the arguments go by position. _C.pyi names them.
         return self.kernels.run(
             values.contiguous(),
             w,
@@ -107,12 +119,17 @@ class _NativeProduct:
     def by_tiles(
         self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
     ) -> None:
-        rows, weight = len(out), leaves_of(w)
-        threads, instruction_set = torch.get_num_threads(), cpu.instruction_set
+        """Writes x @ w^T + bias, decoding one tile of the weight at a time for torch's matmul."""
+        rows = len(out)
+        weight = leaves_of(w)
+        threads = torch.get_num_threads()
+        instruction_set = cpu.instruction_set
+        # The columns of x go in the order in which the kernel decodes those of the weight.
         inputs = out.new_empty(rows, self.kernels.stride(), dtype=torch.float32)
         self.kernels.arrange(x.contiguous(), NUMBERS[x.dtype], rows, inputs, instruction_set)
         input_tiles = inputs.split(self.tile_depth, 1)
-        height = min(_TILE_VALUES * min(threads, 8) // self.tile_depth, self.columns)
+        tile_values = _TILE_VALUES * min(threads, _MOST_THREADS_ON_A_TILE)
+        height = min(tile_values // self.tile_depth, self.columns)
         memory = inputs.new_empty(height * self.tile_depth)
         for start in range(0, self.columns, height):
             end = min(start + height, self.columns)
@@ -122,7 +139,8 @@ class _NativeProduct:
                 tile = memory.as_strided((end - start, depth), (depth, 1))
                 region = start, end - start, index * self.tile_depth, depth
                 self.kernels.decode(weight, expert, region, tile, threads, instruction_set)
-                sums.addmm_(input_tile, tile.mT, beta=1 if index else 0)
+                # The first tile overwrites the sums, and the others add to them.
+                sums.addmm_(input_tile, tile.mT, beta=0 if index == 0 else 1)
             out[:, start:end] = sums if bias is None else sums.add_(bias[start:end])
 
 
@@ -132,10 +150,12 @@ def _partial_block(stored: StoredMatrix) -> int:
 
 
 def _native_product(w: Operand, most_rows_in_registers: int) -> _NativeProduct | None:
+    """Returns the native kernels for a weight, if they read its layout and decode its type."""
     stored = stored_matrix(w)
     if stored is None:
         return None
-    element, block = NUMBERS[stored.element.name], _partial_block(stored)
+    element = NUMBERS[stored.element.name]
+    block = _partial_block(stored)
     # Every instruction set has to take it, since tests and benchmarks switch between them.
     if all(extension.multiplies(element, block, name) for name in extension.instruction_sets()):
         return _NativeProduct(stored, most_rows_in_registers)
@@ -143,18 +163,23 @@ def _native_product(w: Operand, most_rows_in_registers: int) -> _NativeProduct |
 
 
 def _kernel_for(w: Operand, most_rows_in_registers: int) -> MultiplyInto:
+    """Returns the native product if it takes the weight, and else the one that takes any."""
     native = _native_product(w, most_rows_in_registers)
     return by_slices if native is None else native.multiply_into
 
 
 def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduct | None:
-    layout, shape, scheme = x._layout(), x.shape, x.scheme
+    """Returns `multiply` for inputs quantized like `x`, if their leaves can be read in place."""
+    layout = x._layout()
+    shape = x.shape
+    scheme = x.scheme
     if not layout.is_plain or x.batch_dims or not all(t.is_contiguous() for t in leaves_of(x)):
         return None
     job = layout.job(scheme, "given", find_global=False, swizzled=x.swizzled)
 
     def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
         values = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
+        # The leaves are the codes, the scales, and then a zero point or a global scale.
         zero_point = x[2] if scheme.zero_point else None
         global_scale = x[2] if scheme.global_scale else None
         cpu.dequantize(Buffers(values, x[0], x[1], zero_point, global_scale), job)
@@ -164,6 +189,7 @@ def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduc
 
 
 def _leaf_product(most_rows_in_registers: int, x: Operand, w: Operand) -> LeafProduct | None:
+    """Returns the kernel that the shortcut calls, if x has few enough rows for it."""
     native = _native_product(w, most_rows_in_registers)
     if native is None or math.prod(x.shape[:-1]) > most_rows_in_registers:
         return None
@@ -173,12 +199,14 @@ def _leaf_product(most_rows_in_registers: int, x: Operand, w: Operand) -> LeafPr
 
 
 def _prepare(most_rows_in_registers: int, problem: Problem) -> Run:
+    """Returns the run of the kernel that decodes in registers for up to this many rows."""
     arithmetic_for = functools.partial(_arithmetic, most_rows_in_registers)
     product_for = functools.partial(_leaf_product, most_rows_in_registers)
     return shortcut.prepared(arithmetic_for, product_for, problem)
 
 
 def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
+    """Returns the problem's products in float32. gate and up may each need a kernel."""
     kernels = {spec_of(p.w): _kernel_for(p.w, most_rows_in_registers) for p in problem.products}
     only_kernel = next(iter(kernels.values())) if len(kernels) == 1 else None
     first = problem.products[0]
@@ -205,14 +233,16 @@ def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
 
 
 def _can_be_tiled(w: Operand) -> bool:
+    """Returns whether it is a quantized weight of which a few rows can be dequantized alone."""
     if not isinstance(w, QuantizedTensor):
         return False
     runs_along_first_axis = shapes.pack_along(w, 0) > 1 or (w.scheme.block and w.axis == 0)
     spans_experts = w.ndim == 3 and runs_along_first_axis
-    return not spans_experts and shapes.extents_of(w)[-2] <= 4096
+    return not spans_experts and shapes.extents_of(w)[-2] <= _TALLEST_BLOCK
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
+    """Yields the one candidate, whose kernels differ in how many rows they take in registers."""
     if not all(_can_be_tiled(product.w) for product in problem.products):
         return
     kernels = [

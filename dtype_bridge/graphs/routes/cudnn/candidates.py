@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dtype_bridge.dtypes.errors import MissingLibraryError
-from dtype_bridge.graphs.gpus import Ability, Target
+from dtype_bridge.graphs.gpus import Ability, Gpu, Target
 from dtype_bridge.graphs.ops import buckets
 from dtype_bridge.graphs.ops.operands import Operand, Operands
 from dtype_bridge.graphs.routes.cudnn import launch, library, lowering
@@ -24,10 +24,15 @@ _FIRST_WITH_OVERRIDES = 92301  # 9.21 has them too, but FlashInfer does not trus
 _POINTWISE = "mul", "add", "identity", "relu", "gelu", "gelu_approx_tanh", "swish", "reduction"
 _FIXED_SHAPE_NODES = "reduction", "block_scale_quantize", "moe_grouped_matmul"
 _WIDEST_TILE = 256
+# With so few rows and so large a weight, the time goes in reading the weight.
+_FEW_ROWS = 16
+_LARGE_WEIGHT = 2**22
 _CUBLAS_TYPES = "float32", "float64"  # No other engine multiplies these exactly.
 
 
 def request_for(description: Description, target: Target, overrides: bool = False) -> PlanRequest:
+    """Returns how to build a description's graph, and the rules that its plans have to meet."""
+
     def build() -> Any:
         graph = library.to_pygraph(description, target, overrides)
         graph.build_operation_graph()
@@ -39,6 +44,7 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
     elif overrides or "gelu" in description.operations:  # cuBLASLt would compute the tanh form.
         cublas = False
     is_fp8 = description.upcast == Upcast.NONE and description.multiplies.startswith("float8")
+    may_upcast_quietly = is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)
     products = [name for name in description.operations if name not in _POINTWISE]
     return PlanRequest(
         build=build,
@@ -46,7 +52,7 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
         family=repr((products, description.multiplies, description.ports[0].dtype)),
         product=description.product,
         cublas=cublas,
-        own_architecture=overrides or (is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)),
+        own_architecture=overrides or may_upcast_quietly,
         full_float32=description.multiplies == "float32",
         features=description.features,
     )
@@ -57,7 +63,8 @@ def _bound_run(
 ) -> Run:
     """Returns a run for operands with exactly the specs that the description was made for."""
     fetches = [source.buffer for _, source in description.inputs]
-    shared, final_steps = description.shared, description.final_steps
+    shared = description.shared
+    final_steps = description.final_steps
     first_output, *other_outputs = description.outputs
     takes_out = not final_steps and first_output.memory_format == torch.contiguous_format
 
@@ -66,7 +73,10 @@ def _bound_run(
         for source in shared:
             operands = (*operands, source.value(operands))
         buffers = [fetch(operands) for fetch in fetches]
-        buffers.append(out if out is not None and takes_out else first_output.allocate(device))
+        if out is not None and takes_out:
+            buffers.append(out)
+        else:
+            buffers.append(first_output.allocate(device))
         for output in other_outputs:
             buffers.append(output.allocate(device))
         by_uid = dict(enumerate(buffers, 1))
@@ -80,11 +90,12 @@ def _bound_run(
 
 
 def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands]) -> Run:
-    """Runs on the operands as `resize` gives them, and gives the problem's own results."""
+    """Returns a run that calls `run` on resized operands, and cuts the results back to size."""
     sized = problem.with_operands(resize(problem.samples))
     if sized == problem:
         return run
-    trimmed, outputs = problem.operator.trimmed, problem.outputs
+    trimmed = problem.operator.trimmed
+    outputs = problem.outputs
     same_size = math.prod(sized.outputs[0].shape) == math.prod(outputs[0].shape)
 
     def resized(operands: Operands, out: Tensor | None) -> list[Operand]:
@@ -95,11 +106,13 @@ def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands])
 
 
 def _prepare_padded(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
+    """Returns a run that pads the operands to the sizes that the plan was built for."""
     pad = functools.partial(problem.operator.padded, problem.options)
     return _resized(_bound_run(description, plan, {}), problem, pad)
 
 
 def _prepare_overridden(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
+    """Returns a run that tells the plan how many rows the operands have."""
     rows = math.prod(problem.samples[0].shape[:-1])
     sized = description.with_rows(rows)
     overrides = {
@@ -111,18 +124,23 @@ def _prepare_overridden(description: Description, plan: ExecutionPlan, problem: 
     return _resized(_bound_run(sized, plan, overrides), problem, as_matrices)
 
 
+def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bool:
+    """Returns whether this cuDNN and GPU can run the graph on any number of rows."""
+    if not gpu.has(Ability.SHAPE_OVERRIDES):
+        return False
+    if library.frontend().backend_version() < _FIRST_WITH_OVERRIDES:
+        return False
+    if not problem.row_operands or description.multiplies in _CUBLAS_TYPES:
+        return False
+    return not any(operation in _FIXED_SHAPE_NODES for operation in description.operations)
+
+
 def _overridden_kernels(
     problem: Problem, description: Description, target: Target
 ) -> Iterator[Kernel]:
     """Yields the kernels that take the number of rows at each call, and so need no padding."""
     gpu = target.nvidia_gpu
-    if (
-        not gpu.has(Ability.SHAPE_OVERRIDES)
-        or library.frontend().backend_version() < _FIRST_WITH_OVERRIDES
-        or not problem.row_operands
-        or any(operation in _FIXED_SHAPE_NODES for operation in description.operations)
-        or description.multiplies in _CUBLAS_TYPES
-    ):
+    if not _takes_overrides(problem, description, gpu):
         return
     largest = problem.with_rows(buckets.override_size(problem.samples[0].shape[0]))
     by_name = {each.name: each for each in lowering.descriptions(largest, gpu)}
@@ -134,22 +152,25 @@ def _overridden_kernels(
 
 
 def _padded_kernels(description: Description, target: Target) -> Iterator[Kernel]:
+    """Yields the kernels that are built for the sizes of one bucket."""
     for plan in plans(request_for(description, target), target):
         prepare = functools.partial(_prepare_padded, description, plan)
         yield Kernel(plan.name, prepare, plan.engine, plan.key)
 
 
 def _leaves_gpu_idle(problem: Problem, target: Target) -> bool:
-    """With few rows the time goes in reading the weight, and cuDNN's engines split no sum."""
+    """Returns whether too few multiprocessors would read a weight. cuDNN's engines split no sum."""
     if not problem.products or problem.products[0].offsets is not None:
         return False
     x, w, *_ = problem.products[0]
     columns, depth = w.shape
-    is_bound_by_memory = math.prod(x.shape[:-1]) <= 16 and columns * depth >= 2**22
-    return is_bound_by_memory and columns / _WIDEST_TILE < target.nvidia_gpu.processors
+    is_bound_by_memory = math.prod(x.shape[:-1]) <= _FEW_ROWS and columns * depth >= _LARGE_WEIGHT
+    tiles = columns / _WIDEST_TILE
+    return is_bound_by_memory and tiles < target.nvidia_gpu.processors
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    """Yields two candidates for each graph: one for any number of rows, and one that pads them."""
     if target.gpu is None or not problem.fits_32_bits:
         return
     try:
@@ -158,11 +179,19 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         return
     is_idle = _leaves_gpu_idle(problem, target)
     for description in lowering.descriptions(problem, target.gpu):
-        rank = description.upcast, description.fusion, description.reason
-        overridden = functools.partial(_overridden_kernels, problem, description, target)
-        yield Candidate(f"{description.name}, any rows", *rank, overridden, leaves_gpu_idle=is_idle)
-        padded = functools.partial(_padded_kernels, description, target)
         needs_cublas = description.cublas_only or description.multiplies in _CUBLAS_TYPES
-        yield Candidate(
-            description.name, *rank, padded, needs_real_gpu=needs_cublas, leaves_gpu_idle=is_idle
+        padded = Candidate(
+            description.name,
+            description.upcast,
+            description.fusion,
+            description.reason,
+            kernels=functools.partial(_padded_kernels, description, target),
+            needs_real_gpu=needs_cublas,
+            leaves_gpu_idle=is_idle,
         )
+        yield padded._replace(
+            name=f"{description.name}, any rows",
+            kernels=functools.partial(_overridden_kernels, problem, description, target),
+            needs_real_gpu=False,
+        )
+        yield padded

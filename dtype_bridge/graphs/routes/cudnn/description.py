@@ -33,8 +33,10 @@ class Port(NamedTuple):
         if not self.has_rows:
             return self
         height = ceil_div(rows, 128) * 128 if self.swizzled else rows
-        (batch, _, columns), (_, down, across) = self.shape, self.strides
-        return self._replace(shape=(batch, height, columns), strides=(height * down, down, across))
+        batch, _, columns = self.shape
+        _, row_stride, column_stride = self.strides
+        strides = height * row_stride, row_stride, column_stride
+        return self._replace(shape=(batch, height, columns), strides=strides)
 
     def __str__(self) -> str:
         tiles = ", in 128x4 tiles" if self.swizzled else ""
@@ -76,7 +78,7 @@ class GraphOutput(NamedTuple):
     """An output of the graph, and the tensor to allocate for it."""
 
     port: Port
-    value: str
+    value: str  # The name of the node's result that it holds.
     shape: tuple[int, ...]
     dtype: torch.dtype
     memory_format: torch.memory_format = torch.contiguous_format
@@ -90,6 +92,8 @@ class GraphOutput(NamedTuple):
 
 @dataclass
 class Description:
+    """A graph that is built node by node. Its methods take and return the names of values."""
+
     name: str
     upcast: Upcast
     reason: str
@@ -108,12 +112,13 @@ class Description:
     result_layout: Port | None = None
 
     def input(self, port: Port, source: Staged) -> str:
-        """An input that two products share is declared once."""
+        """Declares an input and returns its name. One that two products share is declared once."""
         if all(port.name != declared.port.name for declared in self.inputs):
             self.inputs.append(GraphInput(port, source))
         return port.name
 
     def dense_input(self, name: str, source: Staged, shape: Sequence[int]) -> str:
+        """Declares a contiguous input of the source's own dtype."""
         dtype = format_of(source.sample.dtype).name
         return self.input(dense_port(name, dtype, shape), source.aligned())
 
@@ -129,9 +134,12 @@ class Description:
 
     def node(self, operation: str, *inputs: str, compute: str = "", **attributes: object) -> str:
         """Adds a node with one result, of the type that it computes in."""
-        compute = compute or ("float64" if self.multiplies == "float64" else "float32")
-        result = (self.result_layout or Port("", ""))._replace(dtype=compute)
-        return self.add(Node(operation, inputs, {}, compute, attributes), [result])[0]
+        if not compute:
+            compute = "float64" if self.multiplies == "float64" else "float32"
+        layout = self.result_layout or Port(name="", dtype="")
+        node = Node(operation, inputs, named_inputs={}, compute=compute, attributes=attributes)
+        (name,) = self.add(node, [layout._replace(dtype=compute)])
+        return name
 
     def call(
         self,
@@ -142,15 +150,15 @@ class Description:
         **attributes: object,
     ) -> list[str]:
         """Adds a node with any number of results, which computes in float32."""
-        return self.add(
-            Node(operation, tuple(inputs), named_inputs or {}, "float32", attributes), results
-        )
+        node = Node(operation, tuple(inputs), named_inputs or {}, "float32", attributes)
+        return self.add(node, results)
 
     def add(self, node: Node, results: Sequence[Port]) -> list[str]:
         """Returns the names of the node's results. A node that is there already is shared."""
         for existing in self.nodes:
             if existing._replace(results=()) == node:
                 return [port.name for port in existing.results]
+        # The results of node 3 are %3, %3.1, %3.2 and so on.
         first_name = f"%{len(self.nodes)}"
         names = [first_name, *[f"{first_name}.{index}" for index in range(1, len(results))]]
         named = [port._replace(name=name) for port, name in zip(results, names, strict=True)]
@@ -191,8 +199,12 @@ class Description:
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """cuDNN reads a layout from the strides of axes of size 1 too, which torch leaves arbitrary."""
-    strides, step = [0] * len(shape), 1
+    """Returns the strides of a dense tensor whose axes lie in this order, outermost first.
+
+    cuDNN reads a layout from the strides of axes of size 1 too, which torch leaves arbitrary.
+    """
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
         step *= shape[axis]

@@ -86,11 +86,12 @@ KNOWN_FAULTS = [
 
 
 def has_fp8_kernels_that_upcast(gpu: Gpu) -> bool:
-    """On these GPUs, an older one's kernel takes FP8 and quietly multiplies it as float16."""
+    """Returns whether an older GPU's kernel may take FP8 here, and multiply it as float16."""
     return gpu.generation in (9, 10)
 
 
 def _forward_features(traits: AttentionTraits) -> dict[Feature, bool]:
+    """Returns whether each feature that belongs to a forward pass applies."""
     has_one_query = traits.queries == 1
     if traits.is_fp8:
         return {
@@ -109,6 +110,7 @@ def _forward_features(traits: AttentionTraits) -> dict[Feature, bool]:
 
 
 def attention_features(traits: AttentionTraits) -> frozenset[Feature]:
+    """Returns the features of an attention, of which `wrong_plans` looks up the faults."""
     applies = {
         Feature.FP8_ATTENTION: traits.is_fp8,
         Feature.WIDE_VALUE_HEADS: traits.key_size <= 128 < traits.value_size,
@@ -122,6 +124,7 @@ def attention_features(traits: AttentionTraits) -> frozenset[Feature]:
 
 
 def may_get_one_query_wrong(gpu: Gpu) -> bool:
+    """Returns whether some version of cuDNN gets 16-bit attention of one query wrong here."""
     return any(fault.generation == gpu.generation for fault in _ONE_QUERY_FAULTS)
 
 

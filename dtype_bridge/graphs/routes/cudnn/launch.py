@@ -24,9 +24,9 @@ def execute(
     workspace: Tensor,
     overrides: Mapping[str, object],
 ) -> None:
-    """`bound` has the buffers by their uids."""
+    """Launches a plan on the workspace's device. `bound` has the buffers by their uids."""
     device = workspace.get_device()
-    if device < 0:
+    if device < 0:  # Meta tensors, on which `check` counts the launches.
         count_launch()
     elif device != current_cuda_device():
         with torch.cuda.device(device):

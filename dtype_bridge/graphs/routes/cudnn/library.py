@@ -16,6 +16,7 @@ BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-
 
 
 def frontend() -> Any:
+    """Returns the `cudnn` module, once it has shown that it can load libcudnn."""
     cudnn = require("cudnn", "nvidia-cudnn-frontend")
     try:
         cudnn.backend_version()
@@ -37,12 +38,16 @@ def require_driver() -> None:
 
 
 def require_compiler() -> None:
+    """Raises MissingLibraryError unless all is here that cuDNN needs to compile a kernel."""
     frontend()
     require_driver()
 
 
 def blank_graph(target: Target, **options: Any) -> Any:
-    cudnn, float32, gpu = frontend(), library_type(torch.float32), target.nvidia_gpu
+    """Returns an empty pygraph for a GPU that is present or described. `options` go to cuDNN."""
+    cudnn = frontend()
+    float32 = library_type(torch.float32)
+    gpu = target.nvidia_gpu
     if gpu.properties is None:
         assert target.device is not None
         options["handle"] = handle_on(target.device.index)
@@ -55,6 +60,7 @@ def blank_graph(target: Target, **options: Any) -> Any:
 
 
 def _laid_out(value: Any, port: Port) -> Any:
+    """Gives a node's result the port's type, and its layout if it has one."""
     if port.shape:
         value.set_dim(list(port.shape)).set_stride(list(port.strides))
     if port.swizzled:
@@ -63,12 +69,14 @@ def _laid_out(value: Any, port: Port) -> Any:
 
 
 def _attribute(value: object) -> object:
+    """Returns an attribute's value as cuDNN takes it."""
     if isinstance(value, EnumMember):
         return getattr(getattr(frontend(), value.enum), value.name)
     return value
 
 
 def _add_node(graph: Any, node: Node, values: dict[str, Any]) -> None:
+    """Adds a node to the pygraph, and its results to `values`."""
     inputs = [values[name] for name in node.inputs]
     keywords = {key: _attribute(value) for key, value in node.attributes.items()}
     keywords |= {key: values[name] for key, name in node.named_inputs.items()}
@@ -82,7 +90,11 @@ def _add_node(graph: Any, node: Node, values: dict[str, Any]) -> None:
 def add_to(
     graph: Any, description: Description, values: dict[str, Any], numbered: bool = True
 ) -> None:
-    """Adds the inputs, nodes and outputs that `values`, cuDNN's tensors by their names, lacks."""
+    """Adds a description to a pygraph, but for the parts that an earlier call has added.
+
+    `values` has cuDNN's tensors by their names, and gets the new ones. Unless the inputs are
+    `numbered`, cuDNN chooses their uids.
+    """
     reordering = frontend().tensor_reordering
     for uid, (port, _) in enumerate(description.inputs, 1):
         if port.name not in values:
@@ -97,7 +109,8 @@ def add_to(
     for node in description.nodes:
         if node.results[0].name not in values:
             _add_node(graph, node, values)
-    for uid, output in enumerate(description.outputs, 1 + len(description.inputs)):
+    first_output_uid = len(description.inputs) + 1
+    for uid, output in enumerate(description.outputs, first_output_uid):
         tensor = _laid_out(values[output.value].set_output(True), output.port)
         tensor.set_name(output.port.name).set_uid(uid)
 

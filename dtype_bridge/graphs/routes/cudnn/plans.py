@@ -21,6 +21,11 @@ from dtype_bridge.tensors.kernels.failures import cause_of, warn_once
 from dtype_bridge.tensors.storage import ceil_div
 
 _USUAL_TILES = list(itertools.product((64, 128, 256), (32, 64, 128)))
+_PRODUCTS_PER_LOAD = 64  # About how many a multiprocessor computes while it loads one value.
+# No further plan is compiled once a tile costs no more than one wave of 128 x 128 tiles, or is
+# within this factor of the best of the usual tiles.
+_ONE_WAVE_COST = 256
+_NEAR_THE_BEST = 1.3
 _LONGEST_REASON = 400
 
 
@@ -52,13 +57,15 @@ class ExecutionPlan(NamedTuple):
 
 
 def _is_refusal(error: Exception) -> bool:
+    """Returns whether the error only says that cuDNN has no kernel."""
     is_declined = isinstance(error, library.frontend().cudnnGraphNotSupportedError)
     return is_declined or (isinstance(error, RuntimeError) and compat.is_refusal(error))
 
 
 def reason_of(refusal: Exception) -> str:
     """Returns cuDNN's own words, on one line."""
-    return " ".join(str(refusal).split())[:_LONGEST_REASON].rstrip(".") + "."
+    line = " ".join(str(refusal).split())
+    return line[:_LONGEST_REASON].rstrip(".") + "."
 
 
 @contextlib.contextmanager
@@ -84,13 +91,27 @@ def unless_refused(*failures: type[Exception]) -> Iterator[list[Exception]]:
 
 
 def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: int) -> float:
-    """Waves of tiles, times a tile's multiplying or its loading, whichever takes longer."""
-    (batch, rows, columns), (height, width) = product, tile
-    waves = ceil_div(batch * ceil_div(rows, height) * ceil_div(columns, width), processors)
-    return waves * max(height * width / 64, min(height, rows) + min(width, columns))
+    """Returns the time that tiles of this size take over a product, in arbitrary units.
+
+    It is the waves of tiles, times a tile's multiplying or its loading, whichever takes longer.
+    """
+    batch, rows, columns = product
+    height, width = tile
+    tiles = batch * ceil_div(rows, height) * ceil_div(columns, width)
+    waves = ceil_div(tiles, processors)
+    multiplying = height * width / _PRODUCTS_PER_LOAD
+    loading = min(height, rows) + min(width, columns)
+    return waves * max(multiplying, loading)
+
+
+def _good_enough_cost(product: tuple[int, int, int], processors: int) -> float:
+    """Returns the `tile_cost` at which a better tile is not worth more compiles."""
+    least = min(tile_cost(product, tile, processors) for tile in _USUAL_TILES)
+    return max(_ONE_WAVE_COST, _NEAR_THE_BEST * least)
 
 
 def _wrong_plans(request: PlanRequest, target: Target) -> tuple[str, ...]:
+    """Returns patterns for the names of the plans that would compute the graph wrongly."""
     version = library.frontend().backend_version()
     return wrong_plans(request.features, target.nvidia_gpu.capability, version)
 
@@ -99,7 +120,8 @@ class _Compiler:
     """cuDNN's list of plans for one request."""
 
     def __init__(self, request: PlanRequest, target: Target) -> None:
-        self.request, self.gpu = request, target.nvidia_gpu
+        self.request = request
+        self.gpu = target.nvidia_gpu
         self.indexes: dict[str, int] = {}  # By the plan's name.
         self.blobs: dict[str, bytes | None] = {}  # None for a plan that does not build.
         self.refusals: list[Exception] = []
@@ -110,7 +132,9 @@ class _Compiler:
         self.refusals += refusals
 
     def _filter_by_notes(self, target: Target) -> None:
-        cudnn, unwanted = library.frontend(), []
+        """Has cuDNN refuse the plans that torch's settings or the request rule out."""
+        cudnn = library.frontend()
+        unwanted = []
         if target.settings.deterministic:
             unwanted.append(cudnn.numerical_note.NONDETERMINISTIC)
         if self.request.full_float32 and not target.settings.tf32:
@@ -122,13 +146,16 @@ class _Compiler:
             self.graph.deselect_behavior_notes([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
 
     def _list_plans(self, target: Target) -> None:
+        """Fills `indexes` with the plans that may run on the target, in cuDNN's order."""
         wrong = _wrong_plans(self.request, target)
         for index in range(self.graph.get_execution_plan_count()):
             name = self.graph.get_plan_name_at_index(index)
             # The frontend's own engines follow the GPU that is present, and not a described one.
             is_for_host = target.device is None and compat.engine_of(name) is None
-            hides_its_knobs = name == compat.OPAQUE_PLAN
-            is_wrong = any(hides_its_knobs or re.search(pattern, name) for pattern in wrong)
+            if name == compat.OPAQUE_PLAN:  # It may stand for any plan.
+                is_wrong = bool(wrong)
+            else:
+                is_wrong = any(re.search(pattern, name) for pattern in wrong)
             if not is_for_host and not is_wrong:
                 self.indexes.setdefault(name, index)
 
@@ -140,7 +167,10 @@ class _Compiler:
         )
 
     def blob(self, name: str) -> bytes | None:
-        """Compiles a plan. One that cannot be serialized gives no bytes."""
+        """Compiles a plan once, and returns its serialized form.
+
+        That is None if the plan does not build, and empty if it builds and cannot be serialized.
+        """
         if name not in self.blobs:
             self.blobs[name] = None
             with unless_refused(RuntimeError) as refusals:
@@ -152,12 +182,14 @@ class _Compiler:
         return self.blobs[name]
 
     def kernel_name(self, name: str) -> compat.KernelName | None:
+        """Returns a plan's architecture and tile. Unless its family has told, this compiles it."""
         key = self.gpu.capability, self.request.family, name
         if key not in CACHE.kernel_names and (blob := self.blob(name)) is not None:
             CACHE.kernel_names.keep(key, compat.kernel_name_in(blob))
         return CACHE.kernel_names.get(key)
 
     def _is_cublas(self, name: str) -> bool:
+        """Returns whether a plan builds, and runs through cuBLASLt."""
         notes = []
         if self.blob(name) is not None:
             with unless_refused():
@@ -165,6 +197,7 @@ class _Compiler:
         return library.frontend().behavior_note.CUBLASLT_DEPENDENCY in notes
 
     def is_barred(self, name: str) -> bool:
+        """Returns whether the request needs a kernel written for this GPU, and this may not be."""
         if not self.request.own_architecture:
             return False
         # One plan tells the architecture of its whole engine.
@@ -173,42 +206,62 @@ class _Compiler:
         kernel = self.kernel_name(sibling) or self.kernel_name(name)
         if kernel is None:  # cuBLASLt's plans hold no kernel. Any other is not proven.
             return not self._is_cublas(name)
-        return kernel.architecture // 10 != self.gpu.generation
+        generation = kernel.architecture // 10
+        return generation != self.gpu.generation
 
-    def best(self, names: list[str]) -> str | None:
-        """cuDNN's first plan, unless a later one's tile suits the problem much better."""
-        product, processors = self.request.product, self.gpu.processors
-        costs: dict[str, float] = {}
+    def _usable(self, names: list[str]) -> Iterator[str]:
+        """Yields the plans that are not barred and have not failed, compiling only as it goes."""
         for name in names:
             has_failed = name in self.blobs and self.blobs[name] is None
-            if has_failed or self.is_barred(name):
-                continue
-            kernel = self.kernel_name(name) if product else None
-            if product is None or kernel is None:
+            if not has_failed and not self.is_barred(name):
+                yield name
+
+    def _best_by_tile(self, names: list[str], product: tuple[int, int, int]) -> str | None:
+        """Returns the plan with the cheapest tile, of those up to the first that is good enough."""
+        good_enough = _good_enough_cost(product, self.gpu.processors)
+        costs: dict[str, float] = {}
+        for name in self._usable(names):
+            kernel = self.kernel_name(name)
+            if kernel is None:  # Its tile is unknown, so it wins only by coming first.
                 if not costs and self.blob(name) is not None:
                     return name
                 continue
-            cost = tile_cost(product, kernel.tile, processors)
+            cost = tile_cost(product, kernel.tile, self.gpu.processors)
             if set(costs.values()) == {cost}:
                 break  # This engine's plans differ in something other than their tile.
             costs[name] = cost
-            # Up to one wave of 128 x 128 tiles, a better tile is not worth more compiles.
-            least = min(tile_cost(product, tile, processors) for tile in _USUAL_TILES)
-            if cost <= max(256, 1.3 * least):
+            if cost <= good_enough:
                 break
         return min(costs, key=costs.__getitem__, default=None)
 
+    def best(self, names: list[str]) -> str | None:
+        """Returns cuDNN's first plan, unless a later one's tile suits the problem much better."""
+        if self.request.product is not None:
+            return self._best_by_tile(names, self.request.product)
+        for name in self._usable(names):
+            if self.blob(name) is not None:
+                return name
+        return None
+
     def next_plan(self, taken: list[str]) -> str | None:
-        while name := self.best([name for name in self.indexes if name not in taken]):
+        """Compiles and returns the best plan that is not taken, or None once none is left."""
+        remaining = [name for name in self.indexes if name not in taken]
+        # A tile may be known from another graph of the family, so the best may yet fail to build.
+        while name := self.best(remaining):
             if self.blob(name) is not None:
                 return name
         return None
 
 
 def loaded(blob: bytes, target: Target) -> Any:
-    """Returns None if cuDNN refuses it, for its own version, the driver or the GPU's limits."""
+    """Returns the pygraph of a serialized plan.
+
+    That is None if cuDNN refuses it, for its own version, the driver or the GPU's limits.
+    """
     graph = library.blank_graph(target)
-    handle = [handle_on(target.device.index)] if target.is_real_gpu and target.device else []
+    handle = []  # A described GPU has none.
+    if target.is_real_gpu and target.device is not None:
+        handle = [handle_on(target.device.index)]
     try:
         graph.deserialize(*handle, list(blob), enforce_precompiled=True)
     except (library.frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError, ImportError):
@@ -231,57 +284,88 @@ def _digest(request: PlanRequest, target: Target) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def plans(
-    request: PlanRequest, target: Target, reasons: list[str] | None = None
-) -> Iterator[ExecutionPlan]:
-    """Each is compiled when it is asked for. The cache holds them by their place in this order.
+class _PlanList:
+    """A request's plans by their place in our order, from the disk or else from the compiler.
 
-    Once there is no other, `reasons` gets cuDNN's for what it has refused.
+    A place past the last plan holds cuDNN's reasons for those that it has refused.
     """
-    digest = _digest(request, target)
-    compiler = functools.cache(lambda: _Compiler(request, target))
-    is_present = target.device is not None
-    taken: list[str] = []
 
-    def compiled_plan(place: int) -> ExecutionPlan | list[str]:
-        name = compiler().next_plan(taken)
-        if name is None:
-            given = list(dict.fromkeys(map(reason_of, compiler().refusals)))
-            if not compiler().may_build_later:
-                disk.write((digest, place), {"name": None, "present": is_present, "reasons": given})
-            return given
-        graph, index = compiler().graph, compiler().indexes[name]
-        workspace = graph.get_workspace_size_plan_at_index(index)
-        if blob := compiler().blob(name) or b"":
-            disk.write((digest, place), {"name": name, "workspace": workspace}, blob)
-        execute = functools.partial(graph.execute_plan_at_index, index=index)
-        return ExecutionPlan(request, name, f"{digest}/{name}", workspace, execute, blob)
+    def __init__(self, request: PlanRequest, target: Target) -> None:
+        self.request = request
+        self.target = target
+        self.digest = _digest(request, target)
+        self.is_present = target.device is not None  # Or else the GPU is only described.
+        self.taken: list[str] = []  # The names of the plans at earlier places.
+        self._compiler: _Compiler | None = None  # The graph is built only if the disk lacks a plan.
 
-    def plan_at(place: int) -> ExecutionPlan | list[str]:
-        entry = disk.read((digest, place))
+    def _plan(
+        self, name: str, workspace: int, execute: Callable[..., None], blob: bytes
+    ) -> ExecutionPlan:
+        return ExecutionPlan(self.request, name, f"{self.digest}/{name}", workspace, execute, blob)
+
+    def _from_disk(self, place: int) -> ExecutionPlan | list[str] | None:
+        """Returns what the disk has at this place, or None if it has nothing that holds here."""
+        entry = disk.read((self.digest, place))
         if entry is None:
-            return compiled_plan(place)
+            return None
         header, blob = entry
         name = header["name"]
         if name is None:  # A GPU that is present has engines that a described one lacks.
-            is_known = header["present"] == is_present and "reasons" in header
-            return header["reasons"] if is_known else compiled_plan(place)
-        is_usable = name not in taken and (is_present or compat.engine_of(name) is not None)
-        if is_usable and (graph := loaded(blob, target)):
-            return ExecutionPlan(
-                request, name, f"{digest}/{name}", header["workspace"], graph.execute, blob
-            )
-        return compiled_plan(place)
+            is_same_list = header["present"] == self.is_present
+            return header.get("reasons") if is_same_list else None
+        is_for_host = not self.is_present and compat.engine_of(name) is None
+        if name in self.taken or is_for_host:
+            return None
+        graph = loaded(blob, self.target)
+        if graph is None:
+            return None
+        return self._plan(name, header["workspace"], graph.execute, blob)
 
+    def _compiled(self, place: int) -> ExecutionPlan | list[str]:
+        """Compiles the plan for this place, and writes the outcome to the disk."""
+        if self._compiler is None:
+            self._compiler = _Compiler(self.request, self.target)
+        compiler = self._compiler
+        name = compiler.next_plan(self.taken)
+        if name is None:
+            reasons = list(dict.fromkeys(map(reason_of, compiler.refusals)))
+            if not compiler.may_build_later:
+                header = {"name": None, "present": self.is_present, "reasons": reasons}
+                disk.write((self.digest, place), header)
+            return reasons
+        index = compiler.indexes[name]
+        workspace = compiler.graph.get_workspace_size_plan_at_index(index)
+        blob = compiler.blob(name) or b""
+        if blob:
+            disk.write((self.digest, place), {"name": name, "workspace": workspace}, blob)
+        execute = functools.partial(compiler.graph.execute_plan_at_index, index=index)
+        return self._plan(name, workspace, execute, blob)
+
+    def at(self, place: int) -> ExecutionPlan | list[str]:
+        """Returns what is at this place, from the memory, the disk or the compiler."""
+        key = self.digest, place, self.target.device
+        found = CACHE.kernels.get(key)
+        if found is not None:
+            return found
+        found = self._from_disk(place)
+        if found is None:
+            found = self._compiled(place)
+        return CACHE.kernels.keep(key, found)
+
+
+def plans(
+    request: PlanRequest, target: Target, reasons: list[str] | None = None
+) -> Iterator[ExecutionPlan]:
+    """Yields a request's plans, best first. Each is compiled only when it is asked for.
+
+    Once there is no other, `reasons` gets cuDNN's for what it has refused.
+    """
+    plan_list = _PlanList(request, target)
     for place in itertools.count():
-        key = digest, place, target.device
-        try:
-            plan = CACHE.kernels[key]
-        except KeyError:
-            plan = CACHE.kernels.keep(key, plan_at(place))
-        if not isinstance(plan, ExecutionPlan):
+        found = plan_list.at(place)
+        if not isinstance(found, ExecutionPlan):
             if reasons is not None:
-                reasons += plan
+                reasons += found
             return
-        taken.append(plan.name)
-        yield plan
+        plan_list.taken.append(found.name)
+        yield found

@@ -31,10 +31,12 @@ class Staged:
     sample: Any  # The value on the meta device, with the same strides and alignment.
     value: Fetch
     buffer: Fetch  # Something that starts at the value's address, for less work.
-    is_copied: bool = False
+    is_copied: bool = False  # Whether some step makes new memory at each call.
 
     def field(self, name: str) -> "Staged":
-        get_field, get_value = operator.attrgetter(name), self.value
+        """Returns an attribute of the value, such as a QuantizedTensor's scale."""
+        get_field = operator.attrgetter(name)
+        get_value = self.value
 
         def fetch(operands: Sequence[Any]) -> Any:
             return get_field(get_value(operands))
@@ -42,7 +44,9 @@ class Staged:
         return Staged(get_field(self.sample), fetch, fetch, self.is_copied)
 
     def then(self, step: Callable[..., Any], *others: "Staged") -> "Staged":
-        old, new = self.sample, step(self.sample, *[other.sample for other in others])
+        """Returns `step(value, *others)`. It runs now on the samples, and later at each call."""
+        old = self.sample
+        new = step(old, *[other.sample for other in others])
         if new is old:
             return self
         inputs = [staged.value for staged in (self, *others)]
@@ -55,13 +59,16 @@ class Staged:
         if not is_view:
             return Staged(new, fetch, fetch, is_copied=True)
         keeps_address = _byte_offset(old) == _byte_offset(new)
-        return Staged(new, fetch, self.buffer if keeps_address else fetch, self.is_copied)
+        buffer = self.buffer if keeps_address else fetch
+        return Staged(new, fetch, buffer, self.is_copied)
 
     def aligned(self) -> "Staged":
+        """Returns the tensor at an address that cuDNN can read, which may take a copy."""
         return self.then(torch.clone) if _byte_offset(self.sample) % ALIGNMENT else self
 
 
 def staged_at(place: int, sample: object, is_copied: bool = False) -> Staged:
+    """Returns the value at this place among a call's operands and shared values."""
     fetch = operator.itemgetter(place)
     return Staged(sample, fetch, fetch, is_copied)
 
@@ -71,7 +78,10 @@ def staged_operands(samples: Operands) -> list[Staged]:
 
 
 def constant(value: float) -> Staged:
-    """It is made at each call. torch's CUDA graphs refuse memory that outlives a first call."""
+    """Returns a float32 number on the operands' device.
+
+    It is made at each call, since torch's CUDA graphs refuse memory that outlives a first call.
+    """
 
     def fetch(operands: Sequence[Any]) -> Tensor:
         return torch.full((), value, dtype=torch.float32, device=operands[0].device)

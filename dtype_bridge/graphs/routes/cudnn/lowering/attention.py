@@ -45,9 +45,9 @@ _PROBABILITY_SCALE = 256.0
 class _AttentionNode(NamedTuple):
     operation: str
     needs: Ability
-    head_multiple: int
+    head_multiple: int  # What the sizes of the heads must divide by.
     causal_bound: str  # The attribute that says how far past the diagonal a query sees.
-    amax_results: int
+    amax_results: int  # How many the node gives, after the output and the statistics.
 
 
 _NODES = {
@@ -60,6 +60,8 @@ _NODES = {
 
 
 def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Staged]:
+    """Returns an operand's MXFP8 scales, swizzled. Its blocks run along a head or the sequence."""
+
     def swizzled(scale: Tensor) -> Tensor:
         codes = as_bytes(scale)
         if not along_sequence:
@@ -69,7 +71,8 @@ def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Stag
         return swizzle_scales(whole_tiles.flatten(0, 2).mT)
 
     scale = x.then(lambda q: shapes.retiled(q, None)).field("scale")
-    batch, heads, *grid = scale.sample.mT.shape if along_sequence else scale.sample.shape
+    grid_sample = scale.sample.mT if along_sequence else scale.sample
+    batch, heads, *grid = grid_sample.shape
     shape = (batch, heads, *padded_grid(*grid))
     port = dense_port(f"{name}.scale", "float8_e8m0fnu", shape, swizzled=True)
     if along_sequence:
@@ -81,22 +84,23 @@ def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Stag
     return port, scale.then(swizzled)
 
 
+def _has_readable_strides(codes: Tensor) -> bool:
+    """Returns whether each head is one run of memory, and all other strides are aligned."""
+    *outer_strides, head_stride = codes.stride()
+    byte_strides = [stride * codes.itemsize for stride in outer_strides]
+    are_aligned = all(stride > 0 and stride % ALIGNMENT == 0 for stride in byte_strides)
+    return head_stride == 1 and are_aligned
+
+
 def _in_place(name: str, x: Staged) -> tuple[Port, Staged]:
-    """cuDNN takes any aligned strides but along a head, so a cache is read where it lies."""
+    """Returns q, k or v where it lies if cuDNN takes its strides, as a cache's, or else a copy."""
     codes = codes_of(x)
     dense = dense_port(name, element_of(x.sample).name, x.sample.shape)
-    *outer_strides, along_head = codes.sample.stride()
-    are_aligned = all(
-        stride and stride * codes.sample.itemsize % ALIGNMENT == 0 for stride in outer_strides
-    )
-    if (
-        codes.sample.is_contiguous()
-        or along_head != 1
-        or not are_aligned
-        or codes.aligned() is not codes
-    ):
-        return dense, codes.then(Tensor.contiguous).aligned()
-    return dense._replace(strides=codes.sample.stride()), codes
+    starts_aligned = codes.aligned() is codes
+    is_readable = starts_aligned and _has_readable_strides(codes.sample)
+    if is_readable and not codes.sample.is_contiguous():
+        return dense._replace(strides=codes.sample.stride()), codes
+    return dense, codes.then(Tensor.contiguous).aligned()
 
 
 def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
@@ -119,9 +123,14 @@ def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
 
 
 class _AttentionGraph:
+    """Builds the description of an attention, which is one node."""
+
     def __init__(self, problem: Problem, gpu: Gpu, precision: Precision) -> None:
-        self.gpu, self.precision, self.node = gpu, precision, _NODES[precision]
-        self.options, self.output = problem.options, problem.outputs[0]
+        self.gpu = gpu
+        self.precision = precision
+        self.node = _NODES[precision]
+        self.options = problem.options
+        self.output = problem.outputs[0]
         self.operand_count = len(problem.samples)
         staged = staged_operands(problem.samples)
         self.q, self.k, self.v, self.lengths, self.block_table, self.sinks = staged
@@ -134,6 +143,7 @@ class _AttentionGraph:
         self.graph = Description(operation, Upcast.NONE, reason, multiplies=operation)
 
     def _traits(self) -> AttentionTraits:
+        """Returns what decides which of cuDNN's known faults apply."""
         lengths = self.lengths.sample
         return AttentionTraits(
             is_fp8=self.precision is not Precision.HALF,
@@ -147,12 +157,16 @@ class _AttentionGraph:
 
     @property
     def _needs_more_query_rows(self) -> bool:
-        """With one, the FP8 kernels do not build, the MXFP8 one kills the process, and some in
-        16 bits are wrong."""
+        """Whether there is one query, and it has to be posed as several rows.
+
+        With one row, the FP8 kernels do not build, the MXFP8 one kills the process, and some in
+        16 bits are wrong.
+        """
         if self.q.sample.shape[2] != 1:
             return False
         if self.precision is not Precision.HALF:
             return True
+        # A window depends on the row, and a sink on the head.
         has_alike_rows = self.options.window is None and self.sinks.sample is None
         return has_alike_rows and may_get_one_query_wrong(self.gpu)
 
@@ -162,18 +176,20 @@ class _AttentionGraph:
 
     def _avoid_one_query_row(self) -> None:
         """Poses the heads that share a key head as its rows, or else gives the row twice."""
-        heads, key_heads = self.q.sample.shape[1], self.k.sample.shape[1]
+        heads = self.q.sample.shape[1]
+        key_heads = self.k.sample.shape[1]
         if self.causal == BOTTOM_RIGHT:  # The one query sees every key.
             self.causal = None
         if heads > key_heads and self.causal is None:
-            heads, self.row_factor = key_heads, heads // key_heads
+            self.row_factor = heads // key_heads
+            heads = key_heads
         else:
             self.row_factor = 2
         pose = functools.partial(_with_several_rows, heads=heads, rows=self.row_factor)
         self.q = self.graph.share(self.q.then(pose), self.operand_count)
 
     def _scale_v_along_the_sequence(self) -> None:
-        """The second product sums along the sequence."""
+        """Quantizes v again in blocks along the sequence, which the second product sums along."""
         rescaled = self.v.then(lambda v: quantize(v.dequantize(torch.float32), "mxfp8", axis=2))
         self.v = self.graph.share(rescaled, self.operand_count)
         self.graph.reason += (
@@ -181,11 +197,11 @@ class _AttentionGraph:
         )
 
     def _written_dtype(self) -> torch.dtype:
+        """Returns the dtype that the kernel writes, from which torch makes the output's."""
         if self.precision is Precision.HALF:
             return self.q.sample.dtype
-        if self.precision is Precision.FP8 and not self.gpu.has(
-            Ability.FP8_ATTENTION_16_BIT_OUTPUT
-        ):
+        writes_16_bits = self.gpu.has(Ability.FP8_ATTENTION_16_BIT_OUTPUT)
+        if self.precision is Precision.FP8 and not writes_16_bits:
             return data_of(self.q.sample).dtype
         return self.output.dtype if self.output.dtype.itemsize == 2 else torch.bfloat16
 
@@ -194,6 +210,7 @@ class _AttentionGraph:
         return grid_of(self.v) or constant(1.0)
 
     def _add_scales(self, writes_fp8: bool) -> list[str]:
+        """Declares the scales, and returns their names in the order that the node takes them."""
         graph = self.graph
         if self.precision is Precision.HALF:
             return []
@@ -212,22 +229,27 @@ class _AttentionGraph:
         return [graph.scalar(name, source, rank=4) for name, source in scales.items()]
 
     def _add_lengths(self) -> dict[str, str]:
-        if self.lengths.sample is None:
+        """Declares how many queries and keys each sequence has, by the node's keywords."""
+        lengths = self.lengths
+        if lengths.sample is None:
             return {}
-        shape, row_factor = (self.output.shape[0], 1, 1, 1), self.row_factor
-        if self.lengths.sample.dim() == 1:  # A user's, which counts the keys alone.
-            rows, capacity = self.q.sample.shape[2], self.capacity
-            of_q = self.lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
-            of_k = self.lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
-        else:
-            of_q = self.lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
-            of_k = self.lengths.then(lambda t: t[1])
+        if lengths.sample.dim() == 1:  # A user's, which counts the keys alone.
+            rows = self.q.sample.shape[2]
+            capacity = self.capacity
+            queries = lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
+            keys = lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
+        else:  # That of padded operands, with a row for the queries and one for the keys.
+            row_factor = self.row_factor
+            queries = lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
+            keys = lengths.then(lambda t: t[1])
+        shape = self.output.shape[0], 1, 1, 1
         return {
-            "seq_len_q": self.graph.dense_input("q.lengths", of_q, shape),
-            "seq_len_kv": self.graph.dense_input("k.lengths", of_k, shape),
+            "seq_len_q": self.graph.dense_input("q.lengths", queries, shape),
+            "seq_len_kv": self.graph.dense_input("k.lengths", keys, shape),
         }
 
     def _add_pages(self) -> dict[str, str]:
+        """Declares any block table, by the node's keywords. No entry may leave the cache."""
         if self.block_table.sample is None:
             return {}
         last_page = self.k.sample.shape[0] - 1
@@ -237,6 +259,7 @@ class _AttentionGraph:
         return {"paged_attention_k_table": table, "paged_attention_v_table": table}
 
     def _add_sinks(self) -> dict[str, str]:
+        """Declares any sinks, by the node's keyword."""
         if self.sinks.sample is None:
             return {}
         logits = self.sinks.then(lambda t: t.float().contiguous())
@@ -244,6 +267,7 @@ class _AttentionGraph:
         return {"sink_token": self.graph.dense_input("sinks", logits, shape)}
 
     def _attributes(self) -> dict[str, object]:
+        """Returns the node's options: the scale of the scores, and the masks."""
         scale = self.options.scale or self.q.sample.shape[3] ** -0.5
         attributes: dict[str, object] = {"attn_scale": scale, "generate_stats": False}
         if self.causal is not None:
@@ -258,15 +282,20 @@ class _AttentionGraph:
         return attributes
 
     def _as_output(self, buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
-        (y,), output = buffers, self.output
-        if y.itemsize == 1:
+        """Turns what the kernel wrote into the output, in its dtype and with its own rows."""
+        (y,) = buffers
+        output = self.output
+        if y.itemsize == 1:  # FP8 codes, under the scale of v.
             spec = QuantizedSpec(Scheme(y.dtype), y.shape, 3, output.dtype)
             y = assembled(spec, y, self._v_scale.value(operands))
         y = values_of(y, output.dtype)
         has_copied_rows = y.numel() > math.prod(output.shape)
-        return [y[:, :, :1].contiguous() if has_copied_rows else y.view(output.shape)]
+        if has_copied_rows:
+            return [y[:, :, :1].contiguous()]
+        return [y.view(output.shape)]
 
     def described(self) -> Description:
+        """Returns the whole graph."""
         graph = self.graph
         if self._needs_more_query_rows:
             self._avoid_one_query_row()
@@ -282,7 +311,8 @@ class _AttentionGraph:
 
         shape = (*self.q.sample.shape[:3], self.output.shape[3])
         port = dense_port("out", format_of(dtype).name, shape)
-        statistics, amax = Port("", "float32"), dense_port("", "float32", (1, 1, 1, 1))
+        statistics = Port("", "float32")
+        amax = dense_port("", "float32", (1, 1, 1, 1))
         results = [port, statistics, *[amax] * self.node.amax_results]
         value, *_ = graph.call(self.node.operation, inputs, results, named, **self._attributes())
         graph.outputs.append(GraphOutput(port, value, shape, dtype))
@@ -291,22 +321,35 @@ class _AttentionGraph:
         return graph
 
 
+def _takes_options(problem: Problem, gpu: Gpu, precision: Precision) -> bool:
+    """Returns whether the GPU's kernels in this precision have the problem's masks and cache."""
+    q, _, v = problem.factors
+    options = problem.options
+    if options.softcap:
+        return False
+    if precision is Precision.HALF:
+        return True
+    is_paged = problem.sample_named("block_table") is not None
+    has_sinks = problem.sample_named("sinks") is not None
+    if is_paged or has_sinks or options.window:
+        return False
+    if precision is Precision.FP8:
+        needs_bottom_right = options.causal == BOTTOM_RIGHT and q.shape[2] > 1
+        return not needs_bottom_right or gpu.has(Ability.FP8_ATTENTION_BOTTOM_RIGHT)
+    # In MXFP8, all of a cache's v would be scaled again for each token, its unused part included.
+    lengths = problem.sample_named("lengths")
+    is_cache = lengths is not None and lengths.ndim == 1
+    is_scaled_along_head = getattr(v, "axis", None) == 3
+    return not (is_cache and is_scaled_along_head)
+
+
 def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
+    """Yields the one graph, if the GPU has a kernel for q, k and v as they are."""
     q, k, v = problem.factors
     precision = precision_of(q, k, v)
     if precision is None or not gpu.has(_NODES[precision].needs):
         return
     multiple = _NODES[precision].head_multiple
-    if q.shape[3] % multiple or v.shape[3] % multiple:
-        return
-    lengths, block_table, sinks = map(problem.sample_named, ("lengths", "block_table", "sinks"))
-    needs_16_bits = block_table is not None or sinks is not None or problem.options.window
-    if problem.options.softcap or (needs_16_bits and precision is not Precision.HALF):
-        return
-    is_cache = lengths is not None and lengths.ndim == 1
-    if is_cache and precision is Precision.MXFP8 and getattr(v, "axis", None) == 3:
-        return  # All of v would be scaled again for each token, its unused part included.
-    needs_bottom_right = problem.options.causal == BOTTOM_RIGHT and q.shape[2] > 1
-    lacks_that_mask = precision is Precision.FP8 and not gpu.has(Ability.FP8_ATTENTION_BOTTOM_RIGHT)
-    if not (needs_bottom_right and lacks_that_mask):
+    heads_fit = q.shape[3] % multiple == 0 and v.shape[3] % multiple == 0
+    if heads_fit and _takes_options(problem, gpu, precision):
         yield _AttentionGraph(problem, gpu, precision).described()

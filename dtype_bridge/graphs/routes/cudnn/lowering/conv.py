@@ -52,61 +52,85 @@ class _ConvGraph:
     """Adds a convolution to a description. A 1-D one gets a height of 1."""
 
     def __init__(self, graph: Description, conv: _Convolution, channels_last: bool) -> None:
-        self.graph, self.conv, self.rank = graph, conv, conv.w.sample.ndim
+        self.graph = graph
+        self.conv = conv
+        self.rank = conv.w.sample.ndim
         spatial_axes = list(range(2, max(self.rank, 4)))
+        # The axes of every tensor as they lie in memory, outermost first.
         self.order = [0, *spatial_axes, 1] if channels_last else [0, 1, *spatial_axes]
         if channels_last:
             graph.name += ", channels last"
 
     def _lifted(self, tensor: Tensor) -> Tensor:
         """Returns it with a batch axis, and with two spatial axes at least."""
-        tensor = tensor if tensor.dim() == self.rank else tensor[None]
+        if tensor.dim() < self.rank:
+            tensor = tensor[None]
         return tensor if self.rank > 3 else tensor[:, :, None]
 
     def _spatial(self, values: Sequence[int], of_height: int) -> list[int]:
+        """Returns a value for each spatial axis, with one for the height of a 1-D convolution."""
         return [of_height, *values] if self.rank == 3 else list(values)
 
     def _input(self, name: str, source: Staged, dtype: str = "") -> str:
-        shape, order = tuple(source.sample.shape), self.order
+        """Declares a tensor in the graph's memory order. One in another order is copied."""
+        shape = tuple(source.sample.shape)
+        order = self.order
         source = source.then(lambda t: t.permute(order).contiguous()).aligned()
         dtype = dtype or format_of(source.sample.dtype).name
         return self.graph.input(Port(name, dtype, shape, dense_strides(shape, order)), source)
 
     def _vector(self, name: str, source: Staged, axis: int) -> str:
+        """Declares a value for each index of one axis of the result, or one for them all."""
         shape = [-1 if other == axis else 1 for other in range(len(self.order))]
         return self._input(name, source.then(lambda t: t.reshape(shape)))
 
+    def _lengthened(self, image: Staged, strides: Sequence[int]) -> Staged:
+        """Returns a transposed convolution's input, with zeros where its output is padded.
+
+        cuDNN wants the input that a convolution of the output would give, which may be longer.
+        """
+        output_padding = self._spatial(self.conv.options.output_padding, of_height=0)
+        added = [extra // stride for extra, stride in zip(output_padding, strides, strict=True)]
+        if not any(added):
+            return image
+        return image.then(lambda t: functional.pad(t, at_the_ends(added)))
+
     def _add_sums(self) -> str:
-        options, transposed, x, w, *_ = self.conv
-        image = codes_of(x).then(self._lifted)
-        strides = self._spatial(options.stride, 1)
-        starts, ends = self._spatial(options.padding, 0), self._spatial(options.end_padding, 0)
-        if transposed:
-            # cuDNN wants the input that a convolution of the output would give. It may be longer.
-            output_padding = self._spatial(options.output_padding, 0)
-            added = [extra // step for extra, step in zip(output_padding, strides, strict=True)]
-            if any(added):
-                image = image.then(lambda t: functional.pad(t, at_the_ends(added)))
-            ends = starts
-        element = element_of(x.sample)
+        """Adds the convolution of the codes or values, with no scales."""
+        conv = self.conv
+        options = conv.options
+        image = codes_of(conv.x).then(self._lifted)
+        kernel = codes_of(conv.w).then(self._lifted)
+        strides = self._spatial(options.stride, of_height=1)
+        pre_padding = self._spatial(options.padding, of_height=0)
+        if conv.transposed:
+            image = self._lengthened(image, strides)
+            post_padding = pre_padding
+        else:
+            post_padding = self._spatial(options.end_padding, of_height=0)
+        x_name, w_name = conv.names
+        element = element_of(conv.x.sample)
         self.graph.multiplies = element.name
         return self.graph.node(
-            "conv_dgrad" if transposed else "conv_fprop",
-            self._input(self.conv.names[0], image, element.name),
-            self._input(
-                self.conv.names[1], codes_of(w).then(self._lifted), element_of(w.sample).name
-            ),
+            "conv_dgrad" if conv.transposed else "conv_fprop",
+            self._input(x_name, image, element.name),
+            self._input(w_name, kernel, element_of(conv.w.sample).name),
             compute="int32" if element.kind == "int" else "",
-            pre_padding=starts,
-            post_padding=ends,
+            pre_padding=pre_padding,
+            post_padding=post_padding,
             stride=strides,
-            dilation=self._spatial(options.dilation, 1),
+            dilation=self._spatial(options.dilation, of_height=1),
         )
 
-    def _as_written(self, result: Tensor) -> Output:
+    def _result_sample(self) -> Tensor:
+        """Returns the output as a meta tensor with the graph's axes."""
+        return self._lifted(self.conv.output.empty(torch.device("meta")))
+
+    def _as_written(self) -> Output:
         """Returns what cuDNN is to write, and reorders that afterwards if it is not the output."""
-        output, order = self.conv.output, self.order
-        in_memory_order = result.permute(order)
+        output = self.conv.output
+        order = self.order
+        in_memory_order = self._result_sample().permute(order)
         if in_memory_order.is_contiguous():
             return output
 
@@ -120,33 +144,41 @@ class _ConvGraph:
         return output._replace(shape=shape, memory_format=torch.contiguous_format)
 
     def add_scaled_sums(self) -> str:
-        graph, (options, transposed, x, w, _, _, output, (x_name, w_name)) = self.graph, self.conv
-        shape = tuple(self._lifted(output.empty(torch.device("meta"))).shape)
+        """Adds the convolution and its operands' scales, and returns the name of the result."""
+        graph = self.graph
+        conv = self.conv
+        x_name, w_name = conv.names
+        groups = conv.options.groups
+        shape = tuple(self._result_sample().shape)
         # cuDNN would infer a wrong shape for a data gradient, and channels-last for every result.
         graph.result_layout = Port("out", "float32", shape, dense_strides(shape, self.order))
         value = self._add_sums()
-        if scale := grid_of(x):
-            value = graph.node("mul", value, self._vector(f"{x_name}.scale", scale, axis=0))
-        if scale := grid_of(w):
-            if transposed and options.groups > 1 and scale.sample.numel() > 1:
-                scale = scale.then(lambda t: t.flatten().repeat(options.groups))
-            value = graph.node("mul", value, self._vector(f"{w_name}.scale", scale, axis=1))
+        if x_scale := grid_of(conv.x):
+            value = graph.node("mul", value, self._vector(f"{x_name}.scale", x_scale, axis=0))
+        if w_scale := grid_of(conv.w):
+            # A transposed weight is [in, out / groups, ...], so the groups share its scales.
+            if conv.transposed and groups > 1 and w_scale.sample.numel() > 1:
+                w_scale = w_scale.then(lambda t: t.flatten().repeat(groups))
+            value = graph.node("mul", value, self._vector(f"{w_name}.scale", w_scale, axis=1))
         return value
 
     def described(self) -> Description:
-        graph, (options, _, _, _, bias, out_scale, output, _) = self.graph, self.conv
+        """Returns the whole graph: the scaled sums, and the epilogue."""
+        graph = self.graph
+        conv = self.conv
         value = self.add_scaled_sums()
-        result, port = self._lifted(output.empty(torch.device("meta"))), graph.result_layout
+        port = graph.result_layout
         assert port is not None
-        if bias is not None and bias.sample is not None:
-            value = graph.node("add", value, self._vector("bias", bias, axis=1))
-        written = self._as_written(result)
-        value = epilogue.add_activation(graph, options, value)
-        epilogue.add_outputs(graph, value, port, options, written, out_scale)
+        if conv.bias is not None and conv.bias.sample is not None:
+            value = graph.node("add", value, self._vector("bias", conv.bias, axis=1))
+        written = self._as_written()
+        value = epilogue.add_activation(graph, conv.options, value)
+        epilogue.add_outputs(graph, value, port, conv.options, written, conv.out_scale)
         return graph
 
 
 def _dense_graphs(conv: _Convolution, where: Upcast, reason: str) -> Iterator[Description]:
+    """Yields the graphs for high-precision operands, first in the output's own memory format."""
     if conv.output.memory_format == torch.contiguous_format:
         yield _ConvGraph(Description("dense", where, reason), conv, channels_last=False).described()
     # Some fusions exist for channels-last alone.
@@ -155,16 +187,21 @@ def _dense_graphs(conv: _Convolution, where: Upcast, reason: str) -> Iterator[De
 
 def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
     """Returns those of this GPU that multiply both operands' codes as they are, if any do."""
-    x, w = conv.x.sample, conv.w.sample
-    cores = tensor_cores_for(x, range(1 - w.ndim, 0))
-    are_paired = cores is tensor_cores_for(w, _summed_axes(conv)) and not any(
-        map(has_zero_point, (x, w))
-    )
-    return cores if cores is not None and are_paired and gpu.has(cores) else None
+    x = conv.x.sample
+    w = conv.w.sample
+    if has_zero_point(x) or has_zero_point(w):
+        return None
+    image_axes = range(1 - w.ndim, 0)  # The channels and the spatial axes, from the end.
+    cores = tensor_cores_for(x, image_axes)
+    if cores is None or cores is not tensor_cores_for(w, _summed_axes(conv)):
+        return None
+    return cores if gpu.has(cores) else None
 
 
 def _summed_axes(conv: _Convolution) -> tuple[int, ...]:
-    return 0 if conv.transposed else 1, *range(2, conv.w.sample.ndim)
+    """Returns the weight's axes that one sum runs along: the input channels, and the kernel."""
+    in_channels = 0 if conv.transposed else 1
+    return in_channels, *range(2, conv.w.sample.ndim)
 
 
 def add_scaled_sums(
@@ -177,23 +214,26 @@ def add_scaled_sums(
     gpu: Gpu,
 ) -> str:
     """Adds a convolution to a user's graph, with its operands upcast if they have to be."""
-    conv, factors = (
-        _Convolution(options, False, x, w, None, None, output, names),
-        [x.sample, w.sample],
+    conv = _Convolution(
+        options, transposed=False, x=x, w=w, bias=None, out_scale=None, output=output, names=names
     )
+    factors = [x.sample, w.sample]
     if not all(map(is_high_precision, factors)) and _tensor_cores(conv, gpu) is None:
         dtype = compute_dtype(factors)
         conv = conv._replace(
             x=upcast(x, dtype), w=upcast(w, dtype), names=[f"{name}.upcast" for name in names]
         )
-        graph.upcast, graph.reason = Upcast.IN_MEMORY, why_emulated(factors)
+        graph.upcast = Upcast.IN_MEMORY
+        graph.reason = why_emulated(factors)
     value = _ConvGraph(graph, conv, channels_last=True).add_scaled_sums()
     graph.result_layout = None
     return value
 
 
 def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
-    _, w = factors = [conv.x.sample, conv.w.sample]
+    """Yields the graph on the operands as they are if there is one, and then those that upcast."""
+    w = conv.w.sample
+    factors = [conv.x.sample, w]
     dtype = compute_dtype(factors)
     if all(map(is_high_precision, factors)):
         yield from _dense_graphs(conv, Upcast.NONE, why_native(format_of(dtype).name))
@@ -201,7 +241,7 @@ def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
     if (cores := _tensor_cores(conv, gpu)) is not None:
         graph = Description(cores.name.lower(), Upcast.NONE, why_native(TYPE_NAMES[cores]))
         yield _ConvGraph(graph, conv, channels_last=True).described()
-    if conv.output.dtype == torch.int32:
+    if conv.output.dtype == torch.int32:  # Only the integer tensor cores give exact sums.
         return
     reason = why_emulated(factors)
     summed_axes = _summed_axes(conv)
@@ -213,9 +253,11 @@ def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
 
 
 def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
+    """Returns the problem's graphs. Unless they are `fused`, they give the bare sums."""
     assert isinstance(problem.operator, Conv)
     x, w, bias, out_scale = staged_operands(problem.samples)
-    output, factors = problem.outputs[0], problem.factors
+    output = problem.outputs[0]
+    factors = problem.factors
     conv = _Convolution(problem.options, problem.operator.transposed, x, w, bias, out_scale, output)
     if not fused:
         # cuDNN has few kernels that write 16-bit operands' sums as float32.
@@ -230,4 +272,5 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
 
 
 def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
+    """Yields the graphs that compute the problem, best first."""
     return epilogue.fused_then_unfused(problem, gpu, functools.partial(_describe, problem, gpu))

@@ -44,6 +44,7 @@ _ACTIVATION_NODES = {
 
 
 def add_activation(graph: Description, options: EpilogueOptions, value: str) -> str:
+    """Adds any activation, and returns the name of its result."""
     if options.activation:
         value = graph.node(_ACTIVATION_NODES[options.activation], value)
     # cuBLASLt would match a graph that ends in gelu, and compute the tanh form.
@@ -58,11 +59,10 @@ def _add_block_outputs(
     scheme: Scheme,
     out_scale: Staged | None,
 ) -> None:
-    element, scale_format, (block,) = (
-        format_of(scheme.element),
-        format_of(scheme.scale),
-        scheme.block,
-    )
+    """Quantizes `value` in blocks along its rows. The codes and scales are the first outputs."""
+    element = format_of(scheme.element)
+    scale_format = format_of(scheme.scale)
+    (block,) = scheme.block
     if out_scale is not None:
         inverse = graph.scalar("1/out_scale", out_scale.then(torch.reciprocal), rank=3)
         value = graph.node("mul", value, inverse)
@@ -78,15 +78,14 @@ def _add_block_outputs(
     codes_shape = (*output.shape[:-1], columns * element.bits // 8)
     # The next product reads the scales that pad K, and one NaN among them would spoil its sums.
     pads_k = grid_columns * block != columns
-    graph.outputs[:0] = [
+    scales_shape = (grid_rows * grid_columns,)
+    graph.outputs = [
         GraphOutput(codes_port, codes, codes_shape, holder(element)),
-        GraphOutput(
-            scales_port, scales, (grid_rows * grid_columns,), holder(scale_format), is_zeroed=pads_k
-        ),
+        GraphOutput(scales_port, scales, scales_shape, holder(scale_format), is_zeroed=pads_k),
+        *graph.outputs,
     ]
-    spec = QuantizedSpec(
-        scheme, torch.Size(output.shape), len(output.shape) - 1, output.dtype, swizzled=True
-    )
+    last_axis = len(output.shape) - 1
+    spec = QuantizedSpec(scheme, torch.Size(output.shape), last_axis, output.dtype, swizzled=True)
 
     def assemble(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
         data, scale, *amax = buffers
@@ -96,6 +95,18 @@ def _add_block_outputs(
         return [assembled(spec, data, scale, global_scale), *amax]
 
     graph.final_steps.append(assemble)
+
+
+def _add_amax(graph: Description, value: str, rank: int) -> None:
+    """Adds the largest magnitude of `value` as an output."""
+    port = dense_port("amax", "float32", (1,) * rank)
+    (amax,) = graph.call("reduction", [value], [port], mode=EnumMember("reduction_mode", "AMAX"))
+    # cuDNN takes the maximum with what is there.
+    graph.outputs.append(GraphOutput(port, amax, (), torch.float32, is_zeroed=True))
+
+
+def _without_amax(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+    return buffers[:1]
 
 
 def add_outputs(
@@ -109,16 +120,14 @@ def add_outputs(
     """Makes `value` the first output, laid out as `port`, and adds any amax."""
     if out_scale is not None and out_scale.sample is None:
         out_scale = None
-    rank, scheme = len(port.shape), output.scheme
+    rank = len(port.shape)
+    scheme = output.scheme
     dtype = output.dtype if scheme is None else FP8_OUTPUT_SCHEMES.get(scheme, output.dtype)
     # cuBLASLt writes FP8 only together with its amax, taken before the scale.
-    has_amax = options.amax or (dtype in FP8_OUTPUTS and graph.product is not None)
+    is_fp8_product = dtype in FP8_OUTPUTS and graph.product is not None
+    has_amax = options.amax or is_fp8_product
     if has_amax:
-        amax_port = dense_port("amax", "float32", (1,) * rank)
-        mode = EnumMember("reduction_mode", "AMAX")
-        (amax,) = graph.call("reduction", [value], [amax_port], mode=mode)
-        # cuDNN takes the maximum with what is there.
-        graph.outputs.append(GraphOutput(amax_port, amax, (), torch.float32, is_zeroed=True))
+        _add_amax(graph, value, rank)
     if scheme is not None and scheme in _FUSED_BLOCK_SCHEMES:
         _add_block_outputs(graph, value, port, output, scheme, out_scale)
         return
@@ -130,7 +139,7 @@ def add_outputs(
     port = port._replace(dtype=format_of(dtype).name)
     graph.outputs.insert(0, GraphOutput(port, value, output.shape, dtype, output.memory_format))
     if has_amax and not options.amax:
-        graph.final_steps.append(lambda buffers, operands: buffers[:1])
+        graph.final_steps.append(_without_amax)
     if out_scale is not None:
 
         def attach_scale(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
@@ -149,7 +158,10 @@ def add_bare_output(
 
 
 def _can_write(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
-    """A tensor-level scale that is not given can be found only once the whole result is there."""
+    """Returns whether a graph can write this output itself.
+
+    A tensor-level scale that is not given can be found only once the whole result is there.
+    """
     if output.scheme is None:
         return True
     if output.scheme in FP8_OUTPUT_SCHEMES:
@@ -160,6 +172,17 @@ def _can_write(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
     return has_node and has_whole_blocks and knows_scale
 
 
+def _note_on_quantizing(output: Output, has_out_scale: bool, gpu: Gpu) -> str:
+    """Returns what to add to the reason of a graph whose result torch finishes."""
+    if output.scheme is None:
+        return ""
+    note = " The result is quantized afterwards."
+    lacks_global_scale = output.scheme.global_scale and not has_out_scale
+    if lacks_global_scale and _can_write(output, has_out_scale=True, gpu=gpu):
+        note += " With its global scale as out_scale=, that would be fused."
+    return note
+
+
 def fused_then_unfused(
     problem: Problem, gpu: Gpu, describe: Callable[[bool], Iterator[Description]]
 ) -> Iterator[Description]:
@@ -167,7 +190,9 @@ def fused_then_unfused(
 
     `describe(fused)` gives them. Unfused, they compute the bare sums.
     """
-    operator, options, output = problem.operator, problem.options, problem.outputs[0]
+    operator = problem.operator
+    options = problem.options
+    output = problem.outputs[0]
     assert isinstance(operator, ProductOperator)
     addends = [x for x in map(problem.sample_named, operator.addend_names) if x is not None]
     has_out_scale = problem.sample_named("out_scale") is not None
@@ -180,17 +205,15 @@ def fused_then_unfused(
     has_epilogue = addends or not is_plain(options, problem.factors[0])
     keeps_dtype = output.dtype == sum_dtype(problem.factors, torch.float32)
     if output.dtype == torch.int32 or (keeps_dtype and not has_epilogue):
-        return
+        return  # torch would have nothing to do.
     operand_count = len(problem.samples)
 
     def finish(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
         return operator.finish(options, buffers[0], operands[:operand_count])
 
     for graph in describe(False):
-        graph.name, graph.fusion = f"{graph.name}, finished by torch", Fusion.PRODUCTS
-        if output.scheme is not None:
-            graph.reason += " The result is quantized afterwards."
-            if output.scheme.global_scale and not has_out_scale and _can_write(output, True, gpu):
-                graph.reason += " With its global scale as out_scale=, that would be fused."
+        graph.name += ", finished by torch"
+        graph.fusion = Fusion.PRODUCTS
+        graph.reason += _note_on_quantizing(output, has_out_scale, gpu)
         graph.final_steps.append(finish)
         yield graph

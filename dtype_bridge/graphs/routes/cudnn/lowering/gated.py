@@ -15,7 +15,10 @@ from dtype_bridge.graphs.runtime.problem import Problem
 
 
 def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
-    options, output = problem.options, problem.outputs[0]
+    """Yields a graph for each way to multiply. Unless it is `fused`, torch rounds its result."""
+    options = problem.options
+    output = problem.outputs[0]
+    rows = math.prod(output.shape[:-1])
     x, gate, up, out_scale = staged_operands(problem.samples)
     left = Side("x", x, k_axis=-1, batch=None)
     gate_side = Side("gate", gate, k_axis=-1, batch=(), is_weight=True)
@@ -24,7 +27,7 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
         if multiplication.cublas_only:  # cuBLASLt takes one product.
             continue
         graph = multiplication.blank_description()
-        products = Products(graph, (1, math.prod(output.shape[:-1]), output.shape[-1]))
+        products = Products(graph, (1, rows, output.shape[-1]))
         gates = products.multiply(multiplication.method, left, gate_side)
         ups = products.multiply(multiplication.method, left, up_side)
         value = graph.node("mul", epilogue.add_activation(graph, options, gates), ups)
@@ -37,4 +40,5 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
 
 
 def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
+    """Yields the graphs that compute the problem, best first."""
     return epilogue.fused_then_unfused(problem, gpu, functools.partial(_describe, problem, gpu))

@@ -33,33 +33,38 @@ from dtype_bridge.tensors.views import shapes, slicing
 
 
 def _spread_over_tiles(x: QuantizedTensor, places: Tensor, height: int) -> QuantizedTensor:
-    """The rows in between are copies of the first."""
-    row = torch.arange(len(places), dtype=places.dtype, device=places.device)
-    sources = row.new_zeros(height).index_put_((places,), row)
+    """Returns `height` rows with those of x at these places. The others are copies of its first."""
+    row_numbers = torch.arange(len(places), dtype=places.dtype, device=places.device)
+    sources = row_numbers.new_zeros(height).index_put_((places,), row_numbers)
     return slicing.gathered(shapes.retiled(x, None), 0, sources)
 
 
 def _sides(x: Staged, w: Staged) -> tuple[Side, Side]:
     experts = w.sample.shape[0]
-    return Side("x", x, k_axis=-1, batch=None), Side(
-        "w", w, k_axis=-1, batch=(experts,), is_weight=True
-    )
+    left = Side("x", x, k_axis=-1, batch=None)
+    right = Side("w", w, k_axis=-1, batch=(experts,), is_weight=True)
+    return left, right
 
 
 def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Description:
-    graph, operand_count = multiplication.blank_description(), len(problem.samples)
+    """Returns the graph for one way to multiply. Unless it is `fused`, it gives the bare sums."""
+    graph = multiplication.blank_description()
+    operand_count = len(problem.samples)
     x, w, offsets, bias = staged_operands(problem.samples)
-    rows, (experts, columns, _) = x.sample.shape[0], w.sample.shape
-    places: Staged | None = None
+    rows = x.sample.shape[0]
+    experts, columns, _ = w.sample.shape
+    places: Staged | None = None  # Where each row of x is in the graph, if the rows are moved.
     if multiplication.method is Method.BLOCK_SCALED:
         # Whether an expert's scales must start on a tile is not documented. This way they do.
-        tiled = graph.share(offsets.then(lambda t: places_on_tiles(t, rows)), operand_count)
-        starts, places = tiled.then(itemgetter(0)), tiled.then(itemgetter(1))
+        tiled = graph.share(offsets.then(lambda ends: places_on_tiles(ends, rows)), operand_count)
+        starts = tiled.then(itemgetter(0))
+        places = tiled.then(itemgetter(1))
         height = tiled_height(rows, experts)
         spread = x.then(functools.partial(_spread_over_tiles, height=height), places)
         x = graph.share(spread, operand_count)
     else:
-        starts, height = offsets.then(lambda t: expert_edges(t, rows)), rows
+        starts = offsets.then(lambda ends: expert_edges(ends, rows))
+        height = rows
 
     products = Products(graph, (1, height, columns))
     products.starts = graph.dense_input("starts", starts, (experts, 1, 1))
@@ -77,16 +82,19 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
         epilogue.add_bare_output(graph, value, port, problem.factors, (height, columns))
 
     def collect(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        """Puts the rows back in their order, and clears those that no expert takes."""
         (y,) = buffers
         if places is not None:
             y = y.index_select(0, places.value(operands))
-        return [zero_unrouted_rows(y, offsets.value(operands).amax(0, keepdim=True))]
+        last_end = offsets.value(operands).amax(0, keepdim=True)
+        return [zero_unrouted_rows(y, last_end)]
 
     graph.final_steps.append(collect)
     return graph
 
 
 def _takes(problem: Problem, multiplication: Multiplication) -> bool:
+    """Returns whether this way to multiply works for experts too."""
     if multiplication.method is Method.BLOCK_SCALED:
         return buckets.has_rows(problem.factors[0])
     if multiplication.method is Method.INT8:
@@ -95,6 +103,7 @@ def _takes(problem: Problem, multiplication: Multiplication) -> bool:
 
 
 def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
+    """Yields a graph for each way to multiply."""
     x, w, *_ = staged_operands(problem.samples)
     left, right = _sides(x, w)
     for multiplication in multiplications(left, [right], gpu):
@@ -103,4 +112,5 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
 
 
 def lower(problem: Problem, gpu: Gpu) -> Iterator[Description]:
+    """Yields the graphs that compute the problem, best first."""
     return epilogue.fused_then_unfused(problem, gpu, functools.partial(_describe, problem, gpu))

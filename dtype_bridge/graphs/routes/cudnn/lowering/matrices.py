@@ -18,50 +18,66 @@ from dtype_bridge.tensors.views import shapes
 
 
 def _strides(matrices: Tensor) -> tuple[int, int, int]:
-    """cuDNN reads a layout from the strides of axes of size 1 too, which torch leaves arbitrary."""
-    (batch, rows, columns), (outer, down, across) = matrices.shape, matrices.stride()
+    """Returns the strides of a tensor [batch, rows, columns], with dense ones for axes of size 1.
+
+    cuDNN reads a layout from those too, and torch leaves them arbitrary.
+    """
+    batch, rows, columns = matrices.shape
+    batch_stride, row_stride, column_stride = matrices.stride()
     if columns == 1:
-        across = 1
+        column_stride = 1
     if rows == 1:
-        down = columns if across == 1 else 1
+        row_stride = columns if column_stride == 1 else 1
     if batch == 1:
-        outer = max(rows * down, columns * across)
-    return outer, down, across
+        batch_stride = max(rows * row_stride, columns * column_stride)
+    return batch_stride, row_stride, column_stride
 
 
 def matrix_port(name: str, dtype: str, sample: Tensor) -> Port:
     """Returns the port of a tensor [batch, rows, columns], whose bytes may hold packed codes."""
+    # cuDNN counts 4-bit values where torch counts bytes.
     per_item = 8 * sample.dtype.itemsize // format_of(dtype).bits
-    (batch, rows, columns), (outer, down, across) = sample.shape, _strides(sample)
-    strides = outer * per_item, down * per_item, across
+    batch, rows, columns = sample.shape
+    batch_stride, row_stride, column_stride = _strides(sample)
+    strides = batch_stride * per_item, row_stride * per_item, column_stride
     return Port(name, dtype, (batch, rows, columns * per_item), strides)
 
 
 def transposed(port: Port) -> Port:
-    (batch, rows, columns), (outer, down, across) = port.shape, port.strides
-    return port._replace(shape=(batch, columns, rows), strides=(outer, across, down))
+    """Returns the same memory with the rows as columns."""
+    batch, rows, columns = port.shape
+    batch_stride, row_stride, column_stride = port.strides
+    strides = batch_stride, column_stride, row_stride
+    return port._replace(shape=(batch, columns, rows), strides=strides)
 
 
 def vector_layout(port: Port) -> Port:
-    """A contiguous row or column is declared row-major, which cuDNN's epilogues expect."""
-    return port._replace(strides=dense_strides(port.shape)) if 1 in port.shape[1:] else port
+    """Returns a contiguous row or column as row-major, which cuDNN's epilogues expect."""
+    is_vector = 1 in port.shape[1:]
+    return port._replace(strides=dense_strides(port.shape)) if is_vector else port
 
 
 def _is_matrix(tensor: Tensor) -> bool:
     """Returns whether one axis has unit stride, and the steps of the other do not overlap."""
-    (_, rows, columns), (_, down, across) = tensor.shape, _strides(tensor)
-    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+    _, rows, columns = tensor.shape
+    _, row_stride, column_stride = _strides(tensor)
+    is_row_major = column_stride == 1 and row_stride >= columns
+    is_column_major = row_stride == 1 and column_stride >= rows
+    return is_row_major or is_column_major
 
 
 def _has_aligned_rows(codes: Tensor, row_bytes: int) -> bool:
-    """Tensor cores take codes along K alone, in rows that are all aligned."""
-    outer, down, across = _strides(codes)
-    are_aligned = down % ALIGNMENT == 0 and outer % ALIGNMENT == 0
-    return codes.shape[-1] == row_bytes and across == 1 and down >= row_bytes and are_aligned
+    """Returns whether codes lie along K in aligned rows of this length, as tensor cores need."""
+    batch_stride, row_stride, column_stride = _strides(codes)
+    is_row_major = column_stride == 1 and row_stride >= row_bytes
+    are_aligned = row_stride % ALIGNMENT == 0 and batch_stride % ALIGNMENT == 0
+    return codes.shape[-1] == row_bytes and is_row_major and are_aligned
 
 
 @dataclass(frozen=True)
 class Side:
+    """One operand of a product. K is the axis that the product sums along."""
+
     name: str
     operand: Staged
     k_axis: int  # -1 or -2, in the operand as it was given.
@@ -78,8 +94,10 @@ class Side:
 
     def block(self) -> tuple[int, int]:
         """Returns the rows and the K that one scale covers, or zeros if it spans batch entries."""
-        *batch, rows, depth = [1, *shapes.extents_of(self.operand.sample)]
-        if set(batch) - {1} and self.operand.sample.scheme.block:
+        # The 1 gives a vector its one row.
+        *batch_extents, rows, depth = [1, *shapes.extents_of(self.operand.sample)]
+        spans_batch = any(extent != 1 for extent in batch_extents)
+        if spans_batch and self.operand.sample.scheme.block:
             return 0, 0
         return (rows, depth) if self.k_axis == -1 else (depth, rows)
 
@@ -88,7 +106,9 @@ class Side:
 
     def arrange(self, tensor: Tensor) -> Tensor:
         """Returns codes, or a grid with a row for each of theirs, as [batch or 1, rows, K]."""
-        tensor = torch.atleast_2d(tensor.mT if self.k_axis == -2 else tensor)
+        if self.k_axis == -2:
+            tensor = tensor.mT
+        tensor = torch.atleast_2d(tensor)
         if self.batch is None or not self.is_batched:
             return tensor.reshape(1, -1, tensor.shape[-1])
         return tensor.expand(*self.batch, -1, -1).reshape(-1, *tensor.shape[-2:])
@@ -96,14 +116,16 @@ class Side:
     def data(self, multiple: int = 1) -> Staged:
         """Returns the codes, with K padded to a multiple. They are copied only if need be."""
         data = codes_of(self.operand).then(self.arrange)
-        sample, bits = data.sample, element_of(self.operand.sample).bits
+        sample = data.sample
         if is_high_precision(self.operand.sample):
             width = self.depth
             is_readable = _is_matrix(sample)
         else:
-            width = ceil_div(self.depth, multiple) * multiple * bits // 8
+            padded_depth = ceil_div(self.depth, multiple) * multiple
+            width = padded_depth * element_of(self.operand.sample).bits // 8
             is_readable = _has_aligned_rows(sample, width)
-        if is_readable and sample.storage_offset() * sample.dtype.itemsize % ALIGNMENT == 0:
+        byte_offset = sample.storage_offset() * sample.dtype.itemsize
+        if is_readable and byte_offset % ALIGNMENT == 0:
             return data
         if width > sample.shape[-1]:
             return data.then(lambda t: functional.pad(t, (0, width - t.shape[-1])).contiguous())
@@ -115,7 +137,9 @@ class Side:
             return grid.then(lambda t: t.reshape(1, 1, 1))
         shape = list(self.operand.sample.shape)
         shape[self.k_axis] = 1
-        if self.batch is not None and self.is_batched and math.prod(grid.sample.shape[-2:]) == 1:
+        keeps_batch = self.batch is not None and self.is_batched
+        has_one_for_each_matrix = math.prod(grid.sample.shape[-2:]) == 1
+        if keeps_batch and has_one_for_each_matrix:
             shape[-2:] = 1, 1
         if list(grid.sample.shape) != shape:
             grid = grid.then(lambda t: t.expand(shape))
@@ -125,18 +149,23 @@ class Side:
         """Returns the scales for such blocks, swizzled and padded. cuDNN does not check them."""
         q = self.operand.sample
         finer = shapes.with_row_scales(q, block)
-        batch, *grid = self.arrange(torch.empty(finer._layout().grid, device="meta")).shape
+        has_such_blocks = finer is q
+        grid_sample = torch.empty(finer._layout().grid, device="meta")
+        batch, grid_rows, grid_columns = self.arrange(grid_sample).shape
         stored_batch, stored_rows, _ = q._layout().matrix
-        has_same_tiles = stored_batch == batch or (self.batch is None and stored_rows % 128 == 0)
+        # Matrices that fill their tiles can be read as one, whose rows follow each other.
+        folds_whole_tiles = self.batch is None and stored_rows % 128 == 0
+        has_same_tiles = stored_batch == batch or folds_whole_tiles
 
         def swizzled(scale: Tensor) -> Tensor:
-            if finer is q and q.swizzled and has_same_tiles:
+            if has_such_blocks and q.swizzled and has_same_tiles:
                 return as_bytes(scale).contiguous()
-            if finer is not q or q.swizzled:
+            if q.swizzled or not has_such_blocks:
                 repeated = shapes.with_row_scales(q._with(scale=scale), block)
                 scale = shapes.retiled(repeated, None).scale
             return swizzle_scales(self.arrange(as_bytes(scale)))
 
         tiles = self.operand.field("scale").then(swizzled)
-        shape, dtype = (batch, *padded_grid(*grid)), format_of(q.scheme.scale).name
+        shape = (batch, *padded_grid(grid_rows, grid_columns))
+        dtype = format_of(q.scheme.scale).name
         return dense_port(f"{self.name}.scale", dtype, shape, swizzled=True), tiles.aligned()

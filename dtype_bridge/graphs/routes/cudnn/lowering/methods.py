@@ -35,6 +35,8 @@ class Method(enum.Enum):
 
 
 class Multiplication(NamedTuple):
+    """One way to multiply a pair of operands."""
+
     method: Method
     upcast: Upcast
     reason: str
@@ -49,61 +51,76 @@ class Multiplication(NamedTuple):
 
 
 def _block_family(side: Side) -> str | None:
-    """A block that is a whole number of the hardware's own counts too: its scale is repeated."""
+    """Returns MXFP8, MXFP4 or NVFP4 if Blackwell's tensor cores take the side's blocks as such.
+
+    A block that is a whole number of the hardware's own counts too: its scale is repeated.
+    """
     q = side.operand.sample
     if not isinstance(q, QuantizedTensor) or not q.scheme.block:
         return None
     hardware = HARDWARE_BLOCKS.get((q.scheme.element, q.scheme.scale))
     if hardware is None:
         return None
-    axes, (rows, depth) = axes_of(q.axis), side.block()
-    runs_along_k = axes[-1] == side.k_axis % q.ndim and (len(axes) == 1 or len(q.scheme.block) == 2)
-    is_whole = depth == -1 or depth % hardware.size == 0
-    return hardware.family if runs_along_k and rows and is_whole else None
+    axes = axes_of(q.axis)
+    block_rows, block_depth = side.block()
+    is_packed_along_k = axes[-1] == side.k_axis % q.ndim
+    is_run_or_tile = len(axes) == 1 or len(q.scheme.block) == 2
+    spans_batch = block_rows == 0
+    is_whole = block_depth == -1 or block_depth % hardware.size == 0
+    fits = is_packed_along_k and is_run_or_tile and is_whole and not spans_batch
+    return hardware.family if fits else None
 
 
 def _float32_block(side: Side) -> tuple[int, int] | None:
+    """Returns the rows and the K of a block, if the side has float32 scales and no zero point."""
     q = side.operand.sample
     has_float32_scales = isinstance(q, QuantizedTensor) and q.scheme.scale == DataType.FLOAT32
     return side.block() if has_float32_scales and not q.scheme.zero_point else None
 
 
 def is_int4_groups(side: Side) -> bool:
+    """Returns whether it is one int4 weight in whole groups of 128, which cuDNN dequantizes."""
     is_int4_weight = element_of(side.operand.sample).name == "int4" and side.is_weight
     has_whole_groups = side.depth % 128 == 0 and _float32_block(side) == (1, 128)
     return is_int4_weight and not side.is_batched and has_whole_groups
 
 
 def _are_fp8_blocks(x: Side, w: Side) -> bool:
+    """Returns whether they are FP8 in blocks of 128, with one weight of whole 128 x 128 blocks."""
     elements = [element_of(side.operand.sample).name for side in (x, w)]
     are_fp8 = all(TENSOR_CORES.get(element) is Ability.FP8 for element in elements)
     blocks_fit = _float32_block(x) in ((1, 128), (128, 128)) and _float32_block(w) == (128, 128)
     weight = w.operand.sample
     is_matrix = weight.ndim > 1 and not w.is_batched
-    return are_fp8 and blocks_fit and is_matrix and all(n % 128 == 0 for n in weight.shape[-2:])
+    has_whole_blocks = all(size % 128 == 0 for size in weight.shape[-2:])
+    return are_fp8 and blocks_fit and is_matrix and has_whole_blocks
 
 
 def _native(x: Side, w: Side, gpu: Gpu) -> Multiplication | None:
-    def native(method: Method, type_name: str, needs: Ability) -> Multiplication | None:
-        return (
-            Multiplication(method, Upcast.NONE, why_native(type_name)) if gpu.has(needs) else None
-        )
+    """Returns the way in which this GPU multiplies both sides as they are stored, if it has one."""
+
+    def if_gpu_has(ability: Ability, method: Method, type_name: str) -> Multiplication | None:
+        if not gpu.has(ability):
+            return None
+        return Multiplication(method, Upcast.NONE, why_native(type_name))
 
     if is_high_precision(x.operand.sample) and is_high_precision(w.operand.sample):
         reason = why_native(element_of(x.operand.sample).name)
         return Multiplication(Method.DENSE, Upcast.NONE, reason)
     cores = tensor_cores_for(x.operand.sample, [x.k_axis])
     if cores is not None and cores is tensor_cores_for(w.operand.sample, [w.k_axis]):
-        return native(Method.FP8 if cores is Ability.FP8 else Method.INT8, TYPE_NAMES[cores], cores)
+        method = Method.FP8 if cores is Ability.FP8 else Method.INT8
+        return if_gpu_has(cores, method, TYPE_NAMES[cores])
     family = _block_family(x)
     if family is not None and family == _block_family(w):
-        return native(Method.BLOCK_SCALED, family, Ability.BLOCK_SCALED)
+        return if_gpu_has(Ability.BLOCK_SCALED, Method.BLOCK_SCALED, family)
     if _are_fp8_blocks(x, w):
-        return native(Method.FP8_BLOCKS, "block FP8", Ability.FP8_BLOCKS)
+        return if_gpu_has(Ability.FP8_BLOCKS, Method.FP8_BLOCKS, "block FP8")
     return None
 
 
 def _can_upcast_on_load(side: Side) -> bool:
+    """Returns whether a 16-bit kernel can read the side as it is stored."""
     operand = side.operand.sample
     if is_high_precision(operand) or is_int4_groups(side):
         return True
@@ -114,11 +131,13 @@ def _can_upcast_on_load(side: Side) -> bool:
 def multiplications(x: Side, weights: Sequence[Side], gpu: Gpu) -> Iterator[Multiplication]:
     """Yields each way to multiply x with all these weights, best first."""
     factors = [side.operand.sample for side in (x, *weights)]
+    # All the weights have to share one native way.
     native, *others = {_native(x, w, gpu) for w in weights}
     if native is not None and not others:
         yield native
     if all(map(is_high_precision, factors)):
         return
-    if all(map(_can_upcast_on_load, (x, *weights))) and compute_dtype(factors).itemsize == 2:
+    is_in_16_bits = compute_dtype(factors).itemsize == 2
+    if is_in_16_bits and all(map(_can_upcast_on_load, (x, *weights))):
         yield Multiplication(Method.UPCAST_ON_LOAD, Upcast.IN_REGISTERS, why_emulated(factors))
     yield Multiplication(Method.DENSE, Upcast.IN_MEMORY, why_emulated(factors))

@@ -24,9 +24,9 @@ TYPE_NAMES = {Ability.FP8: "FP8", Ability.INT8: "int8"}
 
 
 def tensor_cores_for(operand: Operand, summed_axes: Sequence[int]) -> Ability | None:
-    """Returns None unless its codes can be multiplied as they are, and scaled after the sum."""
+    """Returns the tensor cores that multiply its codes, if its scales can follow the sum."""
     if isinstance(operand, QuantizedTensor):
-        extents = extents_of(operand)
+        extents = extents_of(operand)  # -1 where one scale covers a whole axis.
         one_scale_per_sum = all(extents[axis] == -1 for axis in summed_axes)
         has_no_blocks = set(extents) <= {1, -1}
         if not (one_scale_per_sum and has_no_blocks and operand.scheme.scale == DataType.FLOAT32):
@@ -55,4 +55,5 @@ def grid_of(operand: Staged, name: str = "scale") -> Staged | None:
 
 
 def upcast(operand: Staged, dtype: torch.dtype) -> Staged:
+    """Returns the operand's values in `dtype`, which torch computes before the graph runs."""
     return operand.then(lambda x: values_of(x, dtype))

@@ -42,12 +42,15 @@ class Products:
     def __init__(
         self, graph: Description, shape: tuple[int, int, int], flipped: bool = False
     ) -> None:
-        self.graph, self.shape, self.flipped = graph, shape, flipped
+        self.graph = graph
+        self.shape = shape
+        self.flipped = flipped
         self.starts: str | None = None  # The first row of each expert, if the weights are experts.
         batch, rows, columns = shape
         graph.product = (batch, columns, rows) if flipped else shape
 
     def multiply(self, method: Method, x: Side, w: Side) -> str:
+        """Adds x @ w^T by this method, and returns the name of the scaled sums."""
         add_nodes = {
             Method.DENSE: self._dense,
             Method.FP8: self._fp8,
@@ -61,47 +64,63 @@ class Products:
     def broadcast(self, name: str, source: Staged, is_transposed: bool = False) -> str:
         """Declares a contiguous [batch, M or 1, N or 1], or if it `is_transposed` [batch, N, 1]."""
         port = matrix_port(name, format_of(source.sample.dtype).name, source.sample)
-        port = port._replace(has_rows=not is_transposed and port.shape[1] > 1)
-        port = vector_layout(transposed(port) if is_transposed != self.flipped else port)
-        return self.graph.input(port, source.aligned())
+        _, rows, _ = port.shape
+        port = port._replace(has_rows=not is_transposed and rows > 1)
+        if is_transposed:
+            port = transposed(port)
+        return self.graph.input(self._as_posed(port), source.aligned())
 
     def output_port(self) -> Port:
-        port = dense_port("out", "float32", self.shape)._replace(has_rows=True)
+        """Returns the port of a contiguous float32 result."""
+        return self._as_posed(dense_port("out", "float32", self.shape)._replace(has_rows=True))
+
+    def _as_posed(self, port: Port) -> Port:
+        """Returns the port of a tensor that is laid out as the result, as cuDNN is to see it."""
         return vector_layout(transposed(port) if self.flipped else port)
 
     def _is_on_the_right(self, side: Side) -> bool:
+        """Returns whether it is cuDNN's right operand: the weight, or the input if `flipped`."""
         return side.is_weight != self.flipped
 
     def _input(self, side: Side, port: Port, source: Staged) -> str:
+        """Declares a side's codes or scales [batch, rows, K]. On the right, K comes first."""
         port = port._replace(has_rows=not side.is_weight)
-        return self.graph.input(transposed(port) if self._is_on_the_right(side) else port, source)
+        if self._is_on_the_right(side):
+            port = transposed(port)
+        return self.graph.input(port, source)
 
     def _operand(self, side: Side, data: Staged, dtype: str = "", spread: bool = True) -> str:
-        port = matrix_port(side.name, dtype or element_of(side.operand.sample).name, data.sample)
+        """Declares a side's codes. With `spread`, one matrix is repeated for the whole batch."""
+        dtype = dtype or element_of(side.operand.sample).name
+        port = matrix_port(side.name, dtype, data.sample)
         batch = self.shape[0]
         if spread and port.shape[0] < batch:  # cuBLASLt broadcasts by stride alone.
             port = port._replace(shape=(batch, *port.shape[1:]), strides=(0, *port.strides[1:]))
         return self._input(side, port, data)
 
-    def _matmul(self, a: str, b: str, dtype: str) -> str:
-        graph, compute = self.graph, "int32" if dtype == "int8" else ""
+    def _matmul(self, x: str, w: str, dtype: str) -> str:
+        """Adds the product itself. `dtype` says what goes into the tensor cores."""
+        graph = self.graph
         graph.multiplies = dtype
+        compute = "int32" if dtype == "int8" else ""
         if self.starts is None:
-            left, right = (b, a) if self.flipped else (a, b)
-            return graph.node("matmul", left, right, compute=compute)
+            operands = (w, x) if self.flipped else (x, w)
+            return graph.node("matmul", *operands, compute=compute)
         # cuDNN would give each expert's scale a batch of its own.
         graph.result_layout = self.output_port()
         if dtype == "float8":
             graph.features |= {Feature.FP8_EXPERTS}
         mode = EnumMember("moe_grouped_matmul_mode", "NONE")
-        return graph.node("moe_grouped_matmul", a, b, self.starts, compute=compute, mode=mode)
+        return graph.node("moe_grouped_matmul", x, w, self.starts, compute=compute, mode=mode)
 
     def _dequantized(self, side: Side, data: str, scale: str, block: list[int], dtype: str) -> str:
-        block = block[::-1] if self._is_on_the_right(side) else block
-        results = [Port("", dtype)]
-        return self.graph.call("block_scale_dequantize", (data, scale), results, block_size=block)[
-            0
-        ]
+        """Adds the node that multiplies a side's codes by the scales of blocks [rows, K]."""
+        if self._is_on_the_right(side):
+            block = block[::-1]
+        (values,) = self.graph.call(
+            "block_scale_dequantize", (data, scale), [Port("", dtype)], block_size=block
+        )
+        return values
 
     def _scaled(
         self, value: str, sides: Sequence[Side], field: str = "scale", always: bool = False
@@ -116,64 +135,83 @@ class Products:
         return value
 
     def _dense(self, x: Side, w: Side) -> str:
+        """Adds a product of high-precision values. torch dequantizes any others first."""
         dtype = compute_dtype([x.operand.sample, w.operand.sample])
-        x, w = x.upcast(dtype), w.upcast(dtype)
-        a, b = self._operand(x, x.data()), self._operand(w, w.data())
-        return self._matmul(a, b, format_of(dtype).name)
+        x = x.upcast(dtype)
+        w = w.upcast(dtype)
+        x_values = self._operand(x, x.data())
+        w_values = self._operand(w, w.data())
+        return self._matmul(x_values, w_values, format_of(dtype).name)
 
     def _fp8(self, x: Side, w: Side) -> str:
-        a, b = self._operand(x, x.data(16)), self._operand(w, w.data(16))
-        return self._scaled(self._matmul(a, b, "float8"), (x, w), always=self.starts is None)
+        """Adds a product of FP8 codes, and then their scales."""
+        x_codes = self._operand(x, x.data(multiple=16))
+        w_codes = self._operand(w, w.data(multiple=16))
+        sums = self._matmul(x_codes, w_codes, "float8")
+        # cuBLASLt's pattern has both scales. It takes no experts, so they need no scale of 1.
+        return self._scaled(sums, (x, w), always=self.starts is None)
 
     def _int8(self, x: Side, w: Side) -> str:
-        x_codes, w_codes = _signed(x, x.data(16)), _signed(w, w.data(16))
-        a, b = self._operand(x, x_codes, "int8"), self._operand(w, w_codes, "int8")
-        value = self._matmul(a, b, "int8")
-        for index, term in enumerate(_zero_point_terms(x, w, x_codes, w_codes)):
+        """Adds a product of 8-bit integers, the terms of any zero points, and then the scales."""
+        x_signed = _signed(x, x.data(multiple=16))
+        w_signed = _signed(w, w.data(multiple=16))
+        x_codes = self._operand(x, x_signed, "int8")
+        w_codes = self._operand(w, w_signed, "int8")
+        sums = self._matmul(x_codes, w_codes, "int8")
+        for index, term in enumerate(_zero_point_terms(x, w, x_signed, w_signed)):
             offset = self.broadcast(f"{w.name}.offset{index}", term.then(Tensor.contiguous))
-            value = self.graph.node("add", value, offset, compute="int32")
-        return self._scaled(value, (x, w))
+            sums = self.graph.node("add", sums, offset, compute="int32")
+        return self._scaled(sums, (x, w))
 
     def _block_dequantized(self, side: Side) -> str:
+        """Adds a side's codes and swizzled scales, as Blackwell's tensor cores read them."""
         scheme = side.operand.sample.scheme
         block = HARDWARE_BLOCKS[scheme.element, scheme.scale].size
-        data = self._operand(side, side.data(32), spread=False)
+        data = self._operand(side, side.data(multiple=32), spread=False)
         scale = self._input(side, *side.tiles(block))
         return self._dequantized(side, data, scale, [1, block], "float32")
 
     def _block_scaled(self, x: Side, w: Side) -> str:
-        value = self._matmul(self._block_dequantized(x), self._block_dequantized(w), "block-scaled")
-        of_x, of_w = grid_of(x.operand, "global_scale"), grid_of(w.operand, "global_scale")
-        if of_x and of_w and of_x.sample.dim() == of_w.sample.dim() == 0:
+        """Adds a product in MXFP8, MXFP4 or NVFP4, and then any global scales."""
+        sums = self._matmul(self._block_dequantized(x), self._block_dequantized(w), "block-scaled")
+        x_global = grid_of(x.operand, "global_scale")
+        w_global = grid_of(w.operand, "global_scale")
+        if x_global and w_global and x_global.sample.dim() == w_global.sample.dim() == 0:
             # cuBLASLt takes one factor here, and not two.
-            both = self.graph.scalar(f"{w.name}.global_scale", of_x.then(torch.mul, of_w), rank=3)
-            return self.graph.node("mul", value, both)
-        return self._scaled(value, (x, w), "global_scale")
+            both = x_global.then(torch.mul, w_global)
+            factor = self.graph.scalar(f"{w.name}.global_scale", both, rank=3)
+            return self.graph.node("mul", sums, factor)
+        return self._scaled(sums, (x, w), "global_scale")
 
     def _fp8_blocks(self, x: Side, w: Side) -> str:
-        """1 x 128 blocks against 128 x 128, in the one layout of scales that cuBLASLt takes."""
+        """Adds 1 x 128 blocks times 128 x 128, in the one layout of scales that cuBLASLt takes."""
         rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
         block_rows, _ = x.block()
 
         def column_major(scale: Tensor) -> Tensor:
             scale = torch.atleast_2d(scale)
-            if block_rows > 1:
+            if block_rows > 1:  # Each row of a 128 x 128 block gets a copy of its scale.
                 scale = scale.repeat_interleave(block_rows, -2)[..., :rows, :]
             return _in_fours(x.arrange(scale).mT)
 
         x_grid = x.operand.field("scale").then(column_major)
-        w_grid = w.operand.field("scale").then(lambda t: _in_fours(w.arrange(t)))
         x_port = transposed(matrix_port(f"{x.name}.scale", "float32", x_grid.sample))
+        x_scale = self._input(x, x_port, x_grid)
+        w_grid = w.operand.field("scale").then(lambda scale: _in_fours(w.arrange(scale)))
         w_port = matrix_port(f"{w.name}.scale", "float32", w_grid.sample)
-        x_scale, w_scale = self._input(x, x_port, x_grid), self._input(w, w_port, w_grid.aligned())
-        a = self._dequantized(x, self._operand(x, x.data(16)), x_scale, [1, 128], "float32")
-        b = self._dequantized(w, self._operand(w, w.data(16)), w_scale, [128, 128], "float32")
-        return self._matmul(a, b, "float8")
+        w_scale = self._input(w, w_port, w_grid.aligned())
+
+        x_codes = self._operand(x, x.data(multiple=16))
+        x_values = self._dequantized(x, x_codes, x_scale, [1, 128], "float32")
+        w_codes = self._operand(w, w.data(multiple=16))
+        w_values = self._dequantized(w, w_codes, w_scale, [128, 128], "float32")
+        return self._matmul(x_values, w_values, "float8")
 
     def _upcast_on_load(self, x: Side, w: Side) -> str:
-        """Codes are upcast as they are loaded, which spares a pass over memory."""
+        """Adds a product whose codes are upcast on loading, which spares a pass over memory."""
         dtype = format_of(compute_dtype([x.operand.sample, w.operand.sample])).name
-        values, scaled_afterwards = [], []
+        values = []
+        scaled_afterwards = []
         for side in x, w:
             value = self._operand(side, side.data())
             if is_int4_groups(side):
@@ -185,12 +223,12 @@ class Products:
                 (value,) = self.graph.call("identity", [value], [Port("", dtype)])
                 scaled_afterwards.append(side)
             values.append(value)
-        a, b = values
-        return self._scaled(self._matmul(a, b, dtype), scaled_afterwards)
+        x_values, w_values = values
+        return self._scaled(self._matmul(x_values, w_values, dtype), scaled_afterwards)
 
 
 def _in_fours(scales: Tensor) -> Tensor:
-    """cuBLASLt reads these scales four at a time, so their runs start a multiple of 4 apart."""
+    """Returns scales whose rows start a multiple of 4 apart. cuBLASLt reads them four at a time."""
     width = scales.shape[-1]
     if width % 4 == 0:
         return scales.contiguous()
@@ -201,10 +239,14 @@ def _signed(side: Side, codes: Staged) -> Staged:
     """Returns uint8 less 128, as int8. The padding stays zero."""
     if element_of(side.operand.sample).is_signed:
         return codes
-    depth, width = side.depth, codes.sample.shape[-1]
-    return codes.then(
-        lambda t: functional.pad(t[..., :depth] ^ 128, (0, width - depth)).contiguous()
-    )
+    depth = side.depth
+    padding = codes.sample.shape[-1] - depth
+
+    def shifted(unsigned: Tensor) -> Tensor:
+        # Flipping the top bit subtracts 128, once the byte is read as int8.
+        return functional.pad(unsigned[..., :depth] ^ 128, (0, padding)).contiguous()
+
+    return codes.then(shifted)
 
 
 def _zero_point(side: Side) -> Staged | None:
@@ -213,11 +255,14 @@ def _zero_point(side: Side) -> Staged | None:
     if grid is None:
         return None
     shift = 0 if element_of(side.operand.sample).is_signed else 128
-    return side.column(grid).then(lambda t: t.int() - shift)
+    return side.column(grid).then(lambda zero_point: zero_point.int() - shift)
 
 
 def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> list[Staged]:
-    """sum((x - zx)(w - zw)) = sum(xw) - zw sum(x) - zx (sum(w) - K zw), in exact integers."""
+    """Returns what has to be added to the sums of the codes for the zero points zx and zw.
+
+    In exact integers, sum((x - zx)(w - zw)) = sum(xw) - zw sum(x) - zx (sum(w) - K zw).
+    """
     if not has_zero_point(x.operand.sample) and not has_zero_point(w.operand.sample):
         return []
     depth = x.depth
@@ -225,8 +270,10 @@ def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> lis
     def row_sums(codes: Tensor) -> Tensor:
         return codes.view(torch.int8)[..., :depth].sum(-1, keepdim=True, dtype=torch.int32)
 
-    x_sums, w_sums = x_codes.then(row_sums), w_codes.then(row_sums)
-    x_zero, w_zero = _zero_point(x), _zero_point(w)
+    x_sums = x_codes.then(row_sums)
+    w_sums = w_codes.then(row_sums)
+    x_zero = _zero_point(x)
+    w_zero = _zero_point(w)
     terms = []
     if w_zero is not None:
         terms.append(x_sums.then(lambda sums, zero: sums * -zero.mT, w_zero))
