@@ -8,6 +8,7 @@ import cudnn
 import pytest
 import torch
 
+import dtype_bridge as db
 from dtype_bridge.graphs.routes.cudnn import handles
 
 
@@ -48,3 +49,19 @@ def test_threads_that_come_and_go_share_a_handle_but_not_with_one_that_lives(mad
         thread.start()
         thread.join()
     assert len(made) == 2 and own not in taken
+
+
+def test_a_handle_is_set_to_the_current_stream_at_each_call(made, monkeypatch):
+    streams, calls = iter([70, 80]), []
+    monkeypatch.setattr(cudnn, "set_stream", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(handles, "current_raw_stream", lambda device: next(streams) + device)
+    handles.handle_on(3), handles.handle_on(3)
+    assert calls == [(1, 73), (1, 83)]
+
+
+def test_no_handle_is_made_during_a_capture(made, monkeypatch):
+    handle = handles.handle_on(0)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert handles.handle_on(0) == handle
+    with pytest.raises(db.UnsupportedGraphError, match="once, on this thread, before capturing"):
+        handles.handle_on(1)

@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from cases import every_problem
 from helpers import sqnr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -183,7 +186,7 @@ def our_description():
         pytest.skip("we have no description of this GPU")
 
 
-def test_the_card_exports_the_description_that_we_wrote():
+def test_the_gpu_exports_the_description_that_we_wrote():
     import cudnn
 
     ours, theirs = our_description(), cudnn.create_device_properties(0).serialize()
@@ -193,7 +196,7 @@ def test_the_card_exports_the_description_that_we_wrote():
     )
 
 
-def test_a_kernel_compiled_for_our_description_loads_on_the_card(empty_cache):
+def test_a_kernel_compiled_for_our_description_loads_on_the_gpu(empty_cache):
     x, w = small_integers(200, 256), small_integers(128, 256)
     db.graph(db.linear, x, w, activation="silu", route="cudnn").precompile(our_description().name)
     before = db.cache_info()
@@ -204,3 +207,15 @@ def test_a_kernel_compiled_for_our_description_loads_on_the_card(empty_cache):
 
 def test_selftest_passes():
     assert [row for row in selftest.report("cuda")["cases"] if not row["ok"]] == []
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore::dtype_bridge.EmulationWarning")
+@pytest.mark.parametrize("problems", every_problem())
+@settings(max_examples=1 + settings().max_examples // 50)
+@given(st.data())
+def test_the_gpu_computes_the_problem(problems, data):
+    case = data.draw(problems)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        strict = case.graph.check().status == "native"
+        case.assert_right(case.run("cuda", strict=strict), widened=True, coarse=case.fp8_step)
