@@ -39,7 +39,7 @@ def runs_of(graph, gpus=USUAL_GPUS):
 @pytest.mark.slow
 @pytest.mark.parametrize("problems", [linears, gated_layers, expert_layers])
 @pytest.mark.parametrize("pair", LAYER_PAIRS, ids=str)
-@settings(max_examples=1 + settings().max_examples // 50)
+@settings(max_examples=1 + settings().max_examples // 20)
 @given(st.data())
 def test_every_candidate_is_accepted_by_each_torch_and_is_right(problems, pair, data):
     case = data.draw(problems(pair))
@@ -110,9 +110,7 @@ def run(name, function, *arguments, gpu="h100", version="2.14.1", **options):
 
 
 def tolerance_of(y):
-    return (
-        torch.finfo(y.dtype).eps * 8 if y.dtype == FLOAT else 2**-7 if y.dtype == BF16 else 2**-10
-    )
+    return {FLOAT: 2**-20, HALF: 2**-10, BF16: 2**-7}[y.dtype]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def weight(scheme, *shape, **options):
 @pytest.mark.native
 @pytest.mark.usefixtures("instruction_set", "small_weights_take_tiles")
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-@settings(max_examples=1 + settings().max_examples // 30)
+@settings(max_examples=1 + settings().max_examples // 15)
 @given(st.data())
 def test_any_shape_and_dtype(scheme, data):
     def one_of(*values):

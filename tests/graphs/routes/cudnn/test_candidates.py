@@ -75,12 +75,10 @@ def candidates_of(function, *operands, gpu="b200", **options):
     return {each.name: each for each in candidates.candidates(problem, described.target(gpu))}
 
 
-def request_of(kind, gpu, overrides=None, place=0, columns=128, **options):
+def request_of(kind, gpu, overrides=False, place=0, columns=128, **options):
     x, w = varied(kind, 4, 128), varied(kind, columns, 128)
     graph = graphs_of(db.linear, x, w, gpu=gpu, **options)[place]
-    return candidates.request_for(
-        graph.description, graph.target, *([overrides] if overrides else [])
-    )
+    return candidates.request_for(graph.description, graph.target, overrides)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +135,12 @@ def test_each_graph_is_a_candidate_for_any_rows_and_then_one_that_pads(requests)
     ]
     assert candidates_of(db.linear, torch.ones(4, 8), torch.ones(8, 8))["dense"].needs_real_gpu
     assert requests == []
+
+
+def test_a_kernel_that_pads_is_built_for_its_bucket(requests):
+    (kernel,) = candidates_of(db.linear, meta(BF16, 5, 32), meta(BF16, 16, 32))["dense"].kernels()
+    assert (kernel.name, kernel.engine, kernel.key) == ("eng7_k2=1", 7, "a key")
+    assert requests[0].product == (1, 8, 16) and not requests[0].own_architecture
 
 
 def test_there_is_no_candidate_with_no_gpu_no_driver_or_an_axis_too_long(requests, monkeypatch):
