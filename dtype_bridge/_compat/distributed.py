@@ -40,7 +40,8 @@ def gathered(tensor: Tensor) -> Tensor:
 def _gathered_runs(tensor: "DTensor") -> Tensor:
     """Gathers a tensor of which each rank has several runs, which torch 2.11 cannot do."""
     (placement,) = tensor.placements
-    mesh, axis = tensor.device_mesh, typing.cast(int, axis_cut_by(placement))
+    mesh = tensor.device_mesh
+    axis = typing.cast(int, axis_cut_by(placement))
     parts = [torch.empty_like(tensor.to_local()) for _ in range(mesh.size())]
     torch.distributed.all_gather(parts, tensor.to_local().contiguous(), mesh.get_group())
     runs_by_rank = [part.chunk(runs_of(placement), axis) for part in parts]
@@ -92,5 +93,6 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 
 
 def is_called_by_fsdp(frames_up: int) -> bool:
+    """Whether the function that is so many frames above the caller is one of FSDP's."""
     caller = sys._getframe(frames_up + 1).f_globals.get("__name__", "")
     return caller.startswith("torch.distributed.fsdp")

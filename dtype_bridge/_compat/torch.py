@@ -344,10 +344,9 @@ def _refuse_writes(context: Any) -> None:
         graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
         examples = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
         for x in tree_leaves(examples):
-            is_counted = (
-                isinstance(x, Tensor) and x.layout == torch.strided and not x.is_inference()
-            )
-            if is_counted and x._version and x.untyped_storage() is memory:
+            is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+            counts_writes = is_dense and not x.is_inference()
+            if counts_writes and x._version and x.untyped_storage() is memory:
                 raise ArgumentError(message)
 
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

@@ -13,19 +13,23 @@ def compile_for(
     kernel: Any, arguments: Sequence[object], options: Mapping[str, object], capability: int
 ) -> Any:
     """Specialises the kernel on its arguments by the rules of Triton's own launch."""
-    types, constants, attributes = {}, {}, {}
+    types = {}
+    constants = {}
+    attributes = {}
     for place, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
         is_specialised = not parameter.do_not_specialize
         is_one = is_specialised and type(value) is int and value == 1
         if parameter.is_constexpr or value is None or is_one:
-            types[parameter.name], constants[parameter.name] = "constexpr", value
+            types[parameter.name] = "constexpr"
+            constants[parameter.name] = value
             continue
         types[parameter.name] = triton.runtime.jit.mangle_type(value)
+        # Triton notes the integers, and the addresses, that are multiples of 16.
         number = value.storage_offset() * value.itemsize if isinstance(value, Tensor) else value
         if is_specialised and isinstance(number, int) and number % 16 == 0:
             attributes[place,] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(kernel, types, constants, attributes)
-    target = triton.backends.compiler.GPUTarget("cuda", capability // 10, 32)
+    target = triton.backends.compiler.GPUTarget("cuda", capability // 10, warp_size=32)
     return triton.compile(source, target, options)
 
 

@@ -58,14 +58,18 @@ def _initialized(
 
 
 def rebuilt_buffers(survey: Survey) -> dict[str, Tensor]:
-    """Returns them by their names. A buffer is filled by its own module, or else by one above."""
+    """Returns the values of the buffers that are on the meta device and in no checkpoint.
+
+    A buffer is filled when its own module is initialized, or else when one above it is.
+    """
     empty = _empty_buffers(survey)
     names_below = defaultdict(list)
     for name in empty:
         for path in lineage(parent_of(name)):
             names_below[path].append(name)
     rebuilt: dict[str, Tensor] = {}
-    for path in sorted(names_below, key=lambda path: -len(lineage(path))):
+    deepest_first = sorted(names_below, key=lambda path: -len(lineage(path)))
+    for path in deepest_first:
         missing = {name: empty[name] for name in names_below[path] if name not in rebuilt}
         if not missing:
             continue

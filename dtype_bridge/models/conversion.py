@@ -53,7 +53,7 @@ def require_a_change(plan: Plan, is_users_own: bool) -> None:
 def _prepared_batches(
     survey: Survey, data: CalibrationData, run: Run, across_ranks: bool, is_pipeline: bool
 ) -> Batches:
-    """Every rank reads the same data, and takes its share of the samples."""
+    """Returns this rank's share of the samples. Every rank reads the same data."""
     require_weights(survey)
     samples: list[Any] = prompts_in(data) if is_pipeline else samples_for(survey.model, data)
     device = survey.device_of("")
@@ -66,7 +66,7 @@ def _prepared_batches(
 
 
 def _calibration(survey: Survey, batches: Batches, smooth: bool) -> Calibration:
-    """The whole model is one stage. It is not changed until every weight is ready."""
+    """Returns a calibration whose one stage is the whole model, which it leaves unchanged."""
     require_weights(survey)
     if smooth:
         require_ordinary(survey)
@@ -124,9 +124,8 @@ def convert(
         given = _prepared_batches(survey, data, run, across_ranks, is_pipeline=module is not model)
         calibrating = _calibration(survey, given, bool(smooth))
     elif batches is not None:
-        calibrating = _calibration(
-            survey, Batches(module, batches, run, across_ranks), bool(smooth)
-        )
+        given = Batches(module, batches, run, across_ranks)
+        calibrating = _calibration(survey, given, bool(smooth))
     drive(ModelSource(survey), plan, ModelSink(survey), calibrating)
     return model
 

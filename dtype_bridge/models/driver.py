@@ -92,7 +92,7 @@ def _needs_data(entry: LayerPlan) -> bool:
 def _as_if_calibrated(
     plan: Plan, layers: Mapping[str, LayerPlan]
 ) -> tuple[Plan, dict[str, LayerPlan]]:
-    """Returns them with stand-ins for the scales that calibration will find."""
+    """Returns the plan and its layers with stand-ins for the scales that calibration will find."""
     caches = dict.fromkeys(plan.caches, CachePlan(key_amax=1.0, value_amax=1.0))
     static = {
         name: replace(entry, input_range=_ANY_RANGE)
@@ -117,6 +117,7 @@ class _Findings:
         self._planned = layers
 
     def add(self, stage: str, result: CalibratedStage) -> None:
+        """Takes in what one stage found."""
         for name in result.reached:
             entry = self._planned[name]
             if name in result.input_ranges:
@@ -133,6 +134,7 @@ class _Findings:
         return [name for name in self._planned if name not in self.layers]
 
     def notes(self, smooth: bool) -> Iterator[str]:
+        """Yields a warning for each thing that calibration could not do."""
         if self.not_smoothed:
             yield (
                 "These are not smoothed, as a run could not show that the model's outputs stay the "
@@ -147,6 +149,7 @@ class _Findings:
 def _calibrate(
     source: Source, plan: Plan, layers: Mapping[str, LayerPlan], calibration: Calibration
 ) -> _Findings:
+    """Calibrates each stage that has no result yet, and returns what all of them found."""
     job = repr((layers, plan.caches, calibration.smooth))
     with calibration.results(job) as results, contextlib.closing(calibration.stages):
         findings = _Findings(plan, layers, results)

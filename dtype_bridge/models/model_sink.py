@@ -60,6 +60,7 @@ def _device_for(target: ModelTensor, survey: Survey) -> torch.device:
 
 
 def _are_equal(a: Value | None, b: Value | None) -> bool:
+    """Whether two tensors, quantized or not, have the same bits."""
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
         return a.scheme == b.scheme and all(map(_are_equal, tensors_of(a), tensors_of(b)))
     if isinstance(a, Tensor) and isinstance(b, Tensor):
@@ -131,24 +132,25 @@ class _Changes:
     def _add_quantized(
         self, entry: LayerPlan, q: QuantizedTensor, input_scales: Mapping[str, Tensor]
     ) -> None:
+        """Adds a weight that is quantized already."""
         name = label(entry.module, entry.weight)
         memory_format = memory_format_of(held(self._survey.modules[entry.module], entry.weight))
         self.layers[name] = entry
         self._ready[name] = RoundedWeight(q, q.dtype, q.device, input_scales, memory_format)
 
     def keep_other_stacks(self) -> None:
-        """A layer is installed whole, so a quantized weight that the plan skips is given again."""
+        """Adds the quantized weights that the plan skips, as a layer is installed whole."""
         for path in by_module(self.layers):
             layer = self._survey.modules[path]
             for weight, stored in stored_weights(layer).items():
                 if stored.entry.is_quantized and label(path, weight) not in self.layers:
                     tensors = self._survey.tensors(layer)
                     entry = replace(stored.entry, module=path)
-                    self._add_quantized(
-                        entry, stored.quantized(tensors), stored.input_scales(tensors)
-                    )
+                    q = stored.quantized(tensors)
+                    self._add_quantized(entry, q, stored.input_scales(tensors))
 
     def add_loaded(self, loaded: Loaded) -> None:
+        """Reads a checkpoint's tensors, and adds each as a new value or a quantized weight."""
         survey = self._survey
         if loaded.is_whole:
             for name, buffer in rebuilt_buffers(survey).items():
@@ -157,10 +159,11 @@ class _Changes:
         values = _read_values(survey, targets, loaded)
         first_holders: dict[int, str] = {}
         for target in targets:
-            value, tensor = values[target.name], loaded.tensors[target.name]
+            value = values[target.name]
+            tensor = loaded.tensors[target.name]
             if not isinstance(value, QuantizedTensor):
                 self.add_value(target.name, value)
-            elif survey.aliases[target.module][0] == target.path:
+            elif survey.aliases[target.module][0] == target.path:  # Its module may have two names.
                 first_holder = first_holders.setdefault(id(value), target.label)
                 entry = replace(
                     _layer_plan(target, value, survey),

@@ -60,12 +60,13 @@ class ModelSource:
         self._state = state or {}
 
     def _to_save(self, module: nn.Module) -> WholeTensors:
-        given = {
-            name: tensor
-            for path in self.survey.aliases.get(module, ())
-            for name in own_tensors(module)
-            if (tensor := self._state.get(joined(path, name))) is not None and not tensor.is_meta
-        }
+        """Returns a module's tensors, with those of the given state dict in their place."""
+        given = {}
+        for path in self.survey.aliases.get(module, ()):
+            for name in own_tensors(module):
+                tensor = self._state.get(joined(path, name))
+                if tensor is not None and not tensor.is_meta:
+                    given[name] = tensor
         return self.survey.tensors(module).with_values(given)
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
@@ -98,7 +99,9 @@ class ModelSource:
         return readers
 
     def held(self, tensor: ModelTensor) -> HeldTensor:
-        whole, stored = self.readers[tensor.module], tensor.current
+        """Returns how to read a tensor for saving it, and what else a checkpoint says of it."""
+        whole = self.readers[tensor.module]
+        stored = tensor.current
         if not isinstance(stored, StoredWeight):
             read = functools.partial(whole.__getitem__, tensor.attribute)
             return HeldTensor(_outline(tensor.module)[tensor.attribute], read, read)
@@ -142,7 +145,6 @@ class ModelSource:
                     f"Layers in quantization-aware training, such as {shown(name)}, are written "
                     "unquantized. To quantize them, call models.convert first."
                 )
-            if any(
-                entry.activations and not entry.is_quantized for entry in plans_of(module).values()
-            ):
+            entries = plans_of(module).values()
+            if any(entry.activations and not entry.is_quantized for entry in entries):
                 yield f"Quantized inputs on a plain weight, as in {shown(name)}, are not written."

@@ -44,6 +44,7 @@ def chosen_parts(available: Collection[str], parts: PartNames) -> list[str]:
 
 
 def as_module(model: Any, parts: PartNames) -> nn.Module:
+    """Returns a pipeline's chosen parts as one module, and a model as it is."""
     if is_pipeline(model):
         modules = modules_of(model)
         return nn.ModuleDict({name: modules[name] for name in chosen_parts(modules, parts)})

@@ -112,8 +112,9 @@ class Conversion:
         return {}
 
     def _device_after_cast(self, name: str) -> torch.device:
-        """Raises unless all the layer's parameters fit in its plain dtype, which casts them all."""
-        entry, layer = self.layers[name], self.source.survey.layer(name)
+        """Returns the weight's device, or raises if a parameter overflows the layer's new dtype."""
+        entry = self.layers[name]
+        layer = self.source.survey.layer(name)
         with naming(shown(name)):
             weight = self._values(name)
             extremes(weight, entry.scheme)
@@ -125,7 +126,8 @@ class Conversion:
 
     def for_layer(self, name: str) -> RoundedWeight:
         """Returns all that a layer in memory needs of its weight."""
-        survey, entry = self.source.survey, self.layers[name]
+        survey = self.source.survey
+        entry = self.layers[name]
         q = self.quantized(name) if entry.is_quantized else None
         return RoundedWeight(
             q,

@@ -59,7 +59,7 @@ def _base_of(cls: type) -> type[nn.Module] | None:
 
 
 def _construction(cls: type[Derived]) -> tuple[Any, ...]:
-    """A derived class has no name that pickle could find, so it is stored as how to make it.
+    """Returns how to make a derived class, which has no name that pickle could find.
 
     That is the arguments of `derived`, with a base that is itself derived stored in the same way.
     """
@@ -69,6 +69,7 @@ def _construction(cls: type[Derived]) -> tuple[Any, ...]:
 
 
 def _constructed(role: type[Derived], stored_base: Any, *details: str) -> type[nn.Module]:
+    """Returns the class that `_construction` describes."""
     base = _constructed(*stored_base) if isinstance(stored_base, tuple) else stored_base
     return derived(role, base, *details)
 

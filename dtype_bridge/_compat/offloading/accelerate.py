@@ -19,6 +19,8 @@ _STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
 
 
 def _hooks_of(module: nn.Module) -> list[Any]:
+    """Returns accelerate's hooks on a module, with each sequence of hooks taken apart."""
+
     def flattened(hook: Any) -> Iterator[Any]:
         for part in getattr(hook, "hooks", ()):
             yield from flattened(part)
@@ -70,6 +72,7 @@ class _AcceleratePlace:
         return self.store[self.key(name)].to(tensor.dtype) if tensor.is_meta else tensor
 
     def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
+        """Returns meta tensors for the module, and their values on the CPU or in a new file."""
         placeholders = {}
         offloaded: dict[str, Any] = {}
         for name, tensor in new.values.items():
@@ -87,6 +90,7 @@ class _AcceleratePlace:
         pass
 
     def commit(self, staged: StagedOffload) -> None:
+        """Replaces the module's old tensors by the staged ones in the hook's map."""
         loader = self.store
         # The hook puts the tensors back on these devices when it is removed.
         homes = self._hook.original_devices
@@ -105,6 +109,7 @@ class _AcceleratePlace:
 
 
 def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
+    """Yields each module whose tensors one of accelerate's hooks offloads, with its place."""
     for owner in model.modules():
         for hook in _hooks_of(owner):
             if not getattr(hook, "offload", False):
@@ -117,9 +122,8 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
 def _copy_maps(model: nn.Module) -> None:
     """Gives accelerate's hooks copies of their maps' tables, which may be the user's own."""
     hooks = [hook for module in model.modules() for hook in _hooks_of(module)]
-    copies: dict[
-        int, tuple[object, Any]
-    ] = {}  # Each original is held, so that its id stays its own.
+    # Each original is held, so that its id stays its own.
+    copies: dict[int, tuple[object, Any]] = {}
     for hook in hooks:
         if hasattr(hook, "tied_params_map"):  # It goes by addresses, which new tensors may get.
             hook.tied_params_map = None
@@ -144,7 +148,8 @@ def _complete_maps(model: nn.Module) -> None:
     loaders = {}
     for module, place in places_in(model):
         assert isinstance(place, _AcceleratePlace)
-        loaders[id(place.store)] = loader = place.store
+        loader = place.store
+        loaders[id(loader)] = loader
         for name, buffer in buffers_of(module).items():
             is_known = place.key(name) in loader.state_dict or place.key(name) in loader.index
             if buffer is not None and place.offloads_buffers and not is_known:
@@ -172,7 +177,9 @@ def tie_placeholders(model: nn.Module, places: Mapping[nn.Module, Place]) -> Non
                 parameters_of(module)[name] = first
 
     # On disk, only transformers' own list shows a tie. The user may have undone it since.
-    for owner in model.modules() if places else ():
+    if not places:
+        return
+    for owner in model.modules():
         for names in vars(owner).get("all_tied_weights_keys", {}).items():
             for name, other_name in itertools.permutations(names):
                 _tie_if_equal(owner, name, other_name, places)
@@ -183,12 +190,14 @@ def _tie_if_equal(
 ) -> None:
     """Puts another parameter in place of a placeholder, if the two have the same values."""
     try:
-        placeholder, other = model.get_parameter(name), model.get_parameter(other_name)
+        placeholder = model.get_parameter(name)
+        other = model.get_parameter(other_name)
     except AttributeError:  # It is quantized, or an adapter has moved it.
         return
     path, _, leaf = name.rpartition(".")
     other_path, _, other_leaf = other_name.rpartition(".")
-    module, other_module = model.get_submodule(path), model.get_submodule(other_path)
+    module = model.get_submodule(path)
+    other_module = model.get_submodule(other_path)
     if placeholder is other or not placeholder.is_meta or module not in places:
         return
     other_values = places[other_module].read(other_leaf) if other_module in places else other

@@ -18,12 +18,12 @@ class _Group:
 
     def __init__(self, group: Any) -> None:
         self.theirs = group
-        self.staged: list[
-            tuple[Path, list[str]]
-        ] = []  # New tensors' files, with the outdated keys.
+        # The files of new tensors, each with the keys that it makes outdated.
+        self.staged: list[tuple[Path, list[str]]] = []
         self.new_file: Path | None = None
 
     def write_new_file(self, files: SpillFiles) -> None:
+        """Writes, once, the group's file with the staged tensors in place of the outdated."""
         if self.new_file is not None or not self.staged:
             return
         tensors = safetensors.torch.load_file(self.theirs.safetensors_file_path)
@@ -64,6 +64,7 @@ class _GroupPlace:
             return file.get_tensor(group.tensor_to_key[tensor])
 
     def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
+        """Returns the module's new tensors. With a disk, their values go into a file."""
         group = self._group.theirs
         present = own_tensors(self._module)
         self._outdated = [present[name] for name in new.outdated]
@@ -83,35 +84,56 @@ class _GroupPlace:
     def finish_staging(self, files: SpillFiles) -> None:
         self._group.write_new_file(files)
 
-    def commit(self, staged: StagedOffload) -> None:
+    def _relist(self, outdated: set[Tensor], new: dict[str, Tensor], buffers: list[Tensor]) -> None:
+        """Replaces the module's tensors in the group's lists, if it lists them one by one."""
         group = self._group.theirs
-        present = own_tensors(self._module)
-        new = {name: present[name] for name in staged.placeholders.values}
-        new_buffers = [new[name] for name in staged.placeholders.buffers]
-        outdated, self._outdated = set(self._outdated), []
-        if not outdated.isdisjoint([*group.parameters, *group.buffers]):  # It lists them by hand.
-            group.parameters = [tensor for tensor in group.parameters if tensor not in outdated]
-            group.parameters += [new[name] for name in new if name in parameters_of(self._module)]
-            group.buffers = [tensor for tensor in group.buffers if tensor not in outdated]
-            group.buffers += new_buffers
-        if not self.is_on_disk:
-            for tensor in outdated:
-                group.cpu_param_dict.pop(tensor, None)
-            if group.keep_cpu_copies:
-                for tensor in new.values():
-                    group.cpu_param_dict[tensor] = group._to_cpu(tensor, group.low_cpu_mem_usage)
+        if outdated.isdisjoint([*group.parameters, *group.buffers]):
             return
+        group.parameters = [tensor for tensor in group.parameters if tensor not in outdated]
+        group.parameters += [new[name] for name in new if name in parameters_of(self._module)]
+        group.buffers = [tensor for tensor in group.buffers if tensor not in outdated]
+        group.buffers += buffers
+
+    def _commit_in_memory(self, outdated: set[Tensor], new: dict[str, Tensor]) -> None:
+        """Replaces the copies that the group keeps on the CPU."""
+        group = self._group.theirs
         for tensor in outdated:
-            group.key_to_tensor.pop(group.tensor_to_key.pop(tensor, None), None)
+            group.cpu_param_dict.pop(tensor, None)
+        if group.keep_cpu_copies:
+            for tensor in new.values():
+                group.cpu_param_dict[tensor] = group._to_cpu(tensor, group.low_cpu_mem_usage)
+
+    def _commit_on_disk(
+        self, outdated: set[Tensor], new: dict[str, Tensor], buffers: list[Tensor]
+    ) -> None:
+        """Points the group at its new file, and tells it the keys of the new tensors there."""
+        group = self._group.theirs
+        for tensor in outdated:
+            key = group.tensor_to_key.pop(tensor, None)
+            group.key_to_tensor.pop(key, None)
             group.cpu_buffer_dict.pop(tensor, None)
         for name, tensor in new.items():
             group.tensor_to_key[tensor] = self._key(name)
             group.key_to_tensor[self._key(name)] = tensor
-        group.cpu_buffer_dict |= {buffer: buffer.data for buffer in new_buffers}
+        group.cpu_buffer_dict |= {buffer: buffer.data for buffer in buffers}
         group.safetensors_file_path = str(self._group.new_file)
+
+    def commit(self, staged: StagedOffload) -> None:
+        """Has the group load the module's new tensors in place of the outdated ones."""
+        present = own_tensors(self._module)
+        new = {name: present[name] for name in staged.placeholders.values}
+        new_buffers = [new[name] for name in staged.placeholders.buffers]
+        outdated = set(self._outdated)
+        self._outdated = []
+        self._relist(outdated, new, new_buffers)
+        if self.is_on_disk:
+            self._commit_on_disk(outdated, new, new_buffers)
+        else:
+            self._commit_in_memory(outdated, new)
 
 
 def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
+    """Yields each module that a group offloads, whole or by single tensors, with its place."""
     hooks = [diffusers_hooks(module).get("group_offloading") for module in model.modules()]
     groups = {id(hook.group): _Group(hook.group) for hook in hooks if hook is not None}
     group_of_tensor = {}
@@ -120,7 +142,9 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
             yield from ((module, _GroupPlace(module, group)) for module in owner.modules())
         for tensor in *group.theirs.parameters, *group.theirs.buffers:
             group_of_tensor[id(tensor)] = group
-    for module in model.modules() if group_of_tensor else ():
+    if not group_of_tensor:
+        return
+    for module in model.modules():
         for tensor in own_tensors(module).values():
             if id(tensor) in group_of_tensor:
                 yield module, _GroupPlace(module, group_of_tensor[id(tensor)])
@@ -129,7 +153,9 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
 def unset_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yields the name and the values of each parameter whose memory diffusers has left unset."""
     places = dict(places_in(model))
-    for path, module in model.named_modules(remove_duplicate=False) if places else ():
+    if not places:
+        return
+    for path, module in model.named_modules(remove_duplicate=False):
         if module in places and places[module].is_on_disk:
             for key, _ in module.named_parameters(path, recurse=False):
                 yield key, places[module].read(key.rpartition(".")[2])

@@ -25,6 +25,7 @@ class SpillFiles:
         self._numbers = itertools.count()
 
     def write(self, offload_folder: str | None, tensors: Mapping[str, Tensor]) -> Path:
+        """Writes the tensors to a new file, in a folder of our own within `offload_folder`."""
         if offload_folder not in self._folders:
             folder = tempfile.mkdtemp(prefix="dtype_bridge-", dir=offload_folder)
             self._folders[offload_folder] = Path(folder).resolve()

@@ -15,6 +15,7 @@ from dtype_bridge.models.fusion.nodes import (
 
 
 def _activation_of(node: fx.Node) -> str | None:
+    """Returns our name for the node's activation, or None if no operator has it."""
     name = name_of(node).removesuffix("_")
     if name == "gelu":
         return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else "gelu"
@@ -22,15 +23,15 @@ def _activation_of(node: fx.Node) -> str | None:
 
 
 def rewrite(graph: fx.Graph) -> None:
+    """Moves each activation into the product whose result only it reads."""
     for node, call, result in products_in(graph, LINEAR, MATMUL, CONV, CONV_TRANSPOSE):
-        user = min(result.users)
+        user = min(result.users)  # The earliest.
         activation = _activation_of(user)
         if activation is None or not call.ends_at_its_bias or not are_alike(user, result):
             continue
         # One in place may have other users after it, which see its result anyway.
-        has_no_other_reader = len(result.users) == 1 or (
-            is_in_place(user) and "out" not in user.kwargs
-        )
+        overwrites_result = is_in_place(user) and "out" not in user.kwargs
+        has_no_other_reader = len(result.users) == 1 or overwrites_result
         if has_no_other_reader and is_clear_between(node, user):
             hand_over(result, user)
             computed_by(call.with_options(activation=activation), user)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.graphs.ops.conv import CONV
-from dtype_bridge.models.fusion.calls import QuantizedNodes, computed_by, products_in
+from dtype_bridge.models.fusion.calls import GraphCall, QuantizedNodes, computed_by, products_in
 from dtype_bridge.models.fusion.nodes import (
     add_node,
     are_alike,
@@ -65,7 +65,8 @@ def folded(
 
 def _can_take_gain(w: QuantizedNodes) -> bool:
     """Whether the weight has float32 scales that span whole channels."""
-    scheme, rank = w.spec.scheme, len(w.sizes)
+    scheme = w.spec.scheme
+    rank = len(w.sizes)
     is_by_channel = scheme.block == (-1,) and w.spec.axis == tuple(range(1, rank))
     has_one_scale = not scheme.block and example(w.leaves[1]).dim() == 0
     is_by_tensor = has_one_scale and format_of(scheme.element).bits == 8
@@ -83,29 +84,35 @@ def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
         return None
     arguments = [given.get(name) for name in _BatchNorm._fields]
     # Only Dynamo notes whether gradients were on at the node itself.
-    records_gradients = (
-        example(node).requires_grad if "example_value" in node.meta else torch.is_grad_enabled()
-    )
+    is_from_dynamo = "example_value" in node.meta
+    records_gradients = example(node).requires_grad if is_from_dynamo else torch.is_grad_enabled()
     is_trained = records_gradients and _BatchNorm(*map(example, arguments)).is_trainable
     return None if is_trained else arguments
 
 
+def _fold(call: GraphCall, w: QuantizedNodes, norm: fx.Node, norm_arguments: list[Any]) -> None:
+    """Replaces a norm by the convolution before it, with a scale and a bias for each channel."""
+    rank = len(w.sizes)
+    codes, scale_bits = w.leaves
+    arguments = norm_arguments, scale_bits, call.operands.get("bias"), rank
+    scale_and_shift = add_node(norm, folded, arguments, ())
+    scale = add_node(norm, operator.getitem, (scale_and_shift, 0), example(scale_bits))
+    shift = add_node(norm, operator.getitem, (scale_and_shift, 1), example(scale_bits))
+    spec = w.spec._replace(scheme=with_block(w.spec.scheme, -1), axis=tuple(range(1, rank)))
+    by_channel = w._replace(spec=spec, leaves=(codes, scale))
+    computed_by(call.with_operands(w=by_channel, bias=shift), norm)
+
+
 def rewrite(graph: fx.Graph) -> None:
+    """Folds each frozen batch norm that alone reads a quantized convolution's result."""
     for node, call, result in products_in(graph, CONV):
-        norm, w = only_user(result), call.operands["w"]
+        norm = only_user(result)
+        w = call.operands["w"]
         if norm is None or not isinstance(w, QuantizedNodes) or not call.ends_at_its_bias:
             continue
-        rank, arguments = len(w.sizes), _frozen_norm(norm, result)
-        is_batch = example(result).dim() == rank and are_alike(norm, result)
-        if arguments is None or not (
-            is_batch and _can_take_gain(w) and is_clear_between(node, norm)
-        ):
+        norm_arguments = _frozen_norm(norm, result)
+        if norm_arguments is None:
             continue
-        codes, scale_bits = w.leaves
-        pair = add_node(norm, folded, (arguments, scale_bits, call.operands.get("bias"), rank), ())
-        scale, shift = (
-            add_node(norm, operator.getitem, (pair, i), example(scale_bits)) for i in (0, 1)
-        )
-        spec = w.spec._replace(scheme=with_block(w.spec.scheme, -1), axis=tuple(range(1, rank)))
-        by_channel = w._replace(spec=spec, leaves=(codes, scale))
-        computed_by(call.with_operands(w=by_channel, bias=shift), norm)
+        is_batch = example(result).dim() == len(w.sizes) and are_alike(norm, result)
+        if is_batch and _can_take_gain(w) and is_clear_between(node, norm):
+            _fold(call, w, norm, norm_arguments)

@@ -59,16 +59,19 @@ class GraphCall:
 
     @property
     def ends_at_its_bias(self) -> bool:
-        return self.has_plain_result and not (
-            self.options.activation or "residual" in self.operands
-        )
+        """Whether nothing is done to its result once the bias is added."""
+        has_later_step = self.options.activation or "residual" in self.operands
+        return self.has_plain_result and not has_later_step
 
 
 def _operands(
     names: Sequence[str], tensors: Sequence[fx.Node], facts: Sequence[int], sizes: Sequence[Any]
 ) -> dict[str, OperandNodes]:
+    """Returns an operator's operands by name, from the flat arguments of its torch operator."""
     operands: dict[str, OperandNodes] = {}
-    nodes, numbers, extents = iter(tensors), iter(facts), iter(sizes[1:])
+    nodes = iter(tensors)
+    numbers = iter(facts)
+    extents = iter(sizes[1:])  # The first only keeps the list from being empty.
     for name, kind in zip(names, numbers, strict=False):
         if kind == PLAIN:
             operands[name] = next(nodes)
@@ -76,14 +79,14 @@ def _operands(
             spec = spec_from_numbers(numbers, itertools.repeat(0))
             own_sizes = tuple(itertools.islice(extents, len(spec.shape)))
             leaves = tuple(itertools.islice(nodes, leaf_count(spec.scheme)))
-            operands[name] = QuantizedNodes(
-                spec, own_sizes, leaves, next(nodes) if next(numbers) else None
-            )
+            has_proxy = next(numbers)
+            proxy = next(nodes) if has_proxy else None
+            operands[name] = QuantizedNodes(spec, own_sizes, leaves, proxy)
     return operands
 
 
 def read_call(node: fx.Node) -> GraphCall | None:
-    """Returns None for a node that calls anything else, or whose constants are not fixed."""
+    """Returns the call that a node makes, or None unless it is ours and has fixed constants."""
     arguments: Any = node.args
     is_inference = node.target is inference_operator.OPERATOR
     if is_inference:
@@ -124,12 +127,14 @@ def product_behind(result: object, *operators: AnyOperator) -> ProductCall | Non
 
 
 def products_in(graph: fx.Graph, *operators: AnyOperator) -> Iterator[ProductCall]:
+    """Yields each call of these operators whose one plain result is used."""
     for node in list(graph.nodes):
         if node.users and (product := product_behind(node, *operators)) is not None:
             yield product
 
 
 def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
+    """Adds a node that makes this call. It is the inverse of `read_call`."""
     tensors: list[fx.Node] = []
     facts: list[int] = []
     sizes: list[int | fx.Node] = [0]
@@ -145,7 +150,8 @@ def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
         else:
             tensors.append(operand)
             facts.append(PLAIN)
-    name, values = call.operator.name, [flatten_option(value) for value in call.options]
+    name = call.operator.name
+    values = [flatten_option(value) for value in call.options]
     if call.is_inference:
         text = inference_operator.as_text(name, facts, call.route, call.strict, values)
         return add_node(before, inference_operator.OPERATOR, (tensors, sizes, text), [])
@@ -154,6 +160,7 @@ def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
 
 
 def take_item(node: fx.Node, index: int, in_place_of: fx.Node) -> None:
+    """Replaces a node by one of the results in another node's list."""
     item = add_node(node.next, operator.getitem, (node, index), None)
     item.meta = dict(in_place_of.meta)
     replace(in_place_of, item)

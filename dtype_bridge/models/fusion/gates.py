@@ -6,23 +6,38 @@ from torch import fx
 
 from dtype_bridge.graphs.ops.gated import GATED_LINEAR
 from dtype_bridge.graphs.ops.matmul import LINEAR
-from dtype_bridge.models.fusion.calls import GraphCall, QuantizedNodes, computed_by, product_behind
+from dtype_bridge.models.fusion.calls import (
+    GraphCall,
+    OperandNodes,
+    QuantizedNodes,
+    computed_by,
+    product_behind,
+)
 from dtype_bridge.models.fusion.nodes import are_alike, is_clear_between, name_of, only_user
+from dtype_bridge.tensors.spec import QuantizedSpec
+
+
+def _spec_of(w: OperandNodes) -> QuantizedSpec | None:
+    return w.spec if isinstance(w, QuantizedNodes) else None
 
 
 def _as_gated(gate: GraphCall, up: GraphCall) -> GraphCall | None:
-    weights = gate.operands["w"], up.operands["w"]
-    kinds = [w.spec if isinstance(w, QuantizedNodes) else None for w in weights]
+    """Returns the gated_linear that multiplies these two results, if there is one."""
+    x = gate.operands["x"]
+    gate_weight = gate.operands["w"]
+    up_weight = up.operands["w"]
     have_no_addends = len(gate.operands) == len(up.operands) == 2
-    are_one_way = (gate.route, gate.strict) == (up.route, up.strict) and kinds[0] == kinds[1]
-    shares_input = gate.operands["x"] == up.operands["x"]
-    if not (have_no_addends and are_one_way and shares_input) or up.options.activation:
+    have_one_route = (gate.route, gate.strict) == (up.route, up.strict)
+    have_one_format = _spec_of(gate_weight) == _spec_of(up_weight)
+    are_alike_calls = have_no_addends and have_one_route and have_one_format
+    if not are_alike_calls or up.operands["x"] != x or up.options.activation:
         return None
-    operands = {"x": gate.operands["x"], "gate": weights[0], "up": weights[1]}
+    operands = {"x": x, "gate": gate_weight, "up": up_weight}
     return dataclasses.replace(gate, operator=GATED_LINEAR, operands=operands)
 
 
 def rewrite(graph: fx.Graph) -> None:
+    """Joins two linear layers on one input whose results are only multiplied together."""
     for node in list(graph.nodes):
         if name_of(node) != "mul" or node.kwargs or len(set(node.all_input_nodes)) != 2:
             continue

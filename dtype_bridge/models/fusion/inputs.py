@@ -26,6 +26,7 @@ class QuantizedInput(NamedTuple):
 
 
 def only_quantized(value: fx.Node) -> QuantizedInput | None:
+    """Returns the nodes that quantize a value, or None if anything else uses it."""
     by_name = {name_of(user): user for user in value.users}
     if len(by_name) != len(value.users) or not by_name.keys() <= {"quantize_input", *_AROUND_IT}:
         return None
@@ -52,12 +53,14 @@ def _key(node: fx.Node, read_scale: ReadScale) -> tuple[object, ...] | None:
     x, static, text = node.args
     assert isinstance(static, list)
     values = [read_scale(each) for each in static]
-    return x, text, tuple(static if None in values else values)
+    are_known = None not in values
+    return x, text, tuple(values if are_known else static)
 
 
 def _share(first: fx.Node, second: fx.Node) -> None:
     """Gives the second's products the first's static scales, and has the first compare the two."""
-    kept, dropped = first.args[1], second.args[1]
+    kept = first.args[1]
+    dropped = second.args[1]
     assert isinstance(kept, list) and isinstance(dropped, list)
     products = [user for item in results_of(second).values() for user in item.users]
     for product in products:
@@ -70,6 +73,7 @@ def _share(first: fx.Node, second: fx.Node) -> None:
 
 
 def rewrite(graph: fx.Graph, read_scale: ReadScale) -> None:
+    """Drops each quantization that repeats an earlier one, with no write between them."""
     seen: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
         if is_barrier(node):

@@ -8,6 +8,7 @@ CASTS = "to", "float", "type_as"
 
 
 def _hands_input_on(node: fx.Node) -> bool:
+    """Whether the node is a dropout or a cast that returns its input itself."""
     name = name_of(node)
     if name == "dropout":
         is_training = argument(node, 2, "training", node.kwargs.get("train", True))
@@ -18,6 +19,7 @@ def _hands_input_on(node: fx.Node) -> bool:
 
 
 def rewrite(graph: fx.Graph) -> None:
+    """Erases idle dropouts and casts, and what was traced only to read a dtype or strides."""
     for node in list(graph.nodes):
         source = node.args[0] if node.args else None
         if not isinstance(source, fx.Node):

@@ -8,24 +8,8 @@ from torch import Tensor, fx
 
 from dtype_bridge._compat.torch import HigherOrderOperator, is_erased, is_writing_operator
 
-_AUGMENTED = {
-    getattr(operator, f"i{name}")
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-        "matmul",
-    )
-}
+_OPERATIONS = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
+_AUGMENTED = {getattr(operator, f"i{name}") for name in _OPERATIONS.split()}  # += and its kin.
 _VALUES = Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, tuple, list
 
 
@@ -48,10 +32,12 @@ def name_of(node: object) -> str:
 
 
 def argument(node: fx.Node, place: int, keyword: str, default: object = None) -> Any:
+    """Returns an argument of a call, whether it was given by its place or by its keyword."""
     return node.args[place] if len(node.args) > place else node.kwargs.get(keyword, default)
 
 
 def is_in_place(node: fx.Node) -> bool:
+    """Whether the node writes to one of its arguments."""
     name = name_of(node)
     has_suffix = name.endswith("_") and not name.endswith("__")
     # torch's functional activations and dropouts take `inplace` last.
@@ -90,7 +76,8 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 def are_alike(first: object, second: object) -> bool:
     """Whether both are tensors of one shape, dtype and device, whatever any dynamic size is."""
-    a, b = example(first), example(second)
+    a = example(first)
+    b = example(second)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return False
     return (str(a.shape), a.dtype, a.device) == (str(b.shape), b.dtype, b.device)
@@ -127,6 +114,7 @@ def erase(node: fx.Node) -> None:
 
 
 def _is_only_a_value(node: fx.Node) -> bool:
+    """Whether the node does nothing but compute its result."""
     # A batch norm in training updates its statistics, and a random draw moves the generator.
     return not is_barrier(node) and "batch_norm" not in name_of(node) and not node.is_impure()
 

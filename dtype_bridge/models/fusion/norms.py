@@ -1,5 +1,6 @@
 """A norm whose result is only quantized becomes one operator, with the sum that comes before it."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from dtype_bridge.graphs.ops.norm import (
     is_quantized_by_rows,
 )
 from dtype_bridge.models.fusion.calls import GraphCall, take_item
-from dtype_bridge.models.fusion.inputs import only_quantized
+from dtype_bridge.models.fusion.inputs import QuantizedInput, only_quantized
 from dtype_bridge.models.fusion.no_ops import CASTS
 from dtype_bridge.models.fusion.nodes import (
     addends_of,
@@ -43,9 +44,11 @@ def _called_norm(node: fx.Node) -> _RowNorm | None:
     name = name_of(node)
     if name not in ("layer_norm", "rms_norm") or len(argument(node, 1, "normalized_shape")) != 1:
         return None
-    x, weight = argument(node, 0, "input"), argument(node, 2, "weight")
+    x = argument(node, 0, "input")
+    weight = argument(node, 2, "weight")
     if name == "layer_norm":
-        bias, eps = argument(node, 3, "bias"), argument(node, 4, "eps", 1e-5)
+        bias = argument(node, 3, "bias")
+        eps = argument(node, 4, "eps", 1e-5)
         return _RowNorm(LAYER_NORM, x, weight, bias, eps, node)
     eps = argument(node, 3, "eps")
     default_eps = torch.finfo(torch.promote_types(example(x).dtype, torch.float32)).eps
@@ -60,6 +63,7 @@ def _inputs(node: object, name: str, count: int) -> tuple[object, ...] | None:
 
 
 def _uncast(node: object) -> object:
+    """Returns what a cast between unquantized floats was given, and any other node as it is."""
     if not isinstance(node, fx.Node) or name_of(node) not in CASTS:
         return node
     before, after = example(node.args[0]), example(node)
@@ -75,10 +79,9 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
     if not isinstance(mean, fx.Node) or name_of(mean) != "mean" or "dtype" in mean.kwargs:
         return None
     squares = mean.args[0]
-    is_over_last_axis = argument(mean, 1, "dim") in (-1, [-1], (-1,)) and argument(
-        mean, 2, "keepdim"
-    )
-    if not is_over_last_axis or _inputs(squares, "pow", 2) != (x, 2):
+    is_over_last_axis = argument(mean, 1, "dim") in (-1, [-1], (-1,))
+    keeps_axis = argument(mean, 2, "keepdim")
+    if not (is_over_last_axis and keeps_axis) or _inputs(squares, "pow", 2) != (x, 2):
         return None
     source = _uncast(x)
     assert isinstance(source, fx.Node) and isinstance(x, fx.Node) and isinstance(squares, fx.Node)
@@ -86,12 +89,18 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
 
 
 def _norm_behind(y: fx.Node) -> _RowNorm | None:
-    """transformers spells its RMS norms out, with a cast before or after the weight."""
+    """Returns the norm that computes `y`, if one does.
+
+    transformers spells its RMS norms out, with a cast before or after the weight.
+    """
     if (norm := _called_norm(y)) is not None:
         return norm
-    factors = _inputs(_uncast(y), "mul", 2) or ()
-    for weight, normalized in (factors, factors[::-1]) if factors else ():
-        norm, values = _spelt_out_rms(_uncast(normalized)), example(weight)
+    factors = _inputs(_uncast(y), "mul", 2)
+    if factors is None:
+        return None
+    for weight, normalized in itertools.permutations(factors):
+        norm = _spelt_out_rms(_uncast(normalized))
+        values = example(weight)
         if norm is not None and isinstance(values, Tensor) and values.dtype in WIDE_FLOATS:
             is_a_row = str(values.shape) == str(example(y).shape[-1:])
             return norm._replace(weight=weight) if is_a_row else None  # type: ignore[arg-type]
@@ -118,28 +127,38 @@ def _leads_only_to(node: fx.Node, place: fx.Node) -> bool:
     )
 
 
+def _can_fuse(norm: _RowNorm, y: fx.Node, quantized: QuantizedInput) -> bool:
+    """Whether one kernel can compute the norm's result `y`, and quantize it."""
+    is_one_kernel = is_quantized_by_rows(quantized.how.scheme, bool(quantized.static))
+    is_usual = are_alike(norm.x, y) and example(y).is_contiguous() and quantized.how.axis == -1
+    return is_one_kernel and is_usual and can_replace(quantized, norm.start)
+
+
+def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> None:
+    """Replaces the norm, its quantization and any sum before it by one call."""
+    addends = _total_before(norm, quantized.first)
+    x, residual = addends or (norm.x, None)
+    given = {"x": x, "weight": norm.weight, "bias": norm.bias, "residual": residual}
+    operands = {name: node for name, node in given.items() if node is not None}
+    # The total may need a gradient where the layers take none.
+    needs_gradient = example(y).requires_grad or example(norm.x).requires_grad
+    is_from_dynamo = "example_value" in y.meta
+    is_inference = is_from_dynamo and not needs_gradient
+    options = NormOptions(out_dtype=None, out_scheme=None, eps=eps)
+    call = GraphCall(norm.operator, operands, options, is_inference=is_inference)
+    node = quantized_by(call, quantized)
+    if addends is not None and norm.x.users:
+        # The total comes after the leaves, and after the gradient's proxy where there is one.
+        first_leaf = 0 if is_inference else 1
+        take_item(node, first_leaf + leaf_count(quantized.how.scheme), in_place_of=norm.x)
+
+
 def rewrite(graph: fx.Graph) -> None:
+    """Fuses each norm over the last axis whose result is only quantized."""
     for y in list(graph.nodes):
         quantized = only_quantized(y) if y.users else None
-        norm = None if quantized is None else _norm_behind(y)
-        if quantized is None or norm is None or not isinstance(norm.eps, float | int):
+        if quantized is None:
             continue
-        is_one_kernel = is_quantized_by_rows(quantized.how.scheme, bool(quantized.static))
-        is_usual = are_alike(norm.x, y) and example(y).is_contiguous() and quantized.how.axis == -1
-        if not (is_one_kernel and is_usual and can_replace(quantized, norm.start)):
-            continue
-        addends = _total_before(norm, quantized.first)
-        x, residual = addends or (norm.x, None)
-        given = {"x": x, "weight": norm.weight, "bias": norm.bias, "residual": residual}
-        operands = {name: node for name, node in given.items() if node is not None}
-        # The total may need a gradient where the layers take none.
-        is_inference = "example_value" in y.meta and not any(
-            example(node).requires_grad for node in (y, norm.x)
-        )
-        options = NormOptions(out_dtype=None, out_scheme=None, eps=float(norm.eps))
-        call = GraphCall(norm.operator, operands, options, is_inference=is_inference)
-        node = quantized_by(call, quantized)
-        if addends is not None and norm.x.users:
-            take_item(
-                node, leaf_count(quantized.how.scheme) + (not is_inference), in_place_of=norm.x
-            )
+        norm = _norm_behind(y)
+        if norm is not None and isinstance(norm.eps, float | int) and _can_fuse(norm, y, quantized):
+            _fuse(norm, float(norm.eps), y, quantized)

@@ -22,7 +22,8 @@ def has_operators_layout(quantized: QuantizedInput) -> bool:
     """Whether it is what an operator gives for `out_scheme`, with all that it needs beforehand."""
     scheme, axis, swizzled = quantized.how
     has_its_scale = can_be_static(scheme) == bool(quantized.static) and not scheme.zero_point
-    return has_its_scale and (axis == -1 or not scheme.block) and swizzled == can_swizzle(scheme)
+    has_its_axis = axis == -1 or not scheme.block
+    return has_its_scale and has_its_axis and swizzled == can_swizzle(scheme)
 
 
 def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
@@ -40,18 +41,20 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
     node = add_call(quantized.first, call)
     if quantized.proxy is not None:
         take_item(node, 0, in_place_of=quantized.proxy)
-    first_leaf = 0 if call.is_inference else 1
+    first_leaf = 0 if call.is_inference else 1  # The gradient's proxy comes first.
     for index, leaf in results_of(quantized.node).items():
         take_item(node, first_leaf + index, in_place_of=leaf)
     return node
 
 
 def can_replace(quantized: QuantizedInput, start: fx.Node) -> bool:
+    """Whether an operator that begins at `start` can give this quantized input itself."""
     are_held = all(scale.op in ("placeholder", "get_attr") for scale in quantized.static)
     return are_held and has_operators_layout(quantized) and is_clear_between(start, quantized.node)
 
 
 def rewrite(graph: fx.Graph) -> None:
+    """Has each product quantize its own result, where some kernel writes that scheme."""
     for node, call, result in products_in(graph, LINEAR, GATED_LINEAR, CONV):
         quantized = only_quantized(result)
         if quantized is None:

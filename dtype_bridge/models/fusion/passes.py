@@ -26,7 +26,10 @@ from dtype_bridge.models.fusion import (
 
 
 def fuse_in_place(module: fx.GraphModule, arguments: Sequence[object] = ()) -> fx.GraphModule:
-    """`arguments` are the graph's inputs, where the static scales are among them."""
+    """Applies every pattern to the module's graph, and returns the module.
+
+    `arguments` are the graph's inputs, where the static scales are among them.
+    """
     graph = module.graph
     given = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=False))
 

@@ -14,6 +14,7 @@ from dtype_bridge.models.fusion.nodes import (
 
 
 def rewrite(graph: fx.Graph) -> None:
+    """Moves each sum into the product whose result only it reads."""
     for node, call, result in products_in(graph, LINEAR, MATMUL):
         total = only_user(result)
         addends = addends_of(total)
@@ -24,10 +25,6 @@ def rewrite(graph: fx.Graph) -> None:
         writes_to_residual = is_in_place(total) and first is not result
         # A sum takes its strides from its addends, and a product's result is contiguous.
         is_dense = example(total).is_contiguous()
-        if (
-            residual is not result
-            and is_dense
-            and not writes_to_residual
-            and is_clear_between(node, total)
-        ):
+        can_be_added = residual is not result and is_dense and not writes_to_residual
+        if can_be_added and is_clear_between(node, total):
             computed_by(call.with_operands(residual=residual), total)

@@ -41,7 +41,9 @@ def dtypes_for(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
     if not x.is_floating_point():
         raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")
     autocast = autocast_dtype(x)
-    return autocast or entry.compute or x.dtype, autocast or x.dtype
+    if autocast is not None:
+        return autocast, autocast
+    return entry.compute or x.dtype, x.dtype
 
 
 def input_axis(scheme: Scheme, spatial: int) -> Axis:
@@ -59,9 +61,8 @@ def input_format(entry: LayerPlan) -> InputFormat:
     assert scheme is not None
     spatial_axes = len(entry.shape) - entry.batch_dims - 2
     is_one_matrix = len(entry.shape) == 2
-    return InputFormat(
-        scheme, input_axis(scheme, spatial_axes), is_one_matrix and can_swizzle(scheme)
-    )
+    is_swizzled = is_one_matrix and can_swizzle(scheme)
+    return InputFormat(scheme, input_axis(scheme, spatial_axes), is_swizzled)
 
 
 def rotated(x: Tensor, size: int | None, axis: int = -1) -> Tensor:

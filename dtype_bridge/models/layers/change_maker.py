@@ -35,8 +35,18 @@ NewValues = Mapping[nn.Module, Mapping[str, Tensor]]  # Whole, for tensors that 
 _Shared = TypeVar("_Shared")
 
 
+def _floating_parameters(layer: nn.Module) -> list[str]:
+    """Returns the names of the floating parameters that the ordinary layer has too."""
+    return [
+        name
+        for name, parameter in parameters_of(layer).items()
+        if parameter is not None and parameter.is_floating_point()
+        if name not in stored_names(layer)
+    ]
+
+
 class ChangeMaker:
-    """Tied layers get the same tensors, which are kept until this is dropped. No others are."""
+    """Makes each layer's change. It keeps only the tensors that tied layers are to share."""
 
     def __init__(
         self,
@@ -49,12 +59,12 @@ class ChangeMaker:
         self._layers = layers
         self._weight_of = weight_of
         self._new_values = new_values
-        self._ties = {
-            entry.tied_to: Tie(is_shared=True) for entry in layers.values()
-        }  # By the first.
+        # By the name of the first layer of each tie.
+        self._ties = {entry.tied_to: Tie(is_shared=True) for entry in layers.values()}
         self._shared: dict[Hashable, object] = {}
 
     def _once(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
+        """Returns what `make` gave the first time that this key was asked for."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[return-value]
@@ -71,11 +81,14 @@ class ChangeMaker:
             return values if layout is None else distributed(values, *layout)
 
         identity = identity_of(held(layer, name))
-        if len(self._survey.holders.get(identity, ())) < 2:
+        is_tied = len(self._survey.holders.get(identity, ())) > 1
+        if not is_tied:
             return make()
-        return self._once((identity if given is None else id(given), dtype, layout), make)
+        source = identity if given is None else id(given)
+        return self._once((source, dtype, layout), make)
 
     def _converted(self, layer: nn.Module, name: str) -> tuple[StoredWeight, dict[str, Tensor]]:
+        """Returns the record of a converted weight, and this rank's part of its tensors."""
         entry = self._layers[name]
         layout = sharding.layout_of_weight(layer, entry.weight)
         cut = None if layout is None else sharding.sharding_for(entry, *layout)
@@ -94,8 +107,36 @@ class ChangeMaker:
         def make() -> tuple[StoredWeight, dict[str, Tensor]]:
             return stored, sharding.cut(stored, stored.held_tensors(q))
 
-        first, codes = self._once((first_name, layout), make) if stored.tie.is_shared else make()
+        if stored.tie.is_shared:
+            first, codes = self._once((first_name, layout), make)
+        else:
+            first, codes = make()
         return stored.tied_to(first), tensors | codes
+
+    def _ordinary_values(
+        self, layer: nn.Module, weights: Mapping[str, StoredWeight]
+    ) -> dict[str, Tensor]:
+        """Returns the layer's unquantized tensors that change when it gets these weights.
+
+        They are the weights that are restored, the tensors with new values, and every floating
+        parameter of a layer that is, or was, in a plain dtype.
+        """
+        schemes = [stored.entry.scheme for stored in weights.values()]
+        plain_dtype = next((scheme for scheme in schemes if isinstance(scheme, torch.dtype)), None)
+        old_weights = stored_weights(layer)
+        was_cast = any(not stored.entry.is_quantized for stored in old_weights.values())
+        floating = _floating_parameters(layer)
+        changed = [*old_weights, *self._new_values.get(layer, ())]
+        if plain_dtype is not None or was_cast:
+            changed += floating
+
+        values = {}
+        for name in dict.fromkeys(changed):
+            if name in weights and weights[name].entry.is_quantized:
+                continue
+            is_cast = name in floating or name in old_weights
+            values[name] = self._ordinary(layer, name, plain_dtype if is_cast else None)
+        return values
 
     def __call__(self, layer: nn.Module, names: list[str]) -> LayerChange:
         """Converts the layer's weights that have these names in the plan. The rest is ordinary."""
@@ -105,22 +146,5 @@ class ChangeMaker:
             stored, tensors = self._converted(layer, name)
             weights[stored.entry.weight] = stored
             values |= tensors
-
-        schemes = [stored.entry.scheme for stored in weights.values()]
-        cast_to = next((scheme for scheme in schemes if isinstance(scheme, torch.dtype)), None)
-        before = stored_weights(layer)
-        was_cast = any(not stored.entry.is_quantized for stored in before.values())
-        floating = [
-            name
-            for name, parameter in parameters_of(layer).items()
-            if parameter is not None and parameter.is_floating_point()
-            if name not in stored_names(layer)
-        ]
-        changed = [*before, *self._new_values.get(layer, ())]
-        if cast_to is not None or was_cast:
-            changed += floating
-        for name in dict.fromkeys(changed):
-            if name not in weights or not weights[name].entry.is_quantized:
-                is_cast = name in floating or name in before
-                values[name] = self._ordinary(layer, name, cast_to if is_cast else None)
+        values |= self._ordinary_values(layer, weights)
         return change_of(layer, weights, values)

@@ -41,6 +41,7 @@ class RoundedWeight(NamedTuple):
 
 
 def record_for(entry: LayerPlan, weight: RoundedWeight) -> StoredWeight:
+    """Returns the record that a layer keeps of a converted weight."""
     stored = StoredWeight(
         entry=entry,
         dtype_name=f"{prefix_of(entry.weight)}dtype",
@@ -75,7 +76,10 @@ class LayerChange(NamedTuple):
 def change_of(
     layer: nn.Module, weights: dict[str, StoredWeight], values: Mapping[str, Tensor]
 ) -> LayerChange:
-    """`values` has every stored tensor of `weights`, and any other tensor that changes."""
+    """Returns the change that gives a layer these converted weights and tensors.
+
+    `values` has every stored tensor of `weights`, and any other tensor that changes.
+    """
     new_names = [name for stored in weights.values() for name in stored.tensor_names]
     buffers = [name for name in new_names if not values[name].dim()]
     buffers += [name for name in values if name in buffers_of(layer) and name not in new_names]
@@ -86,7 +90,10 @@ def change_of(
 
 
 def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
-    """A weight's stored tensors take its place, so that `restore` gives the original order."""
+    """Returns the names of the layer's Parameters after the change, in order.
+
+    A weight's stored tensors take its place, so that `restore` gives the original order.
+    """
     weight_at = {stored.dtype_name: name for name, stored in stored_weights(layer).items()}
     old_names = set(stored_names(layer)) - weight_at.keys()
     ordinary = [weight_at.get(name, name) for name in parameters_of(layer) if name not in old_names]
@@ -101,6 +108,7 @@ def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
 
 
 def _overwrite(parameter: nn.Parameter, values: Tensor) -> None:
+    """Gives a Parameter new values, in its own memory if their dtype and device allow."""
     with torch.inference_mode(parameter.is_inference()), torch.no_grad():
         if (parameter.dtype, parameter.device) == (values.dtype, values.device):
             parameter.copy_(values)
@@ -118,17 +126,18 @@ class ChangeApplier:
         self._overwritten: set[int] = set()
 
     def _ordinary_parameter(self, old: Tensor | StoredWeight, values: Tensor) -> nn.Parameter:
-        """A Parameter stays the same object where it can, for an optimizer's sake."""
+        """Returns a Parameter with the values: the old one if it can be, as optimizers hold it."""
         if isinstance(old, nn.Parameter) and id(old) not in self._overwritten:
             keeps_class = old.is_meta == values.is_meta
-            if keeps_class and (old.dtype == values.dtype or not is_dtensor(old)):
+            casts_dtensor = is_dtensor(old) and old.dtype != values.dtype
+            if keeps_class and not casts_dtensor:
                 _overwrite(old, values)
                 self._overwritten.add(id(old))
                 return old
         return nn.Parameter(values, is_trainable(old))
 
     def _parameter(self, old: Tensor | StoredWeight | None, values: Tensor) -> nn.Parameter:
-        """`old` is None for a stored tensor."""
+        """Returns the one Parameter for these values. `old` is None for a stored tensor."""
         if id(values) not in self._parameter_of:
             if old is None:
                 parameter = nn.Parameter(values, requires_grad=False)
@@ -141,14 +150,15 @@ class ChangeApplier:
 
     def apply(self, layer: nn.Module, change: LayerChange) -> None:
         """Changes the layer's tensors and records. Its class is left to the caller."""
-        parameters, buffers = parameters_of(layer), buffers_of(layer)
+        parameters = parameters_of(layer)
+        buffers = buffers_of(layer)
         new_names = {name for stored in change.weights.values() for name in stored.tensor_names}
         new_parameters = {
             name: self._parameter(None if name in new_names else held(layer, name), values)
             for name, values in change.tensors.values.items()
             if name not in change.tensors.buffers
         }
-        if change.weights or stored_weights(layer):
+        if change.weights or stored_weights(layer):  # Then the tables are filled anew, in order.
             table = parameters | new_parameters
             new_parameters = {
                 name: typing.cast(nn.Parameter, table[name])

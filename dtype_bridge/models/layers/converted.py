@@ -40,9 +40,8 @@ def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
     they are the Parameters themselves, which optimizers and loaders need.
     """
     value = super(Converted, layer).__getattr__(name)
-    if not (
-        isinstance(value, nn.Parameter) and value.is_floating_point() and is_read_by_a_forward()
-    ):
+    is_cast = isinstance(value, nn.Parameter) and value.is_floating_point()
+    if not (is_cast and is_read_by_a_forward()):
         return value
     stored = next(iter(layer._dtype_bridge_weights.values()))
     dtype = super(Converted, layer).__getattr__(stored.dtype_name).dtype
@@ -50,7 +49,7 @@ def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
 
 
 def _buffers_unless_for_fsdp(layer: "Converted", recurse: bool = True) -> Iterator[Tensor]:
-    """FSDP asks for a layer's buffers before it changes anything."""
+    """Returns the layer's buffers, or refuses FSDP, which asks for them before any change."""
     if not torch.compiler.is_compiling() and is_called_by_fsdp(frames_up=1):
         raise ArgumentError(
             f"FSDP in torch {torch.__version__} cannot shard the integer Parameters that hold a "
@@ -60,6 +59,8 @@ def _buffers_unless_for_fsdp(layer: "Converted", recurse: bool = True) -> Iterat
 
 
 def _weight_property(name: str) -> property:
+    """Returns the property through which a quantized weight is read."""
+
     def read(layer: "Converted") -> Tensor:
         return lazy_weight(layer, layer._dtype_bridge_weights[name])
 
@@ -87,11 +88,12 @@ class Converted(Derived, ModuleWithStorageHooks):
 
     @classmethod
     def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: str) -> dict[str, Any]:
+        """Returns the attributes of the subclass of `base` that has these weights quantized."""
+        is_matrix = is_stock(base) and listed_kind(base) in (LINEAR, TRANSPOSED_LINEAR)
         members: dict[str, Any] = {
             "__name__": f"Converted{base.__name__}",
             "_dtype_bridge_forward": (stand_in_for(base),),
-            "_dtype_bridge_is_matrix": is_stock(base)
-            and listed_kind(base) in (LINEAR, TRANSPOSED_LINEAR),
+            "_dtype_bridge_is_matrix": is_matrix,
         }
         if not quantized:
             members["__getattr__"] = _attribute_of_cast_layer
@@ -141,6 +143,7 @@ class Converted(Derived, ModuleWithStorageHooks):
         return {state_dicts.VERSION_KEY: state_dicts.STATE_VERSION}
 
     def _dtype_bridge_load(self, state: dict[str, Any], prefix: str, report: LoadReport) -> None:
+        """Loads the layer's part of a state dict, or reports why it does not fit."""
         refusal: str | None
         if report.metadata.get(state_dicts.VERSION_KEY, 0) > state_dicts.STATE_VERSION:
             refusal = f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it."
@@ -161,6 +164,7 @@ class Converted(Derived, ModuleWithStorageHooks):
         return ", ".join(filter(None, parts))
 
     def _dtype_bridge_run(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Runs the layer the general way: by our stand-in, or else by its class's own forward."""
         (stand_in,) = self._dtype_bridge_forward
         weights = self._dtype_bridge_weights
         if is_exporting_to_onnx():
@@ -177,6 +181,7 @@ class Converted(Derived, ModuleWithStorageHooks):
         return stand_in(self, weights, x, *args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the layer directly if nothing has to see the call, and else the general way."""
         is_eager = not torch.compiler.is_compiling()
         if is_eager and self._dtype_bridge_is_matrix and len(args) == 1 and not kwargs:
             y = multiplied_directly(self, self._dtype_bridge_weights["weight"], args[0])

@@ -1,7 +1,6 @@
 """The short way from a converted linear layer to its kernel, where nothing has to see the call.
 
 It keeps no tensor between calls, so a layer's tensors may be swapped, moved or offloaded at will.
-Every such layer's call runs this, so it is terse.
 """
 
 from collections.abc import Callable
@@ -14,7 +13,6 @@ from dtype_bridge._compat import torch as compat
 from dtype_bridge.dtypes.native import extension
 from dtype_bridge.graphs.functional import call_of, linear, matmul
 from dtype_bridge.graphs.ops.matmul import LINEAR
-from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.graphs.runtime.leaf_calls import first_call, settings_key
 from dtype_bridge.models.layers.activations import dtypes_for, input_format, rotated
@@ -30,71 +28,109 @@ _Run = Callable[[list[Tensor]], list[Tensor]]
 
 
 class _DirectCall(NamedTuple):
+    """What a direct call needs to know of a layer. It is worked out once for each weight."""
+
     names: tuple[str, ...]  # Of the layer's tensors, in the order in which a run takes them.
     key: str  # Equal for layers that make the same call.
-    changes_input: bool  # Whether it is cast or rotated.
+    changes_input: bool  # Whether the input is cast or rotated.
 
 
 def _direct_call_for(stored: StoredWeight) -> _DirectCall | None:
+    """Returns how a layer is called directly, or None if it always goes the general way."""
     entry = stored.entry
     lacks_scales = entry.is_static and not stored.input_names
     if stored.names is None or stored.sharding is not None or lacks_scales:
         return None
-    names = *stored.static_names, *filter(None, stored.names)
-    call = entry.scheme, entry.activations, entry.shape, entry.in_axis, stored.axis, stored.order
-    return _DirectCall(names, repr((*call, names)), bool(entry.rotate or entry.compute))
+    weight_names = [name for name in stored.names if name is not None]
+    names = (*stored.static_names, *weight_names)
+    schemes = entry.scheme, entry.activations
+    layout = entry.shape, entry.in_axis, stored.axis, stored.order
+    return _DirectCall(
+        names=names,
+        key=repr((*schemes, *layout, names)),
+        changes_input=bool(entry.rotate or entry.compute),
+    )
 
 
 def _first_run(
     layer: nn.Module, stored: StoredWeight, tensors: list[Tensor]
 ) -> tuple[_Run, list[Tensor]]:
-    entry, static_end = stored.entry, 1 + len(stored.input_names)
-    x, *static = tensors[:static_end]
-    operand: Operand = x
-    quantizer, leaves = None, tensors
-    if entry.activations is not None:
-        quantizer = quantizer_for(x, input_format(entry), bool(static))
-        leaves = quantizer.found(x, static) + tensors[1:]
-        operand = from_leaves(quantizer.request.spec, iter(leaves))
-    w = stored.quantized(compat.own_tensors(layer), x.dtype)
+    """Runs a call with all its checks.
+
+    Returns a function that repeats it on tensors of the same shapes, strides and dtypes, and then
+    the call's results.
+    """
+    entry = stored.entry
+    x = tensors[0]
+    weight = stored.quantized(compat.own_tensors(layer), x.dtype)
     operator = linear if entry.in_axis == 1 else matmul
-    multiply, results = first_call(call_of(operator, operand, w, layer.bias), leaves)
-    if quantizer is None:
-        return multiply, results
-    found = quantizer.found
-    return lambda tensors: multiply(found(tensors[0], tensors[1:static_end]) + tensors[1:]), results
+    if entry.activations is None:
+        return first_call(call_of(operator, x, weight, layer.bias), tensors)
+
+    weight_start = 1 + len(stored.input_names)
+    static_scales = tensors[1:weight_start]
+    quantizer = quantizer_for(x, input_format(entry), is_static=bool(static_scales))
+    quantize_input = quantizer.found
+    # The input's codes and dynamic scales take its place. Its static scales follow already.
+    leaves = quantize_input(x, static_scales) + tensors[1:]
+    quantized_x = from_leaves(quantizer.request.spec, iter(leaves))
+    multiply, results = first_call(call_of(operator, quantized_x, weight, layer.bias), leaves)
+
+    def quantize_and_multiply(tensors: list[Tensor]) -> list[Tensor]:
+        return multiply(quantize_input(tensors[0], tensors[1:weight_start]) + tensors[1:])
+
+    return quantize_and_multiply, results
+
+
+def _can_be_prepared(tensors: list[Tensor]) -> bool:
+    """Whether the input is floating, and all of the layer's tensors are on its device."""
+    x = tensors[0]
+    are_together = all(each is not None and each.device == x.device for each in tensors)
+    return are_together and x.is_floating_point()
 
 
 def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor | None:
-    """Returns the output of a Linear or a Conv1D, or None if the call has to go the general way."""
-    known = vars(stored)
-    if _DIRECT_CALL not in known:
-        known[_DIRECT_CALL] = _direct_call_for(stored)
-    direct = known[_DIRECT_CALL]
-    if direct is None or type(x) is not Tensor or x.is_nested or compat.is_observed() or x.is_neg():
+    """Returns the output of a Linear or a Conv1D, or None if the call has to go the general way.
+
+    Every such layer's call runs this, so its steps are not functions of their own.
+    """
+    notes = vars(stored)  # The record is frozen, but its dict takes what is worked out from it.
+    if _DIRECT_CALL not in notes:
+        notes[_DIRECT_CALL] = _direct_call_for(stored)
+    direct = notes[_DIRECT_CALL]
+    if direct is None:
         return None
-    # With a parametrization, the bias is none of the layer's tensors.
-    bias = compat.parameters_of(layer).get("bias", layer)
-    if bias is layer:
+
+    # Leave to the general way what a subclass, a tracer or autograd has to see.
+    if type(x) is not Tensor or x.is_nested or compat.is_observed() or x.is_neg():
         return None
+    parameters = compat.parameters_of(layer)
+    if "bias" not in parameters:  # A parametrization computes it.
+        return None
+    bias = parameters["bias"]
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
+
+    # Collect the tensors, in the order of a `_Run`.
     out_dtype = None
     if direct.changes_input or compat.is_any_autocast_enabled():
-        dtype, out_dtype = dtypes_for(stored.entry, x)
-        x = rotated(x.to(dtype), stored.entry.rotate)
+        compute_dtype, out_dtype = dtypes_for(stored.entry, x)
+        x = rotated(x.to(compute_dtype), stored.entry.rotate)
     tensors = [x, *compat.tensors_named(layer, direct.names)]
     if bias is not None:
         tensors.append(bias)
+
+    # Look the prepared run up by their shapes, strides and dtypes, or else prepare it.
     is_cuda = x.is_cuda
-    signature = extension.signature(tensors, _PLAIN)
-    key = direct.key, signature, is_cuda and settings_key(LINEAR, is_cuda)
-    if (run := CACHE.calls[is_cuda].get(key)) is not None:
+    signature = extension.signature(tensors, _PLAIN)  # None if one is of another class.
+    gpu_settings = settings_key(LINEAR, is_cuda) if is_cuda else None
+    key = direct.key, signature, gpu_settings
+    run = CACHE.calls[is_cuda].get(key)
+    if run is not None:
         (y,) = run(tensors)
-    else:
-        is_together = all(each is not None and each.device == x.device for each in tensors)
-        if signature is None or not is_together or not x.is_floating_point():
-            return None
+    elif signature is not None and _can_be_prepared(tensors):
         run, (y,) = _first_run(layer, stored, tensors)
         CACHE.calls[is_cuda].keep(key, run)
+    else:
+        return None
     return y if out_dtype is None else y.to(out_dtype)

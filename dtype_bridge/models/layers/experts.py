@@ -36,7 +36,9 @@ def _routed(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
+    """Returns, for each token, the weighted sum of its chosen experts' outputs."""
     tokens, top_k = top_k_index.shape
+    # There is a row for each token and each of its choices, and the rows are sorted by expert.
     experts, order = top_k_index.reshape(-1).sort(stable=True)
     offsets = _offsets(experts, layer.num_experts)
     x = hidden_states[order // top_k]
@@ -53,7 +55,10 @@ def _routed(
 
 
 def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor:
-    """Every expert is given every token, times a weight that is zero where it was not chosen."""
+    """Returns each expert's outputs in Llama 4.
+
+    Every expert is given every token, times a weight that is zero where it was not chosen.
+    """
     x = hidden_states.reshape(-1, layer.hidden_size)
     count = layer.num_experts
     tokens = max(len(x) // count, 1)
@@ -67,6 +72,7 @@ def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor
 
 
 def run_experts(layer: Experts, multiply: Multiply, *args: Any, **kwargs: Any) -> Tensor:
+    """Returns the output of a stack of experts, given the arguments of its forward."""
     if hasattr(layer, "has_gate"):
         return _routed(layer, multiply, *args, **kwargs)
     return _llama4(layer, multiply, *args, **kwargs)

@@ -35,9 +35,8 @@ from dtype_bridge.tensors.views.slicing import gathered
 
 Tensors = Mapping[str, Tensor]  # A layer's own.
 Weights = Mapping[str, StoredWeight]
-StandIn = Callable[
-    ..., Tensor
-]  # It takes the layer, its weights, and the arguments of its forward.
+# It takes the layer, its weights, and the arguments of its forward.
+StandIn = Callable[..., Tensor]
 
 
 def _input(
@@ -68,6 +67,7 @@ def _input(
 def _weight(
     stored: StoredWeight, tensors: Tensors, dtype: torch.dtype, for_operator: bool = False
 ) -> Operand:
+    """Returns the weight, or this rank's part of it, as an operator takes it."""
     if stored.names is None:
         weight = tensors[stored.entry.weight]
         return (weight if stored.sharding is None else local(weight)).to(dtype)
@@ -101,8 +101,9 @@ def _cut_matrix(
 def _product(
     bind: Bind, layer: nn.Module, weights: Weights, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The forward pass of a linear layer or a convolution."""
-    stored, tensors = weights["weight"], own_tensors(layer)
+    """Runs a linear layer or a convolution."""
+    stored = weights["weight"]
+    tensors = own_tensors(layer)
     dtype, out_dtype = dtypes_for(stored.entry, x)
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -131,7 +132,9 @@ def _product(
 def _expert_product(
     layer: nn.Module, weights: Weights, name: str, x: Tensor, offsets: Tensor
 ) -> Tensor:
-    stored, tensors = weights.get(name), own_tensors(layer)
+    """Multiplies each expert's rows of `x` with its matrix in the stack of this name."""
+    stored = weights.get(name)
+    tensors = own_tensors(layer)
     if stored is None:  # A checkpoint may hold one of the two stacks unquantized.
         (other,) = weights.values()
         entry = replace(other.entry, weight=name, scheme=None, activations=None)
@@ -148,8 +151,9 @@ def _experts(layer: nn.Module, weights: Weights, *args: Any, **kwargs: Any) -> T
 
 
 def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
-    """The forward pass of an embedding. Where it can, it dequantizes only the rows asked for."""
-    stored, tensors = weights["weight"], own_tensors(table)
+    """Returns an embedding's rows. Where it can, it dequantizes only those asked for."""
+    stored = weights["weight"]
+    tensors = own_tensors(table)
     if stored.names is None:
         options = {"scale_grad_by_freq": table.scale_grad_by_freq, "sparse": table.sparse}
         rows = functional.embedding(indices, tensors["weight"], table.padding_idx, **options)
@@ -157,7 +161,8 @@ def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
     q = local_weight(stored, tensors)
 
     def rows_at(indices: Tensor) -> Tensor:
-        if axes_of(q.axis)[-1] != 1:
+        is_packed_along_rows = axes_of(q.axis)[-1] == 1
+        if not is_packed_along_rows:
             return functional.embedding(indices, q.dequantize())
         rows = gathered(q, 0, indices.reshape(-1)).dequantize()
         return rows.view(*indices.shape, q.shape[1])

@@ -41,6 +41,7 @@ def _class_after(layer: nn.Module, change: LayerChange) -> type[nn.Module] | Non
 
 
 def _apply(applier: ChangeApplier, layer: nn.Module, change: LayerChange) -> None:
+    """Changes a layer's tensors, and then its class."""
     cls = _class_after(layer, change)
     applier.apply(layer, change)
     if cls is not None:
@@ -54,11 +55,11 @@ def trial_layer(survey: Survey, layers: Mapping[str, LayerPlan], weight_of: Weig
     trial = shallow_copy(layer)
     vars(trial).pop("forward", None)  # A hook's, which would call the original.
     for name, parameter in parameters_of(layer).items():
-        if parameter is not None:
-            values = (
-                parameter.data if name in change.tensors.outdated else survey.tensors(layer)[name]
-            )
-            parameters_of(trial)[name] = nn.Parameter(values, requires_grad=False)
+        if parameter is None:
+            continue
+        is_replaced = name in change.tensors.outdated
+        values = parameter.data if is_replaced else survey.tensors(layer)[name]
+        parameters_of(trial)[name] = nn.Parameter(values, requires_grad=False)
     _apply(ChangeApplier(), trial, change)
     return trial
 
@@ -85,6 +86,7 @@ class _Installation:
         self._kept: dict[nn.Module, _Prepared] = {}
 
     def _prepare(self, layer: nn.Module) -> _Prepared:
+        """Works out a layer's change, and stages its tensors if it is offloaded."""
         change = self._make_change(layer, self._names_of[layer])
         _class_after(layer, change)  # Making a subclass can fail too.
         place = self._survey.places.get(layer)
@@ -94,7 +96,11 @@ class _Installation:
         return _Prepared(change._replace(tensors=staged.placeholders), staged)
 
     def _try_layers(self, advance: Callable[[], None]) -> None:
-        """Keeps what is on disk, and as much else as fits in the bytes of the largest weight."""
+        """Works out each change that can fail.
+
+        It keeps those that are on disk, and as many others as fit in the bytes of the largest
+        weight.
+        """
         places = self._survey.places
         free_bytes = max((entry.held_bytes for entry in self._survey.layers.values()), default=0)
         for layer, names in self._names_of.items():
@@ -102,18 +108,18 @@ class _Installation:
                 self._kept[layer] = self._prepare(layer)
             elif names:
                 prepared = self._prepare(layer)
-                free_bytes -= sum(
-                    stored.entry.nbytes for stored in prepared.change.weights.values()
-                )
+                weights = prepared.change.weights.values()
+                free_bytes -= sum(stored.entry.nbytes for stored in weights)
                 frees_nothing = all(each.is_meta for each in layer.parameters(recurse=False))
                 if free_bytes >= 0 or (frees_nothing and layer not in places):
                     self._kept[layer] = prepared
-                del prepared
+                del prepared, weights  # Their memory is free before the next layer is tried.
             advance()
         for place in places.values():
             place.finish_staging(self._files)
 
     def try_out(self, advance: Callable[[], None]) -> None:
+        """Raises, and leaves no file behind, if any change would fail."""
         try:
             self._try_layers(advance)
         except BaseException:
@@ -121,6 +127,7 @@ class _Installation:
             raise
 
     def change_layers(self, advance: Callable[[], None]) -> None:
+        """Makes the changes one by one, which frees each old weight before the next is made."""
         applier = ChangeApplier()
         for layer in self._names_of:
             change, staged = self._kept.pop(layer) if layer in self._kept else self._prepare(layer)
@@ -132,6 +139,7 @@ class _Installation:
 
 
 def refuse_fsdp(survey: Survey, changed: Collection[nn.Module]) -> None:
+    """Raises if FSDP has sharded one of the modules that would change."""
     for name, module in survey.modules.items():
         if module in changed and is_managed_by_fsdp(module):
             raise ArgumentError(

@@ -67,6 +67,7 @@ def _matmul(layer: nn.Module, x: Tensor) -> Bound:
 
 
 def _conv(layer: Convolution, x: Tensor) -> Bound:
+    """Returns the input, padded if the padding is not zeros, and the layer's convolution."""
     padding: str | int | tuple[int, ...] = layer.padding
     if layer.padding_mode != "zeros":
         x = functional.pad(x, padding_of(layer), layer.padding_mode)
@@ -77,6 +78,7 @@ def _conv(layer: Convolution, x: Tensor) -> Bound:
 
 
 def _conv_transpose(layer: Convolution, x: Tensor, output_size: list[int] | None = None) -> Bound:
+    """Returns the input, and the layer's transposed convolution."""
     return x, functools.partial(
         conv_transpose,
         stride=layer.stride,
@@ -148,7 +150,10 @@ def has_cache(module: nn.Module) -> bool:
     projects_keys = not _KEY_PROJECTIONS.isdisjoint(children_of(module))
     is_attention = projects_keys and type(module).__name__.endswith("Attention")
     is_in_decoder_only = not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    return is_attention and is_in_decoder_only and hf.cache_argument(type(module))[0] != ""
+    if not (is_attention and is_in_decoder_only):
+        return False
+    cache_keyword, _ = hf.cache_argument(type(module))
+    return bool(cache_keyword)
 
 
 def class_name(layer: nn.Module) -> str:
@@ -185,6 +190,7 @@ def register_layer(
     outputs = tuple(out_axis) if isinstance(out_axis, Sequence) else (out_axis,)
     if not weights or not all(isinstance(name, str) and name.isidentifier() for name in weights):
         raise ArgumentError(f"weight names one parameter or several, not {weight!r}.")
-    if not outputs or any(type(n) is not int for n in (*outputs, in_axis)) or in_axis in outputs:
+    are_integers = all(type(axis) is int for axis in (*outputs, in_axis))
+    if not outputs or not are_integers or in_axis in outputs:
         raise ArgumentError(f"out_axis={out_axis!r} and in_axis={in_axis!r} must be distinct axes.")
     _KINDS[cls] = Kind(out_axes=outputs, in_axis=in_axis, weights=weights)

@@ -38,7 +38,7 @@ class CacheScales(ModuleWithStorageHooks):
             self.register_buffer(name, scale)
 
     def forward(self) -> dict[str, Tensor]:
-        """They are read through this, which is when an offloading hook brings them."""
+        """Returns the scales. An offloading hook brings them when this is called."""
         return own_tensors(self)
 
     def _dtype_bridge_transform(self, function: Transform, recurse: bool) -> None:
@@ -53,7 +53,8 @@ class _InterceptedCache:
     """Stands in for a call's cache, or for its lack of one, and sees the keys and values first."""
 
     def __init__(self, cache: Any, intercept: Intercept) -> None:
-        self.cache, self.intercept = cache, intercept
+        self.cache = cache
+        self.intercept = intercept
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         keys, values = self.intercept(keys, values)
@@ -81,7 +82,10 @@ def intercepted(
 
 
 def _rounded(x: Tensor, scale: Tensor) -> Tensor:
-    """`scale` is one number, or one for each head of `x` [batch, heads, tokens, size]."""
+    """Returns the values that `x` [batch, heads, tokens, size] has in FP8.
+
+    `scale` is one number, or one for each head.
+    """
     scale = scale.view(-1, 1, 1)
     if exporter.is_exporting_to_onnx():
         return (exporter.current().nearest(x / scale, format_of("fp8")) * scale).to(x.dtype)
@@ -91,7 +95,7 @@ def _rounded(x: Tensor, scale: Tensor) -> Tensor:
 def round_keys_and_values(
     attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
-    """The hook of an attention with a quantized cache. Pickles name this function."""
+    """Returns an attention's arguments with a cache that rounds. Pickles name this hook."""
     caches = [*args, *[kwargs.get(name) for name in hf.CACHE_KEYWORDS]]
     if any([isinstance(cache, QuantizingCache) for cache in caches]):
         return args, kwargs
@@ -104,6 +108,7 @@ def round_keys_and_values(
 
 
 def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
+    """Returns the scales of an attention's keys and values, from what calibration saw."""
     scales = {}
     for key, amax in zip(CACHE_SCALES, (cache.key_amax, cache.value_amax), strict=True):
         if amax is None:

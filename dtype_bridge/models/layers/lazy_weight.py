@@ -46,6 +46,7 @@ class LazyWeight(TensorWithoutMemory):
         decode: Callable[[], Tensor],
         is_the_weight: bool = False,
     ) -> Self:
+        """Returns a tensor with the layout of `outline`, whose values `decode` will give."""
         weight = cls.shaped_like(outline, device)
         vars(weight).update(_outline=outline, _decode=decode, _is_the_weight=is_the_weight)
         vars(weight).update(dict.fromkeys([PARAMETER_FLAG, hf.INITIALIZED_FLAG], is_the_weight))
@@ -56,6 +57,7 @@ class LazyWeight(TensorWithoutMemory):
         return self._decode()
 
     def _view(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns the lazy view, or views, that an operator such as `select` or `split` makes."""
         outlines = operator(self._outline, *args, **kwargs)
         decode = functools.cache(lambda: operator(self._decoded, *args, **kwargs))
         # torch requires a view to be an inference tensor exactly if its base is one.

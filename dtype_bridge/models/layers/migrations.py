@@ -77,7 +77,7 @@ class Folded(Derived):
 
 
 def old_save_guard(model: nn.Module) -> QuantizedSave:
-    """What a pickle's guard is made by. Such a model also lacks the count of its parameters."""
+    """Returns what replaces a pickle's save guard, and adds the model's count of parameters."""
     if hasattr(type(model), ParameterCount.needs):
         vars(model)[ParameterCount.name] = ParameterCount(model)
     return QuantizedSave(model)
@@ -127,6 +127,7 @@ def _unfolded(q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan) -> Quan
 
 
 def _pickled_entries(layer: nn.Module) -> dict[str, LayerPlan]:
+    """Takes the plan of each weight out of an unpickled layer."""
     if "planned" not in vars(layer):
         return vars(layer).pop("_dtype_bridge_plans")
     entry = vars(layer).pop("planned")  # Version 1 kept one for all of a layer's weights.
@@ -134,33 +135,44 @@ def _pickled_entries(layer: nn.Module) -> dict[str, LayerPlan]:
     return {name: replace(entry, weight=name) for name in weights}
 
 
+def _pickled_weight(
+    layer: nn.Module,
+    entry: LayerPlan,
+    child: OldChild,
+    input_child: OldChild | None,
+    gain: Tensor | None,
+) -> RoundedWeight:
+    """Returns what the children of an unpickled layer hold for one weight."""
+    q = None
+    if entry.is_quantized:
+        folded = _quantized(entry, own_tensors(child), child.axis, child.dtype)
+        q = _unfolded(folded, gain, entry)
+    return RoundedWeight(
+        q,
+        child.dtype,
+        device=getattr(layer, entry.weight).device if q is None else q.device,
+        input_scales={} if input_child is None else own_tensors(input_child),
+        memory_format=getattr(torch, child.memory_format),
+    )
+
+
 def upgrade_layer(layer: nn.Module) -> None:
     """Moves the tensors of an unpickled layer out of its children."""
-    entries, children = _pickled_entries(layer), children_of(layer)
+    entries = _pickled_entries(layer)
+    children = children_of(layer)
     gain = children.pop(_NORM).gain if _NORM in children else None
     weights: dict[str, StoredWeight] = {}
     values: dict[str, Tensor] = {}
     applier = ChangeApplier()
     for weight, entry in entries.items():
-        child, of_input = [children.pop(name, None) for name in _child_names(weight)]
-        q = None
-        if entry.is_quantized:
-            q = _unfolded(
-                _quantized(entry, own_tensors(child), child.axis, child.dtype), gain, entry
-            )
-        rounded = RoundedWeight(
-            q,
-            child.dtype,
-            device=getattr(layer, weight).device if q is None else q.device,
-            input_scales={} if of_input is None else own_tensors(of_input),
-            memory_format=getattr(torch, child.memory_format),
-        )
+        child, input_child = [children.pop(name, None) for name in _child_names(weight)]
+        rounded = _pickled_weight(layer, entry, child, input_child, gain)
         stored = replace(record_for(entry, rounded), trainable=child.trainable)
         values |= side_tensors(stored, rounded)
-        if q is not None:
+        if rounded.quantized is not None:
             if child.upgraded is None:
-                child.upgraded = _Upgraded(stored, stored.held_tensors(q), applier)
-            else:
+                child.upgraded = _Upgraded(stored, stored.held_tensors(rounded.quantized), applier)
+            else:  # A tied layer has had the same child.
                 child.upgraded.stored.tie.is_shared = True
             first, codes, applier = child.upgraded
             stored = stored.tied_to(first)
@@ -179,6 +191,7 @@ def _is_of_scheme(given: dict[str, Tensor], scheme: Scheme | None, rotate: int |
 
 
 def _taken(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    """Takes the tensors under a prefix out of a state dict, and returns them without it."""
     keys = [key for key in state if key.startswith(prefix)]
     return {key.removeprefix(prefix): state.pop(key) for key in keys}
 
@@ -191,7 +204,9 @@ def _upgraded_tensors(
     scheme = entry.scheme if isinstance(entry.scheme, Scheme) else None
     is_alike = _is_of_scheme(given, scheme, entry.rotate)
     is_alike &= _is_of_scheme(of_input, entry.activations, rotate=None)
-    if not is_alike or of_input.keys() != stored.input_names.keys() or bool(given) != bool(scheme):
+    has_same_input_scales = of_input.keys() == stored.input_names.keys()
+    has_codes_if_quantized = bool(given) == (scheme is not None)
+    if not (is_alike and has_same_input_scales and has_codes_if_quantized):
         return None
     tensors = {stored.input_names[keyword]: as_integers(x) for keyword, x in of_input.items()}
     if scheme is None:

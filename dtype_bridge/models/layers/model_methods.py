@@ -44,7 +44,7 @@ class ModelMethod:
 
 
 def _saves_only_adapters(model: nn.Module) -> bool:
-    """peft's models do, and so do transformers' once they have adapters of their own."""
+    """Whether it is peft's model, or one of transformers' with adapters of its own."""
     is_transformers = hasattr(type(model), "base_model_prefix")
     return hasattr(type(model), "get_base_model") or (
         is_transformers and hf.has_own_adapters(model)
@@ -52,7 +52,7 @@ def _saves_only_adapters(model: nn.Module) -> bool:
 
 
 def _is_a_librarys(model: nn.Module) -> bool:
-    """A wrapper, such as a SentenceTransformer, saves the model within it by that one's method."""
+    """Whether it is transformers' or diffusers' model, and no wrapper that saves one within it."""
     return hf.is_transformers_model(model) or hf.is_diffusers_model(model)
 
 
@@ -62,9 +62,8 @@ class QuantizedSave(ModelMethod):
     name = needs = "save_pretrained"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _holds_quantized_weights(self.model) or _saves_only_adapters(self.model):
-            return self.call_original(*args, **kwargs)
-        if not _is_a_librarys(self.model):
+        saves_codes = _holds_quantized_weights(self.model) and not _saves_only_adapters(self.model)
+        if not (saves_codes and _is_a_librarys(self.model)):
             return self.call_original(*args, **kwargs)
         # checkpoints builds on models, so it is looked up only now.
         save = pkgutil.resolve_name("dtype_bridge.checkpoints.saving:save_pretrained")
@@ -99,6 +98,7 @@ class _State(OrderedDict[str, Any]):
     model: "weakref.ref[nn.Module]"
 
     def __missing__(self, key: str) -> Tensor:
+        """Returns the quantized weight of this name, also where peft has wrapped its layer."""
         path, _, name = key.rpartition(".")
         model = self.model()
         for layer_path in path, f"{path}.base_layer":

@@ -14,7 +14,7 @@ Transform = Callable[[Tensor], Tensor]
 
 
 def _in_own_layout(tensor: Tensor, transform: Transform) -> Tensor:
-    """A flat view has no memory format to be changed."""
+    """Transforms a tensor and keeps its strides, as a flat view has no memory format to change."""
     if is_dtensor(tensor):
         return transform(tensor)
     return transform(tensor.detach().view(-1)).view(tensor.shape).detach()
@@ -27,7 +27,7 @@ def moved_only(tensor: Tensor, transform: Transform) -> Tensor:
 
 
 def _moved_in_place(tensor: Tensor, transform: Transform) -> Tensor:
-    """torch would give each of two tied layers a new tensor, and nothing could tie them again."""
+    """Moves a tied tensor as the same object. torch would give each layer a new one."""
     moved = moved_only(tensor, transform)
     if moved.is_meta == tensor.is_meta:
         tensor.data = moved
@@ -39,7 +39,7 @@ def _moved_in_place(tensor: Tensor, transform: Transform) -> Tensor:
 
 
 def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
-    """Returns the transform as the layer's tensors are to get it."""
+    """Returns a transform that only moves the codes and scales, and does all to the rest."""
     tensors = own_tensors(layer)
     treatments = {}
     for stored in stored_weights(layer).values():

@@ -10,10 +10,13 @@ from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
 from dtype_bridge.tensors.views.shapes import retiled
 
+_LEAST_NORMAL_EXPONENT = -126  # Of float32.
+
 
 def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | None:
     """Returns the same levels and scales in another integer type. Groups are on the last axis."""
-    old, new = format_of(stored.scheme.element), format_of(scheme.element)
+    old = format_of(stored.scheme.element)
+    new = format_of(scheme.element)
     columns = stored.shape[-1]
     levels = decode(unpack(as_bytes(stored.data), old.bits)[..., :columns], old.name)
     if stored.zero_point is not None:
@@ -27,6 +30,7 @@ def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | N
 
 
 def keeps_mxfp4_codes(entry: LayerPlan, stored: Value) -> bool:
+    """Whether a weight goes from MXFP4 to NVFP4 with nothing that would change its codes."""
     is_mxfp4 = isinstance(stored, QuantizedTensor) and stored.scheme == PRESETS["mxfp4"]
     return is_mxfp4 and entry.scheme == PRESETS["nvfp4"] and not (entry.rotate or entry.scale_rule)
 
@@ -43,10 +47,11 @@ def _mxfp4_in_nvfp4(
     if stored.axis != in_axis or not amax.isfinite().all():
         return None
     if shared is not None:
-        amax = torch.full_like(amax, max(-shared[0], shared[1]))
+        low, high = shared
+        amax = torch.full_like(amax, max(-low, high))
     # The smallest code is 0.5, so no scale is then above 2^8 times the global one.
     exponent = torch.frexp(amax).exponent - 8
-    global_scale = torch.ldexp(torch.ones_like(amax), exponent.clamp(min=-126))
+    global_scale = torch.ldexp(torch.ones_like(amax), exponent.clamp(min=_LEAST_NORMAL_EXPONENT))
     block_scales = decode(as_bytes(retiled(stored, None).scale), "e8m0")
     relative_scales = block_scales / global_scale[..., None, None]
     blocks_of_16 = ceil_div(stored.shape[in_axis], 16)

@@ -61,6 +61,7 @@ class SharedRanges:
         return self._members[self._layers[name].group]
 
     def of(self, name: str) -> Range | None:
+        """Returns the range of a layer's group, or None if it shares no scale."""
         entry = self._layers[name]
         has_tensor_scale = isinstance(entry.scheme, Scheme) and can_be_static(entry.scheme)
         if entry.group is None or not has_tensor_scale:
@@ -70,7 +71,8 @@ class SharedRanges:
             for member in self._members[entry.group]:
                 with naming(shown(member)):
                     spans.append(extremes(_as_held(self._values(member), self._layers[member])))
-            self._ranges[entry.group] = min(low for low, _ in spans), max(high for _, high in spans)
+            lows, highs = zip(*spans, strict=True)
+            self._ranges[entry.group] = min(lows), max(highs)
         return self._ranges[entry.group]
 
 
@@ -86,7 +88,8 @@ def rounded(
     `shared` is the range of the layer's group. `headroom` raises the group's global scale, as GPTQ
     needs.
     """
-    scheme, rule = entry.scheme, entry.scale_rule
+    scheme = entry.scheme
+    rule = entry.scale_rule
     assert isinstance(scheme, Scheme)
     extremes(values)  # Refuses NaN and infinity.
     fixed: dict[str, Any] = {}
@@ -97,7 +100,7 @@ def rounded(
     held_values = _as_held(values, entry)
     if hessian is not None and entry.held_groups > 1:
         return _by_groups(held_values, entry, hessian)
-    if hessian is not None:
+    if hessian is not None:  # Rotating the inputs rotates both of its axes.
         hessian = rotated(rotated(hessian, entry.rotate), entry.rotate, axis=-2)
     axis = entry.axis(scheme)
     q = quantize(

@@ -52,17 +52,20 @@ def sharded_product(
     bias: Tensor | None,
     weight: CutMatrix,
 ) -> Tensor:
-    """`multiply` takes this rank's part of the input and of the bias."""
+    """Returns a linear layer's output. `multiply` takes this rank's part of the input and bias."""
     from torch.distributed.tensor import Partial
 
-    input_placements, gradient_placements = [], []
+    input_placements = []
+    gradient_placements = []
     is_partial_sum = False
     for placement in weight.placements:
         axis = axis_cut_by(placement)
         cuts_inputs = axis == weight.in_axis
         of_input = cut_along(placement, x.dim() - 1 if cuts_inputs else None)
         input_placements.append(of_input)
-        gradient_placements.append(of_input if axis is None or cuts_inputs else Partial())
+        # A rank with some of the outputs has only a share of the input's gradient.
+        cuts_outputs = axis is not None and not cuts_inputs
+        gradient_placements.append(Partial() if cuts_outputs else of_input)
         is_partial_sum |= cuts_inputs
     own_input = x.redistribute(placements=input_placements).to_local(
         grad_placements=gradient_placements
@@ -70,13 +73,16 @@ def sharded_product(
     if bias is None or not is_partial_sum:
         return _output(multiply(own_input, None if bias is None else local(bias)), weight)
     y = _output(multiply(own_input, None), weight)
-    return y + bias.to(y.dtype)
+    return y + bias.to(y.dtype)  # It is added once, and not by each rank.
 
 
 def sharded_lookup(
     look_up: Callable[[Tensor], Tensor], indices: "DTensor", table: CutMatrix
 ) -> Tensor:
-    """`look_up` takes indices into this rank's rows. The rows of other ranks count as zeros."""
+    """Returns an embedding's rows, with zeros for those that other ranks have.
+
+    `look_up` takes indices into this rank's rows.
+    """
     whole_indices = indices.full_tensor()
     rows = table.shape[0]
     row_placements = [
@@ -85,9 +91,8 @@ def sharded_lookup(
     ]
     every_row = torch.arange(rows, device=whole_indices.device)
     own_rows = distributed(every_row, table.mesh, row_placements).to_local()
-    place_of_row = torch.full_like(every_row, -1).index_copy(
-        0, own_rows, every_row[: len(own_rows)]
-    )
+    place_of_row = torch.full_like(every_row, -1)  # Among this rank's rows, or -1 for another's.
+    place_of_row = place_of_row.index_copy(0, own_rows, every_row[: len(own_rows)])
     places = place_of_row.index_select(0, whole_indices.flatten()).view(whole_indices.shape)
     y = look_up(places.clamp(min=0)).masked_fill(places[..., None] < 0, 0)
     return _output(y, table)

@@ -46,18 +46,16 @@ def cuts_fall_on(
     unit: int, size: int, axis: int, mesh: "DeviceMesh", placements: Sequence["Placement"]
 ) -> bool:
     """Whether every rank's part of an axis of this size begins at a multiple of `unit`."""
-    counts = [
-        count
-        for dimension, placement in enumerate(placements)
-        if axis_cut_by(placement) == axis
-        for count in (mesh.size(dimension), runs_of(placement))
-        if count > 1
-    ]
-    if unit == 1 or not counts:
+    part_counts = []  # Of each cut of this axis: among ranks, or into runs.
+    for dimension, placement in enumerate(placements):
+        if axis_cut_by(placement) == axis:
+            part_counts += [mesh.size(dimension), runs_of(placement)]
+    part_counts = [count for count in part_counts if count > 1]
+    if unit == 1 or not part_counts:
         return True
-    if len(counts) == 1:
-        return ceil_div(size, counts[0]) % unit == 0
-    return size % (math.prod(counts) * unit) == 0
+    if len(part_counts) == 1:  # Only the last part may be shorter.
+        return ceil_div(size, part_counts[0]) % unit == 0
+    return size % (math.prod(part_counts) * unit) == 0
 
 
 def _extents(entry: LayerPlan) -> list[int]:
@@ -86,7 +84,10 @@ def _unit_along(entry: LayerPlan, axis: int) -> int:
 def sharding_for(
     entry: LayerPlan, mesh: "DeviceMesh", placements: Sequence["Placement"]
 ) -> Sharding:
-    """Checks that the weight can be cut so. It looks at no shard, so every rank raises alike."""
+    """Returns the record of this cut of a weight, or raises if it falls inside a block.
+
+    It looks at no shard, so every rank raises alike.
+    """
     cut_axes = sorted({axis for axis in map(axis_cut_by, placements) if axis is not None})
     if cut_axes and len(entry.shape) != 2 + entry.batch_dims:
         raise ArgumentError(
@@ -95,7 +96,8 @@ def sharding_for(
         )
     splits_tiles = False
     for axis in cut_axes:
-        size, unit = entry.shape[axis], _unit_along(entry, axis)
+        size = entry.shape[axis]
+        unit = _unit_along(entry, axis)
         if not cuts_fall_on(unit, size, axis, mesh, placements):
             raise ArgumentError(
                 f"{shown(entry.module)} cannot be sharded: cutting the {size} values of axis "
@@ -129,12 +131,14 @@ def _held_axis(stored: StoredWeight, name: str, rank: int, axis: int) -> int | N
     if rank < len(stored.order):  # It has a scale for each expert.
         return axis if axis < rank else None
     is_tiled_axis = name.endswith(SWIZZLED) and axis >= stored.entry.batch_dims
-    if _extents(stored.entry)[axis] == -1 or (is_tiled_axis and stored.sharding.splits_tiles):
+    has_one_scale_along = _extents(stored.entry)[axis] == -1
+    if has_one_scale_along or (is_tiled_axis and stored.sharding.splits_tiles):
         return None
     return stored.order.index(axis)
 
 
 def _placements_of(stored: StoredWeight, name: str, rank: int) -> list["Placement"]:
+    """Returns how a stored tensor with `rank` axes is cut, given the cut of its weight."""
     assert stored.sharding is not None
     placements = []
     for placement in stored.sharding.placements:

@@ -43,6 +43,7 @@ class Smoothing:
 
 
 def combined(smoothings: Iterable[Smoothing]) -> Smoothing:
+    """Returns one smoothing that makes all the changes of these."""
     whole = Smoothing()
     for smoothing in smoothings:
         whole.input_scales |= smoothing.input_scales

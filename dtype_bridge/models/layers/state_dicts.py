@@ -31,14 +31,19 @@ OTHER_PLAN = "Convert the model with the plan that the state dict was made with.
 
 
 def summary(tensors: Mapping[str, Tensor]) -> str:
+    """Returns the tensors' names and shapes, as one line."""
     return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in sorted(tensors.items()))
 
 
 def _in_own_layout(
     stored: StoredWeight, given: dict[str, Tensor], own: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Scales are swizzled only for quantized inputs, so another plan may give the other layout."""
-    names, scheme = stored.names, stored.entry.scheme
+    """Returns the given tensors, with their scales swizzled exactly if the layer's own are.
+
+    Scales are swizzled only for quantized inputs, so another plan may give the other layout.
+    """
+    names = stored.names
+    scheme = stored.entry.scheme
     if names is None or not (isinstance(scheme, Scheme) and can_swizzle(scheme)):
         return given
     is_swizzled = names.scale.endswith(SWIZZLED)
@@ -66,11 +71,11 @@ def _input_names_in(stored: StoredWeight, given: Mapping[str, Tensor]) -> dict[s
 def _add_input_scales(
     layer: nn.Module, stored: StoredWeight, names: dict[str, str], scales: Mapping[str, Tensor]
 ) -> None:
+    """Gives a layer copies of static input scales that its plan did not have."""
     device = own_tensors(layer)[stored.dtype_name].device
-    for name, scale in scales.items():  # An offloaded layer's Parameters are on the meta device.
-        buffers_of(layer)[name] = scale.to(
-            scale.device if device.type == "meta" else device, copy=True
-        )
+    is_offloaded = device.type == "meta"
+    for name, scale in scales.items():
+        buffers_of(layer)[name] = scale.to(scale.device if is_offloaded else device, copy=True)
     with_scales = replace(stored, input_names=names)
     vars(layer)[WEIGHTS] = stored_weights(layer) | {stored.entry.weight: with_scales}
 
@@ -84,16 +89,14 @@ def _take_as_saved(
     """
     entry = stored.entry
     name = prefix + entry.weight
-    if (
-        f"{name}_scale" not in state
-        or len(entry.shape) != 2
-        or not isinstance(entry.scheme, Scheme)
-    ):
+    is_quantized_matrix = isinstance(entry.scheme, Scheme) and len(entry.shape) == 2
+    if f"{name}_scale" not in state or not is_quantized_matrix:
         return False
     own = own_tensors(layer)
     if own[stored.dtype_name].is_meta or is_dtensor(own[stored.dtype_name]):
         return False
     q = retiled(stored.quantized(own), None)
+    assert isinstance(entry.scheme, Scheme)
     group = ConfigGroup(entry.scheme, entry.activations)
     expected = group.tensors(name, q) if entry.in_axis == 1 else conv1d.tensors(group, name, q)
     for key, tensor in expected.items():
@@ -105,11 +108,39 @@ def _take_as_saved(
     return True
 
 
+def _fit_stored_tensors(
+    layer: nn.Module, stored: StoredWeight, state: dict[str, Any], prefix: str
+) -> str | None:
+    """Rewrites one weight's tensors as the layer holds them. Returns why they do not fit, if so."""
+    weight = stored.entry.weight
+    tensors = own_tensors(layer)
+    own = {name: tensors[name] for name in stored.tensor_names}
+    keys = [key for key in state if key.startswith(prefix + prefix_of(weight))]
+    given = {key.removeprefix(prefix): state.pop(key) for key in keys}
+    input_names = _input_names_in(stored, given)
+    new_scales = {name: given.pop(name) for name in input_names.values()}
+
+    has_codes_or_scales = any(name != stored.dtype_name for name in given)
+    if has_codes_or_scales:
+        given = _in_own_layout(stored, given, own)
+        if summary(given) != summary(own):
+            return (
+                f"{prefix}{weight} holds {summary(own)}, but the state dict has {summary(given)}. "
+                + OTHER_PLAN
+            )
+    else:  # The dtype's tensor is empty, so nothing is lost if an ordinary model's state lacks it.
+        given.setdefault(stored.dtype_name, own[stored.dtype_name].detach())
+    if new_scales:
+        _add_input_scales(layer, stored, input_names, new_scales)
+    state.update({prefix + name: tensor for name, tensor in (given | new_scales).items()})
+    return None
+
+
 def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
     """Puts the given scales in the layer's layout. Returns why they do not fit, if so."""
-    tensors = own_tensors(layer)
     for weight, stored in stored_weights(layer).items():
-        if not _take_as_saved(layer, stored, state, prefix) and f"{prefix}{weight}_scale" in state:
+        is_taken = _take_as_saved(layer, stored, state, prefix)
+        if not is_taken and f"{prefix}{weight}_scale" in state:
             return (
                 f"{prefix}{weight} is not the weight that this checkpoint has. Load the checkpoint "
                 "with checkpoints.load."
@@ -119,20 +150,7 @@ def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | 
                 f"{prefix}{weight} is quantized, and the state dict has it unquantized. Load it "
                 "before models.convert, or after models.restore."
             )
-        own = {name: tensors[name] for name in stored.tensor_names}
-        keys = [key for key in state if key.startswith(prefix + prefix_of(weight))]
-        given = {key.removeprefix(prefix): state.pop(key) for key in keys}
-        input_names = _input_names_in(stored, given)
-        new_scales = {name: given.pop(name) for name in input_names.values()}
-        if not given.keys() - {stored.dtype_name}:
-            # It is empty, so nothing is lost if an ordinary model's state dict lacks it.
-            given.setdefault(stored.dtype_name, own[stored.dtype_name].detach())
-        elif summary(given := _in_own_layout(stored, given, own)) != summary(own):
-            return (
-                f"{prefix}{weight} holds {summary(own)}, but the state dict has {summary(given)}. "
-                + OTHER_PLAN
-            )
-        if new_scales:
-            _add_input_scales(layer, stored, input_names, new_scales)
-        state.update({prefix + name: tensor for name, tensor in (given | new_scales).items()})
+        refusal = _fit_stored_tensors(layer, stored, state, prefix)
+        if refusal is not None:
+            return refusal
     return None

@@ -37,6 +37,7 @@ _INPUT_COUNTS = {operator.kind: _count_inputs(operator) for operator in TABLE if
 
 
 def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
+    """Raises unless calibration has given the operator all that it needs."""
     module, kind = operator_place(name)
     ranges = [span for span in entry.input_ranges if span]
     if module not in plan.paths or len(ranges) != _INPUT_COUNTS.get(kind):
@@ -74,6 +75,7 @@ def scripts(plan: Plan, survey: Survey) -> list[Script]:
 
 
 def set_up(survey: Survey, module_scripts: list[Script]) -> None:
+    """Gives modules their scripts and scales, and hooks that mark their children's calls."""
     for script in module_scripts:
         module = survey.modules[script.module]
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
@@ -87,6 +89,7 @@ def set_up(survey: Survey, module_scripts: list[Script]) -> None:
 
 
 def take_down(survey: Survey) -> None:
+    """Undoes `set_up`."""
     for module in survey.aliases:
         Step.detach(module)
         if isinstance(module, Scripted):

@@ -53,6 +53,7 @@ def from_integers(bits: Tensor) -> Tensor:
 
 
 def _scales_label(scheme: Scheme) -> str:
+    """Returns the type and reach of a scheme's scales, such as "float32_per_row"."""
     sizes = ["row" if size == -1 else str(size) for size in scheme.block]
     return f"{format_of(scheme.scale).name}_per_{'x'.join(sizes) or 'tensor'}"
 
@@ -67,7 +68,8 @@ class TensorNames(NamedTuple):
 
     @classmethod
     def of(cls, entry: LayerPlan) -> "TensorNames":
-        scheme, prefix = entry.scheme, prefix_of(entry.weight)
+        scheme = entry.scheme
+        prefix = prefix_of(entry.weight)
         assert isinstance(scheme, Scheme)
         rotation = f"_rotated_{entry.rotate}" if entry.rotate else ""
         layout = SWIZZLED if entry.is_swizzled else ""
@@ -156,6 +158,7 @@ class StoredWeight:
         ]
 
     def _in_weights_order(self, held: Tensor) -> Tensor:
+        """Returns a view of a held tensor with its axes in the order of the weight's."""
         is_permuted = held.dim() == len(self.order) and list(self.order) != sorted(self.order)
         return held.permute(inverse(self.order)) if is_permuted else held
 

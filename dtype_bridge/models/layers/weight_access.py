@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,13 @@ from dtype_bridge._compat.torch import own_tensors
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.models.layers.lazy_weight import LazyWeight, is_traced, traced_copy
 from dtype_bridge.models.layers.sharding import is_cut_by_fsdp, local_weight
-from dtype_bridge.models.layers.storage import StoredWeight, stored_weights
+from dtype_bridge.models.layers.storage import Sharding, StoredWeight, stored_weights
 from dtype_bridge.models.onnx.exporter import is_exporting_to_onnx
 from dtype_bridge.models.onnx.layers import weight_values
 from dtype_bridge.tensors.quantized import QuantizedTensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 def _own_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -38,6 +42,18 @@ def _gathered_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Ten
     return stored.decoded(stored.quantized(whole))
 
 
+def _as_dtensor(
+    values: Tensor, like: "DTensor", sharding: Sharding | None, shape: tuple[int, ...]
+) -> Tensor:
+    """Returns the weight of which `values` is this rank's part, or with no sharding, the whole."""
+    whole_on_each_rank = [cut_along(placement, None) for placement in like.placements]
+    placements = whole_on_each_rank if sharding is None else sharding.placements
+    weight = assembled_dtensor(values, like.device_mesh, placements, shape)
+    if not is_traced():
+        vars(weight)[hf.INITIALIZED_FLAG] = True
+    return weight
+
+
 def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
     """Returns what the ordinary layer would hold now. That is a DTensor if the codes are."""
     tensors = own_tensors(layer)
@@ -45,34 +61,33 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
         return weight_values(stored, tensors)
     if is_traced():  # Under a function mode, torch 2.11 cannot trace a subclass's attributes.
         tensors = {name: tensors[name].detach() for name in stored.tensor_names}
-    first = tensors[stored.dtype_name]
+    dtype_holder = tensors[stored.dtype_name]
     is_gathered = is_cut_by_fsdp(stored, tensors)
     sharding = None if is_gathered else stored.sharding
-    decode: Callable[[], Tensor] = functools.partial(
-        _gathered_values if is_gathered else _own_values, stored, tensors
-    )
-    device = first.device
-    if (place := offloading.own_place(layer)) is not None:  # peft puts adapters on this device.
-        device = place.device
+
+    place = offloading.own_place(layer)
+    device = dtype_holder.device if place is None else place.device  # peft puts adapters there.
+    decode: Callable[[], Tensor]
+    if place is not None:
         decode = functools.partial(_offloaded_values, stored, place)
+    elif is_gathered:
+        decode = functools.partial(_gathered_values, stored, tensors)
+    else:
+        decode = functools.partial(_own_values, stored, tensors)
+
     if is_traced():
         values = traced_copy(decode())
     else:
         outline = torch.empty(
             stored.shape if sharding is None else sharding.local_shape,
-            dtype=first.dtype,
+            dtype=dtype_holder.dtype,
             device="meta",
             memory_format=getattr(torch, stored.memory_format),
         )
         values = LazyWeight.of(outline, device, decode, is_the_weight=True)
-    if not is_dtensor(first):
-        return values
-    whole_on_each_rank = [cut_along(placement, None) for placement in first.placements]
-    placements = whole_on_each_rank if sharding is None else sharding.placements
-    weight = assembled_dtensor(values, first.device_mesh, placements, stored.shape)
-    if not is_traced():
-        vars(weight)[hf.INITIALIZED_FLAG] = True
-    return weight
+    if is_dtensor(dtype_holder):
+        return _as_dtensor(values, dtype_holder, sharding, stored.shape)
+    return values
 
 
 def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:

@@ -102,13 +102,17 @@ class TracedCall(NamedTuple):
 
 
 def _is_data(x: object) -> bool:
+    """Whether it is a dense floating tensor with at least one axis."""
     if not isinstance(x, Tensor):
         return False
     return x.dtype in WIDE_FLOATS and x.dim() > 0 and x.layout == torch.strided and not x.is_nested
 
 
 def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedCall | None:
-    """Returns None for other functions, and for arithmetic on integers or with a scalar."""
+    """Returns a call of a function as one that can be quantized.
+
+    It is None for other functions, and for arithmetic on integers or with a scalar.
+    """
     operator = OPERATORS.get(function)
     if operator is None or operator.needs is None or kwargs.get("out") is not None:
         return None
@@ -142,29 +146,30 @@ def scale_rows(entry: OperatorPlan) -> Tensor:
 
 
 def _static_scales(scheme: Scheme, row: Tensor) -> list[Tensor]:
+    """Returns a row's scale, and the code of any zero point."""
     return [row[0], encode(row[1], scheme.element)] if scheme.zero_point else [row[0]]
 
 
 def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
     """Returns the values of x once it is quantized under a row's scale and zero point."""
     element = format_of(how.scheme.element)
-    has_one_integer_scale = (
-        element.kind == "int" and not how.scheme.block and not how.scheme.global_scale
-    )
+    has_one_scale = not how.scheme.block and not how.scheme.global_scale
+    has_one_integer_scale = element.kind == "int" and has_one_scale
     if not (has_one_integer_scale and x.dtype != torch.float64 and needs_no_autograd([x])):
         return quantized_input(x, how, _static_scales(how.scheme, row)).dequantize()
     # The same in torch's own operators, which Inductor fuses with their neighbours.
     scale, zero_point = row.unbind()
-    steps = (
-        (x.float() / scale).nan_to_num(0).clamp(element.min - zero_point, element.max - zero_point)
-    )
+    steps = (x.float() / scale).nan_to_num(0)
+    steps = steps.clamp(element.min - zero_point, element.max - zero_point)
     largest = torch.finfo(x.dtype).max
     return (steps.round() * scale).clamp(-largest, largest).to(x.dtype)
 
 
 def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> list[Any]:
     """Returns the values that the quantized operands have."""
-    scheme, kind, operands = entry.activations, call.operator.weight, list(call.operands)
+    scheme = entry.activations
+    kind = call.operator.weight
+    operands = list(call.operands)
     assert scheme is not None
     axis = input_axis(scheme, operands[1].dim() - 2 if kind else 0)
 
@@ -184,10 +189,37 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
 
 
 def _called_on(call: TracedCall, values: list[Any], write: bool) -> Tensor:
+    """Calls the function on these operands. With `write`, one in place changes the original."""
     y = call.function(*values, *call.args, **call.kwargs)
     if write and call.function in _IN_PLACE:
         return call.operands[0].copy_(y)
     return y
+
+
+def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> list[Any]:
+    """Returns the operands quantized, or where no operator of ours takes them, only rounded."""
+    operator = call.operator
+    operands = list(call.operands)
+    scheme = entry.activations
+    assert scheme is not None
+    scales = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
+    dtype = autocast_dtype(operands[0]) if operator.graph else None
+    if dtype is not None:
+        operands = [x.to(dtype) for x in operands]
+    spatial_axes = operands[1].dim() - 2 if operator.weight else 0
+    how = InputFormat(scheme, input_axis(scheme, spatial_axes), swizzled=False)
+
+    if operator.kind == "cat":
+        return [[_rounded(x, how, scales[0]) for x in operands[0]]]
+    for index, row in enumerate(scales):
+        if operator.graph is None:
+            operands[index] = _rounded(operands[index], how, row)
+        else:
+            operands[index] = quantized_input(operands[index], how, _static_scales(scheme, row))
+    if operator.weight is not None and entry.scheme is not None:
+        w = operands[1]
+        operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))
+    return operands
 
 
 def run_quantized(
@@ -199,28 +231,7 @@ def run_quantized(
     """
     if is_exporting_to_onnx():
         return _called_on(call, _operands_for_onnx(call, entry, rows), write)
-    operator = call.operator
-    operands = list(call.operands)
-    scheme = entry.activations
-    assert scheme is not None
-    scales = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
-    dtype = autocast_dtype(operands[0]) if operator.graph else None
-    if dtype is not None:
-        operands = [x.to(dtype) for x in operands]
-    spatial = operands[1].dim() - 2 if operator.weight else 0
-    how = InputFormat(scheme, input_axis(scheme, spatial), swizzled=False)
-    if operator.kind == "cat":
-        operands = [[_rounded(x, how, scales[0]) for x in operands[0]]]
-    elif operator.graph is None:
-        operands[: len(scales)] = [
-            _rounded(x, how, row) for x, row in zip(operands, scales, strict=False)
-        ]
-    else:
-        for index, row in enumerate(scales):
-            operands[index] = quantized_input(operands[index], how, _static_scales(scheme, row))
-    if operator.weight is not None and entry.scheme is not None:
-        w = operands[1]
-        operands[1] = quantize(w, entry.scheme, operator.weight.axis(entry.scheme, w.dim()))
-    if operator.graph is not None:
-        return typing.cast(Tensor, operator.graph(*operands, *call.args, **call.kwargs))
+    operands = _quantized_operands(call, entry, rows)
+    if call.operator.graph is not None:
+        return typing.cast(Tensor, call.operator.graph(*operands, *call.args, **call.kwargs))
     return _called_on(call, [dequantized(x) for x in operands], write)

@@ -70,7 +70,8 @@ class _Replay(TorchFunctionMode):
 
     def __init__(self, script: Script, scales: Tensor | None) -> None:
         super().__init__()
-        self.script, self.scales = script, scales
+        self.script = script
+        self.scales = scales
         self.paths = list(script.paths)
         self.taken: list[str] = []
         self.depth = 0  # Of the calls of children.
@@ -104,6 +105,7 @@ class _Replay(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        """Quantizes the calls that the script names, unless a child makes them."""
         kwargs = kwargs or {}
         call = None if self.depth else as_call(func, args, kwargs)
         step = None if call is None else f"{call.operator.kind}()"
@@ -196,7 +198,10 @@ def scripted(module: nn.Module, script: Script, scales: Tensor | None) -> nn.Mod
 
 
 def _reduce_traced(module: Scripted, protocol: int) -> tuple[Any, ...]:
-    """A torch.fx module makes a new class whenever it is copied, so the copy is scripted anew."""
+    """Pickles or copies a torch.fx module as a plain one that is then scripted anew.
+
+    Such a module makes a new class whenever it is copied.
+    """
     plain = shallow_copy(module, original_class(module))
     script = vars(plain).pop(SCRIPT)
     scales = buffers_of(plain).pop(SCALES, None)

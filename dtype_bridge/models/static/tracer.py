@@ -37,10 +37,12 @@ class Trace:
     paths: dict[str, set[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(set))
 
     def note_convolution(self, name: str, call: ConvolutionCall) -> None:
+        """Keeps the convolution's call with the largest input."""
         calls = self.convolutions.get(name, call), call
         self.convolutions[name] = max(calls, key=lambda each: math.prod(each.input_shape))
 
     def merge(self, other: "Trace") -> None:
+        """Adds what another rank's runs showed."""
         for name, call in other.convolutions.items():
             self.note_convolution(name, call)
         self.masks |= other.masks
@@ -141,6 +143,7 @@ class Tracer(OperatorObserver):
         super().before_module(call)
 
     def after_module(self, call: ModuleCall, output: object) -> object:
+        """Notes the module's path, and that a converted layer's input and output are 8-bit."""
         frame = self.leave(call)
         if frame is None:
             return output
@@ -155,7 +158,7 @@ class Tracer(OperatorObserver):
         return output
 
     def before_function(self, call: FunctionCall) -> None:
-        """An operator's inputs are observed first, since it may write to them."""
+        """Observes an operator's inputs before the call, since it may write to them."""
         self._running = self.operator_of(call)
         if self._running is None:
             return
@@ -182,6 +185,7 @@ class Tracer(OperatorObserver):
         return all(x in self.quantized for x in inputs)
 
     def _after_operator(self, running: NamedOperator, output: Any) -> None:
+        """Notes whether an operator was worth quantizing, and that it made this output."""
         name, call = running
         inputs = [x for shared in call.inputs() for x in shared]
         worthwhile = self._is_worth_quantizing(call.operator.needs, inputs)
@@ -194,6 +198,7 @@ class Tracer(OperatorObserver):
             self._mark_quantized([*inputs, output])
 
     def _after_other(self, call: FunctionCall, output: object) -> None:
+        """Follows sums and 8-bit data through a function that is not quantized itself."""
         inputs, outputs = call.inputs, tensors_in(output)
         if not (inputs and outputs):
             return
@@ -212,7 +217,7 @@ class Tracer(OperatorObserver):
             self._note_follower(operator.kind, inputs[0], outputs[0])
 
     def _note_follower(self, kind: str, x: Tensor, y: Tensor) -> None:
-        """A relu or a norm goes by its module's name, if it is a module of its own."""
+        """Notes that a relu or a norm took a result, by its module's name if it has its own."""
         frame = self.frames[-1]
         is_module = type(frame.module).forward is _FOLLOWERS[kind]
         name = frame.name if is_module else f"{kind}()"
