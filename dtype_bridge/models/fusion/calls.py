@@ -71,7 +71,7 @@ def _operands(
     operands: dict[str, OperandNodes] = {}
     nodes = iter(tensors)
     numbers = iter(facts)
-    extents = iter(sizes[1:])  # The first only keeps the list from being empty.
+    extents = iter(sizes[1:])  # The first is a filler, so that the list is never empty.
     for name, kind in zip(names, numbers, strict=False):
         if kind == PLAIN:
             operands[name] = next(nodes)
