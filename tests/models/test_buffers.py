@@ -1,5 +1,3 @@
-"""Buffers that no checkpoint holds get the values that transformers gives them."""
-
 import pytest
 import torch
 import transformers as tf

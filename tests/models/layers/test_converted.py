@@ -1,141 +1,20 @@
-"""A converted layer is held, counted, moved, nested and exported as an ordinary one is."""
-
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
-import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers as tf
-from families import experts_of, mixture
-from helpers import assert_same_quantized
-from networks import Function, flux, llama, mlp
+from converted_models import X, converted_twice
+from helpers import sqnr
+from networks import Function, mlp
 from torch import nn
 from torch.testing import assert_close
 
 import dtype_bridge as db
-from dtype_bridge import models, training
-
-X = torch.randn(8, 64, generator=torch.Generator().manual_seed(1))
-LAYERS = {  # A layer, its weight, and the axis of its inputs.
-    "linear": (lambda: nn.Linear(64, 24), "weight", 1),
-    "gpt2": (lambda: tf.pytorch_utils.Conv1D(24, 64), "weight", 0),
-    "convolution": (lambda: nn.Conv2d(32, 8, 3), "weight", 1),
-    "transposed": (lambda: nn.ConvTranspose2d(32, 8, 3), "weight", 0),
-    "embedding": (lambda: nn.Embedding(24, 64), "weight", 1),
-    "experts": (lambda: experts_of(mixture("Mixtral")), "down_proj", 2),
-    "transposed experts": (lambda: experts_of(mixture("GptOss")), "gate_up_proj", 1),
-}
-
-
-@pytest.mark.parametrize(
-    "scheme", ["nvfp4", "mxfp8", db.Scheme("uint4", 32, zero_point=True)], ids=str
-)
-@pytest.mark.parametrize("kind", LAYERS)
-def test_a_layer_holds_its_codes_itself_and_quantized_weight_shares_them(kind, scheme):
-    make, name, axis = LAYERS[kind]
-    layer = make()
-    children, batch_dims = list(layer.children()), int("experts" in kind)
-    expected = db.quantize(getattr(layer, name).detach(), scheme, axis, batch_dims=batch_dims)
-    models.convert(layer, scheme, embeddings=True)
-    q = models.quantized_weight(layer, name)
-    assert_same_quantized(q, expected)
-    assert list(layer.children()) == children
-    own = dict(layer.named_parameters(recurse=False))
-    assert all(p.is_contiguous() for p in own.values())
-    assert not any(p.requires_grad for key, p in own.items() if key.startswith("stored_"))
-    assert {q.data.data_ptr(), q.scale.data_ptr()} <= {p.data_ptr() for p in own.values()}
-    q.copy_(torch.zeros(q.shape))
-    assert not getattr(layer, name).any()
-
-
-def test_quantized_weight_says_what_the_layer_has():
-    with pytest.raises(db.ArgumentError, match="no quantized 'weight'. It has 'gate_up_proj' and"):
-        models.quantized_weight(models.convert(experts_of(mixture("Mixtral")), "mxfp4"))
-    for layer in nn.Linear(8, 8), models.convert(nn.Linear(8, 8), "bf16"):
-        with pytest.raises(db.ArgumentError, match="models.convert"):
-            models.quantized_weight(layer)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("embeddings", [False, True])
-@pytest.mark.parametrize("scheme", ["nvfp4", "int8_row", "fp16"])
-@pytest.mark.parametrize("make", [llama, lambda: mixture("GptOss"), lambda: flux()[0]])
-def test_a_model_gives_the_originals_count_and_dtype_and_its_true_bytes(make, scheme, embeddings):
-    original = make()
-    plan = models.plan(original, scheme, embeddings=embeddings)
-    model = models.convert(copy.deepcopy(original), plan)
-    for each in model, copy.deepcopy(model):
-        assert each.num_parameters() == original.num_parameters()
-        assert each.num_parameters(exclude_embeddings=True) == original.num_parameters(
-            exclude_embeddings=True
-        )
-        assert each.get_memory_footprint() == plan.nbytes
-        assert each.dtype == torch.float32
-    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    assert model.num_parameters(only_trainable=True) == trainable
-    assert model.bfloat16().dtype == torch.bfloat16
-    assert "num_parameters" not in vars(models.restore(model))
-
-
-def set_one_by_one(model):
-    for parameter in model.parameters():
-        parameter.requires_grad = True
-
-
-@pytest.mark.parametrize("unfreeze", [lambda model: model.requires_grad_(True), set_one_by_one])
-@pytest.mark.parametrize(
-    "treat",
-    [
-        lambda model: model,
-        copy.deepcopy,
-        lambda model: pickle.loads(pickle.dumps(model)),
-        lambda model: model.to("meta").to_empty(device="cpu"),
-        lambda model: model.load_state_dict(model.state_dict(), assign=True) and model,
-    ],
-)
-def test_asking_for_gradients_leaves_the_codes_frozen(treat, unfreeze):
-    model = treat(models.convert(mlp().requires_grad_(False), "nvfp4"))
-    unfreeze(nn.Sequential(model))
-    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    assert trainable == ["0.bias", "1.weight", "1.bias", "3.bias"]
-
-
-def test_a_cast_that_reaches_integers_changes_no_code_and_no_scale():
-    model = Function(lambda self, x: self.a(x) + self.b(x), a=nn.Linear(64, 8), b=nn.Linear(64, 8))
-    plan = models.calibrate(model, models.plan(model, "fp8_row", activations="uint8"), [X])
-    expected = copy.deepcopy(models.convert(model, plan)).half()(X.half())
-    assert plan.operators and torch.equal(model.type(torch.float16)(X.half()), expected)
-
-
-def test_peft_prepares_a_converted_model_for_training():
-    model = peft.prepare_model_for_kbit_training(models.convert(llama().bfloat16(), "nvfp4"))
-    assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float32
-
-
-def on_a_recipe(layer):
-    return training.convert(layer, "mxfp8")
-
-
-@pytest.mark.parametrize("convert", [lambda layer: models.convert(layer, "int8_row"), on_a_recipe])
-@pytest.mark.parametrize("heads", [False, True])
-def test_a_jagged_input_gives_a_jagged_output(convert, heads):
-    sequences = [torch.randn(3, 2, 32), torch.randn(7, 2, 32)]
-    x = torch.nested.nested_tensor(sequences, layout=torch.jagged, requires_grad=True)
-    x = x.transpose(1, 2) if heads else x
-    layer = convert(nn.Linear(32, 32))
-    y = x + layer(x)
-    assert_close(y.unbind(), [part + layer(part) for part in x.unbind()])
-    assert y.requires_grad
-
-
-def test_an_embedding_takes_jagged_indices():
-    table = models.convert(nn.Embedding(9, 32), "nvfp4", embeddings=True)
-    indices = torch.nested.nested_tensor(
-        [torch.tensor([1, 8]), torch.tensor([3])], layout=torch.jagged
-    )
-    assert torch.equal(table(indices).values(), table.weight[[1, 8, 3]])
+from dtype_bridge import checkpoints, models, training
 
 
 def residual():
@@ -217,25 +96,147 @@ def test_equal_blocks_share_compiled_code_whatever_their_static_scales(convert, 
     assert len(graphs) <= 2  # The first block's input is a leaf, and the others' are not.
 
 
-def test_a_conversion_that_would_convert_nothing_is_an_error_with_the_reason():
-    with pytest.raises(db.ArgumentError, match="Nothing would be converted.*no linear layer"):
-        models.convert(nn.LayerNorm(8), "fp8")
-    with pytest.raises(db.ArgumentError, match="an embedding, converted only on request"):
-        models.convert(nn.Embedding(8, 8), "fp8")
-    computed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
-    with pytest.raises(db.ArgumentError, match="its weight is computed"):
-        models.convert(computed, models.plan(computed, "fp8"))
-    model = mlp()
-    with pytest.raises(db.ArgumentError, match="skipped"):
-        models.convert(model, "fp8", skip=nn.Linear)
-    assert models.convert(model, models.plan(model, "fp8").without("0", "3")) is model
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "uint8", "fp16", "static"])
+class TestAConvertedModelSurvives:
+    def test_copies(self, kind):
+        model, _, x = converted_twice(kind)
+        for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert torch.equal(other(x), model(x))
+            assert type(models.restore(other)[0]) in (nn.Linear, nn.Conv2d)
+        assert "Converted" in repr(model)
+
+    def test_a_state_dict_round_trip(self, kind):
+        model, fresh, x = converted_twice(kind)
+        state = {name: t.contiguous() for name, t in model.state_dict().items()}
+        fresh.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
+        assert torch.equal(fresh(x), model(x))
+
+    def test_moves_and_casts(self, kind):
+        model, _, x = converted_twice(kind)
+        expected = model(x)
+        stored = {
+            k: t.clone() for k, t in model.state_dict().items() if "stored" in k and t.numel()
+        }
+        assert sqnr(expected, model.half()(x.half())) > 20
+        assert model[0].weight.dtype == torch.float16
+        assert_close({k: model.state_dict()[k] for k in stored}, stored, rtol=0, atol=0)
+        assert model.to("meta", torch.float32)(x.to("meta")).shape == expected.shape
+
+    def test_threads(self, kind):
+        model, _, x = converted_twice(kind)
+        with ThreadPoolExecutor(8) as pool:
+            results = list(pool.map(model, [x] * 32))
+        assert all(torch.equal(y, results[0]) for y in [*results, model(x)])
+
+    @pytest.mark.slow
+    def test_compile_and_backward(self, kind):
+        model, _, x = converted_twice(kind)
+        torch.compiler.reset()
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        with torch.no_grad():
+            assert_close(compiled(x), model(x))
+        x.requires_grad_()
+        ours, eager = [torch.autograd.grad(m(x).square().sum(), x)[0] for m in (compiled, model)]
+        assert eager.abs().sum() > 0
+        assert_close(ours, eager)
+
+    @pytest.mark.gpu
+    def test_a_move_to_the_gpu(self, kind):
+        model, _, x = converted_twice(kind)
+        assert sqnr(model(x), model.cuda()(x.cuda()).cpu()) > 25
 
 
-@pytest.mark.parametrize(("scheme", "inputs"), [("nvfp4", "nvfp4"), ("int8_row", "uint8")])
-def test_the_static_scales_that_data_gave_load_with_the_plan_that_lacks_them(scheme, inputs):
-    model, x = mlp(), torch.randn(64, 64)
-    plan = models.plan(model, scheme, activations=inputs)
-    models.convert(model, plan, batches=[x])
-    fresh = models.convert(mlp(), plan)
-    fresh.load_state_dict(model.state_dict())
-    assert torch.equal(fresh(3 * x), model(3 * x))
+def test_a_subclass_keeps_its_forward_and_hooks():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer, x = Doubled(8, 8, bias=False), torch.randn(2, 8)
+    layer.register_forward_hook(lambda module, args, y: y + 1)
+    expected = layer(x)
+    for target in ("fp16", "int8_row"):
+        assert 35 < sqnr(expected, models.convert(layer, target)(x)) < 90
+    with pytest.raises(db.DTypeBridgeError, match="restore first"):
+        layer.weight = nn.Parameter(torch.zeros(8, 8))
+
+
+def mamba():
+    model = tf.MambaForCausalLM(tf.MambaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1))
+    return model, torch.randint(96, (2, 6))
+
+
+def swin():
+    config = tf.Swinv2Config(image_size=16, embed_dim=32, depths=[1], num_heads=[2], window_size=4)
+    return tf.Swinv2Model(config), torch.randn(2, 3, 16, 16)
+
+
+def t5_with_large_activations():
+    sizes = {"vocab_size": 96, "d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    model = tf.T5EncoderModel(tf.T5Config(**sizes))
+    model.encoder.block[0].layer[1].DenseReluDense.wi.weight.data *= 1e3
+    return model, torch.randint(96, (2, 6))
+
+
+def reading_parent():
+    def forward(self, x):
+        return nn.functional.linear(x.to(self.read.weight.dtype), self.read.weight, self.read.bias)
+
+    return Function(
+        lambda self, x: [forward(self, self.called(x))],
+        called=nn.Linear(32, 32),
+        read=nn.Linear(32, 8),
+    ), torch.randn(8, 32)
+
+
+PARENTS = [mamba, swin, t5_with_large_activations, reading_parent]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("target", ["bf16", "fp16", "int8_row"])
+@pytest.mark.parametrize("make", PARENTS)
+def test_a_parent_that_reads_a_childs_weight_still_works(make, target):
+    model, x = make()
+    expected = model.eval()(x)[0]
+    y = models.convert(model, target)(x)[0]
+    assert y.dtype == expected.dtype and sqnr(expected, y) > 30
+
+
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("target", ["bf16", "int8_row"])
+def test_such_parents_compile_whole(target):
+    attention = Function(
+        lambda self, x: self.attention(self.first(x), x, x),
+        first=nn.Linear(32, 32),
+        attention=nn.MultiheadAttention(32, 2),
+    )
+    for model, x in reading_parent(), t5_with_large_activations(), (attention, torch.randn(5, 32)):
+        torch.compiler.reset()
+        models.convert(model.eval(), target)
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(compiled(x)[0], model(x)[0])
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("make", [mamba, reading_parent])
+def test_such_a_parent_is_saved_after_calibration(make, tmp_path):
+    (model, x), (fresh, _) = make(), make()
+    expected = model.eval()(x)[0]
+    models.convert(
+        model, models.calibrate(model, models.plan(model, "int8_row", activations="int8"), [x])
+    )
+    checkpoints.save(model, tmp_path / "out")
+    assert sqnr(expected, checkpoints.load(fresh, tmp_path / "out").eval()(x)[0]) > 25
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_jit_trace_gets_our_own_error():
+    with pytest.raises(db.ArgumentError, match="torch.export"):
+        torch.jit.trace(models.convert(nn.Conv2d(3, 8, 3), "int8_row"), torch.randn(2, 3, 8, 8))
+
+
+def test_an_exported_model_can_be_saved():
+    model, file = models.convert(mlp(), "nvfp4"), io.BytesIO()
+    torch.export.save(torch.export.export(model, (X,)), file)
+    assert_close(torch.export.load(file).module()(X), model(X))

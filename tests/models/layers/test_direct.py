@@ -1,5 +1,3 @@
-"""The short way to the kernel gives what the general way does, and loses none of its checks."""
-
 import contextlib
 import pickle
 import weakref
@@ -16,12 +14,14 @@ import dtype_bridge as db
 from dtype_bridge import models
 from dtype_bridge.models.layers import converted, forward
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
 RECIPES = [
     ("nvfp4", {}), ("nvfp4", {"activations": "nvfp4"}), ("int4_group", {"activations": "int8_row"}),
     ("int8_row", {"activations": "uint8"}), ("fp8_row", {"activations": "fp8", "compute": "bf16"}),
     ("mxfp4", {"activations": "mxfp4", "rotate": 32}), ("fp8_block", {"activations": "fp8_group"}),
 ]  # fmt: skip
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def layer(scheme="nvfp4", make=nn.Linear, **options):

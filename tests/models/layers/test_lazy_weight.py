@@ -1,14 +1,13 @@
-"""Reading a quantized `.weight` decodes only when values are used, and no write to it is lost."""
-
 import copy
 import io
 import pickle
 
 import numpy
+import peft
 import pytest
 import safetensors.torch
 import torch
-from networks import Function
+from networks import Function, held_bytes, llama
 from torch import nn
 
 import dtype_bridge as db
@@ -156,3 +155,17 @@ def test_a_parent_that_reads_a_cast_weight_trains_it_and_cannot_write_to_the_cop
     model.function = lambda self, x: self.child.weight.data.zero_()
     with pytest.raises(db.ArgumentError, match="would be lost"):
         model(x)
+
+
+PROMPT = torch.tensor([[1, 5, 9]])
+
+
+def test_lora_adapters_stay_trainable_and_a_merge_names_restore():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear", r=4))
+    trained = [p for p in model.parameters() if p.requires_grad]
+    models.convert(model, "nvfp4")(PROMPT, labels=PROMPT).loss.backward()
+    assert all(p.grad is not None for p in trained) and held_bytes(model) < 0.3 * held_bytes(
+        llama()
+    )
+    with pytest.raises(db.ArgumentError, match="restore"):
+        model.merge_and_unload()

@@ -1,8 +1,6 @@
-"""Pickles and state dicts from when a layer held its weight in a child module."""
-
 import pytest
 import torch
-from helpers import ROOT, python
+from helpers import ROOT, python, sqnr
 from torch import nn
 
 from dtype_bridge import models
@@ -74,3 +72,9 @@ def test_version_5_of_a_state_dict_and_version_4_of_a_pickled_model(plan):
 def test_a_pickled_model_in_quantization_aware_training_keeps_its_static_scales():
     stored = torch.load(SAMPLES / "aware-v1.pt", weights_only=False)
     torch.testing.assert_close(stored["model"](stored["x"]), stored["y"])
+
+
+def test_a_folded_model_that_version_2_pickled_is_unfolded():
+    stored = torch.load(ROOT / "tests/samples/folded-v2.pt", weights_only=False)
+    model, x = stored["model"], stored["x"]
+    assert sqnr(stored["y"], model(x)) > 35 and sqnr(stored["first"], model[0](x)) > 35

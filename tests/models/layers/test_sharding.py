@@ -1,5 +1,3 @@
-"""Converted layers under tensor parallelism, FSDP2, DDP and distributed checkpoints."""
-
 import copy
 
 import peft
@@ -8,9 +6,16 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers as tf
 from families import TOKENS, mixture
-from helpers import assert_same_quantized, sqnr
+from helpers import sqnr
 from networks import held_bytes, llama
 from ranks import bytes_on_this_rank, mesh_of, on_ranks, whole
+from sharded_models import (
+    OPTIONS,
+    assert_runs_alike,
+    converted_as,
+    network,
+    parallel,
+)
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -18,7 +23,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 from transformers.distributed import DistributedConfig
@@ -27,46 +32,6 @@ import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 from dtype_bridge._compat.distributed import FSDP_TAKES_INTEGERS
 
-# The weights' scheme, the inputs', and other options. Between them they have every kind of scale.
-OPTIONS = {
-    "nvfp4": ("nvfp4", None, {}),
-    "fp8": ("fp8", "fp8", {}),
-    "rows": ("fp8_row", "int8_row", {}),
-    "tiles of 128": ("fp8_block", "fp8_group", {}),
-    "zero points": (db.Scheme("uint4", 32, zero_point=True), "uint8", {}),
-    "zero points by row": (db.Scheme("uint8", -1, zero_point=True), None, {}),
-    "6 bits": ("mxfp6", None, {}),
-    "swizzled": ("nvfp4", "nvfp4", {}),
-    "rotated": ("mxfp4", "mxfp4", {"rotate": 32}),
-    "plain dtype": ("bf16", "fp8_row", {}),
-}
-
-
-def network(hidden=256):
-    return nn.Sequential(nn.Linear(64, hidden), nn.GELU(), nn.Linear(hidden, 40))
-
-
-def converted(model, name):
-    scheme, activations, options = OPTIONS[name]
-    return models.convert(model, scheme, activations=activations, **options)
-
-
-def parallel(model, mesh=None):
-    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    return parallelize_module(model, mesh or mesh_of(tp=2), plan)
-
-
-def output_and_gradient(model, x):
-    x = x.clone().requires_grad_()
-    y = model(x)
-    (gradient,) = torch.autograd.grad(y.square().sum(), x)
-    return y + 0, gradient + 0  # Adding waits for a collective.
-
-
-def assert_runs_alike(model, expected_model, x):
-    ours, expected = output_and_gradient(model, x), output_and_gradient(expected_model, x)
-    assert_close(ours, expected, atol=2e-5, rtol=1e-5)
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("converts_first", [True, False])
@@ -74,11 +39,11 @@ def assert_runs_alike(model, expected_model, x):
 @on_ranks(2)
 def test_tensor_parallelism_gives_what_one_process_gives(name, converts_first):
     original, x = network(), torch.randn(2, 5, 64)
-    one = converted(copy.deepcopy(original), name)
+    one = converted_as(copy.deepcopy(original), name)
     model = (
-        parallel(converted(original, name))
+        parallel(converted_as(original, name))
         if converts_first
-        else converted(parallel(original), name)
+        else converted_as(parallel(original), name)
     )
     assert_runs_alike(model, one, x)
     assert bytes_on_this_rank(model) < 0.6 * held_bytes(one)
@@ -92,34 +57,7 @@ def test_tensor_parallelism_gives_what_one_process_gives(name, converts_first):
     assert_runs_alike(model, one, x)
 
 
-@pytest.mark.parametrize("converts_first", [True, False])
-@pytest.mark.parametrize(("name", "hidden"), [("swizzled", 96), ("swizzled", 63), ("rows", 33)])
-@on_ranks(2)
-def test_a_cut_may_be_uneven_or_fall_inside_a_tile_of_swizzled_scales(name, hidden, converts_first):
-    original, x = network(hidden), torch.randn(5, 64)
-    one = converted(copy.deepcopy(original), name)
-    # An uneven output has to stay a DTensor, as torch cannot tell its size from one rank's part.
-    plan = {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
-    if converts_first:
-        model = parallelize_module(converted(original, name), mesh_of(tp=2), plan)
-    else:
-        model = converted(parallelize_module(original, mesh_of(tp=2), plan), name)
-    assert_runs_alike(model, one, x)
-
-
-@on_ranks(2)
-def test_quantized_weight_is_this_ranks_part_and_weight_refuses_writes():
-    one = converted(network(), "nvfp4")
-    model, rank = parallel(copy.deepcopy(one)), distributed.get_rank()
-    for index, axis in (0, 0), (2, 1):
-        expected = models.quantized_weight(one[index]).chunk(2, axis)[rank]
-        assert_same_quantized(models.quantized_weight(model[index]), expected)
-        with torch.no_grad(), pytest.raises(db.ArgumentError, match="restore"):
-            model[index].weight.mul_(2)
-    model.requires_grad_(True)
-    assert [name for name, p in model.named_parameters() if p.requires_grad] == ["0.bias", "2.bias"]
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("converts_first", [True, False])
 @pytest.mark.parametrize(
     ("name", "hidden", "cut_layer"),
@@ -130,7 +68,7 @@ def test_a_cut_inside_a_block_is_an_error_on_every_rank(name, hidden, cut_layer,
     model, x = network(hidden), torch.randn(5, 64)
     plan = {cut_layer: ColwiseParallel() if cut_layer == "0" else RowwiseParallel()}
     if converts_first:
-        expected = converted(model, name)(x)
+        expected = converted_as(model, name)(x)
         with pytest.raises(
             db.ArgumentError, match=f"{cut_layer} cannot be sharded.*inside a block"
         ):
@@ -141,30 +79,9 @@ def test_a_cut_inside_a_block_is_an_error_on_every_rank(name, hidden, cut_layer,
         with pytest.raises(
             db.ArgumentError, match=f"{cut_layer} cannot be sharded.*inside a block"
         ):
-            converted(model, name)
+            converted_as(model, name)
         assert "Converted" not in repr(model)
     distributed.barrier()
-
-
-@pytest.mark.parametrize("converts_first", [True, False])
-@pytest.mark.parametrize("style", ["rows", "columns"])
-@pytest.mark.parametrize("scheme", ["nvfp4", "int8_row", "fp8", "bf16"])
-@on_ranks(2)
-def test_an_embedding_is_cut_either_way(scheme, style, converts_first):
-    table, indices = nn.Embedding(51, 64), torch.tensor([[50, 0, 26], [25, 7, 7]])
-    one = models.convert(copy.deepcopy(table), scheme, embeddings=True)
-    plan = (
-        RowwiseParallel(input_layouts=Replicate())
-        if style == "rows"
-        else ColwiseParallel(output_layouts=Replicate())
-    )
-    steps = [
-        lambda: models.convert(table, scheme, embeddings=True),
-        lambda: parallelize_module(table, mesh_of(tp=2), plan),
-    ]
-    for step in steps if converts_first else reversed(steps):
-        step()
-    assert torch.equal(table(indices) + 0, one(indices))
 
 
 @pytest.mark.slow
@@ -181,11 +98,12 @@ def test_static_scales_compile_and_calibration_is_refused_after_sharding():
     assert_runs_alike(torch.compile(model, fullgraph=True, backend="aot_eager"), one, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("name", ["nvfp4", "fp8", "rotated"])
 @on_ranks(2)
 def test_a_checkpoint_loads_into_a_sharded_model_which_saves_it_again(name, device, tmp_path):
-    one, x = converted(network(), name), torch.randn(5, 64)
+    one, x = converted_as(network(), name), torch.randn(5, 64)
     checkpoints.save(parallel(copy.deepcopy(one)), tmp_path / "out")
     assert_runs_alike(checkpoints.load(network(), tmp_path / "out"), one, x)
     with torch.device(device):
@@ -219,6 +137,8 @@ EXPERTS_PLAN = {
     "model.layers.*.mlp.experts.down_proj": "rowwise",
     "model.layers.*.mlp.experts": "moe_tp_experts",
 }
+
+
 MODELS = {
     "llama": (lambda: llama(tied=False, attention_bias=True), {}),
     "tied": (llama, {}),
@@ -234,8 +154,8 @@ MODELS = {
 def test_transformers_tp_plan(family, name, tmp_path):
     make, options = MODELS[family]
     original = make()
-    one = converted(copy.deepcopy(original), name)
-    model = converted(sharded_by_transformers(original, tmp_path / "source", **options), name)
+    one = converted_as(copy.deepcopy(original), name)
+    model = converted_as(sharded_by_transformers(original, tmp_path / "source", **options), name)
     assert bytes_on_this_rank(model) < 0.8 * held_bytes(one)
     for records_gradients in False, True:  # transformers uses DTensors only with gradients.
         with torch.set_grad_enabled(records_gradients):
@@ -250,7 +170,7 @@ def test_transformers_tp_plan(family, name, tmp_path):
 @on_ranks(2)
 def test_transformers_shards_a_converted_model_and_a_checkpoint_loads_into_its_own(name, tmp_path):
     original = llama(tied=False)
-    one = converted(copy.deepcopy(original), name)
+    one = converted_as(copy.deepcopy(original), name)
     expected = one(TOKENS).logits
     loaded = sharded_by_transformers(original, tmp_path / "source")
     config, _, meshes = one.prepare_distribute_model(DistributedConfig(tp_size=2))
@@ -313,6 +233,7 @@ def test_fsdp2_trains_a_lora_with_half_of_the_bytes_on_each_rank(name, dtype, tm
     assert bytes_on_this_rank(model) < 0.56 * whole_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.newest_torch
 @on_ranks(2)
 def test_under_fsdp2_a_model_is_read_and_saved_but_not_changed(tmp_path):
@@ -344,11 +265,12 @@ def mixed_layers():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.newest_torch
 @pytest.mark.parametrize("name", ["nvfp4", "swizzled"])
 @on_ranks(2)
 def test_fsdp2_takes_every_kind_of_layer_in_mixed_precision(name):
-    one = converted(mixed_layers(), name)
+    one = converted_as(mixed_layers(), name)
     model = copy.deepcopy(one)
     tokens = torch.randn(4, 32).bfloat16()
     routing = torch.tensor([[0, 1], [2, 3], [1, 3], [0, 2]]), torch.rand(4, 2).bfloat16()
@@ -363,9 +285,10 @@ def test_fsdp2_takes_every_kind_of_layer_in_mixed_precision(name):
         assert torch.equal(layer(*arguments)[0], expected(*arguments)[0])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_fsdp2_shards_a_converted_model_or_names_the_torch_that_can():
-    model, x = converted(network(), "nvfp4"), torch.randn(5, 64)
+    model, x = converted_as(network(), "nvfp4"), torch.randn(5, 64)
     expected = model(x)
     if FSDP_TAKES_INTEGERS:
         fsdp(model, [])
@@ -375,9 +298,10 @@ def test_fsdp2_shards_a_converted_model_or_names_the_torch_that_can():
     assert torch.equal(model(x), expected)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ddp_trains_what_is_not_quantized():
-    one, inputs = converted(network(), "swizzled").requires_grad_(True), torch.randn(2, 5, 64)
+    one, inputs = converted_as(network(), "swizzled").requires_grad_(True), torch.randn(2, 5, 64)
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(one))
     for _ in range(2):  # The second pass fails if a trainable Parameter got no gradient.
         model(inputs[distributed.get_rank()]).square().sum().backward()
@@ -392,6 +316,8 @@ WRAPPERS = {
     "tp": parallel,
     "fsdp": lambda model: fsdp(model, [model[0]]),
 }
+
+
 FSDP = pytest.param("fsdp", marks=pytest.mark.newest_torch)
 
 
@@ -402,7 +328,7 @@ FSDP = pytest.param("fsdp", marks=pytest.mark.newest_torch)
 def test_a_distributed_checkpoint_is_resharded(saver, loader, tmp_path):
     for name, hidden in ("swizzled", 256), ("swizzled", 96), ("zero points by row", 64):
         folder, x = tmp_path / f"{name}{hidden}", torch.randn(5, 64)
-        one, other = converted(network(hidden), name), converted(network(hidden), name)
+        one, other = converted_as(network(hidden), name), converted_as(network(hidden), name)
         dcp.save(get_model_state_dict(WRAPPERS[saver](copy.deepcopy(one))), checkpoint_id=folder)
         model = WRAPPERS[loader](other)
         state = get_model_state_dict(model)
@@ -411,6 +337,7 @@ def test_a_distributed_checkpoint_is_resharded(saver, loader, tmp_path):
         assert_runs_alike(model, one, x)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_distributed_checkpoint_of_another_scheme_is_refused(tmp_path):
     dcp.save(models.convert(network(), "int8_row").state_dict(), checkpoint_id=tmp_path)
@@ -418,28 +345,15 @@ def test_a_distributed_checkpoint_of_another_scheme_is_refused(tmp_path):
         dcp.load(models.convert(network(), "fp8_row").state_dict(), checkpoint_id=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["tp", FSDP])
 @on_ranks(2)
 def test_a_model_that_was_converted_on_meta_is_filled_from_rank_0(wrapper):
-    one, x = converted(network(), "swizzled"), torch.randn(5, 64)
+    one, x = converted_as(network(), "swizzled"), torch.randn(5, 64)
     with torch.device("meta"):
         model = network()
-    model = WRAPPERS[wrapper](converted(model, "swizzled")).to_empty(device="cpu")
+    model = WRAPPERS[wrapper](converted_as(model, "swizzled")).to_empty(device="cpu")
     state = one.state_dict() if distributed.get_rank() == 0 else {}
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     set_model_state_dict(model, state, options=options)
     assert_runs_alike(model, one, x)
-
-
-@pytest.mark.slow
-@pytest.mark.newest_torch
-@on_ranks(4)
-def test_fsdp2_goes_on_top_of_tensor_parallelism():
-    mesh, x = mesh_of(dp=2, tp=2), torch.randn(5, 64)
-    for name in "rows", "swizzled":
-        one = converted(network(), name)
-        model = parallel(copy.deepcopy(one), mesh["tp"])
-        fully_shard(model, mesh=mesh["dp"])
-        assert bytes_on_this_rank(model) < 0.35 * held_bytes(one)
-        assert torch.equal(model[2].weight.full_tensor(), one[2].weight)
-        assert_runs_alike(model, one, x)

@@ -1,5 +1,3 @@
-"""Real vision and speech models, converted, saved and loaded."""
-
 import copy
 
 import matplotlib.cbook
@@ -8,10 +6,26 @@ import pytest
 import torch
 import transformers as tf
 from helpers import sqnr
+from networks import mlp
+from torch import nn
 
+import dtype_bridge as db
 from dtype_bridge import checkpoints, models
+from dtype_bridge.models.plans.patterns import Pattern
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+def test_a_conversion_that_would_convert_nothing_is_an_error_with_the_reason():
+    with pytest.raises(db.ArgumentError, match="Nothing would be converted.*no linear layer"):
+        models.convert(nn.LayerNorm(8), "fp8")
+    with pytest.raises(db.ArgumentError, match="an embedding, converted only on request"):
+        models.convert(nn.Embedding(8, 8), "fp8")
+    computed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    with pytest.raises(db.ArgumentError, match="its weight is computed"):
+        models.convert(computed, models.plan(computed, "fp8"))
+    model = mlp()
+    with pytest.raises(db.ArgumentError, match="skipped"):
+        models.convert(model, "fp8", skip=nn.Linear)
+    assert models.convert(model, models.plan(model, "fp8").without("0", "3")) is model
 
 
 def photographs():
@@ -22,6 +36,7 @@ def photographs():
     return (torch.stack(crops) - 0.45) / 0.225
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
 @torch.no_grad()
 def test_resnet_in_static_int8(tmp_path):
@@ -37,6 +52,7 @@ def test_resnet_in_static_int8(tmp_path):
     assert sqnr(logits, models.fuse(torch.export.export(model, (x[3:],)))(x[3:]).logits) > 20
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
 @torch.no_grad()
 def test_a_vision_transformer_in_fp8(tmp_path):
@@ -51,6 +67,7 @@ def test_a_vision_transformer_in_fp8(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
 @torch.no_grad()
 def test_whisper_in_int8(tmp_path):
@@ -67,3 +84,19 @@ def test_whisper_in_int8(tmp_path):
     batch = {"input_features": features, "decoder_input_ids": tokens}
     assert models.compare(original, loaded, [batch], layers=False).kl < 0.02
     assert loaded.generate(features, max_new_tokens=4, language="en").numel()
+
+
+def test_an_override_for_each_block_tries_few_names(monkeypatch):
+    model = nn.Sequential(*[nn.ModuleDict({k: nn.Linear(2, 2) for k in "qkv"}) for _ in range(200)])
+    calls, matches = [], Pattern.matches
+    monkeypatch.setattr(Pattern, "matches", lambda *a: calls.append(1) or matches(*a))
+    plan = models.plan(
+        model, "int8", overrides={f"{n}.[qk]" if n % 2 else f"{n}.q": "fp8" for n in range(200)}
+    )
+    assert sum(str(entry.scheme) == "fp8" for entry in plan.layers.values()) == 300
+    assert len(calls) <= 200 * 4
+
+
+def test_four_bits_under_one_scale_is_warned_of():
+    with pytest.warns(UserWarning, match="one scale for a whole tensor.*int4_group"):
+        models.plan(mlp(), "int4")
