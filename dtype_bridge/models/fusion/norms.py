@@ -42,7 +42,10 @@ class _RowNorm(NamedTuple):
 def _called_norm(node: fx.Node) -> _RowNorm | None:
     """Reads a call of torch's layer_norm or rms_norm."""
     name = name_of(node)
-    if name not in ("layer_norm", "rms_norm") or len(argument(node, 1, "normalized_shape")) != 1:
+    if name not in ("layer_norm", "rms_norm"):
+        return None
+    normalized_shape = example(argument(node, 1, "normalized_shape"))  # It may be computed.
+    if len(normalized_shape) != 1:
         return None
     x = argument(node, 0, "input")
     weight = argument(node, 2, "weight")
@@ -78,7 +81,7 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
     mean, eps = _inputs(shifted, "add", 2) or (None, None)
     if not isinstance(mean, fx.Node) or name_of(mean) != "mean" or "dtype" in mean.kwargs:
         return None
-    squares = mean.args[0]
+    squares = argument(mean, 0, "input")
     is_over_last_axis = argument(mean, 1, "dim") in (-1, [-1], (-1,))
     keeps_axis = argument(mean, 2, "keepdim")
     if not (is_over_last_axis and keeps_axis) or _inputs(squares, "pow", 2) != (x, 2):
