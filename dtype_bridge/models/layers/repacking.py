@@ -1,13 +1,14 @@
 """Codes that a plan's scheme holds as they are, so that they are not rounded again."""
 
 import torch
+from torch.nn import functional
 
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.plans.entries import LayerPlan, Range
 from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
-from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
+from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, pack_size
 from dtype_bridge.tensors.views.shapes import retiled
 
 _LEAST_NORMAL_EXPONENT = -126  # Of float32.
@@ -25,7 +26,8 @@ def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | N
         levels -= zero_points[..., torch.arange(columns, device=levels.device) // group_size]
     if levels.min() < new.min or levels.max() > new.max:
         return None
-    data = pack(encode(levels, new.name), new.bits)
+    padding = -columns % pack_size(new.bits)  # A row takes whole bytes.
+    data = pack(functional.pad(encode(levels, new.name), (0, padding)), new.bits)
     return QuantizedTensor(data, stored.scale, scheme, shape=stored.shape)
 
 
