@@ -1,5 +1,6 @@
 """Where a conversion's weights come from, and what a plan makes of each."""
 
+import functools
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -41,6 +42,10 @@ def memory_format_of(weight: Tensor | StoredWeight | None) -> torch.memory_forma
     return torch.contiguous_format if weight is None else suggest_memory_format(weight)
 
 
+def _weight_values(source: Source, layers: Mapping[str, LayerPlan], name: str) -> Tensor:
+    return dequantized(source.read(layers[name].tensor_name), torch.float32)
+
+
 class Conversion:
     """What these layers' weights become. Each is made when it is asked for, and none is kept.
 
@@ -58,11 +63,10 @@ class Conversion:
         self.layers = layers
         self.calibrated = {} if calibrated is None else calibrated
         self._headroom = headroom
+        # As a method it would make a cycle, which would keep the model alive after the conversion.
+        self._values = functools.partial(_weight_values, source, layers)
         self._shared = SharedRanges(layers, self._values)
         self._mxfp4_groups: dict[str | None, bool] = {}
-
-    def _values(self, name: str) -> Tensor:
-        return dequantized(self.source.read(self.layers[name].tensor_name), torch.float32)
 
     def _is_all_mxfp4(self, name: str) -> bool:
         """Whether a layer's whole group goes from MXFP4 to NVFP4 with its values unchanged."""
