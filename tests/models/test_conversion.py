@@ -1,17 +1,30 @@
+"""`convert` and `restore`: their arguments, and real models from end to end."""
+
 import copy
+import gc
+import weakref
+from unittest import mock
 
 import matplotlib.cbook
 import matplotlib.image
 import pytest
 import torch
 import transformers as tf
+from converted_models import (
+    X,
+    entry,
+)
 from helpers import sqnr
-from networks import mlp
+from networks import llama, mlp
 from torch import nn
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models
+from dtype_bridge.models import conversion
+from dtype_bridge.models.plans.choices import LEFT_UNQUANTIZED
+from dtype_bridge.models.plans.entries import SKIPPED, CachePlan, OperatorPlan
 from dtype_bridge.models.plans.patterns import Pattern
+from dtype_bridge.tensors.schemes import PRESETS
 
 
 def test_a_conversion_that_would_convert_nothing_is_an_error_with_the_reason():
@@ -100,3 +113,105 @@ def test_an_override_for_each_block_tries_few_names(monkeypatch):
 def test_four_bits_under_one_scale_is_warned_of():
     with pytest.warns(UserWarning, match="one scale for a whole tensor.*int4_group"):
         models.plan(mlp(), "int4")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"samples": 3}, "samples needs data"),
+        ({"length": 3, "batches": [X]}, "length needs data"),
+        ({"smooth": True}, "smooth needs data"),
+        ({"calibration": ["a"], "batches": [X]}, "either calibration= or batches="),
+        ({"parts": "unet"}, "parts is for a diffusers pipeline"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(options, message):
+    with pytest.raises(db.ArgumentError, match=message):
+        models.convert(mlp(), "int8_row", **options)
+
+
+def test_a_plan_takes_no_further_options():
+    with pytest.raises(db.ArgumentError, match="Give rotate to models.plan"):
+        models.convert(model := mlp(), models.plan(model, "fp8"), rotate=32)
+
+
+def test_an_operator_or_a_cache_alone_is_a_change_and_an_empty_plan_is_none():
+    adds = {":add#0": OperatorPlan(activations=PRESETS["int8"])}
+    conversion.require_a_change(models.Plan(layers={}, operators=adds), is_users_own=False)
+    conversion.require_a_change(
+        models.Plan(layers={}, caches={"": CachePlan()}), is_users_own=False
+    )
+    reasons = "", SKIPPED, LEFT_UNQUANTIZED
+    conversion.require_a_change(
+        models.Plan(layers={reason: entry(None, reason=reason) for reason in reasons}),
+        is_users_own=True,
+    )
+    with pytest.raises(db.ArgumentError, match="The model has no linear layer"):
+        conversion.require_a_change(
+            models.Plan(layers={}, operators={":add#0": OperatorPlan()}), is_users_own=True
+        )
+
+
+def test_only_an_ordinary_model_is_smoothed_and_only_one_with_values_is_calibrated():
+    model = models.convert(mlp(), "int8_row", batches=[X])
+    with pytest.raises(db.ArgumentError, match="The model is converted"):
+        models.convert(model, "fp8", batches=[X], smooth=True)
+    assert "scheme=fp8" in repr(models.convert(model, "fp8", batches=[X]))
+    with pytest.raises(db.ArgumentError, match="needs real weights"):
+        models.convert(model.to("meta"), "fp8", batches=[X])
+
+
+@pytest.mark.parametrize(
+    ("width", "expected"), [(3, 256 << 20), (1 << 15, ((1 << 30) + (3 << 15)) * 4 / 8)]
+)
+def test_calibration_may_hold_an_eighth_of_a_large_models_bytes(width, expected, monkeypatch):
+    monkeypatch.setattr(conversion, "require_weights", lambda survey: None)
+    monkeypatch.setattr(conversion, "drive", drive := mock.Mock())
+    with torch.device("meta"):
+        models.convert(
+            nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)), "int8_row", batches=[X]
+        )
+    (stage,) = drive.call_args.args[3].stages
+    assert stage.spare_bytes == expected and stage.runner.batches.group is None
+
+
+class DiffusionPipeline:
+    def __init__(self):
+        self.components = {"unet": mlp(), "vae": mlp(), "scheduler": object()}
+        self.prompts = []
+
+    def __call__(self, prompt):
+        self.prompts.append(prompt)
+        return self.components["unet"](X)
+
+
+def test_a_pipeline_is_calibrated_on_prompts_and_all_its_parts_are_restored():
+    pipeline = DiffusionPipeline()
+    assert models.convert(pipeline, "int8_row", calibration=["a cat"]) is pipeline
+    unet, vae, _ = pipeline.components.values()
+    assert (
+        set(pipeline.prompts) == {"a cat"}
+        and "Converted" in repr(unet)
+        and "Converted" not in repr(vae)
+    )
+    models.convert(pipeline, "fp8", parts="vae")
+    assert "Converted" not in repr(models.restore(pipeline).components)
+
+
+def test_a_language_model_is_calibrated_on_tokens():
+    model, seen = llama(hidden_size=32, num_hidden_layers=1, intermediate_size=32), []
+    model.model.embed_tokens.register_forward_pre_hook(
+        lambda table, args: seen.append(args[0].tolist())
+    )
+    models.convert(model, "int8_row", calibration=torch.arange(16), samples=1, length=16)
+    assert seen[0] == [list(range(16))]
+
+
+@pytest.mark.parametrize("batches", [None, [X]])
+def test_a_converted_model_is_freed_as_soon_as_it_is_dropped(batches):
+    gc.disable()
+    try:
+        model = weakref.ref(models.convert(mlp(), "int8_row", batches=batches))
+        assert model() is None
+    finally:
+        gc.enable()

@@ -1,11 +1,13 @@
 """Inputs and calibrations that the tests of converted models share."""
 
+import scipy.linalg
 import torch
 from networks import mlp, resnet
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from dtype_bridge import models
+from dtype_bridge.models.plans.entries import LayerPlan, as_target
 
 X = torch.randn(8, 64, generator=torch.Generator().manual_seed(1))
 
@@ -46,3 +48,24 @@ def converted_twice(kind):
 def in_static_int8(model, batches=(X,)):
     plan = models.plan(model, "int8_row", activations="int8")
     return models.convert(model, models.calibrate(model, plan, batches))
+
+
+def entry(scheme="int8_row", shape=(6, 40), activations=None, **fields):
+    """Returns the plan of a Linear's weight, or with other fields, of any weight."""
+    defaults = {"module": "fc", "weight": "weight", "type": "Linear", "dtype": torch.float32}
+    return LayerPlan(
+        scheme=scheme and as_target(scheme),
+        shape=shape,
+        activations=activations and as_target(activations),
+        **defaults | {"out_axes": (0,), "in_axis": 1} | fields,
+    )
+
+
+def hadamard_matrix(size):
+    return torch.tensor(scipy.linalg.hadamard(size)) / size**0.5
+
+
+def tied_pair():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    model[1].weight = model[0].weight
+    return model

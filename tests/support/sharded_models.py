@@ -1,10 +1,14 @@
 """A small model, the schemes to convert it to, and how to cut it among ranks."""
 
+import contextlib
+
 import torch
 from ranks import mesh_of
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dtype_bridge as db
 from dtype_bridge import models
@@ -48,3 +52,18 @@ def output_and_gradient(model, x):
 def assert_runs_alike(model, expected_model, x):
     ours, expected = output_and_gradient(model, x), output_and_gradient(expected_model, x)
     assert_close(ours, expected, atol=2e-5, rtol=1e-5)
+
+
+@contextlib.contextmanager
+def second_of_three_ranks():
+    """Gives a mesh in this process alone. Tensors are cut as on that rank, and nothing is sent."""
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=3)
+    try:
+        yield init_device_mesh("cpu", (3,))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def cut_here(layer, mesh, style):
+    """Shards a layer from this rank's own copy, as no other rank is there to send one."""
+    return parallelize_module(layer, mesh, style, src_data_rank=None)

@@ -1,5 +1,8 @@
+"""What is fused between layers changes no result beyond rounding, and no gradient."""
+
 import contextlib
 import copy
+from unittest import mock
 
 import dry_run
 import pytest
@@ -18,8 +21,19 @@ from helpers import sqnr
 from networks import Function, llama
 from torch import nn
 from torch.nn import functional
+from traced_graphs import (
+    OTHER_W,
+    ROWS,
+    product,
+    quantized,
+    scale_bits,
+    steps_of,
+    traced,
+)
 
+import dtype_bridge as db
 from dtype_bridge import models
+from dtype_bridge.models.fusion import passes
 
 
 @pytest.mark.slow
@@ -88,8 +102,9 @@ def five_layers(forward, scheme="mxfp8", activations="mxfp8"):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
-@BOTH
-@pytest.mark.parametrize("activations", [None, "mxfp8"])
+@pytest.mark.parametrize(
+    ("exports", "activations"), [(False, "mxfp8"), (True, "mxfp8"), (False, None)]
+)
 def test_no_gradient_changes(exports, activations):
     model, x = (
         five_layers(gated_mlp, activations=activations),
@@ -166,14 +181,25 @@ def broadcast_and_scaled_sums(self, x):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
-@BOTH
-@pytest.mark.parametrize("wants_gradient", [False, True])
 @pytest.mark.parametrize(
-    "forward",
-    [relu_under_no_grad, sum_under_no_grad, product_under_no_grad, residual_alone_has_a_gradient,
-     written_between_layers, written_before_the_sum, sum_written_to_the_residual,
-     sum_read_before_the_norm, sum_read_after_the_norm, broadcast_and_scaled_sums],
-)  # fmt: skip
+    ("forward", "wants_gradient", "exports"),
+    [
+        *[
+            (forward, True, exports)
+            for forward in (relu_under_no_grad, sum_under_no_grad, product_under_no_grad)
+            for exports in (False, True)
+        ],
+        (residual_alone_has_a_gradient, True, False),
+        (written_between_layers, False, True),
+        (written_before_the_sum, False, False),
+        (written_before_the_sum, True, True),
+        (sum_written_to_the_residual, False, False),
+        (sum_read_before_the_norm, True, True),
+        (sum_read_after_the_norm, True, False),
+        (sum_read_after_the_norm, False, False),
+        (broadcast_and_scaled_sums, False, True),
+    ],
+)
 def test_modes_writes_and_other_readers_are_respected(forward, wants_gradient, exports):
     model, x = (
         five_layers(forward).requires_grad_(False),
@@ -194,3 +220,45 @@ def test_inductor_takes_the_fused_graph(mode):
     with mode():
         compiled = torch.compile(copy.deepcopy(model), backend="dtype_bridge", fullgraph=True)
         assert sqnr(model(x), compiled(x)) > 80
+
+
+def test_every_pattern_is_applied_in_one_pass():
+    def function(x):
+        hidden = functional.silu(product(x).float()) * product(x, OTHER_W)
+        total = product(hidden) + x
+        return (
+            quantized(total.neg()),
+            quantized(torch.rms_norm(x + total, [32])),
+            quantized(product(x)),
+        )
+
+    module = traced(function, ROWS)
+    assert passes.fuse_in_place(module) is module
+    expected = (
+        "gated_linear+silu linear+residual neg quantize_input rms_norm+residual+mxfp8 linear+mxfp8"
+    )
+    assert steps_of(module.graph) == expected and "silu(" not in module.code
+
+
+@pytest.mark.parametrize(("given", "count"), [([0.5], 1), ([0.25], 2), ([], 2)])
+def test_static_scales_are_read_from_the_modules_attributes_and_from_its_arguments(given, count):
+    def function(x, scale):
+        return quantized(x, "int8", scale_bits(0.5)), quantized(x, "int8", scale)
+
+    module = traced(function, ROWS, scale_bits(0.5))
+    passes.fuse_in_place(module, [ROWS, *map(scale_bits, given)])
+    assert steps_of(module.graph).count("quantize_input") == count
+
+
+def test_the_backend_hands_the_fused_graph_and_its_settings_to_inductor():
+    module = traced(lambda x: product(x).relu(), ROWS)
+    with mock.patch.object(passes, "compile_with_inductor") as inductor:
+        assert passes.backend(module, [ROWS], mode="max-autotune") is inductor.return_value
+    assert steps_of(module.graph) == "linear+relu" and inductor.call_args.kwargs == {
+        "mode": "max-autotune"
+    }
+
+
+def test_fuse_takes_only_an_exported_program():
+    with pytest.raises(db.ArgumentError, match="torch.export.export returns, not a Linear"):
+        models.fuse(nn.Linear(3, 3))

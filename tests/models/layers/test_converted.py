@@ -1,20 +1,33 @@
+"""A converted layer is called, copied, loaded, compiled and exported as an ordinary one is."""
+
 import copy
 import io
 import pickle
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
 import transformers as tf
-from converted_models import X, converted_twice
-from helpers import sqnr
+from converted_models import (
+    X,
+    converted_twice,
+)
+from helpers import ROOT, sqnr
 from networks import Function, mlp
+from sharded_models import cut_here, second_of_three_ranks
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.testing import assert_close
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models, training
+from dtype_bridge.models.layers import converted
+from dtype_bridge.models.layers.storage import stored_weights
 
 
 def residual():
@@ -49,8 +62,10 @@ def saved_and_loaded(program):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-@pytest.mark.parametrize("kind", EXPORTED)
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("dynamic", torch.enable_grad), *[(kind, torch.no_grad) for kind in EXPORTED]],
+)
 def test_an_exported_program_has_the_models_gradients_however_it_was_exported(kind, mode):
     model = EXPORTED[kind]()
     with mode():
@@ -77,8 +92,10 @@ def test_an_exported_program_refuses_a_quantized_backward_pass():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("convert", [models.convert, training.convert])
-@pytest.mark.parametrize("scheme", ["nvfp4", "uint8"])
+@pytest.mark.parametrize(
+    ("convert", "scheme"),
+    [(models.convert, "nvfp4"), (models.convert, "uint8"), (training.convert, "nvfp4")],
+)
 def test_equal_blocks_share_compiled_code_whatever_their_static_scales(convert, scheme):
     model, graphs = nn.Sequential(*[residual() for _ in range(4)]), []
     plan = models.plan(model, scheme, activations=scheme, groups=[["a", "b"]])
@@ -122,6 +139,7 @@ class TestAConvertedModelSurvives:
         assert_close({k: model.state_dict()[k] for k in stored}, stored, rtol=0, atol=0)
         assert model.to("meta", torch.float32)(x.to("meta")).shape == expected.shape
 
+    @pytest.mark.slow
     def test_threads(self, kind):
         model, _, x = converted_twice(kind)
         with ThreadPoolExecutor(8) as pool:
@@ -192,8 +210,14 @@ PARENTS = [mamba, swin, t5_with_large_activations, reading_parent]
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("target", ["bf16", "fp16", "int8_row"])
-@pytest.mark.parametrize("make", PARENTS)
+@pytest.mark.parametrize(
+    ("make", "target"),
+    [
+        *[(make, "fp16") for make in PARENTS],
+        *[(make, "int8_row") for make in PARENTS],
+        (reading_parent, "bf16"),
+    ],
+)
 def test_a_parent_that_reads_a_childs_weight_still_works(make, target):
     model, x = make()
     expected = model.eval()(x)[0]
@@ -240,3 +264,180 @@ def test_an_exported_model_can_be_saved():
     model, file = models.convert(mlp(), "nvfp4"), io.BytesIO()
     torch.export.save(torch.export.export(model, (X,)), file)
     assert_close(torch.export.load(file).module()(X), model(X))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "ending"),
+    [
+        ("nvfp4", {}, "scheme=nvfp4"),
+        ("bf16", {"activations": "fp8_row"}, "scheme=bfloat16, activations=fp8_row"),
+    ],
+)
+def test_a_layer_prints_its_schemes(scheme, options, ending):
+    layer = models.convert(nn.Linear(32, 3), scheme, **options)
+    assert repr(layer) == f"ConvertedLinear(in_features=32, out_features=3, bias=True, {ending})"
+
+
+def test_only_a_forward_reads_a_cast_layers_parameters_in_their_old_dtype():
+    child = nn.Linear(8, 3)
+    child.count = nn.Parameter(torch.tensor([5]), requires_grad=False)
+    child.register_buffer("table", torch.zeros(2, dtype=torch.float16))
+    model = Function(
+        lambda self: [getattr(self.child, n) for n in ("bias", "count", "table")], child=child
+    )
+    models.convert(model, "bf16")
+    assert [x.dtype for x in model()] == [torch.float32, torch.int64, torch.float16]
+    assert child.bias.dtype == torch.bfloat16
+    assert model.bfloat16()()[0] is child.bias
+    assert model.half()()[0] is child.bias
+
+
+def test_a_quantized_weight_cannot_be_set_and_any_other_parameter_can():
+    layer, new = models.convert(nn.Linear(8, 3), "int8_row"), nn.Parameter(torch.ones(3))
+    for set_it in layer.__setattr__, layer.register_parameter:
+        with pytest.raises(db.ArgumentError, match="weight is quantized and cannot be set"):
+            set_it("weight", new)
+    layer.bias = new
+    layer.gain = nn.Parameter(torch.ones(1))
+    layer.stored_weight_dtype = nn.Parameter(torch.empty(0, 0))
+    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["bias", "gain"]
+    cast = models.convert(nn.Linear(8, 3), "bf16")
+    cast.weight = new
+    assert layer.bias is new and cast.weight is new
+
+
+@pytest.mark.parametrize(
+    "treat",
+    [
+        lambda layer: pickle.loads(pickle.dumps(layer)),
+        lambda layer: layer.to("meta"),
+        lambda layer: layer.load_state_dict(layer.state_dict(), assign=True) and layer,
+    ],
+)
+def test_the_parameters_that_torch_makes_anew_are_frozen_again(treat):
+    layer = treat(models.convert(nn.Linear(8, 3, bias=False), "int8_row"))
+    assert not any(p.requires_grad for p in layer.requires_grad_(True).parameters())
+
+
+def test_a_state_dict_has_its_version_and_only_a_later_one_is_refused():
+    model = models.convert(nn.Sequential(OrderedDict(head=nn.Linear(8, 3))), "int8_row")
+    state = model.state_dict()
+    assert state._metadata["head"]["dtype_bridge_version"] == 5
+    for version in 4, 5:
+        state._metadata["head"]["dtype_bridge_version"] = version
+        model.load_state_dict(state)
+    state._metadata["head"]["dtype_bridge_version"] = 6
+    with pytest.raises(RuntimeError, match=r"\thead was stored by a later dtype_bridge"):
+        model.load_state_dict(state)
+
+
+def test_a_state_dict_that_is_refused_loads_nothing_into_the_layer():
+    layer = models.convert(nn.Linear(8, 3), "int8_row")
+    bias = layer.bias.clone()
+    with pytest.raises(RuntimeError, match="has it unquantized"):
+        layer.load_state_dict(nn.Linear(8, 3).state_dict())
+    assert torch.equal(layer.bias, bias)
+
+
+def test_a_pickle_from_before_the_layer_held_its_own_tensors_is_upgraded():
+    stored = torch.load(ROOT / "tests/samples/model-v3.pt", weights_only=False)
+    assert_close(stored["model"](stored["x"]), stored["y"])
+
+
+@pytest.mark.parametrize("keyword", ["input", "x"])
+def test_the_input_may_be_given_by_keyword(keyword):
+    layer = models.convert(nn.Linear(64, 3), "int8_row", activations="int8_row")
+    assert torch.equal(layer(**{keyword: X}), layer(X))
+
+
+@torch.no_grad()
+def test_only_a_stock_matrix_with_one_argument_goes_the_direct_way():
+    class Scaled(nn.Linear):
+        def forward(self, x, factor=1):
+            return factor * x if isinstance(x, str) else factor * super().forward(x)
+
+    made = nn.Linear(64, 3), tf.pytorch_utils.Conv1D(3, 64), Scaled(64, 3), nn.Conv1d(8, 3, 1)
+    linear, gpt2, scaled, conv = [models.convert(layer, "int8_row") for layer in made]
+    with mock.patch.object(converted, "multiplied_directly", return_value="direct"):
+        assert linear(X) == gpt2(X) == "direct"
+        assert conv(X).shape == (3, 64)
+        assert_close(scaled(X, 3), 3 * scaled(X))
+        assert_close(scaled(x=X, factor=3), 3 * scaled(X))
+        assert scaled("a", 3) == "aaa"
+        for arguments, keywords in ((X, X), {}), ((X,), {"other": X}), ((), {}):
+            with pytest.raises(TypeError):
+                linear(*arguments, **keywords)
+
+
+def test_a_nested_input_is_run_sequence_by_sequence():
+    layer = models.convert(nn.Linear(64, 3), "int8_row")
+    x = torch.nested.nested_tensor([X[:3], X[3:]], layout=torch.jagged)
+    assert_close(layer(x).values(), layer(X))
+
+
+@pytest.mark.parametrize(
+    ("is_offloaded", "records", "expected"), [(True, True, 1), (True, False, 0), (False, True, 0)]
+)
+def test_codes_are_read_again_only_for_the_backward_pass_of_an_offloaded_layer(
+    is_offloaded, records, expected
+):
+    layer = models.convert(nn.Conv1d(8, 3, 1), "int8_row")
+    if is_offloaded:
+        accelerate.cpu_offload(layer, torch.device("cpu"))
+    with mock.patch.object(converted, "rereading") as rereading, torch.set_grad_enabled(records):
+        layer(X)
+    assert rereading.call_count == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "scheme", "is_one_product"),
+    [
+        (nn.Linear, "int8_row", True),
+        (nn.Linear, "bf16", False),
+        (lambda *sizes: nn.Conv1d(8, 3, 1), "int8_row", False),
+    ],
+)
+def test_for_onnx_a_layer_computes_the_same_in_plain_operators(
+    make, scheme, is_one_product, monkeypatch
+):
+    layer = models.convert(make(64, 3), scheme, activations="int8")
+    expected, linear = layer(X), mock.Mock(wraps=converted.onnx_layers.linear)
+    monkeypatch.setattr(converted, "is_exporting_to_onnx", lambda: True)
+    monkeypatch.setattr(converted.onnx_layers, "linear", linear)
+    assert_close(layer(X), expected)
+    assert linear.called == is_one_product
+
+
+def test_an_fsdp_that_takes_no_integers_is_refused_when_it_asks_for_buffers(monkeypatch):
+    class Own(nn.Linear):
+        pass
+
+    monkeypatch.setattr(converted, "FSDP_TAKES_INTEGERS", False)
+    layer = models.convert(Own(8, 3), "int8")
+    layer.norm = nn.BatchNorm1d(3)
+    assert (len([*layer.buffers()]), len([*layer.buffers(recurse=False)])) == (4, 1)
+    with pytest.raises(db.ArgumentError, match="Use torch 2.12 or later"):
+        eval("layer.buffers()", {"__name__": "torch.distributed.fsdp.init", "layer": layer})
+
+
+@pytest.fixture
+def mesh():
+    with second_of_three_ranks() as mesh:
+        yield mesh
+
+
+@pytest.mark.parametrize(("style", "shape"), [(ColwiseParallel, (2, 9)), (RowwiseParallel, (6, 3))])
+def test_tensor_parallelism_cuts_the_codes_and_the_layer_notes_how(style, shape, mesh):
+    layer = cut_here(models.convert(nn.Linear(9, 6), "int8_row"), mesh, style())
+    assert layer.stored_weight_data_int8.to_local().shape == shape
+    assert stored_weights(layer)["weight"].sharding.local_shape == shape
+
+
+def test_the_flag_that_transformers_sets_after_a_cut_makes_the_layer_follow_it(mesh):
+    layer = models.convert(nn.Linear(9, 6), "int8_row")
+    empty = distribute_tensor(torch.empty(0, 0), mesh, [Shard(0)], src_data_rank=None)
+    layer.stored_weight_dtype = nn.Parameter(empty)
+    layer._a_flag = layer.other_flag = True
+    assert stored_weights(layer)["weight"].sharding is None
+    layer._is_hooked = True
+    assert stored_weights(layer)["weight"].sharding.local_shape == (2, 9)

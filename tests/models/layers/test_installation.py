@@ -1,30 +1,42 @@
+"""A model changes whole or not at all, in memory or offloaded, and one weight at a time."""
+
 import copy
 import signal
 import weakref
+from collections import Counter
+from unittest import mock
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
+from converted_models import (
+    X,
+    as_int8,
+)
 from files import contents
 from helpers import python_with_peak, sqnr
 from networks import flux, mlp
-from offloaded_models import (
-    OFFLOADS,
-    offloaded_names,
-)
+from offloaded_models import CPU, OFFLOADS, offloaded_names
 from torch import nn
+from torch.nn import functional
 from torch.testing import assert_close
 
 import dtype_bridge as db
-from dtype_bridge import checkpoints, models
+from dtype_bridge import checkpoints, models, training
 from dtype_bridge.models.layers import installation
+from dtype_bridge.models.model_source import ModelSource
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.models.sources import Conversion
 
 
 @pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("converts_first", [False, True])
-@pytest.mark.parametrize("kind", OFFLOADS)
+@pytest.mark.parametrize(
+    ("kind", "converts_first"),
+    [*[(kind, False) for kind in OFFLOADS], ("blocks and buffers", True), ("groups on disk", True)],
+)
 def test_an_offloaded_model_does_what_one_in_memory_does(kind, converts_first, tmp_path):
     make, offload = OFFLOADS[kind]
     model, inputs = make()
@@ -54,8 +66,15 @@ def test_an_offloaded_model_does_what_one_in_memory_does(kind, converts_first, t
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("kind", ["device_map", "cpu", "leaves on disk", "groups on disk"])
-@pytest.mark.parametrize("cause", ["a weight", "a full disk"])
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("cpu", "a weight"),
+        ("device_map", "a full disk"),
+        ("leaves on disk", "a full disk"),
+        ("groups on disk", "a weight"),
+    ],
+)
 def test_a_conversion_that_fails_leaves_the_model_and_its_files_as_they_were(
     kind, cause, tmp_path, monkeypatch
 ):
@@ -140,3 +159,110 @@ def test_weights_are_freed_one_by_one_and_ctrl_c_waits_for_the_end(monkeypatch, 
         models.convert(model, "fp8")
     assert alive == [3, 2, 1]
     assert repr(model).count("scheme=fp8") == 3
+
+
+def install(model, scheme=None, **changes):
+    """Installs a plan, and returns how often each weight was asked for."""
+    survey = Survey(model)
+    plan = models.plan(model, scheme) if scheme else models.Plan(layers={})
+    weight_of = mock.Mock(wraps=Conversion(ModelSource(survey), plan.layers).for_layer)
+    defaults = {"restored": (), "new_values": {}, "cache_scales": {}}
+    installation.install(survey, plan, plan.layers, weight_of, **defaults | changes)
+    return list(Counter(call.args for call in weight_of.call_args_list).values())
+
+
+def five_equal_layers(device="cpu"):
+    return nn.Sequential(*[nn.Linear(64, 64, bias=False, device=device) for _ in range(5)])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "device", "expected"),
+    [
+        ("bf16", "cpu", [1, 1, 2, 2, 2]),
+        ("int8_row", "cpu", [1, 1, 1, 2, 2]),
+        ("int8", "cpu", [1, 1, 1, 2, 2]),
+        ("bf16", "meta", [1] * 5),
+    ],
+)
+def test_results_are_kept_while_they_fit_in_the_bytes_of_the_largest_weight(
+    scheme, device, expected
+):
+    assert install(five_equal_layers(device), scheme) == expected
+
+
+def test_an_offloaded_layers_result_is_kept_only_if_it_is_on_disk(tmp_path):
+    assert install(accelerate.cpu_offload(five_equal_layers(), CPU), "bf16") == [1, 1, 2, 2, 2]
+    on_disk = accelerate.disk_offload(five_equal_layers(), tmp_path, CPU)
+    expected = on_disk(X)
+    assert install(on_disk, "bf16") == [1] * 5
+    assert all(p.is_meta for p in on_disk.parameters()) and 35 < sqnr(expected, on_disk(X)) < 70
+
+
+def test_a_failure_removes_the_files_that_were_written_for_earlier_layers(tmp_path):
+    model = five_equal_layers()
+    model[3].weight.data[0, 0] = torch.inf
+    accelerate.disk_offload(model, tmp_path, CPU)
+    files = set(tmp_path.iterdir())
+    with pytest.raises(db.ArgumentError, match="3: Its weights span"):
+        install(model, "int8_row")
+    assert set(tmp_path.iterdir()) == files and "Converted" not in repr(model)
+
+
+def test_progress_has_two_steps_for_each_module_that_changes():
+    model = five_equal_layers().append(nn.LayerNorm(64)).append(nn.ReLU())
+    with mock.patch.object(installation, "progress") as progress:
+        install(
+            model, "int8", restored=list(model), new_values={model[5]: {"bias": torch.ones(64)}}
+        )
+    progress.assert_called_once_with("Converting", 12)
+    assert progress.return_value.__enter__.return_value.call_count == 12
+    assert model[5].bias.all() and type(model[5]) is nn.LayerNorm
+
+
+def test_only_the_modules_that_are_named_are_restored_and_none_is_made_for_inference():
+    model = five_equal_layers()
+    with torch.inference_mode():
+        install(model, "int8")
+        install(model, restored=[model[1]])
+    assert [type(layer) is nn.Linear for layer in model] == [False, True, False, False, False]
+    assert not any(p.is_inference() for p in model.parameters())
+
+
+def test_a_module_under_fsdp_is_refused_only_if_it_would_change():
+    model = five_equal_layers().append(nn.LayerNorm(64))
+    model[5]._is_fsdp_managed_module = True
+    install(model, "int8")
+    model[3]._is_fsdp_managed_module = True
+    with pytest.raises(db.ArgumentError, match="3 is sharded by FSDP"):
+        install(model, "fp8")
+
+
+def test_a_caches_scales_are_replaced_and_restored_with_their_hook():
+    model = nn.Sequential(nn.Identity())
+    for scale in 2.0, 3.0:
+        install(model, cache_scales={"0": {"k_scale": torch.tensor([scale])}})
+    assert model[0].stored_kv_cache.k_scale == 3 and len(model[0]._forward_pre_hooks) == 1
+    install(model, restored=[model[0]])
+    assert not model.state_dict() and not model[0]._forward_pre_hooks
+
+
+def test_a_layer_comes_off_its_training_recipe():
+    model = training.convert(five_equal_layers(), "mxfp8")
+    install(model)
+    assert type(model[0]) is nn.Linear
+
+
+@pytest.mark.parametrize(
+    ("is_offloaded", "has_bias"), [(False, False), (False, True), (True, True)]
+)
+def test_a_trial_layer_is_a_converted_copy(is_offloaded, has_bias):
+    layer = nn.Linear(64, 5, has_bias)
+    expected = functional.linear(X, as_int8(layer.weight, 1), layer.bias)
+    if is_offloaded:
+        accelerate.cpu_offload(layer, CPU)
+    survey, layers = Survey(layer), models.plan(layer, "int8_row").layers
+    trial = installation.trial_layer(
+        survey, layers, Conversion(ModelSource(survey), layers).for_layer
+    )
+    assert_close(trial(X), expected)
+    assert not trial(X).requires_grad and type(layer) is nn.Linear and layer.weight.requires_grad

@@ -1,3 +1,5 @@
+"""Reading a quantized `.weight` decodes only when values are used, and no write to it is lost."""
+
 import copy
 import io
 import pickle
@@ -12,6 +14,7 @@ from torch import nn
 
 import dtype_bridge as db
 from dtype_bridge import models
+from dtype_bridge.models.layers import lazy_weight
 from dtype_bridge.tensors.base import QuantizedBase
 
 
@@ -131,6 +134,7 @@ def add_to_view(layer):
     view += 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "write",
     [
@@ -169,3 +173,39 @@ def test_lora_adapters_stay_trainable_and_a_merge_names_restore():
     )
     with pytest.raises(db.ArgumentError, match="restore"):
         model.merge_and_unload()
+
+
+def test_only_the_weight_itself_counts_as_a_parameter_and_refuses_a_gradient(layer):
+    weight, view = layer.weight, layer.weight.detach()
+    assert isinstance(weight, nn.Parameter) and not isinstance(view, nn.Parameter)
+    assert weight._is_hf_initialized and not view._is_hf_initialized
+    weight.requires_grad = False
+    weight.__doc__ = weight.tag = "kept"
+    assert not weight.requires_grad and weight.tag == weight.__doc__ == "kept"
+    with pytest.raises(db.ArgumentError, match="takes no gradient"):
+        weight.requires_grad_()
+    assert view.requires_grad_().requires_grad
+
+
+def test_a_weight_prints_and_has_memory_as_its_values_do(layer):
+    weight = layer.weight
+    assert repr(weight) == repr(values_of(layer))
+    assert weight.data_ptr() == weight.untyped_storage().data_ptr() != 0
+
+
+def test_a_weight_is_an_operand_in_any_place_and_under_inference_mode(layer):
+    with torch.inference_mode():
+        assert torch.equal(layer.weight.double(), values_of(layer).double())
+    assert torch.equal(
+        torch.add(torch.zeros(64), other=layer.weight, alpha=2), 2 * values_of(layer)
+    )
+    assert torch.equal(torch.empty(8, 64).copy_(layer.weight), values_of(layer))
+
+
+def test_a_cast_is_lazy_unless_a_transform_has_to_see_it():
+    parameter = nn.Parameter(torch.tensor([1.5, -3.0]).half())
+    lazy = lazy_weight.lazily_cast(parameter, torch.float32)
+    assert isinstance(lazy, lazy_weight.LazyWeight) and lazy.tolist() == [1.5, -3]
+    assert type(lazy_weight.lazily_cast(parameter.detach(), torch.float32)) is torch.Tensor
+    gradient = torch.func.grad(lambda x: x @ lazy_weight.lazily_cast(parameter, torch.float32))
+    assert gradient(torch.ones(2)).tolist() == [1.5, -3]

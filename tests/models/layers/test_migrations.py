@@ -1,9 +1,21 @@
+"""Pickles and state dicts from when a layer held its weight in a child module."""
+
+import copy
+import json
+
 import pytest
 import torch
+import transformers as tf
+from converted_models import (
+    X,
+)
 from helpers import ROOT, python, sqnr
 from torch import nn
+from torch.testing import assert_close
 
 from dtype_bridge import models
+from dtype_bridge.models.layers import kv_cache, migrations
+from dtype_bridge.tensors.schemes import PRESETS, to_fields
 
 SAMPLES = ROOT / "tests/samples"
 
@@ -78,3 +90,98 @@ def test_a_folded_model_that_version_2_pickled_is_unfolded():
     stored = torch.load(ROOT / "tests/samples/folded-v2.pt", weights_only=False)
     model, x = stored["model"], stored["x"]
     assert sqnr(stored["y"], model(x)) > 35 and sqnr(stored["first"], model[0](x)) > 35
+
+
+def test_version_1_of_a_pickled_model_had_one_plan_for_a_layer():
+    stored = torch.load(SAMPLES / "state-v1.pt")
+    model = torch.load(SAMPLES / "model-v1.pt", weights_only=False)
+    assert_close(model(stored["x"]), stored["y"], rtol=0.02, atol=0.02)
+    assert type(model[1]) is nn.BatchNorm2d and "_step" not in vars(model[1])
+
+
+def test_layers_that_shared_a_child_stay_tied_through_a_move(stored):
+    model = stored["model"].to("meta")
+    assert [a is b for a, b in zip(model[4].parameters(), model[5].parameters(), strict=True)][1]
+
+
+def test_a_child_that_held_a_caches_scales_is_unpickled_as_todays():
+    child = migrations.OldChild()
+    child.register_buffer("k_scale", torch.ones(1))
+    assert type(copy.copy(child)) is migrations.OldChild
+    child.register_buffer("v_scale", torch.ones(1))
+    assert type(copy.copy(child)) is kv_cache.CacheScales
+    child.register_buffer("scale", torch.ones(1))
+    assert type(copy.copy(child)) is migrations.OldChild
+
+
+def test_an_old_save_guard_brings_the_count_of_parameters_to_a_model_that_has_one():
+    counted, plain = type("Counted", (nn.Module,), {"num_parameters": None})(), nn.Module()
+    for model in counted, plain:
+        assert migrations.old_save_guard(model).model is model
+    assert counted.num_parameters.model is counted and not hasattr(plain, "num_parameters")
+
+
+CODES = torch.tensor([[127, -3, 5, 0, 9], [1, 2, -127, 4, 5], [7, 127, 0, 0, 1]], dtype=torch.int8)
+
+
+def old_state(scheme=None, transposed=False):
+    """Returns version 4 of the state of a matrix in int8_row whose scales are 2."""
+    codes, scales = CODES.view(torch.uint8), torch.full((3, 1), 2.0)
+    state = {
+        "stored_weight.data_int8": codes.T.contiguous() if transposed else codes,
+        "stored_weight.scale_float32": scales.T if transposed else scales,
+        "bias": torch.zeros(3),
+    }
+    if scheme is not None:
+        state["stored_weight.scheme"] = torch.tensor(list(json.dumps(scheme).encode()))
+    return state
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_folded_gain_is_divided_out_of_each_output_channel(transposed):
+    layer = models.convert(
+        tf.pytorch_utils.Conv1D(3, 5) if transposed else nn.Linear(5, 3), "int8_row"
+    )
+    layer.load_state_dict(
+        old_state(transposed=transposed) | {"stored_norm.gain": torch.tensor([-4, 0, 0.5])}
+    )
+    weight = layer.weight.T if transposed else layer.weight
+    assert torch.equal(weight, CODES * torch.tensor([[-0.5], [0], [4]]))
+
+
+def test_a_state_that_names_its_scheme_loads_only_into_that_scheme_and_rotation():
+    fields = to_fields(PRESETS["int8_row"])
+    layer = models.convert(nn.Linear(5, 3), "int8_row")
+    layer.load_state_dict(old_state(fields))
+    assert torch.equal(layer.weight, 2.0 * CODES)
+    for other in fields | {"rotate": 4}, to_fields(PRESETS["int8"]), to_fields(PRESETS["uint8"]):
+        with pytest.raises(
+            RuntimeError, match="weight is in int8_row, but the state dict has data_int8"
+        ):
+            layer.load_state_dict(old_state(other))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "changes"),
+    [
+        ("fp8_row", {}),
+        ("bf16", {}),
+        ("int8_row", {"stored_weight.data_int8": CODES[0]}),
+        ("int8_row", {"stored_weight.data_int8": CODES[:2]}),
+        ("int8_row", {"stored_input.scale": torch.tensor(1)}),
+    ],
+)
+def test_a_state_that_names_no_scheme_is_refused_if_its_tensors_do_not_fit(scheme, changes):
+    with pytest.raises(RuntimeError, match="Convert the model with the plan"):
+        models.convert(nn.Linear(5, 3), scheme).load_state_dict(old_state() | changes)
+
+
+def test_a_cast_layer_takes_its_old_input_scale():
+    layer = nn.Linear(64, 3)
+    models.convert(
+        layer, models.calibrate(layer, models.plan(layer, "bf16", activations="int8"), [X])
+    )
+    state = {"stored_input.scale": torch.tensor(1.0)}
+    assert migrations.upgrade_state(layer, state, "") is None
+    assert state["stored_weight_input_scale_for_int8_float32_per_tensor"] == 0x3F800000
+    assert "plan" in migrations.upgrade_state(layer, old_state(), "")

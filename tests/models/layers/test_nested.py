@@ -1,9 +1,15 @@
+"""A nested input gives an output that is nested in the same way."""
+
 import pytest
 import torch
+from converted_models import (
+    X,
+)
 from torch import nn
 from torch.testing import assert_close
 
 from dtype_bridge import models, training
+from dtype_bridge.models.layers import nested
 
 
 def on_a_recipe(layer):
@@ -28,3 +34,17 @@ def test_an_embedding_takes_jagged_indices():
         [torch.tensor([1, 8]), torch.tensor([3])], layout=torch.jagged
     )
     assert torch.equal(table(indices).values(), table.weight[[1, 8, 3]])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_each_sequence_keeps_its_length_and_its_layout(layout):
+    x = torch.nested.nested_tensor([X[:3], X[3:]], layout=layout)
+    y = nested.over_nested(lambda dense: dense[:, :5] * 2, x)
+    assert y.layout == layout
+    assert_close(y.unbind(), (X[:3, :5] * 2, X[3:, :5] * 2))
+
+
+def test_holes_between_sequences_stay():
+    x = torch.nested.nested_tensor_from_jagged(X, torch.tensor([0, 3, 8]), torch.tensor([2, 4]))
+    assert_close(nested.over_nested(torch.neg, x).unbind(), (-X[:2], -X[3:7]))

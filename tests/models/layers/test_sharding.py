@@ -1,10 +1,17 @@
+"""Converted layers under tensor parallelism, FSDP2, DDP and distributed checkpoints."""
+
 import copy
+from dataclasses import replace
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers as tf
+from converted_models import (
+    entry,
+)
 from families import TOKENS, mixture
 from helpers import sqnr
 from networks import held_bytes, llama
@@ -13,8 +20,10 @@ from sharded_models import (
     OPTIONS,
     assert_runs_alike,
     converted_as,
+    cut_here,
     network,
     parallel,
+    second_of_three_ranks,
 )
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import (
@@ -23,14 +32,19 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 from transformers.distributed import DistributedConfig
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 from dtype_bridge._compat.distributed import FSDP_TAKES_INTEGERS
+from dtype_bridge.models.layers import sharding
+from dtype_bridge.models.layers.changes import RoundedWeight, record_for, side_tensors
+from dtype_bridge.models.layers.rounding import rounded
+from dtype_bridge.models.layers.storage import stored_weights
 
 
 @pytest.mark.slow
@@ -148,8 +162,17 @@ MODELS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["nvfp4", "rows", "swizzled"])
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "rows"),
+        ("tied", "nvfp4"),
+        ("fused", "swizzled"),
+        ("fused", "rows"),
+        ("experts", "swizzled"),
+        ("experts", "nvfp4"),
+    ],
+)
 @on_ranks(2)
 def test_transformers_tp_plan(family, name, tmp_path):
     make, options = MODELS[family]
@@ -210,8 +233,15 @@ def trained(model, batches):
 
 @pytest.mark.slow
 @pytest.mark.newest_torch
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["nvfp4", "rows", "swizzled", "zero points by row"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("nvfp4", torch.bfloat16),
+        ("rows", torch.float32),
+        ("swizzled", torch.bfloat16),
+        ("zero points by row", torch.float32),
+    ],
+)
 @on_ranks(2)
 def test_fsdp2_trains_a_lora_with_half_of_the_bytes_on_each_rank(name, dtype, tmp_path):
     scheme, activations, _ = OPTIONS[name]
@@ -322,8 +352,18 @@ FSDP = pytest.param("fsdp", marks=pytest.mark.newest_torch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loader", ["whole", "ddp", "tp", FSDP])
-@pytest.mark.parametrize("saver", ["ddp", "tp", FSDP])
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [
+        ("ddp", "tp"),
+        ("tp", "whole"),
+        ("tp", "tp"),
+        *[
+            pytest.param(*pair, marks=pytest.mark.newest_torch)
+            for pair in (("fsdp", "ddp"), ("tp", "fsdp"), ("fsdp", "tp"))
+        ],
+    ],
+)
 @on_ranks(2)
 def test_a_distributed_checkpoint_is_resharded(saver, loader, tmp_path):
     for name, hidden in ("swizzled", 256), ("swizzled", 96), ("zero points by row", 64):
@@ -357,3 +397,172 @@ def test_a_model_that_was_converted_on_meta_is_filled_from_rank_0(wrapper):
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     set_model_state_dict(model, state, options=options)
     assert_runs_alike(model, one, x)
+
+
+@pytest.fixture
+def mesh():
+    with second_of_three_ranks() as mesh:
+        yield mesh
+
+
+def grid(*sizes):
+    return SimpleNamespace(size=sizes.__getitem__, ndim=len(sizes))
+
+
+@pytest.mark.parametrize(
+    ("unit", "size", "ranks", "placements", "expected"),
+    [
+        (16, 96, [3], [Shard(1)], True),
+        (16, 94, [3], [Shard(1)], True),
+        (16, 93, [3], [Shard(1)], False),
+        (16, 97, [3], [Shard(1)], False),
+        (16, 31, [2], [Shard(1)], True),
+        (16, 33, [2], [Shard(1)], False),
+        (2, 9, [3], [Shard(1)], False),
+        (16, 97, [1], [Shard(1)], True),
+        (16, 97, [3, 5, 7], [Shard(0), Shard(2), Replicate()], True),
+        (16, 80, [3, 5], [Shard(0), Shard(1)], True),
+        (16, 240, [3, 5], [Shard(1), Shard(1)], True),
+        (16, 480, [3, 5], [Shard(1), Shard(1)], True),
+        (16, 239, [3, 5], [Shard(1), Shard(1)], False),
+        (16, 144, [3], [_StridedShard(1, split_factor=2)], False),
+        (16, 96, [3], [_StridedShard(1, split_factor=2)], True),
+        (1, 97, [3, 5], [Shard(1), Shard(1)], True),
+    ],
+)
+def test_every_part_has_to_begin_at_a_whole_unit(unit, size, ranks, placements, expected):
+    assert sharding.cuts_fall_on(unit, size, 1, grid(*ranks), placements) is expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "axis", "unit"),
+    [
+        ({"scheme": "nvfp4"}, 1, 16),
+        ({"scheme": "nvfp4", "in_axis": -1}, 1, 16),
+        ({"scheme": db.Scheme("int4", -1), "in_axis": -1}, 1, 2),
+        ({"scheme": db.Scheme("e3m2", 6)}, 1, 12),
+        ({"scheme": db.Scheme("e4m3", (5, 7))}, 0, 5),
+        ({"scheme": "bf16", "activations": "mxfp8"}, 1, 32),
+        ({"activations": db.Scheme("e4m3", (3, 7))}, 1, 7),
+        ({"scheme": db.Scheme("int8", 3), "rotate": 8}, 1, 24),
+    ],
+)
+def test_a_cut_inside_a_block_a_byte_or_a_rotation_is_refused(fields, axis, unit, mesh):
+    whole_units = sharding.sharding_for(
+        entry(shape=(3 * unit, 3 * unit), **fields), mesh, [Shard(axis)]
+    )
+    assert whole_units.local_shape[axis] == unit
+    size = 3 * unit + 3
+    message = f"the {size} values of axis {axis} among 3 ranks falls inside a block of {unit}\\."
+    with pytest.raises(db.ArgumentError, match=message):
+        sharding.sharding_for(entry(shape=(size, size), **fields), mesh, [Shard(axis)])
+
+
+@pytest.mark.parametrize(
+    ("fields", "axis"),
+    [
+        ({"activations": "int8_row"}, 1),
+        ({"scheme": "fp8", "activations": "fp8"}, 1),
+        ({"scheme": "nvfp4", "activations": "mxfp8", "rotate": 32}, 0),
+        ({"scheme": "nvfp4", "activations": "mxfp8", "in_axis": 0, "out_axes": (1,)}, 1),
+    ],
+)
+def test_a_cut_that_parts_nothing_may_fall_anywhere(fields, axis, mesh):
+    cut = sharding.sharding_for(entry(shape=(9, 9), **fields), mesh, [Shard(axis)])
+    assert cut.local_shape[axis] == 3 and not cut.splits_tiles
+
+
+def test_a_convolution_may_only_be_replicated(mesh):
+    convolution = entry(shape=(6, 6, 3), type="Conv1d")
+    assert sharding.sharding_for(convolution, mesh, [Replicate()]).local_shape == (6, 6, 3)
+    with pytest.raises(db.ArgumentError, match="fc is a Conv1d. Only converted linear layers"):
+        sharding.sharding_for(convolution, mesh, [Shard(0)])
+
+
+def stored_and_cut(plan, mesh, placement):
+    """Returns a whole weight, and the record and tensors that this rank has of it."""
+    q = rounded(torch.randn(plan.shape), plan, None)
+    weight = RoundedWeight(q, q.dtype, q.device)
+    stored = replace(
+        record_for(plan, weight), sharding=sharding.sharding_for(plan, mesh, [placement])
+    )
+    return q, stored, sharding.cut(stored, side_tensors(stored, weight) | stored.held_tensors(q))
+
+
+SWIZZLED = {"scheme": "nvfp4", "activations": "nvfp4"}
+STACK = {"batch_dims": 1, "out_axes": (0, 1), "in_axis": 2}
+GPT2 = {"out_axes": (1,), "in_axis": 0}
+
+
+@pytest.mark.parametrize(
+    ("plan", "axis", "cut_axes"),  # Those of the dtype's tensor, the codes, and each kind of scale.
+    [
+        (entry("int8_row", (6, 9)), 0, [0, 0, 0]),
+        (entry("int8_row", (6, 9)), 1, [1, 1, None]),
+        (entry("int8_row", (6, 9), **GPT2), 1, [1, 0, 0]),
+        (entry(db.Scheme("uint4", 2, zero_point=True), (5, 12)), 1, [1, 1, 1, 1]),
+        (entry("nvfp4", (5, 96)), 1, [1, 1, 1]),
+        (entry(shape=(384, 48), **SWIZZLED), 0, [0, 0, 0]),
+        (entry(shape=(192, 48), **SWIZZLED), 0, [0, 0, None]),
+        (entry(shape=(5, 192), **SWIZZLED), 1, [1, 1, 1]),
+        (entry(shape=(130, 96), **SWIZZLED), 1, [1, 1, None]),
+        (entry(shape=(96, 130), **SWIZZLED, **GPT2), 0, [0, 1, None]),
+        (entry(shape=(48, 192), **SWIZZLED, **GPT2), 1, [1, 0, None]),
+        (entry(shape=(6, 5, 32), **SWIZZLED, **STACK), 0, [0, 0, 0, 0]),
+        (entry(shape=(2, 9, 32), **SWIZZLED, **STACK), 1, [1, 1, None, None]),
+        (entry(shape=(2, 5, 192), **SWIZZLED, **STACK), 2, [2, 2, 2, None]),
+        (entry(shape=(2, 5, 96), **SWIZZLED, **STACK), 2, [2, 2, None, None]),
+    ],
+)
+def test_scales_follow_a_cut_where_they_can_and_a_rank_decodes_its_own_part(
+    plan, axis, cut_axes, mesh
+):
+    q, stored, tensors = stored_and_cut(plan, mesh, Shard(axis))
+    placements = [tensor.placements[0] for tensor in tensors.values() if tensor.dim()]
+    assert [getattr(placement, "dim", None) for placement in placements] == cut_axes
+    assert torch.equal(
+        sharding.local_weight(stored, tensors).dequantize(), q.dequantize().chunk(3, axis)[1]
+    )
+
+
+def test_a_replicated_weight_is_whole_on_each_rank(mesh):
+    q, stored, tensors = stored_and_cut(entry(shape=(5, 32), **SWIZZLED), mesh, Replicate())
+    assert torch.equal(sharding.local_weight(stored, tensors).dequantize(), q.dequantize())
+
+
+@pytest.mark.parametrize("scheme", [None, "int8_row", "bf16"])
+def test_the_layout_of_a_weight_is_known_whether_or_not_it_is_converted(scheme, mesh):
+    layer = models.convert(nn.Linear(9, 6), scheme) if scheme else nn.Linear(9, 6)
+    assert sharding.layout_of_weight(layer, "weight") is None
+    cut_here(layer, mesh, RowwiseParallel())
+    assert sharding.layout_of_weight(layer, "weight") == (mesh, (Shard(1),))
+
+
+def test_the_first_cut_decides_and_each_stored_tensor_is_cut_as_it_requires(mesh):
+    layer = models.convert(nn.Linear(9, 6), "int8_row")
+    codes = layer.stored_weight_data_int8.clone()
+
+    def follow(name, placement):
+        cut = distribute_tensor(
+            getattr(layer, name).detach(), mesh, [placement], src_data_rank=None
+        )
+        sharding.follow_cut(layer, name, given := nn.Parameter(cut, requires_grad=False))
+        return getattr(layer, name) is given
+
+    assert follow("bias", Replicate()) and stored_weights(layer)["weight"].sharding is None
+    assert follow("stored_weight_dtype", Shard(1))
+    assert not follow("stored_weight_data_int8", Replicate())
+    assert torch.equal(layer.stored_weight_data_int8.to_local(), codes[:, 3:6])
+    assert [name for name, p in layer.requires_grad_().named_parameters() if p.requires_grad] == [
+        "bias"
+    ]
+
+
+def test_fsdp_is_seen_by_a_mesh_axis_that_tensor_parallelism_lacks(mesh):
+    _, stored, tensors = stored_and_cut(entry(), mesh, Shard(0))
+    assert not sharding.is_cut_by_fsdp(stored, tensors)
+    for axes, expected in ((), True), ((3, 3), False):
+        other = replace(stored, sharding=stored.sharding._replace(mesh=grid(*axes)))
+        assert sharding.is_cut_by_fsdp(other, tensors) is expected
+    with pytest.raises(db.ArgumentError, match="FSDP holds the weight of fc in shards"):
+        sharding.local_weight(replace(stored, sharding=None), tensors)

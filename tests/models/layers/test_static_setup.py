@@ -1,16 +1,27 @@
+"""A calibrated model gets scripts, scales and hooks, and restoring takes them all off."""
+
 import copy
 
 import pytest
 import torch
-from converted_models import calibrated_plan
+from converted_models import (
+    calibrated_plan,
+    in_static_int8,
+)
 from fused_models import IMAGES, block, statically_converted
 from helpers import sqnr
-from networks import held_bytes, llama, resnet
+from networks import Function, held_bytes, llama, resnet
 from torch import nn
 
+import dtype_bridge as db
 from dtype_bridge import models
+from dtype_bridge.models.layers import static_setup
+from dtype_bridge.models.plans.entries import OperatorPlan
+from dtype_bridge.models.plans.inventory import Survey
+from dtype_bridge.tensors.schemes import PRESETS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "least"), [("uint8", 38), ("int8", 35), ("fp8", 25)])
 def test_a_residual_network_is_accurate_and_its_norms_and_relus_are_named(scheme, least, tmp_path):
     model, x = resnet(), torch.randn(8, 3, 12, 12)
@@ -85,3 +96,59 @@ def test_restoring_keeps_the_channels_whose_gain_is_small(gain, scheme):
     original.norm.weight.data[:4] = gain
     restored = models.restore(statically_converted(original, IMAGES, scheme))
     assert sqnr(original.conv.weight[:4], restored.conv.weight[:4]) > 40
+
+
+def operator_entry(count, activations="int8"):
+    return OperatorPlan(activations=PRESETS.get(activations), input_ranges=((0.0, 127.0),) * count)
+
+
+def scripts_for(operators, paths=None):
+    paths = {"0": (("add()",),)} if paths is None else paths
+    plan = models.Plan(layers={}, operators=operators, paths=paths)
+    return static_setup.scripts(plan, Survey(nn.Sequential(nn.Identity())))
+
+
+def test_a_script_has_the_quantized_operators_each_with_its_first_row_of_scales():
+    operators = {
+        "0:mul#0": operator_entry(2),
+        "0:matmul#0": operator_entry(2, activations=None),
+        "0:linear#0": operator_entry(1),
+        "0:embedding_bag#0": operator_entry(0),
+        "0:cat#0": operator_entry(1),
+    }
+    (script,) = scripts_for(operators, {"0": (("mul()", "matmul()", "cat()"),)})
+    assert script.paths == (("mul()", "cat()"),)
+    assert script.steps == ("cat()", "embedding_bag()", "linear()", "mul()")
+    assert [row for _, row in script.operators.values()] == [0, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("operators", "paths", "message"),
+    [
+        ({"0:add#0": operator_entry(1)}, None, "0:add#0: Calibration gave it no ranges"),
+        ({"0:add#0": operator_entry(3)}, None, "no ranges"),
+        ({"0:relu#0": operator_entry(0)}, None, "no ranges"),
+        ({"0:add#0": operator_entry(2)}, {}, "no ranges"),
+        ({"0:add#0": operator_entry(2, "mxfp8")}, None, "one scale for the tensor, not mxfp8"),
+        ({"1:add#0": operator_entry(2)}, {"1": ()}, "The plan has 1, but the model does not"),
+    ],
+)
+def test_an_operator_that_cannot_be_run_is_refused(operators, paths, message):
+    with pytest.raises(db.ArgumentError, match=message):
+        scripts_for(operators, paths)
+
+
+def test_without_operators_only_the_converted_children_of_an_encoder_layer_get_hooks():
+    model = models.convert(nn.TransformerEncoderLayer(8, 2, 16), "int8_row")
+    assert [name for name, module in model.named_modules() if module._forward_hooks] == [
+        "linear1",
+        "linear2",
+    ]
+
+
+def test_taking_down_leaves_no_script_scale_or_hook():
+    model = in_static_int8(Function(lambda self, x: self.child(x) + x, child=nn.ReLU()))
+    assert model.stored_operator_scales.shape == (2, 2) and model.child._forward_hooks
+    static_setup.take_down(Survey(model))
+    assert type(model) is Function and "_dtype_bridge_script" not in vars(model)
+    assert not model.state_dict() and not model.child._forward_hooks

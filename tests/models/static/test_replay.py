@@ -1,14 +1,28 @@
+"""A scripted module quantizes its own functional calls, and keeps to the paths that were seen."""
+
+import contextlib
 import copy
+import inspect
+import pickle
+import re
+from dataclasses import replace
 
 import pytest
 import torch
-from converted_models import X, calibrated_plan, in_static_int8
+from converted_models import (
+    X,
+    calibrated_plan,
+    in_static_int8,
+)
 from helpers import sqnr
 from networks import Function
-from torch import nn
+from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from dtype_bridge import models
+from dtype_bridge.models.plans.entries import OperatorPlan
+from dtype_bridge.models.static import replay
+from dtype_bridge.tensors.schemes import PRESETS
 
 
 def branching(self, x, path):
@@ -51,3 +65,128 @@ def test_checkpointing_gives_the_right_gradient_or_an_error(reentrant):
     (expected,) = torch.autograd.grad(model(x).sum(), x)
     checkpoint(model, x, use_reentrant=reentrant).sum().backward()
     assert torch.equal(x.grad, expected)
+
+
+ROUNDING = OperatorPlan(activations=PRESETS["int8"], input_ranges=((0.0, 127.0),) * 2)
+VALUES = torch.tensor([1.25, 2.75])
+
+
+def scripted(module, paths, operators=("block:add#0",), plan=ROUNDING):
+    """Each operator rounds its inputs: the first to whole numbers, the second to even ones."""
+    rows = {name: (plan, 2 * index) for index, name in enumerate(operators)}
+    script = replay.Script("block", tuple(map(tuple, paths)), ("add()", "mul()"), rows)
+    scales = torch.tensor([[1.0, 0], [1, 0], [2, 0], [2, 0]]).view(torch.int32)
+    return replay.scripted(module, script, scales)
+
+
+def taking(self, x, steps):
+    for step in steps:
+        x = x + x if step == "+" else x * x
+    return x
+
+
+def test_operators_are_counted_by_kind_and_each_has_its_own_scales():
+    path = ["add()", "mul()", "add()", "add()"]
+    model = scripted(
+        Function(lambda self, x: [x + x, x * x, x @ x, x + x, x + x]),
+        [path],
+        ["block:add#0", "block:add#2"],
+    )
+    assert [y.tolist() for y in model(VALUES)] == [
+        [2, 6],
+        [1.5625, 7.5625],
+        9.125,
+        [2.5, 5.5],
+        [4, 4],
+    ]
+
+
+def test_an_operator_whose_input_was_constant_is_not_rounded():
+    constant = replace(ROUNDING, input_ranges=((0.0, 127.0), (0.0, 0.0)))
+    assert scripted(Function(taking), [["add()"]], plan=constant)(VALUES, "+").tolist() == [
+        2.5,
+        5.5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ("", "at its start, add() or mul() was expected, but the return came"),
+        ("++", "after add() (step 1), mul() or the return was expected, but add() came"),
+        ("**", "after mul() (step 1), add() was expected, but mul() came"),
+        ("*++", "after add() (step 2), the return was expected, but add() came"),
+        ("+**", "after mul() (step 2), the return was expected, but mul() came"),
+    ],
+)
+def test_any_calibrated_path_may_be_taken_and_no_other(steps, message):
+    model = scripted(Function(taking), [["add()"], ["add()", "mul()"], ["mul()", "add()"]])
+    assert [model(VALUES, path).tolist() for path in ("+", "+*", "*+")] == [
+        [2, 6],
+        [4, 36],
+        [4, 16],
+    ]
+    with pytest.raises(models.PathError, match="block took another path .*" + re.escape(message)):
+        model(VALUES, steps)
+
+
+def test_what_a_child_calls_is_no_step_even_if_the_child_raises():
+    def forward(self, x):
+        with contextlib.suppress(TypeError):
+            self.child(x, None)
+        return self.child(x, "+"), x + x
+
+    model = scripted(Function(forward, child=Function(taking)), [["add()"]])
+    replay.Step().attach(model.child)
+    assert [y.tolist() for y in model(VALUES)] == [[2.5, 5.5], [2, 6]]
+    assert model.child(VALUES, "+").tolist() == [2.5, 5.5]
+    model.child.register_forward_hook(lambda *arguments: None)
+    replay.Step.detach(model.child)
+    assert (len(model.child._forward_pre_hooks), len(model.child._forward_hooks)) == (0, 1)
+
+
+def test_a_scripted_child_has_its_own_replay():
+    def forward(self, x):
+        return self.child(x, "+"), x * x
+
+    inner = scripted(
+        Function(lambda self, x, steps: self.child(x, "*") + x, child=Function(taking)), [["add()"]]
+    )
+    model = scripted(Function(forward, child=inner), [["mul()"]], ["block:mul#0"])
+    for child in inner, inner.child:
+        replay.Step().attach(child)
+    assert [y.tolist() for y in model(VALUES)] == [[3, 11], [1, 9]]
+
+
+def test_a_cast_leaves_the_scales_and_a_move_takes_them_along():
+    model = scripted(Function(taking, gain=torch.ones(1)), [["add()"]]).type(torch.float16)
+    assert model(VALUES, "+").tolist() == [2, 6] and model.gain.dtype == torch.float16
+    assert model.to("meta").stored_operator_scales.is_meta
+    assert inspect.signature(type(model).forward) == inspect.signature(Function.forward)
+
+
+def test_a_slice_of_a_scripted_sequential_runs_without_a_script():
+    model = scripted(nn.Sequential(nn.Identity(), nn.Identity()), [["add()"]])
+    assert model[:1](VALUES) is VALUES
+
+
+def test_a_traced_module_is_copied_and_pickled_with_its_script():
+    model = scripted(fx.symbolic_trace(lambda x: x + x), [["add()"]])
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model:
+        assert twin(VALUES).tolist() == [2, 6]
+
+
+def test_an_old_script_loses_the_steps_that_are_no_operators():
+    operators = {"block:add#0": (ROUNDING, 0)}
+    old = replay.Script(
+        "block", (("conv", "add()", "relu()"), ("add()",), ("bn",)), ("conv", "add()"), operators
+    )
+    assert copy.copy(old) == replay.Script("block", ((), ("add()",)), ("add()",), operators)
+
+
+def test_version_1_kept_the_script_under_another_name():
+    model = scripted(Function(taking), [["add()"]])
+    model._script = vars(model).pop("_dtype_bridge_script")
+    assert copy.copy(model)(VALUES, "+").tolist() == [2, 6]
+    model._script = "the user's own"
+    assert copy.copy(model)._script == "the user's own"
