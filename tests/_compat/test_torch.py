@@ -13,7 +13,7 @@ from converted_models import (
 from networks import Function
 from offloaded_models import CPU
 from private_names import dotted_names
-from torch import nn
+from torch import fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -273,3 +273,23 @@ def test_a_compiled_graph_may_read_an_unwritable_copy_and_write_only_to_others()
     assert torch.equal(compiled(X, False), -8 * X[0])
     with pytest.raises((db.ArgumentError, RuntimeError), match="Hands off"):
         compiled(X, True)
+
+
+def test_a_node_knows_that_it_was_erased():
+    graph = fx.Graph()
+    kept, erased = graph.placeholder("a"), graph.placeholder("b")
+    graph.erase_node(erased)
+    assert not compat.is_erased(kept) and compat.is_erased(erased)
+
+
+def test_cudas_functions_are_looked_up_only_at_the_call(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 3, raising=False)
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda device: 10 * device, raising=False
+    )
+    monkeypatch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: True, raising=False)
+    assert (compat.current_cuda_device(), compat.current_raw_stream(2), compat.is_capturing()) == (
+        3,
+        20,
+        True,
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import operator
 import pkgutil
 import re
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ from families import mixture
 from networks import llama
 from private_names import dotted_names
 from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaAttention, eager_attention_forward
 
 from dtype_bridge._compat import transformers as hf
@@ -239,3 +242,11 @@ def test_a_model_names_the_layers_to_keep_in_high_precision(model):
 
     assert kept(model) == ["a.wo", "wo.b", "a.mlp.gate"]
     assert kept(Denoiser()) == ["norm1", "time_proj", "proj_in"]
+
+
+def test_the_experts_own_gate_and_norm_are_applied():
+    gate, up = torch.randn(2, 3, 5)
+    assert_close(hf.apply_gate(experts(), torch.cat([gate, up], 1)), functional.silu(gate) * up)
+    assert (
+        hf.apply_post_expert_norm(SimpleNamespace(_apply_post_expert_norm=operator.sub), 5, 3) == 2
+    )

@@ -46,7 +46,7 @@ def cuts_fall_on(
     unit: int, size: int, axis: int, mesh: "DeviceMesh", placements: Sequence["Placement"]
 ) -> bool:
     """Whether every rank's part of an axis of this size begins at a multiple of `unit`."""
-    part_counts = []  # Of each cut of this axis: among ranks, or into runs.
+    part_counts: list[int] = []  # Of each cut of this axis: among ranks, or into runs.
     for dimension, placement in enumerate(placements):
         if axis_cut_by(placement) == axis:
             part_counts += [mesh.size(dimension), runs_of(placement)]

@@ -158,7 +158,7 @@ class Scripted(Derived, ModuleWithStorageHooks):
         # Callers such as transformers' generate read the signature.
         @functools.wraps(base.forward)
         def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
-            if SCRIPT not in vars(self):  # A slice of a Sequential is of the same class.
+            if SCRIPT not in vars(self):  # `type(module)()` is of the same class.
                 return base.forward(self, *args, **kwargs)
             replay = _Replay(self._dtype_bridge_script, buffers_of(self).get(SCALES))
             with replay:

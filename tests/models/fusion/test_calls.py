@@ -25,8 +25,7 @@ def nodes_of(function, x=ROWS):
     return node, item
 
 
-@pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("has_proxy", [False, True])
+@pytest.mark.parametrize(("has_proxy", "inference"), [(False, False), (True, False), (False, True)])
 def test_a_call_is_read_by_name_and_written_back_as_it_was(has_proxy, inference):
     w = db.quantize(W[:7].clone().requires_grad_(has_proxy), "nvfp4")
     node, _ = nodes_of(

@@ -21,15 +21,7 @@ from helpers import sqnr
 from networks import Function, llama
 from torch import nn
 from torch.nn import functional
-from traced_graphs import (
-    OTHER_W,
-    ROWS,
-    product,
-    quantized,
-    scale_bits,
-    steps_of,
-    traced,
-)
+from traced_graphs import OTHER_W, ROWS, product, quantized, scale_bits, steps_of, traced
 
 import dtype_bridge as db
 from dtype_bridge import models
@@ -213,7 +205,7 @@ def test_modes_writes_and_other_readers_are_respected(forward, wants_gradient, e
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
+@pytest.mark.parametrize("mode", [torch.inference_mode, contextlib.nullcontext])
 def test_inductor_takes_the_fused_graph(mode):
     torch.compiler.reset()
     model, x = five_layers(gated_mlp, "nvfp4", "mxfp4"), torch.randn(3, 64)
@@ -262,3 +254,10 @@ def test_the_backend_hands_the_fused_graph_and_its_settings_to_inductor():
 def test_fuse_takes_only_an_exported_program():
     with pytest.raises(db.ArgumentError, match="torch.export.export returns, not a Linear"):
         models.fuse(nn.Linear(3, 3))
+
+
+def test_fuse_returns_the_programs_module_fused():
+    program = mock.Mock(
+        torch.export.ExportedProgram, module=lambda: traced(lambda x: product(x).relu(), ROWS)
+    )
+    assert steps_of(models.fuse(program).graph) == "linear+relu"

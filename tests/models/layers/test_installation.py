@@ -7,16 +7,18 @@ from collections import Counter
 from unittest import mock
 
 import accelerate
+import diffusers
 import pytest
 import safetensors.torch
 import torch
 from converted_models import (
     X,
     as_int8,
+    in_static_int8,
 )
 from files import contents
 from helpers import python_with_peak, sqnr
-from networks import flux, mlp
+from networks import Function, flux, mlp
 from offloaded_models import CPU, OFFLOADS, offloaded_names
 from torch import nn
 from torch.nn import functional
@@ -65,6 +67,7 @@ def test_an_offloaded_model_does_what_one_in_memory_does(kind, converts_first, t
         assert shards and all(ours[name] == expected[name] for name in shards)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("kind", "cause"),
@@ -266,3 +269,22 @@ def test_a_trial_layer_is_a_converted_copy(is_offloaded, has_bias):
     )
     assert_close(trial(X), expected)
     assert not trial(X).requires_grad and type(layer) is nn.Linear and layer.weight.requires_grad
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_group_of_diffusers_is_told_when_all_its_layers_are_staged(on_disk, tmp_path):
+    model = five_equal_layers().requires_grad_(False)
+    expected = models.convert(copy.deepcopy(model), "int8_row")(X)
+    folder = str(tmp_path) if on_disk else None
+    diffusers.hooks.apply_group_offloading(
+        model, CPU, offload_type="leaf_level", offload_to_disk_path=folder
+    )
+    install(model, "int8_row")
+    assert_close(model(X), expected)
+
+
+def test_a_plans_operators_are_set_up_and_a_later_plan_takes_them_down():
+    model = in_static_int8(Function(lambda self, x: x + x))
+    assert_close(model(X), 2 * as_int8(X))
+    install(model)
+    assert torch.equal(model(X), 2 * X)

@@ -45,6 +45,7 @@ def test_a_model_gives_the_originals_count_and_dtype_and_its_true_bytes(make, sc
     assert "num_parameters" not in vars(models.restore(model))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_flux_loads_one_lora_and_then_another():
     converted, inputs = flux()

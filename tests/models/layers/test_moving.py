@@ -54,7 +54,7 @@ def test_a_converted_model_is_made_channels_last():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 def test_bits_keep_their_dtype_and_strides_whatever_the_transform(dtype):
     bits = torch.arange(120, dtype=torch.int32).view(2, 3, 4, 5)
-    for transform in lambda x: x.type(dtype), lambda x: x.clone().T.T if x.dim() == 1 else None:
+    for transform in lambda x: x.type(dtype), lambda x: x.mT.contiguous().mT if x.dim() > 1 else x:
         moved = moving.moved_only(bits, transform)
         assert_close(moved, bits, check_stride=True)
     moved = moving.moved_only(bits, lambda x: x.to("meta", dtype))

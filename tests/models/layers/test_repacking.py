@@ -5,8 +5,10 @@ import torch
 from converted_models import (
     entry,
 )
+from torch import nn
 
 import dtype_bridge as db
+from dtype_bridge import models
 from dtype_bridge.models.layers import repacking
 
 
@@ -135,3 +137,18 @@ def test_mxfp4_codes_are_kept_only_with_no_rotation_and_no_rule():
     plans = entry("nvfp4"), entry("nvfp4", rotate=32), entry("nvfp4", scale_rule="search")
     assert [repacking.keeps_mxfp4_codes(plan, q) for plan in plans] == [True, False, False]
     assert not repacking.keeps_mxfp4_codes(plans[0], q.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("element", "columns", "row_bytes"),
+    [("int4", 11, 6), ("int4", 12, 6), ("int6", 9, 9), ("int6", 11, 9), ("int5", 19, 15)],
+)
+def test_a_row_of_packed_codes_is_padded_to_whole_bytes(element, columns, row_bytes):
+    q = db.quantize(torch.randn(3, columns), db.Scheme("int3", -1))
+    assert assert_repacked(q, entry(db.Scheme(element, -1), q.shape)).data.shape == (3, row_bytes)
+
+
+def test_a_model_with_an_odd_number_of_inputs_goes_to_a_4_bit_scheme_unrounded():
+    layer = models.convert(nn.Linear(11, 3), db.Scheme("int3", -1))
+    expected = layer.weight.clone()
+    assert torch.equal(models.convert(layer, db.Scheme("int4", -1)).weight, expected)

@@ -11,7 +11,9 @@ from converted_models import (
     X,
 )
 from networks import mlp
+from sharded_models import cut_here, second_of_three_ranks
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel
 
 import dtype_bridge as db
 from dtype_bridge import checkpoints, models
@@ -132,3 +134,9 @@ def test_a_checkpoints_tensors_are_taken_only_by_the_layer_that_has_the_same_wei
             RuntimeError, match="0.weight is not the weight that this checkpoint has"
         ):
             other.load_state_dict(given)
+
+
+def test_a_sharded_layer_cannot_compare_a_checkpoints_weight_with_its_own():
+    with second_of_three_ranks() as mesh:
+        layer = cut_here(models.convert(nn.Linear(8, 6), "int8_row"), mesh, ColwiseParallel())
+        assert "checkpoints.load" in state_dicts.fit_to_layer(layer, {"weight_scale": X}, "")

@@ -229,3 +229,9 @@ def test_the_bias_of_a_quantized_layer_has_its_own_dtype():
     layer = models.convert(nn.Linear(8, 3), "int8_row")
     layer.bias.data = layer.bias.data.half()
     assert storage.ordinary_dtype(layer, "bias") == torch.float16
+
+
+def test_a_weight_for_a_traced_operator_has_the_held_integers_themselves():
+    _, stored, tensors = holding(entry())
+    assert stored.quantized(tensors, for_operator=True).scale.dtype == torch.int32
+    assert stored.quantized(tensors).scale.dtype == torch.float32

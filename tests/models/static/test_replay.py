@@ -6,6 +6,7 @@ import inspect
 import pickle
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -168,6 +169,7 @@ def test_a_cast_leaves_the_scales_and_a_move_takes_them_along():
 def test_a_slice_of_a_scripted_sequential_runs_without_a_script():
     model = scripted(nn.Sequential(nn.Identity(), nn.Identity()), [["add()"]])
     assert model[:1](VALUES) is VALUES
+    assert type(model)().append(nn.Identity())(VALUES) is VALUES
 
 
 def test_a_traced_module_is_copied_and_pickled_with_its_script():
@@ -190,3 +192,22 @@ def test_version_1_kept_the_script_under_another_name():
     assert copy.copy(model)(VALUES, "+").tolist() == [2, 6]
     model._script = "the user's own"
     assert copy.copy(model)._script == "the user's own"
+
+
+@pytest.mark.parametrize("is_compiling", [False, True])
+def test_a_checkpointed_operator_refuses_its_gradient_unless_a_compiler_traces_the_recomputation(
+    is_compiling, monkeypatch
+):
+    def forward(self, x):
+        return x.detach(), "no tensor", checkpoint(lambda x: x + x, x, use_reentrant=False), x * x
+
+    model = scripted(Function(forward), [["add()", "mul()"]], operators=[])
+    monkeypatch.setattr(
+        replay,
+        "torch",
+        SimpleNamespace(compiler=SimpleNamespace(is_compiling=lambda: is_compiling)),
+    )
+    *_, total, _ = model(VALUES.clone().requires_grad_())
+    refused = pytest.raises(models.PathError, match="block checkpoints a part of its forward")
+    with contextlib.nullcontext() if is_compiling else refused:
+        total.sum().backward()
