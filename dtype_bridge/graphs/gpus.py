@@ -119,7 +119,8 @@ def _from_properties(exported: object) -> Gpu:
     for key in (*_COLUMNS, *_COMMON_PROPERTIES):
         value = properties.get(key)
         least = 0 if key in _MAY_BE_ZERO else 1
-        numbers = value if isinstance(value, list) else [value]
+        may_be_list = isinstance(_COMMON_PROPERTIES.get(key), list)
+        numbers = value if may_be_list and isinstance(value, list) else [value]
         if not all(isinstance(number, int) and least <= number < 2**48 for number in numbers):
             raise ArgumentError(f"The GPU's description needs a {key} from {least}, not {value!r}.")
     return Gpu(

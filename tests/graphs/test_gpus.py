@@ -122,6 +122,7 @@ def test_a_description_needs_no_name_or_bus_width_and_may_be_tiny_or_huge():
         (properties_of("h100") | {"multiProcessorCount": 0}, "multiProcessorCount from 1, not 0."),
         (properties_of("h100") | {"cudaDeviceId": -1}, "cudaDeviceId from 0, not -1."),
         (properties_of("h100") | {"maxGridSize": [1, 2**48]}, "maxGridSize from 1"),
+        (properties_of("h100") | {"deviceVer": [900]}, "deviceVer from 1, not [900]."),
         (properties_of("h100") | {"l2CacheSize": 2**49}, "l2CacheSize from 1"),
     ],
     ids=lambda value: str(value)[:20],
