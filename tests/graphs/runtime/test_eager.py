@@ -119,6 +119,7 @@ def test_the_cache_tells_apart_weights_that_differ_only_in_their_scales_strides(
         torch.testing.assert_close(db.linear(x, weight), x @ w.dequantize().mT)
 
 
+@pytest.mark.slow
 def test_a_call_keeps_no_operand_alive():
     w = db.quantize(torch.ones(8, 32), "nvfp4")
     db.linear(torch.ones(32), w)
