@@ -30,14 +30,15 @@ from parso.tree import NodeOrLeaf
 
 SECONDS_ALLOWED = 300  # No file's tests take half as long, so a mutant that does is in a loop.
 COPIED = "dtype_bridge", "tests", "docs", "examples"
-# Each run is forked from a process that has imported these, which saves it ten seconds.
+# Each run is forked from a process that has imported these, which saves it seconds. None may
+# start CUDA's driver, as transformers' models do: a forked process would crash in it.
 PRELOADED = [
     "cosmic_ray.mutating",
     "hypothesis",
     "pytest",
     "torch._dynamo",
     "torch._inductor.compile_fx",
-    "transformers.models.llama.modeling_llama",
+    "transformers",
     "triton",
 ]
 NOT_COLLECTED = pytest.ExitCode.INTERRUPTED, pytest.ExitCode.USAGE_ERROR
