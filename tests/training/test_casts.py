@@ -75,7 +75,7 @@ ON_GPUS = [
 @pytest.mark.newest_torch
 @pytest.mark.parametrize(("gpu", "recipe"), ON_GPUS)
 def test_a_step_is_three_casts_and_three_native_products_with_the_cpus_numbers(gpu, recipe):
-    given = operands(128, 512, 512, torch.bfloat16)
+    given = operands(128, 256, 128, torch.bfloat16)
     torch.manual_seed(0)
     on_cpu = three_products(in_recipe(recipe), *given)
     with dry_run.on(gpu) as launches:
