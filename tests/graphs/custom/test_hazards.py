@@ -3,8 +3,8 @@
 import cudnn
 import pytest
 import torch
-from cases import meta
-from user_graphs import BF16, graph_of, node, tensor
+from cases import exact, meta
+from user_graphs import BF16, close, graph_of, node, reference_of, tensor
 
 import dtype_bridge as db
 from dtype_bridge.graphs.custom import hazards
@@ -70,6 +70,23 @@ def test_swizzled_scales_are_declared_as_whole_tiles(codes, block_size, is_trans
 def test_plain_scales_need_no_padding():
     graph = dequantizing((1, 5, 32), (1, 5, 2), [1, 16], reordering=None)
     assert hazards.check_tensors(graph) is None
+
+
+def test_one_block_size_serves_both_operands_of_a_matmul():
+    a, b = (db.quantize(torch.randn(rows, 160), "mxfp8", swizzle=True) for rows in (70, 48))
+    graph, tiles = db.pygraph("b200"), {"reordering_type": cudnn.tensor_reordering.F8_128x4}
+    given = {"a": a.data[None], "a_scales": a.scale.view(1, 128, 8)}
+    given |= {"b": b.data[None].mT, "b_scales": b.scale.view(1, 128, 8).mT}
+    operands = [
+        graph.block_scale_dequantize(
+            db.cudnn_tensor(graph, given[name], name),
+            db.cudnn_tensor(graph, given[f"{name}_scales"], f"{name}_scales", **tiles),
+            block_size=[32],
+        )
+        for name in "ab"
+    ]
+    db.cudnn_output(graph, graph.matmul(*operands), "y", "fp32")
+    close(reference_of(graph)(**given)["y"][0].double(), exact(a) @ exact(b).mT)
 
 
 def test_scales_declared_without_their_padding_are_refused():

@@ -161,8 +161,8 @@ def test_int8_sums_are_exact_past_the_24_bits_of_float32():
      ("mxfp6", 600, "silu")],
 )  # fmt: skip
 def test_the_epilogue_follows_the_sum_of_all_splits(triton_device, scheme, depth, activation):
-    x, bias, residual = (torch.randn(shape, dtype=BF16) for shape in ((3, depth), (70,), (3, 70)))
-    gate, up = (db.quantize(torch.randn(70, depth) / depth**0.5, scheme) for _ in range(2))
+    x, bias, residual = (torch.randn(shape, dtype=BF16) for shape in ((3, depth), (24,), (3, 24)))
+    gate, up = (db.quantize(torch.randn(24, depth) / depth**0.5, scheme) for _ in range(2))
     activated = formulas.linear(exact(x), exact(gate), None, activation)
     expected = [
         formulas.linear(exact(x), exact(gate), exact(bias), activation, exact(residual)),
