@@ -1,7 +1,6 @@
-"""Kernels that others wrote compile from our arguments. On a Blackwell GPU they also run."""
+"""cute_gemm_args, read back through CUTLASS's own layouts by host functions of the DSL."""
 
 import importlib
-import runpy
 
 import cutlass
 import pytest
@@ -9,15 +8,152 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 from cutlass.cute.nvgpu.tcgen05 import OperandMajorMode
-from helpers import ROOT
+from cutlass.utils.blockscaled_layout import tile_atom_to_shape_SF
 
 import dtype_bridge as db
 from dtype_bridge import testing
 
+
+@cute.jit
+def read_scales(pointer: cute.Pointer, target: cute.Tensor, block: cutlass.Constexpr):
+    """Writes the scale that CUTLASS finds for each value of an operand (rows, K, L)."""
+    scales = cute.make_tensor(
+        cute.recast_ptr(pointer, dtype=cutlass.Uint8), tile_atom_to_shape_SF(target.shape, block)
+    )
+    for row in cutlass.range(target.shape[0]):
+        for k in cutlass.range(target.shape[1]):
+            for entry in cutlass.range(target.shape[2]):
+                target[row, k, entry] = scales[row, k, entry]
+
+
+def stacked(scheme, batch, m, n, k):
+    pairs = [testing.operands(scheme, m, n, k, seed) for seed in range(batch)]
+    return db.stack([a for a, _ in pairs]), db.stack([b.mT for _, b in pairs]).mT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scheme", "batch", "m", "n", "k"),
+    [("nvfp4", 2, 200, 136, 96), ("mxfp8", 1, 256, 8, 288), ("mxfp6", 3, 130, 16, 128)],
+)
+def test_every_scale_is_where_cutlass_looks_for_it(scheme, batch, m, n, k):
+    a, b = stacked(scheme, batch, m, n, k)
+    args = db.cute_gemm_args(a, b, torch.empty(batch, m, n))
+    assert args.mnkl == (m, n, k, batch)
+    assert (args.a.shape, args.b.shape, args.c.shape) == (
+        (m, k, batch),
+        (n, k, batch),
+        (m, n, batch),
+    )
+    for q, pointer, atoms in (
+        (a, args.pointers.sfa, args.torch.sfa),
+        (b.mT, args.pointers.sfb, args.torch.sfb),
+    ):
+        expected = q.scale.view(torch.uint8).repeat_interleave(args.block, -1).permute(1, 2, 0)
+        read = torch.zeros(expected.shape, dtype=torch.uint8)
+        read_scales(pointer, db.cute_tensor(read), args.block)
+        assert torch.equal(read, expected)
+        assert torch.equal(atoms.view(torch.uint8), q.scales_as("atoms").view(torch.uint8))
+
+
+def test_nothing_is_copied_that_a_kernel_can_read():
+    a, b = testing.operands("nvfp4", 128, 64, 256)
+    a, b, out = a.swizzle(), b.swizzle(), torch.empty(64, 128).mT
+    args = db.cute_gemm_args(a, b, out)
+    given = a.data, b.data, a.scale, b.scale, out
+    assert [view.data_ptr() for view in args.torch] == [tensor.data_ptr() for tensor in given]
+    assert (args.majors, args.block) == (("k", "k", "m"), 16)
+    assert args.alpha == a.global_scale * b.global_scale
+
+
+def test_rows_that_tma_cannot_read_are_padded_in_memory():
+    a, b = testing.operands("nvfp4", 8, 8, 80)
+    args = db.cute_gemm_args(a, b, torch.empty(8, 8))
+    assert (args.a.shape, args.a.stride[:2]) == ((8, 80, 1), (96, 1))
+    assert torch.equal(args.torch.a[..., 0].view(torch.uint8), a.data.view(torch.uint8))
+
+
+def test_a_batch_of_inputs_folds_into_the_rows_and_each_expert_has_its_alpha():
+    a, b = testing.operands("nvfp4", 64, 32, 64)
+    assert db.cute_gemm_args(a.reshape(4, 16, 64), b, torch.empty(4, 16, 32)).mnkl == (
+        64,
+        32,
+        64,
+        1,
+    )
+    experts = db.quantize(torch.randn(3, 32, 64), "nvfp4", batch_dims=1)
+    alpha = db.cute_gemm_args(a, experts.mT, torch.empty(64, 32)).alpha
+    assert torch.equal(alpha, a.global_scale * experts.global_scale)
+
+
+@cute.jit
+def write_extents(tensors: tuple, extents: cute.Tensor):
+    for place in cutlass.range_constexpr(5):
+        extents[place, 0] = cutlass.Int64(cute.size(tensors[place]))
+        extents[place, 1] = cutlass.Int64(cute.cosize(tensors[place].layout))
+
+
+def five_tensors(sizes, device, **options):
+    batch, m, n, _ = sizes
+    a, b = (q.to(device) for q in stacked("nvfp4", *sizes))
+    args = db.cute_gemm_args(a, b, torch.empty(batch, m, n, device=device), **options)
+    return args.a, args.b, args.sfa, args.sfb, args.c
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "sizes"),
+    [("m", (1, 384, 256, 64)), ("nk", (1, 128, 128, 192)), (True, (3, 256, 384, 128))],
+)
+def test_what_is_compiled_on_meta_takes_other_sizes(dynamic, sizes):
+    extents = torch.zeros(5, 2, dtype=torch.int64)
+    fakes = five_tensors((1, 128, 256, 64), "meta", dynamic=dynamic)
+    compiled = cute.compile(write_extents, fakes, db.cute_tensor(extents))
+    compiled(five_tensors(sizes, "cpu", dynamic=dynamic), db.cute_tensor(extents))
+    batch, m, n, k = sizes
+    counts = [m * k, n * k, m * k // 16, n * k // 16, m * n]
+    assert extents.tolist() == [[batch * count] * 2 for count in counts]
+
+
+def test_tvm_ffi_takes_all_five():
+    tensors, extents = (
+        five_tensors((1, 128, 256, 64), "cpu", enable_tvm_ffi=True),
+        torch.zeros(5, 2, dtype=torch.int64),
+    )
+    target = db.cute_tensor(extents, enable_tvm_ffi=True)
+    cute.compile(write_extents, tensors, target, options="--enable-tvm-ffi --gpu-arch sm_100a")(
+        tensors, target
+    )
+    assert extents[:, 0].tolist() == [128 * 64, 256 * 64, 128 * 4, 256 * 4, 128 * 256]
+
+
+A, B = testing.operands("nvfp4", 16, 32, 64)
+OUT = torch.empty(16, 32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((A, B.mT, OUT), "w.mT"),
+        ((A, db.quantize(torch.ones(64, 32), "nvfp4"), OUT), "along K"),
+        ((A, testing.operands("mxfp4", 16, 32, 64)[1], OUT), "one block size"),
+        ((*testing.operands("fp8_row", 16, 32, 64), OUT), "block-scaled tensor cores take"),
+        ((A, B, OUT.mT), "out has shape"),
+        ((A, B, torch.empty(16, 33)[:, :32]), "multiple of 16 bytes"),
+        ((A, B, OUT.to("meta")), "cpu, cpu and meta"),
+        ((A.dequantize(), B, OUT), "must be a QuantizedTensor"),
+        ((db.quantize(torch.ones(16, 64), "nvfp4", batch_dims=1), B, OUT), "for each row"),
+        ((A[:0], B, OUT[:0]), "empty"),
+    ],
+)
+def test_bad_input_names_its_cause(arguments, message):
+    with pytest.raises(db.DTypeBridgeError, match=message):
+        db.cute_gemm_args(*arguments)
+
+
+# Kernels that others wrote compile from our arguments. On a Blackwell GPU they also run.
 M, N, K = 256, 256, 512
 CLUSTERS = 148
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
-TRITON_EXAMPLE = runpy.run_path(ROOT / "examples/triton_kernel.py")
 
 
 @pytest.fixture(params=DEVICES)
@@ -185,40 +321,3 @@ def test_inductors_template(device, tmp_path):
     )
     if device == "cuda":
         testing.assert_product(c, a, b)
-
-
-SCHEMES = ["nvfp4", "mxfp8", "mxfp4", ("mxfp8", "mxfp4")]
-
-
-@pytest.mark.compiles
-@pytest.mark.parametrize("schemes", SCHEMES, ids=str)
-def test_dot_scaled_compiles_to_the_block_scaled_instruction(schemes):
-    a, b = testing.operands(schemes, M, N, K)
-    ptx = TRITON_EXAMPLE["ptx_for_b200"](TRITON_EXAMPLE["arguments"](a, b, torch.empty(M, N)))
-    assert any("tcgen05.mma" in line and "block_scale" in line for line in ptx.splitlines())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("schemes", SCHEMES[:3])
-def test_dot_scaled_gives_the_product(schemes):
-    if torch.cuda.get_device_capability() < (10, 0):
-        pytest.skip("needs a Blackwell GPU")
-    a, b = testing.operands(schemes, M, N, K, device="cuda")
-    c = torch.empty(M, N, device="cuda")
-    TRITON_EXAMPLE["product"][2, 2](*TRITON_EXAMPLE["arguments"](a, b, c))
-    testing.assert_product(c, a, b)
-
-
-@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8"])
-@pytest.mark.parametrize("shape", [(256, 512), (200, 160)])
-def test_a_load_through_the_descriptors_gives_a_tile_and_its_scales(scheme, shape):
-    """By the indexing of Triton's own tutorial on block-scaled products."""
-    q, _ = testing.operands(scheme, shape[0], 1, shape[1])
-    operand = db.triton_operand(q.mT, (128, 128))
-    width, (_, _, tiles, _, _) = operand.codes.block_shape[1], operand.scales.block_shape
-    assert width * 8 // db.info(q).bits == 128 == tiles * 4 * q.scheme.block[0]
-    assert torch.equal(operand.codes.base.view(torch.uint8), q.data.view(torch.uint8))
-    loaded = operand.scales.base.view(torch.uint8)[0, 1:2, tiles : 2 * tiles]
-    grid = loaded.reshape(1, -1, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(128, -1)
-    expected = q.scale.view(torch.uint8)[128:256, 4 * tiles : 8 * tiles]
-    assert torch.equal(grid[: len(expected), : expected.shape[1]], expected)
