@@ -82,6 +82,7 @@ def _define_in_place(schema: str, function: Callable[..., None]) -> Callable[...
 
 @functools.cache
 def _cuda_backend() -> KernelBackend:
+    """Returns the Triton kernels, which are imported at their first use, or else the reference."""
     if not is_available("triton"):
         return reference
     return importlib.import_module("dtype_bridge.tensors.kernels.gpu")
@@ -98,6 +99,7 @@ def using(backend: KernelBackend) -> Iterator[None]:
 
 
 def _backend(tensor: Tensor) -> KernelBackend:
+    """Returns the kernels that `using` has chosen, or else those of the tensor's device."""
     if (forced := _forced_backend.get()) is not None:
         return forced
     if tensor.is_cpu:
@@ -110,7 +112,7 @@ def uses_triton(tensor: Tensor) -> bool:
 
 
 def _entry_of(buffers: Buffers, entry: int, count: int) -> Buffers:
-    """Returns the buffers of one of `count` equal parts of a batch."""
+    """Returns the buffers of one of `count` equal parts of a batch. Each has its own seed."""
 
     def part(tensor: Tensor) -> Tensor:
         return tensor.view(count, -1)[entry]
@@ -160,6 +162,7 @@ def _define_job_operator(name: str, tensor_schema: str) -> Callable[[Buffers, Jo
 
 
 def _repack(codes: Tensor, data: Tensor, bits: int, unpack: bool) -> None:
+    """Packs `codes` into `data`, or with `unpack` does the reverse."""
     if codes.numel():
         repack = cpu.repack if codes.is_cpu else reference.repack
         repack(codes, data, bits, unpack)

@@ -37,8 +37,9 @@ def nan_code(record: Format) -> int:
 
 def max_code(record: Format) -> int:
     """Returns the code of the largest finite value."""
+    fields = float_bits(record.max) >> (23 - record.mantissa_bits)
     bias_difference = (127 - record.bias) << record.mantissa_bits
-    return (float_bits(record.max) >> (23 - record.mantissa_bits)) - bias_difference
+    return fields - bias_difference
 
 
 def overflow_code(record: Format, saturate: bool) -> int:
@@ -53,9 +54,31 @@ def to_float32(x: Tensor) -> Tensor:
     nearest = x.float()
     if x.dtype != torch.float64:
         return nearest
-    toward_zero = nearest.view(torch.int32) - (nearest.abs() > x.abs()).int()
+    # Rounding to odd is rounding toward zero, and then setting the last bit if that was inexact.
+    was_rounded_up = nearest.abs() > x.abs()
+    toward_zero = nearest.view(torch.int32) - was_rounded_up.int()
     is_inexact = (nearest < x) | (nearest > x)
     return (toward_zero | is_inexact).view(torch.float32)
+
+
+def _nearest_unsigned_codes(magnitude: Tensor, record: Format) -> Tensor:
+    """Returns the codes nearest to the bits of float32 magnitudes. They may be past the largest."""
+    lowest_normal = float_bits(record.smallest_normal)
+    shift = 23 - record.mantissa_bits
+    magnitude = magnitude.clamp(max=float_bits(2 * record.max))
+    exponent = (magnitude & INFINITY).clamp(min=lowest_normal)
+    # Added to a power of two whose last place is the format's spacing, a value is rounded.
+    # The low bits of the sum then count its steps of that spacing.
+    rounder = exponent + (shift << 23)
+    rounded_sum = magnitude.view(torch.float32) + rounder.view(torch.float32)
+    steps = rounded_sum.view(torch.int32) - rounder
+    return steps + ((exponent - lowest_normal) >> shift)
+
+
+def _power_of_two_codes(magnitude: Tensor, record: Format) -> Tensor:
+    """Returns the E8M0 codes of the bits of float32 magnitudes, which go up to a power of two."""
+    exponent_above = (magnitude + 0x7FFFFF) >> 23  # Any bit of the mantissa carries.
+    return exponent_above.masked_fill(magnitude <= float_bits(record.smallest_normal), 0)
 
 
 def encode(
@@ -67,25 +90,15 @@ def encode(
         return nearest.clamp(record.min, record.max).int() & (2**record.bits - 1)
     bits = x.view(torch.int32)
     magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)
-    lowest_normal = float_bits(record.smallest_normal)
-    shift = 23 - record.mantissa_bits
     if record.has_zero:
-        # Added to a power of two whose last place is the format's spacing, a value is rounded.
-        magnitude = magnitude.clamp(max=float_bits(2 * record.max))
-        exponent = (magnitude & INFINITY).clamp(min=lowest_normal)
-        magic = exponent + (shift << 23)
-        steps = (magnitude.view(torch.float32) + magic.view(torch.float32)).view(
-            torch.int32
-        ) - magic
-        codes = steps + ((exponent - lowest_normal) >> shift)
+        codes = _nearest_unsigned_codes(magnitude, record)
     else:
-        # The format has only powers of two, and a value goes up to the next one.
-        exponent = (magnitude + 0x7FFFFF) >> 23
-        codes = exponent.masked_fill(magnitude <= lowest_normal, 0)
+        codes = _power_of_two_codes(magnitude, record)
     codes = codes.clamp(max=overflow_code(record, saturate))
     if record.is_signed:
-        negative = (bits < 0) & ((codes > 0) | record.has_negative_zero)
-        codes = codes | (negative.int() << (record.bits - 1))
+        can_be_negative = (codes > 0) | record.has_negative_zero
+        is_negative = (bits < 0) & can_be_negative
+        codes = codes | (is_negative.int() << (record.bits - 1))
     return codes.masked_fill(x.isnan(), nan_code(record))
 
 
@@ -102,12 +115,13 @@ def decode(codes: Tensor, record: Format) -> Tensor:
     if record.has_zero:
         is_normal = (magnitude >> record.mantissa_bits) > 0
         value = torch.where(is_normal, normal, magnitude.float() * record.smallest_subnormal)
-    else:
+    else:  # Code 0 is 2^-127, which is subnormal in float32.
         value = normal.clamp(min=record.smallest_normal)
     is_infinite = (magnitude == max_code(record) + 1) & record.has_infinity
     value = value.masked_fill(is_infinite, math.inf)
     value = torch.where((codes & sign) > 0, -value, value)
-    is_nan = ((magnitude > max_code(record)) & ~is_infinite) | (codes == nan_code(record))
+    is_past_finite = (magnitude > max_code(record)) & ~is_infinite
+    is_nan = is_past_finite | (codes == nan_code(record))
     return value.masked_fill(is_nan & record.has_nan, math.nan)
 
 
@@ -124,7 +138,7 @@ def noise(seed: Tensor, shape: Sequence[int]) -> Tensor:
     index = torch.arange(math.prod(shape), device=seed.device).view(shape)
     seed = seed.view(())
     hashed = _mixed(_mixed(index ^ seed) + (seed >> 32) + (index >> 32))
-    return (hashed >> 8).float() * 2.0**-24
+    return (hashed >> 8).float() * 2.0**-24  # float32 holds the top 24 bits exactly.
 
 
 def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
@@ -132,12 +146,13 @@ def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
     magnitude = x.double().abs()
     spacing = x.new_ones((), dtype=torch.float64)
     if record.kind == "float":
-        power_of_two = (magnitude.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+        exponent_mask = 0x7FF << 52
+        power_of_two = (magnitude.view(torch.int64) & exponent_mask).view(torch.float64)
         spacing = power_of_two.clamp(min=record.smallest_normal) * 2.0**-record.mantissa_bits
     steps = magnitude / spacing
     whole_steps = steps.floor()
     rounds_up = chance < steps - whole_steps
-    rounded = (whole_steps + rounds_up) * spacing
+    rounded = torch.where(rounds_up, whole_steps + 1, whole_steps) * spacing
     return torch.where(x.isfinite(), rounded.copysign(x), x)
 
 
@@ -157,8 +172,10 @@ def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
+    """Returns rows of codes as bytes, with the first code in the lowest bits."""
     return codes.to(torch.uint8) if bits == 8 else _regroup(codes, old_bits=bits, new_bits=8)
 
 
 def unpack(data: Tensor, bits: int) -> Tensor:
+    """Returns the codes in rows of bytes, one in each uint8."""
     return data if bits == 8 else _regroup(data, old_bits=8, new_bits=bits)

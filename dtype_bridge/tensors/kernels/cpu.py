@@ -17,6 +17,7 @@ NUMBERS: dict[object, int] = {
 
 
 def _type_numbers(values: Tensor, job: Job) -> tuple[int, int, int]:
+    """Returns the extension's numbers for the types of the values, the elements and the scales."""
     return NUMBERS[values.dtype], NUMBERS[job.element], NUMBERS[job.scale]
 
 

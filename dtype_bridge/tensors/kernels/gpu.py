@@ -3,8 +3,10 @@
 import functools
 import warnings
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dtype_bridge.dtypes.formats import FORMATS
 from dtype_bridge.tensors.kernels import reference, triton_kernels
@@ -14,8 +16,9 @@ from dtype_bridge.tensors.kernels.failures import NOT_THE_KERNELS_FAULT, cause_o
 from dtype_bridge.tensors.kernels.job import LARGEST_BLOCK, Buffers, Job
 from dtype_bridge.tensors.kernels.reference import spare_steps
 from dtype_bridge.tensors.kernels.triton_codec import codec_of, conversion_for
-from dtype_bridge.tensors.kernels.triton_kernels import MOST_MEASURERS, QuantizeConfig
+from dtype_bridge.tensors.kernels.triton_kernels import QuantizeConfig
 from dtype_bridge.tensors.kernels.triton_launch import Launch
+from dtype_bridge.tensors.kernels.triton_measure import MOST_MEASURERS, measure
 from dtype_bridge.tensors.storage import ceil_div, next_power_of_two, pack_size, packed_bytes
 from dtype_bridge.tensors.swizzle import padded_grid
 
@@ -30,46 +33,93 @@ _conversions: dict[tuple[str, int, torch.device], str] = {}
 _failures: dict[tuple[str, Hashable], str] = {}
 
 
+class _Piece(NamedTuple):
+    """A part of the tensor that has one scale. Usually it is a whole block."""
+
+    height: int
+    width: int
+    is_measured: bool = False  # It is a part of a block whose range `measure` has to find.
+
+    @property
+    def size(self) -> int:
+        """The values that it takes in a program, whose axes are powers of two."""
+        return next_power_of_two(self.height) * next_power_of_two(self.width)
+
+
 def _has_padding(job: Job) -> bool:
+    """Returns whether the grid of scales falls short of whole tiles."""
     grid = ceil_div(job.rows, job.block_rows), ceil_div(job.columns, job.block_columns)
     return padded_grid(*grid) != grid
+
+
+def _whole_block(job: Job) -> _Piece:
+    """Returns a piece that holds a block.
+
+    Where a block spans an axis, any longer piece will do, and fewer sizes mean fewer kernels.
+    """
+    height = min(job.block_rows, job.rows)
+    width = min(job.block_columns, job.columns)
+    if job.block_columns >= job.columns:
+        width = next_power_of_two(max(width, pack_size(job.bits)))
+    if job.block_rows >= job.rows:
+        tallest = max(LARGEST_BLOCK // next_power_of_two(width), height)
+        height = min(next_power_of_two(job.block_rows), tallest)
+    return _Piece(height, width)
+
+
+def _can_measure_blocks(job: Job) -> bool:
+    """Returns whether `measure` can find all that a job needs to know of each block."""
+    block_height = min(job.block_rows, job.rows)
+    is_contiguous = job.block_columns >= job.columns and job.rows % block_height == 0
+    needs_only_range = job.rule != "search" and not job.find_global
+    # The kernel looks a block's range up by the index of its scale, which swizzling would move.
+    return is_contiguous and needs_only_range and not job.swizzled
+
+
+def _piece_for(job: Job) -> _Piece | None:
+    """Returns a block, or a part of one that is too large, or None if that cannot be split."""
+    block = _whole_block(job)
+    if block.size <= LARGEST_BLOCK:
+        return block
+    width = min(block.width, _TILE)
+    if job.rule in ("none", "given"):
+        parts_stay_in_block = block.width >= job.columns or block.width % _TILE == 0
+        return _Piece(1, width) if parts_stay_in_block else None
+    return _Piece(1, width, is_measured=True) if _can_measure_blocks(job) else None
+
+
+def _count_pieces(job: Job, height: int, width: int) -> int:
+    return job.batch * ceil_div(job.rows, height) * ceil_div(job.columns, width)
+
+
+def _is_flat(job: Job, piece: _Piece) -> bool:
+    """Returns whether the pieces are whole blocks that lie in a row, as their scales do."""
+    block = min(job.block_rows, job.rows), min(job.block_columns, job.columns)
+    if block != (1, piece.size) or job.columns % piece.size:
+        return False
+    if not job.swizzled:
+        return True
+    # The kernel takes the batch for one tall matrix, and indexes its tiles with 32 bits.
+    has_whole_bands = job.batch == 1 or job.rows % 128 == 0
+    return has_whole_bands and _count_pieces(job, piece.height, piece.width) < 2**24
 
 
 @functools.lru_cache(maxsize=1024)
 def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | None:
     """Returns what a job's kernel is specialised on, or None if it is left to torch operations."""
-    batch, rows, columns = job.shape
-    element, scale = FORMATS[job.element], FORMATS[job.scale]
+    element = FORMATS[job.element]
+    scale = FORMATS[job.scale]
     pack = pack_size(job.bits)
-    block_height, block_width = min(job.block_rows, rows), min(job.block_columns, columns)
-
-    # A piece is a part of the tensor that has one scale. Usually it is a whole block.
-    height, width = block_height, block_width
-    if block_width == columns:  # Any wider piece will do, and fewer widths mean fewer kernels.
-        width = next_power_of_two(max(width, pack))
-    if job.block_rows >= rows:  # And so will any taller one.
-        tallest = max(LARGEST_BLOCK // next_power_of_two(width), height)
-        height = min(next_power_of_two(job.block_rows), tallest)
-
-    # A block that is too large is split, if its scale is given or `measure` can find its range.
-    measured = False
-    if next_power_of_two(height) * next_power_of_two(width) > LARGEST_BLOCK:
-        if job.rule in ("none", "given"):
-            can_split = width >= columns or width % _TILE == 0
-        else:
-            is_contiguous = block_width == columns and rows % block_height == 0
-            measured = is_contiguous and job.rule != "search" and not job.find_global
-            can_split = measured
-        if can_split:
-            height, width = 1, min(width, _TILE)
-
-    size = next_power_of_two(height) * next_power_of_two(width)
-    pieces = batch * ceil_div(rows, height) * ceil_div(columns, width)
-    if size > LARGEST_BLOCK or width % pack or max(pieces, rows) >= 2**31 - _TILE:
+    piece = _piece_for(job)
+    if piece is None or piece.width % pack:
         return None
-    scales_in_order = not job.swizzled or ((batch == 1 or rows % 128 == 0) and pieces < 2**24)
-    piece_is_block = block_height == 1 and block_width == size
-    flat = piece_is_block and columns % size == 0 and scales_in_order
+    piece_count = _count_pieces(job, piece.height, piece.width)
+    if max(piece_count, job.rows) >= 2**31 - _TILE:  # The kernel counts both with 32 bits.
+        return None
+    flat = _is_flat(job, piece)
+    has_aligned_rows = job.columns % 16 == 0
+    # Rows that are not aligned are loaded one value at a time, with an address for each.
+    tile_size = _TILE if has_aligned_rows else _TILE // 4
     return QuantizeConfig(
         element=codec_of(element, job.saturate),
         scale=None if scale.bits == 32 else codec_of(scale),
@@ -78,23 +128,38 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         swizzled=job.swizzled,
         pads_scales=job.swizzled and job.rule != "given" and _has_padding(job),
         find_global=job.find_global,
-        measured=measured,
+        measured=piece.is_measured,
         flat=flat,
-        in_runs=flat and 16 <= size <= 128 and (pack > 1 or scale.bits == 32),
-        whole_vectors=columns % 16 == 0 and width % 16 == 0,
+        in_runs=flat and 16 <= piece.size <= 128 and (pack > 1 or scale.bits == 32),
+        whole_vectors=has_aligned_rows and piece.width % 16 == 0,
         convert=convert,
         reach=float(element.max * scale.max) if job.find_global else 1.0,
         limit=float_bits(min(torch.finfo(dtype).max, FORMATS["float32"].max)),
         bits=job.bits,
         pack=pack,
         pack_bytes=packed_bytes(pack, job.bits),
-        height=height,
-        width=width,
-        span=next_power_of_two(width),
-        size=size,
-        # Rows that are not aligned are loaded one value at a time, with an address for each.
-        pieces=max((_TILE if columns % 16 == 0 else _TILE // 4) // size, 1),
+        height=piece.height,
+        width=piece.width,
+        span=next_power_of_two(piece.width),
+        size=piece.size,
+        pieces=max(tile_size // piece.size, 1),
     )
+
+
+def _measuring(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Tensor, int]:
+    """Returns the launch that finds the range of the tensor, or else of each block.
+
+    With it come the tensor for its results, and how many programs share each range.
+    """
+    block_size = min(job.block_rows, job.rows) * job.columns
+    run_length = values.numel() if job.find_global else block_size
+    runs = values.numel() // run_length
+    measurers = min(ceil_div(run_length, LARGEST_BLOCK), MOST_MEASURERS.value)
+    extremes = values.new_empty(2 * runs * measurers, dtype=torch.int32)
+    finite_only = job.find_global
+    arguments = values, extremes, run_length, measurers, finite_only, signed, LARGEST_BLOCK
+    options = {"num_warps": 8, **OPTIONS}
+    return Launch(measure, (runs * measurers,), arguments, options), extremes, measurers
 
 
 def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch]:
@@ -104,27 +169,19 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     assert config is not None
     if values.dtype == torch.bfloat16:
         values = values.view(torch.int16)
-    batch, rows, columns = job.shape
     steps = []
-    extremes, measurers = None, 0
+    extremes = None
+    measurers = 0
     if config.measured or config.find_global:
-        run_length = min(job.block_rows, rows) * columns if config.measured else values.numel()
-        runs = values.numel() // run_length
-        measurers = min(ceil_div(run_length, LARGEST_BLOCK), MOST_MEASURERS.value)
-        extremes = values.new_empty(2 * runs * measurers, dtype=torch.int32)
-        finite_only = config.find_global
-        signed = buffers.zero_point is not None
-        measuring = values, extremes, run_length, measurers, finite_only, signed, LARGEST_BLOCK
-        options = {"num_warps": 8, **OPTIONS}
-        steps.append(Launch(triton_kernels.measure, (runs * measurers,), measuring, options))
+        measuring, extremes, measurers = _measuring(values, job, buffers.zero_point is not None)
+        steps.append(measuring)
 
-    pieces = batch * ceil_div(rows, config.height) * ceil_div(columns, config.width)
-    programs = ceil_div(pieces, config.pieces)
+    programs = ceil_div(_count_pieces(job, config.height, config.width), config.pieces)
     # A block that is taller than the tensor keeps its height, on which the kernel is specialised.
-    block_rows = min(job.block_rows, max(rows, config.height))
-    block_columns = min(job.block_columns, columns)
-    row_bytes = packed_bytes(columns, job.bits)
-    sizes = batch, rows, columns, row_bytes, block_rows, block_columns
+    block_rows = min(job.block_rows, max(job.rows, config.height))
+    block_columns = min(job.block_columns, job.columns)
+    row_bytes = packed_bytes(job.columns, job.bits)
+    sizes = *job.shape, row_bytes, block_rows, block_columns
     arguments = values, *other_buffers, extremes, measurers, *sizes, config
     options = {"num_warps": 16 if config.rule == "search" else 4, **OPTIONS}
     steps.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
@@ -133,6 +190,7 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
 
 def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
     """Returns whether Triton did the job. A kernel that has failed once is not tried again."""
+    # Hashing a config takes time, so it is left out until something has failed.
     cause = _failures.get((name, config)) if _failures else None
     if cause is None:
         try:
@@ -142,13 +200,15 @@ def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
         except NOT_THE_KERNELS_FAULT:
             raise
         except Exception as error:
-            cause = _failures[name, config] = cause_of(error)
+            cause = cause_of(error)
+            _failures[name, config] = cause
     message = f"Triton could not run `{name}`, so torch's slower operations do it: {cause}."
     warn_once(("quantizing", cause), message, RuntimeWarning)
     return False
 
 
 def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
+    """Runs "quantize" or "dequantize" in Triton, or in torch operations where that cannot."""
     config = config_for(job, buffers.values.dtype, convert)
     if config is None or not try_launching(name, config, launches(name, buffers, job, convert)):
         getattr(reference, name)(buffers, job)
@@ -181,7 +241,7 @@ def conversion(job: Job, device: torch.device) -> str:
     if key not in _conversions:
         convert = conversion_for(job.element, job.bits, capability_of(device))
         if convert and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return ""
+            return ""  # A CUDA graph cannot wait, so the check is left to a later call.
         if convert and not _matches_reference(convert, job, device):
             warnings.warn(
                 f"This GPU rounds to {job.element} differently, so it is done in software.",
@@ -189,7 +249,7 @@ def conversion(job: Job, device: torch.device) -> str:
             )
             convert = ""
         _conversions[key] = convert
-    return _conversions[key] if job.saturate else ""
+    return _conversions[key] if job.saturate else ""  # The instructions always saturate.
 
 
 def quantize(buffers: Buffers, job: Job) -> None:

@@ -7,25 +7,29 @@ from torch import Tensor
 
 from dtype_bridge.dtypes.formats import DataType
 from dtype_bridge.tensors.kernels import gpu, triton_two_way
-from dtype_bridge.tensors.kernels.job import SIGN_BITS, Job, OneWay, TwoWayJob
+from dtype_bridge.tensors.kernels.job import SIGN_BITS, WIDEST_PIECE, Job, OneWay, TwoWayJob
 from dtype_bridge.tensors.kernels.triton_launch import Launch
 from dtype_bridge.tensors.kernels.triton_two_way import TileConfig
 from dtype_bridge.tensors.schemes import Scheme, scale_rule_for
 from dtype_bridge.tensors.storage import ceil_div, format_of
 
-_WIDEST_PIECE = 32  # The values of one thread.
 _ALL = 2**30  # The size of a block that spans a whole axis.
 
 
 def _block_of(scheme: Scheme) -> tuple[int, int]:
-    height, width = (1, *scheme.block)[-2:] if scheme.block else (_ALL, _ALL)
+    """Returns the rows and the columns that share a scale."""
+    if not scheme.block:
+        return _ALL, _ALL
+    height = scheme.block[0] if len(scheme.block) == 2 else 1
+    width = scheme.block[-1]
     return height, _ALL if width == -1 else width
 
 
 @functools.lru_cache(maxsize=256)
 def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
     """Returns one tile as a job of the ordinary kernel, whose blocks are the tile's pieces."""
-    scheme, element = job.scheme, format_of(job.scheme.element)
+    scheme = job.scheme
+    element = format_of(scheme.element)
     tile = 128 if 128 in scheme.block else 64
     _, stored_width = _block_of(job.stored)
     return Job(
@@ -35,7 +39,7 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
         rows=tile,
         columns=tile,
         block_rows=1,
-        block_columns=min(stored_width, _WIDEST_PIECE),
+        block_columns=min(stored_width, WIDEST_PIECE),
         scale=format_of(scheme.scale).name,
         rule=scale_rule_for(scheme, None, is_stochastic),
         find_global=scheme.global_scale,
@@ -45,6 +49,7 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
 
 @functools.lru_cache(maxsize=256)
 def _config(job: TwoWayJob, of_tile: Job, convert: str) -> TileConfig:
+    """Returns what the kernels of a job are specialised on."""
     codes = gpu.config_for(of_tile, torch.float32, convert)
     assert codes is not None
     tile = of_tile.rows
@@ -65,32 +70,43 @@ def _config(job: TwoWayJob, of_tile: Job, convert: str) -> TileConfig:
 
 
 def _arguments(way: OneWay | None, maxima: Tensor | None) -> tuple[Tensor | int | None, ...]:
+    """Returns the kernel's seven arguments for one direction."""
     if way is None:
         return None, None, None, None, None, 0, 0
     scale_strides = way.scale.stride() if way.scale.dim() == 2 else (0, 0)
     return way.data, way.scale, way.global_scale, maxima, way.seed, *scale_strides
 
 
+def _maxima(x: Tensor, config: TileConfig) -> tuple[Tensor, Tensor]:
+    """Returns zeros for `measure` to raise: those of the rows, and those of the columns."""
+    counts = list(x.shape) if config.measured == "row" else [1, 1]
+    row_maxima, column_maxima = x.new_zeros(sum(counts), dtype=torch.int32).split(counts)
+    if config.measured == "tensor" and not config.hadamard_stages:
+        return row_maxima, row_maxima  # A matrix and its transpose have the same largest value.
+    return row_maxima, column_maxima
+
+
 def _launches(
     x: Tensor, by_rows: OneWay, by_columns: OneWay | None, config: TileConfig
 ) -> list[Launch]:
+    """Returns the kernel launches that fill the outputs, in order."""
     rows, columns = x.shape
     values = x.view(torch.int16) if x.dtype == torch.bfloat16 else x
     geometry = rows, columns, *x.stride(), config
-    grid = (ceil_div(rows, 128) * ceil_div(columns, 128) * (128 // config.tile) ** 2,)
+    # Tiles cover whole squares of 128, so that they reach the padding of swizzled scales.
+    squares = ceil_div(rows, 128) * ceil_div(columns, 128)
+    grid = (squares * (128 // config.tile) ** 2,)
     options = {"num_warps": 16 if config.tile == 128 else 4, **gpu.OPTIONS}
     steps = []
     row_maxima = column_maxima = None
     if config.measured:
-        counts = [rows, columns] if config.measured == "row" else [1, 1]
-        row_maxima, column_maxima = x.new_zeros(sum(counts), dtype=torch.int32).split(counts)
-        if config.measured == "tensor" and not config.hadamard_stages:
-            column_maxima = row_maxima
+        row_maxima, column_maxima = _maxima(x, config)
         measures_columns = by_columns is not None and column_maxima is not row_maxima
         measuring = values, row_maxima, column_maxima if measures_columns else None, *geometry
         steps.append(Launch(triton_two_way.measure, grid, measuring, options))
     outputs = *_arguments(by_rows, row_maxima), *_arguments(by_columns, column_maxima)
-    return [*steps, Launch(triton_two_way.quantize, grid, (values, *outputs, *geometry), options)]
+    steps.append(Launch(triton_two_way.quantize, grid, (values, *outputs, *geometry), options))
+    return steps
 
 
 def try_quantizing(x: Tensor, by_rows: OneWay, by_columns: OneWay | None, job: TwoWayJob) -> bool:

@@ -35,9 +35,11 @@ class Job(NamedTuple):
     @property
     def is_measured_first(self) -> bool:
         """Whether a GPU has to find the range of the tensor or of a block in a launch before."""
-        height, width = min(self.block_rows, self.rows), min(self.block_columns, self.columns)
+        height = min(self.block_rows, self.rows)
+        width = min(self.block_columns, self.columns)
         is_long = next_power_of_two(height) * next_power_of_two(width) > LARGEST_BLOCK
-        return self.find_global or (is_long and self.rule not in ("none", "given"))
+        finds_scales = self.rule not in ("none", "given")
+        return self.find_global or (is_long and finds_scales)
 
 
 class Buffers(NamedTuple):
@@ -61,6 +63,7 @@ class Buffers(NamedTuple):
         )
 
 
+WIDEST_PIECE = 32  # The most values that one thread of the two-way kernel holds.
 SIGN_BITS = 0xD7E8  # Those of the 16 values that TransformerEngine negates before its transform.
 
 
@@ -77,18 +80,23 @@ class TwoWayJob(NamedTuple):
         """What has a scale that a pass over the whole matrix has to find first, if anything."""
         if self.scheme.block == (-1,):
             return "row"
-        return "tensor" if self.scheme.global_scale or not self.scheme.block else ""
+        if self.scheme.global_scale or not self.scheme.block:
+            return "tensor"
+        return ""
 
     @property
     def fits_tiles(self) -> bool:
         """Whether the kernel that takes both directions in one pass can do it."""
         block = self.scheme.block
+        # A block is a run or a square within a tile, or else a whole row or the whole matrix.
         is_tiled = len(set(block)) == 1 and block[0] in (16, 32, 64, 128)
         is_whole = block in ((), (-1,)) and not self.scheme.global_scale
-        has_plain_codes = (
-            format_of(self.scheme.element).bits in (4, 8) and not self.scheme.zero_point
-        )
-        return (is_tiled or is_whole) and has_plain_codes and self.hadamard <= 64
+        element_bits = format_of(self.scheme.element).bits
+        has_plain_codes = element_bits in (4, 8) and not self.scheme.zero_point
+        # The kernel swizzles one scale for each run that a thread holds.
+        can_store_scales = not self.swizzled or self.stored.block[-1] <= WIDEST_PIECE
+        fits_block = (is_tiled or is_whole) and can_store_scales
+        return fits_block and has_plain_codes and self.hadamard <= 64
 
 
 class OneWay(NamedTuple):

@@ -14,14 +14,16 @@ from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.storage import ceil_div
 from dtype_bridge.tensors.swizzle import swizzle_scales, unswizzle_scales
 
-_LARGEST, _SMALLEST = FORMATS["float32"].max, FORMATS["float32"].smallest_subnormal
+_LARGEST = FORMATS["float32"].max
+_SMALLEST = FORMATS["float32"].smallest_subnormal
 _BLOCK_AXES = (2, 4)  # The axes of one block in `in_blocks`.
 
 
 def in_blocks(x: Tensor, job: Job) -> Tensor:
     """Returns x as [batch, grid rows, block rows, grid columns, block columns], zero-padded."""
     batch, rows, columns = x.shape
-    height, width = min(job.block_rows, rows), min(job.block_columns, columns)
+    height = min(job.block_rows, rows)
+    width = min(job.block_columns, columns)
     padded = torch.nn.functional.pad(x, (0, -columns % width, 0, -rows % height))
     return padded.reshape(batch, ceil_div(rows, height), height, ceil_div(columns, width), width)
 
@@ -38,7 +40,8 @@ def _divide(x: Tensor, by: float) -> Tensor:
 
 
 def find_global_scale(x: Tensor, job: Job) -> Tensor:
-    largest = x.abs().nan_to_num(0, 0).amax()
+    """Returns the scale that takes the largest finite value to the largest element and scale."""
+    largest = x.abs().nan_to_num(nan=0, posinf=0).amax()
     scale = _divide(largest, FORMATS[job.element].max * FORMATS[job.scale].max)
     return scale.clamp(min=_SMALLEST).masked_fill(largest == 0, 1)
 
@@ -56,39 +59,48 @@ def wide_scale(
 ) -> tuple[Tensor, Tensor]:
     """Returns the float32 scales and zero points' codes of blocks that span `low` to `high`."""
     spare = spare_steps(element, rule)
-    steps = element.max - element.min - spare if affine else element.max
-    if not affine:
-        low, high = torch.zeros_like(low), torch.maximum(-low, high)
+    if affine:
+        steps = element.max - element.min - spare
+    else:
+        steps = element.max
+        high = torch.maximum(-low, high)
+        low = torch.zeros_like(low)
     span = high - low
     divided_first = _divide(high, steps) - _divide(low, steps)  # For a span that overflows.
     scale = torch.where(span.isinf(), divided_first, _divide(span, steps)).clamp(min=_SMALLEST)
-    scale = scale.masked_fill(span == 0, 1).masked_fill(~divided_first.isfinite(), math.nan)
-    zero_point = codec.encode(-low / scale + 0.5 * spare, element, zero_point=element.min)
+    scale = scale.masked_fill(span == 0, 1)
+    scale = scale.masked_fill(~divided_first.isfinite(), math.nan)
+    steps_below_zero = -low / scale + 0.5 * spare
+    zero_point = codec.encode(steps_below_zero, element, zero_point=element.min)
     return scale, zero_point
 
 
 def _scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
     """Returns the codes of 8-bit scales, given the largest magnitude in each block."""
-    element, record = FORMATS[job.element], FORMATS[job.scale]
+    element = FORMATS[job.element]
+    scale_format = FORMATS[job.scale]
     ratio = _divide(largest, element.max)
-    if record.has_zero:
-        codes = codec.encode(ratio / global_scale, record).clamp(min=1)
+    if scale_format.has_zero:
+        wanted = ratio / global_scale
+        codes = codec.encode(wanted, scale_format).clamp(min=1)
         if job.rule == "up":
-            is_too_small = codec.decode(codes, record) < ratio / global_scale
-            codes = (codes + is_too_small).clamp(max=codec.max_code(record))
-        codes = codes.masked_fill(largest == 0, 1 << record.mantissa_bits)
+            is_too_small = codec.decode(codes, scale_format) < wanted
+            codes = (codes + is_too_small.int()).clamp(max=codec.max_code(scale_format))
+        smallest_normal_code = 1 << scale_format.mantissa_bits
+        codes = codes.masked_fill(largest == 0, smallest_normal_code)
     elif job.rule in ("floor", "even"):
         # "even" first rounds the largest magnitude to the element's precision.
         half_step = 1 << (22 - element.mantissa_bits) if job.rule == "even" else 0
         exponent = (largest.nan_to_num(0).view(torch.int32) + half_step) >> 23
         top_exponent = math.floor(math.log2(element.max))
-        codes = (exponent - top_exponent).clamp(0, codec.max_code(record))
+        codes = (exponent - top_exponent).clamp(0, codec.max_code(scale_format))
     else:
-        codes = codec.encode(ratio, record)
-    return codes.masked_fill(~largest.isfinite(), codec.nan_code(record))
+        codes = codec.encode(ratio, scale_format)
+    return codes.masked_fill(~largest.isfinite(), codec.nan_code(scale_format))
 
 
 def _scale_down(x: Tensor, scale: Tensor, global_scale: Tensor, job: Job) -> Tensor:
+    """Divides by the values of the scales, and by the global scale."""
     if job.scale == "float32":
         return x / scale
     # The reciprocal of a tiny global scale would overflow, so it and the values are raised first.
@@ -99,20 +111,22 @@ def _scale_down(x: Tensor, scale: Tensor, global_scale: Tensor, job: Job) -> Ten
 
 def _search_scale_codes(x: Tensor, usual: Tensor, global_scale: Tensor, job: Job) -> Tensor:
     """Returns, of the scale codes near the usual ones, those with the least squared error."""
-    element, record = FORMATS[job.element], FORMATS[job.scale]
+    element = FORMATS[job.element]
+    scale_format = FORMATS[job.scale]
 
     def squared_error(codes: Tensor) -> Tensor:
-        scale = codec.decode(codes, record)
+        scale = codec.decode(codes, scale_format)
         nearest = codec.encode(_scale_down(x, scale, global_scale, job), element)
         restored = codec.decode(nearest, element).abs() * scale * global_scale
         difference = restored.clamp(max=_LARGEST) - x.abs()
         return difference.double().square().sum(_BLOCK_AXES, keepdim=True)
 
-    steps = (-2, -1, 1, 2, 3, 4, 5, 6) if record.has_zero else (-1,)
-    lowest_code = 1 if record.has_zero else 0
-    best_codes, best_error = usual, squared_error(usual)
+    steps = (-2, -1, 1, 2, 3, 4, 5, 6) if scale_format.has_zero else (-1,)
+    lowest_code = 1 if scale_format.has_zero else 0
+    best_codes = usual
+    best_error = squared_error(usual)
     for step in steps:
-        codes = (usual + step).clamp(lowest_code, codec.max_code(record))
+        codes = (usual + step).clamp(lowest_code, codec.max_code(scale_format))
         error = squared_error(codes)
         # The margin keeps ties, and the order of summation, from deciding.
         is_better = error < best_error * (1 - 2.0**-16)
@@ -125,13 +139,15 @@ def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> Non
     """Writes the scales and zero points of the blocks `x` to `out`."""
     assert out.scale is not None
     if job.scale == "float32":
-        low, high = x.amin(_BLOCK_AXES).clamp(max=0), x.amax(_BLOCK_AXES).clamp(min=0)
+        low = x.amin(_BLOCK_AXES).clamp(max=0)
+        high = x.amax(_BLOCK_AXES).clamp(min=0)
         affine = out.zero_point is not None
         scale, zero_point = wide_scale(low, high, FORMATS[job.element], affine, job.rule)
         if out.zero_point is not None:
             out.zero_point.copy_(zero_point.view(out.zero_point.shape))
     else:
-        scale = _scale_codes(x.abs().amax(_BLOCK_AXES, keepdim=True), global_scale, job)
+        largest = x.abs().amax(_BLOCK_AXES, keepdim=True)
+        scale = _scale_codes(largest, global_scale, job)
         if job.rule == "search":
             scale = _search_scale_codes(x, scale, global_scale, job)
         scale = scale.squeeze(_BLOCK_AXES).to(torch.uint8)
@@ -166,29 +182,37 @@ def _round_if_stochastic(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
     return codec.round_stochastically(x, FORMATS[job.element], chance).float()
 
 
+def _scaled_codes(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
+    """Returns the codes of x under its scales. Any scales that the job finds go to `buffers`."""
+    global_scale = x.new_ones(()) if buffers.global_scale is None else buffers.global_scale
+    if job.find_global:
+        global_scale.copy_(find_global_scale(x, job))
+    blocks = in_blocks(x, job)
+    if job.rule != "given":
+        _find_scales(blocks, buffers, global_scale, job)
+    scale, zero_point = _load_scales(blocks, buffers, job)
+    scaled = _scale_down(blocks, scale, global_scale, job)
+    scaled = _round_if_stochastic(scaled, buffers, job)
+    codes = codec.encode(scaled, FORMATS[job.element], saturate=True, zero_point=zero_point)
+    # Under a NaN scale the codes mean nothing. Zeros are the same on every device.
+    has_nan_scale = (scale * global_scale).isnan()
+    return _from_blocks(codes.masked_fill(has_nan_scale, 0), x.shape)
+
+
 def quantize(buffers: Buffers, job: Job) -> None:
+    """Writes the codes of `buffers.values`, and the scales unless they are given."""
     buffers = buffers.shaped(job)
-    element = FORMATS[job.element]
     x = codec.to_float32(buffers.values)
     if job.rule == "none":
-        codes = codec.encode(_round_if_stochastic(x, buffers, job), element, job.saturate)
+        x = _round_if_stochastic(x, buffers, job)
+        codes = codec.encode(x, FORMATS[job.element], job.saturate)
     else:
-        global_scale = x.new_ones(()) if buffers.global_scale is None else buffers.global_scale
-        if job.find_global:
-            global_scale.copy_(find_global_scale(x, job))
-        x = in_blocks(x, job)
-        if job.rule != "given":
-            _find_scales(x, buffers, global_scale, job)
-        scale, zero_point = _load_scales(x, buffers, job)
-        scaled = _round_if_stochastic(_scale_down(x, scale, global_scale, job), buffers, job)
-        codes = codec.encode(scaled, element, saturate=True, zero_point=zero_point)
-        # Under a NaN scale the codes mean nothing. Zeros are the same on every device.
-        has_nan_scale = (scale * global_scale).isnan()
-        codes = _from_blocks(codes.masked_fill(has_nan_scale, 0), buffers.values.shape)
+        codes = _scaled_codes(x, buffers, job)
     buffers.data.copy_(codec.pack(codes, job.bits))
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:
+    """Writes `buffers.values` from the codes and scales. Finite ones give finite values."""
     buffers = buffers.shaped(job)
     values = buffers.values
     codes = codec.unpack(buffers.data, job.bits)[..., : values.shape[-1]]
@@ -206,6 +230,7 @@ def dequantize(buffers: Buffers, job: Job) -> None:
 
 
 def repack(codes: Tensor, data: Tensor, bits: int, unpack: bool) -> None:
+    """Packs `codes` into `data`, or with `unpack` does the reverse."""
     if unpack:
         codes.copy_(codec.unpack(data, bits))
     else:

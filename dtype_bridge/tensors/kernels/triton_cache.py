@@ -11,10 +11,12 @@ from dtype_bridge.tensors.kernels.triton_rows import codes_and_scales
 
 
 class WriteConfig(NamedTuple):
+    """All that the kernel is specialised on."""
+
     heads: int
-    size: int  # Of a head.
-    span: int  # The next power of two.
-    quantizing: QuantizeConfig | None
+    size: int  # The values in a head.
+    span: int  # A power of two that is not below the size.
+    quantizing: QuantizeConfig | None  # None for a cache of 16 bits or more.
 
 
 @triton.jit
@@ -26,9 +28,11 @@ def _store_quantized(
     tensor_zero_point: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    """Quantizes one head of one token, and stores its codes and any scales of its blocks."""
     quantizing: tl.constexpr = config.quantizing
     element: tl.constexpr = quantizing.element
-    scale, zero_point = tl.full((), 1.0, tl.float32), tl.full((), 0.0, tl.float32)
+    scale = tl.full((), 1.0, tl.float32)
+    zero_point = tl.full((), 0.0, tl.float32)
     if tensor_scale is not None:
         scale = tl.load(tensor_scale)
     if tensor_zero_point is not None:
@@ -37,8 +41,8 @@ def _store_quantized(
     packs, block_scales = codes_and_scales(blocks, scale, zero_point, quantizing)
 
     block = tl.arange(0, quantizing.pieces)[:, None]
-    block_packs: tl.constexpr = quantizing.size // quantizing.pack
-    pack = block * block_packs + tl.arange(0, block_packs)[None, :]
+    packs_in_block: tl.constexpr = quantizing.size // quantizing.pack
+    pack = block * packs_in_block + tl.arange(0, packs_in_block)[None, :]
     is_inside = pack * quantizing.pack < config.size
     for byte in tl.static_range(tl.constexpr(quantizing.pack_bytes)):
         place = pack * quantizing.pack_bytes + byte
@@ -71,15 +75,20 @@ def write_rows(
     scales_slot: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """The last nine numbers are strides. Without `scales`, theirs are those of `tensor_scale`."""
+    """Stores one head of one token in its slot, unless that lies outside the cache.
+
+    The last nine numbers are strides. Without `scales`, theirs are those of `tensor_scale`.
+    """
     program = tl.program_id(0).to(tl.int64)
     head = program % config.heads
     token = program // config.heads % tokens
     entry = program // config.heads // tokens
     first_position = tl.load(positions + entry).to(tl.int64)
+    # The token is subtracted here, since adding it to a huge position would overflow.
     if (first_position >= 0) & (first_position < capacity - token):
         position = first_position + token
-        page, slot = entry, position % page_size
+        page = entry
+        slot = position % page_size
         if block_table is not None:
             own_table = block_table + entry * (capacity // page_size)
             page = tl.load(own_table + position // page_size).to(tl.int64)

@@ -24,7 +24,9 @@ INFINITY = tl.constexpr(0x7F800000)
 LARGEST = tl.constexpr(0x7F7FFFFF)
 NAN = tl.constexpr(0x7FC00000)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-ROUNDER = tl.constexpr(12582912.0)  # Added to a small float, it leaves the nearest integer.
+# 1.5 x 2^23, whose last place is 1. Added to a small float, it leaves the nearest integer there.
+ROUNDER = tl.constexpr(12582912.0)
+ROUNDER_BITS = tl.constexpr(0x4B400000)
 # format -> its name in PTX, and the first compute capability that converts to it
 _CONVERSIONS = {
     "float8_e4m3fn": ("e4m3", 890),
@@ -41,13 +43,13 @@ class Codec(NamedTuple):
     is_float: bool
     bits: int
     sign: int  # The mask of the sign bit, or 0.
-    low: float
-    high: float
+    low: float  # The least value.
+    high: float  # The largest value.
     shift: int = 0  # How many more mantissa bits float32 has.
     has_zero: bool = True
     zero_sign: int = 0  # The sign bit of a negative value that rounds to zero.
-    lowest_normal: int = 0
-    ceiling: int = 0  # Above every value that does not overflow.
+    lowest_normal: int = 0  # The bits of the smallest normal value.
+    ceiling: int = 0  # The bits of a value above all that do not overflow.
     rebias: int = 0  # Added to shifted fields, it gives them float32's bias.
     magnitudes: int = 0  # The mask of the exponent and mantissa.
     max_code: int = 0
@@ -55,13 +57,14 @@ class Codec(NamedTuple):
     infinity_code: int = -1
     nan_code: int = 0
     has_nan: bool = False
-    top_exponent: int = 0
+    top_exponent: int = 0  # The exponent of the largest value.
     # A code's fields, read as a float16 and multiplied by this, give its value. 0 if they cannot.
     half_gain: float = 0
-    half_shift: int = 0
+    half_shift: int = 0  # Moves the fields from the top of a word to their place in a float16.
 
 
 def codec_of(record: Format, saturate: bool = True) -> Codec:
+    """Returns the constants with which the kernels encode and decode a format."""
     sign = sign_mask(record)
     common = Codec(
         is_float=False,
@@ -73,9 +76,9 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
     )
     if record.kind == "int":
         return common._replace(shift=23)
-    fits_float16 = record.has_negative_zero and (
-        record.exponent_bits == 5 or not record.has_infinity
-    )
+    # A format's infinity is float16's only if their exponents have the same width.
+    infinity_fits = record.exponent_bits == 5 or not record.has_infinity
+    fits_float16 = record.has_negative_zero and infinity_fits
     return common._replace(
         is_float=True,
         shift=23 - record.mantissa_bits,
@@ -102,12 +105,16 @@ def conversion_for(element: str, bits: int, capability: int) -> str:
     as four even values and then four odd ones, and all others take a byte each.
     """
     kind, min_capability = _CONVERSIONS.get(element, ("", 0))
-    if not kind or capability < min_capability or (kind == "e2m1" and bits != 4):
+    if not kind or capability < min_capability:
         return ""
+    if kind == "e2m1" and bits != 4:  # This instruction always packs its two codes in one byte.
+        return ""
+    # The numbers of the operands that each instruction converts. Operand 0 is the result.
     pairs = [(5, 1), (6, 2), (7, 3), (8, 4)] if bits == 4 else [(2, 1), (4, 3)]
     registers = ", ".join(f"p{n}" for n in range(len(pairs)))
     conversions = [
-        f"cvt.rn.satfinite.{kind}x2.f32 p{n}, ${a}, ${b};" for n, (a, b) in enumerate(pairs)
+        f"cvt.rn.satfinite.{kind}x2.f32 p{n}, ${high}, ${low};"
+        for n, (high, low) in enumerate(pairs)
     ]
     declaration = f".reg .b{32 // len(pairs)} {registers};"
     gather = f"mov.b32 $0, {{{registers}}};"
@@ -121,11 +128,13 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def magnitude(x: tl.tensor) -> tl.tensor:
+    """Returns the bits of |x|. They order as the values do, with NaN above infinity."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
 def fused_multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Returns a * b + c, rounded once."""
     if INTERPRETED:  # The interpreter's fma rounds twice.
         result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
     else:
@@ -155,10 +164,13 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0) -> 
     if x.dtype == tl.int16:
         result = as_float(x.to(tl.int32) << 16)
     elif x.dtype == tl.float64:
-        near = x.to(tl.float32)
-        back = near.to(tl.float64)
-        bits = near.to(tl.int32, bitcast=True) - (tl.abs(back) > tl.abs(x)).to(tl.int32)
-        result = as_float(bits | ((back < x) | (back > x)).to(tl.int32))
+        nearest = x.to(tl.float32)
+        widened = nearest.to(tl.float64)
+        # Rounding to odd is rounding toward zero, and setting the last bit if that was inexact.
+        was_rounded_up = tl.abs(widened) > tl.abs(x)
+        toward_zero = nearest.to(tl.int32, bitcast=True) - was_rounded_up.to(tl.int32)
+        is_inexact = (widened < x) | (widened > x)
+        result = as_float(toward_zero | is_inexact.to(tl.int32))
     else:
         result = x.to(tl.float32)
     return result
@@ -166,86 +178,126 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0) -> 
 
 @triton.jit
 def store_wide(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Stores float32 values, rounded to the pointers' type. int16 stands for bfloat16."""
     if pointers.dtype.element_ty == tl.int16:
         bits = tl.where(magnitude(x) > INFINITY, NAN, x.to(tl.int32, bitcast=True))
-        tl.store(pointers, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16), mask)
+        # Adding just under half of the last place, and the last bit, rounds ties to even.
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        tl.store(pointers, rounded.to(tl.int16), mask)
     else:
         tl.store(pointers, x.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = True) -> tl.tensor:
+    """Returns the int32 codes of float32 values in any float format."""
+    abs_bits = magnitude(x)
+    if codec.has_zero:
+        inside = tl.minimum(abs_bits, codec.ceiling)
+        exponent = tl.maximum(inside & INFINITY, codec.lowest_normal)
+        # Added to a power of two whose last place is the format's spacing, a value is rounded.
+        # The low bits of the sum then count its steps of that spacing.
+        rounder = exponent + (codec.shift << 23)
+        steps = (as_float(inside) + as_float(rounder)).to(tl.int32, bitcast=True) - rounder
+        code = steps + ((exponent - codec.lowest_normal) >> codec.shift)
+    else:
+        # The format has only powers of two. Any bit of the mantissa carries into the next one.
+        exponent_above = (tl.minimum(abs_bits, INFINITY) + 0x7FFFFF) >> 23
+        code = tl.where(abs_bits > codec.lowest_normal, exponent_above, 0)
+    code = tl.minimum(code, codec.overflow_code)
+    ones_if_negative = x.to(tl.int32, bitcast=True) >> 31
+    code |= ones_if_negative & tl.where(code == 0, codec.zero_sign, codec.sign)
+    if may_be_nan:
+        code = tl.where(abs_bits > INFINITY, codec.nan_code, code)
+    return code
+
+
+@triton.jit
+def _encode_float_quickly(x: tl.tensor, codec: tl.constexpr) -> tl.tensor:
+    """Does a saturating `encode_float` in fewer steps, for no NaN and a format that has -0."""
+    inside = tl.minimum(tl.abs(x), codec.high)
+    exponent = tl.maximum(inside.to(tl.int32, bitcast=True), codec.lowest_normal) & INFINITY
+    # The bits of the rounder stay above the steps, until the mask below removes them.
+    steps = tl.fma(as_float(exponent), 2.0**codec.shift, inside).to(tl.int32, bitcast=True)
+    code = steps + (exponent >> codec.shift) - (codec.lowest_normal >> codec.shift)
+    unsigned_code = code & (codec.sign - 1)
+    sign = (x.to(tl.int32, bitcast=True) >> (32 - codec.bits)) & codec.sign
+    return unsigned_code | sign
+
+
+@triton.jit
+def _encode_integer(
+    x: tl.tensor, zero_point: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr
+) -> tl.tensor:
+    """Returns the codes of round(x) + zero_point, which saturate. NaN counts as zero."""
+    if may_be_nan:
+        x = tl.where(magnitude(x) > INFINITY, 0.0, x)
+    inside = tl.minimum(tl.maximum(x, codec.low - zero_point), codec.high - zero_point)
+    nearest = (inside + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
+    return (nearest + zero_point.to(tl.int32)) & ((1 << codec.bits) - 1)
 
 
 @triton.jit
 def encode(
     x: tl.tensor, zero_point: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = True
 ) -> tl.tensor:
-    abs_bits = magnitude(x)
-    if codec.is_float and codec.sign and codec.sign == codec.zero_sign and not may_be_nan:
-        # A saturating form of the next branch, in fewer steps.
-        inside = tl.minimum(tl.abs(x), codec.high)
-        exponent = tl.maximum(inside.to(tl.int32, bitcast=True), codec.lowest_normal) & INFINITY
-        steps = tl.fma(as_float(exponent), 2.0**codec.shift, inside).to(tl.int32, bitcast=True)
-        code = steps + (exponent >> codec.shift) - (codec.lowest_normal >> codec.shift)
-        code = (
-            code & (codec.sign - 1)
-            | (x.to(tl.int32, bitcast=True) >> (32 - codec.bits)) & codec.sign
-        )
-    elif codec.is_float:
-        if codec.has_zero:
-            inside = tl.minimum(abs_bits, codec.ceiling)
-            exponent = tl.maximum(inside & INFINITY, codec.lowest_normal)
-            magic = exponent + (codec.shift << 23)
-            steps = (as_float(inside) + as_float(magic)).to(tl.int32, bitcast=True) - magic
-            code = steps + ((exponent - codec.lowest_normal) >> codec.shift)
-        else:
-            above = (tl.minimum(abs_bits, INFINITY) + 0x7FFFFF) >> 23
-            code = tl.where(abs_bits > codec.lowest_normal, above, 0)
-        code = tl.minimum(code, codec.overflow_code)
-        negative = x.to(tl.int32, bitcast=True) >> 31
-        code |= negative & tl.where(code == 0, codec.zero_sign, codec.sign)
-        if may_be_nan:
-            code = tl.where(abs_bits > INFINITY, codec.nan_code, code)
+    """Returns the int32 codes of float32 values. Only integer formats use `zero_point`."""
+    if not codec.is_float:
+        code = _encode_integer(x, zero_point, codec, may_be_nan)
+    elif codec.zero_sign != 0 and not may_be_nan:
+        code = _encode_float_quickly(x, codec)
     else:
-        number = tl.where(abs_bits > INFINITY, 0.0, x) if may_be_nan else x
-        within = tl.minimum(tl.maximum(number, codec.low - zero_point), codec.high - zero_point)
-        nearest = (within + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
-        code = (nearest + zero_point.to(tl.int32)) & ((1 << codec.bits) - 1)
+        code = encode_float(x, codec, may_be_nan)
     return code
 
 
 @triton.jit
+def _decode_float(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
+    """Returns the float32 values of the codes of any float format."""
+    unsigned_code = code & codec.magnitudes
+    bits = (unsigned_code << codec.shift) + codec.rebias
+    if codec.has_zero:
+        # Read as if it were normal, a subnormal v gives (v + lowest) / 2. This undoes that, and
+        # for a code that is normal, the first of the two is the smaller.
+        normal = as_float(bits)
+        lowest = as_float(tl.full((), codec.lowest_normal, tl.int32))
+        bits = magnitude(tl.minimum(normal, normal + normal - lowest))
+    else:  # Code 0 is 2^-127, which is subnormal in float32.
+        bits = tl.maximum(bits, codec.lowest_normal)
+    bits = tl.where(unsigned_code == codec.infinity_code, INFINITY, bits)
+    bits |= (code & codec.sign) << (32 - codec.bits)
+    if codec.has_nan:
+        is_past_finite = (unsigned_code > codec.max_code) & (unsigned_code != codec.infinity_code)
+        bits = tl.where(is_past_finite | (code == codec.nan_code), NAN, bits)
+    return as_float(bits)
+
+
+@triton.jit
 def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
+    """Returns the float32 values of int32 codes."""
     if codec.is_float:
-        abs_bits = code & codec.magnitudes
-        bits = (abs_bits << codec.shift) + codec.rebias
-        if codec.has_zero:
-            normal = as_float(bits)
-            lowest = as_float(tl.full((), codec.lowest_normal, tl.int32))
-            bits = magnitude(tl.minimum(normal, normal + normal - lowest))
-        else:
-            bits = tl.maximum(bits, codec.lowest_normal)
-        bits = tl.where(abs_bits == codec.infinity_code, INFINITY, bits)
-        bits |= (code & codec.sign) << (32 - codec.bits)
-        if codec.has_nan:
-            is_nan = (abs_bits > codec.max_code) & (abs_bits != codec.infinity_code)
-            bits = tl.where(is_nan | (code == codec.nan_code), NAN, bits)
-        result = as_float(bits)
+        result = _decode_float(code, codec)
     else:
-        result = (((code & ((1 << codec.bits) - 1)) ^ codec.sign) - codec.sign).to(tl.float32)
+        own_bits = code & ((1 << codec.bits) - 1)
+        sign_extended = (own_bits ^ codec.sign) - codec.sign
+        result = sign_extended.to(tl.float32)
     return result
 
 
 @triton.jit
 def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     """Decodes the usual formats in a third of the instructions. Higher bits are ignored."""
-    top = code << (32 - codec.bits)
+    at_top = code << (32 - codec.bits)
     if not codec.is_float and codec.sign:
-        result = (top >> (32 - codec.bits)).to(tl.float32)
+        result = (at_top >> (32 - codec.bits)).to(tl.float32)
     elif codec.half_gain > 0:
         # The fields move to where float16 has them, and its conversion handles the subnormals.
-        moved = top >> codec.half_shift
-        half = (moved & (0x8000 | codec.magnitudes << (codec.shift - 13))).to(tl.int16)
-        result = half.to(tl.float16, bitcast=True).to(tl.float32) * codec.half_gain
-        if codec.has_nan and codec.infinity_code < 0:
-            result = tl.where(code & codec.magnitudes == codec.nan_code, float("nan"), result)
+        # The shift spreads the sign up to float16's, which has 13 fewer mantissa bits than float32.
+        sign_and_fields: tl.constexpr = 0x8000 | (codec.magnitudes << (codec.shift - 13))
+        half_bits = ((at_top >> codec.half_shift) & sign_and_fields).to(tl.int16)
+        result = half_bits.to(tl.float16, bitcast=True).to(tl.float32) * codec.half_gain
+        if codec.has_nan and codec.infinity_code < 0:  # To float16, this NaN is a number.
+            result = tl.where((code & codec.magnitudes) == codec.nan_code, float("nan"), result)
     else:
         result = decode(code & ((1 << codec.bits) - 1), codec)
     return result
@@ -253,6 +305,7 @@ def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _mixed(x: tl.tensor) -> tl.tensor:
+    """Hashes uint32 values with MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
     x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
     return x ^ (x >> 16)
@@ -260,20 +313,30 @@ def _mixed(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Returns numbers uniform in [0, 1). See csrc/kernels/noise.h."""
+    """Returns numbers uniform in [0, 1), hashed from seed and index. See csrc/kernels/noise.h."""
     index = index.to(tl.int64)
-    high = ((seed >> 32) + (index >> 32)).to(tl.uint32)
-    return (_mixed(_mixed((index ^ seed).to(tl.uint32)) + high) >> 8).to(tl.float32) * 2.0**-24
+    high_words = ((seed >> 32) + (index >> 32)).to(tl.uint32)
+    low_words = (index ^ seed).to(tl.uint32)
+    hashed = _mixed(_mixed(low_words) + high_words)
+    return (hashed >> 8).to(tl.float32) * 2.0**-24  # float32 holds the top 24 bits exactly.
 
 
 @triton.jit
 def round_stochastically(x: tl.tensor, chance: tl.tensor, codec: tl.constexpr) -> tl.tensor:
+    """Returns one of the format's two values around `x`: the nearer more often.
+
+    `chance` is uniform in [0, 1). NaN and infinity stay as they are.
+    """
     abs_bits = tl.minimum(magnitude(x), 0x49800000)  # 2^20 is past every low-precision format.
-    spacing = tl.full(x.shape, 0x3F800000, tl.int32)
+    spacing_bits = tl.full(x.shape, 0x3F800000, tl.int32)  # 1.0
     if codec.is_float:
-        spacing = tl.maximum(abs_bits & INFINITY, codec.lowest_normal) - ((23 - codec.shift) << 23)
-    steps = as_float(abs_bits) * as_float(0x7F000000 - spacing)
-    below = steps.to(tl.int32).to(tl.float32)
-    rounded = tl.where(chance < steps - below, below + 1, below) * as_float(spacing)
+        mantissa_bits: tl.constexpr = 23 - codec.shift
+        exponent = tl.maximum(abs_bits & INFINITY, codec.lowest_normal)
+        spacing_bits = exponent - (mantissa_bits << 23)
+    # Twice the bits of 1.0, less those of a power of two, are those of its reciprocal.
+    steps = as_float(abs_bits) * as_float(0x7F000000 - spacing_bits)
+    whole_steps = steps.to(tl.int32).to(tl.float32)
+    rounds_up = chance < steps - whole_steps
+    rounded = tl.where(rounds_up, whole_steps + 1, whole_steps) * as_float(spacing_bits)
     sign = x.to(tl.int32, bitcast=True) >> 31 << 31
     return tl.where(magnitude(x) < INFINITY, as_float(magnitude(rounded) | sign), x)

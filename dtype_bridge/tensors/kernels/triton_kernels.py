@@ -3,8 +3,8 @@
 A piece is a part of the tensor that has one scale: a block, or a part of a very large block. A
 program works on a tile that has one piece in each row.
 
-reference.py has the same operations in the same order. A codec is named as a constexpr before
-it is passed on, as Triton 3.6 takes no bare object for an argument.
+This file finds each piece in memory, and triton_scaling.py has the arithmetic. A codec is named as
+a constexpr before it is passed on, as Triton 3.6 takes no bare object for an argument.
 """
 
 from typing import NamedTuple
@@ -14,14 +14,10 @@ import triton.language as tl
 
 from dtype_bridge.tensors.kernels.triton_codec import (
     INFINITY,
-    LARGEST,
-    NAN,
     Codec,
     as_float,
     decode,
     decode_quickly,
-    encode,
-    fused_multiply_add,
     largest,
     load_wide,
     magnitude,
@@ -29,8 +25,18 @@ from dtype_bridge.tensors.kernels.triton_codec import (
     round_stochastically,
     store_wide,
 )
-
-MOST_MEASURERS = tl.constexpr(256)  # The programs that share the search for one range.
+from dtype_bridge.tensors.kernels.triton_measure import largest_measured
+from dtype_bridge.tensors.kernels.triton_scaling import (
+    divide_by_e8m0,
+    divide_many,
+    float32_scale,
+    global_scale_for,
+    packed_codes,
+    reciprocal,
+    scale_code,
+    scale_down,
+    zero_point_code,
+)
 
 
 class QuantizeConfig(NamedTuple):
@@ -60,68 +66,66 @@ class QuantizeConfig(NamedTuple):
     pieces: int  # The pieces that one program takes.
 
 
-@triton.jit(do_not_specialize=["measurers"])
-def measure(
-    values: tl.tensor,
-    extremes: tl.tensor,
-    length: tl.tensor,
-    measurers: tl.tensor,
-    finite_only: tl.constexpr,
-    signed: tl.constexpr,
-    size: tl.constexpr,
-) -> None:
-    """Finds the bits of the largest magnitude in a share of a run of `length` values.
-
-    Each run has `measurers` programs, and each of those a pair in `extremes`, whose second entry
-    takes its result. If `signed`, the values below zero are measured apart, into the first.
-    """
-    run, index = tl.program_id(0) // measurers, tl.arange(0, size)[None, :]
-    values += run.to(tl.int64) * length
-    below, above = tl.zeros((1, 1), tl.int32), tl.zeros((1, 1), tl.int32)
-    for part in range(tl.program_id(0) % measurers, (length - 1) // size + 1, measurers):
-        start = tl.cast(part, tl.int64) * size
-        x = load_wide(values + start + index, index < tl.minimum(length - start, size).to(tl.int32))
-        if finite_only:
-            x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
-        if signed:
-            below = tl.maximum(below, largest(tl.where(x < 0, x, 0.0)))
-            x = tl.where(x < 0, 0.0, x)
-        above = tl.maximum(above, largest(x))
-    tl.store(extremes + 2 * tl.program_id(0), tl.max(below))
-    tl.store(extremes + 2 * tl.program_id(0) + 1, tl.max(above))
-
-
 @triton.jit
-def _measured(
-    extremes: tl.tensor, run: tl.tensor, is_live: tl.tensor, measurers: tl.tensor
+def swizzled_index(
+    band: tl.tensor, row: tl.tensor, column: tl.tensor, across: tl.tensor
 ) -> tl.tensor:
-    """Returns the largest of what the measurers of each run have found, given its first entry."""
-    measurer = tl.arange(0, MOST_MEASURERS)[None, :]
-    pointers = extremes + 2 * (run * measurers + measurer)
-    return tl.max(tl.load(pointers, is_live & (measurer < measurers), other=0), 1, keep_dims=True)
+    """Returns the index of a swizzled scale, in a grid that has `across` scales in a row.
 
-
-@triton.jit
-def swizzled_index(band: tl.tensor, m: tl.tensor, k: tl.tensor, across: tl.tensor) -> tl.tensor:
-    """Returns the index of the swizzled scale at row `m` and column `k`. A band is 128 rows."""
-    return (band * ((across + 3) // 4) + k // 4) * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4
+    A band is 128 rows, and is cut into tiles of 4 columns. Rows 32 apart are neighbours in a tile.
+    """
+    tiles_in_band = (across + 3) // 4
+    tile = band * tiles_in_band + column // 4
+    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
 
 
 @triton.jit
 def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, across: tl.tensor) -> None:
-    """Writes this program's share of the zeros that fill up each matrix of swizzled scales."""
-    step: tl.constexpr = 512
-    bands, width = (rows + 127) // 128, (across + 3) // 4 * 4
-    below_last_row = (bands * 128 - rows).to(tl.int64) * width
-    beside_a_row = tl.maximum(width - across, 1)
-    in_a_matrix = below_last_row + rows.to(tl.int64) * (width - across)
-    for part in range(tl.program_id(0), tl.cdiv(batch * in_a_matrix, step), tl.num_programs(0)):
-        index = tl.cast(part, tl.int64) * step + tl.arange(0, step)
-        entry, cell = index // in_a_matrix, index % in_a_matrix
-        beside = cell - below_last_row
-        m = tl.where(beside < 0, rows + cell // width, beside // beside_a_row)
-        k = tl.where(beside < 0, cell % width, across + beside % beside_a_row)
-        tl.store(scales + swizzled_index(entry * bands + m // 128, m, k, across), 0, entry < batch)
+    """Writes this program's share of the zeros that fill up each matrix of swizzled scales.
+
+    A matrix's cells of padding are counted below its last row first, and then beside its rows.
+    """
+    part_size: tl.constexpr = 512
+    bands = (rows + 127) // 128
+    padded_width = (across + 3) // 4 * 4
+    cells_below = (bands * 128 - rows).to(tl.int64) * padded_width
+    cells_beside_a_row = tl.maximum(padded_width - across, 1)  # It is a divisor, so never zero.
+    cells_in_a_matrix = cells_below + rows.to(tl.int64) * (padded_width - across)
+    parts = tl.cdiv(batch * cells_in_a_matrix, part_size)
+    for part in range(tl.program_id(0), parts, tl.num_programs(0)):
+        index = tl.cast(part, tl.int64) * part_size + tl.arange(0, part_size)
+        entry = index // cells_in_a_matrix
+        cell = index % cells_in_a_matrix
+        cell_beside = cell - cells_below
+        is_below = cell_beside < 0
+        row = tl.where(is_below, rows + cell // padded_width, cell_beside // cells_beside_a_row)
+        column = tl.where(is_below, cell % padded_width, across + cell_beside % cells_beside_a_row)
+        band = entry * bands + row // 128
+        tl.store(scales + swizzled_index(band, row, column, across), 0, entry < batch)
+
+
+@triton.jit
+def _scale_index(
+    entry: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    block_rows: tl.tensor,
+    block_columns: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Returns the index of the scale of the value at `row` and `column` of the matrix `entry`."""
+    grid_rows = (rows - 1) // block_rows + 1
+    grid_columns = (columns - 1) // block_columns + 1
+    scale_row = row // block_rows
+    scale_column = column // block_columns
+    if config.swizzled:
+        band = entry.to(tl.int64) * ((grid_rows + 127) // 128) + scale_row // 128
+        index = swizzled_index(band, scale_row, scale_column, grid_columns)
+    else:
+        index = (entry.to(tl.int64) * grid_rows + scale_row) * grid_columns + scale_column
+    return index
 
 
 @triton.jit
@@ -133,30 +137,33 @@ def _locate(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns each piece's first row and column, the rows from there on, and its scale's index."""
+    """Returns each piece's first row and column, the rows from there on, and its scale's index.
+
+    The row is counted through the whole batch. A piece past the tensor's end has no rows left.
+    """
     piece = (tl.program_id(0) * config.pieces + tl.arange(0, config.pieces))[:, None]
-    across, down = (columns - 1) // config.width + 1, (rows - 1) // config.height + 1
+    pieces_across = (columns - 1) // config.width + 1
     if config.flat:  # As if the tensor had one block in each row.
-        row, column, scale_index = piece.to(tl.int64), tl.zeros_like(piece), piece
-        rows_left = (piece < batch * rows * across).to(tl.int32)
+        row = piece.to(tl.int64)
+        column = tl.zeros_like(piece)
+        rows_left = (piece < batch * rows * pieces_across).to(tl.int32)
+        scale_index = piece
         if config.swizzled:  # The matrices are whole bands of tiles, or there is only one.
-            m = piece.to(tl.uint32) // across.to(tl.uint32)
-            scale_index = swizzled_index(
-                m // 128, m, piece.to(tl.uint32) - m * across.to(tl.uint32), across
-            )
+            scale_row = piece.to(tl.uint32) // pieces_across.to(tl.uint32)
+            band = scale_row // 128
+            scale_column = piece.to(tl.uint32) - scale_row * pieces_across.to(tl.uint32)
+            scale_index = swizzled_index(band, scale_row, scale_column, pieces_across)
     else:
-        entry, row = piece // across // down, piece // across % down * config.height
+        pieces_down = (rows - 1) // config.height + 1
+        entry = piece // pieces_across // pieces_down
+        own_row = piece // pieces_across % pieces_down * config.height
         # Adding this zero gives `column` as many bits as `columns` has.
-        column = (piece % across + (columns - columns)) * config.width
-        grid_rows, grid_columns = (rows - 1) // block_rows + 1, (columns - 1) // block_columns + 1
-        m, k = row // block_rows, column // block_columns
-        if config.swizzled:
-            scale_index = swizzled_index(
-                entry.to(tl.int64) * ((grid_rows + 127) // 128) + m // 128, m, k, grid_columns
-            )
-        else:
-            scale_index = (entry.to(tl.int64) * grid_rows + m) * grid_columns + k
-        row, rows_left = entry.to(tl.int64) * rows + row, tl.where(entry < batch, rows - row, 0)
+        column = (piece % pieces_across + (columns - columns)) * config.width
+        scale_index = _scale_index(
+            entry, own_row, column, rows, columns, block_rows, block_columns, config
+        )
+        row = entry.to(tl.int64) * rows + own_row
+        rows_left = tl.where(entry < batch, rows - own_row, 0)
     return row, column, rows_left, scale_index
 
 
@@ -166,208 +173,176 @@ def _offsets_and_mask(
     column: tl.tensor,
     rows_left: tl.tensor,
     columns: tl.tensor,
-    stride: tl.tensor,
-    step: tl.constexpr,
-    unit: tl.constexpr,
+    row_stride: tl.tensor,
+    group_size: tl.constexpr,
+    group_stride: tl.constexpr,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns offsets and a mask for each group of `step` values, which takes `unit` elements."""
-    index = tl.arange(0, config.size // step)[None, :]
+    """Returns the offset of each group of values in each piece, and whether the tensor has it.
+
+    A group is one value, or a pack of codes, which takes `group_stride` bytes.
+    """
+    group = tl.arange(0, config.size // group_size)[None, :]
     if config.flat:
-        offsets, mask = (
-            (row * (config.width // step) + index) * unit,
-            (rows_left > 0) & (index >= 0),
-        )
+        offsets = (row * (config.width // group_size) + group) * group_stride
+        mask = (rows_left > 0) & (group >= 0)  # The second test only gives the mask its shape.
     else:
-        down, along = index // (config.span // step), index % (config.span // step)
-        ahead = (tl.minimum(columns - column, config.width).to(tl.int32) + step - 1) // step
+        groups_in_span: tl.constexpr = config.span // group_size
+        down = group // groups_in_span
+        along = group % groups_in_span
+        own_width = tl.minimum(columns - column, config.width).to(tl.int32)
+        own_groups = (own_width + group_size - 1) // group_size
         if config.whole_vectors:
-            # This shows the compiler that `ahead` is whole vectors. `tl.multiple_of` would
+            # This shows the compiler that `own_groups` is whole vectors. `tl.multiple_of` would
             # crash it where a program has one piece.
-            ahead = ahead // (16 // step) * (16 // step)
-        mask = (down < tl.minimum(rows_left, config.height)) & (along < ahead)
-        offsets = (row + down) * stride + (column // step + along) * unit
+            groups_in_vector: tl.constexpr = 16 // group_size
+            own_groups = own_groups // groups_in_vector * groups_in_vector
+        mask = (down < tl.minimum(rows_left, config.height)) & (along < own_groups)
+        offsets = (row + down) * row_stride + (column // group_size + along) * group_stride
     return offsets, mask
 
 
 @triton.jit
-def _stored_scale(
-    scales: tl.tensor,
-    zero_points: tl.tensor,
-    scale_index: tl.tensor,
-    live: tl.tensor,
-    config: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    elements: tl.constexpr = config.element
-    scale_codec: tl.constexpr = config.scale
-    if config.scale is None:
-        scale = tl.load(scales + scale_index, live, other=1.0)
-    else:
-        scale = decode(tl.load(scales + scale_index, live, other=1).to(tl.int32), scale_codec)
-    zero_point = tl.zeros_like(scale)
-    if zero_points is not None:
-        zero_point = decode(
-            tl.load(zero_points + scale_index, live, other=0).to(tl.int32), elements
-        )
-    return scale, zero_point
-
-
-@triton.jit
-def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
-    """Divides with correct rounding, which Triton's own operator does not."""
-    return tl.math.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * by)
-
-
-@triton.jit
-def divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
-    """Divides many values by one scale. Equals `_divide` wherever that could decide a code.
-
-    A product with the rounded reciprocal and one step of refinement is the rounded quotient
-    (Brisebarre, Muller and Raina, 2004), unless something underflows. `lift` prevents that.
-    """
-    lift = tl.where(
-        tl.abs(scale) < 2.0**-50, 2.0**80, tl.where(tl.abs(scale) > 2.0**60, 2.0**-60, 1.0)
-    )
-    x, scale = x * lift, scale * lift
-    if may_overflow:  # 2^20 is past every low-precision format.
-        bound = tl.abs(scale) * 2.0**20
-        x = tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
-    inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
-    near = x * inverse
-    return fused_multiply_add(fused_multiply_add(near, scale, x * -1.0), inverse * -1.0, near)
-
-
-@triton.jit
-def _at_least_subnormal(scale: tl.tensor) -> tl.tensor:
-    return as_float(tl.maximum(magnitude(scale), 1))
-
-
-@triton.jit
-def global_scale_for(amax_bits: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    scale = _at_least_subnormal(_divide(as_float(amax_bits), config.reach))
-    return tl.where(amax_bits == 0, 1.0, scale)
-
-
-@triton.jit
-def scale_down(x: tl.tensor, scale: tl.tensor, outer_scale: tl.tensor) -> tl.tensor:
-    lift = tl.where(outer_scale < 2.0**-64, 2.0**64, 1.0)
-    inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), outer_scale * lift)
-    return x * lift * _divide(inverse, scale)
-
-
-@triton.jit
-def float32_scale(
-    below: tl.tensor, above: tl.tensor, affine: tl.constexpr, config: tl.constexpr
-) -> tl.tensor:
-    amax_bits = tl.maximum(below, above)
-    if affine:
-        steps: tl.constexpr = config.element.high - config.element.low - config.spare
-        low, high = as_float(below), as_float(above)
-        span = high + low
-        divided_first = _divide(high, steps) + _divide(low, steps)
-        scale = tl.where(magnitude(span) == INFINITY, divided_first, _divide(span, steps))
-    else:
-        scale = _divide(as_float(amax_bits), config.element.high)
-    scale = tl.where(amax_bits == 0, 1.0, _at_least_subnormal(scale))
-    return tl.where(amax_bits >= INFINITY, as_float(tl.full((), NAN, tl.int32)), scale)
-
-
-@triton.jit
-def _squared_error(
-    x: tl.tensor, code: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
-) -> tl.tensor:
-    elements: tl.constexpr = config.element
-    scale_codec: tl.constexpr = config.scale
-    scale = decode(code, scale_codec)
-    nearest = decode(
-        encode(scale_down(x, scale, outer_scale), tl.zeros_like(x), elements), elements
-    )
-    restored = tl.minimum(magnitude(as_float(magnitude(nearest)) * scale * outer_scale), LARGEST)
-    difference = (as_float(restored) - as_float(magnitude(x))).to(tl.float64)
-    return tl.sum(difference * difference, 1, keep_dims=True)
-
-
-@triton.jit
-def scale_code(
-    x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
-) -> tl.tensor:
-    scale_codec: tl.constexpr = config.scale
-    ratio = _divide(as_float(amax_bits), config.element.high)
-    if config.scale.has_zero:
-        wanted = _divide(ratio, outer_scale)
-        code = tl.maximum(encode(wanted, ratio, scale_codec), 1)
-        if config.rule == "up":
-            code = tl.minimum(code + (decode(code, scale_codec) < wanted), config.scale.max_code)
-        code = tl.where(amax_bits == 0, 1 << (23 - config.scale.shift), code)
-    elif config.rule == "floor" or config.rule == "even":
-        half: tl.constexpr = (config.rule == "even") * (1 << (config.element.shift - 1))
-        exponent = ((tl.minimum(amax_bits, INFINITY) + half) >> 23) - config.element.top_exponent
-        code = tl.minimum(tl.maximum(exponent, 0), config.scale.max_code)
-    else:
-        code = encode(ratio, ratio, scale_codec)
-    if config.rule == "search":
-        first: tl.constexpr = -1 - config.scale.has_zero
-        stop: tl.constexpr = 7 * config.scale.has_zero
-        usual, least = code, _squared_error(x, code, outer_scale, config)
-        for step in tl.static_range(first, stop):
-            if step != 0:
-                tried = tl.minimum(
-                    tl.maximum(usual + step, 0 + config.scale.has_zero), config.scale.max_code
-                )
-                error = _squared_error(x, tried, outer_scale, config)
-                better = error < least * (1 - 2.0**-16)
-                code, least = tl.where(better, tried, code), tl.where(better, error, least)
-    return tl.where(amax_bits >= INFINITY, config.scale.nan_code, code)
-
-
-@triton.jit
 def _load_in_runs(
-    values: tl.tensor, program: tl.tensor, count: tl.tensor, config: tl.constexpr
+    values: tl.tensor, program: tl.tensor, piece_count: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Loads a flat tile with a run of values in each thread, so fewer threads find each scale."""
+    """Loads a flat tile with a run of values in each thread, so fewer threads find each scale.
+
+    A run is two or four vectors of 8 values. Triton keeps what is joined in one thread.
+    """
     run: tl.constexpr = 32 if config.size >= 32 else 16
-    first = tl.arange(0, config.pieces * config.size // run)[:, None] * run
-    pointers = (
-        values
-        + program.to(tl.int64) * (config.pieces * config.size)
-        + (first + tl.arange(0, 8)[None, :])
-    )
-    mask = first // config.size < count - program * config.pieces
+    tile_size: tl.constexpr = config.pieces * config.size
+    run_start = tl.arange(0, tile_size // run)[:, None] * run
+    tile_start = values + program.to(tl.int64) * tile_size
+    pointers = tile_start + (run_start + tl.arange(0, 8)[None, :])
+    mask = run_start // config.size < piece_count - program * config.pieces
     if run == 32:
-        x = tl.join(
-            tl.join(load_wide(pointers, mask, None), load_wide(pointers + 16, mask, None)),
-            tl.join(load_wide(pointers + 8, mask, None), load_wide(pointers + 24, mask, None)),
-        )
-        x = tl.permute(x, (0, 2, 3, 1))
+        even = tl.join(load_wide(pointers, mask, None), load_wide(pointers + 16, mask, None))
+        odd = tl.join(load_wide(pointers + 8, mask, None), load_wide(pointers + 24, mask, None))
+        x = tl.permute(tl.join(even, odd), (0, 2, 3, 1))
     else:
-        x = tl.permute(
-            tl.join(load_wide(pointers, mask, None), load_wide(pointers + 8, mask, None)), (0, 2, 1)
-        )
+        both = tl.join(load_wide(pointers, mask, None), load_wide(pointers + 8, mask, None))
+        x = tl.permute(both, (0, 2, 1))
     return tl.reshape(x, (config.pieces, config.size))
 
 
 @triton.jit
-def packed_codes(
-    x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, config: tl.constexpr
-) -> tl.tensor:
-    """Returns the codes of scaled values, a pack in each word."""
+def _load_scales(
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    scale_index: tl.tensor,
+    is_live: tl.tensor,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns the values of each piece's scale and zero point."""
     elements: tl.constexpr = config.element
-    convert: tl.constexpr = config.convert
-    if not config.flat and config.pack > 1:  # Padding is zeros.
-        x = tl.where(mask, x, 0.0 - zero_point)
-    if config.convert != "" and config.bits == 4:
-        pairs = tl.split(tl.reshape(x, (config.pieces, config.size // 2, 2)))
-        codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f,f,f,f,f", pairs, tl.uint8, True, 4)
+    scale_codec: tl.constexpr = config.scale
+    if config.scale is None:
+        scale = tl.load(scales + scale_index, is_live, other=1.0)
     else:
-        if config.convert != "":
-            codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], tl.uint8, True, 4)
+        code = tl.load(scales + scale_index, is_live, other=1).to(tl.int32)
+        scale = decode(code, scale_codec)
+    zero_point = tl.zeros_like(scale)
+    if zero_points is not None:
+        zero_code = tl.load(zero_points + scale_index, is_live, other=0).to(tl.int32)
+        zero_point = decode(zero_code, elements)
+    return scale, zero_point
+
+
+@triton.jit
+def _outer_scale(
+    global_scale: tl.tensor, extremes: tl.tensor, measurers: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns the global scale, or 1 for none. If it is found here, program 0 stores it."""
+    outer_scale = tl.full((), 1.0, tl.float32)
+    if config.find_global:
+        amax_bits = tl.max(largest_measured(extremes + 1, 0, True, measurers))
+        outer_scale = global_scale_for(amax_bits, config)
+        tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
+    elif global_scale is not None:
+        outer_scale = tl.load(global_scale)
+    return outer_scale
+
+
+@triton.jit
+def _block_range(
+    x: tl.tensor,
+    extremes: tl.tensor,
+    measurers: tl.tensor,
+    block: tl.tensor,
+    is_live: tl.tensor,
+    affine: tl.constexpr,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns the bits of how far each piece's block reaches below zero, and above it.
+
+    Unless `affine`, the first is 0 and the second is the largest magnitude.
+    """
+    below = tl.zeros(block.shape, tl.int32)
+    if config.measured:
+        above = largest_measured(extremes + 1, block, is_live, measurers)
+        if affine:
+            below = largest_measured(extremes, block, is_live, measurers)
+    elif affine:
+        below = largest(tl.where(x < 0, x, 0.0))
+        above = largest(tl.where(x < 0, 0.0, x))
+    else:
+        above = largest(x)
+    return below, above
+
+
+@triton.jit
+def _divide_by_scales(
+    x: tl.tensor,
+    scale: tl.tensor,
+    outer_scale: tl.tensor,
+    has_global_scale: tl.constexpr,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Divides by a scale of any type, and by the global scale if there is one."""
+    if config.scale is None:
+        x = divide_many(x, scale, config.rule == "given")
+    elif has_global_scale:
+        x = scale_down(x, scale, outer_scale)
+    else:
+        x *= reciprocal(scale)
+    return x
+
+
+@triton.jit
+def _scale_to_range(
+    x: tl.tensor,
+    below: tl.tensor,
+    above: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    scale_index: tl.tensor,
+    stores_scale: tl.tensor,
+    outer_scale: tl.tensor,
+    has_global_scale: tl.constexpr,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Finds and stores the scales and zero points of a range. Returns the scaled x, and both."""
+    elements: tl.constexpr = config.element
+    scale_codec: tl.constexpr = config.scale
+    zero_point = tl.zeros(scale_index.shape, tl.float32)
+    if config.scale is None:
+        scale = float32_scale(below, above, zero_points is not None, config)
+        tl.store(scales + scale_index, scale, stores_scale)
+        if zero_points is not None:
+            zero_code = zero_point_code(below, scale, config)
+            tl.store(zero_points + scale_index, zero_code.to(tl.uint8), stores_scale)
+            zero_point = decode(zero_code, elements)
+        x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
+    else:
+        code = scale_code(x, tl.maximum(below, above), outer_scale, config)
+        tl.store(scales + scale_index, code.to(tl.uint8), stores_scale)
+        scale = decode(code, scale_codec)
+        if config.scale.has_zero:
+            x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
         else:
-            codes = encode(x, zero_point, elements, config.rule == "none" or config.rule == "given")
-        if config.pack > 1:
-            fields = tl.reshape(codes, (config.pieces, config.size // config.pack, config.pack))
-            fields = fields.to(tl.int64 if config.pack_bytes > 3 else tl.int32)
-            codes = tl.sum(fields << (tl.arange(0, config.pack) * config.bits)[None, None, :], 2)
-    return codes
+            x = divide_by_e8m0(x, code, scale_codec)
+    return x, scale, zero_point
 
 
 @triton.jit(do_not_specialize=["measurers", "batch", "rows"])
@@ -388,89 +363,93 @@ def quantize(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    """Does a Job on its Buffers. `extremes` is what `measure` found, if the job needs that."""
     elements: tl.constexpr = config.element
-    scale_codec: tl.constexpr = config.scale
+    has_global_scale: tl.constexpr = global_scale is not None
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
     )
     offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)
     if config.in_runs:
-        x = _load_in_runs(
-            values, tl.program_id(0), batch * rows * (columns // config.width), config
-        )
+        piece_count = batch * rows * (columns // config.width)
+        x = _load_in_runs(values, tl.program_id(0), piece_count, config)
     else:
         x = load_wide(values + offsets, mask)
-    zero_point = tl.zeros(scale_index.shape, tl.float32)
+
     if config.rule == "none":
-        if seed is not None:
-            x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
+        zero_point = tl.zeros(scale_index.shape, tl.float32)
     else:
-        outer_scale = tl.full((), 1.0, tl.float32)
-        if config.find_global:
-            amax_bits = tl.max(_measured(extremes + 1, 0, True, measurers))
-            outer_scale = global_scale_for(amax_bits, config)
-            tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
-        elif global_scale is not None:
-            outer_scale = tl.load(global_scale)
+        outer_scale = _outer_scale(global_scale, extremes, measurers, config)
+        is_live = rows_left > 0
         if config.rule == "given":
-            scale, zero_point = _stored_scale(
-                scales, zero_points, scale_index, rows_left > 0, config
+            scale, zero_point = _load_scales(scales, zero_points, scale_index, is_live, config)
+            x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
+        else:
+            stores_scale = is_live
+            if config.measured:  # Of a block's many pieces, the first stores the scale.
+                stores_scale &= (row % block_rows == 0) & (column == 0)
+            below, above = _block_range(
+                x, extremes, measurers, scale_index, is_live, zero_points is not None, config
             )
-        else:
-            writes, below = rows_left > 0, tl.zeros(scale_index.shape, tl.int32)
-            if config.measured:
-                writes &= (row % block_rows == 0) & (column == 0)
-                above = _measured(extremes + 1, scale_index, rows_left > 0, measurers)
-                if zero_points is not None:
-                    below = _measured(extremes, scale_index, rows_left > 0, measurers)
-            elif zero_points is not None:
-                below, above = largest(tl.where(x < 0, x, 0.0)), largest(tl.where(x < 0, 0.0, x))
-            else:
-                above = largest(x)
-            if config.scale is None:
-                scale = float32_scale(below, above, zero_points is not None, config)
-                tl.store(scales + scale_index, scale, writes)
-            else:
-                code = scale_code(x, tl.maximum(below, above), outer_scale, config)
-                tl.store(scales + scale_index, code.to(tl.uint8), writes)
-                scale = decode(code, scale_codec)
-            if zero_points is not None:
-                zero_code = encode(
-                    _divide(as_float(below), scale) + 0.5 * config.spare,
-                    zero_point + config.element.low,
-                    elements,
-                )
-                tl.store(zero_points + scale_index, zero_code.to(tl.uint8), writes)
-                zero_point = decode(zero_code, elements)
-        if config.scale is None:
-            x = divide_many(x, scale, config.rule == "given")
-        elif not config.scale.has_zero and config.rule != "given":
-            # The reciprocal of a power of two is another one.
-            x *= decode(254 - tl.minimum(code, 254), scale_codec)
-        elif global_scale is None:
-            x *= _divide(tl.full(scale.shape, 1.0, tl.float32), scale)
-        else:
-            x = scale_down(x, scale, outer_scale)
-        if seed is not None:
-            x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
+            x, scale, zero_point = _scale_to_range(
+                x,
+                below,
+                above,
+                scales,
+                zero_points,
+                scale_index,
+                stores_scale,
+                outer_scale,
+                has_global_scale,
+                config,
+            )
+    if seed is not None:
+        x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
+
+    # Codes under a NaN scale are zeros.
+    if config.rule != "none":
         has_nan_scale = magnitude(scale * outer_scale) > INFINITY
         if config.pack_bytes > 1:
-            x, zero_point = (
-                tl.where(has_nan_scale, 0.0, x),
-                tl.where(has_nan_scale, 0.0, zero_point),
-            )
-    codes = packed_codes(x, zero_point, mask, config)
+            x = tl.where(has_nan_scale, 0.0, x)
+            zero_point = tl.where(has_nan_scale, 0.0, zero_point)
+    packs = packed_codes(x, zero_point, mask, config)
     offsets, mask = _offsets_and_mask(
         row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
     )
     if config.rule != "none" and config.pack_bytes == 1:
-        # Codes under a NaN scale are zeros. A second store costs less than a choice for each value.
+        # Here a second store costs less than a choice for each value.
         tl.store(data + offsets, 0, mask & has_nan_scale)
         mask &= ~has_nan_scale
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
-        tl.store(data + offsets + byte, (codes >> (8 * byte)).to(tl.uint8), mask)
+        tl.store(data + offsets + byte, (packs >> (8 * byte)).to(tl.uint8), mask)
     if config.pads_scales:
         clear_padding(scales, batch, rows, (columns - 1) // block_columns + 1)
+
+
+@triton.jit
+def _load_codes(
+    data: tl.tensor, offsets: tl.tensor, mask: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns int32 codes [pieces, size], given where each pack of them starts."""
+    packs = tl.zeros(offsets.shape, tl.int64 if config.pack_bytes > 3 else tl.int32)
+    for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
+        packs |= tl.load(data + offsets + byte, mask, other=0).to(packs.dtype) << (8 * byte)
+    shifts = tl.arange(0, config.pack) * config.bits
+    fields = packs[:, :, None] >> shifts[None, None, :]
+    codes = fields & ((1 << config.element.bits) - 1)
+    return tl.reshape(codes, (config.pieces, config.size)).to(tl.int32)
+
+
+@triton.jit
+def _kept_finite(
+    product: tl.tensor, element: tl.tensor, scale: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Clamps a product to the output's range, wherever its element and its scale are finite."""
+    limit = as_float(tl.where(magnitude(scale) < INFINITY, config.limit, INFINITY))
+    result = tl.clamp(product, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+    if config.element.infinity_code >= 0:
+        result = tl.where(magnitude(element) < INFINITY, result, product)
+    return result
 
 
 @triton.jit(do_not_specialize=["measurers", "batch", "rows"])
@@ -491,6 +470,7 @@ def dequantize(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    """Writes the values of a Job's codes. It has the arguments of `quantize`, and ignores some."""
     elements: tl.constexpr = config.element
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
@@ -498,26 +478,15 @@ def dequantize(
     offsets, mask = _offsets_and_mask(
         row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
     )
-    words = tl.zeros(offsets.shape, tl.int64 if config.pack_bytes > 3 else tl.int32)
-    for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
-        words |= tl.load(data + offsets + byte, mask, other=0).to(words.dtype) << (8 * byte)
-    fields = words[:, :, None] >> (tl.arange(0, config.pack) * config.bits)[None, None, :]
-    codes = tl.reshape(fields & ((1 << config.element.bits) - 1), (config.pieces, config.size)).to(
-        tl.int32
-    )
-    x = decode(codes, elements) if config.rule == "none" else decode_quickly(codes, elements)
-    if config.rule != "none":
-        scale, zero_point = _stored_scale(scales, zero_points, scale_index, rows_left > 0, config)
-        product = (x - zero_point) * scale
+    codes = _load_codes(data, offsets, mask, config)
+    if config.rule == "none":
+        x = decode(codes, elements)
+    else:
+        element = decode_quickly(codes, elements)
+        scale, zero_point = _load_scales(scales, zero_points, scale_index, rows_left > 0, config)
+        product = (element - zero_point) * scale
         if global_scale is not None:
             product *= tl.load(global_scale)
-        # Finite codes and scales give finite values.
-        limit = as_float(tl.where(magnitude(scale) < INFINITY, config.limit, INFINITY))
-        within = tl.clamp(product, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-        x = (
-            within
-            if config.element.infinity_code < 0
-            else tl.where(magnitude(x) < INFINITY, within, product)
-        )
+        x = _kept_finite(product, element, scale, config)
     offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)
     store_wide(values + offsets, x, mask)

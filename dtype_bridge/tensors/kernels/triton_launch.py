@@ -11,6 +11,8 @@ from dtype_bridge.tensors.kernels.failures import cause_of
 
 
 class Launch(NamedTuple):
+    """A call of a Triton kernel that has not been made yet."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: Sequence[Any]
@@ -22,7 +24,7 @@ class Launch(NamedTuple):
             return self.kernel[self.grid](*self.arguments, **self.options)
 
     def compile_for(self, capability: int) -> Any:
-        """Specialised on the arguments as `run` would."""
+        """Returns the kernel for such a GPU, specialised on the arguments as `run` would."""
         try:
             return compile_for(self.kernel, self.arguments, self.options, capability)
         except Exception as error:

@@ -12,8 +12,8 @@ from dtype_bridge.tensors.kernels.triton_codec import (
     largest,
     magnitude,
 )
-from dtype_bridge.tensors.kernels.triton_kernels import (
-    QuantizeConfig,
+from dtype_bridge.tensors.kernels.triton_kernels import QuantizeConfig
+from dtype_bridge.tensors.kernels.triton_scaling import (
     divide_many,
     float32_scale,
     packed_codes,
@@ -32,8 +32,11 @@ def row_config(
 
     The scale of a whole tensor has to be given. `device` is None for a GPU that is only described.
     """
-    (block,) = scheme.block or (-1,)
-    block = span if block == -1 else min(block, span)
+    if scheme.block in ((), (-1,)):
+        block = span
+    else:
+        (block_size,) = scheme.block
+        block = min(block_size, span)
     if block != next_power_of_two(block):
         return None
     rule = scale_rule_for(scheme, None) if scheme.block else "given"
@@ -42,7 +45,9 @@ def row_config(
         convert = conversion_for(job.element, job.bits, capability)
     else:
         convert = gpu.conversion(job, device)
-    config = gpu.config_for(job._replace(columns=16, block_columns=16), torch.float32, convert)
+    # A small job always has a config. Only its formats and its rule are kept.
+    small_job = job._replace(columns=16, block_columns=16)
+    config = gpu.config_for(small_job, torch.float32, convert)
     assert config is not None
     return config._replace(flat=True, width=block, span=block, size=block, pieces=span // block)
 
@@ -70,5 +75,6 @@ def codes_and_scales(
         scale = decode(code, scale_codec)
         stored = code.to(tl.uint8)
         scaled = scale_down(x, scale, tensor_scale)
-    scaled = tl.where(magnitude(scale * tensor_scale) > INFINITY, 0.0, scaled)
+    has_nan_scale = magnitude(scale * tensor_scale) > INFINITY
+    scaled = tl.where(has_nan_scale, 0.0, scaled)
     return packed_codes(scaled, zeros + zero_point, True, config), stored

@@ -18,15 +18,15 @@ from dtype_bridge.tensors.kernels.triton_codec import (
     noise,
     round_stochastically,
 )
-from dtype_bridge.tensors.kernels.triton_kernels import (
-    QuantizeConfig,
+from dtype_bridge.tensors.kernels.triton_kernels import QuantizeConfig, swizzled_index
+from dtype_bridge.tensors.kernels.triton_scaling import (
+    divide_by_e8m0,
     divide_many,
     float32_scale,
     global_scale_for,
     packed_codes,
     scale_code,
     scale_down,
-    swizzled_index,
 )
 
 
@@ -48,8 +48,10 @@ class TileConfig(NamedTuple):
 @triton.jit
 def _corner(columns: tl.tensor, tile: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Returns the first row and column of this program's tile. Tiles cover whole bands of 128."""
-    across = (columns + 127) // 128 * (128 // tile)
-    return tl.program_id(0) // across * tile, tl.program_id(0) % across * tile
+    tiles_across = (columns + 127) // 128 * (128 // tile)
+    top = tl.program_id(0) // tiles_across * tile
+    left = tl.program_id(0) % tiles_across * tile
+    return top, left
 
 
 @triton.jit
@@ -64,6 +66,7 @@ def _load_joined(
 ) -> tl.tensor:
     """Loads `count` values `step` apart after each pointer, onto new last axes of size 2.
 
+    They start `first` values on, and are zeros where `index` plus their distance reaches `end`.
     Triton keeps what is joined in one thread, which can then find a piece's scale alone.
     """
     if count == 1:
@@ -86,14 +89,31 @@ def _load_rows(
 ) -> tl.tensor:
     """Returns the tile, loaded in vectors of eight."""
     width: tl.constexpr = config.codes.width
+    pieces_in_row: tl.constexpr = config.tile // width
     top, left = _corner(columns, config.tile)
     piece = tl.arange(0, config.codes.pieces)[:, None]
-    row = top + piece // (config.tile // width)
-    column = left + piece % (config.tile // width) * width + tl.arange(0, 8)[None, :]
+    row = top + piece // pieces_in_row
+    column = left + piece % pieces_in_row * width + tl.arange(0, 8)[None, :]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
-    end = (row < rows) * columns
+    end = (row < rows).to(tl.int32) * columns  # A row past the last one has no values.
     x = _load_joined(pointers, column, end, tl.cast(column_stride, tl.int64), 0, 8, width // 8)
     x = tl.permute(tl.reshape(x, (config.codes.pieces, 8, width // 8)), (0, 2, 1))
+    return tl.reshape(x, (config.tile, config.tile))
+
+
+@triton.jit
+def _hadamard(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Returns a tile with each run along its rows through the signed, orthonormal transform."""
+    size: tl.constexpr = 1 << config.hadamard_stages
+    runs: tl.constexpr = config.tile * config.tile // size
+    is_negated = (config.sign_bits >> (tl.arange(0, size) % 16)) & 1
+    factors = tl.where(is_negated == 1, -(size**-0.5), size**-0.5)
+    x = tl.reshape(x, (runs, size)) * factors[None, :]
+    # Each stage puts the sums of neighbours in a run's first half, and their differences after.
+    for _ in tl.static_range(tl.constexpr(config.hadamard_stages)):
+        even, odd = tl.split(tl.reshape(x, (runs, size // 2, 2)))
+        halves = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
+        x = tl.reshape(halves, (runs, size))
     return tl.reshape(x, (config.tile, config.tile))
 
 
@@ -112,19 +132,11 @@ def _load_columns(
     row = top + tl.arange(0, config.tile // width)[None, :] * width
     column = left + tl.arange(0, config.tile)[:, None]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
-    end = (column < columns) * rows
+    end = (column < columns).to(tl.int32) * rows  # A column past the last one has no values.
     x = _load_joined(pointers, row, end, tl.cast(row_stride, tl.int64), 0, 1, width)
     x = tl.reshape(x, (config.tile, config.tile))
     if config.hadamard_stages > 0:
-        size: tl.constexpr = 1 << config.hadamard_stages
-        runs: tl.constexpr = config.tile * config.tile // size
-        is_negated = (config.sign_bits >> (tl.arange(0, size) % 16)) & 1
-        factors = tl.where(is_negated == 1, -(size**-0.5), size**-0.5)
-        x = tl.reshape(x, (runs, size)) * factors[None, :]
-        for _ in tl.static_range(tl.constexpr(config.hadamard_stages)):
-            even, odd = tl.split(tl.reshape(x, (runs, size // 2, 2)))
-            x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (runs, size))
-        x = tl.reshape(x, (config.tile, config.tile))
+        x = _hadamard(x, config)
     return x
 
 
@@ -132,7 +144,8 @@ def _load_columns(
 def _measure_rows(
     x: tl.tensor, maxima: tl.tensor, top: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> None:
-    if config.codes.find_global:
+    """Raises the maximum of each row, or of the tensor, to the largest that this tile has."""
+    if config.codes.find_global:  # A global scale is that of the finite values.
         x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
     if config.measured == "row":
         row = top + tl.arange(0, config.tile)[:, None]
@@ -164,12 +177,15 @@ def measure(
 @triton.jit
 def _block_maxima(pieces: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Returns, for each piece, the bits of the largest magnitude in its block."""
-    down: tl.constexpr = config.tile // config.block_height
-    across: tl.constexpr = config.tile // config.block_width
-    within: tl.constexpr = config.block_width // config.codes.width
-    grid = tl.reshape(largest(pieces), (down, config.block_height, across, within))
-    of_blocks = tl.max(tl.max(grid, 3, keep_dims=True), 1, keep_dims=True)
-    return tl.reshape(tl.maximum(grid, of_blocks), (config.codes.pieces, 1))
+    blocks_down: tl.constexpr = config.tile // config.block_height
+    blocks_across: tl.constexpr = config.tile // config.block_width
+    pieces_across_block: tl.constexpr = config.block_width // config.codes.width
+    of_pieces = tl.reshape(
+        largest(pieces), (blocks_down, config.block_height, blocks_across, pieces_across_block)
+    )
+    of_blocks = tl.max(tl.max(of_pieces, 3, keep_dims=True), 1, keep_dims=True)
+    # This maximum only broadcasts each block's result to its pieces.
+    return tl.reshape(tl.maximum(of_pieces, of_blocks), (config.codes.pieces, 1))
 
 
 @triton.jit
@@ -184,16 +200,62 @@ def _store_scales(
     across_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    inside = (row < rows) & (column < columns)
-    m, k = row // config.stored_height, column // config.stored_width
+    """Stores the scales of the pieces that start at `row` and `column`."""
+    is_inside = (row < rows) & (column < columns)
+    scale_row = row // config.stored_height
+    scale_column = column // config.stored_width
     if config.codes.swizzled:  # The padding of the last tiles is written too.
         across = (columns - 1) // config.stored_width + 1
-        index = swizzled_index((m // 128).to(tl.int64), m, k, across)
-        tl.store(scales + index, tl.where(inside, stored, 0), k < (across + 3) // 4 * 4)
+        band = (scale_row // 128).to(tl.int64)
+        index = swizzled_index(band, scale_row, scale_column, across)
+        padded_width = (across + 3) // 4 * 4
+        tl.store(scales + index, tl.where(is_inside, stored, 0), scale_column < padded_width)
     else:
-        is_first = (row % config.stored_height == 0) & (column % config.stored_width == 0)
-        index = m.to(tl.int64) * down_stride + k.to(tl.int64) * across_stride
-        tl.store(scales + index, stored, inside & is_first)
+        starts_block = (row % config.stored_height == 0) & (column % config.stored_width == 0)
+        index = scale_row.to(tl.int64) * down_stride + scale_column.to(tl.int64) * across_stride
+        tl.store(scales + index, stored, is_inside & starts_block)
+
+
+@triton.jit
+def _scaled(
+    x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns the pieces divided by their scales, the scales, and what is stored of those."""
+    codes: tl.constexpr = config.codes
+    scale_codec: tl.constexpr = config.codes.scale
+    if config.codes.scale is None:
+        scale = float32_scale(amax_bits, amax_bits, False, codes)
+        stored = scale
+        x = divide_many(x, scale, False)
+    else:
+        code = scale_code(x, amax_bits, outer_scale, codes)
+        scale = decode(code, scale_codec)
+        stored = scale if config.stores_float32 else code.to(tl.uint8)
+        if config.codes.scale.has_zero:
+            x = scale_down(x, scale, outer_scale)
+        else:
+            x = divide_by_e8m0(x, code, scale_codec)
+    return x, scale, stored
+
+
+@triton.jit
+def _store_codes(
+    data: tl.tensor,
+    packs: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """Stores a tile's codes, whose packs take one byte each."""
+    pack: tl.constexpr = config.codes.pack
+    row_bytes = (columns + pack - 1) // pack
+    row = top + tl.arange(0, config.tile)[:, None]
+    byte = left // pack + tl.arange(0, config.tile // pack)[None, :]
+    pointers = data + row.to(tl.int64) * row_bytes + byte
+    tile_bytes = tl.reshape(packs.to(tl.uint8), (config.tile, config.tile // pack))
+    tl.store(pointers, tile_bytes, (row < rows) & (byte < row_bytes))
 
 
 @triton.jit
@@ -215,11 +277,11 @@ def _quantize_rows(
     """Writes the codes and scales of a tile of a matrix, with blocks along its rows."""
     codes: tl.constexpr = config.codes
     elements: tl.constexpr = config.codes.element
-    scale_codec: tl.constexpr = config.codes.scale
-    per_row: tl.constexpr = config.tile // config.codes.width
+    pieces_in_row: tl.constexpr = config.tile // config.codes.width
     x = tl.reshape(x, (config.codes.pieces, config.codes.width))
     piece = tl.arange(0, config.codes.pieces)[:, None]
-    row, column = top + piece // per_row, left + piece % per_row * config.codes.width
+    row = top + piece // pieces_in_row
+    column = left + piece % pieces_in_row * config.codes.width
 
     outer_scale = tl.full((), 1.0, tl.float32)
     if config.codes.find_global:
@@ -231,36 +293,15 @@ def _quantize_rows(
         amax_bits = tl.load(maxima) + tl.zeros_like(row)
     else:
         amax_bits = _block_maxima(x, config)
-
-    if config.codes.scale is None:
-        scale = float32_scale(amax_bits, amax_bits, False, codes)
-        stored = scale
-        x = divide_many(x, scale, False)
-    else:
-        code = scale_code(x, amax_bits, outer_scale, codes)
-        scale = decode(code, scale_codec)
-        stored = scale if config.stores_float32 else code.to(tl.uint8)
-        if config.codes.scale.has_zero:
-            x = scale_down(x, scale, outer_scale)
-        else:  # The reciprocal of a power of two is another one.
-            x *= decode(254 - tl.minimum(code, 254), scale_codec)
+    x, scale, stored = _scaled(x, amax_bits, outer_scale, config)
     _store_scales(scales, stored, row, column, rows, columns, down_stride, across_stride, config)
 
     if seed is not None:
         index = row.to(tl.int64) * columns + column + tl.arange(0, config.codes.width)[None, :]
         x = round_stochastically(x, noise(tl.load(seed), index), elements)
-    words = packed_codes(x, tl.zeros_like(scale), None, codes)
-    words = tl.where(magnitude(scale) > INFINITY, 0, words)  # Codes under a NaN scale are zeros.
-
-    pack: tl.constexpr = config.codes.pack
-    row_bytes = (columns + pack - 1) // pack
-    tile_row = top + tl.arange(0, config.tile)[:, None]
-    byte = left // pack + tl.arange(0, config.tile // pack)[None, :]
-    tl.store(
-        data + tile_row.to(tl.int64) * row_bytes + byte,
-        tl.reshape(words.to(tl.uint8), (config.tile, config.tile // pack)),
-        (tile_row < rows) & (byte < row_bytes),
-    )
+    packs = packed_codes(x, tl.zeros_like(scale), None, codes)
+    packs = tl.where(magnitude(scale) > INFINITY, 0, packs)  # Codes under a NaN scale are zeros.
+    _store_codes(data, packs, top, left, rows, columns, config)
 
 
 @triton.jit
@@ -286,6 +327,7 @@ def quantize(
     column_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    """Quantizes a tile along its rows, and along its columns if there is `column_data`."""
     top, left = _corner(columns, config.tile)
     x = _load_rows(values, rows, columns, row_stride, column_stride, config)
     _quantize_rows(
@@ -305,12 +347,14 @@ def quantize(
     )
     if column_data is not None:
         run: tl.constexpr = 1 << config.hadamard_stages
+        transpose = _load_columns(values, rows, columns, row_stride, column_stride, config)
+        padded_rows = (rows + run - 1) // run * run  # The transform gives whole runs.
         _quantize_rows(
-            _load_columns(values, rows, columns, row_stride, column_stride, config),
+            transpose,
             left,
             top,
             columns,
-            (rows + run - 1) // run * run,
+            padded_rows,
             column_data,
             column_scales,
             column_global_scale,

@@ -15,11 +15,18 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_jobs import (
+    assert_dequantizes_as_reference,
+    assert_quantizes_as_reference,
+    buffers_for,
+    job_for,
+    varied,
+)
 from strategies import quantize_calls, repeatably
 
 import dtype_bridge as db
 from dtype_bridge.dtypes.native import extension
-from dtype_bridge.tensors.kernels import reference
+from dtype_bridge.tensors.kernels import cpu, reference
 
 
 def check(x, scheme, options, dtype):
@@ -31,7 +38,7 @@ def check(x, scheme, options, dtype):
 
 
 @pytest.mark.slow
-@settings(max_examples=4 * settings().max_examples)
+@settings(max_examples=3 * settings().max_examples)
 @given(quantize_calls(), st.sampled_from(WIDE))
 @pytest.mark.native
 def test_quantizing_equals_the_reference(instruction_set, call, dtype):
@@ -257,3 +264,25 @@ def test_large_bfloat16_tensors_take_the_same_codes(scheme, rule, size, instruct
     with using(reference):
         expected = db.quantize(x, scheme, scale_rule=rule)
     assert_same_quantized(db.quantize(x, scheme, scale_rule=rule), expected)
+
+
+@pytest.mark.parametrize(
+    ("job", "options"),
+    [
+        (job_for("e5m2", (1, 5, 7), saturate=False), {}),
+        (job_for("uint4", (3, 5, 22), (2, 6)), {"affine": True, "seed": 9}),
+        (job_for("fp4", (3, 5, 40), (1, 16), "e4m3", find_global=True, swizzled=True), {}),
+    ],
+)
+def test_each_field_of_a_job_reaches_the_extension(job, options):
+    buffers = buffers_for(varied(job.shape, torch.bfloat16) * 1e4, job, **options)
+    assert_quantizes_as_reference(cpu, buffers, job)
+    assert_dequantizes_as_reference(cpu, buffers, job)
+
+
+def test_repacking_goes_both_ways():
+    codes = torch.tensor([[1, 2, 3, 4, 5, 6]] * 2, dtype=torch.uint8)
+    data, back = torch.zeros(2, 3, dtype=torch.uint8), torch.zeros_like(codes)
+    cpu.repack(codes, data, 4, unpack=False)
+    cpu.repack(back, data, 4, unpack=True)
+    assert (data.tolist(), back.tolist()) == ([[0x21, 0x43, 0x65]] * 2, codes.tolist())

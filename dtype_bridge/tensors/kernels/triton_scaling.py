@@ -1,0 +1,213 @@
+"""The arithmetic that every quantizing kernel shares: from values in registers to scales and codes.
+
+Values are float32 [pieces, size], with one scale for each row, and `config` is a QuantizeConfig.
+`amax_bits` are the bits of a largest magnitude, and `outer_scale` is the global scale, or 1.
+
+reference.py has the same operations in the same order. A codec is named as a constexpr before
+it is passed on, as Triton 3.6 takes no bare object for an argument.
+"""
+
+import triton
+import triton.language as tl
+
+from dtype_bridge.tensors.kernels.triton_codec import (
+    INFINITY,
+    LARGEST,
+    NAN,
+    as_float,
+    decode,
+    encode,
+    encode_float,
+    fused_multiply_add,
+    magnitude,
+)
+
+
+@triton.jit
+def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
+    """Divides with correct rounding, which Triton's own operator does not."""
+    return tl.math.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * by)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Returns 1 / x, correctly rounded."""
+    return _divide(tl.full(x.shape, 1.0, tl.float32), x)
+
+
+@triton.jit
+def divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
+    """Divides many values by one scale. Equals `_divide` wherever that could decide a code.
+
+    A product with the rounded reciprocal and one step of refinement is the rounded quotient
+    (Brisebarre, Muller and Raina, 2004), unless something underflows. `lift` prevents that.
+    """
+    is_tiny = tl.abs(scale) < 2.0**-50
+    lift_unless_tiny = tl.where(tl.abs(scale) > 2.0**60, 2.0**-60, 1.0)
+    lift = tl.where(is_tiny, 2.0**80, lift_unless_tiny)
+    x = x * lift
+    scale = scale * lift
+    if may_overflow:  # 2^20 is past every low-precision format.
+        bound = tl.abs(scale) * 2.0**20
+        x = tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+    inverse = reciprocal(scale)
+    estimate = x * inverse
+    # Triton's minus sign subtracts from zero, which would lose the sign of a zero.
+    excess = fused_multiply_add(estimate, scale, x * -1.0)
+    return fused_multiply_add(excess, inverse * -1.0, estimate)
+
+
+@triton.jit
+def divide_by_e8m0(x: tl.tensor, code: tl.tensor, scale_codec: tl.constexpr) -> tl.tensor:
+    """Divides by the scale 2^(code - 127), whose reciprocal has the code 254 - code."""
+    return x * decode(254 - tl.minimum(code, 254), scale_codec)
+
+
+@triton.jit
+def scale_down(x: tl.tensor, scale: tl.tensor, outer_scale: tl.tensor) -> tl.tensor:
+    """Divides by the value of an 8-bit scale, and by the global scale."""
+    # The reciprocal of a tiny global scale would overflow, so it and the values are raised first.
+    lift = tl.where(outer_scale < 2.0**-64, 2.0**64, 1.0)
+    outer_inverse = _divide(tl.full(scale.shape, 1.0, tl.float32), outer_scale * lift)
+    return x * lift * _divide(outer_inverse, scale)
+
+
+@triton.jit
+def _at_least_subnormal(scale: tl.tensor) -> tl.tensor:
+    """Returns the smallest positive float32 in place of a scale that underflowed to zero."""
+    return as_float(tl.maximum(magnitude(scale), 1))
+
+
+@triton.jit
+def global_scale_for(amax_bits: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Returns the global scale of a tensor with this largest magnitude. That of zeros is 1."""
+    scale = _at_least_subnormal(_divide(as_float(amax_bits), config.reach))
+    return tl.where(amax_bits == 0, 1.0, scale)
+
+
+@triton.jit
+def float32_scale(
+    below: tl.tensor, above: tl.tensor, affine: tl.constexpr, config: tl.constexpr
+) -> tl.tensor:
+    """Returns the scales of blocks, given the bits of how far they reach below and above zero.
+
+    A block of zeros gets 1, and one with NaN or infinity gets NaN.
+    """
+    amax_bits = tl.maximum(below, above)
+    if affine:
+        steps: tl.constexpr = config.element.high - config.element.low - config.spare
+        span = as_float(above) + as_float(below)
+        # This is for a span that overflows.
+        divided_first = _divide(as_float(above), steps) + _divide(as_float(below), steps)
+        scale = tl.where(magnitude(span) == INFINITY, divided_first, _divide(span, steps))
+    else:
+        scale = _divide(as_float(amax_bits), config.element.high)
+    scale = tl.where(amax_bits == 0, 1.0, _at_least_subnormal(scale))
+    return tl.where(amax_bits >= INFINITY, as_float(tl.full((), NAN, tl.int32)), scale)
+
+
+@triton.jit
+def zero_point_code(below: tl.tensor, scale: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Returns the zero points that give the least code to the value farthest below zero."""
+    elements: tl.constexpr = config.element
+    steps_below_zero = _divide(as_float(below), scale) + 0.5 * config.spare
+    least_element = tl.zeros(scale.shape, tl.float32) + config.element.low
+    return encode(steps_below_zero, least_element, elements)
+
+
+@triton.jit
+def _squared_error(
+    x: tl.tensor, code: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns, in float64, each row's squared error under the scale that has this code."""
+    elements: tl.constexpr = config.element
+    scale_codec: tl.constexpr = config.scale
+    scale = decode(code, scale_codec)
+    element_codes = encode(scale_down(x, scale, outer_scale), tl.zeros_like(x), elements)
+    nearest = as_float(magnitude(decode(element_codes, elements)))
+    restored_bits = tl.minimum(magnitude(nearest * scale * outer_scale), LARGEST)
+    difference = (as_float(restored_bits) - as_float(magnitude(x))).to(tl.float64)
+    return tl.sum(difference * difference, 1, keep_dims=True)
+
+
+@triton.jit
+def _search_scale_code(
+    x: tl.tensor, usual: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns, of the scale codes near the usual ones, those with the least squared error."""
+    # E8M0 tries the code below. Other formats try 2 below and 6 above, but never their zero.
+    first_step: tl.constexpr = -2 if config.scale.has_zero else -1
+    end_step: tl.constexpr = 7 if config.scale.has_zero else 0
+    lowest_code: tl.constexpr = 1 if config.scale.has_zero else 0
+    best_code = usual
+    best_error = _squared_error(x, usual, outer_scale, config)
+    for step in tl.static_range(first_step, end_step):
+        if step != 0:
+            code = tl.minimum(tl.maximum(usual + step, lowest_code), config.scale.max_code)
+            error = _squared_error(x, code, outer_scale, config)
+            # The margin keeps ties, and the order of summation, from deciding.
+            is_better = error < best_error * (1 - 2.0**-16)
+            best_code = tl.where(is_better, code, best_code)
+            best_error = tl.where(is_better, error, best_error)
+    return best_code
+
+
+@triton.jit
+def scale_code(
+    x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns the codes of 8-bit scales by the config's rule. Only "search" reads `x`."""
+    scale_codec: tl.constexpr = config.scale
+    ratio = _divide(as_float(amax_bits), config.element.high)
+    if config.scale.has_zero:
+        wanted = _divide(ratio, outer_scale)
+        code = tl.maximum(encode_float(wanted, scale_codec), 1)
+        if config.rule == "up":
+            is_too_small = decode(code, scale_codec) < wanted
+            code = tl.minimum(code + is_too_small.to(tl.int32), config.scale.max_code)
+        smallest_normal_code: tl.constexpr = 1 << (23 - config.scale.shift)
+        code = tl.where(amax_bits == 0, smallest_normal_code, code)
+    elif config.rule == "floor" or config.rule == "even":
+        bits = tl.minimum(amax_bits, INFINITY)
+        if config.rule == "even":  # This rounds the largest magnitude to the element's precision.
+            bits += 1 << (config.element.shift - 1)
+        exponent = (bits >> 23) - config.element.top_exponent
+        code = tl.minimum(tl.maximum(exponent, 0), config.scale.max_code)
+    else:
+        code = encode_float(ratio, scale_codec)
+    if config.rule == "search":
+        code = _search_scale_code(x, code, outer_scale, config)
+    return tl.where(amax_bits >= INFINITY, config.scale.nan_code, code)
+
+
+@triton.jit
+def _in_packs(codes: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Returns each pack of codes as one word, with the first code in its lowest bits."""
+    fields = tl.reshape(codes, (config.pieces, config.size // config.pack, config.pack))
+    fields = fields.to(tl.int64 if config.pack_bytes > 3 else tl.int32)
+    shifts = tl.arange(0, config.pack) * config.bits
+    return tl.sum(fields << shifts[None, None, :], 2)
+
+
+@triton.jit
+def packed_codes(
+    x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns the codes of scaled values, a pack in each word. `mask` is False in the padding."""
+    elements: tl.constexpr = config.element
+    convert: tl.constexpr = config.convert
+    if not config.flat and config.pack > 1:  # Padding gets the value whose code is zero.
+        x = tl.where(mask, x, 0.0 - zero_point)
+    if config.convert != "" and config.bits == 4:  # This instruction packs the codes as well.
+        pairs = tl.split(tl.reshape(x, (config.pieces, config.size // 2, 2)))
+        codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f,f,f,f,f", pairs, tl.uint8, True, 4)
+    else:
+        if config.convert != "":
+            codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], tl.uint8, True, 4)
+        else:
+            # A NaN gives its block a NaN scale, if that is found. The caller clears those codes.
+            may_be_nan: tl.constexpr = config.rule == "none" or config.rule == "given"
+            codes = encode(x, zero_point, elements, may_be_nan)
+        if config.pack > 1:
+            codes = _in_packs(codes, config)
+    return codes
