@@ -22,20 +22,33 @@ class _Slots(NamedTuple):
     is_kept: Tensor | None  # None if it is known that all are.
 
 
-def _slots(job: CacheWrite, is_checked: bool) -> _Slots:
-    """If `is_checked`, a place outside the cache is an error. If not, its token is dropped."""
-    page_count, _, page_size, _ = job.codes.shape
-    batch, _, tokens, _ = job.values.shape
-    capacity, device = capacity_of(job.codes.shape, job.block_table), job.codes.device
-    starts = job.positions.tolist() if is_checked else [-1]
-    if is_checked and max(starts) >= 0 and max(starts) + tokens > capacity:
+def _check_room(starts: list[int], tokens: int, capacity: int) -> None:
+    last_start = max(starts)
+    if last_start >= 0 and last_start + tokens > capacity:
         raise ArgumentError(
             f"The cache has room for {capacity} keys in a sequence, so {tokens} more do not fit at "
-            f"position {max(starts)}."
+            f"position {last_start}."
         )
+
+
+def _slots(job: CacheWrite, is_checked: bool) -> _Slots:
+    """Returns the page and the slot of each new token.
+
+    If `is_checked`, a place outside the cache is an error. If not, its token is dropped.
+    """
+    page_count, _, page_size, _ = job.codes.shape
+    batch, _, tokens, _ = job.values.shape
+    capacity = capacity_of(job.codes.shape, job.block_table)
+    device = job.codes.device
+    may_drop_tokens = True
+    if is_checked:
+        starts = job.positions.tolist()
+        _check_room(starts, tokens, capacity)
+        may_drop_tokens = min(starts) < 0
     position = job.positions[:, None] + torch.arange(tokens, device=device)
     is_kept = None
-    if min(starts) < 0:
+    if may_drop_tokens:
+        # A position is negative after a start that is not, if the sum overflowed.
         is_kept = (job.positions[:, None] >= 0) & (position >= 0) & (position < capacity)
         position = position.clamp(0, capacity - 1)
     if job.block_table is None:
@@ -55,24 +68,31 @@ def _new_rows(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tens
     if scheme is None:
         return [as_bytes(cast(values, job.codes.dtype))]
     shared = [as_bytes(x) for x in (job.tensor_scale, job.tensor_zero_point) if x is not None]
-    if shared and shared[0].dim():
+    if shared and shared[0].dim():  # Each page, or each of its heads, has its own scale.
         values = values.float() / with_trailing_axes(shared[0], 3)[page]
         shared = [values.new_ones(())]
-    how = InputFormat(scheme, axis=-1, swizzled=False)
-    return quantizer_for(values, how, is_static=bool(shared)).found(values, shared)
+    row_format = InputFormat(scheme, axis=-1, swizzled=False)
+    quantizer = quantizer_for(values, row_format, is_static=bool(shared))
+    return quantizer.found(values, shared)
 
 
 def _store_kept(target: Tensor, rows: Tensor, slots: _Slots, is_kept: Tensor) -> None:
-    """A dropped token repeats a kept one, or if there is none, writes back what it finds."""
+    """Stores the rows of the kept tokens, without asking the device which those are.
+
+    A dropped token repeats the first kept one, or if there is none, writes back what it finds.
+    """
     is_kept = is_kept.flatten()
     token = torch.arange(len(is_kept), device=is_kept.device)
-    token = torch.where(is_kept, token, is_kept.int().argmax())
-    page, slot = slots.page.flatten()[token], slots.slot.flatten()[token]
+    first_kept = is_kept.int().argmax()
+    token = torch.where(is_kept, token, first_kept)
+    page = slots.page.flatten()[token]
+    slot = slots.slot.flatten()[token]
     new_rows = rows.flatten(0, 1)[token]
     target[page, :, slot] = torch.where(is_kept.any(), new_rows, target[page, :, slot])
 
 
 def write(job: CacheWrite, scheme: Scheme | None) -> None:
+    """Quantizes and stores the new values. `scheme` is None for a cache with no scales."""
     slots = _slots(job, is_checked=job.codes.is_cpu)
     targets = [as_bytes(x) for x in (job.codes, job.scales, job.zero_points) if x is not None]
     for target, rows in zip(targets, _new_rows(job, scheme, slots.page), strict=True):

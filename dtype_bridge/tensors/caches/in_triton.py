@@ -20,29 +20,37 @@ def _has_dense_rows(tensor: Tensor | None) -> bool:
     return tensor is None or tensor.stride(3) == 1 or tensor.shape[3] == 1
 
 
-def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
-    """Returns None for a cache that the kernel does not write."""
+def _fits_kernel(job: CacheWrite) -> bool:
+    """Returns whether the kernel takes this job's types, sizes and strides."""
     batch, heads, tokens, size = job.values.shape
-    is_usual = job.zero_points is None and job.values.dtype != torch.float64
+    has_usual_types = job.zero_points is None and job.values.dtype != torch.float64
     is_small = size <= _LARGEST_HEAD and batch * heads * tokens < 2**31
-    if not (is_usual and is_small and _has_dense_rows(job.codes) and _has_dense_rows(job.scales)):
+    is_dense = _has_dense_rows(job.codes) and _has_dense_rows(job.scales)
+    return has_usual_types and is_small and is_dense
+
+
+def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
+    """Returns the launch that does the job, or None for a cache that the kernel does not write."""
+    if not _fits_kernel(job):
         return None
-    span, quantizing = max(next_power_of_two(size), 32), None
-    if scheme is not None or job.codes.itemsize == 1:
-        quantizing = row_config(
-            scheme or Scheme(job.codes.dtype), span, capability=0, device=job.codes.device
-        )
+    batch, heads, tokens, size = job.values.shape
+    span = max(next_power_of_two(size), 32)
+    if scheme is None and job.codes.itemsize == 1:
+        scheme = Scheme(job.codes.dtype)  # Plain FP8 is written as if its scale were 1.
+    quantizing = None
+    if scheme is not None:
+        quantizing = row_config(scheme, span, capability=0, device=job.codes.device)
         if quantizing is None:
             return None
     values = job.values if _has_dense_rows(job.values) else job.values.contiguous()
     block_table = None if job.block_table is None else job.block_table.contiguous()
-    of_cache = job.codes, job.scales, job.tensor_scale, job.tensor_zero_point
+    cache_tensors = job.codes, job.scales, job.tensor_scale, job.tensor_zero_point
     page_count, _, page_size, _ = job.codes.shape
     arguments = (
         values,
         job.positions.contiguous(),
         block_table,
-        *[None if x is None else as_bytes(x) for x in of_cache],
+        *[None if x is None else as_bytes(x) for x in cache_tensors],
         tokens,
         capacity_of(job.codes.shape, block_table),
         page_count,
@@ -57,6 +65,7 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
 
 
 def write(job: CacheWrite, scheme: Scheme | None) -> None:
+    """Quantizes and stores the new values, with torch's operations where the kernel cannot."""
     launch = _launch_for(job, scheme)
     if launch is None or not gpu.try_launching("write_cache", launch.arguments[-1], [launch]):
         in_torch.write(job, scheme)

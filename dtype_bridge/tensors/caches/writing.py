@@ -1,6 +1,7 @@
 """write_cache: its checks, and its operator for compiled graphs."""
 
 import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,11 +23,12 @@ _PLAIN_CACHES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _run(job: CacheWrite, scheme: Scheme | None) -> None:
+    """Does a write on real tensors, in Triton if the cache's device has it."""
     written = [x for x in (job.codes, job.scales, job.zero_points) if x is not None]
     check_unexpanded(written)
     if not job.values.numel():
         return
-    writer: Any = in_torch
+    writer: ModuleType = in_torch
     if backends.uses_triton(job.codes):
         writer = importlib.import_module("dtype_bridge.tensors.caches.in_triton")
     with torch.inference_mode():  # Which may write to every kind of tensor.
@@ -35,8 +37,10 @@ def _run(job: CacheWrite, scheme: Scheme | None) -> None:
 
 
 def _run_flattened(*arguments: Any) -> None:
+    """Takes the operator's arguments: a CacheWrite's tensors, and then the scheme as numbers."""
     *tensors, numbers = arguments
-    _run(CacheWrite(*tensors), None if numbers is None else scheme_from_numbers(iter(numbers)))
+    scheme = None if numbers is None else scheme_from_numbers(iter(numbers))
+    _run(CacheWrite(*tensors), scheme)
 
 
 _OPERATOR = backends.define(
@@ -49,23 +53,28 @@ _OPERATOR = backends.define(
 
 
 def _check_layout(cache: QuantizedTensor) -> None:
-    """A new key has to bring all the scales that it changes."""
-    scheme, links = cache.scheme, cache._links or Links()
+    """Refuses a cache in which a new key would change the codes or scales of other keys."""
+    scheme = cache.scheme
+    links = cache._links or Links()
     depends_on_axis = bool(scheme.block) or format_of(scheme.element).bits < 8
     if len(scheme.block) > 1 or (depends_on_axis and cache.axis != 3) or cache.swizzled:
         raise ArgumentError(
             f"In {cache}, a key shares blocks or bytes with other keys. Quantize the cache along "
             "its last axis, in a scheme whose blocks have one axis, and do not swizzle it."
         )
-    if cache.batch_dims > (0 if scheme.block or scheme.zero_point else 2):
+    # Only a lone scale may be one for each page, or for each page and head.
+    most_batch_dims = 0 if scheme.block or scheme.zero_point else 2
+    if cache.batch_dims > most_batch_dims:
         raise ArgumentError(f"A cache in {scheme} cannot have batch_dims={cache.batch_dims}.")
-    if links.is_copy or (scheme.block and "scale" in links.shared):
+    cuts_a_block = bool(scheme.block) and "scale" in links.shared
+    if links.is_copy or cuts_a_block:
         raise ArgumentError("This is a copy, or a cut inside a block. Write to the whole cache.")
 
 
 def _check_operands(
     cache: Tensor | QuantizedTensor, values: Tensor, positions: Tensor, block_table: Tensor | None
 ) -> None:
+    """Refuses operands whose shapes, types or devices do not fit, or that need a gradient."""
     check_tensor(values, "values")
     if cache.ndim != 4 or values.dim() != 4 or values.dtype not in WIDE_FLOATS:
         raise ArgumentError(
@@ -95,6 +104,7 @@ def _check_operands(
 def _job_for(
     cache: Tensor | QuantizedTensor, values: Tensor, positions: Tensor, block_table: Tensor | None
 ) -> CacheWrite:
+    """Returns the write on the cache's plain tensors."""
     if isinstance(cache, Tensor):
         return CacheWrite(cache, None, None, None, None, values, positions, block_table)
     job = CacheWrite(cache.data, None, None, None, None, values, positions, block_table)
