@@ -16,7 +16,7 @@ _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
 def to_numpy(tensor: Tensor, *, packed_axis: int | None = None) -> Any:
-    """The array with the same bits, in ml_dtypes' types where NumPy has none.
+    """Returns the array with the same bits, in ml_dtypes' types where NumPy has none.
 
     It shares memory, unless FP4 has to be unpacked or the tensor is not on the CPU. `packed_axis`
     names the axis of FP4 pairs, where several axes have unit stride.
@@ -24,8 +24,9 @@ def to_numpy(tensor: Tensor, *, packed_axis: int | None = None) -> Any:
     check_tensor(tensor, "tensor")
     if tensor.is_meta:
         raise ArgumentError("A meta tensor has no values to put in an array.")
-    dtype, tensor = library_type(tensor.dtype, "numpy"), tensor.detach()
-    carrier = tensor.resolve_conj().resolve_neg().view(getattr(torch, _CARRIERS[dtype.itemsize]))
+    dtype = library_type(tensor.dtype, "numpy")
+    carrier_dtype = getattr(torch, _CARRIERS[dtype.itemsize])
+    carrier = tensor.detach().resolve_conj().resolve_neg().view(carrier_dtype)
     if tensor.dtype == FP4_PAIRS:
         axis = paired_axis(tensor, packed_axis)
         carrier = unpack(carrier.movedim(axis, -1), 4).movedim(-1, axis)
@@ -33,7 +34,7 @@ def to_numpy(tensor: Tensor, *, packed_axis: int | None = None) -> Any:
 
 
 def from_numpy(array: Any) -> Tensor:
-    """The tensor with the same bits as a NumPy or JAX array.
+    """Returns the tensor with the same bits as a NumPy or JAX array.
 
     It shares memory, unless FP4 has to be packed, or the array is read-only or has strides that
     torch cannot express.
@@ -45,9 +46,10 @@ def from_numpy(array: Any) -> Tensor:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     dtype = library_type(info(array.dtype), "torch")
-    if not (array.flags.writeable and array.flags.aligned) or any(
-        stride < 0 or stride % array.itemsize for stride in array.strides
-    ):
+    has_odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if has_odd_strides or not (array.flags.writeable and array.flags.aligned):
         array = array.copy()
     carrier = torch.from_numpy(array.view(_CARRIERS[array.itemsize]))
-    return (pack(carrier, 4) if dtype == FP4_PAIRS else carrier).view(dtype)
+    if dtype == FP4_PAIRS:
+        carrier = pack(carrier, 4)
+    return carrier.view(dtype)

@@ -12,12 +12,13 @@ from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of
 from dtype_bridge.tensors.views import shapes
 
 TMA_ALIGNMENT = 16  # In bytes, of the first element and of every stride but the unit one.
+# scale type -> the sizes of block that tensor cores take with it
 _BLOCKS = {DataType.FLOAT8_E8M0FNU: (16, 32), DataType.FLOAT8_E4M3FN: (16,)}
 
 
 def is_tma_aligned(matrices: Tensor, unit_axis: int) -> bool:
-    """Takes [batch, rows, columns]. `unit_axis` is the one that has to have unit stride."""
-    other_axis = 3 - unit_axis
+    """Returns whether TMA can read [batch, rows, columns], with unit stride along `unit_axis`."""
+    other_axis = 1 if unit_axis == 2 else 2
     strides = [matrices.stride(other_axis)]
     if matrices.shape[0] > 1:
         strides.append(matrices.stride(0))
@@ -36,10 +37,11 @@ def with_aligned_rows(codes: Tensor) -> Tensor:
 
 
 def with_tiled_scales(q: QuantizedTensor, role: str) -> QuantizedTensor:
-    """Takes [rows, K] or [batch, rows, K], and gives each matrix its own 128 x 4 tiles."""
+    """Returns [rows, K] or [batch, rows, K] with each matrix's scales in its own 128 x 4 tiles."""
     scheme = q.scheme
     is_float = format_of(scheme.element).kind == "float"
-    if not (is_float and scheme.block and scheme.block[-1] in _BLOCKS.get(scheme.scale, ())):
+    has_known_block = bool(scheme.block) and scheme.block[-1] in _BLOCKS.get(scheme.scale, ())
+    if not (is_float and has_known_block):
         raise NoEquivalentError(
             f"{role} is {scheme}, and block-scaled tensor cores take MXFP8, MXFP6, MXFP4 and NVFP4."
         )

@@ -20,7 +20,8 @@ from dtype_bridge.tensors.storage import format_of, pack_size
 
 # True for every size and stride, or some axes, or each axis with what its size is a multiple of.
 Dynamic = bool | int | Iterable[int] | Mapping[int, int]
-_DLPACK_BYTE = 1, 8, 1
+_SymbolicLayout = tuple[list[Any], list[Any]]  # Sizes and strides: integers or the DSL's symbols.
+_DLPACK_BYTE = 1, 8, 1  # DLPack's code for unsigned integers, the bits, and the lanes.
 
 
 @functools.cache
@@ -34,7 +35,8 @@ class _Export:
     def __init__(
         self, data: Tensor, dlpack_type: Sequence[int], shape: Sequence[int], strides: Sequence[int]
     ) -> None:
-        self._data, self._labels = data, (dlpack_type, shape, strides)
+        self._data = data
+        self._labels = dlpack_type, shape, strides
 
     def __dlpack__(self, **unused: object) -> object:
         return extension.relabel(to_dlpack(self._data), *self._labels)
@@ -44,12 +46,13 @@ class _Export:
 
 
 def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Export:
-    """TVM-FFI takes FP4 as two lanes. The DSL doubles every axis that has unit stride."""
+    """Returns FP4 as TVM-FFI takes it: in pairs, which DLPack calls two lanes."""
     axis = strides.index(1)
     if shape[axis] % 2:
         raise ArgumentError(f"TVM-FFI takes FP4 in whole pairs, but the shape is {tuple(shape)}.")
     pair_shape = [size // 2 if other == axis else size for other, size in enumerate(shape)]
     pair_strides = [1 if other == axis else stride // 2 for other, stride in enumerate(strides)]
+    # The DSL doubles every axis that has unit stride, so no other axis may keep one.
     for other, size in enumerate(shape):
         if other != axis and pair_strides[other] == 1:
             if size > 1:
@@ -62,6 +65,7 @@ def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Ex
 def _exported(
     data: Tensor, record: Format, shape: Sequence[int], strides: Sequence[int], for_tvm_ffi: bool
 ) -> _Export:
+    """Returns the memory under a DLPack type that the DSL, or TVM-FFI, can read."""
     if record.bits <= 8 and not for_tvm_ffi:
         # The DSL reads few of these types from DLPack. So it gets bytes in the logical layout,
         # which may reach past the memory and are never read as such, and then is told the type.
@@ -90,70 +94,93 @@ def _multiples(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, 
             raise ArgumentError(
                 f"Axis {axis} has size {spec.shape[axis]}, no multiple of {multiple!r}."
             )
-        pack = pack_size(record.bits) if record.bits < 8 and spec.strides[axis] == 1 else 1
-        multiples[axis % rank] = math.lcm(multiple, math.gcd(pack, spec.shape[axis]))
+        if record.bits < 8 and spec.strides[axis] == 1:  # Whole packs of codes stay whole.
+            multiple = math.lcm(multiple, math.gcd(pack_size(record.bits), spec.shape[axis]))
+        multiples[axis % rank] = multiple
     return multiples
 
 
 def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Sequence[int]:
     """Returns the axes of a compact tensor in the order of their strides."""
-    shape, strides = spec.shape, spec.strides
+    shape = spec.shape
+    strides = spec.strides
     # Of axes with equal strides, all but the outermost have size 1, and later ones count as inner.
     order = known_order or sorted(
         range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)
     )
-    step = 1
+    compact_stride = 1
     for axis in order:
-        if shape[axis] > 1 and strides[axis] != step:
+        if shape[axis] > 1 and strides[axis] != compact_stride:
             raise ArgumentError(
                 f"Single axes are dynamic only in a tensor with no gaps, but shape {shape} has "
                 f"strides {strides}. Pass dynamic=True, or a contiguous() copy."
             )
-        step *= max(shape[axis], 1)
+        compact_stride *= max(shape[axis], 1)
     return order
 
 
 def _leading_axis(spec: TensorSpec) -> int | None:
+    """Returns the longest axis that has unit stride, or the last of equally long ones."""
     unit_axes = [axis for axis, stride in enumerate(spec.strides) if stride == 1]
     return max(reversed(unit_axes), key=spec.shape.__getitem__, default=None)
 
 
-def _fake_layout(
-    spec: TensorSpec, dynamic: Dynamic, record: Format, order: Sequence[int] | None
-) -> tuple[list[Any], list[Any]]:
-    """Returns sizes and strides that are symbolic just where a real tensor's would be dynamic."""
+def _wholly_symbolic_layout(spec: TensorSpec) -> _SymbolicLayout:
+    """Returns a symbol for every size, and for every stride but the unit one and those of 0."""
+    symbol = cute_module().sym_int
+    leading = _leading_axis(spec)
+    shape = []
+    strides = []
+    for axis, stride in enumerate(spec.strides):
+        shape.append(symbol())
+        is_static = axis == leading or stride == 0
+        strides.append(stride if is_static else symbol(64))
+    return shape, strides
+
+
+def _partly_symbolic_layout(
+    spec: TensorSpec, multiples: Mapping[int, int], order: Sequence[int] | None
+) -> _SymbolicLayout:
+    """Returns a compact layout with symbols for some sizes, and for the strides outside those."""
     symbol = cute_module().sym_int
     shape: list[Any] = list(spec.shape)
     strides: list[Any] = list(spec.strides)
-    if dynamic is True:
-        leading = _leading_axis(spec)
-        for axis, stride in enumerate(spec.strides):
-            shape[axis] = symbol()
-            strides[axis] = stride if axis == leading or stride == 0 else symbol(64)
-    elif dynamic is not False and (multiples := _multiples(dynamic, spec, record)):
-        step, is_step_dynamic = 1, False
-        for axis in _innermost_first(spec, order):
-            if axis in multiples:
-                shape[axis] = symbol(divisibility=multiples[axis])
-            if axis not in multiples and spec.shape[axis] == 1:
-                strides[axis] = 0
-            else:
-                strides[axis] = symbol(64, divisibility=step) if is_step_dynamic else step
-            step *= multiples.get(axis, spec.shape[axis])
-            is_step_dynamic |= axis in multiples
+    step = 1  # The next stride, or once that is dynamic, what it is a multiple of.
+    is_step_dynamic = False
+    for axis in _innermost_first(spec, order):
+        if axis in multiples:
+            shape[axis] = symbol(divisibility=multiples[axis])
+        if axis not in multiples and spec.shape[axis] == 1:
+            strides[axis] = 0  # As the DSL has it for a real tensor.
+        else:
+            strides[axis] = symbol(64, divisibility=step) if is_step_dynamic else step
+        step *= multiples.get(axis, spec.shape[axis])
+        is_step_dynamic |= axis in multiples
     return shape, strides
+
+
+def _fake_layout(
+    spec: TensorSpec, dynamic: Dynamic, record: Format, order: Sequence[int] | None
+) -> _SymbolicLayout:
+    """Returns sizes and strides that are symbolic just where a real tensor's would be dynamic."""
+    if dynamic is True:
+        return _wholly_symbolic_layout(spec)
+    multiples = {} if dynamic is False else _multiples(dynamic, spec, record)
+    if multiples:
+        return _partly_symbolic_layout(spec, multiples, order)
+    return list(spec.shape), list(spec.strides)
 
 
 def _mark_dynamic(
     tensor: Any, spec: TensorSpec, dynamic: Dynamic, record: Format, order: Sequence[int] | None
 ) -> None:
+    """Tells the DSL which sizes and strides of a real CuTe tensor may change."""
     if dynamic is True:
         tensor.mark_layout_dynamic(_leading_axis(spec))
         return
     for axis, multiple in _multiples(dynamic, spec, record).items():
-        tensor.mark_compact_shape_dynamic(
-            axis, tuple(_innermost_first(spec, order)[::-1]), multiple
-        )
+        outermost_first = tuple(reversed(_innermost_first(spec, order)))
+        tensor.mark_compact_shape_dynamic(axis, outermost_first, multiple)
 
 
 def from_spec(
@@ -164,19 +191,23 @@ def from_spec(
     enable_tvm_ffi: bool,
     order: Sequence[int] | None = None,
 ) -> Any:
-    """`order` lists the axes from the innermost, where axes of size 1 would hide it."""
-    element, record = library_type(spec.dtype, "cutlass"), format_of(spec.dtype)
+    """Returns a CuTe tensor that reads `data` as `spec` says, or a fake one if it has no memory.
+
+    `order` lists the axes from the innermost, where axes of size 1 would hide it.
+    """
+    element = library_type(spec.dtype, "cutlass")
+    record = format_of(spec.dtype)
     runtime = cute_module().runtime
     if not spec.shape:
         spec = TensorSpec(spec.dtype, (1,), (1,), spec.alignment)
     if not has_memory(data):
         # torch.compile's symbolic sizes become those of the call that it traces.
-        sizes, steps = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
-        shape, strides = _fake_layout(
-            TensorSpec(spec.dtype, sizes, steps, align), dynamic, record, order
-        )
+        traced_shape = tuple(map(int, spec.shape))
+        traced_strides = tuple(map(int, spec.strides))
+        traced = TensorSpec(spec.dtype, traced_shape, traced_strides, align)
+        shape, strides = _fake_layout(traced, dynamic, record, order)
         return runtime.make_fake_tensor(element, tuple(shape), tuple(strides), assumed_align=align)
-    if record.bits <= 8 and not enable_tvm_ffi:
+    if record.bits <= 8 and not enable_tvm_ffi:  # The DSL obeys this variable too.
         enable_tvm_ffi = os.environ.get("CUTE_DSL_ENABLE_TVM_FFI", "0") not in ("", "0")
     export = _exported(data, record, spec.shape, spec.strides, enable_tvm_ffi)
     tensor = runtime.from_dlpack(export, align, enable_tvm_ffi=enable_tvm_ffi)
@@ -195,7 +226,7 @@ def cute_tensor(
     interpret_uint8_as_fp4x2: bool = False,
     packed_axis: int | None = None,
 ) -> Any:
-    """A CuTe tensor on the same memory, in logical elements. It takes what `describe` takes.
+    """Returns a CuTe tensor on the same memory, in logical elements, for what `describe` takes.
 
     A meta or fake tensor gives a fake one to compile against. A QuantizedTensor gives its codes;
     for a block-scaled product, use `cute_gemm_args`. The alignment is the true one, up to the 16

@@ -58,7 +58,8 @@ class CuteGemmArgs:
     @functools.cached_property
     def pointers(self) -> GemmViews[Any]:
         """The five as `cute.Pointer`s, which are valid while this object lives."""
-        cute, pointers = cute_module(), []
+        cute = cute_module()
+        pointers = []
         for view, dtype in zip(self.torch, self._dtypes, strict=True):
             address = view.data_ptr() if has_memory(view) else 0
             space = cute.AddressSpace.generic if view.is_cpu else cute.AddressSpace.gmem
@@ -74,31 +75,36 @@ class _Matrices(NamedTuple):
 
     @property
     def order(self) -> tuple[int, int, int]:
+        """The axes, from the innermost."""
         return (1, 0, 2) if self.is_row_major else (0, 1, 2)
 
 
 def _batch_last(matrices: Tensor) -> Tensor:
-    """The batch gets the stride of a whole matrix also where there is only one."""
+    """Returns the view (rows, columns, L). Even a batch of one has a whole matrix's stride."""
     if matrices.shape[0] > 1:
         return matrices.permute(1, 2, 0)
-    (_, rows, columns), (_, down, across) = matrices.shape, matrices.stride()
-    return matrices.as_strided(
-        (rows, columns, 1), (down, across, max(rows * down, columns * across))
-    )
+    _, rows, columns = matrices.shape
+    _, row_stride, column_stride = matrices.stride()
+    matrix_stride = max(rows * row_stride, columns * column_stride)
+    return matrices.as_strided((rows, columns, 1), (row_stride, column_stride, matrix_stride))
 
 
 def _codes(q: QuantizedTensor) -> _Matrices:
+    """Returns the codes of [rows, K] or [L, rows, K], copied only if TMA cannot read them."""
     codes = q.data if q.ndim == 3 else q.data[None]
     is_row_major = is_tma_aligned(codes, unit_axis=2)
-    may_be_column_major = format_of(q.element_type).bits == 8
-    if not is_row_major and not (may_be_column_major and is_tma_aligned(codes, unit_axis=1)):
-        codes, is_row_major = with_aligned_rows(codes), True
+    has_byte_codes = format_of(q.element_type).bits == 8  # Packed codes must run along K.
+    if not is_row_major and not (has_byte_codes and is_tma_aligned(codes, unit_axis=1)):
+        codes = with_aligned_rows(codes)
+        is_row_major = True
     view = _batch_last(codes)
     shape = torch.Size([*q.shape[-2:], view.shape[2]])
-    return _Matrices(view, describe(q._with(data=view, shape=shape, axis=1)), is_row_major)
+    spec = describe(q._with(data=view, shape=shape, axis=1))
+    return _Matrices(view, spec, is_row_major)
 
 
 def _output(out: Tensor) -> _Matrices:
+    """Returns the output as the kernel writes it. It cannot be copied, so it has to be aligned."""
     matrices = out if out.dim() == 3 else out[None]
     is_row_major = is_tma_aligned(matrices, unit_axis=2)
     if not is_row_major and not is_tma_aligned(matrices, unit_axis=1):
@@ -126,7 +132,16 @@ def _check_shapes(a: QuantizedTensor, b: QuantizedTensor, out: Tensor) -> None:
         raise ArgumentError(f"a, b and out are on {a.device}, {b.device} and {out.device}.")
 
 
+def _with_batch_as_rows(a: QuantizedTensor, out: Tensor) -> tuple[QuantizedTensor, Tensor]:
+    """Returns `a` and `out` as one tall matrix each, since the kernels do not broadcast `b`."""
+    if not out.is_contiguous():
+        raise ArgumentError("With a batch on a alone, out must be contiguous.")
+    batch, rows, depth = a.shape
+    return shapes.regrouped(a, (batch * rows, depth)), out.flatten(0, 1)
+
+
 def _alpha(a: QuantizedTensor, w: QuantizedTensor) -> Tensor:
+    """Returns the product of the global scales, or 1 if there are none."""
     alpha = a.data.new_ones((), dtype=torch.float32)
     for role, q in ("a", a), ("b", w):
         if q.batch_dims > q.ndim - 2:
@@ -137,16 +152,21 @@ def _alpha(a: QuantizedTensor, w: QuantizedTensor) -> Tensor:
 
 
 def _dynamic_letters(dynamic: bool | str) -> str:
+    """Returns the letters of the sizes that may change."""
     if isinstance(dynamic, bool):
         return "mnkl" if dynamic else ""
-    letters = dynamic.strip().lower() if isinstance(dynamic, str) else "?"
-    if set(letters) - set("mnkl"):
-        raise ArgumentError(f'dynamic is True, or some of the letters "mnkl", not {dynamic!r}.')
-    return letters
+    if isinstance(dynamic, str):
+        letters = dynamic.strip().lower()
+        if set(letters) <= set("mnkl"):
+            return letters
+    raise ArgumentError(f'dynamic is True, or some of the letters "mnkl", not {dynamic!r}.')
 
 
 def _dynamic_axes(spec: TensorSpec, axis_letters: str, letters: str) -> dict[int, int]:
-    """An axis with unit stride is a multiple of what keeps the next row aligned."""
+    """Returns each axis that follows one of `letters`, with what its size is a multiple of.
+
+    For the axis with unit stride, that is what keeps the next row aligned.
+    """
     bits = format_of(spec.dtype).bits
     aligned_run = math.lcm(8 * TMA_ALIGNMENT, bits) // bits
     return {
@@ -164,7 +184,7 @@ def cute_gemm_args(
     dynamic: bool | str = False,
     enable_tvm_ffi: bool = False,
 ) -> CuteGemmArgs:
-    """The arguments with which a block-scaled CuTe kernel computes `out = alpha * (a @ b)`.
+    """Returns the arguments with which a block-scaled CuTe kernel computes `alpha * (a @ b)`.
 
     `a` is [M, K] and `b` is [K, N], so a weight goes in as `w.mT`. Both may have a batch axis. With
     one on `b` alone, it is a stack of experts, as the grouped kernels take it. The scales always
@@ -179,17 +199,19 @@ def cute_gemm_args(
             )
     out = out if isinstance(out, Tensor) else borrowed(out, "out")
     _check_shapes(a, b, out)
-    if a.ndim > b.ndim:  # The kernels do not broadcast, so the batch folds into the rows.
-        if not out.is_contiguous():
-            raise ArgumentError("With a batch on a alone, out must be contiguous.")
-        a, out = shapes.regrouped(a, (math.prod(a.shape[:2]), a.shape[2])), out.flatten(0, 1)
-    a, w = with_tiled_scales(a, "a"), with_tiled_scales(b.mT, "b")
+    if a.ndim > b.ndim:
+        a, out = _with_batch_as_rows(a, out)
+    a = with_tiled_scales(a, "a")
+    w = with_tiled_scales(b.mT, "b")
     if (a.scheme.block, a.scheme.scale) != (w.scheme.block, w.scheme.scale):
         raise ArgumentError(
             f"a is {a.scheme} and b is {w.scheme}, but they need one block size and scale type."
         )
     alpha = _alpha(a, w)
-    left, right, output = _codes(a), _codes(w), _output(out)
+
+    left = _codes(a)
+    right = _codes(w)
+    output = _output(out)
     views = GemmViews(left.view, right.view, atoms_of(a), atoms_of(w), output.view)
     specs = left.spec, right.spec, describe(views.sfa), describe(views.sfb), output.spec
     letters = _dynamic_letters(dynamic)
@@ -198,7 +220,9 @@ def cute_gemm_args(
     for view, spec, axis_letters, order in zip(views, specs, _AXIS_LETTERS, orders, strict=True):
         dynamic_axes = _dynamic_axes(spec, axis_letters, letters)
         tensors.append(from_spec(view, spec, TMA_ALIGNMENT, dynamic_axes, enable_tvm_ffi, order))
-    (rows, depth, _), (columns, _, batch) = left.spec.shape, right.spec.shape
+
+    rows, depth, _ = left.spec.shape
+    columns, _, batch = right.spec.shape
     return CuteGemmArgs(
         **dict(zip(GemmViews._fields, tensors, strict=True)),
         torch=views,

@@ -14,7 +14,7 @@ _PACKED_ELSEWHERE = re.compile(r"float[46]_e\dm\dfn|u?int[124]")  # As JAX names
 
 
 def _from_numpy(array: Any) -> Tensor:
-    """NumPy exports none of ml_dtypes' types, so the bits travel as integers."""
+    """Borrows a NumPy array. It exports none of ml_dtypes' types, so the bits go as integers."""
     record = info(array.dtype)
     if record.bits < 8:
         raise ArgumentError(
@@ -23,7 +23,8 @@ def _from_numpy(array: Any) -> Tensor:
         )
     if array.dtype.kind == "c":
         return from_dlpack(array)
-    return from_dlpack(array.view(f"i{array.itemsize}")).view(library_type(record, "torch"))
+    integers = array.view(f"i{array.itemsize}")
+    return from_dlpack(integers).view(library_type(record, "torch"))
 
 
 def borrowed(array: Any, role: str) -> Tensor:
@@ -37,11 +38,13 @@ def borrowed(array: Any, role: str) -> Tensor:
         raise ArgumentError(f"{role} has a negative stride, {strides}. Pass a copy.")
     packed = _PACKED_ELSEWHERE.fullmatch(str(getattr(array, "dtype", "")))
     if packed and not isinstance(array, numpy.ndarray):
-        way = "from_numpy(array) makes a packed copy"
-        if packed[0] != "float4_e2m1fn":
-            way = f'Pack a copy with pack(encode(values, "{packed[0]}"), bits)'
+        name = packed[0]
+        if name == "float4_e2m1fn":
+            remedy = "from_numpy(array) makes a packed copy"
+        else:
+            remedy = f'Pack a copy with pack(encode(values, "{name}"), bits)'
         raise ArgumentError(
-            f"{role} holds {packed[0]}, which torch cannot borrow through DLPack. {way}."
+            f"{role} holds {name}, which torch cannot borrow through DLPack. {remedy}."
         )
     try:
         return _from_numpy(array) if isinstance(array, numpy.ndarray) else from_dlpack(array)

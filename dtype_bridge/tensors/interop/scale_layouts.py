@@ -30,12 +30,14 @@ Shape = tuple[int, ...]  # Of a grid of scales: [..., rows, blocks].
 
 
 class ScaleLayout(NamedTuple):
-    shape: Callable[[Shape], Shape]
+    """How a library arranges a grid of scales."""
+
+    shape: Callable[[Shape], Shape]  # Of what `write` gives for a grid.
     write: Callable[[Tensor], Tensor]  # From a grid of bytes, or of float32.
-    read: Callable[[Tensor, Shape], Tensor]
+    read: Callable[[Tensor, Shape], Tensor]  # Back to the grid that has this shape.
     holds: str  # "8-bit" or "any" for the scheme's own scales, or the one format that it holds.
-    is_flat: bool  # If not, it keeps the tensor's own order of axes.
-    repeats_for_rows: bool  # Whether a square block's scale comes once for each of its rows.
+    is_flat: bool = False  # If not, it keeps the tensor's own order of axes.
+    repeats_for_rows: bool = True  # Whether a square block's scale comes once for each of its rows.
 
 
 def _rounded_up(size: int, multiple: int) -> int:
@@ -61,15 +63,19 @@ def _small_tiles_shape(grid: Shape) -> Shape:
 
 
 def _write_small_tiles(grid: Tensor) -> Tensor:
+    """Returns each matrix as tiles of 8 rows and 4 blocks, one after another."""
     *batch, rows, blocks = grid.shape
-    down, across = ceil_div(rows, 8), ceil_div(blocks, 4)
+    down = ceil_div(rows, 8)
+    across = ceil_div(blocks, 4)
     tiles = _padded_to(grid, 8 * down, 4 * across).reshape(*batch, down, 8, across, 4)
     return tiles.transpose(-3, -2).reshape(_small_tiles_shape(tuple(grid.shape)))
 
 
 def _read_small_tiles(tiles: Tensor, grid: Shape) -> Tensor:
+    """Undoes `_write_small_tiles`."""
     *batch, rows, blocks = grid
-    down, across = ceil_div(rows, 8), ceil_div(blocks, 4)
+    down = ceil_div(rows, 8)
+    across = ceil_div(blocks, 4)
     padded = tiles.reshape(*batch, down, across, 8, 4).transpose(-3, -2)
     return padded.reshape(*batch, 8 * down, 4 * across)[..., :rows, :blocks]
 
@@ -87,7 +93,7 @@ def _read_corner(padded: Tensor, grid: Shape) -> Tensor:
 
 
 def _write_mn_major(grid: Tensor) -> Tensor:
-    """Takes words of 4 bytes. Each column starts at a multiple of 16 bytes, as TMA needs."""
+    """Returns 4-byte words by columns. Each starts at a multiple of 16 bytes, as TMA needs."""
     *batch, rows, columns = grid.shape
     memory = grid.new_zeros(*batch, columns, _rounded_up(rows, 4))
     return memory[..., :rows].mT.copy_(grid)
@@ -98,32 +104,40 @@ def _packed_shape(grid: Shape) -> Shape:
 
 
 def _write_packed(grid: Tensor) -> Tensor:
+    """Returns each four codes of a row as one int32, and those words by columns."""
     *_, rows, blocks = grid.shape
     whole_words = _padded_to(grid, rows, _rounded_up(blocks, 4)).reshape(-1).view(torch.int32)
     return _write_mn_major(whole_words.view(_packed_shape(tuple(grid.shape))))
 
 
 def _read_packed(words: Tensor, grid: Shape) -> Tensor:
+    """Undoes `_write_packed`."""
     codes = words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
     return codes.view(*grid[:-1], 4 * words.shape[-1])[..., : grid[-1]]
 
 
 _E8M0 = "float8_e8m0fnu"
 LAYOUTS = {
-    "128x4": ScaleLayout(swizzled_shape, swizzle_scales, unswizzle_scales, "8-bit", True, True),
-    "atoms": ScaleLayout(_atoms_shape, _write_atoms, unswizzle_scales, "8-bit", True, True),
-    "8x4": ScaleLayout(
-        _small_tiles_shape, _write_small_tiles, _read_small_tiles, "8-bit", True, True
+    "128x4": ScaleLayout(
+        swizzled_shape, swizzle_scales, unswizzle_scales, holds="8-bit", is_flat=True
     ),
-    "padded": ScaleLayout(_padded_shape, _write_padded, _read_corner, "any", False, True),
-    "mn_major": ScaleLayout(tuple, _write_mn_major, _read_corner, "float32", False, False),
-    "mn_major_packed": ScaleLayout(_packed_shape, _write_packed, _read_packed, _E8M0, False, True),
+    "atoms": ScaleLayout(_atoms_shape, _write_atoms, unswizzle_scales, holds="8-bit", is_flat=True),
+    "8x4": ScaleLayout(
+        _small_tiles_shape, _write_small_tiles, _read_small_tiles, holds="8-bit", is_flat=True
+    ),
+    "padded": ScaleLayout(_padded_shape, _write_padded, _read_corner, holds="any"),
+    "mn_major": ScaleLayout(
+        tuple, _write_mn_major, _read_corner, holds="float32", repeats_for_rows=False
+    ),
+    "mn_major_packed": ScaleLayout(_packed_shape, _write_packed, _read_packed, holds=_E8M0),
 }
 _TILED = "128x4", "atoms"  # A QuantizedTensor holds these as they are.
+# The dtypes of the layouts that hold one format, whatever the scheme has.
 _WORD_DTYPES = {"float32": torch.float32, _E8M0: torch.int32}
 
 
 def layout_name(given: object) -> str:
+    """Returns the key in LAYOUTS of a name, which may differ in case, hyphens and spaces."""
     name = str(given).strip().lower().replace("-", "_").replace(" ", "")
     if name not in LAYOUTS:
         raise ArgumentError(f"Unknown scale layout {given!r}. {suggest(name, list(LAYOUTS))}")
@@ -139,12 +153,14 @@ def _check_has_blocks(scheme: Scheme, axis: Axis) -> None:
 
 
 def _can_hold(layout: ScaleLayout, scale: Format) -> bool:
+    """Returns whether a layout can hold every scale of this format exactly."""
     if layout.holds == "8-bit":
         return scale.bits == 8
     return layout.holds in ("any", "float32", scale.name)
 
 
 def _unfit_type(name: str, scheme: Scheme) -> ArgumentError:
+    """Returns the error for a layout that cannot hold a scheme's scales."""
     scale = format_of(scheme.scale)
     fitting = [other for other, layout in LAYOUTS.items() if _can_hold(layout, scale)]
     return ArgumentError(
@@ -154,13 +170,15 @@ def _unfit_type(name: str, scheme: Scheme) -> ArgumentError:
 
 
 def atoms_of(q: QuantizedBase) -> Tensor:
-    """Takes a tensor with swizzled scales, and shares their memory."""
+    """Returns CUTLASS's view of a tensor's swizzled scales, on the same memory."""
     return as_atoms(q.scale, q._layout().tiled_grid)
 
 
 def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
+    """Returns a tensor's scales in the layout of this name."""
     name = layout_name(layout_given)
-    layout, scale_format = LAYOUTS[name], format_of(q.scheme.scale)
+    layout = LAYOUTS[name]
+    scale_format = format_of(q.scheme.scale)
     _check_has_blocks(q.scheme, q.axis)
     if not _can_hold(layout, scale_format):
         raise _unfit_type(name, q.scheme)
@@ -171,13 +189,16 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
             q = shapes.retiled(q, tiled_apart(True, q.shape, q.scheme, q.axis))
         return q.scale if name == "128x4" else atoms_of(q)
     axis = axes_of(q.axis)[-1]
-    grid = torch.atleast_2d(as_bytes(shapes.retiled(q, None).scale).movedim(axis, -1))
+    unswizzled = as_bytes(shapes.retiled(q, None).scale)
+    grid = torch.atleast_2d(unswizzled.movedim(axis, -1))
     if layout.holds == "float32" and scale_format.bits == 8:
         grid = decode(grid, scale_format.name)
     written = layout.write(grid)
     if layout.holds not in _WORD_DTYPES:
         written = written.view(q.scale.dtype)
-    return written if layout.is_flat or q.ndim < 2 else written.movedim(-1, axis)
+    if layout.is_flat or q.ndim < 2:
+        return written
+    return written.movedim(-1, axis)
 
 
 class ScaledValues(NamedTuple):
@@ -198,29 +219,42 @@ class ScaledValues(NamedTuple):
             for axis in axes_of(self.axis)[:-1]:
                 sizes[axis] = self.shape[axis]
         blocks = sizes.pop(self.last_axis)
-        return *(sizes or [1]), blocks
+        return *(sizes or [1]), blocks  # A vector is one row.
 
     def laid_out_shape(self, layout: ScaleLayout) -> Shape:
+        """Returns the shape that these values' scales have in a layout."""
         *others, last = layout.shape(self.grid(layout))
         if layout.is_flat or len(self.shape) < 2:
             return *others, last
         return *others[: self.last_axis], last, *others[self.last_axis :]
 
 
-def _fits(name: str, scale: Tensor, values: ScaledValues) -> bool:
-    layout, scale_format = LAYOUTS[name], format_of(values.scheme.scale)
+def _as_one_matrix(grid: Shape) -> Shape:
+    """Returns the grid with all its leading axes as rows, which flat layouts may hold as well."""
+    return math.prod(grid[:-1]), grid[-1]
+
+
+def _has_type_of(layout: ScaleLayout, scale: Tensor, scale_format: Format) -> bool:
+    """Returns whether given scales have a dtype that a layout has for this format."""
     if layout.holds in _WORD_DTYPES:
-        has_type = scale.dtype == _WORD_DTYPES[layout.holds]
-    else:
-        has_type = _can_hold(layout, scale_format) and 8 * scale.itemsize == scale_format.bits
-    grid, given = values.grid(layout), tuple(scale.shape)
+        return scale.dtype == _WORD_DTYPES[layout.holds]
+    return _can_hold(layout, scale_format) and 8 * scale.itemsize == scale_format.bits
+
+
+def _fits(name: str, scale: Tensor, values: ScaledValues) -> bool:
+    """Returns whether given scales have the dtype and the shape of the layout of this name."""
+    layout = LAYOUTS[name]
+    if not _has_type_of(layout, scale, format_of(values.scheme.scale)):
+        return False
     if not layout.is_flat:
-        return has_type and given == values.laid_out_shape(layout)
-    grids = [grid, (math.prod(grid[:-1]), grid[-1])]  # All the leading axes may be rows.
+        return tuple(scale.shape) == values.laid_out_shape(layout)
+    grid = values.grid(layout)
+    possible_shapes = [layout.shape(grid), layout.shape(_as_one_matrix(grid))]
     if name == "atoms":
-        return has_type and given in map(layout.shape, grids)
-    sizes = [math.prod(layout.shape(each)) for each in grids]
-    return has_type and scale.numel() in sizes and not _fits("atoms", scale, values)
+        return tuple(scale.shape) in possible_shapes
+    # Tiles may come in any shape but that of atoms, whose indexes are in another order.
+    possible_sizes = [math.prod(shape) for shape in possible_shapes]
+    return scale.numel() in possible_sizes and not _fits("atoms", scale, values)
 
 
 def layout_hint(scale: object, values: ScaledValues) -> str:
@@ -232,6 +266,7 @@ def layout_hint(scale: object, values: ScaledValues) -> str:
 
 
 def _in_format(grid: Tensor, held: str, wanted: Format) -> Tensor:
+    """Converts scales from the format `held` to `wanted`, which has to hold them exactly."""
     values = grid if held == "float32" else decode(grid, held)
     if wanted.bits > 8:
         return values
@@ -242,44 +277,61 @@ def _in_format(grid: Tensor, held: str, wanted: Format) -> Tensor:
 
 
 def _once_for_each_block(grid: Tensor, values: ScaledValues) -> Tensor:
+    """Returns the scales of square blocks, from a grid that repeats them for each row."""
     for axis in axes_of(values.axis)[:-1]:
         height = block_extents(values.shape, values.scheme, values.axis)[axis]
+        if height == -1:
+            height = max(grid.shape[axis], 1)
         rows = torch.arange(grid.shape[axis], device=grid.device)
-        first_rows = rows // height * height if height > 0 else torch.zeros_like(rows)
+        first_row_of_block = rows // height * height
         message = f"The rows of one block of {values.scheme} have different scales."
-        require_equal(grid, [grid.index_select(axis, first_rows)], message)
-        grid = grid.index_select(axis, rows[:: height if height > 0 else max(len(rows), 1)])
+        require_equal(grid, [grid.index_select(axis, first_row_of_block)], message)
+        grid = grid.index_select(axis, rows[::height])
     return grid
+
+
+def _unfit_scales(name: str, scale: Tensor, values: ScaledValues) -> ArgumentError:
+    """Returns the error for scales that lack a layout's dtype or shape. It says what they fit."""
+    layout = LAYOUTS[name]
+    if scale.shape == layout_of(values.shape, values.scheme, values.axis).grid:
+        hint = " They are a plain grid: leave scale_layout out."
+    else:
+        hint = layout_hint(scale, values)
+    dtype = _WORD_DTYPES.get(layout.holds, holder(format_of(values.scheme.scale)))
+    return ArgumentError(
+        f"For {values.scheme} values of shape {tuple(values.shape)}, scales in the layout "
+        f"{name!r} are {dtype}{list(values.laid_out_shape(layout))}, not "
+        f"{scale.dtype}{list(scale.shape)}.{hint}"
+    )
+
+
+def _read_grid(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tensor:
+    """Returns the grid that scales in a layout hold, with the blocks last."""
+    grid_shape = values.grid(layout)
+    given = as_bytes(scale.detach())
+    if layout.is_flat:
+        is_by_matrix = given.numel() == math.prod(layout.shape(grid_shape))
+        written_shape = grid_shape if is_by_matrix else _as_one_matrix(grid_shape)
+        return layout.read(given, written_shape).reshape(grid_shape)
+    if len(values.shape) > 1:
+        given = given.movedim(values.last_axis, -1)
+    return layout.read(given, grid_shape)
 
 
 def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tuple[Tensor, bool]:
     """Returns the scales as a QuantizedTensor holds them, and whether that is swizzled."""
     name = layout_name(layout_given)
-    layout, scale_format = LAYOUTS[name], format_of(values.scheme.scale)
+    layout = LAYOUTS[name]
+    scale_format = format_of(values.scheme.scale)
     _check_has_blocks(values.scheme, values.axis)
     if layout.holds == "8-bit" and scale_format.bits > 8:
         raise _unfit_type(name, values.scheme)
     if not _fits(name, scale, values):
-        plain = layout_of(values.shape, values.scheme, values.axis).grid
-        as_plain = " They are a plain grid: leave scale_layout out." if scale.shape == plain else ""
-        dtype = _WORD_DTYPES.get(layout.holds, holder(scale_format))
-        raise ArgumentError(
-            f"For {values.scheme} values of shape {tuple(values.shape)}, scales in the layout "
-            f"{name!r} are {dtype}{list(values.laid_out_shape(layout))}, not "
-            f"{scale.dtype}{list(scale.shape)}.{as_plain or layout_hint(scale, values)}"
-        )
+        raise _unfit_scales(name, scale, values)
     if name in _TILED and len(values.scheme.block) == 1:
         return in_tile_order(scale), True
 
-    grid_shape = values.grid(layout)
-    given = as_bytes(scale.detach())
-    if layout.is_flat:
-        is_by_matrix = given.numel() == math.prod(layout.shape(grid_shape))
-        as_rows = math.prod(grid_shape[:-1]), grid_shape[-1]
-        grid = layout.read(given, grid_shape if is_by_matrix else as_rows).reshape(grid_shape)
-    else:
-        blocks_last = given.movedim(values.last_axis, -1) if len(values.shape) > 1 else given
-        grid = layout.read(blocks_last, grid_shape)
+    grid = _read_grid(layout, scale, values)
     if layout.holds in _WORD_DTYPES and layout.holds != scale_format.name:
         grid = _in_format(grid, layout.holds, scale_format)
     grid = grid.movedim(-1, values.last_axis) if len(values.shape) > 1 else grid[0]

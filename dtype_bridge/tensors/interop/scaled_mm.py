@@ -34,19 +34,23 @@ def _recipe(q: QuantizedTensor) -> str | None:
     """Returns torch's name for the scaling of an operand [rows, K], if it has one."""
     element = format_of(q.scheme.element)
     rows, depth = shapes.extents_of(q)
-    name, elements = _RECIPES.get((format_of(q.scheme.scale).name, rows, depth), (None, ()))
-    if element.name not in elements or (element.bits < 8 and q.batch_dims):
+    scale_type = format_of(q.scheme.scale).name
+    name, elements = _RECIPES.get((scale_type, rows, depth), (None, ()))
+    has_several_global_scales = element.bits < 8 and q.batch_dims > 0
+    if element.name not in elements or has_several_global_scales:
         return None
     return name
 
 
 def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
     """Returns torch's names for the scalings of x [M, K] and w [N, K], if it multiplies them."""
-    left, right = _recipe(x), _recipe(w)
-    first, second = (format_of(q.scheme.element) for q in (x, w))
-    if left is None or right is None or first.bits != second.bits:
+    left = _recipe(x)
+    right = _recipe(w)
+    x_element = format_of(x.scheme.element)
+    w_element = format_of(w.scheme.element)
+    if left is None or right is None or x_element.bits != w_element.bits:
         return None
-    if first.name == second.name == "float8_e5m2":
+    if x_element.name == w_element.name == "float8_e5m2":
         return None
     if {left, right} == {"TensorWise", "RowWise"}:  # One scale can be repeated for each row.
         return "RowWise", "RowWise"
@@ -57,6 +61,7 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
 
 
 def _is_aligned(tensor: Tensor) -> bool:
+    """Returns whether a tensor starts at a multiple of 16 bytes, as far as can be seen."""
     if torch.compiler.is_compiling():
         return True
     offset = int(tensor.storage_offset()) * tensor.itemsize
@@ -77,6 +82,7 @@ def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
             tensor, lambda t: functional.pad(t, (0, columns - width)).contiguous()
         )
     if tensor.is_contiguous() and _is_aligned(tensor):
+        # An axis of size 1 may have any stride and still count as contiguous.
         return tensor if tensor.stride() == (width, 1) else tensor.reshape(-1).view(rows, width)
     return shapes.on_bytes(tensor, lambda t: t.clone(memory_format=torch.contiguous_format))
 
@@ -95,6 +101,12 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     return aligned_vector(shapes.retiled(q, 0).scale)
 
 
+def _global_scale_or_one(q: QuantizedTensor) -> Tensor:
+    if q.global_scale is None:
+        return q.data.new_ones(1, dtype=torch.float32)
+    return q.global_scale.reshape(1)
+
+
 def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) -> dict[str, Any]:
     """Returns the keywords of `scaled_mm` for x [M, K] and w [N, K], given their `recipes`."""
     width = ceil_div(x.data.shape[1], 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
@@ -110,10 +122,7 @@ def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) ->
         swizzle = Swizzle.SWIZZLE_32_4_4 if scale.itemsize == 1 else Swizzle.NO_SWIZZLE
         recipe = getattr(Scaling, name)
         if has_two_levels:
-            if q.global_scale is None:
-                global_scale = scale.new_ones(1, dtype=torch.float32)
-            else:
-                global_scale = q.global_scale.reshape(1)
+            global_scale = _global_scale_or_one(q)
             keywords[f"scale_{side}"] = [scale, global_scale]
             keywords[f"scale_recipe_{side}"] = [recipe, Scaling.TensorWise]
             keywords[f"swizzle_{side}"] = [swizzle, Swizzle.NO_SWIZZLE]
@@ -156,10 +165,12 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
             f"scaled_mm takes [M, K] and [K, N] on one device, not {tuple(a.shape)} and "
             f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT, and a batch as x.reshape(-1, K)."
         )
-    x, w = with_scale(a), with_scale(b.mT)
+    x = with_scale(a)
+    w = with_scale(b.mT)
     capability = capability_of(a.device)
     if x is not None and w is not None and recipes(x, w) is None:
-        x, w = (for_tensor_cores(q, has_block_scaling=capability >= 1000) for q in (x, w))
+        x = for_tensor_cores(x, has_block_scaling=capability >= 1000)
+        w = for_tensor_cores(w, has_block_scaling=capability >= 1000)
     if x is None or w is None or (names := recipes(x, w)) is None:
         left, right = (getattr(t, "scheme", t.dtype) for t in (a, b))
         raise NoEquivalentError(
@@ -167,7 +178,7 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
             "tensor or row, fp8_group with fp8_block or itself, and pairs of mxfp8, mxfp4 or "
             "nvfp4, all with blocks along K. db.matmul takes any pair."
         )
-    dtype = x.dtype if x.dtype.itemsize < 8 else torch.float32
+    dtype = torch.float32 if x.dtype == torch.float64 else x.dtype
     bits = format_of(x.element_type).bits
     if capability and dtype not in output_dtypes(names[0], bits, capability):
         dtype = torch.bfloat16

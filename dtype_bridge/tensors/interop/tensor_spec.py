@@ -1,5 +1,6 @@
 """What a kernel needs to know about a tensor, counted in elements rather than in bytes."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,49 +37,61 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def alignment(tensor: Tensor) -> int:
+    """Returns the largest power of two, up to 256, that divides the first element's address."""
     if has_memory(tensor):
         address = tensor.data_ptr()
     else:
         address = int(tensor.storage_offset()) * tensor.dtype.itemsize
-    return min(address & -address or _MOST_ALIGNMENT, _MOST_ALIGNMENT)
+    return math.gcd(address, _MOST_ALIGNMENT)
 
 
 def _packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: int) -> TensorSpec:
-    shape, byte_strides = list(data.shape), data.stride()
+    """Returns the spec of bytes that hold `size` codes of `bits` bits each along `axis`."""
+    shape = list(data.shape)
+    byte_strides = data.stride()
     strides = [8 * stride // bits for stride in byte_strides]
     for other, stride in enumerate(byte_strides):
-        is_wrong = stride != 1 if other == axis else 8 * stride % bits
-        if is_wrong and shape[other] > 1 and data.numel():
+        starts_on_a_code = 8 * stride % bits == 0
+        is_valid = stride == 1 if other == axis else starts_on_a_code
+        is_used = shape[other] > 1 and data.numel() > 0
+        if is_used and not is_valid:
             raise ArgumentError(
                 f"{bits}-bit codes must be adjacent along axis {axis}, and each row must start on "
                 f"a whole code, but the strides are {byte_strides} bytes."
             )
-    shape[axis], strides[axis] = size, 1
+    shape[axis] = size
+    strides[axis] = 1
     return TensorSpec(dtype, tuple(shape), tuple(strides), alignment(data))
 
 
 def as_operand(array: object) -> Tensor | QuantizedTensor:
+    """Returns a tensor as it is, and another library's array as a tensor on its memory."""
     if isinstance(array, (Tensor, QuantizedTensor)):
         return array
     return borrowed(array, "tensor")
 
 
+def _describe_codes(q: QuantizedTensor) -> TensorSpec:
+    element = q.scheme.element
+    bits = format_of(element).bits
+    if bits == 8:
+        return TensorSpec(element, tuple(q.data.shape), q.data.stride(), alignment(q.data))
+    axis = axes_of(q.axis)[-1]
+    size = q.shape[axis] if q.shape else 1
+    return _packed(q.data, element, bits, axis, size)
+
+
 def describe(
     tensor: object, *, interpret_uint8_as_fp4x2: bool = False, packed_axis: int | None = None
 ) -> TensorSpec:
-    """The type, shape, strides and alignment of a tensor, or of a QuantizedTensor's codes.
+    """Returns the type, shape, strides and alignment of a tensor, or a QuantizedTensor's codes.
 
     Any array that speaks DLPack will do. `packed_axis` names the axis of FP4 pairs, where several
     axes have unit stride.
     """
     tensor = as_operand(tensor)
     if isinstance(tensor, QuantizedTensor):
-        data, element = tensor.data, tensor.scheme.element
-        bits = format_of(element).bits
-        if bits == 8:
-            return TensorSpec(element, tuple(data.shape), data.stride(), alignment(data))
-        axis = axes_of(tensor.axis)[-1]
-        return _packed(data, element, bits, axis, tensor.shape[axis] if tensor.shape else 1)
+        return _describe_codes(tensor)
     check_tensor(tensor, "tensor")
     if tensor.is_conj() or tensor.is_neg():
         raise ArgumentError(
@@ -121,5 +134,6 @@ def cudnn_tensor(
                 "A torch.bool tensor takes a byte for each value, which cuDNN reads from 9.25 on. "
                 "View it as int8."
             )
-    shape, strides = list(spec.shape or [1]), list(spec.strides or [1])
+    shape = list(spec.shape or [1])  # cuDNN has no tensor without axes.
+    strides = list(spec.strides or [1])
     return graph.tensor(dim=shape, stride=strides, data_type=data_type, name=name, **options)

@@ -24,54 +24,72 @@ _MX_ELEMENTS: dict[str, object] = {
 }
 
 
-def _from_grid(t: Any) -> QuantizedTensor:
-    """Float8Tensor and Int8Tensor, whose `block_size` has an extent for each axis."""
-    if getattr(t, "act_pre_scale", None) is not None:
-        raise NoEquivalentError("This tensor is right only for inputs scaled by its act_pre_scale.")
-    shape = t.qdata.shape
-    cells = t.scale.shape if t.scale.dim() == len(shape) else [1] * len(shape)
-    sizes = t.block_size or [n // count for n, count in zip(shape, cells, strict=True)]
-    extents = [-1 if size >= n else size for size, n in zip(sizes, shape, strict=True)]
+def _block_sizes(theirs: Any) -> list[int]:
+    """Returns how far a block reaches along each axis, or else infers it from the scales."""
+    if theirs.block_size:
+        return list(theirs.block_size)
+    shape = theirs.qdata.shape
+    if theirs.scale.dim() != len(shape):
+        return list(shape)
+    return [length // blocks for length, blocks in zip(shape, theirs.scale.shape, strict=True)]
+
+
+def _block_and_axes(sizes: list[int], shape: torch.Size) -> tuple[list[int], list[int]]:
+    """Returns our block and its axes, for a block that has these sizes along all the axes."""
+    is_spanned = [size >= length for size, length in zip(sizes, shape, strict=True)]
+    if all(is_spanned):
+        return [], [-1]
     axes = [axis for axis, size in enumerate(sizes) if size != 1] or [len(shape) - 1]
-    block: Any = [extents[axis] for axis in axes]
-    if all(extent == -1 for extent in extents):
-        block, axes = (), [-1]
-    elif set(block) == {-1}:
-        block = -1
-    elif len(axes) > 2:
-        raise NoEquivalentError(f"A block spans at most two axes, but this one is {list(sizes)}.")
-    else:
-        block = [sizes[axis] for axis in axes]
-    zero_point = getattr(t, "zero_point", None)
+    if all([is_spanned[axis] for axis in axes]):
+        return [-1], axes
+    if len(axes) > 2:
+        raise NoEquivalentError(f"A block spans at most two axes, but this one is {sizes}.")
+    return [sizes[axis] for axis in axes], axes
+
+
+def _from_grid(theirs: Any) -> QuantizedTensor:
+    """Reads a Float8Tensor or an Int8Tensor, whose `block_size` has an extent for each axis."""
+    if getattr(theirs, "act_pre_scale", None) is not None:
+        raise NoEquivalentError("This tensor is right only for inputs scaled by its act_pre_scale.")
+    shape = theirs.qdata.shape
+    sizes = _block_sizes(theirs)
+    block, axes = _block_and_axes(sizes, shape)
+    grid: list[int] = []
+    if block:
+        grid = [ceil_div(length, size) for length, size in zip(shape, sizes, strict=True)]
+    zero_point = getattr(theirs, "zero_point", None)
     if zero_point is not None and not zero_point.is_meta and not zero_point.any():
         zero_point = None  # torchao stores zeros for a symmetric tensor.
-    grid = [ceil_div(n, size) for n, size in zip(shape, sizes, strict=True)] if block else []
     return QuantizedTensor(
-        t.qdata,
-        t.scale.reshape(grid),
-        Scheme(t.qdata.dtype, block, zero_point=zero_point is not None),
+        theirs.qdata,
+        theirs.scale.reshape(grid),
+        Scheme(theirs.qdata.dtype, block, zero_point=zero_point is not None),
         zero_point=None if zero_point is None else zero_point.to(torch.int8).reshape(grid),
         axis=axes,
-        dtype=t.dtype,
+        dtype=theirs.dtype,
     )
 
 
-def _from_microscaled(t: Any) -> QuantizedTensor:
-    """MXTensor and NVFP4Tensor. Their blocks run along the axis with unit stride."""
-    data, scale, global_scale = t.qdata, t.scale, getattr(t, "per_tensor_scale", None)
-    transposed = data.dim() > 1 and data.stride(-2) < data.stride(-1)
-    data, scale = (data.mT, scale.mT) if transposed else (data, scale)
-    theirs = getattr(t, "elem_dtype", torch.float4_e2m1fn_x2)
-    element = next(name for name, dtype in _MX_ELEMENTS.items() if dtype == theirs)
+def _from_microscaled(theirs: Any) -> QuantizedTensor:
+    """Reads an MXTensor or an NVFP4Tensor. Their blocks run along the axis with unit stride."""
+    data = theirs.qdata
+    scale = theirs.scale
+    global_scale = getattr(theirs, "per_tensor_scale", None)
+    is_transposed = data.dim() > 1 and data.stride(-2) < data.stride(-1)
+    if is_transposed:
+        data = data.mT
+        scale = scale.mT
+    their_element = getattr(theirs, "elem_dtype", torch.float4_e2m1fn_x2)
+    element = next(name for name, dtype in _MX_ELEMENTS.items() if dtype == their_element)
     q = QuantizedTensor(
         pack(data, 6) if format_of(element).bits == 6 else data,
-        scale.reshape(-1) if t.is_swizzled_scales else scale,
-        Scheme(element, t.block_size, scale.dtype, global_scale=global_scale is not None),
+        scale.reshape(-1) if theirs.is_swizzled_scales else scale,
+        Scheme(element, theirs.block_size, scale.dtype, global_scale=global_scale is not None),
         global_scale=global_scale,
-        dtype=t.dtype,
-        swizzled=t.is_swizzled_scales,
+        dtype=theirs.dtype,
+        swizzled=theirs.is_swizzled_scales,
     )
-    return q.mT if transposed else q
+    return q.mT if is_transposed else q
 
 
 _READERS = {
@@ -83,7 +101,7 @@ _READERS = {
 
 
 def from_torchao(tensor: Tensor) -> QuantizedTensor:
-    """The same codes and scales, in the same memory but for FP6 codes and 16-bit scales."""
+    """Returns the same codes and scales, in the same memory but for FP6 and 16-bit scales."""
     kind = type(tensor)
     if not kind.__module__.startswith("torchao") or kind.__name__ not in _READERS:
         raise ArgumentError(
@@ -93,36 +111,45 @@ def from_torchao(tensor: Tensor) -> QuantizedTensor:
 
 
 def _to_grid(q: QuantizedTensor, element: str) -> Tensor:
+    """Returns a Float8Tensor or an Int8Tensor."""
     classes = require("torchao.quantization", "torchao")
     sizes = [
-        n if e == -1 else min(e, n) for n, e in zip(q.shape, shapes.extents_of(q), strict=True)
+        length if extent == -1 else min(extent, length)
+        for length, extent in zip(q.shape, shapes.extents_of(q), strict=True)
     ]
-    grid = [n // size for n, size in zip(q.shape, sizes, strict=True)]
+    grid = [length // size for length, size in zip(q.shape, sizes, strict=True)]
     if element != "int8":
         return classes.Float8Tensor(q.data, q.scale.reshape(grid), sizes, dtype=q.dtype)
     zero_point = None if q.zero_point is None else q.zero_point.reshape(grid)
     return classes.Int8Tensor(q.data, q.scale.reshape(grid), sizes, q.dtype, zero_point)
 
 
+def _microscaled_codes(q: QuantizedTensor) -> Tensor:
+    """Returns the codes as torchao holds them: FP8 as it is, FP6 unpacked, and FP4 as bytes."""
+    bits = format_of(q.scheme.element).bits
+    if bits == 8:
+        return q.data
+    return unpack(q.data, 6) if bits == 6 else as_bytes(q.data)
+
+
 def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
+    """Returns an MXTensor or an NVFP4Tensor."""
     if q.axis != q.ndim - 1:
         upright = _to_microscaled(q.mT, element)
         return upright.t() if q.ndim == 2 else upright.transpose(-2, -1)
     # torchao tiles all the rows together, and can show only whole tiles under leading axes.
     keeps_tiles = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
     q = shapes.separated(q, shapes.retiled(q, 0 if keeps_tiles else None)).contiguous()
-    bits, block, scale = format_of(element).bits, q.scheme.block[0], q.scale
-    if keeps_tiles:
+    block = q.scheme.block[0]
+    scale = q.scale
+    if keeps_tiles:  # It shows a tile as 32 rows of 16.
         scale = scale.view(*q.shape[:-2], 32 * ceil_div(q.shape[-2], 128), -1)
-    data = q.data if bits == 8 else unpack(q.data, 6) if bits == 6 else as_bytes(q.data)
+    data = _microscaled_codes(q)
     if format_of(q.scheme.scale).has_zero:
         nvfp4 = require("torchao.prototype.mx_formats.nvfp4_tensor", "torchao")
         global_scale = q.global_scale
-        global_scale = (
-            global_scale.view(-1, 1, 1)
-            if global_scale is not None and global_scale.dim()
-            else global_scale
-        )
+        if global_scale is not None and global_scale.dim():
+            global_scale = global_scale.view(-1, 1, 1)
         return nvfp4.NVFP4Tensor(data, scale, block, q.dtype, global_scale, None, keeps_tiles)
     mx = require("torchao.prototype.mx_formats.mx_tensor", "torchao")
     preference = mx.KernelPreference.AUTO
@@ -131,32 +158,48 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
     )
 
 
+def _check_shape(q: QuantizedTensor, is_microscaled: bool) -> None:
+    """Refuses a shape that torchao cannot hold: too few axes, no values, or a ragged block."""
+    least_rank = 2 if is_microscaled else 1
+    if q.ndim < least_rank or not math.prod(q.shape):
+        raise NoEquivalentError(f"torchao has no {q.scheme} tensor of shape {tuple(q.shape)}.")
+    for length, extent in zip(q.shape, shapes.extents_of(q), strict=True):
+        is_ragged = extent != -1 and length % extent != 0
+        # Under float32 scales, one short block is the same as a block of that size.
+        if is_ragged and (is_microscaled or length > extent):
+            raise NoEquivalentError(
+                f"torchao needs whole blocks of {q.scheme.block}, but the shape is "
+                f"{tuple(q.shape)}."
+            )
+
+
+def _has_microscaled_class(q: QuantizedTensor) -> bool:
+    """Returns whether MXTensor or NVFP4Tensor holds this scheme, along this axis."""
+    element = format_of(q.scheme.element).name
+    scale = format_of(q.scheme.scale).name
+    block = q.scheme.block
+    is_mx = scale == "float8_e8m0fnu" and element in _MX_ELEMENTS
+    is_nvfp4 = (element, block, scale) == ("float4_e2m1fn", (16,), "float8_e4m3fn")
+    if not (is_mx or is_nvfp4) or len(block) != 1 or block == (-1,):
+        return False
+    if q.batch_dims and (q.batch_dims, q.ndim) != (1, 3):  # Only a stack has several global scales.
+        return False
+    most_transposable_rank = 3 if is_nvfp4 else 2
+    is_transposable = q.axis == q.ndim - 2 and q.ndim <= most_transposable_rank
+    return q.axis == q.ndim - 1 or is_transposable
+
+
 def to_torchao(q: QuantizedTensor) -> Tensor:
-    """A Float8Tensor, Int8Tensor, MXTensor or NVFP4Tensor, on the same memory where it can be."""
+    """Returns a Float8Tensor, Int8Tensor, MXTensor or NVFP4Tensor, on the same memory if it can."""
     if not isinstance(q, QuantizedTensor):
         raise ArgumentError(f"to_torchao takes a QuantizedTensor, not a {type(q).__name__}.")
-    element, scale, block = (
-        format_of(q.scheme.element),
-        format_of(q.scheme.scale).name,
-        q.scheme.block,
-    )
-    microscaled = scale != "float32"
-    extents = zip(q.shape, shapes.extents_of(q), strict=False)
-    if q.ndim < 1 + microscaled or not math.prod(q.shape):
-        raise NoEquivalentError(f"torchao has no {q.scheme} tensor of shape {tuple(q.shape)}.")
-    if any(e > 0 and n % e and (microscaled or n > e) for n, e in extents):
-        raise NoEquivalentError(
-            f"torchao needs whole blocks of {block}, but the shape is {tuple(q.shape)}."
-        )
-    if not microscaled and (
-        element.name == "int8" or (element.is_fp8 and q.data.is_floating_point())
-    ):
+    element = format_of(q.scheme.element)
+    is_microscaled = format_of(q.scheme.scale).name != "float32"
+    _check_shape(q, is_microscaled)
+    is_torchs_fp8 = element.is_fp8 and q.data.is_floating_point()
+    if not is_microscaled and (element.name == "int8" or is_torchs_fp8):
         return _to_grid(q, element.name)
-    is_mx = scale == "float8_e8m0fnu" and element.name in _MX_ELEMENTS
-    is_nvfp4 = (element.name, block, scale) == ("float4_e2m1fn", (16,), "float8_e4m3fn")
-    fits = len(block) == 1 and block != (-1,) and q.axis in (q.ndim - 2, q.ndim - 1)
-    fits &= q.axis == q.ndim - 1 or q.ndim <= 2 + is_nvfp4  # It transposes no others.
-    if (is_mx or is_nvfp4) and fits and (not q.batch_dims or (q.batch_dims, q.ndim) == (1, 3)):
+    if _has_microscaled_class(q):
         return _to_microscaled(q, element.name)
     raise NoEquivalentError(
         f"torchao has no tensor like {q}. It holds FP8 and int8 under float32 scales, and MX and "

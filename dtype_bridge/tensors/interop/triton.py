@@ -34,6 +34,7 @@ class TritonOperand(NamedTuple):
 
 
 def _check_block(block: Sequence[int], q: QuantizedTensor) -> None:
+    """Refuses a load that is not whole tiles of scales, or is more than TMA takes at once."""
     least_depth = 4 * q.scheme.block[0]
     most_depth = _LARGEST_TMA_BOX * 8 // format_of(q.element_type).bits
     depths = [depth for depth in (64, 128, 256, 512) if least_depth <= depth <= most_depth]
@@ -45,8 +46,33 @@ def _check_block(block: Sequence[int], q: QuantizedTensor) -> None:
         )
 
 
+def _codes_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """Returns the codes as TMA can read them, and the shape of one load of them."""
+    block_rows, block_depth = block
+    bits = format_of(q.element_type).bits
+    codes = q.data if bits == 8 else as_bytes(q.data)  # Triton has no FP4 type.
+    matrices = codes if q.ndim == 3 else codes[None]
+    if not is_tma_aligned(matrices, unit_axis=2):
+        codes = with_aligned_rows(codes)
+    box = [block_rows, block_depth * bits // 8]
+    return codes, [1, *box] if q.ndim == 3 else box
+
+
+def _tiles_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """Returns the swizzled scales with an axis for tiles down and across, and one load's shape.
+
+    A tile's 512 bytes are two rows, as a load is at most 256 long.
+    """
+    block_rows, block_depth = block
+    is_e8m0 = q.scheme.scale == DataType.FLOAT8_E8M0FNU
+    scales = as_bytes(q.scale) if is_e8m0 else q.scale  # Triton has no E8M0 type.
+    tile_depth = 4 * q.scheme.block[0]
+    tiles = scales.view(-1, ceil_div(q.shape[-2], 128), ceil_div(q.shape[-1], tile_depth), 2, 256)
+    return tiles, [1, block_rows // 128, block_depth // tile_depth, 2, 256]
+
+
 def triton_operand(q: QuantizedTensor, block: Sequence[int] = (128, 128)) -> TritonOperand:
-    """TMA descriptors of the codes and of the swizzled scales, and the format for `tl.dot_scaled`.
+    """Returns TMA descriptors of the codes and swizzled scales, and `tl.dot_scaled`'s format.
 
     `block` is the rows and the K that one load covers, counted in values. Both sides of a product
     come as [rows, K], so the right one may be given as `w` or as `w.mT`.
@@ -55,31 +81,18 @@ def triton_operand(q: QuantizedTensor, block: Sequence[int] = (128, 128)) -> Tri
         raise ArgumentError(
             f"triton_operand takes a QuantizedTensor with 2 or 3 axes, not {q!r:.80}."
         )
-    q = with_tiled_scales(q.mT if axes_of(q.axis)[-1] == q.ndim - 2 else q, "q")
-    scheme, bits = q.scheme, format_of(q.element_type).bits
-    if (
-        scheme.element not in DOT_SCALED_FORMATS
-        or scheme.block[0] != _DOT_SCALED_BLOCKS[scheme.scale]
-    ):
+    if axes_of(q.axis)[-1] == q.ndim - 2:
+        q = q.mT
+    q = with_tiled_scales(q, "q")
+    scheme = q.scheme
+    has_known_block = scheme.block[0] == _DOT_SCALED_BLOCKS[scheme.scale]
+    if scheme.element not in DOT_SCALED_FORMATS or not has_known_block:
         raise NoEquivalentError(f"tl.dot_scaled takes MXFP8, MXFP4 and NVFP4, and not {scheme}.")
     _check_block(block, q)
     descriptor = require("triton.tools.tensor_descriptor", "triton").TensorDescriptor
-    block_rows, block_depth = block
-
-    codes = q.data if bits == 8 else as_bytes(q.data)  # Triton has no FP4 or E8M0 type.
-    if not is_tma_aligned(codes if q.ndim == 3 else codes[None], unit_axis=2):
-        codes = with_aligned_rows(codes)
-    batch_box = [1] * (q.ndim - 2)
-    depth_bytes = block_depth * bits // 8
-    codes_box = [*batch_box, block_rows, depth_bytes]
-
-    scales = as_bytes(q.scale) if scheme.scale == DataType.FLOAT8_E8M0FNU else q.scale
-    tile_depth = 4 * scheme.block[0]
-    tiles = scales.view(-1, ceil_div(q.shape[-2], 128), ceil_div(q.shape[-1], tile_depth), 2, 256)
-    tiles_box = [1, block_rows // 128, block_depth // tile_depth, 2, 256]
     return TritonOperand(
-        codes=descriptor.from_tensor(codes, codes_box),
-        scales=descriptor.from_tensor(tiles, tiles_box),
+        codes=descriptor.from_tensor(*_codes_and_box(q, block)),
+        scales=descriptor.from_tensor(*_tiles_and_box(q, block)),
         format=DOT_SCALED_FORMATS[scheme.element],
         global_scale=q.global_scale,
     )

@@ -53,6 +53,8 @@ def test_arrays_that_torch_cannot_share_are_copied():
     ("call", "message"),
     [
         (lambda: db.from_numpy([1.0]), "not a list"),
+        (lambda: db.from_numpy(torch.ones(2)), "not a Tensor"),
+        (lambda: db.from_numpy(np.ma.ones(2)), "not a MaskedArray"),
         (lambda: db.from_numpy(np.ones(2, ml_dtypes.float8_e4m3)), "torch has no float8_e4m3"),
         (lambda: db.from_numpy(np.ones(3, ml_dtypes.float4_e2m1fn)), "multiple of 2"),
         (lambda: db.from_numpy(np.array(["a"])), "not a number format"),
@@ -63,3 +65,36 @@ def test_arrays_that_torch_cannot_share_are_copied():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(db.DTypeBridgeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["float64", "int64", "complex64", "int32", "float16"])
+def test_numpys_own_types_keep_their_values(name):
+    array = np.array([[1, -2, 3]], name)
+    tensor = db.from_numpy(array)
+    assert (tensor.dtype, tensor.tolist()) == (getattr(torch, name), [[1, -2, 3]])
+    assert np.shares_memory(db.to_numpy(tensor), array)
+
+
+def test_lazy_conjugates_and_negations_are_resolved():
+    z = torch.tensor([1 + 2j])
+    assert (db.to_numpy(z.conj()).tolist(), db.to_numpy(z.conj().imag).tolist()) == ([1 - 2j], [-2])
+
+
+def test_fp4_is_unpacked_along_its_axis_among_three():
+    array = np.arange(30, dtype=np.uint8).reshape(3, 5, 2).repeat(3, 2) % 16
+    tensor = db.from_numpy(array.view(ml_dtypes.float4_e2m1fn)).permute(2, 0, 1)
+    assert db.to_numpy(tensor).view(np.uint8).tolist() == array.transpose(2, 0, 1).tolist()
+
+
+def test_only_strides_that_torch_lacks_cause_a_copy():
+    memory = np.arange(12, dtype=np.complex64)
+    for strides, is_shared in ((0,), True), ((24,), True), ((12,), False):
+        array = np.lib.stride_tricks.as_strided(memory, (3,), strides)
+        tensor = db.from_numpy(array)
+        assert (tensor.tolist(), tensor.data_ptr() == memory.ctypes.data) == (
+            array.tolist(),
+            is_shared,
+        )
+    unaligned = np.zeros(13, np.uint8)[1:].view(np.float32)
+    assert db.from_numpy(unaligned).data_ptr() % 4 == 0
+    assert db.from_numpy(np.arange(3, dtype=np.int8)[::-1]).tolist() == [2, 1, 0]

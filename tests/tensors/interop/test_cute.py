@@ -1,6 +1,7 @@
 """cute_tensor against the real DSL, whose host functions run with no GPU."""
 
 import gc
+from unittest import mock
 
 import cutlass
 import jax.numpy as jnp
@@ -66,6 +67,7 @@ def test_types_and_layouts(device):
         assert (found.element_type, tuple(found.shape), tuple(found.stride)) == expected
 
 
+@pytest.mark.slow
 def test_the_alignment_is_the_true_one():
     seen = []
 
@@ -100,6 +102,7 @@ def widen(source: cute.Tensor, target: cute.Tensor):
     widen_row(source, target).launch(grid=(1, 1, 1), block=(source.shape[0], 1, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "arch"), [("fp8", "sm_90a"), ("nvfp4", "sm_100a")])
 def test_meta_tensors_compile_for_a_gpu(scheme, arch):
     x = torch.empty(32, 16, device="meta")
@@ -133,6 +136,26 @@ def test_a_kernel_reads_fp8_on_a_gpu():
         ),
         (lambda: db.cute_tensor(np.zeros((4, 4), np.float32)[::-1]), "negative stride"),
         (lambda: db.cute_tensor(np.zeros(4, ml_dtypes.float4_e2m1fn)), "from_numpy"),
+        (lambda: db.cute_tensor(BYTES, assumed_align=0), "not to 0"),
+        (lambda: db.cute_tensor(BYTES[:, 4:], assumed_align=3), "not to 3"),
+        (lambda: db.cute_tensor(BYTES, dynamic="m"), "True, some axes or a dict"),
+        (lambda: db.cute_tensor(BYTES, dynamic=1.0), "True, some axes or a dict"),
+        (lambda: db.cute_tensor(BYTES, dynamic=-3), "names -3"),
+        (lambda: db.cute_tensor(BYTES, dynamic=[3]), "names 3"),
+        (lambda: db.cute_tensor(BYTES, dynamic=[1.0]), "names 1.0"),
+        (lambda: db.cute_tensor(BYTES, dynamic={0: 0}), "no multiple of 0"),
+        (lambda: db.cute_tensor(BYTES, dynamic={0: -2}), "no multiple of -2"),
+        (lambda: db.cute_tensor(BYTES, dynamic={0: 2.0}), "no multiple of 2.0"),
+        (lambda: db.cute_tensor(BYTES[:2, :4], dynamic=0), "no gaps"),
+        (lambda: db.cute_tensor(BYTES[:1].expand(3, 8), dynamic=0), "no gaps"),
+        (
+            lambda: db.cute_tensor(db.quantize(torch.ones(4, 7), "nvfp4"), enable_tvm_ffi=True),
+            "in whole pairs",
+        ),
+        (
+            lambda: db.cute_tensor(PAIRS.view(-1, 1)[:2], packed_axis=1, enable_tvm_ffi=True),
+            "rows that hold one pair",
+        ),
         (lambda: db.cute_tensor([1.0]), "__dlpack__"),
     ],
 )
@@ -157,6 +180,7 @@ def test_an_empty_tensor_is_taken_as_cute_takes_it(dtype):
     assert (ours.shape, ours.element_type) == (theirs.shape, theirs.element_type)
 
 
+@pytest.mark.slow
 def test_a_fake_tensor_gives_one_to_compile_against():
     with FakeTensorMode():
         fake = torch.empty(32, 16, dtype=torch.float8_e4m3fn)
@@ -207,6 +231,7 @@ def in_order(scheme, shape, order, device):
     return db.quantize(x, scheme).data.permute(order)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enable_tvm_ffi", [False, True])
 @pytest.mark.parametrize(
     ("scheme", "first", "later", "order", "dynamic"),
@@ -242,3 +267,108 @@ def test_what_is_compiled_on_meta_runs_at_other_sizes(
         (size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)
     )
     assert layout.tolist() == [*spec.shape, last_offset]
+
+
+def symbols(sizes):
+    """A symbol is shown as its bits and what it is a multiple of."""
+    return [size if isinstance(size, int) else (size.width, size.divisibility) for size in sizes]
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+ANY_SIZE, ANY_STRIDE = (32, 1), (64, 1)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "dynamic", "shape", "strides"),
+    [
+        (meta(3, 5, 12)[..., :7], False, [3, 5, 7], [60, 12, 1]),
+        (meta(3, 5, 12)[..., :7], (), [3, 5, 7], [60, 12, 1]),
+        (meta(3, 5, 12), True, [ANY_SIZE] * 3, [ANY_STRIDE, ANY_STRIDE, 1]),
+        (meta(5, 1), True, [ANY_SIZE] * 2, [1, ANY_STRIDE]),
+        (meta(1, 1), True, [ANY_SIZE] * 2, [ANY_STRIDE, 1]),
+        (meta(12)[::2].expand(3, 6), True, [ANY_SIZE] * 2, [0, ANY_STRIDE]),
+        (meta(3, 5, 12), 0, [ANY_SIZE, 5, 12], [60, 12, 1]),
+        (meta(3, 5, 12), -3, [ANY_SIZE, 5, 12], [60, 12, 1]),
+        (meta(3, 5, 12), [-2], [3, ANY_SIZE, 12], [(64, 12), 12, 1]),
+        (meta(3, 5, 12), {2: 4}, [3, 5, (32, 4)], [(64, 20), (64, 4), 1]),
+        (meta(3, 10, 12), {1: 5, 2: 3}, [3, (32, 5), (32, 3)], [(64, 15), (64, 3), 1]),
+        (meta(3, 5, 12).permute(2, 0, 1), {0: 6}, [(32, 6), 3, 5], [1, (64, 30), (64, 6)]),
+        (meta(3, 1, 12), 0, [ANY_SIZE, 1, 12], [12, 0, 1]),
+        (meta(2, 1, 12), 1, [2, ANY_SIZE, 12], [(64, 12), 12, 1]),
+        (meta(1, 1, 12), (0, 1), [ANY_SIZE, ANY_SIZE, 12], [(64, 12), 12, 1]),
+        (meta(3, 0, 12), 0, [ANY_SIZE, 0, 12], [0, 12, 1]),
+        (meta(4, 12, dtype=torch.float8_e5m2), 1, [4, ANY_SIZE], [ANY_STRIDE, 1]),
+        (meta(4, 6, dtype=PAIRS.dtype), {0: 1, 1: 3}, [ANY_SIZE, (32, 6)], [(64, 6), 1]),
+        (db.quantize(meta(4, 24), "mxfp6"), {1: 6}, [4, (32, 12)], [(64, 12), 1]),
+        (db.quantize(meta(6), "mxfp6"), 0, [(32, 2)], [1]),
+    ],
+)
+def test_a_fake_tensor_has_symbols_where_sizes_may_change(tensor, dynamic, shape, strides):
+    fake = db.cute_tensor(tensor, dynamic=dynamic)
+    assert (symbols(fake.shape), symbols(fake.stride)) == (shape, strides)
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "sizes"),
+    [(False, (0, 0, 0)), (True, (1, 1, 1)), (2, (0, 0, 1)), ({0: 4}, (1, 0, 0))],
+)
+def test_a_real_tensor_is_marked_where_sizes_may_change(dynamic, sizes):
+    tensor = db.cute_tensor(torch.empty(3, 5, 12).permute(2, 0, 1), dynamic=dynamic)
+    assert tuple(tensor.dynamic_shapes_mask) == sizes
+
+
+@pytest.fixture
+def handed_over(monkeypatch):
+    """Returns a function that gives what the DSL is handed: labels, alignment and the switch."""
+    from_dlpack = mock.Mock()
+    monkeypatch.setattr(cute.runtime, "from_dlpack", from_dlpack)
+    monkeypatch.delenv("CUTE_DSL_ENABLE_TVM_FFI", raising=False)
+
+    def hand_over(tensor, **options):
+        db.cute_tensor(tensor, **options)
+        (export, align), keywords = from_dlpack.call_args
+        return [tuple(label) for label in export._labels], align, keywords["enable_tvm_ffi"]
+
+    return hand_over
+
+
+# In dlpack.h, unsigned integers are 1, floats 2, E5M2 is 12 and E2M1 is 17.
+@pytest.mark.parametrize(
+    ("tensor", "options", "labels"),
+    [
+        (BYTES.view(torch.float16), {}, [(2, 16, 1), (8, 4), (4, 1)]),
+        (BYTES.view(torch.float8_e5m2), {}, [(1, 8, 1), (8, 8), (8, 1)]),
+        (PAIRS[:3, :5], {}, [(1, 8, 1), (3, 10), (16, 1)]),
+        (BYTES.view(torch.float8_e5m2), {"enable_tvm_ffi": True}, [(12, 8, 1), (8, 8), (8, 1)]),
+        (PAIRS[:3, :5], {"enable_tvm_ffi": True}, [(17, 4, 2), (3, 5), (8, 1)]),
+        (PAIRS[:3, :5].mT, {"enable_tvm_ffi": True}, [(17, 4, 2), (5, 3), (1, 8)]),
+        (
+            PAIRS[:3, :5, None],
+            {"enable_tvm_ffi": True, "packed_axis": 1},
+            [(17, 4, 2), (3, 5, 1), (8, 1, 15)],
+        ),
+        (
+            PAIRS[0, :1, None],
+            {"enable_tvm_ffi": True, "packed_axis": 1},
+            [(17, 4, 2), (1, 1), (2, 1)],
+        ),
+    ],
+)
+def test_small_types_go_as_bytes_except_to_tvm_ffi(handed_over, tensor, options, labels):
+    assert handed_over(tensor, **options) == (labels, 16, bool(options))
+
+
+def test_the_dsls_variable_turns_tvm_ffi_on_for_small_types(handed_over, monkeypatch):
+    fp8 = BYTES.view(torch.float8_e5m2)
+    for value, expected in ("1", True), ("0", False), ("", False):
+        monkeypatch.setenv("CUTE_DSL_ENABLE_TVM_FFI", value)
+        assert handed_over(fp8)[2] is handed_over(PAIRS)[2] is expected
+        assert handed_over(BYTES.view(torch.float16))[2] is False
+
+
+def test_any_alignment_that_holds_may_be_assumed(handed_over):
+    assert [handed_over(BYTES, assumed_align=align)[1] for align in (1, 4, 32)] == [1, 4, 32]
+    assert handed_over(BYTES[:, 2:])[1] == 2

@@ -3,6 +3,7 @@
 import importlib
 
 import cutlass
+import numpy as np
 import pytest
 import torch
 from cuda.bindings.driver import CUstream
@@ -100,6 +101,7 @@ def five_tensors(sizes, device, **options):
     return args.a, args.b, args.sfa, args.sfb, args.c
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dynamic", "sizes"),
     [("m", (1, 384, 256, 64)), ("nk", (1, 128, 128, 192)), (True, (3, 256, 384, 128))],
@@ -114,6 +116,7 @@ def test_what_is_compiled_on_meta_takes_other_sizes(dynamic, sizes):
     assert extents.tolist() == [[batch * count] * 2 for count in counts]
 
 
+@pytest.mark.slow
 def test_tvm_ffi_takes_all_five():
     tensors, extents = (
         five_tensors((1, 128, 256, 64), "cpu", enable_tvm_ffi=True),
@@ -142,12 +145,129 @@ OUT = torch.empty(16, 32)
         ((A, B, OUT.to("meta")), "cpu, cpu and meta"),
         ((A.dequantize(), B, OUT), "must be a QuantizedTensor"),
         ((db.quantize(torch.ones(16, 64), "nvfp4", batch_dims=1), B, OUT), "for each row"),
+        ((A, B.dequantize(), OUT), "b must be a QuantizedTensor"),
+        ((A, B, [1.0]), "out must be a tensor"),
+        ((A[0], B, OUT), "at most one batch axis"),
+        ((A, B[:, 0], OUT), "at most one batch axis"),
+        ((A.reshape(1, 1, 16, 64), B, OUT), "at most one batch axis"),
+        ((A, B.mT.reshape(1, 1, 32, 64).mT, OUT), "at most one batch axis"),
+        ((A[:, :32], B, OUT), "w.mT"),
+        ((A.reshape(2, 8, 64), B.mT.reshape(4, 8, 64).mT, OUT), "batch of 2, and b one of 4"),
+        ((A.reshape(4, 4, 64), B.mT.reshape(2, 16, 64).mT, OUT), "batch of 4, and b one of 2"),
+        ((A.reshape(2, 8, 64), B, torch.empty(2, 32, 8).mT), "out must be contiguous"),
+        ((A, B, OUT[:8]), r"shape \(8, 32\), but the product has \(16, 32\)"),
+        ((A.to("meta"), B, OUT), "meta, cpu and cpu"),
+        ((testing.operands("mxfp4", 16, 32, 64)[0], B, OUT), "one block size"),
         ((A[:0], B, OUT[:0]), "empty"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, message):
     with pytest.raises(db.DTypeBridgeError, match=message):
         db.cute_gemm_args(*arguments)
+
+
+def ones(scheme, *shape, device="cpu"):
+    return db.quantize(torch.ones(shape, device=device), scheme)
+
+
+def layouts(args):
+    return [(tuple(x.shape), tuple(x.stride)) for x in (args.a, args.b, args.c)]
+
+
+def test_each_matrix_of_a_batch_comes_with_the_batch_last():
+    a, b = ones("mxfp4", 2, 130, 160), ones("mxfp4", 2, 24, 160).mT
+    args = db.cute_gemm_args(a, b, torch.empty(2, 130, 24))
+    assert (args.mnkl, args.majors, args.block, args.alpha.tolist()) == (
+        (130, 24, 160, 2),
+        ("k", "k", "n"),
+        32,
+        1,
+    )
+    assert layouts(args) == [
+        ((130, 160, 2), (160, 1, 20800)),
+        ((24, 160, 2), (160, 1, 3840)),
+        ((130, 24, 2), (24, 1, 3120)),
+    ]
+    assert (args.sfa.shape, args.sfb.shape) == ((32, 4, 2, 4, 2, 2), (32, 4, 1, 4, 2, 2))
+    with pytest.raises(AttributeError):
+        args.block = 16
+
+
+def test_a_batch_of_one_has_the_stride_of_a_whole_matrix():
+    a, b = ones("mxfp8", 12, 96), ones("mxfp8", 20, 96).mT
+    args = db.cute_gemm_args(a, b, np.empty((20, 12), np.float32).T)
+    assert [view.stride() for view in (args.torch.a, args.torch.b, args.torch.c)] == [
+        (96, 1, 1152),
+        (96, 1, 1920),
+        (1, 12, 240),
+    ]
+
+
+def test_only_byte_codes_may_stay_column_major():
+    a, w = column_major(ones("mxfp8", 48, 96)), column_major(ones("mxfp8", 80, 96))
+    args = db.cute_gemm_args(a, w.mT, torch.empty(48, 80))
+    assert (args.majors, args.torch.a.data_ptr()) == (("m", "n", "n"), a.data.data_ptr())
+    for q in column_major(ones("mxfp6", 48, 64)), column_major(ones("mxfp8", 40, 64)):
+        args = db.cute_gemm_args(q, q.mT, torch.empty(len(q.data), len(q.data)))
+        assert args.majors == ("k", "k", "n") and args.torch.a.stride(1) == 1
+
+
+@pytest.mark.parametrize("major", ["n", "m"])
+def test_an_output_of_fp4_pairs_is_counted_in_values(major):
+    pairs = torch.empty((32, 48) if major == "n" else (96, 16), dtype=torch.float4_e2m1fn_x2)
+    a, b = ones("mxfp4", 32, 64), ones("mxfp4", 96, 64).mT
+    args = db.cute_gemm_args(a, b, pairs if major == "n" else pairs.mT)
+    assert (args.c.shape, args.majors[2]) == ((32, 96, 1), major)
+
+
+def test_the_pointers_have_each_tensors_type_and_address(monkeypatch):
+    monkeypatch.setattr(cute.runtime, "make_ptr", lambda *arguments: arguments)
+    types = [cutlass.Float4E2M1FN] * 2 + [cutlass.Float8E4M3FN] * 2 + [cutlass.Float32]
+    args = db.cute_gemm_args(A, B, OUT)
+    addresses = [view.data_ptr() for view in args.torch]
+    assert list(args.pointers) == [
+        (*pair, cute.AddressSpace.generic, 16) for pair in zip(types, addresses, strict=True)
+    ]
+    on_meta = db.cute_gemm_args(A.to("meta"), B.to("meta"), OUT.to("meta"))
+    assert list(on_meta.pointers) == [(each, 0, cute.AddressSpace.gmem, 16) for each in types]
+
+
+def multiples(sizes):
+    """What each dynamic size or stride is a multiple of, and 0 for a static one."""
+    return [0 if isinstance(size, int) else size.divisibility for size in sizes]
+
+
+def on_meta(scheme, **options):
+    a, w = ones(scheme, 48, 192, device="meta"), ones(scheme, 80, 192, device="meta")
+    return db.cute_gemm_args(a, w.mT, torch.empty(80, 48, device="meta").mT, **options)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "a", "b", "sfa", "c"),
+    [
+        ("mxfp8", {}, [0, 0, 0], [0, 0, 0], [0, 0, 0, 0, 0, 0], [0, 0, 0]),
+        ("mxfp8", {"dynamic": " M"}, [1, 0, 0], [0, 0, 0], [0, 0, 1, 0, 0, 0], [4, 0, 0]),
+        ("mxfp8", {"dynamic": "nk"}, [0, 16, 0], [1, 16, 0], [0, 0, 0, 0, 1, 0], [0, 1, 0]),
+        ("mxfp6", {"dynamic": "mnkl"}, [1, 64, 1], [1, 64, 1], [0, 0, 1, 0, 1, 1], [4, 1, 1]),
+        ("nvfp4", {"dynamic": True}, [1, 32, 1], [1, 32, 1], [0, 0, 1, 0, 1, 1], [4, 1, 1]),
+    ],
+)
+def test_a_dynamic_size_with_unit_stride_keeps_rows_at_16_bytes(scheme, options, a, b, sfa, c):
+    args = on_meta(scheme, **options)
+    assert [multiples(x.shape) for x in (args.a, args.b, args.sfa, args.c)] == [a, b, sfa, c]
+
+
+def test_dynamic_strides_follow_the_order_of_each_tensors_memory():
+    args = on_meta("mxfp8", dynamic=True)
+    assert (multiples(args.a.stride), multiples(args.c.stride)) == ([16, 0, 16], [0, 4, 4])
+    assert [args.sfa.stride[axis] for axis in (0, 1, 3, 4)] == [16, 4, 1, 512]
+    assert multiples(args.sfa.stride) == [0, 0, 512, 0, 0, 512]
+
+
+@pytest.mark.parametrize("dynamic", ["mx", 1, None])
+def test_dynamic_is_a_switch_or_letters(dynamic):
+    with pytest.raises(db.ArgumentError, match="some of the letters"):
+        db.cute_gemm_args(A, B, OUT, dynamic=dynamic)
 
 
 # Kernels that others wrote compile from our arguments. On a Blackwell GPU they also run.
@@ -216,6 +336,7 @@ def test_cudnn_frontends_product_with_amax(scheme, majors, dynamic, device, tmp_
         assert amax == c.abs().max()
 
 
+@pytest.mark.slow
 def test_cudnn_frontends_swiglu(device, tmp_path):
     a, b = testing.operands("nvfp4", M, N, K, device=device)
     product, gated = (torch.empty(M, n, dtype=torch.bfloat16, device=device) for n in (N, N // 2))
@@ -242,6 +363,7 @@ def test_cudnn_frontends_swiglu(device, tmp_path):
         testing.assert_product(product, a, b)
 
 
+@pytest.mark.slow
 def test_cudnn_frontends_grouped_product(device, tmp_path):
     experts = 4
     a, b = testing.operands("mxfp8", experts * M, experts * N, K, device=device)
@@ -297,6 +419,7 @@ def test_cudnn_frontends_grouped_product(device, tmp_path):
 
 
 @pytest.mark.newest_torch
+@pytest.mark.slow
 def test_inductors_template(device, tmp_path):
     a, b = testing.operands("nvfp4", M, N, K, device=device)
     c = torch.empty(M, N, dtype=torch.bfloat16, device=device)

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from helpers import raw
 
 import dtype_bridge as db
 from dtype_bridge import testing
@@ -40,20 +41,18 @@ def cells(q):
 
 
 @pytest.mark.parametrize(("scheme", "layout"), PAIRS, ids=str)
-@pytest.mark.parametrize(
-    ("shape", "axis"),
-    [
-        ((200, 416), -1),
+def test_what_is_written_reads_back(scheme, layout):
+    for shape, axis in (
+        ((140, 416), -1),
         ((416, 130), 0),
         ((2, 37, 160), -1),
         ((9, 3, 64), -1),
+        ((3, 160, 5), 1),
         ((96,), -1),
         ((0, 64), -1),
-    ],
-)
-def test_what_is_written_reads_back(scheme, layout, shape, axis):
-    q = varied(scheme, shape, axis)
-    testing.assert_equal(wrapped(q, q.scales_as(layout), scale_layout=layout), q)
+    ):
+        q = varied(scheme, shape, axis)
+        testing.assert_equal(wrapped(q, q.scales_as(layout), scale_layout=layout), q)
 
 
 @pytest.mark.parametrize("layout", EIGHT_BIT)
@@ -138,6 +137,38 @@ Q = varied("mxfp8", (200, 96))
         ),
         (lambda: wrapped(Q, Q.scales_as("128x4").view(256, 4).mT, swizzled=True), "permuted view"),
         (lambda: wrapped(Q, Q.scales_as("8x4"), scale_layout="8x4", swizzled=True), "contradicts"),
+        (
+            lambda: wrapped(Q, torch.ones(9), scale_layout="padded"),
+            r"are torch.float8_e8m0fnu\[256, 4\], not torch.float32\[9\].$",
+        ),
+        (lambda: wrapped(Q, torch.ones(256, 4), scale_layout="padded"), "not torch.float32"),
+        (
+            lambda: wrapped(Q, torch.ones(200, 1), scale_layout="mn_major_packed"),
+            r"are torch.int32\[200, 1\]",
+        ),
+        (
+            lambda: wrapped(Q, torch.ones(200, 4), scale_layout="mn_major"),
+            r"are torch.float32\[200, 3\]",
+        ),
+        (
+            lambda: wrapped(Q, Q.scales_as("atoms"), scale_layout="128x4"),
+            "would fit scale_layout='atoms'.$",
+        ),
+        (
+            lambda: wrapped(varied("fp8_group", (4, 128)), torch.ones(512), scale_layout="8x4"),
+            "holds 8-bit scales",
+        ),
+        (
+            lambda: wrapped(
+                varied("fp8_group", (4, 128)), torch.ones(128, 4).byte(), scale_layout="padded"
+            ),
+            "not torch.uint8",
+        ),
+        (
+            lambda: wrapped(varied("fp8", (4, 128)), torch.ones(4), scale_layout="padded"),
+            "blocks along one axis",
+        ),
+        (lambda: varied("fp8_row", (4, 3, 5), (1, 2)).scales_as("padded"), "blocks along one axis"),
         (lambda: Q.scales_as("atom"), "atoms"),
         (lambda: varied("fp8_group", (4, 128)).scales_as("128x4"), "These fit: padded, mn_major"),
         (lambda: varied("nvfp4", (4, 128)).scales_as("mn_major_packed"), "holds float8_e8m0fnu"),
@@ -147,3 +178,65 @@ Q = varied("mxfp8", (200, 96))
 def test_a_layout_that_does_not_fit_is_refused(call, message):
     with pytest.raises(db.ArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [
+        ("128x4", (2, 3, 3072)),
+        (" Atoms", (32, 4, 3, 4, 2, 6)),
+        ("8 x 4", (2, 3, 2112)),
+        ("padded", (2, 3, 384, 8)),
+        ("MN-major", (2, 3, 257, 5)),
+        ("mn_major_packed", (2, 3, 257, 2)),
+    ],
+)
+def test_each_layout_pads_a_grid_of_257_by_5_in_its_own_way(layout, shape):
+    q = varied("mxfp8", (2, 3, 257, 160))
+    assert q.scales_as(layout).shape == shape
+    testing.assert_equal(wrapped(q, q.scales_as(layout), scale_layout=layout), q)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [("atoms", (32, 4, 2, 4, 3, 1)), ("8x4", (3072,)), ("mn_major_packed", (256, 3))],
+)
+def test_a_grid_of_whole_tiles_is_not_padded(layout, shape):
+    q = varied("mxfp8", (256, 384))
+    assert q.scales_as(layout).shape == shape
+    testing.assert_equal(wrapped(q, q.scales_as(layout), scale_layout=layout), q)
+
+
+@pytest.mark.parametrize("layout", ["128x4", "atoms", "8x4"])
+@pytest.mark.parametrize("scheme", ["nvfp4", SQUARE_NVFP4], ids=str)
+def test_flat_layouts_may_hold_all_the_leading_axes_as_rows(scheme, layout):
+    q = varied(scheme, (5, 3, 96))
+    by_row = raw(q.scale).repeat_interleave(3 // q.scale.shape[1], 1).reshape(15, 6)
+    tall = db.QuantizedTensor(q.data.view(15, 48), by_row, "nvfp4", global_scale=1.0)
+    testing.assert_equal(wrapped(q, tall.scales_as(layout), scale_layout=layout), q)
+
+
+def test_swizzled_scales_are_handed_over_and_taken_as_they_are():
+    q = varied("mxfp8", (3, 5, 96), swizzle="rows")
+    assert q.scales_as("128x4") is q.scale
+    for layout in "128x4", "atoms":
+        back = wrapped(q, q.scales_as(layout), scale_layout=layout)
+        assert back.swizzled and back.scale.data_ptr() == q.scale.data_ptr()
+
+
+@pytest.mark.parametrize("height", [3, -1])
+def test_a_blocks_scale_comes_for_each_of_its_rows_and_they_have_to_agree(height):
+    q = varied(db.Scheme("e4m3", (height, 32)), (8, 96))
+    padded = q.scales_as("padded")
+    assert torch.equal(padded[:8, :3], q.scale.repeat_interleave(3 if height == 3 else 8, 0)[:8])
+    assert torch.equal(q.scales_as("mn_major"), q.scale)
+    testing.assert_equal(wrapped(q, padded, scale_layout="padded"), q)
+    padded[7, 1] *= 2
+    with pytest.raises(db.ArgumentError, match="have different scales"):
+        wrapped(q, padded, scale_layout="padded")
+
+
+def test_scales_keep_their_dtype_and_another_is_noticed():
+    assert {Q.scales_as(name).dtype for name in EIGHT_BIT[:4]} == {torch.float8_e8m0fnu}
+    with pytest.raises(db.ArgumentError, match="not torch.float8_e4m3fn"):
+        wrapped(Q, Q.scales_as("padded").view(torch.float8_e4m3fn), scale_layout="padded")

@@ -1,5 +1,7 @@
 """The arguments of scaled_mm, against torch's own results and the layouts that cuBLASLt reads."""
 
+from unittest import mock
+
 import pytest
 import torch
 from helpers import raw
@@ -7,6 +9,7 @@ from torch.nn import functional
 from torchao.prototype.mx_formats.utils import from_blocked
 
 import dtype_bridge as db
+from dtype_bridge.tensors.interop import scaled_mm
 
 PAIRS = [
     ("fp8", "fp8"), ("e5m2", "fp8"), ("fp8_row", "fp8_row"), ("fp8", "fp8_row"), ("fp8_row", "fp8"),
@@ -21,7 +24,7 @@ every_pair = pytest.mark.parametrize("pair", PAIRS, ids="{0[0]}-{0[1]}".format)
 
 
 every_size = pytest.mark.parametrize(
-    "size", [(200, 256, 384), (1, 128, 640), (4, 16, 100)], ids=str
+    "size", [(136, 144, 384), (1, 128, 640), (4, 16, 100)], ids=str
 )
 
 
@@ -62,7 +65,6 @@ def as_cublas_reads(matrix, scales, recipes):
     return values
 
 
-@pytest.mark.slow
 @every_pair
 @every_size
 def test_scaled_mm_args_hold_the_product_in_the_kernels_layout(pair, size):
@@ -95,7 +97,7 @@ def test_scaled_mm_takes_its_arguments(pair, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pair", PAIRS, ids="{0[0]}-{0[1]}".format)
-def test_scaled_mm_takes_them_on_a_card(pair):
+def test_scaled_mm_takes_them_on_a_gpu(pair):
     a, b = operands(pair, (256, 256, 384), "cuda")
     given, capability = db.scaled_mm_args(a, b), torch.cuda.get_device_capability()
     recipe = str(given["scale_recipe_a"])
@@ -114,6 +116,12 @@ Q = db.quantize(torch.ones(32, 64), "mxfp8")
     ("call", "message"),
     [
         (lambda: db.scaled_mm_args(Q, Q), "w.mT"),
+        (lambda: db.scaled_mm_args(Q[:, :32], Q.mT), "w.mT"),
+        (lambda: db.scaled_mm_args(Q[0], Q.mT), "w.mT"),
+        (lambda: db.scaled_mm_args(Q.reshape(2, 16, 64), Q[:16]), "a batch as"),
+        (lambda: db.scaled_mm_args(Q.to("meta"), Q.mT), "on one device"),
+        (lambda: db.scaled_mm_args(Q, [1.0]), "b must be a torch.Tensor"),
+        (lambda: db.scaled_mm_args(Q, torch.ones(64, 4)), "times torch.float32"),
         (lambda: db.scaled_mm_args(Q.mT, Q), "along K"),
         (lambda: db.scaled_mm_args(Q, db.quantize(Q, "mxfp4").mT), "mxfp8 times mxfp4"),
         (lambda: db.scaled_mm_args(torch.ones(4, 64), Q.mT), "float32 times"),
@@ -122,3 +130,137 @@ Q = db.quantize(torch.ones(32, 64), "mxfp8")
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(db.DTypeBridgeError, match=message):
         call()
+
+
+def ones(scheme, shape=(5, 160), dtype=torch.float32, **options):
+    return db.quantize(torch.ones(shape, dtype=dtype), scheme, **options)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "expected"),
+    [
+        ("fp8", "e5m2", ("TensorWise", "TensorWise")),
+        ("e5m2", "fp8", ("TensorWise", "TensorWise")),
+        ("fp8", "fp8_row", ("RowWise", "RowWise")),
+        ("fp8_row", "fp8_row", ("RowWise", "RowWise")),
+        ("fp8_block", "fp8_block", ("BlockWise1x128", "BlockWise128x128")),
+        ("fp8_block", "fp8_group", ("BlockWise128x128", "BlockWise1x128")),
+        ("fp8_group", "fp8_group", ("BlockWise1x128", "BlockWise1x128")),
+        ("mxfp4", "mxfp4", ("BlockWise1x32", "BlockWise1x32")),
+        ("nvfp4", "nvfp4", ("BlockWise1x16", "BlockWise1x16")),
+        ("e5m2", "e5m2", None),
+        ("int8", "fp8", None),
+        ("fp8", "int8", None),
+        ("fp8", "fp8_block", None),
+        ("fp8_group", "fp8_row", None),
+        ("mxfp4", "mxfp8", None),
+        ("mxfp4", "nvfp4", None),
+        ("mxfp6", "mxfp6", None),
+    ],
+)
+def test_the_recipes_of_each_pair(left, right, expected):
+    assert scaled_mm.recipes(ones(left), ones(right)) == expected
+
+
+def test_a_scale_for_each_row_of_a_batch_is_a_row_scale_but_a_global_one_is_not():
+    assert scaled_mm.recipes(ones("fp8", batch_dims=1), ones("fp8")) == ("RowWise", "RowWise")
+    assert scaled_mm.recipes(ones("nvfp4", batch_dims=1), ones("nvfp4")) is None
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(("start", "is_shared"), [(0, True), (12, True), (2, False), (13, False)])
+def test_a_matrix_is_copied_only_if_it_starts_off_16_bytes(device, start, is_shared):
+    matrix = torch.arange(60.0, device=device)[start : start + 15].view(3, 5)
+    assert (scaled_mm.row_major(matrix) is matrix) is is_shared
+    assert (scaled_mm.row_major(matrix, 5) is matrix) is is_shared
+    with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+        assert scaled_mm.row_major(matrix) is matrix
+
+
+@pytest.mark.parametrize(("start", "is_shared"), [(8, False), (48, True)])
+def test_the_address_counts_even_where_the_offset_is_zero(start, is_shared):
+    memory = torch.zeros(99, dtype=torch.uint8).numpy()
+    matrix = torch.from_numpy(memory[start : start + 15].reshape(3, 5))
+    assert (scaled_mm.row_major(matrix) is matrix) is is_shared
+
+
+def test_a_row_major_matrix_has_the_strides_of_one_and_zeros_for_padding():
+    matrix = torch.arange(6.0).view(3, 2).mT
+    assert scaled_mm.row_major(matrix).stride() == (3, 1)
+    assert scaled_mm.row_major(matrix, 5).tolist() == [[0, 2, 4, 0, 0], [1, 3, 5, 0, 0]]
+    for thin, strides in (torch.ones(1, 5).mT, (1, 1)), (torch.ones(5, 1).mT, (5, 1)):
+        viewed = scaled_mm.row_major(thin)
+        assert (viewed.stride(), viewed.data_ptr()) == (strides, thin.data_ptr())
+    assert scaled_mm.aligned_vector(matrix).tolist() == [0, 2, 4, 1, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("pair", "shapes", "swizzle"),
+    [
+        (("fp8", "fp8"), [(1, 1), (1, 1)], "NO_SWIZZLE"),
+        (("fp8", "fp8_row"), [(5, 1), (1, 7)], "NO_SWIZZLE"),
+        (("fp8_group", "fp8_block"), [(5, 4), (4, 1)], "NO_SWIZZLE"),
+        (("mxfp8", "mxfp8"), [(2048,), (2048,)], "SWIZZLE_32_4_4"),
+    ],
+)
+def test_each_scale_has_the_shape_and_swizzle_of_its_recipe(pair, shapes, swizzle):
+    given = db.scaled_mm_args(*operands(pair, (5, 7, 490)))
+    assert (given["mat_a"].shape, given["mat_b"].shape) == ((5, 496), (496, 7))
+    assert [given["scale_a"].shape, given["scale_b"].shape] == shapes
+    assert given["swizzle_a"].name == given["swizzle_b"].name == swizzle
+
+
+def test_codes_that_fit_are_not_copied_and_a_missing_global_scale_is_one():
+    a, b = operands(("nvfp4", db.Scheme("fp4", 16, "e4m3")), (5, 7, 96))
+    given = db.scaled_mm_args(a, b)
+    assert (given["mat_a"].data_ptr(), given["mat_b"].data_ptr()) == (
+        a.data.data_ptr(),
+        b.data.data_ptr(),
+    )
+    assert [given[name][1].tolist() for name in ("scale_a", "scale_b")] == [[a.global_scale], [1]]
+    assert [each.name for each in given["swizzle_b"]] == ["SWIZZLE_32_4_4", "NO_SWIZZLE"]
+
+
+def test_plain_fp8_has_a_scale_of_one_and_gives_bfloat16():
+    a = torch.ones(5, 16).to(torch.float8_e4m3fn)
+    given = db.scaled_mm_args(a, a.mT)
+    assert (given["scale_a"].item(), given["output_dtype"]) == (1, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("capability", "recipe"),
+    [
+        (0, "BlockWise1x128"),
+        (900, "BlockWise1x128"),
+        (1000, "BlockWise1x32"),
+        (1200, "BlockWise1x32"),
+    ],
+)
+def test_powers_of_two_are_restated_for_the_gpus_tensor_cores(monkeypatch, capability, recipe):
+    monkeypatch.setattr(scaled_mm, "capability_of", lambda device: capability)
+    q = ones(db.Scheme("e4m3", 128, "e8m0"))
+    given = db.scaled_mm_args(q, q.mT)
+    assert given["scale_recipe_a"].name == given["scale_recipe_b"].name == recipe
+
+
+@pytest.mark.parametrize(
+    ("scheme", "capability", "is_new_torch", "dtype", "expected"),
+    [
+        ("mxfp4", 0, True, torch.float16, torch.float16),
+        ("mxfp4", 1000, True, torch.float16, torch.bfloat16),
+        ("nvfp4", 1000, False, torch.float16, torch.float16),
+        ("mxfp8", 1000, False, torch.float64, torch.float32),
+        ("fp8_row", 890, False, torch.float32, torch.bfloat16),
+        ("fp8_row", 900, False, torch.float32, torch.float32),
+        ("fp8_row", 1000, False, torch.float32, torch.bfloat16),
+        ("fp8_row", 1000, True, torch.float32, torch.float32),
+        ("fp8", 1000, False, torch.float32, torch.float32),
+    ],
+)
+def test_the_output_has_the_inputs_dtype_where_torch_writes_that(
+    monkeypatch, scheme, capability, is_new_torch, dtype, expected
+):
+    monkeypatch.setattr(scaled_mm, "capability_of", lambda device: capability)
+    monkeypatch.setattr(scaled_mm, "cutlass_row_scaling_writes_any_dtype", lambda: is_new_torch)
+    q = ones(scheme, dtype=dtype)
+    assert db.scaled_mm_args(q, q.mT)["output_dtype"] == expected

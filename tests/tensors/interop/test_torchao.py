@@ -1,5 +1,8 @@
 """torchao's tensors, against torchao's own results."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
@@ -14,6 +17,7 @@ from torchao.quantization import (
 )
 
 import dtype_bridge as db
+from dtype_bridge.tensors.interop.torchao import _from_microscaled
 
 FP4, E4M3 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn
 THEIRS = [
@@ -99,3 +103,167 @@ Q = db.quantize(torch.ones(32, 64), "mxfp8")
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(db.DTypeBridgeError, match=message):
         call()
+
+
+def in_blocks(shape, sizes, scale_shape=None, named=True):
+    """A Float8Tensor whose codes are all 1, so that its values are its scales."""
+    grid = [math.ceil(length / size) for length, size in zip(shape, sizes, strict=True)]
+    scale = torch.rand(grid)
+    theirs = Float8Tensor(
+        torch.ones(shape).to(E4M3),
+        scale.reshape(grid if scale_shape is None else scale_shape),
+        sizes if named else None,
+        dtype=torch.float32,
+    )
+    for axis, size in enumerate(sizes):
+        scale = scale.repeat_interleave(size, axis).narrow(axis, 0, shape[axis])
+    return theirs, scale
+
+
+@pytest.mark.parametrize(
+    ("sizes", "block", "axis"),
+    [
+        ([6, 10, 21], (), 2),
+        ([9, 99, 99], (), 2),
+        ([1, 1, 1], (1,), 2),
+        ([1, 10, 1], (-1,), 1),
+        ([1, 10, 21], (-1,), (1, 2)),
+        ([3, 1, 1], (3,), 0),
+        ([1, 2, 7], (2, 7), (1, 2)),
+        ([1, 10, 8], (10, 8), (1, 2)),
+    ],
+)
+def test_torchaos_block_sizes_become_a_block_and_its_axes(sizes, block, axis):
+    theirs, values = in_blocks((6, 10, 21), sizes)
+    q = db.from_torchao(theirs)
+    assert (q.scheme.block, q.axis) == (block, axis)
+    assert torch.equal(q.dequantize(), values)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "scale_shape"), [([3, 7], None), ([6, 21], ()), ([6, 21], (1, 1, 1))]
+)
+def test_block_sizes_that_torchao_left_out_follow_from_the_scales(sizes, scale_shape):
+    theirs, values = in_blocks((6, 21), sizes, scale_shape, named=False)
+    assert torch.equal(db.from_torchao(theirs).dequantize(), values)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "sizes"),
+    [
+        ("fp8", (7,), [7]),
+        ("int8_row", (3, 7), [1, 7]),
+        ("fp8_block", (5, 384), [5, 128]),
+        (db.Scheme("e5m2", 1), (3, 7), [1, 1]),
+    ],
+    ids=str,
+)
+def test_a_block_is_no_larger_than_its_tensor_in_torchao(scheme, shape, sizes):
+    q = db.quantize(torch.randn(shape), scheme)
+    theirs = db.to_torchao(q)
+    assert theirs.block_size == sizes
+    assert_close(theirs.dequantize(), q.dequantize())
+
+
+def test_zero_points_that_are_all_zero_are_dropped_where_they_can_be_read():
+    theirs = Int8Tensor.from_hp(torch.randn(3, 8), PerRow())
+    for device, is_kept in ("cpu", False), ("meta", True):
+        parts = [part.to(device) for part in (theirs.qdata, theirs.scale, torch.zeros(3, 1).char())]
+        moved = Int8Tensor(*parts[:2], [1, 8], torch.float32, parts[2])
+        assert db.from_torchao(moved).scheme.zero_point is is_kept
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_swizzled", "scale_shape"),
+    [
+        ((257, 96), True, (96, 32)),
+        ((384, 96), True, (96, 32)),
+        ((3, 384, 96), True, (3, 96, 32)),
+        ((3, 192, 96), False, (3, 192, 6)),
+    ],
+)
+def test_tiles_are_kept_where_torchao_can_show_them(shape, is_swizzled, scale_shape):
+    q = db.quantize(varied(*shape), "nvfp4", swizzle=True)
+    theirs = db.to_torchao(q)
+    assert (theirs.is_swizzled_scales, theirs.scale.shape) == (is_swizzled, scale_shape)
+    assert_close(theirs.dequantize(), q.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "axis"),
+    [
+        ("nvfp4", (3, 32, 5), 1),
+        ("mxfp8", (64, 5), 0),
+        ("mxfp6", (2, 3, 5, 64), 3),
+        (db.Scheme("e3m2", 32, "e8m0"), (5, 64), 1),
+        (db.Scheme("e5m2", 16, "e8m0"), (5, 48), 1),
+    ],
+    ids=str,
+)
+def test_microscaled_tensors_of_other_ranks_axes_and_elements_come_back(scheme, shape, axis):
+    q = db.quantize(varied(*shape), scheme, axis)
+    theirs = db.to_torchao(q)
+    back = db.from_torchao(theirs)
+    assert (theirs.shape, back.scheme, back.axis) == (shape, q.scheme, axis)
+    assert torch.equal(back.dequantize(), q.dequantize())
+
+
+def test_a_microscaled_vector_is_read():
+    theirs = MXTensor.to_mx(torch.randn(1, 64), E4M3, 32)
+    vector = SimpleNamespace(
+        qdata=theirs.qdata[0],
+        scale=theirs.scale[0],
+        elem_dtype=E4M3,
+        block_size=32,
+        dtype=torch.float32,
+        is_swizzled_scales=False,
+    )
+    assert_close(_from_microscaled(vector).dequantize(), theirs.dequantize()[0])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "options", "message"),
+    [
+        ("fp8", (), {}, "no fp8 tensor of shape"),
+        ("fp8", (0, 4), {}, "no fp8 tensor of shape"),
+        ("mxfp8", (64,), {}, "no mxfp8 tensor of shape"),
+        ("fp8_group", (4, 129), {}, "whole blocks"),
+        ("mxfp8", (4, 16), {}, "whole blocks"),
+        ("mxfp8", (4, 33), {}, "whole blocks"),
+        ("uint8", (4, 64), {}, "no tensor like"),
+        ("float8_e3m4", (4, 64), {}, "no tensor like"),
+        ("fp4", (4, 64), {}, "no tensor like"),
+        (db.Scheme("int8", 32, "e8m0"), (4, 64), {}, "no tensor like"),
+        (db.Scheme("e4m3", 16, "e4m3"), (4, 64), {}, "no tensor like"),
+        (db.Scheme("fp4", 32, "e4m3"), (4, 64), {}, "no tensor like"),
+        (db.Scheme("fp4", 16, "e5m2"), (4, 64), {}, "no tensor like"),
+        (db.Scheme("e4m3", (), "e8m0"), (4, 64), {}, "no tensor like"),
+        (db.Scheme("e4m3", -1, "e8m0"), (4, 64), {}, "no tensor like"),
+        (db.Scheme("e4m3", (4, 32), "e8m0"), (4, 64), {}, "no tensor like"),
+        ("mxfp8", (3, 64, 4), {"axis": 1}, "no tensor like"),
+        ("nvfp4", (64, 3, 4), {"axis": 0}, "no tensor like"),
+        ("nvfp4", (2, 3, 64, 4), {"axis": 2}, "no tensor like"),
+        ("nvfp4", (4, 64), {"batch_dims": 1}, "no tensor like"),
+        ("nvfp4", (3, 4, 64), {"batch_dims": 2}, "no tensor like"),
+    ],
+    ids=str,
+)
+def test_what_torchao_cannot_hold_is_refused(scheme, shape, options, message):
+    with pytest.raises(db.NoEquivalentError, match=message):
+        db.to_torchao(db.quantize(torch.ones(shape), scheme, **options))
+
+
+def test_what_we_cannot_hold_is_refused():
+    with pytest.raises(
+        db.NoEquivalentError, match=r"at most two axes, but this one is \[3, 2, 7\]"
+    ):
+        db.from_torchao(in_blocks((6, 10, 21), [3, 2, 7])[0])
+    smoothed = Int8Tensor.from_hp(torch.ones(3, 8), PerRow())
+    smoothed.act_pre_scale = torch.ones(8)
+    with pytest.raises(db.NoEquivalentError, match="act_pre_scale"):
+        db.from_torchao(smoothed)
+    for impostor in type("MXTensor", (), {}), type("Other", (), {"__module__": "torchao"}):
+        with pytest.raises(db.ArgumentError, match=f"not a {impostor.__name__}"):
+            db.from_torchao(impostor())
+    with pytest.raises(db.ArgumentError, match="takes a QuantizedTensor, not a Tensor"):
+        db.to_torchao(torch.ones(3))

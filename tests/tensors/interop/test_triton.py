@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, raw
 
 import dtype_bridge as db
 from dtype_bridge import testing
@@ -17,6 +17,7 @@ TRITON_EXAMPLE = runpy.run_path(ROOT / "examples/triton_kernel.py")
 SCHEMES = ["nvfp4", "mxfp8", "mxfp4", ("mxfp8", "mxfp4")]
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize("schemes", SCHEMES, ids=str)
 def test_dot_scaled_compiles_to_the_block_scaled_instruction(schemes):
@@ -51,12 +52,97 @@ def test_a_load_through_the_descriptors_gives_a_tile_and_its_scales(scheme, shap
     assert torch.equal(grid[: len(expected), : expected.shape[1]], expected)
 
 
+def ones(scheme, *shape):
+    return db.quantize(torch.ones(shape or (4, 64)), scheme)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "block", "name", "box", "tiles", "tiles_box", "dtypes"),
+    [
+        (
+            "nvfp4",
+            (256, 512),
+            "e2m1",
+            [256, 256],
+            7,
+            [1, 2, 8, 2, 256],
+            (torch.uint8, torch.float8_e4m3fn),
+        ),
+        (
+            "nvfp4",
+            (128, 64),
+            "e2m1",
+            [128, 32],
+            7,
+            [1, 1, 1, 2, 256],
+            (torch.uint8, torch.float8_e4m3fn),
+        ),
+        ("mxfp4", (128, 256), "e2m1", [128, 128], 4, [1, 1, 2, 2, 256], (torch.uint8, torch.uint8)),
+        (
+            "mxfp8",
+            [256, 128],
+            "e4m3",
+            [256, 128],
+            4,
+            [1, 2, 1, 2, 256],
+            (torch.float8_e4m3fn, torch.uint8),
+        ),
+        (
+            db.Scheme("e5m2", 32, "e8m0"),
+            (128, 256),
+            "e5m2",
+            [128, 256],
+            4,
+            [1, 1, 2, 2, 256],
+            (torch.float8_e5m2, torch.uint8),
+        ),
+    ],
+    ids=str,
+)
+def test_the_boxes_cover_one_block_of_codes_and_its_tiles(
+    scheme, block, name, box, tiles, tiles_box, dtypes
+):
+    q = ones(scheme, 257, 416)
+    codes, scales, found_name, global_scale = db.triton_operand(q, block)
+    assert (found_name, global_scale) == (name, q.global_scale)
+    assert (codes.block_shape, scales.block_shape) == (box, tiles_box)
+    assert tuple(scales.shape) == (1, 3, tiles, 2, 256)
+    assert (codes.base.dtype, scales.base.dtype) == dtypes
+    assert codes.base.data_ptr() == q.data.data_ptr()
+
+
+def test_a_batch_is_loaded_one_matrix_at_a_time_in_blocks_of_128_by_default():
+    q = ones("mxfp8", 5, 384, 160)
+    for operand in db.triton_operand(q), db.triton_operand(q.mT):
+        assert (tuple(operand.codes.shape), operand.codes.block_shape) == (
+            (5, 384, 160),
+            [1, 128, 128],
+        )
+        assert tuple(operand.scales.shape) == (5, 3, 2, 2, 256)
+        assert operand.codes.base.data_ptr() == q.data.data_ptr()
+
+
+def test_rows_that_tma_cannot_read_are_padded_in_memory():
+    q = db.quantize(torch.randn(5, 40), "mxfp8")
+    codes = db.triton_operand(q).codes
+    assert tuple(codes.strides) == (48, 1) and torch.equal(raw(codes.base), raw(q.data))
+
+
 @pytest.mark.parametrize(
     ("q", "block", "message"),
     [
-        (db.quantize(torch.ones(16, 64), "nvfp4"), (64, 128), "128 or 256 rows"),
-        (db.quantize(torch.ones(16, 64), "nvfp4"), (128, 32), "K of"),
-        (db.quantize(torch.ones(4, 64), "mxfp6"), (128, 128), "not mxfp6"),
+        (ones("nvfp4"), (64, 128), r"128 or 256 rows and a K of \[64, 128, 256, 512\], not \(64"),
+        (ones("mxfp4"), (128, 64), r"K of \[128, 256, 512\]"),
+        (ones("mxfp8"), (128, 512), r"K of \[128, 256\]"),
+        (ones("mxfp8"), 128, "not 128"),
+        (ones("mxfp8"), (128,), "the rows and the K"),
+        (ones("mxfp8"), (128, 128, 128), "the rows and the K"),
+        (ones("mxfp6"), (128, 128), "not mxfp6"),
+        (ones(db.Scheme("fp4", 16, "e8m0")), (128, 128), "takes MXFP8, MXFP4 and NVFP4"),
+        (ones("mxfp8", 64), (128, 128), "2 or 3 axes"),
+        (ones("mxfp8", 2, 3, 4, 64), (128, 128), "2 or 3 axes"),
+        (torch.ones(4, 64), (128, 128), "takes a QuantizedTensor"),
+        (db.quantize(torch.ones(64, 3, 4), "mxfp8", 0), (128, 128), "along K"),
     ],
 )
 def test_what_dot_scaled_cannot_take_is_refused(q, block, message):
