@@ -33,7 +33,7 @@ _conversions: dict[tuple[str, int, torch.device], str] = {}
 _failures: dict[tuple[str, Hashable], str] = {}
 
 
-class _Piece(NamedTuple):
+class _PieceShape(NamedTuple):
     """A part of the tensor that has one scale. Usually it is a whole block."""
 
     height: int
@@ -52,7 +52,7 @@ def _has_padding(job: Job) -> bool:
     return padded_grid(*grid) != grid
 
 
-def _whole_block(job: Job) -> _Piece:
+def _whole_block(job: Job) -> _PieceShape:
     """Returns a piece that holds a block.
 
     Where a block spans an axis, any longer piece will do, and fewer sizes mean fewer kernels.
@@ -64,7 +64,7 @@ def _whole_block(job: Job) -> _Piece:
     if job.block_rows >= job.rows:
         tallest = max(LARGEST_BLOCK // next_power_of_two(width), height)
         height = min(next_power_of_two(job.block_rows), tallest)
-    return _Piece(height, width)
+    return _PieceShape(height, width)
 
 
 def _can_measure_blocks(job: Job) -> bool:
@@ -76,7 +76,7 @@ def _can_measure_blocks(job: Job) -> bool:
     return is_contiguous and needs_only_range and not job.swizzled
 
 
-def _piece_for(job: Job) -> _Piece | None:
+def _piece_for(job: Job) -> _PieceShape | None:
     """Returns a block, or a part of one that is too large, or None if that cannot be split."""
     block = _whole_block(job)
     if block.size <= LARGEST_BLOCK:
@@ -84,15 +84,15 @@ def _piece_for(job: Job) -> _Piece | None:
     width = min(block.width, _TILE)
     if job.rule in ("none", "given"):
         parts_stay_in_block = block.width >= job.columns or block.width % _TILE == 0
-        return _Piece(1, width) if parts_stay_in_block else None
-    return _Piece(1, width, is_measured=True) if _can_measure_blocks(job) else None
+        return _PieceShape(1, width) if parts_stay_in_block else None
+    return _PieceShape(1, width, is_measured=True) if _can_measure_blocks(job) else None
 
 
 def _count_pieces(job: Job, height: int, width: int) -> int:
     return job.batch * ceil_div(job.rows, height) * ceil_div(job.columns, width)
 
 
-def _is_flat(job: Job, piece: _Piece) -> bool:
+def _is_flat(job: Job, piece: _PieceShape) -> bool:
     """Returns whether the pieces are whole blocks that lie in a row, as their scales do."""
     block = min(job.block_rows, job.rows), min(job.block_columns, job.columns)
     if block != (1, piece.size) or job.columns % piece.size:

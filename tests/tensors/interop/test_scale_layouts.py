@@ -8,6 +8,7 @@ from helpers import raw
 
 import dtype_bridge as db
 from dtype_bridge import testing
+from dtype_bridge.tensors.interop.scale_layouts import ScaledValues, layout_hint
 
 UE8M0_GROUPS = db.Scheme("e4m3", 128, "e8m0")
 UE8M0_BLOCKS = db.Scheme("e4m3", (128, 128), "e8m0")
@@ -240,3 +241,8 @@ def test_scales_keep_their_dtype_and_another_is_noticed():
     assert {Q.scales_as(name).dtype for name in EIGHT_BIT[:4]} == {torch.float8_e8m0fnu}
     with pytest.raises(db.ArgumentError, match="not torch.float8_e4m3fn"):
         wrapped(Q, Q.scales_as("padded").view(torch.float8_e4m3fn), scale_layout="padded")
+
+
+def test_a_number_or_the_scale_of_a_whole_tensor_gets_no_hint():
+    assert layout_hint(1.0, ScaledValues((200, 96), Q.scheme, 1)) == ""
+    assert layout_hint(torch.ones(1, 1), ScaledValues((1, 96), db.Scheme("e4m3"), 1)) == ""
