@@ -127,7 +127,7 @@ class Scaler {
     if (job_.zero_points) {
       const Ints code =
           element.encode_integer(splat(-range.low / scale + 0.5f * spare), element.min);
-      job_.zero_points[cell] = uint8_t(code[0]);
+      job_.zero_points[cell] = uint8_t(code[0] & element.mask);
     }
   }
 

@@ -129,6 +129,7 @@ def test_wide_casts_keep_the_gradient():
 
 
 @pytest.mark.slow
+@pytest.mark.native
 @given(tensors(), st.sampled_from(NARROW), st.booleans())
 def test_native_casts_equal_the_reference(instruction_set, x, name, saturate):
     codes = db.encode(x, name, saturate)
@@ -138,6 +139,7 @@ def test_native_casts_equal_the_reference(instruction_set, x, name, saturate):
         assert_same_values(values, db.decode(codes, name, x.dtype))
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(
     ("bits", "columns"),
     [*[(bits, columns) for bits in range(1, 9) for columns in (8, 72)], (4, 40_000), (6, 40_000)],

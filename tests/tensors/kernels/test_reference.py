@@ -126,7 +126,7 @@ def test_each_block_follows_its_rule(job):
     ("job", "options"),
     [
         (job_for("e4m3", (1, 290, 20), (1, 8)), {}),
-        (job_for("int8", (1, 290, 20), (1, 8)), {"affine": True}),
+        (job_for("int4", (1, 290, 20), (1, 8)), {"affine": True}),
         (job_for("uint8", (1, 290, 20), (1, 8), rule="up"), {"affine": True, "seed": 3}),
         (job_for("e5m2", (1, 290, 20), (1, 8), "e8m0", "floor"), {}),
         (job_for("e2m1", (1, 290, 20), (1, 8), "e8m0", "even"), {}),
