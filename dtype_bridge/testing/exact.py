@@ -1,7 +1,7 @@
 """A tensor's exact values, read from its bytes by NumPy and ml_dtypes and not by our kernels."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 
 Codes = NDArray[np.uint8]
 Values = NDArray[np.float64]
+_Entry = TypeVar("_Entry", bound=np.generic)
 
 
 def bytes_of(tensor: Tensor) -> Codes:
@@ -100,7 +101,7 @@ def _with_rank(grid: Values, rank: int) -> Values:
     return grid.reshape(*grid.shape, *[1] * (rank - grid.ndim))
 
 
-def for_each_value(grid: Values, q: QuantizedTensor) -> Values:
+def for_each_value(grid: NDArray[_Entry], q: QuantizedTensor) -> NDArray[_Entry]:
     """Repeats each entry of a grid over its block."""
     for axis, (size, block) in enumerate(zip(q.shape, block_shape(q), strict=False)):
         if grid.shape[axis] > 1:

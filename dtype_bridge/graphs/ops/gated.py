@@ -55,7 +55,8 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
         return self.finish(options, gated, operands)
 
     def row_operands(self, options: Epilogue, operands: GatedOperands) -> tuple[int, ...]:
-        are_rows_apart = buckets.has_rows(operands[_X]) and epilogue.keeps_rows_apart(options)
+        x, *_ = operands
+        are_rows_apart = buckets.has_rows(x) and epilogue.keeps_rows_apart(options)
         return (_X,) if are_rows_apart else ()
 
     def parts(self, options: Epilogue, operands: GatedOperands) -> Iterator[Part]:
