@@ -126,7 +126,7 @@ def copy_repository(folder: Path, built: Path) -> None:
 
 
 def outcome_of(mutant: Mutant, built: Path) -> Outcome:
-    own_tests = Path("tests", *mutant.path.parts[1:-1], f"test_{mutant.path.stem.strip('_')}.py")
+    own_tests = Path("tests", *mutant.path.parts[1:-1], f"test_{mutant.path.name}")
     if not own_tests.exists():
         return Outcome.UNTESTED
     with tempfile.TemporaryDirectory() as name:

@@ -36,6 +36,17 @@ def test_no_files_import_each_other_in_a_circle():
     assert order.index("dtype_bridge.dtypes.errors") < order.index("dtype_bridge.cli.app")
 
 
+def test_the_tests_mirror_the_package():
+    tests = PACKAGE.with_name("tests")
+    untested = [
+        path
+        for path in PACKAGE.rglob("*.py")
+        if "def " in path.read_text()
+        and not (tests / path.relative_to(PACKAGE)).with_name(f"test_{path.name}").exists()
+    ]
+    assert untested == []
+
+
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
     for module, tree in TREES.items():

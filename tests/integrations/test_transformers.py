@@ -8,13 +8,13 @@ import processors
 import pytest
 import torch
 import transformers as tf
-from families import TOKENS, mixture
+from families import TOKENS
 from files import contents
-from helpers import assert_same_bits, python_with_peak, sqnr
+from helpers import assert_same_bits, sqnr
 from networks import held_bytes, llama
+from quantized_loading import load, sharded_llama
 from ranks import bytes_on_this_rank, on_ranks, whole
 
-import dtype_bridge as db
 from dtype_bridge import checkpoints, models
 from dtype_bridge.integrations.transformers import DTypeBridgeConfig
 
@@ -27,75 +27,9 @@ SIZES = {
 }
 
 
-def load(folder, *args, **options):
-    config = DTypeBridgeConfig(*args)
-    return tf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, **options)
-
-
-def gpt2():
-    return tf.GPT2LMHeadModel(tf.GPT2Config(n_embd=64, n_layer=1, n_head=4, vocab_size=96)).eval()
-
-
 @pytest.fixture
 def source(tmp_path):
-    llama(tied=False).save_pretrained(tmp_path / "source", max_shard_size="300KB")
-    processors.tokenizer().save_pretrained(tmp_path / "source")
-    return tmp_path / "source"
-
-
-@pytest.mark.parametrize(
-    ("make", "scheme", "options"),
-    [
-        (llama, "nvfp4", {}),
-        (llama, "int8_row", {"embeddings": True}),
-        (lambda: llama(tied=False), "W8A8", {"skip": ["lm_head"], "rotate": 32}),
-        (llama, "mxfp4", {"overrides": {"mlp": "bf16"}}),
-        (gpt2, "nvfp4", {}),
-        (lambda: mixture("Mixtral"), "nvfp4", {}),
-        (lambda: mixture("GptOss"), "mxfp4", {}),
-        (lambda: mixture("DeepseekV3"), "fp8_block", {}),
-    ],
-)
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
-)
-def test_the_result_is_that_of_convert_bit_for_bit(tmp_path, make, scheme, options, dtype):
-    make().save_pretrained(tmp_path)
-    auto = tf.AutoModelForCausalLM
-    config = DTypeBridgeConfig(scheme, **options)
-    loaded, info = auto.from_pretrained(
-        tmp_path, quantization_config=config, dtype=dtype, output_loading_info=True
-    )
-    assert not info["missing_keys"] and not info["unexpected_keys"]
-    expected = models.convert(auto.from_pretrained(tmp_path, dtype=dtype), scheme, **options)
-    assert_same_bits(loaded, expected)
-    assert held_bytes(loaded) == held_bytes(expected)
-    assert torch.equal(loaded(TOKENS).logits, expected(TOKENS).logits)
-
-
-def test_it_takes_a_calibrated_plan(source):
-    model = tf.AutoModelForCausalLM.from_pretrained(source)
-    plan = models.plan(model, "nvfp4", activations="nvfp4", kv_cache="fp8")
-    plan = models.calibrate(model, plan, [TOKENS])
-    loaded = load(source, plan)
-    assert_same_bits(loaded, models.convert(model, plan))
-    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
-
-
-def test_a_new_head_and_a_bare_model_are_converted_too(source):
-    config = DTypeBridgeConfig("int8_row")
-    classifier = tf.AutoModelForSequenceClassification.from_pretrained(
-        source, quantization_config=config
-    )
-    assert models.quantized_weight(classifier.score).dequantize().std() > 0.005
-    bare = tf.AutoModel.from_pretrained(source, quantization_config=config)
-    assert_same_bits(bare, classifier.model)
-
-
-def test_pickled_weights_are_converted_once_they_are_loaded(tmp_path):
-    (model := llama()).config.save_pretrained(tmp_path)
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    assert_same_bits(load(tmp_path, "nvfp4"), models.convert(model, "nvfp4"))
+    return sharded_llama(tmp_path / "source")
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "W8A8", "int4_group"])
@@ -104,15 +38,6 @@ def test_a_quantized_folder_stays_quantized(source, tmp_path, scheme):
     loaded, info = load(tmp_path / "out", output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
     assert_same_bits(loaded, checkpoints.from_pretrained(tmp_path / "out"))
-
-
-def test_a_config_that_would_do_nothing_is_an_error(source):
-    with pytest.raises(db.ArgumentError, match="not quantized. Give a scheme"):
-        load(source)
-    with pytest.raises(db.ArgumentError, match="need a scheme"):
-        DTypeBridgeConfig(skip=["lm_head"])
-    with pytest.raises(db.UnknownTypeError, match="nvfp4"):
-        DTypeBridgeConfig("nvpf4")
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
@@ -127,14 +52,6 @@ def test_a_device_map_that_spills_to_disk(source, tmp_path, is_quantized):
     assert torch.equal(loaded(TOKENS).logits, expected(TOKENS).logits)
     loaded.save_pretrained(tmp_path / "again")
     assert_same_bits(checkpoints.from_pretrained(tmp_path / "again"), expected)
-
-
-def test_an_automatic_device_map_counts_the_quantized_bytes(source, tmp_path):
-    expected = load(source, "nvfp4")
-    room = {"cpu": 2 * held_bytes(expected)}  # The unquantized model is five times as large.
-    loaded = load(source, "nvfp4", device_map="auto", max_memory=room, offload_folder=tmp_path)
-    assert not any(parameter.is_meta for parameter in loaded.parameters())
-    assert_same_bits(loaded, expected)
 
 
 @pytest.mark.slow
@@ -232,20 +149,3 @@ def test_sentence_transformers(tmp_path):
         for options in {}, {"quantization_config": DTypeBridgeConfig()}:
             loaded = SentenceTransformer(str(tmp_path / folder), device="cpu", model_kwargs=options)
             assert sqnr(expected, loaded.encode("user tool", convert_to_tensor=True)) > 50
-
-
-@pytest.mark.slow
-def test_the_unquantized_model_is_never_in_memory(tmp_path):
-    model = llama(hidden_size=1024, intermediate_size=2048, num_hidden_layers=16).bfloat16()
-    model.save_pretrained(tmp_path / "large")
-    llama().save_pretrained(tmp_path / "small")
-    peak = python_with_peak(f"""
-        from transformers import AutoModelForCausalLM as Auto
-        from dtype_bridge.integrations.transformers import DTypeBridgeConfig
-        def load(name):
-            config = DTypeBridgeConfig("nvfp4")
-            Auto.from_pretrained("{tmp_path}/" + name, quantization_config=config)
-        load("small")
-        print(peak_bytes_of(lambda: load("large")))
-    """)
-    assert int(peak) < 0.4 * held_bytes(model)  # NVFP4 takes 0.28 of it.
