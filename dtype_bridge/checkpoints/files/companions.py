@@ -37,12 +37,17 @@ _SUBFOLDERS = re.compile(rf"\d+_\w+|\w*tokenizer\w*|assets|{MORE_TEMPLATES}")
 _WHOLE_SUBFOLDERS = "language_model", "speaker_embeddings"  # Of Wav2Vec2 and Bark.
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+\(?\s*(\w+)", re.MULTILINE)
-_DOCUMENTS = re.compile(r"(README|LICEN[CS]E|NOTICE|USE_POLICY).*|.*\.(png|jpe?g|svg)", re.I)
+_DOCUMENTS = re.compile(r"(README|LICEN[CS]E|NOTICE|USE_POLICY).*", re.I)
+_IMAGES = re.compile(r".*\.(png|jpe?g|svg)", re.I)
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|npz|h5|msgpack|ot|tflite|onnx(_data)?)")
 # What a second copy of the model's weights is called, and what a trainer leaves beside them.
 _COPIES = re.compile(
     r"((\w*pytorch|tf|\w*flax|rust|decoder\w*|encoder|openvino)_)?model(\b|_(fp|int|q|fsdp))"
     r"|consolidated|weights?\b"
+)
+# A word in the name of a further part of a model. Any other such file may be its owner's data.
+_PARTS = re.compile(
+    r"adapter|codec|decoder|encoder|head|linear|projector|tokenizer|vae|vocoder", re.I
 )
 _TRAINING_STATE = re.compile(
     r"(optimizer|rng_state|random_states|train)\w*|(scheduler|scaler|val)\b"
@@ -108,12 +113,25 @@ def _is_models_subfolder(folder: Path) -> bool:
     return any(map(_CONFIGS.fullmatch, names)) and any(map(_WEIGHTS.fullmatch, names))
 
 
+def _is_mentioned(root: Path, path: Path) -> bool:
+    """Returns whether the model's README, configs or code name this file."""
+    texts = [
+        *root.glob("README*"),
+        *root.glob("*config.json"),
+        *root.glob("*.yaml"),
+        *code_of(root),
+    ]
+    return any(path.name in text.read_text("utf-8", "replace") for text in texts if text.is_file())
+
+
 def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
     """Returns whether a file of weights is another part of the model, such as a vocoder."""
     if _TRAINING_STATE.match(path.name):
         return False
     if path.parent == source._folder:
-        return not _COPIES.match(path.name)
+        if _COPIES.match(path.name):
+            return False
+        return bool(_PARTS.search(path.name)) or _is_mentioned(root, path)
     if path.parent == root:  # Beside a pipeline's folders lies the whole of it as one file.
         return False
     is_exported = path.suffix != ".safetensors" and any(path.parent.glob("*.safetensors"))
@@ -133,6 +151,8 @@ def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[s
         return False
     if _WEIGHTS.fullmatch(path.name):
         return _is_companion_model(source, root, path)
+    if _IMAGES.fullmatch(path.name):
+        return _is_mentioned(root, path)
     is_known = _CONFIGS.fullmatch(path.name) or _DOCUMENTS.fullmatch(path.name)
     describes_weights = path.name in _OUTDATED  # Those of a companion, which are copied.
     return bool(is_known or describes_weights or is_for_preprocessing(path))

@@ -43,10 +43,10 @@ def sorted_files(folder, *names, root=None, without=()):
     [
         (
             "README.md tokenizer.json vocoder.pt modules.json",
-            "notes.txt pytorch_model.bin optimizer.pt",
+            "notes.txt pytorch_model.bin optimizer.pt customers.pt passport.jpg",
         ),
         ("original/tokenizer.model", "original/params.json onnx/tokenizer.json runs/vocab.txt"),
-        ("speaker_embeddings/a.npy assets/logo.png", "assets/notes.txt pictures/logo.png"),
+        ("speaker_embeddings/a.npy", "assets/notes.txt assets/logo.png pictures/logo.png"),
         ("head/config.json head/model.bin head/hf_quant_config.json", "a/config.json b/model.bin"),
         (
             "2_Dense/model.safetensors 2_Dense/extra.pt",
@@ -63,6 +63,13 @@ def test_each_file_is_the_models_own_or_left_out(tmp_path, own, left_out):
     )
     own, left_out = set(own.split()), set(left_out.split())
     assert sorted_files(tmp_path, *own, *left_out, *rewritten, ".git/config") == (own, left_out)
+
+
+def test_images_and_other_weights_are_copied_if_the_model_names_them(tmp_path):
+    add_files(tmp_path, "README.md", text="![](assets/logo.png)")
+    add_files(tmp_path, "generation_config.json", text='{"voices": "voices.npz"}')
+    own, left_out = sorted_files(tmp_path, "assets/logo.png", "voices.npz", "calls.npz")
+    assert own > {"assets/logo.png", "voices.npz"} and left_out == {"calls.npz"}
 
 
 def test_a_pipelines_other_parts_are_copied_but_not_the_whole_as_one_file(tmp_path):
