@@ -1,6 +1,5 @@
 """save: a model to a folder that its own library and vLLM can load."""
 
-import itertools
 import json
 import warnings
 from collections import defaultdict
@@ -146,7 +145,7 @@ def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderCont
         cache_scales={names.on_disk(name): scale for name, scale in source.cache_scales().items()},
         compute={names.bare(name): dtype for name, dtype in source.compute_dtypes().items()},
         adapters=adapter_states,
-        caveats=list(itertools.islice(source.unsaved_features(), 1)),
+        caveats=source.unsaved_features(),
     )
 
 

@@ -134,17 +134,25 @@ class ModelSource:
             if entry.compute
         }
 
-    def unsaved_features(self) -> Iterator[str]:
-        """Yields a warning for each thing that the model does and a checkpoint cannot express."""
+    def unsaved_features(self) -> list[str]:
+        """Returns a warning for each kind of thing that a checkpoint cannot express."""
+        first_modules: dict[str, str] = {}  # By the warning, which names that module.
         for name, module in self.survey.modules.items():
-            if SCRIPT in vars(module) and vars(module)[SCRIPT].operators:
-                yield f"Quantized functional operators, as in {shown(name)}, are not written."
-            settings = vars(module).get(RECIPE_SETTINGS)
-            if settings is not None and settings.recipe.gradient is None:
-                yield (
-                    f"Layers in quantization-aware training, such as {shown(name)}, are written "
-                    "unquantized. To quantize them, call models.convert first."
-                )
-            entries = plans_of(module).values()
-            if any(entry.activations and not entry.is_quantized for entry in entries):
-                yield f"Quantized inputs on a plain weight, as in {shown(name)}, are not written."
+            for warning in _unsaved_in(module):
+                first_modules.setdefault(warning, name)
+        return [warning.format(shown(name)) for warning, name in first_modules.items()]
+
+
+def _unsaved_in(module: nn.Module) -> Iterator[str]:
+    """Yields the warnings for one module, with {} in place of its name."""
+    if SCRIPT in vars(module) and vars(module)[SCRIPT].operators:
+        yield "Quantized functional operators, as in {}, are not written."
+    settings = vars(module).get(RECIPE_SETTINGS)
+    if settings is not None and settings.recipe.gradient is None:
+        yield (
+            "Layers in quantization-aware training, such as {}, are written unquantized. "
+            "To quantize them, call models.convert first."
+        )
+    entries = plans_of(module).values()
+    if any(entry.activations and not entry.is_quantized for entry in entries):
+        yield "Quantized inputs on a plain weight, as in {}, are not written."

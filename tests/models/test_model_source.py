@@ -118,3 +118,11 @@ def test_what_a_checkpoint_cannot_express_is_named(convert, beginnings):
     assert [
         " ".join(note.split()[:2]) for note in source_of(model).unsaved_features()
     ] == beginnings
+
+
+def test_each_kind_of_loss_is_named_once():
+    model = nn.Sequential(*[nn.Linear(32, 32) for _ in range(4)])
+    training.convert(model[:2], training.Recipe(None, "mxfp4", None))
+    models.convert(model[2:], "bf16", activations="fp8_row")
+    aware, inputs = source_of(model).unsaved_features()
+    assert "training, such as 0," in aware and "plain weight, as in 2," in inputs
