@@ -59,6 +59,7 @@ class Format:
 
 
 def _format(row: dict[str, Any]) -> Format:
+    """Returns the Format for a row of the C++ table. The row's codes go to `CODES` instead."""
     fields = {key: value for key, value in row.items() if key != "codes"}
     if row["kind"] == "int":  # The header's limits are doubles, which round past 53 bits.
         magnitude_bits = row["bits"] - 1 if row["is_signed"] else row["bits"]

@@ -53,7 +53,10 @@ def _imported(
     rows: Mapping[str, str],
     read: Callable[[ModuleType], Table],
 ) -> Library:
-    """Describes a library whose types are objects, which `read` takes from its module."""
+    """Describes a library whose types are objects, which `read` takes from its module.
+
+    `rows` maps format names to the library's names. Nothing is imported until the table is built.
+    """
 
     def build() -> Table:
         loaded = require(module, package)
@@ -72,12 +75,14 @@ def _imported(
 
 
 def _numpy_types(ml_dtypes: ModuleType) -> Table:
+    """Returns NumPy's dtypes by format name. ml_dtypes supplies those that NumPy lacks."""
     numpy = require("numpy", "numpy")
     scalars = _attributes(names.NUMPY | {"bool": "bool_"}, ml_dtypes, numpy)
     return {name: numpy.dtype(scalar) for name, scalar in scalars.items()}
 
 
 def _triton_types(triton: ModuleType) -> Table:
+    """Returns Triton's dtypes by format name. They are matched by their own `name`."""
     language = triton.language
     by_name = {
         dtype.name: dtype for dtype in vars(language).values() if type(dtype) is language.dtype
@@ -103,6 +108,7 @@ def _enumerated(title: str, enum_name: str, rows: Mapping[str, tuple[str, int]])
 
 
 def _with_codes(rows: Mapping[str, str], column: str) -> dict[str, tuple[str, int]]:
+    """Returns each row as (name, number), with the number that `CODES` has under `column`."""
     return {name: (theirs, CODES[name][column]) for name, theirs in rows.items()}
 
 
@@ -115,6 +121,7 @@ class DLDataType(NamedTuple):
 
 
 def _dlpack_types() -> Table:
+    """Returns DLPack's types by format name. A negative code means that it has none."""
     return {
         name: DLDataType(codes["dlpack"], FORMATS[name].bits)
         for name, codes in CODES.items()
@@ -155,17 +162,19 @@ def _numpy_scalar_name(scalar: type) -> str:
 
 
 def _numpy_name(dtype: Any) -> str:
+    """Returns a dtype's name, or for a foreign byte order its code, such as ">f4"."""
     return str(dtype.name if dtype.isnative else dtype.str)
 
 
 def _tilelang_name(dtype: Any) -> str:
-    """Its float8_e4m3 is the GPU's own: float8_e4m3fn on NVIDIA's, and float8_e4m3fnuz on AMD's."""
-    name = str.__str__(dtype)
-    return (
-        str(dtype.as_torch())
-        if name == "float8_e4m3"
-        else name.removeprefix("custom[").removesuffix("]")
-    )
+    """Returns the name of a TileLang dtype.
+
+    Its float8_e4m3 is the GPU's own: float8_e4m3fn on NVIDIA's, and float8_e4m3fnuz on AMD's.
+    """
+    name = str.__str__(dtype)  # It is a subclass of str, and this is its plain text.
+    if name == "float8_e4m3":
+        return str(dtype.as_torch())
+    return name.removeprefix("custom[").removesuffix("]")
 
 
 class _TypeClass(NamedTuple):
@@ -199,14 +208,17 @@ _BASES = (
 
 
 def spelling(thing: object) -> tuple[str, str] | None:
-    """Returns the library that a type object is from, and its name there. Imports nothing."""
+    """Returns the library that a type object is from, and its name there. Imports nothing.
+
+    It returns None for anything but a concrete type of a built-in library that is already loaded.
+    """
     own_name = thing.__name__ if isinstance(thing, type) else None
     if own_name and getattr(sys.modules.get("warp"), own_name, None) is thing:
         return "warp", own_name  # Its types share no public class.
     candidates = _BASES if isinstance(thing, type) else _CLASSES
     for module, class_name, library, name_of in candidates:
         cls = getattr(sys.modules.get(module), class_name, None)
-        if cls is None:
+        if cls is None:  # The library is not loaded, or this version lacks the class.
             continue
         belongs = issubclass(thing, cls) if isinstance(thing, type) else isinstance(thing, cls)
         if belongs:

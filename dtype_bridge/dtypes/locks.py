@@ -19,6 +19,7 @@ class ForkSafeLock:
         self._lock.release()
 
     def _renew_after_fork(self) -> None:
+        """Replaces the lock if another thread held it, since the child has no such thread."""
         if self._lock.acquire(blocking=False):  # It is free, or the forking thread holds it.
             self._lock.release()
         else:

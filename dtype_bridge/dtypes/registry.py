@@ -63,7 +63,10 @@ _NAMES = (
 
 
 def is_text(name: object) -> bool:
-    """Some libraries' types are subclasses of str, and need not mean what we do by their text."""
+    """Returns whether this is a string to read as a name: a str, NumPy's str or a str enum.
+
+    Some libraries' types are subclasses of str, and need not mean what we do by their text.
+    """
     is_numpy_text = type(name).__module__ == "numpy"
     return type(name) is str or (
         isinstance(name, str) and (is_numpy_text or isinstance(name, enum.Enum))
@@ -75,11 +78,13 @@ def named(name: str, library: str = "") -> Format | None:
     if not is_text(name):
         return None
     key = clean(name)
+    # The library's own names come first, and then those of all libraries.
     our_name = _NAMES_BY_LIBRARY.get(library, _NAMES).get(key) or _NAMES.get(key)
     return None if our_name is None else FORMATS[our_name]
 
 
 def _library_key(library: str) -> str:
+    """Returns a user's name of a library as its key in `LIBRARIES`, and refuses an unknown one."""
     key = library.strip().lower() if isinstance(library, str) else repr(library)
     if key not in LIBRARIES:
         raise UnknownTypeError(f"Unknown library {library!r}. {suggest(key, list(LIBRARIES))}")
@@ -98,6 +103,7 @@ def table(library: str) -> Table:
 def _search(thing: object, library: str) -> Format | None:
     """Returns the format whose type in `library` is `thing`, if there is one."""
     for name, theirs in table(library).items():
+        # Only objects of related classes are compared, since a type's == may accept other things.
         related = isinstance(theirs, type(thing)) or isinstance(thing, type(theirs))
         if theirs is thing or (related and theirs == thing):
             return FORMATS[name]
@@ -105,7 +111,7 @@ def _search(thing: object, library: str) -> Format | None:
 
 
 def _search_registered(thing: object) -> Format | None:
-    """Searches the libraries that users have added, without importing any of them."""
+    """Returns the format of `thing` in a library that a user added, or None. Imports nothing."""
     for library in _registered:
         module = LIBRARIES[library].module
         is_loaded = module is None or sys.modules.get(module)
@@ -119,7 +125,7 @@ def _numpy_reading(name: str) -> object:
     import numpy
 
     is_word = re.fullmatch(r"\w{3,}", clean(name)) is not None
-    is_code = re.fullmatch(r"[<>=|]?([A-Za-z]\d{0,2}|\?)", name) is not None
+    is_code = re.fullmatch(r"[<>=|]?([A-Za-z]\d{0,2}|\?)", name) is not None  # Such as "<f4".
     if is_code or is_word:
         with contextlib.suppress(TypeError):
             return numpy.dtype(name if is_code else clean(name))
@@ -127,14 +133,18 @@ def _numpy_reading(name: str) -> object:
 
 
 def _from_name(name: str, source: str) -> Format:
-    """Returns the format of a name, as the library `source` reads it."""
+    """Returns the format of a name, as the library `source` reads it.
+
+    `source` is "" if no library was named. An unknown name raises UnknownTypeError.
+    """
     if source == "numpy" and (dtype := _numpy_reading(name.strip())) is not None:
         return _resolve(dtype, "")
     if source in _registered and (record := _search(name, source)):
         return record
     if record := named(name, source) or _search_registered(name):
         return record
-    if re.fullmatch(r"(mx|nv)fp\d|\w+_(row|block|group)", clean(name)):
+    looks_like_scheme = re.fullmatch(r"(mx|nv)fp\d|\w+_(row|block|group)", clean(name))
+    if looks_like_scheme:
         raise UnknownTypeError(
             f"{name!r} names a scheme, which has scales, and not a type. Use quantize(x, {name!r})."
         )
@@ -142,6 +152,7 @@ def _from_name(name: str, source: str) -> Format:
 
 
 def _from_code(code: int, source: str) -> Format:
+    """Returns the format that an integer code has in the library `source`, or raises."""
     if not source:
         raise UnknownTypeError(
             f"The code {code} means different types in different libraries. "
@@ -158,6 +169,7 @@ def _from_code(code: int, source: str) -> Format:
 
 
 def _from_dlpack(triple: tuple[int, ...]) -> Format:
+    """Returns the format of DLPack's (code, bits, lanes), or raises. Lanes may fill one byte."""
     code, bits, lanes = triple
     record = _search((code, bits, 1), "dlpack")
     # torch exports packed FP4 as two lanes.
@@ -174,9 +186,9 @@ def _resolve(thing: object, source: str) -> Format:
         return FORMATS[thing.name.lower()]
     if isinstance(thing, str) and is_text(thing):
         return _from_name(thing, source)
-    if isinstance(thing, Code):
+    if isinstance(thing, Code):  # A C enumerator that we made, which knows its name.
         return _from_name(thing.name, "")
-    if spelled := spelling(thing):
+    if spelled := spelling(thing):  # A type object of a built-in library.
         library, name = spelled
         if record := named(name, library):
             return record
@@ -189,7 +201,7 @@ def _resolve(thing: object, source: str) -> Format:
         return _from_dlpack(tuple(thing))
     if record := _search_registered(thing):
         return record
-    if isinstance(thing, str):
+    if isinstance(thing, str):  # A subclass that is not plain text.
         raise UnknownTypeError(
             f"{thing!r:.80} is a {type(thing).__qualname__} of a library that we do not know, "
             "which may mean "
@@ -229,13 +241,14 @@ def _bit_fields(record: Format) -> tuple[str, int, int, int]:
 def _no_equivalent(record: Format, key: str) -> str:
     """Returns the message for a format that a library lacks, with a way out if there is one."""
     library = LIBRARIES[key]
-    if record.name in library.names:
+    if record.name in library.names:  # We know its name there, so the installed version is old.
         version = getattr(sys.modules.get(library.module or ""), "__version__", "(no version)")
         return (
             f"{library.module} {version} has no {library.names[record.name]}, which later versions "
             f"have: `pip install --upgrade {library.package}`."
         )
     message = f"{library.title} has no {record.name}."
+    # Look for a float type of the library that has the same bit fields.
     for name, theirs in library.names.items():
         other = FORMATS[name]
         if record.kind == "float" and _bit_fields(record) == _bit_fields(other):
@@ -249,7 +262,7 @@ def _no_equivalent(record: Format, key: str) -> str:
 
 def _is_padded_tensor(thing: object, record: Format) -> bool:
     """Whether this is a torch tensor that spends a whole byte on each sub-byte integer."""
-    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())  # Nothing is an instance of ().
     return record.kind == "int" and record.bits < 8 and isinstance(thing, tensor_class)
 
 
@@ -259,6 +272,7 @@ def _memoized(function: _Function) -> _Function:
     def traced_call(self: object, *args: object, **kwargs: object) -> object:
         return function(*args, **kwargs)
 
+    # "cudnn" is the default library. `traced_call` is the plain Python way in, for tracers.
     memo = extension.memoized(function, _answers, "cudnn", traced_call)
     return cast(_Function, functools.update_wrapper(memo, function))
 
@@ -279,17 +293,21 @@ def library_type(
     if not interpret_uint8_as_fp4x2 and not isinstance(dtype, str):  # No name is kept by its id.
         try:
             return _answers[library][id(dtype)]
-        except (KeyError, TypeError):
+        except (KeyError, TypeError):  # It is not cached, or `library` is not hashable.
             pass
     key = _library_key(library)
     record = info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
     types = table(key)
+    # "cu" covers cuDNN, CUDA, CUTLASS and cuTile. These pack what torch gives a byte each.
     packs_integers = key.startswith("cu") or key in ("nvmath", "tilelang")
-    padded = packs_integers and _is_padded_tensor(dtype, record)
-    if padded or record.name not in types:
+    is_padded = packs_integers and _is_padded_tensor(dtype, record)
+    if is_padded or record.name not in types:
         if default is not _RAISE:
             return default
-        raise NoEquivalentError(padded_message(record) if padded else _no_equivalent(record, key))
+        raise NoEquivalentError(
+            padded_message(record) if is_padded else _no_equivalent(record, key)
+        )
+    # Only type objects are cached: a tensor must not be kept alive, and an int needs `source`.
     is_type_object = isinstance(dtype, DataType) or spelling(dtype) is not None
     if is_type_object and not interpret_uint8_as_fp4x2 and len(_kept_alive) < _MAX_KEPT_ALIVE:
         _kept_alive[id(dtype)] = dtype
@@ -298,6 +316,7 @@ def library_type(
 
 
 def padded_message(record: Format) -> str:
+    """Returns the message for a torch tensor of sub-byte integers that are not packed."""
     return (
         f"A torch.{record.name} tensor takes a byte for each value, where cuDNN, CUDA and CUTLASS "
         f'pack them. Pack it with pack(encode(x, "{record.name}"), {record.bits}), or quantize.'
@@ -331,8 +350,9 @@ def register_library(
         raise ArgumentError(f"A library's name is a non-empty string, but got {name!r}.")
 
     def build() -> Table:
-        loaded = () if module is None else (require(module, package),)
-        rows = types(*loaded) if callable(types) else types
+        # A function in `types` takes the module if one is named, and otherwise nothing.
+        arguments = () if module is None else (require(module, package),)
+        rows = types(*arguments) if callable(types) else types
         if not isinstance(rows, Mapping):
             raise ArgumentError(f"The types of {name} must be a mapping, but got {rows!r:.80}.")
         return {info(ours).name: theirs for ours, theirs in rows.items()}

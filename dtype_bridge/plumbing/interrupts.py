@@ -8,8 +8,12 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back, so that it cannot leave a model or a folder half changed."""
+    """Holds Ctrl-C back, so that it cannot leave a model or a folder half changed.
+
+    A Ctrl-C that came meanwhile is raised after the block, unless the block itself raised.
+    """
     is_main_thread = threading.current_thread() is threading.main_thread()
+    # Only the main thread can set a handler. A false one is SIG_DFL, or was not set by Python.
     if not is_main_thread or not signal.getsignal(signal.SIGINT):
         yield
         return

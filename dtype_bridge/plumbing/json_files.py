@@ -14,6 +14,7 @@ _MAX_BYTES = 256 << 20
 
 
 def as_path(path: PathLike) -> Path:
+    """Returns a user's path with `~` expanded, and refuses an empty string or another type."""
     if not isinstance(path, str | os.PathLike) or path == "":
         raise ArgumentError(f"A path is needed, not {path!r}.")
     return Path(os.path.expanduser(path))
@@ -24,12 +25,13 @@ def _refuse_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for key, value in pairs:
         first = content.setdefault(key, value)
-        if first is not value and first != value:
+        if first is not value and first != value:  # `is` lets NaN pass, which equals nothing.
             raise ValueError(f"{key!r} is given twice")
     return content
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file. One that is absent, huge or invalid is refused."""
     if not path.is_file():
         raise ArgumentError(f"There is no file {path}.")
     if path.stat().st_size > _MAX_BYTES:
@@ -45,14 +47,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_whole(path: Path, text: str) -> None:
     """Writes the file atomically: a failure leaves the old file as it was."""
-    path = path.resolve()
+    path = path.resolve()  # So that a symbolic link is written through, and not replaced.
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         draft.write_text(text, encoding="utf-8")
         if path.is_file():
             shutil.copymode(path, draft)
         draft.replace(path)
-    except OSError as error:
+    except OSError as error:  # The error should name the file, and not its draft.
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         draft.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ def linked_sets(links: Iterable[Iterable[_Member]]) -> list[list[_Member]]:
     """Returns the sets of members that some chain of links joins, in the order of first mention."""
     neighbours: dict[_Member, list[_Member]] = defaultdict(list)
     for link in map(list, links):
+        # Tying each member to the link's first, both ways, is enough to connect them all.
         for member in link:
             neighbours[member].append(link[0])
             neighbours[link[0]].append(member)

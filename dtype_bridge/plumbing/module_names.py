@@ -26,6 +26,7 @@ def composed(name: str) -> str:
 
 
 def regex(source: str, entry: str) -> re.Pattern[str]:
+    """Compiles the pattern `source`. If it is invalid, the error quotes the user's `entry`."""
     try:
         return re.compile(source)
     except (re.error, RecursionError, OverflowError) as error:

@@ -15,7 +15,11 @@ def _is_interactive() -> bool:
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None, wanted: bool = True) -> Iterator[Callable[[], None]]:
-    """Yields the function to call after each step."""
+    """Yields the function to call after each step.
+
+    It does nothing if the bar is not `wanted`, if there is no terminal or notebook, or if another
+    bar is shown already. `total` counts the steps, or is None if their number is unknown.
+    """
     if not (wanted and _is_interactive()) or _is_shown.get():
         yield lambda: None
         return

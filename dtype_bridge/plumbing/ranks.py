@@ -17,7 +17,11 @@ class Ranks(NamedTuple):
     size: int = 1
 
     def gather(self, work: Callable[[], _Result]) -> list[_Result]:
-        """Returns every rank's result. If one fails, all do, and none is left waiting."""
+        """Runs `work`, and returns every rank's result. Every rank has to call it.
+
+        If one fails, all do and none is left waiting: it raises its own error, and the others a
+        CheckpointError.
+        """
         if self.size == 1:
             return [work()]
         results: list[Any] = [None] * self.size
@@ -33,6 +37,7 @@ class Ranks(NamedTuple):
         return results
 
     def check_same_job(self, job: object) -> None:
+        """Raises unless every rank passes an equal `job`. Every rank has to call it."""
         if any(other != job for other in self.gather(lambda: job)):
             raise CheckpointError(
                 "The ranks share out one conversion, but their sources, destinations or options "
@@ -51,6 +56,11 @@ def is_first_rank() -> bool:
 
 @contextlib.contextmanager
 def joined_ranks(across_ranks: bool) -> Iterator[Ranks]:
+    """Yields this process's rank and the number of ranks, or a lone rank if there is no group.
+
+    Without `across_ranks` it is always alone. Under torchrun, it starts a process group if there is
+    none, and destroys that one afterwards.
+    """
     if not (across_ranks and distributed.is_available()):
         yield Ranks()
         return

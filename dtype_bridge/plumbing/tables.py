@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from dtype_bridge.plumbing.module_names import shown
 
+# A number that is a whole part of a dotted name. Splitting by it keeps the numbers.
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
-_NUMERIC = "SQNR", "bytes", "launches", "staged bytes", "share"
+_NUMERIC = "SQNR", "bytes", "launches", "staged bytes", "share"  # Columns that align right.
 
 
 def _spans(numbers: set[int]) -> str:
@@ -35,7 +36,10 @@ def _title(names: list[str]) -> str:
 
 
 def alike(cells: Mapping[str, Hashable]) -> Iterator[tuple[str, list[str]]]:
-    """Groups layers whose cells are equal and whose names differ only in numbers, under titles."""
+    """Groups layers whose cells are equal and whose names differ only in numbers.
+
+    `cells` maps each layer's name to its row. Each group is returned as its title and its names.
+    """
     groups = defaultdict(list)
     for name, row in cells.items():
         without_numbers = tuple(_INDEX.split(name)[::2])
@@ -58,6 +62,7 @@ def lined_up(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _aligned(column: Sequence[str]) -> list[str]:
+    """Returns a column's cells padded to one width. The first cell is its heading."""
     justify = str.rjust if column[0] in _NUMERIC else str.ljust
     width = max(map(len, column))
     return [justify(cell, width) for cell in column]

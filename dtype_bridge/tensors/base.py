@@ -41,9 +41,13 @@ class Links(NamedTuple):
 def _decoding(
     spec: QuantizedSpec, batch_dims: int, apart: int | None, memory: tuple[int, ...]
 ) -> tuple[Layout, Job]:
-    """Returns the layout and the job with which a tensor is dequantized."""
+    """Returns the layout and the job with which a tensor is dequantized.
+
+    `apart` counts the leading axes whose matrices of scales are swizzled one by one, or is None for
+    plain scales. `memory` is the order of the codes' axes in memory.
+    """
     layout = layout_of(spec.shape, spec.scheme, spec.axis, batch_dims, apart, memory)
-    return layout, layout.job(spec.scheme, "given", find_global=False, swizzled=spec.swizzled)
+    return layout, layout.job(spec.scheme, rule="given", find_global=False, swizzled=spec.swizzled)
 
 
 _cached_decoding = functools.lru_cache(maxsize=4096)(_decoding)
@@ -115,16 +119,20 @@ class QuantizedBase:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
         """Returns the same codes and scales on another device."""
+        # A dtype, or the name of one, is refused.
         if isinstance(device, torch.dtype) or (isinstance(device, str) and named(device)):
             raise ArgumentError(f"to() takes a device. For values, call dequantize({device!r}).")
+        # `None` keeps the dtype. The codes travel as bytes, which every device takes.
         moved = self._map(lambda t: as_bytes(t).to(device, None, non_blocking).view(t.dtype))
         if moved.device == self.device:
             return self
+        # The copy is no view of anything, so of its links it keeps only the gradient.
         return moved._with(_links=None)._with_proxy([self], lambda proxy: proxy.to(device))
 
     def dequantize(self, dtype: object = None) -> Tensor:
         """Returns the values, by default in the dtype that they were made from."""
         dtype = self.dtype if dtype is None else wide_float(dtype, "dtype")
+        # Swizzled scales have one axis of bytes, after those that count their matrices.
         apart = self.scale.dim() - 1 if self.swizzled else None
         decoding = _cached_decoding if backends.is_eager(self.data) else _decoding
         layout, job = decoding(self._spec, self.batch_dims, apart, tuple(memory_order(self.data)))
@@ -141,10 +149,13 @@ class QuantizedBase:
         backends.dequantize(Buffers(values, data, scale, zero_point, global_scale), job)
 
         values = layout.from_kernel(values) if self.shape else values.view(())
+        # The proxy is all -0, so adding it changes no value and only connects the gradient.
         proxy = self._proxy
         return values if proxy is None else values.add_(proxy)
 
     def _layout(self, memory: Sequence[int] | None = None) -> Layout:
+        """Returns how the kernels see it. `memory` is an order of axes to keep, if it can be."""
+        # Swizzled scales have one axis of bytes, after those that count their matrices.
         apart = self.scale.dim() - 1 if self.swizzled else None
         return layout_of(self.shape, self.scheme, self.axis, self.batch_dims, apart, memory)
 
@@ -166,7 +177,10 @@ class QuantizedBase:
 
     @property
     def _proxy(self) -> Tensor | None:
-        """What takes the gradient of the values, if one is being recorded."""
+        """What takes the gradient of the values, or None if none is being recorded.
+
+        It raises if the values were overwritten through another view.
+        """
         if self._links is None or self._links.proxy is None or not is_recording():
             return None
         check_is_current(self._links.proxy)
@@ -184,6 +198,7 @@ class QuantizedBase:
 
         `function` does to their proxies what was done to their values.
         """
+        # No source has a gradient, so any proxy that it took over from one is dropped.
         if all([q._proxy is None for q in sources]):
             return self if self._links is None else self._linked(proxy=None)
         proxies = [
@@ -204,18 +219,19 @@ Quantized = TypeVar("Quantized", bound=QuantizedBase)
 
 
 def tensors_of(q: QuantizedBase) -> list[Tensor | None]:
+    """Returns the fields that `TENSORS` names, with None for those that the scheme lacks."""
     return [q.data, q.scale, q.global_scale, q.zero_point]
 
 
 def image_formats(x: Tensor) -> tuple[torch.memory_format, torch.memory_format]:
     """Returns the memory format of `x` as a batch of images, and as one image."""
-    if x.is_contiguous() and x.dim() < 4:
+    if x.is_contiguous() and x.dim() < 4:  # A shortcut: this is never channels-last.
         return torch.contiguous_format, torch.contiguous_format
     return suggest_memory_format(x), suggest_memory_format(x[None])
 
 
 def formats_of_codes(q: QuantizedBase) -> tuple[torch.memory_format, torch.memory_format]:
-    """Returns the codes' `image_formats`, unless blocks or packing dictate their layout."""
+    """Returns the codes' `image_formats`: both contiguous if blocks or packing fix the layout."""
     if q.scheme.block or format_of(q.scheme.element).bits < 8:
         return torch.contiguous_format, torch.contiguous_format
     return image_formats(as_bytes(q.data))

@@ -63,7 +63,10 @@ def _cast_job(record: Format, bits: int, count: int, saturate: bool = True) -> J
 
 
 def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor | None) -> Tensor:
-    """Returns the codes of `x` as uint8. Each takes `bits` bits, along the last axis."""
+    """Returns the codes of `x` as uint8. Each takes `bits` bits, along the last axis.
+
+    `bits` is 8 for one code in each byte, or 4 for pairs. With a `seed`, rounding is stochastic.
+    """
     # The noise follows the index, so a stochastic result does not depend on the strides.
     keeps_memory_order = bits == 8 and seed is None
     order = storage.memory_order(x) if keeps_memory_order else list(range(x.dim()))
@@ -78,11 +81,16 @@ def _encode(x: Tensor, record: Format, bits: int, saturate: bool, seed: Tensor |
 def _decode(
     data: Tensor, record: Format, bits: int, dtype: torch.dtype, packed_axis: int | None = None
 ) -> Tensor:
-    """Returns the values of codes that take `bits` bits each, in the same order in memory."""
+    """Returns the values of codes that take `bits` bits each, in the same order in memory.
+
+    `bits` is 8, or 4 for FP4 pairs. Those lie along `packed_axis`, by default the axis with unit
+    stride, which is twice as long in the result.
+    """
     order = storage.memory_order(data)
     if bits < 8:
-        axis = storage.paired_axis(data, packed_axis)
-        order = [other for other in order if other != axis] + [axis]
+        pair_axis = storage.paired_axis(data, packed_axis)
+        # The kernel unpacks along the last axis.
+        order = [other for other in order if other != pair_axis] + [pair_axis]
     data = data.detach().view(torch.uint8).permute(order)
     shape = data.shape if bits == 8 else (*data.shape[:-1], data.shape[-1] * 8 // bits)
     values = data.new_empty(shape, dtype=dtype)
@@ -92,7 +100,7 @@ def _decode(
 
 
 def _decoding_dtype(target: torch.dtype | None) -> torch.dtype:
-    """Returns the float type to decode codes to, on their way to `target`."""
+    """Returns the dtype to decode codes to: `target` if it is in `WIDE_FLOATS`, else float32."""
     return target if target is not None and target in WIDE_FLOATS else torch.float32
 
 
@@ -101,16 +109,19 @@ def _rounded_to_odd(x: Tensor) -> Tensor:
 
     Where bits have to be dropped, the lowest one that stays is set if any of those was.
     """
-    bits = x.view(torch.int64)
+    signed = x.view(torch.int64)
     excess_mask = (1 << _EXCESS_BITS) - 1
-    is_inexact = (bits & excess_mask) != 0
-    odd = (bits & ~excess_mask) | (is_inexact.long() << _EXCESS_BITS)
+    is_inexact = (signed & excess_mask) != 0
+    rounded = (signed & ~excess_mask) | (is_inexact.long() << _EXCESS_BITS)
     fits_float64 = x.double().abs() < 2.0**_FLOAT64_PRECISION
-    return torch.where(fits_float64, bits, odd).view(x.dtype).double()
+    return torch.where(fits_float64, signed, rounded).view(x.dtype).double()
 
 
 def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
-    """Returns `x` in a float type of 16 bits or more, so that a later rounding is the only one."""
+    """Returns `x` in a float type of 16 bits or more, so that a later rounding is the only one.
+
+    Codes of 8 bits or fewer become `decode_to`. Complex numbers are refused.
+    """
     if x.dtype in WIDE_FLOATS:
         return x.resolve_neg()
     record = format_of(x.dtype)
@@ -118,6 +129,7 @@ def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
         raise ArgumentError(f"{x.dtype} has no real value. Convert `.real` or `.abs()`.")
     if is_narrow(record):
         return _decode(x, record, 4 if x.dtype == FP4_PAIRS else 8, decode_to)
+    # Only integers and bool are left.
     if record.bits == 64:
         return _rounded_to_odd(x)
     return x.to(torch.float64 if record.bits == 32 else torch.float32)
@@ -129,6 +141,7 @@ def _to_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
     if source.kind == "int" and source.bits == 64:  # torch has few operators for uint64.
         signed = x.view(torch.int64)
         if not source.is_signed:
+            # Values of 2**63 and more read as negative.
             signed = signed.masked_fill(signed < 0, _INT64_MAX)
         return signed.clamp(record.min, min(record.max, _INT64_MAX)).to(dtype)
     nearest = _to_float(x).detach().double().nan_to_num(0).round()
@@ -137,13 +150,14 @@ def _to_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
     # The largest 64-bit integer is not a float64, so it is put in after the conversion.
     overflows = nearest >= float(record.max)
     in_range = nearest.masked_fill(overflows, 0).clamp(min=float(record.min)).to(dtype)
-    bits_of_largest = _INT64_MAX if record.is_signed else -1
+    bits_of_largest = _INT64_MAX if record.is_signed else -1  # As an int64, -1 has every bit set.
     return in_range.view(torch.int64).masked_fill(overflows, bits_of_largest).view(dtype)
 
 
 def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor:
     """Converts to bool, a complex type, or a float type of 16 bits or more."""
     holds_codes = is_narrow(format_of(x.dtype))
+    # In these two cases torch's own conversion is right.
     if not holds_codes and record.kind != "float":
         return x.to(target)
     if not holds_codes and target == torch.float64 and not x.is_complex():
@@ -151,12 +165,16 @@ def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor
     values = _to_float(x, _decoding_dtype(target))
     result = values.to(target)
     if values.dtype == torch.float64 and record.bits == 16:  # torch would round twice.
+        # `to_float32` rounds to odd. Writing through detach() keeps the gradient of `result`.
         result.detach().copy_(codec.to_float32(values.detach()))
     return result
 
 
 def _round_stochastically(x: Tensor, record: Format, seed: Tensor) -> Tensor:
-    """Rounds to a format that the kernels cannot round at random. The gradient passes through."""
+    """Returns `x` rounded at random to a format that the kernels cannot round so, as float64.
+
+    The gradient passes through unchanged.
+    """
     if record.kind not in ("float", "int"):
         raise ArgumentError(f"Stochastic rounding is to floats and integers, not to {record.name}.")
     x = _to_float(x)
@@ -192,10 +210,13 @@ def cast(
     if x.dtype == target and not clamps_infinity:
         return x
     if x.dtype == FP4_PAIRS:
-        x = _decode(x, format_of(x.dtype), 4, _decoding_dtype(target), packed_axis)
+        x = _decode(
+            x, format_of(x.dtype), bits=4, dtype=_decoding_dtype(target), packed_axis=packed_axis
+        )
     seed = seed_for(x, rounding, generator)
     kernels_take_seed = is_narrow(record) and record.has_zero
     if seed is not None and not kernels_take_seed:
+        # The values then fit the format, so the conversion below rounds no further.
         x = _round_stochastically(x, record, seed)
         seed = None
     if target == FP4_PAIRS:
@@ -231,26 +252,31 @@ def decode(codes: Tensor, dtype: object, out_dtype: object = torch.float32) -> T
 def _repacking_buffers(
     tensor: Tensor, role: str, bits: int, old: int, new: int
 ) -> tuple[Tensor, Tensor]:
-    """Returns the tensor as rows of `old`-bit fields, and an empty one for `new`-bit fields."""
+    """Returns the tensor as rows of `old`-bit fields, and an empty one for `new`-bit fields.
+
+    A code has `bits` bits. One of `old` and `new` equals that, and the other is 8, for whole bytes.
+    A last axis that does not fill whole packs is refused, and `role` names the tensor in errors.
+    """
     _check_bytes(tensor, role)
     if not isinstance(bits, int) or not 1 <= bits <= 8:
         raise ArgumentError(f"A code has 1 to 8 bits, but bits is {bits!r}.")
-    multiple = storage.pack_size(bits) * bits // old
+    bits_per_pack = storage.pack_size(bits) * bits  # A pack is the fewest codes that fill bytes.
+    multiple = bits_per_pack // old
     if tensor.dim() == 0 or tensor.shape[-1] % multiple:
         raise ArgumentError(
             f"For {bits}-bit codes the last axis of {role} must be a multiple of {multiple}, "
             f"but the shape is {tuple(tensor.shape)}. Pad it with zeros."
         )
-    count = math.prod(tensor.shape[:-1])
+    row_count = math.prod(tensor.shape[:-1])
     width = tensor.shape[-1]
-    rows = tensor.detach().view(torch.uint8).contiguous().view(count, width)
-    return rows, rows.new_empty(count, width * old // new)
+    rows = tensor.detach().view(torch.uint8).contiguous().view(row_count, width)
+    return rows, rows.new_empty(row_count, width * old // new)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Packs the low `bits` of each byte along the last axis, the first code in the low bits."""
     rows, data = _repacking_buffers(codes, "codes", bits, old=bits, new=8)
-    backends.pack(rows, data, bits)
+    backends.pack(rows, data, bits)  # It fills `data`.
     return data.view(*codes.shape[:-1], data.shape[-1])
 
 
@@ -259,5 +285,5 @@ def unpack(data: Tensor, bits: int) -> Tensor:
     rows, codes = _repacking_buffers(data, "data", bits, old=8, new=bits)
     if data.dtype == FP4_PAIRS and data.numel() and data.stride(-1) != 1:
         raise ArgumentError("These FP4 pairs do not lie along the last axis. Transpose them back.")
-    backends.unpack(codes, rows, bits)
+    backends.unpack(codes, rows, bits)  # It fills `codes`.
     return codes.view(*data.shape[:-1], codes.shape[-1])

@@ -15,18 +15,22 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, as_bytes, check_tensor, hold
 
 
 def batch_dims_of(tensor_scale: object, shape: Sequence[int]) -> int:
-    """Returns how many leading axes of `shape` a user's tensor-level scale varies along."""
+    """Returns how many leading axes of `shape` a user's tensor-level scale varies along.
+
+    It is 0 for a single number, and for a scale that fits no leading axes, which the caller's check
+    of shapes then refuses.
+    """
     if not isinstance(tensor_scale, Tensor):
         return 0
-    sizes = tuple(tensor_scale.shape)
-    is_one_for_each_matrix = sizes == tuple(shape[: len(shape) - 2])
+    scale_shape = tuple(tensor_scale.shape)
+    is_one_for_each_matrix = scale_shape == tuple(shape[: len(shape) - 2])
     if tensor_scale.numel() == 1 and not is_one_for_each_matrix:
         return 0
     # It may end in axes of size 1 that only broadcast, and the last axis is never a batch's.
-    rank = min(len(sizes), max(len(shape) - 1, 0))
-    while rank and sizes[rank - 1] == 1 and shape[rank - 1] != 1:
-        rank -= 1
-    return rank if sizes[:rank] == tuple(shape[:rank]) else 0
+    batch_rank = min(len(scale_shape), max(len(shape) - 1, 0))
+    while batch_rank and scale_shape[batch_rank - 1] == 1 and shape[batch_rank - 1] != 1:
+        batch_rank -= 1
+    return batch_rank if scale_shape[:batch_rank] == tuple(shape[:batch_rank]) else 0
 
 
 def checked_codes(data: Tensor, element: Format) -> Tensor:
@@ -51,6 +55,7 @@ def shape_of_values(
 
 
 def check_pairs_are_adjacent(data: Tensor, packed_axis: int) -> None:
+    """Refuses FP4 pairs whose `packed_axis` does not have unit stride."""
     if data.dtype == FP4_PAIRS and data.numel() and data.stride(packed_axis) != 1:
         raise ArgumentError(
             f"FP4 pairs lie along the axis with unit stride, but axis is {packed_axis}, "
@@ -59,15 +64,19 @@ def check_pairs_are_adjacent(data: Tensor, packed_axis: int) -> None:
 
 
 def as_codes(tensor: Tensor, record: Format, role: str) -> Tensor:
-    """Returns a user's tensor in the dtype that we hold this format in."""
+    """Returns a user's tensor in the dtype that we hold this format in.
+
+    It has that dtype already, or holds one-byte codes as uint8, or float32 scales in 16 bits. Any
+    other is refused, and `role` names it in the error.
+    """
     wanted = holder(record)
     if wanted == torch.float32 and tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor.detach().float()
     may_be_bytes = wanted not in (torch.float32, torch.uint8)
     if tensor.dtype != wanted and not (may_be_bytes and tensor.dtype == torch.uint8):
-        carrier = " or uint8" if may_be_bytes else ""
+        alternative = " or uint8" if may_be_bytes else ""
         raise ArgumentError(
-            f"{role} holds {record.name}, so it must be {wanted}{carrier}, not {tensor.dtype}."
+            f"{role} holds {record.name}, so it must be {wanted}{alternative}, not {tensor.dtype}."
         )
     return tensor.detach().view(wanted)
 
@@ -84,15 +93,20 @@ def from_number(value: float, record: Format, role: str, device: torch.device) -
 def layout_of_tiles(
     scale: Tensor, shape: Sequence[int], scheme: Scheme, axis: Axis, batch_dims: int
 ) -> Layout:
-    """Returns the layout of swizzled scales, whose shape says which matrices share tiles."""
+    """Returns the layout of swizzled scales, whose shape says which matrices share tiles.
+
+    A layout with exactly their shape is best, and next is one with as many bytes. If none fits, it
+    returns the default, against which the caller's check of shapes fails.
+    """
     usual = layout_of(shape, scheme, axis, batch_dims)
+    # `apart` counts the leading axes whose matrices each have tiles of their own.
     most_apart_first = range(len(usual.matrices), -1, -1)
     layouts = [layout_of(shape, scheme, axis, batch_dims, apart) for apart in most_apart_first]
     for layout in layouts:
-        if layout.scale_shape(True) == scale.shape:
+        if layout.scale_shape(swizzled=True) == scale.shape:
             return layout
     for layout in layouts:
-        if math.prod(layout.scale_shape(True)) == scale.numel():
+        if math.prod(layout.scale_shape(swizzled=True)) == scale.numel():
             return layout
     return usual
 
@@ -128,6 +142,7 @@ def fitted_part(
 
 
 def check_shape(tensor: Tensor, wanted: tuple[int, ...], role: str, owner: str) -> None:
+    """Refuses any shape but `wanted`. In the error, `role` names it and `owner` its values."""
     if tuple(tensor.shape) != wanted:
         raise ArgumentError(f"For {owner}, {role} has shape {wanted}, not {tuple(tensor.shape)}.")
 

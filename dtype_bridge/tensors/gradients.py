@@ -43,14 +43,17 @@ def _blank_like(x: Tensor) -> Tensor:
 
 
 def _no_gradient(ctx: Any, grad: Tensor) -> NoReturn:
+    """Serves as the backward of `refusing_gradient`: it raises, with the saved reason."""
     raise ArgumentError(ctx.reason)
 
 
 def _keep_reason(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Saves the last argument of `refusing_gradient` for its backward."""
     *_, ctx.reason = inputs
 
 
 def _copy_of_result(y: Tensor, sources: list[Tensor], reason: str) -> Tensor:
+    """Serves as the forward of `refusing_gradient`. An operator may not return its input."""
     return y.clone()
 
 

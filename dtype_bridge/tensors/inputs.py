@@ -55,8 +55,8 @@ def check_static_scale(scale: Tensor) -> None:
 class InputQuantizer:
     """Quantizes inputs of one shape, dtype and order in memory.
 
-    It finds the first of the leaves that `leaves.py` describes. A static input's one scale, and any
-    zero point, are given to it and are the last.
+    An input's leaves are its codes, its scales, and then any global scale or zero points. A static
+    input's one scale, and any zero point, are given and come last. This computes the others.
     """
 
     def __init__(
@@ -67,6 +67,7 @@ class InputQuantizer:
         how: InputFormat,
         is_static: bool,
     ) -> None:
+        """Prepares the job. `memory` is the order of axes in memory, or None if contiguous."""
         swizzle = "rows" if how.swizzled else False
         self.request = request_for(
             shape,
@@ -80,11 +81,13 @@ class InputQuantizer:
             stochastic=False,
         )
         self.scheme = how.scheme
+        # A static scale replaces the tensor-level one. Those of blocks are found all the same.
         self.finds_scales = bool(how.scheme.block) or how.scheme.global_scale or not is_static
         self.job = self.request.job
         if is_static:
             rule = self.job.rule if self.finds_scales else "given"
             self.job = self.job._replace(rule=rule, find_global=False)
+        # Whether all leading axes are rows that lie one after another, so more can follow.
         self.has_rows = how.axis == -1 and self.request.layout.is_plain
         self.is_empty = math.prod(shape) == 0
         self.outputs = self._output_types()
@@ -103,19 +106,22 @@ class InputQuantizer:
         return outputs
 
     def _with_room(self, x: Tensor) -> list[Tensor]:
-        """Allocates with room for a bucket's rows after the last, so padding copies nothing."""
+        """Returns empty `outputs`, with spare memory so that padding their rows copies nothing.
+
+        The rows are padded up to a bucket: the next number that a kernel is built for.
+        """
         rows = math.prod(x.shape[:-1])
         padded_rows = bucket(rows)
         leaves = []
         for index, (shape, dtype) in enumerate(self.outputs):
-            count = padded_count = math.prod(shape)
+            numel = padded_numel = math.prod(shape)
             if self.job.swizzled and index == _SCALE_LEAF:  # Tiles grow by whole bands of rows.
-                band_bytes = count // ceil_div(rows, TILE_ROWS)
-                padded_count = band_bytes * ceil_div(padded_rows, TILE_ROWS)
-            elif shape:
-                padded_count = ceil_div(count * padded_rows, rows)
-            if padded_count > count:
-                leaves.append(x.new_empty(padded_count, dtype=dtype)[:count].view(shape))
+                band_bytes = numel // ceil_div(rows, TILE_ROWS)
+                padded_numel = band_bytes * ceil_div(padded_rows, TILE_ROWS)
+            elif shape:  # A scalar does not grow with the rows.
+                padded_numel = ceil_div(numel * padded_rows, rows)
+            if padded_numel > numel:
+                leaves.append(x.new_empty(padded_numel, dtype=dtype)[:numel].view(shape))
             else:
                 leaves.append(x.new_empty(shape, dtype=dtype))
         return leaves
@@ -125,6 +131,7 @@ class InputQuantizer:
         layout = self.request.layout
         if layout.is_plain:
             return leaves
+        # The codes come first. Swizzled scales stay as they are, since tiles have no such axes.
         data, *scales = leaves
         if not self.job.swizzled:
             scales = [layout.from_kernel(scale) for scale in scales]
@@ -135,24 +142,27 @@ class InputQuantizer:
         return self._in_own_order([x.new_empty(size, dtype=dtype) for size, dtype in self.outputs])
 
     def found(self, x: Tensor, static: Sequence[Tensor]) -> list[Tensor]:
-        """Returns the leaves that come before the static ones. Every such layer's call runs it."""
-        if self.is_empty:
+        """Quantizes `x`, and returns the leaves that come before the static ones.
+
+        `static` is the one scale and any zero point, or is empty. Every call of a layer runs this.
+        """
+        if self.is_empty:  # No kernel runs, so the scales are set to 1 here.
             return [each.fill_(1) for each in self.blank(x)]
         if x.is_cpu or not self.has_rows:
-            found = [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
+            outputs = [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
         else:
-            found = self._with_room(x)
-        leaves = found
+            outputs = self._with_room(x)
+        leaves = outputs
         if static:
-            scale = static[0].view(torch.float32)
+            scale = static[0].view(torch.float32)  # A layer may hold it as an integer's bits.
             check_static_scale(scale)
-            leaves = [*found, scale, *static[1:]]
+            leaves = [*outputs, scale, *static[1:]]
         values = self.request.layout.to_kernel(x)
         # A hot path, so the leaves go by position: codes, scales, and then one of these two.
         zero_point = leaves[2] if self.scheme.zero_point else None
         global_scale = leaves[2] if self.scheme.global_scale else None
         backends.quantize(Buffers(values, leaves[0], leaves[1], zero_point, global_scale), self.job)
-        return self._in_own_order(found)
+        return self._in_own_order(outputs)
 
 
 _cached_quantizer = functools.lru_cache(maxsize=4096)(InputQuantizer)
@@ -167,6 +177,7 @@ def quantizer_for(x: Tensor, how: InputFormat, is_static: bool) -> InputQuantize
 
 @constant_for_compiler
 def _as_text(scheme: tuple[int, ...], axes: tuple[int, ...], swizzled: bool) -> str:
+    """Returns an InputFormat as JSON, for the operator. `scheme` is from `scheme_to_numbers`."""
     return json.dumps([scheme, axes, swizzled])
 
 
@@ -180,19 +191,22 @@ def format_from_text(text: str) -> InputFormat:
 def _run(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
     """Runs the operator. Where layers share the result, `static` has each one's scales in turn."""
     how = format_from_text(text)
-    count = static_count(how.scheme)
-    if len(static) > count and x.is_cpu:
-        numbers = [each.item() for each in static]
-        each_equals_the_next = numbers[count:] == numbers[:-count]
-        if not each_equals_the_next:
+    per_layer = static_count(how.scheme)
+    is_shared = len(static) > per_layer
+    if is_shared and x.is_cpu:  # On a GPU, reading the scales would mean waiting.
+        static_values = [each.item() for each in static]
+        # This compares each layer's values with the next layer's.
+        layers_agree = static_values[per_layer:] == static_values[:-per_layer]
+        if not layers_agree:
             raise ArgumentError(
                 "These layers were fused to share a quantized input, and their static scales have "
                 "since come to differ. Fuse the model again, or call torch.compiler.reset()."
             )
-    return quantizer_for(x, how, bool(static)).found(x, static[:count])
+    return quantizer_for(x, how, bool(static)).found(x, static[:per_layer])
 
 
 def _fake(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
+    """Returns the operator's outputs uninitialized, for tracing."""
     return quantizer_for(x, format_from_text(text), bool(static)).blank(x)
 
 
@@ -222,6 +236,7 @@ def quantized_input(
         quantizer = quantizer_for(values, how, is_static=len(static) > 0)
         found = quantizer.found(values.resolve_neg(), static)
         return from_leaves(spec, iter([*found, *static]), links)
+    # The operator takes the format as constant text, so no number in it may stay symbolic.
     numbers = specialized(scheme_to_numbers(how.scheme))
     text = _as_text(numbers, specialized(axes_of(how.axis)), how.swizzled)
     return for_operators_alone(spec, [*OPERATOR(values, static, text), *static], links)

@@ -15,6 +15,10 @@ from dtype_bridge.tensors.swizzle import swizzled_shape
 
 Axis = int | tuple[int, ...]
 
+# At least this many matrices, each with fewer than this many rows, share their tiles of scales.
+_MANY_MATRICES = 8
+_FEW_ROWS = 16
+
 
 class Layout(NamedTuple):
     """A tensor as the kernels see it: a batch of matrices, cut into blocks that share a scale."""
@@ -62,7 +66,11 @@ class Layout(NamedTuple):
         return tensor.permute(inverse(self.order)) if self._permutes(tensor.dim()) else tensor
 
     def job(self, scheme: Scheme, rule: str, find_global: bool, swizzled: bool) -> Job:
-        """Returns the description of this tensor that the kernels take."""
+        """Returns the description of this tensor that the kernels take.
+
+        `rule` finds the scales, or is "given" to read them. With `find_global`, the kernel finds
+        the global scale too.
+        """
         element = format_of(scheme.element)
         scale = format_of(scheme.scale)
         batch, rows, columns = self.matrix
@@ -86,13 +94,18 @@ class Layout(NamedTuple):
 
 
 def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis:
-    """Returns the axis counted from 0: an int, or a tuple if a block spans several axes."""
+    """Returns the axis counted from 0: an int, or a tuple if a block spans several axes.
+
+    Axes that are out of range, repeated, or more than the blocks span are refused.
+    """
     rank = max(rank, 1)  # A scalar is held as a vector.
     items = axis if isinstance(axis, Sequence) else [axis]
     try:
         given = [operator.index(item) for item in items]
     except TypeError:
+        # The check below refuses it.
         given = []
+    # An axis out of range is left out, so the next line catches it as it does a repeated one.
     axes = [number % rank for number in given if -rank <= number < rank]
     if not given or len(set(axes)) != len(given):
         raise ArgumentError(f"axis={axis!r} does not name distinct axes of a {rank}-D tensor.")
@@ -100,7 +113,8 @@ def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis
     if len(scheme.block) == 2 and len(axes) == 1 and rank > 1:
         last_other_axis = rank - 2 if axes[0] == rank - 1 else rank - 1
         axes.insert(0, last_other_axis)
-    if len(axes) > max(len(scheme.block), 1) and scheme.block != (-1,):
+    spans_any_axes = scheme.block == (-1,)  # One scale for a row, which may have several axes.
+    if len(axes) > max(len(scheme.block), 1) and not spans_any_axes:
         raise ArgumentError(f"The blocks of {scheme} do not span the {len(axes)} axes {axis}.")
     return as_axis(axes)
 
@@ -114,6 +128,7 @@ def axes_of(axis: Axis) -> tuple[int, ...]:
 
 
 def check_batch_dims(batch_dims: int, axis: Axis) -> None:
+    """Refuses a `batch_dims` that is no int, is negative, or takes in a quantized axis."""
     if type(batch_dims) is not int or not 0 <= batch_dims <= min(axes_of(axis)):
         raise ArgumentError(
             f"The batch axes come before the quantized axis {axis}, so batch_dims is from 0 to "
@@ -124,7 +139,10 @@ def check_batch_dims(batch_dims: int, axis: Axis) -> None:
 def block_extents(
     shape: Sequence[int], scheme: Scheme, axis: Axis, batch_dims: int = 0
 ) -> list[int]:
-    """Returns how far one block reaches along each axis. -1 is all the way."""
+    """Returns how far one block reaches along each axis. -1 is all the way.
+
+    With no blocks, one scale covers each tensor of the batch in the first `batch_dims` axes.
+    """
     axes = axes_of(axis)
     rank = max(len(shape), 1)
     if not scheme.block:
@@ -181,26 +199,28 @@ def layout_of(
     if batch_rank is None:
         batch_rank = _matrix_batch_rank(len(shape), scheme, axes)
     batch_rank = max(batch_rank, batch_dims)
-    sizes = [shape[dim] for dim in order]
-    matrices = tuple(sizes[:batch_rank])
-    rows = math.prod(sizes[batch_rank:-1])
-    columns = sizes[-1]
+    kernel_shape = [shape[dim] for dim in order]
+    matrices = tuple(kernel_shape[:batch_rank])
+    rows = math.prod(kernel_shape[batch_rank:-1])
+    columns = kernel_shape[-1]
 
+    # How far a block reaches along the rows and the columns. -1 is all the way.
     extents = block_extents(shape, scheme, axis)
-    width = extents[axes[-1]]
+    column_extent = extents[axes[-1]]
     if not scheme.block:
-        height = -1
+        row_extent = -1
     elif len(axes) == 1:
-        height = 1
+        row_extent = 1
     else:
-        height = extents[axes[-2]]
-    if height == width == -1 and bits == 8:  # One scale and no packing: a matrix is one long row.
+        row_extent = extents[axes[-2]]
+    if row_extent == column_extent == -1 and bits == 8:
+        # With one scale and no packing, a matrix is one long row.
         columns = rows * columns
         rows = 1
         if memory and not scheme.block and not batch_dims:
             order = list(memory)
-    block_rows = rows if height == -1 else height
-    block_columns = columns if width == -1 else width
+    block_rows = rows if row_extent == -1 else row_extent
+    block_columns = columns if column_extent == -1 else column_extent
 
     return Layout(
         order=order,
@@ -214,7 +234,11 @@ def layout_of(
 
 
 def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axis) -> int:
-    """Returns `layout_of`'s `tiled_apart` for a `swizzle`. "rows" makes all leading axes rows."""
+    """Returns how many leading axes hold matrices whose scales are swizzled one by one.
+
+    `swizzle` is True, or "rows" to make all leading axes the rows of one matrix, which gives 0. A
+    scheme that cannot be swizzled is refused.
+    """
     check_swizzle(scheme)
     if isinstance(swizzle, str):
         if swizzle.strip().lower() != "rows":
@@ -225,7 +249,7 @@ def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axi
         return 0
     *batch, rows = other_sizes
     # Many short matrices are a batch of decoding steps, whose tiles would be mostly padding.
-    is_decoding = rows < 16 and math.prod(batch) >= 8
+    is_decoding = rows < _FEW_ROWS and math.prod(batch) >= _MANY_MATRICES
     return 0 if is_decoding else len(batch)
 
 

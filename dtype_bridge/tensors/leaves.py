@@ -42,6 +42,7 @@ def for_operators_alone(
     spec: QuantizedSpec, leaves: list[Tensor], links: Links | None = None
 ) -> QuantizedTensor:
     """Wraps leaves in the dtypes that they have. Only a traced operator may be given the result."""
+    # No scheme has both a global scale and zero points, so `rest` has one leaf at most.
     data, scale, *rest = leaves
     global_scale = rest[0] if spec.scheme.global_scale else None
     zero_point = rest[0] if spec.scheme.zero_point else None

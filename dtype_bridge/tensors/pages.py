@@ -10,7 +10,10 @@ from dtype_bridge.tensors.storage import check_tensor
 
 
 def check_integers(tensor: Tensor, name: str, meaning: str, batch: int, rank: int = 1) -> None:
-    """Checks a tensor of integers for each sequence. `meaning` says what they are, in errors."""
+    """Refuses all but int32 or int64 of shape [batch], or with `rank=2` of [batch, pages].
+
+    In the error, `meaning` follows `name` and says what they are, as in "lists the pages".
+    """
     check_tensor(tensor, name)
     has_shape = tensor.dim() == rank and tensor.shape[0] == batch
     if tensor.dtype not in (torch.int32, torch.int64) or not has_shape:
@@ -26,7 +29,7 @@ def check_block_table(block_table: Tensor, batch: int) -> None:
 
 
 def capacity_of(cache_shape: Sequence[int], block_table: Tensor | None) -> int:
-    """Returns how many keys a sequence has room for."""
+    """Returns how many keys a sequence has room for, in a cache [pages, heads, slots, size]."""
     page_size = cache_shape[2]
     pages_per_sequence = 1 if block_table is None else block_table.shape[1]
     return page_size * pages_per_sequence

@@ -26,6 +26,7 @@ class _Context:
 
 
 def _flatten(q: QuantizedBase) -> tuple[list[Any], _Context]:
+    """Returns the leaves, and the context that rebuilds `q`. Export gets dtypes it can save."""
     leaves = [getattr(q, name) for name in tensor_names(q.scheme)]
     is_exported = is_exporting()
     if is_exported:
@@ -41,7 +42,9 @@ def _flatten_with_keys(q: QuantizedBase) -> tuple[list[Any], _Context]:
 
 def _parts_agree(q: QuantizedBase) -> bool:
     """Returns whether the codes, scales and zero points have the shapes that the spec calls for."""
+    # How many leading axes are swizzled matrix by matrix, or None for plain scales.
     apart = tiling_of(q)
+    # Scales with too many axes fit no layout.
     if q.batch_dims > min(axes_of(q.axis)) or (apart or 0) >= q.ndim:
         return False
     layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
@@ -58,17 +61,19 @@ def _in_shape_of_codes(q: Quantized) -> Quantized | None:
     """Returns `q` with the shape and axis that its codes imply, or None if the axis is gone."""
     old_shape = q.shape or (1,)
     added_axes = q.data.dim() - len(old_shape)
+    # Axes come and go at the front, so `added_axes` shifts the rest. It may be negative.
     axes = [axis + added_axes for axis in axes_of(q.axis)]
     if min(axes) < 0:
         return None
+    new_packed_axis = axes[-1]
     bits = format_of(q.scheme.element).bits
-    old_count = old_shape[packed_axis_of(q)]
-    byte_count = q.data.shape[axes[-1]]
+    old_code_count = old_shape[packed_axis_of(q)]
+    byte_count = q.data.shape[new_packed_axis]
     shape = list(q.data.shape)
-    if byte_count == packed_bytes(old_count, bits):  # Then any padding is still padding.
-        shape[axes[-1]] = old_count
+    if byte_count == packed_bytes(old_code_count, bits):  # Then any padding is still padding.
+        shape[new_packed_axis] = old_code_count
     else:
-        shape[axes[-1]] = byte_count * 8 // bits
+        shape[new_packed_axis] = byte_count * 8 // bits
     return q._with(shape=torch.Size(shape), axis=as_axis(axes), _links=None)
 
 
@@ -77,16 +82,22 @@ def _cuts_tiles(q: QuantizedBase, old_shape: Sequence[int]) -> bool:
     apart = tiling_of(q)
     if apart is None:
         return False
+    # The axes after the first `apart` lie within the tiles. The shapes line up at their ends.
     tiled_sizes = list(q.shape[apart:])
     return tiled_sizes != list(old_shape[len(old_shape) - len(tiled_sizes) :])
 
 
 def _refitted(q: Quantized, may_be_cut: bool) -> Quantized:
-    """Gives `q` the shape of its leaves, which may be cut, or have gained or lost leading axes."""
+    """Gives `q` the shape of its leaves, which may be cut, or have gained or lost leading axes.
+
+    It raises if the leaves make no tensor of the scheme. With `may_be_cut`, they may be views into
+    a larger tensor: a cut through tiles is then refused, and scales that it shares are marked so.
+    """
     old_shape = q.shape or (1,)
     data = q.data
     bits = format_of(q.scheme.element).bits
     if tuple(data.shape) == packed_shape(old_shape, packed_axis_of(q), bits):
+        # The shape still fits, but the leaves may have moved to another device.
         return q._with_proxy([q], lambda proxy: proxy.to(data.device))
 
     fitted = _in_shape_of_codes(q)
@@ -102,6 +113,7 @@ def _refitted(q: Quantized, may_be_cut: bool) -> Quantized:
 
 
 def _in_own_dtypes(q: Quantized) -> Quantized:
+    """Returns `q` with the bytes of an exported program viewed as its scheme's dtypes again."""
     data = from_saved(q.data, format_of(q.scheme.element))
     return q._with(data=data, scale=from_saved(q.scale, format_of(q.scheme.scale)))
 
@@ -111,7 +123,7 @@ def _unflatten(cls: type[Quantized], leaves: Iterable[Any], context: _Context) -
     parts = dict(zip(tensor_names(context.spec.scheme), leaves, strict=True))
     q = cls._assemble(context.spec, links=context.links, **parts)
     if not all(isinstance(leaf, Tensor) for leaf in parts.values()):
-        return q
+        return q  # There are no shapes to check.
     if context.is_exported:
         q = _in_own_dtypes(q)
     return _refitted(q, may_be_cut=not context.is_exported)
@@ -136,6 +148,7 @@ def _from_json(stored: dict[str, list[int]]) -> _Context:
 
 
 def register(cls: type[QuantizedBase]) -> None:
+    """Registers `cls` as a pytree node, which torch.export can also save and load."""
     register_pytree_node(
         cls,
         _flatten,

@@ -71,6 +71,7 @@ def _as_fnuz_codes(data: Tensor) -> Tensor:
 
 
 def _doubled_e8m0(codes: Tensor) -> Tensor:
+    """Returns the E8M0 codes of twice these scales. A code is an exponent, and NaN stays NaN."""
     nan_code = 255
     return torch.where(codes == nan_code, codes, codes + 1)
 
@@ -109,6 +110,7 @@ class QuantizedTensor(QuantizedBase):
         batch_dims = batch_dims_of(tensor_level_scale, shape)
         check_batch_dims(batch_dims, axis)
 
+        # Bring the scales into the order that we hold: a plain grid, or the bytes of tiles.
         scaled_values = scale_layouts.ScaledValues(shape, scheme, axis)
         if scale_layout is not None:
             scale, swizzled = _read_scale_layout(scale, scale_layout, scaled_values, swizzled)
@@ -117,15 +119,18 @@ class QuantizedTensor(QuantizedBase):
         layout = layout_of(shape, scheme, axis, batch_dims)
         if swizzled and isinstance(scale, Tensor):
             layout = layout_of_tiles(scale, shape, scheme, axis, batch_dims)
+            # Tiles may come as a permuted view, unless `scale_layout` has ordered them already.
             if scale_layout is None and scale.shape != layout.scale_shape(swizzled=True):
                 scale = in_tile_order(scale)
 
         owner = f"{scheme} values of shape {tuple(shape)}"
-        check_shape(data, layout.data, "data", owner)
+        packed_data_shape = layout.data
+        check_shape(data, packed_data_shape, "data", owner)
         check_pairs_are_adjacent(data, packed_axis)
         check_optional(scheme, "global_scale", global_scale, required=True)
         check_optional(scheme, "zero_point", zero_point, required=True)
 
+        # `fit` gives scales or zero points the dtype and the shape that we hold, or raises.
         fit = functools.partial(fitted_part, device=data.device, owner=owner)
         try:
             scale_shape = layout.scale_shape(swizzled)
@@ -188,6 +193,8 @@ class QuantizedTensor(QuantizedBase):
     def swizzle(self, layout: bool | str = True) -> "QuantizedTensor":
         """Returns it with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
         apart = tiled_apart(layout, self.shape, self.scheme, self.axis) if layout else None
+        # New scales must not go with shared codes, so `separated` copies both unless both are
+        # shared.
         return shapes.separated(self, shapes.retiled(self, apart))
 
     def unswizzle(self) -> "QuantizedTensor":
@@ -204,19 +211,20 @@ class QuantizedTensor(QuantizedBase):
 
     def to_fnuz(self) -> "QuantizedTensor":
         """Returns the same values with e4m3fnuz elements, which AMD's GPUs multiply."""
-        old = self.scheme
-        if old.element != DataType.FLOAT8_E4M3FN:
-            raise ArgumentError(f"to_fnuz() converts e4m3fn elements, and {old} has others.")
+        old_scheme = self.scheme
+        if old_scheme.element != DataType.FLOAT8_E4M3FN:
+            raise ArgumentError(f"to_fnuz() converts e4m3fn elements, and {old_scheme} has others.")
         # The same bits are worth half as much, so a scale is doubled.
         scale = self.scale
         global_scale = self.global_scale
         swizzled = self.swizzled
-        if old.scale == DataType.FLOAT32:
+        if old_scheme.scale == DataType.FLOAT32:
             scale = scale * 2
-        elif old.scale == DataType.FLOAT8_E8M0FNU:
-            scale = shapes.on_bytes(self.unswizzle().scale, _doubled_e8m0)  # Not the padding.
+        elif old_scheme.scale == DataType.FLOAT8_E8M0FNU:
+            # They are unswizzled so that the tiles' padding stays 0, and are tiled again below.
+            scale = shapes.on_bytes(self.unswizzle().scale, _doubled_e8m0)
             swizzled = False
-        else:
+        else:  # Another 8-bit scale could overflow, so a global scale takes the factor.
             scale = scale.clone()
             if global_scale is None:
                 global_scale = torch.ones((), dtype=torch.float32, device=self.device)
@@ -225,12 +233,18 @@ class QuantizedTensor(QuantizedBase):
             data=_as_fnuz_codes(self.data),
             scale=scale,
             global_scale=global_scale,
-            scheme=Scheme("e4m3fnuz", old.block, old.scale, global_scale=global_scale is not None),
+            scheme=Scheme(
+                "e4m3fnuz",
+                old_scheme.block,
+                old_scheme.scale,
+                global_scale=global_scale is not None,
+            ),
             swizzled=swizzled,
         )
         return shapes.retiled(converted, shapes.tiling_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
+        """Returns the constructor's arguments, the format's version, and any shared fields."""
         # Bytes, because torch's plain pickle and deepcopy do not know every low-precision dtype.
         state: dict[str, Any] = dict(zip(TENSORS, tensors_of(self._map(as_bytes)), strict=True))
         state |= spec_to_state(self._spec)
@@ -239,6 +253,7 @@ class QuantizedTensor(QuantizedBase):
         return state | {"version": _STORED_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Rebuilds it with the constructor's checks, and refuses an unknown version."""
         fields = dict(state)
         version = fields.pop("version", None)
         if version not in (1, _STORED_VERSION):

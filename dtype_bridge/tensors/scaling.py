@@ -90,12 +90,13 @@ def request_for(
     `memory` is the order of the input's axes in memory, or None if it is contiguous.
     """
     scheme = as_scheme(scheme)
-    wide_float(dtype, "x")
+    wide_float(dtype, "x")  # Only for its check: it raises unless x is a float of 16 bits or more.
     axis = normalize_axis(axis, len(shape), scheme)
     check_batch_dims(batch_dims, axis)
     rule = scale_rule_for(scheme, scale_rule, stochastic)
-    swizzled_batch_rank = None
+    swizzled_batch_rank = None  # How many leading axes hold matrices that are swizzled one by one.
     if swizzle:
+        # No tile spans two tensors of a batch, as long as that leaves a matrix its two axes.
         least_rank = min(batch_dims, len(shape) - 2)
         swizzled_batch_rank = max(tiled_apart(swizzle, shape, scheme, axis), least_rank)
     has_tensor_level_scale = scheme.global_scale or not scheme.block
@@ -138,7 +139,12 @@ def _number_as_tensor(number: SupportsFloat, record: Format, like: Tensor, role:
 
 
 def _as_stored(given: Tensor, record: Format, role: str) -> Tensor:
-    """Returns a caller's values or codes as float32 or uint8 codes. Scales have to be positive."""
+    """Returns a caller's scales or zero points as the kernels read them: float32 or uint8 codes.
+
+    For a format of 8 bits or fewer, a tensor of uint8 or of the format's own dtype is taken as
+    codes, and any other as values. On the CPU, a scale that is not positive, or is infinite, is
+    refused.
+    """
     is_coded = record.bits <= 8
     values = None  # Unless the caller gave codes.
     if is_coded and given.dtype in (torch.uint8, holder(record)):
@@ -146,8 +152,9 @@ def _as_stored(given: Tensor, record: Format, role: str) -> Tensor:
     else:
         values = cast(given, torch.float32)
         stored = encode(given, record.name) if is_coded else values
+    is_scale = record.kind == "float"  # Zero points are integers.
     # On other devices, reading the values would force a sync.
-    if record.kind == "float" and stored.is_cpu and backends.is_eager(stored):
+    if is_scale and stored.is_cpu and backends.is_eager(stored):
         rounded = decode(stored, record.name) if is_coded else stored
         is_invalid = (rounded <= 0) | rounded.isinf()
         if values is not None:  # E8M0 has no sign and no zero, so rounding hides these.
@@ -172,7 +179,10 @@ def _broadcastable(given: Tensor, grid: Sequence[int], role: str) -> Tensor:
 def _given_on_grid(
     value: Tensor | float, record: Format, grid: Sequence[int], x: Tensor, role: str
 ) -> Tensor:
-    """Returns the caller's number or tensor as float32 or codes, broadcast to the grid."""
+    """Returns the caller's number or tensor as float32 or codes, broadcast to the grid.
+
+    `grid` is the shape of the scales. `x` gives the device, and `role` names the value in errors.
+    """
     if isinstance(value, Real):
         value = _number_as_tensor(value, record, x, role)
     check_tensor(value, role)
@@ -189,7 +199,11 @@ def _buffer(
     layout: Layout,
     role: str,
 ) -> Tensor:
-    """Returns a buffer for the kernels to fill, or a copy of `value` if one was given."""
+    """Returns a buffer for the kernels to fill, or a copy of `value` if one was given.
+
+    It holds scales or zero points in the format `record`, for the values `x`. Its shape is `grid`,
+    with the axes in the kernels' order.
+    """
     dtype = torch.float32 if record.bits == 32 else torch.uint8
     buffer = x.new_empty(layout.arranged(grid), dtype=dtype)
     if value is None and x.numel() == 0:  # No kernel will run.
@@ -200,8 +214,12 @@ def _buffer(
 
 
 def _fixed_scales(scheme: Scheme, options: ScaleOptions) -> ScaleOptions:
-    """Checks which scales were given. In a scheme with two levels, one number is the global one."""
+    """Returns options with only the scales and zero point that were given, after checking them.
+
+    In a scheme with two levels, a `scale` that is one number is returned as the global scale.
+    """
     scale = options.scale
+    # A lone value of one byte is a block's code, since a global scale is float32.
     is_for_blocks = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
     global_scale = options.global_scale
     if scheme.global_scale and global_scale is None and not is_for_blocks:
@@ -217,7 +235,10 @@ def _fixed_scales(scheme: Scheme, options: ScaleOptions) -> ScaleOptions:
 def _fixed_buffers(
     x: Tensor, request: Request, batch_dims: int, options: ScaleOptions
 ) -> tuple[Buffers, Job]:
-    """Returns byte buffers that hold any scales fixed beforehand, and the job for them."""
+    """Returns the kernels' buffers, with any scales fixed beforehand filled in, and their job.
+
+    The job finds only the scales that were not given. Codes of every kind are held as uint8.
+    """
     scheme = request.spec.scheme
     layout = request.layout
     job = request.job
@@ -233,8 +254,10 @@ def _fixed_buffers(
         element = FORMATS[job.element]
         zero_points = _buffer(fixed.zero_point, element, layout.grid, x, layout, "zero_point")
     if scheme.global_scale:
-        batch = x.shape[:batch_dims]
-        global_scales = _buffer(fixed.global_scale, _FLOAT32, batch, x, layout, "global_scale")
+        batch_shape = x.shape[:batch_dims]
+        global_scales = _buffer(
+            fixed.global_scale, _FLOAT32, batch_shape, x, layout, "global_scale"
+        )
     data = x.new_empty(request.data_shape, dtype=torch.uint8)
     rule = job.rule if fixed.scale is None else "given"
     job = job._replace(rule=rule, find_global=job.find_global and fixed.global_scale is None)
@@ -263,30 +286,37 @@ def scaled_and_rounded(
     options: ScaleOptions,
     swizzle: bool | str = False,
 ) -> Quantized:
-    """Quantizes `x`. Every layer with dynamic activations calls this, so it makes few calls."""
+    """Quantizes `x`, and returns a `cls`. The other arguments are those of `quantize`.
+
+    Every layer with dynamic activations calls this, so it makes few calls.
+    """
     check_tensor(x, "x")
     seed = options.seed
     if options.is_stochastic:
         seed = seed_for(x, options.rounding, options.generator)
+    # It is eager if it has real memory and is not being traced.
     is_eager = backends.is_eager(x)
-    is_dense = x.is_contiguous()
+    is_contiguous = x.is_contiguous()
     rule = options.scale_rule
-    memory = None if is_dense else tuple(memory_order(x))
-    is_hashable = is_eager and type(axis) is int and type(scheme) in (str, Scheme) and not rule
-    make_request: Callable[..., Request] = _cached_request if is_hashable else request_for
+    memory = None if is_contiguous else tuple(memory_order(x))
+    # The cache takes only the usual arguments, whose types are known to be hashable.
+    is_cacheable = is_eager and type(axis) is int and type(scheme) in (str, Scheme) and not rule
+    is_stochastic = seed is not None
+    make_request: Callable[..., Request] = _cached_request if is_cacheable else request_for
     request = make_request(
-        x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, seed is not None
+        x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, is_stochastic
     )
     layout = request.layout
-    proxy = proxy_for(x)
+    proxy = proxy_for(x)  # It carries the gradient to x, or is None if x needs none.
     if x.requires_grad or proxy is not None:
         x = x.detach()
     if not is_eager or x.is_neg():
         x = x.resolve_neg()
-    values = x if is_dense and layout.is_plain else layout.to_kernel(x)
+    values = x if is_contiguous and layout.is_plain else layout.to_kernel(x)
 
     is_usual_call = is_eager and not (swizzle or batch_dims or options.fixes_scales)
     if not is_usual_call or x.numel() == 0:
+        # The general path. Its buffers hold bytes, which are then viewed in their own dtypes.
         buffers, job = _fixed_buffers(x, request, batch_dims, options)
         backends.quantize(buffers._replace(values=values, seed=seed), job)
         assert buffers.scale is not None
@@ -296,6 +326,7 @@ def scaled_and_rounded(
         if buffers.zero_point is not None:
             zero_points = buffers.zero_point.view(request.data_dtype)
     else:
+        # The quick path, which runs the kernel with no operator in between.
         buffers = _new_buffers(values, request, seed)
         backends.run("quantize", buffers, request.job)
         assert buffers.scale is not None
@@ -308,6 +339,7 @@ def scaled_and_rounded(
         scales = scales if swizzle else layout.from_kernel(scales)
         zero_points = None if zero_points is None else layout.from_kernel(zero_points)
     links = None if proxy is None else Links(proxy)
-    if x.dim() > 2 and not (is_dense and layout.is_plain):
+    if x.dim() > 2 and not (is_contiguous and layout.is_plain):
+        # The codes may lie in another order than x did, so its memory format is noted.
         links = Links(proxy, source_formats=image_formats(x))
     return cls._assemble(request.spec, data, scales, buffers.global_scale, zero_points, links)

@@ -50,26 +50,32 @@ class Scheme:
         global_scale: bool = False,
         zero_point: bool = False,
     ) -> None:
-        values = format_of(element)
-        scales = format_of(scale)
-        sizes = _block_sizes(block)
-        if not is_narrow(values) or values.is_scale or values.max < 1:
+        element_format = format_of(element)
+        scale_format = format_of(scale)
+        block_sizes = _block_sizes(block)
+        if not is_narrow(element_format) or element_format.is_scale or element_format.max < 1:
             raise ArgumentError(
                 f"Elements are signed floats or integers of 8 bits or fewer that can hold 1, and "
-                f"{values.name} is not. To change a dtype with no scale, use cast()."
+                f"{element_format.name} is not. To change a dtype with no scale, use cast()."
             )
-        has_float32_scales = scales.name == "float32"
-        if not has_float32_scales and not (scales.kind == "float" and scales.bits == 8):
-            raise ArgumentError(f"Scales are float32 or 8-bit floats, not {scales.name}.")
-        if global_scale and (has_float32_scales or not scales.has_zero):
-            raise ArgumentError(f"{scales.name} scales span float32 and take no global scale.")
-        if zero_point and not (values.kind == "int" and has_float32_scales):
+        has_float32_scales = scale_format.name == "float32"
+        has_8_bit_scales = scale_format.kind == "float" and scale_format.bits == 8
+        if not has_float32_scales and not has_8_bit_scales:
+            raise ArgumentError(f"Scales are float32 or 8-bit floats, not {scale_format.name}.")
+        # The scale format with no zero is E8M0, which has the range of float32.
+        if global_scale and (has_float32_scales or not scale_format.has_zero):
+            raise ArgumentError(
+                f"{scale_format.name} scales span float32 and take no global scale."
+            )
+        if zero_point and not (element_format.kind == "int" and has_float32_scales):
             raise ArgumentError("A zero point goes with integer elements and float32 scales.")
-        if not (values.is_signed or zero_point):
-            raise ArgumentError(f"{values.name} holds no negative value. Pass zero_point=True.")
-        object.__setattr__(self, "element", values.data_type)
-        object.__setattr__(self, "block", sizes)
-        object.__setattr__(self, "scale", scales.data_type)
+        if not (element_format.is_signed or zero_point):
+            raise ArgumentError(
+                f"{element_format.name} holds no negative value. Pass zero_point=True."
+            )
+        object.__setattr__(self, "element", element_format.data_type)
+        object.__setattr__(self, "block", block_sizes)
+        object.__setattr__(self, "scale", scale_format.data_type)
         object.__setattr__(self, "global_scale", bool(global_scale))
         object.__setattr__(self, "zero_point", bool(zero_point))
 
@@ -133,37 +139,41 @@ def as_scheme(scheme: object) -> Scheme:
     """Returns the scheme for a Scheme, a preset's name, or a dtype, which is scaled per tensor."""
     if isinstance(scheme, Scheme):
         return scheme
+    # `is_text` leaves out other libraries' dtypes that are subclasses of str.
     if isinstance(scheme, str) and is_text(scheme):
         key = scheme.strip().lower().replace("-", "_")
         if key in PRESETS:
             return PRESETS[key]
-        if named(scheme) is None:
+        if named(scheme) is None:  # It is not the name of a dtype either.
             raise UnknownTypeError(
                 f"Unknown scheme {scheme!r}. {suggest(key, [*PRESETS, *FORMATS])}"
             )
-    record = format_of(scheme)
-    return Scheme(record.name, zero_point=record.kind == "int" and not record.is_signed)
+    element = format_of(scheme)
+    return Scheme(element.name, zero_point=element.kind == "int" and not element.is_signed)
 
 
 def scale_rule_for(scheme: Scheme, rule: str | None, stochastic: bool = False) -> str:
-    """Returns the rule to use, checked against those that the scheme's scale type has."""
-    record = format_of(scheme.scale)
-    if stochastic and rule is None and (record.bits == 8 or scheme.zero_point):
+    """Returns the rule to use, checked against those that the scheme's scale type has.
+
+    None asks for the default, which may differ under `stochastic` rounding.
+    """
+    scale_format = format_of(scheme.scale)
+    if stochastic and rule is None and (scale_format.bits == 8 or scheme.zero_point):
         return "up"  # The nearest scale may clip a block's largest value, which would bias it.
     # The first rule of each list is the default.
-    if record.name == "float32":
+    if scale_format.name == "float32":
         rules = ["nearest"]
-    elif record.has_zero:
+    elif scale_format.has_zero:
         rules = ["nearest", "search"]
-    else:
+    else:  # E8M0, whose scales are powers of two.
         rules = ["up", "floor", "even", "search"]
-    key = rules[0] if rule is None else str(rule).strip().lower()
-    if key not in rules:
+    chosen = rules[0] if rule is None else str(rule).strip().lower()
+    if chosen not in rules:
         raise ArgumentError(
-            f"{scheme} has {record.name} scales, whose scale_rule is "
+            f"{scheme} has {scale_format.name} scales, whose scale_rule is "
             f"{' or '.join(map(repr, rules))}, not {rule!r}."
         )
-    return key
+    return chosen
 
 
 def can_be_static(scheme: Scheme | None) -> bool:

@@ -28,21 +28,27 @@ class Cuts(NamedTuple):
         return cls(mesh, tuple([axis_cut_by(placement) for placement in placements]))
 
     def moved(self, new_axes: dict[int, int]) -> "Cuts | None":
-        """Returns the cuts of a tensor that has some of these axes, or None if it is whole."""
+        """Returns the cuts of a tensor that has some of these axes, or None if it is whole.
+
+        `new_axes` maps each axis that the tensor keeps to its place there.
+        """
         axes = tuple([None if axis is None else new_axes.get(axis) for axis in self.axes])
         return Cuts(self.mesh, axes) if any([axis is not None for axis in axes]) else None
 
 
 def _extremes(x: Tensor, axes: list[int]) -> Tensor:
     """Shrinks these axes to the least and the greatest value, which lie along the first of them."""
-    if x.numel() == 0:
+    if x.numel() == 0:  # amin and amax refuse an empty axis, so zeros stand in.
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         x = x.new_zeros(shape)
     return torch.cat([x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)], axes[0])
 
 
 def _extremes_of_ranks(x: Tensor, axes: list[int], cuts: Cuts) -> Tensor:
-    """Returns `_extremes` for every rank that has a part of these axes, side by side."""
+    """Returns `_extremes` for every rank that has a part of these axes, side by side.
+
+    They lie along the first of `axes`. Every rank of the mesh has to call it.
+    """
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     cut_axes = [None if axis is None else axis % x.dim() for axis in cuts.axes]
@@ -61,21 +67,29 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
     """Fixes the scales that cover more than this rank's part. `x` is quantized along its last axis.
 
     A scale follows from the extremes of what it covers, so quantizing those alone finds it.
+
+    It returns `options` with those scales filled in. Every rank of the mesh has to call it.
     """
     if options.scale is not None:
         return options
     x = x.detach()
     if scheme.global_scale and options.global_scale is None:
+        # NaN and the infinities become 0, as they have no say in a global scale.
         extremes = whole_extremes(x.nan_to_num(0, 0, 0), cuts)
-        of_whole = scaled_and_rounded(QuantizedTensor, extremes, scheme, -1, 0, options)
+        of_whole = scaled_and_rounded(
+            QuantizedTensor, extremes, scheme, axis=-1, batch_dims=0, options=options
+        )
         options = options._replace(global_scale=of_whole.global_scale)
+    # An extent of -1 says that one scale covers the whole axis.
     extents = block_extents(x.shape, scheme, normalize_axis(-1, x.dim(), scheme))
     spans_ranks = any([axis is not None and extents[axis] == -1 for axis in cuts.axes])
     if not spans_ranks:
         return options
     spanned_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
     extremes = _extremes_of_ranks(x, spanned_axes, cuts)
-    of_whole = scaled_and_rounded(QuantizedTensor, extremes, scheme, -1, 0, options)
+    of_whole = scaled_and_rounded(
+        QuantizedTensor, extremes, scheme, axis=-1, batch_dims=0, options=options
+    )
     return options._replace(scale=of_whole.scale, zero_point=of_whole.zero_point)
 
 
@@ -85,4 +99,6 @@ def quantize_part(
     """Quantizes along the last axis. With `cuts`, every rank of their mesh has to call it."""
     if cuts is not None:
         options = with_whole_scales(x, scheme, cuts, options)
-    return scaled_and_rounded(QuantizedTensor, x, scheme, -1, 0, options, swizzle)
+    return scaled_and_rounded(
+        QuantizedTensor, x, scheme, axis=-1, batch_dims=0, options=options, swizzle=swizzle
+    )

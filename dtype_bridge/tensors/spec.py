@@ -51,14 +51,20 @@ def scheme_to_numbers(scheme: Scheme) -> list[int]:
 
 def scheme_from_numbers(numbers: Iterator[int]) -> Scheme:
     """Reads what `scheme_to_numbers` wrote, and leaves any later numbers in the iterator."""
-    element, scale, global_scale, zero_point = (next(numbers) for _ in range(4))
-    return _scheme(element, tuple(_counted(numbers)), scale, bool(global_scale), bool(zero_point))
+    element_number, scale_number, has_global_scale, has_zero_point = (
+        next(numbers) for _ in range(4)
+    )
+    block = tuple(_counted(numbers))
+    return _scheme(
+        element_number, block, scale_number, bool(has_global_scale), bool(has_zero_point)
+    )
 
 
 @functools.lru_cache(maxsize=256)
 def _scheme(
     element: int, block: tuple[int, ...], scale: int, global_scale: bool, zero_point: bool
 ) -> Scheme:
+    """Returns a cached Scheme. `element` and `scale` are places in `_FORMAT_NAMES`."""
     return Scheme(_FORMAT_NAMES[element], block, _FORMAT_NAMES[scale], global_scale, zero_point)
 
 
@@ -66,14 +72,23 @@ def spec_to_numbers(spec: QuantizedSpec) -> list[int]:
     """Returns the spec as an exported program holds it. The sizes may be symbolic, and go apart."""
     axes = axes_of(spec.axis)
     rank = len(spec.shape)
-    dtype = _format_number(spec.dtype)
-    return [*scheme_to_numbers(spec.scheme), len(axes), *axes, rank, dtype, int(spec.swizzled)]
+    dtype_number = _format_number(spec.dtype)
+    return [
+        *scheme_to_numbers(spec.scheme),
+        len(axes),
+        *axes,
+        rank,
+        dtype_number,
+        int(spec.swizzled),
+    ]
 
 
 def spec_from_numbers(numbers: Iterator[int], sizes: Iterator[int]) -> QuantizedSpec:
     """Reads what `spec_to_numbers` wrote, and takes the shape from `sizes`."""
     scheme = scheme_from_numbers(numbers)
     axis = as_axis(_counted(numbers))
-    rank, dtype, swizzled = (next(numbers) for _ in range(3))
+    rank, dtype_number, swizzled = (next(numbers) for _ in range(3))
     shape = torch.Size([next(sizes) for _ in range(rank)])
-    return QuantizedSpec(scheme, shape, axis, TORCH_DTYPES[_FORMAT_NAMES[dtype]], bool(swizzled))
+    return QuantizedSpec(
+        scheme, shape, axis, TORCH_DTYPES[_FORMAT_NAMES[dtype_number]], bool(swizzled)
+    )

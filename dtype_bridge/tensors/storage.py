@@ -53,6 +53,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     dtype = tensor.dtype
     if dtype == torch.uint8 or dtype.itemsize > 1:
         return tensor
+    # An exported program cannot save these dtypes, so it must see only a constant's bytes.
     if dtype in _UNSAVED_DTYPES and is_exporting() and _is_constant(tensor):
         return untraced_view(tensor, torch.uint8)
     return tensor.view(torch.uint8)
@@ -69,6 +70,7 @@ def from_saved(tensor: torch.Tensor, record: Format) -> torch.Tensor:
         return tensor
     if not is_exporting():
         return tensor.view(TORCH_DTYPES[record.name])
+    # A tensor of the graph stays bytes. A constant is viewed without the graph recording it.
     return untraced_view(tensor, TORCH_DTYPES[record.name]) if _is_constant(tensor) else tensor
 
 
@@ -144,13 +146,17 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
         return identity
     order: list[int] = []
     for axis in identity:  # An insertion sort: torch.compile cannot sort symbolic strides.
-        outer = [other for other in order if tensor.stride(other) >= tensor.stride(axis)]
-        order.insert(len(outer), axis)
+        outer_axes = [other for other in order if tensor.stride(other) >= tensor.stride(axis)]
+        order.insert(len(outer_axes), axis)
     return order if tensor.permute(order).is_contiguous() else identity
 
 
 def paired_axis(tensor: torch.Tensor, named: int | None = None) -> int:
-    """Returns the axis along which a tensor of FP4 pairs holds them: the one with unit stride."""
+    """Returns the axis along which a tensor of FP4 pairs holds them: the one with unit stride.
+
+    `named` is a user's choice, which is only checked for its range. Without it, this raises if no
+    axis has unit stride, or if several do and the tensor is not empty.
+    """
     rank = tensor.dim()
     if named is not None:
         if type(named) is not int or not -rank <= named < rank:

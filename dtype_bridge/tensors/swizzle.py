@@ -31,11 +31,12 @@ def padded_grid(rows: int, columns: int) -> tuple[int, int]:
 
 def swizzled_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """Returns the shape `[..., bytes]` that a grid `[..., rows, columns]` has once swizzled."""
-    height, width = padded_grid(*_rows_and_columns(shape))
-    return (*shape[:-2], height * width)
+    padded_rows, padded_columns = padded_grid(*_rows_and_columns(shape))
+    return (*shape[:-2], padded_rows * padded_columns)
 
 
 def _bytes(scales: Tensor) -> Tensor:
+    """Returns 8-bit scales as uint8, and refuses any others."""
     check_tensor(scales, "scales")
     if scales.dtype.itemsize != 1:
         raise ArgumentError(f"Only 8-bit scales are swizzled, but these are {scales.dtype}.")
@@ -46,27 +47,35 @@ def swizzle_scales(scales: Tensor) -> Tensor:
     """Lays out 8-bit scales `[..., rows, columns]` in tiles, padded with zeros: `[..., bytes]`."""
     codes = _bytes(scales)
     rows, columns = _rows_and_columns(scales.shape)
-    height, width = padded_grid(rows, columns)
+    padded_rows, padded_columns = padded_grid(rows, columns)
     batch = math.prod(scales.shape[:-2])
-    padded = codes.new_zeros(batch, height, width)
+    padded = codes.new_zeros(batch, padded_rows, padded_columns)
     padded[:, :rows, :columns] = codes.reshape(batch, rows, columns)
     # The four scales of a tile's row move together, so they are moved as one word.
     words = padded.view(-1).view(torch.int32)
-    words = words.view(batch, height // TILE_ROWS, _GROUPS, _GROUP_ROWS, width // _TILE_COLUMNS)
+    words = words.view(
+        batch, padded_rows // TILE_ROWS, _GROUPS, _GROUP_ROWS, padded_columns // _TILE_COLUMNS
+    )
+    # [batch, tile row, group, row, tile column] becomes [batch, tile row, tile column, row, group].
     tiles = words.transpose(2, 4).reshape(-1).view(torch.uint8)
     return tiles.view(swizzled_shape(scales.shape)).view(scales.dtype)
 
 
 def as_atoms(tiles: Tensor, grid_shape: Sequence[int]) -> Tensor:
     """Views swizzled scales as CUTLASS does: (32, 4, rows / 128, 4, blocks / 4, batch)."""
-    *batch, rows, columns = (1, 1, *grid_shape)
+    *batch, rows, columns = (1, 1, *grid_shape)  # A vector is one row, and a scalar one entry.
     tile_counts = ceil_div(rows, TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
+    # Its axes are [batch, tile row, tile column, row in a group, group, column in a tile].
     in_memory = as_bytes(tiles).reshape(math.prod(batch), *tile_counts, *_TILE_SHAPE)
     return in_memory.permute(3, 4, 1, 5, 2, 0).view(tiles.dtype)
 
 
 def in_tile_order(tiles: Tensor) -> Tensor:
-    """Returns swizzled scales in a shape whose order of indexes is that of the tiles' bytes."""
+    """Returns swizzled scales in a shape whose order of indexes is that of the tiles' bytes.
+
+    CUTLASS's view of atoms is permuted back, with or without its batch axis. Any other permuted
+    view is refused.
+    """
     shape = tuple(tiles.shape)
     has_shape_of_atoms = len(shape) in (5, 6) and (shape[0], shape[1], shape[3]) == _TILE_SHAPE
     if has_shape_of_atoms and len(shape) == 6:
@@ -76,8 +85,9 @@ def in_tile_order(tiles: Tensor) -> Tensor:
         is_in_order_already = shape[2:] == _TILE_SHAPE and tiles.is_contiguous()
         if not is_in_order_already:
             return tiles.permute(2, 4, 0, 1, 3)
-    axes = zip(shape, tiles.stride(), strict=True)
-    strides = [stride for size, stride in axes if size > 1 and stride != 0]
+    sizes_and_strides = zip(shape, tiles.stride(), strict=True)
+    strides = [stride for size, stride in sizes_and_strides if size > 1 and stride != 0]
+    # In a view that is not permuted, the strides never grow from one axis to the next.
     if tiles.numel() and any([outer < inner for outer, inner in itertools.pairwise(strides)]):
         raise ArgumentError(
             f"These swizzled scales are a permuted view, with shape {shape} and strides "
@@ -98,8 +108,11 @@ def unswizzle_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:
             "Pass the shape of the grid of scales, not that of the values."
         )
     rows, columns = _rows_and_columns(shape)
-    height, width = padded_grid(rows, columns)
+    padded_rows, padded_columns = padded_grid(rows, columns)
     batch = math.prod(shape[:-2])
-    tiles = codes.reshape(batch, height // TILE_ROWS, width // _TILE_COLUMNS, *_TILE_SHAPE)
-    grid = tiles.transpose(2, 4).reshape(batch, height, width)[:, :rows, :columns]
+    tiles = codes.reshape(
+        batch, padded_rows // TILE_ROWS, padded_columns // _TILE_COLUMNS, *_TILE_SHAPE
+    )
+    # After the transpose, the axes are [batch, tile row, group, row, tile column, column].
+    grid = tiles.transpose(2, 4).reshape(batch, padded_rows, padded_columns)[:, :rows, :columns]
     return grid.reshape(tuple(shape)).contiguous().view(scales.dtype)

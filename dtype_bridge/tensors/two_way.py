@@ -32,7 +32,10 @@ class BothWays(NamedTuple):
 
 
 def _transformed(x: Tensor, size: int) -> Tensor:
-    """Returns x with zeros after its last row, up to whole runs, through the signed transform."""
+    """Returns x after the signed Hadamard transform of each run of `size` rows.
+
+    Rows of zeros fill up the last run. A size of 1 means no transform.
+    """
     if size == 1:
         return x
     sign_positions = torch.arange(size, device=x.device) % 16  # The 16 signs repeat.
@@ -52,8 +55,9 @@ def _one_way(
 ) -> QuantizedTensor:
     """Quantizes along the last axis, and lays the result out as the job stores it."""
     q = quantize_part(x, job.scheme, cuts, ScaleOptions(seed=seed))
+    # The values stay the same, in the scheme that tensor cores read.
     q = restated(q, job.stored)
-    return retiled(q, 0) if job.swizzled else q
+    return retiled(q, apart=0) if job.swizzled else q
 
 
 def in_two_passes(
@@ -68,8 +72,10 @@ def in_two_passes(
     if not wants_columns:
         return BothWays(by_rows, None)
     block = job.scheme.block
+    # With one scale or square blocks, the transpose has the same blocks and can share codes.
     is_symmetric = not block or block == (block[0], block[0])
-    has_same_codes = job.stored == job.scheme and job.hadamard == 1 and seeds is None
+    has_transform = job.hadamard != 1
+    has_same_codes = job.stored == job.scheme and not has_transform and seeds is None
     if is_symmetric and has_same_codes:
         return BothWays(by_rows, by_rows.mT)
     transpose = _transformed(x, job.hadamard).mT
@@ -82,6 +88,7 @@ def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec
     rows, columns = x.shape
     shapes = [(rows, columns)]
     if wants_columns:
+        # The Hadamard transform takes whole runs of `job.hadamard` rows.
         padded_rows = ceil_div(rows, job.hadamard) * job.hadamard
         shapes.append((columns, padded_rows))
     axis = normalize_axis(-1, rank=2, scheme=job.stored)
@@ -95,7 +102,7 @@ def _blank(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
     """Returns room for the codes, scales and any global scale, laid out as kernels read them."""
     scheme = spec.scheme
     layout = layout_of(spec.shape, scheme, spec.axis, tiled_apart=0 if spec.swizzled else None)
-    data = x.new_empty(layout.data, dtype=torch.uint8)
+    data = x.new_empty(layout.data, dtype=torch.uint8)  # `layout.data` is a shape in bytes.
     if scheme.scale != DataType.FLOAT32:
         scale = x.new_empty(layout.scale_shape(spec.swizzled), dtype=torch.uint8)
     elif scheme.block == (128,):  # cuBLASLt reads these by columns.
@@ -108,7 +115,10 @@ def _blank(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
 
 
 def job_of(schemes: list[int], swizzled: bool, size: int) -> TwoWayJob:
-    """Returns the job that the operator's arguments describe. `size` is that of the transform."""
+    """Returns the job that the operator's arguments describe. `size` is that of the transform.
+
+    `schemes` holds two schemes as numbers: the one to quantize in, and then the one to store in.
+    """
     numbers = iter(schemes)
     scheme = scheme_from_numbers(numbers)
     stored = scheme_from_numbers(numbers)
@@ -140,6 +150,7 @@ def _try_kernel(x: Tensor, ways: list[OneWay], job: TwoWayJob) -> bool:
 def _fill_without_kernel(x: Tensor, ways: list[OneWay], job: TwoWayJob) -> None:
     """Fills the outputs of one or both directions, each with a pass of its own."""
     matrices = x, _transformed(x, job.hadamard).mT
+    # `ways` has only the first entry if the columns were not asked for.
     for way, matrix in zip(ways, matrices, strict=False):
         q = _one_way(matrix, job, way.seed)
         way.data.copy_(as_bytes(q.data))
@@ -162,8 +173,9 @@ def _run(
     outputs: list[Tensor] = []
     for direction, spec in enumerate(_specs(x, job, wants_columns)):
         leaves = _blank(spec, x)
+        data, scale = leaves[:2]
         global_scale = leaves[2] if spec.scheme.global_scale else None
-        ways.append(OneWay(leaves[0], leaves[1], global_scale, _seed_of(seeds, direction)))
+        ways.append(OneWay(data, scale, global_scale, _seed_of(seeds, direction)))
         outputs += leaves
     if not _try_kernel(x, ways, job):
         _fill_without_kernel(x, ways, job)

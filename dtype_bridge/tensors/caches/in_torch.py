@@ -23,6 +23,7 @@ class _Slots(NamedTuple):
 
 
 def _check_room(starts: list[int], tokens: int, capacity: int) -> None:
+    """Refuses tokens that would run past `capacity`. A negative start skips its sequence."""
     last_start = max(starts)
     if last_start >= 0 and last_start + tokens > capacity:
         raise ArgumentError(
@@ -45,35 +46,42 @@ def _slots(job: CacheWrite, is_checked: bool) -> _Slots:
         starts = job.positions.tolist()
         _check_room(starts, tokens, capacity)
         may_drop_tokens = min(starts) < 0
-    position = job.positions[:, None] + torch.arange(tokens, device=device)
+    token_position = job.positions[:, None] + torch.arange(tokens, device=device)
     is_kept = None
     if may_drop_tokens:
         # A position is negative after a start that is not, if the sum overflowed.
-        is_kept = (job.positions[:, None] >= 0) & (position >= 0) & (position < capacity)
-        position = position.clamp(0, capacity - 1)
-    if job.block_table is None:
-        entry = torch.arange(batch, device=device)[:, None]
-        return _Slots(entry.expand(batch, tokens), position, is_kept)
-    page = job.block_table.gather(1, position // page_size).long()
+        is_kept = (
+            (job.positions[:, None] >= 0) & (token_position >= 0) & (token_position < capacity)
+        )
+        token_position = token_position.clamp(0, capacity - 1)
+    if job.block_table is None:  # Each sequence has one page, at its own index.
+        own_page = torch.arange(batch, device=device)[:, None]
+        return _Slots(own_page.expand(batch, tokens), token_position, is_kept)
+    page = job.block_table.gather(1, token_position // page_size).long()
     if is_checked:
         check_pages(page if is_kept is None else page[is_kept], page_count)
     if is_kept is not None:
         is_kept &= (page >= 0) & (page < page_count)
-    return _Slots(page.clamp(0, page_count - 1), position % page_size, is_kept)
+    return _Slots(page.clamp(0, page_count - 1), token_position % page_size, is_kept)
 
 
 def _new_rows(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tensor]:
-    """Returns the codes, and any scales and zero points, as [batch, tokens, heads, ...]."""
+    """Returns the codes, and any scales and zero points, as [batch, tokens, heads, ...].
+
+    `page` is the page of each token, as [batch, tokens].
+    """
     values = job.values.transpose(1, 2).contiguous()
     if scheme is None:
         return [as_bytes(cast(values, job.codes.dtype))]
-    shared = [as_bytes(x) for x in (job.tensor_scale, job.tensor_zero_point) if x is not None]
-    if shared and shared[0].dim():  # Each page, or each of its heads, has its own scale.
-        values = values.float() / with_trailing_axes(shared[0], 3)[page]
-        shared = [values.new_ones(())]
+    # The tensor-level scale and zero point are the cache's own, and are not found anew.
+    static = [as_bytes(x) for x in (job.tensor_scale, job.tensor_zero_point) if x is not None]
+    if static and static[0].dim():  # Each page, or each of its heads, has its own scale.
+        # The quantizer takes one scale, so the values are divided here and it is given 1.
+        values = values.float() / with_trailing_axes(static[0], 3)[page]
+        static = [values.new_ones(())]
     row_format = InputFormat(scheme, axis=-1, swizzled=False)
-    quantizer = quantizer_for(values, row_format, is_static=bool(shared))
-    return quantizer.found(values, shared)
+    quantizer = quantizer_for(values, row_format, is_static=bool(static))
+    return quantizer.found(values, static)
 
 
 def _store_kept(target: Tensor, rows: Tensor, slots: _Slots, is_kept: Tensor) -> None:
@@ -82,9 +90,9 @@ def _store_kept(target: Tensor, rows: Tensor, slots: _Slots, is_kept: Tensor) ->
     A dropped token repeats the first kept one, or if there is none, writes back what it finds.
     """
     is_kept = is_kept.flatten()
-    token = torch.arange(len(is_kept), device=is_kept.device)
+    own_token = torch.arange(len(is_kept), device=is_kept.device)
     first_kept = is_kept.int().argmax()
-    token = torch.where(is_kept, token, first_kept)
+    token = torch.where(is_kept, own_token, first_kept)
     page = slots.page.flatten()[token]
     slot = slots.slot.flatten()[token]
     new_rows = rows.flatten(0, 1)[token]
@@ -93,6 +101,7 @@ def _store_kept(target: Tensor, rows: Tensor, slots: _Slots, is_kept: Tensor) ->
 
 def write(job: CacheWrite, scheme: Scheme | None) -> None:
     """Quantizes and stores the new values. `scheme` is None for a cache with no scales."""
+    # Only on the CPU can the positions be checked without waiting.
     slots = _slots(job, is_checked=job.codes.is_cpu)
     targets = [as_bytes(x) for x in (job.codes, job.scales, job.zero_points) if x is not None]
     for target, rows in zip(targets, _new_rows(job, scheme, slots.page), strict=True):

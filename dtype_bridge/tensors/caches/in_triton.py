@@ -14,17 +14,20 @@ from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, next_power_of_two
 
 _LARGEST_HEAD = 4096
+_LEAST_SPAN = 32
+_VALUES_PER_WARP = 512
 
 
 def _has_dense_rows(tensor: Tensor | None) -> bool:
+    """Returns whether the last of the four axes has no gaps. An absent tensor counts as dense."""
     return tensor is None or tensor.stride(3) == 1 or tensor.shape[3] == 1
 
 
 def _fits_kernel(job: CacheWrite) -> bool:
     """Returns whether the kernel takes this job's types, sizes and strides."""
-    batch, heads, tokens, size = job.values.shape
+    batch, heads, tokens, head_size = job.values.shape
     has_usual_types = job.zero_points is None and job.values.dtype != torch.float64
-    is_small = size <= _LARGEST_HEAD and batch * heads * tokens < 2**31
+    is_small = head_size <= _LARGEST_HEAD and batch * heads * tokens < 2**31
     is_dense = _has_dense_rows(job.codes) and _has_dense_rows(job.scales)
     return has_usual_types and is_small and is_dense
 
@@ -33,19 +36,21 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
     """Returns the launch that does the job, or None for a cache that the kernel does not write."""
     if not _fits_kernel(job):
         return None
-    batch, heads, tokens, size = job.values.shape
-    span = max(next_power_of_two(size), 32)
+    batch, heads, tokens, head_size = job.values.shape
+    span = max(next_power_of_two(head_size), _LEAST_SPAN)  # The values that one program holds.
     if scheme is None and job.codes.itemsize == 1:
         scheme = Scheme(job.codes.dtype)  # Plain FP8 is written as if its scale were 1.
-    quantizing = None
+    quantizing = None  # It stays None for a cache of 16 bits or more.
     if scheme is not None:
+        # `capability` is read only where there is no device.
         quantizing = row_config(scheme, span, capability=0, device=job.codes.device)
-        if quantizing is None:
+        if quantizing is None:  # The kernel cannot quantize this scheme.
             return None
     values = job.values if _has_dense_rows(job.values) else job.values.contiguous()
     block_table = None if job.block_table is None else job.block_table.contiguous()
     cache_tensors = job.codes, job.scales, job.tensor_scale, job.tensor_zero_point
     page_count, _, page_size, _ = job.codes.shape
+    # They are in the order of the parameters of `write_rows`. Each `page_strides` gives three.
     arguments = (
         values,
         job.positions.contiguous(),
@@ -58,14 +63,15 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
         *page_strides(values),
         *page_strides(job.codes),
         *page_strides(job.tensor_scale if job.scales is None else job.scales),
-        WriteConfig(heads, size, span, quantizing),
+        WriteConfig(heads, head_size, span, quantizing),
     )
-    options = {"num_warps": max(span // 512, 1), **gpu.OPTIONS}
+    options = {"num_warps": max(span // _VALUES_PER_WARP, 1), **gpu.OPTIONS}
     return Launch(write_rows, (batch * tokens * heads,), arguments, options)
 
 
 def write(job: CacheWrite, scheme: Scheme | None) -> None:
     """Quantizes and stores the new values, with torch's operations where the kernel cannot."""
     launch = _launch_for(job, scheme)
+    # The last argument is the WriteConfig, under which a failure is remembered.
     if launch is None or not gpu.try_launching("write_cache", launch.arguments[-1], [launch]):
         in_torch.write(job, scheme)

@@ -24,8 +24,8 @@ _PLAIN_CACHES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2)
 
 def _run(job: CacheWrite, scheme: Scheme | None) -> None:
     """Does a write on real tensors, in Triton if the cache's device has it."""
-    written = [x for x in (job.codes, job.scales, job.zero_points) if x is not None]
-    check_unexpanded(written)
+    targets = [x for x in (job.codes, job.scales, job.zero_points) if x is not None]
+    check_unexpanded(targets)
     if not job.values.numel():
         return
     writer: ModuleType = in_torch
@@ -33,7 +33,7 @@ def _run(job: CacheWrite, scheme: Scheme | None) -> None:
         writer = importlib.import_module("dtype_bridge.tensors.caches.in_triton")
     with torch.inference_mode():  # Which may write to every kind of tensor.
         writer.write(job, scheme)
-    torch.autograd.graph.increment_version(written)
+    torch.autograd.graph.increment_version(targets)  # Inference mode did not count the change.
 
 
 def _run_flattened(*arguments: Any) -> None:
@@ -57,7 +57,8 @@ def _check_layout(cache: QuantizedTensor) -> None:
     scheme = cache.scheme
     links = cache._links or Links()
     depends_on_axis = bool(scheme.block) or format_of(scheme.element).bits < 8
-    if len(scheme.block) > 1 or (depends_on_axis and cache.axis != 3) or cache.swizzled:
+    runs_across_keys = depends_on_axis and cache.axis != 3  # A key's values lie along axis 3.
+    if len(scheme.block) > 1 or runs_across_keys or cache.swizzled:
         raise ArgumentError(
             f"In {cache}, a key shares blocks or bytes with other keys. Quantize the cache along "
             "its last axis, in a scheme whose blocks have one axis, and do not swizzle it."
@@ -82,9 +83,10 @@ def _check_operands(
             f"new, size], but the shapes are {tuple(cache.shape)} and {tuple(values.shape)}, in "
             f"{values.dtype}."
         )
-    batch, heads, _, size = values.shape
-    has_batch = block_table is not None or cache.shape[0] == batch
-    if not has_batch or (cache.shape[1], cache.shape[3]) != (heads, size):
+    batch, heads, _, head_size = values.shape
+    # With a block table, the first axis of the cache counts pages and not sequences.
+    fits_batch = block_table is not None or cache.shape[0] == batch
+    if not fits_batch or (cache.shape[1], cache.shape[3]) != (heads, head_size):
         raise ArgumentError(
             f"Values of shape {tuple(values.shape)} do not fit a cache of {tuple(cache.shape)}."
         )
@@ -96,15 +98,20 @@ def _check_operands(
     for name, x in ("values", values), ("positions", positions), ("block_table", block_table):
         if x is not None and x.device != cache.device:
             raise ArgumentError(f"{name} is on {x.device}, but the cache is on {cache.device}.")
-    is_learned = cache.requires_grad if isinstance(cache, Tensor) else cache._proxy is not None
-    if torch.is_grad_enabled() and (values.requires_grad or is_learned):
+    cache_needs_gradient = (
+        cache.requires_grad if isinstance(cache, Tensor) else cache._proxy is not None
+    )
+    if torch.is_grad_enabled() and (values.requires_grad or cache_needs_gradient):
         raise ArgumentError("No gradient flows through a cache. Decode under torch.no_grad().")
 
 
 def _job_for(
     cache: Tensor | QuantizedTensor, values: Tensor, positions: Tensor, block_table: Tensor | None
 ) -> CacheWrite:
-    """Returns the write on the cache's plain tensors."""
+    """Returns the write on the cache's plain tensors.
+
+    The scales of blocks are written along with the codes. A tensor-level scale is only read.
+    """
     if isinstance(cache, Tensor):
         return CacheWrite(cache, None, None, None, None, values, positions, block_table)
     job = CacheWrite(cache.data, None, None, None, None, values, positions, block_table)

@@ -48,13 +48,17 @@ class _ColumnOrder(NamedTuple):
 
 
 def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
-    """Returns the axes that the Hessian covers: the quantized one, or all after the outputs'."""
+    """Returns the axes that the Hessian covers: the quantized one, or all after the outputs'.
+
+    It raises if the Hessian's shape fits neither.
+    """
     quantized_axes = axes_of(q.axis)
     # A transposed convolution's weight is [inputs, outputs, taps...], and a row of it has a gap.
     input_axis = 0 if quantized_axes[:2] == (0, 2) else quantized_axes[-1]
     after_outputs = list(range(q.batch_dims + 1, q.ndim))
     is_square = hessian.dim() in (2, 3) and hessian.shape[-2] == hessian.shape[-1]
-    for axes in [input_axis], after_outputs:
+    candidates = [input_axis], after_outputs
+    for axes in candidates:
         column_count = math.prod(q.shape[axis] for axis in axes)
         if not (is_square and axes and column_count == hessian.shape[-1]):
             continue
@@ -63,7 +67,7 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
         # Each of several Hessians serves an equal part of axis 0.
         if 0 not in axes and len(hessian) > 0 and q.shape[0] % len(hessian) == 0:
             return axes
-        break
+        break  # The columns fit, but the number of Hessians does not.
     size = q.shape[input_axis]
     raise ArgumentError(
         f"For a weight of shape {tuple(q.shape)}, hessian is X^T X, of shape "
@@ -81,18 +85,22 @@ def _scale_offsets(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
         block_size = size if extents[axis] == -1 else extents[axis]
         block_indexes = torch.arange(size, device="cpu") // block_size
         grid_stride = math.prod(grid[axis + 1 :])
+        # Each axis adds a dimension, so the result has every combination of indexes.
         offsets = offsets[..., None] + block_indexes * grid_stride
     return offsets.reshape(-1)
 
 
 def _column_order(column_offsets: Tensor, diagonal: Tensor) -> _ColumnOrder:
-    """Sorts the blocks by their largest diagonal entry, and each block's columns by their own."""
-    _, blocks = torch.unique(column_offsets, return_inverse=True)
-    block_peaks = reduce_in_groups(diagonal, blocks, "amax")
+    """Sorts the blocks by their largest diagonal entry, and each block's columns by their own.
+
+    Columns with the same entry in `column_offsets` share their scales, and so form a block.
+    """
+    _, block_of_column = torch.unique(column_offsets, return_inverse=True)
+    peak_of_block = reduce_in_groups(diagonal, block_of_column, "amax")  # One for each column.
     # The sorts are stable, so the last key counts most. The second keeps tied blocks apart.
     order = diagonal.argsort(descending=True, stable=True)
-    order = order[blocks[order].argsort(stable=True)]
-    order = order[block_peaks[order].argsort(descending=True, stable=True)]
+    order = order[block_of_column[order].argsort(stable=True)]
+    order = order[peak_of_block[order].argsort(descending=True, stable=True)]
     block_offsets, block_sizes = column_offsets[order].unique_consecutive(return_counts=True)
     return _ColumnOrder(order, block_offsets.tolist(), block_sizes.tolist())
 
@@ -100,7 +108,7 @@ def _column_order(column_offsets: Tensor, diagonal: Tensor) -> _ColumnOrder:
 def _scales_at(q: QuantizedTensor, offsets: Tensor, global_scale: Tensor) -> BlockScales:
     """Returns the scales that `q` has at these offsets, as the only candidate."""
     scale_format = format_of(q.scheme.scale)
-    stored = as_bytes(q.scale).reshape(-1)[offsets][None]
+    stored = as_bytes(q.scale).reshape(-1)[offsets][None]  # The new axis counts candidates.
     step = stored
     if scale_format.name != "float32":
         step = codec.decode(stored, scale_format) * global_scale
@@ -114,6 +122,7 @@ class _WeightRounder:
     """Rounds the matrices of one weight, and gathers the scales that they take."""
 
     def __init__(self, start: QuantizedTensor, column_offsets: Tensor, keep_scales: bool) -> None:
+        """Starts from the plainly rounded weight `start`, whose scales stay if `keep_scales`."""
         self.start = start
         self.column_offsets = column_offsets
         self.keep_scales = keep_scales
@@ -123,14 +132,14 @@ class _WeightRounder:
     def round_matrix(
         self, matrix: Tensor, hessian: Tensor, row_offsets: Tensor, global_scale: Tensor
     ) -> None:
-        """Rounds `matrix` [rows, columns] in place."""
+        """Rounds `matrix` [rows, columns] in place, and writes to `scales` and `zero_points`."""
         device = matrix.device
         hessian = normalized(hessian, device)
         order = _column_order(self.column_offsets, hessian.diagonal().cpu())
         columns = order.columns.to(device)
-        distinct_offsets, groups = torch.unique(row_offsets, return_inverse=True)
+        distinct_offsets, group_of_row = torch.unique(row_offsets, return_inverse=True)
         rows_share_scales = len(distinct_offsets) < len(row_offsets)
-        row_groups = groups.to(device) if rows_share_scales else None
+        row_groups = group_of_row.to(device) if rows_share_scales else None
         row_offsets = row_offsets.to(device)
 
         with torch.inference_mode():  # It makes each of the many small operations quicker.
@@ -138,14 +147,17 @@ class _WeightRounder:
             rounder = MatrixRounder(
                 matrix.mT[columns], ordered_hessian, self.start.scheme, global_scale, row_groups
             )
-            first = 0
-            for block_offset, size in zip(order.block_offsets, order.block_sizes, strict=True):
+            first_column = 0
+            for block_offset, block_size in zip(
+                order.block_offsets, order.block_sizes, strict=True
+            ):
                 offsets = row_offsets + block_offset
                 fixed = _scales_at(self.start, offsets, global_scale) if self.keep_scales else None
-                chosen = rounder.round_block(first, first + size, fixed)
+                chosen = rounder.round_block(first_column, first_column + block_size, fixed)
+                # Only one candidate is left for each row.
                 self.scales.view(-1)[offsets] = chosen.stored[0]
                 self.zero_points.view(-1)[offsets] = chosen.zero_point[0]
-                first += size
+                first_column += block_size
             for _ in range(_SWEEPS):
                 rounder.refine()
         matrix[:, columns] = rounder.weight.mT
@@ -160,14 +172,19 @@ def _matrices_share_a_scale(row_offsets: Tensor) -> bool:
 def _run_gptq(
     x: Tensor, hessian: Tensor, start: QuantizedTensor, keep_scales: bool
 ) -> QuantizedTensor:
-    """Improves on `start`, the plain result. Its global scale stays, or with `keep_scales` all."""
+    """Returns `x` rounded with GPTQ, in the scheme and layout of `start`, the plain result.
+
+    The global scale of `start` is kept. With `keep_scales`, so are all its other scales.
+    """
     column_axes = _column_axes(start, hessian)
     row_axes = [axis for axis in range(start.ndim) if axis not in column_axes]
+    # The weight becomes [matrices, rows, columns], with one matrix for each Hessian.
     hessians = hessian.reshape(-1, *hessian.shape[-2:])
     rows_first = x.permute(*row_axes, *column_axes)
     matrices = rows_first.reshape(len(hessians), -1, hessians.shape[-1]).clone()
     row_offsets = _scale_offsets(start, row_axes).view(len(hessians), -1)
 
+    # Each row gets the global scale of its tensor, or 1 if the scheme has none.
     global_scale = x.new_ones(()) if start.global_scale is None else start.global_scale
     row_shape = rows_first.shape[: len(row_axes)]
     global_scale_of_rows = with_trailing_axes(global_scale, len(row_axes)).expand(row_shape)
@@ -192,6 +209,7 @@ def _run_gptq(
 
 
 def _check_finite(values: Tensor, hessian: Tensor) -> None:
+    """Refuses NaN or infinity in the weight or in the Hessian."""
     # Unlike isfinite(), aminmax() makes no copy of the Hessian.
     if hessian.numel() and not torch.stack(hessian.aminmax()).isfinite().all():
         raise ArgumentError(
@@ -215,20 +233,21 @@ def quantize_with_gptq(
         raise ArgumentError("hessian= chooses each code, so the rounding cannot be stochastic too.")
     if isinstance(x, QuantizedTensor):
         x = x.dequantize()
-    usual = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
+    without_gptq = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
     if x.is_meta or x.numel() == 0 or x.dim() == 0:
-        return usual
+        return without_gptq
     values = x.detach().float()
     hessian = hessian.detach()
     _check_finite(values, hessian)
 
-    start = usual
-    if usual.global_scale is not None and not options.fixes_scales:
-        with_headroom = ScaleOptions(global_scale=usual.global_scale * HEADROOM)
+    start = without_gptq
+    if without_gptq.global_scale is not None and not options.fixes_scales:
+        with_headroom = ScaleOptions(global_scale=without_gptq.global_scale * HEADROOM)
         start = scaled_and_rounded(QuantizedTensor, values, scheme, axis, batch_dims, with_headroom)
     # Without global_scale=, a two-level scheme takes scale= as its global scale.
     scale_is_global = scheme.global_scale and options.global_scale is None
     keep_scales = options.scale is not None and not scale_is_global
     with torch.autocast(x.device.type, enabled=False):
         result = _run_gptq(values, hessian, start, keep_scales)
-    return result._with(dtype=usual.dtype, _links=usual._links)
+    # The result stands for `x`, so it takes its dtype and its gradient, not those of `values`.
+    return result._with(dtype=without_gptq.dtype, _links=without_gptq._links)

@@ -55,6 +55,7 @@ def round_to_nearest(x: Tensor, scales: BlockScales, element: Format) -> Tensor:
     x = x.clamp_(-element.max, element.max)
     # Without its sign and mantissa, a float is the power of two at or below its magnitude.
     power_of_two = x.view(torch.int32).bitwise_and(_EXPONENT_BITS).view(torch.float32)
+    # It is the distance between neighbouring values of the element there. Subnormals share one.
     spacing = power_of_two.clamp_(min=element.smallest_normal).mul_(_as_tensor(element.eps))
     return x.div_(spacing).round_().mul_(spacing).mul_(scales.step)
 
@@ -67,6 +68,7 @@ def candidate_scales(
     scale_format = format_of(scheme.scale)
     if scale_format.name == "float32":
         factors = low.new_tensor(_SHRINK_FACTORS)[:, None]
+        # Each candidate is the usual float32 scale of a range that is shrunk by one factor.
         step, zero_codes = wide_scale(
             low * factors, high * factors, element, affine=scheme.zero_point, rule="nearest"
         )
@@ -78,6 +80,7 @@ def candidate_scales(
     usual_codes = codec.encode(largest / element.max / global_scale, scale_format)
     offsets = _CODE_OFFSETS if scale_format.has_zero else _EXPONENT_OFFSETS
     codes = usual_codes + usual_codes.new_tensor(offsets, dtype=torch.int32)[:, None]
+    # Code 0 is left out, since in most formats it is a scale of 0.
     codes = codes.clamp(1, codec.max_code(scale_format)).to(torch.uint8)
     step = (codec.decode(codes, scale_format) * global_scale).clamp(min=_TINY)
     return BlockScales(step, stored=codes, zero_point=torch.zeros_like(step))
@@ -92,7 +95,11 @@ def normalized(hessian: Tensor, device: torch.device) -> Tensor:
 
 
 def damped_and_factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the damped Hessian, and the upper triangular U whose U^T U is its inverse."""
+    """Returns the damped Hessian, and the upper triangular U whose U^T U is its inverse.
+
+    The Hessian is first divided by the mean of its diagonal. It raises if no damping lets it
+    factorize.
+    """
     identity = torch.eye(len(hessian), dtype=hessian.dtype, device=hessian.device)
     if not hessian.any():  # No input was seen, so every column counts the same.
         return identity, identity
@@ -123,14 +130,15 @@ def _round_panel(trials: Tensor, upper: Tensor, scales: BlockScales, element: Fo
     """Rounds `trials` [columns, candidates, rows] in place, and returns their weighted errors.
 
     Before a column is rounded, it takes the errors of those before it, weighted by its part of U.
+    `upper` is the panel's square of U, the Cholesky factor of the inverse Hessian.
     """
     errors = torch.empty_like(trials)
-    flat_errors = errors.flatten(1).mT
+    flat_errors = errors.flatten(1).mT  # A view, as [candidates x rows, columns].
     # Each iteration is short, so its views are made beforehand, several in one call.
     views = zip(trials, trials.flatten(1), errors, upper.mT, upper.diagonal(), strict=True)
-    for done, (column, flat_column, error, coupling, pivot) in enumerate(views):
-        if done:
-            flat_column.addmv_(flat_errors[:, :done], coupling[:done], alpha=-1)
+    for done_count, (column, flat_column, error, coupling, pivot) in enumerate(views):
+        if done_count:
+            flat_column.addmv_(flat_errors[:, :done_count], coupling[:done_count], alpha=-1)
         rounded = round_to_nearest(column, scales, element)
         torch.sub(column, rounded, out=error).div_(pivot)
         column.copy_(rounded)
@@ -169,6 +177,7 @@ class MatrixRounder:
     def _catch_up(self, start: int, end: int) -> None:
         """Brings the errors of all the columns before `start` into those up to `end` at least."""
         if end > self.updated_end:
+            # These columns have taken no errors yet. Later blocks' are included, to save matmuls.
             behind = slice(max(self.updated_end, start), max(end, start + _LAZY_COLUMNS))
             self._carry_errors(slice(0, start), behind)
             self.updated_end = behind.stop
@@ -189,25 +198,31 @@ class MatrixRounder:
         # The loss is estimated by plain rounding. An error e in column j costs (e / U[j, j])^2.
         column_costs = self.upper.diagonal()[start:end].pow(-2)
         losses = []
-        for candidate in zip(*candidates, strict=True):
+        for candidate in zip(*candidates, strict=True):  # One entry of each field at a time.
             rounded = round_to_nearest(block, BlockScales(*candidate), self.element)
             losses.append(column_costs @ (block - rounded).square_())
         return candidates.picked(self._best_candidates(torch.stack(losses)))
 
     def round_block(self, start: int, end: int, fixed: BlockScales | None) -> BlockScales:
-        """Rounds the columns that share a scale, and returns the scale that each row took."""
+        """Rounds the columns that share a scale, and returns the scale that each row took.
+
+        The columns are `start` to `end`. `fixed` holds scales that they must take, or is None to
+        choose.
+        """
         self._catch_up(start, end)
         scales = self._scales_to_try(start, end) if fixed is None else fixed
         for first in range(start, end, _PANEL_COLUMNS):
             panel = slice(first, min(first + _PANEL_COLUMNS, end))
+            # The panel is rounded under every candidate, as [columns, candidates, rows].
             trials = self.weight[panel, None].repeat(1, len(scales.step), 1)
             errors = _round_panel(trials, self.upper[panel, panel], scales, self.element)
             best = self._best_candidates(errors.square().sum(0))
-            index = best.expand(len(trials), 1, -1)
-            self.weight[panel] = trials.gather(1, index)[:, 0]
-            self.errors[panel] = errors.gather(1, index)[:, 0]
+            best_index = best.expand(len(trials), 1, -1)
+            self.weight[panel] = trials.gather(1, best_index)[:, 0]
+            self.errors[panel] = errors.gather(1, best_index)[:, 0]
             scales = scales.picked(best)
             self._carry_errors(panel, slice(panel.stop, self.updated_end))
+        # One candidate is left, so its axis is dropped. `refine` looks the scales up by column.
         by_row = BlockScales(*[part[0] for part in scales])
         self.column_scales += [by_row] * (end - start)
         return scales
@@ -215,6 +230,7 @@ class MatrixRounder:
     def refine(self) -> None:
         """Runs a sweep of coordinate descent: each value takes the best code, given the others."""
         weight = self.weight
+        # An error in column j shifts the optimum of column i by -coupling[i, j] times as much.
         coupling = self.hessian / self.hessian.diagonal()[:, None]
         errors = torch.sub(weight, self.original, out=self.errors)
         for first in range(0, len(weight), _LAZY_COLUMNS):
@@ -224,10 +240,14 @@ class MatrixRounder:
             moves = torch.empty_like(optima)
             moves_by_row = moves.mT
             views = zip(optima, weight[part], moves, coupling[part, part], strict=True)
-            for done, (optimum, column, move, column_coupling) in enumerate(views):
-                if done:
-                    optimum.addmv_(moves_by_row[:, :done], column_coupling[:done], alpha=-1)
-                rounded = round_to_nearest(optimum, self.column_scales[first + done], self.element)
+            for done_count, (optimum, column, move, column_coupling) in enumerate(views):
+                if done_count:
+                    optimum.addmv_(
+                        moves_by_row[:, :done_count], column_coupling[:done_count], alpha=-1
+                    )
+                rounded = round_to_nearest(
+                    optimum, self.column_scales[first + done_count], self.element
+                )
                 torch.sub(rounded, column, out=move)
                 column.copy_(rounded)
             errors[part] += moves

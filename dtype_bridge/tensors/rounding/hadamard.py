@@ -36,8 +36,12 @@ _MATRICES: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
 def _orthonormal(size: int, like: Tensor) -> Tensor:
-    """Returns the orthonormal matrix. Each call of a rotated layer needs it, so some are cached."""
+    """Returns the orthonormal matrix. Each call of a rotated layer needs it, so some are cached.
+
+    It has the dtype and the device of `like`.
+    """
     key = size, like.dtype, like.device
+    # A matrix made while tracing, or while a CUDA graph is captured, has no values to keep.
     can_keep = (
         size <= _LARGEST_CACHED_SIZE and is_eager(like) and not (like.is_cuda and is_capturing())
     )
@@ -57,7 +61,7 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
     the transform is its own inverse. It is computed in float32 or wider, and has the dtype of `x`.
     """
     check_tensor(x, "x")
-    wide_float(x.dtype, "x")
+    wide_float(x.dtype, "x")  # It raises unless x is a float of 16 bits or more.
     check_size(size, "size")
     if type(axis) is not int or not -x.dim() <= axis < x.dim():
         raise ArgumentError(f"axis={axis!r} is no axis of a tensor of shape {tuple(x.shape)}.")
@@ -72,8 +76,10 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
         if signs.shape != (size,):
             raise ArgumentError(f"signs has shape {tuple(signs.shape)}, not ({size},).")
         matrix = signs.to(matrix)[:, None] * matrix
+    # Autocast would lower the precision of the product. It does not know the meta device.
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         if values.dim() == 2 and values.mT.is_contiguous():  # Whole runs are quicker to transpose.
+            # This is [runs in a row, rows, size], as a view.
             runs_by_column = values.mT.unflatten(0, (x.shape[axis] // size, size)).mT
             runs = (runs_by_column @ matrix).transpose(0, 1)
         else:

@@ -25,7 +25,8 @@ def _steps(q: QuantizedTensor) -> Tensor:
     element = format_of(q.scheme.element)
     axis = packed_axis_of(q)
     other_sizes = list(q.data.shape)
-    padded_count = other_sizes.pop(axis) * 8 // element.bits
+    byte_count = other_sizes.pop(axis)
+    padded_count = byte_count * 8 // element.bits
     code_of_one = encode(torch.ones(1, device=q.device), element.name)
     codes = code_of_one.expand(*other_sizes, padded_count)
     data = pack(codes, element.bits).movedim(-1, axis)
@@ -36,6 +37,7 @@ def _steps(q: QuantizedTensor) -> Tensor:
 def _block_maxima(x: Tensor, like: QuantizedTensor) -> Tensor:
     """Returns the greatest of 0 and `x` in each block of `like`."""
     layout = like._layout()
+    # No kernel runs it: the job only tells `in_blocks` the shape of a block.
     job = layout.job(like.scheme, rule="", find_global=False, swizzled=False)
     blocks = in_blocks(layout.to_kernel(x).view(layout.matrix), job)
     maxima = blocks.amax((2, 4)).clamp(min=0)  # These axes are each block's rows and columns.
@@ -51,7 +53,10 @@ def _raised_by_power_of_two(step: Tensor, least: Tensor) -> Tensor:
 def _inherited_global_scale(
     source: QuantizedTensor, block_scales: Tensor, like: QuantizedTensor
 ) -> Tensor:
-    """Returns a global scale under which the largest block scale fits the scale type of `like`."""
+    """Returns a global scale under which the largest block scale fits the scale type of `like`.
+
+    If the source has a global scale that can serve, the result differs from it by a power of two.
+    """
     scale_format = format_of(like.scheme.scale)
     batch_shape = like.shape[: like.batch_dims]
     largest = block_scales.reshape(*batch_shape, -1).amax(-1)
@@ -75,15 +80,17 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, like: QuantizedTensor)
     scale_format = format_of(scheme.scale)
     # Zeros fit any scale, and NaN and infinity none, so these have no say.
     x = x.nan_to_num(0, 0, 0)
-    steps = _steps(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
-    source_step = _block_maxima(steps, like)
+    # A step is what a code of 1 is worth in the source. A new block starts from its largest.
+    value_steps = _steps(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
+    block_step = _block_maxima(value_steps, like)
+    # The least scale is the one under which a block's extremes just fit the element.
     reach_below = _block_maxima(-x, like)
     reach_above = _block_maxima(x, like)
     if scheme.zero_point:
         least_scale = (reach_below + reach_above) / (element.max - element.min)
     else:
         least_scale = torch.maximum(reach_above / element.max, reach_below / -element.min)
-    scale = _raised_by_power_of_two(source_step, least_scale).nan_to_num(0, 0, 0)
+    scale = _raised_by_power_of_two(block_step, least_scale).nan_to_num(0, 0, 0)
 
     global_scale = None
     if scheme.global_scale:
@@ -98,6 +105,7 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, like: QuantizedTensor)
 
 
 def _error(q: QuantizedTensor, x: Tensor) -> Tensor:
+    """Returns the L2 norm of the difference between the values of `q` and `x`."""
     return (q.dequantize(torch.float32).detach() - x).double().norm()
 
 
@@ -123,12 +131,13 @@ def transcode(
     block_axis = axes_of(normalize_axis(axis, source.ndim, scheme))[-1]
     keeps_batch = batch_dims in (0, source.batch_dims)
     if may_choose_scales and keeps_batch and is_cut_from(source, scheme, block_axis):
+        # 2-D blocks are only cut into 1-D ones, so the codes stay and the scales are repeated.
         return cloned(with_row_scales(along(source, block_axis), scheme.block[0]))
 
     x = source.dequantize(torch.float32)
     is_quantized_by_rows = axis in (-1, x.dim() - 1) and len(scheme.block) < 2
     if not batch_dims and is_quantized_by_rows:
-        batch_dims = source.batch_dims
+        batch_dims = source.batch_dims  # Each tensor of a batch keeps a scale of its own.
     usual = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
     usual = usual._with(dtype=source.dtype)
     if not may_choose_scales or x.numel() == 0:

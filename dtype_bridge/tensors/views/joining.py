@@ -15,7 +15,10 @@ from dtype_bridge.tensors.views.slicing import normalize_dim, unsqueezed
 
 
 def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None:
-    """Raises unless the values are equal. That syncs, so `first` is not compared with itself."""
+    """Raises unless the values are equal. That syncs, so `first` is not compared with itself.
+
+    NaN counts as equal to NaN. Under torch.compile, the check is an assertion in the graph.
+    """
     for other in others:
         if other is first or first.is_meta:
             continue
@@ -30,7 +33,10 @@ def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None
 
 
 def _alike(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
-    """Returns the tensors as a list, after checking that they can be joined."""
+    """Returns the tensors as a list, after checking that they can be joined.
+
+    `verb` is the name of the caller, for errors.
+    """
     parts = list(tensors) if isinstance(tensors, Iterable) else []
     if not parts or not all(isinstance(q, QuantizedBase) for q in parts):
         raise ArgumentError(f"{verb} takes a list of one or more QuantizedTensors.")
@@ -61,10 +67,14 @@ def _check_seams(parts: Sequence[QuantizedBase], dim: int) -> None:
 
 
 def _joined_field(parts: Sequence[QuantizedBase], name: str, dim: int) -> Tensor:
-    """Returns the parts' codes or scales joined along `dim`, or the one scale that spans it."""
+    """Returns the parts' codes or scales joined along `dim`, or the one scale that spans it.
+
+    `name` is the field. A scale that spans `dim` has to be equal in all parts, or this raises.
+    """
     first = parts[0]
     tensors: list[Tensor] = [getattr(q, name) for q in parts]
     blocks_span_dim = shapes.extents_of(first)[dim] == -1
+    # A tensor-level scale has only the batch axes, so it may lack this one.
     varies_along_dim = dim < tensors[0].dim() and not blocks_span_dim
     if name == "data" or varies_along_dim:
         return torch.cat([as_bytes(tensor) for tensor in tensors], dim).view(tensors[0].dtype)
@@ -94,6 +104,7 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
         nonempty = [shapes.retiled(first, None)]
     _check_seams(nonempty, dim)
 
+    # The parts are joined with plain scales, and the result is swizzled as the first part is.
     fields = {name: _joined_field(nonempty, name, dim) for name in tensor_names(first.scheme)}
     shape = list(first.shape)
     shape[dim] = sum(q.shape[dim] for q in parts)
@@ -113,5 +124,6 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     is_batch_axis = dim <= first.batch_dims
     entries = [unsqueezed(shapes.retiled(q, None), dim, own_scale=is_batch_axis) for q in parts]
     result = cat(entries, dim)
+    # It counts the leading axes that are swizzled matrix by matrix, and the result has one more.
     tiling = shapes.tiling_of(first)
     return result if tiling is None else shapes.retiled(result, tiling + 1)

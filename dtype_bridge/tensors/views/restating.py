@@ -33,6 +33,9 @@ def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
     """Returns a scheme that holds all of this one's values and that a GPU multiplies, if any does.
 
     A power of two is a float32 too, and a large block is several small ones with one scale.
+
+    If none does, it returns `scheme`. `has_block_scaling` says that the GPU takes
+    `HARDWARE_BLOCKS`.
     """
     hardware = HARDWARE_BLOCKS.get((scheme.element, scheme.scale))
     if hardware is None:
@@ -45,7 +48,7 @@ def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
     return with_block(scheme, hardware.size) if can_be_cut else scheme
 
 
-def _has_tiles(scheme: Scheme) -> bool:
+def _has_2d_blocks(scheme: Scheme) -> bool:
     """Returns whether the blocks reach further than one value along each of two axes."""
     return len(scheme.block) == 2 and 1 not in scheme.block
 
@@ -54,17 +57,22 @@ def _repacked(q: QuantizedBase, new_axis: int) -> Tensor:
     """Returns codes of fewer than 8 bits, packed along another axis."""
     bits = format_of(q.scheme.element).bits
     old_axis = shapes.packed_axis_of(q)
-    old_rows = unpack(as_bytes(q.data).movedim(old_axis, -1), bits)
-    codes = old_rows[..., : q.shape[old_axis]].movedim(-1, old_axis)
+    unpacked = unpack(as_bytes(q.data).movedim(old_axis, -1), bits)
+    # The slice drops the codes that only padded the old axis to whole bytes.
+    codes = unpacked[..., : q.shape[old_axis]].movedim(-1, old_axis)
     padding = -q.shape[new_axis] % pack_size(bits)
-    new_rows = torch.nn.functional.pad(codes.movedim(new_axis, -1), (0, padding))
-    return pack(new_rows, bits).movedim(-1, new_axis).view(q.data.dtype)
+    padded = torch.nn.functional.pad(codes.movedim(new_axis, -1), (0, padding))
+    return pack(padded, bits).movedim(-1, new_axis).view(q.data.dtype)
 
 
 def along(q: Quantized, axis: int) -> Quantized:
-    """Returns two-dimensional blocks with their codes packed along this one of their axes."""
+    """Returns `q` with the codes of its 2-D blocks packed along `axis`, one of the blocks' two.
+
+    It returns `q` itself if they are already, or if it has no such blocks along `axis`.
+    """
     axes = axes_of(q.axis)
-    if not _has_tiles(q.scheme) or len(axes) != 2 or axes[0] != axis:
+    # Codes are packed along the second of the two axes, so only the first needs a change.
+    if not _has_2d_blocks(q.scheme) or len(axes) != 2 or axes[0] != axis:
         return q
     data = _repacked(q, axis) if shapes.is_packed(q) else q.data
     return q._with(data=data, scheme=with_block(q.scheme, q.scheme.block[::-1]), axis=axes[::-1])
@@ -72,15 +80,20 @@ def along(q: Quantized, axis: int) -> Quantized:
 
 def is_cut_from(q: QuantizedBase, scheme: Scheme, axis: int) -> bool:
     """Returns whether `scheme` only cuts the 2-D blocks of `q` into 1-D ones along this axis."""
-    if len(scheme.block) != 1 or scheme.block == (-1,) or not _has_tiles(q.scheme):
+    if len(scheme.block) != 1 or scheme.block == (-1,) or not _has_2d_blocks(q.scheme):
         return False
     extent = shapes.extents_of(q)[axis]
     divides_evenly = extent > 1 and extent % scheme.block[0] == 0
+    # Besides, the two schemes must differ in nothing but their blocks.
     return divides_evenly and with_block(q.scheme, scheme.block) == scheme
 
 
 def restated(q: Quantized, scheme: Scheme) -> Quantized:
-    """Returns a matrix in the `tensor_core_scheme` of its own. The codes may be shared."""
+    """Returns the same values in `scheme`, which is the `tensor_core_scheme` of that of `q`.
+
+    Either the scales become float32, or they are repeated for smaller blocks. The codes may be
+    shared.
+    """
     if scheme == q.scheme:
         return q
     if scheme.scale == DataType.FLOAT32:
@@ -91,7 +104,7 @@ def restated(q: Quantized, scheme: Scheme) -> Quantized:
 
 def for_tensor_cores(q: Quantized, has_block_scaling: bool) -> Quantized:
     """Returns an operand [rows, K] as tensor cores take it, or else as it is."""
-    if format_of(q.scheme.scale).bits > 8:
+    if format_of(q.scheme.scale).bits > 8:  # Float32 scales are never restated.
         return q
     q = along(q, q.ndim - 1)
     return restated(q, tensor_core_scheme(q.scheme, has_block_scaling))

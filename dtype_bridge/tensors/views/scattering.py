@@ -30,6 +30,7 @@ def _keeps_last_axis(items: tuple[object, ...], rank: int) -> bool:
     last_item = items[-1]
     if isinstance(last_item, slice) and last_item == slice(None):
         return True
+    # Axes that the index does not name come last, unless an ellipsis puts them earlier.
     leaves_axes_unnamed = sum([_axes_taken(item) for item in items]) < rank
     has_inner_ellipsis = any([isinstance(item, EllipsisType) for item in items[:-1]])
     return leaves_axes_unnamed and not has_inner_ellipsis
@@ -61,16 +62,18 @@ def _copy_of_entries(
 ) -> QuantizedBase:
     """Returns `q[items]` with copies of the `indexed` fields, and the `shared` ones marked so."""
     try:
-        entries = {
+        copied_fields = {
             name: shapes.on_bytes(getattr(q, name), lambda tensor: tensor[items].contiguous())
             for name in indexed
         }
     except IndexError as error:
         raise IndexOutOfRangeError(f"In shape {tuple(q.shape)}, {error}.") from error
-    shape = entries["data"].shape
-    if shapes.is_packed(q):
+    shape = copied_fields["data"].shape
+    if shapes.is_packed(q):  # Then the last axis is whole, and `data` counts it in bytes.
         shape = torch.Size([*shape[:-1], q.shape[-1]])
-    return q._with(**entries, shape=shape, axis=len(shape) - 1, _links=Links(shared=tuple(shared)))
+    return q._with(
+        **copied_fields, shape=shape, axis=len(shape) - 1, _links=Links(shared=tuple(shared))
+    )
 
 
 def _broadcasts_to(value: Tensor, shape: torch.Size) -> bool:
@@ -87,6 +90,8 @@ def scatter(q: QuantizedBase, index: object, value: QuantizedBase | Tensor) -> N
     items = index if isinstance(index, tuple) else (index,)
     _check_write(q, items, value)
     names = tensor_names(q.scheme)
+    # The index applies to codes and block scales. Shared scales also serve other values, so they
+    # are kept.
     indexed = [name for name in names if name not in tensor_level_fields(q.scheme)]
     shared_before = q._links.shared if q._links else ()
     shared = [name for name in names if name not in indexed or name in shared_before]

@@ -75,6 +75,7 @@ def _fill_whole_tiles(first: Layout, second: Layout) -> bool:
 def retiled(q: Quantized, apart: int | None) -> Quantized:
     """Returns `q` with its scales laid out so that `tiling_of` is `apart`, or the nearest possible.
 
+    `apart` counts the leading axes whose matrices are swizzled one by one. None means plain scales.
     The codes are shared, so only the library's own temporaries use it.
     """
     if apart is not None:
@@ -82,17 +83,20 @@ def retiled(q: Quantized, apart: int | None) -> Quantized:
         apart = max(min(apart, q.ndim - 2), q.batch_dims)
     if tiling_of(q) == apart:
         return q
-    old = q._layout()
-    new = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
-    if q.swizzled and apart is not None and _fill_whole_tiles(old, new):
-        tiles_shape = new.scale_shape(swizzled=True)
+    old_layout = q._layout()
+    new_layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
+    if q.swizzled and apart is not None and _fill_whole_tiles(old_layout, new_layout):
+        tiles_shape = new_layout.scale_shape(swizzled=True)
         return q._with(scale=on_bytes(q.scale, lambda tiles: tiles.reshape(tiles_shape)))
+    # Otherwise the scales go by way of the plain grid.
     scale = q.scale
     if q.swizzled:
-        in_kernel_order = unswizzle_scales(scale, old.tiled_grid).view(old.arranged(old.grid))
-        scale = old.from_kernel(in_kernel_order)
+        in_kernel_order = unswizzle_scales(scale, old_layout.tiled_grid).view(
+            old_layout.arranged(old_layout.grid)
+        )
+        scale = old_layout.from_kernel(in_kernel_order)
     if apart is not None:
-        scale = swizzle_scales(on_bytes(scale, new.to_kernel).view(new.tiled_grid))
+        scale = swizzle_scales(on_bytes(scale, new_layout.to_kernel).view(new_layout.tiled_grid))
     return q._with(scale=scale, swizzled=apart is not None)
 
 
@@ -134,6 +138,7 @@ def separated(source: Quantized, result: Quantized) -> Quantized:
     """Returns the result if it shares all the source's memory, or else a copy that shares none."""
     if result is source:
         return result
+    # A traced tensor has no memory to compare, so it is always copied.
     if not torch.compiler.is_compiling():
         shares_codes = source.data.untyped_storage() is result.data.untyped_storage()
         shares_scales = source.scale.untyped_storage() is result.scale.untyped_storage()
@@ -143,6 +148,7 @@ def separated(source: Quantized, result: Quantized) -> Quantized:
 
 
 def _fraction_of_storage(tensor: Tensor) -> float:
+    """Returns the share of its storage that a tensor covers, which is below 1 for a slice."""
     return tensor.nbytes / max(tensor.untyped_storage().nbytes(), 1)
 
 
@@ -172,11 +178,13 @@ def contiguous(q: Quantized) -> Quantized:
     layout = q._layout()
 
     def in_wanted_order(tensor: Tensor) -> Tensor:
+        """Returns a view with the axes in the order in which it should be contiguous."""
         is_tiles = q.swizzled and tensor is q.scale
         has_every_axis = q.ndim > 0 and tensor.dim() == q.ndim and not is_tiles
         return tensor.permute(layout.order) if is_packed(q) and has_every_axis else tensor
 
     def without_gaps(tensor: Tensor) -> Tensor:
+        """Returns it contiguous in that order, with its axes back in their own."""
         ordered = in_wanted_order(tensor)
         dense = on_bytes(ordered, Tensor.contiguous)
         return dense if ordered is tensor else layout.from_kernel(dense)
@@ -184,6 +192,7 @@ def contiguous(q: Quantized) -> Quantized:
     tensors = [tensor for tensor in (q.data, q.scale, q.zero_point) if tensor is not None]
     if all([in_wanted_order(tensor).is_contiguous() for tensor in tensors]):
         return q
+    # Fields with no gaps were not copied above, and the result may share none.
     return cloned(q._map(without_gaps))
 
 
@@ -236,10 +245,11 @@ def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
     new_extents = extents_of(finer)
 
     def repeated(grid: Tensor) -> Tensor:
-        for dim, (old, new) in enumerate(zip(old_extents, new_extents, strict=True)):
-            if old != new:
-                block_count = ceil_div(q.shape[dim], new)
-                repeats = block_count if old == -1 else old // new
+        """Returns the grid with each entry repeated for the new blocks within its old one."""
+        for dim, (old_extent, new_extent) in enumerate(zip(old_extents, new_extents, strict=True)):
+            if old_extent != new_extent:
+                block_count = ceil_div(q.shape[dim], new_extent)
+                repeats = block_count if old_extent == -1 else old_extent // new_extent
                 grid = grid.repeat_interleave(repeats, dim).narrow(dim, 0, block_count)
         return grid
 
@@ -256,13 +266,17 @@ def as_size(number: SupportsIndex) -> int:
 
 
 def _resolved_shape(given: int | Sequence[object], old: Sequence[int]) -> list[int]:
-    """Returns a user's shape as checked integers, with its -1 filled in."""
+    """Returns a user's shape as integers, with its -1 filled in.
+
+    It raises unless that shape holds as many values as the shape `old`.
+    """
     sizes: list[Any] = list(given) if isinstance(given, Sequence) else [given]
     if all(isinstance(size, int | torch.SymInt) or hasattr(size, "__index__") for size in sizes):
         shape = [as_size(size) for size in sizes]
         known_sizes = [size for size in shape if size != -1]
         known_count = math.prod(known_sizes)
-        if len(known_sizes) == len(shape) - 1 and known_count > 0:
+        has_one_unknown = len(known_sizes) == len(shape) - 1
+        if has_one_unknown and known_count > 0:
             missing_size = math.prod(old) // known_count
             shape = [missing_size if size == -1 else size for size in shape]
         if all(size >= 0 for size in shape) and math.prod(shape) == math.prod(old):
@@ -282,23 +296,33 @@ def _matching_axis(
 
     The axis may change its size if both sizes are multiples of `unit`. With None it may not.
     """
-    same_stride = [n for n in range(len(new)) if _stride(new, n) == _stride(old, axis)]
-    same_size = [n for n in same_stride if new[n] == old[axis]]
-    if same_size:
-        return same_size[-1]
+    same_stride_axes = [
+        new_axis for new_axis in range(len(new)) if _stride(new, new_axis) == _stride(old, axis)
+    ]
+    same_size_axes = [new_axis for new_axis in same_stride_axes if new[new_axis] == old[axis]]
+    if same_size_axes:
+        return same_size_axes[-1]
     if unit is None:
         return None
-    whole_units = [n for n in same_stride if new[n] % unit == 0 and old[axis] % unit == 0]
-    return whole_units[0] if whole_units else None
+    whole_unit_axes = [
+        new_axis
+        for new_axis in same_stride_axes
+        if new[new_axis] % unit == 0 and old[axis] % unit == 0
+    ]
+    return whole_unit_axes[0] if whole_unit_axes else None
 
 
 def _spread_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
-    """Returns the run of new axes that holds exactly the values under one row's scale, if any."""
+    """Returns the run of new axes that holds exactly the values under one row's scale, if any.
+
+    `old` and `new` are shapes. A row is all of the quantized axes, which have to be adjacent.
+    """
     axes = axes_of(q.axis)
     first = axes[0]
     last = axes[-1]
     if list(axes) != list(range(first, last + 1)):
         return None
+    # In a contiguous tensor, these are the steps to a row's next value and past its end.
     inner_stride = _stride(old, last)
     outer_stride = _stride(old, first) * old[first]
     run = []
@@ -313,12 +337,16 @@ def _spread_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> lis
 
 
 def _moved_axes(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
-    """Returns the new axes that the blocks and the packing run along, if these stay whole."""
+    """Returns the axes of the shape `new` that the blocks and the packing run along.
+
+    It returns None if reshaping from `old` would split a block or a byte.
+    """
     if not depends_on_axis(q):
         return [len(new) - 1]
     extents = extents_of(q)
     moved = []
     for axis in axes_of(q.axis):
+        # The axis may change its size by multiples of `unit`.
         unit: int | None = None  # A block that spans its axis needs all of it.
         if not q.scheme.block:
             unit = pack_along(q, axis)
@@ -326,8 +354,10 @@ def _moved_axes(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> lis
             unit = math.lcm(extents[axis], pack_along(q, axis))
         match = _matching_axis(old, new, axis, unit)
         if match is None:
+            # A scale for each row can also cover several new axes.
             return _spread_row(q, old, new) if q.scheme.block == (-1,) else None
         moved.append(match)
+    # Two quantized axes must not merge into one.
     return moved if len(set(moved)) == len(moved) else None
 
 
@@ -348,33 +378,38 @@ def _keeps_tiles(q: QuantizedBase, new: Layout, new_axes: list[int]) -> bool:
 
 
 def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
-    """Reshapes one of the library's own temporaries, which may share the codes but not scales."""
+    """Reshapes one of the library's own temporaries, which may share the codes but not scales.
+
+    It raises if the new shape would split blocks or bytes, or join values with different scales.
+    """
     if tuple(shape) == tuple(q.shape):
         return q
     q = with_row_blocks(q)
-    old = q.shape or (1,)
-    new = tuple(shape) or (1,)
-    is_empty = 0 in old
-    axes = _moved_axes(q, old, new)
-    if axes is None and is_empty:  # With no values, the last axes serve as well as any.
-        axes = list(range(len(new)))[-len(axes_of(q.axis)) :]
+    old_shape = q.shape or (1,)  # A scalar is held as a vector.
+    new_shape = tuple(shape) or (1,)
+    is_empty = 0 in old_shape
+    new_axes = _moved_axes(q, old_shape, new_shape)
+    if new_axes is None and is_empty:  # With no values, the last axes serve as well as any.
+        new_axes = list(range(len(new_shape)))[-len(axes_of(q.axis)) :]
     batch_dims = None
-    if axes is not None:
-        batch_dims = _moved_batch_dims(math.prod(old[: q.batch_dims]), new[: min(axes)])
-    if axes is None or batch_dims is None:
+    if new_axes is not None:
+        batch_dims = _moved_batch_dims(
+            math.prod(old_shape[: q.batch_dims]), new_shape[: min(new_axes)]
+        )
+    if new_axes is None or batch_dims is None:
         raise ArgumentError(
             f"Reshaping {q.scheme} from {tuple(q.shape)} to {tuple(shape)} would split its blocks "
             f"or bytes along axis {q.axis}, or join values with different scales. Keep that axis, "
             f"or cut it at whole blocks. {WAY_OUT}"
         )
 
-    apart = None
+    apart = None  # How many leading axes will be swizzled matrix by matrix.
     if q.swizzled:  # Tiles that span the matrices go on doing so.
-        apart = max(len(new) - 2, batch_dims) if tiling_of(q) else batch_dims
-    layout = layout_of(new, q.scheme, as_axis(axes), batch_dims, apart)
+        apart = max(len(new_shape) - 2, batch_dims) if tiling_of(q) else batch_dims
+    layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, apart)
     source = q
-    if q.swizzled and not _keeps_tiles(q, layout, axes):
-        q = retiled(q, None)
+    if q.swizzled and not _keeps_tiles(q, layout, new_axes):
+        q = retiled(q, None)  # They are reshaped as a plain grid, and swizzled again below.
 
     def to_shape(sizes: Sequence[int]) -> Callable[[Tensor], Tensor]:
         # An empty tensor may have another number of scales in its new shape.
@@ -384,9 +419,9 @@ def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
         data=on_bytes(q.data, to_shape(layout.data)),
         scale=on_bytes(q.scale, to_shape(layout.scale_shape(q.swizzled))),
         zero_point=on_bytes(q.zero_point, to_shape(layout.grid)),
-        global_scale=on_bytes(q.global_scale, to_shape(new[:batch_dims])),
+        global_scale=on_bytes(q.global_scale, to_shape(new_shape[:batch_dims])),
         shape=torch.Size(shape),
-        axis=as_axis(axes),
+        axis=as_axis(new_axes),
     )
     result = retiled(packed_in_order(result), apart)
     return result._with_proxy([source], lambda proxy: proxy.reshape(shape))
@@ -397,4 +432,6 @@ def reshaped(q: Quantized, sizes: int | Sequence[object]) -> Quantized:
     maybe_shared = regrouped(q, _resolved_shape(sizes, q.shape))
     result = separated(q, maybe_shared)
     was_copied = result is not maybe_shared
+    # The copy of a swizzled tensor may stand for a view that tiles cannot give, so it refuses
+    # writes.
     return result._linked(is_copy=True) if was_copied and q.swizzled else result

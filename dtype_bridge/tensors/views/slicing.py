@@ -37,7 +37,10 @@ def _map_along(
     of_codes: Callable[[Tensor], Tensor],
     of_grid: Callable[[Tensor], Tensor],
 ) -> Quantized:
-    """Applies one function to the codes, and the other to each grid of scales with this axis."""
+    """Applies one function to the codes, and the other to each grid of scales with this axis.
+
+    Swizzled scales and the `shape` field are left for the caller to update.
+    """
     changes = {"data": of_codes(q.data)}
     for name in SCALE_FIELDS:
         grid = getattr(q, name)
@@ -48,13 +51,20 @@ def _map_along(
 
 
 def _marking_shared(part: Quantized, dim: int, has_whole_blocks: bool) -> Quantized:
-    """Notes the scales that a part shares with the rest, so that `copy_` leaves them alone."""
-    names = [] if has_whole_blocks else ["scale", "zero_point"]
+    """Notes the scales that a part shares with the rest, so that `copy_` leaves them alone.
+
+    `part` was cut along `dim`. A cut along a batch axis takes its global scales with it.
+    """
+    now_shared = [] if has_whole_blocks else ["scale", "zero_point"]
     if dim >= part.batch_dims:
-        names.append("global_scale")
-    before = part._links.shared if part._links else ()
-    added = [name for name in names if getattr(part, name) is not None and name not in before]
-    return part._linked(shared=(*before, *added)) if added else part
+        now_shared.append("global_scale")
+    already_shared = part._links.shared if part._links else ()
+    added = [
+        name
+        for name in now_shared
+        if getattr(part, name) is not None and name not in already_shared
+    ]
+    return part._linked(shared=(*already_shared, *added)) if added else part
 
 
 def _resized(shape: Sequence[int], dim: int, size: int) -> torch.Size:
@@ -67,11 +77,11 @@ def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[
 
 
 def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) -> Tensor | None:
-    """Returns the swizzled scales of a slice as a view of the tiles, or None if there is none."""
+    """Returns the swizzled scales of a slice as a view of the tiles, or None if no view fits."""
     layout = q._layout()
     tiles = q.scale
-    kernel_dim = layout.order.index(dim)
-    apart = tiles.dim() - 1
+    kernel_dim = layout.order.index(dim)  # Its place once the quantized axis is moved last.
+    apart = tiles.dim() - 1  # How many leading axes count matrices that are tiled apart.
     if kernel_dim < apart:  # It takes whole matrices.
         return _slicer(kernel_dim, start, stop, step)(tiles)
     # Otherwise it has to take a run of rows, so it cuts the outermost of the axes that hold them.
@@ -80,6 +90,7 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
     rows_per_index = layout.rows // max(q.shape[dim], 1)
     first_row = start * rows_per_index
     end_row = stop * rows_per_index
+    # The run starts at the edge of a tile, and ends at one or with the last row.
     if first_row % TILE_ROWS or (end_row % TILE_ROWS and end_row < layout.rows):
         return None
     # A band is the tiles that lie side by side. They are adjacent in memory.
@@ -92,7 +103,11 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
 def _check_cut(
     q: QuantizedBase, dim: int, extent: int, pack: int, start: int, stop: int, step: int
 ) -> None:
-    """Refuses a slice whose blocks would start elsewhere than they do in `q`, or a split byte."""
+    """Refuses a slice whose blocks would start elsewhere than they do in `q`, or a split byte.
+
+    Along `dim`, `extent` values share a scale (-1 is all of them), and `pack` codes fill whole
+    bytes.
+    """
     splits_blocks = False
     if extent > 1:
         is_in_one_block = start // extent == (stop - 1) // extent
@@ -110,7 +125,10 @@ def _check_cut(
 
 
 def _takes_whole_blocks(size: int, extent: int, start: int, stop: int, step: int) -> bool:
-    """Returns whether no value outside the slice shares a block with one inside."""
+    """Returns whether no value outside the slice shares a block with one inside.
+
+    The axis has `size` values, in blocks of `extent`. An extent of -1 is the whole axis.
+    """
     if extent == 1:
         return True
     if extent == -1 or step > 1:
@@ -119,7 +137,11 @@ def _takes_whole_blocks(size: int, extent: int, start: int, stop: int, step: int
 
 
 def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quantized:
-    """Returns `start:stop:step` along `dim`, where `0 <= start <= stop <= q.shape[dim]`."""
+    """Returns `start:stop:step` along `dim`, where `0 <= start <= stop <= q.shape[dim]`.
+
+    It is a view, unless swizzled scales have none: then it is a copy that refuses writes. A cut
+    that would split blocks or bytes raises.
+    """
     size = q.shape[dim]
     count = ceil_div(stop - start, step)
     if count == size:
@@ -131,8 +153,8 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     elif count == 0:
         start = stop = 0
         step = 1
-    extent = extents_of(q)[dim]
-    pack = pack_along(q, dim)
+    extent = extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
+    pack = pack_along(q, dim)  # How many codes fill whole bytes.
     _check_cut(q, dim, extent, pack, start, stop, step)
 
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
@@ -140,6 +162,7 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
         plain_part = sliced(shapes.retiled(q, None), dim, start, stop, step)
         return shapes.copy_in_place_of_view(plain_part, shapes.tiling_of(q))
 
+    # Values, codes and scales take the same slice, unless packing or blocks change its units.
     of_values = of_codes = of_grid = _slicer(dim, start, stop, step)
     if pack > 1:
         bits = format_of(q.scheme.element).bits
@@ -163,6 +186,7 @@ def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
     holds_blocks = bool(q.scheme.block) and axes_of(q.axis) == (dim,)
     if keeps_axis and q.scheme.block == (-1,):  # Any values of a row can keep its scale.
         holds_blocks = False
+    # It would remove the last axis, and all those before it are batch axes.
     leaves_only_batch_axes = not keeps_axis and 0 < q.batch_dims == dim == q.ndim - 1
     if holds_blocks or leaves_only_batch_axes or pack_along(q, dim) > 1:
         raise ArgumentError(
@@ -176,25 +200,26 @@ def _without_blocks_along(q: Quantized, dim: int) -> Quantized:
     axes = axes_of(q.axis)
     if len(q.scheme.block) < 2 or dim not in axes:
         return q
-    other = 1 if axes[0] == dim else 0
-    return q._with(scheme=with_block(q.scheme, q.scheme.block[other]), axis=axes[other])
+    kept = 1 if axes[0] == dim else 0  # An index into both the block and its axes.
+    return q._with(scheme=with_block(q.scheme, q.scheme.block[kept]), axis=axes[kept])
 
 
 def _squeezed(q: Quantized, dim: int) -> Quantized:
-    """Removes an axis of size 1."""
+    """Removes the axis `dim`, of size 1. If that changes which rows share tiles, it copies."""
 
     def squeeze(tensor: Tensor) -> Tensor:
         return tensor.squeeze(dim)
 
     result = _map_along(q, dim, squeeze, squeeze)
     scale = result.scale
-    apart = shapes.tiling_of(q)
+    apart = shapes.tiling_of(q)  # How many leading axes count swizzled matrices, or None.
     if apart is not None:
         kernel_dim = q._layout().order.index(dim)
         if kernel_dim < apart:
             scale = scale.squeeze(kernel_dim)
     shape = torch.Size([*q.shape[:dim], *q.shape[dim + 1 :]])
     axes = [axis - 1 if axis > dim else axis for axis in axes_of(q.axis) if axis != dim]
+    # If the quantized axis itself is removed, the last one takes its place.
     last_axis = max(len(shape) - 1, 0)
     result = result._with(
         data=torch.atleast_1d(result.data),
@@ -204,7 +229,8 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
     )
     if apart is not None:
         most_apart = max(result.ndim - 2, result.batch_dims)
-        if scale.dim() - 1 > most_apart:  # What were matrices are now rows, which share tiles.
+        new_apart = scale.dim() - 1
+        if new_apart > most_apart:  # What were matrices are now rows, which share tiles.
             result = shapes.copy_in_place_of_view(result, apart)
     return result._with_proxy([q], squeeze)
 
@@ -224,7 +250,8 @@ def selected(q: Quantized, dim: int, index: int) -> Quantized:
 def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
     """Returns a copy of the entries at these indexes, which are 1-D and not negative."""
     _check_single_indexes(q, dim, keeps_axis=True)
-    extent = extents_of(q)[dim]
+    extent = extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
+    # The entries need not be neighbours, so each takes its own copy of a 2-D block's scales.
     plain = _without_blocks_along(shapes.retiled(q, None), dim)
 
     def of_values(values: Tensor) -> Tensor:
@@ -234,8 +261,8 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
         if extent == -1 and plain.scheme == q.scheme:  # One scale still covers the whole axis.
             return grid
         block_size = q.shape[dim] if extent == -1 else extent
-        blocks = indexes if extent == 1 else indexes // block_size
-        return on_bytes(grid, lambda scales: scales.index_select(dim, blocks))
+        block_indexes = indexes if extent == 1 else indexes // block_size
+        return on_bytes(grid, lambda scales: scales.index_select(dim, block_indexes))
 
     part = _map_along(plain, dim, lambda codes: on_bytes(codes, of_values), of_grid)
     part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
@@ -245,7 +272,7 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
 
 def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
     """Returns the swizzled scales for `unsqueezed`. A new axis among the rows changes none."""
-    apart = q.scale.dim() - 1
+    apart = q.scale.dim() - 1  # How many leading axes count matrices that are tiled apart.
     kernel_dim = dim - 1 if dim > axes_of(q.axis)[0] else dim  # The quantized axis goes last.
     counts_matrices = kernel_dim < apart or (own_scale and kernel_dim == apart)
     return q.scale.unsqueeze(kernel_dim) if counts_matrices else q.scale
@@ -256,16 +283,16 @@ def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
     is_batch_axis = dim < q.batch_dims or (own_scale and dim == q.batch_dims)
     changes: dict[str, object] = {}
     for name in SCALE_FIELDS:
-        tensor = getattr(q, name)
-        if tensor is None:
+        scales = getattr(q, name)
+        if scales is None:
             continue
         if name in tensor_level_fields(q.scheme):
             if is_batch_axis:
-                changes[name] = tensor.unsqueeze(dim)
+                changes[name] = scales.unsqueeze(dim)
         elif q.swizzled and name == "scale":
             changes[name] = _unsqueezed_tiles(q, dim, own_scale)
-        elif q.ndim:
-            changes[name] = tensor.unsqueeze(dim)
+        elif q.ndim:  # A grid with one entry for each block.
+            changes[name] = scales.unsqueeze(dim)
     if q.ndim:  # The codes and block scales of a scalar have one axis already.
         changes["data"] = q.data.unsqueeze(dim)
         changes["axis"] = as_axis([axis + 1 if axis >= dim else axis for axis in axes_of(q.axis)])
@@ -275,7 +302,10 @@ def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
 
 
 def _as_indexes(q: QuantizedBase, dim: int, given: object) -> Tensor:
-    """Returns a user's indexes or mask for one axis as int64 indexes that are not negative."""
+    """Returns a user's indexes or mask for one axis as int64 indexes that are not negative.
+
+    Indexes out of range are refused only on the CPU and outside torch.compile.
+    """
     indexes = torch.as_tensor(given, device=q.device)
     size = q.shape[dim]
     if indexes.dtype == torch.bool and indexes.shape == (size,):
@@ -329,17 +359,19 @@ def indexed(q: Quantized, index: Any) -> Quantized:
     """Returns `q[index]`, for integers, slices, None, an ellipsis and at most one array."""
     items = list(index) if isinstance(index, tuple) else [index]
     # Not `is`, with which torch.compile would fix the bounds of a slice.
-    named_axes = len([item for item in items if not isinstance(item, NoneType | EllipsisType)])
-    ellipses = len([item for item in items if isinstance(item, EllipsisType)])
-    if named_axes > q.ndim or ellipses > 1:
+    named_axis_count = len(
+        [item for item in items if not isinstance(item, NoneType | EllipsisType)]
+    )
+    ellipsis_count = len([item for item in items if isinstance(item, EllipsisType)])
+    if named_axis_count > q.ndim or ellipsis_count > 1:
         raise IndexOutOfRangeError(f"There are too many indexes for shape {tuple(q.shape)}.")
-    unnamed_axes = q.ndim - named_axes
-    dim = 0
+    unnamed_axis_count = q.ndim - named_axis_count
+    dim = 0  # The axis that the next item applies to.
     array_dim = 0
     array: Tensor | None = None  # It is applied last, so that only what is left gets copied.
     for item in items:
         if isinstance(item, EllipsisType):
-            dim += unnamed_axes
+            dim += unnamed_axis_count
         elif isinstance(item, NoneType):
             q = unsqueezed(q, dim)
             dim += 1
@@ -347,7 +379,7 @@ def indexed(q: Quantized, index: Any) -> Quantized:
             q = _with_slice(q, dim, item)
             dim += 1
         elif _is_integer(item):
-            q = selected(q, dim, operator.index(item))
+            q = selected(q, dim, operator.index(item))  # The axis goes, so `dim` stays.
         elif array is None and _is_array(item):
             array = _as_indexes(q, dim, item)
             array_dim = dim
@@ -358,6 +390,7 @@ def indexed(q: Quantized, index: Any) -> Quantized:
             )
     if array is None:
         return q
+    # The entries are gathered along one axis, which then takes the shape of the array.
     part = shapes.cloned(gathered(q, array_dim, array.reshape(-1)))
     return shapes.regrouped(part, (*q.shape[:array_dim], *array.shape, *q.shape[array_dim + 1 :]))
 
@@ -388,10 +421,11 @@ def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized
     unswizzled: Quantized | None = None  # Made once, and not for each part that needs it.
     parts = []
     for start, stop in itertools.pairwise(edges):
-        cuts_tiles = q.swizzled and stop - start != size
-        if not cuts_tiles or _sliced_tiles(q, dim, start, stop, step=1) is not None:
+        is_part_of_swizzled = q.swizzled and stop - start != size
+        if not is_part_of_swizzled or _sliced_tiles(q, dim, start, stop, step=1) is not None:
             parts.append(sliced(q, dim, start, stop))
             continue
+        # The tiles have no view of this part, so it is a copy that refuses writes.
         if unswizzled is None:
             unswizzled = shapes.retiled(q, None)
         plain_part = sliced(unswizzled, dim, start, stop)

@@ -22,14 +22,20 @@ from dtype_bridge.tensors.storage import as_bytes, check_tensor, format_of, with
 from dtype_bridge.tensors.views import shapes
 from dtype_bridge.tensors.views.joining import require_equal
 
+_WARNING_DIVISOR = 3  # A write warns of an error above a third of its largest value.
+
 
 def _would_be_clipped(values: Tensor, quantized: Callable[[Tensor], QuantizedBase]) -> Tensor:
-    """Returns whether any value lies further outside the scales' reach than rounding explains."""
+    """Returns whether any value lies further outside the scales' reach than rounding explains.
+
+    `quantized` quantizes under the fixed scales. The result is a tensor of one bool.
+    """
+    # Huge values saturate, which shows how far the scales reach.
     huge = torch.full_like(values, torch.finfo(values.dtype).max)
-    top = quantized(huge)
-    highest = top.dequantize()
+    saturated = quantized(huge)
+    highest = saturated.dequantize()
     lowest = quantized(-huge).dequantize()
-    element = format_of(top.element_type)
+    element = format_of(saturated.element_type)
     if element.kind == "int":
         half_step = (highest - lowest) / (2 * (element.max - element.min))
     else:  # The top value is nearly twice its power of two, at which a step is `eps` of that.
@@ -39,41 +45,47 @@ def _would_be_clipped(values: Tensor, quantized: Callable[[Tensor], QuantizedBas
 
 
 def _quantized_like(q: Quantized, x: Tensor, shared: tuple[str, ...]) -> Quantized:
-    """Quantizes `x` as `q` is, under the `shared` scales of `q`, which must suit its values."""
+    """Quantizes `x` as `q` is, under the `shared` scales of `q`, which must suit its values.
+
+    It raises if they would clip a value. On the CPU, it also warns if they are far too coarse.
+    """
     check_tensor(x, "other")
-    plain = shapes.retiled(q, None)
-    options = ScaleOptions(**{name: getattr(plain, name) for name in shared})
+    unswizzled = shapes.retiled(q, None)
+    options = ScaleOptions(**{name: getattr(unswizzled, name) for name in shared})
 
     def quantized(values: Tensor) -> Quantized:
         return scaled_and_rounded(type(q), values, q.scheme, q.axis, q.batch_dims, options)
 
-    new = quantized(x.to(q.device))
+    result = quantized(x.to(q.device))
     if not shared or not x.numel():
-        return new
+        return result
     values = x.detach().to(q.device, torch.float32)
-    keeps = f"This view keeps the {shared[0]} that it shares with the rest of its tensor"
+    intro = f"This view keeps the {shared[0]} that it shares with the rest of its tensor"
     refusal = (
-        f"{keeps}, and under it the new values would be clipped. Quantize the whole tensor again, "
+        f"{intro}, and under it the new values would be clipped. Quantize the whole tensor again, "
         f"or to clip on purpose, write quantize(x, q.scheme, q.axis, {shared[0]}=view.{shared[0]})."
     )
     is_clipped = _would_be_clipped(values, quantized)
     if not (values.is_cpu and backends.is_eager(values)):  # Looking would mean waiting.
         assert_without_waiting(~is_clipped, refusal)
-        return new
+        return result
     if is_clipped:
         raise ArgumentError(refusal)
-    error = (new.dequantize(torch.float32) - values).abs().max()
+    error = (result.dequantize(torch.float32) - values).abs().max()
     largest = values.abs().max()
-    if error > largest / 3:
+    if error > largest / _WARNING_DIVISOR:
         warnings.warn(
-            f"{keeps}. Under it, these values of up to {largest:.3g} are off by up to {error:.3g}.",
-            stacklevel=4,
+            f"{intro}. Under it, these values of up to {largest:.3g} are off by up to {error:.3g}.",
+            stacklevel=4,  # The caller of copy_.
         )
-    return new
+    return result
 
 
 def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
-    """Returns `other` on the device of `q`, with tensors of the same shapes."""
+    """Returns `other` on the device of `q`, with tensors of the same shapes.
+
+    It raises if `other` has another scheme or axis, or more `batch_dims`.
+    """
     has_other_axis = shapes.depends_on_axis(q) and other.axis != q.axis
     if other.scheme != q.scheme or has_other_axis or other.batch_dims > q.batch_dims:
         raise ArgumentError(
@@ -101,7 +113,8 @@ def check_unexpanded(targets: list[Tensor]) -> None:
 def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies each source to its target, even where the two overlap. The codes come first."""
     check_unexpanded(targets)
-    if sources[0].untyped_storage() is targets[0].untyped_storage():
+    may_overlap = sources[0].untyped_storage() is targets[0].untyped_storage()
+    if may_overlap:
         sources = [as_bytes(source).clone() for source in sources]
     with torch.inference_mode():  # Which may write to every kind of tensor.
         for target, source in zip(targets, sources, strict=True):
@@ -115,7 +128,7 @@ def _hand_over_gradient(q: QuantizedBase, other: QuantizedBase) -> None:
     links = q._with_proxy([other], gradients.own_proxy)._links
     if old_proxy is not None:
         gradients.retire(old_proxy)
-    object.__setattr__(q, "_links", links)
+    object.__setattr__(q, "_links", links)  # The dataclass is frozen.
 
 
 def _check_writable(q: QuantizedBase) -> None:
@@ -127,8 +140,9 @@ def _check_writable(q: QuantizedBase) -> None:
             "first, or write to a clone()."
         )
     if torch.compiler.is_compiling() or q._proxy is None:
-        return
-    if q.data.nbytes < q.data.untyped_storage().nbytes():
+        return  # There is no memory to look at, or no gradient to go wrong.
+    is_part_of_larger_tensor = q.data.nbytes < q.data.untyped_storage().nbytes()
+    if is_part_of_larger_tensor:
         raise ArgumentError(
             "This is part of a tensor whose gradient is being recorded, and that gradient would "
             "still reach the old values. Join the parts with cat(), or write under no_grad()."
@@ -145,6 +159,7 @@ def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
     if not isinstance(other, QuantizedBase):
         other = _quantized_like(q, other, links.shared)
     other = _laid_out_like(q, other)
+    # These scales also serve values outside this view, so they are compared and not written.
     for name in links.shared:
         message = (
             f"This view shares its {name} with the rest of its tensor, and the new one differs. "
