@@ -18,6 +18,7 @@ class KernelName(NamedTuple):
 
 
 def kernel_name_in(serialized_plan: bytes) -> KernelName | None:
+    """Returns what the name of a plan's generated kernel tells, or None if it has none."""
     match = _KERNEL_NAME.search(serialized_plan)
     if match is None:
         return None
@@ -26,7 +27,7 @@ def kernel_name_in(serialized_plan: bytes) -> KernelName | None:
 
 
 def engine_of(plan_name: str) -> int | None:
-    """Returns None for a plan of the frontend's own, as opposed to one of the backend's."""
+    """Returns the number of a backend plan's engine, or None for a plan of the frontend's own."""
     match = _BACKEND_PLAN.match(plan_name)
     return int(match[1]) if match else None
 
@@ -49,9 +50,12 @@ def has_plans(graph: Any) -> bool:
 
 
 def hand_to_backend(graph: Any) -> None:
-    """Until something needs it, the frontend does not hand attention to cuDNN."""
+    """Has the frontend hand the graph to cuDNN's backend now, if it can.
+
+    Until something needs it, the frontend does not do so for attention.
+    """
     if is_for_backend(graph):
-        graph.key()
+        graph.key()  # A key needs the backend's graph.
 
 
 def description_of(graph: Any) -> object:
@@ -63,12 +67,15 @@ def description_of(graph: Any) -> object:
 
 
 def infer_dims(graph: Any, tensor: Any) -> list[int]:
-    """Returns a result's dims while nodes may still be added, or [] if they are not known."""
-    unset = [
+    """Returns a result's dims while nodes may still be added, or [] if they are not known.
+
+    It has every node infer the properties of its results, but leaves their data types open.
+    """
+    untyped_results = [
         each for node in graph.nodes for each in node.outputs.values() if each.data_type is None
     ]
     for node in graph.nodes:
         node.infer_properties(graph.context)
-    for each in unset:  # Whether it is an output, and so its default type, is still open.
+    for each in untyped_results:  # Whether it is an output, and so its default type, is still open.
         each.data_type = None
     return list(tensor.dim)

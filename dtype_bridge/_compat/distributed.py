@@ -34,6 +34,7 @@ def gathered(tensor: Tensor) -> Tensor:
     if tensor.device_mesh.ndim == 1 and runs_of(tensor.placements[0]) > 1:
         return _gathered_runs(tensor)
     whole = tensor.full_tensor()
+    # The collective may still be running.
     return whole.wait() if hasattr(whole, "wait") else whole
 
 
@@ -45,6 +46,7 @@ def _gathered_runs(tensor: "DTensor") -> Tensor:
     parts = [torch.empty_like(tensor.to_local()) for _ in range(mesh.size())]
     torch.distributed.all_gather(parts, tensor.to_local().contiguous(), mesh.get_group())
     runs_by_rank = [part.chunk(runs_of(placement), axis) for part in parts]
+    # The whole has the first run of each rank, then the second of each, and so on.
     return torch.cat([run for runs in zip(*runs_by_rank, strict=True) for run in runs], axis)
 
 
@@ -68,6 +70,7 @@ def assembled_dtensor(
 
 
 def axis_cut_by(placement: "Placement") -> int | None:
+    """Returns the axis that a placement shards, or None if it shards none."""
     return getattr(placement, "dim", None)
 
 

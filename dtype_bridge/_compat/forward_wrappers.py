@@ -30,25 +30,29 @@ class ForwardSlot(NamedTuple):
 
 
 def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    """Returns diffusers' hooks on a module, by name."""
     registry = vars(module).get("_diffusers_hook")
     return {} if registry is None else registry.hooks
 
 
 def _wrapped_slot(module: nn.Module, wrapper: Any) -> ForwardSlot | None:
     """Returns where a wrapper keeps the forward that it calls, or None if we do not know it."""
-    function = getattr(wrapper, "func", wrapper)
+    function = getattr(wrapper, "func", wrapper)  # It may be a functools.partial.
     if not inspect.isfunction(function):
         return None
     library = function.__globals__.get("__name__", "").partition(".")[0]
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    closure_cells = dict(
+        zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    )
     if library == "accelerate" and function.__name__ == "new_forward":
         return ForwardSlot(module, "_old_forward")
-    if library == "diffusers" and "function_reference" in cells:
-        reference = cells["function_reference"].cell_contents
+    if library == "diffusers" and "function_reference" in closure_cells:
+        reference = closure_cells["function_reference"].cell_contents
+        # A hook with a forward of its own moves the one that it wraps to `original_forward`.
         is_called_through = reference.original_forward is None
         return ForwardSlot(reference, "forward" if is_called_through else "original_forward")
-    if library == "transformers" and "original_forward" in cells:  # Its tensor parallelism.
-        return ForwardSlot(cells["original_forward"], "cell_contents")
+    if library == "transformers" and "original_forward" in closure_cells:  # Its tensor parallelism.
+        return ForwardSlot(closure_cells["original_forward"], "cell_contents")
     return None
 
 

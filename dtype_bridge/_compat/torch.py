@@ -109,7 +109,8 @@ def may_get_one_query_wrong(q: Tensor) -> bool:
     """Before 2.14, torch sends 16-bit attention of one query row to cuDNN plans that are wrong."""
     if not q.is_cuda or q.itemsize != 2 or torch.__version__ >= "2.14":
         return False
-    return torch.cuda.get_device_capability(q.device)[0] in (10, 11)
+    major_capability, _ = torch.cuda.get_device_capability(q.device)
+    return major_capability in (10, 11)
 
 
 def cutlass_row_scaling_writes_any_dtype() -> bool:
@@ -127,7 +128,10 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def checkpointing_state() -> tuple[object, bool]:
-    """Returns what changes on the way into torch.utils.checkpoint, in either of its forms."""
+    """Returns what changes on the way into torch.utils.checkpoint, in either of its forms.
+
+    That is the innermost saved-tensor hooks, and whether forward-mode gradients are enabled.
+    """
     saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return saved_tensor_hooks, torch._C._is_fwd_grad_enabled()
 
@@ -140,6 +144,7 @@ def is_read_by_a_forward() -> bool:
     """Whether the caller runs within a module's forward, and not in one of its hooks."""
     if torch.compiler.is_compiling():
         return True
+    # Going outwards, a running method has to come before the function that calls hooks.
     frame = sys._getframe().f_back
     while frame is not None and frame.f_code.co_name not in _CALLERS_OF_HOOKS:
         if frame.f_code.co_name in _RUNNING_METHODS:
@@ -166,7 +171,8 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
 
 def tensors_named(module: nn.Module, names: Sequence[str]) -> list[Any]:
     """Returns these of the module's own parameters and buffers, with None for any that it lacks."""
-    parameters, buffers = module._parameters, module._buffers
+    parameters = module._parameters
+    buffers = module._buffers
     return [parameters[name] if name in parameters else buffers.get(name) for name in names]
 
 
@@ -189,7 +195,10 @@ def forward_pre_hooks_of(module: nn.Module) -> Collection[Callable[..., object]]
 
 
 def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[object], bool]) -> None:
-    """Removes hooks whose handles are gone, as they are in a copy of the module."""
+    """Removes the unwanted forward hooks and pre-hooks.
+
+    It needs no handles, which are gone in a copy of the module.
+    """
     for hooks in module._forward_pre_hooks, module._forward_hooks:
         for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
             del hooks[key]
@@ -231,9 +240,11 @@ class ModuleWithStorageHooks(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Saves as torch does, and adds ours to the module's metadata, if any is kept."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         metadata = getattr(destination, "_metadata", {})
-        metadata.get(prefix[:-1], {}).update(self._dtype_bridge_metadata())
+        module_name = prefix[:-1]  # A prefix ends in a dot.
+        metadata.get(module_name, {}).update(self._dtype_bridge_metadata())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *report: Any) -> None:
         self._dtype_bridge_load(state_dict, prefix, LoadReport(*report))
@@ -246,6 +257,7 @@ class TensorWithoutMemory(Tensor):
 
     @classmethod
     def shaped_like(cls, outline: Tensor, device: torch.device) -> Self:
+        """Returns one with the shape, strides, offset and dtype of `outline`, on this device."""
         layout = outline.shape, outline.stride(), outline.storage_offset()
         return Tensor._make_wrapper_subclass(cls, *layout, dtype=outline.dtype, device=device)
 
@@ -336,7 +348,11 @@ def specialized(value: Any) -> Any:
 
 
 def _refuse_writes(context: Any) -> None:
-    """Dynamo calls this as it traces. The check runs on the graph once that is whole."""
+    """Makes compiling fail if the graph writes to the `copy` of `unwritable_when_compiled`.
+
+    Dynamo calls this as it traces that function, whose locals it reads by name. The check runs on
+    the graph once that is whole.
+    """
     memory = context.get_local("copy").as_fake().untyped_storage()
     message = context.get_local("message").as_python_constant()
 
@@ -346,7 +362,8 @@ def _refuse_writes(context: Any) -> None:
         for x in tree_leaves(examples):
             is_dense = isinstance(x, Tensor) and x.layout == torch.strided
             counts_writes = is_dense and not x.is_inference()
-            if counts_writes and x._version and x.untyped_storage() is memory:
+            was_written = counts_writes and x._version
+            if was_written and x.untyped_storage() is memory:
                 raise ArgumentError(message)
 
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
@@ -357,6 +374,6 @@ def unwritable_when_compiled(values: Tensor, message: str) -> Tensor:
     """Returns a copy. Compiling fails with the message if the graph writes to it or to a view."""
     from torch._dynamo.comptime import comptime
 
-    copy = values.clone()
+    copy = values.clone()  # `_refuse_writes` reads `copy` and `message` by these names.
     comptime(_refuse_writes)
     return copy

@@ -26,6 +26,7 @@ WeightTransform = Any
 
 
 def has_stock_experts_forward(cls: type[nn.Module]) -> bool:
+    """Returns whether the forward is the one that transformers' decorator for experts makes."""
     code = getattr(cls.forward, "__code__", None)
     return code is not None and code.co_qualname.startswith("use_experts_implementation.")
 
@@ -48,12 +49,14 @@ def weight_transforms(model: nn.Module) -> list[WeightTransform]:
 
 
 def reversed_transforms(transforms: list[WeightTransform]) -> list[WeightTransform]:
+    """Returns the transforms that undo these, from a model's tensors to a checkpoint's."""
     # Without the checkpoint that a model came from, a prefix that it may have had is unknown.
     kept = [each for each in transforms if type(each).__name__ != "PrefixChange"]
     return [each.reverse_transform() for each in reversed(kept)]
 
 
 def _operations(transform: WeightTransform | None) -> list[str]:
+    """Returns the class names of a transform's operations. One that only renames has none."""
     return [type(operation).__name__ for operation in getattr(transform, "operations", ())]
 
 
@@ -71,10 +74,14 @@ def only_transposes(transform: WeightTransform | None) -> bool:
 
 
 def expert_parts(transform: WeightTransform | None) -> list[str] | None:
-    """Returns the Linears of each expert that it splits a stack into, if that is all it does."""
+    """Returns the names of the Linears of each expert that it splits a stack into.
+
+    Returns None unless it splits a stack, with at most one other operation.
+    """
     operations = _operations(transform)
     if transform is None or "SplitModulelist" not in operations or len(operations) > 2:
         return None
+    # A pattern ends in the name of the Linear and that of its tensor.
     return [target.split(".")[-2] for target in transform.target_patterns]
 
 
@@ -89,11 +96,15 @@ def rearranged(
     target: str,
     sources: Iterable[tuple[str, str | None, Tensor]],
 ) -> dict[str, Tensor]:
-    """Applies a transform to tensors, each given with its name and the pattern that it matched."""
-    transform = copy.deepcopy(transform)
+    """Applies a transform to tensors, and returns the results by name.
+
+    Each source comes with its name and the pattern that it matched.
+    """
+    transform = copy.deepcopy(transform)  # It collects the tensors in itself.
     for name, pattern, tensor in sources:
         transform.add_tensor(target, name, pattern, tensor)
     results = transform.convert(target, model=model, config=model.config)
+    # A result may come as a list of one tensor.
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
@@ -105,7 +116,7 @@ def as_saved(model: Any, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def class_names_for(model_type: str) -> list[str]:
-    """Returns the class that each of the auto classes has for a model type."""
+    """Returns the name of the class that each of the auto classes has for a model type."""
     from transformers.models.auto import modeling_auto
 
     tables = [
@@ -155,6 +166,7 @@ def forget_quantizer(model: Any) -> None:
         vars(model).pop(name, None)
     if is_diffusers_model(model):
         rest = {key: value for key, value in model.config.items() if key != "quantization_config"}
+        # diffusers' config is frozen, so it is replaced.
         model._internal_dict = type(model.config)(rest)
 
 
@@ -172,7 +184,7 @@ def prefer_config(auto_quantizer: Any, ours: type) -> None:
 
 
 def adapter_children(module: nn.Module | None) -> Collection[str]:
-    """Returns the children of a module that are peft's, and no part of the model."""
+    """Returns the names of a module's children that are peft's, and no part of the model."""
     if module is not None and "prompt_encoder" in dict(module.named_children()):
         is_peft = hasattr(type(module), "get_base_model")
         return ("prompt_encoder", "word_embeddings") if is_peft else ()
@@ -189,7 +201,7 @@ CACHE_KEYWORDS = "cache", "past_key_values", "past_key_value", "layer_past"  # I
 
 def cache_argument(attention: type[nn.Module]) -> tuple[str, int]:
     """Returns the name and place of an attention class's cache. The name is "" if it has none."""
-    _, *parameters = inspect.signature(attention.forward).parameters
+    _, *parameters = inspect.signature(attention.forward).parameters  # The first is `self`.
     places = [(name, place) for place, name in enumerate(parameters) if name in CACHE_KEYWORDS]
     return places[0] if places else ("", 0)
 
@@ -209,7 +221,7 @@ def eager_attention_of(attention: type[nn.Module]) -> Callable[..., Any] | None:
 
 
 def drops_long_caches(model: nn.Module) -> bool:
-    """Phi-3's generate starts a cache of its own past its original length."""
+    """Returns whether generate starts a cache of its own past the original length, as in Phi-3."""
     prepare = getattr(type(model), "prepare_inputs_for_generation", None)
     names = () if prepare is None else inspect.unwrap(prepare).__code__.co_names
     return "original_max_position_embeddings" in names
@@ -222,6 +234,7 @@ class ChoosingConfig:
         self.own_config = config
 
     def other_choice(self) -> str | None:
+        """Returns the name of another attention function, or None for the config's own."""
         raise NotImplementedError
 
     @property

@@ -12,13 +12,16 @@ from torch import Tensor
 def compile_for(
     kernel: Any, arguments: Sequence[object], options: Mapping[str, object], capability: int
 ) -> Any:
-    """Specialises the kernel on its arguments by the rules of Triton's own launch."""
+    """Returns the compiled kernel, specialised on its arguments as Triton's own launch would.
+
+    `capability` is as cuDNN counts it: 900 for Hopper, where Triton says 90.
+    """
     types = {}
     constants = {}
     attributes = {}
     for place, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
         is_specialised = not parameter.do_not_specialize
-        is_one = is_specialised and type(value) is int and value == 1
+        is_one = is_specialised and type(value) is int and value == 1  # Triton folds it in.
         if parameter.is_constexpr or value is None or is_one:
             types[parameter.name] = "constexpr"
             constants[parameter.name] = value
@@ -27,7 +30,7 @@ def compile_for(
         # Triton notes the integers, and the addresses, that are multiples of 16.
         number = value.storage_offset() * value.itemsize if isinstance(value, Tensor) else value
         if is_specialised and isinstance(number, int) and number % 16 == 0:
-            attributes[place,] = [["tt.divisibility", 16]]
+            attributes[(place,)] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(kernel, types, constants, attributes)
     target = triton.backends.compiler.GPUTarget("cuda", capability // 10, warp_size=32)
     return triton.compile(source, target, options)

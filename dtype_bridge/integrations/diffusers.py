@@ -39,20 +39,24 @@ class _DiffusersQuantizer(DiffusersQuantizer):
         return True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
+        """Notes the device map, of which diffusers tells a quantizer here."""
         if isinstance(device_map, dict):
             self._device_map = device_map
 
     def maybe_update_loaded_keys(
         self, loaded_keys: list[str], checkpoint_files: list[str]
     ) -> list[str]:
-        """The model comes later, and the keys that we load are then taken out of this list."""
+        """Notes the files, and returns a copy of the keys.
+
+        The model comes later, and the keys that we load are then taken out of that very list.
+        """
         self._files = checkpoint_files
         self._keys = list(loaded_keys)
         return self._keys
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         taken = set(self._loading.before_library(model, self._files))
-        self._keys[:] = [key for key in self._keys if key not in taken]
+        self._keys[:] = [key for key in self._keys if key not in taken]  # diffusers holds it.
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         self._loading.after_library(model, self._device_map)

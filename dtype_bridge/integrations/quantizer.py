@@ -45,6 +45,7 @@ class ConfigFields:
     """A scheme with the options of `models.plan`, or a Plan. With neither, it only loads."""
 
     def __init__(self, scheme: Plan | object = None, *args: Any, **options: Any) -> None:
+        """Raises for options that do not go with the scheme or the Plan."""
         self.quant_method: Any = QuantizationMethod.DTYPE_BRIDGE
         self.scheme = scheme
         self.options = PlanOptions(*args, **options)
@@ -73,6 +74,10 @@ class ConfigFields:
     to_diff_dict = to_dict
 
     def plan_for(self, survey: Survey) -> Plan:
+        """Returns the user's Plan, or one for the scheme.
+
+        Raises if it converts nothing, unless the user's Plan chooses that.
+        """
         plan = (
             self.scheme
             if isinstance(self.scheme, Plan)
@@ -94,7 +99,10 @@ class _InModelsDtype:
 
 
 def _checkpoint_of(files: Sequence[str]) -> Checkpoint | None:
-    """Returns None unless these are safetensors, alone or with an index that lists them."""
+    """Opens the files as a checkpoint.
+
+    Returns None unless they are safetensors: one alone, or several with an index that lists them.
+    """
     paths = sorted(map(Path, files))
     if not paths or any(path.suffix != ".safetensors" for path in paths):
         return None
@@ -112,24 +120,23 @@ def _early_layers(plan: Plan, source: FolderSource, tied: Container[str]) -> set
 
     The library may yet undo a tie, keep a listed layer in float32, or make a weight anew.
     """
-    reserved = source.survey.reservations(embeddings=True)
+    reserved = source.survey.reservations(embeddings=True)  # Those converted only on request.
 
     def is_ready(name: str, entry: LayerPlan) -> bool:
         stored = source.sources.get(entry.tensor_name)
-        if (
-            stored is None
-            or name in reserved
-            or entry.tensor_name in tied
-            or len(source.survey.tie(name)) > 1
-        ):
+        if stored is None or name in reserved or entry.tensor_name in tied:
             return False
-        return tuple(stored.assemble(source.checkpoint.describe).shape) == entry.shape
+        shares_its_weight = len(source.survey.tie(name)) > 1
+        if shares_its_weight:
+            return False
+        stored_shape = stored.assemble(source.checkpoint.describe).shape  # No values are read.
+        return tuple(stored_shape) == entry.shape
 
     quantized = {name: entry for name, entry in plan.layers.items() if entry.is_quantized}
     ready = {name for name, entry in quantized.items() if is_ready(name, entry)}
-    waiting_groups = {entry.group for name, entry in quantized.items() if name not in ready} - {
-        None
-    }
+    # The layers of a group share a scale, so they all wait if one does. None is no group.
+    waiting_groups = {entry.group for name, entry in quantized.items() if name not in ready}
+    waiting_groups.discard(None)
     return {name for name in ready if quantized[name].group not in waiting_groups}
 
 
@@ -149,9 +156,9 @@ class Loading:
         self._hiding = contextlib.ExitStack()
 
     def _convert_early(self, model: nn.Module, source: FolderSource) -> set[str]:
-        """Returns the stored names that are left to the library."""
+        """Quantizes what it can from the files. Returns the stored names left to the library."""
         tied = {*_tied_names(model), *_tied_names(model).values()}
-        with warnings.catch_warnings(action="ignore"):  # The final plan gives them.
+        with warnings.catch_warnings(action="ignore"):  # The final plan gives the warnings.
             plan = self._config.plan_for(source.survey)
         self._done = _early_layers(plan, source, tied)
         chosen = {name: entry for name, entry in plan.layers.items() if name in self._done}
@@ -164,7 +171,11 @@ class Loading:
         return set(source.checkpoint) - used
 
     def _hide_what_is_filled(self, model: nn.Module, real_before: Container[str]) -> None:
-        """The library then neither misses these tensors, nor loads anything into them."""
+        """Hides the tensors that we have filled from the state dict, until `after_library`.
+
+        The library then neither misses them, nor loads or initializes them. `real_before` names the
+        tensors that had values before we began.
+        """
         hidden = []
         for name, tensor in model.state_dict().items():
             if not tensor.is_meta and name not in real_before:
@@ -173,6 +184,7 @@ class Loading:
                 vars(getattr(module, leaf))[hf.INITIALIZED_FLAG] = True
                 self._filled.setdefault(module, {})[leaf] = tensor
                 hidden.append(name)
+        # The library must not tie a weight that is converted already.
         for name in list(_tied_names(model)):
             if stored_weights(model.get_submodule(parent_of(name))):
                 del _tied_names(model)[name]
@@ -184,9 +196,13 @@ class Loading:
         self._hiding.enter_context(model.register_state_dict_post_hook(hide))
 
     def before_library(self, model: nn.Module, files: Sequence[str]) -> list[str]:
-        """Takes the model on the meta device. Returns the files' tensors that need no loading."""
+        """Fills the quantized layers of a model on the meta device, and hides them.
+
+        Returns the names of the files' tensors that the library need not load. Raises if the files
+        cannot be read quantized, or if there is nothing quantized and no scheme.
+        """
         if self._is_quantized and files:
-            fetch_notes(Path(files[0]).parent)
+            fetch_notes(Path(files[0]).parent)  # The library has not downloaded our own file.
         checkpoint = _checkpoint_of(files)
         if checkpoint is None and self._is_quantized:
             raise CheckpointError("A quantized model is read only from safetensors files.")
@@ -200,16 +216,22 @@ class Loading:
         real_before = {name for name, tensor in model.state_dict().items() if not tensor.is_meta}
         with torch.device("cpu"), checkpoint:
             source = source_for(model, checkpoint)
-            left = load_quantized(source) if has_codes else self._convert_early(model, source)
+            left_to_library = (
+                load_quantized(source) if has_codes else self._convert_early(model, source)
+            )
         self._hide_what_is_filled(model, real_before)
-        return [name for name in checkpoint._shards.headers if name not in left]
+        return [name for name in checkpoint._shards.headers if name not in left_to_library]
 
     def after_library(self, model: nn.Module, device_map: Mapping[str, Any] | None) -> None:
-        """Leaves a model that is just like one from `models.convert`."""
+        """Places the filled tensors and converts the remaining layers.
+
+        It leaves a model that is just like one from `models.convert`.
+        """
         self._hiding.close()
         hf.forget_quantizer(model)
         devices = set((device_map or {}).values())
-        if "disk" in devices or len(devices) > 1:
+        is_dispatched = "disk" in devices or len(devices) > 1
+        if is_dispatched:
             accelerate.hand_to_hooks(model, self._filled)
         elif devices:
             model.to(devices.pop())
@@ -218,5 +240,6 @@ class Loading:
             return
         survey = Survey(model)
         plan = self._config.plan_for(survey)
+        # With no scheme, the layers that were converted early are left as they are.
         done = {name: replace(plan.layers[name], scheme=None) for name in self._done}
         drive(ModelSource(survey), replace(plan, layers=plan.layers | done), ModelSink(survey))

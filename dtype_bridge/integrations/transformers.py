@@ -29,7 +29,7 @@ class DTypeBridgeConfig(ConfigFields, QuantizationConfigMixin):
 
 
 def _pattern_for(name: str) -> str:
-    """One pattern covers a tensor of every layer and every expert."""
+    """Returns a regex for the name with any numbers, which covers every layer and expert."""
     return re.sub(r"\d+", r"\\d+", re.escape(name)) + "$"
 
 
@@ -53,9 +53,11 @@ class _TransformersQuantizer(HfQuantizer):
             self._device_map = device_map
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        """Fills the quantized layers, and has transformers ignore their tensors in the files."""
         taken = self._loading.before_library(model, options.get("checkpoint_files") or ())
-        names = DiskNames(model)
-        spellings = {*taken, *[names.in_memory(name).name for name in taken]}
+        disk_names = DiskNames(model)
+        # transformers may report a tensor by its name in the files or by that in the model.
+        spellings = {*taken, *[disk_names.in_memory(name).name for name in taken]}
         hf.ignore_unexpected_keys(model, set(map(_pattern_for, spellings)))
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:

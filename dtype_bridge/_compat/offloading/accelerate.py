@@ -39,6 +39,7 @@ class _AcceleratePlace:
 
     @property
     def store(self) -> Any:
+        """The map of values behind the hook's prefixed view of it, which hooks may share."""
         return getattr(self._hook.weights_map, "dataset", self._hook.weights_map)
 
     @property
@@ -46,9 +47,11 @@ class _AcceleratePlace:
         return self._hook.offload_buffers
 
     def key(self, name: str) -> str:
+        """Returns the key in `store` of one of the module's own tensors."""
         return getattr(self._hook.weights_map, "prefix", "") + self._path + name
 
     def _in_memory(self, name: str) -> Tensor | None:
+        """Returns a tensor's offloaded values, or None unless the store has them in memory."""
         return getattr(self.store, "state_dict", self.store).get(self.key(name))
 
     @property
@@ -61,13 +64,17 @@ class _AcceleratePlace:
         return torch.device(self._hook.execution_device)
 
     def source_of(self, name: str) -> object:
-        """Returns something that is equal for two tensors that are read from the same memory."""
+        """Returns something that is equal for two tensors that are read from the same memory.
+
+        Returns None for a tensor that is empty or is not offloaded to memory.
+        """
         values = self._in_memory(name)
         if values is None or not values.numel():
             return None
         return values.data_ptr(), values.shape, values.stride()
 
     def read(self, name: str) -> Tensor:
+        """Returns a tensor's values, from the store if the module has only a placeholder."""
         tensor = own_tensors(self._module)[name]
         return self.store[self.key(name)].to(tensor.dtype) if tensor.is_meta else tensor
 
@@ -80,10 +87,11 @@ class _AcceleratePlace:
                 placeholders[name] = tensor.to("meta")
                 offloaded[name] = tensor.cpu()
             else:
-                placeholders[name] = tensor.to(self.device)
+                placeholders[name] = tensor.to(self.device)  # This buffer is not offloaded.
         if self.is_on_disk:
             by_key = {self.key(name): tensor for name, tensor in offloaded.items()}
-            offloaded = dict.fromkeys(offloaded, files.write(self.store.save_folder, by_key))
+            file = files.write(self.store.save_folder, by_key)
+            offloaded = dict.fromkeys(offloaded, file)
         return StagedOffload(new._replace(values=placeholders), offloaded)
 
     def finish_staging(self, files: SpillFiles) -> None:
@@ -91,7 +99,7 @@ class _AcceleratePlace:
 
     def commit(self, staged: StagedOffload) -> None:
         """Replaces the module's old tensors by the staged ones in the hook's map."""
-        loader = self.store
+        loader = self.store  # Its `state_dict` has what is in memory, its `index` what is on disk.
         # The hook puts the tensors back on these devices when it is removed.
         homes = self._hook.original_devices
         home = next((homes[key] for key in homes if key.startswith(self._path)), None)
@@ -120,9 +128,12 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
 
 
 def _copy_maps(model: nn.Module) -> None:
-    """Gives accelerate's hooks copies of their maps' tables, which may be the user's own."""
+    """Gives accelerate's hooks copies of their maps' tables, which may be the user's own.
+
+    It also clears the hooks' notes of tied parameters.
+    """
     hooks = [hook for module in model.modules() for hook in _hooks_of(module)]
-    # Each original is held, so that its id stays its own.
+    # By a store's id: the store, which is held so that its id stays its own, and its copy.
     copies: dict[int, tuple[object, Any]] = {}
     for hook in hooks:
         if hasattr(hook, "tied_params_map"):  # It goes by addresses, which new tensors may get.
@@ -180,15 +191,16 @@ def tie_placeholders(model: nn.Module, places: Mapping[nn.Module, Place]) -> Non
     if not places:
         return
     for owner in model.modules():
-        for names in vars(owner).get("all_tied_weights_keys", {}).items():
-            for name, other_name in itertools.permutations(names):
+        # Each item is a pair of tied names, of which either may be the placeholder.
+        for tied_pair in vars(owner).get("all_tied_weights_keys", {}).items():
+            for name, other_name in itertools.permutations(tied_pair):
                 _tie_if_equal(owner, name, other_name, places)
 
 
 def _tie_if_equal(
     model: nn.Module, name: str, other_name: str, places: Mapping[nn.Module, Place]
 ) -> None:
-    """Puts another parameter in place of a placeholder, if the two have the same values."""
+    """Replaces the placeholder `name` by the parameter `other_name`, if their values are equal."""
     try:
         placeholder = model.get_parameter(name)
         other = model.get_parameter(other_name)
@@ -219,8 +231,10 @@ def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tens
         for module, place in places_in(model):
             assert isinstance(place, _AcceleratePlace)
             placeholders = own_tensors(module)
-            own = values.get(module, {})
-            offloaded = {place.key(name): own[name] for name in own if placeholders[name].is_meta}
+            given = values.get(module, {})
+            offloaded = {
+                place.key(name): given[name] for name in given if placeholders[name].is_meta
+            }
             if module not in on_disk:
                 place.store.state_dict.update(offloaded)
             elif offloaded:
@@ -232,16 +246,17 @@ def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tens
 
 def dispatch(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> None:
     """Places a loaded model as `from_pretrained(device_map=...)` of its library would."""
-    if not isinstance(device_map, Mapping) and device_map not in _STRATEGIES:
+    is_one_device = not isinstance(device_map, Mapping) and device_map not in _STRATEGIES
+    if is_one_device:
         model.to(device_map)
         return
     accelerate = require("accelerate", None)
     if isinstance(device_map, str):
         unsplit = {"no_split_module_classes": sorted(block_class_names(model))}
         if device_map != "sequential":
-            spares_first = device_map == "balanced_low_0"
+            spares_first_gpu = device_map == "balanced_low_0"
             max_memory = accelerate.utils.get_balanced_memory(
-                model, max_memory, low_zero=spares_first, **unsplit
+                model, max_memory, low_zero=spares_first_gpu, **unsplit
             )
         device_map = accelerate.infer_auto_device_map(model, max_memory, **unsplit)
     skip_keys = getattr(model, "_skip_keys_device_placement", None)

@@ -23,7 +23,10 @@ class _Group:
         self.new_file: Path | None = None
 
     def write_new_file(self, files: SpillFiles) -> None:
-        """Writes, once, the group's file with the staged tensors in place of the outdated."""
+        """Writes, once, the group's file with the staged tensors in place of the outdated.
+
+        It then deletes the staged files.
+        """
         if self.new_file is not None or not self.staged:
             return
         tensors = safetensors.torch.load_file(self.theirs.safetensors_file_path)
@@ -53,9 +56,11 @@ class _GroupPlace:
         return torch.device(self._group.theirs.onload_device)
 
     def _key(self, name: str) -> str:
+        """Returns the key of one of the module's new tensors in the group's file."""
         return f"{id(self._module)}.{name}"
 
     def read(self, name: str) -> Tensor:
+        """Returns a tensor's values, from the group's file if they are there."""
         group = self._group.theirs
         tensor = own_tensors(self._module)[name]
         if not self.is_on_disk or tensor not in group.tensor_to_key:
@@ -64,7 +69,10 @@ class _GroupPlace:
             return file.get_tensor(group.tensor_to_key[tensor])
 
     def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
-        """Returns the module's new tensors. With a disk, their values go into a file."""
+        """Returns the module's new tensors. With a disk, their values go into a file.
+
+        It notes the outdated tensors for `commit`, and the file for `finish_staging`.
+        """
         group = self._group.theirs
         present = own_tensors(self._module)
         self._outdated = [present[name] for name in new.outdated]
@@ -75,6 +83,7 @@ class _GroupPlace:
         file = files.write(group.offload_to_disk_path, by_key)
         outdated_keys = [group.tensor_to_key.get(tensor) for tensor in self._outdated]
         self._group.staged.append((file, outdated_keys))
+        # Buffers keep their values. A parameter's memory is unset until the group loads it.
         placeholders = {
             name: tensor if name in new.buffers else torch.empty_like(tensor)
             for name, tensor in on_host.items()
@@ -137,6 +146,7 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
     hooks = [diffusers_hooks(module).get("group_offloading") for module in model.modules()]
     groups = {id(hook.group): _Group(hook.group) for hook in hooks if hook is not None}
     group_of_tensor = {}
+    # A group lists whole modules, and single parameters and buffers of others.
     for group in groups.values():
         for owner in group.theirs.modules:
             yield from ((module, _GroupPlace(module, group)) for module in owner.modules())
@@ -157,5 +167,6 @@ def unset_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         return
     for path, module in model.named_modules(remove_duplicate=False):
         if module in places and places[module].is_on_disk:
-            for key, _ in module.named_parameters(path, recurse=False):
-                yield key, places[module].read(key.rpartition(".")[2])
+            for full_name, _ in module.named_parameters(path, recurse=False):
+                _, _, own_name = full_name.rpartition(".")
+                yield full_name, places[module].read(own_name)

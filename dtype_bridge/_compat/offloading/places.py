@@ -25,7 +25,10 @@ class SpillFiles:
         self._numbers = itertools.count()
 
     def write(self, offload_folder: str | None, tensors: Mapping[str, Tensor]) -> Path:
-        """Writes the tensors to a new file, in a folder of our own within `offload_folder`."""
+        """Writes the tensors to a new file, and returns its path.
+
+        The file is in a folder of our own within `offload_folder`, which is removed at exit.
+        """
         if offload_folder not in self._folders:
             folder = tempfile.mkdtemp(prefix="dtype_bridge-", dir=offload_folder)
             self._folders[offload_folder] = Path(folder).resolve()
@@ -36,6 +39,7 @@ class SpillFiles:
         return file
 
     def discard(self) -> None:
+        """Deletes all the files that have been written."""
         for folder in self._folders.values():
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -69,10 +73,10 @@ class Place(Protocol):
         """Returns the values of one of the module's own tensors."""
 
     def stage(self, new: NewTensors, files: SpillFiles) -> StagedOffload:
-        """Changes nothing but `files`."""
+        """Returns the new tensors, ready for `commit`. It leaves the module and its hook alone."""
 
     def finish_staging(self, files: SpillFiles) -> None:
-        """Is called once every module is staged. It too changes nothing but `files`."""
+        """Is called once every module is staged. Like `stage`, it may write to `files`."""
 
     def commit(self, staged: StagedOffload) -> None:
         """Is called once the module holds the placeholders. It cannot fail."""

@@ -54,6 +54,7 @@ class Binding:
             for name, scale in self._output_scales.items()
             if isinstance(scale, Tensor) and scale.is_meta
         ]
+        # Our helpers have declared these inputs, and the user has declared the rest.
         our_inputs = {*self._sources, *map(outputs.inverse_scale_name, self._output_scales)}
         self._users_inputs = [each for each in graph.inputs if each.name not in our_inputs]
         self._makers = {output: node for node in graph.nodes for output in node.outputs.values()}
@@ -91,7 +92,10 @@ class Binding:
                 )
 
     def _device_of(self, tensors: Mapping[str, Operand]) -> torch.device:
-        """Returns the one device of the tensors. Those passed by value stay on the CPU."""
+        """Returns the one device of the tensors, and raises if they are on several.
+
+        Those passed by value do not count, and have to be on the CPU.
+        """
         by_value = {each.name for each in self._users_inputs if each.by_value}
         devices = {x.device for name, x in tensors.items() if name not in by_value}
         device, *others = devices or {torch.device("cpu")}
@@ -120,22 +124,27 @@ class Binding:
         self._check(tensors)
         device = self._device_of(tensors)
         operands = [tensors[name] for name in self._operand_specs]
-        scales = {name: self._scale_on(name, tensors, device) for name in self._output_scales}
+        output_scales = {
+            name: self._scale_on(name, tensors, device) for name in self._output_scales
+        }
         by_name = {name: source.buffer(operands) for name, source in self._sources.items()}
-        for name, scale in scales.items():
+        for name, scale in output_scales.items():
             by_name[outputs.inverse_scale_name(name)] = scale.reciprocal()
         for tensor in self._users_inputs:
             by_name[tensor.name] = declared.checked(tensor, tensors[tensor.name])
         by_uid = {tensor.uid: by_name[tensor.name] for tensor in self._graph.inputs}
-        return BoundInputs(device, by_uid, scales)
+        return BoundInputs(device, by_uid, output_scales)
 
     def _given_outputs(self, out: Mapping[str, Operand]) -> dict[str, Operand]:
-        """Returns a call's `out` by the graph's names, in which block scales have their own."""
+        """Checks a call's `out`, and returns its buffers by their names in the graph.
+
+        The block scales of a quantized output get an entry of their own.
+        """
         scales_names = set(map(outputs.scales_name, self._quantized_outputs))
-        names = [each.name for each in self._graph.outputs if each.name not in scales_names]
-        if not isinstance(out, Mapping) or not out.keys() <= set(names):
+        public_names = [each.name for each in self._graph.outputs if each.name not in scales_names]
+        if not isinstance(out, Mapping) or not out.keys() <= set(public_names):
             raise ArgumentError(
-                f"out maps some of the outputs {', '.join(names)} to their buffers."
+                f"out maps some of the outputs {', '.join(public_names)} to their buffers."
             )
         given: dict[str, Operand] = {}
         for name, y in out.items():
@@ -147,7 +156,10 @@ class Binding:
         return given
 
     def _tokens(self, output: GraphTensor, inputs: BoundInputs) -> int | None:
-        """Returns the tokens of a ragged result of attention: those of the packed q, k or v."""
+        """Returns how many tokens a ragged result of attention has: those of its packed q, k or v.
+
+        Returns None if the output has no such operand.
+        """
         maker = self._makers[output]
         operand_port = _OPERAND_OF_RESULT.get(maker.port_of(output), "q")
         operand = maker.inputs.get(operand_port)
@@ -188,7 +200,11 @@ class Binding:
     def results(
         self, inputs: BoundInputs, buffers: Mapping[int, Tensor], out: Mapping[str, Operand]
     ) -> dict[str, Operand]:
-        """Returns what a call gives, once the buffers are written. Those of `out` come back."""
+        """Returns what a call gives, once the buffers are written.
+
+        The tensors of `out` come back themselves, and a quantized one gets this call's scale for
+        the whole tensor copied into it.
+        """
         by_name = {output.name: buffers[output.uid] for output in self._graph.outputs}
         results: dict[str, Operand] = dict(by_name)
         for name, output in self._quantized_outputs.items():
@@ -210,6 +226,7 @@ def _scale_argument(output: str) -> str:
 
 
 def _check_has_no_gradient(x: Operand, name: str) -> None:
+    """Refuses what is not a tensor, and a tensor for which autograd would want a gradient."""
     if not isinstance(x, QuantizedTensor):
         check_tensor(x, name)
     if wants_gradient(x):

@@ -26,7 +26,8 @@ def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence
     are_names = isinstance(names, tuple | list) and all(isinstance(n, str) and n for n in names)
     if not are_names or len(names) != 2 or names[0] == names[1]:
         raise ArgumentError(f"names are two different strings, not {names!r}.")
-    if record.specs.keys() >= set(names):
+    are_both_taken = record.specs.keys() >= set(names)
+    if are_both_taken:
         raise ArgumentError(
             f"{names[0]} and {names[1]} are multiplied already. Pass names= for new ones."
         )
@@ -43,7 +44,10 @@ def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence
 def _staged(
     record: GraphRecord, a: Operand, b: Operand, names: Sequence[str]
 ) -> tuple[dict[str, OperandSpec], Staged, Staged]:
-    """Returns the specs of all the graph's operands, and these two among them."""
+    """Checks `a` and `b`, and returns the specs of all the graph's operands, and the two staged.
+
+    A staged operand has a sample, and fetches its value from a call. `record` is left as it is.
+    """
     _check_operands(record, a, b, names)
     a_name, b_name = names
     specs = record.specs | {a_name: spec_of(a), b_name: spec_of(b)}
@@ -62,9 +66,10 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     """
     record = open_record_of(graph)
     specs, staged_a, staged_b = _staged(record, a, b, names)
-    left, right, shape = sides(MATMUL, staged_a, staged_b, names)
-    multiplication = next(multiplications(left, [right], record.target.nvidia_gpu))
-    description = record.products
+    left, right, product_shape = sides(MATMUL, staged_a, staged_b, names)
+    gpu = record.target.nvidia_gpu
+    multiplication = next(multiplications(left, [right], gpu))  # The best comes first.
+    description = record.products  # It is named for the method of the latest product.
     method_name = multiplication.method.name
     shares_an_operand = not record.specs.keys().isdisjoint(names)
     if shares_an_operand and description.name != method_name:
@@ -76,9 +81,9 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
         description.reason = multiplication.reason
     description.name = method_name
     description.cublas_only = multiplication.cublas_only
-    value = Products(description, shape).multiply(multiplication.method, left, right)
+    result_name = Products(description, product_shape).multiply(multiplication.method, left, right)
     library.add_to(graph, description, record.values, numbered=False)
-    return record.values[value]
+    return record.values[result_name]
 
 
 def cudnn_conv(
@@ -108,10 +113,11 @@ def cudnn_conv(
         activation=None, out_dtype=torch.float32, out_scale=None,
         return_amax=False, strict=False, route=None,
     )  # fmt: skip
-    (output,) = CONV.outputs(call.options, (x, w, None, None))
+    operands = x, w, None, None  # There is no bias and no output scale.
+    (output,) = CONV.outputs(call.options, operands)
     gpu = record.target.nvidia_gpu
     description = record.products
     record.specs = specs
-    value = add_scaled_sums(description, call.options, staged_x, staged_w, output, names, gpu)
+    result_name = add_scaled_sums(description, call.options, staged_x, staged_w, output, names, gpu)
     library.add_to(graph, description, record.values, numbered=False)
-    return record.values[value]
+    return record.values[result_name]

@@ -43,7 +43,10 @@ def overlaps_itself(tensor: GraphTensor) -> bool:
 
 
 def _as_tokens(tensor: GraphTensor, tokens: int) -> tuple[list[int], list[int]] | None:
-    """Returns the shape and strides of a ragged tensor as [tokens, heads, size], if it is so."""
+    """Returns the shape and strides of a ragged tensor, seen as [tokens, heads, size].
+
+    Returns None unless it is ragged, has four axes, and keeps the values of each token together.
+    """
     if tensor.ragged_offsets is None or len(tensor.shape) != 4:
         return None
     _, heads, _, size = tensor.shape
@@ -55,7 +58,10 @@ def _as_tokens(tensor: GraphTensor, tokens: int) -> tuple[list[int], list[int]] 
 
 
 def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
-    """Returns whether `data`, which `spec` describes, has the declared type and layout."""
+    """Returns whether `data`, which `spec` describes, has the declared type and layout.
+
+    A ragged tensor may also come as [tokens, heads, size].
+    """
     if tensor.has_packed_bits:
         has_every_bit = 8 * data.numel() >= math.prod(tensor.shape)
         return data.dtype == torch.uint8 and data.is_contiguous() and has_every_bit
@@ -70,16 +76,19 @@ def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
 
 
 def checked(tensor: GraphTensor, given: Operand) -> Tensor:
-    """Returns the buffer to bind. cuDNN takes its address, and looks at nothing else."""
+    """Returns the buffer to bind, or raises unless it has the declared type and layout.
+
+    It has to be aligned too. cuDNN takes only its address, and checks none of this.
+    """
     data = data_of(given).detach()
     axis = packed_axis(tensor) if data.dim() == len(tensor.shape) else None
     spec = describe(given, packed_axis=axis)
     if not _fits(tensor, spec, data):
-        bits = " Its booleans come as uint8, eight to a byte." if tensor.has_packed_bits else ""
+        hint = " Its booleans come as uint8, eight to a byte." if tensor.has_packed_bits else ""
         raise ArgumentError(
             f"{tensor.name} was declared as {tensor.format.name}{list(tensor.shape)} with strides "
             f"{list(tensor.strides)}, but is {info(spec.dtype).name}{list(spec.shape)} with "
-            f"strides {list(spec.strides)}.{bits}"
+            f"strides {list(spec.strides)}.{hint}"
         )
     if spec.alignment < ALIGNMENT and not tensor.by_value:
         raise ArgumentError(f"{tensor.name} is not aligned to {ALIGNMENT} bytes. Pass a clone().")
@@ -92,8 +101,10 @@ def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = No
     A ragged tensor is made with so many tokens, or else with room for the most.
     """
     if tensor.has_packed_bits:  # With room for a byte each, should some engine write that.
-        values = math.prod(tensor.shape)
-        return torch.empty(values, dtype=torch.uint8, device=device)[: ceil_div(values, 8)]
+        boolean_count = math.prod(tensor.shape)
+        return torch.empty(boolean_count, dtype=torch.uint8, device=device)[
+            : ceil_div(boolean_count, 8)
+        ]
     shape = list(tensor.shape)
     strides = list(tensor.strides)
     if tensor.ragged_offsets is not None and len(shape) == 4:
@@ -101,11 +112,11 @@ def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = No
         as_tokens = _as_tokens(tensor, tokens or batch * longest)
         if as_tokens is not None:
             shape, strides = as_tokens
-    per_byte = max(8 // tensor.format.bits, 1)
-    if per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
+    values_per_byte = max(8 // tensor.format.bits, 1)
+    if values_per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
         axis = packed_axis(tensor)
-        shape[axis] = ceil_div(shape[axis], per_byte)
-        strides = [stride // per_byte for stride in strides]
+        shape[axis] = ceil_div(shape[axis], values_per_byte)
+        strides = [stride // values_per_byte for stride in strides]
         strides[axis] = 1
     return torch.empty_strided(shape, strides, dtype=holder(tensor.format), device=device)
 

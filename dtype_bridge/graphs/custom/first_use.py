@@ -22,14 +22,14 @@ _UNSPECIFIED = "Amax_S", "amax_dP", "score_max", "score_sum_exp"
 
 def _allowed_error(graph: CudnnGraph, output: GraphTensor) -> float:
     """Returns the largest relative error of an output that rounding explains."""
-    record = output.format
-    if record.kind == "bool":
+    output_format = output.format
+    if output_format.kind == "bool":
         return _BOOLEAN_ERROR
     is_fp8_attention = any(node.kind.startswith(("SDPA_FP8", "SDPA_MXFP8")) for node in graph.nodes)
     computing_error = _FP8_ATTENTION_ERROR if is_fp8_attention else _USUAL_ERROR
-    if record.kind == "float":
-        return computing_error + record.eps / 2
-    return computing_error + _INTEGER_ERROR_IN_STEPS / record.max
+    if output_format.kind == "float":
+        return computing_error + output_format.eps / 2
+    return computing_error + _INTEGER_ERROR_IN_STEPS / output_format.max
 
 
 def _comparisons(
@@ -68,17 +68,18 @@ def proves_anything(reference: Evaluation) -> bool:
 
 
 def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None:
-    """Returns what is wrong with the outputs that a kernel has written, if anything."""
-    for output, written, right in _comparisons(reference, buffers):
-        is_defined = right.isfinite()
+    """Returns what is wrong with the outputs that a kernel has written, or None if they pass."""
+    for output, written, reference_values in _comparisons(reference, buffers):
+        is_defined = reference_values.isfinite()
         actual = written[is_defined]
-        expected = right[is_defined]
+        expected = reference_values[is_defined]
         if torch.equal(actual, expected) or not expected.any():
             continue
         error = float(((actual - expected).norm() / expected.norm()).nan_to_num(math.inf))
         allowed = _allowed_error(reference.graph, output)
         if error > allowed:
             return f"{output.name} is off by {error:.2g}, where rounding explains {allowed:.2g}"
+        # The least-squares factor from the expected values to the actual ones.
         gain = float(actual @ expected / expected.square().sum())
         # A wrong scale can hide within that error. Noise moves the gain only by this deviation.
         deviation = error / math.sqrt(len(expected))

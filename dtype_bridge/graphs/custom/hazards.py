@@ -26,6 +26,7 @@ def _check_tiles(node: GraphNode) -> None:
     block = block_sizes(node.attributes["block_size"], codes.shape, scales.shape)
     needed = [ceil_div(length, size) for length, size in zip(codes.shape, block, strict=True)]
     for axis in (-2, -1):
+        # A tile is 128 rows by 4 columns, and its columns run along the axis with unit stride.
         tile = 4 if scales.strides[axis] == 1 else 128
         needed[axis] = ceil_div(needed[axis], tile) * tile
     if list(scales.shape[-2:]) != needed[-2:]:
@@ -61,7 +62,7 @@ def check_tensors(graph: CudnnGraph) -> None:
 
 
 def too_many_branches(pygraph: Any) -> str | None:
-    """Returns why cuDNN would run out of memory in reading the graph, if it would."""
+    """Returns why cuDNN would run out of memory in reading the graph, or None if it would not."""
     # A depth counts the nodes on the longest path from an input. Branches have the same depth.
     depth_of_tensor: dict[int, int] = {}
     nodes_by_depth: Counter[int] = Counter()
@@ -77,7 +78,7 @@ def too_many_branches(pygraph: Any) -> str | None:
 
 
 def crash_in(graph: CudnnGraph) -> str | None:
-    """Returns why planning the graph would kill the process, if it would."""
+    """Returns why planning the graph would kill the process, or None if it would not."""
     is_block_scaled = any(node.kind == "BLOCK_SCALE_DEQUANTIZE" for node in graph.nodes)
     for node in graph.nodes:
         if is_block_scaled and node.attributes.get("mode") == "SCATTER":
@@ -90,7 +91,7 @@ def crash_in(graph: CudnnGraph) -> str | None:
 def _traits_of(attention: GraphNode, takes_fp8: bool) -> AttentionTraits:
     """Returns what decides which of cuDNN's known faults apply to an attention node."""
     inputs = attention.inputs
-    q, k, v = (inputs[port] for port in "qkv")
+    q, k, v = (inputs[port] for port in "qkv")  # Each is [batch, heads, tokens, size].
     bias = inputs.get("bias")
     has_lengths = bool(attention.attributes.get("use_padding_mask"))
     return AttentionTraits(

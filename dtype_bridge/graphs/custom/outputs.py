@@ -39,7 +39,11 @@ def _names_a_scheme(kind: object) -> bool:
 
 
 def _scheme_of(kind: object, scale: object) -> Scheme | None:
-    """Returns the scheme that an output's `dtype` and `scale` ask for, or None if it is plain."""
+    """Returns the scheme that an output's `dtype` and `scale` ask for, or None if it is plain.
+
+    `kind` is that `dtype`. Raises for a scheme that cuDNN cannot write, and for a scale that is
+    missing or has no use.
+    """
     if scale is None and not _names_a_scheme(kind):
         return None
     scheme = as_scheme(kind)
@@ -48,19 +52,23 @@ def _scheme_of(kind: object, scale: object) -> Scheme | None:
             f"cuDNN writes one scale that is given, or 8-bit scales of blocks, and {scheme} has "
             "others. Declare a plain output, and quantize it."
         )
-    if can_be_static(scheme) and scale is None:
+    has_tensor_scale = can_be_static(scheme)
+    if has_tensor_scale and scale is None:
         raise ArgumentError(
             "A graph cannot find the scale of a whole tensor before it writes it, "
             f"so {scheme} needs scale=. For codes with no scale, pass a torch dtype."
         )
-    if scale is not None and not can_be_static(scheme):
+    if scale is not None and not has_tensor_scale:
         raise ArgumentError(f"{scheme} has no scale for the whole tensor, so it takes no scale=.")
     return scheme
 
 
 def _checked_scale(scale: object) -> Tensor | float | None:
-    """Returns a user's tensor as it is, since it is read at each call, and a number as a float."""
-    tensor = as_scale(scale, None)
+    """Returns a user's tensor as it is, since it is read at each call, and a number as a float.
+
+    None stays None. Raises unless it is a positive, finite number or a tensor of one float32.
+    """
+    tensor = as_scale(scale, x=None)
     if tensor is None:
         return None
     if tensor.dtype != torch.float32 or tensor.numel() != 1:
@@ -106,17 +114,17 @@ def _declare(tensor: Any, name: str, dtype: object, shape: list[int], last_axis:
 
 def _add_blocks(graph: Any, y: Any, name: str, spec: QuantizedSpec) -> None:
     """Adds the node that quantizes `y` by blocks, and makes outputs of its codes and scales."""
-    (block,) = spec.scheme.block
+    (block_size,) = spec.scheme.block
     axis = spec.axis
     assert isinstance(axis, int)
-    codes, scales = graph.block_scale_quantize(y, block_size=block, axis=axis)
-    grid = list(spec.shape)
-    grid[axis] //= block
+    codes, scales = graph.block_scale_quantize(y, block_size=block_size, axis=axis)
+    scales_shape = list(spec.shape)
+    scales_shape[axis] //= block_size
     if spec.swizzled:
-        grid[-2:] = padded_grid(*grid[-2:])
+        scales_shape[-2:] = padded_grid(*scales_shape[-2:])
         scales.set_reordering_type(library.frontend().tensor_reordering.F8_128x4)
     _declare(codes, name, spec.scheme.element, list(spec.shape), axis)
-    _declare(scales, scales_name(name), spec.scheme.scale, grid, axis)
+    _declare(scales, scales_name(name), spec.scheme.scale, scales_shape, axis)
 
 
 def _check_new_output(graph: Any, y: Any, name: object) -> None:
@@ -149,6 +157,7 @@ def cudnn_output(
     spec = _quantized_spec(graph, y, name, scheme)
 
     if tensor_scale is not None:
+        # One number: all its dims and strides are 1.
         ones = [1] * len(spec.shape)
         inverse = graph.tensor(ones, ones, library_type("float32"), name=inverse_scale_name(name))
         y = graph.mul(y, inverse)
@@ -161,7 +170,10 @@ def cudnn_output(
 
 
 def buffers_of(name: str, output: QuantizedOutput, q: object) -> dict[str, Operand]:
-    """Returns the parts of a QuantizedTensor given as `out`, by their names in the graph."""
+    """Returns the parts of a QuantizedTensor given as `out`, by their names in the graph.
+
+    `q` itself stands for its codes. Raises unless it has the output's scheme and layout.
+    """
     spec = output.spec
     # The dtype that it dequantizes to is the one thing that may differ.
     if not isinstance(q, QuantizedTensor) or q._spec._replace(dtype=spec.dtype) != spec:

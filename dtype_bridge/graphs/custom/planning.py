@@ -20,14 +20,15 @@ _MOST_REASONS = 3  # Of cuDNN's, in one message.
 
 
 def read_once(pygraph: Any, record: GraphRecord) -> CudnnGraph:
-    """Returns the graph's records. The first call builds and checks it, and notes any refusal.
+    """Returns the graph as plain records. The first call builds it, and raises if it is invalid.
 
-    The layouts that the user has left open are cuDNN's, unless it refuses the graph.
+    That call keeps the result in `record`, with any reason not to plan the graph. The layouts that
+    the user has left open are cuDNN's, unless it refuses the graph.
     """
     if record.graph is not None:
         return record.graph
     try:
-        with plans.unless_refused() as refusals:
+        with plans.unless_refused() as cudnn_errors:
             pygraph.validate()
             if reason := hazards.too_many_branches(pygraph):
                 record.refusals.append(reason)
@@ -39,7 +40,7 @@ def read_once(pygraph: Any, record: GraphRecord) -> CudnnGraph:
     graph = read_graph(pygraph)
     hazards.check_tensors(graph)
     record.graph = graph
-    record.refusals += map(plans.reason_of, refusals)
+    record.refusals += map(plans.reason_of, cudnn_errors)
     if crash := hazards.crash_in(graph):
         record.refusals.append(crash)
     record.is_planned = bool(record.refusals)  # Planning it would fail, or worse.
@@ -60,11 +61,11 @@ def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
     graph = read_once(pygraph, record)
     target = record.target
     multiplied_types = hazards.multiplied_types(graph)
-    text = json.dumps(compat.description_of(pygraph))
+    graph_json = json.dumps(compat.description_of(pygraph))
     request = plans.PlanRequest(
         build=functools.partial(_planned_once, pygraph),
-        text=text,
-        family=text,
+        text=graph_json,
+        family=graph_json,
         product=record.products.product,
         cublas=_cublas_rule(graph, record),
         full_float32="float32" in multiplied_types,
@@ -73,12 +74,13 @@ def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
     upcast = record.products.upcast
     reason = record.products.reason
     multiplies_fp8 = not multiplied_types.isdisjoint(_FP8)
-    if multiplies_fp8 and not upcast and has_fp8_kernels_that_upcast(target.nvidia_gpu):
+    if multiplies_fp8 and upcast == Upcast.NONE and has_fp8_kernels_that_upcast(target.nvidia_gpu):
         # Only the kernels that were written for this very GPU count as native.
         for plan in plans.plans(request._replace(own_architecture=True), target):
             yield GraphKernel(plan, upcast, reason)
         upcast = Upcast.IN_REGISTERS
         reason = "No kernel for it is known to multiply in FP8."
+    # cuDNN's reasons for refusing plans are added to the record's.
     for plan in plans.plans(request, target, record.refusals):
         yield GraphKernel(plan, upcast, reason)
 
@@ -90,7 +92,7 @@ def _planned_once(pygraph: Any) -> Any:
 
 def best_kernel(pygraph: Any, record: GraphRecord) -> GraphKernel | None:
     """Returns the first kernel, which the first call compiles, or None if there is none."""
-    read_once(pygraph, record)
+    read_once(pygraph, record)  # It marks a graph that is refused as planned.
     can_be_planned = compat.is_for_backend(pygraph) or record.target.is_real_gpu
     if can_be_planned and not record.is_planned:
         library.require_compiler()

@@ -55,7 +55,7 @@ _records: weakref.WeakKeyDictionary[Any, GraphRecord] = weakref.WeakKeyDictionar
 
 
 def pygraph(gpu: object = None, **options: Any) -> Any:
-    """A `cudnn.pygraph` that computes in float32, for a described GPU or for the one at hand."""
+    """Returns a `cudnn.pygraph` that computes in float32, for a described GPU or this one."""
     target = gpus.target_for(gpu, MATMUL.tf32_switch)
     graph = library.blank_graph(target, **options)
     _records[graph] = GraphRecord(target)
@@ -63,7 +63,10 @@ def pygraph(gpu: object = None, **options: Any) -> Any:
 
 
 def record_of(graph: object, gpu: object = None) -> GraphRecord:
-    """Returns the record of a graph from `pygraph`. A `gpu`, if given, has to be its own."""
+    """Returns the record of a graph from `pygraph`.
+
+    Raises for any other graph, and for a `gpu` that is not the one that it was made for.
+    """
     try:
         record = _records[graph]
     except (KeyError, TypeError):
@@ -79,8 +82,9 @@ def record_of(graph: object, gpu: object = None) -> GraphRecord:
 
 
 def open_record_of(graph: object) -> GraphRecord:
-    """Returns the record of a graph that still takes nodes."""
+    """Returns the record of a graph that still takes nodes, and raises for any other."""
     record = record_of(graph)
-    if record.graph is not None:
+    has_been_read = record.graph is not None
+    if has_been_read:
         raise ArgumentError("This graph has been checked or compiled, so it takes no more nodes.")
     return record

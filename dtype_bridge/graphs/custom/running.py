@@ -27,6 +27,7 @@ from dtype_bridge.graphs.runtime import disk
 from dtype_bridge.graphs.support import Support
 
 _MOST_KERNELS = 4  # That are tried before a graph is given up.
+_PASSED = "right"  # With a plan's key, this notes on the disk that it has passed its check.
 
 
 def _launch(plan: ExecutionPlan, inputs: BoundInputs, outputs: Mapping[int, Tensor]) -> None:
@@ -45,28 +46,35 @@ class _CompiledGraph:
         self._checked_plans: dict[torch.device, ExecutionPlan] = {}
 
     def _best_plan(self) -> ExecutionPlan:
+        """Returns the plan of the best kernel, or raises with the reason why there is none."""
         kernel = planning.best_kernel(self._pygraph, self._record)
         if kernel is None:
             raise UnsupportedGraphError(planning.without_kernel(self._pygraph, self._record).reason)
         return kernel.plan
 
     def _loaded(self, plan: ExecutionPlan, target: Target) -> ExecutionPlan:
-        """Returns the plan for the target's device, on which it may have to be loaded."""
-        own = self._record.target
-        if target.device == own.device:
+        """Returns the plan for the target's device, where it may have to be loaded first.
+
+        Raises if it does not load.
+        """
+        own_target = self._record.target
+        if target.device == own_target.device:
             return plan
-        graph = None if target.gpu is None else plans.loaded(plan.blob, target)
-        if graph is None:
+        loaded_graph = None if target.gpu is None else plans.loaded(plan.blob, target)
+        if loaded_graph is None:
             raise UnsupportedGraphError(
-                f"This graph was compiled for {own.nvidia_gpu.name}, "
+                f"This graph was compiled for {own_target.nvidia_gpu.name}, "
                 f"and does not load on {target.device}."
             )
-        return plan._replace(execute=graph.execute)
+        return plan._replace(execute=loaded_graph.execute)
 
     def _first_right_plan(
         self, reference: Evaluation, inputs: BoundInputs, target: Target
     ) -> ExecutionPlan:
-        """Returns the first plan that agrees with the reference, and notes that on the disk."""
+        """Returns the first plan that agrees with the reference, and notes that on the disk.
+
+        Warns if a better one has failed, and raises if none agrees.
+        """
         faults: list[str] = []
         kernels = planning.kernels(self._pygraph, self._record)
         for kernel in itertools.islice(kernels, _MOST_KERNELS):
@@ -79,7 +87,7 @@ class _CompiledGraph:
                     warnings.warn(
                         f"{faults[0]} {plan.name} runs in its place.", RuntimeWarning, stacklevel=4
                     )
-                disk.write(("right", plan.key), {})
+                disk.write((_PASSED, plan.key), {})
                 return plan
             faults.append(f"cuDNN's kernel {plan.name} is dropped: {fault}.")
         raise UnsupportedGraphError(f"No kernel passed its first-use check. {' '.join(faults)}")
@@ -97,16 +105,17 @@ class _CompiledGraph:
             return None
 
     def _plan_on(self, inputs: BoundInputs, target: Target) -> ExecutionPlan:
-        """Returns the plan for a device that has no checked one yet.
+        """Returns the plan for a device that has no checked one yet, and keeps it for later calls.
 
-        The first call that gives more than zeros is checked, unless a process has done so.
+        The plan is checked first, unless some process has done so or the reference cannot. A call
+        that gives only zeros proves nothing, so its plan is neither checked nor kept.
         """
         plan = self._loaded(self._best_plan(), target)
         if target.is_real_gpu and torch.cuda.is_current_stream_capturing():
             raise UnsupportedGraphError(
                 "Run this graph once, on more than zeros, before capturing it."
             )
-        has_passed = disk.read(("right", plan.key)) is not None
+        has_passed = disk.read((_PASSED, plan.key)) is not None
         reference = None if has_passed else self._reference_for(inputs)
         if reference is not None:
             if not first_use.proves_anything(reference):
@@ -118,9 +127,10 @@ class _CompiledGraph:
     def __call__(
         self, /, *, out: Mapping[str, Operand] | None = None, **tensors: Operand
     ) -> dict[str, Operand]:
-        """Inputs and outputs go by name. `out` has buffers for any of the outputs."""
+        """Runs the graph, and returns its outputs by name. `out` has buffers for any of them."""
         out = {} if out is None else out
         inputs = self.binding.inputs(tensors)
+        # Either a plan writes the outputs or, on the CPU, the reference does.
         plan = self._checked_plans.get(inputs.device)
         reference = None
         if inputs.device.type == "meta":
@@ -151,6 +161,7 @@ def check(graph: Any, gpu: object = None) -> Support:
     if kernel is None:
         return planning.without_kernel(graph, record)
     run = _CompiledGraph(graph, record)
+    # A call on meta tensors counts the launches and the temporary memory.
     cost = cost_of(functools.partial(run, out=None, **run.binding.samples()))
     status = "emulated" if kernel.upcast else "native"
     reason = kernel.reason or "cuDNN compiled a kernel for it."
@@ -171,6 +182,7 @@ def compile(graph: Any, gpu: object = None) -> Callable[..., Any]:
     record = record_of(graph, gpu)
     if record.target.is_real_gpu and planning.best_kernel(graph, record) is None:
         raise UnsupportedGraphError(planning.without_kernel(graph, record).reason)
-    with contextlib.suppress(MissingLibraryError):  # The reference needs no compiler.
+    # The record keeps the kernel for later calls. The reference runs without a compiler.
+    with contextlib.suppress(MissingLibraryError):
         planning.best_kernel(graph, record)
     return _CompiledGraph(graph, record)

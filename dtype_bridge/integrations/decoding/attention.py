@@ -30,6 +30,7 @@ class RoutedConfig(hf.ChoosingConfig):
         self.eager_attention = eager_attention
 
     def other_choice(self) -> str | None:
+        """Returns our attention's name just after a KVCache's update, and None at other times."""
         return _CHOICE if getattr(NEW_KEYS, "is_pending", False) else None
 
 
@@ -40,11 +41,16 @@ def route(layer: nn.Module) -> None:
 
 
 def _is_seen(mask: Tensor) -> Tensor:
+    """Returns where a boolean or additive mask lets a query see a key."""
     return mask if mask.dtype == torch.bool else mask > _HIDDEN
 
 
 def _new_tokens(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
-    """Returns [batch, new], true for a token and false for padding."""
+    """Returns [batch, new], true for a token and false for padding.
+
+    `columns` are the new positions among all that the cache has seen. Raises for a mask that is no
+    tensor, or that differs by head.
+    """
     shape = len(layer.lengths), len(columns)
     if mask is None:
         return layer.is_token.new_ones(shape)
@@ -55,19 +61,23 @@ def _new_tokens(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
         )
     if mask.dim() == 2:  # Flash attention's.
         return mask.index_select(1, columns).bool()
+    # This mask is [batch, 1, new, all]. Padding is what does not see its own column.
     own_column = columns[:, None].expand(len(mask), -1, 1)
     return _is_seen(mask[:, 0].gather(2, own_column)[..., 0]).expand(shape)
 
 
 def _check_mask(mask: Tensor, layer: KVCacheLayer, columns: Tensor, is_new_token: Tensor) -> None:
-    """Raises unless the mask is the one that the operators apply, since they take none."""
-    column = torch.arange(mask.shape[3], device=mask.device)
-    is_in_reach = column <= columns[:, None]
+    """Raises unless the mask is the one that the operators apply, since they take none.
+
+    The mask is [batch, 1, new, all], and `columns` are the places of the new tokens among all.
+    """
+    all_columns = torch.arange(mask.shape[3], device=mask.device)
+    is_in_reach = all_columns <= columns[:, None]
     if layer.window is not None:
-        is_in_reach &= column > columns[:, None] - layer.window
-    expected = is_in_reach & layer.is_token[:, None, : len(column)]
+        is_in_reach &= all_columns > columns[:, None] - layer.window
+    expected = is_in_reach & layer.is_token[:, None, : len(all_columns)]
     is_wrong = _is_seen(mask[:, 0]) != expected
-    if mask.dtype != torch.bool:
+    if mask.dtype != torch.bool:  # Any number but 0 at a key that is seen is a bias.
         is_wrong |= expected & (mask[:, 0] != 0)
     require(
         ~(is_wrong.any(2) & is_new_token).any(),
@@ -82,6 +92,7 @@ def _in_order(x: Tensor, order: Tensor) -> Tensor:
 
 
 def _check_options(options: dict[str, Any]) -> None:
+    """Refuses the options of attention that a KVCache cannot serve."""
     refused = {
         "dropout": bool(options.get("dropout")),
         "position bias": options.get("position_bias") is not None,
@@ -95,29 +106,34 @@ def _check_options(options: dict[str, Any]) -> None:
 def _attend_to_cache(
     layer: KVCacheLayer, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
 ) -> Tensor:
-    """Appends the new keys and values without their padding, and attends to all that are held."""
+    """Appends the new keys and values without their padding, and attends to all that are held.
+
+    Takes and returns [batch, heads, new tokens, size]. Raises if the cache is full.
+    """
     _check_options(options)
-    count = k.shape[2]
+    new_count = k.shape[2]
     require(
-        layer.seen <= layer.capacity - count,
+        layer.seen <= layer.capacity - new_count,
         f"The KVCache is full. Its max_length, {layer.capacity}, counts the prompt, its padding "
         "and the new tokens.",
     )
-    columns = layer.seen + torch.arange(count, device=k.device)
-    is_token = _new_tokens(mask, layer, columns)
-    layer.is_token.index_copy_(1, columns, is_token)
+    columns = layer.seen + torch.arange(new_count, device=k.device)
+    is_new_token = _new_tokens(mask, layer, columns)
+    layer.is_token.index_copy_(1, columns, is_new_token)
     if layer.checks_mask and mask is not None and mask.dim() == 4:
-        _check_mask(mask, layer, columns, is_token)
+        _check_mask(mask, layer, columns, is_new_token)
     query_order = None
-    if mask is not None and count > 1:
+    if mask is not None and new_count > 1:
         # Keys close up towards the start, and queries towards the end, where the mask aligns them.
-        key_order = (~is_token).byte().argsort(dim=1, stable=True)
-        query_order = is_token.byte().argsort(dim=1, stable=True)
-        q, k, v = _in_order(q, query_order), _in_order(k, key_order), _in_order(v, key_order)
+        key_order = (~is_new_token).byte().argsort(dim=1, stable=True)
+        query_order = is_new_token.byte().argsort(dim=1, stable=True)
+        q = _in_order(q, query_order)
+        k = _in_order(k, key_order)
+        v = _in_order(v, key_order)
     write_cache(layer.keys, k, layer.lengths)
     write_cache(layer.values, v, layer.lengths)
-    layer.lengths.add_(is_token.sum(1))
-    layer.seen.add_(count)
+    layer.lengths.add_(is_new_token.sum(1))
+    layer.seen.add_(new_count)
     y = attention(
         q,
         layer.keys,
@@ -129,19 +145,26 @@ def _attend_to_cache(
         softcap=options.get("softcap"),
         sinks=options.get("s_aux"),
     )
-    return y if query_order is None else _in_order(y, query_order.argsort(dim=1))
+    if query_order is None:
+        return y
+    original_order = query_order.argsort(dim=1)
+    return _in_order(y, original_order)
 
 
 def _attend(
     module: Any, query: Tensor, key: Any, value: Tensor, *args: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """The attention function that transformers calls. `key` is what the cache's update returned."""
+    """Returns the attention as [batch, tokens, heads, size], and None for its weights.
+
+    transformers calls this, and `key` is what the cache's update returned. Keys that are not from a
+    KVCache go to the model's usual function.
+    """
     NEW_KEYS.is_pending = False
     if not isinstance(key, NewKeys):  # An earlier call has failed between its update and here.
         choice = hf.attention_choice(module.config.own_config)
         usual = ALL_ATTENTION_FUNCTIONS.get_interface(choice, module.config.eager_attention)
         return usual(module, query, key, value, *args, **options)
-    if value is not key.values:
+    if value is not key.values:  # The model has computed with them since the update.
         raise ArgumentError(OTHER_USE)
     mask = args[0] if args else options.get("attention_mask")
     y = _attend_to_cache(key.layer, query, key.keys, value, mask, options)

@@ -29,7 +29,11 @@ def _refusal(model: nn.Module, what: str) -> ArgumentError:
 
 
 def _windows(model: Any, config: Any) -> list[int | None]:
-    """Returns each layer's window, by the rule of transformers' own caches."""
+    """Returns each layer's window, by the rule of transformers' own caches. None is no window.
+
+    `config` is the text decoder's, which may differ from the model's. Raises for a kind of
+    attention that a KVCache cannot hold.
+    """
     for field, meaning in _REFUSED.items():
         if getattr(config, field, None) or getattr(model.config, field, None):
             raise _refusal(model, meaning)
@@ -42,14 +46,22 @@ def _windows(model: Any, config: Any) -> list[int | None]:
     return [window if kind == _SLIDING else None for kind in kinds]
 
 
+def _can_use_our_cache(module: nn.Module) -> bool:
+    """Returns whether it is an attention that looks its function up, and takes a cache."""
+    if not hf.has_attention_interface(type(module)):
+        return False
+    cache_keyword, _ = hf.cache_argument(type(module))
+    return bool(cache_keyword)
+
+
 def _attentions(model: Any, count: int) -> list[nn.Module]:
-    """Returns the decoder's, in the order of their places in a cache."""
-    found = [
-        module
-        for module in model.get_decoder().modules()
-        if hf.has_attention_interface(type(module)) and hf.cache_argument(type(module))[0]
-    ]
-    if [getattr(module, "layer_idx", None) for module in found] != list(range(count)):
+    """Returns the decoder's attention modules, in the order of their places in a cache.
+
+    Raises unless it finds one for each of `count` layers, and all are causal.
+    """
+    found = [module for module in model.get_decoder().modules() if _can_use_our_cache(module)]
+    places = [getattr(module, "layer_idx", None) for module in found]
+    if places != list(range(count)):
         raise _refusal(model, "layers that do not use transformers' attention interface")
     if not all(getattr(module, "is_causal", True) for module in found):
         raise _refusal(model, "bidirectional attention")
@@ -57,11 +69,13 @@ def _attentions(model: Any, count: int) -> list[nn.Module]:
 
 
 def _calibrated_scales(attention: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """Returns the scales of the keys and of the values, or None if it is not calibrated."""
     scales = scales_of(attention)
     return (scales["k_scale"], scales["v_scale"]) if scales else None
 
 
 def _checked_scheme(given: object, is_calibrated: bool) -> Scheme:
+    """Returns the given scheme or the default, and raises for one that a cache cannot use."""
     if given is None:
         return PRESETS["fp8" if is_calibrated else "fp8_row"]
     scheme = as_scheme(given)
@@ -95,9 +109,14 @@ class KVCache(Cache, QuantizingCache):
         attentions = _attentions(model, len(windows))
         scales = [_calibrated_scales(attention) for attention in attentions]
         self.scheme = _checked_scheme(scheme, is_calibrated=None not in scales)
+        # Layers with the same window share a mask, which the first of them checks.
         layers = [
             KVCacheLayer(
-                max_length, self.scheme, window, scales[place], windows.index(window) == place
+                max_length,
+                self.scheme,
+                window,
+                scales[place],
+                checks_mask=windows.index(window) == place,
             )
             for place, window in enumerate(windows)
         ]
@@ -107,7 +126,7 @@ class KVCache(Cache, QuantizingCache):
 
     @property
     def nbytes(self) -> int:
-        """Those of the codes and scales."""
+        """The bytes of the codes and scales that have been allocated."""
         layers = [layer for layer in self.layers if isinstance(layer, KVCacheLayer)]
         allocated = [layer for layer in layers if layer.is_initialized]
         return sum(layer.keys.nbytes + layer.values.nbytes for layer in allocated)

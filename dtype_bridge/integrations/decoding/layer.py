@@ -37,9 +37,12 @@ class NewKeys:
     """What a model gets in place of all its keys. Its attention function stores them."""
 
     def __init__(self, layer: "KVCacheLayer", keys: Tensor, values: Tensor) -> None:
-        self.layer, self.keys, self.values = layer, keys, values
+        self.layer = layer
+        self.keys = keys
+        self.values = values
 
     def __getattr__(self, name: str) -> Any:
+        """Refuses any use as a tensor. Private names are only missing, as Python probes them."""
         raise AttributeError(name) if name.startswith("_") else ArgumentError(OTHER_USE)
 
     def __getitem__(self, index: object) -> Tensor:
@@ -68,7 +71,10 @@ class KVCacheLayer(CacheLayerMixin):
     ) -> None:
         """`scales` are the calibrated FP8 ones of keys and values: one, or one for each head."""
         super().__init__()
-        self.capacity, self.scheme, self.window, self.scales = capacity, scheme, window, scales
+        self.capacity = capacity
+        self.scheme = scheme
+        self.window = window
+        self.scales = scales
         self.checks_mask = checks_mask  # One layer does so for all that share its mask.
 
     def _blank(self, like: Tensor, calibrated: Tensor | None) -> QuantizedTensor:
@@ -83,6 +89,7 @@ class KVCacheLayer(CacheLayerMixin):
             return quantize(zeros, self.scheme)
         if len(scale) == 1:
             return quantize(zeros, self.scheme, scale=scale[0])
+        # Each head has a scale, which is repeated for each sequence.
         return quantize(zeros, self.scheme, scale=scale.repeat(batch, 1), batch_dims=2)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -93,15 +100,17 @@ class KVCacheLayer(CacheLayerMixin):
             self._allocate(key_states, value_states)
 
     def _allocate(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Makes the empty cache for this batch, at addresses that a compiled step may rely on."""
         key_scale, value_scale = self.scales or (None, None)
-        self.batch_size, self.device = key_states.shape[0], key_states.device
+        self.batch_size = key_states.shape[0]
+        self.device = key_states.device
         self.keys = self._blank(key_states, key_scale)
         self.values = self._blank(value_states, value_scale)
         self.lengths = torch.zeros(self.batch_size, dtype=torch.int32, device=self.device)
         self.seen = torch.zeros((), dtype=torch.int64, device=self.device)
         self.is_token = self.seen.new_zeros(self.batch_size, self.capacity, dtype=torch.bool)
-        counts = self.lengths, self.seen, self.is_token
-        for tensor in *tensors_of(self.keys), *tensors_of(self.values), *counts:
+        bookkeeping = self.lengths, self.seen, self.is_token
+        for tensor in *tensors_of(self.keys), *tensors_of(self.values), *bookkeeping:
             if tensor is not None:
                 keep_address_when_compiled(tensor)
         self.is_initialized = True
@@ -109,13 +118,18 @@ class KVCacheLayer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Any, Tensor]:
-        """Only the attention function sees the mask, which tells the tokens from the padding."""
+        """Returns the new keys, wrapped for our attention function to store, and the values.
+
+        Only that function sees the mask, which tells the tokens from the padding. The first call
+        allocates the cache.
+        """
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         NEW_KEYS.is_pending = True
         return NewKeys(self, key_states, value_states), value_states
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Returns how many keys a mask spans, and the offset of the first."""
         return self.capacity, 0
 
     def get_seq_length(self) -> Any:
@@ -148,10 +162,13 @@ class KVCacheLayer(CacheLayerMixin):
             self.is_token.copy_(self.is_token[order])
 
     def batch_select_indices(self, indices: Tensor) -> None:
+        """Keeps only these sequences, in new tensors."""
         if self.is_initialized:
             chosen = torch.as_tensor(indices, device=self.device)
-            self.keys, self.values = self.keys[chosen], self.values[chosen]
-            self.lengths, self.is_token = self.lengths[chosen], self.is_token[chosen]
+            self.keys = self.keys[chosen]
+            self.values = self.values[chosen]
+            self.lengths = self.lengths[chosen]
+            self.is_token = self.is_token[chosen]
             self.batch_size = len(self.lengths)
 
     def batch_repeat_interleave(self, repeats: int) -> None:

@@ -30,12 +30,16 @@ _SAVING_OPTIONS = {"external_data": True, "keep_initializers_as_inputs": False}
 
 
 def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
-    """Yields each scheme that the model uses: for weights, inputs, operators and KV caches."""
+    """Yields each scheme that the model uses: for weights, inputs, operators and KV caches.
+
+    Raises for a layer that cannot be exported.
+    """
     for name, module in model.named_modules():
         owner = shown(name)
         for stored in stored_weights(module).values():
             check_exportable(stored)
-            entry, is_matrix = stored.entry, len(stored.shape) == 2
+            entry = stored.entry
+            is_matrix = len(stored.shape) == 2
             if isinstance(entry.scheme, Scheme):
                 has_groups = entry.held_groups > 1
                 yield SchemeUse(
@@ -49,6 +53,7 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
                     is_static=entry.is_static,
                     is_matrix=is_matrix,
                 )
+        # A script lists the functional operators that are quantized in the module's forward.
         script = vars(module).get(SCRIPT)
         operators = {} if script is None else script.operators
         for operator, _ in operators.values():
@@ -57,18 +62,19 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
             )
             if operator.scheme is not None:
                 yield SchemeUse(owner, operator.scheme, is_input=False, is_matrix=False)
-        if scales_of(module):
+        has_quantized_cache = bool(scales_of(module))
+        if has_quantized_cache:
             yield SchemeUse(owner, PRESETS["fp8"], is_input=True, is_static=True)
 
 
 def _opset(model: nn.Module, target: str, given: int | None) -> int:
     """Returns the opset to write. Raises if the target or the given opset cannot hold the model."""
-    dtypes = {
+    compute_dtypes = {
         stored.entry.compute or ordinary_dtype(layer, name)
         for layer in model.modules()
         for name, stored in stored_weights(layer).items()
     }
-    if target == ONNX_RUNTIME and torch.bfloat16 in dtypes:
+    if target == ONNX_RUNTIME and torch.bfloat16 in compute_dtypes:
         raise ArgumentError(
             "ONNX Runtime does not multiply bfloat16. Call model.float(), and leave compute= out."
         )
@@ -80,11 +86,12 @@ def _opset(model: nn.Module, target: str, given: int | None) -> int:
 
 def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[str, Any]) -> Any:
     """Returns torch's ONNX program, optimized, which turns the scales' bits into constants."""
-    own = {"opset_version": exporter.opset, "dynamo": True, "optimize": True}
+    fixed_options = {"opset_version": exporter.opset, "dynamo": True, "optimize": True}
     try:
         with using(exporter):
-            return torch.onnx.export(model, args, **{"verbose": False, **options, **own})
+            return torch.onnx.export(model, args, **{"verbose": False, **options, **fixed_options})
     except torch.onnx.OnnxExporterError as error:
+        # torch wraps what is raised while it traces, and our own errors say more by themselves.
         if isinstance(error.__cause__, DTypeBridgeError):
             raise error.__cause__ from None
         raise
@@ -130,16 +137,17 @@ def export(
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"export takes a converted model, not a {type(model).__name__}.")
-    target, file = targets.target_named(target), Path(path).expanduser()
+    target = targets.target_named(target)
+    file = Path(path).expanduser()
     if file.is_dir() or not file.parent.is_dir():
         raise ArgumentError(f"{file} has to name a file in a folder that exists.")
     if not options.get("export_params", True):
         raise ArgumentError("The codes and scales are part of the graph, so export_params is True.")
     exporter = QdqExporter(target, _opset(model, target, options.get("opset_version")))
-    saving = {name: options.pop(name, default) for name, default in _SAVING_OPTIONS.items()}
+    saving_options = {name: options.pop(name, default) for name, default in _SAVING_OPTIONS.items()}
     program = _traced(model, args, exporter, options)
     if target == ONNX_RUNTIME:
         integer_kernels.quantize_earlier(program.model.graph)
     add_weights(program.model.graph, model, exporter)
     _tidy(program.model, exporter.opset)
-    _save(program, file, saving)
+    _save(program, file, saving_options)

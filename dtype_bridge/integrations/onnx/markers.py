@@ -24,11 +24,12 @@ def _is_right_when_fused(layer: nn.Module, stored: StoredWeight, weight: OnnxWei
     if stored.entry.activations is None:
         # It would round the input to 8 bits, which doubles the error of 8-bit weights.
         return weight.codes.dtype.name not in ("int8", "uint8")
-    bias, input_scale = getattr(layer, "bias", None), stored.input_scales(own_tensors(layer))
-    if bias is None or "scale" not in input_scale:
+    bias = getattr(layer, "bias", None)
+    static_scales = stored.input_scales(own_tensors(layer))  # It is empty if they are dynamic.
+    if bias is None or "scale" not in static_scales:
         return True
     largest_bias = float(bias.detach().abs().max())
-    return integer_kernels.has_bias_for_int32(weight, float(input_scale["scale"]), largest_bias)
+    return integer_kernels.has_bias_for_int32(weight, float(static_scales["scale"]), largest_bias)
 
 
 def _add_for_onnx_runtime(
@@ -38,14 +39,15 @@ def _add_for_onnx_runtime(
     weight: OnnxWeight,
     meets_codes: bool,
 ) -> ir.Value:
-    """Adds a weight in the form that ONNX Runtime runs rightly and fastest.
+    """Adds a weight in the form that ONNX Runtime runs rightly and fastest. Returns its values.
 
     `meets_codes` says whether any layer multiplies it by a quantized input.
     """
-    folded = integer_kernels.with_integer_bias(editor, editor.place, weight)
+    marker = editor.place
+    folded = integer_kernels.with_integer_bias(editor, marker, weight)
     may_fuse = folded is not None or _is_right_when_fused(layer, stored, weight)
     weight = folded or weight
-    if meets_codes and not integer_kernels.cannot_saturate(editor.place):
+    if meets_codes and not integer_kernels.cannot_saturate(marker):
         weight = unsigned(weight)
     values = add_dequantized(editor, weight, for_tensorrt=False)
     return values if may_fuse else editor.node("Sum", values)  # No pattern matches across it.
@@ -53,6 +55,7 @@ def _add_for_onnx_runtime(
 
 def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
     """Replaces each marker with the nodes and initializers that give its weight's values."""
+    # `id` tells each layer's weight apart, and `identity_of` is the same for tied ones.
     layers: dict[int, nn.Module] = {}
     names: dict[int, str] = {}  # Tied weights go by the first layer's.
     with_quantized_inputs = set()
@@ -64,7 +67,8 @@ def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> Non
                 with_quantized_inputs.add(identity_of(stored))
     for marker in [node for node in graph.all_nodes() if node.domain == MARKERS]:
         stored, is_transposed = exporter.weights[marker.attributes["number"].as_int()]
-        layer, name = layers[id(stored)], names[identity_of(stored)]
+        layer = layers[id(stored)]
+        name = names[identity_of(stored)]
         q = quantized_weight(layer, stored.entry.weight)
         weight = onnx_weight(f"{name}.T", q.mT) if is_transposed else onnx_weight(name, q)
         editor = GraphEditor(graph, marker)
@@ -73,5 +77,6 @@ def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> Non
             values = _add_for_onnx_runtime(editor, layer, stored, weight, meets_codes)
         else:
             values = add_dequantized(editor, weight, for_tensorrt=exporter.target == TENSORRT)
-        values.type, values.shape = marker.outputs[0].type, marker.outputs[0].shape
+        values.type = marker.outputs[0].type
+        values.shape = marker.outputs[0].shape
         nodes.replace(marker, values)

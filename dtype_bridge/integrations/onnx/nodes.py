@@ -10,10 +10,14 @@ class GraphEditor:
     """Adds nodes in front of one that is there."""
 
     def __init__(self, root: ir.Graph, place: ir.Node) -> None:
-        self.root, self.place = root, place
+        self.root = root
+        self.place = place
 
     def constant(self, name: str, array: np.ndarray[Any, Any]) -> ir.Value:
-        """The same name gives the same initializer, so tied weights are stored once."""
+        """Returns the initializer of this name, and adds it if it is new.
+
+        Tied weights have one name, and so are stored once.
+        """
         if name not in self.root.initializers:
             tensor = ir.tensor(np.array(array, order="C", copy=None), name=name)
             self.root.register_initializer(
@@ -27,6 +31,7 @@ class GraphEditor:
         return self.root.initializers[name]
 
     def node(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Adds a node, and returns its first output. `operator` may start with "domain::"."""
         domain, _, name = operator.rpartition("::")
         node = ir.node(name, list(inputs), attributes, domain=domain)
         assert self.place.graph is not None
@@ -35,18 +40,20 @@ class GraphEditor:
 
 
 def array_of(value: ir.Value | None) -> np.ndarray[Any, Any] | None:
-    """Returns None unless it is a constant."""
+    """Returns a constant's array, and None for any other value."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
 
 
 def sole_reader(value: ir.Value, operator: str) -> ir.Node | None:
+    """Returns the node of this type that alone uses the value, or else None."""
     readers = value.consumers()
     is_sole = len(value.uses()) == 1 and not value.is_graph_output()
     return readers[0] if is_sole and readers[0].op_type == operator else None
 
 
 def maker(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    """Returns the node that computes the value if it has one of these types, or else None."""
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in operators else None
 

@@ -34,6 +34,8 @@ _WAYS_OUT = {
 
 
 class SchemeUse(NamedTuple):
+    """One use of a scheme, for the weights or the inputs of the module `owner`."""
+
     owner: str
     scheme: Scheme
     is_input: bool
@@ -43,25 +45,36 @@ class SchemeUse(NamedTuple):
 
 
 def target_named(given: object) -> str:
+    """Returns the target's name in lower case, and raises for an unknown one."""
     name = str(given).strip().lower()
     if name not in TARGETS:
         raise ArgumentError(f"Unknown target {given!r}. {suggest(name, list(TARGETS))}")
     return name
 
 
+def _has_blocks(scheme: Scheme) -> bool:
+    """Returns whether it has other scales than one for the tensor or one for each row."""
+    return scheme.block not in ((), (-1,))
+
+
 def _opset_for(use: SchemeUse) -> int | None:
-    """Returns None if no opset holds it. An input's scales are found and applied in float32."""
+    """Returns the lowest opset that holds this use of a scheme, or None if none does.
+
+    An input's scales are found and applied in float32.
+    """
     scheme = use.scheme
     opsets = [_OPSETS.get(format_of(each).name) for each in (scheme.element, scheme.scale)]
     if None in opsets:
         return None
-    has_blocks = scheme.block not in ((), (-1,)) or use.has_groups
-    return max(*filter(None, opsets), _OPSET_FOR_BLOCKS if has_blocks else LOWEST_OPSET)
+    has_blocks = _has_blocks(scheme) or use.has_groups
+    for_layout = _OPSET_FOR_BLOCKS if has_blocks else LOWEST_OPSET
+    return max(*filter(None, opsets), for_layout)  # The filter is only for the type checker.
 
 
 def _runs_in_tensorrt(use: SchemeUse) -> bool:
+    """Returns whether TensorRT runs this use of a scheme. It takes blocks only for matrices."""
     scheme = use.scheme
-    if scheme.block not in ((), (-1,)) and not use.is_matrix:
+    if _has_blocks(scheme) and not use.is_matrix:
         return False
     if use.is_input:
         return scheme in _TENSORRT_INPUTS and (use.is_static or scheme == PRESETS["mxfp8"])
@@ -70,7 +83,7 @@ def _runs_in_tensorrt(use: SchemeUse) -> bool:
 
 
 def lowest_opset(uses: Iterable[SchemeUse], target: str) -> int:
-    """Raises for a scheme that the target cannot run."""
+    """Returns the lowest opset that holds all the uses. Raises if the target cannot run one."""
     lowest = LOWEST_OPSET
     for use in uses:
         opset = _opset_for(use)

@@ -26,38 +26,46 @@ class WeightUse(NamedTuple):
 
 
 def _number_of(dtype: object) -> int:
+    """Returns ONNX's number for a dtype."""
     return int(library_type(dtype, "onnx"))
 
 
 class QdqExporter(Exporter):
+    """Writes typed codes for a target, and lists the weights that its markers stand for."""
+
     def __init__(self, target: str, opset: int) -> None:
-        self.target, self.opset = target, opset
+        self.target = target
+        self.opset = opset
         self.weights: list[WeightUse] = []  # By the number that each marker holds.
 
     def _node(
         self, operator: str, inputs: list[Tensor], dtype: int, shape: Any, **attributes: int
     ) -> Tensor:
-        version = 1 if "::" in operator else self.opset
+        """Writes one ONNX node, and returns its result. `dtype` is ONNX's number for its type."""
+        has_own_domain = "::" in operator
+        version = 1 if has_own_domain else self.opset
         return torch.onnx.ops.symbolic(
             operator, inputs, dict(attributes), dtype=dtype, shape=shape, version=version
         )
 
     def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
-        """Writes a marker that stands for the weight's values.
+        """Writes a marker, and returns the values that it stands for, as `Exporter.weight` does.
 
-        TensorRT reads a matrix as torch holds it, and the others read it as [in, out].
+        The file has a matrix as [in, out] if it is read that way or is tied, so that it is stored
+        once. For TensorRT, it is always as torch holds it.
         """
         entry = stored.entry
         is_out_first = len(entry.shape) == 2 and entry.in_axis == 1
-        wants_transpose = is_out_first and in_first
-        is_transposed = is_out_first and (in_first or stored.tie.is_shared)
-        is_transposed = is_transposed and self.target != TENSORRT
-        self.weights.append(WeightUse(stored, is_transposed))
-        shape = entry.held_shape[::-1] if is_transposed else entry.held_shape
+        caller_wants_transpose = is_out_first and in_first
+        is_read_in_first = in_first or stored.tie.is_shared
+        file_has_transpose = is_out_first and is_read_in_first and self.target != TENSORRT
+        self.weights.append(WeightUse(stored, file_has_transpose))
+        shape = entry.held_shape[::-1] if file_has_transpose else entry.held_shape
         # It reads a tensor of the layer, so that it is traced on that one's device.
-        anchor, number = tensors[stored.dtype_name], len(self.weights) - 1
+        anchor = tensors[stored.dtype_name]
+        number = len(self.weights) - 1
         values = self._node(f"{MARKERS}::Weight", [anchor], _FLOAT, shape, number=number)
-        return values if is_transposed == wants_transpose else values.T
+        return values if file_has_transpose == caller_wants_transpose else values.T
 
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
         """Writes a QuantizeLinear and a DequantizeLinear, and returns the rounded values."""
@@ -68,48 +76,63 @@ class QdqExporter(Exporter):
         scale, zero_point = fixed or FixedScale(one)
         zero_point = one * 0 if zero_point is None else zero_point
         if self.target == ONNX_RUNTIME and element.name == "int8":  # Its kernels take uint8.
-            element, zero_point = format_of("uint8"), zero_point + 128
-        number = _number_of(element.name)
+            element = format_of("uint8")
+            zero_point = zero_point + 128
+        code_type = _number_of(element.name)
         if element.bits == 8:
-            inputs = [scale, zero_point.to(library_type(element.name, "torch"))]
-            codes = self._node("QuantizeLinear", [x, *inputs], number, x.shape)
+            scaling = [scale, zero_point.to(library_type(element.name, "torch"))]
+            codes = self._node("QuantizeLinear", [x, *scaling], code_type, x.shape)
         elif fixed is not None and fixed.zero_point is not None:
             raise ArgumentError(f"An input in {element.name} cannot have a zero point in ONNX.")
         else:
-            inputs = [scale]
-            codes = self._node("QuantizeLinear", [x, scale], number, x.shape, output_dtype=number)
-        return self._node("DequantizeLinear", [codes, *inputs], _FLOAT, x.shape)
+            scaling = [scale]
+            codes = self._node(
+                "QuantizeLinear", [x, scale], code_type, x.shape, output_dtype=code_type
+            )
+        return self._node("DequantizeLinear", [codes, *scaling], _FLOAT, x.shape)
 
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None
     ) -> Tensor | None:
-        """Rounds x to MXFP8 or NVFP4 in TensorRT's own nodes. For other targets, returns None."""
-        if self.target != TENSORRT or scheme.block == (-1,):
+        """Returns x rounded in TensorRT's own nodes: to NVFP4 if `fixed` is given, else to MXFP8.
+
+        Returns None for other targets, and for a scale for each row.
+        """
+        has_row_scales = scheme.block == (-1,)
+        if self.target != TENSORRT or has_row_scales:
             return None
         (block,) = scheme.block
-        blocks = {"axis": -1, "block_size": block}
-        shapes = x.shape, (*x.shape[:-1], -(-x.shape[-1] // block))
-        element, e4m3 = _number_of(scheme.element), _number_of("e4m3")
+        block_attributes = {"axis": -1, "block_size": block}
+        block_count = -(-x.shape[-1] // block)  # Rounded up.
+        scales_shape = (*x.shape[:-1], block_count)
+        shapes = x.shape, scales_shape
+        code_type = _number_of(scheme.element)
+        e4m3_type = _number_of("e4m3")
         if fixed is None:
             codes, scales = torch.onnx.ops.symbolic_multi_out(
                 "trt::TRT_MXFP8DynamicQuantize",
                 [x],
-                {**blocks, "output_dtype": element},
-                dtypes=[element, torch.uint8],
+                {**block_attributes, "output_dtype": code_type},
+                dtypes=[code_type, torch.uint8],
                 shapes=shapes,
                 version=1,
             )
             dequantize = "trt::TRT_MXFP8DequantizeLinear"
             return self._node(
-                dequantize, [codes, scales], _FLOAT, x.shape, **blocks, output_dtype=_FLOAT
+                dequantize,
+                [codes, scales],
+                _FLOAT,
+                x.shape,
+                **block_attributes,
+                output_dtype=_FLOAT,
             )
         codes, scales = torch.onnx.ops.symbolic_multi_out(
             "trt::TRT_FP4DynamicQuantize",
             [x, fixed.scale],
-            {**blocks, "scale_type": e4m3},
-            dtypes=[element, e4m3],
+            {**block_attributes, "scale_type": e4m3_type},
+            dtypes=[code_type, e4m3_type],
             shapes=shapes,
             version=1,
         )
-        scales = self._node("DequantizeLinear", [scales, fixed.scale], _FLOAT, shapes[1])
-        return self._node("DequantizeLinear", [codes, scales], _FLOAT, x.shape, **blocks)
+        scales = self._node("DequantizeLinear", [scales, fixed.scale], _FLOAT, scales_shape)
+        return self._node("DequantizeLinear", [codes, scales], _FLOAT, x.shape, **block_attributes)

@@ -34,25 +34,29 @@ class OnnxWeight:
 
 
 def _array(tensor: Tensor, dtype: object) -> Array:
+    """Returns the tensor's bytes as a NumPy array of this dtype."""
     return as_bytes(tensor.detach()).cpu().numpy().view(library_type(dtype, "numpy"))
 
 
 def _codes(q: QuantizedTensor) -> Tensor:
     """Returns one byte for each code."""
-    bits, axis = format_of(q.scheme.element).bits, axes_of(q.axis)[-1]
+    bits = format_of(q.scheme.element).bits
+    packed_axis = axes_of(q.axis)[-1]
     if bits == 8:
         return q.data
-    rows = unpack(as_bytes(q.data).movedim(axis, -1).contiguous(), bits)
-    return rows[..., : q.shape[axis]].movedim(-1, axis)
+    rows = unpack(as_bytes(q.data).movedim(packed_axis, -1).contiguous(), bits)
+    return rows[..., : q.shape[packed_axis]].movedim(-1, packed_axis)
 
 
 def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
     """Lays a weight out for DequantizeLinear: one scale, one along an axis, or blocks along one."""
-    q = shapes.retiled(q, None)
+    q = shapes.retiled(q, None)  # Its scales are then not swizzled.
+    # How many values share a scale along each axis. -1 is all of them.
     extents = shapes.extents_of(q)
     whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
+    has_scales_along_one_axis = len(whole_axes) == q.ndim - 1 and 1 in extents
     attributes = {}
-    if q.scheme.block and len(whole_axes) == q.ndim - 1 and 1 in extents:
+    if q.scheme.block and has_scales_along_one_axis:
         attributes = {"axis": extents.index(1)}
     elif q.scheme.block:
         axis = axes_of(q.axis)[-1]
@@ -66,7 +70,8 @@ def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
         for other, extent in enumerate(extents):
             if other != attributes["axis"] and extent != 1:
                 size = q.shape[other]
-                grid = grid.take(np.arange(size) // (size if extent == -1 else extent), other)
+                values_per_scale = size if extent == -1 else extent
+                grid = grid.take(np.arange(size) // values_per_scale, other)
         return grid
 
     element = q.scheme.element
@@ -82,8 +87,11 @@ def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
 
 
 def unsigned(weight: OnnxWeight) -> OnnxWeight:
-    """Returns int8 codes as uint8 around 128. Without VNNI, ONNX Runtime's sums of uint8 by int8
-    saturate, and those of uint8 by uint8 do not."""
+    """Returns a weight of int8 codes as uint8 around 128, and any other as it is.
+
+    Without VNNI, ONNX Runtime's sums of uint8 by int8 saturate, and those of uint8 by uint8 do not.
+    Flipping the top bit adds the 128.
+    """
     if weight.codes.dtype != np.int8:
         return weight
     zero_points = weight.zero_points
@@ -100,7 +108,8 @@ def unsigned(weight: OnnxWeight) -> OnnxWeight:
 
 def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool) -> ir.Value:
     """Adds the weight's initializers and DequantizeLinear nodes, and returns its values."""
-    name, attributes = weight.name, weight.attributes
+    name = weight.name
+    attributes = weight.attributes
     codes = editor.constant(f"{weight.codes_name}.codes", weight.codes)
     if weight.scales.dtype == _E8M0:
         attributes = attributes | {"output_dtype": int(ir.DataType.FLOAT)}
@@ -108,12 +117,13 @@ def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool)
             scale_bits = editor.constant(f"{name}.scales", weight.scales.view(np.uint8))
             return editor.node("trt::TRT_MXFP8DequantizeLinear", codes, scale_bits, **attributes)
     scales = editor.constant(f"{name}.scales", weight.scales)
-    if weight.scales.dtype not in (np.float32, _E8M0):
+    scales_need_dequantizing = weight.scales.dtype not in (np.float32, _E8M0)
+    if scales_need_dequantizing:
         global_scale = (
             np.ones((), np.float32) if weight.global_scale is None else weight.global_scale
         )
-        outer = editor.constant(f"{name}.global_scale", global_scale)
-        scales = editor.node("DequantizeLinear", scales, outer)
+        scale_of_scales = editor.constant(f"{name}.global_scale", global_scale)
+        scales = editor.node("DequantizeLinear", scales, scale_of_scales)
     inputs = [codes, scales]
     if weight.zero_points is not None:
         inputs.append(editor.constant(f"{name}.zero_points", weight.zero_points))

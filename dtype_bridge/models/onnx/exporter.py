@@ -37,46 +37,58 @@ def float_from_bits(bits: Tensor) -> Tensor:
     The fields are a sign, 8 bits of exponent with a bias of 127, and 23 bits of fraction.
     """
     numbers = bits.double()
-    magnitude = torch.where(numbers < 0, numbers + 2.0**31, numbers)
-    exponent = (magnitude / 2**23).floor()
-    fraction = magnitude - exponent * 2**23
+    unsigned_bits = torch.where(numbers < 0, numbers + 2.0**31, numbers)  # Without the sign bit.
+    exponent = (unsigned_bits / 2**23).floor()
+    fraction = unsigned_bits - exponent * 2**23
     significand = torch.where(exponent > 0, fraction + 2**23, fraction)
-    size = significand * 2.0 ** (exponent.clamp(min=1) - 127 - 23)
-    return torch.where(numbers < 0, -size, size).float()
+    magnitude = significand * 2.0 ** (exponent.clamp(min=1) - 127 - 23)
+    return torch.where(numbers < 0, -magnitude, magnitude).float()
 
 
 def values_of_bytes(codes: Tensor, element: Format) -> Tensor:
     """Returns the values of 8-bit codes, by arithmetic on their sign, exponent and fraction."""
     numbers = codes.float()
-    if element.kind == "int":
+    if element.kind == "int":  # Codes above the largest value are negative, in two's complement.
         return torch.where(numbers > element.max, numbers - 256, numbers)
-    magnitude, steps = numbers % 128, 2**element.mantissa_bits
-    exponent, fraction = (magnitude / steps).floor(), magnitude % steps
-    significand = torch.where(exponent > 0, fraction + steps, fraction) / steps
-    size = significand * 2.0 ** (exponent.clamp(min=1) - element.bias)
-    return torch.where(numbers < 128, size, -size)
+    unsigned_bits = numbers % 128  # Without the sign bit.
+    implicit_one = 2**element.mantissa_bits
+    exponent = (unsigned_bits / implicit_one).floor()
+    fraction = unsigned_bits % implicit_one
+    significand = torch.where(exponent > 0, fraction + implicit_one, fraction) / implicit_one
+    magnitude = significand * 2.0 ** (exponent.clamp(min=1) - element.bias)
+    return torch.where(numbers < 128, magnitude, -magnitude)
 
 
 def _check_is_plain(scheme: Scheme) -> None:
+    """Refuses all but int8, uint8 and E4M3 with float32 scales, which plain export writes."""
     has_8_bits = format_of(scheme.element).name in _PLAIN_ELEMENTS
     if not has_8_bits or format_of(scheme.scale).bits != 32:
         raise ArgumentError(f"torch.onnx.export cannot write {scheme}. {_USE_OURS}")
 
 
 class Exporter:
+    """Writes weights and roundings in plain arithmetic."""
+
     def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
-        """Returns the float32 values in their `held_shape`, or a matrix `in_first` as [in, out]."""
-        entry, names = stored.entry, stored.names
+        """Returns the weight's float32 values in their `held_shape`.
+
+        With `in_first`, a matrix comes as [in, out]. Raises for a scheme that this exporter cannot
+        write.
+        """
+        entry = stored.entry
+        names = stored.names  # Of the codes, the scales and any zero points in `tensors`.
         assert names is not None and isinstance(entry.scheme, Scheme)
         _check_is_plain(entry.scheme)
         element = format_of(entry.scheme.element)
-        extents = block_extents(entry.held_shape, entry.scheme, stored.axis, 0)
+        extents = block_extents(entry.held_shape, entry.scheme, stored.axis, batch_dims=0)
 
         def in_order(name: str) -> Tensor:
+            """Returns one of the held tensors, with its axes in the order of the weight's."""
             held = tensors[name]
             return held.permute(inverse(stored.order)) if held.dim() else held
 
         def for_each_value(grid: Tensor) -> Tensor:
+            """Repeats each block's scale or zero point, so that it broadcasts to the values."""
             for axis, extent in enumerate(extents):
                 if extent > 1:
                     cell = torch.arange(entry.held_shape[axis], device=grid.device) // extent
@@ -86,7 +98,8 @@ class Exporter:
         values = values_of_bytes(in_order(names.data), element)
         if names.zero_point is not None:
             values = values - for_each_value(values_of_bytes(in_order(names.zero_point), element))
-        values = values * for_each_value(float_from_bits(in_order(names.scale)))
+        scales = float_from_bits(in_order(names.scale))  # A layer holds their bits as int32.
+        values = values * for_each_value(scales)
         return values.T if in_first and entry.in_axis == 1 else values
 
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
@@ -106,7 +119,10 @@ class Exporter:
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None
     ) -> Tensor | None:
-        """Returns x rounded in blocks, if the target has operators of its own for that."""
+        """Returns x rounded in blocks by the target's own operators, or None if it has none.
+
+        Plain export has none, and raises for a scheme that it cannot write.
+        """
         _check_is_plain(scheme)
         return None
 
@@ -117,7 +133,11 @@ _chosen = contextvars.ContextVar[Exporter]("exporter", default=_PLAIN)
 
 @constant_for_compiler
 def _is_onnx_at_work() -> bool:
-    """Dynamo would answer False by itself, and let our own operators into the graph."""
+    """Returns whether torch.onnx.export is running.
+
+    It is marked constant because Dynamo would answer False by itself, and let our own operators
+    into the graph.
+    """
     return torch.onnx.is_in_onnx_export()
 
 
@@ -131,6 +151,7 @@ def current() -> Exporter:
 
 @contextlib.contextmanager
 def using(exporter: Exporter) -> Iterator[None]:
+    """Makes this exporter the `current` one within the context."""
     token = _chosen.set(exporter)
     try:
         yield

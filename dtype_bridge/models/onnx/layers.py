@@ -16,6 +16,7 @@ from dtype_bridge.tensors.storage import format_of
 
 
 def check_exportable(stored: StoredWeight) -> None:
+    """Raises for a weight that ONNX cannot hold, with the reason."""
     entry = stored.entry
     refusals = {
         "is a stack of experts": entry.batch_dims > 0,
@@ -31,24 +32,27 @@ def weight_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor
     """Returns the weight as the ordinary layer would hold it."""
     check_exportable(stored)
     values = exporter.current().weight(stored, tensors, in_first=False)
+    # The weight is stored with any rotation applied, and rotating again undoes that.
     values = rotated(values, stored.entry.rotate, stored.entry.in_axis)
     return values.reshape(stored.shape).to(tensors[stored.dtype_name].dtype)
 
 
 def _static_scale(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> FixedScale | None:
+    """Returns the input's calibrated scale and any zero point, or None if it has none."""
     if not stored.static_names:
         return None
-    scale, *zero_points = (tensors[name].reshape(()) for name in stored.static_names)
-    if not zero_points:
-        return FixedScale(float_from_bits(scale))
+    # A layer holds the scale as its int32 bits, and after it at most one zero point, as a code.
+    scale_bits, *zero_codes = (tensors[name].reshape(()) for name in stored.static_names)
+    if not zero_codes:
+        return FixedScale(float_from_bits(scale_bits))
     assert stored.entry.activations is not None
-    zero_point = exporter.values_of_bytes(
-        zero_points[0], format_of(stored.entry.activations.element)
-    )
-    return FixedScale(float_from_bits(scale), zero_point)
+    element = format_of(stored.entry.activations.element)
+    zero_point = exporter.values_of_bytes(zero_codes[0], element)
+    return FixedScale(float_from_bits(scale_bits), zero_point)
 
 
 def _rounded_input(stored: StoredWeight, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    """Returns the values of x once the layer has quantized it, or x if it does not."""
     if stored.entry.activations is None:
         return x
     scheme, axis, _ = input_format(stored.entry)
@@ -56,17 +60,21 @@ def _rounded_input(stored: StoredWeight, tensors: Mapping[str, Tensor], x: Tenso
 
 
 def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
-    """The product reads the weight's DequantizeLinear directly, as runtimes need to fuse them."""
+    """Returns the output of a converted linear layer.
+
+    The product reads the weight's DequantizeLinear directly, as runtimes need to fuse them.
+    """
     check_exportable(stored)
-    entry, tensors = stored.entry, own_tensors(layer)
-    dtype, out_dtype = dtypes_for(entry, x)
-    x = rotated(x.to(dtype), entry.rotate)
+    entry = stored.entry
+    tensors = own_tensors(layer)
+    compute_dtype, out_dtype = dtypes_for(entry, x)
+    x = rotated(x.to(compute_dtype), entry.rotate)
     w = exporter.current().weight(stored, tensors, in_first=True)
     if entry.activations is not None and rounding.has_scaled_rows(entry.activations):
         codes, scales = rounding.scaled_rows(x, entry.activations)
         y = codes @ w * scales
     else:
-        y = _rounded_input(stored, tensors, x) @ w.to(dtype)
+        y = _rounded_input(stored, tensors, x) @ w.to(compute_dtype)
     return (y if layer.bias is None else y + layer.bias).to(out_dtype)
 
 
@@ -75,5 +83,6 @@ def input_for_own_forward(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor
     check_exportable(stored)
     if stored.entry.activations is None:
         return x
+    # x is rounded while it is rotated. Rotating again undoes that, as in `weight_values`.
     rounded = _rounded_input(stored, own_tensors(layer), rotated(x, stored.entry.rotate))
     return rotated(rounded, stored.entry.rotate)

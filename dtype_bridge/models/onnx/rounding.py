@@ -36,8 +36,10 @@ def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
         return FixedScale(_one_if_zero(x.abs().max() / reach))
     if not scheme.zero_point:
         return FixedScale(_one_if_zero(x.abs().max() / element.max))
+    # Rounding the zero point shifts the range, so a step may be kept spare, half at each end.
     spare = spare_steps(element, scale_rule_for(scheme, None))
-    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    low = x.min().clamp(max=0)
+    high = x.max().clamp(min=0)
     scale = _one_if_zero((high - low) / (element.max - element.min - spare))
     zero_point = (-low / scale + spare / 2).round() + element.min
     return FixedScale(scale, zero_point.clamp(element.min, element.max))
@@ -53,21 +55,26 @@ def _scaled_along(
     x: Tensor, scheme: Scheme, axes: tuple[int, ...], fixed: FixedScale | None
 ) -> ScaledRows:
     """Returns the codes' values, and one scale over `axes`. `fixed` is the global scale."""
-    element, scale_format = format_of(scheme.element), format_of(scheme.scale)
+    element = format_of(scheme.element)
+    scale_format = format_of(scheme.scale)
     nearest = exporter.current().nearest
-    ratio = x.abs().amax(axes, keepdim=True) / element.max
+    exact_scales = x.abs().amax(axes, keepdim=True) / element.max
     if scale_format.bits == 32:
-        scales = _one_if_zero(ratio)
+        scales = _one_if_zero(exact_scales)
         return ScaledRows(nearest(x / scales, element), scales)
     if not scale_format.has_zero:  # E8M0
-        scales = _power_of_two_from(ratio)
+        scales = _power_of_two_from(exact_scales)
         return ScaledRows(nearest(x / scales, element), scales)
+    # The scales are themselves rounded to a small float, under the global scale.
     global_scale = x.new_ones(()) if fixed is None else fixed.scale
-    scales = nearest(ratio / global_scale, scale_format).clamp(min=scale_format.smallest_subnormal)
+    scales = nearest(exact_scales / global_scale, scale_format).clamp(
+        min=scale_format.smallest_subnormal
+    )
     return ScaledRows(nearest(x * (1 / global_scale / scales), element), scales * global_scale)
 
 
 def has_scaled_rows(scheme: Scheme) -> bool:
+    """Returns whether the scheme has one scale for each row, and nothing else."""
     return scheme.block == (-1,) and not (scheme.zero_point or scheme.global_scale)
 
 
@@ -78,7 +85,7 @@ def scaled_rows(x: Tensor, scheme: Scheme) -> ScaledRows:
 def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
     """Rounds x with a scale for each row or each block along an axis."""
     (block,) = scheme.block
-    if block == -1:
+    if block == -1:  # A whole row.
         codes, scales = _scaled_along(x, scheme, axes_of(axis), fixed)
         return codes * scales
     (along,) = axes_of(axis)
@@ -90,13 +97,19 @@ def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale 
 
 
 def rounded(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
-    """Returns the values of x once it is quantized. `fixed` is its static scale, if it has one."""
+    """Returns the values of x once it is quantized. `fixed` is its static scale, if it has one.
+
+    Raises for blocks that span two axes or have zero points.
+    """
     if len(scheme.block) > 1 or (scheme.block and scheme.zero_point):
         raise ArgumentError(f"{scheme} cannot be found in an ONNX graph. Use fp8_row or int8_row.")
     values = x.float()
-    if fixed is None and (scheme.global_scale or not scheme.block):
+    has_tensor_scale = scheme.global_scale or not scheme.block
+    if fixed is None and has_tensor_scale:
         fixed = _scale_of_tensor(values, scheme)
     if not scheme.block:
         return exporter.current().nearest(values, format_of(scheme.element), fixed).to(x.dtype)
-    own = exporter.current().in_own_nodes(values, scheme, axis, fixed)
-    return (_rounded_in_blocks(values, scheme, axis, fixed) if own is None else own).to(x.dtype)
+    by_target = exporter.current().in_own_nodes(values, scheme, axis, fixed)
+    if by_target is not None:
+        return by_target.to(x.dtype)
+    return _rounded_in_blocks(values, scheme, axis, fixed).to(x.dtype)

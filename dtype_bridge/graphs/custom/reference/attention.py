@@ -30,7 +30,10 @@ def _number(call: NodeCall, port: str) -> Tensor | float:
 
 
 def _lengths(call: NodeCall, side: str, batch: int, longest: int) -> list[int]:
-    """Returns how many queries or keys each sequence has. `side` is "q" or "kv"."""
+    """Returns how many queries or keys each sequence has. `side` is "q" or "kv".
+
+    Without a padding mask, all have `longest`. Raises for a length that is out of range.
+    """
     lengths = call.optional(f"seq_len_{side}")
     cumulative = call.optional(f"cu_seq_len_{side}")
     if cumulative is not None:
@@ -103,6 +106,7 @@ def _is_seen(call: NodeCall, queries: int, keys: int) -> Tensor:
 class _Head(NamedTuple):
     """One query head of one sequence, without its padding."""
 
+    # Each is an index of [batch, heads, tokens].
     rows: tuple[int, int, slice]  # Where its queries are.
     key_rows: tuple[int, int, slice]
     value_rows: tuple[int, int, slice]
@@ -120,7 +124,7 @@ def _score_scale(call: NodeCall) -> Tensor | float:
 
 def _heads(call: NodeCall) -> Iterator[_Head]:
     """Yields each query head of each sequence, with its scores."""
-    call.attribute(*_HINTS)
+    call.attribute(*_HINTS)  # This only notes them as read.
     q, k, v = (_operand(call, name) for name in "qkv")
     batch, heads, most_queries, _ = q.shape
     bias = call.optional("bias")
@@ -130,28 +134,31 @@ def _heads(call: NodeCall) -> Iterator[_Head]:
     query_counts = _lengths(call, "q", batch, most_queries)
     key_counts = _lengths(call, "kv", batch, capacity)
 
-    lengths = zip(query_counts, key_counts, strict=True)
-    for (entry, (queries, keys)), head in itertools.product(enumerate(lengths), range(heads)):
+    sequences = enumerate(zip(query_counts, key_counts, strict=True))
+    for (entry, (query_count, key_count)), head in itertools.product(sequences, range(heads)):
+        # Several query heads may share one head of keys or of values.
         key_head = head * k.shape[1] // heads
         value_head = head * v.shape[1] // heads
-        own_q = q[entry, head, :queries]
-        own_k = _sequence(call, "k", k[:, key_head], entry, keys)
-        own_v = _sequence(call, "v", v[:, value_head], entry, keys)
+        own_q = q[entry, head, :query_count]
+        own_k = _sequence(call, "k", k[:, key_head], entry, key_count)
+        own_v = _sequence(call, "v", v[:, value_head], entry, key_count)
         scores = own_q @ own_k.mT * _score_scale(call)
         if bias is not None:
-            scores = scores + bias.expand(batch, heads, -1, -1)[entry, head, :queries, :keys]
+            scores = (
+                scores + bias.expand(batch, heads, -1, -1)[entry, head, :query_count, :key_count]
+            )
         if has_alibi:
-            rows = torch.arange(queries, device=q.device)[:, None]
-            distance = torch.arange(keys, device=q.device) - rows
+            rows = torch.arange(query_count, device=q.device)[:, None]
+            distance = torch.arange(key_count, device=q.device) - rows
             scores = scores + _alibi_slope(head, heads) * distance.double()
         yield _Head(
-            rows=(entry, head, slice(queries)),
-            key_rows=(entry, key_head, slice(keys)),
-            value_rows=(entry, value_head, slice(keys)),
+            rows=(entry, head, slice(query_count)),
+            key_rows=(entry, key_head, slice(key_count)),
+            value_rows=(entry, value_head, slice(key_count)),
             q=own_q,
             k=own_k,
             v=own_v,
-            scores=scores.masked_fill(~_is_seen(call, queries, keys), -math.inf),
+            scores=scores.masked_fill(~_is_seen(call, query_count, key_count), -math.inf),
             sink=q.new_empty(0) if sinks is None else sinks.flatten()[head, None],
         )
 
@@ -184,6 +191,7 @@ def forward(call: NodeCall) -> dict[str, Tensor]:
         y[head.rows] = probabilities @ head.v
         if probabilities.numel():
             largest_probability = largest_probability.maximum(_amax(probabilities))
+    # In FP8 the probabilities are rounded under a scale, which is then taken off again.
     y *= _number(call, "scale_s") * _number(call, "descale_s")
     return {
         "O": y * _number(call, "scale_o"),
@@ -200,6 +208,7 @@ def _add_to_bias_gradient(grad_bias: Tensor, head: _Head, grad_scores: Tensor) -
     entry, head_number, queries = head.rows
     _, _, keys = head.key_rows
     entries, heads, _, _ = grad_bias.shape
+    # The remainder is 0 along an axis of size 1. `share` is a view, which is added to in place.
     share = grad_bias[entry % entries, head_number % heads, queries, keys]
     share += grad_scores.sum_to_size(share.shape)
 
@@ -214,7 +223,7 @@ def backward(call: NodeCall) -> dict[str, Tensor]:
     grad_bias = y.new_zeros(()) if bias is None else torch.zeros_like(bias)
     grad_sinks = y.new_zeros(1, y.shape[1], 1, 1)
     amax_of_scores = y.new_zeros(1, 1, 1, 1)
-    # In FP8 these two are rounded under scales, which are then taken off again.
+    # In FP8 the probabilities and the scores' gradients are scaled for rounding, and then descaled.
     probability_gain = _number(call, "scale_s") * _number(call, "descale_s")
     score_gain = _number(call, "scale_dP") * _number(call, "descale_dP") * _score_scale(call)
 

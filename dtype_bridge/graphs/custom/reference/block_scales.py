@@ -58,13 +58,13 @@ def quantize(call: NodeCall) -> dict[str, Tensor]:
     block_size = call.attribute("block_size")
     axis = call.attribute("axis", default=-1)
     call.attribute("transpose")  # It only chooses the result's strides.
-    element = call.node.outputs["Y"].format
+    element_format = call.node.outputs["Y"].format
     scale_format = call.node.outputs["scale"].format
 
     length = x.shape[axis]
     padded_rows = functional.pad(x.movedim(axis, -1), (0, -length % block_size))
     blocks = padded_rows.unflatten(-1, (-1, block_size))
-    scales = blocks.abs().amax(-1) / element.max
+    scales = blocks.abs().amax(-1) / element_format.max
     if scale_format.mantissa_bits == 0:
         scales = scales.log2().ceil().exp2()
     scales = rounded(scales, scale_format)

@@ -48,7 +48,10 @@ _NODES: dict[str, Callable[[NodeCall], dict[str, Tensor]]] = {
 
 
 def _results(node: GraphNode, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns what the node computes, by its ports, before any rounding."""
+    """Returns what the node computes, by its ports, before any rounding.
+
+    Raises if its tensors do not fit each other, or if the reference does not cover all of it.
+    """
     call = NodeCall(node, inputs)
     if node.kind not in _NODES:
         call.refuse(f"the node {node.kind}")
@@ -109,6 +112,7 @@ class Evaluation:
         return self._values[tensor]
 
     def _read(self, tensor: GraphTensor) -> Tensor:
+        """Returns the values of a constant or of an input's buffer, and raises for any other."""
         if tensor.constant is not None:
             return torch.tensor(tensor.constant, dtype=torch.float64, device=self._device)
         if tensor.uid not in self._buffers:
@@ -116,7 +120,7 @@ class Evaluation:
         return memory.read(self._buffers[tensor.uid], tensor, self.offsets_of(tensor))
 
     def _routing_of(self, node: GraphNode) -> Tensor | None:
-        """Returns the expert of each row, for a pointwise node after the experts' product."""
+        """Returns each row's expert for a pointwise node after the experts' product, else None."""
         if node.kind == "POINTWISE":
             for tensor in node.inputs.values():
                 if tensor in self._expert_of_row:
@@ -130,6 +134,7 @@ class Evaluation:
         if expert_of_row is not None:
             inputs = {port: _for_each_row(x, expert_of_row) for port, x in inputs.items()}
         results = _results(node, inputs)
+        # The experts' product itself gives a routing, and pointwise nodes pass theirs on.
         expert_of_row = results.get(products.EXPERT_OF_ROW, expert_of_row)
         for port, output in node.outputs.items():
             if port not in results:

@@ -78,7 +78,7 @@ def _is_set(data_type: object) -> bool:
 
 
 def _format(data_type: object, owner: str) -> Format:
-    """Returns the format for one of cuDNN's data types. `owner` is named if there is none."""
+    """Returns the format for a data type of cuDNN's. Raises, naming `owner`, if it is not set."""
     if not _is_set(data_type):
         raise ArgumentError(f"{owner} has no data type. Give it one with set_data_type.")
     if _plain(data_type) == "FAST_FLOAT_FOR_FP8":
@@ -94,11 +94,14 @@ class _GraphReader:
         self.tensors: dict[int, GraphTensor] = {}  # By uid.
 
     def tensor(self, theirs: Any) -> GraphTensor:
+        """Returns the record of one of the frontend's tensors, and makes it at the first call."""
         if theirs.uid not in self.tensors:
             self.tensors[theirs.uid] = self._new_tensor(theirs)
         return self.tensors[theirs.uid]
 
     def _new_tensor(self, theirs: Any) -> GraphTensor:
+        """Returns a new record of one of the frontend's tensors."""
+        # `pass_by_value` is a number that the graph holds. `is_pass_by_value` is only a flag.
         is_constant = theirs.pass_by_value is not None
         data_type = "float64" if is_constant else theirs.data_type
         offsets = theirs.ragged_offset
@@ -140,7 +143,7 @@ def read_graph(pygraph: Any) -> CudnnGraph:
             node.inputs["descale_v"].tiles_span_heads = True
         if any(map(callable, node.attributes.values())):  # A callback may read any tensor.
             for theirs in pygraph.tensors.values():
-                reader.tensor(theirs)
+                reader.tensor(theirs)  # This adds it to `reader.tensors`.
 
     computed = {tensor for node in nodes for tensor in node.outputs.values()}
     tensors = reader.tensors.values()
@@ -164,18 +167,23 @@ class NodeCall:
         return self.values.get(port)
 
     def tensor(self, port: str) -> Tensor:
+        """Returns the values at an input port, and raises if the node has none there."""
         value = self.optional(port)
         if value is None:
             raise ArgumentError(f"The node {self.node.name} lacks its {port}.")
         return value
 
     def attribute(self, *names: str, default: Any = None) -> Any:
-        """Returns the first of these spellings that is set."""
+        """Returns the value of the first of these spellings that is set, or else the default.
+
+        It notes them all as read, so a call that drops the result accepts those attributes.
+        """
         self.read.update(names)
         given = [self.node.attributes.get(name) for name in names]
         return next((value for value in given if value is not None), default)
 
     def output_shape(self, port: str) -> Sequence[int]:
+        """Returns the declared dims of the result at a port, and raises if it has none."""
         shape = self.node.outputs[port].dims
         if shape is None:
             raise ArgumentError(f"The result of {self.node.name} needs its dims. Call set_dim.")

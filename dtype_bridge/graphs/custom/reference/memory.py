@@ -48,6 +48,7 @@ def _is_coded(record: Format) -> bool:
 
 
 def _decoded(elements: Tensor, record: Format) -> Tensor:
+    """Returns the float64 values of elements as they lie in memory."""
     if _is_coded(record):
         return _values_of_codes(record).to(elements.device)[elements.int()]
     return elements.double()
@@ -63,6 +64,7 @@ def _encoded(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
         return values.to(dtype) if record.kind == "float" else values.nan_to_num(0).to(dtype)
     table = _values_of_codes(record).to(values.device)
     with_nan_last = table.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
+    # The table is indexed by code, so the indexes that sort it are codes.
     ordered_values, ordered_codes = with_nan_last.sort(stable=True)
     places = torch.searchsorted(ordered_values, values.nan_to_num(record.max).contiguous())
     is_nan = table.isnan()
@@ -114,22 +116,25 @@ def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
 def _in_tiles(row: Tensor, column: Tensor, columns: int) -> Tensor:
     """Returns where the scales of a matrix lie once it is swizzled.
 
-    A tile of 128 rows by 4 columns is stored as [row % 32, row // 32, column].
+    A tile of 128 rows by 4 columns is stored as [row % 32, row // 32, column], whose strides are
+    16, 4 and 1.
     """
     tile = row // 128 * (columns // 4) + column // 4
-    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    row_in_tile = row % 128
+    return tile * (128 * 4) + (row_in_tile % 32) * 16 + (row_in_tile // 32) * 4 + column % 4
 
 
 def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
-    """Returns where each element of swizzled scales lies."""
+    """Returns where each element of swizzled scales lies. Raises unless the tiles are whole."""
     shape = tensor.shape
     strides = tensor.strides
     indexes = _indexes(shape, device)
     if tensor.tiles_span_heads:
+        # The one matrix has a row for each channel of v, and a column for each block of each head.
         _, heads, blocks, _ = shape
-        entry, head, block, value = indexes
+        entry, head, block, channel = indexes
         column = (entry * heads + head) * blocks + block
-        return _in_tiles(value, column, math.prod(shape[:3]))
+        return _in_tiles(channel, column, math.prod(shape[:3]))
     # The four columns of a tile run along the axis with unit stride.
     row_axis, column_axis = (-2, -1) if strides[-1] == 1 else (-1, -2)
     columns = shape[column_axis]
@@ -141,18 +146,23 @@ def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
 
 
 def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns where each element would be, and whether it lies before the next sequence's start."""
+    """Returns where each element would be, and whether it lies before the next sequence's start.
+
+    Raises unless the offsets rise, with one for each sequence and one for the end.
+    """
     batch = tensor.shape[0]
     edges = offsets.flatten().long() * tensor.ragged_multiplier
     if len(edges) != batch + 1 or edges[0] < 0 or (edges.diff() < 0).any():
         raise ArgumentError(
             f"The ragged offsets of {tensor.name} are {batch + 1} that rise from 0 up."
         )
-    entry, *inner = _indexes(tensor.shape, offsets.device)
-    steps = [stride * index for stride, index in zip(tensor.strides[1:], inner, strict=True)]
-    places = edges[entry] + sum(steps)
-    along_sequence = steps[1]  # The axes are [batch, heads, sequence, size].
-    is_held = along_sequence < edges.diff()[entry]
+    sequence, *inner_indexes = _indexes(tensor.shape, offsets.device)
+    distances = [
+        stride * index for stride, index in zip(tensor.strides[1:], inner_indexes, strict=True)
+    ]
+    places = edges[sequence] + sum(distances)
+    along_sequence = distances[1]  # The axes are [batch, heads, sequence, size].
+    is_held = along_sequence < edges.diff()[sequence]
     return places, is_held.expand(places.shape)
 
 
@@ -171,6 +181,7 @@ def _places(
 
 
 def _check_reach(tensor: GraphTensor, reach: int, elements: Tensor) -> None:
+    """Raises if the buffer has fewer than `reach` elements."""
     if reach > len(elements):
         raise ArgumentError(
             f"{tensor.name} reaches over {reach} elements, and its buffer has {len(elements)}."

@@ -24,6 +24,7 @@ def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
         return [axis for axis, size in enumerate(statistics.dims) if size == 1]
     if scale is None:
         return [1, *spatial]
+    # An adaptive norm of [batch, tokens, channels] normalizes each token.
     if is_adaptive and x.dim() == 3:
         return [2]
     first_axis = 1 if is_adaptive else 0  # An adaptive norm has a scale for each entry of a batch.
@@ -88,13 +89,13 @@ def backward(call: NodeCall) -> dict[str, Tensor]:
     scale = call.optional("scale")
     inverse_deviation = call.tensor("inv_variance")
     axes = _axes(call, x, scale)
-    centers = call.node.kind != "RMSNORM_BWD"
+    subtracts_mean = call.node.kind != "RMSNORM_BWD"
 
-    centered = x - call.tensor("mean") if centers else x
+    centered = x - call.tensor("mean") if subtracts_mean else x
     normalized = centered * inverse_deviation
     grad_normalized = grad if scale is None else grad * scale
     through_variance = normalized * (grad_normalized * normalized).mean(axes, keepdim=True)
-    through_mean = grad_normalized.mean(axes, keepdim=True) if centers else 0
+    through_mean = grad_normalized.mean(axes, keepdim=True) if subtracts_mean else 0
     gradients = {"DX": inverse_deviation * (grad_normalized - through_variance - through_mean)}
     if scale is not None:
         gradients["DScale"] = (grad * normalized).sum_to_size(scale.shape)

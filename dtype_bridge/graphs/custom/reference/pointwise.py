@@ -79,6 +79,7 @@ def _clips(call: NodeCall) -> tuple[float, float, float]:
 
 
 def _relu(call: NodeCall, x: Tensor) -> Tensor:
+    """Returns x within its clips, or below the lower clip, on a line with the given slope."""
     lower, upper, slope = _clips(call)
     clipped = x.clamp(lower, upper)
     if not slope:  # Minus infinity times 0 would be NaN.

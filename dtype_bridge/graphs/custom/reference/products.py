@@ -21,7 +21,8 @@ def matmul(call: NodeCall) -> dict[str, Tensor]:
 def _groups(call: NodeCall, rows: int, experts: int) -> list[tuple[int, slice]]:
     """Returns each group's expert and rows. Further groups go round the experts again.
 
-    The offsets give each group's first row, and may end with the number of rows.
+    The offsets give each group's first row, and may end with the number of rows. Raises unless they
+    cover the rows in order.
     """
     starts = call.tensor("first_token_offset").flatten().long().tolist()
     lacks_the_end = len(starts) % experts == 0
@@ -64,6 +65,7 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
         expert_of_row[rows] = expert
 
     if mode == "SCATTER":
+        # `token_ks` is each row's rank among the top k experts of its token.
         places = call.tensor("token_index") * top_k + call.tensor("token_ks")
         order = _row_numbers(call, places, len(y))
         y = torch.full_like(y, torch.nan).index_copy(0, order, y)
@@ -72,27 +74,28 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
 
 
 def experts_weight_gradient(call: NodeCall) -> dict[str, Tensor]:
-    grad = call.tensor("doutput")[0]
+    """Returns the gradient of the experts' weights, each summed over that expert's rows."""
+    grad_y = call.tensor("doutput")[0]
     tokens = call.tensor("token")[0]
-    gradient = grad.new_zeros(call.output_shape("dweight"))
-    for expert, rows in _groups(call, len(tokens), len(gradient)):
-        gradient[expert] += tokens[rows].mT @ grad[rows]
-    return {"dweight": gradient}
+    grad_weights = grad_y.new_zeros(call.output_shape("dweight"))
+    for expert, rows in _groups(call, len(tokens), len(grad_weights)):
+        grad_weights[expert] += tokens[rows].mT @ grad_y[rows]
+    return {"dweight": grad_weights}
 
 
 def _convolved(call: NodeCall, x: Tensor, w: Tensor) -> Tensor:
     """Returns the convolution of x by w, with the node's padding, stride, dilation and mode."""
-    rank = x.dim() - 2
-    before = call.attribute("pre_padding", "padding", default=[0] * rank)
-    after = call.attribute("post_padding", "padding", default=[0] * rank)
-    stride = call.attribute("stride", default=[1] * rank)
-    dilation = call.attribute("dilation", default=[1] * rank)
+    spatial_rank = x.dim() - 2
+    before = call.attribute("pre_padding", "padding", default=[0] * spatial_rank)
+    after = call.attribute("post_padding", "padding", default=[0] * spatial_rank)
+    stride = call.attribute("stride", default=[1] * spatial_rank)
+    dilation = call.attribute("dilation", default=[1] * spatial_rank)
     if call.attribute("convolution_mode") == "CONVOLUTION":  # torch's is a cross-correlation.
         w = w.flip(list(range(2, w.dim())))
     # torch's `pad` takes the last axis first.
     margins = [margin for pair in zip(before[::-1], after[::-1], strict=True) for margin in pair]
     padded = functional.pad(x, margins)
-    convolve = getattr(functional, f"conv{rank}d")
+    convolve = getattr(functional, f"conv{spatial_rank}d")
     return convolve(padded, w, stride=stride, dilation=dilation, groups=x.shape[1] // w.shape[1])
 
 
@@ -106,10 +109,10 @@ def _pulled_back(
     """Returns the gradient of the operand that is None, which has this shape."""
     # Autograd takes no tensor that was made in inference mode, so each is cloned outside it.
     with torch.inference_mode(False), torch.enable_grad():
-        grad = call.tensor("loss").clone()
-        unknown = grad.new_zeros(shape, requires_grad=True)
+        grad_y = call.tensor("loss").clone()  # cuDNN's name for the gradient of the result.
+        unknown = grad_y.new_zeros(shape, requires_grad=True)
         operands = [unknown if known is None else known.clone() for known in (x, w)]
-        (gradient,) = torch.autograd.grad(_convolved(call, *operands), unknown, grad)
+        (gradient,) = torch.autograd.grad(_convolved(call, *operands), unknown, grad_y)
         return gradient
 
 
