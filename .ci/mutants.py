@@ -6,6 +6,7 @@ a test fails that passes without it. One that stops its file from loading is not
 
 import argparse
 import collections
+import contextlib
 import difflib
 import enum
 import gc
@@ -94,6 +95,13 @@ def random_mutants(files: list[Path], seed: int) -> Iterator[Mutant]:
         yield Mutant(path, line, mutate_code(path.read_text(), operator, earlier + chosen))
 
 
+class QuickTestsFirst:
+    """A pytest plugin. Most mutants then die before a slow test starts."""
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
+
+
 def run_pytest(folder: Path, arguments: list[str]) -> None:
     os.setsid()  # So that any processes of its own can be stopped with it.
     gc.freeze()  # Collecting would copy every page of the preloaded libraries.
@@ -103,7 +111,8 @@ def run_pytest(folder: Path, arguments: list[str]) -> None:
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
         os.dup2(nowhere.fileno(), sys.stderr.fileno())
-    sys.exit(pytest.main(["--exitfirst", "--tb=no", *arguments]))
+    exit_code = pytest.main(["--exitfirst", "--tb=no", *arguments], plugins=[QuickTestsFirst()])
+    os._exit(exit_code)  # An ordinary exit would wait for the workers that the tests keep.
 
 
 def exit_code_of(folder: Path, *arguments: str) -> int | None:
@@ -111,9 +120,10 @@ def exit_code_of(folder: Path, *arguments: str) -> int | None:
     process = PROCESSES.Process(target=run_pytest, args=(folder, list(arguments)))
     process.start()
     process.join(SECONDS_ALLOWED)
-    if process.exitcode is None:
+    exit_code = process.exitcode
+    with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    return process.exitcode
+    return exit_code
 
 
 def copy_repository(folder: Path, built: Path) -> None:
