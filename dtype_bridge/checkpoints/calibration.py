@@ -27,6 +27,7 @@ from dtype_bridge.plumbing.ranks import Ranks, is_launched
 from dtype_bridge.plumbing.tables import titles
 
 _MAX_FLOAT32_PARAMETERS = 2 * 10**9  # A CPU runs a model up to this size in float32: it is quicker.
+_DIGEST_DIGITS = 16  # A digest goes into the name of a folder.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class CalibrationReport:
 
 
 def _is_present(device: torch.device) -> bool:
+    """Returns whether this machine has the device."""
     if device.type == "cpu":
         return True
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -55,7 +57,10 @@ def _is_present(device: torch.device) -> bool:
 
 
 def _device_to_use(device: object) -> torch.device:
-    """Returns the device that was named, or else this process's GPU, or else the CPU."""
+    """Returns the device that was named, or else this process's GPU, or else the CPU.
+
+    Raises if the machine has no such device.
+    """
     chosen = checked_device(device)
     if chosen is None and torch.cuda.is_available():
         own_gpu = torch.cuda.current_device()
@@ -69,14 +74,17 @@ def _device_to_use(device: object) -> torch.device:
 
 
 def _fixed_parameters(source: FolderSource, plan: Plan) -> set[str]:
-    """Returns those that smoothing cannot change: they are rearranged, tied or kept as codes."""
+    """Returns the names of the model's tensors that smoothing cannot change.
+
+    Those are stacked or rearranged on loading, tied, or copied as the codes that they are.
+    """
     fixed = set()
     for name, target in source.targets.items():
         stored = source.sources[name]
         entry = plan.layers.get(target.label)
         is_carried_over = entry is None or entry.scheme is None
         stays_quantized = is_carried_over and stored.stored_names[0] in source.checkpoint._quantized
-        is_tied = len(source.survey.holders.get(target.identity, ())) > 1
+        is_tied = source.is_tied(target)
         if stored.assembly is not Assembly.RENAMED or stays_quantized or is_tied:
             fixed.add(name)
     return fixed
@@ -86,6 +94,7 @@ class FolderCalibration:
     """The blank model of a checkpoint, with the samples and the device to calibrate it on."""
 
     def __init__(self, source: FolderSource, data: CalibrationData, device: object) -> None:
+        """Builds the model and reads the samples. Raises if it cannot be calibrated from disk."""
         checkpoint = source.checkpoint
         if is_diffusers(checkpoint.config):
             raise CheckpointError(
@@ -97,7 +106,7 @@ class FolderCalibration:
         model = blank_model(checkpoint.config, own_dtype(checkpoint))
         if source.names is None:
             raise CheckpointError(f"The tensors of {checkpoint} do not have its config's shapes.")
-        source.check_fills(source.targets.values())
+        source.check_fills(source.targets.values())  # Stored tensors that are left over do no harm.
         is_small = sum(each.numel() for each in model.parameters()) <= _MAX_FLOAT32_PARAMETERS
         self._model = model.float() if self._device.type == "cpu" and is_small else model
         self._model.config.name_or_path = str(checkpoint._folder)  # Its processor is there.
@@ -107,6 +116,7 @@ class FolderCalibration:
             raise CheckpointError(str(error)) from error
 
     def _whole_model(self) -> Any:
+        """Loads the model with all its weights, unlike the blank `self._model`."""
         return from_pretrained(
             self._source.checkpoint._path, dtype=self._model.dtype, device=self._device
         )
@@ -123,14 +133,15 @@ class FolderCalibration:
             if isinstance(tensor, Tensor):
                 digest.update(repr((tensor.shape, tensor.dtype)).encode())
                 digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[:_DIGEST_DIGITS]
 
     def for_driver(
         self, plan: Plan, smooth: bool, output: OutputFolder, ranks: Ranks
     ) -> Calibration:
         """Returns the stages to calibrate, whose results are kept on disk by the output."""
+        has_other_ranks = ranks.size > 1
         blockwise = BlockwiseModel(
-            self._model, self._source, self._samples, self._device, ranks.size > 1
+            self._model, self._source, self._samples, self._device, has_other_ranks
         )
         return Calibration(
             blockwise.stages(),

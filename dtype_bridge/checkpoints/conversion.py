@@ -45,6 +45,7 @@ class _FolderConversion:
         options: PlanOptions,
         other_parts: Sequence[str] = (),
     ) -> None:
+        """Opens the checkpoint and plans it. Raises if it cannot be converted to `output`."""
         checkpoint = Checkpoint(root / output.subfolder, undoes_rotations=True)
         self._root = root
         self._scheme = scheme
@@ -52,7 +53,8 @@ class _FolderConversion:
         self._other_parts = other_parts
         self._companions = companions.companions_of(checkpoint, root, other_parts)
         companions.check_apart(checkpoint, self._companions, output.folder)
-        if checkpoint._shards.files[0].name == adapters.WEIGHTS:
+        is_adapter = checkpoint._shards.files[0].name == adapters.WEIGHTS
+        if is_adapter:
             raise CheckpointError(
                 f"{root} is a peft adapter. Convert its base model, or merge it first."
             )
@@ -82,7 +84,8 @@ class _FolderConversion:
         """Returns the source's config without its quantization block, and with any new dtype."""
         checkpoint = self.source.checkpoint
         config = without_block(checkpoint.config)
-        if not checkpoint._path.is_dir() and _MODEL_KEYS.isdisjoint(config):
+        is_single_file = not checkpoint._path.is_dir()
+        if is_single_file and _MODEL_KEYS.isdisjoint(config):
             config = {}  # It lies beside the file, and belongs to something else.
         if isinstance(self.plan.scheme, torch.dtype) and not is_diffusers(config):
             dtype_keys = (config.keys() & {"dtype", "torch_dtype"}) or {"dtype"}
@@ -90,7 +93,10 @@ class _FolderConversion:
         return config
 
     def _add_files(self, draft: Path) -> None:
-        """Adds all but this model's weights and config, and keeps private what was private."""
+        """Adds all but this model's weights and config, and keeps private what was private.
+
+        It copies the files beside the weights, and converts the other parts of a pipeline.
+        """
         checkpoint = self.source.checkpoint
         written = draft / self.output.subfolder
         for file in written.iterdir():
@@ -194,9 +200,10 @@ def convert(
         return None
     if other_parts:
         raise CheckpointError("Calibration from disk is for one model, and not for several parts.")
-    job = _FolderConversion(root, output, scheme, options)
+    conversion = _FolderConversion(root, output, scheme, options)
     data = CalibrationData(calibration, samples, length, processor)
-    calibrating = FolderCalibration(job.source, data, device)
+    calibrating = FolderCalibration(conversion.source, data, device)
     with joined_ranks(across_ranks) as ranks:
-        outcome = job.run(calibrating.for_driver(job.plan, bool(smooth), job.output, ranks))
+        stages = calibrating.for_driver(conversion.plan, bool(smooth), conversion.output, ranks)
+        outcome = conversion.run(stages)
     return calibrating.report(outcome)

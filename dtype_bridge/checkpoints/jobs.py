@@ -9,23 +9,30 @@ from torch import Tensor
 from dtype_bridge.models.calibration.outputs import main_output
 
 _NEW_TOKENS = 2
+_BATCH = 2  # Of images and of text.
+_PROMPT_TOKENS = 16
+_DECODER_TOKENS = 4
+_AUDIO_SAMPLES = 16_000  # One second at the usual rate.
 
 
 def _image(model: Any, generator: torch.Generator) -> Tensor | None:
+    """Returns a batch of random images, of the size that the config gives."""
     config = getattr(model.config, "vision_config", model.config)
     size = getattr(config, "image_size", 224)
     height_and_width = (size, size) if isinstance(size, int) else tuple(size)
-    shape = (2, getattr(config, "num_channels", 3), *height_and_width)
+    shape = (_BATCH, getattr(config, "num_channels", 3), *height_and_width)
     return torch.randn(shape, generator=generator).to(model.dtype)
 
 
 def _tokens(model: Any, generator: torch.Generator) -> Tensor | None:
+    """Returns a batch of random token ids."""
     # Special tokens, such as an image's placeholder, lie at the end of a vocabulary.
-    vocabulary = min(model.config.get_text_config().vocab_size // 2, 1000)
-    return torch.randint(vocabulary, (2, 16), generator=generator)
+    id_limit = min(model.config.get_text_config().vocab_size // 2, 1000)
+    return torch.randint(id_limit, (_BATCH, _PROMPT_TOKENS), generator=generator)
 
 
 def _spectrogram(model: Any, generator: torch.Generator) -> Tensor | None:
+    """Returns a random spectrogram, or None if the config does not give its length."""
     config = model.config
     if not hasattr(config, "max_source_positions"):
         return None
@@ -35,10 +42,11 @@ def _spectrogram(model: Any, generator: torch.Generator) -> Tensor | None:
 
 
 def _waveform(model: Any, generator: torch.Generator) -> Tensor | None:
+    """Returns random audio, in the form that the model takes as `input_values`."""
     if hasattr(model.config, "num_mel_bins"):  # AST gives a spectrogram this name.
         shape = 1, model.config.max_length, model.config.num_mel_bins
         return torch.randn(shape, generator=generator).to(model.dtype)
-    return torch.randn((1, 16_000), generator=generator).to(model.dtype)
+    return torch.randn((1, _AUDIO_SAMPLES), generator=generator).to(model.dtype)
 
 
 _SAMPLES = {
@@ -89,5 +97,9 @@ def output_of(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
     """Returns the main output of one pass. A decoder is given the same tokens in every model."""
     if model.config.is_encoder_decoder:
         batch = len(next(iter(inputs.values())))
-        inputs = {**inputs, "decoder_input_ids": torch.ones(batch, 4, dtype=torch.int64)}
-    return main_output(model, model(**inputs), None)[0]
+        inputs = {
+            **inputs,
+            "decoder_input_ids": torch.ones(batch, _DECODER_TOKENS, dtype=torch.int64),
+        }
+    rows, _are_logits = main_output(model, model(**inputs), batch=None)
+    return rows

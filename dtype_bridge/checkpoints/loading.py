@@ -27,6 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def checked_device(device: object) -> torch.device | None:
+    """Returns the argument as a torch.device, or None for None. Raises if it is no device."""
     try:
         return None if device is None else torch.device(typing.cast(str, device))
     except (RuntimeError, TypeError) as error:
@@ -43,9 +44,9 @@ def _loaded_tensor(
     checkpoint = source.checkpoint
     stored = source.sources[target.name]
     first_name = stored.stored_names[0]
-    tensor = LoadedTensor(
-        first_name, functools.partial(stored.assemble, checkpoint.__getitem__), id(stored)
-    )
+    read = functools.partial(stored.assemble, checkpoint.__getitem__)
+    source_id = id(stored)  # Tied tensors that are stored once have the same one.
+    tensor = LoadedTensor(first_name, read, source_id)
     if not isinstance(checkpoint.describe(first_name), QuantizedTensor):
         return tensor
     kind = kind_of(target.module)
@@ -58,7 +59,8 @@ def _loaded_tensor(
     if input_scheme and declared.static:
         input_scales = static_input_scale(checkpoint, stored.stored_names, input_scheme)
     assert source.names is not None
-    compute = high_precision_dtype(checkpoint._noted("compute", source.names.bare(target.name)))
+    unwrapped_name = source.names.bare(target.name)
+    compute = high_precision_dtype(checkpoint._noted("compute", unwrapped_name))
     return tensor._replace(
         activations=input_scheme, input_scales=input_scales, rotate=declared.rotate, compute=compute
     )
@@ -109,7 +111,11 @@ def _drive_load(
     is_whole: bool = True,
     device: torch.device | None = None,
 ) -> set[str]:
-    """Loads these of the model's tensors, and returns the stored names that were not needed."""
+    """Loads these of the model's tensors, and returns the stored names that were not needed.
+
+    It warns of what is not applied. Without `is_whole`, a library loads the other tensors, so those
+    get no warning. `finish` is the caller's last step of the load.
+    """
     checkpoint = source.checkpoint
     survey = source.survey
     names = source.names
@@ -130,18 +136,19 @@ def _drive_load(
         for target in targets
     }
     loaded = Loaded(tensors, cache_scales, finish, is_whole, device)
-    drive(source, Plan(layers={}), ModelSink(survey, loaded))
+    converts_nothing = Plan(layers={})
+    drive(source, converts_nothing, ModelSink(survey, loaded))
     return set(unused)
 
 
 def load_quantized(source: FolderSource) -> set[str]:
     """Loads what only we can read, and returns the stored names that are left to the library."""
     checkpoint = source.checkpoint
-    special = checkpoint._quantized.keys() | checkpoint._rotated_layers
+    quantized_or_rotated = checkpoint._quantized.keys() | checkpoint._rotated_layers
     targets = [
         source.targets[name]
         for name, stored in source.sources.items()
-        if not special.isdisjoint(stored.stored_names)
+        if not quantized_or_rotated.isdisjoint(stored.stored_names)
     ]
     return _drive_load(source, targets, activations=True, is_whole=False)
 
@@ -170,5 +177,6 @@ def load_base(
         if new_device is not None:
             model.to(new_device)
 
+    # It has warned of the unused names that it returns.
     _drive_load(source, targets, activations, finish, device=new_device)
     return model

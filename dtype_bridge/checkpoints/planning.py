@@ -21,6 +21,7 @@ _NOT_LINEAR = re.compile(
 
 
 def _is_head(source: FolderSource, name: str) -> bool:
+    """Returns whether a layer is the output head: transformers says so, or it is `lm_head`."""
     model = source.survey.model
     layer = source.survey.layer(name)
     is_listed = hf.is_transformers_model(model) and layer is hf.output_head(model)
@@ -28,17 +29,23 @@ def _is_head(source: FolderSource, name: str) -> bool:
 
 
 def _reason_to_leave(source: FolderSource, name: str) -> str:
-    """Returns why a layer that is converted in memory is not by default converted on disk."""
-    entry = source.survey.layers[name]
-    layer = source.survey.layer(name)
-    if isinstance(layer, MatrixStandIn):
+    """Returns why a layer is by default left unconverted on disk, or "" if it is not.
+
+    These reasons are beyond those that hold for a model in memory too.
+    """
+    shape = source.survey.layers[name].shape
+    module = source.survey.layer(name)
+    if isinstance(module, MatrixStandIn):
         vocabulary = source.checkpoint.config.get("vocab_size")
-        is_token_table = entry.shape[0] == vocabulary and name.count(".") < 2
+        is_near_root = name.count(".") < 2  # As "model.tokens" is, and no layer in a block.
+        is_token_table = shape[0] == vocabulary and is_near_root
         return "named as no linear layer" if is_token_table or _NOT_LINEAR.search(name) else ""
-    if _is_head(source, name) and len(source.survey.tie(name)) == 1:
-        return "an output head"
+    if _is_head(source, name):
+        is_untied = len(source.survey.tie(name)) == 1
+        if is_untied:
+            return "an output head"
     is_transformers = hf.is_transformers_model(source.survey.model)
-    if is_transformers and kind_of(layer) in (CONV, CONV_TRANSPOSE):
+    if is_transformers and kind_of(module) in (CONV, CONV_TRANSPOSE):
         return TRANSFORMERS_CONVOLUTION
     return ""
 
@@ -63,6 +70,7 @@ def _reservations(source: FolderSource, embeddings: bool) -> dict[str, Reservati
 
 def _check_names_suffice(options: PlanOptions) -> None:
     """Raises if the options need more than each matrix's name and shape."""
+    # Every stand-in is a Linear, so that class and its bases can be matched without the model.
     needs = [
         f"The class {cls.__name__}" for cls in options.classes() if cls not in nn.Linear.__mro__
     ]
@@ -78,7 +86,8 @@ def _check_names_suffice(options: PlanOptions) -> None:
 def _fitted(source: FolderSource, plan: Plan) -> Plan:
     """Returns the plan without the layers that the checkpoint lacks.
 
-    It may lack those that stay unconverted, and a tied weight under all its names but one.
+    It may lack those that stay unconverted, and a tied weight under all its names but one. Raises
+    if it lacks any other. An unconverted layer that the model has stays in the plan.
     """
     layers = {}
     for name, entry in plan.layers.items():
@@ -89,6 +98,7 @@ def _fitted(source: FolderSource, plan: Plan) -> Plan:
             raise CheckpointError(
                 f"The plan converts {name}, and the checkpoint has no such weight."
             )
+    # A layer that is tied to one that was dropped goes too.
     kept = {
         name: entry
         for name, entry in layers.items()
@@ -98,7 +108,10 @@ def _fitted(source: FolderSource, plan: Plan) -> Plan:
 
 
 def plan_of(source: FolderSource, scheme: Plan | object, options: PlanOptions) -> Plan:
-    """Takes a plan for the model, or else a scheme and the options of `models.plan`."""
+    """Returns the plan for a source, from a scheme and the options of `models.plan`.
+
+    `scheme` may be a plan for the model instead. Any option that is set then raises.
+    """
     if isinstance(scheme, Plan):
         options.check_unused()
         return _fitted(source, scheme)

@@ -26,7 +26,8 @@ from dtype_bridge.plumbing.json_files import PathLike
 from dtype_bridge.tensors.storage import wide_float
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
-_ALWAYS_SO = "low_cpu_mem_usage", "use_safetensors", "weights_only"
+# Options of the libraries that are accepted and dropped, as we always load in that way.
+_IGNORED_OPTIONS = "low_cpu_mem_usage", "use_safetensors", "weights_only"
 
 
 class _Placement(NamedTuple):
@@ -44,7 +45,11 @@ def _model_in(
     building: BuildOptions,
     is_part: bool,
 ) -> Any:
-    """Builds, fills and places the model of one checkpoint. `is_part` is for a pipeline's."""
+    """Builds, fills, places and returns the model of one checkpoint.
+
+    If the folder has peft adapters, it comes as a PeftModel. A part of a pipeline, which `is_part`
+    marks, gets them in place instead.
+    """
     checkpoint = Checkpoint(path)
     folder = checkpoint._folder
     model = blank_model(checkpoint.config, dtype, building)
@@ -74,8 +79,9 @@ def _pipeline_in(
     """Returns the pipeline. We load its converted parts, and diffusers the rest."""
     parts = {}
     for folder in converted_parts(root):
-        name = folder or sole_part(root) or ""
-        if name not in options:
+        name = folder or sole_part(root) or ""  # An early pipeline has no subfolders.
+        is_given_by_user = name in options
+        if not is_given_by_user:
             path = weights_of_variant(root / folder, variant)
             dtype = dtypes.get(name, dtypes["default"])
             parts[name] = _model_in(
@@ -137,9 +143,10 @@ def from_pretrained(
         raise ArgumentError("Give either device or device_map, not both.")
     dtype = options.pop("torch_dtype", dtype)
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    options = {key: value for key, value in options.items() if key not in _ALWAYS_SO}
+    options = {key: value for key, value in options.items() if key not in _IGNORED_OPTIONS}
     root = located(name_or_folder, subfolder or "", variant, **hub_options)
-    first_path = weights_of_variant(root / converted_parts(root)[0], variant)
+    first_part = converted_parts(root)[0]  # It is "" for a model that is no pipeline.
+    first_path = weights_of_variant(root / first_part, variant)
     if dtype is None or dtype == "auto":
         dtypes = {"default": own_dtype(Checkpoint(first_path)), **noted_dtypes(root)}
     else:

@@ -28,6 +28,7 @@ from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
 # and names a transformers model's tensors as transformers does on disk. Version 3 added the
 # descriptions of convolutions, and version 4 the list of Conv1D weights.
 NOTES, VERSION = "dtype_bridge.json", 4
+_MAX_SHAPE_BYTES = 512  # 64 sizes in int64.
 _ROTATION_MATRIX = re.compile(r"(?P<layer>.+)\.\w+_input\.weight")
 
 
@@ -51,10 +52,10 @@ class Checkpoint(Mapping[str, Value]):
             self._read_config()
         self._quantized = self._find_quantized()
         claimed = {name for weight in self._quantized.values() for name in weight.tensors}
-        matrices = list(self._rotation_matrices())
-        claimed.update(matrices)
+        rotation_matrices = list(self._rotation_matrices())  # Each is "<layer>.<transform>.weight".
+        claimed.update(rotation_matrices)
         # An unquantized weight that is rotated is read unrotated, so its input stays as it is.
-        self._rotated_layers = {f"{name.rsplit('.', 2)[0]}.weight" for name in matrices}
+        self._rotated_layers = {f"{name.rsplit('.', 2)[0]}.weight" for name in rotation_matrices}
         unclaimed = [name for name in self._shards.headers if name not in claimed]
         plain = [name for name in unclaimed if name.rpartition(".")[2] not in comfyui.MARKERS]
         has_markers = len(plain) < len(unclaimed)
@@ -82,6 +83,7 @@ class Checkpoint(Mapping[str, Value]):
         for file in config, notes, self._folder / SIDECAR:
             check_link(file)
         self.config: dict[str, Any] = read_json(config) if config.exists() else {}
+        # The config's JSON block, and then the rule that is parsed from it.
         self._quantization_config = find_block(self._folder)
         self._quantization: HfQuantization | None = None
         if self._quantization_config is not None:
@@ -103,7 +105,10 @@ class Checkpoint(Mapping[str, Value]):
         return by_name.get(name) if isinstance(by_name, dict) else None
 
     def _choice(self, name: str, spellings: Sequence[str] = ()) -> LayerConfig:
-        """Returns what the config says of a weight's layer."""
+        """Returns what the config, or for a convolution our notes, say of a weight's layer.
+
+        `spellings` are other names that the config may give the layer.
+        """
         if (convolution := self._noted(convolutions.SECTION, name)) is not None:
             return convolutions.choice_of(convolution)
         names = [composed(name.rpartition(".")[0]), *spellings]
@@ -121,6 +126,7 @@ class Checkpoint(Mapping[str, Value]):
         return self._choice(name).rotate if self._undoes_rotations else None
 
     def _warn_if_config_disagrees(self) -> None:
+        """Warns of the first quantized matrix whose element or block is not the config's."""
         for name in self._quantized:
             declared = self._choice(name).scheme
             q = self._described[name]
@@ -135,6 +141,10 @@ class Checkpoint(Mapping[str, Value]):
                 return
 
     def _warn_of_dequantized(self) -> None:
+        """Gives one warning for the weights that are read dequantized.
+
+        First it records that reason in `_quantized` for each weight whose rotation is undone.
+        """
         for name in filter(self._rotation_to_undo, list(self._quantized)):
             reason = "it is stored rotated, and only a loaded model rotates its inputs to match"
             self._quantized[name] = self._quantized[name]._replace(why_dequantized=reason)
@@ -149,24 +159,28 @@ class Checkpoint(Mapping[str, Value]):
     def _placeholder(self, name: str) -> Tensor:
         """Returns a stored tensor on the meta device, or with its values if it holds a shape."""
         is_shape = name.endswith("weight_shape")
-        if is_shape and self._shards.headers[name].nbytes > 512:
+        if is_shape and self._shards.headers[name].nbytes > _MAX_SHAPE_BYTES:
             raise CheckpointError(f"{name} is too long to be a shape.")
         return self._shards.read(name) if is_shape else self._shards.placeholder(name)
 
     def _get(self, name: str, read: Callable[[str], Tensor]) -> Value:
-        """Returns a tensor or a quantized weight, from the stored tensors that `read` gives."""
+        """Returns a tensor or a quantized weight, from the stored tensors that `read` gives.
+
+        A rotation is undone by applying it again: always for an unquantized weight, and for a
+        quantized one only with `undoes_rotations`.
+        """
         if (weight := self._quantized.get(name)) is None:
             is_matrix = len(self._shards.headers[name].shape) == 2 and name.endswith(".weight")
             is_rotated = is_matrix and name in self._rotated_layers
-            size = self._choice(name).rotate if is_rotated else None
-            return hadamard(read(name), size) if size else read(name)
+            hadamard_size = self._choice(name).rotate if is_rotated else None
+            return hadamard(read(name), hadamard_size) if hadamard_size else read(name)
         with errors_about(name):
             tensors = [None if stored is None else read(stored) for stored in weight.tensors]
             declared = self._choice(name).scheme
             value = weight.read(declared, *tensors)
-            if size := self._rotation_to_undo(name):
+            if hadamard_size := self._rotation_to_undo(name):
                 rotated = value if isinstance(value, Tensor) else value.dequantize(torch.float32)
-                value = hadamard(rotated, size)
+                value = hadamard(rotated, hadamard_size)
         if isinstance(value, Tensor):
             return value.to(self._dtype)
         return value._with(dtype=self._dtype)
@@ -177,7 +191,8 @@ class Checkpoint(Mapping[str, Value]):
         if not isinstance(noted, float) or scale.dim():
             return scale
         exact = torch.tensor(noted, dtype=torch.float32, device="cpu")
-        return exact if exact.reciprocal().reciprocal() == scale else scale
+        as_read_back = exact.reciprocal().reciprocal()  # The layout stores the reciprocal.
+        return exact if as_read_back == scale else scale
 
     def describe(self, name: str) -> Value:
         """Returns the tensor on the meta device, with its shape, dtype, scheme and bytes."""

@@ -28,6 +28,7 @@ _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt"
 
 
 def _quantized(conversion: Conversion, name: str, experts: slice = ALL_EXPERTS) -> QuantizedTensor:
+    """Returns a quantized weight, or some experts. A bad weight is a CheckpointError."""
     try:
         return conversion.quantized(name, experts)
     except ArgumentError as error:  # It is the checkpoint's weight that is at fault.
@@ -59,8 +60,10 @@ class Rewriting:
         return _quantized(self._conversion, name, slice(expert, expert + 1))
 
     def _expert_matrix(self, name: str, stack: ExpertMatrices, expert: int, part: int) -> Value:
-        parts = len(stack.stored_names[expert])
-        return part_of(self._expert(name, expert), 0, part, parts, stack.is_transposed)
+        """Returns one expert's gate, up or down matrix, quantized."""
+        part_count = len(stack.stored_names[expert])
+        stack_of_one = self._expert(name, expert)
+        return part_of(stack_of_one, 0, part, part_count, stack.is_transposed)
 
     def _cast(self, name: str, dtype: torch.dtype, source: TensorSource | None = None) -> Tensor:
         """Returns a stored tensor, or the one that `source` assembles, in a plain dtype."""
@@ -81,8 +84,7 @@ class Rewriting:
             return ""
         if mapped.source.assembly is Assembly.REARRANGED:
             return "transformers rearranges it"
-        is_tied = len(self._source.survey.holders.get(mapped.target.identity, ())) > 1
-        return "its weight is tied" if is_tied else ""
+        return "its weight is tied" if self._source.is_tied(mapped.target) else ""
 
     def _plain_dtype(self, name: str, mapped: MappedTensor | None) -> torch.dtype | None:
         """Returns the plain dtype that the plan gives a stored tensor, or None.
@@ -96,16 +98,20 @@ class Rewriting:
         if like.dtype not in WIDE_FLOATS or (like.ndim < 2 and leaf != "bias"):
             return None
         entry = self._plan.layers.get(layer)
+        is_matrix_or_layer_bias = like.ndim > 1 or entry is not None
         if entry is not None and (entry.scheme is not None or entry.is_skipped):
-            scheme = entry.scheme
-        elif self._skipped.isdisjoint(lineage(model_name)) and (like.ndim > 1 or entry):
+            scheme = entry.scheme  # The plan has decided on this very layer.
+        elif self._skipped.isdisjoint(lineage(model_name)) and is_matrix_or_layer_bias:
             scheme = self._plan.scheme
         else:
             return None
         return scheme if isinstance(scheme, torch.dtype) else None
 
     def _kept_input_scale(self, name: str, tensor: ExportedTensor) -> dict[str, Tensor]:
-        """Returns the source's static scale, if the inputs stay as they are."""
+        """Returns the source's static input scale if the inputs stay as they are, or else {}.
+
+        A stored scale that is dropped is recorded for `caveats`.
+        """
         if name not in self._checkpoint._quantized:
             return {}
         declared = self._checkpoint._choice(name)
@@ -126,29 +132,31 @@ class Rewriting:
         make: Callable[[], Value] = functools.partial(_quantized, self._conversion, layer)
         if stack is not None:
             expert, part = self._places[name]
-            like = part_of(like, 0, part, len(stack.stored_names[expert]), stack.is_transposed)
+            part_count = len(stack.stored_names[expert])
+            like = part_of(like, 0, part, part_count, stack.is_transposed)  # Experts are all alike.
             make = functools.partial(self._expert_matrix, layer, stack, expert, part)
+        has_grouped_rows = entry.held_groups > 1  # Row scales on a grouped transposed convolution.
         return copied._replace(
             like=like,
             make=make,
             activations=entry.activations,
             input_scale=self._conversion.input_scales(layer),
             rotate=entry.rotate,
-            obstacle=GROUPED_ROWS if entry.held_groups > 1 else copied.obstacle,
+            obstacle=GROUPED_ROWS if has_grouped_rows else copied.obstacle,
         )
 
     def _rewritten(self, name: str) -> ExportedTensor:
         """Returns what to write for a stored tensor: it is quantized, smoothed, cast or copied."""
         checkpoint = self._checkpoint
-        mapped = self._source.mapped.get(name)
-        target = self._source.target_of(name)
-        dtype = values_like(checkpoint, name).dtype
+        mapped = self._source.mapped.get(name)  # What it goes into, as the whole or as a part.
+        target = self._source.target_of(name)  # Set only if it is a whole tensor of the model.
+        old_dtype = values_like(checkpoint, name).dtype
         entry = None if mapped is None else self._conversion.layers.get(mapped.target.label)
         tensor = ExportedTensor(
             kv_cache.usual_name(name),
             like=checkpoint.describe(name),
             make=functools.partial(checkpoint.__getitem__, name),
-            make_unquantized=functools.partial(self._cast, name, dtype),
+            make_unquantized=functools.partial(self._cast, name, old_dtype),
             memory_name=None if target is None else target.name,
             layer=None if target is None else target.module,
             plan_name=mapped.target.label if mapped and entry else None,
@@ -158,21 +166,23 @@ class Rewriting:
         if mapped and entry and entry.is_quantized:
             tensor = self._quantized_tensor(name, tensor, mapped)
         elif target is not None and target.name in self._conversion.calibrated:
-            make = functools.partial(self._smoothed, target.name, new_dtype or dtype)
-            tensor = tensor._replace(
-                like=meta_tensor(tensor.like.shape, new_dtype or dtype), make=make
-            )
+            dtype = new_dtype or old_dtype
+            make = functools.partial(self._smoothed, target.name, dtype)
+            tensor = tensor._replace(like=meta_tensor(tensor.like.shape, dtype), make=make)
         elif new_dtype is not None:
             make = functools.partial(self._cast, name, new_dtype)
             tensor = tensor._replace(like=meta_tensor(tensor.like.shape, new_dtype), make=make)
-        elif isinstance(tensor.like, QuantizedTensor):
+        elif isinstance(tensor.like, QuantizedTensor):  # Its codes are copied.
             tensor = tensor._replace(activations=checkpoint._choice(name).activations)
         return tensor._replace(
             input_scale=tensor.input_scale or self._kept_input_scale(name, tensor)
         )
 
     def _restacked(self, tensors: list[ExportedTensor]) -> Iterator[ExportedTensor]:
-        """Stacks experts that are stored apart only while they are quantized, as Llama 4's are."""
+        """Yields the tensors, with the experts stacked again if the family needs that.
+
+        Some families, such as Llama 4, store their experts apart only while they are quantized.
+        """
         names = self._source.names
         if names is None or names.has_stacks or any(tensor.group for tensor in tensors):
             yield from tensors
@@ -182,6 +192,7 @@ class Rewriting:
             if mapped is None or mapped.source.stack is None:
                 yield tensor
             elif tensor.name == mapped.source.stored_names[0]:
+                # The whole stack takes the place of its first matrix, and the others are dropped.
                 like = meta_tensor(mapped.target.current.shape, tensor.like.dtype)
                 make = functools.partial(self._cast, mapped.target.name, like.dtype, mapped.source)
                 disk_name = names.on_disk(mapped.target.name)

@@ -50,19 +50,22 @@ def _wrongly_declared(source: FolderSource) -> Iterator[str]:
         target = source.target_of(name)
         if name in checkpoint._quantized or target is None:
             continue
-        in_vllm = None
+        name_in_vllm = None  # Of a stack, the first expert's down stands for all.
         if like.ndim == 3 and is_expert(target.name):
-            in_vllm = f"{vllm.experts_beside(parent_of(name))}.0.down_proj.weight"
+            name_in_vllm = f"{vllm.experts_beside(parent_of(name))}.0.down_proj.weight"
         elif like.ndim == 2 and name.endswith(".weight"):
-            in_vllm = None if isinstance(target.module, nn.Embedding) else name
-        if in_vllm and checkpoint._choice(in_vllm).scheme:
+            name_in_vllm = None if isinstance(target.module, nn.Embedding) else name
+        if name_in_vllm and checkpoint._choice(name_in_vllm).scheme:
             yield name
 
 
 def causes_by_gpu(
     source: FolderSource, gpus: Sequence[Gpu] = (), tensor_parallel: int = 1
 ) -> dict[str, str | None]:
-    """Returns why vLLM would refuse or misread it on each GPU, or nothing if that is not known."""
+    """Returns why vLLM would refuse or misread the checkpoint, or None, by each GPU's name.
+
+    The result is empty for a model or a layout for which vLLM's rules are not known.
+    """
     checkpoint = source.checkpoint
     has_known_layout = checkpoint._quantization is None or _is_compressed(checkpoint)
     if not (vllm.is_served(checkpoint.config) and has_known_layout):
@@ -95,11 +98,11 @@ def misread_by_transformers(source: FolderSource) -> str | None:
     names = source.names
     if names is None or not _is_compressed(checkpoint):
         return None
-    split = [
+    expert_stacks = [
         (target.name, target.module)
         for target, stored in source.mapped.values()
         if stored.assembly is Assembly.STACKED
     ]
     has_conv1d = bool(conv1d.listed_in(checkpoint._notes))
-    unstackable = transformers_rules.cannot_stack(names, split)
+    unstackable = transformers_rules.cannot_stack(names, expert_stacks)
     return transformers_rules.misread(_matrices(checkpoint), names, has_conv1d, unstackable)

@@ -42,23 +42,30 @@ class FolderContents(NamedTuple):
 def _require_most(
     plan: Plan, writable: Collection[str], unwritable: Collection[str], causes: Sequence[str]
 ) -> None:
-    """Raises if most of the values that were asked for would stay unquantized."""
+    """Raises if most of the values that were asked for would stay unquantized.
+
+    `writable` and `unwritable` name the plan's layers that the folder can and cannot hold
+    converted. Convolutions that the plan left out for transformers' sake count as unwritable.
+    """
 
     def values_in(names: Iterable[str]) -> int:
         entries = [plan.layers[name] for name in names]
         return sum(math.prod(entry.shape) for entry in entries if entry.tied_to is None)
 
-    left_out = [
+    conv_layers = [
         name for name, entry in plan.layers.items() if entry.reason == TRANSFORMERS_CONVOLUTION
     ]
-    left = values_in([*unwritable, *left_out])
-    converted = values_in(writable)
-    if left <= converted or not any(plan.layers[name].is_quantized for name in writable):
+    left_values = values_in([*unwritable, *conv_layers])
+    converted_values = values_in(writable)
+    if left_values <= converted_values or not any(
+        plan.layers[name].is_quantized for name in writable
+    ):
         return
-    if left_out:
-        causes = [*causes, f"{left_out[0]} is {TRANSFORMERS_CONVOLUTION}."]
+    if conv_layers:
+        causes = [*causes, f"{conv_layers[0]} is {TRANSFORMERS_CONVOLUTION}."]
+    left_share = left_values / (left_values + converted_values)
     raise CheckpointError(
-        f"{left / (left + converted):.0%} of the values that were asked for would stay "
+        f"{left_share:.0%} of the values that were asked for would stay "
         f"unquantized. {' '.join(causes)} To convert the rest all the same, skip those layers. To "
         "quantize them as the model loads, use quantization_config=DTypeBridgeConfig(...)."
     )
@@ -75,6 +82,7 @@ class FolderSink:
         self._warned: set[str] = set()
 
     def _export_plan(self, contents: FolderContents) -> ExportPlan:
+        """Returns the tensors and config to write. New KV cache scales replace the source's."""
         scales = contents.cache_scales
         tensors = [tensor for tensor in contents.tensors if tensor.name not in scales]
         tensors += [ExportedTensor(name, scale, scale.clone) for name, scale in scales.items()]
@@ -101,7 +109,10 @@ class FolderSink:
                 warnings.warn(note, category, stacklevel=4)
 
     def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
-        """Returns the layers that the folder cannot hold converted. Raises if that is most."""
+        """Returns the layers that the folder cannot hold converted. Raises if that is most.
+
+        It also raises if the folder may not be written, and gives the export's warnings.
+        """
         check_free(self._output.folder, self._output.overwrite)
         contents = self._contents_of(plan, conversion)
         export = self._export_plan(contents)
@@ -119,6 +130,7 @@ class FolderSink:
         return unwritable
 
     def write(self, plan: Plan, conversion: Conversion) -> None:
+        """Writes the folder with its config and our notes, after any warnings not given yet."""
         contents = self._contents_of(plan, conversion)
         export = self._export_plan(contents)
         self._warn(export, contents)
@@ -131,5 +143,6 @@ class FolderSink:
         }
         if quantized := [tensor.like for tensor in contents.tensors if tensor.group]:
             notes["dtype"] = format_of(quantized[0].dtype).name
+        # Ranks that share the work must agree on the layers' plans too.
         output = self._output._replace(job=repr((self._output.job, conversion.layers)))
         write(output, export.tensors, contents.config, quantization, contents.add_files, notes)

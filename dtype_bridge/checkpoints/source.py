@@ -35,7 +35,10 @@ class MappedTensor(NamedTuple):
 def _check_nothing_learned_is_lost(
     unused: list[str], used: set[str], checkpoint: Checkpoint
 ) -> None:
-    """Raises if the model takes only part of a layer. It may lack a whole one, such as a head."""
+    """Raises if a layer's weight is `used`, but its stored bias is `unused` and not all zeros.
+
+    The model may lack a whole layer, such as a head.
+    """
     for name in unused:
         layer, _, leaf = name.rpartition(".")
         # AutoGPTQ stored a bias of zeros for every layer that has none.
@@ -63,19 +66,21 @@ class FolderSource:
         self.checkpoint = checkpoint
         self.survey = survey
         self.names = names
+        # `targets` and `sources` are by the names in the model, and `mapped` by the stored names.
         self.targets = {target.name: target for target in survey.saved_tensors()}
-        self.mapped: dict[str, MappedTensor] = {}  # By the stored name.
-        of_tie: dict[int, TensorSource] = {}
+        self.mapped: dict[str, MappedTensor] = {}
+        # Tied tensors share an identity, and may be stored under only one of their names.
+        source_by_identity: dict[int, TensorSource] = {}
         for name, target in self.targets.items():
             if name in sources:
                 self.mapped |= dict.fromkeys(
                     sources[name].stored_names, MappedTensor(target, sources[name])
                 )
-                of_tie.setdefault(target.identity, sources[name])
+                source_by_identity.setdefault(target.identity, sources[name])
         self.sources = {
-            name: sources.get(name) or of_tie[target.identity]
+            name: sources.get(name) or source_by_identity[target.identity]
             for name, target in self.targets.items()
-            if target.identity in of_tie
+            if target.identity in source_by_identity
         }
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
@@ -90,6 +95,9 @@ class FolderSource:
 
     def is_stand_in(self, target: ModelTensor) -> bool:
         return isinstance(target.module, MatrixStandIn)
+
+    def is_tied(self, target: ModelTensor) -> bool:
+        return len(self.survey.holders.get(target.identity, ())) > 1
 
     def target_of(self, stored_name: str) -> ModelTensor | None:
         """Returns the model's own tensor for a stored one. A part, such as one expert, has none."""
@@ -121,16 +129,20 @@ class FolderSource:
             )
 
     def check_fills(self, targets: Collection[ModelTensor], is_whole: bool = True) -> list[str]:
-        """Raises unless it has each of these tensors. Returns the stored ones left over."""
+        """Raises unless the checkpoint has each target. Returns the stored names left over.
+
+        `is_whole` says that the targets are all that will be loaded. It also raises if the model
+        would get a layer's weight and has no place for its bias.
+        """
         for target in targets:
             self._check_target(target)
         used = {name for target in targets for name in self.sources[target.name].stored_names}
         for weight in self.checkpoint._quantized:
             used.update(input_scale_names(self.checkpoint, weight).values())
         unused = [name for name in self.checkpoint if name not in used]
-        of_model = used if is_whole else self.mapped.keys()
-        lacking = [name for name in unused if name not in of_model]
-        _check_nothing_learned_is_lost(lacking, used, self.checkpoint)
+        has_place = used if is_whole else self.mapped.keys()
+        without_place = [name for name in unused if name not in has_place]
+        _check_nothing_learned_is_lost(without_place, used, self.checkpoint)
         return unused
 
 
@@ -162,7 +174,10 @@ def values_like(checkpoint: Checkpoint, name: str) -> Value:
 def _stand_ins(
     checkpoint: Checkpoint, stored_names: list[str], taken: Container[str]
 ) -> dict[str, nn.Module]:
-    """Returns a module for each name above these tensors. That of a matrix is a layer."""
+    """Returns a module for each path above these tensors, unless the model has `taken` it.
+
+    The module that holds a matrix is a `MatrixStandIn`, and any other is empty.
+    """
     modules: dict[str, nn.Module] = {}
     for name in stored_names:
         path, _, leaf = name.rpartition(".")
@@ -170,7 +185,8 @@ def _stand_ins(
             if above not in taken and above not in modules:
                 modules[above] = nn.Module()
         like = values_like(checkpoint, name)
-        if path not in taken and leaf == "weight" and like.ndim == 2 and like.dtype in WIDE_FLOATS:
+        is_weight_matrix = leaf == "weight" and like.ndim == 2 and like.dtype in WIDE_FLOATS
+        if path not in taken and is_weight_matrix:
             modules[path] = MatrixStandIn(like)
     return modules
 
@@ -187,7 +203,11 @@ def _fits(checkpoint: Checkpoint, survey: Survey, sources: Mapping[str, TensorSo
 
 
 def folder_source(checkpoint: Checkpoint, for_vllm: bool = False) -> FolderSource:
-    """Returns it with the model of its config on the meta device, if a library can build that."""
+    """Returns the checkpoint as a source, with the model of its config on the meta device.
+
+    Each stored matrix that the model lacks gets a stand-in. If no library builds a model that fits
+    the tensors, there are only stand-ins, and `names` is None.
+    """
     model = known_model(checkpoint.config, own_dtype(checkpoint))
     names = None
     sources: dict[str, TensorSource] = {}

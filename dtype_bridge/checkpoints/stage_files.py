@@ -20,12 +20,13 @@ class StageFiles:
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self._folder = folder
         self._ranks = ranks
-        self._latest: tuple[str, tuple[Any, ...]] | None = None
+        self._latest: tuple[str, tuple[Any, ...]] | None = None  # A stage and its result.
 
     def _file(self, stage: str) -> Path:
         return self._folder / f"{hashlib.sha256(stage.encode()).hexdigest()[:16]}.pt"
 
     def __contains__(self, stage: str) -> bool:
+        """Returns whether every rank sees the stage's file. All ranks must ask together."""
         return all(self._ranks.gather(self._file(stage).exists))
 
     def _write(self, stage: str, result: tuple[Any, ...]) -> None:
@@ -40,6 +41,7 @@ class StageFiles:
         draft.replace(self._file(stage))
 
     def __setitem__(self, stage: str, result: tuple[Any, ...]) -> None:
+        """Has the first rank write the result. The others wait for it, and fail if it fails."""
         self._ranks.gather(lambda: self._write(stage, result))
 
     def __getitem__(self, stage: str) -> tuple[Any, ...]:
@@ -60,6 +62,6 @@ def stage_files(output: OutputFolder, ranks: Ranks, digest: str) -> Iterator[Sta
                 return None
             return stack.enter_context(keeping_progress(output.folder, output.overwrite, digest))
 
-        folder = ranks.gather(folder_for_all)[0]
+        folder = ranks.gather(folder_for_all)[0]  # Every rank gets the first rank's folder.
         assert folder is not None
         yield StageFiles(folder, ranks)

@@ -45,13 +45,17 @@ def _read_divided(
 
 
 def _layer_after(divisor: str, shards: RawTensors, layers: dict[str, Weight]) -> str:
-    """Returns the one weight beside an activation that has as many inputs as it has scales."""
-    block = parent_of(parent_of(divisor))
+    """Returns the name of the weight whose inputs the tensor called `divisor` divides.
+
+    It is the one beside that activation with an input for each scale. Raises unless there is just
+    one.
+    """
+    mlp_name = parent_of(parent_of(divisor))  # Above the activation, and above the next layer.
     fitting = []
     for name, weight in layers.items():
-        words = shards.headers[str(weight.tensors[0])]
-        has_as_many_inputs = words.shape[:1] == shards.headers[divisor].shape
-        if parent_of(parent_of(name)) == block and has_as_many_inputs:
+        qweight_header = shards.headers[str(weight.tensors[0])]
+        has_as_many_inputs = qweight_header.shape[:1] == shards.headers[divisor].shape
+        if parent_of(parent_of(name)) == mlp_name and has_as_many_inputs:
             fitting.append(name)
     if len(fitting) != 1:
         raise CheckpointError(f"{divisor} scales an activation, and no one layer follows that.")
@@ -59,7 +63,11 @@ def _layer_after(divisor: str, shards: RawTensors, layers: dict[str, Weight]) ->
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
-    """Yields the weights of a checkpoint whose config says that AWQ packed them."""
+    """Yields the weights of a checkpoint whose config says that AWQ packed them.
+
+    An activation may have `scales` that divide its output. The weight after it is then read
+    dequantized, with those folded in.
+    """
     if config is None or config.packing is not Packing.AWQ:
         return
     layout = WeightLayout(SUFFIXES, (torch.int32,), _read)

@@ -50,7 +50,7 @@ def _read_swizzled(
 
 def _read_plain(element: str, declared: object, data: Tensor, scale: Tensor) -> QuantizedTensor:
     """Reads FP8 or int8. Older files hold FP8 codes as bytes."""
-    if data.dtype == torch.uint8:
+    if data.dtype == torch.uint8:  # Only `element` says what the bytes are.
         return quantized_from(None, data, scale, element=element)
     return quantized_from(None, data, scale)
 
@@ -75,7 +75,7 @@ def _parsed(text: str | bytes) -> object:
 
 
 def _header_entry(weight: str, layers: Mapping[str, object]) -> object:
-    """Returns what the header says of a weight's layer, whose name there may lack a prefix."""
+    """Returns the header's entry for a weight's layer, or None. Its key may lack a prefix."""
     parts = weight.split(".")[:-1]
     for start in range(len(parts)):
         layer = ".".join(parts[start:])
@@ -85,7 +85,11 @@ def _header_entry(weight: str, layers: Mapping[str, object]) -> object:
 
 
 def _descriptions(shards: RawTensors) -> Iterator[tuple[str, object]]:
-    """Yields the stem of each layer's tensors, and the JSON that describes the layer."""
+    """Yields the stem of each layer's tensors, and the JSON that describes the layer.
+
+    That is its comfy_quant tensor, or else its entry in the header, or None if the header lists
+    only other layers.
+    """
     metadata = _parsed(shards.metadata.get("_quantization_metadata", "{}"))
     layers = metadata.get("layers", {}) if isinstance(metadata, dict) else None
     if not isinstance(layers, dict):
@@ -100,21 +104,25 @@ def _descriptions(shards: RawTensors) -> Iterator[tuple[str, object]]:
                     raise CheckpointError("Its comfy_quant is not a short run of bytes.")
                 text = bytes(shards.read(f"{stem}comfy_quant").reshape(-1).tolist())
                 yield stem, _parsed(text)
-        elif layers and shards.headers[name].dtype.itemsize == 1:
+        elif layers and shards.headers[name].dtype.itemsize == 1:  # Wider ones are no codes.
             yield stem, _header_entry(name, layers)
 
 
 def _weight(shards: RawTensors, stem: str, description: object) -> Weight | None:
-    """Returns the weight that a description gives, or None to leave it to another layout."""
+    """Returns the weight that a description gives, or None to leave it to another layout.
+
+    A description is an object, or just the name of a format. Raises if the format or an option is
+    not supported, or if a tensor is missing.
+    """
     if not isinstance(description, dict):
         description = {"format": description}
-    name = description.get("format")
+    format_name = description.get("format")
     options = description.get("params")
-    if name is None and shards.headers[f"{stem}weight"].dtype in FP8:
+    if format_name is None and shards.headers[f"{stem}weight"].dtype in FP8:
         return None  # FP8 means the same in every layout.
-    if not isinstance(name, str) or name not in _FORMATS:
+    if not isinstance(format_name, str) or format_name not in _FORMATS:
         raise CheckpointError(
-            f"ComfyUI's format {name!r} is not supported: only {', '.join(_FORMATS)}."
+            f"ComfyUI's format {format_name!r} is not supported: only {', '.join(_FORMATS)}."
         )
     if description.get("convrot") or (isinstance(options, dict) and options.get("convrot")):
         raise CheckpointError("It is rotated (ComfyUI's convrot), which is not supported.")
@@ -122,9 +130,11 @@ def _weight(shards: RawTensors, stem: str, description: object) -> Weight | None
         raise CheckpointError(
             "Its inputs are scaled first (pre_quant_scale), which is not supported."
         )
-    weight = _FORMATS[name].weight_at(stem, shards.headers)
+    weight = _FORMATS[format_name].weight_at(stem, shards.headers)
     if weight is None:
-        raise CheckpointError(f"It is said to be {name}, but its codes or scales are missing.")
+        raise CheckpointError(
+            f"It is said to be {format_name}, but its codes or scales are missing."
+        )
     return weight
 
 

@@ -50,6 +50,7 @@ _MICROSCALED = {
 }
 # By the bits of an integer, the top bit of each one that is packed in a byte.
 _SIGN_BITS = {2: 0b1010_1010, 4: 0b1000_1000, 8: 0b1000_0000}
+_MX_BLOCK = (32,)
 _ELEMENTS = "float8_e4m3fn", "int8", "uint8", "int4", "uint4"
 
 
@@ -67,12 +68,16 @@ def _from_words(words: Tensor, bits: int, count: int) -> Tensor:
 def _to_words(data: Tensor, bits: int, signed: bool) -> Tensor:
     """Returns packed bytes as int32 words of unsigned codes, with each row padded to a word."""
     offset_codes = _flip_sign_bits(data, bits) if signed else data
-    padded = torch.nn.functional.pad(offset_codes, (0, -data.shape[-1] % 4))
+    padding_bytes = -data.shape[-1] % torch.int32.itemsize
+    padded = torch.nn.functional.pad(offset_codes, (0, padding_bytes))
     return padded.contiguous().view(torch.int32)
 
 
 def _element_bits(shape: tuple[int, ...], words: Tensor, declared: Scheme | None) -> int:
-    """Returns the bits of each integer: the config's if they fit, or else the only ones that do."""
+    """Returns the bits of each integer: the config's if they fit, or else the only ones that do.
+
+    `shape` is that of the weight. Raises if the words fit no width, or leave it open.
+    """
     fitting = []
     for bits in _SIGN_BITS:
         if len(shape) > 1 and words.shape == (*shape[:-1], ceil_div(shape[-1] * bits, 32)):
@@ -90,14 +95,17 @@ def _element_bits(shape: tuple[int, ...], words: Tensor, declared: Scheme | None
 def _read_words(
     declared: Scheme | None, words: Tensor, scale: Tensor, sizes: Tensor, zero_point: Tensor | None
 ) -> QuantizedTensor:
-    """Reads integers packed into int32 words, offset by half their range."""
+    """Reads integers packed into int32 words, offset by half their range.
+
+    `sizes` holds the shape of the weight.
+    """
     shape = tuple(map(int, sizes.reshape(-1).long()))
     bits = _element_bits(shape, words, declared)
     if zero_point is not None and zero_point.dtype == torch.int32 and zero_point.dim() > 1:
         rows = shape[-2]  # Zero points are packed along the rows.
         packed = _from_words(zero_point.mT, bits, rows)
         zero_point = unpack(packed, bits)[..., :rows].mT
-    elif zero_point is not None:
+    elif zero_point is not None:  # They are not packed. A code is the low bits of each.
         zero_point = zero_point.to(torch.int8).view(torch.uint8) & (2**bits - 1)
     data = _from_words(words, bits, shape[-1]).contiguous()
     return quantized_from(
@@ -153,7 +161,7 @@ class ConfigGroup(NamedTuple):
     def check(self, in_features: int) -> None:
         """Raises unless the layout can hold a matrix with this many inputs."""
         for scheme in filter(None, (self.weights, self.activations)):
-            _arguments(scheme)
+            _arguments(scheme)  # It raises if the config has no way to describe the scheme.
             if len(scheme.block) == 1 and in_features % scheme.block[0]:
                 raise CheckpointError(
                     f"compressed-tensors needs whole groups of {scheme.block[0]}, and it has "
@@ -194,10 +202,10 @@ class ConfigGroup(NamedTuple):
 def _stored_scale(q: QuantizedTensor) -> Tensor:
     """Returns the scales as the layout has them: E8M0 as bytes for MX, and otherwise as float32."""
     scale = q.scale if q.scheme.block else q.scale.reshape(1)
-    is_e8m0 = not format_of(q.scheme.scale).has_zero
+    is_e8m0 = not format_of(q.scheme.scale).has_zero  # No other format of scales lacks a zero.
     if not is_e8m0:
         return scale
-    if q.scheme.block == (32,):
+    if q.scheme.block == _MX_BLOCK:
         return as_bytes(scale)
     return decode(as_bytes(scale), "e8m0")
 
@@ -206,6 +214,7 @@ def _packed_zero_point(codes: Tensor, scheme: Scheme) -> Tensor:
     """Returns zero points [N, groups] packed into int32 words along N."""
     element = format_of(scheme.element)
     rows = len(codes)
+    # A multiple of 8 codes fills whole bytes at any width. The return cuts off any spare words.
     padded = torch.nn.functional.pad(codes.mT, (0, -rows % 8))
     words = _to_words(pack(padded, element.bits), element.bits, element.is_signed)
     return words[:, : ceil_div(rows * element.bits, 32)].mT
@@ -230,7 +239,10 @@ def input_tensors(scheme: Scheme, input_scale: Mapping[str, Tensor]) -> dict[str
 
 
 def _arguments(scheme: Scheme, row_strategy: str = "channel") -> dict[str, object]:
-    """Returns a scheme as the config's QuantizationArgs. Raises if it has none."""
+    """Returns a scheme as the config's QuantizationArgs. Raises if it has none.
+
+    `row_strategy` is the config's word for a scale per row, which differs for weights and inputs.
+    """
     element = format_of(scheme.element)
     block = scheme.block
     common: dict[str, object] = {
@@ -245,7 +257,8 @@ def _arguments(scheme: Scheme, row_strategy: str = "channel") -> dict[str, objec
         return common | {"strategy": strategy, "group_size": block[0], "scale_dtype": scale_dtype}
     scale = format_of(scheme.scale)
     is_2d = len(block) == 2
-    stores_float32_scales = scale.name == "float32" or (not scale.has_zero and block != (32,))
+    is_e8m0 = not scale.has_zero  # Such scales are stored as float32, except in MX's blocks.
+    stores_float32_scales = scale.name == "float32" or (is_e8m0 and block != _MX_BLOCK)
     has_unsupported_block = is_2d and (-1 in block or element.kind == "int")
     if element.name not in _ELEMENTS or not stores_float32_scales or has_unsupported_block:
         raise CheckpointError(f"compressed-tensors has no {scheme}.")
@@ -313,7 +326,10 @@ def _tile_of(arguments: Block) -> Sequence[int] | None:
 
 
 def _scheme_of(arguments: Block, packing: str) -> Scheme:
-    """Returns the scheme of a QuantizationArgs. `packing` is the `format` of its group."""
+    """Returns the scheme of a QuantizationArgs. `packing` is the `format` of its group.
+
+    Raises for a type, a strategy or a column order that is not supported.
+    """
     kind = word(arguments, "type") or "int"
     bits = setting(arguments, int, "num_bits") or 8
     size = setting(arguments, int, "group_size")
@@ -367,20 +383,27 @@ def _matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Cl
 
 
 def _rotations(transforms: Block) -> Callable[[Sequence[str], Sequence[str]], int | None]:
-    """Returns the size of the Hadamard transform of a layer's input and weight, by its names."""
+    """Returns a function from a layer's names and classes to the size of its Hadamard transform.
+
+    That function gives None for a layer that is not rotated. Any other kind of transform raises.
+    """
     rules = []
     for title, group in (setting(transforms, Mapping, "config_groups") or {}).items():
         uses = setting(group, list | tuple, "apply") or []
+        # Each use has a location and whether it is the inverse, and lists of targets and ignores.
         locations = sorted((word(use, "location"), bool(use.get("inverse"))) for use in uses)
-        layers = {(tuple(names_in(use, "targets")), tuple(names_in(use, "ignore"))) for use in uses}
+        selections = {
+            (tuple(names_in(use, "targets")), tuple(names_in(use, "ignore"))) for use in uses
+        }
         is_sylvester = word(group, "type") == "hadamard" and not group.get("randomize")
-        is_of_inputs = locations == [("input", False), ("weight_input", True)] and len(layers) == 1
-        if not (is_sylvester and is_of_inputs and group.get("head_dim")):
+        is_of_inputs = locations == [("input", False), ("weight_input", True)]
+        has_same_layers = len(selections) == 1
+        if not (is_sylvester and is_of_inputs and has_same_layers and group.get("head_dim")):
             raise ArgumentError(
                 f"transform_config's {title!r} is not supported. Only a block Hadamard transform "
                 "of layers' inputs and weights is."
             )
-        targets, ignored = (_matcher(list(entries)) for entries in layers.pop())
+        targets, ignored = (_matcher(list(entries)) for entries in selections.pop())
         rules.append((targets, ignored, check_size(group["head_dim"], "head_dim")))
 
     def size_for(names: Sequence[str], classes: Sequence[str]) -> int | None:
@@ -413,7 +436,7 @@ def read_config(block: Block) -> HfQuantization:
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
     rotation_of = _rotations(setting(block, Mapping, "transform_config") or {})
     groups = []
-    targets = []
+    targets = []  # The entries that name a module, and are neither a class nor a regex.
     for title, group in (setting(block, Mapping, "config_groups") or {}).items():
         with naming(title):
             choice = _choice_of(group, word(group, "format") or word(block, "format"))
@@ -423,9 +446,9 @@ def read_config(block: Block) -> HfQuantization:
     ignores = _matcher(names_in(block, "ignore"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
-        size = rotation_of(names, classes)
+        hadamard_size = rotation_of(names, classes)
         if ignores(names, classes):
-            return IGNORED._replace(rotate=size)
+            return IGNORED._replace(rotate=hadamard_size)
         best_closeness = _Closeness.NONE
         best_choice = NO_TARGET
         for matcher, choice in groups:
@@ -433,6 +456,6 @@ def read_config(block: Block) -> HfQuantization:
             if closeness > best_closeness:
                 best_closeness = closeness
                 best_choice = choice
-        return best_choice._replace(rotate=size)
+        return best_choice._replace(rotate=hadamard_size)
 
     return HfQuantization("compressed-tensors", choose, targets=targets)

@@ -16,7 +16,7 @@ from dtype_bridge.tensors.schemes import Scheme
 Block = Mapping[str, Any]  # A JSON object in a config.
 SIDECAR = "hf_quant_config.json"
 _BLOCKS = "quantization_config", "compression_config", "quantization"
-NESTED = "in_text_config"  # A key that `find_block` adds.
+NESTED = "in_text_config"  # A key that `find_block` adds: whether the block was in text_config.
 
 
 class LayerConfig(NamedTuple):
@@ -57,7 +57,10 @@ class HfQuantization(NamedTuple):
 
 
 def setting(block: object, kind: type | UnionType, *keys: str) -> Any:
-    """Returns the value of the first of these keys that is set, which must be of this kind."""
+    """Returns the value of the first of these keys that is set, or None if none is.
+
+    Raises if `block` is no mapping, or if the value is not of this kind.
+    """
     if not isinstance(block, Mapping):
         raise ArgumentError(f"An object with {keys[0]!r} was expected, not {block!r:.80}.")
     value = next((block[key] for key in keys if block.get(key) is not None), None)
@@ -101,13 +104,13 @@ def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
     has_list = setting(block, object, *keys) is not None
     entries = names_in(block, *keys) if has_list else ["lm_head"]
 
-    def source(entry: str) -> str:
+    def regex_source(entry: str) -> str:
         if re.fullmatch(r"[\w.]+", entry):  # As a regex, "layers.1." would take layers.10 too.
             return re.escape(entry.rstrip("."))
         # transformers fails on an entry such as "*.attn.*", which can only be meant as a glob.
         return fnmatch.translate(entry) if entry.startswith("*") else entry
 
-    prefix = any_of([rf"(?:{source(entry)})(?:\.|$)" for entry in entries], keys[0])
+    prefix = any_of([rf"(?:{regex_source(entry)})(?:\.|$)" for entry in entries], keys[0])
     suffixes = tuple(entries)
     return lambda names: any(prefix.match(name) or name.endswith(suffixes) for name in names)
 
@@ -115,7 +118,10 @@ def _transformers_skips(block: Block) -> Callable[[Sequence[str]], bool]:
 def for_linears(
     method: str, block: Block, dense: LayerConfig, experts: LayerConfig | None = None
 ) -> HfQuantization:
-    """Returns transformers' usual rule: every Linear and expert that is not on the skip list."""
+    """Returns transformers' usual rule: every Linear and expert that is not on the skip list.
+
+    Linears get `dense`. Experts get `experts`, or `dense` if that is None.
+    """
     skips = _transformers_skips(block)
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
@@ -161,7 +167,8 @@ def find_block(config: object) -> Block | None:
             # DeepSeek puts expert_dtype beside the block.
             context = {"expert_dtype": holder.get("expert_dtype"), NESTED: holder is not config}
             return context | block
-    return config if config.keys() & {"quant_method", "quant_algo", "config_groups"} else None
+    is_itself_a_block = bool(config.keys() & {"quant_method", "quant_algo", "config_groups"})
+    return config if is_itself_a_block else None
 
 
 def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -174,7 +181,7 @@ def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def method_of(block: Block) -> str:
-    """Returns the block's quant_method. Where it names none, its keys tell."""
+    """Returns the block's quant_method. Where it names none, its keys tell, or else it is ""."""
     method = word(block, "quant_method").replace("_", "-")
     if method:
         return "modelopt" if method.startswith("modelopt") else method

@@ -28,7 +28,8 @@ def tensors(group: ConfigGroup, name: str, q: QuantizedTensor) -> dict[str, Tens
 
 def _read(weight: Weight, declared: Scheme | None, codes: Tensor, *others: Tensor | None) -> Value:
     """Reads the Linear's weight that `tensors` stored, and returns it as [K, N]."""
-    if weight.tensors[0] == weight.name:
+    has_transposed_codes = weight.tensors[0] == weight.name  # Only those called `weight` are.
+    if has_transposed_codes:
         check_codes(codes)
         codes = as_bytes(codes).mT.contiguous().view(codes.dtype)
     return weight.read(declared, codes, *others).mT

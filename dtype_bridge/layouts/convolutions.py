@@ -36,14 +36,16 @@ def description(q: QuantizedTensor, activations: Scheme | None, static: bool) ->
 
 def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
     """Returns what is stored for a weight. The codes have their packed axis last."""
-    codes, *scales = [None if part is None else as_bytes(part) for part in tensors_of(q)]
+    # The rest are the scale, the global scale and the zero point, in the order of `_SUFFIXES`.
+    codes, *rest = [None if part is None else as_bytes(part) for part in tensors_of(q)]
     assert codes is not None
-    parts = zip(_SUFFIXES, [codes.movedim(axes_of(q.axis)[-1], -1), *scales], strict=True)
+    packed_axis = axes_of(q.axis)[-1]
+    parts = zip(_SUFFIXES, [codes.movedim(packed_axis, -1), *rest], strict=True)
     return {name + suffix: part for suffix, part in parts if part is not None}
 
 
 def choice_of(described: Any) -> LayerConfig:
-    """Returns a description as a config's choice for the layer."""
+    """Returns a description as a config's choice for the layer. Raises if it is damaged."""
     try:
         inputs = described["activations"]
         return LayerConfig(
@@ -88,6 +90,6 @@ def weights(shards: RawTensors, notes: Mapping[str, Any]) -> Iterator[Weight]:
         return
     for name, described in section.items():
         stored = [name + end if name + end in shards.headers else None for end in _SUFFIXES]
-        codes, scale, *_ = stored
-        if codes is not None and scale is not None:
+        codes_name, scale_name, _global_scale_name, _zero_point_name = stored
+        if codes_name is not None and scale_name is not None:
             yield Weight(name, stored, functools.partial(_read, described))

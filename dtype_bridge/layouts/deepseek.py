@@ -18,6 +18,7 @@ from dtype_bridge.layouts.config import (
 from dtype_bridge.layouts.stored import RawTensors
 from dtype_bridge.layouts.weight_layout import (
     FP8,
+    USUAL_TILE,
     Weight,
     WeightLayout,
     quantized_from,
@@ -45,19 +46,21 @@ def _read_stack(declared: Scheme | None, data: Tensor, scale: Tensor) -> Quantiz
     is_stack = data.dim() == 3 and data.numel() > 0
     if not (is_stack and data.dtype in FP8 and scale.dtype in WIDE_FLOATS):
         return _read(declared, data, scale)
-    experts, rows, depth = data.shape
-    block = declared.block if declared and len(declared.block) == 2 else (128, 128)
-    if scale.shape == (experts, ceil_div(rows, block[0]), ceil_div(depth, block[1])):
+    experts, rows, columns = data.shape
+    block = declared.block if declared and len(declared.block) == 2 else USUAL_TILE
+    if scale.shape == (experts, ceil_div(rows, block[0]), ceil_div(columns, block[1])):
         return _read(Scheme(data.dtype, block), data, scale)
     if scale.numel() == experts:
         return QuantizedTensor(data, scale.float().reshape(experts), data.dtype)
-    if scale.numel() == 2 * experts and rows % 2 == 0:
+    is_by_gate_and_up = scale.numel() == 2 * experts and rows % 2 == 0
+    if is_by_gate_and_up:
         row_scales = scale.reshape(experts, 2, 1).repeat_interleave(rows // 2, dim=1)
         return quantized_from(None, data, row_scales)
     return _read(declared, data, scale)
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    """Yields the matrices, whose scales go by either of two names, and the stacks of experts."""
     return weights_in(
         shards.headers,
         WeightLayout(("weight", "weight_scale_inv"), _CODES, _read),
@@ -79,8 +82,9 @@ def read_config(block: Block) -> HfQuantization:
     their_scale = word(block, "scale_fmt") or usual_scale
     scale = {"float": "float32", "ue8m0": "e8m0"}.get(their_scale, their_scale)
     static = word(block, "activation_scheme") == "static"
-    inputs = Scheme(element) if static else Scheme(element, size[-1:], scale)
-    dense = LayerConfig(Scheme(element, size, scale), inputs, static)
+    # A static input has one scale. A dynamic one has groups as wide as the weight's blocks.
+    activations = Scheme(element) if static else Scheme(element, size[-1:], scale)
+    dense = LayerConfig(Scheme(element, size, scale), activations, static)
     experts = dense._replace(scheme=PRESETS["mxfp4"]) if expert_dtype == "fp4" else dense
     if algorithm := word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
         experts = modelopt.choice_for({"quant_algo": algorithm})

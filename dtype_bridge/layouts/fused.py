@@ -23,8 +23,9 @@ _PARTS = {part for parts in _FUSED for part in parts}
 
 def fused_sets(names: Iterable[str]) -> dict[str, list[str]]:
     """Returns each set of sibling layers that is fused, by vLLM's name for the whole."""
-    children: dict[str, dict[str, str]] = defaultdict(dict)
+    children: dict[str, dict[str, str]] = defaultdict(dict)  # Full names, by parent and leaf.
     for name in names:
+        # peft moves the layer that it adapts down to `base_layer`.
         parent, _, leaf = name.removesuffix(".base_layer").rpartition(".")
         if leaf in _PARTS:
             children[parent][leaf] = name

@@ -19,10 +19,12 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import as_bytes
 
+_BLOCK_BYTES = 16  # A block has 32 codes of 4 bits.
+
 
 def _read(declared: Scheme | None, blocks: Tensor, scales: Tensor) -> QuantizedTensor:
     """Returns the stack as [E, K, N], quantized along K."""
-    check_codes(blocks, 3)
+    check_codes(blocks, rank=3)
     return quantized_from(declared, as_bytes(blocks).flatten(-2), scales).mT
 
 
@@ -32,7 +34,7 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
 
 def tensors(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
     """Returns what is stored for the stack of experts of this name."""
-    blocks = as_bytes(q.mT.data).unflatten(-1, (-1, 16))
+    blocks = as_bytes(q.mT.data).unflatten(-1, (-1, _BLOCK_BYTES))
     scales = as_bytes(q.mT.scale)
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}
 
@@ -42,4 +44,5 @@ def quantization_config(unquantized: Sequence[str]) -> dict[str, Any]:
 
 
 def read_config(block: Block) -> HfQuantization:
+    """Returns the rule of an "mxfp4" config, which quantizes only the experts."""
     return for_linears("mxfp4", block, NO_TARGET, LayerConfig(PRESETS["mxfp4"]))

@@ -38,7 +38,10 @@ _ONE_IN_EACH_PLACE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # By the bit
 
 
 def codes_in(words: Tensor, bits: int) -> Tensor:
-    """Returns one code in each byte. A word's first code is its lowest."""
+    """Returns one code in each byte. A word's first code is its lowest.
+
+    Raises unless `words` is a matrix of int32 that is not empty.
+    """
     if words.dim() != 2 or words.dtype != torch.int32 or not words.numel():
         raise CheckpointError(
             f"Packed integers are a matrix of int32, not {words.dtype}{list(words.shape)}."
@@ -65,7 +68,8 @@ def _zero_points(zeros: Tensor, bits: int, config: HfQuantization) -> Tensor:
     elif config.packing is Packing.GPTQ_BY_WORD:
         zero_points = codes_in(zeros + _ONE_IN_EACH_PLACE[bits], bits)
     if config.is_symmetric:  # Some writers store the middle as it is, whatever their format says.
-        zero_points = torch.where((stored == 2 ** (bits - 1)).all(), stored, zero_points)
+        middle = 2 ** (bits - 1)
+        zero_points = torch.where((stored == middle).all(), stored, zero_points)
     return zero_points.mT.contiguous()
 
 
@@ -99,12 +103,13 @@ def _read_reordered(
     """
     bits = _bits(zeros, scales)
     codes = codes_in(words.t(), bits)
-    group = groups.long()
-    is_in_range = group.is_meta or bool(((group >= 0) & (group < len(scales))).all())
-    if group.shape != codes.shape[1:] or len(codes) != scales.shape[1] or not is_in_range:
+    g_idx = groups.long()
+    group_count, out_features = scales.shape
+    is_in_range = g_idx.is_meta or bool(((g_idx >= 0) & (g_idx < group_count)).all())
+    if g_idx.shape != codes.shape[1:] or len(codes) != out_features or not is_in_range:
         raise CheckpointError("Its g_idx does not give each column one of its groups.")
-    centred = codes.float() - _zero_points(zeros, bits, config)[:, group]
-    return centred * scales.mT.float()[:, group]
+    centred = codes.float() - _zero_points(zeros, bits, config)[:, g_idx]
+    return centred * scales.mT.float()[:, g_idx]
 
 
 def _is_in_order(groups: Tensor) -> bool:
@@ -119,8 +124,8 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
         return
     layout = WeightLayout(SUFFIXES, (torch.int32,), functools.partial(_read, config), ("g_idx",))
     for weight in weights_in(shards.headers, layout):
-        groups = weight.tensors[-1]
-        if groups is None or _is_in_order(shards.read(groups)):
+        g_idx_name = weight.tensors[-1]
+        if g_idx_name is None or _is_in_order(shards.read(g_idx_name)):
             yield weight
         else:
             read = functools.partial(_read_reordered, config)
@@ -158,8 +163,10 @@ def _packed_exceptions(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]
         for rule, changes in (setting(block, Mapping, key) or {}).items():
             if not isinstance(changes, Mapping):
                 raise ArgumentError(f"{key} must give {rule!r} an object, not {changes!r:.80}.")
+            # GPTQModel marks a rule that quantizes with "+:", and one that skips with "-:".
             source = rule.removeprefix("+:").removeprefix("-:")
-            if key == "extra_config" and re.fullmatch(r"[\w.]+", rule):
+            is_layer_name = key == "extra_config" and re.fullmatch(r"[\w.]+", rule)
+            if is_layer_name:
                 source = rf"{re.escape(rule)}$"
             choice = IGNORED if rule.startswith("-:") else _packed_choice({**block, **changes})
             exceptions.append((regex(source, rule), choice))

@@ -14,7 +14,7 @@ from dtype_bridge.tensors.storage import format_of
 
 
 def input_scale_names(checkpoint: Mapping[str, Value], weight: str) -> dict[str, str]:
-    """Returns the tensors that hold the input scale of a quantized weight, by their suffixes."""
+    """Returns the names of the tensors that hold a quantized weight's input scale, by suffix."""
     stem = weight.removesuffix("weight") if weight.endswith("weight") else f"{weight}_"
     return {
         suffix: stem + suffix
@@ -26,7 +26,11 @@ def input_scale_names(checkpoint: Mapping[str, Value], weight: str) -> dict[str,
 def static_input_scale(
     checkpoint: Mapping[str, Value], weights: Iterable[str], scheme: Scheme
 ) -> dict[str, Tensor]:
-    """Returns the arguments of `quantize`. Stacked experts take the largest of their scales."""
+    """Returns the keyword arguments that make `quantize` use the stored scale of an input.
+
+    `weights` names one weight, or the experts of a stack, which take the largest of their scales.
+    Raises if a scale is missing, or is not positive and finite.
+    """
     scales = []
     zero_point = torch.zeros((), device="cpu")
     for weight in weights:
@@ -34,7 +38,7 @@ def static_input_scale(
         stored = {suffix: dequantized(checkpoint[name]).float() for suffix, name in names.items()}
         if INPUT_ZERO_POINT in stored:
             zero_point = stored.pop(INPUT_ZERO_POINT).reshape(-1)[0]
-        suffix = next(iter(stored), None)
+        suffix = next(iter(stored), None)  # The first of `INPUT_SCALES` that is there.
         if suffix is None or not stored[suffix].numel():
             raise CheckpointError(
                 f"The config gives the input of {weight} a static scale, but it is missing. "

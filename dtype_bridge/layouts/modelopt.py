@@ -67,10 +67,12 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
     for weight in weights_in(headers, fp8_blocks):
         is_matrix = len(headers[weight.name].shape) == 2
         scale_shape = headers[f"{weight.name}_scale"].shape
-        if is_matrix and len(scale_shape) == 4 and scale_shape[1] == scale_shape[3] == 1:
+        has_4d_block_scales = len(scale_shape) == 4 and scale_shape[1] == scale_shape[3] == 1
+        if is_matrix and has_4d_block_scales:
             yield weight
 
 
+_WILDCARDS = "*?["
 _ALGORITHMS = {  # weights, activations
     "fp8": ("fp8", "fp8"),
     "fp8_per_channel_per_token": ("fp8_row", "fp8_row"),
@@ -86,20 +88,20 @@ _ALGORITHMS = {  # weights, activations
 
 
 def choice_for(block: Block) -> LayerConfig:
-    """Returns the schemes that a block's quant_algo stands for."""
+    """Returns the schemes that a block's quant_algo stands for. Raises for an unknown one."""
     algorithm = word(block, "quant_algo")
-    size = setting(block, int, "group_size") or 16
+    nvfp4_block = setting(block, int, "group_size") or 16
     if algorithm not in _ALGORITHMS:
         raise ArgumentError(f"modelopt's quant_algo {block.get('quant_algo')!r} is not supported.")
-    known = PRESETS | {"nvfp4": Scheme("e2m1", size, "e4m3", global_scale=True)}
-    weights, inputs = _ALGORITHMS[algorithm]
+    schemes = PRESETS | {"nvfp4": Scheme("e2m1", nvfp4_block, "e4m3", global_scale=True)}
+    weight_preset, input_preset = _ALGORITHMS[algorithm]
     groups = (setting(block, Mapping, "config_groups") or {}).values()
-    has_quantized_inputs = (setting(group, object, "input_activations") for group in groups)
+    inputs_of_groups = (setting(group, object, "input_activations") for group in groups)
     # Where the config lists groups, they overrule what the algorithm's name says of the inputs.
-    if inputs is None or (groups and not any(has_quantized_inputs)):
-        return LayerConfig(known[weights])
-    scheme = known[inputs]
-    return LayerConfig(known[weights], scheme, static=can_be_static(scheme))
+    if input_preset is None or (groups and not any(inputs_of_groups)):
+        return LayerConfig(schemes[weight_preset])
+    activations = schemes[input_preset]
+    return LayerConfig(schemes[weight_preset], activations, static=can_be_static(activations))
 
 
 def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
@@ -108,7 +110,8 @@ def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
     An entry of its list is some whole parts of a name, or a glob. It covers all that is below it.
     """
     stems = [entry.removesuffix("*").strip(".") or "*" for entry in entries]
-    plain = {stem for stem in stems if not set(stem) & set("*?[")}
+    plain = {stem for stem in stems if set(stem).isdisjoint(_WILDCARDS)}
+    # Each glob comes twice: for the module itself, and for all below it.
     globs = [fnmatch.translate(stem + end) for stem in set(stems) - plain for end in ("", ".*")]
     any_glob = any_of(globs, "ignore")
 

@@ -40,7 +40,10 @@ _METHODS = {
 
 
 def read_quantization(config: object) -> HfQuantization:
-    """Returns the rule of a config, which is a folder, file, dict or transformers object."""
+    """Returns the rule of a config, which is a folder, file, dict or transformers object.
+
+    Raises if the config has no quantization block, or one that is not supported.
+    """
     block = find_block(config)
     if block is None:
         raise ArgumentError("The config has no quantization_config.")

@@ -46,10 +46,10 @@ def check_fits(name: str, value: Value, dtype: torch.dtype) -> None:
     """Raises if a finite value would overflow in `dtype`."""
     if not (dtype.is_floating_point and value.dtype.is_floating_point) or not value.shape.numel():
         return
-    source = torch.float32 if isinstance(value, QuantizedTensor) else value.dtype
+    source_dtype = torch.float32 if isinstance(value, QuantizedTensor) else value.dtype
     # The factor of 2 saves reading float32 on its way to bfloat16, whose range is nearly the same.
-    if torch.finfo(source).max > 2 * torch.finfo(dtype).max:
-        largest = dequantized(value, torch.float32).nan_to_num(0, 0, 0).abs().max()
+    if torch.finfo(source_dtype).max > 2 * torch.finfo(dtype).max:
+        largest = dequantized(value, torch.float32).nan_to_num(0, posinf=0, neginf=0).abs().max()
         if largest.to(dtype).float().isinf():
             raise CheckpointError(
                 f"{name} holds {largest:g}, which overflows {dtype}. Use a wider dtype."

@@ -20,7 +20,8 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import Scheme
 
 _CLASSES = "Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor"
-_SUFFIXES = "_weight_qdata", "_weight_scale"
+_CODES_SUFFIX = "_weight_qdata"
+_SUFFIXES = _CODES_SUFFIX, "_weight_scale"
 _PARTS = {"qdata", "scale", "zero_point"}
 
 
@@ -31,10 +32,13 @@ def _read(
     scale: Tensor,
     zero_point: Tensor | None,
 ) -> QuantizedTensor:
-    """Reads a weight. `block` is the rows and columns that one scale covers."""
+    """Reads a weight. `block` is the rows and columns that one scale covers.
+
+    Groups within a row are taken from it. Any other block is inferred from the scales' shape.
+    """
     is_in_groups = len(block) == data.dim() == 2 and block[0] == 1 and block[1] < data.shape[1]
-    groups = Scheme(data.dtype, block[1]) if is_in_groups else None
-    return quantized_from(groups, data, scale, zero_point=zero_point)
+    grouped_scheme = Scheme(data.dtype, block[1]) if is_in_groups else None
+    return quantized_from(grouped_scheme, data, scale, zero_point=zero_point)
 
 
 def _block_of(name: str, shards: RawTensors) -> tuple[int, ...]:
@@ -55,9 +59,10 @@ def _block_of(name: str, shards: RawTensors) -> tuple[int, ...]:
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
+    """Yields torchao's weights. Raises for one of a class that is not read."""
     for name in shards.headers:
-        if name.endswith(_SUFFIXES[0]):
-            stem = name.removesuffix(_SUFFIXES[0])
+        if name.endswith(_CODES_SUFFIX):
+            stem = name.removesuffix(_CODES_SUFFIX)
             read = functools.partial(_read, _block_of(f"{stem}weight", shards))
             layout = WeightLayout(_SUFFIXES, (*FP8, torch.int8), read, ("_weight_zero_point",))
             if weight := layout.weight_at(stem, shards.headers):

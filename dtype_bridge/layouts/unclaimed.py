@@ -32,11 +32,16 @@ _UNREADABLE_NAMES = {
         r"\w+_proj_(?:scale_inv|blocks|scales|weight_scale)|_\w+_qdata": _INCOMPLETE,
     }.items()
 }
+_MAX_SIBLINGS_SHOWN = 12
 _CODE_NAMES = re.compile(r"_?q?data|codes|\w*weights?\w*|w_q|q_?w", re.IGNORECASE)
 
 
 def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[str]) -> bool:
-    """Returns whether a weight needs a scale. Integers do, and so does FP8 with a scale nearby."""
+    """Returns whether a weight needs a scale. Integers do, and so does FP8 with a scale nearby.
+
+    `is_quantized` is of the whole checkpoint. `siblings` are the last parts of the names of the
+    layer's tensors.
+    """
     leaf = name.rpartition(".")[2]
     is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
     is_fp8 = header.dtype.is_floating_point and header.dtype.itemsize == 1
@@ -54,6 +59,7 @@ def check_accounted_for(
 ) -> None:
     """Raises if a tensor in `plain` is part of a quantized weight that cannot be read.
 
+    `plain` names the tensors that no layout took, and `quantized` the weights that one found.
     `is_quantized` says whether anything in the checkpoint shows that it is quantized.
     """
     layers: dict[str, dict[str, Header]] = defaultdict(dict)
@@ -64,7 +70,9 @@ def check_accounted_for(
     def refuse(name: str, meaning: str) -> None:
         siblings = layers[name.rpartition(".")[0]]
         beside = [f"{leaf} ({header.dtype})" for leaf, header in siblings.items()]
-        raise CheckpointError(f"{name} {meaning}. The layer has {', '.join(beside[:12])}.")
+        raise CheckpointError(
+            f"{name} {meaning}. The layer has {', '.join(beside[:_MAX_SIBLINGS_SHOWN])}."
+        )
 
     for pattern, meaning in _UNREADABLE_NAMES.items():
         for name in filter(pattern.search, plain):

@@ -17,6 +17,7 @@ FP4 = torch.uint8, FP4_PAIRS
 _SCALES = {torch.uint8: "e8m0", torch.float8_e8m0fnu: "e8m0", torch.float8_e4m3fn: "e4m3"}
 _SCALES |= dict.fromkeys(WIDE_FLOATS, "float32")
 _USUAL_BLOCKS = {"e8m0": (32,), "e4m3": (16,)}  # By the format of the scales.
+USUAL_TILE = 128, 128  # The 2D block of FP8 weights, unless a config gives another.
 
 # From the scheme that the config declares, and a layout's tensors in order, to the weight. One
 # that no scheme can hold comes as its float32 values.
@@ -44,7 +45,8 @@ class WeightLayout(NamedTuple):
         needed = [stem + suffix for suffix in self.suffixes]
         if not all(name in headers for name in needed):
             return None
-        if headers[needed[0]].dtype not in self.dtypes:
+        codes_name = needed[0]
+        if headers[codes_name].dtype not in self.dtypes:
             return None
         optional = [stem + suffix if stem + suffix in headers else None for suffix in self.optional]
         return Weight(stem + self.leaf, [*needed, *optional], self.read)
@@ -61,7 +63,10 @@ def weights_in(headers: Mapping[str, Header], *layouts: WeightLayout) -> Iterato
 
 
 def _block_size(size: int, count: int) -> int | None:
-    """Returns the extent of `count` blocks that cover `size`. At most one power of two fits."""
+    """Returns the extent of `count` blocks that cover `size`, or None if it finds none.
+
+    -1 stands for the whole axis. A power of two is preferred, and at most one of those fits.
+    """
     if count == 1:
         return -1
     if count == size:
@@ -75,7 +80,8 @@ def _block_size(size: int, count: int) -> int | None:
 
 def _fits(block: tuple[int, ...], matrix: tuple[int, ...], grid: tuple[int, ...]) -> bool:
     """Returns whether these blocks give a matrix of that shape this grid of scales."""
-    extents = (1, *block)[-2:] if block else (-1, -1)  # A group is a block of one row.
+    # A group is a block of one row. With no block, one scale covers all rows and columns.
+    extents = (1, *block)[-2:] if block else (-1, -1)
     return grid == tuple(
         1 if extent == -1 else ceil_div(size, extent)
         for size, extent in zip(matrix, extents, strict=True)
@@ -86,7 +92,8 @@ def _scale_grid(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...]:
     """Returns the rows and columns of one matrix's scales."""
     if scale.numel() == 1:
         return 1, 1
-    if tuple(scale.shape) == shape[:-1]:
+    is_one_per_row = tuple(scale.shape) == shape[:-1]
+    if is_one_per_row:
         rows = shape[-2] if scale.numel() else 1
         return rows, 1
     return tuple(scale.shape[-2:])
@@ -95,7 +102,10 @@ def _scale_grid(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...]:
 def _inferred_block(
     shape: tuple[int, ...], scale: Tensor, scale_format: str, declared: Scheme | None
 ) -> tuple[int, ...]:
-    """Returns the block that the scales imply. Where several fit, the config's comes first."""
+    """Returns the block that the scales imply. Where several fit, the config's comes first.
+
+    A block of () is the whole tensor, and (-1,) is a row. Raises if no block fits.
+    """
     matrix = shape[-2:]
     grid = _scale_grid(shape, scale)
     if len(grid) == 2:
@@ -110,7 +120,7 @@ def _inferred_block(
             return (-1,)
         height, width = map(_block_size, matrix, grid)
         if declared is None and height is not None and width is not None:
-            return (128, 128) if _fits((128, 128), matrix, grid) else (height, width)
+            return USUAL_TILE if _fits(USUAL_TILE, matrix, grid) else (height, width)
     wanted = "no block size" if declared is None else f"not the config's blocks of {declared.block}"
     raise CheckpointError(f"Scales of shape {tuple(scale.shape)} on {shape} values fit {wanted}.")
 
@@ -134,6 +144,8 @@ def quantized_from(
     """Returns a weight from codes [..., N, K] and unswizzled scales that multiply.
 
     Bytes are taken for FP4 pairs, unless `element` says otherwise.
+
+    `declared` is the config's scheme, if any. Raises if the tensors fit no scheme.
     """
     check_codes(data)
     usual_element = "e2m1" if data.dtype in FP4 else data.dtype
@@ -146,7 +158,7 @@ def quantized_from(
         lack = " with no global scale" if needs_global_scale else ""
         raise CheckpointError(f"Its scales are {scale.dtype}{lack}, which no known layout has.")
     if declared is not None and declared.element != element_format.data_type:
-        declared = None
+        declared = None  # The config describes other codes, so its block says nothing of these.
     block = _inferred_block(shape, scale, scale_format, declared)
     if element_format.kind != "int":
         zero_point = None  # Floats are symmetric, though some writers store the zeros.

@@ -58,7 +58,10 @@ def check_free(folder: Path, overwrite: bool) -> None:
 
 
 def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
-    """Returns the old checkpoint's files, and any others that a new file would overwrite."""
+    """Returns the old checkpoint's files, and any others that a new file would overwrite.
+
+    All paths are relative to `folder`.
+    """
     old_files = {path for path in new_files if os.path.lexists(folder / path)}
     for subfolder in {path.parent for path in new_files if holds_weights(path.name)}:
         names = os.listdir(folder / subfolder) if (folder / subfolder).is_dir() else []
@@ -67,9 +70,11 @@ def _replaced_files(folder: Path, new_files: list[Path]) -> set[Path]:
                 old_files.add(subfolder / name)
     # A tokenizer is replaced as a whole, since a file of the old one would override the new one.
     for subfolder in {path.parent for path in new_files if TOKENIZER_FILES.fullmatch(path.name)}:
-        own = [p for p in (folder / subfolder).glob("*") if TOKENIZER_FILES.fullmatch(p.name)]
-        own += (folder / subfolder / MORE_TEMPLATES).glob("*.jinja")
-        old_files.update(path.relative_to(folder) for path in own)
+        old_tokenizer = [
+            p for p in (folder / subfolder).glob("*") if TOKENIZER_FILES.fullmatch(p.name)
+        ]
+        old_tokenizer += (folder / subfolder / MORE_TEMPLATES).glob("*.jinja")
+        old_files.update(path.relative_to(folder) for path in old_tokenizer)
     for adapter in adapters.listed(folder):
         for name in (adapters.CONFIG, adapters.WEIGHTS):
             path = adapters.folder_of(Path(), adapter) / name
@@ -101,14 +106,18 @@ def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: li
 
 
 def _moves(folder: Path, draft: Path) -> list[_Move]:
-    """Plans a swap. Old weights leave first and new ones come last, so no mixture can be loaded."""
+    """Returns a swap's renames. Old weights leave first and new ones come last, so none mix.
+
+    It also makes the draft's files as private as those that they replace, warns of an adapter that
+    stays, and raises if something is in a file's way.
+    """
     new_files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
     old_files = _replaced_files(folder, new_files)
     if (folder / adapters.CONFIG).exists() and Path(adapters.CONFIG) not in old_files:
         message = f"{folder} keeps a peft adapter of yours, which loaders apply to the new weights."
         warnings.warn(message, stacklevel=2)
     for path in (*new_files, *old_files):
-        subfolders = [folder / parent for parent in path.parents[:-1]]
+        subfolders = [folder / parent for parent in path.parents[:-1]]  # The last parent is ".".
         is_blocked = any(subfolder.is_symlink() or subfolder.is_file() for subfolder in subfolders)
         if is_blocked or (folder / path).is_dir():
             raise CheckpointError(
@@ -129,7 +138,8 @@ def _undo(folder: Path) -> None:
             source = folder / source_name
             target = folder / target_name
             is_inside = all(end.parent.resolve().is_relative_to(folder) for end in (source, target))
-            if is_inside and os.path.lexists(target) and not os.path.lexists(source):
+            was_moved = is_inside and os.path.lexists(target) and not os.path.lexists(source)
+            if was_moved:
                 target.rename(source)
         journal.unlink()
 
@@ -145,21 +155,26 @@ def _swap(folder: Path, draft: Path) -> None:
             (folder / source).rename(folder / target)
         journal.unlink()
     finally:
-        _undo(folder)
+        _undo(folder)  # After a whole swap there is no journal, and this does nothing.
 
 
 @contextlib.contextmanager
 def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
-    """Holds the lock on writing `folder`, and removes the work folder afterwards if it can."""
+    """Holds the lock on writing `folder`, and removes the work folder afterwards if it can.
+
+    Raises at once if another process has the lock.
+    """
     lock = work_folder / "lock"
     busy = CheckpointError(f"Another process is writing {folder}.")
     with contextlib.ExitStack() as stack:
         try:  # The last writer removes the work folder as it leaves, at any point of this.
             work_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock.touch()
-            before = os.fstat(stack.enter_context(lock.open()).fileno())
+            opened_lock = stack.enter_context(lock.open())
+            before = os.fstat(opened_lock.fileno())
             stack.enter_context(filelock.FileLock(lock, timeout=0))
-            if not os.path.samestat(before, lock.stat()):
+            is_same_file = os.path.samestat(before, lock.stat())  # Or it was replaced meanwhile.
+            if not is_same_file:
                 raise busy
         except (filelock.Timeout, FileNotFoundError, FileExistsError) as error:
             raise busy from error
@@ -200,10 +215,11 @@ def _forget_progress(folder: Path) -> None:
 
 @contextlib.contextmanager
 def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Gives an empty folder to write in. It also clears up after a run that was killed.
+    """Gives an empty folder to write in, and puts it in place if the block ends without an error.
 
     A new folder appears by one rename. In one that exists, which may be a mount point, the draft is
-    built inside, and then the files are swapped one by one under a journal.
+    built inside, and then the files are swapped one by one under a journal. It also clears up after
+    a run that was killed.
     """
     folder = folder.resolve()
     check_free(folder, overwrite)
@@ -214,7 +230,7 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
             raise CheckpointError(f"Another process has just written {folder}.")
         _undo(folder)
         _clear(work_folder)
-        check_free(folder, overwrite)
+        check_free(folder, overwrite)  # Again, under the lock and with any old files put back.
         draft = work_folder / "new"
         draft.mkdir()
         yield draft

@@ -6,5 +6,6 @@ from pathlib import Path
 
 def restrict(path: Path, original: Path) -> None:
     """Takes from the group and from others whatever they may not do with `original`."""
+    # The owner's rights and the setgid bit are never taken away.
     allowed = original.stat().st_mode | stat.S_IRWXU | stat.S_ISGID
     path.chmod(stat.S_IMODE(path.stat().st_mode & allowed))

@@ -23,9 +23,12 @@ DIFFUSERS_STEM = "diffusion_pytorch_model"
 STEMS = TRANSFORMERS_STEM, DIFFUSERS_STEM  # How the names of the weights' files begin.
 WORK_FOLDER = ".dtype_bridge.partial"  # Inside a folder, where its next checkpoint is written.
 JOURNAL = "moves.json"  # In the work folder, for as long as files are being swapped.
+_MAX_RANK = 64
+_ABSURD_NUMEL = 2**48
 
 
 def check_link(path: Path) -> None:
+    """Raises if the path is a link to nothing."""
     if path.is_symlink() and not path.exists():
         raise CheckpointError(f"{path} is a broken link, to {os.readlink(path)}.")
 
@@ -40,7 +43,7 @@ def _open(file: Path) -> Any:
 
 
 def _signature(file: Path) -> tuple[int, ...] | None:
-    """Returns what changes when a file is written, replaced or removed."""
+    """Returns what changes when a file is written or replaced, or None if it is out of reach."""
     try:
         status = file.stat()
     except OSError:
@@ -49,16 +52,20 @@ def _signature(file: Path) -> tuple[int, ...] | None:
 
 
 def _headers(file: Path, handle: Any) -> dict[str, Header]:
-    """Returns the header of each tensor in an open file, sorted by name."""
+    """Returns the header of each tensor in an open file, sorted by name.
+
+    Raises for a dtype that torch lacks, and for an absurd shape.
+    """
     headers = {}
-    from_end = 0
+    from_end = 0  # The bytes that follow a tensor, so the loop starts with the file's last.
     for name in reversed(handle.offset_keys()):
         view = handle.get_slice(name)
         record = named(view.get_dtype(), "safetensors")
         shape = view.get_shape()
         if record is None or record.name not in TORCH_DTYPES:
             raise CheckpointError(f"{name} in {file} is {view.get_dtype()}, which torch lacks.")
-        if len(shape) > 64 or math.prod(filter(None, shape)) >= 2**48:
+        nonzero_sizes = filter(None, shape)  # A size of 0 would hide the others.
+        if len(shape) > _MAX_RANK or math.prod(nonzero_sizes) >= _ABSURD_NUMEL:
             raise CheckpointError(f"{name} in {file} has the absurd shape {shape!r:.80}.")
         dtype = TORCH_DTYPES[record.name]
         if dtype == FP4_PAIRS and shape:
@@ -78,7 +85,7 @@ def _read_pairs(header: Header) -> Tensor:
 
 
 def _read_index(index: Path) -> dict[str, Path]:
-    """Returns the shard of each tensor."""
+    """Returns the shard of each tensor. Raises if the index is damaged or a shard is missing."""
     with errors_about("The index is damaged"):
         weight_map = read_json(index).get("weight_map") or {}
     files = weight_map.values() if isinstance(weight_map, dict) else ()
@@ -121,7 +128,7 @@ def _index_or_shards(folder: Path) -> list[Path]:
 
 def _check_series(files: list[Path]) -> None:
     """Raises if files named like model-00001-of-00003 are fewer than their names say."""
-    counts: Counter[tuple[str, int]] = Counter()
+    counts: Counter[tuple[str, int]] = Counter()  # The files found, by their stem and total.
     for file in files:
         if match := re.fullmatch(r"(?P<stem>.*)-\d+-of-(?P<total>\d{1,9})\.safetensors", file.name):
             counts[match["stem"], int(match["total"])] += 1
@@ -131,7 +138,10 @@ def _check_series(files: list[Path]) -> None:
 
 
 def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
-    """Returns the shards, and where the index, if there is one, puts each tensor."""
+    """Returns the shards, and where the index, if there is one, puts each tensor.
+
+    Raises if a shard is missing, or if the folder is being replaced.
+    """
     check_link(path)
     if not path.exists():
         raise CheckpointError(f"There is no file or folder {path}.")
@@ -145,7 +155,8 @@ def _files(path: Path) -> tuple[list[Path], dict[str, Path]]:
         check_link(file)
     if not files or not all(file.is_file() for file in files):
         raise CheckpointError(f"{path} holds no .safetensors file. Pickled weights are not read.")
-    if files[0].suffix == ".json":
+    is_index = files[0].suffix == ".json"
+    if is_index:
         weight_map = _read_index(files[0])
         return sorted(set(weight_map.values())), weight_map
     if path.is_dir():
@@ -162,6 +173,7 @@ class Shards:
     """The headers of a checkpoint's files. It reads a tensor when asked, from any thread."""
 
     def __init__(self, path: Path) -> None:
+        """Reads every file's header. Raises if a tensor is stored twice or is missing."""
         self.files, weight_map = _files(path)
         self.headers: dict[str, Header] = {}
         self.metadata: dict[str, str] = {}
@@ -171,7 +183,10 @@ class Shards:
             self.metadata |= handle.metadata() or {}
             for name, header in _headers(file, handle).items():
                 is_listed_here = weight_map.get(name, file) == file
-                if is_listed_here and self.headers.setdefault(name, header) != header:
+                if not is_listed_here:  # The index puts it in another file.
+                    continue
+                first_header = self.headers.setdefault(name, header)
+                if first_header != header:
                     raise CheckpointError(
                         f"{name} is in both {self.headers[name].file} and {file}."
                     )
@@ -187,7 +202,10 @@ class Shards:
             raise CheckpointError(f"{file} has changed since it was opened. Open it again.")
 
     def read(self, name: str) -> Tensor:
-        """Returns a copy. The file is not mapped: a mapped file that shrinks kills the process."""
+        """Returns a copy. The file is not mapped: a mapped file that shrinks kills the process.
+
+        Raises if the file has changed since it was opened, even in the course of this read.
+        """
         file = self.headers[name].file
         with self._lock:
             self.check_unchanged(file)

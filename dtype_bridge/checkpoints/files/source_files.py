@@ -49,9 +49,10 @@ def located(
         return path / subfolder
     name = source.strip().removeprefix("https://huggingface.co/").rstrip("/")
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".safetensors")
-    if path.exists() or not is_name or Path(name.partition("/")[0]).exists():
+    owner = name.partition("/")[0]  # If a folder here has this name, a path below it was meant.
+    if path.exists() or not is_name or Path(owner).exists():
         return path / subfolder
-    require("huggingface_hub", "huggingface_hub")
+    require("huggingface_hub", "huggingface_hub")  # Here, so that its error is not rewrapped below.
     try:
         return _downloaded(name, subfolder, variant, **hub_options) / subfolder
     except Exception as error:  # The hub's errors have no class in common.
@@ -70,7 +71,7 @@ def is_pipeline_folder(path: Path) -> bool:
 
 
 def sole_part(path: Path) -> str | None:
-    """Returns the name of the denoiser of an early pipeline, which has no subfolders."""
+    """Returns the denoiser's name if this is an early pipeline with no subfolders, or else None."""
     if not is_pipeline_folder(path) or _model_folders(path):
         return None
     index = read_json(path / "model_index.json")
@@ -91,7 +92,10 @@ def parts_of(path: Path, parts: pipelines.PartNames = None) -> list[str]:
 
 
 def converted_parts(path: Path) -> list[str]:
-    """Returns the parts of a pipeline that we wrote, and its denoisers whoever wrote them."""
+    """Returns the parts of a pipeline that we wrote, and its denoisers whoever wrote them.
+
+    The denoisers come first. For a model that is no pipeline, it returns [""].
+    """
     folders = _model_folders(path) if is_pipeline_folder(path) else []
     ours = [name for name in folders if (path / name / NOTES).exists()]
     denoisers = [name for name in folders if pipelines.DENOISER.fullmatch(name)]
@@ -100,11 +104,12 @@ def converted_parts(path: Path) -> list[str]:
 
 
 def variant_of(pipeline: Path) -> str | None:
-    """Returns the variant, such as "fp16", of a part that has no other weights."""
+    """Returns the variant, such as "fp16", of a part that has no other weights, or None."""
     for name in _model_folders(pipeline):
         matches = [_WEIGHTS_FILE.fullmatch(file.name) for file in (pipeline / name).iterdir()]
         variants = {match["variant"] for match in matches if match}
-        if variants and None not in variants:
+        has_plain_weights = None in variants
+        if variants and not has_plain_weights:
             return min(variants)
     return None
 
@@ -119,11 +124,15 @@ def weights_of_variant(folder: Path, variant: str | None) -> Path:
 
 
 def fetch_notes(folder: Path) -> None:
-    """Adds our own file to a folder of the hub's cache, where a library has put only its files."""
+    """Adds our own file to a folder of the hub's cache, where a library has put only its files.
+
+    It does nothing for any other folder, and only warns if the download fails.
+    """
     snapshots = next((above for above in folder.parents if above.name == "snapshots"), None)
     if snapshots is None or not snapshots.parent.name.startswith("models--"):
         return
     hub = require("huggingface_hub", "huggingface_hub")
+    # The folder is <cache>/models--<owner>--<model>/snapshots/<commit>/<subfolder>.
     commit, *subfolder = folder.relative_to(snapshots).parts
     name = snapshots.parent.name.removeprefix("models--").replace("--", "/")
     where = {
@@ -136,7 +145,7 @@ def fetch_notes(folder: Path) -> None:
     try:
         hub.hf_hub_download(name, **where)
     except hub.errors.RemoteEntryNotFoundError:
-        pass
+        pass  # Only a model that we wrote has the file.
     except Exception as error:  # The hub's errors have no class in common.
         warnings.warn(
             f"{NOTES} of {name} could not be fetched, so any `compute` is not applied, and global "

@@ -20,8 +20,10 @@ def _header(file: Path, outline: Mapping[str, Tensor]) -> dict[str, Any]:
     """Returns the file's header. The widest elements come first, so every tensor is aligned."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name, like in sorted(outline.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        if like.layout != torch.strided or name in header:
+    for name in sorted(outline, key=lambda name: (-outline[name].itemsize, name)):
+        like = outline[name]
+        is_reserved_name = name in header  # Only "__metadata__" can be.
+        if like.layout != torch.strided or is_reserved_name:
             raise CheckpointError(f"{file.name} could not be written: it cannot hold {name}.")
         with errors_about(f"{file.name} could not be written: {name}"):
             dtype = library_type(like.dtype, "safetensors")
@@ -52,6 +54,7 @@ def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str
     text = json.dumps(header, separators=(",", ":")).encode()
     padding = -len(text) % _WORD
     text += b" " * padding
+    data_start = _WORD + len(text)
 
     with _naming_failures(file), file.open("wb") as stream:
 
@@ -62,7 +65,8 @@ def writing(file: Path, outline: Mapping[str, Tensor]) -> Iterator[Callable[[str
             if values.numel():
                 # Not reshape, which may leave a single element with a stride other than 1.
                 run = values.as_strided([values.numel()], [1])
-                stream.seek(_WORD + len(text) + header[name]["data_offsets"][0])
+                start, _end = header[name]["data_offsets"]
+                stream.seek(data_start + start)
                 stream.write(run.view(torch.uint8).numpy().data)
 
         stream.write(len(text).to_bytes(_WORD, "little") + text)

@@ -111,7 +111,10 @@ def _write_shard(
 
 
 def _write_notes(draft: Path, shards: list[_WrittenShard], notes: Mapping[str, object]) -> None:
-    """Writes our own file, with the global scales that change when stored as reciprocals."""
+    """Writes our own file, with the global scales that change when stored as reciprocals.
+
+    It warns if vLLM would fuse layers whose global scales differ.
+    """
     global_scales = dict(sorted(pair for shard in shards for pair in shard.global_scales.items()))
     exact_scales = {}
     for name, value in global_scales.items():
@@ -153,7 +156,7 @@ def _check_reads_back(draft: Path, tensors: Sequence[PendingTensor]) -> None:
 
 
 def _users_config(folder: Path) -> dict[str, Any]:
-    """Returns the config that is in the folder, without its quantization block."""
+    """Returns the folder's config without its quantization block, or {} if it has none."""
     with errors_about("The config.json that is there has to be kept"):
         file = folder / "config.json"
         return without_block(read_json(file)) if file.exists() else {}
@@ -167,7 +170,11 @@ def write(
     add_files: Callable[[Path], None],
     notes: Mapping[str, object],
 ) -> None:
-    """Writes a checkpoint. With no `config`, the one in the folder is kept."""
+    """Writes a checkpoint. With no `config`, the one in the folder is kept.
+
+    Each rank writes its share of the shards into a draft. The first rank then adds the config, our
+    `notes` and whatever `add_files` puts there, and moves the draft into place.
+    """
     stem = DIFFUSERS_STEM if is_diffusers(config or {}) else TRANSFORMERS_STEM
     shards = _shards(tensors, output.shard_bytes, stem)
     with (
@@ -184,7 +191,7 @@ def write(
             return stack.enter_context(drafting(output.folder, output.overwrite))
 
         ranks.check_same_job((output.job, output.folder.resolve(), list(shards)))
-        draft = ranks.gather(start)[0]
+        draft = ranks.gather(start)[0]  # Every rank gets the leader's draft.
         assert draft is not None
         model_folder = draft / output.subfolder
         model_folder.mkdir(exist_ok=True)
@@ -211,4 +218,4 @@ def write(
             _check_reads_back(model_folder, tensors)
             stack.close()  # This puts the draft in place.
 
-        ranks.gather(finish)
+        ranks.gather(finish)  # The others wait for the leader, and fail if it fails.

@@ -27,6 +27,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def _peft_model(model: nn.Module) -> Any:
+    """Returns the model without torch.compile's wrapper, typed for peft's own attributes."""
     return uncompiled(model)
 
 
@@ -35,16 +36,23 @@ def folder_of(folder: Path, name: str) -> Path:
 
 
 def note(active: dict[str, bool]) -> dict[str, dict[str, bool]]:
-    """Returns the entry of the checkpoint's notes that says whether each adapter is active."""
+    """Returns the entry of the checkpoint's notes that says whether each adapter is active.
+
+    Without adapters it returns {}.
+    """
     return {"adapters": active} if active else {}
 
 
 def listed(folder: Path) -> dict[str, bool]:
-    """Returns what `note` recorded there, without any adapter that has gone since."""
+    """Returns whether each adapter is active, by our notes, without any that has gone since.
+
+    It returns {} if the notes are missing or damaged.
+    """
     try:
         active = dict(read_json(folder / NOTES)["adapters"])
     except (OSError, KeyError, TypeError, ValueError):
         return {}
+    # The default adapter lies in the folder itself, and any other in a subfolder of its name.
     names = {"default", *[path.name for path in folder.iterdir() if not path.is_symlink()]}
     return {
         name: bool(is_active)
@@ -54,7 +62,7 @@ def listed(folder: Path) -> dict[str, bool]:
 
 
 def stored_in(folder: Path) -> dict[str, bool]:
-    """Returns whether each adapter is active, with one that the user put beside the shards."""
+    """Returns whether each adapter is active: those `listed`, and one that the user put there."""
     default = {"default": True} if (folder / CONFIG).exists() else {}
     return default | listed(folder)
 
@@ -78,7 +86,10 @@ def _is_rescaled(layer: Any) -> bool:
 
 
 def of_model(model: nn.Module) -> dict[str, bool]:
-    """Returns whether each of a model's adapters is active."""
+    """Returns whether each of a model's adapters is active.
+
+    Raises if one is merged, disabled or rescaled, which peft's files cannot record.
+    """
     peft_model = _peft_model(model)
     layers = [module for module in peft_model.modules() if hasattr(module, "adapter_layer_names")]
     if any(getattr(layer, "merged_adapters", None) for layer in layers):
@@ -111,7 +122,7 @@ def _already_initialized(config: Any) -> Any:
 
 
 def _dequantize_targets(model: nn.Module, config: Any) -> None:
-    """Dequantizes the weights that an adapter names in target_parameters.
+    """Dequantizes the weights that an adapter names in target_parameters, with a warning.
 
     peft adds such an adapter to the parameter itself, and so would pass over quantized ones.
     """
@@ -131,7 +142,7 @@ def attached(model: nn.Module, folder: Path) -> Any:
     active = [name for name, is_active in stored.items() if is_active]
     inactive = [name for name, is_active in stored.items() if not is_active]
     peft_model = None
-    for name in active + inactive:
+    for name in active + inactive:  # peft makes the first that it loads the active one.
         config = peft.PeftConfig.from_pretrained(folder_of(folder, name))
         if name in saved_with_base:
             config = _already_initialized(config)
@@ -183,6 +194,7 @@ def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str
     `readers` has each module's own tensors, whole and with their values.
     """
     peft_model = _peft_model(model)
+    # For each tensor of the model, a function that returns its whole values.
     read_by_id = {
         id(tensor): functools.partial(reader.__getitem__, key)
         for module, reader in readers.items()
@@ -204,6 +216,7 @@ def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str
             read = read_by_id.get(id(tensor), tensor.detach)
             copies[key] = read().cpu().contiguous().clone()
         safetensors.torch.save_file(copies, folder / WEIGHTS, {"format": "pt"})
+        # The weights get the usual permissions, as the config did, whichever safetensors chose.
         (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
 
 
@@ -212,7 +225,10 @@ def _shapes(tensors: dict[str, Value]) -> dict[str, tuple[int, ...]]:
 
 
 def read(model: nn.Module, folder: Path) -> dict[str, dict[str, Value]] | None:
-    """Returns each adapter's tensors, or None if they have no files, as in version 1."""
+    """Returns each adapter's tensors, or None if they have no files, as in version 1.
+
+    Raises if a file's names or shapes are not those of the model's adapter.
+    """
     peft_model = _peft_model(model)
     files = {name: folder_of(folder, name) / WEIGHTS for name in peft_model.peft_config}
     if not any(file.exists() for file in files.values()):

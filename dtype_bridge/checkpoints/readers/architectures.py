@@ -36,7 +36,10 @@ def stated_dtype(config: Mapping[str, Any]) -> object:
 
 
 def _own_class(config: Mapping[str, Any], name: str, folder: Path) -> Any:
-    """Returns the class of this name from the model's own code, if its config names one."""
+    """Imports and returns the class of this name from the model's own code in `folder`.
+
+    Returns None if the config's auto_map names no such class.
+    """
     auto_map = config.get("auto_map")
     references = auto_map.values() if isinstance(auto_map, dict) else ()
     for reference in references:
@@ -47,7 +50,10 @@ def _own_class(config: Mapping[str, Any], name: str, folder: Path) -> Any:
 
 
 def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -> Any:
-    """Returns the library's class for a config. Only the code of a `trusted_folder` is ever run."""
+    """Returns the library's class for a config. Only the code of a `trusted_folder` is ever run.
+
+    Raises if the config names no class, or if the library lacks it.
+    """
     library = library_of(config)
     architectures = config.get("architectures")
     name = config.get("_class_name")
@@ -62,7 +68,7 @@ def model_class(config: Mapping[str, Any], trusted_folder: Path | None = None) -
     cls = cls or getattr(module, name, None)
     if cls is None and config.get("model_type") in getattr(module, "CONFIG_MAPPING", ()):
         names = hf.class_names_for(config["model_type"])  # The class may have been renamed.
-        task = name.rpartition("For")[2]
+        task = name.rpartition("For")[2]  # Such as "CausalLM".
         same_task = [other for other in names if other.endswith(f"For{task}")]
         cls = getattr(module, same_task[0]) if same_task else None
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
@@ -102,6 +108,7 @@ def _refuse_unused(unused: Collection[str], library: str) -> None:
 
 
 def _diffusers_model(cls: Any, config: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """Builds the model with meta parameters. Raises for a setting that diffusers does not use."""
     with _meta_parameters():
         model, unused = cls.from_config(config, return_unused_kwargs=True, **settings)
     _refuse_unused(unused.keys() & settings.keys(), "diffusers")
@@ -111,6 +118,7 @@ def _diffusers_model(cls: Any, config: Mapping[str, Any], settings: Mapping[str,
 def _transformers_model(
     cls: Any, config: Mapping[str, Any], settings: Mapping[str, Any], dtype: torch.dtype
 ) -> Any:
+    """Builds the model on the meta device. Raises for a setting that its config does not use."""
     with tempfile.TemporaryDirectory() as folder:
         # Only from a file does transformers read its own spelling of infinity.
         Path(folder, "config.json").write_text(json.dumps(config))
@@ -157,7 +165,7 @@ def blank_model(
     If it cannot be built, the error names the fields without which it could.
     """
     options = options or BuildOptions()
-    model_class(config, options.trusted_folder)
+    model_class(config, options.trusted_folder)  # A missing class raises its own error here.
     try:
         return _built(config, dtype, options)
     except ArgumentError:

@@ -47,8 +47,10 @@ def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedT
     first = experts[0][0]
     has_gate = len(experts[0]) > 1
     has_2d_blocks = len(first.scheme.block) == 2
-    if has_gate and has_2d_blocks and first.shape[0] % extents_of(first)[0]:
-        # The gate ends in the middle of a block.
+    gate_ends_inside_block = (
+        has_gate and has_2d_blocks and first.shape[0] % extents_of(first)[0] != 0
+    )
+    if gate_ends_inside_block:
         experts = [[with_row_scales(q) for q in parts] for parts in experts]
     has_tensor_scales = _tensor_scale(first) is not None and not first.data.is_meta
     if has_tensor_scales and not all(map(_share_tensor_scale, experts)):
@@ -57,13 +59,18 @@ def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedT
 
 
 def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> Value:
-    """Stacks each expert's [N, K] matrices, the gate's first. Codes and scales move unchanged."""
+    """Stacks each expert's [N, K] matrices, the gate's first. Codes and scales move unchanged.
+
+    The result is [E, N, K], or [E, K, N] if `transposed`. Experts that cannot be joined quantized
+    come as float32, with a warning. Raises if their shapes differ.
+    """
     matrices = [part for parts in experts for part in parts]
     if len({tuple(matrix.shape) for matrix in matrices}) > 1 or matrices[0].ndim != 2:
         raise CheckpointError(f"The experts of {name} are not matrices of one shape.")
     quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedTensor)]
-    if len(quantized) == len(matrices) and len({q.scheme for q in quantized}) == 1:
-        with contextlib.suppress(ArgumentError):
+    share_scheme = len(quantized) == len(matrices) and len({q.scheme for q in quantized}) == 1
+    if share_scheme:
+        with contextlib.suppress(ArgumentError):  # Codes that cannot be joined are dequantized.
             whole = _quantized_stack(typing.cast(Sequence[Sequence[QuantizedTensor]], experts))
             return whole.mT if transposed else whole
     if quantized and not quantized[0].data.is_meta:
@@ -75,16 +82,21 @@ def stacked(name: str, experts: Sequence[Sequence[Value]], transposed: bool) -> 
 
 
 def part_of(whole: Value, expert: int, part: int, parts: int, transposed: bool) -> Value:
-    """Returns one expert's gate, up or down matrix, as [N, K]."""
+    """Returns one expert's gate, up or down matrix, as [N, K].
+
+    Each expert's outputs are `parts` equal matrices, and `part` picks one. A `transposed` stack is
+    [E, K, N].
+    """
     if isinstance(whole, QuantizedTensor) and len(whole.scheme.block) == 2:
         out_axis = 2 if transposed else 1
         part_rows = whole.shape[out_axis] // parts
         if parts > 1 and part_rows % whole.scheme.block[0]:  # A block spans the gate and up.
             whole = with_row_scales(whole[expert : expert + 1])
-            expert = 0
+            expert = 0  # It is the only one left in `whole`.
     all_parts = whole[expert].mT if transposed else whole[expert]
     rows = all_parts.shape[0] // parts
     matrix = all_parts[part * rows : (part + 1) * rows]
     if isinstance(matrix, QuantizedTensor) and matrix.global_scale is not None:
+        # A stack may repeat the global scale for each row, and a stored matrix has just one.
         return matrix._with(global_scale=matrix.global_scale.reshape(-1)[0])
     return matrix

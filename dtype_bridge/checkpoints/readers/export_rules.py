@@ -36,13 +36,17 @@ class ExportPlan:
         by_class: bool,
         is_wrapped: bool,
     ) -> None:
-        """`by_class` is as in `targets.config_for`, and `is_wrapped` as in `adapt`."""
+        """Plans the export. No weight is read or made yet.
+
+        `by_class` lets the largest group target Linears by class and not by name. `is_wrapped` says
+        that peft or sentence-transformers will hold the model.
+        """
         writable = Writable(tensors, names)
         self.tensors: list[PendingTensor] = []
         self.quantization_config: dict[str, Any] | None = None
-        self.obstacle_notes = list(writable.notes())
-        self.notes = list(self.obstacle_notes)
-        self.serving_notes: list[str] = []
+        self.obstacle_notes = list(writable.notes())  # Why some tensors are dequantized.
+        self.notes = list(self.obstacle_notes)  # Those and every other plain warning.
+        self.serving_notes: list[str] = []  # Each becomes a ServingWarning.
         self.dequantized_names = writable.obstacles.keys()
         self.convolutions: dict[str, dict[str, Any]] = {}  # Their descriptions, for our notes.
         self.conv1d_names: list[str] = []
@@ -59,9 +63,11 @@ class ExportPlan:
             for part in self._split_experts(tensor, is_compressed):
                 self._add(part)
         if self._uses_gpt_oss_layout:
-            modules = {tensor.module_name for tensor in writable.tensors if tensor.like.ndim > 1}
-            modules -= {tensor.module_name for tensor in quantized}
-            self.quantization_config = gpt_oss.quantization_config(sorted(modules))
+            unquantized = {
+                tensor.module_name for tensor in writable.tensors if tensor.like.ndim > 1
+            }
+            unquantized -= {tensor.module_name for tensor in quantized}
+            self.quantization_config = gpt_oss.quantization_config(sorted(unquantized))
         elif is_compressed:
             self.quantization_config = targets.config_for(
                 self._matrices, names, self._unquantized_stacks, by_class
@@ -81,15 +87,20 @@ class ExportPlan:
     def _split_experts(
         self, tensor: ExportedTensor, is_compressed: bool
     ) -> Iterator[ExportedTensor]:
-        """Yields a stack as one Linear for each expert, where the family's loaders want that."""
+        """Yields a stack as one Linear for each expert, where the family's loaders want that.
+
+        Any other tensor is yielded as it is. `is_compressed` says that the folder is in the
+        compressed-tensors layout.
+        """
         layers = expert_layers(tensor, self._names)
-        name = tensor.memory_name
-        is_always_split = name and self._names and self._names.reverse_converter(name)
+        memory_name = tensor.memory_name
+        # transformers itself splits such a stack as it saves, quantized or not.
+        is_always_split = memory_name and self._names and self._names.reverse_converter(memory_name)
         if layers is None or not (is_compressed or is_always_split):
             yield tensor
             return
         kind = None if tensor.layer is None else kind_of(tensor.layer)
-        transposed = kind is not None and kind.in_axis == 1
+        transposed = kind is not None and kind.in_axis == 1  # The stack is [E, K, N].
         parts = len(layers)
         for part, layer in enumerate(layers):
             like = expert_stacks.part_of(tensor.like, 0, part, parts, transposed)
@@ -143,7 +154,8 @@ class ExportPlan:
         name = tensor.name
         group = tensor.group
         is_matrix = tensor.like.ndim == 2 and name.rpartition(".")[2] == "weight"
-        if group is None and tensor.like.ndim == 3 and (tensor.is_stack or is_expert(name)):
+        holds_experts = tensor.like.ndim == 3 and (tensor.is_stack or is_expert(name))
+        if group is None and holds_experts:
             for spelling in name, tensor.memory_name or name:
                 module = parent_of(spelling)
                 self._unquantized_stacks.add(vllm.pattern_for(vllm.experts_beside(module)))
@@ -202,7 +214,7 @@ class ExportPlan:
         by_gpu = vllm.causes(served)
         if vllm.is_served(self._config):
             self.serving_notes += vllm.notes_by_cause(by_gpu)
-        elif all(by_gpu.values()):
+        elif all(by_gpu.values()):  # vLLM may not serve it at all, so only a sure failure counts.
             self.notes += vllm.notes_by_cause(by_gpu)
 
     def add_kv_cache(self, scheme: object) -> None:

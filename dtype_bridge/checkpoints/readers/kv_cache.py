@@ -25,7 +25,10 @@ def _is_fp8(scheme: object) -> bool:
 
 
 def scheme_of(checkpoint: Checkpoint) -> object:
-    """Returns the `kv_cache_scheme` to write for a source, in compressed-tensors' spelling."""
+    """Returns the `kv_cache_scheme` to write for a source, in compressed-tensors' spelling.
+
+    Returns None if the source has none. Raises if another publisher's scheme is not FP8.
+    """
     config = checkpoint._quantization
     if config is None or not config.kv_cache:
         return None
@@ -58,9 +61,11 @@ def stored_names(
         return {}
     stored = {usual_name(name): name for name in checkpoint if name.endswith(CACHE_SCALES)}
     by_attention = {}
-    for module, (path, *_) in survey.aliases.items():
+    for module, aliases in survey.aliases.items():
         if not has_cache(module):
             continue
+        path = aliases[0]  # A module that the model holds twice goes by its first name.
+        # Each spelling is a name that the attention may have on disk.
         for spelling in names.spellings(joined(path, "k_scale")):
             if all(joined(spelling, key) in stored for key in CACHE_SCALES):
                 by_attention[path] = {key: stored[joined(spelling, key)] for key in CACHE_SCALES}
@@ -69,7 +74,10 @@ def stored_names(
 
 
 def read_scale(checkpoint: Checkpoint, name: str) -> Tensor:
-    """Returns a cache's stored scale in float32, with at least one axis."""
+    """Returns a cache's stored scale in float32, with at least one axis.
+
+    Raises unless it is positive and finite.
+    """
     scale = torch.atleast_1d(dequantized(checkpoint[name]).float())
     if not (scale.numel() and scale.isfinite().all() and scale.min() > 0):
         raise CheckpointError(f"{name} is not a positive and finite scale.")

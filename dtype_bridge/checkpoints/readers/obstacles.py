@@ -13,6 +13,7 @@ from dtype_bridge.models.layers.kinds import class_name, kind_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 
 TRANSFORMERS_CONVOLUTION = "a convolution, which transformers loads only unquantized"
+_MXFP4_BLOCK = 32
 
 
 def _is_gpt_oss_stack(tensor: ExportedTensor) -> bool:
@@ -51,8 +52,10 @@ def _obstacle_of_kind(tensor: ExportedTensor, group: ConfigGroup, names: DiskNam
         is_transformers = names is not None and hf.is_transformers_model(names.model)
         return "transformers loads convolutions only unquantized" if is_transformers else ""
     if isinstance(layer, nn.Embedding):
-        is_read = group.format == "pack-quantized" and len(group.weights.block) == 1
-        if not is_read or group.weights.zero_point:
+        is_packed_by_row_or_group = (
+            group.format == "pack-quantized" and len(group.weights.block) == 1
+        )
+        if not is_packed_by_row_or_group or group.weights.zero_point:
             return "loaders take an embedding only in symmetric integers, such as int8_row"
     elif layer is not None and not (isinstance(layer, nn.Linear) or tensor.is_conv1d):
         return f"compressed-tensors holds Linear layers, not a {class_name(layer)}"
@@ -68,7 +71,10 @@ def _in_features(tensor: ExportedTensor) -> int:
 
 
 def _experts_of(tensor: ExportedTensor) -> object:
-    """Returns what the experts of one layer have in common, or None for any other tensor."""
+    """Returns a key that the experts of one layer share, or None for any other tensor.
+
+    It is the module of a stack, and the name above the experts where each has its own matrices.
+    """
     if tensor.layer is not None:
         kind = kind_of(tensor.layer)
         return tensor.layer if kind is not None and kind.batch_dims else None
@@ -80,6 +86,7 @@ class Writable:
     """The tensors, with those that the layout cannot hold dequantized."""
 
     def __init__(self, tensors: Sequence[ExportedTensor], names: DiskNames | None) -> None:
+        """Raises if no tensor stays quantized, and the layout refused the scheme of any."""
         self.uses_gpt_oss_layout = any(map(_is_gpt_oss_mxfp4, tensors))
         self._names = names
         self._scheme_errors: list[str] = []
@@ -96,23 +103,29 @@ class Writable:
 
     def _obstacles(self, quantized: Sequence[ExportedTensor]) -> dict[str, str]:
         """Returns why each tensor that cannot be written quantized cannot, by its name."""
-        own = {tensor.name: self._obstacle(tensor) for tensor in quantized}
+        by_tensor = {tensor.name: self._obstacle(tensor) for tensor in quantized}
         # Every loader wants all the experts of a layer quantized, or none.
-        of_experts = {_experts_of(each): own[each.name] for each in quantized if own[each.name]}
-        of_experts.pop(None, None)
+        by_experts = {
+            _experts_of(each): by_tensor[each.name] for each in quantized if by_tensor[each.name]
+        }
+        by_experts.pop(None, None)  # The key of every tensor that is no expert's.
         obstacles = {}
         for tensor in quantized:
-            if obstacle := own[tensor.name] or of_experts.get(_experts_of(tensor)):
+            if obstacle := by_tensor[tensor.name] or by_experts.get(_experts_of(tensor)):
                 obstacles[tensor.name] = obstacle
         return obstacles
 
     def _obstacle(self, tensor: ExportedTensor) -> str:
-        """Returns why the layout cannot hold this quantized tensor, or "" if it can."""
+        """Returns why the layout cannot hold this quantized tensor, or "" if it can.
+
+        A scheme that the layout refuses is also recorded in `_scheme_errors`. Raises if the inputs
+        need a global scale that has not been calibrated.
+        """
         group = tensor.group
         name = tensor.name.removesuffix(".weight")
         assert group is not None
-        if self.uses_gpt_oss_layout:
-            fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % 32 == 0
+        if self.uses_gpt_oss_layout:  # Its stacks are [E, K, N], in blocks along K.
+            fits = _is_gpt_oss_mxfp4(tensor) and tensor.like.shape[1] % _MXFP4_BLOCK == 0
             return "" if fits else "gpt-oss's layout holds only MXFP4 experts"
         inputs = tensor.activations
         if inputs and inputs.global_scale and not (tensor.input_scale or tensor.is_convolution):

@@ -37,7 +37,8 @@ def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_
             dense[matrix.group] += _spellings(layer, matrix)
     for stem, layers in stacks.items():
         groups = set(layers.values())
-        if len(groups) == 1:
+        if len(groups) == 1:  # One pattern then covers all the experts.
+            # The dot is added and cut off again, as a renaming may match only up to a dot.
             memory_stem = names.renamed(f"{stem}.")[:-1] if names else stem
             spellings = dict.fromkeys([stem, memory_stem])
             experts[groups.pop()] += [rf"re:{re.escape(name)}\." for name in spellings]
@@ -50,17 +51,21 @@ def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_
 def _unquantized_layers(
     names: DiskNames | None, quantized: set[str], classes: tuple[type, ...]
 ) -> Iterator[str]:
-    """Yields the layers of these classes to ignore, with the tied heads that are not stored."""
+    """Yields the layers of these classes to ignore, with the tied heads that are not stored.
+
+    Each comes under its name in the model and its name on disk. With no model, it yields a pattern
+    for each usual name of a head that is not quantized.
+    """
     if names is None:
         for head in _HEADS:
             if not any(name.endswith(head) for name in quantized):
                 yield f"re:.*{re.escape(head)}$"
         return
     for path, module in names.model.named_modules(remove_duplicate=False):
-        name = names.bare(path)
-        if isinstance(module, classes) and name not in quantized:
-            yield name
-            yield names.on_disk(f"{name}.weight").removesuffix(".weight")
+        memory_name = names.bare(path)
+        if isinstance(module, classes) and memory_name not in quantized:
+            yield memory_name
+            yield names.on_disk(f"{memory_name}.weight").removesuffix(".weight")
 
 
 def _rotated_by_size(matrices: Mapping[str, Matrix]) -> dict[int, list[str]]:
@@ -85,6 +90,7 @@ def config_for(
     dense, experts = _targets(matrices, names)
     embeddings = sorted(layer for layer, matrix in matrices.items() if matrix.is_embedding)
     quantized = {matrix.memory_name for matrix in matrices.values() if matrix.group}
+    # The layers under None are the unquantized ones.
     ignored = {*dense.pop(None, []), *experts.pop(None, []), *unquantized_stacks}
     targeted_classes = (nn.Linear, nn.Embedding) if embeddings else (nn.Linear,)
     ignored.update(_unquantized_layers(names, quantized, targeted_classes))

@@ -67,7 +67,7 @@ def _fetch_in_shape(stored_name: str, shape: tuple[int, ...], fetch: Fetch) -> V
 def _stacked_source(target: ModelTensor, stored_names: dict[tuple[int, int], str]) -> TensorSource:
     """Returns the source of a stack of experts. `stored_names` is by expert and part."""
     kind = kind_of(target.module)
-    is_transposed = kind is not None and kind.in_axis == 1
+    is_transposed = kind is not None and kind.in_axis == 1  # The stack is [E, K, N].
     experts = range(target.current.shape[0])
     parts = range(2 if target.attribute == "gate_up_proj" else 1)
     expected = [(expert, part) for expert in experts for part in parts]
@@ -104,6 +104,7 @@ class _SourceMatcher:
     ) -> None:
         self.names = names
         self.checkpoint = checkpoint
+        # Each target goes by its full name, and if that is free, by its name without wrappers.
         self.targets: dict[str, ModelTensor] = {}
         for target in targets:
             self.targets.setdefault(composed(target.name), target)
@@ -116,7 +117,11 @@ class _SourceMatcher:
         self.rearrangements: dict[str, dict[str, Destination]] = defaultdict(dict)
 
     def target_named(self, name: str) -> ModelTensor | None:
-        """Looks a name up with and without the prefix that a head gives its base model."""
+        """Returns the model's tensor of this name, or None.
+
+        It also tries the name with and without the prefix that a head gives its base model, without
+        a multimodal model's `language_model`, and as diffusers' newer attention has it.
+        """
         prefix = f"{self.names.prefix}."
         text_only = name.replace("model.language_model.", "model.").removeprefix("language_model.")
         for spelling in (
@@ -139,15 +144,20 @@ class _SourceMatcher:
             target = self.target_named(f"{match['stem']}.{stack_name}")
             if target is None or len(target.current.shape) != 3:
                 continue
+            # Where the gate's and up's rows are interleaved, the matrices cannot be joined so.
             if getattr(target.module, "is_concatenated", True):
                 self.expert_names[target.name][int(match["expert"]), part] = stored_name
                 return True
         return False
 
     def add(self, stored_name: str, name: str, is_memory_name: bool) -> None:
-        """Records a stored tensor. `name` is what it is called after the user's `rename`."""
-        destination = self.names.in_memory(name)
-        same_named = self.target_named(name)
+        """Records a stored tensor as an expert's matrix, a rearrangement's input or a source.
+
+        It is passed over if the model has no place for it. `name` is what it is called after the
+        user's `rename`. `is_memory_name` says that transformers' renamings do not apply to it.
+        """
+        destination = self.names.in_memory(name)  # Where transformers' own loader would put it.
+        same_named = self.target_named(name)  # The target that it is with no renaming, if any.
         if not is_memory_name and same_named is None and self._add_expert(stored_name, name):
             return
         target = None if is_memory_name else self.target_named(destination.name)
@@ -157,7 +167,7 @@ class _SourceMatcher:
             target = same_named or self.target_named(self.names.bare(name))
         elif hf.only_transposes(destination.converter) and len(target.current.shape) == 3:
             assemble = functools.partial(_fetch_in_shape, stored_name, tuple(target.current.shape))
-        elif destination.converter is not None:
+        elif destination.converter is not None:  # transformers joins, splits or permutes it.
             self.rearrangements[destination.name][stored_name] = destination
             return
         if target is None:
@@ -167,7 +177,10 @@ class _SourceMatcher:
             self.sources[target.name] = TensorSource([stored_name], assemble)
 
     def _rearrange(self, key: str, stored_names: list[str], fetch: Fetch) -> dict[str, Tensor]:
-        """Runs transformers' own operations, which take only unquantized tensors."""
+        """Runs transformers' own operations, and returns their outputs by name.
+
+        They take only unquantized tensors, so any others are dequantized, with a warning.
+        """
         destinations = self.rearrangements[key]
         inputs = []
         for stored_name in stored_names:

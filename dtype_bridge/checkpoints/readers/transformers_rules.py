@@ -23,7 +23,10 @@ REFUSAL = "use dtype_bridge.checkpoints.from_pretrained"
 
 
 def _misread_experts(groups: Collection[ConfigGroup]) -> str | None:
-    """Returns which experts transformers gets wrong as it stacks them, given all their groups."""
+    """Returns words for the experts that transformers gets wrong as it stacks them, or None.
+
+    `groups` are those of all the quantized experts.
+    """
     if len(groups) > 1:
         return "experts in several schemes"
     for group in groups:
@@ -38,10 +41,12 @@ def _misread_experts(groups: Collection[ConfigGroup]) -> str | None:
 
 def cannot_stack(names: DiskNames, weights: Iterable[tuple[str, nn.Module]]) -> bool:
     """Returns whether these quantized weights include experts that transformers cannot join."""
+    # transformers goes by its own names, which lack the splitting that is done only for vLLM.
     own_names = DiskNames(names.model) if names.splits_experts else names
     for name, layer in set(weights):
         kind = kind_of(layer)
-        if kind is not None and kind.batch_dims and own_names.expert_layers(name, layer) is None:
+        is_stack = kind is not None and kind.batch_dims > 0
+        if is_stack and own_names.expert_layers(name, layer) is None:
             return True
     return False
 
@@ -63,7 +68,10 @@ def misread(
 
 
 def _initializer_needs_packed_weights(matrices: Mapping[str, Matrix], config: Block) -> bool:
-    """Returns whether transformers would look for a `weight` that a packed layer lacks."""
+    """Returns whether transformers would look for a `weight` that a packed layer lacks.
+
+    To find out, it runs the initializer on a blank model from which those weights are removed.
+    """
     if any(matrix.is_embedding for matrix in matrices.values()):
         return True
     packed = [each for each in matrices.values() if each.group and "pack" in each.group.format]
@@ -104,11 +112,11 @@ def _need_to_dequantize(matrices: Mapping[str, Matrix], config: Block, is_wrappe
     has_encoder = config.get("is_encoder_decoder") or "ConditionalGeneration" in architecture
     if is_wrapped or has_encoder or (architecture and not has_head):
         return _Need.ALWAYS
-    # In that hook, it makes these bfloat16 whatever the model's dtype.
-    dense = _dense_groups(matrices)
-    has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
     if _initializer_needs_packed_weights(matrices, config):
         return _Need.ALWAYS
+    # In that hook, weights with 8-bit scales become bfloat16 whatever the model's dtype.
+    dense = _dense_groups(matrices)
+    has_8_bit_scales = any(format_of(group.weights.scale).bits == 8 for group in dense)
     if has_8_bit_scales and stated_dtype(config) in ("float32", "float16"):
         return _Need.FOR_SOME_USES
     return _Need.FOR_SOME_USES if architecture and not is_causal(config) else _Need.NO
@@ -123,11 +131,13 @@ def adapt(
 ) -> Iterator[str]:
     """Has transformers load the folder rightly or refuse it, and yields a note if it may not load.
 
-    `is_wrapped` says that peft or sentence-transformers will hold the model.
+    It changes `quantization_config` in place, as it is iterated. `misread_part` is what `misread`
+    returned. `is_wrapped` says that peft or sentence-transformers will hold the model.
     """
     dense = _dense_groups(matrices)
     need = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
-    if need is not _Need.NO and len(dense) == 1:
+    has_one_scheme = len(dense) == 1
+    if need is not _Need.NO and has_one_scheme:
         quantization_config["dequantize"] = True
     elif need is _Need.ALWAYS and dense:
         misread_part = "this model in several schemes"

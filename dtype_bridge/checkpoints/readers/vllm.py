@@ -41,7 +41,8 @@ def experts_beside(module: str) -> str:
 
 
 def pattern_for(module: str) -> str:
-    """Matches a module and all below it, under whichever prefix vLLM gives the layers."""
+    """Returns the config's regex for a module and all below it, under any prefix of vLLM's."""
+    # The tail starts at the first numbered part, such as "layers.3.".
     tail = re.sub(r"^.*?(?=\b\w+\.\d+\.)", "", module)
     return rf"re:(.*\.)?{re.escape(tail)}(\.|$)"
 
@@ -55,7 +56,7 @@ class Served(NamedTuple):
     global_scales: Mapping[str, float] = {}  # By layer, where they are known.
 
     def setting(self, key: str) -> int | None:
-        """Returns a size of the language model."""
+        """Returns a size of the language model, or None unless the config has a positive one."""
         text_config = self.config.get("text_config")
         holder = text_config if isinstance(text_config, Mapping) else self.config
         value = holder.get(key)
@@ -86,11 +87,12 @@ def _fusing_failures(served: Served) -> Iterator[str]:
     matrices = served.matrices
     for parts in fused_sets(matrices).values():
         fuses = f"fuses {' and '.join(parts)}"
-        group, *others = [matrices[name].group for name in parts]
-        if any(other != group for other in others):
+        first_group, *other_groups = [matrices[name].group for name in parts]
+        if any(other != first_group for other in other_groups):
             yield f"{fuses}, so it needs one scheme for them, or none."
-        elif group is not None and len(group.weights.block) == 2:
-            height = group.weights.block[0]
+        elif first_group is not None and len(first_group.weights.block) == 2:
+            height = first_group.weights.block[0]
+            # Only the last part may end inside a block, as no other follows it.
             if any(matrices[name].out_features % height for name in parts[:-1]):
                 yield f"{fuses}, so it needs whole blocks of {height} rows."
     groups_of_experts = defaultdict(set)
@@ -128,11 +130,13 @@ def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
         leaf = layer.rpartition(".")[2]
         is_expert = bool(ONE_EXPERT.fullmatch(layer))
         ranks = min(tensor_parallel, kv_heads) if leaf in _KEYS_AND_VALUES else tensor_parallel
+        has_blocks_along_inputs = bool(block) and block[-1] > 0  # -1 is a whole row.
+        # Each rank's share of `size` has to be a multiple of `step`.
         if is_expert and is_w4a8_fp8(group):
             size = matrix.in_features
             step = _W4A8_EXPERTS_STEP
             ranks = ranks if leaf in _CUT_BY_INPUTS else 1
-        elif ranks > 1 and leaf in _CUT_BY_INPUTS and block and block[-1] > 0:
+        elif ranks > 1 and leaf in _CUT_BY_INPUTS and has_blocks_along_inputs:
             size = matrix.in_features
             step = block[-1]
         elif ranks > 1 and leaf in _CUT_BY_OUTPUTS and len(block) == 2:
@@ -150,8 +154,11 @@ def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
 def causes(
     served: Served, gpus: Sequence[Gpu] = (), tensor_parallel: int = 1
 ) -> dict[str, str | None]:
-    """Returns why vLLM would refuse or misread it, or None, for the usual GPUs and for `gpus`."""
-    everywhere = [
+    """Returns why vLLM would refuse or misread the checkpoint, or None, by each GPU's name.
+
+    It covers the usual GPUs and `gpus`, and gives only the first cause for each.
+    """
+    on_every_gpu = [
         *_fusing_failures(served),
         *scale_failures(served.global_scales),
         *_rotation_failures(served, tensor_parallel),
@@ -168,7 +175,7 @@ def causes(
             Use(group, is_expert, hidden_size, is_float16, gpu.capability)
             for group, is_expert in kinds
         ]
-        failures = [*filter(None, map(failure_of, uses)), *everywhere]
+        failures = [*filter(None, map(failure_of, uses)), *on_every_gpu]
         by_gpu[gpu.name] = f"{VLLM} {failures[0]}" if failures else None
     return by_gpu
 

@@ -14,6 +14,8 @@ _HOPPER = range(900, 1000)
 _BLACKWELL = range(1000, 10_000)
 _RTX_BLACKWELL = range(1200, 10_000)
 _FP8_BLOCK = 128, 128
+_W4A8_GROUP = (128,)
+_MARLIN_HIDDEN_STEP = 128  # Marlin takes experts only if the hidden size is a multiple of this.
 _INTEGER_EXPERTS = "Use int4_group, or int8 in groups (--to int8_row --group-size 64)."
 _ANYWHERE = "Use fp8_row with fp8_row inputs, or nvfp4."
 
@@ -65,7 +67,7 @@ def _dense_remedy(group: ConfigGroup) -> str | None:
         weights_fit = len(weights.block) == 1 and inputs.name == "int8_row"
     else:
         weights_fit = by_tensor_or_row
-    input_block = () if group.static else (-1,)
+    input_block = () if group.static else (-1,)  # One static scale, or a dynamic one for each row.
     inputs_fit = inputs.block == input_block and format_of(inputs.element).name in ("int8", "uint8")
     if weights_fit and inputs_fit and not weights.zero_point:
         return None
@@ -73,12 +75,17 @@ def _dense_remedy(group: ConfigGroup) -> str | None:
 
 
 def _experts_remedy(group: ConfigGroup) -> str | None:
-    """Does what `_dense_remedy` does for experts, for which vLLM has fewer kernels."""
+    """Returns what to change so that vLLM loads a group of experts, or None if it does already.
+
+    vLLM has fewer kernels for experts than for dense layers.
+    """
     weights = group.weights
     inputs = group.activations
     element = format_of(weights.element)
     is_plain_fp8 = element.is_fp8 and format_of(weights.scale).bits == 32
-    if is_plain_fp8 and (inputs is None or (inputs.block == ()) != (weights.block == ())):
+    # The weights and the inputs must both have one scale for the whole tensor, or neither.
+    inputs_match = inputs is not None and (inputs.block == ()) == (weights.block == ())
+    if is_plain_fp8 and not inputs_match:
         return "Use fp8_row with fp8_row inputs, or int4_group with unquantized ones."
     if element.kind == "int" and inputs is not None and (group.static or element.bits < 8):
         return "Use int4_group with unquantized inputs, or fp8_row with fp8_row inputs."
@@ -91,10 +98,10 @@ def _not_loaded(use: Use) -> str | None:
     """Returns the failure if vLLM has no method for this pair of schemes."""
     if is_w4a8_fp8(use.group):
         has_kernel = use.is_expert or use.capability in _HOPPER
-        remedy = None if has_kernel and use.group.weights.block == (128,) else _ANYWHERE
+        remedy = None if has_kernel and use.group.weights.block == _W4A8_GROUP else _ANYWHERE
     else:
         remedy = _experts_remedy(use.group) if use.is_expert else _dense_remedy(use.group)
-    return remedy and f"does not load {use}. {remedy}"
+    return None if remedy is None else f"does not load {use}. {remedy}"
 
 
 def _other_fp8_blocks(use: Use) -> str | None:
@@ -115,7 +122,7 @@ def _integer_experts(use: Use) -> str | None:
     if not use.is_expert or element.kind != "int" or use.group.activations is not None:
         return None
     prefers_humming = use.capability in _HOPPER and not weights.zero_point
-    gets_marlin = use.hidden_size % 128 == 0 and not prefers_humming
+    gets_marlin = use.hidden_size % _MARLIN_HIDDEN_STEP == 0 and not prefers_humming
     is_by_row = weights.block == (-1,)
     if (weights.zero_point and element.bits == 8) or (is_by_row and not gets_marlin):
         return f"does not start {use}. {_INTEGER_EXPERTS}"
@@ -138,8 +145,8 @@ def _mx_inputs(use: Use) -> str | None:
     inputs = use.group.activations
     if name == "mxfp8" and inputs is None:
         keeps_inputs = use.is_expert and use.capability in _RTX_BLACKWELL
-        is_quantized = use.capability in _BLACKWELL and not keeps_inputs
-        return f"quantizes the inputs of {use}. {_ANYWHERE}" if is_quantized else None
+        quantizes_inputs = use.capability in _BLACKWELL and not keeps_inputs
+        return f"quantizes the inputs of {use}. {_ANYWHERE}" if quantizes_inputs else None
     if name != "mxfp4" or use.is_expert:
         return None
     has_blocked_fp8_inputs = inputs and format_of(inputs.element).is_fp8 and inputs.block
