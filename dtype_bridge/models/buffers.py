@@ -17,7 +17,8 @@ from dtype_bridge.plumbing.module_names import joined, lineage, parent_of
 def _empty_buffers(survey: Survey) -> dict[str, Tensor]:
     """Returns the buffers that are on the meta device and are not saved, by their names."""
     empty = {}
-    for module, (path, *_) in survey.aliases.items():
+    for module, paths in survey.aliases.items():
+        path = paths[0]  # A module with several names is listed under its first.
         for leaf in unsaved_buffer_names(module):
             buffer = buffers_of(module).get(leaf)
             if buffer is not None and buffer.is_meta:
@@ -43,34 +44,39 @@ def _twin(module: nn.Module) -> nn.Module:
 def _initialized(
     survey: Survey, path: str, empty: Mapping[str, Tensor], filler: int
 ) -> dict[str, Tensor]:
-    """Returns these buffers, which lie at or below a module, once that module is initialized."""
+    """Initializes a copy of the module at `path`, and returns its values of the `empty` buffers.
+
+    Those lie at or below the module, and begin as `filler`. The nearest module that has an
+    initializer, this one or one above it, does the work.
+    """
     twin = _twin(survey.modules[path])
-    names_below = {name: name.removeprefix(f"{path}.") if path else name for name in empty}
-    for name, name_below in names_below.items():
-        owner, _, leaf = name_below.rpartition(".")
+    relative_names = {name: name.removeprefix(f"{path}.") if path else name for name in empty}
+    for name, relative_name in relative_names.items():
+        owner, _, leaf = relative_name.rpartition(".")
         buffers_of(twin.get_submodule(owner))[leaf] = torch.full_like(
             empty[name], filler, device="cpu"
         )
-    owners = [survey.modules[name] for name in reversed(lineage(path))]
-    if initialize := next(filter(None, map(hf.initializer_of, owners)), None):
+    nearest_first = [survey.modules[name] for name in reversed(lineage(path))]
+    if initialize := next(filter(None, map(hf.initializer_of, nearest_first)), None):
         initialize(twin)
-    return {name: twin.get_buffer(name_below) for name, name_below in names_below.items()}
+    return {name: twin.get_buffer(relative_name) for name, relative_name in relative_names.items()}
 
 
 def rebuilt_buffers(survey: Survey) -> dict[str, Tensor]:
     """Returns the values of the buffers that are on the meta device and in no checkpoint.
 
-    A buffer is filled when its own module is initialized, or else when one above it is.
+    A buffer is filled when its own module is initialized, or else when one above it is. Raises
+    CheckpointError for one that nothing fills.
     """
     empty = _empty_buffers(survey)
-    names_below = defaultdict(list)
+    buffers_below = defaultdict(list)
     for name in empty:
         for path in lineage(parent_of(name)):
-            names_below[path].append(name)
+            buffers_below[path].append(name)
     rebuilt: dict[str, Tensor] = {}
-    deepest_first = sorted(names_below, key=lambda path: -len(lineage(path)))
+    deepest_first = sorted(buffers_below, key=lambda path: -len(lineage(path)))
     for path in deepest_first:
-        missing = {name: empty[name] for name in names_below[path] if name not in rebuilt}
+        missing = {name: empty[name] for name in buffers_below[path] if name not in rebuilt}
         if not missing:
             continue
         # A buffer that is not initialized keeps its filler, and so differs between the two.

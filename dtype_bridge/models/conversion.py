@@ -43,7 +43,8 @@ def require_a_change(plan: Plan, is_users_own: bool) -> None:
     if converts_layers or converts_operators or plan.caches:
         return
     reasons = {entry.reason for entry in plan.layers.values()}
-    if is_users_own and plan.layers and reasons <= {"", SKIPPED, LEFT_UNQUANTIZED}:
+    are_left_by_choice = reasons <= {"", SKIPPED, LEFT_UNQUANTIZED}
+    if is_users_own and plan.layers and are_left_by_choice:
         return
     causes = reasons_to_leave(plan)
     no_layers = "The model has no linear layer, convolution, embedding or experts."
@@ -56,13 +57,13 @@ def _prepared_batches(
     """Returns this rank's share of the samples. Every rank reads the same data."""
     require_weights(survey)
     samples: list[Any] = prompts_in(data) if is_pipeline else samples_for(survey.model, data)
-    device = survey.device_of("")
+    device = survey.device_of("")  # "" names the whole model.
 
     def run_sample(model: nn.Module, sample: Any) -> object:
         return run(model, for_model(sample, model, device))
 
-    everyones = Batches(survey.model, samples, run_sample, across_ranks)
-    return everyones.only(everyones.share_of(samples))
+    all_batches = Batches(survey.model, samples, run_sample, across_ranks)
+    return all_batches.only(all_batches.share_of(samples))
 
 
 def _calibration(survey: Survey, batches: Batches, smooth: bool) -> Calibration:
@@ -116,17 +117,18 @@ def convert(
         plan = plan_for(survey, plan, PlanOptions(**options))
     require_a_change(plan, is_users_plan)
 
-    if module is not model:
+    is_pipeline = module is not model
+    if is_pipeline:
         run = functools.partial(pipelines.run, model, run)
-    calibrating = None
+    staged_calibration = None
     if calibration is not None:
         data = CalibrationData(calibration, samples, length, processor)
-        given = _prepared_batches(survey, data, run, across_ranks, is_pipeline=module is not model)
-        calibrating = _calibration(survey, given, bool(smooth))
+        own_batches = _prepared_batches(survey, data, run, across_ranks, is_pipeline)
+        staged_calibration = _calibration(survey, own_batches, bool(smooth))
     elif batches is not None:
-        given = Batches(module, batches, run, across_ranks)
-        calibrating = _calibration(survey, given, bool(smooth))
-    drive(ModelSource(survey), plan, ModelSink(survey), calibrating)
+        own_batches = Batches(module, batches, run, across_ranks)
+        staged_calibration = _calibration(survey, own_batches, bool(smooth))
+    drive(ModelSource(survey), plan, ModelSink(survey), staged_calibration)
     return model
 
 

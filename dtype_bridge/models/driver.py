@@ -49,6 +49,7 @@ class StageResults(Protocol):
 
 
 def _in_memory(job: str) -> contextlib.AbstractContextManager[StageResults]:
+    """Returns an empty place for the stages' results, which no later run can resume from."""
     return contextlib.nullcontext(dict[str, tuple[Any, ...]]())
 
 
@@ -106,6 +107,7 @@ class _Findings:
     """What the stages found, all together."""
 
     def __init__(self, plan: Plan, layers: Mapping[str, LayerPlan], results: StageResults) -> None:
+        # Both begin with what needs no data, and `add` puts in what a stage has reached.
         self.layers = {name: entry for name, entry in layers.items() if not _needs_data(entry)}
         self.caches = {
             name: cache for name, cache in plan.caches.items() if cache.key_amax is not None
@@ -131,6 +133,7 @@ class _Findings:
 
     @property
     def unreached(self) -> list[str]:
+        """The planned layers that need data, and that no stage has reached so far."""
         return [name for name in self._planned if name not in self.layers]
 
     def notes(self, smooth: bool) -> Iterator[str]:
@@ -149,7 +152,10 @@ class _Findings:
 def _calibrate(
     source: Source, plan: Plan, layers: Mapping[str, LayerPlan], calibration: Calibration
 ) -> _Findings:
-    """Calibrates each stage that has no result yet, and returns what all of them found."""
+    """Calibrates each stage that has no result yet, and returns what all of them found.
+
+    Raises if the batches reached no layer and no cache.
+    """
     job = repr((layers, plan.caches, calibration.smooth))
     with calibration.results(job) as results, contextlib.closing(calibration.stages):
         findings = _Findings(plan, layers, results)
@@ -158,7 +164,7 @@ def _calibrate(
                 results[stage.name] = calibrated_stage(
                     stage, source, plan, layers, calibration.smooth, calibration.fixed
                 )
-            elif stage.name != REST:
+            elif stage.name != REST:  # REST has the layers outside any block.
                 findings.resumed_blocks += 1
             findings.add(stage.name, CalibratedStage(*results[stage.name]))
             _LOG.info("Calibrated %s.", stage.name or "the layers outside any block")
@@ -170,8 +176,13 @@ def _calibrate(
 def drive(
     source: Source, plan: Plan, sink: Sink, calibration: Calibration | None = None
 ) -> Outcome:
-    """Converts the source's layers as the plan says, and gives the sink the result."""
+    """Converts the source's layers as the plan says, and gives the sink the result.
+
+    Layers that the sink cannot hold, or that calibration never reaches, stay as they are. What
+    calibration could not do is warned of.
+    """
     layers = check_fit(plan, source.survey)
+    # The sink is asked before any calibration, so it is shown what is expected to come of it.
     expected_plan, expected_layers = plan, layers
     if calibration is not None:
         if not plan.caches and not any(map(_needs_data, layers.values())):

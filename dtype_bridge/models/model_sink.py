@@ -51,9 +51,10 @@ class Loaded(NamedTuple):
 
 
 def _device_for(target: ModelTensor, survey: Survey) -> torch.device:
-    """Returns the device of the model's tensor, or the CPU if that holds no values."""
+    """Returns the device of the model's tensor, or the CPU if that is meta or offloaded."""
     current = target.current
     if isinstance(current, StoredWeight):
+        # The record has no device, but its empty dtype tensor does.
         current = own_tensors(target.module)[current.dtype_name]
     stays_on_host = current.is_meta or target.module in survey.places
     return torch.device("cpu") if stays_on_host else current.device
@@ -86,7 +87,10 @@ def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> Laye
 
 
 def _fitted(target: ModelTensor, tensor: LoadedTensor, device: torch.device) -> Value:
-    """Reads a tensor onto the device, in the target's dtype."""
+    """Reads a tensor onto the device, in the target's dtype, or raises if it overflows that.
+
+    A quantized one stays so if the target is a parameter, and is dequantized for a buffer.
+    """
     value = tensor.read()
     check_fits(tensor.stored_name, value, target.dtype)
     if isinstance(value, QuantizedTensor) and target.is_parameter:
@@ -97,17 +101,17 @@ def _fitted(target: ModelTensor, tensor: LoadedTensor, device: torch.device) -> 
 def _read_values(survey: Survey, targets: list[ModelTensor], loaded: Loaded) -> dict[str, Value]:
     """Returns each target's value. Tied targets get one object, unless their values differ."""
     values: dict[str, Value] = {}
-    first_of_tie: dict[int, Value] = {}
-    by_identity: dict[int, Value] = {}
+    first_of_tie: dict[int, Value] = {}  # By the identity of the model's tensor.
+    by_stored_place: dict[int, Value] = {}  # By the identity of the checkpoint's tensor.
     with progress("Loading", len(targets)) as advance:
         for target in targets:
             tensor = loaded.tensors[target.name]
-            if tensor.identity not in by_identity:
+            if tensor.identity not in by_stored_place:
                 value = _fitted(target, tensor, loaded.device or _device_for(target, survey))
                 first = first_of_tie.setdefault(target.identity, value)
                 is_same = first is value or _are_equal(first, value)
-                by_identity[tensor.identity] = first if is_same else value
-            values[target.name] = by_identity[tensor.identity]
+                by_stored_place[tensor.identity] = first if is_same else value
+            values[target.name] = by_stored_place[tensor.identity]
             advance()
     return values
 
@@ -142,8 +146,8 @@ class _Changes:
         """Adds the quantized weights that the plan skips, as a layer is installed whole."""
         for path in by_module(self.layers):
             layer = self._survey.modules[path]
-            for weight, stored in stored_weights(layer).items():
-                if stored.entry.is_quantized and label(path, weight) not in self.layers:
+            for weight_name, stored in stored_weights(layer).items():
+                if stored.entry.is_quantized and label(path, weight_name) not in self.layers:
                     tensors = self._survey.tensors(layer)
                     entry = replace(stored.entry, module=path)
                     q = stored.quantized(tensors)
@@ -157,13 +161,15 @@ class _Changes:
                 self.add_value(name, buffer)
         targets = [target for target in survey.saved_tensors() if target.name in loaded.tensors]
         values = _read_values(survey, targets, loaded)
-        first_holders: dict[int, str] = {}
+        first_holders: dict[int, str] = {}  # A value's id -> the plan's name of its first layer.
         for target in targets:
             value = values[target.name]
             tensor = loaded.tensors[target.name]
             if not isinstance(value, QuantizedTensor):
                 self.add_value(target.name, value)
-            elif survey.aliases[target.module][0] == target.path:  # Its module may have two names.
+                continue
+            first_path = survey.aliases[target.module][0]
+            if target.path == first_path:  # A module with several names is converted once.
                 first_holder = first_holders.setdefault(id(value), target.label)
                 entry = replace(
                     _layer_plan(target, value, survey),
@@ -189,16 +195,18 @@ class ModelSink:
         self._restores = restores or loaded is not None
 
     def unwritable(self, plan: Plan, conversion: Conversion) -> Collection[str]:
+        """Returns no layer, as a model can hold any. Raises if FSDP has sharded one of them."""
         refuse_fsdp(self._survey, set(map(self._survey.layer, conversion.layers)))
         return ()
 
     def write(self, plan: Plan, conversion: Conversion) -> None:
+        """Installs the converted layers, the calibrated tensors and all that is loaded."""
         changes = _Changes(self._survey, conversion)
         cache_scales = cache_scales_of(plan.caches)
         with torch.inference_mode(False), torch.no_grad():
             changes.keep_other_stacks()
             for name, value in conversion.calibrated.items():
-                if isinstance(value, Tensor):
+                if isinstance(value, Tensor):  # `weight_of` gives the quantized ones.
                     changes.add_value(name, value)
             if self._loaded is not None:
                 changes.add_loaded(self._loaded)

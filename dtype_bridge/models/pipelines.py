@@ -25,7 +25,10 @@ def modules_of(pipeline: Any) -> dict[str, nn.Module]:
 
 
 def chosen_parts(available: Collection[str], parts: PartNames) -> list[str]:
-    """Returns the parts that were named, or by default the denoisers."""
+    """Returns the parts that were named, or by default the denoisers.
+
+    A string may name several, with commas between. Raises for an unknown name, or if there is none.
+    """
     if parts is None:
         names = sorted(filter(DENOISER.fullmatch, available))
     else:
@@ -57,7 +60,10 @@ def as_module(model: Any, parts: PartNames) -> nn.Module:
 
 
 def run(pipeline: Any, users_run: Run, parts: nn.Module, batch: object) -> object:
-    """Runs the whole pipeline in place of its parts. A batch may also be a prompt."""
+    """Runs the whole pipeline in place of its parts. A batch may also be a prompt.
+
+    `parts` is the module that calibration passes to every run function, and is not used.
+    """
     if users_run is call and isinstance(batch, str | list):
         return pipeline(batch)
     return users_run(pipeline, batch)

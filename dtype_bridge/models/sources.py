@@ -37,6 +37,7 @@ class Source(Protocol):
 
 
 def memory_format_of(weight: Tensor | StoredWeight | None) -> torch.memory_format:
+    """Returns the memory format of the ordinary weight. A computed one, None, is contiguous."""
     if isinstance(weight, StoredWeight):
         return getattr(torch, weight.memory_format)
     return torch.contiguous_format if weight is None else suggest_memory_format(weight)
@@ -81,25 +82,30 @@ class Conversion:
     def quantized(
         self, name: str, experts: slice = ALL_EXPERTS, hessian: Tensor | None = None
     ) -> QuantizedTensor:
-        """Returns a layer's weight, or some of its experts. A Hessian has it rounded by GPTQ."""
+        """Returns a layer's weight, or some of its experts. A Hessian has it rounded by GPTQ.
+
+        What calibration has made is returned as it is. Stored codes that fit the new scheme are
+        kept, and anything else is rounded.
+        """
         entry = self.layers[name]
         first_holder = entry if entry.tied_to is None else self.layers.get(entry.tied_to, entry)
         if (ready := self.calibrated.get(first_holder.tensor_name)) is not None:
             assert isinstance(ready, QuantizedTensor)
             return ready if experts == ALL_EXPERTS else ready[experts]
-        shared = self._shared.of(name)  # Its errors name the member of the group that is at fault.
+        # This stands outside `naming`, as its errors name the group's member that is at fault.
+        group_range = self._shared.of(name)
         with naming(shown(name)):
             stored = self.source.read(entry.tensor_name, experts)
             q = None
-            may_keep_codes = shared is None or (
+            may_keep_codes = group_range is None or (
                 keeps_mxfp4_codes(entry, stored) and self._is_all_mxfp4(name)
             )
             if isinstance(stored, QuantizedTensor) and may_keep_codes and hessian is None:
-                q = repacked(stored, entry, shared)
+                q = repacked(stored, entry, group_range)  # None if the codes do not fit.
             if q is None:
                 device = stored.device if hessian is None else hessian.device
                 values = dequantized(stored, torch.float32).to(device)
-                q = rounded(values, entry, shared, hessian, self._headroom).to(stored.device)
+                q = rounded(values, entry, group_range, hessian, self._headroom).to(stored.device)
         return q._with(dtype=self.source.survey.layers[name].dtype)
 
     def outline(self, name: str) -> QuantizedTensor:
@@ -109,7 +115,10 @@ class Conversion:
         return rounded(torch.empty(entry.shape, dtype=dtype, device="meta"), entry, shared=None)
 
     def input_scales(self, name: str) -> dict[str, Tensor]:
-        """Returns the arguments that make `quantize` use the static scales of a layer's input."""
+        """Returns the arguments that make `quantize` use the static scales of a layer's input.
+
+        There are none if the input is unquantized or dynamic, or if calibration never reached it.
+        """
         entry = self.layers[name]
         if entry.activations and entry.is_static and entry.input_range:
             return fixed_scales(entry.activations, entry.input_range)
@@ -121,7 +130,7 @@ class Conversion:
         layer = self.source.survey.layer(name)
         with naming(shown(name)):
             weight = self._values(name)
-            extremes(weight, entry.scheme)
+            extremes(weight, entry.scheme)  # It is called only to raise on an overflow.
             for leaf, other in layer.named_parameters(recurse=False):
                 if other.is_floating_point() and leaf != entry.weight:
                     values = dequantized(self.source.read(joined(entry.module, leaf)))

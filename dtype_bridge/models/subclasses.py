@@ -39,13 +39,16 @@ _classes: dict[tuple[object, ...], type[nn.Module]] = {}
 
 
 def derived(role: type[Derived], base: type[nn.Module], *details: str) -> type[nn.Module]:
-    """Returns the subclass of `base` that has this role. Each is made once."""
+    """Returns the subclass of `base` that has this role. Each is made once.
+
+    `details` go to the role's `_dtype_bridge_members`, and other details give another subclass.
+    """
     origin = (role, base, *details)
     if origin not in _classes:
         members = {"_dtype_bridge_origin": origin, "__module__": base.__module__}
         members |= role._dtype_bridge_members(base, *details)
         name = str(members.pop("__name__", base.__name__))
-        _classes.setdefault(origin, type(name, (role, base), members))
+        _classes.setdefault(origin, type(name, (role, base), members))  # The first thread wins.
     return _classes[origin]
 
 
@@ -80,6 +83,7 @@ def _blank(*construction: Any) -> nn.Module:
 
 
 def _original(cls: type[nn.Module]) -> type[nn.Module]:
+    """Returns the class that this one was before it was given any role."""
     while base := _base_of(cls):
         cls = base
     return cls
@@ -99,7 +103,8 @@ def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 def revert(module: Derived) -> None:
     """Takes the module's latest role away."""
-    set_class(module, module._dtype_bridge_origin[1])
+    _, base, *_ = module._dtype_bridge_origin
+    set_class(module, base)
 
 
 def shallow_copy(module: nn.Module, cls: type[nn.Module] | None = None) -> nn.Module:

@@ -25,13 +25,13 @@ def _activation_of(node: fx.Node) -> str | None:
 def rewrite(graph: fx.Graph) -> None:
     """Moves each activation into the product whose result only it reads."""
     for node, call, result in products_in(graph, LINEAR, MATMUL, CONV, CONV_TRANSPOSE):
-        user = min(result.users)  # The earliest.
-        activation = _activation_of(user)
-        if activation is None or not call.ends_at_its_bias or not are_alike(user, result):
+        first_user = min(result.users)  # Nodes compare by their order in the graph.
+        activation = _activation_of(first_user)
+        if activation is None or not call.ends_at_its_bias or not are_alike(first_user, result):
             continue
         # One in place may have other users after it, which see its result anyway.
-        overwrites_result = is_in_place(user) and "out" not in user.kwargs
+        overwrites_result = is_in_place(first_user) and "out" not in first_user.kwargs
         has_no_other_reader = len(result.users) == 1 or overwrites_result
-        if has_no_other_reader and is_clear_between(node, user):
-            hand_over(result, user)
-            computed_by(call.with_options(activation=activation), user)
+        if has_no_other_reader and is_clear_between(node, first_user):
+            hand_over(result, first_user)
+            computed_by(call.with_options(activation=activation), first_user)

@@ -48,7 +48,11 @@ class _BatchNorm(NamedTuple):
 def folded(
     norm_arguments: Sequence[Any], scale_bits: Tensor, bias: Tensor | None, rank: int
 ) -> tuple[Tensor, Tensor]:
-    """Returns a weight's scales with the norm's gain in them, and the bias with its shift."""
+    """Returns a weight's scales with the norm's gain in them, and the bias with its shift.
+
+    The fused graph calls this. `scale_bits` are the float32 scales as they are held, and `rank` is
+    the weight's. Raises if the norm needs a gradient.
+    """
     norm = _BatchNorm(*norm_arguments)
     if norm.is_trainable and torch.is_grad_enabled():
         raise ArgumentError(
@@ -68,18 +72,24 @@ def _can_take_gain(w: QuantizedNodes) -> bool:
     scheme = w.spec.scheme
     rank = len(w.sizes)
     is_by_channel = scheme.block == (-1,) and w.spec.axis == tuple(range(1, rank))
-    has_one_scale = not scheme.block and example(w.leaves[1]).dim() == 0
+    scale_node = w.leaves[1]  # The codes come first.
+    has_one_scale = not scheme.block and example(scale_node).dim() == 0
     is_by_tensor = has_one_scale and format_of(scheme.element).bits == 8
     has_plain_scales = scheme.scale == DataType.FLOAT32 and not scheme.zero_point
-    return has_plain_scales and w.proxy is None and (is_by_channel or is_by_tensor)
+    takes_no_gradient = w.proxy is None
+    return has_plain_scales and takes_no_gradient and (is_by_channel or is_by_tensor)
 
 
 def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
-    """Returns the fields of a _BatchNorm, if the node is one of `result` that needs no gradient."""
+    """Returns the fields of a _BatchNorm, if the node is a batch norm of `result`.
+
+    It is None for any other node, and for a norm that uses the batch's statistics or needs a
+    gradient.
+    """
     if node.op != "call_function" or node.target not in _NORMS:
         return None
     given = dict(zip(_NORMS[node.target], node.args, strict=False)) | dict(node.kwargs)
-    given.setdefault("eps", 1e-5)
+    given.setdefault("eps", 1e-5)  # torch's default.
     if given["input"] is not result or given.get("training") or given["running_var"] is None:
         return None
     arguments = [given.get(name) for name in _BatchNorm._fields]
@@ -98,6 +108,7 @@ def _fold(call: GraphCall, w: QuantizedNodes, norm: fx.Node, norm_arguments: lis
     scale_and_shift = add_node(norm, folded, arguments, ())
     scale = add_node(norm, operator.getitem, (scale_and_shift, 0), example(scale_bits))
     shift = add_node(norm, operator.getitem, (scale_and_shift, 1), example(scale_bits))
+    # A block of -1 over all axes but the first gives each output channel a scale.
     spec = w.spec._replace(scheme=with_block(w.spec.scheme, -1), axis=tuple(range(1, rank)))
     by_channel = w._replace(spec=spec, leaves=(codes, scale))
     computed_by(call.with_operands(w=by_channel, bias=shift), norm)
@@ -113,6 +124,7 @@ def rewrite(graph: fx.Graph) -> None:
         norm_arguments = _frozen_norm(norm, result)
         if norm_arguments is None:
             continue
-        is_batch = example(result).dim() == len(w.sizes) and are_alike(norm, result)
-        if is_batch and _can_take_gain(w) and is_clear_between(node, norm):
+        has_batch_axis = example(result).dim() == len(w.sizes)
+        is_usual_norm = has_batch_axis and are_alike(norm, result)
+        if is_usual_norm and _can_take_gain(w) and is_clear_between(node, norm):
             _fold(call, w, norm, norm_arguments)

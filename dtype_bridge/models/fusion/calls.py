@@ -67,7 +67,11 @@ class GraphCall:
 def _operands(
     names: Sequence[str], tensors: Sequence[fx.Node], facts: Sequence[int], sizes: Sequence[Any]
 ) -> dict[str, OperandNodes]:
-    """Returns an operator's operands by name, from the flat arguments of its torch operator."""
+    """Returns an operator's operands by name, from the flat arguments of its torch operator.
+
+    `facts` has each operand's kind. For a quantized one, its spec and whether it has a gradient
+    proxy follow. Each operand takes what it needs from `tensors` and `sizes`, in order.
+    """
     operands: dict[str, OperandNodes] = {}
     nodes = iter(tensors)
     numbers = iter(facts)
@@ -76,7 +80,7 @@ def _operands(
         if kind == PLAIN:
             operands[name] = next(nodes)
         elif kind == QUANTIZED:
-            spec = spec_from_numbers(numbers, itertools.repeat(0))
+            spec = spec_from_numbers(numbers, itertools.repeat(0))  # Its shape is all zeros.
             own_sizes = tuple(itertools.islice(extents, len(spec.shape)))
             leaves = tuple(itertools.islice(nodes, leaf_count(spec.scheme)))
             has_proxy = next(numbers)
@@ -91,18 +95,25 @@ def read_call(node: fx.Node) -> GraphCall | None:
     is_inference = node.target is inference_operator.OPERATOR
     if is_inference:
         tensors, sizes, text = arguments
-        own, facts, route, strict, values = inference_operator.from_text(text)
+        our_operator, facts, route, strict, option_values = inference_operator.from_text(text)
     elif node.op == "call_function" and node.target in _BY_TARGET and not node.kwargs:
-        own = _BY_TARGET[node.target]
-        tensors, facts, sizes, route, strict, *values = arguments
+        our_operator = _BY_TARGET[node.target]
+        tensors, facts, sizes, route, strict, *option_values = arguments
     else:
         return None
     symbolic: list[fx.Node] = []
-    fx.map_arg([facts, values], symbolic.append)
+    fx.map_arg([facts, option_values], symbolic.append)  # It collects every node among them.
     if symbolic:
         return None
-    operands = _operands(own.operand_names, tensors, facts, sizes)
-    return GraphCall(own, operands, unflatten_options(own, values), route, strict, is_inference)
+    operands = _operands(our_operator.operand_names, tensors, facts, sizes)
+    return GraphCall(
+        our_operator,
+        operands,
+        unflatten_options(our_operator, option_values),
+        route,
+        strict,
+        is_inference,
+    )
 
 
 class ProductCall(NamedTuple):
@@ -114,7 +125,10 @@ class ProductCall(NamedTuple):
 
 
 def product_behind(result: object, *operators: AnyOperator) -> ProductCall | None:
-    """Returns the call of one of these operators that gives this result, and no other."""
+    """Returns the call of one of these operators that gives this result and no other, or None.
+
+    An operator returns a list, so `result` is the node that takes the item out of it.
+    """
     if not isinstance(result, fx.Node) or result.target is not operator.getitem:
         return None
     node = result.args[0]
@@ -137,7 +151,7 @@ def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
     """Adds a node that makes this call. It is the inverse of `read_call`."""
     tensors: list[fx.Node] = []
     facts: list[int] = []
-    sizes: list[int | fx.Node] = [0]
+    sizes: list[int | fx.Node] = [0]  # A filler, so that the list is never empty.
     for name in call.operator.operand_names:
         operand = call.operands.get(name)
         if isinstance(operand, QuantizedNodes):
@@ -150,17 +164,19 @@ def add_call(before: fx.Node, call: GraphCall) -> fx.Node:
         else:
             tensors.append(operand)
             facts.append(PLAIN)
-    name = call.operator.name
-    values = [flatten_option(value) for value in call.options]
+    operator_name = call.operator.name
+    option_values = [flatten_option(value) for value in call.options]
     if call.is_inference:
-        text = inference_operator.as_text(name, facts, call.route, call.strict, values)
+        text = inference_operator.as_text(
+            operator_name, facts, call.route, call.strict, option_values
+        )
         return add_node(before, inference_operator.OPERATOR, (tensors, sizes, text), [])
-    arguments = tensors, facts, sizes, call.route, call.strict, *values
-    return add_node(before, TORCH_OPERATORS[name], arguments, [])
+    arguments = tensors, facts, sizes, call.route, call.strict, *option_values
+    return add_node(before, TORCH_OPERATORS[operator_name], arguments, [])
 
 
 def take_item(node: fx.Node, index: int, in_place_of: fx.Node) -> None:
-    """Replaces a node by one of the results in another node's list."""
+    """Replaces `in_place_of` by item `index` of the list that `node` returns."""
     item = add_node(node.next, operator.getitem, (node, index), None)
     item.meta = dict(in_place_of.meta)
     replace(in_place_of, item)

@@ -26,7 +26,7 @@ def _as_gated(gate: GraphCall, up: GraphCall) -> GraphCall | None:
     x = gate.operands["x"]
     gate_weight = gate.operands["w"]
     up_weight = up.operands["w"]
-    have_no_addends = len(gate.operands) == len(up.operands) == 2
+    have_no_addends = len(gate.operands) == len(up.operands) == 2  # Only x and w.
     have_one_route = (gate.route, gate.strict) == (up.route, up.strict)
     have_one_format = _spec_of(gate_weight) == _spec_of(up_weight)
     are_alike_calls = have_no_addends and have_one_route and have_one_format
@@ -39,12 +39,15 @@ def _as_gated(gate: GraphCall, up: GraphCall) -> GraphCall | None:
 def rewrite(graph: fx.Graph) -> None:
     """Joins two linear layers on one input whose results are only multiplied together."""
     for node in list(graph.nodes):
-        if name_of(node) != "mul" or node.kwargs or len(set(node.all_input_nodes)) != 2:
+        is_plain_mul = name_of(node) == "mul" and not node.kwargs
+        has_two_distinct_inputs = len(set(node.all_input_nodes)) == 2
+        if not (is_plain_mul and has_two_distinct_inputs):
             continue
         first, second = (product_behind(factor, LINEAR) for factor in node.args)
         if first is None or second is None or not are_alike(first.result, second.result):
             continue
         gated = _as_gated(first.call, second.call) or _as_gated(second.call, first.call)
         are_used_once = only_user(first.result) is node and only_user(second.result) is node
-        if gated and are_used_once and is_clear_between(min(first.node, second.node), node):
+        earlier_product = min(first.node, second.node)
+        if gated and are_used_once and is_clear_between(earlier_product, node):
             computed_by(gated, node)

@@ -28,48 +28,58 @@ class QuantizedInput(NamedTuple):
 def only_quantized(value: fx.Node) -> QuantizedInput | None:
     """Returns the nodes that quantize a value, or None if anything else uses it."""
     by_name = {name_of(user): user for user in value.users}
-    if len(by_name) != len(value.users) or not by_name.keys() <= {"quantize_input", *_AROUND_IT}:
+    has_repeated_user = len(by_name) != len(value.users)
+    if has_repeated_user or not by_name.keys() <= {"quantize_input", *_AROUND_IT}:
         return None
-    users = [*by_name["detach"].users] if "detach" in by_name else []
-    users += [user for user in value.users if name_of(user) not in _AROUND_IT]
-    if len(users) != 1 or users[0].target is not inputs.OPERATOR:
+    # The value is quantized either after a detach or directly.
+    quantizers = [*by_name["detach"].users] if "detach" in by_name else []
+    quantizers += [user for user in value.users if name_of(user) not in _AROUND_IT]
+    if len(quantizers) != 1 or quantizers[0].target is not inputs.OPERATOR:
         return None
-    (node,) = users
-    _, static, text = node.args
-    assert isinstance(text, str) and isinstance(static, list)
-    how = format_from_text(text)
-    own_static = static[: static_count(how.scheme)]
+    (node,) = quantizers
+    _, static_scales, format_text = node.args
+    assert isinstance(format_text, str) and isinstance(static_scales, list)
+    how = format_from_text(format_text)
+    # Those of any layers that share this quantization follow the first layer's.
+    own_static = static_scales[: static_count(how.scheme)]
     return QuantizedInput(node, how, own_static, by_name.get("gradient_proxy"), min(value.users))
 
 
 def _key(node: fx.Node, read_scale: ReadScale) -> tuple[object, ...] | None:
-    """Returns what is equal for nodes that compute the same, or None for any other kind of node."""
+    """Returns what is equal for nodes that compute the same, or None for any other kind of node.
+
+    Static scales count by their values if all are known, and else by their nodes.
+    """
     if name_of(node) in _AROUND_IT:
         return name_of(node), node.args[0]
     if node.target is operator.getitem and name_of(node.args[0]) == "quantize_input":
         return node.args
     if node.target is not inputs.OPERATOR:
         return None
-    x, static, text = node.args
-    assert isinstance(static, list)
-    values = [read_scale(each) for each in static]
+    x, static_scales, format_text = node.args
+    assert isinstance(static_scales, list)
+    values = [read_scale(each) for each in static_scales]
     are_known = None not in values
-    return x, text, tuple(values if are_known else static)
+    return x, format_text, tuple(values if are_known else static_scales)
 
 
 def _share(first: fx.Node, second: fx.Node) -> None:
-    """Gives the second's products the first's static scales, and has the first compare the two."""
-    kept = first.args[1]
-    dropped = second.args[1]
-    assert isinstance(kept, list) and isinstance(dropped, list)
+    """Has the products after `second` use the static scales of `first`, an equal quantization.
+
+    `first` is given the scales of both, and raises on the CPU if they come to differ.
+    """
+    kept_scales = first.args[1]
+    dropped_scales = second.args[1]
+    assert isinstance(kept_scales, list) and isinstance(dropped_scales, list)
     products = [user for item in results_of(second).values() for user in item.users]
     for product in products:
-        for old, new in zip(dropped, kept, strict=False):
+        for old, new in zip(dropped_scales, kept_scales, strict=False):
             product.replace_input_with(old, new)
-    for scale in dropped:
-        if scale > first:  # Only an argument or an attribute has a known value, and those can move.
+    for scale in dropped_scales:
+        comes_later = scale > first
+        if comes_later:  # Only an argument or an attribute has a known value, and those can move.
             first.prepend(scale)
-    first.update_arg(1, [*kept, *dropped])
+    first.update_arg(1, [*kept_scales, *dropped_scales])
 
 
 def rewrite(graph: fx.Graph, read_scale: ReadScale) -> None:
@@ -79,7 +89,10 @@ def rewrite(graph: fx.Graph, read_scale: ReadScale) -> None:
         if is_barrier(node):
             seen.clear()
         key = _key(node, read_scale)
-        if key is None or (first := seen.setdefault(key, node)) is node:
+        if key is None:
+            continue
+        first = seen.setdefault(key, node)
+        if first is node:
             continue
         if node.target is inputs.OPERATOR:
             _share(first, node)

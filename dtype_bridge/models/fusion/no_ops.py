@@ -13,6 +13,7 @@ def _hands_input_on(node: fx.Node) -> bool:
     if name == "dropout":
         is_training = argument(node, 2, "training", node.kwargs.get("train", True))
         return is_training is False or argument(node, 1, "p") == 0
+    # `copy=True` may come by position, so any True is taken for it.
     is_copy = any(each is True for each in (*node.args, *node.kwargs.values()))
     has_format = node.kwargs.get("memory_format") is not None
     return name in CASTS and are_alike(node, node.args[0]) and not (is_copy or has_format)

@@ -43,6 +43,7 @@ def is_in_place(node: fx.Node) -> bool:
     # torch's functional activations and dropouts take `inplace` last.
     is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
     is_flagged = node.kwargs.get("inplace") or (is_functional and node.args[-1:] == (True,))
+    # "__i" begins `__iadd__` and its kin.
     is_assignment = node.target in _AUGMENTED or name.startswith(("__i", "setitem", "__setitem"))
     has_out = node.kwargs.get("out") is not None
     return bool(
@@ -57,6 +58,7 @@ def is_barrier(node: fx.Node) -> bool:
     runs_subgraph = isinstance(node.target, HigherOrderOperator)
     if node.op in ("call_module", "output") or runs_subgraph:
         return True
+    # A call that gives no value is made for its effect.
     return is_in_place(node) or not isinstance(example(node), _VALUES)
 
 
@@ -80,6 +82,7 @@ def are_alike(first: object, second: object) -> bool:
     b = example(second)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return False
+    # Shapes are compared as text, as comparing dynamic sizes would add guards on them.
     return (str(a.shape), a.dtype, a.device) == (str(b.shape), b.dtype, b.device)
 
 
@@ -120,6 +123,7 @@ def _is_only_a_value(node: fx.Node) -> bool:
 
 
 def replace(node: fx.Node, by: fx.Node) -> None:
+    """Makes all users of a node use `by`, and erases it with whatever only it has used."""
     node.replace_all_uses_with(by)
     erase(node)
 

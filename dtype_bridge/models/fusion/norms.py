@@ -40,7 +40,7 @@ class _RowNorm(NamedTuple):
 
 
 def _called_norm(node: fx.Node) -> _RowNorm | None:
-    """Reads a call of torch's layer_norm or rms_norm."""
+    """Returns the norm if the node calls torch's layer_norm or rms_norm on one axis, or None."""
     name = name_of(node)
     if name not in ("layer_norm", "rms_norm"):
         return None
@@ -75,16 +75,21 @@ def _uncast(node: object) -> object:
 
 
 def _spelt_out_rms(node: object) -> _RowNorm | None:
-    """Reads x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps), where x may be cast first."""
-    x, root = _inputs(node, "mul", 2) or (None, None)
-    (shifted,) = _inputs(root, "rsqrt", 1) or (None,)
-    mean, eps = _inputs(shifted, "add", 2) or (None, None)
+    """Returns the norm if the node is x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps), or None.
+
+    x may be cast first. The norm has no weight yet.
+    """
+    # A step that does not match gives None, and so do all the steps after it.
+    x, root = _inputs(node, "mul", count=2) or (None, None)
+    (shifted,) = _inputs(root, "rsqrt", count=1) or (None,)
+    mean, eps = _inputs(shifted, "add", count=2) or (None, None)
     if not isinstance(mean, fx.Node) or name_of(mean) != "mean" or "dtype" in mean.kwargs:
         return None
     squares = argument(mean, 0, "input")
     is_over_last_axis = argument(mean, 1, "dim") in (-1, [-1], (-1,))
     keeps_axis = argument(mean, 2, "keepdim")
-    if not (is_over_last_axis and keeps_axis) or _inputs(squares, "pow", 2) != (x, 2):
+    are_squares_of_x = _inputs(squares, "pow", count=2) == (x, 2)
+    if not (is_over_last_axis and keeps_axis and are_squares_of_x):
         return None
     source = _uncast(x)
     assert isinstance(source, fx.Node) and isinstance(x, fx.Node) and isinstance(squares, fx.Node)
@@ -98,14 +103,18 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
     """
     if (norm := _called_norm(y)) is not None:
         return norm
-    factors = _inputs(_uncast(y), "mul", 2)
+    factors = _inputs(_uncast(y), "mul", count=2)
     if factors is None:
         return None
-    for weight, normalized in itertools.permutations(factors):
+    for weight, normalized in itertools.permutations(factors):  # Either may come first.
         norm = _spelt_out_rms(_uncast(normalized))
-        values = example(weight)
-        if norm is not None and isinstance(values, Tensor) and values.dtype in WIDE_FLOATS:
-            is_a_row = str(values.shape) == str(example(y).shape[-1:])
+        weight_example = example(weight)
+        if (
+            norm is not None
+            and isinstance(weight_example, Tensor)
+            and weight_example.dtype in WIDE_FLOATS
+        ):
+            is_a_row = str(weight_example.shape) == str(example(y).shape[-1:])
             return norm._replace(weight=weight) if is_a_row else None  # type: ignore[arg-type]
     return None
 
@@ -115,6 +124,7 @@ def _total_before(norm: _RowNorm, place: fx.Node) -> tuple[fx.Node, fx.Node] | N
     addends = addends_of(norm.x)
     if addends is None or is_in_place(norm.x) or not example(norm.x).is_contiguous():
         return None
+    # Nodes compare by their order in the graph.
     is_needed_earlier = any(
         user < place and not _leads_only_to(user, place) for user in norm.x.users
     )
@@ -123,7 +133,8 @@ def _total_before(norm: _RowNorm, place: fx.Node) -> tuple[fx.Node, fx.Node] | N
 
 def _leads_only_to(node: fx.Node, place: fx.Node) -> bool:
     """Whether the node is a part of the norm, which ends in the value that `place` quantizes."""
-    if node is place.args[0]:
+    quantized_value = place.args[0]
+    if node is quantized_value:
         return True
     return bool(node.users) and all(
         user < place and _leads_only_to(user, place) for user in node.users

@@ -19,7 +19,10 @@ _OF_MATRICES = [PRESETS[name] for name in ("fp8", "mxfp8", "mxfp4", "nvfp4")]
 
 
 def has_operators_layout(quantized: QuantizedInput) -> bool:
-    """Whether it is what an operator gives for `out_scheme`, with all that it needs beforehand."""
+    """Whether the input is quantized just as an operator's `out_scheme` would give it.
+
+    A scale for the whole tensor has to be static, and there can be no zero point.
+    """
     scheme, axis, swizzled = quantized.how
     has_its_scale = can_be_static(scheme) == bool(quantized.static) and not scheme.zero_point
     has_its_axis = axis == -1 or not scheme.block
@@ -27,15 +30,21 @@ def has_operators_layout(quantized: QuantizedInput) -> bool:
 
 
 def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
-    """Adds the call with a quantized result, in place of the nodes that have quantized it."""
+    """Adds the call with a quantized result, in place of the nodes that have quantized it.
+
+    Returns the call's node.
+    """
     call = call.with_options(out_scheme=quantized.how.scheme)
     if quantized.proxy is not None:
         call = dataclasses.replace(call, is_inference=False)
-    for bits in quantized.static:
-        if bits > quantized.first:
-            quantized.first.prepend(bits)
+    for scale_bits in quantized.static:
+        if scale_bits > quantized.first:  # It comes later in the graph, so it is moved up.
+            quantized.first.prepend(scale_bits)
         scale = add_node(
-            quantized.first, torch.ops.aten.view.dtype, (bits, torch.float32), example(bits)
+            quantized.first,
+            torch.ops.aten.view.dtype,
+            (scale_bits, torch.float32),
+            example(scale_bits),
         )
         call = call.with_operands(out_scale=scale)
     node = add_call(quantized.first, call)
@@ -49,8 +58,12 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
 
 def can_replace(quantized: QuantizedInput, start: fx.Node) -> bool:
     """Whether an operator that begins at `start` can give this quantized input itself."""
-    are_held = all(scale.op in ("placeholder", "get_attr") for scale in quantized.static)
-    return are_held and has_operators_layout(quantized) and is_clear_between(start, quantized.node)
+    are_scales_held = all(scale.op in ("placeholder", "get_attr") for scale in quantized.static)
+    return (
+        are_scales_held
+        and has_operators_layout(quantized)
+        and is_clear_between(start, quantized.node)
+    )
 
 
 def rewrite(graph: fx.Graph) -> None:
@@ -59,8 +72,8 @@ def rewrite(graph: fx.Graph) -> None:
         quantized = only_quantized(result)
         if quantized is None:
             continue
-        written = _OF_MATRICES
+        writable_schemes = _OF_MATRICES
         if call.operator is CONV:
-            written = [PRESETS["int8" if example(result).is_cpu else "fp8"]]
-        if quantized.how.scheme in written and can_replace(quantized, node):
+            writable_schemes = [PRESETS["int8" if example(result).is_cpu else "fp8"]]
+        if quantized.how.scheme in writable_schemes and can_replace(quantized, node):
             quantized_by(call, quantized)

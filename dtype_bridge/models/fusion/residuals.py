@@ -22,6 +22,7 @@ def rewrite(graph: fx.Graph) -> None:
             continue
         first, second = addends
         residual = second if first is result else first
+        # A sum in place writes to its first addend.
         writes_to_residual = is_in_place(total) and first is not result
         # A sum takes its strides from its addends, and a product's result is contiguous.
         is_dense = example(total).is_contiguous()

@@ -18,7 +18,11 @@ from dtype_bridge.tensors.schemes import Scheme
 def fixed_scales(
     scheme: Scheme, span: Range | Tensor, rule: str | None = None
 ) -> dict[str, Tensor]:
-    """Returns the arguments that make `quantize` use the scale that this range gets."""
+    """Returns the arguments that make `quantize` use the scale that this range gets.
+
+    `span` has the least and the greatest value. Of a scheme with a global scale, only that is
+    fixed.
+    """
     if not isinstance(span, Tensor):
         span = torch.tensor(span, dtype=torch.float32, device="cpu")
     q = quantize(span, scheme, scale_rule=rule)
@@ -52,14 +56,15 @@ def input_axis(scheme: Scheme, spatial: int) -> Axis:
     Blocks run along the channels, and a row is one token or one whole image.
     """
     channel_axis = -spatial - 1
-    return as_axis(range(channel_axis, 0)) if scheme.block == (-1,) else channel_axis
+    has_scale_per_row = scheme.block == (-1,)
+    return as_axis(range(channel_axis, 0)) if has_scale_per_row else channel_axis
 
 
 def input_format(entry: LayerPlan) -> InputFormat:
     """Returns how a layer quantizes its input. A matrix product reads 8-bit scales in tiles."""
     scheme = entry.activations
     assert scheme is not None
-    spatial_axes = len(entry.shape) - entry.batch_dims - 2
+    spatial_axes = len(entry.shape) - entry.batch_dims - 2  # Two are for the channels.
     is_one_matrix = len(entry.shape) == 2
     is_swizzled = is_one_matrix and can_swizzle(scheme)
     return InputFormat(scheme, input_axis(scheme, spatial_axes), is_swizzled)

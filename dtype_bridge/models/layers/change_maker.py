@@ -70,37 +70,49 @@ class ChangeMaker:
         return self._shared[key]  # type: ignore[return-value]
 
     def _ordinary(self, layer: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor:
-        """Returns the new value of a tensor that is not quantized. `dtype` is one to cast it to."""
+        """Returns the new value of a tensor that is not quantized. `dtype` is one to cast it to.
+
+        It is this rank's part, and layers that share the old tensor get the same new one.
+        """
         given = self._new_values.get(layer, {}).get(name)
-        layout = sharding.layout_of_weight(layer, name)
+        mesh_and_placements = sharding.layout_of_weight(layer, name)
 
         def make() -> Tensor:
             values = self._survey.tensors(layer).ordinary(name) if given is None else given
             if dtype is not None:
                 values = cast(values, dtype)
-            return values if layout is None else distributed(values, *layout)
+            return (
+                values if mesh_and_placements is None else distributed(values, *mesh_and_placements)
+            )
 
         identity = identity_of(held(layer, name))
         is_tied = len(self._survey.holders.get(identity, ())) > 1
         if not is_tied:
             return make()
         source = identity if given is None else id(given)
-        return self._once((source, dtype, layout), make)
+        return self._once((source, dtype, mesh_and_placements), make)
 
     def _converted(self, layer: nn.Module, name: str) -> tuple[StoredWeight, dict[str, Tensor]]:
         """Returns the record of a converted weight, and this rank's part of its tensors."""
         entry = self._layers[name]
-        layout = sharding.layout_of_weight(layer, entry.weight)
-        cut = None if layout is None else sharding.sharding_for(entry, *layout)
-        weight = self._weight_of(name)
+        mesh_and_placements = sharding.layout_of_weight(layer, entry.weight)
+        weight_sharding = (
+            None
+            if mesh_and_placements is None
+            else sharding.sharding_for(entry, *mesh_and_placements)
+        )
+        rounded = self._weight_of(name)
         current = held(layer, entry.weight)
         assert current is not None, "A computed weight is never converted."
-        stored = replace(record_for(entry, weight), trainable=is_trainable(current), sharding=cut)
-        tensors = sharding.cut(stored, side_tensors(stored, weight))
-        q = weight.quantized
-        if q is None:
+        stored = replace(
+            record_for(entry, rounded), trainable=is_trainable(current), sharding=weight_sharding
+        )
+        tensors = sharding.cut(stored, side_tensors(stored, rounded))
+        q = rounded.quantized
+        if q is None:  # A weight in a plain dtype has no codes.
             return stored, tensors
 
+        # Tied layers all get the codes that are made for the first of them.
         first_name = name if entry.tied_to is None else entry.tied_to
         stored = replace(stored, tie=self._ties.get(first_name, stored.tie))
 
@@ -108,10 +120,10 @@ class ChangeMaker:
             return stored, sharding.cut(stored, stored.held_tensors(q))
 
         if stored.tie.is_shared:
-            first, codes = self._once((first_name, layout), make)
+            first_stored, codes = self._once((first_name, mesh_and_placements), make)
         else:
-            first, codes = make()
-        return stored.tied_to(first), tensors | codes
+            first_stored, codes = make()
+        return stored.tied_to(first_stored), tensors | codes
 
     def _ordinary_values(
         self, layer: nn.Module, weights: Mapping[str, StoredWeight]
@@ -134,8 +146,8 @@ class ChangeMaker:
         for name in dict.fromkeys(changed):
             if name in weights and weights[name].entry.is_quantized:
                 continue
-            is_cast = name in floating or name in old_weights
-            values[name] = self._ordinary(layer, name, plain_dtype if is_cast else None)
+            takes_plain_dtype = name in floating or name in old_weights
+            values[name] = self._ordinary(layer, name, plain_dtype if takes_plain_dtype else None)
         return values
 
     def __call__(self, layer: nn.Module, names: list[str]) -> LayerChange:

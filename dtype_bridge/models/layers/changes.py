@@ -61,8 +61,8 @@ def record_for(entry: LayerPlan, weight: RoundedWeight) -> StoredWeight:
 
 def side_tensors(stored: StoredWeight, weight: RoundedWeight) -> dict[str, Tensor]:
     """Returns the stored tensors that tied layers do not share: the dtype's, and the input's."""
-    empty = torch.empty([0] * len(stored.shape), dtype=weight.dtype, device=weight.device)
-    tensors = {stored.dtype_name: empty}
+    dtype_holder = torch.empty([0] * len(stored.shape), dtype=weight.dtype, device=weight.device)
+    tensors = {stored.dtype_name: dtype_holder}
     for keyword, name in stored.input_names.items():
         tensors[name] = as_integers(weight.input_scales[keyword]).to(weight.device, copy=True)
     return tensors
@@ -80,9 +80,12 @@ def change_of(
 
     `values` has every stored tensor of `weights`, and any other tensor that changes.
     """
-    new_names = [name for stored in weights.values() for name in stored.tensor_names]
-    buffers = [name for name in new_names if not values[name].dim()]
-    buffers += [name for name in values if name in buffers_of(layer) and name not in new_names]
+    new_stored_names = [name for stored in weights.values() for name in stored.tensor_names]
+    # A stored tensor with no axis is a buffer, and an ordinary buffer stays one.
+    buffers = [name for name in new_stored_names if not values[name].dim()]
+    buffers += [
+        name for name in values if name in buffers_of(layer) and name not in new_stored_names
+    ]
     quantized = [name for name, stored in weights.items() if stored.entry.is_quantized]
     replaced = {*stored_names(layer), *quantized, *values}
     outdated = [name for name in own_tensors(layer) if name in replaced]
@@ -94,11 +97,14 @@ def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
 
     A weight's stored tensors take its place, so that `restore` gives the original order.
     """
+    # A converted weight stands where its dtype tensor does. Its other tensors are passed over.
     weight_at = {stored.dtype_name: name for name, stored in stored_weights(layer).items()}
-    old_names = set(stored_names(layer)) - weight_at.keys()
-    ordinary = [weight_at.get(name, name) for name in parameters_of(layer) if name not in old_names]
+    passed_over = set(stored_names(layer)) - weight_at.keys()
+    ordinary_order = [
+        weight_at.get(name, name) for name in parameters_of(layer) if name not in passed_over
+    ]
     order = []
-    for name in dict.fromkeys(ordinary):
+    for name in dict.fromkeys(ordinary_order):
         stored = change.weights.get(name)
         if stored is not None:
             order += [key for key in stored.tensor_names if key not in change.tensors.buffers]
@@ -126,11 +132,14 @@ class ChangeApplier:
         self._overwritten: set[int] = set()
 
     def _ordinary_parameter(self, old: Tensor | StoredWeight, values: Tensor) -> nn.Parameter:
-        """Returns a Parameter with the values: the old one if it can be, as optimizers hold it."""
+        """Returns a Parameter with the values: the old one if it can be, as optimizers hold it.
+
+        The old one is overwritten, and only once: a tied layer with other values gets a new one.
+        """
         if isinstance(old, nn.Parameter) and id(old) not in self._overwritten:
-            keeps_class = old.is_meta == values.is_meta
+            keeps_meta_state = old.is_meta == values.is_meta
             casts_dtensor = is_dtensor(old) and old.dtype != values.dtype
-            if keeps_class and not casts_dtensor:
+            if keeps_meta_state and not casts_dtensor:
                 _overwrite(old, values)
                 self._overwritten.add(id(old))
                 return old
@@ -152,16 +161,18 @@ class ChangeApplier:
         """Changes the layer's tensors and records. Its class is left to the caller."""
         parameters = parameters_of(layer)
         buffers = buffers_of(layer)
-        new_names = {name for stored in change.weights.values() for name in stored.tensor_names}
+        new_stored_names = {
+            name for stored in change.weights.values() for name in stored.tensor_names
+        }
         new_parameters = {
-            name: self._parameter(None if name in new_names else held(layer, name), values)
+            name: self._parameter(None if name in new_stored_names else held(layer, name), values)
             for name, values in change.tensors.values.items()
             if name not in change.tensors.buffers
         }
         if change.weights or stored_weights(layer):  # Then the tables are filled anew, in order.
-            table = parameters | new_parameters
+            old_and_new = parameters | new_parameters
             new_parameters = {
-                name: typing.cast(nn.Parameter, table[name])
+                name: typing.cast(nn.Parameter, old_and_new[name])
                 for name in _parameter_order(layer, change)
             }
             parameters.clear()

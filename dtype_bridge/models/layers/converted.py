@@ -44,8 +44,8 @@ def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
     if not (is_cast and is_read_by_a_forward()):
         return value
     stored = next(iter(layer._dtype_bridge_weights.values()))
-    dtype = super(Converted, layer).__getattr__(stored.dtype_name).dtype
-    return value if value.dtype == dtype else lazily_cast(value, dtype)  # type: ignore[arg-type]
+    ordinary_dtype = super(Converted, layer).__getattr__(stored.dtype_name).dtype
+    return value if value.dtype == ordinary_dtype else lazily_cast(value, ordinary_dtype)  # type: ignore[arg-type]
 
 
 def _buffers_unless_for_fsdp(layer: "Converted", recurse: bool = True) -> Iterator[Tensor]:
@@ -96,12 +96,14 @@ class Converted(Derived, ModuleWithStorageHooks):
             "_dtype_bridge_is_matrix": is_matrix,
         }
         if not quantized:
+            # No weight is quantized, so the layer is in a plain dtype.
             members["__getattr__"] = _attribute_of_cast_layer
         elif not FSDP_TAKES_INTEGERS:
             members["buffers"] = _buffers_unless_for_fsdp
         return members | {name: _weight_property(name) for name in quantized}
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Sets an attribute, but refuses a quantized weight, and keeps stored tensors frozen."""
         _refuse_to_set(self, name)
         if isinstance(value, nn.Parameter) and name in parameters_of(self):
             # FSDP swaps Parameters so. Only tensor parallelism is to reach `register_parameter`.
@@ -110,12 +112,13 @@ class Converted(Derived, ModuleWithStorageHooks):
                 freeze(value)
             return
         super().__setattr__(name, value)
-        if name == hf.SHARDED_FLAG:
+        if name == hf.SHARDED_FLAG:  # transformers sets it on a layer that it has sharded.
             for key, parameter in list(parameters_of(self).items()):
                 if is_dtensor(parameter):
                     sharding.follow_cut(self, key, parameter)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Registers a Parameter. A DTensor under a known name is a cut by tensor parallelism."""
         if is_dtensor(param) and name in parameters_of(self):
             sharding.follow_cut(self, name, param)
         elif is_dtensor(param) and name in stored_weights(self):
@@ -127,11 +130,12 @@ class Converted(Derived, ModuleWithStorageHooks):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if WEIGHTS not in state:
+        if WEIGHTS not in state:  # The pickle is of an earlier version.
             migrations.upgrade_layer(self)
         _freeze_stored(self)
 
     def _dtype_bridge_transform(self, function: moving.Transform, recurse: bool) -> None:
+        """Applies `to`, `half` or their kin, which move the codes and scales but cast none."""
         super()._dtype_bridge_transform(moving.sparing_stored(self, function), recurse)
         vars(self)[WEIGHTS] = {
             name: moving.with_memory_format(stored, function)
@@ -148,6 +152,7 @@ class Converted(Derived, ModuleWithStorageHooks):
         if report.metadata.get(state_dicts.VERSION_KEY, 0) > state_dicts.STATE_VERSION:
             refusal = f"{prefix[:-1]} was stored by a later dtype_bridge. Upgrade it."
         else:
+            # Each rewrites `state` in place, and returns None if it fits.
             refusal = migrations.upgrade_state(self, state, prefix)
             refusal = refusal or state_dicts.fit_to_layer(self, state, prefix)
         if refusal is not None:
@@ -184,6 +189,7 @@ class Converted(Derived, ModuleWithStorageHooks):
         """Runs the layer directly if nothing has to see the call, and else the general way."""
         is_eager = not torch.compiler.is_compiling()
         if is_eager and self._dtype_bridge_is_matrix and len(args) == 1 and not kwargs:
+            # None says that the call has to go the general way after all.
             y = multiplied_directly(self, self._dtype_bridge_weights["weight"], args[0])
             if y is not None:
                 return y
@@ -193,12 +199,14 @@ class Converted(Derived, ModuleWithStorageHooks):
                 "dtype_bridge.integrations.onnx.export."
             )
         (stand_in,) = self._dtype_bridge_forward
+        # A stand-in takes its input by position. torch calls it `input`, and Conv1D `x`.
         if stand_in is not None and not args:
             keyword = "input" if "input" in kwargs else "x"
             if keyword in kwargs:
                 args = (kwargs.pop(keyword),)
         if not (args and isinstance(args[0], Tensor)):
             return super().forward(*args, **kwargs)
+        # Offloading hooks put their own `forward` on the instance.
         may_be_offloaded = is_eager and "forward" in vars(self)
         if may_be_offloaded and stand_in is not None and torch.is_grad_enabled():
             with rereading(self):

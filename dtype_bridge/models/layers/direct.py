@@ -55,7 +55,7 @@ def _direct_call_for(stored: StoredWeight) -> _DirectCall | None:
 def _first_run(
     layer: nn.Module, stored: StoredWeight, tensors: list[Tensor]
 ) -> tuple[_Run, list[Tensor]]:
-    """Runs a call with all its checks.
+    """Runs a call with all its checks. `tensors` are in the order of a `_Run`.
 
     Returns a function that repeats it on tensors of the same shapes, strides and dtypes, and then
     the call's results.
@@ -63,14 +63,14 @@ def _first_run(
     entry = stored.entry
     x = tensors[0]
     weight = stored.quantized(compat.own_tensors(layer), x.dtype)
-    operator = linear if entry.in_axis == 1 else matmul
+    operator = linear if entry.in_axis == 1 else matmul  # A Conv1D's weight is transposed.
     if entry.activations is None:
         return first_call(call_of(operator, x, weight, layer.bias), tensors)
 
     weight_start = 1 + len(stored.input_names)
     static_scales = tensors[1:weight_start]
     quantizer = quantizer_for(x, input_format(entry), is_static=bool(static_scales))
-    quantize_input = quantizer.found
+    quantize_input = quantizer.found  # It gives the codes, and the scales that are not static.
     # The input's codes and dynamic scales take its place. Its static scales follow already.
     leaves = quantize_input(x, static_scales) + tensors[1:]
     quantized_x = from_leaves(quantizer.request.spec, iter(leaves))
@@ -94,10 +94,10 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
 
     Every such layer's call runs this, so its steps are not functions of their own.
     """
-    notes = vars(stored)  # The record is frozen, but its dict takes what is worked out from it.
-    if _DIRECT_CALL not in notes:
-        notes[_DIRECT_CALL] = _direct_call_for(stored)
-    direct = notes[_DIRECT_CALL]
+    memo = vars(stored)  # The record is frozen, but its dict takes what is worked out from it.
+    if _DIRECT_CALL not in memo:
+        memo[_DIRECT_CALL] = _direct_call_for(stored)
+    direct = memo[_DIRECT_CALL]
     if direct is None:
         return None
 

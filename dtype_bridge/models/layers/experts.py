@@ -37,19 +37,19 @@ def _routed(
     top_k_weights: Tensor,
 ) -> Tensor:
     """Returns, for each token, the weighted sum of its chosen experts' outputs."""
-    tokens, top_k = top_k_index.shape
+    token_count, top_k = top_k_index.shape
     # There is a row for each token and each of its choices, and the rows are sorted by expert.
-    experts, order = top_k_index.reshape(-1).sort(stable=True)
-    offsets = _offsets(experts, layer.num_experts)
-    x = hidden_states[order // top_k]
+    expert_of_row, order = top_k_index.reshape(-1).sort(stable=True)
+    offsets = _offsets(expert_of_row, layer.num_experts)
+    x = hidden_states[order // top_k]  # Each row's token.
     if layer.has_gate:
         x = hf.apply_gate(layer, multiply("gate_up_proj", x, offsets))
     else:
         x = layer.act_fn(multiply("up_proj", x, offsets))
     y = multiply("down_proj", x, offsets)
     if getattr(layer, "has_post_expert_norm", False):
-        y = hf.apply_post_expert_norm(layer, y, experts.clamp(max=layer.num_experts - 1))
-    by_token = y[order.argsort()].view(tokens, top_k, y.shape[-1])
+        y = hf.apply_post_expert_norm(layer, y, expert_of_row.clamp(max=layer.num_experts - 1))
+    by_token = y[order.argsort()].view(token_count, top_k, y.shape[-1])  # The sort is undone.
     weighted = by_token * top_k_weights[..., None]
     return weighted.sum(1).to(hidden_states.dtype)
 
@@ -60,20 +60,20 @@ def _llama4(layer: Experts, multiply: Multiply, hidden_states: Tensor) -> Tensor
     Every expert is given every token, times a weight that is zero where it was not chosen.
     """
     x = hidden_states.reshape(-1, layer.hidden_size)
-    count = layer.num_experts
-    tokens = max(len(x) // count, 1)
-    expert_of_row = torch.arange(len(x), device=x.device) // tokens
+    expert_count = layer.num_experts
+    rows_per_expert = max(len(x) // expert_count, 1)
+    expert_of_row = torch.arange(len(x), device=x.device) // rows_per_expert
     # Rows of zeros give zeros, so they are moved past the last expert, where nothing is computed.
-    experts = torch.where((x != 0).any(1), expert_of_row, count)
+    experts = torch.where((x != 0).any(1), expert_of_row, expert_count)
     experts, order = experts.sort(stable=True)
-    offsets = _offsets(experts, count)
+    offsets = _offsets(experts, expert_count)
     gate, up = multiply("gate_up_proj", x[order], offsets).chunk(2, -1)
     return multiply("down_proj", up * layer.act_fn(gate), offsets)[order.argsort()]
 
 
 def run_experts(layer: Experts, multiply: Multiply, *args: Any, **kwargs: Any) -> Tensor:
     """Returns the output of a stack of experts, given the arguments of its forward."""
-    if hasattr(layer, "has_gate"):
+    if hasattr(layer, "has_gate"):  # All but Llama 4's have the attribute.
         return _routed(layer, multiply, *args, **kwargs)
     return _llama4(layer, multiply, *args, **kwargs)
 
@@ -83,4 +83,5 @@ def product(
 ) -> Tensor:
     """Multiplies each expert's rows of `x` with its matrix of `w`, and adds the layer's bias."""
     bias = getattr(layer, f"{name}_bias", None)
+    # grouped_linear takes a stack as [experts, outputs, inputs].
     return grouped_linear(x, w if in_axis == 2 else w.mT, offsets, bias)

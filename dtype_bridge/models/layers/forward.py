@@ -42,7 +42,11 @@ StandIn = Callable[..., Tensor]
 def _input(
     stored: StoredWeight, tensors: Tensors, x: Tensor, for_operator: bool = False
 ) -> Operand:
-    """Returns the input, or this rank's part of it, rotated and quantized if the plan says so."""
+    """Returns the input, or this rank's part of it, rotated and quantized if the plan says so.
+
+    `for_operator` says that it goes to an operator of a graph that is being traced. Raises
+    PathError if its scale is static and calibration never reached the layer.
+    """
     entry = stored.entry
     if entry.rotate is not None:
         x = rotated(x, entry.rotate)
@@ -53,27 +57,29 @@ def _input(
             f"{shown(entry.module)} was called, but calibration never reached it, so its input "
             "has no scale. Calibrate on batches that take this path, or skip the layer."
         )
-    static = [tensors[name] for name in stored.static_names]
+    static_scales = [tensors[name] for name in stored.static_names]
     if stored.sharding is not None:
-        static = [local(scale) for scale in static]
+        static_scales = [local(scale) for scale in static_scales]
         weight_cuts = Cuts.of(stored.sharding.mesh, stored.sharding.placements)
-        if (cuts := weight_cuts.moved({entry.in_axis: -1})) is not None:
+        # The input's last axis is cut as the weight's input axis is. None says that it is whole.
+        if (input_cuts := weight_cuts.moved({entry.in_axis: -1})) is not None:
             by_keyword = stored.input_scales(tensors).items()
             scales: dict[str, Any] = {keyword: local(scale) for keyword, scale in by_keyword}
-            return quantize_part(x, entry.activations, cuts, ScaleOptions(**scales))
-    return quantized_input(x, input_format(entry), static, for_operator)
+            return quantize_part(x, entry.activations, input_cuts, ScaleOptions(**scales))
+    return quantized_input(x, input_format(entry), static_scales, for_operator)
 
 
 def _weight(
     stored: StoredWeight, tensors: Tensors, dtype: torch.dtype, for_operator: bool = False
 ) -> Operand:
     """Returns the weight, or this rank's part of it, as an operator takes it."""
-    if stored.names is None:
+    if stored.names is None:  # It is in a plain dtype.
         weight = tensors[stored.entry.weight]
         return (weight if stored.sharding is None else local(weight)).to(dtype)
     if for_operator and stored.sharding is None and stored.entry.held_groups == 1:
         return stored.quantized(tensors, dtype, for_operator=True)
     q = local_weight(stored, tensors, dtype)
+    # A transposed convolution that is held by groups has an extra axis, so it is dequantized.
     return q if stored.entry.held_groups == 1 else stored.decoded(q)
 
 
@@ -83,6 +89,7 @@ def _cut_matrix(
     """Returns how the weight is cut if the call is on DTensors, and None if it is on plain ones.
 
     transformers calls a sharded layer on plain ones too, and adds up the ranks' results itself.
+    Raises if only one of the input and the weight is a DTensor.
     """
     is_distributed = is_dtensor(x)
     sharding = stored.sharding
@@ -101,18 +108,18 @@ def _cut_matrix(
 def _product(
     bind: Bind, layer: nn.Module, weights: Weights, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Runs a linear layer or a convolution."""
+    """Runs a linear layer or a convolution. `bind` gives its prepared input and its operator."""
     stored = weights["weight"]
     tensors = own_tensors(layer)
-    dtype, out_dtype = dtypes_for(stored.entry, x)
+    compute_dtype, out_dtype = dtypes_for(stored.entry, x)
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.dtype != dtype:  # Comparing costs less than a call of `to` that does nothing.
-            x = x.to(dtype)
+        if x.dtype != compute_dtype:  # Comparing costs less than a call of `to` that does nothing.
+            x = x.to(compute_dtype)
         x, operator = bind(layer, x, *args, **kwargs)
         is_traced = torch.compiler.is_compiling() and not are_function_transforms_active()
         operand = _input(stored, tensors, x, for_operator=is_traced)
-        y = operator(operand, _weight(stored, tensors, dtype, for_operator=is_traced), bias)
+        y = operator(operand, _weight(stored, tensors, compute_dtype, for_operator=is_traced), bias)
         assert isinstance(y, Tensor)
         if not stored.entry.fuse and torch.compiler.is_compiling():
             y = y.view_as(y)  # No pattern of fusion/ matches across this.
@@ -121,12 +128,13 @@ def _product(
     # A parametrization computes the bias, which is then none of the layer's tensors.
     bias = tensors["bias"] if "bias" in tensors else typing.cast(Tensor | None, layer.bias)
     if bias is not None and stored.names is None:
+        # The layer is in a plain dtype, and adds its bias in the dtype that it had before.
         bias = bias.to(tensors[stored.dtype_name].dtype)
-    matrix = _cut_matrix(stored, tensors, x, stored.entry.in_axis)
-    if matrix is None:
+    weight_cut = _cut_matrix(stored, tensors, x, stored.entry.in_axis)
+    if weight_cut is None:
         return multiply(x, bias)
     assert is_dtensor(x)
-    return sharded_product(multiply, x, bias, matrix)
+    return sharded_product(multiply, x, bias, weight_cut)
 
 
 def _expert_product(
@@ -139,9 +147,9 @@ def _expert_product(
         (other,) = weights.values()
         entry = replace(other.entry, weight=name, scheme=None, activations=None)
         stored = StoredWeight(entry=entry, dtype_name=other.dtype_name)
-    dtype, out_dtype = dtypes_for(stored.entry, x)
-    operand = _input(stored, tensors, x.to(dtype))
-    w = _weight(stored, tensors, dtype)
+    compute_dtype, out_dtype = dtypes_for(stored.entry, x)
+    operand = _input(stored, tensors, x.to(compute_dtype))
+    w = _weight(stored, tensors, compute_dtype)
     return experts.product(layer, name, stored.entry.in_axis, operand, w, offsets).to(out_dtype)
 
 
@@ -154,7 +162,7 @@ def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
     """Returns an embedding's rows. Where it can, it dequantizes only those asked for."""
     stored = weights["weight"]
     tensors = own_tensors(table)
-    if stored.names is None:
+    if stored.names is None:  # It is in a plain dtype.
         options = {"scale_grad_by_freq": table.scale_grad_by_freq, "sparse": table.sparse}
         rows = functional.embedding(indices, tensors["weight"], table.padding_idx, **options)
         return rows.to(tensors[stored.dtype_name].dtype)
@@ -167,15 +175,18 @@ def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
         rows = gathered(q, 0, indices.reshape(-1)).dequantize()
         return rows.view(*indices.shape, q.shape[1])
 
-    matrix = _cut_matrix(stored, tensors, indices, in_axis=0)
-    if matrix is None:
+    table_cut = _cut_matrix(stored, tensors, indices, in_axis=0)
+    if table_cut is None:
         return rows_at(indices)
     assert is_dtensor(indices)
-    return sharded_lookup(rows_at, indices, matrix)
+    return sharded_lookup(rows_at, indices, table_cut)
 
 
 def rounded_input(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor:
-    """Returns the values of the quantized input, for a class that runs its own forward."""
+    """Returns the values of the quantized input, for a class that runs its own forward.
+
+    Any rotation is undone again, as that forward reads the weight unrotated.
+    """
     if stored.entry.activations is None:
         return x
     quantized = _input(stored, own_tensors(layer), local(x))
@@ -190,6 +201,7 @@ def stand_in_for(base: type[nn.Module]) -> StandIn | None:
     kind = listed_kind(base)
     if not is_stock(base):
         return None
+    # The only stock classes with no listed kind are transformers' experts.
     if kind is None or kind.batch_dims:
         return _experts
     if kind is EMBEDDING:

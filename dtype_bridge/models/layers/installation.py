@@ -36,8 +36,8 @@ def _class_after(layer: nn.Module, change: LayerChange) -> type[nn.Module] | Non
     """Returns the class that the layer is to have, or None if it keeps its own."""
     if not change.weights:
         return original_class(layer) if stored_weights(layer) else None
-    quantized = sorted(name for name, stored in change.weights.items() if stored.names)
-    return derived(Converted, original_class(layer), *quantized)
+    quantized_names = sorted(name for name, stored in change.weights.items() if stored.names)
+    return derived(Converted, original_class(layer), *quantized_names)
 
 
 def _apply(applier: ChangeApplier, layer: nn.Module, change: LayerChange) -> None:
@@ -51,9 +51,11 @@ def _apply(applier: ChangeApplier, layer: nn.Module, change: LayerChange) -> Non
 def trial_layer(survey: Survey, layers: Mapping[str, LayerPlan], weight_of: WeightOf) -> nn.Module:
     """Returns a converted copy of the one ordinary layer that holds these weights."""
     layer = survey.layer(next(iter(layers)))
-    change = ChangeMaker(survey, layers, weight_of, new_values={})(layer, list(layers))
+    make_change = ChangeMaker(survey, layers, weight_of, new_values={})
+    change = make_change(layer, list(layers))
     trial = shallow_copy(layer)
     vars(trial).pop("forward", None)  # A hook's, which would call the original.
+    # The copy gets Parameters of its own. Those that stay are read whole, even if offloaded.
     for name, parameter in parameters_of(layer).items():
         if parameter is None:
             continue
@@ -98,20 +100,20 @@ class _Installation:
     def _try_layers(self, advance: Callable[[], None]) -> None:
         """Works out each change that can fail.
 
-        It keeps those that are on disk, and as many others as fit in the bytes of the largest
-        weight.
+        It keeps those that are on disk, those of meta layers that are not offloaded, and as many
+        others as fit in the bytes of the largest weight.
         """
         places = self._survey.places
-        free_bytes = max((entry.held_bytes for entry in self._survey.layers.values()), default=0)
-        for layer, names in self._names_of.items():
+        spare_bytes = max((entry.held_bytes for entry in self._survey.layers.values()), default=0)
+        for layer, converted_names in self._names_of.items():
             if layer in places and places[layer].is_on_disk:
                 self._kept[layer] = self._prepare(layer)
-            elif names:
+            elif converted_names:
                 prepared = self._prepare(layer)
                 weights = prepared.change.weights.values()
-                free_bytes -= sum(stored.entry.nbytes for stored in weights)
+                spare_bytes -= sum(stored.entry.nbytes for stored in weights)
                 frees_nothing = all(each.is_meta for each in layer.parameters(recurse=False))
-                if free_bytes >= 0 or (frees_nothing and layer not in places):
+                if spare_bytes >= 0 or (frees_nothing and layer not in places):
                     self._kept[layer] = prepared
                 del prepared, weights  # Their memory is free before the next layer is tried.
             advance()
@@ -165,8 +167,9 @@ def install(
     """
     scripts = static_setup.scripts(plan, survey)
     names_of = {survey.modules[module]: names for module, names in by_module(layers).items()}
-    for module in *filter(stored_weights, restored), *new_values:
-        names_of.setdefault(module, [])
+    to_restore = filter(stored_weights, restored)  # The others are ordinary already.
+    for module in *to_restore, *new_values:
+        names_of.setdefault(module, [])  # It changes, though none of its weights is converted.
     refuse_fsdp(survey, names_of)
     installation = _Installation(
         survey, ChangeMaker(survey, layers, weight_of, new_values), names_of
@@ -174,7 +177,7 @@ def install(
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        progress("Converting", 2 * len(names_of)) as advance,
+        progress("Converting", 2 * len(names_of)) as advance,  # Each is tried, and then changed.
     ):
         installation.try_out(advance)
         with uninterrupted(), accelerate.committing(survey.model):
@@ -183,8 +186,9 @@ def install(
                 take_off_recipe(layer)
             installation.change_layers(advance)
             static_setup.set_up(survey, scripts)
-            for attention in [*restored, *[survey.modules[name] for name in cache_scales]]:
-                kv_cache.detach(attention)
+            rescaled = [survey.modules[name] for name in cache_scales]
+            for module in [*restored, *rescaled]:
+                kv_cache.detach(module)  # It does nothing to a module with no quantized cache.
             for name, scales in cache_scales.items():
                 kv_cache.attach(survey.modules[name], scales, survey.device_of(name))
             update_methods(survey.model)

@@ -51,9 +51,9 @@ class Kind(NamedTuple):
         Blocks run along the input channels, and a row is all that one output reads.
         """
         out_axes = [axis % rank for axis in self.out_axes]
-        if scheme.block == (-1,):
+        if scheme.block == (-1,):  # One scale for each row.
             return tuple([axis for axis in range(rank) if axis not in out_axes])
-        if len(scheme.block) == 2:
+        if len(scheme.block) == 2:  # One for each tile of outputs by inputs.
             return out_axes[-1], self.in_axis
         return self.in_axis
 
@@ -109,10 +109,12 @@ _KINDS: dict[type | str, Kind] = {
 
 
 def _listed(cls: type) -> Kind | None:
+    """Returns the kind that is listed for this very class, or None. Its bases do not count."""
     return _KINDS.get(cls) or _KINDS.get(f"{cls.__module__}.{cls.__qualname__}")
 
 
 def _listed_base(cls: type) -> type | None:
+    """Returns the class or its nearest base that is listed, or None if none is."""
     return next((base for base in cls.__mro__ if _listed(base)), None)
 
 
@@ -187,10 +189,10 @@ def register_layer(
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ArgumentError(f"register_layer takes a subclass of nn.Module, not {cls!r}.")
     weights = tuple(weight) if isinstance(weight, list | tuple) else (weight,)
-    outputs = tuple(out_axis) if isinstance(out_axis, Sequence) else (out_axis,)
+    out_axes = tuple(out_axis) if isinstance(out_axis, Sequence) else (out_axis,)
     if not weights or not all(isinstance(name, str) and name.isidentifier() for name in weights):
         raise ArgumentError(f"weight names one parameter or several, not {weight!r}.")
-    are_integers = all(type(axis) is int for axis in (*outputs, in_axis))
-    if not outputs or not are_integers or in_axis in outputs:
+    are_integers = all(type(axis) is int for axis in (*out_axes, in_axis))
+    if not out_axes or not are_integers or in_axis in out_axes:
         raise ArgumentError(f"out_axis={out_axis!r} and in_axis={in_axis!r} must be distinct axes.")
-    _KINDS[cls] = Kind(out_axes=outputs, in_axis=in_axis, weights=weights)
+    _KINDS[cls] = Kind(out_axes=out_axes, in_axis=in_axis, weights=weights)

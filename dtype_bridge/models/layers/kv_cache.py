@@ -74,9 +74,10 @@ def intercepted(
 ) -> Arguments:
     """Returns an attention's arguments with a cache that passes its inputs through `intercept`."""
     keyword, position = hf.cache_argument(type(attention))
-    if position < len(args):
+    if position < len(args):  # The cache was given by position.
         cache = _InterceptedCache(args[position], intercept)
         return (*args[:position], cache, *args[position + 1 :]), kwargs
+    # The caller may spell the keyword otherwise than the signature does.
     keyword = next((name for name in hf.CACHE_KEYWORDS if name in kwargs), keyword)
     return args, kwargs | {keyword: _InterceptedCache(kwargs.get(keyword), intercept)}
 
@@ -96,8 +97,8 @@ def round_keys_and_values(
     attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:
     """Returns an attention's arguments with a cache that rounds. Pickles name this hook."""
-    caches = [*args, *[kwargs.get(name) for name in hf.CACHE_KEYWORDS]]
-    if any([isinstance(cache, QuantizingCache) for cache in caches]):
+    possible_caches = [*args, *[kwargs.get(name) for name in hf.CACHE_KEYWORDS]]
+    if any([isinstance(cache, QuantizingCache) for cache in possible_caches]):
         return args, kwargs
     scales = children_of(attention)[KV_CACHE].forward()
 
@@ -108,7 +109,10 @@ def round_keys_and_values(
 
 
 def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
-    """Returns the scales of an attention's keys and values, from what calibration saw."""
+    """Returns the scales of an attention's keys and values, from what calibration saw.
+
+    Raises if calibration has not seen that attention.
+    """
     scales = {}
     for key, amax in zip(CACHE_SCALES, (cache.key_amax, cache.value_amax), strict=True):
         if amax is None:
@@ -127,11 +131,13 @@ def scales_of(attention: nn.Module) -> dict[str, Tensor]:
 
 
 def attach(attention: nn.Module, scales: dict[str, Tensor], device: torch.device) -> None:
+    """Gives an attention its scales, and the hook that rounds its keys and values."""
     children_of(attention)[KV_CACHE] = CacheScales(scales).to(device)
     attention.register_forward_pre_hook(round_keys_and_values, with_kwargs=True)
 
 
 def detach(attention: nn.Module) -> None:
+    """Undoes `attach`. It does nothing to any other module."""
     if isinstance(children_of(attention).get(KV_CACHE), CacheScales):
         del children_of(attention)[KV_CACHE]
         remove_forward_hooks(attention, lambda hook: hook is round_keys_and_values)

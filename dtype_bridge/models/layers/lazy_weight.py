@@ -49,6 +49,7 @@ class LazyWeight(TensorWithoutMemory):
         """Returns a tensor with the layout of `outline`, whose values `decode` will give."""
         weight = cls.shaped_like(outline, device)
         vars(weight).update(_outline=outline, _decode=decode, _is_the_weight=is_the_weight)
+        # The weight itself passes for a Parameter, and for one that transformers has initialized.
         vars(weight).update(dict.fromkeys([PARAMETER_FLAG, hf.INITIALIZED_FLAG], is_the_weight))
         return weight
 
@@ -73,6 +74,7 @@ class LazyWeight(TensorWithoutMemory):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        """Refuses a write, keeps a view lazy, and runs any other operator on decoded values."""
         kwargs = kwargs or {}
         if torch.is_inference_mode_enabled():  # Operators such as `to` then arrive whole.
             result = func.decompose(*args, **kwargs)
@@ -125,6 +127,7 @@ class LazyWeight(TensorWithoutMemory):
         )
 
     def become_parameter(self) -> None:
+        """Turns this object into an ordinary Parameter, for `nn.Parameter(weight)`."""
         torch.utils.swap_tensors(self, nn.Parameter(self._decoded.clone(), self.requires_grad))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

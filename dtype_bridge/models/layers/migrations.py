@@ -61,6 +61,7 @@ class OldChild(nn.Module):
     upgraded: _Upgraded | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loads the child. One that holds a KV cache's scales becomes a CacheScales."""
         super().__setstate__(state)
         if own_tensors(self).keys() == set(CACHE_SCALES):
             self.__class__ = CacheScales  # type: ignore[assignment]
@@ -98,6 +99,7 @@ def _quantized(
     is_swizzled = scale_name + SWIZZLED in tensors
     data = tensors[f"data_{format_of(scheme.element).name}"]
     packed_axis = axes_of(axis)[-1]
+    # The codes are laid out with their packed axis innermost.
     data = data.movedim(packed_axis, -1).contiguous().movedim(-1, packed_axis)
     return QuantizedTensor(
         data,
@@ -120,8 +122,8 @@ def _unfolded(q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan) -> Quan
     if gain is None:
         return q
     folded = q.dequantize(torch.float32)
-    shape = [-1 if axis == entry.out_axes[0] else 1 for axis in range(folded.dim())]
-    gain = gain.to(folded.device).view(shape)
+    along_channels = [-1 if axis == entry.out_axes[0] else 1 for axis in range(folded.dim())]
+    gain = gain.to(folded.device).view(along_channels)
     values = torch.where(gain == 0, 0, folded / gain)
     return quantize(values, q.scheme, q.axis, entry.scale_rule)._with(dtype=q.dtype)
 
@@ -157,15 +159,18 @@ def _pickled_weight(
 
 
 def upgrade_layer(layer: nn.Module) -> None:
-    """Moves the tensors of an unpickled layer out of its children."""
+    """Moves the tensors of an unpickled layer out of its children.
+
+    A child that tied layers share remembers what was made of it, so that they stay tied.
+    """
     entries = _pickled_entries(layer)
     children = children_of(layer)
     gain = children.pop(_NORM).gain if _NORM in children else None
     weights: dict[str, StoredWeight] = {}
     values: dict[str, Tensor] = {}
     applier = ChangeApplier()
-    for weight, entry in entries.items():
-        child, input_child = [children.pop(name, None) for name in _child_names(weight)]
+    for weight_name, entry in entries.items():
+        child, input_child = [children.pop(name, None) for name in _child_names(weight_name)]
         rounded = _pickled_weight(layer, entry, child, input_child, gain)
         stored = replace(record_for(entry, rounded), trainable=child.trainable)
         values |= side_tensors(stored, rounded)
@@ -174,15 +179,18 @@ def upgrade_layer(layer: nn.Module) -> None:
                 child.upgraded = _Upgraded(stored, stored.held_tensors(rounded.quantized), applier)
             else:  # A tied layer has had the same child.
                 child.upgraded.stored.tie.is_shared = True
-            first, codes, applier = child.upgraded
-            stored = stored.tied_to(first)
+            first_stored, codes, applier = child.upgraded
+            stored = stored.tied_to(first_stored)
             values |= codes
-        weights[weight] = stored
+        weights[weight_name] = stored
     applier.apply(layer, change_of(layer, weights, values))
 
 
 def _is_of_scheme(given: dict[str, Tensor], scheme: Scheme | None, rotate: int | None) -> bool:
-    """Takes the scheme out of a child's tensors, and compares it. Version 1 stored none."""
+    """Takes the scheme out of a child's tensors, and returns whether it is this one.
+
+    Version 1 stored none, and its tensors pass for any scheme.
+    """
     if _SCHEME not in given:
         return True
     rotation = {} if rotate is None else {"rotate": rotate}
@@ -199,7 +207,11 @@ def _taken(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
 def _upgraded_tensors(
     stored: StoredWeight, given: dict[str, Tensor], of_input: dict[str, Tensor], gain: Tensor | None
 ) -> dict[str, Tensor] | None:
-    """Returns a weight's tensors as a layer holds them now, or None if they are of another plan."""
+    """Returns a weight's tensors as a layer holds them now, or None if they are of another plan.
+
+    `given` and `of_input` are the tensors of the weight's child and of the input's. Their stored
+    schemes are taken out of them.
+    """
     entry = stored.entry
     scheme = entry.scheme if isinstance(entry.scheme, Scheme) else None
     is_alike = _is_of_scheme(given, scheme, entry.rotate)
@@ -221,17 +233,24 @@ def _upgraded_tensors(
 def upgrade_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
     """Rewrites a layer's part of a state dict. Returns why it does not fit the layer, if so."""
     gain = _taken(state, f"{prefix}{_NORM}.").get("gain")
-    for weight, stored in stored_weights(layer).items():
-        given, of_input = [_taken(state, f"{prefix}{name}.") for name in _child_names(weight)]
+    for weight_name, stored in stored_weights(layer).items():
+        given, of_input = [_taken(state, f"{prefix}{name}.") for name in _child_names(weight_name)]
         if not given and not of_input:
             continue
-        found = summary(given | {f"input {name}": tensor for name, tensor in of_input.items()})
+        given_summary = summary(
+            given | {f"input {name}": tensor for name, tensor in of_input.items()}
+        )
         tensors = _upgraded_tensors(stored, given, of_input, gain)
         if tensors is None:
             scheme = stored.entry.scheme
-            return f"{prefix}{weight} is in {scheme}, but the state dict has {found}. {OTHER_PLAN}"
-        empty = own_tensors(layer)[stored.dtype_name]
+            return (
+                f"{prefix}{weight_name} is in {scheme}, but the state dict has {given_summary}. "
+                + OTHER_PLAN
+            )
+        dtype_holder = own_tensors(layer)[stored.dtype_name]
         device = next(iter(tensors.values())).device
-        tensors[stored.dtype_name] = torch.empty(empty.shape, dtype=empty.dtype, device=device)
+        tensors[stored.dtype_name] = torch.empty(
+            dtype_holder.shape, dtype=dtype_holder.dtype, device=device
+        )
         state.update({prefix + name: tensor for name, tensor in tensors.items()})
     return None

@@ -62,6 +62,7 @@ class QuantizedSave(ModelMethod):
     name = needs = "save_pretrained"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Saves a quantized checkpoint, or calls the model's own method if that is not wanted."""
         saves_codes = _holds_quantized_weights(self.model) and not _saves_only_adapters(self.model)
         if not (saves_codes and _is_a_librarys(self.model)):
             return self.call_original(*args, **kwargs)
@@ -76,9 +77,10 @@ class ParameterCount(ModelMethod):
     name = needs = "num_parameters"
 
     def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-        count = self.call_original(only_trainable, exclude_embeddings)
+        # The original counts codes and scales, which are taken off below, and no quantized weight.
+        original_count = self.call_original(only_trainable, exclude_embeddings)
         if only_trainable:
-            return count
+            return original_count
         stored_sizes: dict[int, int] = {}  # By each Parameter's id.
         weight_sizes: dict[int, int] = {}  # By each tie's id.
         for layer in self.model.modules():
@@ -89,7 +91,7 @@ class ParameterCount(ModelMethod):
                 if stored.entry.is_quantized:
                     size = 0 if is_excluded else math.prod(stored.shape)
                     weight_sizes.setdefault(id(stored.tie), size)
-        return count - sum(stored_sizes.values()) + sum(weight_sizes.values())
+        return original_count - sum(stored_sizes.values()) + sum(weight_sizes.values())
 
 
 class _State(OrderedDict[str, Any]):
@@ -102,7 +104,8 @@ class _State(OrderedDict[str, Any]):
         path, _, name = key.rpartition(".")
         model = self.model()
         for layer_path in path, f"{path}.base_layer":
-            if model is not None and f"{layer_path}.{prefix_of(name)}dtype" in self:
+            is_converted = f"{layer_path}.{prefix_of(name)}dtype" in self
+            if model is not None and is_converted:
                 layer = model.get_submodule(layer_path)
                 if isinstance(held(layer, name), StoredWeight):
                     return getattr(layer, name)
@@ -112,6 +115,7 @@ class _State(OrderedDict[str, Any]):
         return OrderedDict(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles it as a plain OrderedDict, without the model."""
         attributes = {name: value for name, value in vars(self).items() if name != "model"}
         return OrderedDict, (), attributes, None, iter(self.items())
 
@@ -123,8 +127,10 @@ class WeightLookup(ModelMethod):
     needs = "load_lora_adapter"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the state dict, with the lookup unless it is a part of another one."""
         state = self.call_original(*args, **kwargs)
-        if args or kwargs.keys() & {"destination", "prefix"}:
+        is_part_of_another = args or kwargs.keys() & {"destination", "prefix"}
+        if is_part_of_another:
             return state
         with_lookup = _State(state)
         vars(with_lookup).update(vars(state), model=self._reference)
@@ -141,7 +147,11 @@ def read_unset_tensors(
 
 
 def update_methods(model: nn.Module) -> None:
-    """Gives the methods to the models in this one that hold quantized weights, and to no others."""
+    """Gives the methods to the models in this one that hold quantized weights, and to no others.
+
+    The same goes for the hook `read_unset_tensors`. The outermost module counts as a model even if
+    its class has none of the methods.
+    """
     for module in model.modules():
         methods = [QuantizedSave, ParameterCount, WeightLookup]
         methods = [method for method in methods if hasattr(type(module), method.needs)]

@@ -29,6 +29,7 @@ def moved_only(tensor: Tensor, transform: Transform) -> Tensor:
 def _moved_in_place(tensor: Tensor, transform: Transform) -> Tensor:
     """Moves a tied tensor as the same object. torch would give each layer a new one."""
     moved = moved_only(tensor, transform)
+    # Setting `data` cannot take a tensor to the meta device, or from it.
     if moved.is_meta == tensor.is_meta:
         tensor.data = moved
     elif isinstance(tensor, nn.Parameter):
@@ -41,12 +42,13 @@ def _moved_in_place(tensor: Tensor, transform: Transform) -> Tensor:
 def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
     """Returns a transform that only moves the codes and scales, and does all to the rest."""
     tensors = own_tensors(layer)
-    treatments = {}
+    treatments = {}  # By the id of each stored tensor.
     for stored in stored_weights(layer).values():
         is_whole = not is_dtensor(tensors[stored.dtype_name])
+        keeps_tie = stored.tie.is_shared and is_whole
         for name in stored.tensor_names:
-            keeps_tie = stored.tie.is_shared and is_whole
             treatments[id(tensors[name])] = _moved_in_place if keeps_tie else moved_only
+        # The dtype tensor alone is cast, so that it follows the dtype of the model.
         treatments[id(tensors[stored.dtype_name])] = _in_own_layout
 
     def spare(tensor: Tensor) -> Tensor:
@@ -57,8 +59,8 @@ def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
 
 
 def with_memory_format(stored: StoredWeight, transform: Transform) -> StoredWeight:
-    """Follows `to(memory_format=...)`, which shows in what it does to a sample."""
-    if len(stored.shape) not in (4, 5):
+    """Returns the record with the memory format that the transform gives a sample tensor."""
+    if len(stored.shape) not in (4, 5):  # Only these ranks have a channels-last format.
         return stored
     memory_format = getattr(torch, stored.memory_format)
     sample = torch.empty([2] * len(stored.shape), memory_format=memory_format)

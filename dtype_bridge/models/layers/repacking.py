@@ -15,19 +15,23 @@ _LEAST_NORMAL_EXPONENT = -126  # Of float32.
 
 
 def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | None:
-    """Returns the same levels and scales in another integer type. Groups are on the last axis."""
-    old = format_of(stored.scheme.element)
-    new = format_of(scheme.element)
+    """Returns the same levels and scales in another integer type. Groups are on the last axis.
+
+    Any zero point is subtracted from the levels. Returns None if they then do not fit that type.
+    """
+    old_format = format_of(stored.scheme.element)
+    new_format = format_of(scheme.element)
     columns = stored.shape[-1]
-    levels = decode(unpack(as_bytes(stored.data), old.bits)[..., :columns], old.name)
+    levels = decode(unpack(as_bytes(stored.data), old_format.bits)[..., :columns], old_format.name)
     if stored.zero_point is not None:
-        zero_points = decode(as_bytes(stored.zero_point), old.name).view(*levels.shape[:-1], -1)
+        zero_points = decode(as_bytes(stored.zero_point), old_format.name)
+        zero_points = zero_points.view(*levels.shape[:-1], -1)
         group_size = columns if scheme.block == (-1,) else scheme.block[0]
         levels -= zero_points[..., torch.arange(columns, device=levels.device) // group_size]
-    if levels.min() < new.min or levels.max() > new.max:
+    if levels.min() < new_format.min or levels.max() > new_format.max:
         return None
-    padding = -columns % pack_size(new.bits)  # A row takes whole bytes.
-    data = pack(functional.pad(encode(levels, new.name), (0, padding)), new.bits)
+    padding = -columns % pack_size(new_format.bits)  # A row takes whole bytes.
+    data = pack(functional.pad(encode(levels, new_format.name), (0, padding)), new_format.bits)
     return QuantizedTensor(data, stored.scale, scheme, shape=stored.shape)
 
 
@@ -42,7 +46,8 @@ def _mxfp4_in_nvfp4(
 ) -> QuantizedTensor | None:
     """Keeps the codes, and states each scale as a power of two in E4M3 times a global one.
 
-    Only a block that is about 2^14 times smaller than the largest value is lost.
+    Only a block that is about 2^14 times smaller than the largest value is lost. Returns None if
+    the blocks do not run along the input axis, or if a value is not finite.
     """
     in_axis = entry.in_axis % stored.ndim
     amax = stored.dequantize(torch.float32).abs().amax((-2, -1))
@@ -54,13 +59,15 @@ def _mxfp4_in_nvfp4(
     # The smallest code is 0.5, so no scale is then above 2^8 times the global one.
     exponent = torch.frexp(amax).exponent - 8
     global_scale = torch.ldexp(torch.ones_like(amax), exponent.clamp(min=_LEAST_NORMAL_EXPONENT))
-    block_scales = decode(as_bytes(retiled(stored, None).scale), "e8m0")
+    unswizzled = retiled(stored, None)
+    block_scales = decode(as_bytes(unswizzled.scale), "e8m0")
     relative_scales = block_scales / global_scale[..., None, None]
+    # Each block of 32 becomes two of 16 with the same scale.
     blocks_of_16 = ceil_div(stored.shape[in_axis], 16)
-    halves = relative_scales.repeat_interleave(2, in_axis).narrow(in_axis, 0, blocks_of_16)
+    nvfp4_scales = relative_scales.repeat_interleave(2, in_axis).narrow(in_axis, 0, blocks_of_16)
     return QuantizedTensor(
         stored.data,
-        cast(halves, torch.float8_e4m3fn),
+        cast(nvfp4_scales, torch.float8_e4m3fn),
         "nvfp4",
         axis=in_axis,
         global_scale=global_scale,
@@ -71,9 +78,10 @@ def _mxfp4_in_nvfp4(
 def repacked(
     stored: QuantizedTensor, entry: LayerPlan, shared: Range | None = None
 ) -> QuantizedTensor | None:
-    """Returns a matrix or a stack in its entry's scheme with the same values, if there is such.
+    """Returns a matrix or a stack in its entry's scheme with the same values, or else None.
 
-    `shared` is the range of the layer's group, all of which is in MXFP4.
+    The schemes must be equal, or MXFP4 and NVFP4, or integers with the same groups. `shared` is the
+    range of the layer's group, all of which is in MXFP4.
     """
     scheme = entry.scheme
     assert isinstance(scheme, Scheme)
@@ -91,7 +99,8 @@ def repacked(
     are_integers = format_of(stored.scheme.element).kind == format_of(scheme.element).kind == "int"
     if not (has_same_groups and are_integers and len(scheme.block) == 1) or scheme.zero_point:
         return None
-    if entry.in_axis % stored.ndim == stored.ndim - 1:
+    has_inputs_last = entry.in_axis % stored.ndim == stored.ndim - 1
+    if has_inputs_last:
         return _integers_in(stored, scheme)
     transposed = _integers_in(stored.mT, scheme)
     return None if transposed is None else transposed.mT

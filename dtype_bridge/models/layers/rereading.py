@@ -18,22 +18,25 @@ class _ViewOfStored(NamedTuple):
 
 
 def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
-    """Returns a context for the layer's forward pass.
+    """Returns a context for the layer's forward pass, in which autograd saves no stored tensor.
 
-    It does nothing under activation checkpointing, whose own hooks it would hide.
+    It saves the tensor's name, and backward reads it again. The context does nothing if the layer
+    is not offloaded, or under activation checkpointing, whose own hooks it would hide.
     """
     place = offloading.own_place(layer)
     if place is None or has_saved_tensor_hooks():
         return contextlib.nullcontext()
     tensors = own_tensors(layer)
-    name_at = {
+    name_by_memory = {
         (tensors[name].data_ptr(), tensors[name].nbytes): name
         for name in stored_names(layer)
         if tensors[name].numel() > 1
     }
 
     def pack(saved: Tensor) -> Tensor | _ViewOfStored:
-        name = name_at.get((saved.data_ptr(), saved.nbytes)) if type(saved) is Tensor else None
+        name = (
+            name_by_memory.get((saved.data_ptr(), saved.nbytes)) if type(saved) is Tensor else None
+        )
         if name is None:
             return saved.detach()
         outline = torch.empty_strided(saved.shape, saved.stride(), dtype=saved.dtype, device="meta")

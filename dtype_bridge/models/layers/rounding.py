@@ -18,7 +18,11 @@ from dtype_bridge.tensors.views.joining import stack
 
 
 def extremes(values: Tensor, dtype: Target | None = None, what: str = "weights") -> Range:
-    """Returns the least and the greatest value. They must be finite in `dtype`, or in float32."""
+    """Returns the least and the greatest value, or zeros for a meta or an empty tensor.
+
+    Raises unless they are finite in `dtype`, or in float32 if that is no plain dtype. The error
+    calls them `what`.
+    """
     if values.is_meta or values.numel() == 0:
         return 0.0, 0.0
     low, high = map(float, torch.aminmax(values.detach()))
@@ -29,7 +33,7 @@ def extremes(values: Tensor, dtype: Target | None = None, what: str = "weights")
 
 
 def _as_held(values: Tensor, entry: LayerPlan) -> Tensor:
-    """Returns a weight, or some of a stack's experts, as they are quantized."""
+    """Returns a weight, or some experts, rotated or split into groups as it is to be quantized."""
     if entry.rotate is not None:
         return rotated(values.float(), entry.rotate, entry.in_axis).contiguous()
     return values.reshape(entry.held_shape) if entry.held_groups > 1 else values
@@ -37,12 +41,15 @@ def _as_held(values: Tensor, entry: LayerPlan) -> Tensor:
 
 def _by_groups(values: Tensor, entry: LayerPlan, hessian: Tensor) -> QuantizedTensor:
     """Runs GPTQ on each group of a transposed convolution, with that group's inputs."""
-    size = values.shape[1]
+    inputs_per_group = values.shape[1]
+    # A group is [inputs, outputs, *kernel], and a row is all of it but the outputs' axis.
     row_axes = (0, *range(2, values.dim() - 1))
     groups = []
     for index, group in enumerate(values):
-        own = slice(index * size, (index + 1) * size)
-        groups.append(quantize(group, entry.scheme, row_axes, hessian=hessian[own, own]))
+        own_inputs = slice(index * inputs_per_group, (index + 1) * inputs_per_group)
+        groups.append(
+            quantize(group, entry.scheme, row_axes, hessian=hessian[own_inputs, own_inputs])
+        )
     return stack(groups)
 
 
@@ -58,6 +65,7 @@ class SharedRanges:
             self._members.setdefault(entry.group, []).append(name)
 
     def members(self, name: str) -> list[str]:
+        """Returns the layers of this layer's group. Those with no group count as one."""
         return self._members[self._layers[name].group]
 
     def of(self, name: str) -> Range | None:
@@ -92,11 +100,11 @@ def rounded(
     rule = entry.scale_rule
     assert isinstance(scheme, Scheme)
     extremes(values)  # Refuses NaN and infinity.
-    fixed: dict[str, Any] = {}
+    scale_arguments: dict[str, Any] = {}
     if shared is not None:
-        fixed = fixed_scales(scheme, shared, None if scheme.block else rule)
-    if headroom and "global_scale" in fixed:
-        fixed["global_scale"] *= HEADROOM
+        scale_arguments = fixed_scales(scheme, shared, None if scheme.block else rule)
+    if headroom and "global_scale" in scale_arguments:
+        scale_arguments["global_scale"] *= HEADROOM
     held_values = _as_held(values, entry)
     if hessian is not None and entry.held_groups > 1:
         return _by_groups(held_values, entry, hessian)
@@ -104,6 +112,12 @@ def rounded(
         hessian = rotated(rotated(hessian, entry.rotate), entry.rotate, axis=-2)
     axis = entry.axis(scheme)
     q = quantize(
-        held_values, scheme, axis, rule, batch_dims=entry.batch_dims, hessian=hessian, **fixed
+        held_values,
+        scheme,
+        axis,
+        rule,
+        batch_dims=entry.batch_dims,
+        hessian=hessian,
+        **scale_arguments,
     )
     return q._with(dtype=values.dtype)

@@ -61,11 +61,11 @@ def sharded_product(
     for placement in weight.placements:
         axis = axis_cut_by(placement)
         cuts_inputs = axis == weight.in_axis
-        of_input = cut_along(placement, x.dim() - 1 if cuts_inputs else None)
-        input_placements.append(of_input)
+        input_placement = cut_along(placement, x.dim() - 1 if cuts_inputs else None)
+        input_placements.append(input_placement)
         # A rank with some of the outputs has only a share of the input's gradient.
         cuts_outputs = axis is not None and not cuts_inputs
-        gradient_placements.append(Partial() if cuts_outputs else of_input)
+        gradient_placements.append(Partial() if cuts_outputs else input_placement)
         is_partial_sum |= cuts_inputs
     own_input = x.redistribute(placements=input_placements).to_local(
         grad_placements=gradient_placements
@@ -84,15 +84,16 @@ def sharded_lookup(
     `look_up` takes indices into this rank's rows.
     """
     whole_indices = indices.full_tensor()
-    rows = table.shape[0]
+    row_count = table.shape[0]
     row_placements = [
         cut_along(placement, 0 if axis_cut_by(placement) == 0 else None)
         for placement in table.placements
     ]
-    every_row = torch.arange(rows, device=whole_indices.device)
+    every_row = torch.arange(row_count, device=whole_indices.device)
     own_rows = distributed(every_row, table.mesh, row_placements).to_local()
-    place_of_row = torch.full_like(every_row, -1)  # Among this rank's rows, or -1 for another's.
-    place_of_row = place_of_row.index_copy(0, own_rows, every_row[: len(own_rows)])
-    places = place_of_row.index_select(0, whole_indices.flatten()).view(whole_indices.shape)
-    y = look_up(places.clamp(min=0)).masked_fill(places[..., None] < 0, 0)
+    local_index_of_row = torch.full_like(every_row, -1)  # -1 is for another rank's row.
+    local_index_of_row = local_index_of_row.index_copy(0, own_rows, every_row[: len(own_rows)])
+    flat_indices = local_index_of_row.index_select(0, whole_indices.flatten())
+    local_indices = flat_indices.view(whole_indices.shape)
+    y = look_up(local_indices.clamp(min=0)).masked_fill(local_indices[..., None] < 0, 0)
     return _output(y, table)

@@ -67,10 +67,14 @@ def _extents(entry: LayerPlan) -> list[int]:
 
 
 def _unit_along(entry: LayerPlan, axis: int) -> int:
-    """Returns how many values along this axis have to stay on one rank."""
+    """Returns how many values along this axis have to stay on one rank.
+
+    No cut may split a block of the weight or of the input, a packed byte, or a rotation.
+    """
     units = [1]
     is_input_axis = axis == entry.in_axis % len(entry.shape)
     if isinstance(entry.scheme, Scheme):
+        # A scale that reaches all the way, -1, puts no limit on a cut.
         units.append(max(_extents(entry)[axis], 1))
         if is_input_axis:
             units.append(pack_size(format_of(entry.scheme.element).bits))
@@ -89,7 +93,8 @@ def sharding_for(
     It looks at no shard, so every rank raises alike.
     """
     cut_axes = sorted({axis for axis in map(axis_cut_by, placements) if axis is not None})
-    if cut_axes and len(entry.shape) != 2 + entry.batch_dims:
+    is_matrix_or_stack = len(entry.shape) == 2 + entry.batch_dims
+    if cut_axes and not is_matrix_or_stack:
         raise ArgumentError(
             f"{shown(entry.module)} is a {entry.type}. Only converted linear layers, embeddings "
             "and experts can be sharded by tensor parallelism."
@@ -105,8 +110,9 @@ def sharding_for(
                 "or a scheme with smaller blocks, or skip the layer."
             )
         if entry.is_swizzled and axis >= entry.batch_dims:
-            tile = TILE_COLUMNS * _extents(entry)[axis] if axis == entry.in_axis else TILE_ROWS
-            splits_tiles |= not cuts_fall_on(tile, size, axis, mesh, placements)
+            # This many of the weight's values along the axis have their scales in one tile.
+            tile_size = TILE_COLUMNS * _extents(entry)[axis] if axis == entry.in_axis else TILE_ROWS
+            splits_tiles |= not cuts_fall_on(tile_size, size, axis, mesh, placements)
     outline = distributed(torch.empty(entry.shape, device="meta"), mesh, placements)
     return Sharding(mesh, tuple(placements), tuple(outline.to_local().shape), splits_tiles)
 
@@ -122,13 +128,17 @@ def layout_of_weight(
 
 
 def _held_axis(stored: StoredWeight, name: str, rank: int, axis: int) -> int | None:
-    """Returns the axis of a stored tensor that is cut with this axis of the weight, if one is."""
+    """Returns the axis of a stored tensor that is cut with this axis of the weight.
+
+    `name` and `rank` are the stored tensor's. None says that the cut leaves that tensor whole.
+    """
     assert stored.sharding is not None
     if stored.names is None or name == stored.dtype_name:
         return axis
+    # Codes and scales are held with the weight's axes in `stored.order`.
     if name == stored.names.data:
         return stored.order.index(axis)
-    if rank < len(stored.order):  # It has a scale for each expert.
+    if rank < len(stored.order):  # With fewer axes than the weight, it has a scale for each expert.
         return axis if axis < rank else None
     is_tiled_axis = name.endswith(SWIZZLED) and axis >= stored.entry.batch_dims
     has_one_scale_along = _extents(stored.entry)[axis] == -1
@@ -159,7 +169,10 @@ def cut(stored: StoredWeight, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def note_cut(layer: nn.Module, weight: str, like: "DTensor") -> None:
-    """Records that a weight is being cut as this tensor is, unless a cut is known already."""
+    """Records that a weight is being cut as this tensor is, unless a cut is known already.
+
+    Raises if the cut falls inside a block.
+    """
     stored = stored_weights(layer)[weight]
     if stored.sharding is None:
         sharding = sharding_for(stored.entry, like.device_mesh, like.placements)
@@ -172,12 +185,13 @@ def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
     Tensor parallelism cuts every Parameter of a layer alike. The first one, which only holds the
     dtype, shows how. A scale that covers a whole row, for one, must not follow a cut of that row.
     """
-    for weight, before in stored_weights(layer).items():
-        if name == weight or name in before.tensor_names:
-            note_cut(layer, weight, parameter)
-        if name not in before.tensor_names:
+    for weight_name, stored in stored_weights(layer).items():
+        if name == weight_name or name in stored.tensor_names:
+            note_cut(layer, weight_name, parameter)
+        if name not in stored.tensor_names:
             continue
-        placements = _placements_of(stored_weights(layer)[weight], name, parameter.dim())
+        # `note_cut` may have replaced the record, so it is looked up again.
+        placements = _placements_of(stored_weights(layer)[weight_name], name, parameter.dim())
         if list(parameter.placements) != placements:
             mended = distributed(parameter.full_tensor(), parameter.device_mesh, placements)
             parameter = nn.Parameter(mended, requires_grad=False)  # type: ignore[assignment]
@@ -187,19 +201,20 @@ def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
 
 def is_cut_by_fsdp(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> bool:
     """Whether FSDP holds the weight in shards now, as it does between calls."""
-    first = tensors[stored.dtype_name]
-    if not is_dtensor(first):
+    dtype_holder = tensors[stored.dtype_name]
+    if not is_dtensor(dtype_holder):
         return False
-    return stored.sharding is None or first.device_mesh.ndim > stored.sharding.mesh.ndim
+    # FSDP has cut it if tensor parallelism has not, or if the mesh has more axes than that one's.
+    return stored.sharding is None or dtype_holder.device_mesh.ndim > stored.sharding.mesh.ndim
 
 
 def _own_tiles(stored: StoredWeight, sharding: Sharding, all_tiles: Tensor) -> Tensor:
     """Returns the swizzled scales of this rank's part, given those of whole matrices."""
     entry = stored.entry
-    sizes = [
+    scale_counts = [
         ceil_div(size, extent) for size, extent in zip(entry.shape, _extents(entry), strict=True)
     ]
-    *_, rows, columns = [sizes[axis] for axis in stored.order]
+    *_, rows, columns = [scale_counts[axis] for axis in stored.order]  # Any experts come first.
     grid = unswizzle_scales(as_bytes(all_tiles), (*all_tiles.shape[:-1], rows, columns))
     placements = []
     for placement in sharding.placements:
@@ -213,7 +228,10 @@ def _own_tiles(stored: StoredWeight, sharding: Sharding, all_tiles: Tensor) -> T
 def local_weight(
     stored: StoredWeight, tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None
 ) -> QuantizedTensor:
-    """Returns this rank's part of a quantized weight, given the layer's own tensors."""
+    """Returns this rank's part of a quantized weight, given the layer's own tensors.
+
+    Raises if FSDP holds it in shards now.
+    """
     if is_cut_by_fsdp(stored, tensors):
         raise ArgumentError(
             f"FSDP holds the weight of {shown(stored.entry.module)} in shards. Call the module "

@@ -41,6 +41,7 @@ def _in_own_layout(
     """Returns the given tensors, with their scales swizzled exactly if the layer's own are.
 
     Scales are swizzled only for quantized inputs, so another plan may give the other layout.
+    Tensors that do not differ in just that are returned as they are, for the caller to judge.
     """
     names = stored.names
     scheme = stored.entry.scheme
@@ -49,7 +50,8 @@ def _in_own_layout(
     is_swizzled = names.scale.endswith(SWIZZLED)
     other_name = names.scale.removesuffix(SWIZZLED) if is_swizzled else names.scale + SWIZZLED
     other = replace(stored, names=names._replace(scale=other_name))
-    if given.keys() != set(other.tensor_names) or given[names.data].shape != own[names.data].shape:
+    has_other_layout = given.keys() == set(other.tensor_names)
+    if not has_other_layout or given[names.data].shape != own[names.data].shape:
         return given
     scales = stored.held_tensors(other.quantized(given))[names.scale]
     return {name: scales if name == names.scale else given[name] for name in own}
@@ -58,14 +60,16 @@ def _in_own_layout(
 def _input_names_in(stored: StoredWeight, given: Mapping[str, Tensor]) -> dict[str, str]:
     """Returns the names of the static input scales that are given, and that the layer lacks.
 
-    Converting with data gives a layer such scales, which its plan does not have.
+    Converting with data gives a layer such scales, which its plan does not have. The result is by
+    the keywords of `quantize`, and is empty unless all of them are given.
     """
     scheme = stored.entry.activations
     if scheme is None or stored.input_names or not can_be_static(scheme):
         return {}
-    keywords = fixed_scales(scheme, (0.0, 1.0))
+    keywords = fixed_scales(scheme, (0.0, 1.0))  # Only its keys are used, so any range will do.
     names = {keyword: input_scale_name(stored.entry, keyword) for keyword in keywords}
-    return names if all(name in given and not given[name].dim() for name in names.values()) else {}
+    are_given_scalars = all(name in given and not given[name].dim() for name in names.values())
+    return names if are_given_scalars else {}
 
 
 def _add_input_scales(
@@ -83,9 +87,10 @@ def _add_input_scales(
 def _take_as_saved(
     layer: nn.Module, stored: StoredWeight, state: dict[str, Any], prefix: str
 ) -> bool:
-    """Takes a weight out of the state if it is there as in a checkpoint, and is the layer's own.
+    """Returns whether the state has the layer's very weight, under a checkpoint's names.
 
-    That is how the Trainer resumes: it hands the tensors of `save_pretrained` to `load_state_dict`.
+    If so, those tensors are replaced in the state by the layer's own. That is how the Trainer
+    resumes: it hands the tensors of `save_pretrained` to `load_state_dict`.
     """
     entry = stored.entry
     name = prefix + entry.weight
@@ -95,10 +100,11 @@ def _take_as_saved(
     own = own_tensors(layer)
     if own[stored.dtype_name].is_meta or is_dtensor(own[stored.dtype_name]):
         return False
-    q = retiled(stored.quantized(own), None)
+    q = retiled(stored.quantized(own), None)  # A checkpoint has its scales unswizzled.
     assert isinstance(entry.scheme, Scheme)
     group = ConfigGroup(entry.scheme, entry.activations)
-    expected = group.tensors(name, q) if entry.in_axis == 1 else conv1d.tensors(group, name, q)
+    is_linear = entry.in_axis == 1  # Or else it is a Conv1D, whose weight is transposed.
+    expected = group.tensors(name, q) if is_linear else conv1d.tensors(group, name, q)
     for key, tensor in expected.items():
         if key not in state or not torch.equal(as_bytes(state[key]).cpu(), as_bytes(tensor).cpu()):
             return False
@@ -111,11 +117,15 @@ def _take_as_saved(
 def _fit_stored_tensors(
     layer: nn.Module, stored: StoredWeight, state: dict[str, Any], prefix: str
 ) -> str | None:
-    """Rewrites one weight's tensors as the layer holds them. Returns why they do not fit, if so."""
-    weight = stored.entry.weight
-    tensors = own_tensors(layer)
-    own = {name: tensors[name] for name in stored.tensor_names}
-    keys = [key for key in state if key.startswith(prefix + prefix_of(weight))]
+    """Rewrites one weight's tensors in `state` as the layer holds them.
+
+    Returns why they do not fit, or None if they do. The layer is given any static input scales that
+    the state has and it lacks.
+    """
+    weight_name = stored.entry.weight
+    layer_tensors = own_tensors(layer)
+    own = {name: layer_tensors[name] for name in stored.tensor_names}
+    keys = [key for key in state if key.startswith(prefix + prefix_of(weight_name))]
     given = {key.removeprefix(prefix): state.pop(key) for key in keys}
     input_names = _input_names_in(stored, given)
     new_scales = {name: given.pop(name) for name in input_names.values()}
@@ -125,8 +135,8 @@ def _fit_stored_tensors(
         given = _in_own_layout(stored, given, own)
         if summary(given) != summary(own):
             return (
-                f"{prefix}{weight} holds {summary(own)}, but the state dict has {summary(given)}. "
-                + OTHER_PLAN
+                f"{prefix}{weight_name} holds {summary(own)}, but the state dict has "
+                f"{summary(given)}. {OTHER_PLAN}"
             )
     else:  # The dtype's tensor is empty, so nothing is lost if an ordinary model's state lacks it.
         given.setdefault(stored.dtype_name, own[stored.dtype_name].detach())
@@ -137,18 +147,21 @@ def _fit_stored_tensors(
 
 
 def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
-    """Puts the given scales in the layer's layout. Returns why they do not fit, if so."""
-    for weight, stored in stored_weights(layer).items():
+    """Rewrites the layer's part of `state` as the layer holds it.
+
+    Returns why it does not fit, or None if it does.
+    """
+    for weight_name, stored in stored_weights(layer).items():
         is_taken = _take_as_saved(layer, stored, state, prefix)
-        if not is_taken and f"{prefix}{weight}_scale" in state:
+        if not is_taken and f"{prefix}{weight_name}_scale" in state:
             return (
-                f"{prefix}{weight} is not the weight that this checkpoint has. Load the checkpoint "
-                "with checkpoints.load."
+                f"{prefix}{weight_name} is not the weight that this checkpoint has. Load the "
+                "checkpoint with checkpoints.load."
             )
-        if stored.names is not None and prefix + weight in state:
+        if stored.names is not None and prefix + weight_name in state:
             return (
-                f"{prefix}{weight} is quantized, and the state dict has it unquantized. Load it "
-                "before models.convert, or after models.restore."
+                f"{prefix}{weight_name} is quantized, and the state dict has it unquantized. "
+                "Load it before models.convert, or after models.restore."
             )
         refusal = _fit_stored_tensors(layer, stored, state, prefix)
         if refusal is not None:

@@ -30,7 +30,8 @@ def _count_inputs(operator: TracedOperator) -> int:
     """Returns how many input ranges calibration gives the operator."""
     if operator.weight is None:
         return len(operator.operands)
-    return 1 if operator.graph else 0  # embedding_bag's input is indices.
+    # Of those with a weight, only embedding_bag has no operator of ours. Its input is indices.
+    return 1 if operator.graph else 0
 
 
 _INPUT_COUNTS = {operator.kind: _count_inputs(operator) for operator in TABLE if operator.needs}
@@ -48,8 +49,8 @@ def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
 
 def _script(module: str, paths: tuple[Path, ...], operators: dict[str, OperatorPlan]) -> Script:
     """Returns the script of a module that calls these quantized operators."""
-    steps = {f"{operator_place(name)[1]}()" for name in operators}
-    with_first_row = {}
+    steps = {f"{kind}()" for _, kind in map(operator_place, operators)}
+    with_first_row = {}  # The module's scales are one table, with a row for each operator's input.
     first_row = 0
     for name, entry in operators.items():
         with_first_row[name] = entry, first_row
@@ -58,7 +59,10 @@ def _script(module: str, paths: tuple[Path, ...], operators: dict[str, OperatorP
 
 
 def scripts(plan: Plan, survey: Survey) -> list[Script]:
-    """Returns a script for each module that has a quantized operator."""
+    """Returns a script for each module that has a quantized operator.
+
+    Raises if an operator was not calibrated, or if the model lacks its module.
+    """
     operators_by_caller: dict[str, dict[str, OperatorPlan]] = defaultdict(dict)
     for name, entry in plan.operators.items():
         if entry.activations is not None:
@@ -80,9 +84,9 @@ def set_up(survey: Survey, module_scripts: list[Script]) -> None:
         module = survey.modules[script.module]
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
         scripted(module, script, torch.cat(rows).to(survey.device_of(script.module)))
-    for module, (name, *_) in survey.aliases.items():
+    for module, (first_name, *_) in survey.aliases.items():
         # With no hook to keep it, nn.TransformerEncoderLayer reads the weights and runs no layer.
-        parent = survey.modules[parent_of(name)]
+        parent = survey.modules[parent_of(first_name)]
         bypassed = isinstance(module, Converted) and isinstance(parent, nn.TransformerEncoderLayer)
         if module_scripts or bypassed:
             Step().attach(module)

@@ -68,6 +68,7 @@ class TensorNames(NamedTuple):
 
     @classmethod
     def of(cls, entry: LayerPlan) -> "TensorNames":
+        """Returns the names for this entry's weight, which spell out its scheme."""
         scheme = entry.scheme
         prefix = prefix_of(entry.weight)
         assert isinstance(scheme, Scheme)
@@ -139,6 +140,7 @@ class StoredWeight:
 
     @property
     def tensor_names(self) -> list[str]:
+        """The names of its stored tensors: the dtype's, the weight's and the input's."""
         of_weight = [name for name in self.names or () if name is not None]
         return [self.dtype_name, *of_weight, *self.input_names.values()]
 
@@ -163,7 +165,10 @@ class StoredWeight:
         return held.permute(inverse(self.order)) if is_permuted else held
 
     def _leaves(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """Returns the weight's tensors as the integers that they are held as, in its own order."""
+        """Returns the codes and scales as the integers that they are held as.
+
+        Their axes are in the weight's order, and swizzled scales are flat for each matrix.
+        """
         names = self.names
         assert names is not None
         data = self._in_weights_order(tensors[names.data])
@@ -196,7 +201,8 @@ class StoredWeight:
         # Dynamo cannot ask a subclass of Parameter for its device, under a function mode.
         leaves = self._leaves({name: tensors[name].detach() for name in self.names if name})
         links = None
-        if leaves[0].dim() > 3:
+        has_image_axes = leaves[0].dim() > 3  # Only then may the original have been channels-last.
+        if has_image_axes:
             memory_format = getattr(torch, self.memory_format)
             links = Links(source_formats=(memory_format, torch.contiguous_format))
         spec = QuantizedSpec(
@@ -217,7 +223,7 @@ class StoredWeight:
             rotated = q.dequantize(torch.promote_types(q.dtype, torch.float32))
             return hadamard(rotated, entry.rotate, entry.in_axis).to(q.dtype).contiguous()
         values = q.dequantize()
-        if entry.held_groups > 1:
+        if entry.held_groups > 1:  # A transposed convolution's groups are held as a first axis.
             values = values.flatten(0, 1)
         return values.contiguous(memory_format=getattr(torch, self.memory_format))
 
@@ -225,6 +231,7 @@ class StoredWeight:
         """Returns the tensors that hold `q`. It is the inverse of `quantized`."""
         assert self.names is not None
         is_swizzled = self.names.scale.endswith(SWIZZLED)
+        # Each matrix gets its scales swizzled on its own, or with None, they are unswizzled.
         q = retiled(q, q.ndim - 2 if is_swizzled else None)
         held = {}
         for part_name, name in self.names._asdict().items():
@@ -251,6 +258,7 @@ def order_for(entry: LayerPlan, q: QuantizedTensor) -> tuple[int, ...]:
 
 
 def stored_weights(layer: nn.Module) -> dict[str, StoredWeight]:
+    """Returns the record of each converted weight, by its name. An ordinary layer has none."""
     return vars(layer).get(WEIGHTS, {})
 
 
@@ -277,12 +285,16 @@ def identity_of(weight: Tensor | StoredWeight | None) -> int:
 
 
 def ordinary_dtype(layer: nn.Module, name: str) -> torch.dtype:
-    """Returns the dtype that one of the layer's tensors would have, were it not converted."""
+    """Returns the dtype that one of the layer's tensors would have, were it not converted.
+
+    A dtype tensor has it for a converted weight, and for every floating parameter of a layer in a
+    plain dtype.
+    """
     weights = stored_weights(layer)
     parameter = parameters_of(layer).get(name)
-    is_cast = parameter is not None and parameter.is_floating_point()
+    is_floating_parameter = parameter is not None and parameter.is_floating_point()
     stored = weights.get(name)
-    if stored is None and is_cast:
+    if stored is None and is_floating_parameter:
         stored = next((each for each in weights.values() if not each.entry.is_quantized), None)
     return getattr(layer, name if stored is None else stored.dtype_name).dtype
 

@@ -45,32 +45,38 @@ def _gathered_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Ten
 def _as_dtensor(
     values: Tensor, like: "DTensor", sharding: Sharding | None, shape: tuple[int, ...]
 ) -> Tensor:
-    """Returns the weight of which `values` is this rank's part, or with no sharding, the whole."""
+    """Returns the weight of which `values` is this rank's part, or with no sharding, the whole.
+
+    It is on the mesh of `like`.
+    """
     whole_on_each_rank = [cut_along(placement, None) for placement in like.placements]
     placements = whole_on_each_rank if sharding is None else sharding.placements
     weight = assembled_dtensor(values, like.device_mesh, placements, shape)
     if not is_traced():
-        vars(weight)[hf.INITIALIZED_FLAG] = True
+        vars(weight)[hf.INITIALIZED_FLAG] = True  # So transformers does not initialize it anew.
     return weight
 
 
 def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
-    """Returns what the ordinary layer would hold now. That is a DTensor if the codes are."""
+    """Returns what the ordinary layer would hold now. That is a DTensor if the codes are.
+
+    Its values are decoded at their first use, or at once under a tracer.
+    """
     tensors = own_tensors(layer)
     if is_exporting_to_onnx():
         return weight_values(stored, tensors)
     if is_traced():  # Under a function mode, torch 2.11 cannot trace a subclass's attributes.
         tensors = {name: tensors[name].detach() for name in stored.tensor_names}
     dtype_holder = tensors[stored.dtype_name]
-    is_gathered = is_cut_by_fsdp(stored, tensors)
-    sharding = None if is_gathered else stored.sharding
+    must_be_gathered = is_cut_by_fsdp(stored, tensors)
+    sharding = None if must_be_gathered else stored.sharding
 
     place = offloading.own_place(layer)
     device = dtype_holder.device if place is None else place.device  # peft puts adapters there.
     decode: Callable[[], Tensor]
     if place is not None:
         decode = functools.partial(_offloaded_values, stored, place)
-    elif is_gathered:
+    elif must_be_gathered:
         decode = functools.partial(_gathered_values, stored, tensors)
     else:
         decode = functools.partial(_own_values, stored, tensors)

@@ -18,7 +18,7 @@ class WholeTensors(Mapping[str, Tensor]):
         self._module = module
         self._place = place
         self._tensors = own_tensors(module)
-        self._given: Collection[str] = ()
+        self._given: Collection[str] = ()  # The names that `with_values` has replaced.
 
     def __getitem__(self, name: str) -> Tensor:
         if self._place is None or name in self._given:

@@ -72,6 +72,7 @@ def _functions(name: str) -> list[Callable[..., Any]]:
     # torch.embedding_bag takes other arguments than the functional one.
     owners = [functional] if name == "embedding_bag" else [torch, Tensor, functional]
     members = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+    # A property such as `Tensor.T` arrives as its `__get__`.
     return [member if callable(member) else member.__get__ for member in members]
 
 
@@ -93,7 +94,10 @@ class TracedCall(NamedTuple):
     kwargs: Kwargs
 
     def inputs(self) -> list[list[Tensor]]:
-        """Returns the activations, in lists that share one scale."""
+        """Returns the activations, in lists that share one scale.
+
+        A weight is none of them, and nor are embedding_bag's indices.
+        """
         if self.operator.kind == "cat":
             return [list(self.operands[0])]
         if self.operator.weight is None:
@@ -111,20 +115,22 @@ def _is_data(x: object) -> bool:
 def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedCall | None:
     """Returns a call of a function as one that can be quantized.
 
-    It is None for other functions, and for arithmetic on integers or with a scalar.
+    It is None for other functions, for arithmetic on integers or with a scalar, for a call with
+    `out`, and for a weight that is a vector.
     """
     operator = OPERATORS.get(function)
     if operator is None or operator.needs is None or kwargs.get("out") is not None:
         return None
-    names = operator.operands
-    by_keyword = [kwargs.get(name) for name in names[len(args) :]]
-    operands: list[Any] = [*args[: len(names)], *by_keyword]
-    others = {key: value for key, value in kwargs.items() if key not in names}
-    call = TracedCall(operator, function, operands, args[len(names) :], others)
+    operand_names = operator.operands
+    by_keyword = [kwargs.get(name) for name in operand_names[len(args) :]]
+    operands: list[Any] = [*args[: len(operand_names)], *by_keyword]
+    other_kwargs = {key: value for key, value in kwargs.items() if key not in operand_names}
+    call = TracedCall(operator, function, operands, args[len(operand_names) :], other_kwargs)
     tensors = [x for shared in call.inputs() for x in shared]
     if operator.weight is not None:
-        tensors.append(operands[1])
-        if _is_data(operands[1]) and operands[1].dim() < 2:
+        weight = operands[1]
+        tensors.append(weight)
+        if _is_data(weight) and weight.dim() < 2:
             return None
     return call if all([_is_data(x) for x in tensors]) else None
 
@@ -159,22 +165,27 @@ def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
         return quantized_input(x, how, _static_scales(how.scheme, row)).dequantize()
     # The same in torch's own operators, which Inductor fuses with their neighbours.
     scale, zero_point = row.unbind()
-    steps = (x.float() / scale).nan_to_num(0)
-    steps = steps.clamp(element.min - zero_point, element.max - zero_point)
+    levels = (x.float() / scale).nan_to_num(0)
+    # The zero point is never added, so the limits are shifted by it.
+    levels = levels.clamp(element.min - zero_point, element.max - zero_point)
     largest = torch.finfo(x.dtype).max
-    return (steps.round() * scale).clamp(-largest, largest).to(x.dtype)
+    return (levels.round() * scale).clamp(-largest, largest).to(x.dtype)
 
 
 def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> list[Any]:
-    """Returns the values that the quantized operands have."""
+    """Returns the values that the quantized operands have, in operators that ONNX takes.
+
+    `rows` begins with the operator's `scale_rows`.
+    """
     scheme = entry.activations
-    kind = call.operator.weight
+    weight_kind = call.operator.weight
     operands = list(call.operands)
     assert scheme is not None
-    axis = input_axis(scheme, operands[1].dim() - 2 if kind else 0)
+    spatial_axes = operands[1].dim() - 2 if weight_kind else 0  # A weight has two more axes.
+    axis = input_axis(scheme, spatial_axes)
 
     def rounded(x: Tensor, place: int) -> Tensor:
-        scale, zero_point = float_from_bits(rows[place]).unbind()
+        scale, zero_point = float_from_bits(rows[place]).unbind()  # A row is float32 as int32.
         fixed = FixedScale(scale, zero_point if scheme.zero_point else None)
         return rounding.rounded(x, scheme, axis, fixed)
 
@@ -182,9 +193,11 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
         return [[rounded(x, 0) for x in operands[0]]]
     for place in range(len(entry.input_ranges)):
         operands[place] = rounded(operands[place], place)
-    if kind is not None and entry.scheme is not None:
+    if weight_kind is not None and entry.scheme is not None:
         w = operands[1]
-        operands[1] = rounding.rounded(w, entry.scheme, kind.axis(entry.scheme, w.dim()), None)
+        operands[1] = rounding.rounded(
+            w, entry.scheme, weight_kind.axis(entry.scheme, w.dim()), None
+        )
     return operands
 
 
@@ -202,16 +215,17 @@ def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> 
     operands = list(call.operands)
     scheme = entry.activations
     assert scheme is not None
-    scales = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
+    own_rows = rows[: len(entry.input_ranges)].view(torch.float32).unbind()
     dtype = autocast_dtype(operands[0]) if operator.graph else None
     if dtype is not None:
         operands = [x.to(dtype) for x in operands]
-    spatial_axes = operands[1].dim() - 2 if operator.weight else 0
+    spatial_axes = operands[1].dim() - 2 if operator.weight else 0  # A weight has two more axes.
     how = InputFormat(scheme, input_axis(scheme, spatial_axes), swizzled=False)
 
     if operator.kind == "cat":
-        return [[_rounded(x, how, scales[0]) for x in operands[0]]]
-    for index, row in enumerate(scales):
+        return [[_rounded(x, how, own_rows[0]) for x in operands[0]]]
+    for index, row in enumerate(own_rows):
+        # `graph` is our own operator, which takes quantized operands.
         if operator.graph is None:
             operands[index] = _rounded(operands[index], how, row)
         else:

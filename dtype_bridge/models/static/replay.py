@@ -45,7 +45,7 @@ class Script:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Up to version 0.2, the steps also had the layers, norms and relus that were fused."""
-        steps = {f"{operator_place(name)[1]}()" for name in state["operators"]}
+        steps = {f"{kind}()" for _, kind in map(operator_place, state["operators"])}
         vars(self).update(
             module=state["module"],
             paths=shortened(state["paths"], steps),
@@ -60,6 +60,7 @@ def shortened(paths: Iterable[Path], steps: set[str]) -> tuple[Path, ...]:
 
 
 def _checkpointing() -> tuple[object, ...]:
+    """Returns a value that differs inside a region that activation checkpointing recomputes."""
     if torch.compiler.is_compiling():  # There the recomputation is traced with the replay.
         return ()
     return checkpointing_state()
@@ -72,7 +73,7 @@ class _Replay(TorchFunctionMode):
         super().__init__()
         self.script = script
         self.scales = scales
-        self.paths = list(script.paths)
+        self.paths = list(script.paths)  # Those that begin with the steps taken so far.
         self.taken: list[str] = []
         self.depth = 0  # Of the calls of children.
         self.checkpointing_at_start = _checkpointing()
@@ -81,18 +82,20 @@ class _Replay(TorchFunctionMode):
     def step(self, name: str | None) -> None:
         """Takes a step, or raises PathError if no calibrated path does. None is the return."""
         self.is_recomputed |= _checkpointing() != self.checkpointing_at_start
-        at = len(self.taken)
-        ahead = [path[at] if at < len(path) else None for path in self.paths]
-        if name not in ahead:
-            expected = " or ".join(sorted({step or "the return" for step in ahead}))
-            after = f"after {self.taken[-1]} (step {at})" if at else "at its start"
+        position = len(self.taken)
+        next_steps = [path[position] if position < len(path) else None for path in self.paths]
+        if name not in next_steps:
+            expected = " or ".join(sorted({step or "the return" for step in next_steps}))
+            after = f"after {self.taken[-1]} (step {position})" if position else "at its start"
             raise PathError(
                 f"{shown(self.script.module)} took another path than in calibration: {after}, "
                 f"{expected} was expected, but {name or 'the return'} came. Calibrate on batches "
                 "that take this path too, or leave the module out with plan.without(...). If it "
                 "loops over the sequence, calibrate with operators=False."
             )
-        self.paths = [path for path, step in zip(self.paths, ahead, strict=True) if step == name]
+        self.paths = [
+            path for path, step in zip(self.paths, next_steps, strict=True) if step == name
+        ]
         self.taken.append(name or "")
 
     def refuse_gradient(self, grad: Tensor) -> None:
@@ -111,7 +114,8 @@ class _Replay(TorchFunctionMode):
         step = None if call is None else f"{call.operator.kind}()"
         if call is None or step not in self.script.steps:
             return func(*args, **kwargs)
-        name = operator_name(self.script.module, call.operator.kind, self.taken.count(step))
+        earlier_calls = self.taken.count(step)
+        name = operator_name(self.script.module, call.operator.kind, earlier_calls)
         self.step(step)
         entry, first_row = self.script.operators.get(name, (None, 0))
         if entry is None or entry.has_constant_input:
@@ -121,6 +125,7 @@ class _Replay(TorchFunctionMode):
 
 
 def _innermost() -> _Replay | None:
+    """Returns the replay of the innermost scripted module that is running, or None."""
     replays = [mode for mode in function_mode_stack() if isinstance(mode, _Replay)]
     return replays[-1] if replays else None
 
@@ -155,6 +160,8 @@ class Scripted(Derived, ModuleWithStorageHooks):
 
     @classmethod
     def _dtype_bridge_members(cls, base: type[nn.Module], *details: str) -> dict[str, Any]:
+        """Returns a forward that runs the base's under a replay, and how to copy an fx module."""
+
         # Callers such as transformers' generate read the signature.
         @functools.wraps(base.forward)
         def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +170,7 @@ class Scripted(Derived, ModuleWithStorageHooks):
             replay = _Replay(self._dtype_bridge_script, buffers_of(self).get(SCALES))
             with replay:
                 output = base.forward(self, *args, **kwargs)
-            replay.step(None)
+            replay.step(None)  # It raises unless a calibrated path ends here.
             if replay.is_recomputed:
                 for y in tree_leaves(output):
                     if isinstance(y, Tensor) and y.grad_fn is not None:
@@ -175,6 +182,7 @@ class Scripted(Derived, ModuleWithStorageHooks):
         return {"forward": forward}
 
     def _dtype_bridge_transform(self, function: Transform, recurse: bool) -> None:
+        """Applies `to`, `half` or their kin, which move the scales but do not cast them."""
         scales = buffers_of(self).get(SCALES)
 
         def spare(tensor: Tensor) -> Tensor:

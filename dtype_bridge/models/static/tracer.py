@@ -77,8 +77,8 @@ class OperatorObserver(Observer):
     watches_functions = True
 
     def __init__(self, survey: Survey, layers: Mapping[str, LayerPlan]) -> None:
-        self.modules = [name for name, *_ in survey.aliases.values()]
-        self.names_in = by_module(layers)
+        self.modules = [first_name for first_name, *_ in survey.aliases.values()]
+        self.names_in = by_module(layers)  # A module -> the plan's names of its converted weights.
         self.frames: list[_Frame] = []
         self.batch: object = None
         self._layer_modules = {entry.module for entry in survey.layers.values()}
@@ -90,12 +90,19 @@ class OperatorObserver(Observer):
         self.frames.append(_Frame(call.name, call.module))
 
     def leave(self, call: ModuleCall) -> _Frame | None:
-        """Returns the frame of the module that has returned. It has none if a hook raised first."""
+        """Pops and returns the frame of the module that has returned.
+
+        It is None if a hook raised before the module was entered.
+        """
         is_innermost = bool(self.frames) and self.frames[-1].module is call.module
         return self.frames.pop() if is_innermost else None
 
     def operator_of(self, call: FunctionCall) -> NamedOperator | None:
-        """Counts the call as a step of its module, if it is an operator that can be quantized."""
+        """Counts a call as a step of its module, and returns it with its name.
+
+        It is None if the call cannot be quantized, or if it is made within a layer or outside any
+        module.
+        """
         if not self.frames or self.frames[-1].name in self._layer_modules:
             return None
         traced = as_call(call.function, call.args, call.kwargs)
@@ -138,6 +145,7 @@ class Tracer(OperatorObserver):
             self.quantized[x] = True
 
     def before_module(self, call: ModuleCall) -> None:
+        """Enters a module. The inputs of the outermost one count as 8-bit data."""
         if not self.frames:
             self._mark_quantized(tensors_in((call.args, call.kwargs)))
         super().before_module(call)
@@ -148,6 +156,7 @@ class Tracer(OperatorObserver):
         if frame is None:
             return output
         self.trace.paths[call.name].add(tuple(frame.steps))
+        # A weight that is called "weight" has its module's name in a plan.
         has_one_weight = self.names_in.get(call.name) == [call.name]
         if has_one_weight and isinstance(output, Tensor):
             inputs = [given.x for given in inputs_of(call).values()]
@@ -165,9 +174,9 @@ class Tracer(OperatorObserver):
         inputs = self._running.call.inputs()
         new_ranges = [ValueRange(self.percentile) for _ in inputs]
         ranges = self.trace.inputs.setdefault(self._running.name, new_ranges)
-        for seen, shared in zip(ranges, inputs, strict=True):
-            for x in shared:
-                seen.observe(without_padding(x, self.batch))
+        for value_range, tensors_of_one_scale in zip(ranges, inputs, strict=True):
+            for x in tensors_of_one_scale:
+                value_range.observe(without_padding(x, self.batch))
 
     def after_function(self, call: FunctionCall, output: object) -> object:
         running, self._running = self._running, None
@@ -178,6 +187,10 @@ class Tracer(OperatorObserver):
         return output
 
     def _is_worth_quantizing(self, needs: str | None, inputs: list[Tensor]) -> bool:
+        """Whether as many inputs are 8-bit data as the operator needs: "none", "any" or "all".
+
+        For "any", a Parameter counts too.
+        """
         if needs == "none":
             return True
         if needs == "any":
@@ -192,8 +205,9 @@ class Tracer(OperatorObserver):
         self.trace.worthwhile[name].add(worthwhile)
         self.makers[output] = name
         if call.operator.kind == "add":
+            # The output is the sum of this add, and of those that made its inputs.
             self.sums[output] = {name}.union(*[self.sums.get(x, ()) for x in inputs])
-        self.quantized.pop(output, None)
+        self.quantized.pop(output, None)  # In place, the output is an input and may be marked.
         if worthwhile:
             self._mark_quantized([*inputs, output])
 
@@ -204,8 +218,10 @@ class Tracer(OperatorObserver):
             return
         operator = OPERATORS.get(call.function)
         if call.name in _SOFTMAXES:
-            scores = inputs[3:] if len(inputs) > 1 else inputs  # Attention's are after q, k and v.
-            self.trace.masks.update(*[self.sums.get(x, ()) for x in scores])
+            is_attention = len(inputs) > 1  # Its mask comes after q, k and v.
+            scores = inputs[3:] if is_attention else inputs
+            for x in scores:
+                self.trace.masks.update(self.sums.get(x, ()))
         keeps_values = call.name in _CASTS or (operator and operator.kind == "shape")
         if keeps_values and inputs[0] in self.sums:
             self.sums[outputs[0]] = self.sums[inputs[0]]
@@ -224,4 +240,5 @@ class Tracer(OperatorObserver):
         if (maker := self.makers.pop(x, None)) is not None:
             self.trace.followers[maker, kind].add(name)
             if kind == "batch_norm":
+                # A relu after the norm then follows the same maker.
                 self.makers[y] = maker
