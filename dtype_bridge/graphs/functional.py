@@ -251,14 +251,17 @@ _CALLS: dict[Callable[..., object], Callable[..., Call]] = {
 
 
 def call_of(operator: Callable[..., object], /, *args: Any, **kwargs: Any) -> Call:
-    """Returns the Call that a public operator would make of these arguments, and runs nothing."""
+    """Returns the Call that a public operator would make of these arguments, and runs nothing.
+
+    Raises ArgumentError if `operator` is not one of the public operators.
+    """
     if not inspect.isfunction(operator) or operator not in _CALLS:
         raise ArgumentError(
             f"graph takes an operator such as dtype_bridge.linear, not {operator!r:.80}."
         )
-    arguments = inspect.signature(operator).bind(*args, **kwargs)
-    arguments.apply_defaults()
-    return _CALLS[operator](**arguments.arguments)
+    bound = inspect.signature(operator).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return _CALLS[operator](**bound.arguments)
 
 
 def graph(operator: Callable[..., object], /, *args: Any, **kwargs: Any) -> Graph:

@@ -101,6 +101,8 @@ _COMMON_PROPERTIES = {
     "reservedSharedMemoryPerBlock": 1024, "maxThreadsPerBlock": 1024,
     "smClockRateKHz": 1980000, "memClockRateKHz": 2619000,
 }  # fmt: skip
+_PROPERTY_LIMIT = 2**48  # Far above any real property, even the memory in bytes.
+_LONGEST_NAME = 200  # Characters of a user's name for a GPU that are looked at.
 _MAY_BE_ZERO = "cudaDeviceId", "pciDeviceId", "isTccDriver", "smCountOrigin", "supportCoopLaunch"
 # An architecture's name, such as sm90, stands for its first GPU above.
 _ARCHITECTURES = {f"sm{row[0] // 10}": name for name, row in reversed(_GPUS.items())}
@@ -121,7 +123,10 @@ def _from_properties(exported: object) -> Gpu:
         least = 0 if key in _MAY_BE_ZERO else 1
         may_be_list = isinstance(_COMMON_PROPERTIES.get(key), list)
         numbers = value if may_be_list and isinstance(value, list) else [value]
-        if not all(isinstance(number, int) and least <= number < 2**48 for number in numbers):
+        are_valid = all(
+            isinstance(number, int) and least <= number < _PROPERTY_LIMIT for number in numbers
+        )
+        if not are_valid:
             raise ArgumentError(f"The GPU's description needs a {key} from {least}, not {value!r}.")
     return Gpu(
         name=str(properties["deviceName"]),
@@ -133,10 +138,13 @@ def _from_properties(exported: object) -> Gpu:
 
 
 def _named(given: str) -> Gpu:
-    """Returns the GPU of the table that has this name or architecture, however it is spelled."""
-    letters = "".join(filter(str.isalnum, given[:200].lower()))
-    architecture = letters.rstrip("af")  # As in sm90a and sm100f.
-    name = _ARCHITECTURES.get(architecture) or _VENDOR_WORDS.sub("", letters)
+    """Returns the GPU of the table that has this name or architecture, however it is spelled.
+
+    Raises ArgumentError if the table has none.
+    """
+    letters_and_digits = "".join(filter(str.isalnum, given[:_LONGEST_NAME].lower()))
+    architecture = letters_and_digits.rstrip("af")  # As in sm90a and sm100f.
+    name = _ARCHITECTURES.get(architecture) or _VENDOR_WORDS.sub("", letters_and_digits)
     if name not in _GPUS:
         raise ArgumentError(f"Unknown GPU {given!r}. {suggest(name, [*_GPUS, *_ARCHITECTURES])}")
     own_properties = dict(zip(_COLUMNS, _GPUS[name], strict=True))
@@ -144,8 +152,12 @@ def _named(given: str) -> Gpu:
 
 
 def find_gpu(gpu: object) -> Gpu:
-    """Returns the GPU for a name, or for `cudnn.create_device_properties(0).serialize()`."""
-    if isinstance(gpu, str) and "{" not in gpu:
+    """Returns the GPU for a name, or for `cudnn.create_device_properties(0).serialize()`.
+
+    That description is JSON: a string, bytes, a list of byte values, or an already parsed dict.
+    Raises ArgumentError for an unknown name or a malformed description.
+    """
+    if isinstance(gpu, str) and "{" not in gpu:  # A name, since JSON would have a brace.
         return _named(gpu)
     try:
         text = bytes(gpu) if isinstance(gpu, list) else gpu
@@ -179,7 +191,11 @@ class Settings(NamedTuple):
 
 
 def current_settings(tf32_switch: tuple[str, str]) -> tuple[bool, bool]:
-    """Returns the fields of Settings as a plain tuple, since every call on a GPU asks."""
+    """Returns the fields of Settings as a plain tuple, since every call on a GPU asks.
+
+    `tf32_switch` is the backend and the operation of one of torch's float32 precision settings,
+    such as ("cuda", "matmul").
+    """
     deterministic = compat.are_algorithms_deterministic()
     _, operation = tf32_switch
     if operation == "conv":
@@ -196,6 +212,7 @@ class Target(NamedTuple):
 
     @property
     def is_real_gpu(self) -> bool:
+        """Whether it is a GPU that is present. Only a described one has `properties`."""
         return self.gpu is not None and self.gpu.properties is None
 
     @property

@@ -50,6 +50,7 @@ class Graph:
     """Made by `graph`, `matmul_graph` and `conv_graph`. It keeps no tensor's memory alive."""
 
     def __init__(self, call: Call) -> None:
+        """Checks the call as running it would, and keeps meta tensors in place of its operands."""
         operator, options, operands, route, strict, out = call
         operator.check_types(operands)
         output = checked_outputs(operator, options, operands)[0]
@@ -57,7 +58,8 @@ class Graph:
             check_out(out, output, operands[0].device)
         self._problem = Problem.of(operator, options, operands)
         # Meta operands are kept, since the room after their rows decides what padding costs.
-        self._samples = operands if operands[0].device.type == "meta" else self._problem.samples
+        are_meta = operands[0].device.type == "meta"
+        self._samples = operands if are_meta else self._problem.samples
         self._policy = Policy(route, bool(strict))
         selection.check_policy(self._policy)
         self._out = None if out is None else spec_of(out).sample()
@@ -73,7 +75,8 @@ class Graph:
             if name not in names or name in given:
                 raise ArgumentError(f"This graph takes {', '.join(names)}, each once, not {name}.")
             given[name] = value
-        given["out_scale"] = as_scale(given.get("out_scale"), given.get(names[0]))
+        first_operand = given.get(names[0])  # A number for `out_scale` goes to its device.
+        given["out_scale"] = as_scale(given.get("out_scale"), first_operand)
         operands = typing.cast(Operands, tuple([given.get(name) for name in names]))
         operator.check_types(operands)
         for name, x, sample in zip(names, operands, self._samples, strict=True):
@@ -102,16 +105,21 @@ class Graph:
         return gpus.target_for(gpu, self._problem.operator.tf32_switch)
 
     def _best_description(self, gpu: Gpu) -> Description | None:
-        """Returns the first graph that the cuDNN route would try, at the problem's own sizes."""
+        """Returns the first graph that the cuDNN route would try, at the problem's own sizes.
+
+        Returns None if the problem is empty, or if cuDNN has no graph for it on this GPU.
+        """
         if self._problem.is_empty:
             return None
         descriptions = lowering.descriptions(self._problem, gpu)
+        # The least upcasting wins, and then the most fusion. Both enums put their best first.
         return min(descriptions, key=lambda each: (each.upcast, each.fusion), default=None)
 
     def to_cudnn(self, gpu: object = None) -> Any:
         """The first `cudnn.pygraph` that the cuDNN route would try, at these very sizes, validated.
 
         `gpu` is a name or an exported description, and by default the current CUDA device.
+        Raises UnsupportedGraphError if there is no such graph, or if `strict` refuses its upcast.
         """
         target = self._target(gpu)
         if self._problem.is_empty:
@@ -153,15 +161,18 @@ class Graph:
         out = self._out
 
         def call() -> list[Operand]:
-            y, *amax = run(self._samples, directly_writable(out, self._samples))
-            if out is not None and y is not out:
+            y, *other_results = run(self._samples, directly_writable(out, self._samples))
+            if out is not None and y is not out:  # The kernel did not write to `out` itself.
                 y = copied_into(out, y)
-            return [y, *amax]
+            return [y, *other_results]
 
         return cost_of(call)
 
     def _problems_up_to(self, max_rows: int) -> list[Problem]:
-        """Returns the problem at each bucket of rows up to that of `max_rows`."""
+        """Returns the problem at each bucket of rows up to that of `max_rows`.
+
+        Raises ArgumentError if `max_rows` is out of range, or if the problem's rows cannot vary.
+        """
         problem = self._problem
         if type(max_rows) is not int or not 1 <= max_rows <= _MOST_ROWS:
             raise ArgumentError(f"max_rows is from 1 to {_MOST_ROWS}, not {max_rows!r}.")
@@ -173,12 +184,13 @@ class Graph:
         """Fills the disk cache for every number of rows up to `max_rows`, or else for this one.
 
         If torch's operator would take the call, this compiles the kernel that serves as its
-        fallback. Returns how many kernels serve those sizes.
+        fallback. Returns how many kernels serve those sizes. Raises UnsupportedGraphError if a size
+        has no kernel, or only one that `strict` refuses.
         """
         target = self._target(gpu)
         route = self._policy.route
         library.require_compiler()
-        keys = set()
+        compiled_keys = set()
         problems = [self._problem] if max_rows is None else self._problems_up_to(max_rows)
         for problem in problems:
             choices = selection.choice_and_fallbacks(problem, target, route)
@@ -187,8 +199,10 @@ class Graph:
             best = choices[0].candidate
             if self._policy.strict and best.upcast:
                 raise UnsupportedGraphError(f"{best.reason} strict=True refuses that.")
-            keys |= {choice.kernel.key for choice in choices if choice.kernel.key is not None}
-        return len(keys)
+            compiled_keys |= {
+                choice.kernel.key for choice in choices if choice.kernel.key is not None
+            }
+        return len(compiled_keys)
 
     def autotune(
         self,
@@ -199,12 +213,13 @@ class Graph:
     ) -> Self:
         """Times every route's candidates, up to `plans` kernels of each, and keeps the fastest.
 
-        Every later call of about this size uses it, in this process and in later ones.
+        Every later call of about this size uses it, in this process and in later ones. Returns
+        this graph.
         """
         operator = self._problem.operator
         options = self._problem.options
         given = self._operands(operands, named)
-        checked_outputs(operator, options, given)
+        checked_outputs(operator, options, given)  # Raises if they are on several devices.
         device = given[0].device
         if device.type == "meta":
             raise ArgumentError(
@@ -213,7 +228,7 @@ class Graph:
         if plans < 1 or repeats < 1:
             raise ArgumentError(f"plans and repeats are at least 1, not {plans} and {repeats}.")
         with torch.no_grad():
-            self(*given)
+            self(*given)  # One ordinary call first, which raises if the call cannot run.
         problem = Problem.of(operator, options, given)
         target = gpus.target_on(device, operator.tf32_switch)
         selection.Search(problem, target, self._policy, given).tune(plans, repeats)
@@ -225,6 +240,7 @@ class Graph:
     def __str__(self) -> str:
         """Shows cuDNN's graph for the GPU at hand, or else those for the usual GPUs."""
         names_by_text = defaultdict(list)
+        # To `_target`, None is the current GPU.
         gpu_names = [None] if gpus.is_gpu_present() else gpus.USUAL_GPUS
         for name in gpu_names:
             gpu = self._target(name).nvidia_gpu

@@ -26,6 +26,7 @@ class Support(_SupportTuple):
         staged_bytes: int = 0,
     ) -> Self:
         support = super().__new__(cls, status, engine, reason)
+        # These are attributes outside the tuple, so that it still unpacks as three.
         vars(support).update(route=route, launches=launches, staged_bytes=staged_bytes)
         return support
 

@@ -30,13 +30,15 @@ class Details(NamedTuple):
 
     @classmethod
     def of(cls, entry: LayerPlan) -> "Details":
-        fixed = {}
+        """Returns a planned layer's details, with static scales if calibration found its range."""
+        scales = {}
         if entry.activations is not None and entry.is_static and entry.input_range:
-            fixed = fixed_scales(entry.activations, entry.input_range)
-        numbers = tuple(
-            (name, torch.tensor(float(scale.item()), device="cpu")) for name, scale in fixed.items()
+            scales = fixed_scales(entry.activations, entry.input_range)
+        scalar_scales = tuple(
+            (name, torch.tensor(float(scale.item()), device="cpu"))
+            for name, scale in scales.items()
         )
-        return cls(numbers, entry.scale_rule, entry.rotate)
+        return cls(scalar_scales, entry.scale_rule, entry.rotate)
 
     def with_unit_scales(self) -> "Details":
         """Returns details that are equal for all layers that run alike."""
@@ -51,12 +53,15 @@ def _as_held(w: Tensor, rotate: int | None) -> Tensor:
 def _range_of_fused(
     fused_weights: Sequence[Tensor], w: Tensor, cuts: Cuts | None, rotate: int | None
 ) -> Tensor:
-    """Returns values that span the range of all these weights, whichever are sharded now."""
+    """Returns a few float32 values whose range is that of `w` and `fused_weights` together.
+
+    `w` is this rank's part under `cuts`. Each of the others may be sharded or whole just now.
+    """
     extremes = [whole_extremes(_as_held(w.detach(), rotate), cuts)]
     for weight in fused_weights:
         weight = weight.detach()
         weight_cuts = None
-        if is_dtensor(weight) and rotate is None:
+        if is_dtensor(weight) and rotate is None:  # One that is to be rotated is gathered instead.
             weight_cuts = Cuts.of(weight.device_mesh, weight.placements)
             weight = weight.to_local()
         # FSDP's mixed precision casts only the weights that it has gathered.
@@ -73,25 +78,33 @@ def forward_operands(
     `fused_weights` are the others that have the same tensor-level scale in a checkpoint.
     """
     recipe, hardware, cuts = caster
-    scheme = recipe.weight
+    weight_scheme = recipe.weight
     rule = details.scale_rule
-    shared: dict[str, Any] = {}
+    shared_scales: dict[str, Any] = {}
     if fused_weights:
-        span = _range_of_fused(fused_weights, w, cuts, details.rotate)
-        tensor_rule = None if scheme.block else rule  # With blocks, the rule is for their scales.
-        shared = fixed_scales(scheme, torch.stack(span.aminmax()), tensor_rule)
+        extremes = _range_of_fused(fused_weights, w, cuts, details.rotate)
+        tensor_rule = (
+            None if weight_scheme.block else rule
+        )  # With blocks, the rule is for their scales.
+        min_and_max = torch.stack(extremes.aminmax())
+        shared_scales = fixed_scales(weight_scheme, min_and_max, tensor_rule)
 
     are_block_scaled = hardware.has_block_scaling and recipe.input is not None
-    swizzle = are_block_scaled and can_swizzle(scheme)
-    options = ScaleOptions(scale_rule=rule, **shared)
-    weight = quantize_part(_as_held(w, details.rotate), scheme, cuts, options, swizzle)
+    swizzle = are_block_scaled and can_swizzle(weight_scheme)
+    weight_options = ScaleOptions(scale_rule=rule, **shared_scales)
+    quantized_w = quantize_part(
+        _as_held(w, details.rotate), weight_scheme, cuts, weight_options, swizzle
+    )
     x = rotated(x, details.rotate)
     if recipe.input is None:
-        return x, weight
+        return x, quantized_w
     # Multiplying hands a scalar to the GPU as an argument, where a copy would wait for it.
-    static: dict[str, Any] = {
+    static_scales: dict[str, Any] = {
         name: x.new_ones((), dtype=torch.float32) * scale for name, scale in details.input_scales
     }
     swizzle = are_block_scaled and can_swizzle(recipe.input)
+    # x is cut along its last axis wherever the weight is along its axis 1, that of the inputs.
     input_cuts = None if cuts is None else cuts.moved({1: -1})
-    return quantize_part(x, recipe.input, input_cuts, ScaleOptions(**static), swizzle), weight
+    return quantize_part(
+        x, recipe.input, input_cuts, ScaleOptions(**static_scales), swizzle
+    ), quantized_w

@@ -29,6 +29,7 @@ class Hardware(NamedTuple):
 
 @constant_for_compiler
 def _facts_of(device: torch.device) -> tuple[bool, bool]:
+    """Returns the fields of a device's Hardware as a plain tuple, a constant to torch.compile."""
     is_nvidia_gpu, has_block_scaling = Hardware.of(gpus.target_on(device, LINEAR.tf32_switch).gpu)
     return is_nvidia_gpu, has_block_scaling
 
@@ -48,9 +49,10 @@ class Caster(NamedTuple):
         """Returns how to cast to this scheme, in the form that the device's products read."""
         assert scheme is not None
         is_nvidia_gpu, has_block_scaling = self.hardware
+        # The same values, restated in a scheme that the GPU multiplies if there is one.
         stored = tensor_core_scheme(scheme, has_block_scaling) if is_nvidia_gpu else scheme
         swizzled = has_block_scaling and can_swizzle(stored)
-        return TwoWayJob(scheme, stored, swizzled, hadamard or 1)
+        return TwoWayJob(scheme, stored, swizzled, hadamard or 1)  # 1 is no transform.
 
     def _cuts(self, axes: dict[int, int]) -> Cuts | None:
         """Returns how an operand is cut. `axes` maps the weight's axes to the operand's."""
@@ -59,17 +61,22 @@ class Caster(NamedTuple):
     def _cast(
         self, x: Tensor, job: TwoWayJob, seeds: Tensor | None, both: bool, cuts: Cuts | None
     ) -> BothWays:
-        """Quantizes x by rows and, if `both`, by columns. A GPU does so in one pass if it can."""
+        """Quantizes x by rows and, if `both`, by columns. A GPU does so in one pass if it can.
+
+        `seeds` make it round stochastically. With `cuts`, x is this rank's part of a matrix.
+        """
         x = x.detach().resolve_neg()
         scheme = job.scheme
-        has_own_scales = bool(scheme.block) and -1 not in scheme.block and not scheme.global_scale
-        if cuts is not None and not has_own_scales:  # The one kernel would find those of the part.
+        # A block of -1 is a whole row, which may span ranks as a tensor-level scale does.
+        has_local_scales = bool(scheme.block) and -1 not in scheme.block and not scheme.global_scale
+        if cuts is not None and not has_local_scales:  # One pass would see only this rank's part.
             return in_two_passes(x, job, seeds, both, cuts)
-        is_fused = self.hardware.is_nvidia_gpu and job.fits_tiles and x.numel() > 0
-        cast = in_one_pass if is_fused else in_two_passes
+        fits_one_pass = self.hardware.is_nvidia_gpu and job.fits_tiles and x.numel() > 0
+        cast = in_one_pass if fits_one_pass else in_two_passes
         return cast(x, job, seeds, both)
 
     def input(self, x: Tensor, both: bool) -> BothWays:
+        """Quantizes x [tokens, in], whose axis 1 is cut as the weight's is."""
         job = self.job(self.recipe.input, self.recipe.hadamard)
         return self._cast(x, job, None, both, self._cuts({1: 1}))
 
@@ -78,6 +85,8 @@ class Caster(NamedTuple):
         return self._cast(w, job, None, both, self.weight_cuts)
 
     def gradient(self, dy: Tensor, both: bool) -> BothWays:
+        """Quantizes dy [tokens, out], whose axis 1 is cut as the weight's axis 0 is."""
         job = self.job(self.recipe.gradient, self.recipe.hadamard)
+        # One seed for the rows, and one for the columns.
         seeds = torch.randint(2**62, (2,), device=dy.device) if self.recipe.stochastic else None
         return self._cast(dy, job, seeds, both, self._cuts({0: 1}))

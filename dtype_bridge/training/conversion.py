@@ -35,24 +35,32 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
-    """Returns why a layer that was not skipped cannot be on a recipe, or "" if it can."""
+    """Returns why a layer cannot be on a recipe, or "" if it can or was only skipped."""
     layer = survey.layer(name)
     if entry.scheme is None:
-        return survey.layers[name].reason
+        # The plan leaves it alone. The survey's entry has a reason only if no plan can convert it.
+        surveyed_entry = survey.layers[name]
+        return surveyed_entry.reason
     if is_managed_by_fsdp(layer):
         return "FSDP has sharded it: convert before sharding"
-    if entry.batch_dims:
+    is_stack_of_experts = bool(entry.batch_dims)
+    if is_stack_of_experts:
         return "experts are not trained in low precision"
     if kind_of(layer) not in (LINEAR, TRANSPOSED_LINEAR) or not entry.is_quantized:
         return "only quantized linear layers are trained in low precision"
     if not is_stock(original_class(layer)):
         return "it has a forward of its own"
-    if isinstance(survey.modules[parent_of(entry.module)], nn.MultiheadAttention):
+    parent = survey.modules[parent_of(entry.module)]
+    if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention reads its weight, and does not call it"
     return ""
 
 
 def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
+    """Warns once for each obstacle, and of the plan's operators and caches, which stay as is.
+
+    `obstacles` maps a layer's name to its obstacle, or to "" if it has none.
+    """
     names_by_obstacle = defaultdict(list)
     for name, obstacle in obstacles.items():
         names_by_obstacle[obstacle].append(name)
@@ -66,18 +74,23 @@ def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
 def _settings(
     survey: Survey, entries: Mapping[str, LayerPlan], recipe: Recipe | None
 ) -> Iterator[tuple[str, LayerSettings]]:
-    """Yields each layer's settings. With no recipe, its entry gives a quantization-aware one."""
-    groups = defaultdict(list)
+    """Yields each layer's settings. With no recipe, its entry gives a quantization-aware one.
+
+    Raises ArgumentError if tensor parallelism has cut a layer inside a block.
+    """
+    # Only in quantization-aware training do the layers of a group share a tensor-level scale.
+    is_quantization_aware = recipe is None or recipe.gradient is None
+    layers_by_group = defaultdict(list)
     for name, entry in entries.items():
-        if entry.group is not None and (recipe is None or recipe.gradient is None):
-            groups[entry.group].append(survey.layer(name))
+        if entry.group is not None and is_quantization_aware:
+            layers_by_group[entry.group].append(survey.layer(name))
     for name, entry in entries.items():
         is_transposed = kind_of(survey.layer(name)) is TRANSPOSED_LINEAR
         settings = LayerSettings(
             recipe=recipe or Recipe(entry.activations, entry.scheme, gradient=None),
             is_transposed=is_transposed,
             details=Details.of(entry),
-            fused=tuple(groups.get(entry.group or "", ())),
+            fused=tuple(layers_by_group.get(entry.group or "", ())),
             cut=cut_of(survey.layer(name), is_transposed),
         )
         if settings.cut is not None:
@@ -87,11 +100,13 @@ def _settings(
 
 
 def _put_on(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> None:
+    """Puts a layer on a recipe in place: stores its settings, and gives it a Trained class."""
     vars(layer)[RECIPE_SETTINGS] = settings
     if not isinstance(layer, Trained):
         set_class(layer, derived(Trained, type(layer)))
     if isinstance(parent, nn.TransformerEncoderLayer):
-        Step().attach(layer)  # With no hook, the parent's fast path would read the weight.
+        # Any hook will do. With none, the parent's fast path would read the weight itself.
+        Step().attach(layer)
 
 
 def convert(
@@ -102,43 +117,48 @@ def convert(
     The parameters stay the same objects. `skip` is as in `models.plan`, and the layers that a plan
     leaves alone by default are left alone here too. A Plan in place of the recipe means
     quantization-aware training for that plan, with its static scales.
+
+    It warns of layers that cannot be on a recipe, and raises ArgumentError if none can.
     """
     survey = Survey(model)
     for name, module in survey.modules.items():
-        if plans_of(module):
+        is_converted = bool(plans_of(module))
+        if is_converted:
             raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
     if isinstance(recipe, Plan):
         if skip:
             raise ArgumentError("Give skip to models.plan: a Plan is already decided.")
         check_fit(recipe, survey)
         chosen_plan = recipe
-        common_recipe = None
+        common_recipe = None  # Each layer's entry gives it a recipe of its own.
     else:
         common_recipe = as_recipe(recipe)
         chosen_plan = plan(model, common_recipe.weight, skip)
 
     entries = {name: entry for name, entry in chosen_plan.layers.items() if name in survey.layers}
     obstacles = {name: _obstacle(survey, name, entry) for name, entry in entries.items()}
-    chosen = {
+    chosen_entries = {
         name: entry for name, entry in entries.items() if entry.scheme and not obstacles[name]
     }
-    reasons = {
+    # A layer with no obstacle was left out by the plan, which has its own reason.
+    reasons_left_out = {
         name: obstacles[name] or entry.reason
         for name, entry in entries.items()
-        if name not in chosen
+        if name not in chosen_entries
     }
-    if not chosen:
-        causes = "".join(f" {shown(name)}: {why}." for name, why in list(reasons.items())[:3])
+    if not chosen_entries:
+        first_reasons = list(reasons_left_out.items())[:3]
+        causes = "".join(f" {shown(name)}: {why}." for name, why in first_reasons)
         raise ArgumentError(f"The model has no linear layer that can be put on a recipe.{causes}")
     _warn_of_omissions(obstacles, chosen_plan)
 
-    settings = dict(_settings(survey, chosen, common_recipe))
+    settings_by_name = dict(_settings(survey, chosen_entries, common_recipe))
     with uninterrupted():
-        restore(model)
-        for name, reason in reasons.items():
+        restore(model)  # Takes off any earlier recipe.
+        for name, reason in reasons_left_out.items():
             vars(survey.layer(name))[LEFT_OUT] = reason
-        for name, of_layer in settings.items():
-            _put_on(survey.layer(name), survey.modules[parent_of(name)], of_layer)
+        for name, layer_settings in settings_by_name.items():
+            _put_on(survey.layer(name), survey.modules[parent_of(name)], layer_settings)
     return model
 
 
@@ -146,6 +166,7 @@ def restore(model: Model) -> Model:
     """Makes the layers ordinary again, with the same parameters, and returns the model."""
     check_model(model)
     for layer in model.modules():
-        if take_off_recipe(layer):
-            Step.detach(layer)
+        was_on_recipe = take_off_recipe(layer)
+        if was_on_recipe:
+            Step.detach(layer)  # The hooks that `_put_on` may have added.
     return model

@@ -62,13 +62,15 @@ def _indivisible_run(recipe: Recipe, is_input_axis: bool, rotate: int | None) ->
         extents = (*recipe.weight.block, *recipe.gradient.block)
     else:  # With no backward pass to quantize, only two-dimensional blocks span outputs.
         extents = recipe.weight.block[:-1]
-    return math.lcm(*[max(extent, 1) for extent in extents])  # The ranks can share a row, -1.
+    # An extent of -1 is a whole row, whose scale the ranks can share, so it counts as 1.
+    return math.lcm(*[max(extent, 1) for extent in extents])
 
 
 def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
     """Raises, on every rank, unless each block lies on one rank. Blocks run along both axes."""
     for axis, size in enumerate(cut.shape):
-        unit = _indivisible_run(recipe, axis == cut.in_axis, rotate)
+        is_input_axis = axis == cut.in_axis
+        unit = _indivisible_run(recipe, is_input_axis, rotate)
         if not cuts_fall_on(unit, size, axis, cut.mesh, cut.placements):
             raise ArgumentError(
                 f"A layer of shape {list(cut.shape)} cannot be sharded on the recipe {recipe}: "
@@ -79,7 +81,7 @@ def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
 
 def _weight_of_sibling(layer: nn.Module) -> Tensor:
     """Returns a fused layer's weight as [out, in], even while a hook has offloaded it."""
-    place = offloading.own_place(layer)
+    place = offloading.own_place(layer)  # Where its tensors are kept, or None if not offloaded.
     return weight_of(layer) if place is None else _as_out_by_in(layer, place.read("weight"))
 
 
@@ -94,25 +96,39 @@ class Trained(Derived):
         return ", ".join(filter(None, [super().extra_repr(), recipe]))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Returns the layer's output on its recipe, for a plain, nested or distributed input.
+
+        The one input may come by any keyword. With another number of arguments, or once the recipe
+        is taken off, the original `forward` runs.
+        """
         settings = self._dtype_bridge_training
-        inputs = [*args, *kwargs.values()]
-        if settings is None or len(inputs) != 1:
+        arguments = [*args, *kwargs.values()]
+        if settings is None or len(arguments) != 1:
             return super().forward(*args, **kwargs)
-        (x,) = inputs
+        (x,) = arguments
         bias = typing.cast(Tensor | None, self.bias)
         fused_weights = [_weight_of_sibling(layer) for layer in settings.fused if layer is not self]
+        # Under tensor parallelism, `cut` describes the weight as the layer holds it, and
+        # `out_by_in_cuts` says the same of the weight as [out, in].
         cut = cut_of(self, settings.is_transposed) or settings.cut
-        cuts = None
+        out_by_in_cuts = None
         if cut is not None:
             check_cut(cut, settings.recipe, settings.details.rotate)
             out_axis = 1 - cut.in_axis
-            cuts = Cuts.of(cut.mesh, cut.placements).moved({out_axis: 0, cut.in_axis: 1})
+            out_by_in_cuts = Cuts.of(cut.mesh, cut.placements).moved({out_axis: 0, cut.in_axis: 1})
         w = weight_of(self)
 
         def product(x: Tensor, bias: Tensor | None) -> Tensor:
-            own_weight = local(w) if is_dtensor(inputs[0]) else w
+            # A distributed input arrives here as this rank's part, and needs that of the weight.
+            own_weight = local(w) if is_dtensor(arguments[0]) else w
             return multiply(
-                x, own_weight, bias, settings.recipe, settings.details, fused_weights, cuts
+                x,
+                own_weight,
+                bias,
+                settings.recipe,
+                settings.details,
+                fused_weights,
+                out_by_in_cuts,
             )
 
         if cut is not None and is_dtensor(x):

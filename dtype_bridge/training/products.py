@@ -40,7 +40,10 @@ def _product(
 
 
 def _to_save(q: QuantizedTensor | None) -> list[Tensor | None]:
-    """Returns four plain tensors or Nones, which hooks and checkpointing can handle."""
+    """Returns four plain tensors or Nones, which hooks and checkpointing can handle.
+
+    They are its codes, scales, global scale and zero points, with 8-bit types viewed as bytes.
+    """
     parts = [None] * 4 if q is None else tensors_of(q)
     return [None if part is None else as_bytes(part) for part in parts]
 
@@ -48,10 +51,11 @@ def _to_save(q: QuantizedTensor | None) -> list[Tensor | None]:
 def _restored(spec: QuantizedSpec, saved: Sequence[Any]) -> QuantizedTensor:
     """Returns the QuantizedTensor that `_to_save` took apart."""
     data, scale, global_scale, zero_point = saved
-    codes = holder(format_of(spec.scheme.element))
-    scale = scale.view(holder(format_of(spec.scheme.scale)))
-    zero_point = None if zero_point is None else zero_point.view(codes)
-    return assembled(spec, data.view(codes), scale, global_scale, zero_point)
+    codes_dtype = holder(format_of(spec.scheme.element))
+    scale_dtype = holder(format_of(spec.scheme.scale))
+    scale = scale.view(scale_dtype)
+    zero_point = None if zero_point is None else zero_point.view(codes_dtype)
+    return assembled(spec, data.view(codes_dtype), scale, global_scale, zero_point)
 
 
 class _QuantizedProducts(torch.autograd.Function):
@@ -67,6 +71,7 @@ class _QuantizedProducts(torch.autograd.Function):
         wants_dx: bool,
         wants_dw: bool,
     ) -> Tensor:
+        """Returns y. It saves W quantized by columns if dx is wanted, and x so if dW is."""
         x_rows, x_columns = caster.input(x, both=wants_dw)
         w_rows, w_columns = caster.weight(w, both=wants_dx)
         ctx.save_for_backward(*_to_save(x_columns), *_to_save(w_columns))
@@ -79,19 +84,23 @@ class _QuantizedProducts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        """Returns dx, dW and the bias's gradient, and None for each of the other arguments."""
+        creates_graph = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if creates_graph:
             raise ArgumentError(
                 "A quantized backward pass has no gradient of its own, so create_graph=True is not "
                 "supported. A recipe with gradient=None has one."
             )
         caster = ctx.caster
         saved = ctx.saved_tensors  # Four of x, and then four of W.
-        dy_rows, dy_columns = caster.gradient(dy, both=ctx.x_spec is not None)
+        wants_dx = ctx.w_spec is not None  # Each operand was saved only for the other's gradient.
+        wants_dw = ctx.x_spec is not None
+        dy_rows, dy_columns = caster.gradient(dy, both=wants_dw)
         dx = dw = None
-        if ctx.w_spec is not None:
+        if wants_dx:
             w_columns = _restored(ctx.w_spec, saved[4:])
             dx = _product(dy_rows, w_columns, None, dy.dtype, caster.hardware)
-        if ctx.x_spec is not None:
+        if wants_dw:
             x_columns = _restored(ctx.x_spec, saved[:4])
             dw = _product(dy_columns, x_columns, None, ctx.weight_dtype, caster.hardware)
         dbias = dy.sum(0) if ctx.has_bias else None
@@ -122,6 +131,8 @@ def multiply(
     """Returns x w^T + bias, computed as the recipe says.
 
     With `cuts`, `w` is this rank's part of the weight, and `x` what that part multiplies.
+    `details` and `fused_weights` apply only to quantization-aware training. Raises ArgumentError if
+    the shapes or dtypes do not fit, and for a quantized backward pass under vmap or torch.func.
     """
     check_tensor(x, "x")
     check_tensor(w, "w")
@@ -129,15 +140,15 @@ def multiply(
         raise ArgumentError(
             f"x [..., in] and w [out, in] cannot be {list(x.shape)} and {list(w.shape)}."
         )
-    dtype = autocast_dtype(x) if x.is_floating_point() else None
-    if dtype is None and x.dtype != w.dtype:
+    autocast_to = autocast_dtype(x) if x.is_floating_point() else None
+    if autocast_to is None and x.dtype != w.dtype:
         raise ArgumentError(f"x is {x.dtype} and w is {w.dtype}. Cast one, or use torch.autocast.")
-    if dtype is not None:  # The weight is quantized from all of its precision.
-        x = x.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
+    if autocast_to is not None:  # w is not cast, so it is quantized from all of its precision.
+        x = x.to(autocast_to)
+        bias = None if bias is None else bias.to(autocast_to)
 
     caster = Caster(recipe, hardware_of(x.device), cuts)
-    if recipe.gradient is None:
+    if recipe.gradient is None:  # Quantization-aware training: autograd does the backward pass.
         operands = forward_operands(x, w, caster, details, fused_weights)
         y = functional.linear(*operands, bias)
         assert isinstance(y, Tensor)

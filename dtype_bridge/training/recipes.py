@@ -34,6 +34,7 @@ class Recipe:
         stochastic: bool = False,
         hadamard: int | None = None,
     ) -> None:
+        """Takes each scheme in any form that `as_scheme` does, and checks that they go together."""
         if weight is None or (input is None and gradient is not None):
             raise ArgumentError(
                 "A recipe needs a weight scheme, and an input scheme unless gradient=None."
@@ -44,6 +45,7 @@ class Recipe:
             )
         if hadamard is not None:
             check_size(hadamard, "hadamard")
+        # The dataclass is frozen, so plain assignment would raise.
         object.__setattr__(self, "input", None if input is None else as_scheme(input))
         object.__setattr__(self, "weight", as_scheme(weight))
         object.__setattr__(self, "gradient", None if gradient is None else as_scheme(gradient))
@@ -59,6 +61,7 @@ class Recipe:
         return plain | {"version": _STORED_VERSION}
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        """Reads what `__getstate__` wrote, in which a dict holds the fields of a Scheme."""
         fields = {name: Scheme(**x) if isinstance(x, dict) else x for name, x in state.items()}
         if (version := fields.pop("version")) != _STORED_VERSION:
             raise ArgumentError(
@@ -84,6 +87,7 @@ PRESETS = {
 
 
 def as_recipe(recipe: object) -> Recipe:
+    """Returns a Recipe as it is, or the preset of this name. All else is an ArgumentError."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):

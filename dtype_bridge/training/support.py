@@ -57,7 +57,9 @@ class Report(dict[str, LayerSupport]):
 
     def __repr__(self) -> str:
         rows = [["layer", "product", "status", "route", "launches", "staged bytes", "reason"]]
-        for title, (name, *_) in alike({name: repr(products) for name, products in self.items()}):
+        texts = {name: repr(products) for name, products in self.items()}
+        # Layers that are alike share their rows, so the first name stands for its group.
+        for title, (name, *_) in alike(texts):
             for product, support in zip(("y", "dx", "dW"), self[name], strict=True):
                 costs = [str(support.launches), f"{support.staged_bytes:,}"]
                 cells = [product, support.status, support.route or "", *costs, support.reason]
@@ -79,12 +81,14 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
     recipe = layer.recipe
     caster = Caster(recipe, Hardware.of(gpus.target_for(gpu, LINEAR.tf32_switch).gpu))
 
-    if recipe.gradient is None:
+    # In both cases, `graphs` holds those of y, dx and dW.
+    if recipe.gradient is None:  # Only the forward pass is quantized.
         cast_forward = functools.partial(forward_operands, x, w, caster, layer.details)
         quantized_operands = 1 if recipe.input is None else 2
         casts = Casts(quantized_operands, cost_of(cast_forward).launches)
+        forward_x, forward_w = cast_forward()
         graphs = [
-            graph(linear, *cast_forward(), bias),
+            graph(linear, forward_x, forward_w, bias),
             graph(linear, dy, w.to(layer.dtype).mT),
             graph(linear, dy.mT, x.mT),
         ]
@@ -97,12 +101,12 @@ def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, C
                 caster.gradient(dy, both=True),
             ]
 
-        inputs, weights, gradients = cast_all()
+        cast_x, cast_w, cast_dy = cast_all()
         casts = Casts(tensors=3, launches=cost_of(cast_all).launches)
         graphs = [
-            graph(linear, inputs.by_rows, weights.by_rows, bias, out_dtype=layer.dtype),
-            graph(linear, gradients.by_rows, weights.by_columns, out_dtype=layer.dtype),
-            graph(linear, gradients.by_columns, inputs.by_columns, out_dtype=layer.weight_dtype),
+            graph(linear, cast_x.by_rows, cast_w.by_rows, bias, out_dtype=layer.dtype),
+            graph(linear, cast_dy.by_rows, cast_w.by_columns, out_dtype=layer.dtype),
+            graph(linear, cast_dy.by_columns, cast_x.by_columns, out_dtype=layer.weight_dtype),
         ]
     return LayerSupport(*[product.check(gpu) for product in graphs]), casts
 
@@ -113,6 +117,7 @@ def check(
     """Returns how a GPU would run y, dx and dW of each layer, on `rows` tokens.
 
     The GPU need not be here. `autocast` is the dtype of the autocast that the model will run under.
+    Raises ArgumentError if no layer is on a recipe.
     """
     check_model(model)
     if type(rows) is not int or rows < 1:
@@ -121,7 +126,7 @@ def check(
     check_once = functools.cache(lambda layer: _check_layer(layer, gpu, rows))
     report = Report()
     for name, module in model.named_modules():
-        if LEFT_OUT in vars(module):
+        if LEFT_OUT in vars(module):  # `convert` left it unquantized, and noted why.
             report.unquantized[name] = vars(module)[LEFT_OUT]
         if (settings := settings_of(module)) is None:
             continue

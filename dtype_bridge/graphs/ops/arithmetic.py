@@ -38,17 +38,18 @@ def _by_experts(x: Tensor, w: Operand, offsets: Tensor) -> Tensor:
         takes_gradient = w._proxy is not None
         if blocks_span_experts or takes_gradient:  # Otherwise one expert is dequantized at a time.
             w = values_of(w, x.dtype)
-    spans = [] if x.is_meta else list(each_expert(offsets, len(x)))
+    spans = [] if x.is_meta else list(each_expert(offsets, len(x)))  # Meta offsets have no values.
     counts = [span.end - span.start for span in spans]
-    unrouted_rows = len(x) - sum(counts)
-    # The gradient of each single index or slice would be as large as the whole tensor.
+    unrouted = len(x) - sum(counts)
+    # `unbind` and `split` take all pieces at once. The gradient of each single index or slice
+    # would be as large as the whole tensor.
     weights = w if isinstance(w, QuantizedTensor) else w.unbind()
-    *inputs, _ = x.split([*counts, unrouted_rows])
+    *x_by_expert, _ = x.split([*counts, unrouted])  # The last piece has no expert.
     products = [
         rows @ values_of(weights[span.expert], x.dtype).mT
-        for rows, span in zip(inputs, spans, strict=True)
+        for rows, span in zip(x_by_expert, spans, strict=True)
     ]
-    return torch.cat([*products, x.new_zeros(unrouted_rows, w.shape[1])])
+    return torch.cat([*products, x.new_zeros(unrouted, w.shape[1])])
 
 
 def reference_arithmetic(dtype: torch.dtype) -> Arithmetic:

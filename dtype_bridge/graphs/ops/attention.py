@@ -32,7 +32,11 @@ from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS, ceil_div
 from dtype_bridge.tensors.views import shapes
 
+# q, k, v, lengths, block_table and sinks.
 AttentionOperands = tuple[Operand, Operand, Operand, Tensor | None, Tensor | None, Tensor | None]
+_SEQUENCE_AXIS, _HEAD_SIZE_AXIS = 2, 3  # Of [batch, heads, sequence, head size].
+_ALIGNMENT = 16  # In bytes. Kernels want their buffers to start at a multiple of it.
+_FEWEST_PADDED_KEYS = 128
 
 
 class AttentionOptions(NamedTuple):
@@ -59,6 +63,7 @@ def _has_one_fp8_scale(x: Operand, dtype: torch.dtype) -> bool:
 
 
 def _is_mxfp8(x: Operand, axes: tuple[int, ...]) -> bool:
+    """Returns whether it is in MXFP8, with its blocks along one of these axes."""
     return isinstance(x, QuantizedTensor) and x.scheme == PRESETS["mxfp8"] and x.axis in axes
 
 
@@ -66,7 +71,11 @@ def precision_of(q: Operand, k: Operand, v: Operand) -> Precision | None:
     """Returns the kind of attention kernel that takes these operands as they are, if any does."""
     if all(map(is_high_precision, (q, k, v))):
         return Precision.HALF if q.dtype.itemsize == 2 else None
-    if _is_mxfp8(q, axes=(3,)) and _is_mxfp8(k, axes=(3,)) and _is_mxfp8(v, axes=(2, 3)):
+    if (
+        _is_mxfp8(q, axes=(_HEAD_SIZE_AXIS,))
+        and _is_mxfp8(k, axes=(_HEAD_SIZE_AXIS,))
+        and _is_mxfp8(v, axes=(_SEQUENCE_AXIS, _HEAD_SIZE_AXIS))
+    ):
         return Precision.MXFP8
     dtype = data_of(q).dtype
     if dtype in FP8_OUTPUTS and all(_has_one_fp8_scale(x, dtype) for x in (q, k, v)):
@@ -87,10 +96,11 @@ def _with_dense_strides(tensor: Tensor) -> Tensor:
 
 def _padded_to(tensor: Tensor, length: int) -> Tensor:
     """Returns a dense, aligned tensor, with zeros added to make its third axis so long."""
-    is_aligned = tensor.data_ptr() % 16 == 0 and tensor.storage_offset() % 16 == 0
+    # A meta tensor has no address, so its offset is looked at too.
+    is_aligned = tensor.data_ptr() % _ALIGNMENT == 0 and tensor.storage_offset() % _ALIGNMENT == 0
     if tensor.shape[2] == length and tensor.is_contiguous() and is_aligned:
         return _with_dense_strides(tensor)
-    padding = 0, 0, 0, length - tensor.shape[2]
+    padding = 0, 0, 0, length - tensor.shape[2]  # The start and end of the fourth axis come first.
     return shapes.on_bytes(tensor, lambda data: _with_dense_strides(functional.pad(data, padding)))
 
 
@@ -100,10 +110,11 @@ def _lengthened(x: Operand, length: int) -> Operand:
         return _padded_to(x, length)
     batch, heads, _, head_size = x.shape
     shape = torch.Size([batch, heads, length, head_size])
-    x = shapes.retiled(x, None)
+    x = shapes.retiled(x, None)  # Its scales are now unswizzled.
     scale = x.scale
     if x.scheme.block:
-        scale = _padded_to(scale, layout_of(shape, x.scheme, x.axis).grid[2])
+        scale_shape = layout_of(shape, x.scheme, x.axis).grid
+        scale = _padded_to(scale, scale_shape[_SEQUENCE_AXIS])
     return x._with(data=_padded_to(x.data, length), scale=scale, shape=shape)
 
 
@@ -121,7 +132,7 @@ def _check_sinks(sinks: Tensor | None, heads: int) -> None:
 
 
 def _keys_of(cache: Operand, entry: slice, head: slice, block_table: Tensor | None) -> Tensor:
-    """Returns one head of one sequence, in order."""
+    """Returns the keys or values of one head of one sequence, dequantized and in order."""
     if block_table is None:
         return cut(cache, {0: entry, 1: head})
     return caches.unpaged(cache, block_table[entry], torch.float32)[:, head]
@@ -133,15 +144,20 @@ def _can_read(lengths: Tensor) -> bool:
 
 
 def _used_part(operands: AttentionOperands, causal: str | None) -> AttentionOperands:
-    """Cuts a cache on the CPU to its longest sequence, so that the rest costs nothing."""
+    """Cuts a cache on the CPU to its longest sequence, so that the rest costs nothing.
+
+    Returns the operands, with None for the lengths of an unpaged cache if they mask nothing.
+    """
     q, k, v, lengths, block_table, sinks = operands
     assert lengths is not None
-    counts = lengths.tolist()
-    longest = min(max(*counts, 1), capacity_of(k.shape, block_table))
+    key_counts = lengths.tolist()
+    longest = min(max(*key_counts, 1), capacity_of(k.shape, block_table))
     if block_table is not None:
-        return q, k, v, lengths, block_table[:, : ceil_div(longest, k.shape[2])], sinks
+        page_size = k.shape[2]
+        used_pages = ceil_div(longest, page_size)
+        return q, k, v, lengths, block_table[:, :used_pages], sinks
     k, v = caches.first_keys(k, v, longest)
-    is_full = min(counts) == k.shape[2]
+    is_full = min(key_counts) == k.shape[2]
     all_queries_see_a_key = causal is None or q.shape[2] <= k.shape[2]
     if is_full and all_queries_see_a_key:  # The lengths mask nothing.
         return q, k, v, None, None, sinks
@@ -152,15 +168,19 @@ def _shapes_agree(q: Operand, k: Operand, v: Operand, is_paged: bool) -> bool:
     """Returns whether all have four axes, and the same sizes along those that they share."""
     if (q.ndim, k.ndim, v.ndim) != (4, 4, 4):
         return False
-    if k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
+    if k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:  # v has a head size of its own.
         return False
-    return is_paged or q.shape[0] == k.shape[0]
+    return is_paged or q.shape[0] == k.shape[0]  # A paged cache has pages in place of a batch.
 
 
 def _as_own_problem(
     causal: str | None, rows: slice, queries: int, keys: int
 ) -> tuple[str | None, slice, int]:
-    """Returns the mask, the rows and the number of keys with which some queries stand alone."""
+    """Restates the queries at `rows` as an attention of their own, with the same result.
+
+    `queries` and `keys` count those of the whole problem. Returns the part's causal corner, its
+    rows, which may be fewer than `rows`, and how many of the first keys it takes.
+    """
     if causal is None:
         return None, rows, keys
     if causal == BOTTOM_RIGHT:
@@ -184,6 +204,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     weight_names = "k", "v"
 
     def outputs(self, options: AttentionOptions, operands: AttentionOperands) -> list[Output]:
+        """Checks the types and shapes, and returns the one output."""
         q, k, v, _, block_table, sinks = operands
         check_factors([q, k, v])
         given = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
@@ -199,13 +220,17 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
                 f"The heads of q must be a multiple of those of k and v, and not empty: {given}."
             )
         _check_sinks(sinks, heads)
-        if block_table is not None and 0 in (block_table.shape[1], k.shape[0], k.shape[2]):
-            raise ArgumentError(f"A paged cache and its block_table cannot be empty: {given}.")
+        if block_table is not None:
+            page_count, _, page_size, _ = k.shape
+            pages_per_sequence = block_table.shape[1]
+            if 0 in (pages_per_sequence, page_count, page_size):
+                raise ArgumentError(f"A paged cache and its block_table cannot be empty: {given}.")
         if options.causal == BOTTOM_RIGHT and queries > capacity_of(k.shape, block_table):
             raise ArgumentError(f"With more queries than keys, the first would see none: {given}.")
         return [Output((batch, heads, queries, value_size), _output_dtype(options, q))]
 
     def check_values(self, options: AttentionOptions, operands: AttentionOperands) -> None:
+        """Raises ArgumentError if a length, or the number of a page in use, is out of range."""
         _, k, _, lengths, block_table, _ = operands
         if lengths is None:
             return
@@ -217,13 +242,15 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
                 f"{counts!r:.80}."
             )
         if block_table is not None:
-            page_starts = torch.arange(0, capacity, k.shape[2], device="cpu")
+            page_count, _, page_size, _ = k.shape
+            page_starts = torch.arange(0, capacity, page_size, device="cpu")
             used_pages = block_table[page_starts < lengths[:, None]]
-            check_pages(used_pages, k.shape[0])
+            check_pages(used_pages, page_count)
 
     def probe_operand(
         self, name: str, operands: AttentionOperands, device: torch.device
     ) -> Tensor | None:
+        """Returns valid but irregular lengths or a block table, and None for any other name."""
         q, k, _, _, block_table, _ = operands
         if name == "lengths":
             return caches.hard_lengths(q.shape[0], capacity_of(k.shape, block_table)).to(device)
@@ -239,38 +266,40 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
             caches.spoil_unused(v, lengths, block_table)
 
     def fixed_sizes(self, operands: AttentionOperands) -> list[tuple[int, ...]]:
+        """Returns the number of heads and the head size of each of q, k and v."""
         return [(x.shape[1], x.shape[3]) for x in self.factors(operands)]
 
     def parts(self, options: AttentionOptions, operands: AttentionOperands) -> Iterator[Part]:
         """Yields some queries of one head, with only the keys that they see."""
         q, k, v, lengths, block_table, sinks = operands
         batch, heads, queries, _ = q.shape
-        group = heads // k.shape[1]
+        heads_per_key_head = heads // k.shape[1]
         capacity = capacity_of(k.shape, block_table)
-        places = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
-        for entry, head, rows in places:
-            keys = capacity
+        # The first, the middle and the last window of all three axes.
+        samples = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
+        for entry, head, rows in samples:
+            valid_keys = capacity
             if lengths is not None:
-                keys = min(max(int(lengths[entry]), 0), capacity)
+                valid_keys = min(max(int(lengths[entry]), 0), capacity)
             own_lengths = None
-            some_may_see_no_key = keys < queries and (lengths is not None or options.window)
+            some_may_see_no_key = valid_keys < queries and (lengths is not None or options.window)
             if some_may_see_no_key:  # The part is then the whole head.
                 causal = options.causal
                 rows = slice(0, queries)
-                seen = capacity
+                kept_keys = capacity
                 if lengths is not None:
                     own_lengths = lengths[entry]
             else:
-                causal, rows, seen = _as_own_problem(options.causal, rows, queries, keys)
+                causal, rows, kept_keys = _as_own_problem(options.causal, rows, queries, valid_keys)
 
-            first_key_head = head.start // group
-            key_head = slice(first_key_head, first_key_head + 1)
+            key_head_index = head.start // heads_per_key_head
+            key_head = slice(key_head_index, key_head_index + 1)
             own_q = cut(q, {0: entry, 1: head, 2: rows})
-            own_k = _keys_of(k, entry, key_head, block_table)[:, :, :seen]
-            own_v = _keys_of(v, entry, key_head, block_table)[:, :, :seen]
+            own_k = _keys_of(k, entry, key_head, block_table)[:, :, :kept_keys]
+            own_v = _keys_of(v, entry, key_head, block_table)[:, :, :kept_keys]
             own_sinks = None if sinks is None else sinks[head]
-            pieces = own_q, own_k, own_v, own_lengths, None, own_sinks
-            yield Part(options._replace(causal=causal), pieces, (entry, head, rows))
+            own_operands = own_q, own_k, own_v, own_lengths, None, own_sinks
+            yield Part(options._replace(causal=causal), own_operands, (entry, head, rows))
 
     def depth(self, options: AttentionOptions, operands: AttentionOperands) -> int:
         return 1  # The scale brings the scores back to size 1.
@@ -279,15 +308,18 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         """Returns the error of rounding the probabilities to the type of q, as kernels may."""
         if all(map(is_high_precision, self.factors(operands))):
             return 0.0
-        return 2 * element_of(operands[0]).eps / 3
+        q_element = element_of(operands[0])
+        return 2 * q_element.eps / 3
 
     def is_bare(self, options: AttentionOptions, operands: AttentionOperands) -> bool:
+        """Returns whether it has no cache, window, softcap or sinks, so is one call of torch's."""
         _, _, _, lengths, _, sinks = operands
         return not (_is_cache(lengths) or options.window or options.softcap or sinks is not None)
 
     def compute(
         self, options: AttentionOptions, operands: AttentionOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
+        """Returns the output, from torch's attention on operands that are unpaged and upcast."""
         _, _, _, lengths, _, _ = operands
         if lengths is not None and _can_read(lengths):
             operands = _used_part(operands, options.causal)
@@ -300,10 +332,14 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         scale = options.scale or q.shape[3] ** -0.5
         rule = sdpa.ScoreRule(scale, options.causal, options.window, options.softcap, sinks)
         y = sdpa.attend(q, k, v, rule, lengths)
-        return [values_of(y, _output_dtype(options, operands[0])).contiguous()]
+        original_q = operands[0]
+        return [values_of(y, _output_dtype(options, original_q)).contiguous()]
 
     def padded(self, options: AttentionOptions, operands: AttentionOperands) -> AttentionOperands:
-        """Rounds both sequences up, since keys grow at each step, and adds lengths to mask them."""
+        """Rounds both sequences up, since keys grow at each step, and adds lengths to mask them.
+
+        A user's cache, and types that no attention kernel takes, are returned as they are.
+        """
         q, k, v, lengths, _, sinks = operands
         if lengths is not None or precision_of(q, k, v) is None:
             return operands
@@ -313,7 +349,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         lengths = torch.empty(2, aligned_batch, dtype=torch.int32, device=q.device)
         lengths[0].fill_(queries)
         lengths[1].fill_(keys)
-        capacity = max(bucket(keys), 128)
+        capacity = max(bucket(keys), _FEWEST_PADDED_KEYS)
         padded_q = _lengthened(q, bucket(queries))
         return padded_q, _lengthened(k, capacity), _lengthened(v, capacity), lengths, None, sinks
 

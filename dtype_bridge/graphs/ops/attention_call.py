@@ -17,7 +17,10 @@ _WIDEST_WINDOW = 2**31 - 1  # No cache is longer.
 
 
 def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str | None:
-    """Returns the corner at which the causal mask starts, or None if there is no mask."""
+    """Returns the corner at which the causal mask starts, or None if there is no mask.
+
+    Raises ArgumentError if `is_causal` is a mask, or a string that names no corner.
+    """
     if isinstance(is_causal, Tensor) and is_causal.dim():
         raise ArgumentError("attention takes no mask. Its fourth argument is is_causal.")
     if not isinstance(is_causal, str):
@@ -25,15 +28,16 @@ def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str |
     corner = is_causal.strip().upper()
     if corner not in (TOP_LEFT, BOTTOM_RIGHT):
         raise ArgumentError(f'is_causal is True, False or "bottom_right", not {is_causal!r}.')
-    query_count = getattr(q, "shape", ())[2:3]  # Neither operand has been checked yet.
-    key_count = getattr(k, "shape", ())[2:3]
-    is_square = query_count == key_count
-    # Where both corners give the same mask, more kernels take the first.
+    # Neither operand has been checked yet, so the axis is sliced out, and may be missing.
+    query_axis = getattr(q, "shape", ())[2:3]
+    key_axis = getattr(k, "shape", ())[2:3]
+    is_square = query_axis == key_axis
+    # Where both corners give the same mask, more kernels take TOP_LEFT.
     return TOP_LEFT if is_square and not has_lengths else corner
 
 
 def _positive(number: object, name: str) -> float | None:
-    """Checks an optional argument, and returns it as a float."""
+    """Checks that a number is positive and finite, and returns it as a float. None stays None."""
     if number is None:
         return None
     if not (isinstance(number, Real) and 0 < float(number) < math.inf):
@@ -42,7 +46,7 @@ def _positive(number: object, name: str) -> float | None:
 
 
 def _window(window: object, causal: str | None) -> int | None:
-    """Checks a window, and returns it as an integer of 32 bits."""
+    """Checks a window, and returns it clamped to an integer of 32 bits. None stays None."""
     if window is None:
         return None
     if not isinstance(window, Integral) or isinstance(window, bool) or int(window) < 1:
@@ -71,18 +75,19 @@ def attention_call(
 ) -> Call:
     """Checks an `attention`'s arguments, all but its operands' shapes, and returns its Call."""
     causal = _corner(is_causal, q, k, has_lengths=lengths is not None)
-    batch, *_ = getattr(q, "shape", ()) or (0,)  # q itself has not been checked yet.
+    q_shape = getattr(q, "shape", ())  # q itself has not been checked yet.
+    batch = q_shape[0] if q_shape else 0
     if lengths is not None:
         check_integers(lengths, "lengths", "counts the valid keys", batch)
     if block_table is not None:
         check_block_table(block_table, batch)
         if lengths is None:
             raise ArgumentError("A block_table needs lengths, which say where each sequence ends.")
-    dtype = None if out_dtype is None else format_of(wide_float(out_dtype, "out_dtype")).name
+    dtype_name = None if out_dtype is None else format_of(wide_float(out_dtype, "out_dtype")).name
     options = AttentionOptions(
         causal=causal,
         scale=_positive(scale, "scale"),
-        out_dtype=dtype,
+        out_dtype=dtype_name,
         window=_window(window, causal),
         softcap=_positive(softcap, "softcap"),
     )

@@ -30,7 +30,10 @@ def buckets_up_to(size: int) -> list[int]:
 
 
 def override_size(rows: int) -> int:
-    """Returns what to build a kernel for that takes its number of rows at each call."""
+    """Returns the rows to build a kernel for, if it takes its number of rows at each call.
+
+    There are few such sizes, so few kernels: 128, and then the powers of two from 4096 up.
+    """
     if rows <= 128:
         return 128
     next_power_of_two = 1 << (rows - 1).bit_length()
@@ -43,12 +46,13 @@ def has_rows(x: Operand) -> bool:
         return x.ndim > 0
     if x.ndim == 0 or x.batch_dims:
         return False
-    axes = axes_of(x.axis)
+    quantized_axes = axes_of(x.axis)
     last = x.ndim - 1
-    # Under one scale any axis will do, unless codes are packed along it.
-    has_one_scale = not x.scheme.block and shapes.pack_along(x, axes[-1]) == 1
-    has_tiles = len(x.scheme.block) == 2 and axes == (last - 1, last)
-    return has_one_scale or has_tiles or axes == (last,)
+    # Under one scale any axis will do, unless codes are packed along it, several to a pack.
+    has_one_scale = not x.scheme.block and shapes.pack_along(x, quantized_axes[-1]) == 1
+    has_tiles = len(x.scheme.block) == 2 and quantized_axes == (last - 1, last)
+    runs_along_rows = quantized_axes == (last,)
+    return has_one_scale or has_tiles or runs_along_rows
 
 
 def as_matrix(x: _OperandT) -> _OperandT:
@@ -60,6 +64,7 @@ def as_matrix(x: _OperandT) -> _OperandT:
     if isinstance(x, Tensor):
         return x.reshape(shape)
     has_plain_blocks = len(x.scheme.block) == 1 and not x.swizzled and x.zero_point is None
+    # A short way for the usual case. With no rows, `view` could not infer the width.
     if rows and has_plain_blocks and x.data.is_contiguous() and x.scale.is_contiguous():
         data = x.data.view(rows, -1)
         scale = x.scale.view(rows, -1)
@@ -92,13 +97,17 @@ def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
 
 
 def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> QuantizedTensor:
-    """Resizes the codes, and the scales and zero points if each row has its own."""
-    q = shapes.with_row_scales(as_matrix(x))
+    """Returns x as a matrix of so many rows, padded as by `_resized`.
+
+    It resizes the codes, and the scales and zero points if each row has its own.
+    """
+    q = shapes.with_row_scales(as_matrix(x))  # A tile's scale is repeated for each of its rows.
     own_rows, width = q.shape
     if q.swizzled and with_copies and rows > own_rows:
         # A band is filled up with zeros, and the added rows need the scales of the last row.
         unswizzled = shapes.retiled(q, None)
-        return shapes.retiled(_quantized_with_rows(unswizzled, rows, with_copies), 0)
+        resized = _quantized_with_rows(unswizzled, rows, with_copies)
+        return shapes.retiled(resized, 0)  # Swizzled again, as one matrix.
 
     fields = {"data": _resized(q.data, rows, with_copies)}
     if q.swizzled:
@@ -125,7 +134,10 @@ def with_rows(x: _OperandT, rows: int, with_copies: bool = False) -> _OperandT:
 def all_with_rows(
     operands: _OperandsT, places: Sequence[int], rows: int | None = None, with_copies: bool = False
 ) -> _OperandsT:
-    """Applies `with_rows` to the operands at these places. `rows` is by default a bucket's."""
+    """Returns the operands, with those at these places cut or padded by `with_rows`.
+
+    `rows` is by default the bucket of the first operand's rows.
+    """
     if not places:
         return operands
     rows = rows or bucket(math.prod(operands[0].shape[:-1]))

@@ -12,25 +12,32 @@ from dtype_bridge.tensors.views import shapes
 
 
 def unpaged(cache: Operand, block_table: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns the values [batch, heads, capacity, size]. Page numbers are clamped."""
+    """Returns each sequence's pages joined, as values [batch, heads, capacity, head size].
+
+    Page numbers that are out of range are clamped.
+    """
     pages = block_table.clamp(0, cache.shape[0] - 1)
     values = values_of(cache[pages.flatten()], dtype)
-    return values.unflatten(0, pages.shape).transpose(1, 2).flatten(2, 3)
+    by_sequence = values.unflatten(0, pages.shape)  # [batch, pages, heads, page size, head size]
+    return by_sequence.transpose(1, 2).flatten(2, 3)
 
 
 def first_keys(k: Operand, v: Operand, count: int) -> tuple[Operand, Operand]:
     """Returns at least the first `count` keys and values of each sequence, with no copy."""
-    if any(isinstance(x, QuantizedTensor) and shapes.pack_along(x, 2) > 1 for x in (k, v)):
+    is_packed_along_keys = any(
+        isinstance(x, QuantizedTensor) and shapes.pack_along(x, 2) > 1 for x in (k, v)
+    )
+    if is_packed_along_keys:
         count = ceil_div(count, 8) * 8  # A pack has 8 codes at most.
     return k[:, :, :count], v[:, :, :count]
 
 
 def hard_lengths(batch: int, capacity: int) -> Tensor:
     """Returns lengths that differ, and are odd to end inside a tile. The last of several is 0."""
-    longest = capacity - capacity // 3
+    longest = capacity - capacity // 3  # About a third of the cache stays unused.
     entry = torch.arange(batch, device="cpu")
     divisors = 1 + 2 * (entry % 4)  # 1, 3, 5, 7, and again.
-    odd_lengths = longest // divisors | 1
+    odd_lengths = (longest // divisors) | 1
     lengths = odd_lengths.clamp(max=capacity)
     if batch > 1:
         lengths[-1] = 0
@@ -39,23 +46,25 @@ def hard_lengths(batch: int, capacity: int) -> Tensor:
 
 def hard_block_table(shape: torch.Size, page_count: int) -> Tensor:
     """Returns a block table in which each sequence's pages lie apart, and in falling order."""
-    batch, width = shape
-    numbers = torch.arange(batch * width, device="cpu").view(width, batch).T
-    return page_count - 1 - numbers % page_count
+    batch, pages_per_sequence = shape
+    numbers = torch.arange(batch * pages_per_sequence, device="cpu")
+    interleaved = numbers.view(pages_per_sequence, batch).T  # The sequences take pages in turn.
+    last_page = page_count - 1
+    return last_page - interleaved % page_count
 
 
 def _used_slots(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> Tensor:
     """Returns [pages, 1, page size, 1], true where some sequence has a valid key."""
     page_count, _, page_size, _ = cache.shape
-    if block_table is None:
+    if block_table is None:  # Each sequence is then one page.
         block_table = torch.arange(page_count, device=lengths.device)[:, None]
-    starts = torch.arange(block_table.shape[1], device=lengths.device) * page_size
-    keys_from_page_on = (lengths[:, None] - starts).flatten()  # For each entry of the table.
-    counts = keys_from_page_on.new_zeros(page_count)
+    page_starts = torch.arange(block_table.shape[1], device=lengths.device) * page_size
+    keys_from_page_on = (lengths[:, None] - page_starts).flatten()  # For each entry of the table.
+    keys_by_page = keys_from_page_on.new_zeros(page_count)
     # Of sequences that share a page, the one that uses the most of it decides.
-    counts.scatter_reduce_(0, block_table.flatten().long(), keys_from_page_on, "amax")
+    keys_by_page.scatter_reduce_(0, block_table.flatten().long(), keys_from_page_on, "amax")
     slot = torch.arange(page_size, device=lengths.device)
-    return (slot < counts[:, None])[:, None, :, None]
+    return (slot < keys_by_page[:, None])[:, None, :, None]
 
 
 def _spoil(part: Tensor, is_used: Tensor) -> None:
@@ -66,8 +75,8 @@ def _spoil(part: Tensor, is_used: Tensor) -> None:
             is_used = is_used.any(axis, keepdim=True)
     nan = torch.full((), math.nan, device=part.device).to(part.dtype)
     # torch cannot fill every low-precision dtype, so this writes integers of the same size.
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[part.itemsize]
-    part.view(bits).masked_fill_(~is_used, nan.view(bits))
+    integer_dtype = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[part.itemsize]
+    part.view(integer_dtype).masked_fill_(~is_used, nan.view(integer_dtype))
 
 
 def spoil_unused(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> None:

@@ -125,7 +125,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
             raise ArgumentError(
                 f"A {rank}-D convolution cannot take an input of shape {tuple(x_shape)}."
             )
-        *batch, channels = x_shape[:-rank]
+        *batch, channels = x_shape[:-rank]  # `batch` is empty for one image.
         image = x_shape[-rank:]
 
         # A weight is [out, in / groups, ...], or if transposed, [in, out / groups, ...].
@@ -149,12 +149,13 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return (*batch, out_channels, *sizes)
 
     def outputs(self, options: ConvOptions, operands: ConvOperands) -> list[Output]:
+        """Checks the types and shapes, and returns the output and any amax."""
         x, w, bias, out_scale = operands
         shape = self._output_shape(options, x.shape, w.shape)
         memory_format = _memory_format(options, x, w)
         outputs = epilogue.outputs(options, [x, w], {"bias": bias}, out_scale, shape, memory_format)
         rank = len(options.stride)
-        out_channels = shape[-rank - 1]
+        out_channels = shape[-rank - 1]  # The axis just before the spatial ones.
         if bias is not None and tuple(bias.shape) != (out_channels,):
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}, not ({out_channels},).")
         return outputs
@@ -173,7 +174,8 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         x, w, bias, _ = operands
         shape = self._output_shape(options, x.shape, w.shape)
         axes = []
-        if x.ndim == w.ndim:
+        is_batched = x.ndim == w.ndim
+        if is_batched:
             axes.append(OutputAxis(shape[0], width=1, operand_axes={_X: 0}))
         channel_axis = len(axes)
         out_channels = shape[channel_axis]
@@ -191,7 +193,10 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return bias is None and epilogue.is_plain(options, x)
 
     def _evenly_padded(self, options: ConvOptions, x: Tensor) -> tuple[Tensor, list[int]]:
-        """Returns the input and output padding for torch, which pads both ends of an axis alike."""
+        """Returns the input and the `output_padding` to give torch, which pads both ends alike.
+
+        If a plain convolution pads an axis more at its end, the excess is added to the input here.
+        """
         if self.transposed or not any(options.output_padding):
             return x, options.output_padding
         excess = [-amount for amount in options.output_padding]
@@ -215,7 +220,10 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         wants_x: bool,
         wants_w: bool,
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Returns the gradients of a batch of images and of the weight in `_convolve`."""
+        """Returns the gradients of a batch of images and of the weight in `_convolve`.
+
+        One that is not wanted is None.
+        """
         padded, output_padding = self._evenly_padded(options, images)
         geometry = options.stride, options.padding, options.dilation, self.transposed
         output_mask = [wants_x, wants_w, False]  # The last is for a bias.
@@ -227,8 +235,10 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         return (grad_images if wants_x else None), (grad_w if wants_w else None)
 
     def finish(self, options: ConvOptions, sums: Tensor, operands: ConvOperands) -> list[Operand]:
+        """Adds the bias to the convolution's sums, and returns the output and any amax."""
         x, w, bias, out_scale = operands
-        if sums.itemsize == 2 and not self.is_bare(options, operands):
+        has_16_bits = sums.itemsize == 2
+        if has_16_bits and not self.is_bare(options, operands):
             sums = sums.float()  # So that the epilogue rounds only once.
         biased = _biased(options, sums, bias)
         memory_format = _memory_format(options, x, w)
@@ -282,22 +292,30 @@ CONV_TRANSPOSE = ConvTranspose()
 
 
 def _sizes(value: object, rank: int, name: str, least: int) -> tuple[int, ...]:
-    """Returns one integer for each spatial axis, from one or from `rank` of them."""
+    """Returns one integer for each spatial axis, from one or from `rank` of them.
+
+    Raises ArgumentError, which calls the argument `name`, unless each is an integer from `least` up
+    that fits in 32 bits.
+    """
     given: Sequence[Any] = value if isinstance(value, Sequence) else [value]
     try:
         sizes = [operator.index(size) for size in given]
     except TypeError:
-        sizes = []
+        sizes = []  # Refused below.
     if len(sizes) not in (1, rank) or not all(least <= size < 2**31 for size in sizes):
         several = f" or {rank} of them" if rank > 1 else ""
         raise ArgumentError(f"{name} is an integer from {least} up{several}, not {value!r}.")
-    return tuple(sizes * (rank // len(sizes)))
+    repeats = rank // len(sizes)  # A single size serves every axis.
+    return tuple(sizes * repeats)
 
 
 def _same_padding(
     kernel: Sequence[int], dilations: Sequence[int]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Returns the padding at each axis's start and end that keeps its size. An odd one is last."""
+    """Returns the padding at each axis's start, and that at its end, which keep its size.
+
+    Where the total is odd, the end gets the larger half.
+    """
     starts = []
     ends = []
     for size, dilation in zip(kernel, dilations, strict=True):
@@ -340,9 +358,9 @@ def conv_call(
     output_padding: Sizes = 0,
 ) -> Call:
     """Checks the geometry of a `conv` or `conv_transpose`, and returns its Call."""
-    kind = CONV_TRANSPOSE if transposed else CONV
+    conv_operator = CONV_TRANSPOSE if transposed else CONV
     operands = x, w, bias, epilogue.as_scale(out_scale, x)
-    kind.check_types(operands)
+    conv_operator.check_types(operands)
     rank = w.ndim - 2
     if rank not in (1, 2, 3):
         raise ArgumentError(f"A convolution's weight has 3 to 5 axes, not shape {tuple(w.shape)}.")
@@ -351,16 +369,16 @@ def conv_call(
     if not transposed and output_padding != 0:
         raise ArgumentError("output_padding is for a transposed convolution.")
 
-    word = padding.strip().lower() if isinstance(padding, str) else None
-    if word == "same":
+    padding_mode = padding.strip().lower() if isinstance(padding, str) else None
+    if padding_mode == "same":
         if transposed or any(step != 1 for step in strides):
             raise ArgumentError('padding="same" is for a plain convolution with a stride of 1.')
         starts, ends = _same_padding(w.shape[2:], dilations)
     else:
-        amounts = 0 if word == "valid" else padding
+        amounts = 0 if padding_mode == "valid" else padding
         starts, ends = _given_padding(amounts, output_padding, strides, dilations)
 
-    (group_count,) = _sizes(groups, 1, "groups", least=1)
+    (group_count,) = _sizes(groups, rank=1, name="groups", least=1)  # Checked as a size is.
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     fused = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
     options = ConvOptions(
@@ -375,4 +393,4 @@ def conv_call(
         groups=group_count,
         channels_last=_is_channels_last(x, w, by_source=True),
     )
-    return Call(kind, options, operands, route, strict)
+    return Call(conv_operator, options, operands, route, strict)

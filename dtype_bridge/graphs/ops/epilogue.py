@@ -77,6 +77,7 @@ class ProductOperator(Operator[_OptionsT, OperandsT]):
         raise NotImplementedError
 
     def padded(self, options: _OptionsT, operands: OperandsT) -> OperandsT:
+        """Returns the operands with their rows padded to a bucket, if each is computed alone."""
         # Any padding but copies of a row could raise the amax, or the scale of the whole output.
         scheme = options.out_scheme
         has_tensor_scale = scheme is not None and (scheme.global_scale or not scheme.block)
@@ -94,16 +95,20 @@ def epilogue_of(
     """Checks the arguments as users write them, and returns their Epilogue."""
     if activation is None and out_dtype is None and out_scheme is None and not amax:
         return NO_EPILOGUE
-    name = activation.strip().lower() if isinstance(activation, str) else None
-    if activation is not None and name not in ACTIVATIONS:
+    activation_name = activation.strip().lower() if isinstance(activation, str) else None
+    if activation is not None and activation_name not in ACTIVATIONS:
         raise ArgumentError(f"activation is one of {list(ACTIVATIONS)}, not {activation!r}.")
-    dtype = None if out_dtype is None else format_of(out_dtype).name
+    dtype_name = None if out_dtype is None else format_of(out_dtype).name
     scheme = None if out_scheme is None else as_scheme(out_scheme)
-    return Epilogue(name, dtype, scheme, bool(amax))
+    return Epilogue(activation_name, dtype_name, scheme, bool(amax))
 
 
 def unclipped_dtype(out_dtype: object, x: object, w: object, out_scale: object) -> object:
-    """Returns `out_dtype`, or its default for a plain FP8 input, whose own dtype would saturate."""
+    """Returns `out_dtype` as given, except where a plain FP8 input would make it FP8 by default.
+
+    With no `out_scale` such an output would saturate, so the default there is the weight's dtype if
+    that has 16 bits or more, and else bfloat16. `x` and `w` have not been checked yet.
+    """
     if out_dtype is not None or out_scale is not None or getattr(x, "dtype", None) not in _ALL_FP8:
         return out_dtype
     weight_dtype = getattr(w, "dtype", None)
@@ -111,7 +116,10 @@ def unclipped_dtype(out_dtype: object, x: object, w: object, out_scale: object) 
 
 
 def as_scale(out_scale: object, x: object) -> Tensor | None:
-    """Returns a user's `out_scale` as a tensor on the device of the input `x`."""
+    """Returns a user's `out_scale` as a tensor on the device of the input `x`.
+
+    None and a tensor are returned as they are. A number has to be positive and finite.
+    """
     if out_scale is None or isinstance(out_scale, Tensor):
         return out_scale
     if not isinstance(out_scale, Real) or not 0 < float(out_scale) < math.inf:
@@ -120,7 +128,10 @@ def as_scale(out_scale: object, x: object) -> Tensor | None:
 
 
 def _requested_dtype(options: EpilogueOptions, x: Operand) -> torch.dtype:
-    """Returns `out_dtype`, or else the input's dtype. Sums of plain int8 are int32."""
+    """Returns `out_dtype`, or else the input's dtype. Sums of plain int8 are int32.
+
+    Raises ArgumentError if torch lacks that `out_dtype`.
+    """
     if options.out_dtype is None:
         return torch.int32 if x.dtype == torch.int8 else x.dtype
     if options.out_dtype not in TORCH_DTYPES:
@@ -138,14 +149,17 @@ def _unwritable(dtype: object) -> ArgumentError:
 def result_type(
     options: EpilogueOptions, x: Operand, out_scale: Tensor | None
 ) -> tuple[torch.dtype, Scheme | None]:
-    """Returns the output's dtype, and its scheme if it is quantized."""
+    """Returns the output's dtype, and its scheme or None if it is not quantized.
+
+    With a scheme, the dtype is that of the dequantized values.
+    """
     dtype = _requested_dtype(options, x)
     dequantized_dtype = x.dtype if x.dtype in WIDE_FLOATS else torch.float32
     if options.out_scheme is not None:
         if options.out_dtype is None:
             return dequantized_dtype, options.out_scheme
         return dtype, options.out_scheme
-    if out_scale is not None and dtype in FP8_OUTPUTS:
+    if out_scale is not None and dtype in FP8_OUTPUTS:  # FP8 codes under that one scale.
         return dequantized_dtype, Scheme(dtype)
     return dtype, None
 
@@ -219,13 +233,17 @@ def keeps_rows_apart(options: EpilogueOptions) -> bool:
 def sum_dtype(factors: Sequence[Operand], output_dtype: torch.dtype) -> torch.dtype:
     """Returns what a product is kept in while torch finishes it."""
     has_doubles = torch.float64 in (compute_dtype(factors), output_dtype)
+    # float64 holds the sums of int8 exactly.
     return torch.float64 if has_doubles or output_dtype == torch.int32 else torch.float32
 
 
 def with_fixed_scale(
     codes: Tensor, scale: Tensor, dtype: torch.dtype, proxy: Tensor | None = None
 ) -> QuantizedTensor:
-    """Wraps FP8 codes with a copy of their one scale."""
+    """Returns a QuantizedTensor of these FP8 codes, with a copy of their one scale.
+
+    `dtype` is that of its dequantized values, and `proxy` takes their gradient, if there is one.
+    """
     last_axis = max(codes.dim() - 1, 0)
     spec = QuantizedSpec(Scheme(codes.dtype), codes.shape, last_axis, dtype)
     own_scale = scale.detach().reshape(()).clone()
@@ -251,14 +269,18 @@ def _amax(y: Tensor) -> Tensor:
 def _as_output(
     options: EpilogueOptions, y: Tensor, x: Operand, out_scale: Tensor | None
 ) -> Operand:
-    """Rounds or quantizes the finished values to the output's type."""
+    """Returns the finished values `y`, rounded or quantized to the output's type.
+
+    Raises ArgumentError for an FP8 `out_scale` on the CPU that is zero, negative or infinite.
+    """
     dtype, scheme = result_type(options, x, out_scale)
     if scheme is None:
         return values_of(y, dtype)
     if out_scale is None or scheme not in FP8_OUTPUT_SCHEMES:
         return quantized_for_next_product(y, scheme, out_scale)._with(dtype=dtype)
-    can_look = out_scale.is_cpu and is_eager(out_scale)  # Elsewhere that would mean waiting.
-    if can_look and (out_scale <= 0) | out_scale.isinf():
+    # What is left is FP8 under the caller's scale.
+    can_read_scale = out_scale.is_cpu and is_eager(out_scale)  # Elsewhere that would mean waiting.
+    if can_read_scale and ((out_scale <= 0) | out_scale.isinf()):
         raise ArgumentError(f"out_scale must be positive and finite, not {out_scale.item()}.")
     codes = cast(y * out_scale.reshape(()).reciprocal(), FP8_OUTPUT_SCHEMES[scheme])
     return with_fixed_scale(codes, out_scale, dtype, proxy_for(y))
@@ -272,7 +294,10 @@ def finished(
     residual: Tensor | None = None,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> list[Operand]:
-    """Takes the product plus its bias, and returns the output and any amax."""
+    """Applies the epilogue to `y`, the product plus its bias. Returns the output and any amax.
+
+    `x` is the operator's input, whose dtype is the output's default.
+    """
     if options.activation:
         y = ACTIVATIONS[options.activation](y)
     if residual is not None:

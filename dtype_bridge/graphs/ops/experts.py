@@ -19,7 +19,10 @@ class ExpertRows(NamedTuple):
 
 
 def expert_ends(offsets: Tensor, rows: int) -> Tensor:
-    """Returns where each expert's rows end. Whatever a GPU is given, these rise and stay in x."""
+    """Returns where each expert's rows end, as int32.
+
+    Offsets on a GPU are not checked, so these are made to lie within `rows` and never to fall.
+    """
     return offsets.clamp(0, rows).cummax(0).values.int()
 
 
@@ -29,10 +32,14 @@ def expert_edges(offsets: Tensor, rows: int) -> Tensor:
 
 
 def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Returns where each expert starts and where each row goes, if each expert starts a tile."""
+    """Lays the rows out so that each expert starts a tile, and returns two sets of new places.
+
+    The first has each expert's first row, and then the end of the last tile. The second has the
+    place of every row.
+    """
     edges = expert_edges(offsets, rows)
-    tiles = (edges.diff() + _TILE_ROWS - 1) // _TILE_ROWS
-    starts = functional.pad(tiles.cumsum(0, dtype=torch.int32) * _TILE_ROWS, (1, 0))
+    tiles_by_expert = (edges.diff() + _TILE_ROWS - 1) // _TILE_ROWS
+    starts = functional.pad(tiles_by_expert.cumsum(0, dtype=torch.int32) * _TILE_ROWS, (1, 0))
     row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
     expert = torch.searchsorted(edges[1:], row, right=True)
     shifts = starts - edges  # How far each expert's rows move.

@@ -24,6 +24,7 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
     weight_names = "gate", "up"
 
     def outputs(self, options: Epilogue, operands: GatedOperands) -> list[Output]:
+        """Checks the types and shapes, and returns the one output."""
         x, gate, up, out_scale = operands
         are_like_matrices = gate.ndim == 2 and gate.shape == up.shape
         if not are_like_matrices or not x.ndim or x.shape[-1] != gate.shape[1]:
@@ -39,19 +40,20 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
         return [Product(x, gate), Product(x, up)]
 
     def finish(self, options: Epilogue, sums: Tensor, operands: GatedOperands) -> list[Operand]:
-        """Here the sums are the gated product, so the activation has been applied."""
+        """Returns the output from the gated product, to which the activation has been applied."""
         x, _, _, out_scale = operands
         return epilogue.finished(options._replace(activation=None), sums, x, out_scale)
 
     def compute(
         self, options: Epilogue, operands: GatedOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
+        """Returns the output. Both products stay in float32 or wider until they are multiplied."""
         x, gate, up, _ = operands
         dtype = epilogue.sum_dtype([x, gate, up], torch.float32)
-        gates = arithmetic.multiply(x, gate, None, None, dtype)
+        gate_sums = arithmetic.multiply(x, gate, None, None, dtype)  # No offsets, and no bias.
         if options.activation:
-            gates = epilogue.ACTIVATIONS[options.activation](gates)
-        gated = gates * arithmetic.multiply(x, up, None, None, dtype)
+            gate_sums = epilogue.ACTIVATIONS[options.activation](gate_sums)
+        gated = gate_sums * arithmetic.multiply(x, up, None, None, dtype)
         return self.finish(options, gated, operands)
 
     def row_operands(self, options: Epilogue, operands: GatedOperands) -> tuple[int, ...]:
@@ -83,7 +85,7 @@ def gated_linear_call(
     out: Operand | None,
 ) -> Call:
     """Returns the Call of a `gated_linear`."""
-    if out_scheme is None:
+    if out_scheme is None:  # A quantized output has scales, so it does not saturate.
         out_dtype = epilogue.unclipped_dtype(out_dtype, x, gate, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, amax=False)
     operands = x, gate, up, epilogue.as_scale(out_scale, x)

@@ -20,7 +20,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import ceil_div
 
 GroupedOperands = tuple[Operand, Operand, Tensor, Tensor | None]
-_PROBED_EXPERTS = 12
+_PROBED_EXPERTS = 12  # About how many the first-use check gives rows to, and compares.
 
 
 def _outer_products(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
@@ -45,6 +45,7 @@ _traced_outer_products = define(
 
 def _weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     """Returns `_outer_products`, through a torch operator if the offsets cannot be read."""
+    # A subclass of Tensor may be a tracer's fake.
     lacks_values = torch.compiler.is_compiling() or type(grad) is not Tensor or grad.is_meta
     if lacks_values:
         return _traced_outer_products(grad, x, offsets)
@@ -52,6 +53,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _check_offsets(offsets: Tensor | None, experts: int) -> None:
+    """Raises ArgumentError unless there is one int32 or int64 offset for each expert."""
     is_integer = offsets is not None and offsets.dtype in (torch.int32, torch.int64)
     if offsets is None or not is_integer or offsets.shape != (experts,):
         given = None if offsets is None else f"{offsets.dtype}{list(offsets.shape)}"
@@ -69,6 +71,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
     addend_names = ("bias",)
 
     def outputs(self, options: Epilogue, operands: GroupedOperands) -> list[Output]:
+        """Checks the types and shapes, and returns the one output, which cannot be FP8."""
         x, w, offsets, bias = operands
         has_right_ranks = x.ndim == 2 and w.ndim == 3
         if not has_right_ranks or x.shape[1] != w.shape[2] or not w.shape[0]:
@@ -88,6 +91,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         return outputs
 
     def check_values(self, options: Epilogue, operands: GroupedOperands) -> None:
+        """Raises ArgumentError if the offsets fall, or pass the last row of x."""
         x, _, offsets, _ = operands
         rows = x.shape[0]
         for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
@@ -100,7 +104,10 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
     def probe_operand(
         self, name: str, operands: GroupedOperands, device: torch.device
     ) -> Tensor | None:
-        """Returns offsets with runs of odd lengths, experts with no rows, and a row with none."""
+        """Returns offsets with runs of uneven lengths, experts with no rows, and a row with none.
+
+        Any other operand can be random, and gets None.
+        """
         if name != "offsets":
             return None
         x, w, *_ = operands
@@ -110,7 +117,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         is_probed = expert % ceil_div(experts, _PROBED_EXPERTS) == 0
         shares = torch.where(is_probed, (expert + 1) % 3, 0)  # 1, 2, 0, 1, 2, 0 and so on.
         shares[-1] += 1  # The last expert always has rows.
-        routed_rows = rows - 1 if rows > 4 else rows
+        routed_rows = rows - 1 if rows > 4 else rows  # One row has no expert, if one can be spared.
         return (shares.cumsum(0) * routed_rows // shares.sum()).to(device)
 
     def parts(self, options: Epilogue, operands: GroupedOperands) -> Iterator[Part]:
@@ -118,11 +125,14 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         x, w, offsets, bias = operands
         rows = x.shape[0]
         spans = list(each_expert(offsets, rows))
-
+        # The parts take the last, the middle and the first columns in turn.
         column_windows = itertools.cycle(reversed(windows(w.shape[1], TILE)))
 
         def part(expert: int, run: slice, routed_rows: int) -> Part:
-            """Returns a problem of one expert, on these rows and the next window of columns."""
+            """Returns a problem of one expert, on the rows `run` and the next window of columns.
+
+            The expert takes the first `routed_rows` of them.
+            """
             columns = next(column_windows)
             weight_runs = {0: slice(expert, expert + 1), 1: columns}
             own_x = cut(x, {0: run})
@@ -150,6 +160,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         return bias is None and epilogue.is_plain(options, x)
 
     def finish(self, options: Epilogue, sums: Tensor, operands: GroupedOperands) -> list[Operand]:
+        """Adds to each row its expert's bias, applies the epilogue, and returns the output."""
         x, _, offsets, bias = operands
         if bias is not None:
             with_zero_row = functional.pad(bias, (0, 0, 0, 1))  # For rows that have no expert.
@@ -159,6 +170,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
     def compute(
         self, options: Epilogue, operands: GroupedOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
+        """Returns the output: straight from the product, or from wider sums if more follows."""
         x, w, offsets, _ = operands
         dtype, _ = epilogue.result_type(options, x, None)
         if self.is_bare(options, operands):
@@ -183,9 +195,9 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         dtype = gradient_dtype([x, w], grad)
         x = values_of(x, dtype)
         grad = grad.to(dtype)
-        if is_high_precision(w):
+        if is_high_precision(w):  # A quantized weight goes to the kernel as it is.
             w = values_of(w, dtype)
-        if options.activation:
+        if options.activation:  # Its input was not saved, so it is computed again.
             biased = run(Call(self, NO_EPILOGUE, (x, w, offsets, bias)))
             grad = epilogue.through_activation(options.activation, grad, biased)
         grad_x = grad_w = grad_bias = None

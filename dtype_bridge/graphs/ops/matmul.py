@@ -21,7 +21,10 @@ _A, _B, _BIAS, _RESIDUAL = range(4)  # Places among the operands.
 
 
 def batch_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-    """Returns what the axes before the last two of these shapes broadcast to."""
+    """Returns what the axes before the last two of these shapes broadcast to.
+
+    Raises ArgumentError if they do not broadcast.
+    """
     rank = max(len(a), len(b), 2)
     padded_a = (1,) * (rank - len(a)) + tuple(a)
     padded_b = (1,) * (rank - len(b)) + tuple(b)
@@ -41,8 +44,8 @@ def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def _product_gradients(
     a: Tensor, b: Tensor, grad: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Returns the gradients of a and b in `a @ b`."""
-    left = a
+    """Returns the gradients of a and b in `a @ b`, with None for one that is not wanted."""
+    left = a  # These two are a and b as matrices, or as batches of them.
     right = b
     if b.dim() == 1:  # A vector becomes one column.
         right = b[:, None]
@@ -74,16 +77,17 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         if self.transposes_b and len(b) != 2:
             raise ArgumentError(f"A linear weight is [out, in], but the shape is {tuple(b)}.")
         right = tuple(b)[::-1] if self.transposes_b else tuple(b)
-        is_matrix = len(right) > 1
-        summed_axis = -2 if is_matrix else 0
+        b_has_columns = len(right) > 1
+        summed_axis = -2 if b_has_columns else 0
         if not a or not b or a[-1] != right[summed_axis]:
             hint = "" if self.transposes_b else " A weight [N, K] enters a matmul as w.mT."
             raise ArgumentError(f"The inner sizes of {tuple(a)} and {tuple(b)} do not match.{hint}")
         rows = a[-2:-1]  # A vector has neither rows nor columns.
-        columns = right[-1:] if is_matrix else ()
+        columns = right[-1:] if b_has_columns else ()
         return (*batch_shape(a, right), *rows, *columns)
 
     def outputs(self, options: Epilogue, operands: MatmulOperands) -> list[Output]:
+        """Checks the types and shapes, and returns the output and any amax."""
         a, b, bias, residual, out_scale = operands
         check_factors([a, b])
         shape = self.shape(a.shape, b.shape)
@@ -98,7 +102,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         return outputs
 
     def _weight(self, b: Operand) -> Operand | None:
-        """Returns the second operand as [N, K], if it is one matrix."""
+        """Returns the second operand as [N, K], or None unless it is one matrix."""
         if self.transposes_b:
             return b
         if b.ndim != 2 or (isinstance(b, QuantizedTensor) and b.batch_dims):
@@ -106,6 +110,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         return b.mT
 
     def products(self, options: Epilogue, operands: MatmulOperands) -> list[Product]:
+        """Returns the one product with a weight, or none if b is a vector or a batch."""
         a, b, bias, *_ = operands
         w = self._weight(b)
         if w is None:
@@ -114,6 +119,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         return [Product(a, w, bias=fused_bias)]
 
     def is_bare(self, options: Epilogue, operands: MatmulOperands) -> bool:
+        """Returns whether nothing follows the product but a bias [N] and rounding."""
         a, b, bias, residual, _ = operands
         out_features = b.shape[0 if self.transposes_b else -1]
         takes_bias = bias is None or (b.ndim == 2 and bias.shape == (out_features,))
@@ -127,13 +133,15 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     def compute(
         self, options: Epilogue, operands: MatmulOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
+        """Returns the output and any amax. `multiply` adds the bias, if nothing else follows."""
         a, b, bias, residual, out_scale = operands
         w = self._weight(b)
-        if w is None:
+        if w is None:  # b is a vector or a batch, which torch multiplies.
             sums = values_of(a, arithmetic.dtype) @ values_of(b, arithmetic.dtype)
             return self.finish(options, sums, operands)
         adds_only_bias = residual is None and (bias is None or bias.shape == w.shape[:1])
-        # Every converted layer's call takes this short way.
+        # Every converted layer's call takes this short way. It is the next case, where the output
+        # has the dtype of an input that is neither plain FP8 nor int8.
         if adds_only_bias and options is epilogue.NO_EPILOGUE and a.dtype.itemsize > 1:
             return [arithmetic.multiply(a, w, None, bias, a.dtype)]
         dtype, _ = epilogue.result_type(options, a, out_scale)
@@ -143,6 +151,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         return self.finish(options, sums, operands)
 
     def row_operands(self, options: Epilogue, operands: MatmulOperands) -> tuple[int, ...]:
+        """Returns the places of a and any residual, or none if their rows cannot be padded."""
         a, b, bias, residual, _ = operands
         bias_spans_rows = bias is not None and (bias.dim() > 2 or math.prod(bias.shape[:-1]) > 1)
         if b.ndim != 2 or bias_spans_rows:
@@ -162,12 +171,12 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         A negative number says that the operand lacks the axis.
         """
         batch_rank = len(batch_shape(a.shape, b.shape))
-        a_rows = a.ndim - 2  # Each operand's batch axes end before this axis.
-        b_rows = b.ndim - 2
-        axes_of_a = list(range(a_rows - batch_rank, a_rows))
-        axes_of_b = list(range(b_rows - batch_rank, b_rows))
+        a_row_axis = a.ndim - 2  # Each operand's batch axes end before this axis.
+        b_row_axis = b.ndim - 2
+        axes_of_a = list(range(a_row_axis - batch_rank, a_row_axis))
+        axes_of_b = list(range(b_row_axis - batch_rank, b_row_axis))
         if a.ndim > 1:  # The output has rows.
-            axes_of_a.append(a_rows)
+            axes_of_a.append(a_row_axis)
             axes_of_b.append(-1)
         if b.ndim > 1:  # The output has columns.
             axes_of_a.append(-1)
@@ -180,17 +189,18 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         shape = self.shape(a.shape, b.shape)
         batch_rank = len(batch_shape(a.shape, b.shape))
         axes_of_a, axes_of_b = self._factor_axes(a, b)
-        aligned = [(_A, a.shape, axes_of_a), (_B, b.shape, axes_of_b)]
+        # Each operand's place, its shape, and its own axis along each axis of the output.
+        alignments = [(_A, a.shape, axes_of_a), (_B, b.shape, axes_of_b)]
         for place, addend in (_BIAS, bias), (_RESIDUAL, residual):
             if addend is not None:  # Its last axis lies along the output's last.
                 addend_axes = list(range(addend.ndim - len(shape), addend.ndim))
-                aligned.append((place, addend.shape, addend_axes))
+                alignments.append((place, addend.shape, addend_axes))
 
         output_axes = []
         for output_axis, size in enumerate(shape):
             operand_axes = {}
-            for place, operand_shape, axes in aligned:
-                axis = axes[output_axis]
+            for place, operand_shape, own_axes in alignments:
+                axis = own_axes[output_axis]
                 if axis >= 0 and operand_shape[axis] == size:  # Otherwise it is broadcast.
                     operand_axes[place] = axis
             width = 1 if output_axis < batch_rank else TILE
@@ -208,7 +218,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         """Returns the gradients. Only an activation makes the product be computed again."""
         a, b, bias, *_ = operands
         dtype = gradient_dtype([a, b], grad)
-        left = values_of(a, dtype)
+        left = values_of(a, dtype)  # The product is left @ right.
         right = values_of(b, dtype)
         if self.transposes_b:
             right = right.mT
@@ -269,7 +279,7 @@ def linear_call(
     out: Operand | None,
 ) -> Call:
     """Returns the Call of a `linear`."""
-    if out_scheme is None:
+    if out_scheme is None:  # A quantized output has scales, so it does not saturate.
         out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     options = epilogue.epilogue_of(activation, out_dtype, out_scheme, return_amax)
     scale = None if out_scale is None else epilogue.as_scale(out_scale, x)

@@ -32,6 +32,7 @@ class NormOptions(NamedTuple):
 def is_quantized_by_rows(scheme: Scheme, has_out_scale: bool) -> bool:
     """Returns whether a row can be quantized before the others are known, to whole bytes."""
     has_tensor_scale = scheme.global_scale or not scheme.block
+    # Either `out_scale` fixes the tensor-level scale, or there is neither.
     is_tensor_scale_known = has_tensor_scale == has_out_scale
     has_tiles = len(scheme.block) >= 2
     fills_bytes = format_of(scheme.element).bits in (4, 8)
@@ -61,6 +62,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
         super().check_types(operands)
 
     def outputs(self, options: NormOptions, operands: NormOperands) -> list[Output]:
+        """Checks the types and shapes. Returns the norm, and with a residual, the total too."""
         x, weight, bias, residual, out_scale = operands
         if not is_high_precision(x) or not x.dim():
             raise ArgumentError(
@@ -77,14 +79,16 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
                 f"residual is {name_of(residual)}{list(residual.shape)}, and has to be "
                 f"{name_of(x)}{list(x.shape)} as x is."
             )
-        result_type = Epilogue(out_dtype=options.out_dtype, out_scheme=options.out_scheme)
-        addends = {"weight": weight, "bias": bias}
-        (output,) = epilogue.outputs(result_type, [x], addends, out_scale, tuple(x.shape))
+        output_options = Epilogue(out_dtype=options.out_dtype, out_scheme=options.out_scheme)
+        vectors = {"weight": weight, "bias": bias}
+        # The weight's type is checked as a bias's is. With no amax, there is one output.
+        (output,) = epilogue.outputs(output_options, [x], vectors, out_scale, tuple(x.shape))
         return [output] if residual is None else [output, Output(tuple(x.shape), x.dtype)]
 
     def compute(
         self, options: NormOptions, operands: NormOperands, arithmetic: Arithmetic
     ) -> list[Operand]:
+        """Returns the norm, computed in float32 or wider, and with a residual, the total too."""
         x, weight, bias, residual, out_scale = operands
         dtype = self.outputs(options, operands)[0].dtype if options.out_dtype else x.dtype
         total = x if residual is None else (x + residual).contiguous()

@@ -60,14 +60,22 @@ def accumulator(factors: Sequence[Operand]) -> torch.dtype:
 
 
 def gradient_dtype(factors: Sequence[Operand], grad: Tensor) -> torch.dtype:
-    """Returns the model's own dtype, or on the CPU, where 16 bits are slower, that of the sums."""
+    """Returns the dtype in which gradients are computed.
+
+    It is that of `grad` if the model computes in it. Otherwise it is that of the reference's sums,
+    as it always is on the CPU, where 16 bits are slower.
+    """
     is_dtype_of_all = all([x.dtype == grad.dtype for x in factors])
     is_models_dtype = is_dtype_of_all or grad.dtype == compute_dtype(factors)
     return grad.dtype if is_models_dtype and not grad.is_cpu else accumulator(factors)
 
 
 def check_factors(factors: Sequence[Operand]) -> None:
-    """Checks the operands that are multiplied with each other."""
+    """Checks the operands that are multiplied with each other.
+
+    Raises ArgumentError unless each is quantized, float, FP8 or int8, and the plain floats of 16
+    bits or more all have one dtype.
+    """
     for operand in factors:
         if isinstance(operand, QuantizedTensor) or is_high_precision(operand):
             continue
@@ -76,10 +84,12 @@ def check_factors(factors: Sequence[Operand]) -> None:
                 f"A plain operand is float, FP8 or int8, not {operand.dtype}. "
                 "Wrap other codes with their scales in a QuantizedTensor."
             )
-    dtypes = [x.dtype for x in factors if is_high_precision(x)]
-    for dtype in dtypes:
-        if dtype != dtypes[0]:
-            raise ArgumentError(f"The operands are {dtypes[0]} and {dtype}. Cast one to the other.")
+    float_dtypes = [x.dtype for x in factors if is_high_precision(x)]
+    for dtype in float_dtypes:
+        if dtype != float_dtypes[0]:
+            raise ArgumentError(
+                f"The operands are {float_dtypes[0]} and {dtype}. Cast one to the other."
+            )
 
 
 def _lacks_batch_axis(rank: int, memory_format: torch.memory_format) -> bool:

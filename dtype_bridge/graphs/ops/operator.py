@@ -131,21 +131,23 @@ class Operator(Generic[OptionsT, OperandsT]):
     ) -> list[Tensor | None]:
         """Returns a gradient or None for each operand. By default, those of the reference."""
         dtype = gradient_dtype(self.factors(operands), grad)
-        inputs = {
+        wanted_by_place = {
             place: values_of(operand, dtype)
             for place, operand in enumerate(operands)
             if operand is not None and wanted[place]
         }
 
-        def forward(leaves: dict[int, Tensor]) -> Tensor:
-            replaced = [leaves.get(place, operand) for place, operand in enumerate(operands)]
+        def forward(traced_by_place: dict[int, Tensor]) -> Tensor:
+            replaced = [
+                traced_by_place.get(place, operand) for place, operand in enumerate(operands)
+            ]
             given = typing.cast(OperandsT, tuple(replaced))
             y, *_ = self.compute(options, given, reference_arithmetic(dtype))
             return values_of(y, grad.dtype)
 
-        pull_back = torch.func.vjp(forward, inputs)[1]
-        (by_place,) = pull_back(grad)
-        return [by_place.get(place) for place in range(len(operands))]
+        pull_back = torch.func.vjp(forward, wanted_by_place)[1]  # The first is the output.
+        (gradient_by_place,) = pull_back(grad)
+        return [gradient_by_place.get(place) for place in range(len(operands))]
 
 
 AnyOperator = Operator[Any, Any]

@@ -51,23 +51,31 @@ def windows(size: int, width: int) -> tuple[slice, slice, slice]:
 
 
 def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
-    """Returns these runs of an operand's axes. A quantized one is dequantized only around them."""
-    within = dict(runs)
+    """Returns the values in these runs of an operand. `runs` maps an axis to its slice.
+
+    A quantized operand comes in float32, and is dequantized only around the runs.
+    """
+    remaining_runs = dict(runs)  # Counted from the start of `operand`, as it gets sliced below.
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
             # A quantized tensor is sliced only at whole blocks and whole bytes.
-            block = max(shapes.extents_of(operand)[axis], 1)
-            step = math.lcm(block, shapes.pack_along(operand, axis))
+            block_size = max(shapes.extents_of(operand)[axis], 1)  # -1 is one scale for the axis.
+            codes_per_pack = shapes.pack_along(operand, axis)
+            step = math.lcm(block_size, codes_per_pack)
             start = run.start // step * step
             stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])
             operand = slicing.sliced(operand, axis, start, stop)
-            within[axis] = slice(run.start - start, run.stop - start)
+            remaining_runs[axis] = slice(run.start - start, run.stop - start)
         operand = operand.dequantize(torch.float32)
-    return operand[tuple(within.get(axis, slice(None)) for axis in range(operand.dim()))]
+    return operand[tuple(remaining_runs.get(axis, slice(None)) for axis in range(operand.dim()))]
 
 
 def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]:
-    """Returns each window of the axis `across` with each window of all the other axes."""
+    """Returns up to nine distinct regions of the result, each a slice for every axis.
+
+    The axis numbered `across` takes its first, middle or last window. With each of those, all the
+    other axes together take their first, middle or last.
+    """
     regions: list[tuple[slice, ...]] = []
     for across_window, other_window in itertools.product(range(3), repeat=2):
         runs = []
@@ -82,7 +90,10 @@ def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]
 def parts_along(
     options: object, operands: Operands, axes: Sequence[OutputAxis], across: int
 ) -> Iterator[Part]:
-    """Yields up to nine parts: each window of the axis `across`, with each of the other axes'."""
+    """Yields up to nine parts of a result with these axes, each with its operands cut to it.
+
+    They pair three windows of the axis numbered `across` with three of all the other axes.
+    """
     for region in _regions(axes, across):
         operand_runs: list[dict[int, slice]] = [{} for _ in operands]
         for axis, run in zip(axes, region, strict=True):

@@ -35,22 +35,23 @@ def _fused(
 ) -> Tensor:
     """Returns torch's attention, with the operands arranged so that it takes a fused kernel."""
     value_size = v.shape[3]
-    # torch holds all the scores unless each head is contiguous, and on the CPU of one size.
+    # torch falls back to holding all the scores in memory unless the last axes are contiguous,
+    # and on the CPU also unless q, k and v have one head size.
     if q.is_cpu and q.shape[3] != value_size:
         size = max(q.shape[3], value_size)
         q, k, v = (functional.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    if q.is_meta:  # There torch would spell it out, where a GPU runs one kernel.
+    if q.is_meta:  # torch would run many operators there, where a GPU runs one kernel.
         return q.new_ones(*q.shape[:3], value_size)
     batch, heads, queries, _ = q.shape
     if queries == 1 and q.is_cpu and not is_causal:  # A key head is then read once for its group.
         q = q.reshape(batch, k.shape[1], heads // k.shape[1], q.shape[3])
     elif queries == 1 and compat.may_get_one_query_wrong(q):
-        q = torch.cat([q, q], 2)
+        q = torch.cat([q, q], 2)  # The second query avoids the faulty kernel, and is cut off below.
     y = functional.scaled_dot_product_attention(
         q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
-    y = y[..., :value_size]
+    y = y[..., :value_size]  # Without any padding of the head size.
     if q.shape[1] != heads:  # Each group's heads went in as the queries of one head.
         return y.reshape(batch, heads, 1, value_size)
     return y[:, :, :queries]
@@ -60,7 +61,7 @@ def _bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Returns causal attention for queries that are the last of the sequence."""
     queries = q.shape[2]
     keys = k.shape[2]
-    if q.is_meta:
+    if q.is_meta:  # With no values, no mask is needed.
         return _fused(q, k, v, scale)
     if q.is_cuda and is_eager(q):
         from torch.nn.attention.bias import causal_lower_right  # It imports all of torch.compile.
@@ -68,8 +69,8 @@ def _bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return _fused(q, k, v, scale, causal_lower_right(queries, keys))
     # With the queries reversed, row i sees the keys j with i + j < keys. So each row of the mask is
     # the one before it moved by one, and all are views of one vector.
-    sums = torch.arange(queries + keys, device=q.device)
-    vector = q.new_zeros(queries + keys).masked_fill(sums >= keys, -math.inf)
+    i_plus_j = torch.arange(queries + keys, device=q.device)
+    vector = q.new_zeros(queries + keys).masked_fill(i_plus_j >= keys, -math.inf)
     mask = vector.as_strided((1, 1, queries, keys), (0, 0, 1, 1))
     return _fused(q.flip(2), k, v, scale, mask).flip(2)
 
@@ -84,24 +85,27 @@ def _spelled_out(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor)
     if rule.softcap is not None:
         scores = rule.softcap * torch.tanh(scores / rule.softcap)
     scores = scores.masked_fill(~mask, -math.inf)
-    # A sink is one more key, whose value is zero. The faintest stands in for none, and takes the
-    # weight of a query that sees no key.
-    faintest = torch.finfo(scores.dtype).min
-    sinks = scores.new_full((heads,), faintest) if rule.sinks is None else rule.sinks
-    sink_scores = sinks.to(scores.dtype).clamp(min=faintest).view(heads, 1, 1)
+    # A sink is one more key, whose value is zero. With no sinks, one of the lowest score stands
+    # in, and takes the weight of a query that sees no key.
+    lowest_score = torch.finfo(scores.dtype).min
+    sinks = scores.new_full((heads,), lowest_score) if rule.sinks is None else rule.sinks
+    sink_scores = sinks.to(scores.dtype).clamp(min=lowest_score).view(heads, 1, 1)
     with_sinks = torch.cat([scores, sink_scores.expand(batch, heads, queries, 1)], 3)
     weights = with_sinks.softmax(3)[..., :keys]
     y = weights.reshape(batch, key_heads, rows, keys) @ v
     return y.view(batch, heads, queries, value_size)
 
 
-def _mask_of(key: Tensor, own_key: Tensor, ends: Tensor, rule: ScoreRule) -> Tensor:
-    """Returns which keys each query sees. `own_key` is where it meets the mask's diagonal."""
-    mask = key < ends
+def _mask_of(key_index: Tensor, diagonal: Tensor, ends: Tensor, rule: ScoreRule) -> Tensor:
+    """Returns true where a query sees a key.
+
+    `diagonal` is the index of each query's own key, and `ends` counts each sequence's valid keys.
+    """
+    mask = key_index < ends
     if rule.causal is not None:
-        mask = mask & (key <= own_key)
+        mask = mask & (key_index <= diagonal)
     if rule.window is not None:
-        mask = mask & (key > own_key - rule.window)
+        mask = mask & (key_index > diagonal - rule.window)
     return mask
 
 
@@ -109,22 +113,24 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | 
     """Returns attention under a mask, some queries at a time. One that sees no key gives zeros."""
     queries = q.shape[2]
     keys = k.shape[2]
-    key = torch.arange(keys, device=q.device)
+    key_index = torch.arange(keys, device=q.device)
+    # `ends` counts each sequence's valid keys, and broadcasts to [batch, heads, queries, keys].
     if lengths is None:
-        ends = key.new_full((1, 1, 1, 1), keys)
+        ends = key_index.new_full((1, 1, 1, 1), keys)
     else:
         ends = lengths.clamp(max=keys).view(-1, 1, 1, 1)
         # A mask alone would let NaN through from the unused part of the cache.
-        is_unused = (key >= ends).mT
+        is_unused = (key_index >= ends).mT
         k = k.masked_fill(is_unused, 0)
         v = v.masked_fill(is_unused, 0)
     y = q.new_empty(*q.shape[:3], v.shape[3])
+    # It runs once even with no queries, so that autograd links y to the operands.
     for start in range(0, max(queries, 1), _MASKED_QUERIES):
         rows = slice(start, start + _MASKED_QUERIES)
         own_q = q[:, :, rows]
-        query = torch.arange(start, start + own_q.shape[2], device=q.device)[:, None]
-        own_key = query + ends - queries if rule.causal == BOTTOM_RIGHT else query
-        mask = _mask_of(key, own_key, ends, rule)
+        query_index = torch.arange(start, start + own_q.shape[2], device=q.device)[:, None]
+        diagonal = query_index + ends - queries if rule.causal == BOTTOM_RIGHT else query_index
+        mask = _mask_of(key_index, diagonal, ends, rule)
         if rule.softcap is None and rule.sinks is None:
             y[:, :, rows] = _fused(own_q, k, v, rule.scale, mask)
         else:
@@ -136,7 +142,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | N
     """Returns attention on plain tensors, in the cheapest way that the rule allows."""
     queries = q.shape[2]
     keys = k.shape[2]
-    if lengths is not None or rule.window or rule.softcap or rule.sinks is not None:
+    needs_mask = lengths is not None or rule.window or rule.softcap or rule.sinks is not None
+    if needs_mask:
         return _masked(q, k, v, rule, lengths)
     if rule.causal == BOTTOM_RIGHT and 1 < queries < keys:
         return _bottom_right(q, k, v, rule.scale)

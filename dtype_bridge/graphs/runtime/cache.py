@@ -27,7 +27,7 @@ class Shelf(dict[Any, Any]):
         self._lock = ForkSafeLock()
 
     def keep(self, key: Any, value: Any) -> Any:
-        """Stores a value and returns it."""
+        """Stores a value and returns it. Past the limit, the oldest entry is dropped."""
         with self._lock:
             self[key] = value
             if len(self) > self.limit:

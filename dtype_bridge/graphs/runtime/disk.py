@@ -39,7 +39,7 @@ def root() -> Path:
 
 
 def limit() -> int:
-    """Returns the most bytes that the entries may take."""
+    """Returns the most bytes that the entries may take. A malformed setting is an ArgumentError."""
     given = os.environ.get("DTYPE_BRIDGE_CACHE_BYTES", "").strip() or str(_DEFAULT_LIMIT)
     if not given.isdecimal():
         raise ArgumentError(f"DTYPE_BRIDGE_CACHE_BYTES is a whole number of bytes, not {given!r}.")
@@ -76,6 +76,7 @@ def read(key: object) -> DiskEntry | None:
             status = os.fstat(file.fileno())
             if not (_is_private(status) and _is_private(path.parent.stat())):
                 return None
+            # A file over the limit is cut short, and so fails its checksum.
             content = file.read(min(status.st_size, limit()))
     except OSError:
         return None
@@ -90,7 +91,10 @@ def read(key: object) -> DiskEntry | None:
 
 
 def write(key: object, header: dict[str, Any], blob: bytes = b"") -> None:
-    """Stores an entry, which appears whole, by a rename. A failure to write it is ignored."""
+    """Stores an entry, which appears whole, by a rename. A failure to write it is ignored.
+
+    It then trims the cache to its limit. Nothing is written to a folder that is not private.
+    """
     path = _path(key)
     payload = zlib.compress(json.dumps(header).encode() + b"\n" + blob)
     with contextlib.suppress(OSError):
@@ -125,13 +129,16 @@ def sizes() -> list[int]:
 
 
 def trim(max_bytes: int) -> None:
-    """Removes the entries used longest ago, and the drafts of processes that were killed."""
+    """Removes the entries used longest ago, until the rest take at most `max_bytes`.
+
+    It also removes the drafts of processes that were killed.
+    """
     an_hour_ago = time.time() - 3600
     expired = [draft.path for draft in _files(_DRAFT) if draft.last_used < an_hour_ago]
-    total = 0
-    for file in sorted(_files(_ENTRY), reverse=True):
-        total += max(file.nbytes, 1)  # So that a limit of 0 removes empty files too.
-        if total > max_bytes:
+    running_bytes = 0
+    for file in sorted(_files(_ENTRY), reverse=True):  # The most recently used first.
+        running_bytes += max(file.nbytes, 1)  # So that a limit of 0 removes empty files too.
+        if running_bytes > max_bytes:
             expired.append(file.path)
     for path in expired:
         with contextlib.suppress(OSError):

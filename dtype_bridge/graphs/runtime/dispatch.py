@@ -33,7 +33,10 @@ def check_out(out: Operand, output: Output, device: torch.device) -> None:
 
 
 def directly_writable(out: Operand | None, operands: Operands) -> Tensor | None:
-    """Returns `out` if a kernel may write to it itself, and else None."""
+    """Returns `out` if a kernel may write to it itself, and else None.
+
+    It has to be a plain, dense and aligned tensor that shares no memory with an operand.
+    """
     if not isinstance(out, Tensor) or type(out) not in PLAIN_TENSORS:
         return None
     if not out.is_contiguous() or out.is_neg() or out.data_ptr() % ALIGNMENT:
@@ -45,14 +48,17 @@ def directly_writable(out: Operand | None, operands: Operands) -> Tensor | None:
 
 def copied_into(out: Operand, y: Operand) -> Operand:
     """Copies a result into `out`, which is of the same kind, and returns `out`."""
-    if isinstance(out, QuantizedTensor):
+    if isinstance(out, QuantizedTensor):  # The two cases differ only for the type checker.
         return out.copy_(y)
     assert isinstance(y, Tensor)
     return out.copy_(y)
 
 
 def _results(call: Call) -> list[Operand]:
-    """Runs a call eagerly if it can, and else through its torch operator."""
+    """Returns a call's results: eagerly if it can, and else through its torch operator.
+
+    Raises ArgumentError under forward-mode autograd.
+    """
     operator, options, operands, route, strict, _ = call
     if not is_tracing():
         if is_in_forward_mode():
@@ -64,7 +70,10 @@ def _results(call: Call) -> list[Operand]:
 
 
 def _results_in(out: Operand, call: Call) -> list[Operand]:
-    """Runs a call, and returns its results with the first one written to `out`."""
+    """Runs a call, and returns its results with the first one written to `out`.
+
+    Raises ArgumentError if `out` does not fit the result, or if a gradient is wanted.
+    """
     operator, options, operands, route, strict, _ = call
     operator.check_types(operands)
     check_out(out, checked_outputs(operator, options, operands)[0], operands[0].device)
@@ -72,17 +81,18 @@ def _results_in(out: Operand, call: Call) -> list[Operand]:
         raise ArgumentError(
             "No gradient flows through out=. Leave it out, or call under torch.no_grad()."
         )
-    direct = None if is_tracing() else directly_writable(out, operands)
-    results = None
-    if direct is not None:
-        results = eager.run(operator, options, operands, route, strict, direct)
-    y, *amax = results or _results(call)
-    if direct is not None and data_of(y).data_ptr() == direct.data_ptr():
+    direct_out = None if is_tracing() else directly_writable(out, operands)
+    results = None  # It stays None if the call cannot run eagerly into `out`.
+    if direct_out is not None:
+        results = eager.run(operator, options, operands, route, strict, direct_out)
+    y, *other_results = results or _results(call)
+    # A kernel need not use the room that it is offered.
+    if direct_out is not None and data_of(y).data_ptr() == direct_out.data_ptr():
         # The kernel wrote to it unseen, and autograd may have saved its old values.
-        torch.autograd.graph.increment_version(direct)
+        torch.autograd.graph.increment_version(direct_out)
     else:
         copied_into(out, y)
-    return [out, *amax]
+    return [out, *other_results]
 
 
 def dispatch(call: Call) -> Any:

@@ -23,8 +23,9 @@ def first_run(
 ) -> tuple[Run, list[Operand]]:
     """Checks and runs a call that the cache lacks. Returns what to cache, and the results."""
     operator.check_types(operands)
-    checked_outputs(operator, options, operands)
+    checked_outputs(operator, options, operands)  # Raises if devices or shapes do not fit.
     device = operands[0].device
+    # The base class's method checks nothing.
     has_value_checks = type(operator).check_values is not Operator.check_values
     # On any other device, looking at values would mean waiting.
     checks_values = has_value_checks and device.type == "cpu"
@@ -69,7 +70,10 @@ def run(
     strict: bool,
     out: Tensor | None = None,
 ) -> list[Operand] | None:
-    """Returns the results, or None unless all operands are plain and need no gradient.
+    """Runs a call and returns its results, or returns None to leave it to a torch operator.
+
+    It is None if an operand needs a gradient, is on meta, or is neither an ordinary strided tensor
+    nor a QuantizedTensor of such. A first call is checked, and what runs it is cached.
 
     Every eager call runs this, so it looks at each operand and builds the key in one pass.
     """
@@ -80,6 +84,7 @@ def run(
         if x is None:
             key.append(None)
         elif type(x) is QuantizedTensor:
+            # The proxy takes the gradient. Most operands have no links, which is faster to see.
             wants_gradient = x._links is not None and x._proxy is not None
             if wants_gradient or type(x.data) not in PLAIN_TENSORS or x.data.is_meta:
                 return None
@@ -91,7 +96,7 @@ def run(
                 key += x.device, _tensor_key(x)
             except RuntimeError:  # Sparse and nested tensors have no strides.
                 return None
-    if operands[0] is None:
+    if operands[0] is None:  # A user's mistake, which the caller's checks report.
         return None
     device_type = operands[0].device.type
     # Autocast would lower the precision of torch's accumulators.

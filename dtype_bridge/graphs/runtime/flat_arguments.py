@@ -53,7 +53,7 @@ def flatten_operands(operands: Operands) -> FlatOperands:
         if x is None:
             facts.append(ABSENT)
         elif isinstance(x, QuantizedTensor):
-            proxy = x._proxy
+            proxy = x._proxy  # It takes the gradient of the values, or is None.
             tensors += leaves_of(x) if proxy is None else [*leaves_of(x), proxy]
             facts += [QUANTIZED, *spec_to_numbers(x._spec), int(proxy is not None)]
             sizes += x.shape
@@ -66,29 +66,33 @@ def flatten_operands(operands: Operands) -> FlatOperands:
 def unflatten_operands(
     flat: FlatOperands, with_proxies: bool = False
 ) -> tuple[Operands, list[int | None]]:
-    """Returns the operands, and for each the place of the tensor that takes its gradient."""
+    """Returns the operands, and for each the place of the tensor that takes its gradient.
+
+    That place is in `flat.tensors`, and is None if there is no such tensor. For a quantized operand
+    it is its proxy, to which the operand is linked again only `with_proxies`.
+    """
     operands: list[Operand | None] = []
-    places: list[int | None] = []
-    numbers = iter(flat.facts)
-    sizes = iter(flat.sizes[1:])
-    taken = 0  # Of the tensors.
-    for kind in numbers:
+    gradient_places: list[int | None] = []
+    facts = iter(flat.facts)
+    sizes = iter(flat.sizes[1:])  # The first is a placeholder.
+    next_tensor = 0  # The place of the first tensor that no operand has taken.
+    for kind in facts:  # A quantized operand takes further facts from the same iterator.
         operand: Operand | None = None
         takes_gradient = kind == PLAIN
         if kind == PLAIN:
-            operand = flat.tensors[taken]
+            operand = flat.tensors[next_tensor]
         elif kind == QUANTIZED:
-            spec = spec_from_numbers(numbers, sizes)
-            operand = from_leaves(spec, iter(flat.tensors[taken:]))
-            taken += len(leaves_of(operand))
-            takes_gradient = bool(next(numbers))  # A proxy then follows its leaves.
+            spec = spec_from_numbers(facts, sizes)
+            operand = from_leaves(spec, iter(flat.tensors[next_tensor:]))
+            next_tensor += len(leaves_of(operand))
+            takes_gradient = bool(next(facts))  # A proxy then follows its leaves.
             if takes_gradient and with_proxies:
-                operand = operand._with(_links=Links(flat.tensors[taken]))
+                operand = operand._with(_links=Links(flat.tensors[next_tensor]))
         operands.append(operand)
-        places.append(taken if takes_gradient else None)
-        if takes_gradient:
-            taken += 1
-    return typing.cast(Operands, tuple(operands)), places
+        gradient_places.append(next_tensor if takes_gradient else None)
+        if takes_gradient:  # Step past the plain tensor or the proxy.
+            next_tensor += 1
+    return typing.cast(Operands, tuple(operands)), gradient_places
 
 
 def completed(operator: AnyOperator, operands: Operands) -> Operands:
@@ -119,6 +123,7 @@ def flatten_option(value: object) -> object:
 
 
 def _unflatten_option(annotation: object, value: Any) -> object:
+    """Returns the option with this annotation that `flatten_option` turned into `value`."""
     if annotation == Scheme | None:
         return None if value is None else scheme_from_numbers(iter(value))
     if annotation == tuple[int, ...]:

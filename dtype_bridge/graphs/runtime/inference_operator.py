@@ -70,7 +70,9 @@ def _call_of(tensors: list[Tensor], sizes: list[int], text: str) -> Call:
 def _run(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
     """Runs a call, and returns its results' leaves. It is terse, since each layer calls it."""
     is_cuda = tensors[0].is_cuda
-    signature = extension.signature(tensors, ())  # No subclass that has its own ways gets here.
+    # Bytes for the tensors' devices, dtypes, shapes, strides and alignments, or None if one has no
+    # memory. `()` admits every class, since no subclass that has its own ways gets here.
+    signature = extension.signature(tensors, ())
     settings = settings_key(from_text(text).operator, is_cuda) if is_cuda else None
     key = text, signature, *sizes, settings
     if (run := CACHE.calls[is_cuda].get(key)) is not None:

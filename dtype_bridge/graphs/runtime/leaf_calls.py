@@ -45,14 +45,19 @@ def _without_autocast(run: Run, operands: Operands) -> list[Operand]:
 
 
 def _assembling(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
-    """Returns a function that makes operands like these of leaves like these, and runs on them."""
+    """Returns a function that does `run` on leaves, and returns the results' leaves.
+
+    `operands` are views of `leaves`. The function makes the same views of the leaves that it is
+    given, and may replace entries of that list to do so.
+    """
     specs = [x._spec if isinstance(x, QuantizedTensor) else None for x in operands]
     are_present = [x is not None for x in operands]
-    # A layer may hold a tensor with its axes in another order, or flattened.
+    # A layer may hold a tensor with its axes in another order, or flattened. These are the leaves
+    # whose operand views them otherwise than they are held.
     restrided = [
-        (place, part.shape, part.stride())
-        for place, (leaf, part) in enumerate(zip(leaves, all_leaves(operands), strict=True))
-        if (leaf.shape, leaf.stride()) != (part.shape, part.stride())
+        (place, view.shape, view.stride())
+        for place, (leaf, view) in enumerate(zip(leaves, all_leaves(operands), strict=True))
+        if (leaf.shape, leaf.stride()) != (view.shape, view.stride())
     ]
 
     def run_on_leaves(leaves: list[Tensor]) -> list[Tensor]:
@@ -78,12 +83,12 @@ def first_call(call: Call, leaves: list[Tensor]) -> tuple[LeafRun, list[Tensor]]
     operator, options, operands, route, strict, _ = call
     with torch.autocast(operands[0].device.type, enabled=False):
         run, results = eager.first_run(operator, options, operands, Policy(route, strict), None)
-    general = _assembling(run, operands, leaves)
+    by_assembling = _assembling(run, operands, leaves)
     if not isinstance(run, RunWithShortcut):
-        return general, all_leaves(results)
+        return by_assembling, all_leaves(results)
     shortcut = run.on_leaves
 
     def by_shortcut(leaves: list[Tensor]) -> list[Tensor]:
-        return shortcut(leaves) or general(leaves)
+        return shortcut(leaves) or by_assembling(leaves)  # The shortcut declines with None.
 
     return by_shortcut, all_leaves(results)

@@ -24,10 +24,11 @@ from dtype_bridge.tensors.storage import format_of
 
 # One sum may cancel to nearly nothing, so a smaller result is computed again from other operands.
 _FEWEST_VALUES = 32
-_GAIN_TOLERANCE = 0.04
+_GAIN_TOLERANCE = 0.04  # How far from 1 the factor between a result and the reference may be.
 # The relative error that a kernel's arithmetic may add: in float32, and in 16 bits or TF32.
 _FLOAT32_ERROR = 1e-4
 _HALF_PRECISION_ERROR = 0.015
+_INTEGER_ERROR_STEPS = 16  # An integer result's relative error, in steps of 1 / its largest code.
 
 RunOnce = Callable[[Operands], list[Operand]]
 
@@ -49,10 +50,15 @@ def tolerance(problem: Problem, tf32: bool) -> float:
     has_32_bits = all(is_high_precision(x) and x.dtype.itemsize > 2 for x in problem.factors)
     is_precise = (has_32_bits and not tf32) or output.dtype == torch.int32
     of_operands = _FLOAT32_ERROR if is_precise else _HALF_PRECISION_ERROR
-    # A part is quantized under its own scales, so its roundings are not those of the whole.
-    result = format_of(output.scheme.element if output.scheme else output.dtype)
+    # The result's rounding counts too: a part of the reference is quantized under its own scales,
+    # so its roundings are not those of the whole.
+    result_format = format_of(output.scheme.element if output.scheme else output.dtype)
     # An integer's step is a share of the largest value, which may be many times a usual one.
-    of_result = result.eps / 2 if result.kind == "float" else 16 / result.max
+    of_result = (
+        result_format.eps / 2
+        if result_format.kind == "float"
+        else _INTEGER_ERROR_STEPS / result_format.max
+    )
     of_operator = problem.operator.tolerance(problem.options, problem.samples)
     return of_operands + of_result + of_operator
 
@@ -71,18 +77,22 @@ def _saturation_point(y: Operand) -> float:
     if not isinstance(y, QuantizedTensor):
         return largest_code
     scales = y.scale
-    if y.global_scale is not None:
+    if y.global_scale is not None:  # A block's scale may then rise to the largest of its format.
         scales = y.global_scale * format_of(y.scheme.scale).max
     return largest_code * float(values_of(scales, torch.float32).max())
 
 
 def _check_amax(y: Operand, amax: Tensor, allowed: float) -> None:
-    """Checks an amax against its output, which may saturate below it."""
-    values = values_of(y, y.dtype if y.dtype.itemsize > 1 else torch.bfloat16)
+    """Raises _WrongResultError unless an amax matches its output, which may saturate below it.
+
+    `allowed` is the relative error that rounding explains.
+    """
+    is_plain_fp8 = y.dtype.itemsize == 1  # torch takes no norm of that.
+    values = values_of(y, torch.bfloat16 if is_plain_fp8 else y.dtype)
     ceiling = _saturation_point(y)
     largest = min(float(torch.linalg.vector_norm(values, math.inf)), ceiling)
     claimed = min(float(amax), ceiling)
-    if not abs(claimed - largest) <= 2 * allowed * largest:
+    if not abs(claimed - largest) <= 2 * allowed * largest:  # Written so that NaN fails.
         raise _WrongResultError(f"its amax is {claimed:.3g}, but its output reaches {largest:.3g}")
 
 
@@ -91,7 +101,7 @@ def _check_total(total: Tensor, problem: Problem, operands: Operands, allowed: f
     summands = [operands[place] for place in problem.operator.summands]
     expected = sum(values_of(x, torch.float32) for x in summands if x is not None)
     assert isinstance(expected, Tensor)
-    if not (total - expected).norm() <= allowed * expected.norm():
+    if not (total - expected).norm() <= allowed * expected.norm():  # Written so that NaN fails.
         raise _WrongResultError("its total is not that of its operands")
 
 
@@ -111,16 +121,17 @@ def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sam
     """Returns each part of a kernel's output `y`, beside the reference's values for it."""
     operator = problem.operator
     arithmetic = reference_arithmetic(accumulator(operator.factors(operands)))
-    limit = min(format_of(problem.outputs[0].dtype).max, format_of("float32").max)
+    largest_finite = min(format_of(problem.outputs[0].dtype).max, format_of("float32").max)
 
     def flat(values: Operand) -> Tensor:
         # Clamped, so that equal infinities agree.
-        return values_of(values, torch.float32).clamp(-limit, limit).flatten()
+        return values_of(values, torch.float32).clamp(-largest_finite, largest_finite).flatten()
 
     comparisons = []
     for part in operator.parts(_options_for_parts(problem), operands):
         expected = operator.compute(part.options, part.operands, arithmetic)[0]
-        actual = cut(y, dict(enumerate(part.region)))
+        runs_by_axis = dict(enumerate(part.region))
+        actual = cut(y, runs_by_axis)
         comparisons.append(Sampled(flat(actual), flat(expected)))
     return comparisons
 
@@ -132,28 +143,36 @@ def _joined(comparisons: list[Sampled]) -> Sampled:
 
 
 def _judge(comparison: Sampled, allowed: float) -> None:
-    """Checks that the values differ by no more than rounding explains, and not by a factor."""
+    """Raises _WrongResultError if the values differ by more than rounding, or by a factor.
+
+    `allowed` is the relative error that rounding explains.
+    """
     actual, expected = (values.cpu().double() for values in comparison)
     if torch.equal(actual, expected):
         return
     difference = actual - expected
-    overall = difference.norm() / expected.norm()
-    worst = difference.abs().max() / expected.abs().max()
+    overall_error = difference.norm() / expected.norm()
+    worst_error = difference.abs().max() / expected.abs().max()
     # One value may be off by four times as much as all are on average.
-    error = float(torch.maximum(overall, worst / 4).nan_to_num(math.inf))
+    error = float(torch.maximum(overall_error, worst_error / 4).nan_to_num(math.inf))
     if error > allowed:
         raise _WrongResultError(
             f"its result is off by {error:.2g}, where rounding explains {allowed:.2g}"
         )
     # Coarse rounding allows a large error, but it averages out where a wrong scale does not.
+    # The gain is the least-squares factor from the expected values to the actual ones.
     gain = float(actual @ expected / expected.square().sum())
-    standard_error = float(overall) / math.sqrt(len(expected))
+    standard_error = float(overall_error) / math.sqrt(len(expected))
     if not abs(gain - 1) <= _GAIN_TOLERANCE + 3 * standard_error:
         raise _WrongResultError(f"its result is {gain:.2f} times the right one")
 
 
 def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Sampled:
-    """Runs the kernel, checks all but its values, and returns a sample of those."""
+    """Runs the kernel, and returns a sample of its first result beside the reference's.
+
+    The caller judges those values. This raises _WrongResultError for a wrong shape or type, and for
+    a wrong second result, which is a norm's total or an amax.
+    """
     results = run(operands)
     _check_form(problem, results)
     y, *others = results
@@ -168,7 +187,7 @@ def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) 
 def fault_on_seeded_operands(
     run: RunOnce, problem: Problem, device: torch.device, tf32: bool
 ) -> str | None:
-    """Returns what is wrong with a kernel, if anything. It waits for the device."""
+    """Returns what is wrong with a kernel, or None if it passes. It waits for the device."""
     allowed = tolerance(problem, tf32)
     rounds = math.ceil(_FEWEST_VALUES / math.prod(problem.outputs[0].shape))
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -186,7 +205,11 @@ def fault_on_seeded_operands(
 def fault_on_own_operands(
     run: RunOnce, problem: Problem, operands: Operands, tf32: bool
 ) -> str | None:
-    """Returns what is wrong on the caller's operands, for when a second set does not fit."""
+    """Returns what is wrong with a kernel on the caller's operands, or None if it passes.
+
+    It is for when seeded operands do not fit in memory. It raises torch.OutOfMemoryError if the
+    reference has a NaN or is all zeros, since that proves nothing.
+    """
     allowed = tolerance(problem, tf32)
     with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
         try:

@@ -36,9 +36,9 @@ class PlainOperandSpec(NamedTuple):
 
     def sample(self) -> Tensor:
         """Returns a meta tensor with this spec."""
-        offset = 1 if self.is_misaligned else 0
+        offset = 1 if self.is_misaligned else 0  # One element off is enough to misalign it.
         size = offset + span_of(self.shape, self.strides)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False):  # Samples are cached, and used outside that mode too.
             memory = torch.empty(size, dtype=self.dtype, device="meta")
             return memory.as_strided(self.shape, self.strides, offset)
 
@@ -64,6 +64,7 @@ OperandSpec = PlainOperandSpec | QuantizedOperandSpec
 
 
 def _plain_spec(x: Tensor) -> PlainOperandSpec:
+    """Returns a tensor's spec. Raises ArgumentError for a lazily negated view."""
     if x.is_neg():
         raise ArgumentError("This view's memory does not hold its values. Call resolve_neg().")
     return PlainOperandSpec(x.dtype, x.shape, x.stride(), x.data_ptr() % ALIGNMENT != 0)
@@ -109,6 +110,7 @@ class _cached(Generic[_Value]):
         self._compute = compute
 
     def __get__(self, instance: "Problem", owner: type | None = None) -> _Value:
+        # The instance's own entry hides this descriptor from then on.
         value = vars(instance)[self._compute.__name__] = self._compute(instance)
         return value
 
@@ -188,6 +190,7 @@ class Problem:
         return repr((self.operator.name, self.options, types, layouts, sizes))
 
     def __str__(self) -> str:
+        # Scalars, such as `out_scale`, are left out.
         arguments = [summary(x) for x in self.samples if x is not None and x.ndim]
         if activation := getattr(self.options, "activation", None):
             arguments.append(activation)

@@ -113,7 +113,8 @@ def why_native(type_name: str) -> str:
 
 def why_emulated(factors: Sequence[Operand]) -> str:
     """Returns the reason that `check` and warnings give for upcasting these operands."""
-    distinct_names = dict.fromkeys(name_of(x) for x in factors[:2])
+    input_and_weight = factors[:2]
+    distinct_names = dict.fromkeys(name_of(x) for x in input_and_weight)
     names = " by ".join(distinct_names)
     if any(map(is_high_precision, factors)):
         cause = f"No tensor core multiplies {names}"

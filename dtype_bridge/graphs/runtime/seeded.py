@@ -15,11 +15,15 @@ from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, pack_siz
 
 # A pattern of this many values repeats, so that no unquantized copy of a weight is made.
 _PERIOD = 8 * 8191
+_INTEGER_MAGNITUDE = 16  # The standard deviation of a plain int8 operand.
 _OUT_SCALE = 0.02  # Under it, FP8 holds results of up to 9.
 
 
 def _like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tensor:
-    """Returns the pattern, repeated in a tensor with the sample's strides and alignment."""
+    """Returns the pattern, repeated in a tensor with the sample's shape, strides and alignment.
+
+    The pattern's bytes are taken as values of the sample's dtype.
+    """
     span = int(sample.storage_offset()) + span_of(sample.shape, sample.stride())
     repeats = ceil_div(span, len(pattern))
     memory = as_bytes(pattern[:span]).to(device).repeat(repeats).view(sample.dtype)
@@ -32,75 +36,95 @@ def _stored(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
 
 
 def _zero_padding(data: Tensor, sample: QuantizedTensor) -> None:
-    """Clears the codes that fill up the last pack of each row."""
+    """Clears, in place, the codes in `data` that fill up the last pack of each row."""
     bits = element_of(sample).bits
-    axis = axes_of(sample.axis)[-1]
-    length = sample.shape[axis] if sample.ndim else 1
+    packed_axis = axes_of(sample.axis)[-1]
+    length = sample.shape[packed_axis] if sample.ndim else 1
     codes_in_last_pack = length % pack_size(bits)
     if not codes_in_last_pack:
         return
     is_kept = torch.arange(pack_size(bits), device="cpu") < codes_in_last_pack
-    mask = pack(is_kept.to(torch.uint8) * 255, bits).to(data.device)
-    last_packs = as_bytes(data).movedim(axis, -1)[..., -packed_bytes(codes_in_last_pack, bits) :]
+    mask = pack(is_kept.to(torch.uint8) * 0xFF, bits).to(data.device)  # All bits of the kept codes.
+    bytes_in_last_pack = packed_bytes(codes_in_last_pack, bits)
+    last_packs = as_bytes(data).movedim(packed_axis, -1)[..., -bytes_in_last_pack:]
     # torch refuses to write to an expanded axis, so each is taken as one index.
     strides = last_packs.stride()
-    unexpanded = [size if step else 1 for size, step in zip(last_packs.shape, strides, strict=True)]
-    last_packs.as_strided(unexpanded, strides).bitwise_and_(mask)
+    unexpanded_shape = [
+        size if step else 1 for size, step in zip(last_packs.shape, strides, strict=True)
+    ]
+    last_packs.as_strided(unexpanded_shape, strides).bitwise_and_(mask)
 
 
 def _random_quantized(
-    sample: QuantizedTensor, size: float, noise: Tensor, scale_noise: Tensor, device: torch.device
+    sample: QuantizedTensor,
+    magnitude: float,
+    noise: Tensor,
+    scale_noise: Tensor,
+    device: torch.device,
 ) -> QuantizedTensor:
-    """Makes codes of the first normal noise, and scales and zero points of the second."""
+    """Returns a quantized tensor like the sample, whose values are of about this magnitude.
+
+    Both noises are standard normal. `noise` makes the codes, and `scale_noise` the scales and zero
+    points.
+    """
     element = element_of(sample)
     middle = (element.max + element.min) / 2
     spread = (element.max - element.min) / 8  # Codes saturate at four standard deviations.
-    codes = pack(encode(noise * spread + middle, element.name), element.bits)
-    data = _like(sample.data, codes, device)
+    code_pattern = pack(encode(noise * spread + middle, element.name), element.bits)
+    data = _like(sample.data, code_pattern, device)
     _zero_padding(data, sample)
 
     variation = (scale_noise / 2).exp2()  # Mostly from a half to two.
-    scales = variation * size / spread
+    scale_pattern = variation * magnitude / spread
     global_scale = zero_point = None
-    if sample.global_scale is not None:  # It takes the size, and the blocks' scales only vary.
-        global_scale = _like(sample.global_scale, scales, device)
-        scales = variation
+    if sample.global_scale is not None:  # It takes the magnitude, and block scales only vary.
+        global_scale = _like(sample.global_scale, scale_pattern, device)
+        scale_pattern = variation
     if sample.zero_point is not None:
         zero_point = _like(sample.zero_point, encode(scale_noise + middle, element.name), device)
     scale_format = format_of(sample.scheme.scale)
-    scales = _stored(scales.clamp(min=scale_format.smallest_normal), scale_format, torch.float32)
-    scale = _like(sample.scale, scales, device)
+    scale_pattern = _stored(
+        scale_pattern.clamp(min=scale_format.smallest_normal), scale_format, torch.float32
+    )
+    scale = _like(sample.scale, scale_pattern, device)
     return sample._with(data=data, scale=scale, global_scale=global_scale, zero_point=zero_point)
 
 
 def _random(
-    sample: Operand, size: float, device: torch.device, generator: torch.Generator
+    sample: Operand, magnitude: float, device: torch.device, generator: torch.Generator
 ) -> Operand:
-    """Returns values of about this size, under scales that differ from block to block."""
+    """Returns a random operand like the sample, with values of about this magnitude.
+
+    A quantized one has scales that differ from block to block.
+    """
     noise, scale_noise = torch.randn(
         2, _PERIOD, generator=generator, device="cpu", dtype=torch.float32
     )
     if isinstance(sample, QuantizedTensor):
-        return _random_quantized(sample, size, noise, scale_noise, device)
+        return _random_quantized(sample, magnitude, noise, scale_noise, device)
     # With no scale, the values have to be large enough not to round to zero.
     element = element_of(sample)
-    size = 16 if element.kind == "int" else max(size, element.smallest_normal * 4)
-    return _like(sample, _stored(noise * size, element, sample.dtype), device)
+    magnitude = (
+        _INTEGER_MAGNITUDE if element.kind == "int" else max(magnitude, element.smallest_normal * 4)
+    )
+    return _like(sample, _stored(noise * magnitude, element, sample.dtype), device)
 
 
 def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Operands:
     """Returns operands with the problem's specs, whose results are of about size 1."""
     operator = problem.operator
     generator = torch.Generator("cpu").manual_seed(seed)
-    weight_size = max(operator.depth(problem.options, problem.samples), 1) ** -0.5
+    terms_per_sum = max(operator.depth(problem.options, problem.samples), 1)
+    weight_magnitude = terms_per_sum**-0.5
 
     def operand_like(name: str, sample: Operand) -> Operand:
+        """Returns random values, or those that this operand needs, with the sample's strides."""
         fixed = operator.probe_operand(name, problem.samples, device)
         if name == "out_scale":
             fixed = torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
         if fixed is None:
-            size = weight_size if name in operator.weight_names else 1
-            return _random(sample, size, device, generator)
+            magnitude = weight_magnitude if name in operator.weight_names else 1
+            return _random(sample, magnitude, device, generator)
         assert isinstance(sample, Tensor)
         zeros = _like(sample, fixed.new_zeros(1, dtype=sample.dtype), device)
         return zeros.copy_(fixed)

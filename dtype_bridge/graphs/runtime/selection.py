@@ -64,7 +64,7 @@ class _KernelRaisedError(Exception):
 
 
 def _routes(name: object) -> list[Route]:
-    """Returns the route with this name, or all of them for None."""
+    """Returns the route with this name, or all for None. An unknown name is an ArgumentError."""
     if name is None:
         return ROUTES
     known = {route.NAME: route for route in ROUTES}
@@ -80,15 +80,23 @@ def check_policy(policy: Policy) -> None:
 
 
 def _rows_per_weight(problem: Problem) -> int:
-    """Returns how many rows of the bucket a weight multiplies, or an expert does on average."""
+    """Returns how many rows of the bucket a weight multiplies, or an expert does on average.
+
+    It is 0 for an empty problem, and for one that has no product with a weight.
+    """
     if not problem.products or problem.is_empty:
         return 0
     x, w, *_ = problem.bucketed.products[0]
-    return math.prod(x.shape[:-1]) // math.prod(w.shape[:-2])
+    rows = math.prod(x.shape[:-1])
+    experts = math.prod(w.shape[:-2])  # 1 for a single weight.
+    return rows // experts
 
 
 def _rank(candidate: Candidate, upcasts_once: bool) -> tuple[int, ...]:
-    """Returns a key to sort by, the best first. Among equals, the order of the routes decides."""
+    """Returns a key to sort by, the best first. Among equals, the order of the routes decides.
+
+    `upcasts_once` says that there are so many rows that upcasting is best done in memory.
+    """
     best_upcast = Upcast.IN_MEMORY if upcasts_once else Upcast.IN_REGISTERS
     is_emulated = candidate.upcast != Upcast.NONE
     is_last_resort = candidate.fusion == Fusion.LAST_RESORT
@@ -154,7 +162,10 @@ def _choices(entry: RouteCandidate) -> Iterator[KernelChoice]:
 
 
 def _on_device(target: Target) -> contextlib.AbstractContextManager[object]:
-    """Returns a context in which the target is CUDA's current device, if it is a real GPU."""
+    """Returns a context in which the target is CUDA's current device, if it is a real GPU.
+
+    Raises UnsupportedGraphError while a CUDA graph is being captured.
+    """
     if not target.is_real_gpu:
         return contextlib.nullcontext()
     if torch.cuda.is_current_stream_capturing():
@@ -180,7 +191,8 @@ class Search:
         """Runs the call, and returns what ran it beside the results.
 
         Triton builds its kernel only now, so even one that passed its check in an earlier process
-        may fail here. The next is then taken.
+        may fail here. The next is then taken. It warns of dropped kernels, and of upcasting on a
+        GPU.
         """
         while True:
             choice = self.choice()
@@ -191,7 +203,7 @@ class Search:
             except NOT_THE_KERNELS_FAULT:
                 raise
             except Exception as error:
-                if choice.candidate.fusion == Fusion.LAST_RESORT:
+                if choice.candidate.fusion == Fusion.LAST_RESORT:  # Nothing is left to try.
                     raise
                 self.dropped[choice.name] = cause_of(error)
         self._warn_of_dropped(choice)
@@ -204,10 +216,14 @@ class Search:
         return run, results
 
     def choice(self) -> KernelChoice:
-        """Returns the bucket's tuned kernel, or else the best one that passes its check."""
+        """Returns the bucket's tuned kernel, or else the best one that passes its check.
+
+        The choice is kept for later calls. Raises UnsupportedGraphError if there is none.
+        """
         if (known := self._known_choice()) is not None:
             return known
         with _choosing, _on_device(self.target):
+            # Another thread may have chosen while this one waited for the lock.
             if (known := self._known_choice()) is not None:
                 return known
             candidates = ranked_candidates(self.problem, self.target, self.policy.route)
@@ -217,7 +233,8 @@ class Search:
             for choice in itertools.chain(self._tuned(allowed), self.built(allowed)):
                 if self.passes_check(choice):
                     return self._chosen.keep(self._key, choice)
-        if len(allowed) < len(candidates):
+        strict_refused_some = len(allowed) < len(candidates)
+        if strict_refused_some:  # Emulated candidates rank last.
             message = f"{candidates[-1].candidate.reason} strict=True refuses that."
         else:
             message = no_kernel(self.problem, self.target, self.policy.route)
@@ -233,7 +250,10 @@ class Search:
     def built(
         self, candidates: list[RouteCandidate], each: int | None = None
     ) -> Iterator[KernelChoice]:
-        """Yields up to `each` kernels of every candidate, passing over any that fail to build."""
+        """Yields up to `each` kernels of every candidate, or all for None, but no dropped one.
+
+        A candidate that fails to build is passed over, and `dropped` gets the cause.
+        """
         for entry in candidates:
             try:
                 for choice in itertools.islice(_choices(entry), each):
@@ -250,11 +270,12 @@ class Search:
 
     def _tuned(self, candidates: list[RouteCandidate]) -> Iterator[KernelChoice]:
         """Yields the kernel that `tune` chose, if the disk names one that can still be built."""
-        if (entry := disk.read(self._tuning_key)) is None:
+        if (stored := disk.read(self._tuning_key)) is None:
             return iter(())
-        name = entry.header["name"]
-        own = [ranked for ranked in candidates if name.startswith(f"{ranked.name}/")]
-        return itertools.islice((choice for choice in self.built(own) if choice.name == name), 1)
+        tuned_name = stored.header["name"]  # route/candidate/kernel
+        its_candidates = [entry for entry in candidates if tuned_name.startswith(f"{entry.name}/")]
+        matches = (choice for choice in self.built(its_candidates) if choice.name == tuned_name)
+        return itertools.islice(matches, 1)
 
     def passes_check(self, choice: KernelChoice) -> bool:
         """Returns whether a kernel may be used. If not, `dropped` gets the cause."""
@@ -269,7 +290,11 @@ class Search:
         return fault is None
 
     def _fault_of(self, choice: KernelChoice) -> str | None:
-        """Returns what is wrong with a kernel, which is checked once on each kind of device."""
+        """Returns what is wrong with a kernel, or None if it passes its first-use check.
+
+        The answer is kept in memory and on disk, so the check runs once on each kind of device.
+        Raises _KernelRaisedError if the kernel itself raises.
+        """
         key = "probe", choice.name, choice.kernel.key, self.problem.family, _machine(self.target)
         if key in CACHE.faults:
             return CACHE.faults[key]
@@ -282,7 +307,8 @@ class Search:
             fault = probe.fault_on_seeded_operands(run, self.problem, self.target.device, tf32)
             disk.write(key, {"fault": fault})
             return CACHE.faults.keep(key, fault)
-        # The caller's operands may prove less, so later processes check again.
+        # Seeded operands did not fit in memory. The caller's may prove less, so this answer is not
+        # written to disk, and later processes check again.
         fault = probe.fault_on_own_operands(run, self.problem, self.operands, tf32)
         return CACHE.faults.keep(key, fault)
 
@@ -303,18 +329,23 @@ class Search:
         return [(name, cause) for cause, name in first_names.items()]
 
     def _warn_of_dropped(self, choice: KernelChoice) -> None:
+        """Warns that `choice` runs in place of a dropped kernel, once for a route and cause."""
         if not self.dropped:
             return
-        (name, cause), *others = self._first_for_each_cause()
-        more = f" {len(self.dropped) - 1} more failed too." if others else ""
+        (name, cause), *other_causes = self._first_for_each_cause()
+        more = f" {len(self.dropped) - 1} more failed too." if other_causes else ""
         message = (
             f"The kernel {name} is dropped for {self.problem}: {cause}.{more} "
             f"{choice.name} runs in its place."
         )
-        warn_once(("dropped", name.partition("/")[0], cause), message, RuntimeWarning)
+        route_name, _, _ = name.partition("/")
+        warn_once(("dropped", route_name, cause), message, RuntimeWarning)
 
     def tune(self, each: int, repeats: int) -> None:
-        """Times up to `each` kernels of every candidate, on every route, and keeps the fastest."""
+        """Times up to `each` kernels of every candidate, on every route, and keeps the fastest.
+
+        It is kept in memory for this process, and its name on disk for later ones.
+        """
         assert self.target.device is not None
         # A call that is native stays so: upcasting would change its rounding.
         is_native = self.choice().candidate.upcast == Upcast.NONE
@@ -330,6 +361,7 @@ class Search:
                 choices[choice.name] = choice
             fastest = choices[min(times, key=times.__getitem__)]
             disk.write(self._tuning_key, {"name": fastest.name, "seconds": times})
+            # A native kernel serves strict calls too.
             policies = [self.policy._replace(strict=False)]
             if is_native:
                 policies.append(self.policy._replace(strict=True))
@@ -368,17 +400,22 @@ def forecast(problem: Problem, target: Target, route: str | None) -> Forecast:
             undecided.append(entry.candidate.upcast)
         if (choice := next(_choices(entry), None)) is not None:
             is_emulated = entry.candidate.upcast != Upcast.NONE
-            return Forecast(choice, is_emulated and Upcast.NONE in undecided)
-    return Forecast(None, bool(undecided))
+            may_be_native = Upcast.NONE in undecided
+            return Forecast(choice, real_gpu_may_do_better=is_emulated and may_be_native)
+    return Forecast(None, real_gpu_may_do_better=bool(undecided))
 
 
 def choice_and_fallbacks(problem: Problem, target: Target, route: str | None) -> list[KernelChoice]:
-    """Returns the first choice, and its equally native fallbacks up to one that is compiled."""
+    """Returns the first choice, and its equally native fallbacks up to one that is compiled.
+
+    Each is its candidate's first kernel. The list is empty if no route has a kernel.
+    """
     choices: list[KernelChoice] = []
     for entry in ranked_candidates(problem, target, route):
         if choices:
             is_compiled = choices[-1].kernel.key is not None
-            if is_compiled or entry.candidate.upcast > choices[0].candidate.upcast:
+            upcasts_more = entry.candidate.upcast > choices[0].candidate.upcast
+            if is_compiled or upcasts_more:
                 break
-        choices += itertools.islice(_choices(entry), 1)
+        choices += itertools.islice(_choices(entry), 1)  # A candidate may have no kernel.
     return choices

@@ -52,7 +52,10 @@ def wants_gradient(x: Operand | None) -> bool:
 
 
 def _flat_results(results: Sequence[Operand]) -> list[Tensor]:
-    """Returns the results as tensors. A quantized one comes as its proxy, and then its leaves."""
+    """Returns the results as tensors. A quantized one comes as its proxy, and then its leaves.
+
+    The proxy is a blank tensor of the values' shape and dtype, which takes their gradient.
+    """
     tensors = []
     for y in results:
         if isinstance(y, QuantizedTensor):
@@ -101,12 +104,12 @@ def _run(
     strict: bool,
     *option_values: object,
 ) -> list[Tensor]:
-    """Runs a torch operator on real tensors."""
+    """Runs a torch operator on real tensors, and returns its results as `_flat_results` does."""
     detached = [tensor.detach() for tensor in tensors]
     operands = _operands_of(operator, FlatOperands(detached, facts, sizes))
     options = unflatten_options(operator, option_values)
     results = eager.run(operator, options, operands, route, strict)
-    assert results is not None
+    assert results is not None  # Real, detached tensors always run eagerly.
     return _flat_results(results)
 
 
@@ -140,14 +143,19 @@ def _save_for_backward(
 
 
 def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[object, ...]:
-    """Returns a gradient or None for each tensor, and then None for each other argument."""
+    """Returns a list of a gradient or None for each tensor, then None for each other argument.
+
+    Raises ArgumentError if the output was FP8 with no scale.
+    """
     tensors = ctx.saved_tensors
-    grad = grads[0]
-    if grad.dtype.itemsize == 1:
+    grad = grads[0]  # Of the first output. `grads[-1]` is that of a total, if there is one.
+    is_fp8 = grad.dtype.itemsize == 1
+    if is_fp8:
         raise ArgumentError(_NO_FP8_GRADIENT)
 
     # With their proxies, quantized operands pass a second gradient on as well.
     flat = FlatOperands(tensors, ctx.facts, ctx.sizes)
+    # `tensor_places` says for each operand which of `tensors` takes its gradient, if any does.
     operands, tensor_places = unflatten_operands(flat, with_proxies=True)
     operands = completed(operator, operands)
     tensor_places += [None] * (len(operands) - len(tensor_places))
@@ -156,13 +164,13 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
 
     device_type = "cpu" if grad.is_meta else grad.device.type  # Autocast does not know meta.
     with torch.autocast(device_type, enabled=False):
-        gradients = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
+        of_operands = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
     if _returns_total(operator, ctx.facts):
         for summand in operator.summands:
-            if (through_first_output := gradients[summand]) is not None:
-                gradients[summand] = through_first_output + grads[-1]
+            if (through_first_output := of_operands[summand]) is not None:
+                of_operands[summand] = through_first_output + grads[-1]
 
-    by_tensor_place = dict(zip(tensor_places, gradients, strict=True))
+    by_tensor_place = dict(zip(tensor_places, of_operands, strict=True))
     of_tensors = [by_tensor_place.get(place) for place in range(len(tensors))]
     # The dispatcher leaves out the last arguments where they have their defaults.
     of_other_arguments = [None] * (len(ctx.needs_input_grad) - 1)
@@ -186,7 +194,10 @@ TORCH_OPERATORS = {operator.name: _define(operator) for operator in OPERATORS.va
 
 
 def _in_torch_operations(call: Call) -> list[Operand]:
-    """Computes the reference, since function transforms see only through torch's operations."""
+    """Computes the reference, since function transforms see only through torch's operations.
+
+    Raises ArgumentError if the call asks for another route, or is strict on a GPU.
+    """
     is_strict_on_gpu = call.strict and call.operands[0].device.type == "cuda"
     if call.route not in (None, "torch") or is_strict_on_gpu:
         raise ArgumentError("Under vmap and torch.func, operands are upcast, on the route 'torch'.")
@@ -213,7 +224,11 @@ def _with_quantized_first(
 
 
 def recorded(call: Call) -> list[Operand]:
-    """Runs a call through a torch operator, so that autograd and tracers record it."""
+    """Returns a call's results, through a torch operator so that autograd and tracers record it.
+
+    Under vmap and torch.func it computes the reference instead. Raises ArgumentError if a gradient
+    would have to flow through an FP8 output with no scale.
+    """
     operator, options, operands, route, strict, _ = call
     output = checked_outputs(operator, options, operands)[0]
     is_fp8 = output.dtype.itemsize == 1
@@ -226,6 +241,7 @@ def recorded(call: Call) -> list[Operand]:
     tensors, facts, sizes = flatten_operands(operands)
     proxy = None
     if needs_no_autograd(tensors):
+        # The text holds plain numbers, so `specialized` fixes any that the tracer made symbolic.
         constants = tuple([specialized(value) for value in option_values])
         text = inference_operator.as_text(
             operator.name, specialized(facts), route, bool(strict), constants
@@ -234,7 +250,7 @@ def recorded(call: Call) -> list[Operand]:
     else:
         torch_operator = TORCH_OPERATORS[operator.name]
         results = torch_operator(tensors, facts, sizes, route, bool(strict), *option_values)
-        if output.scheme is not None:
+        if output.scheme is not None:  # A quantized result comes as its proxy, and then its leaves.
             proxy = proxy_for(results[0])
             results = results[1:]
     if output.scheme is None:
