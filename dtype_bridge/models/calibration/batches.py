@@ -109,11 +109,15 @@ class Batches:
     def __init__(
         self, model: nn.Module, given: Iterable[Any], run: Run, across_ranks: bool
     ) -> None:
+        """`given` is an iterable of batches, or one batch that is a tensor or a dict.
+
+        With `across_ranks` in a distributed job, this is a collective: it finds `group`, the ranks
+        that hold the same model. Otherwise `group` is None.
+        """
+        is_iterable = isinstance(given, Iterable) or hasattr(given, "__getitem__")
         if isinstance(given, Tensor | Mapping):
             given = [given]
-        elif isinstance(given, str) or not (
-            isinstance(given, Iterable) or hasattr(given, "__getitem__")
-        ):
+        elif isinstance(given, str) or not is_iterable:
             raise ArgumentError(f"batches must be an iterable of inputs, not {given!r:.80}.")
         elif not _can_be_read_again(given):
             given = [copied(batch) for batch in given]
@@ -126,7 +130,7 @@ class Batches:
         return map(copied, self._given)
 
     def only(self, chosen: list[Any]) -> "Batches":
-        """Returns these batches, to be run in the same way and by the same ranks."""
+        """Returns Batches of just `chosen`, to be run in the same way and by the same ranks."""
         twin = copy.copy(self)
         twin._given = chosen
         return twin

@@ -29,12 +29,15 @@ REST = ""  # The name of all that is in no block, which is calibrated last.
 
 def block_names(model: nn.Module) -> list[str]:
     """Returns the outermost modules that the model repeats in a list."""
-    classes, modules = hf.block_class_names(model), dict(model.named_modules())
-    blocks: dict[str, None] = {}
+    block_classes = hf.block_class_names(model)
+    modules = dict(model.named_modules())
+    blocks: dict[str, None] = {}  # An ordered set.
     for name, module in modules.items():
         is_in_list = isinstance(modules[parent_of(name)], nn.ModuleList)
-        if is_in_list and type(module).__name__ in classes and not blocks.keys() & lineage(name):
-            blocks[name] = None
+        if is_in_list and type(module).__name__ in block_classes:
+            is_inside_a_block = bool(blocks.keys() & lineage(name))
+            if not is_inside_a_block:
+                blocks[name] = None
     return list(blocks)
 
 
@@ -49,10 +52,10 @@ class BlockOrder(Observer):
 
     def __init__(self, layers_outside_blocks: Collection[str]) -> None:
         self.modules = layers_outside_blocks
-        self.repeated: set[str] = set()
+        self.repeated: set[str] = set()  # The blocks that one run called more than once.
         self._earlier: dict[str, set[str]] = defaultdict(set)  # The block before each, in any run.
-        self._needs: dict[str, set[LeafKey]] = defaultdict(set)
-        self._called: list[str] = []
+        self._needs: dict[str, set[LeafKey]] = defaultdict(set)  # What each block, or REST, takes.
+        self._called: list[str] = []  # The blocks of this run so far, in order.
         self._origins = WeakIdKeyDictionary()  # A storage -> the outputs that it was computed from.
         self._is_in_block = False
 
@@ -73,7 +76,7 @@ class BlockOrder(Observer):
         if self._is_in_block or (call.name in QUERIES and not outputs):
             return output
         origins = self._origins_of(call.inputs)
-        if call.name == "__setitem__":
+        if call.name == "__setitem__":  # It writes to its first argument, and returns nothing.
             outputs = call.inputs[:1]
         if not outputs or not all(x.is_floating_point() for x in outputs):
             self._needs[REST] |= origins  # An index or a number may decide what runs next.
@@ -91,18 +94,21 @@ class BlockOrder(Observer):
             self._is_in_block = False
 
     def run_block(self, name: str, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """Runs a block, notes which outputs it took, and marks its outputs as its own."""
+        """Runs a block, notes which outputs it took, and marks its outputs as its own.
+
+        Returns the block's output, with a copy of each tensor.
+        """
         self._needs[name] |= self._origins_of((args, kwargs))
         if name in self._called:
             self.repeated.add(name)
-        self._earlier[name].update(self._called[-1:])
+        self._earlier[name].update(self._called[-1:])  # The previous block, if there is one.
         self._called.append(name)
         leaves, structure = tree_flatten(result_of(block, args, kwargs))
         for place, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 leaves[place] = leaf.clone()  # It may be an input, or share one's storage.
                 self._origins[leaves[place].untyped_storage()] = {(name, place)}
-                if not leaf.is_floating_point():
+                if not leaf.is_floating_point():  # An index may decide what runs next.
                     self._needs[REST].add((name, place))
         return handed_on(structure.unflatten(leaves), args, kwargs)
 
@@ -111,6 +117,8 @@ class BlockOrder(Observer):
         order = list(graphlib.TopologicalSorter(self._earlier).static_order())
         needed = set(self._needs[REST])
         needed_after = {}
+        # Going backwards, `needed` is what the later blocks and REST take. Before a block, its own
+        # outputs do not exist yet, and its inputs are needed.
         for block in reversed(order):
             needed_after[block] = set(needed)
             from_other_blocks = {(maker, place) for maker, place in needed if maker != block}

@@ -21,14 +21,19 @@ class BlockResult(NamedTuple):
 
 
 def _dict_arguments(args: Args, kwargs: Kwargs) -> dict[int | str, Any]:
+    """Returns the arguments that are dicts, by their position or keyword."""
     arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     return {key: value for key, value in arguments if isinstance(value, MutableMapping)}
 
 
 def result_of(block: nn.Module, args: Args, kwargs: Kwargs) -> BlockResult:
-    """Runs a block. It may hand tensors on through a dict, as Gemma 4's do with their keys."""
+    """Runs a block, and returns its output and what it put in the dicts among its arguments.
+
+    A block may hand tensors on through a dict, as Gemma 4's do with their keys.
+    """
     dicts = _dict_arguments(args, kwargs)
     before = {key: dict(given) for key, given in dicts.items()}
+    # The class's forward, since the instance's may have been replaced.
     output = type(block).forward(block, *args, **kwargs)
     added = {
         key: {name: value for name, value in given.items() if before[key].get(name) is not value}
@@ -46,6 +51,8 @@ def handed_on(result: BlockResult, args: Args, kwargs: Kwargs) -> Any:
 
 @dataclass
 class _Storage:
+    """Values that several samples may share. A larger tensor can replace them for all."""
+
     values: Tensor
 
 
@@ -77,9 +84,11 @@ class BlockOutputs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        # Each result is held flattened: its leaves, with a _Kept for each tensor, and its
+        # structure.
         self._results: dict[tuple[str, int], tuple[list[Any], Any]] = {}  # By block and sample.
         self._kept: dict[int, dict[LeafKey, _Kept]] = defaultdict(dict)  # By sample.
-        self._latest: dict[LeafKey, _Storage] = {}
+        self._latest: dict[LeafKey, _Storage] = {}  # The storage that each output last went to.
 
     def has(self, block: str, sample: int) -> bool:
         return (block, sample) in self._results
@@ -102,8 +111,10 @@ class BlockOutputs:
         """Keeps the result. Of all that is held for the sample, only what is `needed` stays."""
         leaves, structure = tree_flatten(result)
         kept = self._kept[sample]
-        for key in [key for key in kept if key not in needed]:
-            kept.pop(key).storage = None
+        no_longer_needed = [key for key in kept if key not in needed]
+        for key in no_longer_needed:
+            dropped = kept.pop(key)
+            dropped.storage = None  # An earlier result still holds it, for its shape and dtype.
             self._latest.pop(key, None)
         for place, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
@@ -128,6 +139,10 @@ class BlockOutputs:
         return structure.unflatten(leaves)
 
     def _tensor_for(self, kept: _Kept, placeholders: dict[object, Tensor]) -> Tensor:
+        """Returns a copy of a kept tensor on the device, or NaNs for one that was dropped.
+
+        The NaNs are added to `placeholders`, so that tensors of one shape and dtype share them.
+        """
         if kept.storage is not None:
             return _corner(kept.storage.values, kept.shape).to(self._device, copy=True)
         kind = kept.shape, kept.dtype

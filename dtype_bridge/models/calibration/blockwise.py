@@ -44,6 +44,8 @@ _WRITE_TO_A_BLANK = "refers to a single memory location"  # In torch's error. RW
 
 
 class _EndOfRun(Exception):
+    """Ends a run with the current block's result, or None if the sample passes that block by."""
+
     def __init__(self, result: BlockResult | None) -> None:
         self.result = result
 
@@ -64,8 +66,9 @@ class BlockwiseModel:
         self._source = source
         self._samples = samples
         self._device = device
-        everyones = Batches(model, range(len(samples)), self._run, across_ranks)
-        self._batches = everyones.only(everyones.share_of(list(range(len(samples)))))
+        # A batch is the index of a sample, and each rank takes its share of them.
+        all_batches = Batches(model, range(len(samples)), self._run, across_ranks)
+        self._batches = all_batches.only(all_batches.share_of(list(range(len(samples)))))
         self._outputs = BlockOutputs(device)
         self._modules: dict[str, set[str]] = {}  # Of each block, and of REST.
         self._tensors: dict[str, list[ModelTensor]] = {}
@@ -85,7 +88,8 @@ class BlockwiseModel:
         self._modules = {name: set() for name in (REST, *blocks)}
         owner_of = {}
         for path in self._survey.modules:
-            owner_of[path] = [name for name in lineage(path) if name in self._modules][-1]
+            enclosing_parts = [name for name in lineage(path) if name in self._modules]
+            owner_of[path] = enclosing_parts[-1]  # The innermost. REST encloses every module.
             self._modules[owner_of[path]].add(path)
         ties = defaultdict(list)
         for tensor in self._survey.saved_tensors():
@@ -99,7 +103,8 @@ class BlockwiseModel:
     def _leave_meta_device(self) -> None:
         """Gives each meta tensor one repeated value, which takes no memory.
 
-        Each tensor stays the same object from here on, so that ties and the survey hold.
+        The buffers that no checkpoint holds get their real values instead. Each tensor stays the
+        same object from here on, so that ties and the survey hold.
         """
         for name, buffer in rebuilt_buffers(self._survey).items():
             path, _, leaf = name.rpartition(".")
@@ -118,10 +123,10 @@ class BlockwiseModel:
         """Fills the tensors of a block, or of REST, from the source until the context ends."""
         with contextlib.ExitStack() as unloading:
             for tensor in self._tensors[part]:
-                own = typing.cast(Tensor, tensor.current)
-                stored = dequantized(self._source.read(tensor.name), own.dtype)
-                unloading.callback(setattr, own, "data", own.data)
-                own.data = stored.to(self._device, own.dtype).contiguous()
+                in_model = typing.cast(Tensor, tensor.current)
+                values = dequantized(self._source.read(tensor.name), in_model.dtype)
+                unloading.callback(setattr, in_model, "data", in_model.data)  # Puts the blank back.
+                in_model.data = values.to(self._device, in_model.dtype).contiguous()
             yield
 
     @contextlib.contextmanager
@@ -135,7 +140,10 @@ class BlockwiseModel:
             yield
 
     def _run(self, model: nn.Module, sample: int) -> object:
-        """Runs a sample to the end of the current block, and returns what that gave."""
+        """Runs the sample of this index to the end of the current block, and returns its result.
+
+        That is None if the sample never calls the block. For REST, it is the model's output.
+        """
         self._sample = sample
         self._called = set()
         self._placeholders = {}
@@ -146,9 +154,14 @@ class BlockwiseModel:
         return output if self._current == REST else None
 
     def _probe(self) -> BlockOrder:
-        """Runs the largest sample of each kind through the whole model, a block at a time."""
-        outside = [name for name in by_module(self._survey.layers) if name in self._modules[REST]]
-        order = BlockOrder(outside)
+        """Runs the largest sample of each kind through the whole model, a block at a time.
+
+        Returns the observer, which has then seen the order of the blocks and what each needs.
+        """
+        outside_blocks = [
+            name for name in by_module(self._survey.layers) if name in self._modules[REST]
+        ]
+        order = BlockOrder(outside_blocks)
 
         def run_block(block: str, /, *args: Any, **kwargs: Any) -> Any:
             with order.inside_a_block(), self._loaded(block):
@@ -165,7 +178,9 @@ class BlockwiseModel:
     def _block_order(self) -> dict[str, set[LeafKey]]:
         """Returns the blocks in order, each with the outputs that are still needed after it.
 
-        A block that is called more than once, as ALBERT's is, stays in memory throughout.
+        A block that is called more than once, as ALBERT's is, stays in memory throughout. If the
+        model writes to the weights of its blocks, this warns and returns no blocks. It also divides
+        the modules and tensors among the blocks that it returns.
         """
         blocks = block_names(self._model)
         while True:
@@ -186,10 +201,13 @@ class BlockwiseModel:
             blocks = [name for name in blocks if name not in order.repeated]
 
     def _call_block(self, block: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Replays a block that is done. Runs the current one, and ends the run there."""
-        is_repeated = block in self._called
+        """Replays a block that is done. Runs the current one, and ends the run there.
+
+        Raises ArgumentError if the sample calls a block in a way that the probe did not see.
+        """
+        is_second_call = block in self._called
         self._called.add(block)
-        if block in self._done and self._outputs.has(block, self._sample) and not is_repeated:
+        if block in self._done and self._outputs.has(block, self._sample) and not is_second_call:
             result = self._outputs.replayed(block, self._sample, self._placeholders)
             return handed_on(result, args, kwargs)
         if block in self._done or self._current == REST:
@@ -205,6 +223,7 @@ class BlockwiseModel:
         raise _EndOfRun(result)
 
     def _stage(self, part: str, before_last_pass: Callable[[], None]) -> Stage:
+        """Returns the Stage of a block or of REST, with spare bytes in proportion to its size."""
         nbytes = sum(typing.cast(Tensor, each.current).nbytes for each in self._tensors[part])
         spare_per_byte = _SPARE_IN_THE_REST if part == REST else _SPARE_IN_A_BLOCK
         spare_bytes = max(MIN_SPARE_BYTES, spare_per_byte * nbytes)
@@ -212,6 +231,7 @@ class BlockwiseModel:
         return Stage(part, runner, self._modules[part], spare_bytes, before_last_pass)
 
     def _keep_outputs(self, needed: Container[LeafKey]) -> None:
+        """Makes the runs from now on keep those of the current block's outputs that are needed."""
         self._needed = needed
 
     def stages(self) -> Generator[Stage, None, None]:
@@ -227,6 +247,8 @@ class BlockwiseModel:
                 self._current = block
                 with self._loaded(block):
                     yield self._stage(block, functools.partial(self._keep_outputs, needed))
+                    # The caller's last pass may have kept the outputs. Any that it did not keep are
+                    # computed here.
                     self._keep_outputs(needed)
                     with evaluating(self._model):
                         for sample in self._batches:

@@ -30,6 +30,8 @@ from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 
 _UNKNOWN_KL = 1e30  # Divided by its bytes, it stands for the KL of a layer that was not reached.
+_MIN_EXPERT_GROUP = 32  # The values that share a scale in an int8 expert.
+_MAX_EXPERT_GROUP = 128
 
 
 class _Option(NamedTuple):
@@ -51,7 +53,7 @@ class _Upgrade(NamedTuple):
 
 def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
     """Returns the sets of weights that take one scheme: of one layer, tied, fused or grouped."""
-    groups = defaultdict(list)
+    groups = defaultdict(list)  # The weights that share a scale, in any of the plans.
     for plan_index, candidate in enumerate(plans):
         for name, entry in candidate.layers.items():
             if entry.group is not None:
@@ -62,7 +64,8 @@ def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
     linked += fused_sets(survey.layers).values()
     linked += groups.values()
 
-    return linked_sets([*[[name] for name in survey.layers], *linked])
+    each_alone = [[name] for name in survey.layers]  # Listed first, these set the units' order.
+    return linked_sets([*each_alone, *linked])
 
 
 def _kl_under_plan(
@@ -82,7 +85,10 @@ def _kl_under_plan(
 
 
 def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_Option]:
-    """Starts from each unit's smallest option, and takes the best upgrades while any fits."""
+    """Returns one option for each unit, given each unit's options.
+
+    It starts from the smallest ones, and takes the best upgrades while any fits in `spare_bytes`.
+    """
     chosen = [min(of_unit) for of_unit in options]
     queue: list[_Upgrade] = []
 
@@ -98,7 +104,7 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
     while queue:
         upgrade = heapq.heappop(queue)
         extra_bytes = upgrade.new.nbytes - upgrade.old.nbytes
-        is_current = upgrade.old == chosen[upgrade.unit]
+        is_current = upgrade.old == chosen[upgrade.unit]  # Or else the unit has moved on since.
         if is_current and extra_bytes <= spare_bytes:
             chosen[upgrade.unit] = upgrade.new
             spare_bytes -= extra_bytes
@@ -118,8 +124,9 @@ def _with_int8_experts(candidate: Plan) -> Plan:
         if entry.batch_dims or is_expert(name)
     }
     in_features = [entry.shape[entry.in_axis] for entry in experts.values()]
-    group_size = math.gcd(128, *in_features)
-    scheme = Scheme("int8", group_size if group_size >= 32 else -1)
+    group_size = math.gcd(_MAX_EXPERT_GROUP, *in_features)
+    whole_row = -1
+    scheme = Scheme("int8", group_size if group_size >= _MIN_EXPERT_GROUP else whole_row)
     in_groups = {name: replace(entry, scheme=scheme) for name, entry in experts.items()}
     return replace(candidate, layers=candidate.layers | in_groups)
 
@@ -127,7 +134,11 @@ def _with_int8_experts(candidate: Plan) -> Plan:
 def _candidate_plans(
     survey: Survey, schemes: Sequence[object] | None, options: Mapping[str, Any]
 ) -> list[Plan]:
-    """Returns a plan for each scheme. That for None converts nothing, and comes last."""
+    """Returns a plan for each scheme, or the two default plans if `schemes` is None.
+
+    A None among the schemes gives a plan that converts nothing, which comes last. Raises if there
+    is no other scheme.
+    """
     if schemes is None:
         small = plan(survey.model, "nvfp4", **options)
         large = plan(survey.model, "fp8_row", **options)
@@ -152,20 +163,24 @@ def _unit_bytes(unit: list[str], candidate: Plan) -> int:
 def _measured_options(
     runner: Runner, units: list[list[str]], plans: list[Plan], class_axis: ClassAxis
 ) -> list[list[_Option]]:
-    """Returns, for each unit, its bytes and its KL divergence under each plan."""
+    """Returns, for each unit, its bytes and its KL divergence under each plan.
+
+    Warns of the units that no batch reached. Their KL is set so high that they are upgraded first.
+    """
     options_by_unit: list[list[_Option]] = [[] for _ in units]
     unmeasured: dict[str, None] = {}
     for plan_index, candidate in enumerate(plans):
         module_kl = _kl_under_plan(runner, candidate, class_axis)
-        for unit, of_unit in zip(units, options_by_unit, strict=True):
+        for unit, unit_options in zip(units, options_by_unit, strict=True):
             nbytes = _unit_bytes(unit, candidate)
             modules = sorted({runner.survey.layers[name].module for name in unit})
+            # A module that the plan does not convert is absent. One that was not reached has None.
             estimates = [module_kl[module] for module in modules if module in module_kl]
             kl = sum(estimate or 0.0 for estimate in estimates)
             if estimates and all(estimate is None for estimate in estimates):
                 unmeasured |= dict.fromkeys(modules)
                 kl = _UNKNOWN_KL / max(nbytes, 1)
-            of_unit.append(_Option(nbytes, kl, plan_index))
+            unit_options.append(_Option(nbytes, kl, plan_index))
     if unmeasured:
         warnings.warn(
             f"No batch reached these layers, so they are the first to get more bytes: "

@@ -36,6 +36,7 @@ class Comparison:
     layers: dict[str, float]  # The KL that each layer alone is estimated to cause, worst first.
 
     def __repr__(self) -> str:
+        """Returns a table of the three figures, and one of the worst layers if any has an error."""
         if math.isnan(self.top1):
             kl = top1 = "n/a"
         else:
@@ -77,7 +78,7 @@ def _token_sums(exact: Tensor, approximate: Tensor, are_logits: bool) -> _TokenS
             f"{tuple(approximate.shape)}."
         )
     approximate = approximate.to(exact.device)
-    masked = exact == -torch.inf
+    masked = exact == -torch.inf  # The classes that the model rules out do not count.
     tokens = len(exact)
     signal = _total(exact.masked_fill(masked, 0).square().sum(1))
     noise = _total((exact - approximate).masked_fill(masked, 0).square().sum(1))
@@ -94,13 +95,17 @@ def _token_sums(exact: Tensor, approximate: Tensor, are_logits: bool) -> _TokenS
 def _worst_layers(
     reference: Survey, converted: Survey, batches: Batches, class_axis: ClassAxis
 ) -> dict[str, float]:
-    """Returns the KL divergence that each converted layer causes alone, largest first."""
+    """Returns the KL divergence that each converted layer causes alone, largest first.
+
+    A converted layer that no batch reached is left out, with a warning.
+    """
     replacements = {
         entry.module: converted.modules[entry.module]
         for name, entry in converted.layers.items()
         if name in reference.layers
     }
     kl = kl_by_module(Runner(reference, batches), replacements, class_axis)
+    # Only a converted layer has plans.
     unmeasured = [name for name in replacements if name not in kl and plans_of(replacements[name])]
     if unmeasured:
         message = f"No batch reached these layers, so their error is unknown: {titles(unmeasured)}."
@@ -118,11 +123,11 @@ def compare(
     run: Run = call,
     across_ranks: bool = True,
 ) -> Comparison:
-    """Runs both models in eval mode. The batches are as in `calibrate`.
+    """Runs both models in eval mode, and returns how far apart their outputs are.
 
-    The output's `logits` are compared, or else its first floating tensor. `class_axis` is where
-    its classes are, or None if it has none. Finding the `layers` that hurt most takes a backward
-    pass through the reference.
+    The output's `logits` are compared, or else its first floating tensor. `class_axis` is where its
+    classes are, or None if it has none. Finding the `layers` that hurt most takes a backward pass
+    through the reference. The batches are as in `calibrate`.
     """
     reference_survey = Survey(reference)
     model_survey = Survey(model)
@@ -132,28 +137,30 @@ def compare(
         )
     class_axis = checked_class_axis(class_axis)
     require_weights(reference_survey)
-    given = Batches(reference, batches, run, across_ranks)
-    own_sums = []
-    with evaluating(reference, model), progress("Comparing", given.steps(1)) as advance:
-        for batch in given:
+    replayable = Batches(reference, batches, run, across_ranks)
+    this_ranks_sums = []
+    with evaluating(reference, model), progress("Comparing", replayable.steps(1)) as advance:
+        for batch in replayable:
             exact, are_logits = main_output(
                 reference, run(reference, copied(batch)), batch, class_axis
             )
             approximate, _ = main_output(reference, run(model, batch), batch, class_axis)
-            own_sums.append(_token_sums(exact, approximate, are_logits))
+            this_ranks_sums.append(_token_sums(exact, approximate, are_logits))
             del exact, approximate  # Logits are large, so they go before the next run.
             advance()
-    given.require_some(sum(sums.tokens for sums in own_sums))
+    replayable.require_some(sum(sums.tokens for sums in this_ranks_sums))
 
-    all_sums = [sums for of_rank in given.gathered(own_sums) for sums in of_rank]
+    all_sums = [sums for of_rank in replayable.gathered(this_ranks_sums) for sums in of_rank]
     tokens = sum(sums.tokens for sums in all_sums)
     kl = sum(sums.kl for sums in all_sums)
     agreed = sum(sums.agreed for sums in all_sums)
     signal = sum(sums.signal for sums in all_sums)
     noise = sum(sums.noise for sums in all_sums)
     return Comparison(
-        kl=max(kl / tokens, 0.0),
+        kl=max(kl / tokens, 0.0),  # Rounding can take it just under 0.
         top1=agreed / tokens,
         sqnr=decibels(signal, noise),
-        layers=_worst_layers(reference_survey, model_survey, given, class_axis) if layers else {},
+        layers=_worst_layers(reference_survey, model_survey, replayable, class_axis)
+        if layers
+        else {},
     )

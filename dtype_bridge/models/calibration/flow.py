@@ -52,12 +52,13 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _weight_offset(norm: nn.Module, args: Args) -> float | None:
-    """Returns c if the norm multiplies its last axis by weight + c. Gemma's c is 1.
+    """Returns c if the norm multiplies its last axis by weight + c, or else None.
 
-    It is tried with gains that are powers of two, which change no rounding.
+    c is 0 or, as in Gemma, 1. A copy of the norm is run on `args` with gains that are powers of
+    two, which change no rounding.
     """
     weight = typing.cast(Tensor, norm.weight)
-    gains = 2 ** (torch.arange(len(weight), device=weight.device) % 3).float()
+    gains = 2 ** (torch.arange(len(weight), device=weight.device) % 3).float()  # 1, 2, 4, 1, ...
 
     def output_with(new_weight: Tensor) -> Tensor:
         trial = shallow_copy(norm)
@@ -68,7 +69,7 @@ def _weight_offset(norm: nn.Module, args: Args) -> float | None:
         return trial.forward(*args).float()
 
     for offset in 0.0, 1.0:
-        normalized = output_with(torch.ones_like(gains) - offset)
+        normalized = output_with(torch.ones_like(gains) - offset)  # Every gain is then 1.
         if normalized.shape[-1:] != weight.shape or not normalized.any():
             continue
         if torch.allclose(output_with(gains - offset), normalized * gains, rtol=0.01, atol=1e-4):
@@ -92,6 +93,7 @@ class Flow:
         self.input_squares[layer] = self.input_squares.get(layer, 0) + squares
 
     def merge(self, other: "Flow") -> None:
+        """Adds what another rank's runs showed."""
         for layer, seen in other.sources.items():
             self.sources[layer] |= seen
         for layer, squares in other.input_squares.items():
@@ -110,11 +112,12 @@ class FlowObserver(Observer):
 
     def __init__(self, stage: Stage, through_products: bool) -> None:
         survey = stage.runner.survey
-        own = [name for name, *_ in survey.aliases.values() if name in stage.modules]
+        # A module that has several names goes by the first.
+        in_stage = [name for name, *_ in survey.aliases.values() if name in stage.modules]
         self.flow = Flow()
-        self.witnesses: list[object] = []
-        self._linears = {name for name in own if _is_linear(survey, name)}
-        self._norms = {name for name in own if _is_norm(survey.modules[name])}
+        self.witnesses: list[object] = []  # The batches that first reached a source.
+        self._linears = {name for name in in_stage if _is_linear(survey, name)}
+        self._norms = {name for name in in_stage if _is_norm(survey.modules[name])}
         self._outermost = stage.runner.outermost
         # The children of the stage's modules that belong to another stage, and so are not seen.
         self._absent = {
@@ -145,6 +148,10 @@ class FlowObserver(Observer):
         self._new_batch = [copied(batch)]
 
     def before_module(self, call: ModuleCall) -> None:
+        """Notes the source and the squares of a linear layer's input.
+
+        The input of a norm, or of a module of another stage, escapes.
+        """
         inputs = tensors_in((call.args, call.kwargs))
         if self._is_source(call.name):
             self._depth += 1
@@ -170,6 +177,7 @@ class FlowObserver(Observer):
             self.flow.offsets[call.name] = offset
 
     def after_module(self, call: ModuleCall, output: object) -> object:
+        """Marks a source's output as its own. The model's own outputs escape."""
         if self._is_source(call.name):
             self._depth -= 1
             if isinstance(output, Tensor):
@@ -183,8 +191,10 @@ class FlowObserver(Observer):
         candidates = []
         if call.name in _KEEPS_SCALE:
             candidates = inputs[:1]
-        elif call.name in _PRODUCTS and self._through_products and inputs[0] is not inputs[-1]:
-            candidates = inputs[::-1]
+        elif call.name in _PRODUCTS and self._through_products:
+            has_two_tensors = inputs[0] is not inputs[-1]  # x * x would square the scale.
+            if has_two_tensors:
+                candidates = inputs[::-1]  # The second factor is tried first.
         for x in candidates:
             keeps_channels = isinstance(output, Tensor) and output.shape[-1:] == x.shape[-1:]
             if keeps_channels and x in self._source_of:
@@ -193,7 +203,8 @@ class FlowObserver(Observer):
 
     def after_function(self, call: FunctionCall, output: object) -> object:
         """Passes a source on from the input that carries its scale. The other inputs escape."""
-        if self._depth or (call.name in QUERIES and not tensors_in(output)):
+        is_inside_source = self._depth != 0
+        if is_inside_source or (call.name in QUERIES and not tensors_in(output)):
             return output
         inputs = call.inputs
         for x in inputs:

@@ -40,12 +40,13 @@ class _Sum(NamedTuple):
         self.rows.add_(other.rows.to(self.rows.device))
 
     def add_rows(self, matrix: int, x: Tensor) -> None:
-        """Adds x^T x to one of the matrices."""
+        """Adds the upper triangle of x^T x to the matrix of this index, and counts the rows."""
         columns = x.mT.float().contiguous()
-        panel = _PANEL if x.is_cpu else len(columns)  # A GPU is quicker with one large product.
-        for start in range(0, len(columns), panel):
-            top = slice(start, start + panel)
-            self.gram[matrix, top, start:].addmm_(columns[top], columns[start:].mT)
+        # A GPU is quicker with one large product.
+        panel_size = _PANEL if x.is_cpu else len(columns)
+        for start in range(0, len(columns), panel_size):
+            panel = slice(start, start + panel_size)
+            self.gram[matrix, panel, start:].addmm_(columns[panel], columns[start:].mT)
         self.rows[matrix] += len(x)
 
 
@@ -87,24 +88,28 @@ def _patches(layer: Convolution, x: Tensor) -> Iterator[Tensor]:
 
 
 def _sum_of_call(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object) -> _Sum:
-    """Returns X^T X for the input of one call."""
-    count, size = _hessian_shape(layer, entry)
-    total = _Sum.zeros(count, size, x.device)
+    """Returns X^T X for the input of one call. It is zero if the input has the wrong size."""
+    hessians, in_features = _hessian_shape(layer, entry)
+    total = _Sum.zeros(hessians, in_features, x.device)
     kind = kind_of(layer)
     convolution = typing.cast(Convolution, layer)  # Read only where the kind says so.
     if kind is CONV_TRANSPOSE:  # Each input pixel is a row, and each tap of the kernel an output.
-        x = x.movedim(-len(convolution.stride) - 1, -1)
-    matrices = _patches(convolution, x) if kind is CONV else [real_rows(x, batch)[None]]
-    for rows in matrices:
-        if rows.shape[-1] != size:  # A subclass with its own forward may take something else.
+        channel_axis = -len(convolution.stride) - 1
+        x = x.movedim(channel_axis, -1)
+    # Each item is [groups, rows, in_features]. Only a convolution has more than one group.
+    row_batches = _patches(convolution, x) if kind is CONV else [real_rows(x, batch)[None]]
+    for rows in row_batches:
+        # A subclass with its own forward may take something else.
+        if rows.shape[-1] != in_features:
             continue
-        if count == 1:
+        if hessians == 1:
             total.add_rows(0, rows[0])
         else:
             total.gram.baddbmm_(rows.mT.float(), rows.float())
             total.rows.add_(rows.shape[1])
     if kind is CONV_TRANSPOSE:  # No output reads the inputs of two groups.
-        group_of_input = torch.arange(size, device=x.device) // (size // convolution.groups)
+        inputs_per_group = in_features // convolution.groups
+        group_of_input = torch.arange(in_features, device=x.device) // inputs_per_group
         in_same_group = group_of_input[:, None] == group_of_input
         total.gram.mul_(in_same_group)
     return total
@@ -125,11 +130,13 @@ class _Round(Observer):
         self._latest: _LatestInput | None = None
 
     def before_module(self, call: ModuleCall) -> None:
+        """Adds the input of each of the module's weights to that weight's sum."""
         inputs = inputs_of(call)
         for name in self._names_in[call.name]:
-            if self.layers[name].weight not in inputs:
+            attribute = self.layers[name].weight
+            if attribute not in inputs:
                 continue
-            x, offsets = inputs[self.layers[name].weight]
+            x, offsets = inputs[attribute]  # Only a stack of experts has offsets.
             with torch.autocast(x.device.type, enabled=False):
                 if offsets is None:
                     self.add(name, call, x)
@@ -141,17 +148,19 @@ class _Round(Observer):
 
     def add_experts(self, name: str, x: Tensor, offsets: Tensor) -> None:
         """Adds each expert's rows to its sum. These sums are large, so they are not copied."""
-        first = self.experts[name].start
-        end = self.experts[name].stop
-        if (name,) not in self.sums:
-            self.sums[name,] = _Sum.zeros(end - first, x.shape[-1], x.device)
-        for expert, start, stop in each_expert(offsets, len(x)):
-            if first <= expert < end:
-                self.sums[name,].add_rows(expert - first, x[start:stop])
+        first_expert = self.experts[name].start
+        end_expert = self.experts[name].stop
+        readers = (name,)  # No other weight shares the sum of a stack.
+        if readers not in self.sums:
+            self.sums[readers] = _Sum.zeros(end_expert - first_expert, x.shape[-1], x.device)
+        for expert, first_row, end_row in each_expert(offsets, len(x)):
+            if first_expert <= expert < end_expert:
+                self.sums[readers].add_rows(expert - first_expert, x[first_row:end_row])
 
     def add(self, name: str, call: ModuleCall, x: Tensor) -> None:
         """Sums one call's input, or shares the previous call's sum if it is the same tensor."""
         entry = self.layers[name]
+        # An inference tensor has no version counter, so a write to it could not be seen.
         can_share = len(entry.shape) == 2 and not x.is_inference()
         version = version_of(x) if can_share else None
         latest = self._latest
@@ -191,25 +200,30 @@ def _damp_(total: _Sum) -> None:
 def _hessian(
     sums: list[_Sum], survey: Survey, entry: LayerPlan, experts: slice, batches: Batches
 ) -> Tensor | None:
-    """Adds the sums up, across ranks too. Returns None if no input reached the weight."""
+    """Returns the damped Hessian that the sums add up to, across ranks too.
+
+    It is [inputs, inputs], with a first axis for experts or for several groups. It is None if
+    `experts` is the whole weight and no input reached that. A stack's one sum is overwritten.
+    """
     device = survey.device_of(entry.module)
-    count, size = _hessian_shape(survey.modules[entry.module], entry)
+    hessians, in_features = _hessian_shape(survey.modules[entry.module], entry)
     if entry.batch_dims and len(sums) == 1:  # No other weight shares it, so it needs no copy.
         total = sums[0]
     else:
-        total = _Sum.zeros(len(range(count)[experts]), size, device)
+        hessians_in_piece = len(range(hessians)[experts])
+        total = _Sum.zeros(hessians_in_piece, in_features, device)
         for partial_sum in sums:
             total.add_(partial_sum)
     if batches.group is not None:
         distributed.all_reduce(total.gram, group=batches.group)
         distributed.all_reduce(total.rows, group=batches.group)
-    is_whole = experts.start is None or experts == slice(0, count)
+    is_whole = experts.start is None or experts == slice(0, hessians)
     if is_whole and not total.rows.any():
         return None
     for gram in total.gram:
         gram.triu_().add_(gram.triu(1).mT)  # Mirrors the upper triangle.
     _damp_(total)
-    return total.gram if count > 1 or entry.batch_dims else total.gram[0]
+    return total.gram if hessians > 1 or entry.batch_dims else total.gram[0]
 
 
 def _pieces(name: str, entry: LayerPlan, most_experts: int) -> list[_Piece]:
@@ -228,11 +242,12 @@ def _split_into_rounds(
     rounds: list[list[_Piece]] = []
     free_bytes = 0.0
     for name in names:
-        count, size = _hessian_shape(survey.layer(name), layers[name])
-        matrix_bytes = size**2 * torch.float32.itemsize
+        hessians, in_features = _hessian_shape(survey.layer(name), layers[name])
+        matrix_bytes = in_features**2 * torch.float32.itemsize
         most_experts = max(int(round_bytes // matrix_bytes), 1)
         for piece in _pieces(name, layers[name], most_experts):
-            piece_bytes = len(range(count)[piece.experts]) * matrix_bytes
+            hessians_in_piece = len(range(hessians)[piece.experts])
+            piece_bytes = hessians_in_piece * matrix_bytes
             if free_bytes < piece_bytes:
                 rounds.append([])
                 free_bytes = round_bytes
@@ -265,7 +280,7 @@ class _EarlyStop(Observer):
 
     def before_batch(self, batch: object) -> None:
         counts = next(self._counts, None)
-        if counts is None:
+        if counts is None:  # The first round had fewer batches, so this one runs to its end.
             self._calls_left = math.inf
         else:
             self._calls_left = sum(counts[name] for name in self.modules)
@@ -302,15 +317,18 @@ def each_hessian(
     """
     runner = stage.runner
     survey = runner.survey
-    ties = _ties_to_measure(survey, layers)
-    rounds = _split_into_rounds(survey, ties, layers, stage.spare_bytes) or [[]]
+    holders_of = _ties_to_measure(survey, layers)
+    # With nothing to measure, one empty round still runs for the observers alongside.
+    rounds = _split_into_rounds(survey, holders_of, layers, stage.spare_bytes) or [[]]
     steps = runner.batches.steps(len(rounds))  # One for each run, and one for each Hessian.
     if steps:
         steps += sum(len(pieces) for pieces in rounds)
     counter = _CallCounter(list(by_module(layers)))
     with progress("GPTQ", steps) as advance:
         for pieces in rounds:
-            experts_of = {holder: experts for name, experts in pieces for holder in ties[name]}
+            experts_of = {
+                holder: experts for name, experts in pieces for holder in holders_of[name]
+            }
             this_round = _Round({name: layers[name] for name in experts_of}, experts_of)
             observers: list[Observer] = [this_round]
             if pieces is rounds[0]:
@@ -321,7 +339,7 @@ def each_hessian(
                 stage.before_last_pass()
             runner.run(observers, advance)
             for name, experts in pieces:
-                sums = this_round.sums_for(ties[name])
+                sums = this_round.sums_for(holders_of[name])
                 hessian = _hessian(sums, survey, layers[name], experts, runner.batches)
                 if hessian is not None:
                     use(name, hessian, experts)

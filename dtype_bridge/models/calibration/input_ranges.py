@@ -81,6 +81,7 @@ class RangeObserver(Observer):
         self._values = defaultdict[str, ValueRange](ValueRange)
 
     def before_module(self, call: ModuleCall) -> None:
+        """Observes a layer's inputs, or gives an attention a cache that shows what is stored."""
         if call.name in self._names_in:
             self._observe_inputs(call)
             return
@@ -88,6 +89,7 @@ class RangeObserver(Observer):
         call.args, call.kwargs = kv_cache.intercepted(call.module, call.args, call.kwargs, observe)
 
     def _observe_inputs(self, call: ModuleCall) -> None:
+        """Widens the range of each of the layer's weights, with the input as it is quantized."""
         inputs = inputs_of(call)
         for name in self._names_in[call.name]:
             entry = self._layers[name]
@@ -99,13 +101,17 @@ class RangeObserver(Observer):
     def _observe_cache(
         self, call: ModuleCall, keys: Tensor, values: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Widens the ranges of an attention's keys and values, and returns both unchanged."""
         for ranges, x in (self._keys, keys), (self._values, values):
-            by_token = x.transpose(1, 2).flatten(2)
+            by_token = x.transpose(1, 2).flatten(2)  # [batch, tokens, heads * head size]
             ranges[call.name].observe(without_padding(by_token, call.batch))
         return keys, values
 
     def _over_all_ranks(self, own: Mapping[str, ValueRange], role: str) -> dict[str, Range]:
-        """Merges every rank's ranges. `role` says what they are of, for the error."""
+        """Returns the ranges, merged over all ranks. Raises if one is not finite.
+
+        `role` says what they are the ranges of, for the error.
+        """
         merged: dict[str, ValueRange] = {}
         for of_rank in self._batches.gathered(dict(own)):
             for name, seen in of_rank.items():

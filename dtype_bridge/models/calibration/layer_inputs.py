@@ -29,13 +29,19 @@ def _real_tokens(batch: object) -> Tensor | None:
 
 
 def without_padding(x: Tensor, batch: object) -> Tensor:
-    """Returns only the real tokens' rows, if `x` has a row for each token of a padded batch."""
-    real = _real_tokens(batch)
+    """Returns only the real tokens' rows, if `x` has a row for each token of a padded batch.
+
+    A nested tensor gives the rows of all its parts. Any other tensor is returned as it is.
+    """
+    is_real = _real_tokens(batch)
     if x.is_nested:
         return torch.cat([part.flatten(0, -2) for part in x.unbind()])
-    if real is None or x.shape[:-1] not in (real.shape, (real.numel(),)):
+    if is_real is None:
         return x
-    return x.flatten(0, -2)[real.flatten().to(x.device)]
+    flattened_shape = (is_real.numel(),)
+    if x.shape[:-1] not in (is_real.shape, flattened_shape):
+        return x
+    return x.flatten(0, -2)[is_real.flatten().to(x.device)]
 
 
 def real_rows(x: Tensor, batch: object) -> Tensor:
@@ -44,19 +50,22 @@ def real_rows(x: Tensor, batch: object) -> Tensor:
     return real.reshape(-1, real.shape[-1] if real.dim() else 1)
 
 
-def _routed_rows(experts: int, real: Tensor, x: Tensor) -> Tensor:
+def _routed_rows(num_experts: int, is_real: Tensor, x: Tensor) -> Tensor:
     """Drops padding from an argument of the experts. Llama 4 repeats the tokens for each one."""
-    if x.dim() != 2 or len(x) not in (real.numel(), experts * real.numel()):
+    if x.dim() != 2 or len(x) not in (is_real.numel(), num_experts * is_real.numel()):
         return x
-    repeats = len(x) // real.numel()
-    return x[real.flatten().repeat(repeats).to(x.device)]
+    repeats = len(x) // is_real.numel()
+    return x[is_real.flatten().repeat(repeats).to(x.device)]
 
 
 def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
-    """Returns what each weight of a layer is multiplied with in this call."""
+    """Returns what each weight of a layer is multiplied with in this call, by its attribute.
+
+    It is empty where that is unknown. For a stack of experts, this runs the experts.
+    """
     kind = kind_of(call.module)
     assert kind is not None
-    if kind.batch_dims:
+    if kind.batch_dims:  # A stack of experts.
         is_known = is_stock(original_class(call.module))
         return _inputs_of_experts(call, kind.in_axis) if is_known else {}
     tensors = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, Tensor))

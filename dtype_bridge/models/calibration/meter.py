@@ -40,6 +40,7 @@ class Meter(OperatorObserver):
         super().__init__(survey, layers)
         self.plan = plan
         conversion = Conversion(ModelSource(survey), layers)
+        # A converted copy of each layer. The base class's `names_in` lists each module's weights.
         self.trials = {
             module: trial_layer(
                 survey, {name: layers[name] for name in names}, conversion.for_layer
@@ -56,7 +57,8 @@ class Meter(OperatorObserver):
         self.energies[name].noise += _energy(exact - approximate)
 
     def after_module(self, call: ModuleCall, output: object) -> object:
-        self.leave(call)
+        """Runs the layer's quantized copy on the same arguments, and adds up its error."""
+        self.leave(call)  # Pops the module's frame, by which operators are named.
         if call.name in self.trials and isinstance(output, Tensor):
             approximate = self.trials[call.name].forward(*call.args, **call.kwargs)
             for name in self.names_in[call.name]:
@@ -64,7 +66,10 @@ class Meter(OperatorObserver):
         return output
 
     def before_function(self, call: FunctionCall) -> None:
-        """The quantized operator runs first, since the model's own may write to its input."""
+        """Runs the quantized form of a planned operator, and keeps its result.
+
+        It runs first, since the model's own may write to its input.
+        """
         self._approximate = None
         running = self.operator_of(call)
         entry = None if running is None else self.plan.operators.get(running.name)

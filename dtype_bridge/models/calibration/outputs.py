@@ -17,6 +17,7 @@ _EXACT = 200.0  # The decibels shown where there is no error at all: JSON has no
 
 
 def decibels(signal: float, noise: float) -> float:
+    """Returns the ratio of two sums of squares in decibels, or `_EXACT` if there is no noise."""
     if not noise:
         return _EXACT
     ratio = signal / noise
@@ -30,7 +31,11 @@ def checked_class_axis(class_axis: object) -> ClassAxis:
 
 
 def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: bool) -> int | None:
-    """Returns where the classes are, or None for an output that is not logits."""
+    """Returns the axis of `y` that has the classes, or None if `y` is not logits.
+
+    `y` is the tensor that was picked from `output`. `is_named` says whether it was found under one
+    of `_LOGITS_KEYS`.
+    """
     if not is_named:
         is_other_field = isinstance(output, Mapping) or hf.is_diffusers_model(model)
         return None if is_other_field or y.dim() > 3 else -1
@@ -42,7 +47,12 @@ def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: boo
 def main_output(
     model: nn.Module, output: object, batch: object, class_axis: ClassAxis = "auto"
 ) -> tuple[Tensor, bool]:
-    """Returns the output as float32 rows, and whether each row is the logits of some classes."""
+    """Returns the output as float32 rows, and whether each row is the logits of some classes.
+
+    The output is the first floating tensor that has an axis, and those under `_LOGITS_KEYS` come
+    first. Padding is left out. Raises if there is no floating tensor, or if it has no such
+    `class_axis`.
+    """
     fields = dict(output) if isinstance(output, Mapping) else {}
     named = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
     leaves = [*named, *tree_leaves(fields or output)]
@@ -61,4 +71,5 @@ def main_output(
     if not -y.dim() <= class_axis < y.dim():
         raise ArgumentError(f"class_axis={class_axis} is no axis of an output of {tuple(y.shape)}.")
     rows = real_rows(y if y.is_nested else y.movedim(class_axis, -1), batch).float()
-    return rows, rows.shape[1] > 1
+    has_several_classes = rows.shape[1] > 1
+    return rows, has_several_classes

@@ -131,6 +131,7 @@ class _Dispatcher(TorchFunctionMode):
     def before_module(
         self, observer: Observer, name: str, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> tuple[Args, Kwargs]:
+        """Tells the observer of a module's call, and returns the arguments to go on with."""
         call = ModuleCall(name, module, args, kwargs, self.batch)
         if not self._is_observing:
             with self._observing():
@@ -146,6 +147,7 @@ class _Dispatcher(TorchFunctionMode):
         kwargs: Kwargs,
         output: object = None,
     ) -> object:
+        """Tells the observer of a module's output, and returns the output to go on with."""
         if self._is_observing:
             return output
         with self._observing():
@@ -154,6 +156,7 @@ class _Dispatcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        """Runs a torch function between the observers' hooks, unless an observer called it."""
         call = FunctionCall(func, args, kwargs or {})
         if self._is_observing:
             return func(*args, **call.kwargs)
@@ -213,7 +216,7 @@ class Runner:
         advance: Callable[[], None] = lambda: None,
         with_gradients: bool = False,
     ) -> None:
-        """Runs each batch once, and calls `advance` after it."""
+        """Runs each batch once, and calls `advance` after it. Raises if no rank had a batch."""
         dispatcher = _Dispatcher(observers)
         count = 0
         with contextlib.ExitStack() as stack:
@@ -255,6 +258,7 @@ def require_weights(survey: Survey) -> None:
 
 
 def require_ordinary(survey: Survey) -> None:
+    """Raises if any module of the model is converted."""
     if any(isinstance(module, Derived) for module in survey.aliases):
         raise ArgumentError("The model is converted. Calibrate the original, or restore it first.")
 

@@ -33,7 +33,10 @@ _NEEDS_GRADIENT = "Measuring each layer takes a backward pass through the model"
 
 
 def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
-    """Returns the cross-entropy with sampled labels, or else a random projection of the rows."""
+    """Returns the cross-entropy with sampled labels, or else a random projection of the rows.
+
+    Raises if a row holds NaN, or has no finite value. A logit of -inf is allowed.
+    """
     if not rows.isfinite().any(1).all() or rows.isnan().any():
         raise ArgumentError("The model's output held NaN or infinity.")
     if not are_logits:
@@ -84,17 +87,18 @@ class _Sensitivity(Observer):
         module: str,
         replaced: Callable[[], object],
         exact: Tensor,
-        token_axes: int,
+        first_feature_axis: int,
         grad: Tensor,
     ) -> None:
         """Adds each token's (gradient . change)^2 to the module's total.
 
-        The axes before `token_axes` count the tokens.
+        `replaced` computes the output that stands in for `exact`, whose gradient is `grad`. The
+        axes before `first_feature_axis` count the tokens.
         """
         approximate = _first_float(replaced())
         assert approximate is not None
         effect = grad.float() * (approximate.float() - exact.float())
-        by_token = torch.atleast_1d(effect).flatten(token_axes).sum(-1)
+        by_token = torch.atleast_1d(effect).flatten(first_feature_axis).sum(-1)
         self.totals[module] += float(by_token.square().sum())
 
     def _watched(
@@ -104,9 +108,13 @@ class _Sensitivity(Observer):
         args: Args,
         kwargs: Kwargs,
         output: object,
-        token_axes: int,
+        first_feature_axis: int,
     ) -> object:
-        """Returns the output with a hook for its gradient. `function` computes its replacement."""
+        """Returns the output with a hook for its gradient. `function` computes its replacement.
+
+        The hook calls `function` on these arguments in the backward pass. This turns gradients on,
+        and raises in inference mode. An output with no floating tensor is returned as it is.
+        """
         exact = _first_float(output)
         if exact is None:
             return output
@@ -115,10 +123,14 @@ class _Sensitivity(Observer):
         torch.set_grad_enabled(True)  # It stays so until a caller's torch.no_grad() ends.
         self.totals.setdefault(module, 0.0)  # It was reached, even if no gradient comes back.
         hooked = exact + self._anchor.to(exact)
+        # The model may write to its activations before the backward pass. Parameters stay
+        # themselves.
         saved_args = [x.detach().clone() if type(x) is Tensor else x for x in args]
         replaced = functools.partial(function, *saved_args, **kwargs)
         hooked.register_hook(
-            functools.partial(self._add_effect, module, replaced, exact.detach(), token_axes)
+            functools.partial(
+                self._add_effect, module, replaced, exact.detach(), first_feature_axis
+            )
         )
         return tree_map_only(Tensor, lambda y: hooked if y is exact else y, output)
 
@@ -130,11 +142,12 @@ class _Sensitivity(Observer):
         self._depth += 1
 
     def after_module(self, call: ModuleCall, output: object) -> object:
+        """Returns the layer's output, with a hook that measures the effect of its replacement."""
         self._depth -= 1
         is_image = hasattr(call.module, "kernel_size")
-        token_axes = 1 if is_image else -1  # A whole image counts as one token.
+        first_feature_axis = 1 if is_image else -1  # A whole image counts as one token.
         forward = self._replacements[call.name].forward
-        return self._watched(call.name, forward, call.args, call.kwargs, output, token_axes)
+        return self._watched(call.name, forward, call.args, call.kwargs, output, first_feature_axis)
 
     def _with_replaced_weight(
         self, function: Callable[..., object], entry: LayerPlan, /, *args: Any, **kwargs: Any
@@ -149,24 +162,27 @@ class _Sensitivity(Observer):
 
     def after_function(self, call: FunctionCall, output: object) -> object:
         """Watches a function that takes a layer's weight, as in nn.MultiheadAttention."""
-        if self._depth:
+        if self._depth:  # Inside a layer's own call, which after_module measures.
             return output
         inputs = call.inputs
         has_tokens = any(not isinstance(x, nn.Parameter) for x in inputs)
-        token_axes = -1 if has_tokens else 0
+        first_feature_axis = -1 if has_tokens else 0  # With 0, the whole output is one token.
         entries = [self._entry_of_weight[id(x)] for x in inputs if id(x) in self._entry_of_weight]
         for entry in entries:
             replaced = functools.partial(self._with_replaced_weight, call.function, entry)
             output = self._watched(
-                entry.module, replaced, call.args, call.kwargs, output, token_axes
+                entry.module, replaced, call.args, call.kwargs, output, first_feature_axis
             )
         return output
 
     def after_batch(self, output: object) -> None:
-        """Runs the backward pass, which calls the hooks that add up the effects."""
+        """Runs the backward pass, which calls the hooks that add up the effects.
+
+        Raises if a layer was reached and the output has no gradient.
+        """
         rows, are_logits = main_output(self._survey.model, output, self._batch, self._class_axis)
         self.tokens += len(rows)
-        if not self.totals:
+        if not self.totals:  # No layer has been reached yet.
             return
         if not rows.requires_grad:
             raise ArgumentError(f"{_NEEDS_GRADIENT}, but its output is detached from the layers.")

@@ -60,17 +60,18 @@ class _OutputObserver(Observer):
 
 
 def _relative_error(expected: Tensor, actual: Tensor) -> float:
-    """Returns the relative error of a typical row.
+    """Returns the relative error of a typical row, or infinity if the shapes differ.
 
-    Each column is divided by its size first, so that outliers hide no error.
+    Each column is divided by its root mean square first, so that outliers hide no error.
     """
     if expected.shape != actual.shape:
         return math.inf
     column_sizes = expected.square().mean(0).sqrt()
+    # A small column counts as a median one, so that its noise is not magnified, and none is 0.
     column_sizes = column_sizes.clamp(min=float(column_sizes.median())).clamp(min=1e-30)
-    errors = ((actual - expected) / column_sizes).norm(dim=1)
-    sizes = (expected / column_sizes).norm(dim=1)
-    by_row = errors[sizes > 0] / sizes[sizes > 0]
+    row_errors = ((actual - expected) / column_sizes).norm(dim=1)
+    row_norms = (expected / column_sizes).norm(dim=1)
+    by_row = row_errors[row_norms > 0] / row_norms[row_norms > 0]
     return float(by_row.quantile(_ROW_QUANTILE)) if len(by_row) else 0.0
 
 
@@ -93,6 +94,7 @@ class SmoothingCheck:
         return self._runner.survey.model.get_parameter(name)
 
     def _outputs(self) -> list[Tensor]:
+        """Runs the batches, and returns an excerpt of each floating output."""
         observer = _OutputObserver(self._runner)
         with torch.random.fork_rng():  # Each run then draws the same numbers.
             self._runner.run([observer])
@@ -134,7 +136,10 @@ class SmoothingCheck:
         return self._on_all_ranks(all(map(operator.le, errors, limits)))
 
     def failures(self, candidates: Mapping[str, Smoothing]) -> list[str]:
-        """Returns the names of the candidates that change an output. They are found by halving."""
+        """Returns the names of the candidates that change an output. They are found by halving.
+
+        If the model has no floating output, all of them fail.
+        """
         names = list(candidates)
         if self._on_all_ranks(not self._expected):  # There is no output to judge by.
             return names
@@ -142,6 +147,8 @@ class SmoothingCheck:
         nbytes = sum(self._parameter(name).nbytes for name in together.parameter_names)
         if len(names) == 1:
             return [] if self._passes(together) else names
+        # A trial copies its parameters, so candidates that are too large together are halved
+        # untried.
         if nbytes <= self._max_bytes and self._passes(together):
             return []
         halves = names[: len(names) // 2], names[len(names) // 2 :]

@@ -23,11 +23,16 @@ _MAX_SCALE = 64.0  # And its inverse. More could take a float16 tensor out of it
 
 
 def _balancing_scale(survey: Survey, readers: list[str], input_squares: Tensor) -> Tensor:
-    """Returns the scale that gives each channel's inputs and weights the same mean square."""
+    """Returns the scale that gives each channel's inputs and weights the same mean square.
+
+    `readers` are the layers that take the input. The scales have a geometric mean of 1 before they
+    are clamped, and a channel whose inputs or weights are all zero gets 1.
+    """
     weight_squares = torch.zeros_like(input_squares)
     for name in readers:
-        by_column = _weight_of(survey, name).float().square().sum(survey.layers[name].out_axes)
-        weight_squares += by_column.to(input_squares)
+        out_axes = survey.layers[name].out_axes
+        by_input_channel = _weight_of(survey, name).float().square().sum(out_axes)
+        weight_squares += by_input_channel.to(input_squares)
     # inputs / scale^2 = weights * scale^2, so the scale is the fourth root of their ratio.
     logarithm = (input_squares / weight_squares).log() / 4
     is_measured = logarithm.isfinite()
@@ -45,14 +50,19 @@ class _ScaleGroup(NamedTuple):
 def _holders(survey: Survey) -> dict[int, list[str]]:
     """Returns the modules that hold each parameter, by its identity."""
     holders = defaultdict(list)
-    for module, (name, *_) in survey.aliases.items():
+    for module, (name, *_) in survey.aliases.items():  # A module goes by its first name.
         for parameter in module.parameters(recurse=False):
             holders[id(parameter)].append(name)
     return holders
 
 
 def _groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
-    """Links each layer to its sources, and the holders of a parameter to each other."""
+    """Returns the groups of modules that must share a scale.
+
+    Each layer is linked to its sources, and the holders of a parameter to each other. A module is
+    linked as a source and as a reader apart, since its outputs and its inputs have their own
+    scales.
+    """
     links = []
     for layer, sources in flow.sources.items():
         named_sources = sorted(source for source in sources if source is not None)
@@ -70,13 +80,18 @@ def _groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
 
 
 def _is_sound(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Container[str]) -> bool:
-    """Whether the runs showed every use of the group's outputs and parameters."""
+    """Returns whether the runs showed every use of the group's outputs and parameters.
+
+    A group that has one of the `fixed` parameters is not sound either.
+    """
     for name in group.readers:
-        if name not in flow.sources or None in flow.sources[name]:
+        reads_only_sources = name in flow.sources and None not in flow.sources[name]
+        if not reads_only_sources:
             return False
     for name in group.sources:
-        has_run = name in flow.sources or flow.offsets.get(name) is not None
-        if not has_run or name in flow.escaped:
+        ran_as_linear = name in flow.sources  # Its keys are the linear layers that ran.
+        ran_as_known_norm = flow.offsets.get(name) is not None
+        if not (ran_as_linear or ran_as_known_norm) or name in flow.escaped:
             return False
     for name in *group.sources, *group.readers:
         own = survey.modules[name].named_parameters(recurse=False)
@@ -97,7 +112,11 @@ def _divided_gain(weight: Tensor, offset: float, scale: Tensor) -> Tensor:
 
 
 def _exact_for_norm(weight: Tensor, offset: float, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a norm's new weight, which bfloat16 holds exactly, and the scale that it gives."""
+    """Returns a norm's new weight, which bfloat16 holds exactly, and the scale that it gives.
+
+    A channel keeps its weight, and gets the scale 1, if float16 cannot hold the new weight too, or
+    if its scale would not be positive and finite.
+    """
     new_weight = _divided_gain(weight, offset, scale).bfloat16().float()
     actual_scale = (weight.float() + offset) / (new_weight + offset)
     is_usable = actual_scale.isfinite() & (actual_scale > 0) & (new_weight.half() == new_weight)
@@ -110,10 +129,10 @@ def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
     input_squares = torch.stack([flow.input_squares[name] for name in group.readers]).sum(0)
     device = survey.device_of(group.readers[0])
     scale = _balancing_scale(survey, group.readers, input_squares.to(device))
-    offsets = {  # Of the sources that are norms.
+    norm_offsets = {  # Each of these sources multiplies by its weight + its offset.
         name: offset for name in group.sources if (offset := flow.offsets.get(name)) is not None
     }
-    for name, offset in offsets.items():
+    for name, offset in norm_offsets.items():
         weight = _weight_of(survey, name)
         if smoothing.replacements:  # The first norm has settled the scale.
             new_weight = _divided_gain(weight, offset, scale)
@@ -121,7 +140,7 @@ def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
             new_weight, scale = _exact_for_norm(weight, offset, scale)
         smoothing.replacements[joined(name, "weight")] = new_weight
     for name in group.sources:
-        if name not in offsets:
+        if name not in norm_offsets:  # A linear layer.
             by_row = scale.unsqueeze(survey.layers[name].in_axis)
             smoothing.multiply(joined(name, "weight"), 1 / by_row)
         if parameters_of(survey.modules[name]).get("bias") is not None:
@@ -156,6 +175,7 @@ def find_smoothing(
             candidates[group.sources[0]] = _smoothing_of(group, survey, flow)
     if not candidates:
         return Smoothing(), []
-    witnesses = Runner(survey, runner.batches.only(observer.witnesses))
-    failed = SmoothingCheck(witnesses, flow.epsilon, stage.spare_bytes).failures(candidates)
+    # The check runs only the batches that were the first to reach a source.
+    check_runner = Runner(survey, runner.batches.only(observer.witnesses))
+    failed = SmoothingCheck(check_runner, flow.epsilon, stage.spare_bytes).failures(candidates)
     return combined(each for name, each in candidates.items() if name not in failed), failed

@@ -33,6 +33,8 @@ class CalibratedStage(NamedTuple):
 
 
 class _SmoothedSource:
+    """Reads tensors from a source, and smooths those that the smoothing changes."""
+
     def __init__(self, source: Source, smoothing: Smoothing) -> None:
         self.survey = source.survey
         self._source = source
@@ -48,9 +50,11 @@ class _SmoothedSource:
 
 def _in_groups_across_stages(stage: Stage, layers: Mapping[str, LayerPlan]) -> set[str]:
     """Returns the weights whose shared scale another stage needs, which takes them unsmoothed."""
-    elsewhere = {entry.group for entry in layers.values() if entry.module not in stage.modules}
-    elsewhere.discard(None)
-    return {entry.tensor_name for entry in layers.values() if entry.group in elsewhere}
+    groups_elsewhere = {
+        entry.group for entry in layers.values() if entry.module not in stage.modules
+    }
+    groups_elsewhere.discard(None)
+    return {entry.tensor_name for entry in layers.values() if entry.group in groups_elsewhere}
 
 
 def _smoothed_parameters(
@@ -95,13 +99,13 @@ def calibrated_stage(
     fixed: Collection[str],
 ) -> CalibratedStage:
     """Calibrates those of `layers` that are in the stage. Smoothing changes nothing in `fixed`."""
-    own = _layers_in(stage, layers)
-    caches = [
+    stage_layers = _layers_in(stage, layers)
+    uncalibrated_caches = [
         name
         for name, cache in plan.caches.items()
         if name in stage.modules and cache.key_amax is None
     ]
-    if not own and not caches:
+    if not stage_layers and not uncalibrated_caches:
         return CalibratedStage({}, [], {}, {}, is_smoothed=False, not_smoothed=[])
 
     smoothing = Smoothing()
@@ -109,37 +113,42 @@ def calibrated_stage(
     if smooth:
         smoothing, not_smoothed = _smoothing_in(stage, plan, layers, fixed)
 
+    # Smoothing changes an input, so a range that was found earlier no longer holds for it.
     needing_ranges = {
         name: entry
-        for name, entry in own.items()
+        for name, entry in stage_layers.items()
         if can_be_static(entry.activations)
         if not entry.input_range or name in smoothing.input_scales
     }
-    ranges = RangeObserver(stage.runner, needing_ranges, caches, smoothing)
-    reach = ReachObserver(stage.runner, own)
+    range_observer = RangeObserver(stage.runner, needing_ranges, uncalibrated_caches, smoothing)
+    reach_observer = ReachObserver(stage.runner, stage_layers)
     conversion = Conversion(_SmoothedSource(source, smoothing), layers, headroom=True)
+    # What GPTQ made of each weight. A stack of experts may come in several pieces.
     pieces: dict[str, list[QuantizedTensor]] = defaultdict(list)
 
     def run_gptq(name: str, hessian: Tensor, experts: slice) -> None:
         smoothed_hessian = smoothing.smoothed_hessian(name, hessian)
         pieces[name].append(conversion.quantized(name, experts, smoothed_hessian))
 
-    each_hessian(stage, own, run_gptq, alongside=[ranges, reach])
-    unreached = set(reach.unreached())
-    reached = [name for name in own if name not in unreached]
-    quantized = [name for name in reached if own[name].is_quantized]
+    each_hessian(stage, stage_layers, run_gptq, alongside=[range_observer, reach_observer])
+    unreached = set(reach_observer.unreached())
+    reached = [name for name in stage_layers if name not in unreached]
+    quantized_layers = [name for name in reached if stage_layers[name].is_quantized]
     tensors: dict[str, Value] = {}
-    for name in quantized:
-        if own[name].tied_to is None:  # One with no Hessian, such as an embedding, is rounded now.
+    for name in quantized_layers:
+        if stage_layers[name].tied_to is None:
+            # A weight with no Hessian, such as an embedding, is rounded now.
             parts = pieces.pop(name, None) or [conversion.quantized(name)]
-            tensors[own[name].tensor_name] = parts[0] if len(parts) == 1 else cat(parts)
-    quantized_tensors = {own[name].tensor_name for name in quantized}
-    tensors |= _smoothed_parameters(source, smoothing, quantized_tensors)
+            tensors[stage_layers[name].tensor_name] = parts[0] if len(parts) == 1 else cat(parts)
+    quantized_tensor_names = {stage_layers[name].tensor_name for name in quantized_layers}
+    tensors |= _smoothed_parameters(source, smoothing, quantized_tensor_names)
+    input_ranges = range_observer.input_ranges()
+    caches = range_observer.caches()
     return CalibratedStage(
-        tensors,
-        reached,
-        ranges.input_ranges(),
-        {name: (cache.key_amax, cache.value_amax) for name, cache in ranges.caches().items()},
+        tensors=tensors,
+        reached=reached,
+        input_ranges=input_ranges,
+        cache_amax={name: (cache.key_amax, cache.value_amax) for name, cache in caches.items()},
         is_smoothed=bool(smoothing.input_scales),
         not_smoothed=not_smoothed,
     )

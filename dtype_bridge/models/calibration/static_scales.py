@@ -50,15 +50,20 @@ def _with_what_follows(name: str, entry: LayerPlan, trace: Trace, fuse: bool) ->
 
 
 def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorPlan:
-    """Returns the entry of a functional operator: its schemes, or why it stays unquantized."""
+    """Returns the entry of a functional operator: its schemes, or why it stays unquantized.
+
+    `name` is like "block:add#0".
+    """
     module, kind = operator_place(name)
-    ranges = trace.inputs[name]
+    ranges = trace.inputs[name]  # One for each input.
     if not all(seen.is_finite for seen in ranges):
         return OperatorPlan(reason="an input held NaN or infinity")
     entry = OperatorPlan(input_ranges=tuple(seen.range() for seen in ranges))
-    if not set(plan.skipped).isdisjoint(lineage(module)):
+    is_in_skipped_module = not set(plan.skipped).isdisjoint(lineage(module))
+    if is_in_skipped_module:
         return replace(entry, reason=SKIPPED)
-    if False in trace.worthwhile[name]:
+    is_worthwhile_in_every_call = all(trace.worthwhile[name])
+    if not is_worthwhile_in_every_call:
         return replace(entry, reason="its inputs do not come from quantized operators")
     if name in trace.masks:
         return replace(entry, reason="its sum goes into a softmax, so it may add a mask")
@@ -79,9 +84,12 @@ def _with_operators(plan: Plan, trace: Trace, operators: bool, fuse: bool) -> Pl
         name: _with_what_follows(name, entry, trace, fuse) for name, entry in plan.layers.items()
     }
     operator_plans = {}
+    # Operators are quantized only with one scale for a whole tensor.
     if operators and plan.activations is not None and not plan.activations.block:
-        for name in trace.worthwhile:
+        for name in trace.worthwhile:  # It has a key for each operator that ran.
             operator_plans[name] = _operator_plan(name, plan, trace, fuse)
+    # For each module that calls an operator, the plan keeps the sequences of steps that its forward
+    # took.
     callers = {operator_place(name)[0] for name in operator_plans}
     paths = {
         module: tuple(sorted(seen)) for module, seen in trace.paths.items() if module in callers
@@ -90,7 +98,10 @@ def _with_operators(plan: Plan, trace: Trace, operators: bool, fuse: bool) -> Pl
 
 
 def _with_ranges(plan: Plan, survey: Survey, ranges: RangeObserver, reach: ReachObserver) -> Plan:
-    """Returns the plan with static scales. A layer that needs one and was not reached is left."""
+    """Returns the plan with the observed ranges of its inputs and KV caches.
+
+    A layer that needs a range and was not reached stays unconverted, with a warning and a note.
+    """
     layers = {name: replace(entry, input_range=None) for name, entry in plan.layers.items()}
     input_ranges = ranges.input_ranges()
     for name, span in input_ranges.items():
@@ -127,26 +138,29 @@ def calibrate(
         raise ArgumentError(f"calibrate takes what models.plan returns, not {plan!r}.")
     require_ordinary(survey)
     require_weights(survey)
-    given = Batches(model, batches, run, across_ranks)
+    replayable = Batches(model, batches, run, across_ranks)
+    # Case and punctuation do not count, so "min_max" is "minmax".
     observer_name = "".join(filter(str.isalpha, str(observer).lower()))
     if observer_name not in ("minmax", "percentile"):
         raise ArgumentError(f"observer is 'minmax' or 'percentile', not {observer!r}.")
     if not 50 < percentile <= 100:
         raise ArgumentError(f"percentile is above 50 and at most 100, not {percentile}.")
-    chosen = check_fit(plan, survey)
-    static = {name: entry for name, entry in chosen.items() if can_be_static(entry.activations)}
+    converted_layers = check_fit(plan, survey)
+    static_layers = {
+        name: entry for name, entry in converted_layers.items() if can_be_static(entry.activations)
+    }
     clipped_at = percentile if observer_name == "percentile" else None
-    runner = Runner(survey, given)
-    with progress("Calibrating", given.steps(2)) as advance:
-        tracer = Tracer(survey, chosen, clipped_at)
-        ranges = RangeObserver(runner, static, plan.caches, percentile=clipped_at)
-        reach = ReachObserver(runner, chosen)
+    runner = Runner(survey, replayable)
+    with progress("Calibrating", replayable.steps(2)) as advance:
+        tracer = Tracer(survey, converted_layers, clipped_at)
+        ranges = RangeObserver(runner, static_layers, plan.caches, percentile=clipped_at)
+        reach = ReachObserver(runner, converted_layers)
         runner.run([tracer, ranges, reach], advance)
         trace = Trace()
-        for of_rank in given.gathered(tracer.trace):
+        for of_rank in replayable.gathered(tracer.trace):
             trace.merge(of_rank)
         plan = _with_ranges(plan, survey, ranges, reach)
         plan = _with_operators(plan, trace, bool(operators), bool(fuse))
         meter = Meter(survey, check_fit(plan, survey), plan)
         runner.run([meter], advance)
-    return with_sqnr(plan, given.gathered(dict(meter.energies)))
+    return with_sqnr(plan, replayable.gathered(dict(meter.energies)))

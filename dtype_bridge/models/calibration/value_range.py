@@ -26,6 +26,10 @@ class ValueRange:
         return min(max(value, self.low), self.high)
 
     def observe(self, x: Tensor) -> None:
+        """Widens the range to cover `x`, and counts its values if there is a percentile.
+
+        A NaN makes the range infinite.
+        """
         if x.numel() == 0:
             return
         low, high = map(float, torch.aminmax(x))
@@ -50,7 +54,8 @@ class ValueRange:
     def range(self) -> Range:
         """Returns the range to quantize with.
 
-        A percentile clips each tail, at the outer edge of a bin 0.8% wide.
+        A percentile clips each tail, at the outer edge of a bin 0.8% wide. With nothing observed,
+        the range is (0, 0).
         """
         if self.low > self.high:
             return 0.0, 0.0

@@ -8,7 +8,10 @@ from dtype_bridge.tensors.schemes import PRESETS, as_scheme
 
 
 def planned(survey: Survey, scheme: object) -> dict[str, CachePlan]:
-    """Returns an uncalibrated entry for each attention layer, or none if `scheme` is None."""
+    """Returns an uncalibrated entry for each attention layer, or none if `scheme` is None.
+
+    Raises for any scheme but fp8, and for a model that has no such layer.
+    """
     if scheme is None:
         return {}
     if as_scheme(scheme) != PRESETS["fp8"]:

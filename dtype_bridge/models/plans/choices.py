@@ -57,16 +57,20 @@ def _are_same_scheme(given: object, expected: str | None) -> bool:
 
 
 def spelled_out(scheme: object, activations: object) -> tuple[object, object]:
-    """Returns the schemes of the weights and of the inputs, which a name such as W8A8 joins."""
+    """Returns the schemes of the weights and of the inputs, which a name such as W8A8 joins.
+
+    Any other scheme is returned as it is, with `activations`. Raises if `activations` contradicts
+    the name, or if the name has that form and is unknown.
+    """
     name = scheme.strip().lower().replace("-", "_") if isinstance(scheme, str) else ""
     if name in _PAIRS:
-        weights, inputs = _PAIRS[name]
-        if activations is not None and not _are_same_scheme(activations, inputs):
+        weight_scheme, input_scheme = _PAIRS[name]
+        if activations is not None and not _are_same_scheme(activations, input_scheme):
             raise ArgumentError(
-                f"{scheme} means {inputs or 'unquantized'} inputs. For {activations} inputs, "
-                f"give {weights} as the scheme."
+                f"{scheme} means {input_scheme or 'unquantized'} inputs. For {activations} inputs, "
+                f"give {weight_scheme} as the scheme."
             )
-        return weights, inputs
+        return weight_scheme, input_scheme
     if re.fullmatch(r"w\d+a\d+", name):
         raise ArgumentError(
             f"{scheme} does not say which formats. Name those of the weights and the activations, "
@@ -80,16 +84,17 @@ def choice_of(options: Mapping[str, Any]) -> Choice:
     for key in options:
         if key not in _READERS:
             raise ArgumentError(f"Unknown option {key!r}. {suggest(str(key), list(_READERS))}")
-    weights, inputs = spelled_out(options.get("scheme"), options.get("activations"))
-    if weights is not options.get("scheme"):
-        options = {**options, "scheme": weights, "activations": inputs}
+    weight_scheme, input_scheme = spelled_out(options.get("scheme"), options.get("activations"))
+    names_a_pair = weight_scheme is not options.get("scheme")  # Such as W8A8.
+    if names_a_pair:
+        options = {**options, "scheme": weight_scheme, "activations": input_scheme}
     choice = {
         key: None if value is None else _READERS[key](value) for key, value in options.items()
     }
     if choice.get("scale_rule") is not None and choice.get("scheme") is not None:
         if not isinstance(choice["scheme"], Scheme):
             raise ArgumentError(f"{choice['scheme']} has no scales, so it takes no scale_rule.")
-        scale_rule_for(choice["scheme"], choice["scale_rule"])
+        scale_rule_for(choice["scheme"], choice["scale_rule"])  # Raises if it has no such rule.
     return choice
 
 
@@ -119,6 +124,7 @@ class Selection:
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._names = Names(dict.fromkeys(survey.layers) | survey.modules)
+        # Each layer's name in the plan, and then every name of its module.
         self.spellings = {
             name: [name, *survey.aliases[survey.layer(name)]] for name in survey.layers
         }
@@ -132,7 +138,8 @@ class Selection:
     def named(self, pattern: Pattern) -> set[str]:
         """Returns the modules and weights that the pattern itself matches.
 
-        If there are none, it is tried on the names that transformers gives the layers on disk.
+        If there are none, it is tried on the names that transformers gives the layers on disk, and
+        the layers at or below a match are returned. A match sets `pattern.matched`.
         """
         if names := self._names.matching(pattern):
             return names
@@ -150,7 +157,8 @@ def served_with_bias(survey: Survey) -> set[str]:
 
     No loader but ours rotates these, so only an override does.
     """
-    if not any(map(hf.generates, survey.aliases)):
+    modules = survey.aliases.keys()
+    if not any(map(hf.generates, modules)):
         return set()
     biased = {
         name for name in survey.layers if getattr(survey.layer(name), "bias", None) is not None
@@ -178,6 +186,7 @@ def choose(
     skip_patterns = patterns(skip)
     override_patterns = patterns(list(overrides))
 
+    # By default, a layer that has a bias is not rotated.
     biased = served_with_bias(survey) if default.get("rotate") else set()
     unrotated_default = default | {"rotate": None}
     choices = {name: unrotated_default if name in biased else default for name in survey.layers}
@@ -186,11 +195,13 @@ def choose(
     overridden: dict[str, Choice] = {}  # A later override replaces an earlier one.
     for pattern in override_patterns:
         with naming(f"The override for {pattern}"):
-            usual_choice = _overridden(default, overrides[pattern.given])
-            biased_choice = _overridden(unrotated_default, overrides[pattern.given])
+            choice_without_bias = _overridden(default, overrides[pattern.given])
+            choice_with_bias = _overridden(unrotated_default, overrides[pattern.given])
         named = selection.named(pattern)
         for name in selection.covered(named):
-            choice = biased_choice if name in biased else usual_choice
+            choice = choice_with_bias if name in biased else choice_without_bias
+            # An override for a module above a reserved layer, such as an embedding, may not be
+            # enough to convert it.
             is_named_itself = not named.isdisjoint(selection.spellings[name])
             must_be_named = name in reserved and reserved[name].must_be_named
             if is_named_itself or not must_be_named:
@@ -212,9 +223,9 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     layer = survey.layer(name)
     if entry.reason or not choice.get("scheme"):
         reason = entry.reason or choice.get("reason") or SKIPPED
-        earlier = plans_of(layer).get(entry.weight)
-        if earlier:
-            reason += f", and stays {earlier.scheme}"
+        earlier_conversion = plans_of(layer).get(entry.weight)
+        if earlier_conversion:
+            reason += f", and stays {earlier_conversion.scheme}"
         return replace(entry, reason=reason)
     # MultiheadAttention reads its output projection's weight, and never calls that layer.
     is_only_read = isinstance(survey.modules[parent_of(entry.module)], nn.MultiheadAttention)
@@ -224,7 +235,8 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     if is_only_read or kind is None or not kind.takes_inputs:
         choice = choice | {"activations": None, "rotate": None}
     decided = replace(entry, **choice)
-    can_be_rotated = decided.takes_rotation and len(survey.tie(name)) == 1
+    is_untied = len(survey.tie(name)) == 1
+    can_be_rotated = decided.takes_rotation and is_untied
     return decided if can_be_rotated else replace(decided, rotate=None)
 
 
@@ -242,8 +254,10 @@ def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]
         if parameter is None:
             continue
         for holder in survey.holders.get(id(parameter), ()):
+            # A holder is a layer's name for its weight, or else a parameter's, such as "fc.bias".
             owner = holder if holder in layers else parent_of(holder)
-            if parent_of(holder) != entry.module and not is_converted(owner):
+            is_in_this_layer = parent_of(holder) == entry.module
+            if not is_in_this_layer and not is_converted(owner):
                 sharers.append(holder)
     return sharers
 
@@ -262,7 +276,9 @@ def grouped(
 ) -> tuple[dict[str, LayerPlan], list[Pattern]]:
     """Returns the layers with their groups set, and the patterns tried.
 
-    Patterns that name one layer each make one group. Others make one under each parent.
+    Patterns that name one layer each make one group. Others make one under each parent. Only a
+    layer whose scheme has a scale for the whole tensor joins a group. A group is named for its
+    first layer.
     """
     selection = Selection(survey)
     layers = dict(layers)
@@ -338,24 +354,25 @@ def report(
     """Warns of what the user probably did not intend, and returns the warnings."""
     notes = [f"{pattern} matches nothing in the model." for pattern in tried if not pattern.matched]
     notes += more_notes
-    wrapped = [
+    hooked = [
         name
         for name, entry in survey.layers.items()
         if entry.reason == FORWARD_REPLACED and set(lineage(name)).isdisjoint(skipped)
     ]
-    if wrapped:
-        notes.append(f"Not converted, since a hook has replaced the forward: {titles(wrapped)}.")
-    large = [
+    if hooked:
+        notes.append(f"Not converted, since a hook has replaced the forward: {titles(hooked)}.")
+    # `survey.others` has the parameters that belong to no layer that can be converted.
+    large_names = [
         name
         for name, parameter in survey.others.items()
         if not nn.parameter.is_lazy(parameter) and parameter.numel() >= _LARGE
         if set(lineage(name)).isdisjoint(skipped)
     ]
-    if large:
-        owner = type(survey.modules[parent_of(large[0])]).__name__
-        more = f", and so do {len(large) - 1} more like it" if len(large) > 1 else ""
+    if large_names:
+        owner = type(survey.modules[parent_of(large_names[0])]).__name__
+        more = f", and so do {len(large_names) - 1} more like it" if len(large_names) > 1 else ""
         notes.append(
-            f"The large weight {large[0]} of {owner} stays unconverted{more}. "
+            f"The large weight {large_names[0]} of {owner} stays unconverted{more}. "
             "models.register_layer adds a kind of layer."
         )
     for note in notes:

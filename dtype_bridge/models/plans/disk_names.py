@@ -84,9 +84,11 @@ class DiskNames:
         return Destination(name)
 
     def renamed(self, name: str) -> str:
+        """Returns a checkpoint's name after transformers' renamings, before any join or split."""
         return self._renamed(name, self._transforms)
 
     def in_memory(self, name: str) -> Destination:
+        """Returns where a checkpoint's tensor of this name goes in the model."""
         return self._converted(self.renamed(name), self._transforms)
 
     def on_disk(self, name: str) -> str:
@@ -104,7 +106,7 @@ class DiskNames:
             if not hf.rearranges(transform):
                 renamed = [hf.renamed_by(transform, each)[0] for each in candidates]
                 candidates = list(dict.fromkeys([*renamed, *candidates]))
-        saved, *others = candidates
+        saved, *others = candidates  # The first has been through every renaming.
         return [saved, *[other for other in others if self.renamed(other) == name]]
 
     def reverse_converter(self, name: str) -> hf.WeightTransform | None:
@@ -118,52 +120,59 @@ class DiskNames:
         """
         module, _, weight = name.rpartition(".")
         parts = hf.expert_parts(self.reverse_converter(name))
-        if parts is None:
+        if parts is None:  # transformers itself does not split this stack.
             is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
             is_concatenated = getattr(experts, "is_concatenated", True)
             is_plain = is_concatenated and not getattr(experts, "has_bias", False)
             if not (is_llama4 or (self.splits_experts and is_plain)):
                 return None
             parts = list(_USUAL_PARTS.get(weight, (weight,)))
-        first_expert = f".0.{parts[0]}.weight"
-        stem = self.on_disk(module + first_expert).removesuffix(first_expert)
+        # Renamings apply to whole tensor names, so the first expert's weight is renamed, and its
+        # ending is taken off again.
+        first_weight_suffix = f".0.{parts[0]}.weight"
+        stem = self.on_disk(module + first_weight_suffix).removesuffix(first_weight_suffix)
         return [f"{stem}.*.{part}" for part in parts]
 
     def _layer_spellings(self, name: str) -> list[str]:
         """Returns the names of a weight's layer: on disk, in memory, and mixed from the two."""
-        module = parent_of(self.bare(name))
-        source = self._converted(self.bare(name), self._reverse)
-        on_disk = list(map(parent_of, self._possible_on_disk(source.name)))
-        own_leaf = module.rpartition(".")[2]
-        return [*on_disk, module, *[joined(parent_of(each), own_leaf) for each in on_disk]]
+        in_memory = parent_of(self.bare(name))
+        converted = self._converted(self.bare(name), self._reverse)
+        on_disk = list(map(parent_of, self._possible_on_disk(converted.name)))
+        own_leaf = in_memory.rpartition(".")[2]
+        mixed = [joined(parent_of(each), own_leaf) for each in on_disk]
+        return [*on_disk, in_memory, *mixed]
 
     def _stack_spellings(self, name: str, experts: nn.Module) -> list[str]:
         """Returns the names of the first expert's Linears, of the stack, and of its module."""
         module, _, weight = self.bare(name).rpartition(".")
         layers_on_disk = self.expert_layers(name, experts) or []
+        # A stem is a name of the experts' module, and a part is that of one Linear of an expert.
         stems = [*map(parent_of, self._possible_on_disk(f"{module}.0")), module]
         if layers_on_disk:
             stems.insert(0, layers_on_disk[0].partition(".*.")[0])
         usual_parts = _USUAL_PARTS.get(weight, (weight,))
-        parts = dict.fromkeys(
-            [*[layer.rpartition(".")[2] for layer in layers_on_disk], *usual_parts]
-        )
+        parts_on_disk = [layer.rpartition(".")[2] for layer in layers_on_disk]
+        parts = dict.fromkeys([*parts_on_disk, *usual_parts])
         usual_layers = [f"{stem}.*.{part}" for stem in stems for part in parts]
         first_expert = [layer.replace("*", "0") for layer in (*layers_on_disk, *usual_layers)]
-        return [*first_expert, self.on_disk(name).removesuffix(".weight"), *stems]
+        stack_on_disk = self.on_disk(name).removesuffix(".weight")
+        return [*first_expert, stack_on_disk, *stems]
 
     def spellings(self, name: str, experts: nn.Module | None = None) -> list[str]:
-        """Returns the names that a config may give this weight's layer, the one on disk first."""
+        """Returns the names that a config may give this weight's layer, the one on disk first.
+
+        `experts` is the module that holds the weight, if that is a stack of experts.
+        """
         module = parent_of(self.bare(name))
         if experts is None:
             names = self._layer_spellings(name)
         else:
             names = self._stack_spellings(name, experts)
-        if "language_model" not in module:  # The text model of a multimodal checkpoint.
+        if "language_model" not in module:  # A multimodal checkpoint may hold it as its text model.
             in_text_model = [spelling.removeprefix("model.") for spelling in names]
             names += [f"language_model.{spelling}" for spelling in names]
             names += [f"model.language_model.{spelling}" for spelling in in_text_model]
-        if self.prefix:
+        if self.prefix:  # A config may name a layer with the base model's prefix, or without it.
             names += [spelling.removeprefix(f"{self.prefix}.") for spelling in names]
             names.append(f"{self.prefix}.{module}")
         return list(dict.fromkeys(names))

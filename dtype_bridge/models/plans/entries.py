@@ -23,10 +23,11 @@ _BLOCK_SCALED = PRESETS["mxfp8"], PRESETS["mxfp4"], PRESETS["nvfp4"]
 
 def as_target(target: object) -> Target:
     """Returns the scheme, or the plain floating dtype, that the argument names."""
+    # A text that names no format can only name a scheme.
     is_schemes_name = isinstance(target, str) and is_text(target) and named(target) is None
     if isinstance(target, Scheme) or is_schemes_name:
         return as_scheme(target)
-    if is_narrow(format_of(target)):
+    if is_narrow(format_of(target)):  # A format of 8 bits or fewer needs scales.
         return as_scheme(target)
     return wide_float(target, "A plain dtype")
 
@@ -39,13 +40,14 @@ def _scale_bytes(scheme: Scheme, count: int, tensors: int = 1) -> int:
     """Returns the bytes of `count` scales and zero points, and of the tensors' global scales."""
     total = count * (format_of(scheme.scale).bits // 8)
     if scheme.zero_point:
-        total += count
+        total += count  # One byte each.
     if scheme.global_scale:
         total += tensors * _FLOAT32_BYTES
     return total
 
 
 def grouped_shape(shape: tuple[int, ...], groups: int) -> tuple[int, ...]:
+    """Returns the shape with its first axis split into groups, unless there is only one."""
     return shape if groups == 1 else (groups, shape[0] // groups, *shape[1:])
 
 
@@ -127,24 +129,27 @@ class LayerPlan:
 
     @property
     def held_groups(self) -> int:
-        """A grouped transposed convolution's weight is held with its groups as a first axis.
+        """The number of groups on the first axis of the held weight, or 1 if it has no such axis.
 
-        An output channel reads only its group's inputs, so a `_row` scheme needs that axis.
+        Only a grouped transposed convolution with a `_row` scheme has one, since an output channel
+        reads only its group's inputs.
         """
         has_rows = isinstance(self.scheme, Scheme) and self.scheme.block == (-1,)
         return self.transposed_groups if has_rows else 1
 
     @property
     def held_shape(self) -> tuple[int, ...]:
+        """The shape in which the weight is quantized: `shape`, with any `held_groups` split off."""
         return grouped_shape(self.shape, self.held_groups)
 
     def axis(self, scheme: Scheme) -> Axis:
         """Returns the axis, or axes, along which the weight is quantized in its `held_shape`."""
-        if self.held_groups > 1:
+        if self.held_groups > 1:  # The weight is [groups, inputs, outputs, *taps].
             return Kind(out_axes=(0, 2), in_axis=1).axis(scheme, len(self.shape) + 1)
         return Kind(self.out_axes, self.in_axis).axis(scheme, len(self.shape))
 
     def _input_scale_bytes(self) -> int:
+        """Returns the bytes of the input's static scale and zero point, or 0 if it has none."""
         if self.activations is None or not (self.is_static and self.input_range):
             return 0
         if self.activations.global_scale:
@@ -152,11 +157,13 @@ class LayerPlan:
         return _scale_bytes(self.activations, count=1)
 
     def _quantized_weight_bytes(self, scheme: Scheme) -> int:
+        """Returns the bytes of the weight's codes, scales and zero points."""
         axis = normalize_axis(self.axis(scheme), len(self.held_shape), scheme)
         layout = layout_of(self.held_shape, scheme, axis, self.batch_dims)
-        tensors = math.prod(self.shape[: self.batch_dims])
-        scales = math.prod(layout.scale_shape(self.is_swizzled))
-        return math.prod(layout.data) + _scale_bytes(scheme, scales, tensors)
+        code_bytes = math.prod(layout.data)  # That is the shape of the packed codes, in bytes.
+        scale_count = math.prod(layout.scale_shape(self.is_swizzled))
+        matrix_count = math.prod(self.shape[: self.batch_dims])  # 1, unless it is a stack.
+        return code_bytes + _scale_bytes(scheme, scale_count, matrix_count)
 
     @property
     def nbytes(self) -> int:
@@ -167,7 +174,7 @@ class LayerPlan:
         if isinstance(self.scheme, Scheme):
             weight_bytes = self._quantized_weight_bytes(self.scheme)
             total += self.bias_bytes
-        else:
+        else:  # A plain dtype casts the bias too.
             weight_bytes = math.prod(self.shape) * self.scheme.itemsize
             total += self.bias_values * self.scheme.itemsize
         if self.tied_to is None:

@@ -49,24 +49,26 @@ class SupportTable(dict[str, Support]):
 
 
 def _meta(entry: LayerPlan, shape: Sequence[int]) -> Tensor:
+    """Returns a meta tensor in the dtype that the layer computes in."""
     return torch.empty(shape, dtype=entry.compute or entry.dtype, device="meta")
 
 
 def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Cost]:
     """Returns the input as the layer hands it to its operator, and what making it costs."""
     x = torch.empty(shape, dtype=entry.dtype, device="meta")
-    static = []
+    static_scales = []
     if entry.activations is not None and entry.is_static:
+        # The scale, and the zero point if the scheme has one.
         dtypes = [torch.float32, torch.uint8][: static_count(entry.activations)]
-        static = [x.new_empty((), dtype=dtype) for dtype in dtypes]
-    made: list[Operand] = []
+        static_scales = [x.new_empty((), dtype=dtype) for dtype in dtypes]
+    made: list[Operand] = []  # `prepare` returns nothing, so that its result counts as staged.
 
     def prepare() -> None:
         values = rotated(x.to(entry.compute or entry.dtype), entry.rotate)
         if entry.activations is None:
             made.append(values)
         else:
-            made.append(quantized_input(values, input_format(entry), static))
+            made.append(quantized_input(values, input_format(entry), static_scales))
 
     cost = cost_of(prepare)
     return made[0], cost
@@ -78,7 +80,8 @@ def _graph_of_product(entry: LayerPlan, x: Operand) -> Graph:
     if isinstance(entry.scheme, Scheme):
         axis = entry.axis(entry.scheme)
         w = quantize(w, entry.scheme, axis, swizzle=entry.is_swizzled, batch_dims=entry.batch_dims)
-    if entry.in_axis not in (-1, w.ndim - 1):
+    has_inputs_last = entry.in_axis in (-1, w.ndim - 1)
+    if not has_inputs_last:
         w = w.mT
     bias = _meta(entry, w.shape[:-1]) if entry.bias_values else None
     if entry.batch_dims:
@@ -88,7 +91,9 @@ def _graph_of_product(entry: LayerPlan, x: Operand) -> Graph:
 
 
 def _graph_of_convolution(entry: LayerPlan, x: Operand, call: ConvolutionCall) -> Graph:
+    """Returns the graph that a convolution runs, for the geometry that calibration saw."""
     w: Operand = _meta(entry, entry.shape)
+    # A weight that is held in groups is dequantized before the convolution.
     if isinstance(entry.scheme, Scheme) and entry.held_groups == 1:
         w = quantize(w, entry.scheme, entry.axis(entry.scheme))
     is_transposed = call.output_padding is not None
@@ -111,19 +116,21 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
     if "Embedding" in entry.type:
         return _LOOKUP
     if entry.convolution is not None:
-        x, before = _prepared_input(entry, entry.convolution.input_shape)
+        x, input_cost = _prepared_input(entry, entry.convolution.input_shape)
         support = _graph_of_convolution(entry, x, entry.convolution).check(gpu)
-    elif len(entry.shape) == 2 + entry.batch_dims:
-        x, before = _prepared_input(entry, (rows, entry.shape[entry.in_axis]))
+    elif len(entry.shape) == 2 + entry.batch_dims:  # A matrix, or a stack of them.
+        x, input_cost = _prepared_input(entry, (rows, entry.shape[entry.in_axis]))
         support = _graph_of_product(entry, x).check(gpu)
-    else:
+    else:  # A convolution that calibration has not seen.
         return _NO_SIZE
     if entry.held_groups > 1 and support.status == "native":
         return _DEQUANTIZED
     if not support.launches:
         return support
-    launches = support.launches + before.launches
-    return Support(*support, support.route, launches, support.staged_bytes + before.staged_bytes)
+    launches = support.launches + input_cost.launches
+    staged_bytes = support.staged_bytes + input_cost.staged_bytes
+    status, engine, reason = support
+    return Support(status, engine, reason, support.route, launches, staged_bytes)
 
 
 def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> SupportTable:

@@ -20,11 +20,12 @@ def _never_quantized(recipe: HfQuantization, model: nn.Module) -> list[str]:
 
 def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choice], list[str]]:
     """Returns each layer's choice, and the config's targets that the model lacks."""
-    names = DiskNames(survey.model)
-    never_quantized = _never_quantized(recipe, names.model)
+    disk_names = DiskNames(survey.model)
+    never_quantized = _never_quantized(recipe, disk_names.model)
     is_multimodal = any(name.endswith("language_model") for name in survey.modules)
 
     def is_exempt(name: str) -> bool:
+        """Returns whether the layer stays unquantized, whatever the config's rules say."""
         is_text = "language_model" in name or "lm_head" in name
         if recipe.text_only and is_multimodal and not is_text:
             return True
@@ -34,7 +35,7 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
 
     choices: dict[str, Choice] = {}
     known_names = set(survey.modules)
-    for name, spellings in names.spellings_of_layers(survey).items():
+    for name, spellings in disk_names.spellings_of_layers(survey).items():
         for spelling in spellings:
             known_names.update(lineage(spelling))
         if is_exempt(name):
@@ -50,6 +51,7 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
             "rotate": declared.rotate,
             "reason": declared.reason,
         }
+    # A target among the experts counts as present if the module above them is.
     absent = [
         target for target in recipe.targets if target.partition(".experts.")[0] not in known_names
     ]

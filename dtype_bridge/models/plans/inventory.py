@@ -77,7 +77,8 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
         return FORWARD_REPLACED
     prefixes = tuple(map(prefix_of, kind.weights))
     attributes = {*vars(layer), *own_tensors(layer), *children_of(layer)}
-    for name in attributes - {*stored_names(layer)}:  # Converting adds some with these prefixes.
+    # Converting adds attributes with these prefixes. Only an earlier conversion's may exist.
+    for name in attributes - {*stored_names(layer)}:
         if name.startswith(prefixes):
             return f"it has an attribute {name} of its own"
     return "max_norm rewrites its weight" if getattr(layer, "max_norm", None) else ""
@@ -156,10 +157,11 @@ class Survey:
     def __init__(self, model: nn.Module, stand_ins: Mapping[str, nn.Module] | None = None) -> None:
         check_model(model)
         everywhere = model.named_modules(remove_duplicate=False)
+        # The child that converting adds for a KV cache is no part of the model.
         self.modules = {name: module for name, module in everywhere if not name.endswith(KV_CACHE)}
         self.modules |= stand_ins or {}
         self.places = offloading.places_in(model)
-        tie_placeholders(model, self.places)
+        tie_placeholders(model, self.places)  # Restores the ties that offloading has undone.
         self.aliases: dict[nn.Module, list[str]] = defaultdict(list)
         for name, module in self.modules.items():
             if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks and no class.
@@ -173,9 +175,11 @@ class Survey:
         self.layers: dict[str, LayerPlan] = {}
         self.holders: dict[int, list[str]] = defaultdict(list)  # By each weight's identity.
         self._counted: set[int] = set()
+        # A module that has several names goes by the first.
         for module, (name, *_) in self.aliases.items():
             self._add_module(name, module)
         self.others = self._count_once(dict(model.named_parameters()))
+        # The scales of operators and KV caches are counted by their own entries in a plan.
         buffers = {
             name: buffer
             for name, buffer in model.named_buffers()
@@ -186,8 +190,10 @@ class Survey:
 
     def _add_module(self, name: str, module: nn.Module) -> None:
         """Notes the module as a holder of its parameters, and adds its weights to `layers`."""
-        for weight in {*parameters_of(module), *plans_of(module)} - {*stored_names(module)}:
-            self.holders[identity_of(held(module, weight))].append(label(name, weight))
+        # Converted weights count under their own names, and not as their codes and scales.
+        attributes = {*parameters_of(module), *plans_of(module)} - {*stored_names(module)}
+        for attribute in attributes:
+            self.holders[identity_of(held(module, attribute))].append(label(name, attribute))
         if kind := kind_of(module):
             for weight in kind.weights:
                 self.layers[label(name, weight)] = self._entry(name, weight, kind)
@@ -203,10 +209,14 @@ class Survey:
         return uncounted
 
     def tensors(self, module: nn.Module) -> WholeTensors:
+        """Returns the module's own tensors, which are read from disk or gathered on demand."""
         return WholeTensors(module, self.places.get(module))
 
     def device_of(self, name: str) -> torch.device:
-        """Returns the device on which a module computes."""
+        """Returns the device on which a module computes: that of the first tensor at or below it.
+
+        An offloaded module gives the device that it runs on, and one with no tensors the CPU.
+        """
         for module in self.modules[name].modules():
             if module in self.places:
                 return self.places[module].device
@@ -232,10 +242,12 @@ class Survey:
                     yield ModelTensor(path, module, attribute, current)
 
     def layer(self, name: str) -> nn.Module:
+        """Returns the module that holds this weight. `layers[name]` is the weight's entry."""
         return self.modules[self.layers[name].module]
 
     def in_adapter(self, name: str) -> bool:
         """Whether a module or tensor belongs to one of peft's adapters."""
+        # Each part of the name is paired with the module that has it as a child.
         owners = [self.modules.get(above) for above in lineage(name)]
         return any(
             part in hf.adapter_children(owner)
@@ -243,21 +255,23 @@ class Survey:
         )
 
     def _special_role(self, name: str) -> str | None:
-        """Returns what a layer is, if it is one that is converted only on request."""
-        module = self.layers[name].module
+        """Returns what a layer is if it is converted only on request, and otherwise None."""
+        path = self.layers[name].module
         # peft copies a module that an adapter trains whole from its original, so neither of the
         # two is quantized.
-        if self.in_adapter(module) or "original_module" in module.split("."):
+        if self.in_adapter(path) or "original_module" in path.split("."):
             return "an adapter"
-        if kind_of(self.modules[module]) is EMBEDDING:
+        if kind_of(self.modules[path]) is EMBEDDING:
             return "an embedding"
-        if type(self.modules[parent_of(module)]).__module__.startswith("sentence_transformers."):
+        parent_class = type(self.modules[parent_of(path)])
+        if parent_class.__module__.startswith("sentence_transformers."):
             return "saved only unquantized by sentence-transformers"
-        for parent, child in zip(lineage(module), module.split("."), strict=False):
+        # Any module on the way down to the layer may be the router.
+        for parent, child in zip(lineage(path), path.split("."), strict=False):
             is_beside_experts = child in _ROUTERS and "experts" in children_of(self.modules[parent])
             if is_beside_experts or (child == "router" and self._hf_models):
                 return "a router"
-        return "kept in high precision by the model" if self._is_kept_by_model(module) else None
+        return "kept in high precision by the model" if self._is_kept_by_model(path) else None
 
     def reservations(self, embeddings: bool) -> dict[str, Reservation]:
         """Returns the layers that are converted only on request. `embeddings` requests those."""
@@ -280,7 +294,10 @@ class Survey:
         return False
 
     def _entry(self, name: str, attribute: str, kind: Kind) -> LayerPlan:
-        """Returns the entry that leaves this weight unconverted."""
+        """Returns the entry that leaves this weight unconverted. Its tensors are then counted.
+
+        `name` is the module's. Raises if the module has no such attribute.
+        """
         layer = self.modules[name]
         if attribute not in dir(layer):
             raise ArgumentError(
@@ -294,9 +311,9 @@ class Survey:
 
         # The parameters of a layer that cannot be converted are counted among the others.
         biases = [] if reason else list(self._count_once(_bias_parameters(layer, kind)).values())
-        of_weight = _stored_tensors(layer, attribute)
+        weight_tensors = _stored_tensors(layer, attribute)
         if not reason:
-            of_weight[attribute] = parameters_of(layer).get(attribute)
+            weight_tensors[attribute] = parameters_of(layer).get(attribute)
 
         shape: tuple[int, ...] = ()
         dtype = torch.float32
@@ -309,6 +326,7 @@ class Survey:
             tied_to = next((holder for holder in holders if holder in self.layers), None)
 
         bias_values = sum(bias.numel() for bias in biases)
+        # A layer that was cast to a plain dtype has its bias counted in the original dtype.
         was_cast = any(not entry.is_quantized for entry in plans_of(layer).values())
         return LayerPlan(
             reason=reason,
@@ -324,5 +342,5 @@ class Survey:
             tied_to=tied_to,
             bias_values=bias_values,
             bias_bytes=bias_values * dtype.itemsize if was_cast else _nbytes(biases),
-            held_bytes=_nbytes([*self._count_once(of_weight).values(), *biases]),
+            held_bytes=_nbytes([*self._count_once(weight_tensors).values(), *biases]),
         )

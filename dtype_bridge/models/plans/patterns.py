@@ -13,8 +13,12 @@ class Pattern:
     """Matches a module itself. The caller extends a match to the module's children."""
 
     def __init__(self, given: object) -> None:
+        """`given` is a class, a compiled regex, "re:" and a regex, or a name or glob.
+
+        A name or glob matches the end of a dotted name. Raises for anything else.
+        """
         self.given = given
-        self.matched = False
+        self.matched = False  # Whether it has matched anything so far.
         self.parts: list[str] = []  # Whole parts that every matching name has.
         if isinstance(given, type):
             return
@@ -23,16 +27,18 @@ class Pattern:
             return
         if not isinstance(given, str) or not given.strip():
             raise ArgumentError(f"A pattern is a name, a glob, 're:...' or a class, not {given!r}.")
-        text = composed(given.strip())
+        text = composed(given.strip())  # In Unicode's NFC, as names are when they are matched.
         if text.startswith("re:"):
-            self._regex = regex(text[3:], text)
+            self._regex = regex(text.removeprefix("re:"), text)
         else:
             glob = text.strip(".").removesuffix(".weight")
             self._regex = regex(rf"(?:^|\.){fnmatch.translate(glob)}", text)
+            # A set of characters in brackets is a wildcard too, and may hold a dot.
             parts = re.sub(r"\[.*\]", "?", glob).split(".")
             self.parts = [part for part in parts if "*" not in part and "?" not in part]
 
     def matches(self, name: str, module: object = None) -> bool:
+        """Returns whether the name matches, or for a class the module. A match sets `matched`."""
         if isinstance(self.given, type):
             is_match = isinstance(module, self.given)
         else:
@@ -55,6 +61,7 @@ class Names:
                 self._with_part[part].append(name)
 
     def matching(self, pattern: Pattern) -> set[str]:
+        """Returns the names that the pattern matches. Only those with its rarest part are tried."""
         candidates = [self._with_part.get(part, []) for part in pattern.parts]
         names = min(candidates, key=len) if candidates else self._by_name
         return {name for name in names if pattern.matches(name, self._by_name[name])}

@@ -51,11 +51,12 @@ class Plan:
     other_bytes: int = 0
 
     def __post_init__(self) -> None:
-        """Layers that share a weight or a scale must agree on it."""
-        first_sharer: dict[tuple[str, str], str] = {}
+        """Raises unless the layers that share a weight or a scale agree on its scheme and rule."""
+        first_sharer: dict[tuple[str, str], str] = {}  # The first layer with each weight or scale.
         for name, entry in self.layers.items():
             if entry.tied_to is not None and entry.tied_to not in self.layers:
                 raise ArgumentError(f"{name} is tied to {entry.tied_to}, which is not in the plan.")
+            # A weight goes by the first layer that holds it, and a scale by its group.
             shared = {"weight": name if entry.tied_to is None else entry.tied_to}
             if entry.is_quantized and entry.group is not None:
                 shared["scale"] = entry.group
@@ -75,19 +76,23 @@ class Plan:
         return self.other_bytes + sum(entry.nbytes for entry in entries)  # type: ignore[attr-defined]
 
     def without(self, *skip: str | Iterable[str]) -> "Plan":
-        """Returns the same plan and calibration, with these layers and operators unconverted."""
-        skips = [pattern for given in skip for pattern in patterns(given)]
-        callers = [operator_place(name)[0] for name in self.operators]
-        modules = [above for name in (*self.layers, *callers) for above in lineage(name)]
-        names = Names(dict.fromkeys([*self.operators, *modules]))
-        named: set[str] = set()
-        for pattern in skips:
-            named |= names.matching(pattern)
+        """Returns the same plan and calibration, with these layers and operators unconverted.
+
+        Raises if a pattern matches nothing in the plan.
+        """
+        skip_patterns = [pattern for given in skip for pattern in patterns(given)]
+        operator_modules = [operator_place(name)[0] for name in self.operators]
+        # A pattern may also name any module above a layer or an operator.
+        modules = [above for name in (*self.layers, *operator_modules) for above in lineage(name)]
+        known_names = Names(dict.fromkeys([*self.operators, *modules]))
+        matched_names: set[str] = set()
+        for pattern in skip_patterns:
+            matched_names |= known_names.matching(pattern)
             if not pattern.matched:
                 raise ArgumentError(f"{pattern} matches no name in the plan.")
 
         def is_covered(name: str) -> bool:
-            return not named.isdisjoint(lineage(name))
+            return not matched_names.isdisjoint(lineage(name))
 
         # Skipping one layer of a tie skips them all.
         skipped_weights = {
@@ -103,7 +108,7 @@ class Plan:
         operators = dict(self.operators)
         for name, operator in self.operators.items():
             caller, _ = operator_place(name)
-            if name in named or is_covered(caller):
+            if name in matched_names or is_covered(caller):
                 operators[name] = replace(operator, activations=None, reason=SKIPPED)
         return replace(self, layers=layers, operators=operators)
 
@@ -113,6 +118,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: PathLike) -> "Plan":
+        """Reads a plan that `save` wrote. Raises ArgumentError if the file is no valid plan."""
         from dtype_bridge.models.plans import plan_schema  # pydantic is slow to import.
 
         content = read_json(as_path(path))
@@ -128,13 +134,16 @@ class Plan:
         """
         recipe = read_quantization(config)
         survey = Survey(model)
-        layer_choices, absent = hf_choices.choices_for(recipe, survey)
-        notes = [f"The config's target {name} is not in the model." for name in absent[:1]]
+        layer_choices, absent_targets = hf_choices.choices_for(recipe, survey)
+        # Only the first absent target is reported.
+        notes = [f"The config's target {name} is not in the model." for name in absent_targets[:1]]
         layers = sharing_scales(choices.decide(survey, layer_choices))
-        warned = choices.report(survey, tried=[], skipped=[], more_notes=notes)
-        of_cache = ("The config's KV cache scheme is not applied.",) if recipe.kv_cache else ()
+        warned_notes = choices.report(survey, tried=[], skipped=[], more_notes=notes)
+        cache_notes = ("The config's KV cache scheme is not applied.",) if recipe.kv_cache else ()
         return cls(
-            layers=layers, notes=warned + recipe.notes + of_cache, other_bytes=survey.other_bytes
+            layers=layers,
+            notes=warned_notes + recipe.notes + cache_notes,
+            other_bytes=survey.other_bytes,
         )
 
     def check(self, gpu: object = None, rows: int = 1) -> dict[str, Support]:
@@ -194,6 +203,7 @@ class PlanOptions(NamedTuple):
         given = [
             name
             for name, value, default in zip(self._fields, self, defaults, strict=True)
+            # Every empty value counts as unset, and share_fused counts as set when it is False.
             if bool(value) != bool(default)
         ]
         if given:
@@ -208,13 +218,16 @@ def plan_for(
     options: PlanOptions,
     reserved: Mapping[str, Reservation] | None = None,
 ) -> Plan:
-    """The one planner. `reserved` replaces the usual layers that are converted only on request."""
+    """Returns the plan for this scheme and these options, and warns of each of its notes.
+
+    `reserved` replaces the usual layers that are converted only on request.
+    """
     if scheme is None and not options.overrides:
         raise ArgumentError("With no scheme and no overrides, nothing would be converted.")
     default = options.default_choice(scheme)
     if reserved is None:
         reserved = survey.reservations(options.embeddings)
-    layer_choices, skipped, tried = choices.choose(
+    layer_choices, skipped_modules, tried_patterns = choices.choose(
         survey, default, options.skip, options.overrides or {}, reserved
     )
     layers = choices.decide(survey, layer_choices)
@@ -225,10 +238,10 @@ def plan_for(
     return Plan(
         caches=caches.planned(survey, options.kv_cache),
         layers=sharing_scales(layers) if options.share_fused else layers,
-        notes=choices.report(survey, tried + group_patterns, skipped, notes),
+        notes=choices.report(survey, tried_patterns + group_patterns, skipped_modules, notes),
         scheme=default["scheme"],
         activations=default["activations"],
-        skipped=tuple(skipped),
+        skipped=tuple(skipped_modules),
         other_bytes=survey.other_bytes,
     )
 

@@ -22,6 +22,7 @@ VERSION = 3
 
 
 def _as_json(value: Target | LayerPlan | OperatorPlan | CachePlan | ConvolutionCall) -> object:
+    """Returns what JSON holds for a value that it has no type for: a name, or a dict of fields."""
     if isinstance(value, Scheme):
         return value.name or to_fields(value)
     if isinstance(value, torch.dtype):

@@ -29,6 +29,7 @@ class _Fields(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: object) -> object:
+        """Raises for a key that is no field, and suggests one. pydantic itself checks the rest."""
         if not isinstance(given, dict):
             return given
         for key in given:
@@ -46,6 +47,7 @@ class _SchemeFields(_Fields):
 
 
 def _target(given: object) -> Target:
+    """Returns the scheme or dtype that a name gives, or the scheme that an object's fields do."""
     if isinstance(given, str):
         return as_target(given)
     if not isinstance(given, dict):
@@ -60,13 +62,15 @@ def _torch_dtype(name: object) -> torch.dtype:
 
 
 def _ordered(span: tuple[float, ...]) -> tuple[float, ...]:
+    """Returns the range as it is. Raises unless it is empty or [low, high]."""
     if span and not (len(span) == 2 and span[0] <= span[1]):
         raise ValueError(f"It must be [low, high], not {list(span)!r:.80}.")
     return span
 
 
+_INT64_LIMIT = 2**63
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_Count = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+_Count = Annotated[StrictInt, Field(ge=0, lt=_INT64_LIMIT)]
 _Axis = Annotated[StrictInt, Field(gt=-64, lt=64)]
 _Number = Annotated[
     float, Field(strict=True, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX, allow_inf_nan=False)
@@ -149,11 +153,12 @@ def _layer_plan(fields: _LayerFields) -> LayerPlan:
     given = dict(fields)
     if fields.convolution is not None:
         given["convolution"] = ConvolutionCall(**dict(fields.convolution))
+    # These are parsed and checked as the arguments of `plan` are.
     options = {key: given[key] for key in ("scheme", "compute", "scale_rule", "rotate")}
     entry = LayerPlan(**given | choice_of(options))
     if entry.scheme is not None and (len(entry.shape) < 2 or not entry.out_axes):
         raise ArgumentError(f"It cannot be converted: {entry.reason or 'it has no two axes'}.")
-    if math.prod(entry.shape) >= 2**63 or entry.nbytes < 0:
+    if math.prod(entry.shape) >= _INT64_LIMIT or entry.nbytes < 0:
         raise ArgumentError("Its shape is larger than any tensor's.")
     return entry
 
@@ -172,7 +177,10 @@ def _first_problem(error: pydantic.ValidationError) -> str:
 
 
 def plan_fields(content: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments of Plan, from a file's JSON."""
+    """Returns the arguments of Plan, from a file's JSON. Raises if that is no valid plan.
+
+    It removes the format and the version from `content`.
+    """
     if content.pop("format", None) != FORMAT:
         raise ArgumentError(f'This is no plan: it lacks "format": "{FORMAT}".')
     if (version := content.pop("version", None)) not in (1, 2, VERSION):

@@ -27,6 +27,7 @@ class _Line(NamedTuple):
 
 
 def _remarks(entry: LayerPlan) -> Iterator[str]:
+    """Yields the phrases for the last column of a converted layer's line."""
     if entry.tied_to is not None:
         yield f"tied to {entry.tied_to}"
     if entry.scale_rule:
@@ -62,6 +63,7 @@ def _layer_line(entry: LayerPlan) -> _Line:
 
 
 def _operator_line(name: str, entry: OperatorPlan) -> _Line:
+    """Returns an operator's line: its schemes, or the reason why it is left unquantized."""
     if not entry.activations:
         return _Line(name, type="operator", weights="left", remark=entry.reason)
     return _Line(
@@ -90,16 +92,17 @@ def table(
         rows.append(layer_lines[names[0]]._replace(title=title, nbytes=f"{nbytes:,}"))
     for name, operator in operators.items():
         rows.append(_operator_line(name, operator))
-    for title, names in alike({name: cache.key_amax is None for name, cache in caches.items()}):
+    is_uncalibrated = {name: cache.key_amax is None for name, cache in caches.items()}
+    for title, names in alike(is_uncalibrated):
         nbytes = sum(caches[name].nbytes for name in names)
-        remark = "not calibrated" if caches[names[0]].key_amax is None else ""
+        remark = "not calibrated" if is_uncalibrated[names[0]] else ""
         rows.append(
             _Line(title, "KV cache", inputs="fp8, static", nbytes=str(nbytes), remark=remark)
         )
     rows.append(_Line("everything else", nbytes=f"{other_bytes:,}"))
-    before = other_bytes + sum(entry.held_bytes for entry in layers.values())
-    after = other_bytes + sum(entry.nbytes for entry in layers.values())
-    after += sum(operator.nbytes for operator in operators.values())
-    after += sum(cache.nbytes for cache in caches.values())
-    rows.append(_Line("total", nbytes=f"{after:,}", remark=f"from {before:,}"))
+    bytes_before = other_bytes + sum(entry.held_bytes for entry in layers.values())
+    bytes_after = other_bytes + sum(entry.nbytes for entry in layers.values())
+    bytes_after += sum(operator.nbytes for operator in operators.values())
+    bytes_after += sum(cache.nbytes for cache in caches.values())
+    rows.append(_Line("total", nbytes=f"{bytes_after:,}", remark=f"from {bytes_before:,}"))
     return "\n".join([lined_up(rows), *notes])

@@ -8,7 +8,11 @@ from dtype_bridge.tensors.schemes import Scheme
 
 
 def sharing_scales(layers: dict[str, LayerPlan]) -> dict[str, LayerPlan]:
-    """Groups the fused layers that have a global scale, where the user has not grouped them."""
+    """Returns the layers, with each set that vLLM fuses in one group if it has a global scale.
+
+    A set joins the one group that the user gave any of its layers. It stays as it is if they are in
+    several groups, or differ in scheme or scale rule.
+    """
     layers = dict(layers)
     with_global_scale = [
         name

@@ -18,10 +18,12 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
     if actual.reason:
         raise ArgumentError(f"It cannot be converted: {actual.reason}.")
     for field in ("module", "weight", "shape", "out_axes", "in_axis"):
-        planned = getattr(entry, field)
-        real = getattr(actual, field)
-        if planned != real:
-            raise ArgumentError(f"Its {field} is {planned} in the plan, but {real} in the model.")
+        in_plan = getattr(entry, field)
+        in_model = getattr(actual, field)
+        if in_plan != in_model:
+            raise ArgumentError(
+                f"Its {field} is {in_plan} in the plan, but {in_model} in the model."
+            )
     for other in survey.tie(name):
         if other not in plan.layers or plan.layers[other].scheme != entry.scheme:
             raise ArgumentError(
@@ -35,18 +37,23 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
         raise ArgumentError("A plain dtype is for all the weights of one layer, or for none.")
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
-    can_be_rotated = entry.takes_rotation and kind.takes_inputs and len(survey.tie(name)) == 1
+    is_untied = len(survey.tie(name)) == 1
+    can_be_rotated = entry.takes_rotation and kind.takes_inputs and is_untied
     if entry.rotate and not can_be_rotated:
         raise ArgumentError(
             f"Only an untied, quantized linear layer with a multiple of {entry.rotate} inputs "
             "can be rotated."
         )
+    # 1 is also what a plan has whose file is older than this field.
     if entry.transposed_groups not in (1, actual.transposed_groups):
         raise ArgumentError(f"It does not have the plan's {entry.transposed_groups} groups.")
 
 
 def check_fit(plan: Plan, survey: Survey) -> dict[str, LayerPlan]:
-    """Checks that the plan fits this model, and returns the entries that convert something."""
+    """Returns the entries that convert something. Raises unless the plan fits this model.
+
+    Each entry's `tied_to` is taken from the model.
+    """
     chosen = {name: entry for name, entry in plan.layers.items() if entry.scheme is not None}
     for name, entry in chosen.items():
         with naming(shown(name)):

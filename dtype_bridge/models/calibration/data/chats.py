@@ -26,6 +26,7 @@ def texts_of(turn: Turn) -> list[str]:
 
 
 def _typed(part: Part) -> dict[str, Part]:
+    """Returns a part of a turn as the dict that templates take, with its type."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
     return {"type": part.kind, part.kind: part}
@@ -60,7 +61,7 @@ class Template:
         return str(self._owner.apply_chat_template(messages, tokenize=False, **options))
 
     def _is_ignored(self, text: str, messages: list[Message], options: Mapping[str, Any]) -> bool:
-        """Whether the text stays the same when something is taken from the chat."""
+        """Returns whether these messages and options, which lack something, still give `text`."""
         try:
             return self._text(messages, options) == text
         except Exception:  # The template needs it.
@@ -83,10 +84,14 @@ class Template:
         return left_out
 
     def rendered(self, record: DataRecord) -> RenderedChat:
-        """Tries the chat in each form, and returns the one of which the template keeps the most."""
+        """Tries the chat in each form, and returns the one of which the template keeps the most.
+
+        A turn's content is one string or a list of parts, and a tool call's arguments are parsed or
+        left as they are. Raises if the template refuses every form.
+        """
         results: list[RenderedChat] = []
         errors = []
-        part_forms = [True] if record.all_media else [False, True]
+        part_forms = [True] if record.all_media else [False, True]  # Media need parts.
         for in_parts, parses_arguments in itertools.product(part_forms, [True, False]):
             messages = [_message(turn, in_parts, parses_arguments) for turn in record.turns]
             try:
@@ -94,6 +99,7 @@ class Template:
             except Exception as error:  # A template raises whatever it likes.
                 errors.append(error)
                 continue
+            # A template that expects a string prints a list of parts as Python would.
             printed_the_list = in_parts and "'type': 'text'" in text
             if printed_the_list and results:
                 continue

@@ -32,6 +32,7 @@ class Located(NamedTuple):
 
 
 def _text_of(path: Path) -> str:
+    """Returns a file's text. Raises if it is too large, or is not UTF-8."""
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise ArgumentError(f"{path} is larger than 2 GiB. A few megabytes of it are enough.")
     try:
@@ -70,7 +71,8 @@ def _records_in_file(path: Path) -> list[Any]:
             return list(csv.DictReader(io.StringIO(text, newline="")))
         except csv.Error as error:
             raise ArgumentError(f"{path} is not valid CSV: {error}.") from error
-    if path.suffix.lower() not in _JSON_SUFFIXES and not text.lstrip().startswith('{"'):
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or text.lstrip().startswith('{"')
+    if not is_json:
         return [{"text": text}]
     values = _json_values(text, path)
     is_one_array = len(values) == 1 and isinstance(values[0], list) and not is_chat(values[0])
@@ -78,10 +80,18 @@ def _records_in_file(path: Path) -> list[Any]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Returns the folder's metadata, or else its images and audio, or else its texts."""
-    below = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    """Returns the folder's metadata, or else its images and audio, or else its texts.
+
+    Hidden files do not count. Without metadata, it warns of the files that it leaves out, and
+    raises if it finds none to use.
+    """
+    relative_paths = [
+        path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()
+    ]
     visible = [
-        folder / path for path in below if not any(part.startswith(".") for part in path.parts)
+        folder / path
+        for path in relative_paths
+        if not any(part.startswith(".") for part in path.parts)
     ]
     if metadata := [path for path in visible if path.name in _METADATA]:
         return metadata
@@ -96,6 +106,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _located_at(path: Path) -> list[Located]:
+    """Returns the records of a file, or of the files in a folder. Raises if there is neither."""
     if not (path.is_file() or path.is_dir()):
         raise ArgumentError(f"There is no file or folder {path} to calibrate on.")
     files = _files_in(path) if path.is_dir() else [path]

@@ -38,6 +38,7 @@ def kind_of_file(path: Path) -> Literal["image", "audio"] | None:
 
 
 def _file_of(media: Media) -> Path | io.BytesIO:
+    """Returns the path of an image or a recording, or its bytes as a file. Raises for a web URL."""
     given = media.given
     if isinstance(given, Mapping):
         given = given.get("bytes") or given.get("path") or given.get("url")
@@ -77,7 +78,10 @@ def read_image(media: Media) -> Any:
 
 
 def _waveform_and_rate(media: Media, rate: int) -> tuple[Any, int]:
-    """Returns the samples with any channels first. A bare array has the model's rate."""
+    """Returns the samples, with any channels first, and how many of them make a second.
+
+    A bare array is taken to have `rate`, which is the model's.
+    """
     given = media.given
     if isinstance(given, Tensor | numpy.ndarray):
         return given, rate

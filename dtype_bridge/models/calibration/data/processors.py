@@ -24,6 +24,7 @@ class Processors:
         self._origin = getattr(getattr(model, "config", None), "name_or_path", "")
 
     def _loaded(self, auto_class: str, what: str) -> Any:
+        """Loads with one of transformers' Auto classes, or raises an error that names `what`."""
         if not self._origin:
             raise ArgumentError(
                 f"The model came from no folder, so its {what} is unknown. Pass processor=."
@@ -40,6 +41,7 @@ class Processors:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
+        """The user's tokenizer, or else the model's. Raises if there is none that knows words."""
         if self._given is None:
             tokenizer = self._loaded("AutoTokenizer", "tokenizer")
         else:
@@ -51,7 +53,10 @@ class Processors:
 
     @functools.cached_property
     def text_template(self) -> Template | None:
-        """The template for chats without media. A multimodal model may keep it in its processor."""
+        """The template for chats without media, or None if the model has none.
+
+        A multimodal model may keep it in its processor.
+        """
         if self.tokenizer.chat_template is not None:
             return Template(self.tokenizer)
         with contextlib.suppress(ArgumentError):
@@ -60,10 +65,12 @@ class Processors:
         return None
 
     def part_for(self, kind: str) -> Any:
-        """Returns what prepares an image or a recording alone."""
+        """Returns what prepares an "image" or "audio" alone. Raises if the model has none."""
         attribute = "image_processor" if kind == "image" else "feature_extractor"
-        part = getattr(self.processor, attribute, self.processor)
+        part = getattr(self.processor, attribute, self.processor)  # It may be that part itself.
         is_for_text = hasattr(part, "get_vocab") or hasattr(part, "tokenizer")
-        if is_for_text or hasattr(part, "sampling_rate") != (kind == "audio"):
+        is_for_audio = hasattr(part, "sampling_rate")
+        wants_audio = kind == "audio"
+        if is_for_text or is_for_audio != wants_audio:
             raise ArgumentError(f"The data has {kind} files, and the model's processor takes none.")
         return part

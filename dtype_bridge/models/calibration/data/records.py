@@ -66,6 +66,7 @@ class DataRecord:
 
 
 def is_chat(given: object) -> bool:
+    """Returns whether this is a nonempty list of turns, each with a "role" or a "from"."""
     if not isinstance(given, list) or not given:
         return False
     return all(isinstance(turn, Mapping) and turn.keys() & {"role", "from"} for turn in given)
@@ -85,7 +86,11 @@ def from_json(value: object) -> Any:
 
 
 def _token_rows(given: object, mask: object = True) -> list[list[int]]:
-    """Returns the rows of tokens without their padding, and without the empty ones."""
+    """Returns the rows of tokens without their padding, and without the empty ones.
+
+    `mask` is an attention mask, or True if there is no padding. Raises unless `given` is one row of
+    integers, or several.
+    """
     try:
         tokens = torch.atleast_2d(torch.as_tensor(given))
         is_real = torch.as_tensor(mask).bool().expand(tokens.shape)
@@ -101,13 +106,16 @@ def _token_rows(given: object, mask: object = True) -> list[list[int]]:
 
 
 def _content_of(part: Mapping[str, Any], part_type: str) -> object:
-    """Returns the image or recording in a part of a turn, or None if it only marks a place."""
+    """Returns the image or recording in a part of a turn, or None if it only marks a place.
+
+    Content in base64 is returned as a data URL.
+    """
     keys = part_type, "path", "url", "base64"
     key = next((key for key in keys if part.get(key) is not None), None)
     if key is None:
         return None
     given = part[key]
-    if isinstance(given, Mapping) and "data" in given:
+    if isinstance(given, Mapping) and "data" in given:  # As in OpenAI's input_audio.
         return f"data:,{given['data']}"
     return f"data:,{given}" if key == "base64" else given
 
@@ -128,11 +136,13 @@ class _FieldReader:
         return None
 
     def _take_media(self) -> None:
+        """Moves the images and recordings to the record. Raises for a file of an unknown type."""
         for key in _MEDIA_FIELDS:
             value = self._take(key)
             if value is None:
                 continue
-            kind = kind_of_file(Path(value)) if key == "file_name" else _PART_KINDS[key.rstrip("s")]
+            singular = key.rstrip("s")
+            kind = kind_of_file(Path(value)) if key == "file_name" else _PART_KINDS[singular]
             if kind is None:
                 raise ArgumentError(f"{value} is named as no image or recording that is read.")
             items = value if isinstance(value, list) else [value]
@@ -146,7 +156,10 @@ class _FieldReader:
         raise ArgumentError(f"A chat has a place for one more {kind} than its record holds.")
 
     def _text_parts(self, text: str) -> Iterator[Part]:
-        """Splits a text at each <image> or <audio> for which the record still has one."""
+        """Yields the pieces of a text, with the record's media in place of <image> and <audio>.
+
+        A marker for which the record has nothing left stays in the text.
+        """
         start = 0
         for marker in _MARKERS.finditer(text):
             kind = marker[0].strip("<>\n")
@@ -157,7 +170,10 @@ class _FieldReader:
         yield text[start:]
 
     def _parts(self, part: Any) -> Iterator[Part]:
-        """Yields the texts and media in one item of a turn's content."""
+        """Yields the texts and media in one item of a turn's content.
+
+        An item of an unknown type yields nothing, and is noted in the record's `unused`.
+        """
         if not isinstance(part, Mapping):
             yield from self._text_parts(part if isinstance(part, str) else json.dumps(part))
             return
@@ -177,6 +193,7 @@ class _FieldReader:
             yield json.dumps(part, ensure_ascii=False)
 
     def _turn(self, given: Mapping[str, Any]) -> Turn:
+        """Returns a message as a Turn. It has role and content, or ShareGPT's from and value."""
         others = {key: value for key, value in given.items() if not _is_empty(value)}
         role = others.pop("role", None) or others.pop("from", "user")
         content = others.pop("content" if "content" in others else "value", [])
@@ -186,12 +203,16 @@ class _FieldReader:
         return Turn(_ROLES.get(role, role), nonempty_parts, others)
 
     def _messages(self) -> list[Mapping[str, Any]]:
-        """Returns the record's chat, or makes one of its prompt and response."""
+        """Returns the record's chat, or makes one of its prompt and response.
+
+        It is empty if the record has neither chat nor prompt. A prompt that is no chat marks the
+        record as an instruction. Raises if a field that is named as a chat holds none.
+        """
         if (chat := from_json(self._take(*_CHATS))) is not None:
             if not is_chat(chat):
                 raise ArgumentError(f"A chat is a list of turns with roles, not {chat!r:.80}.")
             return list(chat)
-        prompt = self._take(*_PROMPTS, *_CONTEXTS)
+        prompt = self._take(*_PROMPTS, *_CONTEXTS)  # A context alone serves as the prompt.
         if prompt is None:
             return []
         if is_chat(prompt):
@@ -219,7 +240,7 @@ class _FieldReader:
         record.turns = [self._turn(message) for message in messages]
         turns_of_user = (turn for turn in record.turns if turn.role == "user")
         first_of_user = next(turns_of_user, record.turns[0])
-        first_of_user.parts[:0] = record.media
+        first_of_user.parts[:0] = record.media  # They go before its text.
         record.media = []
         record.template_options = dict(from_json(self._take("chat_template_kwargs")) or {})
         for key in _FOR_THE_TEMPLATE:
@@ -227,7 +248,10 @@ class _FieldReader:
                 record.template_options[key] = value
 
     def _take_text(self) -> None:
-        """Reads a plain text. A prompt and its completion are one, as they are in training."""
+        """Sets the record's text. It stays empty if the fields make a chat instead.
+
+        A prompt and its completion are one text, as they are in training.
+        """
         prompt = self._fields.get("prompt")
         completion = self._fields.get("completion")
         if isinstance(prompt, str) and isinstance(completion, str):
@@ -242,6 +266,10 @@ class _FieldReader:
             self._record.text = str(text or "")
 
     def record(self) -> DataRecord:
+        """Returns the record: its tokens, or else its media with a text or a chat.
+
+        The fields that are left over are named in its `unused`.
+        """
         record = self._record
         if "input_ids" in self._fields:
             mask = self._fields.pop("attention_mask", True)
@@ -257,6 +285,10 @@ class _FieldReader:
 
 
 def _names_a_media_file(text: str) -> bool:
+    """Returns whether a string is the path of an image or a recording, and not a text.
+
+    With no space in it, it counts as a path even if there is no such file.
+    """
     if "\n" in text or not kind_of_file(Path(text)):
         return False
     return os.path.isfile(text) or " " not in text

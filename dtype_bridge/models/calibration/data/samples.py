@@ -42,13 +42,18 @@ class CalibrationData(NamedTuple):
 
 
 def refuse_without_data(**options: object) -> None:
+    """Raises if any of these options, which need calibration data, is set."""
     for name, value in options.items():
         if value is not None and value is not False:
             raise ArgumentError(f"{name} needs data to calibrate on: calibration= (--calibrate).")
 
 
 def _chosen_records(data: CalibrationData) -> list[DataRecord]:
-    """Returns records from all over the data. Each that is blank makes way for another."""
+    """Returns records from all over the data. Each that is blank makes way for another.
+
+    They keep the data's order. Warns of the fields that are not used. Raises if all records are
+    blank, or if `samples` or `length` is no positive integer.
+    """
     for name, value in ("samples", data.samples), ("length", data.length):
         if value is not None and (type(value) is not int or value < 1):
             raise ArgumentError(f"{name} is a whole number from 1 up, not {value!r}.")
@@ -58,6 +63,7 @@ def _chosen_records(data: CalibrationData) -> list[DataRecord]:
     shuffled = random.Random(0).sample(indices, len(indices))
     records = {}
     unused: dict[str, None] = {}
+    # Evenly spaced records are tried first, and then the others in random order, each once.
     for index in dict.fromkeys([*spread(indices, count), *shuffled]):
         record = record_of(*located[index])
         unused |= dict.fromkeys(record.unused)
@@ -65,14 +71,16 @@ def _chosen_records(data: CalibrationData) -> list[DataRecord]:
             records[index] = record
         if len(records) == count:
             break
-    names = ", ".join(unused)
+    unused_names = ", ".join(unused)
     if not records:
         cause = ""
         if unused:
-            cause = f" Its records have {names}, but no messages, text, prompt or input_ids."
+            cause = f" Its records have {unused_names}, but no messages, text, prompt or input_ids."
         raise ArgumentError(f"The calibration data holds no text, images or audio.{cause}")
     if unused:
-        warnings.warn(f"Calibration leaves out these fields of the records: {names}.", stacklevel=2)
+        warnings.warn(
+            f"Calibration leaves out these fields of the records: {unused_names}.", stacklevel=2
+        )
     return [records[index] for index in sorted(records)]
 
 
@@ -98,6 +106,8 @@ def _as_chat(record: DataRecord, kind: str) -> DataRecord:
 
 
 class _SampleMaker:
+    """Makes the model's inputs of records. `with_weights` gives a model that can generate."""
+
     def __init__(self, model: Any, data: CalibrationData, with_weights: Callable[[], Any]) -> None:
         self._model = model
         self._with_weights = functools.cache(with_weights)
@@ -118,12 +128,16 @@ class _SampleMaker:
         return WindowCutter(self._processors.tokenizer, self._length, self._count)
 
     def _rendered(self, template: Template, record: DataRecord) -> RenderedChat:
+        """Returns the chat in the template's form, and notes what the template left out."""
         chat = template.rendered(record)
         self.left_out |= dict.fromkeys(chat.left_out)
         return chat
 
     def windows(self, record: DataRecord) -> list[Window]:
-        """Returns the windows of tokens of a record that has no images or audio."""
+        """Returns the windows of tokens of a record that has no images or audio.
+
+        Raises if the model takes no text, or if it has no template for a chat.
+        """
         if self._is_transformers and not self._takes_text:
             raise ArgumentError(
                 f"The model takes {self._model.main_input_name} and no text. Give it images "
@@ -140,30 +154,36 @@ class _SampleMaker:
         return self._cutter.of_text("\n".join(_texts_of_turns(record)))
 
     def of_window(self, window: Window) -> Sample:
-        """Returns the model's inputs for a window of tokens."""
+        """Returns the model's inputs for a window. Raises for a token outside its vocabulary."""
         tokens = torch.tensor([window], device="cpu")
         if not self._is_transformers:
             return {"input_ids" if self._takes_text else _ONLY_ARGUMENT: tokens}
-        vocabulary = self._model.get_input_embeddings().num_embeddings
-        if tokens.min() < 0 or tokens.max() >= vocabulary:
+        vocabulary_size = self._model.get_input_embeddings().num_embeddings
+        if tokens.min() < 0 or tokens.max() >= vocabulary_size:
             raise ArgumentError(
-                f"The calibration data has tokens outside the model's {vocabulary}."
+                f"The calibration data has tokens outside the model's {vocabulary_size}."
             )
         sample = {"input_ids": tokens}
         return sample | {"decoder_input_ids": tokens} if self._has_decoder else sample
 
     def _read(self, media: Media) -> Any:
-        part = self._processors.part_for(media.kind)
-        return read_image(media) if media.kind == "image" else read_audio(media, part.sampling_rate)
+        """Returns the decoded image, or the waveform at the model's sampling rate."""
+        preprocessor = self._processors.part_for(media.kind)
+        if media.kind == "image":
+            return read_image(media)
+        return read_audio(media, preprocessor.sampling_rate)
 
     def _without_template(self, record: DataRecord, kind: str) -> Sample:
-        """Returns the processor's inputs for a token for each of the media, and then the text."""
+        """Returns the model's inputs where the processor has no chat template.
+
+        The prompt is one placeholder token for each image or recording, and then the record's text.
+        """
         processor = self._processors.processor
         text = "\n".join([record.text, *_texts_of_turns(record)]).strip() or _QUESTIONS[kind]
-        places = getattr(processor, f"{kind}_token", "") * len(record.all_media)
+        placeholders = getattr(processor, f"{kind}_token", "") * len(record.all_media)
         argument = "images" if kind == "image" else "audio"
         inputs = {argument: [self._read(media) for media in record.all_media]}
-        return dict(processor(text=[places + text], return_tensors="pt", **inputs))
+        return dict(processor(text=[placeholders + text], return_tensors="pt", **inputs))
 
     def _with_text(self, record: DataRecord) -> Sample:
         """Returns the inputs of a model that takes text with its images or audio."""
@@ -177,31 +197,36 @@ class _SampleMaker:
         messages = self._rendered(Template(processor), record).messages
         for message in messages:
             for part in message["content"]:
-                if part["type"] != "text":
-                    part[part["type"]] = self._read(part[part["type"]])
+                part_type = part["type"]
+                if part_type != "text":  # The part holds an unread Media under its type's name.
+                    part[part_type] = self._read(part[part_type])
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return dict(processor.apply_chat_template(messages, **options, **record.template_options))
 
     def _alone(self, media: Media) -> list[Sample]:
         """Returns the inputs for one image, or for each stretch of a recording."""
-        part = self._processors.part_for(media.kind)
-        read = self._read(media)
+        preprocessor = self._processors.part_for(media.kind)
+        decoded = self._read(media)
         if media.kind == "audio":
-            size = _SECONDS * part.sampling_rate
-            starts = spread(range(0, len(read), size), self._count)
-            options = {"sampling_rate": part.sampling_rate, "return_tensors": "pt"}
-            return [dict(part(read[start : start + size], **options)) for start in starts]
-        if hasattr(part, "preprocess"):
-            return [dict(part(read, return_tensors="pt"))]
-        return [{_ONLY_ARGUMENT: part(read)[None]}]  # A transform of torchvision's or timm's.
+            stretch_length = _SECONDS * preprocessor.sampling_rate
+            starts = spread(range(0, len(decoded), stretch_length), self._count)
+            options = {"sampling_rate": preprocessor.sampling_rate, "return_tensors": "pt"}
+            return [
+                dict(preprocessor(decoded[start : start + stretch_length], **options))
+                for start in starts
+            ]
+        if hasattr(preprocessor, "preprocess"):  # An image processor of transformers'.
+            return [dict(preprocessor(decoded, return_tensors="pt"))]
+        # Anything else is a transform of torchvision's or timm's.
+        return [{_ONLY_ARGUMENT: preprocessor(decoded)[None]}]
 
     def _decoder_tokens(self, sample: Sample, transcript: str) -> Tensor:
         """Returns the tokens of a transcript or a caption, or else what the model generates."""
         if transcript:
             tokens = self._processors.tokenizer(transcript)["input_ids"]
-            start = self._model.generation_config.decoder_start_token_id
-            if start is not None and tokens[:1] != [start]:
-                tokens = [start, *tokens]
+            start_token = self._model.generation_config.decoder_start_token_id
+            if start_token is not None and tokens[:1] != [start_token]:
+                tokens = [start_token, *tokens]
             return torch.tensor([tokens[: self._length]], device="cpu")
         model = self._with_weights()
         inputs = for_model(sample, model, model.device)
@@ -225,6 +250,8 @@ class _SampleMaker:
         else:
             samples = [sample for media in record.media for sample in self._alone(media)]
         if self._has_decoder:
+            # The text is a transcript only if it describes one sample, and the encoder has not
+            # taken it.
             transcript = record.text if len(samples) == 1 and not self._takes_text else ""
             for sample in samples:
                 sample["decoder_input_ids"] = self._decoder_tokens(sample, transcript)
@@ -238,23 +265,32 @@ def token_count(samples: Iterable[Sample]) -> int:
 
 
 def _drawn(candidates: list[Window | Sample], count: int) -> list[Window | Sample]:
-    """Draws by size, with a fixed seed. Even steps could take the same window of every record."""
+    """Returns up to `count` of the candidates in their order, drawn with a fixed seed.
+
+    A window is drawn in proportion to its length, and a sample of media counts as the longest
+    window. Even steps could take the same window of every record.
+    """
     longest = max([len(each) for each in candidates if isinstance(each, tuple)], default=1)
     sizes = [len(each) if isinstance(each, tuple) else longest for each in candidates]
     generator = random.Random(0)
     # The shortest of exponential waiting times are a draw without replacement, weighted by rate.
     waiting_times = [generator.expovariate(size) for size in sizes]
-    first = heapq.nsmallest(count, range(len(candidates)), key=waiting_times.__getitem__)
-    return [candidates[index] for index in sorted(first)]
+    drawn_indices = heapq.nsmallest(count, range(len(candidates)), key=waiting_times.__getitem__)
+    return [candidates[index] for index in sorted(drawn_indices)]
 
 
 def samples_for(
     model: nn.Module, data: CalibrationData, with_weights: Callable[[], Any] | None = None
 ) -> list[Sample]:
-    """Returns the model's inputs, on the CPU. `with_weights` loads a model that is on meta."""
+    """Returns the model's inputs, on the CPU. `with_weights` loads a model that is on meta.
+
+    Warns if there are few tokens, or if the chat template leaves something out. Raises if the data
+    gives no sample.
+    """
     records = _chosen_records(data)
     maker = _SampleMaker(model, data, with_weights or (lambda: model))
     seen: set[Window] = set()  # What all chats begin with, such as a system prompt, counts once.
+    # A window is a tuple of tokens. A sample of media is a dict, and is ready for the model.
     candidates: list[Window | Sample] = []
     for record in records:
         if record.all_media:
@@ -284,7 +320,10 @@ def samples_for(
 
 
 def for_model(sample: Any, model: nn.Module, device: torch.device) -> Any:
-    """Returns a sample as a batch: on the device, and with its floats in the model's dtype."""
+    """Returns a sample as a batch: on the device, and with its floats in the model's dtype.
+
+    The tensors are copies. A model that has a KV cache is told not to use it.
+    """
     if not isinstance(sample, dict):  # A pipeline's prompt.
         return sample
     dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
@@ -296,4 +335,4 @@ def for_model(sample: Any, model: nn.Module, device: torch.device) -> Any:
     config: Any = getattr(model, "config", None)
     if hasattr(config, "get_text_config") and hasattr(config.get_text_config(), "use_cache"):
         batch["use_cache"] = False
-    return batch.get(_ONLY_ARGUMENT, batch)
+    return batch.get(_ONLY_ARGUMENT, batch)  # A bare tensor, if the model takes just that.

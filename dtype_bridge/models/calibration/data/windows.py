@@ -28,19 +28,21 @@ class WindowCutter:
         self._tokenizer = tokenizer
         self._length = length
         self._count = count
+        # Any short text shows which special tokens the tokenizer puts before and after a prompt.
         framed = tokenizer("a", return_special_tokens_mask=True)
         is_special = framed["special_tokens_mask"]
-        first = is_special.index(0) if 0 in is_special else len(is_special)
-        # The tokens that the tokenizer puts around a prompt.
-        self._before = tuple(framed["input_ids"][:first])
-        self._after = tuple(itertools.compress(framed["input_ids"][first:], is_special[first:]))
+        text_start = is_special.index(0) if 0 in is_special else len(is_special)
+        self._before = tuple(framed["input_ids"][:text_start])
+        self._after = tuple(
+            itertools.compress(framed["input_ids"][text_start:], is_special[text_start:])
+        )
 
     def _tokens(self, text: str) -> list[int]:
         """Tokenizes the text, or stretches from all over it if it is far more than is wanted."""
-        size = _CHARACTERS_A_TOKEN * self._length
-        if len(text) > size * self._count:
-            starts = spread(range(0, len(text), size), self._count)
-            text = "\n".join(text[start : start + size] for start in starts)
+        stretch_characters = _CHARACTERS_A_TOKEN * self._length
+        if len(text) > stretch_characters * self._count:
+            starts = spread(range(0, len(text), stretch_characters), self._count)
+            text = "\n".join(text[start : start + stretch_characters] for start in starts)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _framed(self, tokens: Sequence[int]) -> list[Window]:
@@ -49,6 +51,7 @@ class WindowCutter:
         return [self._before + window + self._after for window in cut_tokens(tokens, room)]
 
     def of_text(self, text: str) -> list[Window]:
+        """Returns a text's windows. Raises if most of its tokens are the unknown token."""
         tokens = self._tokens(text)
         if tokens.count(self._tokenizer.unk_token_id) > len(tokens) / 2:
             raise ArgumentError(f"The tokenizer knows few of the words of {text!r:.60}.")
