@@ -24,12 +24,17 @@ def _storages(tree: object) -> dict[int, UntypedStorage]:
 
 
 def _launches_before(operator: object, arguments: Sequence[Any]) -> int:
-    """Returns the launches in which an operator that quantizes has to find a range first."""
+    """Returns how many more launches an operator that quantizes needs, to find a range first.
+
+    That is 0 for any other operator.
+    """
     if operator is two_way.OPERATOR:
-        _x, _seeds, schemes, swizzled, size, _wants_columns = arguments
+        _x, _seeds, schemes, swizzled, hadamard_size, _wants_columns = arguments
+        needs_maxima = bool(two_way.job_of(schemes, swizzled, hadamard_size).measured)
         # One clears a buffer, and one takes the maxima into it.
-        return 2 if two_way.job_of(schemes, swizzled, size).measured else 0
+        return 2 if needs_maxima else 0
     if operator is torch.ops.dtype_bridge.quantize.default:
+        # The operator takes the fields of `Buffers`, and then those of `Job`.
         job = Job(*arguments[len(Buffers._fields) :])
         return 1 if job.is_measured_first else 0
     return 0
@@ -50,14 +55,20 @@ class _CostMeter(compat.TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        """Runs one operator, records its launches and new memory, and returns its result."""
+        # torch may not run its scaled products on meta tensors. Any other operator gives None.
         result: object = compat.scaled_product_on_meta(func, args)
         if result is None:
             result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        new = {key: storage for key, storage in _storages(result).items() if key not in given}
-        self.allocated |= new
+        argument_storages = _storages((args, kwargs))
+        new_storages = {
+            key: storage
+            for key, storage in _storages(result).items()
+            if key not in argument_storages
+        }
+        self.allocated |= new_storages
         # A view launches nothing, and nor does `empty`, which leaves its memory unwritten.
-        fills_new_memory = bool(new) and "empty" not in func.__name__
+        fills_new_memory = bool(new_storages) and "empty" not in func.__name__
         if fills_new_memory or compat.writes_to_an_argument(func):
             self.launches += 1
         self.launches += _launches_before(func, args)
@@ -73,6 +84,8 @@ def count_launch() -> None:
 def cost_of(call: Callable[[], object]) -> Cost:
     """Returns what `call`, which runs on meta tensors and returns its results, would cost."""
     with torch.no_grad(), _CostMeter() as meter:
-        results = _storages(call())
-    staged = [storage for key, storage in meter.allocated.items() if key not in results]
-    return Cost(meter.launches, sum(storage.nbytes() for storage in staged))
+        result_storages = _storages(call())
+    temporaries = [
+        storage for key, storage in meter.allocated.items() if key not in result_storages
+    ]
+    return Cost(meter.launches, sum(storage.nbytes() for storage in temporaries))

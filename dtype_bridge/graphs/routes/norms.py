@@ -35,7 +35,11 @@ def _dense(x: Tensor | None) -> Tensor | None:
 
 
 def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], None]) -> Run:
-    """Returns a run around a kernel. Unless that `quantizes`, its result is quantized after it."""
+    """Returns a run that allocates a norm's results, and calls `launch` to fill them.
+
+    Unless the kernel `quantizes`, it writes values, which are quantized afterwards if the output
+    has a scheme. The run gives the norm, and then x + residual if there is a residual.
+    """
     output = problem.outputs[0]
     quantizer = quantizer_of(problem) if quantizes else None
     values_dtype = output.dtype if output.scheme is None else torch.float32
@@ -51,6 +55,7 @@ def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], 
             launch(NormBuffers(*inputs, None, total, values, None, None))
             y = quantized_result(problem.options, values, output.dtype, out_scale)
         else:
+            # The result's tensors, still unwritten: its codes, and any scales that are found.
             leaves = quantizer.blank(x)
             codes = leaves[0]
             scales = leaves[1] if quantizer.finds_scales else None

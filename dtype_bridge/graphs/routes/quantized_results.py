@@ -8,9 +8,14 @@ from dtype_bridge.tensors.layout import can_swizzle
 
 
 def quantizer_of(problem: Problem) -> InputQuantizer:
-    """Returns the layout of a quantized result."""
+    """Returns the quantizer of the problem's first output, which has to have a scheme.
+
+    Blocks run along the last axis, and their scales are swizzled if the scheme allows it.
+    """
     output = problem.outputs[0]
     assert output.scheme is not None
     how = InputFormat(output.scheme, axis=-1, swizzled=can_swizzle(output.scheme))
     is_static = problem.sample_named("out_scale") is not None
-    return InputQuantizer(torch.Size(output.shape), output.dtype, None, how, is_static)
+    return InputQuantizer(
+        torch.Size(output.shape), output.dtype, memory=None, how=how, is_static=is_static
+    )

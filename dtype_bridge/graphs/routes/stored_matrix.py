@@ -29,8 +29,10 @@ class StoredMatrix(NamedTuple):
 
 def _tiles_follow_rows(w: QuantizedTensor) -> bool:
     """Returns whether each expert's swizzled scales are tiles of their own, along the depth."""
-    are_tiled_apart = w.scale.dim() == w.ndim - 1 or w.shape[-2] % 128 == 0
-    return w.axis == w.ndim - 1 and are_tiled_apart
+    is_swizzled_by_expert = w.scale.dim() == w.ndim - 1
+    are_tiled_apart = is_swizzled_by_expert or w.shape[-2] % 128 == 0  # A tile has 128 rows.
+    is_scaled_along_depth = w.axis == w.ndim - 1
+    return is_scaled_along_depth and are_tiled_apart
 
 
 def _lies_along_depth(w: QuantizedTensor) -> bool:
@@ -38,7 +40,8 @@ def _lies_along_depth(w: QuantizedTensor) -> bool:
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w)):
         return False
     is_packed = format_of(w.scheme.element).bits < 8
-    if is_packed and shapes.pack_along(w, w.ndim - 1) == 1:
+    is_packed_along_another_axis = is_packed and shapes.pack_along(w, w.ndim - 1) == 1
+    if is_packed_along_another_axis:
         return False
     return not w.swizzled or _tiles_follow_rows(w)
 
@@ -53,17 +56,18 @@ def stored_matrix(w: Operand) -> StoredMatrix | None:
     """Returns a quantized weight's layout, or None if the kernels cannot read it where it is."""
     if not isinstance(w, QuantizedTensor) or not _lies_along_depth(w):
         return None
-    *experts, rows, depth = w.shape
+    *expert_sizes, rows, depth = w.shape  # A single matrix has no expert axis.
     *block_experts, block_rows, block_depth = _block_shape(w)
     one_scale = not w.scheme.block and not w.batch_dims
     blocks_span_experts = math.prod(block_experts) > 1 and not one_scale
-    rows_are_a_batch = w.batch_dims > len(experts)
+    # `batch_dims` counts the leading axes whose entries were each quantized alone.
+    rows_are_a_batch = w.batch_dims > len(expert_sizes)
     if blocks_span_experts or rows_are_a_batch:
         return None
     return StoredMatrix(
         element=format_of(w.scheme.element),
         scale=format_of(w.scheme.scale),
-        experts=math.prod(experts),
+        experts=math.prod(expert_sizes),
         rows=rows,
         depth=depth,
         block_rows=block_rows,

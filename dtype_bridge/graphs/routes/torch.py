@@ -75,7 +75,7 @@ def _finished(y: Tensor, x: Operand, bias: Tensor | None, dtype: torch.dtype) ->
 
 
 def _row_major(tensor: Tensor) -> Tensor:
-    """Returns it dense and aligned. torch checks even the stride of an axis of size 1."""
+    """Returns the tensor dense and aligned. torch checks even the stride of an axis of size 1."""
     return scaled_mm.row_major(tensor.flatten(0, -2)).view(tensor.shape)
 
 
@@ -91,9 +91,11 @@ def _dense(dtype: torch.dtype) -> Multiply:
             ends = expert_ends(offsets, len(x))
             y = functional.grouped_mm(_row_major(x), _row_major(w).mT, offs=ends)
             return _finished(zero_unrouted_rows(y, ends), x, bias, out_dtype)
-        if out_dtype == dtype and (bias is None or bias.dtype == dtype):
+        is_all_one_dtype = out_dtype == dtype and (bias is None or bias.dtype == dtype)
+        if is_all_one_dtype:
             return functional.linear(x, w, bias)
         if dtype in _HALVES:
+            # The third argument is the dtype of the result.
             sums = torch.mm(as_matrix(x), w.mT, torch.float32)
         else:
             sums = as_matrix(x) @ w.mT
@@ -103,7 +105,10 @@ def _dense(dtype: torch.dtype) -> Multiply:
 
 
 def _with_scale(x: Operand) -> QuantizedTensor:
-    """Gives plain FP8 a scale of 1. Every call pays for this, so it checks nothing."""
+    """Returns plain FP8 with a scale of 1, and a QuantizedTensor as it is.
+
+    Every call pays for this, so it checks nothing.
+    """
     if isinstance(x, QuantizedTensor):
         return x
     spec = QuantizedSpec(Scheme(x.dtype), x.shape, x.ndim - 1, torch.bfloat16)
@@ -129,7 +134,8 @@ def _scaled(
     """Returns a product through `scaled_mm`, whose kernel writes the dtype `written`.
 
     If the kernel `is_whole` it also applies the bias and the global scales, and otherwise torch
-    does so after it.
+    does so after it. `recipes` are torch's names for the scalings of x and w. If `restated_for` is
+    given, each call first puts the operands in schemes that that GPU's tensor cores read.
     """
     row_multiple = _row_multiple(recipes[0])
 
@@ -159,7 +165,7 @@ def _scaled(
         y = functional.scaled_mm(**arguments, bias=fused_bias, output_dtype=written)
         for scale in later_scales:
             y *= scale
-        if len(y) != rows:
+        if len(y) != rows:  # The rows were padded above.
             y = y[:rows]
         return _finished(y, x, later_bias, dtype)
 
@@ -182,6 +188,7 @@ def _integers(
     """Multiplies int8 codes into int32 sums, and then applies any scales."""
     matrix = as_matrix(x)
     rows = matrix.shape[0]
+    # Too few rows are padded, and their sums are cut off again below.
     codes = with_rows(data_of(matrix), max(rows, _INT_MM_ROWS))
     weight_codes = _row_major(data_of(w))
     padded_sums = compat.int8_matmul(_row_major(codes), weight_codes.mT)
@@ -209,20 +216,28 @@ def _is_int8(x: Operand) -> bool:
 
 
 def _takes_experts(w: Operand, gpu: Gpu, multiple: int) -> bool:
-    """Returns whether torch has one kernel for these experts, whose sizes need this multiple."""
+    """Returns whether torch has one kernel for the stack of experts `w`.
+
+    That kernel needs each expert's two sizes to divide by `multiple`.
+    """
     experts, columns, depth = w.shape
     sizes_fit = experts < _TOO_MANY_EXPERTS and columns % multiple == 0 and depth % multiple == 0
     return gpu.has(Ability.TORCH_EXPERTS) and sizes_fit
 
 
 def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
-    """Returns torch's grouped product for these operands as they are, if it has one."""
+    """Returns torch's grouped product for these operands as they are, or None if it has none.
+
+    It takes bfloat16, E4M3 that is scaled by row, or two operands in the same scaled blocks.
+    `dtype` is that of the result.
+    """
     is_one_kernel = dtype == torch.bfloat16  # The grouped kernels write nothing else.
     if is_high_precision(x) and is_high_precision(w):
         takes_them = x.dtype == torch.bfloat16 and _takes_experts(w, gpu, multiple=8)
         return _NativeMultiply(_dense(x.dtype), is_one_kernel) if takes_them else None
     for codes in data_of(x), data_of(w):
-        if not codes.is_contiguous() or codes.storage_offset() % 16:
+        is_dense_and_aligned = codes.is_contiguous() and codes.storage_offset() % 16 == 0
+        if not is_dense_and_aligned:
             return None
     if all(_is_scaled_by_row(operand, "float8_e4m3fn") for operand in (x, w)):
         takes_them = gpu.has(Ability.TORCH_FP8_EXPERTS) and _takes_experts(w, gpu, multiple=16)
@@ -238,10 +253,11 @@ def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _Na
 def _scaled_mm_takes(recipe: str, w: Operand, gpu: Gpu) -> bool:
     """Returns whether `scaled_mm` has a kernel for this recipe and this weight on the GPU."""
     columns, depth = w.shape
-    needs = _SCALED_MM_NEEDS[recipe, element_of(w).bits]
-    if not gpu.has(needs) or columns % 16:
+    needed_ability = _SCALED_MM_NEEDS[recipe, element_of(w).bits]
+    has_aligned_columns = columns % 16 == 0
+    if not gpu.has(needed_ability) or not has_aligned_columns:
         return False
-    if needs is Ability.FP8_BLOCKS:
+    if needed_ability is Ability.FP8_BLOCKS:
         return columns % 128 == 0 and depth % 128 == 0
     if recipe == "RowWise":
         return element_of(w).name == "float8_e4m3fn"
@@ -263,41 +279,46 @@ def _copies_left_operand(left: QuantizedTensor, recipe: str) -> bool:
 
 
 def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
-    """Returns the product through `scaled_mm`, if that takes these FP8 or FP4 operands."""
+    """Returns the product through `scaled_mm`, or None if that refuses these FP8 or FP4 operands.
+
+    The kernel writes `dtype` itself if it can also apply the bias and the global scales. Otherwise
+    it writes bare sums, and torch finishes them.
+    """
     x, w, _, bias = product
+    # If x is scaled in 2-D tiles, each row gets a copy of its scales.
     left = shapes.with_row_scales(as_matrix(_with_scale(x)))
     right = _with_scale(w)
     recipes = scaled_mm.recipes(left, right)
     restated_for = None
-    if recipes is None:
+    if recipes is None:  # torch may yet take the same values in other schemes.
         restated_for = gpu
         recipes = scaled_mm.recipes(*_restated(left, right, gpu))
     if recipes is None or not _scaled_mm_takes(recipes[0], w, gpu):
         return None
 
-    recipe = recipes[0]
+    left_recipe = recipes[0]
     bits = element_of(x).bits
-    writable = scaled_mm.output_dtypes(recipe, bits, gpu.capability)
-    takes_bias = bias is None or _scaled_mm_adds(bias, recipe, bits, dtype)
+    writable_dtypes = scaled_mm.output_dtypes(left_recipe, bits, gpu.capability)
+    takes_bias = bias is None or _scaled_mm_adds(bias, left_recipe, bits, dtype)
     has_global_scale = left.global_scale is not None or right.global_scale is not None
     takes_scales = not has_global_scale or compat.scaled_mm_keeps_global_scales_apart()
-    if dtype in writable and takes_bias and takes_scales:
+    if dtype in writable_dtypes and takes_bias and takes_scales:
         multiply = _scaled(recipes, dtype, is_whole=True, restated_for=restated_for)
-        is_staged = restated_for is not None or _copies_left_operand(left, recipe)
-        return _NativeMultiply(multiply, is_one_kernel=not is_staged)
+        copies_an_operand = restated_for is not None or _copies_left_operand(left, left_recipe)
+        return _NativeMultiply(multiply, is_one_kernel=not copies_an_operand)
 
-    if torch.float32 in writable:
-        written = torch.float32
+    if torch.float32 in writable_dtypes:
+        sums_dtype = torch.float32
     elif dtype == torch.bfloat16:
-        written = torch.bfloat16
+        sums_dtype = torch.bfloat16
     else:
         return None  # Rounding to bfloat16 on the way would show.
-    multiply = _scaled(recipes, written, is_whole=False, restated_for=restated_for)
+    multiply = _scaled(recipes, sums_dtype, is_whole=False, restated_for=restated_for)
     return _NativeMultiply(multiply, is_one_kernel=False)
 
 
 def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
-    """Returns how torch multiplies the operands into `dtype` with no upcast, if it can."""
+    """Returns how torch multiplies the operands into `dtype` with no upcast, or None."""
     x, w, offsets, _ = product
     if offsets is not None:
         return _native_experts(x, w, gpu, dtype)
@@ -308,7 +329,10 @@ def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply |
     if _is_int8(x) and _is_int8(w):
         sizes_fit = all(size % 8 == 0 for size in w.shape)
         return _NativeMultiply(_integers, is_one_kernel=dtype == torch.int32) if sizes_fit else None
-    if all(isinstance(q, QuantizedTensor) or element_of(q).is_fp8 for q in (x, w)):
+    are_quantized_or_fp8 = all(
+        isinstance(operand, QuantizedTensor) or element_of(operand).is_fp8 for operand in (x, w)
+    )
+    if are_quantized_or_fp8:
         return _native_scaled(product, gpu, dtype)
     return None
 
@@ -340,27 +364,31 @@ def _fusion(problem: Problem) -> Fusion:
 def _has_dense_kernel(
     problem: Problem, gpu: Gpu, fusion: Fusion, product_dtype: torch.dtype
 ) -> bool:
-    """Returns whether torch's operator on upcast operands is precise enough, and a new choice."""
-    dtype = compute_dtype(problem.factors)
+    """Returns whether to offer torch's operator on operands that are upcast in memory.
+
+    It has to be precise enough for `product_dtype`, and must not repeat the native candidate.
+    """
+    operand_dtype = compute_dtype(problem.factors)
     if product_dtype == torch.int32:
-        return False
+        return False  # Sums of floats would not be exact.
     if not problem.products:
         # A convolution, attention or batched product rounds its result to the operands' dtype.
-        rounds_once = fusion == Fusion.WHOLE and product_dtype == dtype
-        return rounds_once or dtype.itemsize > 2
+        rounds_once = fusion == Fusion.WHOLE and product_dtype == operand_dtype
+        has_32_bits_or_more = operand_dtype.itemsize > 2
+        return rounds_once or has_32_bits_or_more
     if all(map(is_high_precision, problem.factors)):
         return False  # It is the native candidate.
     _, w, offsets, _ = problem.products[0]
     if offsets is None:
         return True
-    is_bfloat16 = dtype == torch.bfloat16 and product_dtype == torch.bfloat16
+    is_bfloat16 = operand_dtype == torch.bfloat16 and product_dtype == torch.bfloat16
     return is_bfloat16 and _takes_experts(w, gpu, multiple=8)
 
 
 def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
     """Yields torch's native product, its product of upcast operands, and the reference."""
     factors = problem.factors
-    dtype = compute_dtype(factors)
+    operand_dtype = compute_dtype(factors)
     fusion = _fusion(problem)
     # If torch's other operators finish the result, they start from float32 sums.
     product_dtype = problem.outputs[0].dtype if fusion == Fusion.WHOLE else torch.float32
@@ -370,24 +398,32 @@ def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
     reason = f"{why_native(name_of(factors[0]))} {_UNCOMPILED}"
     # One `multiply` serves all the products, so their weights have to be alike.
     weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in problem.products}
-    if len(weight_kinds) == 1 and (native := _native(problem.products[0], gpu, product_dtype)):
-        own_fusion = fusion if native.is_one_kernel else Fusion.PRODUCTS
-        arithmetic = Arithmetic(dtype, native.multiply)
-        yield _candidate("native", Upcast.NONE, own_fusion, reason, arithmetic, is_unquantized)
+    are_weights_alike = len(weight_kinds) == 1
+    native = _native(problem.products[0], gpu, product_dtype) if are_weights_alike else None
+    if native is not None:
+        native_fusion = fusion if native.is_one_kernel else Fusion.PRODUCTS
+        arithmetic = Arithmetic(operand_dtype, native.multiply)
+        yield _candidate(
+            "native", Upcast.NONE, native_fusion, reason, arithmetic, is_proven=is_unquantized
+        )
 
     upcast = Upcast.NONE
     if not is_unquantized:
         upcast = Upcast.IN_MEMORY
         reason = f"{why_emulated(factors)} {_UNCOMPILED}"
     if _has_dense_kernel(problem, gpu, fusion, product_dtype):
-        arithmetic = Arithmetic(dtype, _dense(dtype))
-        yield _candidate("dense", upcast, fusion, reason, arithmetic, is_unquantized)
+        arithmetic = Arithmetic(operand_dtype, _dense(operand_dtype))
+        yield _candidate("dense", upcast, fusion, reason, arithmetic, is_proven=is_unquantized)
     yield _reference(problem, reason)
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    """Yields this route's candidates, best first. Off the GPU there is only the reference."""
-    if len(problem.factors) == 1:  # A norm.
+    """Yields this route's candidates, best first. Off the GPU there is only the reference.
+
+    On a GPU, a problem gets none if one of its axes cannot be counted in 32 bits.
+    """
+    is_norm = len(problem.factors) == 1
+    if is_norm:
         yield _reference(problem, "torch's operators do it, in several kernels.")
     elif target.gpu is None or problem.is_empty:
         yield _reference(problem, "torch multiplies the dequantized values.")

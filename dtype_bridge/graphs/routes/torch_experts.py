@@ -23,7 +23,10 @@ _BLOCK_RECIPES = {
 
 
 def block_recipe(x: Operand) -> str | None:
-    """Returns torch's name for blocks along the last axis, if its grouped product takes them."""
+    """Returns torch's name for the operand's scaled blocks, which run along the last axis.
+
+    It returns None if torch's grouped product does not take such blocks.
+    """
     if not isinstance(x, QuantizedTensor) or x.axis != x.ndim - 1:
         return None
     element = format_of(x.scheme.element)
@@ -33,22 +36,24 @@ def block_recipe(x: Operand) -> str | None:
     if x.global_scale is None:
         return recipe
     # Only NVFP4 takes a global scale: one for each expert, and not one for each row of the input.
-    is_one_for_each_expert = x.ndim == 3 or not x.batch_dims
-    return recipe if recipe == "BlockWise1x16" and is_one_for_each_expert else None
+    is_nvfp4 = recipe == "BlockWise1x16"
+    is_stack_of_experts = x.ndim == 3
+    is_one_for_each_expert = is_stack_of_experts or not x.batch_dims
+    return recipe if is_nvfp4 and is_one_for_each_expert else None
 
 
 def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
     """Returns the input's scales swizzled, with those of each expert starting a tile.
 
-    The codes stay where they are.
+    `ends` has the row at which each expert ends. The codes stay where they are.
     """
     rows = x.shape[0]
-    plain = shapes.retiled(x, None).scale
-    _, places = places_on_tiles(ends, rows)
+    unswizzled = shapes.retiled(x, apart=None).scale
+    _expert_starts, new_row_numbers = places_on_tiles(ends, rows)
     height = tiled_height(rows, len(ends))
-    spread = as_bytes(plain).new_zeros(height, plain.shape[1])
-    spread.index_put_((places,), as_bytes(plain))
-    return swizzle_scales(spread).view(height, -1).view(plain.dtype)
+    spread = as_bytes(unswizzled).new_zeros(height, unswizzled.shape[1])
+    spread.index_put_((new_row_numbers,), as_bytes(unswizzled))
+    return swizzle_scales(spread).view(height, -1).view(unswizzled.dtype)
 
 
 def _global_scales(x: QuantizedTensor, experts: int) -> Tensor:
@@ -61,14 +66,15 @@ def _global_scales(x: QuantizedTensor, experts: int) -> Tensor:
 def _block_scale_arguments(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor) -> dict[str, Any]:
     """Returns the keywords of `scaled_grouped_mm` for operands that are scaled in blocks."""
     experts = len(ends)
-    name = str(block_recipe(x))
-    w_scales = aligned_vector(shapes.retiled(w, 1).scale).view(experts, -1)
+    recipe_name = str(block_recipe(x))
+    swizzled_by_expert = shapes.retiled(w, apart=1).scale
+    w_scales = aligned_vector(swizzled_by_expert).view(experts, -1)
     x_scales = _scales_of_rows(x, ends)
     keywords: dict[str, Any] = {}
     for side, operand, block_scales in ("a", x, x_scales), ("b", w, w_scales):
         scales = [block_scales]
-        recipes = [getattr(Scaling, name)]
-        if name == "BlockWise1x16":
+        recipes = [getattr(Scaling, recipe_name)]
+        if recipe_name == "BlockWise1x16":  # NVFP4 has a global scale as its second level.
             scales.append(_global_scales(operand, experts))
             recipes.append(Scaling.TensorWise)
         keywords[f"scale_{side}"] = scales
@@ -92,10 +98,10 @@ def scaled_experts(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor) -> Tens
     Both operands are scaled by row, or in the same blocks.
     """
     if block_recipe(x) is None:
-        scales = _row_scale_arguments(x, w)
+        scale_arguments = _row_scale_arguments(x, w)
     else:
-        scales = _block_scale_arguments(x, w, ends)
-    stack = row_major(w.data.flatten(0, 1)).view(w.data.shape)
+        scale_arguments = _block_scale_arguments(x, w, ends)
+    weight_codes = row_major(w.data.flatten(0, 1)).view(w.data.shape)
     return functional.scaled_grouped_mm(  # type: ignore[attr-defined]
-        row_major(x.data), stack.mT, **scales, offs=ends
+        row_major(x.data), weight_codes.mT, **scale_arguments, offs=ends
     )

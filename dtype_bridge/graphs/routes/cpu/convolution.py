@@ -71,15 +71,18 @@ def _fits(problem: Problem) -> bool:
     x, w = problem.factors
     if not (isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)):
         return False
-    weight_fits = _has_a_scale_for_each(w) or (has_one_scale(w) and not w.scheme.zero_point)
+    is_symmetric_with_one_scale = has_one_scale(w) and not w.scheme.zero_point
+    weight_fits = _has_a_scale_for_each(w) or is_symmetric_with_one_scale
     is_batch = x.ndim == w.ndim
     input_fits = has_one_scale(x) or (is_batch and _has_a_scale_for_each(x))
-    is_usual = w.ndim <= 4 and problem.options.groups == 1 and x.dtype != torch.float64
+    is_1d_or_2d = w.ndim <= 4
+    is_usual = is_1d_or_2d and problem.options.groups == 1 and x.dtype != torch.float64
     if not (weight_fits and input_fits and is_usual):
         return False
     height, width = _height_and_width(problem)
-    sizes_fit = max(*height, *width) < _LARGEST_SIZE
-    return sizes_fit and math.prod(w.shape[1:]) <= extension.DEEPEST_SUM
+    sizes_fit = max(*height, *width) < _LARGEST_SIZE  # Every field of both axes.
+    sums_fit_int32 = math.prod(w.shape[1:]) <= extension.DEEPEST_SUM
+    return sizes_fit and sums_fit_int32
 
 
 def _writes_codes(problem: Problem) -> bool:
@@ -106,19 +109,26 @@ def _prepare(problem: Problem) -> Run:
     output = problem.outputs[0]
     out_channels = w.shape[0]
     depth = math.prod(w.shape[1:])
-    bits = 8
-    group = depth  # One scale covers all the weights of a channel.
+    weight_bits = 8
+    group_size = depth  # One scale covers all the weights of a channel.
     is_input_signed = not x.scheme.zero_point
     multiplier = extension.IntegerMultiplier(
-        out_channels, depth, bits, group, has_one_scale(w), is_input_signed, has_one_scale(x)
+        out_channels,
+        depth,
+        weight_bits,
+        group_size,
+        has_one_scale(w),
+        is_input_signed,
+        has_one_scale(x),
     )
-    images = x.shape[0] if x.ndim == w.ndim else 1
+    image_count = x.shape[0] if x.ndim == w.ndim else 1
     height, width = _height_and_width(problem)
     is_whole = _is_whole(problem)
     writes_codes = is_whole and _writes_codes(problem)
     has_relu = is_whole and options.activation == "relu"
-    dtype = output.dtype if is_whole else torch.float32
-    written_dtype = torch.int8 if writes_codes else dtype
+    # The kernel stores floats of `float_dtype`, unless it goes on to round them to int8 codes.
+    float_dtype = output.dtype if is_whole else torch.float32
+    written_dtype = torch.int8 if writes_codes else float_dtype
     last_axis = len(output.shape) - 1
     codes_spec = QuantizedSpec(PRESETS["int8"], torch.Size(output.shape), last_axis, output.dtype)
 
@@ -126,14 +136,15 @@ def _prepare(problem: Problem) -> Run:
         x, w, bias, out_scale = typing.cast(ConvOperands, operands)
         assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
         y = torch.empty(size=output.shape, dtype=written_dtype, device=_CPU)
+        # The arguments go by position. _C.pyi names them.
         is_finite = multiplier.convolve(
             [leaf.contiguous() for leaf in leaves_of(x)],
             [leaf.contiguous() for leaf in leaves_of(w)],
             None if bias is None else bias.contiguous(),
             y,
             out_scale if writes_codes else None,
-            (0 if bias is None else NUMBERS[bias.dtype], NUMBERS[dtype]),
-            images,
+            (0 if bias is None else NUMBERS[bias.dtype], NUMBERS[float_dtype]),
+            image_count,
             height,
             width,
             has_relu,
@@ -148,6 +159,7 @@ def _prepare(problem: Problem) -> Run:
         y = in_format(y, output.memory_format)
         if out_scale is None:
             return [y]
+        # `y` holds int8 codes, and the result gets its own copy of their scale.
         return [assembled(codes_spec, y, out_scale.reshape(()).clone())]
 
     return run

@@ -39,16 +39,21 @@ def _has_one_weight_scale(stored: StoredMatrix) -> bool:
 
 def _takes_weight(stored: StoredMatrix) -> bool:
     """Returns whether the kernel reads these codes and scales, and their sums fit in int32."""
-    has_codes = stored.element.name in ("int8", "int4") and not stored.zero_point
-    has_whole_groups = stored.block_depth >= stored.depth or stored.block_depth % 8 == 0
+    takes_codes = stored.element.name in ("int8", "int4") and not stored.zero_point
+    has_one_group_per_row = stored.block_depth >= stored.depth
+    has_whole_groups = has_one_group_per_row or stored.block_depth % 8 == 0
     has_row_scales = stored.block_rows == 1 and has_whole_groups
     scales_fit = _has_one_weight_scale(stored) or has_row_scales
-    has_scales = stored.scale.data_type == DataType.FLOAT32 and scales_fit
-    return has_codes and has_scales and stored.depth <= extension.DEEPEST_SUM
+    takes_scales = stored.scale.data_type == DataType.FLOAT32 and scales_fit
+    sums_fit_int32 = stored.depth <= extension.DEEPEST_SUM
+    return takes_codes and takes_scales and sums_fit_int32
 
 
 def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
-    """Returns the kernel for any number of x's rows by w, or by one of its experts."""
+    """Returns the kernel for any number of x's rows by w, or by one of its experts.
+
+    It returns None if the kernel does not take their schemes or the weight's layout.
+    """
     stored = stored_matrix(w)
     if stored is None or not _takes_weight(stored) or not isinstance(x, QuantizedTensor):
         return None
@@ -66,11 +71,12 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
         is_input_signed,
         has_one_input_scale,
     )
-    columns = stored.rows
+    columns = stored.rows  # Of the result.
     is_dense = all(leaf.is_contiguous() for leaf in leaves_of(x))
 
     # A hot path, so the arguments go by position. _C.pyi names them.
     def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
+        """Writes x @ w^T + bias from the operands' leaves, and returns whether that is finite."""
         return multiplier.multiply(
             x if is_dense else [leaf.contiguous() for leaf in x],
             w,
@@ -93,27 +99,33 @@ def _cut(leaves: list[Tensor], index: int | slice) -> list[Tensor]:
 def _arithmetic(problem: Problem) -> Arithmetic:
     """Returns the problem's products in integers. gate and up may each need a kernel."""
     kernels = {spec_of(p.w): _leaf_product(p.x, p.w) for p in problem.products}
+    # With one kernel, a call need not find the weight's spec to look it up.
     only_kernel = next(iter(kernels.values())) if len(kernels) == 1 else None
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """Multiplies again in float32 if a result is not finite: it may only have overflowed."""
+        """Returns x @ w^T + bias, or with `offsets` each expert's product with its rows.
+
+        A result that is not finite may only have overflowed, so it is computed again in float32.
+        """
         assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
         product = only_kernel or kernels[spec_of(w)]
         assert product is not None
         shape = (*x.shape[:-1], w.shape[-2])
         if offsets is None:
             out = torch.empty(size=shape, dtype=dtype, device=_CPU)
-            if not product(leaves_of(x), leaves_of(w), bias, out):
-                by_slices(x.dequantize(torch.float32), w, 0, bias, out)
+            is_finite = product(leaves_of(x), leaves_of(w), bias, out)
+            if not is_finite:
+                by_slices(x.dequantize(torch.float32), w, expert=0, bias=bias, out=out)
             return out
         out = torch.zeros(size=shape, dtype=dtype, device=_CPU)
-        inputs = leaves_of(x)
-        experts = leaves_of(w)
+        x_leaves = leaves_of(x)
+        w_leaves = leaves_of(w)
         for expert, start, end in each_expert(offsets, math.prod(x.shape[:-1])):
             rows = slice(start, end)
-            if not product(_cut(inputs, rows), _cut(experts, expert), None, out[rows]):
+            is_finite = product(_cut(x_leaves, rows), _cut(w_leaves, expert), None, out[rows])
+            if not is_finite:
                 by_slices(x.dequantize(torch.float32)[rows], w, expert, None, out[rows])
         return out
 

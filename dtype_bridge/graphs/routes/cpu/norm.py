@@ -35,9 +35,10 @@ def _prepare(problem: Problem) -> Run:
     rows = math.prod(leading)
     centers = problem.operator.centers
     eps = problem.options.eps
+    # How the kernel quantizes, or None if it writes plain values.
     job = quantizer_of(problem).job if _quantizes(problem) else None
-    block = 0 if job is None else job.block_columns
-    rule = "none" if job is None else job.rule
+    block_size = 0 if job is None else job.block_columns
+    scale_rule = "none" if job is None else job.rule
     swizzled = job is not None and job.swizzled
 
     def launch(buffers: NormBuffers) -> None:
@@ -46,9 +47,9 @@ def _prepare(problem: Problem) -> Run:
             own_scale.fill_(given_scale.item())
         # The types are those of unquantized values, of codes and of scales.
         if job is None:
-            types = NUMBERS[out.dtype], 0, 0
+            out_types = NUMBERS[out.dtype], 0, 0
         else:
-            types = 0, NUMBERS[job.element], NUMBERS[job.scale]
+            out_types = 0, NUMBERS[job.element], NUMBERS[job.scale]
         # A given scale is the global one above the scales of blocks, or else it is the only one.
         scale = own_scale if scales is None else scales
         global_scale = None if scales is None else own_scale
@@ -56,7 +57,7 @@ def _prepare(problem: Problem) -> Run:
         extension.normalize(
             *(x, residual, weight, bias, total, out, scale, global_scale),
             (NUMBERS[x.dtype], _type_of(weight), _type_of(bias)),
-            *(types, rows, columns, block, rule, swizzled, centers, eps),
+            *(out_types, rows, columns, block_size, scale_rule, swizzled, centers, eps),
             torch.get_num_threads(),
             cpu.instruction_set,
         )

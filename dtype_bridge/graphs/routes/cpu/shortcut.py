@@ -28,7 +28,10 @@ OnLeaves = Callable[[list[Tensor]], list[Tensor] | None]
 
 
 def _places(operands: Sequence[Operand | None]) -> list[slice]:
-    """Returns where each operand's leaves are among all."""
+    """Returns, for each operand, the slice of the call's flat list of leaves that holds its own.
+
+    The slice of an absent operand is empty.
+    """
     places = []
     start = 0
     for operand in operands:
@@ -47,52 +50,53 @@ def _finisher(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]
     quantizer = quantizer_of(problem)
 
     def quantized(y: Tensor, out_scale: list[Tensor]) -> list[Tensor]:
-        static = [scale.reshape(()).clone() for scale in out_scale]
-        return [*quantizer.found(y, static), *static]
+        # `out_scale` has one tensor or none. The result ends with its own copy of that.
+        given_scales = [scale.reshape(()).clone() for scale in out_scale]
+        return [*quantizer.found(y, given_scales), *given_scales]
 
     return quantized
 
 
 def _bare(problem: Problem, multiply: LeafProduct) -> OnLeaves:
     """Returns the shortcut for x @ w^T + bias, which the kernel writes in the output's dtype."""
-    x, w, bias, *_ = _places(problem.samples)
+    x_slice, w_slice, bias_slice, _residual, _out_scale = _places(problem.samples)
     shape = problem.outputs[0].shape
     dtype = problem.outputs[0].dtype
-    has_bias = bias.stop > bias.start
+    has_bias = bias_slice.stop > bias_slice.start
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
         y = torch.empty(size=shape, dtype=dtype, device=_CPU)
-        added = leaves[-1] if has_bias else None
-        return [y] if multiply(leaves[x], leaves[w], added, y) else None
+        bias_values = leaves[-1] if has_bias else None  # No operand follows the bias here.
+        return [y] if multiply(leaves[x_slice], leaves[w_slice], bias_values, y) else None
 
     return on_leaves
 
 
 def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
     """Returns the shortcut for a product with an activation, a residual or a quantized result."""
-    x, w, bias, residual, out_scale = _places(problem.samples)
-    has_bias = bias.stop > bias.start
+    x_slice, w_slice, bias_slice, residual_slice, out_scale_slice = _places(problem.samples)
+    has_bias = bias_slice.stop > bias_slice.start
     shape = problem.outputs[0].shape
     finish = _finisher(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
         y = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
-        added = leaves[bias.start] if has_bias else None
-        if not multiply(leaves[x], leaves[w], added, y):
+        bias_values = leaves[bias_slice.start] if has_bias else None
+        if not multiply(leaves[x_slice], leaves[w_slice], bias_values, y):
             return None
         if activation is not None:
             y = activation(y)
-        for addend in leaves[residual]:
+        for addend in leaves[residual_slice]:  # There is one, or none.
             y.add_(addend)
-        return finish(y, leaves[out_scale])
+        return finish(y, leaves[out_scale_slice])
 
     return on_leaves
 
 
 def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduct) -> OnLeaves:
     """Returns the shortcut for activation(x @ gate^T) * (x @ up^T)."""
-    x, gate, up, out_scale = _places(problem.samples)
+    x_slice, gate_slice, up_slice, out_scale_slice = _places(problem.samples)
     shape = problem.outputs[0].shape
     finish = _finisher(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
@@ -100,12 +104,12 @@ def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduc
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
         gates = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
         ups = torch.empty_like(gates)
-        if not multiply_gate(leaves[x], leaves[gate], None, gates):
+        if not multiply_gate(leaves[x_slice], leaves[gate_slice], None, gates):
             return None
-        if not multiply_up(leaves[x], leaves[up], None, ups):
+        if not multiply_up(leaves[x_slice], leaves[up_slice], None, ups):
             return None
         ups.mul_(gates if activation is None else activation(gates))
-        return finish(ups, leaves[out_scale])
+        return finish(ups, leaves[out_scale_slice])
 
     return on_leaves
 
@@ -113,12 +117,15 @@ def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduc
 def _on_transposed(
     multiply: LeafProduct, x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor
 ) -> bool:
-    """Multiplies by matmul's weight, which is [in, out] over the memory of an [out, in] one."""
+    """Multiplies by matmul's weight, which is [in, out] over the memory of an [out, in] one.
+
+    It returns what `multiply` does: whether `out` has been written.
+    """
     return multiply(x, [leaf if leaf.is_contiguous() else leaf.mT for leaf in w], bias, out)
 
 
 def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
-    """Returns the shortcut for this operator and its options, if there is one."""
+    """Returns the shortcut for this operator and its options, or None if there is none."""
     operator = problem.operator
     options = problem.options
     output = problem.outputs[0]
@@ -127,11 +134,12 @@ def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
     if options.amax or output.dtype not in WIDE_FLOATS or has_fixed_fp8:
         return None
     if operator is GATED_LINEAR:
-        return _gated(problem, *products)
+        multiply_gate, multiply_up = products
+        return _gated(problem, multiply_gate, multiply_up)
     if not isinstance(operator, Matmul):
         return None
     (multiply,) = products
-    if operator is MATMUL:
+    if operator is MATMUL:  # The other `Matmul` is linear, whose weight is [out, in] already.
         multiply = functools.partial(_on_transposed, multiply)
     if operator.is_bare(options, problem.samples):  # type: ignore[arg-type]
         return _bare(problem, multiply)
@@ -145,13 +153,16 @@ def prepared(
     product_for: Callable[[Operand, Operand], LeafProduct | None],
     problem: Problem,
 ) -> Run:
-    """Returns a run with this arithmetic, and with a shortcut if each product has a kernel."""
+    """Returns a run with this arithmetic, and with a shortcut if each product has a kernel.
+
+    `product_for(x, w)` gives that kernel, or None.
+    """
     run = computed_with(arithmetic_for)(problem)
     products = [product_for(product.x, product.w) for product in problem.products]
-    found = [product for product in products if product is not None]
-    if len(found) < len(products):
+    kernels = [product for product in products if product is not None]
+    if len(kernels) < len(products):
         return run
-    shortcut = _shortcut(problem, found)
+    shortcut = _shortcut(problem, kernels)
     if shortcut is None:
         return run
     return RunWithShortcut(run, shortcut)

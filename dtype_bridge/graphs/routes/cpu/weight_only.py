@@ -47,17 +47,21 @@ MultiplyInto = Callable[[Tensor, QuantizedTensor, int, Tensor | None, Tensor], N
 
 
 def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor) -> None:
-    """Writes x @ w^T + bias for a weight in any layout, dequantizing some rows of it at a time."""
-    w = w._with(_links=None)
+    """Writes x @ w^T + bias for a weight in any layout, dequantizing some rows of it at a time.
+
+    If `w` is a stack of experts, `expert` picks one. The result goes into `out`.
+    """
+    w = w._with(_links=None)  # The slices need no ties to autograd or to the whole weight.
     if w.ndim == 3:
         w = slicing.selected(w, 0, expert)
     columns, depth = w.shape
     inputs = x.reshape(-1, depth).float()
     results = out.view(-1, columns)
     # A slice holds whole blocks, whole bytes, and whole tiles of swizzled scales.
-    block_rows = max(shapes.extents_of(w)[0], 1)
-    step = math.lcm(block_rows, shapes.pack_along(w, 0), 128 if w.swizzled else 16)
-    height = max(_SLICE_VALUES // depth // step, 1) * step
+    block_rows = max(shapes.extents_of(w)[0], 1)  # An extent of -1, all rows, may be cut anywhere.
+    rows_in_whole_bytes = shapes.pack_along(w, 0)
+    row_multiple = math.lcm(block_rows, rows_in_whole_bytes, 128 if w.swizzled else 16)
+    height = max(_SLICE_VALUES // depth // row_multiple, 1) * row_multiple
     for start in range(0, columns, height):
         end = min(start + height, columns)
         # The slice has no name, so it is freed before the next one is made.
@@ -92,7 +96,8 @@ class _NativeProduct:
             multiply = self.by_tiles if self.columns * self.depth > _SLICE_VALUES else by_slices
             multiply(x, w, expert, bias, out.view(rows, self.columns))
             return
-        if not self.in_registers([x], leaves_of(w), bias, out, expert):
+        is_finite = self.in_registers([x], leaves_of(w), bias, out, expert)
+        if not is_finite:  # The sums may only have overflowed before they were scaled.
             by_slices(x, w, expert, bias, out)
 
     def in_registers(
@@ -100,6 +105,7 @@ class _NativeProduct:
     ) -> bool:
         """Writes x @ w^T + bias, and returns whether that is finite.
 
+        `x` and `w` are lists of leaves, of which x has one: its unquantized values.
         The kernel scales after its sums, so they may overflow where the true result does not.
         """
         (values,) = x
@@ -121,26 +127,30 @@ class _NativeProduct:
     ) -> None:
         """Writes x @ w^T + bias, decoding one tile of the weight at a time for torch's matmul."""
         rows = len(out)
-        weight = leaves_of(w)
+        weight_leaves = leaves_of(w)
         threads = torch.get_num_threads()
         instruction_set = cpu.instruction_set
         # The columns of x go in the order in which the kernel decodes those of the weight.
-        inputs = out.new_empty(rows, self.kernels.stride(), dtype=torch.float32)
-        self.kernels.arrange(x.contiguous(), NUMBERS[x.dtype], rows, inputs, instruction_set)
-        input_tiles = inputs.split(self.tile_depth, 1)
+        arranged_depth = self.kernels.stride()
+        arranged_x = out.new_empty(rows, arranged_depth, dtype=torch.float32)
+        self.kernels.arrange(x.contiguous(), NUMBERS[x.dtype], rows, arranged_x, instruction_set)
+        input_tiles = arranged_x.split(self.tile_depth, dim=1)
         tile_values = _TILE_VALUES * min(threads, _MOST_THREADS_ON_A_TILE)
-        height = min(tile_values // self.tile_depth, self.columns)
-        memory = inputs.new_empty(height * self.tile_depth)
-        for start in range(0, self.columns, height):
-            end = min(start + height, self.columns)
-            sums = inputs.new_empty(rows, end - start)
+        tile_height = min(tile_values // self.tile_depth, self.columns)
+        tile_memory = arranged_x.new_empty(tile_height * self.tile_depth)
+        for start in range(0, self.columns, tile_height):
+            end = min(start + tile_height, self.columns)
+            sums = arranged_x.new_empty(rows, end - start)
             for index, input_tile in enumerate(input_tiles):
                 depth = input_tile.shape[1]
-                tile = memory.as_strided((end - start, depth), (depth, 1))
+                weight_tile = tile_memory.as_strided((end - start, depth), (depth, 1))
+                # In the weight: the first row, the rows, the first column and the columns.
                 region = start, end - start, index * self.tile_depth, depth
-                self.kernels.decode(weight, expert, region, tile, threads, instruction_set)
+                self.kernels.decode(
+                    weight_leaves, expert, region, weight_tile, threads, instruction_set
+                )
                 # The first tile overwrites the sums, and the others add to them.
-                sums.addmm_(input_tile, tile.mT, beta=0 if index == 0 else 1)
+                sums.addmm_(input_tile, weight_tile.mT, beta=0 if index == 0 else 1)
             out[:, start:end] = sums if bias is None else sums.add_(bias[start:end])
 
 
@@ -150,14 +160,17 @@ def _partial_block(stored: StoredMatrix) -> int:
 
 
 def _native_product(w: Operand, most_rows_in_registers: int) -> _NativeProduct | None:
-    """Returns the native kernels for a weight, if they read its layout and decode its type."""
+    """Returns the native kernels for a weight, or None if they cannot read or decode it."""
     stored = stored_matrix(w)
     if stored is None:
         return None
-    element = NUMBERS[stored.element.name]
-    block = _partial_block(stored)
+    element_number = NUMBERS[stored.element.name]
+    block_depth = _partial_block(stored)
     # Every instruction set has to take it, since tests and benchmarks switch between them.
-    if all(extension.multiplies(element, block, name) for name in extension.instruction_sets()):
+    if all(
+        extension.multiplies(element_number, block_depth, instructions)
+        for instructions in extension.instruction_sets()
+    ):
         return _NativeProduct(stored, most_rows_in_registers)
     return None
 
@@ -169,13 +182,17 @@ def _kernel_for(w: Operand, most_rows_in_registers: int) -> MultiplyInto:
 
 
 def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduct | None:
-    """Returns `multiply` for inputs quantized like `x`, if their leaves can be read in place."""
+    """Returns a product that dequantizes inputs like `x` to float32, and then calls `multiply`.
+
+    It returns None if the leaves of such inputs cannot be read in place.
+    """
     layout = x._layout()
     shape = x.shape
     scheme = x.scheme
-    if not layout.is_plain or x.batch_dims or not all(t.is_contiguous() for t in leaves_of(x)):
+    needs_reordering = not layout.is_plain
+    if needs_reordering or x.batch_dims or not all(leaf.is_contiguous() for leaf in leaves_of(x)):
         return None
-    job = layout.job(scheme, "given", find_global=False, swizzled=x.swizzled)
+    job = layout.job(scheme, rule="given", find_global=False, swizzled=x.swizzled)
 
     def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
         values = torch.empty(size=shape, dtype=torch.float32, device=_CPU)
@@ -189,7 +206,10 @@ def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduc
 
 
 def _leaf_product(most_rows_in_registers: int, x: Operand, w: Operand) -> LeafProduct | None:
-    """Returns the kernel that the shortcut calls, if x has few enough rows for it."""
+    """Returns the kernel that the shortcut calls.
+
+    It returns None if x has too many rows for that kernel, or if it cannot read an operand.
+    """
     native = _native_product(w, most_rows_in_registers)
     if native is None or math.prod(x.shape[:-1]) > most_rows_in_registers:
         return None
@@ -208,10 +228,11 @@ def _prepare(most_rows_in_registers: int, problem: Problem) -> Run:
 def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
     """Returns the problem's products in float32. gate and up may each need a kernel."""
     kernels = {spec_of(p.w): _kernel_for(p.w, most_rows_in_registers) for p in problem.products}
+    # With one kernel, a call need not find the weight's spec to look it up.
     only_kernel = next(iter(kernels.values())) if len(kernels) == 1 else None
-    first = problem.products[0]
-    takes_x_as_it_is = is_high_precision(first.x)
-    shape = (*first.x.shape[:-1], first.w.shape[-2])
+    first_product = problem.products[0]
+    takes_x_as_it_is = is_high_precision(first_product.x)
+    out_shape = (*first_product.x.shape[:-1], first_product.w.shape[-2])
 
     def multiply(
         x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
@@ -221,10 +242,10 @@ def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
         assert isinstance(x, Tensor) and isinstance(w, QuantizedTensor)
         multiply_into = only_kernel or kernels.get(spec_of(w), by_slices)
         if offsets is None:
-            out = torch.empty(size=shape, dtype=dtype, device=_CPU)
-            multiply_into(x, w, 0, bias, out)
+            out = torch.empty(size=out_shape, dtype=dtype, device=_CPU)
+            multiply_into(x, w, 0, bias, out)  # A single matrix counts as expert 0.
             return out
-        out = torch.zeros(size=shape, dtype=dtype, device=_CPU)
+        out = torch.zeros(size=out_shape, dtype=dtype, device=_CPU)
         for expert, start, end in each_expert(offsets, len(x)):
             multiply_into(x[start:end], w, expert, None, out[start:end])
         return out
@@ -236,9 +257,13 @@ def _can_be_tiled(w: Operand) -> bool:
     """Returns whether it is a quantized weight of which a few rows can be dequantized alone."""
     if not isinstance(w, QuantizedTensor):
         return False
-    runs_along_first_axis = shapes.pack_along(w, 0) > 1 or (w.scheme.block and w.axis == 0)
+    is_packed_along_first_axis = shapes.pack_along(w, 0) > 1
+    runs_along_first_axis = is_packed_along_first_axis or (w.scheme.block and w.axis == 0)
     spans_experts = w.ndim == 3 and runs_along_first_axis
-    return not spans_experts and shapes.extents_of(w)[-2] <= _TALLEST_BLOCK
+    if spans_experts:
+        return False
+    block_rows = shapes.extents_of(w)[-2]
+    return block_rows <= _TALLEST_BLOCK
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:

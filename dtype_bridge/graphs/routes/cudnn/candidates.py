@@ -31,25 +31,28 @@ _CUBLAS_TYPES = "float32", "float64"  # No other engine multiplies these exactly
 
 
 def request_for(description: Description, target: Target, overrides: bool = False) -> PlanRequest:
-    """Returns how to build a description's graph, and the rules that its plans have to meet."""
+    """Returns how to build a description's graph, and the rules that its plans have to meet.
+
+    With `overrides`, the graph takes its shapes at each call.
+    """
 
     def build() -> Any:
         graph = library.to_pygraph(description, target, overrides)
         graph.build_operation_graph()
         return library.planned(graph)
 
-    cublas = None
+    cublas = None  # cuBLASLt's engine is allowed. True requires it, and False bars it.
     if description.cublas_only:
         cublas = True
     elif overrides or "gelu" in description.operations:  # cuBLASLt would compute the tanh form.
         cublas = False
     is_fp8 = description.upcast == Upcast.NONE and description.multiplies.startswith("float8")
     may_upcast_quietly = is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)
-    products = [name for name in description.operations if name not in _POINTWISE]
+    product_operations = [name for name in description.operations if name not in _POINTWISE]
     return PlanRequest(
         build=build,
         text=f"{description.key} with overrides" if overrides else description.key,
-        family=repr((products, description.multiplies, description.ports[0].dtype)),
+        family=repr((product_operations, description.multiplies, description.ports[0].dtype)),
         product=description.product,
         cublas=cublas,
         own_architecture=overrides or may_upcast_quietly,
@@ -61,8 +64,11 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
 def _bound_run(
     description: Description, plan: ExecutionPlan, overrides: Mapping[str, object]
 ) -> Run:
-    """Returns a run for operands with exactly the specs that the description was made for."""
-    fetches = [source.buffer for _, source in description.inputs]
+    """Returns a run for operands with exactly the specs that the description was made for.
+
+    The run binds the buffers, launches the plan, and applies the description's final steps.
+    """
+    input_fetches = [source.buffer for _, source in description.inputs]
     shared = description.shared
     final_steps = description.final_steps
     first_output, *other_outputs = description.outputs
@@ -70,18 +76,18 @@ def _bound_run(
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         device = operands[0].device
-        for source in shared:
+        for source in shared:  # Each may read the shared values before it.
             operands = (*operands, source.value(operands))
-        buffers = [fetch(operands) for fetch in fetches]
+        buffers = [fetch(operands) for fetch in input_fetches]
         if out is not None and takes_out:
             buffers.append(out)
         else:
             buffers.append(first_output.allocate(device))
         for output in other_outputs:
             buffers.append(output.allocate(device))
-        by_uid = dict(enumerate(buffers, 1))
+        by_uid = dict(enumerate(buffers, start=1))
         launch.execute(plan, by_uid, launch.workspace_for(plan, device), overrides)
-        results = buffers[len(fetches) :]
+        results = buffers[len(input_fetches) :]
         for step in final_steps:
             results = step(results, operands)
         return results
@@ -90,16 +96,19 @@ def _bound_run(
 
 
 def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands]) -> Run:
-    """Returns a run that calls `run` on resized operands, and cuts the results back to size."""
-    sized = problem.with_operands(resize(problem.samples))
-    if sized == problem:
+    """Returns a run that calls `run` on resized operands, and cuts the results back to size.
+
+    If `resize` changes nothing for this problem, that is `run` itself.
+    """
+    resized_problem = problem.with_operands(resize(problem.samples))
+    if resized_problem == problem:
         return run
     trimmed = problem.operator.trimmed
     outputs = problem.outputs
-    same_size = math.prod(sized.outputs[0].shape) == math.prod(outputs[0].shape)
+    keeps_output_size = math.prod(resized_problem.outputs[0].shape) == math.prod(outputs[0].shape)
 
     def resized(operands: Operands, out: Tensor | None) -> list[Operand]:
-        results = run(resize(operands), out if same_size else None)
+        results = run(resize(operands), out if keeps_output_size else None)
         return [trimmed(result, output) for result, output in zip(results, outputs, strict=True)]
 
     return resized
@@ -108,20 +117,20 @@ def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands])
 def _prepare_padded(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
     """Returns a run that pads the operands to the sizes that the plan was built for."""
     pad = functools.partial(problem.operator.padded, problem.options)
-    return _resized(_bound_run(description, plan, {}), problem, pad)
+    return _resized(_bound_run(description, plan, overrides={}), problem, pad)
 
 
 def _prepare_overridden(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
     """Returns a run that tells the plan how many rows the operands have."""
     rows = math.prod(problem.samples[0].shape[:-1])
-    sized = description.with_rows(rows)
+    sized_description = description.with_rows(rows)
     overrides = {
-        "override_uids": list(range(1, len(sized.ports) + 1)),
-        "override_shapes": [list(port.shape) for port in sized.ports],
-        "override_strides": [list(port.strides) for port in sized.ports],
+        "override_uids": list(range(1, len(sized_description.ports) + 1)),
+        "override_shapes": [list(port.shape) for port in sized_description.ports],
+        "override_strides": [list(port.strides) for port in sized_description.ports],
     }
     as_matrices = functools.partial(buckets.all_with_rows, places=problem.row_operands, rows=rows)
-    return _resized(_bound_run(sized, plan, overrides), problem, as_matrices)
+    return _resized(_bound_run(sized_description, plan, overrides), problem, as_matrices)
 
 
 def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bool:
@@ -130,7 +139,8 @@ def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bo
         return False
     if library.frontend().backend_version() < _FIRST_WITH_OVERRIDES:
         return False
-    if not problem.row_operands or description.multiplies in _CUBLAS_TYPES:
+    computes_rows_apart = bool(problem.row_operands)
+    if not computes_rows_apart or description.multiplies in _CUBLAS_TYPES:
         return False
     return not any(operation in _FIXED_SHAPE_NODES for operation in description.operations)
 
@@ -142,12 +152,15 @@ def _overridden_kernels(
     gpu = target.nvidia_gpu
     if not _takes_overrides(problem, description, gpu):
         return
-    largest = problem.with_rows(buckets.override_size(problem.samples[0].shape[0]))
-    by_name = {each.name: each for each in lowering.descriptions(largest, gpu)}
-    if (built := by_name.get(description.name)) is None:
+    # Plans are built for the same graph at a larger size, which many numbers of rows share.
+    rows = problem.samples[0].shape[0]
+    large_problem = problem.with_rows(buckets.override_size(rows))
+    by_name = {each.name: each for each in lowering.descriptions(large_problem, gpu)}
+    large_description = by_name.get(description.name)
+    if large_description is None:
         return
-    for plan in plans(request_for(built, target, overrides=True), target):
-        prepare = functools.partial(_prepare_overridden, built, plan)
+    for plan in plans(request_for(large_description, target, overrides=True), target):
+        prepare = functools.partial(_prepare_overridden, large_description, plan)
         yield Kernel(f"{plan.name}, any rows", prepare, plan.engine, plan.key)
 
 
@@ -160,17 +173,22 @@ def _padded_kernels(description: Description, target: Target) -> Iterator[Kernel
 
 def _leaves_gpu_idle(problem: Problem, target: Target) -> bool:
     """Returns whether too few multiprocessors would read a weight. cuDNN's engines split no sum."""
-    if not problem.products or problem.products[0].offsets is not None:
+    if not problem.products:
         return False
-    x, w, *_ = problem.products[0]
+    x, w, expert_offsets, _bias = problem.products[0]
+    if expert_offsets is not None:
+        return False
     columns, depth = w.shape
     is_bound_by_memory = math.prod(x.shape[:-1]) <= _FEW_ROWS and columns * depth >= _LARGE_WEIGHT
-    tiles = columns / _WIDEST_TILE
-    return is_bound_by_memory and tiles < target.nvidia_gpu.processors
+    fewest_tiles = columns / _WIDEST_TILE
+    return is_bound_by_memory and fewest_tiles < target.nvidia_gpu.processors
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    """Yields two candidates for each graph: one for any number of rows, and one that pads them."""
+    """Yields two candidates for each graph: one for any number of rows, and one that pads them.
+
+    It yields none off the GPU, if cuDNN or the driver is missing, or if an axis exceeds 32 bits.
+    """
     if target.gpu is None or not problem.fits_32_bits:
         return
     try:

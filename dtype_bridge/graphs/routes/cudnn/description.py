@@ -29,9 +29,10 @@ class Port(NamedTuple):
     has_rows: bool = False  # Whether it has a row for each row of a product's left operand.
 
     def with_rows(self, rows: int) -> "Port":
-        """Returns a port [1, rows, columns] for another number of rows, if it `has_rows`."""
+        """Returns this port [1, rows, columns] resized, or as it is unless it `has_rows`."""
         if not self.has_rows:
             return self
+        # Swizzled scales come in whole tiles of 128 rows.
         height = ceil_div(rows, 128) * 128 if self.swizzled else rows
         batch, _, columns = self.shape
         _, row_stride, column_stride = self.strides
@@ -85,6 +86,7 @@ class GraphOutput(NamedTuple):
     is_zeroed: bool = False
 
     def allocate(self, device: torch.device) -> Tensor:
+        """Returns new memory for the output, which is cleared only if it `is_zeroed`."""
         if self.is_zeroed:
             return torch.zeros(size=self.shape, dtype=self.dtype, device=device)
         return empty_in_format(self.shape, self.dtype, device, self.memory_format)
@@ -118,7 +120,7 @@ class Description:
         return port.name
 
     def dense_input(self, name: str, source: Staged, shape: Sequence[int]) -> str:
-        """Declares a contiguous input of the source's own dtype."""
+        """Declares a contiguous input of the source's own dtype, and returns its name."""
         dtype = format_of(source.sample.dtype).name
         return self.input(dense_port(name, dtype, shape), source.aligned())
 
@@ -127,13 +129,19 @@ class Description:
         return self.dense_input(name, source or constant(1.0), [1] * rank)
 
     def share(self, source: Staged, operand_count: int) -> Staged:
-        """Returns a value that several steps read, and that is computed once a call."""
+        """Returns a value that several steps read, and that is computed once a call.
+
+        `source` is added to `shared`, whose values follow the call's `operand_count` operands.
+        """
         place = operand_count + len(self.shared)
         self.shared.append(source)
         return staged_at(place, source.sample, source.is_copied)
 
     def node(self, operation: str, *inputs: str, compute: str = "", **attributes: object) -> str:
-        """Adds a node with one result, of the type that it computes in."""
+        """Adds a node with one result, of the type that it computes in, and returns its name.
+
+        By default that type is float32, or float64 in a graph that multiplies float64.
+        """
         if not compute:
             compute = "float64" if self.multiplies == "float64" else "float32"
         layout = self.result_layout or Port(name="", dtype="")
@@ -149,20 +157,29 @@ class Description:
         named_inputs: Mapping[str, str] | None = None,
         **attributes: object,
     ) -> list[str]:
-        """Adds a node with any number of results, which computes in float32."""
+        """Adds a node with any number of results, which computes in float32.
+
+        It returns their names. `results` gives each one's type and layout.
+        """
         node = Node(operation, tuple(inputs), named_inputs or {}, "float32", attributes)
         return self.add(node, results)
 
     def add(self, node: Node, results: Sequence[Port]) -> list[str]:
-        """Returns the names of the node's results. A node that is there already is shared."""
+        """Adds a node, and returns the names of its results, which are laid out as `results`.
+
+        If the same node is there already, nothing is added, and its names are returned.
+        """
         for existing in self.nodes:
-            if existing._replace(results=()) == node:
+            is_same_node = existing._replace(results=()) == node  # `node` has no results yet.
+            if is_same_node:
                 return [port.name for port in existing.results]
         # The results of node 3 are %3, %3.1, %3.2 and so on.
         first_name = f"%{len(self.nodes)}"
         names = [first_name, *[f"{first_name}.{index}" for index in range(1, len(results))]]
-        named = [port._replace(name=name) for port, name in zip(results, names, strict=True)]
-        self.nodes.append(node._replace(results=tuple(named)))
+        named_results = [
+            port._replace(name=name) for port, name in zip(results, names, strict=True)
+        ]
+        self.nodes.append(node._replace(results=tuple(named_results)))
         return names
 
     @property
@@ -176,7 +193,7 @@ class Description:
 
     @property
     def key(self) -> str:
-        """All that cuDNN is told."""
+        """A text of all that cuDNN is told, which identifies the graph."""
         return repr((self.ports, self.nodes, [output.value for output in self.outputs]))
 
     def with_rows(self, rows: int) -> "Description":

@@ -20,6 +20,7 @@ class _Lease:
     """A thread's hold on a handle, which ends with the thread."""
 
     def __init__(self, device: int) -> None:
+        """Takes a spare handle or makes one. Making one in a capture raises an error."""
         cudnn = require("cudnn", "nvidia-cudnn-frontend")
         self.set_stream = cudnn.set_stream
         try:

@@ -87,7 +87,7 @@ KNOWN_FAULTS = [
 
 def has_fp8_kernels_that_upcast(gpu: Gpu) -> bool:
     """Returns whether an older GPU's kernel may take FP8 here, and multiply it as float16."""
-    return gpu.generation in (9, 10)
+    return gpu.generation in (9, 10)  # Hopper, and Blackwell for data centres.
 
 
 def _forward_features(traits: AttentionTraits) -> dict[Feature, bool]:
@@ -130,10 +130,11 @@ def may_get_one_query_wrong(gpu: Gpu) -> bool:
 
 def wrong_plans(features: Collection[Feature], capability: int, version: int) -> tuple[str, ...]:
     """Returns patterns for the names of the plans that must not run such a graph."""
+    generation = capability // 100
     return tuple(
         fault.plans
         for fault in KNOWN_FAULTS
         if fault.feature in features
-        and fault.generation == capability // 100
+        and fault.generation == generation
         and version in fault.versions
     )

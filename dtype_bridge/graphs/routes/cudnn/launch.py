@@ -15,6 +15,7 @@ _captured: dict[int, ExecutionPlan] = {}
 
 
 def workspace_for(plan: ExecutionPlan, device: torch.device) -> Tensor:
+    """Returns new scratch memory of the size that the plan needs."""
     return torch.empty(size=(plan.workspace,), dtype=torch.uint8, device=device)
 
 
@@ -24,7 +25,10 @@ def execute(
     workspace: Tensor,
     overrides: Mapping[str, object],
 ) -> None:
-    """Launches a plan on the workspace's device. `bound` has the buffers by their uids."""
+    """Launches a plan on the workspace's device. `bound` has the buffers by their uids.
+
+    A plan that is launched during a CUDA graph's capture is kept alive from then on.
+    """
     device = workspace.get_device()
     if device < 0:  # Meta tensors, on which `check` counts the launches.
         count_launch()

@@ -16,7 +16,10 @@ BACKEND_SOURCE = "It comes with torch's CUDA build, or with `pip install nvidia-
 
 
 def frontend() -> Any:
-    """Returns the `cudnn` module, once it has shown that it can load libcudnn."""
+    """Returns the `cudnn` module, once it has shown that it can load libcudnn.
+
+    It raises MissingLibraryError if either is missing.
+    """
     cudnn = require("cudnn", "nvidia-cudnn-frontend")
     try:
         cudnn.backend_version()
@@ -26,6 +29,7 @@ def frontend() -> Any:
 
 
 def require_driver() -> None:
+    """Raises MissingLibraryError unless NVIDIA's driver library loads."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -48,19 +52,19 @@ def blank_graph(target: Target, **options: Any) -> Any:
     cudnn = frontend()
     float32 = library_type(torch.float32)
     gpu = target.nvidia_gpu
-    if gpu.properties is None:
+    if gpu.properties is None:  # Only a described GPU has properties, so this one is present.
         assert target.device is not None
         options["handle"] = handle_on(target.device.index)
     else:  # Attention asks CUDA for the architecture unless it is told.
         options["device_property"] = cudnn.create_device_properties(gpu.properties)
-        options["sm_version"] = gpu.capability // 10
+        options["sm_version"] = gpu.capability // 10  # 900 becomes 90.
     # Left unset, these two would follow the operands, and float16 would accumulate in float16.
     defaults = {"intermediate_data_type": float32, "compute_data_type": float32}
-    return cudnn.pygraph(**defaults | options)
+    return cudnn.pygraph(**(defaults | options))
 
 
 def _laid_out(value: Any, port: Port) -> Any:
-    """Gives a node's result the port's type, and its layout if it has one."""
+    """Gives a node's result the port's type, and its layout if it has one. Returns that result."""
     if port.shape:
         value.set_dim(list(port.shape)).set_stride(list(port.strides))
     if port.swizzled:
@@ -80,9 +84,10 @@ def _add_node(graph: Any, node: Node, values: dict[str, Any]) -> None:
     inputs = [values[name] for name in node.inputs]
     keywords = {key: _attribute(value) for key, value in node.attributes.items()}
     keywords |= {key: values[name] for key, name in node.named_inputs.items()}
-    add = getattr(graph, node.operation)
-    made = add(*inputs, **keywords, compute_data_type=library_type(node.compute))
-    results = made if isinstance(made, list | tuple) else [made]
+    add_operation = getattr(graph, node.operation)
+    returned = add_operation(*inputs, **keywords, compute_data_type=library_type(node.compute))
+    # cuDNN returns a single result bare, and None for one that the node leaves out.
+    results = returned if isinstance(returned, list | tuple) else [returned]
     for port, value in zip(node.results, results, strict=True):
         values[port.name] = None if value is None else _laid_out(value, port)
 
@@ -96,7 +101,7 @@ def add_to(
     `numbered`, cuDNN chooses their uids.
     """
     reordering = frontend().tensor_reordering
-    for uid, (port, _) in enumerate(description.inputs, 1):
+    for uid, (port, _) in enumerate(description.inputs, start=1):
         if port.name not in values:
             values[port.name] = graph.tensor(
                 dim=list(port.shape),
@@ -107,7 +112,8 @@ def add_to(
                 uid=uid if numbered else -1,
             )
     for node in description.nodes:
-        if node.results[0].name not in values:
+        is_added = node.results[0].name in values
+        if not is_added:
             _add_node(graph, node, values)
     first_output_uid = len(description.inputs) + 1
     for uid, output in enumerate(description.outputs, first_output_uid):
@@ -119,13 +125,16 @@ def to_pygraph(description: Description, target: Target, overrides: bool = False
     """Returns the validated graph. With `overrides`, it takes its shapes at each call."""
     options = {"is_override_shape_enabled": True} if overrides else {}
     graph = blank_graph(target, **options)
-    add_to(graph, description, {})
+    add_to(graph, description, values={})
     graph.validate()
     return graph
 
 
 def planned(graph: Any) -> Any:
-    """Returns the graph with its list of plans, once its operation graph is built."""
+    """Has cuDNN list the graph's execution plans, and returns the graph.
+
+    Its operation graph has to be built already.
+    """
     modes = frontend().heur_mode
     graph.create_execution_plans([modes.A, modes.FALLBACK])
     return graph

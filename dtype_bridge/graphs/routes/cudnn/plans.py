@@ -73,7 +73,8 @@ def unless_refused(*failures: type[Exception]) -> Iterator[list[Exception]]:
     """Ends quietly where cuDNN has no kernel, and leaves its refusal in the list that it yields.
 
     An engine that breaks ends it with a warning. The frontend's Python engines do so with the
-    errors below, and `failures` names any others that mean no more than that.
+    errors below, and `failures` names any others that mean no more than that. Such an error
+    goes in the list too. Any other is raised.
     """
     refusals: list[Exception] = []
     try:
@@ -93,7 +94,8 @@ def unless_refused(*failures: type[Exception]) -> Iterator[list[Exception]]:
 def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: int) -> float:
     """Returns the time that tiles of this size take over a product, in arbitrary units.
 
-    It is the waves of tiles, times a tile's multiplying or its loading, whichever takes longer.
+    It is the waves of tiles, times a tile's multiplying or its loading, whichever takes longer. A
+    wave is one tile on each multiprocessor.
     """
     batch, rows, columns = product
     height, width = tile
@@ -120,9 +122,10 @@ class _Compiler:
     """cuDNN's list of plans for one request."""
 
     def __init__(self, request: PlanRequest, target: Target) -> None:
+        """Builds the graph and lists its plans. If cuDNN refuses the graph, there are none."""
         self.request = request
         self.gpu = target.nvidia_gpu
-        self.indexes: dict[str, int] = {}  # By the plan's name.
+        self.indexes: dict[str, int] = {}  # A plan's name -> its index in cuDNN's list.
         self.blobs: dict[str, bytes | None] = {}  # None for a plan that does not build.
         self.refusals: list[Exception] = []
         with unless_refused() as refusals:
@@ -142,20 +145,21 @@ class _Compiler:
         self.graph.deselect_numeric_notes(unwanted)
         if self.request.cublas:
             self.graph.select_behavior_notes([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
-        elif self.request.cublas is not None:
+        elif self.request.cublas is not None:  # False bars cuBLASLt, and None allows it.
             self.graph.deselect_behavior_notes([cudnn.behavior_note.CUBLASLT_DEPENDENCY])
 
     def _list_plans(self, target: Target) -> None:
         """Fills `indexes` with the plans that may run on the target, in cuDNN's order."""
-        wrong = _wrong_plans(self.request, target)
+        wrong_patterns = _wrong_plans(self.request, target)
         for index in range(self.graph.get_execution_plan_count()):
             name = self.graph.get_plan_name_at_index(index)
-            # The frontend's own engines follow the GPU that is present, and not a described one.
-            is_for_host = target.device is None and compat.engine_of(name) is None
+            # The frontend's own engines, which have no number, follow the GPU that is present.
+            is_described = target.device is None
+            is_for_host = is_described and compat.engine_of(name) is None
             if name == compat.OPAQUE_PLAN:  # It may stand for any plan.
-                is_wrong = bool(wrong)
+                is_wrong = bool(wrong_patterns)
             else:
-                is_wrong = any(re.search(pattern, name) for pattern in wrong)
+                is_wrong = any(re.search(pattern, name) for pattern in wrong_patterns)
             if not is_for_host and not is_wrong:
                 self.indexes.setdefault(name, index)
 
@@ -172,6 +176,7 @@ class _Compiler:
         That is None if the plan does not build, and empty if it builds and cannot be serialized.
         """
         if name not in self.blobs:
+            # Each step may be refused, which leaves the outcome that was stored before it.
             self.blobs[name] = None
             with unless_refused(RuntimeError) as refusals:
                 self.graph.build_plan_at_index(self.indexes[name])
@@ -182,7 +187,10 @@ class _Compiler:
         return self.blobs[name]
 
     def kernel_name(self, name: str) -> compat.KernelName | None:
-        """Returns a plan's architecture and tile. Unless its family has told, this compiles it."""
+        """Returns a plan's architecture and tile, or None if it does not build or names no kernel.
+
+        This compiles the plan, unless the answer is cached from a graph of the same family.
+        """
         key = self.gpu.capability, self.request.family, name
         if key not in CACHE.kernel_names and (blob := self.blob(name)) is not None:
             CACHE.kernel_names.keep(key, compat.kernel_name_in(blob))
@@ -202,11 +210,11 @@ class _Compiler:
             return False
         # One plan tells the architecture of its whole engine.
         engine = name.partition("_")[0]
-        sibling = next(other for other in self.indexes if other.partition("_")[0] == engine)
-        kernel = self.kernel_name(sibling) or self.kernel_name(name)
+        first_of_engine = next(other for other in self.indexes if other.partition("_")[0] == engine)
+        kernel = self.kernel_name(first_of_engine) or self.kernel_name(name)
         if kernel is None:  # cuBLASLt's plans hold no kernel. Any other is not proven.
             return not self._is_cublas(name)
-        generation = kernel.architecture // 10
+        generation = kernel.architecture // 10  # 90 becomes 9.
         return generation != self.gpu.generation
 
     def _usable(self, names: list[str]) -> Iterator[str]:
@@ -217,17 +225,22 @@ class _Compiler:
                 yield name
 
     def _best_by_tile(self, names: list[str], product: tuple[int, int, int]) -> str | None:
-        """Returns the plan with the cheapest tile, of those up to the first that is good enough."""
+        """Returns the plan with the cheapest tile, of those up to the first that is good enough.
+
+        It returns None if no plan is usable.
+        """
         good_enough = _good_enough_cost(product, self.gpu.processors)
         costs: dict[str, float] = {}
         for name in self._usable(names):
             kernel = self.kernel_name(name)
             if kernel is None:  # Its tile is unknown, so it wins only by coming first.
-                if not costs and self.blob(name) is not None:
+                comes_first = not costs
+                if comes_first and self.blob(name) is not None:
                     return name
                 continue
             cost = tile_cost(product, kernel.tile, self.gpu.processors)
-            if set(costs.values()) == {cost}:
+            repeats_the_only_cost = set(costs.values()) == {cost}
+            if repeats_the_only_cost:
                 break  # This engine's plans differ in something other than their tile.
             costs[name] = cost
             if cost <= good_enough:
@@ -235,11 +248,15 @@ class _Compiler:
         return min(costs, key=costs.__getitem__, default=None)
 
     def best(self, names: list[str]) -> str | None:
-        """Returns cuDNN's first plan, unless a later one's tile suits the problem much better."""
+        """Returns cuDNN's first plan, unless a later one's tile suits the problem much better.
+
+        It returns None if no plan is usable. Plans are compiled as they are looked at.
+        """
         if self.request.product is not None:
             return self._best_by_tile(names, self.request.product)
         for name in self._usable(names):
-            if self.blob(name) is not None:
+            builds = self.blob(name) is not None
+            if builds:
                 return name
         return None
 
@@ -259,11 +276,11 @@ def loaded(blob: bytes, target: Target) -> Any:
     That is None if cuDNN refuses it, for its own version, the driver or the GPU's limits.
     """
     graph = library.blank_graph(target)
-    handle = []  # A described GPU has none.
+    handle_arguments = []  # The first argument of `deserialize`, which a described GPU leaves out.
     if target.is_real_gpu and target.device is not None:
-        handle = [handle_on(target.device.index)]
+        handle_arguments = [handle_on(target.device.index)]
     try:
-        graph.deserialize(*handle, list(blob), enforce_precompiled=True)
+        graph.deserialize(*handle_arguments, list(blob), enforce_precompiled=True)
     except (library.frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError, ImportError):
         return None
     CACHE.counts["loaded"] += 1
@@ -304,15 +321,20 @@ class _PlanList:
         return ExecutionPlan(self.request, name, f"{self.digest}/{name}", workspace, execute, blob)
 
     def _from_disk(self, place: int) -> ExecutionPlan | list[str] | None:
-        """Returns what the disk has at this place, or None if it has nothing that holds here."""
+        """Returns the plan at this place on the disk, or cuDNN's reasons if the list ends there.
+
+        It returns None if the disk has no entry, or one that does not hold for this target.
+        """
         entry = disk.read((self.digest, place))
         if entry is None:
             return None
         header, blob = entry
         name = header["name"]
-        if name is None:  # A GPU that is present has engines that a described one lacks.
+        if name is None:  # The entry marks the end of the list.
+            # A GPU that is present has engines that a described one lacks.
             is_same_list = header["present"] == self.is_present
             return header.get("reasons") if is_same_list else None
+        # The frontend's own engines, which have no number, follow the GPU that is present.
         is_for_host = not self.is_present and compat.engine_of(name) is None
         if name in self.taken or is_for_host:
             return None
@@ -322,7 +344,11 @@ class _PlanList:
         return self._plan(name, header["workspace"], graph.execute, blob)
 
     def _compiled(self, place: int) -> ExecutionPlan | list[str]:
-        """Compiles the plan for this place, and writes the outcome to the disk."""
+        """Compiles and returns the plan for this place, or cuDNN's reasons if none is left.
+
+        The outcome is written to the disk, unless the plan cannot be serialized or a failure may
+        pass.
+        """
         if self._compiler is None:
             self._compiler = _Compiler(self.request, self.target)
         compiler = self._compiler
@@ -342,7 +368,10 @@ class _PlanList:
         return self._plan(name, workspace, execute, blob)
 
     def at(self, place: int) -> ExecutionPlan | list[str]:
-        """Returns what is at this place, from the memory, the disk or the compiler."""
+        """Returns the plan at this place, or cuDNN's reasons if the list ends there.
+
+        It tries the memory, the disk and the compiler in turn, and keeps the answer in memory.
+        """
         key = self.digest, place, self.target.device
         found = CACHE.kernels.get(key)
         if found is not None:
@@ -358,7 +387,7 @@ def plans(
 ) -> Iterator[ExecutionPlan]:
     """Yields a request's plans, best first. Each is compiled only when it is asked for.
 
-    Once there is no other, `reasons` gets cuDNN's for what it has refused.
+    After the last plan, cuDNN's reasons for those that it has refused are added to `reasons`.
     """
     plan_list = _PlanList(request, target)
     for place in itertools.count():

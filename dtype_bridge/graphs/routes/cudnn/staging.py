@@ -44,23 +44,27 @@ class Staged:
         return Staged(get_field(self.sample), fetch, fetch, self.is_copied)
 
     def then(self, step: Callable[..., Any], *others: "Staged") -> "Staged":
-        """Returns `step(value, *others)`. It runs now on the samples, and later at each call."""
-        old = self.sample
-        new = step(old, *[other.sample for other in others])
-        if new is old:
+        """Returns `step(value, *others)`. It runs now on the samples, and later at each call.
+
+        If the step gives its value back unchanged on the samples, it is not recorded.
+        """
+        old_sample = self.sample
+        new_sample = step(old_sample, *[other.sample for other in others])
+        if new_sample is old_sample:
             return self
-        inputs = [staged.value for staged in (self, *others)]
+        argument_fetches = [staged.value for staged in (self, *others)]
 
         def fetch(operands: Sequence[Any]) -> Any:
-            return step(*[get(operands) for get in inputs])
+            return step(*[get(operands) for get in argument_fetches])
 
-        are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-        is_view = are_tensors and old.untyped_storage() is new.untyped_storage()
+        are_tensors = isinstance(old_sample, Tensor) and isinstance(new_sample, Tensor)
+        is_view = are_tensors and old_sample.untyped_storage() is new_sample.untyped_storage()
         if not is_view:
-            return Staged(new, fetch, fetch, is_copied=True)
-        keeps_address = _byte_offset(old) == _byte_offset(new)
+            return Staged(new_sample, value=fetch, buffer=fetch, is_copied=True)
+        # cuDNN takes only an address, so a view that starts at the same one need not be made.
+        keeps_address = _byte_offset(old_sample) == _byte_offset(new_sample)
         buffer = self.buffer if keeps_address else fetch
-        return Staged(new, fetch, buffer, self.is_copied)
+        return Staged(new_sample, value=fetch, buffer=buffer, is_copied=self.is_copied)
 
     def aligned(self) -> "Staged":
         """Returns the tensor at an address that cuDNN can read, which may take a copy."""
@@ -74,6 +78,7 @@ def staged_at(place: int, sample: object, is_copied: bool = False) -> Staged:
 
 
 def staged_operands(samples: Operands) -> list[Staged]:
+    """Returns each of a call's operands as a staged value. An absent one's `sample` is None."""
     return [staged_at(place, sample) for place, sample in enumerate(samples)]
 
 

@@ -22,6 +22,7 @@ def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     zero = tl.full((), 0, tl.int64)
     mark = tl.full((), _MARK, tl.int64)
     tl.debug_barrier()  # Every thread of this program has stored its share.
+    # This marks a counter that is zero, and gives what it held.
     before = tl.atomic_cas(counter, zero, mark)
     holds_other_data = (before != 0) & (before >> 8 != mark >> 8)  # The low byte is the count.
     if holds_other_data:

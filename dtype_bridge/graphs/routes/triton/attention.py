@@ -74,21 +74,23 @@ def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
 
 def _with_scales(unscaled: CacheConfig, x: QuantizedTensor) -> CacheConfig | None:
     """Returns the config with the blocks of x, or None if the kernel cannot address them."""
-    has_whole_pairs = shapes.pack_along(x, 3) > 1 and unscaled.size % 2 == 0
+    is_packed_along_head = shapes.pack_along(x, 3) > 1
+    has_whole_pairs = is_packed_along_head and unscaled.size % 2 == 0
     if element_of(x).bits == 4 and not has_whole_pairs:
         return None
     # How far one block reaches along each axis, where -1 is all the way.
     block_entries, block_heads, block_keys, block_values = shapes.extents_of(x)
-    joins_some_heads = not {block_entries, block_heads} <= {1, -1}
-    if x.scheme.block and (x.batch_dims or joins_some_heads):
+    spans_some_entries_or_heads = not {block_entries, block_heads} <= {1, -1}
+    if x.scheme.block and (x.batch_dims or spans_some_entries_or_heads):
         return None
-    block = unscaled.span if block_values == -1 else min(block_values, unscaled.span)
-    if unscaled.span % block:
+    values_per_scale = unscaled.span if block_values == -1 else min(block_values, unscaled.span)
+    blocks_divide_span = unscaled.span % values_per_scale == 0
+    if not blocks_divide_span:
         return None
-    scale = format_of(x.scheme.scale)
+    scale_format = format_of(x.scheme.scale)
     return unscaled._replace(
-        scale=None if scale.bits == 32 else codec_of(scale),
-        block=block,
+        scale=None if scale_format.bits == 32 else codec_of(scale_format),
+        block=values_per_scale,
         keys_per_scale=max(block_keys, 1),
     )
 
@@ -101,12 +103,16 @@ def _with_dense_rows(tensor: Tensor) -> Tensor:
 
 
 def _parts_of(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Returns the codes, the scales with all four axes, and the scale of the whole tensor."""
+    """Returns the codes, the scales with all four axes, and the scale of the whole tensor.
+
+    Either kind of scale is None if the operand has none.
+    """
     if not isinstance(x, QuantizedTensor):
         return _with_dense_rows(x), None, None
-    if not x.scheme.block and not x.batch_dims:
+    has_one_scale = not x.scheme.block and not x.batch_dims
+    if has_one_scale:
         return _with_dense_rows(x.data), None, x.scale
-    scales = with_trailing_axes(shapes.retiled(x, None).scale, 4)
+    scales = with_trailing_axes(shapes.retiled(x, apart=None).scale, 4)  # Unswizzled.
     return _with_dense_rows(x.data), _with_dense_rows(scales), x.global_scale
 
 
@@ -125,21 +131,25 @@ def _splits(problem: Problem, gpu: Gpu) -> int:
     batch, heads, queries, _ = q.shape
     key_heads = k.shape[1]
     rows = heads // key_heads * queries
-    if rows > _TILE_ROWS:
+    if rows > _TILE_ROWS:  # The kernel splits the keys only under a single tile of rows.
         return 1
     most_keys = capacity_of(k.shape, block_table)
     if problem.options.window:
         most_keys = min(most_keys, problem.options.window)
     wanted_programs = 2 * gpu.processors
-    wanted = next_power_of_two(ceil_div(wanted_programs, batch * key_heads))
-    affordable = next_power_of_two(max(most_keys // _KEYS_PER_SPLIT, 1))
-    return min(wanted, affordable, _MOST_SPLITS)
+    wanted_splits = next_power_of_two(ceil_div(wanted_programs, batch * key_heads))
+    affordable_splits = next_power_of_two(max(most_keys // _KEYS_PER_SPLIT, 1))
+    return min(wanted_splits, affordable_splits, _MOST_SPLITS)
 
 
 def _prepare(
     config: AttentionConfig, dtype: torch.dtype, compile_for: Gpu | None, problem: Problem
 ) -> Run:
-    """Returns the function that launches the kernel on this problem's operands."""
+    """Returns the function that launches the kernel on this problem's operands.
+
+    Unless the products run in FP8, q is converted to `dtype` first. With `compile_for`, a run on
+    meta tensors compiles the kernel for that GPU.
+    """
     q, k, v, _, block_table, _ = typing.cast(AttentionOperands, problem.samples)
     batch, _, queries, head_size = q.shape
     options = problem.options
@@ -151,11 +161,14 @@ def _prepare(
     grid = pairs, config.splits, row_tiles
     launch = Launcher(attend, grid, warps=4, stages=2, compile_for=compile_for)
 
-    # A pair has two words of a counter. Each row of each split has its values, top and weight.
+    # A pair has two words of a counter. Each row of each split has its sums of values, and then
+    # two words of its softmax: the largest score, and the sum of the weights.
     words_per_pair = 2 + config.splits * rows * (config.v.span + 2)
     workspace_size = (pairs * words_per_pair,)
     score_rule = options.scale or head_size**-0.5, options.softcap, options.window
-    sizes = queries, capacity_of(k.shape, block_table), k.shape[0]
+    page_count = k.shape[0]
+    sizes = queries, capacity_of(k.shape, block_table), page_count
+    # These are the last arguments of `attend`, in its order.
     constants = *score_rule, *sizes, *_strides_of(k), *_strides_of(v), config
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
@@ -179,8 +192,9 @@ def _kernels(
     config: AttentionConfig, dtype: torch.dtype, problem: Problem, target: Target
 ) -> Iterator[Kernel]:
     """Yields the one kernel. For a GPU that is only described, it is compiled first."""
-    if target.device is None:
-        _prepare(config, dtype, target.gpu, problem)(problem.samples, None)
+    if target.device is None:  # A run on the meta samples compiles it, or raises.
+        compiling_run = _prepare(config, dtype, target.gpu, problem)
+        compiling_run(problem.samples, None)
     prepare = functools.partial(_prepare, config, dtype, None)
     key = repr((config, dtype, problem.outputs[0].dtype))
     yield Kernel(f"{config.splits} splits", prepare, key=key)
@@ -193,10 +207,13 @@ def _attention_config(problem: Problem, gpu: Gpu) -> AttentionConfig | None:
     v_config = _cache_config(v, gpu)
     if k_config is None or v_config is None:
         return None
-    group = q.shape[1] // k.shape[1]
-    rows = group * q.shape[2]
+    _, heads, queries, _ = q.shape
+    key_heads = k.shape[1]
+    group = heads // key_heads
+    rows = group * queries
     # For a whole prompt with no cache, dequantizing once and torch's kernel do better.
-    most_row_tiles = 1 if fusion_of(problem) == Fusion.WHOLE else _MOST_ROW_TILES
+    is_plain_attention = fusion_of(problem) == Fusion.WHOLE  # No cache, window, softcap or sinks.
+    most_row_tiles = 1 if is_plain_attention else _MOST_ROW_TILES
     if rows > most_row_tiles * _TILE_ROWS:
         return None
     is_e4m3 = precision_of(q, k, v) is Precision.FP8 and data_of(q).dtype == torch.float8_e4m3fn
@@ -207,7 +224,7 @@ def _attention_config(problem: Problem, gpu: Gpu) -> AttentionConfig | None:
     return AttentionConfig(
         k=k_config,
         v=v_config,
-        key_heads=k.shape[1],
+        key_heads=key_heads,
         group=group,
         page_size=k.shape[2] if is_paged else 0,
         causal=problem.options.causal or "",

@@ -56,7 +56,10 @@ def _slots(
     page_count: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns each key's page, its slot there, and whether it may be loaded."""
+    """Returns each key's page, its slot there, and whether it may be loaded.
+
+    `entry` is the sequence's index in the batch. With no block table, it is the page too.
+    """
     page = entry
     slot = key
     if block_table is not None:
@@ -82,7 +85,10 @@ def _codes(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _scales(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
-    """Returns [keys, blocks], with zeros for what is not there."""
+    """Returns the scales [keys, blocks], with zeros for what is not there.
+
+    `rows` points to each key's scales. They are decoded unless they are float32 already.
+    """
     codec: tl.constexpr = cache.scale
     block = tl.arange(0, cache.span // cache.block)[None, :]
     values = tl.load(rows + block, is_valid & (block * cache.block < cache.size), other=0)
@@ -95,9 +101,12 @@ def _scales(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.ten
 def _values(
     codes: tl.tensor, scales: tl.tensor, cell: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr
 ) -> tl.tensor:
-    """Returns [keys, head size], without the scale that the whole tensor may have."""
+    """Returns the decoded [keys, head size], without the scale that the whole tensor may have.
+
+    `cell` is how far each key's block scales lie from `scales`, which is None if there are none.
+    """
     element: tl.constexpr = cache.element
-    if cache.element is None:
+    if cache.element is None:  # They are 16-bit floats already.
         values = codes
     elif cache.is_converted:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
@@ -115,11 +124,11 @@ def _seen_keys(
     row: tl.tensor, queries: tl.tensor, length: tl.tensor, window: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Returns where the keys that each row sees start and end."""
-    query = row % queries
-    end = query + 1
+    query = row % queries  # The rows are all the queries of one head, and then of the next.
+    end = query + 1  # As under a TOP_LEFT mask.
     if config.causal == "BOTTOM_RIGHT":
         end += length - queries
-    elif config.causal == "":
+    elif config.causal == "":  # There is no mask.
         end = tl.zeros_like(row) + length
     start = tl.zeros_like(row)
     if window is not None:
@@ -148,24 +157,30 @@ def _scale_or_one(pointer: tl.tensor) -> tl.tensor:
 def _joined(
     parts: tl.tensor, part_size: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns the total, weight and top of all the splits, which it adds up in a fixed order."""
+    """Returns the total, weight and top of all the splits, which it adds up in a fixed order.
+
+    `parts` points to the first split's rows, and the next lie `part_size` words further each. A row
+    has its total, and then its top and its weight.
+    """
     cache: tl.constexpr = config.v
     row = tl.arange(0, config.tile_rows)[:, None]
-    value = tl.arange(0, cache.span)[None, :]
+    along_head = tl.arange(0, cache.span)[None, :]
     top = tl.full((config.tile_rows, 1), _NO_SCORE, tl.float32)
     weight = tl.full((config.tile_rows, 1), 0, tl.float32)
     total = tl.full((config.tile_rows, cache.span), 0, tl.float32)
     for split in range(config.splits):
-        own = parts + split * part_size + row * (cache.span + 2)
+        split_rows = parts + split * part_size + row * (cache.span + 2)
         # ".cg" reads past the L1 cache, which does not see what other programs have written.
-        own_top = tl.load(own + cache.span, row < rows, other=0.0, cache_modifier=".cg")
-        own_weight = tl.load(own + cache.span + 1, row < rows, other=0.0, cache_modifier=".cg")
-        own_total = tl.load(own + value, row < rows, other=0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, own_top)
+        split_top = tl.load(split_rows + cache.span, row < rows, other=0.0, cache_modifier=".cg")
+        split_weight = tl.load(
+            split_rows + cache.span + 1, row < rows, other=0.0, cache_modifier=".cg"
+        )
+        split_total = tl.load(split_rows + along_head, row < rows, other=0.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, split_top)
         old_share = tl.exp2(top - new_top)
-        own_share = tl.exp2(own_top - new_top)
-        weight = weight * old_share + own_weight * own_share
-        total = total * old_share + own_total * own_share
+        split_share = tl.exp2(split_top - new_top)
+        weight = weight * old_share + split_weight * split_share
+        total = total * old_share + split_total * split_share
         top = new_top
     return total, weight, top
 
@@ -238,7 +253,7 @@ def attend(
     """
     k_cache: tl.constexpr = config.k
     v_cache: tl.constexpr = config.v
-    pair = tl.program_id(0).to(tl.int64)
+    pair = tl.program_id(0).to(tl.int64)  # Of a batch entry and a key head.
     entry = pair // config.key_heads
     head = pair % config.key_heads
     k += head * k_head
@@ -258,6 +273,7 @@ def attend(
     q_tile = tl.load(q + (pair * rows + row) * k_cache.size + along_head, is_query, other=0)
     if config.in_fp8:
         q_tile = q_tile.to(tl.float8e4nv, bitcast=True)
+    # The tile's rows past the last one see what that one does.
     seen_start, seen_end = _seen_keys(tl.minimum(row, rows - 1), queries, length, window, config)
     own_start, own_end = _keys_of_split(seen_start, seen_end, config)
 
@@ -270,6 +286,7 @@ def attend(
         page, slot, is_valid = _slots(
             key[:, None], key[:, None] < length, entry, block_table, capacity, page_count, config
         )
+        # These two are codes at first, and values once the branch below has run.
         keys = _codes(k + page * k_page + slot * k_key, is_valid, k_cache)
         values = _codes(v + page * v_page + slot * v_key, is_valid, v_cache)
         if config.in_fp8:
@@ -291,16 +308,17 @@ def attend(
         scores = tl.where(is_seen, scores, -float("inf"))
         total, weight, top = _with_more_keys(total, weight, top, scores, values)
 
-    value = tl.arange(0, v_cache.span)[None, :]
+    along_value_head = tl.arange(0, v_cache.span)[None, :]
+    # With several splits, each stores its part, and only the last to arrive writes the result.
     is_complete = True
     if config.splits > 1:
         # After two words of a counter for each pair come the rows: a total, a top and a weight.
         part_size = rows * (v_cache.span + 2)
         parts = workspace + 2 * tl.num_programs(0) + pair * config.splits * part_size
-        own = parts + tl.program_id(1) * part_size + row * (v_cache.span + 2)
-        tl.store(own + value, total, row < rows)
-        tl.store(own + v_cache.span, top, row < rows)
-        tl.store(own + v_cache.span + 1, weight, row < rows)
+        own_rows = parts + tl.program_id(1) * part_size + row * (v_cache.span + 2)
+        tl.store(own_rows + along_value_head, total, row < rows)
+        tl.store(own_rows + v_cache.span, top, row < rows)
+        tl.store(own_rows + v_cache.span + 1, weight, row < rows)
         is_complete = arrivals.is_last(workspace + 2 * pair, config.splits)
     if is_complete:
         if config.splits > 1:
@@ -309,5 +327,9 @@ def attend(
             sink = tl.load(sinks + head * config.group + row // queries, row < rows, other=0)
             weight += tl.exp2(sink.to(tl.float32) * _LOG2_E - top + _WEIGHT_EXPONENT)
         y = tl.where(weight == 0, 0.0, total / weight * _scale_or_one(v_scale))
-        place = (pair * rows + row) * v_cache.size + value
-        tl.store(out + place, y.to(out.dtype.element_ty), (row < rows) & (value < v_cache.size))
+        place = (pair * rows + row) * v_cache.size + along_value_head
+        tl.store(
+            out + place,
+            y.to(out.dtype.element_ty),
+            (row < rows) & (along_value_head < v_cache.size),
+        )

@@ -85,7 +85,7 @@ def matrix_config(matrix: StoredMatrix) -> MatrixConfig:
     grid_rows = ceil_div(matrix.rows, matrix.block_rows)
     grid_columns = ceil_div(matrix.depth, matrix.block_depth)
     if matrix.one_scale or matrix.experts == 1:
-        scales_per_expert = 0
+        scales_per_expert = 0  # It is a stride, and every expert starts at the same scale.
     elif matrix.swizzled:
         scales_per_expert = math.prod(padded_grid(grid_rows, grid_columns))
     else:
@@ -108,10 +108,11 @@ def matrix_config(matrix: StoredMatrix) -> MatrixConfig:
 
 def has_packed_decoder(w: StoredMatrix, dtype: torch.dtype) -> bool:
     """Returns whether ptx.py decodes this weight, four bytes at a time."""
-    if dtype != torch.bfloat16 or w.zero_point or w.depth % 64:
+    fills_whole_tiles = w.depth % 64 == 0
+    if dtype != torch.bfloat16 or w.zero_point or not fills_whole_tiles:
         return False
     if w.element.name == _FP4:
-        return (w.scale.name, w.block_depth) in ((_E4M3, 16), (_E8M0, 32))
+        return (w.scale.name, w.block_depth) in ((_E4M3, 16), (_E8M0, 32))  # NVFP4 or MXFP4.
     has_one_block = w.block_depth >= w.depth
     has_deep_float32_blocks = w.block_depth >= 64 and w.scale.bits == 32
     is_scaled_after_sum = has_one_block or has_deep_float32_blocks
@@ -119,7 +120,11 @@ def has_packed_decoder(w: StoredMatrix, dtype: torch.dtype) -> bool:
 
 
 def _decoder(method: str, w: StoredMatrix, dtype: torch.dtype, gpu: Gpu | None) -> str:
-    """Returns the quickest way from the weight's codes to `dtype`. See ProductConfig.decoder."""
+    """Returns the quickest way from the weight's codes to `dtype`.
+
+    That is "gpu" for the GPU's own instruction, "pairs" for bit work on two codes at once, or ""
+    for the decoder that takes any format.
+    """
     if gpu is None or dtype.itemsize > 2 or w.zero_point:
         return ""
     if w.element.name == _E4M3 and gpu.has(Ability.FP8):
@@ -144,22 +149,28 @@ def _tile_depth(method: str, w: StoredMatrix, tile: Tile) -> int:
 
 
 def _splits(w: StoredMatrix, rows: int, row_tiles: int, tile: Tile, gpu: Gpu | None) -> int:
-    """Returns among how many programs each sum should be divided, to fill the GPU."""
+    """Returns among how many programs each sum should be divided, to fill the GPU.
+
+    `rows` are those of x, which take `row_tiles` tiles. `w.rows` are the result's columns.
+    """
     if gpu is None:
         return 1
-    warps = row_tiles * ceil_div(w.rows, tile.columns) * tile.warps
-    wanted = next_power_of_two(ceil_div(_WARPS_PER_PROCESSOR * gpu.processors, warps))
+    unsplit_warps = row_tiles * ceil_div(w.rows, tile.columns) * tile.warps
+    wanted_splits = next_power_of_two(
+        ceil_div(_WARPS_PER_PROCESSOR * gpu.processors, unsplit_warps)
+    )
     # The partial sums must stay small beside the codes that are read.
     used_experts = min(w.experts, rows)
     code_bytes_per_column = packed_bytes(w.depth, w.element.bits) * used_experts
-    affordable = code_bytes_per_column // (_BYTES_PER_PARTIAL_SUM * rows)
-    return max(min(wanted, affordable, _MOST_SPLITS), 1)
+    affordable_splits = code_bytes_per_column // (_BYTES_PER_PARTIAL_SUM * rows)
+    return max(min(wanted_splits, affordable_splits, _MOST_SPLITS), 1)
 
 
 def row_tiles_of(rows: int, experts: int | None, tile_rows: int) -> int:
     """Returns the most tiles that the rows can take, however they are divided among the experts.
 
-    Each expert may end inside a tile, and so may the rows that have no expert.
+    Each expert may end inside a tile, and so may the rows that have no expert. `experts` is
+    None for a product that is not grouped.
     """
     whole_tiles = ceil_div(rows, tile_rows)
     return whole_tiles if experts is None else min(whole_tiles + experts, rows)
@@ -180,11 +191,12 @@ def product_config(
     `dtype` is what the weight is upcast to, and `x` is given if both stay quantized.
     """
     tile_depth = _tile_depth(method, w, tile)
-    steps = ceil_div(w.depth, tile_depth)
+    step_count = ceil_div(w.depth, tile_depth)
     row_tiles = row_tiles_of(rows, w.experts if w.experts > 1 else None, tile.rows)
-    steps_per_split = ceil_div(steps, _splits(w, rows, row_tiles, tile, gpu))
+    steps_per_split = ceil_div(step_count, _splits(w, rows, row_tiles, tile, gpu))
     is_scaled_before_sum = w.block_depth < min(tile_depth, w.depth)
     has_global_scale = w.global_scales > 0
+    # Whether the largest code times the largest scale is finite in float16.
     fits_half = w.element.max * w.scale.max <= torch.finfo(torch.float16).max
     overflows_half = has_global_scale and is_scaled_before_sum and not fits_half
     return ProductConfig(
@@ -192,7 +204,7 @@ def product_config(
         w=matrix_config(w),
         x=None if x is None else matrix_config(x),
         experts=w.experts,
-        expert_span=1 << w.experts.bit_length(),
+        expert_span=1 << w.experts.bit_length(),  # The least power of two above `experts`.
         columns=w.rows,
         depth=w.depth,
         activation=activation or "",
@@ -204,11 +216,12 @@ def product_config(
         tile_columns=tile.columns,
         tile_depth=tile_depth,
         steps_per_split=steps_per_split,
-        splits=ceil_div(steps, steps_per_split),
+        splits=ceil_div(step_count, steps_per_split),
     )
 
 
 def _dot_scaled_tiles(rows: int, has_async_mma: bool, is_gated: bool) -> list[Tile]:
+    """Returns the one tile for MX or NVFP4 operands, whose scales the tensor cores apply."""
     if has_async_mma:  # tcgen05 scales tiles of no other size.
         warps = 8 if is_gated else 4
         return [Tile(128, 128, 128, warps=warps, stages=3)]
@@ -217,6 +230,7 @@ def _dot_scaled_tiles(rows: int, has_async_mma: bool, is_gated: bool) -> list[Ti
 
 
 def _eight_bit_tiles(rows: int, has_async_mma: bool, is_gated: bool) -> list[Tile]:
+    """Returns the tiles for FP8 or int8 operands that are multiplied as they are."""
     if rows <= 16:  # With fewer than 4 warps, Hopper and Blackwell upcast FP8 to float16.
         return [Tile(16, 64, 128, warps=4, stages=4), Tile(16, 128, 128, warps=4, stages=4)]
     width = 64 if is_gated else 128

@@ -11,6 +11,7 @@ _MINUS_2_SQRT_2_OVER_PI = tl.constexpr(-1.5957691216057308)
 
 @triton.jit
 def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Returns the larger of two ends. A scan with it gives a running maximum."""
     return tl.maximum(a, b)
 
 
@@ -38,20 +39,21 @@ def rows_of_tile(
 ) -> tuple[tl.tensor, ...]:
     """Returns this program's expert, its first row, and the end of the expert's rows.
 
-    The rows past the last offset count as one more expert.
+    The rows past the last offset count as one more expert. `span` is a power of two above
+    `experts`, and `height` is the rows of a tile. A program with no rows gets three zeros.
     """
     tile = tl.program_id(0)
     expert = tl.arange(0, span)
     starts = _ends_of(offsets, expert - 1, rows, experts)
     ends = _ends_of(offsets, expert, rows, experts)
-    tiles = (ends - starts + height - 1) // height
-    tiles_before = tl.cumsum(tiles, 0) - tiles
-    is_mine = (tiles_before <= tile) & (tile < tiles_before + tiles)
+    tile_counts = (ends - starts + height - 1) // height
+    tiles_before = tl.cumsum(tile_counts, 0) - tile_counts
+    is_mine = (tiles_before <= tile) & (tile < tiles_before + tile_counts)
     # One expert at most has this tile, so each sum picks one number, or gives 0.
-    first = tl.sum(tl.where(is_mine, starts + (tile - tiles_before) * height, 0))
+    first_row = tl.sum(tl.where(is_mine, starts + (tile - tiles_before) * height, 0))
     own_expert = tl.sum(tl.where(is_mine, expert, 0))
     end = tl.sum(tl.where(is_mine, ends, 0))
-    return own_expert, first, end
+    return own_expert, first_row, end
 
 
 @triton.jit
@@ -68,18 +70,25 @@ def _sums(
     column: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Returns this program's share of the sums over K, with all the weight's scales applied."""
+    """Returns this program's share of the sums over K, with all the weight's scales applied.
+
+    They are float32 [tile_columns, tile_rows]. `row` and `column` number the tile's rows and
+    columns in the result, and `end` is where the expert's rows end.
+    """
     matrix: tl.constexpr = config.w
     x_pack: tl.constexpr = 1 if config.x is None else config.x.pack
-    x_depth: tl.constexpr = config.tile_depth // x_pack
-    if config.x is not None:
+    x_items_per_step: tl.constexpr = config.tile_depth // x_pack
+    if config.x is not None:  # x stays quantized, so both are loaded in their own types.
         x_matrix: tl.constexpr = config.x
         x = steps.typed(x, x_matrix)
         w = steps.typed(w, matrix)
 
     # Each pointer moves to this program's rows, columns and expert.
-    own_row = tl.minimum(row, end - 1)
-    x += own_row.to(tl.int64) * (config.depth // x_pack) + tl.arange(0, x_depth)[:, None]
+    clamped_row = tl.minimum(row, end - 1)
+    x += (
+        clamped_row.to(tl.int64) * (config.depth // x_pack)
+        + tl.arange(0, x_items_per_step)[:, None]
+    )
     w += (expert.to(tl.int64) * config.columns + column) * matrix.row_bytes
     scales += expert.to(tl.int64) * matrix.scales_per_expert
     if zero_points is not None:
@@ -101,27 +110,27 @@ def _sums(
         step = first_step + turn
         start = step * config.tile_depth
         is_inside = row < end
-        if config.depth % config.tile_depth:
-            is_inside &= start + tl.arange(0, x_depth)[:, None] < config.depth
+        if config.depth % config.tile_depth:  # The last step reaches past the end of K.
+            is_inside &= start + tl.arange(0, x_items_per_step)[:, None] < config.depth
         if config.x is None:
-            inputs = tl.load(x + step * x_depth, is_inside, other=0)
+            x_tile = tl.load(x + step * x_items_per_step, is_inside, other=0)
         else:  # Past the end, the last row is read again.
-            inputs = tl.load(x + step * x_depth)
+            x_tile = tl.load(x + step * x_items_per_step)
         if config.method == "packed":
-            total = steps.packed(total, inputs, w, scales, column, step, config)
+            total = steps.packed(total, x_tile, w, scales, column, step, config)
         elif config.method == "fp8_blocks":
             total = steps.fp8_blocks(
-                total, inputs, x_scales, own_row, w, scales, column, step, config
+                total, x_tile, x_scales, clamped_row, w, scales, column, step, config
             )
         elif config.method == "whole_rows":
-            total = steps.whole_rows(total, inputs, w, step, config)
+            total = steps.whole_rows(total, x_tile, w, step, config)
         elif config.method == "dot_scaled":
             total = steps.dot_scaled(
-                total, inputs, x_scales, own_row, w, scales, column, step, config
+                total, x_tile, x_scales, clamped_row, w, scales, column, step, config
             )
         else:
             total = steps.general(
-                total, inputs, w, scales, zero_points, global_scale, column, start, config
+                total, x_tile, w, scales, zero_points, global_scale, column, start, config
             )
 
     if config.rows_first:
@@ -129,7 +138,7 @@ def _sums(
     # A scale that serves a whole row has waited for the sum.
     if config.method == "whole_rows":
         total = total.to(tl.float32) * steps.scale_values(scales, column, 0, matrix)
-        total *= steps.scale_values(x_scales, own_row, 0, x_matrix)
+        total *= steps.scale_values(x_scales, clamped_row, 0, x_matrix)
     elif matrix.grid_columns == 1 and config.x is None:
         total *= steps.scale_values(scales, column, 0, matrix)
     is_nvfp4: tl.constexpr = matrix.format == "e2m1" and matrix.block_depth == 16
@@ -193,17 +202,17 @@ def multiply(
     With splits, `workspace` has two words of a counter for each tile, and then the partial sums.
     """
     expert = tl.full((), 0, tl.int32)
-    first = tl.program_id(0) * config.tile_rows
+    first_row = tl.program_id(0) * config.tile_rows
     end = rows
     if offsets is not None:
-        expert, first, end = rows_of_tile(
+        expert, first_row, end = rows_of_tile(
             offsets,
             rows,
             tl.constexpr(config.experts),
             tl.constexpr(config.expert_span),
             tl.constexpr(config.tile_rows),
         )
-    row = first + tl.arange(0, config.tile_rows)[None, :]
+    row = first_row + tl.arange(0, config.tile_rows)[None, :]
     column = tl.program_id(1) * config.tile_columns + tl.arange(0, config.tile_columns)[:, None]
     is_inside = (row < end) & (column < config.columns)
     if config.columns % config.tile_columns:  # The last column is read again, which needs no mask.
@@ -212,7 +221,7 @@ def multiply(
 
     if expert == config.experts:  # The rows past the last offset are zeros.
         tl.store(out + place, tl.full(place.shape, 0, out.dtype.element_ty), is_inside)
-    elif first < end:
+    elif first_row < end:  # The grid may have more tiles than the routing needs.
         y = _sums(
             x,
             x_scales,
@@ -240,21 +249,24 @@ def multiply(
                 column,
                 config,
             )
+        # With several splits, each stores its part, and only the last to arrive goes on.
         is_complete = True
         if config.splits > 1:
-            tiles = tl.num_programs(0) * tl.num_programs(1)
-            size = rows.to(tl.int64) * config.columns
-            parts = workspace + 2 * tiles + place
-            tl.store(parts + tl.program_id(2) * size, y, is_inside)
-            if up is not None:
-                tl.store(parts + (config.splits + tl.program_id(2)) * size, up_sums, is_inside)
+            tile_count = tl.num_programs(0) * tl.num_programs(1)
+            part_size = rows.to(tl.int64) * config.columns
+            parts = workspace + 2 * tile_count + place
+            tl.store(parts + tl.program_id(2) * part_size, y, is_inside)
+            if up is not None:  # Its parts follow those of all the splits of w.
+                tl.store(parts + (config.splits + tl.program_id(2)) * part_size, up_sums, is_inside)
             tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
             is_complete = arrivals.is_last(workspace + 2 * tile, config.splits)
         if is_complete:
             if config.splits > 1:
-                y = _sum_of_parts(parts, size, is_inside, config)
+                y = _sum_of_parts(parts, part_size, is_inside, config)
                 if up is not None:
-                    up_sums = _sum_of_parts(parts + config.splits * size, size, is_inside, config)
+                    up_sums = _sum_of_parts(
+                        parts + config.splits * part_size, part_size, is_inside, config
+                    )
             x_gain = 1.0 if x_global_scale is None else tl.load(x_global_scale)
             y *= x_gain
             if bias is not None:

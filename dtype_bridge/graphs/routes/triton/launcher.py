@@ -31,7 +31,7 @@ class Launcher:
         self._grid = grid
         self._compile_for = compile_for
         self._options = {"num_warps": warps, "num_stages": stages, **options}
-        self._relaunch: Callable[..., None] | None = None
+        self._relaunch: Callable[..., None] | None = None  # The compiled kernel, once it has run.
         self._device = -1  # The index of the GPU that has loaded the kernel. The CPU's is -1.
 
     def __call__(self, arguments: Sequence[Any]) -> None:
@@ -40,15 +40,16 @@ class Launcher:
         On meta tensors it only compiles the kernel, or counts the launch.
         """
         # Every call comes this way, so the condition is written out in place.
+        # It asks whether the kernel has run before, on the CPU or on the current GPU.
         if self._relaunch is not None and (
             self._device < 0 or self._device == current_cuda_device()
         ):
             self._relaunch(*arguments)  # It takes only the address of a tensor.
             return
-        typed = [as_bytes(x) if isinstance(x, Tensor) else x for x in arguments]
-        launch = Launch(self._kernel, self._grid, typed, self._options)
+        triton_arguments = [as_bytes(x) if isinstance(x, Tensor) else x for x in arguments]
+        launch = Launch(self._kernel, self._grid, triton_arguments, self._options)
         if not arguments[0].is_meta:
-            compiled = launch.run()
+            compiled = launch.run()  # Triton's interpreter gives None.
             self._device = arguments[0].get_device()
             self._relaunch = None if compiled is None else compiled[self._grid]
         elif self._compile_for is not None:

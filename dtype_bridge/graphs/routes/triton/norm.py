@@ -21,10 +21,16 @@ from dtype_bridge.tensors.storage import next_power_of_two
 
 _LONGEST_ROW = 2**15  # That a program holds in registers.
 _VALUES_PER_WARP = 1024
+_FEWEST_WARPS = 4
+_MOST_WARPS = 16
+_SHORTEST_SPAN = 32
 
 
 def _quantize_config(problem: Problem, span: int, target: Target) -> QuantizeConfig | None:
-    """Returns how the kernel quantizes its row, or None if it writes plain values."""
+    """Returns how the kernel quantizes its row, or None if it writes plain values.
+
+    `span` is the length of a row, rounded up to a power of two.
+    """
     scheme = problem.outputs[0].scheme
     has_out_scale = problem.sample_named("out_scale") is not None
     if scheme is None or not is_quantized_by_rows(scheme, has_out_scale):
@@ -37,10 +43,14 @@ def _quantize_config(problem: Problem, span: int, target: Target) -> QuantizeCon
 
 
 def _prepare(config: NormConfig, compile_for: Gpu | None, problem: Problem) -> Run:
-    """Returns the function that launches one program for each row."""
+    """Returns the function that launches one program for each row.
+
+    With `compile_for`, a run on meta tensors compiles the kernel for that GPU.
+    """
     rows = math.prod(problem.outputs[0].shape[:-1])
     eps = problem.options.eps
-    warps = min(max(config.span // _VALUES_PER_WARP, 4), 16)
+    warps = min(max(config.span // _VALUES_PER_WARP, _FEWEST_WARPS), _MOST_WARPS)
+    # `OPTIONS` are the quantizing kernels' own, which keep the last bit from changing.
     launch = Launcher(normalize, (rows, 1, 1), warps, stages=1, compile_for=compile_for, **OPTIONS)
     quantizes = config.quantizing is not None
     return norm_run(problem, quantizes, lambda buffers: launch((*buffers, eps, config)))
@@ -48,21 +58,22 @@ def _prepare(config: NormConfig, compile_for: Gpu | None, problem: Problem) -> R
 
 def _kernels(config: NormConfig, problem: Problem, target: Target) -> Iterator[Kernel]:
     """Yields the one kernel. For a GPU that is only described, it is compiled first."""
-    if target.device is None:
-        _prepare(config, target.gpu, problem)(problem.samples, None)
+    if target.device is None:  # A run on the meta samples compiles it, or raises.
+        compiling_run = _prepare(config, target.gpu, problem)
+        compiling_run(problem.samples, None)
     dtypes = [None if x is None else x.dtype for x in problem.samples]
     prepare = functools.partial(_prepare, config, None)
     yield Kernel("a row each", prepare, key=repr((config, dtypes)))
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    """Yields the candidate, unless a row is too long or the result is float64."""
+    """Yields the candidate, unless a row or another axis is too long, or the result is float64."""
     assert isinstance(problem.operator, RmsNorm)
     output = problem.outputs[0]
     columns = output.shape[-1]
     if columns > _LONGEST_ROW or output.dtype == torch.float64 or not problem.fits_32_bits:
         return
-    span = max(next_power_of_two(columns), 32)
+    span = max(next_power_of_two(columns), _SHORTEST_SPAN)
     quantizing = _quantize_config(problem, span, target)
     config = NormConfig(columns, span, problem.operator.centers, quantizing)
     if output.scheme is not None and quantizing is None:

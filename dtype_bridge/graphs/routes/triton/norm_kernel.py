@@ -29,13 +29,17 @@ def _store_quantized(
     own_scale: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Quantizes this program's row `y`, and stores its codes and scales."""
+    """Quantizes this program's row `y`, and stores its codes and scales.
+
+    If the whole tensor has a `given_scale`, the program of row 0 copies it to `own_scale`.
+    """
     quantizing: tl.constexpr = config.quantizing
     row = tl.program_id(0).to(tl.int64)
     tensor_scale = tl.full((), 1.0, tl.float32)
     if given_scale is not None:
         tensor_scale = tl.load(given_scale)
         tl.store(own_scale, tensor_scale, row == 0)
+    # The row is `pieces` blocks of `size` values. The 0.0 below is the zero point.
     blocks = tl.reshape(y, (quantizing.pieces, quantizing.size))
     codes, block_scales = codes_and_scales(blocks, tensor_scale, 0.0, quantizing)
 
@@ -51,7 +55,7 @@ def _store_quantized(
         else:
             index = row * block_count + block
         tl.store(scales + index, block_scales, block < block_count)
-        if quantizing.pads_scales:
+        if quantizing.pads_scales:  # They are one matrix, which has a row for each program.
             clear_padding(scales, 1, tl.num_programs(0), block_count)
 
 
@@ -79,6 +83,7 @@ def normalize(
     values = tl.load(x + place, is_inside, other=0).to(tl.float32)
     if residual is not None:
         summed = values + tl.load(residual + place, is_inside, other=0).to(tl.float32)
+        # The norm is of the sum as it is stored, and not of the float32 one.
         rounded = summed.to(total.dtype.element_ty)
         tl.store(total + place, rounded, is_inside)
         values = rounded.to(tl.float32)

@@ -51,7 +51,7 @@ def _is_fusible(problem: Problem) -> bool:
     if output.scheme is not None or output.dtype not in WIDE_FLOATS or problem.options.amax:
         return False
     bias = problem.sample_named("bias")
-    *experts, columns, _ = problem.products[0].w.shape
+    *experts, columns, _depth = problem.products[0].w.shape  # A single matrix has no experts.
     return bias is None or tuple(bias.shape) == (*experts, columns)
 
 
@@ -71,7 +71,10 @@ def _prepare(
     compile_for: Gpu | None,
     problem: Problem,
 ) -> Run:
-    """Returns the function that launches the kernel on this problem's operands."""
+    """Returns the function that launches the kernel on this problem's operands.
+
+    With `compile_for`, a run on meta tensors compiles the kernel for that GPU.
+    """
     operator = problem.operator
     assert isinstance(operator, epilogue.ProductOperator)
     options = problem.options
@@ -80,6 +83,7 @@ def _prepare(
     dtype = approach.dtype
     is_fused = approach.is_fused
 
+    # Where the optional operands are in a call. None is one that the kernel does not read.
     places = {name: place for place, name in enumerate(operator.operand_names)}
     up_place = places.get("up")
     offsets_place = places.get("offsets")
@@ -94,16 +98,17 @@ def _prepare(
     launch = Launcher(kernel.multiply, grid, tile.warps, tile.stages, compile_for)
 
     counter_words = 2 * row_tiles * column_tiles  # Each tile has a counter of 8 bytes.
-    partial_sums = len(problem.products) * config.splits * rows * config.columns
-    workspace_size = (counter_words + partial_sums,) if config.splits > 1 else None
+    partial_sum_count = len(problem.products) * config.splits * rows * config.columns
+    # Only a sum that is split among programs needs a workspace, which counts in float32 words.
+    workspace_size = (counter_words + partial_sum_count,) if config.splits > 1 else None
     shape = output.shape
     out_dtype = output.dtype if is_fused else torch.float32
 
     # Every token of every layer comes this way, so it makes no view and calls few functions.
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
-        given: Any = operands  # Narrowing each operand's type would take a call.
-        x = given[0]
-        w = given[1]
+        untyped: Any = operands  # Narrowing each operand's type would take a call.
+        x = untyped[0]
+        w = untyped[1]
         x_args: tuple[Tensor | None, ...]
         if keeps_x_quantized:
             x = _as_stored_rows(x)
@@ -112,7 +117,7 @@ def _prepare(
             x_args = values_of(x, dtype).contiguous(), None, None
         up_args: tuple[Tensor | None, ...] = _ABSENT_WEIGHT
         if up_place is not None:
-            up = given[up_place]
+            up = untyped[up_place]
             up_args = up.data, up.scale, up.global_scale, up.zero_point
         device = x_args[0].device
         if out is None or not is_fused:
@@ -120,9 +125,9 @@ def _prepare(
         workspace = None
         if workspace_size is not None:
             workspace = torch.empty(size=workspace_size, dtype=torch.float32, device=device)
-        offsets = None if offsets_place is None else given[offsets_place].contiguous()
-        bias = None if bias_place is None else _contiguous(given[bias_place])
-        residual = None if residual_place is None else _contiguous(given[residual_place])
+        offsets = None if offsets_place is None else untyped[offsets_place].contiguous()
+        bias = None if bias_place is None else _contiguous(untyped[bias_place])
+        residual = None if residual_place is None else _contiguous(untyped[residual_place])
         w_args = w.data, w.scale, w.global_scale, w.zero_point
         launch((*x_args, *w_args, *up_args, offsets, bias, residual, out, workspace, rows, config))
         return [out] if is_fused else operator.finish(options, out, operands)
@@ -140,8 +145,9 @@ def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[
     rows_per_expert = ceil_div(rows, w.experts)
     for tile in configs.tiles_for(method, w, rows_per_expert, dtype, target.gpu, is_gated):
         config = configs.product_config(method, w, x, rows, dtype, activation, tile, target.gpu)
-        if target.device is None:
-            _prepare(approach, config, tile, target.gpu, problem)(problem.samples, None)
+        if target.device is None:  # A run on the meta samples compiles it, or raises.
+            compiling_run = _prepare(approach, config, tile, target.gpu, problem)
+            compiling_run(problem.samples, None)
         name = f"{tile.rows}x{tile.columns}x{config.tile_depth}"
         key = repr((config, tile, dtype, problem.operator.name, problem.options))
         yield Kernel(name, functools.partial(_prepare, approach, config, tile, None), key=key)
@@ -150,7 +156,8 @@ def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[
 def _can_read(w: StoredMatrix) -> bool:
     """Returns whether the kernel can address this weight, and its tiles hold whole blocks."""
     has_one_block = w.block_depth >= w.depth
-    blocks_divide_tiles = w.block_depth >= 16 and w.block_depth.bit_count() == 1
+    is_power_of_two = w.block_depth.bit_count() == 1
+    blocks_divide_tiles = w.block_depth >= 16 and is_power_of_two
     fits_32_bit_indexes = w.rows < 2**20 and w.rows * w.depth < 2**31
     has_known_packing = w.element.bits in (2, 4, 6, 8)
     return has_known_packing and (has_one_block or blocks_divide_tiles) and fits_32_bit_indexes
@@ -162,13 +169,16 @@ def _multiplies_whole_rows(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool:
     Other routes would pad those rows, or repeat their one scale.
     """
     for matrix in x, w:
-        if matrix.block_depth < matrix.depth or matrix.zero_point or matrix.scale.bits != 32:
+        has_several_blocks = matrix.block_depth < matrix.depth
+        has_float32_scales = matrix.scale.bits == 32
+        if has_several_blocks or matrix.zero_point or not has_float32_scales:
             return False
     ability = _TENSOR_CORES.get(x.element.name)
     if ability is None or x.element != w.element or not gpu.has(ability):
         return False
     sums_fit_int32 = w.depth <= 2**16
-    return x.rows <= _FEW_ROWS and w.depth % 128 == 0 and sums_fit_int32
+    fills_whole_tiles = w.depth % 128 == 0
+    return x.rows <= _FEW_ROWS and fills_whole_tiles and sums_fit_int32
 
 
 def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
@@ -181,13 +191,16 @@ def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
 
 
 def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu) -> str | None:
-    """Returns the method by which this GPU's tensor cores take both as stored, if there is one."""
+    """Returns the method by which this GPU's tensor cores take both as stored, or None."""
     if not is_grouped and _multiplies_whole_rows(x, w, gpu):
         return configs.WHOLE_ROWS
+    # Only an element that `tl.dot_scaled` takes has a `format`.
     are_tensor_core_floats = all(configs.matrix_config(matrix).format for matrix in (x, w))
-    if not are_tensor_core_floats or w.depth % 128 or x.block_depth != w.block_depth:
+    fills_whole_tiles = w.depth % 128 == 0
+    if not are_tensor_core_floats or not fills_whole_tiles or x.block_depth != w.block_depth:
         return None
-    if x.global_scales > 1 or x.rows * x.depth >= 2**35:  # Its scales are indexed in 32 bits.
+    has_too_many_scales = x.rows * x.depth >= 2**35  # Those of x are indexed in 32 bits.
+    if x.global_scales > 1 or has_too_many_scales:
         return None
     if x.element.bits == w.element.bits == 8 and w.block_depth == 128:
         return configs.FP8_BLOCKS if gpu.has(Ability.FP8) else None
@@ -222,12 +235,12 @@ def _upcast_approach(problem: Problem, w: StoredMatrix, gpu: Gpu | None) -> _App
         dtype = torch.float32
         is_fused = is_fused and problem.outputs[0].dtype == torch.float32
     method = configs.PACKED if configs.has_packed_decoder(w, dtype) else configs.GENERAL
-    return _Approach(method, w, None, dtype, is_fused)
+    return _Approach(method, w, x=None, dtype=dtype, is_fused=is_fused)
 
 
 def _has_float64(problem: Problem) -> bool:
     """Returns whether the output, or any operand but the first weight, is float64."""
-    x, _, *others = list(problem.samples)
+    x, _first_weight, *others = list(problem.samples)
     dtypes = [operand.dtype for operand in (x, *others) if operand is not None]
     return torch.float64 in (*dtypes, problem.outputs[0].dtype)
 
@@ -247,11 +260,16 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     if w is None or other_layouts or not _can_read(w):
         return
     rows = math.prod(problem.factors[0].shape[:-1])
-    if rows >= 2**31 or _has_float64(problem):
+    rows_fit_int32 = rows < 2**31
+    if not rows_fit_int32 or _has_float64(problem):
         return
-    native = _native_approach(problem, w, target.gpu)
-    if native is not None:
-        type_names = dict.fromkeys(map(name_of, problem.factors))
-        yield _candidate(native, Upcast.NONE, why_native(" by ".join(type_names)), problem, target)
-    upcast = _upcast_approach(problem, w, target.gpu)
-    yield _candidate(upcast, Upcast.IN_REGISTERS, why_emulated(problem.factors), problem, target)
+    native_approach = _native_approach(problem, w, target.gpu)
+    if native_approach is not None:
+        type_names = dict.fromkeys(map(name_of, problem.factors))  # In order, each once.
+        yield _candidate(
+            native_approach, Upcast.NONE, why_native(" by ".join(type_names)), problem, target
+        )
+    upcast_approach = _upcast_approach(problem, w, target.gpu)
+    yield _candidate(
+        upcast_approach, Upcast.IN_REGISTERS, why_emulated(problem.factors), problem, target
+    )

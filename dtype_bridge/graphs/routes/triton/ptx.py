@@ -16,12 +16,16 @@ def _block(registers: str, *lines: str) -> tl.constexpr:
 
 def _bfloat16_pair(exponent: int, mantissa: int = 0) -> str:
     """Returns (1 + mantissa / 128) x 2 ** exponent in both halves of a word."""
+    # bfloat16 has an exponent bias of 127, and 7 bits of mantissa.
     bits = (127 + exponent) << 7 | mantissa
-    return hex(bits * 0x10001)
+    return hex(bits * 0x10001)  # The product repeats the bits in the high half.
 
 
 def _product(result: str, value: str, factor: str) -> str:
-    """Returns PTX that multiplies both halves by a constant. It leaves -0 in the register z."""
+    """Returns PTX that multiplies both halves of `value` by a constant, into `result`.
+
+    It overwrites the register k, and leaves -0 in z.
+    """
     return f"mov.b32 k, {factor}; mov.b32 z, 0x80008000; fma.rn.bf16x2 {result}, {value}, k, z;"
 
 
@@ -135,9 +139,12 @@ def scaled_fp4_values(
 ) -> tl.tensor:
     """Returns the FP4 values of `codes` [rows, bytes] times their `scales` [rows, blocks].
 
-    The scales are E8M0, or else E4M3. With those and no conversions, see NVFP4_GAIN.
+    The scales are E8M0, or else E4M3. `has_conversions` says that the GPU decodes FP4 itself. With
+    E4M3 scales and no conversions, the caller has to multiply the result by NVFP4_GAIN.
     """
+    # A word for each byte's two values. Without conversions, they are 2 ** 126 times too small.
     pairs = _words(_FP4_CONVERTED if has_conversions else _FP4_TINY, codes)
+    # Each scale fills both halves of a word. Its constraint is r for 32 bits, or h for 16.
     if is_e8m0:
         factors = _word(_E8M0_SCALE, "=r,r", scales.to(tl.uint32))
         if not has_conversions:

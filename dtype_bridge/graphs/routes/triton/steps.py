@@ -16,7 +16,10 @@ _BOTH_HALVES = tl.constexpr(0x10001)  # Times this, a 16-bit number is in both h
 
 @triton.jit
 def _cells(grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
-    """Points to the scales or zero points of these rows of a matrix, and these blocks."""
+    """Points to the scales or zero points of these rows of a matrix, and these blocks.
+
+    `grid` points to the first of them all.
+    """
     if matrix.swizzled:  # A tile of 128 rows by 4 blocks is stored as [row % 32, row // 32, block].
         tile = row // 128 * ((matrix.grid_columns + 3) // 4) + block // 4
         cell = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
@@ -40,7 +43,7 @@ def scale_values(
     """Returns the scales of these rows and blocks in float32."""
     codec: tl.constexpr = matrix.scale
     values = _load_cells(scales, row, block, matrix)
-    if matrix.scale is not None:
+    if matrix.scale is not None:  # None is float32 already.
         values = decode(values.to(tl.int32), codec)
     return values
 
@@ -53,23 +56,31 @@ def _halves_of(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _floats_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
-    """Moves each code's fields to where `dtype` has them, and mends the bias with one product."""
+    """Returns the two float codes of each word as values of `dtype`, along a new last axis.
+
+    It moves each code's fields to where `dtype` has them, and mends the bias with one product.
+    """
     mantissa_bits: tl.constexpr = 7 if dtype == tl.bfloat16 else 10
-    code_mantissa_bits: tl.constexpr = 23 - element.shift
+    code_mantissa_bits: tl.constexpr = 23 - element.shift  # `shift` fewer than float32.
+    # `element.magnitudes` and `element.sign` are masks. The sign moves up to bit 15.
     magnitudes = pairs & (element.magnitudes * _BOTH_HALVES)
     signs = (pairs & (element.sign * _BOTH_HALVES)) * (1 << (16 - element.bits))
     words = signs + (magnitudes << (mantissa_bits - code_mantissa_bits))
     if element.has_nan:  # NaN is all ones, so it alone carries into the sign bit when 1 is added.
         is_nan = ((magnitudes + _BOTH_HALVES) >> (element.bits - 1)) & _BOTH_HALVES
-        words |= is_nan * 0x7FFF
-    # bfloat16's exponent bias is 112 above float16's, for which `half_gain` is.
+        words |= is_nan * 0x7FFF  # That is a NaN in both 16-bit types.
+    # `half_gain` mends the bias for float16. That of bfloat16 is 112 higher.
     gain: tl.constexpr = element.half_gain * (2.0**112 if dtype == tl.bfloat16 else 1.0)
     return _halves_of(words, dtype) * tl.full((), gain, dtype)
 
 
 @triton.jit
 def _integers_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
-    """Makes each code the low bits of the float whose last bit is worth 1, and subtracts that."""
+    """Returns the two integer codes of each word as values of `dtype`, along a new last axis.
+
+    It makes each code the low bits of `base`, the float whose last bit is worth 1, and then
+    subtracts that.
+    """
     base: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
     bits_of_base: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
     # Flipping the sign bit adds its worth to the value, so that none is negative.
@@ -108,17 +119,17 @@ def _unscaled_tile(
     # A word gathers one pack: the fewest codes that fill whole bytes.
     words = tl.full((config.tile_columns, config.tile_depth // matrix.pack), 0, tl.uint32)
     for byte in tl.static_range(tl.constexpr(matrix.pack_bytes)):
-        if config.depth % config.tile_depth:
+        if config.depth % config.tile_depth:  # The last tile reaches past the row's end.
             loaded = tl.load(w + first_bytes + byte, first_bytes < matrix.row_bytes, other=0)
         else:
             loaded = tl.load(w + first_bytes + byte)
         words |= loaded.to(tl.uint32) << (8 * byte)
-    if config.decoder == "gpu":
+    if config.decoder == "gpu":  # That is E4M3, so the one byte that was loaded is the code.
         values = _by_the_gpu(loaded, dtype)
     elif config.decoder == "pairs" and matrix.pack == 2:
         # The product adds a copy 12 bits up, which puts the high nibble in the high half.
         values = _from_pairs(words * 0x1001 & 0xF000F, dtype, element)
-    elif config.decoder == "pairs":
+    elif config.decoder == "pairs":  # Each code is a byte, so two neighbours make a pair.
         even, odd = tl.split(tl.reshape(words, (config.tile_columns, config.tile_depth // 2, 2)))
         values = _from_pairs(even | odd << 16, dtype, element)
     else:  # Each code is shifted to the low bits of a word of its own.
@@ -148,7 +159,7 @@ def _add_scaled_afterwards(
     The codes are exact in 16 bits, so the block's scale waits for the sum. If it is the row's only
     one, the kernel applies it after the last step.
     """
-    if matrix.grid_columns > 1:
+    if matrix.grid_columns > 1:  # A row has several blocks.
         scale = scale_values(scales, column, start // matrix.block_depth, matrix)
         total += tl.dot(values, x, input_precision="ieee") * scale
     else:
@@ -168,28 +179,31 @@ def general(
     start: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Adds a tile of any format. With several blocks in it, they are scaled before the dot."""
+    """Returns `total` plus the product of x and a tile of any format, from `start` along K.
+
+    If the tile holds several blocks, they are scaled before the dot.
+    """
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
     values = _unscaled_tile(w, start, x.dtype, config)
     if matrix.block_depth < config.tile_depth and matrix.grid_columns > 1:
-        count: tl.constexpr = config.tile_depth // matrix.block_depth
-        blocks = start // matrix.block_depth + tl.arange(0, count)[None, :]
-        values = tl.reshape(values, (config.tile_columns, count, matrix.block_depth))
+        blocks_in_tile: tl.constexpr = config.tile_depth // matrix.block_depth
+        blocks = start // matrix.block_depth + tl.arange(0, blocks_in_tile)[None, :]
+        values = tl.reshape(values, (config.tile_columns, blocks_in_tile, matrix.block_depth))
         if zero_points is not None:
-            zeros = _load_cells(zero_points, column, blocks, matrix)
-            values -= decode(zeros.to(tl.int32), element)[:, :, None]
+            zero_point_codes = _load_cells(zero_points, column, blocks, matrix)
+            values -= decode(zero_point_codes.to(tl.int32), element)[:, :, None]
         factors = scale_values(scales, column, blocks, matrix)
-        if config.overflows_half:
+        if config.overflows_half:  # The global scale comes first, and not after the sum.
             factors *= tl.load(global_scale)
-        elif config.scales_in_half:
+        elif config.scales_in_half:  # A code times its scale is exact in 16 bits.
             factors = factors.to(values.dtype)
         values = tl.reshape(values * factors[:, :, None], (config.tile_columns, config.tile_depth))
         total = tl.dot(values.to(x.dtype), x, total, input_precision="ieee")
     else:
         if zero_points is not None:
-            zeros = _load_cells(zero_points, column, start // matrix.block_depth, matrix)
-            values -= decode(zeros.to(tl.int32), element)
+            zero_point_codes = _load_cells(zero_points, column, start // matrix.block_depth, matrix)
+            values -= decode(zero_point_codes.to(tl.int32), element)
         total = _add_scaled_afterwards(total, values.to(x.dtype), x, scales, column, start, matrix)
     return total
 
@@ -198,8 +212,8 @@ def general(
 def _load_codes(w: tl.tensor, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Returns the bytes of a tile that lies wholly within the rows."""
     matrix: tl.constexpr = config.w
-    first = tl.multiple_of(start // matrix.pack, 16)
-    return tl.load(w + first + tl.arange(0, config.tile_depth // matrix.pack)[None, :])
+    first_byte = tl.multiple_of(start // matrix.pack, 16)
+    return tl.load(w + first_byte + tl.arange(0, config.tile_depth // matrix.pack)[None, :])
 
 
 @triton.jit
@@ -210,8 +224,10 @@ def _load_block_scales(
 
     With no clamp on the blocks, the compiler sees a tile and copies it asynchronously.
     """
-    count: tl.constexpr = config.tile_depth // matrix.block_depth
-    return tl.load(_cells(scales, row, step * count + tl.arange(0, count)[None, :], matrix))
+    blocks_in_tile: tl.constexpr = config.tile_depth // matrix.block_depth
+    return tl.load(
+        _cells(scales, row, step * blocks_in_tile + tl.arange(0, blocks_in_tile)[None, :], matrix)
+    )
 
 
 @triton.jit
@@ -228,13 +244,13 @@ def packed(
     matrix: tl.constexpr = config.w
     start = step * config.tile_depth
     codes = _load_codes(w, start, config)
-    if matrix.format == "e2m1":
+    if matrix.format == "e2m1":  # FP4, in the blocks of MXFP4 or NVFP4.
         block_scales = _load_block_scales(scales, column, step, matrix, config)
         is_e8m0: tl.constexpr = matrix.block_depth == 32
         values = ptx.scaled_fp4_values(codes, block_scales, is_e8m0, config.decoder == "gpu")
         total = tl.dot(values, x, total)
     else:
-        if matrix.pack == 2:
+        if matrix.pack == 2:  # Two codes in a byte are int4.
             values = ptx.int4_values(codes)
         elif config.decoder == "gpu":
             values = _by_the_gpu(codes, tl.bfloat16)
@@ -275,12 +291,13 @@ def fp8_blocks(
     x_matrix: tl.constexpr = config.x
     w_matrix: tl.constexpr = config.w
     codes = _load_codes(w, step * config.tile_depth, config)
-    if config.rows_first:
+    if config.rows_first:  # `total` is transposed: [tile_rows, tile_columns].
         sums = tl.dot(tl.trans(x), tl.trans(codes))
         row = tl.trans(row)
         column = tl.trans(column)
     else:
         sums = tl.dot(codes, x)
+    # A step is one block deep, so its number is that of the block.
     x_scale = scale_values(x_scales, row, step, x_matrix)
     if w_matrix.block_rows % config.tile_columns == 0:  # The whole tile has one scale.
         first_column = tl.program_id(1) * config.tile_columns
@@ -302,7 +319,7 @@ def whole_rows(
 @triton.jit
 def _for_dot_scaled(scales: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
     """Returns scales in the type that tells `tl.dot_scaled` what they are. Bytes mean E8M0."""
-    if matrix.block_depth == 16:
+    if matrix.block_depth == 16:  # NVFP4 has E4M3 scales.
         scales = scales.to(tl.float8e4nv, bitcast=True)
     return scales
 
@@ -325,7 +342,9 @@ def dot_scaled(
     x_format: tl.constexpr = x_matrix.format
     w_format: tl.constexpr = w_matrix.format
     codes = _load_codes(w, step * config.tile_depth, config)
-    rows = tl.reshape(row, (config.tile_rows, 1))
-    x_scale = _for_dot_scaled(_load_block_scales(x_scales, rows, step, x_matrix, config), x_matrix)
+    row_as_column = tl.reshape(row, (config.tile_rows, 1))
+    x_scale = _for_dot_scaled(
+        _load_block_scales(x_scales, row_as_column, step, x_matrix, config), x_matrix
+    )
     w_scale = _for_dot_scaled(_load_block_scales(scales, column, step, w_matrix, config), w_matrix)
     return tl.dot_scaled(codes, w_scale, w_format, x, x_scale, x_format, total)

@@ -60,23 +60,28 @@ _NODES = {
 
 
 def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Staged]:
-    """Returns an operand's MXFP8 scales, swizzled. Its blocks run along a head or the sequence."""
+    """Returns the port and the source of an operand's MXFP8 scales, swizzled.
+
+    Its blocks run along a head, or else `along_sequence`.
+    """
 
     def swizzled(scale: Tensor) -> Tensor:
         codes = as_bytes(scale)
         if not along_sequence:
             return swizzle_scales(codes)
         # These are tiled as one matrix: a row for each column of v, through every head in turn.
-        whole_tiles = functional.pad(codes, (0, 0, 0, -codes.shape[2] % 4))
+        missing_blocks = -codes.shape[2] % 4  # A tile is 4 blocks wide.
+        whole_tiles = functional.pad(codes, (0, 0, 0, missing_blocks))
         return swizzle_scales(whole_tiles.flatten(0, 2).mT)
 
-    scale = x.then(lambda q: shapes.retiled(q, None)).field("scale")
+    unswizzled = x.then(lambda q: shapes.retiled(q, apart=None))
+    scale = unswizzled.field("scale")
     grid_sample = scale.sample.mT if along_sequence else scale.sample
-    batch, heads, *grid = grid_sample.shape
-    shape = (batch, heads, *padded_grid(*grid))
+    batch, heads, grid_rows, grid_columns = grid_sample.shape
+    shape = (batch, heads, *padded_grid(grid_rows, grid_columns))
     port = dense_port(f"{name}.scale", "float8_e8m0fnu", shape, swizzled=True)
     if along_sequence:
-        order = 0, 1, 3, 2
+        order = 0, 1, 3, 2  # This undoes the transpose of the grid above.
         port = port._replace(
             shape=tuple(port.shape[axis] for axis in order),
             strides=tuple(port.strides[axis] for axis in order),
@@ -93,18 +98,24 @@ def _has_readable_strides(codes: Tensor) -> bool:
 
 
 def _in_place(name: str, x: Staged) -> tuple[Port, Staged]:
-    """Returns q, k or v where it lies if cuDNN takes its strides, as a cache's, or else a copy."""
+    """Returns the port and the source of q, k or v.
+
+    It is read where it lies if cuDNN takes its strides, such as a cache's, and else copied.
+    """
     codes = codes_of(x)
-    dense = dense_port(name, element_of(x.sample).name, x.sample.shape)
-    starts_aligned = codes.aligned() is codes
+    dense_layout = dense_port(name, element_of(x.sample).name, x.sample.shape)
+    starts_aligned = codes.aligned() is codes  # `aligned` would otherwise give a copy.
     is_readable = starts_aligned and _has_readable_strides(codes.sample)
     if is_readable and not codes.sample.is_contiguous():
-        return dense._replace(strides=codes.sample.stride()), codes
-    return dense, codes.then(Tensor.contiguous).aligned()
+        return dense_layout._replace(strides=codes.sample.stride()), codes
+    return dense_layout, codes.then(Tensor.contiguous).aligned()
 
 
 def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
-    """Returns one query of each head as these rows: those of other heads, or else copies."""
+    """Returns q, which has one query, as [batch, heads, rows, head size].
+
+    With fewer `heads` than q has, its heads become the rows. With as many, the row is copied.
+    """
     batch, given_heads, _, head_size = q.shape
 
     def posed(data: Tensor) -> Tensor:
@@ -114,7 +125,7 @@ def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
 
     if not isinstance(q, QuantizedTensor):
         return shapes.on_bytes(q, posed)
-    q = shapes.retiled(q, None)
+    q = shapes.retiled(q, apart=None)  # Unswizzled.
     return q._with(
         data=shapes.on_bytes(q.data, posed),
         scale=shapes.on_bytes(q.scale, posed) if q.scheme.block else q.scale,
@@ -126,6 +137,7 @@ class _AttentionGraph:
     """Builds the description of an attention, which is one node."""
 
     def __init__(self, problem: Problem, gpu: Gpu, precision: Precision) -> None:
+        """Holds q, k and v as [batch, heads, sequence, head size], and starts an empty graph."""
         self.gpu = gpu
         self.precision = precision
         self.node = _NODES[precision]
@@ -162,7 +174,8 @@ class _AttentionGraph:
         With one row, the FP8 kernels do not build, the MXFP8 one kills the process, and some in
         16 bits are wrong.
         """
-        if self.q.sample.shape[2] != 1:
+        queries = self.q.sample.shape[2]
+        if queries != 1:
             return False
         if self.precision is not Precision.HALF:
             return True
@@ -175,7 +188,10 @@ class _AttentionGraph:
         return [("q", self.q), ("k", self.k), ("v", self.v)]
 
     def _avoid_one_query_row(self) -> None:
-        """Poses the heads that share a key head as its rows, or else gives the row twice."""
+        """Poses the heads that share a key head as its rows, or else gives the row twice.
+
+        It replaces `q`, sets `row_factor`, and drops a causal mask that hides nothing.
+        """
         heads = self.q.sample.shape[1]
         key_heads = self.k.sample.shape[1]
         if self.causal == BOTTOM_RIGHT:  # The one query sees every key.
@@ -189,7 +205,10 @@ class _AttentionGraph:
         self.q = self.graph.share(self.q.then(pose), self.operand_count)
 
     def _scale_v_along_the_sequence(self) -> None:
-        """Quantizes v again in blocks along the sequence, which the second product sums along."""
+        """Quantizes v again in blocks along the sequence, which the second product sums along.
+
+        It replaces `v`, and adds a hint to the graph's reason.
+        """
         rescaled = self.v.then(lambda v: quantize(v.dequantize(torch.float32), "mxfp8", axis=2))
         self.v = self.graph.share(rescaled, self.operand_count)
         self.graph.reason += (
@@ -220,46 +239,53 @@ class _AttentionGraph:
                 for name, x in self._named_operands
             ]
         scales = {f"{name}.scale": grid_of(x) for name, x in self._named_operands}
+        # s is cuDNN's name for the probabilities.
         scales["s.scale"] = constant(1 / _PROBABILITY_SCALE)
         scales["1/s.scale"] = constant(_PROBABILITY_SCALE)
-        scales["1/out.scale"] = None
+        scales["1/out.scale"] = None  # None is declared as 1.
         if writes_fp8:  # The output is a mean of rows of v, so their scale holds it.
             scales["1/out.scale"] = self._v_scale.then(torch.reciprocal)
             graph.reason += " Its kernel rounds the output to FP8, under the scale of v."
         return [graph.scalar(name, source, rank=4) for name, source in scales.items()]
 
     def _add_lengths(self) -> dict[str, str]:
-        """Declares how many queries and keys each sequence has, by the node's keywords."""
+        """Declares how many queries and keys each sequence has, if there are lengths.
+
+        It returns the inputs' names by the node's keywords.
+        """
         lengths = self.lengths
         if lengths.sample is None:
             return {}
         if lengths.sample.dim() == 1:  # A user's, which counts the keys alone.
             rows = self.q.sample.shape[2]
             capacity = self.capacity
-            queries = lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
-            keys = lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
+            query_counts = lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
+            key_counts = lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
         else:  # That of padded operands, with a row for the queries and one for the keys.
             row_factor = self.row_factor
-            queries = lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
-            keys = lengths.then(lambda t: t[1])
+            query_counts = lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
+            key_counts = lengths.then(lambda t: t[1])
         shape = self.output.shape[0], 1, 1, 1
         return {
-            "seq_len_q": self.graph.dense_input("q.lengths", queries, shape),
-            "seq_len_kv": self.graph.dense_input("k.lengths", keys, shape),
+            "seq_len_q": self.graph.dense_input("q.lengths", query_counts, shape),
+            "seq_len_kv": self.graph.dense_input("k.lengths", key_counts, shape),
         }
 
     def _add_pages(self) -> dict[str, str]:
-        """Declares any block table, by the node's keywords. No entry may leave the cache."""
+        """Declares any block table, and returns its name by the node's keywords.
+
+        Its entries are clamped, so that none points outside the cache.
+        """
         if self.block_table.sample is None:
             return {}
         last_page = self.k.sample.shape[0] - 1
-        batch, width = self.block_table.sample.shape
+        batch, pages_per_sequence = self.block_table.sample.shape
         clamped = self.block_table.then(lambda t: t.clamp(0, last_page).int().contiguous())
-        table = self.graph.dense_input("block_table", clamped, (batch, 1, width, 1))
+        table = self.graph.dense_input("block_table", clamped, (batch, 1, pages_per_sequence, 1))
         return {"paged_attention_k_table": table, "paged_attention_v_table": table}
 
     def _add_sinks(self) -> dict[str, str]:
-        """Declares any sinks, by the node's keyword."""
+        """Declares any sinks, and returns their name by the node's keyword."""
         if self.sinks.sample is None:
             return {}
         logits = self.sinks.then(lambda t: t.float().contiguous())
@@ -268,10 +294,11 @@ class _AttentionGraph:
 
     def _attributes(self) -> dict[str, object]:
         """Returns the node's options: the scale of the scores, and the masks."""
-        scale = self.options.scale or self.q.sample.shape[3] ** -0.5
+        head_size = self.q.sample.shape[3]
+        scale = self.options.scale or head_size**-0.5
         attributes: dict[str, object] = {"attn_scale": scale, "generate_stats": False}
         if self.causal is not None:
-            attributes[self.node.causal_bound] = 0
+            attributes[self.node.causal_bound] = 0  # No key past the diagonal is seen.
             attributes["diagonal_alignment"] = EnumMember("diagonal_alignment", self.causal)
         if self.lengths.sample is not None:
             attributes["use_padding_mask"] = True
@@ -286,7 +313,8 @@ class _AttentionGraph:
         (y,) = buffers
         output = self.output
         if y.itemsize == 1:  # FP8 codes, under the scale of v.
-            spec = QuantizedSpec(Scheme(y.dtype), y.shape, 3, output.dtype)
+            last_axis = 3
+            spec = QuantizedSpec(Scheme(y.dtype), y.shape, last_axis, output.dtype)
             y = assembled(spec, y, self._v_scale.value(operands))
         y = values_of(y, output.dtype)
         has_copied_rows = y.numel() > math.prod(output.shape)
@@ -300,23 +328,28 @@ class _AttentionGraph:
         if self._needs_more_query_rows:
             self._avoid_one_query_row()
         graph.features = attention_features(self._traits())
-        if self.precision is Precision.MXFP8 and self.v.sample.axis == 3:
+        has_mx_blocks_along_head = self.precision is Precision.MXFP8 and self.v.sample.axis == 3
+        if has_mx_blocks_along_head:
             self._scale_v_along_the_sequence()
         inputs = []
         for name, x in self._named_operands:
-            inputs.append(graph.input(*_in_place(name, x)))
-        named = self._add_lengths() | self._add_pages() | self._add_sinks()
-        dtype = self._written_dtype()
-        inputs += self._add_scales(writes_fp8=dtype.itemsize == 1)
+            input_port, source = _in_place(name, x)
+            inputs.append(graph.input(input_port, source))
+        named_inputs = self._add_lengths() | self._add_pages() | self._add_sinks()
+        written_dtype = self._written_dtype()
+        inputs += self._add_scales(writes_fp8=written_dtype.itemsize == 1)
 
-        shape = (*self.q.sample.shape[:3], self.output.shape[3])
-        port = dense_port("out", format_of(dtype).name, shape)
+        written_shape = (*self.q.sample.shape[:3], self.output.shape[3])
+        port = dense_port("out", format_of(written_dtype).name, written_shape)
+        # The node also gives statistics and amaxes, which are declared but never read.
         statistics = Port("", "float32")
         amax = dense_port("", "float32", (1, 1, 1, 1))
         results = [port, statistics, *[amax] * self.node.amax_results]
-        value, *_ = graph.call(self.node.operation, inputs, results, named, **self._attributes())
-        graph.outputs.append(GraphOutput(port, value, shape, dtype))
-        if shape != self.output.shape or dtype != self.output.dtype:
+        value, *_ = graph.call(
+            self.node.operation, inputs, results, named_inputs, **self._attributes()
+        )
+        graph.outputs.append(GraphOutput(port, value, written_shape, written_dtype))
+        if written_shape != self.output.shape or written_dtype != self.output.dtype:
             graph.final_steps.append(self._as_output)
         return graph
 
@@ -338,7 +371,7 @@ def _takes_options(problem: Problem, gpu: Gpu, precision: Precision) -> bool:
         return not needs_bottom_right or gpu.has(Ability.FP8_ATTENTION_BOTTOM_RIGHT)
     # In MXFP8, all of a cache's v would be scaled again for each token, its unused part included.
     lengths = problem.sample_named("lengths")
-    is_cache = lengths is not None and lengths.ndim == 1
+    is_cache = lengths is not None and lengths.ndim == 1  # Those that padding adds are 2-D.
     is_scaled_along_head = getattr(v, "axis", None) == 3
     return not (is_cache and is_scaled_along_head)
 

@@ -52,9 +52,10 @@ class _ConvGraph:
     """Adds a convolution to a description. A 1-D one gets a height of 1."""
 
     def __init__(self, graph: Description, conv: _Convolution, channels_last: bool) -> None:
+        """With `channels_last`, this also says so in the graph's name."""
         self.graph = graph
         self.conv = conv
-        self.rank = conv.w.sample.ndim
+        self.rank = conv.w.sample.ndim  # 3 for a 1-D convolution, 4 for a 2-D one, and so on.
         spatial_axes = list(range(2, max(self.rank, 4)))
         # The axes of every tensor as they lie in memory, outermost first.
         self.order = [0, *spatial_axes, 1] if channels_last else [0, 1, *spatial_axes]
@@ -68,11 +69,14 @@ class _ConvGraph:
         return tensor if self.rank > 3 else tensor[:, :, None]
 
     def _spatial(self, values: Sequence[int], of_height: int) -> list[int]:
-        """Returns a value for each spatial axis, with one for the height of a 1-D convolution."""
+        """Returns `values`, one for each spatial axis. In 1-D, `of_height` is put before them."""
         return [of_height, *values] if self.rank == 3 else list(values)
 
     def _input(self, name: str, source: Staged, dtype: str = "") -> str:
-        """Declares a tensor in the graph's memory order. One in another order is copied."""
+        """Declares a tensor in the graph's memory order. One in another order is copied.
+
+        It returns the tensor's name. `dtype` is by default the source's own.
+        """
         shape = tuple(source.sample.shape)
         order = self.order
         source = source.then(lambda t: t.permute(order).contiguous()).aligned()
@@ -90,13 +94,15 @@ class _ConvGraph:
         cuDNN wants the input that a convolution of the output would give, which may be longer.
         """
         output_padding = self._spatial(self.conv.options.output_padding, of_height=0)
-        added = [extra // stride for extra, stride in zip(output_padding, strides, strict=True)]
-        if not any(added):
+        added_lengths = [
+            extra // stride for extra, stride in zip(output_padding, strides, strict=True)
+        ]
+        if not any(added_lengths):
             return image
-        return image.then(lambda t: functional.pad(t, at_the_ends(added)))
+        return image.then(lambda t: functional.pad(t, at_the_ends(added_lengths)))
 
     def _add_sums(self) -> str:
-        """Adds the convolution of the codes or values, with no scales."""
+        """Adds the convolution of the codes or values, with no scales, and returns its name."""
         conv = self.conv
         options = conv.options
         image = codes_of(conv.x).then(self._lifted)
@@ -115,7 +121,7 @@ class _ConvGraph:
             "conv_dgrad" if conv.transposed else "conv_fprop",
             self._input(x_name, image, element.name),
             self._input(w_name, kernel, element_of(conv.w.sample).name),
-            compute="int32" if element.kind == "int" else "",
+            compute="int32" if element.kind == "int" else "",  # "" is the default float.
             pre_padding=pre_padding,
             post_padding=post_padding,
             stride=strides,
@@ -127,7 +133,10 @@ class _ConvGraph:
         return self._lifted(self.conv.output.empty(torch.device("meta")))
 
     def _as_written(self) -> Output:
-        """Returns what cuDNN is to write, and reorders that afterwards if it is not the output."""
+        """Returns the output as cuDNN is to write it.
+
+        If the graph's memory order is not the output's, this adds a final step that reorders it.
+        """
         output = self.conv.output
         order = self.order
         in_memory_order = self._result_sample().permute(order)
@@ -135,7 +144,7 @@ class _ConvGraph:
             return output
 
         def reorder(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
-            y, *amax = buffers
+            y, *amax = buffers  # There is one amax, or none.
             y = y.permute(inverse(order)).reshape(output.shape)
             return [in_format(y, output.memory_format), *amax]
 
@@ -144,7 +153,10 @@ class _ConvGraph:
         return output._replace(shape=shape, memory_format=torch.contiguous_format)
 
     def add_scaled_sums(self) -> str:
-        """Adds the convolution and its operands' scales, and returns the name of the result."""
+        """Adds the convolution and its operands' scales, and returns the name of the result.
+
+        It sets `graph.result_layout`, which later nodes take too.
+        """
         graph = self.graph
         conv = self.conv
         x_name, w_name = conv.names
@@ -167,7 +179,7 @@ class _ConvGraph:
         graph = self.graph
         conv = self.conv
         value = self.add_scaled_sums()
-        port = graph.result_layout
+        port = graph.result_layout  # `add_scaled_sums` has set it.
         assert port is not None
         if conv.bias is not None and conv.bias.sample is not None:
             value = graph.node("add", value, self._vector("bias", conv.bias, axis=1))
@@ -178,7 +190,10 @@ class _ConvGraph:
 
 
 def _dense_graphs(conv: _Convolution, where: Upcast, reason: str) -> Iterator[Description]:
-    """Yields the graphs for high-precision operands, first in the output's own memory format."""
+    """Yields the graphs for high-precision operands, first in the output's own memory format.
+
+    `where` says where the operands were upcast, if they were.
+    """
     if conv.output.memory_format == torch.contiguous_format:
         yield _ConvGraph(Description("dense", where, reason), conv, channels_last=False).described()
     # Some fusions exist for channels-last alone.
@@ -186,7 +201,7 @@ def _dense_graphs(conv: _Convolution, where: Upcast, reason: str) -> Iterator[De
 
 
 def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
-    """Returns those of this GPU that multiply both operands' codes as they are, if any do."""
+    """Returns this GPU's tensor cores that multiply both operands' codes as they are, or None."""
     x = conv.x.sample
     w = conv.w.sample
     if has_zero_point(x) or has_zero_point(w):
@@ -200,8 +215,8 @@ def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
 
 def _summed_axes(conv: _Convolution) -> tuple[int, ...]:
     """Returns the weight's axes that one sum runs along: the input channels, and the kernel."""
-    in_channels = 0 if conv.transposed else 1
-    return in_channels, *range(2, conv.w.sample.ndim)
+    in_channel_axis = 0 if conv.transposed else 1
+    return in_channel_axis, *range(2, conv.w.sample.ndim)
 
 
 def add_scaled_sums(
@@ -213,7 +228,11 @@ def add_scaled_sums(
     names: Sequence[str],
     gpu: Gpu,
 ) -> str:
-    """Adds a convolution to a user's graph, with its operands upcast if they have to be."""
+    """Adds a convolution to a user's graph, and returns the name of its scaled sums.
+
+    `names` are those of x and w. If the operands have to be upcast, the graph's `upcast` and
+    `reason` are set to say so.
+    """
     conv = _Convolution(
         options, transposed=False, x=x, w=w, bias=None, out_scale=None, output=output, names=names
     )
@@ -226,7 +245,7 @@ def add_scaled_sums(
         graph.upcast = Upcast.IN_MEMORY
         graph.reason = why_emulated(factors)
     value = _ConvGraph(graph, conv, channels_last=True).add_scaled_sums()
-    graph.result_layout = None
+    graph.result_layout = None  # The user's later nodes do not take this layout.
     return value
 
 

@@ -59,26 +59,32 @@ def _add_block_outputs(
     scheme: Scheme,
     out_scale: Staged | None,
 ) -> None:
-    """Quantizes `value` in blocks along its rows. The codes and scales are the first outputs."""
+    """Quantizes `value` in blocks along its rows. The codes and scales are the first outputs.
+
+    `port` is the layout of `value`, and `out_scale` is any global scale. A final step is added,
+    which makes one QuantizedTensor of the two.
+    """
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
-    (block,) = scheme.block
+    (block_size,) = scheme.block
     if out_scale is not None:
-        inverse = graph.scalar("1/out_scale", out_scale.then(torch.reciprocal), rank=3)
-        value = graph.node("mul", value, inverse)
+        reciprocal_scale = graph.scalar("1/out_scale", out_scale.then(torch.reciprocal), rank=3)
+        value = graph.node("mul", value, reciprocal_scale)
     _, rows, columns = port.shape
-    grid_rows, grid_columns = padded_grid(rows, columns // block)
+    grid_rows, grid_columns = padded_grid(rows, columns // block_size)
     codes_port = port._replace(dtype=element.name)
     scales_port = dense_port(
         "out.scale", scale_format.name, (1, grid_rows, grid_columns), swizzled=True
     )
     codes, scales = graph.call(
-        "block_scale_quantize", [value], [codes_port, scales_port], block_size=block, axis=2
+        "block_scale_quantize", [value], [codes_port, scales_port], block_size=block_size, axis=2
     )
-    codes_shape = (*output.shape[:-1], columns * element.bits // 8)
+    row_bytes = columns * element.bits // 8
+    codes_shape = (*output.shape[:-1], row_bytes)
     # The next product reads the scales that pad K, and one NaN among them would spoil its sums.
-    pads_k = grid_columns * block != columns
+    pads_k = grid_columns * block_size != columns
     scales_shape = (grid_rows * grid_columns,)
+    # `holder` gives the torch dtype in which a format is stored.
     graph.outputs = [
         GraphOutput(codes_port, codes, codes_shape, holder(element)),
         GraphOutput(scales_port, scales, scales_shape, holder(scale_format), is_zeroed=pads_k),
@@ -88,7 +94,7 @@ def _add_block_outputs(
     spec = QuantizedSpec(scheme, torch.Size(output.shape), last_axis, output.dtype, swizzled=True)
 
     def assemble(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
-        data, scale, *amax = buffers
+        data, scale, *amax = buffers  # There is one amax, or none.
         global_scale = None
         if out_scale is not None:
             global_scale = out_scale.value(operands).detach().reshape(()).clone()
@@ -102,7 +108,7 @@ def _add_amax(graph: Description, value: str, rank: int) -> None:
     port = dense_port("amax", "float32", (1,) * rank)
     (amax,) = graph.call("reduction", [value], [port], mode=EnumMember("reduction_mode", "AMAX"))
     # cuDNN takes the maximum with what is there.
-    graph.outputs.append(GraphOutput(port, amax, (), torch.float32, is_zeroed=True))
+    graph.outputs.append(GraphOutput(port, amax, shape=(), dtype=torch.float32, is_zeroed=True))
 
 
 def _without_amax(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
@@ -117,33 +123,40 @@ def add_outputs(
     output: Output,
     out_scale: Staged | None,
 ) -> None:
-    """Makes `value` the first output, laid out as `port`, and adds any amax."""
-    if out_scale is not None and out_scale.sample is None:
+    """Makes `value` the first output, laid out as `port`, and adds any amax.
+
+    If the output is quantized, this also adds the nodes that do so, and a final step that joins the
+    codes to their scales.
+    """
+    if out_scale is not None and out_scale.sample is None:  # The call leaves this operand out.
         out_scale = None
     rank = len(port.shape)
     scheme = output.scheme
-    dtype = output.dtype if scheme is None else FP8_OUTPUT_SCHEMES.get(scheme, output.dtype)
+    # FP8 under one scale is written as its codes. The scale is attached at the end.
+    written_dtype = output.dtype if scheme is None else FP8_OUTPUT_SCHEMES.get(scheme, output.dtype)
     # cuBLASLt writes FP8 only together with its amax, taken before the scale.
-    is_fp8_product = dtype in FP8_OUTPUTS and graph.product is not None
+    is_fp8_product = written_dtype in FP8_OUTPUTS and graph.product is not None
     has_amax = options.amax or is_fp8_product
     if has_amax:
         _add_amax(graph, value, rank)
     if scheme is not None and scheme in _FUSED_BLOCK_SCHEMES:
         _add_block_outputs(graph, value, port, output, scheme, out_scale)
         return
-    if dtype in FP8_OUTPUTS:
-        inverse = None if out_scale is None else out_scale.then(torch.reciprocal)
-        value = graph.node("mul", value, graph.scalar("1/out_scale", inverse, rank))
+    if written_dtype in FP8_OUTPUTS:
+        reciprocal_scale = None if out_scale is None else out_scale.then(torch.reciprocal)
+        value = graph.node("mul", value, graph.scalar("1/out_scale", reciprocal_scale, rank))
     elif has_amax:  # A node's result is not both an output and the input of another.
         value = graph.node("identity", value)
-    port = port._replace(dtype=format_of(dtype).name)
-    graph.outputs.insert(0, GraphOutput(port, value, output.shape, dtype, output.memory_format))
-    if has_amax and not options.amax:
+    port = port._replace(dtype=format_of(written_dtype).name)
+    graph.outputs.insert(
+        0, GraphOutput(port, value, output.shape, written_dtype, output.memory_format)
+    )
+    if has_amax and not options.amax:  # Only cuBLASLt asked for it.
         graph.final_steps.append(_without_amax)
     if out_scale is not None:
 
         def attach_scale(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
-            codes, *amax = buffers
+            codes, *amax = buffers  # There is one amax, or none.
             return [with_fixed_scale(codes, out_scale.value(operands), output.dtype), *amax]
 
         graph.final_steps.append(attach_scale)
@@ -173,7 +186,10 @@ def _can_write(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
 
 
 def _note_on_quantizing(output: Output, has_out_scale: bool, gpu: Gpu) -> str:
-    """Returns what to add to the reason of a graph whose result torch finishes."""
+    """Returns what to add to the reason of a graph whose result torch finishes.
+
+    That is "" unless the result is quantized.
+    """
     if output.scheme is None:
         return ""
     note = " The result is quantized afterwards."
@@ -200,18 +216,19 @@ def fused_then_unfused(
     has_doubles = any(x.dtype == torch.float64 for x in (output, *addends))
     only_ends_in_doubles = has_doubles and compute_dtype(problem.factors) != torch.float64
     if _can_write(output, has_out_scale, gpu) and not only_ends_in_doubles:
-        yield from describe(True)
+        yield from describe(True)  # Fused.
 
     has_epilogue = addends or not is_plain(options, problem.factors[0])
-    keeps_dtype = output.dtype == sum_dtype(problem.factors, torch.float32)
-    if output.dtype == torch.int32 or (keeps_dtype and not has_epilogue):
+    sums_have_output_dtype = output.dtype == sum_dtype(problem.factors, torch.float32)
+    if output.dtype == torch.int32 or (sums_have_output_dtype and not has_epilogue):
         return  # torch would have nothing to do.
     operand_count = len(problem.samples)
 
     def finish(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
+        # The graph's shared values follow the operator's own operands, and are left out.
         return operator.finish(options, buffers[0], operands[:operand_count])
 
-    for graph in describe(False):
+    for graph in describe(False):  # Unfused.
         graph.name += ", finished by torch"
         graph.fusion = Fusion.PRODUCTS
         graph.reason += _note_on_quantizing(output, has_out_scale, gpu)

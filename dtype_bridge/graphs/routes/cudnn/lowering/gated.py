@@ -27,7 +27,7 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
         if multiplication.cublas_only:  # cuBLASLt takes one product.
             continue
         graph = multiplication.blank_description()
-        products = Products(graph, (1, rows, output.shape[-1]))
+        products = Products(graph, shape=(1, rows, output.shape[-1]))
         gates = products.multiply(multiplication.method, left, gate_side)
         ups = products.multiply(multiplication.method, left, up_side)
         value = graph.node("mul", epilogue.add_activation(graph, options, gates), ups)

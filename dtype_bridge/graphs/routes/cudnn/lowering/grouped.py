@@ -35,11 +35,13 @@ from dtype_bridge.tensors.views import shapes, slicing
 def _spread_over_tiles(x: QuantizedTensor, places: Tensor, height: int) -> QuantizedTensor:
     """Returns `height` rows with those of x at these places. The others are copies of its first."""
     row_numbers = torch.arange(len(places), dtype=places.dtype, device=places.device)
-    sources = row_numbers.new_zeros(height).index_put_((places,), row_numbers)
-    return slicing.gathered(shapes.retiled(x, None), 0, sources)
+    source_rows = row_numbers.new_zeros(height).index_put_((places,), row_numbers)
+    unswizzled = shapes.retiled(x, apart=None)
+    return slicing.gathered(unswizzled, 0, source_rows)
 
 
 def _sides(x: Staged, w: Staged) -> tuple[Side, Side]:
+    """Returns the input as one matrix, and the weight as a batch of experts."""
     experts = w.sample.shape[0]
     left = Side("x", x, k_axis=-1, batch=None)
     right = Side("w", w, k_axis=-1, batch=(experts,), is_weight=True)
@@ -56,30 +58,35 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
     places: Staged | None = None  # Where each row of x is in the graph, if the rows are moved.
     if multiplication.method is Method.BLOCK_SCALED:
         # Whether an expert's scales must start on a tile is not documented. This way they do.
-        tiled = graph.share(offsets.then(lambda ends: places_on_tiles(ends, rows)), operand_count)
-        starts = tiled.then(itemgetter(0))
-        places = tiled.then(itemgetter(1))
-        height = tiled_height(rows, experts)
-        spread = x.then(functools.partial(_spread_over_tiles, height=height), places)
+        starts_and_places = graph.share(
+            offsets.then(lambda ends: places_on_tiles(ends, rows)), operand_count
+        )
+        starts = starts_and_places.then(itemgetter(0))
+        places = starts_and_places.then(itemgetter(1))
+        graph_rows = tiled_height(rows, experts)
+        spread = x.then(functools.partial(_spread_over_tiles, height=graph_rows), places)
         x = graph.share(spread, operand_count)
     else:
+        # The edges are 0 and then each expert's end, so all but the last are the starts.
         starts = offsets.then(lambda ends: expert_edges(ends, rows))
-        height = rows
+        graph_rows = rows
 
-    products = Products(graph, (1, height, columns))
+    products = Products(graph, (1, graph_rows, columns))
     products.starts = graph.dense_input("starts", starts, (experts, 1, 1))
-    value = products.multiply(multiplication.method, *_sides(x, w))
-    graph.product = None  # How the tiles fill depends on the routing.
+    left, right = _sides(x, w)
+    value = products.multiply(multiplication.method, left, right)
+    # Plans are not ranked by their tiles, since how those fill depends on the routing.
+    graph.product = None
     port = products.output_port()
     if fused:
         if bias.sample is not None:
-            by_expert = bias.then(lambda t: t[:, None].contiguous())
-            value = graph.node("add", value, products.broadcast("bias", by_expert))
+            bias_by_expert = bias.then(lambda t: t[:, None].contiguous())
+            value = graph.node("add", value, products.broadcast("bias", bias_by_expert))
         value = epilogue.add_activation(graph, problem.options, value)
-        output = problem.outputs[0]._replace(shape=(height, columns))
+        output = problem.outputs[0]._replace(shape=(graph_rows, columns))
         epilogue.add_outputs(graph, value, port, problem.options, output, out_scale=None)
     else:
-        epilogue.add_bare_output(graph, value, port, problem.factors, (height, columns))
+        epilogue.add_bare_output(graph, value, port, problem.factors, (graph_rows, columns))
 
     def collect(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
         """Puts the rows back in their order, and clears those that no expert takes."""
@@ -95,7 +102,7 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
 
 def _takes(problem: Problem, multiplication: Multiplication) -> bool:
     """Returns whether this way to multiply works for experts too."""
-    if multiplication.method is Method.BLOCK_SCALED:
+    if multiplication.method is Method.BLOCK_SCALED:  # The rows of x are moved, with their scales.
         return buckets.has_rows(problem.factors[0])
     if multiplication.method is Method.INT8:
         return not any(map(has_zero_point, problem.factors))

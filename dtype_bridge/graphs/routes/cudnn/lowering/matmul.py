@@ -21,11 +21,14 @@ from dtype_bridge.graphs.runtime.route import Upcast
 def sides(
     operator: Matmul, a: Staged, b: Staged, names: Sequence[str] = "ab"
 ) -> tuple[Side, Side, tuple[int, int, int]]:
-    """Returns the operands as cuDNN takes them, and the product's batch, M and N."""
+    """Returns the operands as cuDNN takes them, and the product's batch, M and N.
+
+    `names` has the names of a and b in the graph.
+    """
     a_shape = a.sample.shape
     b_shape = b.sample.shape
     batch = batch_shape(a_shape, b_shape)
-    if len(b_shape) == 1:
+    if len(b_shape) == 1:  # A vector is one column.
         k_axis = -1
         columns = 1
     elif operator.transposes_b:
@@ -37,9 +40,10 @@ def sides(
     right = Side(names[1], b, k_axis, batch, is_weight=True)
     # Against a single matrix, the batch of a folds into its rows.
     left = Side(names[0], a, k_axis=-1, batch=batch if right.is_batched else None)
-    entries = math.prod(left.batch or ())
-    rows = math.prod(operator.shape(a_shape, b_shape)) // (entries * columns)
-    return left, right, (entries, rows, columns)
+    batch_size = math.prod(left.batch or ())
+    result_shape = operator.shape(a_shape, b_shape)
+    rows = math.prod(result_shape) // (batch_size * columns)
+    return left, right, (batch_size, rows, columns)
 
 
 def _has_row_as_bias(problem: Problem, columns: int) -> bool:
@@ -65,13 +69,14 @@ def _add_epilogue(problem: Problem, products: Products, sums: str) -> None:
     """Adds activation(sums + bias) + residual, and makes that the output."""
     graph = products.graph
     output = problem.outputs[0]
-    entries, _, columns = products.shape
-    _, _, bias, residual, out_scale = staged_operands(problem.samples)
+    batch_size, _, columns = products.shape
+    _a, _b, bias, residual, out_scale = staged_operands(problem.samples)
 
     def as_whole_result(addend: Staged) -> Staged:
+        """Returns an addend broadcast to the result, as a contiguous [batch, M, N]."""
         if addend.sample.shape != output.shape:
             addend = addend.then(lambda t: t.expand(output.shape))
-        return addend.then(lambda t: t.reshape(entries, -1, columns).contiguous())
+        return addend.then(lambda t: t.reshape(batch_size, -1, columns).contiguous())
 
     value = sums
     if bias.sample is not None:
@@ -92,12 +97,14 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
     output = problem.outputs[0]
     a, b, *_ = staged_operands(problem.samples)
     left, right, shape = sides(problem.operator, a, b)
-    flips = fused and _is_posed_transposed(problem, gpu, columns=shape[-1])
+    wants_transpose = fused and _is_posed_transposed(problem, gpu, columns=shape[-1])
     for multiplication in multiplications(left, [right], gpu):
         if output.dtype == torch.int32 and multiplication.upcast != Upcast.NONE:
             continue  # Only the integer tensor cores give exact sums.
         graph = multiplication.blank_description()
-        products = Products(graph, shape, flipped=flips and not multiplication.cublas_only)
+        products = Products(
+            graph, shape, flipped=wants_transpose and not multiplication.cublas_only
+        )
         sums = products.multiply(multiplication.method, left, right)
         if fused:
             _add_epilogue(problem, products, sums)

@@ -36,11 +36,11 @@ def _strides(matrices: Tensor) -> tuple[int, int, int]:
 def matrix_port(name: str, dtype: str, sample: Tensor) -> Port:
     """Returns the port of a tensor [batch, rows, columns], whose bytes may hold packed codes."""
     # cuDNN counts 4-bit values where torch counts bytes.
-    per_item = 8 * sample.dtype.itemsize // format_of(dtype).bits
+    values_per_item = 8 * sample.dtype.itemsize // format_of(dtype).bits
     batch, rows, columns = sample.shape
     batch_stride, row_stride, column_stride = _strides(sample)
-    strides = batch_stride * per_item, row_stride * per_item, column_stride
-    return Port(name, dtype, (batch, rows, columns * per_item), strides)
+    strides = batch_stride * values_per_item, row_stride * values_per_item, column_stride
+    return Port(name, dtype, (batch, rows, columns * values_per_item), strides)
 
 
 def transposed(port: Port) -> Port:
@@ -93,15 +93,19 @@ class Side:
         return int(self.operand.sample.shape[self.k_axis])
 
     def block(self) -> tuple[int, int]:
-        """Returns the rows and the K that one scale covers, or zeros if it spans batch entries."""
+        """Returns the rows and the K that one scale covers, where -1 is all of them.
+
+        It returns zeros if a block spans batch entries.
+        """
         # The 1 gives a vector its one row.
-        *batch_extents, rows, depth = [1, *shapes.extents_of(self.operand.sample)]
+        *batch_extents, second_last, last = [1, *shapes.extents_of(self.operand.sample)]
         spans_batch = any(extent != 1 for extent in batch_extents)
         if spans_batch and self.operand.sample.scheme.block:
             return 0, 0
-        return (rows, depth) if self.k_axis == -1 else (depth, rows)
+        return (second_last, last) if self.k_axis == -1 else (last, second_last)
 
     def upcast(self, dtype: torch.dtype) -> "Side":
+        """Returns the side with its operand's values in `dtype`, which torch computes."""
         return replace(self, operand=upcast(self.operand, dtype))
 
     def arrange(self, tensor: Tensor) -> Tensor:
@@ -114,9 +118,14 @@ class Side:
         return tensor.expand(*self.batch, -1, -1).reshape(-1, *tensor.shape[-2:])
 
     def data(self, multiple: int = 1) -> Staged:
-        """Returns the codes, with K padded to a multiple. They are copied only if need be."""
+        """Returns the codes as [batch or 1, rows, K], which are copied only if need be.
+
+        Low-precision codes are bytes, with K padded to a `multiple`. High-precision values are not
+        padded.
+        """
         data = codes_of(self.operand).then(self.arrange)
         sample = data.sample
+        # `width` is how long a row has to be, in torch's items: values, or else bytes.
         if is_high_precision(self.operand.sample):
             width = self.depth
             is_readable = _is_matrix(sample)
@@ -135,34 +144,39 @@ class Side:
         """Returns a grid with one value along K as [batch, rows or 1, 1], or as one number."""
         if grid.sample.numel() == 1:
             return grid.then(lambda t: t.reshape(1, 1, 1))
-        shape = list(self.operand.sample.shape)
-        shape[self.k_axis] = 1
+        column_shape = list(self.operand.sample.shape)
+        column_shape[self.k_axis] = 1
         keeps_batch = self.batch is not None and self.is_batched
         has_one_for_each_matrix = math.prod(grid.sample.shape[-2:]) == 1
         if keeps_batch and has_one_for_each_matrix:
-            shape[-2:] = 1, 1
-        if list(grid.sample.shape) != shape:
-            grid = grid.then(lambda t: t.expand(shape))
+            column_shape[-2:] = 1, 1
+        if list(grid.sample.shape) != column_shape:
+            grid = grid.then(lambda t: t.expand(column_shape))
         return grid.then(lambda t: self.arrange(t).contiguous())
 
     def tiles(self, block: int) -> tuple[Port, Staged]:
-        """Returns the scales for such blocks, swizzled and padded. cuDNN does not check them."""
+        """Returns the port and the source of the scales for blocks of this size, swizzled.
+
+        They are padded to whole tiles, which cuDNN does not check.
+        """
         q = self.operand.sample
-        finer = shapes.with_row_scales(q, block)
+        finer = shapes.with_row_scales(q, block)  # That is q itself if no scale is repeated.
         has_such_blocks = finer is q
-        grid_sample = torch.empty(finer._layout().grid, device="meta")
+        grid_shape = finer._layout().grid
+        grid_sample = torch.empty(grid_shape, device="meta")
         batch, grid_rows, grid_columns = self.arrange(grid_sample).shape
-        stored_batch, stored_rows, _ = q._layout().matrix
+        stored_batch, stored_rows, _stored_columns = q._layout().matrix
         # Matrices that fill their tiles can be read as one, whose rows follow each other.
         folds_whole_tiles = self.batch is None and stored_rows % 128 == 0
         has_same_tiles = stored_batch == batch or folds_whole_tiles
 
         def swizzled(scale: Tensor) -> Tensor:
-            if has_such_blocks and q.swizzled and has_same_tiles:
+            is_stored_as_needed = has_such_blocks and q.swizzled and has_same_tiles
+            if is_stored_as_needed:
                 return as_bytes(scale).contiguous()
             if q.swizzled or not has_such_blocks:
                 repeated = shapes.with_row_scales(q._with(scale=scale), block)
-                scale = shapes.retiled(repeated, None).scale
+                scale = shapes.retiled(repeated, apart=None).scale  # Unswizzled.
             return swizzle_scales(self.arrange(as_bytes(scale)))
 
         tiles = self.operand.field("scale").then(swizzled)

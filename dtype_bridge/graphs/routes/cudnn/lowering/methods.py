@@ -46,6 +46,7 @@ class Multiplication(NamedTuple):
         return self.method is Method.FP8_BLOCKS
 
     def blank_description(self) -> Description:
+        """Returns a graph with no nodes yet, which is named after the method."""
         name = self.method.name.lower()
         return Description(name, self.upcast, self.reason, cublas_only=self.cublas_only)
 
@@ -53,26 +54,31 @@ class Multiplication(NamedTuple):
 def _block_family(side: Side) -> str | None:
     """Returns MXFP8, MXFP4 or NVFP4 if Blackwell's tensor cores take the side's blocks as such.
 
-    A block that is a whole number of the hardware's own counts too: its scale is repeated.
+    A block that is a whole number of the hardware's own counts too: its scale is repeated. For any
+    other side, it returns None.
     """
     q = side.operand.sample
     if not isinstance(q, QuantizedTensor) or not q.scheme.block:
         return None
-    hardware = HARDWARE_BLOCKS.get((q.scheme.element, q.scheme.scale))
-    if hardware is None:
+    hardware_block = HARDWARE_BLOCKS.get((q.scheme.element, q.scheme.scale))
+    if hardware_block is None:
         return None
-    axes = axes_of(q.axis)
+    quantized_axes = axes_of(q.axis)
     block_rows, block_depth = side.block()
-    is_packed_along_k = axes[-1] == side.k_axis % q.ndim
-    is_run_or_tile = len(axes) == 1 or len(q.scheme.block) == 2
-    spans_batch = block_rows == 0
-    is_whole = block_depth == -1 or block_depth % hardware.size == 0
-    fits = is_packed_along_k and is_run_or_tile and is_whole and not spans_batch
-    return hardware.family if fits else None
+    is_packed_along_k = quantized_axes[-1] == side.k_axis % q.ndim
+    is_run_or_tile = len(quantized_axes) == 1 or len(q.scheme.block) == 2
+    spans_batch = block_rows == 0  # That is how `Side.block` says so.
+    spans_all_of_k = block_depth == -1
+    has_whole_hardware_blocks = spans_all_of_k or block_depth % hardware_block.size == 0
+    fits = is_packed_along_k and is_run_or_tile and has_whole_hardware_blocks and not spans_batch
+    return hardware_block.family if fits else None
 
 
 def _float32_block(side: Side) -> tuple[int, int] | None:
-    """Returns the rows and the K of a block, if the side has float32 scales and no zero point."""
+    """Returns the rows and the K of a block.
+
+    It returns None unless the side has float32 scales and no zero point.
+    """
     q = side.operand.sample
     has_float32_scales = isinstance(q, QuantizedTensor) and q.scheme.scale == DataType.FLOAT32
     return side.block() if has_float32_scales and not q.scheme.zero_point else None
@@ -97,7 +103,7 @@ def _are_fp8_blocks(x: Side, w: Side) -> bool:
 
 
 def _native(x: Side, w: Side, gpu: Gpu) -> Multiplication | None:
-    """Returns the way in which this GPU multiplies both sides as they are stored, if it has one."""
+    """Returns the way in which this GPU multiplies both sides as they are stored, or None."""
 
     def if_gpu_has(ability: Ability, method: Method, type_name: str) -> Multiplication | None:
         if not gpu.has(ability):
@@ -124,16 +130,16 @@ def _can_upcast_on_load(side: Side) -> bool:
     operand = side.operand.sample
     if is_high_precision(operand) or is_int4_groups(side):
         return True
-    is_scaled_outside = tensor_cores_for(operand, [side.k_axis]) is not None
-    return is_scaled_outside and side.depth % 16 == 0 and not has_zero_point(operand)
+    is_scaled_after_sum = tensor_cores_for(operand, [side.k_axis]) is not None
+    return is_scaled_after_sum and side.depth % 16 == 0 and not has_zero_point(operand)
 
 
 def multiplications(x: Side, weights: Sequence[Side], gpu: Gpu) -> Iterator[Multiplication]:
     """Yields each way to multiply x with all these weights, best first."""
     factors = [side.operand.sample for side in (x, *weights)]
     # All the weights have to share one native way.
-    native, *others = {_native(x, w, gpu) for w in weights}
-    if native is not None and not others:
+    native, *differing_ways = {_native(x, w, gpu) for w in weights}
+    if native is not None and not differing_ways:
         yield native
     if all(map(is_high_precision, factors)):
         return

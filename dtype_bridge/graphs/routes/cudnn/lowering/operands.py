@@ -24,7 +24,11 @@ TYPE_NAMES = {Ability.FP8: "FP8", Ability.INT8: "int8"}
 
 
 def tensor_cores_for(operand: Operand, summed_axes: Sequence[int]) -> Ability | None:
-    """Returns the tensor cores that multiply its codes, if its scales can follow the sum."""
+    """Returns the tensor cores that multiply the operand's codes, FP8 or int8.
+
+    It returns None for any other element, or unless the scales are float32 and can be applied after
+    the sum along `summed_axes`.
+    """
     if isinstance(operand, QuantizedTensor):
         extents = extents_of(operand)  # -1 where one scale covers a whole axis.
         one_scale_per_sum = all(extents[axis] == -1 for axis in summed_axes)
@@ -43,7 +47,10 @@ def codes_of(operand: Staged) -> Staged:
 
 
 def grid_of(operand: Staged, name: str = "scale") -> Staged | None:
-    """Returns a field of scales or zero points, as one number or with all the operand's axes."""
+    """Returns a field of scales or zero points, as one number or with all the operand's axes.
+
+    It returns None if the operand has no such field.
+    """
     if getattr(operand.sample, name, None) is None:
         return None
     rank = operand.sample.ndim

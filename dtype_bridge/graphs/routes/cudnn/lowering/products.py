@@ -42,6 +42,7 @@ class Products:
     def __init__(
         self, graph: Description, shape: tuple[int, int, int], flipped: bool = False
     ) -> None:
+        """Also records the shape in `graph.product`, by which cuDNN's plans are ranked."""
         self.graph = graph
         self.shape = shape
         self.flipped = flipped
@@ -62,7 +63,10 @@ class Products:
         return add_nodes[method](x, w)
 
     def broadcast(self, name: str, source: Staged, is_transposed: bool = False) -> str:
-        """Declares a contiguous [batch, M or 1, N or 1], or if it `is_transposed` [batch, N, 1]."""
+        """Declares an input that is broadcast over the result, and returns its name.
+
+        `source` is a contiguous [batch, M or 1, N or 1], or if it `is_transposed` [batch, N, 1].
+        """
         port = matrix_port(name, format_of(source.sample.dtype).name, source.sample)
         _, rows, _ = port.shape
         port = port._replace(has_rows=not is_transposed and rows > 1)
@@ -90,7 +94,10 @@ class Products:
         return self.graph.input(port, source)
 
     def _operand(self, side: Side, data: Staged, dtype: str = "", spread: bool = True) -> str:
-        """Declares a side's codes. With `spread`, one matrix is repeated for the whole batch."""
+        """Declares a side's codes, as `dtype` or else their own type, and returns their name.
+
+        With `spread`, one matrix is repeated for the whole batch.
+        """
         dtype = dtype or element_of(side.operand.sample).name
         port = matrix_port(side.name, dtype, data.sample)
         batch = self.shape[0]
@@ -99,11 +106,14 @@ class Products:
         return self._input(side, port, data)
 
     def _matmul(self, x: str, w: str, dtype: str) -> str:
-        """Adds the product itself. `dtype` says what goes into the tensor cores."""
+        """Adds the product itself, and returns the name of the sums.
+
+        `dtype` says what goes into the tensor cores, and is recorded in the graph.
+        """
         graph = self.graph
         graph.multiplies = dtype
-        compute = "int32" if dtype == "int8" else ""
-        if self.starts is None:
+        compute = "int32" if dtype == "int8" else ""  # "" is the graph's default float.
+        if self.starts is None:  # There are no experts.
             operands = (w, x) if self.flipped else (x, w)
             return graph.node("matmul", *operands, compute=compute)
         # cuDNN would give each expert's scale a batch of its own.
@@ -114,7 +124,10 @@ class Products:
         return graph.node("moe_grouped_matmul", x, w, self.starts, compute=compute, mode=mode)
 
     def _dequantized(self, side: Side, data: str, scale: str, block: list[int], dtype: str) -> str:
-        """Adds the node that multiplies a side's codes by the scales of blocks [rows, K]."""
+        """Adds the node that multiplies a side's codes by the scales of blocks [rows, K].
+
+        `data` and `scale` name the inputs. It returns the name of the values, of type `dtype`.
+        """
         if self._is_on_the_right(side):
             block = block[::-1]
         (values,) = self.graph.call(
@@ -125,12 +138,17 @@ class Products:
     def _scaled(
         self, value: str, sides: Sequence[Side], field: str = "scale", always: bool = False
     ) -> str:
-        """Multiplies the sum by each side's scale, and with `always` by 1 where there is none."""
+        """Multiplies `value` by each side's scale, and returns the name of the result.
+
+        `field` says which scale. A side that has none is skipped, or with `always` gets a 1.
+        """
         for side in sides:
             scale = grid_of(side.operand, field)
             if scale is not None or always:
                 column = side.column(scale or constant(1.0))
-                factor = self.broadcast(f"{side.name}.{field}", column, side.is_weight)
+                factor = self.broadcast(
+                    f"{side.name}.{field}", column, is_transposed=side.is_weight
+                )
                 value = self.graph.node("mul", value, factor)
         return value
 
@@ -166,10 +184,11 @@ class Products:
     def _block_dequantized(self, side: Side) -> str:
         """Adds a side's codes and swizzled scales, as Blackwell's tensor cores read them."""
         scheme = side.operand.sample.scheme
-        block = HARDWARE_BLOCKS[scheme.element, scheme.scale].size
+        block_size = HARDWARE_BLOCKS[scheme.element, scheme.scale].size
         data = self._operand(side, side.data(multiple=32), spread=False)
-        scale = self._input(side, *side.tiles(block))
-        return self._dequantized(side, data, scale, [1, block], "float32")
+        scale_port, swizzled_scales = side.tiles(block_size)
+        scale = self._input(side, scale_port, swizzled_scales)
+        return self._dequantized(side, data, scale, [1, block_size], "float32")
 
     def _block_scaled(self, x: Side, w: Side) -> str:
         """Adds a product in MXFP8, MXFP4 or NVFP4, and then any global scales."""
@@ -177,7 +196,7 @@ class Products:
         x_global = grid_of(x.operand, "global_scale")
         w_global = grid_of(w.operand, "global_scale")
         if x_global and w_global and x_global.sample.dim() == w_global.sample.dim() == 0:
-            # cuBLASLt takes one factor here, and not two.
+            # Each is a single number, and cuBLASLt takes one factor here, not two.
             both = x_global.then(torch.mul, w_global)
             factor = self.graph.scalar(f"{w.name}.global_scale", both, rank=3)
             return self.graph.node("mul", sums, factor)
@@ -185,13 +204,14 @@ class Products:
 
     def _fp8_blocks(self, x: Side, w: Side) -> str:
         """Adds 1 x 128 blocks times 128 x 128, in the one layout of scales that cuBLASLt takes."""
-        rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
-        block_rows, _ = x.block()
+        x_rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
+        x_block_rows, _ = x.block()
 
         def column_major(scale: Tensor) -> Tensor:
+            """Returns the scales of x as [batch, blocks along K, rows], in aligned lines."""
             scale = torch.atleast_2d(scale)
-            if block_rows > 1:  # Each row of a 128 x 128 block gets a copy of its scale.
-                scale = scale.repeat_interleave(block_rows, -2)[..., :rows, :]
+            if x_block_rows > 1:  # Each row of a 128 x 128 block gets a copy of its scale.
+                scale = scale.repeat_interleave(x_block_rows, -2)[..., :x_rows, :]
             return _in_fours(x.arrange(scale).mT)
 
         x_grid = x.operand.field("scale").then(column_major)
@@ -220,11 +240,13 @@ class Products:
                 scale = self._input(side, port, grid.aligned())
                 value = self._dequantized(side, value, scale, list(side.block()), dtype)
             elif not is_high_precision(side.operand.sample):
+                # An identity node converts to the type of its result.
                 (value,) = self.graph.call("identity", [value], [Port("", dtype)])
                 scaled_afterwards.append(side)
             values.append(value)
         x_values, w_values = values
-        return self._scaled(self._matmul(x_values, w_values, dtype), scaled_afterwards)
+        sums = self._matmul(x_values, w_values, dtype)
+        return self._scaled(sums, scaled_afterwards)
 
 
 def _in_fours(scales: Tensor) -> Tensor:
@@ -232,11 +254,13 @@ def _in_fours(scales: Tensor) -> Tensor:
     width = scales.shape[-1]
     if width % 4 == 0:
         return scales.contiguous()
-    return functional.pad(scales, (0, -width % 4)).contiguous()[..., :width]
+    padding = -width % 4
+    padded = functional.pad(scales, (0, padding)).contiguous()
+    return padded[..., :width]  # This view keeps the padded stride.
 
 
 def _signed(side: Side, codes: Staged) -> Staged:
-    """Returns uint8 less 128, as int8. The padding stays zero."""
+    """Returns int8 codes as they are, and uint8 ones less 128. The padding stays zero."""
     if element_of(side.operand.sample).is_signed:
         return codes
     depth = side.depth
@@ -250,7 +274,7 @@ def _signed(side: Side, codes: Staged) -> Staged:
 
 
 def _zero_point(side: Side) -> Staged | None:
-    """Returns the zero point of the `_signed` codes, as a column."""
+    """Returns the zero point of the `_signed` codes as a column, or None if there is none."""
     grid = grid_of(side.operand, "zero_point")
     if grid is None:
         return None
@@ -276,8 +300,8 @@ def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> lis
     w_zero = _zero_point(w)
     terms = []
     if w_zero is not None:
-        terms.append(x_sums.then(lambda sums, zero: sums * -zero.mT, w_zero))
-        w_sums = w_sums.then(lambda sums, zero: sums - depth * zero, w_zero)
+        terms.append(x_sums.then(lambda sums, zero: sums * -zero.mT, w_zero))  # -zw sum(x)
+        w_sums = w_sums.then(lambda sums, zero: sums - depth * zero, w_zero)  # sum(w) - K zw
     if x_zero is not None:
         terms.append(w_sums.then(lambda sums, zero: sums.mT * -zero, x_zero))
     return terms
