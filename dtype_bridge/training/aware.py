@@ -83,9 +83,8 @@ def forward_operands(
     shared_scales: dict[str, Any] = {}
     if fused_weights:
         extremes = _range_of_fused(fused_weights, w, cuts, details.rotate)
-        tensor_rule = (
-            None if weight_scheme.block else rule
-        )  # With blocks, the rule is for their scales.
+        # With blocks, the rule is for their scales.
+        tensor_rule = None if weight_scheme.block else rule
         min_and_max = torch.stack(extremes.aminmax())
         shared_scales = fixed_scales(weight_scheme, min_and_max, tensor_rule)
 

@@ -54,11 +54,8 @@ def tolerance(problem: Problem, tf32: bool) -> float:
     # so its roundings are not those of the whole.
     result_format = format_of(output.scheme.element if output.scheme else output.dtype)
     # An integer's step is a share of the largest value, which may be many times a usual one.
-    of_result = (
-        result_format.eps / 2
-        if result_format.kind == "float"
-        else _INTEGER_ERROR_STEPS / result_format.max
-    )
+    is_float = result_format.kind == "float"
+    of_result = result_format.eps / 2 if is_float else _INTEGER_ERROR_STEPS / result_format.max
     of_operator = problem.operator.tolerance(problem.options, problem.samples)
     return of_operands + of_result + of_operator
 

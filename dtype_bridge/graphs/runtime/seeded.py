@@ -104,9 +104,10 @@ def _random(
         return _random_quantized(sample, magnitude, noise, scale_noise, device)
     # With no scale, the values have to be large enough not to round to zero.
     element = element_of(sample)
-    magnitude = (
-        _INTEGER_MAGNITUDE if element.kind == "int" else max(magnitude, element.smallest_normal * 4)
-    )
+    if element.kind == "int":
+        magnitude = _INTEGER_MAGNITUDE
+    else:
+        magnitude = max(magnitude, element.smallest_normal * 4)
     return _like(sample, _stored(noise * magnitude, element, sample.dtype), device)
 
 
