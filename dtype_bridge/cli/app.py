@@ -34,7 +34,7 @@ def _options(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    pass  # This only declares the options that come before a command.
 
 
 @app.command()
@@ -107,6 +107,7 @@ def _print_to_stderr(kind: str, message: object) -> None:
 
 
 def _message_of(error: Exception) -> str:
+    """Returns what to print for an error. One that we do not expect comes with its type."""
     # typer's usage errors have no public class in common across its versions.
     if format_message := getattr(error, "format_message", None):
         return format_message()
@@ -116,6 +117,7 @@ def _message_of(error: Exception) -> str:
 
 
 def _run(arguments: list[str]) -> int:
+    """Runs a command line and returns its exit status. Errors are left to the caller."""
     command = typer.main.get_command(app)
     try:
         # Not through typer's own main, which turns a closed pipe into a failure.
@@ -142,7 +144,7 @@ def main(arguments: list[str] | None = None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             status = 0
         except KeyboardInterrupt:
-            status = 130
+            status = 130  # As a shell reports SIGINT.
         except Exception as error:
             _print_to_stderr("error", _message_of(error))
             status = 2

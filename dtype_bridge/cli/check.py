@@ -29,6 +29,7 @@ Sizes = Annotated[list[str], Argument(help="MxNxK. M may be a list, as in 1,16,2
 
 
 def _gpu_names(arguments: list[str] | None) -> list[str]:
+    """Splits each --gpu at its commas. "all", which is the default, stands for the usual GPUs."""
     from dtype_bridge.graphs.gpus import USUAL_GPUS
 
     names: list[str] = []
@@ -46,13 +47,17 @@ def _cells(gpu: str, support: "Support") -> list[str | None]:
 def _check_and_exit(
     graphs: Mapping[int, "Graph"], gpus: list[str] | None, strict: bool, json: bool
 ) -> None:
-    """Checks each graph on each GPU, and prints the results. `graphs` is by the number of rows."""
+    """Checks each graph on each GPU, prints the results, and exits with 1 if any of them fails.
+
+    `graphs` is by the number of rows. With `strict`, emulated and unknown results fail too.
+    """
     names = _gpu_names(gpus)
     results = {rows: {gpu: graph.check(gpu) for gpu in names} for rows, graph in graphs.items()}
     if json:
         reports = {}
         for rows, by_gpu in results.items():
             reports[rows] = {gpu: support._asdict() for gpu, support in by_gpu.items()}
+        # A lone graph's report is not nested under its number of rows.
         print_json(reports if len(reports) > 1 else next(iter(reports.values())))
     else:
         for rows, by_gpu in results.items():
@@ -197,7 +202,8 @@ def attention(
     from dtype_bridge.cli import problems
 
     if rows is not None and keys is None:  # The sequence that was given is what they attend to.
-        keys = max(problems.shapes_by_rows(sizes, None, problems.ATTENTION_SIZES))
+        shapes_by_length = problems.shapes_by_rows(sizes, None, problems.ATTENTION_SIZES)
+        keys = max(shapes_by_length)
     graphs = {}
     for queries, shape in problems.shapes_by_rows(sizes, rows, problems.ATTENTION_SIZES).items():
         graphs[queries] = problems.attention(shape, scheme, kv_heads, keys, causal, route=route)

@@ -29,7 +29,10 @@ _TensorParallel = Annotated[
 
 
 def _target(to: object, size: int | None) -> "Target":
-    """Returns the scheme or dtype that --to and --group-size name."""
+    """Returns the scheme or dtype that --to and --group-size name.
+
+    `size` is the group size. Raises ArgumentError if the target cannot have it.
+    """
     from dtype_bridge.models.plans.entries import as_target
     from dtype_bridge.tensors.schemes import Scheme, with_block
 
@@ -59,8 +62,9 @@ def _skip_patterns(arguments: list[str]) -> list[str]:
 @contextlib.contextmanager
 def _logging_progress() -> Iterator[None]:
     """With no terminal to draw a bar on, each block that is calibrated gets a line on stderr."""
-    logger, handler = logging.getLogger("dtype_bridge"), logging.StreamHandler()
-    level = logger.level
+    logger = logging.getLogger("dtype_bridge")
+    handler = logging.StreamHandler()
+    previous_level = logger.level
     if not sys.stderr.isatty():
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
@@ -68,10 +72,11 @@ def _logging_progress() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(previous_level)
 
 
 def _as_json(findings: "Verification") -> dict[str, Any]:
+    """Returns the fields of a verification, with its cause as "problem" if the result is wrong."""
     problem = findings.cause if findings.status == "wrong" else None
     return dataclasses.asdict(findings) | {"problem": problem}
 
@@ -151,21 +156,23 @@ def convert(
     from dtype_bridge.models.plans.choices import spelled_out
     from dtype_bridge.plumbing.ranks import is_first_rank
 
-    if (to is None) == (plan is None) or (plan is not None and group_size is not None):
+    has_one_target = (to is None) != (plan is None)
+    if not has_one_target or (plan is not None and group_size is not None):
         raise db.ArgumentError("Give either --to SCHEME, with any --group-size, or --plan FILE.")
-    weights, inputs = spelled_out(to, activations)
-    scheme = _target(weights, group_size) if plan is None else Plan.load(plan)
-    gate = verification.checked_deployment(gpu, tensor_parallel)
+    # A name such as W4A16 stands for both.
+    weight_scheme, input_scheme = spelled_out(to, activations)
+    target = _target(weight_scheme, group_size) if plan is None else Plan.load(plan)
+    required_gpu = verification.checked_deployment(gpu, tensor_parallel)
     root = source_files.located(source)
     with _logging_progress(), warnings.catch_warnings():
         warnings.simplefilter("ignore", ServingWarning)  # The GPUs' rows say the same.
         calibration = checkpoints.convert(
             root,
             destination,
-            scheme,
+            target,
             skip=_skip_patterns(skip or []),
             scale_rule=scale_rule,
-            activations=inputs,
+            activations=input_scheme,
             compute=compute,
             embeddings=embeddings,
             groups=[names.split(",") for names in group or []],
@@ -181,7 +188,7 @@ def convert(
             shard_bytes=shard_bytes,
             for_vllm=for_vllm,
         )
-    if not is_first_rank():
+    if not is_first_rank():  # Of several processes, only one reports.
         return
     before = reports.checkpoint_report(root, parts)
     after = reports.checkpoint_report(destination, parts)
@@ -193,15 +200,19 @@ def convert(
     if not json:
         summary = f"Wrote {destination}: {after['bytes']:,} bytes, from {before['bytes']:,}."
         print(printable(summary))
-    gpus = serving.causes_in(destination, [gate] if gate else [], tensor_parallel)
+    named_gpus = [required_gpu] if required_gpu else []
+    # Each GPU maps to why vLLM would fail on it, or to None if it would run.
+    failures_by_gpu = serving.causes_in(destination, named_gpus, tensor_parallel)
     findings = checkpoints.verify(destination, gpu, tensor_parallel) if verify else None
     if json:
-        report["gpus"] = gpus
+        report["gpus"] = failures_by_gpu
         print_json(report | ({"verification": _as_json(findings)} if findings else {}))
     elif findings:
         _print_verification(findings)
     else:
-        for title, text in verification.gpu_rows(gpus).items():
+        for title, text in verification.gpu_rows(failures_by_gpu).items():
             print(printable(f"{title:20}{text}"))
-    fails_on_gate = gate is not None and gpus.get(gate.name) is not None
-    raise typer.Exit(1 if fails_on_gate or (findings and findings.status == "wrong") else 0)
+    fails_on_required_gpu = (
+        required_gpu is not None and failures_by_gpu.get(required_gpu.name) is not None
+    )
+    raise typer.Exit(1 if fails_on_required_gpu or (findings and findings.status == "wrong") else 0)

@@ -29,11 +29,15 @@ LINEAR_SIZES = SizesSyntax("A linear layer's MxNxK", counts=(3,), rows_index=-3)
 GATED_SIZES = SizesSyntax("A gated layer's MxNxK", counts=(3,), rows_index=-3)
 GROUPED_SIZES = SizesSyntax("The experts' ExMxNxK", counts=(4,), rows_index=-3)
 ATTENTION_SIZES = SizesSyntax("Attention's BxHxSxD", counts=(4,), rows_index=-2)
+_MOST_ROW_COUNTS = 4096  # The longest list of M.
 _TIMES = r"\s*[x\N{MULTIPLICATION SIGN}]\s*"
 
 
 def sizes(text: str, role: str, counts: Sequence[int]) -> list[int]:
-    """Parses sizes such as 8x64x64. `role` names them in an error."""
+    """Parses sizes such as 8x64x64, which commas or spaces may also separate.
+
+    `counts` lists how many there may be. Raises ArgumentError, which calls them `role`.
+    """
     parts = re.split(rf"{_TIMES}|\s*,\s*|\s+", text.strip("()[] ").lower())
     if len(parts) not in counts or not all(re.fullmatch(r"\d{1,12}", part) for part in parts):
         allowed = " or ".join(map(str, counts)) if len(counts) < 4 else "some"
@@ -44,15 +48,17 @@ def sizes(text: str, role: str, counts: Sequence[int]) -> list[int]:
 def shapes_by_rows(words: list[str], rows: str | None, syntax: SizesSyntax) -> dict[int, list[int]]:
     """Returns the sizes for each M of a list, which is given as `rows` or in the place of M."""
     text = " ".join(words)
-    index = syntax.rows_index
+    m_index = syntax.rows_index
     parts = re.split(_TIMES, text.lower())
-    if len(parts) in syntax.counts and "," in parts[index]:
-        rows = f"{parts[index]},{rows}" if rows else parts[index]
-        parts[index] = "1"
+    lists_m_in_place = len(parts) in syntax.counts and "," in parts[m_index]
+    if lists_m_in_place:
+        rows = f"{parts[m_index]},{rows}" if rows else parts[m_index]
+        parts[m_index] = "1"  # Any number will do, as each M takes its place below.
         text = "x".join(parts)
     shape = sizes(text, syntax.description, syntax.counts)
-    row_counts = [shape[index]] if rows is None else sizes(rows, "The list of M", range(1, 4097))
-    return {count: [*shape[:index], count, *shape[index + 1 :]] for count in row_counts}
+    list_lengths = range(1, _MOST_ROW_COUNTS + 1)
+    row_counts = [shape[m_index]] if rows is None else sizes(rows, "The list of M", list_lengths)
+    return {count: [*shape[:m_index], count, *shape[m_index + 1 :]] for count in row_counts}
 
 
 def _meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -68,8 +74,13 @@ def _operand(
     axis_of: Callable[[db.Scheme], int | tuple[int, ...]] | None = None,
     batch_dims: int = 0,
 ) -> Operand:
-    """Returns a meta operand. A quantized one has the other operand's plain dtype, or bf16."""
-    target, other = as_target(target_name), as_target(other_name)
+    """Returns a meta operand. A quantized one has the other operand's plain dtype, or bf16.
+
+    `target_name` is its own scheme or dtype, and `other_name` the other operand's. `axis_of` gives
+    the axis to quantize along for a scheme, which by default is the last.
+    """
+    target = as_target(target_name)
+    other = as_target(other_name)
     if isinstance(target, torch.dtype):
         return _meta_tensor(shape, target)
     dtype = other if isinstance(other, torch.dtype) else torch.bfloat16
@@ -85,6 +96,7 @@ def _input_and_weight(
     weights: str | None,
     batch_dims: int = 0,
 ) -> tuple[Operand, Operand]:
+    """Returns x and w as meta operands. `weights` is the scheme of w, if it is not `scheme`."""
     weights = weights or scheme
     x = _operand(x_shape, scheme, weights)
     w = _operand(w_shape, weights, scheme, batch_dims=batch_dims)
@@ -92,7 +104,7 @@ def _input_and_weight(
 
 
 def _addend(wanted: bool, like: Operand, *shape: int) -> torch.Tensor | None:
-    """Returns a bias or a residual, if one is wanted."""
+    """Returns a meta bias or residual in the dtype of `like`, or None if it is not wanted."""
     return _meta_tensor(shape, like.dtype) if wanted else None
 
 
@@ -101,7 +113,8 @@ def _with_out_scale(options: dict[str, Any]) -> dict[str, Any]:
     if not options.get("out_scheme"):
         return options
     scheme = as_scheme(options["out_scheme"])
-    if can_be_static(scheme) and not scheme.zero_point:
+    takes_out_scale = can_be_static(scheme) and not scheme.zero_point
+    if takes_out_scale:
         return options | {"out_scale": 2.0**-8}
     return options
 
@@ -109,6 +122,7 @@ def _with_out_scale(options: dict[str, Any]) -> dict[str, Any]:
 def matmul(
     shape: list[int], scheme: str, weights: str | None, bias: bool, **options: Any
 ) -> db.Graph:
+    """Returns the graph of a matmul, whose `shape` is M, N and K after any batch."""
     *batch, m, n, k = shape
     x, w = _input_and_weight([*batch, m, k], [*batch, n, k], scheme, weights)
     return db.graph(db.matmul, x, w.mT, _addend(bias, x, n), **options)
@@ -117,6 +131,7 @@ def matmul(
 def linear(
     shape: list[int], scheme: str, weights: str | None, bias: bool, residual: bool, **options: Any
 ) -> db.Graph:
+    """Returns the graph of a linear layer, whose `shape` is M, N and K."""
     m, n, k = shape
     x, w = _input_and_weight([m, k], [n, k], scheme, weights)
     return db.graph(
@@ -130,6 +145,7 @@ def linear(
 
 
 def gated_linear(shape: list[int], scheme: str, weights: str | None, **options: Any) -> db.Graph:
+    """Returns the graph of a gated layer. One meta weight serves as both the gate and the up."""
     m, n, k = shape
     x, w = _input_and_weight([m, k], [n, k], scheme, weights)
     return db.graph(db.gated_linear, x, w, w, **_with_out_scale(options))
@@ -138,6 +154,7 @@ def gated_linear(shape: list[int], scheme: str, weights: str | None, **options: 
 def grouped_linear(
     shape: list[int], scheme: str, weights: str | None, bias: bool, **options: Any
 ) -> db.Graph:
+    """Returns the graph of a layer of experts, whose `shape` is E, M, N and K."""
     experts, m, n, k = shape
     x, w = _input_and_weight([m, k], [experts, n, k], scheme, weights, batch_dims=1)
     offsets = torch.empty(experts, dtype=torch.int32, device="meta")
@@ -152,10 +169,12 @@ def attention(
     causal: bool,
     **options: Any,
 ) -> db.Graph:
+    """Returns the graph of attention. By default, k and v have the heads and the length of q."""
     batch, heads, queries, head_size = shape
     kv_shape = batch, kv_heads or heads, queries if keys is None else keys, head_size
     q = _operand(shape, scheme, scheme)
     k = _operand(kv_shape, scheme, scheme)
+    # Blocks run along the axis that a product sums over, which for v is that of the keys.
     v = _operand(kv_shape, scheme, scheme, axis_of=lambda target: -2 if target.block else -1)
     is_causal = "bottom_right" if causal else False
     return db.graph(db.attention, q, k, v, is_causal, **options)
@@ -170,13 +189,18 @@ def conv(
     geometry: dict[str, str],
     **options: Any,
 ) -> db.Graph:
+    """Returns the graph of a convolution. `image` and `kernel` are the shapes, as they were typed.
+
+    `geometry` has the stride, padding and dilation, each as sizes or as a word such as "same".
+    """
     weights = weights or scheme
     w_shape = sizes(kernel, "The weight", (3, 4, 5))
     rank = len(w_shape)
     x_shape = sizes(image, "The input", (rank,))
     transposed = options["transposed"]
     kind = CONV_TRANSPOSE if transposed else CONV
-    x = _operand(x_shape, scheme, weights, axis_of=lambda target: input_axis(target, rank - 2))
+    spatial_axes = rank - 2
+    x = _operand(x_shape, scheme, weights, axis_of=lambda target: input_axis(target, spatial_axes))
     w = _operand(w_shape, weights, scheme, axis_of=lambda target: kind.axis(target, rank))
     for name, text in geometry.items():
         options[name] = text if text.isalpha() else sizes(text, name, (1, 2, 3))

@@ -20,6 +20,7 @@ def type_name(name: str, library: str) -> str | None:
     """Returns a library's name for a format, or None. The library need not be installed."""
     if names := LIBRARIES[library].names:
         return _PREFIXES.get(library, "") + names[name] if name in names else None
+    # A library with no table of names has types that carry a name, or that are tuples of numbers.
     library_type = db.library_type(name, library, default=None)
     if library_type is None:
         return None
@@ -27,8 +28,10 @@ def type_name(name: str, library: str) -> str | None:
 
 
 def format_report(name: str) -> dict[str, Any]:
+    """Returns a format's fields, and under "names" its name in each library."""
     record = db.info(name)
-    report = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)[1:]}
+    fields = dataclasses.fields(record)[1:]  # The first is the DataType, which `name` repeats.
+    report = {field.name: getattr(record, field.name) for field in fields}
     report["names"] = {library: type_name(record.name, library) for library in LIBRARIES}
     return report
 
@@ -41,7 +44,10 @@ def scheme_report(name: str) -> dict[str, Any]:
 
 
 def _described(root: Path, parts: str | None) -> Iterator[tuple[str, Any]]:
-    """Yields each tensor's name and outline. With several parts, a name begins with its part."""
+    """Yields each tensor's name and outline, which has its shape and type but no values.
+
+    `parts` names models of a diffusers pipeline. With several, a name begins with its part.
+    """
     from dtype_bridge.checkpoints.files.source_files import converted_parts, parts_of
     from dtype_bridge.checkpoints.reader import Checkpoint
 
@@ -53,23 +59,25 @@ def _described(root: Path, parts: str | None) -> Iterator[tuple[str, Any]]:
 
 
 def checkpoint_report(path: str | Path, parts: str | None = None) -> dict[str, Any]:
+    """Returns a checkpoint's tensors, the bytes in each scheme or dtype, and the bytes in all."""
     from dtype_bridge.plumbing.json_files import as_path
 
     root = as_path(path)
     tensors = []
-    totals: Counter[str] = Counter()
-    for name, like in _described(root, parts):
-        scheme = str(getattr(like, "scheme", like.dtype)).removeprefix("torch.")
+    bytes_by_scheme: Counter[str] = Counter()
+    for name, outline in _described(root, parts):
+        scheme = str(getattr(outline, "scheme", outline.dtype)).removeprefix("torch.")
         tensors.append(
-            {"name": name, "shape": list(like.shape), "scheme": scheme, "bytes": like.nbytes}
+            {"name": name, "shape": list(outline.shape), "scheme": scheme, "bytes": outline.nbytes}
         )
-        totals[scheme] += like.nbytes
-    return {"tensors": tensors, "schemes": dict(totals), "bytes": totals.total()}
+        bytes_by_scheme[scheme] += outline.nbytes
+    return {"tensors": tensors, "schemes": dict(bytes_by_scheme), "bytes": bytes_by_scheme.total()}
 
 
 def _library_version(key: str) -> str:
+    """Returns the version of a library in LIBRARIES, or "installed" if it states none."""
     library = LIBRARIES[key]
-    library.build()
+    library.build()  # This imports it, and raises if it is missing or broken.
     try:
         return importlib.metadata.version(library.package or key)
     except importlib.metadata.PackageNotFoundError:
@@ -77,6 +85,7 @@ def _library_version(key: str) -> str:
 
 
 def _cudnn_backend_version() -> str:
+    """Returns the version of libcudnn, or raises MissingLibraryError without the frontend."""
     from dtype_bridge.graphs.routes.cudnn import library
 
     if not db.is_available("cudnn"):
@@ -85,6 +94,7 @@ def _cudnn_backend_version() -> str:
 
 
 def _driver_version() -> str:
+    """Returns the newest CUDA version that the driver supports, or raises if there is no driver."""
     import ctypes
 
     from dtype_bridge.graphs.routes.cudnn import library
@@ -92,6 +102,7 @@ def _driver_version() -> str:
     library.require_driver()
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    # The driver gives 1000 * major + 10 * minor.
     return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
 

@@ -43,7 +43,10 @@ class Row:
     note: str = ""
 
     def judge(self, actual: Tensor, expected: Tensor, allowed: float) -> None:
-        """Records the error. The gain is checked too: a wrong scale can hide in rounding error."""
+        """Records the error, whether the case passes, and a note if it does not.
+
+        The gain is checked too: a wrong scale can hide in rounding error.
+        """
         if actual.shape != expected.shape:
             self.note = f"The shape is {tuple(actual.shape)}, not {tuple(expected.shape)}."
             return
@@ -63,6 +66,7 @@ def _mapped(arguments: dict[str, Any], function: Callable[[Operand], Operand]) -
 
 
 def _in_float64(x: Operand) -> Tensor:
+    """Returns an operand's exact values. The int32 offsets of experts stay as they are."""
     return x if isinstance(x, Tensor) and x.dtype == torch.int32 else exact_values(x)
 
 
@@ -73,27 +77,36 @@ def _for_torch(x: Operand, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> None:
+    """Runs one operator's case against its formula, times it and torch's, and fills in `row`."""
     case = make()
     row.operator = case.operator.__name__
-    exact = _mapped(case.arguments, _in_float64)
+    exact_arguments = _mapped(case.arguments, _in_float64)
     arguments = _mapped(case.arguments, lambda x: x.to(device))
     if case.out_scheme is not None:
         arguments["out_scheme"] = case.out_scheme
     result = case.operator(**arguments)
+    # `_row` has emptied the cache, so its one choice of a kernel is that of this call.
     (choice,) = [choice for shelf in CACHE.choices for choice in shelf.values()]
-    row.route, row.native = choice.route, not choice.candidate.upcast
-    row.judge(exact_values(result), case.formula(**exact), case.allowed)
+    row.route = choice.route
+    row.native = not choice.candidate.upcast
+    row.judge(exact_values(result), case.formula(**exact_arguments), case.allowed)
 
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    unquantized = _mapped(exact, functools.partial(_for_torch, device=device, dtype=dtype))
+    torch_arguments = _mapped(
+        exact_arguments, functools.partial(_for_torch, device=device, dtype=dtype)
+    )
     in_torch = case.in_torch or case.formula
     row.seconds = seconds(lambda: case.operator(**arguments), device, _REPEATS)
-    row.torch_seconds = seconds(lambda: in_torch(**unquantized), device, _REPEATS)
+    row.torch_seconds = seconds(lambda: in_torch(**torch_arguments), device, _REPEATS)
 
 
 def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
-    """Checks that the codes stand for the input, equal the CPU's, and dequantize exactly."""
-    row.operator, row.native = "quantize", True
+    """Checks that the codes stand for the input, equal the CPU's, and dequantize exactly.
+
+    The results go in `row`, with the time of quantizing and that of torch's plain cast to FP8.
+    """
+    row.operator = "quantize"
+    row.native = True
     row.route = "triton" if device.type == "cuda" else device.type
     x = random_values(512, 1024)
     on_device = x.to(device)
@@ -109,7 +122,10 @@ def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
 
 
 def _row(title: str, test: Callable[[Row], None]) -> Row:
-    """Runs one case. It fails if it raises or if a kernel was dropped, and the others still run."""
+    """Runs one case and returns its row. An error in the case is recorded, and not raised.
+
+    The case also fails on a RuntimeWarning, which is how the library reports a kernel that failed.
+    """
     row = Row(title)
     CACHE.forget()  # So each case chooses its own kernel, and gives its own warnings.
     with warnings.catch_warnings(record=True, action="always") as caught, torch.no_grad():
@@ -117,16 +133,19 @@ def _row(title: str, test: Callable[[Row], None]) -> Row:
             test(row)
         except Exception as error:
             row.ok, row.note = False, cause_of(error)
-    dropped = [
+    kernel_failures = [
         str(warning.message) for warning in caught or () if warning.category is RuntimeWarning
     ]
-    if dropped:
-        row.ok, row.note = False, " ".join([*dropped, row.note]).strip()
+    if kernel_failures:
+        row.ok, row.note = False, " ".join([*kernel_failures, row.note]).strip()
     return row
 
 
 def report(name: str | None) -> dict[str, Any]:
-    """Runs every case on the device of this name, and returns the JSON report."""
+    """Runs every case on the device of this name, and returns the JSON report.
+
+    With no name, it takes the GPU if there is one.
+    """
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.empty(0, device=name).device  # With its index.
     tests = [(scheme, functools.partial(_test_quantizing, scheme, device)) for scheme in PRESETS]
@@ -147,6 +166,7 @@ def report(name: str | None) -> dict[str, Any]:
 
 
 def _cells(row: Row) -> list[str | None]:
+    """Returns a case's line of the table, with None for what is not known."""
     error = microseconds = speed = None
     if row.error is not None:
         error = f"{row.error:.1e}"

@@ -32,7 +32,10 @@ class Case(NamedTuple):
 
 
 def random_values(*shape: int, size: float = 1.0) -> Tensor:
-    """Returns seeded bfloat16 values that vary along both last axes, so a misplaced scale shows."""
+    """Returns seeded bfloat16 values that vary along both last axes, so a misplaced scale shows.
+
+    `size` multiplies them all. The seed follows from the shape and the size.
+    """
     generator = torch.Generator("cpu").manual_seed(sum(shape) + int(1000 * size))
     options: dict[str, Any] = {"generator": generator, "dtype": torch.float32, "device": "cpu"}
     by_row = 0.5 + torch.rand(*shape[:-1], 1, **options)
@@ -41,12 +44,15 @@ def random_values(*shape: int, size: float = 1.0) -> Tensor:
 
 
 def _operand(scheme: str, *shape: int, size: float = 1.0, **options: Any) -> Operand:
+    """Returns `random_values` quantized to a scheme, or as they are for "bf16"."""
     values = random_values(*shape, size=size)
     return values if scheme == "bf16" else db.quantize(values, scheme, **options)
 
 
-def _linear(rows: int, inputs: str, weights: str, out_scheme: str | None = None) -> Case:
-    x, w = _operand(inputs, rows, _DEPTH), _operand(weights, _COLUMNS, _DEPTH, size=0.03)
+def _linear(rows: int, x_scheme: str, w_scheme: str, out_scheme: str | None = None) -> Case:
+    """Returns a linear layer with a bias, given the schemes of its input and of its weight."""
+    x = _operand(x_scheme, rows, _DEPTH)
+    w = _operand(w_scheme, _COLUMNS, _DEPTH, size=0.03)
     arguments = {"x": x, "w": w, "bias": random_values(_COLUMNS)}
     allowed = _BFLOAT16_ERROR if out_scheme is None else _OUTPUT_ERRORS[out_scheme]
     return Case(db.linear, formulas.linear, arguments, allowed, out_scheme)
@@ -59,6 +65,7 @@ def _fused_linear(scheme: str) -> Case:
 
 
 def _gated_linear(scheme: str) -> Case:
+    # Their sizes differ so that their seeds do.
     gate, up = (_operand(scheme, _COLUMNS, _DEPTH, size=size) for size in (0.03, 0.04))
     arguments = {"x": _operand(scheme, _ROWS, _DEPTH), "gate": gate, "up": up}
     return Case(db.gated_linear, formulas.gated_linear, arguments)
@@ -68,10 +75,10 @@ def _grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
     return functional.grouped_mm(x, w.mT, offs=offsets)
 
 
-def _experts(inputs: str, weights: str) -> Case:
-    w = _operand(weights, len(_EXPERT_ENDS), 128, 256, size=0.06, batch_dims=1)
+def _experts(x_scheme: str, w_scheme: str) -> Case:
+    w = _operand(w_scheme, len(_EXPERT_ENDS), 128, 256, size=0.06, batch_dims=1)
     offsets = torch.tensor(_EXPERT_ENDS, dtype=torch.int32, device="cpu")
-    arguments = {"x": _operand(inputs, _ROWS, 256), "w": w, "offsets": offsets}
+    arguments = {"x": _operand(x_scheme, _ROWS, 256), "w": w, "offsets": offsets}
     return Case(db.grouped_linear, formulas.grouped_linear, arguments, in_torch=_grouped_mm)
 
 
@@ -80,6 +87,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
 
 
 def _attention(scheme: str, queries: int, keys: int) -> Case:
+    """Returns attention with 8 query heads on 2 KV heads. It is causal if the lengths are equal."""
     arguments = {
         "q": _operand(scheme, 1, 8, queries, 128),
         "k": _operand(scheme, 1, 2, keys, 128, size=0.9),
@@ -91,6 +99,7 @@ def _attention(scheme: str, queries: int, keys: int) -> Case:
 
 
 def _windowed_attention(scheme: str) -> Case:
+    """Returns causal attention with a window, a softcap and sinks. Only k and v have `scheme`."""
     arguments = {
         "q": _operand("bf16", 1, 4, _ROWS, 64),
         "k": _operand(scheme, 1, 2, _ROWS, 64, size=0.9),
@@ -104,7 +113,8 @@ def _windowed_attention(scheme: str) -> Case:
 
 
 def _convolution(operator: Callable[..., Any], formula: Callable[..., Tensor], scheme: str) -> Case:
-    x, w = _operand(scheme, 4, 64, 14, 14), _operand(scheme, 64, 64, 3, 3, size=0.04)
+    x = _operand(scheme, 4, 64, 14, 14)
+    w = _operand(scheme, 64, 64, 3, 3, size=0.04)
     arguments = {"x": x, "w": w, "bias": random_values(64), "padding": 1, "activation": "relu"}
     return Case(operator, formula, arguments)
 
@@ -115,27 +125,27 @@ def _batched_matmul() -> Case:
 
 
 def operator_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
-    """Yields each case's title, and what makes it."""
-    case = functools.partial
+    """Yields each case's title, and a function that builds the case when its turn comes."""
+    deferred = functools.partial
     for scheme in ("bf16", *PRESETS):
-        weights = "fp8_block" if scheme == "fp8_group" else scheme
-        yield f"{scheme} x {weights}", case(_linear, _ROWS, scheme, weights)
+        w_scheme = "fp8_block" if scheme == "fp8_group" else scheme
+        yield f"{scheme} x {w_scheme}", deferred(_linear, _ROWS, scheme, w_scheme)
     for scheme in PRESETS:
-        yield f"bf16 x {scheme}, one row", case(_linear, 1, "bf16", scheme)
+        yield f"bf16 x {scheme}, one row", deferred(_linear, 1, "bf16", scheme)
     for scheme in _USUAL_SCHEMES:
-        yield f"{scheme}, gelu and residual", case(_fused_linear, scheme)
-        yield scheme, case(_gated_linear, scheme)
-        yield scheme, case(_experts, scheme, scheme)
-    yield "bf16 x nvfp4", case(_experts, "bf16", "nvfp4")
+        yield f"{scheme}, gelu and residual", deferred(_fused_linear, scheme)
+        yield scheme, deferred(_gated_linear, scheme)
+        yield scheme, deferred(_experts, scheme, scheme)
+    yield "bf16 x nvfp4", deferred(_experts, "bf16", "nvfp4")
     for scheme in _OUTPUT_ERRORS:
-        yield f"{scheme} in and out", case(_linear, _ROWS, scheme, scheme, out_scheme=scheme)
+        yield f"{scheme} in and out", deferred(_linear, _ROWS, scheme, scheme, out_scheme=scheme)
     for scheme in ("bf16", "fp8", "mxfp8"):
-        yield f"{scheme}, causal", case(_attention, scheme, _ROWS, _ROWS)
-        yield f"{scheme}, one query", case(_attention, scheme, 1, 300)
-        yield f"{scheme}, 8,192 keys", case(_attention, scheme, 1, 8192)
+        yield f"{scheme}, causal", deferred(_attention, scheme, _ROWS, _ROWS)
+        yield f"{scheme}, one query", deferred(_attention, scheme, 1, 300)
+        yield f"{scheme}, 8,192 keys", deferred(_attention, scheme, 1, 8192)
     for scheme in ("bf16", "fp8_row"):
-        yield f"{scheme}, window, softcap and sinks", case(_windowed_attention, scheme)
+        yield f"{scheme}, window, softcap and sinks", deferred(_windowed_attention, scheme)
     for scheme in ("bf16", "fp8", "int8"):
-        yield scheme, case(_convolution, db.conv, formulas.conv, scheme)
-    yield "bf16", case(_convolution, db.conv_transpose, formulas.conv_transpose, "bf16")
+        yield scheme, deferred(_convolution, db.conv, formulas.conv, scheme)
+    yield "bf16", deferred(_convolution, db.conv_transpose, formulas.conv_transpose, "bf16")
     yield "bf16, batched", _batched_matmul

@@ -38,7 +38,10 @@ def _first_index(mask: Tensor) -> tuple[int, ...]:
 def _mismatch(
     wrong: Tensor, actual: Tensor, expected: Tensor, rule: str, cause: str | None
 ) -> Mismatch:
-    """Returns the error that counts the wrong values, shows the first, and gives the advice."""
+    """Returns the error that counts the wrong values, shows the first, and gives the advice.
+
+    `wrong` is a mask, and `rule` ends the sentence "3 of 8 values ...".
+    """
     first = _first_index(wrong)
     advice = "None of the usual mistakes explains it."
     if cause is not None:
@@ -61,6 +64,7 @@ def _with_values(x: object, role: str) -> Tensor | QuantizedTensor:
 
 
 def _quantized(q: object, role: str) -> QuantizedTensor:
+    """Returns the argument, or raises ArgumentError unless it is a QuantizedTensor with values."""
     operand = _with_values(q, role)
     if not isinstance(operand, QuantizedTensor):
         raise ArgumentError(f"{role} must be a QuantizedTensor, not a {type(q).__name__}.")
@@ -77,8 +81,8 @@ class _Roundings(NamedTuple):
     def of_sums(self, depth: int) -> float:
         """Returns the error of a sum of `depth` terms, relative to the sum of their magnitudes."""
         # Tensor cores truncate once for each 16 terms, which adds up. Roundings to nearest do not.
-        roundings = depth / 16 + math.sqrt(depth) + 4
-        return roundings * 2.0 ** (1 - self.accumulator_bits)
+        rounding_count = depth / 16 + math.sqrt(depth) + 4
+        return rounding_count * 2.0 ** (1 - self.accumulator_bits)
 
     def gross_faults(
         self, c: Tensor, a: Tensor, b: Tensor, exact: Tensor
@@ -111,7 +115,7 @@ class _Roundings(NamedTuple):
         return sum_error + output_step / 2
 
     def misses(self, c: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns where c is not a @ b, and that product."""
+        """Returns a mask of where c is further from a @ b than the bound, and that product."""
         exact = a @ b
         bound = self.bound(a, b, exact).nan_to_num(0, 0, 0)
         largest = self.output.max  # Past it, the output may saturate or overflow.
@@ -135,6 +139,7 @@ def _suspects(
     def in_either_or_both(
         cause: str, wrong_a: Iterable[Reading], wrong_b: Iterable[Reading]
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Yields every pair of a true or a wrong left and right operand, but the two true ones."""
         lefts = [true_a, *[reading.values() for reading in wrong_a]]
         rights = [true_b, *[reading.values() for reading in wrong_b]]
         for left, right in itertools.product(lefts, rights):
@@ -142,6 +147,7 @@ def _suspects(
                 yield cause, left, right
 
     for cause, misread in mistakes.MISREADINGS.items():
+        # False makes the mistake, where True would undo it.
         wrong_a = () if reading_a is None else misread(reading_a, False)
         wrong_b = () if reading_b is None else misread(reading_b, False)
         yield from in_either_or_both(cause, wrong_a, wrong_b)
@@ -160,14 +166,19 @@ def _cause_of_product(
     wrong: Tensor,
     allowed: _Roundings,
 ) -> str | None:
-    """Returns the usual mistake that gives c, if one does. A small sample rules most out first."""
+    """Returns the usual mistake that gives c, or None. `wrong` marks the wrong values of c.
+
+    A small sample, from the first wrong value on, rules most mistakes out.
+    """
     *_, row, column = _first_index(wrong)
-    rows, columns = slice(row, row + _SAMPLE), slice(column, column + _SAMPLE)
+    rows = slice(row, row + _SAMPLE)
+    columns = slice(column, column + _SAMPLE)
     for cause, left, right in _suspects(a, b):
-        misses, product = allowed.misses(
+        sample_misses, sample_product = allowed.misses(
             c[..., rows, columns], left[..., rows, :], right[..., columns]
         )
-        if (misses & ~product.isnan()).any():
+        # A mistake gives NaN where it would read unknown memory, and those values prove nothing.
+        if (sample_misses & ~sample_product.isnan()).any():
             continue
         misses, product = allowed.misses(c, left, right)
         is_known = ~product.isnan()
@@ -204,11 +215,13 @@ def assert_product(
         raise Mismatch(f"c has shape {tuple(c.shape)}, but the product has {shape}.")
     allowed = _Roundings(info(c), accumulator_bits, None if upcast is None else info(upcast))
     actual = exact_values(c)
-    left, right = exact_values(a), exact_values(b)
+    left = exact_values(a)
+    right = exact_values(b)
     wrong, expected = allowed.misses(actual, left, right)
     if wrong.any():
         cause = _cause_of_product(actual, a, b, wrong, allowed)
         raise _mismatch(wrong, actual, expected, "are further off than rounding explains", cause)
+    # The certain faults come first, and the first of all decides which error is raised.
     for description, is_certain in allowed.gross_faults(actual, left, right, expected):
         if is_certain:
             raise Mismatch(f"Each value of c could be right alone, but {description}.")
@@ -220,9 +233,12 @@ def assert_product(
 
 
 def _cause_in(reading: Reading, wrong: Tensor, wrong_in: Callable[[Reading], Tensor]) -> str | None:
-    """Returns the mistake without which a quantized tensor would be right."""
+    """Returns the mistake without which a quantized tensor would be right, or None.
+
+    `wrong_in` gives the mask of a reading's wrong values, and `wrong` is that of `reading`.
+    """
     for cause, misread in mistakes.MISREADINGS.items():
-        for mended in misread(reading, True):
+        for mended in misread(reading, True):  # True undoes the mistake.
             is_known = ~mended.values().isnan()
             if (wrong & is_known).any() and not (wrong_in(mended) & is_known).any():
                 return cause
@@ -235,36 +251,38 @@ def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True
     Each value must have the nearest code under its scale, and each scale must suit its block by one
     of the usual rules. For scales that were fixed beforehand, pass `check_scales=False`.
     """
-    q, original = _quantized(q, "q"), exact_values(_with_values(x, "x"))
+    q = _quantized(q, "q")
+    original = exact_values(_with_values(x, "x"))
     if q.shape != original.shape:
         raise Mismatch(f"q has shape {tuple(q.shape)}, but x has {tuple(original.shape)}.")
     if not original.numel():
         return
     reading = reading_of(q)
-    values = original.numpy().reshape(reading.elements.shape)
+    original_array = original.numpy().reshape(reading.elements.shape)
 
     def as_tensor(array: np.ndarray) -> Tensor:
         return torch.tensor(array, device="cpu").reshape(q.shape)
 
     def misrounded(reading: Reading) -> Tensor:
-        return as_tensor(rounding.misrounded(reading, values))
+        return as_tensor(rounding.misrounded(reading, original_array))
 
     with np.errstate(all="ignore"):
         if (wrong := misrounded(reading)).any():
-            nearest = as_tensor(rounding.nearest_values(reading, values))
+            nearest = as_tensor(rounding.nearest_values(reading, original_array))
             cause = _cause_in(reading, wrong, misrounded)
             raise _mismatch(wrong, reading.values(), nearest, "have a nearer code", cause)
-        if check_scales and (wrong := as_tensor(rounding.misscaled(reading, values))).any():
+        if check_scales and (wrong := as_tensor(rounding.misscaled(reading, original_array))).any():
             rule = "have a scale that clips their block, or that is far too large for it"
             raise _mismatch(wrong, reading.values(), original, rule, cause=None)
-        wrong = as_tensor(rounding.has_wrong_global_scale(reading, values))
+        wrong = as_tensor(rounding.has_wrong_global_scale(reading, original_array))
         if check_scales and wrong.any():
             rule = "have a global scale under which their blocks' scales overflow or underflow"
             raise _mismatch(wrong, reading.values(), original, rule, cause=None)
+    # Even with unchecked scales, the codes have to hold something of x.
     decoded = reading.values()
-    kept = decoded.nan_to_num(0, 0, 0)
-    whole = original.masked_fill(decoded.isnan(), 0).nan_to_num(0, 0, 0)
-    if (kept - whole).norm() > _ALL_LOST * whole.norm():
+    finite_decoded = decoded.nan_to_num(0, 0, 0)
+    finite_original = original.masked_fill(decoded.isnan(), 0).nan_to_num(0, 0, 0)
+    if (finite_decoded - finite_original).norm() > _ALL_LOST * finite_original.norm():
         raise Mismatch("The codes are the nearest under their scales, but those lose every value.")
 
 
@@ -275,10 +293,11 @@ def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:
     scale of a block of zeros, on which quantizers disagree. NaN equals NaN.
     """
     q, other = _quantized(q, "q"), _quantized(other, "other")
-    axes_differ = q.scheme.block and q.axis != other.axis
+    axes_differ = q.scheme.block and q.axis != other.axis  # With no blocks, any axis will do.
     if q.scheme != other.scheme or q.shape != other.shape or axes_differ:
         raise Mismatch(f"{q} has another scheme, shape or axis than {other}.")
-    reading, expected = reading_of(q), exact_values(other)
+    reading = reading_of(q)
+    expected = exact_values(other)
 
     def differing(reading: Reading, tolerance: float = 2.0**-22) -> Tensor:
         return ~torch.isclose(reading.values(), expected, rtol=tolerance, atol=0, equal_nan=True)

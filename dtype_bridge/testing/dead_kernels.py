@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 _GAIN = 0.1  # The least wrong gain that has to show.
-_TILE_DEPTH, _TILE_SIDE = 32, 16
+_TILE_DEPTH = 32  # The terms in a tile of K.
+_TILE_SIDE = 16  # The rows and columns in a tile of the result.
 _MOST_SIDE = 256  # The rows and columns on which each tile of K is tried.
 _FEWEST_VALUES = 32  # From which the size of the noise can be told.
 _SURE = 6  # In standard deviations.
@@ -42,13 +43,16 @@ class _Share(NamedTuple):
 
 
 def _share(error: Tensor, suspect: Tensor) -> _Share:
-    """Returns the multiple of `suspect` that best explains the error, by least squares."""
+    """Returns the multiple of `suspect` that best explains the error, by least squares.
+
+    With it comes its standard deviation, which is infinite if `suspect` has too few values.
+    """
     energy = float(suspect.square().sum())
     if not energy or int(suspect.count_nonzero()) < _FEWEST_VALUES:
         return _Share(0, math.inf)
-    value = float((error * suspect).sum()) / energy
-    unexplained = (error - value * suspect) * suspect
-    return _Share(value, float(unexplained.norm()) / energy)
+    multiple = float((error * suspect).sum()) / energy
+    unexplained = (error - multiple * suspect) * suspect
+    return _Share(multiple, float(unexplained.norm()) / energy)
 
 
 def typical_sums(a: Tensor, b: Tensor) -> Tensor:
@@ -68,7 +72,10 @@ def _would_show(change: Tensor, bound: Tensor) -> bool:
 
 
 def _wrong_gain(found: BoundedResult, error: Tensor, result: Tensor) -> Iterator[GrossFault]:
-    """Yields a fault if the error follows the result, or a doubt if noise would hide that."""
+    """Yields a fault if the error follows the result, or a doubt if noise would hide that.
+
+    `error` and `result` are weighted, and a doubt is a GrossFault that is not certain.
+    """
     share = _share(error, result)
     allowed = found.shrinkage + _SURE * share.deviation
     if abs(share.value) > max(allowed, _GAIN / 2):
@@ -80,12 +87,14 @@ def _wrong_gain(found: BoundedResult, error: Tensor, result: Tensor) -> Iterator
 def _missing_outputs(error: Tensor, result: Tensor) -> Iterator[GrossFault]:
     """Yields a fault if the error cancels more than half of some tile of the result."""
 
-    def by_tiles(values: Tensor) -> Tensor:
+    def tile_sums(values: Tensor) -> Tensor:
+        """Returns the sum of each tile."""
         matrices = values.reshape(-1, 1, *values.shape[-2:])
         return functional.avg_pool2d(matrices, _TILE_SIDE, ceil_mode=True, divisor_override=1)
 
-    energy = by_tiles(result.square())
-    is_missing = (by_tiles(error * result) < -energy / 2) & (energy > _FEWEST_VALUES)
+    energy = tile_sums(result.square())
+    # Each weighted sum has a size of about 1, so a tile's energy roughly counts its usable values.
+    is_missing = (tile_sums(error * result) < -energy / 2) & (energy > _FEWEST_VALUES)
     if is_missing.any():
         yield GrossFault("a tile of the result is missing", is_certain=True)
 
@@ -114,7 +123,7 @@ def _tiles_of_k(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterato
 def _missing_terms(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterator[GrossFault]:
     """Yields each tile of K that the sums lack, and a doubt if noise would hide a typical one."""
     tiles = list(_tiles_of_k(found, error, weights))
-    median = sorted(tiles)[len(tiles) // 2]
+    median = sorted(tiles)[len(tiles) // 2]  # By size, which is their first field.
     for number, tile in enumerate(tiles):
         # The sum may rightly swallow terms that are far smaller than the rest.
         matters = tile.size > median.size / 4
@@ -122,6 +131,7 @@ def _missing_terms(found: BoundedResult, error: Tensor, weights: Tensor) -> Iter
         if matters and is_missing:
             start = number * _TILE_DEPTH
             yield GrossFault(f"the terms from K = {start} are missing", is_certain=True)
+    # A missing tile has a share of -1, which noise of that size would hide.
     is_hidden_by_noise = _SURE * median.share.deviation >= 1
     if median.size and is_hidden_by_noise and not median.would_show:
         yield GrossFault("a tile of K is missing", is_certain=False)
@@ -129,6 +139,7 @@ def _missing_terms(found: BoundedResult, error: Tensor, weights: Tensor) -> Iter
 
 def gross_faults(found: BoundedResult) -> list[GrossFault]:
     """Returns the faults that the result has or may have, those that are certain first."""
+    # A product with no finite value but zero has nothing that could be missing.
     if not found.exact.nan_to_num(0, 0, 0).any():
         return []
     weights = _weights(found)

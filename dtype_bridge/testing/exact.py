@@ -39,6 +39,7 @@ def finite_codes(record: Format) -> Codes:
 
 
 def _values_of(tensor: Tensor, record: Format) -> Values:
+    """Returns a tensor in float64. One whose format has 8 bits or fewer is read as codes."""
     if record.bits > 8:
         return tensor.detach().cpu().double().numpy()
     return values_of_codes(bytes_of(tensor), record)
@@ -50,23 +51,27 @@ def quantized_axes(q: QuantizedTensor) -> tuple[int, ...]:
 
 def codes_of(q: QuantizedTensor) -> Codes:
     """Returns one code for each value. In the packed bytes, the first takes the low bits."""
-    bits, axis = info(q.element_type).bits, quantized_axes(q)[-1]
+    bits = info(q.element_type).bits
+    axis = quantized_axes(q)[-1]
     packed = np.moveaxis(bytes_of(q.data), axis, -1)
-    if bits < 8:
-        count = q.shape[axis] if q.ndim else 1
-        stream = np.unpackbits(packed, -1, count * bits, bitorder="little")
-        fields = stream.reshape(*packed.shape[:-1], count, bits)
-        packed = np.packbits(fields, -1, bitorder="little")[..., 0]
-    return np.moveaxis(packed, -1, axis)
+    if bits >= 8:
+        return np.moveaxis(packed, -1, axis)
+    count = q.shape[axis] if q.ndim else 1
+    bit_stream = np.unpackbits(packed, -1, count * bits, bitorder="little")
+    bits_of_codes = bit_stream.reshape(*packed.shape[:-1], count, bits)
+    codes = np.packbits(bits_of_codes, -1, bitorder="little")[..., 0]  # Each fits in one byte.
+    return np.moveaxis(codes, -1, axis)
 
 
 def block_shape(q: QuantizedTensor) -> list[int]:
     """Returns how many values share a scale along each axis."""
     shape = [max(size, 1) for size in q.shape or (1,)]
-    axes, block = quantized_axes(q), q.scheme.block
-    if not block:
+    axes = quantized_axes(q)
+    block = q.scheme.block
+    if not block:  # Each tensor of a batch has one scale.
         return [1 if axis < q.batch_dims else size for axis, size in enumerate(shape)]
     sizes = [1] * len(shape)
+    # One size serves every quantized axis. A vector has only the second size of a 2-D block.
     block_sizes = block * len(axes) if len(block) == 1 else block[-len(axes) :]
     for axis, size in zip(axes, block_sizes, strict=True):
         sizes[axis] = shape[axis] if size == -1 else size
@@ -92,17 +97,19 @@ def scales_of(q: QuantizedTensor) -> Values:
     if not q.swizzled:
         return _with_rank(scales, len(grid))
     columns = grid.pop(quantized_axes(q)[-1])
+    # Swizzled scales keep some leading axes, and tile all the other axes together as rows.
     rows = math.prod(grid[scales.ndim - 1 :])
     plain = scales[..., tile_offsets(rows, columns)].reshape(*grid, columns)
     return np.moveaxis(plain, -1, quantized_axes(q)[-1])
 
 
 def _with_rank(grid: Values, rank: int) -> Values:
+    """Appends axes of size 1 until the grid has `rank` axes."""
     return grid.reshape(*grid.shape, *[1] * (rank - grid.ndim))
 
 
 def for_each_value(grid: NDArray[_Entry], q: QuantizedTensor) -> NDArray[_Entry]:
-    """Repeats each entry of a grid over its block."""
+    """Repeats each entry of a grid over its block. An axis of size 1 is left to broadcast."""
     for axis, (size, block) in enumerate(zip(q.shape, block_shape(q), strict=False)):
         if grid.shape[axis] > 1:
             grid = grid.take(np.arange(size) // block, axis)
@@ -110,12 +117,13 @@ def for_each_value(grid: NDArray[_Entry], q: QuantizedTensor) -> NDArray[_Entry]
 
 
 def zero_points_of(q: QuantizedTensor) -> Values:
-    """Returns one for each block, with all the tensor's axes, or a single zero."""
+    """Returns each block's zero point, with all the tensor's axes, or else a single zero."""
     zeros = np.zeros(()) if q.zero_point is None else _values_of(q.zero_point, info(q.element_type))
     return _with_rank(zeros, max(q.ndim, 1))
 
 
 def global_scales_of(q: QuantizedTensor) -> Values:
+    """Returns the global scales, with all the tensor's axes, or else a single one."""
     scales = np.ones(()) if q.global_scale is None else _values_of(q.global_scale, info("float32"))
     return _with_rank(scales, max(q.ndim, 1))
 
@@ -138,6 +146,7 @@ class Reading(NamedTuple):
 
 
 def reading_of(q: QuantizedTensor) -> Reading:
+    """Decodes the codes, zero points and scales of `q` to float64."""
     elements = values_of_codes(codes_of(q), info(q.element_type))
     elements = elements - for_each_value(zero_points_of(q), q)
     return Reading(q, elements, scales_of(q), global_scales_of(q))

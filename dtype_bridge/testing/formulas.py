@@ -24,6 +24,7 @@ def linear(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
+    """Returns activation(x @ w.mT + bias) + residual."""
     y = _ACTIVATIONS[activation](functional.linear(x, w, bias))
     return y if residual is None else y + residual
 
@@ -33,7 +34,12 @@ def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def grouped_linear(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
-    y, start = x.new_zeros(len(x), w.shape[1]), 0
+    """Multiplies each expert's rows by its weight. `offsets` has the end of each one's rows.
+
+    Rows after the last expert's give zeros.
+    """
+    y = x.new_zeros(len(x), w.shape[1])
+    start = 0
     for expert, end in enumerate(offsets.tolist()):
         y[start:end] = x[start:end] @ w[expert].mT
         start = end
@@ -49,8 +55,14 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    group = q.shape[1] // k.shape[1]
-    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    """Returns the attention of [batch, heads, sequence, size], where k and v may have fewer heads.
+
+    If `is_causal`, query i sees the keys up to i, and with a `window` only that many of them.
+    `sinks` has a score for each head, which takes part in the softmax and has no value.
+    """
+    queries_per_kv_head = q.shape[1] // k.shape[1]
+    k = k.repeat_interleave(queries_per_kv_head, 1)
+    v = v.repeat_interleave(queries_per_kv_head, 1)
     scores = q @ k.mT / math.sqrt(q.shape[-1])
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)

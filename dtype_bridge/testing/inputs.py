@@ -40,18 +40,23 @@ def _unlike_neighbours(
 
 
 def _scales(scheme: Scheme, grid: tuple[int, int], generator: np.random.Generator) -> Tensor:
-    """Returns varied scales, under which the largest code is worth up to `_LARGEST_VALUE`."""
-    record = info(scheme.scale)
-    largest = _LARGEST_VALUE / info(scheme.element).max
-    if record.bits > 8:  # All differ, and are spread evenly over a factor of 8.
+    """Returns varied scales, under which the largest code is worth up to `_LARGEST_VALUE`.
+
+    They are float32 values or 8-bit codes, as the scheme has them.
+    """
+    scale_format = info(scheme.scale)
+    largest_scale = _LARGEST_VALUE / info(scheme.element).max
+    if scale_format.bits > 8:  # All differ, and are spread evenly over a factor of 8.
         cells = math.prod(grid)
         ranks = generator.permutation(cells).reshape(grid) + generator.random()
-        return torch.from_numpy(largest * 8 ** (-ranks / max(cells, 1))).float()
-    codes = finite_codes(record)
-    positive_codes = codes[values_of_codes(codes, record) > 0]
-    fitting = int((values_of_codes(positive_codes, record) <= largest).sum())
-    count = 8 if record.mantissa_bits == 0 else 24  # Eight powers of two, or three binades of E4M3.
-    end = max(fitting, count)
+        return torch.from_numpy(largest_scale * 8 ** (-ranks / max(cells, 1))).float()
+    codes = finite_codes(scale_format)
+    positive_codes = codes[values_of_codes(codes, scale_format) > 0]
+    fitting_count = int((values_of_codes(positive_codes, scale_format) <= largest_scale).sum())
+    # Eight powers of two, or three binades of E4M3.
+    count = 8 if scale_format.mantissa_bits == 0 else 24
+    # The choices are the largest scales that fit, or the least of all if too few do.
+    end = max(fitting_count, count)
     choices = positive_codes[end - count : end]
     return torch.from_numpy(choices[_unlike_neighbours(count, grid, generator)])
 
@@ -63,8 +68,12 @@ def _block_count(size: int, extent: int) -> int:
 def _operand(
     scheme: Scheme, shape: tuple[int, int], global_scale: float, generator: np.random.Generator
 ) -> QuantizedTensor:
-    """Returns a matrix with every code, and with blocks along its rows."""
+    """Returns a matrix with every code, and with blocks along its rows.
+
+    `global_scale` is used only if the scheme has one.
+    """
     element = info(scheme.element)
+    # A 1-D block is one row high, and -1 spans a whole axis.
     height, width = (1, *scheme.block)[-2:] if scheme.block else (-1, -1)
     grid = _block_count(shape[0], height), _block_count(shape[1], width)
     scale_shape = grid if scheme.block else ()

@@ -39,8 +39,11 @@ class _ScaleBuffer(NamedTuple):
 
 
 def _buffer(layout: str, grid: tuple[int, ...]) -> _ScaleBuffer:
-    """Returns where a layout keeps each scale of a grid: one padded matrix after another."""
-    *batch, rows, blocks = (1, *grid)
+    """Returns where a layout keeps each scale of a grid: one padded matrix after another.
+
+    `layout` is "plain", "padded", "128x4" or "8x4". Only "plain" has no padding.
+    """
+    *batch, rows, blocks = (1, *grid)  # The 1 makes a vector one row.
     tile_rows = 8 if layout == "8x4" else 128
     height = rows
     width = blocks
@@ -68,7 +71,10 @@ def _reread(
     padding: float,
     beyond: float = np.nan,
 ) -> Reading:
-    """Returns `reading` with the scales of `source`, written in one layout and read in another."""
+    """Returns `reading` with the scales of `source`, written in one layout and read in another.
+
+    `padding` is what the written layout's padding holds, and `beyond` what lies past its end.
+    """
     grid = _blocks_last(source)
     written = _buffer(written_as, grid.shape)
     read = _buffer(read_as, _blocks_last(reading).shape)
@@ -87,6 +93,7 @@ def _misread_layouts(*pairs: tuple[str, str]) -> Callable[[Reading, bool], Itera
     """Returns the mistake of taking scales in each pair's first layout for its second."""
 
     def misread(reading: Reading, undo: bool) -> Iterator[Reading]:
+        """Yields each way to make the mistake, or with `undo` to take it back."""
         if not _has_block_scales(reading):
             return
         for written_as, read_as in pairs:
@@ -100,15 +107,20 @@ def _misread_layouts(*pairs: tuple[str, str]) -> Callable[[Reading, bool], Itera
 
 
 def _swapped_nibbles(reading: Reading, undo: bool) -> Iterator[Reading]:
-    """Yields a 4-bit operand with the codes of each pair exchanged. An odd one meets a zero."""
+    """Yields a 4-bit operand with the codes of each pair exchanged. An odd one meets a zero.
+
+    The exchange is its own inverse, so `undo` changes nothing.
+    """
     axis = quantized_axes(reading.q)[-1]
     size = reading.elements.shape[axis]
     if info(reading.q.element_type).bits == 4:
         with_padding = np.insert(reading.elements, size, 0.0, axis)
-        yield reading._replace(elements=with_padding.take(np.arange(size) ^ 1, axis))
+        partners = np.arange(size) ^ 1  # 1, 0, 3, 2, ...
+        yield reading._replace(elements=with_padding.take(partners, axis))
 
 
 def _dropped_global_scale(reading: Reading, undo: bool) -> Iterator[Reading]:
+    """Yields the operand with a global scale of 1, if it has one. `undo` is ignored."""
     if reading.q.scheme.global_scale:
         yield reading._replace(global_scales=np.ones_like(reading.global_scales))
     elif not reading.q.scheme.block:  # Its one scale is a global scale too.
@@ -116,6 +128,7 @@ def _dropped_global_scale(reading: Reading, undo: bool) -> Iterator[Reading]:
 
 
 def _inverted_global_scale(reading: Reading, undo: bool) -> Iterator[Reading]:
+    """Yields the operand with the reciprocal of its global scale, which also undoes that."""
     if reading.q.scheme.global_scale:
         yield reading._replace(global_scales=1 / reading.global_scales)
     elif not reading.q.scheme.block:
@@ -123,6 +136,7 @@ def _inverted_global_scale(reading: Reading, undo: bool) -> Iterator[Reading]:
 
 
 def _biased_exponents(reading: Reading, undo: bool) -> Iterator[Reading]:
+    """Yields the operand with any E8M0 scales doubled, and then halved. Each undoes the other."""
     if reading.q.scheme.scale == DataType.FLOAT8_E8M0FNU:
         yield reading._replace(scales=reading.scales * 2)
         yield reading._replace(scales=reading.scales / 2)

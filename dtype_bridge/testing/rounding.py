@@ -37,7 +37,7 @@ def _per_block(reduce: np.ufunc, values: Values, q: QuantizedTensor) -> Values:
 
 
 def nearest_values(reading: Reading, x: Values) -> Values:
-    """Returns what each value rounds to under the scales that it has."""
+    """Returns what each value of x rounds to under the scales and zero points of `reading`."""
     zero_points = for_each_value(zero_points_of(reading.q), reading.q)
     steps = reading.steps()
     scaled = np.divide(x, steps, out=np.zeros_like(x), where=steps != 0) + zero_points
@@ -45,19 +45,24 @@ def nearest_values(reading: Reading, x: Values) -> Values:
 
 
 def misrounded(reading: Reading, x: Values) -> Mask:
-    """Returns the values that have a nearer code. A block with NaN or infinity has to be NaN."""
-    values = reading.elements * reading.steps()
+    """Returns a mask of the values of x that have a nearer code than `reading` gives them.
+
+    In a block with NaN or infinity, it marks those that are not read as NaN.
+    """
+    decoded = reading.elements * reading.steps()
     least_error = np.abs(nearest_values(reading, x) - x)
     zero_points = for_each_value(zero_points_of(reading.q), reading.q)
     slack = 2 * _TIE_WIDTH * (np.abs(x) + np.abs(zero_points * reading.steps()))
-    is_nearest = np.abs(values - x) <= least_error + slack
+    is_nearest = np.abs(decoded - x) <= least_error + slack
     is_block_finite = np.isfinite(_per_block(np.maximum, np.abs(x), reading.q))
-    return ~np.where(for_each_value(is_block_finite, reading.q), is_nearest, np.isnan(values))
+    is_right = np.where(for_each_value(is_block_finite, reading.q), is_nearest, np.isnan(decoded))
+    return ~is_right
 
 
 def _fitting_scales(reading: Reading, x: Values) -> Values:
     """Returns the scale under which each block would just fill the elements' range."""
-    q, element = reading.q, info(reading.q.element_type)
+    q = reading.q
+    element = info(q.element_type)
     if not q.scheme.zero_point:
         return _per_block(np.maximum, np.abs(x), q) / element.max / reading.global_scales
     highest = _per_block(np.maximum, np.maximum(x, 0), q)
@@ -77,12 +82,15 @@ def _most_clipping(element: Format, scale: Format) -> float:
 
 
 def _beats_usual_scale(reading: Reading, x: Values, fitting: Values) -> Mask:
-    """Returns the blocks whose error is no larger than under the usual 8-bit scale."""
-    scale = info(reading.q.scheme.scale)
-    if scale.mantissa_bits == 0:
+    """Returns a mask of the blocks whose error is no larger than under the usual 8-bit scale.
+
+    `fitting` is what `_fitting_scales` returns.
+    """
+    scale_format = info(reading.q.scheme.scale)
+    if scale_format.mantissa_bits == 0:  # E8M0 rounds up to a power of two.
         usual_scales = 2.0 ** np.ceil(np.log2(fitting))
     else:
-        usual_scales = _nearest(fitting, scale)
+        usual_scales = _nearest(fitting, scale_format)
     usual_values = nearest_values(reading._replace(scales=usual_scales), x)
     usual_error = _per_block(np.add, (usual_values - x) ** 2, reading.q)
     error = _per_block(np.add, (reading.elements * reading.steps() - x) ** 2, reading.q)
@@ -90,31 +98,37 @@ def _beats_usual_scale(reading: Reading, x: Values, fitting: Values) -> Mask:
 
 
 def misscaled(reading: Reading, x: Values) -> Mask:
-    """Returns the values whose block has a scale that no usual rule gives.
+    """Returns a mask of the values whose block has a scale that no usual rule gives.
 
     Rules round the fitting scale up or down. One that searches may go further, for less error.
     """
     element = info(reading.q.element_type)
-    scale = info(reading.q.scheme.scale)
+    scale_format = info(reading.q.scheme.scale)
     fitting = _fitting_scales(reading, x)
-    least = fitting / _most_clipping(element, scale) * (1 - _TIE_WIDTH) - scale.smallest_subnormal
-    most = np.maximum(2 * fitting * (1 + _TIE_WIDTH), 2 * scale.smallest_normal)
+    most_clipped = fitting / _most_clipping(element, scale_format)
+    least = most_clipped * (1 - _TIE_WIDTH) - scale_format.smallest_subnormal
+    # Rounding up at most doubles a scale, and a tiny one may be held at the format's low end.
+    most = np.maximum(2 * fitting * (1 + _TIE_WIDTH), 2 * scale_format.smallest_normal)
     is_right = (least <= reading.scales) & (reading.scales <= most)
-    if scale.bits == 8:
+    if scale_format.bits == 8:
         is_right |= _beats_usual_scale(reading, x, fitting)
     is_right |= (fitting == 0) | ~np.isfinite(fitting)  # Any scale suits such a block.
     return np.broadcast_to(for_each_value(~is_right, reading.q), x.shape)
 
 
 def has_wrong_global_scale(reading: Reading, x: Values) -> Mask:
-    """Returns the values of each tensor whose largest block has no scale that fits it."""
-    q, scale = reading.q, info(reading.q.scheme.scale)
+    """Returns a mask of the values whose global scale is wrong. It marks whole tensors of a batch.
+
+    Under a wrong one, the largest block needs a scale outside the normal range of its format.
+    """
+    q = reading.q
+    scale_format = info(q.scheme.scale)
     if q.global_scale is None:
         return np.zeros(x.shape, dtype=np.bool_)
     fitting = np.nan_to_num(_fitting_scales(reading, x), nan=0, posinf=0)
     largest = fitting.max(axis=tuple(range(q.batch_dims, fitting.ndim)), keepdims=True)
-    is_too_large = largest > scale.max * (1 + scale.eps)
-    is_too_small = (largest > 0) & (largest < scale.smallest_normal)
+    is_too_large = largest > scale_format.max * (1 + scale_format.eps)
+    is_too_small = (largest > 0) & (largest < scale_format.smallest_normal)
     # float32 has no global scale for values so small.
     is_least = reading.global_scales <= np.finfo(np.float32).smallest_normal
     return np.broadcast_to((is_too_large | is_too_small) & ~is_least, x.shape)

@@ -25,6 +25,7 @@ def to_numpy(tensor: Tensor, *, packed_axis: int | None = None) -> Any:
     if tensor.is_meta:
         raise ArgumentError("A meta tensor has no values to put in an array.")
     dtype = library_type(tensor.dtype, "numpy")
+    # The bits cross over in a type of the same size that both libraries have.
     carrier_dtype = getattr(torch, _CARRIERS[dtype.itemsize])
     carrier = tensor.detach().resolve_conj().resolve_neg().view(carrier_dtype)
     if tensor.dtype == FP4_PAIRS:

@@ -23,7 +23,7 @@ def is_tma_aligned(matrices: Tensor, unit_axis: int) -> bool:
     if matrices.shape[0] > 1:
         strides.append(matrices.stride(0))
     are_aligned = all(stride * matrices.itemsize % TMA_ALIGNMENT == 0 for stride in strides)
-    are_apart = min(strides) >= matrices.shape[unit_axis]
+    are_apart = min(strides) >= matrices.shape[unit_axis]  # A broadcast's rows would overlap.
     has_unit_stride = matrices.stride(unit_axis) == 1
     return has_unit_stride and are_aligned and are_apart and alignment(matrices) >= TMA_ALIGNMENT
 
@@ -37,7 +37,11 @@ def with_aligned_rows(codes: Tensor) -> Tensor:
 
 
 def with_tiled_scales(q: QuantizedTensor, role: str) -> QuantizedTensor:
-    """Returns [rows, K] or [batch, rows, K] with each matrix's scales in its own 128 x 4 tiles."""
+    """Returns [rows, K] or [batch, rows, K] with each matrix's scales in its own 128 x 4 tiles.
+
+    The scales are contiguous and aligned for TMA, and the codes are shared. If tensor cores cannot
+    take `q`, this raises an error that calls it `role`.
+    """
     scheme = q.scheme
     is_float = format_of(scheme.element).kind == "float"
     has_known_block = bool(scheme.block) and scheme.block[-1] in _BLOCKS.get(scheme.scale, ())
@@ -51,7 +55,9 @@ def with_tiled_scales(q: QuantizedTensor, role: str) -> QuantizedTensor:
         )
     if 0 in q.shape:
         raise ArgumentError(f"{role} has shape {tuple(q.shape)}, and TMA takes no empty tensor.")
-    q = shapes.retiled(shapes.with_row_scales(q), q.ndim - 2)
+    batch_axes = q.ndim - 2
+    q = shapes.with_row_scales(q)  # A square block's scale is repeated for each of its rows.
+    q = shapes.retiled(q, batch_axes)
     if q.scale.is_contiguous() and alignment(q.scale) >= TMA_ALIGNMENT:
         return q
     dense = torch.contiguous_format

@@ -22,6 +22,8 @@ from dtype_bridge.tensors.storage import format_of, pack_size
 Dynamic = bool | int | Iterable[int] | Mapping[int, int]
 _SymbolicLayout = tuple[list[Any], list[Any]]  # Sizes and strides: integers or the DSL's symbols.
 _DLPACK_BYTE = 1, 8, 1  # DLPack's code for unsigned integers, the bits, and the lanes.
+_STRIDE_BITS = 64  # The width of a symbolic stride.
+_WIDEST_LOAD = 16  # In bytes.
 
 
 @functools.cache
@@ -46,26 +48,34 @@ class _Export:
 
 
 def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Export:
-    """Returns FP4 as TVM-FFI takes it: in pairs, which DLPack calls two lanes."""
-    axis = strides.index(1)
-    if shape[axis] % 2:
+    """Returns FP4 as TVM-FFI takes it: in pairs, which DLPack calls two lanes.
+
+    `shape` and `strides` count single values. Raises ArgumentError if pairs cannot express them.
+    """
+    pair_axis = strides.index(1)
+    if shape[pair_axis] % 2:
         raise ArgumentError(f"TVM-FFI takes FP4 in whole pairs, but the shape is {tuple(shape)}.")
-    pair_shape = [size // 2 if other == axis else size for other, size in enumerate(shape)]
-    pair_strides = [1 if other == axis else stride // 2 for other, stride in enumerate(strides)]
+    pair_shape = [size // 2 if other == pair_axis else size for other, size in enumerate(shape)]
+    pair_strides = [
+        1 if other == pair_axis else stride // 2 for other, stride in enumerate(strides)
+    ]
     # The DSL doubles every axis that has unit stride, so no other axis may keep one.
     for other, size in enumerate(shape):
-        if other != axis and pair_strides[other] == 1:
+        if other != pair_axis and pair_strides[other] == 1:
             if size > 1:
                 raise ArgumentError("TVM-FFI cannot tell the axis of FP4 rows that hold one pair.")
-            pair_strides[other] = max(math.prod(pair_shape), 2)
-    code, bits, _ = library_type(DataType.FLOAT4_E2M1FN, "dlpack")
-    return _Export(data, (code, bits, 2), pair_shape, pair_strides)
+            pair_strides[other] = max(math.prod(pair_shape), 2)  # Size 1 allows any stride.
+    type_code, bits, _ = library_type(DataType.FLOAT4_E2M1FN, "dlpack")
+    return _Export(data, (type_code, bits, 2), pair_shape, pair_strides)
 
 
 def _exported(
     data: Tensor, record: Format, shape: Sequence[int], strides: Sequence[int], for_tvm_ffi: bool
 ) -> _Export:
-    """Returns the memory under a DLPack type that the DSL, or TVM-FFI, can read."""
+    """Returns the memory under a DLPack type that the DSL, or TVM-FFI, can read.
+
+    Raises NoEquivalentError for TVM-FFI and a packed type other than FP4.
+    """
     if record.bits <= 8 and not for_tvm_ffi:
         # The DSL reads few of these types from DLPack. So it gets bytes in the logical layout,
         # which may reach past the memory and are never read as such, and then is told the type.
@@ -80,7 +90,10 @@ def _exported(
 
 
 def _multiples(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, int]:
-    """Returns each dynamic axis with what its size is a multiple of."""
+    """Returns each dynamic axis with what its size is a multiple of.
+
+    The axes count from 0. `dynamic` is not a bool here, and a wrong one raises ArgumentError.
+    """
     rank = len(spec.shape)
     axes = [dynamic] if isinstance(dynamic, int) else dynamic
     if not isinstance(axes, Iterable) or isinstance(axes, str):
@@ -101,7 +114,10 @@ def _multiples(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, 
 
 
 def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Sequence[int]:
-    """Returns the axes of a compact tensor in the order of their strides."""
+    """Returns the axes of a compact tensor from the innermost: `known_order`, or else by stride.
+
+    Raises ArgumentError if the tensor is not compact in that order.
+    """
     shape = spec.shape
     strides = spec.strides
     # Of axes with equal strides, all but the outermost have size 1, and later ones count as inner.
@@ -120,7 +136,10 @@ def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Seq
 
 
 def _leading_axis(spec: TensorSpec) -> int | None:
-    """Returns the longest axis that has unit stride, or the last of equally long ones."""
+    """Returns the longest axis that has unit stride, or the last of equally long ones.
+
+    None means that no axis has unit stride.
+    """
     unit_axes = [axis for axis, stride in enumerate(spec.strides) if stride == 1]
     return max(reversed(unit_axes), key=spec.shape.__getitem__, default=None)
 
@@ -134,14 +153,17 @@ def _wholly_symbolic_layout(spec: TensorSpec) -> _SymbolicLayout:
     for axis, stride in enumerate(spec.strides):
         shape.append(symbol())
         is_static = axis == leading or stride == 0
-        strides.append(stride if is_static else symbol(64))
+        strides.append(stride if is_static else symbol(_STRIDE_BITS))
     return shape, strides
 
 
 def _partly_symbolic_layout(
     spec: TensorSpec, multiples: Mapping[int, int], order: Sequence[int] | None
 ) -> _SymbolicLayout:
-    """Returns a compact layout with symbols for some sizes, and for the strides outside those."""
+    """Returns a compact layout with symbols for some sizes, and for the strides outside those.
+
+    `multiples` maps each dynamic axis to what its size is a multiple of.
+    """
     symbol = cute_module().sym_int
     shape: list[Any] = list(spec.shape)
     strides: list[Any] = list(spec.strides)
@@ -153,7 +175,7 @@ def _partly_symbolic_layout(
         if axis not in multiples and spec.shape[axis] == 1:
             strides[axis] = 0  # As the DSL has it for a real tensor.
         else:
-            strides[axis] = symbol(64, divisibility=step) if is_step_dynamic else step
+            strides[axis] = symbol(_STRIDE_BITS, divisibility=step) if is_step_dynamic else step
         step *= multiples.get(axis, spec.shape[axis])
         is_step_dynamic |= axis in multiples
     return shape, strides
@@ -193,25 +215,26 @@ def from_spec(
 ) -> Any:
     """Returns a CuTe tensor that reads `data` as `spec` says, or a fake one if it has no memory.
 
-    `order` lists the axes from the innermost, where axes of size 1 would hide it.
+    `order` lists the axes from the innermost, where axes of size 1 would hide it. `align` is the
+    alignment, in bytes, that the kernel may assume.
     """
     element = library_type(spec.dtype, "cutlass")
     record = format_of(spec.dtype)
     runtime = cute_module().runtime
-    if not spec.shape:
+    if not spec.shape:  # A scalar goes as a vector of one value.
         spec = TensorSpec(spec.dtype, (1,), (1,), spec.alignment)
     if not has_memory(data):
         # torch.compile's symbolic sizes become those of the call that it traces.
         traced_shape = tuple(map(int, spec.shape))
         traced_strides = tuple(map(int, spec.strides))
-        traced = TensorSpec(spec.dtype, traced_shape, traced_strides, align)
-        shape, strides = _fake_layout(traced, dynamic, record, order)
+        traced_spec = TensorSpec(spec.dtype, traced_shape, traced_strides, align)
+        shape, strides = _fake_layout(traced_spec, dynamic, record, order)
         return runtime.make_fake_tensor(element, tuple(shape), tuple(strides), assumed_align=align)
     if record.bits <= 8 and not enable_tvm_ffi:  # The DSL obeys this variable too.
         enable_tvm_ffi = os.environ.get("CUTE_DSL_ENABLE_TVM_FFI", "0") not in ("", "0")
     export = _exported(data, record, spec.shape, spec.strides, enable_tvm_ffi)
     tensor = runtime.from_dlpack(export, align, enable_tvm_ffi=enable_tvm_ffi)
-    tensor.element_type = element
+    tensor.element_type = element  # The export may have called it bytes.
     if dynamic is not False:
         _mark_dynamic(tensor, spec, dynamic, record, order)
     return tensor
@@ -239,7 +262,7 @@ def cute_tensor(
     spec = describe(
         operand, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2, packed_axis=packed_axis
     )
-    align = min(spec.alignment, 16) if assumed_align is None else assumed_align
+    align = min(spec.alignment, _WIDEST_LOAD) if assumed_align is None else assumed_align
     if align < 1 or spec.alignment % align:
         raise ArgumentError(f"The tensor is aligned to {spec.alignment} bytes, not to {align}.")
     data = operand if isinstance(operand, Tensor) else operand.data

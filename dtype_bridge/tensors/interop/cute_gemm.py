@@ -26,7 +26,7 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, format_of
 from dtype_bridge.tensors.views import shapes
 
 _View = TypeVar("_View")
-# For each of the five, the size of the product that each of its axes follows.
+# For each field of GemmViews, the size of the product that each of its axes follows, or "-".
 _AXIS_LETTERS = "mkl", "nkl", "--m-kl", "--n-kl", "mnl"
 _ATOM_ORDER = 3, 1, 0, 4, 2, 5  # The axes of the scales, from the innermost.
 
@@ -80,7 +80,10 @@ class _Matrices(NamedTuple):
 
 
 def _batch_last(matrices: Tensor) -> Tensor:
-    """Returns the view (rows, columns, L). Even a batch of one has a whole matrix's stride."""
+    """Returns [L, rows, columns] as the view (rows, columns, L).
+
+    Even a batch of one has a whole matrix's stride.
+    """
     if matrices.shape[0] > 1:
         return matrices.permute(1, 2, 0)
     _, rows, columns = matrices.shape
@@ -94,17 +97,22 @@ def _codes(q: QuantizedTensor) -> _Matrices:
     codes = q.data if q.ndim == 3 else q.data[None]
     is_row_major = is_tma_aligned(codes, unit_axis=2)
     has_byte_codes = format_of(q.element_type).bits == 8  # Packed codes must run along K.
-    if not is_row_major and not (has_byte_codes and is_tma_aligned(codes, unit_axis=1)):
+    is_readable = is_row_major or (has_byte_codes and is_tma_aligned(codes, unit_axis=1))
+    if not is_readable:
         codes = with_aligned_rows(codes)
         is_row_major = True
     view = _batch_last(codes)
+    # The view counts bytes, and the spec counts values. In both, K is now axis 1.
     shape = torch.Size([*q.shape[-2:], view.shape[2]])
     spec = describe(q._with(data=view, shape=shape, axis=1))
     return _Matrices(view, spec, is_row_major)
 
 
 def _output(out: Tensor) -> _Matrices:
-    """Returns the output as the kernel writes it. It cannot be copied, so it has to be aligned."""
+    """Returns the output as the kernel writes it. It cannot be copied, so it has to be aligned.
+
+    Raises ArgumentError if TMA can write it neither by rows nor by columns.
+    """
     matrices = out if out.dim() == 3 else out[None]
     is_row_major = is_tma_aligned(matrices, unit_axis=2)
     if not is_row_major and not is_tma_aligned(matrices, unit_axis=1):
@@ -117,6 +125,7 @@ def _output(out: Tensor) -> _Matrices:
 
 
 def _check_shapes(a: QuantizedTensor, b: QuantizedTensor, out: Tensor) -> None:
+    """Raises ArgumentError unless `out` has the shape of `a @ b`, and all are on one device."""
     if a.ndim not in (2, 3) or b.ndim not in (2, 3) or a.shape[-1] != b.shape[-2]:
         raise ArgumentError(
             f"a is [M, K] and b is [K, N], with at most one batch axis, but the shapes are "
@@ -125,6 +134,7 @@ def _check_shapes(a: QuantizedTensor, b: QuantizedTensor, out: Tensor) -> None:
     if a.ndim == b.ndim == 3 and a.shape[0] != b.shape[0]:
         raise ArgumentError(f"a has a batch of {a.shape[0]}, and b one of {b.shape[0]}.")
     wanted = (*a.shape[:-1], b.shape[-1])
+    # torch counts FP4 in pairs, and `describe` in values.
     given = describe(out).shape if out.dtype == FP4_PAIRS else tuple(out.shape)
     if given != wanted:
         raise ArgumentError(f"out has shape {given}, but the product has {wanted}.")
@@ -141,7 +151,10 @@ def _with_batch_as_rows(a: QuantizedTensor, out: Tensor) -> tuple[QuantizedTenso
 
 
 def _alpha(a: QuantizedTensor, w: QuantizedTensor) -> Tensor:
-    """Returns the product of the global scales, or 1 if there are none."""
+    """Returns the product of the global scales, or 1 if there are none.
+
+    `w` is the transpose of the caller's `b`. Raises ArgumentError for a global scale on each row.
+    """
     alpha = a.data.new_ones((), dtype=torch.float32)
     for role, q in ("a", a), ("b", w):
         if q.batch_dims > q.ndim - 2:
@@ -165,10 +178,11 @@ def _dynamic_letters(dynamic: bool | str) -> str:
 def _dynamic_axes(spec: TensorSpec, axis_letters: str, letters: str) -> dict[int, int]:
     """Returns each axis that follows one of `letters`, with what its size is a multiple of.
 
-    For the axis with unit stride, that is what keeps the next row aligned.
+    For the axis with unit stride, that is what keeps the next row aligned. `axis_letters` has a
+    letter for each axis of `spec`, and `letters` has those of the sizes that may change.
     """
     bits = format_of(spec.dtype).bits
-    aligned_run = math.lcm(8 * TMA_ALIGNMENT, bits) // bits
+    aligned_run = math.lcm(8 * TMA_ALIGNMENT, bits) // bits  # The fewest values that end aligned.
     return {
         axis: aligned_run if spec.strides[axis] == 1 else 1
         for axis, letter in enumerate(axis_letters)
@@ -216,15 +230,17 @@ def cute_gemm_args(
     specs = left.spec, right.spec, describe(views.sfa), describe(views.sfb), output.spec
     letters = _dynamic_letters(dynamic)
     orders = left.order, right.order, _ATOM_ORDER, _ATOM_ORDER, output.order
-    tensors = []
+    cute_tensors = []
     for view, spec, axis_letters, order in zip(views, specs, _AXIS_LETTERS, orders, strict=True):
         dynamic_axes = _dynamic_axes(spec, axis_letters, letters)
-        tensors.append(from_spec(view, spec, TMA_ALIGNMENT, dynamic_axes, enable_tvm_ffi, order))
+        cute_tensors.append(
+            from_spec(view, spec, TMA_ALIGNMENT, dynamic_axes, enable_tvm_ffi, order)
+        )
 
     rows, depth, _ = left.spec.shape
     columns, _, batch = right.spec.shape
     return CuteGemmArgs(
-        **dict(zip(GemmViews._fields, tensors, strict=True)),
+        **dict(zip(GemmViews._fields, cute_tensors, strict=True)),
         torch=views,
         mnkl=(rows, columns, depth, batch),
         majors=(

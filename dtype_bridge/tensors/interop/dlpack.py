@@ -21,14 +21,17 @@ def _from_numpy(array: Any) -> Tensor:
             f"NumPy gives each {record.name} a byte, where kernels pack them. "
             "from_numpy() makes a packed copy."
         )
-    if array.dtype.kind == "c":
+    if array.dtype.kind == "c":  # NumPy exports complex types, and no integer has 16 bytes.
         return from_dlpack(array)
     integers = array.view(f"i{array.itemsize}")
     return from_dlpack(integers).view(library_type(record, "torch"))
 
 
 def borrowed(array: Any, role: str) -> Tensor:
-    """Returns a tensor on the memory of an array that speaks DLPack. Nothing is copied."""
+    """Returns a tensor on the memory of an array that speaks DLPack. Nothing is copied.
+
+    Raises ArgumentError, which calls the array `role`, if torch cannot borrow it.
+    """
     if not hasattr(array, "__dlpack__"):
         raise ArgumentError(
             f"{role} must be a tensor or an array with __dlpack__, not a {type(array).__name__}."
@@ -36,15 +39,16 @@ def borrowed(array: Any, role: str) -> Tensor:
     strides = getattr(array, "strides", None)
     if isinstance(strides, tuple) and any(stride < 0 for stride in strides):  # torch would abort.
         raise ArgumentError(f"{role} has a negative stride, {strides}. Pass a copy.")
-    packed = _PACKED_ELSEWHERE.fullmatch(str(getattr(array, "dtype", "")))
-    if packed and not isinstance(array, numpy.ndarray):
-        name = packed[0]
-        if name == "float4_e2m1fn":
+    sub_byte_match = _PACKED_ELSEWHERE.fullmatch(str(getattr(array, "dtype", "")))
+    # `_from_numpy` has its own error for these types.
+    if sub_byte_match and not isinstance(array, numpy.ndarray):
+        dtype_name = sub_byte_match[0]
+        if dtype_name == "float4_e2m1fn":
             remedy = "from_numpy(array) makes a packed copy"
         else:
-            remedy = f'Pack a copy with pack(encode(values, "{name}"), bits)'
+            remedy = f'Pack a copy with pack(encode(values, "{dtype_name}"), bits)'
         raise ArgumentError(
-            f"{role} holds {name}, which torch cannot borrow through DLPack. {remedy}."
+            f"{role} holds {dtype_name}, which torch cannot borrow through DLPack. {remedy}."
         )
     try:
         return _from_numpy(array) if isinstance(array, numpy.ndarray) else from_dlpack(array)

@@ -49,6 +49,11 @@ def _padded_to(grid: Tensor, rows: int, blocks: int) -> Tensor:
 
 
 def _atoms_shape(grid: Shape) -> Shape:
+    """Returns the shape in which CUTLASS views swizzled scales.
+
+    Its axes are a tile's 128 rows as 32 x 4, the tiles down, a tile's 4 blocks, the tiles across,
+    and the batch.
+    """
     *batch, rows, blocks = grid
     return 32, 4, ceil_div(rows, 128), 4, ceil_div(blocks, 4), math.prod(batch)
 
@@ -65,19 +70,20 @@ def _small_tiles_shape(grid: Shape) -> Shape:
 def _write_small_tiles(grid: Tensor) -> Tensor:
     """Returns each matrix as tiles of 8 rows and 4 blocks, one after another."""
     *batch, rows, blocks = grid.shape
-    down = ceil_div(rows, 8)
-    across = ceil_div(blocks, 4)
-    tiles = _padded_to(grid, 8 * down, 4 * across).reshape(*batch, down, 8, across, 4)
+    tiles_down = ceil_div(rows, 8)
+    tiles_across = ceil_div(blocks, 4)
+    padded = _padded_to(grid, 8 * tiles_down, 4 * tiles_across)
+    tiles = padded.reshape(*batch, tiles_down, 8, tiles_across, 4)
     return tiles.transpose(-3, -2).reshape(_small_tiles_shape(tuple(grid.shape)))
 
 
 def _read_small_tiles(tiles: Tensor, grid: Shape) -> Tensor:
     """Undoes `_write_small_tiles`."""
     *batch, rows, blocks = grid
-    down = ceil_div(rows, 8)
-    across = ceil_div(blocks, 4)
-    padded = tiles.reshape(*batch, down, across, 8, 4).transpose(-3, -2)
-    return padded.reshape(*batch, 8 * down, 4 * across)[..., :rows, :blocks]
+    tiles_down = ceil_div(rows, 8)
+    tiles_across = ceil_div(blocks, 4)
+    padded = tiles.reshape(*batch, tiles_down, tiles_across, 8, 4).transpose(-3, -2)
+    return padded.reshape(*batch, 8 * tiles_down, 4 * tiles_across)[..., :rows, :blocks]
 
 
 def _padded_shape(grid: Shape) -> Shape:
@@ -93,7 +99,10 @@ def _read_corner(padded: Tensor, grid: Shape) -> Tensor:
 
 
 def _write_mn_major(grid: Tensor) -> Tensor:
-    """Returns 4-byte words by columns. Each starts at a multiple of 16 bytes, as TMA needs."""
+    """Returns a copy of a grid of 4-byte words that is column-major in memory.
+
+    Each column starts at a multiple of 16 bytes, as TMA needs.
+    """
     *batch, rows, columns = grid.shape
     memory = grid.new_zeros(*batch, columns, _rounded_up(rows, 4))
     return memory[..., :rows].mT.copy_(grid)
@@ -145,6 +154,7 @@ def layout_name(given: object) -> str:
 
 
 def _check_has_blocks(scheme: Scheme, axis: Axis) -> None:
+    """Raises ArgumentError if a scale covers the tensor, or more axes than its block has sizes."""
     if not scheme.block or len(axes_of(axis)) > len(scheme.block):
         raise ArgumentError(
             f"A scale layout is for blocks along one axis or two, and {scheme} along {axis} has "
@@ -156,6 +166,7 @@ def _can_hold(layout: ScaleLayout, scale: Format) -> bool:
     """Returns whether a layout can hold every scale of this format exactly."""
     if layout.holds == "8-bit":
         return scale.bits == 8
+    # float32 holds the values of every format of scales.
     return layout.holds in ("any", "float32", scale.name)
 
 
@@ -175,7 +186,10 @@ def atoms_of(q: QuantizedBase) -> Tensor:
 
 
 def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
-    """Returns a tensor's scales in the layout of this name."""
+    """Returns a tensor's scales in the layout of this name.
+
+    Raises ArgumentError for an unknown name, or for scales that the layout cannot hold.
+    """
     name = layout_name(layout_given)
     layout = LAYOUTS[name]
     scale_format = format_of(q.scheme.scale)
@@ -186,19 +200,20 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
         q = shapes.with_row_scales(q)
     if name in _TILED:
         if not q.swizzled:
+            # This tiles the leading axes as `swizzle=True` does.
             q = shapes.retiled(q, tiled_apart(True, q.shape, q.scheme, q.axis))
         return q.scale if name == "128x4" else atoms_of(q)
-    axis = axes_of(q.axis)[-1]
+    block_axis = axes_of(q.axis)[-1]
     unswizzled = as_bytes(shapes.retiled(q, None).scale)
-    grid = torch.atleast_2d(unswizzled.movedim(axis, -1))
+    grid = torch.atleast_2d(unswizzled.movedim(block_axis, -1))
     if layout.holds == "float32" and scale_format.bits == 8:
         grid = decode(grid, scale_format.name)
     written = layout.write(grid)
-    if layout.holds not in _WORD_DTYPES:
+    if layout.holds not in _WORD_DTYPES:  # It holds the scheme's own scales, in their dtype.
         written = written.view(q.scale.dtype)
     if layout.is_flat or q.ndim < 2:
         return written
-    return written.movedim(-1, axis)
+    return written.movedim(-1, block_axis)
 
 
 class ScaledValues(NamedTuple):
@@ -213,9 +228,10 @@ class ScaledValues(NamedTuple):
         return axes_of(self.axis)[-1]
 
     def grid(self, layout: ScaleLayout) -> Shape:
-        """Returns the grid that a layout lays out, with the blocks last."""
-        sizes = list(layout_of(self.shape, self.scheme, self.axis).grid)
+        """Returns the shape of the grid of scales that a layout is given, with the blocks last."""
+        sizes = list(layout_of(self.shape, self.scheme, self.axis).grid)  # Blocks along each axis.
         if layout.repeats_for_rows:
+            # Only a square block has an axis before its last.
             for axis in axes_of(self.axis)[:-1]:
                 sizes[axis] = self.shape[axis]
         blocks = sizes.pop(self.last_axis)
@@ -226,6 +242,7 @@ class ScaledValues(NamedTuple):
         *others, last = layout.shape(self.grid(layout))
         if layout.is_flat or len(self.shape) < 2:
             return *others, last
+        # The layout's last axis goes back to the place that the blocks have in the tensor.
         return *others[: self.last_axis], last, *others[self.last_axis :]
 
 
@@ -258,7 +275,7 @@ def _fits(name: str, scale: Tensor, values: ScaledValues) -> bool:
 
 
 def layout_hint(scale: object, values: ScaledValues) -> str:
-    """Returns a sentence that names the layouts which these scales fit, or nothing."""
+    """Returns a sentence, after a space, that names the layouts which these scales fit, or ""."""
     if not isinstance(scale, Tensor) or not values.scheme.block:
         return ""
     fitting = [f"scale_layout={name!r}" for name in LAYOUTS if _fits(name, scale, values)]
@@ -266,7 +283,10 @@ def layout_hint(scale: object, values: ScaledValues) -> str:
 
 
 def _in_format(grid: Tensor, held: str, wanted: Format) -> Tensor:
-    """Converts scales from the format `held` to `wanted`, which has to hold them exactly."""
+    """Returns scales of the format `held` in `wanted`: as float32 values, or as 8-bit codes.
+
+    Raises ArgumentError unless `wanted` holds them exactly.
+    """
     values = grid if held == "float32" else decode(grid, held)
     if wanted.bits > 8:
         return values
@@ -277,10 +297,13 @@ def _in_format(grid: Tensor, held: str, wanted: Format) -> Tensor:
 
 
 def _once_for_each_block(grid: Tensor, values: ScaledValues) -> Tensor:
-    """Returns the scales of square blocks, from a grid that repeats them for each row."""
+    """Returns the scales of square blocks, from a grid that repeats them for each row.
+
+    Raises ArgumentError if the rows of a block differ. Any other grid comes back as it is.
+    """
     for axis in axes_of(values.axis)[:-1]:
         height = block_extents(values.shape, values.scheme, values.axis)[axis]
-        if height == -1:
+        if height == -1:  # The block spans the whole axis.
             height = max(grid.shape[axis], 1)
         rows = torch.arange(grid.shape[axis], device=grid.device)
         first_row_of_block = rows // height * height
@@ -310,6 +333,8 @@ def _read_grid(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tens
     grid_shape = values.grid(layout)
     given = as_bytes(scale.detach())
     if layout.is_flat:
+        # Each matrix was laid out alone, or else all their rows as one matrix. The size tells
+        # which.
         is_by_matrix = given.numel() == math.prod(layout.shape(grid_shape))
         written_shape = grid_shape if is_by_matrix else _as_one_matrix(grid_shape)
         return layout.read(given, written_shape).reshape(grid_shape)
@@ -319,7 +344,11 @@ def _read_grid(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tens
 
 
 def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tuple[Tensor, bool]:
-    """Returns the scales as a QuantizedTensor holds them, and whether that is swizzled."""
+    """Returns the scales as a QuantizedTensor holds them, and whether that is swizzled.
+
+    `scale` is in the layout that `layout_given` names. Raises ArgumentError if it does not fit
+    that.
+    """
     name = layout_name(layout_given)
     layout = LAYOUTS[name]
     scale_format = format_of(values.scheme.scale)
@@ -328,12 +357,15 @@ def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tu
         raise _unfit_type(name, values.scheme)
     if not _fits(name, scale, values):
         raise _unfit_scales(name, scale, values)
-    if name in _TILED and len(values.scheme.block) == 1:
+    # A square block's scales are repeated in the tiles, so those have to be read back.
+    is_held_as_given = name in _TILED and len(values.scheme.block) == 1
+    if is_held_as_given:
         return in_tile_order(scale), True
 
     grid = _read_grid(layout, scale, values)
     if layout.holds in _WORD_DTYPES and layout.holds != scale_format.name:
         grid = _in_format(grid, layout.holds, scale_format)
+    # The blocks go back to their own axis. A vector's grid was read as one row.
     grid = grid.movedim(-1, values.last_axis) if len(values.shape) > 1 else grid[0]
     if layout.repeats_for_rows:
         grid = _once_for_each_block(grid, values)

@@ -31,19 +31,23 @@ _RECIPES = {
 
 
 def _recipe(q: QuantizedTensor) -> str | None:
-    """Returns torch's name for the scaling of an operand [rows, K], if it has one."""
+    """Returns torch's name for the scaling of an operand [rows, K], or None if it has none."""
     element = format_of(q.scheme.element)
-    rows, depth = shapes.extents_of(q)
+    block_rows, block_depth = shapes.extents_of(q)
     scale_type = format_of(q.scheme.scale).name
-    name, elements = _RECIPES.get((scale_type, rows, depth), (None, ()))
+    name, allowed_elements = _RECIPES.get((scale_type, block_rows, block_depth), (None, ()))
     has_several_global_scales = element.bits < 8 and q.batch_dims > 0
-    if element.name not in elements or has_several_global_scales:
+    if element.name not in allowed_elements or has_several_global_scales:
         return None
     return name
 
 
 def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
-    """Returns torch's names for the scalings of x [M, K] and w [N, K], if it multiplies them."""
+    """Returns torch's names for the scalings of x [M, K] and w [N, K].
+
+    None means that torch does not multiply this pair. A name may be that of a finer scaling than
+    the operand has, if repeating its scales gives that.
+    """
     left = _recipe(x)
     right = _recipe(w)
     x_element = format_of(x.scheme.element)
@@ -61,7 +65,10 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    """Returns whether a tensor starts at a multiple of 16 bytes, as far as can be seen."""
+    """Returns whether a tensor starts at a multiple of 16 bytes, as far as can be seen.
+
+    While torch.compile traces, there is no address to see, and this returns True.
+    """
     if torch.compiler.is_compiling():
         return True
     offset = int(tensor.storage_offset()) * tensor.itemsize
@@ -75,7 +82,10 @@ def aligned_vector(tensor: Tensor) -> Tensor:
 
 
 def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
-    """Returns a row-major matrix at an aligned address, padded with zeros to this many columns."""
+    """Returns a row-major matrix at an aligned address, padded with zeros to this many columns.
+
+    It copies only if it has to. With no `columns`, the width stays as it is.
+    """
     rows, width = tensor.shape
     if columns is not None and columns != width:
         return shapes.on_bytes(
@@ -98,6 +108,7 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
         return row_major(q.scale, ceil_div(q.scale.shape[1], 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
         return row_major(shapes.with_row_scales(q).scale.mT).mT
+    # 8-bit block scales go swizzled, with all the rows as one matrix.
     return aligned_vector(shapes.retiled(q, 0).scale)
 
 
@@ -109,19 +120,21 @@ def _global_scale_or_one(q: QuantizedTensor) -> Tensor:
 
 def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) -> dict[str, Any]:
     """Returns the keywords of `scaled_mm` for x [M, K] and w [N, K], given their `recipes`."""
-    width = ceil_div(x.data.shape[1], 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
+    row_bytes = ceil_div(x.data.shape[1], 16) * 16  # cuBLASLt reads K sixteen bytes at a time.
     keywords: dict[str, Any] = {
-        "mat_a": row_major(x.data, width),
-        "mat_b": row_major(w.data, width).mT,
+        "mat_a": row_major(x.data, row_bytes),
+        "mat_b": row_major(w.data, row_bytes).mT,
     }
-    has_two_levels = x.global_scale is not None or w.global_scale is not None
+    has_global_scale = x.global_scale is not None or w.global_scale is not None
     for side, q, name in zip("ab", (x, w), names, strict=True):
         scale = kernel_scale(q, name)
+        # w goes in transposed, so its scales are one row.
         if side == "b" and name == "RowWise":
             scale = scale.view(1, -1)
-        swizzle = Swizzle.SWIZZLE_32_4_4 if scale.itemsize == 1 else Swizzle.NO_SWIZZLE
+        is_swizzled = scale.itemsize == 1  # `kernel_scale` swizzles all 8-bit scales.
+        swizzle = Swizzle.SWIZZLE_32_4_4 if is_swizzled else Swizzle.NO_SWIZZLE
         recipe = getattr(Scaling, name)
-        if has_two_levels:
+        if has_global_scale:
             global_scale = _global_scale_or_one(q)
             keywords[f"scale_{side}"] = [scale, global_scale]
             keywords[f"scale_recipe_{side}"] = [recipe, Scaling.TensorWise]
@@ -143,7 +156,10 @@ def output_dtypes(recipe: str, bits: int, capability: int) -> tuple[torch.dtype,
 
 
 def with_scale(x: Tensor | QuantizedTensor) -> QuantizedTensor | None:
-    """Returns a plain FP8 tensor as one whose scale is 1, and None for any other plain tensor."""
+    """Returns x as a QuantizedTensor: as it is, or with a scale of 1 if it is plain FP8.
+
+    Any other plain tensor gives None.
+    """
     if isinstance(x, QuantizedTensor):
         return x
     if not format_of(x.dtype).is_fp8:
@@ -155,7 +171,8 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
     """Returns the keyword arguments with which `torch.nn.functional.scaled_mm` computes `a @ b`.
 
     `a` is [M, K] and `b` is [K, N], so a weight goes in as `w.mT`. Codes and scales are copied
-    only where the kernel cannot read them as they are.
+    only where the kernel cannot read them as they are. Raises NoEquivalentError for a pair that
+    torch has no recipe for.
     """
     for role, operand in (("a", a), ("b", b)):
         if not isinstance(operand, QuantizedTensor):
@@ -169,17 +186,20 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
     w = with_scale(b.mT)
     capability = capability_of(a.device)
     if x is not None and w is not None and recipes(x, w) is None:
-        x = for_tensor_cores(x, has_block_scaling=capability >= 1000)
-        w = for_tensor_cores(w, has_block_scaling=capability >= 1000)
-    if x is None or w is None or (names := recipes(x, w)) is None:
+        # The same values may have a recipe in the scheme that tensor cores take.
+        has_block_scaling = capability >= 1000  # Blackwell and later.
+        x = for_tensor_cores(x, has_block_scaling=has_block_scaling)
+        w = for_tensor_cores(w, has_block_scaling=has_block_scaling)
+    if x is None or w is None or (recipe_names := recipes(x, w)) is None:
         left, right = (getattr(t, "scheme", t.dtype) for t in (a, b))
         raise NoEquivalentError(
             f"scaled_mm has no recipe for {left} times {right} with these axes. It takes FP8 by "
             "tensor or row, fp8_group with fp8_block or itself, and pairs of mxfp8, mxfp4 or "
             "nvfp4, all with blocks along K. db.matmul takes any pair."
         )
-    dtype = torch.float32 if x.dtype == torch.float64 else x.dtype
+    output_dtype = torch.float32 if x.dtype == torch.float64 else x.dtype
     bits = format_of(x.element_type).bits
-    if capability and dtype not in output_dtypes(names[0], bits, capability):
-        dtype = torch.bfloat16
-    return arguments(x, w, names) | {"output_dtype": dtype}
+    is_nvidia_gpu = capability != 0
+    if is_nvidia_gpu and output_dtype not in output_dtypes(recipe_names[0], bits, capability):
+        output_dtype = torch.bfloat16
+    return arguments(x, w, recipe_names) | {"output_dtype": output_dtype}

@@ -33,11 +33,15 @@ def has_memory(tensor: Tensor) -> bool:
     """Returns False for a meta tensor, and for the fake ones that torch.compile traces with."""
     if type(tensor) is Tensor:
         return not tensor.is_meta
+    # A fake tensor claims a real device, but its storage is on the meta device.
     return tensor.untyped_storage().device.type != "meta"
 
 
 def alignment(tensor: Tensor) -> int:
-    """Returns the largest power of two, up to 256, that divides the first element's address."""
+    """Returns the largest power of two, up to 256, that divides the first element's address.
+
+    For a tensor with no memory, its offset in the storage stands in for the address.
+    """
     if has_memory(tensor):
         address = tensor.data_ptr()
     else:
@@ -46,15 +50,18 @@ def alignment(tensor: Tensor) -> int:
 
 
 def _packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: int) -> TensorSpec:
-    """Returns the spec of bytes that hold `size` codes of `bits` bits each along `axis`."""
+    """Returns the spec of bytes that hold `size` codes of `bits` bits each along `axis`.
+
+    Raises ArgumentError if the strides cannot be counted in whole codes.
+    """
     shape = list(data.shape)
     byte_strides = data.stride()
     strides = [8 * stride // bits for stride in byte_strides]
-    for other, stride in enumerate(byte_strides):
+    for data_axis, stride in enumerate(byte_strides):
         starts_on_a_code = 8 * stride % bits == 0
-        is_valid = stride == 1 if other == axis else starts_on_a_code
-        is_used = shape[other] > 1 and data.numel() > 0
-        if is_used and not is_valid:
+        is_valid = stride == 1 if data_axis == axis else starts_on_a_code
+        stride_matters = shape[data_axis] > 1 and data.numel() > 0
+        if stride_matters and not is_valid:
             raise ArgumentError(
                 f"{bits}-bit codes must be adjacent along axis {axis}, and each row must start on "
                 f"a whole code, but the strides are {byte_strides} bytes."
@@ -72,6 +79,7 @@ def as_operand(array: object) -> Tensor | QuantizedTensor:
 
 
 def _describe_codes(q: QuantizedTensor) -> TensorSpec:
+    """Returns the spec of the codes. Under 8 bits, they are packed on the last quantized axis."""
     element = q.scheme.element
     bits = format_of(element).bits
     if bits == 8:
@@ -102,7 +110,7 @@ def describe(
         axis = paired_axis(tensor, packed_axis)
         return _packed(tensor, DataType.FLOAT4_E2M1FN, 4, axis, 2 * tensor.shape[axis])
     record = format_of(dtype)
-    if record.bits < 8:
+    if record.bits < 8:  # torch gives each such value a byte, where kernels pack them.
         raise NoEquivalentError(padded_message(record))
     return TensorSpec(record.data_type, tuple(tensor.shape), tensor.stride(), alignment(tensor))
 
@@ -118,7 +126,7 @@ def cudnn_tensor(
 ) -> Any:
     """Declares a tensor, or a QuantizedTensor's codes, in your own `cudnn.pygraph`.
 
-    `options`, such as `uid` or `reordering_type`, go to `graph.tensor`.
+    `options`, such as `uid` or `reordering_type`, go to `graph.tensor`, whose result is returned.
     """
     spec = describe(
         tensor, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2, packed_axis=packed_axis

@@ -25,20 +25,28 @@ _MX_ELEMENTS: dict[str, object] = {
 
 
 def _block_sizes(theirs: Any) -> list[int]:
-    """Returns how far a block reaches along each axis, or else infers it from the scales."""
+    """Returns how far a block of torchao's tensor reaches along each axis.
+
+    If the tensor has no `block_size`, this infers it from the shape of the scales.
+    """
     if theirs.block_size:
         return list(theirs.block_size)
     shape = theirs.qdata.shape
-    if theirs.scale.dim() != len(shape):
+    if theirs.scale.dim() != len(shape):  # One scale covers the whole tensor.
         return list(shape)
     return [length // blocks for length, blocks in zip(shape, theirs.scale.shape, strict=True)]
 
 
 def _block_and_axes(sizes: list[int], shape: torch.Size) -> tuple[list[int], list[int]]:
-    """Returns our block and its axes, for a block that has these sizes along all the axes."""
+    """Returns our block and its axes, for a block that has these sizes along all the axes.
+
+    The block [] is the whole tensor, and [-1] is the whole of its axes. Raises NoEquivalentError
+    for any other block that has more than two axes.
+    """
     is_spanned = [size >= length for size, length in zip(sizes, shape, strict=True)]
     if all(is_spanned):
         return [], [-1]
+    # A block of one value counts as lying along the last axis.
     axes = [axis for axis, size in enumerate(sizes) if size != 1] or [len(shape) - 1]
     if all([is_spanned[axis] for axis in axes]):
         return [-1], axes
@@ -54,7 +62,7 @@ def _from_grid(theirs: Any) -> QuantizedTensor:
     shape = theirs.qdata.shape
     sizes = _block_sizes(theirs)
     block, axes = _block_and_axes(sizes, shape)
-    grid: list[int] = []
+    grid: list[int] = []  # The shape of the scales. That of a whole tensor is a scalar.
     if block:
         grid = [ceil_div(length, size) for length, size in zip(shape, sizes, strict=True)]
     zero_point = getattr(theirs, "zero_point", None)
@@ -79,6 +87,7 @@ def _from_microscaled(theirs: Any) -> QuantizedTensor:
     if is_transposed:
         data = data.mT
         scale = scale.mT
+    # An NVFP4Tensor has no `elem_dtype`, and only it has the `per_tensor_scale` above.
     their_element = getattr(theirs, "elem_dtype", torch.float4_e2m1fn_x2)
     element = next(name for name, dtype in _MX_ELEMENTS.items() if dtype == their_element)
     q = QuantizedTensor(
@@ -107,21 +116,23 @@ def from_torchao(tensor: Tensor) -> QuantizedTensor:
         raise ArgumentError(
             f"from_torchao takes torchao's {', '.join(_READERS)}, not a {kind.__name__}."
         )
-    return shapes.noting_shared_scales(_READERS[kind.__name__](tensor))
+    q = _READERS[kind.__name__](tensor)
+    return shapes.noting_shared_scales(q)  # torchao may have sliced it from a larger tensor.
 
 
 def _to_grid(q: QuantizedTensor, element: str) -> Tensor:
     """Returns a Float8Tensor or an Int8Tensor."""
     classes = require("torchao.quantization", "torchao")
-    sizes = [
+    # An extent is how many values share a scale along an axis, or -1 for all of them.
+    block_sizes = [
         length if extent == -1 else min(extent, length)
         for length, extent in zip(q.shape, shapes.extents_of(q), strict=True)
     ]
-    grid = [length // size for length, size in zip(q.shape, sizes, strict=True)]
+    grid = [length // size for length, size in zip(q.shape, block_sizes, strict=True)]
     if element != "int8":
-        return classes.Float8Tensor(q.data, q.scale.reshape(grid), sizes, dtype=q.dtype)
+        return classes.Float8Tensor(q.data, q.scale.reshape(grid), block_sizes, dtype=q.dtype)
     zero_point = None if q.zero_point is None else q.zero_point.reshape(grid)
-    return classes.Int8Tensor(q.data, q.scale.reshape(grid), sizes, q.dtype, zero_point)
+    return classes.Int8Tensor(q.data, q.scale.reshape(grid), block_sizes, q.dtype, zero_point)
 
 
 def _microscaled_codes(q: QuantizedTensor) -> Tensor:
@@ -134,37 +145,41 @@ def _microscaled_codes(q: QuantizedTensor) -> Tensor:
 
 def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
     """Returns an MXTensor or an NVFP4Tensor."""
-    if q.axis != q.ndim - 1:
+    if q.axis != q.ndim - 1:  # torchao holds this as the transpose of a tensor along its rows.
         upright = _to_microscaled(q.mT, element)
         return upright.t() if q.ndim == 2 else upright.transpose(-2, -1)
     # torchao tiles all the rows together, and can show only whole tiles under leading axes.
     keeps_tiles = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
-    q = shapes.separated(q, shapes.retiled(q, 0 if keeps_tiles else None)).contiguous()
-    block = q.scheme.block[0]
+    # 0 swizzles all the rows as one matrix, and None gives a plain grid.
+    retiled = shapes.retiled(q, 0 if keeps_tiles else None)
+    q = shapes.separated(q, retiled).contiguous()  # It shares all of q's memory, or none.
+    block_size = q.scheme.block[0]
     scale = q.scale
     if keeps_tiles:  # It shows a tile as 32 rows of 16.
         scale = scale.view(*q.shape[:-2], 32 * ceil_div(q.shape[-2], 128), -1)
     data = _microscaled_codes(q)
-    if format_of(q.scheme.scale).has_zero:
+    is_nvfp4 = format_of(q.scheme.scale).has_zero  # MX scales are E8M0, which has no zero.
+    # In both classes, the None below is a setting for the activations, which q does not have.
+    if is_nvfp4:
         nvfp4 = require("torchao.prototype.mx_formats.nvfp4_tensor", "torchao")
         global_scale = q.global_scale
-        if global_scale is not None and global_scale.dim():
+        if global_scale is not None and global_scale.dim():  # A stack has one for each matrix.
             global_scale = global_scale.view(-1, 1, 1)
-        return nvfp4.NVFP4Tensor(data, scale, block, q.dtype, global_scale, None, keeps_tiles)
+        return nvfp4.NVFP4Tensor(data, scale, block_size, q.dtype, global_scale, None, keeps_tiles)
     mx = require("torchao.prototype.mx_formats.mx_tensor", "torchao")
     preference = mx.KernelPreference.AUTO
     return mx.MXTensor(
-        data, scale, _MX_ELEMENTS[element], block, q.dtype, preference, None, keeps_tiles
+        data, scale, _MX_ELEMENTS[element], block_size, q.dtype, preference, None, keeps_tiles
     )
 
 
 def _check_shape(q: QuantizedTensor, is_microscaled: bool) -> None:
-    """Refuses a shape that torchao cannot hold: too few axes, no values, or a ragged block."""
+    """Raises NoEquivalentError for too few axes, no values, or a block that is cut short."""
     least_rank = 2 if is_microscaled else 1
     if q.ndim < least_rank or not math.prod(q.shape):
         raise NoEquivalentError(f"torchao has no {q.scheme} tensor of shape {tuple(q.shape)}.")
     for length, extent in zip(q.shape, shapes.extents_of(q), strict=True):
-        is_ragged = extent != -1 and length % extent != 0
+        is_ragged = extent != -1 and length % extent != 0  # -1 spans the whole axis.
         # Under float32 scales, one short block is the same as a block of that size.
         if is_ragged and (is_microscaled or length > extent):
             raise NoEquivalentError(
@@ -180,7 +195,8 @@ def _has_microscaled_class(q: QuantizedTensor) -> bool:
     block = q.scheme.block
     is_mx = scale == "float8_e8m0fnu" and element in _MX_ELEMENTS
     is_nvfp4 = (element, block, scale) == ("float4_e2m1fn", (16,), "float8_e4m3fn")
-    if not (is_mx or is_nvfp4) or len(block) != 1 or block == (-1,):
+    has_fixed_runs = len(block) == 1 and block != (-1,)  # Not squares, whole rows or the tensor.
+    if not (is_mx or is_nvfp4) or not has_fixed_runs:
         return False
     if q.batch_dims and (q.batch_dims, q.ndim) != (1, 3):  # Only a stack has several global scales.
         return False
@@ -190,13 +206,16 @@ def _has_microscaled_class(q: QuantizedTensor) -> bool:
 
 
 def to_torchao(q: QuantizedTensor) -> Tensor:
-    """Returns a Float8Tensor, Int8Tensor, MXTensor or NVFP4Tensor, on the same memory if it can."""
+    """Returns a Float8Tensor, Int8Tensor, MXTensor or NVFP4Tensor, on the same memory if it can.
+
+    Raises NoEquivalentError if none of them holds this scheme, axis and shape.
+    """
     if not isinstance(q, QuantizedTensor):
         raise ArgumentError(f"to_torchao takes a QuantizedTensor, not a {type(q).__name__}.")
     element = format_of(q.scheme.element)
     is_microscaled = format_of(q.scheme.scale).name != "float32"
     _check_shape(q, is_microscaled)
-    is_torchs_fp8 = element.is_fp8 and q.data.is_floating_point()
+    is_torchs_fp8 = element.is_fp8 and q.data.is_floating_point()  # Other FP8 is held as uint8.
     if not is_microscaled and (element.name == "int8" or is_torchs_fp8):
         return _to_grid(q, element.name)
     if _has_microscaled_class(q):

@@ -34,8 +34,11 @@ class TritonOperand(NamedTuple):
 
 
 def _check_block(block: Sequence[int], q: QuantizedTensor) -> None:
-    """Refuses a load that is not whole tiles of scales, or is more than TMA takes at once."""
-    least_depth = 4 * q.scheme.block[0]
+    """Raises ArgumentError unless a load is whole tiles of scales, and TMA takes it at once.
+
+    `block` is the rows and the K of a load, and not the scheme's block of values with one scale.
+    """
+    least_depth = 4 * q.scheme.block[0]  # A tile of scales is 128 rows by 4 blocks.
     most_depth = _LARGEST_TMA_BOX * 8 // format_of(q.element_type).bits
     depths = [depth for depth in (64, 128, 256, 512) if least_depth <= depth <= most_depth]
     is_pair = isinstance(block, Sequence) and len(block) == 2
@@ -81,7 +84,8 @@ def triton_operand(q: QuantizedTensor, block: Sequence[int] = (128, 128)) -> Tri
         raise ArgumentError(
             f"triton_operand takes a QuantizedTensor with 2 or 3 axes, not {q!r:.80}."
         )
-    if axes_of(q.axis)[-1] == q.ndim - 2:
+    is_transposed = axes_of(q.axis)[-1] == q.ndim - 2  # It came as [K, rows].
+    if is_transposed:
         q = q.mT
     q = with_tiled_scales(q, "q")
     scheme = q.scheme

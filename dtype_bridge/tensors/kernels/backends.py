@@ -54,7 +54,10 @@ def is_eager(tensor: Tensor) -> bool:
 
 
 def define(schema: str, function: Callable[..., object], fake: Callable[..., object]) -> Any:
-    """Registers an operator. `torch.library.custom_op` would add 20 microseconds to each call."""
+    """Registers an operator and returns it. `fake` stands in for `function` on fake tensors.
+
+    `torch.library.custom_op` would add 20 microseconds to each call.
+    """
     name = _library.define(schema)
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"dtype_bridge::{name}", fake, lib=_library)
@@ -68,13 +71,14 @@ def _define_in_place(schema: str, function: Callable[..., None]) -> Callable[...
     def vmap_rule(
         info: _VmapInfo, axes: tuple[int | None, ...], *arguments: Any
     ) -> tuple[None, None]:
+        """Runs each entry of the batch in turn. `axes` has each argument's batch axis, or None."""
         for entry in range(info.batch_size):
             entry_arguments = [
                 argument if axis is None else argument.select(axis, entry).contiguous()
                 for argument, axis in zip(arguments, axes, strict=True)
             ]
             operator(*entry_arguments)
-        return None, None
+        return None, None  # The operator has no result, and so no batch axis in it.
 
     torch.library.register_vmap(operator, vmap_rule, lib=_library)
     return operator
@@ -128,24 +132,25 @@ def _entry_of(buffers: Buffers, entry: int, count: int) -> Buffers:
 
 
 def run(name: str, buffers: Buffers, job: Job) -> None:
-    """Runs "quantize" or "dequantize" on real tensors."""
+    """Runs "quantize" or "dequantize" on real tensors. A job with no values does nothing."""
     if not (job.batch and job.rows and job.columns):
         return
     kernel = getattr(_backend(buffers.values), name)
-    count = 1 if buffers.global_scale is None else buffers.global_scale.numel()
-    if count == 1:
+    global_scale_count = 1 if buffers.global_scale is None else buffers.global_scale.numel()
+    if global_scale_count == 1:
         kernel(buffers, job)
         return
     # A kernel takes one global scale, so a batch that has several goes entry by entry.
-    job = job._replace(batch=job.batch // count)
-    for entry in range(count):
-        kernel(_entry_of(buffers, entry, count), job)
+    job = job._replace(batch=job.batch // global_scale_count)
+    for entry in range(global_scale_count):
+        kernel(_entry_of(buffers, entry, global_scale_count), job)
 
 
 def _define_job_operator(name: str, tensor_schema: str) -> Callable[[Buffers, Job], None]:
     """Returns a function that runs a job directly, or through an operator if torch is tracing."""
 
     def run_flattened(*arguments: Any) -> None:
+        # An operator takes no records, so it has the fields of Buffers and then those of Job.
         run(name, Buffers(*arguments[:_BUFFER_COUNT]), Job(*arguments[_BUFFER_COUNT:]))
 
     operator = _define_in_place(

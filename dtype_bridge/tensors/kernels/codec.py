@@ -37,6 +37,7 @@ def nan_code(record: Format) -> int:
 
 def max_code(record: Format) -> int:
     """Returns the code of the largest finite value."""
+    # float32 has 23 mantissa bits and a bias of 127.
     fields = float_bits(record.max) >> (23 - record.mantissa_bits)
     bias_difference = (127 - record.bias) << record.mantissa_bits
     return fields - bias_difference
@@ -65,6 +66,7 @@ def _nearest_unsigned_codes(magnitude: Tensor, record: Format) -> Tensor:
     """Returns the codes nearest to the bits of float32 magnitudes. They may be past the largest."""
     lowest_normal = float_bits(record.smallest_normal)
     shift = 23 - record.mantissa_bits
+    # Anything larger overflows too, and the clamp keeps the sums below in range.
     magnitude = magnitude.clamp(max=float_bits(2 * record.max))
     exponent = (magnitude & INFINITY).clamp(min=lowest_normal)
     # Added to a power of two whose last place is the format's spacing, a value is rounded.
@@ -72,6 +74,7 @@ def _nearest_unsigned_codes(magnitude: Tensor, record: Format) -> Tensor:
     rounder = exponent + (shift << 23)
     rounded_sum = magnitude.view(torch.float32) + rounder.view(torch.float32)
     steps = rounded_sum.view(torch.int32) - rounder
+    # Each binade above the lowest adds one to the code's exponent field.
     return steps + ((exponent - lowest_normal) >> shift)
 
 
@@ -84,12 +87,15 @@ def _power_of_two_codes(magnitude: Tensor, record: Format) -> Tensor:
 def encode(
     x: Tensor, record: Format, saturate: bool = True, zero_point: Tensor | float = 0
 ) -> Tensor:
-    """Returns the int32 codes of float32 values."""
+    """Returns the int32 codes of float32 values.
+
+    Only integer formats use `zero_point`. They always saturate, and count NaN as zero.
+    """
     if record.kind == "int":
         nearest = x.nan_to_num(0).round() + zero_point
         return nearest.clamp(record.min, record.max).int() & (2**record.bits - 1)
     bits = x.view(torch.int32)
-    magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)
+    magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)  # NaN gets its code at the end.
     if record.has_zero:
         codes = _nearest_unsigned_codes(magnitude, record)
     else:
@@ -142,11 +148,14 @@ def noise(seed: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
-    """Returns, in float64, one of the format's two values around `x`: the nearer more often."""
+    """Returns, in float64, one of the format's two values around `x`: the nearer more often.
+
+    `chance` is uniform in [0, 1). NaN and infinity stay as they are.
+    """
     magnitude = x.double().abs()
     spacing = x.new_ones((), dtype=torch.float64)
     if record.kind == "float":
-        exponent_mask = 0x7FF << 52
+        exponent_mask = 0x7FF << 52  # That of float64.
         power_of_two = (magnitude.view(torch.int64) & exponent_mask).view(torch.float64)
         spacing = power_of_two.clamp(min=record.smallest_normal) * 2.0**-record.mantissa_bits
     steps = magnitude / spacing
@@ -158,16 +167,17 @@ def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
 
 def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
     """Cuts rows of bit fields into fields of another width, padded with zeros to whole packs."""
+    # One of the two widths is a byte's. A pack is the fewest codes that fill whole bytes.
     code_bits = min(old_bits, new_bits)
     pack_bits = pack_size(code_bits) * code_bits
     fields_per_pack = pack_bits // old_bits
-    packs = ceil_div(fields.shape[-1], fields_per_pack)
-    padded = torch.nn.functional.pad(fields, (0, packs * fields_per_pack - fields.shape[-1]))
-    old_fields = padded.unflatten(-1, (packs, fields_per_pack)).long() & (2**old_bits - 1)
+    pack_count = ceil_div(fields.shape[-1], fields_per_pack)
+    padded = torch.nn.functional.pad(fields, (0, pack_count * fields_per_pack - fields.shape[-1]))
+    old_fields = padded.unflatten(-1, (pack_count, fields_per_pack)).long() & (2**old_bits - 1)
     old_shifts = torch.arange(0, pack_bits, old_bits, device=fields.device)
-    words = (old_fields << old_shifts).sum(-1, keepdim=True)
+    pack_words = (old_fields << old_shifts).sum(-1, keepdim=True)
     new_shifts = torch.arange(0, pack_bits, new_bits, device=fields.device)
-    new_fields = (words >> new_shifts) & (2**new_bits - 1)
+    new_fields = (pack_words >> new_shifts) & (2**new_bits - 1)
     return new_fields.flatten(-2).to(torch.uint8)
 
 

@@ -22,6 +22,7 @@ def _type_numbers(values: Tensor, job: Job) -> tuple[int, int, int]:
 
 
 def quantize(buffers: Buffers, job: Job) -> None:
+    """Writes the codes of `buffers.values`, and the scales unless they are given."""
     # A hot path, so the arguments go by position. _C.pyi names them.
     extension.quantize(
         *buffers,
@@ -39,6 +40,7 @@ def quantize(buffers: Buffers, job: Job) -> None:
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:
+    """Writes `buffers.values` from the codes and scales."""
     extension.dequantize(
         buffers.values,
         buffers.data,

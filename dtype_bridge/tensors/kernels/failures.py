@@ -16,6 +16,7 @@ def cause_of(error: BaseException) -> str:
     """Returns one line on what went wrong. Compilers wrap that in errors that quote the source."""
     while error.__cause__ is not None:
         error = error.__cause__
+    # Triton's compile errors have their message, without the source, in `error_message`.
     text = getattr(error, "error_message", None) or str(error)
     one_line = " ".join(text.split())
     cause = f"{type(error).__name__}: {one_line[:300]}"

@@ -47,7 +47,7 @@ class _PieceShape(NamedTuple):
 
 
 def _has_padding(job: Job) -> bool:
-    """Returns whether the grid of scales falls short of whole tiles."""
+    """Returns whether the grid of scales falls short of whole swizzled tiles."""
     grid = ceil_div(job.rows, job.block_rows), ceil_div(job.columns, job.block_columns)
     return padded_grid(*grid) != grid
 
@@ -70,6 +70,7 @@ def _whole_block(job: Job) -> _PieceShape:
 def _can_measure_blocks(job: Job) -> bool:
     """Returns whether `measure` can find all that a job needs to know of each block."""
     block_height = min(job.block_rows, job.rows)
+    # `measure` takes runs of one length, so each block has to be the same number of whole rows.
     is_contiguous = job.block_columns >= job.columns and job.rows % block_height == 0
     needs_only_range = job.rule != "search" and not job.find_global
     # The kernel looks a block's range up by the index of its scale, which swizzling would move.
@@ -82,7 +83,7 @@ def _piece_for(job: Job) -> _PieceShape | None:
     if block.size <= LARGEST_BLOCK:
         return block
     width = min(block.width, _TILE)
-    if job.rule in ("none", "given"):
+    if job.rule in ("none", "given"):  # No scale has to be found, so no range is measured.
         parts_stay_in_block = block.width >= job.columns or block.width % _TILE == 0
         return _PieceShape(1, width) if parts_stay_in_block else None
     return _PieceShape(1, width, is_measured=True) if _can_measure_blocks(job) else None
@@ -95,34 +96,42 @@ def _count_pieces(job: Job, height: int, width: int) -> int:
 def _is_flat(job: Job, piece: _PieceShape) -> bool:
     """Returns whether the pieces are whole blocks that lie in a row, as their scales do."""
     block = min(job.block_rows, job.rows), min(job.block_columns, job.columns)
-    if block != (1, piece.size) or job.columns % piece.size:
+    is_unpadded_run = block == (1, piece.size)
+    if not is_unpadded_run or job.columns % piece.size:
         return False
     if not job.swizzled:
         return True
     # The kernel takes the batch for one tall matrix, and indexes its tiles with 32 bits.
+    # A band is the 128 rows of a tile of swizzled scales.
     has_whole_bands = job.batch == 1 or job.rows % 128 == 0
     return has_whole_bands and _count_pieces(job, piece.height, piece.width) < 2**24
 
 
 @functools.lru_cache(maxsize=1024)
 def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | None:
-    """Returns what a job's kernel is specialised on, or None if it is left to torch operations."""
+    """Returns what a job's kernel is specialised on, or None if it is left to torch operations.
+
+    `dtype` is that of the unquantized values, and `convert` is what `conversion` returns.
+    """
     element = FORMATS[job.element]
-    scale = FORMATS[job.scale]
-    pack = pack_size(job.bits)
+    scale_format = FORMATS[job.scale]
+    codes_per_pack = pack_size(job.bits)
     piece = _piece_for(job)
-    if piece is None or piece.width % pack:
+    if piece is None or piece.width % codes_per_pack:
         return None
     piece_count = _count_pieces(job, piece.height, piece.width)
     if max(piece_count, job.rows) >= 2**31 - _TILE:  # The kernel counts both with 32 bits.
         return None
     flat = _is_flat(job, piece)
+    has_float32_scales = scale_format.bits == 32
+    # See `triton_kernels._load_in_runs`. 8-bit codes with 8-bit scales do not need it.
+    in_runs = flat and 16 <= piece.size <= 128 and (codes_per_pack > 1 or has_float32_scales)
     has_aligned_rows = job.columns % 16 == 0
     # Rows that are not aligned are loaded one value at a time, with an address for each.
     tile_size = _TILE if has_aligned_rows else _TILE // 4
     return QuantizeConfig(
         element=codec_of(element, job.saturate),
-        scale=None if scale.bits == 32 else codec_of(scale),
+        scale=None if has_float32_scales else codec_of(scale_format),
         rule=job.rule,
         spare=spare_steps(element, job.rule),
         swizzled=job.swizzled,
@@ -130,14 +139,14 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         find_global=job.find_global,
         measured=piece.is_measured,
         flat=flat,
-        in_runs=flat and 16 <= piece.size <= 128 and (pack > 1 or scale.bits == 32),
+        in_runs=in_runs,
         whole_vectors=has_aligned_rows and piece.width % 16 == 0,
         convert=convert,
-        reach=float(element.max * scale.max) if job.find_global else 1.0,
+        reach=float(element.max * scale_format.max) if job.find_global else 1.0,
         limit=float_bits(min(torch.finfo(dtype).max, FORMATS["float32"].max)),
         bits=job.bits,
-        pack=pack,
-        pack_bytes=packed_bytes(pack, job.bits),
+        pack=codes_per_pack,
+        pack_bytes=packed_bytes(codes_per_pack, job.bits),
         height=piece.height,
         width=piece.width,
         span=next_power_of_two(piece.width),
@@ -149,12 +158,14 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
 def _measuring(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Tensor, int]:
     """Returns the launch that finds the range of the tensor, or else of each block.
 
-    With it come the tensor for its results, and how many programs share each range.
+    With it come the tensor for its results, and how many programs share each range. With
+    `signed`, the values below zero are measured apart from those above.
     """
     block_size = min(job.block_rows, job.rows) * job.columns
     run_length = values.numel() if job.find_global else block_size
     runs = values.numel() // run_length
     measurers = min(ceil_div(run_length, LARGEST_BLOCK), MOST_MEASURERS.value)
+    # Each program writes a pair: how far its values reach below zero, and above it.
     extremes = values.new_empty(2 * runs * measurers, dtype=torch.int32)
     finite_only = job.find_global
     arguments = values, extremes, run_length, measurers, finite_only, signed, LARGEST_BLOCK
@@ -163,17 +174,18 @@ def _measuring(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Tensor, 
 
 
 def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch]:
-    """Returns the kernel launches of a job that has a config, in order."""
+    """Returns the launches that "quantize" or "dequantize" takes for a job with a config."""
     values, *other_buffers = buffers.shaped(job)
     config = config_for(job, values.dtype, convert)
     assert config is not None
     if values.dtype == torch.bfloat16:
-        values = values.view(torch.int16)
+        values = values.view(torch.int16)  # The kernels convert bfloat16 from its bits.
     steps = []
     extremes = None
     measurers = 0
     if config.measured or config.find_global:
-        measuring, extremes, measurers = _measuring(values, job, buffers.zero_point is not None)
+        is_affine = buffers.zero_point is not None
+        measuring, extremes, measurers = _measuring(values, job, signed=is_affine)
         steps.append(measuring)
 
     programs = ceil_div(_count_pieces(job, config.height, config.width), config.pieces)
@@ -189,7 +201,11 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
 
 
 def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
-    """Returns whether Triton did the job. A kernel that has failed once is not tried again."""
+    """Runs the launches, and returns whether Triton did the job. A failure gives one warning.
+
+    A kernel that has failed once is not tried again. Errors that a fallback would meet too are
+    raised.
+    """
     # Hashing a config takes time, so it is left out until something has failed.
     cause = _failures.get((name, config)) if _failures else None
     if cause is None:
@@ -208,7 +224,7 @@ def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
 
 
 def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
-    """Runs "quantize" or "dequantize" in Triton, or in torch operations where that cannot."""
+    """Runs "quantize" or "dequantize" in Triton, or in torch operations if Triton cannot."""
     config = config_for(job, buffers.values.dtype, convert)
     if config is None or not try_launching(name, config, launches(name, buffers, job, convert)):
         getattr(reference, name)(buffers, job)
@@ -219,23 +235,24 @@ def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
 
     It is tried on every bfloat16, which includes each tie, and on the float32 on either side.
     """
-    bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
-    values = torch.cat([bits, bits + 1, bits - 1]).view(torch.float32)
+    value_bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
+    values = torch.cat([value_bits, value_bits + 1, value_bits - 1]).view(torch.float32)
     count = len(values)
-    job = Job(
+    plain_cast = Job(
         job.element, job.bits, batch=1, rows=1, columns=count, block_rows=1, block_columns=count
     )
     expected = torch.empty(packed_bytes(count, job.bits), dtype=torch.uint8, device="cpu")
-    reference.quantize(Buffers(values, expected), job)
+    reference.quantize(Buffers(values, expected), plain_cast)
     codes = torch.empty_like(expected, device=device)
-    _run("quantize", Buffers(values.to(device), codes), job, convert)
+    _run("quantize", Buffers(values.to(device), codes), plain_cast, convert)
     return torch.equal(codes.cpu(), expected)
 
 
 def conversion(job: Job, device: torch.device) -> str:
     """Returns the PTX of the GPU's conversion instruction, or "" to convert in software.
 
-    An instruction is checked at its first use, which waits for the GPU.
+    An instruction is checked at its first use, which waits for the GPU. If it rounds wrongly, this
+    warns and never uses it.
     """
     key = job.element, job.bits, device
     if key not in _conversions:

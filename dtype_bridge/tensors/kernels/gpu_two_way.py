@@ -49,14 +49,18 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
 
 @functools.lru_cache(maxsize=256)
 def _config(job: TwoWayJob, of_tile: Job, convert: str) -> TileConfig:
-    """Returns what the kernels of a job are specialised on."""
-    codes = gpu.config_for(of_tile, torch.float32, convert)
-    assert codes is not None
+    """Returns what the kernels of a job are specialised on.
+
+    `of_tile` is what `_job_of_tile` returns, and `convert` what `gpu.conversion` does.
+    """
+    codes_config = gpu.config_for(of_tile, torch.float32, convert)
+    assert codes_config is not None
     tile = of_tile.rows
+    # A scale is found for each block of the scheme, and stored for each block of `job.stored`.
     block_height, block_width = _block_of(job.scheme)
     stored_height, stored_width = _block_of(job.stored)
     return TileConfig(
-        codes=codes._replace(pieces=tile * tile // codes.width),
+        codes=codes_config._replace(pieces=tile * tile // codes_config.width),
         tile=tile,
         block_height=min(block_height, tile),
         block_width=min(block_width, tile),
@@ -70,15 +74,19 @@ def _config(job: TwoWayJob, of_tile: Job, convert: str) -> TileConfig:
 
 
 def _arguments(way: OneWay | None, maxima: Tensor | None) -> tuple[Tensor | int | None, ...]:
-    """Returns the kernel's seven arguments for one direction."""
+    """Returns the kernel's seven arguments for one direction. A `way` of None has no outputs."""
     if way is None:
         return None, None, None, None, None, 0, 0
+    # Only a plain grid of scales has strides that the kernel uses.
     scale_strides = way.scale.stride() if way.scale.dim() == 2 else (0, 0)
     return way.data, way.scale, way.global_scale, maxima, way.seed, *scale_strides
 
 
 def _maxima(x: Tensor, config: TileConfig) -> tuple[Tensor, Tensor]:
-    """Returns zeros for `measure` to raise: those of the rows, and those of the columns."""
+    """Returns the zeroed maxima that `measure` fills in: those of the rows, and of the columns.
+
+    Where the whole tensor is measured, each holds one value, and both may be the same tensor.
+    """
     counts = list(x.shape) if config.measured == "row" else [1, 1]
     row_maxima, column_maxima = x.new_zeros(sum(counts), dtype=torch.int32).split(counts)
     if config.measured == "tensor" and not config.hadamard_stages:
@@ -91,6 +99,7 @@ def _launches(
 ) -> list[Launch]:
     """Returns the kernel launches that fill the outputs, in order."""
     rows, columns = x.shape
+    # The kernels convert bfloat16 from its bits.
     values = x.view(torch.int16) if x.dtype == torch.bfloat16 else x
     geometry = rows, columns, *x.stride(), config
     # Tiles cover whole squares of 128, so that they reach the padding of swizzled scales.
@@ -110,7 +119,7 @@ def _launches(
 
 
 def try_quantizing(x: Tensor, by_rows: OneWay, by_columns: OneWay | None, job: TwoWayJob) -> bool:
-    """Returns whether Triton filled the outputs."""
+    """Quantizes x into `by_rows` and any `by_columns`. Returns False if Triton could not."""
     of_tile = _job_of_tile(job, is_stochastic=by_rows.seed is not None)
     config = _config(job, of_tile, gpu.conversion(of_tile, x.device))
     return gpu.try_launching("two-way quantize", config, _launches(x, by_rows, by_columns, config))

@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
     @property
     def is_measured_first(self) -> bool:
-        """Whether a GPU has to find the range of the tensor or of a block in a launch before."""
+        """Whether a GPU needs an earlier launch to find the range of the tensor or a block."""
         height = min(self.block_rows, self.rows)
         width = min(self.block_columns, self.columns)
         is_long = next_power_of_two(height) * next_power_of_two(width) > LARGEST_BLOCK
@@ -64,6 +64,7 @@ class Buffers(NamedTuple):
 
 
 WIDEST_PIECE = 32  # The most values that one thread of the two-way kernel holds.
+_LARGEST_HADAMARD = 64  # A transform has to fit in a row of that kernel's smallest tile.
 SIGN_BITS = 0xD7E8  # Those of the 16 values that TransformerEngine negates before its transform.
 
 
@@ -77,7 +78,8 @@ class TwoWayJob(NamedTuple):
 
     @property
     def measured(self) -> str:
-        """What has a scale that a pass over the whole matrix has to find first, if anything."""
+        """What needs a first pass over the matrix to find its scale: "row", "tensor", or ""."""
+        # The block (-1,) is a whole row, and the block () is the whole tensor.
         if self.scheme.block == (-1,):
             return "row"
         if self.scheme.global_scale or not self.scheme.block:
@@ -86,7 +88,7 @@ class TwoWayJob(NamedTuple):
 
     @property
     def fits_tiles(self) -> bool:
-        """Whether the kernel that takes both directions in one pass can do it."""
+        """Whether the kernel that quantizes both directions in one pass can do this job."""
         block = self.scheme.block
         # A block is a run or a square within a tile, or else a whole row or the whole matrix.
         is_tiled = len(set(block)) == 1 and block[0] in (16, 32, 64, 128)
@@ -96,7 +98,7 @@ class TwoWayJob(NamedTuple):
         # The kernel swizzles one scale for each run that a thread holds.
         can_store_scales = not self.swizzled or self.stored.block[-1] <= WIDEST_PIECE
         fits_block = (is_tiled or is_whole) and can_store_scales
-        return fits_block and has_plain_codes and self.hadamard <= 64
+        return fits_block and has_plain_codes and self.hadamard <= _LARGEST_HADAMARD
 
 
 class OneWay(NamedTuple):

@@ -35,12 +35,15 @@ def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _divide(x: Tensor, by: float) -> Tensor:
-    # CUDA would multiply by the reciprocal of a Python number.
+    """Divides with correct rounding. CUDA would multiply by the reciprocal of a Python number."""
     return x / x.new_full((), by)
 
 
 def find_global_scale(x: Tensor, job: Job) -> Tensor:
-    """Returns the scale that takes the largest finite value to the largest element and scale."""
+    """Returns the scale that takes the largest finite value to the largest element and scale.
+
+    If x has no finite value but zero, the scale is 1.
+    """
     largest = x.abs().nan_to_num(nan=0, posinf=0).amax()
     scale = _divide(largest, FORMATS[job.element].max * FORMATS[job.scale].max)
     return scale.clamp(min=_SMALLEST).masked_fill(largest == 0, 1)
@@ -57,7 +60,11 @@ def spare_steps(element: Format, rule: str) -> int:
 def wide_scale(
     low: Tensor, high: Tensor, element: Format, affine: bool, rule: str
 ) -> tuple[Tensor, Tensor]:
-    """Returns the float32 scales and zero points' codes of blocks that span `low` to `high`."""
+    """Returns the float32 scales and zero points' codes of blocks that span `low` to `high`.
+
+    A block of zeros gets the scale 1, and one with NaN or infinity gets NaN. The zero points are of
+    use only if `affine`.
+    """
     spare = spare_steps(element, rule)
     if affine:
         steps = element.max - element.min - spare
@@ -71,18 +78,22 @@ def wide_scale(
     scale = scale.masked_fill(span == 0, 1)
     scale = scale.masked_fill(~divided_first.isfinite(), math.nan)
     steps_below_zero = -low / scale + 0.5 * spare
+    # Zero lies that many steps above the least element.
     zero_point = codec.encode(steps_below_zero, element, zero_point=element.min)
     return scale, zero_point
 
 
 def _scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
-    """Returns the codes of 8-bit scales, given the largest magnitude in each block."""
+    """Returns the codes of 8-bit scales, given the largest magnitude in each block.
+
+    A block with NaN or infinity gets the code of NaN.
+    """
     element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
     ratio = _divide(largest, element.max)
-    if scale_format.has_zero:
+    if scale_format.has_zero:  # It is not E8M0.
         wanted = ratio / global_scale
-        codes = codec.encode(wanted, scale_format).clamp(min=1)
+        codes = codec.encode(wanted, scale_format).clamp(min=1)  # Code 0 would divide by zero.
         if job.rule == "up":
             is_too_small = codec.decode(codes, scale_format) < wanted
             codes = (codes + is_too_small.int()).clamp(max=codec.max_code(scale_format))
@@ -90,12 +101,13 @@ def _scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
         codes = codes.masked_fill(largest == 0, smallest_normal_code)
     elif job.rule in ("floor", "even"):
         # "even" first rounds the largest magnitude to the element's precision.
+        # float32's exponent lies above 23 mantissa bits, and has the same bias as E8M0.
         half_step = 1 << (22 - element.mantissa_bits) if job.rule == "even" else 0
         exponent = (largest.nan_to_num(0).view(torch.int32) + half_step) >> 23
         top_exponent = math.floor(math.log2(element.max))
         codes = (exponent - top_exponent).clamp(0, codec.max_code(scale_format))
     else:
-        codes = codec.encode(ratio, scale_format)
+        codes = codec.encode(ratio, scale_format)  # This rounds up to a power of two.
     return codes.masked_fill(~largest.isfinite(), codec.nan_code(scale_format))
 
 
@@ -116,17 +128,18 @@ def _search_scale_codes(x: Tensor, usual: Tensor, global_scale: Tensor, job: Job
 
     def squared_error(codes: Tensor) -> Tensor:
         scale = codec.decode(codes, scale_format)
-        nearest = codec.encode(_scale_down(x, scale, global_scale, job), element)
-        restored = codec.decode(nearest, element).abs() * scale * global_scale
+        element_codes = codec.encode(_scale_down(x, scale, global_scale, job), element)
+        restored = codec.decode(element_codes, element).abs() * scale * global_scale
         difference = restored.clamp(max=_LARGEST) - x.abs()
         return difference.double().square().sum(_BLOCK_AXES, keepdim=True)
 
-    steps = (-2, -1, 1, 2, 3, 4, 5, 6) if scale_format.has_zero else (-1,)
+    # E8M0, which has no zero, tries only the code below. No format tries a scale of zero.
+    code_offsets = (-2, -1, 1, 2, 3, 4, 5, 6) if scale_format.has_zero else (-1,)
     lowest_code = 1 if scale_format.has_zero else 0
     best_codes = usual
     best_error = squared_error(usual)
-    for step in steps:
-        codes = (usual + step).clamp(lowest_code, codec.max_code(scale_format))
+    for offset in code_offsets:
+        codes = (usual + offset).clamp(lowest_code, codec.max_code(scale_format))
         error = squared_error(codes)
         # The margin keeps ties, and the order of summation, from deciding.
         is_better = error < best_error * (1 - 2.0**-16)
@@ -136,7 +149,10 @@ def _search_scale_codes(x: Tensor, usual: Tensor, global_scale: Tensor, job: Job
 
 
 def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> None:
-    """Writes the scales and zero points of the blocks `x` to `out`."""
+    """Writes the scales and zero points of the blocks `x` to `out`.
+
+    A float32 scale is stored as its value, and an 8-bit one as its code.
+    """
     assert out.scale is not None
     if job.scale == "float32":
         low = x.amin(_BLOCK_AXES).clamp(max=0)
@@ -157,7 +173,10 @@ def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> Non
 
 
 def _load_scales(blocks: Tensor, buffers: Buffers, job: Job) -> tuple[Tensor, Tensor | float]:
-    """Returns the values of the scales and zero points, shaped to broadcast over `blocks`."""
+    """Returns the values of the scales and zero points, shaped to broadcast over `blocks`.
+
+    Without zero points, the second is the number 0.
+    """
     assert buffers.scale is not None
     batch, grid_rows, _, grid_columns, _ = blocks.shape
     shape = batch, -1, 1, grid_columns, 1
@@ -177,7 +196,8 @@ def _round_if_stochastic(x: Tensor, buffers: Buffers, job: Job) -> Tensor:
     if buffers.seed is None:
         return x
     chance = codec.noise(buffers.seed, job.shape)
-    if x.dim() != 3:
+    is_in_blocks = x.dim() != len(job.shape)
+    if is_in_blocks:
         chance = in_blocks(chance, job)
     return codec.round_stochastically(x, FORMATS[job.element], chance).float()
 
@@ -215,6 +235,7 @@ def dequantize(buffers: Buffers, job: Job) -> None:
     """Writes `buffers.values` from the codes and scales. Finite ones give finite values."""
     buffers = buffers.shaped(job)
     values = buffers.values
+    # The slice drops the codes that pad a row to whole packs.
     codes = codec.unpack(buffers.data, job.bits)[..., : values.shape[-1]]
     x = codec.decode(codes, FORMATS[job.element])
     if job.rule != "none":

@@ -28,7 +28,11 @@ def _store_quantized(
     tensor_zero_point: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Quantizes one head of one token, and stores its codes and any scales of its blocks."""
+    """Quantizes one head of one token, and stores its codes and any scales of its blocks.
+
+    `codes` and `scales` point to this head's place in the cache. Each of `scales`, `tensor_scale`
+    and `tensor_zero_point` may be None.
+    """
     quantizing: tl.constexpr = config.quantizing
     element: tl.constexpr = quantizing.element
     scale = tl.full((), 1.0, tl.float32)
@@ -40,15 +44,15 @@ def _store_quantized(
     blocks = tl.reshape(row.to(tl.float32), (quantizing.pieces, quantizing.size))
     packs, block_scales = codes_and_scales(blocks, scale, zero_point, quantizing)
 
-    block = tl.arange(0, quantizing.pieces)[:, None]
+    block_index = tl.arange(0, quantizing.pieces)[:, None]
     packs_in_block: tl.constexpr = quantizing.size // quantizing.pack
-    pack = block * packs_in_block + tl.arange(0, packs_in_block)[None, :]
-    is_inside = pack * quantizing.pack < config.size
+    pack_index = block_index * packs_in_block + tl.arange(0, packs_in_block)[None, :]
+    is_inside = pack_index * quantizing.pack < config.size
     for byte in tl.static_range(tl.constexpr(quantizing.pack_bytes)):
-        place = pack * quantizing.pack_bytes + byte
+        place = pack_index * quantizing.pack_bytes + byte
         tl.store(codes + place, (packs >> (8 * byte)).to(tl.uint8), is_inside)
     if scales is not None:
-        tl.store(scales + block, block_scales, block * quantizing.size < config.size)
+        tl.store(scales + block_index, block_scales, block_index * quantizing.size < config.size)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "page_count", "page_size"])
@@ -78,6 +82,8 @@ def write_rows(
     """Stores one head of one token in its slot, unless that lies outside the cache.
 
     The last nine numbers are strides. Without `scales`, theirs are those of `tensor_scale`.
+    `positions` has the first new position of each entry of the batch, and `capacity` is how many
+    positions an entry has. Without a `block_table`, each entry has the page of its own number.
     """
     program = tl.program_id(0).to(tl.int64)
     head = program % config.heads

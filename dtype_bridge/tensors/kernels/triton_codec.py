@@ -66,6 +66,7 @@ class Codec(NamedTuple):
 def codec_of(record: Format, saturate: bool = True) -> Codec:
     """Returns the constants with which the kernels encode and decode a format."""
     sign = sign_mask(record)
+    # float32 has 23 mantissa bits and a bias of 127. float16 has 5 exponent bits and a bias of 15.
     common = Codec(
         is_float=False,
         bits=record.bits,
@@ -85,7 +86,7 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
         has_zero=record.has_zero,
         zero_sign=sign if record.has_negative_zero else 0,
         lowest_normal=float_bits(record.smallest_normal),
-        ceiling=float_bits(record.max) + (1 << 23),
+        ceiling=float_bits(record.max) + (1 << 23),  # Twice the largest value.
         rebias=(127 - record.bias) << 23,
         magnitudes=magnitude_mask(record),
         max_code=max_code(record),
@@ -104,18 +105,19 @@ def conversion_for(element: str, bits: int, capability: int) -> str:
     An instruction converts two values, and puts the first in the high bits. Codes of 4 bits come
     as four even values and then four odd ones, and all others take a byte each.
     """
-    kind, min_capability = _CONVERSIONS.get(element, ("", 0))
-    if not kind or capability < min_capability:
+    ptx_type, min_capability = _CONVERSIONS.get(element, ("", 0))
+    if not ptx_type or capability < min_capability:
         return ""
-    if kind == "e2m1" and bits != 4:  # This instruction always packs its two codes in one byte.
+    if ptx_type == "e2m1" and bits != 4:  # This instruction always packs its two codes in one byte.
         return ""
     # The numbers of the operands that each instruction converts. Operand 0 is the result.
     pairs = [(5, 1), (6, 2), (7, 3), (8, 4)] if bits == 4 else [(2, 1), (4, 3)]
     registers = ", ".join(f"p{n}" for n in range(len(pairs)))
     conversions = [
-        f"cvt.rn.satfinite.{kind}x2.f32 p{n}, ${high}, ${low};"
+        f"cvt.rn.satfinite.{ptx_type}x2.f32 p{n}, ${high}, ${low};"
         for n, (high, low) in enumerate(pairs)
     ]
+    # Each instruction's codes take an equal part of the 32-bit result.
     declaration = f".reg .b{32 // len(pairs)} {registers};"
     gather = f"mov.b32 $0, {{{registers}}};"
     return " ".join(["{", declaration, *conversions, gather, "}"])
@@ -193,12 +195,12 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
     """Returns the int32 codes of float32 values in any float format."""
     abs_bits = magnitude(x)
     if codec.has_zero:
-        inside = tl.minimum(abs_bits, codec.ceiling)
-        exponent = tl.maximum(inside & INFINITY, codec.lowest_normal)
+        clamped_bits = tl.minimum(abs_bits, codec.ceiling)
+        exponent = tl.maximum(clamped_bits & INFINITY, codec.lowest_normal)
         # Added to a power of two whose last place is the format's spacing, a value is rounded.
         # The low bits of the sum then count its steps of that spacing.
         rounder = exponent + (codec.shift << 23)
-        steps = (as_float(inside) + as_float(rounder)).to(tl.int32, bitcast=True) - rounder
+        steps = (as_float(clamped_bits) + as_float(rounder)).to(tl.int32, bitcast=True) - rounder
         code = steps + ((exponent - codec.lowest_normal) >> codec.shift)
     else:
         # The format has only powers of two. Any bit of the mantissa carries into the next one.
@@ -214,11 +216,12 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
 
 @triton.jit
 def _encode_float_quickly(x: tl.tensor, codec: tl.constexpr) -> tl.tensor:
-    """Does a saturating `encode_float` in fewer steps, for no NaN and a format that has -0."""
-    inside = tl.minimum(tl.abs(x), codec.high)
-    exponent = tl.maximum(inside.to(tl.int32, bitcast=True), codec.lowest_normal) & INFINITY
-    # The bits of the rounder stay above the steps, until the mask below removes them.
-    steps = tl.fma(as_float(exponent), 2.0**codec.shift, inside).to(tl.int32, bitcast=True)
+    """Does a saturating `encode_float` in fewer steps. It needs a format with -0, and no NaN."""
+    clamped = tl.minimum(tl.abs(x), codec.high)
+    exponent = tl.maximum(clamped.to(tl.int32, bitcast=True), codec.lowest_normal) & INFINITY
+    # The value is added to a rounder: a power of two whose last place is the format's spacing.
+    # The low bits of the sum count its steps, and the mask below removes the rounder's own bits.
+    steps = tl.fma(as_float(exponent), 2.0**codec.shift, clamped).to(tl.int32, bitcast=True)
     code = steps + (exponent >> codec.shift) - (codec.lowest_normal >> codec.shift)
     unsigned_code = code & (codec.sign - 1)
     sign = (x.to(tl.int32, bitcast=True) >> (32 - codec.bits)) & codec.sign
@@ -232,8 +235,8 @@ def _encode_integer(
     """Returns the codes of round(x) + zero_point, which saturate. NaN counts as zero."""
     if may_be_nan:
         x = tl.where(magnitude(x) > INFINITY, 0.0, x)
-    inside = tl.minimum(tl.maximum(x, codec.low - zero_point), codec.high - zero_point)
-    nearest = (inside + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
+    clamped = tl.minimum(tl.maximum(x, codec.low - zero_point), codec.high - zero_point)
+    nearest = (clamped + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
     return (nearest + zero_point.to(tl.int32)) & ((1 << codec.bits) - 1)
 
 
@@ -244,7 +247,7 @@ def encode(
     """Returns the int32 codes of float32 values. Only integer formats use `zero_point`."""
     if not codec.is_float:
         code = _encode_integer(x, zero_point, codec, may_be_nan)
-    elif codec.zero_sign != 0 and not may_be_nan:
+    elif codec.zero_sign != 0 and not may_be_nan:  # The format has -0.
         code = _encode_float_quickly(x, codec)
     else:
         code = encode_float(x, codec, may_be_nan)
@@ -265,6 +268,7 @@ def _decode_float(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     else:  # Code 0 is 2^-127, which is subnormal in float32.
         bits = tl.maximum(bits, codec.lowest_normal)
     bits = tl.where(unsigned_code == codec.infinity_code, INFINITY, bits)
+    # The code's sign bit moves to the top of the word.
     bits |= (code & codec.sign) << (32 - codec.bits)
     if codec.has_nan:
         is_past_finite = (unsigned_code > codec.max_code) & (unsigned_code != codec.infinity_code)
@@ -288,7 +292,7 @@ def decode(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
 def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     """Decodes the usual formats in a third of the instructions. Higher bits are ignored."""
     at_top = code << (32 - codec.bits)
-    if not codec.is_float and codec.sign:
+    if not codec.is_float and codec.sign:  # The shift back extends an integer's sign.
         result = (at_top >> (32 - codec.bits)).to(tl.float32)
     elif codec.half_gain > 0:
         # The fields move to where float16 has them, and its conversion handles the subnormals.
@@ -296,7 +300,8 @@ def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
         sign_and_fields: tl.constexpr = 0x8000 | (codec.magnitudes << (codec.shift - 13))
         half_bits = ((at_top >> codec.half_shift) & sign_and_fields).to(tl.int16)
         result = half_bits.to(tl.float16, bitcast=True).to(tl.float32) * codec.half_gain
-        if codec.has_nan and codec.infinity_code < 0:  # To float16, this NaN is a number.
+        if codec.has_nan and codec.infinity_code < 0:
+            # In a format with no infinity, float16 takes the code of NaN for a number.
             result = tl.where((code & codec.magnitudes) == codec.nan_code, float("nan"), result)
     else:
         result = decode(code & ((1 << codec.bits) - 1), codec)
@@ -338,5 +343,5 @@ def round_stochastically(x: tl.tensor, chance: tl.tensor, codec: tl.constexpr) -
     whole_steps = steps.to(tl.int32).to(tl.float32)
     rounds_up = chance < steps - whole_steps
     rounded = tl.where(rounds_up, whole_steps + 1, whole_steps) * as_float(spacing_bits)
-    sign = x.to(tl.int32, bitcast=True) >> 31 << 31
+    sign = x.to(tl.int32, bitcast=True) >> 31 << 31  # Only the sign bit is left.
     return tl.where(magnitude(x) < INFINITY, as_float(magnitude(rounded) | sign), x)

@@ -76,6 +76,7 @@ def swizzled_index(
     """
     tiles_in_band = (across + 3) // 4
     tile = band * tiles_in_band + column // 4
+    # A tile is 32 lines of 16 scales, and a line has 4 scales from each of 4 rows.
     return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
 
 
@@ -84,6 +85,7 @@ def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, across: 
     """Writes this program's share of the zeros that fill up each matrix of swizzled scales.
 
     A matrix's cells of padding are counted below its last row first, and then beside its rows.
+    `rows` and `across` are the height and the width of its grid of scales, without the padding.
     """
     part_size: tl.constexpr = 512
     bands = (rows + 127) // 128
@@ -156,14 +158,14 @@ def _locate(
     else:
         pieces_down = (rows - 1) // config.height + 1
         entry = piece // pieces_across // pieces_down
-        own_row = piece // pieces_across % pieces_down * config.height
+        row_in_matrix = piece // pieces_across % pieces_down * config.height
         # Adding this zero gives `column` as many bits as `columns` has.
         column = (piece % pieces_across + (columns - columns)) * config.width
         scale_index = _scale_index(
-            entry, own_row, column, rows, columns, block_rows, block_columns, config
+            entry, row_in_matrix, column, rows, columns, block_rows, block_columns, config
         )
-        row = entry.to(tl.int64) * rows + own_row
-        rows_left = tl.where(entry < batch, rows - own_row, 0)
+        row = entry.to(tl.int64) * rows + row_in_matrix
+        rows_left = tl.where(entry < batch, rows - row_in_matrix, 0)
     return row, column, rows_left, scale_index
 
 
@@ -180,7 +182,8 @@ def _offsets_and_mask(
 ) -> tuple[tl.tensor, ...]:
     """Returns the offset of each group of values in each piece, and whether the tensor has it.
 
-    A group is one value, or a pack of codes, which takes `group_stride` bytes.
+    A group is one value, or a pack of codes, which takes `group_stride` bytes. `group_size` is the
+    values in a group. `row`, `column` and `rows_left` are what `_locate` returns.
     """
     group = tl.arange(0, config.size // group_size)[None, :]
     if config.flat:
@@ -188,8 +191,8 @@ def _offsets_and_mask(
         mask = (rows_left > 0) & (group >= 0)  # The second test only gives the mask its shape.
     else:
         groups_in_span: tl.constexpr = config.span // group_size
-        down = group // groups_in_span
-        along = group % groups_in_span
+        down = group // groups_in_span  # The group's row in its piece.
+        along = group % groups_in_span  # Its place in that row.
         own_width = tl.minimum(columns - column, config.width).to(tl.int32)
         own_groups = (own_width + group_size - 1) // group_size
         if config.whole_vectors:
@@ -210,13 +213,14 @@ def _load_in_runs(
 
     A run is two or four vectors of 8 values. Triton keeps what is joined in one thread.
     """
-    run: tl.constexpr = 32 if config.size >= 32 else 16
+    run_length: tl.constexpr = 32 if config.size >= 32 else 16
     tile_size: tl.constexpr = config.pieces * config.size
-    run_start = tl.arange(0, tile_size // run)[:, None] * run
+    run_start = tl.arange(0, tile_size // run_length)[:, None] * run_length
     tile_start = values + program.to(tl.int64) * tile_size
     pointers = tile_start + (run_start + tl.arange(0, 8)[None, :])
     mask = run_start // config.size < piece_count - program * config.pieces
-    if run == 32:
+    # Each join adds a last axis. The permutation puts the vectors back in the order of memory.
+    if run_length == 32:
         even = tl.join(load_wide(pointers, mask, None), load_wide(pointers + 16, mask, None))
         odd = tl.join(load_wide(pointers + 8, mask, None), load_wide(pointers + 24, mask, None))
         x = tl.permute(tl.join(even, odd), (0, 2, 3, 1))
@@ -234,7 +238,10 @@ def _load_scales(
     is_live: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns the values of each piece's scale and zero point."""
+    """Returns the values of each piece's scale and zero point.
+
+    Only the pieces where `is_live` is set read memory. Without `zero_points`, those are zeros.
+    """
     elements: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
     if config.scale is None:
@@ -256,6 +263,7 @@ def _outer_scale(
     """Returns the global scale, or 1 for none. If it is found here, program 0 stores it."""
     outer_scale = tl.full((), 1.0, tl.float32)
     if config.find_global:
+        # The whole tensor is run 0, and its largest magnitude is the second of each measured pair.
         amax_bits = tl.max(largest_measured(extremes + 1, 0, True, measurers))
         outer_scale = global_scale_for(amax_bits, config)
         tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
@@ -279,7 +287,7 @@ def _block_range(
     Unless `affine`, the first is 0 and the second is the largest magnitude.
     """
     below = tl.zeros(block.shape, tl.int32)
-    if config.measured:
+    if config.measured:  # `extremes` holds pairs: the reach below zero, and then above it.
         above = largest_measured(extremes + 1, block, is_live, measurers)
         if affine:
             below = largest_measured(extremes, block, is_live, measurers)
@@ -301,6 +309,7 @@ def _divide_by_scales(
 ) -> tl.tensor:
     """Divides by a scale of any type, and by the global scale if there is one."""
     if config.scale is None:
+        # Under a scale that was given, and not found from x, the quotient may overflow.
         x = divide_many(x, scale, config.rule == "given")
     elif has_global_scale:
         x = scale_down(x, scale, outer_scale)
@@ -322,7 +331,11 @@ def _scale_to_range(
     has_global_scale: tl.constexpr,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Finds and stores the scales and zero points of a range. Returns the scaled x, and both."""
+    """Finds each piece's scale and zero point, and returns the scaled x and the values of both.
+
+    `below` and `above` are what `_block_range` returns. The pieces where `stores_scale` is set also
+    write theirs to `scales` and to any `zero_points`.
+    """
     elements: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
     zero_point = tl.zeros(scale_index.shape, tl.float32)
@@ -363,12 +376,17 @@ def quantize(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Does a Job on its Buffers. `extremes` is what `measure` found, if the job needs that."""
+    """Writes the codes of a Job's values, and its scales unless they are given.
+
+    The first six arguments are its Buffers. `extremes` is what `measure` found, if the job needs
+    that, with `measurers` programs for each range.
+    """
     elements: tl.constexpr = config.element
     has_global_scale: tl.constexpr = global_scale is not None
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
     )
+    # These are the offsets of single values. Those of the packs of codes come further down.
     offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)
     if config.in_runs:
         piece_count = batch * rows * (columns // config.width)
@@ -413,15 +431,15 @@ def quantize(
             x = tl.where(has_nan_scale, 0.0, x)
             zero_point = tl.where(has_nan_scale, 0.0, zero_point)
     packs = packed_codes(x, zero_point, mask, config)
-    offsets, mask = _offsets_and_mask(
+    pack_offsets, pack_mask = _offsets_and_mask(
         row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
     )
     if config.rule != "none" and config.pack_bytes == 1:
         # Here a second store costs less than a choice for each value.
-        tl.store(data + offsets, 0, mask & has_nan_scale)
-        mask &= ~has_nan_scale
+        tl.store(data + pack_offsets, 0, pack_mask & has_nan_scale)
+        pack_mask &= ~has_nan_scale
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
-        tl.store(data + offsets + byte, (packs >> (8 * byte)).to(tl.uint8), mask)
+        tl.store(data + pack_offsets + byte, (packs >> (8 * byte)).to(tl.uint8), pack_mask)
     if config.pads_scales:
         clear_padding(scales, batch, rows, (columns - 1) // block_columns + 1)
 
@@ -447,7 +465,7 @@ def _kept_finite(
     """Clamps a product to the output's range, wherever its element and its scale are finite."""
     limit = as_float(tl.where(magnitude(scale) < INFINITY, config.limit, INFINITY))
     result = tl.clamp(product, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-    if config.element.infinity_code >= 0:
+    if config.element.infinity_code >= 0:  # The element's format has an infinity.
         result = tl.where(magnitude(element) < INFINITY, result, product)
     return result
 
@@ -475,18 +493,19 @@ def dequantize(
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
     )
-    offsets, mask = _offsets_and_mask(
+    pack_offsets, pack_mask = _offsets_and_mask(
         row, column, rows_left, columns, row_bytes, config.pack, config.pack_bytes, config
     )
-    codes = _load_codes(data, offsets, mask, config)
+    codes = _load_codes(data, pack_offsets, pack_mask, config)
     if config.rule == "none":
         x = decode(codes, elements)
     else:
-        element = decode_quickly(codes, elements)
+        element_values = decode_quickly(codes, elements)
         scale, zero_point = _load_scales(scales, zero_points, scale_index, rows_left > 0, config)
-        product = (element - zero_point) * scale
+        product = (element_values - zero_point) * scale
         if global_scale is not None:
             product *= tl.load(global_scale)
-        x = _kept_finite(product, element, scale, config)
+        x = _kept_finite(product, element_values, scale, config)
+    # The values are stored one by one, so their groups have a size and a stride of 1.
     offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)
     store_wide(values + offsets, x, mask)

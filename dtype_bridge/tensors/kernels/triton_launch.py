@@ -24,7 +24,10 @@ class Launch(NamedTuple):
             return self.kernel[self.grid](*self.arguments, **self.options)
 
     def compile_for(self, capability: int) -> Any:
-        """Returns the kernel for such a GPU, specialised on the arguments as `run` would."""
+        """Returns the kernel for such a GPU, specialised on the arguments as `run` would.
+
+        Raises UnsupportedGraphError if Triton cannot compile it.
+        """
         try:
             return compile_for(self.kernel, self.arguments, self.options, capability)
         except Exception as error:

@@ -53,6 +53,7 @@ def largest_measured(
     """Returns the largest of what the measurers of each run have found.
 
     `extremes` points to the entry of the first pair that is wanted: the first or the second.
+    A run gives 0 where `is_live` is False.
     """
     measurer = tl.arange(0, MOST_MEASURERS)[None, :]
     pointers = extremes + 2 * (run * measurers + measurer)

@@ -32,12 +32,12 @@ def row_config(
 
     The scale of a whole tensor has to be given. `device` is None for a GPU that is only described.
     """
-    if scheme.block in ((), (-1,)):
-        block = span
+    if scheme.block in ((), (-1,)):  # The whole tensor, or a whole row, has one scale.
+        block_width = span
     else:
         (block_size,) = scheme.block
-        block = min(block_size, span)
-    if block != next_power_of_two(block):
+        block_width = min(block_size, span)
+    if block_width != next_power_of_two(block_width):
         return None
     rule = scale_rule_for(scheme, None) if scheme.block else "given"
     job = layout_of((1, span), scheme, axis=1).job(scheme, rule, find_global=False, swizzled=False)
@@ -49,7 +49,9 @@ def row_config(
     small_job = job._replace(columns=16, block_columns=16)
     config = gpu.config_for(small_job, torch.float32, convert)
     assert config is not None
-    return config._replace(flat=True, width=block, span=block, size=block, pieces=span // block)
+    return config._replace(
+        flat=True, width=block_width, span=block_width, size=block_width, pieces=span // block_width
+    )
 
 
 @triton.jit
@@ -58,7 +60,8 @@ def codes_and_scales(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Takes float32 [blocks, size]. Returns their codes, a pack in a word, and their scales.
 
-    `tensor_scale` and `zero_point` are those of the whole tensor, or 1 and 0.
+    `tensor_scale` and `zero_point` are those of the whole tensor, or 1 and 0. The scales come as
+    they are stored: float32 values or uint8 codes. Values under a NaN scale count as zeros.
     """
     scale_codec: tl.constexpr = config.scale
     zeros = tl.full((config.pieces, 1), 0, tl.float32)
@@ -67,6 +70,7 @@ def codes_and_scales(
         stored = scale
         scaled = divide_many(x, scale, True)
     elif config.scale is None:
+        # The scale is not affine, so it needs only the largest magnitude.
         scale = float32_scale(zeros.to(tl.int32), largest(x), False, config)
         stored = scale
         scaled = divide_many(x, scale, False)
@@ -77,4 +81,5 @@ def codes_and_scales(
         scaled = scale_down(x, scale, tensor_scale)
     has_nan_scale = magnitude(scale * tensor_scale) > INFINITY
     scaled = tl.where(has_nan_scale, 0.0, scaled)
+    # The mask is True throughout, as a flat config has no padding.
     return packed_codes(scaled, zeros + zero_point, True, config), stored

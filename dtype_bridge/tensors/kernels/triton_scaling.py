@@ -41,6 +41,7 @@ def divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> t
 
     A product with the rounded reciprocal and one step of refinement is the rounded quotient
     (Brisebarre, Muller and Raina, 2004), unless something underflows. `lift` prevents that.
+    Pass `may_overflow` if x can be far larger than the scale: it is then clamped first.
     """
     is_tiny = tl.abs(scale) < 2.0**-50
     lift_unless_tiny = tl.where(tl.abs(scale) > 2.0**60, 2.0**-60, 1.0)
@@ -124,8 +125,8 @@ def _squared_error(
     scale_codec: tl.constexpr = config.scale
     scale = decode(code, scale_codec)
     element_codes = encode(scale_down(x, scale, outer_scale), tl.zeros_like(x), elements)
-    nearest = as_float(magnitude(decode(element_codes, elements)))
-    restored_bits = tl.minimum(magnitude(nearest * scale * outer_scale), LARGEST)
+    element_magnitudes = as_float(magnitude(decode(element_codes, elements)))
+    restored_bits = tl.minimum(magnitude(element_magnitudes * scale * outer_scale), LARGEST)
     difference = (as_float(restored_bits) - as_float(magnitude(x))).to(tl.float64)
     return tl.sum(difference * difference, 1, keep_dims=True)
 
@@ -156,25 +157,30 @@ def _search_scale_code(
 def scale_code(
     x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Returns the codes of 8-bit scales by the config's rule. Only "search" reads `x`."""
+    """Returns the codes of 8-bit scales by the config's rule. Only "search" reads `x`.
+
+    A block with NaN or infinity gets the code of NaN.
+    """
     scale_codec: tl.constexpr = config.scale
     ratio = _divide(as_float(amax_bits), config.element.high)
-    if config.scale.has_zero:
+    if config.scale.has_zero:  # It is not E8M0.
         wanted = _divide(ratio, outer_scale)
-        code = tl.maximum(encode_float(wanted, scale_codec), 1)
+        code = tl.maximum(encode_float(wanted, scale_codec), 1)  # Code 0 would divide by zero.
         if config.rule == "up":
             is_too_small = decode(code, scale_codec) < wanted
             code = tl.minimum(code + is_too_small.to(tl.int32), config.scale.max_code)
+        # `shift` is how many fewer mantissa bits a format has than float32's 23.
         smallest_normal_code: tl.constexpr = 1 << (23 - config.scale.shift)
         code = tl.where(amax_bits == 0, smallest_normal_code, code)
     elif config.rule == "floor" or config.rule == "even":
         bits = tl.minimum(amax_bits, INFINITY)
         if config.rule == "even":  # This rounds the largest magnitude to the element's precision.
             bits += 1 << (config.element.shift - 1)
+        # float32's exponent has the same bias as E8M0.
         exponent = (bits >> 23) - config.element.top_exponent
         code = tl.minimum(tl.maximum(exponent, 0), config.scale.max_code)
     else:
-        code = encode_float(ratio, scale_codec)
+        code = encode_float(ratio, scale_codec)  # This rounds up to a power of two.
     if config.rule == "search":
         code = _search_scale_code(x, code, outer_scale, config)
     return tl.where(amax_bits >= INFINITY, config.scale.nan_code, code)
@@ -193,11 +199,16 @@ def _in_packs(codes: tl.tensor, config: tl.constexpr) -> tl.tensor:
 def packed_codes(
     x: tl.tensor, zero_point: tl.tensor, mask: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Returns the codes of scaled values, a pack in each word. `mask` is False in the padding."""
+    """Returns the codes of scaled values, a pack in each word. `mask` is False in the padding.
+
+    A pack is the fewest codes that fill whole bytes. `config.convert` is the PTX of the GPU's own
+    conversion, or empty to convert in software.
+    """
     elements: tl.constexpr = config.element
     convert: tl.constexpr = config.convert
     if not config.flat and config.pack > 1:  # Padding gets the value whose code is zero.
         x = tl.where(mask, x, 0.0 - zero_point)
+    # The last arguments of the PTX say that it is pure, and makes 4 bytes at a time.
     if config.convert != "" and config.bits == 4:  # This instruction packs the codes as well.
         pairs = tl.split(tl.reshape(x, (config.pieces, config.size // 2, 2)))
         codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f,f,f,f,f", pairs, tl.uint8, True, 4)

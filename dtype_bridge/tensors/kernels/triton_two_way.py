@@ -96,6 +96,7 @@ def _load_rows(
     column = left + piece % pieces_in_row * width + tl.arange(0, 8)[None, :]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
     end = (row < rows).to(tl.int32) * columns  # A row past the last one has no values.
+    # Each vector of 8 is joined with the later ones of its piece, and then put back in order.
     x = _load_joined(pointers, column, end, tl.cast(column_stride, tl.int64), 0, 8, width // 8)
     x = tl.permute(tl.reshape(x, (config.codes.pieces, 8, width // 8)), (0, 2, 1))
     return tl.reshape(x, (config.tile, config.tile))
@@ -133,6 +134,7 @@ def _load_columns(
     column = left + tl.arange(0, config.tile)[:, None]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
     end = (column < columns).to(tl.int32) * rows  # A column past the last one has no values.
+    # Each pointer starts a piece, whose `width` values lie in successive rows.
     x = _load_joined(pointers, row, end, tl.cast(row_stride, tl.int64), 0, 1, width)
     x = tl.reshape(x, (config.tile, config.tile))
     if config.hadamard_stages > 0:
@@ -144,7 +146,10 @@ def _load_columns(
 def _measure_rows(
     x: tl.tensor, maxima: tl.tensor, top: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> None:
-    """Raises the maximum of each row, or of the tensor, to the largest that this tile has."""
+    """Updates the maximum of each row, or of the tensor, with the largest that this tile has.
+
+    `maxima` holds the bits of magnitudes, and `top` is the tile's first row.
+    """
     if config.codes.find_global:  # A global scale is that of the finite values.
         x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
     if config.measured == "row":
@@ -165,7 +170,10 @@ def measure(
     column_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Finds the bits of the largest magnitudes that no tile can find alone. They start as zeros."""
+    """Writes the bits of the largest magnitude of each row, or of the tensor, to `row_maxima`.
+
+    `column_maxima`, unless it is None, gets the same for the transpose. Both start as zeros.
+    """
     top, left = _corner(columns, config.tile)
     x = _load_rows(values, rows, columns, row_stride, column_stride, config)
     _measure_rows(x, row_maxima, top, rows, config)
@@ -180,12 +188,12 @@ def _block_maxima(pieces: tl.tensor, config: tl.constexpr) -> tl.tensor:
     blocks_down: tl.constexpr = config.tile // config.block_height
     blocks_across: tl.constexpr = config.tile // config.block_width
     pieces_across_block: tl.constexpr = config.block_width // config.codes.width
-    of_pieces = tl.reshape(
+    piece_maxima = tl.reshape(
         largest(pieces), (blocks_down, config.block_height, blocks_across, pieces_across_block)
     )
-    of_blocks = tl.max(tl.max(of_pieces, 3, keep_dims=True), 1, keep_dims=True)
+    block_maxima = tl.max(tl.max(piece_maxima, 3, keep_dims=True), 1, keep_dims=True)
     # This maximum only broadcasts each block's result to its pieces.
-    return tl.reshape(tl.maximum(of_pieces, of_blocks), (config.codes.pieces, 1))
+    return tl.reshape(tl.maximum(piece_maxima, block_maxima), (config.codes.pieces, 1))
 
 
 @triton.jit
@@ -200,15 +208,19 @@ def _store_scales(
     across_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Stores the scales of the pieces that start at `row` and `column`."""
+    """Stores the scales of the pieces that start at `row` and `column`.
+
+    `stored` is what to write for each piece, and `scales` is where. Only a plain grid of scales
+    uses the two strides.
+    """
     is_inside = (row < rows) & (column < columns)
     scale_row = row // config.stored_height
     scale_column = column // config.stored_width
     if config.codes.swizzled:  # The padding of the last tiles is written too.
-        across = (columns - 1) // config.stored_width + 1
+        scales_in_row = (columns - 1) // config.stored_width + 1
         band = (scale_row // 128).to(tl.int64)
-        index = swizzled_index(band, scale_row, scale_column, across)
-        padded_width = (across + 3) // 4 * 4
+        index = swizzled_index(band, scale_row, scale_column, scales_in_row)
+        padded_width = (scales_in_row + 3) // 4 * 4
         tl.store(scales + index, tl.where(is_inside, stored, 0), scale_column < padded_width)
     else:
         starts_block = (row % config.stored_height == 0) & (column % config.stored_width == 0)
@@ -220,15 +232,20 @@ def _store_scales(
 def _scaled(
     x: tl.tensor, amax_bits: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns the pieces divided by their scales, the scales, and what is stored of those."""
-    codes: tl.constexpr = config.codes
+    """Returns the pieces divided by their scales, the scales' values, and the scales to store.
+
+    Those to store are float32 values or uint8 codes. `amax_bits` are the bits of each block's
+    largest magnitude, and `outer_scale` is the global scale, or 1.
+    """
+    codes_config: tl.constexpr = config.codes
     scale_codec: tl.constexpr = config.codes.scale
     if config.codes.scale is None:
-        scale = float32_scale(amax_bits, amax_bits, False, codes)
+        # The scale is not affine, so the reach below zero and above it count as one.
+        scale = float32_scale(amax_bits, amax_bits, False, codes_config)
         stored = scale
         x = divide_many(x, scale, False)
     else:
-        code = scale_code(x, amax_bits, outer_scale, codes)
+        code = scale_code(x, amax_bits, outer_scale, codes_config)
         scale = decode(code, scale_codec)
         stored = scale if config.stores_float32 else code.to(tl.uint8)
         if config.codes.scale.has_zero:
@@ -249,12 +266,12 @@ def _store_codes(
     config: tl.constexpr,
 ) -> None:
     """Stores a tile's codes, whose packs take one byte each."""
-    pack: tl.constexpr = config.codes.pack
-    row_bytes = (columns + pack - 1) // pack
+    codes_per_byte: tl.constexpr = config.codes.pack
+    row_bytes = (columns + codes_per_byte - 1) // codes_per_byte
     row = top + tl.arange(0, config.tile)[:, None]
-    byte = left // pack + tl.arange(0, config.tile // pack)[None, :]
+    byte = left // codes_per_byte + tl.arange(0, config.tile // codes_per_byte)[None, :]
     pointers = data + row.to(tl.int64) * row_bytes + byte
-    tile_bytes = tl.reshape(packs.to(tl.uint8), (config.tile, config.tile // pack))
+    tile_bytes = tl.reshape(packs.to(tl.uint8), (config.tile, config.tile // codes_per_byte))
     tl.store(pointers, tile_bytes, (row < rows) & (byte < row_bytes))
 
 
@@ -274,8 +291,12 @@ def _quantize_rows(
     across_stride: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Writes the codes and scales of a tile of a matrix, with blocks along its rows."""
-    codes: tl.constexpr = config.codes
+    """Writes the codes and scales of a tile of a matrix, with blocks along its rows.
+
+    The tile `x` starts at row `top` and column `left`. `maxima` is what `measure` found, if it ran,
+    and the strides are those of `scales`. Program 0 also stores any global scale.
+    """
+    codes_config: tl.constexpr = config.codes
     elements: tl.constexpr = config.codes.element
     pieces_in_row: tl.constexpr = config.tile // config.codes.width
     x = tl.reshape(x, (config.codes.pieces, config.codes.width))
@@ -285,7 +306,7 @@ def _quantize_rows(
 
     outer_scale = tl.full((), 1.0, tl.float32)
     if config.codes.find_global:
-        outer_scale = global_scale_for(tl.load(maxima), codes)
+        outer_scale = global_scale_for(tl.load(maxima), codes_config)
         tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
     if config.measured == "row":
         amax_bits = tl.load(maxima + row, row < rows, other=0)
@@ -299,7 +320,8 @@ def _quantize_rows(
     if seed is not None:
         index = row.to(tl.int64) * columns + column + tl.arange(0, config.codes.width)[None, :]
         x = round_stochastically(x, noise(tl.load(seed), index), elements)
-    packs = packed_codes(x, tl.zeros_like(scale), None, codes)
+    # There are no zero points, and a flat config needs no mask.
+    packs = packed_codes(x, tl.zeros_like(scale), None, codes_config)
     packs = tl.where(magnitude(scale) > INFINITY, 0, packs)  # Codes under a NaN scale are zeros.
     _store_codes(data, packs, top, left, rows, columns, config)
 
@@ -346,9 +368,11 @@ def quantize(
         config,
     )
     if column_data is not None:
-        run: tl.constexpr = 1 << config.hadamard_stages
+        hadamard_size: tl.constexpr = 1 << config.hadamard_stages
         transpose = _load_columns(values, rows, columns, row_stride, column_stride, config)
-        padded_rows = (rows + run - 1) // run * run  # The transform gives whole runs.
+        # The transform gives whole runs.
+        padded_rows = (rows + hadamard_size - 1) // hadamard_size * hadamard_size
+        # In the transpose, top and left change places, and so do the rows and the columns.
         _quantize_rows(
             transpose,
             left,
