@@ -141,7 +141,8 @@ def from_pretrained(
     """
     if device is not None and device_map is not None:
         raise ArgumentError("Give either device or device_map, not both.")
-    dtype = options.pop("torch_dtype", dtype)
+    torch_dtype = options.pop("torch_dtype", None)  # As in transformers, `dtype` wins.
+    dtype = dtype or torch_dtype
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     options = {key: value for key, value in options.items() if key not in _IGNORED_OPTIONS}
     root = located(name_or_folder, subfolder or "", variant, **hub_options)

@@ -76,6 +76,8 @@ def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weigh
         is_divisor = name.endswith(".scales") and len(header.shape) == 1
         if is_divisor:
             weight = layers[_layer_after(name, shards, layers)]
+            if weight.read is _read_divided:
+                raise CheckpointError(f"{name} is a second set of scales for {weight.name}.")
             reason = "AWQ's scales for its inputs are folded into it"
             layers[weight.name] = Weight(
                 weight.name, [*weight.tensors, name], _read_divided, reason
