@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
         ({}, torch.float16), ({"dtype": "auto"}, torch.float16),
         ({"dtype": "bf16"}, torch.bfloat16),
         ({"torch_dtype": "float64", "low_cpu_mem_usage": True}, torch.float64),
+        ({"dtype": "bf16", "torch_dtype": None}, torch.bfloat16),
         ({"dtype": {"unet": "bf16"}}, torch.float32),
     ],
 )  # fmt: skip

@@ -58,6 +58,12 @@ def test_a_divisor_with_no_one_layer_is_refused(stems):
         read_layout(awq, tensors, AWQ)
 
 
+def test_two_divisors_of_one_layer_are_refused():
+    tensors = awq_layer("m.fc")[0] | {f"m.{name}.scales": torch.ones(12) for name in "ab"}
+    with pytest.raises(CheckpointError, match="second set of scales for m.fc.weight"):
+        read_layout(awq, tensors, AWQ)
+
+
 def test_awqs_scales_after_an_activation_divide_the_next_layers_columns(tmp_path):
     words, zeros = (torch.randint(-(2**31), 2**31, (n, 4), dtype=torch.int32) for n in (64, 2))
     tensors = {"m.fc.qweight": words, "m.fc.qzeros": zeros, "m.fc.scales": torch.rand(2, 32).half()}
