@@ -122,7 +122,11 @@ class FolderCalibration:
         )
 
     def _digest(self, job: str) -> str:
-        """Returns a digest of all that the results depend on. Files go by what they hold."""
+        """Returns a hash that tells whether an earlier run's results can be reused.
+
+        It covers our version, the config, `job`, the kind of device, the shards' bytes and the
+        samples. `job` is the driver's description of the work.
+        """
         checkpoint = self._source.checkpoint
         facts = __version__, checkpoint.config, job, self._device.type
         digest = hashlib.sha256(repr(facts).encode())
@@ -138,7 +142,7 @@ class FolderCalibration:
     def for_driver(
         self, plan: Plan, smooth: bool, output: OutputFolder, ranks: Ranks
     ) -> Calibration:
-        """Returns the stages to calibrate, whose results are kept on disk by the output."""
+        """Returns the stages to calibrate. Their results go in a work folder of `output`."""
         has_other_ranks = ranks.size > 1
         blockwise = BlockwiseModel(
             self._model, self._source, self._samples, self._device, has_other_ranks

@@ -92,11 +92,8 @@ class _FolderConversion:
             config |= dict.fromkeys(dtype_keys, str(self.plan.scheme).removeprefix("torch."))
         return config
 
-    def _add_files(self, draft: Path) -> None:
-        """Adds all but this model's weights and config, and keeps private what was private.
-
-        It copies the files beside the weights, and converts the other parts of a pipeline.
-        """
+    def _copy_permissions(self, draft: Path) -> None:
+        """Makes the files written so far, and their folders, no more readable than the source's."""
         checkpoint = self.source.checkpoint
         written = draft / self.output.subfolder
         for file in written.iterdir():
@@ -106,6 +103,14 @@ class _FolderConversion:
                 restrict(file, original)
         restrict(written, checkpoint._folder)
         restrict(draft, self._companions.root)
+
+    def _add_files(self, draft: Path) -> None:
+        """Completes a draft that has this model's weights and config.
+
+        It copies the source's other files, such as the tokenizer, and converts the other parts of a
+        pipeline.
+        """
+        self._copy_permissions(draft)
         companions.copy(self._companions, self.output.folder, draft)
         for name in self._other_parts:
             output = OutputFolder(draft / name, shard_bytes=self.output.shard_bytes)
@@ -116,7 +121,7 @@ class _FolderConversion:
         checkpoint = self.source.checkpoint
         rewriting = Rewriting(self.source, plan, conversion)
         tensors = rewriting.tensors()
-        has_new_scales = bool(plan.caches)
+        plans_kv_cache = bool(plan.caches)
         return FolderContents(
             tensors,
             self.source.names,
@@ -126,7 +131,7 @@ class _FolderConversion:
             compute=rewriting.compute(),
             adapters=adapters.listed(checkpoint._folder),
             caveats=[*rewriting.caveats(tensors), *companions.notes_on_left_out(self._companions)],
-            kv_cache_scheme=None if has_new_scales else kv_cache.scheme_of(checkpoint),
+            kv_cache_scheme=None if plans_kv_cache else kv_cache.scheme_of(checkpoint),
             targets_by_class=True,
             is_for_sentences=(checkpoint._folder / "modules.json").exists(),
         )

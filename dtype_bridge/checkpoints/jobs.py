@@ -80,14 +80,15 @@ def job_of(model: Any) -> str:
 
 
 def do_job(model: Any, inputs: Mapping[str, Tensor]) -> None:
-    """Starts a model that was just loaded in the way that its users do."""
+    """Runs the model once as its users would, to see whether it raises: `generate`, or a call."""
     if model.can_generate():
         settings = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1}
         lacks_start = model.generation_config.decoder_start_token_id is None
         if model.config.is_encoder_decoder and lacks_start:
             settings["decoder_start_token_id"] = 0
         model.generate(**inputs, **settings)
-    elif model.base_model is model:  # With no head, sentence-transformers calls it so.
+    elif model.base_model is model:
+        # It has no head. sentence-transformers calls `forward` on such a model, and skips hooks.
         model.forward(**inputs)
     else:
         model(**inputs)

@@ -51,7 +51,7 @@ def _loaded_tensor(
         return tensor
     kind = kind_of(target.module)
     takes_inputs = kind is not None and kind.takes_inputs
-    declared = checkpoint._choice(first_name, spellings)
+    declared = checkpoint._layer_config(first_name, spellings)
     if declared.rotate and not (takes_inputs and len(target.current.shape) == 2):
         raise CheckpointError(f"{first_name} is rotated, and its layer is no Linear.")
     input_scheme = declared.activations if activations and takes_inputs else None
@@ -59,8 +59,8 @@ def _loaded_tensor(
     if input_scheme and declared.static:
         input_scales = static_input_scale(checkpoint, stored.stored_names, input_scheme)
     assert source.names is not None
-    unwrapped_name = source.names.bare(target.name)
-    compute = high_precision_dtype(checkpoint._noted("compute", unwrapped_name))
+    unwrapped_name = source.names.bare(target.name)  # Without what FSDP and peft add to it.
+    compute = high_precision_dtype(checkpoint._note_for("compute", unwrapped_name))
     return tensor._replace(
         activations=input_scheme, input_scales=input_scales, rotate=declared.rotate, compute=compute
     )
@@ -111,23 +111,25 @@ def _drive_load(
     is_whole: bool = True,
     device: torch.device | None = None,
 ) -> set[str]:
-    """Loads these of the model's tensors, and returns the stored names that were not needed.
+    """Loads `targets` into the model, and returns the stored names that were not needed.
 
-    It warns of what is not applied. Without `is_whole`, a library loads the other tensors, so those
-    get no warning. `finish` is the caller's last step of the load.
+    It warns of config settings that are not applied. With `is_whole`, the targets are the whole
+    model, and unused tensors get a warning too. Without it, a library loads the rest. With
+    `activations`, the config's input and KV cache schemes are applied. `finish` runs last.
     """
     checkpoint = source.checkpoint
     survey = source.survey
     names = source.names
     assert names is not None
     left_over = source.check_fills(targets, is_whole)
-    cache_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
+    # By attention module: {"k_scale": its stored name, "v_scale": its stored name}.
+    cache_scale_names = kv_cache.stored_names(checkpoint, survey, names) if activations else {}
     cache_scales = {
         attention: {key: kv_cache.read_scale(checkpoint, name) for key, name in stored.items()}
-        for attention, stored in cache_names.items()
+        for attention, stored in cache_scale_names.items()
     }
-    scale_names = {name for stored in cache_names.values() for name in stored.values()}
-    unused = [name for name in left_over if name not in scale_names]
+    used_by_caches = {name for stored in cache_scale_names.values() for name in stored.values()}
+    unused = [name for name in left_over if name not in used_by_caches]
     for note in _notes(checkpoint, unused if is_whole else [], activations, bool(cache_scales)):
         warnings.warn(note, stacklevel=4)
     spellings = names.spellings_of_layers(survey)
@@ -142,7 +144,10 @@ def _drive_load(
 
 
 def load_quantized(source: FolderSource) -> set[str]:
-    """Loads what only we can read, and returns the stored names that are left to the library."""
+    """Loads the quantized and the rotated weights, which the model's library cannot read.
+
+    Returns the other stored names, for the library to load.
+    """
     checkpoint = source.checkpoint
     quantized_or_rotated = checkpoint._quantized.keys() | checkpoint._rotated_layers
     targets = [

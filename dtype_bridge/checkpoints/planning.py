@@ -33,12 +33,12 @@ def _reason_to_leave(source: FolderSource, name: str) -> str:
 
     These reasons are beyond those that hold for a model in memory too.
     """
-    shape = source.survey.layers[name].shape
+    weight_shape = source.survey.layers[name].shape
     module = source.survey.layer(name)
     if isinstance(module, MatrixStandIn):
         vocabulary = source.checkpoint.config.get("vocab_size")
         is_near_root = name.count(".") < 2  # As "model.tokens" is, and no layer in a block.
-        is_token_table = shape[0] == vocabulary and is_near_root
+        is_token_table = weight_shape[0] == vocabulary and is_near_root
         return "named as no linear layer" if is_token_table or _NOT_LINEAR.search(name) else ""
     if _is_head(source, name):
         is_untied = len(source.survey.tie(name)) == 1
@@ -50,10 +50,11 @@ def _reason_to_leave(source: FolderSource, name: str) -> str:
     return ""
 
 
-def _reservations(source: FolderSource, embeddings: bool) -> dict[str, Reservation]:
+def _left_by_default(source: FolderSource, embeddings: bool) -> dict[str, Reservation]:
     """Returns the layers that are left alone by default, each with its reason.
 
-    Of a quantized checkpoint, what is quantized is converted, whatever it is.
+    In a quantized checkpoint, every quantized layer is converted, even an output head. The
+    unquantized ones are left alone, except for embeddings, which go by `embeddings`.
     """
     reserved = source.survey.reservations(embeddings)
     quantized = source.checkpoint._quantized
@@ -83,7 +84,7 @@ def _check_names_suffice(options: PlanOptions) -> None:
         )
 
 
-def _fitted(source: FolderSource, plan: Plan) -> Plan:
+def _without_absent_layers(source: FolderSource, plan: Plan) -> Plan:
     """Returns the plan without the layers that the checkpoint lacks.
 
     It may lack those that stay unconverted, and a tied weight under all its names but one. Raises
@@ -114,7 +115,7 @@ def plan_of(source: FolderSource, scheme: Plan | object, options: PlanOptions) -
     """
     if isinstance(scheme, Plan):
         options.check_unused()
-        return _fitted(source, scheme)
+        return _without_absent_layers(source, scheme)
     if source.names is None:
         _check_names_suffice(options)
-    return plan_for(source.survey, scheme, options, _reservations(source, options.embeddings))
+    return plan_for(source.survey, scheme, options, _left_by_default(source, options.embeddings))

@@ -79,7 +79,8 @@ def _pipeline_in(
     """Returns the pipeline. We load its converted parts, and diffusers the rest."""
     parts = {}
     for folder in converted_parts(root):
-        name = folder or sole_part(root) or ""  # An early pipeline has no subfolders.
+        # An early pipeline has no subfolders. `folder` is then "", and its index names the part.
+        name = folder or sole_part(root) or ""
         is_given_by_user = name in options
         if not is_given_by_user:
             path = weights_of_variant(root / folder, variant)
@@ -92,14 +93,16 @@ def _pipeline_in(
                 BuildOptions(),
                 is_part=bool(folder),
             )
-    placing = {key: value for key, value in placement._asdict().items() if value is not None}
-    device = placing.pop("device", None)
+    placement_options = {
+        key: value for key, value in placement._asdict().items() if value is not None
+    }
+    device = placement_options.pop("device", None)
     pipeline = require("diffusers", None).DiffusionPipeline.from_pretrained(
         root,
         torch_dtype=dict(dtypes),
         variant=variant or variant_of(root),
         **parts,
-        **placing,
+        **placement_options,
         **options,
     )
     if device_map := getattr(pipeline, "hf_device_map", None):
@@ -158,5 +161,5 @@ def from_pretrained(
             options["trust_remote_code"] = True
         return _pipeline_in(root, dtypes, placement, activations, variant, options)
     folder = root if root.is_dir() else root.parent
-    building = BuildOptions(folder if trust_remote_code else None, options)
+    building = BuildOptions(trusted_folder=folder if trust_remote_code else None, settings=options)
     return _model_in(first_path, dtypes["default"], placement, activations, building, is_part=False)

@@ -29,7 +29,8 @@ from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
 # descriptions of convolutions, and version 4 the list of Conv1D weights.
 NOTES, VERSION = "dtype_bridge.json", 4
 _MAX_SHAPE_BYTES = 512  # 64 sizes in int64.
-_ROTATION_MATRIX = re.compile(r"(?P<layer>.+)\.\w+_input\.weight")
+# Matches "mlp.up_proj.hadamard128_input.weight", whose layer is "mlp.up_proj".
+_HADAMARD_MATRIX = re.compile(r"(?P<layer>.+)\.\w+_input\.weight")
 
 
 def high_precision_dtype(name: object) -> torch.dtype | None:
@@ -43,7 +44,11 @@ class Checkpoint(Mapping[str, Value]):
     """Made by `open`. A quantized weight goes by the name that it has in the model."""
 
     def __init__(self, path: PathLike, undoes_rotations: bool = False) -> None:
-        """A rotated weight is as it is stored, unless `undoes_rotations` has it dequantized."""
+        """Reads the headers and the config. Raises if a quantized weight cannot be read.
+
+        With `undoes_rotations`, a quantized weight that is stored rotated is read dequantized and
+        rotated back. Otherwise it is read as it is stored.
+        """
         self._undoes_rotations = undoes_rotations
         self._path = as_path(path)
         self._shards = Shards(self._path)
@@ -51,22 +56,31 @@ class Checkpoint(Mapping[str, Value]):
         with errors_about(self._folder):
             self._read_config()
         self._quantized = self._find_quantized()
+        hadamard_names = list(self._hadamard_matrix_names())
+        # Each "<layer>.<transform>.weight" marks "<layer>.weight" as rotated.
+        self._rotated_layers = {f"{name.rsplit('.', 2)[0]}.weight" for name in hadamard_names}
+        plain = self._plain_names(hadamard_names)
+        names = sorted([*plain, *self._quantized])
+        self._described = {name: self._get(name, self._placeholder) for name in names}
+        self._warn_if_config_disagrees()
+        self._warn_of_dequantized()
+        # A writer may have swapped the checkpoint between our reading of headers and config.
+        for file in self._shards.files:
+            self._shards.check_unchanged(file)
+
+    def _plain_names(self, hadamard_names: list[str]) -> list[str]:
+        """Returns the stored names, less quantized weights' parts, Hadamard matrices and markers.
+
+        Raises if one of them looks like part of a quantized weight that no layout could read.
+        """
         claimed = {name for weight in self._quantized.values() for name in weight.tensors}
-        rotation_matrices = list(self._rotation_matrices())  # Each is "<layer>.<transform>.weight".
-        claimed.update(rotation_matrices)
-        # An unquantized weight that is rotated is read unrotated, so its input stays as it is.
-        self._rotated_layers = {f"{name.rsplit('.', 2)[0]}.weight" for name in rotation_matrices}
+        claimed.update(hadamard_names)
         unclaimed = [name for name in self._shards.headers if name not in claimed]
         plain = [name for name in unclaimed if name.rpartition(".")[2] not in comfyui.MARKERS]
         has_markers = len(plain) < len(unclaimed)
         is_quantized = bool(self._quantization or self._quantized or has_markers)
         check_accounted_for(plain, self._shards.headers, self._quantized, is_quantized)
-        names = sorted([*plain, *self._quantized])
-        self._described = {name: self._get(name, self._placeholder) for name in names}
-        self._warn_if_config_disagrees()
-        self._warn_of_dequantized()
-        for file in self._shards.files:  # The config was read in between.
-            self._shards.check_unchanged(file)
+        return plain
 
     def _find_quantized(self) -> dict[str, Weight]:
         """Returns the quantized weights by name. The first layout to find one reads it."""
@@ -74,7 +88,8 @@ class Checkpoint(Mapping[str, Value]):
         for publisher in PUBLISHERS:
             for weight in publisher.weights(self._shards, self._quantization):
                 found.setdefault(weight.name, weight)
-        return found | conv1d.as_held(found, self._notes)
+        conv1d_weights = conv1d.as_held(found, self._notes)  # The same, but read as [K, N].
+        return found | conv1d_weights
 
     def _read_config(self) -> None:
         """Reads config.json and our notes, and from them the dtype of the quantized weights."""
@@ -99,36 +114,42 @@ class Checkpoint(Mapping[str, Value]):
         stated = stated or self._notes.get("dtype")  # A plain torch model has no config.
         self._dtype = high_precision_dtype(stated) or torch.bfloat16
 
-    def _noted(self, section: str, name: str) -> object:
+    def _note_for(self, section: str, name: str) -> object:
         """Returns what our own notes record of a tensor, or None."""
         by_name = self._notes.get(section)
         return by_name.get(name) if isinstance(by_name, dict) else None
 
-    def _choice(self, name: str, spellings: Sequence[str] = ()) -> LayerConfig:
+    def _layer_config(self, name: str, spellings: Sequence[str] = ()) -> LayerConfig:
         """Returns what the config, or for a convolution our notes, say of a weight's layer.
 
         `spellings` are other names that the config may give the layer.
         """
-        if (convolution := self._noted(convolutions.SECTION, name)) is not None:
+        if (convolution := self._note_for(convolutions.SECTION, name)) is not None:
             return convolutions.choice_of(convolution)
         names = [composed(name.rpartition(".")[0]), *spellings]
         return self._quantization.choose(names, ["Linear"]) if self._quantization else LayerConfig()
 
-    def _rotation_matrices(self) -> Iterator[str]:
-        """Yields the stored copies of Sylvester's matrix, which loaders compute themselves."""
+    def _hadamard_matrix_names(self) -> Iterator[str]:
+        """Yields the names of the Hadamard matrices that are stored beside rotated weights.
+
+        They are never read, as the size in the config determines the matrix.
+        """
         for name in self._shards.headers:
-            match = _ROTATION_MATRIX.fullmatch(name)
-            if match and self._choice(f"{match['layer']}.weight").rotate:
+            match = _HADAMARD_MATRIX.fullmatch(name)
+            if match is None:
+                continue
+            hadamard_size = self._layer_config(f"{match['layer']}.weight").rotate
+            if hadamard_size:
                 yield name
 
     def _rotation_to_undo(self, name: str) -> int | None:
         """Returns the size of a weight's Hadamard transform, if that is undone on reading."""
-        return self._choice(name).rotate if self._undoes_rotations else None
+        return self._layer_config(name).rotate if self._undoes_rotations else None
 
     def _warn_if_config_disagrees(self) -> None:
         """Warns of the first quantized matrix whose element or block is not the config's."""
         for name in self._quantized:
-            declared = self._choice(name).scheme
+            declared = self._layer_config(name).scheme
             q = self._described[name]
             if not declared or not isinstance(q, QuantizedTensor) or q.ndim != 2:
                 continue
@@ -164,19 +185,27 @@ class Checkpoint(Mapping[str, Value]):
         return self._shards.read(name) if is_shape else self._shards.placeholder(name)
 
     def _get(self, name: str, read: Callable[[str], Tensor]) -> Value:
-        """Returns a tensor or a quantized weight, from the stored tensors that `read` gives.
-
-        A rotation is undone by applying it again: always for an unquantized weight, and for a
-        quantized one only with `undoes_rotations`.
-        """
+        """Returns a tensor or a quantized weight. `read` returns a stored tensor by its name."""
         if (weight := self._quantized.get(name)) is None:
-            is_matrix = len(self._shards.headers[name].shape) == 2 and name.endswith(".weight")
-            is_rotated = is_matrix and name in self._rotated_layers
-            hadamard_size = self._choice(name).rotate if is_rotated else None
-            return hadamard(read(name), hadamard_size) if hadamard_size else read(name)
+            return self._get_plain(name, read)
+        return self._get_quantized(name, weight, read)
+
+    def _get_plain(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        """Returns an unquantized tensor. A weight that is stored rotated is rotated back."""
+        is_matrix = len(self._shards.headers[name].shape) == 2 and name.endswith(".weight")
+        is_rotated = is_matrix and name in self._rotated_layers
+        hadamard_size = self._layer_config(name).rotate if is_rotated else None
+        # The Hadamard transform is its own inverse.
+        return hadamard(read(name), hadamard_size) if hadamard_size else read(name)
+
+    def _get_quantized(self, name: str, weight: Weight, read: Callable[[str], Tensor]) -> Value:
+        """Returns a quantized weight, with the checkpoint's dtype.
+
+        It comes dequantized if no scheme can hold it, or if its rotation is to be undone.
+        """
         with errors_about(name):
             tensors = [None if stored is None else read(stored) for stored in weight.tensors]
-            declared = self._choice(name).scheme
+            declared = self._layer_config(name).scheme
             value = weight.read(declared, *tensors)
             if hadamard_size := self._rotation_to_undo(name):
                 rotated = value if isinstance(value, Tensor) else value.dequantize(torch.float32)
@@ -186,12 +215,16 @@ class Checkpoint(Mapping[str, Value]):
         return value._with(dtype=self._dtype)
 
     def _exact_global_scale(self, name: str, scale: Tensor) -> Tensor:
-        """Returns the noted global scale, unless the tensors have changed since it was noted."""
-        noted = self._noted("global_scales", name)
+        """Returns a weight's exact global scale from our notes, or else `scale`, as it was read.
+
+        Storing the reciprocal can change the last bit. The notes' value is used only if storing it
+        would give `scale`, since another tool may have rewritten the tensors.
+        """
+        noted = self._note_for("global_scales", name)
         if not isinstance(noted, float) or scale.dim():
             return scale
         exact = torch.tensor(noted, dtype=torch.float32, device="cpu")
-        as_read_back = exact.reciprocal().reciprocal()  # The layout stores the reciprocal.
+        as_read_back = exact.reciprocal().reciprocal()
         return exact if as_read_back == scale else scale
 
     def describe(self, name: str) -> Value:

@@ -45,10 +45,11 @@ class Rewriting:
         self._conversion = conversion
         self._skipped = set(plan.skipped)
         self._dropped_input_scales: list[str] = []
-        self._outline = functools.cache(conversion.outline)
+        # From a layer's name to its quantized weight on the meta device.
+        self._meta_weight = functools.cache(conversion.outline)
         # An expert's gate and up are quantized together, and its down may be written between them.
-        self._expert = functools.lru_cache(maxsize=2)(self._quantized_expert)
-        self._places = {  # Of each expert's matrix: the expert, and which part of it.
+        self._cached_expert = functools.lru_cache(maxsize=2)(self._quantized_expert)
+        self._expert_and_part = {  # By stored name. In a gate_up_proj, gate is part 0 and up 1.
             stored_name: (expert, part)
             for each in source.sources.values()
             if each.stack is not None
@@ -62,7 +63,7 @@ class Rewriting:
     def _expert_matrix(self, name: str, stack: ExpertMatrices, expert: int, part: int) -> Value:
         """Returns one expert's gate, up or down matrix, quantized."""
         part_count = len(stack.stored_names[expert])
-        stack_of_one = self._expert(name, expert)
+        stack_of_one = self._cached_expert(name, expert)
         return part_of(stack_of_one, 0, part, part_count, stack.is_transposed)
 
     def _cast(self, name: str, dtype: torch.dtype, source: TensorSource | None = None) -> Tensor:
@@ -94,14 +95,16 @@ class Rewriting:
         like = values_like(self._checkpoint, name)
         model_name = name if mapped is None else mapped.target.name
         path, _, leaf = model_name.rpartition(".")
-        layer = path if leaf == "bias" or mapped is None else mapped.target.label
-        if like.dtype not in WIDE_FLOATS or (like.ndim < 2 and leaf != "bias"):
+        is_bias = leaf == "bias"
+        layer = path if is_bias or mapped is None else mapped.target.label  # Its name in the plan.
+        if like.dtype not in WIDE_FLOATS or (like.ndim < 2 and not is_bias):
             return None
         entry = self._plan.layers.get(layer)
         is_matrix_or_layer_bias = like.ndim > 1 or entry is not None
+        is_in_skipped_module = not self._skipped.isdisjoint(lineage(model_name))
         if entry is not None and (entry.scheme is not None or entry.is_skipped):
-            scheme = entry.scheme  # The plan has decided on this very layer.
-        elif self._skipped.isdisjoint(lineage(model_name)) and is_matrix_or_layer_bias:
+            scheme = entry.scheme  # The layer's entry overrides the plan's default.
+        elif is_matrix_or_layer_bias and not is_in_skipped_module:
             scheme = self._plan.scheme
         else:
             return None
@@ -114,7 +117,7 @@ class Rewriting:
         """
         if name not in self._checkpoint._quantized:
             return {}
-        declared = self._checkpoint._choice(name)
+        declared = self._checkpoint._layer_config(name)
         is_same = (declared.activations, declared.rotate) == (tensor.activations, tensor.rotate)
         if tensor.activations and declared.static and is_same:
             return static_input_scale(self._checkpoint, [name], tensor.activations)
@@ -128,10 +131,10 @@ class Rewriting:
         layer = mapped.target.label
         stack = mapped.source.stack
         entry = self._conversion.layers[layer]
-        like: Value = self._outline(layer)
+        like: Value = self._meta_weight(layer)
         make: Callable[[], Value] = functools.partial(_quantized, self._conversion, layer)
         if stack is not None:
-            expert, part = self._places[name]
+            expert, part = self._expert_and_part[name]
             part_count = len(stack.stored_names[expert])
             like = part_of(like, 0, part, part_count, stack.is_transposed)  # Experts are all alike.
             make = functools.partial(self._expert_matrix, layer, stack, expert, part)
@@ -173,7 +176,7 @@ class Rewriting:
             make = functools.partial(self._cast, name, new_dtype)
             tensor = tensor._replace(like=meta_tensor(tensor.like.shape, new_dtype), make=make)
         elif isinstance(tensor.like, QuantizedTensor):  # Its codes are copied.
-            tensor = tensor._replace(activations=checkpoint._choice(name).activations)
+            tensor = tensor._replace(activations=checkpoint._layer_config(name).activations)
         return tensor._replace(
             input_scale=tensor.input_scale or self._kept_input_scale(name, tensor)
         )
@@ -184,7 +187,9 @@ class Rewriting:
         Some families, such as Llama 4, store their experts apart only while they are quantized.
         """
         names = self._source.names
-        if names is None or names.has_stacks or any(tensor.group for tensor in tensors):
+        has_quantized = any(tensor.group for tensor in tensors)
+        # With `has_stacks`, transformers stacks the experts itself as it loads them.
+        if names is None or names.has_stacks or has_quantized:
             yield from tensors
             return
         for tensor in tensors:
@@ -208,7 +213,7 @@ class Rewriting:
         return list(self._restacked(tensors))
 
     def caveats(self, tensors: list[ExportedTensor]) -> Iterator[str]:
-        """Yields a warning for each thing that these tensors, which it has made, lose."""
+        """Yields a warning for each thing that is not written. Pass it the result of `tensors`."""
         if self._dropped_input_scales:
             example = self._dropped_input_scales[0]
             yield f"Static input scales, such as {example}, are not carried over."
@@ -220,7 +225,7 @@ class Rewriting:
             is_unknown_stack = (
                 tensor.like.ndim == 3 and is_expert(tensor.name) and not tensor.is_stack
             )
-            if is_unknown_stack and not tensor.group:
+            if is_unknown_stack and not isinstance(tensor.like, QuantizedTensor):
                 cause = "their class is not one of transformers' usual ones"
                 if self._source.names is None:
                     cause = "transformers is needed, and has to know the model"
@@ -238,11 +243,14 @@ class Rewriting:
         return by_name
 
     def compute(self) -> dict[str, torch.dtype]:
-        """Returns each weight's `compute`. One that is not converted keeps the source's."""
+        """Returns the dtype that each layer multiplies in, where one is set, by its weight's name.
+
+        A converted layer has the plan's `compute`, and any other what the source's notes record.
+        """
         layers = self._conversion.layers
         compute = {}
         for name, entry in self._source.survey.layers.items():
-            noted = high_precision_dtype(self._checkpoint._noted("compute", entry.tensor_name))
+            noted = high_precision_dtype(self._checkpoint._note_for("compute", entry.tensor_name))
             dtype = layers[name].compute if name in layers else noted
             if dtype is not None:
                 compute[entry.tensor_name] = dtype

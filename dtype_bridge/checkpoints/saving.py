@@ -42,7 +42,7 @@ def _exported(
     source: ModelSource, tensor: ModelTensor, names: DiskNames, tied: list[ModelTensor]
 ) -> ExportedTensor:
     """Returns what to write for a tensor. `tied` is all that share its values, itself too."""
-    held = source.held(tensor)
+    held = source.held(tensor)  # How to read it, and what its layer does to its input.
     memory_name = names.bare(tensor.name)
     obstacle = ""
     if held.has_grouped_rows:
@@ -64,13 +64,18 @@ def _exported(
 
 
 def _rearranged(tensors: list[ExportedTensor], names: DiskNames) -> Iterator[ExportedTensor]:
-    """Applies what transformers does besides renaming as it saves. It needs unquantized values."""
+    """Yields the tensors, after the joins, splits and permutations of transformers' own saving.
+
+    Those need unquantized values, so a quantized tensor is dequantized for them, with a warning.
+    A stack that is later split into a Linear for each expert is yielded as it is.
+    """
     to_rearrange = {}
     for tensor in tensors:
         name = tensor.memory_name
         assert name is not None and tensor.layer is not None
         is_split = tensor.is_stack and names.expert_layers(name, tensor.layer) is not None
-        if is_split or names.reverse_converter(name) is None:
+        is_only_renamed = names.reverse_converter(name) is None
+        if is_split or is_only_renamed:
             yield tensor
             continue
         to_rearrange[name] = tensor.unquantized().make()
@@ -95,7 +100,8 @@ def _exported_tensors(source: ModelSource, names: DiskNames) -> list[ExportedTen
         # every name, because loaders do not tie quantized layers.
         first, *others = [_exported(source, each, names, tied) for each in tied]
         exported.append(first)
-        if first.group and not first.obstacle:
+        is_written_quantized = first.group is not None and not first.obstacle
+        if is_written_quantized:
             exported += others
     return sorted(_rearranged(exported, names), key=lambda tensor: tensor.name)
 
@@ -113,7 +119,10 @@ def _config(model: Any) -> dict[str, Any] | None:
 
 
 def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
-    """Copies the code from where a model was loaded, and the tokenizer unless `folder` has one."""
+    """Copies a model's remote code and tokenizer into `draft`, from where the model was loaded.
+
+    The tokenizer is left out if `folder`, which the draft will go into, has one already.
+    """
     name_or_path = getattr(getattr(model, "config", None), "name_or_path", None)
     if not name_or_path or (origin := cached_folder(name_or_path)) is None:
         return
@@ -123,7 +132,7 @@ def _add_tokenizer(model: Any, folder: Path, draft: Path) -> None:
         files += filter(companions.is_for_preprocessing, beside)
         files += (origin / MORE_TEMPLATES).glob("*.jinja")
     own = [path.relative_to(origin) for path in files]
-    companions.copy(companions.Companions(origin, own, []), folder, draft)
+    companions.copy(companions.Companions(origin, own, left_out=[]), folder, draft)
 
 
 def _contents(source: ModelSource, names: DiskNames, folder: Path) -> FolderContents:
@@ -162,7 +171,8 @@ def _save_pipeline(pipeline: Any, folder: Path, overwrite: bool, shard_bytes: in
 
 
 def _write_model(source: ModelSource, output: OutputFolder) -> None:
-    classes = {type(module) for module in source.survey.aliases}
+    """Writes a model as it is. Raises if one of its modules defines `get_extra_state`."""
+    classes = {type(module) for module in source.survey.aliases}  # Its keys are all the modules.
     if any(cls.get_extra_state is not nn.Module.get_extra_state for cls in classes):
         raise CheckpointError(
             "The model has extra state, which safetensors cannot hold. Use its state_dict."
@@ -170,7 +180,8 @@ def _write_model(source: ModelSource, output: OutputFolder) -> None:
     names = DiskNames(source.survey.model, splits_experts=output.for_vllm)
     contents = _contents(source, names, output.folder)
     output = output._replace(across_ranks=source.is_sharded)
-    drive(source, Plan(layers={}), FolderSink(output, lambda *_: contents))
+    converts_nothing = Plan(layers={})
+    drive(source, converts_nothing, FolderSink(output, lambda plan, conversion: contents))
 
 
 def _is_a_wrapper(model: Any) -> bool:
@@ -218,7 +229,11 @@ def save_pretrained(
     for_vllm: bool = False,
     **options: Any,
 ) -> None:
-    """Is a converted model's `save_pretrained`. It overwrites, as its library's does."""
+    """Replaces a converted model's own `save_pretrained`, and overwrites as that does.
+
+    Raises for an option that we cannot follow, such as `variant`, and ignores unknown ones. Only
+    the main process writes, unless the model is sharded.
+    """
     for name, value in options.items():
         if value != _AS_WE_SAVE.get(name, value):
             raise CheckpointError(
@@ -237,6 +252,7 @@ def save_pretrained(
         shard_bytes = int(TypeAdapter(ByteSize).validate_python(max_shard_size))
     elif max_shard_size is not None:
         shard_bytes = max_shard_size
-    _write_model(
-        source, OutputFolder(as_path(save_directory), True, shard_bytes, for_vllm=for_vllm)
+    output = OutputFolder(
+        as_path(save_directory), overwrite=True, shard_bytes=shard_bytes, for_vllm=for_vllm
     )
+    _write_model(source, output)

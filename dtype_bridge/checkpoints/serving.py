@@ -30,7 +30,7 @@ def _matrices(checkpoint: Checkpoint) -> dict[str, Matrix]:
     conv1d_names = set(conv1d.listed_in(checkpoint._notes))
     for name in checkpoint:
         like = checkpoint.describe(name)
-        choice = checkpoint._choice(name)
+        choice = checkpoint._layer_config(name)
         if like.ndim != 2 or not name.endswith(".weight"):
             continue
         group = None
@@ -55,7 +55,7 @@ def _wrongly_declared(source: FolderSource) -> Iterator[str]:
             name_in_vllm = f"{vllm.experts_beside(parent_of(name))}.0.down_proj.weight"
         elif like.ndim == 2 and name.endswith(".weight"):
             name_in_vllm = None if isinstance(target.module, nn.Embedding) else name
-        if name_in_vllm and checkpoint._choice(name_in_vllm).scheme:
+        if name_in_vllm and checkpoint._layer_config(name_in_vllm).scheme:
             yield name
 
 

@@ -57,9 +57,8 @@ def _require_most(
     ]
     left_values = values_in([*unwritable, *conv_layers])
     converted_values = values_in(writable)
-    if left_values <= converted_values or not any(
-        plan.layers[name].is_quantized for name in writable
-    ):
+    quantizes_any = any(plan.layers[name].is_quantized for name in writable)
+    if left_values <= converted_values or not quantizes_any:  # A plain cast is never refused.
         return
     if conv_layers:
         causes = [*causes, f"{conv_layers[0]} is {TRANSFORMERS_CONVOLUTION}."]
@@ -117,7 +116,7 @@ class FolderSink:
         contents = self._contents_of(plan, conversion)
         export = self._export_plan(contents)
         writable = {
-            tensor.plan_name
+            tensor.plan_name  # It is None for a tensor that the conversion does not change.
             for tensor in contents.tensors
             if tensor.plan_name is not None and tensor.name not in export.dequantized_names
         }

@@ -140,8 +140,9 @@ class FolderSource:
         for weight in self.checkpoint._quantized:
             used.update(input_scale_names(self.checkpoint, weight).values())
         unused = [name for name in self.checkpoint if name not in used]
-        has_place = used if is_whole else self.mapped.keys()
-        without_place = [name for name in unused if name not in has_place]
+        # In a partial load, the library loads the other tensors that map to the model.
+        loaded_names = used if is_whole else self.mapped.keys()
+        without_place = [name for name in unused if name not in loaded_names]
         _check_nothing_learned_is_lost(without_place, used, self.checkpoint)
         return unused
 
@@ -174,9 +175,9 @@ def values_like(checkpoint: Checkpoint, name: str) -> Value:
 def _stand_ins(
     checkpoint: Checkpoint, stored_names: list[str], taken: Container[str]
 ) -> dict[str, nn.Module]:
-    """Returns a module for each path above these tensors, unless the model has `taken` it.
+    """Returns modules to hold these stored tensors, by path. Paths in `taken` get none.
 
-    The module that holds a matrix is a `MatrixStandIn`, and any other is empty.
+    For a matrix "mtp.fc.weight", "mtp.fc" gets a `MatrixStandIn`, and "mtp" an empty module.
     """
     modules: dict[str, nn.Module] = {}
     for name in stored_names:
@@ -225,6 +226,5 @@ def folder_source(checkpoint: Checkpoint, for_vllm: bool = False) -> FolderSourc
         if isinstance(module, MatrixStandIn):
             name = joined(path, "weight")
             sources[name] = TensorSource([name], functools.partial(fetch_as_is, name))
-    return FolderSource(
-        checkpoint, Survey(model if names else nn.Module(), stand_ins), names, sources
-    )
+    root_module = model if names else nn.Module()
+    return FolderSource(checkpoint, Survey(root_module, stand_ins), names, sources)

@@ -40,8 +40,11 @@ def _optional_names(checkpoint: Checkpoint) -> set[str]:
     source = folder_source(checkpoint)
     if source.names is None:
         return set()
-    of_model = {name for name, each in source.mapped.items() if not source.is_stand_in(each.target)}
-    names = [name for name in checkpoint if name not in of_model]
+    model_names = {
+        name for name, each in source.mapped.items() if not source.is_stand_in(each.target)
+    }
+    names = [name for name in checkpoint if name not in model_names]
+    # The loader sees a quantized weight as its codes and scales, and may report any name renamed.
     for name in checkpoint._quantized.keys() & names:
         names += filter(None, checkpoint._quantized[name].tensors)
     return {*names, *map(source.names.renamed, names)}
@@ -128,17 +131,28 @@ def _compared_with_library(
         jobs.do_job(theirs, inputs)
         sqnr = _sqnr(jobs.output_of(ours, inputs), jobs.output_of(theirs, inputs))
         findings = replace(findings, outputs_sqnr=sqnr)
+    return _judged(replace(findings, weights_sqnr=_lowest_weight_sqnr(ours, theirs)))
+
+
+def _lowest_weight_sqnr(ours: Any, theirs: Any) -> float | None:
+    """Returns the lowest SQNR of their parameters against ours, or None if none can be compared.
+
+    It dequantizes `ours` in place. A parameter that they still hold as codes is passed over.
+    """
     their_weights = dict(theirs.named_parameters())
     sqnrs = []
     for name, weight in restore(ours).named_parameters():
         other = their_weights.get(name)
         if other is not None and other.dtype.itemsize > 1 and other.shape == weight.shape:
             sqnrs.append(_sqnr(weight, other))
-    return _judged(replace(findings, weights_sqnr=min(sqnrs, default=None)))
+    return min(sqnrs, default=None)
 
 
 def _our_model(checkpoint: Checkpoint) -> Any:
-    """Returns it with the one adapter that transformers would apply, if there is one."""
+    """Loads the model with our loader, with only the "default" adapter active, if it has one.
+
+    That is the one that transformers applies. peft's wrapper is taken off.
+    """
     ours = from_pretrained(checkpoint._folder)
     stored_adapters = adapters.stored_in(checkpoint._folder)
     if "default" in stored_adapters:
@@ -175,7 +189,7 @@ def _in_library(source: FolderSource) -> Verification:
     checkpoint = source.checkpoint
     library = library_of(checkpoint.config)
     try:
-        model_class(checkpoint.config)
+        model_class(checkpoint.config)  # It raises if the library has no class for the model.
     except CheckpointError:
         return Verification("unknown", f"{library} does not know this model.", library)
     ours = _our_model(checkpoint)
@@ -198,15 +212,23 @@ def _in_library(source: FolderSource) -> Verification:
         return Verification("wrong" if is_our_layout else "unknown", cause, library, job=job)
 
 
-def _verified(checkpoint: Checkpoint, gate: Gpu | None, tensor_parallel: int) -> Verification:
-    """Applies vLLM's rules, on the GPU `gate` or else on all usual ones, and then loads it."""
+def _verified(
+    checkpoint: Checkpoint, required_gpu: Gpu | None, tensor_parallel: int
+) -> Verification:
+    """Checks vLLM's rules, and then loads the checkpoint with its own library.
+
+    It is "wrong" without being loaded if vLLM fails on `required_gpu`, or, if that is None, on all
+    the usual GPUs.
+    """
     source = folder_source(checkpoint)
-    gpus = serving.causes_by_gpu(source, [gate] if gate else [], tensor_parallel)
-    causes = [gpus[gate.name]] if gate and gpus else list(gpus.values())
+    gpus = serving.causes_by_gpu(source, [required_gpu] if required_gpu else [], tensor_parallel)
+    causes = [gpus[required_gpu.name]] if required_gpu and gpus else list(gpus.values())
     if causes and all(causes):
         return Verification("wrong", causes[0], loader=vllm.VLLM, gpus=gpus)
     findings = replace(_in_library(source), gpus=gpus)
-    if findings.status == "right" and not gpus and (gate or tensor_parallel > 1):
+    asks_about_vllm = required_gpu is not None or tensor_parallel > 1
+    has_vllm_rules = bool(gpus)
+    if findings.status == "right" and asks_about_vllm and not has_vllm_rules:
         cause = "vLLM's rules are known only for language models in compressed-tensors."
         return replace(findings, status="unknown", cause=cause)
     return findings
@@ -225,14 +247,15 @@ def verify(folder: PathLike, gpu: object = None, tensor_parallel: int = 1) -> Ve
 
     With `gpu`, it is wrong if vLLM would fail there. Without, only if it would on every usual GPU.
     """
-    gate = checked_deployment(gpu, tensor_parallel)
+    required_gpu = checked_deployment(gpu, tensor_parallel)
     root = as_path(folder)
     if not root.exists():
         raise CheckpointError(f"There is no file or folder {root}.")
     findings = []
     for name in converted_parts(root):
         try:
-            findings.append(_verified(Checkpoint(root / name), gate, tensor_parallel))
+            findings.append(_verified(Checkpoint(root / name), required_gpu, tensor_parallel))
         except CheckpointError as error:
             findings.append(Verification("wrong", str(error), "checkpoints.from_pretrained"))
-    return min(findings, key=lambda each: ("wrong", "unknown", "right").index(each.status))
+    worst_first = "wrong", "unknown", "right"
+    return min(findings, key=lambda each: worst_first.index(each.status))

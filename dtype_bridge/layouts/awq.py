@@ -47,10 +47,10 @@ def _read_divided(
 def _layer_after(divisor: str, shards: RawTensors, layers: dict[str, Weight]) -> str:
     """Returns the name of the weight whose inputs the tensor called `divisor` divides.
 
-    It is the one beside that activation with an input for each scale. Raises unless there is just
-    one.
+    For "mlp.act.scales", that is the weight directly under "mlp" that has as many inputs as there
+    are scales, such as "mlp.down_proj.weight". Raises unless there is just one.
     """
-    mlp_name = parent_of(parent_of(divisor))  # Above the activation, and above the next layer.
+    mlp_name = parent_of(parent_of(divisor))
     fitting = []
     for name, weight in layers.items():
         qweight_header = shards.headers[str(weight.tensors[0])]

@@ -75,7 +75,10 @@ def _parsed(text: str | bytes) -> object:
 
 
 def _header_entry(weight: str, layers: Mapping[str, object]) -> object:
-    """Returns the header's entry for a weight's layer, or None. Its key may lack a prefix."""
+    """Returns the header's entry for a weight's layer, or None.
+
+    Its key may lack a prefix: for "model.blocks.0.fc.weight", it may be "blocks.0.fc".
+    """
     parts = weight.split(".")[:-1]
     for start in range(len(parts)):
         layer = ".".join(parts[start:])

@@ -161,7 +161,7 @@ class ConfigGroup(NamedTuple):
     def check(self, in_features: int) -> None:
         """Raises unless the layout can hold a matrix with this many inputs."""
         for scheme in filter(None, (self.weights, self.activations)):
-            _arguments(scheme)  # It raises if the config has no way to describe the scheme.
+            _quantization_args(scheme)  # It raises if the config has no way to describe the scheme.
             if len(scheme.block) == 1 and in_features % scheme.block[0]:
                 raise CheckpointError(
                     f"compressed-tensors needs whole groups of {scheme.block[0]}, and it has "
@@ -228,7 +228,11 @@ def _int8_zero_point(zero_point: Tensor, scheme: Scheme) -> Tensor:
 
 
 def input_tensors(scheme: Scheme, input_scale: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns what is stored for a static input scale, by the suffix of each name."""
+    """Returns what is stored for a static input scale, by suffix: {"input_scale": ...}.
+
+    `input_scale` has the keyword arguments of `quantize`: "global_scale", or else "scale" and
+    perhaps "zero_point". A scale that is not float32 is stored decoded.
+    """
     if "global_scale" in input_scale:
         return {INPUT_DIVISOR: input_scale["global_scale"].reciprocal().reshape(1)}
     scale = input_scale["scale"].reshape(1)
@@ -238,7 +242,7 @@ def input_tensors(scheme: Scheme, input_scale: Mapping[str, Tensor]) -> dict[str
     return stored
 
 
-def _arguments(scheme: Scheme, row_strategy: str = "channel") -> dict[str, object]:
+def _quantization_args(scheme: Scheme, row_strategy: str = "channel") -> dict[str, object]:
     """Returns a scheme as the config's QuantizationArgs. Raises if it has none.
 
     `row_strategy` is the config's word for a scale per row, which differs for weights and inputs.
@@ -298,11 +302,11 @@ def quantization_config(
         if group.activations is not None:
             # "local" says that the global scale is static, and the scales of blocks are not.
             dynamic = "local" if group.activations.global_scale else not group.static
-            inputs = _arguments(group.activations, "token") | {"dynamic": dynamic}
+            inputs = _quantization_args(group.activations, "token") | {"dynamic": dynamic}
         described[f"group_{number}"] = {
             "targets": targets,
             "format": group.format,
-            "weights": _arguments(group.weights),
+            "weights": _quantization_args(group.weights),
             "input_activations": inputs,
         }
     formats = {group.format for group, _ in groups}
@@ -325,33 +329,38 @@ def _tile_of(arguments: Block) -> Sequence[int] | None:
     return sizes
 
 
-def _scheme_of(arguments: Block, packing: str) -> Scheme:
-    """Returns the scheme of a QuantizationArgs. `packing` is the `format` of its group.
+def _scheme_of(arguments: Block, group_format: str) -> Scheme:
+    """Returns the scheme of a QuantizationArgs. `group_format` is the `format` of its group.
 
     Raises for a type, a strategy or a column order that is not supported.
     """
     kind = word(arguments, "type") or "int"
     bits = setting(arguments, int, "num_bits") or 8
-    size = setting(arguments, int, "group_size")
-    affine = arguments.get("symmetric") is False
-    strategy = word(arguments, "strategy") or ("group" if size else "tensor")
-    blocks: dict[str, Any] = {
+    group_size = setting(arguments, int, "group_size")
+    is_asymmetric = arguments.get("symmetric") is False
+    strategy = word(arguments, "strategy") or ("group" if group_size else "tensor")
+    block_by_strategy: dict[str, Any] = {
         "tensor": (),
         "channel": -1,
         "token": -1,
-        "group": size,
-        "tensor_group": size,
+        "group": group_size,
+        "tensor_group": group_size,
         "block": _tile_of(arguments),
     }
     element = {("float", 8): "e4m3", ("float", 4): "e2m1"}.get((kind, bits), f"{kind}{bits}")
-    if blocks.get(strategy) is None or kind not in ("int", "float") or bits > 8:
+    if block_by_strategy.get(strategy) is None or kind not in ("int", "float") or bits > 8:
         raise ArgumentError(f"{bits}-bit {kind} values by strategy {strategy!r} are not supported.")
     if arguments.get("actorder") in (True, "group", "dynamic"):
         raise ArgumentError("actorder='group', which reorders the columns, is not supported.")
     if strategy == "tensor_group":
-        return Scheme(element, size, "e4m3", global_scale=True)
-    is_mx = packing.startswith("mxfp") or str(arguments.get("scale_dtype")).endswith("uint8")
-    return Scheme(element, blocks[strategy], "e8m0" if is_mx else "float32", zero_point=affine)
+        return Scheme(element, group_size, "e4m3", global_scale=True)
+    is_mx = group_format.startswith("mxfp") or str(arguments.get("scale_dtype")).endswith("uint8")
+    return Scheme(
+        element,
+        block_by_strategy[strategy],
+        "e8m0" if is_mx else "float32",
+        zero_point=is_asymmetric,
+    )
 
 
 class _Closeness(enum.IntEnum):
@@ -364,7 +373,11 @@ class _Closeness(enum.IntEnum):
 
 
 def _matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Closeness]:
-    """Returns the test of how closely a list matches a layer, given its names and classes."""
+    """Returns the test of how closely a list matches a layer, given its names and classes.
+
+    An entry is a name ("lm_head"), a class ("Linear"), a prefix ("model.visual."), or a regex
+    ("re:.*gate$").
+    """
     exact = set(entries)
     prefixes = tuple(entry for entry in entries if entry.endswith("."))
     regexes = [
@@ -382,49 +395,61 @@ def _matcher(entries: list[str]) -> Callable[[Sequence[str], Sequence[str]], _Cl
     return closeness
 
 
-def _rotations(transforms: Block) -> Callable[[Sequence[str], Sequence[str]], int | None]:
+def _rotated_layers_of(title: str, group: Block) -> tuple[list[str], list[str]]:
+    """Returns the targets and the ignore list of one group of a transform_config.
+
+    Raises unless the group is a plain Hadamard transform of some layers' inputs, with its inverse
+    applied to the weights of the same layers.
+    """
+    uses = setting(group, list | tuple, "apply") or []
+    # Each use has a location and whether it is the inverse, and lists of targets and ignores.
+    locations = sorted((word(use, "location"), bool(use.get("inverse"))) for use in uses)
+    selections = {(tuple(names_in(use, "targets")), tuple(names_in(use, "ignore"))) for use in uses}
+    is_sylvester = word(group, "type") == "hadamard" and not group.get("randomize")
+    is_of_inputs = locations == [("input", False), ("weight_input", True)]
+    has_same_layers = len(selections) == 1
+    if not (is_sylvester and is_of_inputs and has_same_layers and group.get("head_dim")):
+        raise ArgumentError(
+            f"transform_config's {title!r} is not supported. Only a block Hadamard transform "
+            "of layers' inputs and weights is."
+        )
+    targets, ignored = selections.pop()
+    return list(targets), list(ignored)
+
+
+def _hadamard_size_lookup(
+    transforms: Block,
+) -> Callable[[Sequence[str], Sequence[str]], int | None]:
     """Returns a function from a layer's names and classes to the size of its Hadamard transform.
 
     That function gives None for a layer that is not rotated. Any other kind of transform raises.
     """
     rules = []
     for title, group in (setting(transforms, Mapping, "config_groups") or {}).items():
-        uses = setting(group, list | tuple, "apply") or []
-        # Each use has a location and whether it is the inverse, and lists of targets and ignores.
-        locations = sorted((word(use, "location"), bool(use.get("inverse"))) for use in uses)
-        selections = {
-            (tuple(names_in(use, "targets")), tuple(names_in(use, "ignore"))) for use in uses
-        }
-        is_sylvester = word(group, "type") == "hadamard" and not group.get("randomize")
-        is_of_inputs = locations == [("input", False), ("weight_input", True)]
-        has_same_layers = len(selections) == 1
-        if not (is_sylvester and is_of_inputs and has_same_layers and group.get("head_dim")):
-            raise ArgumentError(
-                f"transform_config's {title!r} is not supported. Only a block Hadamard transform "
-                "of layers' inputs and weights is."
-            )
-        targets, ignored = (_matcher(list(entries)) for entries in selections.pop())
-        rules.append((targets, ignored, check_size(group["head_dim"], "head_dim")))
+        targets, ignored = _rotated_layers_of(title, group)
+        rules.append(
+            (_matcher(targets), _matcher(ignored), check_size(group["head_dim"], "head_dim"))
+        )
 
     def size_for(names: Sequence[str], classes: Sequence[str]) -> int | None:
-        for targets, ignored, size in rules:
-            if targets(names, classes) and not ignored(names, classes):
+        for is_target, is_ignored, size in rules:
+            if is_target(names, classes) and not is_ignored(names, classes):
                 return size
         return None
 
     return size_for
 
 
-def _choice_of(group: Block, packing: str) -> LayerConfig:
+def _layer_config_of(group: Block, group_format: str) -> LayerConfig:
     """Returns what one of the config's groups says of the layers that it targets."""
-    if "marlin" in packing:
-        raise ArgumentError(f"The format {packing!r} is not supported.")
+    if "marlin" in group_format:
+        raise ArgumentError(f"The format {group_format!r} is not supported.")
     weights = group.get("weights")
     inputs = group.get("input_activations")
-    scheme = _scheme_of(weights, packing) if weights else None
+    scheme = _scheme_of(weights, group_format) if weights else None
     if not inputs:
         return LayerConfig(scheme)
-    activations = _scheme_of(inputs, packing)
+    activations = _scheme_of(inputs, group_format)
     static = can_be_static(activations) and inputs.get("dynamic") is not True
     return LayerConfig(scheme, activations, static)
 
@@ -434,19 +459,21 @@ def read_config(block: Block) -> HfQuantization:
     sparse = setting(block, Mapping, "sparsity_config") or {}
     if word(sparse, "format") not in ("", "dense"):
         raise ArgumentError(f"The sparse format {sparse['format']!r} is not supported.")
-    rotation_of = _rotations(setting(block, Mapping, "transform_config") or {})
+    hadamard_size_of = _hadamard_size_lookup(setting(block, Mapping, "transform_config") or {})
     groups = []
-    targets = []  # The entries that name a module, and are neither a class nor a regex.
+    named_modules = []  # The entries that name a module, and are neither a class nor a regex.
     for title, group in (setting(block, Mapping, "config_groups") or {}).items():
         with naming(title):
-            choice = _choice_of(group, word(group, "format") or word(block, "format"))
+            choice = _layer_config_of(group, word(group, "format") or word(block, "format"))
             entries = names_in(group, "targets")
-            targets += [entry for entry in entries if "." in entry and not entry.startswith("re:")]
+            named_modules += [
+                entry for entry in entries if "." in entry and not entry.startswith("re:")
+            ]
             groups.append((_matcher(entries), choice))
     ignores = _matcher(names_in(block, "ignore"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
-        hadamard_size = rotation_of(names, classes)
+        hadamard_size = hadamard_size_of(names, classes)
         if ignores(names, classes):
             return IGNORED._replace(rotate=hadamard_size)
         best_closeness = _Closeness.NONE
@@ -458,4 +485,4 @@ def read_config(block: Block) -> HfQuantization:
                 best_choice = choice
         return best_choice._replace(rotate=hadamard_size)
 
-    return HfQuantization("compressed-tensors", choose, targets=targets)
+    return HfQuantization("compressed-tensors", choose, targets=named_modules)

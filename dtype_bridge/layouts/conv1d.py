@@ -27,8 +27,12 @@ def tensors(group: ConfigGroup, name: str, q: QuantizedTensor) -> dict[str, Tens
 
 
 def _read(weight: Weight, declared: Scheme | None, codes: Tensor, *others: Tensor | None) -> Value:
-    """Reads the Linear's weight that `tensors` stored, and returns it as [K, N]."""
-    has_transposed_codes = weight.tensors[0] == weight.name  # Only those called `weight` are.
+    """Reads a weight that was stored as a Linear's [N, K], and returns it as [K, N].
+
+    `others` are the scales and whatever else `weight.read` takes after the codes.
+    """
+    codes_name = weight.tensors[0]
+    has_transposed_codes = codes_name == weight.name  # True of "weight", not of "weight_packed".
     if has_transposed_codes:
         check_codes(codes)
         codes = as_bytes(codes).mT.contiguous().view(codes.dtype)
@@ -42,7 +46,7 @@ def listed_in(notes: Mapping[str, Any]) -> list[str]:
 
 
 def as_held(weights: Mapping[str, Weight], notes: Mapping[str, Any]) -> dict[str, Weight]:
-    """Returns those of the weights that are listed, each read as the layer holds it."""
+    """Returns the weights that our notes list as Conv1D, changed to be read as [K, N]."""
     return {
         name: weights[name]._replace(read=functools.partial(_read, weights[name]))
         for name in listed_in(notes)

@@ -76,15 +76,15 @@ def read_config(block: Block) -> HfQuantization:
     if expert_dtype not in ("", "fp8", "fp4"):
         raise ArgumentError(f"fp8 with expert_dtype={block['expert_dtype']!r} is not supported.")
     is_mx = word(block, "quant_method") == "mxfp8"
-    usual_size = (1, 32) if is_mx else ()
+    usual_block = (1, 32) if is_mx else ()
     usual_scale = "e8m0" if is_mx else "float32"
-    size = setting(block, list | tuple, "weight_block_size") or usual_size
-    their_scale = word(block, "scale_fmt") or usual_scale
-    scale = {"float": "float32", "ue8m0": "e8m0"}.get(their_scale, their_scale)
+    weight_block = setting(block, list | tuple, "weight_block_size") or usual_block
+    scale_fmt = word(block, "scale_fmt") or usual_scale
+    scale = {"float": "float32", "ue8m0": "e8m0"}.get(scale_fmt, scale_fmt)
     static = word(block, "activation_scheme") == "static"
     # A static input has one scale. A dynamic one has groups as wide as the weight's blocks.
-    activations = Scheme(element) if static else Scheme(element, size[-1:], scale)
-    dense = LayerConfig(Scheme(element, size, scale), activations, static)
+    activations = Scheme(element) if static else Scheme(element, weight_block[-1:], scale)
+    dense = LayerConfig(Scheme(element, weight_block, scale), activations, static)
     experts = dense._replace(scheme=PRESETS["mxfp4"]) if expert_dtype == "fp4" else dense
     if algorithm := word(block, "moe_quant_algo"):  # ModelOpt converted the experts afterwards.
         experts = modelopt.choice_for({"quant_algo": algorithm})

@@ -22,7 +22,10 @@ _PARTS = {part for parts in _FUSED for part in parts}
 
 
 def fused_sets(names: Iterable[str]) -> dict[str, list[str]]:
-    """Returns each set of sibling layers that is fused, by vLLM's name for the whole."""
+    """Returns each set of sibling layers that is fused, by vLLM's name for the whole.
+
+    For example: {"mlp.gate_up_proj": ["mlp.gate_proj", "mlp.up_proj"]}.
+    """
     children: dict[str, dict[str, str]] = defaultdict(dict)  # Full names, by parent and leaf.
     for name in names:
         # peft moves the layer that it adapts down to `base_layer`.

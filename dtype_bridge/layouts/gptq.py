@@ -49,7 +49,7 @@ def codes_in(words: Tensor, bits: int) -> Tensor:
     return unpack(words.contiguous().view(torch.uint8), bits)
 
 
-def _bits(zeros: Tensor, scales: Tensor) -> int:
+def _bits_per_code(zeros: Tensor, scales: Tensor) -> int:
     """Returns the bits of a code, from how many words hold one zero point for each output."""
     for bits in _ONE_IN_EACH_PLACE:
         if zeros.dim() == scales.dim() == 2 and zeros.shape[1] * 32 == scales.shape[1] * bits:
@@ -67,7 +67,9 @@ def _zero_points(zeros: Tensor, bits: int, config: HfQuantization) -> Tensor:
         zero_points = (stored + 1) & (2**bits - 1)
     elif config.packing is Packing.GPTQ_BY_WORD:
         zero_points = codes_in(zeros + _ONE_IN_EACH_PLACE[bits], bits)
-    if config.is_symmetric:  # Some writers store the middle as it is, whatever their format says.
+    if config.is_symmetric:
+        # Every zero point is then the middle code, such as 8 in 4 bits. Some writers store that
+        # with no offset, whatever their format says.
         middle = 2 ** (bits - 1)
         zero_points = torch.where((stored == middle).all(), stored, zero_points)
     return zero_points.mT.contiguous()
@@ -81,8 +83,8 @@ def _read(
     scales: Tensor,
     groups: Tensor | None,
 ) -> QuantizedTensor:
-    """Reads a weight whose groups are runs of columns, so that `groups` adds nothing."""
-    bits = _bits(zeros, scales)
+    """Reads a weight whose columns are in order, and so ignores `groups`, which is its g_idx."""
+    bits = _bits_per_code(zeros, scales)
     data = words.t().contiguous().view(torch.uint8)
     scale = scales.t().contiguous()
     zero_point = _zero_points(zeros, bits, config)
@@ -101,7 +103,7 @@ def _read_reordered(
 
     `groups` says which group each column is in.
     """
-    bits = _bits(zeros, scales)
+    bits = _bits_per_code(zeros, scales)
     codes = codes_in(words.t(), bits)
     g_idx = groups.long()
     group_count, out_features = scales.shape
@@ -113,9 +115,12 @@ def _read_reordered(
 
 
 def _is_in_order(groups: Tensor) -> bool:
-    """Returns whether each group is one run of columns, and all but the last are equally long."""
-    size = max(int((groups == 0).sum()), 1)
-    return torch.equal(groups.long(), torch.arange(groups.numel(), device="cpu") // size)
+    """Returns whether a g_idx counts up in equal runs, as [0, 0, 1, 1, 2] does.
+
+    `groups` gives the group of each column. The last run may be shorter.
+    """
+    group_size = max(int((groups == 0).sum()), 1)
+    return torch.equal(groups.long(), torch.arange(groups.numel(), device="cpu") // group_size)
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
@@ -144,7 +149,7 @@ _PACKINGS = {
 }
 
 
-def _packed_choice(block: Block) -> LayerConfig:
+def _layer_config_of(block: Block) -> LayerConfig:
     """Returns the scheme of a config's bits and group size. 16 bits or more is unquantized."""
     bits = setting(block, int, "bits", "w_bit") or 4
     if bits >= 16:
@@ -156,9 +161,13 @@ def _packed_choice(block: Block) -> LayerConfig:
     return LayerConfig(Scheme(f"uint{bits}", size, zero_point=True))
 
 
-def _packed_exceptions(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]]:
-    """Returns GPTQModel's `dynamic` rules and AutoRound's `extra_config`. The first match wins."""
-    exceptions = []
+def _layer_overrides(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]]:
+    """Returns the config's per-layer overrides, as pairs of a name pattern and a layer config.
+
+    They are GPTQModel's `dynamic`, as in {"+:.*mlp.*": {"bits": 8}}, and then AutoRound's
+    `extra_config`, as in {"lm_head": {"bits": 16}}.
+    """
+    overrides = []
     for key in "dynamic", "extra_config":
         for rule, changes in (setting(block, Mapping, key) or {}).items():
             if not isinstance(changes, Mapping):
@@ -168,20 +177,20 @@ def _packed_exceptions(block: Block) -> list[tuple[re.Pattern[str], LayerConfig]
             is_layer_name = key == "extra_config" and re.fullmatch(r"[\w.]+", rule)
             if is_layer_name:
                 source = rf"{re.escape(rule)}$"
-            choice = IGNORED if rule.startswith("-:") else _packed_choice({**block, **changes})
-            exceptions.append((regex(source, rule), choice))
-    return exceptions
+            choice = IGNORED if rule.startswith("-:") else _layer_config_of({**block, **changes})
+            overrides.append((regex(source, rule), choice))
+    return overrides
 
 
 def _packing_of(method: str, block: Block) -> Packing:
     """Returns how the codes and zero points are stored, by the config's format and writer."""
     keys = "checkpoint_format", "format", "version"
     if method == "auto-round":
-        form = word(block, "packing_format", *keys) or "auto_round:auto_gptq"
+        format_name = word(block, "packing_format", *keys) or "auto_round:auto_gptq"
     else:
-        form = word(block, *keys) or "gemm"
-    if (packing := _PACKINGS.get((method, form))) is None:
-        raise ArgumentError(f"{method} in the format {form!r} is not supported.")
+        format_name = word(block, *keys) or "gemm"
+    if (packing := _PACKINGS.get((method, format_name))) is None:
+        raise ArgumentError(f"{method} in the format {format_name!r} is not supported.")
     writers = names_in(setting(block, Mapping, "meta") or {}, "quantizer")
     if packing is Packing.GPTQ and any(writer.startswith("gptqmodel") for writer in writers):
         return Packing.GPTQ_BY_WORD
@@ -192,16 +201,16 @@ def read_config(block: Block) -> HfQuantization:
     """Returns the rule of a GPTQ, AWQ or AutoRound config. All store each group's zero point."""
     method = method_of(block)
     packing = _packing_of(method, block)
-    usual = for_linears(method, block, _packed_choice(block))
-    exceptions = _packed_exceptions(block)
+    usual = for_linears(method, block, _layer_config_of(block))
+    overrides = _layer_overrides(block)
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:
         choice = usual.choose(names, classes)
         if choice == NO_TARGET:
             return choice
-        for rule, exception in exceptions:
+        for rule, override in overrides:
             if any(map(rule.match, names)):
-                return exception
+                return override
         return choice
 
     return HfQuantization(method, choose, packing=packing, is_symmetric=block.get("sym") is True)

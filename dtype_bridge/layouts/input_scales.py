@@ -14,7 +14,11 @@ from dtype_bridge.tensors.storage import format_of
 
 
 def input_scale_names(checkpoint: Mapping[str, Value], weight: str) -> dict[str, str]:
-    """Returns the names of the tensors that hold a quantized weight's input scale, by suffix."""
+    """Returns the names of the tensors that hold a quantized weight's input scale, by suffix.
+
+    For "fc.weight" that may be {"input_scale": "fc.input_scale"}. A stack of experts such as
+    "experts.down_proj" has "experts.down_proj_input_scale".
+    """
     stem = weight.removesuffix("weight") if weight.endswith("weight") else f"{weight}_"
     return {
         suffix: stem + suffix

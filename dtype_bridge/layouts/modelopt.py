@@ -48,12 +48,16 @@ def _read_stack(
         return QuantizedTensor(data, scale.float().reshape(()), data.dtype)
     if scale.dim() != 3:
         raise CheckpointError(f"Scales of shape {tuple(scale.shape)} fit no stack of experts.")
-    codes, scales = (as_bytes(part).mT.contiguous().view(part.dtype) for part in (data, scale))
+    codes = as_bytes(data).mT.contiguous().view(data.dtype)
+    scales = as_bytes(scale).mT.contiguous().view(scale.dtype)
     return quantized_from(declared, codes, scales, global_scale).mT
 
 
 def weights(shards: RawTensors, config: HfQuantization | None) -> Iterator[Weight]:
-    """Yields the weights that only ModelOpt stores so. Its plain FP8 is compressed-tensors'."""
+    """Yields ModelOpt's NVFP4, stacks of experts, MXFP4, and FP8 with 4D block scales.
+
+    Its plain FP8 has the same tensors as compressed-tensors', and is left to that layout.
+    """
     headers = shards.headers
     nvfp4 = WeightLayout(("weight", "weight_scale", "weight_scale_2"), FP4, quantized_from)
     fp8_blocks = WeightLayout(("weight", "weight_scale"), FP8, _read_blocks)
@@ -107,7 +111,8 @@ def choice_for(block: Block) -> LayerConfig:
 def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
     """Returns the test of whether ModelOpt skips a layer that has these names.
 
-    An entry of its list is some whole parts of a name, or a glob. It covers all that is below it.
+    An entry of its list is a glob, or consecutive parts of a name: "mlp.gate" matches
+    "layers.0.mlp.gate" and not "layers.0.mlp.gate_proj". It covers the modules below a match too.
     """
     stems = [entry.removesuffix("*").strip(".") or "*" for entry in entries]
     plain = {stem for stem in stems if set(stem).isdisjoint(_WILDCARDS)}
@@ -119,8 +124,8 @@ def _skips(entries: list[str]) -> Callable[[Sequence[str]], bool]:
         if any_glob.match(name):
             return True
         parts = name.split(".")
-        runs = itertools.combinations(range(len(parts) + 1), 2)
-        return any(".".join(parts[start:end]) in plain for start, end in runs)
+        spans = itertools.combinations(range(len(parts) + 1), 2)  # Every (start, end) in `parts`.
+        return any(".".join(parts[start:end]) in plain for start, end in spans)
 
     return lambda names: any(map(skips, names))
 

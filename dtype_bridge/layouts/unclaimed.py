@@ -37,10 +37,11 @@ _CODE_NAMES = re.compile(r"_?q?data|codes|\w*weights?\w*|w_q|q_?w", re.IGNORECAS
 
 
 def _is_codes(name: str, header: Header, is_quantized: bool, siblings: Iterable[str]) -> bool:
-    """Returns whether a weight needs a scale. Integers do, and so does FP8 with a scale nearby.
+    """Returns whether a tensor holds a weight's codes, which mean nothing without a scale.
 
-    `is_quantized` is of the whole checkpoint. `siblings` are the last parts of the names of the
-    layer's tensors.
+    An integer or FP4 weight always does. An FP8 weight does if its layer has a scale, or if
+    `is_quantized`, which is of the whole checkpoint. `siblings` are the last parts of the names of
+    the layer's tensors, such as "weight" and "weight_scale".
     """
     leaf = name.rpartition(".")[2]
     is_weight = leaf == "weight" or leaf.endswith(("_proj", "_proj_weight"))
@@ -79,6 +80,7 @@ def check_accounted_for(
             refuse(name, meaning)
     for name in plain:
         siblings = layers[name.rpartition(".")[0]]
-        if name in quantized or _is_codes(name, headers[name], is_quantized, siblings):
+        clashes_with_quantized = name in quantized  # A plain "weight" beside "weight_packed", say.
+        if clashes_with_quantized or _is_codes(name, headers[name], is_quantized, siblings):
             is_mlx = headers[name].dtype == torch.uint32 and "scales" in siblings
             refuse(name, "is from MLX, whose layout is not supported" if is_mlx else _INCOMPLETE)

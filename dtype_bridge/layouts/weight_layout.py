@@ -89,7 +89,10 @@ def _fits(block: tuple[int, ...], matrix: tuple[int, ...], grid: tuple[int, ...]
 
 
 def _scale_grid(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...]:
-    """Returns the rows and columns of one matrix's scales."""
+    """Returns the rows and columns of one matrix's scales, for a weight of shape [..., N, K].
+
+    A single scale gives (1, 1), and scales [..., N] give (N, 1). Others give their last two sizes.
+    """
     if scale.numel() == 1:
         return 1, 1
     is_one_per_row = tuple(scale.shape) == shape[:-1]
@@ -104,6 +107,7 @@ def _inferred_block(
 ) -> tuple[int, ...]:
     """Returns the block that the scales imply. Where several fit, the config's comes first.
 
+    For example, scales [8, 4] on a weight of `shape` [8, 128] with E8M0 scales give (32,).
     A block of () is the whole tensor, and (-1,) is a row. Raises if no block fits.
     """
     matrix = shape[-2:]
@@ -118,7 +122,8 @@ def _inferred_block(
             return ()
         if grid == (shape[-2], 1):
             return (-1,)
-        height, width = map(_block_size, matrix, grid)
+        height = _block_size(matrix[0], count=grid[0])
+        width = _block_size(matrix[1], count=grid[1])
         if declared is None and height is not None and width is not None:
             return USUAL_TILE if _fits(USUAL_TILE, matrix, grid) else (height, width)
     wanted = "no block size" if declared is None else f"not the config's blocks of {declared.block}"

@@ -99,14 +99,28 @@ def code_of(folder: Path) -> set[Path]:
         if path in code or not path.is_file() or not path.is_relative_to(folder):
             continue
         code.add(path)
-        for dots, module, name in _RELATIVE_IMPORT.findall(path.read_text("utf-8", "replace")):
-            package = path.parents[min(len(dots), len(path.parents)) - 1]
-            imported = package.joinpath(*module.split("."))
-            pending += [Path(f"{imported}.py"), imported / "__init__.py", imported / f"{name}.py"]
+        pending += _relative_imports(path)
     return code
 
 
+def _relative_imports(path: Path) -> Iterator[Path]:
+    """Yields each file that a Python file's relative imports could mean, whether or not it exists.
+
+    `from .a import b` gives a.py, a/__init__.py and a/b.py.
+    """
+    for dots, module, name in _RELATIVE_IMPORT.findall(path.read_text("utf-8", "replace")):
+        levels_up = min(len(dots), len(path.parents))
+        package = path.parents[levels_up - 1]
+        imported = package.joinpath(*module.split("."))
+        yield from (Path(f"{imported}.py"), imported / "__init__.py", imported / f"{name}.py")
+
+
 def _is_models_subfolder(folder: Path) -> bool:
+    """Returns whether a subfolder belongs to the model.
+
+    It does if it has a known name such as "1_Pooling", lies in a pipeline, or has both a config and
+    weights.
+    """
     if _SUBFOLDERS.fullmatch(folder.name) or (folder.parent / "model_index.json").exists():
         return True
     names = os.listdir(folder)
@@ -132,17 +146,18 @@ def _is_companion_model(source: Checkpoint, root: Path, path: Path) -> bool:
         if _COPIES.match(path.name):
             return False
         return bool(_PARTS.search(path.name)) or _is_mentioned(root, path)
-    if path.parent == root:  # Beside a pipeline's folders lies the whole of it as one file.
+    if path.parent == root:  # Weights at a pipeline's top level are a single-file copy of it.
         return False
-    is_exported = path.suffix != ".safetensors" and any(path.parent.glob("*.safetensors"))
-    return not (is_exported and _COPIES.match(path.name))
+    # In any other subfolder all weights count, but for a copy of its safetensors in another format.
+    is_other_format = path.suffix != ".safetensors" and any(path.parent.glob("*.safetensors"))
+    return not (is_other_format and _COPIES.match(path.name))
 
 
 def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[str]) -> bool:
     """Returns whether a file belongs to the model. `subfolders` names the folders that do."""
     if not source._path.is_dir():  # A lone file may lie among anything.
         return is_for_preprocessing(path)
-    top = path.relative_to(root).parts[0]
+    top = path.relative_to(root).parts[0]  # Its top-level subfolder, or else its own name.
     if _FOLDERS_OF_COPIES.fullmatch(top):
         return is_for_preprocessing(path) and top == "original"
     if top in _WHOLE_SUBFOLDERS:
@@ -154,7 +169,8 @@ def _is_own(source: Checkpoint, root: Path, path: Path, subfolders: Collection[s
     if _IMAGES.fullmatch(path.name):
         return _is_mentioned(root, path)
     is_known = _CONFIGS.fullmatch(path.name) or _DOCUMENTS.fullmatch(path.name)
-    describes_weights = path.name in _OUTDATED  # Those of a companion, which are copied.
+    # The converted model's own are filtered out earlier. These describe weights that are copied.
+    describes_weights = path.name in _OUTDATED
     return bool(is_known or describes_weights or is_for_preprocessing(path))
 
 
@@ -178,17 +194,18 @@ def companions_of(source: Checkpoint, root: Path, without: Collection[str] = ())
         root = root.parent
         files = [path for path in sorted(root.iterdir()) if is_for_preprocessing(path)]
     companions = Companions(root, [], [])
-    tops = {path.relative_to(root).parts[0] for path in files if path.parent != root}
-    subfolders = {top for top in tops if _is_models_subfolder(root / top)}
+    all_subfolders = {path.relative_to(root).parts[0] for path in files if path.parent != root}
+    own_subfolders = {name for name in all_subfolders if _is_models_subfolder(root / name)}
     folders_with_code = {path.parent for path in files if path.suffix == ".py"}
     code: set[Path] = set()
     if folders_with_code:
-        code.update(*map(code_of, {root, *folders_with_code}))
+        for folder in {root, *folders_with_code}:
+            code |= code_of(folder)
     for path in files:
         relative = path.relative_to(root)
         if _is_rewritten(source, path) or relative.parts[0] in without:
             continue
-        is_own = path in code or _is_own(source, root, path, subfolders)
+        is_own = path in code or _is_own(source, root, path, own_subfolders)
         if is_own:
             check_link(path)
         if is_own and path.is_file():
@@ -208,7 +225,11 @@ def notes_on_left_out(companions: Companions) -> Iterator[str]:
 
 
 def copy(companions: Companions, folder: Path, draft: Path) -> None:
-    """Copies the model's own files into the draft of `folder`, but keeps a document that it has."""
+    """Copies the model's own files into `draft`, no more readable than they were.
+
+    A README or licence is not copied if `folder`, which the draft will go into, has one of that
+    name. It warns if the two differ.
+    """
     for relative in companions.own:
         original = companions.root / relative
         existing = folder / relative
@@ -222,7 +243,7 @@ def copy(companions: Companions, folder: Path, draft: Path) -> None:
             restrict(draft / relative, companions.root / part)
 
 
-def _places_behind(path: Path) -> Iterator[Path]:
+def _link_chain(path: Path) -> Iterator[Path]:
     """Yields where a file lies, and then where each link leads in turn."""
     seen = set()
     while (place := path.parent.resolve() / path.name) not in seen:
@@ -244,7 +265,7 @@ def check_apart(source: Checkpoint, companions: Companions, folder: Path) -> Non
     else:
         files += [root.parent / path for path in companions.own]
     for file in filter(os.path.lexists, files):
-        if any(place.is_relative_to(real_folder) for place in _places_behind(file)):
+        if any(place.is_relative_to(real_folder) for place in _link_chain(file)):
             raise CheckpointError(
                 f"The source's {file} lies in {folder} or links into it, and the source is never "
                 "changed. Choose another destination."

@@ -91,7 +91,7 @@ def _arrival_order(path: Path) -> tuple[bool, bool, Path]:
 def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: list[Path]) -> None:
     """Makes each new file as private as the one that it replaces.
 
-    Weights take after all the old weights, since they may be sharded anew.
+    The shards may be split differently, so each new one is as private as every old one beside it.
     """
     new_weights = [path for path in new_files if holds_weights(path.name)]
     for old in old_files:
@@ -106,7 +106,9 @@ def _keep_private(folder: Path, draft: Path, old_files: set[Path], new_files: li
 
 
 def _moves(folder: Path, draft: Path) -> list[_Move]:
-    """Returns a swap's renames. Old weights leave first and new ones come last, so none mix.
+    """Returns the renames that move the old files to the work folder, and the draft's in.
+
+    Old weights leave first and new ones come last, so no weights lie beside another's config.
 
     It also makes the draft's files as private as those that they replace, warns of an adapter that
     stays, and raises if something is in a file's way.
@@ -131,7 +133,7 @@ def _moves(folder: Path, draft: Path) -> list[_Move]:
     return moves
 
 
-def _undo(folder: Path) -> None:
+def _undo_unfinished_swap(folder: Path) -> None:
     """Puts back the old checkpoint, if a swap did not finish."""
     if (journal := folder / WORK_FOLDER / JOURNAL).exists():
         for source_name, target_name in reversed(json.loads(journal.read_bytes())):
@@ -155,7 +157,7 @@ def _swap(folder: Path, draft: Path) -> None:
             (folder / source).rename(folder / target)
         journal.unlink()
     finally:
-        _undo(folder)  # After a whole swap there is no journal, and this does nothing.
+        _undo_unfinished_swap(folder)  # It does nothing once the journal is gone.
 
 
 @contextlib.contextmanager
@@ -167,22 +169,24 @@ def _locked(work_folder: Path, folder: Path) -> Iterator[None]:
     lock = work_folder / "lock"
     busy = CheckpointError(f"Another process is writing {folder}.")
     with contextlib.ExitStack() as stack:
-        try:  # The last writer removes the work folder as it leaves, at any point of this.
+        # A writer that is finishing may delete the lock file and work folder during these steps.
+        try:
             work_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock.touch()
             opened_lock = stack.enter_context(lock.open())
-            before = os.fstat(opened_lock.fileno())
+            stat_before_locking = os.fstat(opened_lock.fileno())
             stack.enter_context(filelock.FileLock(lock, timeout=0))
-            is_same_file = os.path.samestat(before, lock.stat())  # Or it was replaced meanwhile.
-            if not is_same_file:
+            was_replaced = not os.path.samestat(stat_before_locking, lock.stat())
+            if was_replaced:  # A lock on a deleted file would keep nobody out.
                 raise busy
         except (filelock.Timeout, FileNotFoundError, FileExistsError) as error:
             raise busy from error
         try:
             yield
         finally:
-            if not (work_folder / JOURNAL).exists():  # Or it still holds the old checkpoint.
-                _clear(work_folder)
+            holds_old_checkpoint = (work_folder / JOURNAL).exists()  # A swap was not undone.
+            if not holds_old_checkpoint:
+                _remove_draft_and_backup(work_folder)
                 with contextlib.suppress(OSError):
                     lock.unlink()
                     work_folder.rmdir()
@@ -196,7 +200,7 @@ def _work_folder_of(folder: Path) -> Path:
     return folder / WORK_FOLDER if folder.exists() else _work_folder_beside(folder)
 
 
-def _clear(work_folder: Path) -> None:
+def _remove_draft_and_backup(work_folder: Path) -> None:
     for name in ("new", "old"):
         shutil.rmtree(work_folder / name, ignore_errors=True)
 
@@ -228,8 +232,8 @@ def drafting(folder: Path, overwrite: bool) -> Iterator[Path]:
     with _locked(work_folder, folder):
         if is_new and folder.exists():
             raise CheckpointError(f"Another process has just written {folder}.")
-        _undo(folder)
-        _clear(work_folder)
+        _undo_unfinished_swap(folder)
+        _remove_draft_and_backup(work_folder)
         check_free(folder, overwrite)  # Again, under the lock and with any old files put back.
         draft = work_folder / "new"
         draft.mkdir()

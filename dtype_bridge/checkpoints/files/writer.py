@@ -94,7 +94,7 @@ def _write_shard(
     file: Path, shard: list[PendingTensor], advance: Callable[[], None]
 ) -> _WrittenShard:
     """Makes and writes a shard's tensors one by one, and calls `advance` after each."""
-    outline: dict[str, Tensor] = {}
+    outline: dict[str, Tensor] = {}  # Every stored tensor on the meta device, for the header.
     for pending in shard:
         outline |= _stored_parts(pending, pending.like.to("meta"))
     global_scales: dict[str, float] = {}
@@ -138,7 +138,11 @@ def _is_alike(a: Value, b: Value) -> bool:
 
 
 def _check_reads_back(draft: Path, tensors: Sequence[PendingTensor]) -> None:
-    """Raises if one of the model's tensors has a name to which the layout gives a meaning."""
+    """Opens the draft, and raises if a tensor is missing, reshaped, or wrongly (un)quantized.
+
+    That happens if a model's own tensor is named like part of a quantized weight, as a buffer
+    called "weight_scale" is.
+    """
     with (
         errors_about("The checkpoint would not read back"),
         warnings.catch_warnings(action="ignore"),

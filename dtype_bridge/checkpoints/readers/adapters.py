@@ -73,13 +73,13 @@ def _active_names(peft_model: Any) -> list[str]:
 
 
 def _is_rescaled(layer: Any) -> bool:
-    """Returns whether a LoRA's scaling is none that its config gives in any of its variants."""
+    """Returns whether a layer's LoRA strength was changed from what its alpha and rank give."""
     for name, alpha in getattr(layer, "lora_alpha", {}).items():
         scaling = layer.scaling.get(name)
         rank = layer.r.get(name)
         if not (isinstance(scaling, float) and rank):
             continue
-        usual_scalings = alpha / rank, alpha / rank**0.5, alpha
+        usual_scalings = alpha / rank, alpha / rank**0.5, alpha  # LoRA, rsLoRA, and no division.
         if not any(math.isclose(scaling, usual) for usual in usual_scalings):
             return True
     return False
@@ -175,8 +175,12 @@ def injected(model: Any, folder: Path) -> Any:
 
 
 def _key_prefix(peft_model: Any) -> str:
-    """Returns what peft's files have before each name, and the model itself lacks."""
-    return "" if hasattr(type(peft_model), "get_base_model") else "base_model.model."
+    """Returns the prefix that keys have in peft's files but not in this model's state dict.
+
+    A PeftModel's keys have it already. Those of a model with injected adapters do not.
+    """
+    is_peft_model = hasattr(type(peft_model), "get_base_model")
+    return "" if is_peft_model else "base_model.model."
 
 
 def _tensors_of(
@@ -188,10 +192,19 @@ def _tensors_of(
     return {_key_prefix(peft_model) + key: tensor for key, tensor in tensors.items()}
 
 
+def _write_config(model: nn.Module, config: Any, folder: Path) -> None:
+    """Writes one adapter's adapter_config.json, for inference on the base weights as saved."""
+    saved_config = _already_initialized(config)
+    saved_config.inference_mode = True
+    base_class = type(unwrapped(model))  # With no task, AutoPeftModel goes by this.
+    origin = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
+    saved_config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
+
+
 def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
     """Writes each adapter's config and tensors as peft does.
 
-    `readers` has each module's own tensors, whole and with their values.
+    `readers[module][key]` gives a tensor's full values, even if it is sharded or offloaded.
     """
     peft_model = _peft_model(model)
     # For each tensor of the model, a function that returns its whole values.
@@ -201,15 +214,11 @@ def write(model: nn.Module, draft: Path, readers: Mapping[nn.Module, Mapping[str
         for key, tensor in own_tensors(module).items()
     }
     state = peft_model.state_dict(keep_vars=True)
-    # peft would gather shards itself, and only one rank comes here.
+    # Only one rank runs this, so peft must not find sharded tensors, which it would try to gather.
     state |= {key: read_by_id[id(tensor)]() for key, tensor in state.items() if is_dtensor(tensor)}
     for name, config in peft_model.peft_config.items():
         folder = folder_of(draft, name)
-        saved_config = _already_initialized(config)
-        saved_config.inference_mode = True
-        base_class = type(unwrapped(model))  # With no task, AutoPeftModel goes by this.
-        origin = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
-        saved_config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
+        _write_config(model, config, folder)
         tensors = _tensors_of(peft_model, name, state)
         copies = {}
         for key, tensor in tensors.items():

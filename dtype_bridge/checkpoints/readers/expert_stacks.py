@@ -43,7 +43,11 @@ def _share_tensor_scale(parts: Sequence[QuantizedTensor]) -> bool:
 
 
 def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedTensor:
-    """Returns the experts as [E, N, K], with row scales where a gate and up cannot share theirs."""
+    """Joins each expert's matrices along N, and stacks the experts as [E, N, K].
+
+    Each expert is [gate, up], or a single matrix. Scales are repeated for each row if a 2D block
+    would span the gate and up, or if those two have different tensor-level scales.
+    """
     first = experts[0][0]
     has_gate = len(experts[0]) > 1
     has_2d_blocks = len(first.scheme.block) == 2

@@ -63,11 +63,11 @@ class ExportPlan:
             for part in self._split_experts(tensor, is_compressed):
                 self._add(part)
         if self._uses_gpt_oss_layout:
-            unquantized = {
+            ignored_modules = {
                 tensor.module_name for tensor in writable.tensors if tensor.like.ndim > 1
             }
-            unquantized -= {tensor.module_name for tensor in quantized}
-            self.quantization_config = gpt_oss.quantization_config(sorted(unquantized))
+            ignored_modules -= {tensor.module_name for tensor in quantized}
+            self.quantization_config = gpt_oss.quantization_config(sorted(ignored_modules))
         elif is_compressed:
             self.quantization_config = targets.config_for(
                 self._matrices, names, self._unquantized_stacks, by_class
@@ -101,7 +101,7 @@ class ExportPlan:
             return
         kind = None if tensor.layer is None else kind_of(tensor.layer)
         transposed = kind is not None and kind.in_axis == 1  # The stack is [E, K, N].
-        parts = len(layers)
+        parts = len(layers)  # Such as 2, for ["experts.*.gate_proj", "experts.*.up_proj"].
         for part, layer in enumerate(layers):
             like = expert_stacks.part_of(tensor.like, 0, part, parts, transposed)
             for expert in range(tensor.like.shape[0]):
@@ -125,6 +125,7 @@ class ExportPlan:
     def _add(self, tensor: ExportedTensor) -> None:
         """Adds a tensor with all that is stored beside it, and records it for the config."""
         memory_name = tensor.memory_name
+        # Under its name in the model it needs no renaming, and so stays with its scale.
         if tensor.group and memory_name and self._is_renamed_without_its_scale(tensor.name):
             tensor = tensor._replace(name=memory_name)
         self._add_values(tensor)
@@ -189,7 +190,7 @@ class ExportPlan:
     def _adapt_to_readers(
         self, quantization_config: dict[str, Any], quantized: list[ExportedTensor], is_wrapped: bool
     ) -> None:
-        """Changes the config so that transformers reads it rightly, and notes what loaders lack."""
+        """Adjusts the config for transformers, and records what each loader cannot read."""
         if is_diffusers(self._config):
             self.notes.append(
                 "diffusers' own loader cannot read compressed-tensors. Use "
@@ -208,13 +209,17 @@ class ExportPlan:
         self.notes += transformers_rules.adapt(
             quantization_config, matrices, self._config, misread, is_wrapped
         )
+        self._note_vllm_failures()
+
+    def _note_vllm_failures(self) -> None:
+        """Records a warning for each reason why vLLM would refuse or misread the folder."""
         tensor_names = {tensor.name for tensor in self.tensors}
-        served = vllm.Served(matrices, self._config, tensor_names)
+        served = vllm.Served(self._matrices, self._config, tensor_names)
         self.notes += vllm.caveats(served)
         by_gpu = vllm.causes(served)
         if vllm.is_served(self._config):
             self.serving_notes += vllm.notes_by_cause(by_gpu)
-        elif all(by_gpu.values()):  # vLLM may not serve it at all, so only a sure failure counts.
+        elif all(by_gpu.values()):  # It is no language model, so only a failure on all GPUs counts.
             self.notes += vllm.notes_by_cause(by_gpu)
 
     def add_kv_cache(self, scheme: object) -> None:

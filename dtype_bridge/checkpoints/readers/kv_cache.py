@@ -48,7 +48,10 @@ def scheme_for(scales: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def usual_name(name: str) -> str:
-    """Returns a cache scale's name under its attention. ModelOpt has it under a projection."""
+    """Returns "attn.k_scale" for ModelOpt's "attn.k_proj.k_scale", and so for v.
+
+    Any other name is returned as it is.
+    """
     return re.sub(r"\.([kv])_proj\.\1_scale$", r".\1_scale", name)
 
 

@@ -38,11 +38,14 @@ def expert_layers(tensor: ExportedTensor, names: DiskNames | None) -> list[str] 
     return names.expert_layers(tensor.memory_name, tensor.layer)
 
 
-def _obstacle_of_kind(tensor: ExportedTensor, group: ConfigGroup, names: DiskNames | None) -> str:
+def _layer_kind_obstacle(
+    tensor: ExportedTensor, group: ConfigGroup, names: DiskNames | None
+) -> str:
     """Returns why this kind of layer is not held quantized, or "" if it is."""
     layer = tensor.layer
     if tensor.is_stack:
-        if expert_layers(tensor, names) is not None:
+        is_split_into_linears = expert_layers(tensor, names) is not None
+        if is_split_into_linears:
             return ""
         reason = "transformers loads this family's experts only unquantized"
         if _is_gpt_oss_stack(tensor):
@@ -70,10 +73,10 @@ def _in_features(tensor: ExportedTensor) -> int:
     return int(tensor.like.shape[in_axis])
 
 
-def _experts_of(tensor: ExportedTensor) -> object:
+def _experts_key(tensor: ExportedTensor) -> object:
     """Returns a key that the experts of one layer share, or None for any other tensor.
 
-    It is the module of a stack, and the name above the experts where each has its own matrices.
+    For a stack, it is the module. For "mlp.experts.3.up_proj.weight", it is "mlp.experts".
     """
     if tensor.layer is not None:
         kind = kind_of(tensor.layer)
@@ -106,12 +109,12 @@ class Writable:
         by_tensor = {tensor.name: self._obstacle(tensor) for tensor in quantized}
         # Every loader wants all the experts of a layer quantized, or none.
         by_experts = {
-            _experts_of(each): by_tensor[each.name] for each in quantized if by_tensor[each.name]
+            _experts_key(each): by_tensor[each.name] for each in quantized if by_tensor[each.name]
         }
         by_experts.pop(None, None)  # The key of every tensor that is no expert's.
         obstacles = {}
         for tensor in quantized:
-            if obstacle := by_tensor[tensor.name] or by_experts.get(_experts_of(tensor)):
+            if obstacle := by_tensor[tensor.name] or by_experts.get(_experts_key(tensor)):
                 obstacles[tensor.name] = obstacle
         return obstacles
 
@@ -133,7 +136,7 @@ class Writable:
                 f"{name}: Calibrate first: compressed-tensors stores "
                 f"a global scale for {inputs} inputs."
             )
-        obstacle = tensor.obstacle or _obstacle_of_kind(tensor, group, self._names)
+        obstacle = tensor.obstacle or _layer_kind_obstacle(tensor, group, self._names)
         if obstacle or tensor.is_convolution:
             return obstacle
         try:

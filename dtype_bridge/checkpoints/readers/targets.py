@@ -26,24 +26,28 @@ def _spellings(layer: str, matrix: Matrix) -> list[str]:
 
 
 def _targets(matrices: Mapping[str, Matrix], names: DiskNames | None) -> tuple[_Targets, _Targets]:
-    """Returns the dense layers' targets and the experts', named as on disk and in memory."""
+    """Returns the dense layers' targets and the experts', named as on disk and in memory.
+
+    A dense layer is listed by name, and experts by a "re:" pattern. Embeddings are left out.
+    """
     dense: _Targets = defaultdict(list)
     experts: _Targets = defaultdict(list)
-    stacks: dict[str, dict[str, ConfigGroup | None]] = defaultdict(dict)
+    # By a stem such as "layers.0.mlp.experts", the group of each expert's Linear below it.
+    groups_by_stem: dict[str, dict[str, ConfigGroup | None]] = defaultdict(dict)
     for layer, matrix in matrices.items():
         if match := ONE_EXPERT.fullmatch(layer):
-            stacks[match["stem"]][layer] = matrix.group
+            groups_by_stem[match["stem"]][layer] = matrix.group
         elif not matrix.is_embedding:
             dense[matrix.group] += _spellings(layer, matrix)
-    for stem, layers in stacks.items():
-        groups = set(layers.values())
+    for stem, group_by_layer in groups_by_stem.items():
+        groups = set(group_by_layer.values())
         if len(groups) == 1:  # One pattern then covers all the experts.
             # The dot is added and cut off again, as a renaming may match only up to a dot.
             memory_stem = names.renamed(f"{stem}.")[:-1] if names else stem
             spellings = dict.fromkeys([stem, memory_stem])
             experts[groups.pop()] += [rf"re:{re.escape(name)}\." for name in spellings]
         else:
-            for layer, group in layers.items():
+            for layer, group in group_by_layer.items():
                 experts[group].append(f"re:{re.escape(layer)}$")
     return dense, experts
 

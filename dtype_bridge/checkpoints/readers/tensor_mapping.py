@@ -22,6 +22,7 @@ from dtype_bridge.plumbing.module_names import composed
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 Fetch = Callable[[str], Value]  # A checkpoint's `describe`, or its `__getitem__`.
+# Matches "mlp.experts.3.up_proj.weight": stem "mlp.experts", expert 3, matrix "up_proj".
 _EXPERT_WEIGHT = re.compile(r"(?P<stem>.*)\.(?P<expert>\d{1,9})\.(?P<matrix>\w+)\.weight")
 
 
@@ -157,29 +158,38 @@ class _SourceMatcher:
         user's `rename`. `is_memory_name` says that transformers' renamings do not apply to it.
         """
         destination = self.names.in_memory(name)  # Where transformers' own loader would put it.
-        same_named = self.target_named(name)  # The target that it is with no renaming, if any.
-        if not is_memory_name and same_named is None and self._add_expert(stored_name, name):
+        unrenamed_target = self.target_named(name)
+        may_be_expert = not is_memory_name and unrenamed_target is None
+        if may_be_expert and self._add_expert(stored_name, name):
             return
-        target = None if is_memory_name else self.target_named(destination.name)
-        assemble = functools.partial(fetch_as_is, stored_name)
-        is_already_stacked = same_named is not None and hf.stacks_experts(destination.converter)
-        if target is None or is_already_stacked:
-            target = same_named or self.target_named(self.names.bare(name))
-        elif hf.only_transposes(destination.converter) and len(target.current.shape) == 3:
-            assemble = functools.partial(_fetch_in_shape, stored_name, tuple(target.current.shape))
-        elif destination.converter is not None:  # transformers joins, splits or permutes it.
+        renamed_target = None if is_memory_name else self.target_named(destination.name)
+        converter = destination.converter  # None if transformers changes only the name.
+        is_already_stacked = unrenamed_target is not None and hf.stacks_experts(converter)
+        as_stored = functools.partial(fetch_as_is, stored_name)
+        if renamed_target is None or is_already_stacked:
+            target = unrenamed_target or self.target_named(self.names.bare(name))
+            if target is not None:
+                self._set_source(target, name, TensorSource([stored_name], as_stored))
+        elif hf.only_transposes(converter) and len(renamed_target.current.shape) == 3:
+            model_shape = tuple(renamed_target.current.shape)
+            in_model_shape = functools.partial(_fetch_in_shape, stored_name, model_shape)
+            self._set_source(renamed_target, name, TensorSource([stored_name], in_model_shape))
+        elif converter is not None:  # transformers joins, splits or permutes it.
             self.rearrangements[destination.name][stored_name] = destination
-            return
-        if target is None:
-            return
+        else:
+            self._set_source(renamed_target, name, TensorSource([stored_name], as_stored))
+
+    def _set_source(self, target: ModelTensor, name: str, source: TensorSource) -> None:
+        """Gives a target its source. The first wins, unless a later `name` is the target's own."""
         is_exact_name = composed(target.name) == name
         if is_exact_name or target.name not in self.sources:
-            self.sources[target.name] = TensorSource([stored_name], assemble)
+            self.sources[target.name] = source
 
     def _rearrange(self, key: str, stored_names: list[str], fetch: Fetch) -> dict[str, Tensor]:
         """Runs transformers' own operations, and returns their outputs by name.
 
-        They take only unquantized tensors, so any others are dequantized, with a warning.
+        `key` is an entry of `rearrangements`: the model's name for what the inputs become. The
+        operations take only unquantized tensors, so others are dequantized, with a warning.
         """
         destinations = self.rearrangements[key]
         inputs = []

@@ -129,19 +129,19 @@ def adapt(
     misread_part: str | None,
     is_wrapped: bool,
 ) -> Iterator[str]:
-    """Has transformers load the folder rightly or refuse it, and yields a note if it may not load.
+    """Edits the config so that transformers loads correctly or raises, and yields any warning.
 
     It changes `quantization_config` in place, as it is iterated. `misread_part` is what `misread`
     returned. `is_wrapped` says that peft or sentence-transformers will hold the model.
     """
     dense = _dense_groups(matrices)
-    need = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
+    dequantizing = _Need.NO if misread_part else _need_to_dequantize(matrices, config, is_wrapped)
     has_one_scheme = len(dense) == 1
-    if need is not _Need.NO and has_one_scheme:
+    if dequantizing is not _Need.NO and has_one_scheme:
         quantization_config["dequantize"] = True
-    elif need is _Need.ALWAYS and dense:
+    elif dequantizing is _Need.ALWAYS and dense:
         misread_part = "this model in several schemes"
-    elif need is _Need.FOR_SOME_USES and dense:
+    elif dequantizing is _Need.FOR_SOME_USES and dense:
         yield (
             "As it has several schemes, transformers runs this model only through its own call, "
             "and perhaps only in bfloat16. With DTypeBridgeConfig() it has no such limit."

@@ -36,13 +36,16 @@ _CUT_BY_OUTPUTS = _KEYS_AND_VALUES | {
 
 
 def experts_beside(module: str) -> str:
-    """Returns what vLLM calls the experts that this module holds in stacks."""
+    """Returns what vLLM calls the experts that this module holds in stacks.
+
+    "mlp", "mlp.experts" and "mlp.input_linear" all give "mlp.experts".
+    """
     return re.sub(r"\.(experts|input_linear|output_linear)$", "", module) + ".experts"
 
 
 def pattern_for(module: str) -> str:
     """Returns the config's regex for a module and all below it, under any prefix of vLLM's."""
-    # The tail starts at the first numbered part, such as "layers.3.".
+    # The tail starts at the first numbered part: "model.layers.3.mlp" gives "layers.3.mlp".
     tail = re.sub(r"^.*?(?=\b\w+\.\d+\.)", "", module)
     return rf"re:(.*\.)?{re.escape(tail)}(\.|$)"
 
@@ -116,6 +119,30 @@ def _rotation_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
         yield "has no rotations under tensor parallelism."
 
 
+class _Split(NamedTuple):
+    """An axis of `size` that `ranks` GPUs share. Each share has to be a multiple of `step`."""
+
+    size: int
+    ranks: int
+    step: int
+
+
+def _split_of(layer: str, matrix: Matrix, group: ConfigGroup, ranks: int) -> _Split | None:
+    """Returns how a layer is split among `ranks` GPUs, or None if any split will do."""
+    block = group.weights.block
+    leaf = layer.rpartition(".")[2]
+    if ONE_EXPERT.fullmatch(layer) and is_w4a8_fp8(group):
+        # This kernel's rule holds on one GPU too.
+        input_ranks = ranks if leaf in _CUT_BY_INPUTS else 1
+        return _Split(matrix.in_features, input_ranks, _W4A8_EXPERTS_STEP)
+    has_blocks_along_inputs = bool(block) and block[-1] > 0  # -1 is a whole row.
+    if ranks > 1 and leaf in _CUT_BY_INPUTS and has_blocks_along_inputs:
+        return _Split(matrix.in_features, ranks, step=block[-1])
+    if ranks > 1 and leaf in _CUT_BY_OUTPUTS and len(block) == 2:
+        return _Split(matrix.out_features, ranks, step=block[0])
+    return None
+
+
 def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
     """Yields where a rank's part of a layer would not be whole heads, groups or blocks."""
     heads = served.setting("num_attention_heads") or tensor_parallel
@@ -125,29 +152,14 @@ def _cutting_failures(served: Served, tensor_parallel: int) -> Iterator[str]:
     if heads % tensor_parallel or has_uneven_keys:
         yield f"cannot share {heads} heads, and {kv_heads} for keys, among {tensor_parallel} GPUs."
     for layer, group in served.groups.items():
-        matrix = served.matrices[layer]
-        block = group.weights.block
-        leaf = layer.rpartition(".")[2]
-        is_expert = bool(ONE_EXPERT.fullmatch(layer))
-        ranks = min(tensor_parallel, kv_heads) if leaf in _KEYS_AND_VALUES else tensor_parallel
-        has_blocks_along_inputs = bool(block) and block[-1] > 0  # -1 is a whole row.
-        # Each rank's share of `size` has to be a multiple of `step`.
-        if is_expert and is_w4a8_fp8(group):
-            size = matrix.in_features
-            step = _W4A8_EXPERTS_STEP
-            ranks = ranks if leaf in _CUT_BY_INPUTS else 1
-        elif ranks > 1 and leaf in _CUT_BY_INPUTS and has_blocks_along_inputs:
-            size = matrix.in_features
-            step = block[-1]
-        elif ranks > 1 and leaf in _CUT_BY_OUTPUTS and len(block) == 2:
-            size = matrix.out_features
-            step = block[0]
-        else:
-            continue
-        if size % (ranks * step):
+        is_key_or_value = layer.rpartition(".")[2] in _KEYS_AND_VALUES
+        ranks = min(tensor_parallel, kv_heads) if is_key_or_value else tensor_parallel
+        split = _split_of(layer, served.matrices[layer], group, ranks)
+        if split is not None and split.size % (split.ranks * split.step):
             yield (
-                f"needs each GPU's part of {layer} to be a multiple of {step} wide, and "
-                f"{size} / {ranks} is not. Use fewer GPUs, or another group size or scheme."
+                f"needs each GPU's part of {layer} to be a multiple of {split.step} wide, and "
+                f"{split.size} / {split.ranks} is not. Use fewer GPUs, or another group size or "
+                "scheme."
             )
 
 
@@ -164,7 +176,7 @@ def causes(
         *_rotation_failures(served, tensor_parallel),
         *_cutting_failures(served, tensor_parallel),
     ]
-    kinds = dict.fromkeys(  # Each pair once, in the order of the layers.
+    distinct_groups = dict.fromkeys(  # Each (group, is_expert) once, in the order of the layers.
         (group, bool(ONE_EXPERT.fullmatch(name))) for name, group in served.groups.items()
     )
     hidden_size = served.setting("hidden_size") or 0
@@ -173,7 +185,7 @@ def causes(
     for gpu in *map(find_gpu, USUAL_GPUS), *gpus:
         uses = [
             Use(group, is_expert, hidden_size, is_float16, gpu.capability)
-            for group, is_expert in kinds
+            for group, is_expert in distinct_groups
         ]
         failures = [*filter(None, map(failure_of, uses)), *on_every_gpu]
         by_gpu[gpu.name] = f"{VLLM} {failures[0]}" if failures else None

@@ -16,8 +16,8 @@ _RTX_BLACKWELL = range(1200, 10_000)
 _FP8_BLOCK = 128, 128
 _W4A8_GROUP = (128,)
 _MARLIN_HIDDEN_STEP = 128  # Marlin takes experts only if the hidden size is a multiple of this.
-_INTEGER_EXPERTS = "Use int4_group, or int8 in groups (--to int8_row --group-size 64)."
-_ANYWHERE = "Use fp8_row with fp8_row inputs, or nvfp4."
+_INTEGER_EXPERTS_REMEDY = "Use int4_group, or int8 in groups (--to int8_row --group-size 64)."
+_PORTABLE_REMEDY = "Use fp8_row with fp8_row inputs, or nvfp4."
 
 
 class Use(NamedTuple):
@@ -60,18 +60,25 @@ def _dense_remedy(group: ConfigGroup) -> str | None:
         return None if loads else "Use fp8_group inputs, or unquantized ones."
     if element.kind == "float":
         loads = by_tensor_or_row and (inputs is None or same_element)
-        return None if loads else _ANYWHERE
+        return None if loads else _PORTABLE_REMEDY
+    return _dense_integer_remedy(group)
+
+
+def _dense_integer_remedy(group: ConfigGroup) -> str | None:
+    """Returns what to change so that vLLM loads integer weights, or None if it does already."""
+    weights = group.weights
+    inputs = group.activations
     if inputs is None:
         return None if weights.block else "Use int8_row or int4_group."
-    if element.bits == 4:
+    if format_of(weights.element).bits == 4:
         weights_fit = len(weights.block) == 1 and inputs.name == "int8_row"
     else:
-        weights_fit = by_tensor_or_row
+        weights_fit = weights.block in ((), (-1,))  # One scale in all, or one for each row.
     input_block = () if group.static else (-1,)  # One static scale, or a dynamic one for each row.
     inputs_fit = inputs.block == input_block and format_of(inputs.element).name in ("int8", "uint8")
     if weights_fit and inputs_fit and not weights.zero_point:
         return None
-    return _ANYWHERE
+    return _PORTABLE_REMEDY
 
 
 def _experts_remedy(group: ConfigGroup) -> str | None:
@@ -90,7 +97,7 @@ def _experts_remedy(group: ConfigGroup) -> str | None:
     if element.kind == "int" and inputs is not None and (group.static or element.bits < 8):
         return "Use int4_group with unquantized inputs, or fp8_row with fp8_row inputs."
     if element.kind == "int" and not weights.block:
-        return _INTEGER_EXPERTS
+        return _INTEGER_EXPERTS_REMEDY
     return _dense_remedy(group)
 
 
@@ -98,7 +105,7 @@ def _not_loaded(use: Use) -> str | None:
     """Returns the failure if vLLM has no method for this pair of schemes."""
     if is_w4a8_fp8(use.group):
         has_kernel = use.is_expert or use.capability in _HOPPER
-        remedy = None if has_kernel and use.group.weights.block == _W4A8_GROUP else _ANYWHERE
+        remedy = None if has_kernel and use.group.weights.block == _W4A8_GROUP else _PORTABLE_REMEDY
     else:
         remedy = _experts_remedy(use.group) if use.is_expert else _dense_remedy(use.group)
     return None if remedy is None else f"does not load {use}. {remedy}"
@@ -125,14 +132,14 @@ def _integer_experts(use: Use) -> str | None:
     gets_marlin = use.hidden_size % _MARLIN_HIDDEN_STEP == 0 and not prefers_humming
     is_by_row = weights.block == (-1,)
     if (weights.zero_point and element.bits == 8) or (is_by_row and not gets_marlin):
-        return f"does not start {use}. {_INTEGER_EXPERTS}"
+        return f"does not start {use}. {_INTEGER_EXPERTS_REMEDY}"
     return None
 
 
 def _int8_products(use: Use) -> str | None:
     """Returns the failure if a dense layer multiplies int8 by int8 on Blackwell."""
     if use.group.format == "int-quantized" and not use.is_expert and use.capability in _BLACKWELL:
-        return f"has no int8 product on Blackwell, so it fails on {use}. {_ANYWHERE}"
+        return f"has no int8 product on Blackwell, so it fails on {use}. {_PORTABLE_REMEDY}"
     return None
 
 
@@ -146,7 +153,7 @@ def _mx_inputs(use: Use) -> str | None:
     if name == "mxfp8" and inputs is None:
         keeps_inputs = use.is_expert and use.capability in _RTX_BLACKWELL
         quantizes_inputs = use.capability in _BLACKWELL and not keeps_inputs
-        return f"quantizes the inputs of {use}. {_ANYWHERE}" if quantizes_inputs else None
+        return f"quantizes the inputs of {use}. {_PORTABLE_REMEDY}" if quantizes_inputs else None
     if name != "mxfp4" or use.is_expert:
         return None
     has_blocked_fp8_inputs = inputs and format_of(inputs.element).is_fp8 and inputs.block
