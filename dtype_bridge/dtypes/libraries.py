@@ -37,7 +37,11 @@ def require(module: str, package: str | None) -> ModuleType:
 
 
 def _attributes(rows: Mapping[str, str], *owners: object) -> Table:
-    """Looks up each row's name as an attribute. Of several owners that have it, the last wins."""
+    """Returns a library's types by format name, read as attributes of `owners`.
+
+    `rows` maps format names to attribute names, such as "float16" to "HALF". One that no owner has
+    is left out. Of several owners that have it, the last wins.
+    """
     return {
         name: getattr(owner, theirs)
         for name, theirs in rows.items()
@@ -98,7 +102,11 @@ class Code(enum.IntEnum):
 
 
 def _enumerated(title: str, enum_name: str, rows: Mapping[str, tuple[str, int]]) -> Library:
-    """Describes a library whose types are C enumerators, given as (name, number)."""
+    """Describes a library whose types are C enumerators.
+
+    `rows` maps each format name to an enumerator's name and number, such as "float32" to ("FLOAT",
+    1).
+    """
 
     def build() -> Table:
         members: Any = Code(enum_name, list(rows.values()))  # type: ignore[call-arg, arg-type]
@@ -108,7 +116,10 @@ def _enumerated(title: str, enum_name: str, rows: Mapping[str, tuple[str, int]])
 
 
 def _with_codes(rows: Mapping[str, str], column: str) -> dict[str, tuple[str, int]]:
-    """Returns each row as (name, number), with the number that `CODES` has under `column`."""
+    """Adds its number to each enumerator: "float32" maps to ("CUDA_R_32F", 0), for example.
+
+    `column` is the library whose numbers are read from `CODES`.
+    """
     return {name: (theirs, CODES[name][column]) for name, theirs in rows.items()}
 
 
@@ -174,6 +185,7 @@ def _tilelang_name(dtype: Any) -> str:
     name = str.__str__(dtype)  # It is a subclass of str, and this is its plain text.
     if name == "float8_e4m3":
         return str(dtype.as_torch())
+    # A type that TileLang adds to those of TVM is written as "custom[name]".
     return name.removeprefix("custom[").removesuffix("]")
 
 

@@ -100,7 +100,7 @@ def table(library: str) -> Table:
     return _tables[library]
 
 
-def _search(thing: object, library: str) -> Format | None:
+def _format_in_library(thing: object, library: str) -> Format | None:
     """Returns the format whose type in `library` is `thing`, if there is one."""
     for name, theirs in table(library).items():
         # Only objects of related classes are compared, since a type's == may accept other things.
@@ -110,21 +110,22 @@ def _search(thing: object, library: str) -> Format | None:
     return None
 
 
-def _search_registered(thing: object) -> Format | None:
+def _format_in_user_libraries(thing: object) -> Format | None:
     """Returns the format of `thing` in a library that a user added, or None. Imports nothing."""
     for library in _registered:
         module = LIBRARIES[library].module
         is_loaded = module is None or sys.modules.get(module)
-        if is_loaded and (record := _search(thing, library)):
+        if is_loaded and (record := _format_in_library(thing, library)):
             return record
     return None
 
 
-def _numpy_reading(name: str) -> object:
+def _numpy_dtype_named(name: str) -> object:
     """Returns what NumPy makes of a name, or None. To it, "float" and "f8" are float64."""
     import numpy
 
-    is_word = re.fullmatch(r"\w{3,}", clean(name)) is not None
+    # Only these two forms go to NumPy, which would also parse structured types such as "f4,i8".
+    is_word = re.fullmatch(r"\w{3,}", clean(name)) is not None  # Such as "double".
     is_code = re.fullmatch(r"[<>=|]?([A-Za-z]\d{0,2}|\?)", name) is not None  # Such as "<f4".
     if is_code or is_word:
         with contextlib.suppress(TypeError):
@@ -137,12 +138,13 @@ def _from_name(name: str, source: str) -> Format:
 
     `source` is "" if no library was named. An unknown name raises UnknownTypeError.
     """
-    if source == "numpy" and (dtype := _numpy_reading(name.strip())) is not None:
-        return _resolve(dtype, "")
-    if source in _registered and (record := _search(name, source)):
+    if source == "numpy" and (dtype := _numpy_dtype_named(name.strip())) is not None:
+        return _resolve(dtype, source="")
+    if source in _registered and (record := _format_in_library(name, source)):
         return record
-    if record := named(name, source) or _search_registered(name):
+    if record := named(name, source) or _format_in_user_libraries(name):
         return record
+    # It matches names such as "mxfp8", "nvfp4" and "int8_row".
     looks_like_scheme = re.fullmatch(r"(mx|nv)fp\d|\w+_(row|block|group)", clean(name))
     if looks_like_scheme:
         raise UnknownTypeError(
@@ -158,7 +160,7 @@ def _from_code(code: int, source: str) -> Format:
             f"The code {code} means different types in different libraries. "
             "Say whose it is: source='onnx', 'cuda' or 'cudnn_c'."
         )
-    if record := _search(code, source):
+    if record := _format_in_library(code, source):
         return record
     if not any(isinstance(theirs, int) for theirs in table(source).values()):
         raise UnknownTypeError(
@@ -171,7 +173,8 @@ def _from_code(code: int, source: str) -> Format:
 def _from_dlpack(triple: tuple[int, ...]) -> Format:
     """Returns the format of DLPack's (code, bits, lanes), or raises. Lanes may fill one byte."""
     code, bits, lanes = triple
-    record = _search((code, bits, 1), "dlpack")
+    single_lane = (code, bits, 1)
+    record = _format_in_library(single_lane, "dlpack")
     # torch exports packed FP4 as two lanes.
     if record and (lanes == 1 or record.bits * lanes == 8):
         return record
@@ -187,7 +190,7 @@ def _resolve(thing: object, source: str) -> Format:
     if isinstance(thing, str) and is_text(thing):
         return _from_name(thing, source)
     if isinstance(thing, Code):  # A C enumerator that we made, which knows its name.
-        return _from_name(thing.name, "")
+        return _from_name(thing.name, source="")
     if spelled := spelling(thing):  # A type object of a built-in library.
         library, name = spelled
         if record := named(name, library):
@@ -199,7 +202,7 @@ def _resolve(thing: object, source: str) -> Format:
         return _from_code(int(thing), source)
     if isinstance(thing, tuple) and len(thing) == 3 and all(isinstance(n, int) for n in thing):
         return _from_dlpack(tuple(thing))
-    if record := _search_registered(thing):
+    if record := _format_in_user_libraries(thing):
         return record
     if isinstance(thing, str):  # A subclass that is not plain text.
         raise UnknownTypeError(
@@ -272,7 +275,8 @@ def _memoized(function: _Function) -> _Function:
     def traced_call(self: object, *args: object, **kwargs: object) -> object:
         return function(*args, **kwargs)
 
-    # "cudnn" is the default library. `traced_call` is the plain Python way in, for tracers.
+    # "cudnn" is the default of `library`. Tracers such as torch.compile cannot enter native code,
+    # so they are given `traced_call`, which skips the native cache.
     memo = extension.memoized(function, _answers, "cudnn", traced_call)
     return cast(_Function, functools.update_wrapper(memo, function))
 
@@ -290,29 +294,31 @@ def library_type(
 
     Where there is none, returns `default` if one is given, and raises NoEquivalentError if not.
     """
-    if not interpret_uint8_as_fp4x2 and not isinstance(dtype, str):  # No name is kept by its id.
+    # Earlier results are cached by the id of the type object. Strings are not looked up there.
+    if not interpret_uint8_as_fp4x2 and not isinstance(dtype, str):
         try:
             return _answers[library][id(dtype)]
         except (KeyError, TypeError):  # It is not cached, or `library` is not hashable.
             pass
-    key = _library_key(library)
+    library_key = _library_key(library)
     record = info(dtype, source=source, interpret_uint8_as_fp4x2=interpret_uint8_as_fp4x2)
-    types = table(key)
-    # "cu" covers cuDNN, CUDA, CUTLASS and cuTile. These pack what torch gives a byte each.
-    packs_integers = key.startswith("cu") or key in ("nvmath", "tilelang")
+    types_by_format = table(library_key)
+    # These libraries pack sub-byte integers, so their int4 does not describe a torch.int4 tensor,
+    # which takes a byte for each value. "cu" covers cuDNN, CUDA, CUTLASS and cuTile.
+    packs_integers = library_key.startswith("cu") or library_key in ("nvmath", "tilelang")
     is_padded = packs_integers and _is_padded_tensor(dtype, record)
-    if is_padded or record.name not in types:
+    if is_padded or record.name not in types_by_format:
         if default is not _RAISE:
             return default
         raise NoEquivalentError(
-            padded_message(record) if is_padded else _no_equivalent(record, key)
+            padded_message(record) if is_padded else _no_equivalent(record, library_key)
         )
     # Only type objects are cached: a tensor must not be kept alive, and an int needs `source`.
     is_type_object = isinstance(dtype, DataType) or spelling(dtype) is not None
     if is_type_object and not interpret_uint8_as_fp4x2 and len(_kept_alive) < _MAX_KEPT_ALIVE:
         _kept_alive[id(dtype)] = dtype
-        _answers[key][id(dtype)] = types[record.name]
-    return types[record.name]
+        _answers[library_key][id(dtype)] = types_by_format[record.name]
+    return types_by_format[record.name]
 
 
 def padded_message(record: Format) -> str:

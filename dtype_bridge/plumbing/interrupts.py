@@ -13,7 +13,8 @@ def uninterrupted() -> Iterator[None]:
     A Ctrl-C that came meanwhile is raised after the block, unless the block itself raised.
     """
     is_main_thread = threading.current_thread() is threading.main_thread()
-    # Only the main thread can set a handler. A false one is SIG_DFL, or was not set by Python.
+    # Only the main thread can set a handler. getsignal() is falsy for SIG_DFL, and for a handler
+    # that Python did not install, and those are left in place.
     if not is_main_thread or not signal.getsignal(signal.SIGINT):
         yield
         return

@@ -8,13 +8,16 @@ _Member = TypeVar("_Member", bound=Hashable)
 
 
 def linked_sets(links: Iterable[Iterable[_Member]]) -> list[list[_Member]]:
-    """Returns the sets of members that some chain of links joins, in the order of first mention."""
+    """Merges the groups in `links` that have a member in common, directly or through others.
+
+    [[a, b], [c], [b, d]] gives [[a, b, d], [c]]. The results are in the order of first mention.
+    """
     neighbours: dict[_Member, list[_Member]] = defaultdict(list)
-    for link in map(list, links):
-        # Tying each member to the link's first, both ways, is enough to connect them all.
-        for member in link:
-            neighbours[member].append(link[0])
-            neighbours[link[0]].append(member)
+    for group in map(list, links):
+        # Tying each member to the group's first, both ways, is enough to connect them all.
+        for member in group:
+            neighbours[member].append(group[0])
+            neighbours[group[0]].append(member)
     sets = []
     seen = set()
     for first in neighbours:

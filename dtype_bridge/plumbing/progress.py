@@ -5,7 +5,7 @@ import contextvars
 import sys
 from collections.abc import Callable, Iterator
 
-_is_shown = contextvars.ContextVar("is_shown", default=False)  # Work within it has no bar.
+_is_shown = contextvars.ContextVar("is_shown", default=False)  # True while a bar is up.
 
 
 def _is_interactive() -> bool:

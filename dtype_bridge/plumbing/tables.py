@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from dtype_bridge.plumbing.module_names import shown
 
-# A number that is a whole part of a dotted name. Splitting by it keeps the numbers.
+# A number that is a whole part of a dotted name: it splits "layers.12.fc1" into "layers.", "12"
+# and ".fc1".
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
 _NUMERIC = "SQNR", "bytes", "launches", "staged bytes", "share"  # Columns that align right.
 
@@ -42,7 +43,7 @@ def alike(cells: Mapping[str, Hashable]) -> Iterator[tuple[str, list[str]]]:
     """
     groups = defaultdict(list)
     for name, row in cells.items():
-        without_numbers = tuple(_INDEX.split(name)[::2])
+        without_numbers = tuple(_INDEX.split(name)[::2])  # Text and numbers take turns.
         groups[without_numbers, row].append(name)
     return ((_title(names), names) for names in groups.values())
 

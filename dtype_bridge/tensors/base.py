@@ -31,26 +31,35 @@ _FIELDS = (*TENSORS, *QuantizedSpec._fields, "_spec", "_links")
 class Links(NamedTuple):
     """What ties a QuantizedTensor to the tensor that it came from."""
 
-    proxy: Tensor | None = None  # See gradients.py.
+    proxy: Tensor | None = None  # A tensor of -0 that receives the gradient: see gradients.py.
     shared: tuple[str, ...] = ()  # The fields that also scale values outside this view.
-    is_copy: bool = False  # It stands for a view that could not be had, so it refuses writes.
+    is_copy: bool = False  # A copy that was returned in place of a view. It refuses writes.
     # The `image_formats` of what it was made from, if the scheme may have moved the codes.
     source_formats: tuple[torch.memory_format, torch.memory_format] | None = None
 
 
-def _decoding(
-    spec: QuantizedSpec, batch_dims: int, apart: int | None, memory: tuple[int, ...]
+def _layout_and_job(
+    spec: QuantizedSpec,
+    batch_dims: int,
+    tiled_batch_rank: int | None,
+    axes_by_stride: tuple[int, ...],
 ) -> tuple[Layout, Job]:
-    """Returns the layout and the job with which a tensor is dequantized.
+    """Returns the layout and the kernel job with which a tensor is dequantized.
 
-    `apart` counts the leading axes whose matrices of scales are swizzled one by one, or is None for
-    plain scales. `memory` is the order of the codes' axes in memory.
+    `tiled_batch_rank` is None for plain scales. Swizzled scales have the shape [*batch, bytes], and
+    it is the length of that batch: for values [experts, N, K], it is 1 if each expert has its own
+    tiles, and 0 if all rows are tiled as one matrix.
+
+    `axes_by_stride` lists the axes of the codes from the largest stride to the smallest, such as
+    (0, 2, 3, 1) for channels-last.
     """
-    layout = layout_of(spec.shape, spec.scheme, spec.axis, batch_dims, apart, memory)
+    layout = layout_of(
+        spec.shape, spec.scheme, spec.axis, batch_dims, tiled_batch_rank, axes_by_stride
+    )
     return layout, layout.job(spec.scheme, rule="given", find_global=False, swizzled=spec.swizzled)
 
 
-_cached_decoding = functools.lru_cache(maxsize=4096)(_decoding)
+_cached_layout_and_job = functools.lru_cache(maxsize=4096)(_layout_and_job)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -87,7 +96,7 @@ class QuantizedBase:
     ) -> None:
         """Sets every field of the frozen instance."""
         fields = zip(_FIELDS, (*tensors, *spec, spec, links), strict=True)
-        if torch.compiler.is_compiling():  # It follows this, but not the quicker way below.
+        if torch.compiler.is_compiling():  # It cannot trace the quicker vars().update().
             for name, value in fields:
                 object.__setattr__(self, name, value)
         else:
@@ -126,16 +135,17 @@ class QuantizedBase:
         moved = self._map(lambda t: as_bytes(t).to(device, None, non_blocking).view(t.dtype))
         if moved.device == self.device:
             return self
-        # The copy is no view of anything, so of its links it keeps only the gradient.
+        # The copy shares no memory, so its links are reset. Its gradient still reaches `self`.
         return moved._with(_links=None)._with_proxy([self], lambda proxy: proxy.to(device))
 
     def dequantize(self, dtype: object = None) -> Tensor:
         """Returns the values, by default in the dtype that they were made from."""
         dtype = self.dtype if dtype is None else wide_float(dtype, "dtype")
-        # Swizzled scales have one axis of bytes, after those that count their matrices.
-        apart = self.scale.dim() - 1 if self.swizzled else None
-        decoding = _cached_decoding if backends.is_eager(self.data) else _decoding
-        layout, job = decoding(self._spec, self.batch_dims, apart, tuple(memory_order(self.data)))
+        # Swizzled scales have the shape [*batch, bytes].
+        tiled_batch_rank = self.scale.dim() - 1 if self.swizzled else None
+        prepare = _cached_layout_and_job if backends.is_eager(self.data) else _layout_and_job
+        axes_by_stride = tuple(memory_order(self.data))
+        layout, job = prepare(self._spec, self.batch_dims, tiled_batch_rank, axes_by_stride)
 
         # The kernels take contiguous tensors with the quantized axes last.
         data = layout.to_kernel(as_bytes(self.data))
@@ -145,7 +155,8 @@ class QuantizedBase:
         if self.zero_point is not None:
             zero_point = layout.to_kernel(as_bytes(self.zero_point))
         global_scale = None if self.global_scale is None else self.global_scale.contiguous()
-        values = data.new_empty(layout.arranged(self.shape or (1,)), dtype=dtype)
+        kernel_shape = layout.arranged(self.shape or (1,))  # A scalar is held as a vector.
+        values = data.new_empty(kernel_shape, dtype=dtype)
         backends.dequantize(Buffers(values, data, scale, zero_point, global_scale), job)
 
         values = layout.from_kernel(values) if self.shape else values.view(())
@@ -155,9 +166,11 @@ class QuantizedBase:
 
     def _layout(self, memory: Sequence[int] | None = None) -> Layout:
         """Returns how the kernels see it. `memory` is an order of axes to keep, if it can be."""
-        # Swizzled scales have one axis of bytes, after those that count their matrices.
-        apart = self.scale.dim() - 1 if self.swizzled else None
-        return layout_of(self.shape, self.scheme, self.axis, self.batch_dims, apart, memory)
+        # Swizzled scales have the shape [*batch, bytes].
+        tiled_batch_rank = self.scale.dim() - 1 if self.swizzled else None
+        return layout_of(
+            self.shape, self.scheme, self.axis, self.batch_dims, tiled_batch_rank, memory
+        )
 
     def _with(self, **changes: Any) -> Self:
         """Returns it with some fields replaced, unchecked."""
@@ -196,7 +209,9 @@ class QuantizedBase:
     ) -> Self:
         """Returns it with a gradient that reaches the `sources` from which it was made.
 
-        `function` does to their proxies what was done to their values.
+        `function` takes one gradient proxy for each source, and repeats on them the operation that
+        made this tensor: after `cat`, it is `torch.cat`. A source that has no proxy gets a blank
+        one.
         """
         # No source has a gradient, so any proxy that it took over from one is dropped.
         if all([q._proxy is None for q in sources]):

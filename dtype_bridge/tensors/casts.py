@@ -129,7 +129,7 @@ def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
         raise ArgumentError(f"{x.dtype} has no real value. Convert `.real` or `.abs()`.")
     if is_narrow(record):
         return _decode(x, record, 4 if x.dtype == FP4_PAIRS else 8, decode_to)
-    # Only integers and bool are left.
+    # Only integers and bool are left. Up to 32 bits, the float type holds them exactly.
     if record.bits == 64:
         return _rounded_to_odd(x)
     return x.to(torch.float64 if record.bits == 32 else torch.float32)
@@ -157,7 +157,7 @@ def _to_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
 def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor:
     """Converts to bool, a complex type, or a float type of 16 bits or more."""
     holds_codes = is_narrow(format_of(x.dtype))
-    # In these two cases torch's own conversion is right.
+    # torch's own conversion is right for a bool or complex target, and from real to float64.
     if not holds_codes and record.kind != "float":
         return x.to(target)
     if not holds_codes and target == torch.float64 and not x.is_complex():
@@ -171,16 +171,17 @@ def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor
 
 
 def _round_stochastically(x: Tensor, record: Format, seed: Tensor) -> Tensor:
-    """Returns `x` rounded at random to a format that the kernels cannot round so, as float64.
+    """Returns `x` as float64, with each value rounded at random to a neighbour in `record`.
 
-    The gradient passes through unchanged.
+    It serves the formats that the kernels do not round stochastically: those of 16 bits or more,
+    and those with no zero. Bool and complex are refused. The gradient passes through unchanged.
     """
     if record.kind not in ("float", "int"):
         raise ArgumentError(f"Stochastic rounding is to floats and integers, not to {record.name}.")
     x = _to_float(x)
     result = x.to(torch.float64, copy=True)
-    chance = codec.noise(seed, x.shape)
-    result.detach().copy_(codec.round_stochastically(x.detach(), record, chance))
+    noise = codec.noise(seed, x.shape)
+    result.detach().copy_(codec.round_stochastically(x.detach(), record, noise))
     return result
 
 
@@ -206,6 +207,7 @@ def cast(
     if target is None:
         way_out = f' Get its codes with encode(x, "{record.name}").' if is_narrow(record) else ""
         raise NoEquivalentError(f"torch {torch.__version__} has no {record.name}.{way_out}")
+    # Even with no change of dtype, saturating turns infinity into the largest finite value.
     clamps_infinity = saturate and is_narrow(record) and record.has_infinity
     if x.dtype == target and not clamps_infinity:
         return x
@@ -250,39 +252,43 @@ def decode(codes: Tensor, dtype: object, out_dtype: object = torch.float32) -> T
 
 
 def _repacking_buffers(
-    tensor: Tensor, role: str, bits: int, old: int, new: int
+    tensor: Tensor, role: str, code_bits: int, input_bits: int, output_bits: int
 ) -> tuple[Tensor, Tensor]:
-    """Returns the tensor as rows of `old`-bit fields, and an empty one for `new`-bit fields.
+    """Returns the input of `pack` or `unpack` as 2-D uint8, and an empty output for it.
 
-    A code has `bits` bits. One of `old` and `new` equals that, and the other is 8, for whole bytes.
-    A last axis that does not fill whole packs is refused, and `role` names the tensor in errors.
+    `pack` reads codes and writes bytes, so `input_bits` is `code_bits` and `output_bits` is 8.
+    `unpack` swaps the two. Packing 4-bit codes of shape [2, 3, 8] gives buffers [6, 8] and [6, 4].
+
+    It raises if the codes along the last axis do not fill whole bytes. `role` names the tensor in
+    errors.
     """
     _check_bytes(tensor, role)
-    if not isinstance(bits, int) or not 1 <= bits <= 8:
-        raise ArgumentError(f"A code has 1 to 8 bits, but bits is {bits!r}.")
-    bits_per_pack = storage.pack_size(bits) * bits  # A pack is the fewest codes that fill bytes.
-    multiple = bits_per_pack // old
+    if not isinstance(code_bits, int) or not 1 <= code_bits <= 8:
+        raise ArgumentError(f"A code has 1 to 8 bits, but bits is {code_bits!r}.")
+    # A pack is the fewest codes that fill whole bytes: four 6-bit codes fill three.
+    bits_per_pack = storage.pack_size(code_bits) * code_bits
+    multiple = bits_per_pack // input_bits
     if tensor.dim() == 0 or tensor.shape[-1] % multiple:
         raise ArgumentError(
-            f"For {bits}-bit codes the last axis of {role} must be a multiple of {multiple}, "
+            f"For {code_bits}-bit codes the last axis of {role} must be a multiple of {multiple}, "
             f"but the shape is {tuple(tensor.shape)}. Pad it with zeros."
         )
     row_count = math.prod(tensor.shape[:-1])
     width = tensor.shape[-1]
     rows = tensor.detach().view(torch.uint8).contiguous().view(row_count, width)
-    return rows, rows.new_empty(row_count, width * old // new)
+    return rows, rows.new_empty(row_count, width * input_bits // output_bits)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Packs the low `bits` of each byte along the last axis, the first code in the low bits."""
-    rows, data = _repacking_buffers(codes, "codes", bits, old=bits, new=8)
+    rows, data = _repacking_buffers(codes, "codes", bits, input_bits=bits, output_bits=8)
     backends.pack(rows, data, bits)  # It fills `data`.
     return data.view(*codes.shape[:-1], data.shape[-1])
 
 
 def unpack(data: Tensor, bits: int) -> Tensor:
     """Undoes `pack`, and returns one uint8 for each code."""
-    rows, codes = _repacking_buffers(data, "data", bits, old=8, new=bits)
+    rows, codes = _repacking_buffers(data, "data", bits, input_bits=8, output_bits=bits)
     if data.dtype == FP4_PAIRS and data.numel() and data.stride(-1) != 1:
         raise ArgumentError("These FP4 pairs do not lie along the last axis. Transpose them back.")
     backends.unpack(codes, rows, bits)  # It fills `codes`.

@@ -17,12 +17,13 @@ from dtype_bridge.tensors.storage import FP4_PAIRS, as_bytes, check_tensor, hold
 def batch_dims_of(tensor_scale: object, shape: Sequence[int]) -> int:
     """Returns how many leading axes of `shape` a user's tensor-level scale varies along.
 
-    It is 0 for a single number, and for a scale that fits no leading axes, which the caller's check
-    of shapes then refuses.
+    For values [8, N, K], a scale of shape [8] or [8, 1, 1] gives 1. A single number gives 0. So
+    does a scale that matches no leading axes, which the caller's check of shapes then refuses.
     """
     if not isinstance(tensor_scale, Tensor):
         return 0
     scale_shape = tuple(tensor_scale.shape)
+    # A scale [1] for values [1, N, K] is a batch of one, and not a single number.
     is_one_for_each_matrix = scale_shape == tuple(shape[: len(shape) - 2])
     if tensor_scale.numel() == 1 and not is_one_for_each_matrix:
         return 0
@@ -44,7 +45,11 @@ def checked_codes(data: Tensor, element: Format) -> Tensor:
 def shape_of_values(
     data: Tensor, shape: Sequence[int] | None, packed_axis: int, bits: int
 ) -> Sequence[int]:
-    """Returns a user's shape with its rank checked, or else that of all the codes in `data`."""
+    """Returns the shape of the values whose codes, of `bits` bits, are packed in `data`.
+
+    A user's `shape` is returned as it is, unless its rank is wrong or a size is negative. With
+    None, no code counts as padding: 4-bit `data` [N, 16] holds values [N, 32].
+    """
     if shape is None:
         sizes = list(data.shape)
         sizes[packed_axis] = sizes[packed_axis] * 8 // bits
@@ -64,10 +69,10 @@ def check_pairs_are_adjacent(data: Tensor, packed_axis: int) -> None:
 
 
 def as_codes(tensor: Tensor, record: Format, role: str) -> Tensor:
-    """Returns a user's tensor in the dtype that we hold this format in.
+    """Returns a user's tensor in the dtype that we hold the format `record` in.
 
-    It has that dtype already, or holds one-byte codes as uint8, or float32 scales in 16 bits. Any
-    other is refused, and `role` names it in the error.
+    Besides that dtype, it accepts uint8 for a one-byte format, and float16 or bfloat16 for float32.
+    Any other raises, and `role` names the tensor in the error.
     """
     wanted = holder(record)
     if wanted == torch.float32 and tensor.dtype in (torch.float16, torch.bfloat16):
@@ -93,22 +98,22 @@ def from_number(value: float, record: Format, role: str, device: torch.device) -
 def layout_of_tiles(
     scale: Tensor, shape: Sequence[int], scheme: Scheme, axis: Axis, batch_dims: int
 ) -> Layout:
-    """Returns the layout of swizzled scales, whose shape says which matrices share tiles.
+    """Returns the layout that a user's swizzled scales have, judging by their shape.
 
-    A layout with exactly their shape is best, and next is one with as many bytes. If none fits, it
-    returns the default, against which the caller's check of shapes fails.
+    It prefers a layout whose scales have exactly this shape, and then one with as many bytes. If
+    none fits, it returns the default, against which the caller's check of shapes fails.
     """
-    usual = layout_of(shape, scheme, axis, batch_dims)
-    # `apart` counts the leading axes whose matrices each have tiles of their own.
-    most_apart_first = range(len(usual.matrices), -1, -1)
-    layouts = [layout_of(shape, scheme, axis, batch_dims, apart) for apart in most_apart_first]
+    default_layout = layout_of(shape, scheme, axis, batch_dims)
+    # Values [A, B, N, K] may be tiled as A x B matrices, as A, or as one: batch ranks 2, 1 and 0.
+    batch_ranks = range(len(default_layout.matrices), -1, -1)
+    layouts = [layout_of(shape, scheme, axis, batch_dims, tiled_apart=rank) for rank in batch_ranks]
     for layout in layouts:
         if layout.scale_shape(swizzled=True) == scale.shape:
             return layout
     for layout in layouts:
         if math.prod(layout.scale_shape(swizzled=True)) == scale.numel():
             return layout
-    return usual
+    return default_layout
 
 
 def fitted_part(
@@ -121,9 +126,11 @@ def fitted_part(
     owner: str,
     any_shape: bool = False,
 ) -> Tensor:
-    """Returns a user's scales or zero points in the dtype and shape that we hold them in.
+    """Returns a user's scales or zero points in the format `record` and the shape `wanted`.
 
-    `role` and `owner` name them in errors. With `any_shape`, only their number has to be right.
+    It raises for a wrong dtype, shape or device. With `any_shape`, only the number of entries has
+    to be right. In errors, `role` is the argument, such as "scale", and `owner` describes the
+    values, such as "nvfp4 values of shape (4, 32)".
     """
     if isinstance(value, Real):
         value = from_number(float(value), record, role, device)

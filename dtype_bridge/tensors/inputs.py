@@ -45,7 +45,10 @@ def static_count(scheme: Scheme) -> int:
 
 
 def check_static_scale(scale: Tensor) -> None:
-    """Refuses a scale that is not positive and finite, unless reading it would mean waiting."""
+    """Refuses a scale that is zero, negative or infinite.
+
+    Only a real CPU tensor is checked, since reading one from a GPU would force a sync.
+    """
     if scale.is_cpu and backends.is_eager(scale):
         value = scale.item()
         if value <= 0 or value == math.inf:
@@ -81,14 +84,15 @@ class InputQuantizer:
             stochastic=False,
         )
         self.scheme = how.scheme
-        # A static scale replaces the tensor-level one. Those of blocks are found all the same.
+        # A static scale is the tensor-level one, so block scales still have to be computed.
         self.finds_scales = bool(how.scheme.block) or how.scheme.global_scale or not is_static
         self.job = self.request.job
         if is_static:
+            # Under the rule "given", the kernel reads the scales instead of computing them.
             rule = self.job.rule if self.finds_scales else "given"
             self.job = self.job._replace(rule=rule, find_global=False)
-        # Whether all leading axes are rows that lie one after another, so more can follow.
-        self.has_rows = how.axis == -1 and self.request.layout.is_plain
+        # Whether the outputs are stored row after row, so that padding rows can be appended.
+        self.can_append_rows = how.axis == -1 and self.request.layout.is_plain
         self.is_empty = math.prod(shape) == 0
         self.outputs = self._output_types()
 
@@ -105,17 +109,19 @@ class InputQuantizer:
             outputs.append(((), torch.float32))
         return outputs
 
-    def _with_room(self, x: Tensor) -> list[Tensor]:
-        """Returns empty `outputs`, with spare memory so that padding their rows copies nothing.
+    def _allocate_with_spare_rows(self, x: Tensor) -> list[Tensor]:
+        """Returns an empty tensor for each of `self.outputs`, with unused memory after its end.
 
-        The rows are padded up to a bucket: the next number that a kernel is built for.
+        GPU kernels are built for certain numbers of rows, so 100 rows are later padded to 128. With
+        the memory for those rows allocated here, that padding needs no copy.
         """
         rows = math.prod(x.shape[:-1])
         padded_rows = bucket(rows)
         leaves = []
         for index, (shape, dtype) in enumerate(self.outputs):
             numel = padded_numel = math.prod(shape)
-            if self.job.swizzled and index == _SCALE_LEAF:  # Tiles grow by whole bands of rows.
+            if self.job.swizzled and index == _SCALE_LEAF:
+                # Swizzled scales grow by whole bands, each of which serves TILE_ROWS rows.
                 band_bytes = numel // ceil_div(rows, TILE_ROWS)
                 padded_numel = band_bytes * ceil_div(padded_rows, TILE_ROWS)
             elif shape:  # A scalar does not grow with the rows.
@@ -126,7 +132,7 @@ class InputQuantizer:
                 leaves.append(x.new_empty(shape, dtype=dtype))
         return leaves
 
-    def _in_own_order(self, leaves: list[Tensor]) -> list[Tensor]:
+    def _in_input_order(self, leaves: list[Tensor]) -> list[Tensor]:
         """Returns the kernels' outputs with their axes in the order of the input's."""
         layout = self.request.layout
         if layout.is_plain:
@@ -139,30 +145,35 @@ class InputQuantizer:
 
     def blank(self, x: Tensor) -> list[Tensor]:
         """Returns uninitialized tensors in the shapes and strides of those of `found`."""
-        return self._in_own_order([x.new_empty(size, dtype=dtype) for size, dtype in self.outputs])
+        return self._in_input_order(
+            [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
+        )
 
     def found(self, x: Tensor, static: Sequence[Tensor]) -> list[Tensor]:
-        """Quantizes `x`, and returns the leaves that come before the static ones.
+        """Quantizes `x`, and returns its codes and then whichever scales were computed.
 
-        `static` is the one scale and any zero point, or is empty. Every call of a layer runs this.
+        `static` is the calibrated scale and any zero point, or is empty for dynamic scales. These
+        are read, and are not part of the result. Every call of a layer runs this.
         """
         if self.is_empty:  # No kernel runs, so the scales are set to 1 here.
             return [each.fill_(1) for each in self.blank(x)]
-        if x.is_cpu or not self.has_rows:
-            outputs = [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
+        if x.is_cpu or not self.can_append_rows:
+            computed = [x.new_empty(size, dtype=dtype) for size, dtype in self.outputs]
         else:
-            outputs = self._with_room(x)
-        leaves = outputs
+            computed = self._allocate_with_spare_rows(x)
+        all_leaves = computed
         if static:
             scale = static[0].view(torch.float32)  # A layer may hold it as an integer's bits.
             check_static_scale(scale)
-            leaves = [*outputs, scale, *static[1:]]
+            all_leaves = [*computed, scale, *static[1:]]
         values = self.request.layout.to_kernel(x)
         # A hot path, so the leaves go by position: codes, scales, and then one of these two.
-        zero_point = leaves[2] if self.scheme.zero_point else None
-        global_scale = leaves[2] if self.scheme.global_scale else None
-        backends.quantize(Buffers(values, leaves[0], leaves[1], zero_point, global_scale), self.job)
-        return self._in_own_order(outputs)
+        zero_point = all_leaves[2] if self.scheme.zero_point else None
+        global_scale = all_leaves[2] if self.scheme.global_scale else None
+        backends.quantize(
+            Buffers(values, all_leaves[0], all_leaves[1], zero_point, global_scale), self.job
+        )
+        return self._in_input_order(computed)
 
 
 _cached_quantizer = functools.lru_cache(maxsize=4096)(InputQuantizer)
@@ -183,17 +194,22 @@ def _as_text(scheme: tuple[int, ...], axes: tuple[int, ...], swizzled: bool) -> 
 
 @functools.lru_cache(maxsize=256)
 def format_from_text(text: str) -> InputFormat:
-    """Reads what `_as_text` wrote. Exported programs hold this text, so it only ever grows."""
+    """Reads what `_as_text` wrote. Saved programs hold this text, so it must stay readable."""
     scheme, axes, swizzled = json.loads(text)
     return InputFormat(scheme_from_numbers(iter(scheme)), as_axis(axes), swizzled)
 
 
 def _run(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
-    """Runs the operator. Where layers share the result, `static` has each one's scales in turn."""
+    """Implements the operator: returns the codes of `x`, and the scales that are not static.
+
+    `text` is an InputFormat as JSON. If fused layers share the result, `static` lists the tensors
+    of each in turn, as in [scale_a, zero_point_a, scale_b, zero_point_b]. The first layer's are
+    used, and on the CPU it raises if the others differ.
+    """
     how = format_from_text(text)
     per_layer = static_count(how.scheme)
-    is_shared = len(static) > per_layer
-    if is_shared and x.is_cpu:  # On a GPU, reading the scales would mean waiting.
+    serves_several_layers = len(static) > per_layer
+    if serves_several_layers and x.is_cpu:  # On a GPU, reading the scales would force a sync.
         static_values = [each.item() for each in static]
         # This compares each layer's values with the next layer's.
         layers_agree = static_values[per_layer:] == static_values[:-per_layer]
@@ -202,7 +218,7 @@ def _run(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
                 "These layers were fused to share a quantized input, and their static scales have "
                 "since come to differ. Fuse the model again, or call torch.compiler.reset()."
             )
-    return quantizer_for(x, how, bool(static)).found(x, static[:per_layer])
+    return quantizer_for(x, how, is_static=bool(static)).found(x, static[:per_layer])
 
 
 def _fake(x: Tensor, static: list[Tensor], text: str) -> list[Tensor]:
@@ -218,10 +234,13 @@ OPERATOR = backends.define(
 def quantized_input(
     x: Tensor, how: InputFormat, static: Sequence[Tensor], for_operator: bool = False
 ) -> QuantizedTensor:
-    """Returns `x` quantized as `how` says, with scales that are found now or are static.
+    """Returns `x` quantized as `how` says, with dynamic or static scales.
 
-    `static` is the one scale, as float32 or its bits, and any zero point. It may be empty.
-    `for_operator` says that the result goes to an operator of a graph that is being traced.
+    `static` is the calibrated scale, as float32 or its bits, and any zero point. It is empty for
+    dynamic scales.
+
+    Pass `for_operator` while tracing, if the result goes straight to another of our operators. The
+    graph then gets one `quantize_input` node, and the result's codes stay uint8.
     """
     check_tensor(x, "x")
     axis = normalize_axis(how.axis, x.dim(), how.scheme)
@@ -229,7 +248,8 @@ def quantized_input(
     proxy = proxy_for(x)
     links = None if proxy is None else Links(proxy)
     if x.dim() > 2 and (how.axis != -1 or not x.is_contiguous()):
-        links = Links(proxy, source_formats=image_formats(x))  # A convolution's result keeps it.
+        # Whether x is channels-last is noted, so that a convolution's result can be so too.
+        links = Links(proxy, source_formats=image_formats(x))
     values = x.detach() if x.requires_grad or proxy is not None else x
     static = [each if each.device == x.device else each.to(x.device) for each in static]
     if not for_operator:

@@ -139,16 +139,18 @@ def check_batch_dims(batch_dims: int, axis: Axis) -> None:
 def block_extents(
     shape: Sequence[int], scheme: Scheme, axis: Axis, batch_dims: int = 0
 ) -> list[int]:
-    """Returns how far one block reaches along each axis. -1 is all the way.
+    """Returns how many values share a scale along each axis, with -1 for the whole axis.
 
-    With no blocks, one scale covers each tensor of the batch in the first `batch_dims` axes.
+    For [N, K] in blocks of 32 along K, it is [1, 32]. With no blocks, it is 1 along the first
+    `batch_dims` axes and -1 along the rest.
     """
     axes = axes_of(axis)
     rank = max(len(shape), 1)
     if not scheme.block:
         return [1 if dim < batch_dims else -1 for dim in range(rank)]
-    # One size serves every quantized axis. A vector has only the second size of a 2-D block.
-    sizes = scheme.block * len(axes) if len(scheme.block) == 1 else scheme.block[-len(axes) :]
+    # A single size serves every quantized axis. A vector takes the second size of a 2-D block.
+    has_one_size = len(scheme.block) == 1
+    sizes = scheme.block * len(axes) if has_one_size else scheme.block[-len(axes) :]
     extents = [1] * rank
     for index, size in enumerate(sizes):
         extents[axes[index]] = size
@@ -186,21 +188,26 @@ def layout_of(
 ) -> Layout:
     """Returns how the kernels see a tensor of this shape, and the shapes of its codes and scales.
 
-    `tiled_apart` counts the leading axes whose matrices of scales are swizzled one by one.
-    `memory` is the order of axes to keep, where neither blocks nor packing dictate one.
+    The kernels see [batch, rows, columns], with the quantized axis as the columns. `tiled_apart` is
+    how many leading axes form that batch, in which each matrix gets its own tiles of swizzled
+    scales. For values [E, N, K], 1 gives [E, N, K] and 0 gives [1, E x N, K]. None takes the
+    default.
+
+    `memory` lists the axes from the largest stride to the smallest. It becomes the order of the
+    kernels only for 8-bit codes under a single scale, where any order works.
     """
     shape = tuple(shape) or (1,)
     axes = axes_of(axis)
     bits = format_of(scheme.element).bits
-    own_order = list(range(len(shape)))
-    order = [dim for dim in own_order if dim not in axes] + list(axes)
+    identity_order = list(range(len(shape)))
+    order = [dim for dim in identity_order if dim not in axes] + list(axes)
 
     batch_rank = tiled_apart
     if batch_rank is None:
         batch_rank = _matrix_batch_rank(len(shape), scheme, axes)
-    batch_rank = max(batch_rank, batch_dims)
+    batch_rank = max(batch_rank, batch_dims)  # No matrix spans two tensor-level scales.
     kernel_shape = [shape[dim] for dim in order]
-    matrices = tuple(kernel_shape[:batch_rank])
+    batch_shape = tuple(kernel_shape[:batch_rank])
     rows = math.prod(kernel_shape[batch_rank:-1])
     columns = kernel_shape[-1]
 
@@ -224,20 +231,21 @@ def layout_of(
 
     return Layout(
         order=order,
-        matrix=(math.prod(matrices), rows, columns),
+        matrix=(math.prod(batch_shape), rows, columns),
         block=(block_rows, block_columns),
         data=packed_shape(shape, axes[-1], bits),
         grid=tuple(block_counts(shape, extents)) if scheme.block else shape[:batch_dims],
-        matrices=matrices,
-        is_plain=order == own_order,
+        matrices=batch_shape,
+        is_plain=order == identity_order,
     )
 
 
 def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axis) -> int:
-    """Returns how many leading axes hold matrices whose scales are swizzled one by one.
+    """Returns how many leading axes form a batch of matrices that each get their own scale tiles.
 
-    `swizzle` is True, or "rows" to make all leading axes the rows of one matrix, which gives 0. A
-    scheme that cannot be swizzled is refused.
+    For values [E, N, K], 1 means a set of tiles for each of the E, and 0 means one set for all E x
+    N rows. `swizzle` is True to choose by the shape, or "rows" for 0. A scheme that cannot be
+    swizzled is refused.
     """
     check_swizzle(scheme)
     if isinstance(swizzle, str):

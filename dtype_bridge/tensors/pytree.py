@@ -42,22 +42,24 @@ def _flatten_with_keys(q: QuantizedBase) -> tuple[list[Any], _Context]:
 
 def _parts_agree(q: QuantizedBase) -> bool:
     """Returns whether the codes, scales and zero points have the shapes that the spec calls for."""
-    # How many leading axes are swizzled matrix by matrix, or None for plain scales.
-    apart = tiling_of(q)
-    # Scales with too many axes fit no layout.
-    if q.batch_dims > min(axes_of(q.axis)) or (apart or 0) >= q.ndim:
+    # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
+    tiled_batch_rank = tiling_of(q)
+    scales_have_too_many_axes = (
+        q.batch_dims > min(axes_of(q.axis)) or (tiled_batch_rank or 0) >= q.ndim
+    )
+    if scales_have_too_many_axes:
         return False
-    layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
-    wanted = [
-        (q.data, layout.data),
+    layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, tiled_batch_rank)
+    parts_and_shapes = [
+        (q.data, layout.data),  # The shape of the packed bytes.
         (q.scale, layout.scale_shape(q.swizzled)),
-        (q.zero_point, layout.grid),
+        (q.zero_point, layout.grid),  # The shape of the unswizzled scales.
         (q.global_scale, tuple(q.shape[: q.batch_dims])),
     ]
-    return all(part is None or tuple(part.shape) == shape for part, shape in wanted)
+    return all(part is None or tuple(part.shape) == shape for part, shape in parts_and_shapes)
 
 
-def _in_shape_of_codes(q: Quantized) -> Quantized | None:
+def _with_shape_of_codes(q: Quantized) -> Quantized | None:
     """Returns `q` with the shape and axis that its codes imply, or None if the axis is gone."""
     old_shape = q.shape or (1,)
     added_axes = q.data.dim() - len(old_shape)
@@ -78,20 +80,28 @@ def _in_shape_of_codes(q: Quantized) -> Quantized | None:
 
 
 def _cuts_tiles(q: QuantizedBase, old_shape: Sequence[int]) -> bool:
-    """Returns whether an axis within the tiles has changed, which their padding would hide."""
-    apart = tiling_of(q)
-    if apart is None:
+    """Returns whether `q` differs from `old_shape` along an axis that its scale tiles cover.
+
+    Tiles are padded, so 100 rows and 90 rows have as many bytes of scales, and the shape of the
+    scales cannot show such a cut. The first `tiled_batch_rank` axes only count sets of tiles, and
+    may change. It returns False for plain scales.
+    """
+    tiled_batch_rank = tiling_of(q)
+    if tiled_batch_rank is None:
         return False
-    # The axes after the first `apart` lie within the tiles. The shapes line up at their ends.
-    tiled_sizes = list(q.shape[apart:])
+    # Leading axes may have been added or removed, so the shapes are compared from the end.
+    tiled_sizes = list(q.shape[tiled_batch_rank:])
     return tiled_sizes != list(old_shape[len(old_shape) - len(tiled_sizes) :])
 
 
-def _refitted(q: Quantized, may_be_cut: bool) -> Quantized:
-    """Gives `q` the shape of its leaves, which may be cut, or have gained or lost leading axes.
+def _fitted_to_leaves(q: Quantized, may_be_cut: bool) -> Quantized:
+    """Returns `q` with its `shape` and `axis` updated to match its codes and scales.
 
-    It raises if the leaves make no tensor of the scheme. With `may_be_cut`, they may be views into
-    a larger tensor: a cut through tiles is then refused, and scales that it shares are marked so.
+    A `tree_map` may have sliced those, or added or removed leading axes. It raises if they no
+    longer make a tensor of the scheme.
+
+    `may_be_cut` says that they may be slices of a larger tensor. A slice through swizzled tiles is
+    then refused, and scales that also serve values outside the slice are marked as shared.
     """
     old_shape = q.shape or (1,)
     data = q.data
@@ -100,7 +110,7 @@ def _refitted(q: Quantized, may_be_cut: bool) -> Quantized:
         # The shape still fits, but the leaves may have moved to another device.
         return q._with_proxy([q], lambda proxy: proxy.to(data.device))
 
-    fitted = _in_shape_of_codes(q)
+    fitted = _with_shape_of_codes(q)
     if fitted is not None and _parts_agree(fitted):
         if not may_be_cut:
             return fitted
@@ -126,7 +136,7 @@ def _unflatten(cls: type[Quantized], leaves: Iterable[Any], context: _Context) -
         return q  # There are no shapes to check.
     if context.is_exported:
         q = _in_own_dtypes(q)
-    return _refitted(q, may_be_cut=not context.is_exported)
+    return _fitted_to_leaves(q, may_be_cut=not context.is_exported)
 
 
 def _to_json(context: _Context) -> dict[str, list[int]]:

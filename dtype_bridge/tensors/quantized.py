@@ -49,15 +49,19 @@ _STORED_VERSION = 2
 
 
 def _read_scale_layout(
-    scale: Tensor | float, name: str, values: scale_layouts.ScaledValues, swizzled: bool
+    scale: Tensor | float, layout_name: str, values: scale_layouts.ScaledValues, swizzled: bool
 ) -> tuple[Tensor, bool]:
-    """Returns scales in a named layout as a QuantizedTensor holds them, and if that is swizzled."""
+    """Converts scales from a layout such as "128x4" to the form that a QuantizedTensor holds.
+
+    It returns them, and whether that form is swizzled. `swizzled` is the user's argument: True is
+    refused for a layout that is held as a plain grid.
+    """
     check_tensor(scale, "scale")
     assert isinstance(scale, Tensor)
-    held, is_tiled = scale_layouts.held_scales(scale, name, values)
-    if swizzled and not is_tiled:
-        raise ArgumentError(f"swizzled=True contradicts scale_layout={name!r}.")
-    return held, is_tiled
+    converted, is_swizzled = scale_layouts.held_scales(scale, layout_name, values)
+    if swizzled and not is_swizzled:
+        raise ArgumentError(f"swizzled=True contradicts scale_layout={layout_name!r}.")
+    return converted, is_swizzled
 
 
 def _as_fnuz_codes(data: Tensor) -> Tensor:
@@ -119,11 +123,11 @@ class QuantizedTensor(QuantizedBase):
         layout = layout_of(shape, scheme, axis, batch_dims)
         if swizzled and isinstance(scale, Tensor):
             layout = layout_of_tiles(scale, shape, scheme, axis, batch_dims)
-            # Tiles may come as a permuted view, unless `scale_layout` has ordered them already.
+            # Without `scale_layout`, another shape may be CUTLASS's permuted view of the tiles.
             if scale_layout is None and scale.shape != layout.scale_shape(swizzled=True):
                 scale = in_tile_order(scale)
 
-        owner = f"{scheme} values of shape {tuple(shape)}"
+        owner = f"{scheme} values of shape {tuple(shape)}"  # For error messages.
         packed_data_shape = layout.data
         check_shape(data, packed_data_shape, "data", owner)
         check_pairs_are_adjacent(data, packed_axis)
@@ -136,6 +140,7 @@ class QuantizedTensor(QuantizedBase):
             scale_shape = layout.scale_shape(swizzled)
             scale = fit(scale, "scale", format_of(scheme.scale), scale_shape, any_shape=swizzled)
         except ArgumentError as error:
+            # The hint suggests a `scale_layout` that scales of this shape may be in.
             hint = "" if scale_layout else scale_layouts.layout_hint(scale, scaled_values)
             raise ArgumentError(f"{error}{hint}") from None
         if global_scale is not None:
@@ -192,10 +197,14 @@ class QuantizedTensor(QuantizedBase):
 
     def swizzle(self, layout: bool | str = True) -> "QuantizedTensor":
         """Returns it with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
-        apart = tiled_apart(layout, self.shape, self.scheme, self.axis) if layout else None
-        # New scales must not go with shared codes, so `separated` copies both unless both are
-        # shared.
-        return shapes.separated(self, shapes.retiled(self, apart))
+        # How many leading axes count matrices with tiles of their own, or None for plain scales.
+        tiled_batch_rank = (
+            tiled_apart(layout, self.shape, self.scheme, self.axis) if layout else None
+        )
+        retiled = shapes.retiled(self, tiled_batch_rank)
+        # If the scales were copied, the codes are too. Otherwise a write to one tensor would
+        # change the other's codes but not its scales.
+        return shapes.separated(self, retiled)
 
     def unswizzle(self) -> "QuantizedTensor":
         """Returns a copy with the scales in a plain grid, or itself if they are."""
@@ -214,7 +223,7 @@ class QuantizedTensor(QuantizedBase):
         old_scheme = self.scheme
         if old_scheme.element != DataType.FLOAT8_E4M3FN:
             raise ArgumentError(f"to_fnuz() converts e4m3fn elements, and {old_scheme} has others.")
-        # The same bits are worth half as much, so a scale is doubled.
+        # The same code is worth half as much in e4m3fnuz, so one level of scales is doubled.
         scale = self.scale
         global_scale = self.global_scale
         swizzled = self.swizzled
@@ -241,7 +250,7 @@ class QuantizedTensor(QuantizedBase):
             ),
             swizzled=swizzled,
         )
-        return shapes.retiled(converted, shapes.tiling_of(self))
+        return shapes.retiled(converted, shapes.tiling_of(self))  # Swizzled as `self` is.
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the constructor's arguments, the format's version, and any shared fields."""

@@ -96,7 +96,7 @@ def request_for(
     rule = scale_rule_for(scheme, scale_rule, stochastic)
     swizzled_batch_rank = None  # How many leading axes hold matrices that are swizzled one by one.
     if swizzle:
-        # No tile spans two tensors of a batch, as long as that leaves a matrix its two axes.
+        # Each tensor of a batch gets its own tiles, but the last two axes always form a matrix.
         least_rank = min(batch_dims, len(shape) - 2)
         swizzled_batch_rank = max(tiled_apart(swizzle, shape, scheme, axis), least_rank)
     has_tensor_level_scale = scheme.global_scale or not scheme.block
@@ -145,20 +145,20 @@ def _as_stored(given: Tensor, record: Format, role: str) -> Tensor:
     codes, and any other as values. On the CPU, a scale that is not positive, or is infinite, is
     refused.
     """
-    is_coded = record.bits <= 8
-    values = None  # Unless the caller gave codes.
-    if is_coded and given.dtype in (torch.uint8, holder(record)):
+    is_stored_as_codes = record.bits <= 8
+    unrounded = None  # Unless the caller gave codes.
+    if is_stored_as_codes and given.dtype in (torch.uint8, holder(record)):
         stored = as_bytes(given)
     else:
-        values = cast(given, torch.float32)
-        stored = encode(given, record.name) if is_coded else values
+        unrounded = cast(given, torch.float32)
+        stored = encode(given, record.name) if is_stored_as_codes else unrounded
     is_scale = record.kind == "float"  # Zero points are integers.
     # On other devices, reading the values would force a sync.
     if is_scale and stored.is_cpu and backends.is_eager(stored):
-        rounded = decode(stored, record.name) if is_coded else stored
+        rounded = decode(stored, record.name) if is_stored_as_codes else stored
         is_invalid = (rounded <= 0) | rounded.isinf()
-        if values is not None:  # E8M0 has no sign and no zero, so rounding hides these.
-            is_invalid |= values <= 0
+        if unrounded is not None:  # E8M0 has no sign and no zero, so rounding hides these.
+            is_invalid |= unrounded <= 0
         if is_invalid.any():
             raise ArgumentError(f"{role} must be positive and finite as {record.name}.")
     return stored
@@ -191,7 +191,7 @@ def _given_on_grid(
     return _broadcastable(stored, grid, role).to(x.device).expand(grid)
 
 
-def _buffer(
+def _scale_buffer(
     value: Tensor | float | None,
     record: Format,
     grid: Sequence[int],
@@ -206,25 +206,26 @@ def _buffer(
     """
     dtype = torch.float32 if record.bits == 32 else torch.uint8
     buffer = x.new_empty(layout.arranged(grid), dtype=dtype)
-    if value is None and x.numel() == 0:  # No kernel will run.
+    if value is None and x.numel() == 0:  # No kernel will run: zero points are 0, scales 1.
         value = 0 if record.kind == "int" else 1
     if value is not None:
         layout.from_kernel(buffer).copy_(_given_on_grid(value, record, grid, x, role))
     return buffer
 
 
-def _fixed_scales(scheme: Scheme, options: ScaleOptions) -> ScaleOptions:
+def _checked_given_scales(scheme: Scheme, options: ScaleOptions) -> ScaleOptions:
     """Returns options with only the scales and zero point that were given, after checking them.
 
     In a scheme with two levels, a `scale` that is one number is returned as the global scale.
     """
     scale = options.scale
-    # A lone value of one byte is a block's code, since a global scale is float32.
+    # A global scale is one float32. Several values, or a one-byte code, are block scales.
     is_for_blocks = isinstance(scale, Tensor) and (scale.numel() != 1 or scale.dtype.itemsize == 1)
     global_scale = options.global_scale
     if scheme.global_scale and global_scale is None and not is_for_blocks:
         global_scale = scale
         scale = None
+    # With `scale` given, so must be the global scale or zero point of a scheme that has one.
     check_optional(scheme, "global_scale", global_scale, required=scale is not None)
     check_optional(scheme, "zero_point", options.zero_point, required=scale is not None)
     if scale is None and options.zero_point is not None:
@@ -232,7 +233,7 @@ def _fixed_scales(scheme: Scheme, options: ScaleOptions) -> ScaleOptions:
     return ScaleOptions(scale=scale, global_scale=global_scale, zero_point=options.zero_point)
 
 
-def _fixed_buffers(
+def _buffers_with_given_scales(
     x: Tensor, request: Request, batch_dims: int, options: ScaleOptions
 ) -> tuple[Buffers, Job]:
     """Returns the kernels' buffers, with any scales fixed beforehand filled in, and their job.
@@ -242,25 +243,26 @@ def _fixed_buffers(
     scheme = request.spec.scheme
     layout = request.layout
     job = request.job
-    fixed = _fixed_scales(scheme, options)
-    if job.swizzled and fixed.scale is None:
+    given = _checked_given_scales(scheme, options)
+    if job.swizzled and given.scale is None:  # The kernel writes the tiles itself.
         scales = x.new_empty(request.scale_shape, dtype=torch.uint8)
-    else:
-        scales = _buffer(fixed.scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
+    else:  # `layout.grid` is the shape of the unswizzled scales.
+        scales = _scale_buffer(given.scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
         if job.swizzled:
             scales = swizzle_scales(scales.view(layout.tiled_grid))
     zero_points = global_scales = None
     if scheme.zero_point:
         element = FORMATS[job.element]
-        zero_points = _buffer(fixed.zero_point, element, layout.grid, x, layout, "zero_point")
+        zero_points = _scale_buffer(given.zero_point, element, layout.grid, x, layout, "zero_point")
     if scheme.global_scale:
         batch_shape = x.shape[:batch_dims]
-        global_scales = _buffer(
-            fixed.global_scale, _FLOAT32, batch_shape, x, layout, "global_scale"
+        global_scales = _scale_buffer(
+            given.global_scale, _FLOAT32, batch_shape, x, layout, "global_scale"
         )
     data = x.new_empty(request.data_shape, dtype=torch.uint8)
-    rule = job.rule if fixed.scale is None else "given"
-    job = job._replace(rule=rule, find_global=job.find_global and fixed.global_scale is None)
+    # Under the rule "given", the kernel reads the scales instead of computing them.
+    rule = job.rule if given.scale is None else "given"
+    job = job._replace(rule=rule, find_global=job.find_global and given.global_scale is None)
     return Buffers(x, data, scales, zero_points, global_scales), job
 
 
@@ -298,27 +300,29 @@ def scaled_and_rounded(
     is_eager = backends.is_eager(x)
     is_contiguous = x.is_contiguous()
     rule = options.scale_rule
-    memory = None if is_contiguous else tuple(memory_order(x))
-    # The cache takes only the usual arguments, whose types are known to be hashable.
+    axes_by_stride = None if is_contiguous else tuple(memory_order(x))
+    # The request holds the layout, job and output shapes. It is cached only for the usual
+    # arguments, whose types are known to be hashable.
     is_cacheable = is_eager and type(axis) is int and type(scheme) in (str, Scheme) and not rule
     is_stochastic = seed is not None
     make_request: Callable[..., Request] = _cached_request if is_cacheable else request_for
     request = make_request(
-        x.shape, x.dtype, memory, scheme, axis, rule, swizzle, batch_dims, is_stochastic
+        x.shape, x.dtype, axes_by_stride, scheme, axis, rule, swizzle, batch_dims, is_stochastic
     )
     layout = request.layout
     proxy = proxy_for(x)  # It carries the gradient to x, or is None if x needs none.
     if x.requires_grad or proxy is not None:
         x = x.detach()
+    # torch negates some views lazily, by a flag that the kernels would not see.
     if not is_eager or x.is_neg():
         x = x.resolve_neg()
-    values = x if is_contiguous and layout.is_plain else layout.to_kernel(x)
+    kernel_input = x if is_contiguous and layout.is_plain else layout.to_kernel(x)
 
     is_usual_call = is_eager and not (swizzle or batch_dims or options.fixes_scales)
     if not is_usual_call or x.numel() == 0:
         # The general path. Its buffers hold bytes, which are then viewed in their own dtypes.
-        buffers, job = _fixed_buffers(x, request, batch_dims, options)
-        backends.quantize(buffers._replace(values=values, seed=seed), job)
+        buffers, job = _buffers_with_given_scales(x, request, batch_dims, options)
+        backends.quantize(buffers._replace(values=kernel_input, seed=seed), job)
         assert buffers.scale is not None
         data = buffers.data.view(request.data_dtype)
         scales = buffers.scale.view(request.scale_dtype)
@@ -327,14 +331,14 @@ def scaled_and_rounded(
             zero_points = buffers.zero_point.view(request.data_dtype)
     else:
         # The quick path, which runs the kernel with no operator in between.
-        buffers = _new_buffers(values, request, seed)
+        buffers = _new_buffers(kernel_input, request, seed)
         backends.run("quantize", buffers, request.job)
         assert buffers.scale is not None
         data = buffers.data
         scales = buffers.scale
         zero_points = buffers.zero_point
 
-    if not layout.is_plain:
+    if not layout.is_plain:  # The kernels reordered the axes, so they are put back.
         data = layout.from_kernel(data)
         scales = scales if swizzle else layout.from_kernel(scales)
         zero_points = None if zero_points is None else layout.from_kernel(zero_points)

@@ -37,7 +37,10 @@ class Cuts(NamedTuple):
 
 
 def _extremes(x: Tensor, axes: list[int]) -> Tensor:
-    """Shrinks these axes to the least and the greatest value, which lie along the first of them."""
+    """Returns the minimum and the maximum over `axes`, concatenated along the first of those.
+
+    For `x` [N, K] and `axes` [1], the result is [N, 2].
+    """
     if x.numel() == 0:  # amin and amax refuse an empty axis, so zeros stand in.
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         x = x.new_zeros(shape)
@@ -45,9 +48,10 @@ def _extremes(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _extremes_of_ranks(x: Tensor, axes: list[int], cuts: Cuts) -> Tensor:
-    """Returns `_extremes` for every rank that has a part of these axes, side by side.
+    """Returns the minimum and the maximum over `axes` from every rank that holds a part of them.
 
-    They lie along the first of `axes`. Every rank of the mesh has to call it.
+    For a shard [N, K], `axes` [1], and K cut among 4 ranks, the result is [N, 8]. Every rank of the
+    mesh has to call it.
     """
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -64,11 +68,11 @@ def whole_extremes(x: Tensor, cuts: Cuts | None) -> Tensor:
 
 
 def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptions) -> ScaleOptions:
-    """Fixes the scales that cover more than this rank's part. `x` is quantized along its last axis.
+    """Returns `options` with the scales filled in that cover more than this rank's shard `x`.
 
-    A scale follows from the extremes of what it covers, so quantizing those alone finds it.
-
-    It returns `options` with those scales filled in. Every rank of the mesh has to call it.
+    `x` will be quantized along its last axis. A scale depends only on the least and the greatest
+    value that it covers, so the ranks gather those extremes, and quantizing them gives the scale of
+    the whole tensor. Every rank of the mesh has to call it.
     """
     if options.scale is not None:
         return options
@@ -76,10 +80,10 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
     if scheme.global_scale and options.global_scale is None:
         # NaN and the infinities become 0, as they have no say in a global scale.
         extremes = whole_extremes(x.nan_to_num(0, 0, 0), cuts)
-        of_whole = scaled_and_rounded(
+        quantized_extremes = scaled_and_rounded(
             QuantizedTensor, extremes, scheme, axis=-1, batch_dims=0, options=options
         )
-        options = options._replace(global_scale=of_whole.global_scale)
+        options = options._replace(global_scale=quantized_extremes.global_scale)
     # An extent of -1 says that one scale covers the whole axis.
     extents = block_extents(x.shape, scheme, normalize_axis(-1, x.dim(), scheme))
     spans_ranks = any([axis is not None and extents[axis] == -1 for axis in cuts.axes])
@@ -87,10 +91,12 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
         return options
     spanned_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
     extremes = _extremes_of_ranks(x, spanned_axes, cuts)
-    of_whole = scaled_and_rounded(
+    quantized_extremes = scaled_and_rounded(
         QuantizedTensor, extremes, scheme, axis=-1, batch_dims=0, options=options
     )
-    return options._replace(scale=of_whole.scale, zero_point=of_whole.zero_point)
+    return options._replace(
+        scale=quantized_extremes.scale, zero_point=quantized_extremes.zero_point
+    )
 
 
 def quantize_part(

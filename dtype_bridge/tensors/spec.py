@@ -36,7 +36,7 @@ def _format_number(dtype: object) -> int:
     return _FORMAT_NAMES.index(format_of(dtype).name)
 
 
-def _counted(numbers: Iterator[int]) -> list[int]:
+def _read_list(numbers: Iterator[int]) -> list[int]:
     """Reads a count, and then returns that many numbers."""
     count = next(numbers)
     return [next(numbers) for _ in range(count)]
@@ -54,14 +54,14 @@ def scheme_from_numbers(numbers: Iterator[int]) -> Scheme:
     element_number, scale_number, has_global_scale, has_zero_point = (
         next(numbers) for _ in range(4)
     )
-    block = tuple(_counted(numbers))
-    return _scheme(
+    block = tuple(_read_list(numbers))
+    return _cached_scheme(
         element_number, block, scale_number, bool(has_global_scale), bool(has_zero_point)
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _scheme(
+def _cached_scheme(
     element: int, block: tuple[int, ...], scale: int, global_scale: bool, zero_point: bool
 ) -> Scheme:
     """Returns a cached Scheme. `element` and `scale` are places in `_FORMAT_NAMES`."""
@@ -69,7 +69,11 @@ def _scheme(
 
 
 def spec_to_numbers(spec: QuantizedSpec) -> list[int]:
-    """Returns the spec as an exported program holds it. The sizes may be symbolic, and go apart."""
+    """Returns the spec as an exported program holds it.
+
+    Of the shape it holds only the rank. The sizes may be symbolic, so the caller passes them
+    separately.
+    """
     axes = axes_of(spec.axis)
     rank = len(spec.shape)
     dtype_number = _format_number(spec.dtype)
@@ -86,7 +90,7 @@ def spec_to_numbers(spec: QuantizedSpec) -> list[int]:
 def spec_from_numbers(numbers: Iterator[int], sizes: Iterator[int]) -> QuantizedSpec:
     """Reads what `spec_to_numbers` wrote, and takes the shape from `sizes`."""
     scheme = scheme_from_numbers(numbers)
-    axis = as_axis(_counted(numbers))
+    axis = as_axis(_read_list(numbers))
     rank, dtype_number, swizzled = (next(numbers) for _ in range(3))
     shape = torch.Size([next(sizes) for _ in range(rank)])
     return QuantizedSpec(

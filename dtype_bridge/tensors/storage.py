@@ -75,7 +75,10 @@ def from_saved(tensor: torch.Tensor, record: Format) -> torch.Tensor:
 
 
 def _is_constant(tensor: torch.Tensor) -> bool:
-    """Returns whether a tensor is real. Under torch.export, only those it did not replace are."""
+    """Returns whether a tensor holds real data, as a constant does under torch.export.
+
+    Inputs and intermediate results are fake tensors there. Under Dynamo it is always False.
+    """
     return not torch.compiler.is_dynamo_compiling() and type(tensor) is torch.Tensor
 
 
@@ -105,9 +108,10 @@ def check_tensor(tensor: object, role: str) -> None:
 
 
 def _is_wrapper(cls: type[torch.Tensor]) -> bool:
-    """Returns whether a subclass runs its own operators. Those named stand for plain tensors."""
+    """Returns whether a subclass overrides torch's operators and is no mere stand-in."""
     overrides = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return overrides and cls.__name__ not in ("FakeTensor", "FunctionalTensor", "LazyWeight")
+    stand_ins_for_plain_tensors = "FakeTensor", "FunctionalTensor", "LazyWeight"
+    return overrides and cls.__name__ not in stand_ins_for_plain_tensors
 
 
 def with_trailing_axes(tensor: torch.Tensor, rank: int) -> torch.Tensor:

@@ -71,17 +71,17 @@ def as_atoms(tiles: Tensor, grid_shape: Sequence[int]) -> Tensor:
 
 
 def in_tile_order(tiles: Tensor) -> Tensor:
-    """Returns swizzled scales in a shape whose order of indexes is that of the tiles' bytes.
+    """Returns a view of swizzled scales that flattens to the bytes of the tiles in their order.
 
-    CUTLASS's view of atoms is permuted back, with or without its batch axis. Any other permuted
-    view is refused.
+    CUTLASS's view of atoms, (32, 4, rows / 128, 4, blocks / 4) with or without a last batch axis,
+    is permuted back. Any other permuted view is refused, and the rest are returned as they are.
     """
     shape = tuple(tiles.shape)
     has_shape_of_atoms = len(shape) in (5, 6) and (shape[0], shape[1], shape[3]) == _TILE_SHAPE
     if has_shape_of_atoms and len(shape) == 6:
         return tiles.permute(5, 2, 4, 0, 1, 3)  # This undoes `as_atoms`.
     if has_shape_of_atoms:
-        # Without the batch axis, 32 x 4 tiles in their own order have this shape too.
+        # A contiguous (32, 4, 32, 4, 4) is ambiguous, and is read as 32 x 4 unpermuted tiles.
         is_in_order_already = shape[2:] == _TILE_SHAPE and tiles.is_contiguous()
         if not is_in_order_already:
             return tiles.permute(2, 4, 0, 1, 3)

@@ -31,18 +31,18 @@ class BothWays(NamedTuple):
     by_columns: QuantizedTensor | None  # None if it was not asked for.
 
 
-def _transformed(x: Tensor, size: int) -> Tensor:
-    """Returns x after the signed Hadamard transform of each run of `size` rows.
+def _hadamard_along_columns(x: Tensor, hadamard_size: int) -> Tensor:
+    """Returns `x` after the signed Hadamard transform of each run of `hadamard_size` rows.
 
     Rows of zeros fill up the last run. A size of 1 means no transform.
     """
-    if size == 1:
+    if hadamard_size == 1:
         return x
-    sign_positions = torch.arange(size, device=x.device) % 16  # The 16 signs repeat.
+    sign_positions = torch.arange(hadamard_size, device=x.device) % 16  # The 16 signs repeat.
     is_negated = (SIGN_BITS >> sign_positions) & 1
-    missing_rows = -len(x) % size
+    missing_rows = -len(x) % hadamard_size
     padded = functional.pad(x, (0, 0, 0, missing_rows)) if missing_rows else x
-    return hadamard(padded.float(), size, axis=0, signs=1 - 2 * is_negated)
+    return hadamard(padded.float(), hadamard_size, axis=0, signs=1 - 2 * is_negated)
 
 
 def _seed_of(seeds: Tensor | None, direction: int) -> Tensor | None:
@@ -57,7 +57,7 @@ def _one_way(
     q = quantize_part(x, job.scheme, cuts, ScaleOptions(seed=seed))
     # The values stay the same, in the scheme that tensor cores read.
     q = restated(q, job.stored)
-    return retiled(q, apart=0) if job.swizzled else q
+    return retiled(q, apart=0) if job.swizzled else q  # 0 swizzles all rows as one matrix.
 
 
 def in_two_passes(
@@ -68,19 +68,23 @@ def in_two_passes(
     `seeds` holds one for each direction. With `cuts`, x is one rank's part of a matrix, and gets
     the scales of the whole.
     """
-    by_rows = _one_way(x, job, _seed_of(seeds, 0), cuts)
+    by_rows = _one_way(x, job, _seed_of(seeds, direction=0), cuts)
     if not wants_columns:
         return BothWays(by_rows, None)
     block = job.scheme.block
     # With one scale or square blocks, the transpose has the same blocks and can share codes.
     is_symmetric = not block or block == (block[0], block[0])
     has_transform = job.hadamard != 1
+    # Another stored scheme, a transform or random rounding makes the two directions differ.
     has_same_codes = job.stored == job.scheme and not has_transform and seeds is None
     if is_symmetric and has_same_codes:
         return BothWays(by_rows, by_rows.mT)
-    transpose = _transformed(x, job.hadamard).mT
-    transposed_cuts = None if cuts is None else cuts.moved({0: 1, 1: 0})
-    return BothWays(by_rows, _one_way(transpose, job, _seed_of(seeds, 1), transposed_cuts))
+    transpose = _hadamard_along_columns(x, job.hadamard).mT
+    swapped_axes = {0: 1, 1: 0}
+    transposed_cuts = None if cuts is None else cuts.moved(swapped_axes)
+    return BothWays(
+        by_rows, _one_way(transpose, job, _seed_of(seeds, direction=1), transposed_cuts)
+    )
 
 
 def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec]:
@@ -98,7 +102,7 @@ def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec
     ]
 
 
-def _blank(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
+def _empty_leaves(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
     """Returns room for the codes, scales and any global scale, laid out as kernels read them."""
     scheme = spec.scheme
     layout = layout_of(spec.shape, scheme, spec.axis, tiled_apart=0 if spec.swizzled else None)
@@ -130,28 +134,28 @@ def _allocate(
     seeds: Tensor | None,
     schemes: list[int],
     swizzled: bool,
-    size: int,
+    hadamard_size: int,
     wants_columns: bool,
 ) -> list[Tensor]:
     """Returns the operator's outputs, uninitialized."""
-    specs = _specs(x, job_of(schemes, swizzled, size), wants_columns)
-    return [tensor for spec in specs for tensor in _blank(spec, x)]
+    specs = _specs(x, job_of(schemes, swizzled, hadamard_size), wants_columns)
+    return [tensor for spec in specs for tensor in _empty_leaves(spec, x)]
 
 
-def _try_kernel(x: Tensor, ways: list[OneWay], job: TwoWayJob) -> bool:
+def _try_kernel(x: Tensor, direction_buffers: list[OneWay], job: TwoWayJob) -> bool:
     """Fills the outputs of one or both directions in Triton, and returns whether that worked."""
     if not is_available("triton"):
         return False
     kernels = importlib.import_module("dtype_bridge.tensors.kernels.gpu_two_way")
-    by_columns = ways[1] if len(ways) == 2 else None
-    return bool(kernels.try_quantizing(x, ways[0], by_columns, job))
+    by_columns = direction_buffers[1] if len(direction_buffers) == 2 else None
+    return bool(kernels.try_quantizing(x, direction_buffers[0], by_columns, job))
 
 
-def _fill_without_kernel(x: Tensor, ways: list[OneWay], job: TwoWayJob) -> None:
+def _fill_without_kernel(x: Tensor, direction_buffers: list[OneWay], job: TwoWayJob) -> None:
     """Fills the outputs of one or both directions, each with a pass of its own."""
-    matrices = x, _transformed(x, job.hadamard).mT
-    # `ways` has only the first entry if the columns were not asked for.
-    for way, matrix in zip(ways, matrices, strict=False):
+    matrices = x, _hadamard_along_columns(x, job.hadamard).mT
+    # `direction_buffers` has only the first entry if the columns were not asked for.
+    for way, matrix in zip(direction_buffers, matrices, strict=False):
         q = _one_way(matrix, job, way.seed)
         way.data.copy_(as_bytes(q.data))
         way.scale.copy_(as_bytes(q.scale))
@@ -164,21 +168,25 @@ def _run(
     seeds: Tensor | None,
     schemes: list[int],
     swizzled: bool,
-    size: int,
+    hadamard_size: int,
     wants_columns: bool,
 ) -> list[Tensor]:
-    """Runs the operator, and returns the leaves of each direction in turn."""
-    job = job_of(schemes, swizzled, size)
-    ways = []
+    """Implements the operator: returns the codes, scales and any global scale of each direction.
+
+    Those of `x` come first, and with `wants_columns` those of its transpose follow. `schemes` holds
+    two schemes as numbers: the one to quantize in, and the one to store in.
+    """
+    job = job_of(schemes, swizzled, hadamard_size)
+    direction_buffers = []
     outputs: list[Tensor] = []
     for direction, spec in enumerate(_specs(x, job, wants_columns)):
-        leaves = _blank(spec, x)
+        leaves = _empty_leaves(spec, x)
         data, scale = leaves[:2]
         global_scale = leaves[2] if spec.scheme.global_scale else None
-        ways.append(OneWay(data, scale, global_scale, _seed_of(seeds, direction)))
+        direction_buffers.append(OneWay(data, scale, global_scale, _seed_of(seeds, direction)))
         outputs += leaves
-    if not _try_kernel(x, ways, job):
-        _fill_without_kernel(x, ways, job)
+    if not _try_kernel(x, direction_buffers, job):
+        _fill_without_kernel(x, direction_buffers, job)
     return outputs
 
 

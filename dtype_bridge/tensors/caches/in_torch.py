@@ -49,19 +49,20 @@ def _slots(job: CacheWrite, is_checked: bool) -> _Slots:
     token_position = job.positions[:, None] + torch.arange(tokens, device=device)
     is_kept = None
     if may_drop_tokens:
-        # A position is negative after a start that is not, if the sum overflowed.
-        is_kept = (
-            (job.positions[:, None] >= 0) & (token_position >= 0) & (token_position < capacity)
-        )
+        is_active = job.positions[:, None] >= 0  # A negative start skips its sequence.
+        # The lower bound catches a start so large that adding the token's index overflowed.
+        is_kept = is_active & (token_position >= 0) & (token_position < capacity)
         token_position = token_position.clamp(0, capacity - 1)
     if job.block_table is None:  # Each sequence has one page, at its own index.
         own_page = torch.arange(batch, device=device)[:, None]
         return _Slots(own_page.expand(batch, tokens), token_position, is_kept)
     page = job.block_table.gather(1, token_position // page_size).long()
     if is_checked:
-        check_pages(page if is_kept is None else page[is_kept], page_count)
+        pages_in_use = page if is_kept is None else page[is_kept]
+        check_pages(pages_in_use, page_count)
     if is_kept is not None:
         is_kept &= (page >= 0) & (page < page_count)
+    # A dropped token still gets a place inside the cache, so that indexing with it is safe.
     return _Slots(page.clamp(0, page_count - 1), token_position % page_size, is_kept)
 
 
@@ -75,9 +76,11 @@ def _new_rows(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tens
         return [as_bytes(cast(values, job.codes.dtype))]
     # The tensor-level scale and zero point are the cache's own, and are not found anew.
     static = [as_bytes(x) for x in (job.tensor_scale, job.tensor_zero_point) if x is not None]
-    if static and static[0].dim():  # Each page, or each of its heads, has its own scale.
+    has_scale_per_page = bool(static) and static[0].dim() > 0  # [pages] or [pages, heads]
+    if has_scale_per_page:
         # The quantizer takes one scale, so the values are divided here and it is given 1.
-        values = values.float() / with_trailing_axes(static[0], 3)[page]
+        page_scales = with_trailing_axes(static[0], rank=3)  # [pages, heads or 1, 1]
+        values = values.float() / page_scales[page]
         static = [values.new_ones(())]
     row_format = InputFormat(scheme, axis=-1, swizzled=False)
     quantizer = quantizer_for(values, row_format, is_static=bool(static))
@@ -85,17 +88,18 @@ def _new_rows(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tens
 
 
 def _store_kept(target: Tensor, rows: Tensor, slots: _Slots, is_kept: Tensor) -> None:
-    """Stores the rows of the kept tokens, without asking the device which those are.
+    """Stores the `rows` [batch, tokens, heads, ...] for which `is_kept`, with no device sync.
 
-    A dropped token repeats the first kept one, or if there is none, writes back what it finds.
+    Selecting by the mask would sync, so every token writes something. A dropped token repeats the
+    write of the first kept one. If none is kept, the old contents are written back.
     """
     is_kept = is_kept.flatten()
-    own_token = torch.arange(len(is_kept), device=is_kept.device)
+    token_index = torch.arange(len(is_kept), device=is_kept.device)
     first_kept = is_kept.int().argmax()
-    token = torch.where(is_kept, own_token, first_kept)
-    page = slots.page.flatten()[token]
-    slot = slots.slot.flatten()[token]
-    new_rows = rows.flatten(0, 1)[token]
+    source_token = torch.where(is_kept, token_index, first_kept)
+    page = slots.page.flatten()[source_token]
+    slot = slots.slot.flatten()[source_token]
+    new_rows = rows.flatten(0, 1)[source_token]
     target[page, :, slot] = torch.where(is_kept.any(), new_rows, target[page, :, slot])
 
 

@@ -37,14 +37,17 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
     if not _fits_kernel(job):
         return None
     batch, heads, tokens, head_size = job.values.shape
-    span = max(next_power_of_two(head_size), _LEAST_SPAN)  # The values that one program holds.
+    # Each program writes one head of one token, as a vector whose length is a power of two.
+    padded_head_size = max(next_power_of_two(head_size), _LEAST_SPAN)
     if scheme is None and job.codes.itemsize == 1:
         scheme = Scheme(job.codes.dtype)  # Plain FP8 is written as if its scale were 1.
-    quantizing = None  # It stays None for a cache of 16 bits or more.
+    quantize_config = None  # It stays None for a cache of 16 bits or more.
     if scheme is not None:
-        # `capability` is read only where there is no device.
-        quantizing = row_config(scheme, span, capability=0, device=job.codes.device)
-        if quantizing is None:  # The kernel cannot quantize this scheme.
+        # `capability` is ignored when a device is given, so 0 is a placeholder.
+        quantize_config = row_config(
+            scheme, padded_head_size, capability=0, device=job.codes.device
+        )
+        if quantize_config is None:  # The kernel cannot quantize this scheme.
             return None
     values = job.values if _has_dense_rows(job.values) else job.values.contiguous()
     block_table = None if job.block_table is None else job.block_table.contiguous()
@@ -63,9 +66,9 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
         *page_strides(values),
         *page_strides(job.codes),
         *page_strides(job.tensor_scale if job.scales is None else job.scales),
-        WriteConfig(heads, head_size, span, quantizing),
+        WriteConfig(heads, head_size, padded_head_size, quantize_config),
     )
-    options = {"num_warps": max(span // _VALUES_PER_WARP, 1), **gpu.OPTIONS}
+    options = {"num_warps": max(padded_head_size // _VALUES_PER_WARP, 1), **gpu.OPTIONS}
     return Launch(write_rows, (batch * tokens * heads,), arguments, options)
 
 

@@ -31,7 +31,7 @@ def _run(job: CacheWrite, scheme: Scheme | None) -> None:
     writer: ModuleType = in_torch
     if backends.uses_triton(job.codes):
         writer = importlib.import_module("dtype_bridge.tensors.caches.in_triton")
-    with torch.inference_mode():  # Which may write to every kind of tensor.
+    with torch.inference_mode():  # Only in this mode can inference tensors be written too.
         writer.write(job, scheme)
     torch.autograd.graph.increment_version(targets)  # Inference mode did not count the change.
 
@@ -63,7 +63,7 @@ def _check_layout(cache: QuantizedTensor) -> None:
             f"In {cache}, a key shares blocks or bytes with other keys. Quantize the cache along "
             "its last axis, in a scheme whose blocks have one axis, and do not swizzle it."
         )
-    # Only a lone scale may be one for each page, or for each page and head.
+    # With no blocks and no zero point, the scale may be [pages] or [pages, heads].
     most_batch_dims = 0 if scheme.block or scheme.zero_point else 2
     if cache.batch_dims > most_batch_dims:
         raise ArgumentError(f"A cache in {scheme} cannot have batch_dims={cache.batch_dims}.")
@@ -117,7 +117,7 @@ def _job_for(
     job = CacheWrite(cache.data, None, None, None, None, values, positions, block_table)
     if not cache.scheme.block:
         return job._replace(tensor_scale=cache.scale, tensor_zero_point=cache.zero_point)
-    # Inductor cannot write to E8M0.
+    # The scales go as uint8, since Inductor cannot write to an E8M0 tensor.
     scales = as_bytes(cache.scale)
     return job._replace(
         scales=scales, zero_points=cache.zero_point, tensor_scale=cache.global_scale

@@ -48,13 +48,16 @@ class _ColumnOrder(NamedTuple):
 
 
 def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
-    """Returns the axes that the Hessian covers: the quantized one, or all after the outputs'.
+    """Returns the axes of the weight `q` that the Hessian's columns stand for.
 
-    It raises if the Hessian's shape fits neither.
+    That is the input axis alone, as K in [N, K], or else all axes after the output axis, as C, H
+    and W in [N, C, H, W]. `hessian` is [columns, columns], or has a leading axis of experts or
+    groups. It raises if its shape fits neither choice.
     """
     quantized_axes = axes_of(q.axis)
-    # A transposed convolution's weight is [inputs, outputs, taps...], and a row of it has a gap.
-    input_axis = 0 if quantized_axes[:2] == (0, 2) else quantized_axes[-1]
+    # A transposed convolution's weight [inputs, outputs, taps...] is quantized along (0, 2, ...).
+    is_transposed_convolution = quantized_axes[:2] == (0, 2)
+    input_axis = 0 if is_transposed_convolution else quantized_axes[-1]
     after_outputs = list(range(q.batch_dims + 1, q.ndim))
     is_square = hessian.dim() in (2, 3) and hessian.shape[-2] == hessian.shape[-1]
     candidates = [input_axis], after_outputs
@@ -76,7 +79,11 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
 
 
 def _scale_offsets(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
-    """Returns, for each index over these axes, the offset of its scale in the flattened grid."""
+    """Returns what each position along `axes` adds to its scale's index in the flattened grid.
+
+    For [2, 4] in blocks of 2 along axis 1, `axes` [0] gives [0, 2] and `axes` [1] gives [0, 0, 1,
+    1]. Several axes are flattened into one result.
+    """
     extents = extents_of(q)
     grid = block_counts(q.shape, extents)
     offsets = torch.zeros((), dtype=torch.int64, device="cpu")
@@ -97,7 +104,8 @@ def _column_order(column_offsets: Tensor, diagonal: Tensor) -> _ColumnOrder:
     """
     _, block_of_column = torch.unique(column_offsets, return_inverse=True)
     peak_of_block = reduce_in_groups(diagonal, block_of_column, "amax")  # One for each column.
-    # The sorts are stable, so the last key counts most. The second keeps tied blocks apart.
+    # Three stable sorts order the columns by their block's peak, then by block, so that blocks
+    # with equal peaks do not interleave, and then by their own diagonal entry.
     order = diagonal.argsort(descending=True, stable=True)
     order = order[block_of_column[order].argsort(stable=True)]
     order = order[peak_of_block[order].argsort(descending=True, stable=True)]
@@ -108,14 +116,14 @@ def _column_order(column_offsets: Tensor, diagonal: Tensor) -> _ColumnOrder:
 def _scales_at(q: QuantizedTensor, offsets: Tensor, global_scale: Tensor) -> BlockScales:
     """Returns the scales that `q` has at these offsets, as the only candidate."""
     scale_format = format_of(q.scheme.scale)
-    stored = as_bytes(q.scale).reshape(-1)[offsets][None]  # The new axis counts candidates.
-    step = stored
+    stored_scales = as_bytes(q.scale).reshape(-1)[offsets][None]  # The new axis counts candidates.
+    step = stored_scales
     if scale_format.name != "float32":
-        step = codec.decode(stored, scale_format) * global_scale
+        step = codec.decode(stored_scales, scale_format) * global_scale
     if q.zero_point is None:
-        return BlockScales(step, stored, torch.zeros_like(step))
+        return BlockScales(step, stored_scales, torch.zeros_like(step))
     zero_codes = as_bytes(q.zero_point).reshape(-1)[offsets][None]
-    return BlockScales(step, stored, codec.decode(zero_codes, format_of(q.scheme.element)))
+    return BlockScales(step, stored_scales, codec.decode(zero_codes, format_of(q.scheme.element)))
 
 
 class _WeightRounder:
@@ -132,13 +140,18 @@ class _WeightRounder:
     def round_matrix(
         self, matrix: Tensor, hessian: Tensor, row_offsets: Tensor, global_scale: Tensor
     ) -> None:
-        """Rounds `matrix` [rows, columns] in place, and writes to `scales` and `zero_points`."""
+        """Rounds `matrix` [rows, columns] in place, and writes to `scales` and `zero_points`.
+
+        A row's entry in `row_offsets` plus a block's offset is the index of their scale in the
+        flattened `self.scales`. `global_scale` has one entry for each row.
+        """
         device = matrix.device
         hessian = normalized(hessian, device)
         order = _column_order(self.column_offsets, hessian.diagonal().cpu())
         columns = order.columns.to(device)
         distinct_offsets, group_of_row = torch.unique(row_offsets, return_inverse=True)
         rows_share_scales = len(distinct_offsets) < len(row_offsets)
+        # Rows of one group, as in a 128 x 128 block, have to choose the same scale.
         row_groups = group_of_row.to(device) if rows_share_scales else None
         row_offsets = row_offsets.to(device)
 
@@ -240,7 +253,7 @@ def quantize_with_gptq(
     hessian = hessian.detach()
     _check_finite(values, hessian)
 
-    start = without_gptq
+    start = without_gptq  # GPTQ keeps the layout and the global scale of this tensor.
     if without_gptq.global_scale is not None and not options.fixes_scales:
         with_headroom = ScaleOptions(global_scale=without_gptq.global_scale * HEADROOM)
         start = scaled_and_rounded(QuantizedTensor, values, scheme, axis, batch_dims, with_headroom)

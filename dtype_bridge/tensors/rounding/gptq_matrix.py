@@ -175,12 +175,15 @@ class MatrixRounder:
         self.weight[target].addmm_(self.upper[source, target].mT, self.errors[source], alpha=-1)
 
     def _catch_up(self, start: int, end: int) -> None:
-        """Brings the errors of all the columns before `start` into those up to `end` at least."""
+        """Applies the errors of all columns before `start` to the columns from `start` to `end`.
+
+        Columns before `self.updated_end` have them already, and are skipped.
+        """
         if end > self.updated_end:
-            # These columns have taken no errors yet. Later blocks' are included, to save matmuls.
-            behind = slice(max(self.updated_end, start), max(end, start + _LAZY_COLUMNS))
-            self._carry_errors(slice(0, start), behind)
-            self.updated_end = behind.stop
+            # It may reach past `end`, so that the next few blocks need no matmul of their own.
+            pending_columns = slice(max(self.updated_end, start), max(end, start + _LAZY_COLUMNS))
+            self._carry_errors(slice(0, start), pending_columns)
+            self.updated_end = pending_columns.stop
 
     def _best_candidates(self, losses: Tensor) -> Tensor:
         """Returns each row's candidate of least loss, summed over the rows that share its scale."""
@@ -211,8 +214,8 @@ class MatrixRounder:
         """
         self._catch_up(start, end)
         scales = self._scales_to_try(start, end) if fixed is None else fixed
-        for first in range(start, end, _PANEL_COLUMNS):
-            panel = slice(first, min(first + _PANEL_COLUMNS, end))
+        for panel_start in range(start, end, _PANEL_COLUMNS):
+            panel = slice(panel_start, min(panel_start + _PANEL_COLUMNS, end))
             # The panel is rounded under every candidate, as [columns, candidates, rows].
             trials = self.weight[panel, None].repeat(1, len(scales.step), 1)
             errors = _round_panel(trials, self.upper[panel, panel], scales, self.element)
@@ -221,6 +224,7 @@ class MatrixRounder:
             self.weight[panel] = trials.gather(1, best_index)[:, 0]
             self.errors[panel] = errors.gather(1, best_index)[:, 0]
             scales = scales.picked(best)
+            # Columns from `updated_end` on receive these errors later, in `_catch_up`.
             self._carry_errors(panel, slice(panel.stop, self.updated_end))
         # One candidate is left, so its axis is dropped. `refine` looks the scales up by column.
         by_row = BlockScales(*[part[0] for part in scales])
@@ -233,21 +237,21 @@ class MatrixRounder:
         # An error in column j shifts the optimum of column i by -coupling[i, j] times as much.
         coupling = self.hessian / self.hessian.diagonal()[:, None]
         errors = torch.sub(weight, self.original, out=self.errors)
-        for first in range(0, len(weight), _LAZY_COLUMNS):
-            part = slice(first, first + _LAZY_COLUMNS)
+        for chunk_start in range(0, len(weight), _LAZY_COLUMNS):
+            chunk = slice(chunk_start, chunk_start + _LAZY_COLUMNS)
             # Each column's optimum if no other moved. The loop corrects it for those that do.
-            optima = torch.addmm(weight[part], coupling[part], errors, alpha=-1)
+            optima = torch.addmm(weight[chunk], coupling[chunk], errors, alpha=-1)
             moves = torch.empty_like(optima)
             moves_by_row = moves.mT
-            views = zip(optima, weight[part], moves, coupling[part, part], strict=True)
+            views = zip(optima, weight[chunk], moves, coupling[chunk, chunk], strict=True)
             for done_count, (optimum, column, move, column_coupling) in enumerate(views):
                 if done_count:
                     optimum.addmv_(
                         moves_by_row[:, :done_count], column_coupling[:done_count], alpha=-1
                     )
                 rounded = round_to_nearest(
-                    optimum, self.column_scales[first + done_count], self.element
+                    optimum, self.column_scales[chunk_start + done_count], self.element
                 )
                 torch.sub(rounded, column, out=move)
                 column.copy_(rounded)
-            errors[part] += moves
+            errors[chunk] += moves

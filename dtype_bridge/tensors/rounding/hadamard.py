@@ -78,8 +78,10 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
         matrix = signs.to(matrix)[:, None] * matrix
     # Autocast would lower the precision of the product. It does not know the meta device.
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-        if values.dim() == 2 and values.mT.is_contiguous():  # Whole runs are quicker to transpose.
-            # This is [runs in a row, rows, size], as a view.
+        is_column_major = values.dim() == 2 and values.mT.is_contiguous()
+        if is_column_major:
+            # reshape() would copy it value by value. It is quicker to multiply a view of shape
+            # [runs in a row, rows, size], and then move whole runs.
             runs_by_column = values.mT.unflatten(0, (x.shape[axis] // size, size)).mT
             runs = (runs_by_column @ matrix).transpose(0, 1)
         else:

@@ -20,8 +20,11 @@ _SMALLEST_NORMAL_FLOAT32 = 2.0**-126
 _LEAST_GAIN = 8  # The source's scales are kept only if they divide the error by more than this.
 
 
-def _steps(q: QuantizedTensor) -> Tensor:
-    """Returns, for each value, what a code of 1 is worth: it decodes `q` with every code 1."""
+def _scale_of_each_value(q: QuantizedTensor) -> Tensor:
+    """Returns scale x global_scale for each value of `q`, as float32 in the shape of `q`.
+
+    It dequantizes a copy of `q` in which every code stands for 1 and every zero point is 0.
+    """
     element = format_of(q.scheme.element)
     axis = packed_axis_of(q)
     other_sizes = list(q.data.shape)
@@ -51,50 +54,52 @@ def _raised_by_power_of_two(step: Tensor, least: Tensor) -> Tensor:
 
 
 def _inherited_global_scale(
-    source: QuantizedTensor, block_scales: Tensor, like: QuantizedTensor
+    source: QuantizedTensor, block_scales: Tensor, target: QuantizedTensor
 ) -> Tensor:
-    """Returns a global scale under which the largest block scale fits the scale type of `like`.
+    """Returns a global scale under which the largest block scale fits the scale type of `target`.
 
     If the source has a global scale that can serve, the result differs from it by a power of two.
     """
-    scale_format = format_of(like.scheme.scale)
-    batch_shape = like.shape[: like.batch_dims]
+    scale_format = format_of(target.scheme.scale)
+    batch_shape = target.shape[: target.batch_dims]
     largest = block_scales.reshape(*batch_shape, -1).amax(-1)
-    if source.global_scale is not None and source.batch_dims <= like.batch_dims:
-        source_scale = with_trailing_axes(source.global_scale, like.batch_dims)
+    if source.global_scale is not None and source.batch_dims <= target.batch_dims:
+        source_scale = with_trailing_axes(source.global_scale, target.batch_dims)
         global_scale = _raised_by_power_of_two(source_scale, largest / scale_format.max)
     else:
+        # It is the largest power of two that the scale type holds: 256 for E4M3.
         top_power_of_two = 2.0 ** (int(scale_format.max).bit_length() - 1)
         global_scale = largest / top_power_of_two
     is_usable = global_scale > 0  # Not for a tensor of zeros, and not if it is NaN.
     return global_scale.masked_fill(~is_usable, 1)
 
 
-def _inherited_scales(source: QuantizedTensor, x: Tensor, like: QuantizedTensor) -> ScaleOptions:
-    """Returns scales that differ from the source's by powers of two, which only move exponents.
+def _inherited_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTensor) -> ScaleOptions:
+    """Returns scales for the blocks of `target` that are the source's times powers of two.
 
-    `x` holds the values of `source`, and `like` has the layout that the scales are for.
+    Rescaling by a power of two changes only the exponent of a float code, so it usually rounds
+    nothing. `x` holds the values of `source`. `target` gives only the scheme and the layout.
     """
-    scheme = like.scheme
+    scheme = target.scheme
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
     # Zeros fit any scale, and NaN and infinity none, so these have no say.
     x = x.nan_to_num(0, 0, 0)
-    # A step is what a code of 1 is worth in the source. A new block starts from its largest.
-    value_steps = _steps(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
-    block_step = _block_maxima(value_steps, like)
+    # Each new block starts from the largest scale that its nonzero values had in the source.
+    source_scales = _scale_of_each_value(source).nan_to_num(0, 0, 0).masked_fill(x == 0, 0)
+    largest_source_scale = _block_maxima(source_scales, target)
     # The least scale is the one under which a block's extremes just fit the element.
-    reach_below = _block_maxima(-x, like)
-    reach_above = _block_maxima(x, like)
+    reach_below = _block_maxima(-x, target)
+    reach_above = _block_maxima(x, target)
     if scheme.zero_point:
         least_scale = (reach_below + reach_above) / (element.max - element.min)
     else:
         least_scale = torch.maximum(reach_above / element.max, reach_below / -element.min)
-    scale = _raised_by_power_of_two(block_step, least_scale).nan_to_num(0, 0, 0)
+    scale = _raised_by_power_of_two(largest_source_scale, least_scale).nan_to_num(0, 0, 0)
 
     global_scale = None
     if scheme.global_scale:
-        global_scale = _inherited_global_scale(source, scale, like)
+        global_scale = _inherited_global_scale(source, scale, target)
         scale = scale / with_trailing_axes(global_scale, scale.dim())
     scale = scale.clamp(min=max(scale_format.smallest_subnormal, _SMALLEST_NORMAL_FLOAT32))
     if scheme.zero_point:
@@ -126,10 +131,15 @@ def transcode(
     batch_dims: int,
     options: ScaleOptions,
 ) -> QuantizedTensor:
-    """Requantizes with the source's scales if they lose next to nothing, else the usual ones."""
+    """Returns the values of `source` in another scheme, with as little new rounding as it can.
+
+    It quantizes them twice: with fresh scales, as `quantize` would, and with scales derived from
+    the source's. The second result is used only if its error is far smaller, and is not tried if
+    `options` decide the scales or the rounding.
+    """
     may_choose_scales = not (options.scale_rule or options.fixes_scales or options.is_stochastic)
     block_axis = axes_of(normalize_axis(axis, source.ndim, scheme))[-1]
-    keeps_batch = batch_dims in (0, source.batch_dims)
+    keeps_batch = batch_dims in (0, source.batch_dims)  # 0 is the default of `quantize`.
     if may_choose_scales and keeps_batch and is_cut_from(source, scheme, block_axis):
         # 2-D blocks are only cut into 1-D ones, so the codes stay and the scales are repeated.
         return cloned(with_row_scales(along(source, block_axis), scheme.block[0]))
@@ -138,14 +148,14 @@ def transcode(
     is_quantized_by_rows = axis in (-1, x.dim() - 1) and len(scheme.block) < 2
     if not batch_dims and is_quantized_by_rows:
         batch_dims = source.batch_dims  # Each tensor of a batch keeps a scale of its own.
-    usual = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
-    usual = usual._with(dtype=source.dtype)
+    with_fresh_scales = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, options)
+    with_fresh_scales = with_fresh_scales._with(dtype=source.dtype)
     if not may_choose_scales or x.numel() == 0:
-        return usual
+        return with_fresh_scales
 
     x = x.detach()
-    scales = _inherited_scales(source, torch.atleast_1d(x), usual)
-    inherited = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, scales)
-    # A NaN error picks the usual scales: only they make a block with NaN decode to NaN as a whole.
-    is_much_closer = _error(inherited, x) * _LEAST_GAIN < _error(usual, x)
-    return _where(is_much_closer, inherited, usual)
+    scales = _inherited_scales(source, torch.atleast_1d(x), with_fresh_scales)
+    with_inherited_scales = scaled_and_rounded(QuantizedTensor, x, scheme, axis, batch_dims, scales)
+    # A NaN error picks the fresh scales: only they make a block with NaN decode to NaN as a whole.
+    is_much_closer = _error(with_inherited_scales, x) * _LEAST_GAIN < _error(with_fresh_scales, x)
+    return _where(is_much_closer, with_inherited_scales, with_fresh_scales)

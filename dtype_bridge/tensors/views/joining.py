@@ -15,9 +15,10 @@ from dtype_bridge.tensors.views.slicing import normalize_dim, unsqueezed
 
 
 def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None:
-    """Raises unless the values are equal. That syncs, so `first` is not compared with itself.
+    """Raises an error with `message` unless each of `others` has the values of `first`.
 
-    NaN counts as equal to NaN. Under torch.compile, the check is an assertion in the graph.
+    NaN counts as equal to NaN. Comparing forces a device sync, so an entry that is `first` itself
+    is skipped. Under torch.compile, the check is an assertion in the graph.
     """
     for other in others:
         if other is first or first.is_meta:
@@ -32,7 +33,7 @@ def require_equal(first: Tensor, others: Sequence[Tensor], message: str) -> None
             raise ArgumentError(message)
 
 
-def _alike(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
+def _checked_parts(tensors: Iterable[Quantized], verb: str) -> list[Quantized]:
     """Returns the tensors as a list, after checking that they can be joined.
 
     `verb` is the name of the caller, for errors.
@@ -88,7 +89,7 @@ def _joined_field(parts: Sequence[QuantizedBase], name: str, dim: int) -> Tensor
 
 def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     """Joins tensors as `torch.cat` does. Scales that would span the parts have to be equal."""
-    parts = _alike(tensors, "cat")
+    parts = _checked_parts(tensors, "cat")
     first = parts[0]
     dim = normalize_dim(dim, first.ndim)
     dtype = first.dtype
@@ -115,7 +116,7 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
 
 def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     """Joins tensors as `torch.stack` does. On a leading axis, each keeps its tensor-level scale."""
-    parts = _alike(tensors, "stack")
+    parts = _checked_parts(tensors, "stack")
     first = parts[0]
     dim = normalize_dim(dim, first.ndim + 1)
     if not first.ndim or any(q.shape != first.shape for q in parts):
@@ -124,6 +125,6 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     is_batch_axis = dim <= first.batch_dims
     entries = [unsqueezed(shapes.retiled(q, None), dim, own_scale=is_batch_axis) for q in parts]
     result = cat(entries, dim)
-    # It counts the leading axes that are swizzled matrix by matrix, and the result has one more.
-    tiling = shapes.tiling_of(first)
-    return result if tiling is None else shapes.retiled(result, tiling + 1)
+    # Swizzled scales are [*batch, bytes], and the result has one more batch axis than the parts.
+    tiled_batch_rank = shapes.tiling_of(first)
+    return result if tiled_batch_rank is None else shapes.retiled(result, tiled_batch_rank + 1)

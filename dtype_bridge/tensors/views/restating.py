@@ -30,22 +30,23 @@ _FLOAT32_BLOCKS = (), (-1,), (128,), (128, 128)  # The FP8 blocks that cuBLASLt 
 
 
 def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
-    """Returns a scheme that holds all of this one's values and that a GPU multiplies, if any does.
+    """Returns a scheme that tensor cores multiply and that holds the values of `scheme` exactly.
 
-    A power of two is a float32 too, and a large block is several small ones with one scale.
-
-    If none does, it returns `scheme`. `has_block_scaling` says that the GPU takes
-    `HARDWARE_BLOCKS`.
+    There are two ways: E8M0 scales can be stored as float32, or a block of 128 can become four
+    blocks of 32 with the same scale. If neither applies, it returns `scheme`. `has_block_scaling`
+    says that the GPU takes `HARDWARE_BLOCKS`.
     """
     hardware = HARDWARE_BLOCKS.get((scheme.element, scheme.scale))
     if hardware is None:
         return scheme
     has_fixed_width = bool(scheme.block) and scheme.block[-1] != -1
-    can_be_cut = has_fixed_width and scheme.block[-1] % hardware.size == 0
-    fits_float32 = format_of(scheme.element).bits == 8 and scheme.block in _FLOAT32_BLOCKS
-    if fits_float32 and not (can_be_cut and has_block_scaling):
-        return Scheme(scheme.element, scheme.block)
-    return with_block(scheme, hardware.size) if can_be_cut else scheme
+    splits_into_hardware_blocks = has_fixed_width and scheme.block[-1] % hardware.size == 0
+    can_take_float32_scales = (
+        format_of(scheme.element).bits == 8 and scheme.block in _FLOAT32_BLOCKS
+    )
+    if can_take_float32_scales and not (splits_into_hardware_blocks and has_block_scaling):
+        return Scheme(scheme.element, scheme.block, "float32")
+    return with_block(scheme, hardware.size) if splits_into_hardware_blocks else scheme
 
 
 def _has_2d_blocks(scheme: Scheme) -> bool:
@@ -106,5 +107,5 @@ def for_tensor_cores(q: Quantized, has_block_scaling: bool) -> Quantized:
     """Returns an operand [rows, K] as tensor cores take it, or else as it is."""
     if format_of(q.scheme.scale).bits > 8:  # Float32 scales are never restated.
         return q
-    q = along(q, q.ndim - 1)
+    q = along(q, q.ndim - 1)  # The codes of 2-D blocks have to be packed along K.
     return restated(q, tensor_core_scheme(q.scheme, has_block_scaling))

@@ -58,13 +58,17 @@ def _check_write(
 
 
 def _copy_of_entries(
-    q: QuantizedBase, items: tuple[Any, ...], indexed: list[str], shared: list[str]
+    q: QuantizedBase, items: tuple[Any, ...], indexed_fields: list[str], shared_fields: list[str]
 ) -> QuantizedBase:
-    """Returns `q[items]` with copies of the `indexed` fields, and the `shared` ones marked so."""
+    """Returns `q[items]` as a temporary to write into.
+
+    The fields that `indexed_fields` names, such as "data", are indexed and copied. Those that
+    `shared_fields` names are marked, so that a write checks them and does not change them.
+    """
     try:
         copied_fields = {
             name: shapes.on_bytes(getattr(q, name), lambda tensor: tensor[items].contiguous())
-            for name in indexed
+            for name in indexed_fields
         }
     except IndexError as error:
         raise IndexOutOfRangeError(f"In shape {tuple(q.shape)}, {error}.") from error
@@ -72,7 +76,7 @@ def _copy_of_entries(
     if shapes.is_packed(q):  # Then the last axis is whole, and `data` counts it in bytes.
         shape = torch.Size([*shape[:-1], q.shape[-1]])
     return q._with(
-        **copied_fields, shape=shape, axis=len(shape) - 1, _links=Links(shared=tuple(shared))
+        **copied_fields, shape=shape, axis=len(shape) - 1, _links=Links(shared=tuple(shared_fields))
     )
 
 
@@ -84,26 +88,30 @@ def _broadcasts_to(value: Tensor, shape: torch.Size) -> bool:
 
 
 def scatter(q: QuantizedBase, index: object, value: QuantizedBase | Tensor) -> None:
-    """Writes into a copy of the indexed entries, with all the checks of `copy_`, and stores it."""
+    """Does `q[index] = value`, for an index that holds tensors.
+
+    It copies the indexed entries, overwrites the copy with all the checks of `copy_`, and then
+    stores the codes and scales of the copy back in `q`.
+    """
     if not isinstance(value, QuantizedBase):
         check_tensor(value, "value")
     items = index if isinstance(index, tuple) else (index,)
     _check_write(q, items, value)
-    names = tensor_names(q.scheme)
+    fields = tensor_names(q.scheme)
     # The index applies to codes and block scales. Shared scales also serve other values, so they
     # are kept.
-    indexed = [name for name in names if name not in tensor_level_fields(q.scheme)]
+    indexed_fields = [name for name in fields if name not in tensor_level_fields(q.scheme)]
     shared_before = q._links.shared if q._links else ()
-    shared = [name for name in names if name not in indexed or name in shared_before]
-    part = _copy_of_entries(q, items, indexed, shared)
+    shared_fields = [name for name in fields if name not in indexed_fields or name in shared_before]
+    part = _copy_of_entries(q, items, indexed_fields, shared_fields)
     if isinstance(value, Tensor) and _broadcasts_to(value, part.shape):
         value = value.expand(part.shape)
     overwrite(part, value)
 
-    written = [name for name in indexed if name not in shared]
-    targets = [getattr(q, name) for name in written]
+    written_fields = [name for name in indexed_fields if name not in shared_fields]
+    targets = [getattr(q, name) for name in written_fields]
     check_unexpanded(targets)
-    for name, target in zip(written, targets, strict=True):
+    for name, target in zip(written_fields, targets, strict=True):
         as_bytes(target)[items] = as_bytes(getattr(part, name))
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(targets)

@@ -63,7 +63,11 @@ def depends_on_axis(q: QuantizedBase) -> bool:
 
 
 def tiling_of(q: QuantizedBase) -> int | None:
-    """Returns how many leading axes are swizzled matrix by matrix, or None for plain scales."""
+    """Returns the rank of the batch in swizzled scales [*batch, bytes], or None for plain ones.
+
+    For values [E, N, K], it is 1 if each of the E matrices has its own tiles, and 0 if all E x N
+    rows are tiled as one matrix.
+    """
     return q.scale.dim() - 1 if q.swizzled else None
 
 
@@ -73,10 +77,14 @@ def _fill_whole_tiles(first: Layout, second: Layout) -> bool:
 
 
 def retiled(q: Quantized, apart: int | None) -> Quantized:
-    """Returns `q` with its scales laid out so that `tiling_of` is `apart`, or the nearest possible.
+    """Returns `q` with its scales swizzled, or as a plain grid if `apart` is None.
 
-    `apart` counts the leading axes whose matrices are swizzled one by one. None means plain scales.
-    The codes are shared, so only the library's own temporaries use it.
+    `apart` is how many leading axes count matrices with tiles of their own. For values [E, N, K], 1
+    tiles each of the E separately, and 0 tiles all E x N rows together. It is clamped to what the
+    shape allows.
+
+    The result shares the codes of `q` but may not share its scales, so it must not reach a user
+    without a copy.
     """
     if apart is not None:
         # A matrix keeps two axes, and no tile spans two tensors of a batch.
@@ -153,9 +161,10 @@ def _fraction_of_storage(tensor: Tensor) -> float:
 
 
 def noting_shared_scales(q: Quantized) -> Quantized:
-    """Marks the scales that `q` shares with a larger tensor, from which another library cut it.
+    """Returns `q` with the scales marked that it shares with a larger tensor that it was cut from.
 
-    A scale that covers more of its memory than the codes do of theirs also serves other codes.
+    The cut was made by another library, so it is inferred from the storages. If the codes cover
+    half of theirs and a scale covers all of its own, that scale also serves the other half.
     """
     if not is_eager(q.data):
         return q
@@ -192,7 +201,7 @@ def contiguous(q: Quantized) -> Quantized:
     tensors = [tensor for tensor in (q.data, q.scale, q.zero_point) if tensor is not None]
     if all([in_wanted_order(tensor).is_contiguous() for tensor in tensors]):
         return q
-    # Fields with no gaps were not copied above, and the result may share none.
+    # `without_gaps` does not copy a field that has none, so the result is cloned as a whole.
     return cloned(q._map(without_gaps))
 
 
@@ -222,7 +231,11 @@ def permuted(q: Quantized, order: list[int]) -> Quantized:
 
 
 def with_row_blocks(q: Quantized) -> Quantized:
-    """Gives a vector in 2-D blocks the 1-D blocks that it really has, to keep as it gains axes."""
+    """Relabels a vector in 2-D blocks, such as (128, 128), as having 1-D blocks, such as (128,).
+
+    Callers do this before they add axes, which the blocks would otherwise span. Any other tensor is
+    returned as it is.
+    """
     is_lone_row = len(q.scheme.block) > len(axes_of(q.axis))
     if not is_lone_row:
         return q
@@ -292,9 +305,10 @@ def _stride(shape: Sequence[int], axis: int) -> int:
 def _matching_axis(
     old: Sequence[int], new: Sequence[int], axis: int, unit: int | None
 ) -> int | None:
-    """Returns the axis of the new shape that runs through the same values as `axis`, if any.
+    """Returns the axis of the shape `new` with the stride that `axis` has in `old`, or None.
 
-    The axis may change its size if both sizes are multiples of `unit`. With None it may not.
+    Its size has to be the same too, unless both sizes are multiples of `unit`. From [4, 64] to [8,
+    32], axis 1 matches axis 1 with a `unit` of 32, and matches none with 64 or None.
     """
     same_stride_axes = [
         new_axis for new_axis in range(len(new)) if _stride(new, new_axis) == _stride(old, axis)
@@ -312,10 +326,11 @@ def _matching_axis(
     return whole_unit_axes[0] if whole_unit_axes else None
 
 
-def _spread_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
-    """Returns the run of new axes that holds exactly the values under one row's scale, if any.
+def _axes_of_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+    """Returns the axes of the shape `new` that together hold one row of the shape `old`, or None.
 
-    `old` and `new` are shapes. A row is all of the quantized axes, which have to be adjacent.
+    A row is the values under one scale, along quantized axes that have to be adjacent. From [N, 72]
+    to [N, 8, 3, 3], the result is [1, 2, 3].
     """
     axes = axes_of(q.axis)
     first = axes[0]
@@ -325,18 +340,20 @@ def _spread_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> lis
     # In a contiguous tensor, these are the steps to a row's next value and past its end.
     inner_stride = _stride(old, last)
     outer_stride = _stride(old, first) * old[first]
-    run = []
+    row_axes = []
     for axis, size in enumerate(new):
         stride = _stride(new, axis)
         if stride >= inner_stride and stride * size <= outer_stride and size > 1:
-            run.append(axis)
-    if not run or math.prod([new[axis] for axis in run]) * inner_stride != outer_stride:
+            row_axes.append(axis)
+    if not row_axes or math.prod([new[axis] for axis in row_axes]) * inner_stride != outer_stride:
         return None
     keeps_bytes_whole = _matching_axis(old, new, last, pack_along(q, last)) is not None
-    return run if keeps_bytes_whole else None
+    return row_axes if keeps_bytes_whole else None
 
 
-def _moved_axes(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+def _new_quantized_axes(
+    q: QuantizedBase, old: Sequence[int], new: Sequence[int]
+) -> list[int] | None:
     """Returns the axes of the shape `new` that the blocks and the packing run along.
 
     It returns None if reshaping from `old` would split a block or a byte.
@@ -355,13 +372,13 @@ def _moved_axes(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> lis
         match = _matching_axis(old, new, axis, unit)
         if match is None:
             # A scale for each row can also cover several new axes.
-            return _spread_row(q, old, new) if q.scheme.block == (-1,) else None
+            return _axes_of_row(q, old, new) if q.scheme.block == (-1,) else None
         moved.append(match)
     # Two quantized axes must not merge into one.
     return moved if len(set(moved)) == len(moved) else None
 
 
-def _moved_batch_dims(tensor_count: int, leading_sizes: Sequence[int]) -> int | None:
+def _new_batch_dims(tensor_count: int, leading_sizes: Sequence[int]) -> int | None:
     """Returns how many of the leading axes hold a batch of `tensor_count` tensors, if any do."""
     for rank in range(len(leading_sizes) + 1):
         if math.prod(leading_sizes[:rank]) == tensor_count:
@@ -377,36 +394,48 @@ def _keeps_tiles(q: QuantizedBase, new: Layout, new_axes: list[int]) -> bool:
     return stays_last and has_same_rows and old.columns == new.columns
 
 
+def _axes_after_reshape(q: QuantizedBase, shape: Sequence[int]) -> tuple[list[int], int]:
+    """Returns the quantized axes and the `batch_dims` that `q` has once reshaped to `shape`.
+
+    It raises if that would split blocks or bytes, or join values with different scales.
+    """
+    old_shape = q.shape or (1,)  # A scalar is held as a vector.
+    new_shape = tuple(shape) or (1,)
+    is_empty = 0 in old_shape
+    new_axes = _new_quantized_axes(q, old_shape, new_shape)
+    if new_axes is None and is_empty:  # With no values, the last axes serve as well as any.
+        new_axes = list(range(len(new_shape)))[-len(axes_of(q.axis)) :]
+    if new_axes is not None:
+        tensor_count = math.prod(old_shape[: q.batch_dims])
+        batch_dims = _new_batch_dims(tensor_count, leading_sizes=new_shape[: min(new_axes)])
+        if batch_dims is not None:
+            return new_axes, batch_dims
+    raise ArgumentError(
+        f"Reshaping {q.scheme} from {tuple(q.shape)} to {tuple(shape)} would split its blocks "
+        f"or bytes along axis {q.axis}, or join values with different scales. Keep that axis, "
+        f"or cut it at whole blocks. {WAY_OUT}"
+    )
+
+
 def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
-    """Reshapes one of the library's own temporaries, which may share the codes but not scales.
+    """Returns `q` in another shape, for internal use: it may share the codes but not the scales.
 
     It raises if the new shape would split blocks or bytes, or join values with different scales.
     """
     if tuple(shape) == tuple(q.shape):
         return q
-    q = with_row_blocks(q)
-    old_shape = q.shape or (1,)  # A scalar is held as a vector.
-    new_shape = tuple(shape) or (1,)
-    is_empty = 0 in old_shape
-    new_axes = _moved_axes(q, old_shape, new_shape)
-    if new_axes is None and is_empty:  # With no values, the last axes serve as well as any.
-        new_axes = list(range(len(new_shape)))[-len(axes_of(q.axis)) :]
-    batch_dims = None
-    if new_axes is not None:
-        batch_dims = _moved_batch_dims(
-            math.prod(old_shape[: q.batch_dims]), new_shape[: min(new_axes)]
-        )
-    if new_axes is None or batch_dims is None:
-        raise ArgumentError(
-            f"Reshaping {q.scheme} from {tuple(q.shape)} to {tuple(shape)} would split its blocks "
-            f"or bytes along axis {q.axis}, or join values with different scales. Keep that axis, "
-            f"or cut it at whole blocks. {WAY_OUT}"
-        )
+    q = with_row_blocks(q)  # A vector's 2-D blocks become 1-D, so that they span no new axis.
+    new_axes, batch_dims = _axes_after_reshape(q, shape)
+    new_shape = tuple(shape) or (1,)  # A scalar is held as a vector.
+    is_empty = 0 in (q.shape or (1,))
 
-    apart = None  # How many leading axes will be swizzled matrix by matrix.
-    if q.swizzled:  # Tiles that span the matrices go on doing so.
-        apart = max(len(new_shape) - 2, batch_dims) if tiling_of(q) else batch_dims
-    layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, apart)
+    tiled_batch_rank = None  # How many leading axes will count matrices with their own tiles.
+    if q.swizzled:
+        has_tiles_for_each_matrix = bool(tiling_of(q))  # If not, all rows are tiled together.
+        tiled_batch_rank = (
+            max(len(new_shape) - 2, batch_dims) if has_tiles_for_each_matrix else batch_dims
+        )
+    layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, tiled_batch_rank)
     source = q
     if q.swizzled and not _keeps_tiles(q, layout, new_axes):
         q = retiled(q, None)  # They are reshaped as a plain grid, and swizzled again below.
@@ -423,7 +452,7 @@ def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
         shape=torch.Size(shape),
         axis=as_axis(new_axes),
     )
-    result = retiled(packed_in_order(result), apart)
+    result = retiled(packed_in_order(result), tiled_batch_rank)
     return result._with_proxy([source], lambda proxy: proxy.reshape(shape))
 
 
@@ -432,6 +461,6 @@ def reshaped(q: Quantized, sizes: int | Sequence[object]) -> Quantized:
     maybe_shared = regrouped(q, _resolved_shape(sizes, q.shape))
     result = separated(q, maybe_shared)
     was_copied = result is not maybe_shared
-    # The copy of a swizzled tensor may stand for a view that tiles cannot give, so it refuses
-    # writes.
+    # With plain scales this might have been a view. The copy refuses writes, since they would
+    # silently miss `q`.
     return result._linked(is_copy=True) if was_copied and q.swizzled else result

@@ -34,26 +34,27 @@ def normalize_dim(dim: int, rank: int) -> int:
 def _map_along(
     q: Quantized,
     dim: int,
-    of_codes: Callable[[Tensor], Tensor],
-    of_grid: Callable[[Tensor], Tensor],
+    change_codes: Callable[[Tensor], Tensor],
+    change_grid: Callable[[Tensor], Tensor],
 ) -> Quantized:
     """Applies one function to the codes, and the other to each grid of scales with this axis.
 
     Swizzled scales and the `shape` field are left for the caller to update.
     """
-    changes = {"data": of_codes(q.data)}
+    changes = {"data": change_codes(q.data)}
     for name in SCALE_FIELDS:
         grid = getattr(q, name)
         is_tiles = name == "scale" and q.swizzled
         if grid is not None and not is_tiles and dim < grid.dim():
-            changes[name] = of_grid(grid)
+            changes[name] = change_grid(grid)
     return q._with(**changes)
 
 
 def _marking_shared(part: Quantized, dim: int, has_whole_blocks: bool) -> Quantized:
-    """Notes the scales that a part shares with the rest, so that `copy_` leaves them alone.
+    """Returns a slice with the scales marked that also serve values outside it.
 
-    `part` was cut along `dim`. A cut along a batch axis takes its global scales with it.
+    `copy_` does not overwrite those. `part` was cut along `dim`. Its block scales are shared unless
+    it `has_whole_blocks`, and its global scale unless `dim` is a batch axis.
     """
     now_shared = [] if has_whole_blocks else ["scale", "zero_point"]
     if dim >= part.batch_dims:
@@ -72,7 +73,10 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> torch.Size:
 
 
 def _slicer(dim: int, start: int, stop: int | None, step: int = 1) -> Callable[[Tensor], Tensor]:
-    """Returns a function that slices a tensor. With a slice object, torch.compile fixes bounds."""
+    """Returns a function that takes `start:stop:step` of a tensor along `dim`.
+
+    It calls the aten operator, since a `slice` object makes torch.compile specialize on the bounds.
+    """
     return lambda tensor: torch.ops.aten.slice.Tensor(tensor, dim, start, stop, step)
 
 
@@ -81,11 +85,15 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
     layout = q._layout()
     tiles = q.scale
     kernel_dim = layout.order.index(dim)  # Its place once the quantized axis is moved last.
-    apart = tiles.dim() - 1  # How many leading axes count matrices that are tiled apart.
-    if kernel_dim < apart:  # It takes whole matrices.
+    tiled_batch_rank = (
+        tiles.dim() - 1
+    )  # The tiles are [*batch, bytes], with one set for each matrix.
+    if kernel_dim < tiled_batch_rank:  # It takes whole matrices.
         return _slicer(kernel_dim, start, stop, step)(tiles)
-    # Otherwise it has to take a run of rows, so it cuts the outermost of the axes that hold them.
-    if dim == q.axis or kernel_dim > apart or step > 1:
+    # Within a matrix, only consecutive rows can be a view. For [A, B, K] tiled as A x B rows,
+    # that is a slice of A with step 1.
+    is_outermost_row_axis = dim != q.axis and kernel_dim == tiled_batch_rank
+    if not is_outermost_row_axis or step > 1:
         return None
     rows_per_index = layout.rows // max(q.shape[dim], 1)
     first_row = start * rows_per_index
@@ -143,19 +151,20 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     that would split blocks or bytes raises.
     """
     size = q.shape[dim]
-    count = ceil_div(stop - start, step)
-    if count == size:
+    new_size = ceil_div(stop - start, step)
+    if new_size == size:
         return q
-    # A slice of one value or none takes its simplest form, which splits the least.
-    if count == 1:
+    # A slice such as 4:9:8 becomes 4:5, and an empty one 0:0, so that the check below passes
+    # wherever it can.
+    if new_size == 1:
         stop = start + 1
         step = 1
-    elif count == 0:
+    elif new_size == 0:
         start = stop = 0
         step = 1
     extent = extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
-    pack = pack_along(q, dim)  # How many codes fill whole bytes.
-    _check_cut(q, dim, extent, pack, start, stop, step)
+    codes_per_pack = pack_along(q, dim)  # How many codes fill whole bytes.
+    _check_cut(q, dim, extent, codes_per_pack, start, stop, step)
 
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
     if q.swizzled and tiles is None:
@@ -163,19 +172,20 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
         return shapes.copy_in_place_of_view(plain_part, shapes.tiling_of(q))
 
     # Values, codes and scales take the same slice, unless packing or blocks change its units.
-    of_values = of_codes = of_grid = _slicer(dim, start, stop, step)
-    if pack > 1:
+    slice_values = slice_codes = slice_grid = _slicer(dim, start, stop, step)
+    if codes_per_pack > 1:
         bits = format_of(q.scheme.element).bits
-        of_codes = _slicer(dim, packed_bytes(start, bits), packed_bytes(stop, bits))
+        slice_codes = _slicer(dim, packed_bytes(start, bits), packed_bytes(stop, bits))
     if extent == -1:
-        of_grid = _slicer(dim, 0, None)
+        slice_grid = _slicer(dim, 0, None)
     elif extent > 1:
-        of_grid = _slicer(dim, start // extent, ceil_div(stop, extent))
-    part = _map_along(q, dim, of_codes, of_grid)
+        slice_grid = _slicer(dim, start // extent, ceil_div(stop, extent))
+    part = _map_along(q, dim, slice_codes, slice_grid)
     scale = part.scale if tiles is None else tiles
-    part = part._with(shape=_resized(q.shape, dim, count), scale=scale)
-    part = part._with_proxy([q], of_values)
-    return _marking_shared(part, dim, _takes_whole_blocks(size, extent, start, stop, step))
+    part = part._with(shape=_resized(q.shape, dim, new_size), scale=scale)
+    part = part._with_proxy([q], slice_values)
+    has_whole_blocks = _takes_whole_blocks(size, extent, start, stop, step)
+    return _marking_shared(part, dim, has_whole_blocks)
 
 
 def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
@@ -186,8 +196,8 @@ def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
     holds_blocks = bool(q.scheme.block) and axes_of(q.axis) == (dim,)
     if keeps_axis and q.scheme.block == (-1,):  # Any values of a row can keep its scale.
         holds_blocks = False
-    # It would remove the last axis, and all those before it are batch axes.
-    leaves_only_batch_axes = not keeps_axis and 0 < q.batch_dims == dim == q.ndim - 1
+    is_only_axis_after_batch = 0 < q.batch_dims == dim == q.ndim - 1
+    leaves_only_batch_axes = not keeps_axis and is_only_axis_after_batch
     if holds_blocks or leaves_only_batch_axes or pack_along(q, dim) > 1:
         raise ArgumentError(
             f"Axis {dim} holds the scaled blocks or the packed codes of {q.scheme}, so it takes "
@@ -212,10 +222,11 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
 
     result = _map_along(q, dim, squeeze, squeeze)
     scale = result.scale
-    apart = shapes.tiling_of(q)  # How many leading axes count swizzled matrices, or None.
-    if apart is not None:
+    # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
+    tiled_batch_rank = shapes.tiling_of(q)
+    if tiled_batch_rank is not None:
         kernel_dim = q._layout().order.index(dim)
-        if kernel_dim < apart:
+        if kernel_dim < tiled_batch_rank:
             scale = scale.squeeze(kernel_dim)
     shape = torch.Size([*q.shape[:dim], *q.shape[dim + 1 :]])
     axes = [axis - 1 if axis > dim else axis for axis in axes_of(q.axis) if axis != dim]
@@ -227,11 +238,12 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
         shape=shape,
         axis=as_axis(axes or [last_axis]),
     )
-    if apart is not None:
-        most_apart = max(result.ndim - 2, result.batch_dims)
-        new_apart = scale.dim() - 1
-        if new_apart > most_apart:  # What were matrices are now rows, which share tiles.
-            result = shapes.copy_in_place_of_view(result, apart)
+    if tiled_batch_rank is not None:
+        largest_batch_rank = max(result.ndim - 2, result.batch_dims)
+        new_batch_rank = scale.dim() - 1
+        # [E, 1, K] has tiles for each of E matrices, but [E, K] is one matrix and needs new tiles.
+        if new_batch_rank > largest_batch_rank:
+            result = shapes.copy_in_place_of_view(result, tiled_batch_rank)
     return result._with_proxy([q], squeeze)
 
 
@@ -254,28 +266,35 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
     # The entries need not be neighbours, so each takes its own copy of a 2-D block's scales.
     plain = _without_blocks_along(shapes.retiled(q, None), dim)
 
-    def of_values(values: Tensor) -> Tensor:
+    def select_values(values: Tensor) -> Tensor:
         return values.index_select(dim, indexes)
 
-    def of_grid(grid: Tensor) -> Tensor:
+    def select_scales(grid: Tensor) -> Tensor:
         if extent == -1 and plain.scheme == q.scheme:  # One scale still covers the whole axis.
             return grid
         block_size = q.shape[dim] if extent == -1 else extent
         block_indexes = indexes if extent == 1 else indexes // block_size
         return on_bytes(grid, lambda scales: scales.index_select(dim, block_indexes))
 
-    part = _map_along(plain, dim, lambda codes: on_bytes(codes, of_values), of_grid)
+    part = _map_along(plain, dim, lambda codes: on_bytes(codes, select_values), select_scales)
     part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
-    part = shapes.retiled(shapes.packed_in_order(part), shapes.tiling_of(q))
-    return part._with_proxy([q], of_values)
+    part = shapes.packed_in_order(part)  # index_select may have changed the strides.
+    part = shapes.retiled(part, shapes.tiling_of(q))  # Swizzled as `q` is.
+    return part._with_proxy([q], select_values)
 
 
 def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
-    """Returns the swizzled scales for `unsqueezed`. A new axis among the rows changes none."""
-    apart = q.scale.dim() - 1  # How many leading axes count matrices that are tiled apart.
+    """Returns the swizzled scales of `q` for values that gain an axis of size 1 at `dim`.
+
+    They gain an axis only if the new one joins their batch axes. `own_scale` makes it join them if
+    it comes right after the last. A new axis among the rows changes nothing.
+    """
+    tiled_batch_rank = (
+        q.scale.dim() - 1
+    )  # The tiles are [*batch, bytes], with one set for each matrix.
     kernel_dim = dim - 1 if dim > axes_of(q.axis)[0] else dim  # The quantized axis goes last.
-    counts_matrices = kernel_dim < apart or (own_scale and kernel_dim == apart)
-    return q.scale.unsqueeze(kernel_dim) if counts_matrices else q.scale
+    is_batch_axis = kernel_dim < tiled_batch_rank or (own_scale and kernel_dim == tiled_batch_rank)
+    return q.scale.unsqueeze(kernel_dim) if is_batch_axis else q.scale
 
 
 def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
@@ -297,6 +316,7 @@ def unsqueezed(q: Quantized, dim: int, own_scale: bool = False) -> Quantized:
         changes["data"] = q.data.unsqueeze(dim)
         changes["axis"] = as_axis([axis + 1 if axis >= dim else axis for axis in axes_of(q.axis)])
     shape = torch.Size([*q.shape[:dim], 1, *q.shape[dim:]])
+    # A vector in 2-D blocks is relabelled with 1-D ones, so that no block spans the new axis.
     result = shapes.with_row_blocks(q)._with(shape=shape, **changes)
     return result._with_proxy([q], lambda proxy: proxy.unsqueeze(dim))
 
@@ -332,7 +352,10 @@ def _is_array(item: object) -> bool:
 
 
 def _bound(given: SupportsIndex | None, default: int, size: int) -> int:
-    """Returns a slice's bound within the axis. `slice.indices` makes torch.compile fix the size."""
+    """Returns a slice's start or stop, counted from 0 and clamped to an axis of this `size`.
+
+    `slice.indices` does the same, but makes torch.compile specialize on the size.
+    """
     if given is None:
         return default
     bound = shapes.as_size(given)
@@ -358,7 +381,7 @@ def _with_slice(q: Quantized, dim: int, item: slice) -> Quantized:
 def indexed(q: Quantized, index: Any) -> Quantized:
     """Returns `q[index]`, for integers, slices, None, an ellipsis and at most one array."""
     items = list(index) if isinstance(index, tuple) else [index]
-    # Not `is`, with which torch.compile would fix the bounds of a slice.
+    # `item is None` would make torch.compile specialize on a slice's bounds, so isinstance is used.
     named_axis_count = len(
         [item for item in items if not isinstance(item, NoneType | EllipsisType)]
     )
@@ -402,7 +425,11 @@ def gives_view(index: object) -> bool:
 
 
 def _part_sizes(sizes: int | Sequence[int], size: int, dim: int) -> Sequence[int]:
-    """Returns the size of each part of an axis, given those or the size of all but the last."""
+    """Returns the sizes of the parts into which an axis of `size` values is split.
+
+    `sizes` lists them, or is one size: 4 splits 10 into [4, 4, 2]. It raises if they do not add up.
+    `dim` names the axis in the error.
+    """
     if isinstance(sizes, int) and sizes > 0:
         whole_parts, rest = divmod(size, sizes)
         sizes = [sizes] * whole_parts

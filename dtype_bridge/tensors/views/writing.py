@@ -25,48 +25,53 @@ from dtype_bridge.tensors.views.joining import require_equal
 _WARNING_DIVISOR = 3  # A write warns of an error above a third of its largest value.
 
 
-def _would_be_clipped(values: Tensor, quantized: Callable[[Tensor], QuantizedBase]) -> Tensor:
+def _would_be_clipped(values: Tensor, quantize: Callable[[Tensor], QuantizedBase]) -> Tensor:
     """Returns whether any value lies further outside the scales' reach than rounding explains.
 
-    `quantized` quantizes under the fixed scales. The result is a tensor of one bool.
+    `quantize` quantizes under the fixed scales. The result is a tensor of one bool.
     """
     # Huge values saturate, which shows how far the scales reach.
     huge = torch.full_like(values, torch.finfo(values.dtype).max)
-    saturated = quantized(huge)
+    saturated = quantize(huge)
     highest = saturated.dequantize()
-    lowest = quantized(-huge).dequantize()
+    lowest = quantize(-huge).dequantize()
     element = format_of(saturated.element_type)
     if element.kind == "int":
         half_step = (highest - lowest) / (2 * (element.max - element.min))
-    else:  # The top value is nearly twice its power of two, at which a step is `eps` of that.
+    else:
+        # The largest float is nearly 2 x 2**e, where a step is eps x 2**e. Half of that step is
+        # therefore about eps / 4 of the largest value.
         half_step = highest * (element.eps / 4)
     is_outside = (values > highest + half_step) | (values < lowest - half_step)
     return (is_outside & values.isfinite()).any()
 
 
-def _quantized_like(q: Quantized, x: Tensor, shared: tuple[str, ...]) -> Quantized:
-    """Quantizes `x` as `q` is, under the `shared` scales of `q`, which must suit its values.
+def _quantized_like(q: Quantized, x: Tensor, shared_fields: tuple[str, ...]) -> Quantized:
+    """Returns `x` quantized in the scheme of `q`, reusing the scales that `q` may not change.
 
-    It raises if they would clip a value. On the CPU, it also warns if they are far too coarse.
+    `shared_fields` names those, such as ("global_scale",) for a slice of an NVFP4 tensor. It raises
+    if they would clip a value. On the CPU, it also warns if they are far too coarse.
     """
     check_tensor(x, "other")
-    unswizzled = shapes.retiled(q, None)
-    options = ScaleOptions(**{name: getattr(unswizzled, name) for name in shared})
+    unswizzled = shapes.retiled(q, apart=None)
+    options = ScaleOptions(**{name: getattr(unswizzled, name) for name in shared_fields})
 
     def quantized(values: Tensor) -> Quantized:
         return scaled_and_rounded(type(q), values, q.scheme, q.axis, q.batch_dims, options)
 
     result = quantized(x.to(q.device))
-    if not shared or not x.numel():
+    if not shared_fields or not x.numel():
         return result
     values = x.detach().to(q.device, torch.float32)
-    intro = f"This view keeps the {shared[0]} that it shares with the rest of its tensor"
+    field = shared_fields[0]  # The messages name only the first.
+    intro = f"This view keeps the {field} that it shares with the rest of its tensor"
     refusal = (
         f"{intro}, and under it the new values would be clipped. Quantize the whole tensor again, "
-        f"or to clip on purpose, write quantize(x, q.scheme, q.axis, {shared[0]}=view.{shared[0]})."
+        f"or to clip on purpose, write quantize(x, q.scheme, q.axis, {field}=view.{field})."
     )
     is_clipped = _would_be_clipped(values, quantized)
-    if not (values.is_cpu and backends.is_eager(values)):  # Looking would mean waiting.
+    can_read_without_sync = values.is_cpu and backends.is_eager(values)
+    if not can_read_without_sync:
         assert_without_waiting(~is_clipped, refusal)
         return result
     if is_clipped:
@@ -111,20 +116,26 @@ def check_unexpanded(targets: list[Tensor]) -> None:
 
 
 def _copy_eagerly(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copies each source to its target, even where the two overlap. The codes come first."""
+    """Copies each source to its target, even where the two overlap.
+
+    The first of each list is the codes, and only those are tested for overlap. An expanded target
+    is refused.
+    """
     check_unexpanded(targets)
     may_overlap = sources[0].untyped_storage() is targets[0].untyped_storage()
     if may_overlap:
         sources = [as_bytes(source).clone() for source in sources]
-    with torch.inference_mode():  # Which may write to every kind of tensor.
+    with torch.inference_mode():  # Only in this mode can inference tensors be written too.
         for target, source in zip(targets, sources, strict=True):
             as_bytes(target).copy_(as_bytes(source))
-    torch.autograd.graph.increment_version(targets)  # A view as bytes did not count the change.
+    # Autograd has to learn of the write, which the views as bytes did not record.
+    torch.autograd.graph.increment_version(targets)
 
 
 def _hand_over_gradient(q: QuantizedBase, other: QuantizedBase) -> None:
     """Sends the gradient of `q` to the source of `other`, and marks its older views as stale."""
     old_proxy = q._proxy
+    # These are the links of `q`, with a new gradient proxy that leads to that of `other`.
     links = q._with_proxy([other], gradients.own_proxy)._links
     if old_proxy is not None:
         gradients.retire(old_proxy)
