@@ -23,15 +23,15 @@ def _storages(tree: object) -> dict[int, UntypedStorage]:
     return {id(storage): storage for storage in storages}
 
 
-def _launches_before(operator: object, arguments: Sequence[Any]) -> int:
-    """Returns how many more launches an operator that quantizes needs, to find a range first.
+def _amax_launches(operator: object, arguments: Sequence[Any]) -> int:
+    """Returns the extra launches in which a quantizing operator finds its input's largest values.
 
     That is 0 for any other operator.
     """
     if operator is two_way.OPERATOR:
         _x, _seeds, schemes, swizzled, hadamard_size, _wants_columns = arguments
         needs_maxima = bool(two_way.job_of(schemes, swizzled, hadamard_size).measured)
-        # One clears a buffer, and one takes the maxima into it.
+        # One launch clears a buffer, and another reduces the maxima into it.
         return 2 if needs_maxima else 0
     if operator is torch.ops.dtype_bridge.quantize.default:
         # The operator takes the fields of `Buffers`, and then those of `Job`.
@@ -71,7 +71,7 @@ class _CostMeter(compat.TorchDispatchMode):
         fills_new_memory = bool(new_storages) and "empty" not in func.__name__
         if fills_new_memory or compat.writes_to_an_argument(func):
             self.launches += 1
-        self.launches += _launches_before(func, args)
+        self.launches += _amax_launches(func, args)
         return result
 
 

@@ -30,25 +30,27 @@ class NormBuffers(NamedTuple):
     own_scale: Tensor | None  # For the result's own copy of `given_scale`.
 
 
-def _dense(x: Tensor | None) -> Tensor | None:
+def _contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
 def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], None]) -> Run:
     """Returns a run that allocates a norm's results, and calls `launch` to fill them.
 
-    Unless the kernel `quantizes`, it writes values, which are quantized afterwards if the output
-    has a scheme. The run gives the norm, and then x + residual if there is a residual.
+    If `quantizes` is true, the kernel writes codes and scales. Otherwise it writes floats, and the
+    run quantizes those afterwards if the output has a scheme. The run returns [norm], or
+    [norm, x + residual] if there is a residual.
     """
     output = problem.outputs[0]
     quantizer = quantizer_of(problem) if quantizes else None
     values_dtype = output.dtype if output.scheme is None else torch.float32
 
-    # Every norm's call comes this way, so the buffers go by position.
+    # This is a hot path, so NormBuffers gets its fields by position. After the four inputs, they
+    # are: given_scale, total, out, scales and own_scale.
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         x, weight, bias, residual, out_scale = typing.cast(NormOperands, operands)
         total = None if residual is None else x.new_empty(output.shape)
-        inputs = x.contiguous(), _dense(residual), _dense(weight), _dense(bias)
+        inputs = x.contiguous(), _contiguous(residual), _contiguous(weight), _contiguous(bias)
         y: Operand
         if quantizer is None:
             values = x.new_empty(output.shape, dtype=values_dtype)
@@ -62,6 +64,7 @@ def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], 
             own_scale = None
             if out_scale is not None:
                 check_static_scale(out_scale)
+                # The kernel copies `out_scale` here, so the result does not alias the caller's.
                 own_scale = out_scale.new_empty(())
                 leaves.append(own_scale)
             launch(NormBuffers(*inputs, out_scale, total, codes, scales, own_scale))

@@ -14,8 +14,12 @@ def quantizer_of(problem: Problem) -> InputQuantizer:
     """
     output = problem.outputs[0]
     assert output.scheme is not None
-    how = InputFormat(output.scheme, axis=-1, swizzled=can_swizzle(output.scheme))
-    is_static = problem.sample_named("out_scale") is not None
+    result_format = InputFormat(output.scheme, axis=-1, swizzled=can_swizzle(output.scheme))
+    has_given_scale = problem.sample_named("out_scale") is not None
     return InputQuantizer(
-        torch.Size(output.shape), output.dtype, memory=None, how=how, is_static=is_static
+        torch.Size(output.shape),
+        output.dtype,
+        memory=None,
+        how=result_format,
+        is_static=has_given_scale,
     )

@@ -27,10 +27,12 @@ class StoredMatrix(NamedTuple):
     swizzled: bool
 
 
-def _tiles_follow_rows(w: QuantizedTensor) -> bool:
-    """Returns whether each expert's swizzled scales are tiles of their own, along the depth."""
+def _has_readable_scale_tiles(w: QuantizedTensor) -> bool:
+    """Returns whether the blocks run along the depth, and no tile of scales mixes two experts."""
+    # Swizzled scales are [experts, bytes] if each expert was swizzled alone, and else [bytes].
     is_swizzled_by_expert = w.scale.dim() == w.ndim - 1
-    are_tiled_apart = is_swizzled_by_expert or w.shape[-2] % 128 == 0  # A tile has 128 rows.
+    experts_fill_whole_tiles = w.shape[-2] % 128 == 0  # A tile has 128 rows.
+    are_tiled_apart = is_swizzled_by_expert or experts_fill_whole_tiles
     is_scaled_along_depth = w.axis == w.ndim - 1
     return is_scaled_along_depth and are_tiled_apart
 
@@ -40,10 +42,11 @@ def _lies_along_depth(w: QuantizedTensor) -> bool:
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w)):
         return False
     is_packed = format_of(w.scheme.element).bits < 8
-    is_packed_along_another_axis = is_packed and shapes.pack_along(w, w.ndim - 1) == 1
+    codes_per_pack_along_depth = shapes.pack_along(w, w.ndim - 1)
+    is_packed_along_another_axis = is_packed and codes_per_pack_along_depth == 1
     if is_packed_along_another_axis:
         return False
-    return not w.swizzled or _tiles_follow_rows(w)
+    return not w.swizzled or _has_readable_scale_tiles(w)
 
 
 def _block_shape(w: QuantizedTensor) -> list[int]:

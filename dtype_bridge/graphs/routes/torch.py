@@ -66,7 +66,7 @@ class _NativeMultiply(NamedTuple):
     is_one_kernel: bool
 
 
-def _finished(y: Tensor, x: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _with_bias_and_shape(y: Tensor, x: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Returns a matrix of sums plus the bias, in `dtype` and with the leading axes of `x`."""
     if bias is not None:
         y = y + bias
@@ -79,7 +79,7 @@ def _row_major(tensor: Tensor) -> Tensor:
     return scaled_mm.row_major(tensor.flatten(0, -2)).view(tensor.shape)
 
 
-def _dense(dtype: torch.dtype) -> Multiply:
+def _dense_product(dtype: torch.dtype) -> Multiply:
     """Returns a product in `dtype`, to which quantized operands are upcast first."""
 
     def multiply(
@@ -90,24 +90,24 @@ def _dense(dtype: torch.dtype) -> Multiply:
         if offsets is not None:
             ends = expert_ends(offsets, len(x))
             y = functional.grouped_mm(_row_major(x), _row_major(w).mT, offs=ends)
-            return _finished(zero_unrouted_rows(y, ends), x, bias, out_dtype)
+            return _with_bias_and_shape(zero_unrouted_rows(y, ends), x, bias, out_dtype)
         is_all_one_dtype = out_dtype == dtype and (bias is None or bias.dtype == dtype)
         if is_all_one_dtype:
             return functional.linear(x, w, bias)
         if dtype in _HALVES:
-            # The third argument is the dtype of the result.
+            # The third argument keeps the sums in float32, so that they are rounded only once.
             sums = torch.mm(as_matrix(x), w.mT, torch.float32)
         else:
             sums = as_matrix(x) @ w.mT
-        return _finished(sums, x, bias, out_dtype)
+        return _with_bias_and_shape(sums, x, bias, out_dtype)
 
     return multiply
 
 
 def _with_scale(x: Operand) -> QuantizedTensor:
-    """Returns plain FP8 with a scale of 1, and a QuantizedTensor as it is.
+    """Wraps a plain FP8 tensor as a QuantizedTensor with scale 1. Others are returned unchanged.
 
-    Every call pays for this, so it checks nothing.
+    This runs at every call, so it skips the constructor's checks.
     """
     if isinstance(x, QuantizedTensor):
         return x
@@ -128,14 +128,18 @@ def _row_multiple(recipe: str) -> int:
     return 4 if "128" in recipe else 1
 
 
-def _scaled(
-    recipes: tuple[str, str], written: torch.dtype, is_whole: bool, restated_for: Gpu | None
+def _scaled_mm_product(
+    recipes: tuple[str, str],
+    written_dtype: torch.dtype,
+    fuses_epilogue: bool,
+    restated_for: Gpu | None,
 ) -> Multiply:
-    """Returns a product through `scaled_mm`, whose kernel writes the dtype `written`.
+    """Returns a function that multiplies through `scaled_mm`, whose kernel writes `written_dtype`.
 
-    If the kernel `is_whole` it also applies the bias and the global scales, and otherwise torch
-    does so after it. `recipes` are torch's names for the scalings of x and w. If `restated_for` is
-    given, each call first puts the operands in schemes that that GPU's tensor cores read.
+    `recipes` are torch's names for how x and w are scaled, such as ("RowWise", "RowWise"). With
+    `fuses_epilogue`, the kernel applies the bias and the global scales. Without it, torch applies
+    them afterwards. If `restated_for` is a GPU, each call first converts the operands, with no
+    change of value, to schemes that its tensor cores read.
     """
     row_multiple = _row_multiple(recipes[0])
 
@@ -153,7 +157,7 @@ def _scaled(
         later_scales = []
         later_bias = bias
         fused_bias = None
-        if not is_whole:
+        if not fuses_epilogue:
             later_scales = [q.global_scale for q in (left, right) if q.global_scale is not None]
             left = left._with(global_scale=None)
             right = right._with(global_scale=None)
@@ -162,12 +166,12 @@ def _scaled(
             later_bias = None
 
         arguments = scaled_mm.arguments(left, right, recipes)
-        y = functional.scaled_mm(**arguments, bias=fused_bias, output_dtype=written)
+        y = functional.scaled_mm(**arguments, bias=fused_bias, output_dtype=written_dtype)
         for scale in later_scales:
             y *= scale
         if len(y) != rows:  # The rows were padded above.
             y = y[:rows]
-        return _finished(y, x, later_bias, dtype)
+        return _with_bias_and_shape(y, x, later_bias, dtype)
 
     return multiply
 
@@ -179,7 +183,7 @@ def _quantized_experts(
     assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor) and offsets is not None
     ends = expert_ends(offsets, x.shape[0])
     y = scaled_experts(x, w, ends)
-    return _finished(zero_unrouted_rows(y, ends), x, bias, dtype)
+    return _with_bias_and_shape(zero_unrouted_rows(y, ends), x, bias, dtype)
 
 
 def _integers(
@@ -197,7 +201,7 @@ def _integers(
         y = y * matrix.scale
     if isinstance(w, QuantizedTensor):
         y = y * w.scale.reshape(-1)
-    return _finished(y, x, bias, dtype)
+    return _with_bias_and_shape(y, x, bias, dtype)
 
 
 def _is_scaled_by_row(x: Operand, element: str) -> bool:
@@ -234,7 +238,7 @@ def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _Na
     is_one_kernel = dtype == torch.bfloat16  # The grouped kernels write nothing else.
     if is_high_precision(x) and is_high_precision(w):
         takes_them = x.dtype == torch.bfloat16 and _takes_experts(w, gpu, multiple=8)
-        return _NativeMultiply(_dense(x.dtype), is_one_kernel) if takes_them else None
+        return _NativeMultiply(_dense_product(x.dtype), is_one_kernel) if takes_them else None
     for codes in data_of(x), data_of(w):
         is_dense_and_aligned = codes.is_contiguous() and codes.storage_offset() % 16 == 0
         if not is_dense_and_aligned:
@@ -293,17 +297,21 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
     if recipes is None:  # torch may yet take the same values in other schemes.
         restated_for = gpu
         recipes = scaled_mm.recipes(*_restated(left, right, gpu))
-    if recipes is None or not _scaled_mm_takes(recipes[0], w, gpu):
+    if recipes is None:
+        return None
+    left_recipe = recipes[0]
+    if not _scaled_mm_takes(left_recipe, w, gpu):
         return None
 
-    left_recipe = recipes[0]
     bits = element_of(x).bits
     writable_dtypes = scaled_mm.output_dtypes(left_recipe, bits, gpu.capability)
     takes_bias = bias is None or _scaled_mm_adds(bias, left_recipe, bits, dtype)
     has_global_scale = left.global_scale is not None or right.global_scale is not None
     takes_scales = not has_global_scale or compat.scaled_mm_keeps_global_scales_apart()
     if dtype in writable_dtypes and takes_bias and takes_scales:
-        multiply = _scaled(recipes, dtype, is_whole=True, restated_for=restated_for)
+        multiply = _scaled_mm_product(
+            recipes, dtype, fuses_epilogue=True, restated_for=restated_for
+        )
         copies_an_operand = restated_for is not None or _copies_left_operand(left, left_recipe)
         return _NativeMultiply(multiply, is_one_kernel=not copies_an_operand)
 
@@ -313,7 +321,9 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
         sums_dtype = torch.bfloat16
     else:
         return None  # Rounding to bfloat16 on the way would show.
-    multiply = _scaled(recipes, sums_dtype, is_whole=False, restated_for=restated_for)
+    multiply = _scaled_mm_product(
+        recipes, sums_dtype, fuses_epilogue=False, restated_for=restated_for
+    )
     return _NativeMultiply(multiply, is_one_kernel=False)
 
 
@@ -323,8 +333,12 @@ def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply |
     if offsets is not None:
         return _native_experts(x, w, gpu, dtype)
     if is_high_precision(x) and is_high_precision(w):
-        return _NativeMultiply(_dense(x.dtype), is_one_kernel=dtype in (x.dtype, torch.float32))
-    if is_high_precision(x) or is_high_precision(w) or not has_rows(x):
+        return _NativeMultiply(
+            _dense_product(x.dtype), is_one_kernel=dtype in (x.dtype, torch.float32)
+        )
+    is_mixed_precision = is_high_precision(x) or is_high_precision(w)
+    can_flatten_to_matrix = has_rows(x)
+    if is_mixed_precision or not can_flatten_to_matrix:
         return None
     if _is_int8(x) and _is_int8(w):
         sizes_fit = all(size % 8 == 0 for size in w.shape)
@@ -340,7 +354,10 @@ def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply |
 def _candidate(
     name: str, upcast: Upcast, fusion: Fusion, reason: str, arithmetic: Arithmetic, is_proven: bool
 ) -> Candidate:
-    """Returns a candidate whose one kernel is the operator's own `compute` with this arithmetic."""
+    """Returns a candidate whose one kernel is the operator's own `compute` with this arithmetic.
+
+    A candidate that `is_proven` skips the first-use check against the reference.
+    """
     kernel = Kernel(name, computed_with(lambda problem: arithmetic))
     return Candidate(name, upcast, fusion, reason, lambda: iter([kernel]), is_proven=is_proven)
 
@@ -353,8 +370,11 @@ def _reference(problem: Problem, reason: str) -> Candidate:
     return _candidate("reference", upcast, Fusion.LAST_RESORT, reason, arithmetic, is_proven=True)
 
 
-def _fusion(problem: Problem) -> Fusion:
-    """Returns how much torch's product does. It adds only a bias of the output's dtype."""
+def _torch_fusion(problem: Problem) -> Fusion:
+    """Returns WHOLE if one call of torch's operator gives the output, and otherwise PRODUCTS.
+
+    A bias whose dtype is not the output's has to be added by a second call.
+    """
     bias = problem.products[0].bias if problem.products else None
     if bias is not None and bias.dtype != problem.outputs[0].dtype:
         return Fusion.PRODUCTS
@@ -366,13 +386,15 @@ def _has_dense_kernel(
 ) -> bool:
     """Returns whether to offer torch's operator on operands that are upcast in memory.
 
-    It has to be precise enough for `product_dtype`, and must not repeat the native candidate.
+    `product_dtype` is the dtype that the operator has to return. It is not offered if it would
+    round to fewer bits on the way, or if the native candidate makes the same call.
     """
     operand_dtype = compute_dtype(problem.factors)
     if product_dtype == torch.int32:
         return False  # Sums of floats would not be exact.
-    if not problem.products:
-        # A convolution, attention or batched product rounds its result to the operands' dtype.
+    is_conv_attention_or_batched = not problem.products
+    if is_conv_attention_or_batched:
+        # torch rounds the results of these to the operands' dtype.
         rounds_once = fusion == Fusion.WHOLE and product_dtype == operand_dtype
         has_32_bits_or_more = operand_dtype.itemsize > 2
         return rounds_once or has_32_bits_or_more
@@ -381,6 +403,7 @@ def _has_dense_kernel(
     _, w, offsets, _ = problem.products[0]
     if offsets is None:
         return True
+    # `offsets` divide the rows among experts, and torch's grouped product is for bfloat16 only.
     is_bfloat16 = operand_dtype == torch.bfloat16 and product_dtype == torch.bfloat16
     return is_bfloat16 and _takes_experts(w, gpu, multiple=8)
 
@@ -389,14 +412,14 @@ def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
     """Yields torch's native product, its product of upcast operands, and the reference."""
     factors = problem.factors
     operand_dtype = compute_dtype(factors)
-    fusion = _fusion(problem)
+    fusion = _torch_fusion(problem)
     # If torch's other operators finish the result, they start from float32 sums.
     product_dtype = problem.outputs[0].dtype if fusion == Fusion.WHOLE else torch.float32
-    # torch's own operator on unquantized operands is what the reference would call too.
+    # On unquantized operands, the reference calls the same operator, so no check is needed.
     is_unquantized = all(map(is_high_precision, factors))
 
     reason = f"{why_native(name_of(factors[0]))} {_UNCOMPILED}"
-    # One `multiply` serves all the products, so their weights have to be alike.
+    # A gated layer uses one `multiply` for both weights, so they need the same scheme and axis.
     weight_kinds = {(name_of(p.w), getattr(p.w, "axis", None)) for p in problem.products}
     are_weights_alike = len(weight_kinds) == 1
     native = _native(problem.products[0], gpu, product_dtype) if are_weights_alike else None
@@ -412,7 +435,7 @@ def _candidates_on(gpu: Gpu, problem: Problem) -> Iterator[Candidate]:
         upcast = Upcast.IN_MEMORY
         reason = f"{why_emulated(factors)} {_UNCOMPILED}"
     if _has_dense_kernel(problem, gpu, fusion, product_dtype):
-        arithmetic = Arithmetic(operand_dtype, _dense(operand_dtype))
+        arithmetic = Arithmetic(operand_dtype, _dense_product(operand_dtype))
         yield _candidate("dense", upcast, fusion, reason, arithmetic, is_proven=is_unquantized)
     yield _reference(problem, reason)
 

@@ -35,7 +35,8 @@ def block_recipe(x: Operand) -> str | None:
     recipe = _BLOCK_RECIPES.get((element.name, scale.name, block))
     if x.global_scale is None:
         return recipe
-    # Only NVFP4 takes a global scale: one for each expert, and not one for each row of the input.
+    # Only NVFP4 takes a global scale, and torch wants one for each expert. A weight's always fit.
+    # The input's fits if it is a single number, but not if `batch_dims` gives each row its own.
     is_nvfp4 = recipe == "BlockWise1x16"
     is_stack_of_experts = x.ndim == 3
     is_one_for_each_expert = is_stack_of_experts or not x.batch_dims
@@ -43,17 +44,18 @@ def block_recipe(x: Operand) -> str | None:
 
 
 def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
-    """Returns the input's scales swizzled, with those of each expert starting a tile.
+    """Returns the input's scales, swizzled, with each expert's starting a new tile of 128 rows.
 
-    `ends` has the row at which each expert ends. The codes stay where they are.
+    `ends` has the row at which each expert ends. For ends [3, 5], the scales of rows 0 to 2 stay,
+    those of rows 3 and 4 move to 128 and 129, and the gaps are zeros. The codes are not moved.
     """
     rows = x.shape[0]
-    unswizzled = shapes.retiled(x, apart=None).scale
+    unswizzled_scales = shapes.retiled(x, apart=None).scale
     _expert_starts, new_row_numbers = places_on_tiles(ends, rows)
-    height = tiled_height(rows, len(ends))
-    spread = as_bytes(unswizzled).new_zeros(height, unswizzled.shape[1])
-    spread.index_put_((new_row_numbers,), as_bytes(unswizzled))
-    return swizzle_scales(spread).view(height, -1).view(unswizzled.dtype)
+    padded_rows = tiled_height(rows, len(ends))
+    spread_scales = as_bytes(unswizzled_scales).new_zeros(padded_rows, unswizzled_scales.shape[1])
+    spread_scales.index_put_((new_row_numbers,), as_bytes(unswizzled_scales))
+    return swizzle_scales(spread_scales).view(padded_rows, -1).view(unswizzled_scales.dtype)
 
 
 def _global_scales(x: QuantizedTensor, experts: int) -> Tensor:

@@ -42,7 +42,7 @@ class _Axis(NamedTuple):
 _ONE_LINE = _Axis(size=1, kernel=1, stride=1, padding=0, dilation=1, out_size=1)
 
 
-def _has_a_scale_for_each(q: QuantizedTensor) -> bool:
+def _is_int8_by_first_axis(q: QuantizedTensor) -> bool:
     """Returns whether it is int8 with a scale for each index of its first axis."""
     return q.scheme == PRESETS["int8_row"] and q.axis == tuple(range(1, q.ndim))
 
@@ -72,12 +72,12 @@ def _fits(problem: Problem) -> bool:
     if not (isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)):
         return False
     is_symmetric_with_one_scale = has_one_scale(w) and not w.scheme.zero_point
-    weight_fits = _has_a_scale_for_each(w) or is_symmetric_with_one_scale
+    weight_fits = _is_int8_by_first_axis(w) or is_symmetric_with_one_scale
     is_batch = x.ndim == w.ndim
-    input_fits = has_one_scale(x) or (is_batch and _has_a_scale_for_each(x))
+    input_fits = has_one_scale(x) or (is_batch and _is_int8_by_first_axis(x))
     is_1d_or_2d = w.ndim <= 4
-    is_usual = is_1d_or_2d and problem.options.groups == 1 and x.dtype != torch.float64
-    if not (weight_fits and input_fits and is_usual):
+    is_supported_kind = is_1d_or_2d and problem.options.groups == 1 and x.dtype != torch.float64
+    if not (weight_fits and input_fits and is_supported_kind):
         return False
     height, width = _height_and_width(problem)
     sizes_fit = max(*height, *width) < _LARGEST_SIZE  # Every field of both axes.
@@ -91,7 +91,7 @@ def _writes_codes(problem: Problem) -> bool:
     return problem.outputs[0].scheme == PRESETS["int8"] and has_out_scale
 
 
-def _is_whole(problem: Problem) -> bool:
+def _fuses_epilogue(problem: Problem) -> bool:
     """Returns whether the kernel applies all of the epilogue itself."""
     options = problem.options
     output = problem.outputs[0]
@@ -102,7 +102,11 @@ def _is_whole(problem: Problem) -> bool:
 
 
 def _prepare(problem: Problem) -> Run:
-    """Returns the run of the native kernel, after which torch does any rest of the epilogue."""
+    """Returns a run that calls the native kernel.
+
+    If the kernel cannot apply the whole epilogue, it writes float32 and torch finishes that. If its
+    result is not finite, the run computes the convolution again with the float32 reference.
+    """
     x, w = problem.factors
     assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
     options: ConvOptions = problem.options
@@ -123,11 +127,11 @@ def _prepare(problem: Problem) -> Run:
     )
     image_count = x.shape[0] if x.ndim == w.ndim else 1
     height, width = _height_and_width(problem)
-    is_whole = _is_whole(problem)
-    writes_codes = is_whole and _writes_codes(problem)
-    has_relu = is_whole and options.activation == "relu"
+    fuses_epilogue = _fuses_epilogue(problem)
+    writes_codes = fuses_epilogue and _writes_codes(problem)
+    has_relu = fuses_epilogue and options.activation == "relu"
     # The kernel stores floats of `float_dtype`, unless it goes on to round them to int8 codes.
-    float_dtype = output.dtype if is_whole else torch.float32
+    float_dtype = output.dtype if fuses_epilogue else torch.float32
     written_dtype = torch.int8 if writes_codes else float_dtype
     last_axis = len(output.shape) - 1
     codes_spec = QuantizedSpec(PRESETS["int8"], torch.Size(output.shape), last_axis, output.dtype)
@@ -154,7 +158,7 @@ def _prepare(problem: Problem) -> Run:
         if not is_finite:  # It may only have overflowed on the way.
             in_float32 = reference_arithmetic(torch.float32)
             return CONV.compute(options, (x, w, bias, out_scale), in_float32)
-        if not is_whole:  # The kernel has added the bias.
+        if not fuses_epilogue:  # The kernel has added the bias.
             return CONV.finish(options, y, (x, w, None, out_scale))
         y = in_format(y, output.memory_format)
         if out_scale is None:
@@ -168,7 +172,7 @@ def _prepare(problem: Problem) -> Run:
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """Yields the one candidate, if the kernel takes the convolution."""
     if _fits(problem):
-        fusion = Fusion.WHOLE if _is_whole(problem) else Fusion.PRODUCTS
+        fusion = Fusion.WHOLE if _fuses_epilogue(problem) else Fusion.PRODUCTS
         reason = "The CPU multiplies integers, with exact sums."
         kernel = Kernel("usual", _prepare)
         yield Candidate(

@@ -50,9 +50,10 @@ def _takes_weight(stored: StoredMatrix) -> bool:
 
 
 def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
-    """Returns the kernel for any number of x's rows by w, or by one of its experts.
+    """Returns a function that multiplies operands in the schemes and layouts of `x` and `w`.
 
-    It returns None if the kernel does not take their schemes or the weight's layout.
+    That function takes any number of rows, and one weight matrix: for a stack, one expert's.
+    The result is None if the kernel does not take these schemes or the weight's layout.
     """
     stored = stored_matrix(w)
     if stored is None or not _takes_weight(stored) or not isinstance(x, QuantizedTensor):
@@ -91,13 +92,16 @@ def _leaf_product(x: Operand, w: Operand) -> LeafProduct | None:
     return product
 
 
-def _cut(leaves: list[Tensor], index: int | slice) -> list[Tensor]:
+def _indexed_leaves(leaves: list[Tensor], index: int | slice) -> list[Tensor]:
     """Indexes the first axis of each leaf, but for a scale or zero point that is shared."""
     return [leaf[index] if leaf.dim() else leaf for leaf in leaves]
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
-    """Returns the problem's products in integers. gate and up may each need a kernel."""
+    """Returns the arithmetic that multiplies the problem's operands as integers.
+
+    A gated layer's two weights may differ in scheme, so there is a kernel for each weight's spec.
+    """
     kernels = {spec_of(p.w): _leaf_product(p.x, p.w) for p in problem.products}
     # With one kernel, a call need not find the weight's spec to look it up.
     only_kernel = next(iter(kernels.values())) if len(kernels) == 1 else None
@@ -119,12 +123,15 @@ def _arithmetic(problem: Problem) -> Arithmetic:
             if not is_finite:
                 by_slices(x.dequantize(torch.float32), w, expert=0, bias=bias, out=out)
             return out
+        # Rows that belong to no expert stay zero.
         out = torch.zeros(size=shape, dtype=dtype, device=_CPU)
         x_leaves = leaves_of(x)
         w_leaves = leaves_of(w)
         for expert, start, end in each_expert(offsets, math.prod(x.shape[:-1])):
             rows = slice(start, end)
-            is_finite = product(_cut(x_leaves, rows), _cut(w_leaves, expert), None, out[rows])
+            is_finite = product(
+                _indexed_leaves(x_leaves, rows), _indexed_leaves(w_leaves, expert), None, out[rows]
+            )
             if not is_finite:
                 by_slices(x.dequantize(torch.float32)[rows], w, expert, None, out[rows])
         return out

@@ -43,14 +43,16 @@ def _prepare(problem: Problem) -> Run:
 
     def launch(buffers: NormBuffers) -> None:
         x, residual, weight, bias, given_scale, total, out, scales, own_scale = buffers
+        # `given_scale` is the caller's `out_scale`, and `own_scale` is the result's copy of it.
         if own_scale is not None and given_scale is not None:
             own_scale.fill_(given_scale.item())
-        # The types are those of unquantized values, of codes and of scales.
+        # The extension's numbers for the output's (floats, codes, scales). 0 means unused.
         if job is None:
             out_types = NUMBERS[out.dtype], 0, 0
         else:
             out_types = 0, NUMBERS[job.element], NUMBERS[job.scale]
-        # A given scale is the global one above the scales of blocks, or else it is the only one.
+        # If the kernel finds block `scales`, a given scale is the global scale, as in NVFP4.
+        # Otherwise a given scale is the tensor's only scale.
         scale = own_scale if scales is None else scales
         global_scale = None if scales is None else own_scale
         # A hot path, so the arguments go by position. _C.pyi names them.

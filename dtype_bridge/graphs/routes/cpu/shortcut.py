@@ -1,5 +1,6 @@
 """Runs a linear or gated layer on its operands' leaves, with next to no work besides the kernels'.
 
+An operand's leaves are its plain tensors: [values], or [codes, scales, ...] if it is quantized.
 Every call of a converted layer on a few rows comes this way, so all is decided beforehand.
 """
 
@@ -27,21 +28,21 @@ LeafProduct = Callable[[list[Tensor], list[Tensor], Tensor | None, Tensor], bool
 OnLeaves = Callable[[list[Tensor]], list[Tensor] | None]
 
 
-def _places(operands: Sequence[Operand | None]) -> list[slice]:
+def _leaf_slices(operands: Sequence[Operand | None]) -> list[slice]:
     """Returns, for each operand, the slice of the call's flat list of leaves that holds its own.
 
-    The slice of an absent operand is empty.
+    For a plain x, a weight of codes and scales, and no bias, they are 0:1, 1:3 and 3:3.
     """
-    places = []
+    slices = []
     start = 0
     for operand in operands:
         end = start + len(all_leaves([operand]))
-        places.append(slice(start, end))
+        slices.append(slice(start, end))
         start = end
-    return places
+    return slices
 
 
-def _finisher(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]]:
+def _output_converter(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]]:
     """Returns a function from float32 values and any `out_scale` to the result's leaves."""
     output = problem.outputs[0]
     if output.scheme is None:
@@ -50,16 +51,17 @@ def _finisher(problem: Problem) -> Callable[[Tensor, list[Tensor]], list[Tensor]
     quantizer = quantizer_of(problem)
 
     def quantized(y: Tensor, out_scale: list[Tensor]) -> list[Tensor]:
-        # `out_scale` has one tensor or none. The result ends with its own copy of that.
+        # `out_scale` has one tensor or none. The result's leaves are the codes and scales that
+        # `found` computes, and then a copy of that tensor.
         given_scales = [scale.reshape(()).clone() for scale in out_scale]
         return [*quantizer.found(y, given_scales), *given_scales]
 
     return quantized
 
 
-def _bare(problem: Problem, multiply: LeafProduct) -> OnLeaves:
+def _without_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
     """Returns the shortcut for x @ w^T + bias, which the kernel writes in the output's dtype."""
-    x_slice, w_slice, bias_slice, _residual, _out_scale = _places(problem.samples)
+    x_slice, w_slice, bias_slice, _residual, _out_scale = _leaf_slices(problem.samples)
     shape = problem.outputs[0].shape
     dtype = problem.outputs[0].dtype
     has_bias = bias_slice.stop > bias_slice.start
@@ -74,10 +76,10 @@ def _bare(problem: Problem, multiply: LeafProduct) -> OnLeaves:
 
 def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
     """Returns the shortcut for a product with an activation, a residual or a quantized result."""
-    x_slice, w_slice, bias_slice, residual_slice, out_scale_slice = _places(problem.samples)
+    x_slice, w_slice, bias_slice, residual_slice, out_scale_slice = _leaf_slices(problem.samples)
     has_bias = bias_slice.stop > bias_slice.start
     shape = problem.outputs[0].shape
-    finish = _finisher(problem)
+    finish = _output_converter(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
@@ -96,9 +98,9 @@ def _with_epilogue(problem: Problem, multiply: LeafProduct) -> OnLeaves:
 
 def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduct) -> OnLeaves:
     """Returns the shortcut for activation(x @ gate^T) * (x @ up^T)."""
-    x_slice, gate_slice, up_slice, out_scale_slice = _places(problem.samples)
+    x_slice, gate_slice, up_slice, out_scale_slice = _leaf_slices(problem.samples)
     shape = problem.outputs[0].shape
-    finish = _finisher(problem)
+    finish = _output_converter(problem)
     activation = epilogue.ACTIVATIONS.get(problem.options.activation)
 
     def on_leaves(leaves: list[Tensor]) -> list[Tensor] | None:
@@ -117,8 +119,9 @@ def _gated(problem: Problem, multiply_gate: LeafProduct, multiply_up: LeafProduc
 def _on_transposed(
     multiply: LeafProduct, x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor
 ) -> bool:
-    """Multiplies by matmul's weight, which is [in, out] over the memory of an [out, in] one.
+    """Calls `multiply`, which wants a weight [out, in], with matmul's weight [in, out].
 
+    That weight is a transposed view, so transposing its leaves back makes them contiguous.
     It returns what `multiply` does: whether `out` has been written.
     """
     return multiply(x, [leaf if leaf.is_contiguous() else leaf.mT for leaf in w], bias, out)
@@ -129,7 +132,8 @@ def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
     operator = problem.operator
     options = problem.options
     output = problem.outputs[0]
-    # A product multiplies by the reciprocal of an FP8 output's scale, where a layer divides by it.
+    # For an FP8 output, the operator multiplies by 1 / out_scale. The shortcut's quantizer would
+    # divide by out_scale, which can round differently.
     has_fixed_fp8 = output.scheme in epilogue.FP8_OUTPUT_SCHEMES
     if options.amax or output.dtype not in WIDE_FLOATS or has_fixed_fp8:
         return None
@@ -141,8 +145,9 @@ def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
     (multiply,) = products
     if operator is MATMUL:  # The other `Matmul` is linear, whose weight is [out, in] already.
         multiply = functools.partial(_on_transposed, multiply)
-    if operator.is_bare(options, problem.samples):  # type: ignore[arg-type]
-        return _bare(problem, multiply)
+    only_adds_bias = operator.is_bare(options, problem.samples)  # type: ignore[arg-type]
+    if only_adds_bias:
+        return _without_epilogue(problem, multiply)
     bias = problem.sample_named("bias")
     has_row_as_bias = bias is None or tuple(bias.shape) == output.shape[-1:]
     return _with_epilogue(problem, multiply) if has_row_as_bias else None
@@ -153,14 +158,15 @@ def prepared(
     product_for: Callable[[Operand, Operand], LeafProduct | None],
     problem: Problem,
 ) -> Run:
-    """Returns a run with this arithmetic, and with a shortcut if each product has a kernel.
+    """Returns the problem's run, with a shortcut on leaves attached where one is possible.
 
-    `product_for(x, w)` gives that kernel, or None.
+    The general run multiplies with `arithmetic_for(problem)`. The shortcut needs a kernel for every
+    product: `product_for(x, w)` returns it, or None if it does not take these operands.
     """
     run = computed_with(arithmetic_for)(problem)
-    products = [product_for(product.x, product.w) for product in problem.products]
-    kernels = [product for product in products if product is not None]
-    if len(kernels) < len(products):
+    kernels_or_none = [product_for(product.x, product.w) for product in problem.products]
+    kernels = [kernel for kernel in kernels_or_none if kernel is not None]
+    if len(kernels) < len(kernels_or_none):
         return run
     shortcut = _shortcut(problem, kernels)
     if shortcut is None:

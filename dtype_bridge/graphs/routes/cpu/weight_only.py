@@ -51,19 +51,20 @@ def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, o
 
     If `w` is a stack of experts, `expert` picks one. The result goes into `out`.
     """
-    w = w._with(_links=None)  # The slices need no ties to autograd or to the whole weight.
+    # `_links` ties a tensor to autograd and to what it is a view of. The slices need neither.
+    w = w._with(_links=None)
     if w.ndim == 3:
         w = slicing.selected(w, 0, expert)
-    columns, depth = w.shape
+    out_features, depth = w.shape
     inputs = x.reshape(-1, depth).float()
-    results = out.view(-1, columns)
+    results = out.view(-1, out_features)
     # A slice holds whole blocks, whole bytes, and whole tiles of swizzled scales.
     block_rows = max(shapes.extents_of(w)[0], 1)  # An extent of -1, all rows, may be cut anywhere.
     rows_in_whole_bytes = shapes.pack_along(w, 0)
     row_multiple = math.lcm(block_rows, rows_in_whole_bytes, 128 if w.swizzled else 16)
-    height = max(_SLICE_VALUES // depth // row_multiple, 1) * row_multiple
-    for start in range(0, columns, height):
-        end = min(start + height, columns)
+    slice_rows = max(_SLICE_VALUES // depth // row_multiple, 1) * row_multiple
+    for start in range(0, out_features, slice_rows):
+        end = min(start + slice_rows, out_features)
         # The slice has no name, so it is freed before the next one is made.
         y = inputs @ slicing.sliced(w, 0, start, end).dequantize(torch.float32).mT
         results[:, start:end] = y if bias is None else y.add_(bias[start:end])
@@ -84,7 +85,7 @@ class _NativeProduct:
             stored.one_scale,
             stored.swizzled,
         )
-        self.tile_depth = max(_TILE_DEPTH, _partial_block(stored))
+        self.tile_depth = max(_TILE_DEPTH, _block_depth_or_zero(stored))
         self.most_rows_in_registers = most_rows_in_registers
 
     def multiply_into(
@@ -93,7 +94,8 @@ class _NativeProduct:
         """Writes x @ w^T + bias, in the way that suits this many rows."""
         rows = x.numel() // self.depth
         if rows > self.most_rows_in_registers:
-            multiply = self.by_tiles if self.columns * self.depth > _SLICE_VALUES else by_slices
+            fits_one_slice = self.columns * self.depth <= _SLICE_VALUES
+            multiply = by_slices if fits_one_slice else self.by_tiles
             multiply(x, w, expert, bias, out.view(rows, self.columns))
             return
         is_finite = self.in_registers([x], leaves_of(w), bias, out, expert)
@@ -131,7 +133,7 @@ class _NativeProduct:
         threads = torch.get_num_threads()
         instruction_set = cpu.instruction_set
         # The columns of x go in the order in which the kernel decodes those of the weight.
-        arranged_depth = self.kernels.stride()
+        arranged_depth = self.kernels.stride()  # The length of a row in that order.
         arranged_x = out.new_empty(rows, arranged_depth, dtype=torch.float32)
         self.kernels.arrange(x.contiguous(), NUMBERS[x.dtype], rows, arranged_x, instruction_set)
         input_tiles = arranged_x.split(self.tile_depth, dim=1)
@@ -142,10 +144,10 @@ class _NativeProduct:
             end = min(start + tile_height, self.columns)
             sums = arranged_x.new_empty(rows, end - start)
             for index, input_tile in enumerate(input_tiles):
-                depth = input_tile.shape[1]
-                weight_tile = tile_memory.as_strided((end - start, depth), (depth, 1))
+                tile_width = input_tile.shape[1]  # The last tile may be narrower.
+                weight_tile = tile_memory.as_strided((end - start, tile_width), (tile_width, 1))
                 # In the weight: the first row, the rows, the first column and the columns.
-                region = start, end - start, index * self.tile_depth, depth
+                region = start, end - start, index * self.tile_depth, tile_width
                 self.kernels.decode(
                     weight_leaves, expert, region, weight_tile, threads, instruction_set
                 )
@@ -154,7 +156,7 @@ class _NativeProduct:
             out[:, start:end] = sums if bias is None else sums.add_(bias[start:end])
 
 
-def _partial_block(stored: StoredMatrix) -> int:
+def _block_depth_or_zero(stored: StoredMatrix) -> int:
     """Returns the depth of a block, or 0 if one block spans a whole row."""
     return stored.block_depth if stored.block_depth < stored.depth else 0
 
@@ -165,7 +167,7 @@ def _native_product(w: Operand, most_rows_in_registers: int) -> _NativeProduct |
     if stored is None:
         return None
     element_number = NUMBERS[stored.element.name]
-    block_depth = _partial_block(stored)
+    block_depth = _block_depth_or_zero(stored)
     # Every instruction set has to take it, since tests and benchmarks switch between them.
     if all(
         extension.multiplies(element_number, block_depth, instructions)
@@ -192,6 +194,7 @@ def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduc
     needs_reordering = not layout.is_plain
     if needs_reordering or x.batch_dims or not all(leaf.is_contiguous() for leaf in leaves_of(x)):
         return None
+    # The job describes the blocks to the kernel. Their scales are given, so it finds none.
     job = layout.job(scheme, rule="given", find_global=False, swizzled=x.swizzled)
 
     def product(x: list[Tensor], w: list[Tensor], bias: Tensor | None, out: Tensor) -> bool:
@@ -226,7 +229,10 @@ def _prepare(most_rows_in_registers: int, problem: Problem) -> Run:
 
 
 def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
-    """Returns the problem's products in float32. gate and up may each need a kernel."""
+    """Returns the arithmetic that multiplies in float32, dequantizing the weight as it goes.
+
+    A gated layer's two weights may differ in scheme, so there is a kernel for each weight's spec.
+    """
     kernels = {spec_of(p.w): _kernel_for(p.w, most_rows_in_registers) for p in problem.products}
     # With one kernel, a call need not find the weight's spec to look it up.
     only_kernel = next(iter(kernels.values())) if len(kernels) == 1 else None
@@ -245,6 +251,7 @@ def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
             out = torch.empty(size=out_shape, dtype=dtype, device=_CPU)
             multiply_into(x, w, 0, bias, out)  # A single matrix counts as expert 0.
             return out
+        # Rows that belong to no expert stay zero.
         out = torch.zeros(size=out_shape, dtype=dtype, device=_CPU)
         for expert, start, end in each_expert(offsets, len(x)):
             multiply_into(x[start:end], w, expert, None, out[start:end])

@@ -44,10 +44,11 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
     cublas = None  # cuBLASLt's engine is allowed. True requires it, and False bars it.
     if description.cublas_only:
         cublas = True
-    elif overrides or "gelu" in description.operations:  # cuBLASLt would compute the tanh form.
+    elif overrides or "gelu" in description.operations:
+        # Shape overrides are for cuDNN's own engines, and cuBLASLt would approximate gelu by tanh.
         cublas = False
     is_fp8 = description.upcast == Upcast.NONE and description.multiplies.startswith("float8")
-    may_upcast_quietly = is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)
+    may_get_float16_kernel = is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)
     product_operations = [name for name in description.operations if name not in _POINTWISE]
     return PlanRequest(
         build=build,
@@ -55,7 +56,7 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
         family=repr((product_operations, description.multiplies, description.ports[0].dtype)),
         product=description.product,
         cublas=cublas,
-        own_architecture=overrides or may_upcast_quietly,
+        own_architecture=overrides or may_get_float16_kernel,
         full_float32=description.multiplies == "float32",
         features=description.features,
     )
@@ -72,11 +73,13 @@ def _bound_run(
     shared = description.shared
     final_steps = description.final_steps
     first_output, *other_outputs = description.outputs
+    # The caller's `out` is used only if cuDNN writes the finished, contiguous result.
     takes_out = not final_steps and first_output.memory_format == torch.contiguous_format
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         device = operands[0].device
-        for source in shared:  # Each may read the shared values before it.
+        # A value that several inputs need is computed once, and appended to the operands.
+        for source in shared:
             operands = (*operands, source.value(operands))
         buffers = [fetch(operands) for fetch in input_fetches]
         if out is not None and takes_out:
@@ -107,11 +110,11 @@ def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands])
     outputs = problem.outputs
     keeps_output_size = math.prod(resized_problem.outputs[0].shape) == math.prod(outputs[0].shape)
 
-    def resized(operands: Operands, out: Tensor | None) -> list[Operand]:
+    def resizing_run(operands: Operands, out: Tensor | None) -> list[Operand]:
         results = run(resize(operands), out if keeps_output_size else None)
         return [trimmed(result, output) for result, output in zip(results, outputs, strict=True)]
 
-    return resized
+    return resizing_run
 
 
 def _prepare_padded(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
@@ -129,6 +132,7 @@ def _prepare_overridden(description: Description, plan: ExecutionPlan, problem: 
         "override_shapes": [list(port.shape) for port in sized_description.ports],
         "override_strides": [list(port.strides) for port in sized_description.ports],
     }
+    # The operands that have a row for each input row are flattened to [rows, width].
     as_matrices = functools.partial(buckets.all_with_rows, places=problem.row_operands, rows=rows)
     return _resized(_bound_run(sized_description, plan, overrides), problem, as_matrices)
 
@@ -139,6 +143,7 @@ def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bo
         return False
     if library.frontend().backend_version() < _FIRST_WITH_OVERRIDES:
         return False
+    # `row_operands` is empty unless each output row depends on one input row alone.
     computes_rows_apart = bool(problem.row_operands)
     if not computes_rows_apart or description.multiplies in _CUBLAS_TYPES:
         return False
@@ -172,7 +177,10 @@ def _padded_kernels(description: Description, target: Target) -> Iterator[Kernel
 
 
 def _leaves_gpu_idle(problem: Problem, target: Target) -> bool:
-    """Returns whether too few multiprocessors would read a weight. cuDNN's engines split no sum."""
+    """Returns whether cuDNN would leave multiprocessors idle, on few rows by a large weight.
+
+    Its engines do not split a sum along K, so each tile of output columns occupies only one.
+    """
     if not problem.products:
         return False
     x, w, expert_offsets, _bias = problem.products[0]

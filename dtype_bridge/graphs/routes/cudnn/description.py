@@ -129,9 +129,10 @@ class Description:
         return self.dense_input(name, source or constant(1.0), [1] * rank)
 
     def share(self, source: Staged, operand_count: int) -> Staged:
-        """Returns a value that several steps read, and that is computed once a call.
+        """Has `source` computed once per call, and returns a staged value that reads that result.
 
-        `source` is added to `shared`, whose values follow the call's `operand_count` operands.
+        Otherwise each step that reads `source` would compute it again. At a call, the results of
+        `shared` are appended to the operator's operands, of which there are `operand_count`.
         """
         place = operand_count + len(self.shared)
         self.shared.append(source)
@@ -144,7 +145,7 @@ class Description:
         """
         if not compute:
             compute = "float64" if self.multiplies == "float64" else "float32"
-        layout = self.result_layout or Port(name="", dtype="")
+        layout = self.result_layout or Port(name="", dtype="")  # cuDNN infers an empty shape.
         node = Node(operation, inputs, named_inputs={}, compute=compute, attributes=attributes)
         (name,) = self.add(node, [layout._replace(dtype=compute)])
         return name
@@ -197,7 +198,7 @@ class Description:
         return repr((self.ports, self.nodes, [output.value for output in self.outputs]))
 
     def with_rows(self, rows: int) -> "Description":
-        """Returns a product of two matrices for another number of rows, with the same nodes."""
+        """Returns a copy of this matmul graph, with its ports resized to `rows` input rows."""
         inputs = [GraphInput(port.with_rows(rows), source) for port, source in self.inputs]
         (output,) = self.outputs
         resized = output._replace(port=output.port.with_rows(rows), shape=(rows, output.shape[-1]))

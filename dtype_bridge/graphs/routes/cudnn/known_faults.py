@@ -129,7 +129,11 @@ def may_get_one_query_wrong(gpu: Gpu) -> bool:
 
 
 def wrong_plans(features: Collection[Feature], capability: int, version: int) -> tuple[str, ...]:
-    """Returns patterns for the names of the plans that must not run such a graph."""
+    """Returns regexes for the names of the plans that must not run a graph with these features.
+
+    For example, "^eng9(_|$)" matches every plan of engine 9, and "^" matches any plan. `capability`
+    is 900 for compute capability 9.0, and `version` is 92400 for cuDNN 9.24.0.
+    """
     generation = capability // 100
     return tuple(
         fault.plans

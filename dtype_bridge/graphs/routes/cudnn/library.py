@@ -95,10 +95,10 @@ def _add_node(graph: Any, node: Node, values: dict[str, Any]) -> None:
 def add_to(
     graph: Any, description: Description, values: dict[str, Any], numbered: bool = True
 ) -> None:
-    """Adds a description to a pygraph, but for the parts that an earlier call has added.
+    """Adds a description's inputs, nodes and outputs to a pygraph.
 
-    `values` has cuDNN's tensors by their names, and gets the new ones. Unless the inputs are
-    `numbered`, cuDNN chooses their uids.
+    `values` maps names to cuDNN's tensors, and is updated in place. Inputs and nodes that it has
+    already are skipped. If `numbered`, the inputs get the uids 1, 2, ..., or else cuDNN picks.
     """
     reordering = frontend().tensor_reordering
     for uid, (port, _) in enumerate(description.inputs, start=1):

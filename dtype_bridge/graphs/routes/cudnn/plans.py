@@ -70,11 +70,12 @@ def reason_of(refusal: Exception) -> str:
 
 @contextlib.contextmanager
 def unless_refused(*failures: type[Exception]) -> Iterator[list[Exception]]:
-    """Ends quietly where cuDNN has no kernel, and leaves its refusal in the list that it yields.
+    """Catches the errors by which cuDNN declines a graph, and appends them to the yielded list.
 
-    An engine that breaks ends it with a warning. The frontend's Python engines do so with the
-    errors below, and `failures` names any others that mean no more than that. Such an error
-    goes in the list too. Any other is raised.
+    - If cuDNN only has no kernel, the block ends silently.
+    - If an engine is broken, the block ends with a warning. That is a NotImplementedError or an
+      ImportError, which the frontend's Python engines raise, or one of the types in `failures`.
+    - Any other error is raised, and so is running out of memory.
     """
     refusals: list[Exception] = []
     try:
@@ -94,8 +95,8 @@ def unless_refused(*failures: type[Exception]) -> Iterator[list[Exception]]:
 def tile_cost(product: tuple[int, int, int], tile: tuple[int, int], processors: int) -> float:
     """Returns the time that tiles of this size take over a product, in arbitrary units.
 
-    It is the waves of tiles, times a tile's multiplying or its loading, whichever takes longer. A
-    wave is one tile on each multiprocessor.
+    `product` is (batch, M, N). The tiles run in waves, one on each multiprocessor. A wave takes as
+    long as one tile's arithmetic or its loads, whichever is slower.
     """
     batch, rows, columns = product
     height, width = tile
@@ -116,6 +117,14 @@ def _wrong_plans(request: PlanRequest, target: Target) -> tuple[str, ...]:
     """Returns patterns for the names of the plans that would compute the graph wrongly."""
     version = library.frontend().backend_version()
     return wrong_plans(request.features, target.nvidia_gpu.capability, version)
+
+
+def _is_frontend_plan(name: str) -> bool:
+    """Returns whether a plan is from one of the frontend's own engines, which have no number.
+
+    Those compile for the GPU in this machine, so they are of no use for a described GPU.
+    """
+    return compat.engine_of(name) is None
 
 
 class _Compiler:
@@ -153,14 +162,13 @@ class _Compiler:
         wrong_patterns = _wrong_plans(self.request, target)
         for index in range(self.graph.get_execution_plan_count()):
             name = self.graph.get_plan_name_at_index(index)
-            # The frontend's own engines, which have no number, follow the GPU that is present.
             is_described = target.device is None
-            is_for_host = is_described and compat.engine_of(name) is None
-            if name == compat.OPAQUE_PLAN:  # It may stand for any plan.
+            needs_present_gpu = is_described and _is_frontend_plan(name)
+            if name == compat.OPAQUE_PLAN:  # This name hides the engine, so any fault may apply.
                 is_wrong = bool(wrong_patterns)
             else:
                 is_wrong = any(re.search(pattern, name) for pattern in wrong_patterns)
-            if not is_for_host and not is_wrong:
+            if not needs_present_gpu and not is_wrong:
                 self.indexes.setdefault(name, index)
 
     @property
@@ -176,7 +184,7 @@ class _Compiler:
         That is None if the plan does not build, and empty if it builds and cannot be serialized.
         """
         if name not in self.blobs:
-            # Each step may be refused, which leaves the outcome that was stored before it.
+            # If building raises, None stays stored. If serializing raises, b"" does.
             self.blobs[name] = None
             with unless_refused(RuntimeError) as refusals:
                 self.graph.build_plan_at_index(self.indexes[name])
@@ -208,7 +216,8 @@ class _Compiler:
         """Returns whether the request needs a kernel written for this GPU, and this may not be."""
         if not self.request.own_architecture:
             return False
-        # One plan tells the architecture of its whole engine.
+        # Plans are named like "eng3_k24=1": the engine, and then its knobs. All the plans of an
+        # engine are for one architecture, so only its first has to be compiled.
         engine = name.partition("_")[0]
         first_of_engine = next(other for other in self.indexes if other.partition("_")[0] == engine)
         kernel = self.kernel_name(first_of_engine) or self.kernel_name(name)
@@ -225,27 +234,28 @@ class _Compiler:
                 yield name
 
     def _best_by_tile(self, names: list[str], product: tuple[int, int, int]) -> str | None:
-        """Returns the plan with the cheapest tile, of those up to the first that is good enough.
+        """Returns the name of the plan with the lowest `tile_cost`, or None if none is usable.
 
-        It returns None if no plan is usable.
+        Learning a plan's tile may take a compile, so this goes through `names` in order and stops
+        at the first whose cost is good enough.
         """
         good_enough = _good_enough_cost(product, self.gpu.processors)
-        costs: dict[str, float] = {}
+        cost_by_plan: dict[str, float] = {}
         for name in self._usable(names):
             kernel = self.kernel_name(name)
             if kernel is None:  # Its tile is unknown, so it wins only by coming first.
-                comes_first = not costs
+                comes_first = not cost_by_plan
                 if comes_first and self.blob(name) is not None:
                     return name
                 continue
             cost = tile_cost(product, kernel.tile, self.gpu.processors)
-            repeats_the_only_cost = set(costs.values()) == {cost}
+            repeats_the_only_cost = set(cost_by_plan.values()) == {cost}
             if repeats_the_only_cost:
                 break  # This engine's plans differ in something other than their tile.
-            costs[name] = cost
+            cost_by_plan[name] = cost
             if cost <= good_enough:
                 break
-        return min(costs, key=costs.__getitem__, default=None)
+        return min(cost_by_plan, key=cost_by_plan.__getitem__, default=None)
 
     def best(self, names: list[str]) -> str | None:
         """Returns cuDNN's first plan, unless a later one's tile suits the problem much better.
@@ -264,6 +274,7 @@ class _Compiler:
         """Compiles and returns the best plan that is not taken, or None once none is left."""
         remaining = [name for name in self.indexes if name not in taken]
         # A tile may be known from another graph of the family, so the best may yet fail to build.
+        # `blob` records such a failure, and `best` skips that plan on the next turn.
         while name := self.best(remaining):
             if self.blob(name) is not None:
                 return name
@@ -304,7 +315,8 @@ def _digest(request: PlanRequest, target: Target) -> str:
 class _PlanList:
     """A request's plans by their place in our order, from the disk or else from the compiler.
 
-    A place past the last plan holds cuDNN's reasons for those that it has refused.
+    Place 0 is the best plan. The place after the last plan holds a list of strings instead: cuDNN's
+    reasons for refusing the others.
     """
 
     def __init__(self, request: PlanRequest, target: Target) -> None:
@@ -334,9 +346,8 @@ class _PlanList:
             # A GPU that is present has engines that a described one lacks.
             is_same_list = header["present"] == self.is_present
             return header.get("reasons") if is_same_list else None
-        # The frontend's own engines, which have no number, follow the GPU that is present.
-        is_for_host = not self.is_present and compat.engine_of(name) is None
-        if name in self.taken or is_for_host:
+        needs_present_gpu = not self.is_present and _is_frontend_plan(name)
+        if name in self.taken or needs_present_gpu:
             return None
         graph = loaded(blob, self.target)
         if graph is None:

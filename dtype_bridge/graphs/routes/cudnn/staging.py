@@ -46,7 +46,8 @@ class Staged:
     def then(self, step: Callable[..., Any], *others: "Staged") -> "Staged":
         """Returns `step(value, *others)`. It runs now on the samples, and later at each call.
 
-        If the step gives its value back unchanged on the samples, it is not recorded.
+        The samples are meta tensors. If `step` returns the same object for them, as `contiguous`
+        does for a contiguous tensor, this returns `self`, and calls skip the step.
         """
         old_sample = self.sample
         new_sample = step(old_sample, *[other.sample for other in others])

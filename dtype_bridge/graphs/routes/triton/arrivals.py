@@ -22,11 +22,16 @@ def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     zero = tl.full((), 0, tl.int64)
     mark = tl.full((), _MARK, tl.int64)
     tl.debug_barrier()  # Every thread of this program has stored its share.
-    # This marks a counter that is zero, and gives what it held.
-    before = tl.atomic_cas(counter, zero, mark)
-    holds_other_data = (before != 0) & (before >> 8 != mark >> 8)  # The low byte is the count.
+    # The counter is uninitialized memory. Once in use, it holds `mark` plus the arrivals so far.
+    # So the first program has to replace its content, zero or anything else, with `mark`.
+    old_content = tl.atomic_cas(counter, zero, mark)
+    holds_other_data = (old_content != 0) & (
+        old_content >> 8 != mark >> 8
+    )  # The low byte is the count.
     if holds_other_data:
-        tl.atomic_cas(counter, before, mark)  # This fails if another program has done it since.
+        tl.atomic_cas(
+            counter, old_content, mark
+        )  # This fails if another program has done it since.
     is_last_to_arrive = tl.atomic_add(counter, 1) == mark + programs - 1
     if is_last_to_arrive:
         tl.store(counter, zero)

@@ -59,7 +59,7 @@ def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
     has_known_type = is_plain_half or element.bits in (4, 8)
     if not has_known_type or has_zero_point(x) or head_size > _LARGEST_HEAD:
         return None
-    span = max(next_power_of_two(head_size), 32)
+    span = max(next_power_of_two(head_size), 32)  # The head size, as padded in the kernel.
     unscaled = CacheConfig(
         element=None if is_plain_half else codec_of(element),
         is_converted=element.name == "float8_e4m3fn" and gpu.has(Ability.FP8),
@@ -157,22 +157,23 @@ def _prepare(
     rows = config.group * queries
     row_tiles = ceil_div(rows, config.tile_rows)
     assert config.splits == 1 or row_tiles == 1
-    pairs = batch * config.key_heads  # Of a sequence and a key head.
-    grid = pairs, config.splits, row_tiles
+    sequence_heads = batch * config.key_heads  # One for each key head of each sequence.
+    grid = sequence_heads, config.splits, row_tiles
     launch = Launcher(attend, grid, warps=4, stages=2, compile_for=compile_for)
 
-    # A pair has two words of a counter. Each row of each split has its sums of values, and then
-    # two words of its softmax: the largest score, and the sum of the weights.
-    words_per_pair = 2 + config.splits * rows * (config.v.span + 2)
-    workspace_size = (pairs * words_per_pair,)
-    score_rule = options.scale or head_size**-0.5, options.softcap, options.window
+    # The workspace counts float32 words. Each head has a counter of two words. Each row of each of
+    # its splits has `span` sums of values, its largest score, and the sum of its softmax weights.
+    words_per_head = 2 + config.splits * rows * (config.v.span + 2)
+    workspace_size = (sequence_heads * words_per_head,)
+    score_options = options.scale or head_size**-0.5, options.softcap, options.window
     page_count = k.shape[0]
     sizes = queries, capacity_of(k.shape, block_table), page_count
     # These are the last arguments of `attend`, in its order.
-    constants = *score_rule, *sizes, *_strides_of(k), *_strides_of(v), config
+    constants = *score_options, *sizes, *_strides_of(k), *_strides_of(v), config
 
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
-        q, k, v, *extras = typing.cast(AttentionOperands, operands)  # Lengths, table and sinks.
+        # `extras` are the lengths, the block table and the sinks, of which any may be None.
+        q, k, v, *extras = typing.cast(AttentionOperands, operands)
         if config.in_fp8:
             q_parts = as_bytes(data_of(q)).contiguous(), getattr(q, "scale", None)
         else:

@@ -71,39 +71,43 @@ def _slots(
 
 
 @triton.jit
-def _codes(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
-    """Returns one code for each value. `rows` points to each key's codes."""
+def _load_codes(key_pointers: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
+    """Returns one code for each value. `key_pointers` points to each key's codes."""
     element: tl.constexpr = cache.element
     # The codes in one stored element.
     pack: tl.constexpr = 2 if cache.element is not None and element.bits == 4 else 1
     place = tl.arange(0, cache.span // pack)[None, :]
-    codes = tl.load(rows + place, is_valid & (place < cache.size // pack), other=0)
+    codes = tl.load(key_pointers + place, is_valid & (place < cache.size // pack), other=0)
     if pack == 2:
-        codes = tl.reshape(tl.join(codes & 15, codes >> 4), (rows.shape[0], cache.span))
+        codes = tl.reshape(tl.join(codes & 15, codes >> 4), (key_pointers.shape[0], cache.span))
     return codes
 
 
 @triton.jit
-def _scales(rows: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
+def _scales(key_pointers: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr) -> tl.tensor:
     """Returns the scales [keys, blocks], with zeros for what is not there.
 
-    `rows` points to each key's scales. They are decoded unless they are float32 already.
+    `key_pointers` points to each key's scales. They are decoded unless they are float32 already.
     """
     codec: tl.constexpr = cache.scale
     block = tl.arange(0, cache.span // cache.block)[None, :]
-    values = tl.load(rows + block, is_valid & (block * cache.block < cache.size), other=0)
+    values = tl.load(key_pointers + block, is_valid & (block * cache.block < cache.size), other=0)
     if cache.scale is not None:
         values = decode(values.to(tl.int32), codec)
     return values
 
 
 @triton.jit
-def _values(
-    codes: tl.tensor, scales: tl.tensor, cell: tl.tensor, is_valid: tl.tensor, cache: tl.constexpr
+def _dequantized(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_offsets: tl.tensor,
+    is_valid: tl.tensor,
+    cache: tl.constexpr,
 ) -> tl.tensor:
     """Returns the decoded [keys, head size], without the scale that the whole tensor may have.
 
-    `cell` is how far each key's block scales lie from `scales`, which is None if there are none.
+    Each key's block scales start at `scales + scale_offsets`. `scales` is None if there are none.
     """
     element: tl.constexpr = cache.element
     if cache.element is None:  # They are 16-bit floats already.
@@ -113,7 +117,7 @@ def _values(
     else:
         values = decode_quickly(codes.to(tl.int32), element)
     if scales is not None:
-        factors = _scales(scales + cell, is_valid, cache)
+        factors = _scales(scales + scale_offsets, is_valid, cache)
         by_block = tl.reshape(values, (codes.shape[0], cache.span // cache.block, cache.block))
         values = tl.reshape(by_block * factors[:, :, None], (codes.shape[0], cache.span))
     return values
@@ -154,13 +158,13 @@ def _scale_or_one(pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _joined(
+def _merge_splits(
     parts: tl.tensor, part_size: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Returns the total, weight and top of all the splits, which it adds up in a fixed order.
 
-    `parts` points to the first split's rows, and the next lie `part_size` words further each. A row
-    has its total, and then its top and its weight.
+    Split i has stored its rows at `parts + i * part_size`. Each row is `span` words of its total,
+    and then one word each for its top and its weight.
     """
     cache: tl.constexpr = config.v
     row = tl.arange(0, config.tile_rows)[:, None]
@@ -247,15 +251,16 @@ def attend(
 ) -> None:
     """Writes softmax(q @ k^T) @ v for one tile of rows.
 
-    The grid is [batch x key heads, splits, tiles of rows]. The last twelve numbers are strides.
+    The grid is [batch x key heads, splits, tiles of rows]. The twelve numbers from `k_page` on are
+    strides: `k_page`, `k_head` and `k_key` step through k by a page, a head and a key.
     `q_scale`, `k_scale` and `v_scale` are for whole tensors, and the `_scales` for their blocks.
     There are several splits only if there is one tile of rows.
     """
     k_cache: tl.constexpr = config.k
     v_cache: tl.constexpr = config.v
-    pair = tl.program_id(0).to(tl.int64)  # Of a batch entry and a key head.
-    entry = pair // config.key_heads
-    head = pair % config.key_heads
+    sequence_head = tl.program_id(0).to(tl.int64)  # One key head of one batch entry.
+    entry = sequence_head // config.key_heads
+    head = sequence_head % config.key_heads
     k += head * k_head
     v += head * v_head
     if k_scales is not None:
@@ -270,34 +275,40 @@ def attend(
     row = tl.program_id(2) * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
     along_head = tl.arange(0, k_cache.span)[None, :]
     is_query = (row < rows) & (along_head < k_cache.size)
-    q_tile = tl.load(q + (pair * rows + row) * k_cache.size + along_head, is_query, other=0)
+    q_tile = tl.load(
+        q + (sequence_head * rows + row) * k_cache.size + along_head, is_query, other=0
+    )
     if config.in_fp8:
         q_tile = q_tile.to(tl.float8e4nv, bitcast=True)
     # The tile's rows past the last one see what that one does.
     seen_start, seen_end = _seen_keys(tl.minimum(row, rows - 1), queries, length, window, config)
-    own_start, own_end = _keys_of_split(seen_start, seen_end, config)
+    split_start, split_end = _keys_of_split(seen_start, seen_end, config)
 
     score_scale *= _scale_or_one(q_scale) * _scale_or_one(k_scale)
     top = tl.full((config.tile_rows, 1), _NO_SCORE, tl.float32)
     weight = tl.full((config.tile_rows, 1), 0, tl.float32)
     total = tl.full((config.tile_rows, v_cache.span), 0, tl.float32)
-    for start in range(own_start, own_end, config.tile_keys):
+    for start in range(split_start, split_end, config.tile_keys):
         key = start + tl.arange(0, config.tile_keys)
         page, slot, is_valid = _slots(
             key[:, None], key[:, None] < length, entry, block_table, capacity, page_count, config
         )
         # These two are codes at first, and values once the branch below has run.
-        keys = _codes(k + page * k_page + slot * k_key, is_valid, k_cache)
-        values = _codes(v + page * v_page + slot * v_key, is_valid, v_cache)
+        k_tile = _load_codes(k + page * k_page + slot * k_key, is_valid, k_cache)
+        v_tile = _load_codes(v + page * v_page + slot * v_key, is_valid, v_cache)
         if config.in_fp8:
-            keys = keys.to(tl.float8e4nv, bitcast=True)
-            values = values.to(tl.float8e4nv, bitcast=True)
+            k_tile = k_tile.to(tl.float8e4nv, bitcast=True)
+            v_tile = v_tile.to(tl.float8e4nv, bitcast=True)
         else:
-            k_cell = page * k_scales_page + slot // k_cache.keys_per_scale * k_scales_key
-            v_cell = page * v_scales_page + slot // v_cache.keys_per_scale * v_scales_key
-            keys = _values(keys, k_scales, k_cell, is_valid, k_cache).to(q_tile.dtype)
-            values = _values(values, v_scales, v_cell, is_valid, v_cache).to(q_tile.dtype)
-        scores = tl.dot(q_tile, tl.trans(keys))
+            k_scale_offsets = page * k_scales_page + slot // k_cache.keys_per_scale * k_scales_key
+            v_scale_offsets = page * v_scales_page + slot // v_cache.keys_per_scale * v_scales_key
+            k_tile = _dequantized(k_tile, k_scales, k_scale_offsets, is_valid, k_cache).to(
+                q_tile.dtype
+            )
+            v_tile = _dequantized(v_tile, v_scales, v_scale_offsets, is_valid, v_cache).to(
+                q_tile.dtype
+            )
+        scores = tl.dot(q_tile, tl.trans(k_tile))
         if softcap is None:
             scores *= score_scale * _LOG2_E
         else:
@@ -306,28 +317,29 @@ def attend(
         if window is not None:
             is_seen &= key[None, :] >= seen_start
         scores = tl.where(is_seen, scores, -float("inf"))
-        total, weight, top = _with_more_keys(total, weight, top, scores, values)
+        total, weight, top = _with_more_keys(total, weight, top, scores, v_tile)
 
     along_value_head = tl.arange(0, v_cache.span)[None, :]
     # With several splits, each stores its part, and only the last to arrive writes the result.
     is_complete = True
     if config.splits > 1:
-        # After two words of a counter for each pair come the rows: a total, a top and a weight.
+        # The workspace starts with a counter of two words for each `sequence_head`. Then comes a
+        # part for each of their splits, whose rows are `span` words of total, a top and a weight.
         part_size = rows * (v_cache.span + 2)
-        parts = workspace + 2 * tl.num_programs(0) + pair * config.splits * part_size
+        parts = workspace + 2 * tl.num_programs(0) + sequence_head * config.splits * part_size
         own_rows = parts + tl.program_id(1) * part_size + row * (v_cache.span + 2)
         tl.store(own_rows + along_value_head, total, row < rows)
         tl.store(own_rows + v_cache.span, top, row < rows)
         tl.store(own_rows + v_cache.span + 1, weight, row < rows)
-        is_complete = arrivals.is_last(workspace + 2 * pair, config.splits)
+        is_complete = arrivals.is_last(workspace + 2 * sequence_head, config.splits)
     if is_complete:
         if config.splits > 1:
-            total, weight, top = _joined(parts, part_size, rows, config)
+            total, weight, top = _merge_splits(parts, part_size, rows, config)
         if sinks is not None:  # A sink takes weight, and adds no value.
             sink = tl.load(sinks + head * config.group + row // queries, row < rows, other=0)
             weight += tl.exp2(sink.to(tl.float32) * _LOG2_E - top + _WEIGHT_EXPONENT)
         y = tl.where(weight == 0, 0.0, total / weight * _scale_or_one(v_scale))
-        place = (pair * rows + row) * v_cache.size + along_value_head
+        place = (sequence_head * rows + row) * v_cache.size + along_value_head
         tl.store(
             out + place,
             y.to(out.dtype.element_ty),

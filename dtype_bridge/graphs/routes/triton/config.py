@@ -69,8 +69,9 @@ class ProductConfig(NamedTuple):
     # How codes become 16-bit floats: "gpu" is its own instruction, "pairs" is bit work on two codes
     # at once, and "" takes any format.
     decoder: str
-    overflows_half: bool  # A code times its scale may, unless the global scale comes first.
-    scales_in_half: bool  # Such a product is exact in the type of x.
+    # A code times its scale may overflow float16, so the global scale is applied before the sum.
+    overflows_half: bool
+    scales_in_half: bool  # A code times its scale is exact in the 16-bit type of x.
     rows_first: bool  # The loop keeps its sums transposed, so that a thread needs few scales of x.
     tile_rows: int
     tile_columns: int
@@ -194,6 +195,7 @@ def product_config(
     step_count = ceil_div(w.depth, tile_depth)
     row_tiles = row_tiles_of(rows, w.experts if w.experts > 1 else None, tile.rows)
     steps_per_split = ceil_div(step_count, _splits(w, rows, row_tiles, tile, gpu))
+    # If a step covers several blocks, their scales go on the codes, and not on the step's sums.
     is_scaled_before_sum = w.block_depth < min(tile_depth, w.depth)
     has_global_scale = w.global_scales > 0
     # Whether the largest code times the largest scale is finite in float16.
@@ -269,7 +271,10 @@ def _tiles_for_many_rows(rows: int, has_async_mma: bool, is_gated: bool) -> list
 def tiles_for(
     method: str, w: StoredMatrix, rows: int, dtype: torch.dtype, gpu: Gpu | None, is_gated: bool
 ) -> list[Tile]:
-    """Returns the tiles to try for so many rows of an expert, best first by instruction counts."""
+    """Returns the tiles to try, in the order of their kernels' instruction counts, best first.
+
+    `rows` is the number of input rows, or for a stack of experts the average number for each.
+    """
     has_async_mma = gpu is not None and gpu.has(Ability.ASYNC_MMA)
     if method == DOT_SCALED:
         return _dot_scaled_tiles(rows, has_async_mma, is_gated)

@@ -66,35 +66,35 @@ def _sums(
     global_scale: tl.tensor,
     expert: tl.tensor,
     row: tl.tensor,
-    end: tl.tensor,
+    row_end: tl.tensor,
     column: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
     """Returns this program's share of the sums over K, with all the weight's scales applied.
 
     They are float32 [tile_columns, tile_rows]. `row` and `column` number the tile's rows and
-    columns in the result, and `end` is where the expert's rows end.
+    columns in the result, and `row_end` is where the expert's rows end.
     """
-    matrix: tl.constexpr = config.w
+    w_matrix: tl.constexpr = config.w
     x_pack: tl.constexpr = 1 if config.x is None else config.x.pack
     x_items_per_step: tl.constexpr = config.tile_depth // x_pack
     if config.x is not None:  # x stays quantized, so both are loaded in their own types.
         x_matrix: tl.constexpr = config.x
         x = steps.typed(x, x_matrix)
-        w = steps.typed(w, matrix)
+        w = steps.typed(w, w_matrix)
 
     # Each pointer moves to this program's rows, columns and expert.
-    clamped_row = tl.minimum(row, end - 1)
+    clamped_row = tl.minimum(row, row_end - 1)
     x += (
         clamped_row.to(tl.int64) * (config.depth // x_pack)
         + tl.arange(0, x_items_per_step)[:, None]
     )
-    w += (expert.to(tl.int64) * config.columns + column) * matrix.row_bytes
-    scales += expert.to(tl.int64) * matrix.scales_per_expert
+    w += (expert.to(tl.int64) * config.columns + column) * w_matrix.row_bytes
+    scales += expert.to(tl.int64) * w_matrix.scales_per_expert
     if zero_points is not None:
-        zero_points += expert.to(tl.int64) * matrix.scales_per_expert
+        zero_points += expert.to(tl.int64) * w_matrix.scales_per_expert
     if global_scale is not None:
-        global_scale += expert * matrix.global_scales_per_expert
+        global_scale += expert * w_matrix.global_scales_per_expert
 
     all_steps: tl.constexpr = (config.depth + config.tile_depth - 1) // config.tile_depth
     first_step = tl.program_id(2) * config.steps_per_split
@@ -102,14 +102,14 @@ def _sums(
     if all_steps % config.steps_per_split:  # The last split is shorter.
         step_count = tl.minimum(config.steps_per_split, all_steps - first_step)
     total = tl.full((config.tile_columns, config.tile_rows), 0, tl.float32)
-    if config.method == "whole_rows" and not matrix.element.is_float:
-        total = total.to(tl.int32)
-    if config.rows_first:
+    if config.method == "whole_rows" and not w_matrix.element.is_float:
+        total = total.to(tl.int32)  # Sums of int8 are exact.
+    if config.rows_first:  # The loop keeps its sums as [tile_rows, tile_columns].
         total = tl.trans(total)
-    for turn in range(step_count):
-        step = first_step + turn
+    for step_in_split in range(step_count):
+        step = first_step + step_in_split
         start = step * config.tile_depth
-        is_inside = row < end
+        is_inside = row < row_end
         if config.depth % config.tile_depth:  # The last step reaches past the end of K.
             is_inside &= start + tl.arange(0, x_items_per_step)[:, None] < config.depth
         if config.x is None:
@@ -137,13 +137,14 @@ def _sums(
         total = tl.trans(total)
     # A scale that serves a whole row has waited for the sum.
     if config.method == "whole_rows":
-        total = total.to(tl.float32) * steps.scale_values(scales, column, 0, matrix)
+        total = total.to(tl.float32) * steps.scale_values(scales, column, 0, w_matrix)
         total *= steps.scale_values(x_scales, clamped_row, 0, x_matrix)
-    elif matrix.grid_columns == 1 and config.x is None:
-        total *= steps.scale_values(scales, column, 0, matrix)
-    is_nvfp4: tl.constexpr = matrix.format == "e2m1" and matrix.block_depth == 16
+    elif w_matrix.grid_columns == 1 and config.x is None:  # Each row of w is a single block.
+        total *= steps.scale_values(scales, column, 0, w_matrix)
+    is_nvfp4: tl.constexpr = w_matrix.format == "e2m1" and w_matrix.block_depth == 16
     if config.method == "packed" and is_nvfp4 and config.decoder != "gpu":
-        total *= ptx.NVFP4_GAIN
+        total *= ptx.NVFP4_GAIN  # The bitwise decoder of NVFP4 gives values this much too small.
+    # With `overflows_half`, each step has applied the global scale already.
     if global_scale is not None and not config.overflows_half:
         total *= tl.load(global_scale)
     return total
@@ -199,13 +200,15 @@ def multiply(
 ) -> None:
     """Writes one tile of `out`. The grid is [row tiles, column tiles, splits of K].
 
+    `up` is a gated layer's second weight, and `offsets` has the row at which each expert ends. Both
+    are None otherwise. `rows` counts the rows of x.
     With splits, `workspace` has two words of a counter for each tile, and then the partial sums.
     """
     expert = tl.full((), 0, tl.int32)
     first_row = tl.program_id(0) * config.tile_rows
-    end = rows
+    row_end = rows
     if offsets is not None:
-        expert, first_row, end = rows_of_tile(
+        expert, first_row, row_end = rows_of_tile(
             offsets,
             rows,
             tl.constexpr(config.experts),
@@ -214,14 +217,14 @@ def multiply(
         )
     row = first_row + tl.arange(0, config.tile_rows)[None, :]
     column = tl.program_id(1) * config.tile_columns + tl.arange(0, config.tile_columns)[:, None]
-    is_inside = (row < end) & (column < config.columns)
+    is_inside = (row < row_end) & (column < config.columns)
     if config.columns % config.tile_columns:  # The last column is read again, which needs no mask.
         column = tl.minimum(column, config.columns - 1)
-    place = row.to(tl.int64) * config.columns + column
+    out_offsets = row.to(tl.int64) * config.columns + column
 
     if expert == config.experts:  # The rows past the last offset are zeros.
-        tl.store(out + place, tl.full(place.shape, 0, out.dtype.element_ty), is_inside)
-    elif first_row < end:  # The grid may have more tiles than the routing needs.
+        tl.store(out + out_offsets, tl.full(out_offsets.shape, 0, out.dtype.element_ty), is_inside)
+    elif first_row < row_end:  # The grid may have more tiles than the routing needs.
         y = _sums(
             x,
             x_scales,
@@ -231,7 +234,7 @@ def multiply(
             w_global_scale,
             expert,
             row,
-            end,
+            row_end,
             column,
             config,
         )
@@ -245,7 +248,7 @@ def multiply(
                 up_global_scale,
                 expert,
                 row,
-                end,
+                row_end,
                 column,
                 config,
             )
@@ -254,7 +257,7 @@ def multiply(
         if config.splits > 1:
             tile_count = tl.num_programs(0) * tl.num_programs(1)
             part_size = rows.to(tl.int64) * config.columns
-            parts = workspace + 2 * tile_count + place
+            parts = workspace + 2 * tile_count + out_offsets
             tl.store(parts + tl.program_id(2) * part_size, y, is_inside)
             if up is not None:  # Its parts follow those of all the splits of w.
                 tl.store(parts + (config.splits + tl.program_id(2)) * part_size, up_sums, is_inside)
@@ -275,5 +278,5 @@ def multiply(
             if up is not None:
                 y *= up_sums * x_gain
             if residual is not None:
-                y += tl.load(residual + place, is_inside).to(tl.float32)
-            tl.store(out + place, y.to(out.dtype.element_ty), is_inside)
+                y += tl.load(residual + out_offsets, is_inside).to(tl.float32)
+            tl.store(out + out_offsets, y.to(out.dtype.element_ty), is_inside)

@@ -13,8 +13,9 @@ from dtype_bridge.tensors.storage import as_bytes
 
 
 class Launcher:
-    """A call's cache key holds its types, sizes and alignments, so one compiled kernel serves it.
+    """Launches a Triton kernel on a fixed grid, and skips Triton's dispatch after the first time.
 
+    That is safe because a launcher serves only calls with the same dtypes, sizes and alignments.
     With `compile_for`, a launch on meta tensors compiles the kernel for that GPU.
     """
 

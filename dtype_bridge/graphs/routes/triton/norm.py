@@ -50,7 +50,7 @@ def _prepare(config: NormConfig, compile_for: Gpu | None, problem: Problem) -> R
     rows = math.prod(problem.outputs[0].shape[:-1])
     eps = problem.options.eps
     warps = min(max(config.span // _VALUES_PER_WARP, _FEWEST_WARPS), _MOST_WARPS)
-    # `OPTIONS` are the quantizing kernels' own, which keep the last bit from changing.
+    # `OPTIONS` are the compiler options of the quantize kernels, so that both round alike.
     launch = Launcher(normalize, (rows, 1, 1), warps, stages=1, compile_for=compile_for, **OPTIONS)
     quantizes = config.quantizing is not None
     return norm_run(problem, quantizes, lambda buffers: launch((*buffers, eps, config)))

@@ -44,6 +44,7 @@ def _store_quantized(
     codes, block_scales = codes_and_scales(blocks, tensor_scale, 0.0, quantizing)
 
     block = tl.arange(0, quantizing.pieces)[:, None]
+    # `pack` is the number of codes in a byte.
     block_bytes: tl.constexpr = quantizing.size // quantizing.pack
     row_bytes: tl.constexpr = (config.columns + quantizing.pack - 1) // quantizing.pack
     byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
@@ -51,11 +52,13 @@ def _store_quantized(
     if scales is not None:
         block_count: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
         if quantizing.swizzled:
+            # A tile of swizzled scales has 128 rows.
             index = swizzled_index(row // 128, row, block, block_count)
         else:
             index = row * block_count + block
         tl.store(scales + index, block_scales, block < block_count)
-        if quantizing.pads_scales:  # They are one matrix, which has a row for each program.
+        if quantizing.pads_scales:
+            # This zeroes the unused part of the tiles, for 1 matrix with a row for each program.
             clear_padding(scales, 1, tl.num_programs(0), block_count)
 
 

@@ -104,7 +104,8 @@ def _prepare(
     shape = output.shape
     out_dtype = output.dtype if is_fused else torch.float32
 
-    # Every token of every layer comes this way, so it makes no view and calls few functions.
+    # This is a hot path, so it makes no view and calls few functions. The kernel takes a weight as
+    # (codes, scales, global scale, zero points), and x as the first three of those.
     def run(operands: Operands, out: Tensor | None) -> list[Operand]:
         untyped: Any = operands  # Narrowing each operand's type would take a call.
         x = untyped[0]
@@ -137,14 +138,16 @@ def _prepare(
 
 def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[Kernel]:
     """Yields a kernel for each tile. For a GPU that is only described, each is compiled first."""
-    method, w, x, dtype, is_fused = approach
+    method, w_layout, x_layout, dtype, is_fused = approach
     rows = math.prod(problem.outputs[0].shape[:-1])
     # The gate's activation comes before the other product, so it is always in the kernel.
     is_gated = len(problem.products) > 1
     activation = problem.options.activation if is_fused or is_gated else None
-    rows_per_expert = ceil_div(rows, w.experts)
-    for tile in configs.tiles_for(method, w, rows_per_expert, dtype, target.gpu, is_gated):
-        config = configs.product_config(method, w, x, rows, dtype, activation, tile, target.gpu)
+    rows_per_expert = ceil_div(rows, w_layout.experts)
+    for tile in configs.tiles_for(method, w_layout, rows_per_expert, dtype, target.gpu, is_gated):
+        config = configs.product_config(
+            method, w_layout, x_layout, rows, dtype, activation, tile, target.gpu
+        )
         if target.device is None:  # A run on the meta samples compiles it, or raises.
             compiling_run = _prepare(approach, config, tile, target.gpu, problem)
             compiling_run(problem.samples, None)
@@ -163,10 +166,11 @@ def _can_read(w: StoredMatrix) -> bool:
     return has_known_packing and (has_one_block or blocks_divide_tiles) and fits_32_bit_indexes
 
 
-def _multiplies_whole_rows(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool:
+def _suits_whole_rows_method(x: StoredMatrix, w: StoredMatrix, gpu: Gpu) -> bool:
     """Returns whether these are a few rows of FP8 or int8, with a scale for each row at most.
 
-    Other routes would pad those rows, or repeat their one scale.
+    The WHOLE_ROWS method multiplies such codes in place, and scales the finished sums. Other
+    routes would have to copy x, to pad its rows or to repeat a per-tensor scale for each.
     """
     for matrix in x, w:
         has_several_blocks = matrix.block_depth < matrix.depth
@@ -192,7 +196,7 @@ def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
 
 def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu) -> str | None:
     """Returns the method by which this GPU's tensor cores take both as stored, or None."""
-    if not is_grouped and _multiplies_whole_rows(x, w, gpu):
+    if not is_grouped and _suits_whole_rows_method(x, w, gpu):
         return configs.WHOLE_ROWS
     # Only an element that `tl.dot_scaled` takes has a `format`.
     are_tensor_core_floats = all(configs.matrix_config(matrix).format for matrix in (x, w))
@@ -202,11 +206,13 @@ def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu)
     has_too_many_scales = x.rows * x.depth >= 2**35  # Those of x are indexed in 32 bits.
     if x.global_scales > 1 or has_too_many_scales:
         return None
-    if x.element.bits == w.element.bits == 8 and w.block_depth == 128:
+    are_fp8_in_blocks_of_128 = x.element.bits == w.element.bits == 8 and w.block_depth == 128
+    if are_fp8_in_blocks_of_128:
         return configs.FP8_BLOCKS if gpu.has(Ability.FP8) else None
     if not _are_block_scaled_alike(x, w) or not gpu.has(Ability.BLOCK_SCALED):
         return None
-    if x.element.bits != w.element.bits:  # With mma.sync, Triton would upcast a mixed pair.
+    if x.element.bits != w.element.bits:
+        # Triton multiplies FP8 by FP4 natively only with asynchronous MMA, and else upcasts them.
         return configs.DOT_SCALED if gpu.has(Ability.ASYNC_MMA) else None
     # For dense operands, cuBLASLt and cuDNN have tuned kernels that read them in place.
     return configs.DOT_SCALED if is_grouped else None
@@ -255,9 +261,11 @@ def _candidate(
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     """Yields the native candidate if the GPU has one, and then the one that upcasts."""
-    # A gate and its up projection have to be stored alike.
-    w, *other_layouts = {stored_matrix(product.w) for product in problem.products}
-    if w is None or other_layouts or not _can_read(w):
+    weight_layouts = {stored_matrix(product.w) for product in problem.products}
+    if len(weight_layouts) > 1:  # A gate and its up projection have to be stored alike.
+        return
+    (w,) = weight_layouts
+    if w is None or not _can_read(w):
         return
     rows = math.prod(problem.factors[0].shape[:-1])
     rows_fit_int32 = rows < 2**31

@@ -103,6 +103,8 @@ NVFP4_GAIN = tl.constexpr(128.0)
 @triton.jit
 def _words(text: tl.constexpr, codes: tl.tensor) -> tl.tensor:
     """Runs PTX that turns each byte into a word, four at a time."""
+    # The constraints are four 32-bit results and one 32-bit input. True marks the PTX as pure, and
+    # 4 is the number of elements that it takes at once.
     return tl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [codes], tl.uint32, True, 4)
 
 

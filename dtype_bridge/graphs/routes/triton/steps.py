@@ -2,6 +2,9 @@
 
 The weight is the left operand of the dot, which is the one that tensor cores take from registers.
 So `column`, a row of the weight, is [tile_columns, 1], and the sums are [tile_columns, tile_rows].
+In every method, `total` is those sums so far, `x` is a loaded tile of the input, `w` points to the
+tile's rows of the weight, and `scales` to the weight's scales. `step` counts the tiles along K, and
+`start` is the step's first index along K.
 Before Triton 3.8, `tl.zeros` takes no size from a config, so `tl.full` stands in its place.
 """
 
@@ -15,7 +18,9 @@ _BOTH_HALVES = tl.constexpr(0x10001)  # Times this, a 16-bit number is in both h
 
 
 @triton.jit
-def _cells(grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
+def _grid_pointers(
+    grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr
+) -> tl.tensor:
     """Points to the scales or zero points of these rows of a matrix, and these blocks.
 
     `grid` points to the first of them all.
@@ -29,11 +34,11 @@ def _cells(grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constex
 
 
 @triton.jit
-def _load_cells(
+def _load_from_grid(
     grid: tl.tensor, row: tl.tensor, block: tl.tensor, matrix: tl.constexpr
 ) -> tl.tensor:
     """Returns the scales or zero points as stored. Past the last block, it is read again."""
-    return tl.load(_cells(grid, row, tl.minimum(block, matrix.grid_columns - 1), matrix))
+    return tl.load(_grid_pointers(grid, row, tl.minimum(block, matrix.grid_columns - 1), matrix))
 
 
 @triton.jit
@@ -42,7 +47,7 @@ def scale_values(
 ) -> tl.tensor:
     """Returns the scales of these rows and blocks in float32."""
     codec: tl.constexpr = matrix.scale
-    values = _load_cells(scales, row, block, matrix)
+    values = _load_from_grid(scales, row, block, matrix)
     if matrix.scale is not None:  # None is float32 already.
         values = decode(values.to(tl.int32), codec)
     return values
@@ -58,7 +63,8 @@ def _halves_of(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _floats_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
     """Returns the two float codes of each word as values of `dtype`, along a new last axis.
 
-    It moves each code's fields to where `dtype` has them, and mends the bias with one product.
+    It shifts each code's sign, exponent and mantissa to where `dtype` has them. The two exponent
+    biases differ, so it then multiplies by a power of two.
     """
     mantissa_bits: tl.constexpr = 7 if dtype == tl.bfloat16 else 10
     code_mantissa_bits: tl.constexpr = 23 - element.shift  # `shift` fewer than float32.
@@ -69,7 +75,7 @@ def _floats_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.conste
     if element.has_nan:  # NaN is all ones, so it alone carries into the sign bit when 1 is added.
         is_nan = ((magnitudes + _BOTH_HALVES) >> (element.bits - 1)) & _BOTH_HALVES
         words |= is_nan * 0x7FFF  # That is a NaN in both 16-bit types.
-    # `half_gain` mends the bias for float16. That of bfloat16 is 112 higher.
+    # `half_gain` is that power of two for float16. bfloat16's exponent bias is 112 higher.
     gain: tl.constexpr = element.half_gain * (2.0**112 if dtype == tl.bfloat16 else 1.0)
     return _halves_of(words, dtype) * tl.full((), gain, dtype)
 
@@ -78,12 +84,12 @@ def _floats_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.conste
 def _integers_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) -> tl.tensor:
     """Returns the two integer codes of each word as values of `dtype`, along a new last axis.
 
-    It makes each code the low bits of `base`, the float whose last bit is worth 1, and then
-    subtracts that.
+    `base` is the float whose last mantissa bit is worth 1. Putting an integer n in its low bits
+    gives the float base + n, so subtracting `base` leaves n.
     """
     base: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
     bits_of_base: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
-    # Flipping the sign bit adds its worth to the value, so that none is negative.
+    # Flipping the sign bit makes every code unsigned: for int4, it turns -8..7 into 0..15.
     words = pairs ^ ((element.sign + bits_of_base) * _BOTH_HALVES)
     return _halves_of(words, dtype) - tl.full((), element.sign + base, dtype)
 
@@ -99,7 +105,7 @@ def _from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.constexpr) ->
 
 
 @triton.jit
-def _by_the_gpu(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _e4m3_by_instruction(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Decodes E4M3 with the GPU's own conversion, which gives float16."""
     return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32).to(dtype)
 
@@ -125,7 +131,7 @@ def _unscaled_tile(
             loaded = tl.load(w + first_bytes + byte)
         words |= loaded.to(tl.uint32) << (8 * byte)
     if config.decoder == "gpu":  # That is E4M3, so the one byte that was loaded is the code.
-        values = _by_the_gpu(loaded, dtype)
+        values = _e4m3_by_instruction(loaded, dtype)
     elif config.decoder == "pairs" and matrix.pack == 2:
         # The product adds a copy 12 bits up, which puts the high nibble in the high half.
         values = _from_pairs(words * 0x1001 & 0xF000F, dtype, element)
@@ -181,7 +187,8 @@ def general(
 ) -> tl.tensor:
     """Returns `total` plus the product of x and a tile of any format, from `start` along K.
 
-    If the tile holds several blocks, they are scaled before the dot.
+    If the tile holds several blocks along K, the values are scaled before the dot. If it lies
+    within one block, the sums are scaled after it.
     """
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
@@ -191,7 +198,7 @@ def general(
         blocks = start // matrix.block_depth + tl.arange(0, blocks_in_tile)[None, :]
         values = tl.reshape(values, (config.tile_columns, blocks_in_tile, matrix.block_depth))
         if zero_points is not None:
-            zero_point_codes = _load_cells(zero_points, column, blocks, matrix)
+            zero_point_codes = _load_from_grid(zero_points, column, blocks, matrix)
             values -= decode(zero_point_codes.to(tl.int32), element)[:, :, None]
         factors = scale_values(scales, column, blocks, matrix)
         if config.overflows_half:  # The global scale comes first, and not after the sum.
@@ -202,7 +209,9 @@ def general(
         total = tl.dot(values.to(x.dtype), x, total, input_precision="ieee")
     else:
         if zero_points is not None:
-            zero_point_codes = _load_cells(zero_points, column, start // matrix.block_depth, matrix)
+            zero_point_codes = _load_from_grid(
+                zero_points, column, start // matrix.block_depth, matrix
+            )
             values -= decode(zero_point_codes.to(tl.int32), element)
         total = _add_scaled_afterwards(total, values.to(x.dtype), x, scales, column, start, matrix)
     return total
@@ -226,7 +235,9 @@ def _load_block_scales(
     """
     blocks_in_tile: tl.constexpr = config.tile_depth // matrix.block_depth
     return tl.load(
-        _cells(scales, row, step * blocks_in_tile + tl.arange(0, blocks_in_tile)[None, :], matrix)
+        _grid_pointers(
+            scales, row, step * blocks_in_tile + tl.arange(0, blocks_in_tile)[None, :], matrix
+        )
     )
 
 
@@ -253,7 +264,7 @@ def packed(
         if matrix.pack == 2:  # Two codes in a byte are int4.
             values = ptx.int4_values(codes)
         elif config.decoder == "gpu":
-            values = _by_the_gpu(codes, tl.bfloat16)
+            values = _e4m3_by_instruction(codes, tl.bfloat16)
         else:
             values = ptx.e4m3_values(codes)
         total = _add_scaled_afterwards(total, values, x, scales, column, start, matrix)

@@ -62,7 +62,7 @@ _NODES = {
 def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Staged]:
     """Returns the port and the source of an operand's MXFP8 scales, swizzled.
 
-    Its blocks run along a head, or else `along_sequence`.
+    The blocks of 32 run along the sequence if `along_sequence`, as for v, and else along the head.
     """
 
     def swizzled(scale: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _has_readable_strides(codes: Tensor) -> bool:
     return head_stride == 1 and are_aligned
 
 
-def _in_place(name: str, x: Staged) -> tuple[Port, Staged]:
+def _operand_input(name: str, x: Staged) -> tuple[Port, Staged]:
     """Returns the port and the source of q, k or v.
 
     It is read where it lies if cuDNN takes its strides, such as a cache's, and else copied.
@@ -114,21 +114,22 @@ def _in_place(name: str, x: Staged) -> tuple[Port, Staged]:
 def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
     """Returns q, which has one query, as [batch, heads, rows, head size].
 
-    With fewer `heads` than q has, its heads become the rows. With as many, the row is copied.
+    With fewer `heads` than q has, groups of heads become rows: [B, 8, 1, D] gives [B, 2, 4, D].
+    With as many, the one row is repeated: [B, 8, 1, D] gives [B, 8, 2, D].
     """
     batch, given_heads, _, head_size = q.shape
 
-    def posed(data: Tensor) -> Tensor:
+    def with_new_rows(data: Tensor) -> Tensor:
         if heads == given_heads:
             return data.expand(batch, heads, rows, -1).contiguous()
         return data.reshape(batch, heads, rows, -1).contiguous()
 
     if not isinstance(q, QuantizedTensor):
-        return shapes.on_bytes(q, posed)
+        return shapes.on_bytes(q, with_new_rows)
     q = shapes.retiled(q, apart=None)  # Unswizzled.
     return q._with(
-        data=shapes.on_bytes(q.data, posed),
-        scale=shapes.on_bytes(q.scale, posed) if q.scheme.block else q.scale,
+        data=shapes.on_bytes(q.data, with_new_rows),
+        scale=shapes.on_bytes(q.scale, with_new_rows) if q.scheme.block else q.scale,
         shape=torch.Size([batch, heads, rows, head_size]),
     )
 
@@ -148,7 +149,7 @@ class _AttentionGraph:
         self.q, self.k, self.v, self.lengths, self.block_table, self.sinks = staged
         self.capacity = capacity_of(self.k.sample.shape, self.block_table.sample)
         self.causal = self.options.causal
-        self.row_factor = 1  # How many rows the graph has for each query.
+        self.rows_per_query = 1  # How many rows the graph has for each query.
         is_half = precision is Precision.HALF
         reason = why_native(element_of(self.q.sample).name if is_half else precision.name)
         operation = self.node.operation
@@ -169,7 +170,7 @@ class _AttentionGraph:
 
     @property
     def _needs_more_query_rows(self) -> bool:
-        """Whether there is one query, and it has to be posed as several rows.
+        """Whether there is one query, and the graph needs it as several rows.
 
         With one row, the FP8 kernels do not build, the MXFP8 one kills the process, and some in
         16 bits are wrong.
@@ -179,30 +180,33 @@ class _AttentionGraph:
             return False
         if self.precision is not Precision.HALF:
             return True
-        # A window depends on the row, and a sink on the head.
-        has_alike_rows = self.options.window is None and self.sinks.sample is None
-        return has_alike_rows and may_get_one_query_wrong(self.gpu)
+        # Turning heads into rows would change a window, which depends on the row's position, and
+        # sinks, of which each head has its own.
+        can_turn_heads_into_rows = self.options.window is None and self.sinks.sample is None
+        return can_turn_heads_into_rows and may_get_one_query_wrong(self.gpu)
 
     @property
     def _named_operands(self) -> list[tuple[str, Staged]]:
         return [("q", self.q), ("k", self.k), ("v", self.v)]
 
     def _avoid_one_query_row(self) -> None:
-        """Poses the heads that share a key head as its rows, or else gives the row twice.
+        """Gives the single query several rows, since cuDNN's kernels fail on one.
 
-        It replaces `q`, sets `row_factor`, and drops a causal mask that hides nothing.
+        If query heads share a key head and no mask is left, they become its rows. Otherwise the row
+        is repeated, and `_as_output` drops the copy.
+        It replaces `q`, sets `rows_per_query`, and drops a causal mask that hides nothing.
         """
         heads = self.q.sample.shape[1]
         key_heads = self.k.sample.shape[1]
         if self.causal == BOTTOM_RIGHT:  # The one query sees every key.
             self.causal = None
         if heads > key_heads and self.causal is None:
-            self.row_factor = heads // key_heads
+            self.rows_per_query = heads // key_heads
             heads = key_heads
         else:
-            self.row_factor = 2
-        pose = functools.partial(_with_several_rows, heads=heads, rows=self.row_factor)
-        self.q = self.graph.share(self.q.then(pose), self.operand_count)
+            self.rows_per_query = 2
+        add_rows = functools.partial(_with_several_rows, heads=heads, rows=self.rows_per_query)
+        self.q = self.graph.share(self.q.then(add_rows), self.operand_count)
 
     def _scale_v_along_the_sequence(self) -> None:
         """Quantizes v again in blocks along the sequence, which the second product sums along.
@@ -243,7 +247,7 @@ class _AttentionGraph:
         scales["s.scale"] = constant(1 / _PROBABILITY_SCALE)
         scales["1/s.scale"] = constant(_PROBABILITY_SCALE)
         scales["1/out.scale"] = None  # None is declared as 1.
-        if writes_fp8:  # The output is a mean of rows of v, so their scale holds it.
+        if writes_fp8:  # The output is a weighted mean of v's rows, so it fits under v's scale.
             scales["1/out.scale"] = self._v_scale.then(torch.reciprocal)
             graph.reason += " Its kernel rounds the output to FP8, under the scale of v."
         return [graph.scalar(name, source, rank=4) for name, source in scales.items()]
@@ -256,14 +260,16 @@ class _AttentionGraph:
         lengths = self.lengths
         if lengths.sample is None:
             return {}
-        if lengths.sample.dim() == 1:  # A user's, which counts the keys alone.
+        if lengths.sample.dim() == 1:  # The user's lengths [batch] count only the keys.
             rows = self.q.sample.shape[2]
             capacity = self.capacity
             query_counts = lengths.then(lambda t: torch.full_like(t, rows, dtype=torch.int32))
             key_counts = lengths.then(lambda t: t.clamp(0, capacity).int().contiguous())
-        else:  # That of padded operands, with a row for the queries and one for the keys.
-            row_factor = self.row_factor
-            query_counts = lengths.then(lambda t: t[0] if row_factor == 1 else t[0] * row_factor)
+        else:  # Padding to a bucket gives lengths [2, batch]: of the queries, and of the keys.
+            rows_per_query = self.rows_per_query
+            query_counts = lengths.then(
+                lambda t: t[0] if rows_per_query == 1 else t[0] * rows_per_query
+            )
             key_counts = lengths.then(lambda t: t[1])
         shape = self.output.shape[0], 1, 1, 1
         return {
@@ -312,7 +318,8 @@ class _AttentionGraph:
         """Turns what the kernel wrote into the output, in its dtype and with its own rows."""
         (y,) = buffers
         output = self.output
-        if y.itemsize == 1:  # FP8 codes, under the scale of v.
+        is_fp8 = y.itemsize == 1
+        if is_fp8:  # The kernel has quantized it with the scale of v.
             last_axis = 3
             spec = QuantizedSpec(Scheme(y.dtype), y.shape, last_axis, output.dtype)
             y = assembled(spec, y, self._v_scale.value(operands))
@@ -333,7 +340,7 @@ class _AttentionGraph:
             self._scale_v_along_the_sequence()
         inputs = []
         for name, x in self._named_operands:
-            input_port, source = _in_place(name, x)
+            input_port, source = _operand_input(name, x)
             inputs.append(graph.input(input_port, source))
         named_inputs = self._add_lengths() | self._add_pages() | self._add_sinks()
         written_dtype = self._written_dtype()
@@ -369,7 +376,8 @@ def _takes_options(problem: Problem, gpu: Gpu, precision: Precision) -> bool:
     if precision is Precision.FP8:
         needs_bottom_right = options.causal == BOTTOM_RIGHT and q.shape[2] > 1
         return not needs_bottom_right or gpu.has(Ability.FP8_ATTENTION_BOTTOM_RIGHT)
-    # In MXFP8, all of a cache's v would be scaled again for each token, its unused part included.
+    # That leaves MXFP8, where a v with blocks along the head has to be quantized again along the
+    # sequence. For a cache, that would go over its whole capacity at every token.
     lengths = problem.sample_named("lengths")
     is_cache = lengths is not None and lengths.ndim == 1  # Those that padding adds are 2-D.
     is_scaled_along_head = getattr(v, "axis", None) == 3

@@ -62,8 +62,8 @@ class _ConvGraph:
         if channels_last:
             graph.name += ", channels last"
 
-    def _lifted(self, tensor: Tensor) -> Tensor:
-        """Returns it with a batch axis, and with two spatial axes at least."""
+    def _with_graph_axes(self, tensor: Tensor) -> Tensor:
+        """Adds a batch axis if there is none, and in 1-D a height: [C, W] becomes [1, C, 1, W]."""
         if tensor.dim() < self.rank:
             tensor = tensor[None]
         return tensor if self.rank > 3 else tensor[:, :, None]
@@ -84,14 +84,18 @@ class _ConvGraph:
         return self.graph.input(Port(name, dtype, shape, dense_strides(shape, order)), source)
 
     def _vector(self, name: str, source: Staged, axis: int) -> str:
-        """Declares a value for each index of one axis of the result, or one for them all."""
+        """Declares a vector that broadcasts over the result along `axis`, and returns its name.
+
+        For axis 1 of a 2-D convolution, its shape is [1, C, 1, 1]. A single number works too.
+        """
         shape = [-1 if other == axis else 1 for other in range(len(self.order))]
         return self._input(name, source.then(lambda t: t.reshape(shape)))
 
     def _lengthened(self, image: Staged, strides: Sequence[int]) -> Staged:
-        """Returns a transposed convolution's input, with zeros where its output is padded.
+        """Returns a transposed convolution's input, with zeros appended for `output_padding`.
 
-        cuDNN wants the input that a convolution of the output would give, which may be longer.
+        cuDNN computes it as a convolution's data gradient, so the input must have the size that
+        convolving the output would give. Each whole stride of output padding adds 1 to that size.
         """
         output_padding = self._spatial(self.conv.options.output_padding, of_height=0)
         added_lengths = [
@@ -105,8 +109,8 @@ class _ConvGraph:
         """Adds the convolution of the codes or values, with no scales, and returns its name."""
         conv = self.conv
         options = conv.options
-        image = codes_of(conv.x).then(self._lifted)
-        kernel = codes_of(conv.w).then(self._lifted)
+        image = codes_of(conv.x).then(self._with_graph_axes)
+        kernel = codes_of(conv.w).then(self._with_graph_axes)
         strides = self._spatial(options.stride, of_height=1)
         pre_padding = self._spatial(options.padding, of_height=0)
         if conv.transposed:
@@ -130,9 +134,9 @@ class _ConvGraph:
 
     def _result_sample(self) -> Tensor:
         """Returns the output as a meta tensor with the graph's axes."""
-        return self._lifted(self.conv.output.empty(torch.device("meta")))
+        return self._with_graph_axes(self.conv.output.empty(torch.device("meta")))
 
-    def _as_written(self) -> Output:
+    def _written_output(self) -> Output:
         """Returns the output as cuDNN is to write it.
 
         If the graph's memory order is not the output's, this adds a final step that reorders it.
@@ -183,21 +187,25 @@ class _ConvGraph:
         assert port is not None
         if conv.bias is not None and conv.bias.sample is not None:
             value = graph.node("add", value, self._vector("bias", conv.bias, axis=1))
-        written = self._as_written()
+        written = self._written_output()
         value = epilogue.add_activation(graph, conv.options, value)
         epilogue.add_outputs(graph, value, port, conv.options, written, conv.out_scale)
         return graph
 
 
-def _dense_graphs(conv: _Convolution, where: Upcast, reason: str) -> Iterator[Description]:
+def _dense_graphs(conv: _Convolution, upcast_place: Upcast, reason: str) -> Iterator[Description]:
     """Yields the graphs for high-precision operands, first in the output's own memory format.
 
-    `where` says where the operands were upcast, if they were.
+    `upcast_place` says where the operands were upcast, if they were.
     """
     if conv.output.memory_format == torch.contiguous_format:
-        yield _ConvGraph(Description("dense", where, reason), conv, channels_last=False).described()
+        yield _ConvGraph(
+            Description("dense", upcast_place, reason), conv, channels_last=False
+        ).described()
     # Some fusions exist for channels-last alone.
-    yield _ConvGraph(Description("dense", where, reason), conv, channels_last=True).described()
+    yield _ConvGraph(
+        Description("dense", upcast_place, reason), conv, channels_last=True
+    ).described()
 
 
 def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
@@ -264,6 +272,7 @@ def _graphs(conv: _Convolution, gpu: Gpu) -> Iterator[Description]:
         return
     reason = why_emulated(factors)
     summed_axes = _summed_axes(conv)
+    # A common mistake is a scale for each row along the wrong axes, so the reason gets a hint.
     is_by_row = isinstance(w, QuantizedTensor) and w.scheme.block == (-1,)
     if is_by_row and tensor_cores_for(w, summed_axes) is None:
         reason += f" For one scale on each output channel, quantize with axis={summed_axes}."

@@ -47,7 +47,8 @@ def add_activation(graph: Description, options: EpilogueOptions, value: str) -> 
     """Adds any activation, and returns the name of its result."""
     if options.activation:
         value = graph.node(_ACTIVATION_NODES[options.activation], value)
-    # cuBLASLt would match a graph that ends in gelu, and compute the tanh form.
+    # cuBLASLt would take a graph that ends in gelu, and compute the tanh approximation instead.
+    # An identity node after the gelu stops it from taking the graph.
     return graph.node("identity", value) if options.activation == "gelu" else value
 
 
@@ -107,7 +108,7 @@ def _add_amax(graph: Description, value: str, rank: int) -> None:
     """Adds the largest magnitude of `value` as an output."""
     port = dense_port("amax", "float32", (1,) * rank)
     (amax,) = graph.call("reduction", [value], [port], mode=EnumMember("reduction_mode", "AMAX"))
-    # cuDNN takes the maximum with what is there.
+    # cuDNN includes the buffer's old content in the maximum, so the buffer starts at zero.
     graph.outputs.append(GraphOutput(port, amax, shape=(), dtype=torch.float32, is_zeroed=True))
 
 
@@ -134,7 +135,8 @@ def add_outputs(
     scheme = output.scheme
     # FP8 under one scale is written as its codes. The scale is attached at the end.
     written_dtype = output.dtype if scheme is None else FP8_OUTPUT_SCHEMES.get(scheme, output.dtype)
-    # cuBLASLt writes FP8 only together with its amax, taken before the scale.
+    # cuBLASLt writes FP8 only if the graph also outputs the amax of the unscaled values. So a
+    # matmul (which sets `graph.product`) gets one even if the caller does not want it.
     is_fp8_product = written_dtype in FP8_OUTPUTS and graph.product is not None
     has_amax = options.amax or is_fp8_product
     if has_amax:
@@ -145,7 +147,7 @@ def add_outputs(
     if written_dtype in FP8_OUTPUTS:
         reciprocal_scale = None if out_scale is None else out_scale.then(torch.reciprocal)
         value = graph.node("mul", value, graph.scalar("1/out_scale", reciprocal_scale, rank))
-    elif has_amax:  # A node's result is not both an output and the input of another.
+    elif has_amax:  # `value` feeds the amax node, and cuDNN does not let it be an output too.
         value = graph.node("identity", value)
     port = port._replace(dtype=format_of(written_dtype).name)
     graph.outputs.insert(
@@ -204,18 +206,20 @@ def fused_then_unfused(
 ) -> Iterator[Description]:
     """Yields the graphs with the epilogue fused, and then those that leave it to torch.
 
-    `describe(fused)` gives them. Unfused, they compute the bare sums.
+    `describe(True)` yields the fused graphs. `describe(False)` yields graphs of the bare sums, and
+    this function adds to each a final step in which torch applies the epilogue.
     """
     operator = problem.operator
     options = problem.options
     output = problem.outputs[0]
     assert isinstance(operator, ProductOperator)
+    # The addends are the bias and the residual, if the call has them.
     addends = [x for x in map(problem.sample_named, operator.addend_names) if x is not None]
     has_out_scale = problem.sample_named("out_scale") is not None
     # A float64 result or bias with operands of fewer bits is torch's to compute.
     has_doubles = any(x.dtype == torch.float64 for x in (output, *addends))
-    only_ends_in_doubles = has_doubles and compute_dtype(problem.factors) != torch.float64
-    if _can_write(output, has_out_scale, gpu) and not only_ends_in_doubles:
+    widens_to_float64 = has_doubles and compute_dtype(problem.factors) != torch.float64
+    if _can_write(output, has_out_scale, gpu) and not widens_to_float64:
         yield from describe(True)  # Fused.
 
     has_epilogue = addends or not is_plain(options, problem.factors[0])

@@ -48,6 +48,25 @@ def _sides(x: Staged, w: Staged) -> tuple[Side, Side]:
     return left, right
 
 
+def _with_experts_on_tiles(
+    graph: Description, x: Staged, offsets: Staged, experts: int, operand_count: int
+) -> tuple[Staged, Staged, Staged]:
+    """Moves the rows of x so that each expert starts a new tile of 128 rows of swizzled scales.
+
+    It returns the moved x, each expert's first row in it, and the new place of each original row.
+    The moving is added to `graph.shared`, so that it runs once per call.
+    """
+    rows = x.sample.shape[0]
+    starts_and_places = graph.share(
+        offsets.then(lambda ends: places_on_tiles(ends, rows)), operand_count
+    )
+    starts = starts_and_places.then(itemgetter(0))
+    places = starts_and_places.then(itemgetter(1))
+    spread = functools.partial(_spread_over_tiles, height=tiled_height(rows, experts))
+    moved_x = graph.share(x.then(spread, places), operand_count)
+    return moved_x, starts, places
+
+
 def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Description:
     """Returns the graph for one way to multiply. Unless it is `fused`, it gives the bare sums."""
     graph = multiplication.blank_description()
@@ -57,15 +76,9 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
     experts, columns, _ = w.sample.shape
     places: Staged | None = None  # Where each row of x is in the graph, if the rows are moved.
     if multiplication.method is Method.BLOCK_SCALED:
-        # Whether an expert's scales must start on a tile is not documented. This way they do.
-        starts_and_places = graph.share(
-            offsets.then(lambda ends: places_on_tiles(ends, rows)), operand_count
-        )
-        starts = starts_and_places.then(itemgetter(0))
-        places = starts_and_places.then(itemgetter(1))
+        # cuDNN does not document whether an expert's scales must start on a tile, so they do.
+        x, starts, places = _with_experts_on_tiles(graph, x, offsets, experts, operand_count)
         graph_rows = tiled_height(rows, experts)
-        spread = x.then(functools.partial(_spread_over_tiles, height=graph_rows), places)
-        x = graph.share(spread, operand_count)
     else:
         # The edges are 0 and then each expert's end, so all but the last are the starts.
         starts = offsets.then(lambda ends: expert_edges(ends, rows))
@@ -102,8 +115,9 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
 
 def _takes(problem: Problem, multiplication: Multiplication) -> bool:
     """Returns whether this way to multiply works for experts too."""
-    if multiplication.method is Method.BLOCK_SCALED:  # The rows of x are moved, with their scales.
-        return buckets.has_rows(problem.factors[0])
+    if multiplication.method is Method.BLOCK_SCALED:
+        can_move_rows_with_their_scales = buckets.has_rows(problem.factors[0])
+        return can_move_rows_with_their_scales
     if multiplication.method is Method.INT8:
         return not any(map(has_zero_point, problem.factors))
     return not multiplication.cublas_only and problem.outputs[0].dtype != torch.int32

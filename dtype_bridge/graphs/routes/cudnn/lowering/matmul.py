@@ -23,7 +23,7 @@ def sides(
 ) -> tuple[Side, Side, tuple[int, int, int]]:
     """Returns the operands as cuDNN takes them, and the product's batch, M and N.
 
-    `names` has the names of a and b in the graph.
+    `names` has the two names that a and b get in the graph, by default "a" and "b".
     """
     a_shape = a.sample.shape
     b_shape = b.sample.shape
@@ -55,10 +55,11 @@ def _has_row_as_bias(problem: Problem, columns: int) -> bool:
     return math.prod(bias.shape) == columns and bias.shape[-1:] == (columns,)
 
 
-def _is_posed_transposed(problem: Problem, gpu: Gpu, columns: int) -> bool:
-    """Returns whether to compute the transpose, since cuBLASLt takes a bias for each row only.
+def _should_transpose(problem: Problem, gpu: Gpu, columns: int) -> bool:
+    """Returns whether the graph should compute the result's transpose, so that cuBLASLt takes it.
 
-    That matters only where cuDNN's own engines take no shape overrides. Elsewhere they come first.
+    Through cuDNN, cuBLASLt adds a bias with one value per row, and a layer's has one per column.
+    A GPU with shape overrides needs no transpose, since cuDNN's own engines are preferred there.
     """
     if gpu.has(Ability.SHAPE_OVERRIDES) or not _has_row_as_bias(problem, columns):
         return False
@@ -97,14 +98,13 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
     output = problem.outputs[0]
     a, b, *_ = staged_operands(problem.samples)
     left, right, shape = sides(problem.operator, a, b)
-    wants_transpose = fused and _is_posed_transposed(problem, gpu, columns=shape[-1])
+    wants_transpose = fused and _should_transpose(problem, gpu, columns=shape[-1])
     for multiplication in multiplications(left, [right], gpu):
         if output.dtype == torch.int32 and multiplication.upcast != Upcast.NONE:
             continue  # Only the integer tensor cores give exact sums.
         graph = multiplication.blank_description()
-        products = Products(
-            graph, shape, flipped=wants_transpose and not multiplication.cublas_only
-        )
+        has_fixed_layout = multiplication.cublas_only  # Its blocks of scales fit only one way.
+        products = Products(graph, shape, flipped=wants_transpose and not has_fixed_layout)
         sums = products.multiply(multiplication.method, left, right)
         if fused:
             _add_epilogue(problem, products, sums)

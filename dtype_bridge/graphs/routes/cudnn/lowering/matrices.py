@@ -97,7 +97,7 @@ class Side:
 
         It returns zeros if a block spans batch entries.
         """
-        # The 1 gives a vector its one row.
+        # An extent is how many values share a scale along an axis. The 1 is a vector's one row.
         *batch_extents, second_last, last = [1, *shapes.extents_of(self.operand.sample)]
         spans_batch = any(extent != 1 for extent in batch_extents)
         if spans_batch and self.operand.sample.scheme.block:
@@ -109,7 +109,11 @@ class Side:
         return replace(self, operand=upcast(self.operand, dtype))
 
     def arrange(self, tensor: Tensor) -> Tensor:
-        """Returns codes, or a grid with a row for each of theirs, as [batch or 1, rows, K]."""
+        """Reshapes the operand's codes, or its unswizzled scales, to [batch or 1, rows, K].
+
+        K is moved last. If `self.batch` is None, the leading axes fold into the rows, so that
+        [2, 3, K] becomes [1, 6, K]. Otherwise a batched operand is broadcast to `self.batch`.
+        """
         if self.k_axis == -2:
             tensor = tensor.mT
         tensor = torch.atleast_2d(tensor)
@@ -141,7 +145,10 @@ class Side:
         return data.then(lambda t: t.clone(memory_format=torch.contiguous_format))
 
     def column(self, grid: Staged) -> Staged:
-        """Returns a grid with one value along K as [batch, rows or 1, 1], or as one number."""
+        """Returns scales or zero points that are constant along K, as [batch, rows or 1, 1].
+
+        `grid` has the operand's axes, or is a single number, which gives [1, 1, 1].
+        """
         if grid.sample.numel() == 1:
             return grid.then(lambda t: t.reshape(1, 1, 1))
         column_shape = list(self.operand.sample.shape)
@@ -155,26 +162,30 @@ class Side:
         return grid.then(lambda t: self.arrange(t).contiguous())
 
     def tiles(self, block: int) -> tuple[Port, Staged]:
-        """Returns the port and the source of the scales for blocks of this size, swizzled.
+        """Returns the port and the source of swizzled scales, one for each 1 x `block` values.
 
-        They are padded to whole tiles, which cuDNN does not check.
+        The scales of larger blocks are repeated. The result is padded to whole tiles of 128 rows by
+        4 blocks, since cuDNN reads those without checking the size.
         """
         q = self.operand.sample
-        finer = shapes.with_row_scales(q, block)  # That is q itself if no scale is repeated.
-        has_such_blocks = finer is q
-        grid_shape = finer._layout().grid
-        grid_sample = torch.empty(grid_shape, device="meta")
+        with_needed_blocks = shapes.with_row_scales(
+            q, block
+        )  # That is q itself if no scale is repeated.
+        has_needed_blocks = with_needed_blocks is q
+        unswizzled_scale_shape = with_needed_blocks._layout().grid
+        grid_sample = torch.empty(unswizzled_scale_shape, device="meta")
         batch, grid_rows, grid_columns = self.arrange(grid_sample).shape
         stored_batch, stored_rows, _stored_columns = q._layout().matrix
-        # Matrices that fill their tiles can be read as one, whose rows follow each other.
+        # The stored tiles serve if they are for the same batch of matrices. They also serve if the
+        # batch folds into the rows, and no matrix ends in a padded tile.
         folds_whole_tiles = self.batch is None and stored_rows % 128 == 0
         has_same_tiles = stored_batch == batch or folds_whole_tiles
 
         def swizzled(scale: Tensor) -> Tensor:
-            is_stored_as_needed = has_such_blocks and q.swizzled and has_same_tiles
+            is_stored_as_needed = has_needed_blocks and q.swizzled and has_same_tiles
             if is_stored_as_needed:
                 return as_bytes(scale).contiguous()
-            if q.swizzled or not has_such_blocks:
+            if q.swizzled or not has_needed_blocks:
                 repeated = shapes.with_row_scales(q._with(scale=scale), block)
                 scale = shapes.retiled(repeated, apart=None).scale  # Unswizzled.
             return swizzle_scales(self.arrange(as_bytes(scale)))

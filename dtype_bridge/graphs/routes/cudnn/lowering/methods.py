@@ -54,8 +54,8 @@ class Multiplication(NamedTuple):
 def _block_family(side: Side) -> str | None:
     """Returns MXFP8, MXFP4 or NVFP4 if Blackwell's tensor cores take the side's blocks as such.
 
-    A block that is a whole number of the hardware's own counts too: its scale is repeated. For any
-    other side, it returns None.
+    A longer block counts too if it is a multiple of the hardware's: a block of 64 runs as two of 32
+    with the same scale. For any other side, it returns None.
     """
     q = side.operand.sample
     if not isinstance(q, QuantizedTensor) or not q.scheme.block:
@@ -66,11 +66,11 @@ def _block_family(side: Side) -> str | None:
     quantized_axes = axes_of(q.axis)
     block_rows, block_depth = side.block()
     is_packed_along_k = quantized_axes[-1] == side.k_axis % q.ndim
-    is_run_or_tile = len(quantized_axes) == 1 or len(q.scheme.block) == 2
+    is_1d_or_2d_block = len(quantized_axes) == 1 or len(q.scheme.block) == 2
     spans_batch = block_rows == 0  # That is how `Side.block` says so.
     spans_all_of_k = block_depth == -1
     has_whole_hardware_blocks = spans_all_of_k or block_depth % hardware_block.size == 0
-    fits = is_packed_along_k and is_run_or_tile and has_whole_hardware_blocks and not spans_batch
+    fits = is_packed_along_k and is_1d_or_2d_block and has_whole_hardware_blocks and not spans_batch
     return hardware_block.family if fits else None
 
 
@@ -137,9 +137,9 @@ def _can_upcast_on_load(side: Side) -> bool:
 def multiplications(x: Side, weights: Sequence[Side], gpu: Gpu) -> Iterator[Multiplication]:
     """Yields each way to multiply x with all these weights, best first."""
     factors = [side.operand.sample for side in (x, *weights)]
-    # All the weights have to share one native way.
-    native, *differing_ways = {_native(x, w, gpu) for w in weights}
-    if native is not None and not differing_ways:
+    native_ways = {_native(x, w, gpu) for w in weights}  # None for a weight that has none.
+    native = native_ways.pop() if len(native_ways) == 1 else None  # All the weights must agree.
+    if native is not None:
         yield native
     if all(map(is_high_precision, factors)):
         return

@@ -36,7 +36,8 @@ from dtype_bridge.tensors.views.restating import HARDWARE_BLOCKS
 class Products:
     """Adds products to a description.
 
-    Ports are given as the product [batch, M, N] sees them, and turned round if it is `flipped`.
+    Callers describe every tensor as for x @ w^T, which is [batch, M, N]. If `flipped`, the graph
+    computes the transpose, w @ x^T, and this class transposes the ports to match.
     """
 
     def __init__(
@@ -69,17 +70,18 @@ class Products:
         """
         port = matrix_port(name, format_of(source.sample.dtype).name, source.sample)
         _, rows, _ = port.shape
-        port = port._replace(has_rows=not is_transposed and rows > 1)
+        varies_by_input_row = not is_transposed and rows > 1
+        port = port._replace(has_rows=varies_by_input_row)
         if is_transposed:
             port = transposed(port)
-        return self.graph.input(self._as_posed(port), source.aligned())
+        return self.graph.input(self._oriented(port), source.aligned())
 
     def output_port(self) -> Port:
         """Returns the port of a contiguous float32 result."""
-        return self._as_posed(dense_port("out", "float32", self.shape)._replace(has_rows=True))
+        return self._oriented(dense_port("out", "float32", self.shape)._replace(has_rows=True))
 
-    def _as_posed(self, port: Port) -> Port:
-        """Returns the port of a tensor that is laid out as the result, as cuDNN is to see it."""
+    def _oriented(self, port: Port) -> Port:
+        """Returns a port [batch, M, N] as cuDNN is to see it, which is transposed if `flipped`."""
         return vector_layout(transposed(port) if self.flipped else port)
 
     def _is_on_the_right(self, side: Side) -> bool:
@@ -93,15 +95,17 @@ class Products:
             port = transposed(port)
         return self.graph.input(port, source)
 
-    def _operand(self, side: Side, data: Staged, dtype: str = "", spread: bool = True) -> str:
+    def _declare_codes(
+        self, side: Side, data: Staged, dtype: str = "", repeats_over_batch: bool = True
+    ) -> str:
         """Declares a side's codes, as `dtype` or else their own type, and returns their name.
 
-        With `spread`, one matrix is repeated for the whole batch.
+        With `repeats_over_batch`, one matrix is repeated for the whole batch.
         """
         dtype = dtype or element_of(side.operand.sample).name
         port = matrix_port(side.name, dtype, data.sample)
         batch = self.shape[0]
-        if spread and port.shape[0] < batch:  # cuBLASLt broadcasts by stride alone.
+        if repeats_over_batch and port.shape[0] < batch:  # cuBLASLt broadcasts by stride alone.
             port = port._replace(shape=(batch, *port.shape[1:]), strides=(0, *port.strides[1:]))
         return self._input(side, port, data)
 
@@ -116,7 +120,7 @@ class Products:
         if self.starts is None:  # There are no experts.
             operands = (w, x) if self.flipped else (x, w)
             return graph.node("matmul", *operands, compute=compute)
-        # cuDNN would give each expert's scale a batch of its own.
+        # Without a fixed layout, cuDNN would infer a batch axis from the experts' scales.
         graph.result_layout = self.output_port()
         if dtype == "float8":
             graph.features |= {Feature.FP8_EXPERTS}
@@ -140,7 +144,8 @@ class Products:
     ) -> str:
         """Multiplies `value` by each side's scale, and returns the name of the result.
 
-        `field` says which scale. A side that has none is skipped, or with `always` gets a 1.
+        `field` is "scale" or "global_scale". A side that has no such scale is skipped, unless
+        `always` is set: then it is multiplied by a constant 1.
         """
         for side in sides:
             scale = grid_of(side.operand, field)
@@ -157,24 +162,26 @@ class Products:
         dtype = compute_dtype([x.operand.sample, w.operand.sample])
         x = x.upcast(dtype)
         w = w.upcast(dtype)
-        x_values = self._operand(x, x.data())
-        w_values = self._operand(w, w.data())
+        x_values = self._declare_codes(x, x.data())
+        w_values = self._declare_codes(w, w.data())
         return self._matmul(x_values, w_values, format_of(dtype).name)
 
     def _fp8(self, x: Side, w: Side) -> str:
         """Adds a product of FP8 codes, and then their scales."""
-        x_codes = self._operand(x, x.data(multiple=16))
-        w_codes = self._operand(w, w.data(multiple=16))
+        x_codes = self._declare_codes(x, x.data(multiple=16))
+        w_codes = self._declare_codes(w, w.data(multiple=16))
         sums = self._matmul(x_codes, w_codes, "float8")
-        # cuBLASLt's pattern has both scales. It takes no experts, so they need no scale of 1.
-        return self._scaled(sums, (x, w), always=self.starts is None)
+        # cuBLASLt runs only a graph that multiplies by both scales, so a missing one becomes 1.
+        # It never runs experts, so their graphs need no such filler.
+        has_experts = self.starts is not None
+        return self._scaled(sums, (x, w), always=not has_experts)
 
     def _int8(self, x: Side, w: Side) -> str:
         """Adds a product of 8-bit integers, the terms of any zero points, and then the scales."""
         x_signed = _signed(x, x.data(multiple=16))
         w_signed = _signed(w, w.data(multiple=16))
-        x_codes = self._operand(x, x_signed, "int8")
-        w_codes = self._operand(w, w_signed, "int8")
+        x_codes = self._declare_codes(x, x_signed, "int8")
+        w_codes = self._declare_codes(w, w_signed, "int8")
         sums = self._matmul(x_codes, w_codes, "int8")
         for index, term in enumerate(_zero_point_terms(x, w, x_signed, w_signed)):
             offset = self.broadcast(f"{w.name}.offset{index}", term.then(Tensor.contiguous))
@@ -185,7 +192,7 @@ class Products:
         """Adds a side's codes and swizzled scales, as Blackwell's tensor cores read them."""
         scheme = side.operand.sample.scheme
         block_size = HARDWARE_BLOCKS[scheme.element, scheme.scale].size
-        data = self._operand(side, side.data(multiple=32), spread=False)
+        data = self._declare_codes(side, side.data(multiple=32), repeats_over_batch=False)
         scale_port, swizzled_scales = side.tiles(block_size)
         scale = self._input(side, scale_port, swizzled_scales)
         return self._dequantized(side, data, scale, [1, block_size], "float32")
@@ -212,44 +219,47 @@ class Products:
             scale = torch.atleast_2d(scale)
             if x_block_rows > 1:  # Each row of a 128 x 128 block gets a copy of its scale.
                 scale = scale.repeat_interleave(x_block_rows, -2)[..., :x_rows, :]
-            return _in_fours(x.arrange(scale).mT)
+            return _with_stride_in_fours(x.arrange(scale).mT)
 
+        # A `_grid` is a staged tensor of scales, and a `_scale` is its name in the graph.
         x_grid = x.operand.field("scale").then(column_major)
         x_port = transposed(matrix_port(f"{x.name}.scale", "float32", x_grid.sample))
         x_scale = self._input(x, x_port, x_grid)
-        w_grid = w.operand.field("scale").then(lambda scale: _in_fours(w.arrange(scale)))
+        w_grid = w.operand.field("scale").then(
+            lambda scale: _with_stride_in_fours(w.arrange(scale))
+        )
         w_port = matrix_port(f"{w.name}.scale", "float32", w_grid.sample)
         w_scale = self._input(w, w_port, w_grid.aligned())
 
-        x_codes = self._operand(x, x.data(multiple=16))
+        x_codes = self._declare_codes(x, x.data(multiple=16))
         x_values = self._dequantized(x, x_codes, x_scale, [1, 128], "float32")
-        w_codes = self._operand(w, w.data(multiple=16))
+        w_codes = self._declare_codes(w, w.data(multiple=16))
         w_values = self._dequantized(w, w_codes, w_scale, [128, 128], "float32")
         return self._matmul(x_values, w_values, "float8")
 
     def _upcast_on_load(self, x: Side, w: Side) -> str:
         """Adds a product whose codes are upcast on loading, which spares a pass over memory."""
         dtype = format_of(compute_dtype([x.operand.sample, w.operand.sample])).name
-        values = []
+        value_names = []
         scaled_afterwards = []
         for side in x, w:
-            value = self._operand(side, side.data())
+            value = self._declare_codes(side, side.data())
             if is_int4_groups(side):
-                grid = side.operand.field("scale").then(side.arrange).then(Tensor.contiguous)
-                port = matrix_port(f"{side.name}.scale", "float32", grid.sample)
-                scale = self._input(side, port, grid.aligned())
+                scale_grid = side.operand.field("scale").then(side.arrange).then(Tensor.contiguous)
+                port = matrix_port(f"{side.name}.scale", "float32", scale_grid.sample)
+                scale = self._input(side, port, scale_grid.aligned())
                 value = self._dequantized(side, value, scale, list(side.block()), dtype)
             elif not is_high_precision(side.operand.sample):
                 # An identity node converts to the type of its result.
                 (value,) = self.graph.call("identity", [value], [Port("", dtype)])
                 scaled_afterwards.append(side)
-            values.append(value)
-        x_values, w_values = values
+            value_names.append(value)
+        x_values, w_values = value_names
         sums = self._matmul(x_values, w_values, dtype)
         return self._scaled(sums, scaled_afterwards)
 
 
-def _in_fours(scales: Tensor) -> Tensor:
+def _with_stride_in_fours(scales: Tensor) -> Tensor:
     """Returns scales whose rows start a multiple of 4 apart. cuBLASLt reads them four at a time."""
     width = scales.shape[-1]
     if width % 4 == 0:
@@ -285,6 +295,7 @@ def _zero_point(side: Side) -> Staged | None:
 def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> list[Staged]:
     """Returns what has to be added to the sums of the codes for the zero points zx and zw.
 
+    There is one term for each operand that has a zero point, and it broadcasts over the result.
     In exact integers, sum((x - zx)(w - zw)) = sum(xw) - zw sum(x) - zx (sum(w) - K zw).
     """
     if not has_zero_point(x.operand.sample) and not has_zero_point(w.operand.sample):
@@ -303,5 +314,6 @@ def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> lis
         terms.append(x_sums.then(lambda sums, zero: sums * -zero.mT, w_zero))  # -zw sum(x)
         w_sums = w_sums.then(lambda sums, zero: sums - depth * zero, w_zero)  # sum(w) - K zw
     if x_zero is not None:
+        # -zx (sum(w) - K zw)
         terms.append(w_sums.then(lambda sums, zero: sums.mT * -zero, x_zero))
     return terms
