@@ -40,7 +40,8 @@ def _options(
 @app.command()
 def show(name: Annotated[str, Argument(help="A format or a scheme.")], json: Json = False) -> None:
     """Show a format's properties and its name in every library, or a scheme's fields."""
-    report = reports.format_report(name) if named(name) else reports.scheme_report(name)
+    is_format = named(name) is not None
+    report = reports.format_report(name) if is_format else reports.scheme_report(name)
     if json:
         return print_json(report)
     names = report.pop("names", {})
@@ -140,7 +141,9 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = lambda message, *where, **more: _print_to_stderr("warning", message)
         try:
             status = _run(arguments or ["--help"])
-        except BrokenPipeError:  # The reader has what it wanted. Nothing more is written to it.
+        except BrokenPipeError:
+            # A reader such as `head` has closed the pipe, which is no failure. stdout now goes to
+            # the null device, so that Python's flush at exit does not raise again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             status = 0
         except KeyboardInterrupt:

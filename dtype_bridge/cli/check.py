@@ -49,7 +49,8 @@ def _check_and_exit(
 ) -> None:
     """Checks each graph on each GPU, prints the results, and exits with 1 if any of them fails.
 
-    `graphs` is by the number of rows. With `strict`, emulated and unknown results fail too.
+    `graphs` maps each number of rows M to its graph. An unsupported result fails, and with `strict`
+    so does an emulated or unknown one. If none fails, it exits with 0.
     """
     names = _gpu_names(gpus)
     results = {rows: {gpu: graph.check(gpu) for gpu in names} for rows, graph in graphs.items()}
@@ -201,7 +202,8 @@ def attention(
     """Scaled dot-product attention. Here the rows are the queries."""
     from dtype_bridge.cli import problems
 
-    if rows is not None and keys is None:  # The sequence that was given is what they attend to.
+    if rows is not None and keys is None:
+        # --rows replaces the number of queries. The keys keep the sequence length in `sizes`.
         shapes_by_length = problems.shapes_by_rows(sizes, None, problems.ATTENTION_SIZES)
         keys = max(shapes_by_length)
     graphs = {}

@@ -28,26 +28,26 @@ _TensorParallel = Annotated[
 ]
 
 
-def _target(to: object, size: int | None) -> "Target":
+def _target(to: object, group_size: int | None) -> "Target":
     """Returns the scheme or dtype that --to and --group-size name.
 
-    `size` is the group size. Raises ArgumentError if the target cannot have it.
+    Raises ArgumentError if the target cannot have that group size.
     """
     from dtype_bridge.models.plans.entries import as_target
     from dtype_bridge.tensors.schemes import Scheme, with_block
 
     target = as_target(to)
-    if size is None:
+    if group_size is None:
         return target
-    if not isinstance(target, Scheme) or size < 1:
+    if not isinstance(target, Scheme) or group_size < 1:
         raise db.ArgumentError(
-            f"--group-size is a positive size for a scheme, not {size} for {to}."
+            f"--group-size is a positive size for a scheme, not {group_size} for {to}."
         )
-    if target.name in ("nvfp4", "mxfp4", "mxfp6", "mxfp8") and target.block != (size,):
+    if target.name in ("nvfp4", "mxfp4", "mxfp6", "mxfp8") and target.block != (group_size,):
         raise db.ArgumentError(
-            f"{target} has groups of {target.block[0]} by definition, not {size}."
+            f"{target} has groups of {target.block[0]} by definition, not {group_size}."
         )
-    block = (size, size) if len(target.block) == 2 else (size,)
+    block = (group_size, group_size) if len(target.block) == 2 else (group_size,)
     return with_block(target, block)
 
 
@@ -81,8 +81,9 @@ def _as_json(findings: "Verification") -> dict[str, Any]:
     return dataclasses.asdict(findings) | {"problem": problem}
 
 
-def _print_verification(findings: "Verification") -> None:
-    print("\n".join(map(printable, str(findings).splitlines())))
+def _print_lines(report: object) -> None:
+    """Prints a report's text, with all control characters but the line breaks escaped."""
+    print("\n".join(map(printable, str(report).splitlines())))
 
 
 def verify(
@@ -95,7 +96,7 @@ def verify(
     if json:
         print_json(_as_json(findings))
     else:
-        _print_verification(findings)
+        _print_lines(findings)
     raise typer.Exit(1 if findings.status == "wrong" else 0)
 
 
@@ -159,13 +160,15 @@ def convert(
     has_one_target = (to is None) != (plan is None)
     if not has_one_target or (plan is not None and group_size is not None):
         raise db.ArgumentError("Give either --to SCHEME, with any --group-size, or --plan FILE.")
-    # A name such as W4A16 stands for both.
+    # A name such as W4A16 gives the schemes of both the weights and the inputs.
     weight_scheme, input_scheme = spelled_out(to, activations)
     target = _target(weight_scheme, group_size) if plan is None else Plan.load(plan)
+    # This validates both options before the long conversion, and gives None without --gpu.
     required_gpu = verification.checked_deployment(gpu, tensor_parallel)
-    root = source_files.located(source)
+    root = source_files.located(source)  # A hub name is downloaded here.
     with _logging_progress(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ServingWarning)  # The GPUs' rows say the same.
+        # What vLLM cannot serve is reported below for each GPU, so a warning would repeat it.
+        warnings.simplefilter("ignore", ServingWarning)
         calibration = checkpoints.convert(
             root,
             destination,
@@ -195,9 +198,9 @@ def convert(
     report = {"source_bytes": before["bytes"], "bytes": after["bytes"], "schemes": after["schemes"]}
     if calibration is not None:
         report["calibration"] = dataclasses.asdict(calibration)
-    if calibration is not None and not json:
-        print("\n".join(map(printable, str(calibration).splitlines())))
     if not json:
+        if calibration is not None:
+            _print_lines(calibration)
         summary = f"Wrote {destination}: {after['bytes']:,} bytes, from {before['bytes']:,}."
         print(printable(summary))
     named_gpus = [required_gpu] if required_gpu else []
@@ -208,11 +211,12 @@ def convert(
         report["gpus"] = failures_by_gpu
         print_json(report | ({"verification": _as_json(findings)} if findings else {}))
     elif findings:
-        _print_verification(findings)
+        _print_lines(findings)
     else:
         for title, text in verification.gpu_rows(failures_by_gpu).items():
             print(printable(f"{title:20}{text}"))
     fails_on_required_gpu = (
         required_gpu is not None and failures_by_gpu.get(required_gpu.name) is not None
     )
-    raise typer.Exit(1 if fails_on_required_gpu or (findings and findings.status == "wrong") else 0)
+    is_verified_wrong = findings is not None and findings.status == "wrong"
+    raise typer.Exit(1 if fails_on_required_gpu or is_verified_wrong else 0)

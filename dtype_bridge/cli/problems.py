@@ -40,13 +40,18 @@ def sizes(text: str, role: str, counts: Sequence[int]) -> list[int]:
     """
     parts = re.split(rf"{_TIMES}|\s*,\s*|\s+", text.strip("()[] ").lower())
     if len(parts) not in counts or not all(re.fullmatch(r"\d{1,12}", part) for part in parts):
+        # A list of M may have thousands of lengths, which the message does not spell out.
         allowed = " or ".join(map(str, counts)) if len(counts) < 4 else "some"
         raise ArgumentError(f"{role} takes {allowed} whole numbers joined by x, not {text!r}.")
     return [int(part) for part in parts]
 
 
 def shapes_by_rows(words: list[str], rows: str | None, syntax: SizesSyntax) -> dict[int, list[int]]:
-    """Returns the sizes for each M of a list, which is given as `rows` or in the place of M."""
+    """Returns {M: the sizes with that M} for each number of rows M that the user listed.
+
+    `words` are the sizes as typed, and `rows` is the --rows option. Both ["1,16x64x32"], and
+    ["8x64x32"] with the rows "1,16", give {1: [1, 64, 32], 16: [16, 64, 32]}.
+    """
     text = " ".join(words)
     m_index = syntax.rows_index
     parts = re.split(_TIMES, text.lower())
@@ -74,10 +79,11 @@ def _operand(
     axis_of: Callable[[db.Scheme], int | tuple[int, ...]] | None = None,
     batch_dims: int = 0,
 ) -> Operand:
-    """Returns a meta operand. A quantized one has the other operand's plain dtype, or bf16.
+    """Returns an operand on the meta device, in the scheme or dtype that `target_name` names.
 
-    `target_name` is its own scheme or dtype, and `other_name` the other operand's. `axis_of` gives
-    the axis to quantize along for a scheme, which by default is the last.
+    `other_name` names the other operand's. If that is a dtype, a quantized operand dequantizes to
+    it, and otherwise to bfloat16. `axis_of` gives the axis to quantize along for a scheme, which by
+    default is the last.
     """
     target = as_target(target_name)
     other = as_target(other_name)

@@ -43,10 +43,11 @@ def scheme_report(name: str) -> dict[str, Any]:
     return {"scheme": scheme.name} | to_fields(scheme)
 
 
-def _described(root: Path, parts: str | None) -> Iterator[tuple[str, Any]]:
+def _tensor_outlines(root: Path, parts: str | None) -> Iterator[tuple[str, Any]]:
     """Yields each tensor's name and outline, which has its shape and type but no values.
 
-    `parts` names models of a diffusers pipeline. With several, a name begins with its part.
+    `parts` names subfolders of a diffusers pipeline, and None means its denoisers and the parts
+    that we converted. With several, a name begins with its subfolder: "transformer/proj.weight".
     """
     from dtype_bridge.checkpoints.files.source_files import converted_parts, parts_of
     from dtype_bridge.checkpoints.reader import Checkpoint
@@ -65,7 +66,8 @@ def checkpoint_report(path: str | Path, parts: str | None = None) -> dict[str, A
     root = as_path(path)
     tensors = []
     bytes_by_scheme: Counter[str] = Counter()
-    for name, outline in _described(root, parts):
+    for name, outline in _tensor_outlines(root, parts):
+        # Only a quantized tensor has a scheme. Any other is listed under its dtype.
         scheme = str(getattr(outline, "scheme", outline.dtype)).removeprefix("torch.")
         tensors.append(
             {"name": name, "shape": list(outline.shape), "scheme": scheme, "bytes": outline.nbytes}

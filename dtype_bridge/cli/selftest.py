@@ -45,7 +45,8 @@ class Row:
     def judge(self, actual: Tensor, expected: Tensor, allowed: float) -> None:
         """Records the error, whether the case passes, and a note if it does not.
 
-        The gain is checked too: a wrong scale can hide in rounding error.
+        `allowed` is the largest relative error. The gain, which is the multiple of `expected` that
+        best fits `actual`, has to be near 1 too: a slightly wrong scale could pass as rounding.
         """
         if actual.shape != expected.shape:
             self.note = f"The shape is {tuple(actual.shape)}, not {tuple(expected.shape)}."
@@ -59,7 +60,9 @@ class Row:
             self.note = f"It is off by {error:.2g}, and is {gain:.2f} times the right result."
 
 
-def _mapped(arguments: dict[str, Any], function: Callable[[Operand], Operand]) -> dict[str, Any]:
+def _map_tensors(
+    arguments: dict[str, Any], function: Callable[[Operand], Operand]
+) -> dict[str, Any]:
     """Applies a function to the arguments that are tensors."""
     operand_types = Tensor, db.QuantizedTensor
     return {key: function(x) if isinstance(x, operand_types) else x for key, x in arguments.items()}
@@ -80,24 +83,24 @@ def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> 
     """Runs one operator's case against its formula, times it and torch's, and fills in `row`."""
     case = make()
     row.operator = case.operator.__name__
-    exact_arguments = _mapped(case.arguments, _in_float64)
-    arguments = _mapped(case.arguments, lambda x: x.to(device))
+    exact_arguments = _map_tensors(case.arguments, _in_float64)
+    arguments = _map_tensors(case.arguments, lambda x: x.to(device))
     if case.out_scheme is not None:
         arguments["out_scheme"] = case.out_scheme
     result = case.operator(**arguments)
-    # `_row` has emptied the cache, so its one choice of a kernel is that of this call.
-    (choice,) = [choice for shelf in CACHE.choices for choice in shelf.values()]
+    # The cache of chosen kernels is emptied before each case, so its only entry is this call's.
+    (choice,) = [choice for table in CACHE.choices for choice in table.values()]
     row.route = choice.route
     row.native = not choice.candidate.upcast
     row.judge(exact_values(result), case.formula(**exact_arguments), case.allowed)
 
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    torch_arguments = _mapped(
+    torch_arguments = _map_tensors(
         exact_arguments, functools.partial(_for_torch, device=device, dtype=dtype)
     )
-    in_torch = case.in_torch or case.formula
+    torch_baseline = case.in_torch or case.formula
     row.seconds = seconds(lambda: case.operator(**arguments), device, _REPEATS)
-    row.torch_seconds = seconds(lambda: in_torch(**torch_arguments), device, _REPEATS)
+    row.torch_seconds = seconds(lambda: torch_baseline(**torch_arguments), device, _REPEATS)
 
 
 def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:

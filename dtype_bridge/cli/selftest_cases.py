@@ -65,7 +65,7 @@ def _fused_linear(scheme: str) -> Case:
 
 
 def _gated_linear(scheme: str) -> Case:
-    # Their sizes differ so that their seeds do.
+    # The seed depends on the magnitude `size`, so two magnitudes give two different weights.
     gate, up = (_operand(scheme, _COLUMNS, _DEPTH, size=size) for size in (0.03, 0.04))
     arguments = {"x": _operand(scheme, _ROWS, _DEPTH), "gate": gate, "up": up}
     return Case(db.gated_linear, formulas.gated_linear, arguments)
@@ -76,6 +76,7 @@ def _grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _experts(x_scheme: str, w_scheme: str) -> Case:
+    """Returns a layer of experts, each with a 128 x 256 weight that is quantized on its own."""
     w = _operand(w_scheme, len(_EXPERT_ENDS), 128, 256, size=0.06, batch_dims=1)
     offsets = torch.tensor(_EXPERT_ENDS, dtype=torch.int32, device="cpu")
     arguments = {"x": _operand(x_scheme, _ROWS, 256), "w": w, "offsets": offsets}

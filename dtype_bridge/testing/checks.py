@@ -78,9 +78,10 @@ class _Roundings(NamedTuple):
     accumulator_bits: int
     upcast: Format | None
 
-    def of_sums(self, depth: int) -> float:
+    def relative_sum_error(self, depth: int) -> float:
         """Returns the error of a sum of `depth` terms, relative to the sum of their magnitudes."""
-        # Tensor cores truncate once for each 16 terms, which adds up. Roundings to nearest do not.
+        # Tensor cores truncate once for each 16 terms, and those errors add up: depth / 16. Errors
+        # of rounding to nearest partly cancel: sqrt(depth). The 4 is a margin for short sums.
         rounding_count = depth / 16 + math.sqrt(depth) + 4
         return rounding_count * 2.0 ** (1 - self.accumulator_bits)
 
@@ -88,6 +89,7 @@ class _Roundings(NamedTuple):
         self, c: Tensor, a: Tensor, b: Tensor, exact: Tensor
     ) -> list[dead_kernels.GrossFault]:
         """Returns the faults that c has or may have, though each value is within its bound."""
+        # Values that saturate or come near to underflow in the output would distort the statistics.
         is_usable = (exact.abs() < self.output.max) & c.isfinite()
         if self.output.kind == "float":
             is_usable &= dead_kernels.typical_sums(a, b) > 4 * self.output.smallest_subnormal
@@ -98,7 +100,8 @@ class _Roundings(NamedTuple):
             exact=exact,
             bound=self.bound(a, b, exact),
             is_usable=is_usable,
-            shrinkage=self.of_sums(a.shape[-1]) / 2,  # On average, a truncation loses half a step.
+            # On average, a truncation loses half a step.
+            shrinkage=self.relative_sum_error(a.shape[-1]) / 2,
         )
         return dead_kernels.gross_faults(result)
 
@@ -106,9 +109,10 @@ class _Roundings(NamedTuple):
         """Returns how far each value of a right product may be from the exact one."""
         if self.output.kind == "int":
             return torch.zeros_like(exact)
-        sum_error = self.of_sums(a.shape[-1]) * (a.abs() @ b.abs())
+        sum_error = self.relative_sum_error(a.shape[-1]) * (a.abs() @ b.abs())
         if self.upcast is not None:
-            # Rounding the operands gives random errors, and a common one if their scale is rounded.
+            # Rounding each operand gives errors that partly cancel, so they grow as a sum with
+            # random signs does. Rounding a scale changes all terms alike, in proportion to `exact`.
             random_part = 3 * dead_kernels.typical_sums(a, b)
             sum_error += self.upcast.eps * (random_part + exact.abs())
         output_step = self.output.eps * (exact.abs() + sum_error) + self.output.smallest_subnormal
@@ -127,10 +131,14 @@ class _Roundings(NamedTuple):
         return ~(is_close | is_nan_alike), exact
 
 
-def _suspects(
+def _misread_operands(
     a: Tensor | QuantizedTensor, b: Tensor | QuantizedTensor
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Yields each cause with the operands that a kernel would have multiplied."""
+    """Yields (cause, left, right) for each way in which a kernel might misread a and b.
+
+    `cause` is a key of `mistakes.ADVICE`. `left` and `right` are the float64 operands that a kernel
+    with that mistake would in effect multiply.
+    """
     true_a = exact_values(a)
     true_b = exact_values(b)
     reading_a = reading_of(a) if isinstance(a, QuantizedTensor) else None
@@ -173,7 +181,7 @@ def _cause_of_product(
     *_, row, column = _first_index(wrong)
     rows = slice(row, row + _SAMPLE)
     columns = slice(column, column + _SAMPLE)
-    for cause, left, right in _suspects(a, b):
+    for cause, left, right in _misread_operands(a, b):
         sample_misses, sample_product = allowed.misses(
             c[..., rows, columns], left[..., rows, :], right[..., columns]
         )
@@ -221,7 +229,8 @@ def assert_product(
     if wrong.any():
         cause = _cause_of_product(actual, a, b, wrong, allowed)
         raise _mismatch(wrong, actual, expected, "are further off than rounding explains", cause)
-    # The certain faults come first, and the first of all decides which error is raised.
+    # Each value is within its bound, but together they may show a fault, such as a missing tile.
+    # Only the first finding is raised. Certain faults come before those that cannot be ruled out.
     for description, is_certain in allowed.gross_faults(actual, left, right, expected):
         if is_certain:
             raise Mismatch(f"Each value of c could be right alone, but {description}.")
@@ -232,17 +241,31 @@ def assert_product(
         )
 
 
-def _cause_in(reading: Reading, wrong: Tensor, wrong_in: Callable[[Reading], Tensor]) -> str | None:
-    """Returns the mistake without which a quantized tensor would be right, or None.
+def _cause_of_quantizing(
+    reading: Reading, wrong: Tensor, wrong_in: Callable[[Reading], Tensor]
+) -> str | None:
+    """Returns the name of the usual mistake whose undoing makes a quantized tensor right, or None.
 
     `wrong_in` gives the mask of a reading's wrong values, and `wrong` is that of `reading`.
     """
     for cause, misread in mistakes.MISREADINGS.items():
         for mended in misread(reading, True):  # True undoes the mistake.
+            # Undoing gives NaN where it would need scales that were never stored. Skip those.
             is_known = ~mended.values().isnan()
             if (wrong & is_known).any() and not (wrong_in(mended) & is_known).any():
                 return cause
     return None
+
+
+def _assert_not_all_lost(decoded: Tensor, original: Tensor) -> None:
+    """Raises Mismatch if the decoded values are hardly nearer to the original than zeros are.
+
+    That happens under scales that are far too large, even though each code is the nearest one.
+    """
+    finite_decoded = decoded.nan_to_num(0, 0, 0)
+    finite_original = original.masked_fill(decoded.isnan(), 0).nan_to_num(0, 0, 0)
+    if (finite_decoded - finite_original).norm() > _ALL_LOST * finite_original.norm():
+        raise Mismatch("The codes are the nearest under their scales, but those lose every value.")
 
 
 def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True) -> None:
@@ -269,7 +292,7 @@ def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True
     with np.errstate(all="ignore"):
         if (wrong := misrounded(reading)).any():
             nearest = as_tensor(rounding.nearest_values(reading, original_array))
-            cause = _cause_in(reading, wrong, misrounded)
+            cause = _cause_of_quantizing(reading, wrong, misrounded)
             raise _mismatch(wrong, reading.values(), nearest, "have a nearer code", cause)
         if check_scales and (wrong := as_tensor(rounding.misscaled(reading, original_array))).any():
             rule = "have a scale that clips their block, or that is far too large for it"
@@ -278,12 +301,7 @@ def assert_quantized(q: QuantizedTensor, x: object, *, check_scales: bool = True
         if check_scales and wrong.any():
             rule = "have a global scale under which their blocks' scales overflow or underflow"
             raise _mismatch(wrong, reading.values(), original, rule, cause=None)
-    # Even with unchecked scales, the codes have to hold something of x.
-    decoded = reading.values()
-    finite_decoded = decoded.nan_to_num(0, 0, 0)
-    finite_original = original.masked_fill(decoded.isnan(), 0).nan_to_num(0, 0, 0)
-    if (finite_decoded - finite_original).norm() > _ALL_LOST * finite_original.norm():
-        raise Mismatch("The codes are the nearest under their scales, but those lose every value.")
+    _assert_not_all_lost(reading.values(), original)
 
 
 def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:
@@ -303,7 +321,8 @@ def assert_equal(q: QuantizedTensor, other: QuantizedTensor) -> None:
         return ~torch.isclose(reading.values(), expected, rtol=tolerance, atol=0, equal_nan=True)
 
     if (wrong := differing(reading, tolerance=0)).any():
-        # Undoing a mistake in float32 scales is itself inexact, so that search has a tolerance.
+        # Undoing a mistake in float32 scales is inexact, so the search for a cause uses the default
+        # tolerance. A difference within that tolerance has no cause to look for.
         is_slight = not differing(reading).any()
-        cause = None if is_slight else _cause_in(reading, wrong, differing)
+        cause = None if is_slight else _cause_of_quantizing(reading, wrong, differing)
         raise _mismatch(wrong, reading.values(), expected, "differ", cause)

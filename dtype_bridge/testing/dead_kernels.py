@@ -1,7 +1,8 @@
 """Finds the gross faults of a product that the bound on each value is too loose to show.
 
-That bound is for the worst case, and grows faster with K than a sum. But rounding errors hardly
-follow the result or a part of its sum, so the share of either in the error tells them from a fault.
+That bound is for the worst case, and grows faster with K than a sum does. So this file fits the
+error to what a fault would leave: a multiple of the product for a wrong gain, or minus one tile's
+terms for a missing tile. Rounding errors correlate with neither, so a clear fit shows a fault.
 """
 
 import math
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_GAIN = 0.1  # The least wrong gain that has to show.
+_GAIN = 0.1  # A result that is this fraction too large or too small has to be detected.
 _TILE_DEPTH = 32  # The terms in a tile of K.
 _TILE_SIDE = 16  # The rows and columns in a tile of the result.
 _MOST_SIDE = 256  # The rows and columns on which each tile of K is tried.
 _FEWEST_VALUES = 32  # From which the size of the noise can be told.
-_SURE = 6  # In standard deviations.
+_SURE_DEVIATIONS = 6  # The standard deviations from which a fit counts as real.
 
 
 class BoundedResult(NamedTuple):
@@ -43,9 +44,10 @@ class _Share(NamedTuple):
 
 
 def _share(error: Tensor, suspect: Tensor) -> _Share:
-    """Returns the multiple of `suspect` that best explains the error, by least squares.
+    """Fits error = multiple * suspect by least squares. Returns the multiple and its deviation.
 
-    With it comes its standard deviation, which is infinite if `suspect` has too few values.
+    `suspect` is the pattern that a fault would leave in the error. The standard deviation is
+    infinite if it has too few nonzero values to tell.
     """
     energy = float(suspect.square().sum())
     if not energy or int(suspect.count_nonzero()) < _FEWEST_VALUES:
@@ -60,31 +62,36 @@ def typical_sums(a: Tensor, b: Tensor) -> Tensor:
     return (a.square() @ b.square()).sqrt()
 
 
-def _weights(found: BoundedResult) -> Tensor:
+def _weights(product: BoundedResult) -> Tensor:
     """Returns the factors that make all the sums about the same size, and 0 for unusable ones."""
-    sizes = typical_sums(found.a, found.b)
-    return torch.where(found.is_usable & (sizes > 0), sizes.reciprocal(), 0)
+    sizes = typical_sums(product.a, product.b)
+    return torch.where(product.is_usable & (sizes > 0), sizes.reciprocal(), 0)
 
 
 def _would_show(change: Tensor, bound: Tensor) -> bool:
-    """Whether the bound on some value rejects this change, whatever the rounding has done."""
+    """Returns whether adding `change` to a right result would put some value outside its bound.
+
+    It has to exceed twice the bound, since rounding may move the value one bound the other way.
+    """
     return bool((change.abs() > 2 * bound).any())
 
 
-def _wrong_gain(found: BoundedResult, error: Tensor, result: Tensor) -> Iterator[GrossFault]:
-    """Yields a fault if the error follows the result, or a doubt if noise would hide that.
+def _wrong_gain(
+    product: BoundedResult, weighted_error: Tensor, weighted_exact: Tensor
+) -> Iterator[GrossFault]:
+    """Yields a certain fault if c is a wrong multiple of the product, such as 0.9 times it.
 
-    `error` and `result` are weighted, and a doubt is a GrossFault that is not certain.
+    Yields an uncertain one if neither this fit nor the bounds could detect an error of a tenth.
     """
-    share = _share(error, result)
-    allowed = found.shrinkage + _SURE * share.deviation
+    share = _share(weighted_error, weighted_exact)
+    allowed = product.shrinkage + _SURE_DEVIATIONS * share.deviation
     if abs(share.value) > max(allowed, _GAIN / 2):
         yield GrossFault(f"it is {1 + share.value:.2f} times the product", is_certain=True)
-    elif allowed >= _GAIN and not _would_show(_GAIN * found.exact, found.bound):
+    elif allowed >= _GAIN and not _would_show(_GAIN * product.exact, product.bound):
         yield GrossFault("it is off by a tenth", is_certain=False)
 
 
-def _missing_outputs(error: Tensor, result: Tensor) -> Iterator[GrossFault]:
+def _missing_outputs(weighted_error: Tensor, weighted_exact: Tensor) -> Iterator[GrossFault]:
     """Yields a fault if the error cancels more than half of some tile of the result."""
 
     def tile_sums(values: Tensor) -> Tensor:
@@ -92,9 +99,10 @@ def _missing_outputs(error: Tensor, result: Tensor) -> Iterator[GrossFault]:
         matrices = values.reshape(-1, 1, *values.shape[-2:])
         return functional.avg_pool2d(matrices, _TILE_SIDE, ceil_mode=True, divisor_override=1)
 
-    energy = tile_sums(result.square())
+    energy = tile_sums(weighted_exact.square())
     # Each weighted sum has a size of about 1, so a tile's energy roughly counts its usable values.
-    is_missing = (tile_sums(error * result) < -energy / 2) & (energy > _FEWEST_VALUES)
+    has_enough_values = energy > _FEWEST_VALUES
+    is_missing = (tile_sums(weighted_error * weighted_exact) < -energy / 2) & has_enough_values
     if is_missing.any():
         yield GrossFault("a tile of the result is missing", is_certain=True)
 
@@ -105,49 +113,56 @@ class _TileOfK(NamedTuple):
     would_show: bool  # Whether the bounds alone would reject a result without it.
 
 
-def _tiles_of_k(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterator[_TileOfK]:
+def _tiles_of_k(
+    product: BoundedResult, weighted_error: Tensor, weights: Tensor
+) -> Iterator[_TileOfK]:
     """Measures each tile of K, on an even sample of the rows and columns."""
-    rows = slice(None, None, math.ceil(error.shape[-2] / _MOST_SIDE))
-    columns = slice(None, None, math.ceil(error.shape[-1] / _MOST_SIDE))
-    lefts = found.a[..., rows, :].split(_TILE_DEPTH, -1)
-    rights = found.b[..., columns].split(_TILE_DEPTH, -2)
+    rows = slice(None, None, math.ceil(weighted_error.shape[-2] / _MOST_SIDE))
+    columns = slice(None, None, math.ceil(weighted_error.shape[-1] / _MOST_SIDE))
+    lefts = product.a[..., rows, :].split(_TILE_DEPTH, -1)
+    rights = product.b[..., columns].split(_TILE_DEPTH, -2)
     for left, right in zip(lefts, rights, strict=True):
         terms = (left @ right).nan_to_num(0, 0, 0)
         yield _TileOfK(
             size=float(terms.norm()),
-            share=_share(error[..., rows, columns], terms * weights[..., rows, columns]),
-            would_show=_would_show(terms, found.bound[..., rows, columns]),
+            share=_share(weighted_error[..., rows, columns], terms * weights[..., rows, columns]),
+            would_show=_would_show(terms, product.bound[..., rows, columns]),
         )
 
 
-def _missing_terms(found: BoundedResult, error: Tensor, weights: Tensor) -> Iterator[GrossFault]:
-    """Yields each tile of K that the sums lack, and a doubt if noise would hide a typical one."""
-    tiles = list(_tiles_of_k(found, error, weights))
+def _missing_terms(
+    product: BoundedResult, weighted_error: Tensor, weights: Tensor
+) -> Iterator[GrossFault]:
+    """Yields a certain fault for each tile of K whose terms the sums lack.
+
+    Yields an uncertain one if neither the fit nor the bounds could detect a missing median tile.
+    """
+    tiles = list(_tiles_of_k(product, weighted_error, weights))
     median = sorted(tiles)[len(tiles) // 2]  # By size, which is their first field.
     for number, tile in enumerate(tiles):
         # The sum may rightly swallow terms that are far smaller than the rest.
         matters = tile.size > median.size / 4
-        is_missing = tile.share.value < -max(0.5, _SURE * tile.share.deviation)
+        is_missing = tile.share.value < -max(0.5, _SURE_DEVIATIONS * tile.share.deviation)
         if matters and is_missing:
             start = number * _TILE_DEPTH
             yield GrossFault(f"the terms from K = {start} are missing", is_certain=True)
     # A missing tile has a share of -1, which noise of that size would hide.
-    is_hidden_by_noise = _SURE * median.share.deviation >= 1
+    is_hidden_by_noise = _SURE_DEVIATIONS * median.share.deviation >= 1
     if median.size and is_hidden_by_noise and not median.would_show:
         yield GrossFault("a tile of K is missing", is_certain=False)
 
 
-def gross_faults(found: BoundedResult) -> list[GrossFault]:
+def gross_faults(product: BoundedResult) -> list[GrossFault]:
     """Returns the faults that the result has or may have, those that are certain first."""
     # A product with no finite value but zero has nothing that could be missing.
-    if not found.exact.nan_to_num(0, 0, 0).any():
+    if not product.exact.nan_to_num(0, 0, 0).any():
         return []
-    weights = _weights(found)
-    error = ((found.c - found.exact) * weights).nan_to_num(0, 0, 0)
-    result = (found.exact * weights).nan_to_num(0, 0, 0)
+    weights = _weights(product)
+    weighted_error = ((product.c - product.exact) * weights).nan_to_num(0, 0, 0)
+    weighted_exact = (product.exact * weights).nan_to_num(0, 0, 0)
     faults = [
-        *_wrong_gain(found, error, result),
-        *_missing_outputs(error, result),
-        *_missing_terms(found, error, weights),
+        *_wrong_gain(product, weighted_error, weighted_exact),
+        *_missing_outputs(weighted_error, weighted_exact),
+        *_missing_terms(product, weighted_error, weights),
     ]
     return sorted(faults, key=lambda fault: not fault.is_certain)

@@ -83,22 +83,27 @@ def tile_offsets(rows: int, columns: int, tile_rows: int = 128) -> NDArray[np.in
     row, column = np.indices((rows, columns))
     tile = row // tile_rows * math.ceil(columns / 4) + column // 4
     line = row % tile_rows  # Each line of a tile holds four scales of one row.
-    if tile_rows == 128:  # Rows that are 32 apart are neighbours.
+    if tile_rows == 128:  # Its lines hold the rows 0, 32, 64, 96, 1, 33, 65, 97, and so on.
         line = line % 32 * 4 + line // 32
     return (tile * tile_rows + line) * 4 + column % 4
 
 
 def scales_of(q: QuantizedTensor) -> Values:
-    """Returns a scale for each block, with all the tensor's axes."""
+    """Returns each block's scale in an unswizzled grid that has as many axes as `q`.
+
+    For [64, 256] in blocks of 32 along the rows, the grid is [64, 8].
+    """
     scales = _values_of(q.scale, info(q.scheme.scale))
     grid = [
         math.ceil(size / block) for size, block in zip(q.shape or (1,), block_shape(q), strict=True)
     ]
     if not q.swizzled:
         return _with_rank(scales, len(grid))
-    columns = grid.pop(quantized_axes(q)[-1])
-    # Swizzled scales keep some leading axes, and tile all the other axes together as rows.
-    rows = math.prod(grid[scales.ndim - 1 :])
+    columns = grid.pop(quantized_axes(q)[-1])  # `grid` now has only the other axes.
+    # Swizzled scales are [*batch, bytes]. The axes of the grid after those of that batch were
+    # flattened into the rows of one matrix.
+    batch_rank = scales.ndim - 1
+    rows = math.prod(grid[batch_rank:])
     plain = scales[..., tile_offsets(rows, columns)].reshape(*grid, columns)
     return np.moveaxis(plain, -1, quantized_axes(q)[-1])
 
@@ -117,13 +122,13 @@ def for_each_value(grid: NDArray[_Entry], q: QuantizedTensor) -> NDArray[_Entry]
 
 
 def zero_points_of(q: QuantizedTensor) -> Values:
-    """Returns each block's zero point, with all the tensor's axes, or else a single zero."""
+    """Returns each block's zero point, or 0 if there are none, with as many axes as `q`."""
     zeros = np.zeros(()) if q.zero_point is None else _values_of(q.zero_point, info(q.element_type))
     return _with_rank(zeros, max(q.ndim, 1))
 
 
 def global_scales_of(q: QuantizedTensor) -> Values:
-    """Returns the global scales, with all the tensor's axes, or else a single one."""
+    """Returns the global scales, or 1 if there are none, shaped to broadcast against `q`."""
     scales = np.ones(()) if q.global_scale is None else _values_of(q.global_scale, info("float32"))
     return _with_rank(scales, max(q.ndim, 1))
 

@@ -39,6 +39,36 @@ def _unlike_neighbours(
     return 2 * generator.integers(count // 2, size=grid) + parity
 
 
+def _float32_scales(
+    largest_scale: float, grid: tuple[int, int], generator: np.random.Generator
+) -> Tensor:
+    """Returns distinct scales in random order, spread from `largest_scale` down to an eighth."""
+    cells = math.prod(grid)
+    ranks = generator.permutation(cells).reshape(grid) + generator.random()
+    return torch.from_numpy(largest_scale * 8 ** (-ranks / max(cells, 1))).float()
+
+
+def _scale_codes(
+    scale_format: Format,
+    largest_scale: float,
+    grid: tuple[int, int],
+    generator: np.random.Generator,
+) -> Tensor:
+    """Returns random codes of 8-bit scales, each of which differs from its neighbours'.
+
+    They are drawn from the largest scales up to `largest_scale`. If the format has too few of
+    those, they are drawn from its smallest scales.
+    """
+    codes = finite_codes(scale_format)  # In the order of their values.
+    positive_codes = codes[values_of_codes(codes, scale_format) > 0]
+    fitting_count = int((values_of_codes(positive_codes, scale_format) <= largest_scale).sum())
+    # Eight powers of two of E8M0, or three binades of E4M3.
+    choice_count = 8 if scale_format.mantissa_bits == 0 else 24
+    end = max(fitting_count, choice_count)
+    choices = positive_codes[end - choice_count : end]
+    return torch.from_numpy(choices[_unlike_neighbours(choice_count, grid, generator)])
+
+
 def _scales(scheme: Scheme, grid: tuple[int, int], generator: np.random.Generator) -> Tensor:
     """Returns varied scales, under which the largest code is worth up to `_LARGEST_VALUE`.
 
@@ -46,19 +76,9 @@ def _scales(scheme: Scheme, grid: tuple[int, int], generator: np.random.Generato
     """
     scale_format = info(scheme.scale)
     largest_scale = _LARGEST_VALUE / info(scheme.element).max
-    if scale_format.bits > 8:  # All differ, and are spread evenly over a factor of 8.
-        cells = math.prod(grid)
-        ranks = generator.permutation(cells).reshape(grid) + generator.random()
-        return torch.from_numpy(largest_scale * 8 ** (-ranks / max(cells, 1))).float()
-    codes = finite_codes(scale_format)
-    positive_codes = codes[values_of_codes(codes, scale_format) > 0]
-    fitting_count = int((values_of_codes(positive_codes, scale_format) <= largest_scale).sum())
-    # Eight powers of two, or three binades of E4M3.
-    count = 8 if scale_format.mantissa_bits == 0 else 24
-    # The choices are the largest scales that fit, or the least of all if too few do.
-    end = max(fitting_count, count)
-    choices = positive_codes[end - count : end]
-    return torch.from_numpy(choices[_unlike_neighbours(count, grid, generator)])
+    if scale_format.bits > 8:
+        return _float32_scales(largest_scale, grid, generator)
+    return _scale_codes(scale_format, largest_scale, grid, generator)
 
 
 def _block_count(size: int, extent: int) -> int:
@@ -73,7 +93,7 @@ def _operand(
     `global_scale` is used only if the scheme has one.
     """
     element = info(scheme.element)
-    # A 1-D block is one row high, and -1 spans a whole axis.
+    # The block (32,) is 1 x 32, and (128, 128) stays as it is. -1 spans a whole axis.
     height, width = (1, *scheme.block)[-2:] if scheme.block else (-1, -1)
     grid = _block_count(shape[0], height), _block_count(shape[1], width)
     scale_shape = grid if scheme.block else ()

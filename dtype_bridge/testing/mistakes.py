@@ -90,7 +90,10 @@ def _has_block_scales(reading: Reading) -> bool:
 
 
 def _misread_layouts(*pairs: tuple[str, str]) -> Callable[[Reading, bool], Iterator[Reading]]:
-    """Returns the mistake of taking scales in each pair's first layout for its second."""
+    """Returns a mistake in which scales are written in one layout and read in another.
+
+    Each pair is (the layout written, the layout read), such as ("plain", "128x4").
+    """
 
     def misread(reading: Reading, undo: bool) -> Iterator[Reading]:
         """Yields each way to make the mistake, or with `undo` to take it back."""
@@ -107,9 +110,10 @@ def _misread_layouts(*pairs: tuple[str, str]) -> Callable[[Reading, bool], Itera
 
 
 def _swapped_nibbles(reading: Reading, undo: bool) -> Iterator[Reading]:
-    """Yields a 4-bit operand with the codes of each pair exchanged. An odd one meets a zero.
+    """Yields a 4-bit operand with the two codes of each byte exchanged, and nothing for others.
 
-    The exchange is its own inverse, so `undo` changes nothing.
+    If the count is odd, the last code becomes zero. Exchanging twice restores the others, so `undo`
+    is ignored.
     """
     axis = quantized_axes(reading.q)[-1]
     size = reading.elements.shape[axis]
@@ -163,6 +167,9 @@ def with_scales_of(reading: Reading, other: Reading) -> Iterator[Reading]:
 
 
 def shortened_depths(depth: int) -> list[int]:
-    """Returns where a sum ends that lacks its last tile, or that counts FP4's K in bytes."""
+    """Returns the values of K at which a faulty kernel might stop summing, the largest first.
+
+    It may drop its last tile of K, of any usual size, or count FP4's K in bytes and stop halfway.
+    """
     ends = {(depth - 1) // tile * tile for tile in (16, 32, 64, 128, 256, 512)} | {depth // 2}
     return sorted((end for end in ends if end > 0), reverse=True)

@@ -59,8 +59,8 @@ def misrounded(reading: Reading, x: Values) -> Mask:
     return ~is_right
 
 
-def _fitting_scales(reading: Reading, x: Values) -> Values:
-    """Returns the scale under which each block would just fill the elements' range."""
+def _ideal_scales(reading: Reading, x: Values) -> Values:
+    """Returns the unrounded scale under which each block would just fill the elements' range."""
     q = reading.q
     element = info(q.element_type)
     if not q.scheme.zero_point:
@@ -71,26 +71,30 @@ def _fitting_scales(reading: Reading, x: Values) -> Values:
 
 
 def _most_clipping(element: Format, scale: Format) -> float:
-    """Returns the largest factor by which a usual rule's scale is below the fitting one."""
-    if scale.mantissa_bits == 0:  # The MX specification's rule fills the top binade.
+    """Returns the largest ratio of a block's unrounded scale to the one that a usual rule picks.
+
+    A smaller scale clips the block's largest values. For E2M1 under E8M0 scales, it is 8 / 6.
+    """
+    if scale.mantissa_bits == 0:  # E8M0.
+        # The MX rule lets a scaled value reach the power of two above the largest element.
         next_power_of_two = 2.0 ** (np.floor(np.log2(element.max)) + 1)
         return next_power_of_two / element.max
     rounding_of_scale = scale.eps / 2
-    if element.kind == "int":  # Some rules count the one more negative integer too.
+    if element.kind == "int":  # Some rules divide by 127.5 for int8, and not by 127.
         return 1 + max(rounding_of_scale, 1 / (element.max - element.min))
     return 1 + rounding_of_scale
 
 
-def _beats_usual_scale(reading: Reading, x: Values, fitting: Values) -> Mask:
+def _beats_usual_scale(reading: Reading, x: Values, ideal_scales: Values) -> Mask:
     """Returns a mask of the blocks whose error is no larger than under the usual 8-bit scale.
 
-    `fitting` is what `_fitting_scales` returns.
+    The usual scale is the block's unrounded one, in `ideal_scales`, rounded to the scales' format.
     """
     scale_format = info(reading.q.scheme.scale)
     if scale_format.mantissa_bits == 0:  # E8M0 rounds up to a power of two.
-        usual_scales = 2.0 ** np.ceil(np.log2(fitting))
+        usual_scales = 2.0 ** np.ceil(np.log2(ideal_scales))
     else:
-        usual_scales = _nearest(fitting, scale_format)
+        usual_scales = _nearest(ideal_scales, scale_format)
     usual_values = nearest_values(reading._replace(scales=usual_scales), x)
     usual_error = _per_block(np.add, (usual_values - x) ** 2, reading.q)
     error = _per_block(np.add, (reading.elements * reading.steps() - x) ** 2, reading.q)
@@ -100,19 +104,20 @@ def _beats_usual_scale(reading: Reading, x: Values, fitting: Values) -> Mask:
 def misscaled(reading: Reading, x: Values) -> Mask:
     """Returns a mask of the values whose block has a scale that no usual rule gives.
 
-    Rules round the fitting scale up or down. One that searches may go further, for less error.
+    A rule rounds the ideal scale, under which the block just fills the elements' range, up or down.
+    An 8-bit scale may lie further off if its error is no larger, as a search would choose it.
     """
     element = info(reading.q.element_type)
     scale_format = info(reading.q.scheme.scale)
-    fitting = _fitting_scales(reading, x)
-    most_clipped = fitting / _most_clipping(element, scale_format)
-    least = most_clipped * (1 - _TIE_WIDTH) - scale_format.smallest_subnormal
+    ideal_scales = _ideal_scales(reading, x)
+    most_clipped = ideal_scales / _most_clipping(element, scale_format)
+    least_allowed = most_clipped * (1 - _TIE_WIDTH) - scale_format.smallest_subnormal
     # Rounding up at most doubles a scale, and a tiny one may be held at the format's low end.
-    most = np.maximum(2 * fitting * (1 + _TIE_WIDTH), 2 * scale_format.smallest_normal)
-    is_right = (least <= reading.scales) & (reading.scales <= most)
+    most_allowed = np.maximum(2 * ideal_scales * (1 + _TIE_WIDTH), 2 * scale_format.smallest_normal)
+    is_right = (least_allowed <= reading.scales) & (reading.scales <= most_allowed)
     if scale_format.bits == 8:
-        is_right |= _beats_usual_scale(reading, x, fitting)
-    is_right |= (fitting == 0) | ~np.isfinite(fitting)  # Any scale suits such a block.
+        is_right |= _beats_usual_scale(reading, x, ideal_scales)
+    is_right |= (ideal_scales == 0) | ~np.isfinite(ideal_scales)  # Any scale suits such a block.
     return np.broadcast_to(for_each_value(~is_right, reading.q), x.shape)
 
 
@@ -125,10 +130,10 @@ def has_wrong_global_scale(reading: Reading, x: Values) -> Mask:
     scale_format = info(q.scheme.scale)
     if q.global_scale is None:
         return np.zeros(x.shape, dtype=np.bool_)
-    fitting = np.nan_to_num(_fitting_scales(reading, x), nan=0, posinf=0)
-    largest = fitting.max(axis=tuple(range(q.batch_dims, fitting.ndim)), keepdims=True)
+    ideal_scales = np.nan_to_num(_ideal_scales(reading, x), nan=0, posinf=0)
+    largest = ideal_scales.max(axis=tuple(range(q.batch_dims, ideal_scales.ndim)), keepdims=True)
     is_too_large = largest > scale_format.max * (1 + scale_format.eps)
     is_too_small = (largest > 0) & (largest < scale_format.smallest_normal)
-    # float32 has no global scale for values so small.
-    is_least = reading.global_scales <= np.finfo(np.float32).smallest_normal
-    return np.broadcast_to((is_too_large | is_too_small) & ~is_least, x.shape)
+    # A global scale at the bottom of float32's range is excused, since it could not be smaller.
+    is_at_float32_limit = reading.global_scales <= np.finfo(np.float32).smallest_normal
+    return np.broadcast_to((is_too_large | is_too_small) & ~is_at_float32_limit, x.shape)

@@ -55,16 +55,14 @@ def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Ex
     pair_axis = strides.index(1)
     if shape[pair_axis] % 2:
         raise ArgumentError(f"TVM-FFI takes FP4 in whole pairs, but the shape is {tuple(shape)}.")
-    pair_shape = [size // 2 if other == pair_axis else size for other, size in enumerate(shape)]
-    pair_strides = [
-        1 if other == pair_axis else stride // 2 for other, stride in enumerate(strides)
-    ]
+    pair_shape = [size // 2 if axis == pair_axis else size for axis, size in enumerate(shape)]
+    pair_strides = [1 if axis == pair_axis else stride // 2 for axis, stride in enumerate(strides)]
     # The DSL doubles every axis that has unit stride, so no other axis may keep one.
-    for other, size in enumerate(shape):
-        if other != pair_axis and pair_strides[other] == 1:
+    for axis, size in enumerate(shape):
+        if axis != pair_axis and pair_strides[axis] == 1:
             if size > 1:
                 raise ArgumentError("TVM-FFI cannot tell the axis of FP4 rows that hold one pair.")
-            pair_strides[other] = max(math.prod(pair_shape), 2)  # Size 1 allows any stride.
+            pair_strides[axis] = max(math.prod(pair_shape), 2)  # Size 1 allows any stride.
     type_code, bits, _ = library_type(DataType.FLOAT4_E2M1FN, "dlpack")
     return _Export(data, (type_code, bits, 2), pair_shape, pair_strides)
 
@@ -77,8 +75,9 @@ def _exported(
     Raises NoEquivalentError for TVM-FFI and a packed type other than FP4.
     """
     if record.bits <= 8 and not for_tvm_ffi:
-        # The DSL reads few of these types from DLPack. So it gets bytes in the logical layout,
-        # which may reach past the memory and are never read as such, and then is told the type.
+        # The DSL reads few low-precision types from DLPack, so the export claims one byte for each
+        # value, and the caller then sets the true element type. For packed codes that claims more
+        # memory than there is, which is safe because nothing reads it as bytes.
         return _Export(data, _DLPACK_BYTE, shape, strides)
     if record.data_type == DataType.FLOAT4_E2M1FN:
         return _as_pairs(data, shape, strides)
@@ -89,10 +88,11 @@ def _exported(
     return _Export(data, library_type(record.data_type, "dlpack"), shape, strides)
 
 
-def _multiples(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, int]:
-    """Returns each dynamic axis with what its size is a multiple of.
+def _divisibility_by_axis(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, int]:
+    """Returns {axis: the number that its size is always a multiple of} for the dynamic axes.
 
-    The axes count from 0. `dynamic` is not a bool here, and a wrong one raises ArgumentError.
+    For a matrix, -1 gives {1: 1}, and {0: 16} stays as it is. The multiple may be raised along an
+    axis of packed codes. `dynamic` is not a bool here, and a wrong one raises ArgumentError.
     """
     rank = len(spec.shape)
     axes = [dynamic] if isinstance(dynamic, int) else dynamic
@@ -107,8 +107,11 @@ def _multiples(dynamic: Dynamic, spec: TensorSpec, record: Format) -> dict[int, 
             raise ArgumentError(
                 f"Axis {axis} has size {spec.shape[axis]}, no multiple of {multiple!r}."
             )
-        if record.bits < 8 and spec.strides[axis] == 1:  # Whole packs of codes stay whole.
-            multiple = math.lcm(multiple, math.gcd(pack_size(record.bits), spec.shape[axis]))
+        is_packed_axis = record.bits < 8 and spec.strides[axis] == 1
+        if is_packed_axis:
+            # If this size fills whole bytes, so must later ones: an even FP4 size stays even.
+            pack_multiple = math.gcd(pack_size(record.bits), spec.shape[axis])
+            multiple = math.lcm(multiple, pack_multiple)
         multiples[axis % rank] = multiple
     return multiples
 
@@ -120,7 +123,8 @@ def _innermost_first(spec: TensorSpec, known_order: Sequence[int] | None) -> Seq
     """
     shape = spec.shape
     strides = spec.strides
-    # Of axes with equal strides, all but the outermost have size 1, and later ones count as inner.
+    # Axes of size 1 can tie with another in stride. They then count as inside the longer axis, and
+    # among themselves the later one is the inner.
     order = known_order or sorted(
         range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)
     )
@@ -160,9 +164,11 @@ def _wholly_symbolic_layout(spec: TensorSpec) -> _SymbolicLayout:
 def _partly_symbolic_layout(
     spec: TensorSpec, multiples: Mapping[int, int], order: Sequence[int] | None
 ) -> _SymbolicLayout:
-    """Returns a compact layout with symbols for some sizes, and for the strides outside those.
+    """Returns the sizes and strides of a compact tensor in which some axes are dynamic.
 
-    `multiples` maps each dynamic axis to what its size is a multiple of.
+    `multiples` maps each dynamic axis to what its size is a multiple of. Such a size is a symbol,
+    and so is the stride of each axis outside it. For a row-major [8, 64] with {1: 16}, the shape
+    is [8, ?] and the strides are [?, 1], where each ? is a multiple of 16.
     """
     symbol = cute_module().sym_int
     shape: list[Any] = list(spec.shape)
@@ -187,7 +193,7 @@ def _fake_layout(
     """Returns sizes and strides that are symbolic just where a real tensor's would be dynamic."""
     if dynamic is True:
         return _wholly_symbolic_layout(spec)
-    multiples = {} if dynamic is False else _multiples(dynamic, spec, record)
+    multiples = {} if dynamic is False else _divisibility_by_axis(dynamic, spec, record)
     if multiples:
         return _partly_symbolic_layout(spec, multiples, order)
     return list(spec.shape), list(spec.strides)
@@ -200,7 +206,7 @@ def _mark_dynamic(
     if dynamic is True:
         tensor.mark_layout_dynamic(_leading_axis(spec))
         return
-    for axis, multiple in _multiples(dynamic, spec, record).items():
+    for axis, multiple in _divisibility_by_axis(dynamic, spec, record).items():
         outermost_first = tuple(reversed(_innermost_first(spec, order)))
         tensor.mark_compact_shape_dynamic(axis, outermost_first, multiple)
 

@@ -82,7 +82,7 @@ class _Matrices(NamedTuple):
 def _batch_last(matrices: Tensor) -> Tensor:
     """Returns [L, rows, columns] as the view (rows, columns, L).
 
-    Even a batch of one has a whole matrix's stride.
+    torch allows any stride for L = 1, so that one is set to the extent of a whole matrix.
     """
     if matrices.shape[0] > 1:
         return matrices.permute(1, 2, 0)
@@ -157,7 +157,7 @@ def _alpha(a: QuantizedTensor, w: QuantizedTensor) -> Tensor:
     """
     alpha = a.data.new_ones((), dtype=torch.float32)
     for role, q in ("a", a), ("b", w):
-        if q.batch_dims > q.ndim - 2:
+        if q.batch_dims > q.ndim - 2:  # The axes with their own global scales include the rows.
             raise ArgumentError(f"{role} has a global scale for each row, which no alpha can hold.")
         if q.global_scale is not None:
             alpha = alpha * q.global_scale
@@ -175,18 +175,19 @@ def _dynamic_letters(dynamic: bool | str) -> str:
     raise ArgumentError(f'dynamic is True, or some of the letters "mnkl", not {dynamic!r}.')
 
 
-def _dynamic_axes(spec: TensorSpec, axis_letters: str, letters: str) -> dict[int, int]:
-    """Returns each axis that follows one of `letters`, with what its size is a multiple of.
+def _dynamic_axes(spec: TensorSpec, axis_letters: str, dynamic_letters: str) -> dict[int, int]:
+    """Returns {axis: the number that its size is always a multiple of} for the dynamic axes.
 
-    For the axis with unit stride, that is what keeps the next row aligned. `axis_letters` has a
-    letter for each axis of `spec`, and `letters` has those of the sizes that may change.
+    `axis_letters` names the axes of `spec`, such as "mkl", and `dynamic_letters` the sizes that may
+    change, such as "m". The multiple is 1, but along the axis with unit stride it is the fewest
+    values that keep the next row aligned for TMA.
     """
     bits = format_of(spec.dtype).bits
     aligned_run = math.lcm(8 * TMA_ALIGNMENT, bits) // bits  # The fewest values that end aligned.
     return {
         axis: aligned_run if spec.strides[axis] == 1 else 1
         for axis, letter in enumerate(axis_letters)
-        if letter in letters
+        if letter in dynamic_letters
     }
 
 
@@ -223,29 +224,30 @@ def cute_gemm_args(
         )
     alpha = _alpha(a, w)
 
-    left = _codes(a)
-    right = _codes(w)
+    a_codes = _codes(a)
+    w_codes = _codes(w)
     output = _output(out)
-    views = GemmViews(left.view, right.view, atoms_of(a), atoms_of(w), output.view)
-    specs = left.spec, right.spec, describe(views.sfa), describe(views.sfb), output.spec
-    letters = _dynamic_letters(dynamic)
-    orders = left.order, right.order, _ATOM_ORDER, _ATOM_ORDER, output.order
+    # `views`, `specs` and `orders` each have an entry for a, b, sfa, sfb and c, in that order.
+    views = GemmViews(a_codes.view, w_codes.view, atoms_of(a), atoms_of(w), output.view)
+    specs = a_codes.spec, w_codes.spec, describe(views.sfa), describe(views.sfb), output.spec
+    dynamic_letters = _dynamic_letters(dynamic)
+    orders = a_codes.order, w_codes.order, _ATOM_ORDER, _ATOM_ORDER, output.order
     cute_tensors = []
     for view, spec, axis_letters, order in zip(views, specs, _AXIS_LETTERS, orders, strict=True):
-        dynamic_axes = _dynamic_axes(spec, axis_letters, letters)
+        dynamic_axes = _dynamic_axes(spec, axis_letters, dynamic_letters)
         cute_tensors.append(
             from_spec(view, spec, TMA_ALIGNMENT, dynamic_axes, enable_tvm_ffi, order)
         )
 
-    rows, depth, _ = left.spec.shape
-    columns, _, batch = right.spec.shape
+    rows, depth, _ = a_codes.spec.shape
+    columns, _, batch = w_codes.spec.shape
     return CuteGemmArgs(
         **dict(zip(GemmViews._fields, cute_tensors, strict=True)),
         torch=views,
         mnkl=(rows, columns, depth, batch),
         majors=(
-            "k" if left.is_row_major else "m",
-            "k" if right.is_row_major else "n",
+            "k" if a_codes.is_row_major else "m",
+            "k" if w_codes.is_row_major else "n",
             "n" if output.is_row_major else "m",
         ),
         block=a.scheme.block[0],

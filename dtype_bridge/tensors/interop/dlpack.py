@@ -10,11 +10,14 @@ from torch.utils.dlpack import from_dlpack
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.registry import info, library_type
 
-_PACKED_ELSEWHERE = re.compile(r"float[46]_e\dm\dfn|u?int[124]")  # As JAX names them.
+_SUB_BYTE_DTYPE = re.compile(r"float[46]_e\dm\dfn|u?int[124]")  # Such as float4_e2m1fn or int4.
 
 
 def _from_numpy(array: Any) -> Tensor:
-    """Borrows a NumPy array. It exports none of ml_dtypes' types, so the bits go as integers."""
+    """Returns a tensor on a NumPy array's memory. Raises ArgumentError for a type under 8 bits.
+
+    NumPy cannot export ml_dtypes' types through DLPack, so the array goes as integers of its size.
+    """
     record = info(array.dtype)
     if record.bits < 8:
         raise ArgumentError(
@@ -39,7 +42,7 @@ def borrowed(array: Any, role: str) -> Tensor:
     strides = getattr(array, "strides", None)
     if isinstance(strides, tuple) and any(stride < 0 for stride in strides):  # torch would abort.
         raise ArgumentError(f"{role} has a negative stride, {strides}. Pass a copy.")
-    sub_byte_match = _PACKED_ELSEWHERE.fullmatch(str(getattr(array, "dtype", "")))
+    sub_byte_match = _SUB_BYTE_DTYPE.fullmatch(str(getattr(array, "dtype", "")))
     # `_from_numpy` has its own error for these types.
     if sub_byte_match and not isinstance(array, numpy.ndarray):
         dtype_name = sub_byte_match[0]

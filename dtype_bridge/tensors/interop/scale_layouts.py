@@ -170,7 +170,7 @@ def _can_hold(layout: ScaleLayout, scale: Format) -> bool:
     return layout.holds in ("any", "float32", scale.name)
 
 
-def _unfit_type(name: str, scheme: Scheme) -> ArgumentError:
+def _scale_type_error(name: str, scheme: Scheme) -> ArgumentError:
     """Returns the error for a layout that cannot hold a scheme's scales."""
     scale = format_of(scheme.scale)
     fitting = [other for other, layout in LAYOUTS.items() if _can_hold(layout, scale)]
@@ -195,17 +195,18 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
     scale_format = format_of(q.scheme.scale)
     _check_has_blocks(q.scheme, q.axis)
     if not _can_hold(layout, scale_format):
-        raise _unfit_type(name, q.scheme)
+        raise _scale_type_error(name, q.scheme)
     if layout.repeats_for_rows:
         q = shapes.with_row_scales(q)
     if name in _TILED:
         if not q.swizzled:
-            # This tiles the leading axes as `swizzle=True` does.
-            q = shapes.retiled(q, tiled_apart(True, q.shape, q.scheme, q.axis))
+            # The leading axes that are swizzled matrix by matrix, as under `swizzle=True`.
+            batch_axes = tiled_apart(True, q.shape, q.scheme, q.axis)
+            q = shapes.retiled(q, batch_axes)
         return q.scale if name == "128x4" else atoms_of(q)
     block_axis = axes_of(q.axis)[-1]
-    unswizzled = as_bytes(shapes.retiled(q, None).scale)
-    grid = torch.atleast_2d(unswizzled.movedim(block_axis, -1))
+    unswizzled = as_bytes(shapes.retiled(q, apart=None).scale)
+    grid = torch.atleast_2d(unswizzled.movedim(block_axis, -1))  # [..., rows, blocks]
     if layout.holds == "float32" and scale_format.bits == 8:
         grid = decode(grid, scale_format.name)
     written = layout.write(grid)
@@ -217,7 +218,7 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
 
 
 class ScaledValues(NamedTuple):
-    """What given scales belong to."""
+    """The shape, scheme and quantized axes of the tensor that some scales are for."""
 
     shape: Sequence[int]
     scheme: Scheme
@@ -269,23 +270,27 @@ def _fits(name: str, scale: Tensor, values: ScaledValues) -> bool:
     possible_shapes = [layout.shape(grid), layout.shape(_as_one_matrix(grid))]
     if name == "atoms":
         return tuple(scale.shape) in possible_shapes
-    # Tiles may come in any shape but that of atoms, whose indexes are in another order.
+    # For the other flat layouts, only the number of scales has to match. The exception is a tensor
+    # in the shape of "atoms", which has as many scales but holds them in another order.
     possible_sizes = [math.prod(shape) for shape in possible_shapes]
     return scale.numel() in possible_sizes and not _fits("atoms", scale, values)
 
 
 def layout_hint(scale: object, values: ScaledValues) -> str:
-    """Returns a sentence, after a space, that names the layouts which these scales fit, or ""."""
+    """Returns the end of an error message, such as " They would fit scale_layout='8x4'."
+
+    It is "" if the scales fit no layout.
+    """
     if not isinstance(scale, Tensor) or not values.scheme.block:
         return ""
     fitting = [f"scale_layout={name!r}" for name in LAYOUTS if _fits(name, scale, values)]
     return f" They would fit {' or '.join(fitting)}." if fitting else ""
 
 
-def _in_format(grid: Tensor, held: str, wanted: Format) -> Tensor:
-    """Returns scales of the format `held` in `wanted`: as float32 values, or as 8-bit codes.
+def _converted_scales(grid: Tensor, held: str, wanted: Format) -> Tensor:
+    """Converts scales from the format named `held` to `wanted`: float32 values, or 8-bit codes.
 
-    Raises ArgumentError unless `wanted` holds them exactly.
+    Raises ArgumentError if that would change any of them.
     """
     values = grid if held == "float32" else decode(grid, held)
     if wanted.bits > 8:
@@ -297,9 +302,10 @@ def _in_format(grid: Tensor, held: str, wanted: Format) -> Tensor:
 
 
 def _once_for_each_block(grid: Tensor, values: ScaledValues) -> Tensor:
-    """Returns the scales of square blocks, from a grid that repeats them for each row.
+    """Keeps one row of scales for each square block, from a grid that has one for every row.
 
-    Raises ArgumentError if the rows of a block differ. Any other grid comes back as it is.
+    Under 128 x 128 blocks, a grid [256, 4] becomes [2, 4]. Raises ArgumentError if the rows of a
+    block differ. If the blocks are not squares, the grid comes back as it is.
     """
     for axis in axes_of(values.axis)[:-1]:
         height = block_extents(values.shape, values.scheme, values.axis)[axis]
@@ -313,7 +319,7 @@ def _once_for_each_block(grid: Tensor, values: ScaledValues) -> Tensor:
     return grid
 
 
-def _unfit_scales(name: str, scale: Tensor, values: ScaledValues) -> ArgumentError:
+def _scale_mismatch_error(name: str, scale: Tensor, values: ScaledValues) -> ArgumentError:
     """Returns the error for scales that lack a layout's dtype or shape. It says what they fit."""
     layout = LAYOUTS[name]
     if scale.shape == layout_of(values.shape, values.scheme, values.axis).grid:
@@ -354,21 +360,24 @@ def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tu
     scale_format = format_of(values.scheme.scale)
     _check_has_blocks(values.scheme, values.axis)
     if layout.holds == "8-bit" and scale_format.bits > 8:
-        raise _unfit_type(name, values.scheme)
+        raise _scale_type_error(name, values.scheme)
     if not _fits(name, scale, values):
-        raise _unfit_scales(name, scale, values)
-    # A square block's scales are repeated in the tiles, so those have to be read back.
+        raise _scale_mismatch_error(name, scale, values)
+    # A QuantizedTensor keeps 128 x 4 tiles as they are, unless its blocks are squares. Tiles repeat
+    # a square's scale for each row, so they are unswizzled below and the repeats are dropped.
     is_held_as_given = name in _TILED and len(values.scheme.block) == 1
     if is_held_as_given:
         return in_tile_order(scale), True
 
     grid = _read_grid(layout, scale, values)
-    if layout.holds in _WORD_DTYPES and layout.holds != scale_format.name:
-        grid = _in_format(grid, layout.holds, scale_format)
+    holds_another_format = layout.holds in _WORD_DTYPES and layout.holds != scale_format.name
+    if holds_another_format:  # Such as float32 values, for a scheme with E8M0 scales.
+        grid = _converted_scales(grid, layout.holds, scale_format)
     # The blocks go back to their own axis. A vector's grid was read as one row.
     grid = grid.movedim(-1, values.last_axis) if len(values.shape) > 1 else grid[0]
     if layout.repeats_for_rows:
         grid = _once_for_each_block(grid, values)
-    if scale.itemsize == 1:  # The constructor then checks that they are of the scheme's type.
+    if scale.itemsize == 1:
+        # The grid was read as uint8. With its dtype back, QuantizedTensor can refuse a wrong one.
         grid = grid.view(scale.dtype)
     return grid, False

@@ -36,6 +36,7 @@ def _recipe(q: QuantizedTensor) -> str | None:
     block_rows, block_depth = shapes.extents_of(q)
     scale_type = format_of(q.scheme.scale).name
     name, allowed_elements = _RECIPES.get((scale_type, block_rows, block_depth), (None, ()))
+    # A stack of FP4 matrices may have a global scale for each, and torch takes only one.
     has_several_global_scales = element.bits < 8 and q.batch_dims > 0
     if element.name not in allowed_elements or has_several_global_scales:
         return None
@@ -48,20 +49,22 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
     None means that torch does not multiply this pair. A name may be that of a finer scaling than
     the operand has, if repeating its scales gives that.
     """
-    left = _recipe(x)
-    right = _recipe(w)
+    x_recipe = _recipe(x)
+    w_recipe = _recipe(w)
     x_element = format_of(x.scheme.element)
     w_element = format_of(w.scheme.element)
-    if left is None or right is None or x_element.bits != w_element.bits:
+    if x_recipe is None or w_recipe is None or x_element.bits != w_element.bits:
         return None
-    if x_element.name == w_element.name == "float8_e5m2":
+    if x_element.name == w_element.name == "float8_e5m2":  # Only one side may be E5M2.
         return None
-    if {left, right} == {"TensorWise", "RowWise"}:  # One scale can be repeated for each row.
+    if {x_recipe, w_recipe} == {"TensorWise", "RowWise"}:  # One scale can be repeated for each row.
         return "RowWise", "RowWise"
-    if {left, right} == {"BlockWise128x128"}:  # And so can that of a tile.
-        return "BlockWise1x128", right
-    is_group_by_tile = {left, right} == {"BlockWise1x128", "BlockWise128x128"}
-    return (left, right) if left == right or is_group_by_tile else None
+    if {x_recipe, w_recipe} == {
+        "BlockWise128x128"
+    }:  # A square's scale can be repeated for its 128 rows.
+        return "BlockWise1x128", w_recipe
+    is_row_blocks_by_squares = {x_recipe, w_recipe} == {"BlockWise1x128", "BlockWise128x128"}
+    return (x_recipe, w_recipe) if x_recipe == w_recipe or is_row_blocks_by_squares else None
 
 
 def _is_aligned(tensor: Tensor) -> bool:
@@ -108,8 +111,9 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
         return row_major(q.scale, ceil_div(q.scale.shape[1], 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
         return row_major(shapes.with_row_scales(q).scale.mT).mT
-    # 8-bit block scales go swizzled, with all the rows as one matrix.
-    return aligned_vector(shapes.retiled(q, 0).scale)
+    # The other recipes have 8-bit scales, which cuBLASLt reads in 128 x 4 tiles.
+    swizzled_as_one_matrix = shapes.retiled(q, apart=0)
+    return aligned_vector(swizzled_as_one_matrix.scale)
 
 
 def _global_scale_or_one(q: QuantizedTensor) -> Tensor:

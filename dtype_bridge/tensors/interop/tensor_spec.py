@@ -17,6 +17,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import FP4_PAIRS, check_tensor, format_of, paired_axis
 
 _MOST_ALIGNMENT = 256  # What CUDA's allocator promises.
+_FIRST_BYTE_BOOLEAN_VERSION = 92500  # cuDNN 9.25.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def alignment(tensor: Tensor) -> int:
     return math.gcd(address, _MOST_ALIGNMENT)
 
 
-def _packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: int) -> TensorSpec:
+def _describe_packed(data: Tensor, dtype: DataType, bits: int, axis: int, size: int) -> TensorSpec:
     """Returns the spec of bytes that hold `size` codes of `bits` bits each along `axis`.
 
     Raises ArgumentError if the strides cannot be counted in whole codes.
@@ -86,7 +87,7 @@ def _describe_codes(q: QuantizedTensor) -> TensorSpec:
         return TensorSpec(element, tuple(q.data.shape), q.data.stride(), alignment(q.data))
     axis = axes_of(q.axis)[-1]
     size = q.shape[axis] if q.shape else 1
-    return _packed(q.data, element, bits, axis, size)
+    return _describe_packed(q.data, element, bits, axis, size)
 
 
 def describe(
@@ -108,7 +109,7 @@ def describe(
     dtype = tensor.dtype
     if dtype == FP4_PAIRS or (interpret_uint8_as_fp4x2 and dtype == torch.uint8):
         axis = paired_axis(tensor, packed_axis)
-        return _packed(tensor, DataType.FLOAT4_E2M1FN, 4, axis, 2 * tensor.shape[axis])
+        return _describe_packed(tensor, DataType.FLOAT4_E2M1FN, 4, axis, 2 * tensor.shape[axis])
     record = format_of(dtype)
     if record.bits < 8:  # torch gives each such value a byte, where kernels pack them.
         raise NoEquivalentError(padded_message(record))
@@ -137,7 +138,7 @@ def cudnn_tensor(
     if spec.dtype == DataType.BOOL:  # cuDNN's BOOLEAN takes a bit for each value, torch's a byte.
         cudnn = require("cudnn", "nvidia-cudnn-frontend")
         data_type = getattr(cudnn.data_type, "BYTE_BOOLEAN", None)
-        if data_type is None or cudnn.backend_version() < 92500:
+        if data_type is None or cudnn.backend_version() < _FIRST_BYTE_BOOLEAN_VERSION:
             raise NoEquivalentError(
                 "A torch.bool tensor takes a byte for each value, which cuDNN reads from 9.25 on. "
                 "View it as int8."

@@ -38,10 +38,11 @@ def _block_sizes(theirs: Any) -> list[int]:
 
 
 def _block_and_axes(sizes: list[int], shape: torch.Size) -> tuple[list[int], list[int]]:
-    """Returns our block and its axes, for a block that has these sizes along all the axes.
+    """Turns torchao's block size, which has an entry for every axis, into our block and its axes.
 
-    The block [] is the whole tensor, and [-1] is the whole of its axes. Raises NoEquivalentError
-    for any other block that has more than two axes.
+    For a shape [64, 256], the sizes [1, 32] give ([32], [1]), [1, 256] gives ([-1], [1]) for whole
+    rows, and [64, 256] gives ([], [-1]) for the whole tensor. Raises NoEquivalentError for a block
+    along more than two axes, unless it covers them entirely.
     """
     is_spanned = [size >= length for size, length in zip(sizes, shape, strict=True)]
     if all(is_spanned):
@@ -110,7 +111,10 @@ _READERS = {
 
 
 def from_torchao(tensor: Tensor) -> QuantizedTensor:
-    """Returns the same codes and scales, in the same memory but for FP6 and 16-bit scales."""
+    """Returns a torchao tensor as a QuantizedTensor with the same codes and scales.
+
+    It shares their memory, except that FP6 codes and 16-bit scales are copied.
+    """
     kind = type(tensor)
     if not kind.__module__.startswith("torchao") or kind.__name__ not in _READERS:
         raise ArgumentError(
@@ -148,14 +152,15 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
     if q.axis != q.ndim - 1:  # torchao holds this as the transpose of a tensor along its rows.
         upright = _to_microscaled(q.mT, element)
         return upright.t() if q.ndim == 2 else upright.transpose(-2, -1)
-    # torchao tiles all the rows together, and can show only whole tiles under leading axes.
-    keeps_tiles = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
-    # 0 swizzles all the rows as one matrix, and None gives a plain grid.
-    retiled = shapes.retiled(q, 0 if keeps_tiles else None)
-    q = shapes.separated(q, retiled).contiguous()  # It shares all of q's memory, or none.
+    # torchao swizzles a batch as one tall matrix, and shapes the scales with the batch axes in
+    # front. That works only if each matrix has whole tiles of 128 rows; otherwise it gets a grid.
+    is_swizzled = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
+    retiled = shapes.retiled(q, apart=0 if is_swizzled else None)
+    # If the scales had to be copied, so are the codes. A later write cannot then change only one.
+    q = shapes.separated(q, retiled).contiguous()
     block_size = q.scheme.block[0]
     scale = q.scale
-    if keeps_tiles:  # It shows a tile as 32 rows of 16.
+    if is_swizzled:  # torchao views each tile of 128 x 4 scales as 32 x 16.
         scale = scale.view(*q.shape[:-2], 32 * ceil_div(q.shape[-2], 128), -1)
     data = _microscaled_codes(q)
     is_nvfp4 = format_of(q.scheme.scale).has_zero  # MX scales are E8M0, which has no zero.
@@ -165,11 +170,11 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
         global_scale = q.global_scale
         if global_scale is not None and global_scale.dim():  # A stack has one for each matrix.
             global_scale = global_scale.view(-1, 1, 1)
-        return nvfp4.NVFP4Tensor(data, scale, block_size, q.dtype, global_scale, None, keeps_tiles)
+        return nvfp4.NVFP4Tensor(data, scale, block_size, q.dtype, global_scale, None, is_swizzled)
     mx = require("torchao.prototype.mx_formats.mx_tensor", "torchao")
     preference = mx.KernelPreference.AUTO
     return mx.MXTensor(
-        data, scale, _MX_ELEMENTS[element], block_size, q.dtype, preference, None, keeps_tiles
+        data, scale, _MX_ELEMENTS[element], block_size, q.dtype, preference, None, is_swizzled
     )
 
 
@@ -180,7 +185,7 @@ def _check_shape(q: QuantizedTensor, is_microscaled: bool) -> None:
         raise NoEquivalentError(f"torchao has no {q.scheme} tensor of shape {tuple(q.shape)}.")
     for length, extent in zip(q.shape, shapes.extents_of(q), strict=True):
         is_ragged = extent != -1 and length % extent != 0  # -1 spans the whole axis.
-        # Under float32 scales, one short block is the same as a block of that size.
+        # With float32 scales, an axis shorter than one block is fine: the block shrinks to fit it.
         if is_ragged and (is_microscaled or length > extent):
             raise NoEquivalentError(
                 f"torchao needs whole blocks of {q.scheme.block}, but the shape is "
@@ -198,8 +203,10 @@ def _has_microscaled_class(q: QuantizedTensor) -> bool:
     has_fixed_runs = len(block) == 1 and block != (-1,)  # Not squares, whole rows or the tensor.
     if not (is_mx or is_nvfp4) or not has_fixed_runs:
         return False
-    if q.batch_dims and (q.batch_dims, q.ndim) != (1, 3):  # Only a stack has several global scales.
+    # torchao has several global scales only for [experts, rows, columns], with one for each expert.
+    if q.batch_dims and (q.batch_dims, q.ndim) != (1, 3):
         return False
+    # Blocks along the second-last axis are held as a transpose, which MXTensor has only in 2-D.
     most_transposable_rank = 3 if is_nvfp4 else 2
     is_transposable = q.axis == q.ndim - 2 and q.ndim <= most_transposable_rank
     return q.axis == q.ndim - 1 or is_transposable

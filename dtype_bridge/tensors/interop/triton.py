@@ -62,9 +62,10 @@ def _codes_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, li
 
 
 def _tiles_and_box(q: QuantizedTensor, block: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """Returns the swizzled scales with an axis for tiles down and across, and one load's shape.
+    """Returns swizzled scales as [batch, tiles down, tiles across, 2, 256], and a load's shape.
 
-    A tile's 512 bytes are two rows, as a load is at most 256 long.
+    A tile of 128 x 4 scales has 512 bytes. It is viewed as 2 x 256, because TMA loads at most 256
+    elements along an axis. `block` is the rows and the K that one load covers.
     """
     block_rows, block_depth = block
     is_e8m0 = q.scheme.scale == DataType.FLOAT8_E8M0FNU

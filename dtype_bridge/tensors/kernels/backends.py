@@ -116,7 +116,10 @@ def uses_triton(tensor: Tensor) -> bool:
 
 
 def _entry_of(buffers: Buffers, entry: int, count: int) -> Buffers:
-    """Returns the buffers of one of `count` equal parts of a batch. Each has its own seed."""
+    """Cuts each buffer into `count` equal parts along the batch, and returns part `entry`.
+
+    The seed is not cut: `entry` is added to it, so that the parts get different noise.
+    """
 
     def part(tensor: Tensor) -> Tensor:
         return tensor.view(count, -1)[entry]
@@ -147,7 +150,11 @@ def run(name: str, buffers: Buffers, job: Job) -> None:
 
 
 def _define_job_operator(name: str, tensor_schema: str) -> Callable[[Buffers, Job], None]:
-    """Returns a function that runs a job directly, or through an operator if torch is tracing."""
+    """Registers the operator "quantize" or "dequantize", and returns a function that runs a job.
+
+    That function skips the operator unless torch is tracing or the values are no plain tensor.
+    `tensor_schema` declares the fields of Buffers before `seed`, in torch's schema syntax.
+    """
 
     def run_flattened(*arguments: Any) -> None:
         # An operator takes no records, so it has the fields of Buffers and then those of Job.

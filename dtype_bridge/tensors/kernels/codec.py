@@ -63,23 +63,27 @@ def to_float32(x: Tensor) -> Tensor:
 
 
 def _nearest_unsigned_codes(magnitude: Tensor, record: Format) -> Tensor:
-    """Returns the codes nearest to the bits of float32 magnitudes. They may be past the largest."""
-    lowest_normal = float_bits(record.smallest_normal)
-    shift = 23 - record.mantissa_bits
+    """Rounds float32 magnitudes, given as int32 bits, and returns their codes without a sign.
+
+    A magnitude that overflows the format gives a code above `max_code`, for the caller to clamp.
+    """
+    min_normal_bits = float_bits(record.smallest_normal)
+    dropped_bits = 23 - record.mantissa_bits
     # Anything larger overflows too, and the clamp keeps the sums below in range.
     magnitude = magnitude.clamp(max=float_bits(2 * record.max))
-    exponent = (magnitude & INFINITY).clamp(min=lowest_normal)
-    # Added to a power of two whose last place is the format's spacing, a value is rounded.
-    # The low bits of the sum then count its steps of that spacing.
-    rounder = exponent + (shift << 23)
+    exponent_bits = (magnitude & INFINITY).clamp(min=min_normal_bits)
+    # Float addition does the rounding. `rounder` is the power of two at which float32 values are as
+    # far apart as the format's are at this magnitude. So the sum is `rounder` plus a whole number
+    # of those steps, and subtracting the bits of the two gives that number.
+    rounder = exponent_bits + (dropped_bits << 23)
     rounded_sum = magnitude.view(torch.float32) + rounder.view(torch.float32)
     steps = rounded_sum.view(torch.int32) - rounder
     # Each binade above the lowest adds one to the code's exponent field.
-    return steps + ((exponent - lowest_normal) >> shift)
+    return steps + ((exponent_bits - min_normal_bits) >> dropped_bits)
 
 
 def _power_of_two_codes(magnitude: Tensor, record: Format) -> Tensor:
-    """Returns the E8M0 codes of the bits of float32 magnitudes, which go up to a power of two."""
+    """Rounds float32 magnitudes, given as int32 bits, up to powers of two. Returns E8M0 codes."""
     exponent_above = (magnitude + 0x7FFFFF) >> 23  # Any bit of the mantissa carries.
     return exponent_above.masked_fill(magnitude <= float_bits(record.smallest_normal), 0)
 
@@ -131,7 +135,7 @@ def decode(codes: Tensor, record: Format) -> Tensor:
     return value.masked_fill(is_nan & record.has_nan, math.nan)
 
 
-def _mixed(x: Tensor) -> Tensor:
+def _murmur_hash(x: Tensor) -> Tensor:
     """Hashes the low 32 bits with MurmurHash3's finalizer."""
     x = x & 0xFFFFFFFF
     x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
@@ -143,7 +147,7 @@ def noise(seed: Tensor, shape: Sequence[int]) -> Tensor:
     """Returns numbers uniform in [0, 1), hashed from seed and index. See csrc/kernels/noise.h."""
     index = torch.arange(math.prod(shape), device=seed.device).view(shape)
     seed = seed.view(())
-    hashed = _mixed(_mixed(index ^ seed) + (seed >> 32) + (index >> 32))
+    hashed = _murmur_hash(_murmur_hash(index ^ seed) + (seed >> 32) + (index >> 32))
     return (hashed >> 8).float() * 2.0**-24  # float32 holds the top 24 bits exactly.
 
 
@@ -166,7 +170,10 @@ def round_stochastically(x: Tensor, record: Format, chance: Tensor) -> Tensor:
 
 
 def _regroup(fields: Tensor, old_bits: int, new_bits: int) -> Tensor:
-    """Cuts rows of bit fields into fields of another width, padded with zeros to whole packs."""
+    """Reads each row as a stream of `old_bits` fields, and returns it as `new_bits` fields.
+
+    For example, from 4 to 8 bits [0x1, 0x2, 0x3] gives [0x21, 0x03]: zeros fill the last pack.
+    """
     # One of the two widths is a byte's. A pack is the fewest codes that fill whole bytes.
     code_bits = min(old_bits, new_bits)
     pack_bits = pack_size(code_bits) * code_bits

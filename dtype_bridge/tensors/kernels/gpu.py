@@ -46,16 +46,17 @@ class _PieceShape(NamedTuple):
         return next_power_of_two(self.height) * next_power_of_two(self.width)
 
 
-def _has_padding(job: Job) -> bool:
+def _has_padded_scales(job: Job) -> bool:
     """Returns whether the grid of scales falls short of whole swizzled tiles."""
     grid = ceil_div(job.rows, job.block_rows), ceil_div(job.columns, job.block_columns)
     return padded_grid(*grid) != grid
 
 
 def _whole_block(job: Job) -> _PieceShape:
-    """Returns a piece that holds a block.
+    """Returns the shape of a piece that holds one whole block, which may be too large to run.
 
-    Where a block spans an axis, any longer piece will do, and fewer sizes mean fewer kernels.
+    Along an axis that the block covers entirely, the piece may reach past the tensor. Its size is
+    then rounded up to a power of two, so that similar shapes share one compiled kernel.
     """
     height = min(job.block_rows, job.rows)
     width = min(job.block_columns, job.columns)
@@ -78,7 +79,10 @@ def _can_measure_blocks(job: Job) -> bool:
 
 
 def _piece_for(job: Job) -> _PieceShape | None:
-    """Returns a block, or a part of one that is too large, or None if that cannot be split."""
+    """Returns the piece for a job: a whole block if a program can hold it, or else part of a row.
+
+    None means that the kernel cannot split this job's blocks, so it cannot do the job.
+    """
     block = _whole_block(job)
     if block.size <= LARGEST_BLOCK:
         return block
@@ -94,24 +98,29 @@ def _count_pieces(job: Job, height: int, width: int) -> int:
 
 
 def _is_flat(job: Job, piece: _PieceShape) -> bool:
-    """Returns whether the pieces are whole blocks that lie in a row, as their scales do."""
+    """Returns whether the kernel can treat the tensor as one long run of equal blocks.
+
+    For that, a block is one row high, a power of two wide, and divides the rows evenly.
+    """
     block = min(job.block_rows, job.rows), min(job.block_columns, job.columns)
     is_unpadded_run = block == (1, piece.size)
     if not is_unpadded_run or job.columns % piece.size:
         return False
     if not job.swizzled:
         return True
-    # The kernel takes the batch for one tall matrix, and indexes its tiles with 32 bits.
-    # A band is the 128 rows of a tile of swizzled scales.
-    has_whole_bands = job.batch == 1 or job.rows % 128 == 0
-    return has_whole_bands and _count_pieces(job, piece.height, piece.width) < 2**24
+    # A flat kernel swizzles the batch as one tall matrix. That is right only if no tile of scales,
+    # which is 128 rows high, would span two matrices.
+    tiles_stay_in_matrix = job.batch == 1 or job.rows % 128 == 0
+    most_scales = 2**24  # With the tiles' padding, their indexes have to fit in 32 bits.
+    return tiles_stay_in_matrix and _count_pieces(job, piece.height, piece.width) < most_scales
 
 
 @functools.lru_cache(maxsize=1024)
 def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | None:
     """Returns what a job's kernel is specialised on, or None if it is left to torch operations.
 
-    `dtype` is that of the unquantized values, and `convert` is what `conversion` returns.
+    `dtype` is that of the unquantized values, and `convert` is the PTX of the GPU's own conversion
+    to the element, or "" to convert in software.
     """
     element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
@@ -124,7 +133,8 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         return None
     flat = _is_flat(job, piece)
     has_float32_scales = scale_format.bits == 32
-    # See `triton_kernels._load_in_runs`. 8-bit codes with 8-bit scales do not need it.
+    # With `in_runs`, each thread loads 16 or 32 adjacent values, so fewer threads share the work on
+    # a block's scale. 8-bit codes with 8-bit scales do not need it.
     in_runs = flat and 16 <= piece.size <= 128 and (codes_per_pack > 1 or has_float32_scales)
     has_aligned_rows = job.columns % 16 == 0
     # Rows that are not aligned are loaded one value at a time, with an address for each.
@@ -135,7 +145,7 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
         rule=job.rule,
         spare=spare_steps(element, job.rule),
         swizzled=job.swizzled,
-        pads_scales=job.swizzled and job.rule != "given" and _has_padding(job),
+        pads_scales=job.swizzled and job.rule != "given" and _has_padded_scales(job),
         find_global=job.find_global,
         measured=piece.is_measured,
         flat=flat,
@@ -155,26 +165,32 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
     )
 
 
-def _measuring(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Tensor, int]:
-    """Returns the launch that finds the range of the tensor, or else of each block.
+def _measure_launch(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Tensor, int]:
+    """Prepares the launch that finds the range of the whole tensor, or else of each block.
 
-    With it come the tensor for its results, and how many programs share each range. With
-    `signed`, the values below zero are measured apart from those above.
+    Returns the launch, the empty tensor that it will fill, and the programs for each range.
+    With `signed`, the largest negative and positive magnitudes are found separately.
     """
     block_size = min(job.block_rows, job.rows) * job.columns
-    run_length = values.numel() if job.find_global else block_size
-    runs = values.numel() // run_length
-    measurers = min(ceil_div(run_length, LARGEST_BLOCK), MOST_MEASURERS.value)
+    values_per_range = values.numel() if job.find_global else block_size
+    range_count = values.numel() // values_per_range
+    programs_per_range = min(ceil_div(values_per_range, LARGEST_BLOCK), MOST_MEASURERS.value)
     # Each program writes a pair: how far its values reach below zero, and above it.
-    extremes = values.new_empty(2 * runs * measurers, dtype=torch.int32)
-    finite_only = job.find_global
-    arguments = values, extremes, run_length, measurers, finite_only, signed, LARGEST_BLOCK
-    options = {"num_warps": 8, **OPTIONS}
-    return Launch(measure, (runs * measurers,), arguments, options), extremes, measurers
+    extremes = values.new_empty(2 * range_count * programs_per_range, dtype=torch.int32)
+    finite_only = job.find_global  # A global scale ignores NaN and infinity.
+    sizes = values_per_range, programs_per_range
+    arguments = values, extremes, *sizes, finite_only, signed, LARGEST_BLOCK
+    grid = (range_count * programs_per_range,)
+    launch = Launch(measure, grid, arguments, {"num_warps": 8, **OPTIONS})
+    return launch, extremes, programs_per_range
 
 
 def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch]:
-    """Returns the launches that "quantize" or "dequantize" takes for a job with a config."""
+    """Returns the launches of the kernel "quantize" or "dequantize", after any measuring one.
+
+    The job must be one for which `config_for` does not return None. `convert` is as it is there.
+    """
+    # The kernels' first arguments are the fields of Buffers, in order.
     values, *other_buffers = buffers.shaped(job)
     config = config_for(job, values.dtype, convert)
     assert config is not None
@@ -185,11 +201,11 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     measurers = 0
     if config.measured or config.find_global:
         is_affine = buffers.zero_point is not None
-        measuring, extremes, measurers = _measuring(values, job, signed=is_affine)
+        measuring, extremes, measurers = _measure_launch(values, job, signed=is_affine)
         steps.append(measuring)
 
     programs = ceil_div(_count_pieces(job, config.height, config.width), config.pieces)
-    # A block that is taller than the tensor keeps its height, on which the kernel is specialised.
+    # A block is cut to the tensor's height, but not below that of the compiled kernel's piece.
     block_rows = min(job.block_rows, max(job.rows, config.height))
     block_columns = min(job.block_columns, job.columns)
     row_bytes = packed_bytes(job.columns, job.bits)
@@ -231,9 +247,9 @@ def _run(name: str, buffers: Buffers, job: Job, convert: str = "") -> None:
 
 
 def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
-    """Whether an instruction rounds as the reference does.
+    """Returns whether the PTX `convert` gives the reference's codes for the job's element.
 
-    It is tried on every bfloat16, which includes each tie, and on the float32 on either side.
+    It runs on every bfloat16, which includes each tie, and on the float32 on either side.
     """
     value_bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
     values = torch.cat([value_bits, value_bits + 1, value_bits - 1]).view(torch.float32)

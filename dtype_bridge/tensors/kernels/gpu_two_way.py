@@ -13,24 +13,27 @@ from dtype_bridge.tensors.kernels.triton_two_way import TileConfig
 from dtype_bridge.tensors.schemes import Scheme, scale_rule_for
 from dtype_bridge.tensors.storage import ceil_div, format_of
 
-_ALL = 2**30  # The size of a block that spans a whole axis.
+_WHOLE_AXIS = 2**30  # The size of a block that spans a whole axis.
 
 
 def _block_of(scheme: Scheme) -> tuple[int, int]:
     """Returns the rows and the columns that share a scale."""
     if not scheme.block:
-        return _ALL, _ALL
+        return _WHOLE_AXIS, _WHOLE_AXIS
     height = scheme.block[0] if len(scheme.block) == 2 else 1
     width = scheme.block[-1]
-    return height, _ALL if width == -1 else width
+    return height, _WHOLE_AXIS if width == -1 else width
 
 
 @functools.lru_cache(maxsize=256)
 def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
-    """Returns one tile as a job of the ordinary kernel, whose blocks are the tile's pieces."""
+    """Describes one square tile as a Job, so that the one-way kernel's config can be reused.
+
+    That Job's block is the run of values that one thread holds, and not the scheme's block.
+    """
     scheme = job.scheme
     element = format_of(scheme.element)
-    tile = 128 if 128 in scheme.block else 64
+    tile = 128 if 128 in scheme.block else 64  # Its side. A block of 128 has to fit in one tile.
     _, stored_width = _block_of(job.stored)
     return Job(
         element.name,
@@ -48,15 +51,17 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
 
 
 @functools.lru_cache(maxsize=256)
-def _config(job: TwoWayJob, of_tile: Job, convert: str) -> TileConfig:
+def _config(job: TwoWayJob, tile_job: Job, convert: str) -> TileConfig:
     """Returns what the kernels of a job are specialised on.
 
-    `of_tile` is what `_job_of_tile` returns, and `convert` what `gpu.conversion` does.
+    `tile_job` describes one square tile. `convert` is the PTX of the GPU's own conversion to the
+    element, or "" to convert in software.
     """
-    codes_config = gpu.config_for(of_tile, torch.float32, convert)
+    codes_config = gpu.config_for(tile_job, torch.float32, convert)
     assert codes_config is not None
-    tile = of_tile.rows
-    # A scale is found for each block of the scheme, and stored for each block of `job.stored`.
+    tile = tile_job.rows
+    # A scale is found for each block of `job.scheme`. It is written once for each block of
+    # `job.stored`, the scheme that tensor cores take, whose blocks may be smaller.
     block_height, block_width = _block_of(job.scheme)
     stored_height, stored_width = _block_of(job.stored)
     return TileConfig(
@@ -73,7 +78,9 @@ def _config(job: TwoWayJob, of_tile: Job, convert: str) -> TileConfig:
     )
 
 
-def _arguments(way: OneWay | None, maxima: Tensor | None) -> tuple[Tensor | int | None, ...]:
+def _direction_arguments(
+    way: OneWay | None, maxima: Tensor | None
+) -> tuple[Tensor | int | None, ...]:
     """Returns the kernel's seven arguments for one direction. A `way` of None has no outputs."""
     if way is None:
         return None, None, None, None, None, 0, 0
@@ -82,7 +89,7 @@ def _arguments(way: OneWay | None, maxima: Tensor | None) -> tuple[Tensor | int 
     return way.data, way.scale, way.global_scale, maxima, way.seed, *scale_strides
 
 
-def _maxima(x: Tensor, config: TileConfig) -> tuple[Tensor, Tensor]:
+def _zeroed_maxima(x: Tensor, config: TileConfig) -> tuple[Tensor, Tensor]:
     """Returns the zeroed maxima that `measure` fills in: those of the rows, and of the columns.
 
     Where the whole tensor is measured, each holds one value, and both may be the same tensor.
@@ -108,18 +115,21 @@ def _launches(
     options = {"num_warps": 16 if config.tile == 128 else 4, **gpu.OPTIONS}
     steps = []
     row_maxima = column_maxima = None
-    if config.measured:
-        row_maxima, column_maxima = _maxima(x, config)
+    if config.measured:  # The scale of a row or of the tensor needs a first pass for its maximum.
+        row_maxima, column_maxima = _zeroed_maxima(x, config)
         measures_columns = by_columns is not None and column_maxima is not row_maxima
-        measuring = values, row_maxima, column_maxima if measures_columns else None, *geometry
-        steps.append(Launch(triton_two_way.measure, grid, measuring, options))
-    outputs = *_arguments(by_rows, row_maxima), *_arguments(by_columns, column_maxima)
+        maxima = row_maxima, column_maxima if measures_columns else None
+        steps.append(Launch(triton_two_way.measure, grid, (values, *maxima, *geometry), options))
+    outputs = (
+        *_direction_arguments(by_rows, row_maxima),
+        *_direction_arguments(by_columns, column_maxima),
+    )
     steps.append(Launch(triton_two_way.quantize, grid, (values, *outputs, *geometry), options))
     return steps
 
 
 def try_quantizing(x: Tensor, by_rows: OneWay, by_columns: OneWay | None, job: TwoWayJob) -> bool:
     """Quantizes x into `by_rows` and any `by_columns`. Returns False if Triton could not."""
-    of_tile = _job_of_tile(job, is_stochastic=by_rows.seed is not None)
-    config = _config(job, of_tile, gpu.conversion(of_tile, x.device))
+    tile_job = _job_of_tile(job, is_stochastic=by_rows.seed is not None)
+    config = _config(job, tile_job, gpu.conversion(tile_job, x.device))
     return gpu.try_launching("two-way quantize", config, _launches(x, by_rows, by_columns, config))

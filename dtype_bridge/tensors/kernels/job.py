@@ -34,12 +34,15 @@ class Job(NamedTuple):
 
     @property
     def is_measured_first(self) -> bool:
-        """Whether a GPU needs an earlier launch to find the range of the tensor or a block."""
+        """Whether a GPU needs an extra launch first, to find the largest magnitudes.
+
+        That is so for a global scale, and for the scale of a block too large for one program.
+        """
         height = min(self.block_rows, self.rows)
         width = min(self.block_columns, self.columns)
-        is_long = next_power_of_two(height) * next_power_of_two(width) > LARGEST_BLOCK
+        exceeds_one_program = next_power_of_two(height) * next_power_of_two(width) > LARGEST_BLOCK
         finds_scales = self.rule not in ("none", "given")
-        return self.find_global or (is_long and finds_scales)
+        return self.find_global or (exceeds_one_program and finds_scales)
 
 
 class Buffers(NamedTuple):
@@ -90,12 +93,13 @@ class TwoWayJob(NamedTuple):
     def fits_tiles(self) -> bool:
         """Whether the kernel that quantizes both directions in one pass can do this job."""
         block = self.scheme.block
-        # A block is a run or a square within a tile, or else a whole row or the whole matrix.
+        # The kernel takes blocks that lie within a tile, such as (32,) and (128, 128), and the
+        # blocks (-1,) and (), which are a whole row and the whole matrix.
         is_tiled = len(set(block)) == 1 and block[0] in (16, 32, 64, 128)
         is_whole = block in ((), (-1,)) and not self.scheme.global_scale
         element_bits = format_of(self.scheme.element).bits
         has_plain_codes = element_bits in (4, 8) and not self.scheme.zero_point
-        # The kernel swizzles one scale for each run that a thread holds.
+        # Each thread writes its own swizzled scale, so it has to hold a whole block's width.
         can_store_scales = not self.swizzled or self.stored.block[-1] <= WIDEST_PIECE
         fits_block = (is_tiled or is_whole) and can_store_scales
         return fits_block and has_plain_codes and self.hadamard <= _LARGEST_HADAMARD

@@ -40,7 +40,7 @@ def _divide(x: Tensor, by: float) -> Tensor:
 
 
 def find_global_scale(x: Tensor, job: Job) -> Tensor:
-    """Returns the scale that takes the largest finite value to the largest element and scale.
+    """Returns x's largest finite magnitude over (largest element * largest block scale).
 
     If x has no finite value but zero, the scale is 1.
     """
@@ -60,10 +60,11 @@ def spare_steps(element: Format, rule: str) -> int:
 def wide_scale(
     low: Tensor, high: Tensor, element: Format, affine: bool, rule: str
 ) -> tuple[Tensor, Tensor]:
-    """Returns the float32 scales and zero points' codes of blocks that span `low` to `high`.
+    """Returns the float32 scale and the zero point's code of each block, given its range.
 
-    A block of zeros gets the scale 1, and one with NaN or infinity gets NaN. The zero points are of
-    use only if `affine`.
+    `low` is a block's least value or 0, and `high` its largest or 0. `affine` means that the scheme
+    has zero points; otherwise ignore the second result. A block of zeros gets the scale 1, and one
+    with NaN or infinity gets NaN.
     """
     spare = spare_steps(element, rule)
     if affine:
@@ -73,14 +74,46 @@ def wide_scale(
         high = torch.maximum(-low, high)
         low = torch.zeros_like(low)
     span = high - low
-    divided_first = _divide(high, steps) - _divide(low, steps)  # For a span that overflows.
+    # This is span / steps too, but it stays finite where `span` overflows float32.
+    divided_first = _divide(high, steps) - _divide(low, steps)
     scale = torch.where(span.isinf(), divided_first, _divide(span, steps)).clamp(min=_SMALLEST)
     scale = scale.masked_fill(span == 0, 1)
     scale = scale.masked_fill(~divided_first.isfinite(), math.nan)
     steps_below_zero = -low / scale + 0.5 * spare
-    # Zero lies that many steps above the least element.
+    # The zero point is round(steps_below_zero) + element.min, which is what `encode` computes.
     zero_point = codec.encode(steps_below_zero, element, zero_point=element.min)
     return scale, zero_point
+
+
+def _float_scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
+    """Returns the codes of scales that have a mantissa, such as NVFP4's E4M3 ones.
+
+    `largest` is each block's largest magnitude. A block of zeros gets the smallest normal scale.
+    """
+    scale_format = FORMATS[job.scale]
+    ideal_scale = _divide(largest, FORMATS[job.element].max) / global_scale
+    codes = codec.encode(ideal_scale, scale_format).clamp(min=1)  # Code 0 would divide by zero.
+    if job.rule == "up":
+        is_too_small = codec.decode(codes, scale_format) < ideal_scale
+        codes = (codes + is_too_small.int()).clamp(max=codec.max_code(scale_format))
+    smallest_normal_code = 1 << scale_format.mantissa_bits
+    return codes.masked_fill(largest == 0, smallest_normal_code)
+
+
+def _e8m0_scale_codes(largest: Tensor, job: Job) -> Tensor:
+    """Returns the codes of power-of-two scales, given each block's largest magnitude."""
+    element = FORMATS[job.element]
+    scale_format = FORMATS[job.scale]
+    if job.rule not in ("floor", "even"):
+        # Encoding to E8M0 rounds up to a power of two.
+        return codec.encode(_divide(largest, element.max), scale_format)
+    # The scale is 2 ** (the exponent of `largest` - the exponent of the largest element).
+    # "even" first rounds `largest` to the element's precision, by adding half of its last place.
+    half_step = 1 << (22 - element.mantissa_bits) if job.rule == "even" else 0
+    # float32's exponent lies above 23 mantissa bits, and has the same bias as E8M0.
+    biased_exponent = (largest.nan_to_num(0).view(torch.int32) + half_step) >> 23
+    element_exponent = math.floor(math.log2(element.max))
+    return (biased_exponent - element_exponent).clamp(0, codec.max_code(scale_format))
 
 
 def _scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
@@ -88,26 +121,11 @@ def _scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
 
     A block with NaN or infinity gets the code of NaN.
     """
-    element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
-    ratio = _divide(largest, element.max)
-    if scale_format.has_zero:  # It is not E8M0.
-        wanted = ratio / global_scale
-        codes = codec.encode(wanted, scale_format).clamp(min=1)  # Code 0 would divide by zero.
-        if job.rule == "up":
-            is_too_small = codec.decode(codes, scale_format) < wanted
-            codes = (codes + is_too_small.int()).clamp(max=codec.max_code(scale_format))
-        smallest_normal_code = 1 << scale_format.mantissa_bits
-        codes = codes.masked_fill(largest == 0, smallest_normal_code)
-    elif job.rule in ("floor", "even"):
-        # "even" first rounds the largest magnitude to the element's precision.
-        # float32's exponent lies above 23 mantissa bits, and has the same bias as E8M0.
-        half_step = 1 << (22 - element.mantissa_bits) if job.rule == "even" else 0
-        exponent = (largest.nan_to_num(0).view(torch.int32) + half_step) >> 23
-        top_exponent = math.floor(math.log2(element.max))
-        codes = (exponent - top_exponent).clamp(0, codec.max_code(scale_format))
+    if scale_format.has_zero:  # E8M0 is the only format of scales without a zero.
+        codes = _float_scale_codes(largest, global_scale, job)
     else:
-        codes = codec.encode(ratio, scale_format)  # This rounds up to a power of two.
+        codes = _e8m0_scale_codes(largest, job)
     return codes.masked_fill(~largest.isfinite(), codec.nan_code(scale_format))
 
 
@@ -121,25 +139,30 @@ def _scale_down(x: Tensor, scale: Tensor, global_scale: Tensor, job: Job) -> Ten
     return x * lift * reciprocal
 
 
-def _search_scale_codes(x: Tensor, usual: Tensor, global_scale: Tensor, job: Job) -> Tensor:
-    """Returns, of the scale codes near the usual ones, those with the least squared error."""
+def _search_scale_codes(
+    blocks: Tensor, default_codes: Tensor, global_scale: Tensor, job: Job
+) -> Tensor:
+    """Tries the scale codes around `default_codes`, and returns the best for each block.
+
+    The best is that with the least squared error after quantizing and dequantizing the block.
+    """
     element = FORMATS[job.element]
     scale_format = FORMATS[job.scale]
 
     def squared_error(codes: Tensor) -> Tensor:
         scale = codec.decode(codes, scale_format)
-        element_codes = codec.encode(_scale_down(x, scale, global_scale, job), element)
+        element_codes = codec.encode(_scale_down(blocks, scale, global_scale, job), element)
         restored = codec.decode(element_codes, element).abs() * scale * global_scale
-        difference = restored.clamp(max=_LARGEST) - x.abs()
+        difference = restored.clamp(max=_LARGEST) - blocks.abs()
         return difference.double().square().sum(_BLOCK_AXES, keepdim=True)
 
     # E8M0, which has no zero, tries only the code below. No format tries a scale of zero.
     code_offsets = (-2, -1, 1, 2, 3, 4, 5, 6) if scale_format.has_zero else (-1,)
     lowest_code = 1 if scale_format.has_zero else 0
-    best_codes = usual
-    best_error = squared_error(usual)
+    best_codes = default_codes
+    best_error = squared_error(default_codes)
     for offset in code_offsets:
-        codes = (usual + offset).clamp(lowest_code, codec.max_code(scale_format))
+        codes = (default_codes + offset).clamp(lowest_code, codec.max_code(scale_format))
         error = squared_error(codes)
         # The margin keeps ties, and the order of summation, from deciding.
         is_better = error < best_error * (1 - 2.0**-16)
@@ -232,21 +255,23 @@ def quantize(buffers: Buffers, job: Job) -> None:
 
 
 def dequantize(buffers: Buffers, job: Job) -> None:
-    """Writes `buffers.values` from the codes and scales. Finite ones give finite values."""
+    """Writes `buffers.values` from the codes and scales."""
     buffers = buffers.shaped(job)
     values = buffers.values
     # The slice drops the codes that pad a row to whole packs.
     codes = codec.unpack(buffers.data, job.bits)[..., : values.shape[-1]]
     x = codec.decode(codes, FORMATS[job.element])
     if job.rule != "none":
-        x = in_blocks(x, job)
-        scale, zero_point = _load_scales(x, buffers, job)
-        product = (x - zero_point) * scale
+        elements = in_blocks(x, job)
+        scale, zero_point = _load_scales(elements, buffers, job)
+        product = (elements - zero_point) * scale
         if buffers.global_scale is not None:
             product = product * buffers.global_scale
+        # A product of finite factors saturates at the output's largest value.
         limit = min(torch.finfo(values.dtype).max, _LARGEST)
-        x = torch.where(x.isfinite() & scale.isfinite(), product.clamp(-limit, limit), product)
-        x = _from_blocks(x, values.shape)
+        has_finite_factors = elements.isfinite() & scale.isfinite()
+        saturated = torch.where(has_finite_factors, product.clamp(-limit, limit), product)
+        x = _from_blocks(saturated, values.shape)
     values.copy_(x)
 
 

@@ -28,10 +28,11 @@ def _store_quantized(
     tensor_zero_point: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Quantizes one head of one token, and stores its codes and any scales of its blocks.
+    """Quantizes `row`, which is one head of one token, and stores its codes and block scales.
 
-    `codes` and `scales` point to this head's place in the cache. Each of `scales`, `tensor_scale`
-    and `tensor_zero_point` may be None.
+    `codes` and `scales` point to this head's place in the cache. `scales` is None if the scheme has
+    no blocks. `tensor_scale` and `tensor_zero_point` point to values that were fixed beforehand,
+    and None stands for 1 and 0.
     """
     quantizing: tl.constexpr = config.quantizing
     element: tl.constexpr = quantizing.element
@@ -81,9 +82,12 @@ def write_rows(
 ) -> None:
     """Stores one head of one token in its slot, unless that lies outside the cache.
 
-    The last nine numbers are strides. Without `scales`, theirs are those of `tensor_scale`.
-    `positions` has the first new position of each entry of the batch, and `capacity` is how many
-    positions an entry has. Without a `block_table`, each entry has the page of its own number.
+    `values` is the new keys or values, and an entry is one sequence of their batch. `positions` has
+    each entry's first new position, and `capacity` is how many positions an entry has. Without a
+    `block_table`, entry i uses page i.
+
+    Names such as `values_head` and `codes_slot` are strides: of that tensor, along that axis.
+    If there are no block `scales`, the three `scales_` strides are those of `tensor_scale`.
     """
     program = tl.program_id(0).to(tl.int64)
     head = program % config.heads
@@ -96,20 +100,20 @@ def write_rows(
         page = entry
         slot = position % page_size
         if block_table is not None:
-            own_table = block_table + entry * (capacity // page_size)
-            page = tl.load(own_table + position // page_size).to(tl.int64)
+            entry_pages = block_table + entry * (capacity // page_size)
+            page = tl.load(entry_pages + position // page_size).to(tl.int64)
         if (page >= 0) & (page < page_count):
             column = tl.arange(0, config.span)
             source = values + entry * values_entry + head * values_head + token * values_token
             row = tl.load(source + column, column < config.size, other=0)
             target = codes + page * codes_page + head * codes_head + slot * codes_slot
-            scale_place = page * scales_page + head * scales_head + slot * scales_slot
+            scale_offset = page * scales_page + head * scales_head + slot * scales_slot
             if config.quantizing is None:
                 tl.store(target + column, row.to(codes.dtype.element_ty), column < config.size)
             elif scales is not None:
-                _store_quantized(row, target, scales + scale_place, tensor_scale, None, config)
+                _store_quantized(row, target, scales + scale_offset, tensor_scale, None, config)
             elif tensor_scale is not None:
-                own_scale = tensor_scale + scale_place
-                _store_quantized(row, target, None, own_scale, tensor_zero_point, config)
+                head_scale = tensor_scale + scale_offset
+                _store_quantized(row, target, None, head_scale, tensor_zero_point, config)
             else:
                 _store_quantized(row, target, None, None, None, config)

@@ -95,6 +95,7 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
         nan_code=nan_code(record),
         has_nan=record.has_nan,
         half_gain=2.0 ** (15 - record.bias) if fits_float16 else 0,
+        # A sign at bit 31 moves down until the exponent ends at bit 10, as float16's does.
         half_shift=21 - record.exponent_bits,
     )
 
@@ -197,10 +198,12 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
     if codec.has_zero:
         clamped_bits = tl.minimum(abs_bits, codec.ceiling)
         exponent = tl.maximum(clamped_bits & INFINITY, codec.lowest_normal)
-        # Added to a power of two whose last place is the format's spacing, a value is rounded.
-        # The low bits of the sum then count its steps of that spacing.
+        # Float addition does the rounding. `rounder` is the power of two at which float32 values
+        # are as far apart as the format's are at this magnitude. So the sum is `rounder` plus a
+        # whole number of those steps, and subtracting the bits of the two gives that number.
         rounder = exponent + (codec.shift << 23)
         steps = (as_float(clamped_bits) + as_float(rounder)).to(tl.int32, bitcast=True) - rounder
+        # Each binade above the lowest adds one to the code's exponent field.
         code = steps + ((exponent - codec.lowest_normal) >> codec.shift)
     else:
         # The format has only powers of two. Any bit of the mantissa carries into the next one.
@@ -216,7 +219,10 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
 
 @triton.jit
 def _encode_float_quickly(x: tl.tensor, codec: tl.constexpr) -> tl.tensor:
-    """Does a saturating `encode_float` in fewer steps. It needs a format with -0, and no NaN."""
+    """Returns the codes of a saturating `encode_float`, in fewer instructions.
+
+    The format must have a negative zero, and x must hold no NaN.
+    """
     clamped = tl.minimum(tl.abs(x), codec.high)
     exponent = tl.maximum(clamped.to(tl.int32, bitcast=True), codec.lowest_normal) & INFINITY
     # The value is added to a rounder: a power of two whose last place is the format's spacing.
@@ -236,6 +242,7 @@ def _encode_integer(
     if may_be_nan:
         x = tl.where(magnitude(x) > INFINITY, 0.0, x)
     clamped = tl.minimum(tl.maximum(x, codec.low - zero_point), codec.high - zero_point)
+    # Adding ROUNDER rounds to a whole number, which the low bits of the sum then hold.
     nearest = (clamped + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
     return (nearest + zero_point.to(tl.int32)) & ((1 << codec.bits) - 1)
 
@@ -260,8 +267,9 @@ def _decode_float(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     unsigned_code = code & codec.magnitudes
     bits = (unsigned_code << codec.shift) + codec.rebias
     if codec.has_zero:
-        # Read as if it were normal, a subnormal v gives (v + lowest) / 2. This undoes that, and
-        # for a code that is normal, the first of the two is the smaller.
+        # `bits` treats every code as normal, which turns a subnormal v into (v + lowest) / 2.
+        # So v is 2 * normal - lowest. That is below `normal` only for a subnormal code, so the
+        # minimum of the two is right for every code.
         normal = as_float(bits)
         lowest = as_float(tl.full((), codec.lowest_normal, tl.int32))
         bits = magnitude(tl.minimum(normal, normal + normal - lowest))
@@ -309,7 +317,7 @@ def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _mixed(x: tl.tensor) -> tl.tensor:
+def _murmur_hash(x: tl.tensor) -> tl.tensor:
     """Hashes uint32 values with MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
     x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
@@ -322,7 +330,7 @@ def noise(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
     index = index.to(tl.int64)
     high_words = ((seed >> 32) + (index >> 32)).to(tl.uint32)
     low_words = (index ^ seed).to(tl.uint32)
-    hashed = _mixed(_mixed(low_words) + high_words)
+    hashed = _murmur_hash(_murmur_hash(low_words) + high_words)
     return (hashed >> 8).to(tl.float32) * 2.0**-24  # float32 holds the top 24 bits exactly.
 
 

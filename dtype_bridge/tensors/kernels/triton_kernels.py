@@ -82,10 +82,10 @@ def swizzled_index(
 
 @triton.jit
 def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, across: tl.tensor) -> None:
-    """Writes this program's share of the zeros that fill up each matrix of swizzled scales.
+    """Writes zeros to the padding of swizzled scales. The programs share the work.
 
-    A matrix's cells of padding are counted below its last row first, and then beside its rows.
-    `rows` and `across` are the height and the width of its grid of scales, without the padding.
+    Each matrix has `rows` by `across` scales, and is padded to multiples of 128 by 4. Its padding
+    cells are numbered: first all those below its last row, and then those to the right of its rows.
     """
     part_size: tl.constexpr = 512
     bands = (rows + 127) // 128
@@ -139,18 +139,21 @@ def _locate(
     block_columns: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns each piece's first row and column, the rows from there on, and its scale's index.
+    """Returns `row, column, rows_left, scale_index` of this program's pieces, each [pieces, 1].
 
-    The row is counted through the whole batch. A piece past the tensor's end has no rows left.
+    `row` and `column` are a piece's corner, with rows counted through the whole batch. `rows_left`
+    is the rows from there to the end of its matrix, and 0 for a piece past the tensor's end.
+    A flat config views the tensor as [blocks, block size]: `row` is then the block's number,
+    `column` is 0, and `rows_left` is 1 or 0.
     """
     piece = (tl.program_id(0) * config.pieces + tl.arange(0, config.pieces))[:, None]
     pieces_across = (columns - 1) // config.width + 1
-    if config.flat:  # As if the tensor had one block in each row.
+    if config.flat:
         row = piece.to(tl.int64)
         column = tl.zeros_like(piece)
         rows_left = (piece < batch * rows * pieces_across).to(tl.int32)
         scale_index = piece
-        if config.swizzled:  # The matrices are whole bands of tiles, or there is only one.
+        if config.swizzled:  # The batch is swizzled as one tall matrix, in bands of 128 rows.
             scale_row = piece.to(tl.uint32) // pieces_across.to(tl.uint32)
             band = scale_row // 128
             scale_column = piece.to(tl.uint32) - scale_row * pieces_across.to(tl.uint32)
@@ -159,7 +162,7 @@ def _locate(
         pieces_down = (rows - 1) // config.height + 1
         entry = piece // pieces_across // pieces_down
         row_in_matrix = piece // pieces_across % pieces_down * config.height
-        # Adding this zero gives `column` as many bits as `columns` has.
+        # `columns - columns` is 0, and promotes `column` to int64 if `columns` is one.
         column = (piece % pieces_across + (columns - columns)) * config.width
         scale_index = _scale_index(
             entry, row_in_matrix, column, rows, columns, block_rows, block_columns, config
@@ -180,10 +183,11 @@ def _offsets_and_mask(
     group_stride: tl.constexpr,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns the offset of each group of values in each piece, and whether the tensor has it.
+    """Returns the offset of each group of values in each piece, and a mask of those in the tensor.
 
-    A group is one value, or a pack of codes, which takes `group_stride` bytes. `group_size` is the
-    values in a group. `row`, `column` and `rows_left` are what `_locate` returns.
+    A group has `group_size` values and takes `group_stride` places in memory. Both are 1 for
+    unquantized values, and for 6-bit codes a group is 4 codes in 3 bytes. `row` and `column` are
+    each piece's corner, and `rows_left` is the rows from there to the end of its matrix.
     """
     group = tl.arange(0, config.size // group_size)[None, :]
     if config.flat:
@@ -191,17 +195,18 @@ def _offsets_and_mask(
         mask = (rows_left > 0) & (group >= 0)  # The second test only gives the mask its shape.
     else:
         groups_in_span: tl.constexpr = config.span // group_size
-        down = group // groups_in_span  # The group's row in its piece.
-        along = group % groups_in_span  # Its place in that row.
-        own_width = tl.minimum(columns - column, config.width).to(tl.int32)
-        own_groups = (own_width + group_size - 1) // group_size
+        sub_row = group // groups_in_span  # The group's row in its piece.
+        row_group = group % groups_in_span  # Its place in that row.
+        # The tensor's right edge may cut a piece short.
+        live_width = tl.minimum(columns - column, config.width).to(tl.int32)
+        live_groups = (live_width + group_size - 1) // group_size
         if config.whole_vectors:
-            # This shows the compiler that `own_groups` is whole vectors. `tl.multiple_of` would
-            # crash it where a program has one piece.
+            # This changes no value. It shows the compiler that the mask is the same across each 16
+            # values, so it can use vectors. `tl.multiple_of` crashes if a program has one piece.
             groups_in_vector: tl.constexpr = 16 // group_size
-            own_groups = own_groups // groups_in_vector * groups_in_vector
-        mask = (down < tl.minimum(rows_left, config.height)) & (along < own_groups)
-        offsets = (row + down) * row_stride + (column // group_size + along) * group_stride
+            live_groups = live_groups // groups_in_vector * groups_in_vector
+        mask = (sub_row < tl.minimum(rows_left, config.height)) & (row_group < live_groups)
+        offsets = (row + sub_row) * row_stride + (column // group_size + row_group) * group_stride
     return offsets, mask
 
 
@@ -209,9 +214,10 @@ def _offsets_and_mask(
 def _load_in_runs(
     values: tl.tensor, program: tl.tensor, piece_count: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Loads a flat tile with a run of values in each thread, so fewer threads find each scale.
+    """Returns this program's [pieces, size] values of a flat tensor, 16 or 32 to a thread.
 
-    A run is two or four vectors of 8 values. Triton keeps what is joined in one thread.
+    A thread that holds more of a block shares the search for its scale with fewer others. Triton
+    would give a thread one vector of 8 values, but it keeps what `tl.join` joins in one thread.
     """
     run_length: tl.constexpr = 32 if config.size >= 32 else 16
     tile_size: tl.constexpr = config.pieces * config.size
@@ -257,13 +263,14 @@ def _load_scales(
 
 
 @triton.jit
-def _outer_scale(
+def _global_scale_or_one(
     global_scale: tl.tensor, extremes: tl.tensor, measurers: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Returns the global scale, or 1 for none. If it is found here, program 0 stores it."""
     outer_scale = tl.full((), 1.0, tl.float32)
     if config.find_global:
-        # The whole tensor is run 0, and its largest magnitude is the second of each measured pair.
+        # `measure` took the whole tensor as one run, number 0, and wrote each program's largest
+        # magnitude to the odd entries of `extremes`.
         amax_bits = tl.max(largest_measured(extremes + 1, 0, True, measurers))
         outer_scale = global_scale_for(amax_bits, config)
         tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
@@ -331,10 +338,11 @@ def _scale_to_range(
     has_global_scale: tl.constexpr,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Finds each piece's scale and zero point, and returns the scaled x and the values of both.
+    """Finds each piece's scale and zero point. Returns x / scale, and both as float32 values.
 
-    `below` and `above` are what `_block_range` returns. The pieces where `stores_scale` is set also
-    write theirs to `scales` and to any `zero_points`.
+    `below` and `above` are the float32 bits of how far each block reaches below and above zero.
+    `outer_scale` is the global scale, or 1. The pieces where `stores_scale` is set also write their
+    scale to `scales`, and their zero point to any `zero_points`.
     """
     elements: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
@@ -351,7 +359,7 @@ def _scale_to_range(
         code = scale_code(x, tl.maximum(below, above), outer_scale, config)
         tl.store(scales + scale_index, code.to(tl.uint8), stores_scale)
         scale = decode(code, scale_codec)
-        if config.scale.has_zero:
+        if config.scale.has_zero:  # It is not E8M0.
             x = _divide_by_scales(x, scale, outer_scale, has_global_scale, config)
         else:
             x = divide_by_e8m0(x, code, scale_codec)
@@ -397,7 +405,7 @@ def quantize(
     if config.rule == "none":
         zero_point = tl.zeros(scale_index.shape, tl.float32)
     else:
-        outer_scale = _outer_scale(global_scale, extremes, measurers, config)
+        outer_scale = _global_scale_or_one(global_scale, extremes, measurers, config)
         is_live = rows_left > 0
         if config.rule == "given":
             scale, zero_point = _load_scales(scales, zero_points, scale_index, is_live, config)
@@ -424,7 +432,8 @@ def quantize(
     if seed is not None:
         x = round_stochastically(x, noise(tl.load(seed), offsets), elements)
 
-    # Codes under a NaN scale are zeros.
+    # Codes under a NaN scale are zeros. For packs of several bytes, the values are cleared here.
+    # Packs of one byte are cleared by a store of their own, below.
     if config.rule != "none":
         has_nan_scale = magnitude(scale * outer_scale) > INFINITY
         if config.pack_bytes > 1:
@@ -441,7 +450,8 @@ def quantize(
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         tl.store(data + pack_offsets + byte, (packs >> (8 * byte)).to(tl.uint8), pack_mask)
     if config.pads_scales:
-        clear_padding(scales, batch, rows, (columns - 1) // block_columns + 1)
+        scales_in_row = (columns - 1) // block_columns + 1
+        clear_padding(scales, batch, rows, scales_in_row)
 
 
 @triton.jit

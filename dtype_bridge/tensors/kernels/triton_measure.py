@@ -18,11 +18,11 @@ def measure(
     signed: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
-    """Finds the bits of the largest magnitude in a share of a run of `length` values.
+    """Finds the largest magnitude of each run of `length` values, in `measurers` partial results.
 
-    Each run has `measurers` programs, which take its parts of `size` values in turn. Each program
-    has a pair in `extremes`, whose second entry takes its result. If `signed`, the values below
-    zero are measured apart, into the first.
+    The `measurers` programs of a run take its parts of `size` values in turn. Program p writes the
+    float32 bits of its largest magnitude to `extremes[2 * p + 1]`. With `signed`, negative values
+    are measured apart, into `extremes[2 * p]`, which is otherwise 0.
     """
     program = tl.program_id(0)
     run = program // measurers
@@ -50,10 +50,10 @@ def measure(
 def largest_measured(
     extremes: tl.tensor, run: tl.tensor, is_live: tl.tensor, measurers: tl.tensor
 ) -> tl.tensor:
-    """Returns the largest of what the measurers of each run have found.
+    """Combines the partial results of `measure`, and returns the bits of each run's maximum.
 
-    `extremes` points to the entry of the first pair that is wanted: the first or the second.
-    A run gives 0 where `is_live` is False.
+    Pass `extremes` for the negative side, or `extremes + 1` for the other. A run gives 0 where
+    `is_live` is False.
     """
     measurer = tl.arange(0, MOST_MEASURERS)[None, :]
     pointers = extremes + 2 * (run * measurers + measurer)

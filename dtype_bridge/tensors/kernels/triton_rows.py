@@ -28,9 +28,11 @@ from dtype_bridge.tensors.storage import next_power_of_two
 def row_config(
     scheme: Scheme, span: int, capability: int, device: torch.device | None
 ) -> QuantizeConfig | None:
-    """Returns how to quantize `span` values, a power of two, or None if its blocks do not fit.
+    """Returns the config with which `codes_and_scales` quantizes a row of `span` values.
 
-    The scale of a whole tensor has to be given. `device` is None for a GPU that is only described.
+    `span` is a power of two, and the result is None if the scheme's block is not one too. For a
+    scheme with one scale for the tensor, the kernel has to supply that scale. `device` is None when
+    compiling for an absent GPU, and only then is `capability` used.
     """
     if scheme.block in ((), (-1,)):  # The whole tensor, or a whole row, has one scale.
         block_width = span
@@ -45,7 +47,8 @@ def row_config(
         convert = conversion_for(job.element, job.bits, capability)
     else:
         convert = gpu.conversion(job, device)
-    # A small job always has a config. Only its formats and its rule are kept.
+    # `config_for` may refuse a very long row, so it is asked about 16 values. That gives the fields
+    # on formats and rounding, and those on sizes are replaced below.
     small_job = job._replace(columns=16, block_columns=16)
     config = gpu.config_for(small_job, torch.float32, convert)
     assert config is not None

@@ -37,10 +37,11 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide_many(x: tl.tensor, scale: tl.tensor, may_overflow: tl.constexpr) -> tl.tensor:
-    """Divides many values by one scale. Equals `_divide` wherever that could decide a code.
+    """Returns x / scale with only one division for each scale, and the codes of a true division.
 
     A product with the rounded reciprocal and one step of refinement is the rounded quotient
-    (Brisebarre, Muller and Raina, 2004), unless something underflows. `lift` prevents that.
+    (Brisebarre, Muller and Raina, 2004), unless something underflows. To prevent that, a very small
+    or large scale and its x are both multiplied by `lift`, a power of two.
     Pass `may_overflow` if x can be far larger than the scale: it is then clamped first.
     """
     is_tiny = tl.abs(scale) < 2.0**-50
@@ -98,7 +99,7 @@ def float32_scale(
     if affine:
         steps: tl.constexpr = config.element.high - config.element.low - config.spare
         span = as_float(above) + as_float(below)
-        # This is for a span that overflows.
+        # This is span / steps too, but it stays finite where `span` overflows float32.
         divided_first = _divide(as_float(above), steps) + _divide(as_float(below), steps)
         scale = tl.where(magnitude(span) == INFINITY, divided_first, _divide(span, steps))
     else:
@@ -109,7 +110,10 @@ def float32_scale(
 
 @triton.jit
 def zero_point_code(below: tl.tensor, scale: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns the zero points that give the least code to the value farthest below zero."""
+    """Returns the codes of the zero points under which each block's minimum gets the least code.
+
+    `below` is the float32 bits of how far each block reaches below zero.
+    """
     elements: tl.constexpr = config.element
     steps_below_zero = _divide(as_float(below), scale) + 0.5 * config.spare
     least_element = tl.zeros(scale.shape, tl.float32) + config.element.low
@@ -133,18 +137,18 @@ def _squared_error(
 
 @triton.jit
 def _search_scale_code(
-    x: tl.tensor, usual: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
+    x: tl.tensor, default_code: tl.tensor, outer_scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Returns, of the scale codes near the usual ones, those with the least squared error."""
+    """Tries the scale codes around `default_code`, and returns the one with the least error."""
     # E8M0 tries the code below. Other formats try 2 below and 6 above, but never their zero.
     first_step: tl.constexpr = -2 if config.scale.has_zero else -1
     end_step: tl.constexpr = 7 if config.scale.has_zero else 0
     lowest_code: tl.constexpr = 1 if config.scale.has_zero else 0
-    best_code = usual
-    best_error = _squared_error(x, usual, outer_scale, config)
+    best_code = default_code
+    best_error = _squared_error(x, default_code, outer_scale, config)
     for step in tl.static_range(first_step, end_step):
         if step != 0:
-            code = tl.minimum(tl.maximum(usual + step, lowest_code), config.scale.max_code)
+            code = tl.minimum(tl.maximum(default_code + step, lowest_code), config.scale.max_code)
             error = _squared_error(x, code, outer_scale, config)
             # The margin keeps ties, and the order of summation, from deciding.
             is_better = error < best_error * (1 - 2.0**-16)
@@ -164,10 +168,10 @@ def scale_code(
     scale_codec: tl.constexpr = config.scale
     ratio = _divide(as_float(amax_bits), config.element.high)
     if config.scale.has_zero:  # It is not E8M0.
-        wanted = _divide(ratio, outer_scale)
-        code = tl.maximum(encode_float(wanted, scale_codec), 1)  # Code 0 would divide by zero.
+        ideal_scale = _divide(ratio, outer_scale)
+        code = tl.maximum(encode_float(ideal_scale, scale_codec), 1)  # Code 0 would divide by zero.
         if config.rule == "up":
-            is_too_small = decode(code, scale_codec) < wanted
+            is_too_small = decode(code, scale_codec) < ideal_scale
             code = tl.minimum(code + is_too_small.to(tl.int32), config.scale.max_code)
         # `shift` is how many fewer mantissa bits a format has than float32's 23.
         smallest_normal_code: tl.constexpr = 1 << (23 - config.scale.shift)
@@ -208,7 +212,8 @@ def packed_codes(
     convert: tl.constexpr = config.convert
     if not config.flat and config.pack > 1:  # Padding gets the value whose code is zero.
         x = tl.where(mask, x, 0.0 - zero_point)
-    # The last arguments of the PTX say that it is pure, and makes 4 bytes at a time.
+    # In both calls, the string gives the PTX's operands: one 32-bit result, and the floats that it
+    # converts. `True, 4` say that it has no side effects, and makes 4 bytes at a time.
     if config.convert != "" and config.bits == 4:  # This instruction packs the codes as well.
         pairs = tl.split(tl.reshape(x, (config.pieces, config.size // 2, 2)))
         codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f,f,f,f,f", pairs, tl.uint8, True, 4)
@@ -216,7 +221,8 @@ def packed_codes(
         if config.convert != "":
             codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [x], tl.uint8, True, 4)
         else:
-            # A NaN gives its block a NaN scale, if that is found. The caller clears those codes.
+            # If the scale was found from x, a NaN has made that scale NaN, and the caller clears
+            # the block's codes. So `encode` has to handle NaN only under the other two rules.
             may_be_nan: tl.constexpr = config.rule == "none" or config.rule == "given"
             codes = encode(x, zero_point, elements, may_be_nan)
         if config.pack > 1:

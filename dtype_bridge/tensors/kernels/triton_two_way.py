@@ -46,7 +46,7 @@ class TileConfig(NamedTuple):
 
 
 @triton.jit
-def _corner(columns: tl.tensor, tile: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _tile_corner(columns: tl.tensor, tile: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Returns the first row and column of this program's tile. Tiles cover whole bands of 128."""
     tiles_across = (columns + 127) // 128 * (128 // tile)
     top = tl.program_id(0) // tiles_across * tile
@@ -64,10 +64,12 @@ def _load_joined(
     step: tl.constexpr,
     count: tl.constexpr,
 ) -> tl.tensor:
-    """Loads `count` values `step` apart after each pointer, onto new last axes of size 2.
+    """Loads `count` values for each pointer: those `first`, `first + step`, ... strides after it.
 
-    They start `first` values on, and are zeros where `index` plus their distance reaches `end`.
-    Triton keeps what is joined in one thread, which can then find a piece's scale alone.
+    `count` is a power of two, and the result has log2(count) new last axes of size 2, in the order
+    of the values. `index` is each pointer's position along the axis of `stride`, and positions from
+    `end` on give zeros. This recursion is used because Triton keeps what `tl.join` joins in one
+    thread, which can then find a piece's scale without the other threads.
     """
     if count == 1:
         x = load_wide(pointers + first * stride, index + first < end)
@@ -87,10 +89,10 @@ def _load_rows(
     column_stride: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the tile, loaded in vectors of eight."""
+    """Returns this program's tile as float32, with zeros where it reaches past the matrix."""
     width: tl.constexpr = config.codes.width
     pieces_in_row: tl.constexpr = config.tile // width
-    top, left = _corner(columns, config.tile)
+    top, left = _tile_corner(columns, config.tile)
     piece = tl.arange(0, config.codes.pieces)[:, None]
     row = top + piece // pieces_in_row
     column = left + piece % pieces_in_row * width + tl.arange(0, 8)[None, :]
@@ -104,7 +106,10 @@ def _load_rows(
 
 @triton.jit
 def _hadamard(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Returns a tile with each run along its rows through the signed, orthonormal transform."""
+    """Applies a Hadamard transform to each group of 2**hadamard_stages values in a tile's rows.
+
+    The values are first negated as `sign_bits` says, and scaled so that the norm is kept.
+    """
     size: tl.constexpr = 1 << config.hadamard_stages
     runs: tl.constexpr = config.tile * config.tile // size
     is_negated = (config.sign_bits >> (tl.arange(0, size) % 16)) & 1
@@ -127,9 +132,9 @@ def _load_columns(
     column_stride: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the tile's transpose, with each run of its rows through the Hadamard transform."""
+    """Returns the transpose of this program's tile, after any Hadamard transform of its rows."""
     width: tl.constexpr = config.codes.width
-    top, left = _corner(columns, config.tile)
+    top, left = _tile_corner(columns, config.tile)
     row = top + tl.arange(0, config.tile // width)[None, :] * width
     column = left + tl.arange(0, config.tile)[:, None]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
@@ -174,7 +179,7 @@ def measure(
 
     `column_maxima`, unless it is None, gets the same for the transpose. Both start as zeros.
     """
-    top, left = _corner(columns, config.tile)
+    top, left = _tile_corner(columns, config.tile)
     x = _load_rows(values, rows, columns, row_stride, column_stride, config)
     _measure_rows(x, row_maxima, top, rows, config)
     if column_maxima is not None:
@@ -240,7 +245,7 @@ def _scaled(
     codes_config: tl.constexpr = config.codes
     scale_codec: tl.constexpr = config.codes.scale
     if config.codes.scale is None:
-        # The scale is not affine, so the reach below zero and above it count as one.
+        # False means no zero point, so the magnitude can stand for both ends of the range.
         scale = float32_scale(amax_bits, amax_bits, False, codes_config)
         stored = scale
         x = divide_many(x, scale, False)
@@ -248,7 +253,7 @@ def _scaled(
         code = scale_code(x, amax_bits, outer_scale, codes_config)
         scale = decode(code, scale_codec)
         stored = scale if config.stores_float32 else code.to(tl.uint8)
-        if config.codes.scale.has_zero:
+        if config.codes.scale.has_zero:  # It is not E8M0.
             x = scale_down(x, scale, outer_scale)
         else:
             x = divide_by_e8m0(x, code, scale_codec)
@@ -311,7 +316,7 @@ def _quantize_rows(
     if config.measured == "row":
         amax_bits = tl.load(maxima + row, row < rows, other=0)
     elif config.measured == "tensor" and not config.codes.find_global:
-        amax_bits = tl.load(maxima) + tl.zeros_like(row)
+        amax_bits = tl.load(maxima) + tl.zeros_like(row)  # The same value for every piece.
     else:
         amax_bits = _block_maxima(x, config)
     x, scale, stored = _scaled(x, amax_bits, outer_scale, config)
@@ -350,7 +355,7 @@ def quantize(
     config: tl.constexpr,
 ) -> None:
     """Quantizes a tile along its rows, and along its columns if there is `column_data`."""
-    top, left = _corner(columns, config.tile)
+    top, left = _tile_corner(columns, config.tile)
     x = _load_rows(values, rows, columns, row_stride, column_stride, config)
     _quantize_rows(
         x,
@@ -370,7 +375,7 @@ def quantize(
     if column_data is not None:
         hadamard_size: tl.constexpr = 1 << config.hadamard_stages
         transpose = _load_columns(values, rows, columns, row_stride, column_stride, config)
-        # The transform gives whole runs.
+        # The transform fills up its last group, so the result has a whole number of groups.
         padded_rows = (rows + hadamard_size - 1) // hadamard_size * hadamard_size
         # In the transpose, top and left change places, and so do the rows and the columns.
         _quantize_rows(
