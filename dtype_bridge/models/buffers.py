@@ -26,7 +26,7 @@ def _empty_buffers(survey: Survey) -> dict[str, Tensor]:
     return empty
 
 
-def _twin(module: nn.Module) -> nn.Module:
+def _meta_copy(module: nn.Module) -> nn.Module:
     """Returns a copy whose tensors are on the meta device, so that initializing it is free."""
     twin = shallow_copy(module)
     for name, parameter in parameters_of(module).items():
@@ -37,19 +37,19 @@ def _twin(module: nn.Module) -> nn.Module:
         buffers_of(twin)[name] = None if buffer is None else buffer.to("meta")
     for name, child in children_of(module).items():
         if child is not None:
-            children_of(twin)[name] = _twin(child)
+            children_of(twin)[name] = _meta_copy(child)
     return twin
 
 
-def _initialized(
+def _values_after_init(
     survey: Survey, path: str, empty: Mapping[str, Tensor], filler: int
 ) -> dict[str, Tensor]:
     """Initializes a copy of the module at `path`, and returns its values of the `empty` buffers.
 
-    Those lie at or below the module, and begin as `filler`. The nearest module that has an
-    initializer, this one or one above it, does the work.
+    `empty` has buffers of the module or its descendants, by their names in the model. Each is
+    filled with `filler` first. The initializer is the module's own, or its nearest ancestor's.
     """
-    twin = _twin(survey.modules[path])
+    twin = _meta_copy(survey.modules[path])
     relative_names = {name: name.removeprefix(f"{path}.") if path else name for name in empty}
     for name, relative_name in relative_names.items():
         owner, _, leaf = relative_name.rpartition(".")
@@ -80,8 +80,8 @@ def rebuilt_buffers(survey: Survey) -> dict[str, Tensor]:
         if not missing:
             continue
         # A buffer that is not initialized keeps its filler, and so differs between the two.
-        from_zeros = _initialized(survey, path, missing, filler=0)
-        from_ones = _initialized(survey, path, missing, filler=1)
+        from_zeros = _values_after_init(survey, path, missing, filler=0)
+        from_ones = _values_after_init(survey, path, missing, filler=1)
         for name, buffer in from_zeros.items():
             if not buffer.is_meta and torch.equal(buffer, from_ones[name]):
                 rebuilt[name] = buffer

@@ -37,7 +37,11 @@ _SPARE_SHARE = 1 / 8  # Of the model's bytes, that calibration may hold beside i
 
 
 def require_a_change(plan: Plan, is_users_own: bool) -> None:
-    """Raises if the plan converts nothing, unless it is a Plan that chooses to."""
+    """Raises if the plan converts nothing.
+
+    The exception is a Plan object that the user passed, `is_users_own`, in which every layer is
+    skipped or left unquantized on purpose.
+    """
     converts_layers = any(entry.scheme for entry in plan.layers.values())
     converts_operators = any(entry.activations for entry in plan.operators.values())
     if converts_layers or converts_operators or plan.caches:
@@ -73,8 +77,8 @@ def _calibration(survey: Survey, batches: Batches, smooth: bool) -> Calibration:
         require_ordinary(survey)
     model_bytes = survey.other_bytes + sum(entry.held_bytes for entry in survey.layers.values())
     spare_bytes = max(MIN_SPARE_BYTES, _SPARE_SHARE * model_bytes)
-    whole = Stage("the model", Runner(survey, batches), survey.modules, spare_bytes)
-    return Calibration((stage for stage in [whole]), smooth)
+    whole_model = Stage("the model", Runner(survey, batches), survey.modules, spare_bytes)
+    return Calibration((stage for stage in [whole_model]), smooth)
 
 
 def convert(
@@ -123,11 +127,11 @@ def convert(
     staged_calibration = None
     if calibration is not None:
         data = CalibrationData(calibration, samples, length, processor)
-        own_batches = _prepared_batches(survey, data, run, across_ranks, is_pipeline)
-        staged_calibration = _calibration(survey, own_batches, bool(smooth))
+        rank_batches = _prepared_batches(survey, data, run, across_ranks, is_pipeline)
+        staged_calibration = _calibration(survey, rank_batches, bool(smooth))
     elif batches is not None:
-        own_batches = Batches(module, batches, run, across_ranks)
-        staged_calibration = _calibration(survey, own_batches, bool(smooth))
+        rank_batches = Batches(module, batches, run, across_ranks)
+        staged_calibration = _calibration(survey, rank_batches, bool(smooth))
     drive(ModelSource(survey), plan, ModelSink(survey), staged_calibration)
     return model
 

@@ -93,14 +93,14 @@ def _needs_data(entry: LayerPlan) -> bool:
 def _as_if_calibrated(
     plan: Plan, layers: Mapping[str, LayerPlan]
 ) -> tuple[Plan, dict[str, LayerPlan]]:
-    """Returns the plan and its layers with stand-ins for the scales that calibration will find."""
+    """Returns the plan and its layers with dummy values for the ranges that calibration finds."""
     caches = dict.fromkeys(plan.caches, CachePlan(key_amax=1.0, value_amax=1.0))
-    static = {
+    static_layers = {
         name: replace(entry, input_range=_ANY_RANGE)
         for name, entry in layers.items()
         if can_be_static(entry.activations)
     }
-    return replace(plan, caches=caches), {**layers, **static}
+    return replace(plan, caches=caches), {**layers, **static_layers}
 
 
 class _Findings:
@@ -156,8 +156,9 @@ def _calibrate(
 
     Raises if the batches reached no layer and no cache.
     """
-    job = repr((layers, plan.caches, calibration.smooth))
-    with calibration.results(job) as results, contextlib.closing(calibration.stages):
+    # Results of an earlier run are reused only for the same description.
+    job_description = repr((layers, plan.caches, calibration.smooth))
+    with calibration.results(job_description) as results, contextlib.closing(calibration.stages):
         findings = _Findings(plan, layers, results)
         for stage in calibration.stages:
             if stage.name not in results:

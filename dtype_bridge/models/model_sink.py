@@ -74,6 +74,7 @@ def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> Laye
     known = survey.layers.get(target.label)
     if known is not None:
         return replace(known, scheme=q.scheme, reason="", transposed_groups=1)
+    # A weight of an unknown kind is taken to be [outputs, ..., inputs].
     return LayerPlan(
         scheme=q.scheme,
         module=target.path,
@@ -86,7 +87,7 @@ def _layer_plan(target: ModelTensor, q: QuantizedTensor, survey: Survey) -> Laye
     )
 
 
-def _fitted(target: ModelTensor, tensor: LoadedTensor, device: torch.device) -> Value:
+def _read_for_target(target: ModelTensor, tensor: LoadedTensor, device: torch.device) -> Value:
     """Reads a tensor onto the device, in the target's dtype, or raises if it overflows that.
 
     A quantized one stays so if the target is a parameter, and is dequantized for a buffer.
@@ -107,7 +108,8 @@ def _read_values(survey: Survey, targets: list[ModelTensor], loaded: Loaded) -> 
         for target in targets:
             tensor = loaded.tensors[target.name]
             if tensor.identity not in by_stored_place:
-                value = _fitted(target, tensor, loaded.device or _device_for(target, survey))
+                device = loaded.device or _device_for(target, survey)
+                value = _read_for_target(target, tensor, device)
                 first = first_of_tie.setdefault(target.identity, value)
                 is_same = first is value or _are_equal(first, value)
                 by_stored_place[tensor.identity] = first if is_same else value
@@ -142,8 +144,12 @@ class _Changes:
         self.layers[name] = entry
         self._ready[name] = RoundedWeight(q, q.dtype, q.device, input_scales, memory_format)
 
-    def keep_other_stacks(self) -> None:
-        """Adds the quantized weights that the plan skips, as a layer is installed whole."""
+    def keep_unplanned_weights(self) -> None:
+        """Keeps the quantized weights that the plan leaves out of a layer that it changes.
+
+        If a plan names only `down_proj` of some experts, say, their quantized `gate_up_proj` is
+        added as it is. `install` would otherwise dequantize it.
+        """
         for path in by_module(self.layers):
             layer = self._survey.modules[path]
             for weight_name, stored in stored_weights(layer).items():
@@ -152,6 +158,19 @@ class _Changes:
                     entry = replace(stored.entry, module=path)
                     q = stored.quantized(tensors)
                     self._add_quantized(entry, q, stored.input_scales(tensors))
+
+    def _add_loaded_weight(
+        self, target: ModelTensor, q: QuantizedTensor, tensor: LoadedTensor, tied_to: str | None
+    ) -> None:
+        """Adds a checkpoint's quantized weight, with the settings that it has for the input."""
+        entry = replace(
+            _layer_plan(target, q, self._survey),
+            activations=tensor.activations,
+            rotate=tensor.rotate,
+            compute=tensor.compute,
+            tied_to=tied_to,
+        )
+        self._add_quantized(entry, q, tensor.input_scales)
 
     def add_loaded(self, loaded: Loaded) -> None:
         """Reads a checkpoint's tensors, and adds each as a new value or a quantized weight."""
@@ -164,27 +183,22 @@ class _Changes:
         first_holders: dict[int, str] = {}  # A value's id -> the plan's name of its first layer.
         for target in targets:
             value = values[target.name]
-            tensor = loaded.tensors[target.name]
             if not isinstance(value, QuantizedTensor):
                 self.add_value(target.name, value)
                 continue
             first_path = survey.aliases[target.module][0]
             if target.path == first_path:  # A module with several names is converted once.
-                first_holder = first_holders.setdefault(id(value), target.label)
-                entry = replace(
-                    _layer_plan(target, value, survey),
-                    activations=tensor.activations,
-                    rotate=tensor.rotate,
-                    compute=tensor.compute,
-                    tied_to=None if first_holder == target.label else first_holder,
-                )
-                self._add_quantized(entry, value, tensor.input_scales)
+                plan_name = target.label  # "fc" for the tensor "fc.weight".
+                first_holder = first_holders.setdefault(id(value), plan_name)
+                tied_to = None if first_holder == plan_name else first_holder
+                self._add_loaded_weight(target, value, loaded.tensors[target.name], tied_to)
 
 
 class ModelSink:
-    """Changes the model in place. What is `loaded` replaces all that the model held and did.
+    """Changes the model in place.
 
-    With `restores`, the layers that are not converted now become ordinary.
+    With `restores`, converted layers that this conversion does not name become ordinary again.
+    `loaded` has a checkpoint's tensors, which replace the model's, and it implies `restores`.
     """
 
     def __init__(
@@ -204,13 +218,14 @@ class ModelSink:
         changes = _Changes(self._survey, conversion)
         cache_scales = cache_scales_of(plan.caches)
         with torch.inference_mode(False), torch.no_grad():
-            changes.keep_other_stacks()
+            changes.keep_unplanned_weights()
             for name, value in conversion.calibrated.items():
                 if isinstance(value, Tensor):  # `weight_of` gives the quantized ones.
                     changes.add_value(name, value)
             if self._loaded is not None:
                 changes.add_loaded(self._loaded)
                 cache_scales |= self._loaded.cache_scales
+        restored: Collection[nn.Module] = self._survey.aliases if self._restores else ()
         # Loading does all its reading above, so Ctrl-C can wait for the rest.
         with uninterrupted() if self._loaded else contextlib.nullcontext():
             install(
@@ -218,7 +233,7 @@ class ModelSink:
                 plan,
                 changes.layers,
                 changes.weight_of,
-                restored=self._survey.aliases if self._restores else (),
+                restored=restored,
                 new_values=changes.new_values,
                 cache_scales=cache_scales,
             )

@@ -35,7 +35,7 @@ class HeldTensor(NamedTuple):
     has_grouped_rows: bool = False  # As a grouped transposed convolution may.
 
 
-def _outline(layer: nn.Module) -> dict[str, Tensor]:
+def _meta_tensors(layer: nn.Module) -> dict[str, Tensor]:
     """Returns meta tensors with the whole shapes of the layer's own."""
     return {
         name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
@@ -47,7 +47,8 @@ def converted_weights(module: nn.Module) -> list[str]:
     return list(plans_of(module))
 
 
-def _is_held_as_it_is(entry: LayerPlan) -> bool:
+def _has_ordinary_layout(entry: LayerPlan) -> bool:
+    """Whether the codes are of the weight itself, neither rotated nor reshaped into groups."""
     return not entry.rotate and entry.held_groups == 1
 
 
@@ -59,7 +60,7 @@ class ModelSource:
         self.survey = survey
         self._state = state or {}
 
-    def _to_save(self, module: nn.Module) -> WholeTensors:
+    def _tensors_to_save(self, module: nn.Module) -> WholeTensors:
         """Returns a module's tensors, with those of the given state dict in their place."""
         given = {}
         for path in self.survey.aliases.get(module, ()):
@@ -70,31 +71,37 @@ class ModelSource:
         return self.survey.tensors(module).with_values(given)
 
     def read(self, name: str, experts: slice = ALL_EXPERTS) -> Value:
+        """Returns a tensor, or some experts of it. A rotated or grouped weight is dequantized."""
         path, _, leaf = name.rpartition(".")
         module = self.survey.modules[path]
         tensors = self.survey.tensors(module)
         weight = held(module, leaf)
         value: Value
-        if isinstance(weight, StoredWeight) and _is_held_as_it_is(weight.entry):
-            value = retiled(weight.quantized(tensors), None)
+        if isinstance(weight, StoredWeight) and _has_ordinary_layout(weight.entry):
+            value = retiled(weight.quantized(tensors), None)  # None unswizzles the scales.
         else:
             value = tensors.ordinary(leaf)
         return value if experts == ALL_EXPERTS else value[experts]
 
     @property
     def is_sharded(self) -> bool:
-        return any(self._to_save(module).is_sharded for module in self.survey.aliases)
+        return any(self._tensors_to_save(module).is_sharded for module in self.survey.aliases)
 
     @functools.cached_property
     def readers(self) -> Mapping[nn.Module, WholeTensors]:
-        """Each module's tensors, for one rank to read alone. Every rank has to ask for this."""
+        """Each module's tensors with their shards gathered, so that one rank can save them.
+
+        Gathering is collective, so every rank has to read this property. It raises if a tensor
+        that is to be saved is on the meta device and not offloaded.
+        """
         survey = self.survey
         readers = {}
         for path, module in survey.modules.items():
-            readers[module] = self._to_save(module).with_shards_gathered()
+            readers[module] = self._tensors_to_save(module).with_shards_gathered()
             for name, tensor in own_tensors(module).items():
                 is_saved = name not in unsaved_buffer_names(module)
-                if is_saved and tensor.is_meta and module not in survey.places:
+                is_offloaded = module in survey.places
+                if is_saved and tensor.is_meta and not is_offloaded:
                     raise CheckpointError(f"{joined(path, name)} holds no values to save.")
         return readers
 
@@ -104,12 +111,12 @@ class ModelSource:
         stored = tensor.current
         if not isinstance(stored, StoredWeight):
             read = functools.partial(whole.__getitem__, tensor.attribute)
-            return HeldTensor(_outline(tensor.module)[tensor.attribute], read, read)
+            return HeldTensor(_meta_tensors(tensor.module)[tensor.attribute], read, read)
         entry = stored.entry
         # An earlier version's plan may give static scales to a layer that calibration never called.
         is_unreached = entry.is_static and not stored.input_names
         return HeldTensor(
-            like=stored.quantized(_outline(tensor.module)).unswizzle(),
+            like=stored.quantized(_meta_tensors(tensor.module)).unswizzle(),
             read=lambda: retiled(stored.quantized(whole), None),
             read_unquantized=functools.partial(whole.ordinary, tensor.attribute),
             activations=None if is_unreached else entry.activations,
@@ -119,10 +126,10 @@ class ModelSource:
         )
 
     def cache_scales(self) -> dict[str, Tensor]:
-        """Returns those of the KV caches, each named as a tensor of its attention."""
+        """Returns the KV caches' scales, by names such as "layers.0.self_attn.k_scale"."""
         return {
-            joined(path, key): scale.detach()
-            for module, (path, *_) in self.survey.aliases.items()
+            joined(first_path, key): scale.detach()
+            for module, (first_path, *_) in self.survey.aliases.items()
             for key, scale in scales_of(module).items()
         }
 

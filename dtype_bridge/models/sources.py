@@ -50,7 +50,8 @@ def _weight_values(source: Source, layers: Mapping[str, LayerPlan], name: str) -
 class Conversion:
     """What these layers' weights become. Each is made when it is asked for, and none is kept.
 
-    `calibrated` has the tensors that calibration has made, by their names in the model.
+    `calibrated` has the tensors that calibration has made, by their names in the model. `headroom`
+    raises the global scale that a group of layers shares, as GPTQ needs.
     """
 
     def __init__(
@@ -67,17 +68,18 @@ class Conversion:
         # As a method it would make a cycle, which would keep the model alive after the conversion.
         self._values = functools.partial(_weight_values, source, layers)
         self._shared = SharedRanges(layers, self._values)
-        self._mxfp4_groups: dict[str | None, bool] = {}
+        self._is_mxfp4_by_group: dict[str | None, bool] = {}
 
     def _is_all_mxfp4(self, name: str) -> bool:
         """Whether a layer's whole group goes from MXFP4 to NVFP4 with its values unchanged."""
         group = self.layers[name].group
-        if group not in self._mxfp4_groups:  # A model's layers are replaced one after another.
-            self._mxfp4_groups[group] = all(
-                keeps_mxfp4_codes(entry, self.source.read(entry.tensor_name))
-                for entry in map(self.layers.__getitem__, self._shared.members(name))
+        # The first answer is kept: later, some of the group may have been converted already.
+        if group not in self._is_mxfp4_by_group:
+            entries = [self.layers[member] for member in self._shared.members(name)]
+            self._is_mxfp4_by_group[group] = all(
+                keeps_mxfp4_codes(entry, self.source.read(entry.tensor_name)) for entry in entries
             )
-        return self._mxfp4_groups[group]
+        return self._is_mxfp4_by_group[group]
 
     def quantized(
         self, name: str, experts: slice = ALL_EXPERTS, hessian: Tensor | None = None
@@ -88,15 +90,17 @@ class Conversion:
         kept, and anything else is rounded.
         """
         entry = self.layers[name]
+        # Calibration stores tied weights once, under the name of the first of them.
         first_holder = entry if entry.tied_to is None else self.layers.get(entry.tied_to, entry)
         if (ready := self.calibrated.get(first_holder.tensor_name)) is not None:
             assert isinstance(ready, QuantizedTensor)
             return ready if experts == ALL_EXPERTS else ready[experts]
-        # This stands outside `naming`, as its errors name the group's member that is at fault.
+        # `naming` puts the layer's name into errors. This call's errors have a name already.
         group_range = self._shared.of(name)
         with naming(shown(name)):
             stored = self.source.read(entry.tensor_name, experts)
             q = None
+            # Layers that share a scale can keep their codes only if all go from MXFP4 to NVFP4.
             may_keep_codes = group_range is None or (
                 keeps_mxfp4_codes(entry, stored) and self._is_all_mxfp4(name)
             )
@@ -127,11 +131,11 @@ class Conversion:
     def _device_after_cast(self, name: str) -> torch.device:
         """Returns the weight's device, or raises if a parameter overflows the layer's new dtype."""
         entry = self.layers[name]
-        layer = self.source.survey.layer(name)
+        module = self.source.survey.layer(name)
         with naming(shown(name)):
             weight = self._values(name)
             extremes(weight, entry.scheme)  # It is called only to raise on an overflow.
-            for leaf, other in layer.named_parameters(recurse=False):
+            for leaf, other in module.named_parameters(recurse=False):
                 if other.is_floating_point() and leaf != entry.weight:
                     values = dequantized(self.source.read(joined(entry.module, leaf)))
                     extremes(values, entry.scheme, f"{leaf} values")
@@ -142,12 +146,14 @@ class Conversion:
         survey = self.source.survey
         entry = self.layers[name]
         q = self.quantized(name) if entry.is_quantized else None
+        original_entry = survey.layers[name]
+        module = survey.layer(name)
         return RoundedWeight(
             q,
-            dtype=survey.layers[name].dtype,
+            dtype=original_entry.dtype,
             device=self._device_after_cast(name) if q is None else q.device,
             input_scales=self.input_scales(name),
-            memory_format=memory_format_of(held(survey.layer(name), entry.weight)),
+            memory_format=memory_format_of(held(module, entry.weight)),
         )
 
 

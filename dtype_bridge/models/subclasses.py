@@ -13,7 +13,7 @@ from dtype_bridge._compat.torch import MODULE_TABLES
 
 
 class Derived(nn.Module):
-    """The base of the roles that a module can be given."""
+    """The base of the roles: mixins, such as Converted, that `derived` adds to a module's class."""
 
     _dtype_bridge_origin: ClassVar[tuple[Any, ...]]  # The arguments of `derived`.
 
@@ -21,7 +21,10 @@ class Derived(nn.Module):
         """The user's class is not told of these subclasses: it may register or refuse them."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """`type(layer)(...)`, by which peft makes an adapter, gives an ordinary layer."""
+        """Makes an instance of the original class if it is called with arguments.
+
+        peft makes an adapter by `type(layer)(...)`, and that has to be an ordinary layer.
+        """
         if (args or kwargs) and _base_of(cls) is not None:
             return _original(cls)(*args, **kwargs)
         return super().__new__(cls)
@@ -64,7 +67,8 @@ def _base_of(cls: type) -> type[nn.Module] | None:
 def _construction(cls: type[Derived]) -> tuple[Any, ...]:
     """Returns how to make a derived class, which has no name that pickle could find.
 
-    That is the arguments of `derived`, with a base that is itself derived stored in the same way.
+    That is the arguments of `derived`, such as `(Converted, nn.Linear, "weight")`. A base that is
+    itself derived becomes a nested tuple of the same form.
     """
     role, base, *details = cls._dtype_bridge_origin
     stored_base = base if _base_of(base) is None else _construction(base)
@@ -108,7 +112,7 @@ def revert(module: Derived) -> None:
 
 
 def shallow_copy(module: nn.Module, cls: type[nn.Module] | None = None) -> nn.Module:
-    """Returns a module with the same tensors and children, which can be replaced in it alone."""
+    """Returns a copy that shares the tensors and children, but not the dicts that hold them."""
     twin = object.__new__(cls or type(module))
     vars(twin).update(vars(module))
     for table in MODULE_TABLES:
@@ -124,7 +128,7 @@ def take_off_recipe(layer: nn.Module) -> bool:
     """Undoes `training.convert` for one layer, and returns whether it was on a recipe."""
     vars(layer).pop(LEFT_OUT, None)
     was_on_recipe = vars(layer).pop(RECIPE_SETTINGS, None) is not None
-    # Under a class that was given later, such as FSDP's, ours stays and does nothing.
+    # If FSDP, say, has since subclassed our class, ours stays. Without settings it does nothing.
     if was_on_recipe and _base_of(type(layer)) is not None:
         revert(typing.cast(Derived, layer))
     return was_on_recipe

@@ -29,7 +29,7 @@ def rewrite(graph: fx.Graph) -> None:
         activation = _activation_of(first_user)
         if activation is None or not call.ends_at_its_bias or not are_alike(first_user, result):
             continue
-        # One in place may have other users after it, which see its result anyway.
+        # After `relu_(y)`, later readers of y see the activated values, so they need no other y.
         overwrites_result = is_in_place(first_user) and "out" not in first_user.kwargs
         has_no_other_reader = len(result.users) == 1 or overwrites_result
         if has_no_other_reader and is_clear_between(node, first_user):

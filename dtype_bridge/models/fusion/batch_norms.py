@@ -88,7 +88,8 @@ def _frozen_norm(node: fx.Node, result: fx.Node) -> list[Any] | None:
     """
     if node.op != "call_function" or node.target not in _NORMS:
         return None
-    given = dict(zip(_NORMS[node.target], node.args, strict=False)) | dict(node.kwargs)
+    argument_names = _NORMS[node.target]
+    given = dict(zip(argument_names, node.args, strict=False)) | dict(node.kwargs)
     given.setdefault("eps", 1e-5)  # torch's default.
     if given["input"] is not result or given.get("training") or given["running_var"] is None:
         return None
@@ -104,6 +105,7 @@ def _fold(call: GraphCall, w: QuantizedNodes, norm: fx.Node, norm_arguments: lis
     """Replaces a norm by the convolution before it, with a scale and a bias for each channel."""
     rank = len(w.sizes)
     codes, scale_bits = w.leaves
+    # The graph calls `folded` at each run. The last argument of `add_node` is an example value.
     arguments = norm_arguments, scale_bits, call.operands.get("bias"), rank
     scale_and_shift = add_node(norm, folded, arguments, ())
     scale = add_node(norm, operator.getitem, (scale_and_shift, 0), example(scale_bits))

@@ -27,10 +27,12 @@ _BY_TARGET = {target: OPERATORS[name] for name, target in TORCH_OPERATORS.items(
 
 
 class QuantizedNodes(NamedTuple):
+    """A quantized operand as the nodes of a graph."""
+
     spec: QuantizedSpec  # Its shape is all zeros, since `sizes` may be nodes.
     sizes: tuple[int | fx.Node, ...]
-    leaves: tuple[fx.Node, ...]
-    proxy: fx.Node | None
+    leaves: tuple[fx.Node, ...]  # The codes, the scales, and any global scale or zero point.
+    proxy: fx.Node | None  # The floating tensor that takes its gradient, if it needs one.
 
 
 OperandNodes = fx.Node | QuantizedNodes
@@ -54,8 +56,8 @@ class GraphCall:
     @property
     def has_plain_result(self) -> bool:
         """Whether its one result is an unquantized tensor."""
-        is_narrowed = self.options.out_dtype or self.options.out_scheme
-        return not (is_narrowed or self.options.amax or "out_scale" in self.operands)
+        is_cast_or_quantized = self.options.out_dtype or self.options.out_scheme
+        return not (is_cast_or_quantized or self.options.amax or "out_scale" in self.operands)
 
     @property
     def ends_at_its_bias(self) -> bool:
@@ -73,27 +75,31 @@ def _operands(
     proxy follow. Each operand takes what it needs from `tensors` and `sizes`, in order.
     """
     operands: dict[str, OperandNodes] = {}
-    nodes = iter(tensors)
-    numbers = iter(facts)
-    extents = iter(sizes[1:])  # The first is a filler, so that the list is never empty.
-    for name, kind in zip(names, numbers, strict=False):
+    remaining_nodes = iter(tensors)
+    remaining_facts = iter(facts)
+    remaining_sizes = iter(sizes[1:])  # The first is a filler, so that the list is never empty.
+    for name, kind in zip(names, remaining_facts, strict=False):
         if kind == PLAIN:
-            operands[name] = next(nodes)
+            operands[name] = next(remaining_nodes)
         elif kind == QUANTIZED:
-            spec = spec_from_numbers(numbers, itertools.repeat(0))  # Its shape is all zeros.
-            own_sizes = tuple(itertools.islice(extents, len(spec.shape)))
-            leaves = tuple(itertools.islice(nodes, leaf_count(spec.scheme)))
-            has_proxy = next(numbers)
-            proxy = next(nodes) if has_proxy else None
+            # The spec gets zeros for its shape, as the real sizes may be nodes.
+            spec = spec_from_numbers(remaining_facts, itertools.repeat(0))
+            own_sizes = tuple(itertools.islice(remaining_sizes, len(spec.shape)))
+            leaves = tuple(itertools.islice(remaining_nodes, leaf_count(spec.scheme)))
+            has_proxy = next(remaining_facts)
+            proxy = next(remaining_nodes) if has_proxy else None
             operands[name] = QuantizedNodes(spec, own_sizes, leaves, proxy)
     return operands
 
 
 def read_call(node: fx.Node) -> GraphCall | None:
-    """Returns the call that a node makes, or None unless it is ours and has fixed constants."""
+    """Returns the call of one of our operators that a node makes, or None for any other node.
+
+    It is None too if an option, or an operand's format, is computed by the graph.
+    """
     arguments: Any = node.args
     is_inference = node.target is inference_operator.OPERATOR
-    if is_inference:
+    if is_inference:  # That one torch operator stands for all of ours, and its text says which.
         tensors, sizes, text = arguments
         our_operator, facts, route, strict, option_values = inference_operator.from_text(text)
     elif node.op == "call_function" and node.target in _BY_TARGET and not node.kwargs:

@@ -22,7 +22,10 @@ def _spec_of(w: OperandNodes) -> QuantizedSpec | None:
 
 
 def _as_gated(gate: GraphCall, up: GraphCall) -> GraphCall | None:
-    """Returns the gated_linear that multiplies these two results, if there is one."""
+    """Returns the gated_linear that multiplies these two linear calls' results, or None.
+
+    They need the same input, route and weight format, and no bias. Only `gate` may be activated.
+    """
     x = gate.operands["x"]
     gate_weight = gate.operands["w"]
     up_weight = up.operands["w"]
@@ -46,6 +49,7 @@ def rewrite(graph: fx.Graph) -> None:
         first, second = (product_behind(factor, LINEAR) for factor in node.args)
         if first is None or second is None or not are_alike(first.result, second.result):
             continue
+        # Either factor may be the gate.
         gated = _as_gated(first.call, second.call) or _as_gated(second.call, first.call)
         are_used_once = only_user(first.result) is node and only_user(second.result) is node
         earlier_product = min(first.node, second.node)

@@ -12,7 +12,8 @@ from dtype_bridge.tensors.inputs import InputFormat, format_from_text, static_co
 
 # The node of a static scale -> its value as the graph is fused, or None if that is not known.
 ReadScale = Callable[[fx.Node], float | None]
-_AROUND_IT = "detach", "gradient_proxy"  # What else a layer takes of its input.
+# Besides quantizing its input, a layer may detach it, and make the proxy that takes its gradient.
+_AUTOGRAD_HELPERS = "detach", "gradient_proxy"
 
 
 class QuantizedInput(NamedTuple):
@@ -29,28 +30,30 @@ def only_quantized(value: fx.Node) -> QuantizedInput | None:
     """Returns the nodes that quantize a value, or None if anything else uses it."""
     by_name = {name_of(user): user for user in value.users}
     has_repeated_user = len(by_name) != len(value.users)
-    if has_repeated_user or not by_name.keys() <= {"quantize_input", *_AROUND_IT}:
+    if has_repeated_user or not by_name.keys() <= {"quantize_input", *_AUTOGRAD_HELPERS}:
         return None
     # The value is quantized either after a detach or directly.
     quantizers = [*by_name["detach"].users] if "detach" in by_name else []
-    quantizers += [user for user in value.users if name_of(user) not in _AROUND_IT]
+    quantizers += [user for user in value.users if name_of(user) not in _AUTOGRAD_HELPERS]
     if len(quantizers) != 1 or quantizers[0].target is not inputs.OPERATOR:
         return None
     (node,) = quantizers
     _, static_scales, format_text = node.args
     assert isinstance(format_text, str) and isinstance(static_scales, list)
     how = format_from_text(format_text)
-    # Those of any layers that share this quantization follow the first layer's.
+    # If several layers share this node, it lists the static scales of all. The first's are used.
     own_static = static_scales[: static_count(how.scheme)]
-    return QuantizedInput(node, how, own_static, by_name.get("gradient_proxy"), min(value.users))
+    earliest_user = min(value.users)  # Nodes compare by their order in the graph.
+    return QuantizedInput(node, how, own_static, by_name.get("gradient_proxy"), earliest_user)
 
 
-def _key(node: fx.Node, read_scale: ReadScale) -> tuple[object, ...] | None:
-    """Returns what is equal for nodes that compute the same, or None for any other kind of node.
+def _duplicate_key(node: fx.Node, read_scale: ReadScale) -> tuple[object, ...] | None:
+    """Returns a key that is equal for two nodes that do the same step of quantizing an input.
 
-    Static scales count by their values if all are known, and else by their nodes.
+    The steps are a detach, a gradient proxy, `quantize_input`, and taking an item of its result.
+    Any other node gives None. Static scales compare by value if all are known, and else by node.
     """
-    if name_of(node) in _AROUND_IT:
+    if name_of(node) in _AUTOGRAD_HELPERS:
         return name_of(node), node.args[0]
     if node.target is operator.getitem and name_of(node.args[0]) == "quantize_input":
         return node.args
@@ -63,10 +66,11 @@ def _key(node: fx.Node, read_scale: ReadScale) -> tuple[object, ...] | None:
     return x, format_text, tuple(values if are_known else static_scales)
 
 
-def _share(first: fx.Node, second: fx.Node) -> None:
-    """Has the products after `second` use the static scales of `first`, an equal quantization.
+def _share_static_scales(first: fx.Node, second: fx.Node) -> None:
+    """Prepares to drop `second`, a `quantize_input` node that repeats `first`.
 
-    `first` is given the scales of both, and raises on the CPU if they come to differ.
+    The operators that read `second` are switched to the static scales of `first`. `first` gets the
+    scales of both as arguments, so that a run on the CPU raises if they no longer are equal.
     """
     kept_scales = first.args[1]
     dropped_scales = second.args[1]
@@ -76,8 +80,9 @@ def _share(first: fx.Node, second: fx.Node) -> None:
         for old, new in zip(dropped_scales, kept_scales, strict=False):
             product.replace_input_with(old, new)
     for scale in dropped_scales:
+        # A scale has to be defined before `first`. It is an input or attribute, so it can move up.
         comes_later = scale > first
-        if comes_later:  # Only an argument or an attribute has a known value, and those can move.
+        if comes_later:
             first.prepend(scale)
     first.update_arg(1, [*kept_scales, *dropped_scales])
 
@@ -88,12 +93,12 @@ def rewrite(graph: fx.Graph, read_scale: ReadScale) -> None:
     for node in list(graph.nodes):
         if is_barrier(node):
             seen.clear()
-        key = _key(node, read_scale)
+        key = _duplicate_key(node, read_scale)
         if key is None:
             continue
         first = seen.setdefault(key, node)
         if first is node:
             continue
         if node.target is inputs.OPERATOR:
-            _share(first, node)
+            _share_static_scales(first, node)
         replace(node, first)

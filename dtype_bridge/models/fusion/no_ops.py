@@ -25,7 +25,8 @@ def rewrite(graph: fx.Graph) -> None:
         source = node.args[0] if node.args else None
         if not isinstance(source, fx.Node):
             continue
-        # torch.export states the dtype of whatever is cast. Only an input's can change.
+        # torch.export asserts the dtype of each tensor that is cast. Only for the graph's inputs
+        # can that fail.
         is_known_dtype = name_of(node) == "_assert_tensor_metadata" and source.op != "placeholder"
         is_read_for_strides = name_of(node) == "unsqueeze" and not node.users
         if is_known_dtype or is_read_for_strides:

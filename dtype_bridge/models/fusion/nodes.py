@@ -63,7 +63,7 @@ def is_barrier(node: fx.Node) -> bool:
 
 
 def is_clear_between(first: fx.Node, last: fx.Node) -> bool:
-    """Whether what `first` does may as well be done where `last` is."""
+    """Whether no write or mode switch lies between the two, so that `first` can move to `last`."""
     node = first.next
     while node is not last:
         if is_barrier(node):

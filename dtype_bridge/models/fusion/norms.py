@@ -58,8 +58,8 @@ def _called_norm(node: fx.Node) -> _RowNorm | None:
     return _RowNorm(RMS_NORM, x, weight, None, default_eps if eps is None else eps, node)
 
 
-def _inputs(node: object, name: str, count: int) -> tuple[object, ...] | None:
-    """Returns the arguments of a node if it calls this function with just so many."""
+def _arguments_if_call(node: object, name: str, count: int) -> tuple[object, ...] | None:
+    """Returns a node's arguments if it calls `name` with `count` positional ones, or else None."""
     if not isinstance(node, fx.Node) or name_of(node) != name:
         return None
     return node.args if len(node.args) == count and not node.kwargs else None
@@ -80,15 +80,15 @@ def _spelt_out_rms(node: object) -> _RowNorm | None:
     x may be cast first. The norm has no weight yet.
     """
     # A step that does not match gives None, and so do all the steps after it.
-    x, root = _inputs(node, "mul", count=2) or (None, None)
-    (shifted,) = _inputs(root, "rsqrt", count=1) or (None,)
-    mean, eps = _inputs(shifted, "add", count=2) or (None, None)
+    x, root = _arguments_if_call(node, "mul", count=2) or (None, None)
+    (shifted,) = _arguments_if_call(root, "rsqrt", count=1) or (None,)
+    mean, eps = _arguments_if_call(shifted, "add", count=2) or (None, None)
     if not isinstance(mean, fx.Node) or name_of(mean) != "mean" or "dtype" in mean.kwargs:
         return None
     squares = argument(mean, 0, "input")
     is_over_last_axis = argument(mean, 1, "dim") in (-1, [-1], (-1,))
     keeps_axis = argument(mean, 2, "keepdim")
-    are_squares_of_x = _inputs(squares, "pow", count=2) == (x, 2)
+    are_squares_of_x = _arguments_if_call(squares, "pow", count=2) == (x, 2)
     if not (is_over_last_axis and keeps_axis and are_squares_of_x):
         return None
     source = _uncast(x)
@@ -103,7 +103,7 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
     """
     if (norm := _called_norm(y)) is not None:
         return norm
-    factors = _inputs(_uncast(y), "mul", count=2)
+    factors = _arguments_if_call(_uncast(y), "mul", count=2)
     if factors is None:
         return None
     for weight, normalized in itertools.permutations(factors):  # Either may come first.
@@ -119,25 +119,29 @@ def _norm_behind(y: fx.Node) -> _RowNorm | None:
     return None
 
 
-def _total_before(norm: _RowNorm, place: fx.Node) -> tuple[fx.Node, fx.Node] | None:
-    """Returns the addends of the norm's input, if the sum can be made at this later place."""
+def _fusable_addends(norm: _RowNorm, quantizer: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """Returns a and b if the norm's input is a + b and the fused call can add them, or else None.
+
+    That call will stand at `quantizer`, the first node that reads the norm's result. So nothing
+    but the norm may read the sum before it.
+    """
     addends = addends_of(norm.x)
     if addends is None or is_in_place(norm.x) or not example(norm.x).is_contiguous():
         return None
     # Nodes compare by their order in the graph.
     is_needed_earlier = any(
-        user < place and not _leads_only_to(user, place) for user in norm.x.users
+        user < quantizer and not _is_part_of_norm(user, quantizer) for user in norm.x.users
     )
-    return None if is_needed_earlier or not is_clear_between(norm.x, place) else addends
+    return None if is_needed_earlier or not is_clear_between(norm.x, quantizer) else addends
 
 
-def _leads_only_to(node: fx.Node, place: fx.Node) -> bool:
-    """Whether the node is a part of the norm, which ends in the value that `place` quantizes."""
-    quantized_value = place.args[0]
-    if node is quantized_value:
+def _is_part_of_norm(node: fx.Node, quantizer: fx.Node) -> bool:
+    """Whether the node is the norm's result, which `quantizer` reads, or only leads to that."""
+    norm_result = quantizer.args[0]
+    if node is norm_result:
         return True
     return bool(node.users) and all(
-        user < place and _leads_only_to(user, place) for user in node.users
+        user < quantizer and _is_part_of_norm(user, quantizer) for user in node.users
     )
 
 
@@ -150,11 +154,11 @@ def _can_fuse(norm: _RowNorm, y: fx.Node, quantized: QuantizedInput) -> bool:
 
 def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> None:
     """Replaces the norm, its quantization and any sum before it by one call."""
-    addends = _total_before(norm, quantized.first)
+    addends = _fusable_addends(norm, quantized.first)
     x, residual = addends or (norm.x, None)
     given = {"x": x, "weight": norm.weight, "bias": norm.bias, "residual": residual}
     operands = {name: node for name, node in given.items() if node is not None}
-    # The total may need a gradient where the layers take none.
+    # The norm's input may need a gradient even if its result does not.
     needs_gradient = example(y).requires_grad or example(norm.x).requires_grad
     is_from_dynamo = "example_value" in y.meta
     is_inference = is_from_dynamo and not needs_gradient
@@ -162,7 +166,8 @@ def _fuse(norm: _RowNorm, eps: float, y: fx.Node, quantized: QuantizedInput) -> 
     call = GraphCall(norm.operator, operands, options, is_inference=is_inference)
     node = quantized_by(call, quantized)
     if addends is not None and norm.x.users:
-        # The total comes after the leaves, and after the gradient's proxy where there is one.
+        # Others read the sum too. The call returns [gradient proxy, codes, scales, sum], without
+        # the proxy in inference.
         first_leaf = 0 if is_inference else 1
         take_item(node, first_leaf + leaf_count(quantized.how.scheme), in_place_of=norm.x)
 

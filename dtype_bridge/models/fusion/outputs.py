@@ -15,7 +15,7 @@ from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.schemes import PRESETS, can_be_static
 
 # The schemes that some kernel writes. A scale for the whole tensor has to be static.
-_OF_MATRICES = [PRESETS[name] for name in ("fp8", "mxfp8", "mxfp4", "nvfp4")]
+_LINEAR_OUTPUT_SCHEMES = [PRESETS[name] for name in ("fp8", "mxfp8", "mxfp4", "nvfp4")]
 
 
 def has_operators_layout(quantized: QuantizedInput) -> bool:
@@ -37,7 +37,7 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
     call = call.with_options(out_scheme=quantized.how.scheme)
     if quantized.proxy is not None:
         call = dataclasses.replace(call, is_inference=False)
-    for scale_bits in quantized.static:
+    for scale_bits in quantized.static:  # There is one at most: a float32 that is held as int32.
         if scale_bits > quantized.first:  # It comes later in the graph, so it is moved up.
             quantized.first.prepend(scale_bits)
         scale = add_node(
@@ -58,6 +58,7 @@ def quantized_by(call: GraphCall, quantized: QuantizedInput) -> fx.Node:
 
 def can_replace(quantized: QuantizedInput, start: fx.Node) -> bool:
     """Whether an operator that begins at `start` can give this quantized input itself."""
+    # Scales that are the graph's inputs or attributes can be moved up to the fused call.
     are_scales_held = all(scale.op in ("placeholder", "get_attr") for scale in quantized.static)
     return (
         are_scales_held
@@ -72,7 +73,7 @@ def rewrite(graph: fx.Graph) -> None:
         quantized = only_quantized(result)
         if quantized is None:
             continue
-        writable_schemes = _OF_MATRICES
+        writable_schemes = _LINEAR_OUTPUT_SCHEMES
         if call.operator is CONV:
             writable_schemes = [PRESETS["int8" if example(result).is_cpu else "fp8"]]
         if quantized.how.scheme in writable_schemes and can_replace(quantized, node):

@@ -28,7 +28,7 @@ from dtype_bridge.models.fusion import (
 def fuse_in_place(module: fx.GraphModule, arguments: Sequence[object] = ()) -> fx.GraphModule:
     """Applies every pattern to the module's graph, and returns the module.
 
-    `arguments` are the graph's inputs, where the static scales are among them.
+    `arguments` are the graph's inputs. Under torch.compile, the static scales are read from them.
     """
     graph = module.graph
     given = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=False))
@@ -40,10 +40,13 @@ def fuse_in_place(module: fx.GraphModule, arguments: Sequence[object] = ()) -> f
 
     no_ops.rewrite(graph)
     batch_norms.rewrite(graph)
-    activations.rewrite(graph)  # Those in place would keep inputs from being shared.
+    # Activations go before inputs: one in place is a write, across which no input is shared.
+    activations.rewrite(graph)
     inputs.rewrite(graph, read_scale)
     gates.rewrite(graph)
-    norms.rewrite(graph)  # A norm adds for nothing, where a residual narrows a product's kernels.
+    # Norms go before residuals, as both can take a sum. It is free in a norm's kernel, while in a
+    # product it leaves fewer kernels to choose from.
+    norms.rewrite(graph)
     residuals.rewrite(graph)
     outputs.rewrite(graph)
     graph.lint()

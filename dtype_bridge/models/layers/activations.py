@@ -20,8 +20,8 @@ def fixed_scales(
 ) -> dict[str, Tensor]:
     """Returns the arguments that make `quantize` use the scale that this range gets.
 
-    `span` has the least and the greatest value. Of a scheme with a global scale, only that is
-    fixed.
+    `span` has the least and the greatest value, and `rule` is the scale rule. If the scheme has a
+    global scale, as NVFP4 does, only that is fixed: block scales are still found at each call.
     """
     if not isinstance(span, Tensor):
         span = torch.tensor(span, dtype=torch.float32, device="cpu")
@@ -53,7 +53,8 @@ def dtypes_for(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
 def input_axis(scheme: Scheme, spatial: int) -> Axis:
     """Returns the axis, or axes, along which an input with `spatial` spatial axes is quantized.
 
-    Blocks run along the channels, and a row is one token or one whole image.
+    Blocks run along the channels: -1 for a linear layer, and -3 for [N, C, H, W]. A scheme with one
+    scale per row covers the spatial axes too, so that a row is one token or one whole image.
     """
     channel_axis = -spatial - 1
     has_scale_per_row = scheme.block == (-1,)
@@ -61,7 +62,7 @@ def input_axis(scheme: Scheme, spatial: int) -> Axis:
 
 
 def input_format(entry: LayerPlan) -> InputFormat:
-    """Returns how a layer quantizes its input. A matrix product reads 8-bit scales in tiles."""
+    """Returns how a layer quantizes its input. Only a linear layer's scales may be swizzled."""
     scheme = entry.activations
     assert scheme is not None
     spatial_axes = len(entry.shape) - entry.batch_dims - 2  # Two are for the channels.

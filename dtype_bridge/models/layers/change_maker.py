@@ -63,13 +63,13 @@ class ChangeMaker:
         self._ties = {entry.tied_to: Tie(is_shared=True) for entry in layers.values()}
         self._shared: dict[Hashable, object] = {}
 
-    def _once(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
+    def _made_once(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
         """Returns what `make` gave the first time that this key was asked for."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[return-value]
 
-    def _ordinary(self, layer: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor:
+    def _unquantized_value(self, layer: nn.Module, name: str, dtype: torch.dtype | None) -> Tensor:
         """Returns the new value of a tensor that is not quantized. `dtype` is one to cast it to.
 
         It is this rank's part, and layers that share the old tensor get the same new one.
@@ -81,18 +81,21 @@ class ChangeMaker:
             values = self._survey.tensors(layer).ordinary(name) if given is None else given
             if dtype is not None:
                 values = cast(values, dtype)
-            return (
-                values if mesh_and_placements is None else distributed(values, *mesh_and_placements)
-            )
+            if mesh_and_placements is None:
+                return values
+            return distributed(values, *mesh_and_placements)
 
         identity = identity_of(held(layer, name))
         is_tied = len(self._survey.holders.get(identity, ())) > 1
         if not is_tied:
             return make()
-        source = identity if given is None else id(given)
-        return self._once((source, dtype, mesh_and_placements), make)
+        # Tied layers that are given different new values do not share the result.
+        source_id = identity if given is None else id(given)
+        return self._made_once((source_id, dtype, mesh_and_placements), make)
 
-    def _converted(self, layer: nn.Module, name: str) -> tuple[StoredWeight, dict[str, Tensor]]:
+    def _converted_weight(
+        self, layer: nn.Module, name: str
+    ) -> tuple[StoredWeight, dict[str, Tensor]]:
         """Returns the record of a converted weight, and this rank's part of its tensors."""
         entry = self._layers[name]
         mesh_and_placements = sharding.layout_of_weight(layer, entry.weight)
@@ -107,23 +110,23 @@ class ChangeMaker:
         stored = replace(
             record_for(entry, rounded), trainable=is_trainable(current), sharding=weight_sharding
         )
-        tensors = sharding.cut(stored, side_tensors(stored, rounded))
+        dtype_and_input_scales = sharding.cut(stored, side_tensors(stored, rounded))
         q = rounded.quantized
         if q is None:  # A weight in a plain dtype has no codes.
-            return stored, tensors
-
-        # Tied layers all get the codes that are made for the first of them.
+            return stored, dtype_and_input_scales
         first_name = name if entry.tied_to is None else entry.tied_to
         stored = replace(stored, tie=self._ties.get(first_name, stored.tie))
 
-        def make() -> tuple[StoredWeight, dict[str, Tensor]]:
+        def record_and_codes() -> tuple[StoredWeight, dict[str, Tensor]]:
             return stored, sharding.cut(stored, stored.held_tensors(q))
 
         if stored.tie.is_shared:
-            first_stored, codes = self._once((first_name, mesh_and_placements), make)
+            # Tied layers all get the codes and scales that are made for the first of them.
+            tie_key = first_name, mesh_and_placements
+            first_stored, codes = self._made_once(tie_key, record_and_codes)
         else:
-            first_stored, codes = make()
-        return stored.tied_to(first_stored), tensors | codes
+            first_stored, codes = record_and_codes()
+        return stored.tied_to(first_stored), dtype_and_input_scales | codes
 
     def _ordinary_values(
         self, layer: nn.Module, weights: Mapping[str, StoredWeight]
@@ -147,15 +150,19 @@ class ChangeMaker:
             if name in weights and weights[name].entry.is_quantized:
                 continue
             takes_plain_dtype = name in floating or name in old_weights
-            values[name] = self._ordinary(layer, name, plain_dtype if takes_plain_dtype else None)
+            new_dtype = plain_dtype if takes_plain_dtype else None
+            values[name] = self._unquantized_value(layer, name, new_dtype)
         return values
 
     def __call__(self, layer: nn.Module, names: list[str]) -> LayerChange:
-        """Converts the layer's weights that have these names in the plan. The rest is ordinary."""
+        """Returns the change that converts the weights with these names in the plan.
+
+        Any other converted weight of the layer is restored by it.
+        """
         weights: dict[str, StoredWeight] = {}
         values: dict[str, Tensor] = {}
         for name in names:
-            stored, tensors = self._converted(layer, name)
+            stored, tensors = self._converted_weight(layer, name)
             weights[stored.entry.weight] = stored
             values |= tensors
         values |= self._ordinary_values(layer, weights)

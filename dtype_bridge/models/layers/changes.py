@@ -60,7 +60,10 @@ def record_for(entry: LayerPlan, weight: RoundedWeight) -> StoredWeight:
 
 
 def side_tensors(stored: StoredWeight, weight: RoundedWeight) -> dict[str, Tensor]:
-    """Returns the stored tensors that tied layers do not share: the dtype's, and the input's."""
+    """Returns the empty tensor that holds the weight's dtype, and the input's static scales.
+
+    Unlike the codes, these are not shared by tied layers.
+    """
     dtype_holder = torch.empty([0] * len(stored.shape), dtype=weight.dtype, device=weight.device)
     tensors = {stored.dtype_name: dtype_holder}
     for keyword, name in stored.input_names.items():
@@ -81,15 +84,34 @@ def change_of(
     `values` has every stored tensor of `weights`, and any other tensor that changes.
     """
     new_stored_names = [name for stored in weights.values() for name in stored.tensor_names]
-    # A stored tensor with no axis is a buffer, and an ordinary buffer stays one.
-    buffers = [name for name in new_stored_names if not values[name].dim()]
-    buffers += [
+    scalars = [name for name in new_stored_names if not values[name].dim()]
+    ordinary_buffers = [
         name for name in values if name in buffers_of(layer) and name not in new_stored_names
     ]
+    buffers = scalars + ordinary_buffers  # All the other values become Parameters.
     quantized = [name for name, stored in weights.items() if stored.entry.is_quantized]
+    # The layer loses its old codes and scales, the weights now quantized, and what gets new values.
     replaced = {*stored_names(layer), *quantized, *values}
     outdated = [name for name in own_tensors(layer) if name in replaced]
     return LayerChange(weights, NewTensors(values, buffers, outdated))
+
+
+def _ordinary_order(layer: nn.Module) -> list[str]:
+    """Returns the names that the layer's Parameters would have unconverted, in order.
+
+    For example, `stored_weight_dtype`, the codes, the scales and `bias` give `weight` and `bias`.
+    """
+    weight_by_dtype_name = {
+        stored.dtype_name: name for name, stored in stored_weights(layer).items()
+    }
+    codes_and_scales = set(stored_names(layer)) - weight_by_dtype_name.keys()
+    names = [
+        weight_by_dtype_name.get(name, name)
+        for name in parameters_of(layer)
+        if name not in codes_and_scales
+    ]
+    # A weight in a plain dtype came twice: by its dtype tensor, and as itself.
+    return list(dict.fromkeys(names))
 
 
 def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
@@ -97,14 +119,8 @@ def _parameter_order(layer: nn.Module, change: LayerChange) -> list[str]:
 
     A weight's stored tensors take its place, so that `restore` gives the original order.
     """
-    # A converted weight stands where its dtype tensor does. Its other tensors are passed over.
-    weight_at = {stored.dtype_name: name for name, stored in stored_weights(layer).items()}
-    passed_over = set(stored_names(layer)) - weight_at.keys()
-    ordinary_order = [
-        weight_at.get(name, name) for name in parameters_of(layer) if name not in passed_over
-    ]
     order = []
-    for name in dict.fromkeys(ordinary_order):
+    for name in _ordinary_order(layer):
         stored = change.weights.get(name)
         if stored is not None:
             order += [key for key in stored.tensor_names if key not in change.tensors.buffers]
@@ -132,9 +148,10 @@ class ChangeApplier:
         self._overwritten: set[int] = set()
 
     def _ordinary_parameter(self, old: Tensor | StoredWeight, values: Tensor) -> nn.Parameter:
-        """Returns a Parameter with the values: the old one if it can be, as optimizers hold it.
+        """Returns a Parameter with these values.
 
-        The old one is overwritten, and only once: a tied layer with other values gets a new one.
+        Where it can, it overwrites and returns `old`, which an optimizer may hold. It does so only
+        once: a tied layer that is then given other values gets a new Parameter.
         """
         if isinstance(old, nn.Parameter) and id(old) not in self._overwritten:
             keeps_meta_state = old.is_meta == values.is_meta
@@ -146,7 +163,10 @@ class ChangeApplier:
         return nn.Parameter(values, is_trainable(old))
 
     def _parameter(self, old: Tensor | StoredWeight | None, values: Tensor) -> nn.Parameter:
-        """Returns the one Parameter for these values. `old` is None for a stored tensor."""
+        """Returns the Parameter for `values`, which is the same each time that tensor is given.
+
+        `old` is what it replaces. It is None for a stored tensor, which gets a frozen Parameter.
+        """
         if id(values) not in self._parameter_of:
             if old is None:
                 parameter = nn.Parameter(values, requires_grad=False)
@@ -169,7 +189,8 @@ class ChangeApplier:
             for name, values in change.tensors.values.items()
             if name not in change.tensors.buffers
         }
-        if change.weights or stored_weights(layer):  # Then the tables are filled anew, in order.
+        if change.weights or stored_weights(layer):
+            # Names come or go, so all the Parameters are registered anew, in the right order.
             old_and_new = parameters | new_parameters
             new_parameters = {
                 name: typing.cast(nn.Parameter, old_and_new[name])

@@ -34,10 +34,11 @@ from dtype_bridge.models.subclasses import Derived
 
 
 def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
-    """Gives a forward pass the parameters of a layer in a plain dtype in the dtype that they had.
+    """Returns an attribute of a layer that was cast to a plain dtype. It is the `__getattr__`.
 
-    A parent may multiply by them, or cast its activations to their dtype. Outside a forward pass
-    they are the Parameters themselves, which optimizers and loaders need.
+    If a float32 layer is held in float16, a forward pass that reads `layer.weight` gets float32: a
+    parent may multiply by it, or cast its activations to its dtype. Other readers, such as
+    optimizers and loaders, get the float16 Parameter itself.
     """
     value = super(Converted, layer).__getattr__(name)
     is_cast = isinstance(value, nn.Parameter) and value.is_floating_point()
@@ -49,7 +50,10 @@ def _attribute_of_cast_layer(layer: "Converted", name: str) -> Any:
 
 
 def _buffers_unless_for_fsdp(layer: "Converted", recurse: bool = True) -> Iterator[Tensor]:
-    """Returns the layer's buffers, or refuses FSDP, which asks for them before any change."""
+    """Returns the layer's buffers, or raises if the caller is FSDP.
+
+    FSDP asks for the buffers before it changes anything, so the model is still whole at the error.
+    """
     if not torch.compiler.is_compiling() and is_called_by_fsdp(frames_up=1):
         raise ArgumentError(
             f"FSDP in torch {torch.__version__} cannot shard the integer Parameters that hold a "
@@ -106,7 +110,8 @@ class Converted(Derived, ModuleWithStorageHooks):
         """Sets an attribute, but refuses a quantized weight, and keeps stored tensors frozen."""
         _refuse_to_set(self, name)
         if isinstance(value, nn.Parameter) and name in parameters_of(self):
-            # FSDP swaps Parameters so. Only tensor parallelism is to reach `register_parameter`.
+            # FSDP swaps Parameters by assignment. nn.Module would call `register_parameter`, which
+            # would take FSDP's DTensors for a cut by tensor parallelism.
             parameters_of(self)[name] = value
             if name in stored_names(self):
                 freeze(value)
@@ -174,7 +179,8 @@ class Converted(Derived, ModuleWithStorageHooks):
         weights = self._dtype_bridge_weights
         if is_exporting_to_onnx():
             stored = next(iter(weights.values()))
-            if self._dtype_bridge_is_matrix and stored.names is not None:
+            has_codes = stored.names is not None
+            if self._dtype_bridge_is_matrix and has_codes:
                 return onnx_layers.linear(self, stored, x)
             x = onnx_layers.input_for_own_forward(self, stored, x)
             return super().forward(x, *args, **kwargs)
@@ -186,10 +192,10 @@ class Converted(Derived, ModuleWithStorageHooks):
         return stand_in(self, weights, x, *args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the layer directly if nothing has to see the call, and else the general way."""
+        """Runs the layer. An eager call of a Linear or Conv1D tries the fast path first."""
         is_eager = not torch.compiler.is_compiling()
         if is_eager and self._dtype_bridge_is_matrix and len(args) == 1 and not kwargs:
-            # None says that the call has to go the general way after all.
+            # It gives None if, say, autograd or a tracer has to see the call.
             y = multiplied_directly(self, self._dtype_bridge_weights["weight"], args[0])
             if y is not None:
                 return y
@@ -209,6 +215,6 @@ class Converted(Derived, ModuleWithStorageHooks):
         # Offloading hooks put their own `forward` on the instance.
         may_be_offloaded = is_eager and "forward" in vars(self)
         if may_be_offloaded and stand_in is not None and torch.is_grad_enabled():
-            with rereading(self):
+            with rereading(self):  # Backward reloads the codes, so autograd need not keep them.
                 return self._dtype_bridge_run(*args, **kwargs)
         return self._dtype_bridge_run(*args, **kwargs)

@@ -67,11 +67,11 @@ def _first_run(
     if entry.activations is None:
         return first_call(call_of(operator, x, weight, layer.bias), tensors)
 
-    weight_start = 1 + len(stored.input_names)
+    weight_start = 1 + len(stored.input_names)  # After the input and its static scales.
     static_scales = tensors[1:weight_start]
     quantizer = quantizer_for(x, input_format(entry), is_static=bool(static_scales))
     quantize_input = quantizer.found  # It gives the codes, and the scales that are not static.
-    # The input's codes and dynamic scales take its place. Its static scales follow already.
+    # [x, static scales, weight, bias] -> [codes and dynamic scales, static scales, weight, bias]
     leaves = quantize_input(x, static_scales) + tensors[1:]
     quantized_x = from_leaves(quantizer.request.spec, iter(leaves))
     multiply, results = first_call(call_of(operator, quantized_x, weight, layer.bias), leaves)
@@ -125,7 +125,7 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
     signature = extension.signature(tensors, _PLAIN)  # None if one is of another class.
     gpu_settings = settings_key(LINEAR, is_cuda) if is_cuda else None
     key = direct.key, signature, gpu_settings
-    run = CACHE.calls[is_cuda].get(key)
+    run = CACHE.calls[is_cuda].get(key)  # There is one cache for the CPU, and one for GPUs.
     if run is not None:
         (y,) = run(tensors)
     elif signature is not None and _can_be_prepared(tensors):

@@ -39,13 +39,14 @@ Weights = Mapping[str, StoredWeight]
 StandIn = Callable[..., Tensor]
 
 
-def _input(
-    stored: StoredWeight, tensors: Tensors, x: Tensor, for_operator: bool = False
+def _input_operand(
+    stored: StoredWeight, tensors: Tensors, x: Tensor, is_compiled: bool = False
 ) -> Operand:
     """Returns the input, or this rank's part of it, rotated and quantized if the plan says so.
 
-    `for_operator` says that it goes to an operator of a graph that is being traced. Raises
-    PathError if its scale is static and calibration never reached the layer.
+    `is_compiled` says that torch.compile or torch.export is tracing the call, and that the result
+    goes straight to one of our operators. Raises PathError if the input's scale is static and
+    calibration never reached the layer.
     """
     entry = stored.entry
     if entry.rotate is not None:
@@ -66,17 +67,21 @@ def _input(
             by_keyword = stored.input_scales(tensors).items()
             scales: dict[str, Any] = {keyword: local(scale) for keyword, scale in by_keyword}
             return quantize_part(x, entry.activations, input_cuts, ScaleOptions(**scales))
-    return quantized_input(x, input_format(entry), static_scales, for_operator)
+    return quantized_input(x, input_format(entry), static_scales, for_operator=is_compiled)
 
 
-def _weight(
-    stored: StoredWeight, tensors: Tensors, dtype: torch.dtype, for_operator: bool = False
+def _weight_operand(
+    stored: StoredWeight, tensors: Tensors, dtype: torch.dtype, is_compiled: bool = False
 ) -> Operand:
-    """Returns the weight, or this rank's part of it, as an operator takes it."""
+    """Returns the weight, or this rank's part of it, as an operator takes it.
+
+    `is_compiled` says that the call is being traced. The codes and scales then stay the integers
+    that the layer holds, so that the graph needs no nodes to view them in their own dtypes.
+    """
     if stored.names is None:  # It is in a plain dtype.
         weight = tensors[stored.entry.weight]
         return (weight if stored.sharding is None else local(weight)).to(dtype)
-    if for_operator and stored.sharding is None and stored.entry.held_groups == 1:
+    if is_compiled and stored.sharding is None and stored.entry.held_groups == 1:
         return stored.quantized(tensors, dtype, for_operator=True)
     q = local_weight(stored, tensors, dtype)
     # A transposed convolution that is held by groups has an extra axis, so it is dequantized.
@@ -108,7 +113,10 @@ def _cut_matrix(
 def _product(
     bind: Bind, layer: nn.Module, weights: Weights, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Runs a linear layer or a convolution. `bind` gives its prepared input and its operator."""
+    """Runs a linear layer or a convolution.
+
+    `bind` returns the input, padded if need be, and the operator with the layer's options in it.
+    """
     stored = weights["weight"]
     tensors = own_tensors(layer)
     compute_dtype, out_dtype = dtypes_for(stored.entry, x)
@@ -117,15 +125,19 @@ def _product(
         if x.dtype != compute_dtype:  # Comparing costs less than a call of `to` that does nothing.
             x = x.to(compute_dtype)
         x, operator = bind(layer, x, *args, **kwargs)
-        is_traced = torch.compiler.is_compiling() and not are_function_transforms_active()
-        operand = _input(stored, tensors, x, for_operator=is_traced)
-        y = operator(operand, _weight(stored, tensors, compute_dtype, for_operator=is_traced), bias)
+        # Under vmap and its kin, the operands are made as in eager mode.
+        is_compiled = torch.compiler.is_compiling() and not are_function_transforms_active()
+        input_operand = _input_operand(stored, tensors, x, is_compiled)
+        weight_operand = _weight_operand(stored, tensors, compute_dtype, is_compiled)
+        y = operator(input_operand, weight_operand, bias)
         assert isinstance(y, Tensor)
         if not stored.entry.fuse and torch.compiler.is_compiling():
-            y = y.view_as(y)  # No pattern of fusion/ matches across this.
+            # The plan forbids fusing this layer. The fusion passes look only at the nodes that read
+            # a result directly, so a view between the two keeps them apart.
+            y = y.view_as(y)
         return y if y.dtype == out_dtype else y.to(out_dtype)
 
-    # A parametrization computes the bias, which is then none of the layer's tensors.
+    # A bias that is None, or that a parametrization computes, is not among the layer's tensors.
     bias = tensors["bias"] if "bias" in tensors else typing.cast(Tensor | None, layer.bias)
     if bias is not None and stored.names is None:
         # The layer is in a plain dtype, and adds its bias in the dtype that it had before.
@@ -144,12 +156,13 @@ def _expert_product(
     stored = weights.get(name)
     tensors = own_tensors(layer)
     if stored is None:  # A checkpoint may hold one of the two stacks unquantized.
+        # It gets a record with the settings of the quantized stack, but no scheme.
         (other,) = weights.values()
         entry = replace(other.entry, weight=name, scheme=None, activations=None)
         stored = StoredWeight(entry=entry, dtype_name=other.dtype_name)
     compute_dtype, out_dtype = dtypes_for(stored.entry, x)
-    operand = _input(stored, tensors, x.to(compute_dtype))
-    w = _weight(stored, tensors, compute_dtype)
+    operand = _input_operand(stored, tensors, x.to(compute_dtype))
+    w = _weight_operand(stored, tensors, compute_dtype)
     return experts.product(layer, name, stored.entry.in_axis, operand, w, offsets).to(out_dtype)
 
 
@@ -169,6 +182,7 @@ def _look_up(table: nn.Embedding, weights: Weights, indices: Tensor) -> Tensor:
     q = local_weight(stored, tensors)
 
     def rows_at(indices: Tensor) -> Tensor:
+        # Single rows can be picked out only if the codes are packed along axis 1, within each row.
         is_packed_along_rows = axes_of(q.axis)[-1] == 1
         if not is_packed_along_rows:
             return functional.embedding(indices, q.dequantize())
@@ -189,7 +203,7 @@ def rounded_input(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor:
     """
     if stored.entry.activations is None:
         return x
-    quantized = _input(stored, own_tensors(layer), local(x))
+    quantized = _input_operand(stored, own_tensors(layer), local(x))
     values = rotated(dequantized(quantized), stored.entry.rotate)
     if is_dtensor(x):
         return assembled_dtensor(values, x.device_mesh, x.placements, x.shape)

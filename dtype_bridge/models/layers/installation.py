@@ -79,18 +79,22 @@ class _Installation:
     """
 
     def __init__(
-        self, survey: Survey, make_change: ChangeMaker, names_of: dict[nn.Module, list[str]]
+        self,
+        survey: Survey,
+        make_change: ChangeMaker,
+        converted_names_of: dict[nn.Module, list[str]],
     ) -> None:
         self._survey = survey
         self._make_change = make_change
-        self._names_of = names_of  # Of each module that changes, the weights that are converted.
+        # Each module that changes -> the plan's names of its weights to convert, which may be none.
+        self._converted_names_of = converted_names_of
         self._files = SpillFiles()
         self._kept: dict[nn.Module, _Prepared] = {}
 
     def _prepare(self, layer: nn.Module) -> _Prepared:
         """Works out a layer's change, and stages its tensors if it is offloaded."""
-        change = self._make_change(layer, self._names_of[layer])
-        _class_after(layer, change)  # Making a subclass can fail too.
+        change = self._make_change(layer, self._converted_names_of[layer])
+        _class_after(layer, change)  # It is called only to raise now if subclassing fails.
         place = self._survey.places.get(layer)
         if place is None:
             return _Prepared(change, None)
@@ -98,14 +102,15 @@ class _Installation:
         return _Prepared(change._replace(tensors=staged.placeholders), staged)
 
     def _try_layers(self, advance: Callable[[], None]) -> None:
-        """Works out each change that can fail.
+        """Works out each change that can fail, and keeps some results for `change_layers`.
 
-        It keeps those that are on disk, those of meta layers that are not offloaded, and as many
-        others as fit in the bytes of the largest weight.
+        It keeps those that take no memory: of layers that are offloaded to disk. It keeps those of
+        meta layers, which have no old weight to free first. Of the rest, it keeps as many as fit in
+        the bytes of the model's largest weight.
         """
-        places = self._survey.places
+        places = self._survey.places  # Each offloaded layer -> where its tensors are.
         spare_bytes = max((entry.held_bytes for entry in self._survey.layers.values()), default=0)
-        for layer, converted_names in self._names_of.items():
+        for layer, converted_names in self._converted_names_of.items():
             if layer in places and places[layer].is_on_disk:
                 self._kept[layer] = self._prepare(layer)
             elif converted_names:
@@ -131,7 +136,7 @@ class _Installation:
     def change_layers(self, advance: Callable[[], None]) -> None:
         """Makes the changes one by one, which frees each old weight before the next is made."""
         applier = ChangeApplier()
-        for layer in self._names_of:
+        for layer in self._converted_names_of:
             change, staged = self._kept.pop(layer) if layer in self._kept else self._prepare(layer)
             _apply(applier, layer, change)
             if staged is not None:
@@ -162,22 +167,27 @@ def install(
 ) -> None:
     """Converts `layers`, and makes the `restored` modules ordinary.
 
-    `weight_of` may fail, and may be called twice for a weight. `new_values` replace those of
-    tensors that are not quantized. `cache_scales` are by attention. The plan gives the operators.
+    `weight_of` makes a converted weight from its name. It may raise, and may be called twice for
+    one weight. `new_values` has new values for unquantized tensors, and `cache_scales` the KV-cache
+    scales of each attention module. `plan` is read only for its functional operators.
     """
     scripts = static_setup.scripts(plan, survey)
-    names_of = {survey.modules[module]: names for module, names in by_module(layers).items()}
+    converted_names_of = {
+        survey.modules[module]: names for module, names in by_module(layers).items()
+    }
     to_restore = filter(stored_weights, restored)  # The others are ordinary already.
     for module in *to_restore, *new_values:
-        names_of.setdefault(module, [])  # It changes, though none of its weights is converted.
-    refuse_fsdp(survey, names_of)
+        # It changes, though none of its weights is converted.
+        converted_names_of.setdefault(module, [])
+    refuse_fsdp(survey, converted_names_of)
     installation = _Installation(
-        survey, ChangeMaker(survey, layers, weight_of, new_values), names_of
+        survey, ChangeMaker(survey, layers, weight_of, new_values), converted_names_of
     )
+    step_count = 2 * len(converted_names_of)  # Each module is tried, and then changed.
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        progress("Converting", 2 * len(names_of)) as advance,  # Each is tried, and then changed.
+        progress("Converting", step_count) as advance,
     ):
         installation.try_out(advance)
         with uninterrupted(), accelerate.committing(survey.model):

@@ -48,7 +48,8 @@ class Kind(NamedTuple):
     def axis(self, scheme: Scheme, rank: int) -> Axis:
         """Returns the axis, or axes, along which a weight of this rank is quantized.
 
-        Blocks run along the input channels, and a row is all that one output reads.
+        For a convolution's [outputs, inputs, H, W], that is 1 for blocks, (1, 2, 3) for one scale
+        per row, and (0, 1) for tiles.
         """
         out_axes = [axis % rank for axis in self.out_axes]
         if scheme.block == (-1,):  # One scale for each row.
@@ -168,8 +169,10 @@ def is_stock(cls: type[nn.Module]) -> bool:
     kind = listed_kind(cls)
     if kind is None:
         return hf.has_stock_experts_forward(cls)
-    if kind is not EMBEDDING and not kind.takes_inputs:
+    is_registered_by_user = kind is not EMBEDDING and not kind.takes_inputs
+    if is_registered_by_user:
         return False
+    # A subclass counts only if it overrides none of the methods that compute, such as `forward`.
     base = _listed_base(cls)
     return all(getattr(cls, name, None) is getattr(base, name, None) for name in COMPUTING_METHODS)
 

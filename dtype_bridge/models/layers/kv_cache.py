@@ -113,7 +113,7 @@ def scales_for(name: str, cache: CachePlan) -> dict[str, Tensor]:
 
     Raises if calibration has not seen that attention.
     """
-    scales = {}
+    scales = {}  # By "k_scale" and "v_scale".
     for key, amax in zip(CACHE_SCALES, (cache.key_amax, cache.value_amax), strict=True):
         if amax is None:
             raise ArgumentError(

@@ -76,7 +76,9 @@ class LazyWeight(TensorWithoutMemory):
     ) -> Any:
         """Refuses a write, keeps a view lazy, and runs any other operator on decoded values."""
         kwargs = kwargs or {}
-        if torch.is_inference_mode_enabled():  # Operators such as `to` then arrive whole.
+        if torch.is_inference_mode_enabled():
+            # torch then leaves composite operators such as `to` undecomposed. Their parts show
+            # whether they make a view or a copy.
             result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result

@@ -85,11 +85,14 @@ def old_save_guard(model: nn.Module) -> QuantizedSave:
 
 
 def _child_names(weight: str) -> tuple[str, str]:
-    """Returns the names of the children for a weight and for its input."""
+    """Returns the names of the old children for a weight and for its input's scales.
+
+    They are "stored_weight" and "stored_input", or "stored_up_proj" and "stored_up_proj_input".
+    """
     return f"stored_{weight}", "stored_input" if weight == "weight" else f"stored_{weight}_input"
 
 
-def _quantized(
+def _weight_from_child(
     entry: LayerPlan, tensors: Mapping[str, Tensor], axis: Axis, dtype: torch.dtype
 ) -> QuantizedTensor:
     """Returns the weight that a child's tensors make. It raises if they are of another plan."""
@@ -115,9 +118,10 @@ def _quantized(
 
 
 def _unfolded(q: QuantizedTensor, gain: Tensor | None, entry: LayerPlan) -> QuantizedTensor:
-    """Divides any norm's gain out. With a scale for each channel, the codes stay as they are.
+    """Returns the weight as it was before a batch norm's `gain` was multiplied into it.
 
-    The weights of a channel whose gain was zero were not stored, and become zeros.
+    It is quantized anew, which gives the same codes if each channel has its own scale. A channel
+    whose gain was zero has lost its weights, and gets zeros. With no gain, it returns `q`.
     """
     if gain is None:
         return q
@@ -147,7 +151,7 @@ def _pickled_weight(
     """Returns what the children of an unpickled layer hold for one weight."""
     q = None
     if entry.is_quantized:
-        folded = _quantized(entry, own_tensors(child), child.axis, child.dtype)
+        folded = _weight_from_child(entry, own_tensors(child), child.axis, child.dtype)
         q = _unfolded(folded, gain, entry)
     return RoundedWeight(
         q,
@@ -186,7 +190,9 @@ def upgrade_layer(layer: nn.Module) -> None:
     applier.apply(layer, change_of(layer, weights, values))
 
 
-def _is_of_scheme(given: dict[str, Tensor], scheme: Scheme | None, rotate: int | None) -> bool:
+def _pop_and_check_scheme(
+    given: dict[str, Tensor], scheme: Scheme | None, rotate: int | None
+) -> bool:
     """Takes the scheme out of a child's tensors, and returns whether it is this one.
 
     Version 1 stored none, and its tensors pass for any scheme.
@@ -198,33 +204,37 @@ def _is_of_scheme(given: dict[str, Tensor], scheme: Scheme | None, rotate: int |
     return scheme is not None and text == json.dumps(to_fields(scheme) | rotation)
 
 
-def _taken(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+def _pop_prefixed(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
     """Takes the tensors under a prefix out of a state dict, and returns them without it."""
     keys = [key for key in state if key.startswith(prefix)]
     return {key.removeprefix(prefix): state.pop(key) for key in keys}
 
 
 def _upgraded_tensors(
-    stored: StoredWeight, given: dict[str, Tensor], of_input: dict[str, Tensor], gain: Tensor | None
+    stored: StoredWeight,
+    given: dict[str, Tensor],
+    input_tensors: dict[str, Tensor],
+    gain: Tensor | None,
 ) -> dict[str, Tensor] | None:
     """Returns a weight's tensors as a layer holds them now, or None if they are of another plan.
 
-    `given` and `of_input` are the tensors of the weight's child and of the input's. Their stored
-    schemes are taken out of them.
+    `given` has the tensors of the old child for the weight, and `input_tensors` those of the child
+    for its input. The "scheme" entry is removed from both. `gain` is that of any folded batch norm.
     """
     entry = stored.entry
     scheme = entry.scheme if isinstance(entry.scheme, Scheme) else None
-    is_alike = _is_of_scheme(given, scheme, entry.rotate)
-    is_alike &= _is_of_scheme(of_input, entry.activations, rotate=None)
-    has_same_input_scales = of_input.keys() == stored.input_names.keys()
+    has_weight_scheme = _pop_and_check_scheme(given, scheme, entry.rotate)
+    has_input_scheme = _pop_and_check_scheme(input_tensors, entry.activations, rotate=None)
+    has_same_schemes = has_weight_scheme and has_input_scheme
+    has_same_input_scales = input_tensors.keys() == stored.input_names.keys()
     has_codes_if_quantized = bool(given) == (scheme is not None)
-    if not (is_alike and has_same_input_scales and has_codes_if_quantized):
+    if not (has_same_schemes and has_same_input_scales and has_codes_if_quantized):
         return None
-    tensors = {stored.input_names[keyword]: as_integers(x) for keyword, x in of_input.items()}
+    tensors = {stored.input_names[keyword]: as_integers(x) for keyword, x in input_tensors.items()}
     if scheme is None:
         return tensors
     try:
-        q = _quantized(entry, given, stored.axis, torch.float32)
+        q = _weight_from_child(entry, given, stored.axis, torch.float32)
     except (KeyError, IndexError, ArgumentError):
         return None
     return tensors | stored.held_tensors(_unfolded(q, gain, entry))
@@ -232,21 +242,24 @@ def _upgraded_tensors(
 
 def upgrade_state(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | None:
     """Rewrites a layer's part of a state dict. Returns why it does not fit the layer, if so."""
-    gain = _taken(state, f"{prefix}{_NORM}.").get("gain")
+    gain = _pop_prefixed(state, f"{prefix}{_NORM}.").get("gain")
     for weight_name, stored in stored_weights(layer).items():
-        given, of_input = [_taken(state, f"{prefix}{name}.") for name in _child_names(weight_name)]
-        if not given and not of_input:
+        given, input_tensors = [
+            _pop_prefixed(state, f"{prefix}{name}.") for name in _child_names(weight_name)
+        ]
+        if not given and not input_tensors:
             continue
         given_summary = summary(
-            given | {f"input {name}": tensor for name, tensor in of_input.items()}
+            given | {f"input {name}": tensor for name, tensor in input_tensors.items()}
         )
-        tensors = _upgraded_tensors(stored, given, of_input, gain)
+        tensors = _upgraded_tensors(stored, given, input_tensors, gain)
         if tensors is None:
             scheme = stored.entry.scheme
             return (
                 f"{prefix}{weight_name} is in {scheme}, but the state dict has {given_summary}. "
                 + OTHER_PLAN
             )
+        # Old state dicts lack the empty tensor that holds the dtype, so it is made here.
         dtype_holder = own_tensors(layer)[stored.dtype_name]
         device = next(iter(tensors.values())).device
         tensors[stored.dtype_name] = torch.empty(

@@ -51,7 +51,7 @@ def _saves_only_adapters(model: nn.Module) -> bool:
     )
 
 
-def _is_a_librarys(model: nn.Module) -> bool:
+def _is_library_model(model: nn.Module) -> bool:
     """Whether it is transformers' or diffusers' model, and no wrapper that saves one within it."""
     return hf.is_transformers_model(model) or hf.is_diffusers_model(model)
 
@@ -64,7 +64,7 @@ class QuantizedSave(ModelMethod):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Saves a quantized checkpoint, or calls the model's own method if that is not wanted."""
         saves_codes = _holds_quantized_weights(self.model) and not _saves_only_adapters(self.model)
-        if not (saves_codes and _is_a_librarys(self.model)):
+        if not (saves_codes and _is_library_model(self.model)):
             return self.call_original(*args, **kwargs)
         # checkpoints builds on models, so it is looked up only now.
         save = pkgutil.resolve_name("dtype_bridge.checkpoints.saving:save_pretrained")
@@ -103,8 +103,9 @@ class _State(OrderedDict[str, Any]):
         """Returns the quantized weight of this name, also where peft has wrapped its layer."""
         path, _, name = key.rpartition(".")
         model = self.model()
-        for layer_path in path, f"{path}.base_layer":
-            is_converted = f"{layer_path}.{prefix_of(name)}dtype" in self
+        for layer_path in path, f"{path}.base_layer":  # peft moves a layer to `base_layer`.
+            dtype_key = f"{layer_path}.{prefix_of(name)}dtype"  # As in "fc.stored_weight_dtype".
+            is_converted = dtype_key in self
             if model is not None and is_converted:
                 layer = model.get_submodule(layer_path)
                 if isinstance(held(layer, name), StoredWeight):
@@ -147,10 +148,10 @@ def read_unset_tensors(
 
 
 def update_methods(model: nn.Module) -> None:
-    """Gives the methods to the models in this one that hold quantized weights, and to no others.
+    """Overrides `save_pretrained`, `num_parameters` and `state_dict` where weights are quantized.
 
-    The same goes for the hook `read_unset_tensors`. The outermost module counts as a model even if
-    its class has none of the methods.
+    Each submodule whose class needs an override gets it, and the hook `read_unset_tensors`, if it
+    holds quantized weights. Otherwise it loses them. The root is always considered for the hook.
     """
     for module in model.modules():
         methods = [QuantizedSave, ParameterCount, WeightLookup]

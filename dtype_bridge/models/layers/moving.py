@@ -14,14 +14,20 @@ Transform = Callable[[Tensor], Tensor]
 
 
 def _in_own_layout(tensor: Tensor, transform: Transform) -> Tensor:
-    """Transforms a tensor and keeps its strides, as a flat view has no memory format to change."""
+    """Transforms a tensor and keeps it contiguous, even under `to(memory_format=channels_last)`.
+
+    The transform is given a flat view, which has no memory format to change.
+    """
     if is_dtensor(tensor):
         return transform(tensor)
     return transform(tensor.detach().view(-1)).view(tensor.shape).detach()
 
 
 def moved_only(tensor: Tensor, transform: Transform) -> Tensor:
-    """Moves a tensor of bits, and keeps its dtype and layout. `Module.type` casts integers too."""
+    """Returns the tensor on the device that the transform chooses, in its own dtype and layout.
+
+    Most casts leave integers alone, but `Module.type` does not, so its result is discarded.
+    """
     result = _in_own_layout(tensor, transform)
     return result if result.dtype == tensor.dtype else tensor.detach().to(result.device)
 
@@ -40,7 +46,7 @@ def _moved_in_place(tensor: Tensor, transform: Transform) -> Tensor:
 
 
 def sparing_stored(layer: nn.Module, transform: Transform) -> Transform:
-    """Returns a transform that only moves the codes and scales, and does all to the rest."""
+    """Returns a transform that only moves codes and scales, and is `transform` for the rest."""
     tensors = own_tensors(layer)
     treatments = {}  # By the id of each stored tensor.
     for stored in stored_weights(layer).values():

@@ -15,9 +15,10 @@ _LEAST_NORMAL_EXPONENT = -126  # Of float32.
 
 
 def _integers_in(stored: QuantizedTensor, scheme: Scheme) -> QuantizedTensor | None:
-    """Returns the same levels and scales in another integer type. Groups are on the last axis.
+    """Returns the same integers and scales in another integer type, as from uint4 to int4.
 
-    Any zero point is subtracted from the levels. Returns None if they then do not fit that type.
+    Any zero point is subtracted from the integers. Returns None if they then do not fit the type.
+    The blocks of `stored` have to run along its last axis.
     """
     old_format = format_of(stored.scheme.element)
     new_format = format_of(scheme.element)
@@ -44,10 +45,11 @@ def keeps_mxfp4_codes(entry: LayerPlan, stored: Value) -> bool:
 def _mxfp4_in_nvfp4(
     stored: QuantizedTensor, entry: LayerPlan, shared: Range | None
 ) -> QuantizedTensor | None:
-    """Keeps the codes, and states each scale as a power of two in E4M3 times a global one.
+    """Returns an MXFP4 weight as NVFP4 with the same codes.
 
-    Only a block that is about 2^14 times smaller than the largest value is lost. Returns None if
-    the blocks do not run along the input axis, or if a value is not finite.
+    Each scale becomes a power of two in E4M3 times a global scale, which covers the range `shared`
+    if that is given. Only a block that is about 2^14 times smaller than the largest value is lost.
+    Returns None if the blocks do not run along the input axis, or if a value is not finite.
     """
     in_axis = entry.in_axis % stored.ndim
     amax = stored.dequantize(torch.float32).abs().amax((-2, -1))
@@ -92,8 +94,10 @@ def repacked(
         return _mxfp4_in_nvfp4(stored, entry, shared)
     if stored.scheme == scheme:
         global_scale = stored.global_scale
-        has_one_for_each_row = global_scale is not None and global_scale.dim() > entry.batch_dims
-        return None if has_one_for_each_row else stored
+        has_global_scale_per_row = (
+            global_scale is not None and global_scale.dim() > entry.batch_dims
+        )
+        return None if has_global_scale_per_row else stored
 
     has_same_groups = (stored.scheme.block, stored.scheme.scale) == (scheme.block, scheme.scale)
     are_integers = format_of(stored.scheme.element).kind == format_of(scheme.element).kind == "int"

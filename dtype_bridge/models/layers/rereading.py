@@ -27,6 +27,7 @@ def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
     if place is None or has_saved_tensor_hooks():
         return contextlib.nullcontext()
     tensors = own_tensors(layer)
+    # A saved tensor is recognized by its address and size. Scalars are small enough to keep.
     name_by_memory = {
         (tensors[name].data_ptr(), tensors[name].nbytes): name
         for name in stored_names(layer)
@@ -34,9 +35,10 @@ def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
     }
 
     def pack(saved: Tensor) -> Tensor | _ViewOfStored:
-        name = (
-            name_by_memory.get((saved.data_ptr(), saved.nbytes)) if type(saved) is Tensor else None
-        )
+        """Returns how to read `saved` again if it views a stored tensor, and else the tensor."""
+        name = None
+        if type(saved) is Tensor:  # A subclass may have no memory of its own.
+            name = name_by_memory.get((saved.data_ptr(), saved.nbytes))
         if name is None:
             return saved.detach()
         outline = torch.empty_strided(saved.shape, saved.stride(), dtype=saved.dtype, device="meta")

@@ -39,8 +39,11 @@ def _as_held(values: Tensor, entry: LayerPlan) -> Tensor:
     return values.reshape(entry.held_shape) if entry.held_groups > 1 else values
 
 
-def _by_groups(values: Tensor, entry: LayerPlan, hessian: Tensor) -> QuantizedTensor:
-    """Runs GPTQ on each group of a transposed convolution, with that group's inputs."""
+def _gptq_by_group(values: Tensor, entry: LayerPlan, hessian: Tensor) -> QuantizedTensor:
+    """Runs GPTQ on each group of a transposed convolution, with that group's inputs.
+
+    `values` is [groups, inputs per group, outputs per group, *kernel].
+    """
     inputs_per_group = values.shape[1]
     # A group is [inputs, outputs, *kernel], and a row is all of it but the outputs' axis.
     row_axes = (0, *range(2, values.dim() - 1))
@@ -54,7 +57,10 @@ def _by_groups(values: Tensor, entry: LayerPlan, hessian: Tensor) -> QuantizedTe
 
 
 class SharedRanges:
-    """The range that the one tensor-level scale of each group has to cover."""
+    """The range of the weights in each group of layers that share one tensor-level scale.
+
+    `values` reads a layer's weight, given its name in the plan.
+    """
 
     def __init__(self, layers: Mapping[str, LayerPlan], values: Callable[[str], Tensor]) -> None:
         self._layers = layers
@@ -102,12 +108,14 @@ def rounded(
     extremes(values)  # Refuses NaN and infinity.
     scale_arguments: dict[str, Any] = {}
     if shared is not None:
-        scale_arguments = fixed_scales(scheme, shared, None if scheme.block else rule)
+        # With blocks, the scale rule is for the block scales and not for the shared one.
+        shared_scale_rule = None if scheme.block else rule
+        scale_arguments = fixed_scales(scheme, shared, shared_scale_rule)
     if headroom and "global_scale" in scale_arguments:
         scale_arguments["global_scale"] *= HEADROOM
     held_values = _as_held(values, entry)
     if hessian is not None and entry.held_groups > 1:
-        return _by_groups(held_values, entry, hessian)
+        return _gptq_by_group(held_values, entry, hessian)
     if hessian is not None:  # Rotating the inputs rotates both of its axes.
         hessian = rotated(rotated(hessian, entry.rotate), entry.rotate, axis=-2)
     axis = entry.axis(scheme)

@@ -28,8 +28,12 @@ class CutMatrix(NamedTuple):
     in_axis: int  # The one that a product sums, or that an embedding's indices go along.
 
 
-def _output(y: Tensor, weight: CutMatrix) -> "DTensor":
-    """Returns the DTensor of which `y` is this rank's columns, or its share of the sum."""
+def _output_dtensor(y: Tensor, weight: CutMatrix) -> "DTensor":
+    """Returns the layer's output as a DTensor, given this rank's result `y`.
+
+    If the weight is cut along its inputs, `y` is a partial sum. If it is cut along its outputs,
+    `y` has some of the output's columns.
+    """
     from torch.distributed.tensor import Partial
 
     placements: list[Placement] = []
@@ -71,8 +75,8 @@ def sharded_product(
         grad_placements=gradient_placements
     )
     if bias is None or not is_partial_sum:
-        return _output(multiply(own_input, None if bias is None else local(bias)), weight)
-    y = _output(multiply(own_input, None), weight)
+        return _output_dtensor(multiply(own_input, None if bias is None else local(bias)), weight)
+    y = _output_dtensor(multiply(own_input, None), weight)
     return y + bias.to(y.dtype)  # It is added once, and not by each rank.
 
 
@@ -91,9 +95,10 @@ def sharded_lookup(
     ]
     every_row = torch.arange(row_count, device=whole_indices.device)
     own_rows = distributed(every_row, table.mesh, row_placements).to_local()
-    local_index_of_row = torch.full_like(every_row, -1)  # -1 is for another rank's row.
+    # A rank with rows 2 and 3 of four gets [-1, -1, 0, 1]. -1 is for another rank's row.
+    local_index_of_row = torch.full_like(every_row, -1)
     local_index_of_row = local_index_of_row.index_copy(0, own_rows, every_row[: len(own_rows)])
     flat_indices = local_index_of_row.index_select(0, whole_indices.flatten())
     local_indices = flat_indices.view(whole_indices.shape)
     y = look_up(local_indices.clamp(min=0)).masked_fill(local_indices[..., None] < 0, 0)
-    return _output(y, table)
+    return _output_dtensor(y, table)

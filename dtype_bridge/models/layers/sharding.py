@@ -58,8 +58,11 @@ def cuts_fall_on(
     return size % (math.prod(part_counts) * unit) == 0
 
 
-def _extents(entry: LayerPlan) -> list[int]:
-    """Returns how far one of the weight's scales reaches along each axis. -1 is all the way."""
+def _block_sizes(entry: LayerPlan) -> list[int]:
+    """Returns how many values share a scale along each axis of the weight. -1 is the whole axis.
+
+    A Linear has [1, 32] in MXFP8, and [1, -1] with one scale per row.
+    """
     scheme = entry.scheme
     assert isinstance(scheme, Scheme)
     axis = normalize_axis(entry.axis(scheme), len(entry.shape), scheme)
@@ -74,8 +77,8 @@ def _unit_along(entry: LayerPlan, axis: int) -> int:
     units = [1]
     is_input_axis = axis == entry.in_axis % len(entry.shape)
     if isinstance(entry.scheme, Scheme):
-        # A scale that reaches all the way, -1, puts no limit on a cut.
-        units.append(max(_extents(entry)[axis], 1))
+        # A scale for the whole axis, -1, puts no limit on a cut.
+        units.append(max(_block_sizes(entry)[axis], 1))
         if is_input_axis:
             units.append(pack_size(format_of(entry.scheme.element).bits))
     if is_input_axis and entry.activations is not None and entry.activations.block:
@@ -111,7 +114,9 @@ def sharding_for(
             )
         if entry.is_swizzled and axis >= entry.batch_dims:
             # This many of the weight's values along the axis have their scales in one tile.
-            tile_size = TILE_COLUMNS * _extents(entry)[axis] if axis == entry.in_axis else TILE_ROWS
+            tile_size = TILE_ROWS
+            if axis == entry.in_axis:
+                tile_size = TILE_COLUMNS * _block_sizes(entry)[axis]
             splits_tiles |= not cuts_fall_on(tile_size, size, axis, mesh, placements)
     outline = distributed(torch.empty(entry.shape, device="meta"), mesh, placements)
     return Sharding(mesh, tuple(placements), tuple(outline.to_local().shape), splits_tiles)
@@ -127,10 +132,10 @@ def layout_of_weight(
     return (current.device_mesh, current.placements) if is_dtensor(current) else None
 
 
-def _held_axis(stored: StoredWeight, name: str, rank: int, axis: int) -> int | None:
+def _held_axis(stored: StoredWeight, name: str, ndim: int, axis: int) -> int | None:
     """Returns the axis of a stored tensor that is cut with this axis of the weight.
 
-    `name` and `rank` are the stored tensor's. None says that the cut leaves that tensor whole.
+    The stored tensor is called `name` and has `ndim` axes. None says that it stays whole.
     """
     assert stored.sharding is not None
     if stored.names is None or name == stored.dtype_name:
@@ -138,22 +143,22 @@ def _held_axis(stored: StoredWeight, name: str, rank: int, axis: int) -> int | N
     # Codes and scales are held with the weight's axes in `stored.order`.
     if name == stored.names.data:
         return stored.order.index(axis)
-    if rank < len(stored.order):  # With fewer axes than the weight, it has a scale for each expert.
-        return axis if axis < rank else None
+    if ndim < len(stored.order):  # With fewer axes than the weight, it has a scale for each expert.
+        return axis if axis < ndim else None
     is_tiled_axis = name.endswith(SWIZZLED) and axis >= stored.entry.batch_dims
-    has_one_scale_along = _extents(stored.entry)[axis] == -1
+    has_one_scale_along = _block_sizes(stored.entry)[axis] == -1
     if has_one_scale_along or (is_tiled_axis and stored.sharding.splits_tiles):
         return None
     return stored.order.index(axis)
 
 
-def _placements_of(stored: StoredWeight, name: str, rank: int) -> list["Placement"]:
-    """Returns how a stored tensor with `rank` axes is cut, given the cut of its weight."""
+def _placements_of(stored: StoredWeight, name: str, ndim: int) -> list["Placement"]:
+    """Returns how a stored tensor with `ndim` axes is cut, given the cut of its weight."""
     assert stored.sharding is not None
     placements = []
     for placement in stored.sharding.placements:
         axis = axis_cut_by(placement)
-        held_axis = None if axis is None else _held_axis(stored, name, rank, axis)
+        held_axis = None if axis is None else _held_axis(stored, name, ndim, axis)
         placements.append(cut_along(placement, held_axis))
     return placements
 
@@ -180,10 +185,11 @@ def note_cut(layer: nn.Module, weight: str, like: "DTensor") -> None:
 
 
 def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
-    """Takes a Parameter that tensor parallelism has cut, and cuts it as its weight requires.
+    """Sets a Parameter that tensor parallelism has cut, and recuts it if its weight requires that.
 
-    Tensor parallelism cuts every Parameter of a layer alike. The first one, which only holds the
-    dtype, shows how. A scale that covers a whole row, for one, must not follow a cut of that row.
+    Tensor parallelism cuts every Parameter of a layer along the same axis. The first of them, the
+    empty dtype tensor, has the weight's axes, so its cut is recorded as the weight's. Codes and
+    scales may need another cut: a scale per row stays whole when the rows are split, for example.
     """
     for weight_name, stored in stored_weights(layer).items():
         if name == weight_name or name in stored.tensor_names:
@@ -193,8 +199,8 @@ def follow_cut(layer: nn.Module, name: str, parameter: "DTensor") -> None:
         # `note_cut` may have replaced the record, so it is looked up again.
         placements = _placements_of(stored_weights(layer)[weight_name], name, parameter.dim())
         if list(parameter.placements) != placements:
-            mended = distributed(parameter.full_tensor(), parameter.device_mesh, placements)
-            parameter = nn.Parameter(mended, requires_grad=False)  # type: ignore[assignment]
+            recut = distributed(parameter.full_tensor(), parameter.device_mesh, placements)
+            parameter = nn.Parameter(recut, requires_grad=False)  # type: ignore[assignment]
         freeze(parameter)  # type: ignore[arg-type]
     parameters_of(layer)[name] = parameter  # type: ignore[assignment]
 
@@ -208,11 +214,15 @@ def is_cut_by_fsdp(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> bool:
     return stored.sharding is None or dtype_holder.device_mesh.ndim > stored.sharding.mesh.ndim
 
 
-def _own_tiles(stored: StoredWeight, sharding: Sharding, all_tiles: Tensor) -> Tensor:
-    """Returns the swizzled scales of this rank's part, given those of whole matrices."""
+def _local_swizzled_scales(stored: StoredWeight, sharding: Sharding, all_tiles: Tensor) -> Tensor:
+    """Returns the swizzled scales of this rank's part, given those of whole matrices.
+
+    It is for a cut that falls inside a tile: it unswizzles the scales, cuts and swizzles them.
+    """
     entry = stored.entry
     scale_counts = [
-        ceil_div(size, extent) for size, extent in zip(entry.shape, _extents(entry), strict=True)
+        ceil_div(size, extent)
+        for size, extent in zip(entry.shape, _block_sizes(entry), strict=True)
     ]
     *_, rows, columns = [scale_counts[axis] for axis in stored.order]  # Any experts come first.
     grid = unswizzle_scales(as_bytes(all_tiles), (*all_tiles.shape[:-1], rows, columns))
@@ -242,4 +252,8 @@ def local_weight(
         return stored.quantized(tensors, dtype)
     parts = {name: local(tensors[name]) for name in stored.tensor_names}
     q = stored.quantized(parts, dtype, sharding.local_shape)
-    return q._with(scale=_own_tiles(stored, sharding, q.scale)) if sharding.splits_tiles else q
+    return (
+        q._with(scale=_local_swizzled_scales(stored, sharding, q.scale))
+        if sharding.splits_tiles
+        else q
+    )

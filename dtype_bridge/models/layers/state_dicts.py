@@ -35,13 +35,14 @@ def summary(tensors: Mapping[str, Tensor]) -> str:
     return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in sorted(tensors.items()))
 
 
-def _in_own_layout(
+def _with_layers_swizzling(
     stored: StoredWeight, given: dict[str, Tensor], own: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """Returns the given tensors, with their scales swizzled exactly if the layer's own are.
 
-    Scales are swizzled only for quantized inputs, so another plan may give the other layout.
-    Tensors that do not differ in just that are returned as they are, for the caller to judge.
+    `given` is from the state dict, and `own` from the layer. Scales are swizzled only for quantized
+    inputs, so another plan may give the other layout. If the two differ in any other way, or not at
+    all, `given` is returned as it is.
     """
     names = stored.names
     scheme = stored.entry.scheme
@@ -49,6 +50,7 @@ def _in_own_layout(
         return given
     is_swizzled = names.scale.endswith(SWIZZLED)
     other_name = names.scale.removesuffix(SWIZZLED) if is_swizzled else names.scale + SWIZZLED
+    # The record that the weight would have with its scales in the other layout.
     other = replace(stored, names=names._replace(scale=other_name))
     has_other_layout = given.keys() == set(other.tensor_names)
     if not has_other_layout or given[names.data].shape != own[names.data].shape:
@@ -75,7 +77,10 @@ def _input_names_in(stored: StoredWeight, given: Mapping[str, Tensor]) -> dict[s
 def _add_input_scales(
     layer: nn.Module, stored: StoredWeight, names: dict[str, str], scales: Mapping[str, Tensor]
 ) -> None:
-    """Gives a layer copies of static input scales that its plan did not have."""
+    """Gives a layer copies of static input scales that its plan did not have.
+
+    `names` maps each keyword of `quantize` to a tensor's name, and `scales` that name to its value.
+    """
     device = own_tensors(layer)[stored.dtype_name].device
     is_offloaded = device.type == "meta"
     for name, scale in scales.items():
@@ -84,33 +89,45 @@ def _add_input_scales(
     vars(layer)[WEIGHTS] = stored_weights(layer) | {stored.entry.weight: with_scales}
 
 
-def _take_as_saved(
-    layer: nn.Module, stored: StoredWeight, state: dict[str, Any], prefix: str
-) -> bool:
-    """Returns whether the state has the layer's very weight, under a checkpoint's names.
-
-    If so, those tensors are replaced in the state by the layer's own. That is how the Trainer
-    resumes: it hands the tensors of `save_pretrained` to `load_state_dict`.
-    """
+def _checkpoint_tensors(
+    stored: StoredWeight, layer_tensors: Mapping[str, Tensor], weight_key: str
+) -> Mapping[str, Tensor]:
+    """Returns the tensors that a compressed-tensors checkpoint has for this weight, by key."""
     entry = stored.entry
-    name = prefix + entry.weight
-    is_quantized_matrix = isinstance(entry.scheme, Scheme) and len(entry.shape) == 2
-    if f"{name}_scale" not in state or not is_quantized_matrix:
-        return False
-    own = own_tensors(layer)
-    if own[stored.dtype_name].is_meta or is_dtensor(own[stored.dtype_name]):
-        return False
-    q = retiled(stored.quantized(own), None)  # A checkpoint has its scales unswizzled.
     assert isinstance(entry.scheme, Scheme)
+    q = retiled(stored.quantized(layer_tensors), None)  # A checkpoint has its scales unswizzled.
     group = ConfigGroup(entry.scheme, entry.activations)
     is_linear = entry.in_axis == 1  # Or else it is a Conv1D, whose weight is transposed.
-    expected = group.tensors(name, q) if is_linear else conv1d.tensors(group, name, q)
+    return group.tensors(weight_key, q) if is_linear else conv1d.tensors(group, weight_key, q)
+
+
+def _accept_own_checkpoint(
+    layer: nn.Module, stored: StoredWeight, state: dict[str, Any], prefix: str
+) -> bool:
+    """Returns whether `state` has, in a checkpoint's format, the weight that the layer holds now.
+
+    transformers' Trainer resumes by passing what `save_pretrained` wrote, such as "fc.weight" and
+    "fc.weight_scale", to `load_state_dict`. If their bits match the layer's, `state` gets the
+    layer's current tensors in their place, so that loading changes nothing.
+    """
+    entry = stored.entry
+    weight_key = prefix + entry.weight
+    is_quantized_matrix = isinstance(entry.scheme, Scheme) and len(entry.shape) == 2
+    if f"{weight_key}_scale" not in state or not is_quantized_matrix:
+        return False
+    layer_tensors = own_tensors(layer)
+    dtype_holder = layer_tensors[stored.dtype_name]  # It is offloaded or sharded if the codes are.
+    if dtype_holder.is_meta or is_dtensor(dtype_holder):
+        return False
+    expected = _checkpoint_tensors(stored, layer_tensors, weight_key)
     for key, tensor in expected.items():
         if key not in state or not torch.equal(as_bytes(state[key]).cpu(), as_bytes(tensor).cpu()):
             return False
+    # The layer has no tensors under a checkpoint's names, "input_scale" included, so torch would
+    # report those keys as unexpected.
     for key in [key for key in state if key in expected or key.startswith(f"{prefix}input_")]:
         del state[key]
-    state.update({prefix + key: own[key].detach() for key in stored.tensor_names})
+    state.update({prefix + name: layer_tensors[name].detach() for name in stored.tensor_names})
     return True
 
 
@@ -132,7 +149,7 @@ def _fit_stored_tensors(
 
     has_codes_or_scales = any(name != stored.dtype_name for name in given)
     if has_codes_or_scales:
-        given = _in_own_layout(stored, given, own)
+        given = _with_layers_swizzling(stored, given, own)
         if summary(given) != summary(own):
             return (
                 f"{prefix}{weight_name} holds {summary(own)}, but the state dict has "
@@ -152,8 +169,8 @@ def fit_to_layer(layer: nn.Module, state: dict[str, Any], prefix: str) -> str | 
     Returns why it does not fit, or None if it does.
     """
     for weight_name, stored in stored_weights(layer).items():
-        is_taken = _take_as_saved(layer, stored, state, prefix)
-        if not is_taken and f"{prefix}{weight_name}_scale" in state:
+        is_own_checkpoint = _accept_own_checkpoint(layer, stored, state, prefix)
+        if not is_own_checkpoint and f"{prefix}{weight_name}_scale" in state:
             return (
                 f"{prefix}{weight_name} is not the weight that this checkpoint has. Load the "
                 "checkpoint with checkpoints.load."

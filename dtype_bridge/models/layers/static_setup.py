@@ -30,8 +30,8 @@ def _count_inputs(operator: TracedOperator) -> int:
     """Returns how many input ranges calibration gives the operator."""
     if operator.weight is None:
         return len(operator.operands)
-    # Of those with a weight, only embedding_bag has no operator of ours. Its input is indices.
-    return 1 if operator.graph else 0
+    takes_indices = operator.graph is None  # Only embedding_bag has a weight and no `graph`.
+    return 0 if takes_indices else 1
 
 
 _INPUT_COUNTS = {operator.kind: _count_inputs(operator) for operator in TABLE if operator.needs}
@@ -85,10 +85,13 @@ def set_up(survey: Survey, module_scripts: list[Script]) -> None:
         rows = [scale_rows(entry) for entry, _ in script.operators.values()]
         scripted(module, script, torch.cat(rows).to(survey.device_of(script.module)))
     for module, (first_name, *_) in survey.aliases.items():
-        # With no hook to keep it, nn.TransformerEncoderLayer reads the weights and runs no layer.
+        # nn.TransformerEncoderLayer has a fast path that reads its children's weights without
+        # calling them. Any hook on a child turns that path off.
         parent = survey.modules[parent_of(first_name)]
-        bypassed = isinstance(module, Converted) and isinstance(parent, nn.TransformerEncoderLayer)
-        if module_scripts or bypassed:
+        may_be_bypassed = isinstance(module, Converted) and isinstance(
+            parent, nn.TransformerEncoderLayer
+        )
+        if module_scripts or may_be_bypassed:
             Step().attach(module)
 
 

@@ -131,7 +131,7 @@ class StoredWeight:
     tie: Tie = field(default_factory=Tie)
 
     def __getstate__(self) -> dict[str, object]:
-        """Leaves out what calls have noted on it."""
+        """Returns only the fields, without what `direct.py` has cached on the instance."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
@@ -140,7 +140,7 @@ class StoredWeight:
 
     @property
     def tensor_names(self) -> list[str]:
-        """The names of its stored tensors: the dtype's, the weight's and the input's."""
+        """The names of its dtype tensor, its codes and scales, and its input's static scales."""
         of_weight = [name for name in self.names or () if name is not None]
         return [self.dtype_name, *of_weight, *self.input_names.values()]
 
@@ -194,13 +194,15 @@ class StoredWeight:
     ) -> QuantizedTensor:
         """Returns the weight that these tensors make. `shape` is given if they are a shard.
 
-        `for_operator` says that it goes to an operator of a graph that is being traced.
+        With `for_operator`, the codes and scales stay the integers that they are held as. Only one
+        of our operators, in a graph that is being traced, can take such a result.
         """
         scheme = self.entry.scheme
         assert self.names is not None and isinstance(scheme, Scheme)
-        # Dynamo cannot ask a subclass of Parameter for its device, under a function mode.
+        # Detaching gives plain tensors: under a function mode, Dynamo cannot ask a subclass of
+        # Parameter for its device.
         leaves = self._leaves({name: tensors[name].detach() for name in self.names if name})
-        links = None
+        links = None  # It carries the original weight's memory format to the operator.
         has_image_axes = leaves[0].dim() > 3  # Only then may the original have been channels-last.
         if has_image_axes:
             memory_format = getattr(torch, self.memory_format)
@@ -238,8 +240,11 @@ class StoredWeight:
             if name is None:
                 continue
             bits = as_integers(getattr(q, part_name).detach())
-            if part_name == "scale" and is_swizzled:  # Each band of tiles is a row, to be cut.
-                bands = ceil_div(q.shape[self.order[-2]], TILE_ROWS)
+            if part_name == "scale" and is_swizzled:
+                # The flat scales get one row for each band of 128 rows of the weight, so that
+                # tensor parallelism can cut them.
+                weight_rows = q.shape[self.order[-2]]
+                bands = ceil_div(weight_rows, TILE_ROWS)
                 bits = bits.unflatten(-1, (bands, bits.shape[-1] // max(bands, 1)))
             elif bits.dim() == len(self.order):
                 bits = bits.permute(self.order)
@@ -250,7 +255,8 @@ class StoredWeight:
 def order_for(entry: LayerPlan, q: QuantizedTensor) -> tuple[int, ...]:
     """Returns the order of axes in which kernels read the weight.
 
-    Unpacked codes fit any order. They get the plan's, wherever they come from.
+    Codes of under 8 bits keep the axis that they are packed along. Wider ones can be permuted, so
+    they get the order of the plan's axis, even if `q` was loaded with another.
     """
     is_packed = format_of(q.scheme.element).bits < 8
     axis = q.axis if is_packed else normalize_axis(entry.axis(q.scheme), q.ndim, q.scheme)

@@ -45,9 +45,9 @@ def _gathered_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Ten
 def _as_dtensor(
     values: Tensor, like: "DTensor", sharding: Sharding | None, shape: tuple[int, ...]
 ) -> Tensor:
-    """Returns the weight of which `values` is this rank's part, or with no sharding, the whole.
+    """Returns the weight as a DTensor of this whole shape, on the mesh of `like`.
 
-    It is on the mesh of `like`.
+    `values` is this rank's part of it. If `sharding` is None, it is all of it, and is replicated.
     """
     whole_on_each_rank = [cut_along(placement, None) for placement in like.placements]
     placements = whole_on_each_rank if sharding is None else sharding.placements
@@ -71,7 +71,7 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
     must_be_gathered = is_cut_by_fsdp(stored, tensors)
     sharding = None if must_be_gathered else stored.sharding
 
-    place = offloading.own_place(layer)
+    place = offloading.own_place(layer)  # None unless the layer is offloaded.
     device = dtype_holder.device if place is None else place.device  # peft puts adapters there.
     decode: Callable[[], Tensor]
     if place is not None:

@@ -96,7 +96,8 @@ class TracedCall(NamedTuple):
     def inputs(self) -> list[list[Tensor]]:
         """Returns the activations, in lists that share one scale.
 
-        A weight is none of them, and nor are embedding_bag's indices.
+        `a + b` gives [[a], [b]], `cat([a, b])` gives [[a, b]], and `linear(x, w)` gives [[x]].
+        embedding_bag gives [], as it has only indices and a weight.
         """
         if self.operator.kind == "cat":
             return [list(self.operands[0])]
@@ -105,7 +106,7 @@ class TracedCall(NamedTuple):
         return [[self.operands[0]]] if self.operator.graph else []
 
 
-def _is_data(x: object) -> bool:
+def _is_dense_float(x: object) -> bool:
     """Whether it is a dense floating tensor with at least one axis."""
     if not isinstance(x, Tensor):
         return False
@@ -122,6 +123,7 @@ def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedC
     if operator is None or operator.needs is None or kwargs.get("out") is not None:
         return None
     operand_names = operator.operands
+    # The operands that are not given by position are looked up by keyword.
     by_keyword = [kwargs.get(name) for name in operand_names[len(args) :]]
     operands: list[Any] = [*args[: len(operand_names)], *by_keyword]
     other_kwargs = {key: value for key, value in kwargs.items() if key not in operand_names}
@@ -130,9 +132,9 @@ def as_call(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> TracedC
     if operator.weight is not None:
         weight = operands[1]
         tensors.append(weight)
-        if _is_data(weight) and weight.dim() < 2:
+        if _is_dense_float(weight) and weight.dim() < 2:
             return None
-    return call if all([_is_data(x) for x in tensors]) else None
+    return call if all([_is_dense_float(x) for x in tensors]) else None
 
 
 def scale_rows(entry: OperatorPlan) -> Tensor:
@@ -163,10 +165,10 @@ def _rounded(x: Tensor, how: InputFormat, row: Tensor) -> Tensor:
     has_one_integer_scale = element.kind == "int" and has_one_scale
     if not (has_one_integer_scale and x.dtype != torch.float64 and needs_no_autograd([x])):
         return quantized_input(x, how, _static_scales(how.scheme, row)).dequantize()
-    # The same in torch's own operators, which Inductor fuses with their neighbours.
+    # Integers with one scale are rounded in torch's own operators, which Inductor can fuse.
     scale, zero_point = row.unbind()
     levels = (x.float() / scale).nan_to_num(0)
-    # The zero point is never added, so the limits are shifted by it.
+    # Adding the zero point, clamping and subtracting it again is the same as shifting the limits.
     levels = levels.clamp(element.min - zero_point, element.max - zero_point)
     largest = torch.finfo(x.dtype).max
     return (levels.round() * scale).clamp(-largest, largest).to(x.dtype)
@@ -202,7 +204,10 @@ def _operands_for_onnx(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> l
 
 
 def _called_on(call: TracedCall, values: list[Any], write: bool) -> Tensor:
-    """Calls the function on these operands. With `write`, one in place changes the original."""
+    """Returns the result of the call with `values` in place of its operands.
+
+    With `write`, an in-place function such as `add_` also updates the call's own first operand.
+    """
     y = call.function(*values, *call.args, **call.kwargs)
     if write and call.function in _IN_PLACE:
         return call.operands[0].copy_(y)
@@ -210,7 +215,11 @@ def _called_on(call: TracedCall, values: list[Any], write: bool) -> Tensor:
 
 
 def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> list[Any]:
-    """Returns the operands quantized, or where no operator of ours takes them, only rounded."""
+    """Returns the call's operands, quantized. `rows` begins with the operator's `scale_rows`.
+
+    Only our own operators take quantized activations. For any other function, such as `add`, they
+    are dequantized again.
+    """
     operator = call.operator
     operands = list(call.operands)
     scheme = entry.activations
@@ -225,8 +234,7 @@ def _quantized_operands(call: TracedCall, entry: OperatorPlan, rows: Tensor) -> 
     if operator.kind == "cat":
         return [[_rounded(x, how, own_rows[0]) for x in operands[0]]]
     for index, row in enumerate(own_rows):
-        # `graph` is our own operator, which takes quantized operands.
-        if operator.graph is None:
+        if operator.graph is None:  # We have no operator of our own for it.
             operands[index] = _rounded(operands[index], how, row)
         else:
             operands[index] = quantized_input(operands[index], how, _static_scales(scheme, row))

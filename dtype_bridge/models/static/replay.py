@@ -80,7 +80,11 @@ class _Replay(TorchFunctionMode):
         self.is_recomputed = False  # Whether backward would take a step again, outside the replay.
 
     def step(self, name: str | None) -> None:
-        """Takes a step, or raises PathError if no calibrated path does. None is the return."""
+        """Records a step such as "add()", or with None, that the forward has returned.
+
+        Raises PathError if no calibrated path goes on that way.
+        """
+        # A step inside a checkpointed region would run again in backward, where no replay is on.
         self.is_recomputed |= _checkpointing() != self.checkpointing_at_start
         position = len(self.taken)
         next_steps = [path[position] if position < len(path) else None for path in self.paths]
@@ -117,6 +121,7 @@ class _Replay(TorchFunctionMode):
         earlier_calls = self.taken.count(step)
         name = operator_name(self.script.module, call.operator.kind, earlier_calls)
         self.step(step)
+        # The script has an entry only for the calls that the plan quantizes.
         entry, first_row = self.script.operators.get(name, (None, 0))
         if entry is None or entry.has_constant_input:
             return func(*args, **kwargs)
@@ -165,19 +170,20 @@ class Scripted(Derived, ModuleWithStorageHooks):
         # Callers such as transformers' generate read the signature.
         @functools.wraps(base.forward)
         def forward(self: Scripted, *args: Any, **kwargs: Any) -> Any:
-            if SCRIPT not in vars(self):  # `type(module)()` is of the same class.
+            if SCRIPT not in vars(self):  # `type(module)()` makes an instance with no script.
                 return base.forward(self, *args, **kwargs)
             replay = _Replay(self._dtype_bridge_script, buffers_of(self).get(SCALES))
             with replay:
                 output = base.forward(self, *args, **kwargs)
             replay.step(None)  # It raises unless a calibrated path ends here.
-            if replay.is_recomputed:
+            if replay.is_recomputed:  # The output is right, but a backward pass has to raise.
                 for y in tree_leaves(output):
                     if isinstance(y, Tensor) and y.grad_fn is not None:
                         y.register_hook(replay.refuse_gradient)
             return output
 
         if issubclass(base, fx.GraphModule):
+            # With no `__deepcopy__`, deepcopy uses `__reduce_ex__` too.
             return {"forward": forward, "__deepcopy__": None, "__reduce_ex__": _reduce_traced}
         return {"forward": forward}
 

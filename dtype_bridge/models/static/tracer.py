@@ -17,7 +17,7 @@ from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan, by_mod
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.static.functions import OPERATORS, TracedCall, as_call
 
-_FOLLOWERS = {"relu": nn.ReLU.forward, "batch_norm": nn.BatchNorm2d.forward}
+_FOLLOWER_FORWARDS = {"relu": nn.ReLU.forward, "batch_norm": nn.BatchNorm2d.forward}
 _CASTS = {"to", "float", "type_as"}
 _SOFTMAXES = {"softmax", "log_softmax", "scaled_dot_product_attention"}
 
@@ -211,31 +211,40 @@ class Tracer(OperatorObserver):
         if worthwhile:
             self._mark_quantized([*inputs, output])
 
+    def _note_masks(self, softmax_inputs: list[Tensor]) -> None:
+        """Notes the adds whose sums go into a softmax, which is how attention masks are applied."""
+        is_attention = len(softmax_inputs) > 1  # Its mask comes after q, k and v.
+        scores = softmax_inputs[3:] if is_attention else softmax_inputs
+        for x in scores:
+            self.trace.masks.update(self.sums.get(x, ()))
+
     def _after_other(self, call: FunctionCall, output: object) -> None:
         """Follows sums and 8-bit data through a function that is not quantized itself."""
-        inputs, outputs = call.inputs, tensors_in(output)
+        inputs = call.inputs
+        outputs = tensors_in(output)
         if not (inputs and outputs):
             return
-        operator = OPERATORS.get(call.function)
         if call.name in _SOFTMAXES:
-            is_attention = len(inputs) > 1  # Its mask comes after q, k and v.
-            scores = inputs[3:] if is_attention else inputs
-            for x in scores:
-                self.trace.masks.update(self.sums.get(x, ()))
+            self._note_masks(inputs)
+        operator = OPERATORS.get(call.function)
         keeps_values = call.name in _CASTS or (operator and operator.kind == "shape")
         if keeps_values and inputs[0] in self.sums:
             self.sums[outputs[0]] = self.sums[inputs[0]]
         if operator is None:
             return
+        # The functions in the table, such as relu and pooling, give 8-bit data if they take it.
         if inputs[0] in self.quantized:
             self._mark_quantized(outputs)
-        if operator.kind in _FOLLOWERS and self.frames:
+        if operator.kind in _FOLLOWER_FORWARDS and self.frames:
             self._note_follower(operator.kind, inputs[0], outputs[0])
 
     def _note_follower(self, kind: str, x: Tensor, y: Tensor) -> None:
-        """Notes that a relu or a norm took a result, by its module's name if it has its own."""
+        """Notes that a relu or a batch norm turned `x` into `y`, if `x` has a known maker.
+
+        An nn.ReLU or a batch norm module is noted by its name, and a functional call as "relu()".
+        """
         frame = self.frames[-1]
-        is_module = type(frame.module).forward is _FOLLOWERS[kind]
+        is_module = type(frame.module).forward is _FOLLOWER_FORWARDS[kind]
         name = frame.name if is_module else f"{kind}()"
         if (maker := self.makers.pop(x, None)) is not None:
             self.trace.followers[maker, kind].add(name)
