@@ -117,7 +117,7 @@ def _from_properties(exported: object) -> Gpu:
         raise ArgumentError(f"A GPU is one of {GPU_NAMES}, or cuDNN's JSON description of one.")
     # cuDNN 9.29 needs the bus width, which earlier versions do not export.
     properties = {"deviceName": "a GPU", "memoryBusWidth": 5120} | exported
-    # cuDNN divides by some of these, and does not look first.
+    # cuDNN divides by some of these properties without checking for zero.
     for key in (*_COLUMNS, *_COMMON_PROPERTIES):
         value = properties.get(key)
         least = 0 if key in _MAY_BE_ZERO else 1
@@ -137,14 +137,16 @@ def _from_properties(exported: object) -> Gpu:
     )
 
 
-def _named(given: str) -> Gpu:
+def _gpu_named(given: str) -> Gpu:
     """Returns the GPU of the table that has this name or architecture, however it is spelled.
 
-    Raises ArgumentError if the table has none.
+    "NVIDIA H100 80GB HBM3", "h100" and "sm_90a" all give the H100. Raises ArgumentError if the
+    table has no such GPU.
     """
     letters_and_digits = "".join(filter(str.isalnum, given[:_LONGEST_NAME].lower()))
     architecture = letters_and_digits.rstrip("af")  # As in sm90a and sm100f.
-    name = _ARCHITECTURES.get(architecture) or _VENDOR_WORDS.sub("", letters_and_digits)
+    model = _VENDOR_WORDS.sub("", letters_and_digits)  # "nvidiah10080gbhbm3" becomes "h100".
+    name = _ARCHITECTURES.get(architecture) or model
     if name not in _GPUS:
         raise ArgumentError(f"Unknown GPU {given!r}. {suggest(name, [*_GPUS, *_ARCHITECTURES])}")
     own_properties = dict(zip(_COLUMNS, _GPUS[name], strict=True))
@@ -158,7 +160,7 @@ def find_gpu(gpu: object) -> Gpu:
     Raises ArgumentError for an unknown name or a malformed description.
     """
     if isinstance(gpu, str) and "{" not in gpu:  # A name, since JSON would have a brace.
-        return _named(gpu)
+        return _gpu_named(gpu)
     try:
         text = bytes(gpu) if isinstance(gpu, list) else gpu
         properties = json.loads(text) if isinstance(text, str | bytes) else text

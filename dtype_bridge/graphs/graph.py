@@ -36,7 +36,7 @@ _EMPTY = "An axis is empty, so no kernel runs."
 _MOST_ROWS = 2**24
 
 
-def _identity(x: Operand | None) -> tuple[object, ...]:
+def _shape_and_type(x: Operand | None) -> tuple[object, ...]:
     """Returns what an operand has to share with the one that a graph was built for."""
     if x is None:
         return ()
@@ -53,19 +53,25 @@ class Graph:
         """Checks the call as running it would, and keeps meta tensors in place of its operands."""
         operator, options, operands, route, strict, out = call
         operator.check_types(operands)
-        output = checked_outputs(operator, options, operands)[0]
+        first_output = checked_outputs(operator, options, operands)[0]
         if out is not None:
-            check_out(out, output, operands[0].device)
+            check_out(out, first_output, operands[0].device)
         self._problem = Problem.of(operator, options, operands)
-        # Meta operands are kept, since the room after their rows decides what padding costs.
+        # A caller's own meta tensors are kept as they are. Their storage may have room for more
+        # rows, and `check` then reports that padding the rows needs no copy.
         are_meta = operands[0].device.type == "meta"
         self._samples = operands if are_meta else self._problem.samples
         self._policy = Policy(route, bool(strict))
         selection.check_policy(self._policy)
-        self._out = None if out is None else spec_of(out).sample()
+        self._out = None if out is None else spec_of(out).sample()  # A meta tensor like `out`.
 
-    def _operands(self, positional: Sequence[object], named: Mapping[str, object]) -> Operands:
-        """Puts a caller's operands in order, and checks that they are like the graph's own."""
+    def _checked_operands(
+        self, positional: Sequence[object], named: Mapping[str, object]
+    ) -> Operands:
+        """Returns a caller's operands in the operator's order, with None for each absent one.
+
+        Raises ArgumentError unless they have the shapes and types that the graph was built for.
+        """
         operator = self._problem.operator
         names = operator.operand_names
         if len(positional) > len(names):
@@ -80,7 +86,7 @@ class Graph:
         operands = typing.cast(Operands, tuple([given.get(name) for name in names]))
         operator.check_types(operands)
         for name, x, sample in zip(names, operands, self._samples, strict=True):
-            if _identity(x) != _identity(sample):
+            if _shape_and_type(x) != _shape_and_type(sample):
                 origin = f" from {x.dtype}" if isinstance(x, QuantizedTensor) else ""
                 raise ArgumentError(
                     f"This graph was built for {summary(sample)} as {name}, "
@@ -95,7 +101,7 @@ class Graph:
         **named: Operand | float | None,
     ) -> Result:
         """Runs on operands like those that it was built for, with any strides, on any device."""
-        given = self._operands(operands, named)
+        given = self._checked_operands(operands, named)
         route, strict = self._policy
         return dispatch(
             Call(self._problem.operator, self._problem.options, given, route, strict, out)
@@ -199,6 +205,7 @@ class Graph:
             best = choices[0].candidate
             if self._policy.strict and best.upcast:
                 raise UnsupportedGraphError(f"{best.reason} strict=True refuses that.")
+            # A kernel has no key if nothing was compiled for it, as with torch's own operators.
             compiled_keys |= {
                 choice.kernel.key for choice in choices if choice.kernel.key is not None
             }
@@ -218,7 +225,7 @@ class Graph:
         """
         operator = self._problem.operator
         options = self._problem.options
-        given = self._operands(operands, named)
+        given = self._checked_operands(operands, named)
         checked_outputs(operator, options, given)  # Raises if they are on several devices.
         device = given[0].device
         if device.type == "meta":

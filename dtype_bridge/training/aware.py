@@ -41,12 +41,12 @@ class Details(NamedTuple):
         return cls(scalar_scales, entry.scale_rule, entry.rotate)
 
     def with_unit_scales(self) -> "Details":
-        """Returns details that are equal for all layers that run alike."""
+        """Returns a copy with every static scale 1, for a cache key that ignores their values."""
         return self._replace(input_scales=tuple((name, 1.0) for name, _ in self.input_scales))
 
 
-def _as_held(w: Tensor, rotate: int | None) -> Tensor:
-    """Returns the weight as a converted layer quantizes it: rotated, in float32, if it is to be."""
+def _rotated_weight(w: Tensor, rotate: int | None) -> Tensor:
+    """Returns the weight rotated in float32, as conversion does, or as it is for `rotate=None`."""
     return w if rotate is None else rotated(w.float(), rotate)
 
 
@@ -55,9 +55,10 @@ def _range_of_fused(
 ) -> Tensor:
     """Returns a few float32 values whose range is that of `w` and `fused_weights` together.
 
-    `w` is this rank's part under `cuts`. Each of the others may be sharded or whole just now.
+    `w` is this rank's shard, and `cuts` says how it was sharded. Each of `fused_weights` may be a
+    DTensor or a whole tensor.
     """
-    extremes = [whole_extremes(_as_held(w.detach(), rotate), cuts)]
+    extremes = [whole_extremes(_rotated_weight(w.detach(), rotate), cuts)]
     for weight in fused_weights:
         weight = weight.detach()
         weight_cuts = None
@@ -65,9 +66,21 @@ def _range_of_fused(
             weight_cuts = Cuts.of(weight.device_mesh, weight.placements)
             weight = weight.to_local()
         # FSDP's mixed precision casts only the weights that it has gathered.
-        values = _as_held(gathered(weight).to(w.dtype), rotate)
+        values = _rotated_weight(gathered(weight).to(w.dtype), rotate)
         extremes.append(whole_extremes(values, weight_cuts).to(w.device))
     return torch.cat(extremes).float()
+
+
+def _shared_scales(
+    w: Tensor, fused_weights: Sequence[Tensor], caster: Caster, details: Details
+) -> dict[str, Any]:
+    """Returns the `quantize` arguments that fix one tensor-level scale for all these weights."""
+    scheme = caster.recipe.weight
+    extremes = _range_of_fused(fused_weights, w, caster.weight_cuts, details.rotate)
+    # In a scheme with blocks, the scale rule applies to the blocks' scales, and not to this one.
+    tensor_rule = None if scheme.block else details.scale_rule
+    min_and_max = torch.stack(extremes.aminmax())
+    return fixed_scales(scheme, min_and_max, tensor_rule)
 
 
 def forward_operands(
@@ -75,35 +88,30 @@ def forward_operands(
 ) -> tuple[Operand, Operand]:
     """Returns x and w, rotated and quantized as a converted layer would have them.
 
-    `fused_weights` are the others that have the same tensor-level scale in a checkpoint.
+    x stays unquantized if the recipe has no input scheme. `fused_weights` are the other weights
+    that share a tensor-level scale with w in a checkpoint, as those of q, k and v may.
     """
-    recipe, hardware, cuts = caster
-    weight_scheme = recipe.weight
-    rule = details.scale_rule
-    shared_scales: dict[str, Any] = {}
-    if fused_weights:
-        extremes = _range_of_fused(fused_weights, w, cuts, details.rotate)
-        # With blocks, the rule is for their scales.
-        tensor_rule = None if weight_scheme.block else rule
-        min_and_max = torch.stack(extremes.aminmax())
-        shared_scales = fixed_scales(weight_scheme, min_and_max, tensor_rule)
+    recipe, hardware, weight_cuts = caster
+    # Scales are swizzled only for tensor cores that multiply two block-scaled operands.
+    may_swizzle = hardware.has_block_scaling and recipe.input is not None
 
-    are_block_scaled = hardware.has_block_scaling and recipe.input is not None
-    swizzle = are_block_scaled and can_swizzle(weight_scheme)
-    weight_options = ScaleOptions(scale_rule=rule, **shared_scales)
-    quantized_w = quantize_part(
-        _as_held(w, details.rotate), weight_scheme, cuts, weight_options, swizzle
-    )
+    shared_scales = _shared_scales(w, fused_weights, caster, details) if fused_weights else {}
+    swizzle_w = may_swizzle and can_swizzle(recipe.weight)
+    weight_options = ScaleOptions(scale_rule=details.scale_rule, **shared_scales)
+    rotated_w = _rotated_weight(w, details.rotate)
+    quantized_w = quantize_part(rotated_w, recipe.weight, weight_cuts, weight_options, swizzle_w)
+
     x = rotated(x, details.rotate)
     if recipe.input is None:
         return x, quantized_w
-    # Multiplying hands a scalar to the GPU as an argument, where a copy would wait for it.
+    # The static scales are on the CPU. Multiplying a one by each gets it to the device of x as a
+    # kernel's argument, whereas copying it there would wait for the GPU.
     static_scales: dict[str, Any] = {
         name: x.new_ones((), dtype=torch.float32) * scale for name, scale in details.input_scales
     }
-    swizzle = are_block_scaled and can_swizzle(recipe.input)
-    # x is cut along its last axis wherever the weight is along its axis 1, that of the inputs.
-    input_cuts = None if cuts is None else cuts.moved({1: -1})
-    return quantize_part(
-        x, recipe.input, input_cuts, ScaleOptions(**static_scales), swizzle
-    ), quantized_w
+    swizzle_x = may_swizzle and can_swizzle(recipe.input)
+    # The last axis of x is sharded as the weight's axis 1 is, since both are the input features.
+    input_cuts = None if weight_cuts is None else weight_cuts.moved({1: -1})
+    input_options = ScaleOptions(**static_scales)
+    quantized_x = quantize_part(x, recipe.input, input_cuts, input_options, swizzle_x)
+    return quantized_x, quantized_w

@@ -28,14 +28,14 @@ class Hardware(NamedTuple):
 
 
 @constant_for_compiler
-def _facts_of(device: torch.device) -> tuple[bool, bool]:
+def _hardware_fields(device: torch.device) -> tuple[bool, bool]:
     """Returns the fields of a device's Hardware as a plain tuple, a constant to torch.compile."""
     is_nvidia_gpu, has_block_scaling = Hardware.of(gpus.target_on(device, LINEAR.tf32_switch).gpu)
     return is_nvidia_gpu, has_block_scaling
 
 
 def hardware_of(device: torch.device) -> Hardware:
-    return Hardware(*_facts_of(device))
+    return Hardware(*_hardware_fields(device))
 
 
 class Caster(NamedTuple):
@@ -46,7 +46,10 @@ class Caster(NamedTuple):
     weight_cuts: Cuts | None = None  # Under tensor parallelism, those of W [out, in].
 
     def job(self, scheme: Scheme | None, hadamard: int | None) -> TwoWayJob:
-        """Returns how to cast to this scheme, in the form that the device's products read."""
+        """Returns how to cast to this scheme, in the form that the device's products read.
+
+        `hadamard` is the size of a Hadamard transform along the tokens, or None for none.
+        """
         assert scheme is not None
         is_nvidia_gpu, has_block_scaling = self.hardware
         # The same values, restated in a scheme that the GPU multiplies if there is one.
@@ -54,8 +57,12 @@ class Caster(NamedTuple):
         swizzled = has_block_scaling and can_swizzle(stored)
         return TwoWayJob(scheme, stored, swizzled, hadamard or 1)  # 1 is no transform.
 
-    def _cuts(self, axes: dict[int, int]) -> Cuts | None:
-        """Returns how an operand is cut. `axes` maps the weight's axes to the operand's."""
+    def _operand_cuts(self, axes: dict[int, int]) -> Cuts | None:
+        """Returns how ranks divide x or dy, or None if each has all of it.
+
+        `axes` maps an axis of the weight to the operand's: {0: 1} says that the operand's axis 1 is
+        sharded as the weight's axis 0 is.
+        """
         return None if self.weight_cuts is None else self.weight_cuts.moved(axes)
 
     def _cast(
@@ -67,7 +74,8 @@ class Caster(NamedTuple):
         """
         x = x.detach().resolve_neg()
         scheme = job.scheme
-        # A block of -1 is a whole row, which may span ranks as a tensor-level scale does.
+        # Scales are local if each depends only on one rank's values. That is not so of a scale for
+        # the whole tensor, nor of one for a whole row, which is a block of -1.
         has_local_scales = bool(scheme.block) and -1 not in scheme.block and not scheme.global_scale
         if cuts is not None and not has_local_scales:  # One pass would see only this rank's part.
             return in_two_passes(x, job, seeds, both, cuts)
@@ -78,7 +86,7 @@ class Caster(NamedTuple):
     def input(self, x: Tensor, both: bool) -> BothWays:
         """Quantizes x [tokens, in], whose axis 1 is cut as the weight's is."""
         job = self.job(self.recipe.input, self.recipe.hadamard)
-        return self._cast(x, job, None, both, self._cuts({1: 1}))
+        return self._cast(x, job, None, both, self._operand_cuts({1: 1}))
 
     def weight(self, w: Tensor, both: bool) -> BothWays:
         job = self.job(self.recipe.weight, hadamard=None)
@@ -89,4 +97,4 @@ class Caster(NamedTuple):
         job = self.job(self.recipe.gradient, self.recipe.hadamard)
         # One seed for the rows, and one for the columns.
         seeds = torch.randint(2**62, (2,), device=dy.device) if self.recipe.stochastic else None
-        return self._cast(dy, job, seeds, both, self._cuts({0: 1}))
+        return self._cast(dy, job, seeds, both, self._operand_cuts({0: 1}))

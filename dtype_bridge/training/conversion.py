@@ -38,9 +38,10 @@ def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
     """Returns why a layer cannot be on a recipe, or "" if it can or was only skipped."""
     layer = survey.layer(name)
     if entry.scheme is None:
-        # The plan leaves it alone. The survey's entry has a reason only if no plan can convert it.
-        surveyed_entry = survey.layers[name]
-        return surveyed_entry.reason
+        # This plan leaves the layer unquantized. `survey.layers` has its entry from before any
+        # planning, whose reason is "" unless no plan at all could convert the layer.
+        unplanned_entry = survey.layers[name]
+        return unplanned_entry.reason
     if is_managed_by_fsdp(layer):
         return "FSDP has sharded it: convert before sharding"
     is_stack_of_experts = bool(entry.batch_dims)
@@ -48,7 +49,8 @@ def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
         return "experts are not trained in low precision"
     if kind_of(layer) not in (LINEAR, TRANSPOSED_LINEAR) or not entry.is_quantized:
         return "only quantized linear layers are trained in low precision"
-    if not is_stock(original_class(layer)):
+    has_known_forward = is_stock(original_class(layer))
+    if not has_known_forward:
         return "it has a forward of its own"
     parent = survey.modules[parent_of(entry.module)]
     if isinstance(parent, nn.MultiheadAttention):
@@ -74,8 +76,9 @@ def _warn_of_omissions(obstacles: Mapping[str, str], chosen_plan: Plan) -> None:
 def _settings(
     survey: Survey, entries: Mapping[str, LayerPlan], recipe: Recipe | None
 ) -> Iterator[tuple[str, LayerSettings]]:
-    """Yields each layer's settings. With no recipe, its entry gives a quantization-aware one.
+    """Yields each layer's name and settings.
 
+    If `recipe` is None, each layer gets a quantization-aware recipe from the schemes of its entry.
     Raises ArgumentError if tensor parallelism has cut a layer inside a block.
     """
     # Only in quantization-aware training do the layers of a group share a tensor-level scale.
@@ -90,7 +93,7 @@ def _settings(
             recipe=recipe or Recipe(entry.activations, entry.scheme, gradient=None),
             is_transposed=is_transposed,
             details=Details.of(entry),
-            fused=tuple(layers_by_group.get(entry.group or "", ())),
+            fused=tuple(layers_by_group.get(entry.group or "", ())),  # Empty if it has no group.
             cut=cut_of(survey.layer(name), is_transposed),
         )
         if settings.cut is not None:
@@ -105,7 +108,8 @@ def _put_on(layer: nn.Module, parent: nn.Module, settings: LayerSettings) -> Non
     if not isinstance(layer, Trained):
         set_class(layer, derived(Trained, type(layer)))
     if isinstance(parent, nn.TransformerEncoderLayer):
-        # Any hook will do. With none, the parent's fast path would read the weight itself.
+        # The parent's fast path reads the weight and never calls the layer, unless the layer has a
+        # hook. Any hook will do, and those of a Step leave the layer's input and output alone.
         Step().attach(layer)
 
 
@@ -120,9 +124,9 @@ def convert(
 
     It warns of layers that cannot be on a recipe, and raises ArgumentError if none can.
     """
-    survey = Survey(model)
+    survey = Survey(model)  # Lists the model's modules, and the layers that a plan could convert.
     for name, module in survey.modules.items():
-        is_converted = bool(plans_of(module))
+        is_converted = bool(plans_of(module))  # Only a layer converted for inference has plans.
         if is_converted:
             raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
     if isinstance(recipe, Plan):

@@ -53,12 +53,16 @@ def cut_of(layer: Any, is_transposed: bool) -> CutMatrix | None:
 
 
 def _indivisible_run(recipe: Recipe, is_input_axis: bool, rotate: int | None) -> int:
-    """Returns how many values along an axis of the weight have to lie on one rank."""
+    """Returns the number that each rank's share of an axis of the weight must be a multiple of.
+
+    No quantization block or rotation may span two ranks. With MXFP8 it is 32 along either axis.
+    `rotate` is the size of the rotation along the input axis, or None.
+    """
     extents: tuple[int, ...]
     if is_input_axis:
         input_block = () if recipe.input is None else recipe.input.block
         extents = (*recipe.weight.block, *input_block, rotate or 1)
-    elif recipe.gradient is not None:
+    elif recipe.gradient is not None:  # The backward pass quantizes along the output axis.
         extents = (*recipe.weight.block, *recipe.gradient.block)
     else:  # With no backward pass to quantize, only two-dimensional blocks span outputs.
         extents = recipe.weight.block[:-1]
@@ -67,7 +71,7 @@ def _indivisible_run(recipe: Recipe, is_input_axis: bool, rotate: int | None) ->
 
 
 def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
-    """Raises, on every rank, unless each block lies on one rank. Blocks run along both axes."""
+    """Raises ArgumentError, on every rank, if sharding splits a block along either weight axis."""
     for axis, size in enumerate(cut.shape):
         is_input_axis = axis == cut.in_axis
         unit = _indivisible_run(recipe, is_input_axis, rotate)
@@ -77,6 +81,12 @@ def check_cut(cut: CutMatrix, recipe: Recipe, rotate: int | None) -> None:
                 f"cutting axis {axis} among {cut.mesh.size()} ranks falls inside a block of "
                 f"{unit}. Use fewer ranks or another recipe, or skip the layer."
             )
+
+
+def _out_by_in_cuts(cut: CutMatrix) -> Cuts | None:
+    """Returns how ranks divide the weight seen as [out, in], or None if each has all of it."""
+    out_axis = 1 - cut.in_axis
+    return Cuts.of(cut.mesh, cut.placements).moved({out_axis: 0, cut.in_axis: 1})
 
 
 def _weight_of_sibling(layer: nn.Module) -> Tensor:
@@ -107,28 +117,28 @@ class Trained(Derived):
             return super().forward(*args, **kwargs)
         (x,) = arguments
         bias = typing.cast(Tensor | None, self.bias)
+        # Layers such as q, k and v may share one tensor-level scale, which needs all their weights.
         fused_weights = [_weight_of_sibling(layer) for layer in settings.fused if layer is not self]
-        # Under tensor parallelism, `cut` describes the weight as the layer holds it, and
-        # `out_by_in_cuts` says the same of the weight as [out, in].
+        # `cut` says how tensor parallelism shards the weight, or is None. transformers unwraps a
+        # DTensor weight for some calls, and the cut that `convert` saw then applies.
         cut = cut_of(self, settings.is_transposed) or settings.cut
-        out_by_in_cuts = None
+        weight_cuts = None
         if cut is not None:
             check_cut(cut, settings.recipe, settings.details.rotate)
-            out_axis = 1 - cut.in_axis
-            out_by_in_cuts = Cuts.of(cut.mesh, cut.placements).moved({out_axis: 0, cut.in_axis: 1})
+            weight_cuts = _out_by_in_cuts(cut)
         w = weight_of(self)
 
-        def product(x: Tensor, bias: Tensor | None) -> Tensor:
-            # A distributed input arrives here as this rank's part, and needs that of the weight.
-            own_weight = local(w) if is_dtensor(arguments[0]) else w
+        def product(local_x: Tensor, bias: Tensor | None) -> Tensor:
+            # If x is a DTensor, `local_x` is this rank's shard, and needs the weight's shard.
+            local_w = local(w) if is_dtensor(x) else w
             return multiply(
-                x,
-                own_weight,
+                local_x,
+                local_w,
                 bias,
                 settings.recipe,
                 settings.details,
                 fused_weights,
-                out_by_in_cuts,
+                weight_cuts,
             )
 
         if cut is not None and is_dtensor(x):

@@ -32,7 +32,8 @@ def _product(
 ) -> Tensor:
     """Returns a b^T + bias in this dtype."""
     assert a is not None and b is not None
-    # The CPU's own route saves memory, which costs time where both operands are temporaries.
+    # The "cpu" route trades time for memory by not dequantizing a whole weight. Here both operands
+    # are temporaries anyway, so torch's route is the better one.
     route = None if hardware.is_nvidia_gpu else "torch"
     y = functional.linear(a, b, bias, out_dtype=dtype, route=route)
     assert isinstance(y, Tensor)
@@ -51,6 +52,7 @@ def _to_save(q: QuantizedTensor | None) -> list[Tensor | None]:
 def _restored(spec: QuantizedSpec, saved: Sequence[Any]) -> QuantizedTensor:
     """Returns the QuantizedTensor that `_to_save` took apart."""
     data, scale, global_scale, zero_point = saved
+    # `holder` gives the torch dtype that a format is stored in, which undoes the view as bytes.
     codes_dtype = holder(format_of(spec.scheme.element))
     scale_dtype = holder(format_of(spec.scheme.scale))
     scale = scale.view(scale_dtype)
@@ -71,7 +73,11 @@ class _QuantizedProducts(torch.autograd.Function):
         wants_dx: bool,
         wants_dw: bool,
     ) -> Tensor:
-        """Returns y. It saves W quantized by columns if dx is wanted, and x so if dW is."""
+        """Returns y, from x and W quantized by rows.
+
+        The backward pass needs W quantized by columns for dx, and x quantized by columns for dW.
+        Each is made and saved only if that gradient is wanted, and is otherwise None.
+        """
         x_rows, x_columns = caster.input(x, both=wants_dw)
         w_rows, w_columns = caster.weight(w, both=wants_dx)
         ctx.save_for_backward(*_to_save(x_columns), *_to_save(w_columns))
@@ -155,13 +161,13 @@ def multiply(
         return y
     if not torch.compiler.is_compiling() and are_function_transforms_active():
         raise ArgumentError("vmap and torch.func take only a recipe with gradient=None.")
-    tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    x_matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])  # [tokens, in]
     if is_exporting():
-        y = _exported_product(tokens, w, bias, caster)
+        y = _exported_product(x_matrix, w, bias, caster)
     else:
         wants_dx = torch.is_grad_enabled() and x.requires_grad
         wants_dw = torch.is_grad_enabled() and w.requires_grad
-        y = _QuantizedProducts.apply(tokens, w, bias, caster, wants_dx, wants_dw)
+        y = _QuantizedProducts.apply(x_matrix, w, bias, caster, wants_dx, wants_dw)
     return y.view(*x.shape[:-1], w.shape[0])
 
 

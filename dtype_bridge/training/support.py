@@ -4,11 +4,12 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs import gpus
 from dtype_bridge.graphs.functional import graph, linear
+from dtype_bridge.graphs.graph import Graph
 from dtype_bridge.graphs.ops.matmul import LINEAR
 from dtype_bridge.graphs.routes.cost import cost_of
 from dtype_bridge.graphs.support import Support
@@ -58,7 +59,8 @@ class Report(dict[str, LayerSupport]):
     def __repr__(self) -> str:
         rows = [["layer", "product", "status", "route", "launches", "staged bytes", "reason"]]
         texts = {name: repr(products) for name, products in self.items()}
-        # Layers that are alike share their rows, so the first name stands for its group.
+        # `alike` groups layers that have equal texts and whose names differ only in numbers. It
+        # gives each group's title and names, and the first layer stands for its group.
         for title, (name, *_) in alike(texts):
             for product, support in zip(("y", "dx", "dW"), self[name], strict=True):
                 costs = [str(support.launches), f"{support.staged_bytes:,}"]
@@ -71,43 +73,68 @@ class Report(dict[str, LayerSupport]):
         return lined_up(rows)
 
 
+class _StepTensors(NamedTuple):
+    """A layer's tensors in one training step, on the meta device."""
+
+    x: Tensor
+    w: Tensor
+    bias: Tensor | None
+    dy: Tensor
+
+
+def _aware_graphs(layer: _Layer, step: _StepTensors, caster: Caster) -> tuple[list[Graph], Casts]:
+    """Returns the graphs of y, dx and dW, and the casts, when only y is quantized."""
+    x, w, bias, dy = step
+    cast_forward = functools.partial(forward_operands, x, w, caster, layer.details)
+    cast_count = 1 if layer.recipe.input is None else 2  # The weight, and perhaps the input.
+    casts = Casts(tensors=cast_count, launches=cost_of(cast_forward).launches)
+    forward_x, forward_w = cast_forward()
+    graphs = [
+        graph(linear, forward_x, forward_w, bias),
+        graph(linear, dy, w.to(layer.dtype).mT),
+        graph(linear, dy.mT, x.mT),
+    ]
+    return graphs, casts
+
+
+def _quantized_graphs(
+    layer: _Layer, step: _StepTensors, caster: Caster
+) -> tuple[list[Graph], Casts]:
+    """Returns the graphs of y, dx and dW, and the casts, when all three are quantized."""
+
+    def cast_all() -> list[BothWays]:
+        """Quantizes x, w and dy, each both by rows and by columns."""
+        return [
+            caster.input(step.x, both=True),
+            caster.weight(step.w, both=True),
+            caster.gradient(step.dy, both=True),
+        ]
+
+    cast_x, cast_w, cast_dy = cast_all()
+    casts = Casts(tensors=3, launches=cost_of(cast_all).launches)
+    graphs = [
+        graph(linear, cast_x.by_rows, cast_w.by_rows, step.bias, out_dtype=layer.dtype),
+        graph(linear, cast_dy.by_rows, cast_w.by_columns, out_dtype=layer.dtype),
+        graph(linear, cast_dy.by_columns, cast_x.by_columns, out_dtype=layer.weight_dtype),
+    ]
+    return graphs, casts
+
+
 def _check_layer(layer: _Layer, gpu: object, rows: int) -> tuple[LayerSupport, Casts]:
     """Returns how the GPU runs a layer's three products, and what their casts cost."""
     empty = functools.partial(torch.empty, dtype=layer.dtype, device="meta")
-    x = empty(rows, layer.in_features)
-    dy = empty(rows, layer.out_features)
-    w = empty(layer.out_features, layer.in_features, dtype=layer.weight_dtype)
-    bias = empty(layer.out_features) if layer.has_bias else None
-    recipe = layer.recipe
-    caster = Caster(recipe, Hardware.of(gpus.target_for(gpu, LINEAR.tf32_switch).gpu))
-
-    # In both cases, `graphs` holds those of y, dx and dW.
-    if recipe.gradient is None:  # Only the forward pass is quantized.
-        cast_forward = functools.partial(forward_operands, x, w, caster, layer.details)
-        quantized_operands = 1 if recipe.input is None else 2
-        casts = Casts(quantized_operands, cost_of(cast_forward).launches)
-        forward_x, forward_w = cast_forward()
-        graphs = [
-            graph(linear, forward_x, forward_w, bias),
-            graph(linear, dy, w.to(layer.dtype).mT),
-            graph(linear, dy.mT, x.mT),
-        ]
+    step = _StepTensors(
+        x=empty(rows, layer.in_features),
+        w=empty(layer.out_features, layer.in_features, dtype=layer.weight_dtype),
+        bias=empty(layer.out_features) if layer.has_bias else None,
+        dy=empty(rows, layer.out_features),
+    )
+    target = gpus.target_for(gpu, LINEAR.tf32_switch)
+    caster = Caster(layer.recipe, Hardware.of(target.gpu))
+    if layer.recipe.gradient is None:  # Quantization-aware training.
+        graphs, casts = _aware_graphs(layer, step, caster)
     else:
-
-        def cast_all() -> list[BothWays]:
-            return [
-                caster.input(x, both=True),
-                caster.weight(w, both=True),
-                caster.gradient(dy, both=True),
-            ]
-
-        cast_x, cast_w, cast_dy = cast_all()
-        casts = Casts(tensors=3, launches=cost_of(cast_all).launches)
-        graphs = [
-            graph(linear, cast_x.by_rows, cast_w.by_rows, bias, out_dtype=layer.dtype),
-            graph(linear, cast_dy.by_rows, cast_w.by_columns, out_dtype=layer.dtype),
-            graph(linear, cast_dy.by_columns, cast_x.by_columns, out_dtype=layer.weight_dtype),
-        ]
+        graphs, casts = _quantized_graphs(layer, step, caster)
     return LayerSupport(*[product.check(gpu) for product in graphs]), casts
 
 
@@ -123,6 +150,7 @@ def check(
     if type(rows) is not int or rows < 1:
         raise ArgumentError(f"rows is a whole number from 1 up, not {rows!r}.")
     autocast_dtype = None if autocast is None else wide_float(autocast, "autocast")
+    # Equal layers are checked only once, since each check compiles kernels.
     check_once = functools.cache(lambda layer: _check_layer(layer, gpu, rows))
     report = Report()
     for name, module in model.named_modules():

@@ -35,21 +35,22 @@ def _by_experts(x: Tensor, w: Operand, offsets: Tensor) -> Tensor:
     """Returns each row's product with its expert's weight, or zeros if it has no expert."""
     if isinstance(w, QuantizedTensor):
         blocks_span_experts = bool(w.scheme.block) and w.axis == 0
-        takes_gradient = w._proxy is not None
-        if blocks_span_experts or takes_gradient:  # Otherwise one expert is dequantized at a time.
+        takes_gradient = w._proxy is not None  # `_proxy` receives the gradient of its values.
+        # These two cases dequantize the whole stack. All others dequantize one expert at a time.
+        if blocks_span_experts or takes_gradient:
             w = values_of(w, x.dtype)
     spans = [] if x.is_meta else list(each_expert(offsets, len(x)))  # Meta offsets have no values.
-    counts = [span.end - span.start for span in spans]
-    unrouted = len(x) - sum(counts)
+    row_counts = [span.end - span.start for span in spans]
+    unrouted_rows = len(x) - sum(row_counts)
     # `unbind` and `split` take all pieces at once. The gradient of each single index or slice
     # would be as large as the whole tensor.
     weights = w if isinstance(w, QuantizedTensor) else w.unbind()
-    *x_by_expert, _ = x.split([*counts, unrouted])  # The last piece has no expert.
+    *x_by_expert, _ = x.split([*row_counts, unrouted_rows])  # The last piece has no expert.
     products = [
         rows @ values_of(weights[span.expert], x.dtype).mT
         for rows, span in zip(x_by_expert, spans, strict=True)
     ]
-    return torch.cat([*products, x.new_zeros(unrouted, w.shape[1])])
+    return torch.cat([*products, x.new_zeros(unrouted_rows, w.shape[1])])
 
 
 def reference_arithmetic(dtype: torch.dtype) -> Arithmetic:

@@ -95,7 +95,7 @@ def _with_dense_strides(tensor: Tensor) -> Tensor:
 
 
 def _padded_to(tensor: Tensor, length: int) -> Tensor:
-    """Returns a dense, aligned tensor, with zeros added to make its third axis so long."""
+    """Returns a 4-D tensor dense and aligned, with its axis 2 padded with zeros to `length`."""
     # A meta tensor has no address, so its offset is looked at too.
     is_aligned = tensor.data_ptr() % _ALIGNMENT == 0 and tensor.storage_offset() % _ALIGNMENT == 0
     if tensor.shape[2] == length and tensor.is_contiguous() and is_aligned:
@@ -112,7 +112,7 @@ def _lengthened(x: Operand, length: int) -> Operand:
     shape = torch.Size([batch, heads, length, head_size])
     x = shapes.retiled(x, None)  # Its scales are now unswizzled.
     scale = x.scale
-    if x.scheme.block:
+    if x.scheme.block:  # Block scales grow with the sequence.
         scale_shape = layout_of(shape, x.scheme, x.axis).grid
         scale = _padded_to(scale, scale_shape[_SEQUENCE_AXIS])
     return x._with(data=_padded_to(x.data, length), scale=scale, shape=shape)
@@ -131,19 +131,21 @@ def _check_sinks(sinks: Tensor | None, heads: int) -> None:
         )
 
 
-def _keys_of(cache: Operand, entry: slice, head: slice, block_table: Tensor | None) -> Tensor:
+def _one_head_of(
+    cache: Operand, sequence: slice, head: slice, block_table: Tensor | None
+) -> Tensor:
     """Returns the keys or values of one head of one sequence, dequantized and in order."""
     if block_table is None:
-        return cut(cache, {0: entry, 1: head})
-    return caches.unpaged(cache, block_table[entry], torch.float32)[:, head]
+        return cut(cache, {0: sequence, 1: head})
+    return caches.unpaged(cache, block_table[sequence], torch.float32)[:, head]
 
 
-def _can_read(lengths: Tensor) -> bool:
-    """Returns whether it has values that can be looked at with no wait."""
+def _has_cpu_values(lengths: Tensor) -> bool:
+    """Returns whether it is a real, non-empty CPU tensor, so reading it waits for no device."""
     return lengths.is_cpu and is_eager(lengths) and lengths.numel() > 0
 
 
-def _used_part(operands: AttentionOperands, causal: str | None) -> AttentionOperands:
+def _with_cache_trimmed(operands: AttentionOperands, causal: str | None) -> AttentionOperands:
     """Cuts a cache on the CPU to its longest sequence, so that the rest costs nothing.
 
     Returns the operands, with None for the lengths of an unpaged cache if they mask nothing.
@@ -173,22 +175,24 @@ def _shapes_agree(q: Operand, k: Operand, v: Operand, is_paged: bool) -> bool:
     return is_paged or q.shape[0] == k.shape[0]  # A paged cache has pages in place of a batch.
 
 
-def _as_own_problem(
+def _mask_for_rows(
     causal: str | None, rows: slice, queries: int, keys: int
 ) -> tuple[str | None, slice, int]:
-    """Restates the queries at `rows` as an attention of their own, with the same result.
+    """Returns how to compute the queries at `rows` in a smaller call, with the same result.
 
-    `queries` and `keys` count those of the whole problem. Returns the part's causal corner, its
-    rows, which may be fewer than `rows`, and how many of the first keys it takes.
+    `queries` and `keys` count those of the whole problem. The result is the smaller call's causal
+    corner, its rows, which may be fewer than `rows`, and how many of the first keys it takes.
+    Under TOP_LEFT, rows 4:8 of 16 queries and keys become BOTTOM_RIGHT on the first 8 keys.
     """
     if causal is None:
         return None, rows, keys
     if causal == BOTTOM_RIGHT:
         later_queries = queries - rows.stop
         return BOTTOM_RIGHT, rows, keys - later_queries
-    if rows.stop <= keys:  # The last of these queries sees its own key last.
+    # The mask is TOP_LEFT, where query i sees keys 0 to i.
+    if rows.stop <= keys:
         return BOTTOM_RIGHT, rows, rows.stop
-    # The queries from the last key on see all the keys.
+    # Queries from index `keys - 1` on see every key, so only those are kept, with no mask.
     return None, slice(max(rows.start, keys - 1), rows.stop), keys
 
 
@@ -259,7 +263,7 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         return None
 
     def spoil_unused(self, operands: AttentionOperands) -> None:
-        """Puts NaN past the lengths. A cache may hold anything there, so a kernel has to pass."""
+        """Writes NaN past each sequence's length, to catch a kernel that uses those keys."""
         _, k, v, lengths, block_table, _ = operands
         if lengths is not None:
             caches.spoil_unused(k, lengths, block_table)
@@ -275,37 +279,42 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
         batch, heads, queries, _ = q.shape
         heads_per_key_head = heads // k.shape[1]
         capacity = capacity_of(k.shape, block_table)
-        # The first, the middle and the last window of all three axes.
-        samples = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
-        for entry, head, rows in samples:
+        # Three parts: the first sequence, head and rows, then the middle ones, then the last.
+        regions = zip(windows(batch, 1), windows(heads, 1), windows(queries, TILE), strict=True)
+        for sequence, head, rows in regions:
             valid_keys = capacity
             if lengths is not None:
-                valid_keys = min(max(int(lengths[entry]), 0), capacity)
-            own_lengths = None
+                valid_keys = min(max(int(lengths[sequence]), 0), capacity)
+            # A user's lengths or a window may leave some queries with no key to see. Such a head is
+            # computed whole, under its original mask. Any other is cut down to `rows`.
             some_may_see_no_key = valid_keys < queries and (lengths is not None or options.window)
-            if some_may_see_no_key:  # The part is then the whole head.
+            if some_may_see_no_key:
                 causal = options.causal
                 rows = slice(0, queries)
                 kept_keys = capacity
-                if lengths is not None:
-                    own_lengths = lengths[entry]
+                part_lengths = None if lengths is None else lengths[sequence]
             else:
-                causal, rows, kept_keys = _as_own_problem(options.causal, rows, queries, valid_keys)
+                causal, rows, kept_keys = _mask_for_rows(options.causal, rows, queries, valid_keys)
+                part_lengths = None  # All the kept keys are valid.
 
             key_head_index = head.start // heads_per_key_head
             key_head = slice(key_head_index, key_head_index + 1)
-            own_q = cut(q, {0: entry, 1: head, 2: rows})
-            own_k = _keys_of(k, entry, key_head, block_table)[:, :, :kept_keys]
-            own_v = _keys_of(v, entry, key_head, block_table)[:, :, :kept_keys]
-            own_sinks = None if sinks is None else sinks[head]
-            own_operands = own_q, own_k, own_v, own_lengths, None, own_sinks
-            yield Part(options._replace(causal=causal), own_operands, (entry, head, rows))
+            part_q = cut(q, {0: sequence, 1: head, 2: rows})
+            part_k = _one_head_of(k, sequence, key_head, block_table)[:, :, :kept_keys]
+            part_v = _one_head_of(v, sequence, key_head, block_table)[:, :, :kept_keys]
+            part_sinks = None if sinks is None else sinks[head]
+            part_operands = part_q, part_k, part_v, part_lengths, None, part_sinks  # Unpaged.
+            yield Part(options._replace(causal=causal), part_operands, (sequence, head, rows))
 
     def depth(self, options: AttentionOptions, operands: AttentionOperands) -> int:
-        return 1  # The scale brings the scores back to size 1.
+        """Returns 1, since `scale` already keeps sums over the head size near magnitude 1."""
+        return 1
 
     def tolerance(self, options: AttentionOptions, operands: AttentionOperands) -> float:
-        """Returns the error of rounding the probabilities to the type of q, as kernels may."""
+        """Returns the relative error from a kernel rounding its softmax to the element type of q.
+
+        It is 0 for operands of 16 bits or more, and else two thirds of that type's epsilon.
+        """
         if all(map(is_high_precision, self.factors(operands))):
             return 0.0
         q_element = element_of(operands[0])
@@ -321,8 +330,8 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
     ) -> list[Operand]:
         """Returns the output, from torch's attention on operands that are unpaged and upcast."""
         _, _, _, lengths, _, _ = operands
-        if lengths is not None and _can_read(lengths):
-            operands = _used_part(operands, options.causal)
+        if lengths is not None and _has_cpu_values(lengths):
+            operands = _with_cache_trimmed(operands, options.causal)
         dtype = arithmetic.dtype
         q, k, v, lengths, block_table, sinks = operands
         if block_table is not None:
@@ -345,7 +354,9 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
             return operands
         batch, _, queries, _ = q.shape
         keys = k.shape[2]
-        aligned_batch = ceil_div(batch, 4) * 4  # Both rows then start at a multiple of 16 bytes.
+        # Row 0 of `lengths` counts the real queries, and row 1 the real keys. Rounding the batch up
+        # to four int32 values makes both rows start at a multiple of 16 bytes.
+        aligned_batch = ceil_div(batch, 4) * 4
         lengths = torch.empty(2, aligned_batch, dtype=torch.int32, device=q.device)
         lengths[0].fill_(queries)
         lengths[1].fill_(keys)

@@ -28,7 +28,7 @@ def _corner(is_causal: object, q: object, k: object, has_lengths: bool) -> str |
     corner = is_causal.strip().upper()
     if corner not in (TOP_LEFT, BOTTOM_RIGHT):
         raise ArgumentError(f'is_causal is True, False or "bottom_right", not {is_causal!r}.')
-    # Neither operand has been checked yet, so the axis is sliced out, and may be missing.
+    # q and k are not checked yet. If one has no sequence axis, the slice gives () and no error.
     query_axis = getattr(q, "shape", ())[2:3]
     key_axis = getattr(k, "shape", ())[2:3]
     is_square = query_axis == key_axis

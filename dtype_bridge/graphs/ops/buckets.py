@@ -41,7 +41,10 @@ def override_size(rows: int) -> int:
 
 
 def has_rows(x: Operand) -> bool:
-    """Returns whether an operand is a list of rows, whose scales do not depend on their number."""
+    """Returns whether an operand [..., width] can be taken as a matrix, and cut or padded by rows.
+
+    A quantized one can if it has one scale, blocks along its last axis, or tiles on its last two.
+    """
     if not isinstance(x, QuantizedTensor):
         return x.ndim > 0
     if x.ndim == 0 or x.batch_dims:
@@ -82,7 +85,7 @@ def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
     start_byte = matrix.storage_offset() * matrix.itemsize
     # A meta tensor has no address, so its offset is looked at too.
     is_aligned = start_byte % _ALIGNMENT == 0 and matrix.data_ptr() % _ALIGNMENT == 0
-    if is_aligned and matrix.is_contiguous():
+    if is_aligned and matrix.is_contiguous():  # A view may then do.
         if rows == own_rows and matrix.stride() == dense_strides:
             return matrix
         # The result of a padded call has room after its rows, so the next call copies nothing.
@@ -104,13 +107,14 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
     q = shapes.with_row_scales(as_matrix(x))  # A tile's scale is repeated for each of its rows.
     own_rows, width = q.shape
     if q.swizzled and with_copies and rows > own_rows:
-        # A band is filled up with zeros, and the added rows need the scales of the last row.
+        # Swizzled scales hold zeros past the last row, where the added rows need copies of its
+        # scales. So they are unswizzled, padded and swizzled again.
         unswizzled = shapes.retiled(q, None)
         resized = _quantized_with_rows(unswizzled, rows, with_copies)
-        return shapes.retiled(resized, 0)  # Swizzled again, as one matrix.
+        return shapes.retiled(resized, 0)  # 0 swizzles the scales as one matrix.
 
     fields = {"data": _resized(q.data, rows, with_copies)}
-    if q.swizzled:
+    if q.swizzled:  # The scales are flat, and are cut or padded by whole bands.
         bands = q.scale.reshape(ceil_div(own_rows, _BAND_ROWS), -1)
         fields["scale"] = _resized(bands, ceil_div(rows, _BAND_ROWS), with_copies=False).view(-1)
     elif q.scheme.block:
@@ -119,7 +123,7 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
             fields["zero_point"] = _resized(q.zero_point, rows, with_copies)
 
     is_unchanged = all(tensor is getattr(q, name) for name, tensor in fields.items())
-    if is_unchanged and q.axis == 1:
+    if is_unchanged and q.axis == 1:  # The result is always quantized along its width, axis 1.
         return q
     return q._with(shape=torch.Size([rows, width]), axis=1, **fields)
 
@@ -149,7 +153,11 @@ def all_with_rows(
 
 
 def first_rows(result: Operand, shape: Sequence[int]) -> Operand:
-    """Returns the first rows of a matrix, in this shape and the same memory. A scalar stays."""
+    """Cuts the padding rows off a kernel's result, and returns the rest in `shape`, with no copy.
+
+    For a result [8, N] and the shape [2, 3, N], it keeps 6 rows. A result that has the shape
+    already, such as an amax, is returned as it is.
+    """
     if result.shape == shape:
         return result
     rows = math.prod(shape[:-1])
@@ -157,7 +165,7 @@ def first_rows(result: Operand, shape: Sequence[int]) -> Operand:
         return result[:rows].view(shape)
     if not result.swizzled:
         kept_rows = slicing.sliced(result, 0, 0, rows)
-        # Nobody else holds the padded result, so the new one need not be linked to it.
+        # `_links` would keep the slice tied to `result` as a view, but nobody else holds `result`.
         return shapes.regrouped(kept_rows, shape)._with(_links=None)
     scales_per_band = len(result.scale) // ceil_div(result.shape[0], _BAND_ROWS)
     kept_bands = ceil_div(rows, _BAND_ROWS)

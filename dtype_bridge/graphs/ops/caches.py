@@ -33,7 +33,10 @@ def first_keys(k: Operand, v: Operand, count: int) -> tuple[Operand, Operand]:
 
 
 def hard_lengths(batch: int, capacity: int) -> Tensor:
-    """Returns lengths that differ, and are odd to end inside a tile. The last of several is 0."""
+    """Returns uneven sequence lengths for the first-use check, such as [67, 23, 13, 0] of 100.
+
+    They are odd, so that each ends inside a kernel's tile. In a batch of several, the last is 0.
+    """
     longest = capacity - capacity // 3  # About a third of the cache stays unused.
     entry = torch.arange(batch, device="cpu")
     divisors = 1 + 2 * (entry % 4)  # 1, 3, 5, 7, and again.
@@ -45,7 +48,10 @@ def hard_lengths(batch: int, capacity: int) -> Tensor:
 
 
 def hard_block_table(shape: torch.Size, page_count: int) -> Tensor:
-    """Returns a block table in which each sequence's pages lie apart, and in falling order."""
+    """Returns a block table in which each sequence's pages lie apart, and in falling order.
+
+    For two sequences of two pages, out of four pages, it is [[3, 1], [2, 0]].
+    """
     batch, pages_per_sequence = shape
     numbers = torch.arange(batch * pages_per_sequence, device="cpu")
     interleaved = numbers.view(pages_per_sequence, batch).T  # The sequences take pages in turn.
@@ -59,7 +65,8 @@ def _used_slots(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> 
     if block_table is None:  # Each sequence is then one page.
         block_table = torch.arange(page_count, device=lengths.device)[:, None]
     page_starts = torch.arange(block_table.shape[1], device=lengths.device) * page_size
-    keys_from_page_on = (lengths[:, None] - page_starts).flatten()  # For each entry of the table.
+    # For each entry of the table, how many of its sequence's keys lie in that page or later ones.
+    keys_from_page_on = (lengths[:, None] - page_starts).flatten()
     keys_by_page = keys_from_page_on.new_zeros(page_count)
     # Of sequences that share a page, the one that uses the most of it decides.
     keys_by_page.scatter_reduce_(0, block_table.flatten().long(), keys_from_page_on, "amax")
@@ -67,24 +74,27 @@ def _used_slots(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> 
     return (slot < keys_by_page[:, None])[:, None, :, None]
 
 
-def _spoil(part: Tensor, is_used: Tensor) -> None:
+def _fill_unused_with_nan(stored: Tensor, is_used: Tensor) -> None:
     """Writes NaN to the unused slots of a cache's codes or scales."""
-    for axis, stride in enumerate(part.stride()):
-        if stride == 0:  # An expanded axis is one slot for all.
-            part = part.narrow(axis, 0, 1)
+    for axis, stride in enumerate(stored.stride()):
+        # All indexes of an expanded axis share their memory, which is in use if any of them is.
+        if stride == 0:
+            stored = stored.narrow(axis, 0, 1)
             is_used = is_used.any(axis, keepdim=True)
-    nan = torch.full((), math.nan, device=part.device).to(part.dtype)
+    nan = torch.full((), math.nan, device=stored.device).to(stored.dtype)
     # torch cannot fill every low-precision dtype, so this writes integers of the same size.
-    integer_dtype = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[part.itemsize]
-    part.view(integer_dtype).masked_fill_(~is_used, nan.view(integer_dtype))
+    integer_dtype = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[
+        stored.itemsize
+    ]
+    stored.view(integer_dtype).masked_fill_(~is_used, nan.view(integer_dtype))
 
 
 def spoil_unused(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> None:
     """Puts NaN in the codes and scales past each sequence's own length."""
     is_used = _used_slots(cache, lengths, block_table)
     if element_of(cache).has_nan:
-        _spoil(data_of(cache), is_used)
+        _fill_unused_with_nan(data_of(cache), is_used)
     if isinstance(cache, QuantizedTensor) and cache.scheme.block and not cache.swizzled:
         has_scales_by_key = cache.scale.shape[:3] == cache.shape[:3]
         if has_scales_by_key and format_of(cache.scheme.scale).has_nan:
-            _spoil(cache.scale, is_used)
+            _fill_unused_with_nan(cache.scale, is_used)

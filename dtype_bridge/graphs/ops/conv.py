@@ -50,42 +50,48 @@ class ConvOptions(NamedTuple):
 
 
 def at_the_ends(amounts: Sequence[int]) -> list[int]:
-    """Returns the argument with which `functional.pad` lengthens the last axes by these amounts."""
+    """Returns the argument with which `functional.pad` lengthens the last axes by these amounts.
+
+    For example, [1, 2] gives [0, 2, 0, 1]. A negative amount shortens its axis.
+    """
     sides = []
     for amount in amounts[::-1]:  # `pad` takes a start and an end for each axis, the last first.
         sides += [0, amount]
     return sides
 
 
-def _formats_of(
-    operand: Operand, by_source: bool
+def _memory_formats(
+    operand: Operand, before_quantizing: bool
 ) -> tuple[torch.memory_format, torch.memory_format]:
     """Returns an operand's memory format as a batch of images, and as one image.
 
-    With `by_source`, a quantized one has those of the tensor that it was quantized from.
+    Quantizing may reorder the values in memory. With `before_quantizing`, this gives the formats of
+    the tensor that was quantized, if they were noted. Otherwise it gives those of the codes.
     """
     if not isinstance(operand, QuantizedTensor):
         return image_formats(operand)
     links = operand._links
-    if by_source and links is not None and links.source_formats is not None:
+    if before_quantizing and links is not None and links.source_formats is not None:
         return links.source_formats
     return formats_of_codes(operand)
 
 
-def _is_channels_last(x: Operand, w: Operand, by_source: bool) -> bool:
+def _is_channels_last(x: Operand, w: Operand, before_quantizing: bool) -> bool:
     """Returns whether the input or the weight is channels-last. As in torch, the output then is."""
-    x_as_batch, x_as_image = _formats_of(x, by_source)
-    x_format = x_as_batch if x.ndim == w.ndim else x_as_image
-    w_format, _ = _formats_of(w, by_source)
-    return _CHANNELS_LAST.get(w.ndim) in (x_format, w_format)
+    x_as_batch, x_as_image = _memory_formats(x, before_quantizing)
+    is_batched = x.ndim == w.ndim
+    x_format = x_as_batch if is_batched else x_as_image
+    w_format, _ = _memory_formats(w, before_quantizing)
+    channels_last = _CHANNELS_LAST.get(w.ndim)  # None for a 1-D convolution, which has none.
+    return channels_last in (x_format, w_format)
 
 
 def _memory_format(options: ConvOptions, x: Operand, w: Operand) -> torch.memory_format:
     """Returns the memory format of the output."""
     is_channels_last = options.channels_last
-    if is_channels_last is None:
+    if is_channels_last is None:  # As in programs exported before this option existed.
         is_batched = x.ndim == w.ndim
-        is_channels_last = is_batched and _is_channels_last(x, w, by_source=False)
+        is_channels_last = is_batched and _is_channels_last(x, w, before_quantizing=False)
     return _CHANNELS_LAST[w.ndim] if is_channels_last else torch.contiguous_format
 
 
@@ -133,7 +139,8 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         in_channels = w_shape[0] if self.transposed else w_shape[1] * groups
         out_channels = w_shape[1] * groups if self.transposed else w_shape[0]
         is_empty = any(size == 0 for size in w_shape)
-        if channels != in_channels or w_shape[0] % groups or is_empty:
+        left_over_channels = w_shape[0] % groups
+        if channels != in_channels or left_over_channels or is_empty:
             raise ArgumentError(
                 f"A weight of shape {tuple(w_shape)} in {groups} groups does not fit the "
                 f"{channels} channels of an input of shape {tuple(x_shape)}."
@@ -184,7 +191,7 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
             if bias is not None:
                 operand_axes[_BIAS] = 0
             axes.append(OutputAxis(out_channels, width=TILE, operand_axes=operand_axes))
-        else:  # A channel of a group needs the whole group.
+        else:  # Slicing the weight would break up the groups, so a part has all the channels.
             axes.append(OutputAxis(out_channels, width=out_channels, operand_axes={}))
         return parts_along(options, operands, axes, across=channel_axis)
 
@@ -230,7 +237,9 @@ class Conv(ProductOperator[ConvOptions, ConvOperands]):
         grad_images, grad_w, _ = torch.ops.aten.convolution_backward(
             grad, padded, w, None, *geometry, output_padding, options.groups, output_mask
         )
-        if wants_x and padded is not images:  # Negative amounts cut the added padding off.
+        if wants_x and padded is not images:
+            # `_evenly_padded` lengthened the images. `options.output_padding` is then negative,
+            # so padding by it cuts the gradient back to their size.
             grad_images = functional.pad(grad_images, at_the_ends(options.output_padding))
         return (grad_images if wants_x else None), (grad_w if wants_w else None)
 
@@ -291,8 +300,8 @@ CONV = Conv()
 CONV_TRANSPOSE = ConvTranspose()
 
 
-def _sizes(value: object, rank: int, name: str, least: int) -> tuple[int, ...]:
-    """Returns one integer for each spatial axis, from one or from `rank` of them.
+def _checked_sizes(value: object, rank: int, name: str, least: int) -> tuple[int, ...]:
+    """Returns one integer for each of `rank` spatial axes. At rank 2, both 3 and [3] give (3, 3).
 
     Raises ArgumentError, which calls the argument `name`, unless each is an integer from `least` up
     that fits in 32 bits.
@@ -330,8 +339,8 @@ def _given_padding(
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Checks torch's two arguments, and returns the padding at each axis's start and end."""
     rank = len(strides)
-    starts = _sizes(padding, rank, "padding", least=0)
-    extras = _sizes(output_padding, rank, "output_padding", least=0)
+    starts = _checked_sizes(padding, rank, "padding", least=0)
+    extras = _checked_sizes(output_padding, rank, "output_padding", least=0)
     ends = []
     for start, extra, stride, dilation in zip(starts, extras, strides, dilations, strict=True):
         if extra >= max(stride, dilation):
@@ -364,8 +373,8 @@ def conv_call(
     rank = w.ndim - 2
     if rank not in (1, 2, 3):
         raise ArgumentError(f"A convolution's weight has 3 to 5 axes, not shape {tuple(w.shape)}.")
-    strides = _sizes(stride, rank, "stride", least=1)
-    dilations = _sizes(dilation, rank, "dilation", least=1)
+    strides = _checked_sizes(stride, rank, "stride", least=1)
+    dilations = _checked_sizes(dilation, rank, "dilation", least=1)
     if not transposed and output_padding != 0:
         raise ArgumentError("output_padding is for a transposed convolution.")
 
@@ -378,7 +387,7 @@ def conv_call(
         amounts = 0 if padding_mode == "valid" else padding
         starts, ends = _given_padding(amounts, output_padding, strides, dilations)
 
-    (group_count,) = _sizes(groups, rank=1, name="groups", least=1)  # Checked as a size is.
+    (group_count,) = _checked_sizes(groups, rank=1, name="groups", least=1)  # Checked as a size is.
     out_dtype = epilogue.unclipped_dtype(out_dtype, x, w, out_scale)
     fused = epilogue.epilogue_of(activation, out_dtype, None, return_amax)
     options = ConvOptions(
@@ -391,6 +400,6 @@ def conv_call(
         end_padding=ends,
         dilation=dilations,
         groups=group_count,
-        channels_last=_is_channels_last(x, w, by_source=True),
+        channels_last=_is_channels_last(x, w, before_quantizing=True),
     )
     return Call(conv_operator, options, operands, route, strict)

@@ -78,7 +78,8 @@ class ProductOperator(Operator[_OptionsT, OperandsT]):
 
     def padded(self, options: _OptionsT, operands: OperandsT) -> OperandsT:
         """Returns the operands with their rows padded to a bucket, if each is computed alone."""
-        # Any padding but copies of a row could raise the amax, or the scale of the whole output.
+        # Added rows usually hold arbitrary values. Those could raise the amax, or a scale that the
+        # whole output shares, so in these two cases they are copies of the last row.
         scheme = options.out_scheme
         has_tensor_scale = scheme is not None and (scheme.global_scale or not scheme.block)
         needs_copies = options.amax or has_tensor_scale
@@ -109,8 +110,10 @@ def unclipped_dtype(out_dtype: object, x: object, w: object, out_scale: object) 
     With no `out_scale` such an output would saturate, so the default there is the weight's dtype if
     that has 16 bits or more, and else bfloat16. `x` and `w` have not been checked yet.
     """
-    if out_dtype is not None or out_scale is not None or getattr(x, "dtype", None) not in _ALL_FP8:
+    if out_dtype is not None or out_scale is not None:
         return out_dtype
+    if getattr(x, "dtype", None) not in _ALL_FP8:
+        return None
     weight_dtype = getattr(w, "dtype", None)
     return weight_dtype if weight_dtype in WIDE_FLOATS else torch.bfloat16
 
@@ -196,7 +199,11 @@ def outputs(
     shape: tuple[int, ...],
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> list[Output]:
-    """Checks the types, and returns the output and any amax. An addend is a bias or the like."""
+    """Returns the shape and type of the output, and then of the amax if the options ask for one.
+
+    `addends` maps a name such as "bias" to its tensor or None. Raises ArgumentError for an operand,
+    `out_scale` or output of a type that is not supported.
+    """
     check_factors(factors)
     for name, addend in addends.items():
         if addend is not None and not is_high_precision(addend):
@@ -204,7 +211,7 @@ def outputs(
                 f"{name} must be a float tensor of 16 bits or more, not {addend.dtype}."
             )
     dtype, scheme = result_type(options, factors[0], out_scale)
-    if dtype not in WIDE_FLOATS:
+    if dtype not in WIDE_FLOATS:  # The only other outputs are plain FP8, and int32 sums of int8.
         is_exact_int32 = dtype == torch.int32 and _is_integer_sum(options, factors, addends)
         is_writable = scheme is None and (dtype in FP8_OUTPUTS or is_exact_int32)
         if not is_writable:
@@ -277,13 +284,24 @@ def _as_output(
     if scheme is None:
         return values_of(y, dtype)
     if out_scale is None or scheme not in FP8_OUTPUT_SCHEMES:
-        return quantized_for_next_product(y, scheme, out_scale)._with(dtype=dtype)
-    # What is left is FP8 under the caller's scale.
-    can_read_scale = out_scale.is_cpu and is_eager(out_scale)  # Elsewhere that would mean waiting.
+        quantized = quantized_for_next_product(y, scheme, out_scale)
+        return quantized._with(dtype=dtype)  # The same codes, which now dequantize to `dtype`.
+    return _as_fp8_with_scale(y, FP8_OUTPUT_SCHEMES[scheme], out_scale, dtype)
+
+
+def _as_fp8_with_scale(
+    y: Tensor, fp8_dtype: torch.dtype, out_scale: Tensor, dequantized_dtype: torch.dtype
+) -> QuantizedTensor:
+    """Returns `y` quantized to FP8 under the caller's one scale. Gradients pass on to `y`.
+
+    Raises ArgumentError for a scale on the CPU that is zero, negative or infinite.
+    """
+    # Reading the scale would wait for a GPU, and a traced tensor has no value to read.
+    can_read_scale = out_scale.is_cpu and is_eager(out_scale)
     if can_read_scale and ((out_scale <= 0) | out_scale.isinf()):
         raise ArgumentError(f"out_scale must be positive and finite, not {out_scale.item()}.")
-    codes = cast(y * out_scale.reshape(()).reciprocal(), FP8_OUTPUT_SCHEMES[scheme])
-    return with_fixed_scale(codes, out_scale, dtype, proxy_for(y))
+    codes = cast(y * out_scale.reshape(()).reciprocal(), fp8_dtype)
+    return with_fixed_scale(codes, out_scale, dequantized_dtype, proxy_for(y))
 
 
 def finished(

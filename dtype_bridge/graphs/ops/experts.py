@@ -32,10 +32,10 @@ def expert_edges(offsets: Tensor, rows: int) -> Tensor:
 
 
 def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Lays the rows out so that each expert starts a tile, and returns two sets of new places.
+    """Returns where the rows go if each expert's first row is moved to the start of a tile.
 
-    The first has each expert's first row, and then the end of the last tile. The second has the
-    place of every row.
+    The first tensor has each expert's new first row, and then the end of the last tile. The second
+    has every row's new index. Offsets [2, 3] for 3 rows give [0, 128, 256] and [0, 1, 128].
     """
     edges = expert_edges(offsets, rows)
     tiles_by_expert = (edges.diff() + _TILE_ROWS - 1) // _TILE_ROWS
@@ -47,7 +47,7 @@ def places_on_tiles(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def tiled_height(rows: int, experts: int) -> int:
-    """Returns how many rows hold `places_on_tiles` under any routing."""
+    """Returns a number of rows that is enough for `places_on_tiles`, whatever the offsets are."""
     partial_tiles = min(experts, rows)  # Each expert that has rows may leave a tile part empty.
     return (ceil_div(rows, _TILE_ROWS) + partial_tiles) * _TILE_ROWS
 

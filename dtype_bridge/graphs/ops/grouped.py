@@ -104,9 +104,9 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
     def probe_operand(
         self, name: str, operands: GroupedOperands, device: torch.device
     ) -> Tensor | None:
-        """Returns offsets with runs of uneven lengths, experts with no rows, and a row with none.
+        """Returns hard offsets for the first-use check, or None for any other operand's name.
 
-        Any other operand can be random, and gets None.
+        Experts get uneven numbers of rows, some get none, and the last row may have no expert.
         """
         if name != "offsets":
             return None
@@ -115,7 +115,9 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         experts = w.shape[0]
         expert = torch.arange(experts, device="cpu")
         is_probed = expert % ceil_div(experts, _PROBED_EXPERTS) == 0
-        shares = torch.where(is_probed, (expert + 1) % 3, 0)  # 1, 2, 0, 1, 2, 0 and so on.
+        # Rows are dealt out in proportion to `shares`: 1, 2, 0, 1, 2, 0 and so on, by the expert's
+        # number. Of many experts, only evenly spaced ones keep their share.
+        shares = torch.where(is_probed, (expert + 1) % 3, 0)
         shares[-1] += 1  # The last expert always has rows.
         routed_rows = rows - 1 if rows > 4 else rows  # One row has no expert, if one can be spared.
         return (shares.cumsum(0) * routed_rows // shares.sum()).to(device)
@@ -128,18 +130,18 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         # The parts take the last, the middle and the first columns in turn.
         column_windows = itertools.cycle(reversed(windows(w.shape[1], TILE)))
 
-        def part(expert: int, run: slice, routed_rows: int) -> Part:
-            """Returns a problem of one expert, on the rows `run` and the next window of columns.
+        def part(expert: int, row_slice: slice, routed_rows: int) -> Part:
+            """Returns a problem with just this expert, on these rows and the next columns in turn.
 
-            The expert takes the first `routed_rows` of them.
+            The expert takes the first `routed_rows` of the rows, and any others have no expert.
             """
             columns = next(column_windows)
-            weight_runs = {0: slice(expert, expert + 1), 1: columns}
-            own_x = cut(x, {0: run})
-            own_w = cut(w, weight_runs)
-            own_offsets = offsets.new_full((1,), routed_rows)
-            own_bias = None if bias is None else cut(bias, weight_runs)
-            return Part(options, (own_x, own_w, own_offsets, own_bias), (run, columns))
+            weight_slices = {0: slice(expert, expert + 1), 1: columns}
+            part_x = cut(x, {0: row_slice})
+            part_w = cut(w, weight_slices)
+            part_offsets = offsets.new_full((1,), routed_rows)
+            part_bias = None if bias is None else cut(bias, weight_slices)
+            return Part(options, (part_x, part_w, part_offsets, part_bias), (row_slice, columns))
 
         step = max(ceil_div(len(spans), _PROBED_EXPERTS - 1), 1)
         sampled_spans = [*spans[:-1:step], *spans[-1:]]  # The last is always among them.
@@ -149,7 +151,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         last_end = spans[-1].end if spans else 0
         if last_end < rows:
             unrouted = slice(last_end, min(last_end + TILE, rows))
-            yield part(0, unrouted, routed_rows=0)
+            yield part(0, unrouted, routed_rows=0)  # Any expert will do, since it takes no rows.
 
     def products(self, options: Epilogue, operands: GroupedOperands) -> list[Product]:
         x, w, offsets, _ = operands
@@ -202,13 +204,15 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
             grad = epilogue.through_activation(options.activation, grad, biased)
         grad_x = grad_w = grad_bias = None
         if wants_x:
-            if isinstance(w, QuantizedTensor) and w.batch_dims > 1:  # It has no transpose.
+            # With two batch axes, each output row is scaled apart, and `mT` cannot move that axis.
+            if isinstance(w, QuantizedTensor) and w.batch_dims > 1:
                 w = values_of(w, dtype)
             grad_x = run(Call(self, NO_EPILOGUE, (grad, w.mT, offsets, None)))
         if wants_w:
             grad_w = _weight_gradient(grad, x, offsets)
-        if wants_bias:  # A bias is a weight for an input of ones.
-            grad_bias = _weight_gradient(grad, torch.ones_like(x[:, :1]), offsets)[..., 0]
+        if wants_bias:  # A bias acts as a weight [experts, out, 1] on a column of ones.
+            ones = torch.ones_like(x[:, :1])
+            grad_bias = _weight_gradient(grad, ones, offsets)[..., 0]
         return [grad_x, grad_w, None, grad_bias]
 
 

@@ -105,6 +105,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         """Returns the second operand as [N, K], or None unless it is one matrix."""
         if self.transposes_b:
             return b
+        # With `batch_dims`, b is a batch of separately scaled vectors, not one matrix.
         if b.ndim != 2 or (isinstance(b, QuantizedTensor) and b.batch_dims):
             return None
         return b.mT
@@ -139,11 +140,12 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         if w is None:  # b is a vector or a batch, which torch multiplies.
             sums = values_of(a, arithmetic.dtype) @ values_of(b, arithmetic.dtype)
             return self.finish(options, sums, operands)
+        # `multiply` can add a bias [N] itself, but no other bias and no residual.
         adds_only_bias = residual is None and (bias is None or bias.shape == w.shape[:1])
-        # Every converted layer's call takes this short way. It is the next case, where the output
-        # has the dtype of an input that is neither plain FP8 nor int8.
+        # A fast path for converted layers, which gives what the next `if` would. With no epilogue,
+        # the output has the dtype of a, unless that is a one-byte type: plain FP8 or int8.
         if adds_only_bias and options is epilogue.NO_EPILOGUE and a.dtype.itemsize > 1:
-            return [arithmetic.multiply(a, w, None, bias, a.dtype)]
+            return [arithmetic.multiply(a, w, None, bias, a.dtype)]  # None: it has no offsets.
         dtype, _ = epilogue.result_type(options, a, out_scale)
         if adds_only_bias and epilogue.is_plain(options, a):
             return [arithmetic.multiply(a, w, None, bias, dtype)]
@@ -168,7 +170,8 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
     def _factor_axes(self, a: Operand, b: Operand) -> tuple[list[int], list[int]]:
         """Returns the axis of a, and that of b, along each axis of the output.
 
-        A negative number says that the operand lacks the axis.
+        A negative number says that the operand lacks the axis. For a [B, M, K] and b [K, N], the
+        output is [B, M, N], and this returns [0, 1, -1] and [-1, -1, 1].
         """
         batch_rank = len(batch_shape(a.shape, b.shape))
         a_row_axis = a.ndim - 2  # Each operand's batch axes end before this axis.
@@ -189,7 +192,8 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         shape = self.shape(a.shape, b.shape)
         batch_rank = len(batch_shape(a.shape, b.shape))
         axes_of_a, axes_of_b = self._factor_axes(a, b)
-        # Each operand's place, its shape, and its own axis along each axis of the output.
+        # Each entry has an operand's place, its shape, and which of its axes lies along each axis
+        # of the output. A negative axis is one that the operand lacks.
         alignments = [(_A, a.shape, axes_of_a), (_B, b.shape, axes_of_b)]
         for place, addend in (_BIAS, bias), (_RESIDUAL, residual):
             if addend is not None:  # Its last axis lies along the output's last.
@@ -198,14 +202,15 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
 
         output_axes = []
         for output_axis, size in enumerate(shape):
-            operand_axes = {}
+            operand_axes = {}  # The operands that have to be sliced along with this axis.
             for place, operand_shape, own_axes in alignments:
                 axis = own_axes[output_axis]
                 if axis >= 0 and operand_shape[axis] == size:  # Otherwise it is broadcast.
                     operand_axes[place] = axis
             width = 1 if output_axis < batch_rank else TILE
             output_axes.append(OutputAxis(size, width, operand_axes))
-        return parts_along(options, operands, output_axes, across=len(shape) - 1)
+        column_axis = len(shape) - 1
+        return parts_along(options, operands, output_axes, across=column_axis)
 
     def gradients(
         self,
@@ -231,7 +236,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         grad_a, grad_b = _product_gradients(left, right, grad, wanted)
         if grad_b is not None and self.transposes_b:
             grad_b = grad_b.mT
-        return [grad_a, grad_b, grad_bias, grad_residual, None]
+        return [grad_a, grad_b, grad_bias, grad_residual, None]  # `out_scale` has none.
 
 
 class Linear(Matmul):

@@ -30,7 +30,10 @@ class NormOptions(NamedTuple):
 
 
 def is_quantized_by_rows(scheme: Scheme, has_out_scale: bool) -> bool:
-    """Returns whether a row can be quantized before the others are known, to whole bytes."""
+    """Returns whether a kernel can quantize each row to this scheme without seeing other rows.
+
+    The elements also have to be of 4 or 8 bits, with no zero point.
+    """
     has_tensor_scale = scheme.global_scale or not scheme.block
     # Either `out_scale` fixes the tensor-level scale, or there is neither.
     is_tensor_scale_known = has_tensor_scale == has_out_scale
@@ -42,7 +45,10 @@ def is_quantized_by_rows(scheme: Scheme, has_out_scale: bool) -> bool:
 def quantized_result(
     options: NormOptions, y: Tensor, dtype: torch.dtype, out_scale: Tensor | None
 ) -> Operand:
-    """Turns the norm, in float32 or wider, into the first output."""
+    """Returns the norm `y` rounded to `dtype`, or quantized if the options have an `out_scheme`.
+
+    `y` is in float32 or wider. A quantized result dequantizes to `dtype`.
+    """
     scheme = options.out_scheme
     if scheme is None:
         return values_of(y, dtype)
@@ -81,7 +87,8 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
             )
         output_options = Epilogue(out_dtype=options.out_dtype, out_scheme=options.out_scheme)
         vectors = {"weight": weight, "bias": bias}
-        # The weight's type is checked as a bias's is. With no amax, there is one output.
+        # `epilogue.outputs` checks that both vectors are floats of 16 bits or more. It returns one
+        # output, since these options ask for no amax.
         (output,) = epilogue.outputs(output_options, [x], vectors, out_scale, tuple(x.shape))
         return [output] if residual is None else [output, Output(tuple(x.shape), x.dtype)]
 
@@ -90,7 +97,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
     ) -> list[Operand]:
         """Returns the norm, computed in float32 or wider, and with a residual, the total too."""
         x, weight, bias, residual, out_scale = operands
-        dtype = self.outputs(options, operands)[0].dtype if options.out_dtype else x.dtype
+        out_dtype = self.outputs(options, operands)[0].dtype if options.out_dtype else x.dtype
         total = x if residual is None else (x + residual).contiguous()
         values = total.to(torch.promote_types(x.dtype, torch.float32))
         normalize = functional.layer_norm if self.centers else functional.rms_norm
@@ -99,7 +106,7 @@ class RmsNorm(Operator[NormOptions, NormOperands]):
             y = y * weight.to(y.dtype)
         if bias is not None:
             y = y + bias.to(y.dtype)
-        result = quantized_result(options, y, dtype, out_scale)
+        result = quantized_result(options, y, out_dtype, out_scale)
         return [result] if residual is None else [result, total]
 
     def row_operands(self, options: NormOptions, operands: NormOperands) -> tuple[int, ...]:

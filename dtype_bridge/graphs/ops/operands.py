@@ -62,12 +62,12 @@ def accumulator(factors: Sequence[Operand]) -> torch.dtype:
 def gradient_dtype(factors: Sequence[Operand], grad: Tensor) -> torch.dtype:
     """Returns the dtype in which gradients are computed.
 
-    It is that of `grad` if the model computes in it. Otherwise it is that of the reference's sums,
-    as it always is on the CPU, where 16 bits are slower.
+    On a GPU it is the dtype of `grad`, if the forward pass computed in that dtype too. Otherwise,
+    and always on the CPU, where 16 bits are slower, it is float32 or float64.
     """
-    is_dtype_of_all = all([x.dtype == grad.dtype for x in factors])
-    is_models_dtype = is_dtype_of_all or grad.dtype == compute_dtype(factors)
-    return grad.dtype if is_models_dtype and not grad.is_cpu else accumulator(factors)
+    matches_all_factors = all([x.dtype == grad.dtype for x in factors])
+    matches_forward = matches_all_factors or grad.dtype == compute_dtype(factors)
+    return grad.dtype if matches_forward and not grad.is_cpu else accumulator(factors)
 
 
 def check_factors(factors: Sequence[Operand]) -> None:

@@ -94,7 +94,8 @@ class Operator(Generic[OptionsT, OperandsT]):
     def row_operands(self, options: OptionsT, operands: OperandsT) -> tuple[int, ...]:
         """Returns the places of the operands [..., width] whose rows are the output's.
 
-        There are none unless each row is computed alone.
+        For `linear` with a residual, they are those of x and the residual. The tuple is empty if
+        rows cannot be added or cut off without changing the other rows of the output.
         """
         return ()
 
@@ -129,15 +130,20 @@ class Operator(Generic[OptionsT, OperandsT]):
         wanted: Sequence[bool],
         run: RunCall,
     ) -> list[Tensor | None]:
-        """Returns a gradient or None for each operand. By default, those of the reference."""
+        """Returns a gradient or None for each operand, given `grad`, that of the first output.
+
+        `wanted` says which operands need one. By default, torch differentiates the reference.
+        `run` is unused here: it lets a subclass run a step of its backward pass on a kernel.
+        """
         dtype = gradient_dtype(self.factors(operands), grad)
-        wanted_by_place = {
+        inputs_by_place = {
             place: values_of(operand, dtype)
             for place, operand in enumerate(operands)
             if operand is not None and wanted[place]
         }
 
         def forward(traced_by_place: dict[int, Tensor]) -> Tensor:
+            """Returns the reference's output, with vjp's tensors in place of those operands."""
             replaced = [
                 traced_by_place.get(place, operand) for place, operand in enumerate(operands)
             ]
@@ -145,8 +151,8 @@ class Operator(Generic[OptionsT, OperandsT]):
             y, *_ = self.compute(options, given, reference_arithmetic(dtype))
             return values_of(y, grad.dtype)
 
-        pull_back = torch.func.vjp(forward, wanted_by_place)[1]  # The first is the output.
-        (gradient_by_place,) = pull_back(grad)
+        backward = torch.func.vjp(forward, inputs_by_place)[1]  # [0] is the output of `forward`.
+        (gradient_by_place,) = backward(grad)
         return [gradient_by_place.get(place) for place in range(len(operands))]
 
 

@@ -33,7 +33,10 @@ class OutputAxis(NamedTuple):
 
 
 def leading_axes(shape: Sequence[int], places: Sequence[int]) -> list[OutputAxis]:
-    """Returns the batch axes and the rows of a result, which the operands at these places share."""
+    """Returns an OutputAxis for each axis of `shape` but the last: the batch axes, then the rows.
+
+    The operands at `places` have the same leading axes as the result, and are sliced with it.
+    """
     row_axis = len(shape) - 2
     axes = []
     for axis, size in enumerate(shape[:-1]):
@@ -51,23 +54,23 @@ def windows(size: int, width: int) -> tuple[slice, slice, slice]:
 
 
 def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
-    """Returns the values in these runs of an operand. `runs` maps an axis to its slice.
+    """Returns a slice of an operand's values: `{1: slice(2, 5)}` gives `operand[:, 2:5]`.
 
-    A quantized operand comes in float32, and is dequantized only around the runs.
+    A quantized operand is returned in float32. To save work, it is first narrowed to the whole
+    blocks and bytes that cover the slice, and only those are dequantized.
     """
-    remaining_runs = dict(runs)  # Counted from the start of `operand`, as it gets sliced below.
+    slices_left = dict(runs)  # What is still to be cut from `operand`, after any narrowing.
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
-            # A quantized tensor is sliced only at whole blocks and whole bytes.
             block_size = max(shapes.extents_of(operand)[axis], 1)  # -1 is one scale for the axis.
             codes_per_pack = shapes.pack_along(operand, axis)
             step = math.lcm(block_size, codes_per_pack)
             start = run.start // step * step
             stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])
             operand = slicing.sliced(operand, axis, start, stop)
-            remaining_runs[axis] = slice(run.start - start, run.stop - start)
+            slices_left[axis] = slice(run.start - start, run.stop - start)
         operand = operand.dequantize(torch.float32)
-    return operand[tuple(remaining_runs.get(axis, slice(None)) for axis in range(operand.dim()))]
+    return operand[tuple(slices_left.get(axis, slice(None)) for axis in range(operand.dim()))]
 
 
 def _regions(axes: Sequence[OutputAxis], across: int) -> list[tuple[slice, ...]]:
@@ -92,9 +95,11 @@ def parts_along(
 ) -> Iterator[Part]:
     """Yields up to nine parts of a result with these axes, each with its operands cut to it.
 
-    They pair three windows of the axis numbered `across` with three of all the other axes.
+    For a matrix with `across=1`, they are the tiles where the first, middle and last rows meet the
+    first, middle and last columns. Any further axes move along with the rows.
     """
     for region in _regions(axes, across):
+        # For each operand, the slice to take of each axis that it shares with the result.
         operand_runs: list[dict[int, slice]] = [{} for _ in operands]
         for axis, run in zip(axes, region, strict=True):
             for place, operand_axis in axis.operand_axes.items():

@@ -25,7 +25,7 @@ class ScoreRule(NamedTuple):
     sinks: Tensor | None
 
 
-def _fused(
+def _torch_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -41,10 +41,14 @@ def _fused(
         size = max(q.shape[3], value_size)
         q, k, v = (functional.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    if q.is_meta:  # torch would run many operators there, where a GPU runs one kernel.
+    # `check` counts launches on meta tensors. There torch's attention would run as many operators,
+    # so one operator stands in for the one kernel that a GPU runs.
+    if q.is_meta:
         return q.new_ones(*q.shape[:3], value_size)
     batch, heads, queries, _ = q.shape
-    if queries == 1 and q.is_cpu and not is_causal:  # A key head is then read once for its group.
+    if queries == 1 and q.is_cpu and not is_causal:
+        # The query heads that share a key head become the queries of one head, so that its keys
+        # are read once: [batch, 8, 1, size] with 2 key heads becomes [batch, 2, 4, size].
         q = q.reshape(batch, k.shape[1], heads // k.shape[1], q.shape[3])
     elif queries == 1 and compat.may_get_one_query_wrong(q):
         q = torch.cat([q, q], 2)  # The second query avoids the faulty kernel, and is cut off below.
@@ -52,30 +56,31 @@ def _fused(
         q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
     y = y[..., :value_size]  # Without any padding of the head size.
-    if q.shape[1] != heads:  # Each group's heads went in as the queries of one head.
+    were_heads_regrouped = q.shape[1] != heads
+    if were_heads_regrouped:
         return y.reshape(batch, heads, 1, value_size)
     return y[:, :, :queries]
 
 
-def _bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def _bottom_right_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Returns causal attention for queries that are the last of the sequence."""
     queries = q.shape[2]
     keys = k.shape[2]
     if q.is_meta:  # With no values, no mask is needed.
-        return _fused(q, k, v, scale)
+        return _torch_attention(q, k, v, scale)
     if q.is_cuda and is_eager(q):
         from torch.nn.attention.bias import causal_lower_right  # It imports all of torch.compile.
 
-        return _fused(q, k, v, scale, causal_lower_right(queries, keys))
+        return _torch_attention(q, k, v, scale, causal_lower_right(queries, keys))
     # With the queries reversed, row i sees the keys j with i + j < keys. So each row of the mask is
     # the one before it moved by one, and all are views of one vector.
     i_plus_j = torch.arange(queries + keys, device=q.device)
     vector = q.new_zeros(queries + keys).masked_fill(i_plus_j >= keys, -math.inf)
     mask = vector.as_strided((1, 1, queries, keys), (0, 0, 1, 1))
-    return _fused(q.flip(2), k, v, scale, mask).flip(2)
+    return _torch_attention(q.flip(2), k, v, scale, mask).flip(2)
 
 
-def _spelled_out(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor) -> Tensor:
+def _unfused_attention(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor) -> Tensor:
     """Returns attention by products and a softmax, for the softcap and sinks that torch's lacks."""
     batch, heads, queries, head_size = q.shape
     _, key_heads, keys, value_size = v.shape
@@ -96,12 +101,13 @@ def _spelled_out(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, mask: Tensor)
     return y.view(batch, heads, queries, value_size)
 
 
-def _mask_of(key_index: Tensor, diagonal: Tensor, ends: Tensor, rule: ScoreRule) -> Tensor:
+def _mask_of(key_index: Tensor, diagonal: Tensor, key_counts: Tensor, rule: ScoreRule) -> Tensor:
     """Returns true where a query sees a key.
 
-    `diagonal` is the index of each query's own key, and `ends` counts each sequence's valid keys.
+    `diagonal` has the index of each query's own key. `key_counts` has each sequence's number of
+    valid keys.
     """
-    mask = key_index < ends
+    mask = key_index < key_counts
     if rule.causal is not None:
         mask = mask & (key_index <= diagonal)
     if rule.window is not None:
@@ -109,32 +115,36 @@ def _mask_of(key_index: Tensor, diagonal: Tensor, ends: Tensor, rule: ScoreRule)
     return mask
 
 
-def _masked(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None) -> Tensor:
+def _masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | None
+) -> Tensor:
     """Returns attention under a mask, some queries at a time. One that sees no key gives zeros."""
     queries = q.shape[2]
     keys = k.shape[2]
     key_index = torch.arange(keys, device=q.device)
-    # `ends` counts each sequence's valid keys, and broadcasts to [batch, heads, queries, keys].
+    # Each sequence's number of valid keys, shaped to broadcast to [batch, heads, queries, keys].
     if lengths is None:
-        ends = key_index.new_full((1, 1, 1, 1), keys)
+        key_counts = key_index.new_full((1, 1, 1, 1), keys)
     else:
-        ends = lengths.clamp(max=keys).view(-1, 1, 1, 1)
+        key_counts = lengths.clamp(max=keys).view(-1, 1, 1, 1)
         # A mask alone would let NaN through from the unused part of the cache.
-        is_unused = (key_index >= ends).mT
+        is_unused = (key_index >= key_counts).mT
         k = k.masked_fill(is_unused, 0)
         v = v.masked_fill(is_unused, 0)
     y = q.new_empty(*q.shape[:3], v.shape[3])
     # It runs once even with no queries, so that autograd links y to the operands.
     for start in range(0, max(queries, 1), _MASKED_QUERIES):
         rows = slice(start, start + _MASKED_QUERIES)
-        own_q = q[:, :, rows]
-        query_index = torch.arange(start, start + own_q.shape[2], device=q.device)[:, None]
-        diagonal = query_index + ends - queries if rule.causal == BOTTOM_RIGHT else query_index
-        mask = _mask_of(key_index, diagonal, ends, rule)
+        chunk_q = q[:, :, rows]
+        query_index = torch.arange(start, start + chunk_q.shape[2], device=q.device)[:, None]
+        diagonal = (
+            query_index + key_counts - queries if rule.causal == BOTTOM_RIGHT else query_index
+        )
+        mask = _mask_of(key_index, diagonal, key_counts, rule)
         if rule.softcap is None and rule.sinks is None:
-            y[:, :, rows] = _fused(own_q, k, v, rule.scale, mask)
+            y[:, :, rows] = _torch_attention(chunk_q, k, v, rule.scale, mask)
         else:
-            y[:, :, rows] = _spelled_out(own_q, k, v, rule, mask)
+            y[:, :, rows] = _unfused_attention(chunk_q, k, v, rule, mask)
     return y
 
 
@@ -144,9 +154,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule, lengths: Tensor | N
     keys = k.shape[2]
     needs_mask = lengths is not None or rule.window or rule.softcap or rule.sinks is not None
     if needs_mask:
-        return _masked(q, k, v, rule, lengths)
+        return _masked_attention(q, k, v, rule, lengths)
     if rule.causal == BOTTOM_RIGHT and 1 < queries < keys:
-        return _bottom_right(q, k, v, rule.scale)
+        return _bottom_right_attention(q, k, v, rule.scale)
     # What is left of BOTTOM_RIGHT is a square, which is TOP_LEFT too, or one query that sees all.
     is_causal = rule.causal == TOP_LEFT or (rule.causal == BOTTOM_RIGHT and queries == keys)
-    return _fused(q, k, v, rule.scale, is_causal=bool(is_causal))
+    return _torch_attention(q, k, v, rule.scale, is_causal=bool(is_causal))

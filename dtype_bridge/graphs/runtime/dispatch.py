@@ -86,9 +86,9 @@ def _results_in(out: Operand, call: Call) -> list[Operand]:
     if direct_out is not None:
         results = eager.run(operator, options, operands, route, strict, direct_out)
     y, *other_results = results or _results(call)
-    # A kernel need not use the room that it is offered.
+    # A kernel may ignore `direct_out`, and return a tensor of its own.
     if direct_out is not None and data_of(y).data_ptr() == direct_out.data_ptr():
-        # The kernel wrote to it unseen, and autograd may have saved its old values.
+        # The kernel wrote to it outside torch, so autograd has to be told that it changed.
         torch.autograd.graph.increment_version(direct_out)
     else:
         copied_into(out, y)

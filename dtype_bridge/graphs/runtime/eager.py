@@ -21,7 +21,10 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 def first_run(
     operator: AnyOperator, options: object, operands: Operands, policy: Policy, out: Tensor | None
 ) -> tuple[Run, list[Operand]]:
-    """Checks and runs a call that the cache lacks. Returns what to cache, and the results."""
+    """Checks and runs a call that is not cached. Returns a function to cache, and the results.
+
+    On the CPU, that function checks values such as offsets and lengths again at every call.
+    """
     operator.check_types(operands)
     checked_outputs(operator, options, operands)  # Raises if devices or shapes do not fit.
     device = operands[0].device
@@ -84,7 +87,8 @@ def run(
         if x is None:
             key.append(None)
         elif type(x) is QuantizedTensor:
-            # The proxy takes the gradient. Most operands have no links, which is faster to see.
+            # A quantized tensor needs a gradient if it has a `_proxy` to receive it. `_links` holds
+            # that proxy, is usually None, and is faster to read, so it is tested first.
             wants_gradient = x._links is not None and x._proxy is not None
             if wants_gradient or type(x.data) not in PLAIN_TENSORS or x.data.is_meta:
                 return None
@@ -99,7 +103,8 @@ def run(
     if operands[0] is None:  # A user's mistake, which the caller's checks report.
         return None
     device_type = operands[0].device.type
-    # Autocast would lower the precision of torch's accumulators.
+    # Autocast would lower the precision of torch's accumulators, so the call starts again with it
+    # off. The first test is cheaper than the second, and usually false.
     if is_any_autocast_enabled() and torch.is_autocast_enabled(device_type):
         with torch.autocast(device_type, enabled=False):
             return run(operator, options, operands, route, strict, out)

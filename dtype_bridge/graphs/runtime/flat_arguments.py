@@ -48,7 +48,7 @@ def flatten_operands(operands: Operands) -> FlatOperands:
     """Returns the operands' tensors, and the numbers from which they can be put together again."""
     tensors: list[Tensor] = []
     facts: list[int] = []
-    sizes = [0]  # Autograd would take an empty list for one of tensors.
+    sizes = [0]  # A placeholder, since autograd would mistake an empty list for a list of tensors.
     for x in operands:
         if x is None:
             facts.append(ABSENT)
@@ -68,8 +68,9 @@ def unflatten_operands(
 ) -> tuple[Operands, list[int | None]]:
     """Returns the operands, and for each the place of the tensor that takes its gradient.
 
-    That place is in `flat.tensors`, and is None if there is no such tensor. For a quantized operand
-    it is its proxy, to which the operand is linked again only `with_proxies`.
+    Each place is an index into `flat.tensors`, or None. A plain operand takes its own gradient. A
+    quantized one may be followed by a proxy, a blank float tensor that takes the gradient for it.
+    With `with_proxies`, it is linked to that proxy again, so that autograd sees its use.
     """
     operands: list[Operand | None] = []
     gradient_places: list[int | None] = []
@@ -118,7 +119,7 @@ def flatten_option(value: object) -> object:
     if isinstance(value, Scheme):
         return scheme_to_numbers(value)
     if isinstance(value, tuple):
-        return list(value) or None  # Autograd would take an empty list for one of tensors.
+        return list(value) or None  # Autograd would mistake an empty list for a list of tensors.
     return value
 
 

@@ -68,10 +68,15 @@ def _call_of(tensors: list[Tensor], sizes: list[int], text: str) -> Call:
 
 
 def _run(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
-    """Runs a call, and returns its results' leaves. It is terse, since each layer calls it."""
+    """Runs a call, and returns its results as plain tensors: a quantized one as codes and scales.
+
+    The first call of its kind is checked in full, and later ones reuse its cached function. The
+    code is terse because every layer of a compiled model runs it.
+    """
     is_cuda = tensors[0].is_cuda
-    # Bytes for the tensors' devices, dtypes, shapes, strides and alignments, or None if one has no
-    # memory. `()` admits every class, since no subclass that has its own ways gets here.
+    # The signature is bytes that encode the tensors' devices, dtypes, shapes, strides and
+    # alignments, or None if one has no memory. The empty tuple turns off the check of their
+    # classes, since torch's dispatcher has handled any tensor subclass by now.
     signature = extension.signature(tensors, ())
     settings = settings_key(from_text(text).operator, is_cuda) if is_cuda else None
     key = text, signature, *sizes, settings

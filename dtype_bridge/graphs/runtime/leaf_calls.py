@@ -44,24 +44,25 @@ def _without_autocast(run: Run, operands: Operands) -> list[Operand]:
         return run(operands, None)
 
 
-def _assembling(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
-    """Returns a function that does `run` on leaves, and returns the results' leaves.
+def _as_leaf_run(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
+    """Wraps `run` in a function that takes and returns leaves, in place of operands.
 
-    `operands` are views of `leaves`. The function makes the same views of the leaves that it is
-    given, and may replace entries of that list to do so.
+    Leaves are plain tensors: a quantized operand's codes and scales, or a plain operand itself.
+    `operands` are those of the first call, and are views of `leaves`. The function rebuilds such
+    operands from the list that it is given, and may replace entries of that list to do so.
     """
     specs = [x._spec if isinstance(x, QuantizedTensor) else None for x in operands]
     are_present = [x is not None for x in operands]
-    # A layer may hold a tensor with its axes in another order, or flattened. These are the leaves
-    # whose operand views them otherwise than they are held.
-    restrided = [
+    # A layer may store a leaf transposed or flattened. For each such leaf, this has its index, and
+    # the shape and strides that the operand needs.
+    views_to_restore = [
         (place, view.shape, view.stride())
         for place, (leaf, view) in enumerate(zip(leaves, all_leaves(operands), strict=True))
         if (leaf.shape, leaf.stride()) != (view.shape, view.stride())
     ]
 
     def run_on_leaves(leaves: list[Tensor]) -> list[Tensor]:
-        for place, shape, strides in restrided:
+        for place, shape, strides in views_to_restore:
             leaves[place] = leaves[place].as_strided(shape, strides)
         remaining = iter(leaves)
         assembled: list[Operand | None] = []
@@ -78,15 +79,16 @@ def _assembling(run: Run, operands: Operands, leaves: list[Tensor]) -> LeafRun:
 def first_call(call: Call, leaves: list[Tensor]) -> tuple[LeafRun, list[Tensor]]:
     """Checks and runs a call whose operands are views of these leaves.
 
-    Returns what runs it on other leaves of the same signature, and the results' leaves.
+    Returns a function that repeats the call on other leaves of the same signature, and this call's
+    results as leaves.
     """
     operator, options, operands, route, strict, _ = call
     with torch.autocast(operands[0].device.type, enabled=False):
         run, results = eager.first_run(operator, options, operands, Policy(route, strict), None)
-    by_assembling = _assembling(run, operands, leaves)
+    by_assembling = _as_leaf_run(run, operands, leaves)
     if not isinstance(run, RunWithShortcut):
         return by_assembling, all_leaves(results)
-    shortcut = run.on_leaves
+    shortcut = run.on_leaves  # This kernel takes leaves, so no operands need to be rebuilt.
 
     def by_shortcut(leaves: list[Tensor]) -> list[Tensor]:
         return shortcut(leaves) or by_assembling(leaves)  # The shortcut declines with None.

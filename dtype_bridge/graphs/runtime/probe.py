@@ -49,15 +49,15 @@ def tolerance(problem: Problem, tf32: bool) -> float:
     output = problem.outputs[0]
     has_32_bits = all(is_high_precision(x) and x.dtype.itemsize > 2 for x in problem.factors)
     is_precise = (has_32_bits and not tf32) or output.dtype == torch.int32
-    of_operands = _FLOAT32_ERROR if is_precise else _HALF_PRECISION_ERROR
+    operand_error = _FLOAT32_ERROR if is_precise else _HALF_PRECISION_ERROR
     # The result's rounding counts too: a part of the reference is quantized under its own scales,
     # so its roundings are not those of the whole.
     result_format = format_of(output.scheme.element if output.scheme else output.dtype)
     # An integer's step is a share of the largest value, which may be many times a usual one.
     is_float = result_format.kind == "float"
-    of_result = result_format.eps / 2 if is_float else _INTEGER_ERROR_STEPS / result_format.max
-    of_operator = problem.operator.tolerance(problem.options, problem.samples)
-    return of_operands + of_result + of_operator
+    result_error = result_format.eps / 2 if is_float else _INTEGER_ERROR_STEPS / result_format.max
+    operator_error = problem.operator.tolerance(problem.options, problem.samples)
+    return operand_error + result_error + operator_error
 
 
 def _check_form(problem: Problem, results: list[Operand]) -> None:
@@ -103,7 +103,11 @@ def _check_total(total: Tensor, problem: Problem, operands: Operands, allowed: f
 
 
 def _options_for_parts(problem: Problem) -> object:
-    """Returns the options with `out_dtype` spelled out, which dequantized parts no longer imply."""
+    """Returns the problem's options with an explicit `out_dtype`.
+
+    By default the output has the input's dtype. The reference runs on slices that may have been
+    dequantized to float32, and would otherwise not round its result as the kernel does.
+    """
     options = problem.options
     if options.out_dtype is not None:
         return options
@@ -133,13 +137,13 @@ def _compare_parts(problem: Problem, operands: Operands, y: Operand) -> list[Sam
     return comparisons
 
 
-def _joined(comparisons: list[Sampled]) -> Sampled:
+def _concatenated(comparisons: list[Sampled]) -> Sampled:
     actual = torch.cat([comparison.actual for comparison in comparisons])
     expected = torch.cat([comparison.expected for comparison in comparisons])
     return Sampled(actual, expected)
 
 
-def _judge(comparison: Sampled, allowed: float) -> None:
+def _check_close(comparison: Sampled, allowed: float) -> None:
     """Raises _WrongResultError if the values differ by more than rounding, or by a factor.
 
     `allowed` is the relative error that rounding explains.
@@ -160,11 +164,12 @@ def _judge(comparison: Sampled, allowed: float) -> None:
     # The gain is the least-squares factor from the expected values to the actual ones.
     gain = float(actual @ expected / expected.square().sum())
     standard_error = float(overall_error) / math.sqrt(len(expected))
-    if not abs(gain - 1) <= _GAIN_TOLERANCE + 3 * standard_error:
+    allowed_gain_error = _GAIN_TOLERANCE + 3 * standard_error  # Few values make the gain noisy.
+    if not abs(gain - 1) <= allowed_gain_error:  # Written so that NaN fails.
         raise _WrongResultError(f"its result is {gain:.2f} times the right one")
 
 
-def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Sampled:
+def _run_and_sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) -> Sampled:
     """Runs the kernel, and returns a sample of its first result beside the reference's.
 
     The caller judges those values. This raises _WrongResultError for a wrong shape or type, and for
@@ -173,8 +178,8 @@ def _sample(run: RunOnce, problem: Problem, operands: Operands, allowed: float) 
     results = run(operands)
     _check_form(problem, results)
     y, *others = results
-    comparison = _joined(_compare_parts(problem, operands, y))
-    if others and problem.operator.summands:
+    comparison = _concatenated(_compare_parts(problem, operands, y))
+    if others and problem.operator.summands:  # Only a norm has summands: x and its residual.
         _check_total(values_of(others[0], torch.float32), problem, operands, allowed)
     elif others:
         _check_amax(y, values_of(others[0], torch.float32), allowed)
@@ -186,14 +191,15 @@ def fault_on_seeded_operands(
 ) -> str | None:
     """Returns what is wrong with a kernel, or None if it passes. It waits for the device."""
     allowed = tolerance(problem, tf32)
+    # A tiny output is computed from several seeds, until there are enough values to judge.
     rounds = math.ceil(_FEWEST_VALUES / math.prod(problem.outputs[0].shape))
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         try:
             comparisons = [
-                _sample(run, problem, seeded_operands(problem, device, seed), allowed)
+                _run_and_sample(run, problem, seeded_operands(problem, device, seed), allowed)
                 for seed in range(rounds)
             ]
-            _judge(_joined(comparisons), allowed)
+            _check_close(_concatenated(comparisons), allowed)
         except _WrongResultError as error:
             return str(error)
     return None
@@ -210,14 +216,14 @@ def fault_on_own_operands(
     allowed = tolerance(problem, tf32)
     with torch.no_grad(), torch.autocast(operands[0].device.type, enabled=False):
         try:
-            comparison = _sample(run, problem, operands, allowed)
+            comparison = _run_and_sample(run, problem, operands, allowed)
             proves_nothing = comparison.expected.isnan().any() or not comparison.expected.any()
             if proves_nothing:
                 raise torch.OutOfMemoryError(
                     f"There is no memory to check the kernel for {problem} before its first use. "
                     "Free some, or make the first call on operands that give more than zeros."
                 )
-            _judge(comparison, allowed)
+            _check_close(comparison, allowed)
         except _WrongResultError as error:
             return str(error)
     return None

@@ -171,7 +171,7 @@ class Problem:
 
     @_cached
     def bucketed(self) -> "Problem":
-        """The problem that stands for all those of about this size, and is chosen a kernel."""
+        """This problem with its sizes rounded up. Problems that round alike share one kernel."""
         if self.is_empty:
             return self
         return self.with_operands(self.operator.padded(self.options, self.samples))

@@ -19,24 +19,28 @@ _INTEGER_MAGNITUDE = 16  # The standard deviation of a plain int8 operand.
 _OUT_SCALE = 0.02  # Under it, FP8 holds results of up to 9.
 
 
-def _like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tensor:
+def _filled_like(sample: Tensor, pattern: Tensor, device: torch.device) -> Tensor:
     """Returns the pattern, repeated in a tensor with the sample's shape, strides and alignment.
 
     The pattern's bytes are taken as values of the sample's dtype.
     """
-    span = int(sample.storage_offset()) + span_of(sample.shape, sample.stride())
-    repeats = ceil_div(span, len(pattern))
-    memory = as_bytes(pattern[:span]).to(device).repeat(repeats).view(sample.dtype)
+    storage_length = int(sample.storage_offset()) + span_of(sample.shape, sample.stride())
+    repeats = ceil_div(storage_length, len(pattern))
+    memory = as_bytes(pattern[:storage_length]).to(device).repeat(repeats).view(sample.dtype)
     return memory.as_strided(sample.shape, sample.stride(), sample.storage_offset())
 
 
-def _stored(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
+def _in_storage_type(values: Tensor, number_format: Format, dtype: torch.dtype) -> Tensor:
     """Returns the values in `dtype`, or as codes if the format has 8 bits or fewer."""
-    return values.to(dtype) if record.bits > 8 else encode(values, record.name)
+    return values.to(dtype) if number_format.bits > 8 else encode(values, number_format.name)
 
 
 def _zero_padding(data: Tensor, sample: QuantizedTensor) -> None:
-    """Clears, in place, the codes in `data` that fill up the last pack of each row."""
+    """Clears, in place, the unused codes at the end of each packed row of `data`.
+
+    A pack is the fewest codes that fill whole bytes. A row of five 4-bit codes takes three packs of
+    two, so its sixth code is cleared.
+    """
     bits = element_of(sample).bits
     packed_axis = axes_of(sample.axis)[-1]
     length = sample.shape[packed_axis] if sample.ndim else 1
@@ -68,25 +72,28 @@ def _random_quantized(
     points.
     """
     element = element_of(sample)
-    middle = (element.max + element.min) / 2
-    spread = (element.max - element.min) / 8  # Codes saturate at four standard deviations.
-    code_pattern = pack(encode(noise * spread + middle, element.name), element.bits)
-    data = _like(sample.data, code_pattern, device)
+    middle_code = (element.max + element.min) / 2
+    code_deviation = (element.max - element.min) / 8  # Codes saturate at four standard deviations.
+    code_pattern = pack(encode(noise * code_deviation + middle_code, element.name), element.bits)
+    data = _filled_like(sample.data, code_pattern, device)
     _zero_padding(data, sample)
 
     variation = (scale_noise / 2).exp2()  # Mostly from a half to two.
-    scale_pattern = variation * magnitude / spread
+    scale_pattern = variation * magnitude / code_deviation
     global_scale = zero_point = None
-    if sample.global_scale is not None:  # It takes the magnitude, and block scales only vary.
-        global_scale = _like(sample.global_scale, scale_pattern, device)
+    if sample.global_scale is not None:
+        # The global scale then sets the magnitude, so the block scales stay near 1.
+        global_scale = _filled_like(sample.global_scale, scale_pattern, device)
         scale_pattern = variation
     if sample.zero_point is not None:
-        zero_point = _like(sample.zero_point, encode(scale_noise + middle, element.name), device)
+        zero_point = _filled_like(
+            sample.zero_point, encode(scale_noise + middle_code, element.name), device
+        )
     scale_format = format_of(sample.scheme.scale)
-    scale_pattern = _stored(
+    scale_pattern = _in_storage_type(
         scale_pattern.clamp(min=scale_format.smallest_normal), scale_format, torch.float32
     )
-    scale = _like(sample.scale, scale_pattern, device)
+    scale = _filled_like(sample.scale, scale_pattern, device)
     return sample._with(data=data, scale=scale, global_scale=global_scale, zero_point=zero_point)
 
 
@@ -102,13 +109,13 @@ def _random(
     )
     if isinstance(sample, QuantizedTensor):
         return _random_quantized(sample, magnitude, noise, scale_noise, device)
-    # With no scale, the values have to be large enough not to round to zero.
+    # A plain tensor has no scale, so its values have to be large enough not to round to zero.
     element = element_of(sample)
     if element.kind == "int":
         magnitude = _INTEGER_MAGNITUDE
     else:
         magnitude = max(magnitude, element.smallest_normal * 4)
-    return _like(sample, _stored(noise * magnitude, element, sample.dtype), device)
+    return _filled_like(sample, _in_storage_type(noise * magnitude, element, sample.dtype), device)
 
 
 def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Operands:
@@ -120,15 +127,15 @@ def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Op
 
     def operand_like(name: str, sample: Operand) -> Operand:
         """Returns random values, or those that this operand needs, with the sample's strides."""
-        fixed = operator.probe_operand(name, problem.samples, device)
+        required_values = operator.probe_operand(name, problem.samples, device)
         if name == "out_scale":
-            fixed = torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
-        if fixed is None:
+            required_values = torch.tensor(_OUT_SCALE, dtype=torch.float32, device=device)
+        if required_values is None:
             magnitude = weight_magnitude if name in operator.weight_names else 1
             return _random(sample, magnitude, device, generator)
         assert isinstance(sample, Tensor)
-        zeros = _like(sample, fixed.new_zeros(1, dtype=sample.dtype), device)
-        return zeros.copy_(fixed)
+        zeros = _filled_like(sample, required_values.new_zeros(1, dtype=sample.dtype), device)
+        return zeros.copy_(required_values)
 
     pairs = zip(operator.operand_names, problem.samples, strict=True)
     operands = [None if sample is None else operand_like(name, sample) for name, sample in pairs]

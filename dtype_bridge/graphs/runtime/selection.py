@@ -92,12 +92,12 @@ def _rows_per_weight(problem: Problem) -> int:
     return rows // experts
 
 
-def _rank(candidate: Candidate, upcasts_once: bool) -> tuple[int, ...]:
+def _rank(candidate: Candidate, has_many_rows: bool) -> tuple[int, ...]:
     """Returns a key to sort by, the best first. Among equals, the order of the routes decides.
 
-    `upcasts_once` says that there are so many rows that upcasting is best done in memory.
+    With `has_many_rows`, upcasting a weight once in memory beats upcasting it in every tile.
     """
-    best_upcast = Upcast.IN_MEMORY if upcasts_once else Upcast.IN_REGISTERS
+    best_upcast = Upcast.IN_MEMORY if has_many_rows else Upcast.IN_REGISTERS
     is_emulated = candidate.upcast != Upcast.NONE
     is_last_resort = candidate.fusion == Fusion.LAST_RESORT
     is_slower_upcast = candidate.upcast != best_upcast
@@ -122,8 +122,8 @@ def ranked_candidates(
         for route in allowed
         for candidate in route.candidates(problem.bucketed, target)
     ]
-    upcasts_once = target.gpu is not None and _rows_per_weight(problem) >= _MANY_ROWS
-    return sorted(candidates, key=lambda entry: _rank(entry.candidate, upcasts_once))
+    has_many_rows = target.gpu is not None and _rows_per_weight(problem) >= _MANY_ROWS
+    return sorted(candidates, key=lambda entry: _rank(entry.candidate, has_many_rows))
 
 
 def _native_only(candidates: list[RouteCandidate]) -> list[RouteCandidate]:
@@ -147,14 +147,14 @@ def _versions() -> tuple[str, ...]:
     return tuple(versions)
 
 
-def _machine(target: Target) -> Hashable:
-    """Returns all that a stored result depends on besides the problem."""
+def _machine_key(target: Target) -> Hashable:
+    """Returns the device, settings and library versions, as part of a key of the disk cache."""
     assert target.device is not None
     processor = (target.gpu.name, *target.gpu.key) if target.gpu else target.device.type
     return processor, tuple(target.settings), _versions()
 
 
-def _choices(entry: RouteCandidate) -> Iterator[KernelChoice]:
+def _kernel_choices(entry: RouteCandidate) -> Iterator[KernelChoice]:
     """Yields a candidate's kernels, each compiled when it is asked for."""
     return (
         KernelChoice(entry.route, entry.candidate, kernel) for kernel in entry.candidate.kernels()
@@ -184,15 +184,16 @@ class Search:
         self.policy = policy
         self.operands = operands
         self.dropped: dict[str, str] = {}  # The name of a kernel or a candidate -> the cause.
-        self._chosen = CACHE.choices[target.gpu is not None]
-        self._key = problem.bucketed, target, policy
+        is_gpu = target.gpu is not None
+        self._choice_cache = CACHE.choices[is_gpu]  # Shared by all searches in this process.
+        self._choice_key = problem.bucketed, target, policy
 
     def first_run(self, out: Tensor | None) -> tuple[Run, list[Operand]]:
-        """Runs the call, and returns what ran it beside the results.
+        """Runs the call. Returns the function that ran it, for later calls, and the results.
 
-        Triton builds its kernel only now, so even one that passed its check in an earlier process
-        may fail here. The next is then taken. It warns of dropped kernels, and of upcasting on a
-        GPU.
+        Triton compiles a kernel only at its first launch, so even one that passed its check in an
+        earlier process may fail here. It is then dropped, and the next best is tried. This warns of
+        dropped kernels, and of upcasting on a GPU.
         """
         while True:
             choice = self.choice()
@@ -208,11 +209,9 @@ class Search:
                 self.dropped[choice.name] = cause_of(error)
         self._warn_of_dropped(choice)
         if self.target.gpu is not None and choice.candidate.upcast:
-            warn_once(
-                (self.problem.family, choice.candidate.reason),
-                choice.candidate.reason,
-                EmulationWarning,
-            )
+            reason = choice.candidate.reason
+            warning_key = self.problem.family, reason  # One warning for all sizes of a layer.
+            warn_once(warning_key, reason, EmulationWarning)
         return run, results
 
     def choice(self) -> KernelChoice:
@@ -230,21 +229,23 @@ class Search:
             allowed = candidates
             if self.policy.strict and self.target.gpu is not None:
                 allowed = _native_only(candidates)
-            for choice in itertools.chain(self._tuned(allowed), self.built(allowed)):
+            # Both iterators are lazy: a kernel is compiled only if all before it have failed.
+            for choice in itertools.chain(self._tuned_choice(allowed), self.built(allowed)):
                 if self.passes_check(choice):
-                    return self._chosen.keep(self._key, choice)
+                    return self._choice_cache.keep(self._choice_key, choice)
         strict_refused_some = len(allowed) < len(candidates)
-        if strict_refused_some:  # Emulated candidates rank last.
-            message = f"{candidates[-1].candidate.reason} strict=True refuses that."
+        if strict_refused_some:
+            emulated = candidates[-1].candidate  # Emulated candidates rank last.
+            message = f"{emulated.reason} strict=True refuses that."
         else:
             message = no_kernel(self.problem, self.target, self.policy.route)
-        for name, cause in self._first_for_each_cause():
+        for name, cause in self._one_drop_per_cause():
             message += f" {name} failed: {cause}."
         raise UnsupportedGraphError(message)
 
     def _known_choice(self) -> KernelChoice | None:
         """Returns the kernel that the bucket has already, unless this search has dropped it."""
-        choice = self._chosen.get(self._key)
+        choice = self._choice_cache.get(self._choice_key)
         return None if choice is None or choice.name in self.dropped else choice
 
     def built(
@@ -256,7 +257,7 @@ class Search:
         """
         for entry in candidates:
             try:
-                for choice in itertools.islice(_choices(entry), each):
+                for choice in itertools.islice(_kernel_choices(entry), each):
                     if choice.name not in self.dropped:
                         yield choice
             except NOT_THE_KERNELS_FAULT:
@@ -266,9 +267,9 @@ class Search:
 
     @property
     def _tuning_key(self) -> Hashable:
-        return "tuned", self.policy.route, self.problem.bucketed.key, _machine(self.target)
+        return "tuned", self.policy.route, self.problem.bucketed.key, _machine_key(self.target)
 
-    def _tuned(self, candidates: list[RouteCandidate]) -> Iterator[KernelChoice]:
+    def _tuned_choice(self, candidates: list[RouteCandidate]) -> Iterator[KernelChoice]:
         """Yields the kernel that `tune` chose, if the disk names one that can still be built."""
         if (stored := disk.read(self._tuning_key)) is None:
             return iter(())
@@ -283,7 +284,7 @@ class Search:
             return True
         try:
             fault = self._fault_of(choice)
-        except _KernelRaisedError as error:  # Not stored, since it may not last.
+        except _KernelRaisedError as error:  # It may be temporary, so it is not cached.
             fault = cause_of(error)
         if fault is not None:
             self.dropped[choice.name] = fault
@@ -295,13 +296,19 @@ class Search:
         The answer is kept in memory and on disk, so the check runs once on each kind of device.
         Raises _KernelRaisedError if the kernel itself raises.
         """
-        key = "probe", choice.name, choice.kernel.key, self.problem.family, _machine(self.target)
+        key = (
+            "probe",
+            choice.name,
+            choice.kernel.key,
+            self.problem.family,
+            _machine_key(self.target),
+        )
         if key in CACHE.faults:
             return CACHE.faults[key]
         if (entry := disk.read(key)) is not None:
             return CACHE.faults.keep(key, entry.header["fault"])
         assert self.target.device is not None
-        run = functools.partial(self._run, choice)
+        run = functools.partial(self._run_for_check, choice)
         tf32 = self.target.settings.tf32
         with contextlib.suppress(torch.OutOfMemoryError):
             fault = probe.fault_on_seeded_operands(run, self.problem, self.target.device, tf32)
@@ -312,8 +319,8 @@ class Search:
         fault = probe.fault_on_own_operands(run, self.problem, self.operands, tf32)
         return CACHE.faults.keep(key, fault)
 
-    def _run(self, choice: KernelChoice, operands: Operands) -> list[Operand]:
-        """Runs a kernel for its check, and marks the errors that are its own."""
+    def _run_for_check(self, choice: KernelChoice, operands: Operands) -> list[Operand]:
+        """Returns a kernel's results. An error that it causes is raised as _KernelRaisedError."""
         try:
             return choice.kernel.prepare(self.problem)(operands, None)
         except NOT_THE_KERNELS_FAULT:
@@ -321,8 +328,8 @@ class Search:
         except Exception as error:
             raise _KernelRaisedError from error
 
-    def _first_for_each_cause(self) -> list[tuple[str, str]]:
-        """Returns each distinct cause in `dropped`, after the first name that has it."""
+    def _one_drop_per_cause(self) -> list[tuple[str, str]]:
+        """Returns (name, cause) for the first kernel or candidate dropped for each cause."""
         first_names: dict[str, str] = {}
         for name, cause in self.dropped.items():
             first_names.setdefault(cause, name)
@@ -332,7 +339,7 @@ class Search:
         """Warns that `choice` runs in place of a dropped kernel, once for a route and cause."""
         if not self.dropped:
             return
-        (name, cause), *other_causes = self._first_for_each_cause()
+        (name, cause), *other_causes = self._one_drop_per_cause()
         more = f" {len(self.dropped) - 1} more failed too." if other_causes else ""
         message = (
             f"The kernel {name} is dropped for {self.problem}: {cause}.{more} "
@@ -352,23 +359,24 @@ class Search:
         candidates = ranked_candidates(self.problem, self.target, self.policy.route)
         if is_native:
             candidates = _native_only(candidates)
-        times = {}
-        choices = {}
+        seconds_by_name = {}
+        choices_by_name = {}
         with _choosing, _on_device(self.target), torch.no_grad():
             for choice in filter(self.passes_check, self.built(candidates, each)):
                 call = functools.partial(choice.kernel.prepare(self.problem), self.operands, None)
-                times[choice.name] = seconds(call, self.target.device, repeats)
-                choices[choice.name] = choice
-            fastest = choices[min(times, key=times.__getitem__)]
-            disk.write(self._tuning_key, {"name": fastest.name, "seconds": times})
+                seconds_by_name[choice.name] = seconds(call, self.target.device, repeats)
+                choices_by_name[choice.name] = choice
+            fastest_name = min(seconds_by_name, key=seconds_by_name.__getitem__)
+            fastest = choices_by_name[fastest_name]
+            disk.write(self._tuning_key, {"name": fastest.name, "seconds": seconds_by_name})
             # A native kernel serves strict calls too.
             policies = [self.policy._replace(strict=False)]
             if is_native:
                 policies.append(self.policy._replace(strict=True))
             for policy in policies:
-                self._chosen.keep((self.problem.bucketed, self.target, policy), fastest)
+                self._choice_cache.keep((self.problem.bucketed, self.target, policy), fastest)
             is_cuda = self.target.device.type == "cuda"
-            CACHE.calls[is_cuda].clear()  # They were prepared for the kernel chosen before.
+            CACHE.calls[is_cuda].clear()  # Cached calls would still run the kernel chosen before.
         self._warn_of_dropped(fastest)
 
 
@@ -394,28 +402,31 @@ class Forecast(NamedTuple):
 
 def forecast(problem: Problem, target: Target, route: str | None) -> Forecast:
     """Builds the kernel that a run would try first, and says whether a real GPU may do better."""
-    undecided: list[Upcast] = []  # Of the candidates that only the real GPU can build.
+    # How each candidate so far would upcast, of those that cannot be built without the real GPU.
+    unbuilt_upcasts: list[Upcast] = []
     for entry in ranked_candidates(problem, target, route):
         if entry.candidate.needs_real_gpu and not target.is_real_gpu:
-            undecided.append(entry.candidate.upcast)
-        if (choice := next(_choices(entry), None)) is not None:
+            unbuilt_upcasts.append(entry.candidate.upcast)
+        if (choice := next(_kernel_choices(entry), None)) is not None:
             is_emulated = entry.candidate.upcast != Upcast.NONE
-            may_be_native = Upcast.NONE in undecided
+            may_be_native = Upcast.NONE in unbuilt_upcasts
             return Forecast(choice, real_gpu_may_do_better=is_emulated and may_be_native)
-    return Forecast(None, real_gpu_may_do_better=bool(undecided))
+    return Forecast(None, real_gpu_may_do_better=bool(unbuilt_upcasts))
 
 
 def choice_and_fallbacks(problem: Problem, target: Target, route: str | None) -> list[KernelChoice]:
-    """Returns the first choice, and its equally native fallbacks up to one that is compiled.
+    """Returns the kernel that a run would try first, and then its fallbacks, for `precompile`.
 
-    Each is its candidate's first kernel. The list is empty if no route has a kernel.
+    Each is its candidate's first kernel. The list ends with the first that needs compiling, as a
+    cuDNN kernel does and torch's operator does not, or before one that upcasts more than the first.
+    It is empty if no route has a kernel.
     """
     choices: list[KernelChoice] = []
     for entry in ranked_candidates(problem, target, route):
         if choices:
-            is_compiled = choices[-1].kernel.key is not None
+            last_is_compiled = choices[-1].kernel.key is not None
             upcasts_more = entry.candidate.upcast > choices[0].candidate.upcast
-            if is_compiled or upcasts_more:
+            if last_is_compiled or upcasts_more:
                 break
-        choices += itertools.islice(_choices(entry), 1)  # A candidate may have no kernel.
+        choices += itertools.islice(_kernel_choices(entry), 1)  # A candidate may have no kernel.
     return choices

@@ -78,9 +78,10 @@ def _operands_of(operator: AnyOperator, flat: FlatOperands) -> Operands:
 
 
 def _returns_total(operator: AnyOperator, facts: Sequence[int]) -> bool:
-    """Returns whether the last output is the total of `operator.summands`.
+    """Returns whether this is a norm with a residual, whose last output is x + residual.
 
-    Such an operator's operands are all plain, so each has one fact, at its own place.
+    `facts` is that of FlatOperands. A norm has no quantized operand, so `facts[i]` is just PLAIN or
+    ABSENT for operand i.
     """
     are_present = [facts[place] != ABSENT for place in operator.summands]
     return bool(are_present) and all(are_present)
@@ -132,7 +133,10 @@ def _fake(
 def _save_for_backward(
     operator: AnyOperator, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]
 ) -> None:
-    """Keeps the arguments. Only the first output, and any total, pass a gradient on."""
+    """Saves the call's arguments in `ctx`, and marks the outputs that have no gradient.
+
+    Those are all but the first output and, for a norm with a residual, the last: x + residual.
+    """
     tensors, facts, sizes, _route, _strict, *option_values = inputs
     ctx.facts = facts
     ctx.sizes = sizes
@@ -148,15 +152,16 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
     Raises ArgumentError if the output was FP8 with no scale.
     """
     tensors = ctx.saved_tensors
-    grad = grads[0]  # Of the first output. `grads[-1]` is that of a total, if there is one.
+    grad = grads[0]  # Of the first output.
     is_fp8 = grad.dtype.itemsize == 1
     if is_fp8:
         raise ArgumentError(_NO_FP8_GRADIENT)
 
-    # With their proxies, quantized operands pass a second gradient on as well.
     flat = FlatOperands(tensors, ctx.facts, ctx.sizes)
-    # `tensor_places` says for each operand which of `tensors` takes its gradient, if any does.
+    # For each operand, `tensor_places` has the index of the tensor that takes its gradient, if any.
+    # For a quantized operand that is its proxy, which is linked again for second derivatives.
     operands, tensor_places = unflatten_operands(flat, with_proxies=True)
+    # A program exported by an older version may lack the last operands.
     operands = completed(operator, operands)
     tensor_places += [None] * (len(operands) - len(tensor_places))
     wanted = [place is not None and tensors[place].requires_grad for place in tensor_places]
@@ -164,17 +169,19 @@ def _backward(operator: AnyOperator, ctx: Any, grads: list[Tensor]) -> tuple[obj
 
     device_type = "cpu" if grad.is_meta else grad.device.type  # Autocast does not know meta.
     with torch.autocast(device_type, enabled=False):
-        of_operands = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
-    if _returns_total(operator, ctx.facts):
+        operand_grads = operator.gradients(options, operands, grad, wanted, _run_for_gradient)
+    if _returns_total(operator, ctx.facts):  # A norm also returned x + residual.
+        grad_of_total = grads[-1]
         for summand in operator.summands:
-            if (through_first_output := of_operands[summand]) is not None:
-                of_operands[summand] = through_first_output + grads[-1]
+            if (through_first_output := operand_grads[summand]) is not None:
+                operand_grads[summand] = through_first_output + grad_of_total
 
-    by_tensor_place = dict(zip(tensor_places, of_operands, strict=True))
-    of_tensors = [by_tensor_place.get(place) for place in range(len(tensors))]
-    # The dispatcher leaves out the last arguments where they have their defaults.
-    of_other_arguments = [None] * (len(ctx.needs_input_grad) - 1)
-    return of_tensors, *of_other_arguments
+    grad_by_tensor_place = dict(zip(tensor_places, operand_grads, strict=True))
+    tensor_grads = [grad_by_tensor_place.get(place) for place in range(len(tensors))]
+    # The other arguments get None. They are counted from `ctx`, because torch's dispatcher leaves
+    # out trailing arguments that have their default values.
+    other_grads = [None] * (len(ctx.needs_input_grad) - 1)
+    return tensor_grads, *other_grads
 
 
 def _define(operator: AnyOperator) -> Callable[..., list[Tensor]]:
@@ -214,7 +221,11 @@ def needs_no_autograd(tensors: Sequence[Tensor]) -> bool:
 def _with_quantized_first(
     output: Output, scheme: Scheme, leaves: Sequence[Tensor], proxy: Tensor | None
 ) -> list[Operand]:
-    """Assembles the first result from the first leaves. The rest are plain results."""
+    """Returns the results of a call whose first is quantized, from the operator's flat tensors.
+
+    `leaves` starts with that result's codes and scales, and then has any plain results, such as an
+    amax. `proxy` takes the gradient of the quantized result, or is None if none is needed.
+    """
     axis = normalize_axis(-1, len(output.shape), scheme)
     shape = torch.Size(output.shape)
     spec = QuantizedSpec(scheme, shape, axis, output.dtype, swizzled=can_swizzle(scheme))
@@ -241,7 +252,8 @@ def recorded(call: Call) -> list[Operand]:
     tensors, facts, sizes = flatten_operands(operands)
     proxy = None
     if needs_no_autograd(tensors):
-        # The text holds plain numbers, so `specialized` fixes any that the tracer made symbolic.
+        # One cheaper operator serves all calls that need no gradient. It takes what is constant as
+        # JSON, so `specialized` first turns the tracer's symbolic numbers into plain ones.
         constants = tuple([specialized(value) for value in option_values])
         text = inference_operator.as_text(
             operator.name, specialized(facts), route, bool(strict), constants
@@ -250,7 +262,8 @@ def recorded(call: Call) -> list[Operand]:
     else:
         torch_operator = TORCH_OPERATORS[operator.name]
         results = torch_operator(tensors, facts, sizes, route, bool(strict), *option_values)
-        if output.scheme is not None:  # A quantized result comes as its proxy, and then its leaves.
+        if output.scheme is not None:
+            # A quantized result comes as a blank tensor for its gradient, then codes and scales.
             proxy = proxy_for(results[0])
             results = results[1:]
     if output.scheme is None:
