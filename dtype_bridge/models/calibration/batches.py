@@ -61,7 +61,10 @@ def _copy_of(leaf: Tensor | numpy.ndarray[Any, Any] | torch.Generator) -> object
 
 
 def copied(batch: Any) -> Any:
-    """Returns a batch with its own arrays, generators and tensors, none made for inference."""
+    """Returns the batch with a copy of each tensor, array and generator in it.
+
+    The copies are made outside inference mode, so that autograd can use them.
+    """
     if isinstance(batch, UserDict):  # Such as a tokenizer's output, which stays of its class.
         twin = copy.copy(batch)
         twin.data = copied(batch.data)
@@ -81,7 +84,8 @@ def _fingerprint(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters():
         digest.update(f"{name} {tuple(parameter.shape)}".encode())
-        if type(parameter) is nn.Parameter and not parameter.is_meta:  # A DTensor is a shard.
+        # The values of a subclass are left out, since a DTensor's differ from rank to rank.
+        if type(parameter) is nn.Parameter and not parameter.is_meta:
             digest.update(repr(parameter.flatten()[:_COMPARED_VALUES].tolist()).encode())
     return digest.hexdigest()
 
@@ -142,8 +146,8 @@ class Batches:
         return items[distributed.get_rank(self.group) :: distributed.get_world_size(self.group)]
 
     def steps(self, passes: int) -> int | None:
-        """Returns how many runs this many passes take, or None if that is unknown."""
-        with contextlib.suppress(TypeError):  # A DataLoader has none if its data set has none.
+        """Returns `passes` times the number of batches, or None if that number is unknown."""
+        with contextlib.suppress(TypeError):  # From a DataLoader whose data set has no length.
             return passes * len(self._given) if isinstance(self._given, Sized) else None
         return None
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import tree_flatten
-from dtype_bridge.models.calibration.block_outputs import LeafKey, handed_on, result_of
+from dtype_bridge.models.calibration.block_outputs import LeafKey, replay_result, result_of
 from dtype_bridge.models.calibration.runner import (
     QUERIES,
     FunctionCall,
@@ -53,7 +53,9 @@ class BlockOrder(Observer):
     def __init__(self, layers_outside_blocks: Collection[str]) -> None:
         self.modules = layers_outside_blocks
         self.repeated: set[str] = set()  # The blocks that one run called more than once.
-        self._earlier: dict[str, set[str]] = defaultdict(set)  # The block before each, in any run.
+        self._predecessors: dict[str, set[str]] = defaultdict(
+            set
+        )  # The block before each, in any run.
         self._needs: dict[str, set[LeafKey]] = defaultdict(set)  # What each block, or REST, takes.
         self._called: list[str] = []  # The blocks of this run so far, in order.
         self._origins = WeakIdKeyDictionary()  # A storage -> the outputs that it was computed from.
@@ -68,18 +70,22 @@ class BlockOrder(Observer):
         self._called = []
 
     def before_module(self, call: ModuleCall) -> None:
+        """Notes the blocks' outputs that feed a layer outside the blocks, such as the lm_head."""
         self._needs[REST] |= self._origins_of((call.args, call.kwargs))
 
     def after_function(self, call: FunctionCall, output: object) -> object:
         """Passes the origins of a function's inputs on to its outputs."""
         outputs = tensors_in(output)
-        if self._is_in_block or (call.name in QUERIES and not outputs):
+        reads_no_values = call.name in QUERIES and not outputs  # Such as x.size().
+        if self._is_in_block or reads_no_values:
             return output
         origins = self._origins_of(call.inputs)
         if call.name == "__setitem__":  # It writes to its first argument, and returns nothing.
             outputs = call.inputs[:1]
         if not outputs or not all(x.is_floating_point() for x in outputs):
-            self._needs[REST] |= origins  # An index or a number may decide what runs next.
+            # The model may branch on an index or a Python number, so the outputs that it came from
+            # are kept to the end.
+            self._needs[REST] |= origins
         if origins:
             for x in outputs:
                 self._origins[x.untyped_storage()] = origins
@@ -94,33 +100,35 @@ class BlockOrder(Observer):
             self._is_in_block = False
 
     def run_block(self, name: str, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """Runs a block, notes which outputs it took, and marks its outputs as its own.
+        """Runs a block, and notes its order, the outputs that it read and those that it made.
 
         Returns the block's output, with a copy of each tensor.
         """
         self._needs[name] |= self._origins_of((args, kwargs))
         if name in self._called:
             self.repeated.add(name)
-        self._earlier[name].update(self._called[-1:])  # The previous block, if there is one.
+        self._predecessors[name].update(self._called[-1:])  # The previous block, if there is one.
         self._called.append(name)
         leaves, structure = tree_flatten(result_of(block, args, kwargs))
-        for place, leaf in enumerate(leaves):
+        for leaf_index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
-                leaves[place] = leaf.clone()  # It may be an input, or share one's storage.
-                self._origins[leaves[place].untyped_storage()] = {(name, place)}
+                leaves[leaf_index] = leaf.clone()  # It may be an input, or share one's storage.
+                self._origins[leaves[leaf_index].untyped_storage()] = {(name, leaf_index)}
                 if not leaf.is_floating_point():  # An index may decide what runs next.
-                    self._needs[REST].add((name, place))
-        return handed_on(structure.unflatten(leaves), args, kwargs)
+                    self._needs[REST].add((name, leaf_index))
+        return replay_result(structure.unflatten(leaves), args, kwargs)
 
     def needed_after_each(self) -> dict[str, set[LeafKey]]:
         """Returns the blocks in order, each with the outputs that are still needed after it."""
-        order = list(graphlib.TopologicalSorter(self._earlier).static_order())
+        order = list(graphlib.TopologicalSorter(self._predecessors).static_order())
         needed = set(self._needs[REST])
         needed_after = {}
         # Going backwards, `needed` is what the later blocks and REST take. Before a block, its own
         # outputs do not exist yet, and its inputs are needed.
         for block in reversed(order):
             needed_after[block] = set(needed)
-            from_other_blocks = {(maker, place) for maker, place in needed if maker != block}
+            from_other_blocks = {
+                (producer, index) for producer, index in needed if producer != block
+            }
             needed = from_other_blocks | self._needs[block]
         return {block: needed_after[block] for block in order}

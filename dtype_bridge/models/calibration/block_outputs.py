@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dtype_bridge._compat.torch import tree_flatten
 from dtype_bridge.models.static.functions import Args, Kwargs
 
-LeafKey = tuple[str, int]  # A block, and the place of a tensor among all that it gave.
+LeafKey = tuple[str, int]  # A block's name, and a tensor's index in its flattened result.
 
 
 class BlockResult(NamedTuple):
@@ -42,8 +42,8 @@ def result_of(block: nn.Module, args: Args, kwargs: Kwargs) -> BlockResult:
     return BlockResult(output, added)
 
 
-def handed_on(result: BlockResult, args: Args, kwargs: Kwargs) -> Any:
-    """Does to a call's arguments what the block did, and returns its output."""
+def replay_result(result: BlockResult, args: Args, kwargs: Kwargs) -> Any:
+    """Adds the block's entries to the dicts among these arguments, and returns its output."""
     for key, given in _dict_arguments(args, kwargs).items():
         given.update(result.added[key])
     return result.output
@@ -77,9 +77,11 @@ def _is_corner_of(part: Tensor, whole: Tensor) -> bool:
 
 
 class BlockOutputs:
-    """A tensor that is the same for all samples, or a corner of one such, is held once.
+    """Holds each block's result for each sample on the CPU, so that it need not be run again.
 
-    T5's position bias is like that, and is several times as large as its hidden states.
+    If one sample's tensor equals the previous sample's, or a leading slice of it such as
+    [:, :, :10, :10], the two share their memory. T5's position bias is like that, and is several
+    times as large as its hidden states.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -108,7 +110,10 @@ class BlockOutputs:
     def keep(
         self, block: str, sample: int, result: BlockResult, needed: Container[LeafKey]
     ) -> None:
-        """Keeps the result. Of all that is held for the sample, only what is `needed` stays."""
+        """Stores a block's result for the sample, and frees the sample's tensors not in `needed`.
+
+        That goes for the tensors of earlier blocks too. A freed one keeps its shape and dtype.
+        """
         leaves, structure = tree_flatten(result)
         kept = self._kept[sample]
         no_longer_needed = [key for key in kept if key not in needed]
@@ -116,20 +121,21 @@ class BlockOutputs:
             dropped = kept.pop(key)
             dropped.storage = None  # An earlier result still holds it, for its shape and dtype.
             self._latest.pop(key, None)
-        for place, leaf in enumerate(leaves):
+        for leaf_index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 continue
-            key = block, place
+            key = block, leaf_index
             if key in needed:
-                leaves[place] = kept[key] = _Kept(leaf, self._storage_for(key, leaf))
+                leaves[leaf_index] = kept[key] = _Kept(leaf, self._storage_for(key, leaf))
             else:
-                leaves[place] = _Kept(leaf, storage=None)
+                leaves[leaf_index] = _Kept(leaf, storage=None)
         self._results[block, sample] = leaves, structure
 
     def replayed(self, block: str, sample: int, placeholders: dict[object, Tensor]) -> BlockResult:
         """Returns what the block gave for this sample.
 
-        A tensor that was dropped is NaN, so that a use of it shows. One run shares `placeholders`.
+        A tensor that was dropped is filled with NaN, so that any use of it shows. `placeholders`
+        caches those NaN tensors, by shape and dtype, for one run of the model.
         """
         kept_leaves, structure = self._results[block, sample]
         leaves = [
@@ -145,9 +151,9 @@ class BlockOutputs:
         """
         if kept.storage is not None:
             return _corner(kept.storage.values, kept.shape).to(self._device, copy=True)
-        kind = kept.shape, kept.dtype
-        if kind not in placeholders:
-            placeholders[kind] = torch.full(
+        shape_and_dtype = kept.shape, kept.dtype
+        if shape_and_dtype not in placeholders:
+            placeholders[shape_and_dtype] = torch.full(
                 kept.shape, math.nan, dtype=kept.dtype, device=self._device
             )
-        return placeholders[kind]
+        return placeholders[shape_and_dtype]

@@ -26,7 +26,7 @@ from dtype_bridge.models.calibration.block_outputs import (
     BlockOutputs,
     BlockResult,
     LeafKey,
-    handed_on,
+    replay_result,
     result_of,
 )
 from dtype_bridge.models.calibration.data.samples import Sample, for_model
@@ -40,11 +40,12 @@ from dtype_bridge.plumbing.progress import progress
 # What a stage may hold beside its weights, for each of their bytes.
 _SPARE_IN_A_BLOCK = 4  # The Hessians of a dense block in 16 bits then fit at once.
 _SPARE_IN_THE_REST = 1 / 8
-_WRITE_TO_A_BLANK = "refers to a single memory location"  # In torch's error. RWKV rescales weights.
+# This is in torch's error if a model writes to a weight that is not loaded, as RWKV does.
+_WRITE_TO_A_BLANK = "refers to a single memory location"
 
 
 class _EndOfRun(Exception):
-    """Ends a run with the current block's result, or None if the sample passes that block by."""
+    """Ends a run with the current block's result, or None if the sample skips that block."""
 
     def __init__(self, result: BlockResult | None) -> None:
         self.result = result
@@ -73,14 +74,14 @@ class BlockwiseModel:
         self._modules: dict[str, set[str]] = {}  # Of each block, and of REST.
         self._tensors: dict[str, list[ModelTensor]] = {}
 
-        self._current = REST
+        self._current = REST  # The block that is being calibrated.
         self._needed: Container[LeafKey] | None = None  # Set while the current outputs are kept.
-        self._done: set[str] = set()
-        self._sample = 0
-        self._called: set[str] = set()  # In this run.
+        self._done: set[str] = set()  # The blocks whose results are replayed.
+        self._sample = 0  # The index of the sample that is running.
+        self._called: set[str] = set()  # The blocks that this run has called.
         self._placeholders: dict[object, Tensor] = {}
 
-    def _divide(self, blocks: Collection[str]) -> None:
+    def _assign_to_blocks(self, blocks: Collection[str]) -> None:
         """Gives each module and tensor to its block, or to REST.
 
         A tensor that several blocks share goes to REST.
@@ -91,20 +92,21 @@ class BlockwiseModel:
             enclosing_parts = [name for name in lineage(path) if name in self._modules]
             owner_of[path] = enclosing_parts[-1]  # The innermost. REST encloses every module.
             self._modules[owner_of[path]].add(path)
-        ties = defaultdict(list)
+        ties = defaultdict(list)  # All the places in the model that hold each tensor.
         for tensor in self._survey.saved_tensors():
             ties[tensor.identity].append(tensor)
         self._tensors = {name: [] for name in self._modules}
         for tied in ties.values():
             owners = {owner_of[tensor.path] for tensor in tied}
             owner = owners.pop() if len(owners) == 1 else REST
-            self._tensors[owner].append(tied[0])
+            self._tensors[owner].append(tied[0])  # Loading it in one place fills the others too.
 
     def _leave_meta_device(self) -> None:
-        """Gives each meta tensor one repeated value, which takes no memory.
+        """Replaces each meta tensor with a blank: a NaN or 0 on the device, expanded to its shape.
 
-        The buffers that no checkpoint holds get their real values instead. Each tensor stays the
-        same object from here on, so that ties and the survey hold.
+        A blank takes no memory. The buffers that no checkpoint holds get their real values instead.
+        The blanks are swapped into the existing tensor objects, so that tied weights stay tied and
+        the survey stays valid.
         """
         for name, buffer in rebuilt_buffers(self._survey).items():
             path, _, leaf = name.rpartition(".")
@@ -130,7 +132,7 @@ class BlockwiseModel:
             yield
 
     @contextlib.contextmanager
-    def _blocks_calling(self, function: Callable[..., Any]) -> Iterator[None]:
+    def _block_forwards_replaced(self, function: Callable[..., Any]) -> Iterator[None]:
         """Replaces each block's forward with `function(name, *args, **kwargs)`."""
         with contextlib.ExitStack() as restoring:
             for name in self._modules.keys() - {REST}:
@@ -153,6 +155,17 @@ class BlockwiseModel:
             return end.result
         return output if self._current == REST else None
 
+    def _largest_of_each_kind(self) -> list[int]:
+        """Returns the index of the largest sample with each set of keys.
+
+        For example, that is one with only input_ids, and one with input_ids and pixel_values.
+        """
+        sizes = [sum(x.numel() for x in tensors_in(sample)) for sample in self._samples]
+        smallest_first = sorted(range(len(sizes)), key=sizes.__getitem__)
+        # A larger sample overwrites a smaller one that has the same keys.
+        largest_by_keys = {frozenset(self._samples[index]): index for index in smallest_first}
+        return list(largest_by_keys.values())
+
     def _probe(self) -> BlockOrder:
         """Runs the largest sample of each kind through the whole model, a block at a time.
 
@@ -167,12 +180,9 @@ class BlockwiseModel:
             with order.inside_a_block(), self._loaded(block):
                 return order.run_block(block, self._survey.modules[block], args, kwargs)
 
-        sizes = [sum(x.numel() for x in tensors_in(sample)) for sample in self._samples]
-        by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
-        # A kind is a set of keys, and its largest sample comes last.
-        of_each_kind = {frozenset(self._samples[index]): index for index in by_size}
-        with self._loaded(REST), self._blocks_calling(run_block):
-            Runner(self._survey, self._batches.only(list(of_each_kind.values()))).run([order])
+        probed_batches = self._batches.only(self._largest_of_each_kind())
+        with self._loaded(REST), self._block_forwards_replaced(run_block):
+            Runner(self._survey, probed_batches).run([order])
         return order
 
     def _block_order(self) -> dict[str, set[LeafKey]]:
@@ -184,7 +194,7 @@ class BlockwiseModel:
         """
         blocks = block_names(self._model)
         while True:
-            self._divide(blocks)
+            self._assign_to_blocks(blocks)
             if not blocks:
                 return {}
             try:
@@ -209,13 +219,14 @@ class BlockwiseModel:
         self._called.add(block)
         if block in self._done and self._outputs.has(block, self._sample) and not is_second_call:
             result = self._outputs.replayed(block, self._sample, self._placeholders)
-            return handed_on(result, args, kwargs)
+            return replay_result(result, args, kwargs)
+        # Either a finished block has no result for this call, or the probe never saw the block.
         if block in self._done or self._current == REST:
             raise ArgumentError(
                 f"The samples take different ways to {block}, so the blocks cannot be calibrated "
                 "one by one. Load the model, and call models.convert."
             )
-        if block != self._current:  # This sample passes the current block by.
+        if block != self._current:  # A later block, so this sample skips the current one.
             raise _EndOfRun(None)
         result = result_of(self._survey.modules[block], args, kwargs)
         if self._needed is not None:
@@ -234,28 +245,31 @@ class BlockwiseModel:
         """Makes the runs from now on keep those of the current block's outputs that are needed."""
         self._needed = needed
 
+    def _run_samples_without_result(self, block: str) -> None:
+        """Runs each sample for which the current block's result has not been kept yet."""
+        with evaluating(self._model):
+            for sample in self._batches:
+                if not self._outputs.has(block, sample):
+                    self._run(self._model, sample)
+
     def stages(self) -> Generator[Stage, None, None]:
         """Yields each block that the samples reach while it is in memory, and then the rest."""
         self._leave_meta_device()
         needed_after = self._block_order()
         with (
             self._loaded(REST),
-            self._blocks_calling(self._call_block),
+            self._block_forwards_replaced(self._call_block),
             progress("Calibrating blocks", len(needed_after) + 1) as advance,
         ):
             for block, needed in needed_after.items():
                 self._current = block
                 with self._loaded(block):
-                    yield self._stage(block, functools.partial(self._keep_outputs, needed))
-                    # The caller's last pass may have kept the outputs. Any that it did not keep are
-                    # computed here.
-                    self._keep_outputs(needed)
-                    with evaluating(self._model):
-                        for sample in self._batches:
-                            if not self._outputs.has(block, sample):
-                                self._run(self._model, sample)
+                    start_keeping_outputs = functools.partial(self._keep_outputs, needed)
+                    yield self._stage(block, before_last_pass=start_keeping_outputs)
+                    start_keeping_outputs()  # In case the caller ran no pass.
+                    self._run_samples_without_result(block)
                 self._needed = None
                 self._done.add(block)
                 advance()
             self._current = REST
-            yield self._stage(REST, lambda: None)
+            yield self._stage(REST, before_last_pass=lambda: None)

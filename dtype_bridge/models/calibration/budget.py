@@ -52,7 +52,11 @@ class _Upgrade(NamedTuple):
 
 
 def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
-    """Returns the sets of weights that take one scheme: of one layer, tied, fused or grouped."""
+    """Splits the weights into units, each of which has to get one scheme.
+
+    Two weights are in the same unit if one module holds both, if they are tied, if vLLM fuses them
+    (as q_proj, k_proj and v_proj), or if they share a scale in any of the plans.
+    """
     groups = defaultdict(list)  # The weights that share a scale, in any of the plans.
     for plan_index, candidate in enumerate(plans):
         for name, entry in candidate.layers.items():
@@ -71,7 +75,10 @@ def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
 def _kl_under_plan(
     runner: Runner, candidate: Plan, class_axis: ClassAxis
 ) -> dict[str, float | None]:
-    """Returns the KL divergence that each module alone causes, or None if it is unknown."""
+    """Returns, for each module that the plan converts, the KL divergence of converting it alone.
+
+    That is None for a module that no batch reached.
+    """
     survey = runner.survey
     chosen = {name: entry for name, entry in candidate.layers.items() if entry.scheme is not None}
     conversion = Conversion(ModelSource(survey), chosen)
@@ -89,7 +96,7 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
 
     It starts from the smallest ones, and takes the best upgrades while any fits in `spare_bytes`.
     """
-    chosen = [min(of_unit) for of_unit in options]
+    chosen = [min(of_unit) for of_unit in options]  # An option sorts by its bytes first.
     queue: list[_Upgrade] = []
 
     def queue_upgrades(unit: int) -> None:
@@ -104,7 +111,8 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
     while queue:
         upgrade = heapq.heappop(queue)
         extra_bytes = upgrade.new.nbytes - upgrade.old.nbytes
-        is_current = upgrade.old == chosen[upgrade.unit]  # Or else the unit has moved on since.
+        # An upgrade is stale if its unit has taken another one since it was queued.
+        is_current = upgrade.old == chosen[upgrade.unit]
         if is_current and extra_bytes <= spare_bytes:
             chosen[upgrade.unit] = upgrade.new
             spare_bytes -= extra_bytes
@@ -121,7 +129,7 @@ def _with_int8_experts(candidate: Plan) -> Plan:
         name: entry
         for name, entry in candidate.layers.items()
         if entry.scheme == PRESETS["fp8_row"] and entry.activations is None
-        if entry.batch_dims or is_expert(name)
+        if entry.batch_dims or is_expert(name)  # A stack of experts, or one expert's Linear.
     }
     in_features = [entry.shape[entry.in_axis] for entry in experts.values()]
     group_size = math.gcd(_MAX_EXPERT_GROUP, *in_features)

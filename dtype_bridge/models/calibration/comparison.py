@@ -78,7 +78,7 @@ def _token_sums(exact: Tensor, approximate: Tensor, are_logits: bool) -> _TokenS
             f"{tuple(approximate.shape)}."
         )
     approximate = approximate.to(exact.device)
-    masked = exact == -torch.inf  # The classes that the model rules out do not count.
+    masked = exact == -torch.inf  # Classes whose exact logit is -inf are left out of the sums.
     tokens = len(exact)
     signal = _total(exact.masked_fill(masked, 0).square().sum(1))
     noise = _total((exact - approximate).masked_fill(masked, 0).square().sum(1))
@@ -90,6 +90,16 @@ def _token_sums(exact: Tensor, approximate: Tensor, are_logits: bool) -> _TokenS
     kl = _total(kl_terms.masked_fill_(masked, 0).sum(1))
     agreed = _total(exact.argmax(1) == approximate.argmax(1))
     return _TokenSums(tokens, kl, agreed, signal, noise)
+
+
+def _added_up(by_batch: list[_TokenSums]) -> _TokenSums:
+    return _TokenSums(
+        tokens=sum(sums.tokens for sums in by_batch),
+        kl=sum(sums.kl for sums in by_batch),
+        agreed=sum(sums.agreed for sums in by_batch),
+        signal=sum(sums.signal for sums in by_batch),
+        noise=sum(sums.noise for sums in by_batch),
+    )
 
 
 def _worst_layers(
@@ -105,7 +115,7 @@ def _worst_layers(
         if name in reference.layers
     }
     kl = kl_by_module(Runner(reference, batches), replacements, class_axis)
-    # Only a converted layer has plans.
+    # `replacements` has the unconverted layers too. For those, `plans_of` is empty.
     unmeasured = [name for name in replacements if name not in kl and plans_of(replacements[name])]
     if unmeasured:
         message = f"No batch reached these layers, so their error is unknown: {titles(unmeasured)}."
@@ -141,6 +151,7 @@ def compare(
     this_ranks_sums = []
     with evaluating(reference, model), progress("Comparing", replayable.steps(1)) as advance:
         for batch in replayable:
+            # The reference gets a copy, since a model may write to its input.
             exact, are_logits = main_output(
                 reference, run(reference, copied(batch)), batch, class_axis
             )
@@ -150,16 +161,13 @@ def compare(
             advance()
     replayable.require_some(sum(sums.tokens for sums in this_ranks_sums))
 
-    all_sums = [sums for of_rank in replayable.gathered(this_ranks_sums) for sums in of_rank]
-    tokens = sum(sums.tokens for sums in all_sums)
-    kl = sum(sums.kl for sums in all_sums)
-    agreed = sum(sums.agreed for sums in all_sums)
-    signal = sum(sums.signal for sums in all_sums)
-    noise = sum(sums.noise for sums in all_sums)
+    total = _added_up(
+        [sums for of_rank in replayable.gathered(this_ranks_sums) for sums in of_rank]
+    )
     return Comparison(
-        kl=max(kl / tokens, 0.0),  # Rounding can take it just under 0.
-        top1=agreed / tokens,
-        sqnr=decibels(signal, noise),
+        kl=max(total.kl / total.tokens, 0.0),  # Rounding can take it just under 0.
+        top1=total.agreed / total.tokens,
+        sqnr=decibels(total.signal, total.noise),
         layers=_worst_layers(reference_survey, model_survey, replayable, class_axis)
         if layers
         else {},

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.models.calibration.batches import copied
-from dtype_bridge.models.calibration.layer_inputs import real_rows
+from dtype_bridge.models.calibration.layer_inputs import unpadded_rows
 from dtype_bridge.models.calibration.runner import (
     QUERIES,
     FunctionCall,
@@ -54,8 +54,9 @@ def _is_norm(module: nn.Module) -> bool:
 def _weight_offset(norm: nn.Module, args: Args) -> float | None:
     """Returns c if the norm multiplies its last axis by weight + c, or else None.
 
-    c is 0 or, as in Gemma, 1. A copy of the norm is run on `args` with gains that are powers of
-    two, which change no rounding.
+    c is 0, or 1 as in Gemma. To find it, a copy of the norm is run on `args` with two weights: one
+    that should multiply each channel by 1, and one that should multiply them by 1, 2, 4, 1 and so
+    on. If c is right, the outputs differ by just those gains. Powers of two add no rounding.
     """
     weight = typing.cast(Tensor, norm.weight)
     gains = 2 ** (torch.arange(len(weight), device=weight.device) % 3).float()  # 1, 2, 4, 1, ...
@@ -105,7 +106,12 @@ class Flow:
 
 
 class FlowObserver(Observer):
-    """Records the Flow of a stage, and keeps each batch that was the first to reach a source."""
+    """Records the Flow of a stage, and keeps each batch that was the first to reach a source.
+
+    With `through_products`, a scale is followed through one factor of an elementwise product, as
+    in act(gate) * up. A source's output "escapes" if anything but a linear layer consumes it, and
+    that source cannot be smoothed.
+    """
 
     watches_functions = True
     sees_output_first = True
@@ -115,29 +121,31 @@ class FlowObserver(Observer):
         # A module that has several names goes by the first.
         in_stage = [name for name, *_ in survey.aliases.values() if name in stage.modules]
         self.flow = Flow()
-        self.witnesses: list[object] = []  # The batches that first reached a source.
+        self.check_batches: list[object] = []  # The batches that first reached a source.
         self._linears = {name for name in in_stage if _is_linear(survey, name)}
         self._norms = {name for name in in_stage if _is_norm(survey.modules[name])}
         self._outermost = stage.runner.outermost
         # The children of the stage's modules that belong to another stage, and so are not seen.
-        self._absent = {
+        self._in_other_stages = {
             name
             for name in survey.modules
             if name not in stage.modules and parent_of(name) in stage.modules
         }
-        self.modules = {*self._linears, *self._norms, *self._outermost, *self._absent}
-        self._owners: dict[int, list[str]] = defaultdict(list)  # By a parameter's identity.
+        self.modules = {*self._linears, *self._norms, *self._outermost, *self._in_other_stages}
+        self._modules_holding: dict[int, list[str]] = defaultdict(
+            list
+        )  # By a parameter's identity.
         for name in *self._linears, *self._norms:
             for parameter in survey.modules[name].parameters(recurse=False):
-                self._owners[id(parameter)].append(name)
+                self._modules_holding[id(parameter)].append(name)
         self._through_products = through_products
         self._source_of = WeakIdKeyDictionary()  # A tensor -> the source whose scale it would have.
-        self._depth = 0  # Of the calls of sources, whose inner workings are known.
-        self._reached: set[str] = set()
-        self._new_batch: list[object] = []  # This batch, unless it is among the witnesses.
+        self._depth = 0  # How many calls of sources are running. Their insides are not followed.
+        self._reached: set[str] = set()  # The sources that have run.
+        self._new_batch: list[object] = []  # Holds this batch until it goes to `check_batches`.
 
     def _escape(self, tensors: Iterable[Tensor]) -> None:
-        """Notes that these tensors went where a scale could not be undone."""
+        """Marks the sources of these tensors as escaped, so that they are not smoothed."""
         self.flow.escaped.update(self._source_of[x] for x in tensors if x in self._source_of)
 
     def _is_source(self, name: str) -> bool:
@@ -157,19 +165,23 @@ class FlowObserver(Observer):
             self._depth += 1
         if call.name in self._linears:
             self.flow.sources[call.name].add(self._source_of.get(inputs[0]))
-            rows = real_rows(inputs[0], call.batch).float()
+            rows = unpadded_rows(inputs[0], call.batch).float()
             self.flow.add_squares(call.name, rows.square().sum(0).cpu())
-        elif call.name in self._norms or call.name in self._absent:
+        elif call.name in self._norms or call.name in self._in_other_stages:
             self._escape(inputs)
 
     def _note_source(self, call: ModuleCall, output: Tensor) -> None:
-        """Marks the output as this source's. Its first call keeps the batch and tries a norm."""
+        """Records that `output` came from this source.
+
+        At the source's first call, the batch is added to `check_batches`. If the source is a norm,
+        its weight offset is found then too.
+        """
         self._source_of[output] = call.name
         self.flow.epsilon = max(self.flow.epsilon, torch.finfo(output.dtype).eps)
         if call.name in self._reached:
             return
         self._reached.add(call.name)
-        self.witnesses += self._new_batch
+        self.check_batches += self._new_batch
         self._new_batch = []
         if call.name in self._norms:
             has_one_input = len(call.args) == 1 and not call.kwargs
@@ -177,7 +189,7 @@ class FlowObserver(Observer):
             self.flow.offsets[call.name] = offset
 
     def after_module(self, call: ModuleCall, output: object) -> object:
-        """Marks a source's output as its own. The model's own outputs escape."""
+        """Records a source's output. A source whose output the whole model returns escapes."""
         if self._is_source(call.name):
             self._depth -= 1
             if isinstance(output, Tensor):
@@ -186,8 +198,13 @@ class FlowObserver(Observer):
             self._escape(tensors_inside(output))
         return output
 
-    def _carrier(self, call: FunctionCall, inputs: list[Tensor], output: object) -> Tensor | None:
-        """Returns the input whose scale the output would have, if there is one."""
+    def _scale_carrying_input(
+        self, call: FunctionCall, inputs: list[Tensor], output: object
+    ) -> Tensor | None:
+        """Returns the input that came from a source and whose scale would pass on to the output.
+
+        For relu(x) that is x, and for a * b it is b or else a. It is None if no input does.
+        """
         candidates = []
         if call.name in _KEEPS_SCALE:
             candidates = inputs[:1]
@@ -204,12 +221,15 @@ class FlowObserver(Observer):
     def after_function(self, call: FunctionCall, output: object) -> object:
         """Passes a source on from the input that carries its scale. The other inputs escape."""
         is_inside_source = self._depth != 0
-        if is_inside_source or (call.name in QUERIES and not tensors_in(output)):
+        if is_inside_source:
+            return output
+        reads_no_values = call.name in QUERIES and not tensors_in(output)  # Such as x.size().
+        if reads_no_values:
             return output
         inputs = call.inputs
-        for x in inputs:
-            self.flow.read.update(self._owners.get(id(x), ()))
-        carrier = self._carrier(call, inputs, output) if inputs else None
+        for x in inputs:  # An input may be a source's parameter, used outside that source.
+            self.flow.read.update(self._modules_holding.get(id(x), ()))
+        carrier = self._scale_carrying_input(call, inputs, output) if inputs else None
         self._escape(x for x in inputs if x is not carrier)
         if carrier is not None:
             self._source_of[output] = self._source_of[carrier]

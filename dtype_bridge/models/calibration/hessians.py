@@ -13,7 +13,7 @@ from torch.nn import functional
 from dtype_bridge._compat.torch import padding_of, version_of
 from dtype_bridge.graphs.ops.experts import each_expert
 from dtype_bridge.models.calibration.batches import Batches
-from dtype_bridge.models.calibration.layer_inputs import inputs_of, real_rows
+from dtype_bridge.models.calibration.layer_inputs import inputs_of, unpadded_rows
 from dtype_bridge.models.calibration.runner import ModuleCall, Observer, Stage, StopRun
 from dtype_bridge.models.layers.kinds import CONV, CONV_TRANSPOSE, Convolution, kind_of
 from dtype_bridge.models.plans.entries import LayerPlan, by_module
@@ -21,8 +21,8 @@ from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.progress import progress
 
 _PANEL = 192  # X^T X is symmetric, so only its upper triangle is summed, this many rows at a time.
-# From a weight's name, its Hessian and the experts that this covers. For any other weight, that
-# slice covers all.
+# It is called with a weight's name, a Hessian, and the experts that the Hessian is for. The slice
+# is slice(None) unless the weight is a stack of experts.
 UseHessian = Callable[[str, Tensor, slice], None]
 
 
@@ -58,8 +58,10 @@ class _Piece(NamedTuple):
 
 
 class _LatestInput(NamedTuple):
+    """The most recent input of a layer and its X^T X, kept in case the next layer gets it too."""
+
     x: Tensor
-    version: int | None  # None if its sum cannot be shared.
+    version: int | None  # torch's count of in-place writes to x. None if the sum is not shared.
     total: _Sum
     readers: list[str]  # The weights that it was given to.
 
@@ -87,32 +89,60 @@ def _patches(layer: Convolution, x: Tensor) -> Iterator[Tensor]:
         yield rows.reshape(len(rows), layer.groups, -1).transpose(0, 1)
 
 
-def _sum_of_call(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object) -> _Sum:
-    """Returns X^T X for the input of one call. It is zero if the input has the wrong size."""
-    hessians, in_features = _hessian_shape(layer, entry)
-    total = _Sum.zeros(hessians, in_features, x.device)
-    kind = kind_of(layer)
-    convolution = typing.cast(Convolution, layer)  # Read only where the kind says so.
-    if kind is CONV_TRANSPOSE:  # Each input pixel is a row, and each tap of the kernel an output.
-        channel_axis = -len(convolution.stride) - 1
-        x = x.movedim(channel_axis, -1)
-    # Each item is [groups, rows, in_features]. Only a convolution has more than one group.
-    row_batches = _patches(convolution, x) if kind is CONV else [real_rows(x, batch)[None]]
-    for rows in row_batches:
-        # A subclass with its own forward may take something else.
-        if rows.shape[-1] != in_features:
+def _sum_for_convolution(layer: Convolution, entry: LayerPlan, x: Tensor) -> _Sum:
+    """Returns X^T X for each group of a convolution. A row of X is one patch of an image."""
+    groups, in_features = _hessian_shape(layer, entry)
+    total = _Sum.zeros(groups, in_features, x.device)
+    for patches in _patches(layer, x):  # [groups, positions, in_features]
+        if patches.shape[-1] != in_features:
             continue
-        if hessians == 1:
-            total.add_rows(0, rows[0])
+        if groups == 1:
+            total.add_rows(0, patches[0])
         else:
-            total.gram.baddbmm_(rows.mT.float(), rows.float())
-            total.rows.add_(rows.shape[1])
-    if kind is CONV_TRANSPOSE:  # No output reads the inputs of two groups.
-        inputs_per_group = in_features // convolution.groups
-        group_of_input = torch.arange(in_features, device=x.device) // inputs_per_group
-        in_same_group = group_of_input[:, None] == group_of_input
-        total.gram.mul_(in_same_group)
+            total.gram.baddbmm_(patches.mT.float(), patches.float())
+            total.rows.add_(patches.shape[1])
     return total
+
+
+def _sum_for_linear(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object) -> _Sum:
+    """Returns X^T X, where X is `x` as [rows, in_features] without the batch's padding tokens."""
+    matrix_count, in_features = _hessian_shape(layer, entry)
+    total = _Sum.zeros(matrix_count, in_features, x.device)
+    rows = unpadded_rows(x, batch)
+    if rows.shape[-1] == in_features:
+        total.add_rows(0, rows)
+    return total
+
+
+def _sum_for_transposed_convolution(
+    layer: Convolution, entry: LayerPlan, x: Tensor, batch: object
+) -> _Sum:
+    """Returns X^T X for a transposed convolution. A row of X is the channels of one input pixel."""
+    spatial_dims = len(layer.stride)
+    channels_last = x.movedim(-spatial_dims - 1, -1)
+    total = _sum_for_linear(layer, entry, channels_last, batch)
+    # No output reads channels of two groups, so the entries that pair two groups are set to zero.
+    in_channels = total.gram.shape[-1]
+    channels_per_group = in_channels // layer.groups
+    group_of_channel = torch.arange(in_channels, device=x.device) // channels_per_group
+    in_same_group = group_of_channel[:, None] == group_of_channel
+    total.gram.mul_(in_same_group)
+    return total
+
+
+def _sum_of_call(layer: nn.Module, entry: LayerPlan, x: Tensor, batch: object) -> _Sum:
+    """Returns X^T X for `x`, the input of one call of a layer that is no stack of experts.
+
+    `batch` is what the whole model was given. Its attention_mask, if any, marks the padding. The
+    sum is zero if `x` has the wrong number of features, as the input of a subclass with its own
+    forward may.
+    """
+    kind = kind_of(layer)
+    if kind is CONV:
+        return _sum_for_convolution(typing.cast(Convolution, layer), entry, x)
+    if kind is CONV_TRANSPOSE:
+        return _sum_for_transposed_convolution(typing.cast(Convolution, layer), entry, x, batch)
+    return _sum_for_linear(layer, entry, x, batch)
 
 
 class _Round(Observer):
@@ -147,7 +177,11 @@ class _Round(Observer):
         self.flush()
 
     def add_experts(self, name: str, x: Tensor, offsets: Tensor) -> None:
-        """Adds each expert's rows to its sum. These sums are large, so they are not copied."""
+        """Adds each expert's rows of `x` to its sum, for the experts that this round measures.
+
+        `offsets` says where each expert's rows end. The rows go straight into `sums`, since a
+        second sum for the call alone would take too much memory.
+        """
         first_expert = self.experts[name].start
         end_expert = self.experts[name].stop
         readers = (name,)  # No other weight shares the sum of a stack.
@@ -161,10 +195,12 @@ class _Round(Observer):
         """Sums one call's input, or shares the previous call's sum if it is the same tensor."""
         entry = self.layers[name]
         # An inference tensor has no version counter, so a write to it could not be seen.
-        can_share = len(entry.shape) == 2 and not x.is_inference()
+        is_matrix = len(entry.shape) == 2  # A convolution's sum depends on its geometry too.
+        can_share = is_matrix and not x.is_inference()
         version = version_of(x) if can_share else None
         latest = self._latest
         if can_share and latest is not None and latest.x is x and latest.version == version:
+            # It is the same tensor, and nothing has written to it since.
             latest.readers.append(name)
             return
         self.flush()
@@ -183,7 +219,10 @@ class _Round(Observer):
         self._latest = None
 
     def sums_for(self, names: list[str]) -> list[_Sum]:
-        """Returns each sum once for every one of these weights that read its input."""
+        """Returns the sums of the inputs that these weights were given.
+
+        A sum that two of them share is listed twice, since both multiplied that input.
+        """
         return [total for readers, total in self.sums.items() for name in readers if name in names]
 
 
@@ -197,57 +236,62 @@ def _damp_(total: _Sum) -> None:
     total.gram.diagonal(dim1=1, dim2=2).mul_(damping[:, None])
 
 
-def _hessian(
+def _damped_hessian(
     sums: list[_Sum], survey: Survey, entry: LayerPlan, experts: slice, batches: Batches
 ) -> Tensor | None:
     """Returns the damped Hessian that the sums add up to, across ranks too.
 
-    It is [inputs, inputs], with a first axis for experts or for several groups. It is None if
-    `experts` is the whole weight and no input reached that. A stack's one sum is overwritten.
+    It is [in_features, in_features], with a first axis for a stack of experts or for a grouped
+    convolution. It is None if `experts` covers the whole weight and no input was summed. If a stack
+    has only one sum, the Hessian is computed in place in that sum.
     """
     device = survey.device_of(entry.module)
-    hessians, in_features = _hessian_shape(survey.modules[entry.module], entry)
+    matrix_count, in_features = _hessian_shape(survey.modules[entry.module], entry)
     if entry.batch_dims and len(sums) == 1:  # No other weight shares it, so it needs no copy.
         total = sums[0]
     else:
-        hessians_in_piece = len(range(hessians)[experts])
-        total = _Sum.zeros(hessians_in_piece, in_features, device)
+        matrices_in_piece = len(range(matrix_count)[experts])
+        total = _Sum.zeros(matrices_in_piece, in_features, device)
         for partial_sum in sums:
             total.add_(partial_sum)
     if batches.group is not None:
         distributed.all_reduce(total.gram, group=batches.group)
         distributed.all_reduce(total.rows, group=batches.group)
-    is_whole = experts.start is None or experts == slice(0, hessians)
-    if is_whole and not total.rows.any():
+    covers_whole_weight = experts.start is None or experts == slice(0, matrix_count)
+    if covers_whole_weight and not total.rows.any():
         return None
     for gram in total.gram:
         gram.triu_().add_(gram.triu(1).mT)  # Mirrors the upper triangle.
     _damp_(total)
-    return total.gram if hessians > 1 or entry.batch_dims else total.gram[0]
+    has_first_axis = matrix_count > 1 or entry.batch_dims
+    return total.gram if has_first_axis else total.gram[0]
 
 
-def _pieces(name: str, entry: LayerPlan, most_experts: int) -> list[_Piece]:
+def _pieces(name: str, entry: LayerPlan, max_experts: int) -> list[_Piece]:
     """Splits a stack into runs of at most this many experts. Any other weight is one piece."""
     if not entry.batch_dims:
         return [_Piece(name, slice(None))]
     count = entry.shape[0]
-    starts = range(0, count, most_experts)
-    return [_Piece(name, slice(start, min(start + most_experts, count))) for start in starts]
+    starts = range(0, count, max_experts)
+    return [_Piece(name, slice(start, min(start + max_experts, count))) for start in starts]
 
 
 def _split_into_rounds(
     survey: Survey, names: Iterable[str], layers: Mapping[str, LayerPlan], round_bytes: float
 ) -> list[list[_Piece]]:
-    """Splits the weights into lists whose Hessians fit in memory together."""
+    """Splits the weights into rounds, each with about `round_bytes` of Hessians at most.
+
+    A stack of experts may be spread over several rounds. A piece that is too large gets its own.
+    """
     rounds: list[list[_Piece]] = []
     free_bytes = 0.0
     for name in names:
-        hessians, in_features = _hessian_shape(survey.layer(name), layers[name])
+        matrix_count, in_features = _hessian_shape(survey.layer(name), layers[name])
         matrix_bytes = in_features**2 * torch.float32.itemsize
-        most_experts = max(int(round_bytes // matrix_bytes), 1)
-        for piece in _pieces(name, layers[name], most_experts):
-            hessians_in_piece = len(range(hessians)[piece.experts])
-            piece_bytes = hessians_in_piece * matrix_bytes
+        max_experts = max(int(round_bytes // matrix_bytes), 1)
+        for piece in _pieces(name, layers[name], max_experts):
+            matrices_in_piece = len(range(matrix_count)[piece.experts])
+            piece_bytes = matrices_in_piece * matrix_bytes
             if free_bytes < piece_bytes:
                 rounds.append([])
                 free_bytes = round_bytes
@@ -271,7 +315,10 @@ class _CallCounter(Observer):
 
 
 class _EarlyStop(Observer):
-    """Ends each run as soon as these modules have had the calls that they had before."""
+    """Ends each batch's run at the last call of these modules, since the rest is not needed.
+
+    `counts` has, for each batch, how often each module was called in the first round.
+    """
 
     def __init__(self, modules: Collection[str], counts: list[Counter[str]]) -> None:
         self.modules = modules
@@ -292,7 +339,11 @@ class _EarlyStop(Observer):
 
 
 def _ties_to_measure(survey: Survey, layers: Mapping[str, LayerPlan]) -> dict[str, list[str]]:
-    """Maps each quantized weight to the layers that hold it, if they all multiply it alike."""
+    """Maps each quantized weight that gets a Hessian to all the layers that hold it.
+
+    A tied weight is listed under its first layer. A weight is left out unless all its layers are of
+    one kind that multiplies an input, so an lm_head that is tied to an embedding is left out.
+    """
     ties = {}
     for name, entry in layers.items():
         if not entry.is_quantized or entry.tied_to is not None:
@@ -326,6 +377,7 @@ def each_hessian(
     counter = _CallCounter(list(by_module(layers)))
     with progress("GPTQ", steps) as advance:
         for pieces in rounds:
+            # Each layer that holds one of this round's weights, and which experts are measured.
             experts_of = {
                 holder: experts for name, experts in pieces for holder in holders_of[name]
             }
@@ -333,14 +385,16 @@ def each_hessian(
             observers: list[Observer] = [this_round]
             if pieces is rounds[0]:
                 observers += [counter, *alongside]
-            elif runner.batches.group is None:  # Ranks that stop apart could wait for ever.
+            elif runner.batches.group is None:
+                # Only a single process stops early. A rank that did could leave the others
+                # waiting in a collective.
                 observers.append(_EarlyStop(this_round.modules, counter.counts))
             if pieces is rounds[-1]:
                 stage.before_last_pass()
             runner.run(observers, advance)
             for name, experts in pieces:
                 sums = this_round.sums_for(holders_of[name])
-                hessian = _hessian(sums, survey, layers[name], experts, runner.batches)
+                hessian = _damped_hessian(sums, survey, layers[name], experts, runner.batches)
                 if hessian is not None:
                     use(name, hessian, experts)
                 del sums, hessian

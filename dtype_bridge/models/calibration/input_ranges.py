@@ -48,6 +48,7 @@ class ReachObserver(Observer):
         self._used.update(self._names_in[call.name])
 
     def after_function(self, call: FunctionCall, output: object) -> object:
+        """Marks a layer as used if a torch function computes a tensor from its weight."""
         names = [self._name_of_weight[id(x)] for x in call.inputs if id(x) in self._name_of_weight]
         if names and tensors_in(output):  # Asking for a weight's dtype is no use of it.
             self._used.update(names)
@@ -81,7 +82,10 @@ class RangeObserver(Observer):
         self._values = defaultdict[str, ValueRange](ValueRange)
 
     def before_module(self, call: ModuleCall) -> None:
-        """Observes a layer's inputs, or gives an attention a cache that shows what is stored."""
+        """Observes a layer's inputs. For an attention, it wraps the KV cache among the arguments.
+
+        The wrapper passes the keys and values through `_observe_cache` before they are stored.
+        """
         if call.name in self._names_in:
             self._observe_inputs(call)
             return
@@ -89,7 +93,7 @@ class RangeObserver(Observer):
         call.args, call.kwargs = kv_cache.intercepted(call.module, call.args, call.kwargs, observe)
 
     def _observe_inputs(self, call: ModuleCall) -> None:
-        """Widens the range of each of the layer's weights, with the input as it is quantized."""
+        """Widens the input range of each of the layer's weights, after smoothing and rotation."""
         inputs = inputs_of(call)
         for name in self._names_in[call.name]:
             entry = self._layers[name]
@@ -110,7 +114,7 @@ class RangeObserver(Observer):
     def _over_all_ranks(self, own: Mapping[str, ValueRange], role: str) -> dict[str, Range]:
         """Returns the ranges, merged over all ranks. Raises if one is not finite.
 
-        `role` says what they are the ranges of, for the error.
+        `own` has this rank's ranges. `role` is "input", "keys" or "values", for the error.
         """
         merged: dict[str, ValueRange] = {}
         for of_rank in self._batches.gathered(dict(own)):
@@ -146,7 +150,7 @@ def _amax(span: Range) -> float:
 def with_input_range(entry: LayerPlan, span: Range | None) -> LayerPlan:
     """Returns the entry with this range, or with unquantized inputs if it has none.
 
-    That is so where a parent multiplies by the weight, and never calls the layer.
+    `span` is None where a parent module multiplies by the weight, and never calls the layer.
     """
     if span is None:
         return replace(entry, activations=None, input_range=None)

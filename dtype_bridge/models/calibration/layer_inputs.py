@@ -31,7 +31,9 @@ def _real_tokens(batch: object) -> Tensor | None:
 def without_padding(x: Tensor, batch: object) -> Tensor:
     """Returns only the real tokens' rows, if `x` has a row for each token of a padded batch.
 
-    A nested tensor gives the rows of all its parts. Any other tensor is returned as it is.
+    `batch` is the model's input. With an attention_mask of [2, 5] that has 7 ones, an `x` of
+    [2, 5, n] or [10, n] becomes [7, n]. A nested tensor gives the rows of all its parts. Any other
+    tensor is returned as it is.
     """
     is_real = _real_tokens(batch)
     if x.is_nested:
@@ -44,14 +46,18 @@ def without_padding(x: Tensor, batch: object) -> Tensor:
     return x.flatten(0, -2)[is_real.flatten().to(x.device)]
 
 
-def real_rows(x: Tensor, batch: object) -> Tensor:
+def unpadded_rows(x: Tensor, batch: object) -> Tensor:
     """Returns `x` as [rows, features], without padding. Its tokens may be flattened already."""
     real = without_padding(x, batch)
     return real.reshape(-1, real.shape[-1] if real.dim() else 1)
 
 
-def _routed_rows(num_experts: int, is_real: Tensor, x: Tensor) -> Tensor:
-    """Drops padding from an argument of the experts. Llama 4 repeats the tokens for each one."""
+def _experts_argument_without_padding(num_experts: int, is_real: Tensor, x: Tensor) -> Tensor:
+    """Drops the rows of padding tokens from one argument of a module of experts.
+
+    `is_real` is False for padding. `x` is [tokens, n], or in Llama 4, which repeats the tokens for
+    each expert, [num_experts * tokens, n]. Any other tensor is returned as it is.
+    """
     if x.dim() != 2 or len(x) not in (is_real.numel(), num_experts * is_real.numel()):
         return x
     repeats = len(x) // is_real.numel()
@@ -66,11 +72,12 @@ def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
     kind = kind_of(call.module)
     assert kind is not None
     if kind.batch_dims:  # A stack of experts.
-        is_known = is_stock(original_class(call.module))
-        return _inputs_of_experts(call, kind.in_axis) if is_known else {}
+        has_known_forward = is_stock(original_class(call.module))
+        return _inputs_of_experts(call, kind.in_axis) if has_known_forward else {}
     tensors = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, Tensor))
     first = next(tensors, None)
-    if first is None or not first.is_floating_point() or kind.weights != ("weight",):
+    has_one_weight = kind.weights == ("weight",)
+    if first is None or not first.is_floating_point() or not has_one_weight:
         return {}
     return {"weight": WeightInput(first)}
 
@@ -86,9 +93,11 @@ def _inputs_of_experts(call: ModuleCall, in_axis: int) -> dict[str, WeightInput]
         return product(experts, name, in_axis, x.to(w.dtype), w, offsets)
 
     args, kwargs = call.args, call.kwargs
-    real = _real_tokens(call.batch)
-    if real is not None:
-        drop_padding = functools.partial(_routed_rows, experts.num_experts, real)
+    is_real = _real_tokens(call.batch)
+    if is_real is not None:
+        drop_padding = functools.partial(
+            _experts_argument_without_padding, experts.num_experts, is_real
+        )
         args, kwargs = tree_map_only(Tensor, drop_padding, (args, kwargs))
     run_experts(experts, record_and_multiply, *args, **kwargs)
     return inputs

@@ -51,6 +51,7 @@ class Meter(OperatorObserver):
         self._approximate: tuple[str, Tensor] | None = None  # Of the operator that is running.
 
     def _add(self, name: str, exact: Tensor, approximate: Tensor) -> None:
+        """Adds the squares of an output and of its error to `energies[name]`, without padding."""
         exact = without_padding(exact, self.batch).float()
         approximate = without_padding(approximate, self.batch).float()
         self.energies[name].signal += _energy(exact)
@@ -68,16 +69,17 @@ class Meter(OperatorObserver):
     def before_function(self, call: FunctionCall) -> None:
         """Runs the quantized form of a planned operator, and keeps its result.
 
-        It runs first, since the model's own may write to its input.
+        It runs before the model's own call, since that may be in place, as `x += y` is.
         """
         self._approximate = None
-        running = self.operator_of(call)
+        running = self.operator_of(call)  # None unless the call is one that can be quantized.
         entry = None if running is None else self.plan.operators.get(running.name)
         if running is not None and entry is not None and entry.activations is not None:
             result = run_quantized(running.call, entry, scale_rows(entry), write=False)
             self._approximate = running.name, result
 
     def after_function(self, call: FunctionCall, output: Any) -> object:
+        """Adds up the error of the quantized result that `before_function` kept, if any."""
         if self._approximate is not None:
             name, approximate = self._approximate
             self._add(name, output, approximate)

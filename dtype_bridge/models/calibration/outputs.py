@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge._compat.torch import tree_leaves
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.calibration.layer_inputs import real_rows
+from dtype_bridge.models.calibration.layer_inputs import unpadded_rows
 
 ClassAxis = int | Literal["auto"] | None
 _LOGITS_KEYS = "logits", "out"  # transformers' name, and that of torchvision's segmentation models.
@@ -37,8 +37,10 @@ def _usual_class_axis(model: nn.Module, y: Tensor, output: object, is_named: boo
     of `_LOGITS_KEYS`.
     """
     if not is_named:
-        is_other_field = isinstance(output, Mapping) or hf.is_diffusers_model(model)
-        return None if is_other_field or y.dim() > 3 else -1
+        # A dict with no logits has features, such as last_hidden_state. diffusers returns latents.
+        is_known_not_logits = isinstance(output, Mapping) or hf.is_diffusers_model(model)
+        is_image = y.dim() > 3
+        return None if is_known_not_logits or is_image else -1
     vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
     is_segmentation = y.dim() > 3 and y.shape[-1] != vocabulary  # [images, classes, *pixels]
     return 1 if is_segmentation else -1
@@ -54,8 +56,8 @@ def main_output(
     `class_axis`.
     """
     fields = dict(output) if isinstance(output, Mapping) else {}
-    named = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
-    leaves = [*named, *tree_leaves(fields or output)]
+    logits_fields = [fields.get(key, getattr(output, key, None)) for key in _LOGITS_KEYS]
+    leaves = [*logits_fields, *tree_leaves(fields or output)]
     floats = [y for y in leaves if isinstance(y, Tensor) and y.is_floating_point()]
     if not floats:
         raise ArgumentError(
@@ -64,12 +66,12 @@ def main_output(
         )
     y = next((y for y in floats if y.dim()), floats[0])  # A scalar is likely to be a loss.
     if class_axis == "auto":
-        is_named = any(y is each for each in named)
+        is_named = any(y is each for each in logits_fields)
         class_axis = _usual_class_axis(model, y, output, is_named)
     if class_axis is None or not y.dim():
-        return real_rows(y, batch).float(), False
+        return unpadded_rows(y, batch).float(), False
     if not -y.dim() <= class_axis < y.dim():
         raise ArgumentError(f"class_axis={class_axis} is no axis of an output of {tuple(y.shape)}.")
-    rows = real_rows(y if y.is_nested else y.movedim(class_axis, -1), batch).float()
+    rows = unpadded_rows(y if y.is_nested else y.movedim(class_axis, -1), batch).float()
     has_several_classes = rows.shape[1] > 1
     return rows, has_several_classes

@@ -84,9 +84,12 @@ def tensors_inside(output: object) -> list[Tensor]:
 
 
 class Observer:
-    """Is told of the steps of a run. What its own methods compute is hidden from every observer."""
+    """The base class of callbacks around each batch, module call and torch function of a run.
 
-    modules: Collection[str] = ()  # Those whose calls it is told of.
+    The modules and functions that a callback calls itself trigger no callbacks.
+    """
+
+    modules: Collection[str] = ()  # The names of the modules whose calls it observes.
     watches_functions = False
     sees_output_first = False  # Whether it gets a module's output before the user's hooks do.
 
@@ -118,7 +121,7 @@ class _Dispatcher(TorchFunctionMode):
         super().__init__()
         self.function_observers = [each for each in observers if each.watches_functions]
         self.batch: object = None
-        self._is_observing = False
+        self._is_observing = False  # Whether an observer's callback is running.
 
     @contextlib.contextmanager
     def _observing(self) -> Iterator[None]:
@@ -179,7 +182,10 @@ class Runner:
 
     @property
     def outermost(self) -> list[str]:
-        """The modules whose outputs are the model's. A pipeline's parts are called one by one."""
+        """The names of the modules whose outputs leave the model. "" is the model itself.
+
+        The children of a ModuleDict, such as a pipeline's parts, are called directly and count too.
+        """
         model = self.survey.model
         return ["", *model] if isinstance(model, nn.ModuleDict) else [""]
 

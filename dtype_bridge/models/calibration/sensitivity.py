@@ -44,6 +44,7 @@ def _loss(rows: Tensor, are_logits: bool, generator: torch.Generator) -> Tensor:
             rows.shape, generator=generator, dtype=rows.dtype, device="cpu"
         ).to(rows)
         return (rows * directions).sum()
+    # Each row's label is drawn from its own softmax, by inverting the cumulative probabilities.
     uniform = torch.rand(len(rows), 1, generator=generator, dtype=rows.dtype, device="cpu").to(rows)
     cumulative = rows.detach().softmax(1).cumsum(1)
     labels = torch.searchsorted(cumulative, uniform)[:, 0]
@@ -76,44 +77,47 @@ class _Sensitivity(Observer):
             if entry.module in replacements
         }
         self._generator = torch.Generator().manual_seed(0)
-        # This zero is added to every output. Its gradient needs theirs, and none of the weights'.
+        # This zero is added to each layer's output. Asking autograd for its gradient then computes
+        # the gradients of those outputs, and of no weight.
         with torch.inference_mode(False):
             self._anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-        self._depth = 0  # Of the calls of those layers.
+        self._depth = 0  # How many calls of the measured layers are running.
         self._batch: object = None
 
     def _add_effect(
         self,
         module: str,
-        replaced: Callable[[], object],
+        run_replacement: Callable[[], object],
         exact: Tensor,
         first_feature_axis: int,
         grad: Tensor,
     ) -> None:
         """Adds each token's (gradient . change)^2 to the module's total.
 
-        `replaced` computes the output that stands in for `exact`, whose gradient is `grad`. The
-        axes before `first_feature_axis` count the tokens.
+        `exact` is the layer's output, and `grad` is the loss's gradient there. The change is
+        `run_replacement()` minus `exact`. The dot product runs over the axes from
+        `first_feature_axis` on: -1 for [batch, tokens, features], and 1 for [images, C, H, W].
         """
-        approximate = _first_float(replaced())
+        approximate = _first_float(run_replacement())
         assert approximate is not None
         effect = grad.float() * (approximate.float() - exact.float())
         by_token = torch.atleast_1d(effect).flatten(first_feature_axis).sum(-1)
         self.totals[module] += float(by_token.square().sum())
 
-    def _watched(
+    def _with_gradient_hook(
         self,
         module: str,
-        function: Callable[..., object],
+        replacement: Callable[..., object],
         args: Args,
         kwargs: Kwargs,
         output: object,
         first_feature_axis: int,
     ) -> object:
-        """Returns the output with a hook for its gradient. `function` computes its replacement.
+        """Returns `output` with a gradient hook on its first floating tensor, if it has one.
 
-        The hook calls `function` on these arguments in the backward pass. This turns gradients on,
-        and raises in inference mode. An output with no floating tensor is returned as it is.
+        In the backward pass, the hook computes `replacement(*args, **kwargs)`, which is the output
+        of the converted layer, and adds the effect of the difference to the total of `module`. This
+        method turns gradients on, and raises in inference mode.
         """
         exact = _first_float(output)
         if exact is None:
@@ -123,13 +127,13 @@ class _Sensitivity(Observer):
         torch.set_grad_enabled(True)  # It stays so until a caller's torch.no_grad() ends.
         self.totals.setdefault(module, 0.0)  # It was reached, even if no gradient comes back.
         hooked = exact + self._anchor.to(exact)
-        # The model may write to its activations before the backward pass. Parameters stay
-        # themselves.
+        # Activations are copied, since the model may write to them before the backward pass.
+        # Parameters are not, since `_with_replaced_weight` recognizes a weight by its identity.
         saved_args = [x.detach().clone() if type(x) is Tensor else x for x in args]
-        replaced = functools.partial(function, *saved_args, **kwargs)
+        run_replacement = functools.partial(replacement, *saved_args, **kwargs)
         hooked.register_hook(
             functools.partial(
-                self._add_effect, module, replaced, exact.detach(), first_feature_axis
+                self._add_effect, module, run_replacement, exact.detach(), first_feature_axis
             )
         )
         return tree_map_only(Tensor, lambda y: hooked if y is exact else y, output)
@@ -144,10 +148,12 @@ class _Sensitivity(Observer):
     def after_module(self, call: ModuleCall, output: object) -> object:
         """Returns the layer's output, with a hook that measures the effect of its replacement."""
         self._depth -= 1
-        is_image = hasattr(call.module, "kernel_size")
-        first_feature_axis = 1 if is_image else -1  # A whole image counts as one token.
+        is_convolution = hasattr(call.module, "kernel_size")
+        first_feature_axis = 1 if is_convolution else -1  # A whole image counts as one token.
         forward = self._replacements[call.name].forward
-        return self._watched(call.name, forward, call.args, call.kwargs, output, first_feature_axis)
+        return self._with_gradient_hook(
+            call.name, forward, call.args, call.kwargs, output, first_feature_axis
+        )
 
     def _with_replaced_weight(
         self, function: Callable[..., object], entry: LayerPlan, /, *args: Any, **kwargs: Any
@@ -165,13 +171,14 @@ class _Sensitivity(Observer):
         if self._depth:  # Inside a layer's own call, which after_module measures.
             return output
         inputs = call.inputs
-        has_tokens = any(not isinstance(x, nn.Parameter) for x in inputs)
-        first_feature_axis = -1 if has_tokens else 0  # With 0, the whole output is one token.
+        takes_activations = any(not isinstance(x, nn.Parameter) for x in inputs)
+        # A function of parameters alone, such as weight.T, has no tokens. Its output counts as one.
+        first_feature_axis = -1 if takes_activations else 0
         entries = [self._entry_of_weight[id(x)] for x in inputs if id(x) in self._entry_of_weight]
         for entry in entries:
-            replaced = functools.partial(self._with_replaced_weight, call.function, entry)
-            output = self._watched(
-                entry.module, replaced, call.args, call.kwargs, output, first_feature_axis
+            replacement = functools.partial(self._with_replaced_weight, call.function, entry)
+            output = self._with_gradient_hook(
+                entry.module, replacement, call.args, call.kwargs, output, first_feature_axis
             )
         return output
 
@@ -187,6 +194,7 @@ class _Sensitivity(Observer):
         if not rows.requires_grad:
             raise ArgumentError(f"{_NEEDS_GRADIENT}, but its output is detached from the layers.")
         loss = _loss(rows, are_logits, self._generator)
+        # The gradient itself is not needed. Computing it runs the hooks.
         torch.autograd.grad(loss, self._anchor, allow_unused=True)
 
 

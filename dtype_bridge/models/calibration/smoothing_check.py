@@ -6,13 +6,12 @@ in the outputs is held against the change that moving each value by one rounding
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from dtype_bridge.models.calibration.layer_inputs import real_rows
+from dtype_bridge.models.calibration.layer_inputs import unpadded_rows
 from dtype_bridge.models.calibration.runner import ModuleCall, Observer, Runner, tensors_inside
 from dtype_bridge.models.layers.smoothing import Smoothing, combined
 from dtype_bridge.tensors.storage import ceil_div
@@ -27,16 +26,22 @@ _NewValues = Callable[[str, Tensor], Tensor]  # From a parameter's name and its 
 
 
 def _excerpt(output: Tensor) -> Tensor:
-    """Returns a matrix of rows and columns from all over an output."""
-    rows = real_rows(output, batch=None)
+    """Returns evenly spaced rows and columns of an output, as a float32 matrix on the CPU.
+
+    NaNs and infinities become 0.
+    """
+    rows = unpadded_rows(output, batch=None)
     row_step = ceil_div(len(rows), _MAX_ROWS)
     column_step = ceil_div(rows.shape[1], _MAX_COLUMNS)
     excerpt = rows[::row_step, ::column_step].to("cpu", torch.float32, copy=True)
-    return excerpt.nan_to_num(0, 0, 0)
+    return excerpt.nan_to_num(nan=0, posinf=0, neginf=0)
 
 
 class _OutputObserver(Observer):
-    """Keeps an excerpt of each output of a run, and of the first call of the model itself."""
+    """Keeps excerpts of what each batch's run returns, and of the model's first output in it.
+
+    The two differ if the user's `run` calls the model in a loop, or drops part of its output.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self.modules = runner.outermost
@@ -81,7 +86,11 @@ def _set_data(parameter: Tensor, values: Tensor) -> None:
 
 
 class SmoothingCheck:
-    """`epsilon` is the precision of the model's arithmetic. `max_bytes` limits the copies."""
+    """Runs the model once as it is, and then compares trials of smoothing with that run.
+
+    `epsilon` is the machine epsilon of the model's arithmetic. A trial copies the parameters that
+    it changes, and `max_bytes` limits how many bytes of them are tried together.
+    """
 
     def __init__(self, runner: Runner, epsilon: float, max_bytes: float) -> None:
         self._runner = runner
@@ -101,7 +110,11 @@ class SmoothingCheck:
         return observer.excerpts
 
     def _errors_with(self, names: list[str], new_values: _NewValues) -> list[float]:
-        """Returns the error of each output, while these parameters have other values."""
+        """Runs the model with the named parameters changed, and returns each output's error.
+
+        Each becomes `new_values(name, old_values)`, and is restored afterwards. The errors are all
+        infinite if the number of outputs changes.
+        """
         name_of_parameter = {self._parameter(name): name for name in names}  # Tied ones count once.
         with contextlib.ExitStack() as restoring:
             for parameter, name in name_of_parameter.items():
@@ -131,9 +144,12 @@ class SmoothingCheck:
         errors = self._errors_with(smoothing.parameter_names, smoothing.applied)
         if self._on_all_ranks(all(error <= _ALWAYS_PASSES for error in errors)):
             return True
+        # These are the errors that rounding alone would cause in the same parameters.
         noises = self._errors_with(smoothing.parameter_names, self._nudged)
         limits = [min(_TIMES_THE_NOISE * noise + _ALWAYS_PASSES, _NEVER_PASSES) for noise in noises]
-        return self._on_all_ranks(all(map(operator.le, errors, limits)))
+        return self._on_all_ranks(
+            all(error <= limit for error, limit in zip(errors, limits, strict=False))
+        )
 
     def failures(self, candidates: Mapping[str, Smoothing]) -> list[str]:
         """Returns the names of the candidates that change an output. They are found by halving.

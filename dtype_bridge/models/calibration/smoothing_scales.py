@@ -56,12 +56,12 @@ def _holders(survey: Survey) -> dict[int, list[str]]:
     return holders
 
 
-def _groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
+def _scale_groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
     """Returns the groups of modules that must share a scale.
 
-    Each layer is linked to its sources, and the holders of a parameter to each other. A module is
-    linked as a source and as a reader apart, since its outputs and its inputs have their own
-    scales.
+    For example, input_layernorm is the source of a group whose readers are q_proj, k_proj and
+    v_proj. Modules that share a parameter are in one group too. A linear layer can be a reader in
+    one group and a source in another, so each member is a pair of a role and a name.
     """
     links = []
     for layer, sources in flow.sources.items():
@@ -79,10 +79,11 @@ def _groups(survey: Survey, flow: Flow) -> list[_ScaleGroup]:
     return [group for group in groups if group.sources and group.readers]
 
 
-def _is_sound(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Container[str]) -> bool:
-    """Returns whether the runs showed every use of the group's outputs and parameters.
+def _can_be_smoothed(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Container[str]) -> bool:
+    """Returns whether the runs showed that a scale can be folded into the group's parameters.
 
-    A group that has one of the `fixed` parameters is not sound either.
+    The readers must take only the outputs of sources, and those outputs must go nowhere else. No
+    parameter of the group may be used outside its module, or be named in `fixed`.
     """
     for name in group.readers:
         reads_only_sources = name in flow.sources and None not in flow.sources[name]
@@ -94,10 +95,12 @@ def _is_sound(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Container[s
         if not (ran_as_linear or ran_as_known_norm) or name in flow.escaped:
             return False
     for name in *group.sources, *group.readers:
-        own = survey.modules[name].named_parameters(recurse=False)
-        is_fixed = any(joined(name, leaf) in fixed for leaf, _ in own)
-        has_adapter = name.endswith("base_layer")  # One that is inactive reads its input unseen.
-        if is_fixed or has_adapter or name in flow.read:
+        parameters = survey.modules[name].named_parameters(recurse=False)
+        is_fixed = any(joined(name, leaf) in fixed for leaf, _ in parameters)
+        # A peft adapter reads the same input. If it is inactive now, the runs did not show that.
+        has_adapter = name.endswith("base_layer")
+        is_used_elsewhere = name in flow.read
+        if is_fixed or has_adapter or is_used_elsewhere:
             return False
     return True
 
@@ -106,18 +109,21 @@ def _weight_of(survey: Survey, name: str) -> Tensor:
     return typing.cast(Tensor, survey.modules[name].weight).detach()
 
 
-def _divided_gain(weight: Tensor, offset: float, scale: Tensor) -> Tensor:
+def _norm_weight_dividing_by(weight: Tensor, offset: float, scale: Tensor) -> Tensor:
     """Returns the weight with which a norm's output is divided by the scale."""
     return (weight.float() + offset) / scale.to(weight.device) - offset
 
 
-def _exact_for_norm(weight: Tensor, offset: float, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a norm's new weight, which bfloat16 holds exactly, and the scale that it gives.
+def _rounded_norm_weight_and_scale(
+    weight: Tensor, offset: float, scale: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns a norm's weight with the scale folded in, and the scale that this really applies.
 
+    The two scales differ slightly, since the new weight is rounded so that bfloat16 holds it.
     A channel keeps its weight, and gets the scale 1, if float16 cannot hold the new weight too, or
     if its scale would not be positive and finite.
     """
-    new_weight = _divided_gain(weight, offset, scale).bfloat16().float()
+    new_weight = _norm_weight_dividing_by(weight, offset, scale).bfloat16().float()
     actual_scale = (weight.float() + offset) / (new_weight + offset)
     is_usable = actual_scale.isfinite() & (actual_scale > 0) & (new_weight.half() == new_weight)
     return torch.where(is_usable, new_weight, weight), torch.where(is_usable, actual_scale, 1)
@@ -134,21 +140,22 @@ def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
     }
     for name, offset in norm_offsets.items():
         weight = _weight_of(survey, name)
-        if smoothing.replacements:  # The first norm has settled the scale.
-            new_weight = _divided_gain(weight, offset, scale)
+        is_first_norm = not smoothing.replacements
+        if is_first_norm:  # Its rounding adjusts the scale, which all the other modules then use.
+            new_weight, scale = _rounded_norm_weight_and_scale(weight, offset, scale)
         else:
-            new_weight, scale = _exact_for_norm(weight, offset, scale)
+            new_weight = _norm_weight_dividing_by(weight, offset, scale)
         smoothing.replacements[joined(name, "weight")] = new_weight
     for name in group.sources:
         if name not in norm_offsets:  # A linear layer.
-            by_row = scale.unsqueeze(survey.layers[name].in_axis)
-            smoothing.multiply(joined(name, "weight"), 1 / by_row)
+            by_output_channel = scale.unsqueeze(survey.layers[name].in_axis)
+            smoothing.multiply(joined(name, "weight"), 1 / by_output_channel)
         if parameters_of(survey.modules[name]).get("bias") is not None:
             smoothing.multiply(joined(name, "bias"), 1 / scale)
     for name in group.readers:
         smoothing.input_scales[name] = scale
-        by_column = scale.unsqueeze(survey.layers[name].out_axes[0])
-        smoothing.multiply(joined(name, "weight"), by_column)
+        by_input_channel = scale.unsqueeze(survey.layers[name].out_axes[0])
+        smoothing.multiply(joined(name, "weight"), by_input_channel)
     return smoothing
 
 
@@ -157,7 +164,8 @@ def find_smoothing(
 ) -> tuple[Smoothing, list[str]]:
     """Returns the smoothing for these layers, and the sources whose smoothing failed its check.
 
-    `fixed` names the parameters that have to stay as they are. Nothing is changed.
+    `fixed` names the parameters that have to stay as they are. With `through_products`, a scale may
+    pass through an elementwise product, as in act(gate) * up. The model is not changed.
     """
     runner = stage.runner
     survey = runner.survey
@@ -168,14 +176,14 @@ def find_smoothing(
     for of_rank in runner.batches.gathered(observer.flow):
         flow.merge(of_rank)
 
-    candidates = {}
-    for group in _groups(survey, flow):
+    candidates = {}  # The smoothing of each group, under the name of its first source.
+    for group in _scale_groups(survey, flow):
         is_wanted = any(name in layers and layers[name].is_quantized for name in group.readers)
-        if is_wanted and _is_sound(group, survey, flow, fixed):
+        if is_wanted and _can_be_smoothed(group, survey, flow, fixed):
             candidates[group.sources[0]] = _smoothing_of(group, survey, flow)
     if not candidates:
         return Smoothing(), []
     # The check runs only the batches that were the first to reach a source.
-    check_runner = Runner(survey, runner.batches.only(observer.witnesses))
+    check_runner = Runner(survey, runner.batches.only(observer.check_batches))
     failed = SmoothingCheck(check_runner, flow.epsilon, stage.spare_bytes).failures(candidates)
     return combined(each for name, each in candidates.items() if name not in failed), failed

@@ -49,7 +49,10 @@ class _SmoothedSource:
 
 
 def _in_groups_across_stages(stage: Stage, layers: Mapping[str, LayerPlan]) -> set[str]:
-    """Returns the weights whose shared scale another stage needs, which takes them unsmoothed."""
+    """Returns the weights of each scale-sharing group that has a layer outside this stage.
+
+    They must not be smoothed, since another stage finds the group's scale from their old values.
+    """
     groups_elsewhere = {
         entry.group for entry in layers.values() if entry.module not in stage.modules
     }
@@ -60,7 +63,10 @@ def _in_groups_across_stages(stage: Stage, layers: Mapping[str, LayerPlan]) -> s
 def _smoothed_parameters(
     source: Source, smoothing: Smoothing, quantized: Container[str]
 ) -> dict[str, Tensor]:
-    """Returns the new values of what is smoothed and not quantized. Tied ones get one tensor."""
+    """Returns the new values of the smoothed parameters, such as the weights of norms.
+
+    Those named in `quantized` are left out. Tied parameters get the same tensor.
+    """
     by_identity: dict[int, Tensor] = {}
     parameters = {}
     for name in smoothing.parameter_names:
@@ -82,7 +88,8 @@ def _smoothing_in(
     stage: Stage, plan: Plan, layers: Mapping[str, LayerPlan], fixed: Collection[str]
 ) -> tuple[Smoothing, list[str]]:
     """Returns the stage's smoothing, and the sources whose smoothing failed its check."""
-    # A product that is quantized itself has static scales, which smoothing would not keep.
+    # A quantized product such as a * b has static scales that were found without smoothing. So if
+    # the plan quantizes any operator, no smoothing scale may pass through a product.
     has_operators = any(entry.activations for entry in plan.operators.values())
     unchangeable = {*fixed, *_in_groups_across_stages(stage, layers)}
     return find_smoothing(
@@ -106,7 +113,14 @@ def calibrated_stage(
         if name in stage.modules and cache.key_amax is None
     ]
     if not stage_layers and not uncalibrated_caches:
-        return CalibratedStage({}, [], {}, {}, is_smoothed=False, not_smoothed=[])
+        return CalibratedStage(
+            tensors={},
+            reached=[],
+            input_ranges={},
+            cache_amax={},
+            is_smoothed=False,
+            not_smoothed=[],
+        )
 
     smoothing = Smoothing()
     not_smoothed: list[str] = []
@@ -122,6 +136,7 @@ def calibrated_stage(
     }
     range_observer = RangeObserver(stage.runner, needing_ranges, uncalibrated_caches, smoothing)
     reach_observer = ReachObserver(stage.runner, stage_layers)
+    # `headroom` raises a group's global scale, so that GPTQ can raise the scales of its blocks.
     conversion = Conversion(_SmoothedSource(source, smoothing), layers, headroom=True)
     # What GPTQ made of each weight. A stack of experts may come in several pieces.
     pieces: dict[str, list[QuantizedTensor]] = defaultdict(list)
@@ -136,10 +151,11 @@ def calibrated_stage(
     quantized_layers = [name for name in reached if stage_layers[name].is_quantized]
     tensors: dict[str, Value] = {}
     for name in quantized_layers:
-        if stage_layers[name].tied_to is None:
+        entry = stage_layers[name]
+        if entry.tied_to is None:  # A tied weight is stored once, under its first layer.
             # A weight with no Hessian, such as an embedding, is rounded now.
             parts = pieces.pop(name, None) or [conversion.quantized(name)]
-            tensors[stage_layers[name].tensor_name] = parts[0] if len(parts) == 1 else cat(parts)
+            tensors[entry.tensor_name] = parts[0] if len(parts) == 1 else cat(parts)
     quantized_tensor_names = {stage_layers[name].tensor_name for name in quantized_layers}
     tensors |= _smoothed_parameters(source, smoothing, quantized_tensor_names)
     input_ranges = range_observer.input_ranges()

@@ -32,7 +32,10 @@ _OPERATOR_OF_KIND = {row.kind: row for row in TABLE}
 
 
 def _follower(trace: Trace, name: str, kind: str) -> str | None:
-    """Returns the norm or relu that took this result, if it was always the same one."""
+    """Returns the name of the "batch_norm" or "relu" that took a layer's or operator's output.
+
+    It is None if none of that `kind` did, or if several did.
+    """
     followers = trace.followers.get((name, kind), set())
     return next(iter(followers)) if len(followers) == 1 else None
 
@@ -65,7 +68,8 @@ def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorP
     is_worthwhile_in_every_call = all(trace.worthwhile[name])
     if not is_worthwhile_in_every_call:
         return replace(entry, reason="its inputs do not come from quantized operators")
-    if name in trace.masks:
+    feeds_a_softmax = name in trace.masks
+    if feeds_a_softmax:
         return replace(entry, reason="its sum goes into a softmax, so it may add a mask")
     if entry.has_constant_input:
         return replace(entry, reason="an input held a single value, which gives no range")
@@ -88,8 +92,8 @@ def _with_operators(plan: Plan, trace: Trace, operators: bool, fuse: bool) -> Pl
     if operators and plan.activations is not None and not plan.activations.block:
         for name in trace.worthwhile:  # It has a key for each operator that ran.
             operator_plans[name] = _operator_plan(name, plan, trace, fuse)
-    # For each module that calls an operator, the plan keeps the sequences of steps that its forward
-    # took.
+    # For each module that calls an operator, the plan keeps each sequence of calls that its forward
+    # made, with steps such as "add()". An operator's name depends on its place in that sequence.
     callers = {operator_place(name)[0] for name in operator_plans}
     paths = {
         module: tuple(sorted(seen)) for module, seen in trace.paths.items() if module in callers
@@ -156,11 +160,13 @@ def calibrate(
         ranges = RangeObserver(runner, static_layers, plan.caches, percentile=clipped_at)
         reach = ReachObserver(runner, converted_layers)
         runner.run([tracer, ranges, reach], advance)
-        trace = Trace()
+        trace = Trace()  # What the tracers of all the ranks saw.
         for of_rank in replayable.gathered(tracer.trace):
             trace.merge(of_rank)
         plan = _with_ranges(plan, survey, ranges, reach)
         plan = _with_operators(plan, trace, bool(operators), bool(fuse))
-        meter = Meter(survey, check_fit(plan, survey), plan)
+        # The second pass measures each SQNR, with the scales that the first pass found.
+        still_converted = check_fit(plan, survey)  # Some unreached layers may have dropped out.
+        meter = Meter(survey, still_converted, plan)
         runner.run([meter], advance)
     return with_sqnr(plan, replayable.gathered(dict(meter.energies)))

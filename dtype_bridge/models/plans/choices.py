@@ -99,18 +99,25 @@ def choice_of(options: Mapping[str, Any]) -> Choice:
 
 
 def _overridden(default: Choice, override: object) -> Choice:
-    """Returns the default choice with an override, a scheme or a dict of options, applied."""
-    own = choice_of(override if isinstance(override, Mapping) else {"scheme": override})
+    """Returns the default choice with an override applied.
+
+    `override` is a scheme such as "fp8", or a dict such as {"scheme": "fp8", "rotate": 32}. If the
+    resulting scheme does not have the default's scale_rule, that rule is dropped.
+    """
+    of_override = choice_of(override if isinstance(override, Mapping) else {"scheme": override})
     try:
-        return choice_of(default | own)
-    except ArgumentError:  # The model's scale_rule holds only for the schemes that have it.
-        if "scale_rule" in own:
+        return choice_of(default | of_override)
+    except ArgumentError:  # The scheme and the scale_rule do not go together.
+        if "scale_rule" in of_override:
             raise
-        return default | own | {"scale_rule": None}
+        return default | of_override | {"scale_rule": None}
 
 
 def _layers_below(spellings: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """Returns the layers at or below each name, given all the names of each layer."""
+    """Returns the layers at or below each name, given all the names of each layer.
+
+    A layer that is called "mlp.fc" is listed under "", "mlp" and "mlp.fc".
+    """
     below = defaultdict(list)
     for layer, names in spellings.items():
         for ancestor in {above for name in names for above in lineage(name)}:
@@ -155,7 +162,8 @@ class Selection:
 def served_with_bias(survey: Survey) -> set[str]:
     """Returns a language model's layers that have a bias, and those that vLLM fuses with them.
 
-    No loader but ours rotates these, so only an override does.
+    vLLM cannot rotate these, so they are rotated only if an override asks for it. The set is empty
+    for a model that does not generate text.
     """
     modules = survey.aliases.keys()
     if not any(map(hf.generates, modules)):
@@ -169,6 +177,24 @@ def served_with_bias(survey: Survey) -> set[str]:
     return biased
 
 
+def _layers_to_override(
+    selection: Selection, pattern: Pattern, reserved: Mapping[str, Reservation]
+) -> list[str]:
+    """Returns the layers at or below what an override's pattern matches.
+
+    A reserved layer that `must_be_named` counts only if the pattern matches the layer itself. So an
+    override for "model" leaves "model.embed_tokens" alone.
+    """
+    matched_names = selection.named(pattern)
+    layers = []
+    for name in selection.covered(matched_names):
+        is_matched_itself = not matched_names.isdisjoint(selection.spellings[name])
+        must_be_named = name in reserved and reserved[name].must_be_named
+        if is_matched_itself or not must_be_named:
+            layers.append(name)
+    return layers
+
+
 def choose(
     survey: Survey,
     default: Choice,
@@ -178,7 +204,8 @@ def choose(
 ) -> tuple[dict[str, Choice], list[str], list[Pattern]]:
     """Returns each layer's choice, the modules that `skip` names, and the patterns tried.
 
-    The default gives way to a reservation, that to an override, and that to `skip`.
+    `reserved` has the layers that are converted only on request, such as embeddings. From weakest
+    to strongest, a layer's choice comes from `default`, `reserved`, `overrides` and `skip`.
     """
     if not isinstance(overrides, Mapping):
         raise ArgumentError(f"overrides maps patterns to schemes, but is {overrides!r}.")
@@ -197,16 +224,11 @@ def choose(
         with naming(f"The override for {pattern}"):
             choice_without_bias = _overridden(default, overrides[pattern.given])
             choice_with_bias = _overridden(unrotated_default, overrides[pattern.given])
-        named = selection.named(pattern)
-        for name in selection.covered(named):
+        for name in _layers_to_override(selection, pattern, reserved):
             choice = choice_with_bias if name in biased else choice_without_bias
-            # An override for a module above a reserved layer, such as an embedding, may not be
-            # enough to convert it.
-            is_named_itself = not named.isdisjoint(selection.spellings[name])
-            must_be_named = name in reserved and reserved[name].must_be_named
-            if is_named_itself or not must_be_named:
-                overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
-    for name, choice in overridden.items():  # An override for one of a tie holds for all of it.
+            overridden[name] = choice if choice["scheme"] else {"reason": SKIPPED}
+    # An override for a layer also holds for the layers tied to it, unless they have their own.
+    for name, choice in overridden.items():
         for holder in survey.tie(name):
             if holder in choices:
                 choices[holder] = overridden.get(holder, choice)
@@ -218,7 +240,11 @@ def choose(
 
 
 def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
-    """Returns the layer's entry with as much of the choice as the layer can take."""
+    """Returns the layer's entry with the choice applied, or with the reason why it is not.
+
+    The input scheme is dropped for a layer that multiplies no input of its own, such as an
+    embedding. The rotation is dropped for any layer that cannot be rotated.
+    """
     entry = survey.layers[name]
     layer = survey.layer(name)
     if entry.reason or not choice.get("scheme"):
@@ -229,7 +255,8 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
         return replace(entry, reason=reason)
     # MultiheadAttention reads its output projection's weight, and never calls that layer.
     is_only_read = isinstance(survey.modules[parent_of(entry.module)], nn.MultiheadAttention)
-    if is_only_read and not isinstance(choice["scheme"], Scheme):
+    is_plain_dtype = not isinstance(choice["scheme"], Scheme)
+    if is_only_read and is_plain_dtype:
         return replace(entry, reason="MultiheadAttention needs it in its own dtype")
     kind = kind_of(layer)
     if is_only_read or kind is None or not kind.takes_inputs:
@@ -241,7 +268,10 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
 
 
 def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]) -> list[str]:
-    """Returns the unconverted holders of the tensors that converting this layer would change."""
+    """Returns the names under which unconverted modules hold a tensor that this layer converts.
+
+    Quantizing changes only the weight. A plain dtype also casts the other parameters.
+    """
 
     def is_converted(holder: str) -> bool:
         return holder in layers and layers[holder].scheme is not None
@@ -250,7 +280,7 @@ def _unconverted_sharers(survey: Survey, name: str, layers: dict[str, LayerPlan]
     sharers = [holder for holder in survey.tie(name) if not is_converted(holder)]
     if entry.is_quantized:
         return sharers
-    for parameter in parameters_of(survey.layer(name)).values():  # A plain dtype casts them all.
+    for parameter in parameters_of(survey.layer(name)).values():
         if parameter is None:
             continue
         for holder in survey.holders.get(id(parameter), ()):
@@ -276,9 +306,10 @@ def grouped(
 ) -> tuple[dict[str, LayerPlan], list[Pattern]]:
     """Returns the layers with their groups set, and the patterns tried.
 
-    Patterns that name one layer each make one group. Others make one under each parent. Only a
-    layer whose scheme has a scale for the whole tensor joins a group. A group is named for its
-    first layer.
+    Each of `groups` is a list of patterns. If none of them matches more than one layer, the matches
+    form one group. Otherwise they form one under each parent module, so ["q", "k", "v"] gives a
+    group in each attention. Only a layer whose scheme has a scale for the whole tensor joins a
+    group. A group is named for its first layer.
     """
     selection = Selection(survey)
     layers = dict(layers)
@@ -351,7 +382,11 @@ def coarse_scales(layers: Mapping[str, LayerPlan]) -> list[str]:
 def report(
     survey: Survey, tried: list[Pattern], skipped: list[str], more_notes: Sequence[str] = ()
 ) -> tuple[str, ...]:
-    """Warns of what the user probably did not intend, and returns the warnings."""
+    """Warns of what the user probably did not intend, and returns the warnings.
+
+    They are of the `tried` patterns that matched nothing, of `more_notes`, and of hooked layers and
+    large weights that stay unconverted outside the `skipped` modules.
+    """
     notes = [f"{pattern} matches nothing in the model." for pattern in tried if not pattern.matched]
     notes += more_notes
     hooked = [

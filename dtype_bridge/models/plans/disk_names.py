@@ -14,8 +14,11 @@ from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.subclasses import original_class
 from dtype_bridge.plumbing.module_names import composed, joined, parent_of
 
+# A whole part of a name that a wrapper adds, such as "_orig_mod." in "_orig_mod.fc.weight".
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPER_CHILDREN)})(?:\.|$)")
+# The part that peft adds, such as ".base_layer" in "q_proj.base_layer.weight".
 _PEFT_LAYERS = re.compile(r"\.(?:base_layer|original_module)(?=\.|$)")
+# The Linears of one expert that a stack holds side by side.
 _USUAL_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -92,14 +95,15 @@ class DiskNames:
         return self._converted(self.renamed(name), self._transforms)
 
     def on_disk(self, name: str) -> str:
-        """Returns the checkpoint's name for a tensor that is stored as it is held."""
+        """Returns the checkpoint's name for a tensor that saving neither splits nor joins."""
         return self._renamed(self.bare(name), self._reverse)
 
     def _possible_on_disk(self, name: str) -> list[str]:
         """Returns every name that transformers renames to this one, the one that it saves first.
 
-        Run backwards, a renaming can match too much. Kimi's "blocks" become "layers" in its vision
-        tower alone, and yet every "layers" would become "blocks".
+        There may be several, because a reversed renaming can match too much. Loading renames Kimi's
+        "blocks" to "layers" only in its vision tower, but the reverse would rename every "layers".
+        So each reversed renaming is tried both applied and left out.
         """
         candidates = [name]
         for transform in self._reverse:
@@ -116,15 +120,17 @@ class DiskNames:
     def expert_layers(self, name: str, experts: nn.Module) -> list[str] | None:
         """Returns the Linears that a stack is split into on disk, with * for the expert's number.
 
-        Returns None if it stays stacked.
+        For "mlp.experts.gate_up_proj", they may be "mlp.experts.*.gate_proj" and
+        "mlp.experts.*.up_proj". `experts` is the module that holds the stack. Returns None if it
+        stays stacked.
         """
         module, _, weight = name.rpartition(".")
         parts = hf.expert_parts(self.reverse_converter(name))
         if parts is None:  # transformers itself does not split this stack.
             is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
             is_concatenated = getattr(experts, "is_concatenated", True)
-            is_plain = is_concatenated and not getattr(experts, "has_bias", False)
-            if not (is_llama4 or (self.splits_experts and is_plain)):
+            can_be_split = is_concatenated and not getattr(experts, "has_bias", False)
+            if not (is_llama4 or (self.splits_experts and can_be_split)):
                 return None
             parts = list(_USUAL_PARTS.get(weight, (weight,)))
         # Renamings apply to whole tensor names, so the first expert's weight is renamed, and its
@@ -134,7 +140,11 @@ class DiskNames:
         return [f"{stem}.*.{part}" for part in parts]
 
     def _layer_spellings(self, name: str) -> list[str]:
-        """Returns the names of a weight's layer: on disk, in memory, and mixed from the two."""
+        """Returns the names of a weight's layer: on disk, in memory, and mixed from the two.
+
+        A mixed name is the parent's name on disk with the layer's own in memory. For "ffn.w1" on
+        disk and "mlp.fc1" in memory, that is "ffn.fc1".
+        """
         in_memory = parent_of(self.bare(name))
         converted = self._converted(self.bare(name), self._reverse)
         on_disk = list(map(parent_of, self._possible_on_disk(converted.name)))
@@ -143,10 +153,15 @@ class DiskNames:
         return [*on_disk, in_memory, *mixed]
 
     def _stack_spellings(self, name: str, experts: nn.Module) -> list[str]:
-        """Returns the names of the first expert's Linears, of the stack, and of its module."""
+        """Returns the names that a config may give a stack of experts.
+
+        For "mlp.experts.down_proj", they are those of the first expert's Linears
+        ("mlp.experts.0.down_proj"), of the stack itself, and of its module ("mlp.experts").
+        """
         module, _, weight = self.bare(name).rpartition(".")
         layers_on_disk = self.expert_layers(name, experts) or []
         # A stem is a name of the experts' module, and a part is that of one Linear of an expert.
+        # ".0" is added and taken off again, since a renaming may match on the dot after the module.
         stems = [*map(parent_of, self._possible_on_disk(f"{module}.0")), module]
         if layers_on_disk:
             stems.insert(0, layers_on_disk[0].partition(".*.")[0])
@@ -184,6 +199,7 @@ class DiskNames:
             experts = survey.layer(name) if entry.batch_dims else None
             by_layer[name] = list(map(composed, self.spellings(entry.tensor_name, experts)))
         layer_of_disk_name = {spellings[0]: name for name, spellings in by_layer.items()}
+        # vLLM fuses layers such as q_proj, k_proj and v_proj, so each also answers to qkv_proj.
         for fused_name, parts in fused_sets(layer_of_disk_name).items():
             for part in parts:
                 by_layer[layer_of_disk_name[part]].append(fused_name)

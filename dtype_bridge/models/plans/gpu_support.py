@@ -61,17 +61,19 @@ def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Co
         # The scale, and the zero point if the scheme has one.
         dtypes = [torch.float32, torch.uint8][: static_count(entry.activations)]
         static_scales = [x.new_empty((), dtype=dtype) for dtype in dtypes]
-    made: list[Operand] = []  # `prepare` returns nothing, so that its result counts as staged.
+    # `cost_of` counts the bytes of every tensor that a function makes and does not return. The
+    # prepared input has to be counted, so `prepare` passes it out through this list.
+    prepared: list[Operand] = []
 
     def prepare() -> None:
         values = rotated(x.to(entry.compute or entry.dtype), entry.rotate)
         if entry.activations is None:
-            made.append(values)
+            prepared.append(values)
         else:
-            made.append(quantized_input(values, input_format(entry), static_scales))
+            prepared.append(quantized_input(values, input_format(entry), static_scales))
 
     cost = cost_of(prepare)
-    return made[0], cost
+    return prepared[0], cost
 
 
 def _graph_of_product(entry: LayerPlan, x: Operand) -> Graph:
@@ -123,6 +125,7 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
         support = _graph_of_product(entry, x).check(gpu)
     else:  # A convolution that calibration has not seen.
         return _NO_SIZE
+    # A grouped transposed convolution with row scales was checked with a dequantized weight.
     if entry.held_groups > 1 and support.status == "native":
         return _DEQUANTIZED
     if not support.launches:

@@ -29,12 +29,13 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
         is_text = "language_model" in name or "lm_head" in name
         if recipe.text_only and is_multimodal and not is_text:
             return True
+        # The dots make a module such as "norm" match whole parts of the name only.
         if any(f".{module}." in f".{name}." for module in never_quantized):
             return True
         return survey.in_adapter(name)
 
     choices: dict[str, Choice] = {}
-    known_names = set(survey.modules)
+    known_names = set(survey.modules)  # Every name that a config may give a module or a layer.
     for name, spellings in disk_names.spellings_of_layers(survey).items():
         for spelling in spellings:
             known_names.update(lineage(spelling))
@@ -51,7 +52,7 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
             "rotate": declared.rotate,
             "reason": declared.reason,
         }
-    # A target among the experts counts as present if the module above them is.
+    # A target such as "mlp.experts.3.up_proj" counts as present if "mlp" is.
     absent = [
         target for target in recipe.targets if target.partition(".experts.")[0] not in known_names
     ]

@@ -53,7 +53,7 @@ def check_model(model: object) -> None:
 
 
 def label(module: str, weight: str) -> str:
-    """Returns a weight's name in a plan, which is its module's if it is called "weight"."""
+    """Returns a weight's name in a plan: "fc" for fc.weight, and otherwise its full name."""
     return module if weight == "weight" else joined(module, weight)
 
 
@@ -77,7 +77,8 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
         return FORWARD_REPLACED
     prefixes = tuple(map(prefix_of, kind.weights))
     attributes = {*vars(layer), *own_tensors(layer), *children_of(layer)}
-    # Converting adds attributes with these prefixes. Only an earlier conversion's may exist.
+    # Converting adds attributes whose names start like "stored_weight_". One that exists already
+    # would clash, unless an earlier conversion added it.
     for name in attributes - {*stored_names(layer)}:
         if name.startswith(prefixes):
             return f"it has an attribute {name} of its own"
@@ -247,7 +248,7 @@ class Survey:
 
     def in_adapter(self, name: str) -> bool:
         """Whether a module or tensor belongs to one of peft's adapters."""
-        # Each part of the name is paired with the module that has it as a child.
+        # For "fc.lora_A", the model is paired with "fc", and the module fc with "lora_A".
         owners = [self.modules.get(above) for above in lineage(name)]
         return any(
             part in hf.adapter_children(owner)
@@ -255,10 +256,10 @@ class Survey:
         )
 
     def _special_role(self, name: str) -> str | None:
-        """Returns what a layer is if it is converted only on request, and otherwise None."""
+        """Returns why a layer is converted only on request, such as "a router", or else None."""
         path = self.layers[name].module
-        # peft copies a module that an adapter trains whole from its original, so neither of the
-        # two is quantized.
+        # For modules_to_save, peft trains a full copy of a module, and keeps the first one as
+        # "original_module". Neither of the two is quantized.
         if self.in_adapter(path) or "original_module" in path.split("."):
             return "an adapter"
         if kind_of(self.modules[path]) is EMBEDDING:
@@ -274,7 +275,10 @@ class Survey:
         return "kept in high precision by the model" if self._is_kept_by_model(path) else None
 
     def reservations(self, embeddings: bool) -> dict[str, Reservation]:
-        """Returns the layers that are converted only on request. `embeddings` requests those."""
+        """Returns the layers that are converted only on request, such as routers and embeddings.
+
+        If `embeddings` is true, the embeddings count as requested and are left out.
+        """
         roles = {name: self._special_role(name) for name in self.layers}
         return {
             name: Reservation(f"{role}, converted only on request")
@@ -294,9 +298,10 @@ class Survey:
         return False
 
     def _entry(self, name: str, attribute: str, kind: Kind) -> LayerPlan:
-        """Returns the entry that leaves this weight unconverted. Its tensors are then counted.
+        """Returns the entry that leaves the weight `attribute` of the module `name` unconverted.
 
-        `name` is the module's. Raises if the module has no such attribute.
+        The tensors in its `held_bytes` are marked as counted, so that no other entry counts them.
+        Raises if the module has no such attribute.
         """
         layer = self.modules[name]
         if attribute not in dir(layer):
@@ -305,6 +310,7 @@ class Survey:
             )
         weight = held(layer, attribute)
         reason = _obstacle(layer, weight, kind)
+        # peft's ParamWrapper adapts a bare parameter, and holds the module as its "base_layer".
         is_in_parameter_wrapper = hasattr(self.modules[parent_of(name)], "parameter_name")
         if is_in_parameter_wrapper and name.endswith("base_layer"):
             reason = "a peft adapter is added to its weight at each call"
@@ -322,6 +328,7 @@ class Survey:
         if weight is not None and not is_lazy:
             shape = tuple(weight.shape)
             dtype = ordinary_dtype(layer, attribute)
+            # `layers` has only the earlier layers so far, so the weight's first holder gets None.
             holders = self.holders[identity_of(weight)]
             tied_to = next((holder for holder in holders if holder in self.layers), None)
 

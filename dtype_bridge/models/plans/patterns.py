@@ -19,7 +19,9 @@ class Pattern:
         """
         self.given = given
         self.matched = False  # Whether it has matched anything so far.
-        self.parts: list[str] = []  # Whole parts that every matching name has.
+        # The parts of a glob that have no wildcard, which every matching name must have too. For
+        # "layers.*.mlp" they are "layers" and "mlp".
+        self.parts: list[str] = []
         if isinstance(given, type):
             return
         if isinstance(given, re.Pattern):
@@ -32,6 +34,7 @@ class Pattern:
             self._regex = regex(text.removeprefix("re:"), text)
         else:
             glob = text.strip(".").removesuffix(".weight")
+            # The match starts at a whole part, so "proj" matches "mlp.proj" but not "mlp.up_proj".
             self._regex = regex(rf"(?:^|\.){fnmatch.translate(glob)}", text)
             # A set of characters in brackets is a wildcard too, and may hold a dot.
             parts = re.sub(r"\[.*\]", "?", glob).split(".")

@@ -52,7 +52,8 @@ class Plan:
 
     def __post_init__(self) -> None:
         """Raises unless the layers that share a weight or a scale agree on its scheme and rule."""
-        first_sharer: dict[tuple[str, str], str] = {}  # The first layer with each weight or scale.
+        # Maps ("weight", its first layer) or ("scale", its group) to the first layer that has it.
+        first_sharer: dict[tuple[str, str], str] = {}
         for name, entry in self.layers.items():
             if entry.tied_to is not None and entry.tied_to not in self.layers:
                 raise ArgumentError(f"{name} is tied to {entry.tied_to}, which is not in the plan.")
@@ -94,7 +95,8 @@ class Plan:
         def is_covered(name: str) -> bool:
             return not matched_names.isdisjoint(lineage(name))
 
-        # Skipping one layer of a tie skips them all.
+        # Layers that share a weight are skipped together. `tied_to or name` is the same for all of
+        # them: the name of the first.
         skipped_weights = {
             entry.tied_to or name for name, entry in self.layers.items() if is_covered(name)
         }
@@ -220,7 +222,8 @@ def plan_for(
 ) -> Plan:
     """Returns the plan for this scheme and these options, and warns of each of its notes.
 
-    `reserved` replaces the usual layers that are converted only on request.
+    `reserved` has the layers that are converted only if an override asks for them. By default they
+    are those of `survey.reservations`, such as embeddings and routers.
     """
     if scheme is None and not options.overrides:
         raise ArgumentError("With no scheme and no overrides, nothing would be converted.")

@@ -27,7 +27,7 @@ def _as_json(value: Target | LayerPlan | OperatorPlan | CachePlan | ConvolutionC
         return value.name or to_fields(value)
     if isinstance(value, torch.dtype):
         return target_name(value)
-    # The fields that a person edits are always there. The others, only where they say something.
+    # A field at its default is left out, except for the two that a person is likely to edit.
     return {
         field.name: getattr(value, field.name)
         for field in dataclasses.fields(value)

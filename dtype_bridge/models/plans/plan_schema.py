@@ -47,7 +47,7 @@ class _SchemeFields(_Fields):
 
 
 def _target(given: object) -> Target:
-    """Returns the scheme or dtype that a name gives, or the scheme that an object's fields do."""
+    """Returns the scheme or dtype for a name such as "fp8", or for {"element": "int4", ...}."""
     if isinstance(given, str):
         return as_target(given)
     if not isinstance(given, dict):
@@ -155,7 +155,8 @@ def _layer_plan(fields: _LayerFields) -> LayerPlan:
         given["convolution"] = ConvolutionCall(**dict(fields.convolution))
     # These are parsed and checked as the arguments of `plan` are.
     options = {key: given[key] for key in ("scheme", "compute", "scale_rule", "rotate")}
-    entry = LayerPlan(**given | choice_of(options))
+    parsed_options = choice_of(options)
+    entry = LayerPlan(**(given | parsed_options))
     if entry.scheme is not None and (len(entry.shape) < 2 or not entry.out_axes):
         raise ArgumentError(f"It cannot be converted: {entry.reason or 'it has no two axes'}.")
     if math.prod(entry.shape) >= _INT64_LIMIT or entry.nbytes < 0:

@@ -31,6 +31,7 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
             )
     kind = kind_of(survey.layer(name))
     assert kind is not None
+    # The entries of all the module's weights. A module of experts has more than one.
     siblings = [plan.layers.get(label(entry.module, weight)) for weight in kind.weights]
     are_alike = all(sibling is not None and sibling.scheme == entry.scheme for sibling in siblings)
     if not entry.is_quantized and not are_alike:
@@ -44,7 +45,7 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
             f"Only an untied, quantized linear layer with a multiple of {entry.rotate} inputs "
             "can be rotated."
         )
-    # 1 is also what a plan has whose file is older than this field.
+    # 1 is always accepted, since a plan file from before version 3 lacks the field and gets 1.
     if entry.transposed_groups not in (1, actual.transposed_groups):
         raise ArgumentError(f"It does not have the plan's {entry.transposed_groups} groups.")
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from dtype_bridge.models.calibration.block_outputs import (
     BlockOutputs,
     BlockResult,
-    handed_on,
+    replay_result,
     result_of,
 )
 
@@ -27,7 +27,7 @@ def test_what_a_block_puts_in_a_dict_is_recorded_and_can_be_handed_on():
     result = result_of(block, (5, {"old": 1, "changed": [1]}), {"state": {}})
     assert result == (6, {1: {"new": 5, "changed": [1]}, "state": {"count": 3}})
     shared, state = {"old": 2}, {}
-    assert handed_on(result, (0, shared), {"state": state}) == 6
+    assert replay_result(result, (0, shared), {"state": state}) == 6
     assert (shared, state) == ({"old": 2, "new": 5, "changed": [1]}, {"count": 3})
 
 

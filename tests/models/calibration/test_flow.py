@@ -203,8 +203,11 @@ def test_a_batch_is_a_witness_if_it_is_the_first_to_reach_a_source():
         return [getattr(self, name)(x.add_(1)) for name in names]
 
     batches = [(names, torch.zeros(6)) for names in (["a", "norm"], ["a"], ["norm", "b"], ["b"])]
-    witnesses = observed(forward, batches).witnesses
-    assert [(names, x.sum()) for names, x in witnesses] == [(["a", "norm"], 0), (["norm", "b"], 0)]
+    check_batches = observed(forward, batches).check_batches
+    assert [(names, x.sum()) for names, x in check_batches] == [
+        (["a", "norm"], 0),
+        (["norm", "b"], 0),
+    ]
 
 
 def test_merging_joins_what_each_rank_saw():

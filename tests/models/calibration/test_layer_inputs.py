@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from dtype_bridge import models
 from dtype_bridge.models.calibration.layer_inputs import (
-    _routed_rows,
+    _experts_argument_without_padding,
     inputs_of,
-    real_rows,
+    unpadded_rows,
     without_padding,
 )
 from dtype_bridge.models.calibration.runner import ModuleCall
@@ -42,18 +42,18 @@ def test_the_rows_of_padding_are_dropped(x):
 )
 def test_without_a_mask_of_its_tokens_a_tensor_stays_whole(batch):
     assert without_padding(X, batch) is X
-    assert torch.equal(real_rows(X, batch), X.view(6, 5))
+    assert torch.equal(unpadded_rows(X, batch), X.view(6, 5))
 
 
 def test_a_scalar_and_a_vector_are_one_row():
-    assert real_rows(torch.tensor(3.0), None).tolist() == [[3]]
-    assert real_rows(torch.arange(3), None).tolist() == [[0, 1, 2]]
+    assert unpadded_rows(torch.tensor(3.0), None).tolist() == [[3]]
+    assert unpadded_rows(torch.arange(3), None).tolist() == [[0, 1, 2]]
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_a_nested_tensor_gives_the_rows_of_all_its_parts():
     nested = torch.nested.nested_tensor([X, X[:1, :2]])
-    assert torch.equal(real_rows(nested, None), torch.cat([X.view(6, 5), X[0, :2]]))
+    assert torch.equal(unpadded_rows(nested, None), torch.cat([X.view(6, 5), X[0, :2]]))
 
 
 def inputs(layer, *args, batch=None, **kwargs):
@@ -98,6 +98,6 @@ def test_the_inputs_of_experts_with_a_forward_of_their_own_are_unknown():
 
 def test_tokens_that_are_repeated_for_each_expert_lose_their_padding_each_time():
     real, x = torch.tensor([[True, False, False, True]]), torch.arange(12)[:, None]
-    assert _routed_rows(3, real, x).flatten().tolist() == [0, 3, 4, 7, 8, 11]
+    assert _experts_argument_without_padding(3, real, x).flatten().tolist() == [0, 3, 4, 7, 8, 11]
     for other in x[:8], x[:, 0], x[:, None]:
-        assert _routed_rows(3, real, other) is other
+        assert _experts_argument_without_padding(3, real, other) is other

@@ -14,7 +14,10 @@ from transformers.pytorch_utils import Conv1D
 
 from dtype_bridge import models
 from dtype_bridge.models.calibration import smoothing_scales
-from dtype_bridge.models.calibration.smoothing_scales import _exact_for_norm, find_smoothing
+from dtype_bridge.models.calibration.smoothing_scales import (
+    _rounded_norm_weight_and_scale,
+    find_smoothing,
+)
 
 TOKENS = torch.randint(96, (4, 32), generator=torch.Generator().manual_seed(0))
 
@@ -155,7 +158,9 @@ def test_scales_stay_between_a_64th_and_64_and_a_dead_channel_keeps_1():
     ],
 )
 def test_a_norms_new_weight_is_exact_in_16_bits(weight, offset, scale, new_weight, new_scale):
-    results = _exact_for_norm(torch.tensor([float(weight)]), offset, torch.tensor([float(scale)]))
+    results = _rounded_norm_weight_and_scale(
+        torch.tensor([float(weight)]), offset, torch.tensor([float(scale)])
+    )
     assert [result.item() for result in results] == pytest.approx([new_weight, new_scale])
 
 

@@ -11,9 +11,9 @@ from dtype_bridge.models.calibration.data.records import DataRecord, Part, Turn,
 Message = dict[str, Any]
 
 
-def _with_parsed_arguments(others: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a copy in which each tool call's arguments are a dict, not OpenAI's string."""
-    parsed = copy.deepcopy(dict(others))
+def _with_parsed_arguments(turn_fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a turn's fields, with each tool call's JSON string of arguments parsed."""
+    parsed = copy.deepcopy(dict(turn_fields))
     for call in parsed.get("tool_calls", ()):
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict) and "arguments" in function:
@@ -37,7 +37,12 @@ def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def _message(turn: Turn, in_parts: bool, parses_arguments: bool) -> Message:
-    """Returns a turn as a template takes it. An image or a recording is still a Media here."""
+    """Returns a turn as a template takes it, such as {"role": "user", "content": "Hi"}.
+
+    With `in_parts`, the content is a list such as [{"type": "text", "text": "Hi"}], in which an
+    image or a recording is still an unread Media. With `parses_arguments`, the arguments of tool
+    calls are dicts instead of JSON strings.
+    """
     content: str | list[dict[str, Any]] = "\n".join(texts_of(turn))
     if in_parts:
         content = [_typed(part) for part in turn.parts]
@@ -52,7 +57,10 @@ class RenderedChat(NamedTuple):
 
 
 class Template:
-    """That of a tokenizer or a processor. Some take a turn as one string, and some in parts."""
+    """The chat template of `owner`, which is a tokenizer or a processor.
+
+    Some templates take a turn's content as one string, and some as a list of parts.
+    """
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -60,11 +68,13 @@ class Template:
     def _text(self, messages: list[Message], options: Mapping[str, Any]) -> str:
         return str(self._owner.apply_chat_template(messages, tokenize=False, **options))
 
-    def _is_ignored(self, text: str, messages: list[Message], options: Mapping[str, Any]) -> bool:
-        """Returns whether these messages and options, which lack something, still give `text`."""
+    def _renders_same_text(
+        self, text: str, messages: list[Message], options: Mapping[str, Any]
+    ) -> bool:
+        """Returns whether the template renders these messages and options as exactly `text`."""
         try:
             return self._text(messages, options) == text
-        except Exception:  # The template needs it.
+        except Exception:  # It needs what the caller has removed.
             return False
 
     def _left_out(self, record: DataRecord, messages: list[Message], text: str) -> list[str]:
@@ -75,11 +85,13 @@ class Template:
             for turn in record.turns
             if any(part.strip() not in text for part in texts_of(turn))
         ]
+        # The template ignores an option or a field if removing it leaves the text the same.
         for key in options:
-            if self._is_ignored(text, messages, _without(options, key)):
+            if self._renders_same_text(text, messages, _without(options, key)):
                 left_out.append(key)
-        for key in dict.fromkeys(key for turn in record.turns for key in turn.others):
-            if self._is_ignored(text, [_without(each, key) for each in messages], options):
+        turn_fields = dict.fromkeys(key for turn in record.turns for key in turn.others)
+        for key in turn_fields:
+            if self._renders_same_text(text, [_without(each, key) for each in messages], options):
                 left_out.append(key)
         return left_out
 

@@ -127,7 +127,11 @@ class _Rows:
 
 
 def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
-    """Returns the records of a path, a data set, a list or a stream, or the one that is given."""
+    """Returns the records in a file, a folder, a data set, a list or a stream.
+
+    A single tensor, dict or chat is one record. A path in a list or a stream is replaced by its
+    records. At most `most_from_a_stream` items are read from a stream. Raises for anything else.
+    """
     if isinstance(given, str | os.PathLike):
         return _located_at(as_path(given))
     if isinstance(given, Tensor | numpy.ndarray | Mapping) or is_chat(given):
@@ -142,6 +146,6 @@ def records_of(given: object, most_from_a_stream: int) -> list[Located] | _Rows:
     for item in itertools.islice(given, most_from_a_stream if is_stream else None):
         if isinstance(item, os.PathLike):
             located += _located_at(as_path(item))
-        else:  # A stream may refill one buffer.
+        else:  # A stream's item is copied, since the stream may reuse its buffer for the next one.
             located.append(Located(copied(item) if is_stream else item, Path()))
     return located

@@ -12,7 +12,10 @@ from dtype_bridge.models.calibration.data.chats import Template
 
 
 def _knows_words(tokenizer: Any) -> bool:
-    """From a config alone, transformers makes a tokenizer of little but special tokens."""
+    """Returns whether the tokenizer has a real vocabulary, beyond its added tokens.
+
+    For a folder with no tokenizer files, transformers makes one that has at most one other token.
+    """
     return len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1
 
 
@@ -65,7 +68,10 @@ class Processors:
         return None
 
     def part_for(self, kind: str) -> Any:
-        """Returns what prepares an "image" or "audio" alone. Raises if the model has none."""
+        """Returns the image processor for "image", or the feature extractor for "audio".
+
+        Raises if the model's processor neither has one nor is one.
+        """
         attribute = "image_processor" if kind == "image" else "feature_extractor"
         part = getattr(self.processor, attribute, self.processor)  # It may be that part itself.
         is_for_text = hasattr(part, "get_vocab") or hasattr(part, "tokenizer")

@@ -108,7 +108,8 @@ def _token_rows(given: object, mask: object = True) -> list[list[int]]:
 def _content_of(part: Mapping[str, Any], part_type: str) -> object:
     """Returns the image or recording in a part of a turn, or None if it only marks a place.
 
-    Content in base64 is returned as a data URL.
+    For {"type": "image", "image": "cat.png"} that is "cat.png", and for {"type": "image"} it is
+    None. Content in base64 is returned as a data URL.
     """
     keys = part_type, "path", "url", "base64"
     key = next((key for key in keys if part.get(key) is not None), None)
@@ -141,7 +142,7 @@ class _FieldReader:
             value = self._take(key)
             if value is None:
                 continue
-            singular = key.rstrip("s")
+            singular = key.rstrip("s")  # "images" holds the same kind of media as "image".
             kind = kind_of_file(Path(value)) if key == "file_name" else _PART_KINDS[singular]
             if kind is None:
                 raise ArgumentError(f"{value} is named as no image or recording that is read.")
@@ -149,7 +150,10 @@ class _FieldReader:
             self._record.media += [Media(kind, item, self._folder) for item in items]
 
     def _next_of_the_media(self, kind: str) -> Media:
-        """Removes and returns the record's next image or recording, for a place in its chat."""
+        """Removes and returns the record's next image or recording, for a place in its chat.
+
+        Raises if the record has none of this kind left.
+        """
         for index, media in enumerate(self._record.media):
             if media.kind == kind:
                 return self._record.media.pop(index)
@@ -230,7 +234,10 @@ class _FieldReader:
         return messages
 
     def _take_chat(self) -> None:
-        """Reads the turns and the options. Media with no place of their own go to the user."""
+        """Moves the chat and its template options to the record, if the fields hold a chat.
+
+        Images and recordings for which the chat has no marker go to the user's first turn.
+        """
         record = self._record
         messages = self._messages()
         if not messages:
@@ -256,7 +263,7 @@ class _FieldReader:
         completion = self._fields.get("completion")
         if isinstance(prompt, str) and isinstance(completion, str):
             self._record.text = self._take("prompt") + self._take("completion")
-        elif self._fields.keys().isdisjoint(_CHATS):
+        elif self._fields.keys().isdisjoint(_CHATS):  # There is no field such as "messages".
             text = self._take(*_TEXTS)
             is_lone_prompt = isinstance(prompt, str) and self._fields.keys().isdisjoint(_RESPONSES)
             if text is None and is_lone_prompt:
@@ -306,7 +313,7 @@ def record_of(given: Any, folder: Path) -> DataRecord:
         given = {"image": given}
     elif isinstance(given, Mapping) and "sampling_rate" in given:
         given = {"audio": given}
-    elif isinstance(given, Tensor | numpy.ndarray) and given.ndim == 1:
+    elif isinstance(given, Tensor | numpy.ndarray) and given.ndim == 1:  # A waveform, or tokens.
         given = {"audio" if torch.as_tensor(given).is_floating_point() else "input_ids": given}
     if not isinstance(given, Mapping):
         return DataRecord(token_rows=_token_rows(given))

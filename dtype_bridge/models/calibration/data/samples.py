@@ -31,7 +31,7 @@ _SECONDS = 30  # Of audio in one sample, which is all that Whisper hears at once
 _GENERATED_TOKENS = 128
 _QUESTIONS = {"image": "Describe this image.", "audio": "Transcribe this recording."}
 Sample = dict[str, Any]  # A model's keyword arguments.
-_ONLY_ARGUMENT = ""  # Its key, for a model that takes one tensor under any name.
+_ONLY_ARGUMENT = ""  # The key in a Sample of a tensor that is passed by position, as model(x).
 
 
 class CalibrationData(NamedTuple):
@@ -49,7 +49,7 @@ def refuse_without_data(**options: object) -> None:
 
 
 def _chosen_records(data: CalibrationData) -> list[DataRecord]:
-    """Returns records from all over the data. Each that is blank makes way for another.
+    """Returns records from all over the data. A blank one is replaced by another.
 
     They keep the data's order. Warns of the fields that are not used. Raises if all records are
     blank, or if `samples` or `length` is no positive integer.
@@ -58,14 +58,15 @@ def _chosen_records(data: CalibrationData) -> list[DataRecord]:
         if value is not None and (type(value) is not int or value < 1):
             raise ArgumentError(f"{name} is a whole number from 1 up, not {value!r}.")
     count = data.samples or _SAMPLES
-    located = records_of(data.given, _FROM_A_STREAM * count)
+    located = records_of(data.given, most_from_a_stream=_FROM_A_STREAM * count)
     indices = range(len(located))
     shuffled = random.Random(0).sample(indices, len(indices))
     records = {}
     unused: dict[str, None] = {}
     # Evenly spaced records are tried first, and then the others in random order, each once.
     for index in dict.fromkeys([*spread(indices, count), *shuffled]):
-        record = record_of(*located[index])
+        raw_record, folder = located[index]
+        record = record_of(raw_record, folder)
         unused |= dict.fromkeys(record.unused)
         if not record.is_blank:
             records[index] = record
@@ -166,7 +167,7 @@ class _SampleMaker:
         sample = {"input_ids": tokens}
         return sample | {"decoder_input_ids": tokens} if self._has_decoder else sample
 
-    def _read(self, media: Media) -> Any:
+    def _decoded(self, media: Media) -> Any:
         """Returns the decoded image, or the waveform at the model's sampling rate."""
         preprocessor = self._processors.part_for(media.kind)
         if media.kind == "image":
@@ -182,7 +183,7 @@ class _SampleMaker:
         text = "\n".join([record.text, *_texts_of_turns(record)]).strip() or _QUESTIONS[kind]
         placeholders = getattr(processor, f"{kind}_token", "") * len(record.all_media)
         argument = "images" if kind == "image" else "audio"
-        inputs = {argument: [self._read(media) for media in record.all_media]}
+        inputs = {argument: [self._decoded(media) for media in record.all_media]}
         return dict(processor(text=[placeholders + text], return_tensors="pt", **inputs))
 
     def _with_text(self, record: DataRecord) -> Sample:
@@ -199,14 +200,17 @@ class _SampleMaker:
             for part in message["content"]:
                 part_type = part["type"]
                 if part_type != "text":  # The part holds an unread Media under its type's name.
-                    part[part_type] = self._read(part[part_type])
+                    part[part_type] = self._decoded(part[part_type])
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return dict(processor.apply_chat_template(messages, **options, **record.template_options))
 
-    def _alone(self, media: Media) -> list[Sample]:
-        """Returns the inputs for one image, or for each stretch of a recording."""
+    def _without_text(self, media: Media) -> list[Sample]:
+        """Returns the inputs of a model that takes no text.
+
+        That is one sample for an image, and one for each chosen 30 seconds of a recording.
+        """
         preprocessor = self._processors.part_for(media.kind)
-        decoded = self._read(media)
+        decoded = self._decoded(media)
         if media.kind == "audio":
             stretch_length = _SECONDS * preprocessor.sampling_rate
             starts = spread(range(0, len(decoded), stretch_length), self._count)
@@ -221,7 +225,11 @@ class _SampleMaker:
         return [{_ONLY_ARGUMENT: preprocessor(decoded)[None]}]
 
     def _decoder_tokens(self, sample: Sample, transcript: str) -> Tensor:
-        """Returns the tokens of a transcript or a caption, or else what the model generates."""
+        """Returns the decoder_input_ids for a sample of an encoder-decoder model.
+
+        They are the tokens of `transcript`, which may also be a caption. If that is "", the model's
+        weights are loaded, and it generates the tokens greedily from the sample.
+        """
         if transcript:
             tokens = self._processors.tokenizer(transcript)["input_ids"]
             start_token = self._model.generation_config.decoder_start_token_id
@@ -230,7 +238,7 @@ class _SampleMaker:
             return torch.tensor([tokens[: self._length]], device="cpu")
         model = self._with_weights()
         inputs = for_model(sample, model, model.device)
-        inputs.pop("use_cache", None)
+        inputs.pop("use_cache", None)  # `for_model` turns the KV cache off, but generating uses it.
         with evaluating(model):
             generated = model.generate(
                 **inputs,
@@ -248,7 +256,7 @@ class _SampleMaker:
         elif record.turns:
             raise ArgumentError("The data has chats, and the model takes no text.")
         else:
-            samples = [sample for media in record.media for sample in self._alone(media)]
+            samples = [sample for media in record.media for sample in self._without_text(media)]
         if self._has_decoder:
             # The text is a transcript only if it describes one sample, and the encoder has not
             # taken it.
@@ -267,13 +275,15 @@ def token_count(samples: Iterable[Sample]) -> int:
 def _drawn(candidates: list[Window | Sample], count: int) -> list[Window | Sample]:
     """Returns up to `count` of the candidates in their order, drawn with a fixed seed.
 
-    A window is drawn in proportion to its length, and a sample of media counts as the longest
-    window. Even steps could take the same window of every record.
+    A window (a tuple) is drawn in proportion to its length, and a sample of media (a dict) counts
+    as the longest window. The draw is random because evenly spaced picks could all land on, say,
+    the first window of each record.
     """
     longest = max([len(each) for each in candidates if isinstance(each, tuple)], default=1)
     sizes = [len(each) if isinstance(each, tuple) else longest for each in candidates]
     generator = random.Random(0)
-    # The shortest of exponential waiting times are a draw without replacement, weighted by rate.
+    # Each candidate gets an exponential random time whose rate is its size. Taking the shortest
+    # times is then a weighted draw without replacement.
     waiting_times = [generator.expovariate(size) for size in sizes]
     drawn_indices = heapq.nsmallest(count, range(len(candidates)), key=waiting_times.__getitem__)
     return [candidates[index] for index in sorted(drawn_indices)]

@@ -22,7 +22,10 @@ def cut_tokens(tokens: Sequence[int], length: int) -> list[Window]:
 
 
 class WindowCutter:
-    """`length` is the most tokens in a window, and `count` the most windows that are wanted."""
+    """Tokenizes texts, and cuts them into windows of at most `length` tokens.
+
+    `count` is how many windows are wanted. It only limits how much of a long text is tokenized.
+    """
 
     def __init__(self, tokenizer: Any, length: int, count: int) -> None:
         self._tokenizer = tokenizer
@@ -32,8 +35,8 @@ class WindowCutter:
         framed = tokenizer("a", return_special_tokens_mask=True)
         is_special = framed["special_tokens_mask"]
         text_start = is_special.index(0) if 0 in is_special else len(is_special)
-        self._before = tuple(framed["input_ids"][:text_start])
-        self._after = tuple(
+        self._special_prefix = tuple(framed["input_ids"][:text_start])
+        self._special_suffix = tuple(
             itertools.compress(framed["input_ids"][text_start:], is_special[text_start:])
         )
 
@@ -47,8 +50,11 @@ class WindowCutter:
 
     def _framed(self, tokens: Sequence[int]) -> list[Window]:
         """Cuts the tokens into windows, each between the tokenizer's special tokens."""
-        room = max(self._length - len(self._before) - len(self._after), 1)
-        return [self._before + window + self._after for window in cut_tokens(tokens, room)]
+        room = max(self._length - len(self._special_prefix) - len(self._special_suffix), 1)
+        return [
+            self._special_prefix + window + self._special_suffix
+            for window in cut_tokens(tokens, room)
+        ]
 
     def of_text(self, text: str) -> list[Window]:
         """Returns a text's windows. Raises if most of its tokens are the unknown token."""
@@ -60,5 +66,5 @@ class WindowCutter:
     def of_chat(self, text: str) -> list[Window]:
         """Returns a chat's windows. The first has the template's special tokens already."""
         tokens = self._tokens(text)
-        first_window = cut_tokens(tokens[: self._length], self._length)
+        first_window = cut_tokens(tokens[: self._length], self._length)  # A list of one, or none.
         return first_window + self._framed(tokens[self._length :])
