@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any, NamedTuple
 
+# It matches a name such as cudnn_generated_..._sm90_..._128x64x32: architecture, then tile.
 _KERNEL_NAME = re.compile(rb"cudnn_generated\w*?_sm(\d+)_\w*?(\d+)x(\d+)x\d+")
-_BACKEND_PLAN = re.compile(r"eng(\d+)")
+_BACKEND_PLAN = re.compile(r"eng(\d+)")  # A backend plan's name starts like "eng7".
 _REFUSALS = "NOT_SUPPORTED", "COMPILATION_FAILED", "No valid engine", "No suitable implementation"
 OPAQUE_PLAN = "backend_heuristics"  # Stands for plans whose engines and knobs are not told.
 
@@ -76,6 +77,8 @@ def infer_dims(graph: Any, tensor: Any) -> list[int]:
     ]
     for node in graph.nodes:
         node.infer_properties(graph.context)
-    for each in untyped_results:  # Whether it is an output, and so its default type, is still open.
+    # Inference also gave them a default type. That is undone, because the right default depends
+    # on whether they later become outputs.
+    for each in untyped_results:
         each.data_type = None
     return list(tensor.dim)

@@ -39,19 +39,24 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def _gathered_runs(tensor: "DTensor") -> Tensor:
-    """Gathers a tensor of which each rank has several runs, which torch 2.11 cannot do."""
+    """Gathers a tensor of which each rank has several slices, which torch 2.11 cannot do.
+
+    With two ranks that hold [gate0, up0] and [gate1, up1], it returns [gate0, gate1, up0, up1].
+    """
     (placement,) = tensor.placements
     mesh = tensor.device_mesh
     axis = typing.cast(int, axis_cut_by(placement))
     parts = [torch.empty_like(tensor.to_local()) for _ in range(mesh.size())]
     torch.distributed.all_gather(parts, tensor.to_local().contiguous(), mesh.get_group())
     runs_by_rank = [part.chunk(runs_of(placement), axis) for part in parts]
-    # The whole has the first run of each rank, then the second of each, and so on.
     return torch.cat([run for runs in zip(*runs_by_rank, strict=True) for run in runs], axis)
 
 
 def distributed(whole: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"]) -> "DTensor":
-    """Cuts a tensor that every rank has. Nothing is sent, and the rest of it can be freed."""
+    """Returns a DTensor of a tensor that every rank has in full, with no communication.
+
+    The local shard is a copy, so that `whole` can be freed.
+    """
     from torch.distributed.tensor import distribute_tensor
 
     return typing.cast(
@@ -75,7 +80,10 @@ def axis_cut_by(placement: "Placement") -> int | None:
 
 
 def runs_of(placement: "Placement") -> int:
-    """Returns how many runs of its axis each rank gets. A fused gate and up projection has two."""
+    """Returns how many separate slices of the sharded axis each rank gets, which is usually 1.
+
+    In a fused gate and up projection it is 2: each rank has a slice of the gate and one of the up.
+    """
     return int(getattr(placement, "split_factor", 1))
 
 

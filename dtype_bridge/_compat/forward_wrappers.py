@@ -49,8 +49,8 @@ def _wrapped_slot(module: nn.Module, wrapper: Any) -> ForwardSlot | None:
     if library == "diffusers" and "function_reference" in closure_cells:
         reference = closure_cells["function_reference"].cell_contents
         # A hook with a forward of its own moves the one that it wraps to `original_forward`.
-        is_called_through = reference.original_forward is None
-        return ForwardSlot(reference, "forward" if is_called_through else "original_forward")
+        hook_has_forward = reference.original_forward is not None
+        return ForwardSlot(reference, "original_forward" if hook_has_forward else "forward")
     if library == "transformers" and "original_forward" in closure_cells:  # Its tensor parallelism.
         return ForwardSlot(closure_cells["original_forward"], "cell_contents")
     return None

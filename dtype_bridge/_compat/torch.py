@@ -136,18 +136,21 @@ def checkpointing_state() -> tuple[object, bool]:
     return saved_tensor_hooks, torch._C._is_fwd_grad_enabled()
 
 
-_RUNNING_METHODS = {"forward", "forward_features", "forward_head", "encode", "decode", "predict"}
+_FORWARD_METHODS = {"forward", "forward_features", "forward_head", "encode", "decode", "predict"}
 _CALLERS_OF_HOOKS = "_call_impl", "new_forward"  # torch's, and that of accelerate and diffusers.
 
 
 def is_read_by_a_forward() -> bool:
-    """Whether the caller runs within a module's forward, and not in one of its hooks."""
+    """Whether the caller runs within a module's forward, and not in one of its hooks.
+
+    It walks up the stack. Within a forward, it meets a method such as `forward` or `encode` first.
+    Within a hook, it first meets the function that calls hooks. While compiling, it returns True.
+    """
     if torch.compiler.is_compiling():
         return True
-    # Going outwards, a running method has to come before the function that calls hooks.
     frame = sys._getframe().f_back
     while frame is not None and frame.f_code.co_name not in _CALLERS_OF_HOOKS:
-        if frame.f_code.co_name in _RUNNING_METHODS:
+        if frame.f_code.co_name in _FORWARD_METHODS:
             return True
         frame = frame.f_back
     return False
@@ -266,7 +269,7 @@ class TensorWithoutMemory(Tensor):
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "_is_param":
+        if name == "_is_param":  # `nn.Parameter(tensor)` sets this on a tensor subclass.
             self.become_parameter()
         else:
             super().__setattr__(name, value)
@@ -308,9 +311,10 @@ def is_exporting() -> bool:
 
 
 def scaled_product_on_meta(operator: Any, arguments: Sequence[Any]) -> Tensor | None:
-    """Returns the result of `scaled_mm` or `scaled_grouped_mm`, and None for any other operator.
+    """Returns an empty result for `scaled_mm` or `scaled_grouped_mm` on meta tensors.
 
-    Their own meta kernels are missing in torch 2.11, or refuse what its CUDA kernels take.
+    Returns None for any other operator. Their own meta kernels are missing in torch 2.11, or
+    refuse what its CUDA kernels take.
     """
     if operator.__name__ not in ("_scaled_mm_v2.default", "_scaled_grouped_mm_v2.default"):
         return None
@@ -339,7 +343,10 @@ def constant_for_compiler(function: Function) -> Function:
 
 
 def specialized(value: Any) -> Any:
-    """Returns a number, or a list of them as a tuple, fixed where a tracer has made it symbolic."""
+    """Replaces a symbolic number by its concrete value, on which the tracer then guards.
+
+    A list or tuple of numbers comes back as a tuple. None and strings come back unchanged.
+    """
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     if isinstance(value, list | tuple):
@@ -353,7 +360,7 @@ def _refuse_writes(context: Any) -> None:
     Dynamo calls this as it traces that function, whose locals it reads by name. The check runs on
     the graph once that is whole.
     """
-    memory = context.get_local("copy").as_fake().untyped_storage()
+    copy_storage = context.get_local("copy").as_fake().untyped_storage()
     message = context.get_local("message").as_python_constant()
 
     def check(module: torch.fx.GraphModule) -> None:
@@ -361,9 +368,9 @@ def _refuse_writes(context: Any) -> None:
         examples = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
         for x in tree_leaves(examples):
             is_dense = isinstance(x, Tensor) and x.layout == torch.strided
-            counts_writes = is_dense and not x.is_inference()
-            was_written = counts_writes and x._version
-            if was_written and x.untyped_storage() is memory:
+            has_version_counter = is_dense and not x.is_inference()
+            was_written = has_version_counter and x._version
+            if was_written and x.untyped_storage() is copy_storage:
                 raise ArgumentError(message)
 
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

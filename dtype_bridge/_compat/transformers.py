@@ -74,14 +74,15 @@ def only_transposes(transform: WeightTransform | None) -> bool:
 
 
 def expert_parts(transform: WeightTransform | None) -> list[str] | None:
-    """Returns the names of the Linears of each expert that it splits a stack into.
+    """Returns the names of the per-expert Linears into which a transform splits stacked experts.
 
-    Returns None unless it splits a stack, with at most one other operation.
+    An example is ["gate_proj", "up_proj"]. Returns None unless the transform splits a stack, with
+    at most one other operation.
     """
     operations = _operations(transform)
     if transform is None or "SplitModulelist" not in operations or len(operations) > 2:
         return None
-    # A pattern ends in the name of the Linear and that of its tensor.
+    # A pattern looks like "experts.*.gate_proj.weight".
     return [target.split(".")[-2] for target in transform.target_patterns]
 
 
@@ -98,7 +99,8 @@ def rearranged(
 ) -> dict[str, Tensor]:
     """Applies a transform to tensors, and returns the results by name.
 
-    Each source comes with its name and the pattern that it matched.
+    Each source is (its name, the transform's pattern that it matched, the tensor). `target` is the
+    name that the transform gives them.
     """
     transform = copy.deepcopy(transform)  # It collects the tensors in itself.
     for name, pattern, tensor in sources:
@@ -171,9 +173,10 @@ def forget_quantizer(model: Any) -> None:
 
 
 def prefer_config(auto_quantizer: Any, ours: type) -> None:
-    """Lets a config of this class load a folder that has its own. Other configs act as before.
+    """Patches a library so that a config of the class `ours` overrides a checkpoint's own.
 
-    transformers refuses a config of another class than the folder's, and diffusers passes over it.
+    Unpatched, transformers refuses a quantization config of another class than the checkpoint's,
+    and diffusers ignores it. Configs of other classes are merged as before.
     """
     merge = auto_quantizer.merge_quantization_configs
 
@@ -186,6 +189,7 @@ def prefer_config(auto_quantizer: Any, ours: type) -> None:
 def adapter_children(module: nn.Module | None) -> Collection[str]:
     """Returns the names of a module's children that are peft's, and no part of the model."""
     if module is not None and "prompt_encoder" in dict(module.named_children()):
+        # Prompt tuning adds these two to a PeftModel. LoRA and the like list their own, below.
         is_peft = hasattr(type(module), "get_base_model")
         return ("prompt_encoder", "word_embeddings") if is_peft else ()
     return getattr(module, "adapter_layer_names", ())
@@ -200,7 +204,10 @@ CACHE_KEYWORDS = "cache", "past_key_values", "past_key_value", "layer_past"  # I
 
 
 def cache_argument(attention: type[nn.Module]) -> tuple[str, int]:
-    """Returns the name and place of an attention class's cache. The name is "" if it has none."""
+    """Returns the name and position, not counting `self`, of the cache in a class's forward.
+
+    An example is ("past_key_values", 3). It is ("", 0) if the forward takes no cache.
+    """
     _, *parameters = inspect.signature(attention.forward).parameters  # The first is `self`.
     places = [(name, place) for place, name in enumerate(parameters) if name in CACHE_KEYWORDS]
     return places[0] if places else ("", 0)
@@ -221,7 +228,10 @@ def eager_attention_of(attention: type[nn.Module]) -> Callable[..., Any] | None:
 
 
 def drops_long_caches(model: nn.Module) -> bool:
-    """Returns whether generate starts a cache of its own past the original length, as in Phi-3."""
+    """Returns whether `generate` discards the cache past `original_max_position_embeddings`.
+
+    Phi-3 does so. The sign of it is that `prepare_inputs_for_generation` reads that attribute.
+    """
     prepare = getattr(type(model), "prepare_inputs_for_generation", None)
     names = () if prepare is None else inspect.unwrap(prepare).__code__.co_names
     return "original_max_position_embeddings" in names

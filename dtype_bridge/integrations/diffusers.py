@@ -48,15 +48,17 @@ class _DiffusersQuantizer(DiffusersQuantizer):
     ) -> list[str]:
         """Notes the files, and returns a copy of the keys.
 
-        The model comes later, and the keys that we load are then taken out of that very list.
+        diffusers keeps the returned list. Once there is a model,
+        `_process_model_before_weight_loading` removes the keys that we load from it, in place.
         """
         self._files = checkpoint_files
         self._keys = list(loaded_keys)
         return self._keys
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        taken = set(self._loading.before_library(model, self._files))
-        self._keys[:] = [key for key in self._keys if key not in taken]  # diffusers holds it.
+        loaded_by_us = set(self._loading.before_library(model, self._files))
+        # In place, because diffusers holds this list.
+        self._keys[:] = [key for key in self._keys if key not in loaded_by_us]
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         self._loading.after_library(model, self._device_map)

@@ -65,7 +65,7 @@ class ConfigFields:
         return self.scheme is not None or bool(self.options.overrides)
 
     def to_dict(self) -> dict[str, Any]:
-        """Describes it in JSON's types. No folder holds this: each says what its tensors are."""
+        """Returns the settings as strings, for display. They are not saved with a model."""
         scheme = "a Plan" if isinstance(self.scheme, Plan) else self.scheme
         settings = {"scheme": scheme, **self.options._asdict()}
         described = {key: str(value) for key, value in settings.items() if value}
@@ -76,7 +76,8 @@ class ConfigFields:
     def plan_for(self, survey: Survey) -> Plan:
         """Returns the user's Plan, or one for the scheme.
 
-        Raises if it converts nothing, unless the user's Plan chooses that.
+        Raises if it converts nothing, unless the user's Plan chooses that. `survey` is the
+        inventory of the model's layers.
         """
         plan = (
             self.scheme
@@ -106,9 +107,10 @@ def _checkpoint_of(files: Sequence[str]) -> Checkpoint | None:
     paths = sorted(map(Path, files))
     if not paths or any(path.suffix != ".safetensors" for path in paths):
         return None
-    candidates = (
-        paths if len(paths) == 1 else sorted(paths[0].parent.glob("*.safetensors.index*.json"))
-    )
+    if len(paths) == 1:
+        candidates = paths
+    else:  # A folder may have several indexes, one for each variant, such as fp16.
+        candidates = sorted(paths[0].parent.glob("*.safetensors.index*.json"))
     for candidate in candidates:
         if shard_files(candidate) == paths:
             return Checkpoint(candidate)
@@ -116,9 +118,10 @@ def _checkpoint_of(files: Sequence[str]) -> Checkpoint | None:
 
 
 def _early_layers(plan: Plan, source: FolderSource, tied: Container[str]) -> set[str]:
-    """Returns the layers that can be quantized from the files, with the same result.
+    """Returns the names of the layers that can be quantized before the library loads the model.
 
-    The library may yet undo a tie, keep a listed layer in float32, or make a weight anew.
+    A layer has to wait if the library may still change its weight: if that is tied (`tied` has
+    such weights' names), may be kept in float32, or is missing or has another shape in the files.
     """
     reserved = source.survey.reservations(embeddings=True)  # Those converted only on request.
 
@@ -151,7 +154,7 @@ class Loading:
     def __init__(self, config: ConfigFields, is_quantized: bool) -> None:
         self._config = config
         self._is_quantized = is_quantized
-        self._done: set[str] = set()  # The layers that were converted early.
+        self._converted_early: set[str] = set()  # Names of layers.
         self._filled: dict[nn.Module, dict[str, Tensor]] = {}
         self._hiding = contextlib.ExitStack()
 
@@ -160,8 +163,10 @@ class Loading:
         tied = {*_tied_names(model), *_tied_names(model).values()}
         with warnings.catch_warnings(action="ignore"):  # The final plan gives the warnings.
             plan = self._config.plan_for(source.survey)
-        self._done = _early_layers(plan, source, tied)
-        chosen = {name: entry for name, entry in plan.layers.items() if name in self._done}
+        self._converted_early = _early_layers(plan, source, tied)
+        chosen = {
+            name: entry for name, entry in plan.layers.items() if name in self._converted_early
+        }
         drive(_InModelsDtype(source), Plan(layers=chosen), ModelSink(source.survey))
         used = {
             name
@@ -173,21 +178,24 @@ class Loading:
     def _hide_what_is_filled(self, model: nn.Module, real_before: Container[str]) -> None:
         """Hides the tensors that we have filled from the state dict, until `after_library`.
 
-        The library then neither misses them, nor loads or initializes them. `real_before` names the
-        tensors that had values before we began.
+        The library then does not report them as missing, load them or initialize them.
+        `real_before` names the tensors that were not on the meta device before we filled any.
         """
         hidden = []
         for name, tensor in model.state_dict().items():
-            if not tensor.is_meta and name not in real_before:
-                path, _, leaf = name.rpartition(".")
-                module = model.get_submodule(path)
-                vars(getattr(module, leaf))[hf.INITIALIZED_FLAG] = True
-                self._filled.setdefault(module, {})[leaf] = tensor
+            was_filled_by_us = not tensor.is_meta and name not in real_before
+            if was_filled_by_us:
+                module_name, _, attribute = name.rpartition(".")
+                module = model.get_submodule(module_name)
+                vars(getattr(module, attribute))[hf.INITIALIZED_FLAG] = True
+                self._filled.setdefault(module, {})[attribute] = tensor
                 hidden.append(name)
-        # The library must not tie a weight that is converted already.
-        for name in list(_tied_names(model)):
-            if stored_weights(model.get_submodule(parent_of(name))):
-                del _tied_names(model)[name]
+        # The library would overwrite a converted weight to tie it, so its tie is dropped.
+        ties = _tied_names(model)
+        for name in list(ties):
+            is_converted = bool(stored_weights(model.get_submodule(parent_of(name))))
+            if is_converted:
+                del ties[name]
 
         def hide(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
             for name in hidden:
@@ -202,12 +210,13 @@ class Loading:
         cannot be read quantized, or if there is nothing quantized and no scheme.
         """
         if self._is_quantized and files:
-            fetch_notes(Path(files[0]).parent)  # The library has not downloaded our own file.
+            # The library downloads the weights and the config, but not the file that we add.
+            fetch_notes(Path(files[0]).parent)
         checkpoint = _checkpoint_of(files)
         if checkpoint is None and self._is_quantized:
             raise CheckpointError("A quantized model is read only from safetensors files.")
-        has_codes = checkpoint is not None and bool(checkpoint._quantized)
-        if not has_codes and not self._config.converts:
+        has_quantized_tensors = checkpoint is not None and bool(checkpoint._quantized)
+        if not has_quantized_tensors and not self._config.converts:
             raise ArgumentError(
                 'The model is not quantized. Give a scheme, as in DTypeBridgeConfig("fp8_row").'
             )
@@ -216,11 +225,13 @@ class Loading:
         real_before = {name for name, tensor in model.state_dict().items() if not tensor.is_meta}
         with torch.device("cpu"), checkpoint:
             source = source_for(model, checkpoint)
-            left_to_library = (
-                load_quantized(source) if has_codes else self._convert_early(model, source)
-            )
+            if has_quantized_tensors:
+                left_to_library = load_quantized(source)
+            else:
+                left_to_library = self._convert_early(model, source)
         self._hide_what_is_filled(model, real_before)
-        return [name for name in checkpoint._shards.headers if name not in left_to_library]
+        names_in_files = checkpoint._shards.headers
+        return [name for name in names_in_files if name not in left_to_library]
 
     def after_library(self, model: nn.Module, device_map: Mapping[str, Any] | None) -> None:
         """Places the filled tensors and converts the remaining layers.
@@ -236,10 +247,13 @@ class Loading:
         elif devices:
             model.to(devices.pop())
         self._filled = {}
-        if not self._config.converts:
-            return
+        if self._config.converts:
+            self._convert_remaining(model)
+
+    def _convert_remaining(self, model: nn.Module) -> None:
+        """Converts, in the loaded model, the layers that `_convert_early` has not converted."""
         survey = Survey(model)
         plan = self._config.plan_for(survey)
-        # With no scheme, the layers that were converted early are left as they are.
-        done = {name: replace(plan.layers[name], scheme=None) for name in self._done}
-        drive(ModelSource(survey), replace(plan, layers=plan.layers | done), ModelSink(survey))
+        # An entry with no scheme leaves its layer as it is.
+        skipped = {name: replace(plan.layers[name], scheme=None) for name in self._converted_early}
+        drive(ModelSource(survey), replace(plan, layers=plan.layers | skipped), ModelSink(survey))

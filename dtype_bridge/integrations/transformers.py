@@ -29,7 +29,10 @@ class DTypeBridgeConfig(ConfigFields, QuantizationConfigMixin):
 
 
 def _pattern_for(name: str) -> str:
-    """Returns a regex for the name with any numbers, which covers every layer and expert."""
+    r"""Returns a regex for the name with any numbers, which covers every layer and expert.
+
+    For example, "layers.3.weight" gives "layers\.\d+\.weight$".
+    """
     return re.sub(r"\d+", r"\\d+", re.escape(name)) + "$"
 
 
@@ -54,10 +57,10 @@ class _TransformersQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         """Fills the quantized layers, and has transformers ignore their tensors in the files."""
-        taken = self._loading.before_library(model, options.get("checkpoint_files") or ())
+        loaded_by_us = self._loading.before_library(model, options.get("checkpoint_files") or ())
         disk_names = DiskNames(model)
         # transformers may report a tensor by its name in the files or by that in the model.
-        spellings = {*taken, *[disk_names.in_memory(name).name for name in taken]}
+        spellings = {*loaded_by_us, *[disk_names.in_memory(name).name for name in loaded_by_us]}
         hf.ignore_unexpected_keys(model, set(map(_pattern_for, spellings)))
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:

@@ -39,7 +39,10 @@ class _AcceleratePlace:
 
     @property
     def store(self) -> Any:
-        """The map of values behind the hook's prefixed view of it, which hooks may share."""
+        """The offloaded values by key, such as "layers.0.fc.weight". Hooks may share one store.
+
+        The hook's `weights_map` is either the store, or a view of it that adds a prefix to keys.
+        """
         return getattr(self._hook.weights_map, "dataset", self._hook.weights_map)
 
     @property
@@ -63,8 +66,8 @@ class _AcceleratePlace:
     def device(self) -> torch.device:
         return torch.device(self._hook.execution_device)
 
-    def source_of(self, name: str) -> object:
-        """Returns something that is equal for two tensors that are read from the same memory.
+    def memory_key(self, name: str) -> object:
+        """Returns the address, shape and strides of the offloaded values, which tied tensors share.
 
         Returns None for a tensor that is empty or is not offloaded to memory.
         """
@@ -101,14 +104,16 @@ class _AcceleratePlace:
         """Replaces the module's old tensors by the staged ones in the hook's map."""
         loader = self.store  # Its `state_dict` has what is in memory, its `index` what is on disk.
         # The hook puts the tensors back on these devices when it is removed.
-        homes = self._hook.original_devices
-        home = next((homes[key] for key in homes if key.startswith(self._path)), None)
+        original_devices = self._hook.original_devices
+        module_device = next(
+            (original_devices[key] for key in original_devices if key.startswith(self._path)), None
+        )
         for name in staged.placeholders.outdated:
             loader.state_dict.pop(self.key(name), None)
             loader.index.pop(self.key(name), None)
-            homes.pop(self._path + name, None)
+            original_devices.pop(self._path + name, None)
         for name, values in staged.offloaded.items():
-            homes[self._path + name] = home or torch.device("cpu")
+            original_devices[self._path + name] = module_device or torch.device("cpu")
             if isinstance(values, Path):
                 entry = {"safetensors_file": str(values), "weight_name": self.key(name)}
                 loader.index[self.key(name)] = entry
@@ -128,15 +133,17 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
 
 
 def _copy_maps(model: nn.Module) -> None:
-    """Gives accelerate's hooks copies of their maps' tables, which may be the user's own.
+    """Gives each offloading hook a shallow copy of its weights map, which we may then change.
 
-    It also clears the hooks' notes of tied parameters.
+    The original may be a state dict that the user passed in. Hooks that shared a map share its
+    copy. This also clears each hook's cache of tied parameters.
     """
     hooks = [hook for module in model.modules() for hook in _hooks_of(module)]
     # By a store's id: the store, which is held so that its id stays its own, and its copy.
     copies: dict[int, tuple[object, Any]] = {}
     for hook in hooks:
-        if hasattr(hook, "tied_params_map"):  # It goes by addresses, which new tensors may get.
+        # That cache is keyed by data pointer, and a new tensor may reuse a freed one's address.
+        if hasattr(hook, "tied_params_map"):
             hook.tied_params_map = None
             hook.tied_params_names = set()
         if not getattr(hook, "offload", False):
@@ -155,7 +162,11 @@ def _copy_maps(model: nn.Module) -> None:
 
 
 def _complete_maps(model: nn.Module) -> None:
-    """Lists the maps' keys anew, and adds any new buffer that a parent's hook will look for."""
+    """Brings the hooks' weights maps up to date once the modules have changed.
+
+    A hook that offloads buffers looks each one up in its map, so new buffers are added there. Each
+    map's list of keys, `all_keys`, is then rebuilt.
+    """
     loaders = {}
     for module, place in places_in(model):
         assert isinstance(place, _AcceleratePlace)
@@ -171,25 +182,41 @@ def _complete_maps(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def committing(model: nn.Module) -> Iterator[None]:
-    """The context in which the model's modules change, and their places commit."""
+    """A context within which the model's offloaded tensors may be replaced.
+
+    On entry the hooks get copies of their weights maps, and on exit those are brought up to date.
+    """
     _copy_maps(model)
     yield
     _complete_maps(model)
 
 
 def tie_placeholders(model: nn.Module, places: Mapping[nn.Module, Place]) -> None:
-    """Makes tied parameters one object again. accelerate parts them at each call."""
-    first_of_source: dict[object, nn.Parameter | None] = {}
+    """Makes tied parameters one object again.
+
+    After each call, accelerate gives each module its own meta Parameter, which hides the ties.
+    """
+    _tie_by_memory(places)
+    if places:
+        _tie_by_listed_names(model, places)
+
+
+def _tie_by_memory(places: Mapping[nn.Module, Place]) -> None:
+    """Ties the meta parameters whose offloaded values are the same tensor in memory."""
+    first_by_memory_key: dict[object, nn.Parameter | None] = {}
     for module, place in places.items():
         for name, parameter in parameters_of(module).items():
             is_placeholder = parameter is not None and parameter.is_meta
-            if is_placeholder and isinstance(place, _AcceleratePlace) and place.source_of(name):
-                first = first_of_source.setdefault(place.source_of(name), parameter)
+            if is_placeholder and isinstance(place, _AcceleratePlace) and place.memory_key(name):
+                first = first_by_memory_key.setdefault(place.memory_key(name), parameter)
                 parameters_of(module)[name] = first
 
-    # On disk, only transformers' own list shows a tie. The user may have undone it since.
-    if not places:
-        return
+
+def _tie_by_listed_names(model: nn.Module, places: Mapping[nn.Module, Place]) -> None:
+    """Ties the parameters that transformers lists as tied, the only sign of a tie on disk.
+
+    The user may have untied a pair since, so its values have to be equal too.
+    """
     for owner in model.modules():
         # Each item is a pair of tied names, of which either may be the placeholder.
         for tied_pair in vars(owner).get("all_tied_weights_keys", {}).items():
@@ -218,7 +245,11 @@ def _tie_if_equal(
 
 
 def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
-    """Gives the hooks the values of tensors that were hidden while the model was dispatched."""
+    """Adds tensors to the hooks' weights maps, in memory or on disk as the device map says.
+
+    `values` has, by module and name, tensors that were left out of the state dict while accelerate
+    dispatched the model, so that the maps lack them. Those that are not offloaded are skipped.
+    """
     device_map = vars(model).get("hf_device_map", {})
     on_disk = {
         module
@@ -230,11 +261,9 @@ def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tens
     with committing(model):
         for module, place in places_in(model):
             assert isinstance(place, _AcceleratePlace)
-            placeholders = own_tensors(module)
+            current = own_tensors(module)
             given = values.get(module, {})
-            offloaded = {
-                place.key(name): given[name] for name in given if placeholders[name].is_meta
-            }
+            offloaded = {place.key(name): given[name] for name in given if current[name].is_meta}
             if module not in on_disk:
                 place.store.state_dict.update(offloaded)
             elif offloaded:
@@ -252,12 +281,12 @@ def dispatch(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) 
         return
     accelerate = require("accelerate", None)
     if isinstance(device_map, str):
-        unsplit = {"no_split_module_classes": sorted(block_class_names(model))}
+        no_split_option = {"no_split_module_classes": sorted(block_class_names(model))}
         if device_map != "sequential":
             spares_first_gpu = device_map == "balanced_low_0"
             max_memory = accelerate.utils.get_balanced_memory(
-                model, max_memory, low_zero=spares_first_gpu, **unsplit
+                model, max_memory, low_zero=spares_first_gpu, **no_split_option
             )
-        device_map = accelerate.infer_auto_device_map(model, max_memory, **unsplit)
+        device_map = accelerate.infer_auto_device_map(model, max_memory, **no_split_option)
     skip_keys = getattr(model, "_skip_keys_device_placement", None)
     accelerate.dispatch_model(model, device_map, offload_dir=offload_folder, skip_keys=skip_keys)

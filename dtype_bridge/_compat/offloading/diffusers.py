@@ -17,7 +17,7 @@ class _Group:
     """One of diffusers' groups, which loads the tensors of several modules together."""
 
     def __init__(self, group: Any) -> None:
-        self.theirs = group
+        self.module_group = group  # diffusers' own ModuleGroup.
         # The files of new tensors, each with the keys that it makes outdated.
         self.staged: list[tuple[Path, list[str]]] = []
         self.new_file: Path | None = None
@@ -29,18 +29,21 @@ class _Group:
         """
         if self.new_file is not None or not self.staged:
             return
-        tensors = safetensors.torch.load_file(self.theirs.safetensors_file_path)
+        tensors = safetensors.torch.load_file(self.module_group.safetensors_file_path)
         for file, outdated_keys in self.staged:
             for key in outdated_keys:
                 tensors.pop(key, None)
             tensors |= safetensors.torch.load_file(file)
-        self.new_file = files.write(self.theirs.offload_to_disk_path, tensors)
+        self.new_file = files.write(self.module_group.offload_to_disk_path, tensors)
         for file, _ in self.staged:
             file.unlink()
 
 
 class _GroupPlace:
-    """diffusers swaps the memory of the module's tensors. With a disk, it leaves it unset."""
+    """A module in an offloaded group. diffusers keeps its tensors, and swaps their `.data`.
+
+    When the group is on disk, its parameters hold uninitialized memory between calls.
+    """
 
     def __init__(self, module: nn.Module, group: _Group) -> None:
         self._module = module
@@ -49,11 +52,11 @@ class _GroupPlace:
 
     @property
     def is_on_disk(self) -> bool:
-        return bool(self._group.theirs.offload_to_disk_path)
+        return bool(self._group.module_group.offload_to_disk_path)
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self._group.theirs.onload_device)
+        return torch.device(self._group.module_group.onload_device)
 
     def _key(self, name: str) -> str:
         """Returns the key of one of the module's new tensors in the group's file."""
@@ -61,7 +64,7 @@ class _GroupPlace:
 
     def read(self, name: str) -> Tensor:
         """Returns a tensor's values, from the group's file if they are there."""
-        group = self._group.theirs
+        group = self._group.module_group
         tensor = own_tensors(self._module)[name]
         if not self.is_on_disk or tensor not in group.tensor_to_key:
             return tensor
@@ -73,7 +76,7 @@ class _GroupPlace:
 
         It notes the outdated tensors for `commit`, and the file for `finish_staging`.
         """
-        group = self._group.theirs
+        group = self._group.module_group
         present = own_tensors(self._module)
         self._outdated = [present[name] for name in new.outdated]
         on_host = {name: tensor.to(group.offload_device) for name, tensor in new.values.items()}
@@ -93,9 +96,15 @@ class _GroupPlace:
     def finish_staging(self, files: SpillFiles) -> None:
         self._group.write_new_file(files)
 
-    def _relist(self, outdated: set[Tensor], new: dict[str, Tensor], buffers: list[Tensor]) -> None:
-        """Replaces the module's tensors in the group's lists, if it lists them one by one."""
-        group = self._group.theirs
+    def _update_group_lists(
+        self, outdated: set[Tensor], new: dict[str, Tensor], buffers: list[Tensor]
+    ) -> None:
+        """Replaces the `outdated` tensors by the `new` in the group's `parameters` and `buffers`.
+
+        `buffers` are those of `new` that are buffers. A group that holds the whole module does not
+        list its tensors, and is left as it is.
+        """
+        group = self._group.module_group
         if outdated.isdisjoint([*group.parameters, *group.buffers]):
             return
         group.parameters = [tensor for tensor in group.parameters if tensor not in outdated]
@@ -105,7 +114,7 @@ class _GroupPlace:
 
     def _commit_in_memory(self, outdated: set[Tensor], new: dict[str, Tensor]) -> None:
         """Replaces the copies that the group keeps on the CPU."""
-        group = self._group.theirs
+        group = self._group.module_group
         for tensor in outdated:
             group.cpu_param_dict.pop(tensor, None)
         if group.keep_cpu_copies:
@@ -116,7 +125,7 @@ class _GroupPlace:
         self, outdated: set[Tensor], new: dict[str, Tensor], buffers: list[Tensor]
     ) -> None:
         """Points the group at its new file, and tells it the keys of the new tensors there."""
-        group = self._group.theirs
+        group = self._group.module_group
         for tensor in outdated:
             key = group.tensor_to_key.pop(tensor, None)
             group.key_to_tensor.pop(key, None)
@@ -134,7 +143,7 @@ class _GroupPlace:
         new_buffers = [new[name] for name in staged.placeholders.buffers]
         outdated = set(self._outdated)
         self._outdated = []
-        self._relist(outdated, new, new_buffers)
+        self._update_group_lists(outdated, new, new_buffers)
         if self.is_on_disk:
             self._commit_on_disk(outdated, new, new_buffers)
         else:
@@ -148,9 +157,9 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
     group_of_tensor = {}
     # A group lists whole modules, and single parameters and buffers of others.
     for group in groups.values():
-        for owner in group.theirs.modules:
+        for owner in group.module_group.modules:
             yield from ((module, _GroupPlace(module, group)) for module in owner.modules())
-        for tensor in *group.theirs.parameters, *group.theirs.buffers:
+        for tensor in *group.module_group.parameters, *group.module_group.buffers:
             group_of_tensor[id(tensor)] = group
     if not group_of_tensor:
         return
@@ -161,7 +170,10 @@ def places_in(model: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
 
 
 def unset_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yields the name and the values of each parameter whose memory diffusers has left unset."""
+    """Yields the full name and the real values of each parameter that is offloaded to disk.
+
+    The model's own Parameter holds uninitialized memory, so the values are read from the file.
+    """
     places = dict(places_in(model))
     if not places:
         return

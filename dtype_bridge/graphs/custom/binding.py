@@ -19,7 +19,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import check_tensor
 
 _META = torch.device("meta")
-# Attention's other results have a row for each query.
+# A result of attention -> the input that has as many tokens. For any other result, that is "q".
 _OPERAND_OF_RESULT = {"dK": "k", "dV": "v"}
 
 
@@ -42,8 +42,9 @@ class Binding:
         self._graph = graph
         self._operand_specs = record.specs
         self._quantized_outputs = record.quantized_outputs
-        # How each input of our own products is made from the operands.
-        self._sources = {port.name: source for port, source in record.products.inputs}
+        # `cudnn_matmul` and `cudnn_conv` add graph inputs such as an operand's codes and scales.
+        # This has, by the name of each, what fetches its buffer from a call's operands.
+        self._staged_inputs = {port.name: staged for port, staged in record.products.inputs}
         self._output_scales = {
             name: output.scale
             for name, output in record.quantized_outputs.items()
@@ -55,9 +56,11 @@ class Binding:
             if isinstance(scale, Tensor) and scale.is_meta
         ]
         # Our helpers have declared these inputs, and the user has declared the rest.
-        our_inputs = {*self._sources, *map(outputs.inverse_scale_name, self._output_scales)}
+        our_inputs = {*self._staged_inputs, *map(outputs.inverse_scale_name, self._output_scales)}
         self._users_inputs = [each for each in graph.inputs if each.name not in our_inputs]
-        self._makers = {output: node for node in graph.nodes for output in node.outputs.values()}
+        self._node_of_output = {
+            output: node for node in graph.nodes for output in node.outputs.values()
+        }
 
         users_names = [each.name for each in self._users_inputs]
         self.input_names = [*self._operand_specs, *users_names, *self._scale_arguments]
@@ -127,7 +130,7 @@ class Binding:
         output_scales = {
             name: self._scale_on(name, tensors, device) for name in self._output_scales
         }
-        by_name = {name: source.buffer(operands) for name, source in self._sources.items()}
+        by_name = {name: staged.buffer(operands) for name, staged in self._staged_inputs.items()}
         for name, scale in output_scales.items():
             by_name[outputs.inverse_scale_name(name)] = scale.reciprocal()
         for tensor in self._users_inputs:
@@ -155,27 +158,32 @@ class Binding:
                 given[name] = y
         return given
 
-    def _tokens(self, output: GraphTensor, inputs: BoundInputs) -> int | None:
-        """Returns how many tokens a ragged result of attention has: those of its packed q, k or v.
+    def _token_count(self, output: GraphTensor, inputs: BoundInputs) -> int | None:
+        """Returns the number of tokens to allocate for a ragged output of attention.
 
-        Returns None if the output has no such operand.
+        It is that of the matching input: k for dK, v for dV, and q for the rest. Returns None
+        unless the call gave that input as [tokens, heads, size].
         """
-        maker = self._makers[output]
-        operand_port = _OPERAND_OF_RESULT.get(maker.port_of(output), "q")
-        operand = maker.inputs.get(operand_port)
+        node = self._node_of_output[output]
+        operand_port = _OPERAND_OF_RESULT.get(node.port_of(output), "q")
+        operand = node.inputs.get(operand_port)
         buffer = None if operand is None else inputs.buffers.get(operand.uid)
-        if buffer is None or buffer.dim() != 3:  # A packed one is [tokens, heads, size].
+        if buffer is None or buffer.dim() != 3:
             return None
         return len(buffer)
 
     def _checked_output(self, output: GraphTensor, given: Operand, inputs: BoundInputs) -> Tensor:
-        """Returns the buffer of a given output, which has to lie apart from the inputs."""
+        """Returns the buffer of a tensor that a call gives in `out`.
+
+        Raises if it differs from its declaration, is on another device, or aliases an input.
+        """
         buffer = declared.checked(output, given)
         if buffer.device != inputs.device:
             raise ArgumentError(f"The tensors are on both {inputs.device} and {buffer.device}.")
         storage = buffer.untyped_storage()
         is_shared = any(storage is each.untyped_storage() for each in inputs.buffers.values())
-        may_be_shared = self._makers[output].kind == "BATCHNORM"  # It updates statistics in place.
+        # A batch norm updates its running statistics in place.
+        may_be_shared = self._node_of_output[output].kind == "BATCHNORM"
         if is_shared and not may_be_shared:
             raise ArgumentError(
                 f"out[{output.name!r}] shares its memory with another of the graph's tensors."
@@ -190,25 +198,26 @@ class Binding:
             if output.name in given:
                 buffers[output.uid] = self._checked_output(output, given[output.name], inputs)
             else:
-                tokens = self._tokens(output, inputs)
+                tokens = self._token_count(output, inputs)
                 buffers[output.uid] = declared.allocated(output, inputs.device, tokens)
         # Nothing is written until every buffer has passed.
         for output in self._graph.outputs:
-            declared.prepare_output(buffers[output.uid], output, self._makers[output])
+            declared.prepare_output(buffers[output.uid], output, self._node_of_output[output])
         return buffers
 
     def results(
         self, inputs: BoundInputs, buffers: Mapping[int, Tensor], out: Mapping[str, Operand]
     ) -> dict[str, Operand]:
-        """Returns what a call gives, once the buffers are written.
+        """Returns a call's outputs by name, once `buffers` have been written.
 
-        The tensors of `out` come back themselves, and a quantized one gets this call's scale for
-        the whole tensor copied into it.
+        For a name in `out`, the result is the caller's own tensor. If that is quantized with a
+        per-tensor scale, the scale that this call used is copied into it.
         """
         by_name = {output.name: buffers[output.uid] for output in self._graph.outputs}
         results: dict[str, Operand] = dict(by_name)
         for name, output in self._quantized_outputs.items():
             results[name] = outputs.assembled_output(name, output, by_name, inputs.scales.get(name))
+            # Any block scales are now part of that QuantizedTensor.
             results.pop(outputs.scales_name(name), None)
         for name, y in out.items():
             if isinstance(y, QuantizedTensor) and name in inputs.scales:

@@ -44,17 +44,18 @@ def _check_operands(record: GraphRecord, a: Operand, b: Operand, names: Sequence
 def _staged(
     record: GraphRecord, a: Operand, b: Operand, names: Sequence[str]
 ) -> tuple[dict[str, OperandSpec], Staged, Staged]:
-    """Checks `a` and `b`, and returns the specs of all the graph's operands, and the two staged.
+    """Checks `a` and `b`, and returns `record.specs` with theirs added, and a `Staged` for each.
 
-    A staged operand has a sample, and fetches its value from a call. `record` is left as it is.
+    A `Staged` holds a meta tensor like the operand, and a function that picks the real operand out
+    of a call's list of operands. `record` is not changed.
     """
     _check_operands(record, a, b, names)
     a_name, b_name = names
     specs = record.specs | {a_name: spec_of(a), b_name: spec_of(b)}
     # A call's operands are listed in the order in which their names were first used.
-    places = list(specs)
-    staged_a = staged_at(places.index(a_name), specs[a_name].sample())
-    staged_b = staged_at(places.index(b_name), specs[b_name].sample())
+    operand_names = list(specs)
+    staged_a = staged_at(operand_names.index(a_name), specs[a_name].sample())
+    staged_b = staged_at(operand_names.index(b_name), specs[b_name].sample())
     return specs, staged_a, staged_b
 
 
@@ -68,8 +69,10 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     specs, staged_a, staged_b = _staged(record, a, b, names)
     left, right, product_shape = sides(MATMUL, staged_a, staged_b, names)
     gpu = record.target.nvidia_gpu
-    multiplication = next(multiplications(left, [right], gpu))  # The best comes first.
-    description = record.products  # It is named for the method of the latest product.
+    # This lists the ways in which the GPU can multiply the two schemes, the best first.
+    multiplication = next(multiplications(left, [right], gpu))
+    # One description holds all our products, and its `name` is the method of the latest one.
+    description = record.products
     method_name = multiplication.method.name
     shares_an_operand = not record.specs.keys().isdisjoint(names)
     if shares_an_operand and description.name != method_name:
@@ -82,6 +85,7 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     description.name = method_name
     description.cublas_only = multiplication.cublas_only
     result_name = Products(description, product_shape).multiply(multiplication.method, left, right)
+    # This adds the description's new nodes to the graph, and their tensors to `record.values`.
     library.add_to(graph, description, record.values, numbered=False)
     return record.values[result_name]
 
@@ -99,7 +103,7 @@ def cudnn_conv(
 ) -> Any:
     """Adds torch's conv2d or conv3d, and gives the float32 result, channels last.
 
-    The rest is as in `cudnn_matmul`.
+    As in `cudnn_matmul`, the operands may be meta tensors, and a call passes them by `names`.
     """
     record = open_record_of(graph)
     specs, staged_x, staged_w = _staged(record, x, w, names)

@@ -16,7 +16,7 @@ from dtype_bridge.tensors.interop.tensor_spec import TensorSpec, describe
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, holder
 
 # What a reduction's output starts as, as cuDNN combines its result with that. Others start at 0.
-_STARTS = {"MIN": math.inf, "MAX": -math.inf, "MUL": 1, "MUL_NO_ZEROS": 1}
+_REDUCTION_IDENTITIES = {"MIN": math.inf, "MAX": -math.inf, "MUL": 1, "MUL_NO_ZEROS": 1}
 
 
 def _layout(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
@@ -31,18 +31,22 @@ def packed_axis(tensor: GraphTensor) -> int:
 
 
 def overlaps_itself(tensor: GraphTensor) -> bool:
-    """Returns whether an axis steps into the memory that those with smaller strides reach over."""
-    first_axis = 0 if tensor.ragged_offsets is None else 1  # Offsets stand for the first stride.
+    """Returns whether an axis's stride is less than the span of the axes with smaller strides.
+
+    An expanded tensor is an example: its stride of 0 puts several values at one address.
+    """
+    # In a ragged tensor, the offsets take the place of the first axis's stride.
+    first_axis = 0 if tensor.ragged_offsets is None else 1
     layout = _layout(tensor.shape[first_axis:], tensor.strides[first_axis:])
-    reach = 1
+    span = 1  # In elements, of the axes seen so far.
     for size, stride in sorted(layout, key=operator.itemgetter(1)):
-        if stride < reach:
+        if stride < span:
             return True
-        reach += (size - 1) * stride
+        span += (size - 1) * stride
     return False
 
 
-def _as_tokens(tensor: GraphTensor, tokens: int) -> tuple[list[int], list[int]] | None:
+def _as_tokens(tensor: GraphTensor, token_count: int) -> tuple[list[int], list[int]] | None:
     """Returns the shape and strides of a ragged tensor, seen as [tokens, heads, size].
 
     Returns None unless it is ragged, has four axes, and keeps the values of each token together.
@@ -54,7 +58,7 @@ def _as_tokens(tensor: GraphTensor, tokens: int) -> tuple[list[int], list[int]] 
     last_place_in_token = (heads - 1) * head_stride + (size - 1) * value_stride
     if token_stride <= last_place_in_token:
         return None
-    return [tokens, heads, size], [token_stride, head_stride, value_stride]
+    return [token_count, heads, size], [token_stride, head_stride, value_stride]
 
 
 def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
@@ -98,20 +102,21 @@ def checked(tensor: GraphTensor, given: Operand) -> Tensor:
 def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = None) -> Tensor:
     """Returns an empty buffer with the declared type and layout.
 
-    A ragged tensor is made with so many tokens, or else with room for the most.
+    A ragged tensor is made as [tokens, heads, size] if its strides allow that. `tokens` is then its
+    number of rows, by default the batch size times the longest sequence.
     """
-    if tensor.has_packed_bits:  # With room for a byte each, should some engine write that.
+    if tensor.has_packed_bits:
+        # The allocation has a whole byte for each boolean, in case an engine does not pack them.
         boolean_count = math.prod(tensor.shape)
-        return torch.empty(boolean_count, dtype=torch.uint8, device=device)[
-            : ceil_div(boolean_count, 8)
-        ]
+        allocation = torch.empty(boolean_count, dtype=torch.uint8, device=device)
+        return allocation[: ceil_div(boolean_count, 8)]
     shape = list(tensor.shape)
     strides = list(tensor.strides)
     if tensor.ragged_offsets is not None and len(shape) == 4:
-        batch, _, longest, _ = shape
-        as_tokens = _as_tokens(tensor, tokens or batch * longest)
-        if as_tokens is not None:
-            shape, strides = as_tokens
+        batch, _, longest_sequence, _ = shape
+        token_layout = _as_tokens(tensor, tokens or batch * longest_sequence)
+        if token_layout is not None:
+            shape, strides = token_layout
     values_per_byte = max(8 // tensor.format.bits, 1)
     if values_per_byte > 1:  # cuDNN counts 4-bit values where torch counts bytes.
         axis = packed_axis(tensor)
@@ -122,14 +127,15 @@ def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = No
 
 
 def prepare_output(buffer: Tensor, tensor: GraphTensor, maker: GraphNode) -> None:
-    """Fills an output's buffer where cuDNN expects that.
+    """Gives an output's buffer its initial values, if it needs any. `maker` is its node.
 
-    It combines a reduction or an amax with what is there, and does not write the padding of scales.
+    cuDNN accumulates a reduction or an amax into the buffer, so that starts at the identity.
+    Swizzled scales start at zero, because cuDNN does not write their padding.
     """
     is_reduction = maker.kind == "REDUCTION"
     mode = maker.attributes.get("mode", "")
-    if is_reduction and mode in _STARTS:
-        start = _STARTS[mode]
+    if is_reduction and mode in _REDUCTION_IDENTITIES:
+        start = _REDUCTION_IDENTITIES[mode]
         if tensor.format.kind != "float":  # It has no infinity.
             start = min(max(start, tensor.format.min), tensor.format.max)
         buffer.fill_(start)

@@ -9,7 +9,7 @@ from torch import Tensor
 from dtype_bridge.graphs.custom.reference import memory
 from dtype_bridge.graphs.custom.reference.block_scales import descaled
 from dtype_bridge.graphs.custom.reference.evaluation import Evaluation
-from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphTensor
+from dtype_bridge.graphs.custom.reference.graph import CudnnGraph, GraphNode, GraphTensor
 
 _USUAL_ERROR = 0.02  # Of 16-bit values on the way, and of TF32.
 _FP8_ATTENTION_ERROR = 0.15  # It rounds its probabilities and their gradients to FP8.
@@ -17,7 +17,7 @@ _BOOLEAN_ERROR = 0.15  # A value next to a threshold may fall on either side.
 _GAIN_ERROR = 0.05
 _INTEGER_ERROR_IN_STEPS = 16  # Over the format's largest value, since few results fill its range.
 # Kernels differ in what they write to these ports.
-_UNSPECIFIED = "Amax_S", "amax_dP", "score_max", "score_sum_exp"
+_UNSPECIFIED_PORTS = "Amax_S", "amax_dP", "score_max", "score_sum_exp"
 
 
 def _allowed_error(graph: CudnnGraph, output: GraphTensor) -> float:
@@ -32,30 +32,49 @@ def _allowed_error(graph: CudnnGraph, output: GraphTensor) -> float:
     return computing_error + _INTEGER_ERROR_IN_STEPS / output_format.max
 
 
+def _written_values(
+    reference: Evaluation, buffers: Mapping[int, Tensor], output: GraphTensor
+) -> Tensor:
+    """Returns what the kernel wrote to an output's buffer, in float64 and without padding."""
+    values = memory.read(buffers[output.uid], output, reference.offsets_of(output))
+    without_padding = tuple(slice(size) for size in reference.value_of(output).shape)
+    return values[without_padding]
+
+
+def _dequantized_comparison(
+    reference: Evaluation, buffers: Mapping[int, Tensor], node: GraphNode
+) -> tuple[GraphTensor, Tensor, Tensor]:
+    """Returns a quantize node's output, with the kernel's and the reference's dequantized values.
+
+    The codes cannot be compared. A kernel may round a block's scale the other way, which changes
+    all the codes of that block but hardly changes the values that they stand for.
+    """
+    codes = node.outputs["Y"]
+    scales = node.outputs["scale"]
+    block = [1] * len(codes.shape)
+    block[node.attributes.get("axis", -1)] = node.attributes["block_size"]
+    expected = descaled(reference.value_of(codes), reference.value_of(scales), block)
+    written_codes = _written_values(reference, buffers, codes)
+    written_scales = _written_values(reference, buffers, scales)
+    return codes, descaled(written_codes, written_scales, block), expected
+
+
 def _comparisons(
     reference: Evaluation, buffers: Mapping[int, Tensor]
 ) -> Iterator[tuple[GraphTensor, Tensor, Tensor]]:
-    """Yields each output with what the kernel has written and what it should have."""
-
-    def written(tensor: GraphTensor) -> Tensor:
-        values = memory.read(buffers[tensor.uid], tensor, reference.offsets_of(tensor))
-        without_padding = tuple(slice(size) for size in reference.value_of(tensor).shape)
-        return values[without_padding]
-
+    """Yields each output, the values that the kernel wrote, and the reference's values."""
     for node in reference.graph.nodes:
         outputs = {port: tensor for port, tensor in node.outputs.items() if not tensor.is_virtual}
         if node.kind == "BLOCK_SCALE_QUANTIZE" and outputs.keys() == {"Y", "scale"}:
-            # A scale may be rounded the other way, which changes all its codes and few values.
-            codes = outputs["Y"]
-            scales = outputs["scale"]
-            block = [1] * len(codes.shape)
-            block[node.attributes.get("axis", -1)] = node.attributes["block_size"]
-            expected = descaled(reference.value_of(codes), reference.value_of(scales), block)
-            yield codes, descaled(written(codes), written(scales), block), expected
+            yield _dequantized_comparison(reference, buffers, node)
             continue
-        for port, tensor in outputs.items():
-            if port not in _UNSPECIFIED:
-                yield tensor, written(tensor), reference.value_of(tensor)
+        for port, output in outputs.items():
+            if port not in _UNSPECIFIED_PORTS:
+                yield (
+                    output,
+                    _written_values(reference, buffers, output),
+                    reference.value_of(output),
+                )
 
 
 def proves_anything(reference: Evaluation) -> bool:
@@ -79,10 +98,10 @@ def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None
         allowed = _allowed_error(reference.graph, output)
         if error > allowed:
             return f"{output.name} is off by {error:.2g}, where rounding explains {allowed:.2g}"
-        # The least-squares factor from the expected values to the actual ones.
+        # A wrong scale can hide within the allowed error, so the gain is checked as well. That is
+        # the least-squares factor in actual = gain * expected, which should be 1.
         gain = float(actual @ expected / expected.square().sum())
-        # A wrong scale can hide within that error. Noise moves the gain only by this deviation.
-        deviation = error / math.sqrt(len(expected))
-        if abs(gain - 1) > _GAIN_ERROR + 3 * deviation:
+        gain_standard_error = error / math.sqrt(len(expected))  # If the error is only noise.
+        if abs(gain - 1) > _GAIN_ERROR + 3 * gain_standard_error:
             return f"{output.name} is {gain:.2f} times the right one"
     return None

@@ -24,6 +24,7 @@ def _check_tiles(node: GraphNode) -> None:
     codes = node.inputs["input"]
     scales = node.inputs["descale"]
     block = block_sizes(node.attributes["block_size"], codes.shape, scales.shape)
+    # One scale for each block, and then the last two axes are rounded up to whole tiles.
     needed = [ceil_div(length, size) for length, size in zip(codes.shape, block, strict=True)]
     for axis in (-2, -1):
         # A tile is 128 rows by 4 columns, and its columns run along the axis with unit stride.
@@ -37,7 +38,11 @@ def _check_tiles(node: GraphNode) -> None:
 
 
 def check_tensors(graph: CudnnGraph) -> None:
-    """Refuses a graph that is wrong wherever it runs."""
+    """Raises for declarations that are invalid on any device.
+
+    Those are an empty tensor, swizzled scales without their padding, a missing or repeated name,
+    a graph with no output, and an output whose values would overlap in memory.
+    """
     tensors = [*graph.inputs, *graph.outputs]
     for tensor in tensors:
         if not tensor.dims or 0 in tensor.dims:

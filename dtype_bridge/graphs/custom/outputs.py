@@ -31,22 +31,24 @@ def inverse_scale_name(output: str) -> str:
     return f"1/{output}.scale"
 
 
-def _names_a_scheme(kind: object) -> bool:
-    """Returns whether it is a Scheme, a preset's name such as "fp8", or no dtype's name."""
-    if isinstance(kind, str):
-        return kind.strip().lower() in PRESETS or named(kind) is None
-    return isinstance(kind, Scheme)
+def _names_a_scheme(dtype: object) -> bool:
+    """Returns whether an output's `dtype` argument is meant as a scheme, as "fp8" is.
+
+    A string that names no dtype counts as one, so that the parser of schemes accepts or refuses it.
+    """
+    if isinstance(dtype, str):
+        return dtype.strip().lower() in PRESETS or named(dtype) is None
+    return isinstance(dtype, Scheme)
 
 
-def _scheme_of(kind: object, scale: object) -> Scheme | None:
+def _scheme_of(dtype: object, scale: object) -> Scheme | None:
     """Returns the scheme that an output's `dtype` and `scale` ask for, or None if it is plain.
 
-    `kind` is that `dtype`. Raises for a scheme that cuDNN cannot write, and for a scale that is
-    missing or has no use.
+    Raises for a scheme that cuDNN cannot write, and for a scale that is missing or has no use.
     """
-    if scale is None and not _names_a_scheme(kind):
+    if scale is None and not _names_a_scheme(dtype):
         return None
-    scheme = as_scheme(kind)
+    scheme = as_scheme(dtype)
     if scheme.zero_point or (scheme.block and not can_swizzle(scheme)):
         raise ArgumentError(
             f"cuDNN writes one scale that is given, or 8-bit scales of blocks, and {scheme} has "
@@ -79,14 +81,21 @@ def _checked_scale(scale: object) -> Tensor | float | None:
 
 
 def _block_axis(graph: Any, shape: list[int]) -> int:
-    """Returns the last axis, or that of the channels of an image or of a norm's [N, C, 1, 1]."""
-    has_images = any(node.node_type.name.startswith("CONV") for node in graph.nodes)
-    has_channels = len(shape) > 3 and (has_images or math.prod(shape[2:]) == 1)
+    """Returns the axis along which an output of this shape is quantized.
+
+    That is the channels, axis 1, for a convolution's [N, C, H, W] or a norm's [N, C, 1, 1]. For
+    any other shape it is the last axis.
+    """
+    has_convolution = any(node.node_type.name.startswith("CONV") for node in graph.nodes)
+    has_channels = len(shape) > 3 and (has_convolution or math.prod(shape[2:]) == 1)
     return 1 if has_channels else len(shape) - 1
 
 
 def _quantized_spec(graph: Any, y: Any, name: str, scheme: Scheme) -> QuantizedSpec:
-    """Returns what the output `y` will be in this scheme, or refuses it. It adds nothing."""
+    """Returns the spec of the QuantizedTensor that `y` will become. It adds no node to the graph.
+
+    Raises if cuDNN lacks the scheme's types, or if `y` has unknown dims or an incomplete block.
+    """
     shape = infer_dims(graph, y)
     for data_type in scheme.element, scheme.scale:
         library_type(data_type)  # It raises for a type that cuDNN lacks.
@@ -101,18 +110,21 @@ def _quantized_spec(graph: Any, y: Any, name: str, scheme: Scheme) -> QuantizedS
         )
     # cuDNN writes swizzled scales at rank 3, and plain ones at any other.
     swizzled = bool(scheme.block) and len(shape) == 3
-    return QuantizedSpec(scheme, torch.Size(shape), axis, torch.bfloat16, swizzled)
+    dequantized_dtype = torch.bfloat16
+    return QuantizedSpec(scheme, torch.Size(shape), axis, dequantized_dtype, swizzled)
 
 
-def _declare(tensor: Any, name: str, dtype: object, shape: list[int], last_axis: int) -> None:
-    """Makes a tensor a dense output, in which `last_axis` has unit stride."""
-    other_axes = [axis for axis in range(len(shape)) if axis != last_axis]
-    strides = dense_strides(shape, [*other_axes, last_axis])
+def _declare_dense_output(
+    tensor: Any, name: str, dtype: object, shape: list[int], innermost_axis: int
+) -> None:
+    """Makes a tensor a dense output, in which `innermost_axis` has unit stride."""
+    other_axes = [axis for axis in range(len(shape)) if axis != innermost_axis]
+    strides = dense_strides(shape, [*other_axes, innermost_axis])
     tensor.set_dim(shape).set_stride(list(strides))
     tensor.set_output(True).set_name(name).set_data_type(library_type(dtype))
 
 
-def _add_blocks(graph: Any, y: Any, name: str, spec: QuantizedSpec) -> None:
+def _add_block_quantization(graph: Any, y: Any, name: str, spec: QuantizedSpec) -> None:
     """Adds the node that quantizes `y` by blocks, and makes outputs of its codes and scales."""
     (block_size,) = spec.scheme.block
     axis = spec.axis
@@ -123,8 +135,8 @@ def _add_blocks(graph: Any, y: Any, name: str, spec: QuantizedSpec) -> None:
     if spec.swizzled:
         scales_shape[-2:] = padded_grid(*scales_shape[-2:])
         scales.set_reordering_type(library.frontend().tensor_reordering.F8_128x4)
-    _declare(codes, name, spec.scheme.element, list(spec.shape), axis)
-    _declare(scales, scales_name(name), spec.scheme.scale, scales_shape, axis)
+    _declare_dense_output(codes, name, spec.scheme.element, list(spec.shape), axis)
+    _declare_dense_output(scales, scales_name(name), spec.scheme.scale, scales_shape, axis)
 
 
 def _check_new_output(graph: Any, y: Any, name: object) -> None:
@@ -162,10 +174,10 @@ def cudnn_output(
         inverse = graph.tensor(ones, ones, library_type("float32"), name=inverse_scale_name(name))
         y = graph.mul(y, inverse)
     if scheme.block:
-        _add_blocks(graph, y, name, spec)
+        _add_block_quantization(graph, y, name, spec)
     else:
         assert isinstance(spec.axis, int)
-        _declare(y, name, scheme.element, list(spec.shape), spec.axis)
+        _declare_dense_output(y, name, scheme.element, list(spec.shape), spec.axis)
     record.quantized_outputs[name] = QuantizedOutput(spec, tensor_scale)
 
 

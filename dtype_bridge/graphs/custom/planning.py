@@ -22,8 +22,8 @@ _MOST_REASONS = 3  # Of cuDNN's, in one message.
 def read_once(pygraph: Any, record: GraphRecord) -> CudnnGraph:
     """Returns the graph as plain records. The first call builds it, and raises if it is invalid.
 
-    That call keeps the result in `record`, with any reason not to plan the graph. The layouts that
-    the user has left open are cuDNN's, unless it refuses the graph.
+    That call stores the result in `record.graph`. If cuDNN refuses the graph or would crash on it,
+    the reasons go into `record.refusals`. Otherwise cuDNN fills in the layouts that are not set.
     """
     if record.graph is not None:
         return record.graph
@@ -43,12 +43,13 @@ def read_once(pygraph: Any, record: GraphRecord) -> CudnnGraph:
     record.refusals += map(plans.reason_of, cudnn_errors)
     if crash := hazards.crash_in(graph):
         record.refusals.append(crash)
-    record.is_planned = bool(record.refusals)  # Planning it would fail, or worse.
+    # A refused graph counts as planned, with no kernel, so that `best_kernel` does not try it.
+    record.is_planned = bool(record.refusals)
     return graph
 
 
 def _cublas_rule(graph: CudnnGraph, record: GraphRecord) -> bool | None:
-    """Returns True if only cuBLASLt may run the graph, False if it may not, and else None."""
+    """Returns True if cuBLASLt is required, False if it is forbidden, and None if optional."""
     if record.products.cublas_only:
         return True
     if any(node.attributes.get("mode") == "gelu" for node in graph.nodes):
@@ -75,7 +76,8 @@ def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
     reason = record.products.reason
     multiplies_fp8 = not multiplied_types.isdisjoint(_FP8)
     if multiplies_fp8 and upcast == Upcast.NONE and has_fp8_kernels_that_upcast(target.nvidia_gpu):
-        # Only the kernels that were written for this very GPU count as native.
+        # Here some of cuDNN's FP8 kernels upcast their operands. Those written for this GPU's own
+        # architecture come first and count as native. Any others are reported as upcasting.
         for plan in plans.plans(request._replace(own_architecture=True), target):
             yield GraphKernel(plan, upcast, reason)
         upcast = Upcast.IN_REGISTERS

@@ -53,17 +53,18 @@ class _CompiledGraph:
         return kernel.plan
 
     def _loaded(self, plan: ExecutionPlan, target: Target) -> ExecutionPlan:
-        """Returns the plan for the target's device, where it may have to be loaded first.
+        """Returns the plan, ready to run on `target`, the device of a call's tensors.
 
-        Raises if it does not load.
+        If the graph was made for another device, the serialized plan is loaded onto this one.
+        Raises if that fails.
         """
-        own_target = self._record.target
-        if target.device == own_target.device:
+        compiled_for = self._record.target
+        if target.device == compiled_for.device:
             return plan
         loaded_graph = None if target.gpu is None else plans.loaded(plan.blob, target)
         if loaded_graph is None:
             raise UnsupportedGraphError(
-                f"This graph was compiled for {own_target.nvidia_gpu.name}, "
+                f"This graph was compiled for {compiled_for.nvidia_gpu.name}, "
                 f"and does not load on {target.device}."
             )
         return plan._replace(execute=loaded_graph.execute)
@@ -107,8 +108,10 @@ class _CompiledGraph:
     def _plan_on(self, inputs: BoundInputs, target: Target) -> ExecutionPlan:
         """Returns the plan for a device that has no checked one yet, and keeps it for later calls.
 
-        The plan is checked first, unless some process has done so or the reference cannot. A call
-        that gives only zeros proves nothing, so its plan is neither checked nor kept.
+        The plan is first compared with the reference, unless the disk cache says that it has passed
+        or the reference cannot compute this graph. If the reference's outputs are all zero, the
+        comparison would prove nothing, so the plan is neither checked nor kept. Raises during the
+        capture of a CUDA graph.
         """
         plan = self._loaded(self._best_plan(), target)
         if target.is_real_gpu and torch.cuda.is_current_stream_capturing():
@@ -133,7 +136,7 @@ class _CompiledGraph:
         # Either a plan writes the outputs or, on the CPU, the reference does.
         plan = self._checked_plans.get(inputs.device)
         reference = None
-        if inputs.device.type == "meta":
+        if inputs.device.type == "meta":  # There are no values to check a plan with.
             plan = self._best_plan()
         elif plan is None:
             target = gpus.target_on(inputs.device, MATMUL.tf32_switch)
@@ -182,7 +185,8 @@ def compile(graph: Any, gpu: object = None) -> Callable[..., Any]:
     record = record_of(graph, gpu)
     if record.target.is_real_gpu and planning.best_kernel(graph, record) is None:
         raise UnsupportedGraphError(planning.without_kernel(graph, record).reason)
-    # The record keeps the kernel for later calls. The reference runs without a compiler.
+    # This compiles now, and `record` keeps the kernel. A missing compiler is no error yet, because
+    # a call on CPU tensors runs the reference, which needs none.
     with contextlib.suppress(MissingLibraryError):
         planning.best_kernel(graph, record)
     return _CompiledGraph(graph, record)

@@ -18,7 +18,7 @@ from dtype_bridge.integrations.decoding.layer import (
 )
 from dtype_bridge.tensors.caches.writing import write_cache
 
-_CHOICE = "dtype_bridge"
+_ATTENTION_NAME = "dtype_bridge"
 _HIDDEN = -1e4  # A float mask hides a key with this or less.
 
 
@@ -31,11 +31,14 @@ class RoutedConfig(hf.ChoosingConfig):
 
     def other_choice(self) -> str | None:
         """Returns our attention's name just after a KVCache's update, and None at other times."""
-        return _CHOICE if getattr(NEW_KEYS, "is_pending", False) else None
+        return _ATTENTION_NAME if getattr(NEW_KEYS, "is_pending", False) else None
 
 
 def route(layer: nn.Module) -> None:
-    """Sends the layer's attention here whenever it has just given its keys to a KVCache."""
+    """Wraps an attention module's config, so that it calls `_attend` after a KVCache's update.
+
+    With any other cache, the module goes on calling its usual attention function.
+    """
     if not isinstance(layer.config, RoutedConfig):
         vars(layer)["config"] = RoutedConfig(layer.config, hf.eager_attention_of(type(layer)))
 
@@ -45,7 +48,7 @@ def _is_seen(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask > _HIDDEN
 
 
-def _new_tokens(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
+def _token_mask(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
     """Returns [batch, new], true for a token and false for padding.
 
     `columns` are the new positions among all that the cache has seen. Raises for a mask that is no
@@ -67,9 +70,10 @@ def _new_tokens(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
 
 
 def _check_mask(mask: Tensor, layer: KVCacheLayer, columns: Tensor, is_new_token: Tensor) -> None:
-    """Raises unless the mask is the one that the operators apply, since they take none.
+    """Raises unless the mask is causal, with only padding and the layer's window hidden.
 
-    The mask is [batch, 1, new, all], and `columns` are the places of the new tokens among all.
+    Our attention takes no mask tensor, so it cannot apply any other. The mask is [batch, 1, new,
+    all], and `columns` are the positions of the new tokens. Rows of padding are not checked.
     """
     all_columns = torch.arange(mask.shape[3], device=mask.device)
     is_in_reach = all_columns <= columns[:, None]
@@ -118,18 +122,20 @@ def _attend_to_cache(
         "and the new tokens.",
     )
     columns = layer.seen + torch.arange(new_count, device=k.device)
-    is_new_token = _new_tokens(mask, layer, columns)
+    is_new_token = _token_mask(mask, layer, columns)
     layer.is_token.index_copy_(1, columns, is_new_token)
     if layer.checks_mask and mask is not None and mask.dim() == 4:
         _check_mask(mask, layer, columns, is_new_token)
     query_order = None
     if mask is not None and new_count > 1:
-        # Keys close up towards the start, and queries towards the end, where the mask aligns them.
+        # With _ for padding, [a _ b] becomes [a b _] for keys and values, as the cache has no gaps.
+        # Queries become [_ a b], as a bottom-right mask aligns the last query with the last key.
         key_order = (~is_new_token).byte().argsort(dim=1, stable=True)
         query_order = is_new_token.byte().argsort(dim=1, stable=True)
         q = _in_order(q, query_order)
         k = _in_order(k, key_order)
         v = _in_order(v, key_order)
+    # `lengths` counts each sequence's real tokens, and `seen` counts the padding too.
     write_cache(layer.keys, k, layer.lengths)
     write_cache(layer.values, v, layer.lengths)
     layer.lengths.add_(is_new_token.sum(1))
@@ -143,7 +149,7 @@ def _attend_to_cache(
         lengths=layer.lengths,
         window=layer.window,
         softcap=options.get("softcap"),
-        sinks=options.get("s_aux"),
+        sinks=options.get("s_aux"),  # transformers' name for attention sinks.
     )
     if query_order is None:
         return y
@@ -160,9 +166,10 @@ def _attend(
     KVCache go to the model's usual function.
     """
     NEW_KEYS.is_pending = False
-    if not isinstance(key, NewKeys):  # An earlier call has failed between its update and here.
-        choice = hf.attention_choice(module.config.own_config)
-        usual = ALL_ATTENTION_FUNCTIONS.get_interface(choice, module.config.eager_attention)
+    # Plain keys get here only if an earlier call raised after its update, and left the flag set.
+    if not isinstance(key, NewKeys):
+        usual_name = hf.attention_choice(module.config.own_config)
+        usual = ALL_ATTENTION_FUNCTIONS.get_interface(usual_name, module.config.eager_attention)
         return usual(module, query, key, value, *args, **options)
     if value is not key.values:  # The model has computed with them since the update.
         raise ArgumentError(OTHER_USE)
@@ -171,4 +178,4 @@ def _attend(
     return y.transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(_CHOICE, _attend)
+AttentionInterface.register(_ATTENTION_NAME, _attend)

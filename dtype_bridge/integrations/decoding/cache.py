@@ -38,8 +38,8 @@ def _windows(model: Any, config: Any) -> list[int | None]:
         if getattr(config, field, None) or getattr(model.config, field, None):
             raise _refusal(model, meaning)
     window = getattr(config, "sliding_window", None)
-    only_kind = _FULL if window is None else _SLIDING
-    kinds = getattr(config, "layer_types", None) or [only_kind] * config.num_hidden_layers
+    default_kind = _FULL if window is None else _SLIDING
+    kinds = getattr(config, "layer_types", None) or [default_kind] * config.num_hidden_layers
     for kind in kinds:
         if kind not in (_FULL, _SLIDING):
             raise _refusal(model, f"layers of the kind {kind!r}")
@@ -60,8 +60,8 @@ def _attentions(model: Any, count: int) -> list[nn.Module]:
     Raises unless it finds one for each of `count` layers, and all are causal.
     """
     found = [module for module in model.get_decoder().modules() if _can_use_our_cache(module)]
-    places = [getattr(module, "layer_idx", None) for module in found]
-    if places != list(range(count)):
+    layer_indexes = [getattr(module, "layer_idx", None) for module in found]
+    if layer_indexes != list(range(count)):
         raise _refusal(model, "layers that do not use transformers' attention interface")
     if not all(getattr(module, "is_causal", True) for module in found):
         raise _refusal(model, "bidirectional attention")

@@ -78,12 +78,17 @@ class KVCacheLayer(CacheLayerMixin):
         self.checks_mask = checks_mask  # One layer does so for all that share its mask.
 
     def _blank(self, like: Tensor, calibrated: Tensor | None) -> QuantizedTensor:
-        """Returns an empty cache for keys or values like these, under any calibrated scale."""
+        """Returns a zeroed cache, [batch, heads, capacity, size], for keys or values like `like`.
+
+        `calibrated` is their FP8 scale, one or one for each head. It is None if there is none.
+        """
         batch, heads, _, size = like.shape
         zeros = like.new_zeros(batch, heads, self.capacity, size)
         scale = torch.ones(1) if calibrated is None else calibrated.flatten()
         scale = scale.to(like.device, torch.float32, copy=True)
-        if self.scheme.global_scale:  # An FP8 scale leaves NVFP4 room for six times as much.
+        if self.scheme.global_scale:
+            # NVFP4 holds up to 6 * 448 times its global scale, and FP8 448 times its scale. So the
+            # FP8 scale covers the calibrated range here too, six times over.
             return quantize(zeros, self.scheme, global_scale=scale.max())
         if self.scheme.block:
             return quantize(zeros, self.scheme)

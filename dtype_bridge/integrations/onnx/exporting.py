@@ -29,6 +29,41 @@ from dtype_bridge.tensors.schemes import PRESETS, Scheme
 _SAVING_OPTIONS = {"external_data": True, "keep_initializers_as_inputs": False}
 
 
+def _layer_uses(module: nn.Module, owner: str) -> Iterator[SchemeUse]:
+    """Yields the schemes of a converted layer's weights and inputs. `owner` names it in errors.
+
+    Raises if the layer cannot be exported.
+    """
+    for stored in stored_weights(module).values():
+        check_exportable(stored)
+        entry = stored.entry
+        is_matrix = len(stored.shape) == 2
+        if isinstance(entry.scheme, Scheme):
+            has_groups = entry.held_groups > 1  # Only in a grouped transposed convolution.
+            yield SchemeUse(
+                owner, entry.scheme, is_input=False, is_matrix=is_matrix, has_groups=has_groups
+            )
+        if entry.activations is not None:
+            yield SchemeUse(
+                owner,
+                entry.activations,
+                is_input=True,
+                is_static=entry.is_static,
+                is_matrix=is_matrix,
+            )
+
+
+def _operator_uses(module: nn.Module, owner: str) -> Iterator[SchemeUse]:
+    """Yields the schemes of the functional operators that are quantized in a module's forward."""
+    script = vars(module).get(SCRIPT)  # The list of those operators, if the module has any.
+    if script is None:
+        return
+    for operator, _ in script.operators.values():
+        yield SchemeUse(owner, operator.activations, is_input=True, is_static=True, is_matrix=False)
+        if operator.scheme is not None:
+            yield SchemeUse(owner, operator.scheme, is_input=False, is_matrix=False)
+
+
 def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
     """Yields each scheme that the model uses: for weights, inputs, operators and KV caches.
 
@@ -36,32 +71,8 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
     """
     for name, module in model.named_modules():
         owner = shown(name)
-        for stored in stored_weights(module).values():
-            check_exportable(stored)
-            entry = stored.entry
-            is_matrix = len(stored.shape) == 2
-            if isinstance(entry.scheme, Scheme):
-                has_groups = entry.held_groups > 1
-                yield SchemeUse(
-                    owner, entry.scheme, is_input=False, is_matrix=is_matrix, has_groups=has_groups
-                )
-            if entry.activations is not None:
-                yield SchemeUse(
-                    owner,
-                    entry.activations,
-                    is_input=True,
-                    is_static=entry.is_static,
-                    is_matrix=is_matrix,
-                )
-        # A script lists the functional operators that are quantized in the module's forward.
-        script = vars(module).get(SCRIPT)
-        operators = {} if script is None else script.operators
-        for operator, _ in operators.values():
-            yield SchemeUse(
-                owner, operator.activations, is_input=True, is_static=True, is_matrix=False
-            )
-            if operator.scheme is not None:
-                yield SchemeUse(owner, operator.scheme, is_input=False, is_matrix=False)
+        yield from _layer_uses(module, owner)
+        yield from _operator_uses(module, owner)
         has_quantized_cache = bool(scales_of(module))
         if has_quantized_cache:
             yield SchemeUse(owner, PRESETS["fp8"], is_input=True, is_static=True)
@@ -104,7 +115,8 @@ def _tidy(model: ir.Model, opset: int) -> None:
         model.opset_imports["trt"] = 1
     for node in model.graph.all_nodes():
         for value in node.outputs:
-            if value.dtype == ir.DataType.FLOAT4E2M1:  # torch takes its shape to count pairs.
+            # torch's FP4 dtype packs two values, so the shape that it records is wrong for ONNX.
+            if value.dtype == ir.DataType.FLOAT4E2M1:
                 value.shape = None
     needed_version = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
     model.ir_version = max(model.ir_version, needed_version)

@@ -41,10 +41,11 @@ def _commuting_nodes(quantize: ir.Node) -> list[ir.Node]:
 
 
 def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> None:
-    """Quantizes before a run of Relu and MaxPool, and pools the codes.
+    """Moves `quantize` in front of `run`, the Relu and MaxPool nodes that lead to it.
 
-    A Relu becomes a zero point of 0, under which negative values saturate. A Clip then keeps the
-    largest value what it was.
+    Relu -> MaxPool -> QuantizeLinear becomes QuantizeLinear -> MaxPool -> Clip. The Relu is
+    replaced by a zero point of 0, which saturates negative values. That frees the codes above
+    255 - the old zero point, so the Clip cuts them off to keep the range as it was.
     """
     editor = GraphEditor(root, quantize)
     _, scale, zero_point = quantize.inputs
@@ -53,7 +54,7 @@ def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> No
     if has_relu:
         zero_point = editor.constant("uint8_0", np.zeros((), np.uint8))
         for dequantize in quantize.outputs[0].consumers():
-            dequantize.replace_input_with(2, zero_point)
+            dequantize.replace_input_with(2, zero_point)  # Its inputs: codes, scale, zero point.
             dequantize.meta[_HAS_7_BITS] = old_zero_point >= 128
     codes = editor.node("QuantizeLinear", run[0].inputs[0], scale, zero_point)
     for pool in [node for node in run if node.op_type == "MaxPool"]:
@@ -74,14 +75,21 @@ def quantize_earlier(root: ir.Graph) -> None:
 
 
 def has_bias_for_int32(weight: OnnxWeight, input_scale: float, largest_bias: float) -> bool:
-    """Whether a bias survives ONNX Runtime's rounding to int32, in steps of both scales."""
+    """Returns whether ONNX Runtime can round the bias to int32 without harm.
+
+    One integer step is a channel's weight scale times the input's scale. The bias must not overflow
+    at the smallest step, and no channel's step may be far coarser than the median.
+    """
     steps = weight.scales.astype(np.float64) * input_scale
     is_coarse = steps.max() > _WIDEST_SPREAD * np.median(steps)  # As for a row of zeros.
     return bool(largest_bias < _LARGEST_BIAS * steps.min() and not is_coarse)
 
 
 def cannot_saturate(marker: ir.Node) -> bool:
-    """Whether the weight meets only codes below 128, two of whose products fit in int16."""
+    """Returns whether the marker's weight is read only by a Conv whose input codes are below 128.
+
+    Without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in int16. Such codes fit in that.
+    """
     conv = sole_reader(marker.outputs[0], "Conv")
     input_dequantize = None if conv is None else maker(conv.inputs[0], "DequantizeLinear")
     return input_dequantize is not None and bool(input_dequantize.meta.get(_HAS_7_BITS))
@@ -90,9 +98,10 @@ def cannot_saturate(marker: ir.Node) -> bool:
 def _gain_and_bias(
     conv: ir.Node, norm: ir.Node | None, channels: int
 ) -> tuple[Array, Array] | None:
-    """Returns each channel's gain and bias with the norm folded in.
+    """Returns a gain and a bias for each channel, which replace the Conv's bias and batch norm.
 
-    Returns None unless they are constants, which they are not while the norm trains.
+    That is, norm(conv(x)) = gain * conv_without_bias(x) + bias. With no norm, the gain is 1.
+    Returns None if their parameters are not all constants, or if the norm is in training mode.
     """
     has_bias = len(conv.inputs) > 2 and conv.inputs[2] is not None  # It follows x and the weight.
     bias = array_of(conv.inputs[2]) if has_bias else np.zeros(channels)
@@ -107,6 +116,15 @@ def _gain_and_bias(
     weight, shift, mean, variance = (array.astype(np.float64) for array in constants)
     gain = weight / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
     return gain, (bias - mean) * gain + shift
+
+
+def _negligible_channels(
+    codes: Array, scales: Array, input_scale: np.float64, output_scale: np.float64
+) -> Array:
+    """Returns a mask of the output channels whose weights cannot noticeably change the output."""
+    code_magnitudes = np.abs(codes.reshape(len(scales), -1).astype(np.int32)).sum(1)
+    largest_sum = 255 * code_magnitudes * np.abs(scales) * input_scale  # With every input at 255.
+    return largest_sum < _NEGLIGIBLE * output_scale
 
 
 def with_integer_bias(
@@ -135,27 +153,28 @@ def with_integer_bias(
     gain, bias = gain_and_bias
     scales = weight.scales * gain
 
-    # A channel that a norm has all but switched off is only its bias, which its own tiny scale
-    # could not hold in int32.
-    code_magnitudes = np.abs(weight.codes.reshape(len(scales), -1).astype(np.int32)).sum(1)
-    largest_sum = 255 * code_magnitudes * np.abs(scales) * input_scale  # With every input at 255.
-    is_off = largest_sum < _NEGLIGIBLE * output_scale
-    scales = np.where(is_off, _NEGLIGIBLE * output_scale / input_scale, scales).astype(np.float32)
-    steps = scales * np.float32(input_scale)
-    if not (np.abs(bias) < _LARGEST_BIAS * np.abs(steps)).all():
+    # A norm's gain near zero leaves a channel with a scale so tiny that its bias would overflow
+    # int32. Such a channel's weights hardly count, so it gets zero codes and a larger scale.
+    is_negligible = _negligible_channels(weight.codes, scales, input_scale, output_scale)
+    scales = np.where(is_negligible, _NEGLIGIBLE * output_scale / input_scale, scales).astype(
+        np.float32
+    )
+    steps = scales * np.float32(input_scale)  # What 1 in each channel's int32 bias is worth.
+    bias_fits_int32 = (np.abs(bias) < _LARGEST_BIAS * np.abs(steps)).all()
+    if not bias_fits_int32:
         return None
     codes = weight.codes.copy()
-    codes[is_off] = 0
+    codes[is_negligible] = 0
 
     name = f"{weight.name}.for_{conv.name}"
     bias_codes = editor.constant(f"{name}.bias", np.round(bias / steps).astype(np.int32))
     bias_steps = editor.constant(f"{name}.bias_scales", steps)
-    conv.resize_inputs(3)
+    conv.resize_inputs(3)  # x, the weight and the bias.
     conv.replace_input_with(2, editor.node("DequantizeLinear", bias_codes, bias_steps, axis=0))
     if norm is not None:
         nodes.replace(norm, conv.outputs[0])
     # A layer may be called many times, and its calls share the codes unless some were zeroed.
-    codes_name = name if is_off.any() else weight.codes_name
+    codes_name = name if is_negligible.any() else weight.codes_name
     return OnnxWeight(
         name, codes_name, codes, scales, zero_points=None, global_scale=None, attributes={"axis": 0}
     )

@@ -37,44 +37,49 @@ def _add_for_onnx_runtime(
     layer: nn.Module,
     stored: StoredWeight,
     weight: OnnxWeight,
-    meets_codes: bool,
+    has_quantized_input: bool,
 ) -> ir.Value:
     """Adds a weight in the form that ONNX Runtime runs rightly and fastest. Returns its values.
 
-    `meets_codes` says whether any layer multiplies it by a quantized input.
+    `has_quantized_input` is true if this layer, or one tied to it, quantizes its input.
     """
     marker = editor.place
-    folded = integer_kernels.with_integer_bias(editor, marker, weight)
-    may_fuse = folded is not None or _is_right_when_fused(layer, stored, weight)
-    weight = folded or weight
-    if meets_codes and not integer_kernels.cannot_saturate(marker):
-        weight = unsigned(weight)
+    # This is None unless the weight belongs to a Conv that can run on integers.
+    integer_conv_weight = integer_kernels.with_integer_bias(editor, marker, weight)
+    may_fuse = integer_conv_weight is not None or _is_right_when_fused(layer, stored, weight)
+    weight = integer_conv_weight or weight
+    if has_quantized_input and not integer_kernels.cannot_saturate(marker):
+        weight = unsigned(weight)  # uint8 x int8 sums can saturate, and uint8 x uint8 ones do not.
     values = add_dequantized(editor, weight, for_tensorrt=False)
-    return values if may_fuse else editor.node("Sum", values)  # No pattern matches across it.
+    if may_fuse:
+        return values
+    # A Sum of one input changes no value, but keeps ONNX Runtime from fusing the DequantizeLinear
+    # with the product that reads it.
+    return editor.node("Sum", values)
 
 
 def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
     """Replaces each marker with the nodes and initializers that give its weight's values."""
-    # `id` tells each layer's weight apart, and `identity_of` is the same for tied ones.
-    layers: dict[int, nn.Module] = {}
-    names: dict[int, str] = {}  # Tied weights go by the first layer's.
-    with_quantized_inputs = set()
+    # Each layer has its own `stored`, but tied weights have the same `identity_of(stored)`.
+    layer_by_id: dict[int, nn.Module] = {}
+    name_by_identity: dict[int, str] = {}  # Tied weights take their name from the first layer.
+    identities_with_quantized_input = set()
     for name, layer in model.named_modules():
         for stored in stored_weights(layer).values():
-            layers[id(stored)] = layer
-            names.setdefault(identity_of(stored), joined(name, stored.entry.weight))
+            layer_by_id[id(stored)] = layer
+            name_by_identity.setdefault(identity_of(stored), joined(name, stored.entry.weight))
             if stored.entry.activations is not None:
-                with_quantized_inputs.add(identity_of(stored))
+                identities_with_quantized_input.add(identity_of(stored))
     for marker in [node for node in graph.all_nodes() if node.domain == MARKERS]:
         stored, is_transposed = exporter.weights[marker.attributes["number"].as_int()]
-        layer = layers[id(stored)]
-        name = names[identity_of(stored)]
+        layer = layer_by_id[id(stored)]
+        name = name_by_identity[identity_of(stored)]
         q = quantized_weight(layer, stored.entry.weight)
         weight = onnx_weight(f"{name}.T", q.mT) if is_transposed else onnx_weight(name, q)
         editor = GraphEditor(graph, marker)
         if exporter.target == ONNX_RUNTIME:
-            meets_codes = identity_of(stored) in with_quantized_inputs
-            values = _add_for_onnx_runtime(editor, layer, stored, weight, meets_codes)
+            has_quantized_input = identity_of(stored) in identities_with_quantized_input
+            values = _add_for_onnx_runtime(editor, layer, stored, weight, has_quantized_input)
         else:
             values = add_dequantized(editor, weight, for_tensorrt=exporter.target == TENSORRT)
         values.type = marker.outputs[0].type

@@ -25,9 +25,15 @@ class WeightUse(NamedTuple):
     is_transposed: bool  # Whether the file holds the transpose of the layer's matrix.
 
 
-def _number_of(dtype: object) -> int:
+def _onnx_type(dtype: object) -> int:
     """Returns ONNX's number for a dtype."""
     return int(library_type(dtype, "onnx"))
+
+
+def _scales_shape(x: Tensor, block_size: int) -> tuple[int, ...]:
+    """Returns the shape of one scale for each block along the last axis of x."""
+    block_count = -(-x.shape[-1] // block_size)  # Rounded up.
+    return (*x.shape[:-1], block_count)
 
 
 class QdqExporter(Exporter):
@@ -49,10 +55,11 @@ class QdqExporter(Exporter):
         )
 
     def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
-        """Writes a marker, and returns the values that it stands for, as `Exporter.weight` does.
+        """Returns what `Exporter.weight` does, as the output of a placeholder node, a marker.
 
-        The file has a matrix as [in, out] if it is read that way or is tied, so that it is stored
-        once. For TensorRT, it is always as torch holds it.
+        `markers.add_weights` later replaces it with the codes and a DequantizeLinear. The file
+        stores a matrix as [in, out] if `in_first` is set, and also if it is tied, so that all its
+        users read one copy. For TensorRT, it is always stored as torch holds it.
         """
         entry = stored.entry
         is_out_first = len(entry.shape) == 2 and entry.in_axis == 1
@@ -61,16 +68,17 @@ class QdqExporter(Exporter):
         file_has_transpose = is_out_first and is_read_in_first and self.target != TENSORRT
         self.weights.append(WeightUse(stored, file_has_transpose))
         shape = entry.held_shape[::-1] if file_has_transpose else entry.held_shape
-        # It reads a tensor of the layer, so that it is traced on that one's device.
-        anchor = tensors[stored.dtype_name]
+        # The marker's input is an empty Parameter of the layer, which only gives it a device.
+        device_anchor = tensors[stored.dtype_name]
         number = len(self.weights) - 1
-        values = self._node(f"{MARKERS}::Weight", [anchor], _FLOAT, shape, number=number)
+        values = self._node(f"{MARKERS}::Weight", [device_anchor], _FLOAT, shape, number=number)
         return values if file_has_transpose == caller_wants_transpose else values.T
 
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
         """Writes a QuantizeLinear and a DequantizeLinear, and returns the rounded values."""
         if self.target == ONNX_RUNTIME and fixed is not None and element.kind == "float":
-            # Its optimizer deletes a ReLU that comes right before such a QuantizeLinear.
+            # ONNX Runtime's optimizer wrongly deletes a ReLU right before a QuantizeLinear to a
+            # float type. Dividing by the scale in a node of its own keeps the two apart.
             return self.nearest(x / fixed.scale, element) * fixed.scale
         one = torch.ones((), dtype=torch.float32, device=x.device)
         scale, zero_point = fixed or FixedScale(one)
@@ -78,18 +86,15 @@ class QdqExporter(Exporter):
         if self.target == ONNX_RUNTIME and element.name == "int8":  # Its kernels take uint8.
             element = format_of("uint8")
             zero_point = zero_point + 128
-        code_type = _number_of(element.name)
-        if element.bits == 8:
-            scaling = [scale, zero_point.to(library_type(element.name, "torch"))]
-            codes = self._node("QuantizeLinear", [x, *scaling], code_type, x.shape)
-        elif fixed is not None and fixed.zero_point is not None:
+        code_type = _onnx_type(element.name)
+        if element.bits == 8:  # The zero point's dtype sets that of the codes.
+            typed_zero_point = zero_point.to(library_type(element.name, "torch"))
+            codes = self._node("QuantizeLinear", [x, scale, typed_zero_point], code_type, x.shape)
+            return self._node("DequantizeLinear", [codes, scale, typed_zero_point], _FLOAT, x.shape)
+        if fixed is not None and fixed.zero_point is not None:
             raise ArgumentError(f"An input in {element.name} cannot have a zero point in ONNX.")
-        else:
-            scaling = [scale]
-            codes = self._node(
-                "QuantizeLinear", [x, scale], code_type, x.shape, output_dtype=code_type
-            )
-        return self._node("DequantizeLinear", [codes, *scaling], _FLOAT, x.shape)
+        codes = self._node("QuantizeLinear", [x, scale], code_type, x.shape, output_dtype=code_type)
+        return self._node("DequantizeLinear", [codes, scale], _FLOAT, x.shape)
 
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None
@@ -101,38 +106,44 @@ class QdqExporter(Exporter):
         has_row_scales = scheme.block == (-1,)
         if self.target != TENSORRT or has_row_scales:
             return None
-        (block,) = scheme.block
-        block_attributes = {"axis": -1, "block_size": block}
-        block_count = -(-x.shape[-1] // block)  # Rounded up.
-        scales_shape = (*x.shape[:-1], block_count)
-        shapes = x.shape, scales_shape
-        code_type = _number_of(scheme.element)
-        e4m3_type = _number_of("e4m3")
         if fixed is None:
-            codes, scales = torch.onnx.ops.symbolic_multi_out(
-                "trt::TRT_MXFP8DynamicQuantize",
-                [x],
-                {**block_attributes, "output_dtype": code_type},
-                dtypes=[code_type, torch.uint8],
-                shapes=shapes,
-                version=1,
-            )
-            dequantize = "trt::TRT_MXFP8DequantizeLinear"
-            return self._node(
-                dequantize,
-                [codes, scales],
-                _FLOAT,
-                x.shape,
-                **block_attributes,
-                output_dtype=_FLOAT,
-            )
+            return self._tensorrt_mxfp8(x, scheme)
+        return self._tensorrt_nvfp4(x, scheme, global_scale=fixed.scale)
+
+    def _tensorrt_mxfp8(self, x: Tensor, scheme: Scheme) -> Tensor:
+        """Writes TensorRT's nodes that quantize x to MXFP8 and back, and returns their result."""
+        (block_size,) = scheme.block
+        block_attributes = {"axis": -1, "block_size": block_size}
+        code_type = _onnx_type(scheme.element)
         codes, scales = torch.onnx.ops.symbolic_multi_out(
-            "trt::TRT_FP4DynamicQuantize",
-            [x, fixed.scale],
-            {**block_attributes, "scale_type": e4m3_type},
-            dtypes=[code_type, e4m3_type],
-            shapes=shapes,
+            "trt::TRT_MXFP8DynamicQuantize",
+            [x],
+            {**block_attributes, "output_dtype": code_type},
+            dtypes=[code_type, torch.uint8],
+            shapes=(x.shape, _scales_shape(x, block_size)),
             version=1,
         )
-        scales = self._node("DequantizeLinear", [scales, fixed.scale], _FLOAT, scales_shape)
+        dequantize = "trt::TRT_MXFP8DequantizeLinear"
+        return self._node(
+            dequantize, [codes, scales], _FLOAT, x.shape, **block_attributes, output_dtype=_FLOAT
+        )
+
+    def _tensorrt_nvfp4(self, x: Tensor, scheme: Scheme, global_scale: Tensor) -> Tensor:
+        """Writes the nodes that quantize x to NVFP4 and back, and returns their result.
+
+        The E4M3 block scales are dequantized by the global scale, and then the codes by those.
+        """
+        (block_size,) = scheme.block
+        block_attributes = {"axis": -1, "block_size": block_size}
+        scales_shape = _scales_shape(x, block_size)
+        e4m3_type = _onnx_type("e4m3")
+        codes, scale_codes = torch.onnx.ops.symbolic_multi_out(
+            "trt::TRT_FP4DynamicQuantize",
+            [x, global_scale],
+            {**block_attributes, "scale_type": e4m3_type},
+            dtypes=[_onnx_type(scheme.element), e4m3_type],
+            shapes=(x.shape, scales_shape),
+            version=1,
+        )
+        scales = self._node("DequantizeLinear", [scale_codes, global_scale], _FLOAT, scales_shape)
         return self._node("DequantizeLinear", [codes, scales], _FLOAT, x.shape, **block_attributes)

@@ -48,30 +48,42 @@ def _codes(q: QuantizedTensor) -> Tensor:
     return rows[..., : q.shape[packed_axis]].movedim(-1, packed_axis)
 
 
+def _dequantize_attributes(q: QuantizedTensor) -> dict[str, int]:
+    """Returns the attributes that tell DequantizeLinear how the weight is scaled.
+
+    They are {} for one scale, {"axis": 0} for one scale for each row, and for example
+    {"axis": 1, "block_size": 32} for blocks.
+    """
+    if not q.scheme.block:
+        return {}
+    extents = shapes.extents_of(q)  # How many values share a scale along each axis. -1 is all.
+    whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
+    has_scales_along_one_axis = len(whole_axes) == q.ndim - 1 and 1 in extents
+    if has_scales_along_one_axis:
+        return {"axis": extents.index(1)}
+    block_axis = axes_of(q.axis)[-1]
+    block_size = q.shape[block_axis] if extents[block_axis] == -1 else extents[block_axis]
+    return {"axis": block_axis, "block_size": block_size}
+
+
 def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
     """Lays a weight out for DequantizeLinear: one scale, one along an axis, or blocks along one."""
     q = shapes.retiled(q, None)  # Its scales are then not swizzled.
-    # How many values share a scale along each axis. -1 is all of them.
-    extents = shapes.extents_of(q)
-    whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
-    has_scales_along_one_axis = len(whole_axes) == q.ndim - 1 and 1 in extents
-    attributes = {}
-    if q.scheme.block and has_scales_along_one_axis:
-        attributes = {"axis": extents.index(1)}
-    elif q.scheme.block:
-        axis = axes_of(q.axis)[-1]
-        block = q.shape[axis] if extents[axis] == -1 else extents[axis]
-        attributes = {"axis": axis, "block_size": block}
+    attributes = _dequantize_attributes(q)
 
     def laid_out(grid: Array) -> Array:
-        """Flattens a grid, or for blocks repeats it along every axis but theirs."""
+        """Returns scales or zero points as a scalar, a vector, or blocks along a single axis.
+
+        ONNX has no blocks that span two axes. So those of 128 x 128 become 1 x 128, by repeating
+        each row of the grid 128 times.
+        """
         if "block_size" not in attributes:
             return grid.reshape([-1] if attributes else [])
-        for other, extent in enumerate(extents):
-            if other != attributes["axis"] and extent != 1:
-                size = q.shape[other]
-                values_per_scale = size if extent == -1 else extent
-                grid = grid.take(np.arange(size) // values_per_scale, other)
+        for axis, extent in enumerate(shapes.extents_of(q)):
+            if axis != attributes["axis"] and extent != 1:
+                size = q.shape[axis]
+                values_per_scale = size if extent == -1 else extent  # -1 is the whole axis.
+                grid = grid.take(np.arange(size) // values_per_scale, axis)
         return grid
 
     element = q.scheme.element

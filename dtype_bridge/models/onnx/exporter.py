@@ -70,20 +70,21 @@ class Exporter:
     """Writes weights and roundings in plain arithmetic."""
 
     def weight(self, stored: StoredWeight, tensors: Mapping[str, Tensor], in_first: bool) -> Tensor:
-        """Returns the weight's float32 values in their `held_shape`.
+        """Returns the dequantized weight in float32. `tensors` are the layer's own, by name.
 
-        With `in_first`, a matrix comes as [in, out]. Raises for a scheme that this exporter cannot
-        write.
+        Its shape is `entry.held_shape`, in which it was quantized. With `in_first`, a matrix is
+        returned as [in, out]. Raises for a scheme that this exporter cannot write.
         """
         entry = stored.entry
         names = stored.names  # Of the codes, the scales and any zero points in `tensors`.
         assert names is not None and isinstance(entry.scheme, Scheme)
         _check_is_plain(entry.scheme)
         element = format_of(entry.scheme.element)
+        # How many values share a scale along each axis.
         extents = block_extents(entry.held_shape, entry.scheme, stored.axis, batch_dims=0)
 
-        def in_order(name: str) -> Tensor:
-            """Returns one of the held tensors, with its axes in the order of the weight's."""
+        def unpermuted(name: str) -> Tensor:
+            """Returns the codes, scales or zero points, permuted to the weight's axis order."""
             held = tensors[name]
             return held.permute(inverse(stored.order)) if held.dim() else held
 
@@ -91,19 +92,23 @@ class Exporter:
             """Repeats each block's scale or zero point, so that it broadcasts to the values."""
             for axis, extent in enumerate(extents):
                 if extent > 1:
-                    cell = torch.arange(entry.held_shape[axis], device=grid.device) // extent
-                    grid = grid.index_select(axis, cell)
+                    block_index = torch.arange(entry.held_shape[axis], device=grid.device) // extent
+                    grid = grid.index_select(axis, block_index)
             return grid
 
-        values = values_of_bytes(in_order(names.data), element)
+        values = values_of_bytes(unpermuted(names.data), element)
         if names.zero_point is not None:
-            values = values - for_each_value(values_of_bytes(in_order(names.zero_point), element))
-        scales = float_from_bits(in_order(names.scale))  # A layer holds their bits as int32.
+            values = values - for_each_value(values_of_bytes(unpermuted(names.zero_point), element))
+        scales = float_from_bits(unpermuted(names.scale))  # A layer holds their bits as int32.
         values = values * for_each_value(scales)
-        return values.T if in_first and entry.in_axis == 1 else values
+        is_out_by_in = entry.in_axis == 1
+        return values.T if in_first and is_out_by_in else values
 
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
-        """Returns what float32 values become under this scale, which is 1 if it is not given."""
+        """Returns float32 x, quantized to `element` and dequantized again.
+
+        `fixed` has the scale and any zero point. Without it the scale is 1.
+        """
         if element.name not in _PLAIN_ELEMENTS:
             raise ArgumentError(f"torch.onnx.export cannot write {element.name}. {_USE_OURS}")
         scaled = x if fixed is None else x / fixed.scale
@@ -119,9 +124,10 @@ class Exporter:
     def in_own_nodes(
         self, x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None
     ) -> Tensor | None:
-        """Returns x rounded in blocks by the target's own operators, or None if it has none.
+        """Returns x quantized in blocks and dequantized by a runtime's custom operators.
 
-        Plain export has none, and raises for a scheme that it cannot write.
+        None means that there are no such operators, and the caller uses standard ones. Plain export
+        always returns None, or raises for a scheme that it cannot write.
         """
         _check_is_plain(scheme)
         return None

@@ -34,7 +34,8 @@ def weight_values(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> Tensor
     values = exporter.current().weight(stored, tensors, in_first=False)
     # The weight is stored with any rotation applied, and rotating again undoes that.
     values = rotated(values, stored.entry.rotate, stored.entry.in_axis)
-    return values.reshape(stored.shape).to(tensors[stored.dtype_name].dtype)
+    dtype_placeholder = tensors[stored.dtype_name]  # Empty, in the unquantized weight's dtype.
+    return values.reshape(stored.shape).to(dtype_placeholder.dtype)
 
 
 def _static_scale(stored: StoredWeight, tensors: Mapping[str, Tensor]) -> FixedScale | None:
@@ -71,6 +72,7 @@ def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
     x = rotated(x.to(compute_dtype), entry.rotate)
     w = exporter.current().weight(stored, tensors, in_first=True)
     if entry.activations is not None and rounding.has_scaled_rows(entry.activations):
+        # A scale for each row can be applied after the product.
         codes, scales = rounding.scaled_rows(x, entry.activations)
         y = codes @ w * scales
     else:
@@ -79,7 +81,11 @@ def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
 
 
 def input_for_own_forward(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
-    """Returns what the layer's ordinary class is given. That class reads `weight_values`."""
+    """Returns the input for the forward of the layer's base class, such as nn.Conv2d.
+
+    It is x, quantized and dequantized if the layer quantizes its inputs. That forward gets its
+    weight from `weight_values`.
+    """
     check_exportable(stored)
     if stored.entry.activations is None:
         return x

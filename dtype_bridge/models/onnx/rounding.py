@@ -18,7 +18,7 @@ _E8M0_EXPONENTS = -127, 127
 
 
 class ScaledRows(NamedTuple):
-    """Their product is the rounded input. A matrix product can take the scales afterwards."""
+    """A quantized input, both parts in float32: `codes * scales` is its dequantized value."""
 
     codes: Tensor
     scales: Tensor
@@ -32,8 +32,8 @@ def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
     """Returns the dynamic scale of a whole tensor, or its global scale, and any zero point."""
     element = format_of(scheme.element)
     if scheme.global_scale:
-        reach = element.max * format_of(scheme.scale).max
-        return FixedScale(_one_if_zero(x.abs().max() / reach))
+        largest_scaled_code = element.max * format_of(scheme.scale).max
+        return FixedScale(_one_if_zero(x.abs().max() / largest_scaled_code))
     if not scheme.zero_point:
         return FixedScale(_one_if_zero(x.abs().max() / element.max))
     # Rounding the zero point shifts the range, so a step may be kept spare, half at each end.
@@ -45,16 +45,22 @@ def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
     return FixedScale(scale, zero_point.clamp(element.min, element.max))
 
 
-def _power_of_two_from(ratio: Tensor) -> Tensor:
-    """Returns the least power of two that reaches `ratio`. A runtime's logarithm only guesses."""
+def _ceil_power_of_two(ratio: Tensor) -> Tensor:
+    """Returns the smallest power of two that is at least `ratio`, for an E8M0 scale.
+
+    A runtime's log2 may be inexact, so this takes the nearest power and doubles it if it is short.
+    """
     guess = 2.0 ** ratio.log2().round().clamp(*_E8M0_EXPONENTS)
     return torch.where(guess < ratio, 2 * guess, guess)
 
 
-def _scaled_along(
+def _quantized_along(
     x: Tensor, scheme: Scheme, axes: tuple[int, ...], fixed: FixedScale | None
 ) -> ScaledRows:
-    """Returns the codes' values, and one scale over `axes`. `fixed` is the global scale."""
+    """Quantizes x with one scale for all the values along `axes`.
+
+    `fixed` is the scheme's global scale, if it has one. The returned scales include it.
+    """
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
     nearest = exporter.current().nearest
@@ -63,7 +69,7 @@ def _scaled_along(
         scales = _one_if_zero(exact_scales)
         return ScaledRows(nearest(x / scales, element), scales)
     if not scale_format.has_zero:  # E8M0
-        scales = _power_of_two_from(exact_scales)
+        scales = _ceil_power_of_two(exact_scales)
         return ScaledRows(nearest(x / scales, element), scales)
     # The scales are themselves rounded to a small float, under the global scale.
     global_scale = x.new_ones(()) if fixed is None else fixed.scale
@@ -79,21 +85,21 @@ def has_scaled_rows(scheme: Scheme) -> bool:
 
 
 def scaled_rows(x: Tensor, scheme: Scheme) -> ScaledRows:
-    return _scaled_along(x.float(), scheme, (-1,), None)
+    return _quantized_along(x.float(), scheme, (-1,), None)
 
 
 def _rounded_in_blocks(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
     """Rounds x with a scale for each row or each block along an axis."""
     (block,) = scheme.block
     if block == -1:  # A whole row.
-        codes, scales = _scaled_along(x, scheme, axes_of(axis), fixed)
+        codes, scales = _quantized_along(x, scheme, axes_of(axis), fixed)
         return codes * scales
-    (along,) = axes_of(axis)
-    rows = x.movedim(along, -1)
+    (block_axis,) = axes_of(axis)
+    rows = x.movedim(block_axis, -1)
     size = rows.shape[-1]
     blocks = functional.pad(rows, (0, -size % block)).unflatten(-1, (-1, block))
-    codes, scales = _scaled_along(blocks, scheme, (-1,), fixed)
-    return (codes * scales).flatten(-2)[..., :size].movedim(-1, along)
+    codes, scales = _quantized_along(blocks, scheme, (-1,), fixed)
+    return (codes * scales).flatten(-2)[..., :size].movedim(-1, block_axis)
 
 
 def rounded(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> Tensor:
@@ -109,7 +115,7 @@ def rounded(x: Tensor, scheme: Scheme, axis: Axis, fixed: FixedScale | None) -> 
         fixed = _scale_of_tensor(values, scheme)
     if not scheme.block:
         return exporter.current().nearest(values, format_of(scheme.element), fixed).to(x.dtype)
-    by_target = exporter.current().in_own_nodes(values, scheme, axis, fixed)
-    if by_target is not None:
-        return by_target.to(x.dtype)
+    from_custom_nodes = exporter.current().in_own_nodes(values, scheme, axis, fixed)
+    if from_custom_nodes is not None:
+        return from_custom_nodes.to(x.dtype)
     return _rounded_in_blocks(values, scheme, axis, fixed).to(x.dtype)

@@ -68,8 +68,8 @@ def test_a_group_loads_the_new_tensors_and_forgets_the_old(offload_type, where, 
             for key, expected in twin.get_submodule(name).named_parameters(recurse=False):
                 assert torch.equal(places[module].read(key), expected)
         assert (places[model].device, places[model].is_on_disk) == (CPU, where == "disk")
-        groups = {place._group.theirs for place in places.values()}
-        own = places[model]._group.theirs
+        groups = {place._group.module_group for place in places.values()}
+        own = places[model]._group.module_group
         assert (
             set(ids(model.parameters(False)))
             <= set(ids(own.parameters))

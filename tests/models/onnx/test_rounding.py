@@ -46,7 +46,7 @@ def test_an_input_is_rounded_as_quantize_rounds_it(scheme, kind):
 
 def test_a_ratio_that_is_a_power_of_two_is_its_own_scale():
     ratios = torch.tensor([0.25, 0.2500001, 0.49, 0.0])
-    assert rounding._power_of_two_from(ratios).tolist() == [0.25, 0.5, 0.5, 2.0**-127]
+    assert rounding._ceil_power_of_two(ratios).tolist() == [0.25, 0.5, 0.5, 2.0**-127]
 
 
 def test_only_plain_row_scales_can_follow_the_product():

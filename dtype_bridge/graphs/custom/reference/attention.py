@@ -23,7 +23,7 @@ _RIGHT_BOUND = "diagonal_band_right_bound", "right_bound"
 _MX_BLOCK = 32
 
 
-def _number(call: NodeCall, port: str) -> Tensor | float:
+def _scalar_or_one(call: NodeCall, port: str) -> Tensor | float:
     """Returns the one number at a port, or 1 if the node has none there."""
     value = call.optional(port)
     return 1.0 if value is None else value.reshape(())
@@ -54,25 +54,28 @@ def _capacity(call: NodeCall, name: str) -> int:
     return call.attribute("paged_attention_max_seq_len_kv", default=table.shape[2] * page_size)
 
 
-def _sequence(call: NodeCall, name: str, head: Tensor, entry: int, length: int) -> Tensor:
-    """Returns the valid keys or values of one sequence, [length, size].
+def _keys_or_values_of(
+    call: NodeCall, name: str, head: Tensor, sequence: int, length: int
+) -> Tensor:
+    """Returns the first `length` keys or values of one sequence of the batch, as [length, size].
 
-    `head` is one head of "k" or "v": [sequences or pages, positions, size].
+    `name` is "k" or "v", and `head` is one head of it: [sequences or pages, positions, size]. With
+    paged attention, the sequence's pages are looked up in its table. Raises for one out of range.
     """
     table = call.optional(f"paged_attention_{name}_table")
     if table is None:
-        return head[entry, :length]
+        return head[sequence, :length]
     page_count, page_size, _ = head.shape
-    pages = table[entry, 0, : math.ceil(length / page_size), 0]
+    pages = table[sequence, 0, : math.ceil(length / page_size), 0]
     if not ((pages >= 0) & (pages < page_count)).all():
-        raise ArgumentError(f"A page of sequence {entry} is outside the {page_count} of {name}.")
+        raise ArgumentError(f"A page of sequence {sequence} is outside the {page_count} of {name}.")
     return head[pages.long()].flatten(0, 1)[:length]
 
 
-def _operand(call: NodeCall, name: str) -> Tensor:
+def _dequantized(call: NodeCall, name: str) -> Tensor:
     """Returns the values at a port, times their scale or their block scales."""
     if call.node.kind != "SDPA_MXFP8":
-        return call.tensor(name) * _number(call, f"descale_{name}")
+        return call.tensor(name) * _scalar_or_one(call, f"descale_{name}")
     block = (_MX_BLOCK, 1) if name == "v" else (1, _MX_BLOCK)
     return descaled(call.tensor(name), call.tensor(f"descale_{name}"), block)
 
@@ -80,7 +83,8 @@ def _operand(call: NodeCall, name: str) -> Tensor:
 def _alibi_slope(head: int, heads: int) -> float:
     """Returns how much a head's scores fall with each key further back.
 
-    The heads past the last power of two take every other slope of the next power's.
+    With 8 heads the slopes are 1/2, 1/4, ... 1/256. With 12, the first 8 heads have those, and the
+    other 4 have the slopes that heads 0, 2, 4 and 6 would have among 16.
     """
     power_of_two = 2 ** (heads.bit_length() - 1)
     if head < power_of_two:
@@ -119,13 +123,13 @@ class _Head(NamedTuple):
 
 def _score_scale(call: NodeCall) -> Tensor | float:
     """Returns the scale of the scores, which is a tensor or an attribute."""
-    return _number(call, "attn_scale") * call.attribute("attn_scale", default=1.0)
+    return _scalar_or_one(call, "attn_scale") * call.attribute("attn_scale", default=1.0)
 
 
 def _heads(call: NodeCall) -> Iterator[_Head]:
     """Yields each query head of each sequence, with its scores."""
     call.attribute(*_HINTS)  # This only notes them as read.
-    q, k, v = (_operand(call, name) for name in "qkv")
+    q, k, v = (_dequantized(call, name) for name in "qkv")
     batch, heads, most_queries, _ = q.shape
     bias = call.optional("bias")
     sinks = call.optional("sink_token")
@@ -134,38 +138,38 @@ def _heads(call: NodeCall) -> Iterator[_Head]:
     query_counts = _lengths(call, "q", batch, most_queries)
     key_counts = _lengths(call, "kv", batch, capacity)
 
-    sequences = enumerate(zip(query_counts, key_counts, strict=True))
-    for (entry, (query_count, key_count)), head in itertools.product(sequences, range(heads)):
+    counts_by_sequence = enumerate(zip(query_counts, key_counts, strict=True))
+    sequences_and_heads = itertools.product(counts_by_sequence, range(heads))
+    for (sequence, (query_count, key_count)), head in sequences_and_heads:
         # Several query heads may share one head of keys or of values.
         key_head = head * k.shape[1] // heads
         value_head = head * v.shape[1] // heads
-        own_q = q[entry, head, :query_count]
-        own_k = _sequence(call, "k", k[:, key_head], entry, key_count)
-        own_v = _sequence(call, "v", v[:, value_head], entry, key_count)
-        scores = own_q @ own_k.mT * _score_scale(call)
+        head_q = q[sequence, head, :query_count]
+        head_k = _keys_or_values_of(call, "k", k[:, key_head], sequence, key_count)
+        head_v = _keys_or_values_of(call, "v", v[:, value_head], sequence, key_count)
+        scores = head_q @ head_k.mT * _score_scale(call)
         if bias is not None:
-            scores = (
-                scores + bias.expand(batch, heads, -1, -1)[entry, head, :query_count, :key_count]
-            )
+            head_bias = bias.expand(batch, heads, -1, -1)[sequence, head]
+            scores = scores + head_bias[:query_count, :key_count]
         if has_alibi:
             rows = torch.arange(query_count, device=q.device)[:, None]
             distance = torch.arange(key_count, device=q.device) - rows
             scores = scores + _alibi_slope(head, heads) * distance.double()
         yield _Head(
-            rows=(entry, head, slice(query_count)),
-            key_rows=(entry, key_head, slice(key_count)),
-            value_rows=(entry, value_head, slice(key_count)),
-            q=own_q,
-            k=own_k,
-            v=own_v,
+            rows=(sequence, head, slice(query_count)),
+            key_rows=(sequence, key_head, slice(key_count)),
+            value_rows=(sequence, value_head, slice(key_count)),
+            q=head_q,
+            k=head_k,
+            v=head_v,
             scores=scores.masked_fill(~_is_seen(call, query_count, key_count), -math.inf),
             sink=q.new_empty(0) if sinks is None else sinks.flatten()[head, None],
         )
 
 
-def _probabilities(logits: Tensor, log_total: Tensor) -> Tensor:
+def _probabilities(logits: Tensor, log_sum_exp: Tensor) -> Tensor:
     """Returns the softmax, given its log-sum-exp. A row that sees no key has only zeros."""
-    return torch.where(logits == -math.inf, 0, (logits - log_total).exp())
+    return torch.where(logits == -math.inf, 0, (logits - log_sum_exp).exp())
 
 
 def _amax(x: Tensor) -> Tensor:
@@ -178,74 +182,80 @@ def forward(call: NodeCall) -> dict[str, Tensor]:
     q = call.tensor("q")
     rows_shape = q.shape[:3]
     y = q.new_full((*rows_shape, call.tensor("v").shape[3]), math.nan)
-    log_totals = q.new_full((*rows_shape, 1), math.nan)
-    top_logits = log_totals.clone()
+    log_sum_exps = q.new_full((*rows_shape, 1), math.nan)
+    top_logits = log_sum_exps.clone()
     largest_probability = q.new_zeros(1, 1, 1, 1)
     for head in _heads(call):
-        # A last logit of minus infinity lets a row have no key.
+        # A sink is one more logit in the softmax. The -inf changes no sum, and keeps `amax` from
+        # failing on a sequence that has no keys.
         extra_logits = torch.cat([head.sink, q.new_full((1,), -math.inf)])
         logits = torch.cat([head.scores, extra_logits.expand(len(head.q), -1)], 1)
-        log_totals[head.rows] = logits.logsumexp(1, keepdim=True)
+        log_sum_exps[head.rows] = logits.logsumexp(1, keepdim=True)
         top_logits[head.rows] = logits.amax(1, keepdim=True)
-        probabilities = _probabilities(head.scores, log_totals[head.rows])
+        probabilities = _probabilities(head.scores, log_sum_exps[head.rows])
         y[head.rows] = probabilities @ head.v
         if probabilities.numel():
             largest_probability = largest_probability.maximum(_amax(probabilities))
     # In FP8 the probabilities are rounded under a scale, which is then taken off again.
-    y *= _number(call, "scale_s") * _number(call, "descale_s")
+    y *= _scalar_or_one(call, "scale_s") * _scalar_or_one(call, "descale_s")
     return {
-        "O": y * _number(call, "scale_o"),
-        "Stats": log_totals / math.log(2) if call.attribute("stats_use_log2") else log_totals,
+        "O": y * _scalar_or_one(call, "scale_o"),
+        "Stats": log_sum_exps / math.log(2) if call.attribute("stats_use_log2") else log_sum_exps,
         "score_max": top_logits,
-        "score_sum_exp": (log_totals - top_logits).exp(),
+        "score_sum_exp": (log_sum_exps - top_logits).exp(),
         "Amax_S": largest_probability,
         "Amax_O": _amax(y),
     }
 
 
 def _add_to_bias_gradient(grad_bias: Tensor, head: _Head, grad_scores: Tensor) -> None:
-    """Adds one head's share. Any axis of the bias may have size 1, and is then summed over."""
-    entry, head_number, queries = head.rows
+    """Adds one head's gradient of the scores to `grad_bias`, in place.
+
+    `grad_bias` is [batch, heads, queries, keys]. An axis of size 1 was broadcast, so it is summed.
+    """
+    sequence, head_number, queries = head.rows
     _, _, keys = head.key_rows
-    entries, heads, _, _ = grad_bias.shape
+    bias_batch, bias_heads, _, _ = grad_bias.shape
     # The remainder is 0 along an axis of size 1. `share` is a view, which is added to in place.
-    share = grad_bias[entry % entries, head_number % heads, queries, keys]
+    share = grad_bias[sequence % bias_batch, head_number % bias_heads, queries, keys]
     share += grad_scores.sum_to_size(share.shape)
 
 
 def backward(call: NodeCall) -> dict[str, Tensor]:
     """Returns the gradients. It uses the output and statistics that it is given, as cuDNN does."""
-    y = _operand(call, "o")
-    grad_y = _operand(call, "dO")
-    log_totals = call.tensor("stats")
+    y = _dequantized(call, "o")
+    grad_y = _dequantized(call, "dO")
+    log_sum_exps = call.tensor("stats")
     bias = call.optional("bias")
     grad_q, grad_k, grad_v = (torch.zeros_like(call.tensor(name)) for name in "qkv")
     grad_bias = y.new_zeros(()) if bias is None else torch.zeros_like(bias)
     grad_sinks = y.new_zeros(1, y.shape[1], 1, 1)
-    amax_of_scores = y.new_zeros(1, 1, 1, 1)
+    grad_scores_amax = y.new_zeros(1, 1, 1, 1)
     # In FP8 the probabilities and the scores' gradients are scaled for rounding, and then descaled.
-    probability_gain = _number(call, "scale_s") * _number(call, "descale_s")
-    score_gain = _number(call, "scale_dP") * _number(call, "descale_dP") * _score_scale(call)
+    probability_gain = _scalar_or_one(call, "scale_s") * _scalar_or_one(call, "descale_s")
+    score_gain = (
+        _scalar_or_one(call, "scale_dP") * _scalar_or_one(call, "descale_dP") * _score_scale(call)
+    )
 
     for head in _heads(call):
-        own_grad = grad_y[head.rows]
-        log_total = log_totals[head.rows]
-        probabilities = _probabilities(head.scores, log_total)
-        # The softmax subtracts from each probability's gradient their mean under it.
-        mean_grad = (own_grad * y[head.rows]).sum(1, keepdim=True)
-        grad_scores = probabilities * (own_grad @ head.v.mT - mean_grad)
+        head_grad_y = grad_y[head.rows]
+        log_sum_exp = log_sum_exps[head.rows]
+        probabilities = _probabilities(head.scores, log_sum_exp)
+        # Softmax's gradient is p * (grad_p - sum(p * grad_p)), and that sum equals sum(grad_y * y).
+        mean_grad = (head_grad_y * y[head.rows]).sum(1, keepdim=True)
+        grad_scores = probabilities * (head_grad_y @ head.v.mT - mean_grad)
         grad_q[head.rows] = grad_scores @ head.k * score_gain
         grad_k[head.key_rows] += grad_scores.mT @ head.q * score_gain
-        grad_v[head.value_rows] += probabilities.mT @ own_grad * probability_gain
+        grad_v[head.value_rows] += probabilities.mT @ head_grad_y * probability_gain
         _, head_number, _ = head.rows
-        grad_sinks[0, head_number] -= (_probabilities(head.sink, log_total) * mean_grad).sum()
+        grad_sinks[0, head_number] -= (_probabilities(head.sink, log_sum_exp) * mean_grad).sum()
         if bias is not None:
             _add_to_bias_gradient(grad_bias, head, grad_scores)
         if grad_scores.numel():
-            amax_of_scores = amax_of_scores.maximum(_amax(grad_scores * _score_scale(call)))
+            grad_scores_amax = grad_scores_amax.maximum(_amax(grad_scores * _score_scale(call)))
 
-    results = {"dBias": grad_bias, "dSink_token": grad_sinks, "amax_dP": amax_of_scores}
+    results = {"dBias": grad_bias, "dSink_token": grad_sinks, "amax_dP": grad_scores_amax}
     for name, gradient in ("dQ", grad_q), ("dK", grad_k), ("dV", grad_v):
-        results[name] = gradient * _number(call, f"scale_{name}")
+        results[name] = gradient * _scalar_or_one(call, f"scale_{name}")
         results[f"amax_{name}"] = _amax(gradient)
     return results

@@ -28,8 +28,9 @@ def block_sizes(
 ) -> list[int]:
     """Returns a dequantize node's block, with a size for every axis.
 
-    Several sizes are those of the last axes. One alone runs along the last axis that has fewer
-    scales than codes.
+    A list of several sizes applies to the last axes: [1, 32] at rank 3 gives [1, 1, 32]. A single
+    size applies to the last axis that has fewer scales than codes: 32, with codes [1, 64, 8] and
+    scales [1, 2, 8], gives [1, 32, 1].
     """
     given = [block_size] if isinstance(block_size, int) else list(block_size)
     rank = len(codes_shape)
@@ -51,8 +52,8 @@ def dequantize(call: NodeCall) -> dict[str, Tensor]:
 def quantize(call: NodeCall) -> dict[str, Tensor]:
     """Returns each block's scale, and its values over that scale, which are not yet rounded.
 
-    A scale is the block's largest magnitude over the element's. A format that has only powers of
-    two rounds it up, and any other to the nearest.
+    A scale is the block's amax divided by the element format's largest value. It is rounded up if
+    the scale format has only powers of two, as E8M0 does, and otherwise to the nearest.
     """
     x = call.tensor("input")
     block_size = call.attribute("block_size")

@@ -79,8 +79,11 @@ def _check_dims(node: GraphNode, output: GraphTensor, result: Tensor) -> None:
         )
 
 
-def _for_each_row(x: Tensor, expert_of_row: Tensor) -> Tensor:
-    """Returns an operand [experts, 1, columns] as [1, rows, columns], and any other as it is."""
+def _gathered_by_expert(x: Tensor, expert_of_row: Tensor) -> Tensor:
+    """Gives each row its own expert's part of a per-expert operand, such as a bias.
+
+    [experts, 1, columns] becomes [1, rows, columns]. Any other operand is returned unchanged.
+    """
     has_one_for_each_expert = x.dim() == 3 and len(x) > 1
     return x[expert_of_row, 0][None] if has_one_for_each_expert else x
 
@@ -119,7 +122,7 @@ class Evaluation:
             raise ArgumentError(f"{tensor.name} is virtual, and no node computes it.")
         return memory.read(self._buffers[tensor.uid], tensor, self.offsets_of(tensor))
 
-    def _routing_of(self, node: GraphNode) -> Tensor | None:
+    def _experts_of_input_rows(self, node: GraphNode) -> Tensor | None:
         """Returns each row's expert for a pointwise node after the experts' product, else None."""
         if node.kind == "POINTWISE":
             for tensor in node.inputs.values():
@@ -130,11 +133,11 @@ class Evaluation:
     def _run(self, node: GraphNode) -> None:
         """Computes a node, and keeps each of its results, rounded to its declared type."""
         inputs = {port: self.value_of(tensor) for port, tensor in node.inputs.items()}
-        expert_of_row = self._routing_of(node)
+        expert_of_row = self._experts_of_input_rows(node)
         if expert_of_row is not None:
-            inputs = {port: _for_each_row(x, expert_of_row) for port, x in inputs.items()}
+            inputs = {port: _gathered_by_expert(x, expert_of_row) for port, x in inputs.items()}
         results = _results(node, inputs)
-        # The experts' product itself gives a routing, and pointwise nodes pass theirs on.
+        # A grouped matmul returns each row's expert. A pointwise node keeps that of its input.
         expert_of_row = results.get(products.EXPERT_OF_ROW, expert_of_row)
         for port, output in node.outputs.items():
             if port not in results:

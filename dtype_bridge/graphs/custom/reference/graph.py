@@ -68,20 +68,20 @@ class CudnnGraph:
         return next((node for node in self.nodes if tensor in node.outputs.values()), None)
 
 
-def _plain(value: object) -> object:
-    """Returns the name of a member of an enum, Python's or pybind11's, or any other value."""
+def _enum_name(value: object) -> object:
+    """Returns an enum member's name (Python's or pybind11's), and any other value unchanged."""
     return value.name if hasattr(type(value), "__members__") else value  # type: ignore[attr-defined]
 
 
 def _is_set(data_type: object) -> bool:
-    return _plain(data_type) not in (None, "NOT_SET")
+    return _enum_name(data_type) not in (None, "NOT_SET")
 
 
 def _format(data_type: object, owner: str) -> Format:
     """Returns the format for a data type of cuDNN's. Raises, naming `owner`, if it is not set."""
     if not _is_set(data_type):
         raise ArgumentError(f"{owner} has no data type. Give it one with set_data_type.")
-    if _plain(data_type) == "FAST_FLOAT_FOR_FP8":
+    if _enum_name(data_type) == "FAST_FLOAT_FOR_FP8":
         return info("float32")
     return info(data_type)
 
@@ -105,7 +105,7 @@ class _GraphReader:
         is_constant = theirs.pass_by_value is not None
         data_type = "float64" if is_constant else theirs.data_type
         offsets = theirs.ragged_offset
-        reordering = _plain(theirs.reordering_type)
+        reordering = _enum_name(theirs.reordering_type)
         return GraphTensor(
             uid=theirs.uid,
             name=theirs.name,
@@ -118,7 +118,7 @@ class _GraphReader:
             reordering=None if reordering in (None, "NONE") else str(reordering),
             ragged_offsets=None if offsets is None else self.tensor(offsets),
             ragged_multiplier=theirs.ragged_offset_multiplier,
-            has_packed_bits=self._packs_booleans and _plain(data_type) == "BOOLEAN",
+            has_packed_bits=self._packs_booleans and _enum_name(data_type) == "BOOLEAN",
         )
 
     def node(self, theirs: Any) -> GraphNode:
@@ -129,7 +129,7 @@ class _GraphReader:
             compute=_format(compute, theirs.name) if _is_set(compute) else None,
             inputs={port: self.tensor(each) for port, each in theirs.inputs.items()},
             outputs={port: self.tensor(each) for port, each in theirs.outputs.items()},
-            attributes={key: _plain(value) for key, value in theirs.params.items()},
+            attributes={key: _enum_name(value) for key, value in theirs.params.items()},
         )
 
 
@@ -176,7 +176,8 @@ class NodeCall:
     def attribute(self, *names: str, default: Any = None) -> Any:
         """Returns the value of the first of these spellings that is set, or else the default.
 
-        It notes them all as read, so a call that drops the result accepts those attributes.
+        All the names are marked as read. So a caller may discard the result, just to keep
+        `check_all_read` from refusing an attribute that changes no value.
         """
         self.read.update(names)
         given = [self.node.attributes.get(name) for name in names]
@@ -196,14 +197,20 @@ class NodeCall:
         )
 
     def check_all_read(self, made: Collection[str]) -> None:
-        """Refuses a node with an input or an option that was not read, or an output not `made`."""
+        """Raises if the reference has ignored any part of the node, as its result may be wrong.
+
+        That is an input or a set attribute that was never read, or a non-virtual output whose port
+        is not in `made`, the ports that the node's function has computed.
+        """
         attributes = self.node.attributes.items()
-        options = [name for name, value in attributes if value is not None and value is not False]
-        unread = [name for name in (*self.node.inputs, *options) if name not in self.read]
-        wanted = [port for port, output in self.node.outputs.items() if not output.is_virtual]
-        passed_over = unread + [port for port in wanted if port not in made]
-        if passed_over:
-            first = passed_over[0]
+        set_attributes = [
+            name for name, value in attributes if value is not None and value is not False
+        ]
+        unread = [name for name in (*self.node.inputs, *set_attributes) if name not in self.read]
+        output_ports = [port for port, output in self.node.outputs.items() if not output.is_virtual]
+        ignored = unread + [port for port in output_ports if port not in made]
+        if ignored:
+            first = ignored[0]
             self.refuse("dropout, which is random" if "dropout" in first else first)
 
     @functools.cached_property

@@ -13,66 +13,66 @@ from dtype_bridge.dtypes.registry import library_type
 from dtype_bridge.graphs.custom.reference.graph import GraphTensor
 
 
-def rounded(x: Tensor, record: Format) -> Tensor:
+def rounded(x: Tensor, number_format: Format) -> Tensor:
     """Rounds to nearest even. As on a GPU, integers and floats of 8 bits or fewer saturate."""
-    if record.kind == "bool":
+    if number_format.kind == "bool":
         return torch.where(x.isnan(), x, (x != 0).double())
-    if record.kind == "int":
-        return x.round().clamp(record.min, record.max)
-    if record.bits == 64:
+    if number_format.kind == "int":
+        return x.round().clamp(number_format.min, number_format.max)
+    if number_format.bits == 64:
         return x
-    if record.bits <= 8:
-        x = x.clamp(record.min, record.max)
+    if number_format.bits <= 8:
+        x = x.clamp(number_format.min, number_format.max)
     # Subnormal values have the step of the smallest normal one.
-    _, exponent = torch.frexp(x.abs().clamp(min=record.smallest_normal))
+    _, exponent = torch.frexp(x.abs().clamp(min=number_format.smallest_normal))
     leading_bit = exponent.double() - 1  # frexp's fraction is from 1/2 up to 1.
-    step = torch.exp2(leading_bit - record.mantissa_bits)
+    step = torch.exp2(leading_bit - number_format.mantissa_bits)
     nearest = (x / step).round() * step
-    return torch.where(nearest.abs() > record.max, nearest * math.inf, nearest)
+    return torch.where(nearest.abs() > number_format.max, nearest * math.inf, nearest)
 
 
 @functools.cache
-def _values_of_codes(record: Format) -> Tensor:
+def _values_of_codes(number_format: Format) -> Tensor:
     """Returns the value of each code of a format, as NumPy or ml_dtypes reads it."""
-    dtype = library_type(record, "numpy", default=None)
+    dtype = library_type(number_format, "numpy", default=None)
     if dtype is None:
-        raise UnsupportedGraphError(f"The reference does not read {record.name}.")
-    codes = numpy.arange(2**record.bits, dtype=numpy.uint8)
+        raise UnsupportedGraphError(f"The reference does not read {number_format.name}.")
+    codes = numpy.arange(2**number_format.bits, dtype=numpy.uint8)
     with numpy.errstate(invalid="ignore"):
         return torch.from_numpy(codes.view(dtype).astype(numpy.float64))
 
 
-def _is_coded(record: Format) -> bool:
+def _uses_lookup_table(number_format: Format) -> bool:
     """Returns whether its elements are read as bytes, and looked up in a table."""
-    return record.bits <= 8 and record.kind != "bool"
+    return number_format.bits <= 8 and number_format.kind != "bool"
 
 
-def _decoded(elements: Tensor, record: Format) -> Tensor:
+def _decoded(elements: Tensor, number_format: Format) -> Tensor:
     """Returns the float64 values of elements as they lie in memory."""
-    if _is_coded(record):
-        return _values_of_codes(record).to(elements.device)[elements.int()]
+    if _uses_lookup_table(number_format):
+        return _values_of_codes(number_format).to(elements.device)[elements.int()]
     return elements.double()
 
 
-def _encoded(values: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
-    """Returns the elements for values that the format holds.
+def _encoded(values: Tensor, number_format: Format, dtype: torch.dtype) -> Tensor:
+    """Returns the elements to store in memory, as `dtype`, for values that are already rounded.
 
     In 8 bits or fewer, NaN becomes the code for NaN, or else that of the largest value. In a wider
     integer or a boolean it becomes 0.
     """
-    if not _is_coded(record):
-        return values.to(dtype) if record.kind == "float" else values.nan_to_num(0).to(dtype)
-    table = _values_of_codes(record).to(values.device)
+    if not _uses_lookup_table(number_format):
+        return values.to(dtype) if number_format.kind == "float" else values.nan_to_num(0).to(dtype)
+    table = _values_of_codes(number_format).to(values.device)
     with_nan_last = table.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     # The table is indexed by code, so the indexes that sort it are codes.
     ordered_values, ordered_codes = with_nan_last.sort(stable=True)
-    places = torch.searchsorted(ordered_values, values.nan_to_num(record.max).contiguous())
+    places = torch.searchsorted(ordered_values, values.nan_to_num(number_format.max).contiguous())
     is_nan = table.isnan()
     nan_code = is_nan.byte().argmax() if is_nan.any() else table.argmax()
     return torch.where(values.isnan(), nan_code, ordered_codes[places]).to(dtype)
 
 
-def _bits_of(tensor: GraphTensor) -> int:
+def _bits_per_element(tensor: GraphTensor) -> int:
     """Returns how many bits one element takes in memory."""
     if tensor.format.kind == "bool":
         return 1 if tensor.has_packed_bits else 8
@@ -85,16 +85,16 @@ def _bytes_from(buffer: Tensor) -> Tensor:
     return whole[buffer.storage_offset() * buffer.itemsize :]
 
 
-def _shifts(bits: int, device: torch.device) -> Tensor:
+def _bit_offsets(bits: int, device: torch.device) -> Tensor:
     """Returns where each element of a byte starts. The first is in the low bits."""
     return torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
 
 
 def _elements(raw: Tensor, tensor: GraphTensor) -> Tensor:
     """Views the bytes as a flat list of elements. Those of less than a byte are copied out."""
-    bits = _bits_of(tensor)
+    bits = _bits_per_element(tensor)
     if bits < 8:
-        shifted = raw[:, None] >> _shifts(bits, raw.device)
+        shifted = raw[:, None] >> _bit_offsets(bits, raw.device)
         return (shifted & (2**bits - 1)).flatten()
     if bits == 8:
         return raw
@@ -113,7 +113,7 @@ def _indexes(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
     return indexes
 
 
-def _in_tiles(row: Tensor, column: Tensor, columns: int) -> Tensor:
+def _swizzled_places(row: Tensor, column: Tensor, columns: int) -> Tensor:
     """Returns where the scales of a matrix lie once it is swizzled.
 
     A tile of 128 rows by 4 columns is stored as [row % 32, row // 32, column], whose strides are
@@ -130,11 +130,12 @@ def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
     strides = tensor.strides
     indexes = _indexes(shape, device)
     if tensor.tiles_span_heads:
-        # The one matrix has a row for each channel of v, and a column for each block of each head.
+        # The scales of attention's v, [batch, heads, blocks, channels], are swizzled as one matrix
+        # of [channels, batch * heads * blocks].
         _, heads, blocks, _ = shape
-        entry, head, block, channel = indexes
-        column = (entry * heads + head) * blocks + block
-        return _in_tiles(channel, column, math.prod(shape[:3]))
+        sequence, head, block, channel = indexes
+        column = (sequence * heads + head) * blocks + block
+        return _swizzled_places(channel, column, math.prod(shape[:3]))
     # The four columns of a tile run along the axis with unit stride.
     row_axis, column_axis = (-2, -1) if strides[-1] == 1 else (-1, -2)
     columns = shape[column_axis]
@@ -142,11 +143,11 @@ def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
     if not are_whole_tiles or strides[row_axis] != columns:
         raise ArgumentError(f"The swizzled scales {tensor.name} are not whole, dense tiles.")
     matrix_start = sum(stride * index for stride, index in zip(strides[:-2], indexes, strict=False))
-    return matrix_start + _in_tiles(indexes[row_axis], indexes[column_axis], columns)
+    return matrix_start + _swizzled_places(indexes[row_axis], indexes[column_axis], columns)
 
 
 def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns where each element would be, and whether it lies before the next sequence's start.
+    """Returns each element's index in the flat buffer, and whether it is within its sequence.
 
     Raises unless the offsets rise, with one for each sequence and one for the end.
     """
@@ -162,14 +163,17 @@ def _ragged_places(tensor: GraphTensor, offsets: Tensor) -> tuple[Tensor, Tensor
     ]
     places = edges[sequence] + sum(distances)
     along_sequence = distances[1]  # The axes are [batch, heads, sequence, size].
-    is_held = along_sequence < edges.diff()[sequence]
-    return places, is_held.expand(places.shape)
+    is_present = along_sequence < edges.diff()[sequence]
+    return places, is_present.expand(places.shape)
 
 
 def _places(
     tensor: GraphTensor, offsets: Tensor | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Returns where each element of a ragged or swizzled tensor lies, and whether it is held."""
+    """Returns each element's index in the flat buffer, and a mask of the elements that exist.
+
+    The tensor is ragged or swizzled. The mask is false only past the end of a ragged sequence.
+    """
     if offsets is not None:
         return _ragged_places(tensor, offsets)
     if tensor.reordering != "F8_128x4":
@@ -201,10 +205,10 @@ def read(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None) -> Tensor:
     elements = _elements(_bytes_from(buffer), tensor)
     if tensor.reordering is None and offsets is None:
         return _decoded(_strided(elements, tensor), tensor.format)
-    places, is_held = _places(tensor, offsets, buffer.device)
-    places = torch.where(is_held, places, 0)
+    places, is_present = _places(tensor, offsets, buffer.device)
+    places = torch.where(is_present, places, 0)  # Any valid index will do for those masked below.
     _check_reach(tensor, int(places.max()) + 1, elements)
-    return _decoded(elements[places], tensor.format).masked_fill(~is_held, math.nan)
+    return _decoded(elements[places], tensor.format).masked_fill(~is_present, math.nan)
 
 
 def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: Tensor) -> None:
@@ -219,12 +223,12 @@ def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: T
     if tensor.reordering is None and offsets is None:
         _strided(elements, tensor)[region].copy_(encoded)
     else:
-        places, is_held = _places(tensor, offsets, buffer.device)
-        is_held = is_held[region]
-        places = torch.where(is_held, places[region], 0)
+        places, is_present = _places(tensor, offsets, buffer.device)
+        is_present = is_present[region]
+        places = torch.where(is_present, places[region], 0)
         _check_reach(tensor, int(places.max()) + 1, elements)
-        elements[places[is_held]] = encoded[is_held]
-    bits = _bits_of(tensor)
+        elements[places[is_present]] = encoded[is_present]
+    bits = _bits_per_element(tensor)
     if bits < 8:  # The elements are a copy, so they are packed back into their bytes.
-        fields = elements.view(len(raw), -1) << _shifts(bits, raw.device)
+        fields = elements.view(len(raw), -1) << _bit_offsets(bits, raw.device)
         raw.copy_(fields.sum(1))

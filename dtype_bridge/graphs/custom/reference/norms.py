@@ -12,7 +12,8 @@ def _axes(call: NodeCall, x: Tensor, scale: Tensor | None) -> list[int]:
     """Returns the axes that share one mean and one variance."""
     node = call.node
     spatial = list(range(2, x.dim()))
-    call.attribute("norm_forward_phase", "has_dbias")  # These say which outputs there are.
+    # These only choose which outputs there are, so they are marked as read and ignored.
+    call.attribute("norm_forward_phase", "has_dbias")
     is_adaptive = call.attribute("adaptive") or node.kind.startswith("ADA")
     if node.kind.startswith(("BATCHNORM", "GENSTATS")):
         return [0, *spatial]

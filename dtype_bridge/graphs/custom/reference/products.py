@@ -14,40 +14,43 @@ EXPERT_OF_ROW = "expert of each row"  # A result that has no port, for the nodes
 
 
 def matmul(call: NodeCall) -> dict[str, Tensor]:
-    call.attribute("padding")  # It fills only what overridden sizes leave.
+    call.attribute("padding")  # Ignored: it applies only if M, N or K is overridden.
     return {"C": call.tensor("A") @ call.tensor("B")}
 
 
-def _groups(call: NodeCall, rows: int, experts: int) -> list[tuple[int, slice]]:
-    """Returns each group's expert and rows. Further groups go round the experts again.
+def _groups(call: NodeCall, row_count: int, expert_count: int) -> list[tuple[int, slice]]:
+    """Returns the expert and the rows of each group. Group i goes to expert i % `expert_count`.
 
-    The offsets give each group's first row, and may end with the number of rows. Raises unless they
-    cover the rows in order.
+    The node's offsets give each group's first row, and may end with the number of rows. With 5 rows
+    and 2 experts, [0, 3] and [0, 3, 5] both give rows 0:3 to expert 0 and rows 3:5 to expert 1.
+    Raises unless the offsets cover the rows in order, with equally many groups for each expert.
     """
     starts = call.tensor("first_token_offset").flatten().long().tolist()
-    lacks_the_end = len(starts) % experts == 0
-    edges = [*starts, rows] if lacks_the_end else starts
-    has_whole_rounds = (len(edges) - 1) % experts == 0
-    cover_the_rows = edges == sorted(edges) and edges[0] == 0 and edges[-1] == rows
-    if not (has_whole_rounds and cover_the_rows):
+    lacks_the_end = len(starts) % expert_count == 0
+    edges = [*starts, row_count] if lacks_the_end else starts
+    has_equal_groups_per_expert = (len(edges) - 1) % expert_count == 0
+    cover_the_rows = edges == sorted(edges) and edges[0] == 0 and edges[-1] == row_count
+    if not (has_equal_groups_per_expert and cover_the_rows):
         raise ArgumentError(
-            f"The first tokens of {call.node.name} rise from 0 up to {rows} at most, "
-            f"with one for each of {experts} experts, but are {starts!r:.80}."
+            f"The first tokens of {call.node.name} rise from 0 up to {row_count} at most, "
+            f"with one for each of {expert_count} experts, but are {starts!r:.80}."
         )
-    return [(group % experts, slice(*span)) for group, span in enumerate(itertools.pairwise(edges))]
+    spans = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+    return [(group % expert_count, rows) for group, rows in enumerate(spans)]
 
 
-def _row_numbers(call: NodeCall, numbers: Tensor, rows: int) -> Tensor:
-    """Returns the numbers as a flat index into so many rows, or refuses them."""
-    if numbers.min() < 0 or numbers.max() >= rows:
-        raise ArgumentError(f"A token's index in {call.node.name} is outside its {rows} rows.")
-    return numbers.flatten().long()
+def _checked_row_index(call: NodeCall, index: Tensor, row_count: int) -> Tensor:
+    """Returns `index` flattened, as int64. Raises unless each entry is in range(row_count)."""
+    if index.min() < 0 or index.max() >= row_count:
+        raise ArgumentError(f"A token's index in {call.node.name} is outside its {row_count} rows.")
+    return index.flatten().long()
 
 
 def experts(call: NodeCall) -> dict[str, Tensor]:
     """Returns each row times its expert's weight, and the expert of each row of that result.
 
-    GATHER picks each row's token first. SCATTER puts a row at its token's place for its rank.
+    In the mode GATHER, row i of the input is first taken from row token_index[i]. In SCATTER, row i
+    of the result is moved to row token_index[i] * top_k + token_ks[i].
     """
     mode = call.attribute("mode", default="NONE")
     top_k = call.attribute("top_k", default=0)
@@ -56,7 +59,7 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
     if mode not in ("NONE", "GATHER", "SCATTER"):
         call.refuse(f"the experts' mode {mode}")
     if mode == "GATHER":
-        tokens = tokens[_row_numbers(call, call.tensor("token_index"), len(tokens))]
+        tokens = tokens[_checked_row_index(call, call.tensor("token_index"), len(tokens))]
 
     y = tokens.new_empty(len(tokens), weights.shape[2])
     expert_of_row = torch.empty(len(tokens), dtype=torch.int64, device=y.device)
@@ -67,7 +70,7 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
     if mode == "SCATTER":
         # `token_ks` is each row's rank among the top k experts of its token.
         places = call.tensor("token_index") * top_k + call.tensor("token_ks")
-        order = _row_numbers(call, places, len(y))
+        order = _checked_row_index(call, places, len(y))
         y = torch.full_like(y, torch.nan).index_copy(0, order, y)
         expert_of_row = expert_of_row.index_copy(0, order, expert_of_row)
     return {"OUT_0": y[None], EXPERT_OF_ROW: expert_of_row}
@@ -103,10 +106,13 @@ def convolution(call: NodeCall) -> dict[str, Tensor]:
     return {"Y": _convolved(call, call.tensor("image"), call.tensor("weight"))}
 
 
-def _pulled_back(
+def _conv_gradient(
     call: NodeCall, shape: Sequence[int], x: Tensor | None, w: Tensor | None
 ) -> Tensor:
-    """Returns the gradient of the operand that is None, which has this shape."""
+    """Returns a convolution's gradient for whichever of x and w is passed as None.
+
+    `shape` is that operand's. Zeros stand in for it, as its gradient does not depend on its values.
+    """
     # Autograd takes no tensor that was made in inference mode, so each is cloned outside it.
     with torch.inference_mode(False), torch.enable_grad():
         grad_y = call.tensor("loss").clone()  # cuDNN's name for the gradient of the result.
@@ -117,8 +123,8 @@ def _pulled_back(
 
 
 def data_gradient(call: NodeCall) -> dict[str, Tensor]:
-    return {"DX": _pulled_back(call, call.output_shape("DX"), None, call.tensor("filter"))}
+    return {"DX": _conv_gradient(call, call.output_shape("DX"), x=None, w=call.tensor("filter"))}
 
 
 def weight_gradient(call: NodeCall) -> dict[str, Tensor]:
-    return {"DW": _pulled_back(call, call.output_shape("DW"), call.tensor("image"), None)}
+    return {"DW": _conv_gradient(call, call.output_shape("DW"), x=call.tensor("image"), w=None)}

@@ -29,6 +29,6 @@ def transpose(call: NodeCall) -> dict[str, Tensor]:
 
 
 def concatenate(call: NodeCall) -> dict[str, Tensor]:
-    call.attribute("_n_inputs")  # The ports say as much.
+    call.attribute("_n_inputs")  # Marked as read and ignored: the ports give the count.
     parts = [call.tensor(port) for port in call.node.inputs]
     return {"OUT_0": torch.cat(parts, call.attribute("axis"))}
