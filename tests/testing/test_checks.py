@@ -231,3 +231,8 @@ def test_the_axis_counts_only_where_there_are_blocks():
     for other in db.quantize(x, "fp8_row", 1), db.quantize(x[:3], "fp8_row", 0):
         with pytest.raises(testing.Mismatch, match="shape or axis"):
             testing.assert_equal(db.quantize(x, "fp8_row", 0), other)
+
+
+def test_values_that_saturate_are_not_taken_for_a_wrong_gain():
+    a, b = 100 * torch.randn(32, 64), 100 * torch.randn(64, 32)
+    assert passes((a @ b).clamp(-65504, 65504).half(), a, b)

@@ -329,3 +329,9 @@ def test_the_gradient_follows_the_values(operation):
 def test_a_tensor_without_memory_is_not_taken_for_a_part():
     part = sample("fp8", 5, 32).to("meta")[:3]._with(_links=None)
     assert shapes.noting_shared_scales(part) is part
+
+
+def test_the_two_axes_of_a_tile_do_not_merge_into_one():
+    q = db.quantize(torch.randn(4, 1), db.Scheme("e4m3", (2, 1)))
+    with pytest.raises(db.ArgumentError, match="would split"):
+        q.reshape(4)
