@@ -78,7 +78,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", db.EmulationWarning)
     triton.runtime.driver.set_active(IDLE_DRIVER)
     with (
-        mock.patch.object(gpus, "target_on", on_an_h100),
+        mock.patch.object(gpus, "target_for_device", on_an_h100),
         mock.patch.object(probe, "fault_on_seeded_operands", return_value=None),
     ):
         main()

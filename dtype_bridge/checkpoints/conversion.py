@@ -20,7 +20,7 @@ from dtype_bridge.checkpoints.rewriting import Rewriting
 from dtype_bridge.checkpoints.sink import FolderContents, FolderSink
 from dtype_bridge.checkpoints.source import folder_source
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.layouts.config import without_block
+from dtype_bridge.layouts.config import without_quantization_config
 from dtype_bridge.models.calibration.data.samples import CalibrationData, refuse_without_data
 from dtype_bridge.models.driver import Calibration, Outcome, drive
 from dtype_bridge.models.plans.plan import Plan, PlanOptions, reasons_to_leave
@@ -83,7 +83,7 @@ class _FolderConversion:
     def _config(self) -> dict[str, Any]:
         """Returns the source's config without its quantization block, and with any new dtype."""
         checkpoint = self.source.checkpoint
-        config = without_block(checkpoint.config)
+        config = without_quantization_config(checkpoint.config)
         is_single_file = not checkpoint._path.is_dir()
         if is_single_file and _MODEL_KEYS.isdisjoint(config):
             config = {}  # It lies beside the file, and belongs to something else.

@@ -23,7 +23,7 @@ from dtype_bridge.checkpoints.readers.part_dtypes import noted_dtypes
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.dtypes.libraries import require
 from dtype_bridge.plumbing.json_files import PathLike
-from dtype_bridge.tensors.storage import wide_float
+from dtype_bridge.tensors.storage import high_precision_dtype
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
 # Options of the libraries that are accepted and dropped, as we always load in that way.
@@ -115,7 +115,7 @@ def _given_dtypes(dtype: object) -> dict[str, torch.dtype]:
     """Returns the user's dtype for each part of a pipeline, and under "default" for the rest."""
     given = dict(dtype) if isinstance(dtype, Mapping) else {"default": dtype}
     by_part = {"default": torch.float32} | given
-    return {part: wide_float(each, "dtype") for part, each in by_part.items()}
+    return {part: high_precision_dtype(each, "dtype") for part, each in by_part.items()}
 
 
 def from_pretrained(

@@ -18,7 +18,7 @@ from dtype_bridge.layouts.stored import Value
 from dtype_bridge.layouts.unclaimed import check_accounted_for
 from dtype_bridge.layouts.weight_layout import Weight
 from dtype_bridge.plumbing.json_files import PathLike, as_path, read_json
-from dtype_bridge.plumbing.module_names import composed
+from dtype_bridge.plumbing.module_names import in_unicode_nfc
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.storage import TORCH_DTYPES, WIDE_FLOATS
@@ -126,7 +126,7 @@ class Checkpoint(Mapping[str, Value]):
         """
         if (convolution := self._note_for(convolutions.SECTION, name)) is not None:
             return convolutions.choice_of(convolution)
-        names = [composed(name.rpartition(".")[0]), *spellings]
+        names = [in_unicode_nfc(name.rpartition(".")[0]), *spellings]
         return self._quantization.choose(names, ["Linear"]) if self._quantization else LayerConfig()
 
     def _hadamard_matrix_names(self) -> Iterator[str]:

@@ -187,21 +187,24 @@ class Rewriting:
         Some families, such as Llama 4, store their experts apart only while they are quantized.
         """
         names = self._source.names
-        has_quantized = any(tensor.group for tensor in tensors)
+        has_quantized = any(tensor.group for tensor in tensors)  # A group holds its schemes.
         # With `has_stacks`, transformers stacks the experts itself as it loads them.
         if names is None or names.has_stacks or has_quantized:
             yield from tensors
             return
         for tensor in tensors:
             mapped = self._source.mapped.get(tensor.name)
-            if mapped is None or mapped.source.stack is None:
+            if mapped is None or mapped.source.stack is None:  # It is no expert's matrix.
                 yield tensor
-            elif tensor.name == mapped.source.stored_names[0]:
-                # The whole stack takes the place of its first matrix, and the others are dropped.
-                like = meta_tensor(mapped.target.current.shape, tensor.like.dtype)
-                make = functools.partial(self._cast, mapped.target.name, like.dtype, mapped.source)
-                disk_name = names.on_disk(mapped.target.name)
-                yield ExportedTensor(disk_name, like, make, plan_name=tensor.plan_name)
+                continue
+            matrices = mapped.source  # Those of all the layer's experts, on disk.
+            stack = mapped.target  # The model's parameter that holds them.
+            # The whole stack takes the place of its first matrix, and the others are dropped.
+            if tensor.name == matrices.stored_names[0]:
+                like = meta_tensor(stack.current.shape, tensor.like.dtype)
+                read_stack = functools.partial(self._cast, stack.name, like.dtype, matrices)
+                disk_name = names.on_disk(stack.name)
+                yield ExportedTensor(disk_name, like, read_stack, plan_name=tensor.plan_name)
 
     def tensors(self) -> list[ExportedTensor]:
         """Returns the record of each tensor to write. None is read yet."""

@@ -19,7 +19,7 @@ from dtype_bridge.checkpoints.readers.exported import GROUPED_ROWS, ExportedTens
 from dtype_bridge.checkpoints.readers.part_dtypes import note_dtypes
 from dtype_bridge.checkpoints.sink import FolderContents, FolderSink
 from dtype_bridge.dtypes.errors import CheckpointError
-from dtype_bridge.layouts.config import without_block
+from dtype_bridge.layouts.config import without_quantization_config
 from dtype_bridge.models import pipelines
 from dtype_bridge.models.driver import drive
 from dtype_bridge.models.model_source import ModelSource, converted_weights
@@ -112,9 +112,9 @@ def _config(model: Any) -> dict[str, Any] | None:
         config = json.loads(model.config.to_json_string())
         config["architectures"] = [type(model).__name__]
         config["dtype"] = str(model.dtype).removeprefix("torch.")
-        return without_block(config)
+        return without_quantization_config(config)
     if hasattr(model, "to_json_string") and hasattr(model, "config_name"):  # A diffusers model.
-        return without_block(json.loads(model.to_json_string()))
+        return without_quantization_config(json.loads(model.to_json_string()))
     return None
 
 

@@ -224,7 +224,7 @@ class Target(NamedTuple):
         return self.gpu
 
 
-def target_on(device: torch.device, tf32_switch: tuple[str, str]) -> Target:
+def target_for_device(device: torch.device, tf32_switch: tuple[str, str]) -> Target:
     """Returns the target for operands on this device, under torch's current settings."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     gpu = gpu_at(device.index) if is_nvidia else None
@@ -237,4 +237,4 @@ def target_for(gpu: object, tf32_switch: tuple[str, str]) -> Target:
         return Target(find_gpu(gpu), None, Settings(*current_settings(tf32_switch)))
     if not is_gpu_present():
         raise ArgumentError('There is no CUDA device here. Name a GPU, such as "h100".')
-    return target_on(torch.device("cuda", torch.cuda.current_device()), tf32_switch)
+    return target_for_device(torch.device("cuda", torch.cuda.current_device()), tf32_switch)

@@ -184,7 +184,7 @@ class Graph:
             raise ArgumentError(f"max_rows is from 1 to {_MOST_ROWS}, not {max_rows!r}.")
         if not problem.row_operands or problem.is_empty:
             raise ArgumentError(f"{problem} has no rows that can vary. Leave max_rows out.")
-        return [problem.with_rows(rows) for rows in buckets.buckets_up_to(max_rows)]
+        return [problem.resized_to_rows(rows) for rows in buckets.buckets_up_to(max_rows)]
 
     def precompile(self, gpu: object = None, max_rows: int | None = None) -> int:
         """Fills the disk cache for every number of rows up to `max_rows`, or else for this one.
@@ -237,7 +237,7 @@ class Graph:
         with torch.no_grad():
             self(*given)  # One ordinary call first, which raises if the call cannot run.
         problem = Problem.of(operator, options, given)
-        target = gpus.target_on(device, operator.tf32_switch)
+        target = gpus.target_for_device(device, operator.tf32_switch)
         selection.Search(problem, target, self._policy, given).tune(plans, repeats)
         return self
 

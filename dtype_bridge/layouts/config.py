@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.plumbing.json_files import as_path, read_json
-from dtype_bridge.plumbing.module_names import composed, regex
+from dtype_bridge.plumbing.module_names import in_unicode_nfc, regex
 from dtype_bridge.tensors.schemes import Scheme
 
 Block = Mapping[str, Any]  # A JSON object in a config.
@@ -82,7 +82,7 @@ def names_in(block: object, *keys: str) -> list[str]:
         names = [names]
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"{keys[0]} must list strings, not {names!r:.80}.")
-    return [composed(name.strip()) for name in names if name.strip()]
+    return [in_unicode_nfc(name.strip()) for name in names if name.strip()]
 
 
 def is_expert(name: str) -> bool:
@@ -171,12 +171,12 @@ def find_block(config: object) -> Block | None:
     return config if is_itself_a_block else None
 
 
-def without_block(config: Mapping[str, Any]) -> dict[str, Any]:
+def without_quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config without its quantization blocks."""
     rest = {key: value for key, value in config.items() if key not in _BLOCKS}
     nested = rest.get("text_config")
     if isinstance(nested, Mapping):
-        rest["text_config"] = without_block(nested)
+        rest["text_config"] = without_quantization_config(nested)
     return rest
 
 

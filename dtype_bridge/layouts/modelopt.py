@@ -28,7 +28,7 @@ from dtype_bridge.layouts.weight_layout import (
     quantized_from,
     weights_in,
 )
-from dtype_bridge.plumbing.module_names import composed, lineage
+from dtype_bridge.plumbing.module_names import in_unicode_nfc, lineage
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme, can_be_static
 from dtype_bridge.tensors.storage import as_bytes
@@ -135,7 +135,7 @@ def read_config(block: Block) -> HfQuantization:
     mixed = word(block, "quant_algo") == "mixed_precision"
     default = NO_TARGET if mixed else choice_for(block)
     listed = setting(block, Mapping, "quantized_layers") or {}
-    by_name = {composed(name): choice_for(layer) for name, layer in listed.items()}
+    by_name = {in_unicode_nfc(name): choice_for(layer) for name, layer in listed.items()}
     skips = _skips(names_in(block, "ignore", "exclude_modules"))
 
     def choose(names: Sequence[str], classes: Sequence[str]) -> LayerConfig:

@@ -11,7 +11,7 @@ from dtype_bridge._compat.torch import own_tensors, unsaved_buffer_names
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.models.layers.kv_cache import scales_of
-from dtype_bridge.models.layers.storage import StoredWeight, held, plans_of
+from dtype_bridge.models.layers.storage import StoredWeight, held, layer_plans_of
 from dtype_bridge.models.layers.whole_tensors import WholeTensors
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import ModelTensor, Survey
@@ -20,7 +20,7 @@ from dtype_bridge.models.static.replay import SCRIPT
 from dtype_bridge.models.subclasses import RECIPE_SETTINGS
 from dtype_bridge.plumbing.module_names import joined, shown
 from dtype_bridge.tensors.schemes import Scheme
-from dtype_bridge.tensors.views.shapes import retiled
+from dtype_bridge.tensors.views.shapes import with_scale_tiles
 
 
 class HeldTensor(NamedTuple):
@@ -44,7 +44,7 @@ def _meta_tensors(layer: nn.Module) -> dict[str, Tensor]:
 
 
 def converted_weights(module: nn.Module) -> list[str]:
-    return list(plans_of(module))
+    return list(layer_plans_of(module))
 
 
 def _has_ordinary_layout(entry: LayerPlan) -> bool:
@@ -78,7 +78,7 @@ class ModelSource:
         weight = held(module, leaf)
         value: Value
         if isinstance(weight, StoredWeight) and _has_ordinary_layout(weight.entry):
-            value = retiled(weight.quantized(tensors), None)  # None unswizzles the scales.
+            value = with_scale_tiles(weight.quantized(tensors), None)  # None unswizzles the scales.
         else:
             value = tensors.ordinary(leaf)
         return value if experts == ALL_EXPERTS else value[experts]
@@ -117,7 +117,7 @@ class ModelSource:
         is_unreached = entry.is_static and not stored.input_names
         return HeldTensor(
             like=stored.quantized(_meta_tensors(tensor.module)).unswizzle(),
-            read=lambda: retiled(stored.quantized(whole), None),
+            read=lambda: with_scale_tiles(stored.quantized(whole), None),
             read_unquantized=functools.partial(whole.ordinary, tensor.attribute),
             activations=None if is_unreached else entry.activations,
             input_scales=stored.input_scales(whole),
@@ -137,7 +137,7 @@ class ModelSource:
         return {
             joined(path, weight): entry.compute
             for path, module in self.survey.modules.items()
-            for weight, entry in plans_of(module).items()
+            for weight, entry in layer_plans_of(module).items()
             if entry.compute
         }
 
@@ -160,6 +160,6 @@ def _unsaved_in(module: nn.Module) -> Iterator[str]:
             "Layers in quantization-aware training, such as {}, are written unquantized. "
             "To quantize them, call models.convert first."
         )
-    entries = plans_of(module).values()
+    entries = layer_plans_of(module).values()
     if any(entry.activations and not entry.is_quantized for entry in entries):
         yield "Quantized inputs on a plain weight, as in {}, are not written."

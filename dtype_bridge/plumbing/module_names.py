@@ -20,7 +20,7 @@ def joined(module: str, child: str) -> str:
     return f"{module}.{child}" if module else child
 
 
-def composed(name: str) -> str:
+def in_unicode_nfc(name: str) -> str:
     """Returns the name in Unicode's NFC, since an accent can be typed in two ways."""
     return unicodedata.normalize("NFC", name)
 

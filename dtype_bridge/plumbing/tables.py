@@ -53,7 +53,7 @@ def titles(names: Iterable[str]) -> str:
     return ", ".join(title for title, _ in alike(dict.fromkeys(names)))
 
 
-def lined_up(rows: Sequence[Sequence[str]]) -> str:
+def aligned_text(rows: Sequence[Sequence[str]]) -> str:
     """Returns the rows as aligned text.
 
     The first row has the headings. A column with nothing under its heading is left out.

@@ -21,7 +21,7 @@ from dtype_bridge.tensors.kernels.job import Buffers, Job
 from dtype_bridge.tensors.layout import Axis, Layout, layout_of
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
-from dtype_bridge.tensors.storage import as_bytes, format_of, memory_order, wide_float
+from dtype_bridge.tensors.storage import as_bytes, format_of, high_precision_dtype, memory_order
 
 TENSORS = ("data", "scale", "global_scale", "zero_point")
 SCALE_FIELDS = ("scale", "global_scale", "zero_point")
@@ -140,7 +140,7 @@ class QuantizedBase:
 
     def dequantize(self, dtype: object = None) -> Tensor:
         """Returns the values, by default in the dtype that they were made from."""
-        dtype = self.dtype if dtype is None else wide_float(dtype, "dtype")
+        dtype = self.dtype if dtype is None else high_precision_dtype(dtype, "dtype")
         # Swizzled scales have the shape [*batch, bytes].
         tiled_batch_rank = self.scale.dim() - 1 if self.swizzled else None
         prepare = _cached_layout_and_job if backends.is_eager(self.data) else _layout_and_job

@@ -10,7 +10,13 @@ from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.tensors import storage
 from dtype_bridge.tensors.kernels import backends, codec
 from dtype_bridge.tensors.kernels.job import Buffers, Job
-from dtype_bridge.tensors.storage import FP4_PAIRS, WIDE_FLOATS, check_tensor, format_of, is_narrow
+from dtype_bridge.tensors.storage import (
+    FP4_PAIRS,
+    WIDE_FLOATS,
+    check_tensor,
+    format_of,
+    is_low_precision,
+)
 
 _INT64_MAX = 2**63 - 1
 _FLOAT64_PRECISION = 53  # In bits.
@@ -20,7 +26,7 @@ _EXCESS_BITS = 64 - _FLOAT64_PRECISION
 def _code_format(dtype: object) -> Format:
     """Returns the format of a type of 8 bits or fewer, and refuses any other."""
     record = format_of(dtype)
-    if not is_narrow(record):
+    if not is_low_precision(record):
         raise ArgumentError(f"Codes are numbers of 8 bits or fewer, not {record.name}. Use cast().")
     return record
 
@@ -127,7 +133,7 @@ def _to_float(x: Tensor, decode_to: torch.dtype = torch.float32) -> Tensor:
     record = format_of(x.dtype)
     if record.kind == "complex":
         raise ArgumentError(f"{x.dtype} has no real value. Convert `.real` or `.abs()`.")
-    if is_narrow(record):
+    if is_low_precision(record):
         return _decode(x, record, 4 if x.dtype == FP4_PAIRS else 8, decode_to)
     # Only integers and bool are left. Up to 32 bits, the float type holds them exactly.
     if record.bits == 64:
@@ -156,7 +162,7 @@ def _to_integer(x: Tensor, record: Format, dtype: torch.dtype) -> Tensor:
 
 def _to_high_precision(x: Tensor, record: Format, target: torch.dtype) -> Tensor:
     """Converts to bool, a complex type, or a float type of 16 bits or more."""
-    holds_codes = is_narrow(format_of(x.dtype))
+    holds_codes = is_low_precision(format_of(x.dtype))
     # torch's own conversion is right for a bool or complex target, and from real to float64.
     if not holds_codes and record.kind != "float":
         return x.to(target)
@@ -205,10 +211,12 @@ def cast(
     record = format_of(dtype)
     target = storage.TORCH_DTYPES.get(record.name)
     if target is None:
-        way_out = f' Get its codes with encode(x, "{record.name}").' if is_narrow(record) else ""
+        way_out = (
+            f' Get its codes with encode(x, "{record.name}").' if is_low_precision(record) else ""
+        )
         raise NoEquivalentError(f"torch {torch.__version__} has no {record.name}.{way_out}")
     # Even with no change of dtype, saturating turns infinity into the largest finite value.
-    clamps_infinity = saturate and is_narrow(record) and record.has_infinity
+    clamps_infinity = saturate and is_low_precision(record) and record.has_infinity
     if x.dtype == target and not clamps_infinity:
         return x
     if x.dtype == FP4_PAIRS:
@@ -216,7 +224,7 @@ def cast(
             x, format_of(x.dtype), bits=4, dtype=_decoding_dtype(target), packed_axis=packed_axis
         )
     seed = seed_for(x, rounding, generator)
-    kernels_take_seed = is_narrow(record) and record.has_zero
+    kernels_take_seed = is_low_precision(record) and record.has_zero
     if seed is not None and not kernels_take_seed:
         # The values then fit the format, so the conversion below rounds no further.
         x = _round_stochastically(x, record, seed)
@@ -228,7 +236,7 @@ def cast(
                 'Pad it, or use encode(x, "fp4") or quantize(x, "fp4"), which take any shape.'
             )
         return _encode(x, record, bits=4, saturate=saturate, seed=seed).view(target)
-    if is_narrow(record):
+    if is_low_precision(record):
         return _encode(_to_float(x), record, bits=8, saturate=saturate, seed=seed).view(target)
     if record.kind == "int":
         return _to_integer(x, record, target)

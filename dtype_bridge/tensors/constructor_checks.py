@@ -106,7 +106,9 @@ def layout_of_tiles(
     default_layout = layout_of(shape, scheme, axis, batch_dims)
     # Values [A, B, N, K] may be tiled as A x B matrices, as A, or as one: batch ranks 2, 1 and 0.
     batch_ranks = range(len(default_layout.matrices), -1, -1)
-    layouts = [layout_of(shape, scheme, axis, batch_dims, tiled_apart=rank) for rank in batch_ranks]
+    layouts = [
+        layout_of(shape, scheme, axis, batch_dims, tile_batch_dims=rank) for rank in batch_ranks
+    ]
     for layout in layouts:
         if layout.scale_shape(swizzled=True) == scale.shape:
             return layout

@@ -183,15 +183,15 @@ def layout_of(
     scheme: Scheme,
     axis: Axis,
     batch_dims: int = 0,
-    tiled_apart: int | None = None,
+    tile_batch_dims: int | None = None,
     memory: Sequence[int] | None = None,
 ) -> Layout:
     """Returns how the kernels see a tensor of this shape, and the shapes of its codes and scales.
 
-    The kernels see [batch, rows, columns], with the quantized axis as the columns. `tiled_apart` is
-    how many leading axes form that batch, in which each matrix gets its own tiles of swizzled
-    scales. For values [E, N, K], 1 gives [E, N, K] and 0 gives [1, E x N, K]. None takes the
-    default.
+    The kernels see [batch, rows, columns], with the quantized axis as the columns.
+    `tile_batch_dims` is how many leading axes form that batch, in which each matrix gets its own
+    tiles of swizzled scales. For values [E, N, K], 1 gives [E, N, K] and 0 gives [1, E x N, K].
+    None takes the default.
 
     `memory` lists the axes from the largest stride to the smallest. It becomes the order of the
     kernels only for 8-bit codes under a single scale, where any order works.
@@ -202,7 +202,7 @@ def layout_of(
     identity_order = list(range(len(shape)))
     order = [dim for dim in identity_order if dim not in axes] + list(axes)
 
-    batch_rank = tiled_apart
+    batch_rank = tile_batch_dims
     if batch_rank is None:
         batch_rank = _matrix_batch_rank(len(shape), scheme, axes)
     batch_rank = max(batch_rank, batch_dims)  # No matrix spans two tensor-level scales.
@@ -240,7 +240,7 @@ def layout_of(
     )
 
 
-def tiled_apart(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axis) -> int:
+def tile_batch_dims_for(swizzle: object, shape: Sequence[int], scheme: Scheme, axis: Axis) -> int:
     """Returns how many leading axes form a batch of matrices that each get their own scale tiles.
 
     For values [E, N, K], 1 means a set of tiles for each of the E, and 0 means one set for all E x

@@ -14,7 +14,11 @@ from dtype_bridge.tensors.base import Links, Quantized, QuantizedBase, tensor_na
 from dtype_bridge.tensors.layout import as_axis, axes_of, layout_of, packed_shape
 from dtype_bridge.tensors.spec import QuantizedSpec, spec_from_numbers, spec_to_numbers
 from dtype_bridge.tensors.storage import as_saved, format_of, from_saved, packed_bytes
-from dtype_bridge.tensors.views.shapes import noting_shared_scales, packed_axis_of, tiling_of
+from dtype_bridge.tensors.views.shapes import (
+    noting_shared_scales,
+    packed_axis_of,
+    tile_batch_dims_of,
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def _flatten_with_keys(q: QuantizedBase) -> tuple[list[Any], _Context]:
 def _parts_agree(q: QuantizedBase) -> bool:
     """Returns whether the codes, scales and zero points have the shapes that the spec calls for."""
     # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
-    tiled_batch_rank = tiling_of(q)
+    tiled_batch_rank = tile_batch_dims_of(q)
     scales_have_too_many_axes = (
         q.batch_dims > min(axes_of(q.axis)) or (tiled_batch_rank or 0) >= q.ndim
     )
@@ -86,7 +90,7 @@ def _cuts_tiles(q: QuantizedBase, old_shape: Sequence[int]) -> bool:
     scales cannot show such a cut. The first `tiled_batch_rank` axes only count sets of tiles, and
     may change. It returns False for plain scales.
     """
-    tiled_batch_rank = tiling_of(q)
+    tiled_batch_rank = tile_batch_dims_of(q)
     if tiled_batch_rank is None:
         return False
     # Leading axes may have been added or removed, so the shapes are compared from the end.

@@ -29,7 +29,7 @@ from dtype_bridge.tensors.layout import (
     check_swizzle,
     layout_of,
     normalize_axis,
-    tiled_apart,
+    tile_batch_dims_for,
 )
 from dtype_bridge.tensors.schemes import Scheme, as_scheme
 from dtype_bridge.tensors.spec import QuantizedSpec, spec_to_state
@@ -37,7 +37,7 @@ from dtype_bridge.tensors.storage import (
     as_bytes,
     check_tensor,
     format_of,
-    wide_float,
+    high_precision_dtype,
 )
 from dtype_bridge.tensors.swizzle import in_tile_order
 from dtype_bridge.tensors.views import shapes, slicing
@@ -148,7 +148,7 @@ class QuantizedTensor(QuantizedBase):
             global_scale = fit(global_scale, "global_scale", format_of("float32"), batch_shape)
         if zero_point is not None:
             zero_point = fit(zero_point, "zero_point", element, layout.grid)
-        dtype = wide_float(dtype, "dtype")
+        dtype = high_precision_dtype(dtype, "dtype")
         spec = QuantizedSpec(scheme, torch.Size(shape), axis, dtype, bool(swizzled))
         self._fill(spec, (data, scale, global_scale, zero_point), links=None)
 
@@ -199,12 +199,12 @@ class QuantizedTensor(QuantizedBase):
         """Returns it with the scales in 128 x 4 tiles, as `quantize(swizzle=layout)` gives them."""
         # How many leading axes count matrices with tiles of their own, or None for plain scales.
         tiled_batch_rank = (
-            tiled_apart(layout, self.shape, self.scheme, self.axis) if layout else None
+            tile_batch_dims_for(layout, self.shape, self.scheme, self.axis) if layout else None
         )
-        retiled = shapes.retiled(self, tiled_batch_rank)
+        with_scale_tiles = shapes.with_scale_tiles(self, tiled_batch_rank)
         # If the scales were copied, the codes are too. Otherwise a write to one tensor would
         # change the other's codes but not its scales.
-        return shapes.separated(self, retiled)
+        return shapes.sharing_all_or_nothing(self, with_scale_tiles)
 
     def unswizzle(self) -> "QuantizedTensor":
         """Returns a copy with the scales in a plain grid, or itself if they are."""
@@ -231,7 +231,7 @@ class QuantizedTensor(QuantizedBase):
             scale = scale * 2
         elif old_scheme.scale == DataType.FLOAT8_E8M0FNU:
             # They are unswizzled so that the tiles' padding stays 0, and are tiled again below.
-            scale = shapes.on_bytes(self.unswizzle().scale, _doubled_e8m0)
+            scale = shapes.map_as_bytes(self.unswizzle().scale, _doubled_e8m0)
             swizzled = False
         else:  # Another 8-bit scale could overflow, so a global scale takes the factor.
             scale = scale.clone()
@@ -250,7 +250,9 @@ class QuantizedTensor(QuantizedBase):
             ),
             swizzled=swizzled,
         )
-        return shapes.retiled(converted, shapes.tiling_of(self))  # Swizzled as `self` is.
+        return shapes.with_scale_tiles(
+            converted, shapes.tile_batch_dims_of(self)
+        )  # Swizzled as `self` is.
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the constructor's arguments, the format's version, and any shared fields."""

@@ -21,7 +21,7 @@ from dtype_bridge.tensors.layout import (
     check_batch_dims,
     layout_of,
     normalize_axis,
-    tiled_apart,
+    tile_batch_dims_for,
 )
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, scale_rule_for
 from dtype_bridge.tensors.spec import QuantizedSpec
@@ -29,9 +29,9 @@ from dtype_bridge.tensors.storage import (
     as_bytes,
     check_tensor,
     format_of,
+    high_precision_dtype,
     holder,
     memory_order,
-    wide_float,
 )
 from dtype_bridge.tensors.swizzle import swizzle_scales
 
@@ -90,7 +90,9 @@ def request_for(
     `memory` is the order of the input's axes in memory, or None if it is contiguous.
     """
     scheme = as_scheme(scheme)
-    wide_float(dtype, "x")  # Only for its check: it raises unless x is a float of 16 bits or more.
+    high_precision_dtype(
+        dtype, "x"
+    )  # Only for its check: it raises unless x is a float of 16 bits or more.
     axis = normalize_axis(axis, len(shape), scheme)
     check_batch_dims(batch_dims, axis)
     rule = scale_rule_for(scheme, scale_rule, stochastic)
@@ -98,14 +100,14 @@ def request_for(
     if swizzle:
         # Each tensor of a batch gets its own tiles, but the last two axes always form a matrix.
         least_rank = min(batch_dims, len(shape) - 2)
-        swizzled_batch_rank = max(tiled_apart(swizzle, shape, scheme, axis), least_rank)
+        swizzled_batch_rank = max(tile_batch_dims_for(swizzle, shape, scheme, axis), least_rank)
     has_tensor_level_scale = scheme.global_scale or not scheme.block
     layout = layout_of(
         shape,
         scheme,
         axis,
         batch_dims=batch_dims if has_tensor_level_scale else 0,
-        tiled_apart=swizzled_batch_rank,
+        tile_batch_dims=swizzled_batch_rank,
         memory=None if stochastic else memory,  # The noise follows the index, not the address.
     )
     job = layout.job(scheme, rule, find_global=scheme.global_scale, swizzled=bool(swizzle))

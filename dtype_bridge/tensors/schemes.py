@@ -7,7 +7,7 @@ from typing import Any
 from dtype_bridge.dtypes.errors import ArgumentError, UnknownTypeError, suggest
 from dtype_bridge.dtypes.formats import FORMATS, DataType
 from dtype_bridge.dtypes.registry import is_text, named
-from dtype_bridge.tensors.storage import format_of, is_narrow
+from dtype_bridge.tensors.storage import format_of, is_low_precision
 
 _BLOCK_SIZE_LIMIT = 2**48  # Beyond any tensor's size, and safe to add to in the kernels' int64.
 
@@ -53,7 +53,11 @@ class Scheme:
         element_format = format_of(element)
         scale_format = format_of(scale)
         block_sizes = _block_sizes(block)
-        if not is_narrow(element_format) or element_format.is_scale or element_format.max < 1:
+        if (
+            not is_low_precision(element_format)
+            or element_format.is_scale
+            or element_format.max < 1
+        ):
             raise ArgumentError(
                 f"Elements are signed floats or integers of 8 bits or fewer that can hold 1, and "
                 f"{element_format.name} is not. To change a dtype with no scale, use cast()."

@@ -29,7 +29,7 @@ def format_of(dtype: object) -> Format:
     return info(dtype) if record is None else record
 
 
-def is_narrow(record: Format) -> bool:
+def is_low_precision(record: Format) -> bool:
     """Returns whether this is a format for numbers of 8 bits or fewer."""
     return record.bits <= 8 and record.kind != "bool"
 
@@ -82,7 +82,7 @@ def _is_constant(tensor: torch.Tensor) -> bool:
     return not torch.compiler.is_dynamo_compiling() and type(tensor) is torch.Tensor
 
 
-def wide_float(dtype: object, role: str) -> torch.dtype:
+def high_precision_dtype(dtype: object, role: str) -> torch.dtype:
     """Returns torch's dtype for a float type of 16 bits or more, and refuses any other."""
     in_torch = TORCH_DTYPES.get(format_of(dtype).name)
     if in_torch is None or in_torch not in WIDE_FLOATS:

@@ -23,7 +23,7 @@ from dtype_bridge.tensors.shards import Cuts, quantize_part
 from dtype_bridge.tensors.spec import QuantizedSpec, scheme_from_numbers, scheme_to_numbers
 from dtype_bridge.tensors.storage import as_bytes, ceil_div
 from dtype_bridge.tensors.views.restating import restated
-from dtype_bridge.tensors.views.shapes import retiled
+from dtype_bridge.tensors.views.shapes import with_scale_tiles
 
 
 class BothWays(NamedTuple):
@@ -57,7 +57,9 @@ def _one_way(
     q = quantize_part(x, job.scheme, cuts, ScaleOptions(seed=seed))
     # The values stay the same, in the scheme that tensor cores read.
     q = restated(q, job.stored)
-    return retiled(q, apart=0) if job.swizzled else q  # 0 swizzles all rows as one matrix.
+    return (
+        with_scale_tiles(q, tile_batch_dims=0) if job.swizzled else q
+    )  # 0 swizzles all rows as one matrix.
 
 
 def in_two_passes(
@@ -105,7 +107,7 @@ def _specs(x: Tensor, job: TwoWayJob, wants_columns: bool) -> list[QuantizedSpec
 def _empty_leaves(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
     """Returns room for the codes, scales and any global scale, laid out as kernels read them."""
     scheme = spec.scheme
-    layout = layout_of(spec.shape, scheme, spec.axis, tiled_apart=0 if spec.swizzled else None)
+    layout = layout_of(spec.shape, scheme, spec.axis, tile_batch_dims=0 if spec.swizzled else None)
     data = x.new_empty(layout.data, dtype=torch.uint8)  # `layout.data` is a shape in bytes.
     if scheme.scale != DataType.FLOAT32:
         scale = x.new_empty(layout.scale_shape(spec.swizzled), dtype=torch.uint8)

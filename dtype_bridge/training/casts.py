@@ -30,7 +30,9 @@ class Hardware(NamedTuple):
 @constant_for_compiler
 def _hardware_fields(device: torch.device) -> tuple[bool, bool]:
     """Returns the fields of a device's Hardware as a plain tuple, a constant to torch.compile."""
-    is_nvidia_gpu, has_block_scaling = Hardware.of(gpus.target_on(device, LINEAR.tf32_switch).gpu)
+    is_nvidia_gpu, has_block_scaling = Hardware.of(
+        gpus.target_for_device(device, LINEAR.tf32_switch).gpu
+    )
     return is_nvidia_gpu, has_block_scaling
 
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from dtype_bridge._compat.distributed import is_managed_by_fsdp
 from dtype_bridge.dtypes.errors import ArgumentError, naming
-from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, kind_of
-from dtype_bridge.models.layers.storage import plans_of
+from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_known_class, kind_of
+from dtype_bridge.models.layers.storage import layer_plans_of
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey, check_model
 from dtype_bridge.models.plans.plan import Plan, plan
@@ -49,7 +49,7 @@ def _obstacle(survey: Survey, name: str, entry: LayerPlan) -> str:
         return "experts are not trained in low precision"
     if kind_of(layer) not in (LINEAR, TRANSPOSED_LINEAR) or not entry.is_quantized:
         return "only quantized linear layers are trained in low precision"
-    has_known_forward = is_stock(original_class(layer))
+    has_known_forward = is_known_class(original_class(layer))
     if not has_known_forward:
         return "it has a forward of its own"
     parent = survey.modules[parent_of(entry.module)]
@@ -126,7 +126,9 @@ def convert(
     """
     survey = Survey(model)  # Lists the model's modules, and the layers that a plan could convert.
     for name, module in survey.modules.items():
-        is_converted = bool(plans_of(module))  # Only a layer converted for inference has plans.
+        is_converted = bool(
+            layer_plans_of(module)
+        )  # Only a layer converted for inference has plans.
         if is_converted:
             raise ArgumentError(f"{shown(name)} is converted for inference. Call models.restore.")
     if isinstance(recipe, Plan):

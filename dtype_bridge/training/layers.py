@@ -91,7 +91,9 @@ def _out_by_in_cuts(cut: CutMatrix) -> Cuts | None:
 
 def _weight_of_sibling(layer: nn.Module) -> Tensor:
     """Returns a fused layer's weight as [out, in], even while a hook has offloaded it."""
-    place = offloading.own_place(layer)  # Where its tensors are kept, or None if not offloaded.
+    place = offloading.offload_place_of(
+        layer
+    )  # Where its tensors are kept, or None if not offloaded.
     return weight_of(layer) if place is None else _as_out_by_in(layer, place.read("weight"))
 
 

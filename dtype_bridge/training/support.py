@@ -15,8 +15,8 @@ from dtype_bridge.graphs.routes.cost import cost_of
 from dtype_bridge.graphs.support import Support
 from dtype_bridge.models.plans.inventory import check_model
 from dtype_bridge.models.subclasses import LEFT_OUT
-from dtype_bridge.plumbing.tables import alike, lined_up
-from dtype_bridge.tensors.storage import wide_float
+from dtype_bridge.plumbing.tables import aligned_text, alike
+from dtype_bridge.tensors.storage import high_precision_dtype
 from dtype_bridge.tensors.two_way import BothWays
 from dtype_bridge.training.aware import Details, forward_operands
 from dtype_bridge.training.casts import Caster, Hardware
@@ -70,7 +70,7 @@ class Report(dict[str, LayerSupport]):
             rows.append(["", f"{casts.tensors} casts", "", "", str(casts.launches), "", ""])
         for title, (name, *_) in alike(self.unquantized):
             rows.append([title, "", "unquantized", "", "", "", self.unquantized[name]])
-        return lined_up(rows)
+        return aligned_text(rows)
 
 
 class _StepTensors(NamedTuple):
@@ -149,7 +149,7 @@ def check(
     check_model(model)
     if type(rows) is not int or rows < 1:
         raise ArgumentError(f"rows is a whole number from 1 up, not {rows!r}.")
-    autocast_dtype = None if autocast is None else wide_float(autocast, "autocast")
+    autocast_dtype = None if autocast is None else high_precision_dtype(autocast, "autocast")
     # Equal layers are checked only once, since each check compiles kernels.
     check_once = functools.cache(lambda layer: _check_layer(layer, gpu, rows))
     report = Report()

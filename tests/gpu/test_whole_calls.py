@@ -79,7 +79,7 @@ def test_what_we_call_native_runs_under_strict_for_any_rows(scheme, route):
 )
 def test_every_offered_kernel_gives_the_right_numbers(make):
     problem, device = make()._problem, torch.device("cuda", 0)
-    target = gpus.target_on(device, problem.operator.tf32_switch)
+    target = gpus.target_for_device(device, problem.operator.tf32_switch)
     search = selection.Search(problem, target, selection.Policy(), seeded_operands(problem, device))
     for choice in search.built(selection.ranked_candidates(problem, target, None), 6):
         search.passes_check(choice)

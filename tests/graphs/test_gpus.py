@@ -146,8 +146,8 @@ def test_a_described_gpu_has_no_device_and_the_cpu_no_gpu():
     target, cpu = target_for("b200", MATMUL_SWITCH), torch.device("cpu")
     assert (target.nvidia_gpu, target.device, target.is_real_gpu) == (find_gpu("b200"), None, False)
     for device in cpu, torch.device("meta"):
-        assert gpus.target_on(device, MATMUL_SWITCH) == (None, device, (False, False))
-    assert not gpus.target_on(cpu, MATMUL_SWITCH).is_real_gpu
+        assert gpus.target_for_device(device, MATMUL_SWITCH) == (None, device, (False, False))
+    assert not gpus.target_for_device(cpu, MATMUL_SWITCH).is_real_gpu
     with (
         mock.patch.object(torch.cuda, "is_available", return_value=False),
         refusal("There is no CUDA device here."),
@@ -169,4 +169,7 @@ def test_the_current_device_is_asked_once_for_its_properties_unless_it_is_amds(m
     ask_cuda.assert_called_once_with(77)
     assert target[:2] == (("L4", 890, 58, 5, None), torch.device("cuda", 77)) and target.is_real_gpu
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    assert not gpus.is_gpu_present() and gpus.target_on(target.device, MATMUL_SWITCH).gpu is None
+    assert (
+        not gpus.is_gpu_present()
+        and gpus.target_for_device(target.device, MATMUL_SWITCH).gpu is None
+    )

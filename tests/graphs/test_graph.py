@@ -136,7 +136,7 @@ def test_check_counts_a_copy_into_out_unless_the_kernel_writes_there():
 @pytest.mark.usefixtures("no_compiler_needed")
 def test_check_sees_the_room_after_the_rows_of_a_meta_operand():
     def run(operands, out):
-        return [buckets.with_rows(operands[0], 4) @ operands[1].mT]
+        return [buckets.resized_to_rows(operands[0], 4) @ operands[1].mT]
 
     with only_routes(a=[fake_candidate("c", Kernel("k", lambda problem: run))]):
         with_room = db.graph(db.linear, blank(4, 8)[:3], blank(5, 8)).check("h100")

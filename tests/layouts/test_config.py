@@ -20,7 +20,7 @@ from dtype_bridge.layouts.config import (
     method_of,
     names_in,
     setting,
-    without_block,
+    without_quantization_config,
     word,
 )
 from dtype_bridge.tensors.schemes import PRESETS
@@ -141,8 +141,11 @@ def test_a_folders_config_comes_before_modelopts_own_file(tmp_path):
 def test_blocks_are_removed_at_both_levels_of_a_copy():
     config = {"a": 1, "quantization": BLOCK, "text_config": {"b": 2, "compression_config": BLOCK}}
     before = copy.deepcopy(config)
-    assert without_block(config) == {"a": 1, "text_config": {"b": 2}} and config == before
-    assert without_block({"text_config": None}) == {"text_config": None}
+    assert (
+        without_quantization_config(config) == {"a": 1, "text_config": {"b": 2}}
+        and config == before
+    )
+    assert without_quantization_config({"text_config": None}) == {"text_config": None}
 
 
 @pytest.mark.parametrize(

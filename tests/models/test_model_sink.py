@@ -17,7 +17,7 @@ import dtype_bridge as db
 from dtype_bridge import models
 from dtype_bridge.dtypes.errors import CheckpointError
 from dtype_bridge.models import model_sink
-from dtype_bridge.models.layers.storage import held, identity_of, stored_weights
+from dtype_bridge.models.layers.storage import held, stored_weights, tie_id_of
 from dtype_bridge.models.model_source import ModelSource
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.sources import Conversion
@@ -106,9 +106,7 @@ ONES = torch.ones(32, 32)
 )
 def test_tied_weights_stay_tied_unless_the_checkpoint_has_them_differ(first, second, stay_tied):
     model = load(tied_pair(), {"0.weight": stored(first), "1.weight": stored(second)})
-    assert (
-        identity_of(held(model[0], "weight")) == identity_of(held(model[1], "weight"))
-    ) == stay_tied
+    assert (tie_id_of(held(model[0], "weight")) == tie_id_of(held(model[1], "weight"))) == stay_tied
     assert torch.equal(
         model[1].weight, second if isinstance(second, torch.Tensor) else second.dequantize()
     )

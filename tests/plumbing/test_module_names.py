@@ -15,7 +15,7 @@ def test_a_name_is_its_parents_and_its_own(parent, child, name):
 
 
 def test_names_as_they_are_typed_and_shown():
-    assert module_names.composed("e\N{COMBINING ACUTE ACCENT}") == "\xe9"
+    assert module_names.in_unicode_nfc("e\N{COMBINING ACUTE ACCENT}") == "\xe9"
     assert [module_names.shown(name) for name in ("", "a")] == ["(the model)", "a"]
 
 

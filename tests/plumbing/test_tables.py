@@ -1,6 +1,6 @@
 import pytest
 
-from dtype_bridge.plumbing.tables import alike, lined_up, titles
+from dtype_bridge.plumbing.tables import aligned_text, alike, titles
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_layers_with_other_cells_keep_their_own_line():
 
 def test_numbers_are_aligned_right_and_an_empty_column_is_left_out():
     rows = [("layer", "note", "bytes", "why"), ("a", "", "7", "long"), ("bb", "", "1,000,000", "")]
-    assert lined_up(rows).splitlines() == [
+    assert aligned_text(rows).splitlines() == [
         "layer      bytes  why",
         "a              7  long",
         "bb     1,000,000",

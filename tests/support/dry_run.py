@@ -122,7 +122,7 @@ def on(name, torch_version=None, compiles=True):
     """Yields the `Launches`. `torch_version` chooses the rules of another release of torch."""
     gpu, launches = gpus.find_gpu(name), Launches()
 
-    def target_on(device, tf32_switch):
+    def target_for_device(device, tf32_switch):
         return gpus.target_for(name, tf32_switch)._replace(device=device)
 
     def launch_triton(launch):
@@ -137,7 +137,7 @@ def on(name, torch_version=None, compiles=True):
         return cudnn_launch.interpret(plan, bound, workspace, overrides)
 
     replacements = [
-        (gpus, "target_on", target_on),
+        (gpus, "target_for_device", target_for_device),
         (Launch, "run", launch_triton),
         (real_launch, "execute", launch_cudnn),
     ]

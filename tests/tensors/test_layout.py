@@ -16,7 +16,7 @@ from dtype_bridge.tensors.layout import (
     check_batch_dims,
     layout_of,
     normalize_axis,
-    tiled_apart,
+    tile_batch_dims_for,
 )
 from dtype_bridge.tensors.schemes import PRESETS
 
@@ -140,11 +140,20 @@ SHAPE = 3, 5, 7, 11
             SHAPE,
             (3, 5, 3, 4),
         ),
-        ("mxfp8", 3, {"tiled_apart": 0}, [0, 1, 2, 3], (1, 105, 11), (1, 32), SHAPE, (3, 5, 7, 1)),
         (
             "mxfp8",
             3,
-            {"tiled_apart": 0, "batch_dims": 1},
+            {"tile_batch_dims": 0},
+            [0, 1, 2, 3],
+            (1, 105, 11),
+            (1, 32),
+            SHAPE,
+            (3, 5, 7, 1),
+        ),
+        (
+            "mxfp8",
+            3,
+            {"tile_batch_dims": 0, "batch_dims": 1},
             [0, 1, 2, 3],
             (3, 35, 11),
             (1, 32),
@@ -265,7 +274,7 @@ def test_batch_axes_end_before_the_first_quantized_one(batch_dims):
     ],
 )
 def test_matrices_are_tiled_apart_unless_they_are_many_and_short(swizzle, shape, axis, expected):
-    assert tiled_apart(swizzle, shape, PRESETS["mxfp8"], axis) == expected
+    assert tile_batch_dims_for(swizzle, shape, PRESETS["mxfp8"], axis) == expected
 
 
 def test_only_8_bit_scales_of_fixed_blocks_along_one_axis_swizzle():
@@ -280,4 +289,4 @@ def test_only_8_bit_scales_of_fixed_blocks_along_one_axis_swizzle():
     assert not module.can_swizzle(PRESETS["fp8_group"])
     for word in "columns", "tiles":
         with pytest.raises(db.ArgumentError, match='True, False or "rows"'):
-            tiled_apart(word, (4, 32), PRESETS["mxfp8"], 1)
+            tile_batch_dims_for(word, (4, 32), PRESETS["mxfp8"], 1)

@@ -37,7 +37,7 @@ def test_a_format_is_found_by_any_spelling():
 
 def test_numbers_of_8_bits_or_fewer_are_narrow():
     names = ["fp4", "int8", "e8m0", "bool", "fp16"]
-    assert [storage.is_narrow(format_of(name)) for name in names] == [
+    assert [storage.is_low_precision(format_of(name)) for name in names] == [
         True,
         True,
         True,
@@ -107,10 +107,12 @@ def test_within_an_export_only_constants_change_their_dtype_and_do_so_unseen(exp
 
 
 def test_wide_floats_have_16_bits_or_more():
-    assert [storage.wide_float(name, "x") for name in ("fp32", "bf16", "fp16", "fp64")] == WIDE
+    assert [
+        storage.high_precision_dtype(name, "x") for name in ("fp32", "bf16", "fp16", "fp64")
+    ] == WIDE
     for name in "int32", "e5m2", "e2m3":
         with pytest.raises(db.ArgumentError, match="out must be float16"):
-            storage.wide_float(name, "out")
+            storage.high_precision_dtype(name, "out")
 
 
 class Labelled(torch.Tensor):

@@ -226,7 +226,7 @@ def test_a_nested_input_gives_each_parts_output():
 def test_a_layer_is_given_its_siblings_weights_even_if_they_are_offloaded(monkeypatch):
     model = training.convert(linears("q_proj", "k_proj", "v_proj"), RECIPES["aware"])
     offloaded = SimpleNamespace(read={"weight": "read back"}.get)
-    monkeypatch.setattr(layers.offloading, "own_place", {model.v_proj: offloaded}.get)
+    monkeypatch.setattr(layers.offloading, "offload_place_of", {model.v_proj: offloaded}.get)
     monkeypatch.setattr(layers, "multiply", lambda *arguments: arguments[5])
     first, second = model.k_proj(torch.ones(32))
     assert first is model.q_proj.weight and second == "read back"

@@ -12,7 +12,7 @@ def places_in(model: nn.Module) -> dict[nn.Module, Place]:
     return dict([*accelerate.places_in(model), *diffusers.places_in(model)])
 
 
-def own_place(layer: nn.Module) -> Place | None:
+def offload_place_of(layer: nn.Module) -> Place | None:
     """Returns the place of a layer that a hook of its own offloads. A compiler is given none."""
     if "forward" not in vars(layer) or torch.compiler.is_compiling():
         return None

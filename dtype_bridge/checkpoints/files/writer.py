@@ -17,7 +17,7 @@ from dtype_bridge.checkpoints.reader import NOTES, VERSION, Checkpoint
 from dtype_bridge.checkpoints.readers import vllm
 from dtype_bridge.checkpoints.readers.architectures import is_diffusers
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError, errors_about
-from dtype_bridge.layouts.config import without_block
+from dtype_bridge.layouts.config import without_quantization_config
 from dtype_bridge.layouts.stored import Value
 from dtype_bridge.plumbing.json_files import read_json
 from dtype_bridge.plumbing.progress import progress
@@ -163,7 +163,7 @@ def _users_config(folder: Path) -> dict[str, Any]:
     """Returns the folder's config without its quantization block, or {} if it has none."""
     with errors_about("The config.json that is there has to be kept"):
         file = folder / "config.json"
-        return without_block(read_json(file)) if file.exists() else {}
+        return without_quantization_config(read_json(file)) if file.exists() else {}
 
 
 def write(

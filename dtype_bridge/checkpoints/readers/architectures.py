@@ -14,7 +14,7 @@ from torch import nn
 from dtype_bridge._compat import transformers as hf
 from dtype_bridge.dtypes.errors import ArgumentError, CheckpointError
 from dtype_bridge.dtypes.libraries import require
-from dtype_bridge.layouts.config import without_block
+from dtype_bridge.layouts.config import without_quantization_config
 
 
 def is_diffusers(config: Mapping[str, Any]) -> bool:
@@ -135,10 +135,12 @@ def _built(config: Mapping[str, Any], dtype: torch.dtype, options: BuildOptions)
     """Returns the config's model in eval mode, with its parameters on the meta device."""
     cls = model_class(config, options.trusted_folder)
     if is_diffusers(config):
-        model = _diffusers_model(cls, without_block(config), options.settings)
+        model = _diffusers_model(cls, without_quantization_config(config), options.settings)
         float32_modules = hf.float32_modules(model)
     else:
-        model = _transformers_model(cls, without_block(config), options.settings, dtype)
+        model = _transformers_model(
+            cls, without_quantization_config(config), options.settings, dtype
+        )
         float32_modules = hf.strict_float32_modules(model)
         if dtype == torch.float16:
             float32_modules += hf.float32_modules(model)

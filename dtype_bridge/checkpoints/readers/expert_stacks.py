@@ -12,7 +12,7 @@ from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.views.joining import cat, stack
-from dtype_bridge.tensors.views.shapes import extents_of, with_row_scales
+from dtype_bridge.tensors.views.shapes import block_extents_of, with_row_scales
 
 # What publishers call an expert's matrices -> the stacks that each may be part of, and which part.
 PARTS = {
@@ -52,7 +52,7 @@ def _quantized_stack(experts: Sequence[Sequence[QuantizedTensor]]) -> QuantizedT
     has_gate = len(experts[0]) > 1
     has_2d_blocks = len(first.scheme.block) == 2
     gate_ends_inside_block = (
-        has_gate and has_2d_blocks and first.shape[0] % extents_of(first)[0] != 0
+        has_gate and has_2d_blocks and first.shape[0] % block_extents_of(first)[0] != 0
     )
     if gate_ends_inside_block:
         experts = [[with_row_scales(q) for q in parts] for parts in experts]

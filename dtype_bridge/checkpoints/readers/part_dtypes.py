@@ -9,7 +9,7 @@ from torch import nn
 
 from dtype_bridge.checkpoints.files.source_files import is_pipeline_folder
 from dtype_bridge.plumbing.json_files import read_json
-from dtype_bridge.tensors.storage import WIDE_FLOATS, format_of, wide_float
+from dtype_bridge.tensors.storage import WIDE_FLOATS, format_of, high_precision_dtype
 
 _INDEX = "model_index.json"
 _KEY = "_dtype_bridge_dtypes"  # diffusers passes over a key that begins with an underscore.
@@ -30,4 +30,6 @@ def noted_dtypes(folder: Path) -> dict[str, torch.dtype]:
     names = read_json(folder / _INDEX).get(_KEY)
     if not isinstance(names, dict):
         return {}
-    return {part: wide_float(name, f"The dtype of {part}") for part, name in names.items()}
+    return {
+        part: high_precision_dtype(name, f"The dtype of {part}") for part, name in names.items()
+    }

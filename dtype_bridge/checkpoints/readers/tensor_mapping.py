@@ -18,7 +18,7 @@ from dtype_bridge.layouts.stored import Value, dequantized
 from dtype_bridge.models.layers.kinds import kind_of
 from dtype_bridge.models.plans.disk_names import Destination, DiskNames
 from dtype_bridge.models.plans.inventory import ModelTensor
-from dtype_bridge.plumbing.module_names import composed
+from dtype_bridge.plumbing.module_names import in_unicode_nfc
 from dtype_bridge.tensors.quantized import QuantizedTensor
 
 Fetch = Callable[[str], Value]  # A checkpoint's `describe`, or its `__getitem__`.
@@ -108,9 +108,9 @@ class _SourceMatcher:
         # Each target goes by its full name, and if that is free, by its name without wrappers.
         self.targets: dict[str, ModelTensor] = {}
         for target in targets:
-            self.targets.setdefault(composed(target.name), target)
+            self.targets.setdefault(in_unicode_nfc(target.name), target)
         for target in targets:
-            self.targets.setdefault(composed(names.bare(target.name)), target)
+            self.targets.setdefault(in_unicode_nfc(names.bare(target.name)), target)
         self.sources: dict[str, TensorSource] = {}
         # For each stack, the stored name of each (expert, part).
         self.expert_names: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
@@ -181,7 +181,7 @@ class _SourceMatcher:
 
     def _set_source(self, target: ModelTensor, name: str, source: TensorSource) -> None:
         """Gives a target its source. The first wins, unless a later `name` is the target's own."""
-        is_exact_name = composed(target.name) == name
+        is_exact_name = in_unicode_nfc(target.name) == name
         if is_exact_name or target.name not in self.sources:
             self.sources[target.name] = source
 
@@ -211,7 +211,7 @@ class _SourceMatcher:
     def finish(self) -> dict[str, TensorSource]:
         """Adds the sources that are made of several tensors, and returns all."""
         for name, expert_names in self.expert_names.items():
-            self.sources[name] = _stacked_source(self.targets[composed(name)], expert_names)
+            self.sources[name] = _stacked_source(self.targets[in_unicode_nfc(name)], expert_names)
         for key, destinations in self.rearrangements.items():
             stored_names = sorted(destinations, key=_numeric_order)
             for name in self._rearrange(key, stored_names, self.checkpoint.describe):
@@ -230,7 +230,7 @@ def match_sources(
 ) -> dict[str, TensorSource]:
     """Returns the source of each target, by its name. A target that has none is left out."""
     matcher = _SourceMatcher(targets, names, checkpoint)
-    renamed = {stored_name: composed(rename(stored_name)) for stored_name in checkpoint}
+    renamed = {stored_name: in_unicode_nfc(rename(stored_name)) for stored_name in checkpoint}
     # Version 1 of `save` wrote the names that the model has in memory.
     has_memory_names = checkpoint._notes.get("version") == 1 and all(
         name in matcher.targets for name in renamed.values() if name.endswith(".weight")

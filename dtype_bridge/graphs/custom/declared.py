@@ -127,7 +127,7 @@ def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = No
 
 
 def prepare_output(buffer: Tensor, tensor: GraphTensor, maker: GraphNode) -> None:
-    """Gives an output's buffer its initial values, if it needs any. `maker` is its node.
+    """Gives an output's buffer its initial values, if it needs any. `producer_of` is its node.
 
     cuDNN accumulates a reduction or an amax into the buffer, so that starts at the identity.
     Swizzled scales start at zero, because cuDNN does not write their padding.

@@ -139,7 +139,7 @@ class _CompiledGraph:
         if inputs.device.type == "meta":  # There are no values to check a plan with.
             plan = self._best_plan()
         elif plan is None:
-            target = gpus.target_on(inputs.device, MATMUL.tf32_switch)
+            target = gpus.target_for_device(inputs.device, MATMUL.tf32_switch)
             if target.gpu is None and inputs.device.type == "cpu":
                 reference = Evaluation(self._graph, inputs.buffers, inputs.device)
             else:

@@ -101,7 +101,9 @@ def _padded_to(tensor: Tensor, length: int) -> Tensor:
     if tensor.shape[2] == length and tensor.is_contiguous() and is_aligned:
         return _with_dense_strides(tensor)
     padding = 0, 0, 0, length - tensor.shape[2]  # The start and end of the fourth axis come first.
-    return shapes.on_bytes(tensor, lambda data: _with_dense_strides(functional.pad(data, padding)))
+    return shapes.map_as_bytes(
+        tensor, lambda data: _with_dense_strides(functional.pad(data, padding))
+    )
 
 
 def _lengthened(x: Operand, length: int) -> Operand:
@@ -110,7 +112,7 @@ def _lengthened(x: Operand, length: int) -> Operand:
         return _padded_to(x, length)
     batch, heads, _, head_size = x.shape
     shape = torch.Size([batch, heads, length, head_size])
-    x = shapes.retiled(x, None)  # Its scales are now unswizzled.
+    x = shapes.with_plain_scales(x)  # Its scales are now unswizzled.
     scale = x.scale
     if x.scheme.block:  # Block scales grow with the sequence.
         scale_shape = layout_of(shape, x.scheme, x.axis).grid
@@ -262,12 +264,12 @@ class Attention(Operator[AttentionOptions, AttentionOperands]):
             return caches.hard_block_table(block_table.shape, k.shape[0]).to(device)
         return None
 
-    def spoil_unused(self, operands: AttentionOperands) -> None:
+    def fill_unused_with_nan(self, operands: AttentionOperands) -> None:
         """Writes NaN past each sequence's length, to catch a kernel that uses those keys."""
         _, k, v, lengths, block_table, _ = operands
         if lengths is not None:
-            caches.spoil_unused(k, lengths, block_table)
-            caches.spoil_unused(v, lengths, block_table)
+            caches.fill_unused_with_nan(k, lengths, block_table)
+            caches.fill_unused_with_nan(v, lengths, block_table)
 
     def fixed_sizes(self, operands: AttentionOperands) -> list[tuple[int, ...]]:
         """Returns the number of heads and the head size of each of q, k and v."""

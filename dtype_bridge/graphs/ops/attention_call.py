@@ -11,7 +11,7 @@ from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.graphs.ops.operator import Call
 from dtype_bridge.graphs.ops.sdpa import BOTTOM_RIGHT, TOP_LEFT
 from dtype_bridge.tensors.pages import check_block_table, check_integers
-from dtype_bridge.tensors.storage import format_of, wide_float
+from dtype_bridge.tensors.storage import format_of, high_precision_dtype
 
 _WIDEST_WINDOW = 2**31 - 1  # No cache is longer.
 
@@ -83,7 +83,9 @@ def attention_call(
         check_block_table(block_table, batch)
         if lengths is None:
             raise ArgumentError("A block_table needs lengths, which say where each sequence ends.")
-    dtype_name = None if out_dtype is None else format_of(wide_float(out_dtype, "out_dtype")).name
+    dtype_name = (
+        None if out_dtype is None else format_of(high_precision_dtype(out_dtype, "out_dtype")).name
+    )
     options = AttentionOptions(
         causal=causal,
         scale=_positive(scale, "scale"),

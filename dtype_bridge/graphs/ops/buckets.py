@@ -40,7 +40,7 @@ def override_size(rows: int) -> int:
     return max(4096, next_power_of_two)
 
 
-def has_rows(x: Operand) -> bool:
+def is_matrix_of_rows(x: Operand) -> bool:
     """Returns whether an operand [..., width] can be taken as a matrix, and cut or padded by rows.
 
     A quantized one can if it has one scale, blocks along its last axis, or tiles on its last two.
@@ -52,14 +52,14 @@ def has_rows(x: Operand) -> bool:
     quantized_axes = axes_of(x.axis)
     last = x.ndim - 1
     # Under one scale any axis will do, unless codes are packed along it, several to a pack.
-    has_one_scale = not x.scheme.block and shapes.pack_along(x, quantized_axes[-1]) == 1
+    has_one_scale = not x.scheme.block and shapes.pack_size_along(x, quantized_axes[-1]) == 1
     has_tiles = len(x.scheme.block) == 2 and quantized_axes == (last - 1, last)
     runs_along_rows = quantized_axes == (last,)
     return has_one_scale or has_tiles or runs_along_rows
 
 
 def as_matrix(x: _OperandT) -> _OperandT:
-    """Returns an operand that `has_rows` as [rows, width]."""
+    """Returns an operand that `is_matrix_of_rows` as [rows, width]."""
     if x.ndim == 2:
         return x
     rows = math.prod(x.shape[:-1])
@@ -72,7 +72,7 @@ def as_matrix(x: _OperandT) -> _OperandT:
         data = x.data.view(rows, -1)
         scale = x.scale.view(rows, -1)
         return x._with(data=data, scale=scale, shape=shape, axis=1)
-    return shapes.regrouped(shapes.with_row_scales(x), shape)
+    return shapes.reshaped_sharing_codes(shapes.with_row_scales(x), shape)
 
 
 def _resized(matrix: Tensor, rows: int, with_copies: bool) -> Tensor:
@@ -109,9 +109,9 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
     if q.swizzled and with_copies and rows > own_rows:
         # Swizzled scales hold zeros past the last row, where the added rows need copies of its
         # scales. So they are unswizzled, padded and swizzled again.
-        unswizzled = shapes.retiled(q, None)
+        unswizzled = shapes.with_plain_scales(q)
         resized = _quantized_with_rows(unswizzled, rows, with_copies)
-        return shapes.retiled(resized, 0)  # 0 swizzles the scales as one matrix.
+        return shapes.with_scale_tiles(resized, 0)  # 0 swizzles the scales as one matrix.
 
     fields = {"data": _resized(q.data, rows, with_copies)}
     if q.swizzled:  # The scales are flat, and are cut or padded by whole bands.
@@ -128,8 +128,8 @@ def _quantized_with_rows(x: QuantizedTensor, rows: int, with_copies: bool) -> Qu
     return q._with(shape=torch.Size([rows, width]), axis=1, **fields)
 
 
-def with_rows(x: _OperandT, rows: int, with_copies: bool = False) -> _OperandT:
-    """Returns an operand that `has_rows` as a dense matrix, cut or padded to so many rows."""
+def resized_to_rows(x: _OperandT, rows: int, with_copies: bool = False) -> _OperandT:
+    """Returns an operand that `is_matrix_of_rows` as a dense one, cut or padded to these rows."""
     if isinstance(x, Tensor):
         return _resized(as_matrix(x), rows, with_copies)
     return _quantized_with_rows(x, rows, with_copies)
@@ -138,7 +138,7 @@ def with_rows(x: _OperandT, rows: int, with_copies: bool = False) -> _OperandT:
 def all_with_rows(
     operands: _OperandsT, places: Sequence[int], rows: int | None = None, with_copies: bool = False
 ) -> _OperandsT:
-    """Returns the operands, with those at these places cut or padded by `with_rows`.
+    """Returns the operands, with those at these places cut or padded by `resized_to_rows`.
 
     `rows` is by default the bucket of the first operand's rows.
     """
@@ -146,7 +146,7 @@ def all_with_rows(
         return operands
     rows = rows or bucket(math.prod(operands[0].shape[:-1]))
     resized = [
-        with_rows(x, rows, with_copies) if x is not None and place in places else x
+        resized_to_rows(x, rows, with_copies) if x is not None and place in places else x
         for place, x in enumerate(operands)
     ]
     return typing.cast(_OperandsT, tuple(resized))
@@ -166,7 +166,7 @@ def first_rows(result: Operand, shape: Sequence[int]) -> Operand:
     if not result.swizzled:
         kept_rows = slicing.sliced(result, 0, 0, rows)
         # `_links` would keep the slice tied to `result` as a view, but nobody else holds `result`.
-        return shapes.regrouped(kept_rows, shape)._with(_links=None)
+        return shapes.reshaped_sharing_codes(kept_rows, shape)._with(_links=None)
     scales_per_band = len(result.scale) // ceil_div(result.shape[0], _BAND_ROWS)
     kept_bands = ceil_div(rows, _BAND_ROWS)
     return result._with(

@@ -25,7 +25,7 @@ def unpaged(cache: Operand, block_table: Tensor, dtype: torch.dtype) -> Tensor:
 def first_keys(k: Operand, v: Operand, count: int) -> tuple[Operand, Operand]:
     """Returns at least the first `count` keys and values of each sequence, with no copy."""
     is_packed_along_keys = any(
-        isinstance(x, QuantizedTensor) and shapes.pack_along(x, 2) > 1 for x in (k, v)
+        isinstance(x, QuantizedTensor) and shapes.pack_size_along(x, 2) > 1 for x in (k, v)
     )
     if is_packed_along_keys:
         count = ceil_div(count, 8) * 8  # A pack has 8 codes at most.
@@ -89,7 +89,7 @@ def _fill_unused_with_nan(stored: Tensor, is_used: Tensor) -> None:
     stored.view(integer_dtype).masked_fill_(~is_used, nan.view(integer_dtype))
 
 
-def spoil_unused(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> None:
+def fill_unused_with_nan(cache: Operand, lengths: Tensor, block_table: Tensor | None) -> None:
     """Puts NaN in the codes and scales past each sequence's own length."""
     is_used = _used_slots(cache, lengths, block_table)
     if element_of(cache).has_nan:

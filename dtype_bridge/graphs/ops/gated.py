@@ -58,7 +58,7 @@ class GatedLinear(ProductOperator[Epilogue, GatedOperands]):
 
     def row_operands(self, options: Epilogue, operands: GatedOperands) -> tuple[int, ...]:
         x, *_ = operands
-        are_rows_apart = buckets.has_rows(x) and epilogue.keeps_rows_apart(options)
+        are_rows_apart = buckets.is_matrix_of_rows(x) and epilogue.keeps_rows_apart(options)
         return (_X,) if are_rows_apart else ()
 
     def parts(self, options: Epilogue, operands: GatedOperands) -> Iterator[Part]:

@@ -181,7 +181,7 @@ class GroupedLinear(ProductOperator[Epilogue, GroupedOperands]):
         return self.finish(options, sums, operands)
 
     def row_operands(self, options: Epilogue, operands: GroupedOperands) -> tuple[int, ...]:
-        return (0,) if buckets.has_rows(operands[0]) else ()
+        return (0,) if buckets.is_matrix_of_rows(operands[0]) else ()
 
     def gradients(
         self,

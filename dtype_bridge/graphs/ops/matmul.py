@@ -158,7 +158,7 @@ class Matmul(ProductOperator[Epilogue, MatmulOperands]):
         bias_spans_rows = bias is not None and (bias.dim() > 2 or math.prod(bias.shape[:-1]) > 1)
         if b.ndim != 2 or bias_spans_rows:
             return ()
-        if not buckets.has_rows(a) or not epilogue.keeps_rows_apart(options):
+        if not buckets.is_matrix_of_rows(a) or not epilogue.keeps_rows_apart(options):
             return ()
         return (_A,) if residual is None else (_A, _RESIDUAL)
 

@@ -115,7 +115,7 @@ class Operator(Generic[OptionsT, OperandsT]):
         """Returns a value for the first-use check, if this operand cannot be random."""
         return None
 
-    def spoil_unused(self, operands: OperandsT) -> None:
+    def fill_unused_with_nan(self, operands: OperandsT) -> None:
         """Fills what a kernel must not use of the first-use check's operands with NaN."""
 
     def tolerance(self, options: OptionsT, operands: OperandsT) -> float:

@@ -62,8 +62,10 @@ def cut(operand: Operand, runs: Mapping[int, slice]) -> Tensor:
     slices_left = dict(runs)  # What is still to be cut from `operand`, after any narrowing.
     if isinstance(operand, QuantizedTensor):
         for axis, run in runs.items():
-            block_size = max(shapes.extents_of(operand)[axis], 1)  # -1 is one scale for the axis.
-            codes_per_pack = shapes.pack_along(operand, axis)
+            block_size = max(
+                shapes.block_extents_of(operand)[axis], 1
+            )  # -1 is one scale for the axis.
+            codes_per_pack = shapes.pack_size_along(operand, axis)
             step = math.lcm(block_size, codes_per_pack)
             start = run.start // step * step
             stop = min(ceil_div(run.stop, step) * step, operand.shape[axis])

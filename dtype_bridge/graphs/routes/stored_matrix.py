@@ -42,7 +42,7 @@ def _lies_along_depth(w: QuantizedTensor) -> bool:
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors_of(w)):
         return False
     is_packed = format_of(w.scheme.element).bits < 8
-    codes_per_pack_along_depth = shapes.pack_along(w, w.ndim - 1)
+    codes_per_pack_along_depth = shapes.pack_size_along(w, w.ndim - 1)
     is_packed_along_another_axis = is_packed and codes_per_pack_along_depth == 1
     if is_packed_along_another_axis:
         return False
@@ -51,7 +51,7 @@ def _lies_along_depth(w: QuantizedTensor) -> bool:
 
 def _block_shape(w: QuantizedTensor) -> list[int]:
     """Returns how many values one scale covers along each axis. An extent of -1 is all of them."""
-    extents = zip(w.shape, shapes.extents_of(w), strict=True)
+    extents = zip(w.shape, shapes.block_extents_of(w), strict=True)
     return [size if extent == -1 else extent for size, extent in extents]
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from dtype_bridge._compat import torch as compat
 from dtype_bridge.graphs.gpus import Ability, Gpu, Target
 from dtype_bridge.graphs.ops.arithmetic import Arithmetic, Multiply, Product, reference_arithmetic
-from dtype_bridge.graphs.ops.buckets import as_matrix, has_rows, with_rows
+from dtype_bridge.graphs.ops.buckets import as_matrix, is_matrix_of_rows, resized_to_rows
 from dtype_bridge.graphs.ops.experts import expert_ends, zero_unrouted_rows
 from dtype_bridge.graphs.ops.operands import (
     Operand,
@@ -152,7 +152,7 @@ def _scaled_mm_product(
             left, right = _restated(left, right, restated_for)
         rows = left.shape[0]
         if rows % row_multiple:
-            left = with_rows(left, ceil_div(rows, row_multiple) * row_multiple)
+            left = resized_to_rows(left, ceil_div(rows, row_multiple) * row_multiple)
 
         later_scales = []
         later_bias = bias
@@ -193,7 +193,7 @@ def _integers(
     matrix = as_matrix(x)
     rows = matrix.shape[0]
     # Too few rows are padded, and their sums are cut off again below.
-    codes = with_rows(data_of(matrix), max(rows, _INT_MM_ROWS))
+    codes = resized_to_rows(data_of(matrix), max(rows, _INT_MM_ROWS))
     weight_codes = _row_major(data_of(w))
     padded_sums = compat.int8_matmul(_row_major(codes), weight_codes.mT)
     y = padded_sums[:rows]
@@ -337,7 +337,7 @@ def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply |
             _dense_product(x.dtype), is_one_kernel=dtype in (x.dtype, torch.float32)
         )
     is_mixed_precision = is_high_precision(x) or is_high_precision(w)
-    can_flatten_to_matrix = has_rows(x)
+    can_flatten_to_matrix = is_matrix_of_rows(x)
     if is_mixed_precision or not can_flatten_to_matrix:
         return None
     if _is_int8(x) and _is_int8(w):

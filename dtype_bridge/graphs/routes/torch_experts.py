@@ -31,7 +31,7 @@ def block_recipe(x: Operand) -> str | None:
         return None
     element = format_of(x.scheme.element)
     scale = format_of(x.scheme.scale)
-    block = shapes.extents_of(x)[-1]
+    block = shapes.block_extents_of(x)[-1]
     recipe = _BLOCK_RECIPES.get((element.name, scale.name, block))
     if x.global_scale is None:
         return recipe
@@ -50,7 +50,7 @@ def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
     those of rows 3 and 4 move to 128 and 129, and the gaps are zeros. The codes are not moved.
     """
     rows = x.shape[0]
-    unswizzled_scales = shapes.retiled(x, apart=None).scale
+    unswizzled_scales = shapes.with_plain_scales(x).scale
     _expert_starts, new_row_numbers = places_on_tiles(ends, rows)
     padded_rows = tiled_height(rows, len(ends))
     spread_scales = as_bytes(unswizzled_scales).new_zeros(padded_rows, unswizzled_scales.shape[1])
@@ -69,7 +69,7 @@ def _block_scale_arguments(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor)
     """Returns the keywords of `scaled_grouped_mm` for operands that are scaled in blocks."""
     experts = len(ends)
     recipe_name = str(block_recipe(x))
-    swizzled_by_expert = shapes.retiled(w, apart=1).scale
+    swizzled_by_expert = shapes.with_scale_tiles(w, tile_batch_dims=1).scale
     w_scales = aligned_vector(swizzled_by_expert).view(experts, -1)
     x_scales = _scales_of_rows(x, ends)
     keywords: dict[str, Any] = {}

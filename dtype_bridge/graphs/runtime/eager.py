@@ -35,7 +35,7 @@ def first_run(
     if checks_values:
         operator.check_values(options, operands)
     problem = Problem.of(operator, options, operands)
-    target = gpus.target_on(device, operator.tf32_switch)
+    target = gpus.target_for_device(device, operator.tf32_switch)
     prepared, results = Search(problem, target, policy, operands).first_run(out)
 
     def checked(operands: Operands, out: Tensor | None) -> list[Operand]:

@@ -128,7 +128,7 @@ class Problem:
     def with_operands(self, operands: Operands) -> "Problem":
         return Problem.of(self.operator, self.options, operands)
 
-    def with_rows(self, rows: int) -> "Problem":
+    def resized_to_rows(self, rows: int) -> "Problem":
         """Returns the same problem with its row operands as matrices of so many rows."""
         return self.with_operands(buckets.all_with_rows(self.samples, self.row_operands, rows))
 

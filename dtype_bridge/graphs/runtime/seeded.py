@@ -139,5 +139,5 @@ def seeded_operands(problem: Problem, device: torch.device, seed: int = 0) -> Op
 
     pairs = zip(operator.operand_names, problem.samples, strict=True)
     operands = [None if sample is None else operand_like(name, sample) for name, sample in pairs]
-    operator.spoil_unused(tuple(operands))
+    operator.fill_unused_with_nan(tuple(operands))
     return typing.cast(Operands, tuple(operands))

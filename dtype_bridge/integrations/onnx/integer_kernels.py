@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dtype_bridge.integrations.onnx import nodes
-from dtype_bridge.integrations.onnx.nodes import GraphEditor, array_of, maker, sole_reader
+from dtype_bridge.integrations.onnx.nodes import GraphEditor, array_of, producer_of, sole_reader
 from dtype_bridge.integrations.onnx.weights import Array, OnnxWeight
 
 _HAS_7_BITS = "has_7_bits"  # A note on a DequantizeLinear whose codes are all below 128.
@@ -30,7 +30,7 @@ def _commuting_nodes(quantize: ir.Node) -> list[ir.Node]:
     """Returns the run of Relu and MaxPool that leads to this node alone, the earliest first."""
     run: list[ir.Node] = []
     reader = quantize
-    while before := maker(reader.inputs[0], "Relu", "MaxPool"):
+    while before := producer_of(reader.inputs[0], "Relu", "MaxPool"):
         has_no_other_reader = sole_reader(before.outputs[0], reader.op_type) is reader
         # A MaxPool's second output has the indices of its maxima.
         if not has_no_other_reader or any(output.uses() for output in before.outputs[1:]):
@@ -91,7 +91,7 @@ def cannot_saturate(marker: ir.Node) -> bool:
     Without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in int16. Such codes fit in that.
     """
     conv = sole_reader(marker.outputs[0], "Conv")
-    input_dequantize = None if conv is None else maker(conv.inputs[0], "DequantizeLinear")
+    input_dequantize = None if conv is None else producer_of(conv.inputs[0], "DequantizeLinear")
     return input_dequantize is not None and bool(input_dequantize.meta.get(_HAS_7_BITS))
 
 
@@ -140,7 +140,7 @@ def with_integer_bias(
     if conv is None or not is_int8 or not is_scaled_by_tensor_or_channel:
         return None
     norm = sole_reader(conv.outputs[0], "BatchNormalization")
-    input_dequantize = maker(conv.inputs[0], "DequantizeLinear")
+    input_dequantize = producer_of(conv.inputs[0], "DequantizeLinear")
     output_quantize = sole_reader((norm or conv).outputs[0], "QuantizeLinear")
     gain_and_bias = _gain_and_bias(conv, norm, len(weight.codes))
     if gain_and_bias is None or not (

@@ -14,7 +14,7 @@ from dtype_bridge.integrations.onnx.weights import (
     onnx_weight,
     unsigned,
 )
-from dtype_bridge.models.layers.storage import StoredWeight, identity_of, stored_weights
+from dtype_bridge.models.layers.storage import StoredWeight, stored_weights, tie_id_of
 from dtype_bridge.models.layers.weight_access import quantized_weight
 from dtype_bridge.plumbing.module_names import joined
 
@@ -60,25 +60,25 @@ def _add_for_onnx_runtime(
 
 def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
     """Replaces each marker with the nodes and initializers that give its weight's values."""
-    # Each layer has its own `stored`, but tied weights have the same `identity_of(stored)`.
+    # Each layer has its own `stored`, but tied weights have the same `tie_id_of(stored)`.
     layer_by_id: dict[int, nn.Module] = {}
     name_by_identity: dict[int, str] = {}  # Tied weights take their name from the first layer.
     identities_with_quantized_input = set()
     for name, layer in model.named_modules():
         for stored in stored_weights(layer).values():
             layer_by_id[id(stored)] = layer
-            name_by_identity.setdefault(identity_of(stored), joined(name, stored.entry.weight))
+            name_by_identity.setdefault(tie_id_of(stored), joined(name, stored.entry.weight))
             if stored.entry.activations is not None:
-                identities_with_quantized_input.add(identity_of(stored))
+                identities_with_quantized_input.add(tie_id_of(stored))
     for marker in [node for node in graph.all_nodes() if node.domain == MARKERS]:
         stored, is_transposed = exporter.weights[marker.attributes["number"].as_int()]
         layer = layer_by_id[id(stored)]
-        name = name_by_identity[identity_of(stored)]
+        name = name_by_identity[tie_id_of(stored)]
         q = quantized_weight(layer, stored.entry.weight)
         weight = onnx_weight(f"{name}.T", q.mT) if is_transposed else onnx_weight(name, q)
         editor = GraphEditor(graph, marker)
         if exporter.target == ONNX_RUNTIME:
-            has_quantized_input = identity_of(stored) in identities_with_quantized_input
+            has_quantized_input = tie_id_of(stored) in identities_with_quantized_input
             values = _add_for_onnx_runtime(editor, layer, stored, weight, has_quantized_input)
         else:
             values = add_dequantized(editor, weight, for_tensorrt=exporter.target == TENSORRT)

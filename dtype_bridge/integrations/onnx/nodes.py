@@ -52,7 +52,7 @@ def sole_reader(value: ir.Value, operator: str) -> ir.Node | None:
     return readers[0] if is_sole and readers[0].op_type == operator else None
 
 
-def maker(value: ir.Value | None, *operators: str) -> ir.Node | None:
+def producer_of(value: ir.Value | None, *operators: str) -> ir.Node | None:
     """Returns the node that computes the value if it has one of these types, or else None."""
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in operators else None

@@ -56,7 +56,9 @@ def _dequantize_attributes(q: QuantizedTensor) -> dict[str, int]:
     """
     if not q.scheme.block:
         return {}
-    extents = shapes.extents_of(q)  # How many values share a scale along each axis. -1 is all.
+    extents = shapes.block_extents_of(
+        q
+    )  # How many values share a scale along each axis. -1 is all.
     whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
     has_scales_along_one_axis = len(whole_axes) == q.ndim - 1 and 1 in extents
     if has_scales_along_one_axis:
@@ -68,7 +70,7 @@ def _dequantize_attributes(q: QuantizedTensor) -> dict[str, int]:
 
 def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
     """Lays a weight out for DequantizeLinear: one scale, one along an axis, or blocks along one."""
-    q = shapes.retiled(q, None)  # Its scales are then not swizzled.
+    q = shapes.with_plain_scales(q)  # Its scales are then not swizzled.
     attributes = _dequantize_attributes(q)
 
     def laid_out(grid: Array) -> Array:
@@ -79,7 +81,7 @@ def onnx_weight(name: str, q: QuantizedTensor) -> OnnxWeight:
         """
         if "block_size" not in attributes:
             return grid.reshape([-1] if attributes else [])
-        for axis, extent in enumerate(shapes.extents_of(q)):
+        for axis, extent in enumerate(shapes.block_extents_of(q)):
             if axis != attributes["axis"] and extent != 1:
                 size = q.shape[axis]
                 values_per_scale = size if extent == -1 else extent  # -1 is the whole axis.

@@ -19,11 +19,11 @@ from dtype_bridge.models.calibration.outputs import (
 )
 from dtype_bridge.models.calibration.runner import Runner, require_weights
 from dtype_bridge.models.calibration.sensitivity import kl_by_module
-from dtype_bridge.models.layers.storage import plans_of
+from dtype_bridge.models.layers.storage import layer_plans_of
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.plumbing.module_names import shown
 from dtype_bridge.plumbing.progress import progress
-from dtype_bridge.plumbing.tables import lined_up, titles
+from dtype_bridge.plumbing.tables import aligned_text, titles
 
 _LAYERS_SHOWN = 10
 
@@ -42,7 +42,7 @@ class Comparison:
         else:
             kl = f"{self.kl:.4f}"
             top1 = f"{self.top1:.1%}"
-        summary = lined_up([["KL", "top-1", "SQNR"], [kl, top1, f"{self.sqnr:.1f} dB"]])
+        summary = aligned_text([["KL", "top-1", "SQNR"], [kl, top1, f"{self.sqnr:.1f} dB"]])
 
         total = sum(self.layers.values())
         worst = list(self.layers.items())[:_LAYERS_SHOWN]
@@ -54,7 +54,7 @@ class Comparison:
         if not rows:
             return summary
         measure = "error alone" if math.isnan(self.top1) else "KL alone"
-        by_layer = lined_up([["layer", measure, "share"], *rows])
+        by_layer = aligned_text([["layer", measure, "share"], *rows])
         return f"{summary}\n\n{by_layer}"
 
 
@@ -115,8 +115,10 @@ def _worst_layers(
         if name in reference.layers
     }
     kl = kl_by_module(Runner(reference, batches), replacements, class_axis)
-    # `replacements` has the unconverted layers too. For those, `plans_of` is empty.
-    unmeasured = [name for name in replacements if name not in kl and plans_of(replacements[name])]
+    # `replacements` has the unconverted layers too. For those, `layer_plans_of` is empty.
+    unmeasured = [
+        name for name in replacements if name not in kl and layer_plans_of(replacements[name])
+    ]
     if unmeasured:
         message = f"No batch reached these layers, so their error is unknown: {titles(unmeasured)}."
         warnings.warn(message, stacklevel=3)

@@ -25,7 +25,7 @@ from dtype_bridge.models.calibration.runner import (
     tensors_in,
     tensors_inside,
 )
-from dtype_bridge.models.layers.kinds import is_stock, kind_of
+from dtype_bridge.models.layers.kinds import is_known_class, kind_of
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.static.functions import Args
 from dtype_bridge.models.subclasses import shallow_copy
@@ -43,7 +43,7 @@ def _is_linear(survey: Survey, name: str) -> bool:
         return False
     layer = survey.layer(name)
     kind = kind_of(layer)
-    return kind is not None and kind.takes_inputs and is_stock(type(layer))
+    return kind is not None and kind.takes_inputs and is_known_class(type(layer))
 
 
 def _is_norm(module: nn.Module) -> bool:

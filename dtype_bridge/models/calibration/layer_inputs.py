@@ -11,7 +11,7 @@ from torch import Tensor
 from dtype_bridge._compat.torch import tree_map_only
 from dtype_bridge.models.calibration.runner import ModuleCall
 from dtype_bridge.models.layers.experts import Experts, product, run_experts
-from dtype_bridge.models.layers.kinds import is_stock, kind_of
+from dtype_bridge.models.layers.kinds import is_known_class, kind_of
 from dtype_bridge.models.subclasses import original_class
 
 
@@ -72,7 +72,7 @@ def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
     kind = kind_of(call.module)
     assert kind is not None
     if kind.batch_dims:  # A stack of experts.
-        has_known_forward = is_stock(original_class(call.module))
+        has_known_forward = is_known_class(original_class(call.module))
         return _inputs_of_experts(call, kind.in_axis) if has_known_forward else {}
     tensors = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, Tensor))
     first = next(tensors, None)

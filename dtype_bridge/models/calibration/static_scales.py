@@ -18,7 +18,7 @@ from dtype_bridge.models.calibration.input_ranges import (
 )
 from dtype_bridge.models.calibration.meter import Meter, with_sqnr
 from dtype_bridge.models.calibration.runner import Runner, require_ordinary, require_weights
-from dtype_bridge.models.plans.entries import SKIPPED, LayerPlan, OperatorPlan, operator_place
+from dtype_bridge.models.plans.entries import SKIPPED, LayerPlan, OperatorPlan, caller_and_kind
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.plans.validity import check_fit
@@ -57,7 +57,7 @@ def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorP
 
     `name` is like "block:add#0".
     """
-    module, kind = operator_place(name)
+    module, kind = caller_and_kind(name)
     ranges = trace.inputs[name]  # One for each input.
     if not all(seen.is_finite for seen in ranges):
         return OperatorPlan(reason="an input held NaN or infinity")
@@ -94,7 +94,7 @@ def _with_operators(plan: Plan, trace: Trace, operators: bool, fuse: bool) -> Pl
             operator_plans[name] = _operator_plan(name, plan, trace, fuse)
     # For each module that calls an operator, the plan keeps each sequence of calls that its forward
     # made, with steps such as "add()". An operator's name depends on its place in that sequence.
-    callers = {operator_place(name)[0] for name in operator_plans}
+    callers = {caller_and_kind(name)[0] for name in operator_plans}
     paths = {
         module: tuple(sorted(seen)) for module, seen in trace.paths.items() if module in callers
     }

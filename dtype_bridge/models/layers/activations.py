@@ -40,7 +40,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if active else None
 
 
-def dtypes_for(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+def compute_and_output_dtypes(entry: LayerPlan, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
     """Returns the dtype to compute in, and that of the output."""
     if not x.is_floating_point():
         raise ArgumentError(f"{shown(entry.module)} takes floating inputs, not {x.dtype}.")

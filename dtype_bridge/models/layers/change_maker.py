@@ -21,10 +21,10 @@ from dtype_bridge.models.layers.storage import (
     StoredWeight,
     Tie,
     held,
-    identity_of,
     is_trainable,
     stored_names,
     stored_weights,
+    tie_id_of,
 )
 from dtype_bridge.models.plans.entries import LayerPlan
 from dtype_bridge.models.plans.inventory import Survey
@@ -85,7 +85,7 @@ class ChangeMaker:
                 return values
             return distributed(values, *mesh_and_placements)
 
-        identity = identity_of(held(layer, name))
+        identity = tie_id_of(held(layer, name))
         is_tied = len(self._survey.holders.get(identity, ())) > 1
         if not is_tied:
             return make()

@@ -21,7 +21,7 @@ from dtype_bridge.models.layers import migrations, moving, sharding, state_dicts
 from dtype_bridge.models.layers.direct import multiplied_directly
 from dtype_bridge.models.layers.forward import StandIn, rounded_input, stand_in_for
 from dtype_bridge.models.layers.frozen import freeze
-from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_stock, listed_kind
+from dtype_bridge.models.layers.kinds import LINEAR, TRANSPOSED_LINEAR, is_known_class, listed_kind
 from dtype_bridge.models.layers.lazy_weight import lazily_cast
 from dtype_bridge.models.layers.nested import over_nested
 from dtype_bridge.models.layers.rereading import rereading
@@ -93,7 +93,7 @@ class Converted(Derived, ModuleWithStorageHooks):
     @classmethod
     def _dtype_bridge_members(cls, base: type[nn.Module], *quantized: str) -> dict[str, Any]:
         """Returns the attributes of the subclass of `base` that has these weights quantized."""
-        is_matrix = is_stock(base) and listed_kind(base) in (LINEAR, TRANSPOSED_LINEAR)
+        is_matrix = is_known_class(base) and listed_kind(base) in (LINEAR, TRANSPOSED_LINEAR)
         members: dict[str, Any] = {
             "__name__": f"Converted{base.__name__}",
             "_dtype_bridge_forward": (stand_in_for(base),),

@@ -15,7 +15,7 @@ from dtype_bridge.graphs.functional import call_of, linear, matmul
 from dtype_bridge.graphs.ops.matmul import LINEAR
 from dtype_bridge.graphs.runtime.cache import CACHE
 from dtype_bridge.graphs.runtime.leaf_calls import first_call, settings_key
-from dtype_bridge.models.layers.activations import dtypes_for, input_format, rotated
+from dtype_bridge.models.layers.activations import compute_and_output_dtypes, input_format, rotated
 from dtype_bridge.models.layers.frozen import FrozenParameter
 from dtype_bridge.models.layers.storage import StoredWeight
 from dtype_bridge.tensors.inputs import quantizer_for
@@ -114,7 +114,7 @@ def multiplied_directly(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Te
     # Collect the tensors, in the order of a `_Run`.
     out_dtype = None
     if direct.changes_input or compat.is_any_autocast_enabled():
-        compute_dtype, out_dtype = dtypes_for(stored.entry, x)
+        compute_dtype, out_dtype = compute_and_output_dtypes(stored.entry, x)
         x = rotated(x.to(compute_dtype), stored.entry.rotate)
     tensors = [x, *compat.tensors_named(layer, direct.names)]
     if bias is not None:

@@ -16,12 +16,12 @@ from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.graphs.ops.operands import Operand
 from dtype_bridge.models.layers import experts
 from dtype_bridge.models.layers.activations import (
+    compute_and_output_dtypes,
     dequantized,
-    dtypes_for,
     input_format,
     rotated,
 )
-from dtype_bridge.models.layers.kinds import EMBEDDING, Bind, is_stock, listed_kind
+from dtype_bridge.models.layers.kinds import EMBEDDING, Bind, is_known_class, listed_kind
 from dtype_bridge.models.layers.sharded_products import CutMatrix, sharded_lookup, sharded_product
 from dtype_bridge.models.layers.sharding import local_weight
 from dtype_bridge.models.layers.storage import StoredWeight
@@ -119,7 +119,7 @@ def _product(
     """
     stored = weights["weight"]
     tensors = own_tensors(layer)
-    compute_dtype, out_dtype = dtypes_for(stored.entry, x)
+    compute_dtype, out_dtype = compute_and_output_dtypes(stored.entry, x)
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
         if x.dtype != compute_dtype:  # Comparing costs less than a call of `to` that does nothing.
@@ -160,7 +160,7 @@ def _expert_product(
         (other,) = weights.values()
         entry = replace(other.entry, weight=name, scheme=None, activations=None)
         stored = StoredWeight(entry=entry, dtype_name=other.dtype_name)
-    compute_dtype, out_dtype = dtypes_for(stored.entry, x)
+    compute_dtype, out_dtype = compute_and_output_dtypes(stored.entry, x)
     operand = _input_operand(stored, tensors, x.to(compute_dtype))
     w = _weight_operand(stored, tensors, compute_dtype)
     return experts.product(layer, name, stored.entry.in_axis, operand, w, offsets).to(out_dtype)
@@ -213,7 +213,7 @@ def rounded_input(layer: nn.Module, stored: StoredWeight, x: Tensor) -> Tensor:
 def stand_in_for(base: type[nn.Module]) -> StandIn | None:
     """Returns what runs in place of the class's own forward, if we know what that computes."""
     kind = listed_kind(base)
-    if not is_stock(base):
+    if not is_known_class(base):
         return None
     # The only stock classes with no listed kind are transformers' experts.
     if kind is None or kind.batch_dims:

@@ -164,7 +164,7 @@ def class_name(layer: nn.Module) -> str:
     return original_class(layer).__name__
 
 
-def is_stock(cls: type[nn.Module]) -> bool:
+def is_known_class(cls: type[nn.Module]) -> bool:
     """Whether we know what the class computes, so that our operators may stand in for it."""
     kind = listed_kind(cls)
     if kind is None:

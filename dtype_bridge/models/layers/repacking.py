@@ -9,7 +9,7 @@ from dtype_bridge.tensors.casts import cast, decode, encode, pack, unpack
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.schemes import PRESETS, Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, pack_size
-from dtype_bridge.tensors.views.shapes import retiled
+from dtype_bridge.tensors.views.shapes import with_plain_scales
 
 _LEAST_NORMAL_EXPONENT = -126  # Of float32.
 
@@ -61,7 +61,7 @@ def _mxfp4_in_nvfp4(
     # The smallest code is 0.5, so no scale is then above 2^8 times the global one.
     exponent = torch.frexp(amax).exponent - 8
     global_scale = torch.ldexp(torch.ones_like(amax), exponent.clamp(min=_LEAST_NORMAL_EXPONENT))
-    unswizzled = retiled(stored, None)
+    unswizzled = with_plain_scales(stored)
     block_scales = decode(as_bytes(unswizzled.scale), "e8m0")
     relative_scales = block_scales / global_scale[..., None, None]
     # Each block of 32 becomes two of 16 with the same scale.

@@ -23,7 +23,7 @@ def rereading(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
     It saves the tensor's name, and backward reads it again. The context does nothing if the layer
     is not offloaded, or under activation checkpointing, whose own hooks it would hide.
     """
-    place = offloading.own_place(layer)
+    place = offloading.offload_place_of(layer)
     if place is None or has_saved_tensor_hooks():
         return contextlib.nullcontext()
     tensors = own_tensors(layer)

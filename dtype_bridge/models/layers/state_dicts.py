@@ -23,7 +23,7 @@ from dtype_bridge.models.layers.storage import (
 from dtype_bridge.tensors.layout import can_swizzle
 from dtype_bridge.tensors.schemes import Scheme, can_be_static
 from dtype_bridge.tensors.storage import as_bytes
-from dtype_bridge.tensors.views.shapes import retiled
+from dtype_bridge.tensors.views.shapes import with_scale_tiles
 
 VERSION_KEY = "dtype_bridge_version"  # In the metadata of each converted layer.
 STATE_VERSION = 5
@@ -95,7 +95,9 @@ def _checkpoint_tensors(
     """Returns the tensors that a compressed-tensors checkpoint has for this weight, by key."""
     entry = stored.entry
     assert isinstance(entry.scheme, Scheme)
-    q = retiled(stored.quantized(layer_tensors), None)  # A checkpoint has its scales unswizzled.
+    q = with_scale_tiles(
+        stored.quantized(layer_tensors), None
+    )  # A checkpoint has its scales unswizzled.
     group = ConfigGroup(entry.scheme, entry.activations)
     is_linear = entry.in_axis == 1  # Or else it is a Conv1D, whose weight is transposed.
     return group.tensors(weight_key, q) if is_linear else conv1d.tensors(group, weight_key, q)

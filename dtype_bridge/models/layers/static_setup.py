@@ -9,18 +9,18 @@ from dtype_bridge._compat.torch import buffers_of
 from dtype_bridge.dtypes.errors import ArgumentError, naming
 from dtype_bridge.models.layers.converted import Converted
 from dtype_bridge.models.layers.storage import SCALES
-from dtype_bridge.models.plans.entries import OperatorPlan, operator_place
+from dtype_bridge.models.plans.entries import OperatorPlan, caller_and_kind
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.plans.plan import Plan
 from dtype_bridge.models.static.functions import TABLE, TracedOperator, scale_rows
 from dtype_bridge.models.static.replay import (
     SCRIPT,
-    Path,
+    CallSequence,
     Script,
     Scripted,
     Step,
+    keeping_only_steps,
     scripted,
-    shortened,
 )
 from dtype_bridge.models.subclasses import revert
 from dtype_bridge.plumbing.module_names import parent_of, shown
@@ -39,7 +39,7 @@ _INPUT_COUNTS = {operator.kind: _count_inputs(operator) for operator in TABLE if
 
 def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
     """Raises unless calibration has given the operator all that it needs."""
-    module, kind = operator_place(name)
+    module, kind = caller_and_kind(name)
     ranges = [span for span in entry.input_ranges if span]
     if module not in plan.paths or len(ranges) != _INPUT_COUNTS.get(kind):
         raise ArgumentError("Calibration gave it no ranges to be quantized with.")
@@ -47,15 +47,21 @@ def _check_operator(name: str, entry: OperatorPlan, plan: Plan) -> None:
         raise ArgumentError(f"Operators take one scale for the tensor, not {entry.activations}.")
 
 
-def _script(module: str, paths: tuple[Path, ...], operators: dict[str, OperatorPlan]) -> Script:
-    """Returns the script of a module that calls these quantized operators."""
-    steps = {f"{kind}()" for _, kind in map(operator_place, operators)}
+def _script(
+    module: str, paths: tuple[CallSequence, ...], operators: dict[str, OperatorPlan]
+) -> Script:
+    """Returns the script of a module that calls these quantized operators.
+
+    `paths` are the sequences of calls that calibration saw in its forward. Only the calls of these
+    operators' kinds, such as "add()", are kept.
+    """
+    steps = {f"{kind}()" for _, kind in map(caller_and_kind, operators)}
     with_first_row = {}  # The module's scales are one table, with a row for each operator's input.
     first_row = 0
     for name, entry in operators.items():
         with_first_row[name] = entry, first_row
         first_row += len(entry.input_ranges)
-    return Script(module, shortened(paths, steps), tuple(sorted(steps)), with_first_row)
+    return Script(module, keeping_only_steps(paths, steps), tuple(sorted(steps)), with_first_row)
 
 
 def scripts(plan: Plan, survey: Survey) -> list[Script]:
@@ -68,7 +74,7 @@ def scripts(plan: Plan, survey: Survey) -> list[Script]:
         if entry.activations is not None:
             with naming(name):
                 _check_operator(name, entry, plan)
-            caller, _ = operator_place(name)
+            caller, _ = caller_and_kind(name)
             operators_by_caller[caller][name] = entry
     module_scripts = []
     for module, operators in operators_by_caller.items():

@@ -23,7 +23,7 @@ from dtype_bridge.tensors.rounding.hadamard import hadamard
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.spec import QuantizedSpec
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, inverse
-from dtype_bridge.tensors.views.shapes import retiled
+from dtype_bridge.tensors.views.shapes import with_scale_tiles
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -234,7 +234,7 @@ class StoredWeight:
         assert self.names is not None
         is_swizzled = self.names.scale.endswith(SWIZZLED)
         # Each matrix gets its scales swizzled on its own, or with None, they are unswizzled.
-        q = retiled(q, q.ndim - 2 if is_swizzled else None)
+        q = with_scale_tiles(q, q.ndim - 2 if is_swizzled else None)
         held = {}
         for part_name, name in self.names._asdict().items():
             if name is None:
@@ -268,7 +268,7 @@ def stored_weights(layer: nn.Module) -> dict[str, StoredWeight]:
     return vars(layer).get(WEIGHTS, {})
 
 
-def plans_of(layer: nn.Module) -> dict[str, LayerPlan]:
+def layer_plans_of(layer: nn.Module) -> dict[str, LayerPlan]:
     return {name: stored.entry for name, stored in stored_weights(layer).items()}
 
 
@@ -285,7 +285,7 @@ def held(layer: nn.Module, weight: str) -> nn.Parameter | StoredWeight | None:
     return parameters_of(layer).get(weight)
 
 
-def identity_of(weight: Tensor | StoredWeight | None) -> int:
+def tie_id_of(weight: Tensor | StoredWeight | None) -> int:
     """Returns a number that is the same for weights that are tied."""
     return id(weight.tie if isinstance(weight, StoredWeight) else weight)
 

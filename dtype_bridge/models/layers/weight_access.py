@@ -71,7 +71,7 @@ def lazy_weight(layer: nn.Module, stored: StoredWeight) -> Tensor:
     must_be_gathered = is_cut_by_fsdp(stored, tensors)
     sharding = None if must_be_gathered else stored.sharding
 
-    place = offloading.own_place(layer)  # None unless the layer is offloaded.
+    place = offloading.offload_place_of(layer)  # None unless the layer is offloaded.
     device = dtype_holder.device if place is None else place.device  # peft puts adapters there.
     decode: Callable[[], Tensor]
     if place is not None:
@@ -111,7 +111,7 @@ def quantized_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor:
             way_out = f"It has {' and '.join(map(repr, quantized))}."
         raise ArgumentError(f"This {type(layer).__name__} has no quantized {name!r}. {way_out}")
     stored = quantized[name]
-    if (place := offloading.own_place(layer)) is not None:
+    if (place := offloading.offload_place_of(layer)) is not None:
         return _offloaded_weight(stored, place)._linked(is_copy=True)
     q = local_weight(stored, own_tensors(layer))
     has_copied_scales = stored.sharding is not None and stored.sharding.splits_tiles

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dtype_bridge._compat.torch import own_tensors
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.models.layers.activations import dtypes_for, input_format, rotated
+from dtype_bridge.models.layers.activations import compute_and_output_dtypes, input_format, rotated
 from dtype_bridge.models.layers.storage import StoredWeight
 from dtype_bridge.models.onnx import exporter, rounding
 from dtype_bridge.models.onnx.exporter import FixedScale, float_from_bits
@@ -68,7 +68,7 @@ def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
     check_exportable(stored)
     entry = stored.entry
     tensors = own_tensors(layer)
-    compute_dtype, out_dtype = dtypes_for(entry, x)
+    compute_dtype, out_dtype = compute_and_output_dtypes(entry, x)
     x = rotated(x.to(compute_dtype), entry.rotate)
     w = exporter.current().weight(stored, tensors, in_first=True)
     if entry.activations is not None and rounding.has_scaled_rows(entry.activations):

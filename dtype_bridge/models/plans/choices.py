@@ -16,7 +16,7 @@ from dtype_bridge._compat.torch import parameters_of
 from dtype_bridge.dtypes.errors import ArgumentError, naming, suggest
 from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.models.layers.kinds import kind_of
-from dtype_bridge.models.layers.storage import plans_of
+from dtype_bridge.models.layers.storage import layer_plans_of
 from dtype_bridge.models.plans.disk_names import DiskNames
 from dtype_bridge.models.plans.entries import SKIPPED, LayerPlan, as_target
 from dtype_bridge.models.plans.inventory import FORWARD_REPLACED, Reservation, Survey
@@ -25,7 +25,7 @@ from dtype_bridge.plumbing.module_names import lineage, parent_of, shown
 from dtype_bridge.plumbing.tables import titles
 from dtype_bridge.tensors.rounding.hadamard import check_size
 from dtype_bridge.tensors.schemes import Scheme, as_scheme, can_be_static, scale_rule_for
-from dtype_bridge.tensors.storage import format_of, wide_float
+from dtype_bridge.tensors.storage import format_of, high_precision_dtype
 
 Choice = dict[str, Any]  # The fields of a LayerPlan that are decided.
 LEFT_UNQUANTIZED = "left unquantized"  # By `fit`.
@@ -33,7 +33,7 @@ _LARGE = 1 << 20  # An unconverted weight with this many values is worth a warni
 _READERS: dict[str, Callable[[Any], Any]] = {
     "scheme": as_target,
     "activations": as_scheme,
-    "compute": lambda dtype: wide_float(dtype, "compute"),
+    "compute": lambda dtype: high_precision_dtype(dtype, "compute"),
     "scale_rule": lambda rule: str(rule).strip().lower(),
     "rotate": lambda size: check_size(size, "rotate"),
 }
@@ -249,7 +249,7 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     layer = survey.layer(name)
     if entry.reason or not choice.get("scheme"):
         reason = entry.reason or choice.get("reason") or SKIPPED
-        earlier_conversion = plans_of(layer).get(entry.weight)
+        earlier_conversion = layer_plans_of(layer).get(entry.weight)
         if earlier_conversion:
             reason += f", and stays {earlier_conversion.scheme}"
         return replace(entry, reason=reason)

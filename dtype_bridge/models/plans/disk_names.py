@@ -12,7 +12,7 @@ from dtype_bridge._compat.torch import WRAPPER_CHILDREN, uncompiled
 from dtype_bridge.layouts.fused import fused_sets
 from dtype_bridge.models.plans.inventory import Survey
 from dtype_bridge.models.subclasses import original_class
-from dtype_bridge.plumbing.module_names import composed, joined, parent_of
+from dtype_bridge.plumbing.module_names import in_unicode_nfc, joined, parent_of
 
 # A whole part of a name that a wrapper adds, such as "_orig_mod." in "_orig_mod.fc.weight".
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{'|'.join(WRAPPER_CHILDREN)})(?:\.|$)")
@@ -197,7 +197,7 @@ class DiskNames:
         by_layer = {}
         for name, entry in survey.layers.items():
             experts = survey.layer(name) if entry.batch_dims else None
-            by_layer[name] = list(map(composed, self.spellings(entry.tensor_name, experts)))
+            by_layer[name] = list(map(in_unicode_nfc, self.spellings(entry.tensor_name, experts)))
         layer_of_disk_name = {spellings[0]: name for name, spellings in by_layer.items()}
         # vLLM fuses layers such as q_proj, k_proj and v_proj, so each also answers to qkv_proj.
         for fused_name, parts in fused_sets(layer_of_disk_name).items():

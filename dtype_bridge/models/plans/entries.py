@@ -12,7 +12,7 @@ from dtype_bridge.models.layers.kinds import Kind
 from dtype_bridge.plumbing.module_names import joined
 from dtype_bridge.tensors.layout import Axis, layout_of, normalize_axis
 from dtype_bridge.tensors.schemes import PRESETS, Scheme, as_scheme, can_be_static
-from dtype_bridge.tensors.storage import format_of, is_narrow, wide_float
+from dtype_bridge.tensors.storage import format_of, high_precision_dtype, is_low_precision
 
 Target = Scheme | torch.dtype
 Range = tuple[float, float]
@@ -27,9 +27,9 @@ def as_target(target: object) -> Target:
     is_schemes_name = isinstance(target, str) and is_text(target) and named(target) is None
     if isinstance(target, Scheme) or is_schemes_name:
         return as_scheme(target)
-    if is_narrow(format_of(target)):  # A format of 8 bits or fewer needs scales.
+    if is_low_precision(format_of(target)):  # A format of 8 bits or fewer needs scales.
         return as_scheme(target)
-    return wide_float(target, "A plain dtype")
+    return high_precision_dtype(target, "A plain dtype")
 
 
 def target_name(target: Target) -> str:
@@ -220,7 +220,7 @@ def operator_name(module: str, kind: str, index: int) -> str:
     return f"{module}:{kind}#{index}"
 
 
-def operator_place(name: str) -> tuple[str, str]:
+def caller_and_kind(name: str) -> tuple[str, str]:
     """Returns the module that calls an operator, and the operator's kind."""
     module, _, call = name.rpartition(":")
     return module, call.partition("#")[0]

@@ -16,7 +16,7 @@ from dtype_bridge.graphs.support import Support
 from dtype_bridge.models.layers.activations import input_format, rotated
 from dtype_bridge.models.plans.entries import ConvolutionCall, LayerPlan
 from dtype_bridge.plumbing.progress import progress
-from dtype_bridge.plumbing.tables import alike, lined_up
+from dtype_bridge.plumbing.tables import aligned_text, alike
 from dtype_bridge.tensors.inputs import quantized_input, static_count
 from dtype_bridge.tensors.quantization import quantize
 from dtype_bridge.tensors.schemes import Scheme
@@ -45,7 +45,7 @@ class SupportTable(dict[str, Support]):
             costs = [str(support.launches), f"{support.staged_bytes:,}"]
             rows.append([title, support.status, support.route or "", *costs, support.reason])
         rows.append(["total", "", "", str(self.launches), f"{self.staged_bytes:,}", ""])
-        return lined_up(rows)
+        return aligned_text(rows)
 
 
 def _meta(entry: LayerPlan, shape: Sequence[int]) -> Tensor:

@@ -28,12 +28,12 @@ from dtype_bridge.models.layers.storage import (
     SCALES,
     StoredWeight,
     held,
-    identity_of,
+    layer_plans_of,
     ordinary_dtype,
-    plans_of,
     prefix_of,
     stored_names,
     stored_weights,
+    tie_id_of,
 )
 from dtype_bridge.models.layers.whole_tensors import WholeTensors
 from dtype_bridge.models.plans.entries import LayerPlan
@@ -134,7 +134,7 @@ class ModelTensor(NamedTuple):
     @property
     def identity(self) -> int:
         """It is the same for tied tensors."""
-        return identity_of(self.current)
+        return tie_id_of(self.current)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -192,9 +192,9 @@ class Survey:
     def _add_module(self, name: str, module: nn.Module) -> None:
         """Notes the module as a holder of its parameters, and adds its weights to `layers`."""
         # Converted weights count under their own names, and not as their codes and scales.
-        attributes = {*parameters_of(module), *plans_of(module)} - {*stored_names(module)}
+        attributes = {*parameters_of(module), *layer_plans_of(module)} - {*stored_names(module)}
         for attribute in attributes:
-            self.holders[identity_of(held(module, attribute))].append(label(name, attribute))
+            self.holders[tie_id_of(held(module, attribute))].append(label(name, attribute))
         if kind := kind_of(module):
             for weight in kind.weights:
                 self.layers[label(name, weight)] = self._entry(name, weight, kind)
@@ -229,7 +229,7 @@ class Survey:
         """Returns the names of all that hold this layer's weight, its own included."""
         entry = self.layers[name]
         weight = held(self.modules[entry.module], entry.weight)
-        return [name] if weight is None else self.holders[identity_of(weight)]
+        return [name] if weight is None else self.holders[tie_id_of(weight)]
 
     def saved_tensors(self) -> Iterator[ModelTensor]:
         """Yields the parameters, quantized weights and buffers that belong in a checkpoint."""
@@ -329,12 +329,12 @@ class Survey:
             shape = tuple(weight.shape)
             dtype = ordinary_dtype(layer, attribute)
             # `layers` has only the earlier layers so far, so the weight's first holder gets None.
-            holders = self.holders[identity_of(weight)]
+            holders = self.holders[tie_id_of(weight)]
             tied_to = next((holder for holder in holders if holder in self.layers), None)
 
         bias_values = sum(bias.numel() for bias in biases)
         # A layer that was cast to a plain dtype has its bias counted in the original dtype.
-        was_cast = any(not entry.is_quantized for entry in plans_of(layer).values())
+        was_cast = any(not entry.is_quantized for entry in layer_plans_of(layer).values())
         return LayerPlan(
             reason=reason,
             module=name,

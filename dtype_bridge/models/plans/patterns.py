@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from dtype_bridge.dtypes.errors import ArgumentError
-from dtype_bridge.plumbing.module_names import composed, regex
+from dtype_bridge.plumbing.module_names import in_unicode_nfc, regex
 
 
 class Pattern:
@@ -25,11 +25,13 @@ class Pattern:
         if isinstance(given, type):
             return
         if isinstance(given, re.Pattern):
-            self._regex = re.compile(composed(given.pattern), given.flags)
+            self._regex = re.compile(in_unicode_nfc(given.pattern), given.flags)
             return
         if not isinstance(given, str) or not given.strip():
             raise ArgumentError(f"A pattern is a name, a glob, 're:...' or a class, not {given!r}.")
-        text = composed(given.strip())  # In Unicode's NFC, as names are when they are matched.
+        text = in_unicode_nfc(
+            given.strip()
+        )  # In Unicode's NFC, as names are when they are matched.
         if text.startswith("re:"):
             self._regex = regex(text.removeprefix("re:"), text)
         else:
@@ -45,7 +47,7 @@ class Pattern:
         if isinstance(self.given, type):
             is_match = isinstance(module, self.given)
         else:
-            is_match = bool(name and self._regex.search(composed(name)))
+            is_match = bool(name and self._regex.search(in_unicode_nfc(name)))
         self.matched |= is_match
         return is_match
 
@@ -60,7 +62,7 @@ class Names:
         self._by_name = modules
         self._with_part: dict[str, list[str]] = defaultdict(list)
         for name in modules:
-            for part in set(composed(name).split(".")):
+            for part in set(in_unicode_nfc(name).split(".")):
                 self._with_part[part].append(name)
 
     def matching(self, pattern: Pattern) -> set[str]:

@@ -24,7 +24,7 @@ from dtype_bridge.models.plans.entries import (
     LayerPlan,
     OperatorPlan,
     Target,
-    operator_place,
+    caller_and_kind,
 )
 from dtype_bridge.models.plans.inventory import Reservation, Survey
 from dtype_bridge.models.plans.patterns import Names, patterns
@@ -82,7 +82,7 @@ class Plan:
         Raises if a pattern matches nothing in the plan.
         """
         skip_patterns = [pattern for given in skip for pattern in patterns(given)]
-        operator_modules = [operator_place(name)[0] for name in self.operators]
+        operator_modules = [caller_and_kind(name)[0] for name in self.operators]
         # A pattern may also name any module above a layer or an operator.
         modules = [above for name in (*self.layers, *operator_modules) for above in lineage(name)]
         known_names = Names(dict.fromkeys([*self.operators, *modules]))
@@ -109,7 +109,7 @@ class Plan:
                 )
         operators = dict(self.operators)
         for name, operator in self.operators.items():
-            caller, _ = operator_place(name)
+            caller, _ = caller_and_kind(name)
             if name in matched_names or is_covered(caller):
                 operators[name] = replace(operator, activations=None, reason=SKIPPED)
         return replace(self, layers=layers, operators=operators)

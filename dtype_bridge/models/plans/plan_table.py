@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dtype_bridge.models.plans.entries import CachePlan, LayerPlan, OperatorPlan, target_name
-from dtype_bridge.plumbing.tables import alike, lined_up
+from dtype_bridge.plumbing.tables import aligned_text, alike
 
 _HEADINGS = ("layer", "type", "shape", "weights", "inputs", "SQNR", "bytes", "")
 
@@ -105,4 +105,4 @@ def table(
     bytes_after += sum(operator.nbytes for operator in operators.values())
     bytes_after += sum(cache.nbytes for cache in caches.values())
     rows.append(_Line("total", nbytes=f"{bytes_after:,}", remark=f"from {bytes_before:,}"))
-    return "\n".join([lined_up(rows), *notes])
+    return "\n".join([aligned_text(rows), *notes])

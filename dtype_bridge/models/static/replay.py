@@ -20,13 +20,14 @@ from dtype_bridge._compat.torch import (
 from dtype_bridge.dtypes.errors import DTypeBridgeError
 from dtype_bridge.models.layers.moving import Transform, moved_only
 from dtype_bridge.models.layers.storage import SCALES
-from dtype_bridge.models.plans.entries import OperatorPlan, operator_name, operator_place
+from dtype_bridge.models.plans.entries import OperatorPlan, caller_and_kind, operator_name
 from dtype_bridge.models.static.functions import Args, Kwargs, as_call, run_quantized
 from dtype_bridge.models.subclasses import Derived, derived, original_class, set_class, shallow_copy
 from dtype_bridge.plumbing.module_names import shown
 
 # A step is an operator's kind followed by "()".
-Path = tuple[str, ...]
+# The calls of one run of a forward, in order. Each is a step, such as "add()".
+CallSequence = tuple[str, ...]
 SCRIPT = "_dtype_bridge_script"
 
 
@@ -39,22 +40,22 @@ class Script:
     """What one module's forward is expected to do."""
 
     module: str
-    paths: tuple[Path, ...]
-    steps: Path  # The steps that count. Any others may come and go.
+    paths: tuple[CallSequence, ...]
+    steps: CallSequence  # The steps that count. Any others may come and go.
     operators: dict[str, tuple[OperatorPlan, int]]  # With the first of their rows of scales.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Up to version 0.2, the steps also had the layers, norms and relus that were fused."""
-        steps = {f"{kind}()" for _, kind in map(operator_place, state["operators"])}
+        steps = {f"{kind}()" for _, kind in map(caller_and_kind, state["operators"])}
         vars(self).update(
             module=state["module"],
-            paths=shortened(state["paths"], steps),
+            paths=keeping_only_steps(state["paths"], steps),
             steps=tuple(sorted(steps)),
             operators=state["operators"],
         )
 
 
-def shortened(paths: Iterable[Path], steps: set[str]) -> tuple[Path, ...]:
+def keeping_only_steps(paths: Iterable[CallSequence], steps: set[str]) -> tuple[CallSequence, ...]:
     """Returns the distinct paths that are left when only these steps count."""
     return tuple(sorted({tuple(step for step in path if step in steps) for path in paths}))
 

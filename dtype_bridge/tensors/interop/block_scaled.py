@@ -57,8 +57,8 @@ def with_tiled_scales(q: QuantizedTensor, role: str) -> QuantizedTensor:
         raise ArgumentError(f"{role} has shape {tuple(q.shape)}, and TMA takes no empty tensor.")
     batch_axes = q.ndim - 2
     q = shapes.with_row_scales(q)  # A square block's scale is repeated for each of its rows.
-    q = shapes.retiled(q, batch_axes)  # This swizzles the scales, one matrix at a time.
+    q = shapes.with_scale_tiles(q, batch_axes)  # This swizzles the scales, one matrix at a time.
     if q.scale.is_contiguous() and alignment(q.scale) >= TMA_ALIGNMENT:
         return q
     dense = torch.contiguous_format
-    return q._with(scale=shapes.on_bytes(q.scale, lambda t: t.clone(memory_format=dense)))
+    return q._with(scale=shapes.map_as_bytes(q.scale, lambda t: t.clone(memory_format=dense)))

@@ -147,7 +147,7 @@ def _with_batch_as_rows(a: QuantizedTensor, out: Tensor) -> tuple[QuantizedTenso
     if not out.is_contiguous():
         raise ArgumentError("With a batch on a alone, out must be contiguous.")
     batch, rows, depth = a.shape
-    return shapes.regrouped(a, (batch * rows, depth)), out.flatten(0, 1)
+    return shapes.reshaped_sharing_codes(a, (batch * rows, depth)), out.flatten(0, 1)
 
 
 def _alpha(a: QuantizedTensor, w: QuantizedTensor) -> Tensor:

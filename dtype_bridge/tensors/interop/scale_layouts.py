@@ -12,7 +12,7 @@ from dtype_bridge.dtypes.errors import ArgumentError, suggest
 from dtype_bridge.dtypes.formats import Format
 from dtype_bridge.tensors.base import QuantizedBase
 from dtype_bridge.tensors.casts import decode, encode
-from dtype_bridge.tensors.layout import Axis, axes_of, block_extents, layout_of, tiled_apart
+from dtype_bridge.tensors.layout import Axis, axes_of, block_extents, layout_of, tile_batch_dims_for
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, ceil_div, format_of, holder
 from dtype_bridge.tensors.swizzle import (
@@ -200,17 +200,18 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
         q = shapes.with_row_scales(q)
     if name in _TILED:
         if not q.swizzled:
-            # The leading axes that are swizzled matrix by matrix, as under `swizzle=True`.
-            batch_axes = tiled_apart(True, q.shape, q.scheme, q.axis)
-            q = shapes.retiled(q, batch_axes)
+            swizzle = True  # As `quantize` takes it: each matrix of a batch has its own tiles.
+            tile_batch_dims = tile_batch_dims_for(swizzle, q.shape, q.scheme, q.axis)
+            q = shapes.with_scale_tiles(q, tile_batch_dims)
         return q.scale if name == "128x4" else atoms_of(q)
     block_axis = axes_of(q.axis)[-1]
-    unswizzled = as_bytes(shapes.retiled(q, apart=None).scale)
+    unswizzled = as_bytes(shapes.with_plain_scales(q).scale)
     grid = torch.atleast_2d(unswizzled.movedim(block_axis, -1))  # [..., rows, blocks]
     if layout.holds == "float32" and scale_format.bits == 8:
         grid = decode(grid, scale_format.name)
     written = layout.write(grid)
-    if layout.holds not in _WORD_DTYPES:  # It holds the scheme's own scales, in their dtype.
+    keeps_scale_dtype = layout.holds not in _WORD_DTYPES  # The others write float32 or int32.
+    if keeps_scale_dtype:
         written = written.view(q.scale.dtype)
     if layout.is_flat or q.ndim < 2:
         return written

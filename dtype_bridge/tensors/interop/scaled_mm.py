@@ -33,7 +33,7 @@ _RECIPES = {
 def _recipe(q: QuantizedTensor) -> str | None:
     """Returns torch's name for the scaling of an operand [rows, K], or None if it has none."""
     element = format_of(q.scheme.element)
-    block_rows, block_depth = shapes.extents_of(q)
+    block_rows, block_depth = shapes.block_extents_of(q)
     scale_type = format_of(q.scheme.scale).name
     name, allowed_elements = _RECIPES.get((scale_type, block_rows, block_depth), (None, ()))
     # A stack of FP4 matrices may have a global scale for each, and torch takes only one.
@@ -91,13 +91,13 @@ def row_major(tensor: Tensor, columns: int | None = None) -> Tensor:
     """
     rows, width = tensor.shape
     if columns is not None and columns != width:
-        return shapes.on_bytes(
+        return shapes.map_as_bytes(
             tensor, lambda t: functional.pad(t, (0, columns - width)).contiguous()
         )
     if tensor.is_contiguous() and _is_aligned(tensor):
         # An axis of size 1 may have any stride and still count as contiguous.
         return tensor if tensor.stride() == (width, 1) else tensor.reshape(-1).view(rows, width)
-    return shapes.on_bytes(tensor, lambda t: t.clone(memory_format=torch.contiguous_format))
+    return shapes.map_as_bytes(tensor, lambda t: t.clone(memory_format=torch.contiguous_format))
 
 
 def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
@@ -112,7 +112,7 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
         return row_major(shapes.with_row_scales(q).scale.mT).mT
     # The other recipes have 8-bit scales, which cuBLASLt reads in 128 x 4 tiles.
-    swizzled_as_one_matrix = shapes.retiled(q, apart=0)
+    swizzled_as_one_matrix = shapes.with_scale_tiles(q, tile_batch_dims=0)
     return aligned_vector(swizzled_as_one_matrix.scale)
 
 

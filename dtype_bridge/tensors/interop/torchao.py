@@ -130,7 +130,7 @@ def _to_grid(q: QuantizedTensor, element: str) -> Tensor:
     # An extent is how many values share a scale along an axis, or -1 for all of them.
     block_sizes = [
         length if extent == -1 else min(extent, length)
-        for length, extent in zip(q.shape, shapes.extents_of(q), strict=True)
+        for length, extent in zip(q.shape, shapes.block_extents_of(q), strict=True)
     ]
     grid = [length // size for length, size in zip(q.shape, block_sizes, strict=True)]
     if element != "int8":
@@ -155,9 +155,9 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
     # torchao swizzles a batch as one tall matrix, and shapes the scales with the batch axes in
     # front. That works only if each matrix has whole tiles of 128 rows; otherwise it gets a grid.
     is_swizzled = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
-    retiled = shapes.retiled(q, apart=0 if is_swizzled else None)
+    with_scale_tiles = shapes.with_scale_tiles(q, tile_batch_dims=0 if is_swizzled else None)
     # If the scales had to be copied, so are the codes. A later write cannot then change only one.
-    q = shapes.separated(q, retiled).contiguous()
+    q = shapes.sharing_all_or_nothing(q, with_scale_tiles).contiguous()
     block_size = q.scheme.block[0]
     scale = q.scale
     if is_swizzled:  # torchao views each tile of 128 x 4 scales as 32 x 16.
@@ -183,7 +183,7 @@ def _check_shape(q: QuantizedTensor, is_microscaled: bool) -> None:
     least_rank = 2 if is_microscaled else 1
     if q.ndim < least_rank or not math.prod(q.shape):
         raise NoEquivalentError(f"torchao has no {q.scheme} tensor of shape {tuple(q.shape)}.")
-    for length, extent in zip(q.shape, shapes.extents_of(q), strict=True):
+    for length, extent in zip(q.shape, shapes.block_extents_of(q), strict=True):
         is_ragged = extent != -1 and length % extent != 0  # -1 spans the whole axis.
         # With float32 scales, an axis shorter than one block is fine: the block shrinks to fit it.
         if is_ragged and (is_microscaled or length > extent):

@@ -35,7 +35,7 @@ from dtype_bridge.tensors.storage import (
     inverse,
     with_trailing_axes,
 )
-from dtype_bridge.tensors.views.shapes import extents_of
+from dtype_bridge.tensors.views.shapes import block_extents_of
 
 _SWEEPS = 2  # Of coordinate descent. The first gains the most, and a third next to nothing.
 HEADROOM = 1.5  # The global scale is this much larger, so that the largest block's scale can grow.
@@ -84,7 +84,7 @@ def _scale_offsets(q: QuantizedTensor, axes: Sequence[int]) -> Tensor:
     For [2, 4] in blocks of 2 along axis 1, `axes` [0] gives [0, 2] and `axes` [1] gives [0, 0, 1,
     1]. Several axes are flattened into one result.
     """
-    extents = extents_of(q)
+    extents = block_extents_of(q)
     grid = block_counts(q.shape, extents)
     offsets = torch.zeros((), dtype=torch.int64, device="cpu")
     for axis in axes:

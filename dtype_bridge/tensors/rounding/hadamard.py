@@ -6,7 +6,7 @@ from torch import Tensor
 from dtype_bridge._compat.torch import is_capturing
 from dtype_bridge.dtypes.errors import ArgumentError
 from dtype_bridge.tensors.kernels.backends import is_eager
-from dtype_bridge.tensors.storage import check_tensor, next_power_of_two, wide_float
+from dtype_bridge.tensors.storage import check_tensor, high_precision_dtype, next_power_of_two
 
 MAX_SIZE = 4096  # The transform is a product with a dense matrix of this size.
 _LARGEST_CACHED_SIZE = 128
@@ -61,7 +61,7 @@ def hadamard(x: Tensor, size: int, axis: int = -1, signs: Tensor | None = None) 
     the transform is its own inverse. It is computed in float32 or wider, and has the dtype of `x`.
     """
     check_tensor(x, "x")
-    wide_float(x.dtype, "x")  # It raises unless x is a float of 16 bits or more.
+    high_precision_dtype(x.dtype, "x")  # It raises unless x is a float of 16 bits or more.
     check_size(size, "size")
     if type(axis) is not int or not -x.dim() <= axis < x.dim():
         raise ArgumentError(f"axis={axis!r} is no axis of a tensor of shape {tuple(x.shape)}.")

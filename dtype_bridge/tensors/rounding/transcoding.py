@@ -13,7 +13,7 @@ from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.scaling import ScaleOptions, scaled_and_rounded
 from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, format_of, with_trailing_axes
-from dtype_bridge.tensors.views.restating import along, is_cut_from
+from dtype_bridge.tensors.views.restating import only_subdivides_blocks, packed_along
 from dtype_bridge.tensors.views.shapes import cloned, packed_axis_of, with_row_scales
 
 _SMALLEST_NORMAL_FLOAT32 = 2.0**-126
@@ -133,16 +133,18 @@ def transcode(
 ) -> QuantizedTensor:
     """Returns the values of `source` in another scheme, with as little new rounding as it can.
 
-    It quantizes them twice: with fresh scales, as `quantize` would, and with scales derived from
-    the source's. The second result is used only if its error is far smaller, and is not tried if
-    `options` decide the scales or the rounding.
+    If the new blocks only subdivide the source's, the codes are kept and the scales repeated.
+    Otherwise it quantizes twice: with fresh scales, as `quantize` would, and with scales derived
+    from the source's, which are used if their error is far smaller. If `options` decide the scales
+    or the rounding, only the fresh scales are tried.
     """
     may_choose_scales = not (options.scale_rule or options.fixes_scales or options.is_stochastic)
     block_axis = axes_of(normalize_axis(axis, source.ndim, scheme))[-1]
     keeps_batch = batch_dims in (0, source.batch_dims)  # 0 is the default of `quantize`.
-    if may_choose_scales and keeps_batch and is_cut_from(source, scheme, block_axis):
-        # 2-D blocks are only cut into 1-D ones, so the codes stay and the scales are repeated.
-        return cloned(with_row_scales(along(source, block_axis), scheme.block[0]))
+    if may_choose_scales and keeps_batch and only_subdivides_blocks(source, scheme, block_axis):
+        repacked = packed_along(source, block_axis)
+        with_repeated_scales = with_row_scales(repacked, width=scheme.block[0])
+        return cloned(with_repeated_scales)
 
     x = source.dequantize(torch.float32)
     is_quantized_by_rows = axis in (-1, x.dim() - 1) and len(scheme.block) < 2

@@ -58,7 +58,7 @@ def _check_seams(parts: Sequence[QuantizedBase], dim: int) -> None:
     """Refuses parts that would meet inside a block or a byte."""
     first = parts[0]
     # An extent of -1, where one scale spans the axis, counts as 1 here.
-    multiple = math.lcm(shapes.extents_of(first)[dim], shapes.pack_along(first, dim))
+    multiple = math.lcm(shapes.block_extents_of(first)[dim], shapes.pack_size_along(first, dim))
     for q in parts[:-1]:
         if q.shape[dim] % multiple:
             raise ArgumentError(
@@ -74,7 +74,7 @@ def _joined_field(parts: Sequence[QuantizedBase], name: str, dim: int) -> Tensor
     """
     first = parts[0]
     tensors: list[Tensor] = [getattr(q, name) for q in parts]
-    blocks_span_dim = shapes.extents_of(first)[dim] == -1
+    blocks_span_dim = shapes.block_extents_of(first)[dim] == -1
     # A tensor-level scale has only the batch axes, so it may lack this one.
     varies_along_dim = dim < tensors[0].dim() and not blocks_span_dim
     if name == "data" or varies_along_dim:
@@ -84,7 +84,7 @@ def _joined_field(parts: Sequence[QuantizedBase], name: str, dim: int) -> Tensor
         f"Quantize them with the same {name}=, or use stack(), which keeps each one's."
     )
     require_equal(tensors[0], tensors[1:], message)
-    return shapes.on_bytes(tensors[0], torch.clone)
+    return shapes.map_as_bytes(tensors[0], torch.clone)
 
 
 def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
@@ -100,9 +100,9 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
             )
         dtype = torch.promote_types(dtype, q.dtype)
     # An empty part has no say in the scales, and need not follow a whole block.
-    nonempty = [shapes.retiled(q, None) for q in parts if q.shape[dim]]
+    nonempty = [shapes.with_plain_scales(q) for q in parts if q.shape[dim]]
     if not nonempty:
-        nonempty = [shapes.retiled(first, None)]
+        nonempty = [shapes.with_plain_scales(first)]
     _check_seams(nonempty, dim)
 
     # The parts are joined with plain scales, and the result is swizzled as the first part is.
@@ -110,7 +110,9 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     shape = list(first.shape)
     shape[dim] = sum(q.shape[dim] for q in parts)
     result = nonempty[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **fields)
-    result = shapes.retiled(shapes.packed_in_order(result), shapes.tiling_of(first))
+    result = shapes.with_scale_tiles(
+        shapes.packed_in_order(result), shapes.tile_batch_dims_of(first)
+    )
     return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))
 
 
@@ -123,8 +125,12 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
         given = list(dict.fromkeys(tuple(q.shape) for q in parts))
         raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {given}.")
     is_batch_axis = dim <= first.batch_dims
-    entries = [unsqueezed(shapes.retiled(q, None), dim, own_scale=is_batch_axis) for q in parts]
+    entries = [unsqueezed(shapes.with_plain_scales(q), dim, own_scale=is_batch_axis) for q in parts]
     result = cat(entries, dim)
     # Swizzled scales are [*batch, bytes], and the result has one more batch axis than the parts.
-    tiled_batch_rank = shapes.tiling_of(first)
-    return result if tiled_batch_rank is None else shapes.retiled(result, tiled_batch_rank + 1)
+    tiled_batch_rank = shapes.tile_batch_dims_of(first)
+    return (
+        result
+        if tiled_batch_rank is None
+        else shapes.with_scale_tiles(result, tiled_batch_rank + 1)
+    )

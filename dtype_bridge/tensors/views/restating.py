@@ -66,7 +66,7 @@ def _repacked(q: QuantizedBase, new_axis: int) -> Tensor:
     return pack(padded, bits).movedim(-1, new_axis).view(q.data.dtype)
 
 
-def along(q: Quantized, axis: int) -> Quantized:
+def packed_along(q: Quantized, axis: int) -> Quantized:
     """Returns `q` with the codes of its 2-D blocks packed along `axis`, one of the blocks' two.
 
     It returns `q` itself if they are already, or if it has no such blocks along `axis`.
@@ -79,11 +79,11 @@ def along(q: Quantized, axis: int) -> Quantized:
     return q._with(data=data, scheme=with_block(q.scheme, q.scheme.block[::-1]), axis=axes[::-1])
 
 
-def is_cut_from(q: QuantizedBase, scheme: Scheme, axis: int) -> bool:
+def only_subdivides_blocks(q: QuantizedBase, scheme: Scheme, axis: int) -> bool:
     """Returns whether `scheme` only cuts the 2-D blocks of `q` into 1-D ones along this axis."""
     if len(scheme.block) != 1 or scheme.block == (-1,) or not _has_2d_blocks(q.scheme):
         return False
-    extent = shapes.extents_of(q)[axis]
+    extent = shapes.block_extents_of(q)[axis]
     divides_evenly = extent > 1 and extent % scheme.block[0] == 0
     # Besides, the two schemes must differ in nothing but their blocks.
     return divides_evenly and with_block(q.scheme, scheme.block) == scheme
@@ -98,7 +98,7 @@ def restated(q: Quantized, scheme: Scheme) -> Quantized:
     if scheme == q.scheme:
         return q
     if scheme.scale == DataType.FLOAT32:
-        plain = shapes.retiled(q, None)
+        plain = shapes.with_plain_scales(q)
         return plain._with(scheme=scheme, scale=cast(plain.scale, torch.float32))
     return shapes.with_row_scales(q, scheme.block[0])
 
@@ -107,5 +107,5 @@ def for_tensor_cores(q: Quantized, has_block_scaling: bool) -> Quantized:
     """Returns an operand [rows, K] as tensor cores take it, or else as it is."""
     if format_of(q.scheme.scale).bits > 8:  # Float32 scales are never restated.
         return q
-    q = along(q, q.ndim - 1)  # The codes of 2-D blocks have to be packed along K.
+    q = packed_along(q, q.ndim - 1)  # The codes of 2-D blocks have to be packed along K.
     return restated(q, tensor_core_scheme(q.scheme, has_block_scaling))

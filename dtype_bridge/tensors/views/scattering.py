@@ -67,7 +67,7 @@ def _copy_of_entries(
     """
     try:
         copied_fields = {
-            name: shapes.on_bytes(getattr(q, name), lambda tensor: tensor[items].contiguous())
+            name: shapes.map_as_bytes(getattr(q, name), lambda tensor: tensor[items].contiguous())
             for name in indexed_fields
         }
     except IndexError as error:

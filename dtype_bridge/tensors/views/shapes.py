@@ -25,17 +25,17 @@ WAY_OUT = "Or dequantize it, and quantize the result."
 
 
 @overload
-def on_bytes(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor: ...
+def map_as_bytes(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor: ...
 @overload
-def on_bytes(tensor: None, function: Callable[[Tensor], Tensor]) -> None: ...
-def on_bytes(tensor: Tensor | None, function: Callable[[Tensor], Tensor]) -> Tensor | None:
+def map_as_bytes(tensor: None, function: Callable[[Tensor], Tensor]) -> None: ...
+def map_as_bytes(tensor: Tensor | None, function: Callable[[Tensor], Tensor]) -> Tensor | None:
     """Applies a function to codes as uint8, since torch has few operators for their own dtypes."""
     if tensor is None:
         return None
     return function(as_bytes(tensor)).view(tensor.dtype)
 
 
-def extents_of(q: QuantizedBase) -> list[int]:
+def block_extents_of(q: QuantizedBase) -> list[int]:
     """Returns how many values share a scale along each axis. -1 is all of them."""
     return block_extents(q.shape, q.scheme, q.axis, q.batch_dims)
 
@@ -45,7 +45,7 @@ def packed_axis_of(q: QuantizedBase) -> int:
     return axes_of(q.axis)[-1]
 
 
-def pack_along(q: QuantizedBase, axis: int) -> int:
+def pack_size_along(q: QuantizedBase, axis: int) -> int:
     """Returns the fewest codes along this axis that fill whole bytes."""
     if axis != packed_axis_of(q):
         return 1
@@ -62,7 +62,7 @@ def depends_on_axis(q: QuantizedBase) -> bool:
     return bool(q.scheme.block) or is_packed(q)
 
 
-def tiling_of(q: QuantizedBase) -> int | None:
+def tile_batch_dims_of(q: QuantizedBase) -> int | None:
     """Returns the rank of the batch in swizzled scales [*batch, bytes], or None for plain ones.
 
     For values [E, N, K], it is 1 if each of the E matrices has its own tiles, and 0 if all E x N
@@ -76,26 +76,31 @@ def _fill_whole_tiles(first: Layout, second: Layout) -> bool:
     return first.rows % TILE_ROWS == 0 and second.rows % TILE_ROWS == 0
 
 
-def retiled(q: Quantized, apart: int | None) -> Quantized:
-    """Returns `q` with its scales swizzled, or as a plain grid if `apart` is None.
+def with_plain_scales(q: Quantized) -> Quantized:
+    """Returns `q` with its scales unswizzled. Like `with_scale_tiles`, it shares the codes."""
+    return with_scale_tiles(q, tile_batch_dims=None)
 
-    `apart` is how many leading axes count matrices with tiles of their own. For values [E, N, K], 1
+
+def with_scale_tiles(q: Quantized, tile_batch_dims: int | None) -> Quantized:
+    """Returns `q` with swizzled scales, or with plain ones if `tile_batch_dims` is None.
+
+    `tile_batch_dims` is how many leading axes count matrices with tiles of their own. For values [E, N, K], 1
     tiles each of the E separately, and 0 tiles all E x N rows together. It is clamped to what the
     shape allows.
 
     The result shares the codes of `q` but may not share its scales, so it must not reach a user
     without a copy.
     """
-    if apart is not None:
+    if tile_batch_dims is not None:
         # A matrix keeps two axes, and no tile spans two tensors of a batch.
-        apart = max(min(apart, q.ndim - 2), q.batch_dims)
-    if tiling_of(q) == apart:
+        tile_batch_dims = max(min(tile_batch_dims, q.ndim - 2), q.batch_dims)
+    if tile_batch_dims_of(q) == tile_batch_dims:
         return q
     old_layout = q._layout()
-    new_layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, apart)
-    if q.swizzled and apart is not None and _fill_whole_tiles(old_layout, new_layout):
+    new_layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, tile_batch_dims)
+    if q.swizzled and tile_batch_dims is not None and _fill_whole_tiles(old_layout, new_layout):
         tiles_shape = new_layout.scale_shape(swizzled=True)
-        return q._with(scale=on_bytes(q.scale, lambda tiles: tiles.reshape(tiles_shape)))
+        return q._with(scale=map_as_bytes(q.scale, lambda tiles: tiles.reshape(tiles_shape)))
     # Otherwise the scales go by way of the plain grid.
     scale = q.scale
     if q.swizzled:
@@ -103,15 +108,17 @@ def retiled(q: Quantized, apart: int | None) -> Quantized:
             old_layout.arranged(old_layout.grid)
         )
         scale = old_layout.from_kernel(in_kernel_order)
-    if apart is not None:
-        scale = swizzle_scales(on_bytes(scale, new_layout.to_kernel).view(new_layout.tiled_grid))
-    return q._with(scale=scale, swizzled=apart is not None)
+    if tile_batch_dims is not None:
+        scale = swizzle_scales(
+            map_as_bytes(scale, new_layout.to_kernel).view(new_layout.tiled_grid)
+        )
+    return q._with(scale=scale, swizzled=tile_batch_dims is not None)
 
 
 def _copy_of_codes(q: QuantizedBase) -> Tensor:
     """Returns a copy of the codes, in which packed ones are adjacent along their axis."""
     if not is_packed(q):
-        return on_bytes(q.data, torch.clone)
+        return map_as_bytes(q.data, torch.clone)
     axis = packed_axis_of(q)
     packed_last = as_bytes(q.data).movedim(axis, -1)
     copy = packed_last.clone(memory_format=torch.contiguous_format)
@@ -129,20 +136,20 @@ def cloned(q: Quantized) -> Quantized:
     """Returns a copy that shares no memory. Its gradient still reaches the source of `q`."""
     copy = q._with(
         data=_copy_of_codes(q),
-        scale=on_bytes(q.scale, torch.clone),
-        global_scale=on_bytes(q.global_scale, torch.clone),
-        zero_point=on_bytes(q.zero_point, torch.clone),
+        scale=map_as_bytes(q.scale, torch.clone),
+        global_scale=map_as_bytes(q.global_scale, torch.clone),
+        zero_point=map_as_bytes(q.zero_point, torch.clone),
         _links=None,
     )
     return copy._with_proxy([q], own_proxy)
 
 
-def copy_in_place_of_view(q: Quantized, apart: int | None) -> Quantized:
+def copy_in_place_of_view(q: Quantized, tile_batch_dims: int | None) -> Quantized:
     """Returns a retiled copy that refuses writes, for a view that swizzled scales cannot give."""
-    return cloned(retiled(q, apart))._linked(is_copy=True)
+    return cloned(with_scale_tiles(q, tile_batch_dims))._linked(is_copy=True)
 
 
-def separated(source: Quantized, result: Quantized) -> Quantized:
+def sharing_all_or_nothing(source: Quantized, result: Quantized) -> Quantized:
     """Returns the result if it shares all the source's memory, or else a copy that shares none."""
     if result is source:
         return result
@@ -195,7 +202,7 @@ def contiguous(q: Quantized) -> Quantized:
     def without_gaps(tensor: Tensor) -> Tensor:
         """Returns it contiguous in that order, with its axes back in their own."""
         ordered = in_wanted_order(tensor)
-        dense = on_bytes(ordered, Tensor.contiguous)
+        dense = map_as_bytes(ordered, Tensor.contiguous)
         return dense if ordered is tensor else layout.from_kernel(dense)
 
     tensors = [tensor for tensor in (q.data, q.scale, q.zero_point) if tensor is not None]
@@ -213,7 +220,7 @@ def permuted(q: Quantized, order: list[int]) -> Quantized:
         )
     row_axes = [axis for axis in order if axis not in axes_of(q.axis)]
     if q.swizzled and row_axes != sorted(row_axes):
-        return copy_in_place_of_view(permuted(retiled(q, None), order), tiling_of(q))
+        return copy_in_place_of_view(permuted(with_plain_scales(q), order), tile_batch_dims_of(q))
     scale = q.scale
     zero_point = q.zero_point
     if q.scheme.block and not q.swizzled:
@@ -246,16 +253,16 @@ def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
     """Returns the same values in 1-D blocks along the packed axis, by repeating the scales.
 
     `width` is the size of the new blocks, and divides that of the old, which is the default.
-    The codes are shared, as by `retiled`.
+    The codes are shared, as by `with_scale_tiles`.
     """
     keeps_width = width is None or q.scheme.block == (width,)
     if len(q.scheme.block) != 2 and keeps_width:
         return q
-    q = retiled(q, None)
+    q = with_plain_scales(q)
     axis = packed_axis_of(q)
-    old_extents = extents_of(q)
+    old_extents = block_extents_of(q)
     finer = q._with(scheme=with_block(q.scheme, width or old_extents[axis]), axis=axis)
-    new_extents = extents_of(finer)
+    new_extents = block_extents_of(finer)
 
     def repeated(grid: Tensor) -> Tensor:
         """Returns the grid with each entry repeated for the new blocks within its old one."""
@@ -267,7 +274,7 @@ def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
         return grid
 
     return finer._with(
-        scale=on_bytes(q.scale, repeated), zero_point=on_bytes(q.zero_point, repeated)
+        scale=map_as_bytes(q.scale, repeated), zero_point=map_as_bytes(q.zero_point, repeated)
     )
 
 
@@ -347,7 +354,7 @@ def _axes_of_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> li
             row_axes.append(axis)
     if not row_axes or math.prod([new[axis] for axis in row_axes]) * inner_stride != outer_stride:
         return None
-    keeps_bytes_whole = _matching_axis(old, new, last, pack_along(q, last)) is not None
+    keeps_bytes_whole = _matching_axis(old, new, last, pack_size_along(q, last)) is not None
     return row_axes if keeps_bytes_whole else None
 
 
@@ -360,15 +367,15 @@ def _new_quantized_axes(
     """
     if not depends_on_axis(q):
         return [len(new) - 1]
-    extents = extents_of(q)
+    extents = block_extents_of(q)
     moved = []
     for axis in axes_of(q.axis):
         # The axis may change its size by multiples of `unit`.
         unit: int | None = None  # A block that spans its axis needs all of it.
         if not q.scheme.block:
-            unit = pack_along(q, axis)
+            unit = pack_size_along(q, axis)
         elif extents[axis] != -1:
-            unit = math.lcm(extents[axis], pack_along(q, axis))
+            unit = math.lcm(extents[axis], pack_size_along(q, axis))
         match = _matching_axis(old, new, axis, unit)
         if match is None:
             # A scale for each row can also cover several new axes.
@@ -417,7 +424,7 @@ def _axes_after_reshape(q: QuantizedBase, shape: Sequence[int]) -> tuple[list[in
     )
 
 
-def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
+def reshaped_sharing_codes(q: Quantized, shape: Sequence[int]) -> Quantized:
     """Returns `q` in another shape, for internal use: it may share the codes but not the scales.
 
     It raises if the new shape would split blocks or bytes, or join values with different scales.
@@ -431,35 +438,37 @@ def regrouped(q: Quantized, shape: Sequence[int]) -> Quantized:
 
     tiled_batch_rank = None  # How many leading axes will count matrices with their own tiles.
     if q.swizzled:
-        has_tiles_for_each_matrix = bool(tiling_of(q))  # If not, all rows are tiled together.
+        has_tiles_for_each_matrix = bool(
+            tile_batch_dims_of(q)
+        )  # If not, all rows are tiled together.
         tiled_batch_rank = (
             max(len(new_shape) - 2, batch_dims) if has_tiles_for_each_matrix else batch_dims
         )
     layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, tiled_batch_rank)
     source = q
     if q.swizzled and not _keeps_tiles(q, layout, new_axes):
-        q = retiled(q, None)  # They are reshaped as a plain grid, and swizzled again below.
+        q = with_plain_scales(q)  # They are reshaped as a plain grid, and swizzled again below.
 
     def to_shape(sizes: Sequence[int]) -> Callable[[Tensor], Tensor]:
         # An empty tensor may have another number of scales in its new shape.
         return lambda tensor: tensor.new_ones(sizes) if is_empty else tensor.reshape(sizes)
 
     result = q._with(
-        data=on_bytes(q.data, to_shape(layout.data)),
-        scale=on_bytes(q.scale, to_shape(layout.scale_shape(q.swizzled))),
-        zero_point=on_bytes(q.zero_point, to_shape(layout.grid)),
-        global_scale=on_bytes(q.global_scale, to_shape(new_shape[:batch_dims])),
+        data=map_as_bytes(q.data, to_shape(layout.data)),
+        scale=map_as_bytes(q.scale, to_shape(layout.scale_shape(q.swizzled))),
+        zero_point=map_as_bytes(q.zero_point, to_shape(layout.grid)),
+        global_scale=map_as_bytes(q.global_scale, to_shape(new_shape[:batch_dims])),
         shape=torch.Size(shape),
         axis=as_axis(new_axes),
     )
-    result = retiled(packed_in_order(result), tiled_batch_rank)
+    result = with_scale_tiles(packed_in_order(result), tiled_batch_rank)
     return result._with_proxy([source], lambda proxy: proxy.reshape(shape))
 
 
 def reshaped(q: Quantized, sizes: int | Sequence[object]) -> Quantized:
     """Returns `q` in a user's shape, as a view if it can be one and else as a copy."""
-    maybe_shared = regrouped(q, _resolved_shape(sizes, q.shape))
-    result = separated(q, maybe_shared)
+    maybe_shared = reshaped_sharing_codes(q, _resolved_shape(sizes, q.shape))
+    result = sharing_all_or_nothing(q, maybe_shared)
     was_copied = result is not maybe_shared
     # With plain scales this might have been a view. The copy refuses writes, since they would
     # silently miss `q`.

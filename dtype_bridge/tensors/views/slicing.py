@@ -17,7 +17,12 @@ from dtype_bridge.tensors.schemes import with_block
 from dtype_bridge.tensors.storage import ceil_div, format_of, packed_bytes
 from dtype_bridge.tensors.swizzle import TILE_ROWS
 from dtype_bridge.tensors.views import shapes
-from dtype_bridge.tensors.views.shapes import WAY_OUT, extents_of, on_bytes, pack_along
+from dtype_bridge.tensors.views.shapes import (
+    WAY_OUT,
+    block_extents_of,
+    map_as_bytes,
+    pack_size_along,
+)
 
 
 class IndexOutOfRangeError(ArgumentError, IndexError):
@@ -162,14 +167,14 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
     elif new_size == 0:
         start = stop = 0
         step = 1
-    extent = extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
-    codes_per_pack = pack_along(q, dim)  # How many codes fill whole bytes.
+    extent = block_extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
+    codes_per_pack = pack_size_along(q, dim)  # How many codes fill whole bytes.
     _check_cut(q, dim, extent, codes_per_pack, start, stop, step)
 
     tiles = _sliced_tiles(q, dim, start, stop, step) if q.swizzled else None
     if q.swizzled and tiles is None:
-        plain_part = sliced(shapes.retiled(q, None), dim, start, stop, step)
-        return shapes.copy_in_place_of_view(plain_part, shapes.tiling_of(q))
+        plain_part = sliced(shapes.with_plain_scales(q), dim, start, stop, step)
+        return shapes.copy_in_place_of_view(plain_part, shapes.tile_batch_dims_of(q))
 
     # Values, codes and scales take the same slice, unless packing or blocks change its units.
     slice_values = slice_codes = slice_grid = _slicer(dim, start, stop, step)
@@ -198,7 +203,7 @@ def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
         holds_blocks = False
     is_only_axis_after_batch = 0 < q.batch_dims == dim == q.ndim - 1
     leaves_only_batch_axes = not keeps_axis and is_only_axis_after_batch
-    if holds_blocks or leaves_only_batch_axes or pack_along(q, dim) > 1:
+    if holds_blocks or leaves_only_batch_axes or pack_size_along(q, dim) > 1:
         raise ArgumentError(
             f"Axis {dim} holds the scaled blocks or the packed codes of {q.scheme}, so it takes "
             f"slices, not single indexes. {WAY_OUT}"
@@ -223,7 +228,7 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
     result = _map_along(q, dim, squeeze, squeeze)
     scale = result.scale
     # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
-    tiled_batch_rank = shapes.tiling_of(q)
+    tiled_batch_rank = shapes.tile_batch_dims_of(q)
     if tiled_batch_rank is not None:
         kernel_dim = q._layout().order.index(dim)
         if kernel_dim < tiled_batch_rank:
@@ -262,9 +267,9 @@ def selected(q: Quantized, dim: int, index: int) -> Quantized:
 def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
     """Returns a copy of the entries at these indexes, which are 1-D and not negative."""
     _check_single_indexes(q, dim, keeps_axis=True)
-    extent = extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
+    extent = block_extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
     # The entries need not be neighbours, so each takes its own copy of a 2-D block's scales.
-    plain = _without_blocks_along(shapes.retiled(q, None), dim)
+    plain = _without_blocks_along(shapes.with_plain_scales(q), dim)
 
     def select_values(values: Tensor) -> Tensor:
         return values.index_select(dim, indexes)
@@ -274,12 +279,12 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
             return grid
         block_size = q.shape[dim] if extent == -1 else extent
         block_indexes = indexes if extent == 1 else indexes // block_size
-        return on_bytes(grid, lambda scales: scales.index_select(dim, block_indexes))
+        return map_as_bytes(grid, lambda scales: scales.index_select(dim, block_indexes))
 
-    part = _map_along(plain, dim, lambda codes: on_bytes(codes, select_values), select_scales)
+    part = _map_along(plain, dim, lambda codes: map_as_bytes(codes, select_values), select_scales)
     part = part._with(shape=_resized(q.shape, dim, indexes.shape[0]), _links=None)
     part = shapes.packed_in_order(part)  # index_select may have changed the strides.
-    part = shapes.retiled(part, shapes.tiling_of(q))  # Swizzled as `q` is.
+    part = shapes.with_scale_tiles(part, shapes.tile_batch_dims_of(q))  # Swizzled as `q` is.
     return part._with_proxy([q], select_values)
 
 
@@ -415,7 +420,9 @@ def indexed(q: Quantized, index: Any) -> Quantized:
         return q
     # The entries are gathered along one axis, which then takes the shape of the array.
     part = shapes.cloned(gathered(q, array_dim, array.reshape(-1)))
-    return shapes.regrouped(part, (*q.shape[:array_dim], *array.shape, *q.shape[array_dim + 1 :]))
+    return shapes.reshaped_sharing_codes(
+        part, (*q.shape[:array_dim], *array.shape, *q.shape[array_dim + 1 :])
+    )
 
 
 def gives_view(index: object) -> bool:
@@ -454,9 +461,9 @@ def split(q: Quantized, sizes: int | Sequence[int], dim: int) -> tuple[Quantized
             continue
         # The tiles have no view of this part, so it is a copy that refuses writes.
         if unswizzled is None:
-            unswizzled = shapes.retiled(q, None)
+            unswizzled = shapes.with_plain_scales(q)
         plain_part = sliced(unswizzled, dim, start, stop)
-        parts.append(shapes.copy_in_place_of_view(plain_part, shapes.tiling_of(q)))
+        parts.append(shapes.copy_in_place_of_view(plain_part, shapes.tile_batch_dims_of(q)))
     return tuple(parts)
 
 

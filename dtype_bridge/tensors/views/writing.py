@@ -53,7 +53,7 @@ def _quantized_like(q: Quantized, x: Tensor, shared_fields: tuple[str, ...]) -> 
     if they would clip a value. On the CPU, it also warns if they are far too coarse.
     """
     check_tensor(x, "other")
-    unswizzled = shapes.retiled(q, apart=None)
+    unswizzled = shapes.with_plain_scales(q)
     options = ScaleOptions(**{name: getattr(unswizzled, name) for name in shared_fields})
 
     def quantized(values: Tensor) -> Quantized:
@@ -102,7 +102,7 @@ def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
             shape = getattr(q, name).shape
             expanded = with_trailing_axes(tensor, len(shape)).expand(shape)
             other = other._with(**{name: expanded})
-    return shapes.retiled(other.to(q.device), shapes.tiling_of(q))
+    return shapes.with_scale_tiles(other.to(q.device), shapes.tile_batch_dims_of(q))
 
 
 def check_unexpanded(targets: list[Tensor]) -> None:

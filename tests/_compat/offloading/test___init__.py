@@ -16,11 +16,11 @@ def test_a_layer_has_its_own_place_only_under_its_own_hook_and_outside_a_compile
     apply_group_offloading(model[1], CPU, offload_type="leaf_level")
     accelerate.cpu_offload(model[2], CPU, preload_module_classes=["Sequential"])
     assert [layer in offloading.places_in(model) for layer in layers] == [True, True, True, False]
-    assert [offloading.own_place(layer) is not None for layer in layers] == [
+    assert [offloading.offload_place_of(layer) is not None for layer in layers] == [
         True,
         True,
         False,
         False,
     ]
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    assert offloading.own_place(layers[0]) is None
+    assert offloading.offload_place_of(layers[0]) is None

@@ -33,7 +33,7 @@ class FakeGpu:
         self.count_launch = launch.execute
         monkeypatch.setattr(library, "require_compiler", lambda: None)
         monkeypatch.setattr(planning, "kernels", self.kernels)
-        monkeypatch.setattr(gpus, "target_on", lambda *_: self.target)
+        monkeypatch.setattr(gpus, "target_for_device", lambda *_: self.target)
         monkeypatch.setattr(launch, "execute", self.execute)
         monkeypatch.setattr(plans, "loaded", lambda blob, target: SimpleNamespace(execute=blob))
 

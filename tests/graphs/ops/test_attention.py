@@ -244,9 +244,9 @@ def test_the_first_use_check_gets_hard_lengths_and_pages_with_nan_in_between():
     )
     assert (lengths.tolist(), table.tolist()) == ([11, 0], [[6, 4, 2], [5, 3, 1]])
     assert sinks is None and q is None
-    ATTENTION.spoil_unused(operands)
+    ATTENTION.fill_unused_with_nan(operands)
     assert k.isfinite().all()
-    ATTENTION.spoil_unused((None, k, v, lengths, table, None))
+    ATTENTION.fill_unused_with_nan((None, k, v, lengths, table, None))
     for x in k, v:
         assert x[:, 0, :, 0].isfinite().sum(1).tolist() == [0, 0, 1, 0, 5, 0, 5]
 

@@ -52,7 +52,7 @@ def test_a_kernel_that_takes_its_rows_is_built_for_128_or_a_power_of_two_from_40
     ],
 )
 def test_an_operand_has_rows_if_no_scale_or_byte_spans_them(scheme, shape, options, expected):
-    assert buckets.has_rows(meta(scheme, *shape, **options)) is expected
+    assert buckets.is_matrix_of_rows(meta(scheme, *shape, **options)) is expected
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 64), (64,), (2, 0, 64), (7, 64)])
@@ -96,7 +96,7 @@ def test_codes_or_scales_that_are_not_dense_become_a_matrix_too():
 )
 def test_memory_is_shared_if_it_is_aligned_and_has_room(start, rows, with_copies, is_shared):
     x = torch.arange(66.0)[start : start + 30].view(5, 6)
-    y = buckets.with_rows(x, rows, with_copies)
+    y = buckets.resized_to_rows(x, rows, with_copies)
     assert (y.shape, y.stride(), y.data_ptr() % 16) == ((rows, 6), (6, 1), 0)
     assert (y.data_ptr() == x.data_ptr()) == is_shared
     kept = min(rows, 5) if is_shared else rows
@@ -105,18 +105,20 @@ def test_memory_is_shared_if_it_is_aligned_and_has_room(start, rows, with_copies
 
 def test_alignment_goes_by_the_offset_and_by_the_address():
     on_meta = blank(40)[1:31].view(5, 6)
-    assert buckets.with_rows(on_meta, 5).storage_offset() == 0
+    assert buckets.resized_to_rows(on_meta, 5).storage_offset() == 0
     foreign = torch.from_numpy(torch.arange(40.0).numpy()[2:32]).view(5, 6)
-    assert foreign.storage_offset() == 0 and buckets.with_rows(foreign, 5).data_ptr() % 16 == 0
+    assert (
+        foreign.storage_offset() == 0 and buckets.resized_to_rows(foreign, 5).data_ptr() % 16 == 0
+    )
 
 
 def test_the_result_has_dense_strides_and_is_the_operand_itself_if_that_has():
     x = torch.randn(300, 6)
-    assert buckets.with_rows(x, 300) is x
+    assert buckets.resized_to_rows(x, 300) is x
     for other in x.mT, x[:, :4], x[:1, :4], x.view(-1)[:6, None].mT:
-        y = buckets.with_rows(other, len(other))
+        y = buckets.resized_to_rows(other, len(other))
         assert y.stride() == (other.shape[1], 1) and torch.equal(y, other)
-    assert buckets.with_rows(x[:5], 8).data_ptr() == x.data_ptr()
+    assert buckets.resized_to_rows(x[:5], 8).data_ptr() == x.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -134,7 +136,9 @@ def test_a_quantized_operand_keeps_its_values_and_may_repeat_its_last_row(
     scheme, options, own_rows, rows
 ):
     q = db.quantize(torch.randn(own_rows, 32) * torch.rand(own_rows, 1), scheme, **options)
-    copied, filled = (buckets.with_rows(q, rows, with_copies) for with_copies in (True, False))
+    copied, filled = (
+        buckets.resized_to_rows(q, rows, with_copies) for with_copies in (True, False)
+    )
     assert torch.equal(copied.dequantize(), padded_by_copies(q.dequantize(), rows))
     assert torch.equal(filled.dequantize()[:own_rows], q.dequantize()[:rows])
     for y in copied, filled:
@@ -145,12 +149,15 @@ def test_a_quantized_operand_keeps_its_values_and_may_repeat_its_last_row(
 
 def test_a_quantized_operand_is_copied_no_more_than_needed():
     plain, q = (db.quantize(torch.randn(300, 64), "mxfp8", swizzle=each) for each in (False, True))
-    assert buckets.with_rows(plain, 300, with_copies=True) is plain
+    assert buckets.resized_to_rows(plain, 300, with_copies=True) is plain
     for rows in 200, 300:
-        assert buckets.with_rows(q, rows, with_copies=True).scale.data_ptr() == q.scale.data_ptr()
-    assert buckets.with_rows(q, 320).scale.data_ptr() == q.scale.data_ptr()
+        assert (
+            buckets.resized_to_rows(q, rows, with_copies=True).scale.data_ptr()
+            == q.scale.data_ptr()
+        )
+    assert buckets.resized_to_rows(q, 320).scale.data_ptr() == q.scale.data_ptr()
     first = buckets.first_rows(q, (100, 64))
-    assert buckets.with_rows(first, 300).scale.data_ptr() == q.scale.data_ptr()
+    assert buckets.resized_to_rows(first, 300).scale.data_ptr() == q.scale.data_ptr()
 
 
 def test_only_the_operands_at_the_given_places_are_resized():

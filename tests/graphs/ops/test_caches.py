@@ -60,22 +60,22 @@ def assert_nan_after(part, counts):
 @pytest.mark.parametrize("dtype", [E4M3, BF16, torch.float32, torch.float64])
 def test_all_past_each_length_becomes_nan(dtype):
     cache = torch.ones(3, 2, 5, 4).to(dtype)
-    caches.spoil_unused(cache, torch.tensor([3, 0, 5]), None)
+    caches.fill_unused_with_nan(cache, torch.tensor([3, 0, 5]), None)
     assert_nan_after(cache, [3, 0, 5])
 
 
 def test_a_page_keeps_what_any_sequence_uses():
     cache, table = torch.ones(6, 2, 5, 4), torch.tensor([[4, 0, 2, 5], [2, 1, 3, 3]]).int()
-    caches.spoil_unused(cache, torch.tensor([16, 7]), table)
+    caches.fill_unused_with_nan(cache, torch.tensor([16, 7]), table)
     assert_nan_after(cache, [5, 2, 5, 0, 5, 1])
     cache = torch.ones(6, 2, 5, 4)
-    caches.spoil_unused(cache, torch.tensor([12, 3]), table)
+    caches.fill_unused_with_nan(cache, torch.tensor([12, 3]), table)
     assert_nan_after(cache, [5, 0, 3, 0, 5, 0])
 
 
 def test_memory_that_sequences_share_keeps_what_the_longest_uses():
     cache = torch.ones(1, 2, 5, 4).expand(3, 2, 5, 4)
-    caches.spoil_unused(cache, torch.tensor([1, 3, 2]), None)
+    caches.fill_unused_with_nan(cache, torch.tensor([1, 3, 2]), None)
     assert_nan_after(cache, [3, 3, 3])
 
 
@@ -94,7 +94,7 @@ def test_codes_and_scales_are_spoiled_if_they_have_a_nan_and_are_one_keys_own(
     scheme, options, spoils_codes, spoils_scales
 ):
     cache = db.quantize(torch.ones(2, 3, 5, 32), scheme, **options)
-    caches.spoil_unused(cache, torch.tensor([3, 0]), None)
+    caches.fill_unused_with_nan(cache, torch.tensor([3, 0]), None)
     for part, is_spoiled in (cache.data, spoils_codes), (cache.scale, spoils_scales):
         if is_spoiled:
             assert_nan_after(part, [3, 0])

@@ -84,7 +84,7 @@ def test_problems_are_equal_frozen_values_that_work_things_out_once():
 
 
 def test_a_bucket_rounds_the_rows_up_and_leaves_an_empty_problem_alone():
-    assert layer(5).bucketed == layer(8) and layer(5).with_rows(77) == layer(77)
+    assert layer(5).bucketed == layer(8) and layer(5).resized_to_rows(77) == layer(77)
     empty = layer(5, 0)
     assert empty.bucketed is empty
 

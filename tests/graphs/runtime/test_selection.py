@@ -27,7 +27,10 @@ from dtype_bridge.graphs.runtime.selection import Policy
 X, W = torch.arange(24.0).view(3, 8) - 9, torch.arange(40.0).view(5, 8) % 7
 
 PROBLEM = problem_of(db.linear, X, W)
-H100, ON_CPU = described.target("h100"), gpus.target_on(torch.device("cpu"), LINEAR.tf32_switch)
+H100, ON_CPU = (
+    described.target("h100"),
+    gpus.target_for_device(torch.device("cpu"), LINEAR.tf32_switch),
+)
 REAL_H100 = H100._replace(gpu=H100.gpu._replace(properties=None))
 RIGHT, WRONG = fake_kernel("right"), fake_kernel("wrong", torch.zeros_like)
 IN_REGISTERS, IN_MEMORY = {"upcast": Upcast.IN_REGISTERS}, {"upcast": Upcast.IN_MEMORY}
@@ -94,7 +97,7 @@ def test_a_choice_is_kept_for_its_bucket_on_its_own_kind_of_device(empty_cache):
     with only_routes(a=[fake_candidate("c", RIGHT)]):
         choices = search().choice(), search(H100).choice()
     assert [list(shelf.values()) for shelf in CACHE.choices] == [[choices[0]], [choices[1]]]
-    longer = selection.Search(PROBLEM.with_rows(4), ON_CPU, Policy(), ())
+    longer = selection.Search(PROBLEM.resized_to_rows(4), ON_CPU, Policy(), ())
     assert longer.choice() is choices[0] and choices[0].name == "a/c/right"
 
 

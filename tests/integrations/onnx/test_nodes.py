@@ -24,8 +24,8 @@ def test_a_sole_reader_is_the_only_use_and_of_the_kind_asked_for(graph):
     assert nodes.sole_reader(a, "Neg") is graph[1]
     for value, operator in (a, "Abs"), (a, "Relu"), (b, "Add"), (c, "Abs"):
         assert nodes.sole_reader(value, operator) is None
-    assert nodes.maker(a, "Abs", "Relu") is graph[0]
-    assert nodes.maker(a, "Abs") is nodes.maker(graph.inputs[0], "Relu") is None
+    assert nodes.producer_of(a, "Abs", "Relu") is graph[0]
+    assert nodes.producer_of(a, "Abs") is nodes.producer_of(graph.inputs[0], "Relu") is None
 
 
 def test_a_constant_is_stored_once_under_its_name(graph):

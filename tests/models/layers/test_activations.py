@@ -44,15 +44,18 @@ def test_autocast_acts_on_real_tensors_below_float64(device, dtype, expected):
 
 def test_the_plans_dtype_is_only_for_computing_and_autocast_wins_over_it():
     x, in_bfloat16 = torch.ones(3), entry(compute=torch.bfloat16)
-    assert activations.dtypes_for(entry(), x) == (torch.float32, torch.float32)
-    assert activations.dtypes_for(in_bfloat16, x) == (torch.bfloat16, torch.float32)
+    assert activations.compute_and_output_dtypes(entry(), x) == (torch.float32, torch.float32)
+    assert activations.compute_and_output_dtypes(in_bfloat16, x) == (torch.bfloat16, torch.float32)
     with torch.autocast("cpu", torch.float16):
-        assert activations.dtypes_for(in_bfloat16, x) == (torch.float16, torch.float16)
+        assert activations.compute_and_output_dtypes(in_bfloat16, x) == (
+            torch.float16,
+            torch.float16,
+        )
 
 
 def test_an_input_of_integers_is_refused():
     with pytest.raises(db.ArgumentError, match="fc takes floating inputs, not torch.int64"):
-        activations.dtypes_for(entry(), torch.arange(3))
+        activations.compute_and_output_dtypes(entry(), torch.arange(3))
 
 
 @pytest.mark.parametrize(

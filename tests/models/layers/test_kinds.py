@@ -111,7 +111,7 @@ def test_a_subclass_has_its_bases_kind_and_is_stock_until_it_computes_otherwise(
 
     assert kinds.listed_kind(Standardized) is kinds.CONV and kinds.listed_kind(nn.ReLU) is None
     classes = Renamed, nn.Embedding, Standardized, nn.ReLU
-    assert [kinds.is_stock(cls) for cls in classes] == [True, True, False, False]
+    assert [kinds.is_known_class(cls) for cls in classes] == [True, True, False, False]
     assert kinds.class_name(models.convert(Renamed(3, 3, 1), "int8_row")) == "Renamed"
 
 
@@ -154,7 +154,7 @@ def test_a_registered_class_has_its_axes_and_runs_its_own_forward(options, expec
 
     models.register_layer(Own, **options)
     kind = kinds.kind_of(Own())
-    assert (kind.weights, kind.out_axes, kind.in_axis) == expected and not kinds.is_stock(Own)
+    assert (kind.weights, kind.out_axes, kind.in_axis) == expected and not kinds.is_known_class(Own)
 
 
 @pytest.mark.parametrize(

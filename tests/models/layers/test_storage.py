@@ -206,7 +206,7 @@ def test_a_tied_record_reads_the_first_layers_tensors():
         first.axis,
         (1, 0),
     )
-    assert storage.identity_of(tied) == storage.identity_of(first) != storage.identity_of(second)
+    assert storage.tie_id_of(tied) == storage.tie_id_of(first) != storage.tie_id_of(second)
 
 
 @pytest.mark.parametrize("scheme", [None, "bf16", "int8_row"])
@@ -221,7 +221,7 @@ def test_a_layer_says_what_it_holds_and_what_it_would_hold_unconverted(scheme):
     assert not storage.is_trainable(weight) and storage.held(layer, "table") is None
     dtypes = [storage.ordinary_dtype(layer, name) for name in ("weight", "bias", "count", "table")]
     assert dtypes == [torch.float64, torch.float64, torch.int64, torch.float16]
-    assert list(storage.plans_of(layer)) == (["weight"] if scheme else [])
+    assert list(storage.layer_plans_of(layer)) == (["weight"] if scheme else [])
     assert storage.stored_names(layer) == [name for name in layer.state_dict() if "stored" in name]
 
 

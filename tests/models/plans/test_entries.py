@@ -15,9 +15,9 @@ from dtype_bridge.models.plans.entries import (
     OperatorPlan,
     as_target,
     by_module,
+    caller_and_kind,
     grouped_shape,
     operator_name,
-    operator_place,
     target_name,
 )
 from dtype_bridge.tensors.schemes import PRESETS
@@ -165,6 +165,6 @@ def test_an_operator_holds_two_floats_for_each_input_and_a_cache_two_in_all():
 
 def test_names_are_made_and_taken_apart():
     assert operator_name("a:b.0", "add", 3) == "a:b.0:add#3"
-    assert operator_place("a:b.0:add#3") == ("a:b.0", "add")
+    assert caller_and_kind("a:b.0:add#3") == ("a:b.0", "add")
     layers = {"x": entry_of(module="m"), "y": entry_of(), "z": entry_of(module="m")}
     assert by_module(layers) == {"m": ["x", "z"], "fc": ["y"]}

@@ -5,9 +5,9 @@ from quantized_samples import assert_holds, can_swizzle, sample, varied
 import dtype_bridge as db
 from dtype_bridge.tensors.schemes import PRESETS
 from dtype_bridge.tensors.views.restating import (
-    along,
     for_tensor_cores,
-    is_cut_from,
+    only_subdivides_blocks,
+    packed_along,
     tensor_core_scheme,
 )
 
@@ -64,8 +64,10 @@ def test_transposed_tiles_are_cut_along_the_last_axis():
 def test_tiles_are_packed_along_their_other_axis_as_if_quantized_so(element, axes):
     x = varied(3, 11, 13)
     q = db.quantize(x, db.Scheme(element, (4, 6)), axes)
-    assert_same_quantized(along(q, axes[0]), db.quantize(x, db.Scheme(element, (6, 4)), axes[::-1]))
-    assert all(along(q, axis) is q for axis in range(3) if axis != axes[0])
+    assert_same_quantized(
+        packed_along(q, axes[0]), db.quantize(x, db.Scheme(element, (6, 4)), axes[::-1])
+    )
+    assert all(packed_along(q, axis) is q for axis in range(3) if axis != axes[0])
 
 
 def test_only_tiles_with_two_axes_are_packed_again():
@@ -74,9 +76,9 @@ def test_only_tiles_with_two_axes_are_packed_again():
         sample(e8m0("fp4", (4, 1)), 5, 6),
         sample(e8m0("fp4", (4, 4)), 6),
     ):
-        assert along(q, 0) is q
+        assert packed_along(q, 0) is q
     rows = sample(db.Scheme("int4", -1), 3, 4, 5, axis=(0, 2))
-    assert along(rows, 0) is rows
+    assert packed_along(rows, 0) is rows
 
 
 @pytest.mark.parametrize(
@@ -102,4 +104,4 @@ def test_only_tiles_with_two_axes_are_packed_again():
 def test_a_scheme_is_cut_from_tiles_of_its_types_that_its_blocks_divide(
     block, target, axis, expected
 ):
-    assert is_cut_from(sample(e8m0("fp4", block), 2, 6, 8), target, axis) == expected
+    assert only_subdivides_blocks(sample(e8m0("fp4", block), 2, 6, 8), target, axis) == expected

@@ -215,17 +215,20 @@ def test_any_tiling_turns_into_any_other(rows):
     q = sample("mxfp4", 2, 3, rows, 160, axis=-1)
     by_matrix = {0: (6 * rows, 5), 1: (2, 3 * rows, 5), 2: (2, 3, rows, 5)}
     for first, second in itertools.product([None, 0, 1, 2], repeat=2):
-        result = shapes.retiled(shapes.retiled(q, first), second)
+        result = shapes.with_scale_tiles(shapes.with_scale_tiles(q, first), second)
         expected = q.scale if second is None else db.swizzle_scales(q.scale.view(by_matrix[second]))
         assert torch.equal(raw(result.scale), raw(expected))
-        assert shapes.tiling_of(result) == second and result.data is q.data
+        assert shapes.tile_batch_dims_of(result) == second and result.data is q.data
 
 
 def test_a_tiling_leaves_two_axes_to_a_matrix_and_spans_no_batch():
     q = sample("nvfp4", 2, 3, 4, 5, 16, batch_dims=2)
-    assert [shapes.tiling_of(shapes.retiled(q, apart)) for apart in (0, 3, 9)] == [2, 3, 3]
-    assert shapes.tiling_of(shapes.retiled(sample("mxfp4", 32), 1)) == 0
-    assert shapes.retiled(q, None) is q
+    assert [
+        shapes.tile_batch_dims_of(shapes.with_scale_tiles(q, tile_batch_dims))
+        for tile_batch_dims in (0, 3, 9)
+    ] == [2, 3, 3]
+    assert shapes.tile_batch_dims_of(shapes.with_scale_tiles(sample("mxfp4", 32), 1)) == 0
+    assert shapes.with_scale_tiles(q, None) is q
 
 
 @pytest.mark.parametrize(
@@ -234,7 +237,7 @@ def test_a_tiling_leaves_two_axes_to_a_matrix_and_spans_no_batch():
 )
 def test_codes_are_packed_along_the_quantized_axis_alone(scheme, packs):
     q = sample(scheme, 3, 8, 5, axis=1)
-    assert [shapes.pack_along(q, axis) for axis in range(3)] == packs
+    assert [shapes.pack_size_along(q, axis) for axis in range(3)] == packs
     assert shapes.is_packed(q) == (packs[1] > 1) and shapes.depends_on_axis(q)
     assert not shapes.depends_on_axis(sample("int8", 3))
 

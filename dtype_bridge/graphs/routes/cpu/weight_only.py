@@ -59,8 +59,10 @@ def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, o
     inputs = x.reshape(-1, depth).float()
     results = out.view(-1, out_features)
     # A slice holds whole blocks, whole bytes, and whole tiles of swizzled scales.
-    block_rows = max(shapes.extents_of(w)[0], 1)  # An extent of -1, all rows, may be cut anywhere.
-    rows_in_whole_bytes = shapes.pack_along(w, 0)
+    block_rows = max(
+        shapes.block_extents_of(w)[0], 1
+    )  # An extent of -1, all rows, may be cut anywhere.
+    rows_in_whole_bytes = shapes.pack_size_along(w, 0)
     row_multiple = math.lcm(block_rows, rows_in_whole_bytes, 128 if w.swizzled else 16)
     slice_rows = max(_SLICE_VALUES // depth // row_multiple, 1) * row_multiple
     for start in range(0, out_features, slice_rows):
@@ -264,12 +266,12 @@ def _can_be_tiled(w: Operand) -> bool:
     """Returns whether it is a quantized weight of which a few rows can be dequantized alone."""
     if not isinstance(w, QuantizedTensor):
         return False
-    is_packed_along_first_axis = shapes.pack_along(w, 0) > 1
+    is_packed_along_first_axis = shapes.pack_size_along(w, 0) > 1
     runs_along_first_axis = is_packed_along_first_axis or (w.scheme.block and w.axis == 0)
     spans_experts = w.ndim == 3 and runs_along_first_axis
     if spans_experts:
         return False
-    block_rows = shapes.extents_of(w)[-2]
+    block_rows = shapes.block_extents_of(w)[-2]
     return block_rows <= _TALLEST_BLOCK
 
 

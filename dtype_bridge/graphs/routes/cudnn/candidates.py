@@ -126,7 +126,7 @@ def _prepare_padded(description: Description, plan: ExecutionPlan, problem: Prob
 def _prepare_overridden(description: Description, plan: ExecutionPlan, problem: Problem) -> Run:
     """Returns a run that tells the plan how many rows the operands have."""
     rows = math.prod(problem.samples[0].shape[:-1])
-    sized_description = description.with_rows(rows)
+    sized_description = description.resized_to_rows(rows)
     overrides = {
         "override_uids": list(range(1, len(sized_description.ports) + 1)),
         "override_shapes": [list(port.shape) for port in sized_description.ports],
@@ -159,7 +159,7 @@ def _overridden_kernels(
         return
     # Plans are built for the same graph at a larger size, which many numbers of rows share.
     rows = problem.samples[0].shape[0]
-    large_problem = problem.with_rows(buckets.override_size(rows))
+    large_problem = problem.resized_to_rows(buckets.override_size(rows))
     by_name = {each.name: each for each in lowering.descriptions(large_problem, gpu)}
     large_description = by_name.get(description.name)
     if large_description is None:

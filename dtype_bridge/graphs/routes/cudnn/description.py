@@ -28,7 +28,7 @@ class Port(NamedTuple):
     swizzled: bool = False
     has_rows: bool = False  # Whether it has a row for each row of a product's left operand.
 
-    def with_rows(self, rows: int) -> "Port":
+    def resized_to_rows(self, rows: int) -> "Port":
         """Returns this port [1, rows, columns] resized, or as it is unless it `has_rows`."""
         if not self.has_rows:
             return self
@@ -197,11 +197,13 @@ class Description:
         """A text of all that cuDNN is told, which identifies the graph."""
         return repr((self.ports, self.nodes, [output.value for output in self.outputs]))
 
-    def with_rows(self, rows: int) -> "Description":
+    def resized_to_rows(self, rows: int) -> "Description":
         """Returns a copy of this matmul graph, with its ports resized to `rows` input rows."""
-        inputs = [GraphInput(port.with_rows(rows), source) for port, source in self.inputs]
+        inputs = [GraphInput(port.resized_to_rows(rows), source) for port, source in self.inputs]
         (output,) = self.outputs
-        resized = output._replace(port=output.port.with_rows(rows), shape=(rows, output.shape[-1]))
+        resized = output._replace(
+            port=output.port.resized_to_rows(rows), shape=(rows, output.shape[-1])
+        )
         return dataclasses.replace(self, inputs=inputs, outputs=[resized])
 
     def __str__(self) -> str:

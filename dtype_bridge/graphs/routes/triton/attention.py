@@ -74,12 +74,12 @@ def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
 
 def _with_scales(unscaled: CacheConfig, x: QuantizedTensor) -> CacheConfig | None:
     """Returns the config with the blocks of x, or None if the kernel cannot address them."""
-    is_packed_along_head = shapes.pack_along(x, 3) > 1
+    is_packed_along_head = shapes.pack_size_along(x, 3) > 1
     has_whole_pairs = is_packed_along_head and unscaled.size % 2 == 0
     if element_of(x).bits == 4 and not has_whole_pairs:
         return None
     # How far one block reaches along each axis, where -1 is all the way.
-    block_entries, block_heads, block_keys, block_values = shapes.extents_of(x)
+    block_entries, block_heads, block_keys, block_values = shapes.block_extents_of(x)
     spans_some_entries_or_heads = not {block_entries, block_heads} <= {1, -1}
     if x.scheme.block and (x.batch_dims or spans_some_entries_or_heads):
         return None
@@ -112,7 +112,7 @@ def _parts_of(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]:
     has_one_scale = not x.scheme.block and not x.batch_dims
     if has_one_scale:
         return _with_dense_rows(x.data), None, x.scale
-    scales = with_trailing_axes(shapes.retiled(x, apart=None).scale, 4)  # Unswizzled.
+    scales = with_trailing_axes(shapes.with_plain_scales(x).scale, 4)
     return _with_dense_rows(x.data), _with_dense_rows(scales), x.global_scale
 
 

@@ -221,7 +221,7 @@ def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu)
 def _native_approach(problem: Problem, w: StoredMatrix, gpu: Gpu | None) -> _Approach | None:
     """Returns how to multiply with no upcast, or None if the input or the GPU rules that out."""
     x = problem.factors[0]
-    if gpu is None or not isinstance(x, QuantizedTensor) or not buckets.has_rows(x):
+    if gpu is None or not isinstance(x, QuantizedTensor) or not buckets.is_matrix_of_rows(x):
         return None
     stored_x = stored_matrix(_as_stored_rows(x))
     if stored_x is None:

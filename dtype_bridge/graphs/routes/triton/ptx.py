@@ -76,7 +76,7 @@ _E4M3 = _block(
     ],
 )
 # These three take one scale, and give it in both halves. The first is times 2 ** 119.
-_E4M3_SCALE_HUGE = _block(
+_E4M3_SCALE_TIMES_2_119 = _block(
     ".reg .b32 t, k, z, v; .reg .b16 half;",
     "shl.b16 half, $1, 4; and.b16 half, half, 0x87F0; mov.b32 t, {half, half};",
     _product("v", "t", _bfloat16_pair(120)),
@@ -154,7 +154,10 @@ def scaled_fp4_values(
     elif has_conversions:
         factors = _word(_E4M3_SCALE_CONVERTED, "=r,h", scales.to(tl.uint16))
     else:
-        factors = _word(_E4M3_SCALE_HUGE, "=r,h", scales.to(tl.int8, bitcast=True).to(tl.int16))
+        # Extending the sign puts it where the PTX, after its shift, finds a bfloat16's.
+        signed_scales = scales.to(tl.int8, bitcast=True).to(tl.int16)
+        # Their 2 ** 119 cancels all of the values' 2 ** -126 but NVFP4_GAIN.
+        factors = _word(_E4M3_SCALE_TIMES_2_119, "=r,h", signed_scales)
     bytes_per_block: tl.constexpr = codes.shape[1] // scales.shape[1]
     by_block = tl.broadcast_to(
         factors[:, :, None], (scales.shape[0], scales.shape[1], bytes_per_block)

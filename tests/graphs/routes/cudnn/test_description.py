@@ -44,11 +44,13 @@ def test_dense_strides_follow_the_order_of_the_axes(shape, order, strides):
 )
 def test_a_port_takes_other_rows_and_swizzled_scales_fill_their_tiles(swizzled, rows, height):
     port = Port("x", "int8", (1, 9, 7), (108, 12, 1), swizzled, has_rows=True)
-    assert port.with_rows(rows) == port._replace(shape=(1, height, 7), strides=(height * 12, 12, 1))
+    assert port.resized_to_rows(rows) == port._replace(
+        shape=(1, height, 7), strides=(height * 12, 12, 1)
+    )
 
 
 def test_a_port_is_plain_and_keeps_its_size_unless_it_says_otherwise():
-    assert dense_port("w", "int8", [1, 9, 7]).with_rows(5) == (
+    assert dense_port("w", "int8", [1, 9, 7]).resized_to_rows(5) == (
         "w",
         "int8",
         (1, 9, 7),
@@ -138,7 +140,7 @@ def product(graph):
 
 
 def test_other_rows_resize_the_input_and_the_output_of_a_copy(product):
-    resized = product.with_rows(7)
+    resized = product.resized_to_rows(7)
     assert [port.shape for port in resized.ports] == [(1, 7, 5), (1, 5, 3), (1, 7, 3)]
     assert resized.outputs[0].shape == (7, 3) and product.ports[0].shape == (1, 8, 5)
 
@@ -146,7 +148,7 @@ def test_other_rows_resize_the_input_and_the_output_of_a_copy(product):
 def test_the_key_changes_only_with_what_cudnn_is_told(product):
     key = product.key
     product.name, product.reason = "other", "Another reason."
-    assert product.with_rows(8).key == key != product.with_rows(7).key
+    assert product.resized_to_rows(8).key == key != product.resized_to_rows(7).key
     product.node("relu", "%0")
     assert product.key != key and not product.cublas_only
 

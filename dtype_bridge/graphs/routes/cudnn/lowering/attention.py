@@ -74,7 +74,7 @@ def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Stag
         whole_tiles = functional.pad(codes, (0, 0, 0, missing_blocks))
         return swizzle_scales(whole_tiles.flatten(0, 2).mT)
 
-    unswizzled = x.then(lambda q: shapes.retiled(q, apart=None))
+    unswizzled = x.then(lambda q: shapes.with_plain_scales(q))
     scale = unswizzled.field("scale")
     grid_sample = scale.sample.mT if along_sequence else scale.sample
     batch, heads, grid_rows, grid_columns = grid_sample.shape
@@ -125,11 +125,11 @@ def _with_several_rows(q: Operand, heads: int, rows: int) -> Operand:
         return data.reshape(batch, heads, rows, -1).contiguous()
 
     if not isinstance(q, QuantizedTensor):
-        return shapes.on_bytes(q, with_new_rows)
-    q = shapes.retiled(q, apart=None)  # Unswizzled.
+        return shapes.map_as_bytes(q, with_new_rows)
+    q = shapes.with_plain_scales(q)
     return q._with(
-        data=shapes.on_bytes(q.data, with_new_rows),
-        scale=shapes.on_bytes(q.scale, with_new_rows) if q.scheme.block else q.scale,
+        data=shapes.map_as_bytes(q.data, with_new_rows),
+        scale=shapes.map_as_bytes(q.scale, with_new_rows) if q.scheme.block else q.scale,
         shape=torch.Size([batch, heads, rows, head_size]),
     )
 

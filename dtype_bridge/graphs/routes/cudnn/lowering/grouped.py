@@ -36,7 +36,7 @@ def _spread_over_tiles(x: QuantizedTensor, places: Tensor, height: int) -> Quant
     """Returns `height` rows with those of x at these places. The others are copies of its first."""
     row_numbers = torch.arange(len(places), dtype=places.dtype, device=places.device)
     source_rows = row_numbers.new_zeros(height).index_put_((places,), row_numbers)
-    unswizzled = shapes.retiled(x, apart=None)
+    unswizzled = shapes.with_plain_scales(x)
     return slicing.gathered(unswizzled, 0, source_rows)
 
 
@@ -116,7 +116,7 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
 def _takes(problem: Problem, multiplication: Multiplication) -> bool:
     """Returns whether this way to multiply works for experts too."""
     if multiplication.method is Method.BLOCK_SCALED:
-        can_move_rows_with_their_scales = buckets.has_rows(problem.factors[0])
+        can_move_rows_with_their_scales = buckets.is_matrix_of_rows(problem.factors[0])
         return can_move_rows_with_their_scales
     if multiplication.method is Method.INT8:
         return not any(map(has_zero_point, problem.factors))

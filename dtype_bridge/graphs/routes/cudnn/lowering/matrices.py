@@ -98,7 +98,7 @@ class Side:
         It returns zeros if a block spans batch entries.
         """
         # An extent is how many values share a scale along an axis. The 1 is a vector's one row.
-        *batch_extents, second_last, last = [1, *shapes.extents_of(self.operand.sample)]
+        *batch_extents, second_last, last = [1, *shapes.block_extents_of(self.operand.sample)]
         spans_batch = any(extent != 1 for extent in batch_extents)
         if spans_batch and self.operand.sample.scheme.block:
             return 0, 0
@@ -187,7 +187,7 @@ class Side:
                 return as_bytes(scale).contiguous()
             if q.swizzled or not has_needed_blocks:
                 repeated = shapes.with_row_scales(q._with(scale=scale), block)
-                scale = shapes.retiled(repeated, apart=None).scale  # Unswizzled.
+                scale = shapes.with_plain_scales(repeated).scale
             return swizzle_scales(self.arrange(as_bytes(scale)))
 
         tiles = self.operand.field("scale").then(swizzled)

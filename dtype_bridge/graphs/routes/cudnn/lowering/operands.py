@@ -11,7 +11,7 @@ from dtype_bridge.graphs.ops.operands import Operand, element_of, is_high_precis
 from dtype_bridge.graphs.routes.cudnn.staging import Staged
 from dtype_bridge.tensors.quantized import QuantizedTensor
 from dtype_bridge.tensors.storage import with_trailing_axes
-from dtype_bridge.tensors.views.shapes import extents_of
+from dtype_bridge.tensors.views.shapes import block_extents_of
 
 # An element -> the tensor cores that multiply it with others of its kind.
 TENSOR_CORES = {
@@ -30,7 +30,7 @@ def tensor_cores_for(operand: Operand, summed_axes: Sequence[int]) -> Ability | 
     the sum along `summed_axes`.
     """
     if isinstance(operand, QuantizedTensor):
-        extents = extents_of(operand)  # -1 where one scale covers a whole axis.
+        extents = block_extents_of(operand)  # -1 where one scale covers a whole axis.
         one_scale_per_sum = all(extents[axis] == -1 for axis in summed_axes)
         has_no_blocks = set(extents) <= {1, -1}
         if not (one_scale_per_sum and has_no_blocks and operand.scheme.scale == DataType.FLOAT32):

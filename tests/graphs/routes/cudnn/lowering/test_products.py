@@ -22,7 +22,7 @@ def checked(x, w, tolerance=1e-5, **options):
     return graph
 
 
-def with_rows(graph):
+def resized_to_rows(graph):
     return {port.name for port in graph.ports if port.has_rows}
 
 
@@ -38,7 +38,7 @@ def test_a_dense_product_reads_both_operands_in_place():
         "bfloat16",
         (1, 15, 7),
     )
-    assert graph.copied == set() and with_rows(graph) == {"a", "out"}
+    assert graph.copied == set() and resized_to_rows(graph) == {"a", "out"}
     assert graph.node_of("matmul").compute == "float32"
 
 
@@ -63,14 +63,14 @@ def test_fp8_codes_are_padded_to_16_and_scaled_after_the_sum():
         "out": ("float32", (1, 2, 7), (14, 7, 1)),
     }
     assert (graph.operations, graph.multiplies) == (["matmul", "mul", "mul"], "float8")
-    assert with_rows(graph) == {"a", "a.scale", "out"} and graph.features == set()
+    assert resized_to_rows(graph) == {"a", "a.scale", "out"} and graph.features == set()
     assert graph.node_of("matmul").compute == "float32"
 
 
 def test_plain_fp8_has_scales_of_one_as_cublas_expects():
     graph = checked(varied(E4M3, 5, 32), varied("e5m2", 7, 32))
     assert graph.layouts["a.scale"] == graph.layouts["b.scale"] == ("float32", (1, 1, 1), (1, 1, 1))
-    assert with_rows(graph) == {"a", "out"} and graph.copied == set()
+    assert resized_to_rows(graph) == {"a", "out"} and graph.copied == set()
 
 
 def test_a_flipped_product_turns_every_port_round():
@@ -127,7 +127,7 @@ def test_block_scaled_codes_are_padded_to_32_and_their_scales_to_tiles(
     assert graph.layouts["a.scale"] == (scale, (1, 128, scales), (128 * scales, scales, 1))
     assert graph.layouts["b.scale"] == (scale, (1, scales, 256), (256 * scales, 1, scales))
     assert [node.attributes["block_size"] for node in graph.nodes[:2]] == [[1, block], [block, 1]]
-    assert with_rows(graph) == {"a", "a.scale", "out"}
+    assert resized_to_rows(graph) == {"a", "a.scale", "out"}
     assert (graph.multiplies, graph.node_of("matmul").compute) == ("block-scaled", "float32")
 
 
