@@ -84,9 +84,9 @@ def with_plain_scales(q: Quantized) -> Quantized:
 def with_scale_tiles(q: Quantized, tile_batch_dims: int | None) -> Quantized:
     """Returns `q` with swizzled scales, or with plain ones if `tile_batch_dims` is None.
 
-    `tile_batch_dims` is how many leading axes count matrices with tiles of their own. For values [E, N, K], 1
-    tiles each of the E separately, and 0 tiles all E x N rows together. It is clamped to what the
-    shape allows.
+    `tile_batch_dims` is how many leading axes count matrices with tiles of their own. For values
+    [E, N, K], 1 tiles each of the E separately, and 0 tiles all E x N rows together. It is clamped
+    to what the shape allows.
 
     The result shares the codes of `q` but may not share its scales, so it must not reach a user
     without a copy.
