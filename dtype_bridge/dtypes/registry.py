@@ -1,4 +1,9 @@
-"""Any library's type in, any library's type out, with `DataType` as the hub."""
+"""Any library's type in, any library's type out, with `DataType` as the hub.
+
+A `Format`, or record, holds a type's bit fields and limits. A library's table maps our format names
+to its own types. `source` is the library that a name or an integer code comes from: the code 1 is
+float32 in ONNX, and float64 in CUDA.
+"""
 
 import contextlib
 import enum
@@ -140,6 +145,7 @@ def _from_name(name: str, source: str) -> Format:
     """
     if source == "numpy" and (dtype := _numpy_dtype_named(name.strip())) is not None:
         return _resolve(dtype, source="")
+    # A library that a user added may have strings as its types.
     if source in _registered and (record := _format_in_library(name, source)):
         return record
     if record := named(name, source) or _format_in_user_libraries(name):
@@ -175,7 +181,7 @@ def _from_dlpack(triple: tuple[int, ...]) -> Format:
     code, bits, lanes = triple
     single_lane = (code, bits, 1)
     record = _format_in_library(single_lane, "dlpack")
-    # torch exports packed FP4 as two lanes.
+    # Several lanes are accepted if they fill one byte: torch exports packed FP4 as two lanes.
     if record and (lanes == 1 or record.bits * lanes == 8):
         return record
     raise UnknownTypeError(f"DLPack's (code, bits, lanes) = {triple} is no format that we know.")
@@ -198,6 +204,7 @@ def _resolve(thing: object, source: str) -> Format:
         raise UnknownTypeError(
             f"{LIBRARIES[library].title}'s {name} is not a number format that we can name exactly."
         )
+    # Other integers, such as NumPy's, count as codes only with a `source`.
     if type(thing) is int or (source and isinstance(thing, numbers.Integral)):
         return _from_code(int(thing), source)
     if isinstance(thing, tuple) and len(thing) == 3 and all(isinstance(n, int) for n in thing):

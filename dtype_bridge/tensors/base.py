@@ -1,6 +1,9 @@
 """The fields of a QuantizedTensor, and what follows from them alone.
 
 Views, joins and `quantize` are written against this class, and QuantizedTensor's methods call them.
+
+Swizzled scales are block scales stored in the 128 x 4 tiles that tensor cores read. A proxy is a
+tensor of -0 in the shape of the values. It receives their gradient, since codes cannot.
 """
 
 import functools
@@ -143,6 +146,7 @@ class QuantizedBase:
         dtype = self.dtype if dtype is None else high_precision_dtype(dtype, "dtype")
         # Swizzled scales have the shape [*batch, bytes].
         tiled_batch_rank = self.scale.dim() - 1 if self.swizzled else None
+        # A traced tensor may have symbolic sizes, so only an eager one uses the cache.
         prepare = _cached_layout_and_job if backends.is_eager(self.data) else _layout_and_job
         axes_by_stride = tuple(memory_order(self.data))
         layout, job = prepare(self._spec, self.batch_dims, tiled_batch_rank, axes_by_stride)

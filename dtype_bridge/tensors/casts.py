@@ -1,4 +1,8 @@
-"""Conversions by value, with no scales, and the packing of codes."""
+"""Conversions by value, with no scales, and the packing of codes.
+
+A code is the bit pattern of one value in a format of 8 bits or fewer. A `record` is the Format that
+holds a type's bit fields and limits. FP4 pairs are torch's FP4 dtype, with two codes in each byte.
+"""
 
 import math
 
@@ -38,7 +42,11 @@ def _check_bytes(tensor: Tensor, role: str) -> None:
 
 
 def seed_for(x: Tensor, rounding: str, generator: torch.Generator | None) -> Tensor | None:
-    """Returns a seed for stochastic rounding, drawn with no device sync, or None for nearest."""
+    """Returns a seed for stochastic rounding, drawn with no device sync, or None for nearest.
+
+    The seed is one int64 on the device of `x`. It raises for an unknown `rounding`, and for a
+    `generator` that is of the wrong type or comes with "nearest".
+    """
     mode = rounding.strip().lower() if isinstance(rounding, str) else None
     if mode == "nearest" and generator is None:
         return None
@@ -51,6 +59,7 @@ def seed_for(x: Tensor, rounding: str, generator: torch.Generator | None) -> Ten
     if not isinstance(generator, torch.Generator):
         raise ArgumentError(f"generator must be a torch.Generator, not {generator!r:.80}.")
     seed = torch.randint(2**62, (1,), generator=generator, device=generator.device)
+    # A copy to the CPU has to block, or the seed could be read before it has arrived.
     return seed.to(x.device, non_blocking=not x.is_cpu)
 
 
@@ -113,7 +122,8 @@ def _decoding_dtype(target: torch.dtype | None) -> torch.dtype:
 def _rounded_to_odd(x: Tensor) -> Tensor:
     """Returns 64-bit integers as float64, rounded so that a second rounding is still correct.
 
-    Where bits have to be dropped, the lowest one that stays is set if any of those was.
+    float64 holds 53 bits, so a value from 2**53 up loses its lowest 11. If any of those was set,
+    the lowest bit that stays is set. A later rounding then cannot mistake the value for a tie.
     """
     signed = x.view(torch.int64)
     excess_mask = (1 << _EXCESS_BITS) - 1
@@ -186,7 +196,8 @@ def _round_stochastically(x: Tensor, record: Format, seed: Tensor) -> Tensor:
         raise ArgumentError(f"Stochastic rounding is to floats and integers, not to {record.name}.")
     x = _to_float(x)
     result = x.to(torch.float64, copy=True)
-    noise = codec.noise(seed, x.shape)
+    noise = codec.noise(seed, x.shape)  # Uniform in [0, 1).
+    # Writing through detach() changes the values of `result` and keeps its gradient.
     result.detach().copy_(codec.round_stochastically(x.detach(), record, noise))
     return result
 

@@ -1,4 +1,8 @@
-"""Checks of the codes, scales and zero points that users hand to QuantizedTensor."""
+"""Checks of the codes, scales and zero points that users hand to QuantizedTensor.
+
+A tensor-level scale covers a whole tensor: it is the global scale, or the only scale of a scheme
+with no blocks. Swizzled scales are stored in 128 x 4 tiles, with one set of tiles for each matrix.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,8 +31,9 @@ def batch_dims_of(tensor_scale: object, shape: Sequence[int]) -> int:
     is_one_for_each_matrix = scale_shape == tuple(shape[: len(shape) - 2])
     if tensor_scale.numel() == 1 and not is_one_for_each_matrix:
         return 0
-    # It may end in axes of size 1 that only broadcast, and the last axis is never a batch's.
+    # The last axis of the values is never a batch axis.
     batch_rank = min(len(scale_shape), max(len(shape) - 1, 0))
+    # Drop the scale's trailing axes of size 1 that only broadcast, as in [8, 1] for [8, N, K].
     while batch_rank and scale_shape[batch_rank - 1] == 1 and shape[batch_rank - 1] != 1:
         batch_rank -= 1
     return batch_rank if scale_shape[:batch_rank] == tuple(shape[:batch_rank]) else 0
@@ -105,6 +110,7 @@ def layout_of_tiles(
     """
     default_layout = layout_of(shape, scheme, axis, batch_dims)
     # Values [A, B, N, K] may be tiled as A x B matrices, as A, or as one: batch ranks 2, 1 and 0.
+    # `matrices` is (A, B) here, so the ranks count down from its length.
     batch_ranks = range(len(default_layout.matrices), -1, -1)
     layouts = [
         layout_of(shape, scheme, axis, batch_dims, tile_batch_dims=rank) for rank in batch_ranks

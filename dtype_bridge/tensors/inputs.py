@@ -1,6 +1,9 @@
 """Quantizes a layer's input: laid out for the product, and with no copy of a static scale.
 
 A traced graph gets one operator that writes to no argument, so that layers can share it.
+
+A static scale was fixed by calibration, and a dynamic one is computed from each input. The leaves
+of a quantized input are its plain tensors: codes, scales, and then any global scale or zero points.
 """
 
 import functools
@@ -70,8 +73,12 @@ class InputQuantizer:
         how: InputFormat,
         is_static: bool,
     ) -> None:
-        """Prepares the job. `memory` is the order of axes in memory, or None if contiguous."""
-        swizzle = "rows" if how.swizzled else False
+        """Works out the kernel's job and the shapes of its outputs.
+
+        `memory` lists the axes from the largest stride to the smallest, or is None if contiguous.
+        """
+        swizzle = "rows" if how.swizzled else False  # "rows" tiles all leading axes as one matrix.
+        # The request holds the layout, job and output shapes of a call with dynamic scales.
         self.request = request_for(
             shape,
             dtype,
@@ -92,12 +99,17 @@ class InputQuantizer:
             rule = self.job.rule if self.finds_scales else "given"
             self.job = self.job._replace(rule=rule, find_global=False)
         # Whether the outputs are stored row after row, so that padding rows can be appended.
+        # `is_plain` says that the kernels keep the input's order of axes.
         self.can_append_rows = how.axis == -1 and self.request.layout.is_plain
         self.is_empty = math.prod(shape) == 0
         self.outputs = self._output_types()
 
     def _output_types(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """Returns the shape and dtype of each leaf that is not static."""
+        """Returns the shape and dtype of each leaf that is not static.
+
+        The order is codes, scales, and then zero points or the global scale. All that are not
+        float32 are allocated as uint8.
+        """
         outputs = [(tuple(self.request.data_shape), torch.uint8)]
         if self.finds_scales:
             scale_shape = tuple(self.request.scale_shape)
@@ -105,7 +117,7 @@ class InputQuantizer:
             outputs.append((scale_shape, torch.float32 if is_float32 else torch.uint8))
             if self.scheme.zero_point:
                 outputs.append((scale_shape, torch.uint8))
-        if self.job.find_global:
+        if self.job.find_global:  # The kernel computes a global scale.
             outputs.append(((), torch.float32))
         return outputs
 
@@ -121,7 +133,7 @@ class InputQuantizer:
         for index, (shape, dtype) in enumerate(self.outputs):
             numel = padded_numel = math.prod(shape)
             if self.job.swizzled and index == _SCALE_LEAF:
-                # Swizzled scales grow by whole bands, each of which serves TILE_ROWS rows.
+                # Swizzled scales grow by whole bands. A band is the tiles of TILE_ROWS rows.
                 band_bytes = numel // ceil_div(rows, TILE_ROWS)
                 padded_numel = band_bytes * ceil_div(padded_rows, TILE_ROWS)
             elif shape:  # A scalar does not grow with the rows.
@@ -135,7 +147,7 @@ class InputQuantizer:
     def _in_input_order(self, leaves: list[Tensor]) -> list[Tensor]:
         """Returns the kernels' outputs with their axes in the order of the input's."""
         layout = self.request.layout
-        if layout.is_plain:
+        if layout.is_plain:  # The kernels kept that order.
             return leaves
         # The codes come first. Swizzled scales stay as they are, since tiles have no such axes.
         data, *scales = leaves
@@ -245,6 +257,8 @@ def quantized_input(
     check_tensor(x, "x")
     axis = normalize_axis(how.axis, x.dim(), how.scheme)
     spec = QuantizedSpec(how.scheme, x.shape, axis, x.dtype, how.swizzled)
+    # The proxy carries the gradient back to x, or is None if x needs none. The result holds it in
+    # its `links`.
     proxy = proxy_for(x)
     links = None if proxy is None else Links(proxy)
     if x.dim() > 2 and (how.axis != -1 or not x.is_contiguous()):
@@ -254,8 +268,9 @@ def quantized_input(
     static = [each if each.device == x.device else each.to(x.device) for each in static]
     if not for_operator:
         quantizer = quantizer_for(values, how, is_static=len(static) > 0)
-        found = quantizer.found(values.resolve_neg(), static)
-        return from_leaves(spec, iter([*found, *static]), links)
+        # torch negates some views lazily, by a flag that the kernels would not see.
+        computed_leaves = quantizer.found(values.resolve_neg(), static)
+        return from_leaves(spec, iter([*computed_leaves, *static]), links)
     # The operator takes the format as constant text, so no number in it may stay symbolic.
     numbers = specialized(scheme_to_numbers(how.scheme))
     text = _as_text(numbers, specialized(axes_of(how.axis)), how.swizzled)

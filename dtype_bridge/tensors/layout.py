@@ -1,4 +1,9 @@
-"""Where a scheme's codes and scales go, for a tensor of any shape along any axis."""
+"""Where a scheme's codes and scales go, for a tensor of any shape along any axis.
+
+`scheme.block` is the shape that shares a scale: () is the whole tensor, (-1,) a whole row, (32,) is
+32 values along one axis, and (128, 128) spans two axes. The quantized axes are those that a block
+runs along. Swizzled scales are stored in tiles of 128 x 4.
+"""
 
 import math
 import operator
@@ -109,7 +114,8 @@ def normalize_axis(axis: int | Sequence[int], rank: int, scheme: Scheme) -> Axis
     axes = [number % rank for number in given if -rank <= number < rank]
     if not given or len(set(axes)) != len(given):
         raise ArgumentError(f"axis={axis!r} does not name distinct axes of a {rank}-D tensor.")
-    # Where one axis is named for a 2-D block, the last of the other axes holds its rows.
+    # A 2-D block needs two axes. If only one was named, the last of the others holds its rows:
+    # in a 3-D tensor, axis 2 becomes (1, 2), and axis 0 becomes (2, 0).
     if len(scheme.block) == 2 and len(axes) == 1 and rank > 1:
         last_other_axis = rank - 2 if axes[0] == rank - 1 else rank - 1
         axes.insert(0, last_other_axis)
@@ -148,7 +154,8 @@ def block_extents(
     rank = max(len(shape), 1)
     if not scheme.block:
         return [1 if dim < batch_dims else -1 for dim in range(rank)]
-    # A single size serves every quantized axis. A vector takes the second size of a 2-D block.
+    # One size is repeated for every quantized axis: (-1,) along three axes gives (-1, -1, -1).
+    # Two sizes go to two axes, but a vector has one axis, and takes only the second size.
     has_one_size = len(scheme.block) == 1
     sizes = scheme.block * len(axes) if has_one_size else scheme.block[-len(axes) :]
     extents = [1] * rank
@@ -214,9 +221,9 @@ def layout_of(
     # How far a block reaches along the rows and the columns. -1 is all the way.
     extents = block_extents(shape, scheme, axis)
     column_extent = extents[axes[-1]]
-    if not scheme.block:
+    if not scheme.block:  # One scale covers every row.
         row_extent = -1
-    elif len(axes) == 1:
+    elif len(axes) == 1:  # Each row has its own scales.
         row_extent = 1
     else:
         row_extent = extents[axes[-2]]

@@ -1,4 +1,8 @@
-"""A QuantizedTensor as a pytree, whose leaves are its codes and scales."""
+"""A QuantizedTensor as a pytree, whose leaves are its codes and scales.
+
+Its spec (scheme, shape, axis, dtype and whether the scales are swizzled) is the pytree's context.
+The packed axis is the last quantized axis, along which codes of fewer than 8 bits share bytes.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -48,6 +52,8 @@ def _parts_agree(q: QuantizedBase) -> bool:
     """Returns whether the codes, scales and zero points have the shapes that the spec calls for."""
     # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
     tiled_batch_rank = tile_batch_dims_of(q)
+    # `batch_dims` is read from the rank of a scale too. Those axes have to precede the quantized
+    # ones, and the batch of tiles has to leave an axis for the matrix.
     scales_have_too_many_axes = (
         q.batch_dims > min(axes_of(q.axis)) or (tiled_batch_rank or 0) >= q.ndim
     )
@@ -64,8 +70,11 @@ def _parts_agree(q: QuantizedBase) -> bool:
 
 
 def _with_shape_of_codes(q: Quantized) -> Quantized | None:
-    """Returns `q` with the shape and axis that its codes imply, or None if the axis is gone."""
-    old_shape = q.shape or (1,)
+    """Returns `q` with the shape and axis that its codes imply, or None if the axis is gone.
+
+    `q.data` is already the new leaf, while `q.shape` and `q.axis` still describe the old one.
+    """
+    old_shape = q.shape or (1,)  # A scalar is held as a vector.
     added_axes = q.data.dim() - len(old_shape)
     # Axes come and go at the front, so `added_axes` shifts the rest. It may be negative.
     axes = [axis + added_axes for axis in axes_of(q.axis)]
@@ -107,11 +116,12 @@ def _fitted_to_leaves(q: Quantized, may_be_cut: bool) -> Quantized:
     `may_be_cut` says that they may be slices of a larger tensor. A slice through swizzled tiles is
     then refused, and scales that also serve values outside the slice are marked as shared.
     """
-    old_shape = q.shape or (1,)
+    old_shape = q.shape or (1,)  # A scalar is held as a vector.
     data = q.data
     bits = format_of(q.scheme.element).bits
     if tuple(data.shape) == packed_shape(old_shape, packed_axis_of(q), bits):
-        # The shape still fits, but the leaves may have moved to another device.
+        # The shape still fits. The leaves may have moved to another device, so the proxy, which is
+        # the tensor that carries the gradient, follows them.
         return q._with_proxy([q], lambda proxy: proxy.to(data.device))
 
     fitted = _with_shape_of_codes(q)

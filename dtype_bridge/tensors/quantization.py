@@ -27,7 +27,7 @@ def quantize(
     generator: torch.Generator | None = None,
     hessian: Tensor | None = None,
 ) -> QuantizedTensor:
-    """Converts `x` to a scheme: a preset's name, a `Scheme`, or a narrow dtype.
+    """Converts `x` to a scheme: a preset's name, a `Scheme`, or a low-precision dtype.
 
     Blocks run along `axis`; for one scale on each channel of a convolution's weight, use a `_row`
     scheme with `axis=(1, 2, 3)`. `scale` fixes the scales beforehand. In a scheme with two levels,

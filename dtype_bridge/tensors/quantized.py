@@ -1,4 +1,8 @@
-"""QuantizedTensor: codes and scales, with what it takes to read them."""
+"""QuantizedTensor: codes and scales, with what it takes to read them.
+
+Block scales are held as a plain grid, with one entry for each block, or swizzled: as the bytes of
+the 128 x 4 tiles that tensor cores read.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -111,6 +115,7 @@ class QuantizedTensor(QuantizedBase):
         packed_axis = axes_of(axis)[-1]
         shape = shape_of_values(data, shape, packed_axis, element.bits)
         tensor_level_scale = global_scale if scheme.block else scale
+        # How many leading axes that scale varies along: 1 for one scale for each expert.
         batch_dims = batch_dims_of(tensor_level_scale, shape)
         check_batch_dims(batch_dims, axis)
 
@@ -122,6 +127,7 @@ class QuantizedTensor(QuantizedBase):
             check_swizzle(scheme)
         layout = layout_of(shape, scheme, axis, batch_dims)
         if swizzled and isinstance(scale, Tensor):
+            # The shape of the scales tells which leading axes have their own sets of tiles.
             layout = layout_of_tiles(scale, shape, scheme, axis, batch_dims)
             # Without `scale_layout`, another shape may be CUTLASS's permuted view of the tiles.
             if scale_layout is None and scale.shape != layout.scale_shape(swizzled=True):
@@ -201,10 +207,10 @@ class QuantizedTensor(QuantizedBase):
         tiled_batch_rank = (
             tile_batch_dims_for(layout, self.shape, self.scheme, self.axis) if layout else None
         )
-        with_scale_tiles = shapes.with_scale_tiles(self, tiled_batch_rank)
+        retiled = shapes.with_scale_tiles(self, tiled_batch_rank)
         # If the scales were copied, the codes are too. Otherwise a write to one tensor would
         # change the other's codes but not its scales.
-        return shapes.sharing_all_or_nothing(self, with_scale_tiles)
+        return shapes.sharing_all_or_nothing(self, retiled)
 
     def unswizzle(self) -> "QuantizedTensor":
         """Returns a copy with the scales in a plain grid, or itself if they are."""
@@ -250,9 +256,8 @@ class QuantizedTensor(QuantizedBase):
             ),
             swizzled=swizzled,
         )
-        return shapes.with_scale_tiles(
-            converted, shapes.tile_batch_dims_of(self)
-        )  # Swizzled as `self` is.
+        # The result is swizzled as `self` is.
+        return shapes.with_scale_tiles(converted, shapes.tile_batch_dims_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the constructor's arguments, the format's version, and any shared fields."""
@@ -274,7 +279,7 @@ class QuantizedTensor(QuantizedBase):
         fields["scheme"] = Scheme(**fields["scheme"])
         shared = tuple(fields.pop("shared", ()))
         QuantizedTensor.__init__(self, **fields)
-        if shared:
+        if shared:  # It is a view, and these fields also scale values outside it.
             object.__setattr__(self, "_links", Links(shared=shared))
 
 

@@ -1,4 +1,10 @@
-"""Finds a tensor's scales and rounds each value alone: the usual path of `quantize`."""
+"""Finds a tensor's scales and rounds each value alone: the usual path of `quantize`.
+
+A grid has one scale for each block: values [N, 64] in blocks of 32 have the grid [N, 2]. A layout
+says how the kernels see a tensor, which is with the quantized axes last, and a job describes one
+call of a kernel. A scheme with two levels, such as NVFP4, has a global scale above its block
+scales. Swizzled scales are stored in 128 x 4 tiles.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -90,9 +96,7 @@ def request_for(
     `memory` is the order of the input's axes in memory, or None if it is contiguous.
     """
     scheme = as_scheme(scheme)
-    high_precision_dtype(
-        dtype, "x"
-    )  # Only for its check: it raises unless x is a float of 16 bits or more.
+    high_precision_dtype(dtype, "x")  # It raises unless x is a float of 16 bits or more.
     axis = normalize_axis(axis, len(shape), scheme)
     check_batch_dims(batch_dims, axis)
     rule = scale_rule_for(scheme, scale_rule, stochastic)
@@ -101,6 +105,7 @@ def request_for(
         # Each tensor of a batch gets its own tiles, but the last two axes always form a matrix.
         least_rank = min(batch_dims, len(shape) - 2)
         swizzled_batch_rank = max(tile_batch_dims_for(swizzle, shape, scheme, axis), least_rank)
+    # `batch_dims` gives each tensor of a batch its own scale, so block scales alone ignore it.
     has_tensor_level_scale = scheme.global_scale or not scheme.block
     layout = layout_of(
         shape,
@@ -111,6 +116,8 @@ def request_for(
         memory=None if stochastic else memory,  # The noise follows the index, not the address.
     )
     job = layout.job(scheme, rule, find_global=scheme.global_scale, swizzled=bool(swizzle))
+    # `grid` and `data` are the shapes of the scales and of the packed codes. `arranged` puts a
+    # shape in the kernels' order of axes.
     scale_shape = layout.scale_shape(swizzled=True) if swizzle else layout.arranged(layout.grid)
     spec = QuantizedSpec(scheme, shape, axis, dtype, job.swizzled)
     return Request(
@@ -128,7 +135,11 @@ _cached_request = functools.lru_cache(maxsize=4096, typed=True)(request_for)
 
 
 def _number_as_tensor(number: SupportsFloat, record: Format, like: Tensor, role: str) -> Tensor:
-    """Returns a caller's scale or zero point as float32, after checking its range."""
+    """Returns a caller's scale or zero point as float32, after checking its range.
+
+    The format `record` is an integer for a zero point, which has to fit it. A scale only has to be
+    a positive float32. The result is on the device of `like`.
+    """
     if record.kind == "int":
         lowest = record.min
         highest = record.max
@@ -250,7 +261,7 @@ def _buffers_with_given_scales(
         scales = x.new_empty(request.scale_shape, dtype=torch.uint8)
     else:  # `layout.grid` is the shape of the unswizzled scales.
         scales = _scale_buffer(given.scale, FORMATS[job.scale], layout.grid, x, layout, "scale")
-        if job.swizzled:
+        if job.swizzled:  # `tiled_grid` is the same grid, as [*matrices, rows, blocks].
             scales = swizzle_scales(scales.view(layout.tiled_grid))
     zero_points = global_scales = None
     if scheme.zero_point:
@@ -318,6 +329,7 @@ def scaled_and_rounded(
     # torch negates some views lazily, by a flag that the kernels would not see.
     if not is_eager or x.is_neg():
         x = x.resolve_neg()
+    # A plain layout keeps the axes of x in their order.
     kernel_input = x if is_contiguous and layout.is_plain else layout.to_kernel(x)
 
     is_usual_call = is_eager and not (swizzle or batch_dims or options.fixes_scales)

@@ -56,6 +56,8 @@ def _extremes_of_ranks(x: Tensor, axes: list[int], cuts: Cuts) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     cut_axes = [None if axis is None else axis % x.dim() for axis in cuts.axes]
+    # Ranks that cut one of `axes` have different extremes, which are concatenated along axes[0].
+    # Along any other dimension of the mesh, nothing is exchanged.
     placements = [Shard(axes[0]) if axis in axes else Replicate() for axis in cut_axes]
     return gathered(DTensor.from_local(_extremes(x, axes), cuts.mesh, placements))
 
@@ -74,7 +76,7 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
     value that it covers, so the ranks gather those extremes, and quantizing them gives the scale of
     the whole tensor. Every rank of the mesh has to call it.
     """
-    if options.scale is not None:
+    if options.scale is not None:  # The caller has fixed the scales.
         return options
     x = x.detach()
     if scheme.global_scale and options.global_scale is None:
@@ -87,7 +89,7 @@ def with_whole_scales(x: Tensor, scheme: Scheme, cuts: Cuts, options: ScaleOptio
     # An extent of -1 says that one scale covers the whole axis.
     extents = block_extents(x.shape, scheme, normalize_axis(-1, x.dim(), scheme))
     spans_ranks = any([axis is not None and extents[axis] == -1 for axis in cuts.axes])
-    if not spans_ranks:
+    if not spans_ranks:  # Each rank finds its own block scales.
         return options
     spanned_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
     extremes = _extremes_of_ranks(x, spanned_axes, cuts)

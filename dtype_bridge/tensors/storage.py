@@ -100,6 +100,7 @@ def check_tensor(tensor: object, role: str) -> None:
     is_strided = torch.compiler.is_dynamo_compiling() or tensor.layout == torch.strided
     if not is_strided or tensor.is_nested:
         raise ArgumentError(f"{role} is sparse or nested. Only dense tensors are supported.")
+    # A wrapper is a subclass that overrides torch's operators. The fake tensors of tracing pass.
     if type(tensor) is not torch.Tensor and _is_wrapper(type(tensor)):
         raise ArgumentError(
             f"{role} is a {type(tensor).__name__}, a tensor subclass whose dtype need not be that "
@@ -150,6 +151,7 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
         return identity
     order: list[int] = []
     for axis in identity:  # An insertion sort: torch.compile cannot sort symbolic strides.
+        # `order` runs from the largest stride to the smallest, so these are its first entries.
         outer_axes = [other for other in order if tensor.stride(other) >= tensor.stride(axis)]
         order.insert(len(outer_axes), axis)
     return order if tensor.permute(order).is_contiguous() else identity

@@ -1,4 +1,9 @@
-"""Block scales in the 128 x 4 tiles that cuDNN and CUTLASS read."""
+"""Block scales in the 128 x 4 tiles that cuDNN and CUTLASS read.
+
+A grid is the plain [rows, columns] array of scales, and swizzling stores it tile after tile. A
+tile's 128 rows are 4 groups of 32, and its bytes are ordered [row in a group, group, column].
+CUTLASS calls a tile an atom.
+"""
 
 import itertools
 import math
@@ -79,12 +84,13 @@ def in_tile_order(tiles: Tensor) -> Tensor:
     shape = tuple(tiles.shape)
     has_shape_of_atoms = len(shape) in (5, 6) and (shape[0], shape[1], shape[3]) == _TILE_SHAPE
     if has_shape_of_atoms and len(shape) == 6:
-        return tiles.permute(5, 2, 4, 0, 1, 3)  # This undoes `as_atoms`.
+        # The axes become [batch, tile row, tile column, row in a group, group, column in a tile].
+        return tiles.permute(5, 2, 4, 0, 1, 3)
     if has_shape_of_atoms:
         # A contiguous (32, 4, 32, 4, 4) is ambiguous, and is read as 32 x 4 unpermuted tiles.
         is_in_order_already = shape[2:] == _TILE_SHAPE and tiles.is_contiguous()
         if not is_in_order_already:
-            return tiles.permute(2, 4, 0, 1, 3)
+            return tiles.permute(2, 4, 0, 1, 3)  # The same order, with no batch axis.
     sizes_and_strides = zip(shape, tiles.stride(), strict=True)
     strides = [stride for size, stride in sizes_and_strides if size > 1 and stride != 0]
     # In a view that is not permuted, the strides never grow from one axis to the next.
@@ -101,7 +107,7 @@ def unswizzle_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:
     """Returns the plain grid of this `shape`, from tiles that are flat, atoms or in any shape."""
     codes = _bytes(scales)
     if tuple(codes.shape) != swizzled_shape(shape):
-        codes = in_tile_order(codes)
+        codes = in_tile_order(codes)  # It may be CUTLASS's permuted view of the atoms.
     if any(size < 0 for size in shape) or scales.numel() != math.prod(swizzled_shape(shape)):
         raise ArgumentError(
             f"Scales of shape {tuple(shape)} do not swizzle to {scales.numel()} bytes. "

@@ -1,6 +1,10 @@
 """Quantizes a matrix along its rows and along its columns, as a training step needs both.
 
 Both results are [rows, K] operands of `linear`: the second is that of the transpose.
+
+A job names two schemes. The values are rounded in `job.scheme`, and then held with no further
+rounding in `job.stored`, which tensor cores read. `job.hadamard` is the size of a Hadamard
+transform that is applied before quantizing along the columns, or is 1 for none.
 """
 
 import importlib
@@ -39,6 +43,7 @@ def _hadamard_along_columns(x: Tensor, hadamard_size: int) -> Tensor:
     if hadamard_size == 1:
         return x
     sign_positions = torch.arange(hadamard_size, device=x.device) % 16  # The 16 signs repeat.
+    # Bit i of SIGN_BITS is set if TransformerEngine negates row i of a run before its transform.
     is_negated = (SIGN_BITS >> sign_positions) & 1
     missing_rows = -len(x) % hadamard_size
     padded = functional.pad(x, (0, 0, 0, missing_rows)) if missing_rows else x
@@ -57,9 +62,8 @@ def _one_way(
     q = quantize_part(x, job.scheme, cuts, ScaleOptions(seed=seed))
     # The values stay the same, in the scheme that tensor cores read.
     q = restated(q, job.stored)
-    return (
-        with_scale_tiles(q, tile_batch_dims=0) if job.swizzled else q
-    )  # 0 swizzles all rows as one matrix.
+    # With `tile_batch_dims=0`, the scales of all rows are swizzled as one matrix.
+    return with_scale_tiles(q, tile_batch_dims=0) if job.swizzled else q
 
 
 def in_two_passes(
@@ -83,6 +87,7 @@ def in_two_passes(
         return BothWays(by_rows, by_rows.mT)
     transpose = _hadamard_along_columns(x, job.hadamard).mT
     swapped_axes = {0: 1, 1: 0}
+    # The ranks that divide the rows of x divide the columns of its transpose.
     transposed_cuts = None if cuts is None else cuts.moved(swapped_axes)
     return BothWays(
         by_rows, _one_way(transpose, job, _seed_of(seeds, direction=1), transposed_cuts)
@@ -109,9 +114,9 @@ def _empty_leaves(spec: QuantizedSpec, x: Tensor) -> list[Tensor]:
     scheme = spec.scheme
     layout = layout_of(spec.shape, scheme, spec.axis, tile_batch_dims=0 if spec.swizzled else None)
     data = x.new_empty(layout.data, dtype=torch.uint8)  # `layout.data` is a shape in bytes.
-    if scheme.scale != DataType.FLOAT32:
+    if scheme.scale != DataType.FLOAT32:  # 8-bit scales are held as bytes.
         scale = x.new_empty(layout.scale_shape(spec.swizzled), dtype=torch.uint8)
-    elif scheme.block == (128,):  # cuBLASLt reads these by columns.
+    elif scheme.block == (128,):  # cuBLASLt reads this [rows, blocks] grid in column-major order.
         scale = x.new_empty(layout.grid[::-1], dtype=torch.float32).mT
     else:
         scale = x.new_empty(layout.grid, dtype=torch.float32)

@@ -1,4 +1,9 @@
-"""Writes into a cache with torch's operations, which on a GPU wait for nothing."""
+"""Writes into a cache with torch's operations, which on a GPU wait for nothing.
+
+A cache is [pages, heads, slots, head size], and a slot holds one token. A block table lists the
+pages of each sequence. `job.codes` is the cache, `job.values` is the new tokens as [batch, heads,
+tokens, head size], and `job.positions` has the place of each sequence's first new token.
+"""
 
 from typing import NamedTuple
 
@@ -72,7 +77,7 @@ def _new_rows(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tens
     `page` is the page of each token, as [batch, tokens].
     """
     values = job.values.transpose(1, 2).contiguous()
-    if scheme is None:
+    if scheme is None:  # The cache has no scales.
         return [as_bytes(cast(values, job.codes.dtype))]
     # The tensor-level scale and zero point are the cache's own, and are not found anew.
     static = [as_bytes(x) for x in (job.tensor_scale, job.tensor_zero_point) if x is not None]
@@ -84,6 +89,7 @@ def _new_rows(job: CacheWrite, scheme: Scheme | None, page: Tensor) -> list[Tens
         static = [values.new_ones(())]
     row_format = InputFormat(scheme, axis=-1, swizzled=False)
     quantizer = quantizer_for(values, row_format, is_static=bool(static))
+    # `found` quantizes, and returns the codes and then whichever scales it had to compute.
     return quantizer.found(values, static)
 
 

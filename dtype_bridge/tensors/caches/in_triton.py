@@ -1,4 +1,7 @@
-"""Writes into a cache in one launch."""
+"""Writes into a cache in one launch.
+
+`job.codes` is the cache, as [pages, heads, slots, head size], and `job.values` is the new tokens.
+"""
 
 import torch
 from torch import Tensor
@@ -14,7 +17,7 @@ from dtype_bridge.tensors.schemes import Scheme
 from dtype_bridge.tensors.storage import as_bytes, next_power_of_two
 
 _LARGEST_HEAD = 4096
-_LEAST_SPAN = 32
+_LEAST_SPAN = 32  # A shorter head is padded to this many values.
 _VALUES_PER_WARP = 512
 
 
@@ -53,7 +56,8 @@ def _launch_for(job: CacheWrite, scheme: Scheme | None) -> Launch | None:
     block_table = None if job.block_table is None else job.block_table.contiguous()
     cache_tensors = job.codes, job.scales, job.tensor_scale, job.tensor_zero_point
     page_count, _, page_size, _ = job.codes.shape
-    # They are in the order of the parameters of `write_rows`. Each `page_strides` gives three.
+    # They are in the order of the parameters of `write_rows`. Each `page_strides` gives the strides
+    # of a tensor's first three axes.
     arguments = (
         values,
         job.positions.contiguous(),

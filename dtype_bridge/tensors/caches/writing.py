@@ -55,7 +55,7 @@ _OPERATOR = backends.define(
 def _check_layout(cache: QuantizedTensor) -> None:
     """Refuses a cache in which a new key would change the codes or scales of other keys."""
     scheme = cache.scheme
-    links = cache._links or Links()
+    links = cache._links or Links()  # They say how it was cut or copied from another tensor.
     depends_on_axis = bool(scheme.block) or format_of(scheme.element).bits < 8
     runs_across_keys = depends_on_axis and cache.axis != 3  # A key's values lie along axis 3.
     if len(scheme.block) > 1 or runs_across_keys or cache.swizzled:
@@ -67,6 +67,7 @@ def _check_layout(cache: QuantizedTensor) -> None:
     most_batch_dims = 0 if scheme.block or scheme.zero_point else 2
     if cache.batch_dims > most_batch_dims:
         raise ArgumentError(f"A cache in {scheme} cannot have batch_dims={cache.batch_dims}.")
+    # A slice lists "scale" as shared if some of its blocks reach outside it.
     cuts_a_block = bool(scheme.block) and "scale" in links.shared
     if links.is_copy or cuts_a_block:
         raise ArgumentError("This is a copy, or a cut inside a block. Write to the whole cache.")
@@ -98,6 +99,7 @@ def _check_operands(
     for name, x in ("values", values), ("positions", positions), ("block_table", block_table):
         if x is not None and x.device != cache.device:
             raise ArgumentError(f"{name} is on {x.device}, but the cache is on {cache.device}.")
+    # A quantized cache has a `_proxy` only while its gradient is being recorded.
     cache_needs_gradient = (
         cache.requires_grad if isinstance(cache, Tensor) else cache._proxy is not None
     )
@@ -112,6 +114,7 @@ def _job_for(
 
     The scales of blocks are written along with the codes. A tensor-level scale is only read.
     """
+    # The four Nones are `scales`, `zero_points`, `tensor_scale` and `tensor_zero_point`.
     if isinstance(cache, Tensor):
         return CacheWrite(cache, None, None, None, None, values, positions, block_table)
     job = CacheWrite(cache.data, None, None, None, None, values, positions, block_table)

@@ -58,6 +58,7 @@ def _column_axes(q: QuantizedTensor, hessian: Tensor) -> list[int]:
     # A transposed convolution's weight [inputs, outputs, taps...] is quantized along (0, 2, ...).
     is_transposed_convolution = quantized_axes[:2] == (0, 2)
     input_axis = 0 if is_transposed_convolution else quantized_axes[-1]
+    # The output axis follows the batch axes, such as that of a stack of experts.
     after_outputs = list(range(q.batch_dims + 1, q.ndim))
     is_square = hessian.dim() in (2, 3) and hessian.shape[-2] == hessian.shape[-1]
     candidates = [input_axis], after_outputs
@@ -117,8 +118,8 @@ def _scales_at(q: QuantizedTensor, offsets: Tensor, global_scale: Tensor) -> Blo
     """Returns the scales that `q` has at these offsets, as the only candidate."""
     scale_format = format_of(q.scheme.scale)
     stored_scales = as_bytes(q.scale).reshape(-1)[offsets][None]  # The new axis counts candidates.
-    step = stored_scales
-    if scale_format.name != "float32":
+    step = stored_scales  # What a code of 1 is worth.
+    if scale_format.name != "float32":  # Then the scales are 8-bit codes.
         step = codec.decode(stored_scales, scale_format) * global_scale
     if q.zero_point is None:
         return BlockScales(step, stored_scales, torch.zeros_like(step))
@@ -157,6 +158,7 @@ class _WeightRounder:
 
         with torch.inference_mode():  # It makes each of the many small operations quicker.
             ordered_hessian = hessian[columns].index_select(1, columns)
+            # The rounder takes a copy as [columns, rows], with the columns in rounding order.
             rounder = MatrixRounder(
                 matrix.mT[columns], ordered_hessian, self.start.scheme, global_scale, row_groups
             )
@@ -167,7 +169,7 @@ class _WeightRounder:
                 offsets = row_offsets + block_offset
                 fixed = _scales_at(self.start, offsets, global_scale) if self.keep_scales else None
                 chosen = rounder.round_block(first_column, first_column + block_size, fixed)
-                # Only one candidate is left for each row.
+                # The fields of `chosen` are [1, rows]: one scale is left of each row's candidates.
                 self.scales.view(-1)[offsets] = chosen.stored[0]
                 self.zero_points.view(-1)[offsets] = chosen.zero_point[0]
                 first_column += block_size

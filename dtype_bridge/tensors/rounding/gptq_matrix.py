@@ -1,6 +1,10 @@
 """GPTQ on one matrix whose columns are already in the order of rounding.
 
 The matrix is held transposed, as [columns, rows], so that each column is contiguous.
+
+A block is the columns that share a scale in each row. It is rounded in panels of up to 32 columns,
+under several candidate scales, of which each row keeps the best. U, or `upper`, is the upper
+triangular Cholesky factor of the inverse Hessian: U[i, j] weights column i's error in column j.
 """
 
 import functools
@@ -55,7 +59,8 @@ def round_to_nearest(x: Tensor, scales: BlockScales, element: Format) -> Tensor:
     x = x.clamp_(-element.max, element.max)
     # Without its sign and mantissa, a float is the power of two at or below its magnitude.
     power_of_two = x.view(torch.int32).bitwise_and(_EXPONENT_BITS).view(torch.float32)
-    # It is the distance between neighbouring values of the element there. Subnormals share one.
+    # Times eps, that is the gap between neighbouring values of the element. Subnormals have the
+    # gap of the smallest normal value.
     spacing = power_of_two.clamp_(min=element.smallest_normal).mul_(_as_tensor(element.eps))
     return x.div_(spacing).round_().mul_(spacing).mul_(scales.step)
 
@@ -78,6 +83,8 @@ def candidate_scales(
 
     largest = torch.maximum(-low, high)
     usual_codes = codec.encode(largest / element.max / global_scale, scale_format)
+    # The candidates are the neighbouring codes. The format with no zero is E8M0, in which the next
+    # code down is half the scale.
     offsets = _CODE_OFFSETS if scale_format.has_zero else _EXPONENT_OFFSETS
     codes = usual_codes + usual_codes.new_tensor(offsets, dtype=torch.int32)[:, None]
     # Code 0 is left out, since in most formats it is a scale of 0.
@@ -137,7 +144,8 @@ def _round_panel(trials: Tensor, upper: Tensor, scales: BlockScales, element: Fo
     # Each iteration is short, so its views are made beforehand, several in one call.
     views = zip(trials, trials.flatten(1), errors, upper.mT, upper.diagonal(), strict=True)
     for done_count, (column, flat_column, error, coupling, pivot) in enumerate(views):
-        if done_count:
+        # `coupling` is this column of U, and `pivot` is its entry on the diagonal.
+        if done_count:  # column -= errors of the earlier columns @ coupling
             flat_column.addmv_(flat_errors[:, :done_count], coupling[:done_count], alpha=-1)
         rounded = round_to_nearest(column, scales, element)
         torch.sub(column, rounded, out=error).div_(pivot)
@@ -220,6 +228,7 @@ class MatrixRounder:
             trials = self.weight[panel, None].repeat(1, len(scales.step), 1)
             errors = _round_panel(trials, self.upper[panel, panel], scales, self.element)
             best = self._best_candidates(errors.square().sum(0))
+            # `best` is [rows]. Each row keeps the values and the errors of that candidate.
             best_index = best.expand(len(trials), 1, -1)
             self.weight[panel] = trials.gather(1, best_index)[:, 0]
             self.errors[panel] = errors.gather(1, best_index)[:, 0]
@@ -241,11 +250,11 @@ class MatrixRounder:
             chunk = slice(chunk_start, chunk_start + _LAZY_COLUMNS)
             # Each column's optimum if no other moved. The loop corrects it for those that do.
             optima = torch.addmm(weight[chunk], coupling[chunk], errors, alpha=-1)
-            moves = torch.empty_like(optima)
+            moves = torch.empty_like(optima)  # Each value's change in this sweep.
             moves_by_row = moves.mT
             views = zip(optima, weight[chunk], moves, coupling[chunk, chunk], strict=True)
             for done_count, (optimum, column, move, column_coupling) in enumerate(views):
-                if done_count:
+                if done_count:  # optimum -= moves of the chunk's earlier columns @ coupling
                     optimum.addmv_(
                         moves_by_row[:, :done_count], column_coupling[:done_count], alpha=-1
                     )

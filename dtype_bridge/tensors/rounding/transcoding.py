@@ -1,4 +1,7 @@
-"""From one scheme to another, with no rounding wherever the target can hold the values."""
+"""From one scheme to another, with no rounding wherever the target can hold the values.
+
+The source is the QuantizedTensor that is converted. The target is a tensor in the new scheme.
+"""
 
 from collections.abc import Sequence
 
@@ -38,7 +41,8 @@ def _scale_of_each_value(q: QuantizedTensor) -> Tensor:
 
 
 def _block_maxima(x: Tensor, like: QuantizedTensor) -> Tensor:
-    """Returns the greatest of 0 and `x` in each block of `like`."""
+    """Returns the greatest of 0 and `x` in each block of `like`, in the shape of its scales."""
+    # The layout views a tensor as [batch, rows, columns], with the quantized axis last.
     layout = like._layout()
     # No kernel runs it: the job only tells `in_blocks` the shape of a block.
     job = layout.job(like.scheme, rule="", find_global=False, swizzled=False)
@@ -67,7 +71,7 @@ def _inherited_global_scale(
         source_scale = with_trailing_axes(source.global_scale, target.batch_dims)
         global_scale = _raised_by_power_of_two(source_scale, largest / scale_format.max)
     else:
-        # It is the largest power of two that the scale type holds: 256 for E4M3.
+        # The largest block scale becomes the scale type's largest power of two: 256 for E4M3.
         top_power_of_two = 2.0 ** (int(scale_format.max).bit_length() - 1)
         global_scale = largest / top_power_of_two
     is_usable = global_scale > 0  # Not for a tensor of zeros, and not if it is NaN.
@@ -101,8 +105,9 @@ def _inherited_scales(source: QuantizedTensor, x: Tensor, target: QuantizedTenso
     if scheme.global_scale:
         global_scale = _inherited_global_scale(source, scale, target)
         scale = scale / with_trailing_axes(global_scale, scale.dim())
+    # A block of zeros has the scale 0 so far, but a scale has to be positive.
     scale = scale.clamp(min=max(scale_format.smallest_subnormal, _SMALLEST_NORMAL_FLOAT32))
-    if scheme.zero_point:
+    if scheme.zero_point:  # It puts each block's most negative value at the lowest code.
         return ScaleOptions(scale=scale, zero_point=(reach_below / scale).round() + element.min)
     if scheme.global_scale:  # As codes, since a single number would be taken for the global scale.
         return ScaleOptions(scale=encode(scale, scale_format.name), global_scale=global_scale)

@@ -1,4 +1,8 @@
-"""cat and stack: QuantizedTensors joined with no rounding."""
+"""cat and stack: QuantizedTensors joined with no rounding.
+
+Plain scales are a grid with one entry for each block, and swizzled ones are stored in 128 x 4
+tiles. The first `batch_dims` axes hold tensors that each have a tensor-level scale of their own.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -110,9 +114,11 @@ def cat(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
     shape = list(first.shape)
     shape[dim] = sum(q.shape[dim] for q in parts)
     result = nonempty[0]._with(shape=torch.Size(shape), dtype=dtype, _links=None, **fields)
+    # torch.cat may have changed the strides, so packed codes are made adjacent again.
     result = shapes.with_scale_tiles(
         shapes.packed_in_order(result), shapes.tile_batch_dims_of(first)
     )
+    # A proxy is the tensor that carries a part's gradient, so the proxies are joined too.
     return result._with_proxy(parts, lambda *proxies: torch.cat(proxies, dim))
 
 
@@ -125,6 +131,7 @@ def stack(tensors: Iterable[Quantized], dim: int = 0) -> Quantized:
         given = list(dict.fromkeys(tuple(q.shape) for q in parts))
         raise ArgumentError(f"stack needs tensors of one shape with an axis or more, not {given}.")
     is_batch_axis = dim <= first.batch_dims
+    # With `own_scale`, the tensor-level scales gain the new axis too, and so may differ.
     entries = [unsqueezed(shapes.with_plain_scales(q), dim, own_scale=is_batch_axis) for q in parts]
     result = cat(entries, dim)
     # Swizzled scales are [*batch, bytes], and the result has one more batch axis than the parts.

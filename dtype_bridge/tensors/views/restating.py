@@ -39,11 +39,13 @@ def tensor_core_scheme(scheme: Scheme, has_block_scaling: bool) -> Scheme:
     hardware = HARDWARE_BLOCKS.get((scheme.element, scheme.scale))
     if hardware is None:
         return scheme
+    # The block () is the whole tensor, and a size of -1 is a whole row.
     has_fixed_width = bool(scheme.block) and scheme.block[-1] != -1
     splits_into_hardware_blocks = has_fixed_width and scheme.block[-1] % hardware.size == 0
     can_take_float32_scales = (
         format_of(scheme.element).bits == 8 and scheme.block in _FLOAT32_BLOCKS
     )
+    # Where both ways are open, the hardware's blocks win if this GPU has them.
     if can_take_float32_scales and not (splits_into_hardware_blocks and has_block_scaling):
         return Scheme(scheme.element, scheme.block, "float32")
     return with_block(scheme, hardware.size) if splits_into_hardware_blocks else scheme
@@ -76,6 +78,7 @@ def packed_along(q: Quantized, axis: int) -> Quantized:
     if not _has_2d_blocks(q.scheme) or len(axes) != 2 or axes[0] != axis:
         return q
     data = _repacked(q, axis) if shapes.is_packed(q) else q.data
+    # Swapping both the sizes and the axes describes the same blocks, with `axis` second.
     return q._with(data=data, scheme=with_block(q.scheme, q.scheme.block[::-1]), axis=axes[::-1])
 
 

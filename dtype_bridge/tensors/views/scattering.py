@@ -41,17 +41,20 @@ def _check_write(
 ) -> None:
     """Refuses a write that would split blocks or bytes, be lost, or drop a gradient."""
     is_quantized_by_rows = len(q.scheme.block) < 2 and q.axis == q.ndim - 1
+    # `depends_on_axis` is true for blocks or packed codes. Those can only be written in whole rows.
     if shapes.depends_on_axis(q) and not (is_quantized_by_rows and _keeps_last_axis(items, q.ndim)):
         raise ArgumentError(
             f"In {q}, these indices would split blocks or bytes. They can take whole rows of a "
             "tensor that is quantized along its last axis."
         )
+    # A copy was returned in place of a view, so a write to it would not reach the original.
     is_copy = q._links is not None and q._links.is_copy
     if q.swizzled or q.batch_dims or is_copy:
         raise ArgumentError(
             "A tensor that is swizzled, has batch_dims or is a copy takes no tensor of indices. "
             "Assign to integers and slices."
         )
+    # A quantized tensor has a `_proxy` only while its gradient is being recorded.
     needs_gradient = value.requires_grad if isinstance(value, Tensor) else value._proxy is not None
     if torch.is_grad_enabled() and (needs_gradient or q._proxy is not None):
         raise ArgumentError("No gradient flows through a write at indices. Use torch.no_grad().")
@@ -98,9 +101,10 @@ def scatter(q: QuantizedBase, index: object, value: QuantizedBase | Tensor) -> N
     items = index if isinstance(index, tuple) else (index,)
     _check_write(q, items, value)
     fields = tensor_names(q.scheme)
-    # The index applies to codes and block scales. Shared scales also serve other values, so they
-    # are kept.
+    # The index applies to the codes, and to the scales and zero points of blocks.
     indexed_fields = [name for name in fields if name not in tensor_level_fields(q.scheme)]
+    # A shared field also serves values that are not written, so it is kept. These are the
+    # tensor-level scales, and any that `q`, as a slice, shares with the rest of its tensor.
     shared_before = q._links.shared if q._links else ()
     shared_fields = [name for name in fields if name not in indexed_fields or name in shared_before]
     part = _copy_of_entries(q, items, indexed_fields, shared_fields)
@@ -113,5 +117,5 @@ def scatter(q: QuantizedBase, index: object, value: QuantizedBase | Tensor) -> N
     check_unexpanded(targets)
     for name, target in zip(written_fields, targets, strict=True):
         as_bytes(target)[items] = as_bytes(getattr(part, name))
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling():  # Autograd did not see the writes to the views as bytes.
         torch.autograd.graph.increment_version(targets)

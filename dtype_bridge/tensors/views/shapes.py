@@ -2,6 +2,12 @@
 
 A result shares all of its source's memory or none. If it shared the codes alone, a write to either
 tensor would leave the other with new codes under old scales.
+
+Plain scales are a grid with one entry for each block. Swizzled scales are the bytes of 128 x 4
+tiles, with one set of tiles for each matrix. The first `batch_dims` axes hold tensors that each
+have a tensor-level scale of their own. A layout is how the kernels see a tensor: with the quantized
+axes last. A proxy is the tensor that carries the gradient, and `_with_proxy` repeats an operation
+on it.
 """
 
 import math
@@ -99,9 +105,11 @@ def with_scale_tiles(q: Quantized, tile_batch_dims: int | None) -> Quantized:
     old_layout = q._layout()
     new_layout = layout_of(q.shape, q.scheme, q.axis, q.batch_dims, tile_batch_dims)
     if q.swizzled and tile_batch_dims is not None and _fill_whole_tiles(old_layout, new_layout):
+        # Neither layout pads its rows, so the bytes stay in order and only their shape changes.
         tiles_shape = new_layout.scale_shape(swizzled=True)
         return q._with(scale=map_as_bytes(q.scale, lambda tiles: tiles.reshape(tiles_shape)))
-    # Otherwise the scales go by way of the plain grid.
+    # Otherwise the scales go by way of the plain grid. `tiled_grid` is its shape for swizzling,
+    # [*matrices, rows, blocks]. `arranged(grid)` is its full shape, with the quantized axis last.
     scale = q.scale
     if q.swizzled:
         in_kernel_order = unswizzle_scales(scale, old_layout.tiled_grid).view(
@@ -213,7 +221,11 @@ def contiguous(q: Quantized) -> Quantized:
 
 
 def permuted(q: Quantized, order: list[int]) -> Quantized:
-    """Returns `q` with its axes in this order, as a view unless its tiles would hold other rows."""
+    """Returns `q` with its axes in this order, as a view unless its tiles would hold other rows.
+
+    Swizzled scales list the rows in the order of the unquantized axes. If that order changes, the
+    result is a copy that refuses writes. Moving one of the first `batch_dims` axes raises.
+    """
     if order[: q.batch_dims] != list(range(q.batch_dims)):
         raise ArgumentError(
             f"Axes with a tensor-level scale for each index stay in front. {WAY_OUT}"
@@ -261,6 +273,7 @@ def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
     q = with_plain_scales(q)
     axis = packed_axis_of(q)
     old_extents = block_extents_of(q)
+    # `finer` has the new scheme, but still the old scales.
     finer = q._with(scheme=with_block(q.scheme, width or old_extents[axis]), axis=axis)
     new_extents = block_extents_of(finer)
 
@@ -270,6 +283,7 @@ def with_row_scales(q: Quantized, width: int | None = None) -> Quantized:
             if old_extent != new_extent:
                 block_count = ceil_div(q.shape[dim], new_extent)
                 repeats = block_count if old_extent == -1 else old_extent // new_extent
+                # The last old block may be partly filled, so its surplus repeats are cut off.
                 grid = grid.repeat_interleave(repeats, dim).narrow(dim, 0, block_count)
         return grid
 
@@ -352,6 +366,7 @@ def _axes_of_row(q: QuantizedBase, old: Sequence[int], new: Sequence[int]) -> li
         stride = _stride(new, axis)
         if stride >= inner_stride and stride * size <= outer_stride and size > 1:
             row_axes.append(axis)
+    # The new axes that lie between those two strides have to cover the row exactly.
     if not row_axes or math.prod([new[axis] for axis in row_axes]) * inner_stride != outer_stride:
         return None
     keeps_bytes_whole = _matching_axis(old, new, last, pack_size_along(q, last)) is not None
@@ -365,10 +380,10 @@ def _new_quantized_axes(
 
     It returns None if reshaping from `old` would split a block or a byte.
     """
-    if not depends_on_axis(q):
+    if not depends_on_axis(q):  # 8-bit codes under one scale can take any axis.
         return [len(new) - 1]
     extents = block_extents_of(q)
-    moved = []
+    new_axes = []
     for axis in axes_of(q.axis):
         # The axis may change its size by multiples of `unit`.
         unit: int | None = None  # A block that spans its axis needs all of it.
@@ -380,9 +395,9 @@ def _new_quantized_axes(
         if match is None:
             # A scale for each row can also cover several new axes.
             return _axes_of_row(q, old, new) if q.scheme.block == (-1,) else None
-        moved.append(match)
+        new_axes.append(match)
     # Two quantized axes must not merge into one.
-    return moved if len(set(moved)) == len(moved) else None
+    return new_axes if len(set(new_axes)) == len(new_axes) else None
 
 
 def _new_batch_dims(tensor_count: int, leading_sizes: Sequence[int]) -> int | None:
@@ -438,14 +453,13 @@ def reshaped_sharing_codes(q: Quantized, shape: Sequence[int]) -> Quantized:
 
     tiled_batch_rank = None  # How many leading axes will count matrices with their own tiles.
     if q.swizzled:
-        has_tiles_for_each_matrix = bool(
-            tile_batch_dims_of(q)
-        )  # If not, all rows are tiled together.
+        # Matrices with their own tiles keep them, and rows that are tiled together stay together.
+        has_tiles_for_each_matrix = bool(tile_batch_dims_of(q))
         tiled_batch_rank = (
             max(len(new_shape) - 2, batch_dims) if has_tiles_for_each_matrix else batch_dims
         )
     layout = layout_of(new_shape, q.scheme, as_axis(new_axes), batch_dims, tiled_batch_rank)
-    source = q
+    source = q  # The gradient goes to this one, as `q` may be replaced below.
     if q.swizzled and not _keeps_tiles(q, layout, new_axes):
         q = with_plain_scales(q)  # They are reshaped as a plain grid, and swizzled again below.
 

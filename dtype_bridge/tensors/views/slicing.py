@@ -1,4 +1,10 @@
-"""Parts of a QuantizedTensor. Codes and scales are cut together, and nothing is rounded."""
+"""Parts of a QuantizedTensor. Codes and scales are cut together, and nothing is rounded.
+
+Plain scales are a grid with one entry for each block. Swizzled scales are the bytes of 128 x 4
+tiles, with one set of tiles for each matrix. The first `batch_dims` axes hold tensors that each
+have a tensor-level scale of their own. A pack is the fewest codes that fill whole bytes. A proxy is
+the tensor that carries the gradient, and `_with_proxy` repeats an operation on it.
+"""
 
 import itertools
 import math
@@ -90,9 +96,7 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
     layout = q._layout()
     tiles = q.scale
     kernel_dim = layout.order.index(dim)  # Its place once the quantized axis is moved last.
-    tiled_batch_rank = (
-        tiles.dim() - 1
-    )  # The tiles are [*batch, bytes], with one set for each matrix.
+    tiled_batch_rank = tiles.dim() - 1  # The tiles are [*batch, bytes].
     if kernel_dim < tiled_batch_rank:  # It takes whole matrices.
         return _slicer(kernel_dim, start, stop, step)(tiles)
     # Within a matrix, only consecutive rows can be a view. For [A, B, K] tiled as A x B rows,
@@ -103,7 +107,7 @@ def _sliced_tiles(q: QuantizedBase, dim: int, start: int, stop: int, step: int) 
     rows_per_index = layout.rows // max(q.shape[dim], 1)
     first_row = start * rows_per_index
     end_row = stop * rows_per_index
-    # The run starts at the edge of a tile, and ends at one or with the last row.
+    # A view has to start at the edge of a tile, and to end at one or with the last row.
     if first_row % TILE_ROWS or (end_row % TILE_ROWS and end_row < layout.rows):
         return None
     # A band is the tiles that lie side by side. They are adjacent in memory.
@@ -196,7 +200,9 @@ def sliced(q: Quantized, dim: int, start: int, stop: int, step: int = 1) -> Quan
 def _check_single_indexes(q: QuantizedBase, dim: int, keeps_axis: bool) -> None:
     """Refuses single indexes along an axis of blocks or packed codes.
 
-    `keeps_axis` says that the result has the axis too, as with a tensor of indexes.
+    `keeps_axis` says that the result has the axis too, as with a tensor of indexes. Without
+    it, the last axis of a tensor such as [experts, K] with a scale for each expert is refused too,
+    since only batch axes would be left.
     """
     holds_blocks = bool(q.scheme.block) and axes_of(q.axis) == (dim,)
     if keeps_axis and q.scheme.block == (-1,):  # Any values of a row can keep its scale.
@@ -230,15 +236,15 @@ def _squeezed(q: Quantized, dim: int) -> Quantized:
     # Swizzled scales are [*batch, bytes]. This is the rank of that batch, or None if plain.
     tiled_batch_rank = shapes.tile_batch_dims_of(q)
     if tiled_batch_rank is not None:
-        kernel_dim = q._layout().order.index(dim)
-        if kernel_dim < tiled_batch_rank:
+        kernel_dim = q._layout().order.index(dim)  # Its place with the quantized axis moved last.
+        if kernel_dim < tiled_batch_rank:  # It is one of the tiles' batch axes.
             scale = scale.squeeze(kernel_dim)
     shape = torch.Size([*q.shape[:dim], *q.shape[dim + 1 :]])
     axes = [axis - 1 if axis > dim else axis for axis in axes_of(q.axis) if axis != dim]
     # If the quantized axis itself is removed, the last one takes its place.
     last_axis = max(len(shape) - 1, 0)
     result = result._with(
-        data=torch.atleast_1d(result.data),
+        data=torch.atleast_1d(result.data),  # A scalar's code is held as a vector.
         scale=scale,
         shape=shape,
         axis=as_axis(axes or [last_axis]),
@@ -265,7 +271,10 @@ def selected(q: Quantized, dim: int, index: int) -> Quantized:
 
 
 def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
-    """Returns a copy of the entries at these indexes, which are 1-D and not negative."""
+    """Returns the entries at these indexes, which are 1-D and not negative.
+
+    The codes are copied. Scales that do not vary along `dim` may still be those of `q`.
+    """
     _check_single_indexes(q, dim, keeps_axis=True)
     extent = block_extents_of(q)[dim]  # How many values share a scale. -1 is all of them.
     # The entries need not be neighbours, so each takes its own copy of a 2-D block's scales.
@@ -275,7 +284,8 @@ def gathered(q: Quantized, dim: int, indexes: Tensor) -> Quantized:
         return values.index_select(dim, indexes)
 
     def select_scales(grid: Tensor) -> Tensor:
-        if extent == -1 and plain.scheme == q.scheme:  # One scale still covers the whole axis.
+        # One scale still covers the whole axis, unless 2-D blocks were relabelled as 1-D above.
+        if extent == -1 and plain.scheme == q.scheme:
             return grid
         block_size = q.shape[dim] if extent == -1 else extent
         block_indexes = indexes if extent == 1 else indexes // block_size
@@ -294,10 +304,9 @@ def _unsqueezed_tiles(q: QuantizedBase, dim: int, own_scale: bool) -> Tensor:
     They gain an axis only if the new one joins their batch axes. `own_scale` makes it join them if
     it comes right after the last. A new axis among the rows changes nothing.
     """
-    tiled_batch_rank = (
-        q.scale.dim() - 1
-    )  # The tiles are [*batch, bytes], with one set for each matrix.
-    kernel_dim = dim - 1 if dim > axes_of(q.axis)[0] else dim  # The quantized axis goes last.
+    tiled_batch_rank = q.scale.dim() - 1  # The tiles are [*batch, bytes].
+    # The tiles' axes leave out the quantized axis, so a place after it counts one less.
+    kernel_dim = dim - 1 if dim > axes_of(q.axis)[0] else dim
     is_batch_axis = kernel_dim < tiled_batch_rank or (own_scale and kernel_dim == tiled_batch_rank)
     return q.scale.unsqueeze(kernel_dim) if is_batch_axis else q.scale
 
@@ -418,7 +427,8 @@ def indexed(q: Quantized, index: Any) -> Quantized:
             )
     if array is None:
         return q
-    # The entries are gathered along one axis, which then takes the shape of the array.
+    # The entries are gathered along one axis, which then takes the shape of the array. They are
+    # cloned because `gathered` may share scales with `q`.
     part = shapes.cloned(gathered(q, array_dim, array.reshape(-1)))
     return shapes.reshaped_sharing_codes(
         part, (*q.shape[:array_dim], *array.shape, *q.shape[array_dim + 1 :])

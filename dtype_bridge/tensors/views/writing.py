@@ -1,4 +1,9 @@
-"""copy_: new values at a QuantizedTensor's old addresses."""
+"""copy_: new values at a QuantizedTensor's old addresses.
+
+A tensor's `_links` tie it to the tensor that it came from. `shared` names the scales that also
+serve values outside this view, `is_copy` marks a copy that was returned in place of a view, and the
+proxy is the tensor that carries its gradient. `_proxy` is None if no gradient is being recorded.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -97,11 +102,13 @@ def _laid_out_like(q: QuantizedBase, other: QuantizedBase) -> QuantizedBase:
             f"copy_ moves codes, so it needs the layout of {q}, not that of {other}. "
             "Convert it first with quantize(other, q.scheme, q.axis)."
         )
-    for name in tensor_level_fields(q.scheme):  # One scale may serve a whole batch.
+    # `other` may have one tensor-level scale where `q` has one for each tensor of a batch.
+    for name in tensor_level_fields(q.scheme):
         if (tensor := getattr(other, name)) is not None:
             shape = getattr(q, name).shape
             expanded = with_trailing_axes(tensor, len(shape)).expand(shape)
             other = other._with(**{name: expanded})
+    # Its scales are swizzled, or not, as those of `q` are.
     return shapes.with_scale_tiles(other.to(q.device), shapes.tile_batch_dims_of(q))
 
 
@@ -161,7 +168,11 @@ def _check_writable(q: QuantizedBase) -> None:
 
 
 def overwrite(q: QuantizedBase, other: QuantizedBase | Tensor) -> None:
-    """Writes `other` to the memory of `q`. Everything is checked before anything is written."""
+    """Writes `other` to the memory of `q`. Everything is checked before anything is written.
+
+    A plain tensor is quantized first. Outside torch.compile, the gradient of `q` then reaches
+    `other` and no longer the old values.
+    """
     _check_writable(q)
     links = q._links or Links()
     if getattr(other, "shape", None) != q.shape:
