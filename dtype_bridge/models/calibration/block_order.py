@@ -1,4 +1,8 @@
-"""Finds, from a run, the order of a model's blocks and which of their outputs each one needs."""
+"""Finds, from a run, the order of a model's blocks and which of their outputs each one needs.
+
+A block is a module that the model repeats in a list, such as "model.layers.3". A leaf is one item
+of a block's flattened result, so ("model.layers.3", 0) names the first output of that block.
+"""
 
 import contextlib
 import graphlib
@@ -28,13 +32,14 @@ REST = ""  # The name of all that is in no block, which is calibrated last.
 
 
 def block_names(model: nn.Module) -> list[str]:
-    """Returns the outermost modules that the model repeats in a list."""
-    block_classes = hf.block_class_names(model)
+    """Returns the names of the outermost modules that are of a block class and in a ModuleList."""
+    block_classes = hf.block_class_names(model)  # Those in a model's `_no_split_modules`.
     modules = dict(model.named_modules())
     blocks: dict[str, None] = {}  # An ordered set.
     for name, module in modules.items():
         is_in_list = isinstance(modules[parent_of(name)], nn.ModuleList)
         if is_in_list and type(module).__name__ in block_classes:
+            # The lineage of "layers.0" is "", "layers" and "layers.0".
             is_inside_a_block = bool(blocks.keys() & lineage(name))
             if not is_inside_a_block:
                 blocks[name] = None
@@ -53,9 +58,8 @@ class BlockOrder(Observer):
     def __init__(self, layers_outside_blocks: Collection[str]) -> None:
         self.modules = layers_outside_blocks
         self.repeated: set[str] = set()  # The blocks that one run called more than once.
-        self._predecessors: dict[str, set[str]] = defaultdict(
-            set
-        )  # The block before each, in any run.
+        # For each block, those that came just before it in some run.
+        self._predecessors: dict[str, set[str]] = defaultdict(set)
         self._needs: dict[str, set[LeafKey]] = defaultdict(set)  # What each block, or REST, takes.
         self._called: list[str] = []  # The blocks of this run so far, in order.
         self._origins = WeakIdKeyDictionary()  # A storage -> the outputs that it was computed from.
@@ -74,7 +78,10 @@ class BlockOrder(Observer):
         self._needs[REST] |= self._origins_of((call.args, call.kwargs))
 
     def after_function(self, call: FunctionCall, output: object) -> object:
-        """Passes the origins of a function's inputs on to its outputs."""
+        """Notes that a function's outputs come from the same blocks' outputs as its inputs do.
+
+        A call inside a block is ignored, and so is one that only asks for a shape or the like.
+        """
         outputs = tensors_in(output)
         reads_no_values = call.name in QUERIES and not outputs  # Such as x.size().
         if self._is_in_block or reads_no_values:
@@ -109,6 +116,7 @@ class BlockOrder(Observer):
             self.repeated.add(name)
         self._predecessors[name].update(self._called[-1:])  # The previous block, if there is one.
         self._called.append(name)
+        # The result is the block's output, and what the block put in the dicts that it was given.
         leaves, structure = tree_flatten(result_of(block, args, kwargs))
         for leaf_index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
@@ -116,6 +124,7 @@ class BlockOrder(Observer):
                 self._origins[leaves[leaf_index].untyped_storage()] = {(name, leaf_index)}
                 if not leaf.is_floating_point():  # An index may decide what runs next.
                     self._needs[REST].add((name, leaf_index))
+        # This puts the copies in those dicts too, and returns only the output.
         return replay_result(structure.unflatten(leaves), args, kwargs)
 
     def needed_after_each(self) -> dict[str, set[LeafKey]]:

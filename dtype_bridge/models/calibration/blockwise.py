@@ -2,6 +2,10 @@
 
 The model's own forward runs each time, so that it makes each block's masks and positions. The
 blocks that are done give back what they computed, and the run ends after the current one.
+
+A part of the model is one block, or REST: all that is in no block, such as the embedding and the
+lm_head. A stage is the calibration of one part. The source reads the weights from the checkpoint.
+The survey lists the model's modules and tensors, and a path is a module's dotted name.
 """
 
 import contextlib
@@ -89,6 +93,7 @@ class BlockwiseModel:
         self._modules = {name: set() for name in (REST, *blocks)}
         owner_of = {}
         for path in self._survey.modules:
+            # The lineage of "layers.0.mlp" is "", "layers", "layers.0" and "layers.0.mlp".
             enclosing_parts = [name for name in lineage(path) if name in self._modules]
             owner_of[path] = enclosing_parts[-1]  # The innermost. REST encloses every module.
             self._modules[owner_of[path]].add(path)
@@ -109,8 +114,8 @@ class BlockwiseModel:
         the survey stays valid.
         """
         for name, buffer in rebuilt_buffers(self._survey).items():
-            path, _, leaf = name.rpartition(".")
-            buffers_of(self._survey.modules[path])[leaf] = buffer.to(self._device)
+            path, _, attribute = name.rpartition(".")
+            buffers_of(self._survey.modules[path])[attribute] = buffer.to(self._device)
         for tensor in *self._model.parameters(), *self._model.buffers():
             if tensor.is_meta:
                 filler = math.nan if tensor.is_floating_point() else 0
@@ -150,6 +155,7 @@ class BlockwiseModel:
         self._called = set()
         self._placeholders = {}
         try:
+            # `for_model` copies the sample to the device, with its floats in the model's dtype.
             output = model(**for_model(self._samples[sample], model, self._device))
         except _EndOfRun as end:
             return end.result
@@ -171,6 +177,7 @@ class BlockwiseModel:
 
         Returns the observer, which has then seen the order of the blocks and what each needs.
         """
+        # The modules in no block whose weights can be converted, such as the lm_head.
         outside_blocks = [
             name for name in by_module(self._survey.layers) if name in self._modules[REST]
         ]
@@ -211,8 +218,9 @@ class BlockwiseModel:
             blocks = [name for name in blocks if name not in order.repeated]
 
     def _call_block(self, block: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Replays a block that is done. Runs the current one, and ends the run there.
+        """Stands in for the forward of every block.
 
+        A block that is done returns its stored result. The current block runs, and the run ends.
         Raises ArgumentError if the sample calls a block in a way that the probe did not see.
         """
         is_second_call = block in self._called
@@ -229,7 +237,7 @@ class BlockwiseModel:
         if block != self._current:  # A later block, so this sample skips the current one.
             raise _EndOfRun(None)
         result = result_of(self._survey.modules[block], args, kwargs)
-        if self._needed is not None:
+        if self._needed is not None:  # The stage's last pass, whose results later stages replay.
             self._outputs.keep(block, self._sample, result, self._needed)
         raise _EndOfRun(result)
 

@@ -1,4 +1,9 @@
-"""fit: the plan with the least KL divergence within a number of bytes."""
+"""fit: the plan with the least KL divergence within a number of bytes.
+
+A unit is a set of weights that must get the same scheme. Each candidate plan gives a unit one
+option: the bytes and the KL divergence that it would have under that plan. The survey lists the
+model's weights, and a plan has an entry for each.
+"""
 
 import heapq
 import math
@@ -62,8 +67,8 @@ def _units(survey: Survey, plans: Sequence[Plan]) -> list[list[str]]:
         for name, entry in candidate.layers.items():
             if entry.group is not None:
                 groups[plan_index, entry.group].append(name)
-    linked = list(by_module(survey.layers).values())
-    for name in survey.layers:
+    linked = list(by_module(survey.layers).values())  # The weights of each module.
+    for name in survey.layers:  # `tie` gives the names of all that hold the same tensor.
         linked.append([holder for holder in survey.tie(name) if holder in survey.layers])
     linked += fused_sets(survey.layers).values()
     linked += groups.values()
@@ -81,8 +86,8 @@ def _kl_under_plan(
     """
     survey = runner.survey
     chosen = {name: entry for name, entry in candidate.layers.items() if entry.scheme is not None}
-    conversion = Conversion(ModelSource(survey), chosen)
-    replacements = {}
+    conversion = Conversion(ModelSource(survey), chosen)  # Rounds the model's weights on demand.
+    replacements = {}  # A converted copy of each module. The model keeps the original.
     with evaluating(survey.model):
         for module, names in by_module(chosen).items():
             entries = {name: chosen[name] for name in names}
@@ -123,7 +128,8 @@ def _choose_greedily(options: list[list[_Option]], spare_bytes: float) -> list[_
 def _with_int8_experts(candidate: Plan) -> Plan:
     """Returns the plan with int8 in groups for the experts that had fp8_row and no input scheme.
 
-    With unquantized inputs, vLLM takes 8-bit experts on every GPU only in that form.
+    With unquantized inputs, vLLM takes 8-bit experts on every GPU only in that form. A group has
+    128, 64 or 32 values: the most that divides every expert's rows. Failing that, it is a row.
     """
     experts = {
         name: entry
@@ -187,6 +193,7 @@ def _measured_options(
             kl = sum(estimate or 0.0 for estimate in estimates)
             if estimates and all(estimate is None for estimate in estimates):
                 unmeasured |= dict.fromkeys(modules)
+                # It falls as the bytes grow, so a larger option always looks far better.
                 kl = _UNKNOWN_KL / max(nbytes, 1)
             unit_options.append(_Option(nbytes, kl, plan_index))
     if unmeasured:
@@ -217,12 +224,13 @@ def fit(
     `class_axis` is as in `compare`. An output with no classes is kept close in squared error.
     """
     survey = Survey(model)
-    require_ordinary(survey)
+    require_ordinary(survey)  # Raises if the model is converted already.
+    # "not >= 0" refuses NaN too.
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, Real) or not float(max_bytes) >= 0:
         raise ArgumentError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
     plans = _candidate_plans(survey, schemes, options)
     units = _units(survey, plans)
-    min_bytes = survey.other_bytes
+    min_bytes = survey.other_bytes  # Of the tensors that no plan converts, such as norms' weights.
     for unit in units:
         min_bytes += min(_unit_bytes(unit, candidate) for candidate in plans)
     if min_bytes > float(max_bytes):

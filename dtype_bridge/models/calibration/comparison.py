@@ -62,8 +62,8 @@ class _TokenSums(NamedTuple):
     tokens: int
     kl: float
     agreed: float  # The tokens for which both models rank the same class first.
-    signal: float
-    noise: float
+    signal: float  # The sum of the squares of the exact outputs.
+    noise: float  # The sum of the squares of the errors.
 
 
 def _total(by_token: Tensor) -> float:
@@ -109,6 +109,7 @@ def _worst_layers(
 
     A converted layer that no batch reached is left out, with a warning.
     """
+    # A survey has an entry for each weight, and `entry.module` names the module that holds it.
     replacements = {
         entry.module: converted.modules[entry.module]
         for name, entry in converted.layers.items()

@@ -1,7 +1,9 @@
 """Follows the output of each norm and linear layer, to find where a channel's scale can be folded.
 
 Such a module is a source. It can be smoothed if all that its output reaches is linear layers, by
-way of operations through which a channel's scale passes unchanged.
+way of operations through which a channel's scale passes unchanged. If anything else takes the
+output, the source has "escaped". A stage is the modules that are calibrated together: the whole
+model, or one block. The survey lists the model's modules and weights.
 """
 
 import typing
@@ -38,11 +40,12 @@ _PRODUCTS = {"mul", "__mul__", "__rmul__"}
 
 def _is_linear(survey: Survey, name: str) -> bool:
     """Whether the module is a stock linear layer that can be converted."""
-    entry = survey.layers.get(name)
+    entry = survey.layers.get(name)  # Its `reason` is set if the weight cannot be converted.
     if entry is None or entry.reason or len(entry.shape) != 2:
         return False
     layer = survey.layer(name)
     kind = kind_of(layer)
+    # `takes_inputs` rules out embeddings, and `is_known_class` a subclass with its own forward.
     return kind is not None and kind.takes_inputs and is_known_class(type(layer))
 
 
@@ -71,6 +74,7 @@ def _weight_offset(norm: nn.Module, args: Args) -> float | None:
 
     for offset in 0.0, 1.0:
         normalized = output_with(torch.ones_like(gains) - offset)  # Every gain is then 1.
+        # The channels have to be the last axis, and an output of zeros would match any gains.
         if normalized.shape[-1:] != weight.shape or not normalized.any():
             continue
         if torch.allclose(output_with(gains - offset), normalized * gains, rtol=0.01, atol=1e-4):
@@ -118,13 +122,13 @@ class FlowObserver(Observer):
 
     def __init__(self, stage: Stage, through_products: bool) -> None:
         survey = stage.runner.survey
-        # A module that has several names goes by the first.
+        # `aliases` has all the names of each module. One that has several goes by the first.
         in_stage = [name for name, *_ in survey.aliases.values() if name in stage.modules]
         self.flow = Flow()
         self.check_batches: list[object] = []  # The batches that first reached a source.
         self._linears = {name for name in in_stage if _is_linear(survey, name)}
         self._norms = {name for name in in_stage if _is_norm(survey.modules[name])}
-        self._outermost = stage.runner.outermost
+        self._outermost = stage.runner.outermost  # The modules whose outputs leave the model.
         # The children of the stage's modules that belong to another stage, and so are not seen.
         self._in_other_stages = {
             name
@@ -132,9 +136,8 @@ class FlowObserver(Observer):
             if name not in stage.modules and parent_of(name) in stage.modules
         }
         self.modules = {*self._linears, *self._norms, *self._outermost, *self._in_other_stages}
-        self._modules_holding: dict[int, list[str]] = defaultdict(
-            list
-        )  # By a parameter's identity.
+        # The sources that hold each parameter, by its id().
+        self._modules_holding: dict[int, list[str]] = defaultdict(list)
         for name in *self._linears, *self._norms:
             for parameter in survey.modules[name].parameters(recurse=False):
                 self._modules_holding[id(parameter)].append(name)

@@ -1,4 +1,10 @@
-"""GPTQ for a model: sums X^T X over each weight's inputs, some layers at a time."""
+"""GPTQ for a model: sums X^T X over each weight's inputs, some layers at a time.
+
+X has a row for each token that a weight multiplies, and X^T X is that weight's Hessian. A round is
+one pass over the batches, for as many Hessians as fit in memory. An entry is a weight's LayerPlan.
+A stack of experts is one weight whose first axis is the expert, and its entry has `batch_dims` 1.
+The holders of a weight are the layers that are tied to it, its own included.
+"""
 
 import math
 import typing
@@ -75,10 +81,14 @@ def _hessian_shape(layer: nn.Module, entry: LayerPlan) -> tuple[int, int]:
 
 
 def _patches(layer: Convolution, x: Tensor) -> Iterator[Tensor]:
-    """Yields the im2col matrix of each image, as [groups, positions, inputs]."""
-    rank = len(layer.stride)
+    """Yields the im2col matrix of each image, as [groups, positions, inputs].
+
+    A row has the values that the kernel covers at one position. With a 3x3 kernel, one group and
+    no padding, an image of [4, 8, 8] gives [1, 6 * 6, 4 * 3 * 3].
+    """
+    rank = len(layer.stride)  # The number of spatial axes.
     padding_mode = layer.padding_mode.replace("zeros", "constant")
-    images = x if x.dim() == rank + 2 else x[None]
+    images = x if x.dim() == rank + 2 else x[None]  # [images, channels, *spatial axes]
     for image in functional.pad(images, padding_of(layer), padding_mode):
         geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
         # Each turn replaces a spatial axis with its positions, and adds one for the kernel's taps.
@@ -94,7 +104,7 @@ def _sum_for_convolution(layer: Convolution, entry: LayerPlan, x: Tensor) -> _Su
     groups, in_features = _hessian_shape(layer, entry)
     total = _Sum.zeros(groups, in_features, x.device)
     for patches in _patches(layer, x):  # [groups, positions, in_features]
-        if patches.shape[-1] != in_features:
+        if patches.shape[-1] != in_features:  # A subclass's forward may reshape its input first.
             continue
         if groups == 1:
             total.add_rows(0, patches[0])
@@ -161,7 +171,7 @@ class _Round(Observer):
 
     def before_module(self, call: ModuleCall) -> None:
         """Adds the input of each of the module's weights to that weight's sum."""
-        inputs = inputs_of(call)
+        inputs = inputs_of(call)  # By the weight's attribute, such as "weight" or "down_proj".
         for name in self._names_in[call.name]:
             attribute = self.layers[name].weight
             if attribute not in inputs:
@@ -194,8 +204,8 @@ class _Round(Observer):
     def add(self, name: str, call: ModuleCall, x: Tensor) -> None:
         """Sums one call's input, or shares the previous call's sum if it is the same tensor."""
         entry = self.layers[name]
-        # An inference tensor has no version counter, so a write to it could not be seen.
         is_matrix = len(entry.shape) == 2  # A convolution's sum depends on its geometry too.
+        # An inference tensor has no version counter, so a write to it could not be seen.
         can_share = is_matrix and not x.is_inference()
         version = version_of(x) if can_share else None
         latest = self._latest
@@ -254,10 +264,11 @@ def _damped_hessian(
         total = _Sum.zeros(matrices_in_piece, in_features, device)
         for partial_sum in sums:
             total.add_(partial_sum)
-    if batches.group is not None:
+    if batches.group is not None:  # The process group of the ranks that hold this model.
         distributed.all_reduce(total.gram, group=batches.group)
         distributed.all_reduce(total.rows, group=batches.group)
     covers_whole_weight = experts.start is None or experts == slice(0, matrix_count)
+    # Some experts of a stack get a Hessian even with no rows, so that no piece of it is missing.
     if covers_whole_weight and not total.rows.any():
         return None
     for gram in total.gram:
@@ -390,7 +401,7 @@ def each_hessian(
                 # waiting in a collective.
                 observers.append(_EarlyStop(this_round.modules, counter.counts))
             if pieces is rounds[-1]:
-                stage.before_last_pass()
+                stage.before_last_pass()  # A block then keeps its outputs, for the later blocks.
             runner.run(observers, advance)
             for name, experts in pieces:
                 sums = this_round.sums_for(holders_of[name])

@@ -1,4 +1,8 @@
-"""Observes which layers the batches reach, and the ranges that static scales have to cover."""
+"""Observes which layers the batches reach, and the ranges that static scales have to cover.
+
+A static scale is fixed by calibration, and not computed from each input. A range is (low, high).
+An entry is a weight's LayerPlan, and `entry.weight` is that weight's attribute, such as "weight".
+"""
 
 import functools
 import itertools
@@ -36,8 +40,9 @@ class ReachObserver(Observer):
 
     def __init__(self, runner: Runner, layers: Mapping[str, LayerPlan]) -> None:
         self._runner = runner
-        self._names_in = by_module(layers)
+        self._names_in = by_module(layers)  # The names of each module's weights.
         self.modules = list(self._names_in)
+        # The key is the id() of the weight's Parameter.
         self._name_of_weight = {
             id(held(runner.survey.layer(name), entry.weight)): name
             for name, entry in layers.items()
@@ -94,7 +99,7 @@ class RangeObserver(Observer):
 
     def _observe_inputs(self, call: ModuleCall) -> None:
         """Widens the input range of each of the layer's weights, after smoothing and rotation."""
-        inputs = inputs_of(call)
+        inputs = inputs_of(call)  # By the weight's attribute. An input that is unknown is absent.
         for name in self._names_in[call.name]:
             entry = self._layers[name]
             if entry.weight in inputs:

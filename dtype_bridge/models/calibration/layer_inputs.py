@@ -69,9 +69,10 @@ def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
 
     It is empty where that is unknown. For a stack of experts, this runs the experts.
     """
-    kind = kind_of(call.module)
+    kind = kind_of(call.module)  # It has the attributes of the layer's weights, and their axes.
     assert kind is not None
     if kind.batch_dims:  # A stack of experts.
+        # The experts are run by our own code, which would not follow a custom forward.
         has_known_forward = is_known_class(original_class(call.module))
         return _inputs_of_experts(call, kind.in_axis) if has_known_forward else {}
     tensors = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, Tensor))
@@ -83,13 +84,18 @@ def inputs_of(call: ModuleCall) -> dict[str, WeightInput]:
 
 
 def _inputs_of_experts(call: ModuleCall, in_axis: int) -> dict[str, WeightInput]:
-    """Runs the experts on the real tokens, and returns what each stack was multiplied with."""
+    """Runs the experts on the real tokens, and returns what each stack was multiplied with.
+
+    A stack, such as "down_proj", has a matrix for each expert, and its input features are on
+    `in_axis`. Running is the only way to see that stack's input, which the module makes itself.
+    """
     experts = typing.cast(Experts, call.module)
     inputs = {}
 
     def record_and_multiply(name: str, x: Tensor, offsets: Tensor) -> Tensor:
         inputs[name] = WeightInput(x, offsets)
         w = getattr(call.module, name).detach()
+        # A grouped matmul: each expert's rows of x times its matrix of w, plus any bias.
         return product(experts, name, in_axis, x.to(w.dtype), w, offsets)
 
     args, kwargs = call.args, call.kwargs

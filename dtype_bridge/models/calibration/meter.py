@@ -1,4 +1,8 @@
-"""The SQNR of each quantized layer and operator alone, on the unconverted model's own inputs."""
+"""The SQNR of each quantized layer and operator alone, on the unconverted model's own inputs.
+
+An operator is a functional call, such as an add or a matmul. It is named for the module that makes
+it, so "block:add#0" is the first add in the forward of "block".
+"""
 
 import math
 from collections import defaultdict
@@ -59,7 +63,7 @@ class Meter(OperatorObserver):
 
     def after_module(self, call: ModuleCall, output: object) -> object:
         """Runs the layer's quantized copy on the same arguments, and adds up its error."""
-        self.leave(call)  # Pops the module's frame, by which operators are named.
+        self.leave(call)  # The operators after this are named for the module's caller again.
         if call.name in self.trials and isinstance(output, Tensor):
             approximate = self.trials[call.name].forward(*call.args, **call.kwargs)
             for name in self.names_in[call.name]:
@@ -75,6 +79,8 @@ class Meter(OperatorObserver):
         running = self.operator_of(call)  # None unless the call is one that can be quantized.
         entry = None if running is None else self.plan.operators.get(running.name)
         if running is not None and entry is not None and entry.activations is not None:
+            # `scale_rows` has each input's calibrated scale and zero point. With write=False, an
+            # in-place call leaves its input as it is.
             result = run_quantized(running.call, entry, scale_rows(entry), write=False)
             self._approximate = running.name, result
 

@@ -62,7 +62,10 @@ def tensors_in(tree: object) -> list[Tensor]:
 
 
 def tensors_inside(output: object) -> list[Tensor]:
-    """Returns the tensors of a model's output, which may be in a dataclass or any other object."""
+    """Returns the tensors of a model's output, which may be in a dataclass or any other object.
+
+    It does not look inside callables, such as an nn.Module, or inside imported Python modules.
+    """
     tensors = []
     seen = set()
     pending = [output]
@@ -249,11 +252,12 @@ def _is_cut_by_tensor_parallelism(layer: nn.Module) -> bool:
 
 def require_weights(survey: Survey) -> None:
     """Raises unless each layer holds the whole of its weights, with their values."""
-    if any(map(_is_cut_by_tensor_parallelism, survey.aliases)):
+    if any(map(_is_cut_by_tensor_parallelism, survey.aliases)):  # Its keys are the modules.
         raise ArgumentError(
             "Calibration needs whole layers, and tensor parallelism has cut the model's. Calibrate "
             "before you shard it. A converted model can be sharded."
         )
+    # `places` says where each offloaded module has its tensors.
     is_on_disk = any(place.is_on_disk for place in survey.places.values())
     if is_on_disk or any(parameter.is_meta for parameter in survey.model.parameters()):
         raise ArgumentError(

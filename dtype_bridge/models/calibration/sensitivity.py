@@ -3,6 +3,9 @@
 The model's own probabilities are sampled for labels. The sum over tokens of (the loss's gradient
 at a layer's output . the change in that output)^2 is then twice the KL divergence that the change
 causes, to second order. An output that is not logits is projected on random directions instead.
+
+A replacement is a converted copy of a layer, and its effect is that sum. An entry is a weight's
+LayerPlan: `entry.module` names the layer, and `entry.weight` is the weight's attribute.
 """
 
 import functools
@@ -71,6 +74,7 @@ class _Sensitivity(Observer):
         self._survey = survey
         self._replacements = replacements
         self._class_axis = class_axis
+        # The key is the id() of the weight, as the original layer holds it.
         self._entry_of_weight = {
             id(held(survey.layer(name), entry.weight)): entry
             for name, entry in survey.layers.items()
@@ -126,7 +130,7 @@ class _Sensitivity(Observer):
             raise ArgumentError(f"{_NEEDS_GRADIENT}, but it runs under torch.inference_mode().")
         torch.set_grad_enabled(True)  # It stays so until a caller's torch.no_grad() ends.
         self.totals.setdefault(module, 0.0)  # It was reached, even if no gradient comes back.
-        hooked = exact + self._anchor.to(exact)
+        hooked = exact + self._anchor.to(exact)  # Adds a zero that requires a gradient.
         # Activations are copied, since the model may write to them before the backward pass.
         # Parameters are not, since `_with_replaced_weight` recognizes a weight by its identity.
         saved_args = [x.detach().clone() if type(x) is Tensor else x for x in args]
@@ -217,5 +221,5 @@ def kl_by_module(
     kl: dict[str, float] = defaultdict(float)
     for totals in batches.gathered(dict(sensitivity.totals)):
         for module, total in totals.items():
-            kl[module] += total / (2 * all_tokens)
+            kl[module] += total / (2 * all_tokens)  # A total is twice the KL of all the tokens.
     return {module: kl[module] for module in replacements if module in kl}

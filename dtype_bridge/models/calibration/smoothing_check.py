@@ -17,8 +17,8 @@ from dtype_bridge.models.layers.smoothing import Smoothing, combined
 from dtype_bridge.tensors.storage import ceil_div
 
 _MAX_ROWS, _MAX_COLUMNS = 256, 1024  # Of each output, that are compared.
-_ALWAYS_PASSES = 1e-4  # A relative error.
-_NEVER_PASSES = 0.5
+_ALWAYS_PASSES = 1e-4  # A relative error up to this passes, however small the rounding noise is.
+_NEVER_PASSES = 0.5  # One above this fails, however large the noise is.
 _TIMES_THE_NOISE = 2
 _ROW_QUANTILE = 0.75  # A few tokens may go to another expert, and then differ widely.
 _TF32_EPSILON = 2.0**-10
@@ -141,6 +141,7 @@ class SmoothingCheck:
 
     def _passes(self, smoothing: Smoothing) -> bool:
         """Whether the smoothing changes no output by much more than rounding noise does."""
+        # `smoothing.applied` gives a parameter's values after smoothing.
         errors = self._errors_with(smoothing.parameter_names, smoothing.applied)
         if self._on_all_ranks(all(error <= _ALWAYS_PASSES for error in errors)):
             return True

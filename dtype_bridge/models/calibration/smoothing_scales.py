@@ -1,4 +1,9 @@
-"""Finds the scales that even out layers' inputs, and folds them into the modules before."""
+"""Finds the scales that even out layers' inputs, and folds them into the modules before.
+
+A source is a norm or a linear layer whose output is divided by a scale for each channel. Its
+readers are the linear layers that take that output, and their weights are multiplied by the scale.
+A Flow records which source fed each layer in the runs. The survey lists the model's modules.
+"""
 
 import typing
 from collections import defaultdict
@@ -30,7 +35,7 @@ def _balancing_scale(survey: Survey, readers: list[str], input_squares: Tensor) 
     """
     weight_squares = torch.zeros_like(input_squares)
     for name in readers:
-        out_axes = survey.layers[name].out_axes
+        out_axes = survey.layers[name].out_axes  # (0,) for a Linear's [outputs, inputs].
         by_input_channel = _weight_of(survey, name).float().square().sum(out_axes)
         weight_squares += by_input_channel.to(input_squares)
     # inputs / scale^2 = weights * scale^2, so the scale is the fourth root of their ratio.
@@ -91,12 +96,14 @@ def _can_be_smoothed(group: _ScaleGroup, survey: Survey, flow: Flow, fixed: Cont
             return False
     for name in group.sources:
         ran_as_linear = name in flow.sources  # Its keys are the linear layers that ran.
+        # A norm has an offset if it was seen to multiply by weight + offset.
         ran_as_known_norm = flow.offsets.get(name) is not None
+        # A source has escaped if something other than a linear layer took its output.
         if not (ran_as_linear or ran_as_known_norm) or name in flow.escaped:
             return False
     for name in *group.sources, *group.readers:
         parameters = survey.modules[name].named_parameters(recurse=False)
-        is_fixed = any(joined(name, leaf) in fixed for leaf, _ in parameters)
+        is_fixed = any(joined(name, attribute) in fixed for attribute, _ in parameters)
         # A peft adapter reads the same input. If it is inactive now, the runs did not show that.
         has_adapter = name.endswith("base_layer")
         is_used_elsewhere = name in flow.read
@@ -130,7 +137,11 @@ def _rounded_norm_weight_and_scale(
 
 
 def _smoothing_of(group: _ScaleGroup, survey: Survey, flow: Flow) -> Smoothing:
-    """Returns the changes that divide the sources' outputs and multiply the readers' weights."""
+    """Returns the changes that divide the sources' outputs and multiply the readers' weights.
+
+    Nothing is applied yet. A norm's new weight goes in `replacements`, and `multiply` only notes a
+    factor for any other parameter.
+    """
     smoothing = Smoothing()
     input_squares = torch.stack([flow.input_squares[name] for name in group.readers]).sum(0)
     device = survey.device_of(group.readers[0])

@@ -1,4 +1,9 @@
-"""Smooths, measures and rounds the layers of one stage, on the unconverted model's inputs."""
+"""Smooths, measures and rounds the layers of one stage, on the unconverted model's inputs.
+
+A stage is the modules whose weights are in memory together: the whole model, or one block. The
+`source` reads the unconverted tensors, from the model or from a checkpoint. An entry is a weight's
+LayerPlan.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Container, Mapping
@@ -29,7 +34,7 @@ class CalibratedStage(NamedTuple):
     input_ranges: dict[str, Range | None]
     cache_amax: dict[str, tuple[float | None, float | None]]  # Of the keys, and of the values.
     is_smoothed: bool
-    not_smoothed: list[str]  # The sources whose smoothing would have changed an output.
+    not_smoothed: list[str]  # The norms and layers whose smoothing would have changed an output.
 
 
 class _SmoothedSource:
@@ -87,7 +92,7 @@ def _layers_in(stage: Stage, layers: Mapping[str, LayerPlan]) -> dict[str, Layer
 def _smoothing_in(
     stage: Stage, plan: Plan, layers: Mapping[str, LayerPlan], fixed: Collection[str]
 ) -> tuple[Smoothing, list[str]]:
-    """Returns the stage's smoothing, and the sources whose smoothing failed its check."""
+    """Returns the stage's smoothing, and the norms and layers where it would change an output."""
     # A quantized product such as a * b has static scales that were found without smoothing. So if
     # the plan quantizes any operator, no smoothing scale may pass through a product.
     has_operators = any(entry.activations for entry in plan.operators.values())
@@ -105,7 +110,12 @@ def calibrated_stage(
     smooth: bool,
     fixed: Collection[str],
 ) -> CalibratedStage:
-    """Calibrates those of `layers` that are in the stage. Smoothing changes nothing in `fixed`."""
+    """Smooths the stage if asked to, rounds its weights by GPTQ, and finds its static ranges.
+
+    Only those of `layers` that are in the stage count, and the model is not changed. `fixed` names
+    the parameters that smoothing must leave alone. If the stage has neither a layer nor an
+    uncalibrated KV cache, no batch is run and the result is empty.
+    """
     stage_layers = _layers_in(stage, layers)
     uncalibrated_caches = [
         name
@@ -131,7 +141,7 @@ def calibrated_stage(
     needing_ranges = {
         name: entry
         for name, entry in stage_layers.items()
-        if can_be_static(entry.activations)
+        if can_be_static(entry.activations)  # The input has a scale for the whole tensor.
         if not entry.input_range or name in smoothing.input_scales
     }
     range_observer = RangeObserver(stage.runner, needing_ranges, uncalibrated_caches, smoothing)

@@ -1,4 +1,9 @@
-"""calibrate: from real runs to static scales and each layer's SQNR."""
+"""calibrate: from real runs to static scales and each layer's SQNR.
+
+A static scale is fixed here, and not computed from each input. An operator is a functional call,
+such as an add or a matmul, and a Trace records those that the runs made. An entry is the plan's
+record for one weight or one operator.
+"""
 
 import warnings
 from collections.abc import Iterable
@@ -62,9 +67,11 @@ def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorP
     if not all(seen.is_finite for seen in ranges):
         return OperatorPlan(reason="an input held NaN or infinity")
     entry = OperatorPlan(input_ranges=tuple(seen.range() for seen in ranges))
+    # The lineage is the module and all those above it.
     is_in_skipped_module = not set(plan.skipped).isdisjoint(lineage(module))
     if is_in_skipped_module:
         return replace(entry, reason=SKIPPED)
+    # Quantizing most operators pays only if their inputs are 8-bit data already.
     is_worthwhile_in_every_call = all(trace.worthwhile[name])
     if not is_worthwhile_in_every_call:
         return replace(entry, reason="its inputs do not come from quantized operators")
@@ -74,6 +81,7 @@ def _operator_plan(name: str, plan: Plan, trace: Trace, fuse: bool) -> OperatorP
     if entry.has_constant_input:
         return replace(entry, reason="an input held a single value, which gives no range")
     operator = _OPERATOR_OF_KIND[kind]
+    # Only an operator that takes a weight, such as a functional linear, gets the weights' scheme.
     return replace(
         entry,
         activations=plan.activations,
@@ -140,7 +148,7 @@ def calibrate(
     survey = Survey(model)
     if not isinstance(plan, Plan):
         raise ArgumentError(f"calibrate takes what models.plan returns, not {plan!r}.")
-    require_ordinary(survey)
+    require_ordinary(survey)  # Raises if the model is converted already.
     require_weights(survey)
     replayable = Batches(model, batches, run, across_ranks)
     # Case and punctuation do not count, so "min_max" is "minmax".
@@ -149,13 +157,15 @@ def calibrate(
         raise ArgumentError(f"observer is 'minmax' or 'percentile', not {observer!r}.")
     if not 50 < percentile <= 100:
         raise ArgumentError(f"percentile is above 50 and at most 100, not {percentile}.")
-    converted_layers = check_fit(plan, survey)
+    converted_layers = check_fit(plan, survey)  # Raises unless the plan matches the model.
+    # The layers whose input has a scale for the whole tensor, which the first pass fixes.
     static_layers = {
         name: entry for name, entry in converted_layers.items() if can_be_static(entry.activations)
     }
     clipped_at = percentile if observer_name == "percentile" else None
     runner = Runner(survey, replayable)
     with progress("Calibrating", replayable.steps(2)) as advance:
+        # The first pass finds the operators, the inputs' ranges, and the layers that are reached.
         tracer = Tracer(survey, converted_layers, clipped_at)
         ranges = RangeObserver(runner, static_layers, plan.caches, percentile=clipped_at)
         reach = ReachObserver(runner, converted_layers)

@@ -39,6 +39,7 @@ class ValueRange:
             self._widen(low, high)
         if self.percentile is not None:
             bits = x.float().reshape(-1).view(torch.int32)
+            # A value's bin is its sign, its exponent and its first 7 mantissa bits: 0x3F80 for 1.0.
             counts = torch.bincount((bits >> 16) & 0xFFFF)  # The mask undoes the sign's extension.
             bins = counts.nonzero()[:, 0]
             self.counts.update(dict(zip(bins.tolist(), counts[bins].tolist(), strict=True)))
@@ -69,10 +70,11 @@ class ValueRange:
         cumulative = counts[order].cumsum(0)
 
         def nth_smallest(n: int) -> float:
+            """Returns the outer edge of the bin with the n-th smallest value, counting from 0."""
             return float(edges[int((cumulative <= n).sum())])
 
         total = int(cumulative[-1])
-        tail = math.floor(total * (100 - self.percentile) / 100)
+        tail = math.floor(total * (100 - self.percentile) / 100)  # The values cut off at each end.
         low = nth_smallest(tail)
         high = nth_smallest(total - tail - 1)
         return self._clamped(low), self._clamped(high)

@@ -1,4 +1,12 @@
-"""From the user's options, or a config's rules, to a decision for each layer."""
+"""From the user's options, or a config's rules, to a decision for each layer.
+
+A choice is what was asked for one layer, as a dict: {"scheme": ..., "activations": ...}, or
+{"reason": "skipped"} to leave it alone. An entry is the LayerPlan that results. The survey lists
+the model's layers, each with an entry that has a `reason` only if it cannot be converted.
+
+A holder of a tensor is a name under which the model has it, and `survey.tie(name)` gives all the
+holders of a layer's weight. The lineage of "mlp.fc" is "", "mlp" and "mlp.fc".
+"""
 
 import functools
 import itertools
@@ -30,6 +38,7 @@ from dtype_bridge.tensors.storage import format_of, high_precision_dtype
 Choice = dict[str, Any]  # The fields of a LayerPlan that are decided.
 LEFT_UNQUANTIZED = "left unquantized"  # By `fit`.
 _LARGE = 1 << 20  # An unconverted weight with this many values is worth a warning.
+# For each option, the function that checks and parses its value.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "scheme": as_target,
     "activations": as_scheme,
@@ -80,7 +89,10 @@ def spelled_out(scheme: object, activations: object) -> tuple[object, object]:
 
 
 def choice_of(options: Mapping[str, Any]) -> Choice:
-    """Checks the options, and returns them as schemes, dtypes and rule names."""
+    """Checks the options, and returns them as schemes, dtypes and rule names.
+
+    A name for two schemes sets both, so {"scheme": "W8A8"} gives "activations" too. None stays.
+    """
     for key in options:
         if key not in _READERS:
             raise ArgumentError(f"Unknown option {key!r}. {suggest(str(key), list(_READERS))}")
@@ -165,7 +177,7 @@ def served_with_bias(survey: Survey) -> set[str]:
     vLLM cannot rotate these, so they are rotated only if an override asks for it. The set is empty
     for a model that does not generate text.
     """
-    modules = survey.aliases.keys()
+    modules = survey.aliases.keys()  # Each nn.Module, once.
     if not any(map(hf.generates, modules)):
         return set()
     biased = {
@@ -249,6 +261,7 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
     layer = survey.layer(name)
     if entry.reason or not choice.get("scheme"):
         reason = entry.reason or choice.get("reason") or SKIPPED
+        # If the model was converted before, this is the entry that the weight got then.
         earlier_conversion = layer_plans_of(layer).get(entry.weight)
         if earlier_conversion:
             reason += f", and stays {earlier_conversion.scheme}"
@@ -263,6 +276,7 @@ def _decided(survey: Survey, name: str, choice: Choice) -> LayerPlan:
         choice = choice | {"activations": None, "rotate": None}
     decided = replace(entry, **choice)
     is_untied = len(survey.tie(name)) == 1
+    # `takes_rotation`: it is a quantized matrix, with a multiple of the rotation's size as inputs.
     can_be_rotated = decided.takes_rotation and is_untied
     return decided if can_be_rotated else replace(decided, rotate=None)
 
@@ -321,12 +335,13 @@ def grouped(
             )
         group_patterns = patterns(group)
         tried += group_patterns
+        # For each pattern, the layers at or below the modules that it matches.
         matches = [selection.covered(selection.named(pattern)) for pattern in group_patterns]
         is_one_group = all(len(names) <= 1 for names in matches)
         by_parent = defaultdict(list)
         for name in itertools.chain.from_iterable(matches):
             scheme = layers[name].scheme
-            if isinstance(scheme, Scheme) and can_be_static(scheme):
+            if isinstance(scheme, Scheme) and can_be_static(scheme):  # It has a tensor-level scale.
                 by_parent["" if is_one_group else parent_of(name)].append(name)
         for names in by_parent.values():
             for name in names:

@@ -1,4 +1,9 @@
-"""What a model's tensors are called in its checkpoints, by transformers' own renamings."""
+"""What a model's tensors are called in its checkpoints, by transformers' own renamings.
+
+A transform is one of transformers' rules for loading a checkpoint. It either renames a tensor, or
+is a converter, which joins, splits or stacks tensors. Saving applies the reversed transforms. A
+stack is one weight with a matrix for each expert. A spelling is one of the names of a layer.
+"""
 
 import re
 import typing
@@ -49,6 +54,7 @@ class DiskNames:
         """With `splits_experts`, stacks are split even where transformers cannot join them."""
         self.splits_experts = splits_experts
         self.model = unwrapped(model)
+        # Either peft wraps the model, or `add_adapter` has put adapters in it.
         self.has_adapters = self.model is not uncompiled(model) or hf.has_own_adapters(self.model)
         # peft has the model at `base_model.model`, or at `base_model` if it learns a prompt.
         paths = (path for path, module in uncompiled(model).named_modules() if module is self.model)
@@ -128,6 +134,7 @@ class DiskNames:
         parts = hf.expert_parts(self.reverse_converter(name))
         if parts is None:  # transformers itself does not split this stack.
             is_llama4 = hf.LLAMA4_EXPERTS_CLASS.endswith(f".{original_class(experts).__name__}")
+            # It is false if the gate and up projections are interleaved, and not side by side.
             is_concatenated = getattr(experts, "is_concatenated", True)
             can_be_split = is_concatenated and not getattr(experts, "has_bias", False)
             if not (is_llama4 or (self.splits_experts and can_be_split)):
@@ -148,8 +155,8 @@ class DiskNames:
         in_memory = parent_of(self.bare(name))
         converted = self._converted(self.bare(name), self._reverse)
         on_disk = list(map(parent_of, self._possible_on_disk(converted.name)))
-        own_leaf = in_memory.rpartition(".")[2]
-        mixed = [joined(parent_of(each), own_leaf) for each in on_disk]
+        last_part = in_memory.rpartition(".")[2]
+        mixed = [joined(parent_of(each), last_part) for each in on_disk]
         return [*on_disk, in_memory, *mixed]
 
     def _stack_spellings(self, name: str, experts: nn.Module) -> list[str]:
@@ -163,7 +170,7 @@ class DiskNames:
         # A stem is a name of the experts' module, and a part is that of one Linear of an expert.
         # ".0" is added and taken off again, since a renaming may match on the dot after the module.
         stems = [*map(parent_of, self._possible_on_disk(f"{module}.0")), module]
-        if layers_on_disk:
+        if layers_on_disk:  # "mlp.experts.*.up_proj" has the stem "mlp.experts".
             stems.insert(0, layers_on_disk[0].partition(".*.")[0])
         usual_parts = _USUAL_PARTS.get(weight, (weight,))
         parts_on_disk = [layer.rpartition(".")[2] for layer in layers_on_disk]
@@ -196,6 +203,7 @@ class DiskNames:
         """Returns all that a config may call each layer: on disk, in transformers, or in vLLM."""
         by_layer = {}
         for name, entry in survey.layers.items():
+            # Only a stack has `batch_dims`, and `survey.layer` gives the module that holds it.
             experts = survey.layer(name) if entry.batch_dims else None
             by_layer[name] = list(map(in_unicode_nfc, self.spellings(entry.tensor_name, experts)))
         layer_of_disk_name = {spellings[0]: name for name, spellings in by_layer.items()}

@@ -22,8 +22,11 @@ _BLOCK_SCALED = PRESETS["mxfp8"], PRESETS["mxfp4"], PRESETS["nvfp4"]
 
 
 def as_target(target: object) -> Target:
-    """Returns the scheme, or the plain floating dtype, that the argument names."""
-    # A text that names no format can only name a scheme.
+    """Returns the scheme, or the plain floating dtype, that the argument names.
+
+    "int4_group" and "int8" give a Scheme, and "bfloat16" gives torch.bfloat16.
+    """
+    # `named` looks up number formats. A string that it does not know can only name a scheme.
     is_schemes_name = isinstance(target, str) and is_text(target) and named(target) is None
     if isinstance(target, Scheme) or is_schemes_name:
         return as_scheme(target)
@@ -73,7 +76,7 @@ class LayerPlan:
     scale_rule: str | None = None
     rotate: int | None = None  # The size of the Hadamard transform of its input and its weight.
     group: str | None = None  # The layers of a group share their tensor-level scale.
-    reason: str = ""
+    reason: str = ""  # Why it is left as it is, if it is.
 
     # What calibration found. An empty range means that it never reached the layer.
     input_range: Range | tuple[()] | None = None
@@ -84,13 +87,13 @@ class LayerPlan:
     convolution: ConvolutionCall | None = None
 
     # What the layer is.
-    module: str
-    weight: str
-    type: str
+    module: str  # Its dotted name.
+    weight: str  # The module's attribute, such as "weight" or "down_proj".
+    type: str  # The name of the module's class.
     shape: tuple[int, ...]
     dtype: torch.dtype
-    out_axes: tuple[int, ...]
-    in_axis: int
+    out_axes: tuple[int, ...]  # The weight's axes of output features,
+    in_axis: int  # and its axis of input features.
     batch_dims: int = 0  # 1 for a stack of experts.
     transposed_groups: int = 1  # Those of a transposed convolution.
     tied_to: str | None = None  # The first layer that holds the same weight.

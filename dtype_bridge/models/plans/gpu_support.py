@@ -1,4 +1,9 @@
-"""plan.check: how a GPU would run each layer."""
+"""plan.check: how a GPU would run each layer.
+
+An entry is a layer's LayerPlan. The layer's graph is built on meta tensors, so nothing is computed.
+Its cost is the kernels that one call launches, and the staged bytes: those that the call writes
+besides its outputs.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -57,7 +62,7 @@ def _prepared_input(entry: LayerPlan, shape: Sequence[int]) -> tuple[Operand, Co
     """Returns the input as the layer hands it to its operator, and what making it costs."""
     x = torch.empty(shape, dtype=entry.dtype, device="meta")
     static_scales = []
-    if entry.activations is not None and entry.is_static:
+    if entry.activations is not None and entry.is_static:  # Calibration has fixed the scale.
         # The scale, and the zero point if the scheme has one.
         dtypes = [torch.float32, torch.uint8][: static_count(entry.activations)]
         static_scales = [x.new_empty((), dtype=dtype) for dtype in dtypes]
@@ -83,10 +88,10 @@ def _graph_of_product(entry: LayerPlan, x: Operand) -> Graph:
         axis = entry.axis(entry.scheme)
         w = quantize(w, entry.scheme, axis, swizzle=entry.is_swizzled, batch_dims=entry.batch_dims)
     has_inputs_last = entry.in_axis in (-1, w.ndim - 1)
-    if not has_inputs_last:
+    if not has_inputs_last:  # Such as Conv1D's weight. The operators take [outputs, inputs].
         w = w.mT
     bias = _meta(entry, w.shape[:-1]) if entry.bias_values else None
-    if entry.batch_dims:
+    if entry.batch_dims:  # A stack of experts. `offsets` says where each expert's rows of x end.
         offsets = torch.empty(w.shape[0], dtype=torch.int32, device="meta")
         return graph(grouped_linear, x, w, offsets, bias)
     return graph(linear, x, w, bias)
@@ -95,10 +100,12 @@ def _graph_of_product(entry: LayerPlan, x: Operand) -> Graph:
 def _graph_of_convolution(entry: LayerPlan, x: Operand, call: ConvolutionCall) -> Graph:
     """Returns the graph that a convolution runs, for the geometry that calibration saw."""
     w: Operand = _meta(entry, entry.shape)
-    # A weight that is held in groups is dequantized before the convolution.
+    # `held_groups` is above 1 only for a grouped transposed convolution with row scales. Its weight
+    # is dequantized before the convolution, so it stays unquantized here.
     if isinstance(entry.scheme, Scheme) and entry.held_groups == 1:
         w = quantize(w, entry.scheme, entry.axis(entry.scheme))
     is_transposed = call.output_padding is not None
+    # The weight is [outputs, inputs / groups, ...], or transposed [inputs, outputs / groups, ...].
     out_channels = entry.shape[1] * call.groups if is_transposed else entry.shape[0]
     return conv_graph(
         x,
@@ -114,7 +121,11 @@ def _graph_of_convolution(entry: LayerPlan, x: Operand, call: ConvolutionCall) -
 
 
 def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
-    """Returns how the GPU runs a layer, with the cost of preparing its input added."""
+    """Returns how the GPU runs a layer, with the cost of preparing its input added.
+
+    A matrix is checked with `rows` rows of input, and a convolution with the largest input that
+    calibration saw. Without one, the result is "unknown". An embedding is always "native".
+    """
     if "Embedding" in entry.type:
         return _LOOKUP
     if entry.convolution is not None:
@@ -128,7 +139,7 @@ def _support_of(entry: LayerPlan, gpu: object, rows: int) -> Support:
     # A grouped transposed convolution with row scales was checked with a dequantized weight.
     if entry.held_groups > 1 and support.status == "native":
         return _DEQUANTIZED
-    if not support.launches:
+    if not support.launches:  # The graph has no cost to which the input's could be added.
         return support
     launches = support.launches + input_cost.launches
     staged_bytes = support.staged_bytes + input_cost.staged_bytes
@@ -151,7 +162,7 @@ def of_layers(layers: Mapping[str, LayerPlan], gpu: object, rows: int) -> Suppor
                 module="",
                 group=None,
                 sqnr=None,
-                input_range=() if entry.is_static else None,
+                input_range=() if entry.is_static else None,  # Any value but None keeps it static.
                 norm=None,
                 relu=None,
             )

@@ -1,4 +1,8 @@
-"""Applies a Hugging Face quantization config to the layers of a model."""
+"""Applies a Hugging Face quantization config to the layers of a model.
+
+A recipe is the parsed config. A choice is a dict of what one layer gets: its schemes, or the reason
+why it has none. A spelling is a name that a config may give a layer: on disk, in memory or in vLLM.
+"""
 
 from torch import nn
 
@@ -27,6 +31,7 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
     def is_exempt(name: str) -> bool:
         """Returns whether the layer stays unquantized, whatever the config's rules say."""
         is_text = "language_model" in name or "lm_head" in name
+        # `text_only` means that the quantization config stands inside the model's text_config.
         if recipe.text_only and is_multimodal and not is_text:
             return True
         # The dots make a module such as "norm" match whole parts of the name only.
@@ -38,7 +43,7 @@ def choices_for(recipe: HfQuantization, survey: Survey) -> tuple[dict[str, Choic
     known_names = set(survey.modules)  # Every name that a config may give a module or a layer.
     for name, spellings in disk_names.spellings_of_layers(survey).items():
         for spelling in spellings:
-            known_names.update(lineage(spelling))
+            known_names.update(lineage(spelling))  # The name, and those of the modules above it.
         if is_exempt(name):
             choices[name] = {"reason": IGNORED.reason}
             continue

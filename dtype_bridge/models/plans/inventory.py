@@ -1,4 +1,13 @@
-"""What a model holds: the layers that can be converted, their ties, and everything else."""
+"""What a model holds: the layers that can be converted, their ties, and everything else.
+
+The model may be converted already. A quantized weight is then a StoredWeight: a record of the
+tensors with its codes and scales, whose attributes are the layer's `stored_names`. `held` gives a
+weight as its Parameter or its StoredWeight, or None if the layer computes it.
+
+A Kind says which attributes of a class of layer are weights, and what their axes are. An entry is
+a weight's LayerPlan. A path is a module's dotted name, and its lineage is the paths from the root,
+"", down to it. The holders of a tensor are all the names under which the model has it.
+"""
 
 import re
 import typing
@@ -66,10 +75,11 @@ def _obstacle(layer: nn.Module, weight: nn.Parameter | StoredWeight | None, kind
             return f"its weight is a {type(weight).__name__}"
         if weight.layout != torch.strided:
             return "its weight is sparse"
-        if weight.dtype not in WIDE_FLOATS:
+        if weight.dtype not in WIDE_FLOATS:  # The floats of 16 bits or more.
             return f"its weight is {weight.dtype}"
     rank = len(weight.shape)
     axes = (*kind.out_axes, kind.in_axis)
+    # An axis that is out of range, or the same as another, makes this set smaller than `axes`.
     distinct_axes = {axis % rank for axis in axes if -rank <= axis < rank}
     if len(distinct_axes) < len(axes):
         return f"a weight of shape {tuple(weight.shape)} has no distinct axes {axes}"
@@ -193,7 +203,7 @@ class Survey:
         """Notes the module as a holder of its parameters, and adds its weights to `layers`."""
         # Converted weights count under their own names, and not as their codes and scales.
         attributes = {*parameters_of(module), *layer_plans_of(module)} - {*stored_names(module)}
-        for attribute in attributes:
+        for attribute in attributes:  # Tied weights have the same tie id, even once quantized.
             self.holders[tie_id_of(held(module, attribute))].append(label(name, attribute))
         if kind := kind_of(module):
             for weight in kind.weights:
@@ -237,6 +247,8 @@ class Survey:
             tensors: dict[str, Tensor | StoredWeight | None] = dict(parameters_of(module).items())
             tensors.update(buffers_of(module).items())
             tensors.update({name: held(module, name) for name in stored_weights(module)})
+            # These are the operators' scales, the non-persistent buffers, and the codes and scales
+            # for which a StoredWeight stands.
             left_out = {SCALES, *unsaved_buffer_names(module), *stored_names(module)}
             for attribute, current in tensors.items():
                 if current is not None and attribute not in left_out:
@@ -317,7 +329,7 @@ class Survey:
 
         # The parameters of a layer that cannot be converted are counted among the others.
         biases = [] if reason else list(self._count_once(_bias_parameters(layer, kind)).values())
-        weight_tensors = _stored_tensors(layer, attribute)
+        weight_tensors = _stored_tensors(layer, attribute)  # Empty unless it is converted already.
         if not reason:
             weight_tensors[attribute] = parameters_of(layer).get(attribute)
 

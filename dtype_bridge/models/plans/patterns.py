@@ -29,11 +29,9 @@ class Pattern:
             return
         if not isinstance(given, str) or not given.strip():
             raise ArgumentError(f"A pattern is a name, a glob, 're:...' or a class, not {given!r}.")
-        text = in_unicode_nfc(
-            given.strip()
-        )  # In Unicode's NFC, as names are when they are matched.
+        text = in_unicode_nfc(given.strip())  # Names are normalized alike when they are matched.
         if text.startswith("re:"):
-            self._regex = regex(text.removeprefix("re:"), text)
+            self._regex = regex(text.removeprefix("re:"), text)  # An error quotes `text`.
         else:
             glob = text.strip(".").removesuffix(".weight")
             # The match starts at a whole part, so "proj" matches "mlp.proj" but not "mlp.up_proj".

@@ -1,4 +1,9 @@
-"""Plan: what becomes of each layer of a model."""
+"""Plan: what becomes of each layer of a model.
+
+A choice is what was asked for one layer, as a dict of options. An entry is the LayerPlan that
+results. An operator is a functional call, such as "block:add#0", the first add in "block". A survey
+lists a model's layers. The lineage of "mlp.fc" is "", "mlp" and "mlp.fc".
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -47,8 +52,9 @@ class Plan:
     scheme: Target | None = None
     activations: Scheme | None = None
     skipped: tuple[str, ...] = ()
+    # For each module that calls operators, the sequences that it called, as ("add()", "add()").
     paths: dict[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
-    other_bytes: int = 0
+    other_bytes: int = 0  # Of the parameters and buffers that are in no entry.
 
     def __post_init__(self) -> None:
         """Raises unless the layers that share a weight or a scale agree on its scheme and rule."""
@@ -139,6 +145,7 @@ class Plan:
         layer_choices, absent_targets = hf_choices.choices_for(recipe, survey)
         # Only the first absent target is reported.
         notes = [f"The config's target {name} is not in the model." for name in absent_targets[:1]]
+        # The layers that vLLM fuses, such as q_proj, k_proj and v_proj, get one global scale.
         layers = sharing_scales(choices.decide(survey, layer_choices))
         warned_notes = choices.report(survey, tried=[], skipped=[], more_notes=notes)
         cache_notes = ("The config's KV cache scheme is not applied.",) if recipe.kv_cache else ()
@@ -233,8 +240,9 @@ def plan_for(
     layer_choices, skipped_modules, tried_patterns = choices.choose(
         survey, default, options.skip, options.overrides or {}, reserved
     )
-    layers = choices.decide(survey, layer_choices)
+    layers = choices.decide(survey, layer_choices)  # Drops what a layer cannot take.
     layers, group_patterns = choices.grouped(survey, layers, options.groups or ())
+    # The notes are of one scale for a whole tensor of 4 bits or fewer, and of dropped rotations.
     notes = choices.coarse_scales(layers) + choices.unrotated(layers, layer_choices)
     if options.rotate:
         notes += choices.unrotated_for_bias(survey, layers)

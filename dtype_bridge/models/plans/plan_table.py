@@ -87,6 +87,7 @@ def table(
     """Returns a line for each set of like layers, operator and cache, the total, and the notes."""
     rows: list[Sequence[str]] = [_HEADINGS]
     layer_lines = {name: _layer_line(entry) for name, entry in layers.items()}
+    # Layers with equal lines, whose names differ only in numbers, become "layers.{0-3}.fc (x4)".
     for title, names in alike(layer_lines):
         nbytes = sum(layers[name].nbytes for name in names)
         rows.append(layer_lines[names[0]]._replace(title=title, nbytes=f"{nbytes:,}"))

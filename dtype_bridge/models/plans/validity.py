@@ -1,4 +1,8 @@
-"""Whether a plan, which may be edited or another model's, can be applied to this model."""
+"""Whether a plan, which may be edited or another model's, can be applied to this model.
+
+An entry is the plan's record for one weight. The survey has the model's own record for it, whose
+`reason` is set if it cannot be converted.
+"""
 
 from dataclasses import replace
 
@@ -24,18 +28,19 @@ def _check_layer(name: str, entry: LayerPlan, plan: Plan, survey: Survey) -> Non
             raise ArgumentError(
                 f"Its {field} is {in_plan} in the plan, but {in_model} in the model."
             )
-    for other in survey.tie(name):
+    for other in survey.tie(name):  # All that hold this weight, this layer included.
         if other not in plan.layers or plan.layers[other].scheme != entry.scheme:
             raise ArgumentError(
                 f"Its weight is tied to {shown(other)}, which needs the same scheme."
             )
-    kind = kind_of(survey.layer(name))
+    kind = kind_of(survey.layer(name))  # It names the module's weights.
     assert kind is not None
     # The entries of all the module's weights. A module of experts has more than one.
     siblings = [plan.layers.get(label(entry.module, weight)) for weight in kind.weights]
     are_alike = all(sibling is not None and sibling.scheme == entry.scheme for sibling in siblings)
     if not entry.is_quantized and not are_alike:
         raise ArgumentError("A plain dtype is for all the weights of one layer, or for none.")
+    # `takes_inputs` is false for an embedding, and for a class from `register_layer`.
     if entry.activations is not None and not kind.takes_inputs:
         raise ArgumentError(f"Only the weights of a {entry.type} are quantized, not its inputs.")
     is_untied = len(survey.tie(name)) == 1
