@@ -31,6 +31,7 @@ def gathered(tensor: Tensor) -> Tensor:
         return tensor
     if tensor.is_meta:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    # Here each rank has several separate slices, as of a fused gate and up projection.
     if tensor.device_mesh.ndim == 1 and runs_of(tensor.placements[0]) > 1:
         return _gathered_runs(tensor)
     whole = tensor.full_tensor()
@@ -88,7 +89,10 @@ def runs_of(placement: "Placement") -> int:
 
 
 def cut_along(placement: "Placement", axis: int | None) -> "Placement":
-    """Returns the same kind of cut along another axis, or with None, no cut."""
+    """Returns a placement that shards `axis`, with as many slices per rank as `placement` has.
+
+    If `axis` is None, it replicates.
+    """
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.placement_types import _StridedShard
 

@@ -52,6 +52,7 @@ def _wrapped_slot(module: nn.Module, wrapper: Any) -> ForwardSlot | None:
         hook_has_forward = reference.original_forward is not None
         return ForwardSlot(reference, "original_forward" if hook_has_forward else "forward")
     if library == "transformers" and "original_forward" in closure_cells:  # Its tensor parallelism.
+        # The forward is a variable of the closure, which is read and set through its cell.
         return ForwardSlot(closure_cells["original_forward"], "cell_contents")
     return None
 

@@ -130,8 +130,10 @@ def has_saved_tensor_hooks() -> bool:
 def checkpointing_state() -> tuple[object, bool]:
     """Returns what changes on the way into torch.utils.checkpoint, in either of its forms.
 
-    That is the innermost saved-tensor hooks, and whether forward-mode gradients are enabled.
+    That is the innermost saved-tensor hooks, which the non-reentrant form installs, and whether
+    forward-mode gradients are enabled, which the reentrant form's autograd.Function turns off.
     """
+    # The True is `ignore_is_tracing`: the hooks are reported even while a compiler traces.
     saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return saved_tensor_hooks, torch._C._is_fwd_grad_enabled()
 
@@ -319,6 +321,7 @@ def scaled_product_on_meta(operator: Any, arguments: Sequence[Any]) -> Tensor | 
     if operator.__name__ not in ("_scaled_mm_v2.default", "_scaled_grouped_mm_v2.default"):
         return None
     left, right = arguments[:2]
+    # The only dtype among the arguments is the result's, and it may be left out.
     dtype = next((each for each in arguments if isinstance(each, torch.dtype)), torch.bfloat16)
     return left.new_empty(len(left), right.shape[-1], dtype=dtype)
 
@@ -365,6 +368,7 @@ def _refuse_writes(context: Any) -> None:
 
     def check(module: torch.fx.GraphModule) -> None:
         graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+        # Each node has a fake tensor for its result. A write to one raises its version above 0.
         examples = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
         for x in tree_leaves(examples):
             is_dense = isinstance(x, Tensor) and x.layout == torch.strided

@@ -1,8 +1,11 @@
 """What the quantizers for transformers and diffusers share.
 
-Before the library loads a model, the driver fills the layers that are quantized straight from the
+Before the library loads a model, we fill the layers that are quantized straight from the
 checkpoint's files, one at a time. Those layers are then hidden from the library, which loads the
 rest. What could not be done early, such as a new head, is converted once the library has finished.
+
+`drive` converts the layers of a plan. It reads their weights from a source, which is the files or
+the model, and a `ModelSink` puts the results in the model. A survey lists the model's layers.
 """
 
 import contextlib
@@ -50,7 +53,7 @@ class ConfigFields:
         self.scheme = scheme
         self.options = PlanOptions(*args, **options)
         if isinstance(scheme, Plan):
-            self.options.check_unused()
+            self.options.check_unused()  # A Plan is already decided, so it takes no options.
         elif scheme is None and not self.options.overrides and self.options != PlanOptions():
             raise ArgumentError("The options of DTypeBridgeConfig need a scheme or overrides.")
         elif self.options.kv_cache is not None:
@@ -58,7 +61,8 @@ class ConfigFields:
                 "kv_cache needs data. Give DTypeBridgeConfig a Plan from models.calibrate."
             )
         else:
-            self.options.default_choice(scheme)  # A mistake shows before anything is downloaded.
+            # This parses the schemes, so that a mistake shows before anything is downloaded.
+            self.options.default_choice(scheme)
 
     @property
     def converts(self) -> bool:
@@ -123,13 +127,16 @@ def _early_layers(plan: Plan, source: FolderSource, tied: Container[str]) -> set
     A layer has to wait if the library may still change its weight: if that is tied (`tied` has
     such weights' names), may be kept in float32, or is missing or has another shape in the files.
     """
-    reserved = source.survey.reservations(embeddings=True)  # Those converted only on request.
+    # Layers that are converted only on request, such as routers and those kept in float32. With
+    # `embeddings=True`, the embeddings are not among them.
+    reserved = source.survey.reservations(embeddings=True)
 
     def is_ready(name: str, entry: LayerPlan) -> bool:
+        # This says which of the files' tensors make the weight, and is None if they lack it.
         stored = source.sources.get(entry.tensor_name)
         if stored is None or name in reserved or entry.tensor_name in tied:
             return False
-        shares_its_weight = len(source.survey.tie(name)) > 1
+        shares_its_weight = len(source.survey.tie(name)) > 1  # `tie` lists all that hold it.
         if shares_its_weight:
             return False
         stored_shape = stored.assemble(source.checkpoint.describe).shape  # No values are read.
@@ -159,7 +166,10 @@ class Loading:
         self._hiding = contextlib.ExitStack()
 
     def _convert_early(self, model: nn.Module, source: FolderSource) -> set[str]:
-        """Quantizes what it can from the files. Returns the stored names left to the library."""
+        """Quantizes the layers that need not wait, from the files straight into the model.
+
+        Returns the names of the files' other tensors, which are left for the library to load.
+        """
         tied = {*_tied_names(model), *_tied_names(model).values()}
         with warnings.catch_warnings(action="ignore"):  # The final plan gives the warnings.
             plan = self._config.plan_for(source.survey)
@@ -168,12 +178,13 @@ class Loading:
             name: entry for name, entry in plan.layers.items() if name in self._converted_early
         }
         drive(_InModelsDtype(source), Plan(layers=chosen), ModelSink(source.survey))
-        used = {
+        # One weight may be made of several of the files' tensors, as a stack of experts is.
+        consumed_names = {
             name
             for entry in chosen.values()
             for name in source.sources[entry.tensor_name].stored_names
         }
-        return set(source.checkpoint) - used
+        return set(source.checkpoint) - consumed_names
 
     def _hide_what_is_filled(self, model: nn.Module, real_before: Container[str]) -> None:
         """Hides the tensors that we have filled from the state dict, until `after_library`.
@@ -220,7 +231,7 @@ class Loading:
             raise ArgumentError(
                 'The model is not quantized. Give a scheme, as in DTypeBridgeConfig("fp8_row").'
             )
-        if checkpoint is None:
+        if checkpoint is None:  # We cannot read these files, so all is converted after loading.
             return []
         real_before = {name for name, tensor in model.state_dict().items() if not tensor.is_meta}
         with torch.device("cpu"), checkpoint:
@@ -230,7 +241,7 @@ class Loading:
             else:
                 left_to_library = self._convert_early(model, source)
         self._hide_what_is_filled(model, real_before)
-        names_in_files = checkpoint._shards.headers
+        names_in_files = checkpoint._shards.headers  # Every tensor's, those of scales included.
         return [name for name in names_in_files if name not in left_to_library]
 
     def after_library(self, model: nn.Module, device_map: Mapping[str, Any] | None) -> None:

@@ -1,4 +1,9 @@
-"""The tensors that accelerate offloads, as `device_map` has it do."""
+"""The tensors that accelerate offloads, as `device_map` has it do.
+
+An offloaded module holds meta tensors, its placeholders. A hook loads their values for each call
+from its weights map, which has them in memory or on disk. A place reads and replaces one module's
+offloaded tensors: `stage` prepares the new ones, and `commit` puts them in the map.
+"""
 
 import contextlib
 import copy
@@ -105,10 +110,11 @@ class _AcceleratePlace:
         loader = self.store  # Its `state_dict` has what is in memory, its `index` what is on disk.
         # The hook puts the tensors back on these devices when it is removed.
         original_devices = self._hook.original_devices
+        # The new tensors take the device of the first one that is listed under this module.
         module_device = next(
             (original_devices[key] for key in original_devices if key.startswith(self._path)), None
         )
-        for name in staged.placeholders.outdated:
+        for name in staged.placeholders.outdated:  # The old tensors that go, or get new values.
             loader.state_dict.pop(self.key(name), None)
             loader.index.pop(self.key(name), None)
             original_devices.pop(self._path + name, None)
@@ -150,6 +156,7 @@ def _copy_maps(model: nn.Module) -> None:
             continue
         from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
 
+        # A map is either the store of values, or a view of one that adds a prefix to its keys.
         store = getattr(hook.weights_map, "dataset", hook.weights_map)
         if id(store) not in copies:
             is_loader = isinstance(store, OffloadedWeightsLoader)
@@ -233,15 +240,15 @@ def _tie_if_equal(
         other = model.get_parameter(other_name)
     except AttributeError:  # It is quantized, or an adapter has moved it.
         return
-    path, _, leaf = name.rpartition(".")
-    other_path, _, other_leaf = other_name.rpartition(".")
-    module = model.get_submodule(path)
-    other_module = model.get_submodule(other_path)
+    module_name, _, attribute = name.rpartition(".")
+    other_module_name, _, other_attribute = other_name.rpartition(".")
+    module = model.get_submodule(module_name)
+    other_module = model.get_submodule(other_module_name)
     if placeholder is other or not placeholder.is_meta or module not in places:
         return
-    other_values = places[other_module].read(other_leaf) if other_module in places else other
-    if torch.equal(places[module].read(leaf).cpu(), other_values.cpu()):
-        parameters_of(module)[leaf] = other
+    other_values = places[other_module].read(other_attribute) if other_module in places else other
+    if torch.equal(places[module].read(attribute).cpu(), other_values.cpu()):
+        parameters_of(module)[attribute] = other
 
 
 def hand_to_hooks(model: nn.Module, values: Mapping[nn.Module, Mapping[str, Tensor]]) -> None:
@@ -279,7 +286,7 @@ def dispatch(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) 
     if is_one_device:
         model.to(device_map)
         return
-    accelerate = require("accelerate", None)
+    accelerate = require("accelerate", None)  # Imports it. None: pip has it under the same name.
     if isinstance(device_map, str):
         no_split_option = {"no_split_module_classes": sorted(block_class_names(model))}
         if device_map != "sequential":

@@ -1,4 +1,9 @@
-"""The tensors that diffusers offloads in groups."""
+"""The tensors that diffusers offloads in groups.
+
+A place reads and replaces one module's offloaded tensors. `stage` prepares the new ones without
+changing the model, and `commit` has the group load them. The tensors that they replace are the
+outdated ones. Placeholders are what the module holds between its calls.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -133,6 +138,7 @@ class _GroupPlace:
         for name, tensor in new.items():
             group.tensor_to_key[tensor] = self._key(name)
             group.key_to_tensor[self._key(name)] = tensor
+        # Buffers keep their values in memory too, even when the group is on disk.
         group.cpu_buffer_dict |= {buffer: buffer.data for buffer in buffers}
         group.safetensors_file_path = str(self._group.new_file)
 

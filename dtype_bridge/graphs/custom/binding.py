@@ -1,4 +1,8 @@
-"""Turns the tensors of a call into the graph's buffers, and written buffers into results."""
+"""Turns the tensors of a call into the graph's buffers, and written buffers into results.
+
+An operand is a tensor given to `cudnn_matmul` or `cudnn_conv`, and its spec is the type, shape and
+layout that it had then. A uid is cuDNN's number for one of the graph's tensors.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -39,6 +43,7 @@ class Binding:
     """
 
     def __init__(self, record: GraphRecord, graph: CudnnGraph) -> None:
+        """Sorts out which inputs a call gives and which we derive. Raises for one named "out"."""
         self._graph = graph
         self._operand_specs = record.specs
         self._quantized_outputs = record.quantized_outputs
@@ -79,7 +84,10 @@ class Binding:
         return samples
 
     def _check(self, tensors: Mapping[str, Operand]) -> None:
-        """Refuses other names than the graph's, gradients, and operands unlike their samples."""
+        """Raises unless the call gives exactly the graph's inputs, and none needs a gradient.
+
+        Each operand also has to have the type, shape and layout that the graph was built for.
+        """
         if tensors.keys() != set(self.input_names):
             raise ArgumentError(
                 f"The graph takes {', '.join(self.input_names)}, "
@@ -97,13 +105,15 @@ class Binding:
     def _device_of(self, tensors: Mapping[str, Operand]) -> torch.device:
         """Returns the one device of the tensors, and raises if they are on several.
 
-        Those passed by value do not count, and have to be on the CPU.
+        Those passed by value do not count, and have to be on the CPU. If all are, it returns
+        the CPU.
         """
         by_value = {each.name for each in self._users_inputs if each.by_value}
         devices = {x.device for name, x in tensors.items() if name not in by_value}
         device, *others = devices or {torch.device("cpu")}
         if others:
             raise ArgumentError(f"The tensors are on both {device} and {others[0]}.")
+        # `check` runs the graph on meta tensors alone, so there a meta one will do.
         host_types = ("cpu", "meta") if device == _META else ("cpu",)
         for name in by_value:
             if tensors[name].device.type not in host_types:
@@ -130,6 +140,7 @@ class Binding:
         output_scales = {
             name: self._scale_on(name, tensors, device) for name in self._output_scales
         }
+        # The inputs are the operands' codes and scales, each output's 1 / scale, and the user's.
         by_name = {name: staged.buffer(operands) for name, staged in self._staged_inputs.items()}
         for name, scale in output_scales.items():
             by_name[outputs.inverse_scale_name(name)] = scale.reciprocal()

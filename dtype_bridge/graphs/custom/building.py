@@ -1,4 +1,8 @@
-"""Adds a product or a convolution to a user's graph, with its operands and their scales."""
+"""Adds a product or a convolution to a user's graph, with its operands and their scales.
+
+The nodes first go into a description, our own list of them in `record.products`, and from there
+into cuDNN's graph. A spec is an operand's type, shape and layout.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -67,6 +71,7 @@ def cudnn_matmul(graph: Any, a: Operand, b: Operand, names: Sequence[str] = ("a"
     """
     record = open_record_of(graph)
     specs, staged_a, staged_b = _staged(record, a, b, names)
+    # These are the operands as cuDNN takes them, and the product's (batch, M, N).
     left, right, product_shape = sides(MATMUL, staged_a, staged_b, names)
     gpu = record.target.nvidia_gpu
     # This lists the ways in which the GPU can multiply the two schemes, the best first.
@@ -112,16 +117,18 @@ def cudnn_conv(
             f"cuDNN convolves batches of images or volumes, and the shapes are {tuple(x.shape)} "
             f"and {tuple(w.shape)}. Give a signal a height of 1, and one image a batch axis."
         )
+    # This checks the geometry, and gathers it in `call.options`. The None is the bias.
     call = conv_call(
         x, w, None, stride, padding, dilation, groups,
         activation=None, out_dtype=torch.float32, out_scale=None,
         return_amax=False, strict=False, route=None,
     )  # fmt: skip
     operands = x, w, None, None  # There is no bias and no output scale.
-    (output,) = CONV.outputs(call.options, operands)
+    (output,) = CONV.outputs(call.options, operands)  # It describes the result.
     gpu = record.target.nvidia_gpu
     description = record.products
     record.specs = specs
+    # The convolution, and then the multiplications by its operands' scales.
     result_name = add_scaled_sums(description, call.options, staged_x, staged_w, output, names, gpu)
     library.add_to(graph, description, record.values, numbered=False)
     return record.values[result_name]

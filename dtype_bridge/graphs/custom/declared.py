@@ -1,4 +1,8 @@
-"""The buffers that a user's graph declares: how each is checked, and how an output is made."""
+"""The buffers that a user's graph declares: how each is checked, and how an output is made.
+
+A ragged tensor is declared as [batch, heads, longest sequence, size], but holds its sequences end
+to end, each from its own offset.
+"""
 
 import math
 import operator
@@ -82,9 +86,11 @@ def _fits(tensor: GraphTensor, spec: TensorSpec, data: Tensor) -> bool:
 def checked(tensor: GraphTensor, given: Operand) -> Tensor:
     """Returns the buffer to bind, or raises unless it has the declared type and layout.
 
-    It has to be aligned too. cuDNN takes only its address, and checks none of this.
+    It has to be aligned too, unless it is passed by value. cuDNN takes only its address, and checks
+    none of this. For a QuantizedTensor, the buffer is its codes.
     """
     data = data_of(given).detach()
+    # FP4 pairs lie along the declared axis. At another rank, `describe` finds that axis itself.
     axis = packed_axis(tensor) if data.dim() == len(tensor.shape) else None
     spec = describe(given, packed_axis=axis)
     if not _fits(tensor, spec, data):
@@ -123,11 +129,12 @@ def allocated(tensor: GraphTensor, device: torch.device, tokens: int | None = No
         shape[axis] = ceil_div(shape[axis], values_per_byte)
         strides = [stride // values_per_byte for stride in strides]
         strides[axis] = 1
+    # `holder` gives torch's dtype for the format, or uint8 if torch has no packed one.
     return torch.empty_strided(shape, strides, dtype=holder(tensor.format), device=device)
 
 
 def prepare_output(buffer: Tensor, tensor: GraphTensor, maker: GraphNode) -> None:
-    """Gives an output's buffer its initial values, if it needs any. `producer_of` is its node.
+    """Gives an output's buffer its initial values, if it needs any. `maker` is the output's node.
 
     cuDNN accumulates a reduction or an amax into the buffer, so that starts at the identity.
     Swizzled scales start at zero, because cuDNN does not write their padding.

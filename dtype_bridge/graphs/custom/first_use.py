@@ -1,4 +1,8 @@
-"""The first-use check of a user's graph: a kernel's outputs against the reference's."""
+"""The first-use check of a user's graph: a kernel's outputs against the reference's.
+
+The reference is our float64 evaluation of the same graph on the same inputs. A port is cuDNN's name
+for one of a node's inputs or outputs, such as "Y".
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -62,7 +66,11 @@ def _dequantized_comparison(
 def _comparisons(
     reference: Evaluation, buffers: Mapping[int, Tensor]
 ) -> Iterator[tuple[GraphTensor, Tensor, Tensor]]:
-    """Yields each output, the values that the kernel wrote, and the reference's values."""
+    """Yields each output, the values that the kernel wrote, and the reference's values.
+
+    Block-quantized codes and their scales come as one output, dequantized. The outputs at
+    `_UNSPECIFIED_PORTS` are left out.
+    """
     for node in reference.graph.nodes:
         outputs = {port: tensor for port, tensor in node.outputs.items() if not tensor.is_virtual}
         if node.kind == "BLOCK_SCALE_QUANTIZE" and outputs.keys() == {"Y", "scale"}:
@@ -87,7 +95,11 @@ def proves_anything(reference: Evaluation) -> bool:
 
 
 def fault_in(reference: Evaluation, buffers: Mapping[int, Tensor]) -> str | None:
-    """Returns what is wrong with the outputs that a kernel has written, or None if they pass."""
+    """Returns what is wrong with the outputs that a kernel has written, or None if they pass.
+
+    Only values that are finite in the reference are compared. An output that is all zero there
+    passes, as it has no relative error.
+    """
     for output, written, reference_values in _comparisons(reference, buffers):
         is_defined = reference_values.isfinite()
         actual = written[is_defined]

@@ -49,12 +49,13 @@ def _scheme_of(dtype: object, scale: object) -> Scheme | None:
     if scale is None and not _names_a_scheme(dtype):
         return None
     scheme = as_scheme(dtype)
+    # `can_swizzle` holds for 8-bit scales of fixed-size blocks along one axis, as in MXFP8.
     if scheme.zero_point or (scheme.block and not can_swizzle(scheme)):
         raise ArgumentError(
             f"cuDNN writes one scale that is given, or 8-bit scales of blocks, and {scheme} has "
             "others. Declare a plain output, and quantize it."
         )
-    has_tensor_scale = can_be_static(scheme)
+    has_tensor_scale = can_be_static(scheme)  # FP8's one scale, or NVFP4's global scale.
     if has_tensor_scale and scale is None:
         raise ArgumentError(
             "A graph cannot find the scale of a whole tensor before it writes it, "
@@ -70,6 +71,7 @@ def _checked_scale(scale: object) -> Tensor | float | None:
 
     None stays None. Raises unless it is a positive, finite number or a tensor of one float32.
     """
+    # This checks a number and makes it a tensor. `x` would only choose that tensor's device.
     tensor = as_scale(scale, x=None)
     if tensor is None:
         return None
@@ -132,7 +134,7 @@ def _add_block_quantization(graph: Any, y: Any, name: str, spec: QuantizedSpec) 
     codes, scales = graph.block_scale_quantize(y, block_size=block_size, axis=axis)
     scales_shape = list(spec.shape)
     scales_shape[axis] //= block_size
-    if spec.swizzled:
+    if spec.swizzled:  # The scales are padded to whole tiles of 128 rows by 4 columns.
         scales_shape[-2:] = padded_grid(*scales_shape[-2:])
         scales.set_reordering_type(library.frontend().tensor_reordering.F8_128x4)
     _declare_dense_output(codes, name, spec.scheme.element, list(spec.shape), axis)
@@ -200,7 +202,10 @@ def buffers_of(name: str, output: QuantizedOutput, q: object) -> dict[str, Opera
 def assembled_output(
     name: str, output: QuantizedOutput, buffers: Mapping[str, Tensor], scale: Tensor | None
 ) -> QuantizedTensor:
-    """Returns the QuantizedTensor of the written buffers, with a copy of the tensor's `scale`."""
+    """Returns the output `name` as a QuantizedTensor that shares the written buffers.
+
+    `scale` is that of the whole tensor, if the scheme has one, and is copied.
+    """
     spec = output.spec
     codes = buffers[name]
     tensor_scale = None if scale is None else scale.reshape(()).clone()
@@ -208,6 +213,6 @@ def assembled_output(
         assert tensor_scale is not None
         return assembled(spec, codes, tensor_scale)
     block_scales = buffers[scales_name(name)]
-    if spec.swizzled:
+    if spec.swizzled:  # A QuantizedTensor holds swizzled scales as [batch, bytes].
         block_scales = block_scales.flatten(1)
     return assembled(spec, codes, block_scales, global_scale=tensor_scale)

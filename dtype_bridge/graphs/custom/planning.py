@@ -1,4 +1,8 @@
-"""Reads a user's graph, and has cuDNN find its kernels."""
+"""Reads a user's graph, and has cuDNN find its kernels.
+
+The frontend is cuDNN's Python package. It hands most graphs to the backend, cuDNN's C library,
+which can compile for a GPU that is only described. The frontend's own engines need the real GPU.
+"""
 
 import functools
 import json
@@ -65,9 +69,9 @@ def kernels(pygraph: Any, record: GraphRecord) -> Iterator[GraphKernel]:
     graph_json = json.dumps(compat.description_of(pygraph))
     request = plans.PlanRequest(
         build=functools.partial(_planned_once, pygraph),
-        text=graph_json,
-        family=graph_json,
-        product=record.products.product,
+        text=graph_json,  # All that cuDNN is told of the graph.
+        family=graph_json,  # Graphs whose plans have the same tiles. Here that is this one alone.
+        product=record.products.product,  # (batch, M, N) of the last `cudnn_matmul`, or None.
         cublas=_cublas_rule(graph, record),
         full_float32="float32" in multiplied_types,
         features=hazards.features_of(graph),
@@ -93,7 +97,10 @@ def _planned_once(pygraph: Any) -> Any:
 
 
 def best_kernel(pygraph: Any, record: GraphRecord) -> GraphKernel | None:
-    """Returns the first kernel, which the first call compiles, or None if there is none."""
+    """Returns the first kernel, which the first call compiles, or None if there is none.
+
+    It is None too if only the frontend's engines may take the graph, and the GPU is not present.
+    """
     read_once(pygraph, record)  # It marks a graph that is refused as planned.
     can_be_planned = compat.is_for_backend(pygraph) or record.target.is_real_gpu
     if can_be_planned and not record.is_planned:
@@ -107,7 +114,11 @@ def best_kernel(pygraph: Any, record: GraphRecord) -> GraphKernel | None:
 
 
 def without_kernel(pygraph: Any, record: GraphRecord) -> Support:
-    """Returns what `check` says of a graph that has no kernel, with the reason."""
+    """Returns what `check` says of a graph that has no kernel, with the reason.
+
+    The status is "unknown" if the GPU is absent and an engine that needs it may take the graph.
+    Otherwise it is "unsupported". Either way the second field, the engine, is None.
+    """
     if not record.target.is_real_gpu:
         if not compat.is_for_backend(pygraph):
             reason = "Only the frontend's own engines may take it, which need the real GPU."

@@ -1,4 +1,8 @@
-"""check and compile. A user's graph runs in cuDNN on a GPU, and in the reference on the CPU."""
+"""check and compile. A user's graph runs in cuDNN on a GPU, and in the reference on the CPU.
+
+The reference is our float64 evaluation of the graph. A plan is one of cuDNN's compiled kernels for
+it. A target is a device, or a GPU that is only described, and its `gpu` is None unless NVIDIA's.
+"""
 
 import contextlib
 import functools
@@ -80,6 +84,7 @@ class _CompiledGraph:
         kernels = planning.kernels(self._pygraph, self._record)
         for kernel in itertools.islice(kernels, _MOST_KERNELS):
             plan = self._loaded(kernel.plan, target)
+            # The trial writes to new buffers, and leaves the caller's `out` alone.
             outputs = self.binding.output_buffers(inputs, {})
             _launch(plan, inputs, outputs)
             fault = first_use.fault_in(reference, outputs)
@@ -88,7 +93,7 @@ class _CompiledGraph:
                     warnings.warn(
                         f"{faults[0]} {plan.name} runs in its place.", RuntimeWarning, stacklevel=4
                     )
-                disk.write((_PASSED, plan.key), {})
+                disk.write((_PASSED, plan.key), {})  # An empty entry: only its presence counts.
                 return plan
             faults.append(f"cuDNN's kernel {plan.name} is dropped: {fault}.")
         raise UnsupportedGraphError(f"No kernel passed its first-use check. {' '.join(faults)}")
@@ -134,7 +139,7 @@ class _CompiledGraph:
         out = {} if out is None else out
         inputs = self.binding.inputs(tensors)
         # Either a plan writes the outputs or, on the CPU, the reference does.
-        plan = self._checked_plans.get(inputs.device)
+        plan = self._checked_plans.get(inputs.device)  # None until a first call has checked one.
         reference = None
         if inputs.device.type == "meta":  # There are no values to check a plan with.
             plan = self._best_plan()
@@ -166,8 +171,10 @@ def check(graph: Any, gpu: object = None) -> Support:
     run = _CompiledGraph(graph, record)
     # A call on meta tensors counts the launches and the temporary memory.
     cost = cost_of(functools.partial(run, out=None, **run.binding.samples()))
+    # `upcast` is nonzero if quantized operands become high-precision ones before the product.
     status = "emulated" if kernel.upcast else "native"
     reason = kernel.reason or "cuDNN compiled a kernel for it."
+    # After the reason come the route, the number of launches and the temporary bytes.
     return Support(status, kernel.plan.engine, reason, "cudnn", *cost)
 
 

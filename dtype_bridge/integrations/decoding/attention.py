@@ -1,4 +1,8 @@
-"""The attention function through which a model writes and reads a KVCache."""
+"""The attention function through which a model writes and reads a KVCache.
+
+In shapes, `new` is the number of tokens in this call, and `all` that of the mask's columns, which
+are the positions of the keys. transformers counts padding among those, but the cache stores none.
+"""
 
 from typing import Any
 
@@ -64,7 +68,8 @@ def _token_mask(mask: Any, layer: KVCacheLayer, columns: Tensor) -> Tensor:
         )
     if mask.dim() == 2:  # Flash attention's.
         return mask.index_select(1, columns).bool()
-    # This mask is [batch, 1, new, all]. Padding is what does not see its own column.
+    # This mask is [batch, 1, new, all]. A token sees itself and padding does not, so each row
+    # i is read at its own position, columns[i].
     own_column = columns[:, None].expand(len(mask), -1, 1)
     return _is_seen(mask[:, 0].gather(2, own_column)[..., 0]).expand(shape)
 
@@ -130,6 +135,7 @@ def _attend_to_cache(
     if mask is not None and new_count > 1:
         # With _ for padding, [a _ b] becomes [a b _] for keys and values, as the cache has no gaps.
         # Queries become [_ a b], as a bottom-right mask aligns the last query with the last key.
+        # A stable sort of booleans moves the false ones to the front, and keeps their order.
         key_order = (~is_new_token).byte().argsort(dim=1, stable=True)
         query_order = is_new_token.byte().argsort(dim=1, stable=True)
         q = _in_order(q, query_order)
@@ -144,7 +150,7 @@ def _attend_to_cache(
         q,
         layer.keys,
         layer.values,
-        "bottom_right",
+        "bottom_right",  # Causal, with the last query at the last key.
         options.get("scaling"),
         lengths=layer.lengths,
         window=layer.window,

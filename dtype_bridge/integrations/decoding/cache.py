@@ -97,11 +97,13 @@ class KVCache(Cache, QuantizingCache):
     """
 
     def __init__(self, model: Any, max_length: int, scheme: object = None) -> None:
+        """Raises for a model that it cannot serve. It wraps each attention module's config."""
         if not hasattr(model, "get_decoder"):
             raise ArgumentError(f"KVCache takes a transformers model, not {type(model).__name__}.")
         if type(max_length) is not int or max_length < 1:
             raise ArgumentError(f"max_length is a number of tokens, not {max_length!r}.")
         config = model.config.get_text_config(decoder=True)
+        # Phi-3's `generate` throws the cache away once a sequence passes that length.
         if hf.drops_long_caches(model) and max_length > config.original_max_position_embeddings:
             limit = config.original_max_position_embeddings
             raise _refusal(model, f"a cache of its own past {limit} tokens")
@@ -122,7 +124,7 @@ class KVCache(Cache, QuantizingCache):
         ]
         super().__init__(layers=list(layers))
         for attention in attentions:
-            route(attention)
+            route(attention)  # After this cache's update, it now calls our attention function.
 
     @property
     def nbytes(self) -> int:

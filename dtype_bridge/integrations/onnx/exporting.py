@@ -55,10 +55,11 @@ def _layer_uses(module: nn.Module, owner: str) -> Iterator[SchemeUse]:
 
 def _operator_uses(module: nn.Module, owner: str) -> Iterator[SchemeUse]:
     """Yields the schemes of the functional operators that are quantized in a module's forward."""
-    script = vars(module).get(SCRIPT)  # The list of those operators, if the module has any.
+    # A module's script is calibration's record of those operators. Most modules have none.
+    script = vars(module).get(SCRIPT)
     if script is None:
         return
-    for operator, _ in script.operators.values():
+    for operator, _ in script.operators.values():  # Each is a plan, and where its scales start.
         yield SchemeUse(owner, operator.activations, is_input=True, is_static=True, is_matrix=False)
         if operator.scheme is not None:
             yield SchemeUse(owner, operator.scheme, is_input=False, is_matrix=False)
@@ -80,6 +81,7 @@ def _scheme_uses(model: nn.Module) -> Iterator[SchemeUse]:
 
 def _opset(model: nn.Module, target: str, given: int | None) -> int:
     """Returns the opset to write. Raises if the target or the given opset cannot hold the model."""
+    # A layer multiplies in its `compute=` dtype, or else in that of its unconverted weight.
     compute_dtypes = {
         stored.entry.compute or ordinary_dtype(layer, name)
         for layer in model.modules()
@@ -96,7 +98,11 @@ def _opset(model: nn.Module, target: str, given: int | None) -> int:
 
 
 def _traced(model: nn.Module, args: Any, exporter: QdqExporter, options: dict[str, Any]) -> Any:
-    """Returns torch's ONNX program, optimized, which turns the scales' bits into constants."""
+    """Traces the model with this exporter, and returns torch's ONNX program.
+
+    It is always optimized. A layer holds its input's scale as int32 bits, and the optimizer folds
+    the arithmetic that decodes them into a float constant.
+    """
     fixed_options = {"opset_version": exporter.opset, "dynamo": True, "optimize": True}
     try:
         with using(exporter):

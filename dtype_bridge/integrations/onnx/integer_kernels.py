@@ -1,6 +1,8 @@
 """Arranges a CNN so that ONNX Runtime convolves in integers.
 
 It does so where a Conv has DequantizeLinear on all its inputs, and QuantizeLinear right after it.
+A marker is the placeholder node that tracing leaves for a weight. A step is what a difference of 1
+in an integer code is worth.
 """
 
 import typing
@@ -55,6 +57,7 @@ def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> No
         zero_point = editor.constant("uint8_0", np.zeros((), np.uint8))
         for dequantize in quantize.outputs[0].consumers():
             dequantize.replace_input_with(2, zero_point)  # Its inputs: codes, scale, zero point.
+            # The highest code is now 255 - old_zero_point.
             dequantize.meta[_HAS_7_BITS] = old_zero_point >= 128
     codes = editor.node("QuantizeLinear", run[0].inputs[0], scale, zero_point)
     for pool in [node for node in run if node.op_type == "MaxPool"]:
@@ -62,7 +65,7 @@ def _quantize_above(root: ir.Graph, quantize: ir.Node, run: list[ir.Node]) -> No
     if has_relu and old_zero_point:
         highest_code = 255 - old_zero_point
         highest = editor.constant(f"uint8_{highest_code}", np.array(highest_code, np.uint8))
-        codes = editor.node("Clip", codes, None, highest)
+        codes = editor.node("Clip", codes, None, highest)  # None: it has no lower bound.
     nodes.replace(quantize, codes)
     root.remove(run, safe=True)
 
@@ -136,6 +139,7 @@ def with_integer_bias(
     """
     conv = sole_reader(marker.outputs[0], "Conv")
     is_int8 = weight.codes.dtype == np.int8 and weight.zero_points is None
+    # These are DequantizeLinear's attributes: none for one scale, and axis 0 for one per channel.
     is_scaled_by_tensor_or_channel = weight.attributes in ({}, {"axis": 0})
     if conv is None or not is_int8 or not is_scaled_by_tensor_or_channel:
         return None

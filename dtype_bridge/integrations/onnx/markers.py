@@ -1,4 +1,8 @@
-"""Replaces each weight's marker in a traced graph with its codes and DequantizeLinear."""
+"""Replaces each weight's marker in a traced graph with its codes and DequantizeLinear.
+
+A marker is the placeholder node that tracing leaves for a weight. A `StoredWeight` is a layer's
+record of a converted weight, and its `entry.activations` is the input's scheme, or None.
+"""
 
 import onnx_ir as ir
 from torch import nn
@@ -20,7 +24,11 @@ from dtype_bridge.plumbing.module_names import joined
 
 
 def _is_right_when_fused(layer: nn.Module, stored: StoredWeight, weight: OnnxWeight) -> bool:
-    """Whether ONNX Runtime may merge the weight's DequantizeLinear with its product."""
+    """Whether ONNX Runtime may merge the weight's DequantizeLinear with its product.
+
+    It may not for an 8-bit integer weight whose input is unquantized. Under a static input scale
+    the merged kernel rounds the bias to int32, so it may only if that does no harm.
+    """
     if stored.entry.activations is None:
         # It would round the input to 8 bits, which doubles the error of 8-bit weights.
         return weight.codes.dtype.name not in ("int8", "uint8")
@@ -61,24 +69,25 @@ def _add_for_onnx_runtime(
 def add_weights(graph: ir.Graph, model: nn.Module, exporter: QdqExporter) -> None:
     """Replaces each marker with the nodes and initializers that give its weight's values."""
     # Each layer has its own `stored`, but tied weights have the same `tie_id_of(stored)`.
-    layer_by_id: dict[int, nn.Module] = {}
-    name_by_identity: dict[int, str] = {}  # Tied weights take their name from the first layer.
-    identities_with_quantized_input = set()
+    layer_by_stored_id: dict[int, nn.Module] = {}
+    name_by_tie_id: dict[int, str] = {}  # Tied weights take their name from the first layer.
+    tie_ids_with_quantized_input = set()
     for name, layer in model.named_modules():
         for stored in stored_weights(layer).values():
-            layer_by_id[id(stored)] = layer
-            name_by_identity.setdefault(tie_id_of(stored), joined(name, stored.entry.weight))
+            layer_by_stored_id[id(stored)] = layer
+            name_by_tie_id.setdefault(tie_id_of(stored), joined(name, stored.entry.weight))
             if stored.entry.activations is not None:
-                identities_with_quantized_input.add(tie_id_of(stored))
+                tie_ids_with_quantized_input.add(tie_id_of(stored))
     for marker in [node for node in graph.all_nodes() if node.domain == MARKERS]:
+        # A marker holds its index in the exporter's list of weights.
         stored, is_transposed = exporter.weights[marker.attributes["number"].as_int()]
-        layer = layer_by_id[id(stored)]
-        name = name_by_identity[tie_id_of(stored)]
+        layer = layer_by_stored_id[id(stored)]
+        name = name_by_tie_id[tie_id_of(stored)]
         q = quantized_weight(layer, stored.entry.weight)
         weight = onnx_weight(f"{name}.T", q.mT) if is_transposed else onnx_weight(name, q)
         editor = GraphEditor(graph, marker)
         if exporter.target == ONNX_RUNTIME:
-            has_quantized_input = tie_id_of(stored) in identities_with_quantized_input
+            has_quantized_input = tie_id_of(stored) in tie_ids_with_quantized_input
             values = _add_for_onnx_runtime(editor, layer, stored, weight, has_quantized_input)
         else:
             values = add_dequantized(editor, weight, for_tensorrt=exporter.target == TENSORRT)

@@ -1,4 +1,8 @@
-"""Writes QuantizeLinear and DequantizeLinear while torch traces, and a marker for each weight."""
+"""Writes QuantizeLinear and DequantizeLinear while torch traces, and a marker for each weight.
+
+A marker is a placeholder node, which gets the weight's codes once tracing is over. The target is
+the runtime that the file is for. A `fixed` scale is one scale for the whole tensor.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -62,6 +66,7 @@ class QdqExporter(Exporter):
         users read one copy. For TensorRT, it is always stored as torch holds it.
         """
         entry = stored.entry
+        # torch's Linear holds [out, in]. `held_shape` is the shape in which it was quantized.
         is_out_first = len(entry.shape) == 2 and entry.in_axis == 1
         caller_wants_transpose = is_out_first and in_first
         is_read_in_first = in_first or stored.tie.is_shared
@@ -72,10 +77,15 @@ class QdqExporter(Exporter):
         device_anchor = tensors[stored.dtype_name]
         number = len(self.weights) - 1
         values = self._node(f"{MARKERS}::Weight", [device_anchor], _FLOAT, shape, number=number)
+        # Where the file's order is not the caller's, a Transpose node follows the marker.
         return values if file_has_transpose == caller_wants_transpose else values.T
 
     def nearest(self, x: Tensor, element: Format, fixed: FixedScale | None = None) -> Tensor:
-        """Writes a QuantizeLinear and a DequantizeLinear, and returns the rounded values."""
+        """Writes a QuantizeLinear and a DequantizeLinear, and returns the rounded values.
+
+        Without `fixed`, the scale is 1 and the zero point 0. For ONNX Runtime, int8 is written as
+        uint8 around 128. Raises for a zero point with an element of other than 8 bits.
+        """
         if self.target == ONNX_RUNTIME and fixed is not None and element.kind == "float":
             # ONNX Runtime's optimizer wrongly deletes a ReLU right before a QuantizeLinear to a
             # float type. Dividing by the scale in a node of its own keeps the two apart.

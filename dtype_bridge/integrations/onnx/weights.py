@@ -39,7 +39,7 @@ def _array(tensor: Tensor, dtype: object) -> Array:
 
 
 def _codes(q: QuantizedTensor) -> Tensor:
-    """Returns one byte for each code."""
+    """Returns the codes in the weight's shape, one to a byte. Those of 4 bits are unpacked."""
     bits = format_of(q.scheme.element).bits
     packed_axis = axes_of(q.axis)[-1]
     if bits == 8:
@@ -56,9 +56,8 @@ def _dequantize_attributes(q: QuantizedTensor) -> dict[str, int]:
     """
     if not q.scheme.block:
         return {}
-    extents = shapes.block_extents_of(
-        q
-    )  # How many values share a scale along each axis. -1 is all.
+    # How many values share a scale along each axis, where -1 is all: [1, -1] for a scale per row.
+    extents = shapes.block_extents_of(q)
     whole_axes = [axis for axis, extent in enumerate(extents) if extent == -1]
     has_scales_along_one_axis = len(whole_axes) == q.ndim - 1 and 1 in extents
     if has_scales_along_one_axis:
@@ -121,11 +120,17 @@ def unsigned(weight: OnnxWeight) -> OnnxWeight:
 
 
 def add_dequantized(editor: GraphEditor, weight: OnnxWeight, for_tensorrt: bool) -> ir.Value:
-    """Adds the weight's initializers and DequantizeLinear nodes, and returns its values."""
+    """Adds the weight's initializers and DequantizeLinear nodes, and returns its values.
+
+    Scales in float32 or E8M0 are read as they are. Others, such as NVFP4's E4M3, first go through
+    a DequantizeLinear of their own, by the global scale. TensorRT has its own node for E8M0 scales,
+    which takes them as bytes.
+    """
     name = weight.name
     attributes = weight.attributes
     codes = editor.constant(f"{weight.codes_name}.codes", weight.codes)
     if weight.scales.dtype == _E8M0:
+        # By default the result would have the type of the scales.
         attributes = attributes | {"output_dtype": int(ir.DataType.FLOAT)}
         if for_tensorrt:
             scale_bits = editor.constant(f"{name}.scales", weight.scales.view(np.uint8))

@@ -34,9 +34,10 @@ class FixedScale(NamedTuple):
 def float_from_bits(bits: Tensor) -> Tensor:
     """Returns the finite float32 values that these int32 hold.
 
-    The fields are a sign, 8 bits of exponent with a bias of 127, and 23 bits of fraction.
+    The fields are a sign, 8 bits of exponent with a bias of 127, and 23 bits of fraction. An
+    exponent field of 0 is a subnormal, which has no implicit one and is scaled as for a field of 1.
     """
-    numbers = bits.double()
+    numbers = bits.double()  # float64 holds every int32 exactly.
     unsigned_bits = torch.where(numbers < 0, numbers + 2.0**31, numbers)  # Without the sign bit.
     exponent = (unsigned_bits / 2**23).floor()
     fraction = unsigned_bits - exponent * 2**23
@@ -46,7 +47,11 @@ def float_from_bits(bits: Tensor) -> Tensor:
 
 
 def values_of_bytes(codes: Tensor, element: Format) -> Tensor:
-    """Returns the values of 8-bit codes, by arithmetic on their sign, exponent and fraction."""
+    """Returns the float32 values of 8-bit codes, which come as unsigned bytes.
+
+    A float is decoded by arithmetic on its sign, exponent and fraction. An exponent field of 0 is
+    a subnormal, which has no implicit one and is scaled as for a field of 1.
+    """
     numbers = codes.float()
     if element.kind == "int":  # Codes above the largest value are negative, in two's complement.
         return torch.where(numbers > element.max, numbers - 256, numbers)
@@ -112,7 +117,7 @@ class Exporter:
         if element.name not in _PLAIN_ELEMENTS:
             raise ArgumentError(f"torch.onnx.export cannot write {element.name}. {_USE_OURS}")
         scaled = x if fixed is None else x / fixed.scale
-        if element.kind == "float":
+        if element.kind == "float":  # E4M3 is the only float among the plain elements.
             codes = scaled.clamp(element.min, element.max).to(torch.float8_e4m3fn).float()
         elif fixed is None or fixed.zero_point is None:
             codes = scaled.round().clamp(element.min, element.max)

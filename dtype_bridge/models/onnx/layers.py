@@ -1,4 +1,9 @@
-"""A converted layer as an ordinary one, on a dequantized weight and a rounded input."""
+"""A converted layer as an ordinary one, on a dequantized weight and a rounded input.
+
+`stored` is a layer's record of a converted weight, and `stored.entry` the plan by which it was
+converted. `tensors` are the layer's own, by name. A rotation is a Hadamard transform, which some
+layers apply to both weight and input. `rotated` does nothing for the others.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -70,7 +75,7 @@ def linear(layer: Any, stored: StoredWeight, x: Tensor) -> Tensor:
     tensors = own_tensors(layer)
     compute_dtype, out_dtype = compute_and_output_dtypes(entry, x)
     x = rotated(x.to(compute_dtype), entry.rotate)
-    w = exporter.current().weight(stored, tensors, in_first=True)
+    w = exporter.current().weight(stored, tensors, in_first=True)  # Dequantized, as [in, out].
     if entry.activations is not None and rounding.has_scaled_rows(entry.activations):
         # A scale for each row can be applied after the product.
         codes, scales = rounding.scaled_rows(x, entry.activations)

@@ -36,7 +36,8 @@ def _scale_of_tensor(x: Tensor, scheme: Scheme) -> FixedScale:
         return FixedScale(_one_if_zero(x.abs().max() / largest_scaled_code))
     if not scheme.zero_point:
         return FixedScale(_one_if_zero(x.abs().max() / element.max))
-    # Rounding the zero point shifts the range, so a step may be kept spare, half at each end.
+    # Rounding the zero point shifts the range. If the scheme's default scale rule is "up", `spare`
+    # is 1: a step is left unused, half at each end, so that nothing clips. Otherwise it is 0.
     spare = spare_steps(element, scale_rule_for(scheme, None))
     low = x.min().clamp(max=0)
     high = x.max().clamp(min=0)
@@ -63,7 +64,7 @@ def _quantized_along(
     """
     element = format_of(scheme.element)
     scale_format = format_of(scheme.scale)
-    nearest = exporter.current().nearest
+    nearest = exporter.current().nearest  # It rounds to a format, and gives float32 again.
     exact_scales = x.abs().amax(axes, keepdim=True) / element.max
     if scale_format.bits == 32:
         scales = _one_if_zero(exact_scales)
@@ -71,7 +72,8 @@ def _quantized_along(
     if not scale_format.has_zero:  # E8M0
         scales = _ceil_power_of_two(exact_scales)
         return ScaledRows(nearest(x / scales, element), scales)
-    # The scales are themselves rounded to a small float, under the global scale.
+    # Here, as in NVFP4, the scales are themselves rounded to a small float, under the global scale.
+    # The clamp keeps a block of zeros from being divided by 0.
     global_scale = x.new_ones(()) if fixed is None else fixed.scale
     scales = nearest(exact_scales / global_scale, scale_format).clamp(
         min=scale_format.smallest_subnormal

@@ -1,4 +1,8 @@
-"""Attention, forward and backward. A row past its sequence is NaN, as cuDNN leaves it undefined."""
+"""Attention, forward and backward. A row past its sequence is NaN, as cuDNN leaves it undefined.
+
+Tensors are [batch, heads, tokens, size]. A port is cuDNN's name for one of a node's inputs or
+outputs. In those names, s is the probabilities, o the output, and dP the scores' gradient.
+"""
 
 import itertools
 import math
@@ -46,7 +50,11 @@ def _lengths(call: NodeCall, side: str, batch: int, longest: int) -> list[int]:
 
 
 def _capacity(call: NodeCall, name: str) -> int:
-    """Returns how many positions one sequence has room for in "k" or "v"."""
+    """Returns how many positions one sequence has room for in "k" or "v".
+
+    With paged attention, that is the node's stated maximum, or else all the pages that its table,
+    [batch, 1, pages, 1], lists for a sequence.
+    """
     table = call.optional(f"paged_attention_{name}_table")
     page_size = call.tensor(name).shape[2]
     if table is None:  # Each sequence is one page.
@@ -66,6 +74,7 @@ def _keys_or_values_of(
     if table is None:
         return head[sequence, :length]
     page_count, page_size, _ = head.shape
+    # The table is [batch, 1, pages, 1].
     pages = table[sequence, 0, : math.ceil(length / page_size), 0]
     if not ((pages >= 0) & (pages < page_count)).all():
         raise ArgumentError(f"A page of sequence {sequence} is outside the {page_count} of {name}.")
@@ -76,6 +85,7 @@ def _dequantized(call: NodeCall, name: str) -> Tensor:
     """Returns the values at a port, times their scale or their block scales."""
     if call.node.kind != "SDPA_MXFP8":
         return call.tensor(name) * _scalar_or_one(call, f"descale_{name}")
+    # Blocks run along the axis that a product sums over: the tokens of v, and the size of q and k.
     block = (_MX_BLOCK, 1) if name == "v" else (1, _MX_BLOCK)
     return descaled(call.tensor(name), call.tensor(f"descale_{name}"), block)
 
@@ -93,7 +103,11 @@ def _alibi_slope(head: int, heads: int) -> float:
 
 
 def _is_seen(call: NodeCall, queries: int, keys: int) -> Tensor:
-    """Returns [queries, keys]: whether a key lies within the band around a query's diagonal."""
+    """Returns [queries, keys]: whether a key lies within the band around a query's diagonal.
+
+    Query i's diagonal is key i. Aligned at the bottom right, the last query's is the last key. A
+    causal mask with a window of 2 lets a query see its diagonal's key and the one before it.
+    """
     has_bottom_right_mask = call.attribute("use_causal_mask_bottom_right", default=False)
     is_causal = call.attribute("use_causal_mask", default=False) or has_bottom_right_mask
     is_from_bottom = call.attribute("diagonal_alignment") == "BOTTOM_RIGHT" or has_bottom_right_mask
@@ -118,7 +132,7 @@ class _Head(NamedTuple):
     k: Tensor
     v: Tensor
     scores: Tensor  # After the scale, the bias and the masks.
-    sink: Tensor  # [1], or empty.
+    sink: Tensor  # An extra logit in each softmax, which has no value. [1], or empty for none.
 
 
 def _score_scale(call: NodeCall) -> Tensor | float:

@@ -1,4 +1,8 @@
-"""Runs a graph's nodes in order, and rounds each result to the type that it is declared with."""
+"""Runs a graph's nodes in order, and rounds each result to the type that it is declared with.
+
+A port is cuDNN's name for one of a node's inputs or outputs, such as "A". The experts' product is
+a grouped matmul, in which each row is multiplied by the weight of its own expert.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -131,7 +135,11 @@ class Evaluation:
         return None
 
     def _run(self, node: GraphNode) -> None:
-        """Computes a node, and keeps each of its results, rounded to its declared type."""
+        """Computes a node, and keeps each of its results, rounded to its declared type.
+
+        From the experts' product through the pointwise nodes after it, it notes each row's expert,
+        so that a row gets its own expert's bias or scale. Those results' dims are not checked.
+        """
         inputs = {port: self.value_of(tensor) for port, tensor in node.inputs.items()}
         expert_of_row = self._experts_of_input_rows(node)
         if expert_of_row is not None:
@@ -140,7 +148,7 @@ class Evaluation:
         # A grouped matmul returns each row's expert. A pointwise node keeps that of its input.
         expert_of_row = results.get(products.EXPERT_OF_ROW, expert_of_row)
         for port, output in node.outputs.items():
-            if port not in results:
+            if port not in results:  # It is virtual, as `_results` raises for any other.
                 continue
             if expert_of_row is None:
                 _check_dims(node, output, results[port])

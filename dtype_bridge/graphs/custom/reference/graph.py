@@ -1,4 +1,8 @@
-"""A cuDNN graph as plain records, read from the frontend's own list of nodes."""
+"""A cuDNN graph as plain records, read from the frontend's own list of nodes.
+
+The frontend is cuDNN's Python package. A port is its name for one of a node's inputs or outputs,
+such as "q". A virtual tensor only passes between nodes, and has no buffer.
+"""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -139,7 +143,7 @@ def read_graph(pygraph: Any) -> CudnnGraph:
     reader = _GraphReader(packs_booleans=has_norm)  # Only the norms' engines pack them.
     nodes = [reader.node(node) for node in pygraph.nodes]
     for node in nodes:
-        if node.kind == "SDPA_MXFP8":
+        if node.kind == "SDPA_MXFP8":  # It swizzles the scales of v across all heads and sequences.
             node.inputs["descale_v"].tiles_span_heads = True
         if any(map(callable, node.attributes.values())):  # A callback may read any tensor.
             for theirs in pygraph.tensors.values():

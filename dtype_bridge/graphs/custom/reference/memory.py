@@ -1,4 +1,8 @@
-"""Reads and writes a tensor as cuDNN would: from an address, by its dims, strides and type."""
+"""Reads and writes a tensor as cuDNN would: from an address, by its dims, strides and type.
+
+An element is one stored value, and its place is its index in the flat buffer. A ragged tensor holds
+its sequences end to end, each from one of its `offsets`. Swizzled scales lie in tiles of 128 x 4.
+"""
 
 import functools
 import math
@@ -14,7 +18,11 @@ from dtype_bridge.graphs.custom.reference.graph import GraphTensor
 
 
 def rounded(x: Tensor, number_format: Format) -> Tensor:
-    """Rounds to nearest even. As on a GPU, integers and floats of 8 bits or fewer saturate."""
+    """Returns float64 x, rounded to the format's nearest value with ties to even. NaN stays NaN.
+
+    As on a GPU, all integers saturate, and so do floats of 8 bits or fewer. Wider floats overflow
+    to infinity. A boolean is 1 for any value but 0.
+    """
     if number_format.kind == "bool":
         return torch.where(x.isnan(), x, (x != 0).double())
     if number_format.kind == "int":
@@ -66,10 +74,11 @@ def _encoded(values: Tensor, number_format: Format, dtype: torch.dtype) -> Tenso
     with_nan_last = table.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     # The table is indexed by code, so the indexes that sort it are codes.
     ordered_values, ordered_codes = with_nan_last.sort(stable=True)
-    places = torch.searchsorted(ordered_values, values.nan_to_num(number_format.max).contiguous())
+    ranks = torch.searchsorted(ordered_values, values.nan_to_num(number_format.max).contiguous())
     is_nan = table.isnan()
+    # The first code that means NaN, or in a format with none, the code of the largest value.
     nan_code = is_nan.byte().argmax() if is_nan.any() else table.argmax()
-    return torch.where(values.isnan(), nan_code, ordered_codes[places]).to(dtype)
+    return torch.where(values.isnan(), nan_code, ordered_codes[ranks]).to(dtype)
 
 
 def _bits_per_element(tensor: GraphTensor) -> int:
@@ -93,7 +102,7 @@ def _bit_offsets(bits: int, device: torch.device) -> Tensor:
 def _elements(raw: Tensor, tensor: GraphTensor) -> Tensor:
     """Views the bytes as a flat list of elements. Those of less than a byte are copied out."""
     bits = _bits_per_element(tensor)
-    if bits < 8:
+    if bits < 8:  # With 4 bits, the byte 0x21 gives the elements 1 and 2.
         shifted = raw[:, None] >> _bit_offsets(bits, raw.device)
         return (shifted & (2**bits - 1)).flatten()
     if bits == 8:
@@ -142,6 +151,7 @@ def _tiled_places(tensor: GraphTensor, device: torch.device) -> Tensor:
     are_whole_tiles = shape[row_axis] % 128 == 0 and columns % 4 == 0
     if not are_whole_tiles or strides[row_axis] != columns:
         raise ArgumentError(f"The swizzled scales {tensor.name} are not whole, dense tiles.")
+    # The axes before the last two choose a matrix, by ordinary strides.
     matrix_start = sum(stride * index for stride, index in zip(strides[:-2], indexes, strict=False))
     return matrix_start + _swizzled_places(indexes[row_axis], indexes[column_axis], columns)
 
@@ -225,10 +235,10 @@ def write(buffer: Tensor, tensor: GraphTensor, offsets: Tensor | None, values: T
     else:
         places, is_present = _places(tensor, offsets, buffer.device)
         is_present = is_present[region]
-        places = torch.where(is_present, places[region], 0)
+        places = torch.where(is_present, places[region], 0)  # Absent ones add nothing to the reach.
         _check_reach(tensor, int(places.max()) + 1, elements)
         elements[places[is_present]] = encoded[is_present]
     bits = _bits_per_element(tensor)
     if bits < 8:  # The elements are a copy, so they are packed back into their bytes.
         fields = elements.view(len(raw), -1) << _bit_offsets(bits, raw.device)
-        raw.copy_(fields.sum(1))
+        raw.copy_(fields.sum(1))  # A byte's fields do not overlap, so their sum is their OR.

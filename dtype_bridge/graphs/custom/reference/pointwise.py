@@ -123,7 +123,10 @@ _MODES_WITH_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
 
 
 def pointwise(call: NodeCall) -> dict[str, Tensor]:
-    """Applies the node's mode to its inputs, in the order of their ports."""
+    """Applies the node's mode, such as "add", to its inputs in the order in which it lists them.
+
+    If the node computes in an integer type, a result of `_MODES` is truncated: 7 / 2 gives 3.
+    """
     mode = call.attribute("mode")
     inputs = [call.tensor(port) for port in call.node.inputs]
     if mode in _MODES_WITH_ATTRIBUTES:

@@ -1,4 +1,8 @@
-"""Matrix products, experts and convolutions."""
+"""Matrix products, experts and convolutions.
+
+Each public function computes one kind of node. It reads the inputs and returns the results by their
+ports, which are cuDNN's names for them, such as "A" and "OUT_0".
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -54,8 +58,8 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
     """
     mode = call.attribute("mode", default="NONE")
     top_k = call.attribute("top_k", default=0)
-    tokens = call.tensor("token")[0]
-    weights = call.tensor("weight")
+    tokens = call.tensor("token")[0]  # cuDNN's [1, rows, in], without its first axis.
+    weights = call.tensor("weight")  # [experts, in, out]
     if mode not in ("NONE", "GATHER", "SCATTER"):
         call.refuse(f"the experts' mode {mode}")
     if mode == "GATHER":
@@ -71,6 +75,7 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
         # `token_ks` is each row's rank among the top k experts of its token.
         places = call.tensor("token_index") * top_k + call.tensor("token_ks")
         order = _checked_row_index(call, places, len(y))
+        # A row to which nothing is moved stays NaN, which marks it as undefined.
         y = torch.full_like(y, torch.nan).index_copy(0, order, y)
         expert_of_row = expert_of_row.index_copy(0, order, expert_of_row)
     return {"OUT_0": y[None], EXPERT_OF_ROW: expert_of_row}
@@ -78,6 +83,7 @@ def experts(call: NodeCall) -> dict[str, Tensor]:
 
 def experts_weight_gradient(call: NodeCall) -> dict[str, Tensor]:
     """Returns the gradient of the experts' weights, each summed over that expert's rows."""
+    # Both come as [1, rows, size].
     grad_y = call.tensor("doutput")[0]
     tokens = call.tensor("token")[0]
     grad_weights = grad_y.new_zeros(call.output_shape("dweight"))
