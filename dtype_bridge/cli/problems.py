@@ -56,7 +56,7 @@ def shapes_by_rows(words: list[str], rows: str | None, syntax: SizesSyntax) -> d
     m_index = syntax.rows_index
     parts = re.split(_TIMES, text.lower())
     lists_m_in_place = len(parts) in syntax.counts and "," in parts[m_index]
-    if lists_m_in_place:
+    if lists_m_in_place:  # As in "1,16x64x32". That list is joined with any from --rows.
         rows = f"{parts[m_index]},{rows}" if rows else parts[m_index]
         parts[m_index] = "1"  # Any number will do, as each M takes its place below.
         text = "x".join(parts)
@@ -182,6 +182,7 @@ def attention(
     k = _operand(kv_shape, scheme, scheme)
     # Blocks run along the axis that a product sums over, which for v is that of the keys.
     v = _operand(kv_shape, scheme, scheme, axis_of=lambda target: -2 if target.block else -1)
+    # The last query lines up with the last key, as in decoding with a cache.
     is_causal = "bottom_right" if causal else False
     return db.graph(db.attention, q, k, v, is_causal, **options)
 
@@ -200,12 +201,14 @@ def conv(
     `geometry` has the stride, padding and dilation, each as sizes or as a word such as "same".
     """
     weights = weights or scheme
-    w_shape = sizes(kernel, "The weight", (3, 4, 5))
+    w_shape = sizes(kernel, "The weight", (3, 4, 5))  # Two channel axes, and 1 to 3 spatial ones.
     rank = len(w_shape)
     x_shape = sizes(image, "The input", (rank,))
     transposed = options["transposed"]
     kind = CONV_TRANSPOSE if transposed else CONV
     spatial_axes = rank - 2
+    # Both are quantized along the axes that a converted layer would use: for blocks such as MXFP8's,
+    # the input channels.
     x = _operand(x_shape, scheme, weights, axis_of=lambda target: input_axis(target, spatial_axes))
     w = _operand(w_shape, weights, scheme, axis_of=lambda target: kind.axis(target, rank))
     for name, text in geometry.items():

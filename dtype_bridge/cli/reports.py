@@ -18,7 +18,7 @@ _PREFIXES = {"torch": "torch.", "cutlass": "cutlass.", "cudnn": "data_type."}
 
 def type_name(name: str, library: str) -> str | None:
     """Returns a library's name for a format, or None. The library need not be installed."""
-    if names := LIBRARIES[library].names:
+    if names := LIBRARIES[library].names:  # It maps our name for a format to the library's.
         return _PREFIXES.get(library, "") + names[name] if name in names else None
     # A library with no table of names has types that carry a name, or that are tuples of numbers.
     library_type = db.library_type(name, library, default=None)

@@ -33,8 +33,8 @@ class Row:
 
     case: str
     operator: str | None = None
-    route: str | None = None
-    native: bool | None = None
+    route: str | None = None  # What ran it, such as "cudnn", "triton" or "torch".
+    native: bool | None = None  # Whether the kernel took the operands without dequantizing them.
     ok: bool = False
     error: float | None = None
     allowed: float | None = None
@@ -89,9 +89,9 @@ def _test_operator(make: Callable[[], Case], device: torch.device, row: Row) -> 
         arguments["out_scheme"] = case.out_scheme
     result = case.operator(**arguments)
     # The cache of chosen kernels is emptied before each case, so its only entry is this call's.
-    (choice,) = [choice for table in CACHE.choices for choice in table.values()]
-    row.route = choice.route
-    row.native = not choice.candidate.upcast
+    (kernel,) = [kernel for table in CACHE.choices for kernel in table.values()]
+    row.route = kernel.route
+    row.native = not kernel.candidate.upcast  # An upcast dequantizes the operands first.
     row.judge(exact_values(result), case.formula(**exact_arguments), case.allowed)
 
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
@@ -118,6 +118,7 @@ def _test_quantizing(scheme: str, device: torch.device, row: Row) -> None:
     row.judge(values, x.double(), _QUANTIZING_ERRORS[db.info(q).bits])
     if not torch.equal(values, exact_values(db.quantize(x, scheme))):
         row.ok, row.note = False, "The codes or scales differ from the CPU's."
+    # `values` is float64. The tolerance covers float32's rounding of the products with the scales.
     if not torch.allclose(q.dequantize(torch.float32).cpu().double(), values, rtol=2**-22, atol=0):
         row.ok, row.note = False, "dequantize does not give the values of the codes."
     row.seconds = seconds(lambda: db.quantize(on_device, scheme), device, _REPEATS)

@@ -39,6 +39,7 @@ def random_values(*shape: int, size: float = 1.0) -> Tensor:
     generator = torch.Generator("cpu").manual_seed(sum(shape) + int(1000 * size))
     options: dict[str, Any] = {"generator": generator, "dtype": torch.float32, "device": "cpu"}
     by_row = 0.5 + torch.rand(*shape[:-1], 1, **options)
+    # A slow wave from 0.5 to 1.5, whose period of about 145 columns is no multiple of a block.
     by_column = 1 + torch.arange(shape[-1], dtype=torch.float32, device="cpu").div(23).sin() / 2
     return (torch.randn(shape, **options) * by_row * by_column * size).bfloat16()
 
@@ -89,6 +90,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
 
 def _attention(scheme: str, queries: int, keys: int) -> Case:
     """Returns attention with 8 query heads on 2 KV heads. It is causal if the lengths are equal."""
+    # The shapes are [batch, heads, sequence, head size]. `size` scales the values and changes their
+    # seed, so k and v differ. v is quantized along the keys, which its product sums over.
     arguments = {
         "q": _operand(scheme, 1, 8, queries, 128),
         "k": _operand(scheme, 1, 2, keys, 128, size=0.9),
@@ -129,6 +132,7 @@ def operator_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     """Yields each case's title, and a function that builds the case when its turn comes."""
     deferred = functools.partial
     for scheme in ("bf16", *PRESETS):
+        # Inputs in groups of 1 x 128 go with weights in blocks of 128 x 128.
         w_scheme = "fp8_block" if scheme == "fp8_group" else scheme
         yield f"{scheme} x {w_scheme}", deferred(_linear, _ROWS, scheme, w_scheme)
     for scheme in PRESETS:
@@ -140,7 +144,7 @@ def operator_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "bf16 x nvfp4", deferred(_experts, "bf16", "nvfp4")
     for scheme in _OUTPUT_ERRORS:
         yield f"{scheme} in and out", deferred(_linear, _ROWS, scheme, scheme, out_scheme=scheme)
-    for scheme in ("bf16", "fp8", "mxfp8"):
+    for scheme in ("bf16", "fp8", "mxfp8"):  # The two numbers are the queries and the keys.
         yield f"{scheme}, causal", deferred(_attention, scheme, _ROWS, _ROWS)
         yield f"{scheme}, one query", deferred(_attention, scheme, 1, 300)
         yield f"{scheme}, 8,192 keys", deferred(_attention, scheme, 1, 8192)

@@ -1,4 +1,8 @@
-"""Assertions on a kernel's results, which name the usual mistake that explains a wrong one."""
+"""Assertions on a kernel's results, which name the usual mistake that explains a wrong one.
+
+A Reading is a quantized tensor's elements, block scales and global scales, decoded to float64. A
+cause is the name of a usual mistake, such as "nibbles_swapped": a key of `mistakes.ADVICE`.
+"""
 
 import itertools
 import math
@@ -74,9 +78,9 @@ def _quantized(q: object, role: str) -> QuantizedTensor:
 class _Roundings(NamedTuple):
     """The roundings that a right product may contain."""
 
-    output: Format
-    accumulator_bits: int
-    upcast: Format | None
+    output: Format  # That of c.
+    accumulator_bits: int  # The significant bits of the sums: 24 for float32.
+    upcast: Format | None  # What the kernel rounds its dequantized operands to, if it does.
 
     def relative_sum_error(self, depth: int) -> float:
         """Returns the error of a sum of `depth` terms, relative to the sum of their magnitudes."""
@@ -107,21 +111,22 @@ class _Roundings(NamedTuple):
 
     def bound(self, a: Tensor, b: Tensor, exact: Tensor) -> Tensor:
         """Returns how far each value of a right product may be from the exact one."""
-        if self.output.kind == "int":
+        if self.output.kind == "int":  # Integer sums are exact.
             return torch.zeros_like(exact)
         sum_error = self.relative_sum_error(a.shape[-1]) * (a.abs() @ b.abs())
         if self.upcast is not None:
             # Rounding each operand gives errors that partly cancel, so they grow as a sum with
             # random signs does. Rounding a scale changes all terms alike, in proportion to `exact`.
-            random_part = 3 * dead_kernels.typical_sums(a, b)
+            random_part = 3 * dead_kernels.typical_sums(a, b)  # The 3 is a margin for outliers.
             sum_error += self.upcast.eps * (random_part + exact.abs())
+        # Rounding to the output's format adds at most half of its spacing at this size.
         output_step = self.output.eps * (exact.abs() + sum_error) + self.output.smallest_subnormal
         return sum_error + output_step / 2
 
     def misses(self, c: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a mask of where c is further from a @ b than the bound, and that product."""
         exact = a @ b
-        bound = self.bound(a, b, exact).nan_to_num(0, 0, 0)
+        bound = self.bound(a, b, exact).nan_to_num(0, 0, 0)  # NaN and infinities become 0.
         largest = self.output.max  # Past it, the output may saturate or overflow.
         lowest = (exact - bound).clamp(-largest, largest)
         highest = (exact + bound).clamp(-largest, largest)
@@ -190,6 +195,7 @@ def _cause_of_product(
             continue
         misses, product = allowed.misses(c, left, right)
         is_known = ~product.isnan()
+        # The mistake has to account for some wrong value, and to agree with c wherever it is known.
         if (wrong & is_known).any() and not (misses & is_known).any():
             return cause
     return None
@@ -221,17 +227,17 @@ def assert_product(
         raise ArgumentError(f"The batches of a and b do not broadcast: {error}") from error
     if tuple(c.shape) != shape:
         raise Mismatch(f"c has shape {tuple(c.shape)}, but the product has {shape}.")
-    allowed = _Roundings(info(c), accumulator_bits, None if upcast is None else info(upcast))
+    roundings = _Roundings(info(c), accumulator_bits, None if upcast is None else info(upcast))
     actual = exact_values(c)
     left = exact_values(a)
     right = exact_values(b)
-    wrong, expected = allowed.misses(actual, left, right)
+    wrong, expected = roundings.misses(actual, left, right)
     if wrong.any():
-        cause = _cause_of_product(actual, a, b, wrong, allowed)
+        cause = _cause_of_product(actual, a, b, wrong, roundings)
         raise _mismatch(wrong, actual, expected, "are further off than rounding explains", cause)
     # Each value is within its bound, but together they may show a fault, such as a missing tile.
     # Only the first finding is raised. Certain faults come before those that cannot be ruled out.
-    for description, is_certain in allowed.gross_faults(actual, left, right, expected):
+    for description, is_certain in roundings.gross_faults(actual, left, right, expected):
         if is_certain:
             raise Mismatch(f"Each value of c could be right alone, but {description}.")
         raise ArgumentError(

@@ -3,6 +3,11 @@
 That bound is for the worst case, and grows faster with K than a sum does. So this file fits the
 error to what a fault would leave: a multiple of the product for a wrong gain, or minus one tile's
 terms for a missing tile. Rounding errors correlate with neither, so a clear fit shows a fault.
+
+`c` is the kernel's result, `exact` is a @ b in float64, and the error is their difference. Weighted
+values are divided by the typical size of their sums, so that all count alike. A share is the
+multiple of a fault's pattern that best fits the error. `nan_to_num(0, 0, 0)` zeroes NaN and both
+infinities.
 """
 
 import math
@@ -53,6 +58,7 @@ def _share(error: Tensor, suspect: Tensor) -> _Share:
     if not energy or int(suspect.count_nonzero()) < _FEWEST_VALUES:
         return _Share(0, math.inf)
     multiple = float((error * suspect).sum()) / energy
+    # Each residual is weighted as its value is in the fit, which gives the robust standard error.
     unexplained = (error - multiple * suspect) * suspect
     return _Share(multiple, float(unexplained.norm()) / energy)
 
@@ -84,6 +90,7 @@ def _wrong_gain(
     Yields an uncertain one if neither this fit nor the bounds could detect an error of a tenth.
     """
     share = _share(weighted_error, weighted_exact)
+    # A right kernel may shrink its sums by truncating them, and the fit itself is noisy.
     allowed = product.shrinkage + _SURE_DEVIATIONS * share.deviation
     if abs(share.value) > max(allowed, _GAIN / 2):
         yield GrossFault(f"it is {1 + share.value:.2f} times the product", is_certain=True)
@@ -102,6 +109,7 @@ def _missing_outputs(weighted_error: Tensor, weighted_exact: Tensor) -> Iterator
     energy = tile_sums(weighted_exact.square())
     # Each weighted sum has a size of about 1, so a tile's energy roughly counts its usable values.
     has_enough_values = energy > _FEWEST_VALUES
+    # In a tile of zeros the error is -exact, so this sum would be -energy.
     is_missing = (tile_sums(weighted_error * weighted_exact) < -energy / 2) & has_enough_values
     if is_missing.any():
         yield GrossFault("a tile of the result is missing", is_certain=True)
@@ -142,6 +150,7 @@ def _missing_terms(
     for number, tile in enumerate(tiles):
         # The sum may rightly swallow terms that are far smaller than the rest.
         matters = tile.size > median.size / 4
+        # The share is 0 if the terms are there and -1 if not. It must pass -0.5 and the noise.
         is_missing = tile.share.value < -max(0.5, _SURE_DEVIATIONS * tile.share.deviation)
         if matters and is_missing:
             start = number * _TILE_DEPTH

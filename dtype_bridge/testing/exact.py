@@ -1,4 +1,8 @@
-"""A tensor's exact values, read from its bytes by NumPy and ml_dtypes and not by our kernels."""
+"""A tensor's exact values, read from its bytes by NumPy and ml_dtypes and not by our kernels.
+
+A code is the bits of one low-precision value, and `record` describes its format. A grid has one
+entry for each block of values that share a scale. A scalar is treated as a vector of one value.
+"""
 
 import math
 from typing import NamedTuple, TypeVar
@@ -57,6 +61,7 @@ def codes_of(q: QuantizedTensor) -> Codes:
     if bits >= 8:
         return np.moveaxis(packed, -1, axis)
     count = q.shape[axis] if q.ndim else 1
+    # The bytes are split into single bits, without a row's padding, and regrouped into codes.
     bit_stream = np.unpackbits(packed, -1, count * bits, bitorder="little")
     bits_of_codes = bit_stream.reshape(*packed.shape[:-1], count, bits)
     codes = np.packbits(bits_of_codes, -1, bitorder="little")[..., 0]  # Each fits in one byte.
@@ -68,7 +73,7 @@ def block_shape(q: QuantizedTensor) -> list[int]:
     shape = [max(size, 1) for size in q.shape or (1,)]
     axes = quantized_axes(q)
     block = q.scheme.block
-    if not block:  # Each tensor of a batch has one scale.
+    if not block:  # The first `batch_dims` axes count tensors that each have one scale.
         return [1 if axis < q.batch_dims else size for axis, size in enumerate(shape)]
     sizes = [1] * len(shape)
     # One size serves every quantized axis. A vector has only the second size of a 2-D block.

@@ -44,6 +44,7 @@ def _float32_scales(
 ) -> Tensor:
     """Returns distinct scales in random order, spread from `largest_scale` down to an eighth."""
     cells = math.prod(grid)
+    # One random fraction is added to all ranks, so that even a lone scale depends on the seed.
     ranks = generator.permutation(cells).reshape(grid) + generator.random()
     return torch.from_numpy(largest_scale * 8 ** (-ranks / max(cells, 1))).float()
 
@@ -63,10 +64,10 @@ def _scale_codes(
     positive_codes = codes[values_of_codes(codes, scale_format) > 0]
     fitting_count = int((values_of_codes(positive_codes, scale_format) <= largest_scale).sum())
     # Eight powers of two of E8M0, or three binades of E4M3.
-    choice_count = 8 if scale_format.mantissa_bits == 0 else 24
-    end = max(fitting_count, choice_count)
-    choices = positive_codes[end - choice_count : end]
-    return torch.from_numpy(choices[_unlike_neighbours(choice_count, grid, generator)])
+    candidate_count = 8 if scale_format.mantissa_bits == 0 else 24
+    end = max(fitting_count, candidate_count)
+    candidate_codes = positive_codes[end - candidate_count : end]
+    return torch.from_numpy(candidate_codes[_unlike_neighbours(candidate_count, grid, generator)])
 
 
 def _scales(scheme: Scheme, grid: tuple[int, int], generator: np.random.Generator) -> Tensor:

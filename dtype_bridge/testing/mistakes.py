@@ -2,6 +2,9 @@
 
 A scale that a mistaken kernel would read from beyond its buffer is unknown, and comes out as NaN.
 Fresh memory often holds zeros, so those are tried too.
+
+A Reading is a quantized tensor's elements, block scales and global scales, decoded to float64. A
+mistake yields the Readings that a kernel with it would in effect use.
 """
 
 import math
@@ -74,14 +77,16 @@ def _reread(
     """Returns `reading` with the scales of `source`, written in one layout and read in another.
 
     `padding` is what the written layout's padding holds, and `beyond` what lies past its end.
+
+    `source` is `reading` itself, unless the kernel was handed the other operand's scales.
     """
-    grid = _blocks_last(source)
-    written = _buffer(written_as, grid.shape)
-    read = _buffer(read_as, _blocks_last(reading).shape)
-    memory = np.full(max(written.size, read.size), beyond)
-    memory[: written.size] = padding
-    memory[written.offsets] = grid
-    scales = np.moveaxis(memory[read.offsets], -1, quantized_axes(reading.q)[-1])
+    source_scales = _blocks_last(source)
+    written_buffer = _buffer(written_as, source_scales.shape)
+    read_buffer = _buffer(read_as, _blocks_last(reading).shape)
+    memory = np.full(max(written_buffer.size, read_buffer.size), beyond)
+    memory[: written_buffer.size] = padding
+    memory[written_buffer.offsets] = source_scales
+    scales = np.moveaxis(memory[read_buffer.offsets], -1, quantized_axes(reading.q)[-1])
     return reading._replace(scales=scales)
 
 

@@ -1,4 +1,9 @@
-"""What a right rounding is, in float64: of each value under its scale, and of each scale."""
+"""What a right rounding is, in float64: of each value under its scale, and of each scale.
+
+`x` is the original values, and a Reading is the quantized tensor's parts, decoded to float64. Its
+`steps()` are each value's block scale times the global scale, so `elements * steps()` dequantizes
+it. `for_each_value` repeats a block's entry for each of its values.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +57,7 @@ def misrounded(reading: Reading, x: Values) -> Mask:
     decoded = reading.elements * reading.steps()
     least_error = np.abs(nearest_values(reading, x) - x)
     zero_points = for_each_value(zero_points_of(reading.q), reading.q)
+    # A value that is d past a tie is 2 * d nearer to one code than to the other.
     slack = 2 * _TIE_WIDTH * (np.abs(x) + np.abs(zero_points * reading.steps()))
     is_nearest = np.abs(decoded - x) <= least_error + slack
     is_block_finite = np.isfinite(_per_block(np.maximum, np.abs(x), reading.q))
@@ -111,6 +117,7 @@ def misscaled(reading: Reading, x: Values) -> Mask:
     scale_format = info(reading.q.scheme.scale)
     ideal_scales = _ideal_scales(reading, x)
     most_clipped = ideal_scales / _most_clipping(element, scale_format)
+    # The margins allow for float32's rounding, and for a scale that was rounded to a subnormal.
     least_allowed = most_clipped * (1 - _TIE_WIDTH) - scale_format.smallest_subnormal
     # Rounding up at most doubles a scale, and a tiny one may be held at the format's low end.
     most_allowed = np.maximum(2 * ideal_scales * (1 + _TIE_WIDTH), 2 * scale_format.smallest_normal)

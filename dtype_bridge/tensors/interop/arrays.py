@@ -30,6 +30,7 @@ def to_numpy(tensor: Tensor, *, packed_axis: int | None = None) -> Any:
     carrier = tensor.detach().resolve_conj().resolve_neg().view(carrier_dtype)
     if tensor.dtype == FP4_PAIRS:
         axis = paired_axis(tensor, packed_axis)
+        # NumPy gives each 4-bit code a byte, and `unpack` works along the last axis.
         carrier = unpack(carrier.movedim(axis, -1), 4).movedim(-1, axis)
     return carrier.cpu().numpy().view(dtype)
 

@@ -1,4 +1,9 @@
-"""Tensors as CuTe tensors, for kernels in CUTLASS's Python DSL."""
+"""Tensors as CuTe tensors, for kernels in CUTLASS's Python DSL.
+
+A static size or stride is compiled into the kernel, and a dynamic one may change from call to call.
+A fake CuTe tensor has no memory and serves only to compile: its dynamic sizes are symbols. TVM-FFI
+is the DSL's other calling convention, which reads its arguments through DLPack.
+"""
 
 import functools
 import math
@@ -63,6 +68,7 @@ def _as_pairs(data: Tensor, shape: Sequence[int], strides: Sequence[int]) -> _Ex
             if size > 1:
                 raise ArgumentError("TVM-FFI cannot tell the axis of FP4 rows that hold one pair.")
             pair_strides[axis] = max(math.prod(pair_shape), 2)  # Size 1 allows any stride.
+    # A DLPack type is (code, bits, lanes).
     type_code, bits, _ = library_type(DataType.FLOAT4_E2M1FN, "dlpack")
     return _Export(data, (type_code, bits, 2), pair_shape, pair_strides)
 
@@ -173,17 +179,19 @@ def _partly_symbolic_layout(
     symbol = cute_module().sym_int
     shape: list[Any] = list(spec.shape)
     strides: list[Any] = list(spec.strides)
-    step = 1  # The next stride, or once that is dynamic, what it is a multiple of.
-    is_step_dynamic = False
+    next_stride = 1  # Once the stride is dynamic, this is what it is a multiple of.
+    is_stride_dynamic = False
     for axis in _innermost_first(spec, order):
         if axis in multiples:
             shape[axis] = symbol(divisibility=multiples[axis])
         if axis not in multiples and spec.shape[axis] == 1:
             strides[axis] = 0  # As the DSL has it for a real tensor.
         else:
-            strides[axis] = symbol(_STRIDE_BITS, divisibility=step) if is_step_dynamic else step
-        step *= multiples.get(axis, spec.shape[axis])
-        is_step_dynamic |= axis in multiples
+            strides[axis] = (
+                symbol(_STRIDE_BITS, divisibility=next_stride) if is_stride_dynamic else next_stride
+            )
+        next_stride *= multiples.get(axis, spec.shape[axis])
+        is_stride_dynamic |= axis in multiples
     return shape, strides
 
 
@@ -227,7 +235,7 @@ def from_spec(
     element = library_type(spec.dtype, "cutlass")
     record = format_of(spec.dtype)
     runtime = cute_module().runtime
-    if not spec.shape:  # A scalar goes as a vector of one value.
+    if not spec.shape:  # A scalar goes as a vector, with a size and a stride of 1.
         spec = TensorSpec(spec.dtype, (1,), (1,), spec.alignment)
     if not has_memory(data):
         # torch.compile's symbolic sizes become those of the call that it traces.
@@ -236,7 +244,8 @@ def from_spec(
         traced_spec = TensorSpec(spec.dtype, traced_shape, traced_strides, align)
         shape, strides = _fake_layout(traced_spec, dynamic, record, order)
         return runtime.make_fake_tensor(element, tuple(shape), tuple(strides), assumed_align=align)
-    if record.bits <= 8 and not enable_tvm_ffi:  # The DSL obeys this variable too.
+    # This variable also turns TVM-FFI on in the DSL, which changes how small types are exported.
+    if record.bits <= 8 and not enable_tvm_ffi:
         enable_tvm_ffi = os.environ.get("CUTE_DSL_ENABLE_TVM_FFI", "0") not in ("", "0")
     export = _exported(data, record, spec.shape, spec.strides, enable_tvm_ffi)
     tensor = runtime.from_dlpack(export, align, enable_tvm_ffi=enable_tvm_ffi)

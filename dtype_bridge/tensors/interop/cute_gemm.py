@@ -1,4 +1,8 @@
-"""The arguments of a block-scaled product, as CUTLASS's and cudnn-frontend's kernels take them."""
+"""The arguments of a block-scaled product, as CUTLASS's and cudnn-frontend's kernels take them.
+
+The names are CUTLASS's: L is the batch, `sfa` and `sfb` are the scales of a and b, and `c` is the
+output. TMA is the GPU's unit for copying tiles, and needs each row or column aligned to 16 bytes.
+"""
 
 import functools
 import math
@@ -102,7 +106,8 @@ def _codes(q: QuantizedTensor) -> _Matrices:
         codes = with_aligned_rows(codes)
         is_row_major = True
     view = _batch_last(codes)
-    # The view counts bytes, and the spec counts values. In both, K is now axis 1.
+    # The view counts bytes, and the spec counts values. In both, K is now axis 1. `_with` relabels
+    # q with the view as its codes, only so that `describe` can convert the strides.
     shape = torch.Size([*q.shape[-2:], view.shape[2]])
     spec = describe(q._with(data=view, shape=shape, axis=1))
     return _Matrices(view, spec, is_row_major)
@@ -121,6 +126,7 @@ def _output(out: Tensor) -> _Matrices:
             f"bytes, but its strides are {out.stride()}. Allocate it wider, and pass a slice."
         )
     view = _batch_last(matrices.detach())
+    # `packed_axis` matters only for an FP4 output, whose pairs lie along the unit stride.
     return _Matrices(view, describe(view, packed_axis=1 if is_row_major else 0), is_row_major)
 
 
@@ -212,6 +218,8 @@ def cute_gemm_args(
             raise ArgumentError(
                 f"{role} must be a QuantizedTensor, not a {type(operand).__name__}."
             )
+    # Another library's array becomes a tensor on the same memory. Here and below, the string names
+    # the argument in errors.
     out = out if isinstance(out, Tensor) else borrowed(out, "out")
     _check_shapes(a, b, out)
     if a.ndim > b.ndim:
@@ -227,7 +235,8 @@ def cute_gemm_args(
     a_codes = _codes(a)
     w_codes = _codes(w)
     output = _output(out)
-    # `views`, `specs` and `orders` each have an entry for a, b, sfa, sfb and c, in that order.
+    # `views`, `specs` and `orders` each have an entry for a, b, sfa, sfb and c. An order lists a
+    # view's axes from the innermost. `atoms_of` gives CUTLASS's 6-D view of the swizzled scales.
     views = GemmViews(a_codes.view, w_codes.view, atoms_of(a), atoms_of(w), output.view)
     specs = a_codes.spec, w_codes.spec, describe(views.sfa), describe(views.sfb), output.spec
     dynamic_letters = _dynamic_letters(dynamic)

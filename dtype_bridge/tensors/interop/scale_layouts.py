@@ -1,4 +1,9 @@
-"""The table of layouts in which other libraries' kernels read and write block scales."""
+"""The table of layouts in which other libraries' kernels read and write block scales.
+
+A grid is the scales in plain order, [..., rows, blocks], with one for each block. A flat layout,
+such as "128x4", stores tiles of that grid, so the tensor's axes do not show in its shape. Swizzled
+scales are those in 128 x 4 tiles, and "atoms" is CUTLASS's 6-D view of the same memory.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -196,7 +201,7 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
     _check_has_blocks(q.scheme, q.axis)
     if not _can_hold(layout, scale_format):
         raise _scale_type_error(name, q.scheme)
-    if layout.repeats_for_rows:
+    if layout.repeats_for_rows:  # A square block's scale is repeated for each of its rows.
         q = shapes.with_row_scales(q)
     if name in _TILED:
         if not q.swizzled:
@@ -215,7 +220,7 @@ def scales_as(q: QuantizedBase, layout_given: object) -> Tensor:
         written = written.view(q.scale.dtype)
     if layout.is_flat or q.ndim < 2:
         return written
-    return written.movedim(-1, block_axis)
+    return written.movedim(-1, block_axis)  # The blocks go back to their own axis.
 
 
 class ScaledValues(NamedTuple):
@@ -327,6 +332,7 @@ def _scale_mismatch_error(name: str, scale: Tensor, values: ScaledValues) -> Arg
         hint = " They are a plain grid: leave scale_layout out."
     else:
         hint = layout_hint(scale, values)
+    # The layout expects its own dtype if it has one, or else torch's for the scheme's scales.
     dtype = _WORD_DTYPES.get(layout.holds, holder(format_of(values.scheme.scale)))
     return ArgumentError(
         f"For {values.scheme} values of shape {tuple(values.shape)}, scales in the layout "
@@ -340,8 +346,7 @@ def _read_grid(layout: ScaleLayout, scale: Tensor, values: ScaledValues) -> Tens
     grid_shape = values.grid(layout)
     given = as_bytes(scale.detach())
     if layout.is_flat:
-        # Each matrix was laid out alone, or else all their rows as one matrix. The size tells
-        # which.
+        # The size tells whether each matrix was laid out alone, or all their rows as one matrix.
         is_by_matrix = given.numel() == math.prod(layout.shape(grid_shape))
         written_shape = grid_shape if is_by_matrix else _as_one_matrix(grid_shape)
         return layout.read(given, written_shape).reshape(grid_shape)
@@ -368,7 +373,7 @@ def held_scales(scale: Tensor, layout_given: object, values: ScaledValues) -> tu
     # a square's scale for each row, so they are unswizzled below and the repeats are dropped.
     is_held_as_given = name in _TILED and len(values.scheme.block) == 1
     if is_held_as_given:
-        return in_tile_order(scale), True
+        return in_tile_order(scale), True  # A view of atoms is permuted back to memory order.
 
     grid = _read_grid(layout, scale, values)
     holds_another_format = layout.holds in _WORD_DTYPES and layout.holds != scale_format.name

@@ -1,4 +1,8 @@
-"""The arguments of `torch.nn.functional.scaled_mm`: its recipes, swizzles and strides."""
+"""The arguments of `torch.nn.functional.scaled_mm`: its recipes, swizzles and strides.
+
+A recipe is torch's name for the values that share a scale, such as "RowWise". To swizzle scales is
+to lay them out in 128 x 4 tiles. A capability is 900 for an H100, and 0 without an NVIDIA GPU.
+"""
 
 from typing import Any
 
@@ -33,10 +37,10 @@ _RECIPES = {
 def _recipe(q: QuantizedTensor) -> str | None:
     """Returns torch's name for the scaling of an operand [rows, K], or None if it has none."""
     element = format_of(q.scheme.element)
-    block_rows, block_depth = shapes.block_extents_of(q)
+    block_rows, block_depth = shapes.block_extents_of(q)  # -1 spans the whole axis.
     scale_type = format_of(q.scheme.scale).name
     name, allowed_elements = _RECIPES.get((scale_type, block_rows, block_depth), (None, ()))
-    # A stack of FP4 matrices may have a global scale for each, and torch takes only one.
+    # With `batch_dims`, an FP4 operand has several global scales, and torch takes only one.
     has_several_global_scales = element.bits < 8 and q.batch_dims > 0
     if element.name not in allowed_elements or has_several_global_scales:
         return None
@@ -59,9 +63,8 @@ def recipes(x: QuantizedTensor, w: QuantizedTensor) -> tuple[str, str] | None:
         return None
     if {x_recipe, w_recipe} == {"TensorWise", "RowWise"}:  # One scale can be repeated for each row.
         return "RowWise", "RowWise"
-    if {x_recipe, w_recipe} == {
-        "BlockWise128x128"
-    }:  # A square's scale can be repeated for its 128 rows.
+    # If both have square blocks, each scale of x is repeated for its 128 rows.
+    if {x_recipe, w_recipe} == {"BlockWise128x128"}:
         return "BlockWise1x128", w_recipe
     is_row_blocks_by_squares = {x_recipe, w_recipe} == {"BlockWise1x128", "BlockWise128x128"}
     return (x_recipe, w_recipe) if x_recipe == w_recipe or is_row_blocks_by_squares else None
@@ -110,6 +113,7 @@ def kernel_scale(q: QuantizedTensor, recipe: str) -> Tensor:
     if recipe == "BlockWise128x128":  # [K / 128 up to a multiple of 4, rows / 128], by columns
         return row_major(q.scale, ceil_div(q.scale.shape[1], 4) * 4).mT
     if recipe == "BlockWise1x128":  # [rows, K / 128], by columns
+        # If q has square blocks, each scale is first repeated for its 128 rows.
         return row_major(shapes.with_row_scales(q).scale.mT).mT
     # The other recipes have 8-bit scales, which cuBLASLt reads in 128 x 4 tiles.
     swizzled_as_one_matrix = shapes.with_scale_tiles(q, tile_batch_dims=0)
@@ -138,7 +142,7 @@ def arguments(x: QuantizedTensor, w: QuantizedTensor, names: tuple[str, str]) ->
         is_swizzled = scale.itemsize == 1  # `kernel_scale` swizzles all 8-bit scales.
         swizzle = Swizzle.SWIZZLE_32_4_4 if is_swizzled else Swizzle.NO_SWIZZLE
         recipe = getattr(Scaling, name)
-        if has_global_scale:
+        if has_global_scale:  # Both sides then pass two levels: block scales, and a global one.
             global_scale = _global_scale_or_one(q)
             keywords[f"scale_{side}"] = [scale, global_scale]
             keywords[f"scale_recipe_{side}"] = [recipe, Scaling.TensorWise]
@@ -186,6 +190,7 @@ def scaled_mm_args(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> 
             f"scaled_mm takes [M, K] and [K, N] on one device, not {tuple(a.shape)} and "
             f"{tuple(b.shape)}. A weight [N, K] goes in as w.mT, and a batch as x.reshape(-1, K)."
         )
+    # Plain FP8 gets a scale of 1, and any other plain tensor becomes None, which is refused below.
     x = with_scale(a)
     w = with_scale(b.mT)
     capability = capability_of(a.device)

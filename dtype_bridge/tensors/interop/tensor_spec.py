@@ -109,6 +109,7 @@ def describe(
     dtype = tensor.dtype
     if dtype == FP4_PAIRS or (interpret_uint8_as_fp4x2 and dtype == torch.uint8):
         axis = paired_axis(tensor, packed_axis)
+        # Each byte along that axis holds two codes of 4 bits.
         return _describe_packed(tensor, DataType.FLOAT4_E2M1FN, 4, axis, 2 * tensor.shape[axis])
     record = format_of(dtype)
     if record.bits < 8:  # torch gives each such value a byte, where kernels pack them.
@@ -134,7 +135,7 @@ def cudnn_tensor(
     )
     if 0 in spec.shape:
         raise ArgumentError(f"cuDNN takes no empty tensor, and the shape is {spec.shape}.")
-    data_type = library_type(spec.dtype)
+    data_type = library_type(spec.dtype)  # By default, this is cuDNN's type.
     if spec.dtype == DataType.BOOL:  # cuDNN's BOOLEAN takes a bit for each value, torch's a byte.
         cudnn = require("cudnn", "nvidia-cudnn-frontend")
         data_type = getattr(cudnn.data_type, "BYTE_BOOLEAN", None)

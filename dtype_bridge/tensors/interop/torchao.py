@@ -1,4 +1,9 @@
-"""torchao's FP8, int8, MX and NVFP4 tensors, to and from ours."""
+"""torchao's FP8, int8, MX and NVFP4 tensors, to and from ours.
+
+Microscaled means MX or NVFP4, whose scales have 8 bits. The other tensors have a grid of float
+scales, with one for each block. Swizzled scales lie in tiles of 128 x 4. `q.batch_dims` counts the
+leading axes, such as that of experts, along which each tensor has its own global scale.
+"""
 
 import math
 from typing import Any
@@ -85,13 +90,14 @@ def _from_microscaled(theirs: Any) -> QuantizedTensor:
     scale = theirs.scale
     global_scale = getattr(theirs, "per_tensor_scale", None)
     is_transposed = data.dim() > 1 and data.stride(-2) < data.stride(-1)
-    if is_transposed:
+    if is_transposed:  # It is read with its blocks along the last axis, and turned back at the end.
         data = data.mT
         scale = scale.mT
     # An NVFP4Tensor has no `elem_dtype`, and only it has the `per_tensor_scale` above.
     their_element = getattr(theirs, "elem_dtype", torch.float4_e2m1fn_x2)
     element = next(name for name, dtype in _MX_ELEMENTS.items() if dtype == their_element)
     q = QuantizedTensor(
+        # torchao gives each FP6 code a byte, and we pack them.
         pack(data, 6) if format_of(element).bits == 6 else data,
         scale.reshape(-1) if theirs.is_swizzled_scales else scale,
         Scheme(element, theirs.block_size, scale.dtype, global_scale=global_scale is not None),
@@ -155,9 +161,10 @@ def _to_microscaled(q: QuantizedTensor, element: str) -> Tensor:
     # torchao swizzles a batch as one tall matrix, and shapes the scales with the batch axes in
     # front. That works only if each matrix has whole tiles of 128 rows; otherwise it gets a grid.
     is_swizzled = q.swizzled and (q.ndim == 2 or q.shape[-2] % 128 == 0)
-    with_scale_tiles = shapes.with_scale_tiles(q, tile_batch_dims=0 if is_swizzled else None)
+    # 0 asks for the tiles of one tall matrix, and None for a plain grid.
+    rearranged = shapes.with_scale_tiles(q, tile_batch_dims=0 if is_swizzled else None)
     # If the scales had to be copied, so are the codes. A later write cannot then change only one.
-    q = shapes.sharing_all_or_nothing(q, with_scale_tiles).contiguous()
+    q = shapes.sharing_all_or_nothing(q, rearranged).contiguous()
     block_size = q.scheme.block[0]
     scale = q.scale
     if is_swizzled:  # torchao views each tile of 128 x 4 scales as 32 x 16.

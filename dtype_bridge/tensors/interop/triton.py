@@ -39,6 +39,7 @@ def _check_block(block: Sequence[int], q: QuantizedTensor) -> None:
     `block` is the rows and the K of a load, and not the scheme's block of values with one scale.
     """
     least_depth = 4 * q.scheme.block[0]  # A tile of scales is 128 rows by 4 blocks.
+    # TMA loads at most 256 bytes of a row of codes, which is 512 values of FP4.
     most_depth = _LARGEST_TMA_BOX * 8 // format_of(q.element_type).bits
     depths = [depth for depth in (64, 128, 256, 512) if least_depth <= depth <= most_depth]
     is_pair = isinstance(block, Sequence) and len(block) == 2
@@ -88,7 +89,7 @@ def triton_operand(q: QuantizedTensor, block: Sequence[int] = (128, 128)) -> Tri
     is_transposed = axes_of(q.axis)[-1] == q.ndim - 2  # It came as [K, rows].
     if is_transposed:
         q = q.mT
-    q = with_tiled_scales(q, "q")
+    q = with_tiled_scales(q, "q")  # It swizzles the scales. "q" names the operand in errors.
     scheme = q.scheme
     has_known_block = scheme.block[0] == _DOT_SCALED_BLOCKS[scheme.scale]
     if scheme.element not in DOT_SCALED_FORMATS or not has_known_block:

@@ -1,4 +1,8 @@
-"""Float32 to and from the codes of any format of 8 bits or fewer, in torch operations."""
+"""Float32 to and from the codes of any format of 8 bits or fewer, in torch operations.
+
+A code is the bits of one value, and `record` describes its format. float32 has 23 mantissa bits and
+an exponent bias of 127. E8M0, which holds only powers of two, is the one format with no zero.
+"""
 
 import math
 import struct
@@ -97,6 +101,7 @@ def encode(
     """
     if record.kind == "int":
         nearest = x.nan_to_num(0).round() + zero_point
+        # The mask leaves a negative number in two's complement: -1 in 4 bits is 0xF.
         return nearest.clamp(record.min, record.max).int() & (2**record.bits - 1)
     bits = x.view(torch.int32)
     magnitude = (bits & 0x7FFFFFFF).clamp(max=INFINITY)  # NaN gets its code at the end.
@@ -106,6 +111,7 @@ def encode(
         codes = _power_of_two_codes(magnitude, record)
     codes = codes.clamp(max=overflow_code(record, saturate))
     if record.is_signed:
+        # In a format with no -0, a sign on code 0 would make it NaN.
         can_be_negative = (codes > 0) | record.has_negative_zero
         is_negative = (bits < 0) & can_be_negative
         codes = codes | (is_negative.int() << (record.bits - 1))
@@ -119,6 +125,7 @@ def decode(codes: Tensor, record: Format) -> Tensor:
     if record.kind == "int":
         return ((codes ^ sign) - sign).float()  # This extends the sign.
     magnitude = codes & magnitude_mask(record)
+    # A normal code becomes a float32 if its fields move to float32's places and take its bias.
     bias_difference = (127 - record.bias) << 23
     normal_bits = (magnitude << (23 - record.mantissa_bits)) + bias_difference
     normal = normal_bits.view(torch.float32)

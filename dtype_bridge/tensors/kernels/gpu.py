@@ -1,4 +1,10 @@
-"""Launches the Triton kernels on CUDA tensors."""
+"""Launches the Triton kernels on CUDA tensors.
+
+A block is the values that share a scale. The kernels work on pieces: a piece is a whole block, or a
+part of a row if the block is too large for one program. The kernel `measure` then runs first to
+find the block's range, which is how far its values reach below and above zero. A pack is the fewest
+codes that fill whole bytes, such as four 6-bit codes.
+"""
 
 import functools
 import warnings
@@ -61,8 +67,9 @@ def _whole_block(job: Job) -> _PieceShape:
     height = min(job.block_rows, job.rows)
     width = min(job.block_columns, job.columns)
     if job.block_columns >= job.columns:
-        width = next_power_of_two(max(width, pack_size(job.bits)))
+        width = next_power_of_two(max(width, pack_size(job.bits)))  # At least one pack.
     if job.block_rows >= job.rows:
+        # Rounding up stops at the rows that fit in one program, but never cuts the block.
         tallest = max(LARGEST_BLOCK // next_power_of_two(width), height)
         height = min(next_power_of_two(job.block_rows), tallest)
     return _PieceShape(height, width)
@@ -88,6 +95,7 @@ def _piece_for(job: Job) -> _PieceShape | None:
         return block
     width = min(block.width, _TILE)
     if job.rule in ("none", "given"):  # No scale has to be found, so no range is measured.
+        # A piece has one scale, so it must not cross from one block into the next.
         parts_stay_in_block = block.width >= job.columns or block.width % _TILE == 0
         return _PieceShape(1, width) if parts_stay_in_block else None
     return _PieceShape(1, width, is_measured=True) if _can_measure_blocks(job) else None
@@ -126,7 +134,7 @@ def config_for(job: Job, dtype: torch.dtype, convert: str) -> QuantizeConfig | N
     scale_format = FORMATS[job.scale]
     codes_per_pack = pack_size(job.bits)
     piece = _piece_for(job)
-    if piece is None or piece.width % codes_per_pack:
+    if piece is None or piece.width % codes_per_pack:  # Two pieces must not share a byte.
         return None
     piece_count = _count_pieces(job, piece.height, piece.width)
     if max(piece_count, job.rows) >= 2**31 - _TILE:  # The kernel counts both with 32 bits.
@@ -179,6 +187,7 @@ def _measure_launch(values: Tensor, job: Job, signed: bool) -> tuple[Launch, Ten
     extremes = values.new_empty(2 * range_count * programs_per_range, dtype=torch.int32)
     finite_only = job.find_global  # A global scale ignores NaN and infinity.
     sizes = values_per_range, programs_per_range
+    # The last argument is how many values a program loads at a time.
     arguments = values, extremes, *sizes, finite_only, signed, LARGEST_BLOCK
     grid = (range_count * programs_per_range,)
     launch = Launch(measure, grid, arguments, {"num_warps": 8, **OPTIONS})
@@ -196,14 +205,15 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     assert config is not None
     if values.dtype == torch.bfloat16:
         values = values.view(torch.int16)  # The kernels convert bfloat16 from its bits.
-    steps = []
-    extremes = None
-    measurers = 0
+    in_order = []
+    extremes = None  # The partial ranges that `measure` writes, if it runs.
+    measurers = 0  # How many of its programs share each range.
     if config.measured or config.find_global:
         is_affine = buffers.zero_point is not None
-        measuring, extremes, measurers = _measure_launch(values, job, signed=is_affine)
-        steps.append(measuring)
+        measure_launch, extremes, measurers = _measure_launch(values, job, signed=is_affine)
+        in_order.append(measure_launch)
 
+    # Each program takes `config.pieces` pieces.
     programs = ceil_div(_count_pieces(job, config.height, config.width), config.pieces)
     # A block is cut to the tensor's height, but not below that of the compiled kernel's piece.
     block_rows = min(job.block_rows, max(job.rows, config.height))
@@ -212,8 +222,8 @@ def launches(name: str, buffers: Buffers, job: Job, convert: str) -> list[Launch
     sizes = *job.shape, row_bytes, block_rows, block_columns
     arguments = values, *other_buffers, extremes, measurers, *sizes, config
     options = {"num_warps": 16 if config.rule == "search" else 4, **OPTIONS}
-    steps.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
-    return steps
+    in_order.append(Launch(getattr(triton_kernels, name), (programs,), arguments, options))
+    return in_order
 
 
 def try_launching(name: str, config: Hashable, steps: Iterable[Launch]) -> bool:
@@ -251,6 +261,7 @@ def _matches_reference(convert: str, job: Job, device: torch.device) -> bool:
 
     It runs on every bfloat16, which includes each tie, and on the float32 on either side.
     """
+    # A bfloat16 is the top 16 bits of a float32.
     value_bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu") << 16
     values = torch.cat([value_bits, value_bits + 1, value_bits - 1]).view(torch.float32)
     count = len(values)
@@ -268,7 +279,8 @@ def conversion(job: Job, device: torch.device) -> str:
     """Returns the PTX of the GPU's conversion instruction, or "" to convert in software.
 
     An instruction is checked at its first use, which waits for the GPU. If it rounds wrongly, this
-    warns and never uses it.
+    warns and never uses it. The result is also "" for a job that does not saturate, and while a
+    CUDA graph is captured before that check.
     """
     key = job.element, job.bits, device
     if key not in _conversions:

@@ -1,4 +1,9 @@
-"""Launches the Triton kernels that quantize a matrix in both directions."""
+"""Launches the Triton kernels that quantize a matrix in both directions.
+
+One pass writes the matrix with blocks along its rows, and its transpose likewise. Each program
+takes a square tile. Scales are found for the blocks of `job.scheme`, and written for those of
+`job.stored`, which has the same values in a form that tensor cores take.
+"""
 
 import functools
 
@@ -44,6 +49,7 @@ def _job_of_tile(job: TwoWayJob, is_stochastic: bool) -> Job:
         block_rows=1,
         block_columns=min(stored_width, WIDEST_PIECE),
         scale=format_of(scheme.scale).name,
+        # None asks for the scheme's default rule.
         rule=scale_rule_for(scheme, None, is_stochastic),
         find_global=scheme.global_scale,
         swizzled=job.swizzled,
@@ -60,11 +66,10 @@ def _config(job: TwoWayJob, tile_job: Job, convert: str) -> TileConfig:
     codes_config = gpu.config_for(tile_job, torch.float32, convert)
     assert codes_config is not None
     tile = tile_job.rows
-    # A scale is found for each block of `job.scheme`. It is written once for each block of
-    # `job.stored`, the scheme that tensor cores take, whose blocks may be smaller.
     block_height, block_width = _block_of(job.scheme)
     stored_height, stored_width = _block_of(job.stored)
     return TileConfig(
+        # A program takes the whole tile, as runs of `width` values.
         codes=codes_config._replace(pieces=tile * tile // codes_config.width),
         tile=tile,
         block_height=min(block_height, tile),
@@ -73,6 +78,7 @@ def _config(job: TwoWayJob, tile_job: Job, convert: str) -> TileConfig:
         stored_width=stored_width,
         measured=job.measured,
         stores_float32=job.stored.scale == DataType.FLOAT32,
+        # The base-2 logarithm of the size, which is a power of two.
         hadamard_stages=job.hadamard.bit_length() - 1,
         sign_bits=SIGN_BITS,
     )
@@ -117,6 +123,7 @@ def _launches(
     row_maxima = column_maxima = None
     if config.measured:  # The scale of a row or of the tensor needs a first pass for its maximum.
         row_maxima, column_maxima = _zeroed_maxima(x, config)
+        # If both directions share one maximum, measuring the rows is enough.
         measures_columns = by_columns is not None and column_maxima is not row_maxima
         maxima = row_maxima, column_maxima if measures_columns else None
         steps.append(Launch(triton_two_way.measure, grid, (values, *maxima, *geometry), options))

@@ -1,4 +1,9 @@
-"""The one contract that the native, Triton and reference kernels all meet."""
+"""The one contract that the native, Triton and reference kernels all meet.
+
+The element is the format of the quantized values, and a code is the bits of one of them. A value is
+(decoded code - zero point) * block scale * global scale. Swizzled scales lie in the 128 x 4 tiles
+that tensor cores read. A program is one thread block of a Triton kernel.
+"""
 
 from typing import NamedTuple
 
@@ -24,7 +29,7 @@ class Job(NamedTuple):
     scale: str = "float32"
     # "none" is a plain cast, "given" reads the scales, and the other rules find them.
     rule: str = "none"
-    find_global: bool = False
+    find_global: bool = False  # Whether the kernel computes the global scale, or only reads it.
     saturate: bool = True
     swizzled: bool = False
 
@@ -75,7 +80,9 @@ class TwoWayJob(NamedTuple):
     """How a matrix is quantized along its rows, and along its columns."""
 
     scheme: Scheme
-    stored: Scheme  # The `tensor_core_scheme` that the results are in.
+    # The scheme that the results are written in. It has the same values as `scheme`, in a form
+    # that tensor cores take: with smaller blocks, or with E8M0 scales as float32.
+    stored: Scheme
     swizzled: bool
     hadamard: int  # The size of the transform along the columns, or 1 for none.
 
@@ -98,11 +105,11 @@ class TwoWayJob(NamedTuple):
         is_tiled = len(set(block)) == 1 and block[0] in (16, 32, 64, 128)
         is_whole = block in ((), (-1,)) and not self.scheme.global_scale
         element_bits = format_of(self.scheme.element).bits
-        has_plain_codes = element_bits in (4, 8) and not self.scheme.zero_point
+        has_supported_codes = element_bits in (4, 8) and not self.scheme.zero_point
         # Each thread writes its own swizzled scale, so it has to hold a whole block's width.
         can_store_scales = not self.swizzled or self.stored.block[-1] <= WIDEST_PIECE
         fits_block = (is_tiled or is_whole) and can_store_scales
-        return fits_block and has_plain_codes and self.hadamard <= _LARGEST_HADAMARD
+        return fits_block and has_supported_codes and self.hadamard <= _LARGEST_HADAMARD
 
 
 class OneWay(NamedTuple):

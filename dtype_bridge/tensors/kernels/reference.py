@@ -1,6 +1,11 @@
 """Block quantization in torch operations: for any device, and the standard for the fast kernels.
 
 The order of operations decides the last bit. docs/schemes.md states it.
+
+The element is the format of the quantized values, and a code is the bits of one of them. A job's
+`rule` is "none" for a plain cast and "given" to read the scales. The others say how a scale is
+found. The ideal one is a block's largest magnitude over the largest element: "nearest" and "up"
+round that, and "search" also tries its neighbours. "floor" and "even" use only exponents.
 """
 
 import math
@@ -66,7 +71,7 @@ def wide_scale(
     has zero points; otherwise ignore the second result. A block of zeros gets the scale 1, and one
     with NaN or infinity gets NaN.
     """
-    spare = spare_steps(element, rule)
+    spare = spare_steps(element, rule)  # 1 if a step is kept free so that nothing clips, else 0.
     if affine:
         steps = element.max - element.min - spare
     else:
@@ -79,6 +84,7 @@ def wide_scale(
     scale = torch.where(span.isinf(), divided_first, _divide(span, steps)).clamp(min=_SMALLEST)
     scale = scale.masked_fill(span == 0, 1)
     scale = scale.masked_fill(~divided_first.isfinite(), math.nan)
+    # Half of any spare step goes below the block's range, and half above it.
     steps_below_zero = -low / scale + 0.5 * spare
     # The zero point is round(steps_below_zero) + element.min, which is what `encode` computes.
     zero_point = codec.encode(steps_below_zero, element, zero_point=element.min)
@@ -130,7 +136,7 @@ def _scale_codes(largest: Tensor, global_scale: Tensor, job: Job) -> Tensor:
 
 
 def _scale_down(x: Tensor, scale: Tensor, global_scale: Tensor, job: Job) -> Tensor:
-    """Divides by the values of the scales, and by the global scale."""
+    """Divides by the values of the scales, and by the global scale if they are 8-bit ones."""
     if job.scale == "float32":
         return x / scale
     # The reciprocal of a tiny global scale would overflow, so it and the values are raised first.
@@ -181,6 +187,7 @@ def _find_scales(x: Tensor, out: Buffers, global_scale: Tensor, job: Job) -> Non
         low = x.amin(_BLOCK_AXES).clamp(max=0)
         high = x.amax(_BLOCK_AXES).clamp(min=0)
         affine = out.zero_point is not None
+        # The scales are float32 values, and the zero points are codes.
         scale, zero_point = wide_scale(low, high, FORMATS[job.element], affine, job.rule)
         if out.zero_point is not None:
             out.zero_point.copy_(zero_point.view(out.zero_point.shape))
@@ -202,16 +209,17 @@ def _load_scales(blocks: Tensor, buffers: Buffers, job: Job) -> tuple[Tensor, Te
     """
     assert buffers.scale is not None
     batch, grid_rows, _, grid_columns, _ = blocks.shape
-    shape = batch, -1, 1, grid_columns, 1
+    # The axes are those of `blocks`, with size 1 along the rows and columns of a block.
+    broadcast_shape = batch, -1, 1, grid_columns, 1
     scale = buffers.scale
     if job.swizzled:
         scale = unswizzle_scales(scale, (batch, grid_rows, grid_columns))
     if job.scale != "float32":
         scale = codec.decode(scale, FORMATS[job.scale])
     if buffers.zero_point is None:
-        return scale.view(shape), 0
+        return scale.view(broadcast_shape), 0
     zero_point = codec.decode(buffers.zero_point, FORMATS[job.element])
-    return scale.view(shape), zero_point.view(shape)
+    return scale.view(broadcast_shape), zero_point.view(broadcast_shape)
 
 
 def _round_if_stochastic(x: Tensor, buffers: Buffers, job: Job) -> Tensor:

@@ -42,13 +42,15 @@ def _store_quantized(
         scale = tl.load(tensor_scale)
     if tensor_zero_point is not None:
         zero_point = decode(tl.load(tensor_zero_point).to(tl.int32), element)
+    # The padded head is `pieces` blocks of `size` values. The codes come back in packs, each one
+    # word that holds `pack` codes in its low `pack_bytes` bytes.
     blocks = tl.reshape(row.to(tl.float32), (quantizing.pieces, quantizing.size))
     packs, block_scales = codes_and_scales(blocks, scale, zero_point, quantizing)
 
     block_index = tl.arange(0, quantizing.pieces)[:, None]
     packs_in_block: tl.constexpr = quantizing.size // quantizing.pack
     pack_index = block_index * packs_in_block + tl.arange(0, packs_in_block)[None, :]
-    is_inside = pack_index * quantizing.pack < config.size
+    is_inside = pack_index * quantizing.pack < config.size  # `config.size` is that of the head.
     for byte in tl.static_range(tl.constexpr(quantizing.pack_bytes)):
         place = pack_index * quantizing.pack_bytes + byte
         tl.store(codes + place, (packs >> (8 * byte)).to(tl.uint8), is_inside)
@@ -103,17 +105,17 @@ def write_rows(
             entry_pages = block_table + entry * (capacity // page_size)
             page = tl.load(entry_pages + position // page_size).to(tl.int64)
         if (page >= 0) & (page < page_count):
-            column = tl.arange(0, config.span)
+            column = tl.arange(0, config.span)  # The head's size, padded to a power of two.
             source = values + entry * values_entry + head * values_head + token * values_token
             row = tl.load(source + column, column < config.size, other=0)
             target = codes + page * codes_page + head * codes_head + slot * codes_slot
             scale_offset = page * scales_page + head * scales_head + slot * scales_slot
-            if config.quantizing is None:
+            if config.quantizing is None:  # The cache is not quantized.
                 tl.store(target + column, row.to(codes.dtype.element_ty), column < config.size)
-            elif scales is not None:
+            elif scales is not None:  # Block scales are found here, and have no zero point.
                 _store_quantized(row, target, scales + scale_offset, tensor_scale, None, config)
-            elif tensor_scale is not None:
+            elif tensor_scale is not None:  # The scale was fixed beforehand.
                 head_scale = tensor_scale + scale_offset
                 _store_quantized(row, target, None, head_scale, tensor_zero_point, config)
-            else:
+            else:  # A plain cast, with no scales and no zero point.
                 _store_quantized(row, target, None, None, None, config)

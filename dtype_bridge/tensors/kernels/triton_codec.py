@@ -2,6 +2,11 @@
 
 Apart from `conversion_for`, it uses only integer and float32 operations, so it gives the same
 results on every GPU and in the interpreter.
+
+A code is the bits of one low-precision value, and `codec` is its format's Codec. Floats are often
+handled as their int32 bits: `magnitude(x)` gives those of |x|, so `magnitude(x) > INFINITY` finds
+NaN, and `bits & INFINITY` keeps only the exponent. `codec.shift` is 23, which is float32's count of
+mantissa bits, less the format's.
 """
 
 from typing import NamedTuple
@@ -76,7 +81,7 @@ def codec_of(record: Format, saturate: bool = True) -> Codec:
         top_exponent=(float_bits(record.max) >> 23) - 127,
     )
     if record.kind == "int":
-        return common._replace(shift=23)
+        return common._replace(shift=23)  # An integer has no mantissa bits.
     # A format's infinity is float16's only if their exponents have the same width.
     infinity_fits = record.exponent_bits == 5 or not record.has_infinity
     fits_float16 = record.has_negative_zero and infinity_fits
@@ -196,6 +201,7 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
     """Returns the int32 codes of float32 values in any float format."""
     abs_bits = magnitude(x)
     if codec.has_zero:
+        # The ceiling is twice the largest value. It overflows too, and keeps the sums in range.
         clamped_bits = tl.minimum(abs_bits, codec.ceiling)
         exponent = tl.maximum(clamped_bits & INFINITY, codec.lowest_normal)
         # Float addition does the rounding. `rounder` is the power of two at which float32 values
@@ -211,6 +217,7 @@ def encode_float(x: tl.tensor, codec: tl.constexpr, may_be_nan: tl.constexpr = T
         code = tl.where(abs_bits > codec.lowest_normal, exponent_above, 0)
     code = tl.minimum(code, codec.overflow_code)
     ones_if_negative = x.to(tl.int32, bitcast=True) >> 31
+    # `zero_sign` is the sign bit if the format has -0, and otherwise 0.
     code |= ones_if_negative & tl.where(code == 0, codec.zero_sign, codec.sign)
     if may_be_nan:
         code = tl.where(abs_bits > INFINITY, codec.nan_code, code)
@@ -228,8 +235,10 @@ def _encode_float_quickly(x: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     # The value is added to a rounder: a power of two whose last place is the format's spacing.
     # The low bits of the sum count its steps, and the mask below removes the rounder's own bits.
     steps = tl.fma(as_float(exponent), 2.0**codec.shift, clamped).to(tl.int32, bitcast=True)
+    # Each binade above the lowest adds one to the code's exponent field.
     code = steps + (exponent >> codec.shift) - (codec.lowest_normal >> codec.shift)
     unsigned_code = code & (codec.sign - 1)
+    # float32's sign moves from bit 31 to the code's top bit.
     sign = (x.to(tl.int32, bitcast=True) >> (32 - codec.bits)) & codec.sign
     return unsigned_code | sign
 
@@ -265,6 +274,7 @@ def encode(
 def _decode_float(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     """Returns the float32 values of the codes of any float format."""
     unsigned_code = code & codec.magnitudes
+    # The exponent and mantissa move to float32's places, and the exponent takes float32's bias.
     bits = (unsigned_code << codec.shift) + codec.rebias
     if codec.has_zero:
         # `bits` treats every code as normal, which turns a subnormal v into (v + lowest) / 2.
@@ -302,7 +312,7 @@ def decode_quickly(code: tl.tensor, codec: tl.constexpr) -> tl.tensor:
     at_top = code << (32 - codec.bits)
     if not codec.is_float and codec.sign:  # The shift back extends an integer's sign.
         result = (at_top >> (32 - codec.bits)).to(tl.float32)
-    elif codec.half_gain > 0:
+    elif codec.half_gain > 0:  # The format fits in float16, and this factor corrects the bias.
         # The fields move to where float16 has them, and its conversion handles the subnormals.
         # The shift spreads the sign up to float16's, which has 13 fewer mantissa bits than float32.
         sign_and_fields: tl.constexpr = 0x8000 | (codec.magnitudes << (codec.shift - 13))
@@ -345,6 +355,7 @@ def round_stochastically(x: tl.tensor, chance: tl.tensor, codec: tl.constexpr) -
     if codec.is_float:
         mantissa_bits: tl.constexpr = 23 - codec.shift
         exponent = tl.maximum(abs_bits & INFINITY, codec.lowest_normal)
+        # Lowering the exponent field by `mantissa_bits` divides by 2^mantissa_bits.
         spacing_bits = exponent - (mantissa_bits << 23)
     # Twice the bits of 1.0, less those of a power of two, are those of its reciprocal.
     steps = as_float(abs_bits) * as_float(0x7F000000 - spacing_bits)

@@ -5,6 +5,12 @@ program works on a tile that has one piece in each row.
 
 This file finds each piece in memory, and triton_scaling.py has the arithmetic. A codec is named as
 a constexpr before it is passed on, as Triton 3.6 takes no bare object for an argument.
+
+A pack is the fewest codes that fill whole bytes. A piece is live if it lies inside the tensor.
+Magnitudes are often held as their float32 bits, which order as the values do, with NaN above
+INFINITY. `extremes` holds the partial ranges that the kernel `measure` found in an earlier launch,
+with `measurers` programs for each range. The rule "none" is a plain cast, "given" reads the scales,
+and the other rules find them.
 """
 
 from typing import NamedTuple
@@ -96,7 +102,7 @@ def clear_padding(scales: tl.tensor, batch: tl.tensor, rows: tl.tensor, across: 
     parts = tl.cdiv(batch * cells_in_a_matrix, part_size)
     for part in range(tl.program_id(0), parts, tl.num_programs(0)):
         index = tl.cast(part, tl.int64) * part_size + tl.arange(0, part_size)
-        entry = index // cells_in_a_matrix
+        entry = index // cells_in_a_matrix  # Which matrix of the batch.
         cell = index % cells_in_a_matrix
         cell_beside = cell - cells_below
         is_below = cell_beside < 0
@@ -122,7 +128,7 @@ def _scale_index(
     grid_columns = (columns - 1) // block_columns + 1
     scale_row = row // block_rows
     scale_column = column // block_columns
-    if config.swizzled:
+    if config.swizzled:  # Each matrix starts a new band of 128 rows of scales.
         band = entry.to(tl.int64) * ((grid_rows + 127) // 128) + scale_row // 128
         index = swizzled_index(band, scale_row, scale_column, grid_columns)
     else:
@@ -154,13 +160,14 @@ def _locate(
         rows_left = (piece < batch * rows * pieces_across).to(tl.int32)
         scale_index = piece
         if config.swizzled:  # The batch is swizzled as one tall matrix, in bands of 128 rows.
+            # Nothing here is negative, and unsigned division takes fewer instructions.
             scale_row = piece.to(tl.uint32) // pieces_across.to(tl.uint32)
             band = scale_row // 128
             scale_column = piece.to(tl.uint32) - scale_row * pieces_across.to(tl.uint32)
             scale_index = swizzled_index(band, scale_row, scale_column, pieces_across)
     else:
         pieces_down = (rows - 1) // config.height + 1
-        entry = piece // pieces_across // pieces_down
+        entry = piece // pieces_across // pieces_down  # Which matrix of the batch.
         row_in_matrix = piece // pieces_across % pieces_down * config.height
         # `columns - columns` is 0, and promotes `column` to int64 if `columns` is one.
         column = (piece % pieces_across + (columns - columns)) * config.width
@@ -194,9 +201,10 @@ def _offsets_and_mask(
         offsets = (row * (config.width // group_size) + group) * group_stride
         mask = (rows_left > 0) & (group >= 0)  # The second test only gives the mask its shape.
     else:
+        # `span` is the piece's width, rounded up to a power of two.
         groups_in_span: tl.constexpr = config.span // group_size
-        sub_row = group // groups_in_span  # The group's row in its piece.
-        row_group = group % groups_in_span  # Its place in that row.
+        row_in_piece = group // groups_in_span
+        group_in_row = group % groups_in_span
         # The tensor's right edge may cut a piece short.
         live_width = tl.minimum(columns - column, config.width).to(tl.int32)
         live_groups = (live_width + group_size - 1) // group_size
@@ -205,8 +213,10 @@ def _offsets_and_mask(
             # values, so it can use vectors. `tl.multiple_of` crashes if a program has one piece.
             groups_in_vector: tl.constexpr = 16 // group_size
             live_groups = live_groups // groups_in_vector * groups_in_vector
-        mask = (sub_row < tl.minimum(rows_left, config.height)) & (row_group < live_groups)
-        offsets = (row + sub_row) * row_stride + (column // group_size + row_group) * group_stride
+        mask = (row_in_piece < tl.minimum(rows_left, config.height)) & (group_in_row < live_groups)
+        offsets = (row + row_in_piece) * row_stride + (
+            column // group_size + group_in_row
+        ) * group_stride
     return offsets, mask
 
 
@@ -225,7 +235,8 @@ def _load_in_runs(
     tile_start = values + program.to(tl.int64) * tile_size
     pointers = tile_start + (run_start + tl.arange(0, 8)[None, :])
     mask = run_start // config.size < piece_count - program * config.pieces
-    # Each join adds a last axis. The permutation puts the vectors back in the order of memory.
+    # `load_wide` gives float32, and with None it leaves the masked values undefined. Each join adds
+    # a last axis. The permutation puts the vectors back in the order of memory.
     if run_length == 32:
         even = tl.join(load_wide(pointers, mask, None), load_wide(pointers + 16, mask, None))
         odd = tl.join(load_wide(pointers + 8, mask, None), load_wide(pointers + 24, mask, None))
@@ -250,7 +261,7 @@ def _load_scales(
     """
     elements: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
-    if config.scale is None:
+    if config.scale is None:  # The scales are float32 values, and not codes.
         scale = tl.load(scales + scale_index, is_live, other=1.0)
     else:
         code = tl.load(scales + scale_index, is_live, other=1).to(tl.int32)
@@ -270,7 +281,7 @@ def _global_scale_or_one(
     outer_scale = tl.full((), 1.0, tl.float32)
     if config.find_global:
         # `measure` took the whole tensor as one run, number 0, and wrote each program's largest
-        # magnitude to the odd entries of `extremes`.
+        # magnitude to the odd entries of `extremes`. True is the mask: that run is always read.
         amax_bits = tl.max(largest_measured(extremes + 1, 0, True, measurers))
         outer_scale = global_scale_for(amax_bits, config)
         tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
@@ -315,7 +326,7 @@ def _divide_by_scales(
     config: tl.constexpr,
 ) -> tl.tensor:
     """Divides by a scale of any type, and by the global scale if there is one."""
-    if config.scale is None:
+    if config.scale is None:  # The scales are float32, which have no global scale.
         # Under a scale that was given, and not found from x, the quotient may overflow.
         x = divide_many(x, scale, config.rule == "given")
     elif has_global_scale:
@@ -347,7 +358,7 @@ def _scale_to_range(
     elements: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
     zero_point = tl.zeros(scale_index.shape, tl.float32)
-    if config.scale is None:
+    if config.scale is None:  # The scales are float32, and only those can have zero points.
         scale = float32_scale(below, above, zero_points is not None, config)
         tl.store(scales + scale_index, scale, stores_scale)
         if zero_points is not None:
@@ -394,7 +405,8 @@ def quantize(
     row, column, rows_left, scale_index = _locate(
         batch, rows, columns, block_rows, block_columns, config
     )
-    # These are the offsets of single values. Those of the packs of codes come further down.
+    # These offsets are of single values: groups with a size and a stride of 1, in rows `columns`
+    # apart. Those of the packs of codes come further down.
     offsets, mask = _offsets_and_mask(row, column, rows_left, columns, columns, 1, 1, config)
     if config.in_runs:
         piece_count = batch * rows * (columns // config.width)
@@ -449,7 +461,7 @@ def quantize(
         pack_mask &= ~has_nan_scale
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         tl.store(data + pack_offsets + byte, (packs >> (8 * byte)).to(tl.uint8), pack_mask)
-    if config.pads_scales:
+    if config.pads_scales:  # Swizzled scales are padded to whole tiles, with zeros.
         scales_in_row = (columns - 1) // block_columns + 1
         clear_padding(scales, batch, rows, scales_in_row)
 
@@ -459,6 +471,7 @@ def _load_codes(
     data: tl.tensor, offsets: tl.tensor, mask: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Returns int32 codes [pieces, size], given where each pack of them starts."""
+    # Each pack is read into one word, in which the first code takes the lowest bits.
     packs = tl.zeros(offsets.shape, tl.int64 if config.pack_bytes > 3 else tl.int32)
     for byte in tl.static_range(tl.constexpr(config.pack_bytes)):
         packs |= tl.load(data + offsets + byte, mask, other=0).to(packs.dtype) << (8 * byte)
@@ -473,6 +486,7 @@ def _kept_finite(
     product: tl.tensor, element: tl.tensor, scale: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """Clamps a product to the output's range, wherever its element and its scale are finite."""
+    # `config.limit` is the float32 bits of the output's largest value. Infinity clamps nothing.
     limit = as_float(tl.where(magnitude(scale) < INFINITY, config.limit, INFINITY))
     result = tl.clamp(product, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
     if config.element.infinity_code >= 0:  # The element's format has an infinity.

@@ -22,7 +22,8 @@ def measure(
 
     The `measurers` programs of a run take its parts of `size` values in turn. Program p writes the
     float32 bits of its largest magnitude to `extremes[2 * p + 1]`. With `signed`, negative values
-    are measured apart, into `extremes[2 * p]`, which is otherwise 0.
+    are measured apart, into `extremes[2 * p]`, which is otherwise 0. With `finite_only`, NaN and
+    infinity count as zero.
     """
     program = tl.program_id(0)
     run = program // measurers
@@ -35,7 +36,7 @@ def measure(
     for part in range(first_part, parts, measurers):
         start = tl.cast(part, tl.int64) * size
         count = tl.minimum(length - start, size).to(tl.int32)
-        x = load_wide(values + start + index, index < count)
+        x = load_wide(values + start + index, index < count)  # As float32, and 0 where masked.
         if finite_only:
             x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
         if signed:

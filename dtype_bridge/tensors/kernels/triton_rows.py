@@ -41,8 +41,10 @@ def row_config(
         block_width = min(block_size, span)
     if block_width != next_power_of_two(block_width):
         return None
+    # None asks for the default rule. Under "given", the caller passes the tensor's one scale.
     rule = scale_rule_for(scheme, None) if scheme.block else "given"
     job = layout_of((1, span), scheme, axis=1).job(scheme, rule, find_global=False, swizzled=False)
+    # `convert` is the PTX of the GPU's own conversion to the element, or "" for software.
     if device is None:
         convert = conversion_for(job.element, job.bits, capability)
     else:
@@ -71,12 +73,12 @@ def codes_and_scales(
     if config.rule == "given":
         scale = zeros + tensor_scale
         stored = scale
-        scaled = divide_many(x, scale, True)
-    elif config.scale is None:
-        # The scale is not affine, so it needs only the largest magnitude.
+        scaled = divide_many(x, scale, True)  # Under a given scale, the quotient may overflow.
+    elif config.scale is None:  # The scales are float32.
+        # False means no zero point, so the range is taken as 0 to the largest magnitude.
         scale = float32_scale(zeros.to(tl.int32), largest(x), False, config)
         stored = scale
-        scaled = divide_many(x, scale, False)
+        scaled = divide_many(x, scale, False)  # The scale comes from x, so nothing can overflow.
     else:
         code = scale_code(x, largest(x), tensor_scale, config)
         scale = decode(code, scale_codec)

@@ -5,6 +5,10 @@ Values are float32 [pieces, size], with one scale for each row, and `config` is 
 
 reference.py has the same operations in the same order. A codec is named as a constexpr before
 it is passed on, as Triton 3.6 takes no bare object for an argument.
+
+`config.element` and `config.scale` are the Codecs of the two formats, whose `low` and `high` are
+the least and the largest value. `magnitude(x)` gives the int32 bits of |x|, and `as_float` turns
+bits back into a float32. A rule says how a scale is rounded: see reference.py.
 """
 
 import triton
@@ -97,6 +101,7 @@ def float32_scale(
     """
     amax_bits = tl.maximum(below, above)
     if affine:
+        # `spare` is 1 if a step is kept free so that rounding the zero point clips nothing, else 0.
         steps: tl.constexpr = config.element.high - config.element.low - config.spare
         span = as_float(above) + as_float(below)
         # This is span / steps too, but it stays finite where `span` overflows float32.
@@ -115,8 +120,10 @@ def zero_point_code(below: tl.tensor, scale: tl.tensor, config: tl.constexpr) ->
     `below` is the float32 bits of how far each block reaches below zero.
     """
     elements: tl.constexpr = config.element
+    # Half of any spare step goes below the block's range, and half above it.
     steps_below_zero = _divide(as_float(below), scale) + 0.5 * config.spare
     least_element = tl.zeros(scale.shape, tl.float32) + config.element.low
+    # `encode` adds its second argument, so this is round(steps_below_zero) + the least element.
     return encode(steps_below_zero, least_element, elements)
 
 
@@ -128,6 +135,7 @@ def _squared_error(
     elements: tl.constexpr = config.element
     scale_codec: tl.constexpr = config.scale
     scale = decode(code, scale_codec)
+    # x is quantized with zero points of 0, and dequantized. A product that overflows saturates.
     element_codes = encode(scale_down(x, scale, outer_scale), tl.zeros_like(x), elements)
     element_magnitudes = as_float(magnitude(decode(element_codes, elements)))
     restored_bits = tl.minimum(magnitude(element_magnitudes * scale * outer_scale), LARGEST)
@@ -177,8 +185,9 @@ def scale_code(
         smallest_normal_code: tl.constexpr = 1 << (23 - config.scale.shift)
         code = tl.where(amax_bits == 0, smallest_normal_code, code)
     elif config.rule == "floor" or config.rule == "even":
+        # The scale is 2 ** (the exponent of the largest magnitude - that of the largest element).
         bits = tl.minimum(amax_bits, INFINITY)
-        if config.rule == "even":  # This rounds the largest magnitude to the element's precision.
+        if config.rule == "even":  # Adding half of the element's last place rounds to it.
             bits += 1 << (config.element.shift - 1)
         # float32's exponent has the same bias as E8M0.
         exponent = (bits >> 23) - config.element.top_exponent
@@ -210,7 +219,9 @@ def packed_codes(
     """
     elements: tl.constexpr = config.element
     convert: tl.constexpr = config.convert
-    if not config.flat and config.pack > 1:  # Padding gets the value whose code is zero.
+    # Padding may share a byte with real codes, so it gets the value whose code is zero. A flat
+    # config has no padding, and ignores `mask`.
+    if not config.flat and config.pack > 1:
         x = tl.where(mask, x, 0.0 - zero_point)
     # In both calls, the string gives the PTX's operands: one 32-bit result, and the floats that it
     # converts. `True, 4` say that it has no side effects, and makes 4 bytes at a time.

@@ -2,6 +2,10 @@
 
 A program takes a square tile, and treats its transpose just as it treats the tile itself. It loads
 that again, from the cache, which takes fewer instructions than moving values between threads.
+
+Each row of a tile is cut into pieces, and one thread holds each piece. A tile has
+`config.codes.pieces` of them, each of `config.codes.width` adjacent values under one scale. Largest
+magnitudes are held as their float32 bits, which order as the values do.
 """
 
 from typing import NamedTuple
@@ -98,7 +102,8 @@ def _load_rows(
     column = left + piece % pieces_in_row * width + tl.arange(0, 8)[None, :]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
     end = (row < rows).to(tl.int32) * columns  # A row past the last one has no values.
-    # Each vector of 8 is joined with the later ones of its piece, and then put back in order.
+    # `pointers` covers the first 8 values of each piece. From each pointer, this loads width / 8
+    # values at the offsets 0, 8, 16, ..., and the permutation puts them back in order.
     x = _load_joined(pointers, column, end, tl.cast(column_stride, tl.int64), 0, 8, width // 8)
     x = tl.permute(tl.reshape(x, (config.codes.pieces, 8, width // 8)), (0, 2, 1))
     return tl.reshape(x, (config.tile, config.tile))
@@ -139,7 +144,7 @@ def _load_columns(
     column = left + tl.arange(0, config.tile)[:, None]
     pointers = values + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
     end = (column < columns).to(tl.int32) * rows  # A column past the last one has no values.
-    # Each pointer starts a piece, whose `width` values lie in successive rows.
+    # Each pointer starts a piece, whose `width` values lie 0, 1, 2, ... rows below it.
     x = _load_joined(pointers, row, end, tl.cast(row_stride, tl.int64), 0, 1, width)
     x = tl.reshape(x, (config.tile, config.tile))
     if config.hadamard_stages > 0:
@@ -219,15 +224,16 @@ def _store_scales(
     uses the two strides.
     """
     is_inside = (row < rows) & (column < columns)
+    # One stored scale covers `stored_height` by `stored_width` values.
     scale_row = row // config.stored_height
     scale_column = column // config.stored_width
-    if config.codes.swizzled:  # The padding of the last tiles is written too.
+    if config.codes.swizzled:  # The scales lie in tiles of 128 x 4, whose padding gets zeros.
         scales_in_row = (columns - 1) // config.stored_width + 1
         band = (scale_row // 128).to(tl.int64)
         index = swizzled_index(band, scale_row, scale_column, scales_in_row)
         padded_width = (scales_in_row + 3) // 4 * 4
         tl.store(scales + index, tl.where(is_inside, stored, 0), scale_column < padded_width)
-    else:
+    else:  # Of the pieces that share a stored scale, only the top left one writes it.
         starts_block = (row % config.stored_height == 0) & (column % config.stored_width == 0)
         index = scale_row.to(tl.int64) * down_stride + scale_column.to(tl.int64) * across_stride
         tl.store(scales + index, stored, is_inside & starts_block)
@@ -244,11 +250,11 @@ def _scaled(
     """
     codes_config: tl.constexpr = config.codes
     scale_codec: tl.constexpr = config.codes.scale
-    if config.codes.scale is None:
+    if config.codes.scale is None:  # The scheme's scales are float32.
         # False means no zero point, so the magnitude can stand for both ends of the range.
         scale = float32_scale(amax_bits, amax_bits, False, codes_config)
         stored = scale
-        x = divide_many(x, scale, False)
+        x = divide_many(x, scale, False)  # The scale comes from x, so nothing can overflow.
     else:
         code = scale_code(x, amax_bits, outer_scale, codes_config)
         scale = decode(code, scale_codec)
@@ -313,19 +319,23 @@ def _quantize_rows(
     if config.codes.find_global:
         outer_scale = global_scale_for(tl.load(maxima), codes_config)
         tl.store(global_scale, outer_scale, tl.program_id(0) == 0)
+    # A block that is a whole row or the whole tensor was measured by the first pass. Any other lies
+    # in this tile. With a global scale, the first pass served only to find that.
     if config.measured == "row":
         amax_bits = tl.load(maxima + row, row < rows, other=0)
     elif config.measured == "tensor" and not config.codes.find_global:
         amax_bits = tl.load(maxima) + tl.zeros_like(row)  # The same value for every piece.
     else:
         amax_bits = _block_maxima(x, config)
-    x, scale, stored = _scaled(x, amax_bits, outer_scale, config)
-    _store_scales(scales, stored, row, column, rows, columns, down_stride, across_stride, config)
+    x, scale, scales_to_store = _scaled(x, amax_bits, outer_scale, config)
+    _store_scales(
+        scales, scales_to_store, row, column, rows, columns, down_stride, across_stride, config
+    )
 
     if seed is not None:
         index = row.to(tl.int64) * columns + column + tl.arange(0, config.codes.width)[None, :]
         x = round_stochastically(x, noise(tl.load(seed), index), elements)
-    # There are no zero points, and a flat config needs no mask.
+    # The zero points are 0. The mask is None, as the tile is already zero outside the matrix.
     packs = packed_codes(x, tl.zeros_like(scale), None, codes_config)
     packs = tl.where(magnitude(scale) > INFINITY, 0, packs)  # Codes under a NaN scale are zeros.
     _store_codes(data, packs, top, left, rows, columns, config)
