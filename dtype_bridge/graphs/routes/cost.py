@@ -28,13 +28,14 @@ def _amax_launches(operator: object, arguments: Sequence[Any]) -> int:
 
     That is 0 for any other operator.
     """
-    if operator is two_way.OPERATOR:
+    if operator is two_way.OPERATOR:  # It quantizes a matrix along its rows and its columns.
         _x, _seeds, schemes, swizzled, hadamard_size, _wants_columns = arguments
+        # `measured` is "row" or "tensor" if a scale needs a first pass over that much, or else "".
         needs_maxima = bool(two_way.job_of(schemes, swizzled, hadamard_size).measured)
         # One launch clears a buffer, and another reduces the maxima into it.
         return 2 if needs_maxima else 0
     if operator is torch.ops.dtype_bridge.quantize.default:
-        # The operator takes the fields of `Buffers`, and then those of `Job`.
+        # Its tensors come first, one for each field of `Buffers`. Its options follow, as a `Job`.
         job = Job(*arguments[len(Buffers._fields) :])
         return 1 if job.is_measured_first else 0
     return 0

@@ -68,6 +68,7 @@ def norm_run(problem: Problem, quantizes: bool, launch: Callable[[NormBuffers], 
                 own_scale = out_scale.new_empty(())
                 leaves.append(own_scale)
             launch(NormBuffers(*inputs, out_scale, total, codes, scales, own_scale))
+            # This wraps the written tensors as a QuantizedTensor of the result's scheme and shape.
             y = from_leaves(quantizer.request.spec, iter(leaves))
         return [y] if total is None else [y, total]
 

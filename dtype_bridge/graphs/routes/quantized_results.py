@@ -10,7 +10,8 @@ from dtype_bridge.tensors.layout import can_swizzle
 def quantizer_of(problem: Problem) -> InputQuantizer:
     """Returns the quantizer of the problem's first output, which has to have a scheme.
 
-    Blocks run along the last axis, and their scales are swizzled if the scheme allows it.
+    Blocks run along the last axis, and their scales are swizzled if the scheme allows it. If the
+    call has an `out_scale`, the quantizer is static: it takes that as the tensor-level scale.
     """
     output = problem.outputs[0]
     assert output.scheme is not None
@@ -19,7 +20,7 @@ def quantizer_of(problem: Problem) -> InputQuantizer:
     return InputQuantizer(
         torch.Size(output.shape),
         output.dtype,
-        memory=None,
+        memory=None,  # The values are contiguous.
         how=result_format,
         is_static=has_given_scale,
     )

@@ -56,7 +56,10 @@ def _block_shape(w: QuantizedTensor) -> list[int]:
 
 
 def stored_matrix(w: Operand) -> StoredMatrix | None:
-    """Returns a quantized weight's layout, or None if the kernels cannot read it where it is."""
+    """Returns a quantized weight's layout, or None if the kernels cannot read it where it is.
+
+    Besides lying along the depth, it needs one scale for all experts or separate ones for each.
+    """
     if not isinstance(w, QuantizedTensor) or not _lies_along_depth(w):
         return None
     *expert_sizes, rows, depth = w.shape  # A single matrix has no expert axis.

@@ -1,4 +1,11 @@
-"""The route through torch's operators. It takes any problem, and needs no compile."""
+"""The route through torch's operators. It takes any problem, and needs no compile.
+
+A problem is an operator with its options and its operands' types and layouts. Its `factors` are
+the operands that are multiplied, the input first. Its `products` are the x @ w^T in it: one, two in
+a gated layer, or none in a convolution, an attention or a norm. A candidate is one way to run it,
+and its `Fusion` says whether one kernel does it all (WHOLE) or torch finishes the sums (PRODUCTS).
+A recipe is torch's name for how an operand is scaled, such as "RowWise".
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -159,6 +166,7 @@ def _scaled_mm_product(
         fused_bias = None
         if not fuses_epilogue:
             later_scales = [q.global_scale for q in (left, right) if q.global_scale is not None]
+            # `_with` replaces a field, so the kernel gets the same codes with no global scale.
             left = left._with(global_scale=None)
             right = right._with(global_scale=None)
         elif bias is not None:
@@ -239,6 +247,7 @@ def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _Na
     if is_high_precision(x) and is_high_precision(w):
         takes_them = x.dtype == torch.bfloat16 and _takes_experts(w, gpu, multiple=8)
         return _NativeMultiply(_dense_product(x.dtype), is_one_kernel) if takes_them else None
+    # The codes are bytes, and the kernels read them from an address that is a multiple of 16.
     for codes in data_of(x), data_of(w):
         is_dense_and_aligned = codes.is_contiguous() and codes.storage_offset() % 16 == 0
         if not is_dense_and_aligned:
@@ -255,7 +264,11 @@ def _native_experts(x: Operand, w: Operand, gpu: Gpu, dtype: torch.dtype) -> _Na
 
 
 def _scaled_mm_takes(recipe: str, w: Operand, gpu: Gpu) -> bool:
-    """Returns whether `scaled_mm` has a kernel for this recipe and this weight on the GPU."""
+    """Returns whether `scaled_mm` has a kernel for this recipe and this weight on the GPU.
+
+    Every recipe needs a multiple of 16 output columns. Blocks of 128 need a weight of whole
+    128 x 128 blocks, and a scale for each row needs a weight in E4M3.
+    """
     columns, depth = w.shape
     needed_ability = _SCALED_MM_NEEDS[recipe, element_of(w).bits]
     has_aligned_columns = columns % 16 == 0
@@ -328,7 +341,11 @@ def _native_scaled(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMul
 
 
 def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply | None:
-    """Returns how torch multiplies the operands into `dtype` with no upcast, or None."""
+    """Returns how torch multiplies the operands into `dtype` with no upcast, or None.
+
+    Both have to be of one kind: high-precision, int8 with weight sizes that divide by 8, or else
+    in formats that `scaled_mm` takes. With `offsets`, w is a stack of experts.
+    """
     x, w, offsets, _ = product
     if offsets is not None:
         return _native_experts(x, w, gpu, dtype)
@@ -354,7 +371,7 @@ def _native(product: Product, gpu: Gpu, dtype: torch.dtype) -> _NativeMultiply |
 def _candidate(
     name: str, upcast: Upcast, fusion: Fusion, reason: str, arithmetic: Arithmetic, is_proven: bool
 ) -> Candidate:
-    """Returns a candidate whose one kernel is the operator's own `compute` with this arithmetic.
+    """Returns a candidate that multiplies by `arithmetic`, and leaves the rest to torch's ops.
 
     A candidate that `is_proven` skips the first-use check against the reference.
     """
@@ -445,7 +462,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
 
     On a GPU, a problem gets none if one of its axes cannot be counted in 32 bits.
     """
-    is_norm = len(problem.factors) == 1
+    is_norm = len(problem.factors) == 1  # Every other operator multiplies two or more.
     if is_norm:
         yield _reference(problem, "torch's operators do it, in several kernels.")
     elif target.gpu is None or problem.is_empty:

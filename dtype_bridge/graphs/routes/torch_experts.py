@@ -1,4 +1,8 @@
-"""Quantized experts through `torch.nn.functional.scaled_grouped_mm`."""
+"""Quantized experts through `torch.nn.functional.scaled_grouped_mm`.
+
+A recipe is torch's name for how an operand is scaled. Swizzled scales lie in tiles of 128 rows by
+4 blocks, as tensor cores read them. torch's keywords end in "a" for x, and in "b" for w.
+"""
 
 from typing import Any
 
@@ -53,6 +57,7 @@ def _scales_of_rows(x: QuantizedTensor, ends: Tensor) -> Tensor:
     unswizzled_scales = shapes.with_plain_scales(x).scale
     _expert_starts, new_row_numbers = places_on_tiles(ends, rows)
     padded_rows = tiled_height(rows, len(ends))
+    # The scales are moved as bytes, since torch has few operators for their own dtypes.
     spread_scales = as_bytes(unswizzled_scales).new_zeros(padded_rows, unswizzled_scales.shape[1])
     spread_scales.index_put_((new_row_numbers,), as_bytes(unswizzled_scales))
     return swizzle_scales(spread_scales).view(padded_rows, -1).view(unswizzled_scales.dtype)
@@ -69,6 +74,7 @@ def _block_scale_arguments(x: QuantizedTensor, w: QuantizedTensor, ends: Tensor)
     """Returns the keywords of `scaled_grouped_mm` for operands that are scaled in blocks."""
     experts = len(ends)
     recipe_name = str(block_recipe(x))
+    # With `tile_batch_dims=1`, each expert's scales are swizzled into tiles of their own.
     swizzled_by_expert = shapes.with_scale_tiles(w, tile_batch_dims=1).scale
     w_scales = aligned_vector(swizzled_by_expert).view(experts, -1)
     x_scales = _scales_of_rows(x, ends)

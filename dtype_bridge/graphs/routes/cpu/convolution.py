@@ -1,4 +1,9 @@
-"""The CPU's convolution of 8-bit integers by int8 weights as they are stored, with exact sums."""
+"""The CPU's convolution of 8-bit integers by int8 weights as they are stored, with exact sums.
+
+An operand's leaves are its plain tensors: codes, scales, and any zero point. The epilogue is what
+follows the sums: the bias, the activation, and rounding or quantizing. `NUMBERS` maps a dtype to
+the extension's number for it, where 0 stands for no tensor.
+"""
 
 import math
 import typing
@@ -67,7 +72,11 @@ def _height_and_width(problem: Problem) -> tuple[_Axis, _Axis]:
 
 
 def _fits(problem: Problem) -> bool:
-    """Returns whether the kernel takes these schemes and sizes."""
+    """Returns whether the kernel takes these schemes and sizes.
+
+    The weight is int8, with one scale or one for each output channel. The input is int8 or uint8
+    with one scale, or int8 with one for each image. The convolution is 1-D or 2-D, with no groups.
+    """
     x, w = problem.factors
     if not (isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)):
         return False
@@ -158,7 +167,7 @@ def _prepare(problem: Problem) -> Run:
         if not is_finite:  # It may only have overflowed on the way.
             in_float32 = reference_arithmetic(torch.float32)
             return CONV.compute(options, (x, w, bias, out_scale), in_float32)
-        if not fuses_epilogue:  # The kernel has added the bias.
+        if not fuses_epilogue:  # The kernel has added the bias, so None takes its place.
             return CONV.finish(options, y, (x, w, None, out_scale))
         y = in_format(y, output.memory_format)
         if out_scale is None:

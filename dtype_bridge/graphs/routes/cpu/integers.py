@@ -1,4 +1,9 @@
-"""The CPU's product of 8-bit integers by int8 or int4 weights, whose sums are exact in int32."""
+"""The CPU's product of 8-bit integers by int8 or int4 weights, whose sums are exact in int32.
+
+An operand's leaves are its plain tensors: codes, scales, and any zero point. A weight is
+[rows, depth], and the sums run along the depth. `NUMBERS` maps a dtype to the extension's number
+for it, where 0 stands for no tensor.
+"""
 
 import functools
 import math
@@ -38,7 +43,11 @@ def _has_one_weight_scale(stored: StoredMatrix) -> bool:
 
 
 def _takes_weight(stored: StoredMatrix) -> bool:
-    """Returns whether the kernel reads these codes and scales, and their sums fit in int32."""
+    """Returns whether the kernel reads these codes and scales, and their sums fit in int32.
+
+    It reads int8 or int4 with no zero point. The scales are float32: one for the matrix, one for
+    each row, or one for each group of a row, where a group is a multiple of 8 values.
+    """
     takes_codes = stored.element.name in ("int8", "int4") and not stored.zero_point
     has_one_group_per_row = stored.block_depth >= stored.depth
     has_whole_groups = has_one_group_per_row or stored.block_depth % 8 == 0
@@ -111,6 +120,7 @@ def _arithmetic(problem: Problem) -> Arithmetic:
     ) -> Tensor:
         """Returns x @ w^T + bias, or with `offsets` each expert's product with its rows.
 
+        Experts get no bias here, so their calls pass None for it.
         A result that is not finite may only have overflowed, so it is computed again in float32.
         """
         assert isinstance(x, QuantizedTensor) and isinstance(w, QuantizedTensor)
@@ -142,6 +152,7 @@ def _arithmetic(problem: Problem) -> Arithmetic:
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """Yields the one candidate, if the kernel takes every product."""
     if all(_leaf_product(product.x, product.w) for product in problem.products):
+        # `prepared` gives the general run, with a quicker path on bare leaves where there is one.
         kernel = Kernel("usual", functools.partial(shortcut.prepared, _arithmetic, _leaf_product))
         reason = "The CPU multiplies integers, with exact sums."
         yield Candidate(

@@ -33,9 +33,10 @@ def _prepare(problem: Problem) -> Run:
     assert isinstance(problem.operator, RmsNorm)
     *leading, columns = problem.outputs[0].shape
     rows = math.prod(leading)
-    centers = problem.operator.centers
+    centers = problem.operator.centers  # Whether the mean is subtracted first, as in layer_norm.
     eps = problem.options.eps
-    # How the kernel quantizes, or None if it writes plain values.
+    # A job has the formats, the block size and the rule that finds the scales. It is None if the
+    # kernel writes plain values, and then the next three are unused.
     job = quantizer_of(problem).job if _quantizes(problem) else None
     block_size = 0 if job is None else job.block_columns
     scale_rule = "none" if job is None else job.rule

@@ -2,6 +2,9 @@
 
 An operand's leaves are its plain tensors: [values], or [codes, scales, ...] if it is quantized.
 Every call of a converted layer on a few rows comes this way, so all is decided beforehand.
+A shortcut takes the leaves of all the operands in one flat list, and returns the result's. If a
+kernel's sums are not finite, it returns None, and the general run computes that call instead.
+`problem.samples` are the operands as meta tensors, with None for each that the call leaves out.
 """
 
 import functools
@@ -51,8 +54,8 @@ def _output_converter(problem: Problem) -> Callable[[Tensor, list[Tensor]], list
     quantizer = quantizer_of(problem)
 
     def quantized(y: Tensor, out_scale: list[Tensor]) -> list[Tensor]:
-        # `out_scale` has one tensor or none. The result's leaves are the codes and scales that
-        # `found` computes, and then a copy of that tensor.
+        # `out_scale` has one tensor or none. `quantizer.found` quantizes y, and returns the codes
+        # and the scales that it has computed. A copy of the given scale is the last leaf.
         given_scales = [scale.reshape(()).clone() for scale in out_scale]
         return [*quantizer.found(y, given_scales), *given_scales]
 
@@ -128,7 +131,11 @@ def _on_transposed(
 
 
 def _shortcut(problem: Problem, products: list[LeafProduct]) -> OnLeaves | None:
-    """Returns the shortcut for this operator and its options, or None if there is none."""
+    """Returns the shortcut for this operator and its options, or None if there is none.
+
+    Only linear, matmul and gated_linear have one. Its output is floats of 16 bits or more or is
+    quantized, it gives no amax, and any bias has one value for each output column.
+    """
     operator = problem.operator
     options = problem.options
     output = problem.outputs[0]

@@ -2,6 +2,10 @@
 
 For a few rows, a native kernel decodes it in registers. For many, tiles of it are decoded into the
 cache, and torch's matmul takes each.
+
+An operand's leaves are its plain tensors: [values], or [codes, scales, ...] if it is quantized.
+The depth is the axis that the sums run along. `NUMBERS` maps a dtype or a format's name to the
+extension's number for it, where 0 stands for no tensor.
 """
 
 import functools
@@ -54,15 +58,15 @@ def by_slices(x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, o
     # `_links` ties a tensor to autograd and to what it is a view of. The slices need neither.
     w = w._with(_links=None)
     if w.ndim == 3:
-        w = slicing.selected(w, 0, expert)
+        w = slicing.selected(w, 0, expert)  # That is w[expert].
     out_features, depth = w.shape
     inputs = x.reshape(-1, depth).float()
     results = out.view(-1, out_features)
-    # A slice holds whole blocks, whole bytes, and whole tiles of swizzled scales.
-    block_rows = max(
-        shapes.block_extents_of(w)[0], 1
-    )  # An extent of -1, all rows, may be cut anywhere.
+    # The extent is -1 if all the rows share a scale, and then they may be cut anywhere.
+    block_rows = max(shapes.block_extents_of(w)[0], 1)
     rows_in_whole_bytes = shapes.pack_size_along(w, 0)
+    # A slice holds whole blocks, whole bytes, and whole 128-row tiles of swizzled scales.
+    # With plain scales, it is a multiple of 16 rows.
     row_multiple = math.lcm(block_rows, rows_in_whole_bytes, 128 if w.swizzled else 16)
     slice_rows = max(_SLICE_VALUES // depth // row_multiple, 1) * row_multiple
     for start in range(0, out_features, slice_rows):
@@ -93,7 +97,11 @@ class _NativeProduct:
     def multiply_into(
         self, x: Tensor, w: QuantizedTensor, expert: int, bias: Tensor | None, out: Tensor
     ) -> None:
-        """Writes x @ w^T + bias, in the way that suits this many rows."""
+        """Writes x @ w^T + bias into `out`, in the way that suits this many rows.
+
+        Few rows decode the weight in registers. For more, torch multiplies a small weight
+        dequantized whole, and a large one tile by tile.
+        """
         rows = x.numel() // self.depth
         if rows > self.most_rows_in_registers:
             fits_one_slice = self.columns * self.depth <= _SLICE_VALUES
@@ -193,7 +201,7 @@ def _after_dequantizing(x: QuantizedTensor, multiply: LeafProduct) -> LeafProduc
     layout = x._layout()
     shape = x.shape
     scheme = x.scheme
-    needs_reordering = not layout.is_plain
+    needs_reordering = not layout.is_plain  # The kernel wants the quantized axes last.
     if needs_reordering or x.batch_dims or not all(leaf.is_contiguous() for leaf in leaves_of(x)):
         return None
     # The job describes the blocks to the kernel. Their scales are given, so it finds none.
@@ -263,7 +271,10 @@ def _arithmetic(most_rows_in_registers: int, problem: Problem) -> Arithmetic:
 
 
 def _can_be_tiled(w: Operand) -> bool:
-    """Returns whether it is a quantized weight of which a few rows can be dequantized alone."""
+    """Returns whether it is a quantized weight of which a few rows can be dequantized alone.
+
+    That rules out a stack whose packed bytes or blocks mix experts, and very tall blocks.
+    """
     if not isinstance(w, QuantizedTensor):
         return False
     is_packed_along_first_axis = shapes.pack_size_along(w, 0) > 1

@@ -1,4 +1,10 @@
-"""cuDNN's candidates: each graph of the operator, run at a bucket's size or with overrides."""
+"""cuDNN's candidates: each graph of the operator, run at a bucket's size or with overrides.
+
+A description is our record of one graph, and its ports are the tensors that cuDNN reads and
+writes. A bucket is a rounded-up number of rows, to which a call is padded so that few kernels
+serve all sizes. Shape overrides instead tell one kernel the true shapes at each call. A run is a
+function from (operands, out) to the results. `problem.samples` are the operands as meta tensors.
+"""
 
 import functools
 import math
@@ -48,7 +54,9 @@ def request_for(description: Description, target: Target, overrides: bool = Fals
         # Shape overrides are for cuDNN's own engines, and cuBLASLt would approximate gelu by tanh.
         cublas = False
     is_fp8 = description.upcast == Upcast.NONE and description.multiplies.startswith("float8")
+    # An older GPU's kernel would multiply FP8 as float16, so plans must be for this architecture.
     may_get_float16_kernel = is_fp8 and has_fp8_kernels_that_upcast(target.nvidia_gpu)
+    # Graphs that differ only in their epilogues are one family, whose plans have the same tiles.
     product_operations = [name for name in description.operations if name not in _POINTWISE]
     return PlanRequest(
         build=build,
@@ -69,6 +77,7 @@ def _bound_run(
 
     The run binds the buffers, launches the plan, and applies the description's final steps.
     """
+    # Each is a function that gets one input's buffer from a call's operands.
     input_fetches = [source.buffer for _, source in description.inputs]
     shared = description.shared
     final_steps = description.final_steps
@@ -106,7 +115,7 @@ def _resized(run: Run, problem: Problem, resize: Callable[[Operands], Operands])
     resized_problem = problem.with_operands(resize(problem.samples))
     if resized_problem == problem:
         return run
-    trimmed = problem.operator.trimmed
+    trimmed = problem.operator.trimmed  # It cuts the padding off one result.
     outputs = problem.outputs
     keeps_output_size = math.prod(resized_problem.outputs[0].shape) == math.prod(outputs[0].shape)
 
@@ -153,7 +162,10 @@ def _takes_overrides(problem: Problem, description: Description, gpu: Gpu) -> bo
 def _overridden_kernels(
     problem: Problem, description: Description, target: Target
 ) -> Iterator[Kernel]:
-    """Yields the kernels that take the number of rows at each call, and so need no padding."""
+    """Yields the kernels that take the number of rows at each call, and so need no padding.
+
+    It yields none if the graph takes no overrides, or if it does not exist at the larger size.
+    """
     gpu = target.nvidia_gpu
     if not _takes_overrides(problem, description, gpu):
         return

@@ -1,4 +1,8 @@
-"""One way to run a problem in cuDNN: the graph's tensors and nodes, and the steps around it."""
+"""One way to run a problem in cuDNN: the graph's tensors and nodes, and the steps around it.
+
+A port is a tensor as cuDNN is told of it: a name, a type, a shape and strides. An input's source,
+a `Staged`, says how each call gets that tensor from its operands, and holds a meta `sample` of it.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -145,7 +149,8 @@ class Description:
         """
         if not compute:
             compute = "float64" if self.multiplies == "float64" else "float32"
-        layout = self.result_layout or Port(name="", dtype="")  # cuDNN infers an empty shape.
+        # A port with no shape leaves it to cuDNN. `add` gives the result its name.
+        layout = self.result_layout or Port(name="", dtype="")
         node = Node(operation, inputs, named_inputs={}, compute=compute, attributes=attributes)
         (name,) = self.add(node, [layout._replace(dtype=compute)])
         return name

@@ -1,4 +1,8 @@
-"""cuDNN itself: loading it, and a description as one of its graphs."""
+"""cuDNN itself: loading it, and a description as one of its graphs.
+
+A description is our record of a graph's inputs, nodes and outputs. A port is one tensor's name,
+type, shape and strides. A described GPU is absent, and known only by its recorded properties.
+"""
 
 import ctypes
 from typing import Any

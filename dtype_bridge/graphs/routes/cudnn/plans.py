@@ -1,4 +1,9 @@
-"""A graph's plans, best first: read from the cache, or else ranked, compiled and put there."""
+"""A graph's plans, best first: read from the cache, or else ranked, compiled and put there.
+
+A plan is one of cuDNN's engines with its knobs set, named like "eng3_k24=1". Its blob is the
+compiled plan as bytes. A described GPU is absent, and known only by its recorded properties, so
+its `target.device` is None.
+"""
 
 import contextlib
 import functools
@@ -39,8 +44,8 @@ class PlanRequest(NamedTuple):
     product: tuple[int, int, int] | None = None  # Batch, M and N.
     cublas: bool | None = None  # Whether cuBLASLt's engine is the only one, is barred, or may be.
     own_architecture: bool = False  # A kernel must be known to be written for this GPU.
-    full_float32: bool = False
-    features: frozenset[Feature] = frozenset()
+    full_float32: bool = False  # It multiplies float32, so TF32 needs torch's permission.
+    features: frozenset[Feature] = frozenset()  # What decides which known faults apply.
 
 
 class ExecutionPlan(NamedTuple):
@@ -214,7 +219,7 @@ class _Compiler:
 
     def is_barred(self, name: str) -> bool:
         """Returns whether the request needs a kernel written for this GPU, and this may not be."""
-        if not self.request.own_architecture:
+        if not self.request.own_architecture:  # A kernel for an older GPU will do.
             return False
         # Plans are named like "eng3_k24=1": the engine, and then its knobs. All the plans of an
         # engine are for one architecture, so only its first has to be compiled.
@@ -237,13 +242,14 @@ class _Compiler:
         """Returns the name of the plan with the lowest `tile_cost`, or None if none is usable.
 
         Learning a plan's tile may take a compile, so this goes through `names` in order and stops
-        at the first whose cost is good enough.
+        at the first whose cost is good enough. It also stops if the first two cost the same. If
+        the first plan that builds does not tell its tile, that plan is returned.
         """
         good_enough = _good_enough_cost(product, self.gpu.processors)
         cost_by_plan: dict[str, float] = {}
         for name in self._usable(names):
             kernel = self.kernel_name(name)
-            if kernel is None:  # Its tile is unknown, so it wins only by coming first.
+            if kernel is None:  # It does not build, or its tile is unknown.
                 comes_first = not cost_by_plan
                 if comes_first and self.blob(name) is not None:
                     return name
@@ -343,7 +349,8 @@ class _PlanList:
         header, blob = entry
         name = header["name"]
         if name is None:  # The entry marks the end of the list.
-            # A GPU that is present has engines that a described one lacks.
+            # "present" says whether the GPU was there when the entry was written. One that is has
+            # engines that a described one lacks, so their lists end at different places.
             is_same_list = header["present"] == self.is_present
             return header.get("reasons") if is_same_list else None
         needs_present_gpu = not self.is_present and _is_frontend_plan(name)

@@ -29,8 +29,8 @@ class Staged:
     """A tensor, a QuantizedTensor, a tuple of tensors or None, and the steps that make it."""
 
     sample: Any  # The value on the meta device, with the same strides and alignment.
-    value: Fetch
-    buffer: Fetch  # Something that starts at the value's address, for less work.
+    value: Fetch  # Makes the value from a call's operands.
+    buffer: Fetch  # Gives something that starts at the value's address, for less work.
     is_copied: bool = False  # Whether some step makes new memory at each call.
 
     def field(self, name: str) -> "Staged":

@@ -25,13 +25,12 @@ def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     # The counter is uninitialized memory. Once in use, it holds `mark` plus the arrivals so far.
     # So the first program has to replace its content, zero or anything else, with `mark`.
     old_content = tl.atomic_cas(counter, zero, mark)
-    holds_other_data = (old_content != 0) & (
-        old_content >> 8 != mark >> 8
-    )  # The low byte is the count.
+    # The low byte is the count, so the shifts compare only the 56 bits of the mark.
+    holds_other_data = (old_content != 0) & (old_content >> 8 != mark >> 8)
     if holds_other_data:
-        tl.atomic_cas(
-            counter, old_content, mark
-        )  # This fails if another program has done it since.
+        # If another program has put the mark there since, this changes nothing.
+        tl.atomic_cas(counter, old_content, mark)
+    # `atomic_add` returns the old content, which counts the programs that came earlier.
     is_last_to_arrive = tl.atomic_add(counter, 1) == mark + programs - 1
     if is_last_to_arrive:
         tl.store(counter, zero)

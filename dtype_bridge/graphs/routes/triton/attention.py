@@ -1,4 +1,10 @@
-"""Triton's candidate for attention: reading a cache, with no copy of it."""
+"""Triton's candidate for attention: reading a cache, with no copy of it.
+
+q is [batch, heads, queries, head size]. k and v are [batch, key heads, keys, head size], or with a
+block table [pages, key heads, slots, head size]. A row is one query of one head, and the `group`
+heads that share a key head share a program. A split is one program's share of the keys. A span is
+a head size that is padded to a power of two.
+"""
 
 import functools
 import typing
@@ -74,12 +80,14 @@ def _cache_config(x: Operand, gpu: Gpu) -> CacheConfig | None:
 
 def _with_scales(unscaled: CacheConfig, x: QuantizedTensor) -> CacheConfig | None:
     """Returns the config with the blocks of x, or None if the kernel cannot address them."""
+    # The kernel takes 4-bit codes only two to a byte along axis 3, the head size.
     is_packed_along_head = shapes.pack_size_along(x, 3) > 1
     has_whole_pairs = is_packed_along_head and unscaled.size % 2 == 0
     if element_of(x).bits == 4 and not has_whole_pairs:
         return None
     # How far one block reaches along each axis, where -1 is all the way.
     block_entries, block_heads, block_keys, block_values = shapes.block_extents_of(x)
+    # The kernel takes a block of one batch entry or head, or of all of them, but not of a few.
     spans_some_entries_or_heads = not {block_entries, block_heads} <= {1, -1}
     if x.scheme.block and (x.batch_dims or spans_some_entries_or_heads):
         return None
@@ -91,6 +99,7 @@ def _with_scales(unscaled: CacheConfig, x: QuantizedTensor) -> CacheConfig | Non
     return unscaled._replace(
         scale=None if scale_format.bits == 32 else codec_of(scale_format),
         block=values_per_scale,
+        # -1 becomes 1. The keys then share one scale, whose stride along them is 0.
         keys_per_scale=max(block_keys, 1),
     )
 
@@ -212,14 +221,15 @@ def _attention_config(problem: Problem, gpu: Gpu) -> AttentionConfig | None:
     key_heads = k.shape[1]
     group = heads // key_heads
     rows = group * queries
-    # For a whole prompt with no cache, dequantizing once and torch's kernel do better.
+    # Plain attention is taken only up to one tile of rows. For a longer prompt, dequantizing once
+    # and torch's kernel do better.
     is_plain_attention = fusion_of(problem) == Fusion.WHOLE  # No cache, window, softcap or sinks.
     most_row_tiles = 1 if is_plain_attention else _MOST_ROW_TILES
     if rows > most_row_tiles * _TILE_ROWS:
         return None
     is_e4m3 = precision_of(q, k, v) is Precision.FP8 and data_of(q).dtype == torch.float8_e4m3fn
     in_fp8 = is_e4m3 and gpu.has(Ability.FP8)
-    # With a shorter tile, Hopper and Blackwell upcast FP8 to float16.
+    # With fewer than 64 rows, Hopper and Blackwell upcast FP8 to float16.
     least_rows = 64 if in_fp8 and gpu.has(Ability.ASYNC_MMA) else 16
     is_paged = problem.sample_named("block_table") is not None
     return AttentionConfig(

@@ -78,7 +78,7 @@ def _load_codes(key_pointers: tl.tensor, is_valid: tl.tensor, cache: tl.constexp
     pack: tl.constexpr = 2 if cache.element is not None and element.bits == 4 else 1
     place = tl.arange(0, cache.span // pack)[None, :]
     codes = tl.load(key_pointers + place, is_valid & (place < cache.size // pack), other=0)
-    if pack == 2:
+    if pack == 2:  # Each byte gives two codes, its low nibble first.
         codes = tl.reshape(tl.join(codes & 15, codes >> 4), (key_pointers.shape[0], cache.span))
     return codes
 
@@ -112,7 +112,7 @@ def _dequantized(
     element: tl.constexpr = cache.element
     if cache.element is None:  # They are 16-bit floats already.
         values = codes
-    elif cache.is_converted:
+    elif cache.is_converted:  # E4M3, which the GPU's own instruction turns into float16.
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:
         values = decode_quickly(codes.to(tl.int32), element)
@@ -127,7 +127,11 @@ def _dequantized(
 def _seen_keys(
     row: tl.tensor, queries: tl.tensor, length: tl.tensor, window: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns where the keys that each row sees start and end."""
+    """Returns where the keys that each row sees start and end, of a sequence with `length` keys.
+
+    Under a TOP_LEFT mask, query i sees keys 0 to i. BOTTOM_RIGHT shifts that so that the last query
+    sees the last key. A `window` keeps only that many of a row's latest keys.
+    """
     query = row % queries  # The rows are all the queries of one head, and then of the next.
     end = query + 1  # As under a TOP_LEFT mask.
     if config.causal == "BOTTOM_RIGHT":
@@ -193,7 +197,11 @@ def _merge_splits(
 def _keys_of_split(
     seen_start: tl.tensor, seen_end: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns where this program's keys start and end. The splits share out whole tiles of keys."""
+    """Returns where this program's keys start and end. The splits share out whole tiles of keys.
+
+    They divide the keys that any row sees, from the least `seen_start` to the greatest `seen_end`.
+    A split with no keys gets an end that is not after its start.
+    """
     first_tile = tl.min(seen_start) // config.tile_keys
     end = tl.maximum(tl.max(seen_end), first_tile * config.tile_keys)
     tiles_per_split = tl.cdiv(tl.cdiv(end, config.tile_keys) - first_tile, config.splits)
@@ -205,7 +213,11 @@ def _keys_of_split(
 def _with_more_keys(
     total: tl.tensor, weight: tl.tensor, top: tl.tensor, scores: tl.tensor, values: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Returns the total, weight and top after one more tile of keys."""
+    """Returns the total, weight and top after one more tile of keys.
+
+    The earlier sums are rescaled to the new top. Every key's weight is 2 ** 8 times too large,
+    which cancels in total / weight, and is rounded to the type of `values` for the dot.
+    """
     new_top = tl.maximum(top, tl.max(scores, 1)[:, None])
     key_weights = tl.exp2(scores - new_top + _WEIGHT_EXPONENT).to(values.dtype)
     old_share = tl.exp2(top - new_top)

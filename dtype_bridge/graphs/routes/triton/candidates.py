@@ -15,7 +15,11 @@ NAME = "triton"
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    """Yields the candidates of the Triton kernel that suits this problem, if one does."""
+    """Yields the candidates of the Triton kernel that suits this problem, if one does.
+
+    The kernels are for norms, products with a quantized weight, and attention with quantized keys
+    or with options that torch's lacks. They need a GPU with bfloat16, or Triton's interpreter.
+    """
     is_interpreted = target.gpu is None and os.environ.get("TRITON_INTERPRET") == "1"
     has_tensor_cores = target.gpu is not None and target.gpu.has(Ability.BFLOAT16)
     if not (is_interpreted or has_tensor_cores):

@@ -1,4 +1,9 @@
-"""All that the product's kernel is specialised on, and how that follows from a problem."""
+"""All that the product's kernel is specialised on, and how that follows from a problem.
+
+A weight is [experts, rows, depth]. Its rows are the result's columns, and the sums run along its
+depth, K. Its grid is its matrix of scales, one for each block. A program sums one tile of the
+result in steps along K, and several programs may each take a split, which is a share of the steps.
+"""
 
 import math
 from typing import NamedTuple
@@ -103,12 +108,16 @@ def matrix_config(matrix: StoredMatrix) -> MatrixConfig:
         grid_columns=grid_columns,
         swizzled=matrix.swizzled,
         scales_per_expert=scales_per_expert,
-        global_scales_per_expert=1 if matrix.global_scales > 1 else 0,
+        global_scales_per_expert=1 if matrix.global_scales > 1 else 0,  # A stride too.
     )
 
 
 def has_packed_decoder(w: StoredMatrix, dtype: torch.dtype) -> bool:
-    """Returns whether ptx.py decodes this weight, four bytes at a time."""
+    """Returns whether ptx.py decodes this weight, four bytes at a time.
+
+    It decodes to bfloat16 alone, and takes no zero point. The weight is NVFP4 or MXFP4, or else
+    int4 or E4M3 with blocks so deep that each step along K has just one scale for a row.
+    """
     fills_whole_tiles = w.depth % 64 == 0
     if dtype != torch.bfloat16 or w.zero_point or not fills_whole_tiles:
         return False
@@ -137,7 +146,11 @@ def _decoder(method: str, w: StoredMatrix, dtype: torch.dtype, gpu: Gpu | None) 
 
 
 def _tile_depth(method: str, w: StoredMatrix, tile: Tile) -> int:
-    """Returns the tile's depth, cut down to what the weight's blocks and the method allow."""
+    """Returns the tile's depth, cut down to what the weight's blocks and the method allow.
+
+    It stays within a block of 32 values or more that has a float32 scale. Shallower blocks are
+    scaled before the dot, so a tile may hold several. 6-bit codes are limited to a depth of 64.
+    """
     depth = tile.depth
     has_several_blocks = w.block_depth < w.depth
     if w.scale.bits == 32 and has_several_blocks and w.block_depth >= 32:
@@ -212,6 +225,7 @@ def product_config(
         activation=activation or "",
         decoder=_decoder(method, w, dtype, gpu),
         overflows_half=method == GENERAL and overflows_half,
+        # An 8-bit scale has few enough digits. bfloat16 has the range, and float16 may have it.
         scales_in_half=w.scale.bits == 8 and (dtype == torch.bfloat16 or fits_half),
         rows_first=method == FP8_BLOCKS and tile.rows >= 64,
         tile_rows=tile.rows,
@@ -241,7 +255,10 @@ def _eight_bit_tiles(rows: int, has_async_mma: bool, is_gated: bool) -> list[Til
 
 
 def _tiles_for_few_rows(method: str, w: StoredMatrix, rows: int) -> list[Tile]:
-    """Returns the tiles for up to 16 rows, where reading the weight takes all the time."""
+    """Returns the tiles for up to 16 rows, where reading the weight takes all the time.
+
+    A Tile's first three numbers are its rows of x, its output columns, and its depth along K.
+    """
     if method != PACKED:
         return [
             Tile(16, 32, 256, warps=2, stages=3),
@@ -255,7 +272,11 @@ def _tiles_for_few_rows(method: str, w: StoredMatrix, rows: int) -> list[Tile]:
 
 
 def _tiles_for_many_rows(rows: int, has_async_mma: bool, is_gated: bool) -> list[Tile]:
-    """Returns the tiles for more than 16 rows, by a weight that is upcast to 16 bits."""
+    """Returns the tiles for more than 16 rows, by a weight that is upcast to 16 bits.
+
+    A Tile's first three numbers are its rows of x, its output columns, and its depth along K.
+    A GPU with no asynchronous MMA uses mma.sync, which holds both operands in registers.
+    """
     if rows <= 64 and (has_async_mma or is_gated):
         return [Tile(64, 64, 128, warps=4, stages=3), Tile(32, 64, 128, warps=4, stages=4)]
     if rows <= 64:  # With mma.sync, a deeper tile spills registers on some versions of Triton.

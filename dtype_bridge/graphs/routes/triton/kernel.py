@@ -76,6 +76,7 @@ def _sums(
     columns in the result, and `row_end` is where the expert's rows end.
     """
     w_matrix: tl.constexpr = config.w
+    # How many values one stored item of x holds: 2 for FP4, and otherwise 1.
     x_pack: tl.constexpr = 1 if config.x is None else config.x.pack
     x_items_per_step: tl.constexpr = config.tile_depth // x_pack
     if config.x is not None:  # x stays quantized, so both are loaded in their own types.
@@ -84,7 +85,7 @@ def _sums(
         w = steps.typed(w, w_matrix)
 
     # Each pointer moves to this program's rows, columns and expert.
-    clamped_row = tl.minimum(row, row_end - 1)
+    clamped_row = tl.minimum(row, row_end - 1)  # Rows past the end point to the last one.
     x += (
         clamped_row.to(tl.int64) * (config.depth // x_pack)
         + tl.arange(0, x_items_per_step)[:, None]
@@ -222,7 +223,7 @@ def multiply(
         column = tl.minimum(column, config.columns - 1)
     out_offsets = row.to(tl.int64) * config.columns + column
 
-    if expert == config.experts:  # The rows past the last offset are zeros.
+    if expert == config.experts:  # These rows lie past the last expert's, and become zeros.
         tl.store(out + out_offsets, tl.full(out_offsets.shape, 0, out.dtype.element_ty), is_inside)
     elif first_row < row_end:  # The grid may have more tiles than the routing needs.
         y = _sums(
@@ -257,7 +258,7 @@ def multiply(
         if config.splits > 1:
             tile_count = tl.num_programs(0) * tl.num_programs(1)
             part_size = rows.to(tl.int64) * config.columns
-            parts = workspace + 2 * tile_count + out_offsets
+            parts = workspace + 2 * tile_count + out_offsets  # They follow the counters.
             tl.store(parts + tl.program_id(2) * part_size, y, is_inside)
             if up is not None:  # Its parts follow those of all the splits of w.
                 tl.store(parts + (config.splits + tl.program_id(2)) * part_size, up_sums, is_inside)

@@ -47,11 +47,13 @@ class Launcher:
         ):
             self._relaunch(*arguments)  # It takes only the address of a tensor.
             return
+        # The kernels take low-precision codes as uint8. Other tensors keep their dtype.
         triton_arguments = [as_bytes(x) if isinstance(x, Tensor) else x for x in arguments]
         launch = Launch(self._kernel, self._grid, triton_arguments, self._options)
         if not arguments[0].is_meta:
             compiled = launch.run()  # Triton's interpreter gives None.
             self._device = arguments[0].get_device()
+            # Indexing a compiled kernel by its grid gives the function that launches it.
             self._relaunch = None if compiled is None else compiled[self._grid]
         elif self._compile_for is not None:
             launch.compile_for(self._compile_for.capability)

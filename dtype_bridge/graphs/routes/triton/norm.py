@@ -35,9 +35,10 @@ def _quantize_config(problem: Problem, span: int, target: Target) -> QuantizeCon
     has_out_scale = problem.sample_named("out_scale") is not None
     if scheme is None or not is_quantized_by_rows(scheme, has_out_scale):
         return None
+    # With no GPU, Triton's interpreter runs the kernel, and the capability is not read.
     capability = 0 if target.gpu is None else target.gpu.capability
     config = row_config(scheme, span, capability, target.device)
-    if config is None:
+    if config is None:  # The scheme's block is not a power of two.
         return None
     return config._replace(swizzled=can_swizzle(scheme), pads_scales=can_swizzle(scheme))
 
@@ -73,7 +74,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
     columns = output.shape[-1]
     if columns > _LONGEST_ROW or output.dtype == torch.float64 or not problem.fits_32_bits:
         return
-    span = max(next_power_of_two(columns), _SHORTEST_SPAN)
+    span = max(next_power_of_two(columns), _SHORTEST_SPAN)  # A row, as padded in the kernel.
     quantizing = _quantize_config(problem, span, target)
     config = NormConfig(columns, span, problem.operator.centers, quantizing)
     if output.scheme is not None and quantizing is None:

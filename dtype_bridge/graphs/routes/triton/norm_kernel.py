@@ -39,7 +39,7 @@ def _store_quantized(
     if given_scale is not None:
         tensor_scale = tl.load(given_scale)
         tl.store(own_scale, tensor_scale, row == 0)
-    # The row is `pieces` blocks of `size` values. The 0.0 below is the zero point.
+    # The padded row is `pieces` blocks of `size` values. The 0.0 below is the zero point.
     blocks = tl.reshape(y, (quantizing.pieces, quantizing.size))
     codes, block_scales = codes_and_scales(blocks, tensor_scale, 0.0, quantizing)
 
@@ -49,7 +49,7 @@ def _store_quantized(
     row_bytes: tl.constexpr = (config.columns + quantizing.pack - 1) // quantizing.pack
     byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
     tl.store(out + row * row_bytes + byte, codes.to(tl.uint8), byte < row_bytes)
-    if scales is not None:
+    if scales is not None:  # It is None if `given_scale` is the only scale.
         block_count: tl.constexpr = (config.columns + quantizing.size - 1) // quantizing.size
         if quantizing.swizzled:
             # A tile of swizzled scales has 128 rows.

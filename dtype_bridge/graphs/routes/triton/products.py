@@ -1,4 +1,9 @@
-"""Triton's candidates for matmul, linear, gated_linear and grouped_linear."""
+"""Triton's candidates for matmul, linear, gated_linear and grouped_linear.
+
+A `StoredMatrix` is the layout of a quantized operand [experts, rows, depth], where the sums run
+along the depth. A method is one of the kernel's inner loops, which steps.py holds. A described GPU
+is absent, so kernels are only compiled for it, on `problem.samples`: the operands as meta tensors.
+"""
 
 import functools
 import math
@@ -157,7 +162,10 @@ def _kernels(approach: _Approach, problem: Problem, target: Target) -> Iterator[
 
 
 def _can_read(w: StoredMatrix) -> bool:
-    """Returns whether the kernel can address this weight, and its tiles hold whole blocks."""
+    """Returns whether the kernel can address this weight, and its tiles hold whole blocks.
+
+    A tile's depth is a power of two, so a block's has to be one too, unless it spans the row.
+    """
     has_one_block = w.block_depth >= w.depth
     is_power_of_two = w.block_depth.bit_count() == 1
     blocks_divide_tiles = w.block_depth >= 16 and is_power_of_two
@@ -195,7 +203,11 @@ def _are_block_scaled_alike(x: StoredMatrix, w: StoredMatrix) -> bool:
 
 
 def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu) -> str | None:
-    """Returns the method by which this GPU's tensor cores take both as stored, or None."""
+    """Returns the method by which this GPU's tensor cores take both as stored, or None.
+
+    WHOLE_ROWS is for a few rows of FP8 or int8, FP8_BLOCKS for FP8 in blocks of 128, and DOT_SCALED
+    for MX formats or NVFP4. The last is offered only for experts, or for FP8 mixed with FP4.
+    """
     if not is_grouped and _suits_whole_rows_method(x, w, gpu):
         return configs.WHOLE_ROWS
     # Only an element that `tl.dot_scaled` takes has a `format`.
@@ -203,8 +215,9 @@ def _native_method(x: StoredMatrix, w: StoredMatrix, is_grouped: bool, gpu: Gpu)
     fills_whole_tiles = w.depth % 128 == 0
     if not are_tensor_core_floats or not fills_whole_tiles or x.block_depth != w.block_depth:
         return None
-    has_too_many_scales = x.rows * x.depth >= 2**35  # Those of x are indexed in 32 bits.
-    if x.global_scales > 1 or has_too_many_scales:
+    # The scales of x are indexed in int32. With blocks of 16, 2 ** 35 values have 2 ** 31 of them.
+    has_too_many_scales = x.rows * x.depth >= 2**35
+    if x.global_scales > 1 or has_too_many_scales:  # The kernel reads one global scale of x.
         return None
     are_fp8_in_blocks_of_128 = x.element.bits == w.element.bits == 8 and w.block_depth == 128
     if are_fp8_in_blocks_of_128:
@@ -260,7 +273,10 @@ def _candidate(
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    """Yields the native candidate if the GPU has one, and then the one that upcasts."""
+    """Yields the native candidate if the GPU has one, and then the one that upcasts.
+
+    It yields none for a weight that the kernel cannot read, for 2 ** 31 rows, or for float64.
+    """
     weight_layouts = {stored_matrix(product.w) for product in problem.products}
     if len(weight_layouts) > 1:  # A gate and its up projection have to be stored alike.
         return

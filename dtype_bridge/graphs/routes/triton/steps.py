@@ -4,7 +4,8 @@ The weight is the left operand of the dot, which is the one that tensor cores ta
 So `column`, a row of the weight, is [tile_columns, 1], and the sums are [tile_columns, tile_rows].
 In every method, `total` is those sums so far, `x` is a loaded tile of the input, `w` points to the
 tile's rows of the weight, and `scales` to the weight's scales. `step` counts the tiles along K, and
-`start` is the step's first index along K.
+`start` is the step's first index along K. A `matrix` is an operand's MatrixConfig: its `pack` is
+how many codes fill whole bytes, and its `grid_columns` is how many blocks, or scales, a row has.
 Before Triton 3.8, `tl.zeros` takes no size from a config, so `tl.full` stands in its place.
 """
 
@@ -25,8 +26,10 @@ def _grid_pointers(
 
     `grid` points to the first of them all.
     """
-    if matrix.swizzled:  # A tile of 128 rows by 4 blocks is stored as [row % 32, row // 32, block].
+    if matrix.swizzled:
+        # Tiles of 128 rows by 4 blocks, 512 scales each, are stored in row-major order.
         tile = row // 128 * ((matrix.grid_columns + 3) // 4) + block // 4
+        # A tile is an array [32, 4, 4], indexed by [row % 32, row % 128 // 32, block % 4].
         cell = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
     else:
         cell = row // matrix.block_rows * matrix.grid_columns + block
@@ -67,7 +70,8 @@ def _floats_from_pairs(pairs: tl.tensor, dtype: tl.constexpr, element: tl.conste
     biases differ, so it then multiplies by a power of two.
     """
     mantissa_bits: tl.constexpr = 7 if dtype == tl.bfloat16 else 10
-    code_mantissa_bits: tl.constexpr = 23 - element.shift  # `shift` fewer than float32.
+    # float32 has 23 mantissa bits, and the code has `element.shift` fewer.
+    code_mantissa_bits: tl.constexpr = 23 - element.shift
     # `element.magnitudes` and `element.sign` are masks. The sign moves up to bit 15.
     magnitudes = pairs & (element.magnitudes * _BOTH_HALVES)
     signs = (pairs & (element.sign * _BOTH_HALVES)) * (1 << (16 - element.bits))
@@ -133,7 +137,7 @@ def _unscaled_tile(
     if config.decoder == "gpu":  # That is E4M3, so the one byte that was loaded is the code.
         values = _e4m3_by_instruction(loaded, dtype)
     elif config.decoder == "pairs" and matrix.pack == 2:
-        # The product adds a copy 12 bits up, which puts the high nibble in the high half.
+        # Each nibble goes to a half of its own: 0xAB times 0x1001 is 0xAB0AB, masked to 0xA000B.
         values = _from_pairs(words * 0x1001 & 0xF000F, dtype, element)
     elif config.decoder == "pairs":  # Each code is a byte, so two neighbours make a pair.
         even, odd = tl.split(tl.reshape(words, (config.tile_columns, config.tile_depth // 2, 2)))
@@ -193,7 +197,7 @@ def general(
     matrix: tl.constexpr = config.w
     element: tl.constexpr = matrix.element
     values = _unscaled_tile(w, start, x.dtype, config)
-    if matrix.block_depth < config.tile_depth and matrix.grid_columns > 1:
+    if matrix.block_depth < config.tile_depth and matrix.grid_columns > 1:  # Several blocks.
         blocks_in_tile: tl.constexpr = config.tile_depth // matrix.block_depth
         blocks = start // matrix.block_depth + tl.arange(0, blocks_in_tile)[None, :]
         values = tl.reshape(values, (config.tile_columns, blocks_in_tile, matrix.block_depth))
@@ -257,7 +261,7 @@ def packed(
     codes = _load_codes(w, start, config)
     if matrix.format == "e2m1":  # FP4, in the blocks of MXFP4 or NVFP4.
         block_scales = _load_block_scales(scales, column, step, matrix, config)
-        is_e8m0: tl.constexpr = matrix.block_depth == 32
+        is_e8m0: tl.constexpr = matrix.block_depth == 32  # MXFP4. NVFP4 has E4M3 scales.
         values = ptx.scaled_fp4_values(codes, block_scales, is_e8m0, config.decoder == "gpu")
         total = tl.dot(values, x, total)
     else:
@@ -298,7 +302,10 @@ def fp8_blocks(
     step: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """Adds a tile that is one block deep. Its FP8 sums are scaled, and added up in float32."""
+    """Adds a tile that is one block deep. Its FP8 sums are scaled, and added up in float32.
+
+    `row` [1, tile_rows] numbers the tile's rows of x, by which their `x_scales` are found.
+    """
     x_matrix: tl.constexpr = config.x
     w_matrix: tl.constexpr = config.w
     codes = _load_codes(w, step * config.tile_depth, config)
@@ -310,7 +317,7 @@ def fp8_blocks(
         sums = tl.dot(codes, x)
     # A step is one block deep, so its number is that of the block.
     x_scale = scale_values(x_scales, row, step, x_matrix)
-    if w_matrix.block_rows % config.tile_columns == 0:  # The whole tile has one scale.
+    if w_matrix.block_rows % config.tile_columns == 0:  # The tile has one scale of w.
         first_column = tl.program_id(1) * config.tile_columns
         total += sums * (x_scale * scale_values(scales, first_column, step, w_matrix))
     else:

@@ -1,4 +1,10 @@
-"""attention as a cuDNN graph, in 16 bits, FP8 or MXFP8."""
+"""attention as a cuDNN graph, in 16 bits, FP8 or MXFP8.
+
+q, k and v are [batch, heads, sequence, head size]. Each operand is held as a `Staged`, a value
+that each call derives: `sample` is it on the meta device, or None if the call leaves it out, and
+`then(f)` applies f to it. Such a value is the source of a graph's input, and the input's port is
+its name, type, shape and strides as cuDNN is told them.
+"""
 
 import functools
 import math
@@ -70,6 +76,7 @@ def _scale_tiles(name: str, x: Staged, along_sequence: bool) -> tuple[Port, Stag
         if not along_sequence:
             return swizzle_scales(codes)
         # These are tiled as one matrix: a row for each column of v, through every head in turn.
+        # `codes` is [batch, heads, blocks, head size], and its blocks are padded to whole tiles.
         missing_blocks = -codes.shape[2] % 4  # A tile is 4 blocks wide.
         whole_tiles = functional.pad(codes, (0, 0, 0, missing_blocks))
         return swizzle_scales(whole_tiles.flatten(0, 2).mT)
@@ -147,6 +154,7 @@ class _AttentionGraph:
         self.operand_count = len(problem.samples)
         staged = staged_operands(problem.samples)
         self.q, self.k, self.v, self.lengths, self.block_table, self.sinks = staged
+        # How many keys one sequence has room for.
         self.capacity = capacity_of(self.k.sample.shape, self.block_table.sample)
         self.causal = self.options.causal
         self.rows_per_query = 1  # How many rows the graph has for each query.
@@ -164,6 +172,7 @@ class _AttentionGraph:
             key_size=self.q.sample.shape[3],
             value_size=self.v.sample.shape[3],
             has_lengths=lengths is not None,
+            # A user's lengths are [batch], and may be 0. Those that padding adds are [2, batch].
             may_be_empty=lengths is not None and lengths.dim() == 1,
             is_paged=self.block_table.sample is not None,
         )
@@ -220,7 +229,11 @@ class _AttentionGraph:
         )
 
     def _written_dtype(self) -> torch.dtype:
-        """Returns the dtype that the kernel writes, from which torch makes the output's."""
+        """Returns the dtype that the kernel writes, from which torch makes the output's.
+
+        A 16-bit kernel writes the dtype of q. The FP8 one writes that of q's codes, on a GPU where
+        it cannot write 16 bits. Any other writes the output's if that has 16 bits, or bfloat16.
+        """
         if self.precision is Precision.HALF:
             return self.q.sample.dtype
         writes_16_bits = self.gpu.has(Ability.FP8_ATTENTION_16_BIT_OUTPUT)
@@ -242,6 +255,7 @@ class _AttentionGraph:
                 graph.input(*_scale_tiles(name, x, along_sequence=name == "v"))
                 for name, x in self._named_operands
             ]
+        # That leaves FP8, where each operand has one scale, or None if it is a plain tensor.
         scales = {f"{name}.scale": grid_of(x) for name, x in self._named_operands}
         # s is cuDNN's name for the probabilities.
         scales["s.scale"] = constant(1 / _PROBABILITY_SCALE)
@@ -362,7 +376,10 @@ class _AttentionGraph:
 
 
 def _takes_options(problem: Problem, gpu: Gpu, precision: Precision) -> bool:
-    """Returns whether the GPU's kernels in this precision have the problem's masks and cache."""
+    """Returns whether the GPU's kernels in this precision have the problem's masks and cache.
+
+    No kernel has a softcap. Only those in 16 bits have pages, sinks or a window.
+    """
     q, _, v = problem.factors
     options = problem.options
     if options.softcap:

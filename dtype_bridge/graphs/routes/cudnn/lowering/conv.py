@@ -1,4 +1,9 @@
-"""conv and conv_transpose as cuDNN graphs. The second is cuDNN's data gradient."""
+"""conv and conv_transpose as cuDNN graphs. The second is cuDNN's data gradient.
+
+A `Staged` is a tensor that each call derives from its operands: `sample` is it on the meta device,
+or None if the call leaves it out, and `then(f)` applies f to it. A port is a tensor's name, type,
+shape and strides as cuDNN is told them. A value in the graph is passed around as its name.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -103,6 +108,7 @@ class _ConvGraph:
         ]
         if not any(added_lengths):
             return image
+        # `at_the_ends` gives the argument that pads only the far end of each spatial axis.
         return image.then(lambda t: functional.pad(t, at_the_ends(added_lengths)))
 
     def _add_sums(self) -> str:
@@ -144,7 +150,7 @@ class _ConvGraph:
         output = self.conv.output
         order = self.order
         in_memory_order = self._result_sample().permute(order)
-        if in_memory_order.is_contiguous():
+        if in_memory_order.is_contiguous():  # The two orders agree.
             return output
 
         def reorder(buffers: list[Any], operands: Sequence[Any]) -> list[Operand]:
@@ -169,6 +175,8 @@ class _ConvGraph:
         # cuDNN would infer a wrong shape for a data gradient, and channels-last for every result.
         graph.result_layout = Port("out", "float32", shape, dense_strides(shape, self.order))
         value = self._add_sums()
+        # `grid_of` gives an operand's scales, or None. Those of x go by image, which is axis 0 of
+        # the result, and those of w by output channel, which is axis 1.
         if x_scale := grid_of(conv.x):
             value = graph.node("mul", value, self._vector(f"{x_name}.scale", x_scale, axis=0))
         if w_scale := grid_of(conv.w):
@@ -209,7 +217,11 @@ def _dense_graphs(conv: _Convolution, upcast_place: Upcast, reason: str) -> Iter
 
 
 def _tensor_cores(conv: _Convolution, gpu: Gpu) -> Ability | None:
-    """Returns this GPU's tensor cores that multiply both operands' codes as they are, or None."""
+    """Returns this GPU's tensor cores that multiply both operands' codes as they are, or None.
+
+    Both have to be FP8 or both int8, with no zero point, and with scales that are constant along
+    every axis that is summed.
+    """
     x = conv.x.sample
     w = conv.w.sample
     if has_zero_point(x) or has_zero_point(w):
@@ -288,7 +300,8 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
     factors = problem.factors
     conv = _Convolution(problem.options, problem.operator.transposed, x, w, bias, out_scale, output)
     if not fused:
-        # cuDNN has few kernels that write 16-bit operands' sums as float32.
+        # The sums keep a high-precision operand's dtype, since cuDNN has few kernels that write
+        # those of 16-bit operands as float32. Two quantized operands give float32.
         dtype = compute_dtype(factors) if any(map(is_high_precision, factors)) else torch.float32
         conv = conv._replace(
             options=conv.options._replace(activation=None, amax=False),

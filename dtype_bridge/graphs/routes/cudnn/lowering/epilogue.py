@@ -1,4 +1,10 @@
-"""A product's epilogue as nodes of its graph, or else as a step in torch after the graph."""
+"""A product's epilogue as nodes of its graph, or else as a step in torch after the graph.
+
+The epilogue is what follows the sums: the bias, the activation, the residual, and rounding or
+quantizing. A `value` is the name of a tensor in the graph, and a port is its type, shape and
+strides. `out_scale` is the caller's scale for the result, staged: `then(f)` has each call apply f
+to it, and `value(operands)` gets it in a call. A final step runs in torch, on cuDNN's outputs.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -181,6 +187,7 @@ def _can_write(output: Output, has_out_scale: bool, gpu: Gpu) -> bool:
         return True
     if output.scheme in FP8_OUTPUT_SCHEMES:
         return has_out_scale
+    # The rest is for a scheme with blocks. 32 columns are whole blocks in each that can be fused.
     has_whole_blocks = len(output.shape) > 1 and output.shape[-1] % 32 == 0
     knows_scale = has_out_scale or not output.scheme.global_scale
     has_node = output.scheme in _FUSED_BLOCK_SCHEMES and gpu.has(Ability.BLOCK_SCALED)
@@ -222,6 +229,7 @@ def fused_then_unfused(
     if _can_write(output, has_out_scale, gpu) and not widens_to_float64:
         yield from describe(True)  # Fused.
 
+    # `is_plain` says that the options ask for no activation, amax or quantized result.
     has_epilogue = addends or not is_plain(options, problem.factors[0])
     sums_have_output_dtype = output.dtype == sum_dtype(problem.factors, torch.float32)
     if output.dtype == torch.int32 or (sums_have_output_dtype and not has_epilogue):

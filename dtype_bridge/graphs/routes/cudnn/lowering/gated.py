@@ -20,6 +20,8 @@ def _describe(problem: Problem, gpu: Gpu, fused: bool) -> Iterator[Description]:
     output = problem.outputs[0]
     rows = math.prod(output.shape[:-1])
     x, gate, up, out_scale = staged_operands(problem.samples)
+    # A side is an operand seen as [batch, rows, K]. With `batch=None` the leading axes of x fold
+    # into its rows, and with `batch=()` each weight is a single matrix.
     left = Side("x", x, k_axis=-1, batch=None)
     gate_side = Side("gate", gate, k_axis=-1, batch=(), is_weight=True)
     up_side = Side("up", up, k_axis=-1, batch=(), is_weight=True)

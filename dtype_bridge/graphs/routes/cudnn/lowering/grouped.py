@@ -1,4 +1,9 @@
-"""grouped_linear as cuDNN graphs."""
+"""grouped_linear as cuDNN graphs.
+
+x is [rows, K], w is [experts, columns, K], and `offsets` has the row at which each expert ends.
+A `Staged` is a value that each call derives from its operands: `sample` is it on the meta device,
+`then(f)` applies f to it, and `value(operands)` computes it in a call.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -68,7 +73,11 @@ def _with_experts_on_tiles(
 
 
 def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Description:
-    """Returns the graph for one way to multiply. Unless it is `fused`, it gives the bare sums."""
+    """Returns the graph for one way to multiply. Unless it is `fused`, it gives the bare sums.
+
+    For block-scaled operands the graph has more rows than x, since each expert's are moved to the
+    start of a tile. A final step in torch picks the true rows out again.
+    """
     graph = multiplication.blank_description()
     operand_count = len(problem.samples)
     x, w, offsets, bias = staged_operands(problem.samples)
@@ -80,7 +89,7 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
         x, starts, places = _with_experts_on_tiles(graph, x, offsets, experts, operand_count)
         graph_rows = tiled_height(rows, experts)
     else:
-        # The edges are 0 and then each expert's end, so all but the last are the starts.
+        # The edges are 0 and then each expert's end. cuDNN reads all but the last, as the starts.
         starts = offsets.then(lambda ends: expert_edges(ends, rows))
         graph_rows = rows
 
@@ -114,7 +123,10 @@ def _graph(problem: Problem, multiplication: Multiplication, fused: bool) -> Des
 
 
 def _takes(problem: Problem, multiplication: Multiplication) -> bool:
-    """Returns whether this way to multiply works for experts too."""
+    """Returns whether this way to multiply works for experts too.
+
+    Zero points do not, nor does a method that only cuBLASLt runs. An int32 output needs int8.
+    """
     if multiplication.method is Method.BLOCK_SCALED:
         can_move_rows_with_their_scales = buckets.is_matrix_of_rows(problem.factors[0])
         return can_move_rows_with_their_scales

@@ -1,4 +1,9 @@
-"""matmul and linear as cuDNN graphs."""
+"""matmul and linear as cuDNN graphs.
+
+A side is one operand, seen as [batch, rows, K], where K is the axis of the sums. A `Staged` is a
+tensor that each call derives from its operands: `sample` is it on the meta device, or None if the
+call leaves it out, and `then(f)` applies f to it.
+"""
 
 import functools
 import math
@@ -31,10 +36,10 @@ def sides(
     if len(b_shape) == 1:  # A vector is one column.
         k_axis = -1
         columns = 1
-    elif operator.transposes_b:
+    elif operator.transposes_b:  # linear, whose weight is [N, K].
         k_axis = -1
         columns = b_shape[-2]
-    else:
+    else:  # matmul, whose b is [K, N].
         k_axis = -2
         columns = b_shape[-1]
     right = Side(names[1], b, k_axis, batch, is_weight=True)

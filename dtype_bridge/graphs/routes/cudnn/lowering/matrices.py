@@ -1,4 +1,9 @@
-"""A matmul's operand as [batch, rows, K], whichever side it is on."""
+"""A matmul's operand as [batch, rows, K], whichever side it is on.
+
+K is the axis that the product sums along. A `Staged` is a tensor that each call derives from its
+operands: `sample` is it on the meta device, and `then(f)` applies f to it. A port is a tensor's
+name, type, shape and strides as cuDNN is told them. A grid is a tensor of scales or zero points.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -100,7 +105,7 @@ class Side:
         # An extent is how many values share a scale along an axis. The 1 is a vector's one row.
         *batch_extents, second_last, last = [1, *shapes.block_extents_of(self.operand.sample)]
         spans_batch = any(extent != 1 for extent in batch_extents)
-        if spans_batch and self.operand.sample.scheme.block:
+        if spans_batch and self.operand.sample.scheme.block:  # A per-tensor scale is no block.
             return 0, 0
         return (second_last, last) if self.k_axis == -1 else (last, second_last)
 
@@ -155,7 +160,7 @@ class Side:
         column_shape[self.k_axis] = 1
         keeps_batch = self.batch is not None and self.is_batched
         has_one_for_each_matrix = math.prod(grid.sample.shape[-2:]) == 1
-        if keeps_batch and has_one_for_each_matrix:
+        if keeps_batch and has_one_for_each_matrix:  # It need not be repeated for each row.
             column_shape[-2:] = 1, 1
         if list(grid.sample.shape) != column_shape:
             grid = grid.then(lambda t: t.expand(column_shape))
@@ -168,13 +173,13 @@ class Side:
         4 blocks, since cuDNN reads those without checking the size.
         """
         q = self.operand.sample
-        with_needed_blocks = shapes.with_row_scales(
-            q, block
-        )  # That is q itself if no scale is repeated.
+        # The same values in blocks of 1 x `block`. That is q itself if it has those already.
+        with_needed_blocks = shapes.with_row_scales(q, block)
         has_needed_blocks = with_needed_blocks is q
         unswizzled_scale_shape = with_needed_blocks._layout().grid
         grid_sample = torch.empty(unswizzled_scale_shape, device="meta")
         batch, grid_rows, grid_columns = self.arrange(grid_sample).shape
+        # q's own tiles were made for this many matrices, of this many rows each.
         stored_batch, stored_rows, _stored_columns = q._layout().matrix
         # The stored tiles serve if they are for the same batch of matrices. They also serve if the
         # batch folds into the rows, and no matrix ends in a padded tile.
@@ -182,10 +187,11 @@ class Side:
         has_same_tiles = stored_batch == batch or folds_whole_tiles
 
         def swizzled(scale: Tensor) -> Tensor:
+            """Returns the stored scales as the bytes of the tiles that cuDNN reads."""
             is_stored_as_needed = has_needed_blocks and q.swizzled and has_same_tiles
             if is_stored_as_needed:
                 return as_bytes(scale).contiguous()
-            if q.swizzled or not has_needed_blocks:
+            if q.swizzled or not has_needed_blocks:  # They go back to a plain grid first.
                 repeated = shapes.with_row_scales(q._with(scale=scale), block)
                 scale = shapes.with_plain_scales(repeated).scale
             return swizzle_scales(self.arrange(as_bytes(scale)))

@@ -1,4 +1,9 @@
-"""The methods by which cuDNN can multiply two operands, and which of them a GPU has for a pair."""
+"""The methods by which cuDNN can multiply two operands, and which of them a GPU has for a pair.
+
+A side is one operand, seen as [batch, rows, K], where K is the axis of the sums. Its
+`operand.sample` is that operand on the meta device. Its `block()` is the rows and the K that one
+scale covers, such as (1, 128), where -1 is all of them.
+"""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -65,6 +70,7 @@ def _block_family(side: Side) -> str | None:
         return None
     quantized_axes = axes_of(q.axis)
     block_rows, block_depth = side.block()
+    # Codes are packed along the last quantized axis. `% q.ndim` makes `k_axis` non-negative.
     is_packed_along_k = quantized_axes[-1] == side.k_axis % q.ndim
     is_1d_or_2d_block = len(quantized_axes) == 1 or len(q.scheme.block) == 2
     spans_batch = block_rows == 0  # That is how `Side.block` says so.
@@ -113,6 +119,7 @@ def _native(x: Side, w: Side, gpu: Gpu) -> Multiplication | None:
     if is_high_precision(x.operand.sample) and is_high_precision(w.operand.sample):
         reason = why_native(element_of(x.operand.sample).name)
         return Multiplication(Method.DENSE, Upcast.NONE, reason)
+    # This is FP8 or INT8 for 8-bit codes whose scales can wait until after the sum, or else None.
     cores = tensor_cores_for(x.operand.sample, [x.k_axis])
     if cores is not None and cores is tensor_cores_for(w.operand.sample, [w.k_axis]):
         method = Method.FP8 if cores is Ability.FP8 else Method.INT8
@@ -126,7 +133,11 @@ def _native(x: Side, w: Side, gpu: Gpu) -> Multiplication | None:
 
 
 def _can_upcast_on_load(side: Side) -> bool:
-    """Returns whether a 16-bit kernel can read the side as it is stored."""
+    """Returns whether a 16-bit kernel can read the side as it is stored.
+
+    For FP8 and int8, a scale has to cover all of K, K has to divide by 16, and there may be no
+    zero point.
+    """
     operand = side.operand.sample
     if is_high_precision(operand) or is_int4_groups(side):
         return True
@@ -135,7 +146,11 @@ def _can_upcast_on_load(side: Side) -> bool:
 
 
 def multiplications(x: Side, weights: Sequence[Side], gpu: Gpu) -> Iterator[Multiplication]:
-    """Yields each way to multiply x with all these weights, best first."""
+    """Yields each way to multiply x with all these weights, best first.
+
+    Those are: as stored, upcast as the kernel loads them, and dequantized in memory beforehand.
+    The last two are only for problems with a quantized operand.
+    """
     factors = [side.operand.sample for side in (x, *weights)]
     native_ways = {_native(x, w, gpu) for w in weights}  # None for a weight that has none.
     native = native_ways.pop() if len(native_ways) == 1 else None  # All the weights must agree.

@@ -32,7 +32,7 @@ def tensor_cores_for(operand: Operand, summed_axes: Sequence[int]) -> Ability | 
     if isinstance(operand, QuantizedTensor):
         extents = block_extents_of(operand)  # -1 where one scale covers a whole axis.
         one_scale_per_sum = all(extents[axis] == -1 for axis in summed_axes)
-        has_no_blocks = set(extents) <= {1, -1}
+        has_no_blocks = set(extents) <= {1, -1}  # Each axis has a scale per index, or just one.
         if not (one_scale_per_sum and has_no_blocks and operand.scheme.scale == DataType.FLOAT32):
             return None
     return TENSOR_CORES.get(element_of(operand).name)

@@ -1,6 +1,12 @@
 """The nodes of a product, by each method, for every operator that is made of products.
 
 The order of the nodes is the one that cuDNN's cuBLASLt engine matches.
+
+A side is one operand, x or w, seen as [batch, rows, K], where K is the axis of the sums. A `Staged`
+is a tensor that each call derives from its operands: `sample` is it on the meta device, and
+`then(f)` applies f to it. A port is a tensor's name, type, shape and strides as cuDNN is told them.
+A grid is a tensor of scales or zero points. `side.data(multiple=16)` is the codes, with K padded to
+a multiple of 16. A value in the graph is passed around as its name.
 """
 
 from collections.abc import Sequence
@@ -150,6 +156,7 @@ class Products:
         for side in sides:
             scale = grid_of(side.operand, field)
             if scale is not None or always:
+                # A side's scales are [batch, rows, 1]. The weight's rows are the result's columns.
                 column = side.column(scale or constant(1.0))
                 factor = self.broadcast(
                     f"{side.name}.{field}", column, is_transposed=side.is_weight
@@ -178,6 +185,7 @@ class Products:
 
     def _int8(self, x: Side, w: Side) -> str:
         """Adds a product of 8-bit integers, the terms of any zero points, and then the scales."""
+        # cuDNN gets int8 alone, so uint8 codes and their zero points are lowered by 128.
         x_signed = _signed(x, x.data(multiple=16))
         w_signed = _signed(w, w.data(multiple=16))
         x_codes = self._declare_codes(x, x_signed, "int8")
@@ -193,7 +201,7 @@ class Products:
         scheme = side.operand.sample.scheme
         block_size = HARDWARE_BLOCKS[scheme.element, scheme.scale].size
         data = self._declare_codes(side, side.data(multiple=32), repeats_over_batch=False)
-        scale_port, swizzled_scales = side.tiles(block_size)
+        scale_port, swizzled_scales = side.tiles(block_size)  # In tiles of 128 rows by 4 blocks.
         scale = self._input(side, scale_port, swizzled_scales)
         return self._dequantized(side, data, scale, [1, block_size], "float32")
 
@@ -212,7 +220,7 @@ class Products:
     def _fp8_blocks(self, x: Side, w: Side) -> str:
         """Adds 1 x 128 blocks times 128 x 128, in the one layout of scales that cuBLASLt takes."""
         x_rows = x.operand.sample.shape[-2] if x.operand.sample.ndim > 1 else 1
-        x_block_rows, _ = x.block()
+        x_block_rows, _ = x.block()  # The rows of x that share a scale: 1 or 128.
 
         def column_major(scale: Tensor) -> Tensor:
             """Returns the scales of x as [batch, blocks along K, rows], in aligned lines."""
@@ -222,6 +230,8 @@ class Products:
             return _with_stride_in_fours(x.arrange(scale).mT)
 
         # A `_grid` is a staged tensor of scales, and a `_scale` is its name in the graph.
+        # `arrange` reshapes scales to [batch, rows, blocks along K]. Those of x are then stored
+        # column-major, and their port swaps the two axes back.
         x_grid = x.operand.field("scale").then(column_major)
         x_port = transposed(matrix_port(f"{x.name}.scale", "float32", x_grid.sample))
         x_scale = self._input(x, x_port, x_grid)
@@ -238,7 +248,11 @@ class Products:
         return self._matmul(x_values, w_values, "float8")
 
     def _upcast_on_load(self, x: Side, w: Side) -> str:
-        """Adds a product whose codes are upcast on loading, which spares a pass over memory."""
+        """Adds a product whose codes are upcast on loading, which spares a pass over memory.
+
+        int4 in groups is dequantized before the product. FP8 and int8 are only converted, and
+        their scales go on the sums. A high-precision side is read as it is.
+        """
         dtype = format_of(compute_dtype([x.operand.sample, w.operand.sample])).name
         value_names = []
         scaled_afterwards = []
@@ -284,7 +298,10 @@ def _signed(side: Side, codes: Staged) -> Staged:
 
 
 def _zero_point(side: Side) -> Staged | None:
-    """Returns the zero point of the `_signed` codes as a column, or None if there is none."""
+    """Returns the zero point of the `_signed` codes as a column, or None if there is none.
+
+    That is int32 [batch, rows or 1, 1]. For uint8 it is lowered by 128, as the codes are.
+    """
     grid = grid_of(side.operand, "zero_point")
     if grid is None:
         return None
@@ -307,6 +324,7 @@ def _zero_point_terms(x: Side, w: Side, x_codes: Staged, w_codes: Staged) -> lis
 
     x_sums = x_codes.then(row_sums)
     w_sums = w_codes.then(row_sums)
+    # Sums and zero points are columns. `.mT` lays the weight's along the result's columns.
     x_zero = _zero_point(x)
     w_zero = _zero_point(w)
     terms = []
