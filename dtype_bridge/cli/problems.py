@@ -207,7 +207,7 @@ def conv(
     transposed = options["transposed"]
     kind = CONV_TRANSPOSE if transposed else CONV
     spatial_axes = rank - 2
-    # Both are quantized along the axes that a converted layer would use: for blocks such as MXFP8's,
+    # Both are quantized along the axes that a converted layer would use: for MXFP8's blocks,
     # the input channels.
     x = _operand(x_shape, scheme, weights, axis_of=lambda target: input_axis(target, spatial_axes))
     w = _operand(w_shape, weights, scheme, axis_of=lambda target: kind.axis(target, rank))
